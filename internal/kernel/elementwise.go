@@ -1,0 +1,137 @@
+package kernel
+
+import (
+	"bytes"
+
+	"github.com/lockstep/lockstep/tensor"
+)
+
+// An Op is an elementwise operation.
+type Op uint8
+
+// The elementwise operations.
+const (
+	Add Op = iota
+	Sub
+	Mul
+	Div
+	Maximum
+	Minimum
+	MulAdd
+	Neg
+	Abs
+	Exp
+	Log
+	Sqrt
+	Tanh
+	Relu
+	ReluGradient
+	Equal
+	NotEqual
+	Less
+	LessEqual
+	And
+	Or
+	Not
+	Where
+	opCount
+)
+
+// A loop computes n elements of dst from up to three operands. Where bit i of repeated is set, operand i is a
+// single element that stands for all n. dst may be one of the operands, but must not overlap one otherwise.
+type loop func(dst, a, b, c *byte, n, repeated int)
+
+// maxRun bounds the elements of one call to a loop, since assembly cannot be preempted.
+const maxRun = 1 << 15
+
+// Supports reports whether op works on operands of the given type. For Where, that is the type of the two choices.
+func (op Op) Supports(dtype tensor.DType) bool {
+	return dtype < dtypeCount && active.loops[op][dtype] != nil
+}
+
+// Elementwise applies op to operands that broadcast to the shape of out.
+func Elementwise(op Op, out *tensor.Tensor, in ...*tensor.Tensor) error {
+	n, last := out.Len(), in[len(in)-1]
+	if n == 0 {
+		return nil
+	}
+	if op == Div && last.DType().IsInteger() && hasZero(last) {
+		return tensor.Errorf(tensor.InvalidArgument, "integer division by zero; mask the divisor, or cast to a float type")
+	}
+	r := run{loop: active.loops[op][last.DType()]}
+	r.data[0], r.sizes[0] = out.Bytes(), out.DType().Size()
+	flat := true
+	for i, t := range in {
+		r.data[i+1], r.sizes[i+1] = t.Bytes(), t.DType().Size()
+		flat = flat && (t.Len() == n || t.Len() == 1)
+		if t.Len() < n {
+			r.repeated |= 1 << i
+		}
+	}
+	if flat {
+		r.apply(offsets{}, n)
+		return nil
+	}
+	shape := out.Shape()
+	strides := [][]int{stridesOf(shape)}
+	for _, t := range in {
+		strides = append(strides, broadcastStrides(t.Shape(), shape))
+	}
+	w := newWalk(shape, strides...)
+	r.repeated = 0
+	for i := range in {
+		if w.row.steps[i+1] == 0 {
+			r.repeated |= 1 << i
+		}
+	}
+	for start := range w.rows {
+		r.apply(start, w.row.length)
+	}
+	return nil
+}
+
+// Combine applies a binary op to runs of elements: a and b are as long as dst, or b is a single element.
+func Combine(op Op, dtype tensor.DType, dst, a, b []byte) {
+	size := dtype.Size()
+	r := run{loop: active.loops[op][dtype], data: [4][]byte{dst, a, b}, sizes: offsets{size, size, size}}
+	if len(b) == size {
+		r.repeated = 0b10
+	}
+	r.apply(offsets{}, len(dst)/size)
+}
+
+// A run is a loop with its result, at index 0, and its operands. It checks the bounds that assembly does not.
+type run struct {
+	loop     loop
+	data     [4][]byte
+	sizes    offsets
+	repeated int
+}
+
+func (r *run) apply(start offsets, n int) {
+	for done := 0; done < n; done += maxRun {
+		count := min(maxRun, n-done)
+		var first [4]*byte
+		for i, size := range r.sizes {
+			switch {
+			case size == 0:
+			case r.repeated<<1>>i&1 != 0:
+				first[i] = &r.data[i][start[i]*size:][:size][0]
+			default:
+				first[i] = &r.data[i][(start[i]+done)*size:][:count*size][0]
+			}
+		}
+		r.loop(first[0], first[1], first[2], first[3], count, r.repeated)
+	}
+}
+
+func hasZero(t *tensor.Tensor) bool {
+	size := t.DType().Size()
+	zero := make([]byte, size)
+	for data := t.Bytes(); len(data) > 0; data = data[size:] {
+		if bytes.HasPrefix(data, zero) {
+			return true
+		}
+	}
+	return false
+}

@@ -1,0 +1,58 @@
+// Package kernel computes on host memory, for the CPU device, the host fallback and the collectives.
+//
+// Callers have checked types and shapes. Results arrive uninitialized, and a kernel writes all of each. The order
+// of every floating-point operation is fixed by the shapes alone, so a kernel always gives the same bits.
+package kernel
+
+//go:generate go run -C asmgen . -out ../avx2_amd64.s -stubs ../avx2_amd64.go -pkg kernel
+
+import (
+	"unsafe"
+
+	"github.com/lockstep/lockstep/tensor"
+)
+
+type (
+	integer interface {
+		int8 | int16 | int32 | int64 | uint8 | uint16 | uint32 | uint64
+	}
+	float  interface{ float32 | float64 }
+	number interface{ integer | float }
+)
+
+const dtypeCount = tensor.Float64 + 1
+
+// An instructionSet is one implementation of the inner loops.
+type instructionSet struct {
+	name           string
+	loops          [opCount][dtypeCount]loop
+	tiles          [dtypeCount][tileRows + 1]tileLoop // by number of rows
+	uint8ToFloat32 loop
+	// The rest are optional.
+	packPanels     func(dst, src *byte, panelStride, srcStride, rows, panels int)
+	transposeStrip func(dst, src *byte, dstStride, srcStride, columns int)
+}
+
+var active = fastest()
+
+// Name says which kernels are in use: "avx2" or "go".
+func Name() string { return active.name }
+
+// cast views memory as elements of another type.
+func cast[To, From any](s []From) []To {
+	var to To
+	bytes := len(s) * int(unsafe.Sizeof(s[0]))
+	if bytes == 0 {
+		return nil
+	}
+	return unsafe.Slice((*To)(unsafe.Pointer(&s[0])), bytes/int(unsafe.Sizeof(to)))
+}
+
+func elements[T any](t *tensor.Tensor) []T { return cast[T](t.Bytes()) }
+
+func sliceAt[T any](p *byte, n int) []T { return unsafe.Slice((*T)(unsafe.Pointer(p)), n) }
+
+// split views a shape as [outer, length, inner] around one axis.
+func split(shape tensor.Shape, axis int) (outer, length, inner int) {
+	return shape[:axis].Len(), shape[axis], shape[axis+1:].Len()
+}

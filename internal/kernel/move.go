@@ -1,0 +1,115 @@
+package kernel
+
+import (
+	"unsafe"
+
+	"github.com/lockstep/lockstep/tensor"
+)
+
+// Fill sets every element of dst to element.
+func Fill(dst, element []byte) {
+	for done := copy(dst, element); done < len(dst); {
+		done += copy(dst[done:], dst[:done])
+	}
+}
+
+// Broadcast repeats x to the shape of out.
+func Broadcast(out, x *tensor.Tensor) {
+	shape := out.Shape()
+	copyStrided(out.DType().Size(), shape, out.Bytes(), stridesOf(shape), x.Bytes(), broadcastStrides(x.Shape(), shape))
+}
+
+// Transpose makes axis i of out from axis order[i] of x.
+func Transpose(out, x *tensor.Tensor, order []int) {
+	shape, strides := out.Shape(), stridesOf(x.Shape())
+	permuted := make([]int, len(order))
+	for i, axis := range order {
+		permuted[i] = strides[axis]
+	}
+	copyStrided(out.DType().Size(), shape, out.Bytes(), stridesOf(shape), x.Bytes(), permuted)
+}
+
+// Extract copies the part of whole that begins at start along an axis.
+func Extract(part, whole *tensor.Tensor, axis, start int) {
+	eachPartRow(part, whole, axis, start, func(inPart, inWhole []byte) { copy(inPart, inWhole) })
+}
+
+// Insert is the reverse of Extract. It leaves the rest of whole as it is.
+func Insert(whole, part *tensor.Tensor, axis, start int) {
+	eachPartRow(part, whole, axis, start, func(inPart, inWhole []byte) { copy(inWhole, inPart) })
+}
+
+func eachPartRow(part, whole *tensor.Tensor, axis, start int, f func(inPart, inWhole []byte)) {
+	if part.Len() == 0 {
+		return
+	}
+	outer, length, inner := split(whole.Shape(), axis)
+	inner *= whole.DType().Size()
+	row := len(part.Bytes()) / outer
+	for i := range outer {
+		f(part.Bytes()[i*row:][:row], whole.Bytes()[(i*length+start)*inner:][:row])
+	}
+}
+
+func copyStrided(size int, shape tensor.Shape, dst []byte, dstStrides []int, src []byte, srcStrides []int) {
+	if shape.Len() == 0 {
+		return
+	}
+	w := newWalk(shape, dstStrides, srcStrides)
+	length, step := w.row.length, w.row.steps[1]
+	if last := len(w.outer) - 1; step > 1 && last >= 0 && w.outer[last].steps[1] == 1 {
+		columns := w.outer[last].length
+		w.outer = w.outer[:last]
+		for start := range w.rows {
+			transpose(size, dst[start[0]*size:], length, src[start[1]*size:], step, length, columns)
+		}
+		return
+	}
+	for start := range w.rows {
+		to, from := dst[start[0]*size:][:length*size], src[start[1]*size:]
+		switch step {
+		case 0:
+			Fill(to, from[:size])
+		case 1:
+			copy(to, from)
+		default:
+			transpose(size, to, length, from, step, length, 1)
+		}
+	}
+}
+
+// transpose writes the columns of a matrix in src as rows in dst. Strides are in elements of the given size.
+func transpose(size int, dst []byte, dstStride int, src []byte, srcStride, rows, columns int) {
+	switch size {
+	case 1:
+		transposeOf(dst, dstStride, src, srcStride, rows, columns)
+	case 2:
+		transposeOf(cast[uint16](dst), dstStride, cast[uint16](src), srcStride, rows, columns)
+	case 4:
+		transposeOf(cast[uint32](dst), dstStride, cast[uint32](src), srcStride, rows, columns)
+	default:
+		transposeOf(cast[uint64](dst), dstStride, cast[uint64](src), srcStride, rows, columns)
+	}
+}
+
+func transposeOf[T any](dst []T, dstStride int, src []T, srcStride, rows, columns int) {
+	const strip, block = 8, 512
+	_, _ = dst[(columns-1)*dstStride+rows-1], src[(rows-1)*srcStride+columns-1] // for the assembly
+	vectorized := unsafe.Sizeof(dst[0]) == 4 && active.transposeStrip != nil
+	for left := 0; left < columns; left += block {
+		right := min(left+block, columns)
+		for top := 0; top < rows; top += strip {
+			bottom, column := min(top+strip, rows), left
+			if vectorized && bottom-top == strip {
+				to, from := unsafe.Pointer(&dst[left*dstStride+top]), unsafe.Pointer(&src[top*srcStride+left])
+				active.transposeStrip((*byte)(to), (*byte)(from), dstStride*4, srcStride*4, right-left)
+				column += (right - left) &^ 3
+			}
+			for ; column < right; column++ {
+				for row := top; row < bottom; row++ {
+					dst[column*dstStride+row] = src[row*srcStride+column]
+				}
+			}
+		}
+	}
+}

@@ -1,0 +1,72 @@
+package kernel
+
+import "github.com/lockstep/lockstep/tensor"
+
+// offsets holds one number for each array of a walk.
+type offsets [4]int
+
+type walkAxis struct {
+	length int
+	steps  offsets
+}
+
+// A walk visits up to four strided arrays of one shape together, in rows that are as long as the strides allow.
+type walk struct {
+	outer []walkAxis
+	row   walkAxis
+}
+
+// newWalk takes a shape that is not empty, and the strides of each array, in elements.
+func newWalk(shape tensor.Shape, strides ...[]int) walk {
+	w := walk{row: walkAxis{length: 1}}
+	for axis, length := range shape {
+		if length == 1 {
+			continue
+		}
+		next, continues := walkAxis{length: length}, true
+		for i, s := range strides {
+			next.steps[i] = s[axis]
+			continues = continues && w.row.steps[i] == s[axis]*length
+		}
+		if continues {
+			next.length *= w.row.length
+		} else if w.row.length > 1 {
+			w.outer = append(w.outer, w.row)
+		}
+		w.row = next
+	}
+	return w
+}
+
+// rows yields where each row starts, in row-major order.
+func (w walk) rows(yield func(offsets) bool) { visit(w.outer, offsets{}, yield) }
+
+func visit(axes []walkAxis, start offsets, yield func(offsets) bool) bool {
+	if len(axes) == 0 {
+		return yield(start)
+	}
+	for range axes[0].length {
+		if !visit(axes[1:], start, yield) {
+			return false
+		}
+		for i, step := range axes[0].steps {
+			start[i] += step
+		}
+	}
+	return true
+}
+
+func stridesOf(shape tensor.Shape) []int { return broadcastStrides(shape, shape) }
+
+// broadcastStrides returns the strides that show a row-major array of the given shape in the shape of target.
+func broadcastStrides(shape, target tensor.Shape) []int {
+	strides := make([]int, len(target))
+	stride := 1
+	for i := 1; i <= len(shape); i++ {
+		if length := shape[len(shape)-i]; length != 1 {
+			strides[len(target)-i] = stride
+			stride *= length
+		}
+	}
+	return strides
+}
