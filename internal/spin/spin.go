@@ -1,0 +1,27 @@
+// Package spin waits briefly for another goroutine, since parking and waking a thread costs more than most ops.
+package spin
+
+import "runtime"
+
+// Rounds are counted, not timed, so that a spin also ends under the fake clock of testing/synctest.
+const (
+	polls  = 200
+	yields = 300
+)
+
+// Until polls done for some tens of microseconds, and reports whether it became true. It yields as it goes, so
+// the awaited goroutine can run on the same core. A caller that gets false must park.
+func Until(done func() bool) bool {
+	for range polls {
+		if done() {
+			return true
+		}
+	}
+	for range yields {
+		runtime.Gosched()
+		if done() {
+			return true
+		}
+	}
+	return false
+}
