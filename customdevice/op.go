@@ -1,0 +1,147 @@
+package customdevice
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/lockstep/lockstep/tensor"
+)
+
+// An Op is one application of an [OpDef], already checked. A wrapper that changes it changes a copy, and gets the
+// copy's Results from [OpDef.Infer] if they are affected.
+type Op struct {
+	Name    string
+	Attrs   Attrs
+	Results []Type
+}
+
+// The ops that move values between devices. Their definitions say more.
+const (
+	OpAlias    = "Alias"
+	OpTransfer = "Transfer"
+	OpUnwrap   = "Unwrap"
+	OpPack     = "Pack"
+	OpUnpack   = "Unpack"
+	OpShard    = "Shard"
+)
+
+// hasForeignResults reports whether the op's results are Foreign.
+func (op Op) hasForeignResults() bool { return op.Name == OpUnpack || op.Name == OpUnwrap }
+
+// Attrs holds an op's attributes. Each is a bool, int, float64, string, []int or tensor.DType.
+// The typed getters return the zero value for one that is absent.
+type Attrs map[string]any
+
+// An AttrKind is the type of an attribute.
+type AttrKind string
+
+// The kinds of attribute.
+const (
+	AttrBool   AttrKind = "bool"
+	AttrInt    AttrKind = "int"
+	AttrFloat  AttrKind = "float64"
+	AttrString AttrKind = "string"
+	AttrInts   AttrKind = "[]int"
+	AttrDType  AttrKind = "tensor.DType"
+)
+
+func kindOfAttr(value any) AttrKind {
+	switch value.(type) {
+	case bool:
+		return AttrBool
+	case int:
+		return AttrInt
+	case float64:
+		return AttrFloat
+	case string:
+		return AttrString
+	case []int:
+		return AttrInts
+	case tensor.DType:
+		return AttrDType
+	}
+	return ""
+}
+
+func attr[T any](a Attrs, name string) T {
+	value, _ := a[name].(T)
+	return value
+}
+
+// Bool returns an AttrBool.
+func (a Attrs) Bool(name string) bool { return attr[bool](a, name) }
+
+// Int returns an AttrInt.
+func (a Attrs) Int(name string) int { return attr[int](a, name) }
+
+// Float returns an AttrFloat.
+func (a Attrs) Float(name string) float64 { return attr[float64](a, name) }
+
+// Text returns an AttrString.
+func (a Attrs) Text(name string) string { return attr[string](a, name) }
+
+// Ints returns an AttrInts, which must not be changed.
+func (a Attrs) Ints(name string) []int { return attr[[]int](a, name) }
+
+// DType returns an AttrDType.
+func (a Attrs) DType(name string) tensor.DType { return attr[tensor.DType](a, name) }
+
+// Clone returns a copy that shares nothing with a.
+func (a Attrs) Clone() Attrs {
+	clone := maps.Clone(a)
+	for name, value := range a {
+		if ints, ok := value.([]int); ok {
+			clone[name] = slices.Clone(ints)
+		}
+	}
+	return clone
+}
+
+// String formats the attributes on one line, in order of name.
+func (a Attrs) String() string {
+	var fields []string
+	for _, name := range slices.Sorted(maps.Keys(a)) {
+		format := "%s=%v"
+		if kindOfAttr(a[name]) == AttrString {
+			format = "%s=%q"
+		}
+		fields = append(fields, fmt.Sprintf(format, name, a[name]))
+	}
+	return strings.Join(fields, " ")
+}
+
+// A CallError says which call failed, on which device, and from which line.
+type CallError struct {
+	Call     string // the op's name, or Upload, Download or Wait
+	Device   Name   // zero if the call had no device
+	Replica  int
+	Replicas int // 1 or less if the failure is not that of one replica among several
+	Line     string
+	Err      error
+}
+
+// Error formats the failure on one line.
+func (e *CallError) Error() string {
+	text := e.Call
+	if e.Device != (Name{}) {
+		text += " on " + e.Device.brief()
+	}
+	if e.Replicas > 1 {
+		text += fmt.Sprintf(" (replica %d of %d)", e.Replica, e.Replicas)
+	}
+	if e.Line != "" {
+		text += " at " + e.Line
+	}
+	return fmt.Sprintf("%s: %v", text, e.Err)
+}
+
+// Unwrap returns the cause.
+func (e *CallError) Unwrap() error { return e.Err }
+
+// Is gives the error a code even if its cause has none.
+func (e *CallError) Is(target error) bool {
+	code, ok := target.(tensor.Code)
+	return ok && code == tensor.CodeOf(e.Err)
+}

@@ -1,0 +1,205 @@
+package customdevice
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+
+	"github.com/lockstep/lockstep/internal/guard"
+	"github.com/lockstep/lockstep/tensor"
+)
+
+// Variadic, as [OpDef.Operands], stands for one operand or more.
+const Variadic = -1
+
+// An OpDef says what an op means. Definitions are a protocol between programs and devices: once one is in use, a
+// change of meaning needs a new name. Without its functions, a definition serializes as JSON.
+type OpDef struct {
+	Name     string              `json:"name"`
+	Doc      string              `json:"doc"`
+	Operands int                 `json:"operands"`
+	Attrs    map[string]AttrKind `json:"attrs,omitempty"` // all are required
+
+	// View marks an op whose one result holds the very elements of its first operand, so that a device may share them.
+	View bool `json:"view,omitempty"`
+
+	// Foreign marks an op whose operands stay where they are, and reach the device as Foreign or Host buffers.
+	Foreign bool `json:"foreign,omitempty"`
+
+	// Shape gives the results' types on one replica, or says what is wrong with the operands. The results are
+	// per-device if any operand is. It must not keep or change its arguments.
+	Shape func(attrs Attrs, operands []Type) ([]Type, error) `json:"-"`
+
+	// Types takes the place of Shape for an op that has to see all replicas at once, or to set its results' kind.
+	Types func(attrs Attrs, operands []Type, replicas int) ([]Type, error) `json:"-"`
+
+	// Kernel, if set, computes the op for one replica in host memory.
+	Kernel Kernel `json:"-"`
+
+	// Decompose, if set, computes the op from simpler ones, for a device that declines it.
+	Decompose func(b *Builder, op Op, operands []Buffer) []Buffer `json:"-"`
+}
+
+// A Kernel writes an op's results through [tensor.View]. It must not change the operands, or keep any tensor.
+// Calls may overlap. The results of a registered op start as zeros.
+type Kernel func(ctx context.Context, site Site, attrs Attrs, operands, results []*tensor.Tensor) error
+
+// The table is replaced on each registration, so that lookups take no lock.
+var (
+	registering sync.Mutex
+	definitions atomic.Pointer[map[string]*OpDef]
+)
+
+func init() {
+	table := map[string]*OpDef{}
+	for _, def := range slices.Concat(elementwiseOps(), sourceOps(), layoutOps(), indexingOps(), reductionOps(),
+		matMulOps(), softmaxOps(), placementOps(), collectiveOps(), variableOps()) {
+		table[def.Name] = &def
+	}
+	definitions.Store(&table)
+}
+
+// Register defines an op for the whole process. It needs a name, either Shape or Types, and usually a Kernel.
+func Register(def OpDef) error {
+	if def.Name == "" || (def.Shape == nil) == (def.Types == nil) || def.Operands < Variadic {
+		return invalid("op %q needs a Name, a count of Operands, and either Shape or Types", def.Name)
+	}
+	def.Attrs = maps.Clone(def.Attrs)
+	if shape := def.Shape; shape != nil {
+		def.Shape = func(attrs Attrs, operands []Type) ([]Type, error) {
+			results, err := shape(attrs, operands)
+			return slices.Clone(results), err
+		}
+	}
+	if types := def.Types; types != nil {
+		def.Types = func(attrs Attrs, operands []Type, replicas int) ([]Type, error) {
+			results, err := types(attrs, operands, replicas)
+			return slices.Clone(results), err
+		}
+	}
+	if kernel := def.Kernel; kernel != nil {
+		def.Kernel = func(ctx context.Context, site Site, attrs Attrs, operands, results []*tensor.Tensor) error {
+			for _, result := range results {
+				clear(result.Bytes())
+			}
+			return kernel(ctx, site, attrs, operands, results)
+		}
+	}
+	registering.Lock()
+	defer registering.Unlock()
+	table := maps.Clone(*definitions.Load())
+	if table[def.Name] != nil {
+		return tensor.Errorf(tensor.AlreadyExists, "op %q is already defined; choose another name", def.Name)
+	}
+	table[def.Name] = &def
+	definitions.Store(&table)
+	return nil
+}
+
+// LookupOp returns an op's definition, which must not be changed.
+func LookupOp(name string) (*OpDef, error) {
+	if def := (*definitions.Load())[name]; def != nil {
+		return def, nil
+	}
+	return nil, tensor.Errorf(tensor.NotFound, "no op is named %q; define it with customdevice.Register", name)
+}
+
+// Ops returns every definition, in order of name. They must not be changed.
+func Ops() []*OpDef {
+	return slices.SortedFunc(maps.Values(*definitions.Load()), func(a, b *OpDef) int { return strings.Compare(a.Name, b.Name) })
+}
+
+// Infer checks an application of the op on a device of the given number of replicas, and returns its results' types.
+func (def *OpDef) Infer(attrs Attrs, operands []Type, replicas int) (results []Type, err error) {
+	defer guard.Recover(&err)
+	if err := def.checkSignature(attrs, len(operands)); err != nil {
+		return nil, err
+	}
+	kind, ragged := Mirrored, false
+	for i := range operands {
+		kind, ragged = max(kind, operands[i].Kind), ragged || operands[i].Ragged()
+	}
+	switch {
+	case def.Types != nil:
+		results, err = def.Types(attrs, operands, replicas)
+	case ragged:
+		results, err = def.inferEach(attrs, operands, replicas)
+	default:
+		results, err = def.Shape(attrs, operands)
+		for i := range results {
+			results[i].Kind = kind
+		}
+	}
+	if err != nil {
+		if tensor.CodeOf(err) == tensor.Unknown {
+			err = invalid("%w", err)
+		}
+		return nil, err
+	}
+	return results, checkSizes(results)
+}
+
+func (def *OpDef) checkSignature(attrs Attrs, operands int) error {
+	switch {
+	case def.Operands == Variadic && operands == 0:
+		return invalid("the op takes at least one operand")
+	case def.Operands != Variadic && operands != def.Operands:
+		return invalid("the op takes %d operands, not %d", def.Operands, operands)
+	case len(attrs) == 0 && len(def.Attrs) == 0:
+		return nil
+	}
+	matches := len(attrs) == len(def.Attrs)
+	for name, kind := range def.Attrs {
+		matches = matches && kindOfAttr(attrs[name]) == kind
+	}
+	if !matches {
+		return invalid("the op takes the attributes %v, but was given %#v", def.Attrs, map[string]any(attrs))
+	}
+	return nil
+}
+
+// inferEach runs the shape rule for every replica.
+func (def *OpDef) inferEach(attrs Attrs, operands []Type, replicas int) ([]Type, error) {
+	var results []Type
+	local := make([]Type, len(operands))
+	for replica := range replicas {
+		for i, t := range operands {
+			local[i] = t.Part(replica, replica+1)
+		}
+		types, err := def.Shape(attrs, local)
+		if err != nil {
+			return nil, fmt.Errorf("on replica %d: %w", replica, err)
+		}
+		if replica == 0 {
+			results = make([]Type, len(types))
+		}
+		if replica > 0 && !slices.EqualFunc(types, results, func(a, b Type) bool { return a.DType == b.DType }) {
+			return nil, tensor.Errorf(tensor.Internal, "the shape rule gives replica %d results of another number or type than replica 0", replica)
+		}
+		for i, t := range types {
+			results[i].DType, results[i].shapes = t.DType, append(results[i].shapes, t.Shape())
+		}
+	}
+	for i, t := range results {
+		results[i] = PerDeviceType(t.DType, t.shapes)
+	}
+	return results, nil
+}
+
+func checkSizes(types []Type) error {
+	for i := range types {
+		if len(types[i].shapes) == 0 {
+			return tensor.Errorf(tensor.Internal, "the shape rule gave a result no shape; make types with customdevice.NewType")
+		}
+		for _, shape := range types[i].shapes {
+			if _, err := shape.Bytes(types[i].DType); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}

@@ -1,0 +1,133 @@
+package customdevice
+
+import (
+	"context"
+	"fmt"
+
+	"github.com/lockstep/lockstep/collective"
+	"github.com/lockstep/lockstep/tensor"
+)
+
+// collectiveOps run on all replicas together.
+func collectiveOps() []OpDef {
+	return []OpDef{
+		{
+			Name: "AllReduce", Operands: Variadic, Attrs: attrKinds{"reduction": AttrString}, Types: allReducedTypes,
+			Doc: "Each per-device operand combined over the replicas by sum, product, min, max or mean, and mirrored.",
+			Kernel: together(func(ctx context.Context, c *collective.Comm, label collective.CallOption, attrs Attrs, in, out []*tensor.Tensor) error {
+				return collective.AllReduceTensors(ctx, c, out, in, reductionOf(attrs), label)
+			}),
+		},
+		{
+			Name: "Broadcast", Operands: 1, Attrs: attrKinds{"root": AttrInt}, Types: broadcastType,
+			Doc: "The root replica's a, mirrored.",
+			Kernel: together(func(ctx context.Context, c *collective.Comm, label collective.CallOption, attrs Attrs, in, out []*tensor.Tensor) error {
+				if c.Rank() == attrs.Int("root") {
+					copy(out[0].Bytes(), in[0].Bytes())
+				}
+				return collective.Broadcast(ctx, c, out[0].Bytes(), attrs.Int("root"), label)
+			}),
+		},
+		{
+			Name: "AllGather", Operands: 1, Types: allGatheredType,
+			Doc: "Every replica's a, joined in order along axis 0, and mirrored. Scalars join into a vector.",
+			Kernel: together(func(ctx context.Context, c *collective.Comm, label collective.CallOption, _ Attrs, in, out []*tensor.Tensor) error {
+				_, err := collective.AllGather(ctx, c, out[0].Bytes(), in[0].Bytes(), label)
+				return err
+			}),
+		},
+		{
+			Name: "OwnRows", Operands: 2, Attrs: attrKinds{"offsets": AttrInts}, Types: ownRowsType,
+			Doc: "The part of a that AllGather would fill from this replica's b. It begins at the replica's entry of offsets, in elements.",
+			Kernel: func(_ context.Context, site Site, attrs Attrs, in, out []*tensor.Tensor) error {
+				copy(out[0].Bytes(), in[0].Bytes()[attrs.Ints("offsets")[site.Replica]*in[0].DType().Size():])
+				return nil
+			},
+		},
+	}
+}
+
+// together gives a collective's kernel its replica's member of the group, and a label that tells this op from the
+// step's others.
+func together(kernel func(context.Context, *collective.Comm, collective.CallOption, Attrs, []*tensor.Tensor, []*tensor.Tensor) error) Kernel {
+	return func(ctx context.Context, site Site, attrs Attrs, in, out []*tensor.Tensor) (err error) {
+		group := site.Group
+		if group == nil {
+			if group, err = collective.NewGroup(1); err != nil {
+				return err
+			}
+		}
+		return kernel(ctx, group.Member(site.Replica), collective.Label(fmt.Sprintf("call %d at %s", site.Index, site.Line)), attrs, in, out)
+	}
+}
+
+func reductionOf(attrs Attrs) collective.Reduction {
+	for r := collective.Sum; r <= collective.Mean; r++ {
+		if r.String() == attrs.Text("reduction") {
+			return r
+		}
+	}
+	return 0
+}
+
+func checkVaries(t Type) error {
+	if t.Kind == Mirrored {
+		return invalid("the value is mirrored, so every replica would contribute the same copy; if that is meant, pass parallel.Vary of it")
+	}
+	return nil
+}
+
+func allReducedTypes(attrs Attrs, in []Type, _ int) ([]Type, error) {
+	results := make([]Type, len(in))
+	for i, t := range in {
+		if err := checkVaries(t); err != nil {
+			return nil, err
+		}
+		if t.Ragged() {
+			return nil, invalid("the replicas hold different shapes, %v; sum each replica's part first, or use parallel.Sum or parallel.Mean", t)
+		}
+		if err := reductionOf(attrs).Check(t.DType); err != nil {
+			return nil, err
+		}
+		results[i] = t.withKind(Mirrored)
+	}
+	return results, nil
+}
+
+func broadcastType(attrs Attrs, in []Type, replicas int) ([]Type, error) {
+	root := attrs.Int("root")
+	if root < 0 || root >= replicas {
+		return nil, invalid("root %d is not a replica; they run from 0 to %d", root, replicas-1)
+	}
+	if in[0].Ragged() {
+		return nil, invalid("the replicas hold different shapes, %v; give them one shape first", in[0])
+	}
+	return []Type{in[0].withKind(Mirrored)}, nil
+}
+
+func allGatheredType(_ Attrs, in []Type, replicas int) ([]Type, error) {
+	if err := checkVaries(in[0]); err != nil {
+		return nil, err
+	}
+	if !in[0].Ragged() && len(in[0].Shape()) == 0 {
+		return []Type{NewType(in[0].DType, tensor.Shape{replicas})}, nil
+	}
+	parts := make([]Type, replicas)
+	for replica := range parts {
+		parts[replica] = in[0].Part(replica, replica+1)
+	}
+	return single(concatenatedShape)(Attrs{"axis": 0}, parts)
+}
+
+func ownRowsType(attrs Attrs, in []Type, replicas int) ([]Type, error) {
+	offsets := attrs.Ints("offsets")
+	if len(offsets) != replicas {
+		return nil, invalid("offsets %v must give each of the %d replicas a position", offsets, replicas)
+	}
+	for replica, offset := range offsets {
+		if offset < 0 || offset > in[0].ShapeOn(replica).Len()-in[1].ShapeOn(replica).Len() {
+			return nil, invalid("on replica %d, shape %v at offset %d does not lie within %v", replica, in[1].ShapeOn(replica), offset, in[0])
+		}
+	}
+	return []Type{in[1].withDType(in[0].DType).withKind(PerDevice)}, nil
+}

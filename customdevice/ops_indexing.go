@@ -1,0 +1,197 @@
+package customdevice
+
+import (
+	"context"
+	"math"
+	"slices"
+
+	"github.com/lockstep/lockstep/internal/kernel"
+	"github.com/lockstep/lockstep/tensor"
+)
+
+// indexingOps take values apart and put them together, along one axis.
+func indexingOps() []OpDef {
+	axisOnly, span := attrKinds{"axis": AttrInt}, attrKinds{"axis": AttrInt, "start": AttrInt, "stop": AttrInt}
+	return []OpDef{
+		{
+			Name: "Slice", Operands: 1, Attrs: span,
+			Doc:   "The part of a from start up to stop. Negative bounds count from the end, and the largest int is the end.",
+			Shape: single(func(attrs Attrs, in []Type) (Type, error) { return slicedShape(attrs, in[0]) }),
+			Kernel: total(func(attrs Attrs, out *tensor.Tensor, in []*tensor.Tensor) {
+				axis := checkedAxis(attrs, out)
+				kernel.Extract(out, in[0], axis, bound(attrs.Int("start"), in[0].Shape()[axis]))
+			}),
+		},
+		{
+			Name: "Pad", Doc: "a with zeros before and after it.", Operands: 1,
+			Attrs: attrKinds{"axis": AttrInt, "before": AttrInt, "after": AttrInt},
+			Shape: single(paddedShape), Kernel: pad("before"),
+		},
+		{
+			Name: "PadLike", Doc: "Zeros in the shape of b, with a where Slice would take it from.", Operands: 2, Attrs: span,
+			Shape: single(paddedLikeShape), Kernel: pad("start"), Decompose: decomposePadLike,
+		},
+		{
+			Name: "Concat", Doc: "The operands one after another.", Operands: Variadic, Attrs: axisOnly,
+			Shape: single(concatenatedShape),
+			Kernel: total(func(attrs Attrs, out *tensor.Tensor, in []*tensor.Tensor) {
+				eachPart(out, in, checkedAxis(attrs, out), kernel.Insert)
+			}),
+		},
+		{
+			Name: "SplitLike", Doc: "The first operand cut into parts with the shapes of the others.", Operands: Variadic, Attrs: axisOnly,
+			Shape: splitShapes, Decompose: decomposeSplitLike,
+			Kernel: func(_ context.Context, _ Site, attrs Attrs, in, out []*tensor.Tensor) error {
+				eachPart(in[0], out, checkedAxis(attrs, in[0]), func(whole, part *tensor.Tensor, axis, start int) {
+					kernel.Extract(part, whole, axis, start)
+				})
+				return nil
+			},
+		},
+		{
+			Name: "Gather", Operands: 2, Attrs: axisOnly,
+			Doc:   "The slices of a at the integer indices b, whose axes take the place of the axis. An index out of range fails.",
+			Shape: single(gatheredShape),
+			Kernel: func(_ context.Context, _ Site, attrs Attrs, in, out []*tensor.Tensor) error {
+				return kernel.Gather(out[0], in[0], in[1], checkedAxis(attrs, in[0]))
+			},
+		},
+		{
+			Name: "ScatterAdd", Doc: "a with the slices of c added, in order, where Gather would take them from by b.",
+			Operands: 3, Attrs: axisOnly, Shape: single(scatteredShape),
+			Kernel: func(_ context.Context, _ Site, attrs Attrs, in, out []*tensor.Tensor) error {
+				return kernel.ScatterAdd(out[0], in[0], in[1], in[2], checkedAxis(attrs, in[0]))
+			},
+		},
+	}
+}
+
+func axisOf(attrs Attrs, t Type) (int, error) { return resolveAxis(attrs.Int("axis"), len(t.Shape())) }
+
+func bound(position, length int) int {
+	switch {
+	case position == math.MaxInt:
+		return length
+	case position < 0:
+		return length + position
+	}
+	return position
+}
+
+func slicedShape(attrs Attrs, t Type) (Type, error) {
+	axis, err := axisOf(attrs, t)
+	if err != nil {
+		return Type{}, err
+	}
+	length := t.Shape()[axis]
+	start, stop := bound(attrs.Int("start"), length), bound(attrs.Int("stop"), length)
+	if start < 0 || start > stop || stop > length {
+		return Type{}, invalid("the slice from %d to %d does not lie within axis %d of shape %v", start, stop, axis, t.Shape())
+	}
+	return replaceAxis(t, axis, stop-start), nil
+}
+
+func paddedShape(attrs Attrs, in []Type) (Type, error) {
+	axis, err := axisOf(attrs, in[0])
+	if err != nil {
+		return Type{}, err
+	}
+	before, after, length := attrs.Int("before"), attrs.Int("after"), in[0].Shape()[axis]
+	if before < 0 || after < 0 || before > math.MaxInt-length-after {
+		return Type{}, invalid("cannot pad by %d and %d; the amounts must not be negative, or overflow", before, after)
+	}
+	return replaceAxis(in[0], axis, before+length+after), nil
+}
+
+func paddedLikeShape(attrs Attrs, in []Type) (Type, error) {
+	part, err := slicedShape(attrs, in[1])
+	if err == nil && !part.Shape().Equal(in[0].Shape()) {
+		err = invalid("that slice of shape %v has shape %v, not %v", in[1].Shape(), part.Shape(), in[0].Shape())
+	}
+	return in[1].withDType(in[0].DType), err
+}
+
+func pad(startAttr string) Kernel {
+	return total(func(attrs Attrs, out *tensor.Tensor, in []*tensor.Tensor) {
+		axis := checkedAxis(attrs, out)
+		clear(out.Bytes())
+		kernel.Insert(out, in[0], axis, bound(attrs.Int(startAttr), out.Shape()[axis]))
+	})
+}
+
+func decomposePadLike(b *Builder, op Op, in []Buffer) []Buffer {
+	axis, _ := axisOf(op.Attrs, op.Results[0]) // the shape rule has accepted it
+	length := op.Results[0].Shape()[axis]
+	before, after := bound(op.Attrs.Int("start"), length), length-bound(op.Attrs.Int("stop"), length)
+	return []Buffer{b.Apply("Pad", Attrs{"axis": axis, "before": before, "after": after}, in[0])}
+}
+
+func concatenatedShape(attrs Attrs, in []Type) (Type, error) {
+	axis, err := axisOf(attrs, in[0])
+	if err != nil {
+		return Type{}, err
+	}
+	length, first := 0, in[0].Shape()
+	for _, t := range in {
+		shape := t.Shape()
+		if len(shape) != len(first) || !shape[:axis].Equal(first[:axis]) || !shape[axis+1:].Equal(first[axis+1:]) {
+			return Type{}, invalid("shapes %v and %v may differ only on axis %d", first, shape, axis)
+		}
+		if length += shape[axis]; length < 0 {
+			return Type{}, invalid("the length of axis %d overflows", axis)
+		}
+	}
+	return replaceAxis(in[0], axis, length), sameDType(in)
+}
+
+func splitShapes(attrs Attrs, in []Type) ([]Type, error) {
+	if len(in) < 2 {
+		return nil, invalid("the op takes a value and at least one part")
+	}
+	whole, err := concatenatedShape(attrs, in[1:])
+	if err == nil && !whole.Fits(in[0]) {
+		err = invalid("the parts add up to %v, not %v", whole, in[0])
+	}
+	return slices.Clone(in[1:]), err
+}
+
+func eachPart(whole *tensor.Tensor, parts []*tensor.Tensor, axis int, f func(whole, part *tensor.Tensor, axis, start int)) {
+	start := 0
+	for _, part := range parts {
+		f(whole, part, axis, start)
+		start += part.Shape()[axis]
+	}
+}
+
+func decomposeSplitLike(b *Builder, op Op, in []Buffer) (parts []Buffer) {
+	axis, _ := axisOf(op.Attrs, op.Results[0]) // the shape rule has accepted it
+	start := 0
+	for _, t := range op.Results {
+		stop := start + t.Shape()[axis]
+		parts = append(parts, b.Apply("Slice", Attrs{"axis": axis, "start": start, "stop": stop}, in[0]))
+		start = stop
+	}
+	return parts
+}
+
+func gatheredShape(attrs Attrs, in []Type) (Type, error) {
+	axis, err := axisOf(attrs, in[0])
+	if err != nil {
+		return Type{}, err
+	}
+	if !in[1].DType.IsInteger() {
+		return Type{}, invalid("the indices are %v; cast them to an integer type", in[1].DType)
+	}
+	return replaceAxis(in[0], axis, in[1].Shape()...), nil
+}
+
+func scatteredShape(attrs Attrs, in []Type) (Type, error) {
+	want, err := gatheredShape(attrs, in)
+	if err != nil {
+		return Type{}, err
+	}
+	if !want.Fits(in[2]) {
+		return Type{}, invalid("the updates are %v, but those indices pick %v from %v", in[2], want, in[0])
+	}
+	return in[0], supports(kernel.Add, in[0].DType)
+}

@@ -1,0 +1,122 @@
+package customdevice
+
+import (
+	"github.com/lockstep/lockstep/internal/kernel"
+	"github.com/lockstep/lockstep/tensor"
+)
+
+func reductionOps() []OpDef {
+	return []OpDef{
+		reduction("Sum", kernel.Add, "The sum"),
+		reduction("Max", kernel.Maximum, "The largest element, NaN if there is one, or the type's lowest value if there are none,"),
+		reduction("Min", kernel.Minimum, "The smallest element, NaN if there is one, or the type's highest value if there are none,"),
+		{
+			Name: "Count", Doc: "How many elements of a go into each result of Sum, as a scalar of a's type.",
+			Operands: 1, Attrs: attrKinds{"axes": AttrInts},
+			Shape: single(func(attrs Attrs, in []Type) (Type, error) {
+				_, err := reducedAxes(attrs, in[0].Shape())
+				return NewType(in[0].DType, nil), err
+			}),
+			Kernel: total(func(attrs Attrs, out *tensor.Tensor, in []*tensor.Tensor) {
+				copy(out.Bytes(), kernel.Element(out.DType(), count(attrs, in[0].Shape())))
+			}),
+			Decompose: func(b *Builder, op Op, in []Buffer) []Buffer {
+				return []Buffer{b.fill(op.Results[0], count(op.Attrs, in[0].Type().Shape()))}
+			},
+		},
+		fused(OpDef{
+			Name: "SumLike", Doc: "a summed over the axes along which b would broadcast to it.", Operands: 2,
+			Shape: single(func(_ Attrs, in []Type) (Type, error) {
+				if err := supports(kernel.Add, in[0].DType); err != nil {
+					return Type{}, err
+				}
+				return in[1].withDType(in[0].DType), checkBroadcasts(in[1].Shape(), in[0].Shape())
+			}),
+			Kernel: total(func(_ Attrs, out *tensor.Tensor, in []*tensor.Tensor) {
+				kernel.Reduce(kernel.Add, out, in[0], stretchedAxes(out.Shape(), in[0].Shape()))
+			}),
+		}, decomposeSumLike),
+		{
+			Name: "ArgMax", Doc: "The int64 index of the first largest element along an axis. NaN is the largest.",
+			Operands: 1, Attrs: attrKinds{"axis": AttrInt}, Shape: single(argMaxShape),
+			Kernel: total(func(attrs Attrs, out *tensor.Tensor, in []*tensor.Tensor) {
+				kernel.ArgMax(out, in[0], checkedAxis(attrs, in[0]))
+			}),
+		},
+	}
+}
+
+func reduction(name string, op kernel.Op, result string) OpDef {
+	return OpDef{
+		Name: name, Doc: result + " over the given axes, which are dropped. No axes means all.",
+		Operands: 1, Attrs: attrKinds{"axes": AttrInts},
+		Shape: single(func(attrs Attrs, in []Type) (Type, error) {
+			reduced, err := reducedAxes(attrs, in[0].Shape())
+			if err != nil {
+				return Type{}, err
+			}
+			var shape tensor.Shape
+			for axis, length := range in[0].Shape() {
+				if !reduced[axis] {
+					shape = append(shape, length)
+				}
+			}
+			return NewType(in[0].DType, shape), supports(op, in[0].DType)
+		}),
+		Kernel: total(func(attrs Attrs, out *tensor.Tensor, in []*tensor.Tensor) {
+			reduced, _ := reducedAxes(attrs, in[0].Shape()) // the shape rule has accepted them
+			kernel.Reduce(op, out, in[0], reduced)
+		}),
+	}
+}
+
+func reducedAxes(attrs Attrs, shape tensor.Shape) ([]bool, error) {
+	if axes := attrs.Ints("axes"); len(axes) > 0 {
+		return markAxes(axes, len(shape))
+	}
+	return stretchedAxes(nil, shape), nil
+}
+
+func count(attrs Attrs, shape tensor.Shape) float64 {
+	reduced, _ := reducedAxes(attrs, shape) // the shape rule has accepted them
+	n := 1
+	for axis, length := range shape {
+		if reduced[axis] {
+			n *= length
+		}
+	}
+	return float64(n)
+}
+
+// stretchedAxes marks the axes of to along which from is repeated when it broadcasts.
+func stretchedAxes(from, to tensor.Shape) []bool {
+	stretched, added := make([]bool, len(to)), len(to)-len(from)
+	for axis, length := range to {
+		stretched[axis] = axis < added || from[axis-added] != length
+	}
+	return stretched
+}
+
+func decomposeSumLike(b *Builder, in []Buffer) Buffer {
+	var axes []int
+	for axis, stretched := range stretchedAxes(in[1].Type().Shape(), in[0].Type().Shape()) {
+		if stretched {
+			axes = append(axes, axis)
+		}
+	}
+	if axes == nil {
+		return in[0]
+	}
+	return b.reshape(b.Apply("Sum", Attrs{"axes": axes}, in[0]), in[1].Type().Shape())
+}
+
+func argMaxShape(attrs Attrs, in []Type) (Type, error) {
+	axis, err := axisOf(attrs, in[0])
+	if err != nil {
+		return Type{}, err
+	}
+	if in[0].Shape()[axis] == 0 {
+		return Type{}, invalid("axis %d of shape %v is empty, so it has no largest element", axis, in[0].Shape())
+	}
+	return replaceAxis(in[0], axis).withDType(tensor.Int64), supports(kernel.Less, in[0].DType)
+}

@@ -1,0 +1,140 @@
+package customdevice
+
+import (
+	"context"
+	"slices"
+
+	"github.com/lockstep/lockstep/internal/kernel"
+	"github.com/lockstep/lockstep/tensor"
+)
+
+// What the built-in definitions share.
+
+type attrKinds = map[string]AttrKind
+
+// single adapts a shape rule with one result.
+func single(rule func(attrs Attrs, in []Type) (Type, error)) func(Attrs, []Type) ([]Type, error) {
+	return func(attrs Attrs, in []Type) ([]Type, error) {
+		result, err := rule(attrs, in)
+		if err != nil {
+			return nil, err
+		}
+		return []Type{result}, nil
+	}
+}
+
+func likeFirst(_ Attrs, in []Type) ([]Type, error) { return []Type{in[0]}, nil }
+
+// total adapts a kernel with one result that cannot fail.
+func total(compute func(attrs Attrs, out *tensor.Tensor, in []*tensor.Tensor)) Kernel {
+	return func(_ context.Context, _ Site, attrs Attrs, in, out []*tensor.Tensor) error {
+		compute(attrs, out[0], in)
+		return nil
+	}
+}
+
+var copyFirst = total(func(_ Attrs, out *tensor.Tensor, in []*tensor.Tensor) { copy(out.Bytes(), in[0].Bytes()) })
+
+// view completes the definition of an op that only shows its first operand anew.
+func view(def OpDef) OpDef {
+	def.View, def.Kernel = true, copyFirst
+	def.Decompose = func(b *Builder, op Op, in []Buffer) []Buffer {
+		if shape := op.Results[0].Shape(); !shape.Equal(in[0].Type().Shape()) {
+			return []Buffer{b.reshape(in[0], shape)}
+		}
+		return in[:1]
+	}
+	return def
+}
+
+func sameDType(in []Type) error {
+	for _, t := range in[1:] {
+		if t.DType != in[0].DType {
+			return invalid("the operands are %v and %v; cast one to the other's type", in[0].DType, t.DType)
+		}
+	}
+	return nil
+}
+
+func supports(op kernel.Op, dtype tensor.DType) error {
+	if op.Supports(dtype) {
+		return nil
+	}
+	remedy := tensor.Float32
+	if !op.Supports(remedy) {
+		remedy = tensor.Bool
+	}
+	return invalid("the op does not take %v values; cast them to a type such as %v", dtype, remedy)
+}
+
+// broadcastShapes follows NumPy: shapes align at their last axes, and a length of 1 stretches.
+func broadcastShapes(a, b tensor.Shape) (tensor.Shape, bool) {
+	if len(a) < len(b) {
+		a, b = b, a
+	}
+	result, offset := slices.Clone(a), len(a)-len(b)
+	for i, length := range b {
+		if result[offset+i] == 1 {
+			result[offset+i] = length
+		} else if length != 1 && length != result[offset+i] {
+			return nil, false
+		}
+	}
+	return result, true
+}
+
+func broadcastTypes(dtype tensor.DType, in []Type) (Type, error) {
+	result := in[0].withDType(dtype)
+	for _, t := range in[1:] {
+		if len(t.Shape()) == 0 || t.Shape().Equal(result.Shape()) {
+			continue
+		}
+		shape, ok := broadcastShapes(result.Shape(), t.Shape())
+		if !ok {
+			return Type{}, invalid("shapes %v and %v do not broadcast; counting from the last axis, lengths must be equal or 1", result.Shape(), t.Shape())
+		}
+		result = NewType(dtype, shape)
+	}
+	return result, nil
+}
+
+func checkBroadcasts(from, to tensor.Shape) error {
+	if shape, ok := broadcastShapes(from, to); !ok || !shape.Equal(to) {
+		return invalid("shape %v does not broadcast to %v; counting from the last axis, its lengths must be the same or 1", from, to)
+	}
+	return nil
+}
+
+// resolveAxis counts a negative axis from the end.
+func resolveAxis(axis, rank int) (int, error) {
+	if axis < -rank || axis >= rank {
+		return 0, invalid("axis %d is out of range for a value with %d axes", axis, rank)
+	}
+	return (axis + rank) % rank, nil
+}
+
+// checkedAxis returns the "axis" attribute of an op that its shape rule has accepted.
+func checkedAxis(attrs Attrs, t *tensor.Tensor) int {
+	rank := len(t.Shape())
+	return (attrs.Int("axis") + rank) % rank
+}
+
+func markAxes(axes []int, rank int) ([]bool, error) {
+	marked := make([]bool, rank)
+	for _, axis := range axes {
+		index, err := resolveAxis(axis, rank)
+		if err != nil {
+			return nil, err
+		}
+		if marked[index] {
+			return nil, invalid("axes %v name axis %d twice", axes, index)
+		}
+		marked[index] = true
+	}
+	return marked, nil
+}
+
+// replaceAxis returns t with the given lengths in place of one axis.
+func replaceAxis(t Type, axis int, lengths ...int) Type {
+	return NewType(t.DType, slices.Concat(t.Shape()[:axis], lengths, t.Shape()[axis+1:]))
+}

@@ -1,0 +1,75 @@
+package customdevice
+
+import (
+	"context"
+	"sync/atomic"
+
+	"github.com/lockstep/lockstep/collective"
+)
+
+// A Site says where a call belongs.
+type Site struct {
+	Step *Step
+
+	// Lane names one ordered sequence of calls within the step. A device that queues keeps each lane's order, and
+	// never lets one lane hold up another: they may be waiting for each other in a collective.
+	Lane uint64
+
+	// Replica is the index, among Replicas, of the leaf that receives the call, or of the first leaf beneath it.
+	Replica, Replicas int
+
+	// Group is where the replicas meet in collectives, each as the member of rank Replica.
+	// It is nil outside a parallel device.
+	Group *collective.Group
+
+	// Index is the call's position in the step, and Line the line of the user's program that made it.
+	Index int
+	Line  string
+}
+
+// A Step is a unit of work that succeeds or fails as a whole. Package ops makes one for each Run.
+type Step struct {
+	id     uint64
+	ctx    context.Context
+	cancel context.CancelCauseFunc
+	cause  atomic.Pointer[error]
+}
+
+var lastStep, lastLane atomic.Uint64
+
+// NewStep starts a step, and returns the context for its calls. The caller must call [Step.End].
+func NewStep(ctx context.Context) (context.Context, *Step) {
+	s := &Step{id: lastStep.Add(1)}
+	s.ctx, s.cancel = context.WithCancelCause(ctx)
+	return s.ctx, s
+}
+
+// ID tells the step from all others in the process.
+func (s *Step) ID() uint64 { return s.id }
+
+// NewLane returns the site of a new lane of the step, for one replica.
+func (s *Step) NewLane() Site { return Site{Step: s, Lane: lastLane.Add(1), Replicas: 1} }
+
+// Fail cancels the step's context, unless it has ended already. A device that queues calls it as soon as a queued
+// call fails, so that no sibling goes on waiting for that call.
+func (s *Step) Fail(cause error) {
+	if cause != nil && s.ctx.Err() == nil && s.cause.CompareAndSwap(nil, &cause) {
+		s.cancel(cause)
+	}
+}
+
+// Err returns the step's first failure, or why its context ended, or nil.
+func (s *Step) Err() error {
+	if cause := s.cause.Load(); cause != nil {
+		return *cause
+	}
+	if s.ctx.Err() != nil {
+		return contextError(s.ctx)
+	}
+	return nil
+}
+
+// End releases the step's context, once every lane has been waited for.
+func (s *Step) End() { s.cancel(nil) }
+
+var errNoStep = invalid("the site has no step; get sites from customdevice.NewStep and Step.NewLane")

@@ -1,0 +1,214 @@
+// Package cpu provides the device that computes in host memory, on the calling goroutine.
+//
+// It runs the host kernel of every op. On amd64 with AVX2 and FMA, the matrix product and the elementwise and
+// reduction loops are SIMD assembly; elsewhere, and under the purego build tag, they are plain Go. One device uses
+// one core: put several in a parallel device to use more.
+package cpu
+
+import (
+	"context"
+	"sync/atomic"
+
+	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/kernel"
+	"github.com/lockstep/lockstep/internal/machine"
+	"github.com/lockstep/lockstep/tensor"
+)
+
+// Kernels says which kernels this process uses: "avx2" or "go".
+func Kernels() string { return kernel.Name() }
+
+// A Device keeps its buffers in a pool of host memory. It is safe for concurrent use.
+type Device struct {
+	customdevice.Base
+	name   customdevice.Name
+	pool   pool
+	closed atomic.Bool
+}
+
+// An Option configures a Device.
+type Option func(*Device)
+
+// WithMemoryLimit sets the most bytes that the device's buffers may take. An allocation past it is
+// ResourceExhausted. The default is three quarters of the memory of the machine, or of the container.
+func WithMemoryLimit(bytes int64) Option { return func(d *Device) { d.pool.limit = bytes } }
+
+// WithName replaces the device's name.
+func WithName(name customdevice.Name) Option { return func(d *Device) { d.name = name } }
+
+func defaultLimit() int64 { return machine.Memory() / 4 * 3 }
+
+// New returns the device CPU:index.
+func New(index int, options ...Option) *Device {
+	d := &Device{name: customdevice.LocalName("CPU", index)}
+	d.pool.limit = defaultLimit()
+	for _, option := range options {
+		if option != nil {
+			option(d)
+		}
+	}
+	return d
+}
+
+// Devices returns CPU:0 to CPU:n-1, which split the default memory limit evenly.
+func Devices(n int, options ...Option) []customdevice.Device {
+	var devices []customdevice.Device
+	for index := range n {
+		devices = append(devices, New(index, append([]Option{WithMemoryLimit(defaultLimit() / int64(n))}, options...)...))
+	}
+	return devices
+}
+
+// MemoryStats describes a device's memory, in bytes. Each buffer is rounded up by at most a quarter, or to 64 bytes.
+type MemoryStats struct {
+	InUse  int64 // by live buffers
+	Pooled int64 // kept for reuse
+	Limit  int64
+}
+
+// Memory returns the device's current use of memory.
+func (d *Device) Memory() MemoryStats { return d.pool.stats() }
+
+// A buffer is one reference to a block.
+type buffer struct {
+	owner  *Device
+	typ    customdevice.Type
+	block  *block
+	tensor *tensor.Tensor
+	freed  atomic.Bool
+	self   [1]customdevice.Buffer // saves allocating the slice for a single result
+}
+
+func (b *buffer) Type() customdevice.Type { return b.typ }
+
+// Name implements [customdevice.Device].
+func (d *Device) Name() customdevice.Name { return d.name }
+
+// Upload implements [customdevice.Device].
+func (d *Device) Upload(_ context.Context, _ customdevice.Site, t *tensor.Tensor) (customdevice.Buffer, error) {
+	b, err := d.allocate(customdevice.TypeOf(t))
+	if err != nil {
+		return nil, err
+	}
+	copy(b.tensor.Bytes(), t.Bytes())
+	return b, nil
+}
+
+// Download implements [customdevice.Device].
+func (d *Device) Download(_ context.Context, _ customdevice.Site, b customdevice.Buffer) (*tensor.Tensor, error) {
+	own, err := d.own(b)
+	if err != nil {
+		return nil, err
+	}
+	return own.tensor.Clone(), nil
+}
+
+// Execute implements [customdevice.Device]. It declines ops that have no host kernel.
+func (d *Device) Execute(ctx context.Context, site customdevice.Site, op customdevice.Op, operands []customdevice.Buffer) ([]customdevice.Buffer, error) {
+	def, err := customdevice.LookupOp(op.Name)
+	switch {
+	case err != nil:
+		return nil, err
+	case def.View && len(operands) > 0 && len(op.Results) == 1:
+		return d.share(operands[0], op.Results[0])
+	case def.Kernel == nil || def.Foreign:
+		return nil, customdevice.ErrDeclined
+	}
+	tensors := make([]*tensor.Tensor, len(operands)+len(op.Results))
+	in, out := tensors[:len(operands):len(operands)], tensors[len(operands):]
+	for i, operand := range operands {
+		own, err := d.own(operand)
+		if err != nil {
+			return nil, err
+		}
+		in[i] = own.tensor
+	}
+	var results, unreturned []customdevice.Buffer
+	defer func() { // also when the kernel panics
+		for _, b := range unreturned {
+			d.Free(b)
+		}
+	}()
+	for i, t := range op.Results {
+		b, err := d.allocate(t)
+		if err != nil {
+			return nil, err
+		}
+		if i == 0 {
+			unreturned = b.self[:0]
+		}
+		unreturned, out[i] = append(unreturned, b), b.tensor
+	}
+	if err := def.Kernel(ctx, site, op.Attrs, in, out); err != nil {
+		return nil, err
+	}
+	results, unreturned = unreturned, nil
+	return results, nil
+}
+
+// Free implements [customdevice.Device]. Freeing a buffer again does nothing.
+func (d *Device) Free(b customdevice.Buffer) {
+	if own, ok := b.(*buffer); ok && !own.freed.Swap(true) && own.block.references.Add(-1) == 0 {
+		own.owner.pool.put(own.block)
+	}
+}
+
+// Close drops the pooled memory, and makes later calls fail.
+func (d *Device) Close() error {
+	d.closed.Store(true)
+	d.pool.close()
+	return nil
+}
+
+var errClosed = tensor.Errorf(tensor.FailedPrecondition, "the device is closed; make a new one")
+
+func (d *Device) own(b customdevice.Buffer) (*buffer, error) {
+	own, ok := b.(*buffer)
+	switch {
+	case d.closed.Load():
+		return nil, errClosed
+	case !ok || own.owner != d:
+		return nil, tensor.Errorf(tensor.InvalidArgument, "the buffer belongs to another device; transfer it first")
+	case own.freed.Load():
+		return nil, tensor.Errorf(tensor.FailedPrecondition, "the buffer has been freed")
+	}
+	return own, nil
+}
+
+func (d *Device) allocate(t customdevice.Type) (*buffer, error) {
+	size, err := t.Shape().Bytes(t.DType)
+	if err != nil {
+		return nil, err
+	}
+	if d.closed.Load() {
+		return nil, errClosed
+	}
+	block, err := d.pool.get(size)
+	if err != nil {
+		return nil, err
+	}
+	// A block tends to be used for the same type again, and then so is its tensor.
+	if !block.typ.Fits(t) {
+		if block.tensor, err = tensor.WrapBytes(t.DType, t.Shape(), block.memory[:size]); err != nil {
+			return nil, err
+		}
+		block.typ = t
+	}
+	block.references.Store(1)
+	return &buffer{owner: d, typ: t, block: block, tensor: block.tensor}, nil
+}
+
+func (d *Device) share(operand customdevice.Buffer, t customdevice.Type) ([]customdevice.Buffer, error) {
+	source, err := d.own(operand)
+	if err != nil {
+		return nil, err
+	}
+	b := &buffer{owner: d, typ: t, block: source.block, tensor: source.tensor}
+	if !t.Fits(source.typ) {
+		if b.tensor, err = tensor.WrapBytes(t.DType, t.Shape(), source.tensor.Bytes()); err != nil {
+			return nil, err
+		}
+	}
+	b.block.references.Add(1)
+	return append(b.self[:0], b), nil
+}
