@@ -1,0 +1,172 @@
+package autodiff
+
+import (
+	"slices"
+
+	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/guard"
+	"github.com/lockstep/lockstep/ops"
+	"github.com/lockstep/lockstep/tensor"
+)
+
+// A pass is one walk back along a tape.
+type pass struct {
+	scope *ops.Scope
+	sums  map[ops.Handle]*sum // for each value that depends on a source
+}
+
+// A sum collects a value's gradient. What replicas contribute to a mirrored value is added up on each of them
+// first, and across them only when the gradient is needed.
+type sum struct {
+	total    ops.Handle
+	unshared ops.Handle
+}
+
+func (p *pass) on(h ops.Handle) *ops.Scope {
+	if p.scope.Device() == h.Device() {
+		return p.scope
+	}
+	return p.scope.On(h.Device())
+}
+
+func (p *pass) run(records []ops.Record, target ops.Handle) error {
+	var path []*Call
+	for _, record := range records {
+		if call := p.follow(record); call != nil {
+			path = append(path, call)
+		}
+	}
+	if s := p.sums[target]; s != nil {
+		s.total = ops.FillLike(p.on(target), target, 1)
+	}
+	for _, call := range slices.Backward(path) {
+		if err := p.back(call); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// follow returns the op if a gradient can flow through it to a source.
+func (p *pass) follow(record ops.Record) *Call {
+	var call *Call
+	for i, operand := range record.Operands {
+		if p.sums[operand] == nil || isConstantIn(record.Name, i) {
+			continue
+		}
+		if call == nil {
+			call = &Call{Record: record, Wanted: make([]bool, len(record.Operands))}
+		}
+		call.Wanted[i] = true
+	}
+	for _, result := range record.Results {
+		if call != nil && result.DType().IsFloat() && p.sums[result] == nil {
+			p.sums[result] = &sum{}
+		}
+	}
+	return call
+}
+
+func (p *pass) back(call *Call) error {
+	p.share(call.Results)
+	call.Gradients = make([]ops.Handle, len(call.Results))
+	for i, result := range call.Results {
+		if s := p.sums[result]; s != nil {
+			call.Gradients[i] = s.total
+		}
+	}
+	if !slices.ContainsFunc(call.Gradients, func(g ops.Handle) bool { return !g.IsZero() }) {
+		return nil
+	}
+	for i, result := range call.Results {
+		if call.Gradients[i].IsZero() {
+			call.Gradients[i] = ops.FillLike(p.on(result), result, 0)
+		}
+	}
+	gradients, err := p.applyRule(call)
+	if err != nil {
+		return err
+	}
+	for i, g := range gradients {
+		operand := call.Operands[i]
+		switch {
+		case g.IsZero() || !call.Wanted[i]:
+			continue
+		case g.Err() != nil:
+			return g.Err()
+		case !g.Type().Fits(operand.Type()):
+			return tensor.Errorf(tensor.Internal, "the gradient rule of %s gave %v for operand %d, which is %v", call.Name, g.Type(), i, operand.Type())
+		}
+		p.contribute(operand, g)
+	}
+	return nil
+}
+
+func (p *pass) applyRule(call *Call) (gradients []ops.Handle, err error) {
+	defer guard.Recover(&err)
+	rule := ruleOf(call.Name)
+	if rule == nil {
+		return nil, tensor.Errorf(tensor.NotFound, "op %s, used at %s, has no gradient rule; give it one with autodiff.Register, or pass its result through ops.StopGradient",
+			call.Name, call.Line)
+	}
+	if gradients = rule(p.on(call.Results[0]), call); len(gradients) > len(call.Operands) {
+		return nil, tensor.Errorf(tensor.Internal, "the gradient rule of %s gave %d gradients for %d operands", call.Name, len(gradients), len(call.Operands))
+	}
+	return gradients, nil
+}
+
+func (p *pass) contribute(value, gradient ops.Handle) {
+	s, into := p.on(value), &p.sums[value].total
+	switch {
+	case isPerDevice(gradient) && !isPerDevice(value):
+		into = &p.sums[value].unshared
+	case !isPerDevice(gradient) && isPerDevice(value):
+		gradient = vary(s, gradient)
+	}
+	*into = plus(s, *into, gradient)
+}
+
+func plus(s *ops.Scope, total, term ops.Handle) ops.Handle {
+	switch {
+	case total.IsZero():
+		return term
+	case term.IsZero():
+		return total
+	}
+	return ops.Add(s, total, term)
+}
+
+func vary(s *ops.Scope, x ops.Handle) ops.Handle { return ops.Apply(s, "Vary", nil, x) }
+
+// share sums the replicas' contributions to the given values, with one collective for each device.
+func (p *pass) share(values []ops.Handle) {
+	for i, first := range values {
+		if s := p.sums[first]; s == nil || s.unshared.IsZero() {
+			continue
+		}
+		var sums []*sum
+		var parts []ops.Handle
+		for _, value := range values[i:] {
+			if s := p.sums[value]; s != nil && !s.unshared.IsZero() && value.Device() == first.Device() {
+				sums, parts = append(sums, s), append(parts, s.unshared)
+				s.unshared = ops.Handle{}
+			}
+		}
+		scope := p.on(first)
+		for j, total := range ops.ApplyN(scope, len(parts), "AllReduce", customdevice.Attrs{"reduction": "sum"}, parts...) {
+			sums[j].total = plus(scope, sums[j].total, total)
+		}
+	}
+}
+
+// collect returns each source's gradient, summed over its reads.
+func (p *pass) collect(reads [][]ops.Handle) []ops.Handle {
+	p.share(slices.Concat(reads...))
+	gradients := make([]ops.Handle, len(reads))
+	for i, handles := range reads {
+		for _, h := range handles {
+			gradients[i] = plus(p.on(h), gradients[i], p.sums[h].total)
+		}
+	}
+	return gradients
+}

@@ -1,0 +1,112 @@
+// Package autodiff computes gradients by running a step's ops backward.
+//
+// A gradient has the kind of its value. That of a mirrored value is summed over the replicas exactly once, so many
+// replicas give the gradient that one gives on the whole batch, and no collective has to be written. For each
+// replica's own gradient, differentiate with respect to parallel.Vary of the value.
+package autodiff
+
+import (
+	"sync"
+
+	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/ops"
+	"github.com/lockstep/lockstep/tensor"
+)
+
+// A Tape remembers a step's ops. It can give any number of gradients, and since it also records the ops that
+// compute them, gradients of gradients. The handles that they need must not have been released.
+type Tape struct {
+	scope   *ops.Scope
+	mu      sync.Mutex
+	records []ops.Record
+}
+
+// Record starts a tape of all later ops of the step, on any device.
+func Record(s *ops.Scope) *Tape {
+	t := &Tape{scope: s}
+	s.Observe(func(r ops.Record) {
+		t.mu.Lock()
+		defer t.mu.Unlock()
+		t.records = append(t.records, r)
+	})
+	return t
+}
+
+// Gradient returns the gradient of the sum of target's elements with respect to source: a handle or a variable.
+// If target does not depend on source there is none, and the result is the zero Handle.
+//
+// A per-device target has no gradient with respect to a mirrored source: say how the replicas' parts combine, with
+// parallel.Mean or parallel.Sum.
+func (t *Tape) Gradient(target ops.Handle, source ops.Source) ops.Handle {
+	return Gradients(t, target, source)[0]
+}
+
+// Gradients is [Tape.Gradient] for several sources, in one pass and with one collective for them all.
+func Gradients[S ops.Source](t *Tape, target ops.Handle, sources ...S) []ops.Handle {
+	if t == nil {
+		t = &Tape{}
+	}
+	reads := make([][]ops.Handle, len(sources))
+	for i, source := range sources {
+		reads[i] = []ops.Handle{{}}
+		if ops.Source(source) != nil {
+			reads[i] = source.Reads(t.scope)
+		}
+	}
+	gradients, err := t.gradients(target, reads)
+	if err == nil {
+		err = t.scope.Err()
+	}
+	if err != nil {
+		gradients = make([]ops.Handle, len(sources))
+		failed := t.scope.Fail("Gradient", err)
+		for i := range gradients {
+			gradients[i] = failed
+		}
+	}
+	return gradients
+}
+
+func (t *Tape) gradients(target ops.Handle, reads [][]ops.Handle) ([]ops.Handle, error) {
+	if err := checkDifferentiable("target", target); err != nil {
+		return nil, err
+	}
+	p := &pass{scope: t.scope, sums: map[ops.Handle]*sum{}}
+	for _, handles := range reads {
+		for _, h := range handles {
+			if err := checkDifferentiable("source", h); err != nil {
+				return nil, err
+			}
+			if isPerDevice(target) && !isPerDevice(h) {
+				return nil, invalid("the target is per-device and the source is mirrored; combine the target with parallel.Mean or " +
+					"parallel.Sum, or differentiate with respect to parallel.Vary of the source for each replica's own gradient")
+			}
+			p.sums[h] = &sum{}
+		}
+	}
+	t.mu.Lock()
+	records := t.records[:len(t.records):len(t.records)]
+	t.mu.Unlock()
+	if err := p.run(records, target); err != nil {
+		return nil, err
+	}
+	return p.collect(reads), nil
+}
+
+func checkDifferentiable(role string, h ops.Handle) error {
+	switch {
+	case h.Err() != nil:
+		return h.Err()
+	case !h.DType().IsFloat():
+		return invalid("the %s is %v; only floats have gradients", role, h.DType())
+	case h.Device() == nil:
+		return invalid("the %s is on no device; make it with ops.Const", role)
+	}
+	return nil
+}
+
+func isPerDevice(h ops.Handle) bool { return h.Type().Kind == customdevice.PerDevice }
+
+func invalid(format string, args ...any) error {
+	return tensor.Errorf(tensor.InvalidArgument, format, args...)
+}

@@ -1,0 +1,93 @@
+// Package atomicfile replaces files so that a reader, even after a crash, finds all of the old or all of the new.
+package atomicfile
+
+import (
+	"bufio"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+
+	"github.com/lockstep/lockstep/tensor"
+)
+
+// Write has write fill a temporary file beside path, and then syncs it and renames it to path. It follows a
+// symbolic link, and keeps the permissions of the file that it replaces.
+func Write(path string, write func(io.Writer) error) (err error) {
+	file, target, err := create(path)
+	if err != nil {
+		return err
+	}
+	defer func() {
+		if err != nil {
+			discard(file)
+			err = explain(path, err)
+		}
+	}()
+	buffered := bufio.NewWriter(file)
+	if err := write(buffered); err != nil {
+		return err
+	}
+	for _, step := range []func() error{buffered.Flush, file.Sync, file.Close} {
+		if err := step(); err != nil {
+			return err
+		}
+	}
+	if err := os.Rename(file.Name(), target); err != nil {
+		return err
+	}
+	if folder, err := os.Open(filepath.Dir(target)); err == nil {
+		_ = folder.Sync() // not every system can sync a folder, and the file is whole either way
+		_ = folder.Close()
+	}
+	return nil
+}
+
+// Check reports whether Write could begin, so that a long job need not find out at its end.
+func Check(path string) error {
+	file, _, err := create(path)
+	if err == nil {
+		discard(file)
+	}
+	return err
+}
+
+func create(path string) (file *os.File, target string, err error) {
+	if target, err = filepath.EvalSymlinks(path); err != nil {
+		target = path
+	}
+	old, statErr := os.Stat(target)
+	if path == "" || statErr == nil && !old.Mode().IsRegular() {
+		return nil, "", tensor.Errorf(tensor.InvalidArgument, "cannot write %q: it is not a regular file; name one", path)
+	}
+	temporary := filepath.Join(filepath.Dir(target), ".lockstep-"+rand.Text()+".tmp")
+	if file, err = os.OpenFile(temporary, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o666); err != nil {
+		return nil, "", explain(path, err)
+	}
+	if statErr == nil {
+		if err := file.Chmod(old.Mode().Perm()); err != nil {
+			discard(file)
+			return nil, "", explain(path, err)
+		}
+	}
+	return file, target, nil
+}
+
+func discard(file *os.File) {
+	_ = file.Close()
+	_ = os.Remove(file.Name())
+}
+
+// explain names the user's path in place of the temporary one.
+func explain(path string, err error) error {
+	if pathErr, ok := errors.AsType[*fs.PathError](err); ok {
+		err = pathErr.Err
+	}
+	if errors.Is(err, fs.ErrNotExist) {
+		return tensor.Errorf(tensor.NotFound, "cannot write %q: its folder does not exist; create it first: %w", path, err)
+	}
+	return fmt.Errorf("cannot write %q: %w", path, err)
+}

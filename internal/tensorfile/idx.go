@@ -1,0 +1,45 @@
+package tensorfile
+
+import (
+	"encoding/binary"
+	"io"
+
+	"github.com/lockstep/lockstep/tensor"
+)
+
+var idxTypes = map[byte]tensor.DType{
+	0x08: tensor.Uint8, 0x09: tensor.Int8, 0x0b: tensor.Int16, 0x0c: tensor.Int32, 0x0d: tensor.Float32, 0x0e: tensor.Float64,
+}
+
+// ReadIDX reads the format of MNIST: two zero bytes, the type, the rank, each axis as a uint32, and the elements,
+// all big-endian.
+func ReadIDX(r io.Reader) (*tensor.Tensor, error) {
+	s, err := newSource(r)
+	if err != nil {
+		return nil, err
+	}
+	magic, err := s.next(4, 4)
+	if err != nil {
+		return nil, err
+	}
+	dtype, shape := idxTypes[magic[2]], make(tensor.Shape, magic[3])
+	if magic[0] != 0 || magic[1] != 0 || dtype == 0 {
+		return nil, invalid("this is not an IDX file: it begins with %q, and not with two zero bytes and a type code", magic)
+	}
+	lengths, err := s.next(4*len(shape), int64(4+4*len(shape)))
+	if err != nil {
+		return nil, err
+	}
+	for axis := range shape {
+		shape[axis] = int(binary.BigEndian.Uint32(lengths[4*axis:]))
+	}
+	size, err := shape.Bytes(dtype)
+	if err != nil {
+		return nil, err
+	}
+	t, err := s.tensor(dtype, shape, binary.BigEndian, s.offset+int64(size))
+	if err != nil {
+		return nil, err
+	}
+	return t, s.end()
+}

@@ -1,0 +1,82 @@
+package ops
+
+import (
+	"slices"
+
+	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/tensor"
+)
+
+// Const copies a value to the scope's device, where it is mirrored: a *tensor.Tensor, or whatever [tensor.From]
+// takes. As usual in Go, an untyped 1.5 is a float64, and an untyped 1 an int.
+func Const(s *Scope, value any) Handle { return Copy(s, Host(s, value)) }
+
+// Host returns a handle to a value, as [Const] takes it, that is on no device yet. It is the operand of ops that
+// distribute data, such as Shard. Any other op uploads it.
+func Host(s *Scope, data any) Handle {
+	t, err := tensor.From(data)
+	if err != nil {
+		return s.Fail("Const", err)
+	}
+	v := &value{buffer: customdevice.Host{Tensor: t}, typ: customdevice.TypeOf(t)}
+	v.references.Store(1)
+	return Handle{v}
+}
+
+// Copy returns x as a new handle of the scope's device. Between a wrapper and the device that it wraps, the value
+// is shared and may be per-device. Otherwise it must be readable as one tensor, and arrives mirrored.
+func Copy(s *Scope, x Handle) Handle {
+	from, to := x.Device(), s.Device()
+	switch {
+	case x.Err() != nil || to == nil && from != nil || to == from && to != nil || !s.valid():
+		return apply(s, customdevice.OpAlias, nil, x)
+	case from == nil:
+		return s.upload(x.value.buffer.(customdevice.Host).Tensor)
+	case wraps(from, to):
+		return Copy(s, apply(s.On(from), customdevice.OpUnwrap, nil, x))
+	case wraps(to, from):
+		if inner := customdevice.Unwrap(to); inner != from {
+			x = Copy(s.On(inner), x)
+		}
+		return apply(s, customdevice.OpTransfer, attrs{"mirror": false}, x)
+	case x.parts() > 1:
+		return s.Fail(customdevice.OpTransfer, x.errPerDevice())
+	}
+	return apply(s, customdevice.OpTransfer, attrs{"mirror": true}, x)
+}
+
+func wraps(outer, inner customdevice.Device) bool {
+	beneath := customdevice.Unwrap(outer)
+	return beneath != nil && (beneath == inner || wraps(beneath, inner))
+}
+
+// Fill returns a mirrored value with one number in every element. An integer type must hold the number exactly.
+func Fill(s *Scope, dtype tensor.DType, value float64, shape ...int) Handle {
+	return apply(s, "Fill", attrs{"dtype": dtype, "shape": slices.Clone(shape), "value": value})
+}
+
+// FillLike is [Fill] with the type, shape and kind of like.
+func FillLike(s *Scope, like Handle, value float64) Handle {
+	return apply(s, "FillLike", attrs{"value": value}, like)
+}
+
+// Iota returns the int64 vector 0, 1, ..., length-1.
+func Iota(s *Scope, length int) Handle { return apply(s, "Iota", attrs{"length": length}) }
+
+// RandomUniform returns values from 0 up to 1 with the type, shape and kind of like.
+//
+// They depend only on the step's [WithSeed], on how many draws the step has made before, and on each element's
+// position in the whole value. So a sharded batch gets the same values on any number of replicas.
+func RandomUniform(s *Scope, like Handle) Handle { return random(s, "RandomUniform", like) }
+
+// RandomNormal is [RandomUniform] for the normal distribution with mean 0 and variance 1.
+func RandomNormal(s *Scope, like Handle) Handle { return random(s, "RandomNormal", like) }
+
+func random(s *Scope, name string, like Handle) Handle {
+	if !s.valid() || !s.step.seeded {
+		return s.Fail(name, tensor.Errorf(tensor.FailedPrecondition, "the step has no seed; pass ops.WithSeed to Run"))
+	}
+	st := s.step
+	key := Host(s, []uint64{st.seed, st.number, st.draws.Add(1) - 1})
+	return apply(s, name, attrs{"offsets": like.offsets()}, key, like)
+}

@@ -1,0 +1,31 @@
+package ops
+
+import "slices"
+
+func overAxes(s *Scope, name string, x Handle, axes []int) Handle {
+	return apply(s, name, attrs{"axes": slices.Clone(axes)}, x)
+}
+
+// Sum adds x up over the given axes, which it drops, or over all if none is given. [ExpandDims] with the same axes
+// brings them back. Like the other reductions here, it works within each replica; parallel.Sum works across them.
+func Sum(s *Scope, x Handle, axes ...int) Handle { return overAxes(s, "Sum", x, axes) }
+
+// Mean is [Sum] over the number of elements summed, for floats.
+func Mean(s *Scope, x Handle, axes ...int) Handle {
+	if x.DType().IsInteger() {
+		return s.Fail("Mean", invalid("the mean of %v values would be rounded; cast them to a float type", x.DType()))
+	}
+	return Div(s, Sum(s, x, axes...), overAxes(s, "Count", x, axes))
+}
+
+// Max is like [Sum] for the largest element. NaN wins, and no elements give the type's lowest value.
+func Max(s *Scope, x Handle, axes ...int) Handle { return overAxes(s, "Max", x, axes) }
+
+// Min is like [Sum] for the smallest element. NaN wins, and no elements give the type's highest value.
+func Min(s *Scope, x Handle, axes ...int) Handle { return overAxes(s, "Min", x, axes) }
+
+// ArgMax returns the int64 index of the first largest element along an axis, which it drops. NaN is the largest.
+func ArgMax(s *Scope, x Handle, axis int) Handle { return apply(s, "ArgMax", attrs{"axis": axis}, x) }
+
+// SumLike undoes a broadcast: it sums x over the axes along which like would be repeated to the shape of x.
+func SumLike(s *Scope, x, like Handle) Handle { return apply(s, "SumLike", nil, x, like) }

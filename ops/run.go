@@ -1,0 +1,201 @@
+package ops
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/tensor"
+)
+
+// An Option configures one step.
+type Option func(*step)
+
+// WithSeed keys the step's random values. Give every step of a job the same seed, and its own number.
+func WithSeed(seed, stepNumber uint64) Option {
+	return func(st *step) { st.seeded, st.seed, st.number = true, seed, stepNumber }
+}
+
+// WithoutCopies makes it an error to use a handle on another device than its own, where it would be copied over.
+// [Copy] still works.
+func WithoutCopies() Option { return func(st *step) { st.refuseCopies = true } }
+
+// Run calls body with a scope on the device, waits for the work that it issued, and releases its handles.
+// With a nil device, each op runs where its operands are.
+//
+// The step fails if an op does, if body returns an error, or if ctx ends. Run then returns the root cause, and
+// the step has no effect on any variable. If body panics, Run cleans up and lets the panic continue.
+func Run(ctx context.Context, device customdevice.Device, body func(*Scope) error, options ...Option) (err error) {
+	if ctx == nil || body == nil {
+		return invalid("ops.Run needs a context and a function")
+	}
+	st := &step{}
+	st.ctx, st.control = customdevice.NewStep(ctx)
+	for _, option := range options {
+		if option != nil {
+			option(st)
+		}
+	}
+	bodyErr := errUnwound
+	defer func() { err = st.end(bodyErr) }()
+	bodyErr = body((&Scope{step: st}).On(device))
+	return nil
+}
+
+var errUnwound = tensor.Errorf(tensor.Aborted, "the step's function panicked, or ended its goroutine")
+
+// Eval runs a step, and returns the value of the handle that body gives.
+func Eval(ctx context.Context, device customdevice.Device, body func(*Scope) Handle, options ...Option) (t *tensor.Tensor, err error) {
+	if body == nil {
+		return nil, invalid("ops.Eval needs a function")
+	}
+	err = Run(ctx, device, func(s *Scope) (err error) {
+		t, err = body(s).Read(ctx)
+		return err
+	}, options...)
+	if err != nil {
+		return nil, err
+	}
+	return t, nil
+}
+
+// A step is what the scopes of one Run share.
+type step struct {
+	ctx     context.Context
+	control *customdevice.Step
+
+	refuseCopies, seeded bool
+	seed, number         uint64
+	draws                atomic.Uint64
+
+	ended   atomic.Bool // set under mu, once the devices have finished
+	failure atomic.Pointer[error]
+
+	mu        sync.Mutex // held across each call to a device, so that the calls on a lane never overlap
+	targets   []*target
+	values    []*value
+	calls     int
+	observers []func(Record)
+	attached  []Participant
+	types     []customdevice.Type   // scratch
+	buffers   []customdevice.Buffer // scratch
+}
+
+// A target is a device, with the step's lane on it.
+type target struct {
+	device   customdevice.Device
+	whole    *customdevice.Fallback
+	site     customdevice.Site
+	parallel bool
+}
+
+// targetFor needs the mutex.
+func (st *step) targetFor(device customdevice.Device) (*target, error) {
+	whole, err := customdevice.NewFallback(device)
+	if err != nil {
+		return nil, err
+	}
+	for _, t := range st.targets {
+		if t.device == device {
+			return t, nil
+		}
+	}
+	t := &target{device: device, whole: whole, site: st.control.NewLane()}
+	t.site.Replicas = customdevice.Replicas(device)
+	_, t.parallel = customdevice.Find[customdevice.Topology](device)
+	st.targets = append(st.targets, t)
+	return t, nil
+}
+
+// nextSite needs the mutex.
+func (st *step) nextSite(t *target, line string) customdevice.Site {
+	site := t.site
+	site.Index, site.Line = st.calls, line
+	st.calls++
+	return site
+}
+
+// err returns why the step has failed, if it has so far.
+func (st *step) err() error {
+	if !st.ended.Load() {
+		// Ending the step cancels its context too, which is no failure.
+		if err := st.control.Err(); !st.ended.Load() {
+			return err
+		}
+	}
+	if failure := st.failure.Load(); failure != nil {
+		return *failure
+	}
+	return nil
+}
+
+// usable returns why no more can be done in the step, if so.
+func (st *step) usable() error {
+	if st.ended.Load() {
+		return tensor.Errorf(tensor.FailedPrecondition, "the scope's Run has returned; start another")
+	}
+	return st.err()
+}
+
+// rootCause returns a device's error, unless that only echoes the step's failure.
+func (st *step) rootCause(err error) error {
+	if ctxErr := st.ctx.Err(); ctxErr != nil && (err == nil || errors.Is(err, ctxErr)) {
+		return st.control.Err()
+	}
+	return err
+}
+
+func (st *step) end(bodyErr error) error {
+	st.control.Fail(bodyErr)
+	err := st.settle(bodyErr)
+	for _, participant := range st.attached {
+		if veto := participant.Finish(err); err == nil {
+			err = veto
+		}
+	}
+	if err != nil {
+		st.failure.Store(&err)
+	}
+	st.mu.Lock()
+	defer st.mu.Unlock()
+	// Last made, first freed: a pool then serves the next step the same blocks in the same order.
+	for _, v := range slices.Backward(st.values) {
+		if !v.keep || err != nil {
+			v.release()
+		}
+	}
+	st.values, st.targets, st.observers, st.attached = nil, nil, nil, nil
+	st.control.End()
+	return err
+}
+
+// settle waits for the devices, and returns the step's root cause.
+func (st *step) settle(bodyErr error) error {
+	st.mu.Lock()
+	defer st.mu.Unlock()
+	var cause error
+	for _, t := range st.targets {
+		if err := t.whole.Wait(st.ctx, t.site); err != nil && cause == nil {
+			cause = st.rootCause(err)
+			st.control.Fail(cause)
+		}
+	}
+	if cause == nil {
+		cause = st.control.Err()
+	}
+	if cause != nil && errors.Is(bodyErr, cause) {
+		cause = bodyErr // the same cause, in the caller's words
+	}
+	if failure := cause; failure != nil {
+		st.failure.Store(&failure)
+	}
+	st.ended.Store(true)
+	return cause
+}
+
+func invalid(format string, args ...any) error {
+	return tensor.Errorf(tensor.InvalidArgument, format, args...)
+}

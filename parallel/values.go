@@ -1,0 +1,71 @@
+package parallel
+
+import (
+	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/ops"
+)
+
+// handleOf takes a handle as it is, and anything else as host data.
+func handleOf(s *ops.Scope, value any) ops.Handle {
+	if h, ok := value.(ops.Handle); ok {
+		return h
+	}
+	return ops.Host(s, value)
+}
+
+// Replicate copies one value to every replica of the scope's device, where it is mirrored. The value is a handle of
+// any device, or whatever [ops.Const] takes.
+func Replicate(s *ops.Scope, value any) ops.Handle { return ops.Copy(s, handleOf(s, value)) }
+
+// Shard splits host data along axis 0 among the replicas: in order, as evenly as possible, larger parts first.
+// So 5 rows on 3 replicas are 2, 2 and 1, and some parts may be empty. The data is whatever [ops.Const] takes.
+func Shard(s *ops.Scope, data any) ops.Handle {
+	h := handleOf(s, data)
+	switch {
+	case h.Device() != nil && h.Err() == nil:
+		return s.Fail(customdevice.OpShard, invalid("the data is on %v; shard it from the host, as a slice or tensor", h.Device().Name()))
+	case customdevice.Widths(s.Device()) == nil && len(h.Type().Shape()) > 0:
+		return Vary(s, h)
+	}
+	return ops.Apply(s, customdevice.OpShard, nil, h)
+}
+
+// Pack makes a per-device value from one part for each component of the scope's device. A part is a handle, or
+// whatever [ops.Const] takes. One that is on its component already is shared, and any other is copied. The parts
+// have one element type, and any shapes.
+func Pack[T any](s *ops.Scope, parts ...T) ops.Handle {
+	widths := customdevice.Widths(s.Device())
+	if widths == nil {
+		return s.Fail(customdevice.OpPack, invalid("the scope's device is not a parallel one; make one with parallel.New"))
+	}
+	handles := make([]ops.Handle, len(parts))
+	for i, part := range parts {
+		handles[i] = handleOf(s, part)
+	}
+	return ops.Apply(s, customdevice.OpPack, customdevice.Attrs{"widths": widths}, handles...)
+}
+
+// Unpack waits for x, and returns its part on each component, as handles of those devices. The parts share x's
+// memory, and outlive it. A part on a component with several replicas is per-device. If x is not on a parallel
+// device, the result is one failed handle for each component of the scope's device.
+func Unpack(s *ops.Scope, x ops.Handle) []ops.Handle {
+	if widths := customdevice.Widths(x.Device()); widths != nil {
+		return ops.ApplyN(s.On(x.Device()), len(widths), customdevice.OpUnpack, customdevice.Attrs{"widths": widths}, x)
+	}
+	err := x.Err()
+	if err == nil {
+		err = invalid("the handle is not on a parallel device, so it has no parts; read it as it is")
+	}
+	parts := make([]ops.Handle, max(1, len(customdevice.Widths(s.Device()))))
+	for i := range parts {
+		parts[i] = s.Fail(customdevice.OpUnpack, err)
+	}
+	return parts
+}
+
+// DeviceIndex returns each replica's index, as a per-device int32 scalar.
+func DeviceIndex(s *ops.Scope) ops.Handle { return ops.Apply(s, "DeviceIndex", nil) }
+
+// Vary returns x as a per-device value, at no cost. Use it to reduce a mirrored value on purpose, or to get each
+// replica's own gradient of one.
+func Vary(s *ops.Scope, x ops.Handle) ops.Handle { return ops.Apply(s, "Vary", nil, x) }

@@ -1,0 +1,183 @@
+// Package variable holds the state that lasts from step to step.
+//
+// A step is a transaction over all variables. It reads one snapshot of them, and sees its own assignments. Those
+// take effect together, on every replica, when [ops.Run] succeeds, and not at all if it fails. A step that assigns
+// fails with [tensor.Aborted] if a variable that it read has changed since; run it again. A step that only reads
+// never waits for another, and never aborts.
+package variable
+
+import (
+	"context"
+	"fmt"
+
+	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/ops"
+	"github.com/lockstep/lockstep/parallel"
+	"github.com/lockstep/lockstep/tensor"
+)
+
+// A Variable is a value on a device that steps can replace. Its type, shape and kind never change.
+// It is safe for concurrent use.
+type Variable struct {
+	name     string
+	device   customdevice.Device
+	typ      customdevice.Type
+	versions []version // oldest first; guarded by history.mu
+}
+
+// An Option configures a Variable.
+type Option func(*Variable)
+
+// PerDevice lets each replica hold a value of its own. Without it a variable is mirrored, and accepts only
+// mirrored values, so that the replicas cannot drift apart.
+func PerDevice() Option { return func(v *Variable) { v.typ.Kind = customdevice.PerDevice } }
+
+// New returns a variable on the device. Its first value, the same on every replica, is whatever [ops.Const] takes,
+// or a kept handle. The name shows in errors, logs and files.
+func New(ctx context.Context, device customdevice.Device, name string, initial any, options ...Option) (*Variable, error) {
+	if name == "" {
+		return nil, tensor.Errorf(tensor.InvalidArgument, "a variable needs a name")
+	}
+	v := &Variable{name: name}
+	for _, option := range options {
+		if option != nil {
+			option(v)
+		}
+	}
+	var first ops.Handle
+	err := ops.Run(ctx, device, func(s *ops.Scope) error {
+		x := parallel.Replicate(s, initial)
+		if v.typ.Kind == customdevice.PerDevice {
+			x = parallel.Vary(s, x)
+		} else if x.Type().Kind == customdevice.PerDevice {
+			return tensor.Errorf(tensor.InvalidArgument, "the first value is per-device; reduce it, or pass variable.PerDevice")
+		}
+		first = s.Keep(ops.Apply(s, "CreateVariable", v.attrs(), x))
+		return nil
+	})
+	if err != nil {
+		return nil, fmt.Errorf("creating variable %q: %w", name, err)
+	}
+	v.device, v.typ, v.versions = first.Device(), first.Type(), []version{{value: first}}
+	return v, nil
+}
+
+// Name returns the variable's name.
+func (v *Variable) Name() string { return v.name }
+
+// Device returns the device that holds the variable, on which its ops run.
+func (v *Variable) Device() customdevice.Device { return v.device }
+
+// Type returns the variable's element type, kind and shape.
+func (v *Variable) Type() customdevice.Type { return v.typ }
+
+// Read returns the variable's value as the step sees it. Later assignments do not change the handle.
+func (v *Variable) Read(s *ops.Scope) ops.Handle {
+	return v.use(s, "ReadVariable", func(s *ops.Scope, u *use) ops.Handle {
+		if u.latestRead.Err() != nil {
+			u.latestRead = ops.Apply(s, "ReadVariable", v.attrs(), u.current())
+			u.reads = append(u.reads, u.latestRead)
+		}
+		return u.latestRead
+	})
+}
+
+// Reads implements [ops.Source]: the gradient of a variable is the sum over all of the step's reads of it.
+func (v *Variable) Reads(s *ops.Scope) (reads []ops.Handle) {
+	failed := v.use(s, "ReadVariable", func(_ *ops.Scope, u *use) ops.Handle {
+		reads = u.reads[:len(u.reads):len(u.reads)]
+		return ops.Handle{}
+	})
+	if !failed.IsZero() {
+		return []ops.Handle{failed}
+	}
+	return reads
+}
+
+// Assign replaces the variable's value with x, which has its type and shape.
+func (v *Variable) Assign(s *ops.Scope, x ops.Handle) { v.assign(s, "AssignVariable", x, false) }
+
+// AssignAdd adds x, which has the variable's type and shape.
+func (v *Variable) AssignAdd(s *ops.Scope, x ops.Handle) { v.assign(s, "AssignAddVariable", x, true) }
+
+// AssignSub subtracts x, which has the variable's type and shape.
+func (v *Variable) AssignSub(s *ops.Scope, x ops.Handle) { v.assign(s, "AssignSubVariable", x, true) }
+
+func (v *Variable) assign(s *ops.Scope, op string, x ops.Handle, fromOld bool) {
+	v.use(s, op, func(s *ops.Scope, u *use) ops.Handle {
+		if err := v.checkAssignable(x); err != nil {
+			return s.Fail(op, err)
+		}
+		if x.Type().Kind != v.typ.Kind {
+			x = parallel.Vary(s, x)
+		}
+		operands := []ops.Handle{x}
+		if fromOld {
+			operands = []ops.Handle{u.current(), x}
+		}
+		next := s.Keep(ops.Apply(s, op, v.attrs(), operands...))
+		u.assigned.Release()
+		u.assigned, u.latestRead = next, ops.Handle{}
+		return next
+	})
+}
+
+func (v *Variable) checkAssignable(x ops.Handle) error {
+	switch t := x.Type(); {
+	case x.Err() != nil:
+		return fmt.Errorf("variable %q: %w", v.name, x.Err())
+	case t.Kind == customdevice.PerDevice && v.typ.Kind == customdevice.Mirrored:
+		return tensor.Errorf(tensor.InvalidArgument,
+			"variable %q is mirrored and the value is per-device, so the replicas would drift apart; reduce it first, as with parallel.AllReduce", v.name)
+	case !t.Fits(v.typ):
+		return tensor.Errorf(tensor.InvalidArgument, "variable %q is %v and the value is %v; cast or reshape it", v.name, v.typ, t)
+	}
+	return nil
+}
+
+// Destroy frees the variable's value, once the steps that are reading it have ended. Later use is
+// FailedPrecondition. It works even if ctx has ended or the device is closed, and destroying again does nothing.
+func (v *Variable) Destroy(ctx context.Context) {
+	if v == nil || v.device == nil || ctx == nil {
+		return
+	}
+	// The op is only a notice to the device, so its failure changes nothing.
+	_ = ops.Run(context.WithoutCancel(ctx), v.device, func(s *ops.Scope) error {
+		if t := ops.Attach[transaction](s); t != nil {
+			if u, err := t.useOf(v); err == nil {
+				ops.ApplyN(s, 0, "DestroyVariable", v.attrs(), u.snapshot)
+			}
+		}
+		return nil
+	})
+	history.destroy(v)
+}
+
+func (v *Variable) attrs() customdevice.Attrs { return customdevice.Attrs{"name": v.name} }
+
+// use calls f with the step's view of the variable, and a scope on its device.
+func (v *Variable) use(s *ops.Scope, op string, f func(*ops.Scope, *use) ops.Handle) ops.Handle {
+	if v == nil || v.device == nil {
+		return s.Fail(op, errNoVariable)
+	}
+	t := ops.Attach[transaction](s)
+	if t == nil {
+		return s.Fail(op, s.Err())
+	}
+	if s.Device() != v.device {
+		s = s.On(v.device)
+	}
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	u, err := t.useOf(v)
+	if err != nil {
+		return s.Fail(op, err)
+	}
+	return f(s, u)
+}
+
+var errNoVariable = tensor.Errorf(tensor.InvalidArgument, "the variable is nil or zero; make one with variable.New")
+
+func (v *Variable) errDestroyed() error {
+	return tensor.Errorf(tensor.FailedPrecondition, "variable %q has been destroyed; make a new one", v.name)
+}
