@@ -1,0 +1,64 @@
+// Command lockstep trains a model data-parallel, lists devices, and runs benchmarks.
+package main
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"io"
+	"os"
+	"os/signal"
+	"runtime/debug"
+	"strings"
+	"syscall"
+
+	"github.com/spf13/cobra"
+)
+
+func main() {
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	context.AfterFunc(ctx, stop) // a second signal ends the process at once
+	os.Exit(run(ctx, os.Args[1:], os.Stdout, os.Stderr))
+}
+
+func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
+	root := &cobra.Command{
+		Use:           "lockstep",
+		Short:         "Run one program on many devices",
+		Version:       version(),
+		SilenceErrors: true, SilenceUsage: true, DisableSuggestions: true,
+	}
+	root.PersistentFlags().Bool("json", false, "print results as JSON, one object a line")
+	root.AddCommand(trainCommand(), devicesCommand(), benchCommand())
+	root.SetArgs(args)
+	root.SetOut(stdout)
+	root.SetErr(stderr)
+	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
+		return fmt.Errorf("%w; see %s --help", err, cmd.CommandPath())
+	})
+	if err := root.ExecuteContext(ctx); err != nil {
+		_, _ = fmt.Fprintln(stderr, "lockstep:", strings.ReplaceAll(err.Error(), "\n", "; "))
+		return 1
+	}
+	return 0
+}
+
+func version() string {
+	if info, ok := debug.ReadBuildInfo(); ok && info.Main.Version != "" {
+		return info.Main.Version
+	}
+	return "(devel)"
+}
+
+// printResult writes one line to standard output, as JSON if that was asked for.
+func printResult(cmd *cobra.Command, result fmt.Stringer) error {
+	asJSON, err := cmd.Flags().GetBool("json")
+	switch {
+	case err != nil:
+		return err
+	case asJSON:
+		return json.NewEncoder(cmd.OutOrStdout()).Encode(result)
+	}
+	_, err = fmt.Fprintln(cmd.OutOrStdout(), result)
+	return err
+}

@@ -1,0 +1,151 @@
+package main
+
+import (
+	"context"
+	"crypto/sha256"
+	"encoding/hex"
+	"fmt"
+	"io"
+	"math"
+	"os"
+	"runtime/debug"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/dataset"
+	"github.com/lockstep/lockstep/device/cpu"
+	"github.com/lockstep/lockstep/nn"
+	"github.com/lockstep/lockstep/ops"
+	"github.com/lockstep/lockstep/parallel"
+	"github.com/lockstep/lockstep/train"
+	"github.com/lockstep/lockstep/variable"
+)
+
+// gcPercent is low because the heap is nearly all data and pooled buffers, which cost a collection nothing to
+// scan. At Go's default of 100, the little garbage of each step would in time double the process's size.
+const gcPercent = 5
+
+type trainResult struct {
+	Steps            int      `json:"steps"`
+	Loss             *float64 `json:"loss"` // null if no step was taken
+	TestAccuracy     float64  `json:"test_accuracy"`
+	SamplesPerSecond float64  `json:"samples_per_second"`
+	WeightsSHA256    string   `json:"weights_sha256"`
+	Kernels          string   `json:"kernels"`
+	ResumedAtStep    int      `json:"resumed_at_step"`
+}
+
+func (r trainResult) String() string {
+	return fmt.Sprintf("test accuracy %.4f after %d steps at %.0f samples/s (%s kernels, weights %.12s)",
+		r.TestAccuracy, r.Steps, r.SamplesPerSecond, r.Kernels, r.WeightsSHA256)
+}
+
+// A trainer holds what the flags of a run have been turned into.
+type trainer struct {
+	*trainFlags
+	device     customdevice.Device
+	network    nn.Layer
+	parameters []*variable.Variable
+	result     trainResult
+}
+
+func (f *trainFlags) run(cmd *cobra.Command) error {
+	ctx := cmd.Context()
+	if os.Getenv("GOGC") == "" {
+		defer debug.SetGCPercent(debug.SetGCPercent(gcPercent))
+	}
+	training, test, err := loadData(f.data)
+	if err != nil {
+		return err
+	}
+	device, err := parallel.New(cpu.Devices(f.replicas))
+	if err != nil {
+		return err
+	}
+	defer device.Close() //nolint:errcheck // closing CPU devices cannot fail
+	t := trainer{trainFlags: f, device: device, result: trainResult{Kernels: cpu.Kernels()}}
+	if t.network, t.parameters, err = nn.Build(ctx, device, f.seed, models[f.model]); err != nil {
+		return err
+	}
+	if f.init != "" {
+		if err := variable.LoadWeights(ctx, f.init, t.parameters); err != nil {
+			return fmt.Errorf("--init %w", err)
+		}
+	}
+	if f.steps > 0 || !cmd.Flag("steps").Changed {
+		if err := t.fit(ctx, training, cmd.ErrOrStderr()); err != nil {
+			return err
+		}
+	}
+	if err := t.save(ctx); err != nil {
+		return err
+	}
+	if err := t.evaluate(ctx, test); err != nil {
+		return err
+	}
+	return printResult(cmd, t.result)
+}
+
+func (t *trainer) fit(ctx context.Context, training examples, log io.Writer) error {
+	var order []dataset.Option
+	if t.shuffle {
+		order = append(order, dataset.Shuffle(t.seed))
+	}
+	data, err := dataset.NewTable(training.fields(), t.batch, order...)
+	if err != nil {
+		return err
+	}
+	optimizer, err := train.NewSGD(ctx, t.parameters, train.SGDConfig{Momentum: t.momentum})
+	if err != nil {
+		return err
+	}
+	job := train.Job{
+		Device: t.device, Data: data, Optimizer: optimizer, Schedule: train.Constant(t.rate), Steps: t.steps, Seed: t.seed,
+		Loss: func(s *ops.Scope, fields []ops.Handle) ops.Handle {
+			return ops.CrossEntropy(s, t.network.Forward(s, fields[0]), fields[1])
+		},
+	}
+	if job.Steps == 0 {
+		job.Steps = t.epochs * data.Batches()
+	}
+	if t.schedule == "cosine" {
+		job.Schedule = train.Cosine(t.rate, job.Steps)
+	}
+	display := newDisplay(log, job.Steps, data.Batches())
+	defer display.close()
+	job.AfterStep = display.update
+	start := time.Now()
+	done, err := train.Fit(ctx, job)
+	t.result.Steps, t.result.Loss = done.Steps, &done.Loss
+	t.result.SamplesPerSecond = rate(done.Examples, time.Since(start))
+	return err
+}
+
+func rate(examples int, elapsed time.Duration) float64 {
+	return math.Round(float64(examples) / max(elapsed, time.Microsecond).Seconds())
+}
+
+func (t *trainer) save(ctx context.Context) error {
+	hash := sha256.New()
+	if err := variable.WriteWeights(ctx, hash, t.parameters); err != nil {
+		return err
+	}
+	t.result.WeightsSHA256 = hex.EncodeToString(hash.Sum(nil))
+	if t.out == "" {
+		return nil
+	}
+	return variable.SaveWeights(ctx, t.out, t.parameters)
+}
+
+func (t *trainer) evaluate(ctx context.Context, test examples) error {
+	data, err := dataset.NewTable(test.fields(), t.batch)
+	if err != nil {
+		return err
+	}
+	t.result.TestAccuracy, err = train.Evaluate(ctx, t.device, data, func(s *ops.Scope, fields []ops.Handle) ops.Handle {
+		return train.Correct(s, t.network.Forward(s, fields[0]), fields[1])
+	})
+	return err
+}

@@ -1,0 +1,90 @@
+package main
+
+import (
+	"fmt"
+	"maps"
+	"math"
+	"slices"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/lockstep/lockstep/internal/atomicfile"
+)
+
+const (
+	maxReplicas = 1024
+	maxEpochs   = 1_000_000
+)
+
+type trainFlags struct {
+	data, model, schedule, init, out string
+	replicas, batch, epochs, steps   int
+	rate, momentum                   float64
+	seed                             uint64
+	shuffle                          bool
+}
+
+func trainCommand() *cobra.Command {
+	var f trainFlags
+	cmd := &cobra.Command{
+		Use:   "train",
+		Short: "Train an image classifier data-parallel",
+		Long: "Train an image classifier data-parallel, by SGD on each batch's mean loss.\n\n" +
+			"Without --data it uses the first 2,000 training and 500 test images of Fashion-MNIST\n" +
+			"(Zalando Research, MIT licence), which are built in.",
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			if err := f.check(cmd); err != nil {
+				return err
+			}
+			return f.run(cmd)
+		},
+	}
+	flags := cmd.Flags()
+	flags.SortFlags = false
+	flags.StringVar(&f.data, "data", "", "`folder` of the four IDX files under their MNIST names, gzipped or not")
+	flags.StringVar(&f.model, "model", "mlp", "the model: "+modelNames())
+	flags.IntVar(&f.replicas, "replicas", min(usableCores(), maxReplicas), "CPU devices that share each batch")
+	flags.IntVar(&f.batch, "batch", 256, "examples per step, over all replicas")
+	flags.IntVar(&f.epochs, "epochs", 20, "passes over the training data")
+	flags.IntVar(&f.steps, "steps", 0, "steps to take, in place of --epochs; 0 only evaluates")
+	flags.Float64Var(&f.rate, "lr", 0.05, "learning rate")
+	flags.Float64Var(&f.momentum, "momentum", 0.9, "momentum")
+	flags.StringVar(&f.schedule, "schedule", "constant", "learning rate schedule: constant or cosine")
+	flags.Uint64Var(&f.seed, "seed", 0, "seed of the first weights and of the order of examples")
+	flags.BoolVar(&f.shuffle, "shuffle", true, "shuffle each epoch")
+	flags.StringVar(&f.init, "init", "", "safetensors `file` of weights to start from")
+	flags.StringVar(&f.out, "out", "", "safetensors `file` to write the trained weights to")
+	return cmd
+}
+
+func modelNames() string { return strings.Join(slices.Sorted(maps.Keys(models)), " or ") }
+
+func (f *trainFlags) check(cmd *cobra.Command) error {
+	for _, rule := range []struct {
+		flag  string
+		holds bool
+		want  string
+	}{
+		{"data", f.data != "", "a folder"},
+		{"model", models[f.model] != nil, modelNames()},
+		{"replicas", 1 <= f.replicas && f.replicas <= maxReplicas, fmt.Sprint("from 1 to ", maxReplicas)},
+		{"batch", f.batch >= 1, "1 or more"},
+		{"epochs", 1 <= f.epochs && f.epochs <= maxEpochs, fmt.Sprint("from 1 to ", maxEpochs)},
+		{"steps", f.steps >= 0, "0 or more"},
+		{"lr", f.rate > 0 && f.rate <= math.MaxFloat32, "a finite number above 0"},
+		{"momentum", 0 <= f.momentum && f.momentum < 1, "at least 0 and below 1"},
+		{"schedule", f.schedule == "constant" || f.schedule == "cosine", "constant or cosine"},
+		{"init", f.init != "", "a file"},
+		{"out", f.out != "", "a file"},
+	} {
+		if flag := cmd.Flag(rule.flag); flag.Changed && !rule.holds {
+			return fmt.Errorf("--%s is %q, but must be %s", rule.flag, flag.Value, rule.want)
+		}
+	}
+	if f.out != "" {
+		return atomicfile.Check(f.out)
+	}
+	return nil
+}

@@ -1,0 +1,81 @@
+// Package nn builds neural networks from layers whose parameters are mirrored variables.
+package nn
+
+import (
+	"context"
+	"hash/fnv"
+	"slices"
+
+	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/ops"
+	"github.com/lockstep/lockstep/tensor"
+	"github.com/lockstep/lockstep/variable"
+)
+
+// A Builder makes the parameters of one model. After a failure it makes no more, and [Build] returns the cause.
+type Builder struct {
+	ctx        context.Context
+	device     customdevice.Device
+	seed       uint64
+	parameters []*variable.Variable
+	err        error
+}
+
+// Build calls define to make a model of any type, and returns it with its parameters in the order they were made.
+// A parameter's first value depends only on the seed and its name, whatever the device and the rest of the model.
+//
+// To share parameters, use one layer twice. To freeze some, leave them out of those given to the optimizer.
+func Build[Model any](ctx context.Context, device customdevice.Device, seed uint64, define func(*Builder) Model) (Model, []*variable.Variable, error) {
+	var model Model
+	if define == nil {
+		return model, nil, tensor.Errorf(tensor.InvalidArgument, "nn.Build needs a function that defines the model")
+	}
+	b := &Builder{ctx: ctx, device: device, seed: seed}
+	if defined := define(b); b.err == nil {
+		return defined, b.parameters, nil
+	}
+	for _, p := range b.parameters {
+		p.Destroy(ctx)
+	}
+	return model, nil, b.err
+}
+
+// An Initializer returns a parameter's first value, given zeros of its type and shape. It may draw random values.
+type Initializer func(s *ops.Scope, zeros ops.Handle) ops.Handle
+
+// Uniform draws values from -bound up to bound.
+func Uniform(bound float64) Initializer {
+	return func(s *ops.Scope, zeros ops.Handle) ops.Handle {
+		return ops.MulAdd(s, ops.RandomUniform(s, zeros), ops.Scalar(s, zeros, 2*bound), ops.Scalar(s, zeros, -bound))
+	}
+}
+
+// Parameter makes a float32 parameter, for a layer of your own. Its name must be new in the model.
+// With a nil initializer it starts as zeros.
+func (b *Builder) Parameter(name string, initialize Initializer, shape ...int) *variable.Variable {
+	if b.err == nil && slices.ContainsFunc(b.parameters, func(p *variable.Variable) bool { return p.Name() == name }) {
+		b.err = tensor.Errorf(tensor.AlreadyExists, "the model already has a parameter named %q; rename one layer, or use one layer twice to share it", name)
+	}
+	if b.err != nil {
+		return nil
+	}
+	hash := fnv.New64a()
+	hash.Write([]byte(name))
+	var first ops.Handle
+	b.err = ops.Run(b.ctx, b.device, func(s *ops.Scope) error {
+		if first = ops.Fill(s, tensor.Float32, 0, shape...); initialize != nil {
+			first = initialize(s, first)
+		}
+		first = s.Keep(ops.Copy(s, first))
+		return nil
+	}, ops.WithSeed(b.seed, hash.Sum64()))
+	if b.err != nil {
+		return nil
+	}
+	defer first.Release()
+	var p *variable.Variable
+	if p, b.err = variable.New(b.ctx, b.device, name, first); b.err == nil {
+		b.parameters = append(b.parameters, p)
+	}
+	return p
+}

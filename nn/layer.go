@@ -1,0 +1,67 @@
+package nn
+
+import (
+	"math"
+
+	"github.com/lockstep/lockstep/ops"
+	"github.com/lockstep/lockstep/tensor"
+	"github.com/lockstep/lockstep/variable"
+)
+
+// A Layer maps a batch, whose examples lie along axis 0, to another.
+type Layer interface {
+	Forward(s *ops.Scope, x ops.Handle) ops.Handle
+}
+
+// Func makes a Layer of a function that has no parameters, such as [ops.Tanh].
+type Func func(s *ops.Scope, x ops.Handle) ops.Handle
+
+// Forward calls f.
+func (f Func) Forward(s *ops.Scope, x ops.Handle) ops.Handle { return f(s, x) }
+
+// ReLU returns the layer that replaces negative values with 0.
+func ReLU() Layer { return Func(ops.Relu) }
+
+// Flatten returns the layer that turns each example into a vector.
+func Flatten() Layer {
+	return Func(func(s *ops.Scope, x ops.Handle) ops.Handle {
+		shape := x.Type().Shape()
+		return ops.Reshape(s, x, -1, shape[min(1, len(shape)):].Len())
+	})
+}
+
+// Sequential applies its layers in order.
+type Sequential []Layer
+
+// Forward implements [Layer].
+func (layers Sequential) Forward(s *ops.Scope, x ops.Handle) ops.Handle {
+	for i, layer := range layers {
+		if layer == nil {
+			return s.Fail("Sequential", tensor.Errorf(tensor.InvalidArgument, "layer %d is nil", i))
+		}
+		x = layer.Forward(s, x)
+	}
+	return x
+}
+
+// Dense is a fully connected layer, x·Weightᵀ + Bias, on the last axis of x.
+type Dense struct {
+	Weight *variable.Variable // [outputs, inputs]
+	Bias   *variable.Variable // [outputs], or nil for none
+}
+
+// NewDense makes the parameters name.weight and name.bias, with the layouts of PyTorch's Linear, and like it draws
+// them uniformly within ±1/√inputs.
+func NewDense(b *Builder, name string, inputs, outputs int) *Dense {
+	initialize := Uniform(1 / math.Sqrt(float64(max(inputs, 1))))
+	return &Dense{b.Parameter(name+".weight", initialize, outputs, inputs), b.Parameter(name+".bias", initialize, outputs)}
+}
+
+// Forward implements [Layer].
+func (d *Dense) Forward(s *ops.Scope, x ops.Handle) ops.Handle {
+	y := ops.MatMul(s, x, d.Weight.Read(s), ops.TransposeB)
+	if d.Bias == nil {
+		return y
+	}
+	return ops.Add(s, y, d.Bias.Read(s))
+}

@@ -1,0 +1,19 @@
+package train
+
+import "math"
+
+// A Schedule gives the learning rate of each step, counted from 0.
+type Schedule func(step int) float64
+
+// Constant keeps one rate.
+func Constant(rate float64) Schedule { return func(int) float64 { return rate } }
+
+// Cosine lowers the rate along half a cosine, to reach 0 after the given number of steps and stay there.
+func Cosine(rate float64, steps int) Schedule {
+	return func(step int) float64 {
+		if step >= steps {
+			return 0
+		}
+		return rate * (1 + math.Cos(math.Pi*float64(step)/float64(steps))) / 2
+	}
+}
