@@ -2,7 +2,6 @@ package customdevice
 
 import (
 	"context"
-	"slices"
 	"sync"
 	"sync/atomic"
 
@@ -66,7 +65,7 @@ func (*Async) Queues() bool { return true }
 
 // Upload implements [Device].
 func (a *Async) Upload(ctx context.Context, site Site, t *tensor.Tensor) (Buffer, error) {
-	results, err := a.submit(&task{ctx: ctx, site: site, upload: t}, []Type{TypeOf(t)}, nil)
+	results, err := a.submit(ctx, &site, &Op{Results: []Type{TypeOf(t)}}, nil, t)
 	if err != nil {
 		return nil, err
 	}
@@ -75,30 +74,30 @@ func (a *Async) Upload(ctx context.Context, site Site, t *tensor.Tensor) (Buffer
 
 // Execute implements [Device].
 func (a *Async) Execute(ctx context.Context, site Site, op Op, operands []Buffer) ([]Buffer, error) {
-	if op.hasForeignResults() || slices.ContainsFunc(operands, isForeign) {
-		return a.executeNow(ctx, site, op, operands)
-	}
-	return a.submit(&task{ctx: ctx, site: site, op: op}, op.Results, operands)
-}
-
-func isForeign(b Buffer) bool {
-	_, foreign := b.(Foreign)
-	return foreign
-}
-
-func (a *Async) submit(t *task, types []Type, operands []Buffer) ([]Buffer, error) {
-	if err := a.checkOwn(operands); err != nil {
+	foreign, err := a.checkOwn(operands)
+	if err != nil {
 		return nil, err
 	}
-	q, err := a.lock(&t.site)
+	if foreign || op.hasForeignResults() {
+		return a.executeNow(ctx, site, op, operands)
+	}
+	return a.submit(ctx, &site, &op, operands, nil)
+}
+
+// submit blocks while the queue is full. Cancelling the step empties it.
+func (a *Async) submit(ctx context.Context, site *Site, op *Op, operands []Buffer, upload *tensor.Tensor) ([]Buffer, error) {
+	q, err := a.lock(site)
 	if err != nil {
 		return nil, err
 	}
 	defer q.mu.Unlock()
+	t := q.tasks.Reserve()
+	t.site = *site
+	t.op = *op
+	t.ctx, t.upload, t.results = ctx, upload, q.futures.Take(len(op.Results))
 	t.hold(operands)
-	var results []Buffer
-	t.results, results = a.newFutures(types, 2) // one reference is the task's
-	q.push(t)
+	results := a.bind(t.results, op.Results, 2) // one reference is the task's
+	q.tasks.Push()
 	return results, nil
 }
 
@@ -112,15 +111,18 @@ func (a *Async) executeNow(ctx context.Context, site Site, op Op, operands []Buf
 	if err != nil || op.hasForeignResults() {
 		return buffers, err
 	}
-	futures, results := a.newFutures(op.Results, 1)
+	futures := make([]future, len(buffers))
 	for i, b := range buffers {
 		futures[i].buffer = b
 	}
-	return results, nil
+	return a.bind(futures, op.Results, 1), nil
 }
 
 // Download implements [Device].
 func (a *Async) Download(ctx context.Context, site Site, b Buffer) (*tensor.Tensor, error) {
+	if _, err := a.checkOwn([]Buffer{b}); err != nil {
+		return nil, err
+	}
 	inner, err := a.settled(ctx, site, b)
 	if err != nil {
 		return nil, err
@@ -130,9 +132,6 @@ func (a *Async) Download(ctx context.Context, site Site, b Buffer) (*tensor.Tens
 
 // settled empties the lane's queue, and returns the wrapped device's buffers for the operands.
 func (a *Async) settled(ctx context.Context, site Site, operands ...Buffer) ([]Buffer, error) {
-	if err := a.checkOwn(operands); err != nil {
-		return nil, err
-	}
 	q, err := a.lock(&site)
 	if err != nil {
 		return nil, err

@@ -140,7 +140,12 @@ func (def *OpDef) Infer(attrs Attrs, operands []Type, replicas int) (results []T
 		}
 		return nil, err
 	}
-	return results, checkSizes(results)
+	for _, t := range results {
+		if err := t.check(); err != nil {
+			return nil, err
+		}
+	}
+	return results, nil
 }
 
 func (def *OpDef) checkSignature(attrs Attrs, operands int) error {
@@ -165,6 +170,7 @@ func (def *OpDef) checkSignature(attrs Attrs, operands int) error {
 // inferEach runs the shape rule for every replica.
 func (def *OpDef) inferEach(attrs Attrs, operands []Type, replicas int) ([]Type, error) {
 	var results []Type
+	var shapes [][]tensor.Shape
 	local := make([]Type, len(operands))
 	for replica := range replicas {
 		for i, t := range operands {
@@ -175,31 +181,17 @@ func (def *OpDef) inferEach(attrs Attrs, operands []Type, replicas int) ([]Type,
 			return nil, fmt.Errorf("on replica %d: %w", replica, err)
 		}
 		if replica == 0 {
-			results = make([]Type, len(types))
+			results, shapes = types, make([][]tensor.Shape, len(types))
 		}
-		if replica > 0 && !slices.EqualFunc(types, results, func(a, b Type) bool { return a.DType == b.DType }) {
+		if !slices.EqualFunc(types, results, func(a, b Type) bool { return a.DType == b.DType }) {
 			return nil, tensor.Errorf(tensor.Internal, "the shape rule gives replica %d results of another number or type than replica 0", replica)
 		}
 		for i, t := range types {
-			results[i].DType, results[i].shapes = t.DType, append(results[i].shapes, t.Shape())
+			shapes[i] = append(shapes[i], t.Shape())
 		}
 	}
 	for i, t := range results {
-		results[i] = PerDeviceType(t.DType, t.shapes)
+		results[i] = PerDeviceType(t.DType, shapes[i])
 	}
 	return results, nil
-}
-
-func checkSizes(types []Type) error {
-	for i := range types {
-		if len(types[i].shapes) == 0 {
-			return tensor.Errorf(tensor.Internal, "the shape rule gave a result no shape; make types with customdevice.NewType")
-		}
-		for _, shape := range types[i].shapes {
-			if _, err := shape.Bytes(types[i].DType); err != nil {
-				return err
-			}
-		}
-	}
-	return nil
 }

@@ -78,8 +78,8 @@ func packedType(attrs Attrs, in []Type, replicas int) ([]Type, error) {
 	}
 	shapes := make([]tensor.Shape, 0, replicas)
 	for i, part := range in {
-		if part.Ragged() && len(part.shapes) != widths[i] {
-			return nil, invalid("part %d is spread over %d replicas, but its component has %d; unpack it first", i, len(part.shapes), widths[i])
+		if part.Ragged() && len(part.shapes()) != widths[i] {
+			return nil, invalid("part %d is spread over %d replicas, but its component has %d; unpack it first", i, len(part.shapes()), widths[i])
 		}
 		for replica := range widths[i] {
 			shapes = append(shapes, part.ShapeOn(replica))

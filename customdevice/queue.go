@@ -1,13 +1,15 @@
 package customdevice
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"sync"
 	"sync/atomic"
 
 	"github.com/lockstep/lockstep/internal/guard"
-	"github.com/lockstep/lockstep/internal/spin"
+	"github.com/lockstep/lockstep/internal/ring"
+	"github.com/lockstep/lockstep/internal/slab"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -26,11 +28,12 @@ func (f *future) Type() Type { return f.typ }
 func (f *future) release() {
 	if f.references.Add(-1) == 0 && f.buffer != nil {
 		f.owner.device.Free(f.buffer)
+		f.buffer = nil // its neighbours in the slab may live long
 	}
 }
 
-func (a *Async) newFutures(types []Type, references int32) (futures []future, results []Buffer) {
-	futures = make([]future, len(types))
+// bind makes the futures a's, and returns them as buffers.
+func (a *Async) bind(futures []future, types []Type, references int32) (results []Buffer) {
 	if len(types) == 1 {
 		results = futures[0].self[:]
 	} else {
@@ -41,25 +44,23 @@ func (a *Async) newFutures(types []Type, references int32) (futures []future, re
 		futures[i].references.Store(references)
 		results[i] = &futures[i]
 	}
-	return futures, results
+	return results
 }
 
-func (a *Async) checkOwn(operands []Buffer) error {
+// checkOwn also reports whether any operand is Foreign.
+func (a *Async) checkOwn(operands []Buffer) (foreign bool, err error) {
 	for _, b := range operands {
-		switch b := b.(type) {
-		case Host, Foreign:
-			continue
-		case *future:
-			if b.freed.Load() {
-				return tensor.Errorf(tensor.FailedPrecondition, "the buffer has been freed")
+		if f, ok := b.(*future); ok && f.owner == a {
+			if f.freed.Load() {
+				return false, tensor.Errorf(tensor.FailedPrecondition, "the buffer has been freed")
 			}
-			if b.owner == a {
-				continue
-			}
+		} else if _, ok := b.(Foreign); ok {
+			foreign = true
+		} else if _, ok := b.(Host); !ok {
+			return false, invalid("the buffer belongs to another device; transfer it first")
 		}
-		return invalid("the buffer belongs to another device; transfer it first")
 	}
-	return nil
+	return foreign, nil
 }
 
 // resolve appends the operands to inner, with each future replaced by its value.
@@ -75,7 +76,7 @@ func resolve(inner, operands []Buffer) ([]Buffer, error) {
 	return inner, nil
 }
 
-// A task is a queued upload or op or, if it has no context, a request to report that the queue is empty.
+// A task is a queued upload or op.
 type task struct {
 	ctx     context.Context
 	site    Site
@@ -91,8 +92,9 @@ func (t *task) hold(operands []Buffer) {
 	if t.count = len(operands); t.count > len(t.few) {
 		t.many = make([]Buffer, t.count)
 	}
-	copy(t.operands(), operands)
-	for _, b := range operands {
+	held := t.operands()
+	for i, b := range operands {
+		held[i] = b
 		if f, ok := b.(*future); ok {
 			f.references.Add(1)
 		}
@@ -119,91 +121,65 @@ func (t *task) release() {
 
 // A queue and its goroutine serve one lane at a time.
 type queue struct {
-	owner   *Async
-	lane    atomic.Uint64 // 0 while idle
-	step    *Step
-	tasks   chan task
-	flushed chan struct{}
+	owner *Async
+	lane  atomic.Uint64 // 0 while idle
+	step  *Step
+	tasks *ring.Ring[task]
+	err   error // the goroutine's while there are tasks
 
+	_       [64]byte   // keeps what the feeder writes out of the goroutine's cache line
 	mu      sync.Mutex // held by whoever feeds or stops the queue
 	stopped bool
-	pending bool
-
-	// The goroutine owns the rest while tasks are pending.
-	current task
-	inner   []Buffer
-	err     error
+	futures slab.Slab[future]
 }
 
 func (a *Async) startQueue() *queue {
-	q := &queue{owner: a, tasks: make(chan task, a.inFlight), flushed: make(chan struct{}, 1)}
+	q := &queue{owner: a, tasks: ring.New[task](a.inFlight)}
 	a.workers.Go(q.serve)
 	return q
 }
 
 func (q *queue) stop() {
-	if !q.stopped {
-		q.stopped = true
-		close(q.tasks)
-	}
-}
-
-// push blocks while the queue is full. Cancelling the step empties it.
-func (q *queue) push(t *task) {
-	q.pending = true
-	q.tasks <- *t
+	q.stopped = true
+	q.tasks.Close()
 }
 
 // flush waits until every task has run or been dropped, and returns the first failure.
 func (q *queue) flush(ctx context.Context) error {
-	if q.stopped {
-		q.owner.workers.Wait()
-		return q.owner.closedError()
-	}
-	if q.pending {
+	if !q.tasks.Empty() {
 		step := q.step
 		defer context.AfterFunc(ctx, func() { step.Fail(contextError(ctx)) })()
-		q.tasks <- task{}
-		<-q.flushed
-		q.pending = false
+		q.tasks.Drain()
+	}
+	if q.stopped {
+		return q.owner.closedError()
 	}
 	return q.err
 }
 
 func (q *queue) serve() {
-	returned := false
+	var t *task
+	scratch := make([]Buffer, 8)
 	defer func() {
-		if !returned { // a device ended this goroutine
-			q.fail(&CallError{Call: q.current.op.Name, Device: q.owner.Name(), Line: q.current.site.Line, Err: guard.ErrGoexit})
-			q.current.release()
+		if t != nil { // a device ended this goroutine
+			q.fail(t, &CallError{Call: cmp.Or(t.op.Name, "Upload"), Device: q.owner.Name(), Line: t.site.Line, Err: guard.ErrGoexit})
+			t.release()
+			q.tasks.Pop()
 			q.owner.workers.Go(q.serve)
 		}
 	}()
-	for q.receive() {
-		if q.current.ctx == nil {
-			q.flushed <- struct{}{}
-			continue
-		}
+	for t = q.tasks.Peek(); t != nil; t = q.tasks.Peek() {
 		if q.err == nil {
-			if err := q.run(&q.current); err != nil {
-				q.fail(err)
+			if err := q.run(t, scratch); err != nil {
+				q.fail(t, err)
 			}
 		}
-		q.current.release()
+		t.release()
+		q.tasks.Pop()
 	}
-	returned = true
 }
 
-func (q *queue) receive() (open bool) {
-	if len(q.tasks) == 0 {
-		q.current = task{}
-		spin.Until(func() bool { return len(q.tasks) > 0 })
-	}
-	q.current, open = <-q.tasks
-	return open
-}
-
-func (q *queue) run(t *task) (err error) {
+func (q *queue) run(t *task, scratch []Buffer) error {
 	if err := t.ctx.Err(); err != nil {
 		return err
 	}
@@ -214,25 +190,26 @@ func (q *queue) run(t *task) (err error) {
 		}
 		return err
 	}
-	if q.inner, err = resolve(q.inner[:0], t.operands()); err != nil {
+	inner, err := resolve(scratch[:0], t.operands())
+	if err != nil {
 		return err
 	}
-	buffers, err := q.owner.device.execute(t.ctx, &t.site, &t.op, q.inner, 0)
-	clear(q.inner)
+	buffers, err := q.owner.device.execute(t.ctx, &t.site, &t.op, inner, 0)
+	clear(inner)
 	for i, b := range buffers {
 		t.results[i].buffer = b
 	}
 	return err
 }
 
-func (q *queue) fail(err error) {
-	if ctx := q.current.ctx; isEcho(ctx, err) {
+func (q *queue) fail(t *task, err error) {
+	if ctx := t.ctx; isEcho(ctx, err) {
 		q.err = ctx.Err()
-		q.current.site.Step.Fail(contextError(ctx)) // the call's context may have ended before the step's
+		t.site.Step.Fail(contextError(ctx)) // the call's context may have ended before the step's
 		return
 	}
 	q.err = err
-	q.current.site.Step.Fail(err)
+	t.site.Step.Fail(err)
 }
 
 // isEcho reports whether err only repeats that ctx has ended.

@@ -86,7 +86,7 @@ func broadcastShapes(a, b tensor.Shape) (tensor.Shape, bool) {
 func broadcastTypes(dtype tensor.DType, in []Type) (Type, error) {
 	result := in[0].withDType(dtype)
 	for _, t := range in[1:] {
-		if len(t.Shape()) == 0 || t.Shape().Equal(result.Shape()) {
+		if t.layout == result.layout || len(t.Shape()) == 0 || t.Shape().Equal(result.Shape()) {
 			continue
 		}
 		shape, ok := broadcastShapes(result.Shape(), t.Shape())

@@ -1,8 +1,6 @@
 package ops
 
 import (
-	"slices"
-
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/callsite"
 	"github.com/lockstep/lockstep/tensor"
@@ -57,7 +55,7 @@ func (s *Scope) tryIssue(results []Handle, name string, attrs attrs, operands []
 	}
 	observers, err := st.execute(s.target, def, attrs, operands, results, line)
 	if err == nil && len(observers) > 0 {
-		record := Record{name, attrs, slices.Clone(operands), slices.Clone(results), line}
+		record := Record{name, attrs, append([]Handle(nil), operands...), append([]Handle(nil), results...), line}
 		for _, observe := range observers {
 			observe(record)
 		}
@@ -134,7 +132,7 @@ func (s *Scope) brought(operands []Handle) ([]Handle, error) {
 		case from != nil && s.step.refuseCopies:
 			return nil, invalid("operand %d is on %v, and the step refuses implicit copies; use ops.Copy", i, from.Name())
 		case local == nil:
-			local = slices.Clone(operands)
+			local = append(local, operands...)
 		}
 		local[i] = Copy(s, h)
 	}
@@ -154,12 +152,15 @@ func (st *step) execute(t *target, def *customdevice.OpDef, attrs attrs, operand
 	st.types, st.buffers = st.types[:0], st.buffers[:0]
 	defer func() {
 		for _, h := range operands[:len(st.buffers)] {
-			h.value.drop()
+			if h.value.step != st {
+				h.value.drop()
+			}
 		}
 		clear(st.buffers)
 	}()
 	for _, h := range operands {
-		if !h.value.hold() {
+		// The mutex keeps the step's own values from being released.
+		if v := h.value; v.step == st && v.released.Load() || v.step != st && !v.hold() {
 			return nil, st.reject(t, def.Name, line, errReleased)
 		}
 		st.types, st.buffers = append(st.types, h.value.typ), append(st.buffers, h.value.buffer)
@@ -212,7 +213,8 @@ func (st *step) adopt(t *target, b customdevice.Buffer, typ customdevice.Type, l
 		}
 		t, b = owner, foreign.Buffer
 	}
-	v := &value{step: st, target: t, buffer: b, typ: typ, slot: len(st.values)}
+	v := &st.spare.Take(1)[0]
+	v.step, v.target, v.buffer, v.typ, v.slot = st, t, b, typ, len(st.values)
 	v.references.Store(1)
 	st.values = append(st.values, v)
 	return Handle{v}

@@ -8,6 +8,7 @@ import (
 	"sync/atomic"
 
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/slab"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -77,6 +78,7 @@ type step struct {
 	mu        sync.Mutex // held across each call to a device, so that the calls on a lane never overlap
 	targets   []*target
 	values    []*value
+	spare     slab.Slab[value]
 	calls     int
 	observers []func(Record)
 	attached  []Participant

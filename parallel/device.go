@@ -93,17 +93,16 @@ type Tensor struct {
 	owner *Device
 	typ   customdevice.Type
 	parts []customdevice.Buffer
-	few   [2]customdevice.Buffer // saves allocating parts
 	self  [1]customdevice.Buffer // saves allocating the slice for a single result
 }
 
 // Type implements [customdevice.Buffer].
 func (t *Tensor) Type() customdevice.Type { return t.typ }
 
-func (d *Device) newTensors(types ...customdevice.Type) (results []customdevice.Buffer) {
+func (f *fanOut) newTensors(types []customdevice.Type) (results []customdevice.Buffer) {
 	for i, typ := range types {
-		t := &Tensor{owner: d, typ: typ}
-		t.parts = slices.Grow(t.few[:0], len(d.components))
+		t := &f.tensors.Take(1)[0]
+		t.owner, t.typ, t.parts = f.device, typ, f.parts.Take(len(f.sites))[:0]
 		if i == 0 {
 			results = t.self[:0]
 		}
@@ -121,8 +120,8 @@ func (d *Device) own(b customdevice.Buffer) (*Tensor, error) {
 
 // Upload implements [customdevice.Device]. The result is mirrored.
 func (d *Device) Upload(ctx context.Context, site customdevice.Site, t *tensor.Tensor) (customdevice.Buffer, error) {
-	results, err := d.onEach(&site, []customdevice.Type{customdevice.TypeOf(t)}, func(_ *fanOut, i int, site customdevice.Site) ([]customdevice.Buffer, error) {
-		return d.components[i].upload(ctx, site, t)
+	results, err := d.onEach(&site, []customdevice.Type{customdevice.TypeOf(t)}, func(_ *fanOut, i int, site *customdevice.Site) ([]customdevice.Buffer, error) {
+		return d.components[i].upload(ctx, *site, t)
 	})
 	if err != nil {
 		return nil, err
@@ -144,7 +143,7 @@ func (d *Device) Download(ctx context.Context, site customdevice.Site, b customd
 	if err != nil {
 		return nil, err
 	}
-	return d.components[0].Download(ctx, f.site(0, &site), t.parts[0])
+	return d.components[0].Download(ctx, *f.site(0, &site), t.parts[0])
 }
 
 // Execute implements [customdevice.Device].
@@ -162,25 +161,28 @@ func (d *Device) Execute(ctx context.Context, site customdevice.Site, op customd
 			return nil, err
 		}
 	}
-	return d.onEach(&site, op.Results, func(f *fanOut, i int, site customdevice.Site) ([]customdevice.Buffer, error) {
-		f.operands = f.operands[:0]
+	types, ragged := op.Results, slices.ContainsFunc(op.Results, customdevice.Type.Ragged)
+	return d.onEach(&site, types, func(f *fanOut, i int, site *customdevice.Site) ([]customdevice.Buffer, error) {
+		parts := f.operands[:0]
 		for _, b := range operands {
-			f.operands = append(f.operands, b.(*Tensor).parts[i])
+			parts = append(parts, b.(*Tensor).parts[i])
 		}
-		c := &d.components[i]
-		return c.Execute(ctx, site, customdevice.Op{Name: op.Name, Attrs: op.Attrs, Results: c.partOf(op.Results)}, f.operands)
+		if f.operands = parts; ragged {
+			op.Results = d.components[i].partOf(types)
+		}
+		return d.components[i].Execute(ctx, *site, op, parts)
 	})
 }
 
 // onEach makes one call on every component, and joins their results into tensors of the given types.
 func (d *Device) onEach(site *customdevice.Site, types []customdevice.Type,
-	call func(f *fanOut, component int, site customdevice.Site) ([]customdevice.Buffer, error),
+	call func(f *fanOut, component int, site *customdevice.Site) ([]customdevice.Buffer, error),
 ) ([]customdevice.Buffer, error) {
 	f, err := d.fanOutFor(site)
 	if err != nil {
 		return nil, err
 	}
-	results := d.newTensors(types...)
+	results := f.newTensors(types)
 	for i := range d.components {
 		parts, err := call(f, i, f.site(i, site))
 		if err != nil {
@@ -199,9 +201,6 @@ func (d *Device) onEach(site *customdevice.Site, types []customdevice.Type,
 }
 
 func (c *component) partOf(types []customdevice.Type) []customdevice.Type {
-	if !slices.ContainsFunc(types, customdevice.Type.Ragged) {
-		return types
-	}
 	parts := make([]customdevice.Type, len(types))
 	for i, t := range types {
 		parts[i] = t.Part(c.start, c.stop)

@@ -7,6 +7,7 @@ import (
 
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/slab"
 )
 
 // A fanOut derives one lane for each component from a lane of the caller's.
@@ -17,6 +18,8 @@ type fanOut struct {
 	outermost bool
 	err       error
 	operands  []customdevice.Buffer // scratch
+	tensors   slab.Slab[Tensor]
+	parts     slab.Slab[customdevice.Buffer]
 }
 
 func (d *Device) fanOutFor(site *customdevice.Site) (*fanOut, error) {
@@ -54,8 +57,8 @@ func (f *fanOut) regroup() {
 	}
 }
 
-func (f *fanOut) site(component int, caller *customdevice.Site) customdevice.Site {
-	site := f.sites[component]
+func (f *fanOut) site(component int, caller *customdevice.Site) *customdevice.Site {
+	site := &f.sites[component]
 	site.Index, site.Line = caller.Index, caller.Line
 	return site
 }

@@ -17,20 +17,20 @@ func (d *Device) distribute(ctx context.Context, site *customdevice.Site, op cus
 		return nil, invalid("the op takes %d operands here, not %d, and has one result", want, len(operands))
 	}
 	nextRow := 0
-	return d.onEach(site, op.Results, func(_ *fanOut, i int, site customdevice.Site) ([]customdevice.Buffer, error) {
+	return d.onEach(site, op.Results, func(_ *fanOut, i int, site *customdevice.Site) ([]customdevice.Buffer, error) {
 		c, operand := &d.components[i], operands[i%want]
 		results := c.partOf(op.Results)
 		host, onHost := operand.(customdevice.Host)
 		switch {
 		case op.Name == customdevice.OpShard && onHost:
-			return c.shard(ctx, site, host.Tensor, &nextRow, results)
+			return c.shard(ctx, *site, host.Tensor, &nextRow, results)
 		case op.Name == customdevice.OpShard:
 			return nil, invalid("only data on the host can be sharded")
 		case onHost:
-			return c.upload(ctx, site, host.Tensor)
+			return c.upload(ctx, *site, host.Tensor)
 		}
 		transfer := customdevice.Op{Name: customdevice.OpTransfer, Attrs: customdevice.Attrs{"mirror": op.Attrs.Bool("mirror")}, Results: results}
-		return c.Execute(ctx, site, transfer, []customdevice.Buffer{operand})
+		return c.Execute(ctx, *site, transfer, []customdevice.Buffer{operand})
 	})
 }
 
@@ -69,7 +69,7 @@ func (d *Device) unpack(ctx context.Context, site *customdevice.Site, op customd
 	}
 	var parts []customdevice.Buffer
 	for i, c := range d.components {
-		part, err := c.Execute(ctx, f.site(i, site), customdevice.Op{Name: customdevice.OpUnwrap, Results: op.Results[i : i+1]}, t.parts[i:i+1])
+		part, err := c.Execute(ctx, *f.site(i, site), customdevice.Op{Name: customdevice.OpUnwrap, Results: op.Results[i : i+1]}, t.parts[i:i+1])
 		if err != nil {
 			for j, made := range parts {
 				d.devices[j].Free(made.(customdevice.Foreign).Buffer)

@@ -96,9 +96,9 @@ func (d *Device) Upload(_ context.Context, _ customdevice.Site, t *tensor.Tensor
 
 // Download implements [customdevice.Device].
 func (d *Device) Download(_ context.Context, _ customdevice.Site, b customdevice.Buffer) (*tensor.Tensor, error) {
-	own, err := d.own(b)
-	if err != nil {
-		return nil, err
+	own, ok := b.(*buffer)
+	if !ok || !d.holds(own) {
+		return nil, d.whyNotHeld(b)
 	}
 	return own.tensor.Clone(), nil
 }
@@ -114,43 +114,55 @@ func (d *Device) Execute(ctx context.Context, site customdevice.Site, op customd
 	case def.Kernel == nil || def.Foreign:
 		return nil, customdevice.ErrDeclined
 	}
-	tensors := make([]*tensor.Tensor, len(operands)+len(op.Results))
-	in, out := tensors[:len(operands):len(operands)], tensors[len(operands):]
-	for i, operand := range operands {
-		own, err := d.own(operand)
-		if err != nil {
-			return nil, err
-		}
-		in[i] = own.tensor
-	}
+	return d.compute(ctx, &site, def.Kernel, &op, operands)
+}
+
+func (d *Device) compute(ctx context.Context, site *customdevice.Site, kernel customdevice.Kernel, op *customdevice.Op, operands []customdevice.Buffer) ([]customdevice.Buffer, error) {
 	var results, unreturned []customdevice.Buffer
 	defer func() { // also when the kernel panics
 		for _, b := range unreturned {
 			d.Free(b)
 		}
 	}()
+	var tensors []*tensor.Tensor
 	for i, t := range op.Results {
 		b, err := d.allocate(t)
 		if err != nil {
 			return nil, err
 		}
 		if i == 0 {
-			unreturned = b.self[:0]
+			unreturned, tensors = b.self[:0], b.block.scratch[:0]
 		}
-		unreturned, out[i] = append(unreturned, b), b.tensor
+		unreturned, tensors = append(unreturned, b), append(tensors, b.tensor)
 	}
-	if err := def.Kernel(ctx, site, op.Attrs, in, out); err != nil {
-		return nil, err
+	for _, b := range operands {
+		own, ok := b.(*buffer)
+		if !ok || !d.holds(own) {
+			return nil, d.whyNotHeld(b)
+		}
+		tensors = append(tensors, own.tensor)
 	}
-	results, unreturned = unreturned, nil
-	return results, nil
+	count := len(op.Results)
+	err := kernel(ctx, *site, op.Attrs, tensors[count:], tensors[:count:count])
+	if count > 0 {
+		unreturned[0].(*buffer).block.scratch = [4]*tensor.Tensor{}
+	}
+	if err == nil {
+		results, unreturned = unreturned, nil
+	}
+	return results, err
 }
 
 // Free implements [customdevice.Device]. Freeing a buffer again does nothing.
 func (d *Device) Free(b customdevice.Buffer) {
-	if own, ok := b.(*buffer); ok && !own.freed.Swap(true) && own.block.references.Add(-1) == 0 {
+	own, ok := b.(*buffer)
+	if !ok || own.freed.Swap(true) {
+		return
+	}
+	if own.block.references.Add(-1) == 0 {
 		own.owner.pool.put(own.block)
 	}
+	own.block, own.tensor = nil, nil // its neighbours in the slab may live long
 }
 
 // Close drops the pooled memory, and makes later calls fail.
@@ -162,17 +174,16 @@ func (d *Device) Close() error {
 
 var errClosed = tensor.Errorf(tensor.FailedPrecondition, "the device is closed; make a new one")
 
-func (d *Device) own(b customdevice.Buffer) (*buffer, error) {
-	own, ok := b.(*buffer)
-	switch {
-	case d.closed.Load():
-		return nil, errClosed
-	case !ok || own.owner != d:
-		return nil, tensor.Errorf(tensor.InvalidArgument, "the buffer belongs to another device; transfer it first")
-	case own.freed.Load():
-		return nil, tensor.Errorf(tensor.FailedPrecondition, "the buffer has been freed")
+func (d *Device) holds(b *buffer) bool { return b.owner == d && !b.freed.Load() && !d.closed.Load() }
+
+func (d *Device) whyNotHeld(b customdevice.Buffer) error {
+	if d.closed.Load() {
+		return errClosed
 	}
-	return own, nil
+	if own, ok := b.(*buffer); ok && own.owner == d {
+		return tensor.Errorf(tensor.FailedPrecondition, "the buffer has been freed")
+	}
+	return tensor.Errorf(tensor.InvalidArgument, "the buffer belongs to another device; transfer it first")
 }
 
 func (d *Device) allocate(t customdevice.Type) (*buffer, error) {
@@ -183,10 +194,11 @@ func (d *Device) allocate(t customdevice.Type) (*buffer, error) {
 	if d.closed.Load() {
 		return nil, errClosed
 	}
-	block, err := d.pool.get(size)
+	b, err := d.pool.get(size)
 	if err != nil {
 		return nil, err
 	}
+	block := b.block
 	// A block tends to be used for the same type again, and then so is its tensor.
 	if !block.typ.Fits(t) {
 		if block.tensor, err = tensor.WrapBytes(t.DType, t.Shape(), block.memory[:size]); err != nil {
@@ -195,16 +207,18 @@ func (d *Device) allocate(t customdevice.Type) (*buffer, error) {
 		block.typ = t
 	}
 	block.references.Store(1)
-	return &buffer{owner: d, typ: t, block: block, tensor: block.tensor}, nil
+	b.owner, b.typ, b.tensor = d, t, block.tensor
+	return b, nil
 }
 
 func (d *Device) share(operand customdevice.Buffer, t customdevice.Type) ([]customdevice.Buffer, error) {
-	source, err := d.own(operand)
-	if err != nil {
-		return nil, err
+	source, ok := operand.(*buffer)
+	if !ok || !d.holds(source) {
+		return nil, d.whyNotHeld(operand)
 	}
 	b := &buffer{owner: d, typ: t, block: source.block, tensor: source.tensor}
 	if !t.Fits(source.typ) {
+		var err error
 		if b.tensor, err = tensor.WrapBytes(t.DType, t.Shape(), source.tensor.Bytes()); err != nil {
 			return nil, err
 		}

@@ -7,6 +7,7 @@ import (
 	"unsafe"
 
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/slab"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -22,7 +23,8 @@ type block struct {
 	references atomic.Int32
 	next       *block // in the free list
 	typ        customdevice.Type
-	tensor     *tensor.Tensor // memory, as typ
+	tensor     *tensor.Tensor    // memory, as typ
+	scratch    [4]*tensor.Tensor // for the arguments of the kernel that writes the block
 }
 
 // A pool reuses blocks of four sizes for each power of two. The last freed is the first reused, while it is
@@ -31,6 +33,7 @@ type pool struct {
 	mu                         sync.Mutex
 	free                       [classCount]*block
 	inUse, pooled, peak, limit int64
+	buffers                    slab.Slab[buffer]
 	closed                     bool
 }
 
@@ -40,18 +43,19 @@ func sizeClass(size int) (class int, rounded uint64) {
 	return 4*shift + int(last>>shift&3), (last>>shift + 1) << shift
 }
 
-func (p *pool) get(size int) (*block, error) {
+// get returns a new buffer with only its block set.
+func (p *pool) get(size int) (*buffer, error) {
 	class, rounded := sizeClass(size)
 	b, err := p.reserve(class, rounded)
-	if b == nil && err == nil {
+	if err == nil && b.block == nil {
 		words := make([]uint64, rounded/8)
-		b = &block{memory: unsafe.Slice((*byte)(unsafe.Pointer(&words[0])), rounded)}
+		b.block = &block{memory: unsafe.Slice((*byte)(unsafe.Pointer(&words[0])), rounded)}
 	}
 	return b, err
 }
 
-// reserve counts a block as in use, and returns one from the free list if there is any.
-func (p *pool) reserve(class int, size uint64) (*block, error) {
+// reserve counts a block as in use, and takes it from the free list if it can.
+func (p *pool) reserve(class int, size uint64) (*buffer, error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if size > uint64(max(p.limit-p.inUse, 0)) {
@@ -61,9 +65,9 @@ func (p *pool) reserve(class int, size uint64) (*block, error) {
 	}
 	p.inUse += int64(size)
 	p.peak = max(p.peak, p.inUse)
-	b := p.free[class]
-	if b != nil {
-		p.free[class], b.next = b.next, nil
+	b := &p.buffers.Take(1)[0]
+	if b.block = p.free[class]; b.block != nil {
+		p.free[class], b.block.next = b.block.next, nil
 		p.pooled -= int64(size)
 	} else if p.inUse+p.pooled > min(p.limit, max(2*p.peak, minRetained)) {
 		p.drop() // the sizes in demand have changed

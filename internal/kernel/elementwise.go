@@ -58,19 +58,33 @@ func Elementwise(op Op, out *tensor.Tensor, in ...*tensor.Tensor) error {
 	if op == Div && last.DType().IsInteger() && hasZero(last) {
 		return tensor.Errorf(tensor.InvalidArgument, "integer division by zero; mask the divisor, or cast to a float type")
 	}
-	r := run{loop: active.loops[op][last.DType()]}
+	loop := active.loops[op][last.DType()]
+	var first [3]*byte
+	repeated, flat := 0, true
+	for i, t := range in {
+		data := t.Bytes()
+		if size := t.DType().Size(); len(data) != n*size {
+			repeated, flat = repeated|1<<i, flat && len(data) == size
+		}
+		first[i] = &data[0]
+	}
+	if flat && n <= maxRun {
+		loop(&out.Bytes()[0], first[0], first[1], first[2], n, repeated)
+	} else {
+		r := run{loop: loop, repeated: repeated}
+		r.broadcast(out, in, flat)
+	}
+	return nil
+}
+
+func (r *run) broadcast(out *tensor.Tensor, in []*tensor.Tensor, flat bool) {
 	r.data[0], r.sizes[0] = out.Bytes(), out.DType().Size()
-	flat := true
 	for i, t := range in {
 		r.data[i+1], r.sizes[i+1] = t.Bytes(), t.DType().Size()
-		flat = flat && (t.Len() == n || t.Len() == 1)
-		if t.Len() < n {
-			r.repeated |= 1 << i
-		}
 	}
 	if flat {
-		r.apply(offsets{}, n)
-		return nil
+		r.apply(offsets{}, out.Len())
+		return
 	}
 	shape := out.Shape()
 	strides := [][]int{stridesOf(shape)}
@@ -87,17 +101,19 @@ func Elementwise(op Op, out *tensor.Tensor, in ...*tensor.Tensor) error {
 	for start := range w.rows {
 		r.apply(start, w.row.length)
 	}
-	return nil
 }
 
 // Combine applies a binary op to runs of elements: a and b are as long as dst, or b is a single element.
 func Combine(op Op, dtype tensor.DType, dst, a, b []byte) {
-	size := dtype.Size()
-	r := run{loop: active.loops[op][dtype], data: [4][]byte{dst, a, b}, sizes: offsets{size, size, size}}
-	if len(b) == size {
-		r.repeated = 0b10
+	loop, size := active.loops[op][dtype], dtype.Size()
+	for start := 0; start < len(dst); start += maxRun * size {
+		stop := min(start+maxRun*size, len(dst))
+		if len(b) == size {
+			loop(&dst[start], &a[start:stop][0], &b[0], nil, (stop-start)/size, 0b10)
+		} else {
+			loop(&dst[start], &a[start:stop][0], &b[start:stop][0], nil, (stop-start)/size, 0)
+		}
 	}
-	r.apply(offsets{}, len(dst)/size)
 }
 
 // A run is a loop with its result, at index 0, and its operands. It checks the bounds that assembly does not.

@@ -7,6 +7,7 @@ import "runtime"
 const (
 	polls  = 200
 	yields = 300
+	pause  = 8000
 )
 
 // Until polls done for some tens of microseconds, and reports whether it became true. It yields as it goes, so
@@ -24,4 +25,18 @@ func Until(done func() bool) bool {
 		}
 	}
 	return false
+}
+
+// Patiently is [Until] with some microseconds between polls. Each poll takes a cache line from the goroutine that
+// is awaited, so this suits waiting for one that has more to do.
+func Patiently(done func() bool) bool {
+	for range yields / 16 {
+		if done() {
+			return true
+		}
+		runtime.Gosched()
+		for range pause { //nolint:revive // the loop is the delay
+		}
+	}
+	return done()
 }
