@@ -7,13 +7,13 @@ import (
 )
 
 func placementRules() map[string]Rule {
-	copiedBack := byOperand(func(s *ops.Scope, c *Call, g ops.Handle) ops.Handle { return ops.Copy(s.On(c.Operands[0].Device()), g) })
 	return map[string]Rule{
-		"Vary":                  byOperand(same),
-		customdevice.OpAlias:    byOperand(same),
-		customdevice.OpTransfer: copiedBack,
-		customdevice.OpUnwrap:   copiedBack,
-		customdevice.OpPack:     unpackGradient,
+		"Vary":               byOperand(same),
+		customdevice.OpAlias: byOperand(same),
+		customdevice.OpTransfer: byOperand(func(s *ops.Scope, c *Call, g ops.Handle) ops.Handle {
+			return ops.Copy(s.On(c.Operands[0].Device()), g)
+		}),
+		customdevice.OpPack: unpackGradient,
 		customdevice.OpUnpack: byOperand(func(s *ops.Scope, c *Call, _ ops.Handle) ops.Handle {
 			return ops.Apply(s.On(c.Operands[0].Device()), customdevice.OpPack, c.Attrs, c.Gradients...)
 		}),

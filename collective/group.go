@@ -167,7 +167,8 @@ func (c *Comm) do(ctx context.Context, r request, options []CallOption, buffers 
 		return tensor.Errorf(tensor.FailedPrecondition, "member %d is already in a call; use each member from one goroutine at a time", c.rank)
 	}
 	defer c.busy.Store(false)
-	r.line, r.buffers = callsite.User(), append(c.request.buffers[:0], buffers...)
+	r.line, r.buffers = callsite.User(), c.request.buffers[:0]
+	r.buffers = append(r.buffers, buffers...)
 	for _, option := range options {
 		r.label = option.label
 	}

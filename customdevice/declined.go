@@ -23,7 +23,7 @@ func (f *Fallback) fallBack(ctx context.Context, site Site, op Op, operands []Bu
 		defer b.release()
 		return b.take(def.Decompose(b, op, b.borrow(operands)))
 	case op.Name == OpTransfer:
-		return f.transfer(ctx, site, operands[0].(Foreign))
+		return f.copyThroughHost(ctx, site, operands[0].(Foreign))
 	case def.Kernel == nil:
 		return nil, unimplemented("the device declined the op, which has no host kernel; implement it on the device, or give it a Kernel")
 	case f.strict:
@@ -34,27 +34,6 @@ func (f *Fallback) fallBack(ctx context.Context, site Site, op Op, operands []Bu
 }
 
 func unimplemented(message string) error { return tensor.Errorf(tensor.Unimplemented, "%s", message) }
-
-// transfer copies a value through host memory. That is no fallback but the usual way, so it is not counted.
-func (f *Fallback) transfer(ctx context.Context, site Site, from Foreign) ([]Buffer, error) {
-	source, err := NewFallback(from.Device)
-	if err != nil {
-		return nil, err
-	}
-	if site.Step == nil {
-		return nil, errNoStep
-	}
-	lane := site.Step.NewLane()
-	lane.Replicas, lane.Index, lane.Line = source.replicas, site.Index, site.Line
-	t, err := source.Download(ctx, lane, from.Buffer)
-	if waitErr := source.Wait(ctx, lane); err == nil {
-		err = waitErr
-	}
-	if err != nil {
-		return nil, err
-	}
-	return f.uploadAll(ctx, site, []*tensor.Tensor{t})
-}
 
 func (f *Fallback) runOnHost(ctx context.Context, site Site, kernel Kernel, op Op, operands []Buffer) (_ []Buffer, err error) {
 	in, out := make([]*tensor.Tensor, len(operands)), make([]*tensor.Tensor, len(op.Results))

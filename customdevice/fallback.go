@@ -108,10 +108,10 @@ func (f *Fallback) execute(ctx context.Context, site *Site, op *Op, operands []B
 	defer f.explain(&err, op.Name, site)
 	defer guard.Recover(&err)
 	if op.Name == OpTransfer {
-		localOp, localOperands := localize(f.device, *op, operands)
-		op, operands = &localOp, localOperands
+		results, err = f.transfer(ctx, *site, *op, operands)
+	} else {
+		results, err = f.device.Execute(ctx, *site, *op, operands)
 	}
-	results, err = f.device.Execute(ctx, *site, *op, operands)
 	if err != nil && errors.Is(err, ErrDeclined) {
 		results, err = f.fallBack(ctx, *site, *op, operands, depth)
 	}
@@ -184,27 +184,4 @@ func (f *Fallback) explain(err *error, call string, site *Site) {
 		e.Replica, e.Replicas = site.Replica, site.Replicas
 	}
 	*err = e
-}
-
-// localize turns the transfer of a value that is on d already into an alias.
-func localize(d Device, op Op, operands []Buffer) (Op, []Buffer) {
-	if op.Name == OpTransfer && len(operands) == 1 {
-		if foreign, ok := operands[0].(Foreign); ok && foreign.Device == d {
-			return Op{Name: OpAlias, Results: op.Results}, []Buffer{foreign.Buffer}
-		}
-	}
-	return op, operands
-}
-
-// unwrapValue gives a complete value of the wrapped device.
-func (f *Fallback) unwrapValue(ctx context.Context, site Site, op Op, operands []Buffer) ([]Buffer, error) {
-	results, err := f.Execute(ctx, site, Op{Name: OpAlias, Results: op.Results}, operands)
-	if err != nil {
-		return nil, err
-	}
-	if err := f.Wait(ctx, site); err != nil {
-		f.Free(results[0])
-		return nil, err
-	}
-	return []Buffer{Foreign{f.device, results[0]}}, nil
 }

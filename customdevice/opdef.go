@@ -13,7 +13,7 @@ import (
 	"github.com/lockstep/lockstep/tensor"
 )
 
-// Variadic, as [OpDef.Operands], stands for one operand or more.
+// Variadic is the [OpDef.Operands] of an op that takes one or more.
 const Variadic = -1
 
 // An OpDef says what an op means. Definitions are a protocol between programs and devices: once one is in use, a

@@ -39,7 +39,7 @@ func placementOps() []OpDef {
 			},
 		},
 		{
-			Name: OpUnwrap, Doc: "a, as a Foreign value of the device that this one wraps.", Operands: 1,
+			Name: OpUnwrap, Doc: "a, as a Foreign value of the device that this one wraps. A Transfer to that device sends it.", Operands: 1,
 			Types: func(_ Attrs, in []Type, _ int) ([]Type, error) { return []Type{in[0]}, nil },
 		},
 		{

@@ -1,6 +1,11 @@
 package customdevice
 
-import "github.com/lockstep/lockstep/internal/kernel"
+import (
+	"context"
+
+	"github.com/lockstep/lockstep/internal/kernel"
+	"github.com/lockstep/lockstep/tensor"
+)
 
 // variableOps let devices see what happens to variables. Devices hold no variable state: each op takes the
 // variable's value as an operand or gives it as a new buffer, and the step commits that when it succeeds.
@@ -23,6 +28,7 @@ func variableOps() []OpDef {
 		{
 			Name: "DestroyVariable", Doc: "Notice that a is the variable's last value. It has no result.", Operands: 1, Attrs: named,
 			Shape:     func(Attrs, []Type) ([]Type, error) { return nil, nil },
+			Kernel:    func(context.Context, Site, Attrs, []*tensor.Tensor, []*tensor.Tensor) error { return nil },
 			Decompose: func(*Builder, Op, []Buffer) []Buffer { return nil },
 		},
 	}

@@ -32,22 +32,10 @@ func Copy(s *Scope, x Handle) Handle {
 		return apply(s, customdevice.OpAlias, nil, x)
 	case from == nil:
 		return s.upload(x.value.buffer.(customdevice.Host).Tensor)
-	case wraps(from, to):
-		return Copy(s, apply(s.On(from), customdevice.OpUnwrap, nil, x))
-	case wraps(to, from):
-		if inner := customdevice.Unwrap(to); inner != from {
-			x = Copy(s.On(inner), x)
-		}
-		return apply(s, customdevice.OpTransfer, attrs{"mirror": false}, x)
-	case x.parts() > 1:
+	case x.parts() > 1 && x.parts() != customdevice.Replicas(to):
 		return s.Fail(customdevice.OpTransfer, x.errPerDevice())
 	}
-	return apply(s, customdevice.OpTransfer, attrs{"mirror": true}, x)
-}
-
-func wraps(outer, inner customdevice.Device) bool {
-	beneath := customdevice.Unwrap(outer)
-	return beneath != nil && (beneath == inner || wraps(beneath, inner))
+	return apply(s, customdevice.OpTransfer, attrs{"mirror": x.parts() == 1}, x)
 }
 
 // Fill returns a mirrored value with one number in every element. An integer type must hold the number exactly.

@@ -5,7 +5,7 @@ import (
 	"slices"
 )
 
-// End, as a bound of [Slice], is the end of the axis, however long that is on each replica.
+// End is the bound of [Slice] at the end of the axis, however long that is on each replica.
 const End = math.MaxInt
 
 // Reshape returns the elements of x in another shape. One length may be -1, for whatever remains on each replica.

@@ -9,7 +9,7 @@ import (
 	"github.com/lockstep/lockstep/tensor"
 )
 
-// Recover, when deferred, stores a panic in *err as an Internal error that says where it began.
+// Recover stores a panic in *err as an Internal error that says where it began. It must be deferred.
 func Recover(err *error) {
 	switch value := recover().(type) {
 	case nil:

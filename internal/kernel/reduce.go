@@ -123,4 +123,4 @@ func argMax[T number](out []int64, x *tensor.Tensor, length, inner int) {
 	}
 }
 
-func isNaN[T number](x T) bool { return x != x }
+func isNaN[T number](x T) bool { return math.IsNaN(float64(x)) }

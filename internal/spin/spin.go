@@ -35,7 +35,7 @@ func Patiently(done func() bool) bool {
 			return true
 		}
 		runtime.Gosched()
-		for range pause { //nolint:revive // the loop is the delay
+		for range pause { // the loop is the delay
 		}
 	}
 	return done()

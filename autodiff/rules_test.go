@@ -1,0 +1,136 @@
+package autodiff_test
+
+import (
+	"math/rand/v2"
+	"testing"
+
+	"github.com/lockstep/lockstep/autodiff"
+	"github.com/lockstep/lockstep/collective"
+	"github.com/lockstep/lockstep/customdevice"
+	kit "github.com/lockstep/lockstep/internal/testkit"
+	"github.com/lockstep/lockstep/ops"
+	"github.com/lockstep/lockstep/parallel"
+	"github.com/lockstep/lockstep/tensor"
+	"github.com/lockstep/lockstep/testutil"
+)
+
+type (
+	scope  = *ops.Scope
+	handle = ops.Handle
+	// A function takes x, a sharded [rows,2,3], and w, a mirrored [2,3].
+	function = func(s scope, x, w handle) handle
+)
+
+func positive(s scope, x handle) handle { return ops.Add(s, ops.Abs(s, x), ops.Scalar(s, x, 0.5)) }
+
+func unary(op func(scope, handle) handle) function {
+	return func(s scope, x, w handle) handle { return op(s, ops.Mul(s, x, w)) }
+}
+
+// reduced gives every replica a different [2,3], even one that has no rows.
+func reduced(reduction collective.Reduction) function {
+	return func(s scope, x, w handle) handle {
+		index := ops.Cast(s, parallel.DeviceIndex(s), tensor.Float64)
+		return parallel.AllReduce(s, ops.MulAdd(s, w, index, ops.Sum(s, x, 0)), reduction)
+	}
+}
+
+func functions(other customdevice.Device) map[string]function {
+	return map[string]function{
+		"Add": ops.Add, "Sub": ops.Sub, "Mul": ops.Mul, "Maximum": ops.Maximum, "Minimum": ops.Minimum,
+		"Neg": unary(ops.Neg), "Abs": unary(ops.Abs), "Exp": unary(ops.Exp), "Tanh": unary(ops.Tanh), "Relu": unary(ops.Relu),
+		"Softmax": unary(ops.Softmax), "LogSoftmax": unary(ops.LogSoftmax),
+		"Div":    func(s scope, x, w handle) handle { return ops.Div(s, x, positive(s, w)) },
+		"Log":    func(s scope, x, _ handle) handle { return ops.Log(s, positive(s, x)) },
+		"Sqrt":   func(s scope, x, _ handle) handle { return ops.Sqrt(s, positive(s, x)) },
+		"MulAdd": func(s scope, x, w handle) handle { return ops.MulAdd(s, ops.Sum(s, w), x, ops.Slice(s, w, 1, 0, 1)) },
+		"Where":  func(s scope, x, w handle) handle { return ops.Where(s, ops.Less(s, x, w), x, w) },
+		"Cast":   func(s scope, x, _ handle) handle { return ops.Cast(s, x, tensor.Float64) },
+		"Sum":    func(s scope, x, _ handle) handle { return ops.Sum(s, x, 0, -1) },
+		"Mean":   func(s scope, x, _ handle) handle { return ops.Mean(s, x, 1) },
+		"Max":    func(s scope, x, w handle) handle { return ops.Add(s, ops.Max(s, x, 1), ops.Max(s, w)) },
+		"Min":    func(s scope, x, _ handle) handle { return ops.Min(s, x, -1) },
+
+		"Reshape":       func(s scope, x, _ handle) handle { return ops.ExpandDims(s, ops.Reshape(s, x, -1, 2), 1) },
+		"Transpose":     func(s scope, x, _ handle) handle { return ops.Transpose(s, x, 1, 2, 0) },
+		"BroadcastTo":   func(s scope, _, w handle) handle { return ops.BroadcastTo(s, ops.ExpandDims(s, w, 1), 4, 2, 5, 3) },
+		"BroadcastLike": func(s scope, x, w handle) handle { return ops.BroadcastLike(s, w, x) },
+		"SumLike":       ops.SumLike,
+		"Slice":         func(s scope, x, _ handle) handle { return ops.Slice(s, ops.Slice(s, x, 0, 0, ops.End), 2, -2, 2) },
+		"Pad":           func(s scope, x, _ handle) handle { return ops.Pad(s, ops.Pad(s, x, 0, 1, 2), 1, 1, 0) },
+		"Concat":        func(s scope, x, w handle) handle { return ops.Concat(s, 0, x, ops.ExpandDims(s, w, 0), x) },
+		"Gather":        func(s scope, x, w handle) handle { return ops.Gather(s, w, 1, ops.ArgMax(s, x, 2)) },
+		"ScatterAdd": func(s scope, x, w handle) handle {
+			return ops.ScatterAdd(s, w, 0, ops.ArgMax(s, ops.Sum(s, x, 2), 1), ops.Sum(s, x, 1))
+		},
+
+		"MatMul":   func(s scope, x, w handle) handle { return ops.MatMul(s, x, ops.Transpose(s, w)) },
+		"MatMul a": func(s scope, x, w handle) handle { return ops.MatMul(s, w, x, ops.TransposeA) },
+		"MatMul b": func(s scope, x, w handle) handle { return ops.MatMul(s, ops.Reshape(s, x, -1, 3), w, ops.TransposeB) },
+		"MatMul a b": func(s scope, x, w handle) handle {
+			return ops.MatMul(s, x, ops.Transpose(s, w), ops.TransposeA, ops.TransposeB)
+		},
+		"CrossEntropy": func(s scope, x, w handle) handle { return ops.CrossEntropy(s, ops.Mul(s, x, w), ops.ArgMax(s, x, 2)) },
+
+		"all-reduce sum": reduced(collective.Sum), "all-reduce mean": reduced(collective.Mean), "all-reduce product": reduced(collective.Product),
+		"all-reduce min": reduced(collective.Min), "all-reduce max": reduced(collective.Max),
+		"mean, used again": func(s scope, x, w handle) handle { return ops.Mul(s, x, parallel.Mean(s, ops.Mul(s, x, w))) },
+		"Broadcast":        func(s scope, x, w handle) handle { return parallel.Broadcast(s, ops.Mul(s, w, ops.Sum(s, x, 0)), 0) },
+		"AllGather":        unary(parallel.AllGather),
+		"Copy": func(s scope, x, w handle) handle {
+			return ops.Mul(s, x, parallel.Replicate(s, ops.Exp(s.On(other), w)))
+		},
+		"Unpack and Pack": func(s scope, x, w handle) handle {
+			if customdevice.Widths(s.Device()) == nil {
+				return ops.Copy(s, x)
+			}
+			parts := parallel.Unpack(s, ops.Mul(s, x, w))
+			parts[0] = ops.Exp(s.On(other), parallel.Unpack(s, w)[1])
+			return parallel.Pack(s, parts...)
+		},
+	}
+}
+
+func random(rng *rand.Rand, shape ...int) *tensor.Tensor {
+	values := make([]float64, tensor.Shape(shape).Len())
+	for i := range values {
+		values[i] = rng.NormFloat64()
+	}
+	return kit.Must(tensor.New(values, shape...))
+}
+
+func TestEveryRuleAgreesWithFiniteDifferencesToSecondOrder(t *testing.T) {
+	rng := rand.New(rand.NewPCG(1, 1))
+	ragged, nested := kit.Parallel(t, 2), kit.Over(t, kit.Parallel(t, 2), kit.CPU(t, 2), kit.CPU(t, 3))
+	x, w := testutil.Sharded{Data: random(rng, 3, 2, 3)}, random(rng, 2, 3)
+	for name, f := range functions(kit.CPU(t, 9)) {
+		first := func(s scope, in []handle) handle { return f(s, in[0], in[1]) }
+		second := func(s scope, in []handle) handle {
+			tape := autodiff.Record(s)
+			target := parallel.Sum(s, parallel.Vary(s, ops.Tanh(s, first(s, in))))
+			result := in[0]
+			for _, g := range autodiff.Gradients(tape, target, in...) {
+				if !g.IsZero() {
+					result = ops.Add(s, result, g)
+				}
+			}
+			return result
+		}
+		t.Run(name, func(t *testing.T) {
+			for _, d := range []customdevice.Device{kit.CPU(t, 0), ragged, nested} { // the last has an empty replica
+				kit.OK(t, testutil.CheckGradient(t.Context(), d, first, x, w))
+			}
+			if name != "all-reduce product" {
+				kit.OK(t, testutil.CheckGradient(t.Context(), ragged, second, x, w))
+			}
+		})
+	}
+}
+
+func TestTiesShareTheGradient(t *testing.T) {
+	kit.Run(t, kit.Parallel(t, 2), func(s scope) {
+		tape, x := autodiff.Record(s), ops.Const(s, []float64{2, 1, 2})
+		kit.Is(t, tape.Gradient(ops.Max(s, x), x), []float64{0.5, 0, 0.5})
+		kit.Is(t, tape.Gradient(ops.Maximum(s, x, ops.Const(s, 1.0)), x), []float64{1, 0.5, 1})
+	})
+}

@@ -1,0 +1,101 @@
+package kernel
+
+import (
+	"math"
+	"math/rand/v2"
+	"slices"
+	"testing"
+
+	"github.com/google/go-cmp/cmp"
+	"github.com/google/go-cmp/cmp/cmpopts"
+
+	"github.com/lockstep/lockstep/tensor"
+)
+
+var awkward = []float64{0, math.Copysign(0, -1), math.Inf(1), math.Inf(-1), math.NaN(), 1e-40, -1e38, 88.7, -103, 1, -1}
+
+func awkwardValues(rng *rand.Rand, n int) []float64 {
+	values := make([]float64, n)
+	for i := range values {
+		if values[i] = rng.NormFloat64() * 10; rng.IntN(3) == 0 {
+			values[i] = awkward[rng.IntN(len(awkward))]
+		}
+	}
+	return values
+}
+
+func sameBits(a, b float64) bool {
+	return math.Float64bits(a) == math.Float64bits(b) || math.IsNaN(a) && math.IsNaN(b)
+}
+
+func TestAssemblyGivesTheBitsOfPlainGo(t *testing.T) {
+	defer func(before *instructionSet) { active = before }(active)
+	sets, rng := []*instructionSet{portable(), fastest()}, rand.New(rand.NewPCG(3, 4))
+	arities := map[Op]int{Add: 2, Sub: 2, Mul: 2, Div: 2, Maximum: 2, Minimum: 2, MulAdd: 3, Exp: 1, Sqrt: 1, Relu: 1, ReluGradient: 2}
+	for op := range opCount {
+		for _, dtype := range []tensor.DType{tensor.Float32, tensor.Float64, tensor.Int32, tensor.Int64} {
+			if arities[op] == 0 || dtype.IsInteger() && op != Add {
+				continue
+			}
+			for _, n := range []int{1, 3, 7, 8, 9, 31, 500, maxRun + 5} {
+				for repeated := range 1 << arities[op] {
+					var in []*tensor.Tensor
+					for i := range arities[op] {
+						length := []int{n, 1}[repeated>>i&1]
+						in = append(in, filled(t, dtype, awkwardValues(rng, length), length))
+					}
+					var results [][]float64
+					for _, active = range sets {
+						out := guarded(t, dtype, n)
+						if err := Elementwise(op, out, in...); err != nil {
+							t.Fatal(err)
+						}
+						results = append(results, floats(out))
+					}
+					if !slices.EqualFunc(results[0], results[1], sameBits) {
+						t.Fatalf("op %d on %v:\n%s", op, in, cmp.Diff(results[0], results[1], cmp.Comparer(sameBits)))
+					}
+				}
+			}
+		}
+	}
+}
+
+func TestExpIsWithinTwoUnitsInTheLastPlace(t *testing.T) {
+	for x := float32(-110); x < 95; x += 0.003 {
+		got, want := math.Float32bits(exp32(x)), math.Float32bits(float32(math.Exp(float64(x))))
+		if max(got, want)-min(got, want) > 2 {
+			t.Fatalf("exp(%v) = %v, want %v", x, math.Float32frombits(got), math.Float32frombits(want))
+		}
+	}
+}
+
+func TestLongSumsKeepTheirPrecision(t *testing.T) {
+	const rows = 1 << 20
+	for _, width := range []int{1, 3} {
+		out := guarded(t, tensor.Float32, width)
+		Reduce(Add, out, filled(t, tensor.Float32, slices.Repeat([]float64{0.1}, rows*width), rows, width), []bool{true, false})
+		if diff := cmp.Diff(slices.Repeat([]float64{0.1 * rows}, width), floats(out), cmpopts.EquateApprox(3e-6, 0)); diff != "" {
+			t.Error(diff)
+		}
+	}
+}
+
+func TestBytesWidenExactly(t *testing.T) {
+	forEachInstructionSet(t, func(t *testing.T) {
+		want := []float64{0, 1, 127, 128, 255, 3, 4, 5, 200, 201, 202}
+		out := guarded(t, tensor.Float32, len(want))
+		Convert(tensor.Float32, out.Bytes(), tensor.Uint8, filled(t, tensor.Uint8, want, len(want)).Bytes())
+		if diff := cmp.Diff(want, floats(out)); diff != "" {
+			t.Error(diff)
+		}
+	})
+}
+
+// The words are those of numpy.random.Philox(key=[1, 2], counter=[2, 4, 0, 0]), which steps its counter first.
+func TestPhiloxAgreesWithNumPy(t *testing.T) {
+	want := [4]uint64{0x9c6c7a2a652199ca, 0x8bd0063b46b46424, 0xa5d5739d7699f34a, 0x7c7b7f8cd8924874}
+	if got := philox([4]uint64{3, 4}, [2]uint64{1, 2}); got != want {
+		t.Errorf("got %#x", got)
+	}
+}
