@@ -18,7 +18,7 @@ import (
 type Tape struct {
 	scope   *ops.Scope
 	mu      sync.Mutex
-	records []ops.Record
+	records []*ops.Record
 }
 
 // Record starts a tape of all later ops of the step, on any device.
@@ -27,7 +27,7 @@ func Record(s *ops.Scope) *Tape {
 	s.Observe(func(r ops.Record) {
 		t.mu.Lock()
 		defer t.mu.Unlock()
-		t.records = append(t.records, r)
+		t.records = append(t.records, &r)
 	})
 	return t
 }

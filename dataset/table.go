@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"iter"
 	"math/rand/v2"
+	"sync"
 
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -59,59 +60,51 @@ func (t *Table) Batches() int {
 	return 1 + (t.Len()-1)/t.batchSize
 }
 
-// Epoch implements [Source].
+// Epoch implements [Source]. A shuffled table gathers each batch while the one before it is in use.
 func (t *Table) Epoch(ctx context.Context, number int) iter.Seq2[Batch, error] {
 	return func(yield func(Batch, error) bool) {
 		var order []int
 		if t.shuffled {
 			order = rand.New(rand.NewPCG(t.seed, uint64(number))).Perm(t.Len())
 		}
-		var gathered Batch
+		var gathering sync.WaitGroup
+		defer gathering.Wait()
+		var current, next Batch
 		for i := range t.Batches() {
-			start := i * t.batchSize
-			stop := start + min(t.batchSize, t.Len()-start)
-			batch, err := t.fields.rows(start, stop)
-			if err == nil && t.shuffled {
-				gathered = t.gather(gathered, batch, order[start:stop])
-				batch = gathered
-			}
-			if err == nil {
-				err = ctx.Err()
-			}
-			if err != nil {
+			if err := ctx.Err(); err != nil {
 				yield(nil, err)
 				return
 			}
-			if !yield(batch, nil) {
+			if gathering.Wait(); i == 0 || !t.shuffled {
+				next = t.batch(i, order, nil)
+			}
+			if current, next = next, current; t.shuffled && i+1 < t.Batches() {
+				gathering.Go(func() { next = t.batch(i+1, order, next) })
+			}
+			if !yield(current, nil) {
 				return
 			}
 		}
 	}
 }
 
-func (b Batch) rows(start, stop int) (part Batch, err error) {
-	part = make(Batch, len(b))
-	for i, field := range b {
-		if part[i], err = field.Rows(start, stop); err != nil {
-			return nil, err
-		}
-	}
-	return part, nil
-}
-
-// gather copies the given rows into a batch of like's shapes, for which it uses previous if that fits.
-func (t *Table) gather(previous, like Batch, rows []int) Batch {
-	batch := previous
-	if previous.Len() != len(rows) {
-		batch = make(Batch, len(like))
-		for i, field := range like {
-			batch[i] = field.Clone()
-		}
-	}
+// batch returns the batch of the given index. If the rows have an order, it copies them: into spare, if that fits.
+func (t *Table) batch(index int, order []int, spare Batch) Batch {
+	start := index * t.batchSize
+	stop := start + min(t.batchSize, t.Len()-start)
+	batch := make(Batch, len(t.fields))
 	for i, field := range t.fields {
+		if batch[i], _ = field.Rows(start, stop); order == nil { // NewTable has checked the rows
+			continue
+		}
+		if spare.Len() == stop-start {
+			batch[i] = spare[i]
+		} else {
+			batch[i] = batch[i].Clone()
+		}
 		dst, src := batch[i].Bytes(), field.Bytes()
-		size := len(dst) / len(rows)
-		for to, from := range rows {
+		size := len(dst) / (stop - start)
+		for to, from := range order[start:stop] {
 			copy(dst[to*size:][:size], src[from*size:])
 		}
 	}

@@ -20,6 +20,7 @@ import (
 // It is safe for concurrent use.
 type Variable struct {
 	name     string
+	attrs    customdevice.Attrs // of its ops
 	device   customdevice.Device
 	typ      customdevice.Type
 	versions []version // oldest first; guarded by history.mu
@@ -38,7 +39,7 @@ func New(ctx context.Context, device customdevice.Device, name string, initial a
 	if name == "" {
 		return nil, tensor.Errorf(tensor.InvalidArgument, "a variable needs a name")
 	}
-	v := &Variable{name: name}
+	v := &Variable{name: name, attrs: customdevice.Attrs{"name": name}}
 	for _, option := range options {
 		if option != nil {
 			option(v)
@@ -52,7 +53,7 @@ func New(ctx context.Context, device customdevice.Device, name string, initial a
 		} else if x.Type().Kind == customdevice.PerDevice {
 			return tensor.Errorf(tensor.InvalidArgument, "the first value is per-device; reduce it, or pass variable.PerDevice")
 		}
-		first = s.Keep(ops.Apply(s, "CreateVariable", v.attrs(), x))
+		first = s.Keep(ops.Apply(s, "CreateVariable", v.attrs, x))
 		return nil
 	})
 	if err != nil {
@@ -75,7 +76,7 @@ func (v *Variable) Type() customdevice.Type { return v.typ }
 func (v *Variable) Read(s *ops.Scope) ops.Handle {
 	return v.use(s, "ReadVariable", func(s *ops.Scope, u *use) ops.Handle {
 		if u.latestRead.Err() != nil {
-			u.latestRead = ops.Apply(s, "ReadVariable", v.attrs(), u.current())
+			u.latestRead = ops.Apply(s, "ReadVariable", v.attrs, u.current())
 			u.reads = append(u.reads, u.latestRead)
 		}
 		return u.latestRead
@@ -115,7 +116,7 @@ func (v *Variable) assign(s *ops.Scope, op string, x ops.Handle, fromOld bool) {
 		if fromOld {
 			operands = []ops.Handle{u.current(), x}
 		}
-		next := s.Keep(ops.Apply(s, op, v.attrs(), operands...))
+		next := s.Keep(ops.Apply(s, op, v.attrs, operands...))
 		u.assigned.Release()
 		u.assigned, u.latestRead = next, ops.Handle{}
 		return next
@@ -145,15 +146,13 @@ func (v *Variable) Destroy(ctx context.Context) {
 	_ = ops.Run(context.WithoutCancel(ctx), v.device, func(s *ops.Scope) error {
 		if t := ops.Attach[transaction](s); t != nil {
 			if u, err := t.useOf(v); err == nil {
-				ops.ApplyN(s, 0, "DestroyVariable", v.attrs(), u.snapshot)
+				ops.ApplyN(s, 0, "DestroyVariable", v.attrs, u.snapshot)
 			}
 		}
 		return nil
 	})
 	history.destroy(v)
 }
-
-func (v *Variable) attrs() customdevice.Attrs { return customdevice.Attrs{"name": v.name} }
 
 // use calls f with the step's view of the variable, and a scope on its device.
 func (v *Variable) use(s *ops.Scope, op string, f func(*ops.Scope, *use) ops.Handle) ops.Handle {

@@ -6,11 +6,12 @@ import "runtime"
 // Rounds are counted, not timed, so that a spin also ends under the fake clock of testing/synctest.
 const (
 	polls  = 200
-	yields = 300
+	yields = 4000
+	pauses = 150
 	pause  = 8000
 )
 
-// Until polls done for some tens of microseconds, and reports whether it became true. It yields as it goes, so
+// Until polls done for some hundreds of microseconds, and reports whether it became true. It yields as it goes, so
 // the awaited goroutine can run on the same core. A caller that gets false must park.
 func Until(done func() bool) bool {
 	for range polls {
@@ -30,7 +31,7 @@ func Until(done func() bool) bool {
 // Patiently is [Until] with some microseconds between polls. Each poll takes a cache line from the goroutine that
 // is awaited, so this suits waiting for one that has more to do.
 func Patiently(done func() bool) bool {
-	for range yields / 16 {
+	for range pauses {
 		if done() {
 			return true
 		}
