@@ -1,0 +1,31 @@
+version: "2"
+
+linters:
+  enable:
+    - copyloopvar
+    - errorlint
+    - gocritic
+    - intrange
+    - misspell
+    - nolintlint
+    - predeclared
+    - revive
+    - unparam
+    - usetesting
+    - wastedassign
+  settings:
+    misspell:
+      ignore-rules: [labelled, cancelled]
+    nolintlint:
+      require-explanation: true
+      require-specific: true
+
+formatters:
+  enable: [gofmt, goimports]
+  settings:
+    goimports:
+      local-prefixes: [github.com/lockstep/lockstep]
+
+issues:
+  max-issues-per-linter: 0
+  max-same-issues: 0
