@@ -1,8 +1,9 @@
 // Package cpu provides the device that computes in host memory, on the calling goroutine.
 //
 // It runs the host kernel of every op. On amd64 with AVX2 and FMA, the matrix product and the elementwise and
-// reduction loops are SIMD assembly; elsewhere, and under the purego build tag, they are plain Go. One device uses
-// one core: put several in a parallel device to use more.
+// reduction loops are SIMD assembly; elsewhere, and under the purego build tag, they are plain Go. A device starts no
+// goroutine: put several in a parallel device to use several cores. A replica that is waiting for another then takes
+// parts of that one's large kernels, which changes no result.
 package cpu
 
 import (

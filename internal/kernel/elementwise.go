@@ -3,6 +3,7 @@ package kernel
 import (
 	"bytes"
 
+	"github.com/lockstep/lockstep/internal/spin"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -83,7 +84,8 @@ func (r *run) broadcast(out *tensor.Tensor, in []*tensor.Tensor, flat bool) {
 		r.data[i+1], r.sizes[i+1] = t.Bytes(), t.DType().Size()
 	}
 	if flat {
-		r.apply(offsets{}, out.Len())
+		shared, n := *r, out.Len()
+		spin.Share((n+maxRun-1)/maxRun, func(part int) { shared.applyPart(offsets{}, part*maxRun, n) })
 		return
 	}
 	shape := out.Shape()
@@ -126,19 +128,24 @@ type run struct {
 
 func (r *run) apply(start offsets, n int) {
 	for done := 0; done < n; done += maxRun {
-		count := min(maxRun, n-done)
-		var first [4]*byte
-		for i, size := range r.sizes {
-			switch {
-			case size == 0:
-			case r.repeated<<1>>i&1 != 0:
-				first[i] = &r.data[i][start[i]*size:][:size][0]
-			default:
-				first[i] = &r.data[i][(start[i]+done)*size:][:count*size][0]
-			}
-		}
-		r.loop(first[0], first[1], first[2], first[3], count, r.repeated)
+		r.applyPart(start, done, n)
 	}
+}
+
+// applyPart does up to maxRun of the n elements, after those that are done.
+func (r *run) applyPart(start offsets, done, n int) {
+	count := min(maxRun, n-done)
+	var first [4]*byte
+	for i, size := range r.sizes {
+		switch {
+		case size == 0:
+		case r.repeated<<1>>i&1 != 0:
+			first[i] = &r.data[i][start[i]*size:][:size][0]
+		default:
+			first[i] = &r.data[i][(start[i]+done)*size:][:count*size][0]
+		}
+	}
+	r.loop(first[0], first[1], first[2], first[3], count, r.repeated)
 }
 
 func hasZero(t *tensor.Tensor) bool {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"sync"
 
+	"github.com/lockstep/lockstep/internal/spin"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -11,12 +12,14 @@ import (
 // then stay in the first-level cache while the block streams past them from the second. Each element of the result
 // is one chain of additions in order of depth, whatever the blocking.
 const (
-	tileRows   = 6
-	panelBytes = 64
-	blockDepth = 256
-	blockBytes = 256 << 10
-	blockRows  = 170 * tileRows
-	packedRows = 8 // rows that one call packs; the hardware prefetches that many streams
+	tileRows    = 6
+	panelBytes  = 64
+	blockDepth  = 256
+	blockBytes  = 256 << 10
+	blockRows   = 170 * tileRows
+	sharedParts = 8 // how many blocks of columns to offer to idle replicas
+	minPanels   = 4 // in such a block, so that a row of the left operand is worth loading
+	packedRows  = 8 // rows that one call packs; the hardware prefetches that many streams
 )
 
 // A tileLoop multiplies a few rows of a by packed panels of b, and stores or adds the tiles into c.
@@ -42,13 +45,19 @@ type multiplier struct {
 	packed []byte // a block of the right operand
 	left   []byte // a block of a transposed left operand
 	edge   []byte // a tile that overhangs the result
+	dtype  tensor.DType
 	size   int
-	tiles  *[tileRows + 1]tileLoop
 }
 
 var multipliers = sync.Pool{New: func() any {
 	return &multiplier{packed: newBytes(blockBytes), edge: newBytes(tileRows * panelBytes)}
 }}
+
+func takeMultiplier(dtype tensor.DType) *multiplier {
+	p := multipliers.Get().(*multiplier)
+	p.dtype, p.size = dtype, dtype.Size()
+	return p
+}
 
 // MatMul multiplies the matrices in the last two axes of a and b, whose other axes broadcast.
 func MatMul(ctx context.Context, out, a, b *tensor.Tensor, transposeA, transposeB bool) error {
@@ -63,9 +72,8 @@ func MatMul(ctx context.Context, out, a, b *tensor.Tensor, transposeA, transpose
 	if batchB.Len() == 1 && !transposeA {
 		m, batch, batchA, batchB = m*batch.Len(), nil, nil, nil // one tall product packs b once
 	}
-	p := multipliers.Get().(*multiplier)
+	p := takeMultiplier(out.DType())
 	defer multipliers.Put(p)
-	p.size, p.tiles = out.DType().Size(), &active.tiles[out.DType()]
 
 	w := newWalk(batch, stridesOf(batch), broadcastStrides(batchA, batch), broadcastStrides(batchB, batch))
 	for start := range w.rows {
@@ -97,19 +105,24 @@ func evenly(total, limit, unit int) int {
 func (p *multiplier) multiply(ctx context.Context, c, a, b matrix, m, n, k int) error {
 	width := panelBytes / p.size
 	maxRows, maxDepth := evenly(m, blockRows, tileRows), evenly(k, blockDepth, 4)
-	maxColumns := evenly(n, blockBytes/panelBytes/maxDepth*width, width)
+	maxColumns := evenly(n, min(blockBytes/panelBytes/maxDepth, max(n/width/sharedParts, minPanels))*width, width)
 	for top := 0; top < m; top += maxRows {
 		rows := min(maxRows, m-top)
 		for front := 0; front < k; front += maxDepth {
 			depth := min(maxDepth, k-front)
 			left := p.rowMajor(a, top, front, rows, depth)
-			for column := 0; column < n; column += maxColumns {
-				if err := ctx.Err(); err != nil {
-					return err
+			spin.Share((n+maxColumns-1)/maxColumns, func(part int) {
+				if ctx.Err() != nil {
+					return
 				}
+				own, column := takeMultiplier(p.dtype), part*maxColumns
+				defer multipliers.Put(own)
 				columns := min(maxColumns, n-column)
-				p.pack(b, front, column, depth, columns)
-				p.block(matrix{data: c.from(top, column, p.size), stride: c.stride}, left, rows, columns, depth, front > 0)
+				own.pack(b, front, column, depth, columns)
+				own.block(matrix{data: c.from(top, column, p.size), stride: c.stride}, left, rows, columns, depth, front > 0)
+			})
+			if err := ctx.Err(); err != nil {
+				return err
 			}
 		}
 	}
@@ -163,7 +176,7 @@ func (p *multiplier) block(c, a matrix, rows, columns, depth int, accumulate boo
 		if rest := rows - top; rest > tileRows && rest <= tileRows+2 {
 			height = 4 // a tile of one or two rows cannot keep the arithmetic units busy
 		}
-		tiles, out, left := p.tiles[height], c.data[top*cStride:], &a.data[top*aStride]
+		tiles, out, left := active.tiles[p.dtype][height], c.data[top*cStride:], &a.data[top*aStride]
 		tiles(&out[0], left, &p.packed[0], cStride, aStride, depth, whole, accumulate)
 		if overhang > 0 {
 			out = out[whole*panelBytes:]

@@ -1,11 +1,12 @@
 // Package spin waits briefly for another goroutine, since parking and waking a thread costs more than most ops.
+// While it waits, it helps with work that others have shared.
 package spin
 
 import "runtime"
 
 // Rounds are counted, not timed, so that a spin also ends under the fake clock of testing/synctest.
 const (
-	polls  = 200
+	polls  = 1000
 	yields = 4000
 	pauses = 150
 	pause  = 8000
@@ -19,23 +20,24 @@ func Until(done func() bool) bool {
 			return true
 		}
 	}
-	for range yields {
-		runtime.Gosched()
-		if done() {
-			return true
+	for idle := 0; idle < yields && !done(); idle++ {
+		if help() {
+			idle = 0
 		}
+		runtime.Gosched()
 	}
-	return false
+	return done()
 }
 
 // Patiently is [Until] with some microseconds between polls. Each poll takes a cache line from the goroutine that
 // is awaited, so this suits waiting for one that has more to do.
 func Patiently(done func() bool) bool {
-	for range pauses {
-		if done() {
-			return true
-		}
+	for idle := 0; idle < pauses && !done(); idle++ {
 		runtime.Gosched()
+		if help() {
+			idle = 0
+			continue
+		}
 		for range pause { // the loop is the delay
 		}
 	}

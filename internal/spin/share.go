@@ -1,0 +1,72 @@
+package spin
+
+import (
+	"runtime"
+	"sync/atomic"
+)
+
+// Replicas move in step, so the slowest sets the pace. Letting those that wait for it take parts of its kernels
+// evens out cores that are busy or slow, and uses no core that was not spinning anyway.
+
+type job struct {
+	work     func(part int)
+	parts    int64
+	taken    atomic.Int64
+	done     atomic.Int64
+	panicked atomic.Pointer[any]
+}
+
+var offers [8]atomic.Pointer[job] // one cache line
+
+// Share calls work for each part, and returns when all are done. Goroutines that are spinning may take some, so
+// the parts must be independent, and must not block.
+func Share(parts int, work func(part int)) {
+	if parts == 1 {
+		work(0)
+		return
+	}
+	j := &job{work: work, parts: int64(parts)}
+	for i := range offers {
+		if offer := &offers[i]; offer.Load() == nil && offer.CompareAndSwap(nil, j) {
+			defer offer.Store(nil)
+			break
+		}
+	}
+	for j.doOne() {
+	}
+	for j.done.Load() < j.parts {
+		runtime.Gosched()
+	}
+	if value := j.panicked.Load(); value != nil {
+		panic(*value)
+	}
+}
+
+func (j *job) doOne() (did bool) {
+	if j.taken.Load() >= j.parts {
+		return false
+	}
+	part := j.taken.Add(1) - 1
+	if part >= j.parts {
+		return false
+	}
+	defer func() {
+		if value := recover(); value != nil {
+			j.panicked.Store(new(value))
+		}
+		j.done.Add(1)
+		did = true
+	}()
+	j.work(int(part))
+	return true
+}
+
+// help does one part of a shared job, and reports whether there was any.
+func help() bool {
+	for i := range offers {
+		if j := offers[i].Load(); j != nil && j.doOne() {
+			return true
+		}
+	}
+	return false
+}
