@@ -14,6 +14,9 @@ linters:
     - usetesting
     - wastedassign
   settings:
+    errcheck:
+      exclude-functions:
+        - (*github.com/lockstep/lockstep/parallel.Device).Close # over CPU devices, it cannot fail
     misspell:
       ignore-rules: [labelled, cancelled]
     nolintlint:

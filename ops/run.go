@@ -163,11 +163,8 @@ func (st *step) end(bodyErr error) error {
 	}
 	st.mu.Lock()
 	defer st.mu.Unlock()
-	// Last made, first freed: a pool then serves the next step the same blocks in the same order.
-	for _, v := range slices.Backward(st.values) {
-		if !v.keep || err != nil {
-			v.release()
-		}
+	for i := 0; err != nil && i < len(st.values); i++ {
+		st.values[i].release() // keeping takes a step that succeeds
 	}
 	st.values, st.targets, st.observers, st.attached = nil, nil, nil, nil
 	st.control.End()
@@ -178,6 +175,16 @@ func (st *step) end(bodyErr error) error {
 func (st *step) settle(bodyErr error) error {
 	st.mu.Lock()
 	defer st.mu.Unlock()
+	// Releasing first lets a device that queues reuse each buffer as soon as its last op has run.
+	st.values = slices.DeleteFunc(st.values, func(v *value) bool {
+		if !v.keep {
+			v.release()
+		}
+		return !v.keep
+	})
+	for slot, v := range st.values {
+		v.slot = slot
+	}
 	var cause error
 	for _, t := range st.targets {
 		if err := t.whole.Wait(st.ctx, t.site); err != nil && cause == nil {

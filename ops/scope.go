@@ -108,7 +108,7 @@ func (s *Scope) Observe(observer func(Record)) {
 // A Participant holds state for the length of a step, as variables do for their pending assignments.
 type Participant interface {
 	// Finish is called once, when the devices are done, with the step's error. Kept handles are ready for use.
-	// An error from Finish fails the step.
+	// An error from Finish fails the step, for the participants that were attached later too.
 	Finish(err error) error
 }
 

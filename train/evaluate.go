@@ -23,7 +23,7 @@ func Evaluate(ctx context.Context, device customdevice.Device, data dataset.Sour
 		}
 		err = ops.Run(ctx, device, func(s *ops.Scope) error {
 			values := ops.Cast(s, measure(s, m, shard(s, batch)), tensor.Float64)
-			sum, err := readNumber(s, parallel.Sum(s, values))
+			sum, err := readNumber(ctx, parallel.Sum(s, values))
 			total, count = total+sum, count+values.Len()
 			return err
 		})

@@ -95,7 +95,9 @@ func (job *Job) step(ctx context.Context, number int, batch dataset.Batch) (loss
 	if !isFiniteAndNotNegative(rate) {
 		return 0, invalid("the schedule gives a learning rate of %v; it must be a finite number, 0 or more", rate)
 	}
+	var check *lossCheck
 	err = ops.Run(ctx, job.Device, func(s *ops.Scope) error {
+		check = ops.Attach[lossCheck](s) // before any variable, so that it is asked before they commit
 		tape := autodiff.Record(s)
 		mean := parallel.Mean(s, measure(s, job.Loss, shard(s, batch)))
 		gradients := autodiff.Gradients(tape, mean, job.Optimizer.Parameters()...)
@@ -103,12 +105,38 @@ func (job *Job) step(ctx context.Context, number int, batch dataset.Batch) (loss
 			return invalid("the loss depends on none of the optimizer's parameters; give it those of this model")
 		}
 		job.Optimizer.Update(s, gradients, ops.Const(s, rate))
-		if loss, err = readNumber(s, mean); err == nil && (math.IsNaN(loss) || math.IsInf(loss, 0)) {
-			return tensor.Errorf(tensor.OutOfRange, "the loss is %v; lower the learning rate, or look for such values in the data and the weights", loss)
+		check.ctx, check.handle = ctx, s.Keep(ops.Cast(s, mean, tensor.Float64))
+		if number > 0 {
+			return nil
 		}
+		// How soon a step's buffers are reused depends on timing. Waiting here makes the first step hold them all,
+		// so a job that is short of memory fails now, and never grows later.
+		_, err := check.handle.Read(ctx)
 		return err
 	}, ops.WithSeed(job.Seed, uint64(number)))
-	return loss, err
+	if err != nil {
+		return 0, err
+	}
+	return check.loss, nil
+}
+
+// A lossCheck reads the loss when the step is done, and fails it if that is not finite. Reading within the step
+// would hold all of its memory until then.
+type lossCheck struct {
+	ctx    context.Context
+	handle ops.Handle
+	loss   float64
+}
+
+func (c *lossCheck) Finish(err error) error {
+	defer c.handle.Release()
+	if err != nil {
+		return nil
+	}
+	if c.loss, err = readNumber(c.ctx, c.handle); math.IsNaN(c.loss) || math.IsInf(c.loss, 0) {
+		return tensor.Errorf(tensor.OutOfRange, "the loss is %v; lower the learning rate, or look for such values in the data and the weights", c.loss)
+	}
+	return err
 }
 
 func shard(s *ops.Scope, batch dataset.Batch) []ops.Handle {
@@ -130,8 +158,8 @@ func measure(s *ops.Scope, m Measure, fields []ops.Handle) ops.Handle {
 	return values
 }
 
-func readNumber(s *ops.Scope, x ops.Handle) (float64, error) {
-	t, err := ops.Cast(s, x, tensor.Float64).Read(s.Context())
+func readNumber(ctx context.Context, x ops.Handle) (float64, error) {
+	t, err := x.Read(ctx)
 	if err != nil {
 		return 0, err
 	}

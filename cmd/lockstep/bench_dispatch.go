@@ -25,7 +25,7 @@ func benchDispatch(cmd *cobra.Command, _ []string) error {
 	if err != nil {
 		return err
 	}
-	defer device.Close() //nolint:errcheck // closing CPU devices cannot fail
+	defer device.Close()
 	elapsed, err := medianTime(rounds, func() error {
 		total, err := ops.Eval(cmd.Context(), device, func(s *ops.Scope) ops.Handle {
 			one := parallel.Pack[float32](s, 1, 1)

@@ -64,7 +64,7 @@ func (f *trainFlags) run(cmd *cobra.Command) error {
 	if err != nil {
 		return err
 	}
-	defer device.Close() //nolint:errcheck // closing CPU devices cannot fail
+	defer device.Close()
 	t := trainer{trainFlags: f, device: device, result: trainResult{Kernels: cpu.Kernels()}}
 	if t.network, t.parameters, err = nn.Build(ctx, device, f.seed, models[f.model]); err != nil {
 		return err
