@@ -29,7 +29,7 @@ var (
 )
 
 func init() {
-	for _, builtIn := range []map[string]Rule{elementwiseRules(), layoutRules(), reductionRules(), matrixRules(), placementRules()} {
+	for _, builtIn := range []map[string]Rule{elementwiseRules(), layoutRules(), reductionRules(), matrixRules(), placementRules(), collectiveRules()} {
 		maps.Copy(rules, builtIn)
 	}
 }

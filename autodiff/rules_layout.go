@@ -11,12 +11,7 @@ func layoutRules() map[string]Rule {
 		"Reshape": reshaped, "ReshapeLike": reshaped, "ExpandDims": reshaped,
 		"BroadcastTo": byOperand(same), "BroadcastLike": byOperand(same),
 		"Transpose": byOperand(func(s *ops.Scope, c *Call, g ops.Handle) ops.Handle {
-			order := c.Attrs.Ints("order")
-			inverse := make([]int, len(order))
-			for i, axis := range order {
-				inverse[axis] = i
-			}
-			return ops.Transpose(s, g, inverse...)
+			return ops.Transpose(s, g, inverted(c.Attrs.Ints("order"))...)
 		}),
 		"Slice": byOperand(func(s *ops.Scope, c *Call, g ops.Handle) ops.Handle {
 			return ops.Apply(s, "PadLike", c.Attrs, g, c.Operands[0])
@@ -42,6 +37,14 @@ func layoutRules() map[string]Rule {
 			return ops.Apply(s, "Gather", c.Attrs, g, c.Operands[1])
 		}),
 	}
+}
+
+func inverted(permutation []int) []int {
+	inverse := make([]int, len(permutation))
+	for from, to := range permutation {
+		inverse[to] = from
+	}
+	return inverse
 }
 
 func reductionRules() map[string]Rule {

@@ -27,13 +27,16 @@ func unary(op func(scope, handle) handle) function {
 	return func(s scope, x, w handle) handle { return op(s, ops.Mul(s, x, w)) }
 }
 
-// reduced gives every replica a different [2,3], even one that has no rows.
 func reduced(reduction collective.Reduction) function {
-	return func(s scope, x, w handle) handle {
-		index := ops.Cast(s, parallel.DeviceIndex(s), tensor.Float64)
-		return parallel.AllReduce(s, ops.MulAdd(s, w, index, ops.Sum(s, x, 0)), reduction)
-	}
+	return func(s scope, x, w handle) handle { return parallel.AllReduce(s, even(s, x, w), reduction) }
 }
+
+// even gives every replica a different [2,3], even one that has no rows.
+func even(s scope, x, w handle) handle {
+	return ops.MulAdd(s, w, ops.Cast(s, parallel.DeviceIndex(s), tensor.Float64), ops.Sum(s, x, 0))
+}
+
+func last(s scope) int { return customdevice.Replicas(s.Device()) - 1 }
 
 func functions(other customdevice.Device) map[string]function {
 	return map[string]function{
@@ -76,6 +79,14 @@ func functions(other customdevice.Device) map[string]function {
 		"all-reduce min": reduced(collective.Min), "all-reduce max": reduced(collective.Max),
 		"mean, used again": func(s scope, x, w handle) handle { return ops.Mul(s, x, parallel.Mean(s, ops.Mul(s, x, w))) },
 		"Broadcast":        func(s scope, x, w handle) handle { return parallel.Broadcast(s, ops.Mul(s, w, ops.Sum(s, x, 0)), 0) },
+		"Reduce":           func(s scope, x, w handle) handle { return parallel.Reduce(s, even(s, x, w), collective.Max, last(s)) },
+		"ReduceScatter":    func(s scope, x, w handle) handle { return parallel.ReduceScatter(s, even(s, x, w), collective.Mean) },
+		"Gather to a root": func(s scope, x, _ handle) handle { return parallel.Scatter(s, parallel.Gather(s, x, last(s)), last(s)) },
+		"Gather scalars":   func(s scope, x, _ handle) handle { return parallel.Gather(s, ops.Sum(s, x), 0) },
+		"Scatter":          func(s scope, x, w handle) handle { return parallel.Scatter(s, even(s, x, w), last(s)) },
+		"Scatter mirrored": func(s scope, _, w handle) handle { return parallel.Scatter(s, w, 0) },
+		"AllToAll":         unary(parallel.AllToAll),
+		"Permute":          func(s scope, x, _ handle) handle { return parallel.Permute(s, x, collective.Shift(last(s)+1, 1)) },
 		"AllGather":        unary(parallel.AllGather),
 		"Copy": func(s scope, x, w handle) handle {
 			return ops.Mul(s, x, parallel.Replicate(s, ops.Exp(s.On(other), w)))

@@ -3,89 +3,86 @@ package collective
 import (
 	"context"
 	"fmt"
+	"log/slog"
 	"sync"
-	"sync/atomic"
 	"time"
 
-	"github.com/lockstep/lockstep/internal/callsite"
 	"github.com/lockstep/lockstep/internal/guard"
-	"github.com/lockstep/lockstep/tensor"
 )
 
-const (
-	defaultTimeout = 10 * time.Minute
-	maxGroupSize   = 1 << 16
-)
+const maxGroupSize = 1 << 16
 
-// A Group is a set of members in this process, which meet in shared memory.
-type Group struct {
-	members  []*Comm
-	requests []*request // each member's current one
-	timeout  time.Duration
-
-	mu       sync.Mutex
-	round    uint64 // the call that members are now gathering for
-	arrived  int
-	failures map[uint64]*failure // rounds that ended before everyone came
-	departed error               // why no round can be completed any more
-
-	phase    atomic.Uint64 // see working and finished
-	sleepers atomic.Int32
-	pending  atomic.Int32 // shares of the round's work that are not done
-}
-
-// A Comm is one member's place in a group. Its calls must not overlap.
-type Comm struct {
-	group   *Group
-	rank    int
-	calls   uint64
-	busy    atomic.Bool
-	request request
-	result  []byte
-	outcome error // set by whoever ends the round
-	waiting bool  // guarded by the group's mutex
-
-	unclaimed atomic.Bool // the member's share of the round's work
-	asleep    atomic.Bool
-	wake      chan struct{}
-	timer     *time.Timer
+type config struct {
+	timeout, stall time.Duration
+	logger         *slog.Logger
+	hook           Hook
 }
 
 // An Option configures a group.
-type Option func(*Group)
+type Option func(*config)
 
 // WithTimeout sets how long a call waits for the other members before it fails with DeadlineExceeded.
 // The default is 10 minutes.
-func WithTimeout(timeout time.Duration) Option { return func(g *Group) { g.timeout = timeout } }
+func WithTimeout(timeout time.Duration) Option { return func(c *config) { c.timeout = timeout } }
+
+// WithStallWarning sets after how long a call that is still waiting logs a warning, with the missing members and
+// a [Report]. The defaults are 30 seconds and, as with a nil logger, slog's default logger.
+func WithStallWarning(after time.Duration, logger *slog.Logger) Option {
+	return func(c *config) { c.stall, c.logger = after, logger }
+}
+
+// A Hook runs in place of each of a member's calls, and makes it with proceed, at most once. It can time or delay
+// calls. If it returns without proceeding, the member leaves its groups with the hook's error, as if it had crashed.
+type Hook func(rank int, call string, proceed func() error) error
+
+// WithHook has hook called for every call of every member in this process, possibly at once.
+func WithHook(hook Hook) Option { return func(c *config) { c.hook = hook } }
+
+func newConfig(size int, options []Option) (config, error) {
+	c := config{timeout: 10 * time.Minute, stall: 30 * time.Second}
+	for _, option := range options {
+		if option != nil {
+			option(&c)
+		}
+	}
+	if size < 1 || size > maxGroupSize {
+		return c, invalid("a group cannot have %d members; choose from 1 to %d", size, maxGroupSize)
+	}
+	if c.timeout <= 0 || c.stall <= 0 {
+		return c, invalid("the timeout is %v and the stall warning comes after %v; both must be positive", c.timeout, c.stall)
+	}
+	return c, nil
+}
+
+func allRanks(size int) []int { return Shift(size, 0) }
+
+// A Group is a set of members in this process, which meet in shared memory.
+type Group struct {
+	hub   *hub
+	comms []Comm
+}
 
 // NewGroup returns a group of up to 65,536 members, for callers that start the goroutines themselves.
 // Each member must call [Comm.Leave] when it is done. [Run] does all that.
 func NewGroup(size int, options ...Option) (*Group, error) {
-	if size < 1 || size > maxGroupSize {
-		return nil, invalid("a group cannot have %d members; choose from 1 to %d", size, maxGroupSize)
+	settings, err := newConfig(size, options)
+	if err != nil {
+		return nil, err
 	}
-	g := &Group{members: make([]*Comm, size), requests: make([]*request, size), timeout: defaultTimeout}
-	for _, option := range options {
-		if option != nil {
-			option(g)
-		}
-	}
-	if g.timeout <= 0 {
-		return nil, invalid("the timeout is %v; it must be positive", g.timeout)
-	}
-	for rank := range size {
-		g.members[rank] = &Comm{group: g, rank: rank, wake: make(chan struct{}, 1)}
-		g.requests[rank] = &g.members[rank].request
+	g := &Group{hub: newHub(settings, size), comms: make([]Comm, size)}
+	ranks := allRanks(size)
+	for rank, m := range g.hub.members {
+		g.comms[rank].place = m.join(rootGroup, ranks, rank)
 	}
 	return g, nil
 }
 
 // Member returns the member of the given rank, or nil if there is none.
 func (g *Group) Member(rank int) *Comm {
-	if g == nil || rank < 0 || rank >= len(g.members) {
+	if g == nil || rank < 0 || rank >= len(g.comms) {
 		return nil
 	}
-	return g.members[rank]
+	return &g.comms[rank]
 }
 
 // Run calls member on size goroutines, as one group, and waits for them all. It returns the error of the first
@@ -95,15 +92,43 @@ func Run(ctx context.Context, size int, member func(context.Context, *Comm) erro
 	if err != nil {
 		return err
 	}
+	comms := make([]*Comm, size)
+	for rank := range comms {
+		comms[rank] = g.Member(rank)
+	}
+	return run(ctx, comms, member)
+}
+
+// RunOver is [Run] with one member for each of the given transports, which it closes. They may be all of a
+// group's, or just those in this process.
+func RunOver(ctx context.Context, transports []Transport, member func(context.Context, *Comm) error, options ...Option) error {
+	comms := make([]*Comm, 0, len(transports))
+	for _, t := range transports {
+		c, err := Connect(t, options...)
+		if err != nil {
+			for _, connected := range comms {
+				connected.Leave(err)
+			}
+			return err
+		}
+		comms = append(comms, c)
+	}
+	return run(ctx, comms, member)
+}
+
+func run(ctx context.Context, comms []*Comm, member func(context.Context, *Comm) error) error {
 	var (
 		running sync.WaitGroup
 		once    sync.Once
 		first   error
 	)
-	for _, c := range g.members {
+	for _, c := range comms {
 		running.Go(func() {
 			err := guard.ErrGoexit
 			defer func() {
+				if err == nil {
+					err = c.member.forgotten()
+				}
 				if err != nil {
 					once.Do(func() { first = fmt.Errorf("member %d: %w", c.rank, err) })
 				}
@@ -115,73 +140,4 @@ func Run(ctx context.Context, size int, member func(context.Context, *Comm) erro
 	}
 	running.Wait()
 	return first
-}
-
-// Rank returns the member's index in its group.
-func (c *Comm) Rank() int { return c.rank }
-
-// Size returns the number of members in the group.
-func (c *Comm) Size() int { return len(c.group.members) }
-
-// Leave says that the member will make no more calls, and why if cause is not nil. Calls that would wait for it
-// fail with Aborted.
-func (c *Comm) Leave(cause error) {
-	g := c.group
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	if g.departed != nil {
-		return
-	}
-	g.departed = &departure{c.rank, cause}
-	if g.arrived > 0 {
-		g.abandon(g.departed)
-	}
-}
-
-type departure struct {
-	rank  int
-	cause error
-}
-
-func (d *departure) Error() string {
-	if d.cause == nil {
-		return fmt.Sprintf("member %d finished without making this call; all members must make the same calls", d.rank)
-	}
-	return fmt.Sprintf("member %d failed: %v", d.rank, d.cause)
-}
-
-func (d *departure) Unwrap() []error {
-	if d.cause == nil {
-		return []error{tensor.Aborted}
-	}
-	return []error{tensor.Aborted, d.cause}
-}
-
-// do makes one collective call. A member whose arguments are wrong still comes to the meeting, so that the
-// others learn of it.
-func (c *Comm) do(ctx context.Context, r request, options []CallOption, buffers ...buffer) error {
-	if c == nil || c.group == nil || ctx == nil {
-		return invalid("a collective needs a context and a member; get members from collective.Run or Group.Member")
-	}
-	if c.busy.Swap(true) {
-		return tensor.Errorf(tensor.FailedPrecondition, "member %d is already in a call; use each member from one goroutine at a time", c.rank)
-	}
-	defer c.busy.Store(false)
-	r.line, r.buffers = callsite.User(), c.request.buffers[:0]
-	r.buffers = append(r.buffers, buffers...)
-	for _, option := range options {
-		r.label = option.label
-	}
-	if r.refusal == nil {
-		r.refusal = r.check(c.Size())
-	}
-	c.request = r
-	defer clear(r.buffers)
-	return c.meet(ctx)
-}
-
-func (c *Comm) takeResult() []byte {
-	result := c.result
-	c.result = nil
-	return result
 }

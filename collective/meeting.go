@@ -2,17 +2,39 @@ package collective
 
 import (
 	"context"
+	"sync/atomic"
 	"time"
 
 	"github.com/lockstep/lockstep/internal/spin"
-	"github.com/lockstep/lockstep/tensor"
 )
 
-// Each member's nth call belongs to round n. The last member to arrive checks the requests, and then either does
-// the work alone or opens it to the others. Until then a member may give up, which fails the round for everyone,
-// latecomers included, so the members stay in step.
+type cacheLine [64]byte
 
-// working is the group's phase once the round's work is open to all, and finished once its members may return.
+// A meeting is one group in shared memory. The last member to arrive for a round checks the requests, and then
+// either does the work alone or opens it to the others. Until then a member may give up, which fails the round for
+// everyone, latecomers included, so the members stay in step.
+type meeting struct {
+	hub   *hub
+	id    groupID
+	ranks []int
+	seats []seat
+
+	_        cacheLine
+	round    uint64 // the one that members are now gathering for
+	arrived  int
+	warned   bool                // of a stall in this round
+	failures map[uint64]*failure // rounds that ended before everyone came
+	departed error               // why no round can be completed any more
+	left     int
+
+	_        cacheLine
+	phase    atomic.Uint64 // see working and finished
+	sleepers atomic.Int32
+	pending  atomic.Int32 // shares of the round's work that are not done
+	_        cacheLine
+}
+
+// working is the phase once the round's work is open to all, and finished once its members may return.
 func working(round uint64) uint64  { return 2*round + 1 }
 func finished(round uint64) uint64 { return 2*round + 2 }
 
@@ -21,94 +43,134 @@ type failure struct {
 	absent int
 }
 
-func (c *Comm) meet(ctx context.Context) error {
-	g, round := c.group, c.calls
-	c.calls++
-	c.outcome = nil
-	g.mu.Lock()
-	if round < g.round || g.departed != nil {
-		defer g.mu.Unlock()
-		return g.failureOf(round)
-	}
-	g.arrived++
-	c.waiting = true
-	switch {
-	case ctx.Err() != nil:
-		g.abandon(c.gaveUp(ctx))
-		g.mu.Unlock()
-	case g.arrived == len(g.members):
-		g.round++
-		g.arrived = 0
-		for _, m := range g.members {
-			m.waiting = false
-		}
-		g.mu.Unlock()
-		g.lead(round)
-	default:
-		g.mu.Unlock()
-		c.await(ctx, round)
-	}
-	if g.phase.Load() < finished(round) {
-		c.help(round)
-	}
-	return c.outcome
+// A seat is the link of one member of a meeting.
+type seat struct {
+	meeting *meeting
+	index   int
+	place   *place
+	request *request
+	wake    chan struct{}
+	timer   *time.Timer
+
+	_         cacheLine
+	outcome   error // set by whoever ends the round
+	waiting   bool
+	unclaimed atomic.Bool // the member's share of the round's work
+	asleep    atomic.Bool
+	_         cacheLine
 }
 
-func (g *Group) failureOf(round uint64) error {
-	f := g.failures[round]
+func newMeeting(h *hub, id groupID, ranks []int) *meeting {
+	m := &meeting{hub: h, id: id, ranks: ranks, seats: make([]seat, len(ranks))}
+	for i := range m.seats {
+		m.seats[i].meeting, m.seats[i].index, m.seats[i].wake = m, i, make(chan struct{}, 1)
+	}
+	return m
+}
+
+func (s *seat) exchange(ctx context.Context, round uint64) error {
+	m, h, cancelled := s.meeting, s.meeting.hub, ctx.Err() != nil
+	h.mu.Lock()
+	if round < m.round || m.departed != nil {
+		defer h.mu.Unlock()
+		return m.failureOf(round)
+	}
+	m.arrived++
+	s.waiting, s.outcome = true, nil
+	switch {
+	case cancelled:
+		h.running--
+		m.abandon(s.place.gaveUp(ctx, m.missing()))
+		h.mu.Unlock()
+	case m.arrived == len(m.seats):
+		h.running--
+		m.close(nil)
+		h.mu.Unlock()
+		m.lead(round)
+	default:
+		h.block()
+		h.mu.Unlock()
+		s.await(ctx, round)
+	}
+	if m.phase.Load() < finished(round) {
+		s.help(round)
+	}
+	return s.outcome
+}
+
+func (s *seat) leave(cause error) {
+	m := s.meeting
+	m.hub.mu.Lock()
+	defer m.hub.mu.Unlock()
+	m.depart(departure(m.ranks[s.index], cause))
+	if m.left++; m.left == len(m.seats) {
+		delete(m.hub.meetings, m.id)
+	}
+}
+
+// The methods down to advance need the hub's mutex.
+
+func (m *meeting) failureOf(round uint64) error {
+	f := m.failures[round]
 	if f == nil {
-		return g.departed
+		return m.departed
 	}
 	if f.absent--; f.absent == 0 {
-		delete(g.failures, round)
+		delete(m.failures, round)
 	}
 	return f.err
 }
 
-// abandon fails the round that members are gathering for. The caller holds the mutex.
-func (g *Group) abandon(err error) {
-	for _, m := range g.members {
-		if m.waiting {
-			m.waiting, m.outcome = false, err
-		}
-	}
-	if absent := len(g.members) - g.arrived; absent > 0 {
-		if g.failures == nil {
-			g.failures = map[uint64]*failure{}
-		}
-		g.failures[g.round] = &failure{err, absent}
-	}
-	g.advance(finished(g.round))
-	g.round++
-	g.arrived = 0
-}
-
-func (c *Comm) gaveUp(ctx context.Context) error {
-	return tensor.Errorf(tensor.CodeOf(ctx.Err()), "member %d gave up on %v%s: %w", c.rank, &c.request, c.group.absentees(), context.Cause(ctx))
-}
-
-func (g *Group) absentees() string {
-	var ranks []int
-	for rank, m := range g.members {
-		if !m.waiting {
-			ranks = append(ranks, rank)
-		}
-	}
-	if ranks == nil {
-		return ""
-	}
-	return ", still without " + members(ranks)
-}
-
-func (g *Group) advance(phase uint64) {
-	g.phase.Store(phase)
-	if g.sleepers.Load() == 0 {
+func (m *meeting) depart(err error) {
+	if m.departed != nil {
 		return
 	}
-	for _, m := range g.members {
-		if m.asleep.Load() {
+	if m.departed = err; m.arrived > 0 {
+		m.abandon(err)
+	}
+}
+
+// close ends the gathering for a round.
+func (m *meeting) close(outcome error) {
+	for i := range m.seats {
+		if s := &m.seats[i]; s.waiting {
+			s.waiting, s.outcome = false, outcome
+		}
+	}
+	m.hub.running += m.arrived
+	m.round, m.arrived, m.warned = m.round+1, 0, false
+}
+
+func (m *meeting) abandon(err error) {
+	round := m.round
+	if absent := len(m.seats) - m.arrived; absent > 0 {
+		if m.failures == nil {
+			m.failures = map[uint64]*failure{}
+		}
+		m.failures[round] = &failure{err, absent}
+	}
+	m.close(err)
+	m.advance(finished(round))
+}
+
+func (m *meeting) missing() (ranks []int) {
+	for i := range m.seats {
+		if !m.seats[i].waiting {
+			ranks = append(ranks, m.ranks[i])
+		}
+	}
+	return ranks
+}
+
+func (m *meeting) advance(phase uint64) {
+	m.phase.Store(phase)
+	if m.sleepers.Load() == 0 {
+		return
+	}
+	for i := range m.seats {
+		if s := &m.seats[i]; s.asleep.Load() {
 			select {
-			case m.wake <- struct{}{}:
+			case s.wake <- struct{}{}:
 			default:
 			}
 		}
@@ -116,42 +178,66 @@ func (g *Group) advance(phase uint64) {
 }
 
 // await returns when the round has been checked, or has failed.
-func (c *Comm) await(ctx context.Context, round uint64) {
-	g := c.group
-	if spin.Until(func() bool { return g.phase.Load() >= working(round) }) {
+func (s *seat) await(ctx context.Context, round uint64) {
+	m, h := s.meeting, s.meeting.hub
+	if s.spin(working(round)) {
 		return
 	}
-	if c.timer == nil {
-		c.timer = time.NewTimer(g.timeout)
+	if s.timer == nil {
+		s.timer = time.NewTimer(h.timeout)
 	}
-	c.timer.Reset(g.timeout)
-	defer c.timer.Stop()
-	if c.sleep(working(round), ctx.Done(), c.timer.C) {
+	defer s.timer.Stop()
+	s.timer.Reset(min(h.stall, h.timeout))
+	reached := s.sleep(working(round), ctx.Done(), s.timer.C)
+	if !reached && ctx.Err() == nil && h.stall < h.timeout {
+		s.timer.Reset(h.timeout - h.stall)
+		s.warn(ctx, round)
+		reached = s.sleep(working(round), ctx.Done(), s.timer.C)
+	}
+	if reached {
 		return
 	}
-	g.mu.Lock()
+	h.mu.Lock()
 	switch {
-	case g.round != round: // too late to withdraw: the work may have begun
+	case m.round != round: // too late to withdraw: the work may have begun
 	case ctx.Err() != nil:
-		g.abandon(c.gaveUp(ctx))
+		m.abandon(s.place.gaveUp(ctx, m.missing()))
 	default:
-		g.abandon(tensor.Errorf(tensor.DeadlineExceeded, "member %d waited %v in %v%s; see what they are doing, or raise the group's timeout",
-			c.rank, g.timeout, &c.request, g.absentees()))
+		m.abandon(s.place.timedOut(h.timeout, m.missing()))
 	}
-	g.mu.Unlock()
-	c.sleep(working(round), nil, nil)
+	h.mu.Unlock()
+	s.sleep(working(round), nil, nil)
 }
 
-// sleep reports whether the group reached the phase before either channel fired.
-func (c *Comm) sleep(phase uint64, cancelled <-chan struct{}, expired <-chan time.Time) bool {
-	g := c.group
-	c.asleep.Store(true)
-	g.sleepers.Add(1)
-	defer g.sleepers.Add(-1)
-	defer c.asleep.Store(false)
-	for g.phase.Load() < phase {
+// warn logs a stall, unless another member has.
+func (s *seat) warn(ctx context.Context, round uint64) {
+	m := s.meeting
+	m.hub.mu.Lock()
+	var missing []int
+	if m.round == round && !m.warned {
+		m.warned, missing = true, m.missing()
+	}
+	m.hub.mu.Unlock()
+	if missing != nil {
+		s.place.warn(ctx, missing, m.hub.report(ctx))
+	}
+}
+
+func (s *seat) spin(phase uint64) bool {
+	m := s.meeting
+	return spin.Until(func() bool { return m.phase.Load() >= phase })
+}
+
+// sleep reports whether the meeting reached the phase before either channel fired.
+func (s *seat) sleep(phase uint64, cancelled <-chan struct{}, expired <-chan time.Time) bool {
+	m := s.meeting
+	s.asleep.Store(true)
+	m.sleepers.Add(1)
+	defer m.sleepers.Add(-1)
+	defer s.asleep.Store(false)
+	for m.phase.Load() < phase {
 		select {
-		case <-c.wake:
+		case <-s.wake:
 		case <-cancelled:
 			return false
 		case <-expired:

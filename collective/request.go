@@ -1,160 +1,257 @@
 package collective
 
 import (
-	"fmt"
+	"cmp"
+	"encoding/binary"
 	"slices"
-	"strings"
-	"unsafe"
 
 	"github.com/lockstep/lockstep/tensor"
 )
 
 type kind uint8
 
+// The values are part of the protocol between members.
 const (
-	allReduce kind = iota
+	allReduce kind = iota + 1
+	reduce
+	reduceScatter
 	broadcast
 	allGather
+	gather
+	scatter
+	allToAll
+	permute
+	barrier
+	split
+	send
+	receive
 )
 
-func (k kind) String() string { return [...]string{"all-reduce", "broadcast", "all-gather"}[k] }
+var kinds = [...]struct {
+	name    string
+	reduces bool
+	rooted  bool
+	counted bool // takes Counts
+	even    bool // all inputs have one length
+}{
+	allReduce:     {name: "all-reduce", reduces: true, even: true},
+	reduce:        {name: "reduce", reduces: true, rooted: true, even: true},
+	reduceScatter: {name: "reduce-scatter", reduces: true, counted: true, even: true},
+	broadcast:     {name: "broadcast", rooted: true, even: true},
+	allGather:     {name: "all-gather"},
+	gather:        {name: "gather", rooted: true},
+	scatter:       {name: "scatter", rooted: true, counted: true},
+	allToAll:      {name: "all-to-all", counted: true},
+	permute:       {name: "permute"},
+	barrier:       {name: "barrier"},
+	split:         {name: "split"},
+	send:          {name: "send", even: true},
+	receive:       {name: "receive", even: true},
+}
 
-// A request is what one member asks of a collective.
+// A call is what a member asks for, apart from its data.
+type call struct {
+	kind       kind
+	reduction  Reduction
+	root, peer int
+	table      []int // the counts, or the destinations
+	label      string
+	line       string
+	refusal    error // why the member's own arguments are wrong
+}
+
+// A request is a call that is under way.
 type request struct {
-	kind      kind
-	reduction Reduction
-	root      int
-	label     string
-	line      string
+	signature []byte // all that the members must agree on
 	buffers   []buffer
-	refusal   error // why the member's own arguments are wrong
-}
-
-type buffer struct {
-	dtype    tensor.DType
-	shape    tensor.Shape // nil for a slice
-	dst, src []byte
-}
-
-func (b buffer) String() string {
-	if b.shape != nil {
-		return fmt.Sprint(b.dtype, b.shape)
-	}
-	return fmt.Sprintf("%v[%d]", b.dtype, len(b.src)/b.dtype.Size())
+	call
+	bounds []int // where each member's part of src begins, in bytes
 }
 
 func invalid(format string, args ...any) error {
 	return tensor.Errorf(tensor.InvalidArgument, format, args...)
 }
 
-// check finds what is wrong with the request whatever the other members ask.
-func (r *request) check(size int) error {
+// prepare checks what can be checked without the other members. A member whose arguments are wrong still comes to
+// the meeting, so that they learn of it.
+func (r *request) prepare(rank, size int) {
+	if r.refusal == nil {
+		r.refusal = r.check(rank, size)
+	}
+	r.sign()
+}
+
+func (r *request) check(rank, size int) error {
 	if r.root < 0 || r.root >= size {
 		return invalid("root %d is not a rank; ranks run from 0 to %d", r.root, size-1)
 	}
-	if r.kind != allReduce {
-		return nil
+	if r.kind == permute && !isPermutation(r.table, size) {
+		return invalid("destinations %v must name each of the %d ranks once", r.table, size)
 	}
 	for i := range r.buffers {
-		b := &r.buffers[i]
+		if err := r.checkBuffer(&r.buffers[i], rank); err != nil {
+			return err
+		}
+	}
+	if len(r.buffers) > 1 {
+		return checkSeparate(r.buffers)
+	}
+	if kinds[r.kind].counted && (r.kind != scatter || rank == r.root) {
+		return r.divide(size)
+	}
+	return nil
+}
+
+func isPermutation(ranks []int, size int) bool {
+	seen := make([]bool, size)
+	for _, rank := range ranks {
+		if rank < 0 || rank >= size || seen[rank] {
+			return false
+		}
+		seen[rank] = true
+	}
+	return len(ranks) == size
+}
+
+var errOverlap = invalid("an output overlaps another buffer in part; use separate buffers, or work exactly in place")
+
+func (r *request) checkBuffer(b *buffer, rank int) error {
+	switch {
+	case rank == r.root:
+	case r.kind == reduce || r.kind == gather:
+		b.dst = nil
+	case r.kind == scatter:
+		b.src = nil
+	}
+	if kinds[r.kind].reduces {
 		if err := r.reduction.Check(b.dtype); err != nil {
 			return err
 		}
-		if size := b.dtype.Size(); len(b.dst) != len(b.src) {
-			return invalid("the output has %d elements and the input %d; they must be equally long", len(b.dst)/size, len(b.src)/size)
+	}
+	if (r.kind == allReduce || r.kind == reduce && rank == r.root) && len(b.dst) != len(b.src) {
+		return invalid("the output has %d elements and the input %d; they must be equally long", len(b.dst)/b.dtype.Size(), b.length())
+	}
+	switch shared, nested := overlap(b.dst, b.src); {
+	case shared && !nested:
+		return errOverlap
+	case shared && (!kinds[r.kind].even || r.kind == reduceScatter):
+		// Elements change places, so the output would overwrite input that another member still needs.
+		b.src = append(newBytes(len(b.src))[:0], b.src...)
+	}
+	return nil
+}
+
+// checkSeparate refuses an output that shares memory with another tensor's input or output.
+func checkSeparate(buffers []buffer) error {
+	type extent struct {
+		start, stop uintptr
+		written     bool
+	}
+	extents := make([]extent, 0, 2*len(buffers))
+	for _, b := range buffers {
+		if len(b.src) == 0 {
+			continue
 		}
-		if overlapsPartly(b.dst, b.src) {
+		start, stop := span(b.dst)
+		if extents = append(extents, extent{start, stop, true}); &b.dst[0] != &b.src[0] {
+			start, stop = span(b.src)
+			extents = append(extents, extent{start, stop, false})
+		}
+	}
+	slices.SortFunc(extents, func(a, b extent) int { return cmp.Compare(a.start, b.start) })
+	var usedTo, writtenTo uintptr
+	for _, e := range extents {
+		if e.start < writtenTo || e.written && e.start < usedTo {
 			return errOverlap
+		}
+		if usedTo = max(usedTo, e.stop); e.written {
+			writtenTo = e.stop
 		}
 	}
 	return nil
 }
 
-var errOverlap = invalid("the output overlaps the input in part; use separate buffers, or work exactly in place")
-
-func overlaps(a, b []byte) bool {
-	if len(a) == 0 || len(b) == 0 {
-		return false
-	}
-	return uintptr(unsafe.Pointer(&a[0])) <= uintptr(unsafe.Pointer(&b[len(b)-1])) &&
-		uintptr(unsafe.Pointer(&b[0])) <= uintptr(unsafe.Pointer(&a[len(a)-1]))
-}
-
-func overlapsPartly(a, b []byte) bool {
-	return overlaps(a, b) && (&a[0] != &b[0] || len(a) != len(b))
-}
-
-func (r *request) matches(other *request) bool {
-	if r.kind != other.kind || r.reduction != other.reduction || r.root != other.root || r.label != other.label {
-		return false
-	}
-	return slices.EqualFunc(r.buffers, other.buffers, func(a, b buffer) bool {
-		return a.dtype == b.dtype && (r.kind == allGather || len(a.src) == len(b.src) && a.shape.Equal(b.shape))
-	})
-}
-
-func (r *request) String() string {
-	var text strings.Builder
-	text.WriteString(r.kind.String())
-	switch r.kind {
-	case allReduce:
-		fmt.Fprintf(&text, " (%v)", r.reduction)
-	case broadcast:
-		fmt.Fprintf(&text, " (root %d)", r.root)
-	case allGather:
-	}
-	for i, b := range r.buffers {
-		fmt.Fprint(&text, [...]string{" of ", ", "}[min(i, 1)], b)
-	}
-	if r.label != "" {
-		fmt.Fprintf(&text, " labelled %q", r.label)
-	}
-	if r.line != "" {
-		text.WriteString(" at " + r.line)
-	}
-	return text.String()
-}
-
-// agree checks that the requests, one for each rank, describe one collective.
-func agree(requests []*request) error {
-	for rank, r := range requests {
-		if r.refusal != nil {
-			return fmt.Errorf("member %d, %v at %s: %w", rank, r.kind, r.line, r.refusal)
-		}
-	}
-	if !slices.ContainsFunc(requests[1:], func(r *request) bool { return !r.matches(requests[0]) }) {
+// divide sets the bounds of each member's part.
+func (r *request) divide(size int) error {
+	b := &r.buffers[0]
+	if r.table == nil {
+		r.bounds = evenBounds(r.bounds[:0], b, size)
 		return nil
 	}
-	var asks []string
-	ranks := map[string][]int{}
-	for rank, r := range requests {
-		ask := r.String()
-		if ranks[ask] == nil {
-			asks = append(asks, ask)
+	r.bounds = append(r.bounds[:0], 0)
+	total := 0
+	for _, count := range r.table {
+		if count < 0 || count > b.length() {
+			break
 		}
-		ranks[ask] = append(ranks[ask], rank)
+		total += count
+		r.bounds = append(r.bounds, total*b.dtype.Size())
 	}
-	for i, ask := range asks {
-		asks[i] = members(ranks[ask]) + " asked for " + ask
+	if len(r.table) != size || len(r.bounds) != size+1 || total != b.length() {
+		return invalid("counts %v must split the %d elements among the %d members", r.table, b.length(), size)
 	}
-	return invalid("members must make the same calls in the same order, but %s", strings.Join(asks, "; "))
+	return nil
 }
 
-// members formats ascending ranks as "member 3" or "members 0-2, 5".
-func members(ranks []int) string {
-	if len(ranks) == 1 {
-		return fmt.Sprint("member ", ranks[0])
+func evenBounds(bounds []int, b *buffer, parts int) []int {
+	each, larger := b.length()/parts, b.length()%parts
+	for part := range parts + 1 {
+		bounds = append(bounds, (part*each+min(part, larger))*b.dtype.Size())
 	}
-	var spans []string
-	for start, end := 0, 1; start < len(ranks); start, end = end, end+1 {
-		for end < len(ranks) && ranks[end] == ranks[end-1]+1 {
-			end++
-		}
-		span := fmt.Sprint(ranks[start])
-		if end > start+1 {
-			span += fmt.Sprint("-", ranks[end-1])
-		}
-		spans = append(spans, span)
+	return bounds
+}
+
+func (r *request) sign() {
+	s := append(r.signature[:0], byte(min(r.kind, send)), byte(r.reduction)) // a receive matches a send
+	if r.refusal != nil {
+		r.signature = s[:0]
+		return
 	}
-	return "members " + strings.Join(spans, ", ")
+	s = binary.AppendUvarint(s, uint64(r.root))
+	s = append(binary.AppendUvarint(s, uint64(len(r.label))), r.label...)
+	if r.kind == permute {
+		s = appendInts(s, r.table)
+	} else if r.kind == reduceScatter {
+		s = appendInts(s, r.bounds)
+	}
+	for i := range r.buffers {
+		b := &r.buffers[i]
+		switch s = append(s, byte(b.dtype)); {
+		case b.shape != nil:
+			s = appendInts(s, b.shape)
+		case kinds[r.kind].even:
+			s = appendInts(s, []int{b.length()})
+		}
+	}
+	r.signature = s
+}
+
+func appendInts(s []byte, values []int) []byte {
+	s = binary.AppendUvarint(s, uint64(len(values)))
+	for _, value := range values {
+		s = binary.AppendUvarint(s, uint64(value))
+	}
+	return s
+}
+
+// sends reports whether data moves from one member to another, in a collective that does not reduce.
+func (r *request) sends(from, to int) bool {
+	switch r.kind {
+	case broadcast, scatter, send, receive:
+		return from == r.root
+	case gather:
+		return to == r.root
+	case permute:
+		return r.table[from] == to
+	default:
+		return true
+	}
+}
+
+// partFor returns what this request's member sends to another.
+func (r *request) partFor(to int) []byte {
+	if src := r.buffers[0].src; !kinds[r.kind].counted {
+		return src
+	}
+	return r.buffers[0].src[r.bounds[to]:r.bounds[to+1]]
 }

@@ -1,133 +1,125 @@
 package collective
 
-import (
-	"sync"
+import "bytes"
 
-	"github.com/lockstep/lockstep/internal/spin"
-)
-
-// soloBytes is the input below which the last member to arrive does all the work, and saves a second meeting.
+// soloBytes is the input for each member below which the last to arrive does all the work, and saves a second meeting.
 const soloBytes = 2 << 10
 
-var reducers = sync.Pool{New: func() any { return new(reducer) }}
-
 // lead starts a round that every member has come to.
-func (g *Group) lead(round uint64) {
-	err := agree(g.requests)
-	if err == nil && g.requests[0].kind == allGather {
-		err = g.placeGathered()
+func (m *meeting) lead(round uint64) {
+	agreed, input := true, 0
+	for i := range m.seats {
+		r := m.seats[i].request
+		agreed = agreed && len(r.signature) > 0 && bytes.Equal(r.signature, m.seats[0].request.signature)
+		for j := range r.buffers {
+			input += len(r.buffers[j].src)
+		}
 	}
 	switch {
-	case err != nil:
-		for _, m := range g.members {
-			m.outcome = err
+	case !agreed:
+		m.refuse()
+	case input > soloBytes*len(m.seats):
+		m.pending.Store(int32(len(m.seats)))
+		for i := range m.seats {
+			m.seats[i].unclaimed.Store(true)
 		}
-	case g.inputBytes() > soloBytes*len(g.members):
-		g.pending.Store(int32(len(g.members)))
-		for _, m := range g.members {
-			m.unclaimed.Store(true)
-		}
-		g.advance(working(round))
+		m.advance(working(round))
 		return
 	default:
-		g.work(0, 1)
+		m.work(0, 1)
 	}
-	g.advance(finished(round))
+	m.advance(finished(round))
 }
 
-func (g *Group) inputBytes() (total int) {
-	for _, r := range g.requests {
-		for i := range r.buffers {
-			total += len(r.buffers[i].src)
-		}
+func (m *meeting) refuse() {
+	asks := make([]string, len(m.seats))
+	for i := range m.seats {
+		asks[i] = m.seats[i].request.String()
 	}
-	return total
+	err := disagreement(m.ranks, asks)
+	for i := range m.seats {
+		m.seats[i].outcome = err
+	}
 }
 
 // help does the member's own share of the work, then any that nobody has begun, and waits for the rest.
-func (c *Comm) help(round uint64) {
-	g := c.group
-	for i := range g.members {
-		share := (c.rank + i) % len(g.members)
-		if !g.members[share].unclaimed.CompareAndSwap(true, false) {
+func (s *seat) help(round uint64) {
+	m := s.meeting
+	for i := range m.seats {
+		share := (s.index + i) % len(m.seats)
+		if unclaimed := &m.seats[share].unclaimed; !unclaimed.Load() || !unclaimed.Swap(false) {
 			continue
 		}
-		g.work(share, len(g.members))
-		if g.pending.Add(-1) == 0 {
-			g.advance(finished(round))
+		m.work(share, len(m.seats))
+		if m.pending.Add(-1) == 0 {
+			m.advance(finished(round))
 			return
 		}
 	}
-	if !spin.Until(func() bool { return g.phase.Load() >= finished(round) }) {
-		c.sleep(finished(round), nil, nil)
+	if !s.spin(finished(round)) {
+		s.sleep(finished(round), nil, nil)
 	}
 }
 
 // work does one of several shares of the round's collective, straight from the inputs into the outputs.
-func (g *Group) work(share, shares int) {
-	first := g.requests[0]
-	if first.kind == allReduce {
-		r := reducers.Get().(*reducer)
-		defer reducers.Put(r)
-		for i := range first.buffers {
-			g.reduceShare(r, i, share, shares)
+func (m *meeting) work(share, shares int) {
+	switch own := m.seats[share].request; own.kind {
+	case barrier:
+	case allReduce, reduce:
+		for index := range own.buffers {
+			const line = len(cacheLine{})
+			size := len(own.buffers[index].src)
+			lines := (size + line - 1) / line
+			m.reduce(own, index, min(size, lines*share/shares*line), min(size, lines*(share+1)/shares*line), nil)
 		}
+	default:
+		for to := share; to < len(m.seats); to += shares {
+			m.deliver(to)
+		}
+	}
+}
+
+// reduce combines a range of one buffer: into part or, if that is nil, into every member's output that there is.
+func (m *meeting) reduce(own *request, index, start, stop int, part []byte) {
+	if start == stop {
 		return
 	}
-	for rank := share; rank < len(g.requests); rank += shares {
-		dst := g.requests[rank].buffers[0].dst
-		if first.kind == broadcast {
-			copyUnlessSame(dst, g.requests[first.root].buffers[0].src)
-			continue
-		}
-		for _, r := range g.requests {
-			copyUnlessSame(dst, r.buffers[0].src)
-			dst = dst[len(r.buffers[0].src):]
+	r := takeReducer(own.buffers[index].dtype, own.reduction, len(m.seats))
+	defer r.release()
+	if part != nil {
+		r.outputs = append(r.outputs, part)
+	}
+	for i := range m.seats {
+		b := &m.seats[i].request.buffers[index]
+		r.inputs = append(r.inputs, b.src[start:stop])
+		if part == nil && b.dst != nil {
+			r.outputs = append(r.outputs, b.dst[start:stop])
 		}
 	}
+	r.run()
 }
 
-func copyUnlessSame(dst, src []byte) {
-	if len(src) > 0 && &dst[0] != &src[0] {
-		copy(dst, src)
+// deliver fills one member's output.
+func (m *meeting) deliver(to int) {
+	own := m.seats[to].request
+	if own.kind == reduceScatter {
+		own.buffers[0].fit(len(own.partFor(to)))
+		m.reduce(own, 0, own.bounds[to], own.bounds[to+1], own.buffers[0].dst)
+		return
 	}
-}
-
-func (g *Group) reduceShare(r *reducer, index, share, shares int) {
-	const cacheLine = 64
-	own := &g.requests[share].buffers[index]
-	lines := (len(own.src) + cacheLine - 1) / cacheLine
-	stop := min(len(own.src), lines*(share+1)/shares*cacheLine)
-	for start := lines * share / shares * cacheLine; start < stop; {
-		end := min(stop, start+chunkElements*own.dtype.Size())
-		r.sources = r.sources[:0]
-		for _, request := range g.requests {
-			r.sources = append(r.sources, request.buffers[index].src[start:end])
+	size := 0
+	for from := range m.seats {
+		if own.sends(from, to) {
+			size += len(m.seats[from].request.partFor(to))
 		}
-		result := own.dst[start:end]
-		r.reduce(result, own.dtype, g.requests[share].reduction)
-		for _, request := range g.requests {
-			copyUnlessSame(request.buffers[index].dst[start:end], result)
-		}
-		start = end
 	}
-	clear(r.sources)
-}
-
-// placeGathered gives each member an output of the size that the inputs add up to.
-func (g *Group) placeGathered() error {
-	total, offset := g.inputBytes(), 0
-	for rank, m := range g.members {
-		b := &m.request.buffers[0]
-		if len(b.dst) < total {
-			b.dst = newBytes(total)
+	own.buffers[0].fit(size)
+	rest := own.buffers[0].dst
+	for from := range m.seats {
+		if own.sends(from, to) {
+			part := m.seats[from].request.partFor(to)
+			copyUnlessSame(rest, part)
+			rest = rest[len(part):]
 		}
-		b.dst = b.dst[:total]
-		if overlaps(b.dst, b.src) && &b.dst[offset] != &b.src[0] {
-			return invalid("member %d, %v: %w", rank, &m.request, errOverlap)
-		}
-		m.result = b.dst
-		offset += len(b.src)
 	}
-	return nil
 }

@@ -14,26 +14,25 @@ func collectiveOps() []OpDef {
 		{
 			Name: "AllReduce", Operands: Variadic, Attrs: attrKinds{"reduction": AttrString}, Types: allReducedTypes,
 			Doc: "Each per-device operand combined over the replicas by sum, product, min, max or mean, and mirrored.",
-			Kernel: together(func(ctx context.Context, c *collective.Comm, label collective.CallOption, attrs Attrs, in, out []*tensor.Tensor) error {
-				return collective.AllReduceTensors(ctx, c, out, in, reductionOf(attrs), label)
+			Kernel: together(func(ctx context.Context, t turn) error {
+				return collective.AllReduceTensors(ctx, t.comm, t.out, t.in, reductionOf(t.attrs), t.label)
 			}),
 		},
 		{
 			Name: "Broadcast", Operands: 1, Attrs: attrKinds{"root": AttrInt}, Types: broadcastType,
 			Doc: "The root replica's a, mirrored.",
-			Kernel: together(func(ctx context.Context, c *collective.Comm, label collective.CallOption, attrs Attrs, in, out []*tensor.Tensor) error {
-				if c.Rank() == attrs.Int("root") {
-					copy(out[0].Bytes(), in[0].Bytes())
+			Kernel: moving(func(ctx context.Context, t turn, dst, src []byte) ([]byte, error) {
+				if t.comm.Rank() == t.attrs.Int("root") {
+					copy(dst, src)
 				}
-				return collective.Broadcast(ctx, c, out[0].Bytes(), attrs.Int("root"), label)
+				return dst, collective.Broadcast(ctx, t.comm, dst, t.attrs.Int("root"), t.label)
 			}),
 		},
 		{
 			Name: "AllGather", Operands: 1, Types: allGatheredType,
 			Doc: "Every replica's a, joined in order along axis 0, and mirrored. Scalars join into a vector.",
-			Kernel: together(func(ctx context.Context, c *collective.Comm, label collective.CallOption, _ Attrs, in, out []*tensor.Tensor) error {
-				_, err := collective.AllGather(ctx, c, out[0].Bytes(), in[0].Bytes(), label)
-				return err
+			Kernel: moving(func(ctx context.Context, t turn, dst, src []byte) ([]byte, error) {
+				return collective.AllGather(ctx, t.comm, dst, src, t.label)
 			}),
 		},
 		{
@@ -47,9 +46,15 @@ func collectiveOps() []OpDef {
 	}
 }
 
-// together gives a collective's kernel its replica's member of the group, and a label that tells this op from the
-// step's others.
-func together(kernel func(context.Context, *collective.Comm, collective.CallOption, Attrs, []*tensor.Tensor, []*tensor.Tensor) error) Kernel {
+// A turn is one replica's part in a collective.
+type turn struct {
+	comm    *collective.Comm
+	label   collective.CallOption // tells this op from the step's others
+	attrs   Attrs
+	in, out []*tensor.Tensor
+}
+
+func together(kernel func(context.Context, turn) error) Kernel {
 	return func(ctx context.Context, site Site, attrs Attrs, in, out []*tensor.Tensor) (err error) {
 		group := site.Group
 		if group == nil {
@@ -57,8 +62,20 @@ func together(kernel func(context.Context, *collective.Comm, collective.CallOpti
 				return err
 			}
 		}
-		return kernel(ctx, group.Member(site.Replica), collective.Label(fmt.Sprintf("call %d at %s", site.Index, site.Line)), attrs, in, out)
+		label := collective.Label(fmt.Sprintf("call %d at %s", site.Index, site.Line))
+		return kernel(ctx, turn{group.Member(site.Replica), label, attrs, in, out})
 	}
+}
+
+// moving adapts a collective that only moves bytes, and returns those that it delivered.
+func moving(move func(ctx context.Context, t turn, dst, src []byte) ([]byte, error)) Kernel {
+	return together(func(ctx context.Context, t turn) error {
+		delivered, err := move(ctx, t, t.out[0].Bytes(), t.in[0].Bytes())
+		if due := len(t.out[0].Bytes()); err == nil && len(delivered) != due {
+			return tensor.Errorf(tensor.Internal, "the replicas sent %d bytes where %d were due", len(delivered), due)
+		}
+		return err
+	})
 }
 
 func reductionOf(attrs Attrs) collective.Reduction {
@@ -95,14 +112,10 @@ func allReducedTypes(attrs Attrs, in []Type, _ int) ([]Type, error) {
 }
 
 func broadcastType(attrs Attrs, in []Type, replicas int) ([]Type, error) {
-	root := attrs.Int("root")
-	if root < 0 || root >= replicas {
-		return nil, invalid("root %d is not a replica; they run from 0 to %d", root, replicas-1)
-	}
 	if in[0].Ragged() {
 		return nil, invalid("the replicas hold different shapes, %v; give them one shape first", in[0])
 	}
-	return []Type{in[0].withKind(Mirrored)}, nil
+	return []Type{in[0].withKind(Mirrored)}, checkRoot(attrs, replicas)
 }
 
 func allGatheredType(_ Attrs, in []Type, replicas int) ([]Type, error) {

@@ -109,10 +109,5 @@ func shardedType(_ Attrs, in []Type, replicas int) ([]Type, error) {
 	if len(whole) == 0 {
 		return nil, invalid("a scalar has no rows to shard; replicate it instead")
 	}
-	shapes := make([]tensor.Shape, replicas)
-	for replica := range shapes {
-		shapes[replica] = slices.Clone(whole)
-		shapes[replica][0] = (whole[0] + replicas - 1 - replica) / replicas
-	}
-	return []Type{PerDeviceType(in[0].DType, shapes)}, nil
+	return withRows(in[0], EvenRows(whole[0], replicas)), nil
 }

@@ -11,6 +11,24 @@ func AllReduce(s *ops.Scope, x ops.Handle, reduction collective.Reduction) ops.H
 	return ops.Apply(s, "AllReduce", customdevice.Attrs{"reduction": reduction.String()}, x)
 }
 
+// AllReduceAll is [AllReduce] for several values, of any types and shapes, at the cost of one collective.
+func AllReduceAll(s *ops.Scope, values []ops.Handle, reduction collective.Reduction) []ops.Handle {
+	if len(values) == 0 {
+		return nil
+	}
+	return ops.ApplyN(s, len(values), "AllReduce", customdevice.Attrs{"reduction": reduction.String()}, values...)
+}
+
+// Reduce is [AllReduce] with a per-device result, which is zeros on every replica but the root.
+func Reduce(s *ops.Scope, x ops.Handle, reduction collective.Reduction, root int) ops.Handle {
+	return ops.Apply(s, "Reduce", customdevice.Attrs{"reduction": reduction.String(), "root": root}, x)
+}
+
+// ReduceScatter is [AllReduce] with the result's rows split among the replicas, as [Shard] splits them.
+func ReduceScatter(s *ops.Scope, x ops.Handle, reduction collective.Reduction) ops.Handle {
+	return ops.Apply(s, "ReduceScatter", customdevice.Attrs{"reduction": reduction.String()}, x)
+}
+
 // Broadcast returns the root replica's part of x as a mirrored value. The parts must have one shape.
 func Broadcast(s *ops.Scope, x ops.Handle, root int) ops.Handle {
 	return ops.Apply(s, "Broadcast", customdevice.Attrs{"root": root}, x)
@@ -19,6 +37,42 @@ func Broadcast(s *ops.Scope, x ops.Handle, root int) ops.Handle {
 // AllGather joins the replicas' parts of x along axis 0 into a mirrored value, and so undoes [Shard].
 // Scalars join into a vector.
 func AllGather(s *ops.Scope, x ops.Handle) ops.Handle { return ops.Apply(s, "AllGather", nil, x) }
+
+// Gather is [AllGather] with a per-device result, which has no rows on every replica but the root.
+func Gather(s *ops.Scope, x ops.Handle, root int) ops.Handle {
+	return ops.Apply(s, "GatherToRoot", customdevice.Attrs{"root": root}, x)
+}
+
+// Scatter splits the rows of the root replica's part of x among the replicas, as [Shard] splits them. The other
+// parts are ignored: they have the root's shape or, as after [Gather], no rows.
+func Scatter(s *ops.Scope, x ops.Handle, root int) ops.Handle {
+	return ops.Apply(s, "ScatterFromRoot", customdevice.Attrs{"root": root, "rows": evenRows(x, root)}, x)
+}
+
+// AllToAll splits each replica's rows of x as [Shard] would, and gives every replica its part from each, in order.
+func AllToAll(s *ops.Scope, x ops.Handle) ops.Handle {
+	var rows []int
+	for replica := range customdevice.Replicas(x.Device()) {
+		rows = append(rows, evenRows(x, replica)...)
+	}
+	return ops.Apply(s, "AllToAll", customdevice.Attrs{"rows": rows}, x)
+}
+
+func evenRows(x ops.Handle, replica int) []int {
+	if shape := x.Type().ShapeOn(replica); len(shape) > 0 {
+		return customdevice.EvenRows(shape[0], customdevice.Replicas(x.Device()))
+	}
+	return nil // the op will say what is wrong
+}
+
+// Permute moves each replica i's part of x to replica destinations[i]. [collective.Shift] gives those of a ring.
+func Permute(s *ops.Scope, x ops.Handle, destinations []int) ops.Handle {
+	return ops.Apply(s, "Permute", customdevice.Attrs{"destinations": destinations}, x)
+}
+
+// Barrier keeps every replica from its later ops until all have finished their earlier ones. It does not hold up
+// the caller.
+func Barrier(s *ops.Scope) { ops.ApplyN(s, 0, "Barrier", nil) }
 
 // Sum adds up all elements of all replicas' parts of x, into a mirrored scalar.
 func Sum(s *ops.Scope, x ops.Handle) ops.Handle { return AllReduce(s, ops.Sum(s, x), collective.Sum) }

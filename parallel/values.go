@@ -23,7 +23,7 @@ func Shard(s *ops.Scope, data any) ops.Handle {
 	h := handleOf(s, data)
 	switch {
 	case h.Device() != nil && h.Err() == nil:
-		return s.Fail(customdevice.OpShard, invalid("the data is on %v; shard it from the host, as a slice or tensor", h.Device().Name()))
+		return s.Fail(customdevice.OpShard, invalid("the data is on %v; shard it from the host, or split a value on the device with parallel.Scatter", h.Device().Name()))
 	case customdevice.Widths(s.Device()) == nil && len(h.Type().Shape()) > 0:
 		return Vary(s, h)
 	}

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"strings"
@@ -12,6 +13,7 @@ import (
 func benchCommand() *cobra.Command {
 	benchmarks := []*cobra.Command{
 		{Use: "dispatch", Short: "Time one scalar add fanned out to two devices, in a chain of dependent adds", RunE: benchDispatch},
+		{Use: "allreduce", Short: "Time a checked float32 sum between two members in shared memory", RunE: benchAllReduce},
 		{Use: "matmul", Short: "Time float32 matrix products on one core", RunE: benchMatMul},
 	}
 	var names []string
@@ -39,6 +41,7 @@ func medianTime(rounds int, work func() error) (time.Duration, error) {
 		}
 		times[round] = time.Since(start)
 	}
-	slices.Sort(times)
-	return times[rounds/2], nil
+	return median(times), nil
 }
+
+func median[T cmp.Ordered](values []T) T { return slices.Sorted(slices.Values(values))[len(values)/2] }

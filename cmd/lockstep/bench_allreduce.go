@@ -1,0 +1,70 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/lockstep/lockstep/collective"
+)
+
+type allReduceRow struct {
+	Peer     string `json:"peer"`
+	Bytes    int    `json:"bytes"`
+	NsPerOp  int64  `json:"ns_per_op"`
+	MemcpyNs int64  `json:"memcpy_ns"`
+}
+
+func (r allReduceRow) String() string {
+	return fmt.Sprintf("allreduce %d bytes: %d ns/op, and %d ns to copy them", r.Bytes, r.NsPerOp, r.MemcpyNs)
+}
+
+func benchAllReduce(cmd *cobra.Command, _ []string) error {
+	return collective.Run(cmd.Context(), 2, func(ctx context.Context, c *collective.Comm) error {
+		for _, size := range [][2]int{{4, 2000}, {4 << 10, 2000}, {64 << 10, 2000}, {1 << 20, 100}, {16 << 20, 3}, {64 << 20, 3}} {
+			row, err := measureAllReduce(ctx, c, size[0], size[1])
+			if err == nil && c.Rank() == 0 {
+				err = printResult(cmd, row)
+			}
+			if err != nil {
+				return err
+			}
+		}
+		return nil
+	})
+}
+
+func measureAllReduce(ctx context.Context, c *collective.Comm, bytes, repeats int) (allReduceRow, error) {
+	const rounds = 9
+	in, out := make([]float32, bytes/4), make([]float32, bytes/4)
+	for i := range in {
+		in[i] = float32(i%97 + 1)
+	}
+	works := [2]func() error{
+		func() error { copy(out, in); return nil },
+		func() error { return collective.AllReduce(ctx, c, out, in, collective.Sum) },
+	}
+	var times [2][rounds]int64
+	for round := range rounds {
+		for i, work := range works {
+			if err := collective.Barrier(ctx, c); err != nil {
+				return allReduceRow{}, err
+			}
+			start := time.Now()
+			for range repeats {
+				if err := work(); err != nil {
+					return allReduceRow{}, err
+				}
+			}
+			times[i][round] = time.Since(start).Nanoseconds() / int64(repeats)
+		}
+	}
+	for i, got := range out {
+		if want := float32(c.Size()) * in[i]; got != want {
+			return allReduceRow{}, fmt.Errorf("element %d of the sum is %v, not %v", i, got, want)
+		}
+	}
+	return allReduceRow{"lockstep", bytes, median(times[1][:]), median(times[0][:])}, nil
+}

@@ -1,0 +1,119 @@
+package collective
+
+import (
+	"bytes"
+	"crypto/sha256"
+	"iter"
+)
+
+// The algorithms know nothing of the transport. n is the size of the group.
+
+// others yields the other members, in an order that spreads the load: no two members start with the same.
+func (w *wire) others(direction int) iter.Seq[int] {
+	return func(yield func(int) bool) {
+		n := len(w.place.ranks)
+		for distance := 1; distance < n && w.err == nil && yield((w.place.rank+direction*distance+n)%n); distance++ {
+		}
+	}
+}
+
+// agree compares the members' requests in ⌈log₂ n⌉ rounds of one small message each. Each member passes on the
+// digest of its request, or zeros once it has seen one that differs, to a member twice as far as the last.
+func (w *wire) agree() {
+	r, rank, n := &w.place.request, w.place.rank, len(w.place.ranks)
+	var own, other, differs [sha256.Size]byte
+	if r.refusal == nil {
+		own = sha256.Sum256(r.signature)
+	}
+	for distance := 1; distance < n; distance *= 2 {
+		w.send((rank+distance)%n, own[:])
+		if w.receive((rank-distance+n)%n, other[:]); !bytes.Equal(own[:], other[:]) {
+			own = differs
+		}
+	}
+	if own != differs || w.err != nil {
+		return
+	}
+	asks := make([]string, n)
+	asks[rank] = r.String()
+	for to := range w.others(1) {
+		w.send(to, []byte(asks[rank]))
+	}
+	for from := range w.others(-1) {
+		ask := make([]byte, w.incoming(from))
+		w.receive(from, ask)
+		asks[from] = string(ask)
+	}
+	if w.err == nil {
+		w.err, w.told = disagreement(w.place.ranks, asks), true
+	}
+}
+
+func (w *wire) move() {
+	switch r := &w.place.request; r.kind {
+	case barrier:
+	case allReduce, reduce:
+		w.reduceAll()
+	case reduceScatter:
+		r.buffers[0].fit(len(r.partFor(w.place.rank)))
+		w.reduceByParts(&r.buffers[0], r.bounds)
+	case broadcast, send, receive:
+		w.broadcast(r.buffers[0].dst, r.root)
+	default:
+		w.deliver()
+	}
+}
+
+// broadcast passes each chunk down a binomial tree as soon as it has come: ⌈log₂ n⌉ rounds.
+func (w *wire) broadcast(data []byte, root int) {
+	n := len(w.place.ranks)
+	position := (w.place.rank - root + n) % n
+	reach := 1 // the members from position up to position+reach get the data through this one
+	for reach < n && position&reach == 0 {
+		reach *= 2
+	}
+	for chunk := range chunks(data) {
+		if position > 0 {
+			w.receive((position-reach+root)%n, chunk)
+		}
+		for distance := reach / 2; distance > 0; distance /= 2 {
+			if position+distance < n {
+				w.send((position+distance+root)%n, chunk)
+			}
+		}
+	}
+}
+
+// deliver sends each part straight to the member that it is for, so every byte travels once.
+func (w *wire) deliver() {
+	r, rank := &w.place.request, w.place.rank
+	for to := range w.others(1) {
+		if r.sends(rank, to) {
+			w.send(to, r.partFor(to))
+		}
+	}
+	bounds := make([]int, len(w.place.ranks)+1)
+	for from := range w.place.ranks {
+		switch bounds[from+1] = bounds[from]; {
+		case !r.sends(from, rank):
+		case from == rank:
+			bounds[from+1] += len(r.partFor(rank))
+		default:
+			bounds[from+1] += w.incoming(from)
+		}
+	}
+	if w.err != nil {
+		return
+	}
+	b := &r.buffers[0]
+	b.fit(bounds[len(bounds)-1])
+	for from := range w.place.ranks {
+		switch part := b.dst[bounds[from]:bounds[from+1]]; {
+		case !r.sends(from, rank):
+		case from == rank:
+			copy(part, r.partFor(rank))
+		default:
+			w.receive(from, part)
+		}
+	}
+}

@@ -1,0 +1,188 @@
+package collective
+
+import (
+	"slices"
+
+	"github.com/lockstep/lockstep/internal/kernel"
+)
+
+const (
+	// A buffer goes along the tree if it is small, or if each member's part would be too small for a message.
+	treeBytes, treeBytesPerMember = 16 << 10, 256
+	// windowBytes is about what a member has in flight in each stage of a pipeline.
+	windowBytes = 4 << 20
+)
+
+// reduceAll runs an all-reduce or a reduce. Small buffers of one type travel as one.
+func (w *wire) reduceAll() {
+	buffers := w.place.request.buffers
+	isSmall := func(b buffer) bool { return len(buffers) > 1 && len(b.src) < maxPayload }
+	for i, b := range buffers {
+		alike := func(other buffer) bool { return other.dtype == b.dtype && isSmall(other) }
+		if !isSmall(b) {
+			w.reduceOne(&buffers[i])
+		} else if slices.IndexFunc(buffers, alike) == i {
+			w.reduceJoined(slices.DeleteFunc(slices.Clone(buffers), func(other buffer) bool { return !alike(other) }))
+		}
+	}
+}
+
+func (w *wire) reduceJoined(buffers []buffer) {
+	size := 0
+	for _, b := range buffers {
+		size += len(b.src)
+	}
+	joined := newBytes(size)[:0]
+	for _, b := range buffers {
+		joined = append(joined, b.src...)
+	}
+	w.reduceOne(&buffer{dtype: buffers[0].dtype, dst: joined, src: joined})
+	for i := 0; w.err == nil && i < len(buffers); i++ {
+		joined = joined[copy(buffers[i].dst, joined):]
+	}
+}
+
+func (w *wire) reduceOne(b *buffer) {
+	if n := len(w.place.ranks); len(b.src) > max(treeBytes, treeBytesPerMember*n) {
+		w.reduceByParts(b, evenBounds(nil, b, n))
+	} else if len(b.src) > 0 {
+		w.reduceByTree(b)
+	}
+}
+
+// reduceByTree sends partial results up the fixed tree to member 0, and the result back down: 2⌈log₂ n⌉ rounds.
+func (w *wire) reduceByTree(b *buffer) {
+	asked, rank, n := &w.place.request, w.place.rank, len(w.place.ranks)
+	r := takeReducer(b.dtype, asked.reduction, n)
+	defer r.release()
+	total, other := newBytes(r.wideSize(len(b.src))), newBytes(r.wideSize(len(b.src)))
+	kernel.Convert(r.wide, total, b.dtype, b.src)
+	for distance := 1; distance < n; distance *= 2 {
+		if rank&distance != 0 {
+			w.send(rank-distance, total)
+			break
+		}
+		if rank+distance < n {
+			w.receive(rank+distance, other)
+			r.combine(total, total, other)
+		}
+	}
+	result := b.dst
+	if result == nil {
+		result = other[:len(b.src)]
+	}
+	if rank == 0 && w.err == nil {
+		r.finish(result, total)
+	}
+	switch {
+	case asked.kind == allReduce:
+		w.broadcast(result, 0)
+	case asked.root == 0:
+	case rank == 0:
+		w.send(asked.root, result)
+	case rank == asked.root:
+		w.receive(0, result)
+	}
+}
+
+// reduceByParts has each member combine one part of the buffer from the very inputs of all, as in shared memory,
+// and send the result to those who want it. For an all-reduce each member sends 2(n-1)/n of the buffer.
+//
+// The parts go in chunks through three stages. While chunk i of the inputs is sent, chunk i-1 is combined and its
+// result sent, and the results for chunk i-2 are stored.
+func (w *wire) reduceByParts(b *buffer, bounds []int) {
+	p := pipeline{wire: w, buffer: b, bounds: bounds, chunk: min(max(windowBytes/len(w.place.ranks), 16<<10), maxPayload) &^ 7}
+	p.reducer = takeReducer(b.dtype, w.place.request.reduction, len(w.place.ranks))
+	defer p.reducer.release()
+	longest := 0
+	for part := range w.place.ranks {
+		longest = max(longest, bounds[part+1]-bounds[part])
+	}
+	for i := 0; (i-2)*p.chunk < longest && w.err == nil; i++ {
+		p.sendInputs(i)
+		p.combine(i - 1)
+		p.storeResults(i - 2)
+	}
+}
+
+type pipeline struct {
+	*wire
+	buffer  *buffer
+	reducer *reducer
+	bounds  []int
+	chunk   int
+	held    []message
+	spare   []byte // for results that this member does not keep
+}
+
+// rangeOf returns chunk i of a member's part, which is empty if there is no such chunk.
+func (p *pipeline) rangeOf(member, i int) (start, stop int) {
+	start, end := p.bounds[member], p.bounds[member+1]
+	return min(start+max(i, 0)*p.chunk, end), min(start+max(i+1, 0)*p.chunk, end)
+}
+
+func (p *pipeline) wantsAll(member int) bool {
+	asked := &p.place.request
+	return asked.kind == allReduce || asked.kind == reduce && member == asked.root
+}
+
+func (p *pipeline) sendInputs(i int) {
+	for to := range p.others(1) {
+		if start, stop := p.rangeOf(to, i); start < stop {
+			p.send(to, p.buffer.src[start:stop])
+		}
+	}
+}
+
+func (p *pipeline) combine(i int) {
+	rank := p.place.rank
+	start, stop := p.rangeOf(rank, i)
+	if start == stop {
+		return
+	}
+	r := p.reducer
+	r.reset()
+	for from := range p.place.ranks {
+		m := message{payload: p.buffer.src[start:stop]}
+		if from != rank {
+			m = p.receiveChunk(from, stop-start)
+		}
+		p.held, r.inputs = append(p.held, m), append(r.inputs, m.payload)
+	}
+	result := p.resultFor(start, stop)
+	if r.outputs = append(r.outputs, result); p.err == nil {
+		r.run()
+	}
+	for _, m := range p.held {
+		m.release()
+	}
+	p.held = p.held[:0]
+	for to := range p.others(1) {
+		if p.wantsAll(to) {
+			p.send(to, result)
+		}
+	}
+}
+
+func (p *pipeline) resultFor(start, stop int) []byte {
+	switch rank := p.place.rank; {
+	case p.wantsAll(rank):
+		return p.buffer.dst[start:stop]
+	case p.place.request.kind == reduceScatter:
+		return p.buffer.dst[start-p.bounds[rank] : stop-p.bounds[rank]]
+	case p.spare == nil:
+		p.spare = newBytes(stop - start) // the first chunk is the longest
+	}
+	return p.spare[:stop-start]
+}
+
+func (p *pipeline) storeResults(i int) {
+	if !p.wantsAll(p.place.rank) {
+		return
+	}
+	for from := range p.others(-1) {
+		if start, stop := p.rangeOf(from, i); start < stop {
+			p.receive(from, p.buffer.dst[start:stop])
+		}
+	}
+}

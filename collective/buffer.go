@@ -1,0 +1,73 @@
+package collective
+
+import (
+	"fmt"
+	"unsafe"
+
+	"github.com/lockstep/lockstep/tensor"
+)
+
+// A buffer is one member's input and output, without their Go type.
+type buffer struct {
+	dtype    tensor.DType
+	shape    tensor.Shape // nil for a slice
+	dst, src []byte
+}
+
+func bufferOf[T tensor.Element](dst, src []T) buffer {
+	return buffer{dtype: tensor.DTypeOf[T](), dst: bytesOf(dst), src: bytesOf(src)}
+}
+
+func (b *buffer) length() int { return len(b.src) / max(b.dtype.Size(), 1) }
+
+func (b buffer) String() string {
+	if b.shape != nil {
+		return fmt.Sprintf("%v%v", b.dtype, b.shape)
+	}
+	return fmt.Sprintf("%v[%d]", b.dtype, b.length())
+}
+
+// fit makes dst the given number of bytes long.
+func (b *buffer) fit(size int) {
+	if len(b.dst) < size {
+		b.dst = newBytes(size)
+	}
+	b.dst = b.dst[:size]
+}
+
+func bytesOf[T tensor.Element](values []T) []byte {
+	return unsafe.Slice((*byte)(unsafe.Pointer(unsafe.SliceData(values))), len(values)*int(unsafe.Sizeof(values[0])))
+}
+
+func typed[T tensor.Element](data []byte, err error) ([]T, error) {
+	if err != nil {
+		return nil, err
+	}
+	if cap(data) == 0 {
+		return []T{}, nil
+	}
+	size := tensor.DTypeOf[T]().Size()
+	return unsafe.Slice((*T)(unsafe.Pointer(unsafe.SliceData(data))), cap(data)/size)[:len(data)/size], nil
+}
+
+// newBytes returns memory that is aligned for every element type.
+func newBytes(size int) []byte { return bytesOf(make([]uint64, (size+7)/8))[:size:size] }
+
+func span(b []byte) (start, stop uintptr) {
+	start = uintptr(unsafe.Pointer(unsafe.SliceData(b)))
+	return start, start + uintptr(len(b))
+}
+
+// overlap reports whether a and b share memory, and whether one then lies within the other.
+func overlap(a, b []byte) (shared, nested bool) {
+	aStart, aStop := span(a)
+	bStart, bStop := span(b)
+	common := min(aStop, bStop) - max(aStart, bStart)
+	return max(aStart, bStart) < min(aStop, bStop), common == uintptr(min(len(a), len(b)))
+}
+
+func copyUnlessSame(dst, src []byte) {
+	if len(src) > 0 && &dst[0] != &src[0] {
+		copy(dst, src)
+	}
+}

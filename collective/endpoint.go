@@ -1,0 +1,216 @@
+package collective
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"sync"
+	"time"
+
+	"github.com/lockstep/lockstep/internal/guard"
+	"github.com/lockstep/lockstep/tensor"
+)
+
+// noticeTimeout bounds the sending of a notice, which a member that is frozen would never take.
+const noticeTimeout = 5 * time.Second
+
+// An endpoint is the fabric of one member over a transport. Its goroutine always receives, so a send never waits
+// for the program at the other end.
+type endpoint struct {
+	config
+	member    *member
+	transport Transport
+	size      int
+	ctx       context.Context // ends when the member has left
+	stop      context.CancelFunc
+	workers   sync.WaitGroup
+
+	mu        sync.Mutex
+	inboxes   map[groupID]*inbox
+	gone      map[int]absence
+	broken    error // why no call can succeed
+	questions map[uint64]chan reply
+	asked     uint64
+}
+
+// An absence is why a member will make no more calls.
+type absence struct {
+	err    error // for the calls that would wait for it
+	status string
+	from   uint64 // the first round that it misses
+}
+
+// An inbox holds what has arrived for one group, which this member may not have joined yet.
+type inbox struct {
+	entered, finished uint64 // counts of this member's rounds
+	data              map[sender][]message
+	aborts            map[uint64]error
+	left              map[int]absence
+	changed           chan struct{}
+}
+
+type sender struct {
+	round uint64
+	rank  int
+}
+
+// Connect joins a group over a transport, which it takes over. The member must call [Comm.Leave] when it is done.
+// [RunOver] does both.
+func Connect(t Transport, options ...Option) (c *Comm, err error) {
+	defer guard.Recover(&err)
+	if t == nil {
+		return nil, invalid("the transport is nil")
+	}
+	rank, size := t.Rank(), t.Size()
+	settings, err := newConfig(size, options)
+	if err == nil && (rank < 0 || rank >= size) {
+		err = invalid("the transport's rank is %d; it must be from 0 to %d", rank, size-1)
+	}
+	if err != nil {
+		return nil, errors.Join(err, t.Close())
+	}
+	e := &endpoint{
+		config: settings, transport: t, size: size,
+		inboxes: map[groupID]*inbox{}, gone: map[int]absence{}, questions: map[uint64]chan reply{},
+	}
+	e.member = &member{config: &e.config, fabric: e, schedule: &schedule{}, rank: rank}
+	e.ctx, e.stop = context.WithCancel(context.Background())
+	c = &Comm{place: e.member.join(rootGroup, allRanks(size), rank)}
+	e.workers.Go(func() {
+		e.fail(tensor.Errorf(tensor.Unavailable, "member %d lost its transport: %w", rank, e.listen()))
+	})
+	return c, nil
+}
+
+func (e *endpoint) link(p *place) link {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	return &wire{endpoint: e, place: p, inbox: e.inbox(p.id)}
+}
+
+// inbox needs the mutex.
+func (e *endpoint) inbox(id groupID) *inbox {
+	if e.inboxes[id] == nil {
+		e.inboxes[id] = &inbox{data: map[sender][]message{}, aborts: map[uint64]error{}, left: map[int]absence{}, changed: make(chan struct{}, 1)}
+	}
+	return e.inboxes[id]
+}
+
+func (in *inbox) signal() {
+	select {
+	case in.changed <- struct{}{}:
+	default:
+	}
+}
+
+func (e *endpoint) listen() (err error) {
+	defer guard.Recover(&err)
+	buffer := messageBuffers.Get().(*[]byte)
+	for {
+		from, size, err := e.transport.Receive(e.ctx, *buffer)
+		if from < 0 || from >= e.size || from == e.member.rank {
+			return cmp.Or(err, errors.New("a message came from no other member"))
+		}
+		var m message
+		if err == nil {
+			m, err = decode((*buffer)[:size])
+		}
+		switch {
+		case err != nil:
+			e.markGone(from, absence{err: tensor.Errorf(tensor.Unavailable, "member %d is lost: %w", from, err), status: "is lost"})
+			continue
+		case m.purpose == forData && size > MaxMessage/8:
+			m.pooled, buffer = buffer, messageBuffers.Get().(*[]byte)
+		default:
+			m.payload = append(newBytes(len(m.payload))[:0], m.payload...)
+		}
+		e.dispatch(from, m)
+	}
+}
+
+func (e *endpoint) dispatch(from int, m message) {
+	switch m.purpose {
+	case forGoodbye:
+		e.markGone(from, absence{err: departure(from, m.cause()), status: goneBecause(m.cause())})
+	case forQuestion:
+		e.workers.Go(func() { e.answer(from, m) })
+	case forAnswer:
+		e.hear(from, m)
+	default:
+		e.mu.Lock()
+		defer e.mu.Unlock()
+		in := e.inbox(m.group)
+		switch {
+		case m.purpose == forLeft:
+			in.left[from] = absence{err: departure(from, m.cause()), from: m.round}
+		case m.round < in.finished: // left over from a round that failed
+			m.release()
+		case m.purpose == forData:
+			key := sender{m.round, from}
+			in.data[key] = append(in.data[key], m)
+		case in.aborts[m.round] == nil:
+			in.aborts[m.round] = m.cause()
+		}
+		in.signal()
+	}
+}
+
+func (e *endpoint) markGone(rank int, why absence) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if _, known := e.gone[rank]; !known {
+		e.gone[rank] = why
+		e.signalAll()
+	}
+}
+
+func (e *endpoint) fail(err error) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if e.broken == nil {
+		e.broken = err
+		e.signalAll()
+	}
+}
+
+func (e *endpoint) signalAll() {
+	for _, in := range e.inboxes {
+		in.signal()
+	}
+}
+
+func (e *endpoint) send(ctx context.Context, to int, header, payload []byte) (err error) {
+	defer guard.Recover(&err)
+	return e.transport.Send(ctx, to, header, payload)
+}
+
+// notify sends a message to the given members at once. One that misses it has its timeout.
+func (e *endpoint) notify(ctx context.Context, ranks []int, h header, payload []byte) {
+	ctx, cancel := context.WithTimeout(ctx, min(noticeTimeout, e.timeout))
+	defer cancel()
+	encoded := h.encode(new([headerSize]byte))
+	var sending sync.WaitGroup
+	for _, rank := range ranks {
+		e.mu.Lock()
+		_, gone := e.gone[rank]
+		e.mu.Unlock()
+		if rank != e.member.rank && !gone {
+			sending.Go(func() { _ = e.send(ctx, rank, encoded, payload) })
+		}
+	}
+	sending.Wait()
+}
+
+func (e *endpoint) interrupt(m *member, cause error) { e.fail(departure(m.rank, cause)) }
+
+func (e *endpoint) leave(_ *member, places []*place, cause error) {
+	for _, p := range places {
+		p.link.leave(cause)
+	}
+	h, payload := withCause(header{purpose: forGoodbye}, cause)
+	e.notify(e.ctx, allRanks(e.size), h, payload)
+	e.stop()
+	e.workers.Wait()
+	defer func() { _ = recover() }()
+	_ = e.transport.Close() // everyone has been told, so nothing depends on it
+}

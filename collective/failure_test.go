@@ -1,0 +1,283 @@
+package collective_test
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"slices"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/lockstep/lockstep/collective"
+	kit "github.com/lockstep/lockstep/internal/testkit"
+	"github.com/lockstep/lockstep/tensor"
+	"github.com/lockstep/lockstep/testutil"
+)
+
+var errBroken = errors.New("broken")
+
+func worksAgain(ctx context.Context, t *testing.T, c comm) error {
+	values := slices.Repeat([]int32{int32(c.Rank() + 5)}, 20_000)
+	err := collective.Broadcast(ctx, c, values, 0)
+	kit.Equal(t, slices.Compact(values), []int32{5})
+	return err
+}
+
+func TestEveryDisagreementIsOneErrorForAllAndWritesNothing(t *testing.T) {
+	type call = func(ctx context.Context, c comm, out []float32, odd int) error
+	in := []float32{1, 2, 3, 4, 5, 6}
+	onBoth(t, func(t *testing.T, run runner) {
+		for want, disagree := range map[string]call{
+			"member 2 asked for all-reduce (sum) of float32[5]": func(ctx context.Context, c comm, out []float32, odd int) error {
+				return collective.AllReduce(ctx, c, out[odd:], in[odd:], collective.Sum)
+			},
+			"float32[3,2]": func(ctx context.Context, c comm, out []float32, odd int) error {
+				shaped := func(v []float32) []*tensor.Tensor { return []*tensor.Tensor{kit.Must(tensor.Wrap(v, 2+odd, 3-odd))} }
+				return collective.AllReduceTensors(ctx, c, shaped(out), shaped(in), collective.Sum)
+			},
+			"int32[6]": func(ctx context.Context, c comm, out []float32, odd int) error {
+				if odd == 1 {
+					return collective.Broadcast(ctx, c, make([]int32, 6), 2)
+				}
+				return collective.Broadcast(ctx, c, out, 2)
+			},
+			"(product)": func(ctx context.Context, c comm, out []float32, odd int) error {
+				return collective.AllReduce(ctx, c, out, in, collective.Sum+collective.Reduction(odd))
+			},
+			"member 2 asked for barrier": func(ctx context.Context, c comm, out []float32, odd int) error {
+				if odd == 1 {
+					return collective.Barrier(ctx, c)
+				}
+				_, err := collective.AllGather(ctx, c, out, in[:1])
+				return err
+			},
+			"(sum, root 1)": func(ctx context.Context, c comm, out []float32, odd int) error {
+				return collective.Reduce(ctx, c, out, in, collective.Sum, odd)
+			},
+			`labelled "b"`: func(ctx context.Context, c comm, out []float32, odd int) error { // issued in opposite orders
+				labels := []string{"w", "b"}
+				first := collective.AllReduce(ctx, c, out, in, collective.Sum, collective.Label(labels[odd]))
+				kit.Error(t, collective.AllReduce(ctx, c, out, in, collective.Sum, collective.Label(labels[1-odd])), tensor.InvalidArgument)
+				return first
+			},
+			"([1,2,3,0])": func(ctx context.Context, c comm, out []float32, odd int) error {
+				_, err := collective.Permute(ctx, c, out, in, collective.Shift(4, odd))
+				return err
+			},
+			"overlaps another buffer in part": func(ctx context.Context, c comm, out []float32, odd int) error {
+				return collective.AllReduce(ctx, c, out[:3], out[3-odd:][:3], collective.Sum)
+			},
+			"root 9 is not a rank": func(ctx context.Context, c comm, out []float32, odd int) error {
+				return collective.Broadcast(ctx, c, out, 9*odd)
+			},
+		} {
+			var texts [4]string
+			promptly(t, run, len(texts), func(ctx context.Context, c comm) error {
+				out := make([]float32, 6)
+				err := disagree(ctx, c, out, map[int]int{2: 1}[c.Rank()])
+				kit.Error(t, err, tensor.InvalidArgument, want, "members 0-1, 3 asked", "failure_test.go:")
+				kit.Equal(t, out, make([]float32, 6))
+				texts[c.Rank()] = err.Error()
+				return worksAgain(ctx, t, c)
+			})
+			kit.Equal(t, len(slices.Compact(texts[:])), 1)
+		}
+	})
+}
+
+func TestAMemberThatEndsFailsThoseWaitingAtOnce(t *testing.T) {
+	onBoth(t, func(t *testing.T, run runner) {
+		for want, end := range map[string]func() error{
+			"member 1 finished":       func() error { return nil },
+			"member 1 failed: broken": func() error { return errBroken },
+			"member 1 failed: panic":  func() error { panic(errBroken) },
+		} {
+			start := time.Now()
+			err := run(t.Context(), 5, func(ctx context.Context, c comm) error {
+				sub := kit.Must(collective.Split(ctx, c, 0, 0))
+				switch c.Rank() {
+				case 1:
+					time.Sleep(time.Second)
+					return end()
+				case 2:
+					kit.Error(t, collective.Receive(ctx, c, []bool{}, 1), tensor.Aborted, want)
+				case 3:
+					kit.Error(t, collective.Barrier(ctx, sub), tensor.Aborted, want)
+				case 4:
+					time.Sleep(2 * time.Second)
+					start := time.Now()
+					kit.Error(t, collective.Barrier(ctx, c), tensor.Aborted)
+					kit.Equal(t, time.Since(start), 0)
+					return nil
+				default:
+					kit.Error(t, collective.Barrier(ctx, c), tensor.Aborted, want)
+				}
+				kit.Equal(t, time.Since(start), time.Second)
+				time.Sleep(time.Millisecond) // so that nobody is blamed for leaving first
+				return nil
+			})
+			kit.Equal(t, errors.Is(err, errBroken), strings.Contains(want, "failed"))
+		}
+	})
+}
+
+// logLines is a log that members can share.
+type logLines chan string
+
+func (l logLines) Write(p []byte) (int, error) { l <- string(p); return len(p), nil }
+
+func TestALateMemberIsWaitedForThenLoggedAndAtLastNamed(t *testing.T) {
+	onBoth(t, func(t *testing.T, run runner) {
+		log := make(logLines, 100)
+		kit.OK(t, run(t.Context(), 4, func(ctx context.Context, c comm) error {
+			kit.OK(t, collective.Barrier(ctx, c, collective.Label("before")))
+			for _, lateness := range []time.Duration{time.Minute, 11 * time.Minute} {
+				if c.Rank()%2 == 1 {
+					time.Sleep(lateness)
+				}
+				if err := collective.Barrier(ctx, c); lateness == time.Minute {
+					kit.OK(t, err)
+				} else {
+					kit.Error(t, err, tensor.DeadlineExceeded, "10m0s", "without members 1, 3")
+				}
+			}
+			return worksAgain(ctx, t, c)
+		}, collective.WithStallWarning(30*time.Second, slog.New(slog.NewTextHandler(log, nil)))))
+		line := <-log
+		for _, want := range []string{`missing="[1 3]"`, "member 0 waits in barrier at collective/failure_test.go", `member 1 is running its own code; its last call was barrier labelled \"before\"`} {
+			if !strings.Contains(line, want) {
+				t.Errorf("the log %s lacks %s", line, want)
+			}
+		}
+	})
+}
+
+func TestAReportCanBeHadAtAnyTime(t *testing.T) {
+	onBoth(t, func(t *testing.T, run runner) {
+		kit.OK(t, run(t.Context(), 3, func(ctx context.Context, c comm) error {
+			switch c.Rank() {
+			case 1:
+				return collective.Receive(ctx, c, make([]int8, 3), 0)
+			case 0:
+				time.Sleep(time.Second)
+				lines := strings.Split(c.Report(ctx).String(), "\n")
+				kit.Equal(t, []string{lines[0], lines[1][:45], lines[2]},
+					[]string{"member 0 is running its own code", "member 1 waits in receive (from 0) of int8[3]", "member 2 has finished"})
+				return collective.Send(ctx, c, make([]int8, 3), 1)
+			}
+			return nil
+		}))
+	})
+}
+
+func TestADeadlockInOneProcessFailsAtOnceWithItsCycle(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		promptly(t, collective.Run, 3, func(ctx context.Context, c comm) error {
+			next := (c.Rank() + 1) % 3
+			kit.Error(t, collective.Receive(ctx, c, []bool{}, next), tensor.FailedPrecondition,
+				"member 0 waits for member 1 in receive (from 1)", "member 2 waits for member 0")
+
+			var pairs [3]comm // pair i leaves member i out
+			for out := range pairs {
+				pairs[out] = kit.Must(collective.Split(ctx, c, map[int]int{out: -1}[c.Rank()], 0))
+			}
+			kit.Error(t, collective.Barrier(ctx, pairs[next]), tensor.FailedPrecondition, "member 0 waits for member 2 in barrier", "member 1 waits for member 0")
+
+			pending := collective.Start(c, func(c comm) error { return collective.Send(ctx, c, []bool{}, next) })
+			kit.Error(t, pending.Wait(), tensor.FailedPrecondition, "deadlock")
+			return worksAgain(ctx, t, c)
+		})
+	})
+}
+
+func TestACancelledCallFailsEverywhereAndLeavesNothingStale(t *testing.T) {
+	onBoth(t, func(t *testing.T, run runner) {
+		kit.OK(t, run(t.Context(), 3, func(ctx context.Context, c comm) error {
+			own, cancel := context.WithTimeout(ctx, []time.Duration{time.Second, time.Hour, time.Hour}[c.Rank()])
+			defer cancel()
+			if c.Rank() == 2 {
+				time.Sleep(2 * time.Second) // it comes after the others have gone on
+			}
+			values := slices.Repeat([]int32{int32(c.Rank())}, 20_000)
+			first := collective.Start(c, func(c comm) error { return collective.Barrier(ctx, c) })
+			for range 2 { // on member 0 the first is queued behind the barrier, and the second is cancelled from the start
+				kit.Error(t, collective.Broadcast(own, c, values, 0), tensor.DeadlineExceeded, "member 0 gave up")
+			}
+			kit.OK(t, first.Wait())
+			kit.Equal(t, slices.Compact(values), []int32{int32(c.Rank())})
+			return worksAgain(ctx, t, c)
+		}))
+	})
+}
+
+// tripwire calls trip before one of its sends, and fails it if that does.
+type tripwire struct {
+	collective.Transport
+	left atomic.Int64
+	trip func() error
+}
+
+func (w *tripwire) Send(ctx context.Context, to int, header, payload []byte) error {
+	if w.left.Add(-1) == 0 {
+		if err := w.trip(); err != nil {
+			return err
+		}
+	}
+	return w.Transport.Send(ctx, to, header, payload)
+}
+
+func TestAFailureAtAnyMessageLeavesTheBuffersAloneAndTheGroupUsable(t *testing.T) {
+	for send := range int64(10) {
+		for _, cancels := range []bool{false, true} {
+			synctest.Test(t, func(t *testing.T) {
+				doomed, cancel := context.WithCancel(t.Context())
+				defer cancel()
+				transports := testutil.MemoryTransports(3)
+				wire := &tripwire{Transport: transports[1], trip: func() error { return errBroken }}
+				if cancels {
+					wire.trip = func() error { cancel(); return nil }
+				}
+				wire.left.Store(send + 1)
+				transports[1] = wire
+				kit.OK(t, collective.RunOver(t.Context(), transports, func(ctx context.Context, c comm) error {
+					values := slices.Repeat([]float32{1}, 250_000)
+					err := collective.AllReduce(map[bool]context.Context{true: doomed, false: ctx}[c.Rank() == 1], c, values, values, collective.Sum)
+					if err == nil && (c.Rank() == 1 || slices.Min(values) != 3 || slices.Max(values) != 3) {
+						t.Errorf("member %d has no error after send %d failed", c.Rank(), send)
+					}
+					clear(values) // the race detector objects if anyone still uses them
+					return worksAgain(ctx, t, c)
+				}))
+			})
+		}
+	}
+}
+
+func TestAMemberThatVanishesFromATransportIsUnavailable(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		transports := testutil.MemoryTransports(3)
+		time.AfterFunc(time.Second, func() { _ = transports[2].Close() })
+		kit.OK(t, collective.RunOver(t.Context(), transports[:2], func(ctx context.Context, c comm) error {
+			kit.Error(t, collective.Barrier(ctx, c), tensor.Unavailable, "member 2 is lost")
+			return nil
+		}))
+	})
+}
+
+func TestMisuseIsAnOrdinaryError(t *testing.T) {
+	kit.Error(t, collective.Run(t.Context(), 0, nil), tensor.InvalidArgument, "0 members")
+	kit.Error(t, collective.Run(t.Context(), 1, nil, collective.WithTimeout(0)), tensor.InvalidArgument, "positive")
+	kit.Error(t, collective.Barrier(t.Context(), nil), tensor.InvalidArgument, "collective.Run")
+	kit.OK(t, collective.Run(t.Context(), 1, func(ctx context.Context, c comm) error {
+		_, err := collective.Scatter(ctx, c, nil, []bool{true}, 0, collective.Counts([]int{2}))
+		kit.Error(t, err, tensor.InvalidArgument, "counts [2]")
+		kit.Error(t, collective.Start(c, func(c comm) error {
+			return errors.Join(collective.Barrier(ctx, c), collective.Barrier(ctx, c))
+		}).Wait(), tensor.InvalidArgument, "second call")
+		kit.Error(t, collective.Start(c, func(comm) error { return collective.Barrier(ctx, c) }).Wait(), tensor.FailedPrecondition, "the Comm that it passes")
+		return nil
+	}))
+}

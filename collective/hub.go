@@ -1,0 +1,104 @@
+package collective
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/lockstep/lockstep/tensor"
+)
+
+// A hub is the fabric of members in one process. The schedule's mutex guards it and its meetings, so it can see
+// a deadlock that spans groups.
+type hub struct {
+	config
+	schedule
+	members  []*member
+	meetings map[groupID]*meeting
+	departed map[int]error // by rank
+}
+
+func newHub(settings config, size int) *hub {
+	h := &hub{config: settings, members: make([]*member, size), meetings: map[groupID]*meeting{}}
+	h.running, h.stuck = size, h.breakDeadlock
+	for rank := range size {
+		h.members[rank] = &member{config: &h.config, fabric: h, schedule: &h.schedule, rank: rank}
+	}
+	return h
+}
+
+func (h *hub) link(p *place) link {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	m := h.meetings[p.id]
+	if m == nil {
+		m = newMeeting(h, p.id, p.ranks)
+		for _, rank := range p.ranks {
+			if err := h.departed[rank]; err != nil {
+				m.depart(err)
+			}
+		}
+		h.meetings[p.id] = m
+	}
+	s := &m.seats[p.rank]
+	s.place, s.request = p, &p.request
+	return s
+}
+
+func (h *hub) interrupt(m *member, cause error) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.departed == nil {
+		h.departed = map[int]error{}
+	}
+	h.departed[m.rank] = departure(m.rank, cause)
+	for _, meeting := range h.meetings {
+		if meeting.departed == nil && slices.Contains(meeting.ranks, m.rank) {
+			meeting.depart(h.departed[m.rank])
+		}
+	}
+}
+
+func (h *hub) leave(*member, []*place, error) { h.done() }
+
+func (h *hub) report(context.Context) Report {
+	report := make(Report, len(h.members))
+	for rank, m := range h.members {
+		report[rank] = m.status()
+	}
+	return report
+}
+
+// breakDeadlock fails every call that is waiting, when nobody is left who could end the wait.
+func (h *hub) breakDeadlock() {
+	waiting := map[int]*seat{}
+	for _, m := range h.meetings {
+		for i := range m.seats {
+			if s := &m.seats[i]; s.waiting {
+				waiting[m.ranks[i]] = s
+			}
+		}
+	}
+	if len(waiting) == 0 {
+		return
+	}
+	// Follow who waits for whom until that leads in a circle.
+	var path []int
+	rank := slices.Min(slices.Collect(maps.Keys(waiting)))
+	for waiting[rank] != nil && !slices.Contains(path, rank) {
+		path, rank = append(path, rank), waiting[rank].meeting.missing()[0]
+	}
+	var steps []string
+	for _, rank := range path[max(slices.Index(path, rank), 0):] {
+		s := waiting[rank]
+		steps = append(steps, fmt.Sprintf("member %d waits for member %d in %v", rank, s.meeting.missing()[0], s.request))
+	}
+	err := tensor.Errorf(tensor.FailedPrecondition, "deadlock: %s; reorder the calls, or overlap them with collective.Start", strings.Join(steps, ", and "))
+	for _, m := range h.meetings {
+		if m.arrived > 0 {
+			m.abandon(err)
+		}
+	}
+}

@@ -1,0 +1,153 @@
+package collective
+
+import (
+	"context"
+	"fmt"
+	"slices"
+
+	"github.com/lockstep/lockstep/internal/guard"
+	"github.com/lockstep/lockstep/tensor"
+)
+
+// A Pending is a call that has been started.
+type Pending struct {
+	member *member
+	placed chan struct{} // closed once the call has its place in the order
+	called bool
+	done   *gate
+	err    error
+}
+
+// Start runs call in the background, and returns once it has taken its place in the order of the member's calls.
+// The function must make one call, on the Comm that it is given, which may meet a plain call on other members.
+// Later calls in the same group run after it; those in other groups, and sends and receives, need not.
+// Its buffers are in use until [Pending.Wait] returns.
+//
+//	pending := collective.Start(c, func(c *collective.Comm) error {
+//		return collective.AllReduce(ctx, c, gradients, gradients, collective.Sum)
+//	})
+func Start(c *Comm, call func(*Comm) error) *Pending {
+	if !c.valid() || call == nil || c.started != nil {
+		return &Pending{err: invalid("Start needs a member and a function, and cannot be nested")}
+	}
+	if err := c.member.claim(); err != nil {
+		return &Pending{err: err}
+	}
+	defer c.member.busy.Store(false)
+	p := &Pending{placed: make(chan struct{})}
+	c.member.spawn(p, func() error { return call(&Comm{c.place, p}) })
+	select {
+	case <-p.placed:
+	case <-p.done.opened:
+	}
+	return p
+}
+
+// Wait returns the call's error once it is over. It counts as a call of the member's.
+func (p *Pending) Wait() error {
+	if p == nil {
+		return invalid("there is nothing to wait for; use collective.Start")
+	}
+	if m := p.member; m != nil {
+		if err := m.claim(); err != nil {
+			return err
+		}
+		defer m.busy.Store(false)
+		m.await(p)
+	}
+	return p.err
+}
+
+func (m *member) claim() error {
+	if m.busy.Swap(true) {
+		return tensor.Errorf(tensor.FailedPrecondition, "member %d is already in a call; to overlap calls, use collective.Start and the Comm that it passes", m.rank)
+	}
+	return nil
+}
+
+func (m *member) spawn(p *Pending, work func() error) {
+	p.member, p.done, p.err = m, newGate(), guard.ErrGoexit
+	m.mu.Lock()
+	m.background = append(m.background, p)
+	m.mu.Unlock()
+	m.schedule.add()
+	go func() {
+		defer m.schedule.done()
+		defer m.schedule.open(p.done)
+		defer guard.Recover(&p.err)
+		p.err = work()
+	}()
+}
+
+func (m *member) await(p *Pending) {
+	m.schedule.wait(context.Background(), p.done)
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.background = slices.DeleteFunc(m.background, func(other *Pending) bool { return other == p })
+}
+
+// forgotten waits for the calls that nobody has waited for, and returns the first error.
+func (m *member) forgotten() (err error) {
+	for {
+		m.mu.Lock()
+		if len(m.background) == 0 {
+			m.mu.Unlock()
+			return err
+		}
+		p := m.background[0]
+		m.mu.Unlock()
+		if m.await(p); err == nil && p.err != nil {
+			err = fmt.Errorf("a started call was not waited for, and failed: %w", p.err)
+		}
+	}
+}
+
+// inTurn makes a call after those that were started in its group.
+func (c *Comm) inTurn(ctx context.Context, asked *call, buffers []buffer) ([]byte, error) {
+	m := c.member
+	if c.started == nil {
+		if err := m.claim(); err != nil {
+			return nil, err
+		}
+		defer m.busy.Store(false)
+	} else if c.started.called {
+		return nil, invalid("the function given to Start made a second call; start each one by itself")
+	}
+	p, err := c.placeFor(asked)
+	if err != nil {
+		return nil, err
+	}
+	previous := p.turn
+	var own *gate
+	if c.started != nil {
+		own = newGate()
+		p.turn, c.started.called = own, true
+		close(c.started.placed)
+	} else if previous != nil {
+		p.turn = nil
+	}
+	if previous != nil && !m.schedule.wait(ctx, previous) {
+		if own == nil {
+			own = newGate()
+			p.turn = own
+		}
+		return nil, p.giveUpInTurn(ctx, *asked, previous, own)
+	}
+	if own != nil {
+		defer m.schedule.open(own)
+	}
+	return p.perform(ctx, asked, buffers)
+}
+
+// giveUpInTurn fails a call that was cancelled while it was queued. Its round must still be failed for the others.
+func (p *place) giveUpInTurn(ctx context.Context, asked call, previous, own *gate) error {
+	err := tensor.Errorf(tensor.CodeOf(ctx.Err()), "member %d gave up on %s, behind a started call: %w", p.member.rank, asked.describe(""), context.Cause(ctx))
+	asked.table, asked.refusal = nil, invalid("it was still queued")
+	p.member.spawn(&Pending{}, func() error {
+		defer p.member.schedule.open(own)
+		p.member.schedule.wait(context.Background(), previous)
+		_, _ = p.perform(ctx, &asked, nil) // the caller has its error already
+		return nil
+	})
+	return err
+}

@@ -1,0 +1,218 @@
+package customdevice
+
+import (
+	"cmp"
+	"context"
+	"slices"
+
+	"github.com/lockstep/lockstep/collective"
+	"github.com/lockstep/lockstep/tensor"
+)
+
+// exchangeOps are the collectives that leave each replica with something different.
+func exchangeOps() []OpDef {
+	return []OpDef{
+		{
+			Name: "Reduce", Operands: 1, Attrs: attrKinds{"reduction": AttrString, "root": AttrInt}, Types: reducedType,
+			Doc: "The result of AllReduce on the root replica, and zeros on the others.",
+			Kernel: together(func(ctx context.Context, t turn) error {
+				clear(t.out[0].Bytes())
+				return typedReductions[t.in[0].DType()](ctx, t, false)
+			}),
+		},
+		{
+			Name: "ReduceScatter", Operands: 1, Attrs: attrKinds{"reduction": AttrString}, Types: reduceScatteredType,
+			Doc:    "The rows of the result of AllReduce, split among the replicas as Shard splits them.",
+			Kernel: together(func(ctx context.Context, t turn) error { return typedReductions[t.in[0].DType()](ctx, t, true) }),
+		},
+		{
+			Name: "GatherToRoot", Operands: 1, Attrs: attrKinds{"root": AttrInt}, Types: gatheredToRootType,
+			Doc: "The result of AllGather on the root replica, and no rows on the others.",
+			Kernel: moving(func(ctx context.Context, t turn, dst, src []byte) ([]byte, error) {
+				return collective.Gather(ctx, t.comm, dst, src, t.attrs.Int("root"), t.label)
+			}),
+		},
+		{
+			Name: "ScatterFromRoot", Operands: 1, Attrs: attrKinds{"root": AttrInt, "rows": AttrInts}, Types: scatteredFromRootType,
+			Doc: "The root replica's a, split in order so that replica i gets rows[i] rows. The others' a has its shape, or no rows.",
+			Kernel: moving(func(ctx context.Context, t turn, dst, src []byte) ([]byte, error) {
+				return collective.Scatter(ctx, t.comm, dst, src, t.attrs.Int("root"), t.label, t.counts(t.attrs.Ints("rows"), t.in[0].DType().Size()))
+			}),
+		},
+		{
+			Name: "AllToAll", Operands: 1, Attrs: attrKinds{"rows": AttrInts}, Types: allToAllType,
+			Doc: "Of n replicas, replica i splits a in order and sends rows[i*n+j] rows to replica j, which joins what it gets in order.",
+			Kernel: moving(func(ctx context.Context, t turn, dst, src []byte) ([]byte, error) {
+				own := t.attrs.Ints("rows")[t.comm.Rank()*t.comm.Size():][:t.comm.Size()]
+				return collective.AllToAll(ctx, t.comm, dst, src, t.label, t.counts(own, t.in[0].DType().Size()))
+			}),
+		},
+		{
+			Name: "Permute", Operands: 1, Attrs: attrKinds{"destinations": AttrInts}, Types: permutedType,
+			Doc: "Replica i's a, on replica destinations[i].",
+			Kernel: moving(func(ctx context.Context, t turn, dst, src []byte) ([]byte, error) {
+				return collective.Permute(ctx, t.comm, dst, src, t.attrs.Ints("destinations"), t.label)
+			}),
+		},
+		{
+			Name: "Barrier", Doc: "Holds each replica until all have come to it. It has no result.",
+			Shape:  func(Attrs, []Type) ([]Type, error) { return nil, nil },
+			Kernel: together(func(ctx context.Context, t turn) error { return collective.Barrier(ctx, t.comm, t.label) }),
+		},
+	}
+}
+
+var typedReductions = [...]func(ctx context.Context, t turn, scatter bool) error{
+	tensor.Int8: reduceAs[int8], tensor.Int16: reduceAs[int16], tensor.Int32: reduceAs[int32], tensor.Int64: reduceAs[int64],
+	tensor.Uint8: reduceAs[uint8], tensor.Uint16: reduceAs[uint16], tensor.Uint32: reduceAs[uint32], tensor.Uint64: reduceAs[uint64],
+	tensor.Float16: reduceAs[tensor.F16], tensor.BFloat16: reduceAs[tensor.BF16], tensor.Float32: reduceAs[float32], tensor.Float64: reduceAs[float64],
+}
+
+func reduceAs[T tensor.Element](ctx context.Context, t turn, scatter bool) error {
+	src, _ := tensor.View[T](t.in[0]) // typedReductions pairs each type with its T
+	dst, err := tensor.View[T](t.out[0])
+	switch {
+	case err != nil:
+		return err
+	case !scatter:
+		return collective.Reduce(ctx, t.comm, dst, src, reductionOf(t.attrs), t.attrs.Int("root"), t.label)
+	}
+	rows := EvenRows(t.in[0].Shape()[0], t.comm.Size())
+	_, err = collective.ReduceScatter(ctx, t.comm, dst, src, reductionOf(t.attrs), t.label, t.counts(rows, 1))
+	return err
+}
+
+// counts turns numbers of the operand's rows into lengths, with each element as the given number of units.
+func (t turn) counts(rows []int, units int) collective.CallOption {
+	lengths := make([]int, len(rows))
+	for i, n := range rows {
+		lengths[i] = n * t.in[0].Shape()[1:].Len() * units
+	}
+	return collective.Counts(lengths)
+}
+
+// EvenRows splits a number of rows as Shard does: as evenly as possible, larger parts first.
+func EvenRows(rows, replicas int) []int {
+	parts := make([]int, max(replicas, 0))
+	for replica := range parts {
+		parts[replica] = rows / replicas
+		if replica < rows%replicas {
+			parts[replica]++
+		}
+	}
+	return parts
+}
+
+// withRows returns a per-device type whose shape is like's, but with the given number of rows on each replica.
+func withRows(like Type, rows []int) []Type {
+	shapes := make([]tensor.Shape, len(rows))
+	for replica, n := range rows {
+		shapes[replica] = slices.Concat([]int{n}, like.Shape()[1:])
+	}
+	return []Type{PerDeviceType(like.DType, shapes)}
+}
+
+var errNoRows = invalid("a scalar has no rows to split; give it an axis with ops.ExpandDims")
+
+func checkRoot(attrs Attrs, replicas int) error {
+	if root := attrs.Int("root"); root < 0 || root >= replicas {
+		return invalid("root %d is not a replica; they run from 0 to %d", root, replicas-1)
+	}
+	return nil
+}
+
+func checkSplit(rows []int, shape tensor.Shape) error {
+	total := 0
+	for _, n := range rows {
+		total += n
+	}
+	if total != shape[0] || slices.Min(rows) < 0 || slices.Max(rows) > total {
+		return invalid("parts of %v rows do not add up to shape %v", rows, shape)
+	}
+	return nil
+}
+
+// checkRowsAlike wants every replica to have rows, of one shape.
+func checkRowsAlike(t Type, replicas int) error {
+	if len(t.Shape()) == 0 {
+		return errNoRows
+	}
+	_, err := allGatheredType(nil, []Type{t.withKind(PerDevice)}, replicas)
+	return err
+}
+
+func reducedType(attrs Attrs, in []Type, replicas int) ([]Type, error) {
+	if _, err := allReducedTypes(attrs, in, replicas); err != nil {
+		return nil, err
+	}
+	return []Type{in[0]}, checkRoot(attrs, replicas)
+}
+
+func reduceScatteredType(attrs Attrs, in []Type, replicas int) ([]Type, error) {
+	if _, err := allReducedTypes(attrs, in, replicas); err != nil {
+		return nil, err
+	}
+	if len(in[0].Shape()) == 0 {
+		return nil, errNoRows
+	}
+	return withRows(in[0], EvenRows(in[0].Shape()[0], replicas)), nil
+}
+
+func gatheredToRootType(attrs Attrs, in []Type, replicas int) ([]Type, error) {
+	whole, err := allGatheredType(attrs, in, replicas)
+	if err == nil {
+		err = checkRoot(attrs, replicas)
+	}
+	if err != nil {
+		return nil, err
+	}
+	rows := make([]int, replicas)
+	rows[attrs.Int("root")] = whole[0].Shape()[0]
+	return withRows(whole[0], rows), nil
+}
+
+func scatteredFromRootType(attrs Attrs, in []Type, replicas int) ([]Type, error) {
+	if err := cmp.Or(checkRoot(attrs, replicas), checkRowsAlike(in[0], replicas)); err != nil {
+		return nil, err
+	}
+	rows, whole := attrs.Ints("rows"), in[0].ShapeOn(attrs.Int("root"))
+	if in[0].Ragged() && in[0].Len(replicas) != whole.Len() {
+		return nil, invalid("the replicas hold %v; all must have the root's shape, or none but the root any rows", in[0])
+	}
+	if len(rows) != replicas {
+		return nil, invalid("rows %v must give each of the %d replicas a part", rows, replicas)
+	}
+	return withRows(in[0], rows), checkSplit(rows, whole)
+}
+
+func allToAllType(attrs Attrs, in []Type, replicas int) ([]Type, error) {
+	if err := checkRowsAlike(in[0], replicas); err != nil {
+		return nil, err
+	}
+	sent, received := attrs.Ints("rows"), make([]int, replicas)
+	if len(sent) != replicas*replicas {
+		return nil, invalid("rows must have an entry for each of the %d pairs of replicas", replicas*replicas)
+	}
+	for from := range replicas {
+		parts := sent[from*replicas:][:replicas]
+		if err := checkSplit(parts, in[0].ShapeOn(from)); err != nil {
+			return nil, err
+		}
+		for to, n := range parts {
+			received[to] += n
+		}
+	}
+	return withRows(in[0], received), nil
+}
+
+func permutedType(attrs Attrs, in []Type, replicas int) ([]Type, error) {
+	destinations := attrs.Ints("destinations")
+	if !slices.Equal(slices.Sorted(slices.Values(destinations)), collective.Shift(replicas, 0)) {
+		return nil, invalid("destinations %v must name each of the %d replicas once", destinations, replicas)
+	}
+	shapes := make([]tensor.Shape, replicas)
+	for from, to := range destinations {
+		shapes[to] = in[0].ShapeOn(from)
+	}
+	return []Type{PerDeviceType(in[0].DType, shapes)}, nil
+}
