@@ -246,3 +246,13 @@ func BenchmarkCrowd(b *testing.B) {
 	slices.Sort(ratios)
 	b.ReportMetric(ratios[len(ratios)/2], "copies")
 }
+
+func TestOutputsTooLargeForTheCacheAreRight(t *testing.T) {
+	kit.OK(t, collective.Run(t.Context(), 3, func(ctx context.Context, c comm) error {
+		in := slices.Repeat([]int32{1, 2, 3}, 400_001)
+		out := make([]int32, len(in)+c.Rank())[c.Rank():]
+		err := collective.AllReduce(ctx, c, out, in, collective.Sum)
+		kit.Equal(t, slices.Equal(out, slices.Repeat([]int32{3, 6, 9}, 400_001)), true)
+		return err
+	}))
+}

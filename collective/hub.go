@@ -14,10 +14,13 @@ import (
 // a deadlock that spans groups.
 type hub struct {
 	config
+	_ cacheLine
 	schedule
-	members  []*member
-	meetings map[groupID]*meeting
-	departed map[int]error // by rank
+	outermost gathering // beside the mutex, which saves each arrival a cache miss
+	_         cacheLine
+	members   []*member
+	meetings  map[groupID]*meeting
+	departed  map[int]error // by rank
 }
 
 func newHub(settings config, size int) *hub {
@@ -76,7 +79,7 @@ func (h *hub) breakDeadlock() {
 	waiting := map[int]*seat{}
 	for _, m := range h.meetings {
 		for i := range m.seats {
-			if s := &m.seats[i]; s.waiting {
+			if s := &m.seats[i]; s.waiting() {
 				waiting[m.ranks[i]] = s
 			}
 		}

@@ -19,10 +19,7 @@ type meeting struct {
 	ranks []int
 	seats []seat
 
-	_        cacheLine
-	round    uint64 // the one that members are now gathering for
-	arrived  int
-	warned   bool                // of a stall in this round
+	*gathering
 	failures map[uint64]*failure // rounds that ended before everyone came
 	departed error               // why no round can be completed any more
 	left     int
@@ -32,6 +29,13 @@ type meeting struct {
 	sleepers atomic.Int32
 	pending  atomic.Int32 // shares of the round's work that are not done
 	_        cacheLine
+}
+
+// A gathering is what changes with each arrival.
+type gathering struct {
+	round   uint64 // the one that members are now gathering for
+	arrived int
+	warned  bool // of a stall in this round
 }
 
 // working is the phase once the round's work is open to all, and finished once its members may return.
@@ -53,15 +57,18 @@ type seat struct {
 	timer   *time.Timer
 
 	_         cacheLine
-	outcome   error // set by whoever ends the round
-	waiting   bool
+	outcome   error       // set by whoever fails the round
+	arrivals  uint64      // one more than the last round that the member came to
 	unclaimed atomic.Bool // the member's share of the round's work
 	asleep    atomic.Bool
 	_         cacheLine
 }
 
 func newMeeting(h *hub, id groupID, ranks []int) *meeting {
-	m := &meeting{hub: h, id: id, ranks: ranks, seats: make([]seat, len(ranks))}
+	m := &meeting{hub: h, id: id, ranks: ranks, seats: make([]seat, len(ranks)), gathering: &h.outermost}
+	if id != rootGroup {
+		m.gathering = &gathering{}
+	}
 	for i := range m.seats {
 		m.seats[i].meeting, m.seats[i].index, m.seats[i].wake = m, i, make(chan struct{}, 1)
 	}
@@ -76,7 +83,7 @@ func (s *seat) exchange(ctx context.Context, round uint64) error {
 		return m.failureOf(round)
 	}
 	m.arrived++
-	s.waiting, s.outcome = true, nil
+	s.arrivals, s.outcome = round+1, nil
 	switch {
 	case cancelled:
 		h.running--
@@ -84,7 +91,7 @@ func (s *seat) exchange(ctx context.Context, round uint64) error {
 		h.mu.Unlock()
 	case m.arrived == len(m.seats):
 		h.running--
-		m.close(nil)
+		m.close()
 		h.mu.Unlock()
 		m.lead(round)
 	default:
@@ -110,6 +117,8 @@ func (s *seat) leave(cause error) {
 
 // The methods down to advance need the hub's mutex.
 
+func (s *seat) waiting() bool { return s.arrivals > s.meeting.round }
+
 func (m *meeting) failureOf(round uint64) error {
 	f := m.failures[round]
 	if f == nil {
@@ -131,12 +140,7 @@ func (m *meeting) depart(err error) {
 }
 
 // close ends the gathering for a round.
-func (m *meeting) close(outcome error) {
-	for i := range m.seats {
-		if s := &m.seats[i]; s.waiting {
-			s.waiting, s.outcome = false, outcome
-		}
-	}
+func (m *meeting) close() {
 	m.hub.running += m.arrived
 	m.round, m.arrived, m.warned = m.round+1, 0, false
 }
@@ -149,13 +153,18 @@ func (m *meeting) abandon(err error) {
 		}
 		m.failures[round] = &failure{err, absent}
 	}
-	m.close(err)
+	for i := range m.seats {
+		if s := &m.seats[i]; s.waiting() {
+			s.outcome = err
+		}
+	}
+	m.close()
 	m.advance(finished(round))
 }
 
 func (m *meeting) missing() (ranks []int) {
 	for i := range m.seats {
-		if !m.seats[i].waiting {
+		if !m.seats[i].waiting() {
 			ranks = append(ranks, m.ranks[i])
 		}
 	}

@@ -31,10 +31,12 @@ type member struct {
 	mu         sync.Mutex
 	places     map[*place]bool
 	inside     []*place // those with a call under way
+	oneInside  [1]*place
 	last       summary
 	background []*Pending // not yet waited for
 	left       bool
 	cause      error
+	_          cacheLine
 }
 
 // A summary keeps enough of a finished call to describe it, at no cost until then.
@@ -47,6 +49,7 @@ type summary struct {
 
 func (m *member) join(id groupID, ranks []int, rank int) *place {
 	p := &place{member: m, id: id, ranks: ranks, rank: rank}
+	p.request.signature, p.request.buffers = p.request.shortSignature[:0], p.request.oneBuffer[:0]
 	p.link = m.fabric.link(p)
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -72,9 +75,12 @@ func (m *member) begin(p *place) error {
 	if m.left || p.id != rootGroup && !m.places[p] {
 		return tensor.Errorf(tensor.FailedPrecondition, "member %d has left the group", m.rank)
 	}
+	if m.inside == nil {
+		m.inside = m.oneInside[:0]
+	}
 	m.inside = append(m.inside, p)
-	p.underWay = summary{call: p.request.call}
-	p.underWay.table = nil // it is the caller's
+	p.underWay.call = p.request.call
+	p.underWay.table, p.underWay.dtype, p.underWay.length = nil, 0, 0 // the table is the caller's
 	for i := range p.request.buffers {
 		p.underWay.dtype, p.underWay.length = p.request.buffers[i].dtype, p.underWay.length+p.request.buffers[i].length()
 	}
@@ -86,7 +92,8 @@ func (m *member) end(p *place, err error) {
 	defer m.mu.Unlock()
 	i := slices.Index(m.inside, p)
 	m.inside = slices.Delete(m.inside, i, i+1)
-	m.last, m.last.err = p.underWay, err
+	m.last = p.underWay
+	m.last.err = err
 }
 
 // leave waits for the calls in the background only if the caller cannot be one of them.

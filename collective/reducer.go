@@ -9,8 +9,8 @@ import (
 	"github.com/lockstep/lockstep/tensor"
 )
 
-// chunkElements keeps the partial results of a reduction in the first-level cache.
-const chunkElements = 1024
+// chunkElements keeps the partial results of a reduction in the cache, and is long enough for the hardware to prefetch.
+const chunkElements = 4096
 
 // A reducer combines one input from each member along the fixed tree, and writes the result to every output.
 // An output may be one of the inputs.
@@ -18,6 +18,7 @@ type reducer struct {
 	inputs, outputs [][]byte
 	reduction       Reduction
 	dtype, wide     tensor.DType // of the data, and of partial results
+	streaming       bool         // the outputs are too large for the cache, and not in it
 	members         int
 	start, stop     int      // the current chunk of the inputs
 	scratch         [][]byte // one chunk for each partial result that can be alive
@@ -27,7 +28,7 @@ var reducers = sync.Pool{New: func() any { return new(reducer) }}
 
 func takeReducer(dtype tensor.DType, reduction Reduction, members int) *reducer {
 	r := reducers.Get().(*reducer)
-	r.reduction, r.dtype, r.wide, r.members = reduction, dtype, dtype, members
+	r.reduction, r.dtype, r.wide, r.members, r.streaming = reduction, dtype, dtype, members, false
 	if dtype == tensor.Float16 || dtype == tensor.BFloat16 {
 		r.wide = tensor.Float32
 	}
@@ -57,7 +58,11 @@ func (r *reducer) run() {
 		copyUnlessSame(total, r.subtree(total, r.inputs, 1))
 		r.finish(result, total)
 		for _, output := range r.outputs[1:] {
-			copyUnlessSame(output[r.start:r.stop], result)
+			if r.streaming && &output[0] != &r.outputs[0][0] {
+				kernel.Stream(output[r.start:r.stop], result)
+			} else {
+				copyUnlessSame(output[r.start:r.stop], result)
+			}
 		}
 	}
 }

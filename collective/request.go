@@ -62,8 +62,14 @@ type call struct {
 
 // A request is a call that is under way.
 type request struct {
-	signature []byte // all that the members must agree on
-	buffers   []buffer
+	// What other members read comes first, in as few cache lines as can be.
+	_              cacheLine
+	signature      []byte // all that the members must agree on
+	buffers        []buffer
+	shortSignature [32]byte
+	oneBuffer      [1]buffer
+	_              cacheLine
+
 	call
 	bounds []int // where each member's part of src begins, in bytes
 }

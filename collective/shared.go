@@ -3,7 +3,10 @@ package collective
 import "bytes"
 
 // soloBytes is the input for each member below which the last to arrive does all the work, and saves a second meeting.
-const soloBytes = 2 << 10
+const soloBytes = 8 << 10
+
+// streamingBytes is the output, over all members, that is unlikely to stay in the cache.
+const streamingBytes = 12 << 20
 
 // lead starts a round that every member has come to.
 func (m *meeting) lead(round uint64) {
@@ -86,6 +89,10 @@ func (m *meeting) reduce(own *request, index, start, stop int, part []byte) {
 	}
 	r := takeReducer(own.buffers[index].dtype, own.reduction, len(m.seats))
 	defer r.release()
+	if b := &own.buffers[index]; len(b.src)*len(m.seats) >= streamingBytes {
+		inPlace, _ := overlap(b.dst, b.src)
+		r.streaming = !inPlace
+	}
 	if part != nil {
 		r.outputs = append(r.outputs, part)
 	}

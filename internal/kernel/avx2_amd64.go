@@ -76,6 +76,8 @@ func expFloat32AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
 
 func uint8ToFloat32AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
 
+func streamAVX2(dst *byte, src *byte, lines int)
+
 func packPanelsAVX2(dst *byte, src *byte, panelStride int, srcStride int, rows int, panels int)
 
 func transposeStripAVX2(dst *byte, src *byte, dstStride int, srcStride int, columns int)

@@ -3361,6 +3361,31 @@ restDone:
 	VZEROUPPER
 	RET
 
+// func streamAVX2(dst *byte, src *byte, lines int)
+// Requires: AVX, MMX+
+TEXT ·streamAVX2(SB), NOSPLIT, $0-24
+	MOVQ dst+0(FP), AX
+	MOVQ src+8(FP), CX
+	MOVQ lines+16(FP), DX
+	CMPQ DX, $0x00000001
+	JL   lineDone
+
+line:
+	VMOVDQU  (CX), Y0
+	VMOVNTDQ Y0, (AX)
+	VMOVDQU  32(CX), Y0
+	VMOVNTDQ Y0, 32(AX)
+	ADDQ     $0x40, CX
+	ADDQ     $0x40, AX
+	SUBQ     $0x00000001, DX
+	CMPQ     DX, $0x00000001
+	JGE      line
+
+lineDone:
+	SFENCE
+	VZEROUPPER
+	RET
+
 // func packPanelsAVX2(dst *byte, src *byte, panelStride int, srcStride int, rows int, panels int)
 // Requires: AVX
 TEXT ·packPanelsAVX2(SB), NOSPLIT, $0-48

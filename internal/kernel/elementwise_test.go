@@ -99,3 +99,15 @@ func TestPhiloxAgreesWithNumPy(t *testing.T) {
 		t.Errorf("got %#x", got)
 	}
 }
+
+func TestStreamCopiesAtAnyAlignment(t *testing.T) {
+	src := cast[byte](awkwardValues(rand.New(rand.NewPCG(5, 6)), 40))
+	for offset := range 70 {
+		for _, n := range []int{0, 1, 64, 129, 300} {
+			dst := guarded(t, tensor.Uint8, offset+n).Bytes()[offset:]
+			if Stream(dst, src[3:][:n]); !slices.Equal(dst, src[3:][:n]) {
+				t.Fatalf("%d bytes at offset %d differ", n, offset)
+			}
+		}
+	}
+}

@@ -38,6 +38,7 @@ func fastest() *instructionSet {
 		nil, tiles1Float64AVX2, tiles2Float64AVX2, tiles3Float64AVX2, tiles4Float64AVX2, tiles5Float64AVX2, tiles6Float64AVX2,
 	}
 	set.uint8ToFloat32 = uint8ToFloat32AVX2
+	set.stream = streamAVX2
 	set.packPanels = packPanelsAVX2
 	set.transposeStrip = transposeStripAVX2
 	return set

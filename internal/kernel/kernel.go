@@ -29,6 +29,7 @@ type instructionSet struct {
 	tiles          [dtypeCount][tileRows + 1]tileLoop // by number of rows
 	uint8ToFloat32 loop
 	// The rest are optional.
+	stream         func(dst, src *byte, lines int)
 	packPanels     func(dst, src *byte, panelStride, srcStride, rows, panels int)
 	transposeStrip func(dst, src *byte, dstStride, srcStride, columns int)
 }

@@ -13,6 +13,18 @@ func Fill(dst, element []byte) {
 	}
 }
 
+// Stream is copy for a few kilobytes that would only push better things out of the cache.
+func Stream(dst, src []byte) {
+	const line = 64
+	head := min(len(src), int(-uintptr(unsafe.Pointer(unsafe.SliceData(dst)))%line))
+	if lines := (len(src) - head) / line; lines > 0 && active.stream != nil {
+		copy(dst, src[:head])
+		active.stream(&dst[head:len(src)][0], &src[head], lines)
+		dst, src = dst[head+lines*line:], src[head+lines*line:]
+	}
+	copy(dst, src)
+}
+
 // Broadcast repeats x to the shape of out.
 func Broadcast(out, x *tensor.Tensor) {
 	shape := out.Shape()

@@ -171,3 +171,20 @@ func widenBytes() {
 	})
 	finish()
 }
+
+// stream emits a copy of whole cache lines, to an aligned dst, that bypasses the cache.
+func stream() {
+	TEXT("streamAVX2", NOSPLIT, "func(dst, src *byte, lines int)")
+	dst, src, lines := param("dst"), param("src"), param("lines")
+	repeat("line", lines, 1, func() {
+		for offset := 0; offset < 2*vectorBytes; offset += vectorBytes {
+			v := YMM()
+			VMOVDQU(Mem{Base: src, Disp: offset}, v)
+			VMOVNTDQ(v, Mem{Base: dst, Disp: offset})
+		}
+		ADDQ(U8(2*vectorBytes), src)
+		ADDQ(U8(2*vectorBytes), dst)
+	})
+	SFENCE()
+	finish()
+}

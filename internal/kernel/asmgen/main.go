@@ -40,6 +40,7 @@ func main() {
 	integerSums()
 	exp()
 	widenBytes()
+	stream()
 	packPanels()
 	transposeStrip()
 	Generate()
