@@ -43,9 +43,10 @@ type place struct {
 	pairs  map[[2]int]*place // for sends and receives, by sender and receiver
 	turn   *gate             // opens when the latest call is over, if that is in the background
 
-	rounds   uint64
-	request  request
-	underWay summary // written under the member's mutex
+	rounds    uint64
+	request   request
+	summaries [2]summary
+	underWay  *summary // written under the member's mutex
 }
 
 // A link carries out a place's calls: in shared memory, or over a transport.
@@ -173,7 +174,11 @@ func (c *Comm) hooked(ctx context.Context, asked call, buffers []buffer) (result
 func (p *place) perform(ctx context.Context, asked *call, buffers []buffer) (result []byte, err error) {
 	r := &p.request
 	r.call = *asked
-	r.buffers = append(r.buffers[:0], buffers...)
+	if len(buffers) == 1 {
+		r.oneBuffer[0], r.buffers = buffers[0], r.oneBuffer[:]
+	} else {
+		r.buffers = append(r.buffers[:0], buffers...)
+	}
 	r.prepare(p.rank, len(p.ranks))
 	if err = p.member.begin(p); err == nil {
 		p.rounds++
@@ -183,7 +188,9 @@ func (p *place) perform(ctx context.Context, asked *call, buffers []buffer) (res
 	if err == nil && len(r.buffers) > 0 {
 		result = r.buffers[0].dst
 	}
-	clear(r.buffers)
+	for i := range r.buffers {
+		r.buffers[i].dst, r.buffers[i].src = nil, nil
+	}
 	return result, err
 }
 

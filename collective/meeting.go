@@ -93,7 +93,7 @@ func (s *seat) exchange(ctx context.Context, round uint64) error {
 		h.running--
 		m.close()
 		h.mu.Unlock()
-		m.lead(round)
+		s.lead(round)
 	default:
 		h.block()
 		h.mu.Unlock()

@@ -32,7 +32,7 @@ type member struct {
 	places     map[*place]bool
 	inside     []*place // those with a call under way
 	oneInside  [1]*place
-	last       summary
+	last       *summary
 	background []*Pending // not yet waited for
 	left       bool
 	cause      error
@@ -79,8 +79,9 @@ func (m *member) begin(p *place) error {
 		m.inside = m.oneInside[:0]
 	}
 	m.inside = append(m.inside, p)
+	p.underWay = &p.summaries[p.rounds%2] // the other may be the member's last
 	p.underWay.call = p.request.call
-	p.underWay.table, p.underWay.dtype, p.underWay.length = nil, 0, 0 // the table is the caller's
+	p.underWay.table, p.underWay.dtype, p.underWay.length, p.underWay.err = nil, 0, 0, nil // the table is the caller's
 	for i := range p.request.buffers {
 		p.underWay.dtype, p.underWay.length = p.request.buffers[i].dtype, p.underWay.length+p.request.buffers[i].length()
 	}
@@ -91,9 +92,8 @@ func (m *member) end(p *place, err error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	i := slices.Index(m.inside, p)
-	m.inside = slices.Delete(m.inside, i, i+1)
-	m.last = p.underWay
-	m.last.err = err
+	m.inside[i], m.inside = m.inside[len(m.inside)-1], m.inside[:len(m.inside)-1]
+	m.last, p.underWay.err = p.underWay, err
 }
 
 // leave waits for the calls in the background only if the caller cannot be one of them.

@@ -28,11 +28,15 @@ var reducers = sync.Pool{New: func() any { return new(reducer) }}
 
 func takeReducer(dtype tensor.DType, reduction Reduction, members int) *reducer {
 	r := reducers.Get().(*reducer)
-	r.reduction, r.dtype, r.wide, r.members, r.streaming = reduction, dtype, dtype, members, false
-	if dtype == tensor.Float16 || dtype == tensor.BFloat16 {
-		r.wide = tensor.Float32
-	}
+	r.reduction, r.dtype, r.wide, r.members, r.streaming = reduction, dtype, accumulatorType(dtype), members, false
 	return r
+}
+
+func accumulatorType(dtype tensor.DType) tensor.DType {
+	if dtype == tensor.Float16 || dtype == tensor.BFloat16 {
+		return tensor.Float32
+	}
+	return dtype
 }
 
 func (r *reducer) reset() {

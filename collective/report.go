@@ -68,7 +68,7 @@ func goneBecause(cause error) string {
 
 func (s *summary) String() string {
 	var data, outcome string
-	if s.kind == 0 {
+	if s == nil {
 		return ""
 	}
 	if s.dtype != 0 {

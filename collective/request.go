@@ -62,14 +62,16 @@ type call struct {
 
 // A request is a call that is under way.
 type request struct {
-	// What other members read comes first, in as few cache lines as can be.
+	// What other members read comes first, in as few cache lines as can be. They read inputBytes before anything
+	// else, which fetches the last of those lines together with the first.
 	_              cacheLine
 	signature      []byte // all that the members must agree on
-	buffers        []buffer
-	shortSignature [32]byte
-	oneBuffer      [1]buffer
+	shortSignature [16]byte
+	oneBuffer      [1]buffer // holds buffers, if there is just one
+	inputBytes     int
 	_              cacheLine
 
+	buffers []buffer
 	call
 	bounds []int // where each member's part of src begins, in bytes
 }
@@ -85,6 +87,10 @@ func (r *request) prepare(rank, size int) {
 		r.refusal = r.check(rank, size)
 	}
 	r.sign()
+	r.inputBytes = 0
+	for i := range r.buffers {
+		r.inputBytes += len(r.buffers[i].src)
+	}
 }
 
 func (r *request) check(rank, size int) error {
@@ -226,7 +232,7 @@ func (r *request) sign() {
 		case b.shape != nil:
 			s = appendInts(s, b.shape)
 		case kinds[r.kind].even:
-			s = appendInts(s, []int{b.length()})
+			s = binary.AppendUvarint(append(s, 1), uint64(b.length())) // as the shape of a vector
 		}
 	}
 	r.signature = s

@@ -1,6 +1,10 @@
 package collective
 
-import "bytes"
+import (
+	"bytes"
+
+	"github.com/lockstep/lockstep/internal/kernel"
+)
 
 // soloBytes is the input for each member below which the last to arrive does all the work, and saves a second meeting.
 const soloBytes = 8 << 10
@@ -9,14 +13,13 @@ const soloBytes = 8 << 10
 const streamingBytes = 12 << 20
 
 // lead starts a round that every member has come to.
-func (m *meeting) lead(round uint64) {
-	agreed, input := true, 0
+func (s *seat) lead(round uint64) {
+	m, own := s.meeting, s.request
+	agreed, input := len(own.signature) > 0, 0
 	for i := range m.seats {
 		r := m.seats[i].request
-		agreed = agreed && len(r.signature) > 0 && bytes.Equal(r.signature, m.seats[0].request.signature)
-		for j := range r.buffers {
-			input += len(r.buffers[j].src)
-		}
+		input += r.inputBytes
+		agreed = agreed && bytes.Equal(r.signature, own.signature)
 	}
 	switch {
 	case !agreed:
@@ -28,10 +31,24 @@ func (m *meeting) lead(round uint64) {
 		}
 		m.advance(working(round))
 		return
-	default:
+	case !m.reducePair(own):
 		m.work(0, 1)
 	}
 	m.advance(finished(round))
+}
+
+// reducePair does a small all-reduce whose tree is a single node, which takes less time than setting up a reducer.
+func (m *meeting) reducePair(own *request) bool {
+	if len(m.seats) != 2 || own.kind != allReduce || own.reduction == Mean || len(own.buffers) != 1 {
+		return false
+	}
+	left, right := &m.seats[0].request.oneBuffer[0], &m.seats[1].request.oneBuffer[0]
+	if accumulatorType(left.dtype) != left.dtype {
+		return false
+	}
+	kernel.Combine(reductions[own.reduction].op, left.dtype, left.dst, left.src, right.src)
+	copy(right.dst, left.dst)
+	return true
 }
 
 func (m *meeting) refuse() {
