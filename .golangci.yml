@@ -22,6 +22,10 @@ linters:
     nolintlint:
       require-explanation: true
       require-specific: true
+  exclusions:
+    rules:
+      - path: internal/kernel/asmgen/ # avo's instructions are meant to read like assembly
+        text: dot-imports
 
 formatters:
   enable: [gofmt, goimports]

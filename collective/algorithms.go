@@ -12,7 +12,10 @@ import (
 func (w *wire) others(direction int) iter.Seq[int] {
 	return func(yield func(int) bool) {
 		n := len(w.place.ranks)
-		for distance := 1; distance < n && w.err == nil && yield((w.place.rank+direction*distance+n)%n); distance++ {
+		for distance := 1; distance < n && w.err == nil; distance++ {
+			if !yield((w.place.rank + direction*distance + n) % n) {
+				return
+			}
 		}
 	}
 }

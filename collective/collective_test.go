@@ -49,7 +49,7 @@ func reduced[T tensor.Element](t *testing.T, run runner, reduction collective.Re
 			time.Sleep(time.Duration([]int{c.Rank(), c.Size() - c.Rank()}[i])) // sets the order of arrival
 			data := slices.Repeat(values[c.Rank():][:1], length)
 			err := collective.AllReduce(ctx, c, data, data, reduction)
-			if j := slices.IndexFunc(data, func(got T) bool { return got != want && (got == got || want == want) }); j >= 0 { //nolint:gocritic,staticcheck // finds NaN
+			if j := slices.IndexFunc(data, func(got T) bool { return got != want && (got == got || want == want) }); j >= 0 { //nolint:gocritic // finds NaN
 				t.Errorf("the %v of %v is %v at offset %d, want %v", reduction, values, data[j], j, want)
 			}
 			return err

@@ -65,7 +65,7 @@ type request struct {
 	// What other members read comes first, in as few cache lines as can be. They read inputBytes before anything
 	// else, which fetches the last of those lines together with the first.
 	_              cacheLine
-	signature      []byte // all that the members must agree on
+	signature      []byte // all that the members must agree on; empty if the request is refused
 	shortSignature [16]byte
 	oneBuffer      [1]buffer // holds buffers, if there is just one
 	inputBytes     int
@@ -214,16 +214,18 @@ func evenBounds(bounds []int, b *buffer, parts int) []int {
 }
 
 func (r *request) sign() {
-	s := append(r.signature[:0], byte(min(r.kind, send)), byte(r.reduction)) // a receive matches a send
+	s := r.signature[:0]
 	if r.refusal != nil {
-		r.signature = s[:0]
+		r.signature = s
 		return
 	}
+	s = append(s, byte(min(r.kind, send)), byte(r.reduction)) // a receive matches a send
 	s = binary.AppendUvarint(s, uint64(r.root))
 	s = append(binary.AppendUvarint(s, uint64(len(r.label))), r.label...)
-	if r.kind == permute {
+	switch r.kind {
+	case permute:
 		s = appendInts(s, r.table)
-	} else if r.kind == reduceScatter {
+	case reduceScatter:
 		s = appendInts(s, r.bounds)
 	}
 	for i := range r.buffers {

@@ -13,7 +13,8 @@ func TestASpinningGoroutineTakesPartsAndItsPanicReachesTheOwner(t *testing.T) {
 	defer helper.Wait()
 	defer over.Store(true)
 	helper.Go(func() {
-		for !Until(over.Load) {
+		for !over.Load() {
+			Until(over.Load)
 		}
 	})
 	var both sync.WaitGroup
