@@ -52,7 +52,23 @@ func (w *wire) agree() {
 	}
 }
 
+// confirm waits until every member has seen the agreement. One that gave up before the last came never has, so
+// a latecomer cannot succeed on the strength of its digest. Calls in which all hear from all need not ask.
+func (w *wire) confirm() {
+	r, rank, n := &w.place.request, w.place.rank, len(w.place.ranks)
+	if r.kind == allReduce && r.inputBytes > 0 || r.kind == allGather || r.kind == allToAll || r.kind == split {
+		return
+	}
+	for distance := 1; distance < n; distance *= 2 {
+		w.send((rank+distance)%n, nil)
+		w.receive((rank-distance+n)%n, nil)
+	}
+}
+
 func (w *wire) move() {
+	if w.confirm(); w.err != nil {
+		return
+	}
 	switch r := &w.place.request; r.kind {
 	case barrier:
 	case allReduce, reduce:

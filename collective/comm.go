@@ -41,6 +41,8 @@ type place struct {
 	rank   int
 	link   link
 	pairs  map[[2]int]*place // for sends and receives, by sender and receiver
+	parent *place            // of a pair
+	left   bool              // written under the member's mutex
 	turn   *gate             // opens when the latest call is over, if that is in the background
 
 	rounds    uint64
@@ -53,6 +55,8 @@ type place struct {
 type link interface {
 	// exchange runs the place's request as the given round. It sizes dst where the call returns it.
 	exchange(ctx context.Context, round uint64) error
+	// interrupt fails the call that is under way, and later ones.
+	interrupt(cause error)
 	// leave tells the group that the place will make no more calls.
 	leave(cause error)
 }
@@ -81,6 +85,12 @@ func (c *Comm) Leave(cause error) {
 }
 
 func (p *place) leave(cause error) {
+	if p.left {
+		return
+	}
+	if cause != nil {
+		p.link.interrupt(cause)
+	}
 	for _, pair := range p.pairs {
 		pair.leave(cause)
 	}
@@ -109,7 +119,7 @@ func Split(ctx context.Context, c *Comm, colour, key int, options ...CallOption)
 	for i, rank := range chosen {
 		chosen[i] = c.ranks[rank]
 	}
-	return &Comm{place: c.member.join(c.id.derive(split, c.rounds, uint64(colour)), chosen, own)}, nil
+	return &Comm{place: c.member.join(c.id.derive(split, c.rounds, uint64(colour)), chosen, own, nil)}, nil
 }
 
 // placeFor returns where a call is made. Sends from one member to another have a group of their own.
@@ -120,6 +130,9 @@ func (p *place) placeFor(asked *call) (*place, error) {
 	if asked.peer < 0 || asked.peer >= len(p.ranks) || asked.peer == p.rank {
 		return nil, invalid("rank %d cannot %s: name another of the ranks from 0 to %d", p.rank, asked.describe(""), len(p.ranks)-1)
 	}
+	if p.left {
+		return nil, p.member.errLeft()
+	}
 	ends, own := [2]int{p.rank, asked.peer}, 0
 	if asked.kind == receive {
 		ends, own = [2]int{asked.peer, p.rank}, 1
@@ -128,7 +141,7 @@ func (p *place) placeFor(asked *call) (*place, error) {
 		if p.pairs == nil {
 			p.pairs = map[[2]int]*place{}
 		}
-		p.pairs[ends] = p.member.join(p.id.derive(send, uint64(ends[0]), uint64(ends[1])), []int{p.ranks[ends[0]], p.ranks[ends[1]]}, own)
+		p.pairs[ends] = p.member.join(p.id.derive(send, uint64(ends[0]), uint64(ends[1])), []int{p.ranks[ends[0]], p.ranks[ends[1]]}, own, p)
 	}
 	return p.pairs[ends], nil
 }

@@ -46,6 +46,8 @@ type inbox struct {
 	data              map[sender][]message
 	aborts            map[uint64]error
 	left              map[int]absence
+	interrupted       error
+	closedFor         []int // the group's members, once this one has left it
 	changed           chan struct{}
 }
 
@@ -75,7 +77,7 @@ func Connect(t Transport, options ...Option) (c *Comm, err error) {
 	}
 	e.member = &member{config: &e.config, fabric: e, schedule: &schedule{}, rank: rank}
 	e.ctx, e.stop = context.WithCancel(context.Background())
-	c = &Comm{place: e.member.join(rootGroup, allRanks(size), rank)}
+	c = &Comm{place: e.member.join(rootGroup, allRanks(size), rank, nil)}
 	e.workers.Go(func() {
 		e.fail(tensor.Errorf(tensor.Unavailable, "member %d lost its transport: %w", rank, e.listen()))
 	})
@@ -85,7 +87,11 @@ func Connect(t Transport, options ...Option) (c *Comm, err error) {
 func (e *endpoint) link(p *place) link {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	return &wire{endpoint: e, place: p, inbox: e.inbox(p.id)}
+	w := &wire{endpoint: e, place: p, inbox: e.inbox(p.id)}
+	if p.parent != nil {
+		w.parent = p.parent.link.(*wire).inbox
+	}
+	return w
 }
 
 // inbox needs the mutex.
@@ -94,6 +100,19 @@ func (e *endpoint) inbox(id groupID) *inbox {
 		e.inboxes[id] = &inbox{data: map[sender][]message{}, aborts: map[uint64]error{}, left: map[int]absence{}, changed: make(chan struct{}, 1)}
 	}
 	return e.inboxes[id]
+}
+
+// dropIfOver forgets a group that everyone has left. It needs the mutex.
+func (e *endpoint) dropIfOver(id groupID, in *inbox) {
+	if in.closedFor == nil {
+		return
+	}
+	for _, rank := range in.closedFor {
+		if rank != e.member.rank && in.left[rank].err == nil && e.gone[rank].err == nil {
+			return
+		}
+	}
+	delete(e.inboxes, id)
 }
 
 func (in *inbox) signal() {
@@ -143,6 +162,8 @@ func (e *endpoint) dispatch(from int, m message) {
 		switch {
 		case m.purpose == forLeft:
 			in.left[from] = absence{err: departure(from, m.cause()), from: m.round}
+			e.signalAll() // sends within the group wait on other inboxes
+			e.dropIfOver(m.group, in)
 		case m.round < in.finished: // left over from a round that failed
 			m.release()
 		case m.purpose == forData:
@@ -204,8 +225,13 @@ func (e *endpoint) notify(ctx context.Context, ranks []int, h header, payload []
 func (e *endpoint) interrupt(m *member, cause error) { e.fail(departure(m.rank, cause)) }
 
 func (e *endpoint) leave(_ *member, places []*place, cause error) {
-	for _, p := range places {
-		p.link.leave(cause)
+	// Pairs go first: leaving their group speaks for any that has not.
+	for _, pairs := range []bool{true, false} {
+		for _, p := range places {
+			if pairs == (p.parent != nil) {
+				p.link.leave(cause)
+			}
+		}
 	}
 	h, payload := withCause(header{purpose: forGoodbye}, cause)
 	e.notify(e.ctx, allRanks(e.size), h, payload)

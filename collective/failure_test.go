@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"log/slog"
+	"runtime"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -280,4 +281,115 @@ func TestMisuseIsAnOrdinaryError(t *testing.T) {
 		kit.Error(t, collective.Start(c, func(comm) error { return collective.Barrier(ctx, c) }).Wait(), tensor.FailedPrecondition, "the Comm that it passes")
 		return nil
 	}))
+}
+
+func TestACancelledCallIsNoDeadlock(t *testing.T) {
+	onBoth(t, func(t *testing.T, run runner) {
+		promptly(t, run, 2, func(ctx context.Context, c comm) error {
+			if c.Rank() == 0 {
+				own, cancel := context.WithCancel(ctx)
+				receive := func(c comm) error { return collective.Receive(own, c, []bool{}, 1) }
+				waiting, queued := collective.Start(c, receive), collective.Start(c, receive)
+				synctest.Wait()
+				cancel()
+				kit.Error(t, queued.Wait(), tensor.Canceled)
+				kit.Error(t, waiting.Wait(), tensor.Canceled)
+			}
+			return collective.Barrier(ctx, c)
+		})
+	})
+}
+
+// slowNews holds back every message but the first.
+type slowNews struct {
+	collective.Transport
+	delay time.Duration
+}
+
+func (s *slowNews) Receive(ctx context.Context, buffer []byte) (int, int, error) {
+	time.Sleep(s.delay)
+	s.delay = time.Minute
+	return s.Transport.Receive(ctx, buffer)
+}
+
+func TestALatecomerFailsEvenBeforeItHearsOfTheCancellation(t *testing.T) {
+	for _, call := range []member{
+		func(ctx context.Context, c comm) error { return collective.Barrier(ctx, c) },
+		func(ctx context.Context, c comm) error { return collective.Broadcast(ctx, c, []bool{true}, 1) },
+		func(ctx context.Context, c comm) error {
+			return collective.AllReduce(ctx, c, nil, []int8{}, collective.Sum)
+		},
+	} {
+		synctest.Test(t, func(t *testing.T) {
+			transports := testutil.MemoryTransports(2)
+			transports[1] = &slowNews{Transport: transports[1]}
+			kit.OK(t, collective.RunOver(t.Context(), transports, func(ctx context.Context, c comm) error {
+				time.Sleep(time.Duration(2*c.Rank()) * time.Second)
+				own, cancel := context.WithTimeout(ctx, time.Second+time.Duration(c.Rank())*time.Hour)
+				defer cancel()
+				kit.Error(t, call(own, c), tensor.DeadlineExceeded, "member 0 gave up")
+				time.Sleep(time.Hour) // so that nobody fails for want of a receiver
+				return nil
+			}, collective.WithStallWarning(time.Hour, nil)))
+		})
+	}
+}
+
+func TestAStartedFunctionThatFailsEarlyCannotShiftTheOrder(t *testing.T) {
+	onBoth(t, func(t *testing.T, run runner) {
+		promptly(t, run, 2, func(ctx context.Context, c comm) error {
+			if c.Rank() == 0 {
+				kit.Error(t, collective.Start(c, func(comm) error { panic(errBroken) }).Wait(), errBroken)
+			}
+			kit.Error(t, collective.Barrier(ctx, c), []error{tensor.FailedPrecondition, tensor.Aborted}[c.Rank()])
+			return nil
+		})
+	})
+}
+
+func TestLeavingASubgroupEndsItsStartedCallsAndItsSends(t *testing.T) {
+	onBoth(t, func(t *testing.T, run runner) {
+		promptly(t, run, 2, func(ctx context.Context, c comm) error {
+			sub := kit.Must(collective.Split(ctx, c, 0, 0))
+			if c.Rank() == 0 {
+				pending := collective.Start(sub, func(c comm) error { return collective.Barrier(ctx, c) })
+				sub.Leave(errBroken)
+				kit.Equal(t, pending.Wait() != nil, true)
+				kit.Error(t, collective.Send(ctx, sub, []bool{}, 1), tensor.FailedPrecondition, "has left")
+			} else {
+				kit.Error(t, collective.Receive(ctx, sub, []bool{}, 0), tensor.Aborted, "member 0 failed: broken")
+			}
+			return collective.Barrier(ctx, c)
+		})
+	})
+}
+
+func TestSubgroupsThatAreLeftHoldNoMemory(t *testing.T) {
+	const splits = 1000
+	onBoth(t, func(t *testing.T, run runner) {
+		var before, after runtime.MemStats
+		promptly(t, run, 2, func(ctx context.Context, c comm) error {
+			for _, stats := range []*runtime.MemStats{&before, &after} {
+				for range splits {
+					kit.Must(collective.Split(ctx, c, 0, 0)).Leave(nil)
+				}
+				if kit.OK(t, collective.Barrier(ctx, c)); c.Rank() == 0 {
+					runtime.GC()
+					runtime.GC() // empties the pools
+					runtime.ReadMemStats(stats)
+				}
+				kit.OK(t, collective.Barrier(ctx, c))
+			}
+			return nil
+		})
+		if each := (int64(after.HeapAlloc) - int64(before.HeapAlloc)) / splits; each > 200 {
+			t.Errorf("each split kept %d bytes", each)
+		}
+	})
+}
+
+func TestRunOverClosesEveryTransportEvenIfItCannotStart(t *testing.T) {
+	transports := testutil.MemoryTransports(3)
+	kit.Error(t, collective.RunOver(t.Context(), transports, nil, collective.WithTimeout(0)), tensor.InvalidArgument)
+	kit.Error(t, transports[0].Send(t.Context(), 2, []byte{1}, nil), tensor.Unavailable)
 }

@@ -2,6 +2,7 @@ package collective
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 	"sync"
@@ -72,7 +73,7 @@ func NewGroup(size int, options ...Option) (*Group, error) {
 	g := &Group{hub: newHub(settings, size), comms: make([]Comm, size)}
 	ranks := allRanks(size)
 	for rank, m := range g.hub.members {
-		g.comms[rank].place = m.join(rootGroup, ranks, rank)
+		g.comms[rank].place = m.join(rootGroup, ranks, rank, nil)
 	}
 	return g, nil
 }
@@ -103,11 +104,16 @@ func Run(ctx context.Context, size int, member func(context.Context, *Comm) erro
 // group's, or just those in this process.
 func RunOver(ctx context.Context, transports []Transport, member func(context.Context, *Comm) error, options ...Option) error {
 	comms := make([]*Comm, 0, len(transports))
-	for _, t := range transports {
+	for i, t := range transports {
 		c, err := Connect(t, options...)
 		if err != nil {
 			for _, connected := range comms {
 				connected.Leave(err)
+			}
+			for _, unused := range transports[i+1:] {
+				if unused != nil {
+					err = errors.Join(err, unused.Close())
+				}
 			}
 			return err
 		}

@@ -38,10 +38,9 @@ func (h *hub) link(p *place) link {
 	m := h.meetings[p.id]
 	if m == nil {
 		m = newMeeting(h, p.id, p.ranks)
-		for _, rank := range p.ranks {
-			if err := h.departed[rank]; err != nil {
-				m.depart(err)
-			}
+		m.departAny(h.departed)
+		if p.parent != nil {
+			p.parent.link.(*seat).meeting.adopt(m)
 		}
 		h.meetings[p.id] = m
 	}
@@ -76,10 +75,19 @@ func (h *hub) report(context.Context) Report {
 
 // breakDeadlock fails every call that is waiting, when nobody is left who could end the wait.
 func (h *hub) breakDeadlock() {
+	// One whose context has ended is about to wake, and still counts as blocked.
+	for ctx := range h.waits {
+		if (*ctx).Err() != nil {
+			return
+		}
+	}
 	waiting := map[int]*seat{}
 	for _, m := range h.meetings {
 		for i := range m.seats {
 			if s := &m.seats[i]; s.waiting() {
+				if s.ctx.Err() != nil {
+					return
+				}
 				waiting[m.ranks[i]] = s
 			}
 		}

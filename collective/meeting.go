@@ -22,7 +22,9 @@ type meeting struct {
 	*gathering
 	failures map[uint64]*failure // rounds that ended before everyone came
 	departed error               // why no round can be completed any more
-	left     int
+	left     map[int]error       // by rank in the outermost group
+	vacated  int
+	pairs    []*meeting // for sends within this group
 
 	_        cacheLine
 	phase    atomic.Uint64 // see working and finished
@@ -57,9 +59,10 @@ type seat struct {
 	timer   *time.Timer
 
 	_         cacheLine
-	outcome   error       // set by whoever fails the round
-	arrivals  uint64      // one more than the last round that the member came to
-	unclaimed atomic.Bool // the member's share of the round's work
+	outcome   error           // set by whoever fails the round
+	ctx       context.Context // of the call that is waiting
+	arrivals  uint64          // one more than the last round that the member came to
+	unclaimed atomic.Bool     // the member's share of the round's work
 	asleep    atomic.Bool
 	_         cacheLine
 }
@@ -83,7 +86,7 @@ func (s *seat) exchange(ctx context.Context, round uint64) error {
 		return m.failureOf(round)
 	}
 	m.arrived++
-	s.arrivals, s.outcome = round+1, nil
+	s.arrivals, s.ctx, s.outcome = round+1, ctx, nil
 	switch {
 	case cancelled:
 		h.running--
@@ -105,13 +108,30 @@ func (s *seat) exchange(ctx context.Context, round uint64) error {
 	return s.outcome
 }
 
-func (s *seat) leave(cause error) {
+func (s *seat) interrupt(cause error) {
 	m := s.meeting
 	m.hub.mu.Lock()
 	defer m.hub.mu.Unlock()
-	m.depart(departure(m.ranks[s.index], cause))
-	if m.left++; m.left == len(m.seats) {
-		delete(m.hub.meetings, m.id)
+	rank := m.ranks[s.index]
+	if m.left == nil {
+		m.left = map[int]error{}
+	}
+	m.left[rank] = departure(rank, cause)
+	m.depart(m.left[rank])
+	for _, pair := range m.pairs {
+		pair.departAny(m.left)
+	}
+}
+
+func (s *seat) leave(cause error) {
+	s.interrupt(cause)
+	m := s.meeting
+	m.hub.mu.Lock()
+	defer m.hub.mu.Unlock()
+	if m.vacated++; m.vacated == len(m.seats) {
+		for _, over := range append(m.pairs, m) {
+			delete(m.hub.meetings, over.id)
+		}
 	}
 }
 
@@ -128,6 +148,20 @@ func (m *meeting) failureOf(round uint64) error {
 		delete(m.failures, round)
 	}
 	return f.err
+}
+
+func (m *meeting) adopt(pair *meeting) {
+	m.pairs = append(m.pairs, pair)
+	pair.departAny(m.left)
+}
+
+// departAny ends the meeting if one of its members is among those gone.
+func (m *meeting) departAny(gone map[int]error) {
+	for _, rank := range m.ranks {
+		if err := gone[rank]; err != nil {
+			m.depart(err)
+		}
+	}
 }
 
 func (m *meeting) depart(err error) {

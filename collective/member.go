@@ -47,8 +47,8 @@ type summary struct {
 	err    error
 }
 
-func (m *member) join(id groupID, ranks []int, rank int) *place {
-	p := &place{member: m, id: id, ranks: ranks, rank: rank}
+func (m *member) join(id groupID, ranks []int, rank int, parent *place) *place {
+	p := &place{member: m, parent: parent, id: id, ranks: ranks, rank: rank}
 	p.request.signature, p.request.buffers = p.request.shortSignature[:0], p.request.oneBuffer[:0]
 	p.link = m.fabric.link(p)
 	m.mu.Lock()
@@ -66,14 +66,19 @@ func (m *member) forget(p *place) bool {
 	defer m.mu.Unlock()
 	known := m.places[p] && !m.left
 	delete(m.places, p)
+	p.left = true
 	return known
+}
+
+func (m *member) errLeft() error {
+	return tensor.Errorf(tensor.FailedPrecondition, "member %d has left the group", m.rank)
 }
 
 func (m *member) begin(p *place) error {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if m.left || p.id != rootGroup && !m.places[p] {
-		return tensor.Errorf(tensor.FailedPrecondition, "member %d has left the group", m.rank)
+	if m.left || p.left {
+		return m.errLeft()
 	}
 	if m.inside == nil {
 		m.inside = m.oneInside[:0]

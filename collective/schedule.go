@@ -10,7 +10,8 @@ import (
 type schedule struct {
 	mu      sync.Mutex
 	running int
-	stuck   func() // called with the mutex; nil if other members run elsewhere
+	waits   map[*context.Context]bool // of those at gates, who can also end their wait themselves
+	stuck   func()                    // called with the mutex; nil if other members run elsewhere
 }
 
 // A gate is something that a member's goroutines wait for, outside any call.
@@ -59,6 +60,10 @@ func (s *schedule) wait(ctx context.Context, g *gate) bool {
 		return false
 	}
 	g.waiters++
+	if s.waits == nil {
+		s.waits = map[*context.Context]bool{}
+	}
+	s.waits[&ctx] = true
 	s.block()
 	s.mu.Unlock()
 	select {
@@ -66,6 +71,7 @@ func (s *schedule) wait(ctx context.Context, g *gate) bool {
 	case <-ctx.Done():
 	}
 	s.mu.Lock()
+	delete(s.waits, &ctx)
 	if !g.isOpen {
 		g.waiters--
 		s.running++

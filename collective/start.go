@@ -21,7 +21,8 @@ type Pending struct {
 // Start runs call in the background, and returns once it has taken its place in the order of the member's calls.
 // The function must make one call, on the Comm that it is given, which may meet a plain call on other members.
 // Later calls in the same group run after it; those in other groups, and sends and receives, need not.
-// Its buffers are in use until [Pending.Wait] returns.
+// Its buffers are in use until [Pending.Wait] returns. If the function fails before it makes its call, the member
+// leaves its groups with that error.
 //
 //	pending := collective.Start(c, func(c *collective.Comm) error {
 //		return collective.AllReduce(ctx, c, gradients, gradients, collective.Sum)
@@ -35,7 +36,16 @@ func Start(c *Comm, call func(*Comm) error) *Pending {
 	}
 	defer c.member.busy.Store(false)
 	p := &Pending{placed: make(chan struct{})}
-	c.member.spawn(p, func() error { return call(&Comm{c.place, p}) })
+	c.member.spawn(p, func() (err error) {
+		err = guard.ErrGoexit
+		defer func() {
+			if err != nil && !p.called { // the member's next call would be taken for this one
+				c.member.leave(err, false)
+			}
+		}()
+		defer guard.Recover(&err)
+		return call(&Comm{c.place, p})
+	})
 	select {
 	case <-p.placed:
 	case <-p.done.opened:
@@ -74,7 +84,6 @@ func (m *member) spawn(p *Pending, work func() error) {
 	go func() {
 		defer m.schedule.done()
 		defer m.schedule.open(p.done)
-		defer guard.Recover(&p.err)
 		p.err = work()
 	}()
 }
@@ -113,6 +122,9 @@ func (c *Comm) inTurn(ctx context.Context, asked *call, buffers []buffer) ([]byt
 	} else if c.started.called {
 		return nil, invalid("the function given to Start made a second call; start each one by itself")
 	}
+	if c.started != nil {
+		c.started.called = true
+	}
 	p, err := c.placeFor(asked)
 	if err != nil {
 		return nil, err
@@ -121,7 +133,7 @@ func (c *Comm) inTurn(ctx context.Context, asked *call, buffers []buffer) ([]byt
 	var own *gate
 	if c.started != nil {
 		own = newGate()
-		p.turn, c.started.called = own, true
+		p.turn = own
 		close(c.started.placed)
 	} else if previous != nil {
 		p.turn = nil

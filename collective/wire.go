@@ -1,6 +1,7 @@
 package collective
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"iter"
@@ -20,6 +21,7 @@ type wire struct {
 	endpoint *endpoint
 	place    *place
 	inbox    *inbox
+	parent   *inbox // of a pair
 	header   [headerSize]byte
 
 	ctx     context.Context
@@ -89,10 +91,21 @@ func (w *wire) discard(before uint64) {
 	}
 }
 
+func (w *wire) interrupt(cause error) {
+	w.endpoint.mu.Lock()
+	defer w.endpoint.mu.Unlock()
+	w.inbox.interrupted = departure(w.place.member.rank, cause)
+	w.inbox.signal()
+}
+
 func (w *wire) leave(cause error) {
 	h, payload := withCause(header{purpose: forLeft, group: w.place.id, round: w.place.rounds}, cause)
 	w.endpoint.notify(w.endpoint.ctx, w.place.ranks, h, payload)
 	w.discard(math.MaxUint64)
+	w.endpoint.mu.Lock()
+	defer w.endpoint.mu.Unlock()
+	w.inbox.closedFor = w.place.ranks
+	w.endpoint.dropIfOver(w.place.id, w.inbox)
 }
 
 // failure returns whether the others know that the round cannot succeed, and why it cannot. It needs the mutex.
@@ -100,9 +113,13 @@ func (w *wire) failure() (known bool, err error) {
 	if err := w.inbox.aborts[w.round]; err != nil {
 		return true, err
 	}
-	if len(w.inbox.left) > 0 || len(w.endpoint.gone) > 0 {
+	if len(w.inbox.left) > 0 || len(w.endpoint.gone) > 0 || w.parent != nil {
 		for _, rank := range w.place.ranks {
 			why, absent := w.inbox.left[rank]
+			if !absent && w.parent != nil {
+				why, absent = w.parent.left[rank]
+				why.from = 0 // it never used this pair
+			}
 			if !absent {
 				why, absent = w.endpoint.gone[rank]
 			}
@@ -111,7 +128,7 @@ func (w *wire) failure() (known bool, err error) {
 			}
 		}
 	}
-	return false, w.endpoint.broken
+	return false, cmp.Or(w.endpoint.broken, w.inbox.interrupted)
 }
 
 // sendChunk sends at most maxPayload bytes, of a stream of the given size.
