@@ -42,10 +42,7 @@ func collectiveRules() map[string]Rule {
 		}),
 		"AllGather": byOperand(func(s *ops.Scope, c *Call, g ops.Handle) ops.Handle {
 			part := c.Operands[0]
-			offsets := make([]int, customdevice.Replicas(part.Device()))
-			for replica := range offsets[1:] {
-				offsets[replica+1] = offsets[replica] + part.Type().ShapeOn(replica).Len()
-			}
+			offsets := part.Type().Offsets(customdevice.Replicas(part.Device()))
 			return ops.Apply(s, "OwnRows", customdevice.Attrs{"offsets": offsets}, g, part)
 		}),
 		"OwnRows": byOperand(func(s *ops.Scope, c *Call, g ops.Handle) ops.Handle {

@@ -66,5 +66,9 @@ func random(s *Scope, name string, like Handle) Handle {
 	}
 	st := s.step
 	key := Host(s, []uint64{st.seed, st.number, st.draws.Add(1) - 1})
-	return apply(s, name, attrs{"offsets": like.offsets()}, key, like)
+	var offsets []int
+	if t := like.Type(); t.Kind == customdevice.PerDevice {
+		offsets = t.Offsets(like.replicas())
+	}
+	return apply(s, name, attrs{"offsets": offsets}, key, like)
 }

@@ -156,18 +156,6 @@ func (h Handle) parts() int {
 	return h.replicas()
 }
 
-// offsets returns where each replica's elements begin among those of all, or nil for a mirrored value.
-func (h Handle) offsets() []int {
-	if h.Type().Kind == customdevice.Mirrored {
-		return nil
-	}
-	offsets := make([]int, h.replicas())
-	for replica := range offsets[1:] {
-		offsets[replica+1] = offsets[replica] + h.Type().ShapeOn(replica).Len()
-	}
-	return offsets
-}
-
 // Release frees the value, once queued work is done with it. Within a step that is optional, and saves memory;
 // a kept handle needs it. Releasing again does nothing.
 func (h Handle) Release() {
