@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/lockstep/lockstep/internal/kernel"
+	"github.com/lockstep/lockstep/internal/memory"
 )
 
 const (
@@ -32,7 +33,7 @@ func (w *wire) reduceJoined(buffers []buffer) {
 	for _, b := range buffers {
 		size += len(b.src)
 	}
-	joined := newBytes(size)[:0]
+	joined := memory.New(size)[:0]
 	for _, b := range buffers {
 		joined = append(joined, b.src...)
 	}
@@ -55,7 +56,7 @@ func (w *wire) reduceByTree(b *buffer) {
 	asked, rank, n := &w.place.request, w.place.rank, len(w.place.ranks)
 	r := takeReducer(b.dtype, asked.reduction, n)
 	defer r.release()
-	total, other := newBytes(r.wideSize(len(b.src))), newBytes(r.wideSize(len(b.src)))
+	total, other := memory.New(r.wideSize(len(b.src))), memory.New(r.wideSize(len(b.src)))
 	kernel.Convert(r.wide, total, b.dtype, b.src)
 	for distance := 1; distance < n; distance *= 2 {
 		if rank&distance != 0 {
@@ -171,7 +172,7 @@ func (p *pipeline) resultFor(start, stop int) []byte {
 	case p.place.request.kind == reduceScatter:
 		return p.buffer.dst[start-p.bounds[rank] : stop-p.bounds[rank]]
 	case p.spare == nil:
-		p.spare = newBytes(stop - start) // the first chunk is the longest
+		p.spare = memory.New(stop - start) // the first chunk is the longest
 	}
 	return p.spare[:stop-start]
 }

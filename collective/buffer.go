@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"unsafe"
 
+	"github.com/lockstep/lockstep/internal/memory"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -15,7 +16,7 @@ type buffer struct {
 }
 
 func bufferOf[T tensor.Element](dst, src []T) buffer {
-	return buffer{dtype: tensor.DTypeOf[T](), dst: bytesOf(dst), src: bytesOf(src)}
+	return buffer{dtype: tensor.DTypeOf[T](), dst: memory.Bytes(dst), src: memory.Bytes(src)}
 }
 
 func (b *buffer) length() int { return len(b.src) / max(b.dtype.Size(), 1) }
@@ -30,13 +31,9 @@ func (b buffer) String() string {
 // fit makes dst the given number of bytes long.
 func (b *buffer) fit(size int) {
 	if len(b.dst) < size {
-		b.dst = newBytes(size)
+		b.dst = memory.New(size)
 	}
 	b.dst = b.dst[:size]
-}
-
-func bytesOf[T tensor.Element](values []T) []byte {
-	return unsafe.Slice((*byte)(unsafe.Pointer(unsafe.SliceData(values))), len(values)*int(unsafe.Sizeof(values[0])))
 }
 
 func typed[T tensor.Element](data []byte, err error) ([]T, error) {
@@ -49,9 +46,6 @@ func typed[T tensor.Element](data []byte, err error) ([]T, error) {
 	size := tensor.DTypeOf[T]().Size()
 	return unsafe.Slice((*T)(unsafe.Pointer(unsafe.SliceData(data))), cap(data)/size)[:len(data)/size], nil
 }
-
-// newBytes returns memory that is aligned for every element type.
-func newBytes(size int) []byte { return bytesOf(make([]uint64, (size+7)/8))[:size:size] }
 
 func span(b []byte) (start, stop uintptr) {
 	start = uintptr(unsafe.Pointer(unsafe.SliceData(b)))

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/lockstep/lockstep/internal/guard"
+	"github.com/lockstep/lockstep/internal/memory"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -141,7 +142,7 @@ func (e *endpoint) listen() (err error) {
 		case m.purpose == forData && size > MaxMessage/8:
 			m.pooled, buffer = buffer, messageBuffers.Get().(*[]byte)
 		default:
-			m.payload = append(newBytes(len(m.payload))[:0], m.payload...)
+			m.payload = append(memory.New(len(m.payload))[:0], m.payload...)
 		}
 		e.dispatch(from, m)
 	}

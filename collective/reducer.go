@@ -6,6 +6,7 @@ import (
 	"sync"
 
 	"github.com/lockstep/lockstep/internal/kernel"
+	"github.com/lockstep/lockstep/internal/memory"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -108,7 +109,7 @@ func (r *reducer) finish(result, total []byte) {
 
 func (r *reducer) partial(level, size int) []byte {
 	for len(r.scratch) <= level {
-		r.scratch = append(r.scratch, newBytes(chunkElements*8))
+		r.scratch = append(r.scratch, memory.New(chunkElements*8))
 	}
 	return r.scratch[level][:size]
 }

@@ -5,6 +5,7 @@ import (
 	"encoding/binary"
 	"slices"
 
+	"github.com/lockstep/lockstep/internal/memory"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -148,7 +149,7 @@ func (r *request) checkBuffer(b *buffer, rank int) error {
 		return errOverlap
 	case shared && (!kinds[r.kind].even || r.kind == reduceScatter):
 		// Elements change places, so the output would overwrite input that another member still needs.
-		b.src = append(newBytes(len(b.src))[:0], b.src...)
+		b.src = append(memory.New(len(b.src))[:0], b.src...)
 	}
 	return nil
 }

@@ -114,15 +114,15 @@ func (m *member) forgotten() (err error) {
 // inTurn makes a call after those that were started in its group.
 func (c *Comm) inTurn(ctx context.Context, asked *call, buffers []buffer) ([]byte, error) {
 	m := c.member
-	if c.started == nil {
+	switch {
+	case c.started == nil:
 		if err := m.claim(); err != nil {
 			return nil, err
 		}
 		defer m.busy.Store(false)
-	} else if c.started.called {
+	case c.started.called:
 		return nil, invalid("the function given to Start made a second call; start each one by itself")
-	}
-	if c.started != nil {
+	default:
 		c.started.called = true
 	}
 	p, err := c.placeFor(asked)

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"sync"
 
+	"github.com/lockstep/lockstep/internal/memory"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -77,7 +78,7 @@ type message struct {
 	pooled  *[]byte // holds the payload, if that is large
 }
 
-var messageBuffers = sync.Pool{New: func() any { return new(newBytes(MaxMessage)) }}
+var messageBuffers = sync.Pool{New: func() any { return new(memory.New(MaxMessage)) }}
 
 func decode(b []byte) (message, error) {
 	if len(b) < headerSize || b[0] != protocolVersion || purpose(b[1]) < forData || purpose(b[1]) > forAnswer {

@@ -198,8 +198,8 @@ func (st *step) settle(bodyErr error) error {
 	if cause != nil && errors.Is(bodyErr, cause) {
 		cause = bodyErr // the same cause, in the caller's words
 	}
-	if failure := cause; failure != nil {
-		st.failure.Store(&failure)
+	if cause != nil {
+		st.failure.Store(&cause)
 	}
 	st.ended.Store(true)
 	return cause

@@ -6,6 +6,7 @@ import (
 	"unsafe"
 
 	"github.com/lockstep/lockstep/internal/machine"
+	"github.com/lockstep/lockstep/internal/memory"
 )
 
 // A Tensor is a dense, row-major array in host memory. A nil or zero Tensor is invalid: its DType is 0, and
@@ -23,7 +24,7 @@ func New[T Element](values []T, shape ...int) (*Tensor, error) {
 
 // Scalar returns a tensor with no axes.
 func Scalar[T Element](value T) *Tensor {
-	return &Tensor{dtype: DTypeOf[T](), data: bytesOf([]T{value})}
+	return &Tensor{dtype: DTypeOf[T](), data: memory.Bytes([]T{value})}
 }
 
 // Zeros returns a tensor of zeros. One larger than the machine's memory is ResourceExhausted.
@@ -36,7 +37,7 @@ func Zeros(dtype DType, shape ...int) (*Tensor, error) {
 		return nil, Errorf(ResourceExhausted, "a %v tensor of shape %v takes %d bytes, and this machine has %d",
 			dtype, Shape(shape), size, limit)
 	}
-	return &Tensor{dtype, slices.Clone(shape), allocate(size)}, nil
+	return &Tensor{dtype, slices.Clone(shape), memory.New(size)}, nil
 }
 
 // Wrap is [New] without the copy: the tensor shares values.
@@ -44,7 +45,7 @@ func Wrap[T Element](values []T, shape ...int) (*Tensor, error) {
 	if len(shape) == 0 {
 		shape = Shape{len(values)}
 	}
-	return WrapBytes(DTypeOf[T](), shape, bytesOf(values))
+	return WrapBytes(DTypeOf[T](), shape, memory.Bytes(values))
 }
 
 // WrapBytes returns a tensor that shares data, which holds its elements in the machine's byte order and is aligned
@@ -130,7 +131,7 @@ func (t *Tensor) Clone() *Tensor {
 	if t == nil {
 		return nil
 	}
-	data := allocate(len(t.data))
+	data := memory.New(len(t.data))
 	copy(data, t.data)
 	return &Tensor{t.dtype, t.shape, data}
 }
@@ -152,11 +153,4 @@ func (t *Tensor) Equal(other *Tensor) bool {
 		return t == other
 	}
 	return t.dtype == other.dtype && t.shape.Equal(other.shape) && bytes.Equal(t.data, other.data)
-}
-
-// allocate returns zeroed memory that is aligned for every element type.
-func allocate(size int) []byte { return bytesOf(make([]uint64, (size+7)/8))[:size:size] }
-
-func bytesOf[T Element](values []T) []byte {
-	return unsafe.Slice((*byte)(unsafe.Pointer(unsafe.SliceData(values))), len(values)*int(unsafe.Sizeof(values[0])))
 }

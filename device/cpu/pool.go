@@ -4,9 +4,9 @@ import (
 	"math/bits"
 	"sync"
 	"sync/atomic"
-	"unsafe"
 
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/memory"
 	"github.com/lockstep/lockstep/internal/slab"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -48,8 +48,7 @@ func (p *pool) get(size int) (*buffer, error) {
 	class, rounded := sizeClass(size)
 	b, err := p.reserve(class, rounded)
 	if err == nil && b.block == nil {
-		words := make([]uint64, rounded/8)
-		b.block = &block{memory: unsafe.Slice((*byte)(unsafe.Pointer(&words[0])), rounded)}
+		b.block = &block{memory: memory.New(int(rounded))}
 	}
 	return b, err
 }

@@ -4,6 +4,7 @@ import (
 	"math"
 	"unsafe"
 
+	"github.com/lockstep/lockstep/internal/memory"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -23,7 +24,7 @@ func Convert(to tensor.DType, dst []byte, from tensor.DType, src []byte) {
 
 // Element returns value as one element of the given type.
 func Element(dtype tensor.DType, value float64) []byte {
-	element := cast[byte](make([]uint64, 1))[:dtype.Size()]
+	element := memory.New(dtype.Size())
 	convertFrom(dtype, element, []float64{value})
 	return element
 }

@@ -73,12 +73,13 @@ func Elementwise(op Op, out *tensor.Tensor, in ...*tensor.Tensor) error {
 		loop(&out.Bytes()[0], first[0], first[1], first[2], n, repeated)
 	} else {
 		r := run{loop: loop, repeated: repeated}
-		r.broadcast(out, in, flat)
+		r.applyAll(out, in, flat)
 	}
 	return nil
 }
 
-func (r *run) broadcast(out *tensor.Tensor, in []*tensor.Tensor, flat bool) {
+// applyAll covers a result that takes more than one call: a long one, or one whose operands are not flat.
+func (r *run) applyAll(out *tensor.Tensor, in []*tensor.Tensor, flat bool) {
 	r.data[0], r.sizes[0] = out.Bytes(), out.DType().Size()
 	for i, t := range in {
 		r.data[i+1], r.sizes[i+1] = t.Bytes(), t.DType().Size()

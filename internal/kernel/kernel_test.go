@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"testing"
 
+	"github.com/lockstep/lockstep/internal/memory"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -20,14 +21,14 @@ func guarded(t testing.TB, dtype tensor.DType, shape ...int) *tensor.Tensor {
 	t.Helper()
 	const margin = 64
 	size := tensor.Shape(shape).Len() * dtype.Size()
-	memory, guard := newBytes(size+2*margin), bytes.Repeat([]byte{0xa5}, margin)
-	Fill(memory, guard)
+	block, guard := memory.New(size+2*margin), bytes.Repeat([]byte{0xa5}, margin)
+	Fill(block, guard)
 	t.Cleanup(func() {
-		if !bytes.HasPrefix(memory, guard) || !bytes.HasSuffix(memory, guard) {
+		if !bytes.HasPrefix(block, guard) || !bytes.HasSuffix(block, guard) {
 			t.Errorf("a kernel wrote outside a %v tensor of shape %v", dtype, shape)
 		}
 	})
-	result, err := tensor.WrapBytes(dtype, shape, memory[margin:][:size])
+	result, err := tensor.WrapBytes(dtype, shape, block[margin:][:size])
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"sync"
 
+	"github.com/lockstep/lockstep/internal/memory"
 	"github.com/lockstep/lockstep/internal/spin"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -50,7 +51,7 @@ type multiplier struct {
 }
 
 var multipliers = sync.Pool{New: func() any {
-	return &multiplier{packed: newBytes(blockBytes), edge: newBytes(tileRows * panelBytes)}
+	return &multiplier{packed: memory.New(blockBytes), edge: memory.New(tileRows * panelBytes)}
 }}
 
 func takeMultiplier(dtype tensor.DType) *multiplier {
@@ -136,7 +137,7 @@ func (p *multiplier) rowMajor(a matrix, top, front, rows, depth int) matrix {
 	}
 	stride := depth + panelBytes/p.size // rows a power of two apart would evict each other from the cache
 	if size := rows * stride * p.size; len(p.left) < size {
-		p.left = newBytes(size)
+		p.left = memory.New(size)
 	}
 	transpose(p.size, p.left, stride, a.from(top, front, p.size), a.stride, depth, rows)
 	return matrix{data: p.left, stride: stride}

@@ -4,6 +4,7 @@ import (
 	"math"
 	"slices"
 
+	"github.com/lockstep/lockstep/internal/memory"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -36,7 +37,7 @@ func Reduce(op Op, out, x *tensor.Tensor, reduced []bool) {
 		}
 		result := out.Bytes()
 		if len(data)/length > len(result) {
-			result = newBytes(len(data) / length)
+			result = memory.New(len(data) / length)
 		}
 		width := len(result) / outer
 		for i := range outer {
@@ -46,9 +47,6 @@ func Reduce(op Op, out, x *tensor.Tensor, reduced []bool) {
 	}
 	copy(out.Bytes(), data)
 }
-
-// newBytes returns zeroed memory that is aligned for every element type.
-func newBytes(size int) []byte { return cast[byte](make([]uint64, (size+7)/8))[:size] }
 
 type reducer struct {
 	op    Op
@@ -64,7 +62,7 @@ func (r *reducer) reduce(dst, src []byte) {
 		return
 	}
 	if r.lanes == nil {
-		r.lanes = newBytes(laneCount * r.size)
+		r.lanes = memory.New(laneCount * r.size)
 	}
 	lanes := r.lanes[:min(len(r.lanes), len(src))]
 	rest := src[len(src)/len(lanes)*len(lanes):]
@@ -80,7 +78,7 @@ func (r *reducer) reduce(dst, src []byte) {
 
 func (r *reducer) rows(dst, src []byte) {
 	if count := len(src) / len(dst); count > sequentialRows {
-		middle, second := count/2*len(dst), newBytes(len(dst))
+		middle, second := count/2*len(dst), memory.New(len(dst))
 		r.rows(dst, src[:middle])
 		r.rows(second, src[middle:])
 		r.into(dst, second)
