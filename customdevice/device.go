@@ -34,7 +34,7 @@ type Device interface {
 	// Free gives up a reference. Work on the buffer may still be pending, and the device may be closed.
 	Free(b Buffer)
 
-	// Close ends the device's goroutines and makes later calls fail. Closing again does nothing.
+	// Close ends the device's goroutines. Later calls may fail, but neither panic nor hang. Closing again does nothing.
 	Close() error
 }
 

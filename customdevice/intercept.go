@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sync"
 
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -69,7 +70,7 @@ type Next func(ctx context.Context, call Call) ([]Buffer, error)
 
 // An Interceptor handles a call: it passes it or a changed copy to next, answers it with buffers that it got from
 // next, or fails it. It follows the rules of [Device], so calls may overlap, and it frees through next any buffer
-// that it gets and does not return.
+// that it gets and does not return. It keeps neither next nor the call's Operands.
 type Interceptor func(ctx context.Context, call Call, next Next) ([]Buffer, error)
 
 // Intercept returns a device that hands every call to intercept, and otherwise is like d, whose name and buffers it
@@ -126,25 +127,47 @@ func (w *intercepted) Execute(ctx context.Context, site Site, op Op, operands []
 }
 
 func (w *intercepted) Wait(ctx context.Context, site Site) error {
-	return w.unskippable(ctx, Call{MethodWait, site, Op{}, nil, w.whole.replicas})
+	return w.unskippable(ctx, MethodWait, &site, nil)
 }
 
 func (w *intercepted) Free(b Buffer) {
-	_ = w.unskippable(context.Background(), Call{MethodFree, Site{}, Op{}, []Buffer{b}, w.whole.replicas}) // Free cannot fail
+	_ = w.unskippable(context.Background(), MethodFree, &Site{}, b) // Free cannot fail
 }
 
-func (w *intercepted) unskippable(ctx context.Context, call Call) (err error) {
-	forwarded := false
+// A receipt notes whether an interceptor has passed a call on. Frees are as frequent as ops, so receipts are pooled.
+type receipt struct {
+	device    *intercepted
+	method    Method
+	forwarded bool
+	operands  [1]Buffer
+	next      Next
+}
+
+var receipts = sync.Pool{New: func() any {
+	r := &receipt{}
+	r.next = func(ctx context.Context, call Call) ([]Buffer, error) {
+		r.forwarded = r.forwarded || call.Method == r.method
+		return r.device.forward(ctx, call)
+	}
+	return r
+}}
+
+func (w *intercepted) unskippable(ctx context.Context, method Method, site *Site, freed Buffer) (err error) {
+	r := receipts.Get().(*receipt)
+	r.device, r.method = w, method
+	call := Call{Method: method, Site: *site, replicas: w.whole.replicas}
+	if method == MethodFree {
+		call.Operands = append(r.operands[:0], freed)
+	}
 	defer func() {
-		if !forwarded {
+		if !r.forwarded {
 			_, forwardErr := w.forward(ctx, call)
 			err = errors.Join(err, forwardErr)
 		}
+		*r = receipt{next: r.next}
+		receipts.Put(r)
 	}()
-	_, err = w.intercept(ctx, call, func(ctx context.Context, next Call) ([]Buffer, error) {
-		forwarded = forwarded || next.Method == call.Method
-		return w.forward(ctx, next)
-	})
+	_, err = w.intercept(ctx, call, r.next)
 	return err
 }
 

@@ -3,6 +3,8 @@ package customdevice
 import (
 	"fmt"
 	"maps"
+	"math"
+	"reflect"
 	"slices"
 	"strings"
 
@@ -97,6 +99,24 @@ func (a Attrs) Clone() Attrs {
 		}
 	}
 	return clone
+}
+
+// Equal reports whether the two hold the same attributes. Floats are compared by their bits.
+func (a Attrs) Equal(other Attrs) bool {
+	if len(a) != len(other) || len(a) == 0 || reflect.ValueOf(a).UnsafePointer() == reflect.ValueOf(other).UnsafePointer() {
+		return len(a) == len(other)
+	}
+	return maps.EqualFunc(a, other, func(x, y any) bool {
+		switch x := x.(type) {
+		case []int:
+			y, ok := y.([]int)
+			return ok && slices.Equal(x, y)
+		case float64:
+			y, ok := y.(float64)
+			return ok && math.Float64bits(x) == math.Float64bits(y)
+		}
+		return kindOfAttr(x) != "" && x == y
+	})
 }
 
 // String formats the attributes on one line, in order of name.

@@ -30,6 +30,9 @@ type OpDef struct {
 	// Foreign marks an op whose operands stay where they are, and reach the device as Foreign or Host buffers.
 	Foreign bool `json:"foreign,omitempty"`
 
+	// Collective marks an op in which the replicas wait for each other.
+	Collective bool `json:"collective,omitempty"`
+
 	// Shape gives the results' types on one replica, or says what is wrong with the operands. The results are
 	// per-device if any operand is. It must not keep or change its arguments.
 	Shape func(attrs Attrs, operands []Type) ([]Type, error) `json:"-"`

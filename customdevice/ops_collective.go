@@ -12,14 +12,14 @@ import (
 func collectiveOps() []OpDef {
 	return []OpDef{
 		{
-			Name: "AllReduce", Operands: Variadic, Attrs: attrKinds{"reduction": AttrString}, Types: allReducedTypes,
+			Name: "AllReduce", Collective: true, Operands: Variadic, Attrs: attrKinds{"reduction": AttrString}, Types: allReducedTypes,
 			Doc: "Each per-device operand combined over the replicas by sum, product, min, max or mean, and mirrored.",
 			Kernel: together(func(ctx context.Context, t turn) error {
 				return collective.AllReduceTensors(ctx, t.comm, t.out, t.in, reductionOf(t.attrs), t.label)
 			}),
 		},
 		{
-			Name: "Broadcast", Operands: 1, Attrs: attrKinds{"root": AttrInt}, Types: broadcastType,
+			Name: "Broadcast", Collective: true, Operands: 1, Attrs: attrKinds{"root": AttrInt}, Types: broadcastType,
 			Doc: "The root replica's a, mirrored.",
 			Kernel: moving(func(ctx context.Context, t turn, dst, src []byte) ([]byte, error) {
 				if t.comm.Rank() == t.attrs.Int("root") {
@@ -29,7 +29,7 @@ func collectiveOps() []OpDef {
 			}),
 		},
 		{
-			Name: "AllGather", Operands: 1, Types: allGatheredType,
+			Name: "AllGather", Collective: true, Operands: 1, Types: allGatheredType,
 			Doc: "Every replica's a, joined in order along axis 0, and mirrored. Scalars join into a vector.",
 			Kernel: moving(func(ctx context.Context, t turn, dst, src []byte) ([]byte, error) {
 				return collective.AllGather(ctx, t.comm, dst, src, t.label)

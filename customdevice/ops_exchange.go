@@ -13,7 +13,7 @@ import (
 func exchangeOps() []OpDef {
 	return []OpDef{
 		{
-			Name: "Reduce", Operands: 1, Attrs: attrKinds{"reduction": AttrString, "root": AttrInt}, Types: reducedType,
+			Name: "Reduce", Collective: true, Operands: 1, Attrs: attrKinds{"reduction": AttrString, "root": AttrInt}, Types: reducedType,
 			Doc: "The result of AllReduce on the root replica, and zeros on the others.",
 			Kernel: together(func(ctx context.Context, t turn) error {
 				clear(t.out[0].Bytes())
@@ -21,26 +21,26 @@ func exchangeOps() []OpDef {
 			}),
 		},
 		{
-			Name: "ReduceScatter", Operands: 1, Attrs: attrKinds{"reduction": AttrString}, Types: reduceScatteredType,
+			Name: "ReduceScatter", Collective: true, Operands: 1, Attrs: attrKinds{"reduction": AttrString}, Types: reduceScatteredType,
 			Doc:    "The rows of the result of AllReduce, split among the replicas as Shard splits them.",
 			Kernel: together(func(ctx context.Context, t turn) error { return typedReductions[t.in[0].DType()](ctx, t, true) }),
 		},
 		{
-			Name: "GatherToRoot", Operands: 1, Attrs: attrKinds{"root": AttrInt}, Types: gatheredToRootType,
+			Name: "GatherToRoot", Collective: true, Operands: 1, Attrs: attrKinds{"root": AttrInt}, Types: gatheredToRootType,
 			Doc: "The result of AllGather on the root replica, and no rows on the others.",
 			Kernel: moving(func(ctx context.Context, t turn, dst, src []byte) ([]byte, error) {
 				return collective.Gather(ctx, t.comm, dst, src, t.attrs.Int("root"), t.label)
 			}),
 		},
 		{
-			Name: "ScatterFromRoot", Operands: 1, Attrs: attrKinds{"root": AttrInt, "rows": AttrInts}, Types: scatteredFromRootType,
+			Name: "ScatterFromRoot", Collective: true, Operands: 1, Attrs: attrKinds{"root": AttrInt, "rows": AttrInts}, Types: scatteredFromRootType,
 			Doc: "The root replica's a, split in order so that replica i gets rows[i] rows. The others' a has its shape, or no rows.",
 			Kernel: moving(func(ctx context.Context, t turn, dst, src []byte) ([]byte, error) {
 				return collective.Scatter(ctx, t.comm, dst, src, t.attrs.Int("root"), t.label, t.counts(t.attrs.Ints("rows"), t.in[0].DType().Size()))
 			}),
 		},
 		{
-			Name: "AllToAll", Operands: 1, Attrs: attrKinds{"rows": AttrInts}, Types: allToAllType,
+			Name: "AllToAll", Collective: true, Operands: 1, Attrs: attrKinds{"rows": AttrInts}, Types: allToAllType,
 			Doc: "Of n replicas, replica i splits a in order and sends rows[i*n+j] rows to replica j, which joins what it gets in order.",
 			Kernel: moving(func(ctx context.Context, t turn, dst, src []byte) ([]byte, error) {
 				own := t.attrs.Ints("rows")[t.comm.Rank()*t.comm.Size():][:t.comm.Size()]
@@ -48,14 +48,14 @@ func exchangeOps() []OpDef {
 			}),
 		},
 		{
-			Name: "Permute", Operands: 1, Attrs: attrKinds{"destinations": AttrInts}, Types: permutedType,
+			Name: "Permute", Collective: true, Operands: 1, Attrs: attrKinds{"destinations": AttrInts}, Types: permutedType,
 			Doc: "Replica i's a, on replica destinations[i].",
 			Kernel: moving(func(ctx context.Context, t turn, dst, src []byte) ([]byte, error) {
 				return collective.Permute(ctx, t.comm, dst, src, t.attrs.Ints("destinations"), t.label)
 			}),
 		},
 		{
-			Name: "Barrier", Doc: "Holds each replica until all have come to it. It has no result.",
+			Name: "Barrier", Collective: true, Doc: "Holds each replica until all have come to it. It has no result.",
 			Shape:  func(Attrs, []Type) ([]Type, error) { return nil, nil },
 			Kernel: together(func(ctx context.Context, t turn) error { return collective.Barrier(ctx, t.comm, t.label) }),
 		},

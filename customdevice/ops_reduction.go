@@ -1,6 +1,8 @@
 package customdevice
 
 import (
+	"cmp"
+
 	"github.com/lockstep/lockstep/internal/kernel"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -11,11 +13,11 @@ func reductionOps() []OpDef {
 		reduction("Max", kernel.Maximum, "The largest element, NaN if there is one, or the type's lowest value if there are none,"),
 		reduction("Min", kernel.Minimum, "The smallest element, NaN if there is one, or the type's highest value if there are none,"),
 		{
-			Name: "Count", Doc: "How many elements of a go into each result of Sum, as a scalar of a's type.",
+			Name: "Count", Doc: "How many elements of a go into each result of Sum, as a scalar of a's float type.",
 			Operands: 1, Attrs: attrKinds{"axes": AttrInts},
 			Shape: single(func(attrs Attrs, in []Type) (Type, error) {
 				_, err := reducedAxes(attrs, in[0].Shape())
-				return NewType(in[0].DType, nil), err
+				return NewType(in[0].DType, nil), cmp.Or(err, supports(kernel.Exp, in[0].DType))
 			}),
 			Kernel: total(func(attrs Attrs, out *tensor.Tensor, in []*tensor.Tensor) {
 				copy(out.Bytes(), kernel.Element(out.DType(), count(attrs, in[0].Shape())))

@@ -25,6 +25,8 @@ type Site struct {
 	// Index is the call's position in the step, and Line the line of the user's program that made it.
 	Index int
 	Line  string
+	// Inferred says that the program named no device for the op, which runs here because its operands are here.
+	Inferred bool
 }
 
 // A Step is a unit of work that succeeds or fails as a whole. Package ops makes one for each Run.

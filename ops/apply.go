@@ -44,7 +44,8 @@ func (s *Scope) tryIssue(results []Handle, name string, attrs attrs, operands []
 	if err == nil {
 		err = st.checkOperands(operands)
 	}
-	if err == nil && s.target == nil {
+	inferred := s.target == nil
+	if err == nil && inferred {
 		s, err = s.placed(operands)
 	}
 	if err == nil && !def.Foreign {
@@ -53,7 +54,7 @@ func (s *Scope) tryIssue(results []Handle, name string, attrs attrs, operands []
 	if err != nil {
 		return st.reject(s.target, name, line, err)
 	}
-	observers, err := st.execute(s.target, def, attrs, operands, results, line)
+	observers, err := st.execute(s.target, def, attrs, operands, results, line, inferred)
 	if err == nil && len(observers) > 0 {
 		record := Record{name, attrs, append([]Handle(nil), operands...), append([]Handle(nil), results...), line}
 		for _, observe := range observers {
@@ -143,7 +144,7 @@ func (s *Scope) brought(operands []Handle) ([]Handle, error) {
 }
 
 // execute checks an op and sends it to the device. It returns who is to be told of it.
-func (st *step) execute(t *target, def *customdevice.OpDef, attrs attrs, operands, results []Handle, line string) ([]func(Record), error) {
+func (st *step) execute(t *target, def *customdevice.OpDef, attrs attrs, operands, results []Handle, line string, inferred bool) ([]func(Record), error) {
 	st.mu.Lock()
 	defer st.mu.Unlock()
 	if err := st.usable(); err != nil {
@@ -177,7 +178,9 @@ func (st *step) execute(t *target, def *customdevice.OpDef, attrs attrs, operand
 			return nil, st.fail(err)
 		}
 	}
-	buffers, err := t.whole.Execute(st.ctx, st.nextSite(t, line), customdevice.Op{Name: def.Name, Attrs: attrs, Results: types}, st.buffers)
+	site := st.nextSite(t, line)
+	site.Inferred = inferred
+	buffers, err := t.whole.Execute(st.ctx, site, customdevice.Op{Name: def.Name, Attrs: attrs, Results: types}, st.buffers)
 	if err != nil {
 		return nil, st.fail(err)
 	}

@@ -59,7 +59,7 @@ func (f *fanOut) regroup() {
 
 func (f *fanOut) site(component int, caller *customdevice.Site) *customdevice.Site {
 	site := &f.sites[component]
-	site.Index, site.Line = caller.Index, caller.Line
+	site.Index, site.Line, site.Inferred = caller.Index, caller.Line, caller.Inferred
 	return site
 }
 

@@ -23,7 +23,7 @@ func stack() []uintptr {
 func userLine(frame runtime.Frame) string {
 	name, inModule := strings.CutPrefix(frame.Function, module)
 	isProgram := strings.HasPrefix(name, "cmd/") || strings.HasPrefix(name, "examples/")
-	if inModule && !isProgram && !strings.HasSuffix(frame.File, "_test.go") || strings.HasPrefix(name, "runtime.") {
+	if inModule && !isProgram && !strings.HasSuffix(frame.File, "_test.go") || strings.HasPrefix(name, "runtime.") || strings.HasPrefix(name, "runtime/") {
 		return ""
 	}
 	folder, file := path.Split(frame.File)
