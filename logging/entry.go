@@ -1,9 +1,14 @@
 package logging
 
 import (
+	"context"
+	"errors"
 	"fmt"
+	"log/slog"
+	"strconv"
 	"strings"
 	"time"
+	"unicode/utf8"
 
 	"github.com/lockstep/lockstep/customdevice"
 )
@@ -21,12 +26,14 @@ const (
 
 // An Entry records one call. It holds none of the call's data.
 type Entry struct {
+	Device            customdevice.Name
 	Kind              Kind
 	Name              string // of the op, or else of the device's method
 	Attrs             customdevice.Attrs
 	Operands, Results []customdevice.Type
 	Bytes             int64
 	Step              uint64
+	Index             int // of the call, in its step
 	Replica           int
 	Line              string
 
@@ -38,21 +45,7 @@ type Entry struct {
 	Err    error
 }
 
-func entryOf(call customdevice.Call) Entry {
-	e := Entry{
-		Kind: kindOf(call), Name: call.Name(), Attrs: call.Op.Attrs, Results: call.Op.Results, Bytes: call.Bytes(),
-		Replica: call.Site.Replica, Line: call.Site.Line, Operands: make([]customdevice.Type, len(call.Operands)),
-	}
-	if step := call.Site.Step; step != nil {
-		e.Step = step.ID()
-	}
-	for i, operand := range call.Operands {
-		e.Operands[i] = operand.Type()
-	}
-	return e
-}
-
-func kindOf(call customdevice.Call) Kind {
+func kindOf(call *customdevice.Call) Kind {
 	switch {
 	case call.Method == customdevice.MethodUpload || call.Op.Name == customdevice.OpTransfer:
 		return CopyIn
@@ -66,15 +59,17 @@ func kindOf(call customdevice.Call) Kind {
 
 // String formats what was called on one line, as Sum{axes=[0]}(float32[2,3]) -> float32[3].
 func (e Entry) String() string {
-	text := e.Name
+	text := plain(e.Name)
 	if len(e.Attrs) > 0 {
-		text += "{" + e.Attrs.String() + "}"
+		text += "{" + plain(e.Attrs.String()) + "}"
 	}
 	text += "(" + list(e.Operands) + ")"
 	if len(e.Results) > 0 {
 		text += " -> " + list(e.Results)
 	}
-	if e.Err != nil {
+	if e.declined() {
+		text += " declined"
+	} else if e.Err != nil {
 		text += fmt.Sprintf(" failed: %q", e.Err)
 	}
 	return text
@@ -86,4 +81,58 @@ func list(types []customdevice.Type) string {
 		names[i] = t.String()
 	}
 	return strings.Join(names, ", ")
+}
+
+// declined reports whether the device left the op to fallback, which is no failure.
+func (e *Entry) declined() bool { return e.Err != nil && errors.Is(e.Err, customdevice.ErrDeclined) }
+
+// details are what the log and the timeline say of a call, besides its device, name and time.
+func (e *Entry) details() []slog.Attr {
+	details := []slog.Attr{slog.Uint64("step", e.Step), slog.Int("replica", e.Replica), slog.Int64("bytes", e.Bytes)}
+	addText := func(key, text string) {
+		if text != "" {
+			details = append(details, slog.String(key, text))
+		}
+	}
+	addText("attrs", e.Attrs.String())
+	addText("operands", list(e.Operands))
+	addText("results", list(e.Results))
+	addText("line", e.Line)
+	if e.Queued {
+		details = append(details, slog.Bool("queued", true))
+	}
+	if e.declined() {
+		details = append(details, slog.Bool("declined", true))
+	} else if e.Err != nil {
+		addText("error", e.Err.Error())
+	}
+	return details
+}
+
+// log keeps names out of the message, which is the one part that not every handler quotes.
+func (e *Entry) log(ctx context.Context, logger *slog.Logger) {
+	level := slog.LevelInfo
+	if e.Err != nil && !e.declined() {
+		level = slog.LevelError
+	}
+	if logger.Enabled(ctx, level) {
+		first := []slog.Attr{slog.String("device", label(e.Device)), slog.String("name", e.Name), slog.Duration("duration", e.Duration)}
+		logger.LogAttrs(ctx, level, string(e.Kind), append(first, e.details()...)...)
+	}
+}
+
+// plain quotes text that could break a line or a table, or steer a terminal.
+func plain(text string) string {
+	if utf8.ValidString(text) && !strings.ContainsFunc(text, func(r rune) bool { return !strconv.IsPrint(r) }) {
+		return text
+	}
+	return strconv.Quote(text)
+}
+
+// label is a device's name, without the task if that is the local one.
+func label(name customdevice.Name) string {
+	if name.SameTask(customdevice.LocalName("", 0)) {
+		return name.Short()
+	}
+	return name.String()
 }

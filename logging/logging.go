@@ -1,14 +1,21 @@
-// Package logging wraps a device to keep a record of what it is asked to do, so that a test can prove what ran where.
+// Package logging wraps a device to show what it is asked to do: as a record that a test can check, as log lines,
+// as a summary table, or as a timeline.
+//
+// Wrap a parallel device to see a program's ops once each. Wrap its components to see how long they take.
 package logging
 
 import (
 	"context"
 	"errors"
+	"log/slog"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/guard"
+	"github.com/lockstep/lockstep/tensor"
 )
 
 const defaultCapacity = 10_000
@@ -20,10 +27,18 @@ type Device struct {
 	name     customdevice.Name
 	queued   bool
 	capacity int
+	logger   *slog.Logger
+	filters  []func(Entry) bool
 
-	mu      sync.Mutex
-	entries []Entry // a ring, once full
-	total   int
+	refuseCopiesOut, refuseInferred bool
+
+	origin time.Time
+	recent [recentSignatures]atomic.Pointer[signature]
+
+	mu     sync.Mutex
+	notes  []note // a ring, once full
+	total  int
+	totals map[string]*Total
 }
 
 // An Option configures a Device.
@@ -35,9 +50,36 @@ func WithName(name customdevice.Name) Option { return func(d *Device) { d.name =
 // WithCapacity sets how many of the newest entries are kept. The default is 10,000.
 func WithCapacity(entries int) Option { return func(d *Device) { d.capacity = max(entries, 0) } }
 
+// WithLogger also logs each entry, with its kind as the message: at level Info, or Error if the call failed.
+func WithLogger(logger *slog.Logger) Option { return func(d *Device) { d.logger = logger } }
+
+// WithFilter leaves the calls for which keep is false out of the record, the log and the summary. An entry must pass
+// every filter. Calls to keep may overlap.
+func WithFilter(keep func(Entry) bool) Option {
+	return func(d *Device) {
+		if keep != nil {
+			d.filters = append(d.filters, keep)
+		}
+	}
+}
+
+// WithOnly is [WithFilter] for the entries that have one of the given names.
+func WithOnly(names ...string) Option {
+	names = slices.Clone(names)
+	return WithFilter(func(e Entry) bool { return slices.Contains(names, e.Name) })
+}
+
+// WithoutCopiesOut refuses, as PermissionDenied, whatever would take a value off the device: a read, a copy to
+// another device, an unpack, or an op that falls back to the host.
+func WithoutCopiesOut() Option { return func(d *Device) { d.refuseCopiesOut = true } }
+
+// WithoutInferredPlacement refuses, as PermissionDenied, an op that comes from a scope with no device, and so runs
+// here only because its operands are here.
+func WithoutInferredPlacement() Option { return func(d *Device) { d.refuseInferred = true } }
+
 // New wraps a device.
 func New(device customdevice.Device, options ...Option) *Device {
-	d := &Device{capacity: defaultCapacity}
+	d := &Device{capacity: defaultCapacity, origin: time.Now(), totals: map[string]*Total{}}
 	d.Device = customdevice.Intercept(device, d.intercept)
 	d.name = d.Device.Name()
 	if queueing, ok := customdevice.Find[customdevice.Queueing](d.Device); ok {
@@ -61,48 +103,96 @@ func (d *Device) Unwrap() customdevice.Device { return customdevice.Unwrap(d.Dev
 // must not be changed.
 func (d *Device) Record() []Entry {
 	d.mu.Lock()
-	defer d.mu.Unlock()
-	oldest := d.total % max(len(d.entries), 1)
-	return slices.Concat(d.entries[oldest:], d.entries[:oldest])
+	oldest := d.total % max(len(d.notes), 1)
+	notes := slices.Concat(d.notes[oldest:], d.notes[:oldest])
+	d.mu.Unlock()
+	var entries []Entry
+	for i := range notes {
+		entries = append(entries, d.entryOf(&notes[i]))
+	}
+	return entries
 }
 
 // Dropped returns how many entries have made room for newer ones.
 func (d *Device) Dropped() int {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	return d.total - len(d.entries)
+	return d.total - len(d.notes)
 }
 
-// Reset empties the record.
+// Reset empties the record and the summary.
 func (d *Device) Reset() {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	d.entries, d.total = nil, 0
+	d.notes, d.total = nil, 0
+	clear(d.totals)
 }
 
-func (d *Device) intercept(ctx context.Context, call customdevice.Call, next customdevice.Next) ([]customdevice.Buffer, error) {
+func (d *Device) intercept(ctx context.Context, call customdevice.Call, next customdevice.Next) (results []customdevice.Buffer, err error) {
 	if call.Method == customdevice.MethodFree || call.Method == customdevice.MethodWait && !d.queued {
 		return next(ctx, call)
 	}
-	start := time.Now()
-	results, err := next(ctx, call)
+	n := d.noteOf(&call)
+	results, err = d.forward(ctx, &call, next)
 	if call.Op.Name == customdevice.OpTransfer && errors.Is(err, customdevice.ErrDeclined) {
 		return results, err // the upload that follows is the copy
 	}
-	e := entryOf(call)
-	e.Start, e.Duration, e.Err = start, time.Since(start), err
-	e.Queued = d.queued && (e.Kind == CopyIn || e.Kind == Op)
-	d.add(e)
+	n.duration, n.err = time.Since(d.origin)-n.start, err
+	if reportErr := d.report(ctx, &n); reportErr != nil {
+		_, _ = next(ctx, customdevice.Call{Method: customdevice.MethodFree, Operands: ownedOf(&call, results)}) // Free cannot fail
+		return nil, errors.Join(err, reportErr)
+	}
 	return results, err
 }
 
-func (d *Device) add(e Entry) {
+func ownedOf(call *customdevice.Call, results []customdevice.Buffer) []customdevice.Buffer {
+	if call.Method == customdevice.MethodDownload {
+		return nil
+	}
+	return results
+}
+
+// forward turns a panic into an error here, so that the record shows the call that caused it.
+func (d *Device) forward(ctx context.Context, call *customdevice.Call, next customdevice.Next) (_ []customdevice.Buffer, err error) {
+	defer guard.Recover(&err)
+	switch {
+	case d.refuseCopiesOut && (kindOf(call) == CopyOut || call.Op.Name == customdevice.OpUnpack):
+		return nil, tensor.Errorf(tensor.PermissionDenied, "the value would leave the device, which logging.WithoutCopiesOut refuses; compute with it there")
+	case d.refuseInferred && call.Site.Inferred:
+		return nil, tensor.Errorf(tensor.PermissionDenied, "the op only followed its operands here, which logging.WithoutInferredPlacement refuses; place it with Scope.On")
+	}
+	return next(ctx, *call)
+}
+
+// report fails only if a filter or the logger panics.
+func (d *Device) report(ctx context.Context, n *note) (err error) {
+	defer guard.Recover(&err)
+	for _, keep := range d.filters {
+		if !keep(d.entryOf(n)) {
+			return nil
+		}
+	}
+	d.add(n)
+	if d.logger != nil {
+		e := d.entryOf(n)
+		e.log(ctx, d.logger)
+	}
+	return nil
+}
+
+func (d *Device) add(n *note) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if len(d.entries) < d.capacity {
-		d.entries = append(d.entries, e)
+	if len(d.notes) < d.capacity {
+		d.notes = append(d.notes, *n)
 	} else if d.capacity > 0 {
-		d.entries[d.total%d.capacity] = e
+		d.notes[d.total%d.capacity] = *n
 	}
 	d.total++
+	total := d.totals[n.name]
+	if total == nil {
+		total = &Total{Device: d.name, Name: n.name}
+		d.totals[n.name] = total
+	}
+	total.add(n)
 }

@@ -1,4 +1,3 @@
-// Package testutil helps to test programs, ops and devices that are built on lockstep.
 package testutil
 
 import (

@@ -26,9 +26,6 @@ const (
 	defaultSchedules = 50
 )
 
-// ErrInjected is the cause with which [CheckSchedules] makes a member fail.
-var ErrInjected = tensor.Errorf(tensor.Unavailable, "an injected failure")
-
 // A ScheduleError is a failure of [CheckSchedules].
 type ScheduleError struct {
 	Seed     uint64 // reproduces it, with [OnlySchedule]

@@ -49,5 +49,5 @@ func TestCheckGradientCatchesWrongGradients(t *testing.T) {
 			t.Errorf("%s: got %v", name, err)
 		}
 	}
-	kit.Error(t, testutil.CheckGradient(t.Context(), kit.CPU(t, 0), nil, kit.M), tensor.InvalidArgument, "float64")
+	kit.Error(t, testutil.CheckGradient(t.Context(), kit.CPU(t, 0), func(_ *ops.Scope, in []ops.Handle) ops.Handle { return in[0] }, kit.M), tensor.InvalidArgument, "float64")
 }

@@ -13,9 +13,6 @@ import (
 	"github.com/lockstep/lockstep/internal/guard"
 )
 
-// transportPatience is how long one case may take before the transport counts as stuck.
-const transportPatience = 30 * time.Second
-
 // TestTransport checks an implementation of [collective.Transport]: first each rule of the interface, and then
 // every collective, whose results must have the bits that shared memory gives. It calls connect for each case, to
 // get all transports of a new group in order of rank, and closes them. The error says which rule was broken.
@@ -51,25 +48,6 @@ func TestTransport(ctx context.Context, connect func(size int) ([]collective.Tra
 		}
 	}
 	return nil
-}
-
-// watched abandons a check that outlasts its context.
-func watched(ctx context.Context, check func(context.Context) error) error {
-	ctx, cancel := context.WithTimeout(ctx, transportPatience)
-	defer cancel()
-	done := make(chan error, 1)
-	go func() {
-		err := guard.ErrGoexit
-		defer func() { done <- err }()
-		defer guard.Recover(&err)
-		err = check(ctx)
-	}()
-	select {
-	case err := <-done:
-		return err
-	case <-time.After(2 * transportPatience):
-		return errors.New("a call went on after its context had ended")
-	}
 }
 
 func closing(check func(context.Context, []collective.Transport) error) func(context.Context, []collective.Transport) error {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/sha256"
 	"encoding/hex"
+	"errors"
 	"fmt"
 	"io"
 	"math"
@@ -51,7 +52,7 @@ type trainer struct {
 	result     trainResult
 }
 
-func (f *trainFlags) run(cmd *cobra.Command) error {
+func (f *trainFlags) run(cmd *cobra.Command) (err error) {
 	ctx := cmd.Context()
 	if os.Getenv("GOGC") == "" {
 		defer debug.SetGCPercent(debug.SetGCPercent(gcPercent))
@@ -60,7 +61,12 @@ func (f *trainFlags) run(cmd *cobra.Command) error {
 	if err != nil {
 		return err
 	}
-	device, err := parallel.New(cpu.Devices(f.replicas))
+	replicas := cpu.Devices(f.replicas)
+	if f.trace != "" {
+		timeline := recordTimeline(replicas)
+		defer func() { err = errors.Join(err, timeline.save(f.trace, cmd.ErrOrStderr())) }()
+	}
+	device, err := parallel.New(replicas)
 	if err != nil {
 		return err
 	}

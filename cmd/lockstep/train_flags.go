@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"maps"
 	"math"
+	"path/filepath"
 	"slices"
 	"strings"
 
@@ -18,11 +19,11 @@ const (
 )
 
 type trainFlags struct {
-	data, model, schedule, init, out string
-	replicas, batch, epochs, steps   int
-	rate, momentum                   float64
-	seed                             uint64
-	shuffle                          bool
+	data, model, schedule, init, out, trace string
+	replicas, batch, epochs, steps          int
+	rate, momentum                          float64
+	seed                                    uint64
+	shuffle                                 bool
 }
 
 func trainCommand() *cobra.Command {
@@ -56,6 +57,7 @@ func trainCommand() *cobra.Command {
 	flags.BoolVar(&f.shuffle, "shuffle", true, "shuffle each epoch")
 	flags.StringVar(&f.init, "init", "", "safetensors `file` of weights to start from")
 	flags.StringVar(&f.out, "out", "", "safetensors `file` to write the trained weights to")
+	flags.StringVar(&f.trace, "trace", "", "`file` to write a timeline of the last steps to, for Perfetto")
 	return cmd
 }
 
@@ -78,13 +80,19 @@ func (f *trainFlags) check(cmd *cobra.Command) error {
 		{"schedule", f.schedule == "constant" || f.schedule == "cosine", "constant or cosine"},
 		{"init", f.init != "", "a file"},
 		{"out", f.out != "", "a file"},
+		{"trace", f.trace != "" && filepath.Clean(f.trace) != filepath.Clean(f.out) && filepath.Clean(f.trace) != filepath.Clean(f.init), "a file of its own"},
 	} {
 		if flag := cmd.Flag(rule.flag); flag.Changed && !rule.holds {
 			return fmt.Errorf("--%s is %q, but must be %s", rule.flag, flag.Value, rule.want)
 		}
 	}
-	if f.out != "" {
-		return atomicfile.Check(f.out)
+	for _, path := range []string{f.out, f.trace} {
+		if path == "" {
+			continue
+		}
+		if err := atomicfile.Check(path); err != nil {
+			return err
+		}
 	}
 	return nil
 }
