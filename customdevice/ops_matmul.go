@@ -13,7 +13,7 @@ func matMulOps() []OpDef {
 		Doc:   "The products of the matrices in the last two axes of a and b, each transposed first if asked. The other axes broadcast.",
 		Shape: single(productShape),
 		Kernel: func(ctx context.Context, _ Site, attrs Attrs, in, out []*tensor.Tensor) error {
-			return kernel.MatMul(ctx, out[0], in[0], in[1], attrs.Bool("transpose_a"), attrs.Bool("transpose_b"))
+			return kernel.MatMul(ctx, out[0], in[0], in[1], attrs.Bool("transpose_a"), attrs.Bool("transpose_b"), kernel.Epilogue{})
 		},
 	}}
 }

@@ -2,6 +2,7 @@ package kernel
 
 import (
 	"bytes"
+	"slices"
 
 	"github.com/lockstep/lockstep/internal/spin"
 	"github.com/lockstep/lockstep/tensor"
@@ -25,6 +26,10 @@ const (
 	Log
 	Sqrt
 	Tanh
+	Erf
+	Sigmoid
+	Softplus
+	FlushDenormals
 	Relu
 	ReluGradient
 	Equal
@@ -96,6 +101,9 @@ func (r *run) applyAll(out *tensor.Tensor, in []*tensor.Tensor, flat bool) {
 	}
 	w := newWalk(shape, strides...)
 	r.repeated = 0
+	if len(w.outer) == 1 && w.row.length <= shortRow && r.applyRepeating(w, len(in)) {
+		return
+	}
 	for i := range in {
 		if w.row.steps[i+1] == 0 {
 			r.repeated |= 1 << i
@@ -104,6 +112,51 @@ func (r *run) applyAll(out *tensor.Tensor, in []*tensor.Tensor, flat bool) {
 	for start := range w.rows {
 		r.apply(start, w.row.length)
 	}
+}
+
+// shortRow is the longest row that is not worth a call of its own.
+const shortRow = 256
+
+// applyRepeating joins short rows into long ones, if each operand is whole or else the same in every row, as a bias is.
+func (r *run) applyRepeating(w walk, operands int) bool {
+	length, rows := w.row.length, w.outer[0].length
+	for i := 1; i <= operands; i++ {
+		if step := w.outer[0].steps[i]; step != 0 && (step != length || w.row.steps[i] != 1) {
+			return false
+		}
+	}
+	scratch := takeWorkspace(tensor.Uint8)
+	defer scratch.release()
+	span := min(rows, 4*shortRow/length) * length
+	for i := 1; i <= operands; i++ {
+		if w.outer[0].steps[i] == 0 {
+			copies := scratch.area(i, span*r.sizes[i])
+			Fill(copies, r.data[i])
+			r.data[i] = copies
+		}
+	}
+	for done := 0; done < rows*length; done += span {
+		var start offsets
+		for i, step := range w.outer[0].steps {
+			start[i] = done / length * step
+		}
+		r.apply(start, min(span, rows*length-done))
+	}
+	return true
+}
+
+// AllFinite reports whether a float tensor holds neither a NaN nor an infinity.
+func AllFinite(t *tensor.Tensor) bool {
+	w := takeWorkspace(t.DType())
+	defer w.release()
+	// Zero times a finite number is a zero, and times any other a NaN, which then sticks.
+	products, zero := w.area(forPartials, min(len(t.Bytes()), 4096)), w.area(forBias, w.size)
+	clear(products)
+	clear(zero)
+	for part := range slices.Chunk(t.Bytes(), 4096) {
+		active.loops[MulAdd][w.dtype](&products[0], &part[0], &zero[0], &products[0], len(part)/w.size, 0b10)
+	}
+	return bytes.Count(products, zero[:1]) == len(products)
 }
 
 // Combine applies a binary op to runs of elements: a and b are as long as dst, or b is a single element.

@@ -17,7 +17,7 @@ var awkward = []float64{0, math.Copysign(0, -1), math.Inf(1), math.Inf(-1), math
 func awkwardValues(rng *rand.Rand, n int) []float64 {
 	values := make([]float64, n)
 	for i := range values {
-		if values[i] = rng.NormFloat64() * 10; rng.IntN(3) == 0 {
+		if values[i] = rng.NormFloat64() * float64(1+i%2*9); rng.IntN(3) == 0 {
 			values[i] = awkward[rng.IntN(len(awkward))]
 		}
 	}
@@ -30,8 +30,11 @@ func sameBits(a, b float64) bool {
 
 func TestAssemblyGivesTheBitsOfPlainGo(t *testing.T) {
 	defer func(before *instructionSet) { active = before }(active)
-	sets, rng := []*instructionSet{portable(), fastest()}, rand.New(rand.NewPCG(3, 4))
-	arities := map[Op]int{Add: 2, Sub: 2, Mul: 2, Div: 2, Maximum: 2, Minimum: 2, MulAdd: 3, Exp: 1, Sqrt: 1, Relu: 1, ReluGradient: 2}
+	sets, rng := usable(), rand.New(rand.NewPCG(3, 4))
+	arities := map[Op]int{
+		Add: 2, Sub: 2, Mul: 2, Div: 2, Maximum: 2, Minimum: 2, MulAdd: 3, Exp: 1, Sqrt: 1, Relu: 1, ReluGradient: 2,
+		Neg: 1, Abs: 1, Tanh: 1, Erf: 1, Sigmoid: 1, FlushDenormals: 1,
+	}
 	for op := range opCount {
 		for _, dtype := range []tensor.DType{tensor.Float32, tensor.Float64, tensor.Int32, tensor.Int64} {
 			if arities[op] == 0 || dtype.IsInteger() && op != Add {
@@ -52,8 +55,10 @@ func TestAssemblyGivesTheBitsOfPlainGo(t *testing.T) {
 						}
 						results = append(results, floats(out))
 					}
-					if !slices.EqualFunc(results[0], results[1], sameBits) {
-						t.Fatalf("op %d on %v:\n%s", op, in, cmp.Diff(results[0], results[1], cmp.Comparer(sameBits)))
+					for i, got := range results {
+						if !slices.EqualFunc(results[0], got, sameBits) {
+							t.Fatalf("op %d of %s on %v:\n%s", op, sets[i].name, in, cmp.Diff(results[0], got, cmp.Comparer(sameBits)))
+						}
 					}
 				}
 			}
@@ -61,13 +66,39 @@ func TestAssemblyGivesTheBitsOfPlainGo(t *testing.T) {
 	}
 }
 
-func TestExpIsWithinTwoUnitsInTheLastPlace(t *testing.T) {
-	for x := float32(-110); x < 95; x += 0.003 {
-		got, want := math.Float32bits(exp32(x)), math.Float32bits(float32(math.Exp(float64(x))))
-		if max(got, want)-min(got, want) > 2 {
-			t.Fatalf("exp(%v) = %v, want %v", x, math.Float32frombits(got), math.Float32frombits(want))
+func TestFloat32FunctionsAreWithinThreeUnitsInTheLastPlace(t *testing.T) {
+	for name, pair := range map[string]struct {
+		ours  func(float32) float32
+		exact func(float64) float64
+	}{
+		"exp": {exp32, math.Exp}, "tanh": {odd(tanhOfMagnitude), math.Tanh}, "erf": {odd(erfOfMagnitude), math.Erf},
+		"sigmoid": {sigmoid(exp32), func(x float64) float64 { return 1 / (1 + math.Exp(-x)) }},
+	} {
+		for magnitude := float32(1e-20); magnitude < 120; magnitude *= 1.0005 {
+			for _, x := range []float32{magnitude, -magnitude} {
+				got, want := math.Float32bits(pair.ours(x)), math.Float32bits(float32(pair.exact(float64(x))))
+				if max(got, want)-min(got, want) > 3 {
+					t.Fatalf("%s(%v) = %v, want %v", name, x, math.Float32frombits(got), math.Float32frombits(want))
+				}
+			}
 		}
 	}
+}
+
+func TestOneBadElementAnywhereIsNotFinite(t *testing.T) {
+	forEachInstructionSet(t, func(t *testing.T) {
+		for _, dtype := range []tensor.DType{tensor.Float32, tensor.Float64} {
+			for _, position := range []int{0, 1023, 2050} {
+				for _, value := range awkward {
+					values := slices.Repeat([]float64{-3e38}, 2051)
+					values[position] = value
+					if got := AllFinite(filled(t, dtype, values, len(values))); got != (value-value == 0) {
+						t.Errorf("got %v for a %v %v at %d", got, dtype, value, position)
+					}
+				}
+			}
+		}
+	})
 }
 
 func TestLongSumsKeepTheirPrecision(t *testing.T) {

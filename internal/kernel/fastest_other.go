@@ -2,4 +2,4 @@
 
 package kernel
 
-func fastest() *instructionSet { return portable() }
+func usable() []*instructionSet { return []*instructionSet{portable()} }

@@ -4,7 +4,7 @@
 // of every floating-point operation is fixed by the shapes alone, so a kernel always gives the same bits.
 package kernel
 
-//go:generate go run -C asmgen . -out ../avx2_amd64.s -stubs ../avx2_amd64.go -pkg kernel
+//go:generate go run -C asmgen .
 
 import (
 	"unsafe"
@@ -26,17 +26,23 @@ const dtypeCount = tensor.Float64 + 1
 type instructionSet struct {
 	name           string
 	loops          [opCount][dtypeCount]loop
-	tiles          [dtypeCount][tileRows + 1]tileLoop // by number of rows
+	tilers         [dtypeCount]tiler
 	uint8ToFloat32 loop
+
 	// The rest are optional.
-	stream         func(dst, src *byte, lines int)
-	packPanels     func(dst, src *byte, panelStride, srcStride, rows, panels int)
-	transposeStrip func(dst, src *byte, dstStride, srcStride, columns int)
+	stream      func(dst, src *byte, lines int)
+	transposers []transposer // narrowest first
+	vectorPools [poolKinds]poolLoop
 }
 
 var active = fastest()
 
-// Name says which kernels are in use: "avx2" or "go".
+func fastest() *instructionSet {
+	sets := usable()
+	return sets[len(sets)-1]
+}
+
+// Name says which kernels are in use: "avx512", "avx2" or "go".
 func Name() string { return active.name }
 
 // cast views memory as elements of another type.

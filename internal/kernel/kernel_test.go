@@ -11,7 +11,7 @@ import (
 func forEachInstructionSet(t *testing.T, test func(*testing.T)) {
 	t.Helper()
 	defer func(before *instructionSet) { active = before }(active)
-	for _, active = range []*instructionSet{portable(), fastest()} {
+	for _, active = range usable() {
 		t.Run(active.name, test)
 	}
 }

@@ -2,30 +2,22 @@ package kernel
 
 import (
 	"context"
-	"sync"
 
-	"github.com/lockstep/lockstep/internal/memory"
 	"github.com/lockstep/lockstep/internal/spin"
 	"github.com/lockstep/lockstep/tensor"
 )
 
-// The right operand is packed, a block at a time, into panels one cache line wide. A few rows of the left operand
-// then stay in the first-level cache while the block streams past them from the second. Each element of the result
-// is one chain of additions in order of depth, whatever the blocking.
+// The right operand is packed, a block at a time, into panels. A few rows of the left operand then stay in the
+// first-level cache while the block streams past them from the second.
 const (
-	tileRows    = 6
-	panelBytes  = 64
-	blockDepth  = 256
-	blockBytes  = 256 << 10
-	blockRows   = 170 * tileRows
-	sharedParts = 8 // how many blocks of columns to offer to idle replicas
-	minPanels   = 4 // in such a block, so that a row of the left operand is worth loading
-	packedRows  = 8 // rows that one call packs; the hardware prefetches that many streams
-)
+	blockDepth = 256
+	blockBytes = 256 << 10
+	minPanels  = 4 // in a block, so that a tile of the left operand is worth loading
+	packedRows = 8 // rows that one call packs; the hardware prefetches that many streams
 
-// A tileLoop multiplies a few rows of a by packed panels of b, and stores or adds the tiles into c.
-// Strides are in bytes.
-type tileLoop func(c, a, b *byte, cStride, aStride, depth, panels int, accumulate bool)
+	// Addresses that are a multiple of this apart compete for a few ways of the first-level cache.
+	conflictingStride = 2048
+)
 
 // A matrix is stored row by row or, if transposed, column by column. The stride is in elements.
 type matrix struct {
@@ -41,55 +33,50 @@ func (m matrix) from(row, column, size int) []byte {
 	return m.data[(row*m.stride+column)*size:]
 }
 
-// A multiplier holds the working memory of a product.
-type multiplier struct {
-	packed []byte // a block of the right operand
-	left   []byte // a block of a transposed left operand
-	edge   []byte // a tile that overhangs the result
-	dtype  tensor.DType
-	size   int
-}
+// A multiplication is c = a·b for one m×k and one k×n matrix.
+type multiplication struct {
+	ctx     context.Context
+	dtype   tensor.DType
+	c, a, b matrix
+	m, n, k int
+	bias    []byte
+	relu    bool
 
-var multipliers = sync.Pool{New: func() any {
-	return &multiplier{packed: memory.New(blockBytes), edge: memory.New(tileRows * panelBytes)}
-}}
-
-func takeMultiplier(dtype tensor.DType) *multiplier {
-	p := multipliers.Get().(*multiplier)
-	p.dtype, p.size = dtype, dtype.Size()
-	return p
+	blockDepth, blockColumns int
 }
 
 // MatMul multiplies the matrices in the last two axes of a and b, whose other axes broadcast.
-func MatMul(ctx context.Context, out, a, b *tensor.Tensor, transposeA, transposeB bool) error {
+func MatMul(ctx context.Context, out, a, b *tensor.Tensor, transposeA, transposeB bool, epilogue Epilogue) error {
 	if a.Len() == 0 || b.Len() == 0 {
-		clear(out.Bytes())
-		return nil
+		return epilogue.ofNothing(out)
 	}
 	batch, m, n := matrices(out)
 	batchA, rowsA, columnsA := matrices(a)
 	batchB, rowsB, columnsB := matrices(b)
-	depth := rowsA * columnsA / m
+	k := rowsA * columnsA / m
 	if batchB.Len() == 1 && !transposeA {
 		m, batch, batchA, batchB = m*batch.Len(), nil, nil, nil // one tall product packs b once
 	}
-	p := takeMultiplier(out.DType())
-	defer multipliers.Put(p)
+	w := takeWorkspace(out.DType())
+	defer w.release()
+	p := multiplication{ctx: ctx, dtype: w.dtype, m: m, n: n, k: k, bias: w.paddedBias(epilogue), relu: epilogue.Relu}
+	panel := 2 * w.tiler().vector
+	p.blockDepth = evenly(k, blockDepth, 4)
+	panels := min(blockBytes/panel/p.blockDepth, max(n*w.size/panel/sharedParts, minPanels))
+	p.blockColumns = evenly(n, panels*panel/w.size, panel/w.size)
 
-	w := newWalk(batch, stridesOf(batch), broadcastStrides(batchA, batch), broadcastStrides(batchB, batch))
-	for start := range w.rows {
-		for i := range w.row.length {
+	each, block := newWalk(batch, stridesOf(batch), broadcastStrides(batchA, batch), broadcastStrides(batchB, batch)), p.block
+	for start := range each.rows {
+		for i := range each.row.length {
 			nth := func(operand int, t *tensor.Tensor, length int) []byte {
-				return t.Bytes()[(start[operand]+i*w.row.steps[operand])*length*p.size:][:length*p.size]
+				return t.Bytes()[(start[operand]+i*each.row.steps[operand])*length*w.size:][:length*w.size]
 			}
-			left := matrix{nth(1, a, m*depth), columnsA, transposeA}
-			right := matrix{nth(2, b, rowsB*columnsB), columnsB, transposeB}
-			if err := p.multiply(ctx, matrix{data: nth(0, out, m*n), stride: n}, left, right, m, n, depth); err != nil {
-				return err
-			}
+			p.c = matrix{data: nth(0, out, m*n), stride: n}
+			p.a, p.b = matrix{nth(1, a, m*k), columnsA, transposeA}, matrix{nth(2, b, rowsB*columnsB), columnsB, transposeB}
+			spin.Share(ceilDiv(n, p.blockColumns), block)
 		}
 	}
-	return nil
+	return ctx.Err()
 }
 
 func matrices(t *tensor.Tensor) (batch tensor.Shape, rows, columns int) {
@@ -97,102 +84,66 @@ func matrices(t *tensor.Tensor) (batch tensor.Shape, rows, columns int) {
 	return shape[:len(shape)-2], shape[len(shape)-2], shape[len(shape)-1]
 }
 
-// evenly returns the size of the fewest equal blocks, in whole units and at most limit, that cover total.
-func evenly(total, limit, unit int) int {
-	blocks := (total + limit - 1) / limit
-	return ((total+blocks-1)/blocks + unit - 1) / unit * unit
-}
-
-func (p *multiplier) multiply(ctx context.Context, c, a, b matrix, m, n, k int) error {
-	width := panelBytes / p.size
-	maxRows, maxDepth := evenly(m, blockRows, tileRows), evenly(k, blockDepth, 4)
-	maxColumns := evenly(n, min(blockBytes/panelBytes/maxDepth, max(n/width/sharedParts, minPanels))*width, width)
-	for top := 0; top < m; top += maxRows {
-		rows := min(maxRows, m-top)
-		for front := 0; front < k; front += maxDepth {
-			depth := min(maxDepth, k-front)
-			left := p.rowMajor(a, top, front, rows, depth)
-			spin.Share((n+maxColumns-1)/maxColumns, func(part int) {
-				if ctx.Err() != nil {
-					return
-				}
-				own, column := takeMultiplier(p.dtype), part*maxColumns
-				defer multipliers.Put(own)
-				columns := min(maxColumns, n-column)
-				own.pack(b, front, column, depth, columns)
-				own.block(matrix{data: c.from(top, column, p.size), stride: c.stride}, left, rows, columns, depth, front > 0)
-			})
-			if err := ctx.Err(); err != nil {
-				return err
+// block computes one block of the result's columns.
+func (mul *multiplication) block(index int) {
+	w := takeWorkspace(mul.dtype)
+	defer w.release()
+	left, panel := index*mul.blockColumns, 2*w.tiler().vector
+	columns := min(mul.blockColumns, mul.n-left)
+	p := product{width: columns * w.size, cRow: mul.c.stride * w.size, bStep: panel, segments: 1, planes: 1}
+	for front := 0; front < mul.k && mul.ctx.Err() == nil; front += p.depth {
+		p.depth, p.accumulate = min(mul.blockDepth, mul.k-front), front > 0
+		p.b, p.bPanel = w.pack(mul.b, front, left, p.depth, columns), p.depth*panel
+		if front+p.depth == mul.k {
+			if p.relu = mul.relu; mul.bias != nil {
+				p.bias = mul.bias[left*w.size:]
 			}
 		}
+		for top := 0; top < mul.m; top += p.rows {
+			p.rows, p.c = w.tiler().tileHeight(mul.m-top), mul.c.from(top, left, w.size)
+			w.placeLeft(&p, mul.a, top, front)
+			w.compute(&p)
+		}
 	}
-	return nil
 }
 
-// rowMajor returns a block of a, which it copies only if a is transposed.
-func (p *multiplier) rowMajor(a matrix, top, front, rows, depth int) matrix {
-	if !a.transposed {
-		return matrix{data: a.from(top, front, p.size), stride: a.stride}
+// placeLeft points p at one tile of a, or at a copy where the tile would not stay in the cache as it lies.
+func (w *workspace) placeLeft(p *product, a matrix, top, front int) {
+	p.a, p.aRow, p.aStep = a.from(top, front, w.size), a.stride*w.size, w.size
+	switch {
+	case a.transposed:
+		p.aRow, p.aStep = p.aStep, p.aRow
+	case p.aRow%conflictingStride == 0 && p.width > 2*w.tiler().vector:
+		stride := p.depth*w.size + 64
+		tile := w.area(forLeft, p.rows*stride)
+		copyRows(tile, stride, p.a, p.aRow, p.rows, p.depth*w.size)
+		p.a, p.aRow = tile, stride
 	}
-	stride := depth + panelBytes/p.size // rows a power of two apart would evict each other from the cache
-	if size := rows * stride * p.size; len(p.left) < size {
-		p.left = memory.New(size)
-	}
-	transpose(p.size, p.left, stride, a.from(top, front, p.size), a.stride, depth, rows)
-	return matrix{data: p.left, stride: stride}
 }
 
 // pack lays a block of b out as panels, and pads the last one with zeros.
-func (p *multiplier) pack(b matrix, front, column, depth, columns int) {
-	width, panelSize := panelBytes/p.size, depth*panelBytes
-	done := 0
-	if whole := columns / width; !b.transposed && active.packPanels != nil && whole > 0 {
+func (w *workspace) pack(b matrix, front, left, depth, columns int) []byte {
+	t := w.tiler()
+	panel := 2 * t.vector
+	width, panelSize := panel/w.size, depth*panel
+	packed, done := w.area(forRight, ceilDiv(columns, width)*panelSize), 0
+	if whole := columns / width; !b.transposed && t.pack != nil && whole > 0 {
+		_ = b.from(front+depth-1, left+columns-1, w.size)[0] // for the assembly
 		for row := 0; row < depth; row += packedRows {
-			src := b.from(front+row, column, p.size)
-			active.packPanels(&p.packed[row*panelBytes], &src[0], panelSize, b.stride*p.size, min(packedRows, depth-row), whole)
+			t.pack(&packed[row*panel], &b.from(front+row, left, w.size)[0], panelSize, b.stride*w.size, min(packedRows, depth-row), whole)
 		}
 		done = whole * width
 	}
 	for ; done < columns; done += width {
-		panel, used := p.packed[done/width*panelSize:][:panelSize], min(width, columns-done)
+		dst, src, used := packed[done/width*panelSize:][:panelSize], b.from(front, left+done, w.size), min(width, columns-done)
 		if used < width {
-			clear(panel)
+			clear(dst)
 		}
 		if b.transposed {
-			transpose(p.size, panel, width, b.from(front, column+done, p.size), b.stride, used, depth)
-			continue
+			transpose(w.size, dst, width, src, b.stride, used, depth)
+		} else {
+			copyRows(dst, panel, src, b.stride*w.size, depth, used*w.size)
 		}
-		copyRows(panel, panelBytes, b.from(front, column+done, p.size), b.stride*p.size, depth, used*p.size)
 	}
-}
-
-// block multiplies a row-major a by the packed block.
-func (p *multiplier) block(c, a matrix, rows, columns, depth int, accumulate bool) {
-	cStride, aStride := c.stride*p.size, a.stride*p.size
-	whole, overhang := columns*p.size/panelBytes, columns*p.size%panelBytes
-	_, _ = c.from(rows-1, columns-1, p.size)[0], a.from(rows-1, depth-1, p.size)[0] // for the assembly
-	for top := 0; top < rows; {
-		height := min(tileRows, rows-top)
-		if rest := rows - top; rest > tileRows && rest <= tileRows+2 {
-			height = 4 // a tile of one or two rows cannot keep the arithmetic units busy
-		}
-		tiles, out, left := active.tiles[p.dtype][height], c.data[top*cStride:], &a.data[top*aStride]
-		tiles(&out[0], left, &p.packed[0], cStride, aStride, depth, whole, accumulate)
-		if overhang > 0 {
-			out = out[whole*panelBytes:]
-			if accumulate {
-				copyRows(p.edge, panelBytes, out, cStride, height, overhang)
-			}
-			tiles(&p.edge[0], left, &p.packed[whole*depth*panelBytes], panelBytes, aStride, depth, 1, accumulate)
-			copyRows(out, cStride, p.edge, panelBytes, height, overhang)
-		}
-		top += height
-	}
-}
-
-func copyRows(dst []byte, dstStride int, src []byte, srcStride, rows, length int) {
-	for row := range rows {
-		copy(dst[row*dstStride:][:length], src[row*srcStride:])
-	}
+	return packed
 }

@@ -15,7 +15,7 @@ import (
 
 // Small integers make every product exact, so the comparison needs no tolerance.
 func TestMatMulAgreesWithGonumAcrossBlockEdges(t *testing.T) {
-	sizes := [][3]int{{1, 1, 1}, {7, 257, 17}, {8, 513, 300}, {1031, 5, 9}, {13, 3, 2100}, {128, 100, 10}}
+	sizes := [][3]int{{1, 1, 1}, {7, 257, 17}, {8, 513, 300}, {1031, 5, 9}, {13, 3, 2100}, {128, 100, 10}, {30, 512, 70}}
 	rng := rand.New(rand.NewPCG(1, 2))
 	for range 40 {
 		sizes = append(sizes, [3]int{1 + rng.IntN(20), 1 + rng.IntN(40), 1 + rng.IntN(70)})
@@ -29,7 +29,7 @@ func TestMatMulAgreesWithGonumAcrossBlockEdges(t *testing.T) {
 				want.Mul(transposedIf(a, transposeA), transposedIf(b, transposeB))
 				for _, dtype := range []tensor.DType{tensor.Float32, tensor.Float64, tensor.Int32, tensor.Int64} {
 					out := guarded(t, dtype, size[0], size[2])
-					if err := MatMul(t.Context(), out, stored(t, dtype, a), stored(t, dtype, b), transposeA, transposeB); err != nil {
+					if err := MatMul(t.Context(), out, stored(t, dtype, a), stored(t, dtype, b), transposeA, transposeB, Epilogue{}); err != nil {
 						t.Fatal(err)
 					}
 					if !out.Equal(stored(t, dtype, &want)) {
@@ -45,7 +45,7 @@ func TestMatMulStopsWhenCancelled(t *testing.T) {
 	ctx, cancel := context.WithCancel(t.Context())
 	cancel()
 	x := filled(t, tensor.Float32, []float64{1}, 1, 1)
-	if err := MatMul(ctx, guarded(t, tensor.Float32, 1, 1), x, x, false, false); !errors.Is(err, context.Canceled) {
+	if err := MatMul(ctx, guarded(t, tensor.Float32, 1, 1), x, x, false, false, Epilogue{}); !errors.Is(err, context.Canceled) {
 		t.Errorf("got %v", err)
 	}
 }
@@ -87,7 +87,7 @@ func BenchmarkMatMul(b *testing.B) {
 			right := stored(b, tensor.Float32, randomMatrix(rng, c.k, c.n, c.transposeB))
 			out := guarded(b, tensor.Float32, c.m, c.n)
 			for b.Loop() {
-				if err := MatMul(b.Context(), out, left, right, c.transposeA, c.transposeB); err != nil {
+				if err := MatMul(b.Context(), out, left, right, c.transposeA, c.transposeB, Epilogue{}); err != nil {
 					b.Fatal(err)
 				}
 			}

@@ -1,6 +1,7 @@
 package kernel
 
 import (
+	"slices"
 	"unsafe"
 
 	"github.com/lockstep/lockstep/tensor"
@@ -104,18 +105,27 @@ func transpose(size int, dst []byte, dstStride int, src []byte, srcStride, rows,
 	}
 }
 
+// A transposer turns a strip of rows of 4-byte elements into columns, four columns at a time. Strides are in bytes.
+type transposer struct {
+	rows  int
+	strip func(dst, src *byte, dstStride, srcStride, columns int)
+}
+
 func transposeOf[T any](dst []T, dstStride int, src []T, srcStride, rows, columns int) {
-	const strip, block = 8, 512
+	const plainStrip, block = 8, 512
 	_, _ = dst[(columns-1)*dstStride+rows-1], src[(rows-1)*srcStride+columns-1] // for the assembly
-	vectorized := unsafe.Sizeof(dst[0]) == 4 && active.transposeStrip != nil
 	for left := 0; left < columns; left += block {
 		right := min(left+block, columns)
-		for top := 0; top < rows; top += strip {
-			bottom, column := min(top+strip, rows), left
-			if vectorized && bottom-top == strip {
-				to, from := unsafe.Pointer(&dst[left*dstStride+top]), unsafe.Pointer(&src[top*srcStride+left])
-				active.transposeStrip((*byte)(to), (*byte)(from), dstStride*4, srcStride*4, right-left)
-				column += (right - left) &^ 3
+		for top, bottom := 0, 0; top < rows; top = bottom {
+			column := left
+			bottom = min(top+plainStrip, rows)
+			for _, t := range slices.Backward(active.transposers) {
+				if unsafe.Sizeof(dst[0]) == 4 && top+t.rows <= rows {
+					to, from := unsafe.Pointer(&dst[left*dstStride+top]), unsafe.Pointer(&src[top*srcStride+left])
+					t.strip((*byte)(to), (*byte)(from), dstStride*4, srcStride*4, right-left)
+					bottom, column = top+t.rows, left+(right-left)&^3
+					break
+				}
 			}
 			for ; column < right; column++ {
 				for row := top; row < bottom; row++ {

@@ -2,7 +2,6 @@ package kernel
 
 import (
 	"math"
-	"unsafe"
 
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -18,7 +17,11 @@ func portable() *instructionSet {
 	} {
 		add(set)
 	}
-	set.loops[Exp][tensor.Float32] = unary(exp32)
+	set.add(tensor.Float32, map[Op]loop{
+		Exp: unary(exp32), Sigmoid: unary(sigmoid(exp32)), Tanh: unary(odd(tanhOfMagnitude)), Erf: unary(odd(erfOfMagnitude)),
+		FlushDenormals: flushBelow[float32](0x1p-126),
+	})
+	set.loops[FlushDenormals][tensor.Float64] = flushBelow[float64](0x1p-1022)
 	set.add(tensor.Bool, map[Op]loop{
 		Equal:    binary(func(a, b bool) bool { return a == b }),
 		NotEqual: binary(func(a, b bool) bool { return a != b }),
@@ -54,12 +57,7 @@ func addNumber[T number](set *instructionSet) {
 		NotEqual:  binary(func(a, b T) bool { return a != b }),
 		Less:      binary(func(a, b T) bool { return a < b }),
 		LessEqual: binary(func(a, b T) bool { return a <= b }),
-		Relu: unary(func(a T) T {
-			if a < 0 {
-				return 0
-			}
-			return a
-		}),
+		Relu:      unary(relu[T]),
 		ReluGradient: binary(func(gradient, a T) T {
 			if a <= 0 {
 				return 0
@@ -67,9 +65,14 @@ func addNumber[T number](set *instructionSet) {
 			return gradient
 		}),
 	})
-	for rows := 1; rows <= tileRows; rows++ {
-		set.tiles[dtype][rows] = tiles[T](rows)
+	set.tilers[dtype] = portableTiler[T]()
+}
+
+func relu[T number](a T) T {
+	if a < 0 {
+		return 0
 	}
+	return a
 }
 
 func addInteger[T integer](set *instructionSet) {
@@ -84,7 +87,9 @@ func addInteger[T integer](set *instructionSet) {
 
 func addFloat[T float](set *instructionSet) {
 	addNumber[T](set)
-	for op, f := range map[Op]func(float64) float64{Abs: math.Abs, Exp: math.Exp, Log: math.Log, Sqrt: math.Sqrt, Tanh: math.Tanh} {
+	for op, f := range map[Op]func(float64) float64{
+		Abs: math.Abs, Exp: math.Exp, Log: math.Log, Sqrt: math.Sqrt, Tanh: math.Tanh, Erf: math.Erf, Sigmoid: sigmoid(math.Exp), Softplus: softplus,
+	} {
 		set.loops[op][tensor.DTypeOf[T]()] = unary(func(a T) T { return T(f(float64(a))) })
 	}
 }
@@ -150,51 +155,4 @@ func where[T any](dst, a, b, c *byte, n, repeated int) {
 			out[i] = y[i&yMask]
 		}
 	}
-}
-
-// exp32 writes x as n·ln 2 + r, sums the Taylor series of the small r, and scales by 2ⁿ.
-func exp32(x float32) float32 {
-	const ln2High = 355.0 / 512 // has so few bits that its product with n is exact
-	r := min(max(x, -104), 89)  // past these, the result is 0 or infinite
-	n := float32(math.RoundToEven(float64(float32(r * math.Log2E))))
-	r -= float32(n * ln2High)
-	r -= float32(n * (math.Ln2 - ln2High))
-	series := float32(1.0 / 5040)
-	for _, coefficient := range [...]float32{1.0 / 720, 1.0 / 120, 1.0 / 24, 1.0 / 6, 1.0 / 2, 1, 1} {
-		series = float32(series*r) + coefficient
-	}
-	// 2ⁿ itself may be out of range, but its two halves are not.
-	half := int32(n) >> 1
-	return float32(series*powerOfTwo(half)) * powerOfTwo(int32(n)-half)
-}
-
-func powerOfTwo(n int32) float32 { return math.Float32frombits(uint32(n+127) << 23) }
-
-func tiles[T number](rows int) tileLoop {
-	size := int(unsafe.Sizeof(T(0)))
-	width := panelBytes / size
-	return func(c, a, b *byte, cStride, aStride, depth, panels int, accumulate bool) {
-		packed := sliceAt[T](b, panels*depth*width)
-		for row := range rows {
-			left := sliceAt[T]((*byte)(unsafe.Add(unsafe.Pointer(a), row*aStride)), depth)
-			out := sliceAt[T]((*byte)(unsafe.Add(unsafe.Pointer(c), row*cStride)), panels*width)
-			if !accumulate {
-				clear(out)
-			}
-			for column := 0; column < len(out); column += 8 {
-				addProducts((*[8]T)(out[column:]), left, packed[column/width*depth*width+column%width:], width)
-			}
-		}
-	}
-}
-
-// addProducts keeps its eight sums in registers.
-func addProducts[T number](out *[8]T, left, right []T, stride int) {
-	s0, s1, s2, s3, s4, s5, s6, s7 := out[0], out[1], out[2], out[3], out[4], out[5], out[6], out[7]
-	for k, x := range left {
-		y := (*[8]T)(right[k*stride:])
-		s0, s1, s2, s3 = s0+T(x*y[0]), s1+T(x*y[1]), s2+T(x*y[2]), s3+T(x*y[3])
-		s4, s5, s6, s7 = s4+T(x*y[4]), s5+T(x*y[5]), s6+T(x*y[6]), s7+T(x*y[7])
-	}
-	*out = [8]T{s0, s1, s2, s3, s4, s5, s6, s7}
 }

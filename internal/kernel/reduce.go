@@ -2,9 +2,9 @@ package kernel
 
 import (
 	"math"
+	"math/bits"
 	"slices"
 
-	"github.com/lockstep/lockstep/internal/memory"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -12,8 +12,8 @@ const (
 	// sequentialRows is how many rows are combined one after another. More are split in halves, which keeps the
 	// rounding error of a sum logarithmic.
 	sequentialRows = 128
-	// laneCount is the width of the rows into which a long contiguous run is folded.
-	laneCount = 256
+	// laneCount is the width of the rows into which narrower ones are joined, and from which they are folded back.
+	laneCount = 512
 )
 
 // Reduce combines the elements of x over the marked axes with Add, Maximum or Minimum. Nothing at all
@@ -24,8 +24,9 @@ func Reduce(op Op, out, x *tensor.Tensor, reduced []bool) {
 		Fill(out.Bytes(), Element(out.DType(), identity))
 		return
 	}
-	r := reducer{op: op, dtype: x.DType(), size: x.DType().Size()}
-	shape, data := x.Shape(), x.Bytes()
+	r := reducer{op, takeWorkspace(x.DType())}
+	defer r.release()
+	shape, data, spare, next := x.Shape(), x.Bytes(), forLeft, forRight
 	for axis := 0; axis < len(shape); axis++ {
 		if !reduced[axis] || shape[axis] == 1 {
 			continue
@@ -37,7 +38,8 @@ func Reduce(op Op, out, x *tensor.Tensor, reduced []bool) {
 		}
 		result := out.Bytes()
 		if len(data)/length > len(result) {
-			result = memory.New(len(data) / length)
+			result = r.area(spare, len(data)/length)
+			spare, next = next, spare
 		}
 		width := len(result) / outer
 		for i := range outer {
@@ -49,38 +51,36 @@ func Reduce(op Op, out, x *tensor.Tensor, reduced []bool) {
 }
 
 type reducer struct {
-	op    Op
-	dtype tensor.DType
-	size  int
-	lanes []byte
+	op Op
+	*workspace
 }
 
 // reduce combines the rows of src, each as wide as dst.
 func (r *reducer) reduce(dst, src []byte) {
-	if len(dst) > r.size {
-		r.rows(dst, src)
+	width := min(max(laneCount*r.size/len(dst), 1)*len(dst), len(src))
+	joined := len(src) / width
+	halves := r.area(forPartials, bits.Len(uint(joined/sequentialRows))*width)
+	if width == len(dst) {
+		r.rows(dst, src, halves)
 		return
 	}
-	if r.lanes == nil {
-		r.lanes = memory.New(laneCount * r.size)
-	}
-	lanes := r.lanes[:min(len(r.lanes), len(src))]
-	rest := src[len(src)/len(lanes)*len(lanes):]
-	r.rows(lanes, src[:len(src)-len(rest)])
-	r.into(lanes, rest)
-	for len(lanes) > r.size {
-		half := (len(lanes)/r.size + 1) / 2 * r.size
+	lanes := r.area(forEdge, width)
+	r.rows(lanes, src[:joined*width], halves)
+	r.into(lanes, src[joined*width:])
+	for len(lanes) > len(dst) {
+		half := (len(lanes)/len(dst) + 1) / 2 * len(dst)
 		r.into(lanes, lanes[half:])
 		lanes = lanes[:half]
 	}
 	copy(dst, lanes)
 }
 
-func (r *reducer) rows(dst, src []byte) {
+// rows needs a row of halves for each time that it splits src.
+func (r *reducer) rows(dst, src, halves []byte) {
 	if count := len(src) / len(dst); count > sequentialRows {
-		middle, second := count/2*len(dst), memory.New(len(dst))
-		r.rows(dst, src[:middle])
-		r.rows(second, src[middle:])
+		middle, second := count/2*len(dst), halves[:len(dst)]
+		r.rows(dst, src[:middle], halves)
+		r.rows(second, src[middle:], halves[len(dst):])
 		r.into(dst, second)
 		return
 	}

@@ -47,49 +47,68 @@ func lastAxis(t *tensor.Tensor) int {
 	return shape[len(shape)-1]
 }
 
-// exponentials sets dst to exp(row - largest), which cannot overflow.
-func exponentials[T float](dst, row []T) (largest T, sum float64) {
-	dtype, bytes := tensor.DTypeOf[T](), cast[byte](dst)
-	largest = slices.Max(row)
-	for i, x := range row {
-		dst[i] = x - largest
+// eachSoftmax calls f for each row of x, with the exponentials of its elements less the largest, which cannot
+// overflow. It computes those for many short rows at once.
+func eachSoftmax[T float](x *tensor.Tensor, f func(index int, row, exponentials []T, largest T, sum float64)) {
+	if x.Len() == 0 {
+		return
 	}
-	r := run{loop: active.loops[Exp][dtype], data: [4][]byte{bytes, bytes}, sizes: offsets{dtype.Size(), dtype.Size()}}
-	r.apply(offsets{}, len(dst))
-	for _, x := range dst {
-		sum += float64(x)
+	w := takeWorkspace(x.DType())
+	defer w.release()
+	var largest [64]T
+	width, index := lastAxis(x), 0
+	for rows := range slices.Chunk(elements[T](x), min(ceilDiv(2048, width), len(largest))*width) {
+		scratch := w.area(forPartials, len(rows)*w.size)
+		exponentials := cast[T](scratch)
+		for i := range len(rows) / width {
+			row, shifted := rows[i*width:][:width], exponentials[i*width:][:width]
+			top := row[0]
+			for _, value := range row {
+				if value > top { // a NaN reaches the sum by itself
+					top = value
+				}
+			}
+			for j, value := range row {
+				shifted[j] = value - top
+			}
+			largest[i] = top
+		}
+		r := run{loop: active.loops[Exp][w.dtype], data: [4][]byte{scratch, scratch}, sizes: offsets{w.size, w.size}}
+		r.apply(offsets{}, len(rows))
+		for i := range len(rows) / width {
+			own, sum := exponentials[i*width:][:width], 0.0
+			for _, value := range own {
+				sum += float64(value)
+			}
+			f(index, rows[i*width:][:width], own, largest[i], sum)
+			index++
+		}
 	}
-	return largest, sum
 }
 
 func softmax[T float](out, x *tensor.Tensor, logarithm bool) {
-	width, results, rows := lastAxis(x), elements[T](out), elements[T](x)
-	for start := 0; start < len(rows); start += width {
-		dst, row := results[start:][:width], rows[start:][:width]
-		largest, sum := exponentials(dst, row)
+	results := elements[T](out)
+	eachSoftmax(x, func(index int, row, exponentials []T, largest T, sum float64) {
+		dst := results[index*len(row):][:len(row)]
 		if logarithm {
 			logSum := T(math.Log(sum))
 			for i, value := range row {
 				dst[i] = value - largest - logSum
 			}
-			continue
+			return
 		}
+		exponentials = exponentials[:len(dst)]
 		for i := range dst {
-			dst[i] /= T(sum)
+			dst[i] = exponentials[i] / T(sum)
 		}
-	}
+	})
 }
 
 func crossEntropy[T float](out, logits *tensor.Tensor, labels []int64) {
-	if len(labels) == 0 {
-		return
-	}
-	width, losses, rows := lastAxis(logits), elements[T](out), elements[T](logits)
-	scratch := make([]T, width)
-	for i, label := range labels {
-		row := rows[i*width:][:width]
-		largest, sum := exponentials(scratch, row)
-		losses[i] = T(math.Log(sum)) - (row[label] - largest)
+	if losses := elements[T](out); len(labels) > 0 {
+		eachSoftmax(logits, func(i int, row, _ []T, largest T, sum float64) {
+			losses[i] = T(math.Log(sum)) - (row[labels[i]] - largest)
+		})
 	}
 }
 

@@ -1,0 +1,174 @@
+package main
+
+import (
+	"math"
+	"strings"
+)
+
+// An opcode is an operation on every lane of some vectors.
+type opcode int
+
+const (
+	operand opcode = iota
+	constant
+	add
+	sub
+	mul
+	div
+	sqrt
+	and
+	or
+	xor
+	less // the comparisons give masks, which only pick takes
+	lessEqual
+	equal
+	pick
+	toInt // to the nearest, ties to even
+	toFloat
+	addInt
+	subInt
+	halveInt   // rounding down
+	toExponent // shifts an integer to where a float32 has its exponent
+)
+
+// A term is a node of a formula. Each instruction set has its own way to compute one.
+type term struct {
+	op    opcode
+	in    []*term
+	value float64 // of a constant
+	index int     // of an operand
+}
+
+func (op opcode) of(in ...*term) *term { return &term{op: op, in: in} }
+
+func number(value float64) *term { return &term{op: constant, value: value} }
+
+func (t *term) bits(p precision) uint64 {
+	return choose(p, uint64(math.Float32bits(float32(t.value))), math.Float64bits(t.value))
+}
+
+// A formula is the body of an elementwise loop. It gives the bits of the plain Go loop for the same op.
+type formula struct {
+	op         string
+	operands   int
+	singleOnly bool
+	integer    bool
+	compute    func(x []*term) *term
+}
+
+func (f formula) name(p precision) string {
+	return strings.ToLower(f.op[:1]) + f.op[1:] + f.types(p)[0]
+}
+
+func (f formula) types(p precision) []string {
+	if f.integer {
+		return choose(p, []string{"Int32", "Uint32"}, []string{"Int64", "Uint64"})
+	}
+	return []string{p.name}
+}
+
+// steps lists the formula's terms, each after those that it takes.
+func (f formula) steps() (steps []*term) {
+	seen := map[*term]bool{}
+	var visit func(*term)
+	visit = func(t *term) {
+		if seen[t] {
+			return
+		}
+		seen[t] = true
+		for _, in := range t.in {
+			visit(in)
+		}
+		steps = append(steps, t)
+	}
+	visit(f.compute([]*term{{index: 0}, {index: 1}, {index: 2}}))
+	return steps
+}
+
+func formulas(p precision) (all []formula) {
+	plain := func(name string, operands int, op opcode) formula {
+		return formula{op: name, operands: operands, integer: op == addInt, compute: func(x []*term) *term { return op.of(x[:operands]...) }}
+	}
+	unary := func(name string, singleOnly bool, f func(*term) *term) formula {
+		return formula{op: name, operands: 1, singleOnly: singleOnly, compute: func(x []*term) *term { return f(x[0]) }}
+	}
+	for _, f := range []formula{
+		plain("Add", 2, add), plain("Sub", 2, sub), plain("Mul", 2, mul), plain("Div", 2, div), plain("Sqrt", 1, sqrt), plain("Add", 2, addInt),
+		{op: "Maximum", operands: 2, compute: func(x []*term) *term { return extreme(x[0], x[1], x[1], x[0], and) }},
+		{op: "Minimum", operands: 2, compute: func(x []*term) *term { return extreme(x[0], x[1], x[0], x[1], or) }},
+		{op: "MulAdd", operands: 3, compute: func(x []*term) *term { return add.of(mul.of(x[0], x[1]), x[2]) }},
+		{op: "ReluGradient", operands: 2, compute: func(x []*term) *term { return zeroWhere(lessEqual, x[1], 0, x[0]) }},
+		unary("Neg", false, neg), unary("Abs", false, abs),
+		unary("Relu", false, func(x *term) *term { return zeroWhere(less, x, 0, x) }),
+		unary("FlushDenormals", false, func(x *term) *term { return zeroWhere(less, abs(x), choose(p, 0x1p-126, 0x1p-1022), x) }),
+		unary("Exp", true, exp), unary("Sigmoid", true, sigmoid), unary("Tanh", true, tanh), unary("Erf", true, erf),
+	} {
+		if p == single || !f.singleOnly {
+			all = append(all, f)
+		}
+	}
+	return all
+}
+
+func signOf(x *term) *term { return and.of(x, number(math.Copysign(0, -1))) }
+func neg(x *term) *term    { return xor.of(x, number(math.Copysign(0, -1))) }
+func abs(x *term) *term    { return xor.of(x, signOf(x)) }
+
+func zeroWhere(compare opcode, x *term, bound float64, otherwise *term) *term {
+	return pick.of(compare.of(x, number(bound)), number(0), otherwise)
+}
+
+// extreme follows Go's max and min: merging equal values settles the sign of zero, and a sum hands on a NaN.
+func extreme(a, b, ifLess, ifGreater *term, merge opcode) *term {
+	return pick.of(less.of(a, b), ifLess, pick.of(less.of(b, a), ifGreater, pick.of(equal.of(a, b), merge.of(a, b), add.of(a, b))))
+}
+
+func atMost(x *term, bound float64) *term {
+	limit := number(bound)
+	return pick.of(less.of(limit, x), limit, x)
+}
+
+func polynomial(x *term, coefficients ...float64) *term {
+	sum := number(coefficients[0])
+	for _, coefficient := range coefficients[1:] {
+		sum = add.of(mul.of(sum, x), number(coefficient))
+	}
+	return sum
+}
+
+// The rest take the steps of their namesakes in kernel/functions.go, which explains them.
+
+func exp(x *term) *term {
+	const ln2High = 355.0 / 512
+	lowest := number(-104)
+	r := atMost(pick.of(less.of(x, lowest), lowest, x), 89)
+	n := toInt.of(mul.of(r, number(math.Log2E)))
+	whole, half := toFloat.of(n), halveInt.of(n)
+	r = sub.of(sub.of(r, mul.of(whole, number(ln2High))), mul.of(whole, number(math.Ln2-ln2High)))
+	series := polynomial(r, 1.0/5040, 1.0/720, 1.0/120, 1.0/24, 1.0/6, 1.0/2, 1, 1)
+	for _, exponent := range []*term{half, subInt.of(n, half)} {
+		series = mul.of(series, addInt.of(toExponent.of(exponent), number(1)))
+	}
+	return series
+}
+
+func sigmoid(x *term) *term {
+	e, one := exp(neg(abs(x))), number(1)
+	return div.of(pick.of(less.of(x, number(0)), e, one), add.of(one, e))
+}
+
+func tanh(x *term) *term {
+	a, square := abs(x), mul.of(x, x)
+	far := sub.of(number(1), div.of(number(2), add.of(exp(add.of(a, a)), number(1))))
+	near := add.of(a, mul.of(a, mul.of(square, polynomial(square, -0.005704911, 0.020639023, -0.053739697, 0.13331442, -0.3333328))))
+	return or.of(pick.of(less.of(a, number(0.625)), near, far), signOf(x))
+}
+
+func erf(x *term) *term {
+	a := abs(x)
+	far := sub.of(number(1), exp(polynomial(sub.of(atMost(a, 4), number(1)),
+		-2.1686761e-05, 0.00028952793, -0.0020119664, 0.010046452, -0.04156348, -0.8431071, -2.6389675, -1.8496056)))
+	near := add.of(a, mul.of(a, polynomial(mul.of(a, a),
+		7.8537734e-05, -0.00080101687, 0.005188325, -0.026853811, 0.112835854, -0.37612626, 0.12837917)))
+	return or.of(pick.of(less.of(a, number(1)), near, far), signOf(x))
+}

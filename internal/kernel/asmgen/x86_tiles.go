@@ -1,0 +1,171 @@
+package main
+
+import (
+	"fmt"
+	"strings"
+
+	. "github.com/mmcloughlin/avo/build"
+	. "github.com/mmcloughlin/avo/operand"
+	"github.com/mmcloughlin/avo/reg"
+)
+
+// strided addresses many rows with one pointer for every seven.
+type strided struct {
+	bases []reg.Register
+	times map[int]reg.Register // the stride, times 1, 3 and 5
+}
+
+const rowsPerBase = 7
+
+func newStrided(stride reg.Register) strided {
+	s := strided{times: map[int]reg.Register{1: stride, 3: GP64(), 5: GP64()}}
+	LEAQ(Mem{Base: stride, Index: stride, Scale: 2}, s.times[3])
+	LEAQ(Mem{Base: stride, Index: stride, Scale: 4}, s.times[5])
+	return s
+}
+
+func (s strided) from(first reg.Register, rows int) strided {
+	s.bases = []reg.Register{first}
+	for row := rowsPerBase; row < rows; row += rowsPerBase {
+		next := GP64()
+		LEAQ(s.row(row-1), next)
+		ADDQ(s.times[1], next)
+		s.bases = append(s.bases, next)
+	}
+	return s
+}
+
+func (s strided) row(i int) Mem {
+	m := Mem{Base: s.bases[i/rowsPerBase]}
+	if rest := i % rowsPerBase; rest > 0 {
+		scale := rest & -rest
+		m.Index, m.Scale = s.times[rest/scale], uint8(scale)
+	}
+	return m
+}
+
+func (s strided) advance(by Op) {
+	for _, base := range s.bases {
+		ADDQ(by, base)
+	}
+}
+
+// tiler emits the routines of a kernel.tiler.
+func (x x86) tiler(p precision) {
+	var loops [2][]string
+	for i := range loops {
+		for rows := 1; rows <= x.tileRows; rows++ {
+			loops[i] = append(loops[i], x.begin(fmt.Sprintf("tile%dx%d%s", rows, i+1, p.name), "job *tileJob"))
+			x.tiles(p, rows, i+1)
+		}
+	}
+	if p == single {
+		x.packPanels()
+	}
+	x.install("set.tilers[tensor.%s] = tiler{vector: %d, pack: packPanels%s,\nnarrow: []tileLoop{%s},\nwide: []tileLoop{%s},\n}",
+		p.name, x.bytes, x.name, strings.Join(loops[0], ", "), strings.Join(loops[1], ", "))
+}
+
+// tiles emits a kernel.tileLoop.
+func (x x86) tiles(p precision, rows, vectors int) {
+	job := fields("tileJob")
+	a, aStep, bStep, tile := newStrided(copyOf(job("aRow"))), copyOf(job("aStep")), copyOf(job("bStep")), copyOf(U32(0))
+	start := func(operand string) reg.Register {
+		pointer := copyOf(job(operand + "Tile"))
+		IMULQ(tile, pointer)
+		ADDQ(job(operand), pointer)
+		return pointer
+	}
+	sums := make([]reg.VecVirtual, rows*vectors)
+	eachInC := func(c reg.Register, visit func(sum reg.VecVirtual, place Mem)) {
+		for i, sum := range sums {
+			if i > 0 && i%vectors == 0 {
+				ADDQ(job("cRow"), c)
+			}
+			visit(sum, Mem{Base: c, Disp: i % vectors * x.bytes})
+		}
+	}
+	when := func(flag string, compare func(a, b Op), body func()) {
+		compare(job(flag), U8(0))
+		JE(LabelRef(flag + "Done"))
+		body()
+		Label(flag + "Done")
+	}
+
+	Label("tile")
+	for i := range sums {
+		sums[i] = x.zero()
+	}
+	when("accumulate", CMPB, func() { eachInC(start("c"), func(sum reg.VecVirtual, place Mem) { VMOVUPS(place, sum) }) })
+	next := start("c")
+	ADDQ(job("cTile"), next)
+	eachInC(next, func(_ reg.VecVirtual, place Mem) {
+		if place.Disp%64 == 0 {
+			PREFETCHT0(place)
+		}
+	})
+
+	a, b := a.from(start("a"), rows), start("b")
+	countDown("segment", copyOf(job("segments")), func() {
+		countDown("step", copyOf(job("depth")), func() {
+			x.multiplyAdd(p, sums, vectors, a, b)
+			a.advance(aStep)
+			ADDQ(bStep, b)
+		})
+		a.advance(job("aSkip"))
+	})
+
+	when("bias", CMPQ, func() {
+		bias := start("bias")
+		for i, sum := range sums {
+			choose(p, VADDPS, VADDPD)(Mem{Base: bias, Disp: i % vectors * x.bytes}, sum, sum)
+		}
+	})
+	when("relu", CMPB, func() {
+		zero := x.zero()
+		for _, sum := range sums {
+			choose(p, VMAXPS, VMAXPD)(sum, zero, sum) // a NaN or a tie gives the operand that is listed first
+		}
+	})
+	eachInC(start("c"), func(sum reg.VecVirtual, place Mem) { VMOVUPS(sum, place) })
+	INCQ(tile)
+	CMPQ(tile, job("tiles"))
+	JL(LabelRef("tile"))
+	finish()
+}
+
+func (x x86) multiplyAdd(p precision, sums []reg.VecVirtual, vectors int, a strided, b reg.Register) {
+	right := make([]reg.VecVirtual, vectors)
+	for i := range right {
+		right[i] = x.load(Mem{Base: b, Disp: i * x.bytes})
+	}
+	for row := range len(sums) / vectors {
+		if x.wide() && vectors == 1 {
+			VFMADD231PS_BCST(a.row(row), right[0], sums[row])
+			continue
+		}
+		element := x.broadcast(p, a.row(row))
+		for i := range right {
+			choose(p, VFMADD231PS, VFMADD231PD)(right[i], element, sums[row*vectors+i])
+		}
+	}
+}
+
+// packPanels emits a routine that copies a few rows of b into each of several panels.
+func (x x86) packPanels() {
+	x.begin("packPanels", "dst, src *byte, panelStride, srcStride, rows, panels int")
+	dst, src, panelStride, srcStride := param("dst"), param("src"), param("panelStride"), param("srcStride")
+	countDown("panel", param("panels"), func() {
+		to, from := copyOf(dst), copyOf(src)
+		countDown("row", param("rows"), func() {
+			for _, offset := range []int{0, x.bytes} {
+				VMOVUPS(x.load(Mem{Base: from, Disp: offset}), Mem{Base: to, Disp: offset})
+			}
+			ADDQ(U32(2*x.bytes), to)
+			ADDQ(srcStride, from)
+		})
+		ADDQ(panelStride, dst)
+		ADDQ(U32(2*x.bytes), src)
+	})
+	finish()
+}

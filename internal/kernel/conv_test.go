@@ -1,0 +1,192 @@
+package kernel
+
+import (
+	"crypto/sha256"
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"testing"
+
+	"github.com/google/go-cmp/cmp"
+
+	"github.com/lockstep/lockstep/tensor"
+)
+
+// A convolution holds a random case, with small integers so that every sum is exact.
+type convolution struct {
+	window          Window
+	x, filters, out tensor.Shape
+}
+
+func randomConvolution(rng *rand.Rand) convolution {
+	c := convolution{x: tensor.Shape{1 + rng.IntN(10), 0, 0, 1 + rng.IntN(20)}}
+	c.out = tensor.Shape{c.x[0], 0, 0, []int{1, 8, 16, 17, 40}[rng.IntN(5)]}
+	for axis := range 2 {
+		size, stride := 1+rng.IntN(3), 1+rng.IntN(3)
+		padding := rng.IntN(size + 1)
+		c.window.Size[axis], c.window.Stride[axis], c.window.Padding[axis] = size, stride, padding
+		c.x[1+axis] = size + rng.IntN(4+13*axis)
+		c.out[1+axis] = (c.x[1+axis]+2*padding-size)/stride + 1
+	}
+	c.filters = tensor.Shape{c.out[3], c.x[3], c.window.Size[0], c.window.Size[1]}
+	return c
+}
+
+// eachTap visits every pair of a result's pixel and an image's pixel in its window.
+func (c convolution) eachTap(visit func(outPixel, pixel, tap int)) {
+	for outPixel := range c.out[:3].Len() {
+		for tap := range c.window.Size[0] * c.window.Size[1] {
+			y := outPixel/c.out[2]%c.out[1]*c.window.Stride[0] - c.window.Padding[0] + tap/c.window.Size[1]
+			x := outPixel%c.out[2]*c.window.Stride[1] - c.window.Padding[1] + tap%c.window.Size[1]
+			if 0 <= y && y < c.x[1] && 0 <= x && x < c.x[2] {
+				visit(outPixel, (outPixel/c.out[2]/c.out[1]*c.x[1]+y)*c.x[2]+x, tap)
+			}
+		}
+	}
+}
+
+func smallIntegers(rng *rand.Rand, shape tensor.Shape) []float64 {
+	values := make([]float64, shape.Len())
+	for i := range values {
+		values[i] = float64(rng.IntN(9) - 4)
+	}
+	return values
+}
+
+func check(t *testing.T, what any, err error, got *tensor.Tensor, want []float64) {
+	t.Helper()
+	if err != nil || !slices.Equal(floats(got), want) {
+		t.Fatalf("%+v as %v: %v\n%s", what, got.DType(), err, cmp.Diff(want, floats(got)))
+	}
+}
+
+func TestConvolutionsAgreeWithTheirDefinition(t *testing.T) {
+	forEachInstructionSet(t, func(t *testing.T) {
+		rng := rand.New(rand.NewPCG(1, 2))
+		for trial := range 60 {
+			c, dtype := randomConvolution(rng), []tensor.DType{tensor.Float32, tensor.Float32, tensor.Float64}[trial%3]
+			x, w, g, bias := smallIntegers(rng, c.x), smallIntegers(rng, c.filters), smallIntegers(rng, c.out), smallIntegers(rng, c.out[3:])
+			y, dx, dw := make([]float64, len(g)), make([]float64, len(x)), make([]float64, len(w))
+			c.eachTap(func(outPixel, pixel, tap int) {
+				for pair := range c.filters[:2].Len() {
+					inY, inX, inW := outPixel*c.out[3]+pair/c.x[3], pixel*c.x[3]+pair%c.x[3], pair*c.filters[2:].Len()+tap
+					y[inY], dx[inX], dw[inW] = y[inY]+x[inX]*w[inW], dx[inX]+g[inY]*w[inW], dw[inW]+g[inY]*x[inX]
+				}
+			})
+			var epilogue Epilogue
+			if trial%2 == 0 {
+				epilogue = Epilogue{filled(t, dtype, bias, len(bias)), true}
+				for i := range y {
+					y[i] = max(y[i]+bias[i%len(bias)], 0)
+				}
+			}
+			images, filters, gradient := filled(t, dtype, x, c.x...), filled(t, dtype, w, c.filters...), filled(t, dtype, g, c.out...)
+			out := guarded(t, dtype, c.out...)
+			check(t, c, Conv2D(t.Context(), out, images, filters, c.window, epilogue), out, y)
+			out = guarded(t, dtype, c.x...)
+			check(t, c, Conv2DInputGradient(t.Context(), out, gradient, filters, c.window), out, dx)
+			out = guarded(t, dtype, c.filters...)
+			check(t, c, Conv2DFilterGradient(t.Context(), out, gradient, images, c.window), out, dw)
+		}
+	})
+}
+
+// resultsBySet runs a kernel with each usable instruction set.
+func resultsBySet(t *testing.T, kernel func() (*tensor.Tensor, error)) (results [][]float64) {
+	defer func(before *instructionSet) { active = before }(active)
+	for _, active = range usable() {
+		out, err := kernel()
+		if err != nil {
+			t.Fatal(err)
+		}
+		results = append(results, floats(out))
+	}
+	return results
+}
+
+func allSame(results [][]float64) bool {
+	return !slices.ContainsFunc(results, func(r []float64) bool { return !slices.EqualFunc(r, results[0], sameBits) })
+}
+
+func TestPoolsGiveTheBitsOfPlainGo(t *testing.T) {
+	rng := rand.New(rand.NewPCG(3, 4))
+	for range 40 {
+		c := randomConvolution(rng)
+		c.out[3] = c.x[3]
+		x, g := filled(t, tensor.Float32, awkwardValues(rng, c.x.Len()), c.x...), filled(t, tensor.Float32, awkwardValues(rng, c.out.Len()), c.out...)
+		small, large, chosen := guarded(t, tensor.Float32, c.out...), guarded(t, tensor.Float32, c.x...), guarded(t, tensor.Int32, c.out...)
+		for i, kernel := range []func() (*tensor.Tensor, error){
+			func() (*tensor.Tensor, error) { return small, MaxPool2D(t.Context(), small, chosen, x, c.window) },
+			func() (*tensor.Tensor, error) { return chosen, MaxPool2D(t.Context(), small, chosen, x, c.window) },
+			func() (*tensor.Tensor, error) {
+				return large, MaxPool2DGradient(t.Context(), large, g, chosen, c.window)
+			},
+			func() (*tensor.Tensor, error) { return small, SumPool2D(t.Context(), small, x, c.window) },
+			func() (*tensor.Tensor, error) { return large, SumPool2DGradient(t.Context(), large, g, c.window) },
+		} {
+			if !allSame(resultsBySet(t, kernel)) {
+				t.Fatalf("kernel %d differs on %+v", i, c)
+			}
+		}
+	}
+}
+
+func TestEveryVectorWidthGivesTheSameProducts(t *testing.T) {
+	rng := rand.New(rand.NewPCG(5, 6))
+	normal := func(shape ...int) *tensor.Tensor {
+		values := make([]float64, tensor.Shape(shape).Len())
+		for i := range values {
+			values[i] = rng.NormFloat64()
+		}
+		return filled(t, tensor.Float32, values, shape...)
+	}
+	window := Window{[2]int{3, 3}, [2]int{1, 1}, [2]int{1, 1}}
+	a, b, c, x, w, y := normal(31, 600), normal(600, 45), normal(31, 45), normal(11, 5, 17, 6), normal(20, 6, 3, 3), normal(11, 5, 17, 20)
+	dx, dw, out := x.Clone(), w.Clone(), y.Clone()
+	hash := sha256.New()
+	for i, kernel := range []func() (*tensor.Tensor, error){
+		func() (*tensor.Tensor, error) { return c, MatMul(t.Context(), c, a, b, false, false, Epilogue{}) },
+		func() (*tensor.Tensor, error) { return out, Conv2D(t.Context(), out, x, w, window, Epilogue{}) },
+		func() (*tensor.Tensor, error) { return dx, Conv2DInputGradient(t.Context(), dx, y, w, window) },
+		func() (*tensor.Tensor, error) { return dw, Conv2DFilterGradient(t.Context(), dw, y, x, window) },
+	} {
+		fused := resultsBySet(t, kernel)[1:] // plain Go rounds each product
+		if len(fused) == 0 {
+			t.Skip("this build has no SIMD kernels")
+		}
+		if !allSame(fused) {
+			t.Errorf("kernel %d differs", i)
+		}
+		hash.Write(cast[byte](fused[0]))
+	}
+	// The hash ties together instruction sets that no one machine has.
+	if got := fmt.Sprintf("%.8x", hash.Sum(nil)); got != "f5f898e47bd2ad79" {
+		t.Errorf("the results hash to %s", got)
+	}
+}
+
+func BenchmarkConvolution(b *testing.B) {
+	window := Window{[2]int{3, 3}, [2]int{1, 1}, [2]int{1, 1}}
+	for _, size := range [][4]int{{128, 28, 1, 16}, {128, 14, 16, 32}, {16, 32, 64, 64}} {
+		rng := rand.New(rand.NewPCG(1, 2))
+		random := func(shape ...int) *tensor.Tensor {
+			return filled(b, tensor.Float32, smallIntegers(rng, shape), shape...)
+		}
+		x, w, y := random(size[0], size[1], size[1], size[2]), random(size[3], size[2], 3, 3), random(size[0], size[1], size[1], size[3])
+		dx, dw, out := x.Clone(), w.Clone(), y.Clone()
+		for i, kernel := range []func() error{
+			func() error { return Conv2D(b.Context(), out, x, w, window, Epilogue{}) },
+			func() error { return Conv2DInputGradient(b.Context(), dx, y, w, window) },
+			func() error { return Conv2DFilterGradient(b.Context(), dw, y, x, window) },
+		} {
+			b.Run(fmt.Sprint(size, []string{"forward", "input", "filter"}[i]), func(b *testing.B) {
+				for b.Loop() {
+					if err := kernel(); err != nil {
+						b.Fatal(err)
+					}
+				}
+				b.ReportMetric(2*float64(y.Len()*size[2]*9*b.N)/float64(b.Elapsed()), "GFLOP/s")
+			})
+		}
+	}
+}

@@ -1,0 +1,153 @@
+package kernel
+
+import (
+	"github.com/lockstep/lockstep/tensor"
+)
+
+// Matrix products and convolutions all come down to tiles: a few rows of the result, one or two vectors wide, that
+// stay in registers while a's elements multiply b's vectors. Each element of a tile is one chain of additions in
+// order of depth. So its bits depend neither on the width of the vectors, nor on how the work is cut up.
+
+// A tileJob is a row of tiles. Steps and strides are in bytes.
+type tileJob struct {
+	c, a, b, bias *byte // bias may be nil
+
+	cRow, aRow   int
+	aStep, bStep int // from one level of depth to the next
+	depth        int // levels in a segment
+	segments     int
+	aSkip        int // from the end of a segment to the start of the next
+
+	tiles                         int
+	cTile, aTile, bTile, biasTile int // from one tile to the next
+
+	accumulate bool // start from what c holds
+	relu       bool
+}
+
+type tileLoop func(*tileJob)
+
+// A tiler has the loops of one element type. Two vectors make a panel.
+type tiler struct {
+	vector       int                                                            // in bytes
+	narrow, wide []tileLoop                                                     // for one and two vectors, by number of rows from 1
+	pack         func(dst, src *byte, panelStride, srcStride, rows, panels int) // optional
+}
+
+// An Epilogue is what is done to a product before it is stored.
+type Epilogue struct {
+	Bias *tensor.Tensor // added along the last axis, if it is not nil
+	Relu bool
+}
+
+// A product is c = a·b for each of some planes, which share b. Widths, steps and strides are in bytes.
+// b and bias must be readable in whole vectors.
+type product struct {
+	c, a, b, bias []byte
+
+	rows, width            int
+	cRow, aRow             int
+	depth, aStep, bStep    int
+	segments, aSegment     int
+	bPanel                 int
+	planes, cPlane, aPlane int
+
+	accumulate, relu bool
+}
+
+func (w *workspace) tiler() *tiler { return &active.tilers[w.dtype] }
+
+// tileHeight splits the remaining rows evenly, since a tile of few rows cannot keep the arithmetic units busy.
+func (t *tiler) tileHeight(rows int) int { return evenly(rows, len(t.wide), 1) }
+
+func (w *workspace) compute(p *product) {
+	t := w.tiler()
+	p.checkBounds(t.vector, w.size)
+	panel := 2 * t.vector
+	whole, rest := p.width/panel, p.width%panel
+	for top := 0; top < p.rows; {
+		height := t.tileHeight(p.rows - top)
+		if p.planes == 1 && whole > 0 {
+			job := w.aim(p, top, 0, 0)
+			job.tiles, job.cTile, job.aTile, job.bTile, job.biasTile = whole, panel, 0, p.bPanel, panel
+			t.wide[height-1](job)
+		}
+		for index := 0; p.planes > 1 && index < whole; index++ {
+			t.wide[height-1](w.aim(p, top, index, 0))
+		}
+		if rest == t.vector {
+			t.narrow[height-1](w.aim(p, top, whole, 0))
+		} else if rest > 0 {
+			w.overhang(p, top, height)
+		}
+		top += height
+	}
+}
+
+// aim returns the job for some rows of one panel, in every plane from the given one on.
+func (w *workspace) aim(p *product, top, panel, plane int) *tileJob {
+	job, left := &w.tile, panel*2*w.tiler().vector
+	*job = tileJob{
+		c: &p.c[plane*p.cPlane+top*p.cRow+left], a: &p.a[plane*p.aPlane+top*p.aRow], b: &p.b[panel*p.bPanel],
+		cRow: p.cRow, aRow: p.aRow, aStep: p.aStep, bStep: p.bStep, depth: p.depth, segments: p.segments, aSkip: p.aSegment - p.depth*p.aStep,
+		tiles: p.planes - plane, cTile: p.cPlane, aTile: p.aPlane, accumulate: p.accumulate, relu: p.relu,
+	}
+	if p.bias != nil {
+		job.bias = &p.bias[left]
+	}
+	return job
+}
+
+// overhang computes the last panel, where the result does not fill whole vectors, in scratch memory.
+func (w *workspace) overhang(p *product, top, height int) {
+	t := w.tiler()
+	panel := 2 * t.vector
+	rest, edge, loop := p.width%panel, w.area(forEdge, height*panel), t.wide[height-1]
+	if rest < t.vector {
+		loop = t.narrow[height-1]
+	}
+	for plane := range p.planes {
+		job, out := w.aim(p, top, p.width/panel, plane), p.c[plane*p.cPlane+top*p.cRow+p.width-rest:]
+		job.c, job.cRow, job.tiles, job.cTile = &edge[0], panel, 1, 0
+		if p.accumulate {
+			copyRows(edge, panel, out, p.cRow, height, rest)
+		}
+		loop(job)
+		copyRows(out, p.cRow, edge, panel, height, rest)
+	}
+}
+
+// checkBounds does for the assembly what it does not do for itself.
+func (p *product) checkBounds(vector, size int) {
+	last := roundUp(p.width, vector) - 1
+	_ = p.c[(p.planes-1)*p.cPlane+(p.rows-1)*p.cRow+p.width-1]
+	_ = p.a[(p.planes-1)*p.aPlane+(p.rows-1)*p.aRow+(p.segments-1)*p.aSegment+(p.depth-1)*p.aStep+size-1]
+	_ = p.b[last/(2*vector)*p.bPanel+(p.segments*p.depth-1)*p.bStep+last%(2*vector)]
+	if p.bias != nil {
+		_ = p.bias[last]
+	}
+}
+
+// paddedBias returns the epilogue's bias in whole vectors, or nil.
+func (w *workspace) paddedBias(e Epilogue) []byte {
+	if e.Bias == nil {
+		return nil
+	}
+	padded := w.area(forBias, roundUp(len(e.Bias.Bytes()), w.tiler().vector))
+	clear(padded[copy(padded, e.Bias.Bytes()):])
+	return padded
+}
+
+// ofNothing sets out to the epilogue of a product that has no terms.
+func (e Epilogue) ofNothing(out *tensor.Tensor) error {
+	clear(out.Bytes())
+	if e.Bias != nil {
+		if err := Elementwise(Add, out, out, e.Bias); err != nil {
+			return err
+		}
+	}
+	if e.Relu {
+		return Elementwise(Relu, out, out)
+	}
+	return nil
+}

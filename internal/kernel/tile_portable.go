@@ -1,0 +1,53 @@
+package kernel
+
+import "unsafe"
+
+const (
+	portableLanes = 8 // as many sums as stay in registers
+	portableRows  = 6
+)
+
+func portableTiler[T number]() tiler {
+	t := tiler{vector: portableLanes * int(unsafe.Sizeof(T(0)))}
+	for rows := 1; rows <= portableRows; rows++ {
+		t.narrow = append(t.narrow, func(job *tileJob) { portableTiles[T](job, rows, t.vector, 1) })
+		t.wide = append(t.wide, func(job *tileJob) { portableTiles[T](job, rows, t.vector, 2) })
+	}
+	return t
+}
+
+func at[T any](p *byte, offset int) *T { return (*T)(unsafe.Add(unsafe.Pointer(p), offset)) }
+
+func portableTiles[T number](job *tileJob, rows, vector, vectors int) {
+	for tile := range job.tiles {
+		for row := range rows {
+			for left := 0; left < vectors*vector; left += vector {
+				out := at[[portableLanes]T](job.c, tile*job.cTile+row*job.cRow+left)
+				if !job.accumulate {
+					clear(out[:])
+				}
+				addProducts(out, job, tile*job.aTile+row*job.aRow, tile*job.bTile+left)
+				for i := 0; job.bias != nil && i < len(out); i++ {
+					out[i] += at[[portableLanes]T](job.bias, tile*job.biasTile+left)[i]
+				}
+				for i := 0; job.relu && i < len(out); i++ {
+					out[i] = relu(out[i])
+				}
+			}
+		}
+	}
+}
+
+func addProducts[T number](out *[portableLanes]T, job *tileJob, inA, inB int) {
+	s0, s1, s2, s3, s4, s5, s6, s7 := out[0], out[1], out[2], out[3], out[4], out[5], out[6], out[7]
+	for range job.segments {
+		for range job.depth {
+			x, y := *at[T](job.a, inA), at[[portableLanes]T](job.b, inB)
+			s0, s1, s2, s3 = s0+T(x*y[0]), s1+T(x*y[1]), s2+T(x*y[2]), s3+T(x*y[3])
+			s4, s5, s6, s7 = s4+T(x*y[4]), s5+T(x*y[5]), s6+T(x*y[6]), s7+T(x*y[7])
+			inA, inB = inA+job.aStep, inB+job.bStep
+		}
+		inA += job.aSkip
+	}
+	*out = [portableLanes]T{s0, s1, s2, s3, s4, s5, s6, s7}
+}
