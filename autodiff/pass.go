@@ -22,11 +22,11 @@ type sum struct {
 	unshared ops.Handle
 }
 
-func (p *pass) on(h ops.Handle) *ops.Scope {
-	if p.scope.Device() == h.Device() {
-		return p.scope
+func on(s *ops.Scope, h ops.Handle) *ops.Scope {
+	if s.Device() == h.Device() {
+		return s
 	}
-	return p.scope.On(h.Device())
+	return s.On(h.Device())
 }
 
 func (p *pass) run(records []*ops.Record, target ops.Handle) error {
@@ -37,7 +37,7 @@ func (p *pass) run(records []*ops.Record, target ops.Handle) error {
 		}
 	}
 	if s := p.sums[target]; s != nil {
-		s.total = ops.FillLike(p.on(target), target, 1)
+		s.total = ops.FillLike(on(p.scope, target), target, 1)
 	}
 	for _, call := range slices.Backward(path) {
 		if err := p.back(call); err != nil {
@@ -80,7 +80,7 @@ func (p *pass) back(call *Call) error {
 	}
 	for i, result := range call.Results {
 		if call.Gradients[i].IsZero() {
-			call.Gradients[i] = ops.FillLike(p.on(result), result, 0)
+			call.Gradients[i] = ops.FillLike(on(p.scope, result), result, 0)
 		}
 	}
 	gradients, err := p.applyRule(call)
@@ -109,14 +109,14 @@ func (p *pass) applyRule(call *Call) (gradients []ops.Handle, err error) {
 		return nil, tensor.Errorf(tensor.NotFound, "op %s, used at %s, has no gradient rule; give it one with autodiff.Register, or pass its result through ops.StopGradient",
 			call.Name, call.Line)
 	}
-	if gradients = rule(p.on(call.Results[0]), call); len(gradients) > len(call.Operands) {
+	if gradients = rule(on(p.scope, call.Results[0]), call); len(gradients) > len(call.Operands) {
 		return nil, tensor.Errorf(tensor.Internal, "the gradient rule of %s gave %d gradients for %d operands", call.Name, len(gradients), len(call.Operands))
 	}
 	return gradients, nil
 }
 
 func (p *pass) contribute(value, gradient ops.Handle) {
-	s, into := p.on(value), &p.sums[value].total
+	s, into := on(p.scope, value), &p.sums[value].total
 	switch {
 	case isPerDevice(gradient) && !isPerDevice(value):
 		into = &p.sums[value].unshared
@@ -138,21 +138,29 @@ func plus(s *ops.Scope, total, term ops.Handle) ops.Handle {
 
 func vary(s *ops.Scope, x ops.Handle) ops.Handle { return ops.Apply(s, "Vary", nil, x) }
 
-// share sums the replicas' contributions to the given values, with one collective for each device.
 func (p *pass) share(values []ops.Handle) {
-	for i, first := range values {
-		if s := p.sums[first]; s == nil || s.unshared.IsZero() {
+	sums := make([]*sum, len(values))
+	for i, value := range values {
+		sums[i] = p.sums[value]
+	}
+	share(p.scope, sums)
+}
+
+// share adds up what the replicas have contributed to the sums, with one collective for each device.
+func share(s *ops.Scope, all []*sum) {
+	for i, first := range all {
+		if first == nil || first.unshared.IsZero() {
 			continue
 		}
+		scope := on(s, first.unshared)
 		var sums []*sum
 		var parts []ops.Handle
-		for _, value := range values[i:] {
-			if s := p.sums[value]; s != nil && !s.unshared.IsZero() && value.Device() == first.Device() {
-				sums, parts = append(sums, s), append(parts, s.unshared)
-				s.unshared = ops.Handle{}
+		for _, sum := range all[i:] {
+			if sum != nil && !sum.unshared.IsZero() && sum.unshared.Device() == scope.Device() {
+				sums, parts = append(sums, sum), append(parts, sum.unshared)
+				sum.unshared = ops.Handle{}
 			}
 		}
-		scope := p.on(first)
 		for j, total := range ops.ApplyN(scope, len(parts), "AllReduce", customdevice.Attrs{"reduction": "sum"}, parts...) {
 			sums[j].total = plus(scope, sums[j].total, total)
 		}
@@ -165,7 +173,7 @@ func (p *pass) collect(reads [][]ops.Handle) []ops.Handle {
 	gradients := make([]ops.Handle, len(reads))
 	for i, handles := range reads {
 		for _, h := range handles {
-			gradients[i] = plus(p.on(h), gradients[i], p.sums[h].total)
+			gradients[i] = plus(on(p.scope, h), gradients[i], p.sums[h].total)
 		}
 	}
 	return gradients

@@ -29,7 +29,7 @@ var (
 )
 
 func init() {
-	for _, builtIn := range []map[string]Rule{elementwiseRules(), layoutRules(), reductionRules(), matrixRules(), placementRules(), collectiveRules()} {
+	for _, builtIn := range []map[string]Rule{elementwiseRules(), layoutRules(), reductionRules(), matrixRules(), windowRules(), placementRules(), collectiveRules()} {
 		maps.Copy(rules, builtIn)
 	}
 }
@@ -62,6 +62,7 @@ var firstConstant = map[string]int{
 	"StopGradient": 0, "FillLike": 0, "Count": 0, "RandomUniform": 0, "RandomNormal": 0,
 	"CreateVariable": 0, "ReadVariable": 0, "AssignVariable": 0, "AssignAddVariable": 0, "AssignSubVariable": 0, "DestroyVariable": 0,
 	"ReshapeLike": 1, "BroadcastLike": 1, "SumLike": 1, "PadLike": 1, "SplitLike": 1, "OwnRows": 1, "ReluGradient": 1,
+	"MaxPool2DGradient": 1, "AveragePool2DGradient": 1, "Conv2DInputGradient": 2, "Conv2DFilterGradient": 2,
 }
 
 func isConstantIn(op string, operand int) bool {

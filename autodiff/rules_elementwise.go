@@ -1,6 +1,10 @@
 package autodiff
 
-import "github.com/lockstep/lockstep/ops"
+import (
+	"math"
+
+	"github.com/lockstep/lockstep/ops"
+)
 
 func elementwiseRules() map[string]Rule {
 	negated := func(s *ops.Scope, _ *Call, g ops.Handle) ops.Handle { return ops.Neg(s, g) }
@@ -27,8 +31,20 @@ func elementwiseRules() map[string]Rule {
 			y := c.Results[0]
 			return ops.Mul(s, g, ops.Sub(s, ops.Scalar(s, y, 1), ops.Mul(s, y, y)))
 		}),
-		"Relu":         byOperand(func(s *ops.Scope, c *Call, g ops.Handle) ops.Handle { return wherePositive(s, g, c.Results[0]) }),
-		"ReluGradient": byOperand(func(s *ops.Scope, c *Call, g ops.Handle) ops.Handle { return wherePositive(s, g, c.Operands[1]) }),
+		"Erf": byOperand(func(s *ops.Scope, c *Call, g ops.Handle) ops.Handle {
+			x := c.Operands[0]
+			return ops.Mul(s, g, ops.Scale(s, ops.Exp(s, ops.Neg(s, ops.Mul(s, x, x))), 2/math.SqrtPi))
+		}),
+		"Sigmoid": byOperand(func(s *ops.Scope, c *Call, g ops.Handle) ops.Handle {
+			y := c.Results[0]
+			return ops.Mul(s, g, ops.Mul(s, y, ops.Sub(s, ops.Scalar(s, y, 1), y)))
+		}),
+		"Softplus": byOperand(func(s *ops.Scope, c *Call, g ops.Handle) ops.Handle {
+			return ops.Mul(s, g, ops.Sigmoid(s, c.Operands[0]))
+		}),
+		"FlushDenormals": byOperand(same),
+		"Relu":           byOperand(func(s *ops.Scope, c *Call, g ops.Handle) ops.Handle { return wherePositive(s, g, c.Results[0]) }),
+		"ReluGradient":   byOperand(func(s *ops.Scope, c *Call, g ops.Handle) ops.Handle { return wherePositive(s, g, c.Operands[1]) }),
 		"Where": byOperand(nil,
 			func(s *ops.Scope, c *Call, g ops.Handle) ops.Handle { return masked(s, c.Operands[0], g) },
 			func(s *ops.Scope, c *Call, g ops.Handle) ops.Handle { return masked(s, ops.Not(s, c.Operands[0]), g) }),

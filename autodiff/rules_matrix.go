@@ -42,6 +42,10 @@ func leftFactor(s *ops.Scope, c *Call, g ops.Handle) ops.Handle {
 
 func rightFactor(s *ops.Scope, c *Call, g ops.Handle) ops.Handle {
 	a, transposed := c.Operands[0], c.Attrs.Bool("transpose_a")
+	// One matrix that multiplied many gets one tall product, in place of a sum of many.
+	if b := c.Operands[1].Type(); !transposed && len(b.Shape()) == 2 && len(a.Type().Shape()) > 2 && !b.Ragged() && b.Shape().Len() > 0 {
+		a, g = ops.Reshape(s, a, -1, a.Dim(-1)), ops.Reshape(s, g, -1, g.Dim(-1))
+	}
 	if c.Attrs.Bool("transpose_b") {
 		return product(s, g, true, a, transposed)
 	}

@@ -42,6 +42,16 @@ func functions(other customdevice.Device) map[string]function {
 	return map[string]function{
 		"Add": ops.Add, "Sub": ops.Sub, "Mul": ops.Mul, "Maximum": ops.Maximum, "Minimum": ops.Minimum,
 		"Neg": unary(ops.Neg), "Abs": unary(ops.Abs), "Exp": unary(ops.Exp), "Tanh": unary(ops.Tanh), "Relu": unary(ops.Relu),
+		"Erf": unary(ops.Erf), "Sigmoid": unary(ops.Sigmoid), "Softplus": unary(ops.Softplus), "FlushDenormals": unary(ops.FlushDenormals),
+		"Conv2D": func(s scope, x, w handle) handle {
+			return ops.Conv2D(s, ops.ExpandDims(s, x, -1), ops.Reshape(s, w, 3, 1, 1, 2), ops.Stride(1, 2), ops.Padding(1))
+		},
+		"MaxPool2D": unary(func(s scope, x handle) handle {
+			return ops.MaxPool2D(s, ops.ExpandDims(s, x, -1), 2, 2, ops.Stride(1), ops.Padding(1))
+		}),
+		"AveragePool2D": unary(func(s scope, x handle) handle {
+			return ops.AveragePool2D(s, ops.ExpandDims(s, x, -1), 2, 3, ops.Padding(1))
+		}),
 		"Softmax": unary(ops.Softmax), "LogSoftmax": unary(ops.LogSoftmax),
 		"Div":    func(s scope, x, w handle) handle { return ops.Div(s, x, positive(s, w)) },
 		"Log":    func(s scope, x, _ handle) handle { return ops.Log(s, positive(s, x)) },
@@ -131,7 +141,7 @@ func TestEveryRuleAgreesWithFiniteDifferencesToSecondOrder(t *testing.T) {
 			for _, d := range []customdevice.Device{kit.CPU(t, 0), ragged, nested} { // the last has an empty replica
 				kit.OK(t, testutil.CheckGradient(t.Context(), d, first, x, w))
 			}
-			if name != "all-reduce product" {
+			if name != "all-reduce product" && name != "MaxPool2D" {
 				kit.OK(t, testutil.CheckGradient(t.Context(), ragged, second, x, w))
 			}
 		})

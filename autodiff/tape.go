@@ -6,6 +6,7 @@
 package autodiff
 
 import (
+	"slices"
 	"sync"
 
 	"github.com/lockstep/lockstep/customdevice"
@@ -46,28 +47,31 @@ func Gradients[S ops.Source](t *Tape, target ops.Handle, sources ...S) []ops.Han
 	if t == nil {
 		t = &Tape{}
 	}
-	reads := make([][]ops.Handle, len(sources))
-	for i, source := range sources {
-		reads[i] = []ops.Handle{{}}
-		if ops.Source(source) != nil {
-			reads[i] = source.Reads(t.scope)
-		}
-	}
-	gradients, err := t.gradients(target, reads)
+	reads := readsOf(t.scope, sources)
+	var gradients []ops.Handle
+	p, err := t.walkBack(target, reads)
 	if err == nil {
+		gradients = p.collect(reads)
 		err = t.scope.Err()
 	}
 	if err != nil {
-		gradients = make([]ops.Handle, len(sources))
-		failed := t.scope.Fail("Gradient", err)
-		for i := range gradients {
-			gradients[i] = failed
-		}
+		return slices.Repeat([]ops.Handle{t.scope.Fail("Gradient", err)}, len(sources))
 	}
 	return gradients
 }
 
-func (t *Tape) gradients(target ops.Handle, reads [][]ops.Handle) ([]ops.Handle, error) {
+func readsOf[S ops.Source](s *ops.Scope, sources []S) [][]ops.Handle {
+	reads := make([][]ops.Handle, len(sources))
+	for i, source := range sources {
+		reads[i] = []ops.Handle{{}}
+		if ops.Source(source) != nil {
+			reads[i] = source.Reads(s)
+		}
+	}
+	return reads
+}
+
+func (t *Tape) walkBack(target ops.Handle, reads [][]ops.Handle) (*pass, error) {
 	if err := checkDifferentiable("target", target); err != nil {
 		return nil, err
 	}
@@ -87,10 +91,7 @@ func (t *Tape) gradients(target ops.Handle, reads [][]ops.Handle) ([]ops.Handle,
 	t.mu.Lock()
 	records := t.records[:len(t.records):len(t.records)]
 	t.mu.Unlock()
-	if err := p.run(records, target); err != nil {
-		return nil, err
-	}
-	return p.collect(reads), nil
+	return p, p.run(records, target)
 }
 
 func checkDifferentiable(role string, h ops.Handle) error {

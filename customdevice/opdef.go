@@ -60,7 +60,7 @@ var (
 func init() {
 	table := map[string]*OpDef{}
 	for _, def := range slices.Concat(elementwiseOps(), sourceOps(), layoutOps(), indexingOps(), reductionOps(),
-		matMulOps(), softmaxOps(), placementOps(), collectiveOps(), exchangeOps(), variableOps()) {
+		matMulOps(), windowOps(), softmaxOps(), placementOps(), collectiveOps(), exchangeOps(), variableOps()) {
 		table[def.Name] = &def
 	}
 	definitions.Store(&table)

@@ -21,6 +21,14 @@ func elementwiseOps() []OpDef {
 		arithmetic("Log", 1, kernel.Log, "The natural logarithm of a."),
 		arithmetic("Sqrt", 1, kernel.Sqrt, "The square root of a."),
 		arithmetic("Tanh", 1, kernel.Tanh, "The hyperbolic tangent of a."),
+		arithmetic("Erf", 1, kernel.Erf, "The error function of a."),
+		arithmetic("Sigmoid", 1, kernel.Sigmoid, "1 / (1 + e to the power -a)."),
+		arithmetic("Softplus", 1, kernel.Softplus, "The logarithm of 1 + e to the power a."),
+		fused(arithmetic("FlushDenormals", 1, kernel.FlushDenormals, "0 where a is denormal or zero, and a elsewhere."), func(b *Builder, in []Buffer) Buffer {
+			smallest := map[tensor.DType]float64{tensor.Float32: 0x1p-126, tensor.Float64: 0x1p-1022}[in[0].Type().DType]
+			tiny := b.Apply("Less", nil, b.Apply("Abs", nil, in[0]), b.fill(NewType(in[0].Type().DType, nil), smallest))
+			return b.Apply("Where", nil, tiny, b.zero(in[0]), in[0])
+		}),
 		arithmetic("And", 2, kernel.And, "a && b."),
 		arithmetic("Or", 2, kernel.Or, "a || b."),
 		arithmetic("Not", 1, kernel.Not, "!a."),

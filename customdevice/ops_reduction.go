@@ -2,6 +2,7 @@ package customdevice
 
 import (
 	"cmp"
+	"slices"
 
 	"github.com/lockstep/lockstep/internal/kernel"
 	"github.com/lockstep/lockstep/tensor"
@@ -38,6 +39,20 @@ func reductionOps() []OpDef {
 				kernel.Reduce(kernel.Add, out, in[0], stretchedAxes(out.Shape(), in[0].Shape()))
 			}),
 		}, decomposeSumLike),
+		fused(OpDef{
+			Name: "AllFinite", Doc: "Whether the float operands hold neither a NaN nor an infinity, as a bool scalar.", Operands: Variadic,
+			Shape: single(func(_ Attrs, in []Type) (_ Type, err error) {
+				for _, t := range in {
+					err = cmp.Or(err, supports(kernel.Exp, t.DType))
+				}
+				return NewType(tensor.Bool, nil), err
+			}),
+			Kernel: total(func(_ Attrs, out *tensor.Tensor, in []*tensor.Tensor) {
+				if out.Bytes()[0] = 1; slices.ContainsFunc(in, func(t *tensor.Tensor) bool { return !kernel.AllFinite(t) }) {
+					out.Bytes()[0] = 0
+				}
+			}),
+		}, decomposeAllFinite),
 		{
 			Name: "ArgMax", Doc: "The int64 index of the first largest element along an axis. NaN is the largest.",
 			Operands: 1, Attrs: attrKinds{"axis": AttrInt}, Shape: single(argMaxShape),
@@ -110,6 +125,15 @@ func decomposeSumLike(b *Builder, in []Buffer) Buffer {
 		return in[0]
 	}
 	return b.reshape(b.Apply("Sum", Attrs{"axes": axes}, in[0]), in[1].Type().Shape())
+}
+
+func decomposeAllFinite(b *Builder, in []Buffer) Buffer {
+	finite := b.fill(NewType(tensor.Bool, nil), 1)
+	for _, x := range in {
+		zeroOrNaN := b.Apply("Sum", Attrs{"axes": []int{}}, b.Apply("Sub", nil, x, x))
+		finite = b.Apply("And", nil, finite, b.Apply("Equal", nil, zeroOrNaN, zeroOrNaN))
+	}
+	return finite
 }
 
 func argMaxShape(attrs Attrs, in []Type) (Type, error) {

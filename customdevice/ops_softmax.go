@@ -1,6 +1,7 @@
 package customdevice
 
 import (
+	"cmp"
 	"context"
 
 	"github.com/lockstep/lockstep/internal/kernel"
@@ -71,10 +72,7 @@ func lossShape(logits, labels Type) (Type, error) {
 
 func lossGradientShape(_ Attrs, in []Type) (Type, error) {
 	loss, err := lossShape(in[1], in[2])
-	if err == nil && !loss.Fits(in[0]) {
-		err = invalid("the gradient is %v, but the loss is %v", in[0], loss)
-	}
-	return in[1], err
+	return in[1], cmp.Or(err, checkGradient(in[0], loss))
 }
 
 func (b *Builder) alongRows(reduction string, x Buffer) Buffer {

@@ -1,35 +1,116 @@
 // Package dataset turns examples into batches, and reads the files that they come in.
+//
+// A [Table] batches examples that are in memory, and a [Stream] those of a reader that can only go forward. Neither
+// knows of replicas, so the order of the examples is the same on any number.
 package dataset
 
 import (
 	"context"
-	"io"
 	"iter"
+	"math/rand/v2"
 
-	"github.com/lockstep/lockstep/internal/tensorfile"
 	"github.com/lockstep/lockstep/tensor"
 )
 
-// A Batch holds one tensor for each field of the examples, such as images and labels. Axis 0 counts the examples.
-type Batch []*tensor.Tensor
+// A Batch is some examples.
+type Batch struct {
+	// Fields has one tensor for each field of the examples, such as images and labels. Axis 0 counts the examples.
+	Fields []*tensor.Tensor
+	// Next is where the following batch begins.
+	Next Cursor
+	// Partial says that these are only one process's rows of the batch. See [Partition].
+	Partial bool
+}
 
 // Len returns the number of examples.
 func (b Batch) Len() int {
-	if len(b) == 0 || len(b[0].Shape()) == 0 {
+	if len(b.Fields) == 0 || len(b.Fields[0].Shape()) == 0 {
 		return 0
 	}
-	return b[0].Shape()[0]
+	return b.Fields[0].Shape()[0]
 }
 
-// A Source gives whole batches, and knows nothing of replicas. So the order of examples is the same on any number.
+// A Cursor is a place in the data. The zero Cursor is the start of the first epoch. Checkpoints hold it as JSON.
+type Cursor struct {
+	Epoch    int    `json:"epoch"`
+	Examples int    `json:"examples"`           // of the epoch, before this place
+	Bookmark []byte `json:"bookmark,omitempty"` // whatever else the source needs to find it
+}
+
+// A Source gives batches.
 type Source interface {
-	// Epoch yields one pass over the data, numbered from 0, and stops after an error. A batch's memory may be
-	// reused for the next one: clone its tensors to keep them.
-	Epoch(ctx context.Context, number int) iter.Seq2[Batch, error]
+	// Epoch yields the batches from the cursor to the end of its epoch, and stops after an error. A batch's memory may
+	// be reused once the next is asked for: clone its tensors to keep them.
+	Epoch(ctx context.Context, from Cursor) iter.Seq2[Batch, error]
 }
 
-// ReadIDX reads a tensor in the IDX format of MNIST, gzipped or not. A truncated or damaged file is DataLoss.
-func ReadIDX(r io.Reader) (*tensor.Tensor, error) { return tensorfile.ReadIDX(r) }
+const (
+	defaultWindow = 10_000
+	maxPrefetch   = 1024
+)
+
+// settings are what a Table and a Stream share.
+type settings struct {
+	batchSize, window, prefetch int
+	shuffled                    bool
+	seed                        uint64
+	start, stop, replicas       int // of the partition
+}
+
+// An Option configures a Table or a Stream.
+type Option func(*settings)
+
+// Shuffle gives each epoch an order of its own, which depends only on the seed and the epoch's number.
+func Shuffle(seed uint64) Option { return func(s *settings) { s.shuffled, s.seed = true, seed } }
+
+// ShuffleWindow sets how many consecutive examples a stream holds and shuffles at a time. The default is 10,000. A
+// table always shuffles all.
+func ShuffleWindow(examples int) Option { return func(s *settings) { s.window = examples } }
+
+// Prefetch sets how many batches a goroutine prepares ahead of the one in use, up to 1,024. The default is 2. With 0
+// there is no goroutine.
+func Prefetch(batches int) Option { return func(s *settings) { s.prefetch = batches } }
+
+// Partition is for a process that holds only the replicas from start up to stop, of the given number. It gets just
+// the rows of each batch that parallel.Shard would give those. All processes see the same number of batches and the
+// same cursors, and some batches may be empty.
+func Partition(start, stop, replicas int) Option {
+	return func(s *settings) { s.start, s.stop, s.replicas = start, stop, replicas }
+}
+
+func newSettings(batchSize int, options []Option) (settings, error) {
+	s := settings{batchSize: batchSize, window: defaultWindow, prefetch: 2, stop: 1, replicas: 1}
+	for _, option := range options {
+		if option != nil {
+			option(&s)
+		}
+	}
+	switch {
+	case s.batchSize < 1 || s.window < 1:
+		return s, invalid("the batch size is %d and the shuffle window %d; both must be positive", s.batchSize, s.window)
+	case s.prefetch < 0 || s.prefetch > maxPrefetch:
+		return s, invalid("cannot prefetch %d batches; choose from 0 to %d", s.prefetch, maxPrefetch)
+	case s.start < 0 || s.start >= s.stop || s.stop > s.replicas:
+		return s, invalid("replicas %d up to %d are no part of %d; count them from 0", s.start, s.stop, s.replicas)
+	}
+	return s, nil
+}
+
+// own returns the rows of a batch that belong to this process.
+func (s *settings) own(rows int) (start, stop int) {
+	before := func(replica int) int { return replica*(rows/s.replicas) + min(replica, rows%s.replicas) }
+	return before(s.start), before(s.stop)
+}
+
+func (s *settings) partial() bool { return s.stop-s.start < s.replicas }
+
+// order returns a permutation of the examples from first on, or nil if they keep their order.
+func (s *settings) order(epoch, first, count int) []int {
+	if !s.shuffled {
+		return nil
+	}
+	return rand.New(rand.NewPCG(s.seed+uint64(first)*0x9e3779b97f4a7c15, uint64(epoch))).Perm(count)
+}
 
 func invalid(format string, args ...any) error {
 	return tensor.Errorf(tensor.InvalidArgument, format, args...)

@@ -13,11 +13,11 @@ import (
 var fields = []any{[]int32{0, 1, 2, 3, 4, 5, 6}, [][]float64{{0, 0}, {1, -1}, {2, -2}, {3, -3}, {4, -4}, {5, -5}, {6, -6}}}
 
 func epoch(t *testing.T, number, batchSize int, options ...dataset.Option) (batches [][]int32) {
-	for batch, err := range kit.Must(dataset.NewTable(fields, batchSize, options...)).Epoch(t.Context(), number) {
+	for batch, err := range kit.Must(dataset.NewTable(fields, batchSize, options...)).Epoch(t.Context(), dataset.Cursor{Epoch: number}) {
 		kit.OK(t, err)
-		ids := kit.Must(tensor.Values[int32](batch[0]))
+		ids := kit.Must(tensor.Values[int32](batch.Fields[0]))
 		for i, id := range ids {
-			kit.Equal(t, kit.Must(tensor.View[float64](batch[1]))[2*i+1], -float64(id))
+			kit.Equal(t, kit.Must(tensor.View[float64](batch.Fields[1]))[2*i+1], -float64(id))
 		}
 		batches = append(batches, ids)
 	}
@@ -49,7 +49,7 @@ func TestAnEpochEndsWithItsContext(t *testing.T) {
 	ctx, cancel := context.WithCancel(t.Context())
 	defer cancel()
 	var errs []bool
-	for _, err := range kit.Must(dataset.NewTable(fields, 1)).Epoch(ctx, 0) {
+	for _, err := range kit.Must(dataset.NewTable(fields, 1)).Epoch(ctx, dataset.Cursor{}) {
 		errs = append(errs, err != nil)
 		cancel()
 	}

@@ -4,7 +4,9 @@ package nn
 import (
 	"context"
 	"hash/fnv"
+	"math"
 	"slices"
+	"strings"
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/ops"
@@ -21,10 +23,10 @@ type Builder struct {
 	err        error
 }
 
-// Build calls define to make a model of any type, and returns it with its parameters in the order they were made.
+// Build calls define to make a model of any type, and returns it with its variables in the order they were made.
 // A parameter's first value depends only on the seed and its name, whatever the device and the rest of the model.
 //
-// To share parameters, use one layer twice. To freeze some, leave them out of those given to the optimizer.
+// To share parameters, use one layer twice. To freeze some, give the optimizer those that [Without] leaves.
 func Build[Model any](ctx context.Context, device customdevice.Device, seed uint64, define func(*Builder) Model) (Model, []*variable.Variable, error) {
 	var model Model
 	if define == nil {
@@ -50,9 +52,32 @@ func Uniform(bound float64) Initializer {
 	}
 }
 
+// Normal draws values with a mean of 0 and the given standard deviation.
+func Normal(deviation float64) Initializer {
+	return func(s *ops.Scope, zeros ops.Handle) ops.Handle {
+		return ops.Scale(s, ops.RandomNormal(s, zeros), deviation)
+	}
+}
+
+// Constant gives every element one value.
+func Constant(value float64) Initializer {
+	return func(s *ops.Scope, zeros ops.Handle) ops.Handle { return ops.FillLike(s, zeros, value) }
+}
+
+func withinFanIn(inputs int) Initializer { return Uniform(1 / math.Sqrt(float64(max(inputs, 1)))) }
+
 // Parameter makes a float32 parameter, for a layer of your own. Its name must be new in the model.
 // With a nil initializer it starts as zeros.
 func (b *Builder) Parameter(name string, initialize Initializer, shape ...int) *variable.Variable {
+	return b.variable(name, initialize, tensor.Float32, shape)
+}
+
+// State is [Builder.Parameter] for a variable that the layer assigns by itself, and that optimizers leave alone.
+func (b *Builder) State(name string, initialize Initializer, dtype tensor.DType, shape ...int) *variable.Variable {
+	return b.variable(name, initialize, dtype, shape, variable.Untrainable())
+}
+
+func (b *Builder) variable(name string, initialize Initializer, dtype tensor.DType, shape []int, options ...variable.Option) *variable.Variable {
 	if b.err == nil && slices.ContainsFunc(b.parameters, func(p *variable.Variable) bool { return p.Name() == name }) {
 		b.err = tensor.Errorf(tensor.AlreadyExists, "the model already has a parameter named %q; rename one layer, or use one layer twice to share it", name)
 	}
@@ -63,7 +88,7 @@ func (b *Builder) Parameter(name string, initialize Initializer, shape ...int) *
 	hash.Write([]byte(name))
 	var first ops.Handle
 	b.err = ops.Run(b.ctx, b.device, func(s *ops.Scope) error {
-		if first = ops.Fill(s, tensor.Float32, 0, shape...); initialize != nil {
+		if first = ops.Fill(s, dtype, 0, shape...); initialize != nil {
 			first = initialize(s, first)
 		}
 		first = s.Keep(ops.Copy(s, first))
@@ -74,8 +99,22 @@ func (b *Builder) Parameter(name string, initialize Initializer, shape ...int) *
 	}
 	defer first.Release()
 	var p *variable.Variable
-	if p, b.err = variable.New(b.ctx, b.device, name, first); b.err == nil {
+	if p, b.err = variable.New(b.ctx, b.device, name, first, options...); b.err == nil {
 		b.parameters = append(b.parameters, p)
 	}
 	return p
+}
+
+// Without returns the variables that belong to none of the named layers or parameters. "encoder" names encoder.weight
+// and encoder.norm.bias, but not encoder2.weight. A name that matches nothing is an error.
+func Without(variables []*variable.Variable, names ...string) ([]*variable.Variable, error) {
+	rest := slices.Clone(variables)
+	for _, name := range names {
+		belongs := func(v *variable.Variable) bool { return v != nil && strings.HasPrefix(v.Name()+".", name+".") }
+		if !slices.ContainsFunc(variables, belongs) {
+			return nil, tensor.Errorf(tensor.NotFound, "no variable is named %q, or has a name that begins with %q; check the layer's name", name, name+".")
+		}
+		rest = slices.DeleteFunc(rest, belongs)
+	}
+	return rest, nil
 }

@@ -1,8 +1,6 @@
 package nn
 
 import (
-	"math"
-
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/tensor"
 	"github.com/lockstep/lockstep/variable"
@@ -18,9 +16,6 @@ type Func func(s *ops.Scope, x ops.Handle) ops.Handle
 
 // Forward calls f.
 func (f Func) Forward(s *ops.Scope, x ops.Handle) ops.Handle { return f(s, x) }
-
-// ReLU returns the layer that replaces negative values with 0.
-func ReLU() Layer { return Func(ops.Relu) }
 
 // Flatten returns the layer that turns each example into a vector.
 func Flatten() Layer {
@@ -53,15 +48,22 @@ type Dense struct {
 // NewDense makes the parameters name.weight and name.bias, with the layouts of PyTorch's Linear, and like it draws
 // them uniformly within ±1/√inputs.
 func NewDense(b *Builder, name string, inputs, outputs int) *Dense {
-	initialize := Uniform(1 / math.Sqrt(float64(max(inputs, 1))))
+	initialize := withinFanIn(inputs)
 	return &Dense{b.Parameter(name+".weight", initialize, outputs, inputs), b.Parameter(name+".bias", initialize, outputs)}
 }
 
 // Forward implements [Layer].
 func (d *Dense) Forward(s *ops.Scope, x ops.Handle) ops.Handle {
-	y := ops.MatMul(s, x, d.Weight.Read(s), ops.TransposeB)
-	if d.Bias == nil {
-		return y
+	return biased(s, ops.MatMul(s, x, d.Weight.Read(s), ops.TransposeB), d.Bias)
+}
+
+func biased(s *ops.Scope, x ops.Handle, bias *variable.Variable) ops.Handle {
+	if bias == nil {
+		return x
 	}
-	return ops.Add(s, y, d.Bias.Read(s))
+	return ops.Add(s, x, bias.Read(s))
+}
+
+func invalid(format string, args ...any) error {
+	return tensor.Errorf(tensor.InvalidArgument, format, args...)
 }

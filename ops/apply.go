@@ -54,11 +54,11 @@ func (s *Scope) tryIssue(results []Handle, name string, attrs attrs, operands []
 	if err != nil {
 		return st.reject(s.target, name, line, err)
 	}
-	observers, err := st.execute(s.target, def, attrs, operands, results, line, inferred)
+	observers, err := s.execute(def, attrs, operands, results, line, inferred)
 	if err == nil && len(observers) > 0 {
 		record := Record{name, attrs, append([]Handle(nil), operands...), append([]Handle(nil), results...), line}
-		for _, observe := range observers {
-			observe(record)
+		for _, o := range observers {
+			o.notify(record)
 		}
 	}
 	return err
@@ -144,7 +144,8 @@ func (s *Scope) brought(operands []Handle) ([]Handle, error) {
 }
 
 // execute checks an op and sends it to the device. It returns who is to be told of it.
-func (st *step) execute(t *target, def *customdevice.OpDef, attrs attrs, operands, results []Handle, line string, inferred bool) ([]func(Record), error) {
+func (s *Scope) execute(def *customdevice.OpDef, attrs attrs, operands, results []Handle, line string, inferred bool) ([]observer, error) {
+	st, t := s.step, s.target
 	st.mu.Lock()
 	defer st.mu.Unlock()
 	if err := st.usable(); err != nil {
@@ -185,7 +186,7 @@ func (st *step) execute(t *target, def *customdevice.OpDef, attrs attrs, operand
 		return nil, st.fail(err)
 	}
 	for i, b := range buffers {
-		results[i] = st.adopt(t, b, types[i], line)
+		results[i] = s.adopt(b, types[i], line)
 	}
 	return st.observers, nil
 }
@@ -208,7 +209,8 @@ func (st *step) markForeign(operands []Handle) error {
 }
 
 // adopt makes a handle that the step will release. It needs the mutex.
-func (st *step) adopt(t *target, b customdevice.Buffer, typ customdevice.Type, line string) Handle {
+func (s *Scope) adopt(b customdevice.Buffer, typ customdevice.Type, line string) Handle {
+	st, t := s.step, s.target
 	if foreign, ok := b.(customdevice.Foreign); ok {
 		owner, err := st.targetFor(foreign.Device)
 		if err != nil {
@@ -220,6 +222,7 @@ func (st *step) adopt(t *target, b customdevice.Buffer, typ customdevice.Type, l
 	v.step, v.target, v.buffer, v.typ, v.slot = st, t, b, typ, len(st.values)
 	v.references.Store(1)
 	st.values = append(st.values, v)
+	s.region.add(v)
 	return Handle{v}
 }
 
@@ -237,5 +240,5 @@ func (s *Scope) upload(t *tensor.Tensor) Handle {
 	if err != nil {
 		return s.failed(st.fail(err))
 	}
-	return st.adopt(s.target, b, customdevice.TypeOf(t), line)
+	return s.adopt(b, customdevice.TypeOf(t), line)
 }

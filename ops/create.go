@@ -50,25 +50,3 @@ func FillLike(s *Scope, like Handle, value float64) Handle {
 
 // Iota returns the int64 vector 0, 1, ..., length-1.
 func Iota(s *Scope, length int) Handle { return apply(s, "Iota", attrs{"length": length}) }
-
-// RandomUniform returns values from 0 up to 1 with the type, shape and kind of like.
-//
-// They depend only on the step's [WithSeed], on how many draws the step has made before, and on each element's
-// position in the whole value. So a sharded batch gets the same values on any number of replicas.
-func RandomUniform(s *Scope, like Handle) Handle { return random(s, "RandomUniform", like) }
-
-// RandomNormal is [RandomUniform] for the normal distribution with mean 0 and variance 1.
-func RandomNormal(s *Scope, like Handle) Handle { return random(s, "RandomNormal", like) }
-
-func random(s *Scope, name string, like Handle) Handle {
-	if !s.valid() || !s.step.seeded {
-		return s.Fail(name, tensor.Errorf(tensor.FailedPrecondition, "the step has no seed; pass ops.WithSeed to Run"))
-	}
-	st := s.step
-	key := Host(s, []uint64{st.seed, st.number, st.draws.Add(1) - 1})
-	var offsets []int
-	if t := like.Type(); t.Kind == customdevice.PerDevice {
-		offsets = t.Offsets(like.replicas())
-	}
-	return apply(s, name, attrs{"offsets": offsets}, key, like)
-}

@@ -55,6 +55,19 @@ func Sqrt(s *Scope, x Handle) Handle { return apply(s, "Sqrt", nil, x) }
 // Tanh returns the hyperbolic tangent of x.
 func Tanh(s *Scope, x Handle) Handle { return apply(s, "Tanh", nil, x) }
 
+// Erf returns the error function of x.
+func Erf(s *Scope, x Handle) Handle { return apply(s, "Erf", nil, x) }
+
+// Sigmoid returns 1 / (1 + e⁻ˣ).
+func Sigmoid(s *Scope, x Handle) Handle { return apply(s, "Sigmoid", nil, x) }
+
+// Softplus returns log(1 + eˣ), without its overflow.
+func Softplus(s *Scope, x Handle) Handle { return apply(s, "Softplus", nil, x) }
+
+// FlushDenormals returns x with 0 in place of denormal numbers. A value that decays from step to step ends up among
+// those, which many processors compute with a hundred times more slowly.
+func FlushDenormals(s *Scope, x Handle) Handle { return apply(s, "FlushDenormals", nil, x) }
+
 // Relu returns 0 where x is negative, and x elsewhere.
 func Relu(s *Scope, x Handle) Handle { return apply(s, "Relu", nil, x) }
 

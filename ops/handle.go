@@ -163,9 +163,13 @@ func (h Handle) Release() {
 	if v == nil || v.step == nil {
 		return
 	}
-	st := v.step
-	st.mu.Lock()
-	defer st.mu.Unlock()
+	v.step.mu.Lock()
+	defer v.step.mu.Unlock()
+	v.step.release(v)
+}
+
+// release needs the mutex.
+func (st *step) release(v *value) {
 	if last := len(st.values) - 1; last >= 0 && !v.released.Load() {
 		st.values[v.slot] = st.values[last]
 		st.values[v.slot].slot = v.slot

@@ -29,3 +29,6 @@ func ArgMax(s *Scope, x Handle, axis int) Handle { return apply(s, "ArgMax", att
 
 // SumLike undoes a broadcast: it sums x over the axes along which like would be repeated to the shape of x.
 func SumLike(s *Scope, x, like Handle) Handle { return apply(s, "SumLike", nil, x, like) }
+
+// AllFinite returns a bool scalar that says whether the float values hold neither a NaN nor an infinity.
+func AllFinite(s *Scope, values ...Handle) Handle { return apply(s, "AllFinite", nil, values...) }

@@ -15,11 +15,6 @@ import (
 // An Option configures one step.
 type Option func(*step)
 
-// WithSeed keys the step's random values. Give every step of a job the same seed, and its own number.
-func WithSeed(seed, stepNumber uint64) Option {
-	return func(st *step) { st.seeded, st.seed, st.number = true, seed, stepNumber }
-}
-
 // WithoutCopies makes it an error to use a handle on another device than its own, where it would be copied over.
 // [Copy] still works.
 func WithoutCopies() Option { return func(st *step) { st.refuseCopies = true } }
@@ -68,9 +63,7 @@ type step struct {
 	ctx     context.Context
 	control *customdevice.Step
 
-	refuseCopies, seeded bool
-	seed, number         uint64
-	draws                atomic.Uint64
+	refuseCopies bool
 
 	ended   atomic.Bool // set under mu, once the devices have finished
 	failure atomic.Pointer[error]
@@ -79,8 +72,9 @@ type step struct {
 	targets   []*target
 	values    []*value
 	spare     slab.Slab[value]
+	random    randomness
 	calls     int
-	observers []func(Record)
+	observers []observer
 	attached  []Participant
 	types     []customdevice.Type   // scratch
 	buffers   []customdevice.Buffer // scratch

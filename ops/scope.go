@@ -12,6 +12,7 @@ import (
 type Scope struct {
 	step   *step
 	target *target // nil if ops run where their operands are
+	setting
 }
 
 var errNoScope = invalid("the scope is nil or zero; use the one that ops.Run passes")
@@ -39,7 +40,7 @@ func (s *Scope) On(device customdevice.Device) *Scope {
 	if !s.valid() {
 		return s
 	}
-	derived := &Scope{step: s.step}
+	derived := &Scope{step: s.step, setting: s.setting}
 	if device == nil {
 		return derived
 	}
@@ -95,14 +96,19 @@ type Record struct {
 	Line              string
 }
 
-// Observe has observer called after each later op of the step is issued, as a gradient tape needs.
-func (s *Scope) Observe(observer func(Record)) {
-	if !s.valid() || observer == nil {
+type observer struct {
+	notify func(Record)
+	region *region
+}
+
+// Observe has notify called after each later op of the step is issued, as a gradient tape needs.
+func (s *Scope) Observe(notify func(Record)) {
+	if !s.valid() || notify == nil {
 		return
 	}
 	s.step.mu.Lock()
 	defer s.step.mu.Unlock()
-	s.step.observers = append(s.step.observers, observer)
+	s.step.observers = append(s.step.observers, observer{notify, s.region})
 }
 
 // A Participant holds state for the length of a step, as variables do for their pending assignments.

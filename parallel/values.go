@@ -1,6 +1,8 @@
 package parallel
 
 import (
+	"slices"
+
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/ops"
 )
@@ -69,3 +71,39 @@ func DeviceIndex(s *ops.Scope) ops.Handle { return ops.Apply(s, "DeviceIndex", n
 // Vary returns x as a per-device value, at no cost. Use it to reduce a mirrored value on purpose, or to get each
 // replica's own gradient of one.
 func Vary(s *ops.Scope, x ops.Handle) ops.Handle { return ops.Apply(s, "Vary", nil, x) }
+
+// UnpackReplicas is [Unpack] all the way down: it returns x on each replica. On a plain device that is x itself.
+func UnpackReplicas(s *ops.Scope, x ops.Handle) (parts []ops.Handle) {
+	if customdevice.Widths(x.Device()) == nil {
+		return []ops.Handle{x}
+	}
+	for _, part := range Unpack(s, x) {
+		if part.Err() != nil {
+			return slices.Repeat([]ops.Handle{part}, customdevice.Replicas(x.Device()))
+		}
+		parts = append(parts, UnpackReplicas(s, part)...)
+	}
+	return parts
+}
+
+// PackReplicas is [Pack] with one part for each replica, however the scope's device is nested, or plain.
+func PackReplicas[T any](s *ops.Scope, parts ...T) ops.Handle {
+	if replicas := customdevice.Replicas(s.Device()); len(parts) != replicas {
+		return s.Fail(customdevice.OpPack, invalid("there are %d parts for %d replicas; give one for each", len(parts), replicas))
+	}
+	topology, ok := customdevice.Find[customdevice.Topology](s.Device())
+	if !ok {
+		return Vary(s, Replicate(s, parts[0]))
+	}
+	var packed []ops.Handle
+	for _, component := range topology.Components() {
+		width := customdevice.Replicas(component)
+		if customdevice.Widths(component) == nil {
+			packed = append(packed, handleOf(s, parts[0]))
+		} else {
+			packed = append(packed, PackReplicas(s.On(component), parts[:width]...))
+		}
+		parts = parts[width:]
+	}
+	return Pack(s, packed...)
+}

@@ -46,12 +46,13 @@ func localCases(replicas int) []opCase {
 	l.indexing()
 	l.reductions()
 	l.products()
+	l.windows()
 	l.losses()
 	return l
 }
 
 func (l *caseList) elementwise(replicas int) {
-	for _, name := range strings.Fields("Neg Abs Exp Log Sqrt Tanh Relu Not") {
+	for _, name := range strings.Fields("Neg Abs Exp Log Sqrt Tanh Erf Sigmoid Softplus FlushDenormals Relu Not") {
 		for _, x := range []operand{of(), of(2, 0), of(3, 23), extremesOf(131)} {
 			l.add(name, nil, rounded, x)
 		}
@@ -145,6 +146,8 @@ func (l *caseList) reductions() {
 		l.add(name, attrs{"axes": []int{1}}, summed, spikesOf(23, 9))
 		l.add(name, attrs{"axes": []int{1}}, summed, of(2, 1031))
 	}
+	l.add("AllFinite", nil, exact, of(3, 23), of(0), of())
+	l.add("AllFinite", nil, exact, of(2), spikesOf(67))
 	l.add("SumLike", nil, summed, spikesOf(2, 3, 5), of(3, 1))
 	l.add("SumLike", nil, summed, of(0, 5), of(5))
 	l.add("SumLike", nil, summed, of(2, 5), of(2, 5))
@@ -172,6 +175,28 @@ func (l *caseList) products() {
 		product(spikesOf(7, 3), spikesOf(3, 9))
 		product(of(2, 1, 2, 3), of(3, 3, 4))
 		product(of(2, 4, 3), of(3, 2))
+	}
+}
+
+func (l *caseList) windows() {
+	for _, c := range []struct {
+		images, result, size, stride, padding []int
+	}{
+		{[]int{2, 4, 5, 3}, []int{2, 4, 5, 5}, []int{3, 3}, []int{1, 1}, []int{1, 1}},
+		{[]int{1, 7, 5, 9}, []int{1, 2, 3, 2}, []int{2, 3}, []int{3, 2}, []int{0, 1}},
+		{[]int{1, 4, 6, 8}, []int{1, 2, 3, 1}, []int{2, 2}, []int{2, 2}, []int{0, 0}},
+		{[]int{0, 2, 2, 1}, []int{0, 2, 2, 2}, []int{1, 1}, []int{1, 1}, []int{0, 0}},
+	} {
+		images, like, result := of(c.images...), of(slices.Concat([]int{0}, c.images[1:])...), of(c.result...)
+		filters, sliding := of(c.result[3], c.images[3], c.size[0], c.size[1]), attrs{"stride": c.stride, "padding": c.padding}
+		l.add("Conv2D", sliding, summed, images, filters)
+		l.add("Conv2DInputGradient", sliding, summed, result, filters, like)
+		l.add("Conv2DFilterGradient", sliding, summed, result, images, filters)
+		pooled, pooling := slices.Concat(c.result[:3], c.images[3:]), attrs{"size": c.size, "stride": c.stride, "padding": c.padding}
+		l.add("MaxPool2D", pooling, exact, spikesOf(c.images...))
+		l.add("MaxPool2DGradient", pooling, summed, spikesOf(pooled...), indicesOf(tensor.Int32, uint64(c.size[0]*c.size[1]), pooled...), like)
+		l.add("AveragePool2D", pooling, summed, spikesOf(c.images...))
+		l.add("AveragePool2DGradient", pooling, summed, spikesOf(pooled...), like)
 	}
 }
 

@@ -173,7 +173,7 @@ func (t *trial) run(s *ops.Scope) error {
 
 func (t *trial) compare(s *ops.Scope, role string, handles []ops.Handle, want [][]reference.Array, accuracy accuracy) error {
 	for i, h := range handles {
-		for replica, leaf := range leaves(s, h) {
+		for replica, leaf := range parallel.UnpackReplicas(s, h) {
 			value, err := leaf.Read(s.Context())
 			if err != nil {
 				return err

@@ -79,7 +79,7 @@ func checkTransfers(ctx context.Context, d customdevice.Device) error {
 			for i := range widths {
 				parts = append(parts, ops.Const(s.On(other), ramp(float32(i+1))))
 			}
-			return leaves(s, parallel.Pack(s, parts...))[customdevice.Replicas(d)-1]
+			return parallel.UnpackReplicas(s, parallel.Pack(s, parts...))[customdevice.Replicas(d)-1]
 		})
 	}
 	if err != nil {
@@ -89,20 +89,9 @@ func checkTransfers(ctx context.Context, d customdevice.Device) error {
 		return expectRamp(ctx, pd, 2, func(s *ops.Scope) ops.Handle {
 			packed := parallel.Pack(s, ops.Const(s.On(d), ramp(-2)), ops.Const(s.On(d), ramp(3)))
 			part := parallel.Unpack(s, ops.Neg(s, packed))[0]
-			return leaves(s, ops.Copy(s.On(d), part))[0]
+			return parallel.UnpackReplicas(s, ops.Copy(s.On(d), part))[0]
 		})
 	})
-}
-
-// leaves returns a value's part on each replica.
-func leaves(s *ops.Scope, x ops.Handle) (parts []ops.Handle) {
-	if x.Err() != nil || customdevice.Widths(x.Device()) == nil {
-		return []ops.Handle{x}
-	}
-	for _, part := range parallel.Unpack(s, x) {
-		parts = append(parts, leaves(s, part)...)
-	}
-	return parts
 }
 
 // checkCancellation has the device wait in a collective for a replica that never comes.

@@ -2,6 +2,7 @@ package train
 
 import (
 	"context"
+	"slices"
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/dataset"
@@ -13,28 +14,70 @@ import (
 // Evaluate returns the mean of a measure over one epoch of the data, with true as 1 and false as 0. It counts each
 // example exactly once, whatever the batch size and the number of replicas.
 func Evaluate(ctx context.Context, device customdevice.Device, data dataset.Source, m Measure) (float64, error) {
-	if data == nil || m == nil {
-		return 0, invalid("Evaluate needs data and a measure")
-	}
 	total, count := 0.0, 0
-	for batch, err := range data.Epoch(ctx, 0) {
-		if err != nil {
-			return 0, err
+	err := infer(ctx, device, data, m, func(s *ops.Scope, values ops.Handle, _ dataset.Batch) error {
+		sum, err := readNumbers(ctx, parallel.Sum(s, ops.Cast(s, values, tensor.Float64)))
+		if err == nil {
+			total, count = total+sum[0], count+values.Len()
 		}
-		err = ops.Run(ctx, device, func(s *ops.Scope) error {
-			values := ops.Cast(s, measure(s, m, shard(s, batch)), tensor.Float64)
-			sum, err := readNumber(ctx, parallel.Sum(s, values))
-			total, count = total+sum, count+values.Len()
-			return err
-		})
-		if err != nil {
-			return 0, err
-		}
+		return err
+	})
+	if err == nil && count == 0 {
+		err = invalid("the measure gave no values to take the mean of")
 	}
-	if count == 0 {
-		return 0, invalid("there are no examples to evaluate")
+	if err != nil {
+		return 0, err
 	}
 	return total / float64(count), nil
+}
+
+// Predict returns what predict gives for every example of one epoch of the data, in the data's order along axis 0.
+func Predict(ctx context.Context, device customdevice.Device, data dataset.Source, predict Measure) (*tensor.Tensor, error) {
+	var parts []*tensor.Tensor
+	rows := 0
+	err := infer(ctx, device, data, predict, func(s *ops.Scope, values ops.Handle, batch dataset.Batch) error {
+		part, err := parallel.AllGather(s, values).Read(ctx)
+		if err != nil {
+			return err
+		}
+		parts, rows = append(parts, part), rows+batch.Len()
+		if shape := part.Shape(); shape[0] != batch.Len() || part.DType() != parts[0].DType() || !shape[1:].Equal(parts[0].Shape()[1:]) {
+			return invalid("the function gave %v for %d examples; it must give a row of one type and shape for each", customdevice.TypeOf(part), batch.Len())
+		}
+		return nil
+	})
+	if err != nil {
+		return nil, err
+	}
+	all, err := tensor.Zeros(parts[0].DType(), slices.Concat([]int{rows}, parts[0].Shape()[1:])...)
+	rest := all.Bytes()
+	for _, part := range parts {
+		rest = rest[copy(rest, part.Bytes()):]
+	}
+	return all, err
+}
+
+// infer runs a step in inference mode for each batch of the first epoch.
+func infer(ctx context.Context, device customdevice.Device, data dataset.Source, m Measure, use func(*ops.Scope, ops.Handle, dataset.Batch) error) error {
+	if ctx == nil || data == nil || m == nil {
+		return invalid("evaluating and predicting need a context, data and a function")
+	}
+	steps := 0
+	for batch, err := range data.Epoch(ctx, dataset.Cursor{}) {
+		if steps++; err != nil {
+			return err
+		}
+		err = ops.Run(ctx, device, func(s *ops.Scope) error {
+			return use(s, measure(s.In(ops.Inference), m, shardInParts(s, batch, 0)), batch)
+		})
+		if err != nil {
+			return err
+		}
+	}
+	if steps == 0 {
+		return invalid("the data has no examples")
+	}
+	return nil
 }
 
 // Correct reports for each example whether its largest logit is at its label. Its mean is the accuracy.

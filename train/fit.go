@@ -2,6 +2,7 @@
 //
 // The loop is a convenience over public parts. Each of its steps is, in short:
 //
+//	s = s.In(ops.Training)
 //	tape := autodiff.Record(s)
 //	loss := parallel.Mean(s, losses(s, parallel.Shard(s, inputs), parallel.Shard(s, labels)))
 //	optimizer.Update(s, autodiff.Gradients(tape, loss, optimizer.Parameters()...), rate)
@@ -10,15 +11,12 @@ package train
 import (
 	"context"
 	"fmt"
-	"math"
 	"slices"
 
-	"github.com/lockstep/lockstep/autodiff"
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/dataset"
 	"github.com/lockstep/lockstep/ops"
-	"github.com/lockstep/lockstep/parallel"
-	"github.com/lockstep/lockstep/tensor"
+	"github.com/lockstep/lockstep/variable"
 )
 
 // A Measure gives a number for each example, such as its loss, from the sharded fields of a batch. It may give
@@ -36,132 +34,122 @@ type Job struct {
 	Steps     int
 	Seed      uint64 // of the random values that the model draws
 
-	// AfterStep, if set, is called when a step has taken effect. An error from it ends the job.
+	// The rest are optional.
+
+	// MicroBatch is the most examples that the replicas together work on at a time. A larger batch is done in parts,
+	// to the same result unless the model has batch normalization.
+	MicroBatch int
+	// MaxGradientNorm has the whole batch's gradient clipped, by [ClipNorm].
+	MaxGradientNorm float64
+	// SkipNonFinite has a step whose loss or gradient is not finite change nothing, where it would end the job.
+	SkipNonFinite bool
+	// AfterStep is called after each step. An error from it ends the job, with a checkpoint.
 	AfterStep func(Progress) error
+
+	// Checkpoints is where the job resumes from, if there is a checkpoint. It saves one every CheckpointEvery steps, if
+	// that is set, and when it finishes or its context ends.
+	Checkpoints     *variable.Checkpoints
+	CheckpointEvery int
+	// Variables are saved besides the optimizer's. Give all that nn.Build returned.
+	Variables []*variable.Variable
+	// Settings are saved too, and must be the same when the job resumes. Give whatever would make it another job.
+	Settings map[string]string
 }
 
-// Progress says how far a job has come.
+// Progress says how far a job has come, counting the runs that it has resumed.
 type Progress struct {
-	Steps    int     // done so far
-	Examples int     // seen so far
-	Epoch    int     // of the last step, from 0
-	Loss     float64 // of the last step's batch, before its update
+	Steps     int // done so far
+	Skipped   int // of those, as not finite
+	ResumedAt int // of those, before this run
+	Examples  int // seen so far
+
+	// These are of the last step.
+	Epoch        int // from 0
+	BatchSize    int
+	Loss         float64            // before the update
+	GradientNorm float64            // before clipping, if the job clips
+	Metrics      map[string]float64 // from [Report]
 }
 
 // Fit trains, and returns how far it came. After an error the variables are as the last good step left them.
-// A loss that is not finite is such an error.
+// A loss or gradient that is not finite is such an error, with the code OutOfRange.
 func Fit(ctx context.Context, job Job) (Progress, error) {
-	var p Progress
-	if err := job.check(); err != nil {
-		return p, err
+	if err := job.check(ctx); err != nil {
+		return Progress{}, err
 	}
-	for epoch := 0; job.Epochs == 0 || epoch < job.Epochs; epoch++ {
-		before := p.Steps
-		for batch, err := range job.Data.Epoch(ctx, epoch) {
-			var loss float64
-			if err == nil {
-				loss, err = job.step(ctx, p.Steps, batch)
-			}
-			if err != nil {
-				return p, fmt.Errorf("step %d: %w", p.Steps+1, err)
-			}
-			p = Progress{p.Steps + 1, p.Examples + batch.Len(), epoch, loss}
-			if job.AfterStep != nil {
-				err = job.AfterStep(p)
-			}
-			if err != nil || p.Steps == job.Steps {
-				return p, err
-			}
-		}
-		if p.Steps == before {
-			return p, invalid("epoch %d has no batches; give the job some data", epoch+1)
+	r := newRun(job)
+	if err := r.resume(ctx); err != nil {
+		return r.Progress, err
+	}
+	stopped, err := r.loop(ctx)
+	if err == nil || stopped || ctx.Err() != nil {
+		if saveErr := r.save(context.WithoutCancel(ctx)); saveErr != nil {
+			return r.Progress, saveErr
 		}
 	}
-	return p, nil
+	return r.Progress, err
 }
 
-func (job *Job) check() error {
-	if job.Device == nil || job.Data == nil || job.Loss == nil || job.Optimizer == nil || job.Schedule == nil {
-		return invalid("a job needs a Device, Data, a Loss, an Optimizer and a Schedule")
-	}
-	if job.Epochs < 0 || job.Steps < 0 || job.Epochs == 0 && job.Steps == 0 {
+func (job *Job) check(ctx context.Context) error {
+	switch {
+	case ctx == nil || job.Device == nil || job.Data == nil || job.Loss == nil || job.Optimizer == nil || job.Schedule == nil:
+		return invalid("a job needs a context, a Device, Data, a Loss, an Optimizer and a Schedule")
+	case job.Epochs < 0 || job.Steps < 0 || job.Epochs == 0 && job.Steps == 0:
 		return invalid("a job needs a positive number of Epochs or of Steps, not %d and %d", job.Epochs, job.Steps)
+	case job.MicroBatch < 0 || job.CheckpointEvery < 0 || !(job.MaxGradientNorm >= 0):
+		return invalid("MicroBatch is %d, CheckpointEvery %d and MaxGradientNorm %v; none may be negative", job.MicroBatch, job.CheckpointEvery, job.MaxGradientNorm)
+	case job.CheckpointEvery > 0 && job.Checkpoints == nil:
+		return invalid("CheckpointEvery is set, but there is nowhere to save; set Checkpoints")
 	}
 	return nil
 }
 
-func (job *Job) step(ctx context.Context, number int, batch dataset.Batch) (loss float64, err error) {
-	rate := job.Schedule(number)
-	if !isFiniteAndNotNegative(rate) {
-		return 0, invalid("the schedule gives a learning rate of %v; it must be a finite number, 0 or more", rate)
-	}
-	var check *lossCheck
-	err = ops.Run(ctx, job.Device, func(s *ops.Scope) error {
-		check = ops.Attach[lossCheck](s) // before any variable, so that it is asked before they commit
-		tape := autodiff.Record(s)
-		mean := parallel.Mean(s, measure(s, job.Loss, shard(s, batch)))
-		gradients := autodiff.Gradients(tape, mean, job.Optimizer.Parameters()...)
-		if !slices.ContainsFunc(gradients, func(g ops.Handle) bool { return !g.IsZero() }) {
-			return invalid("the loss depends on none of the optimizer's parameters; give it those of this model")
+// A run is one call of Fit.
+type run struct {
+	Progress
+	job     Job
+	cursor  dataset.Cursor
+	saved   []*variable.Variable // in checkpoints
+	isSaved map[*variable.Variable]bool
+	savedAt int
+	metrics metrics
+}
+
+func newRun(job Job) *run {
+	return &run{job: job, saved: slices.Concat(job.Variables, job.Optimizer.Parameters(), job.Optimizer.State())}
+}
+
+func (r *run) done() bool {
+	return r.job.Steps > 0 && r.Steps >= r.job.Steps || r.job.Epochs > 0 && r.cursor.Epoch >= r.job.Epochs
+}
+
+// loop also reports whether its error came from the hook.
+func (r *run) loop(ctx context.Context) (stopped bool, err error) {
+	for !r.done() {
+		empty := r.cursor.Examples == 0
+		for batch, err := range r.job.Data.Epoch(ctx, r.cursor) {
+			if empty = false; err == nil {
+				err = r.step(ctx, batch)
+			}
+			if err != nil {
+				return false, fmt.Errorf("step %d: %w", r.Steps+1, err)
+			}
+			if every := r.job.CheckpointEvery; every > 0 && r.Steps%every == 0 {
+				if err := r.save(ctx); err != nil {
+					return false, err
+				}
+			}
+			if r.job.AfterStep != nil {
+				err = r.job.AfterStep(r.Progress)
+			}
+			if err != nil || r.done() {
+				return true, err
+			}
 		}
-		job.Optimizer.Update(s, gradients, ops.Const(s, rate))
-		check.ctx, check.handle = ctx, s.Keep(ops.Cast(s, mean, tensor.Float64))
-		if number > 0 {
-			return nil
+		if empty {
+			return false, invalid("epoch %d has no batches; give the job some data", r.cursor.Epoch+1)
 		}
-		// How soon a step's buffers are reused depends on timing. Waiting here makes the first step hold them all,
-		// so a job that is short of memory fails now, and never grows later.
-		_, err := check.handle.Read(ctx)
-		return err
-	}, ops.WithSeed(job.Seed, uint64(number)))
-	if err != nil {
-		return 0, err
+		r.cursor = dataset.Cursor{Epoch: r.cursor.Epoch + 1}
 	}
-	return check.loss, nil
-}
-
-// A lossCheck reads the loss when the step is done, and fails it if that is not finite. Reading within the step
-// would hold all of its memory until then.
-type lossCheck struct {
-	ctx    context.Context
-	handle ops.Handle
-	loss   float64
-}
-
-func (c *lossCheck) Finish(err error) error {
-	defer c.handle.Release()
-	if err != nil {
-		return nil
-	}
-	if c.loss, err = readNumber(c.ctx, c.handle); math.IsNaN(c.loss) || math.IsInf(c.loss, 0) {
-		return tensor.Errorf(tensor.OutOfRange, "the loss is %v; lower the learning rate, or look for such values in the data and the weights", c.loss)
-	}
-	return err
-}
-
-func shard(s *ops.Scope, batch dataset.Batch) []ops.Handle {
-	fields := make([]ops.Handle, len(batch))
-	for i, field := range batch {
-		if fields[i] = parallel.Shard(s, field); s.Err() == nil && field.Shape()[0] != batch.Len() {
-			s.Fail("Shard", invalid("field %d has %d rows, but field 0 has %d; a batch has one for each example", i, field.Shape()[0], batch.Len()))
-		}
-	}
-	return fields
-}
-
-// measure refuses a value that has been reduced already, which would weigh replicas and not examples.
-func measure(s *ops.Scope, m Measure, fields []ops.Handle) ops.Handle {
-	values := m(s, fields)
-	if t := values.Type(); values.Err() == nil && (len(t.Shape()) == 0 || t.Kind == customdevice.Mirrored) {
-		return s.Fail("Measure", invalid("the function gave a %v %v; return a value for each example, without reducing them", t.Kind, t))
-	}
-	return values
-}
-
-func readNumber(ctx context.Context, x ops.Handle) (float64, error) {
-	t, err := x.Read(ctx)
-	if err != nil {
-		return 0, err
-	}
-	return tensor.Item[float64](t)
+	return false, nil
 }

@@ -16,73 +16,218 @@ import (
 type Optimizer interface {
 	// Parameters returns the variables that it trains. The caller must not change the slice.
 	Parameters() []*variable.Variable
-
 	// State returns the variables that it made for itself, for the caller to save or destroy.
 	State() []*variable.Variable
-
 	// Update takes one gradient for each parameter, and the learning rate as a float scalar. A parameter whose
 	// gradient is the zero Handle is left alone, and so is its state.
 	Update(s *ops.Scope, gradients []ops.Handle, rate ops.Handle)
 }
 
-// SGDConfig holds the settings of [NewSGD]. The zero value is plain gradient descent.
-type SGDConfig struct {
-	Momentum float64
+// settings are those of all optimizers.
+type settings struct {
+	momentum, weightDecay, beta1, beta2, epsilon float64
+	nesterov                                     bool
 }
 
-type sgd struct {
-	SGDConfig
-	parameters, velocities []*variable.Variable
+// An Option configures an optimizer.
+type Option func(*settings)
+
+// WithMomentum sets the momentum of SGD. The default is 0.
+func WithMomentum(momentum float64) Option { return func(s *settings) { s.momentum = momentum } }
+
+// WithNesterov makes SGD's momentum Nesterov's.
+func WithNesterov() Option { return func(s *settings) { s.nesterov = true } }
+
+// WithWeightDecay sets the weight decay. The default is 0, and 0.01 for AdamW.
+func WithWeightDecay(decay float64) Option { return func(s *settings) { s.weightDecay = decay } }
+
+// WithBetas sets how slowly Adam's two averages change. The defaults are 0.9 and 0.999.
+func WithBetas(beta1, beta2 float64) Option {
+	return func(s *settings) { s.beta1, s.beta2 = beta1, beta2 }
 }
 
-// NewSGD returns stochastic gradient descent as PyTorch defines it:
-//
-//	velocity = momentum*velocity + gradient
-//	parameter -= rate*velocity
-func NewSGD(ctx context.Context, parameters []*variable.Variable, config SGDConfig) (Optimizer, error) {
-	if !isFiniteAndNotNegative(config.Momentum) {
-		return nil, invalid("the momentum is %v; it must be a finite number, 0 or more", config.Momentum)
+// WithEpsilon sets what Adam adds to its divisor. The default is 1e-8.
+func WithEpsilon(epsilon float64) Option { return func(s *settings) { s.epsilon = epsilon } }
+
+func (s settings) with(options []Option) (settings, error) {
+	for _, option := range options {
+		if option != nil {
+			option(&s)
+		}
 	}
-	if err := checkParameters(parameters); err != nil {
+	if !isFiniteAndNotNegative(s.momentum) || !isFiniteAndNotNegative(s.weightDecay) || !isFiniteAndNotNegative(s.epsilon) {
+		return s, invalid("the momentum is %v, the weight decay %v and epsilon %v; each must be a finite number, 0 or more", s.momentum, s.weightDecay, s.epsilon)
+	}
+	return s, nil
+}
+
+// A slot is a kind of state that an optimizer has for each parameter.
+type slot struct {
+	suffix string
+	count  bool // a float64 scalar, and not of the parameter's type
+}
+
+// perParameter is an optimizer that treats each parameter by itself.
+type perParameter struct {
+	parameters []*variable.Variable
+	state      [][]*variable.Variable // by parameter and slot
+	update     func(u update)
+}
+
+// An update is the work on one parameter.
+type update struct {
+	s         *ops.Scope
+	parameter *variable.Variable
+	state     []*variable.Variable
+	gradient  ops.Handle
+	descent   ops.Handle // minus the learning rate, in the parameter's type
+	numbers   map[float64]ops.Handle
+}
+
+// number returns a scalar of the parameter's type, which the parameters share.
+func (u update) number(value float64) ops.Handle {
+	if u.numbers[value].IsZero() {
+		u.numbers[value] = ops.Scalar(u.s, u.descent, value)
+	}
+	return u.numbers[value]
+}
+
+// decayed returns the gradient with that of a penalty on the parameter's size.
+func (u update) decayed(decay float64) ops.Handle {
+	if decay == 0 {
+		return u.gradient
+	}
+	return ops.MulAdd(u.s, u.number(decay), u.parameter.Read(u.s), u.gradient)
+}
+
+// average sets a slot to factor times itself, plus a term. Where the terms stay 0 it would decay into denormals.
+func (u update) average(slot int, factor float64, term ops.Handle) ops.Handle {
+	next := ops.FlushDenormals(u.s, ops.MulAdd(u.s, u.number(factor), u.state[slot].Read(u.s), term))
+	u.state[slot].Assign(u.s, next)
+	return next
+}
+
+func newPerParameter(ctx context.Context, variables []*variable.Variable, slots []slot, update func(update)) (Optimizer, error) {
+	o := &perParameter{update: update}
+	for _, v := range variables {
+		if v == nil || v.Trainable() {
+			o.parameters = append(o.parameters, v)
+		}
+	}
+	if err := checkParameters(o.parameters); err != nil {
 		return nil, err
 	}
-	o := &sgd{SGDConfig: config, parameters: slices.Clone(parameters)}
-	if config.Momentum == 0 {
-		return o, nil
-	}
-	var err error
-	if o.velocities, err = zerosLike(ctx, parameters, ".velocity"); err != nil {
-		return nil, err
+	o.state = make([][]*variable.Variable, len(o.parameters))
+	for i, p := range o.parameters {
+		for _, slot := range slots {
+			v, err := slot.make(ctx, p)
+			if err != nil {
+				for _, made := range o.State() {
+					made.Destroy(ctx)
+				}
+				return nil, err
+			}
+			o.state[i] = append(o.state[i], v)
+		}
 	}
 	return o, nil
 }
 
-func (o *sgd) Parameters() []*variable.Variable { return o.parameters }
-func (o *sgd) State() []*variable.Variable      { return slices.Clone(o.velocities) }
+func (s slot) make(ctx context.Context, p *variable.Variable) (*variable.Variable, error) {
+	if s.count {
+		return variable.New(ctx, p.Device(), p.Name()+s.suffix, 0.0, variable.Untrainable())
+	}
+	options := []variable.Option{variable.Untrainable()}
+	if p.Type().Kind == customdevice.PerDevice {
+		options = append(options, variable.PerDevice())
+	}
+	var zeros ops.Handle
+	err := ops.Run(ctx, p.Device(), func(s *ops.Scope) error {
+		zeros = s.Keep(ops.FillLike(s, p.Read(s), 0))
+		return nil
+	})
+	if err != nil {
+		return nil, err
+	}
+	defer zeros.Release()
+	return variable.New(ctx, p.Device(), p.Name()+s.suffix, zeros, options...)
+}
 
-func (o *sgd) Update(s *ops.Scope, gradients []ops.Handle, rate ops.Handle) {
-	if len(gradients) != len(o.parameters) {
-		s.Fail("Update", invalid("there are %d gradients for %d parameters; give one for each", len(gradients), len(o.parameters)))
+func (o *perParameter) Parameters() []*variable.Variable { return o.parameters }
+
+func (o *perParameter) State() []*variable.Variable { return slices.Concat(o.state...) }
+
+func (o *perParameter) Update(s *ops.Scope, gradients []ops.Handle, rate ops.Handle) {
+	if !fits(s, o, gradients) {
 		return
 	}
-	var descent, momentum ops.Handle
+	var u update
 	for i, p := range o.parameters {
-		direction := gradients[i]
-		if direction.IsZero() {
+		if gradients[i].IsZero() {
 			continue
 		}
-		if direction.Err() == nil && !direction.Type().Fits(p.Type()) {
-			s.Fail("Update", invalid("parameter %q is %v, but its gradient is %v", p.Name(), p.Type(), direction.Type()))
-			return
+		if u.descent.DType() != p.Type().DType || u.descent.Device() != p.Device() {
+			u.s, u.numbers = s.On(p.Device()), map[float64]ops.Handle{}
+			u.descent = ops.Neg(u.s, ops.Cast(u.s, rate, p.Type().DType))
 		}
-		if descent.DType() != p.Type().DType {
-			descent, momentum = ops.Neg(s, ops.Cast(s, rate, p.Type().DType)), ops.Scalar(s, direction, o.Momentum)
+		u.parameter, u.state, u.gradient = p, o.state[i], gradients[i]
+		o.update(u)
+	}
+}
+
+// fits fails the step unless there is a gradient, or a zero Handle, for each parameter.
+func fits(s *ops.Scope, o Optimizer, gradients []ops.Handle) bool {
+	if len(gradients) != len(o.Parameters()) {
+		s.Fail("Update", invalid("there are %d gradients for %d parameters; give one for each of the optimizer's Parameters", len(gradients), len(o.Parameters())))
+		return false
+	}
+	for i, p := range o.Parameters() {
+		if g := gradients[i]; g.Err() == nil && !g.Type().Fits(p.Type()) {
+			s.Fail("Update", invalid("parameter %q is %v, but its gradient is %v", p.Name(), p.Type(), g.Type()))
+			return false
 		}
-		if o.velocities != nil {
-			direction = ops.MulAdd(s, momentum, o.velocities[i].Read(s), direction)
-			o.velocities[i].Assign(s, direction)
+	}
+	return true
+}
+
+// Join returns one optimizer that applies several, as when biases are to have no weight decay. No two may train the
+// same parameter.
+func Join(optimizers ...Optimizer) (Optimizer, error) {
+	j := &joined{optimizers: slices.Clone(optimizers)}
+	for i, o := range optimizers {
+		if o == nil {
+			return nil, invalid("optimizer %d is nil", i)
 		}
-		p.Assign(s, ops.MulAdd(s, descent, direction, p.Read(s)))
+		j.parameters = append(j.parameters, o.Parameters()...)
+	}
+	if err := checkParameters(j.parameters); err != nil {
+		return nil, err
+	}
+	return j, nil
+}
+
+type joined struct {
+	optimizers []Optimizer
+	parameters []*variable.Variable
+}
+
+func (j *joined) Parameters() []*variable.Variable { return j.parameters }
+
+func (j *joined) State() (state []*variable.Variable) {
+	for _, o := range j.optimizers {
+		state = append(state, o.State()...)
+	}
+	return state
+}
+
+func (j *joined) Update(s *ops.Scope, gradients []ops.Handle, rate ops.Handle) {
+	if !fits(s, j, gradients) {
+		return
+	}
+	for _, o := range j.optimizers {
+		count := len(o.Parameters())
+		o.Update(s, gradients[:count], rate)
+		gradients = gradients[count:]
 	}
 }
 
@@ -103,29 +248,6 @@ func checkParameters(parameters []*variable.Variable) error {
 		seen[p] = true
 	}
 	return nil
-}
-
-// zerosLike makes one variable of optimizer state for each parameter.
-func zerosLike(ctx context.Context, parameters []*variable.Variable, suffix string) (state []*variable.Variable, err error) {
-	for _, p := range parameters {
-		var options []variable.Option
-		if p.Type().Kind == customdevice.PerDevice {
-			options = append(options, variable.PerDevice())
-		}
-		var v *variable.Variable
-		zeros, err := tensor.Zeros(p.Type().DType, p.Type().Shape()...)
-		if err == nil {
-			v, err = variable.New(ctx, p.Device(), p.Name()+suffix, zeros, options...)
-		}
-		if err != nil {
-			for _, made := range state {
-				made.Destroy(ctx)
-			}
-			return nil, err
-		}
-		state = append(state, v)
-	}
-	return state, nil
 }
 
 func isFiniteAndNotNegative(x float64) bool { return x >= 0 && !math.IsInf(x, 1) }

@@ -17,3 +17,22 @@ func Cosine(rate float64, steps int) Schedule {
 		return rate * (1 + math.Cos(math.Pi*float64(step)/float64(steps))) / 2
 	}
 }
+
+// Linear lowers the rate evenly, to reach 0 after the given number of steps and stay there.
+func Linear(rate float64, steps int) Schedule {
+	return func(step int) float64 { return rate * float64(max(steps-step, 0)) / float64(max(steps, 1)) }
+}
+
+// WarmUp raises the rate evenly over the given number of steps, up to the first rate of another schedule, and then
+// follows that one from its start.
+func WarmUp(steps int, then Schedule) Schedule {
+	if then == nil {
+		return nil // which Fit explains
+	}
+	return func(step int) float64 {
+		if step < steps {
+			return then(0) * float64(step+1) / float64(steps)
+		}
+		return then(step - max(steps, 0))
+	}
+}

@@ -3,6 +3,7 @@ package train_test
 import (
 	"errors"
 	"math"
+	"slices"
 	"testing"
 
 	"github.com/lockstep/lockstep/customdevice"
@@ -19,7 +20,7 @@ import (
 var xor = []any{[][]float32{{0, 0}, {0, 1}, {1, 0}, {1, 1}, {0, 0}}, []int{0, 1, 1, 0, 0}}
 
 func sgd(t *testing.T, momentum float64, parameters ...*variable.Variable) train.Optimizer {
-	optimizer := kit.Must(train.NewSGD(t.Context(), parameters, train.SGDConfig{Momentum: momentum}))
+	optimizer := kit.Must(train.NewSGD(t.Context(), parameters, train.WithMomentum(momentum)))
 	kit.Destroy(t, optimizer.State()...)
 	return optimizer
 }
@@ -40,7 +41,7 @@ func xorJob(t *testing.T, d customdevice.Device) (train.Job, nn.Layer) {
 }
 
 func weights(t *testing.T, job train.Job) (values []*tensor.Tensor) {
-	for _, v := range append(job.Optimizer.State(), job.Optimizer.Parameters()...) {
+	for _, v := range slices.Concat(job.Optimizer.State(), job.Optimizer.Parameters(), job.Variables) {
 		values = append(values, kit.Must(ops.Eval(t.Context(), nil, v.Read)))
 	}
 	return values
@@ -74,21 +75,6 @@ func TestADeviceThatOnlyCopiesCanTrain(t *testing.T) {
 		}))
 		kit.Equal(t, accuracy, 1)
 	}
-}
-
-func TestSGDFollowsPyTorchAndSkipsParametersWithoutGradients(t *testing.T) {
-	d := kit.CPU(t, 0)
-	a, b := kit.Variable(t, d, "a", 1.0), kit.Variable(t, d, "b", float32(1))
-	optimizer := sgd(t, 0.5, a, b)
-	kit.Run(t, d, func(s *ops.Scope) {
-		optimizer.Update(s, []ops.Handle{ops.Const(s, 2.0), kit.Scalar(s, 2)}, ops.Const(s, 0.1))
-		optimizer.Update(s, []ops.Handle{ops.Const(s, 4.0), {}}, ops.Const(s, 1.0))
-		kit.Is(t, a.Read(s), 1-0.1*2-(0.5*2+4))
-		kit.Is(t, b.Read(s), float32(0.8))
-		kit.Is(t, optimizer.State()[1].Read(s), float32(2))
-	})
-	_, err := train.NewSGD(t.Context(), []*variable.Variable{a, a}, train.SGDConfig{})
-	kit.Error(t, err, tensor.InvalidArgument, "twice")
 }
 
 func TestCosineFallsToZero(t *testing.T) {
@@ -125,6 +111,7 @@ func TestAJobThatWouldGoWrongStopsWithItsWeightsIntact(t *testing.T) {
 		"none of the optimizer's": func(j *train.Job) { j.Loss = other.Loss },
 		"learning rate of -1":     func(j *train.Job) { j.Schedule = train.Constant(-1) },
 		"no batches":              func(j *train.Job) { j.Data = kit.Must(dataset.NewTable([]any{[]int{}}, 1)) },
+		"one process's rows":      func(j *train.Job) { j.Data = kit.Must(dataset.NewTable(xor, 4, dataset.Partition(0, 1, 2))) },
 		"Epochs or of Steps":      func(j *train.Job) { j.Epochs = 0 },
 	} {
 		spoiled := job

@@ -67,3 +67,19 @@ func (t *transaction) Finish(stepErr error) error {
 	}
 	return history.commit(t.time, t.order)
 }
+
+// Assigned returns the variables that the step has assigned so far.
+func Assigned(s *ops.Scope) (assigned []*Variable) {
+	t := ops.Attach[transaction](s)
+	if t == nil {
+		return nil
+	}
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for _, u := range t.order {
+		if !u.assigned.IsZero() {
+			assigned = append(assigned, u.variable)
+		}
+	}
+	return assigned
+}

@@ -9,6 +9,7 @@ package variable
 import (
 	"context"
 	"fmt"
+	"slices"
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/ops"
@@ -19,11 +20,12 @@ import (
 // A Variable is a value on a device that steps can replace. Its type, shape and kind never change.
 // It is safe for concurrent use.
 type Variable struct {
-	name     string
-	attrs    customdevice.Attrs // of its ops
-	device   customdevice.Device
-	typ      customdevice.Type
-	versions []version // oldest first; guarded by history.mu
+	name        string
+	attrs       customdevice.Attrs // of its ops
+	device      customdevice.Device
+	typ         customdevice.Type
+	untrainable bool
+	versions    []version // oldest first; guarded by history.mu
 }
 
 // An Option configures a Variable.
@@ -32,6 +34,9 @@ type Option func(*Variable)
 // PerDevice lets each replica hold a value of its own. Without it a variable is mirrored, and accepts only
 // mirrored values, so that the replicas cannot drift apart.
 func PerDevice() Option { return func(v *Variable) { v.typ.Kind = customdevice.PerDevice } }
+
+// Untrainable marks state that is no parameter, such as a running mean. Optimizers leave it alone.
+func Untrainable() Option { return func(v *Variable) { v.untrainable = true } }
 
 // New returns a variable on the device. Its first value, the same on every replica, is whatever [ops.Const] takes,
 // or a kept handle. The name shows in errors, logs and files.
@@ -72,6 +77,9 @@ func (v *Variable) Device() customdevice.Device { return v.device }
 // Type returns the variable's element type, kind and shape.
 func (v *Variable) Type() customdevice.Type { return v.typ }
 
+// Trainable reports whether the variable was made without [Untrainable].
+func (v *Variable) Trainable() bool { return !v.untrainable }
+
 // Read returns the variable's value as the step sees it. Later assignments do not change the handle.
 func (v *Variable) Read(s *ops.Scope) ops.Handle {
 	return v.use(s, "ReadVariable", func(s *ops.Scope, u *use) ops.Handle {
@@ -86,7 +94,8 @@ func (v *Variable) Read(s *ops.Scope) ops.Handle {
 // Reads implements [ops.Source]: the gradient of a variable is the sum over all of the step's reads of it.
 func (v *Variable) Reads(s *ops.Scope) (reads []ops.Handle) {
 	failed := v.use(s, "ReadVariable", func(_ *ops.Scope, u *use) ops.Handle {
-		reads = u.reads[:len(u.reads):len(u.reads)]
+		u.reads = slices.DeleteFunc(u.reads, func(h ops.Handle) bool { return h.Err() != nil }) // those released
+		reads = slices.Clone(u.reads)
 		return ops.Handle{}
 	})
 	if !failed.IsZero() {

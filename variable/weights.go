@@ -2,37 +2,25 @@ package variable
 
 import (
 	"context"
-	"fmt"
 	"io"
-	"maps"
 	"slices"
-	"strings"
+	"strconv"
 
+	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/device/cpu"
 	"github.com/lockstep/lockstep/internal/atomicfile"
+	"github.com/lockstep/lockstep/internal/memory"
 	"github.com/lockstep/lockstep/internal/tensorfile"
 	"github.com/lockstep/lockstep/ops"
+	"github.com/lockstep/lockstep/parallel"
 	"github.com/lockstep/lockstep/tensor"
 )
 
-// WriteWeights writes one snapshot of mirrored variables as safetensors, under their names, for PyTorch or any
-// other reader. The same values always give the same bytes.
+// WriteWeights writes one snapshot of the variables as safetensors, under their names, for PyTorch or any other
+// reader. The same values always give the same bytes. A per-device variable gives a tensor for each replica, such as
+// name@0 and name@1.
 func WriteWeights(ctx context.Context, w io.Writer, variables []*Variable) error {
-	if err := checkNames(variables); err != nil {
-		return err
-	}
-	values := map[string]*tensor.Tensor{}
-	err := ops.Run(ctx, nil, func(s *ops.Scope) (err error) {
-		for _, v := range variables {
-			if values[v.name], err = v.Read(s).Read(ctx); err != nil {
-				return fmt.Errorf("variable %q: %w", v.name, err)
-			}
-		}
-		return nil
-	})
-	if err != nil {
-		return err
-	}
-	return tensorfile.WriteSafetensors(w, values)
+	return write(ctx, w, variables, nil)
 }
 
 // SaveWeights is [WriteWeights] to a file. Whatever happens, the path holds all of the old file or all of the new.
@@ -40,63 +28,79 @@ func SaveWeights(ctx context.Context, path string, variables []*Variable) error 
 	return atomicfile.Write(path, func(w io.Writer) error { return WriteWeights(ctx, w, variables) })
 }
 
-// LoadWeights assigns the variables from a safetensors file: all of them or, on any error, none. The file must
-// hold exactly their names and shapes. Floats of another width are converted.
-func LoadWeights(ctx context.Context, path string, variables []*Variable) error {
-	if err := checkNames(variables); err != nil {
-		return err
-	}
-	values, err := tensorfile.FromFile(path, tensorfile.ReadSafetensors)
+// write makes a checkpoint if there is metadata.
+func write(ctx context.Context, w io.Writer, variables []*Variable, metadata map[string]string) error {
+	variables, err := distinct(variables)
 	if err != nil {
 		return err
 	}
-	if problems := mismatches(variables, values); problems != nil {
-		return tensor.Errorf(tensor.InvalidArgument, "%q does not fit the variables: %s", path, strings.Join(problems, "; "))
+	type place struct {
+		variable *Variable
+		replica  int
 	}
-	return ops.Run(ctx, nil, func(s *ops.Scope) error {
-		for _, v := range variables {
-			s := s.On(v.device)
-			x := ops.Const(s, values[v.name])
-			if x.DType() != v.typ.DType {
-				x = ops.Cast(s, x, v.typ.DType)
-			}
-			v.Assign(s, x)
+	header, places := tensorfile.Header{Metadata: metadata}, map[string]place{}
+	for _, v := range variables {
+		for replica, e := range v.entries() {
+			header.Entries, places[e.Name] = append(header.Entries, e), place{v, replica}
 		}
-		return nil
+	}
+	return ops.Run(sharing(ctx, variables), nil, func(s *ops.Scope) error {
+		parts := map[*Variable][]ops.Handle{}
+		for _, v := range variables {
+			if parts[v] = []ops.Handle{v.Read(s)}; v.typ.Kind == customdevice.PerDevice {
+				parts[v] = parallel.UnpackReplicas(s, parts[v][0])
+			}
+		}
+		if err := s.Err(); err != nil {
+			return err
+		}
+		return tensorfile.WriteSafetensors(w, header, metadata != nil, func(e tensorfile.Entry) (*tensor.Tensor, error) {
+			return parts[places[e.Name].variable][places[e.Name].replica].Read(ctx)
+		})
 	})
 }
 
-func checkNames(variables []*Variable) error {
+// entries returns the tensors that stand for the variable in a file.
+func (v *Variable) entries() (entries []tensorfile.Entry) {
+	if v.typ.Kind == customdevice.Mirrored {
+		return []tensorfile.Entry{{Name: v.name, DType: v.typ.DType, Shape: v.typ.Shape()}}
+	}
+	for replica := range customdevice.Replicas(v.device) {
+		entries = append(entries, tensorfile.Entry{Name: v.replicaName(replica), DType: v.typ.DType, Shape: v.typ.ShapeOn(replica)})
+	}
+	return entries
+}
+
+func (v *Variable) replicaName(replica int) string { return v.name + "@" + strconv.Itoa(replica) }
+
+// distinct drops repeats, and checks that each variable has a name of its own.
+func distinct(variables []*Variable) (unique []*Variable, err error) {
 	seen := map[string]*Variable{}
 	for _, v := range variables {
 		if v == nil || v.device == nil {
-			return errNoVariable
+			return nil, errNoVariable
 		}
-		if other := seen[v.name]; other != nil && other != v {
-			return tensor.Errorf(tensor.AlreadyExists, "two variables are named %q; a file needs a name for each", v.name)
+		if other := seen[v.name]; other == nil {
+			seen[v.name], unique = v, append(unique, v)
+		} else if other != v {
+			return nil, tensor.Errorf(tensor.AlreadyExists, "two variables are named %q; a file needs a name for each", v.name)
 		}
-		seen[v.name] = v
 	}
-	return nil
+	return unique, nil
 }
 
-func mismatches(variables []*Variable, values map[string]*tensor.Tensor) (problems []string) {
-	var missing []string
-	extra := maps.Clone(values)
-	for _, v := range variables {
-		delete(extra, v.name)
-		switch t := values[v.name]; {
-		case t == nil:
-			missing = append(missing, v.name)
-		case !t.Shape().Equal(v.typ.Shape()), t.DType() != v.typ.DType && (!t.DType().IsFloat() || !v.typ.DType.IsFloat()):
-			problems = append(problems, fmt.Sprintf("%q is %v%v in the file, and must be %v", v.name, t.DType(), t.Shape(), v.typ))
-		}
+// sharing saves a copy of every large variable, if only our own devices would see that.
+func sharing(ctx context.Context, variables []*Variable) context.Context {
+	if ctx == nil || slices.ContainsFunc(variables, func(v *Variable) bool { return isWrapped(v.device) }) {
+		return ctx
 	}
-	if missing != nil {
-		problems = append(problems, fmt.Sprintf("the file lacks %q", missing))
+	return memory.WithSharing(ctx)
+}
+
+func isWrapped(device customdevice.Device) bool {
+	if d, ok := device.(*parallel.Device); ok {
+		return slices.ContainsFunc(d.Components(), isWrapped)
 	}
-	if len(extra) > 0 {
-		problems = append(problems, fmt.Sprintf("no variable takes %q", slices.Sorted(maps.Keys(extra))))
-	}
-	return problems
+	_, plain := device.(*cpu.Device)
+	return !plain
 }

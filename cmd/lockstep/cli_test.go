@@ -14,7 +14,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/lockstep/lockstep/internal/tensorfile"
+	"github.com/lockstep/lockstep/dataset"
 	kit "github.com/lockstep/lockstep/internal/testkit"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -81,7 +81,7 @@ func TestUnevenAndEmptyShardsGiveTheWeightsOfOneReplica(t *testing.T) {
 	weights := func(replicas string) map[string]*tensor.Tensor {
 		path := filepath.Join(t.TempDir(), "weights")
 		trainJSON(t, "--steps", "5", "--batch", "7", "--replicas", replicas, "--out", path)
-		return kit.Must(tensorfile.FromFile(path, tensorfile.ReadSafetensors))
+		return kit.Must(dataset.ReadSafetensors(bytes.NewReader(kit.Must(os.ReadFile(path)))))
 	}
 	want := weights("1")
 	kit.Equal(t, want["fc1.weight"].Shape(), tensor.Shape{256, 784})
@@ -106,9 +106,8 @@ func TestSavedWeightsLoadAgainAndHaveTheReportedHash(t *testing.T) {
 func TestBadInputGivesOneClearLineAndWritesNothing(t *testing.T) {
 	folder := t.TempDir()
 	file := func(name string, tensors map[string]*tensor.Tensor, cut int) string {
-		var data bytes.Buffer
-		kit.OK(t, tensorfile.WriteSafetensors(&data, tensors))
-		kit.OK(t, os.WriteFile(filepath.Join(folder, name), data.Bytes()[:data.Len()-cut], 0o600))
+		data := kit.Safetensors(tensors)
+		kit.OK(t, os.WriteFile(filepath.Join(folder, name), data[:len(data)-cut], 0o600))
 		return filepath.Join(folder, name)
 	}
 	small := map[string]*tensor.Tensor{"fc1.bias": tensor.Scalar[float32](1)}
@@ -120,7 +119,9 @@ func TestBadInputGivesOneClearLineAndWritesNothing(t *testing.T) {
 		"of 28x28 pixels":               {"--data", dataCopy(t, "t10k-images", func(b []byte) []byte { b[11], b[15] = 14, 56; return b })},
 		"example 1 the label 10":        {"--data", dataCopy(t, "train-labels", func(b []byte) []byte { b[9] = 10; return b })},
 		"does not exist; check":         {"--init", filepath.Join(folder, "none")},
-		"is truncated":                  {"--init", file("cut", small, 1)},
+		"come with --checkpoint":        {"--checkpoint-every", "5"},
+		"folder that can be made":       {"--checkpoint", file("plain", small, 0)},
+		"is truncated":                  {"--init", file("cut", small, 10)},
 		`"fc1.bias" is float32[]`:       {"--init", file("small", small, 0)},
 		"folder does not exist":         {"--out", filepath.Join(folder, "none", "w")},
 		"lower the learning rate":       {"--lr", "1e30", "--batch", "8"},
@@ -131,7 +132,7 @@ func TestBadInputGivesOneClearLineAndWritesNothing(t *testing.T) {
 		"--lr is":                       {"--lr", "NaN"},
 		"--momentum is":                 {"--momentum", "1"},
 		"--schedule is":                 {"--schedule", "linear"},
-		"must be mlp":                   {"--model", "resnet"},
+		"must be cnn or mlp":            {"--model", "resnet"},
 		"unknown flag":                  {"--speed"},
 		"unknown command":               {"--shuffle", "false"},
 	} {

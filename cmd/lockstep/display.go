@@ -37,8 +37,10 @@ func newDisplay(out io.Writer, steps, perEpoch int) *display {
 
 // update never fails: losing the display is no reason to lose the training.
 func (d *display) update(p train.Progress) error {
-	examples := p.Examples - d.seen
-	d.seen, d.epochExamples, d.epochLoss = p.Examples, d.epochExamples+examples, d.epochLoss+p.Loss*float64(examples)
+	if d.seen == 0 && p.ResumedAt > 0 {
+		_, _ = fmt.Fprintf(d.out, "resumed after step %d\n", p.ResumedAt)
+	}
+	d.seen, d.epochExamples, d.epochLoss = d.seen+p.BatchSize, d.epochExamples+p.BatchSize, d.epochLoss+p.Loss*float64(p.BatchSize)
 	last := p.Steps == d.steps
 	if d.bar != nil && (last || time.Since(d.drawn) > redrawInterval) {
 		d.bar.Describe(d.status(p))

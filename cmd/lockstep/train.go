@@ -1,12 +1,14 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"encoding/hex"
 	"errors"
 	"fmt"
 	"io"
+	"log/slog"
 	"math"
 	"os"
 	"runtime/debug"
@@ -20,6 +22,7 @@ import (
 	"github.com/lockstep/lockstep/nn"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/parallel"
+	"github.com/lockstep/lockstep/tensor"
 	"github.com/lockstep/lockstep/train"
 	"github.com/lockstep/lockstep/variable"
 )
@@ -76,7 +79,7 @@ func (f *trainFlags) run(cmd *cobra.Command) (err error) {
 		return err
 	}
 	if f.init != "" {
-		if err := variable.LoadWeights(ctx, f.init, t.parameters); err != nil {
+		if err := t.loadFirstWeights(ctx); err != nil {
 			return fmt.Errorf("--init %w", err)
 		}
 	}
@@ -103,7 +106,7 @@ func (t *trainer) fit(ctx context.Context, training examples, log io.Writer) err
 	if err != nil {
 		return err
 	}
-	optimizer, err := train.NewSGD(ctx, t.parameters, train.SGDConfig{Momentum: t.momentum})
+	optimizer, err := train.NewSGD(ctx, t.parameters, train.WithMomentum(t.momentum))
 	if err != nil {
 		return err
 	}
@@ -119,13 +122,33 @@ func (t *trainer) fit(ctx context.Context, training examples, log io.Writer) err
 	if t.schedule == "cosine" {
 		job.Schedule = train.Cosine(t.rate, job.Steps)
 	}
+	if t.checkpoint != "" {
+		job.Checkpoints = variable.NewCheckpoints(variable.Folder(t.checkpoint), variable.WithLogger(slog.New(slog.NewTextHandler(log, nil))))
+		job.CheckpointEvery, job.Settings = cmp.Or(t.checkpointEvery, data.Batches()), t.settings(training, job.Steps)
+	}
 	display := newDisplay(log, job.Steps, data.Batches())
 	defer display.close()
 	job.AfterStep = display.update
 	start := time.Now()
 	done, err := train.Fit(ctx, job)
-	t.result.Steps, t.result.Loss = done.Steps, &done.Loss
-	t.result.SamplesPerSecond = rate(done.Examples, time.Since(start))
+	t.result.Steps, t.result.Loss, t.result.ResumedAtStep = done.Steps, &done.Loss, done.ResumedAt
+	t.result.SamplesPerSecond = rate(display.seen, time.Since(start))
+	switch interrupted := ctx.Err() != nil && tensor.CodeOf(err) == tensor.Canceled; {
+	case interrupted && t.checkpoint != "":
+		return fmt.Errorf("interrupted after step %d, which is saved in %q; run the same command to go on", done.Steps, t.checkpoint)
+	case interrupted:
+		return fmt.Errorf("interrupted after step %d; with --checkpoint, a run can go on from there", done.Steps)
+	}
+	return err
+}
+
+// loadFirstWeights also takes a checkpoint, and then leaves out the optimizer's state.
+func (t *trainer) loadFirstWeights(ctx context.Context) error {
+	isCheckpoint := errors.New("the file is a checkpoint")
+	err := variable.LoadWeights(ctx, t.init, t.parameters, variable.WithCheck(func(variable.Checkpoint) error { return isCheckpoint }))
+	if errors.Is(err, isCheckpoint) {
+		return variable.LoadWeights(ctx, t.init, t.parameters, variable.IgnoreOthers())
+	}
 	return err
 }
 

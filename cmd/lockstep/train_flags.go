@@ -2,8 +2,10 @@ package main
 
 import (
 	"fmt"
+	"hash/crc32"
 	"maps"
 	"math"
+	"os"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -19,11 +21,11 @@ const (
 )
 
 type trainFlags struct {
-	data, model, schedule, init, out, trace string
-	replicas, batch, epochs, steps          int
-	rate, momentum                          float64
-	seed                                    uint64
-	shuffle                                 bool
+	data, model, schedule, init, out, trace, checkpoint string
+	replicas, batch, epochs, steps, checkpointEvery     int
+	rate, momentum                                      float64
+	seed                                                uint64
+	shuffle                                             bool
 }
 
 func trainCommand() *cobra.Command {
@@ -57,6 +59,8 @@ func trainCommand() *cobra.Command {
 	flags.BoolVar(&f.shuffle, "shuffle", true, "shuffle each epoch")
 	flags.StringVar(&f.init, "init", "", "safetensors `file` of weights to start from")
 	flags.StringVar(&f.out, "out", "", "safetensors `file` to write the trained weights to")
+	flags.StringVar(&f.checkpoint, "checkpoint", "", "`folder` to save checkpoints in, and to resume from")
+	flags.IntVar(&f.checkpointEvery, "checkpoint-every", 0, "`steps` between checkpoints (default one epoch)")
 	flags.StringVar(&f.trace, "trace", "", "`file` to write a timeline of the last steps to, for Perfetto")
 	return cmd
 }
@@ -80,13 +84,22 @@ func (f *trainFlags) check(cmd *cobra.Command) error {
 		{"schedule", f.schedule == "constant" || f.schedule == "cosine", "constant or cosine"},
 		{"init", f.init != "", "a file"},
 		{"out", f.out != "", "a file"},
+		{"checkpoint", f.checkpoint != "", "a folder"},
+		{"checkpoint-every", f.checkpointEvery >= 1 && f.checkpoint != "", "1 or more, and come with --checkpoint"},
 		{"trace", f.trace != "" && filepath.Clean(f.trace) != filepath.Clean(f.out) && filepath.Clean(f.trace) != filepath.Clean(f.init), "a file of its own"},
 	} {
 		if flag := cmd.Flag(rule.flag); flag.Changed && !rule.holds {
 			return fmt.Errorf("--%s is %q, but must be %s", rule.flag, flag.Value, rule.want)
 		}
 	}
-	for _, path := range []string{f.out, f.trace} {
+	paths := []string{f.out, f.trace}
+	if f.checkpoint != "" {
+		if err := os.MkdirAll(f.checkpoint, 0o777); err != nil {
+			return fmt.Errorf("--checkpoint must be a folder that can be made: %w", err)
+		}
+		paths = append(paths, filepath.Join(f.checkpoint, "checkpoint-probe"))
+	}
+	for _, path := range paths {
 		if path == "" {
 			continue
 		}
@@ -95,4 +108,17 @@ func (f *trainFlags) check(cmd *cobra.Command) error {
 		}
 	}
 	return nil
+}
+
+// settings returns what a checkpoint must agree with. The replica count and a constant schedule's length may change.
+func (f *trainFlags) settings(training examples, steps int) map[string]string {
+	checksum := crc32.Update(crc32.ChecksumIEEE(training.images.Bytes()), crc32.IEEETable, training.labels.Bytes())
+	settings := map[string]string{
+		"--model": f.model, "--batch": fmt.Sprint(f.batch), "--lr": fmt.Sprint(f.rate), "--momentum": fmt.Sprint(f.momentum),
+		"--schedule": f.schedule, "--shuffle": fmt.Sprint(f.shuffle), "--data": fmt.Sprintf("%d images with CRC %08x", training.labels.Len(), checksum),
+	}
+	if f.schedule == "cosine" {
+		settings["the cosine schedule's length (--epochs or --steps)"] = fmt.Sprint(steps, " steps")
+	}
+	return settings
 }

@@ -13,10 +13,11 @@ import (
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/kernel"
 	"github.com/lockstep/lockstep/internal/machine"
+	"github.com/lockstep/lockstep/internal/memory"
 	"github.com/lockstep/lockstep/tensor"
 )
 
-// Kernels says which kernels this process uses: "avx2" or "go".
+// Kernels says which kernels this process uses: "avx512", "avx2" or "go".
 func Kernels() string { return kernel.Name() }
 
 // A Device keeps its buffers in a pool of host memory. It is safe for concurrent use.
@@ -86,7 +87,10 @@ func (b *buffer) Type() customdevice.Type { return b.typ }
 func (d *Device) Name() customdevice.Name { return d.name }
 
 // Upload implements [customdevice.Device].
-func (d *Device) Upload(_ context.Context, _ customdevice.Site, t *tensor.Tensor) (customdevice.Buffer, error) {
+func (d *Device) Upload(ctx context.Context, _ customdevice.Site, t *tensor.Tensor) (customdevice.Buffer, error) {
+	if len(t.Bytes()) >= minShared && memory.Sharing(ctx) && !d.closed.Load() {
+		return d.adopt(t)
+	}
 	b, err := d.allocate(customdevice.TypeOf(t))
 	if err != nil {
 		return nil, err
@@ -95,11 +99,27 @@ func (d *Device) Upload(_ context.Context, _ customdevice.Site, t *tensor.Tensor
 	return b, nil
 }
 
+// minShared is the least size of a tensor whose copy is worth saving.
+const minShared = 1 << 20
+
+func (d *Device) adopt(t *tensor.Tensor) (customdevice.Buffer, error) {
+	b, err := d.pool.adopt(t.Bytes())
+	if err != nil {
+		return nil, err
+	}
+	b.block.references.Store(1)
+	b.owner, b.typ, b.tensor = d, customdevice.TypeOf(t), t
+	return b, nil
+}
+
 // Download implements [customdevice.Device].
-func (d *Device) Download(_ context.Context, _ customdevice.Site, b customdevice.Buffer) (*tensor.Tensor, error) {
+func (d *Device) Download(ctx context.Context, _ customdevice.Site, b customdevice.Buffer) (*tensor.Tensor, error) {
 	own, ok := b.(*buffer)
 	if !ok || !d.holds(own) {
 		return nil, d.whyNotHeld(b)
+	}
+	if len(own.tensor.Bytes()) >= minShared && memory.Sharing(ctx) {
+		return own.tensor, nil
 	}
 	return own.tensor.Clone(), nil
 }

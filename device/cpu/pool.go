@@ -22,6 +22,7 @@ type block struct {
 	memory     []byte
 	references atomic.Int32
 	next       *block // in the free list
+	adopted    bool   // others may share the memory, so it is never written to
 	typ        customdevice.Type
 	tensor     *tensor.Tensor    // memory, as typ
 	scratch    [4]*tensor.Tensor // for the arguments of the kernel that writes the block
@@ -53,6 +54,19 @@ func (p *pool) get(size int) (*buffer, error) {
 	return b, err
 }
 
+// adopt is get for memory that is filled already.
+func (p *pool) adopt(data []byte) (*buffer, error) {
+	p.mu.Lock()
+	p.drop() // it stands in for what the pool would have given
+	p.mu.Unlock()
+	b, err := p.reserve(sizeClass(len(data)))
+	if err != nil {
+		return nil, err
+	}
+	b.block = &block{memory: data, adopted: true}
+	return b, nil
+}
+
 // reserve counts a block as in use, and takes it from the free list if it can.
 func (p *pool) reserve(class int, size uint64) (*buffer, error) {
 	p.mu.Lock()
@@ -79,7 +93,7 @@ func (p *pool) put(b *block) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.inUse -= int64(size)
-	if !p.closed {
+	if !p.closed && !b.adopted {
 		p.free[class], b.next = b, p.free[class]
 		p.pooled += int64(size)
 	}

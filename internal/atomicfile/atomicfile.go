@@ -10,6 +10,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"strings"
 
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -46,6 +47,18 @@ func Write(path string, write func(io.Writer) error) (err error) {
 	return nil
 }
 
+const temporarySuffix = ".lockstep-tmp"
+
+// Sweep removes what processes that were killed in a Write have left in the folder, for names that begin with prefix.
+func Sweep(folder, prefix string) {
+	entries, _ := os.ReadDir(folder) // leftovers only waste space
+	for _, entry := range entries {
+		if strings.HasPrefix(entry.Name(), "."+prefix) && strings.HasSuffix(entry.Name(), temporarySuffix) {
+			_ = os.Remove(filepath.Join(folder, entry.Name()))
+		}
+	}
+}
+
 // Check reports whether Write could begin, so that a long job need not find out at its end.
 func Check(path string) error {
 	file, _, err := create(path)
@@ -63,7 +76,7 @@ func create(path string) (file *os.File, target string, err error) {
 	if path == "" || statErr == nil && !old.Mode().IsRegular() {
 		return nil, "", tensor.Errorf(tensor.InvalidArgument, "cannot write %q: it is not a regular file; name one", path)
 	}
-	temporary := filepath.Join(filepath.Dir(target), ".lockstep-"+rand.Text()+".tmp")
+	temporary := filepath.Join(filepath.Dir(target), fmt.Sprintf(".%.32s.%s%s", filepath.Base(target), rand.Text(), temporarySuffix))
 	if file, err = os.OpenFile(temporary, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o666); err != nil {
 		return nil, "", explain(path, err)
 	}

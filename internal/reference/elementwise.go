@@ -114,6 +114,12 @@ func elementwise() map[string]definition {
 		"Add": add, "Sub": sub, "Mul": mul, "Div": div, "Maximum": maximum, "Minimum": minimum, "Neg": neg,
 		"AssignAddVariable": add, "AssignSubVariable": sub,
 		"Exp": function(math.Exp), "Log": function(math.Log), "Sqrt": function(math.Sqrt), "Tanh": function(math.Tanh),
+		"Erf": function(math.Erf), "Sigmoid": function(func(x float64) float64 { return 1 / (1 + math.Exp(-x)) }),
+		"Softplus": function(func(x float64) float64 { return max(x, math.Log1p(math.Exp(min(x, 700)))) }),
+		"FlushDenormals": func(dtype tensor.DType, a, _ uint64) uint64 {
+			x := math.Abs(toFloat(dtype, a))
+			return pick(x < 0x1p-1022 || x < 0x1p-126 && dtype == tensor.Float32, 0, a)
+		},
 		"Abs":          func(dtype tensor.DType, a, _ uint64) uint64 { return pick(less(dtype, a, 0), neg(dtype, a, 0), a) },
 		"Relu":         func(dtype tensor.DType, a, _ uint64) uint64 { return pick(less(dtype, a, 0), 0, a) },
 		"ReluGradient": func(dtype tensor.DType, a, b uint64) uint64 { return pick(lessEqual(dtype, b, 0), 0, a) },

@@ -27,8 +27,9 @@ func reductions() map[string]definition {
 			}
 			return fill(c.in[0].DType, nil, float64(count))
 		}),
-		"ArgMax": one(argMax),
-		"MatMul": one(matMul),
+		"ArgMax":    one(argMax),
+		"AllFinite": one(allFinite),
+		"MatMul":    one(matMul),
 		"Softmax": one(func(c call) Array {
 			return floats(c.in[0], func(index []int) float64 { return math.Exp(logSoftmax(c.in[0], index)) })
 		}),
@@ -89,15 +90,29 @@ func reduce(a Array, shape tensor.Shape, op operator, identity float64) Array {
 func argMax(c call) Array {
 	a, axis := c.in[0], c.axis()
 	return Build(tensor.Int64, with(a.Shape, axis), func(index []int) uint64 {
-		at := func(i int) uint64 { return a.at(slices.Concat(index[:axis], []int{i}, index[axis:])...) }
-		best := 0
-		for i := range a.Shape[axis] {
-			if !isNaN(a.DType, at(best)) && (isNaN(a.DType, at(i)) || less(a.DType, at(best), at(i))) {
-				best = i
+		return firstLargest(a.DType, a.Shape[axis], func(i int) uint64 { return a.at(slices.Concat(index[:axis], []int{i}, index[axis:])...) })
+	})
+}
+
+func firstLargest(dtype tensor.DType, count int, at func(int) uint64) uint64 {
+	best := 0
+	for i := range count {
+		if !isNaN(dtype, at(best)) && (isNaN(dtype, at(i)) || less(dtype, at(best), at(i))) {
+			best = i
+		}
+	}
+	return uint64(best)
+}
+
+func allFinite(c call) Array {
+	for _, a := range c.in {
+		for i := range a.Elements {
+			if x := a.Float(i); math.IsNaN(x) || math.IsInf(x, 0) {
+				return fill(tensor.Bool, nil, 0)
 			}
 		}
-		return uint64(best)
-	})
+	}
+	return fill(tensor.Bool, nil, 1)
 }
 
 func matMul(c call) Array {

@@ -25,7 +25,7 @@ func one(f func(c call) Array) definition { return func(c call) []Array { return
 
 var definitions = sync.OnceValue(func() map[string]definition {
 	all := map[string]definition{}
-	for _, group := range []map[string]definition{elementwise(), sources(), layouts(), reductions(), collectives()} {
+	for _, group := range []map[string]definition{elementwise(), sources(), layouts(), reductions(), windows(), collectives()} {
 		maps.Copy(all, group)
 	}
 	return all

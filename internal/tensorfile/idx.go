@@ -13,8 +13,8 @@ var idxTypes = map[byte]tensor.DType{
 
 // ReadIDX reads the format of MNIST: two zero bytes, the type, the rank, each axis as a uint32, and the elements,
 // all big-endian.
-func ReadIDX(r io.Reader) (*tensor.Tensor, error) {
-	s, err := newSource(r)
+func ReadIDX(r io.Reader, limit int64) (*tensor.Tensor, error) {
+	s, err := newSource(r, &budget{limit: limit})
 	if err != nil {
 		return nil, err
 	}
@@ -33,13 +33,5 @@ func ReadIDX(r io.Reader) (*tensor.Tensor, error) {
 	for axis := range shape {
 		shape[axis] = int(binary.BigEndian.Uint32(lengths[4*axis:]))
 	}
-	size, err := shape.Bytes(dtype)
-	if err != nil {
-		return nil, err
-	}
-	t, err := s.tensor(dtype, shape, binary.BigEndian, s.offset+int64(size))
-	if err != nil {
-		return nil, err
-	}
-	return t, s.end()
+	return s.last(dtype, shape, binary.BigEndian)
 }

@@ -3,6 +3,7 @@ package tensorfile
 import (
 	"bytes"
 	"cmp"
+	"crypto/sha256"
 	"encoding/binary"
 	"encoding/json"
 	"io"
@@ -26,30 +27,58 @@ var safetensorsTypes = []safetensors.DType{
 	tensor.Float16: safetensors.F16, tensor.BFloat16: safetensors.BF16, tensor.Float32: safetensors.F32, tensor.Float64: safetensors.F64,
 }
 
+// An Entry describes one tensor of a safetensors file.
+type Entry struct {
+	Name  string
+	DType tensor.DType
+	Shape tensor.Shape
+}
+
+func (e Entry) size() int { return e.Shape.Len() * e.DType.Size() }
+
+// A Header is what a safetensors file says before its data. The entries are in the order of that data.
+type Header struct {
+	Metadata map[string]string
+	Entries  []Entry
+}
+
 // ReadSafetensors reads a file's tensors one after another, each into memory of its own.
-func ReadSafetensors(r io.Reader) (map[string]*tensor.Tensor, error) {
-	s, err := newSource(r)
+func ReadSafetensors(r io.Reader, limit int64) (map[string]*tensor.Tensor, error) {
+	s, err := newSource(r, &budget{limit: limit})
 	if err != nil {
 		return nil, err
 	}
-	infos, err := readHeader(s)
-	if err != nil {
-		return nil, err
+	header, size, err := readLayout(s)
+	if err == nil {
+		err = s.admit(size)
 	}
-	entries, size, err := layOut(infos)
 	if err != nil {
 		return nil, err
 	}
 	tensors, expected := map[string]*tensor.Tensor{}, s.offset+size
-	for _, e := range entries {
-		if tensors[e.name], err = s.tensor(e.dtype, e.shape, binary.LittleEndian, expected); err != nil {
+	for _, e := range header.Entries {
+		data, err := s.next(e.size(), expected)
+		if err == nil {
+			tensors[e.Name], err = decoded(e.DType, e.Shape, data, binary.LittleEndian)
+		}
+		if err != nil {
 			return nil, err
 		}
 	}
 	return tensors, s.end()
 }
 
-func readHeader(s *source) (map[string]*safetensors.TensorInfo, error) {
+func readLayout(s *source) (h Header, size int64, err error) {
+	metadata, err := readHeader(s)
+	if err != nil {
+		return h, 0, err
+	}
+	h.Metadata = metadata.Metadata()
+	h.Entries, size, err = layOut(metadata.Tensors())
+	return h, size, err
+}
+
+func readHeader(s *source) (*safetensors.Metadata, error) {
 	prefix, err := s.next(8, 8)
 	if err != nil {
 		return nil, err
@@ -69,69 +98,91 @@ func readHeader(s *source) (map[string]*safetensors.TensorInfo, error) {
 	if err := json.Unmarshal(header, &metadata); err != nil {
 		return nil, invalid("this is not a safetensors file that can be read: in its header, %w", err)
 	}
-	return metadata.Tensors(), nil
-}
-
-type entry struct {
-	name  string
-	dtype tensor.DType
-	shape tensor.Shape
+	return &metadata, nil
 }
 
 // layOut puts the tensors in the order of their data, which must have no gaps, and returns its size.
-func layOut(infos map[string]*safetensors.TensorInfo) (entries []entry, end int64, err error) {
+func layOut(infos map[string]*safetensors.TensorInfo) (entries []Entry, end int64, err error) {
 	for _, name := range slices.SortedFunc(maps.Keys(infos), func(a, b string) int {
 		return cmp.Or(slices.Compare(infos[a].DataOffsets[:], infos[b].DataOffsets[:]), cmp.Compare(a, b))
 	}) {
 		info := infos[name]
-		e := entry{name: name, dtype: tensor.DType(1 + slices.Index(safetensorsTypes[1:], info.DType))}
+		e := Entry{Name: name, DType: tensor.DType(1 + slices.Index(safetensorsTypes[1:], info.DType))}
 		for _, length := range info.Shape {
-			e.shape = append(e.shape, int(min(length, math.MaxInt)))
+			e.Shape = append(e.Shape, int(min(length, math.MaxInt)))
 		}
-		size, err := e.shape.Bytes(e.dtype)
+		size, err := e.Shape.Bytes(e.DType)
 		if err != nil {
 			return nil, 0, invalid("tensor %q: %w", name, err)
 		}
 		if int64(size) > math.MaxInt64/2-end || info.DataOffsets != [2]uint64{uint64(end), uint64(end) + uint64(size)} {
 			return nil, 0, tensor.Errorf(tensor.DataLoss, "tensor %q, %v%v, is said to lie at bytes %v, but needs %d bytes from %d on; get a sound copy",
-				name, e.dtype, e.shape, info.DataOffsets, size, end)
+				name, e.DType, e.Shape, info.DataOffsets, size, end)
 		}
 		entries, end = append(entries, e), end+int64(size)
 	}
 	return entries, end, nil
 }
 
-// WriteSafetensors writes the tensors. The same tensors always give the same bytes.
-func WriteSafetensors(w io.Writer, tensors map[string]*tensor.Tensor) error {
-	views := map[string]view{}
-	for name, t := range tensors {
-		if name == "__metadata__" || !utf8.ValidString(name) {
-			return invalid("safetensors cannot hold the name %q; choose another", name)
+// WriteSafetensors writes the header, and then each tensor as value gives it, so that only one need be in memory.
+// The same tensors always give the same bytes. A sealed file ends with a checksum, which [ReadChosen] verifies.
+func WriteSafetensors(w io.Writer, h Header, sealed bool, value func(Entry) (*tensor.Tensor, error)) error {
+	// Wider types come first, which aligns them all for readers that map the file.
+	h.Entries = slices.SortedFunc(slices.Values(h.Entries), func(a, b Entry) int {
+		return cmp.Or(cmp.Compare(b.DType.Size(), a.DType.Size()), cmp.Compare(a.Name, b.Name))
+	})
+	hash := sha256.New()
+	if sealed {
+		w, h.Entries = io.MultiWriter(w, hash), append(h.Entries, seal)
+	}
+	header, err := h.encode()
+	if err != nil {
+		return err
+	}
+	if _, err := w.Write(header); err != nil {
+		return err
+	}
+	for i, e := range h.Entries {
+		data := hash.Sum(nil)
+		if !sealed || i < len(h.Entries)-1 {
+			t, err := value(e)
+			if err != nil {
+				return err
+			}
+			if data = t.Bytes(); !isNative(binary.LittleEndian) {
+				data = bytes.Clone(data)
+				swapUnlessNative(data, e.DType, binary.LittleEndian)
+			}
 		}
-		views[name] = view{t}
+		if _, err := w.Write(data); err != nil {
+			return err
+		}
 	}
-	return safetensors.SerializeToWriter(views, nil, w)
+	return nil
 }
 
-// view stands in for the library's TensorView, which cannot hold a scalar.
-type view struct{ tensor *tensor.Tensor }
+const metadataKey = "__metadata__"
 
-func (v view) DType() safetensors.DType { return safetensorsTypes[v.tensor.DType()] }
-func (v view) DataLen() uint64          { return uint64(len(v.tensor.Bytes())) }
-
-func (v view) Shape() []uint64 {
-	shape := []uint64{}
-	for _, length := range v.tensor.Shape() {
-		shape = append(shape, uint64(length))
+func (h Header) encode() ([]byte, error) {
+	fields, end := map[string]any{}, 0
+	for key, value := range h.Metadata {
+		if fields[metadataKey] = h.Metadata; !utf8.ValidString(key) || !utf8.ValidString(value) {
+			return nil, invalid("the metadata %q: %q is not UTF-8; encode it, as with base64", key, value)
+		}
 	}
-	return shape
-}
-
-func (v view) Data() []byte {
-	if isNative(binary.LittleEndian) {
-		return v.tensor.Bytes()
+	for _, e := range h.Entries {
+		if e.Name == metadataKey || !utf8.ValidString(e.Name) || fields[e.Name] != nil {
+			return nil, invalid("the file cannot hold the name %q; choose another", e.Name)
+		}
+		fields[e.Name] = map[string]any{
+			"dtype": safetensorsTypes[e.DType].String(), "shape": append([]int{}, e.Shape...), "data_offsets": [2]int{end, end + e.size()},
+		}
+		end += e.size()
 	}
-	data := bytes.Clone(v.tensor.Bytes())
-	swapUnlessNative(data, v.tensor.DType(), binary.LittleEndian)
-	return data
+	text, err := json.Marshal(fields)
+	text = append(text, "       "[:-len(text)&7]...)
+	if len(text) > maxHeader {
+		return nil, invalid("the names and metadata take %d bytes, and the format allows %d; store large values as variables", len(text), maxHeader)
+	}
+	return append(binary.LittleEndian.AppendUint64(nil, uint64(len(text))), text...), err
 }

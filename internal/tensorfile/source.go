@@ -2,51 +2,52 @@
 package tensorfile
 
 import (
+	"archive/zip"
 	"bufio"
 	"bytes"
 	"compress/flate"
 	"compress/gzip"
 	"encoding/binary"
 	"errors"
-	"fmt"
 	"io"
-	"io/fs"
-	"os"
+	"math"
 	"slices"
 
+	"github.com/lockstep/lockstep/internal/machine"
 	"github.com/lockstep/lockstep/tensor"
 )
 
-// FromFile applies a reader to the file at path, and names the file in errors.
-func FromFile[T any](path string, read func(io.Reader) (T, error)) (result T, err error) {
-	file, err := os.Open(path)
-	if errors.Is(err, fs.ErrNotExist) {
-		return result, tensor.Errorf(tensor.NotFound, "%q: %w; check the path", path, fs.ErrNotExist)
-	}
-	if err != nil {
-		return result, err
-	}
-	defer file.Close() //nolint:errcheck // it was only read
-	if result, err = read(file); err != nil {
-		err = fmt.Errorf("%q: %w", path, err)
-	}
-	return result, err
-}
+// DefaultLimit is the most bytes of tensors that a reader returns unless it is told otherwise. A reader needs up
+// to a third more while it reads a tensor, and as much again to turn one that is in Fortran order.
+func DefaultLimit() int64 { return machine.Memory() / 3 }
 
 // A source is the content of a file, unzipped if it needs to be.
 type source struct {
 	*bufio.Reader
 	zipped bool
 	offset int64
+	budget *budget
+}
+
+// A budget counts the bytes of a file's tensors.
+type budget struct{ used, limit int64 }
+
+func (b *budget) spend(size int64) error {
+	if size > b.limit-b.used {
+		return tensor.Errorf(tensor.ResourceExhausted,
+			"the file says that it holds more than the limit of %d bytes; if that is so, raise the limit or split the file", b.limit)
+	}
+	b.used += size
+	return nil
 }
 
 var gzipMagic = []byte{0x1f, 0x8b, 0x08}
 
-func newSource(r io.Reader) (*source, error) {
+func newSource(r io.Reader, b *budget) (*source, error) {
 	if r == nil {
 		return nil, invalid("the reader is nil")
 	}
-	s := &source{Reader: bufio.NewReader(r)}
+	s := &source{Reader: bufio.NewReader(r), budget: b}
 	// A short file fails later, with better words. The zeros rule out a safetensors header of that length.
 	if start, _ := s.Peek(10); !bytes.HasPrefix(start, gzipMagic) || bytes.HasSuffix(start, []byte("\x00\x00\x00\x00\x00{\"")) {
 		return s, nil
@@ -55,7 +56,8 @@ func newSource(r io.Reader) (*source, error) {
 	if err != nil {
 		return nil, damaged(err)
 	}
-	return &source{Reader: bufio.NewReader(unzipped), zipped: true}, nil
+	s.Reader, s.zipped = bufio.NewReader(unzipped), true
+	return s, nil
 }
 
 // next reads size bytes into aligned memory. That grows with what arrives, so a header that claims more than the
@@ -72,29 +74,63 @@ func (s *source) next(size int, expected int64) ([]byte, error) {
 		if err != nil {
 			return nil, err
 		}
-		n, err := io.ReadFull(s, grown.Bytes()[copy(grown.Bytes(), data):])
-		data, s.offset = grown.Bytes(), s.offset+int64(n)
-		if errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) {
-			return nil, tensor.Errorf(tensor.DataLoss, "the file is truncated: expected %d bytes%s, found %d; get a whole copy",
-				expected, map[bool]string{true: " once unzipped"}[s.zipped], s.offset)
+		if err := s.fill(grown.Bytes()[copy(grown.Bytes(), data):], expected); err != nil {
+			return nil, err
 		}
-		if err != nil {
-			return nil, damaged(err)
-		}
+		data = grown.Bytes()
 	}
 	return data, nil
 }
 
-// tensor reads elements that are stored in the given byte order.
-func (s *source) tensor(dtype tensor.DType, shape tensor.Shape, order binary.ByteOrder, expected int64) (*tensor.Tensor, error) {
+func (s *source) fill(data []byte, expected int64) error {
+	n, err := io.ReadFull(s, data)
+	s.offset += int64(n)
+	return s.explain(err, expected)
+}
+
+func (s *source) explain(err error, expected int64) error {
+	if errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) {
+		return tensor.Errorf(tensor.DataLoss, "the file is truncated: expected %d bytes%s, found %d; get a whole copy",
+			expected, map[bool]string{true: " once unzipped"}[s.zipped], s.offset)
+	}
+	return damaged(err)
+}
+
+// last reads the one tensor that the rest of the file holds.
+func (s *source) last(dtype tensor.DType, shape tensor.Shape, order binary.ByteOrder) (*tensor.Tensor, error) {
 	size, err := shape.Bytes(dtype)
+	if err == nil {
+		err = s.admit(int64(size))
+	}
 	if err != nil {
 		return nil, err
 	}
-	data, err := s.next(size, expected)
+	data, err := s.next(size, s.offset+int64(size))
+	if err == nil {
+		err = s.end()
+	}
 	if err != nil {
 		return nil, err
 	}
+	return decoded(dtype, shape, data, order)
+}
+
+// admit refuses a rest of the file that is past the limit. If the file is plainly too short for it, it says so instead.
+func (s *source) admit(size int64) error {
+	err := s.budget.spend(size)
+	if err == nil {
+		return nil
+	}
+	if rest, peekErr := s.Peek(s.Size()); peekErr != nil && int64(len(rest)) < size {
+		expected := s.offset + min(size, math.MaxInt64-s.offset)
+		s.offset += int64(len(rest))
+		return s.explain(peekErr, expected)
+	}
+	return err
+}
+
+// decoded makes a tensor of elements that are stored in the given byte order.
+func decoded(dtype tensor.DType, shape tensor.Shape, data []byte, order binary.ByteOrder) (*tensor.Tensor, error) {
 	if dtype == tensor.Bool {
 		for i, b := range data {
 			data[i] = min(b, 1)
@@ -130,7 +166,8 @@ func (s *source) end() error {
 
 func damaged(err error) error {
 	_, corrupt := errors.AsType[flate.CorruptInputError](err)
-	if corrupt || errors.Is(err, gzip.ErrChecksum) || errors.Is(err, gzip.ErrHeader) || errors.Is(err, io.ErrUnexpectedEOF) {
+	if corrupt || errors.Is(err, gzip.ErrChecksum) || errors.Is(err, gzip.ErrHeader) ||
+		errors.Is(err, zip.ErrChecksum) || errors.Is(err, zip.ErrFormat) || errors.Is(err, io.ErrUnexpectedEOF) {
 		return tensor.Errorf(tensor.DataLoss, "the compressed data is damaged or truncated (%w); get a sound copy", err)
 	}
 	return err

@@ -5,6 +5,7 @@ import (
 	"compress/gzip"
 	"encoding/binary"
 	"fmt"
+	"math"
 	"runtime"
 	"slices"
 	"testing"
@@ -14,6 +15,8 @@ import (
 	kit "github.com/lockstep/lockstep/internal/testkit"
 	"github.com/lockstep/lockstep/tensor"
 )
+
+const noLimit = math.MaxInt64
 
 var idxFile = []byte{0, 0, 0x0b, 2, 0, 0, 0, 1, 0, 0, 0, 2, 0x01, 0x02, 0xff, 0xfe}
 
@@ -30,18 +33,18 @@ func safetensorsFile(header string, data ...byte) []byte {
 }
 
 func idxError(data []byte) error {
-	_, err := tensorfile.ReadIDX(bytes.NewReader(data))
+	_, err := tensorfile.ReadIDX(bytes.NewReader(data), noLimit)
 	return err
 }
 
 func safetensorsError(data []byte) error {
-	_, err := tensorfile.ReadSafetensors(bytes.NewReader(data))
+	_, err := tensorfile.ReadSafetensors(bytes.NewReader(data), noLimit)
 	return err
 }
 
 func TestIDXIsBigEndianAndMayBeZipped(t *testing.T) {
 	for _, file := range [][]byte{idxFile, zipped(idxFile)} {
-		got, err := tensorfile.ReadIDX(iotest.OneByteReader(bytes.NewReader(file)))
+		got, err := tensorfile.ReadIDX(iotest.OneByteReader(bytes.NewReader(file)), noLimit)
 		kit.OK(t, err)
 		kit.Equal(t, got, kit.Must(tensor.From([][]int16{{258, -2}})))
 	}
@@ -88,26 +91,11 @@ func TestSafetensorsRoundTrip(t *testing.T) {
 		want[dtype.String()] = kit.Must(tensor.Zeros(dtype, 3))
 		want[dtype.String()].Bytes()[1] = 1
 	}
-	var file bytes.Buffer
-	kit.OK(t, tensorfile.WriteSafetensors(&file, want))
-	kit.Equal(t, kit.Must(tensorfile.ReadSafetensors(&file)), want)
+	kit.Equal(t, kit.Must(tensorfile.ReadSafetensors(bytes.NewReader(kit.Safetensors(want)), noLimit)), want)
 }
 
 func TestAHeaderLengthThatLooksLikeGzipIsNotUnzipped(t *testing.T) {
 	const length = 0x088b1f
 	file := safetensorsFile(fmt.Sprintf("%-*s", length, `{"__metadata__":{"format":"pt"}}`))
 	kit.OK(t, safetensorsError(file))
-}
-
-func FuzzReaders(f *testing.F) {
-	f.Add(idxFile)
-	f.Add(zipped(idxFile))
-	f.Add(safetensorsFile(`{"a":{"dtype":"F16","shape":[1],"data_offsets":[0,2]}}`, 1, 2))
-	f.Fuzz(func(t *testing.T, data []byte) {
-		for _, err := range []error{idxError(data), safetensorsError(data)} {
-			if tensor.CodeOf(err) == tensor.Unknown {
-				t.Errorf("an error has no code: %v", err)
-			}
-		}
-	})
 }

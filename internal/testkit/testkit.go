@@ -2,6 +2,7 @@
 package testkit
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"strings"
@@ -11,6 +12,7 @@ import (
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/device/cpu"
+	"github.com/lockstep/lockstep/internal/tensorfile"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/parallel"
 	"github.com/lockstep/lockstep/tensor"
@@ -193,3 +195,14 @@ func Parts[T any](t testing.TB, s *ops.Scope, h ops.Handle, want ...T) {
 
 // Scalar is a float32 constant.
 func Scalar(s *ops.Scope, value float32) ops.Handle { return ops.Const(s, value) }
+
+// Safetensors returns a file of the tensors.
+func Safetensors(tensors map[string]*tensor.Tensor) []byte {
+	var header tensorfile.Header
+	for name, t := range tensors {
+		header.Entries = append(header.Entries, tensorfile.Entry{Name: name, DType: t.DType(), Shape: t.Shape()})
+	}
+	var file bytes.Buffer
+	Must(0, tensorfile.WriteSafetensors(&file, header, false, func(e tensorfile.Entry) (*tensor.Tensor, error) { return tensors[e.Name], nil }))
+	return file.Bytes()
+}

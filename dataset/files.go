@@ -1,0 +1,50 @@
+package dataset
+
+import (
+	"io"
+
+	"github.com/lockstep/lockstep/internal/tensorfile"
+	"github.com/lockstep/lockstep/tensor"
+)
+
+// A ReadOption adjusts a file reader.
+//
+// All readers take a file that is gzipped or not, whatever its name. A truncated or damaged one is DataLoss. Memory
+// grows with the data that arrives, so a header that claims more than the file holds costs nothing.
+type ReadOption func(*int64)
+
+// WithLimit sets the most bytes that a file's tensors may take together. A file that claims more is
+// ResourceExhausted at once. The default is a third of the memory of the machine, or of the container.
+func WithLimit(bytes int64) ReadOption { return func(limit *int64) { *limit = bytes } }
+
+func limitOf(options []ReadOption) int64 {
+	limit := tensorfile.DefaultLimit()
+	for _, option := range options {
+		if option != nil {
+			option(&limit)
+		}
+	}
+	return limit
+}
+
+// ReadIDX reads a tensor in the IDX format of MNIST.
+func ReadIDX(r io.Reader, options ...ReadOption) (*tensor.Tensor, error) {
+	return tensorfile.ReadIDX(r, limitOf(options))
+}
+
+// ReadNPY reads an array of bools, integers or floats as numpy.save writes it, in either byte order and either C or
+// Fortran order.
+func ReadNPY(r io.Reader, options ...ReadOption) (*tensor.Tensor, error) {
+	return tensorfile.ReadNPY(r, limitOf(options))
+}
+
+// ReadNPZ reads the arrays of numpy.savez or numpy.savez_compressed, by name. Unless r is a file or otherwise allows
+// random access, the archive is first read into memory, and the limit holds for it too.
+func ReadNPZ(r io.Reader, options ...ReadOption) (map[string]*tensor.Tensor, error) {
+	return tensorfile.ReadNPZ(r, limitOf(options))
+}
+
+// ReadSafetensors reads the tensors of a safetensors file, by name.
+func ReadSafetensors(r io.Reader, options ...ReadOption) (map[string]*tensor.Tensor, error) {
+	return tensorfile.ReadSafetensors(r, limitOf(options))
+}

@@ -1,0 +1,118 @@
+package dataset
+
+import (
+	"cmp"
+	"context"
+	"iter"
+	"slices"
+
+	"github.com/lockstep/lockstep/internal/guard"
+	"github.com/lockstep/lockstep/internal/memory"
+	"github.com/lockstep/lockstep/tensor"
+)
+
+// A producer passes each batch of an epoch to emit, until that returns false.
+type producer func(ctx context.Context, emit func(Batch) bool) error
+
+// batches runs produce, ahead of the consumer if that is asked for. At most prefetch+2 batches are alive at a time.
+func (s *settings) batches(ctx context.Context, from Cursor, produce producer) iter.Seq2[Batch, error] {
+	return func(yield func(Batch, error) bool) {
+		var err error
+		going := true
+		emit := func(b Batch) bool {
+			if ctx.Err() != nil {
+				return false
+			}
+			going = yield(b, nil)
+			return going
+		}
+		switch {
+		case ctx == nil || s.batchSize == 0 || from.Epoch < 0 || from.Examples < 0:
+			err = invalid("an epoch needs a context, a source from its constructor, and a cursor that is not negative")
+		case s.prefetch == 0:
+			err = produce(ctx, emit)
+		default:
+			err = ahead(ctx, s.prefetch, produce, emit)
+		}
+		if going && ctx != nil {
+			err = cmp.Or(err, ctx.Err())
+		}
+		if going && err != nil {
+			yield(Batch{}, err)
+		}
+	}
+}
+
+func ahead(ctx context.Context, depth int, produce producer, consume func(Batch) bool) (err error) {
+	ctx, stop := context.WithCancel(ctx)
+	ready := make(chan Batch, depth-1)
+	produced := guard.ErrGoexit
+	go func() {
+		defer close(ready)
+		defer guard.Recover(&produced)
+		produced = produce(ctx, func(b Batch) bool {
+			select {
+			case ready <- b:
+				return true
+			case <-ctx.Done():
+				return false
+			}
+		})
+	}()
+	defer func() { // also if the consumer panics
+		stop()
+		for range ready { // until the producer has ended
+		}
+		err = produced
+	}()
+	for b := range ready {
+		if !consume(b) {
+			break
+		}
+	}
+	return nil
+}
+
+// A rack lends the memory of batches, and takes each back once enough later ones have been lent.
+type rack struct {
+	slots [][][]byte // by turn and field
+	turn  int
+}
+
+func (s *settings) newRack() *rack { return &rack{slots: make([][][]byte, s.prefetch+2)} }
+
+// lend returns the memory for the fields of the next batch, emptied.
+func (r *rack) lend(fields int) [][]byte {
+	r.turn = (r.turn + 1) % len(r.slots)
+	if r.slots[r.turn] == nil {
+		r.slots[r.turn] = make([][]byte, fields)
+	}
+	for i, data := range r.slots[r.turn] {
+		r.slots[r.turn][i] = data[:0]
+	}
+	return r.slots[r.turn]
+}
+
+// A column is the type and shape of one field of one example.
+type column struct {
+	dtype tensor.DType
+	shape tensor.Shape
+}
+
+func (c column) size() int { return c.shape.Len() * c.dtype.Size() }
+
+// appendRow keeps data aligned for any type.
+func appendRow(data, row []byte) []byte {
+	if len(data)+len(row) > cap(data) {
+		data = append(memory.New(2*len(data) + len(row))[:0], data...)
+	}
+	return append(data, row...)
+}
+
+func tensorsOf(columns []column, data [][]byte, rows int) []*tensor.Tensor {
+	fields := make([]*tensor.Tensor, len(columns))
+	for i, c := range columns {
+		fields[i], _ = tensor.WrapBytes(c.dtype, slices.Concat([]int{rows}, c.shape), data[i]) // it holds that many rows
+	}
+	return fields
+}

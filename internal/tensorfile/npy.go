@@ -1,0 +1,213 @@
+package tensorfile
+
+import (
+	"archive/zip"
+	"bytes"
+	"cmp"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io"
+	"math"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+
+	"github.com/lockstep/lockstep/internal/kernel"
+	"github.com/lockstep/lockstep/tensor"
+)
+
+const (
+	npyMagic     = "\x93NUMPY"
+	maxNPYHeader = 1 << 16
+)
+
+var npyTypes = map[string]tensor.DType{
+	"b1": tensor.Bool, "i1": tensor.Int8, "i2": tensor.Int16, "i4": tensor.Int32, "i8": tensor.Int64,
+	"u1": tensor.Uint8, "u2": tensor.Uint16, "u4": tensor.Uint32, "u8": tensor.Uint64,
+	"f2": tensor.Float16, "f4": tensor.Float32, "f8": tensor.Float64,
+}
+
+// ReadNPY reads NumPy's format, in versions 1 to 3.
+func ReadNPY(r io.Reader, limit int64) (*tensor.Tensor, error) {
+	return readNPY(r, &budget{limit: limit})
+}
+
+func readNPY(r io.Reader, b *budget) (*tensor.Tensor, error) {
+	s, err := newSource(r, b)
+	if err != nil {
+		return nil, err
+	}
+	text, err := readNPYHeader(s)
+	if err != nil {
+		return nil, err
+	}
+	h, err := parseNPYHeader(text)
+	if err != nil {
+		return nil, err
+	}
+	if !h.fortran || len(h.shape) < 2 {
+		return s.last(h.dtype, h.shape, h.order)
+	}
+	stored, axes := slices.Clone(h.shape), make([]int, len(h.shape))
+	slices.Reverse(stored)
+	for i := range axes {
+		axes[i] = len(axes) - 1 - i
+	}
+	reversed, err := s.last(h.dtype, stored, h.order)
+	if err != nil {
+		return nil, err
+	}
+	t, err := tensor.Zeros(h.dtype, h.shape...)
+	if err == nil {
+		kernel.Transpose(t, reversed, axes)
+	}
+	return t, err
+}
+
+func readNPYHeader(s *source) (string, error) {
+	start, err := s.next(10, 10)
+	switch {
+	case err != nil:
+		return "", err
+	case bytes.HasPrefix(start, []byte("PK")):
+		return "", invalid("this is a zip archive, as numpy.savez writes, and not a .npy file; read it with dataset.ReadNPZ")
+	case !bytes.HasPrefix(start, []byte(npyMagic)):
+		return "", invalid("this is not a .npy file: it begins with %q, and not with %q", start[:len(npyMagic)], npyMagic)
+	case start[6] < 1 || start[6] > 3:
+		return "", invalid("the .npy file has version %d, and 1 to 3 can be read; save it again with numpy.save", start[6])
+	}
+	length := [4]byte{start[8], start[9]}
+	if start[6] > 1 {
+		if err := s.fill(length[2:], 12); err != nil {
+			return "", err
+		}
+	}
+	size := binary.LittleEndian.Uint32(length[:])
+	if size > maxNPYHeader {
+		return "", invalid("the .npy header takes %d bytes, and the limit is %d; save a plain array of numbers", size, maxNPYHeader)
+	}
+	text, err := s.next(int(size), s.offset+int64(size))
+	return string(text), err
+}
+
+type npyHeader struct {
+	dtype   tensor.DType
+	order   binary.ByteOrder
+	fortran bool
+	shape   tensor.Shape
+}
+
+// The header is a Python dictionary. Python 2 wrote an L after long integers.
+var (
+	npyDescr   = lazyPattern(`['"]descr['"]\s*:\s*(?:['"]([<>|=]?)([^'"]*)['"]|\[)`)
+	npyFortran = lazyPattern(`['"]fortran_order['"]\s*:\s*(True|False)`)
+	npyShape   = lazyPattern(`['"]shape['"]\s*:\s*\(((?:\s*\d{1,18}L?\s*,)*(?:\s*\d{1,18}L?)?)\s*\)`)
+)
+
+func lazyPattern(pattern string) func() *regexp.Regexp {
+	return sync.OnceValue(func() *regexp.Regexp { return regexp.MustCompile(pattern) })
+}
+
+func parseNPYHeader(text string) (h npyHeader, err error) {
+	descr, fortran, shape := npyDescr().FindStringSubmatch(text), npyFortran().FindStringSubmatch(text), npyShape().FindStringSubmatch(text)
+	if descr == nil || fortran == nil || shape == nil {
+		return h, invalid("the .npy header %.200q does not give a type, an order and a shape; save the array again with numpy.save", text)
+	}
+	if h.dtype = npyTypes[descr[2]]; h.dtype == 0 {
+		return h, invalid("the array's type is %.40q, and only bools, integers and floats of up to 64 bits can be read; convert it with astype",
+			cmp.Or(descr[2], "record"))
+	}
+	h.order, h.fortran = binary.NativeEndian, fortran[1] == "True"
+	if order, given := map[string]binary.ByteOrder{"<": binary.LittleEndian, ">": binary.BigEndian}[descr[1]]; given {
+		h.order = order
+	}
+	for digits := range strings.FieldsFuncSeq(shape[1], func(r rune) bool { return r < '0' || r > '9' }) {
+		length, err := strconv.Atoi(digits)
+		if err != nil {
+			return h, invalid("the array has an axis of length %s, which is too long for this machine", digits)
+		}
+		h.shape = append(h.shape, length)
+	}
+	return h, nil
+}
+
+// ReadNPZ reads a zip archive of .npy files, and returns their arrays by name.
+func ReadNPZ(r io.Reader, limit int64) (map[string]*tensor.Tensor, error) {
+	archive, err := openArchive(r, limit)
+	if err != nil {
+		return nil, err
+	}
+	arrays, b := map[string]*tensor.Tensor{}, &budget{limit: limit}
+	for _, file := range archive.File {
+		name, isArray := strings.CutSuffix(file.Name, ".npy")
+		switch {
+		case file.FileInfo().IsDir() || strings.HasPrefix(name, "__MACOSX/"):
+			continue
+		case !isArray || arrays[name] != nil:
+			return nil, invalid("the archive holds %q, which is not a .npy file with a name of its own; write it with numpy.savez", file.Name)
+		}
+		content, err := file.Open()
+		switch {
+		case errors.Is(err, zip.ErrAlgorithm):
+			err = invalid("it is compressed by method %d, which cannot be read; write it with numpy.savez_compressed", file.Method)
+		case err != nil:
+			err = tensor.Errorf(tensor.DataLoss, "its entry is damaged (%w); get a sound copy", err)
+		default:
+			arrays[name], err = readNPY(content, b)
+			_ = content.Close() // it was only read
+		}
+		if err != nil {
+			return nil, fmt.Errorf("array %q: %w", name, err)
+		}
+	}
+	return arrays, nil
+}
+
+// openArchive reads a file in place, and anything else into memory first, since an archive's index is at its end.
+func openArchive(r io.Reader, limit int64) (*zip.Reader, error) {
+	content := restOf(r)
+	s, err := newSource(r, nil)
+	if err != nil {
+		return nil, err
+	}
+	start, _ := s.Peek(len(npyMagic))
+	if len(start) >= 2 && !bytes.HasPrefix(start, []byte("PK")) {
+		return nil, invalid("this is not a .npz file: it begins with %q, and not as a zip archive does; read a single array with dataset.ReadNPY", start)
+	}
+	if content == nil || s.zipped {
+		data, err := io.ReadAll(io.LimitReader(s, min(limit, math.MaxInt64-1)+1))
+		if err = cmp.Or(damaged(err), (&budget{limit: limit}).spend(int64(len(data)))); err != nil {
+			return nil, err
+		}
+		content = io.NewSectionReader(bytes.NewReader(data), 0, int64(len(data)))
+	}
+	archive, err := zip.NewReader(content, content.Size())
+	if archive == nil {
+		return nil, tensor.Errorf(tensor.DataLoss, "the archive is truncated or damaged: expected its index at the end of the %d bytes found (%w); get a whole copy",
+			content.Size(), err)
+	}
+	return archive, nil // a name that would be unsafe as a path is only a name here
+}
+
+// restOf returns what r has left, if it allows random access.
+func restOf(r io.Reader) *io.SectionReader {
+	file, ok := r.(interface {
+		io.ReaderAt
+		io.Seeker
+	})
+	if !ok {
+		return nil
+	}
+	start, err := file.Seek(0, io.SeekCurrent)
+	if err != nil {
+		return nil
+	}
+	end, err := file.Seek(0, io.SeekEnd)
+	if _, backErr := file.Seek(start, io.SeekStart); err != nil || backErr != nil {
+		return nil
+	}
+	return io.NewSectionReader(file, start, end-start)
+}

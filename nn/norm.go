@@ -1,0 +1,102 @@
+package nn
+
+import (
+	"github.com/lockstep/lockstep/collective"
+	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/ops"
+	"github.com/lockstep/lockstep/parallel"
+	"github.com/lockstep/lockstep/tensor"
+	"github.com/lockstep/lockstep/variable"
+)
+
+const normEpsilon = 1e-5
+
+// LayerNorm gives the last axis a mean of 0 and a variance of 1, and then scales and shifts it.
+type LayerNorm struct {
+	Weight, Bias *variable.Variable // [features]; Bias may be nil
+	Epsilon      float64
+}
+
+// NewLayerNorm makes the parameters name.weight and name.bias, as PyTorch's LayerNorm does.
+func NewLayerNorm(b *Builder, name string, features int) *LayerNorm {
+	return &LayerNorm{b.Parameter(name+".weight", Constant(1), features), b.Parameter(name+".bias", nil, features), normEpsilon}
+}
+
+// Forward implements [Layer].
+func (n *LayerNorm) Forward(s *ops.Scope, x ops.Handle) ops.Handle {
+	weight := featureWeight(s, "LayerNorm", x, n.Weight)
+	mean := func(x ops.Handle) ops.Handle { return ops.ExpandDims(s, ops.Mean(s, x, -1), -1) }
+	centered := ops.Sub(s, x, mean(x))
+	normal := ops.Mul(s, centered, inverseDeviation(s, mean(ops.Mul(s, centered, centered)), n.Epsilon))
+	return biased(s, ops.Mul(s, normal, weight), n.Bias)
+}
+
+func inverseDeviation(s *ops.Scope, variance ops.Handle, epsilon float64) ops.Handle {
+	return ops.Div(s, ops.Scalar(s, variance, 1), ops.Sqrt(s, ops.Add(s, variance, ops.Scalar(s, variance, epsilon))))
+}
+
+// featureWeight reads a weight that must match the last axis of x, and not just broadcast against it.
+func featureWeight(s *ops.Scope, layer string, x ops.Handle, v *variable.Variable) ops.Handle {
+	weight := v.Read(s)
+	if s.Err() == nil && x.Err() == nil && x.Dim(-1) != weight.Dim(-1) {
+		return s.Fail(layer, invalid("the input is %v, but its last axis must have the layer's %d features", x.Type(), weight.Dim(-1)))
+	}
+	return weight
+}
+
+// BatchNorm normalizes each feature of the last axis over all other axes. In training it uses the statistics of the
+// whole batch, across the replicas, and in inference their running averages.
+type BatchNorm struct {
+	Weight, Bias                 *variable.Variable // [features]; Bias may be nil
+	RunningMean, RunningVariance *variable.Variable // [features]
+	Batches                      *variable.Variable // an int64 count, which PyTorch's files hold
+	Momentum, Epsilon            float64            // Momentum is the weight of each new batch
+}
+
+// NewBatchNorm makes name.weight, name.bias, name.running_mean, name.running_var and name.num_batches_tracked, as
+// PyTorch's BatchNorm layers do.
+func NewBatchNorm(b *Builder, name string, features int) *BatchNorm {
+	return &BatchNorm{
+		b.Parameter(name+".weight", Constant(1), features), b.Parameter(name+".bias", nil, features),
+		b.State(name+".running_mean", nil, tensor.Float32, features), b.State(name+".running_var", Constant(1), tensor.Float32, features),
+		b.State(name+".num_batches_tracked", nil, tensor.Int64), 0.1, normEpsilon,
+	}
+}
+
+// Forward implements [Layer].
+func (n *BatchNorm) Forward(s *ops.Scope, x ops.Handle) ops.Handle {
+	weight := featureWeight(s, "BatchNorm", x, n.Weight)
+	var centered, variance ops.Handle
+	if isTraining(s, "BatchNorm") {
+		centered, variance = n.measure(s, x, weight)
+	} else {
+		centered, variance = ops.Sub(s, x, n.RunningMean.Read(s)), n.RunningVariance.Read(s)
+	}
+	return biased(s, ops.Mul(s, centered, ops.Mul(s, weight, inverseDeviation(s, variance, n.Epsilon))), n.Bias)
+}
+
+// measure takes the variance in a second pass, since a difference of squares would cancel for data far from 0.
+func (n *BatchNorm) measure(s *ops.Scope, x, weight ops.Handle) (centered, variance ops.Handle) {
+	count := float64(x.Len() / max(weight.Len(), 1))
+	if count < 2 && s.Err() == nil && x.Err() == nil {
+		s.Fail("BatchNorm", invalid("the batch is %v, and a variance needs more than one value for each feature; choose a batch size that leaves no single example", x.Type()))
+	}
+	average := func(x ops.Handle) ops.Handle {
+		sum := ops.SumLike(s, x, weight)
+		if x.Type().Kind == customdevice.PerDevice {
+			sum = parallel.AllReduce(s, sum, collective.Sum)
+		}
+		return ops.Div(s, sum, ops.Scalar(s, sum, count))
+	}
+	mean := average(x)
+	centered = ops.Sub(s, x, mean)
+	variance = average(ops.Mul(s, centered, centered))
+
+	blend := func(running *variable.Variable, latest ops.Handle, correction float64) {
+		running.Assign(s, ops.Add(s, ops.Scale(s, running.Read(s), 1-n.Momentum), ops.Scale(s, latest, n.Momentum*correction)))
+	}
+	blend(n.RunningMean, mean, 1)
+	blend(n.RunningVariance, variance, count/(count-1))
+	n.Batches.AssignAdd(s, ops.Fill(s, tensor.Int64, 1))
+	return centered, variance
+}

@@ -1,0 +1,113 @@
+package train
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strconv"
+	"strings"
+	"unicode/utf8"
+
+	"github.com/lockstep/lockstep/dataset"
+	"github.com/lockstep/lockstep/ops"
+	"github.com/lockstep/lockstep/tensor"
+	"github.com/lockstep/lockstep/variable"
+)
+
+// stateKey is where a checkpoint's metadata has the job's state.
+const stateKey = "train"
+
+// state is what a job needs to resume, besides its variables. Its JSON is part of the checkpoint format.
+type state struct {
+	Seed      uint64            `json:"seed,string"`
+	Examples  int               `json:"examples"`
+	Skipped   int               `json:"skipped"`
+	Cursor    dataset.Cursor    `json:"cursor"`
+	Settings  map[string]string `json:"settings,omitempty"`
+	LastEpoch int               `json:"last_epoch"`
+	LastLoss  string            `json:"last_loss"` // as text, since it may not be finite
+}
+
+func (r *run) save(ctx context.Context) error {
+	if r.job.Checkpoints == nil || r.Steps == r.savedAt {
+		return nil
+	}
+	text, err := json.Marshal(state{r.job.Seed, r.Examples, r.Skipped, r.cursor, r.job.Settings, r.Epoch, fmt.Sprint(r.Loss)})
+	if err == nil {
+		err = r.job.Checkpoints.Save(ctx, r.Steps, r.saved, map[string]string{stateKey: string(text)})
+	}
+	if err == nil {
+		r.savedAt = r.Steps
+	}
+	return err
+}
+
+func (r *run) resume(ctx context.Context) error {
+	if r.job.Checkpoints == nil {
+		return nil
+	}
+	for name, value := range r.job.Settings {
+		if !utf8.ValidString(name) || !utf8.ValidString(value) {
+			return invalid("the setting %q: %q is not UTF-8; encode it, as with strconv.Quote", name, value)
+		}
+	}
+	var saved state
+	checkpoint, err := r.job.Checkpoints.Restore(ctx, r.saved, variable.WithCheck(func(c variable.Checkpoint) error {
+		saved = state{}
+		if err := json.Unmarshal([]byte(c.Metadata[stateKey]), &saved); err != nil {
+			return tensor.Errorf(tensor.FailedPrecondition, "train.Fit did not save it; load its weights with variable.LoadWeights, and save elsewhere")
+		}
+		return r.job.contradicts(saved, c.Step)
+	}))
+	if errors.Is(err, variable.ErrNoCheckpoint) {
+		return nil
+	}
+	if err != nil {
+		return fmt.Errorf("resuming from %w", err)
+	}
+	r.Progress = Progress{Steps: checkpoint.Step, Skipped: saved.Skipped, ResumedAt: checkpoint.Step, Examples: saved.Examples, Epoch: saved.LastEpoch}
+	r.cursor, r.savedAt = saved.Cursor, checkpoint.Step
+	r.Loss, _ = strconv.ParseFloat(saved.LastLoss, 64) // it is only shown
+	return nil
+}
+
+func (job *Job) contradicts(saved state, step int) error {
+	var problems []string
+	if saved.Seed != job.Seed {
+		problems = append(problems, fmt.Sprintf("the seed was %d and is now %d", saved.Seed, job.Seed))
+	}
+	for _, name := range slices.Compact(slices.Sorted(slices.Values(slices.AppendSeq(slices.Collect(maps.Keys(saved.Settings)), maps.Keys(job.Settings))))) {
+		if was, is := saved.Settings[name], job.Settings[name]; was != is {
+			problems = append(problems, fmt.Sprintf("%s was %q and is now %q", name, was, is))
+		}
+	}
+	if job.Steps > 0 && step > job.Steps || job.Epochs > 0 && saved.LastEpoch >= job.Epochs {
+		problems = append(problems, fmt.Sprintf("it is of step %d in epoch %d, which is past the end of this job", step, saved.LastEpoch+1))
+	}
+	if problems != nil {
+		return tensor.Errorf(tensor.FailedPrecondition, "%s; go back to its settings, or save this job elsewhere", strings.Join(problems, ", "))
+	}
+	return nil
+}
+
+// checkAllSaved refuses a step that changes a variable which a resumed job would have lost.
+func (r *run) checkAllSaved(s *ops.Scope) error {
+	if r.job.Checkpoints == nil {
+		return nil
+	}
+	if r.isSaved == nil {
+		r.isSaved = map[*variable.Variable]bool{}
+		for _, v := range r.saved {
+			r.isSaved[v] = true
+		}
+	}
+	for _, v := range variable.Assigned(s) {
+		if !r.isSaved[v] {
+			return invalid("the step changes variable %q, which checkpoints would lack; add it to the job's Variables", v.Name())
+		}
+	}
+	return nil
+}

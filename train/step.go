@@ -1,0 +1,172 @@
+package train
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"math"
+	"slices"
+
+	"github.com/lockstep/lockstep/autodiff"
+	"github.com/lockstep/lockstep/collective"
+	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/dataset"
+	"github.com/lockstep/lockstep/ops"
+	"github.com/lockstep/lockstep/parallel"
+	"github.com/lockstep/lockstep/tensor"
+)
+
+// What a step says of itself, in this order. The metrics follow.
+const (
+	lossAt = iota
+	finiteAt
+	normAt
+	metricsAt
+)
+
+var errSkipped = errors.New("the step is skipped")
+
+func (r *run) step(ctx context.Context, batch dataset.Batch) error {
+	rate := r.job.Schedule(r.Steps)
+	if !isFiniteAndNotNegative(rate) {
+		return invalid("the schedule gives a learning rate of %v; it must be a finite number, 0 or more", rate)
+	}
+	if batch.Next.Epoch != r.cursor.Epoch || batch.Next.Examples <= r.cursor.Examples {
+		return invalid("the batch's Next cursor is %+v, which does not follow %+v; a source must set it, so that the job can resume", batch.Next, r.cursor)
+	}
+	var outcome []float64
+	err := ops.Run(ctx, r.job.Device, func(s *ops.Scope) (err error) {
+		// Tidying before the wait lets the devices reuse each buffer as soon as its last op has run.
+		results := s.Tidy(func(s *ops.Scope) []ops.Handle {
+			return r.compute(s.In(ops.Training), append(shardInParts(s, batch, r.job.MicroBatch), ops.Const(s, rate)), len(batch.Fields))
+		})
+		if outcome, err = readNumbers(ctx, results[0]); err != nil {
+			return err
+		}
+		return cmp.Or(r.checkAllSaved(s), r.checkFinite(outcome))
+	}, ops.WithSeed(r.job.Seed, uint64(r.Steps)))
+	if errors.Is(err, errSkipped) {
+		r.Skipped++
+	} else if err != nil {
+		return err
+	}
+	r.Steps, r.Examples, r.Epoch, r.BatchSize, r.cursor = r.Steps+1, r.Examples+batch.Len(), r.cursor.Epoch, batch.Len(), batch.Next
+	r.Loss, r.GradientNorm, r.Metrics = outcome[lossAt], outcome[normAt], r.metrics.means(outcome[metricsAt:])
+	return nil
+}
+
+// compute takes each micro-batch's fields in turn and then the learning rate. It updates the variables, and returns the
+// step's outcome as one vector.
+func (r *run) compute(s *ops.Scope, inputs []ops.Handle, fields int) []ops.Handle {
+	if s.Err() != nil {
+		return inputs[len(inputs)-1:]
+	}
+	starts := []int{0}
+	for part := range slices.Chunk(inputs[:len(inputs)-1], fields) {
+		starts = append(starts, starts[len(starts)-1]+rowsOf(part[0]))
+	}
+	reports, examples := r.metrics.collect(s), starts[len(starts)-1]
+	loss, gradients := autodiff.Accumulate(s, len(starts)-1, func(s *ops.Scope, part int) ops.Handle {
+		rows := starts[part+1] - starts[part]
+		losses := measure(s.Part(starts[part], starts[part+1]), r.job.Loss, inputs[part*fields:][:fields:fields])
+		sum := parallel.Sum(s, losses)
+		return ops.Div(s, sum, ops.Scalar(s, sum, float64(losses.Len())*float64(examples)/float64(rows)))
+	}, r.job.Optimizer.Parameters()...)
+
+	checked := slices.DeleteFunc(slices.Clone(gradients), ops.Handle.IsZero)
+	if len(checked) == 0 {
+		s.Fail("Gradient", invalid("the loss depends on none of the optimizer's parameters; give it those of this model"))
+	}
+	norm := ops.Fill(s, tensor.Float64, 0)
+	if r.job.MaxGradientNorm > 0 {
+		gradients, norm = ClipNorm(s, gradients, r.job.MaxGradientNorm)
+		checked = append(checked[:0], norm) // which is finite only if they all are
+	}
+	finite := ops.Cast(s, ops.AllFinite(s, checked...), tensor.Float64)
+	if finite.Type().Kind == customdevice.PerDevice {
+		finite = parallel.AllReduce(s, finite, collective.Min)
+	}
+	r.job.Optimizer.Update(s, gradients, inputs[len(inputs)-1])
+
+	outcome := append([]ops.Handle{lossAt: ops.Cast(s, loss, tensor.Float64), finiteAt: finite, normAt: norm}, reports.totals(s)...)
+	for i, h := range outcome {
+		outcome[i] = ops.Reshape(s, h, 1)
+	}
+	return []ops.Handle{ops.Concat(s, 0, outcome...)}
+}
+
+func (r *run) checkFinite(outcome []float64) error {
+	const remedy = "lower the learning rate, or look for such values in the data and the weights"
+	loss := outcome[lossAt]
+	switch lossIsFinite := !math.IsNaN(loss) && !math.IsInf(loss, 0); {
+	case lossIsFinite && outcome[finiteAt] == 1:
+		return nil
+	case r.job.SkipNonFinite:
+		return errSkipped
+	case lossIsFinite:
+		return tensor.Errorf(tensor.OutOfRange, "a gradient is not finite; "+remedy)
+	}
+	return tensor.Errorf(tensor.OutOfRange, "the loss is %v; "+remedy, loss)
+}
+
+// shardInParts returns the fields of each micro-batch in turn. A size of 0 means one part.
+func shardInParts(s *ops.Scope, batch dataset.Batch, size int) (fields []ops.Handle) {
+	if err := checkBatch(batch); err != nil {
+		return []ops.Handle{s.Fail("Shard", err)}
+	}
+	total := batch.Len()
+	for start := 0; start < total; {
+		stop := start + min(cmp.Or(size, total), total-start)
+		for _, field := range batch.Fields {
+			rows, _ := field.Rows(start, stop) // checkBatch has seen that they are there
+			fields = append(fields, parallel.Shard(s, rows))
+		}
+		start = stop
+	}
+	return fields
+}
+
+func checkBatch(batch dataset.Batch) error {
+	if batch.Partial {
+		return invalid("the batch holds only one process's rows, but the device has all the replicas; leave out dataset.Partition")
+	}
+	if batch.Len() == 0 {
+		return invalid("the batch has no examples")
+	}
+	for i, field := range batch.Fields {
+		if shape := field.Shape(); len(shape) == 0 || shape[0] != batch.Len() {
+			return invalid("field %d has shape %v, but field 0 has %d rows; a batch has one for each example", i, shape, batch.Len())
+		}
+	}
+	return nil
+}
+
+func rowsOf(sharded ops.Handle) (rows int) {
+	for replica := range customdevice.Replicas(sharded.Device()) {
+		rows += sharded.Type().ShapeOn(replica)[0]
+	}
+	return rows
+}
+
+// measure refuses a value that has been reduced already, which would weigh replicas and not examples.
+func measure(s *ops.Scope, m Measure, fields []ops.Handle) ops.Handle {
+	if s.Err() != nil {
+		return s.Fail("Measure", s.Err())
+	}
+	return unreduced(s, "Measure", m(s, fields))
+}
+
+func unreduced(s *ops.Scope, name string, values ops.Handle) ops.Handle {
+	if t := values.Type(); values.Err() == nil && (len(t.Shape()) == 0 || t.Kind == customdevice.Mirrored) {
+		return s.Fail(name, invalid("the values are a %v %v; give one for each example, without reducing them", t.Kind, t))
+	}
+	return values
+}
+
+func readNumbers(ctx context.Context, x ops.Handle) ([]float64, error) {
+	t, err := x.Read(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return tensor.View[float64](t)
+}

@@ -1,0 +1,181 @@
+package variable
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"log/slog"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/lockstep/lockstep/tensor"
+)
+
+const (
+	formatVersion = "1"
+	defaultKept   = 3
+
+	// Keys of the metadata. The caller's own follow a prefix, so that none can collide with ours.
+	formatKey = "lockstep.format"
+	stepKey   = "lockstep.step"
+	ownPrefix = "user."
+
+	namePrefix, nameSuffix = "checkpoint-", ".safetensors"
+)
+
+// A Checkpoint describes one saved state.
+type Checkpoint struct {
+	Name     string // in its store
+	Step     int
+	Metadata map[string]string
+}
+
+// Checkpoints saves the states of one job, and restores the newest. Each is one safetensors file with a format version
+// and a checksum, so it is there whole or not at all. One job at a time may save to a store.
+type Checkpoints struct {
+	store  Store
+	keep   int
+	logger *slog.Logger
+}
+
+// A CheckpointOption configures Checkpoints.
+type CheckpointOption func(*Checkpoints)
+
+// KeepNewest sets how many checkpoints a save leaves. The default is 3, and 0 keeps all.
+func KeepNewest(count int) CheckpointOption { return func(c *Checkpoints) { c.keep = count } }
+
+// WithLogger says where to warn of a checkpoint that is damaged or cannot be deleted. The default is [slog.Default].
+func WithLogger(logger *slog.Logger) CheckpointOption {
+	return func(c *Checkpoints) { c.logger = logger }
+}
+
+// NewCheckpoints returns the checkpoints in a store, such as a [Folder].
+func NewCheckpoints(store Store, options ...CheckpointOption) *Checkpoints {
+	c := &Checkpoints{store: store, keep: defaultKept}
+	for _, option := range options {
+		if option != nil {
+			option(c)
+		}
+	}
+	return c
+}
+
+func (c *Checkpoints) check(ctx context.Context) error {
+	if c == nil || c.store == nil || ctx == nil || c.keep < 0 {
+		return invalid("checkpoints need a context, a store such as variable.Folder, and a number to keep that is not negative")
+	}
+	return nil
+}
+
+func nameOf(step int) string { return fmt.Sprintf("%s%09d%s", namePrefix, step, nameSuffix) }
+
+// Save writes one snapshot of the variables as the checkpoint of a step, with any metadata, and then deletes those
+// before it that are not to be kept. It deletes nothing else.
+func (c *Checkpoints) Save(ctx context.Context, step int, variables []*Variable, metadata map[string]string) error {
+	if err := c.check(ctx); err != nil {
+		return err
+	}
+	if step < 0 {
+		return invalid("the step is %d; checkpoints are numbered from 0", step)
+	}
+	all := map[string]string{formatKey: formatVersion, stepKey: strconv.Itoa(step)}
+	for key, value := range metadata {
+		all[ownPrefix+key] = value
+	}
+	if err := c.store.Write(ctx, nameOf(step), func(w io.Writer) error { return write(ctx, w, variables, all) }); err != nil {
+		return fmt.Errorf("saving the checkpoint of step %d: %w", step, err)
+	}
+	if err := c.prune(ctx, step); err != nil {
+		c.warn(ctx, "an old checkpoint was not deleted", err)
+	}
+	return nil
+}
+
+// prune spares later steps, which are damaged if the job has gone back past them, and must not crowd out sound ones.
+func (c *Checkpoints) prune(ctx context.Context, newest int) error {
+	steps, err := c.steps(ctx)
+	steps = slices.DeleteFunc(steps, func(step int) bool { return step > newest })
+	for i := 0; c.keep > 0 && i < len(steps)-c.keep; i++ {
+		err = errors.Join(err, c.store.Delete(ctx, nameOf(steps[i])))
+	}
+	return err
+}
+
+func (c *Checkpoints) warn(ctx context.Context, message string, err error) {
+	cmp.Or(c.logger, slog.Default()).WarnContext(ctx, message, "cause", err)
+}
+
+// steps returns those of the store's checkpoints, oldest first.
+func (c *Checkpoints) steps(ctx context.Context) (steps []int, err error) {
+	names, err := c.store.List(ctx)
+	for _, name := range names {
+		step, err := strconv.Atoi(strings.TrimSuffix(strings.TrimPrefix(name, namePrefix), nameSuffix))
+		if err == nil && step >= 0 && name == nameOf(step) {
+			steps = append(steps, step)
+		}
+	}
+	slices.Sort(steps)
+	return steps, err
+}
+
+// ErrNoCheckpoint is what [Checkpoints.Restore] returns for a store that has none. Its code is NotFound.
+var ErrNoCheckpoint = tensor.Errorf(tensor.NotFound, "there is no checkpoint; save one first")
+
+// Restore assigns the variables from the newest sound checkpoint: all of them or, on any error, none. It warns of each
+// damaged one that it passes over, and fails with DataLoss if all are. It may run while another job saves.
+func (c *Checkpoints) Restore(ctx context.Context, variables []*Variable, options ...LoadOption) (Checkpoint, error) {
+	l, err := newLoader(variables, options)
+	if err = cmp.Or(c.check(ctx), err); err != nil {
+		return Checkpoint{}, err
+	}
+	for tried := []int(nil); ; {
+		steps, listErr := c.steps(ctx)
+		switch {
+		case listErr != nil:
+			return Checkpoint{}, fmt.Errorf("listing the checkpoints: %w", listErr)
+		case slices.Equal(steps, tried):
+			return Checkpoint{}, cmp.Or(err, ErrNoCheckpoint)
+		}
+		var restored Checkpoint
+		if restored, err = c.restoreNewest(ctx, l, steps); !errors.Is(err, fs.ErrNotExist) {
+			return restored, err
+		}
+		tried = steps // a save has deleted it since the listing, so there is a newer one
+	}
+}
+
+func (c *Checkpoints) restoreNewest(ctx context.Context, l *loader, steps []int) (restored Checkpoint, err error) {
+	for _, step := range slices.Backward(steps) {
+		if err != nil {
+			c.warn(ctx, "falling back to the checkpoint of step "+strconv.Itoa(step), err)
+		}
+		var r io.ReadCloser
+		if r, err = c.store.Open(ctx, nameOf(step)); err != nil {
+			return restored, fmt.Errorf("opening %q: %w", nameOf(step), err)
+		}
+		restored, err = l.load(ctx, nameOf(step), r, true)
+		if _ = r.Close(); !errors.Is(err, tensor.DataLoss) { // it was only read
+			return restored, err
+		}
+	}
+	return restored, cmp.Or(err, ErrNoCheckpoint)
+}
+
+func checkpointOf(name string, metadata map[string]string) (Checkpoint, error) {
+	step, err := strconv.Atoi(metadata[stepKey])
+	if version := metadata[formatKey]; version != formatVersion || err != nil || step < 0 {
+		return Checkpoint{}, tensor.Errorf(tensor.FailedPrecondition,
+			"the checkpoint has format %q and step %q, and this version of lockstep reads format %s; upgrade it", version, metadata[stepKey], formatVersion)
+	}
+	c := Checkpoint{Name: name, Step: step, Metadata: map[string]string{}}
+	for key, value := range metadata {
+		if own, ok := strings.CutPrefix(key, ownPrefix); ok {
+			c.Metadata[own] = value
+		}
+	}
+	return c, nil
+}

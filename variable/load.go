@@ -1,0 +1,171 @@
+package variable
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"maps"
+	"os"
+	"slices"
+	"strings"
+
+	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/kernel"
+	"github.com/lockstep/lockstep/internal/tensorfile"
+	"github.com/lockstep/lockstep/ops"
+	"github.com/lockstep/lockstep/parallel"
+	"github.com/lockstep/lockstep/tensor"
+)
+
+// A LoadOption adjusts [LoadWeights] and [Checkpoints.Restore].
+type LoadOption func(*loader)
+
+// IgnoreOthers lets the file hold more than the given variables. So a checkpoint can give only its weights, or a
+// chosen part of them.
+func IgnoreOthers() LoadOption { return func(l *loader) { l.ignoreOthers = true } }
+
+// WithCheck has check look at a checkpoint before any variable changes. An error from it refuses the file.
+func WithCheck(check func(Checkpoint) error) LoadOption { return func(l *loader) { l.check = check } }
+
+// LoadWeights assigns the variables from a safetensors file, which may be a checkpoint: all of them or, on any error,
+// none. The file must hold exactly their names and shapes. Floats of another width are converted.
+func LoadWeights(ctx context.Context, path string, variables []*Variable, options ...LoadOption) error {
+	l, err := newLoader(variables, options)
+	if err != nil {
+		return err
+	}
+	file, err := os.Open(path)
+	if errors.Is(err, fs.ErrNotExist) {
+		return tensor.Errorf(tensor.NotFound, "%q: %w; check the path", path, fs.ErrNotExist)
+	}
+	if err != nil {
+		return err
+	}
+	defer file.Close() //nolint:errcheck // it was only read
+	_, err = l.load(ctx, path, file, false)
+	return err
+}
+
+type loader struct {
+	variables    []*Variable
+	ignoreOthers bool
+	check        func(Checkpoint) error
+}
+
+func newLoader(variables []*Variable, options []LoadOption) (l *loader, err error) {
+	l = &loader{}
+	for _, option := range options {
+		if option != nil {
+			option(l)
+		}
+	}
+	l.variables, err = distinct(variables)
+	return l, err
+}
+
+func (l *loader) load(ctx context.Context, name string, r io.Reader, mustBeCheckpoint bool) (c Checkpoint, err error) {
+	var refusal error
+	values, err := tensorfile.ReadChosen(r, mustBeCheckpoint, formatKey, func(h tensorfile.Header) (chosen map[string]bool, err error) {
+		if _, isCheckpoint := h.Metadata[formatKey]; isCheckpoint || mustBeCheckpoint {
+			if c, err = checkpointOf(name, h.Metadata); err != nil {
+				return nil, err
+			}
+			if l.check != nil {
+				refusal = l.check(c)
+			}
+		}
+		if refusal != nil {
+			return nil, nil // the checksum has the last word
+		}
+		return l.choose(h)
+	})
+	if err = cmp.Or(err, refusal); err != nil {
+		return Checkpoint{}, fmt.Errorf("%q: %w", name, err)
+	}
+	return c, ops.Run(sharing(ctx, l.variables), nil, func(s *ops.Scope) error {
+		for _, v := range l.variables {
+			v.assignFrom(s.On(v.device), values)
+		}
+		return nil
+	})
+}
+
+func (v *Variable) assignFrom(s *ops.Scope, values map[string]*tensor.Tensor) {
+	var parts []*tensor.Tensor
+	for _, e := range v.entries() {
+		t := values[e.Name]
+		if delete(values, e.Name); t.DType() != e.DType {
+			converted, err := tensor.Zeros(e.DType, e.Shape...)
+			if err != nil {
+				s.Fail("AssignVariable", err)
+				return
+			}
+			kernel.Convert(e.DType, converted.Bytes(), t.DType(), t.Bytes())
+			t = converted
+		}
+		parts = append(parts, t)
+	}
+	if v.typ.Kind == customdevice.Mirrored {
+		v.Assign(s, ops.Const(s, parts[0]))
+	} else {
+		v.Assign(s, parallel.PackReplicas(s, parts...))
+	}
+}
+
+// choose returns the names of the variables' tensors, or every way in which the file does not fit them.
+func (l *loader) choose(h tensorfile.Header) (map[string]bool, error) {
+	stored, chosen := map[string]tensorfile.Entry{}, map[string]bool{}
+	for _, e := range h.Entries {
+		stored[e.Name] = e
+	}
+	var problems, missing []string
+	for _, v := range l.variables {
+		if problem := v.replicaProblem(stored); problem != "" {
+			problems = append(problems, problem)
+			continue
+		}
+		for _, want := range v.entries() {
+			switch e, found := stored[want.Name]; {
+			case !found:
+				missing = append(missing, want.Name)
+			case !e.Shape.Equal(want.Shape), e.DType != want.DType && (!e.DType.IsFloat() || !want.DType.IsFloat()):
+				problems = append(problems, fmt.Sprintf("%q is %v%v in the file, and must be %v%v", e.Name, e.DType, e.Shape, want.DType, want.Shape))
+			}
+			chosen[want.Name] = true
+			delete(stored, want.Name)
+		}
+	}
+	if missing != nil {
+		problems = append(problems, fmt.Sprintf("it lacks %q", missing))
+	}
+	if len(stored) > 0 && !l.ignoreOthers {
+		problems = append(problems, fmt.Sprintf("no variable takes %q, which variable.IgnoreOthers would skip", slices.Sorted(maps.Keys(stored))))
+	}
+	if problems != nil {
+		return nil, invalid("the file does not fit the variables: %s", strings.Join(problems, "; "))
+	}
+	return chosen, nil
+}
+
+// replicaProblem explains a per-device variable that was saved by another number of replicas, and strikes it from stored.
+func (v *Variable) replicaProblem(stored map[string]tensorfile.Entry) string {
+	saved, replicas := 0, customdevice.Replicas(v.device)
+	for v.typ.Kind == customdevice.PerDevice && stored[v.replicaName(saved)].DType != 0 {
+		saved++
+	}
+	if saved == 0 || saved == replicas {
+		return ""
+	}
+	for replica := range saved {
+		delete(stored, v.replicaName(replica))
+	}
+	return fmt.Sprintf("%q is per-device, with a value for each of %d replicas, and there is no rule to spread those over %d, so restore it on %[2]d",
+		v.name, saved, replicas)
+}
+
+func invalid(format string, args ...any) error {
+	return tensor.Errorf(tensor.InvalidArgument, format, args...)
+}
