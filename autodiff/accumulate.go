@@ -17,7 +17,7 @@ func Accumulate[S ops.Source](s *ops.Scope, parts int, target func(s *ops.Scope,
 	for part := 0; part < parts && s.Err() == nil; part++ {
 		s.Tidy(func(s *ops.Scope) []ops.Handle {
 			tape := Record(s)
-			value, reads := target(s, part), readsOf(s, sources)
+			value, reads := target(s, part), readsOf(tape, sources)
 			p, err := tape.walkBack(value, reads)
 			if err != nil {
 				s.Fail("Gradient", err)

@@ -44,7 +44,7 @@ func Register(op string, rule Rule) error {
 	}
 	rulesMu.Lock()
 	defer rulesMu.Unlock()
-	if first, constant := firstConstant[op]; rules[op] != nil || constant && first == 0 {
+	if rules[op] != nil || isConstantIn(op, 0) {
 		return tensor.Errorf(tensor.AlreadyExists, "op %s already has a gradient rule; define an op of your own for another", op)
 	}
 	rules[op] = rule
@@ -57,17 +57,18 @@ func ruleOf(op string) Rule {
 	return rules[op]
 }
 
-// firstConstant gives the operand from which on an op uses only shapes, or stops gradients.
+// firstConstant gives the operand from which on an op stops gradients.
 var firstConstant = map[string]int{
-	"StopGradient": 0, "FillLike": 0, "Count": 0, "RandomUniform": 0, "RandomNormal": 0,
+	"StopGradient": 0, "RandomUniform": 0, "RandomNormal": 0, "ReluGradient": 1,
 	"CreateVariable": 0, "ReadVariable": 0, "AssignVariable": 0, "AssignAddVariable": 0, "AssignSubVariable": 0, "DestroyVariable": 0,
-	"ReshapeLike": 1, "BroadcastLike": 1, "SumLike": 1, "PadLike": 1, "SplitLike": 1, "OwnRows": 1, "ReluGradient": 1,
-	"MaxPool2DGradient": 1, "AveragePool2DGradient": 1, "Conv2DInputGradient": 2, "Conv2DFilterGradient": 2,
 }
 
 func isConstantIn(op string, operand int) bool {
-	first, constant := firstConstant[op]
-	return constant && operand >= first
+	if first, constant := firstConstant[op]; constant {
+		return operand >= first
+	}
+	def, err := customdevice.LookupOp(op)
+	return err == nil && !def.Reads(operand)
 }
 
 // A partial gives one operand's gradient from g, that of the op's only result.

@@ -47,7 +47,7 @@ func Gradients[S ops.Source](t *Tape, target ops.Handle, sources ...S) []ops.Han
 	if t == nil {
 		t = &Tape{}
 	}
-	reads := readsOf(t.scope, sources)
+	reads := readsOf(t, sources)
 	var gradients []ops.Handle
 	p, err := t.walkBack(target, reads)
 	if err == nil {
@@ -60,15 +60,35 @@ func Gradients[S ops.Source](t *Tape, target ops.Handle, sources ...S) []ops.Han
 	return gradients
 }
 
-func readsOf[S ops.Source](s *ops.Scope, sources []S) [][]ops.Handle {
+// readsOf leaves out a variable's released reads that the tape never saw in use, such as an earlier micro-batch's.
+func readsOf[S ops.Source](t *Tape, sources []S) [][]ops.Handle {
+	used := sync.OnceValue(func() map[ops.Handle]bool {
+		used := map[ops.Handle]bool{}
+		for _, record := range t.recorded() {
+			for _, h := range record.Operands {
+				used[h] = true
+			}
+		}
+		return used
+	})
 	reads := make([][]ops.Handle, len(sources))
 	for i, source := range sources {
-		reads[i] = []ops.Handle{{}}
-		if ops.Source(source) != nil {
-			reads[i] = source.Reads(s)
+		switch source := ops.Source(source).(type) {
+		case nil:
+			reads[i] = []ops.Handle{{}}
+		case ops.Handle:
+			reads[i] = []ops.Handle{source}
+		default:
+			reads[i] = slices.DeleteFunc(slices.Clone(source.Reads(t.scope)), func(h ops.Handle) bool { return h.Err() != nil && !used()[h] })
 		}
 	}
 	return reads
+}
+
+func (t *Tape) recorded() []*ops.Record {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.records[:len(t.records):len(t.records)]
 }
 
 func (t *Tape) walkBack(target ops.Handle, reads [][]ops.Handle) (*pass, error) {
@@ -88,10 +108,7 @@ func (t *Tape) walkBack(target ops.Handle, reads [][]ops.Handle) (*pass, error) 
 			p.sums[h] = &sum{}
 		}
 	}
-	t.mu.Lock()
-	records := t.records[:len(t.records):len(t.records)]
-	t.mu.Unlock()
-	return p, p.run(records, target)
+	return p, p.run(t.recorded(), target)
 }
 
 func checkDifferentiable(role string, h ops.Handle) error {

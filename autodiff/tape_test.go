@@ -123,3 +123,19 @@ func TestOneStepOfADenseLayer(t *testing.T) {
 	}
 	kit.Equal(t, reduced, []int{1, 2}) // the loss, and then both gradients as one
 }
+
+func TestReleasingNeverSilentlyCutsAGradient(t *testing.T) {
+	w := kit.Variable(t, kit.CPU(t, 0), "w", float32(3))
+	square := func(s *ops.Scope) []ops.Handle { return []ops.Handle{ops.Mul(s, w.Read(s), w.Read(s))} }
+	kit.Run(t, w.Device(), func(s *ops.Scope) {
+		s.Tidy(square)
+		tape := autodiff.Record(s)
+		kit.Is(t, tape.Gradient(s.Tidy(square)[0], w), float32(6))
+	})
+	kit.Error(t, kit.Try(t, w.Device(), func(s *ops.Scope) {
+		tape := autodiff.Record(s)
+		y := square(s)[0]
+		w.Read(s).Release()
+		tape.Gradient(y, w)
+	}), tensor.FailedPrecondition, "released")
+}

@@ -15,6 +15,8 @@ func (f *Fallback) fallBack(ctx context.Context, site Site, op Op, operands []Bu
 	switch {
 	case err != nil:
 		return nil, err
+	case op.Name == OpCall:
+		return f.runGraph(ctx, site, op.Graph(), operands)
 	case f.replicas > 1:
 		return nil, unimplemented("it was declined above a parallel device; fallback works on the components, so decline it there")
 	case def.Decompose != nil && depth < maxDecompositionDepth:

@@ -74,8 +74,9 @@ type Next func(ctx context.Context, call Call) ([]Buffer, error)
 type Interceptor func(ctx context.Context, call Call, next Next) ([]Buffer, error)
 
 // Intercept returns a device that hands every call to intercept, and otherwise is like d, whose name and buffers it
-// shares. A wait or a free reaches d even if the interceptor does not pass it on, or panics.
-func Intercept(d Device, intercept Interceptor) Device {
+// shares. A wait or a free reaches d even if the interceptor does not pass it on, or panics. The call of a
+// graph is declined, so the interceptor gets its ops one by one.
+func Intercept(d Device, intercept Interceptor, options ...InterceptOption) Device {
 	whole, err := NewFallback(d)
 	if err == nil && intercept == nil {
 		err = invalid("the interceptor is nil")
@@ -85,14 +86,26 @@ func Intercept(d Device, intercept Interceptor) Device {
 	}
 	w := &intercepted{device: d, whole: whole, intercept: intercept}
 	w.next = w.forward
+	for _, option := range options {
+		if option != nil {
+			option(w)
+		}
+	}
 	return w
 }
 
+// An InterceptOption configures [Intercept].
+type InterceptOption func(*intercepted)
+
+// WholeCalls hands the interceptor the call of a graph as one op, so that the device beneath can optimize it.
+func WholeCalls() InterceptOption { return func(w *intercepted) { w.wholeCalls = true } }
+
 type intercepted struct {
-	device    Device
-	whole     *Fallback
-	intercept Interceptor
-	next      Next
+	wholeCalls bool
+	device     Device
+	whole      *Fallback
+	intercept  Interceptor
+	next       Next
 }
 
 func (w *intercepted) Name() Name     { return w.device.Name() }
@@ -123,6 +136,9 @@ func (w *intercepted) one(ctx context.Context, call Call) (Buffer, error) {
 }
 
 func (w *intercepted) Execute(ctx context.Context, site Site, op Op, operands []Buffer) ([]Buffer, error) {
+	if op.Name == OpCall && !w.wholeCalls {
+		return nil, ErrDeclined
+	}
 	return w.intercept(ctx, Call{MethodExecute, site, op, operands, w.whole.replicas}, w.next)
 }
 

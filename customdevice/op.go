@@ -29,10 +29,17 @@ const (
 	OpShard    = "Shard"
 )
 
+// The ops of graphs.
+const (
+	OpCall  = "Call"
+	OpConst = "Const"
+)
+
 // hasForeignResults reports whether the op's results are Foreign.
 func (op Op) hasForeignResults() bool { return op.Name == OpUnpack || op.Name == OpUnwrap }
 
-// Attrs holds an op's attributes. Each is a bool, int, float64, string, []int or tensor.DType.
+// Attrs holds an op's attributes. Each is a bool, int, float64, string, []int, tensor.DType,
+// *tensor.Tensor or *Graph.
 // The typed getters return the zero value for one that is absent.
 type Attrs map[string]any
 
@@ -47,6 +54,8 @@ const (
 	AttrString AttrKind = "string"
 	AttrInts   AttrKind = "[]int"
 	AttrDType  AttrKind = "tensor.DType"
+	AttrTensor AttrKind = "*tensor.Tensor"
+	AttrGraph  AttrKind = "*customdevice.Graph"
 )
 
 func kindOfAttr(value any) AttrKind {
@@ -63,6 +72,10 @@ func kindOfAttr(value any) AttrKind {
 		return AttrInts
 	case tensor.DType:
 		return AttrDType
+	case *tensor.Tensor:
+		return AttrTensor
+	case *Graph:
+		return AttrGraph
 	}
 	return ""
 }
@@ -90,7 +103,10 @@ func (a Attrs) Ints(name string) []int { return attr[[]int](a, name) }
 // DType returns an AttrDType.
 func (a Attrs) DType(name string) tensor.DType { return attr[tensor.DType](a, name) }
 
-// Clone returns a copy that shares nothing with a.
+// Tensor returns an AttrTensor.
+func (a Attrs) Tensor(name string) *tensor.Tensor { return attr[*tensor.Tensor](a, name) }
+
+// Clone returns a copy that shares with a only what never changes.
 func (a Attrs) Clone() Attrs {
 	clone := maps.Clone(a)
 	for name, value := range a {
@@ -111,6 +127,9 @@ func (a Attrs) Equal(other Attrs) bool {
 		case []int:
 			y, ok := y.([]int)
 			return ok && slices.Equal(x, y)
+		case *tensor.Tensor:
+			y, ok := y.(*tensor.Tensor)
+			return ok && x.Equal(y)
 		case float64:
 			y, ok := y.(float64)
 			return ok && math.Float64bits(x) == math.Float64bits(y)
@@ -123,11 +142,14 @@ func (a Attrs) Equal(other Attrs) bool {
 func (a Attrs) String() string {
 	var fields []string
 	for _, name := range slices.Sorted(maps.Keys(a)) {
-		format := "%s=%v"
-		if kindOfAttr(a[name]) == AttrString {
+		format, value := "%s=%v", a[name]
+		if g, ok := value.(*Graph); ok && g != nil {
+			value = g.name
+		}
+		if kindOfAttr(value) == AttrString {
 			format = "%s=%q"
 		}
-		fields = append(fields, fmt.Sprintf(format, name, a[name]))
+		fields = append(fields, fmt.Sprintf(format, name, value))
 	}
 	return strings.Join(fields, " ")
 }

@@ -13,8 +13,11 @@ import (
 	"github.com/lockstep/lockstep/tensor"
 )
 
-// Variadic is the [OpDef.Operands] of an op that takes one or more.
-const Variadic = -1
+// The [OpDef.Operands] of ops that take no fixed number.
+const (
+	Variadic    = -1 // one or more
+	AnyOperands = -2 // none or more
+)
 
 // An OpDef says what an op means. Definitions are a protocol between programs and devices: once one is in use, a
 // change of meaning needs a new name. Without its functions, a definition serializes as JSON.
@@ -32,6 +35,11 @@ type OpDef struct {
 
 	// Collective marks an op in which the replicas wait for each other.
 	Collective bool `json:"collective,omitempty"`
+	// Pure marks an op whose results follow from its operands and attributes, and that has no other effect. A trace
+	// may then drop it, share it, or compute it early.
+	Pure bool `json:"pure,omitempty"`
+	// FirstLike, if it is not 0, is the first of the operands, counted from 1, that lend only their types.
+	FirstLike int `json:"first_like,omitempty"`
 
 	// Shape gives the results' types on one replica, or says what is wrong with the operands. The results are
 	// per-device if any operand is. It must not keep or change its arguments.
@@ -57,10 +65,19 @@ var (
 	definitions atomic.Pointer[map[string]*OpDef]
 )
 
+var firstLikes = map[string]int{
+	"FillLike": 1, "Count": 1, "RandomUniform": 2, "RandomNormal": 2, "ReshapeLike": 2, "BroadcastLike": 2, "SumLike": 2, "PadLike": 2,
+	"SplitLike": 2, "OwnRows": 2, "AveragePool2DGradient": 2, "MaxPool2DGradient": 3, "Conv2DInputGradient": 3, "Conv2DFilterGradient": 3,
+}
+
+// Reads reports whether the op looks at the elements of an operand, counted from 0.
+func (def *OpDef) Reads(operand int) bool { return def.FirstLike <= 0 || operand < def.FirstLike-1 }
+
 func init() {
 	table := map[string]*OpDef{}
 	for _, def := range slices.Concat(elementwiseOps(), sourceOps(), layoutOps(), indexingOps(), reductionOps(),
-		matMulOps(), windowOps(), softmaxOps(), placementOps(), collectiveOps(), exchangeOps(), variableOps()) {
+		matMulOps(), windowOps(), softmaxOps(), placementOps(), collectiveOps(), exchangeOps(), variableOps(), graphOps()) {
+		def.Pure, def.FirstLike = def.Name != OpCall, firstLikes[def.Name]
 		table[def.Name] = &def
 	}
 	definitions.Store(&table)
@@ -68,7 +85,7 @@ func init() {
 
 // Register defines an op for the whole process. It needs a name, either Shape or Types, and usually a Kernel.
 func Register(def OpDef) error {
-	if def.Name == "" || (def.Shape == nil) == (def.Types == nil) || def.Operands < Variadic {
+	if def.Name == "" || (def.Shape == nil) == (def.Types == nil) || def.Operands < AnyOperands {
 		return invalid("op %q needs a Name, a count of Operands, and either Shape or Types", def.Name)
 	}
 	def.Attrs = maps.Clone(def.Attrs)
@@ -155,7 +172,7 @@ func (def *OpDef) checkSignature(attrs Attrs, operands int) error {
 	switch {
 	case def.Operands == Variadic && operands == 0:
 		return invalid("the op takes at least one operand")
-	case def.Operands != Variadic && operands != def.Operands:
+	case def.Operands >= 0 && operands != def.Operands:
 		return invalid("the op takes %d operands, not %d", def.Operands, operands)
 	case len(attrs) == 0 && len(def.Attrs) == 0:
 		return nil

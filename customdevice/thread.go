@@ -107,7 +107,7 @@ func (t *threaded) Download(ctx context.Context, site Site, b Buffer) (host *ten
 
 func (t *threaded) Execute(ctx context.Context, site Site, op Op, operands []Buffer) (results []Buffer, err error) {
 	// An unwrapped buffer would be used off the thread, so it is copied instead.
-	if def, err := LookupOp(op.Name); err == nil && def.Collective || op.Name == OpUnwrap {
+	if def, err := LookupOp(op.Name); err == nil && def.Collective || op.Name == OpUnwrap || op.Graph().hasCollective() {
 		return nil, ErrDeclined
 	}
 	err = t.do(ctx, func() (err error) {

@@ -6,6 +6,7 @@ package dataset
 
 import (
 	"context"
+	"fmt"
 	"iter"
 	"math/rand/v2"
 
@@ -34,6 +35,7 @@ func (b Batch) Len() int {
 type Cursor struct {
 	Epoch    int    `json:"epoch"`
 	Examples int    `json:"examples"`           // of the epoch, before this place
+	Order    string `json:"order,omitempty"`    // how the examples are shuffled, if they are
 	Bookmark []byte `json:"bookmark,omitempty"` // whatever else the source needs to find it
 }
 
@@ -52,7 +54,7 @@ const (
 // settings are what a Table and a Stream share.
 type settings struct {
 	batchSize, window, prefetch int
-	shuffled                    bool
+	shuffled, dropsShort        bool
 	seed                        uint64
 	start, stop, replicas       int // of the partition
 }
@@ -66,6 +68,9 @@ func Shuffle(seed uint64) Option { return func(s *settings) { s.shuffled, s.seed
 // ShuffleWindow sets how many consecutive examples a stream holds and shuffles at a time. The default is 10,000. A
 // table always shuffles all.
 func ShuffleWindow(examples int) Option { return func(s *settings) { s.window = examples } }
+
+// DropShort leaves out an epoch's last batch if it is short.
+func DropShort() Option { return func(s *settings) { s.dropsShort = true } }
 
 // Prefetch sets how many batches a goroutine prepares ahead of the one in use, up to 1,024. The default is 2. With 0
 // there is no goroutine.
@@ -103,6 +108,14 @@ func (s *settings) own(rows int) (start, stop int) {
 }
 
 func (s *settings) partial() bool { return s.stop-s.start < s.replicas }
+
+// orderName describes the shuffle, since a cursor means nothing in another.
+func (s *settings) orderName() string {
+	if !s.shuffled {
+		return ""
+	}
+	return fmt.Sprintf("shuffled %d at a time with seed %d", s.window, s.seed)
+}
 
 // order returns a permutation of the examples from first on, or nil if they keep their order.
 func (s *settings) order(epoch, first, count int) []int {

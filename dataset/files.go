@@ -11,40 +11,52 @@ import (
 //
 // All readers take a file that is gzipped or not, whatever its name. A truncated or damaged one is DataLoss. Memory
 // grows with the data that arrives, so a header that claims more than the file holds costs nothing.
-type ReadOption func(*int64)
+type ReadOption func(*reading)
+
+type reading struct {
+	limit int64
+	names []string
+}
 
 // WithLimit sets the most bytes that a file's tensors may take together. A file that claims more is
 // ResourceExhausted at once. The default is a third of the memory of the machine, or of the container.
-func WithLimit(bytes int64) ReadOption { return func(limit *int64) { *limit = bytes } }
+func WithLimit(bytes int64) ReadOption { return func(r *reading) { r.limit = bytes } }
 
-func limitOf(options []ReadOption) int64 {
-	limit := tensorfile.DefaultLimit()
+// Only has [ReadNPZ] and [ReadSafetensors] read just the named tensors, which must be there.
+func Only(names ...string) ReadOption {
+	return func(r *reading) { r.names = append(r.names, names...) }
+}
+
+func readingOf(options []ReadOption) reading {
+	r := reading{limit: tensorfile.DefaultLimit()}
 	for _, option := range options {
 		if option != nil {
-			option(&limit)
+			option(&r)
 		}
 	}
-	return limit
+	return r
 }
 
 // ReadIDX reads a tensor in the IDX format of MNIST.
 func ReadIDX(r io.Reader, options ...ReadOption) (*tensor.Tensor, error) {
-	return tensorfile.ReadIDX(r, limitOf(options))
+	return tensorfile.ReadIDX(r, readingOf(options).limit)
 }
 
 // ReadNPY reads an array of bools, integers or floats as numpy.save writes it, in either byte order and either C or
 // Fortran order.
 func ReadNPY(r io.Reader, options ...ReadOption) (*tensor.Tensor, error) {
-	return tensorfile.ReadNPY(r, limitOf(options))
+	return tensorfile.ReadNPY(r, readingOf(options).limit)
 }
 
 // ReadNPZ reads the arrays of numpy.savez or numpy.savez_compressed, by name. Unless r is a file or otherwise allows
 // random access, the archive is first read into memory, and the limit holds for it too.
 func ReadNPZ(r io.Reader, options ...ReadOption) (map[string]*tensor.Tensor, error) {
-	return tensorfile.ReadNPZ(r, limitOf(options))
+	chosen := readingOf(options)
+	return tensorfile.ReadNPZ(r, chosen.limit, chosen.names...)
 }
 
 // ReadSafetensors reads the tensors of a safetensors file, by name.
 func ReadSafetensors(r io.Reader, options ...ReadOption) (map[string]*tensor.Tensor, error) {
-	return tensorfile.ReadSafetensors(r, limitOf(options))
+	chosen := readingOf(options)
+	return tensorfile.ReadSafetensors(r, chosen.limit, chosen.names...)
 }

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"slices"
 	"strings"
 	"testing"
 	"testing/iotest"
@@ -76,6 +77,12 @@ func TestBadNumPyFilesAreExplained(t *testing.T) {
 	kit.Error(t, errorOf(dataset.ReadNPZ, array), tensor.InvalidArgument, "ReadNPY")
 	kit.Error(t, errorOf(dataset.ReadNPY, array, dataset.WithLimit(95)), tensor.ResourceExhausted, "95 bytes")
 	kit.Error(t, errorOf(dataset.ReadNPZ, fixture("compressed.npz"), dataset.WithLimit(500)), tensor.ResourceExhausted)
+	kit.OK(t, errorOf(dataset.ReadNPZ, fixture("compressed.npz"), dataset.WithLimit(96), dataset.Only("f4")))
+	kit.Error(t, errorOf(dataset.ReadNPZ, archive, dataset.Only("x")), tensor.NotFound, `"scalar"`)
+	kit.Error(t, errorOf(dataset.ReadNPY, slices.Concat(array, array)), tensor.InvalidArgument, "one array after another")
+	long := kit.Safetensors(map[string]*tensor.Tensor{strings.Repeat("a", 1<<16): tensor.Scalar(1.0), "b": tensor.Scalar(true)})
+	kit.Error(t, errorOf(dataset.ReadSafetensors, long, dataset.WithLimit(1<<20)), tensor.ResourceExhausted, "header")
+	kit.Equal(t, kit.Must(dataset.ReadSafetensors(bytes.NewReader(long), dataset.Only("b"))), map[string]*tensor.Tensor{"b": tensor.Scalar(true)})
 	huge := bytes.Replace(array, []byte("(2, 3, 4), }            "), []byte("(2000000000000, 3, 4), }"), 1)
 	kit.Error(t, errorOf(dataset.ReadNPY, huge), tensor.DataLoss, "expected 96000000000128 bytes, found 224")
 }

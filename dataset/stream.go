@@ -51,6 +51,7 @@ func NewStream(open func(ctx context.Context, epoch int) (Reader, error), batchS
 
 // Epoch implements [Source].
 func (s *Stream) Epoch(ctx context.Context, from Cursor) iter.Seq2[Batch, error] {
+	s = cmp.Or(s, &Stream{}) // which batches refuses
 	return s.batches(ctx, from, func(ctx context.Context, emit func(Batch) bool) (err error) {
 		reader, err := s.open(ctx, from.Epoch)
 		if err == nil && reader == nil {
@@ -206,10 +207,10 @@ func (p *pass) batch(ctx context.Context, rack *rack) (b Batch, more bool, err e
 			data[i] = appendRow(data[i], p.data[i][row*c.size():][:c.size()])
 		}
 	}
-	if rows == 0 {
+	if rows == 0 || p.dropsShort && rows < p.batchSize {
 		return b, false, nil
 	}
-	b = Batch{tensorsOf(p.columns, data, rows), Cursor{p.epoch, p.first + p.used, p.bookmark}, p.partial()}
+	b = Batch{tensorsOf(p.columns, data, rows), Cursor{p.epoch, p.first + p.used, p.orderName(), p.bookmark}, p.partial()}
 	for i, field := range b.Fields {
 		b.Fields[i], _ = field.Rows(p.own(rows)) // which lie within the batch
 	}

@@ -1,6 +1,7 @@
 package dataset
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"iter"
@@ -39,7 +40,7 @@ func NewTable(fields []any, batchSize int, options ...Option) (*Table, error) {
 		}
 		t.columns = append(t.columns, column{values.DType(), shape[1:]})
 	}
-	if !t.shuffled {
+	if t.window = t.Len(); !t.shuffled {
 		t.prefetch = 0 // its batches are views
 	}
 	return t, nil
@@ -53,22 +54,26 @@ func (t *Table) Batches() int {
 	if t.Len() == 0 {
 		return 0
 	}
+	if t.dropsShort {
+		return t.Len() / t.batchSize
+	}
 	return 1 + (t.Len()-1)/t.batchSize
 }
 
 // Epoch implements [Source].
 func (t *Table) Epoch(ctx context.Context, from Cursor) iter.Seq2[Batch, error] {
+	t = cmp.Or(t, &Table{}) // which batches refuses
 	return t.batches(ctx, from, func(_ context.Context, emit func(Batch) bool) error {
 		total := t.Len()
 		if from.Examples > total {
 			return errPastTheEnd(from, total)
 		}
-		order, rack := t.order(from.Epoch, 0, total), t.newRack()
-		for first := from.Examples; first < total; {
+		order, name, rack := t.order(from.Epoch, 0, total), t.orderName(), t.newRack()
+		for first := from.Examples; first < total && (!t.dropsShort || total-first >= t.batchSize); {
 			rows := min(t.batchSize, total-first)
 			start, stop := t.own(rows)
 			fields := t.rows(first+start, first+stop, order, rack)
-			if first += rows; !emit(Batch{fields, Cursor{Epoch: from.Epoch, Examples: first}, t.partial()}) {
+			if first += rows; !emit(Batch{fields, Cursor{Epoch: from.Epoch, Examples: first, Order: name}, t.partial()}) {
 				break
 			}
 		}

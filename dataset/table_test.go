@@ -26,6 +26,7 @@ func epoch(t *testing.T, number, batchSize int, options ...dataset.Option) (batc
 
 func TestTheShortLastBatchIsKept(t *testing.T) {
 	kit.Equal(t, epoch(t, 0, 3), [][]int32{{0, 1, 2}, {3, 4, 5}, {6}})
+	kit.Equal(t, epoch(t, 0, 3, dataset.DropShort()), [][]int32{{0, 1, 2}, {3, 4, 5}})
 	kit.Equal(t, epoch(t, 0, 1<<62), [][]int32{{0, 1, 2, 3, 4, 5, 6}})
 }
 

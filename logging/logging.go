@@ -32,8 +32,9 @@ type Device struct {
 
 	refuseCopiesOut, refuseInferred bool
 
-	origin time.Time
-	recent [recentSignatures]atomic.Pointer[signature]
+	origin    time.Time
+	recent    [recentSignatures]atomic.Pointer[signature]
+	lastGraph atomic.Pointer[graphSignatures]
 
 	mu     sync.Mutex
 	notes  []note // a ring, once full
@@ -80,7 +81,7 @@ func WithoutInferredPlacement() Option { return func(d *Device) { d.refuseInferr
 // New wraps a device.
 func New(device customdevice.Device, options ...Option) *Device {
 	d := &Device{capacity: defaultCapacity, origin: time.Now(), totals: map[string]*Total{}}
-	d.Device = customdevice.Intercept(device, d.intercept)
+	d.Device = customdevice.Intercept(device, d.intercept, customdevice.WholeCalls())
 	d.name = d.Device.Name()
 	if queueing, ok := customdevice.Find[customdevice.Queueing](d.Device); ok {
 		d.queued = queueing.Queues()
@@ -132,24 +133,27 @@ func (d *Device) intercept(ctx context.Context, call customdevice.Call, next cus
 	if call.Method == customdevice.MethodFree || call.Method == customdevice.MethodWait && !d.queued {
 		return next(ctx, call)
 	}
+	if call.Op.Name == customdevice.OpCall && call.Op.Graph() != nil {
+		return d.interceptCall(ctx, &call, next)
+	}
 	n := d.noteOf(&call)
 	results, err = d.forward(ctx, &call, next)
 	if call.Op.Name == customdevice.OpTransfer && errors.Is(err, customdevice.ErrDeclined) {
 		return results, err // the upload that follows is the copy
 	}
 	n.duration, n.err = time.Since(d.origin)-n.start, err
-	if reportErr := d.report(ctx, &n); reportErr != nil {
-		_, _ = next(ctx, customdevice.Call{Method: customdevice.MethodFree, Operands: ownedOf(&call, results)}) // Free cannot fail
-		return nil, errors.Join(err, reportErr)
-	}
-	return results, err
+	return undoIf(ctx, d.report(ctx, &n), &call, next, results, err)
 }
 
-func ownedOf(call *customdevice.Call, results []customdevice.Buffer) []customdevice.Buffer {
-	if call.Method == customdevice.MethodDownload {
-		return nil
+// undoIf fails a call that could not be reported, and frees its results.
+func undoIf(ctx context.Context, reportErr error, call *customdevice.Call, next customdevice.Next, results []customdevice.Buffer, err error) ([]customdevice.Buffer, error) {
+	if reportErr == nil {
+		return results, err
 	}
-	return results
+	if call.Method != customdevice.MethodDownload {
+		_, _ = next(ctx, customdevice.Call{Method: customdevice.MethodFree, Operands: results}) // Free cannot fail
+	}
+	return nil, errors.Join(err, reportErr)
 }
 
 // forward turns a panic into an error here, so that the record shows the call that caused it.

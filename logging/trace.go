@@ -21,7 +21,7 @@ func WriteTrace(w io.Writer, devices ...*Device) error {
 	if w == nil || slices.Contains(devices, nil) {
 		return tensor.Errorf(tensor.InvalidArgument, "WriteTrace needs a writer, and devices that are not nil")
 	}
-	t := timeline{out: bufio.NewWriter(w), origin: time.Now(), lastToArrive: map[meeting]*Entry{}}
+	t := timeline{out: bufio.NewWriter(w), origin: time.Now(), lastToArrive: map[meeting]*Entry{}, meetings: map[*Entry]meeting{}}
 	records := make([][]Entry, len(devices))
 	for i, d := range devices {
 		records[i] = d.Record()
@@ -53,6 +53,15 @@ type event struct {
 type meeting struct {
 	step  uint64
 	index int
+	nth   int // among the collectives of one call of a graph
+}
+
+// after returns the meeting of a device's next collective.
+func (m meeting) after(e *Entry) meeting {
+	if m.step == e.Step && m.index == e.Index {
+		return meeting{e.Step, e.Index, m.nth + 1}
+	}
+	return meeting{e.Step, e.Index, 0}
 }
 
 type timeline struct {
@@ -60,6 +69,7 @@ type timeline struct {
 	err            error
 	origin         time.Time
 	lastToArrive   map[meeting]*Entry
+	meetings       map[*Entry]meeting
 	tracks, events int
 }
 
@@ -75,11 +85,17 @@ func (t *timeline) survey(record []Entry) {
 	if len(record) > 0 && record[0].Start.Before(t.origin) {
 		t.origin = record[0].Start
 	}
+	latest := map[int]meeting{} // by replica
 	for i := range record {
 		e := &record[i]
-		if last := t.lastToArrive[meeting{e.Step, e.Index}]; waitsForOthers(e) && (last == nil || e.Start.After(last.Start)) {
-			t.lastToArrive[meeting{e.Step, e.Index}] = e
+		if !waitsForOthers(e) {
+			continue
 		}
+		m := latest[e.Replica].after(e)
+		if last := t.lastToArrive[m]; last == nil || e.Start.After(last.Start) {
+			t.lastToArrive[m] = e
+		}
+		latest[e.Replica], t.meetings[e] = m, m
 	}
 }
 
@@ -118,7 +134,7 @@ func (t *timeline) emitCall(e *Entry, track int) {
 	}
 	call.Category = "collective"
 	t.emit(call)
-	if last := t.lastToArrive[meeting{e.Step, e.Index}]; last.Start.After(e.Start) {
+	if last := t.lastToArrive[t.meetings[e]]; last.Start.After(e.Start) {
 		t.emit(t.span(fmt.Sprint("wait for replica ", last.Replica), string(Wait), track, e.Start, min(last.Start.Sub(e.Start), e.Duration)))
 	}
 }

@@ -3,6 +3,7 @@ package nn
 
 import (
 	"context"
+	"fmt"
 	"hash/fnv"
 	"math"
 	"slices"
@@ -95,6 +96,7 @@ func (b *Builder) variable(name string, initialize Initializer, dtype tensor.DTy
 		return nil
 	}, ops.WithSeed(b.seed, hash.Sum64()))
 	if b.err != nil {
+		b.err = fmt.Errorf("parameter %q: %w", name, b.err)
 		return nil
 	}
 	defer first.Release()

@@ -79,7 +79,7 @@ func (n *BatchNorm) Forward(s *ops.Scope, x ops.Handle) ops.Handle {
 func (n *BatchNorm) measure(s *ops.Scope, x, weight ops.Handle) (centered, variance ops.Handle) {
 	count := float64(x.Len() / max(weight.Len(), 1))
 	if count < 2 && s.Err() == nil && x.Err() == nil {
-		s.Fail("BatchNorm", invalid("the batch is %v, and a variance needs more than one value for each feature; choose a batch size that leaves no single example", x.Type()))
+		s.Fail("BatchNorm", invalid("the batch is %v, and a variance needs more than one value for each feature; leave out a last batch of one with dataset.DropShort", x.Type()))
 	}
 	average := func(x ops.Handle) ops.Handle {
 		sum := ops.SumLike(s, x, weight)

@@ -3,6 +3,7 @@ package ops
 import (
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/callsite"
+	"github.com/lockstep/lockstep/internal/staging"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -47,6 +48,9 @@ func (s *Scope) tryIssue(results []Handle, name string, attrs attrs, operands []
 	inferred := s.target == nil
 	if err == nil && inferred {
 		s, err = s.placed(operands)
+	}
+	if err == nil && st.stage != nil && (def.Foreign || name == customdevice.OpUnpack || name == customdevice.OpUnwrap) {
+		err = staging.ErrShard
 	}
 	if err == nil && !def.Foreign {
 		operands, err = s.brought(operands)
@@ -94,7 +98,11 @@ func (st *step) checkOperands(operands []Handle) error {
 		if err := h.Err(); err != nil {
 			return err
 		}
-		if owner := h.value.step; owner != st && owner != nil && !owner.ended.Load() {
+		switch owner := h.value.step; {
+		case owner == st || owner == nil:
+		case owner.stage != nil:
+			return errTracedOutside
+		case !owner.ended.Load() && (st.stage == nil || owner != st.stage.caller):
 			return tensor.Errorf(tensor.FailedPrecondition, "a handle belongs to another step that is still running; Keep it, and use it once that Run has returned")
 		}
 	}
@@ -165,7 +173,7 @@ func (s *Scope) execute(def *customdevice.OpDef, attrs attrs, operands, results 
 		if v := h.value; v.step == st && v.released.Load() || v.step != st && !v.hold() {
 			return nil, st.reject(t, def.Name, line, errReleased)
 		}
-		st.types, st.buffers = append(st.types, h.value.typ), append(st.buffers, h.value.buffer)
+		st.types, st.buffers = append(st.types, h.value.typ), append(st.buffers, st.bufferOf(h))
 	}
 	types, err := def.Infer(attrs, st.types, t.site.Replicas)
 	if err == nil && len(types) != len(results) {

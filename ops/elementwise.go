@@ -109,3 +109,9 @@ func Cast(s *Scope, x Handle, dtype tensor.DType) Handle {
 
 // StopGradient returns x as a constant: no gradient flows back through it.
 func StopGradient(s *Scope, x Handle) Handle { return apply(s, "StopGradient", nil, x) }
+
+// Assert fails the step, as InvalidArgument and with the message, unless the condition is true in every element on
+// every replica. Like any op it does not wait, and it can be traced.
+func Assert(s *Scope, condition Handle, message string) {
+	s.issue(nil, "Assert", attrs{"message": message}, []Handle{condition})
+}

@@ -39,6 +39,9 @@ func (h Handle) inspect(look func(*Scope, Handle) error) error {
 		return err
 	}
 	v := h.value
+	if v.isTraced() {
+		return fmt.Errorf("a traced %v", v.typ)
+	}
 	if !v.hold() {
 		return errReleased
 	}

@@ -75,6 +75,8 @@ func (h Handle) Err() error {
 		return errZero
 	case v.step == nil:
 		return v.err
+	case v.step.stage != nil && v.step.ended.Load():
+		return errTracedOutside
 	case !v.released.Load():
 		return v.step.err()
 	case v.step.failure.Load() != nil:
@@ -186,6 +188,8 @@ func (h Handle) Read(ctx context.Context) (t *tensor.Tensor, err error) {
 		return nil, err
 	case ctx == nil:
 		return nil, invalid("Read needs a context")
+	case h.value.isTraced():
+		return nil, h.value.step.reject(h.value.target, "Read", callsite.User(), errTracedRead)
 	case h.parts() > 1:
 		return nil, h.errPerDevice()
 	case h.Device() == nil:

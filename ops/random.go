@@ -2,6 +2,7 @@ package ops
 
 import (
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/staging"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -10,7 +11,9 @@ type randomness struct {
 	seeded       bool
 	seed, number uint64
 	draws        uint64
-	parts        *uint64 // the number of every part's first draw, once there is a part
+	// The parts of one round through the batch all begin with the same draw.
+	firstDraw uint64
+	lastStop  int
 }
 
 // A part is some consecutive examples of a step's batch.
@@ -25,7 +28,8 @@ func WithSeed(seed, stepNumber uint64) Option {
 }
 
 // Part returns the same scope for work on the batch's examples from start up to stop, as in a micro-batch. If a
-// step does the same work on each of its parts, they draw the random values that the whole batch would.
+// step does the same work on each of its parts in order, they draw the random values that the whole batch would.
+// A part that goes back begins a new round, with new values.
 func (s *Scope) Part(start, stop int) *Scope {
 	if start < 0 || stop < start {
 		s.Fail("Part", invalid("a batch has no examples from %d up to %d", start, stop))
@@ -34,10 +38,10 @@ func (s *Scope) Part(start, stop int) *Scope {
 		s.step.mu.Lock()
 		defer s.step.mu.Unlock()
 		r := &s.step.random
-		if r.parts == nil {
-			r.parts = new(r.draws)
+		if start < r.lastStop || r.lastStop == 0 {
+			r.firstDraw = r.draws
 		}
-		d.part = &part{start, stop, *r.parts}
+		d.part, r.lastStop = &part{start, stop, r.firstDraw}, stop
 	})
 }
 
@@ -59,12 +63,12 @@ func random(s *Scope, name string, like Handle) Handle {
 			offsets[i] += s.part.start * ((like.Len() + examples - 1) / examples)
 		}
 	}
-	return apply(s, name, attrs{"offsets": offsets}, s.nextKey(name), like)
+	return apply(s, name, attrs{"offsets": offsets}, s.takeKeys(name, 1), like)
 }
 
-// nextKey returns the key of a new draw.
-func (s *Scope) nextKey(op string) Handle {
-	if !s.valid() || !s.step.random.seeded {
+// takeKeys numbers some new draws, and returns the key of the first.
+func (s *Scope) takeKeys(op string, draws uint64) Handle {
+	if !s.valid() || !s.step.random.seeded && s.step.stage == nil {
 		return s.Fail(op, tensor.Errorf(tensor.FailedPrecondition, "the step has no seed; pass ops.WithSeed to Run"))
 	}
 	s.step.mu.Lock()
@@ -72,9 +76,13 @@ func (s *Scope) nextKey(op string) Handle {
 	draw := r.draws
 	if s.part != nil {
 		draw = s.part.draws
-		s.part.draws++
+		s.part.draws += draws
 	}
-	r.draws = max(r.draws, draw+1)
+	r.draws = max(r.draws, draw+draws)
 	s.step.mu.Unlock()
+	if s.step.stage != nil {
+		first := stager{}.Import(s, staging.RandomKey{}, customdevice.NewType(tensor.Uint64, tensor.Shape{3}))
+		return Add(s, first, Host(s, []uint64{0, 0, draw}))
+	}
 	return Host(s, []uint64{r.seed, r.number, draw})
 }

@@ -64,6 +64,7 @@ type step struct {
 	control *customdevice.Step
 
 	refuseCopies bool
+	stage        *stage // nil unless the step is being traced
 
 	ended   atomic.Bool // set under mu, once the devices have finished
 	failure atomic.Pointer[error]
@@ -98,6 +99,12 @@ func (st *step) targetFor(device customdevice.Device) (*target, error) {
 		if t.device == device {
 			return t, nil
 		}
+	}
+	if st.stage != nil {
+		if device != st.stage.device {
+			return nil, errOtherDevice
+		}
+		whole, _ = customdevice.NewFallback(st.stage.recorder) // which is ours
 	}
 	t := &target{device: device, whole: whole, site: st.control.NewLane()}
 	t.site.Replicas = customdevice.Replicas(device)

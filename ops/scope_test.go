@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"math"
 	"runtime"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -17,6 +18,7 @@ import (
 	kit "github.com/lockstep/lockstep/internal/testkit"
 	"github.com/lockstep/lockstep/logging"
 	"github.com/lockstep/lockstep/ops"
+	"github.com/lockstep/lockstep/parallel"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -237,4 +239,19 @@ func TestGoSlicesNeverAliasDeviceValues(t *testing.T) {
 			kit.Is(t, x, [][]float32{{1}, {2}})
 		})
 	})
+}
+
+func TestPartsDrawWhatTheWholeBatchWouldAndEachRoundAnew(t *testing.T) {
+	draws := func(bounds ...int) (values []float32) {
+		kit.Run(t, kit.Parallel(t, 2), func(s *ops.Scope) {
+			for bound := range slices.Chunk(bounds, 2) {
+				drawn := ops.RandomUniform(s.Part(bound[0], bound[1]), parallel.Shard(s, make([][3]float32, bound[1]-bound[0])))
+				values = append(values, kit.Must(tensor.View[float32](kit.Must(parallel.AllGather(s, drawn).Read(t.Context()))))...)
+			}
+		}, ops.WithSeed(1, 2))
+		return values
+	}
+	twice := draws(0, 5, 0, 5)
+	kit.Equal(t, draws(0, 1, 1, 5, 0, 3, 3, 5), twice)
+	kit.Equal(t, len(slices.Compact(slices.Sorted(slices.Values(twice)))), 30)
 }

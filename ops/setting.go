@@ -48,6 +48,7 @@ type region struct {
 
 // Tidy calls body, and then releases the handles that were made through body's scope, except those that it returns
 // or keeps. Tapes that were started through that scope end. It saves memory in a step that works in stages.
+// Under a tape from outside it releases nothing, since the gradient will need it.
 func (s *Scope) Tidy(body func(*Scope) []Handle) []Handle {
 	if !s.valid() || body == nil {
 		s.Fail("Tidy", invalid("Tidy needs a function"))
@@ -64,7 +65,7 @@ func (s *Scope) Tidy(body func(*Scope) []Handle) []Handle {
 		returned[h.value] = true
 	}
 	for _, v := range r.values {
-		if returned[v] {
+		if returned[v] || len(st.observers) > 0 {
 			r.outer.add(v)
 		} else if !v.keep {
 			st.release(v)

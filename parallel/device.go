@@ -161,16 +161,17 @@ func (d *Device) Execute(ctx context.Context, site customdevice.Site, op customd
 			return nil, err
 		}
 	}
-	types, ragged := op.Results, slices.ContainsFunc(op.Results, customdevice.Type.Ragged)
-	return d.onEach(&site, types, func(f *fanOut, i int, site *customdevice.Site) ([]customdevice.Buffer, error) {
+	differs := op.Name == customdevice.OpCall || slices.ContainsFunc(op.Results, customdevice.Type.Ragged)
+	return d.onEach(&site, op.Results, func(f *fanOut, i int, site *customdevice.Site) ([]customdevice.Buffer, error) {
 		parts := f.operands[:0]
 		for _, b := range operands {
 			parts = append(parts, b.(*Tensor).parts[i])
 		}
-		if f.operands = parts; ragged {
-			op.Results = d.components[i].partOf(types)
+		c := &d.components[i]
+		if f.operands = parts; differs {
+			return c.Execute(ctx, *site, op.Part(c.start, c.stop), parts)
 		}
-		return d.components[i].Execute(ctx, *site, op, parts)
+		return c.Execute(ctx, *site, op, parts)
 	})
 }
 
@@ -198,14 +199,6 @@ func (d *Device) onEach(site *customdevice.Site, types []customdevice.Type,
 		}
 	}
 	return results, nil
-}
-
-func (c *component) partOf(types []customdevice.Type) []customdevice.Type {
-	parts := make([]customdevice.Type, len(types))
-	for i, t := range types {
-		parts[i] = t.Part(c.start, c.stop)
-	}
-	return parts
 }
 
 // Wait implements [customdevice.Device]. It returns the failure of the lowest component that failed by itself.

@@ -19,7 +19,7 @@ func (d *Device) distribute(ctx context.Context, site *customdevice.Site, op cus
 	nextRow := 0
 	return d.onEach(site, op.Results, func(_ *fanOut, i int, site *customdevice.Site) ([]customdevice.Buffer, error) {
 		c, operand := &d.components[i], operands[i%want]
-		results := c.partOf(op.Results)
+		results := op.Part(c.start, c.stop).Results
 		host, onHost := operand.(customdevice.Host)
 		switch {
 		case op.Name == customdevice.OpShard && onHost:

@@ -4,8 +4,11 @@ import (
 	"slices"
 
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/staging"
 	"github.com/lockstep/lockstep/ops"
 )
+
+var core = staging.Ops.(interface{ Traced(*ops.Scope) bool })
 
 // handleOf takes a handle as it is, and anything else as host data.
 func handleOf(s *ops.Scope, value any) ops.Handle {
@@ -26,6 +29,8 @@ func Shard(s *ops.Scope, data any) ops.Handle {
 	switch {
 	case h.Device() != nil && h.Err() == nil:
 		return s.Fail(customdevice.OpShard, invalid("the data is on %v; shard it from the host, or split a value on the device with parallel.Scatter", h.Device().Name()))
+	case core.Traced(s):
+		return s.Fail(customdevice.OpShard, staging.ErrShard)
 	case customdevice.Widths(s.Device()) == nil && len(h.Type().Shape()) > 0:
 		return Vary(s, h)
 	}

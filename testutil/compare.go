@@ -73,12 +73,8 @@ func (c *comparer) check(ctx context.Context, call customdevice.Call, results []
 }
 
 func (c *comparer) onReference(ctx context.Context, call customdevice.Call, replica int, operands []*tensor.Tensor) (_ []*tensor.Tensor, err error) {
-	site, op := call.Site, call.Op
+	site, op := call.Site, call.Op.Part(replica, replica+1)
 	site.Lane, site.Replica = site.Step.NewLane().Lane, site.Replica+replica
-	op.Results = slices.Clone(op.Results)
-	for i, t := range op.Results {
-		op.Results[i] = t.Part(replica, replica+1)
-	}
 	var buffers []customdevice.Buffer
 	defer func() {
 		for _, b := range buffers {

@@ -86,6 +86,8 @@ func (l *caseList) sources(replicas int) {
 	l.add("FillLike", attrs{"value": 3.0}, exact, of(replicas+1, 3).shard())
 	l.add("Iota", attrs{"length": 0}, exact)
 	l.add("Iota", attrs{"length": 37}, exact)
+	l.add("Const", attrs{"value": ramp(1)}, exact)
+	l.add("Assert", attrs{"message": "all is well"}, exact, operand{shape: tensor.Shape{3}, dtype: tensor.Bool, values: func(*rand.Rand, tensor.DType) uint64 { return 1 }})
 	l.add("DeviceIndex", nil, exact)
 	key := operand{shape: tensor.Shape{3}, dtype: tensor.Uint64, values: extreme}
 	for _, offsets := range [][]int{{}, collective.Shift(replicas, 1)} {

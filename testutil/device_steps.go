@@ -48,6 +48,10 @@ func checkBadData(ctx context.Context, d customdevice.Device) error {
 			return ops.Div(s, ops.Const(s, []int32{1, 1}), ops.Const(s, []int32{1, 0}))
 		}},
 		{"an index past the end", gather(1000)},
+		{"a false assertion", func(s *ops.Scope) ops.Handle {
+			ops.Assert(s, ops.Const(s, []bool{true, false}), "false")
+			return ops.Const(s, ramp(1))
+		}},
 		{"a negative index", gather(-1)},
 		{"a label out of range", func(s *ops.Scope) ops.Handle {
 			return ops.CrossEntropy(s, ops.Const(s, ramp(1)), ops.Const(s, int32(1000)))

@@ -36,6 +36,9 @@ func Predict(ctx context.Context, device customdevice.Device, data dataset.Sourc
 	var parts []*tensor.Tensor
 	rows := 0
 	err := infer(ctx, device, data, predict, func(s *ops.Scope, values ops.Handle, batch dataset.Batch) error {
+		if batch.Next.Order != "" {
+			return invalid("the data is %s, so the predictions would not be in the examples' order; leave out dataset.Shuffle", batch.Next.Order)
+		}
 		part, err := parallel.AllGather(s, values).Read(ctx)
 		if err != nil {
 			return err
@@ -69,7 +72,7 @@ func infer(ctx context.Context, device customdevice.Device, data dataset.Source,
 		}
 		err = ops.Run(ctx, device, func(s *ops.Scope) error {
 			return use(s, measure(s.In(ops.Inference), m, shardInParts(s, batch, 0)), batch)
-		})
+		}, ops.WithSeed(0, uint64(steps)))
 		if err != nil {
 			return err
 		}

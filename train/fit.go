@@ -10,11 +10,13 @@ package train
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/dataset"
+	"github.com/lockstep/lockstep/function"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/variable"
 )
@@ -43,7 +45,12 @@ type Job struct {
 	MaxGradientNorm float64
 	// SkipNonFinite has a step whose loss or gradient is not finite change nothing, where it would end the job.
 	SkipNonFinite bool
-	// AfterStep is called after each step. An error from it ends the job, with a checkpoint.
+	// Eager has each step call Loss and issue its ops one by one. Without it steps are traced, as in package function,
+	// and give the same bits sooner. So Loss must not depend on Go values that change. The job looks for that from time
+	// to time, and turns to eager steps by itself if it finds that at once, or if Loss cannot be traced.
+	Eager bool
+	// AfterStep is called after each step, before any checkpoint of it. An error from it ends the job: as if it had
+	// finished for [ErrStop], and otherwise with nothing more saved.
 	AfterStep func(Progress) error
 
 	// Checkpoints is where the job resumes from, if there is a checkpoint. It saves one every CheckpointEvery steps, if
@@ -55,6 +62,9 @@ type Job struct {
 	// Settings are saved too, and must be the same when the job resumes. Give whatever would make it another job.
 	Settings map[string]string
 }
+
+// ErrStop is what a job's AfterStep returns to end it early.
+var ErrStop = errors.New("the job was stopped early")
 
 // Progress says how far a job has come, counting the runs that it has resumed.
 type Progress struct {
@@ -81,8 +91,8 @@ func Fit(ctx context.Context, job Job) (Progress, error) {
 	if err := r.resume(ctx); err != nil {
 		return r.Progress, err
 	}
-	stopped, err := r.loop(ctx)
-	if err == nil || stopped || ctx.Err() != nil {
+	err := r.loop(ctx)
+	if errors.Is(err, context.Cause(ctx)) || errors.Is(err, ctx.Err()) || err == nil {
 		if saveErr := r.save(context.WithoutCancel(ctx)); saveErr != nil {
 			return r.Progress, saveErr
 		}
@@ -113,18 +123,23 @@ type run struct {
 	isSaved map[*variable.Variable]bool
 	savedAt int
 	metrics metrics
+	fields  int                // of the current batch
+	traced  *function.Function // nil if steps are eager
 }
 
 func newRun(job Job) *run {
-	return &run{job: job, saved: slices.Concat(job.Variables, job.Optimizer.Parameters(), job.Optimizer.State())}
+	r := &run{job: job, saved: slices.Concat(job.Variables, job.Optimizer.Parameters(), job.Optimizer.State())}
+	if !job.Eager {
+		r.traced = function.New("training step", r.compute, function.WithRechecks())
+	}
+	return r
 }
 
 func (r *run) done() bool {
 	return r.job.Steps > 0 && r.Steps >= r.job.Steps || r.job.Epochs > 0 && r.cursor.Epoch >= r.job.Epochs
 }
 
-// loop also reports whether its error came from the hook.
-func (r *run) loop(ctx context.Context) (stopped bool, err error) {
+func (r *run) loop(ctx context.Context) error {
 	for !r.done() {
 		empty := r.cursor.Examples == 0
 		for batch, err := range r.job.Data.Epoch(ctx, r.cursor) {
@@ -132,24 +147,25 @@ func (r *run) loop(ctx context.Context) (stopped bool, err error) {
 				err = r.step(ctx, batch)
 			}
 			if err != nil {
-				return false, fmt.Errorf("step %d: %w", r.Steps+1, err)
-			}
-			if every := r.job.CheckpointEvery; every > 0 && r.Steps%every == 0 {
-				if err := r.save(ctx); err != nil {
-					return false, err
-				}
+				return fmt.Errorf("step %d: %w", r.Steps+1, err)
 			}
 			if r.job.AfterStep != nil {
 				err = r.job.AfterStep(r.Progress)
 			}
+			if every := r.job.CheckpointEvery; err == nil && every > 0 && r.Steps%every == 0 {
+				err = r.save(ctx)
+			}
+			if errors.Is(err, ErrStop) {
+				return nil
+			}
 			if err != nil || r.done() {
-				return true, err
+				return err
 			}
 		}
 		if empty {
-			return false, invalid("epoch %d has no batches; give the job some data", r.cursor.Epoch+1)
+			return invalid("epoch %d has no batches; give the job some data", r.cursor.Epoch+1)
 		}
 		r.cursor = dataset.Cursor{Epoch: r.cursor.Epoch + 1}
 	}
-	return false, nil
+	return nil
 }

@@ -18,7 +18,7 @@ func Report(s *ops.Scope, name string, values ops.Handle) {
 	if r == nil || r.metrics == nil {
 		return
 	}
-	sum := s.Keep(ops.Sum(s, ops.Cast(s, unreduced(s, "Report", values), tensor.Float64)))
+	sum := s.Keep(ops.Sum(s, ops.Cast(s, unreduced(s, "Report", values, r.field), tensor.Float64)))
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	index := slices.Index(r.metrics.names, name)
@@ -34,6 +34,7 @@ type metrics struct{ names []string }
 // reports are those of one step.
 type reports struct {
 	metrics *metrics
+	field   ops.Handle // of the current micro-batch
 	mu      sync.Mutex
 	all     []report
 }

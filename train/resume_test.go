@@ -2,6 +2,8 @@ package train_test
 
 import (
 	"context"
+	"errors"
+	"fmt"
 	"os"
 	"testing"
 
@@ -173,4 +175,26 @@ func TestPredictionsComeInTheDatasOrder(t *testing.T) {
 	})
 	kit.OK(t, err)
 	kit.Equal(t, got, kit.Must(tensor.From([][]int{{-1}, {-2}, {-3}, {-4}, {-5}})))
+}
+
+func TestTheHookRunsBeforeTheCheckpointAndOnlyErrStopSaves(t *testing.T) {
+	job := inFolder(fullJob(t, kit.CPU(t, 0), false), t.TempDir())
+	calls := kit.Variable(t, job.Device, "calls", 0)
+	job.CheckpointEvery, job.Variables = 2, append(job.Variables, calls)
+	for _, c := range []struct {
+		at, saved int
+		err       error
+	}{{4, 2, tensor.DataLoss}, {3, 3, train.ErrStop}} {
+		job.AfterStep = func(p train.Progress) error {
+			kit.Run(t, job.Device, func(s *ops.Scope) { calls.AssignAdd(s, ops.Const(s, 1)) })
+			return map[int]error{c.at: c.err}[p.Steps]
+		}
+		_, err := train.Fit(t.Context(), job)
+		kit.Equal(t, err == nil, errors.Is(c.err, train.ErrStop))
+		restored := kit.Must(job.Checkpoints.Restore(t.Context(), []*variable.Variable{calls}, variable.IgnoreOthers()))
+		kit.Equal(t, []any{restored.Step, kit.Must(ops.Eval(t.Context(), nil, calls.Read)).String()}, []any{c.saved, fmt.Sprint(c.saved)})
+	}
+	job.Data = kit.Must(dataset.NewTable([]any{[10][1]float32{}}, 7, dataset.Shuffle(4)))
+	_, err := train.Fit(t.Context(), job)
+	kit.Error(t, err, tensor.FailedPrecondition, "seed 4", "seed 3")
 }

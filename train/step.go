@@ -11,6 +11,7 @@ import (
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/dataset"
+	"github.com/lockstep/lockstep/function"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/parallel"
 	"github.com/lockstep/lockstep/tensor"
@@ -35,16 +36,25 @@ func (r *run) step(ctx context.Context, batch dataset.Batch) error {
 		return invalid("the batch's Next cursor is %+v, which does not follow %+v; a source must set it, so that the job can resume", batch.Next, r.cursor)
 	}
 	var outcome []float64
+	r.fields = len(batch.Fields)
 	err := ops.Run(ctx, r.job.Device, func(s *ops.Scope) (err error) {
 		// Tidying before the wait lets the devices reuse each buffer as soon as its last op has run.
 		results := s.Tidy(func(s *ops.Scope) []ops.Handle {
-			return r.compute(s.In(ops.Training), append(shardInParts(s, batch, r.job.MicroBatch), ops.Const(s, rate)), len(batch.Fields))
+			inputs := append(shardInParts(s, batch, r.job.MicroBatch), ops.Const(s, rate))
+			if r.traced != nil {
+				return r.traced.Call(s.In(ops.Training), inputs...)
+			}
+			return r.compute(s.In(ops.Training), inputs)
 		})
 		if outcome, err = readNumbers(ctx, results[0]); err != nil {
 			return err
 		}
 		return cmp.Or(r.checkAllSaved(s), r.checkFinite(outcome))
 	}, ops.WithSeed(r.job.Seed, uint64(r.Steps)))
+	if r.traced != nil && errors.Is(err, function.ErrUntraceable) {
+		r.traced = nil
+		return r.step(ctx, batch)
+	}
 	if errors.Is(err, errSkipped) {
 		r.Skipped++
 	} else if err != nil {
@@ -57,22 +67,24 @@ func (r *run) step(ctx context.Context, batch dataset.Batch) error {
 
 // compute takes each micro-batch's fields in turn and then the learning rate. It updates the variables, and returns the
 // step's outcome as one vector.
-func (r *run) compute(s *ops.Scope, inputs []ops.Handle, fields int) []ops.Handle {
+func (r *run) compute(s *ops.Scope, inputs []ops.Handle) []ops.Handle {
 	if s.Err() != nil {
 		return inputs[len(inputs)-1:]
 	}
-	starts := []int{0}
+	starts, fields := []int{0}, r.fields
 	for part := range slices.Chunk(inputs[:len(inputs)-1], fields) {
 		starts = append(starts, starts[len(starts)-1]+rowsOf(part[0]))
 	}
 	reports, examples := r.metrics.collect(s), starts[len(starts)-1]
 	loss, gradients := autodiff.Accumulate(s, len(starts)-1, func(s *ops.Scope, part int) ops.Handle {
 		rows := starts[part+1] - starts[part]
+		reports.field = inputs[part*fields]
 		losses := measure(s.Part(starts[part], starts[part+1]), r.job.Loss, inputs[part*fields:][:fields:fields])
 		sum := parallel.Sum(s, losses)
 		return ops.Div(s, sum, ops.Scalar(s, sum, float64(losses.Len())*float64(examples)/float64(rows)))
 	}, r.job.Optimizer.Parameters()...)
 
+	totals := reports.totals(s) // here, so that its all-reduce can join that of the gradients
 	checked := slices.DeleteFunc(slices.Clone(gradients), ops.Handle.IsZero)
 	if len(checked) == 0 {
 		s.Fail("Gradient", invalid("the loss depends on none of the optimizer's parameters; give it those of this model"))
@@ -88,7 +100,7 @@ func (r *run) compute(s *ops.Scope, inputs []ops.Handle, fields int) []ops.Handl
 	}
 	r.job.Optimizer.Update(s, gradients, inputs[len(inputs)-1])
 
-	outcome := append([]ops.Handle{lossAt: ops.Cast(s, loss, tensor.Float64), finiteAt: finite, normAt: norm}, reports.totals(s)...)
+	outcome := append([]ops.Handle{lossAt: ops.Cast(s, loss, tensor.Float64), finiteAt: finite, normAt: norm}, totals...)
 	for i, h := range outcome {
 		outcome[i] = ops.Reshape(s, h, 1)
 	}
@@ -153,12 +165,18 @@ func measure(s *ops.Scope, m Measure, fields []ops.Handle) ops.Handle {
 	if s.Err() != nil {
 		return s.Fail("Measure", s.Err())
 	}
-	return unreduced(s, "Measure", m(s, fields))
+	return unreduced(s, "Measure", m(s, slices.Clone(fields)), fields[0])
 }
 
-func unreduced(s *ops.Scope, name string, values ops.Handle) ops.Handle {
-	if t := values.Type(); values.Err() == nil && (len(t.Shape()) == 0 || t.Kind == customdevice.Mirrored) {
-		return s.Fail(name, invalid("the values are a %v %v; give one for each example, without reducing them", t.Kind, t))
+// unreduced checks that each replica has the same number of values for each of its rows of the field.
+func unreduced(s *ops.Scope, name string, values, field ops.Handle) ops.Handle {
+	t := values.Type()
+	fits, each := len(t.Shape()) > 0 && t.Kind == customdevice.PerDevice, values.Len()/rowsOf(field)
+	for replica := range customdevice.Replicas(field.Device()) {
+		fits = fits && t.ShapeOn(replica).Len() == each*field.Type().ShapeOn(replica)[0]
+	}
+	if values.Err() == nil && !fits {
+		return s.Fail(name, invalid("the values are a %v %v for %d examples; give the same number for each example, without reducing them", t.Kind, t, rowsOf(field)))
 	}
 	return values
 }

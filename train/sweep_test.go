@@ -25,7 +25,7 @@ type rig struct {
 	struck   atomic.Pointer[string]
 }
 
-func newRig(t *testing.T, victim, n int, fault customdevice.Interceptor) *rig {
+func newRig(t *testing.T, eager bool, victim, n int, fault customdevice.Interceptor) *rig {
 	r, nth := &rig{}, testutil.AtCall(n)
 	var replicas []customdevice.Device
 	for i := range 3 {
@@ -41,7 +41,7 @@ func newRig(t *testing.T, victim, n int, fault customdevice.Interceptor) *rig {
 		}
 	})
 	r.Job, _ = xorJob(t, kit.Over(t, replicas...))
-	r.Steps = 1
+	r.Steps, r.Eager = 1, eager
 	kit.Must(train.Fit(t.Context(), r.Job)) // so that the optimizer has state to lose
 	return r
 }
@@ -66,7 +66,12 @@ func everywhere(t *testing.T, job train.Job) (values []*tensor.Tensor) {
 }
 
 func TestAFaultInAnyCallOfAStepLeavesNoTrace(t *testing.T) {
-	undisturbed := newRig(t, 0, 0, testutil.Fail(nil))
+	t.Run("eager", func(t *testing.T) { sweepFaults(t, true) })
+	t.Run("traced", func(t *testing.T) { sweepFaults(t, false) })
+}
+
+func sweepFaults(t *testing.T, eager bool) {
+	undisturbed := newRig(t, eager, 0, 0, testutil.Fail(nil))
 	before := everywhere(t, undisturbed.Job)
 	kit.Must(train.Fit(t.Context(), undisturbed.Job))
 	after, cause := everywhere(t, undisturbed.Job), errors.New("the injected cause")
@@ -74,7 +79,7 @@ func TestAFaultInAnyCallOfAStepLeavesNoTrace(t *testing.T) {
 	// sweep reports whether the step has an nth call.
 	sweep := func(victim, n int, fault customdevice.Interceptor) (reached bool) {
 		synctest.Test(t, func(t *testing.T) { // which fails if a goroutine is left
-			r := newRig(t, victim, n, fault)
+			r := newRig(t, eager, victim, n, fault)
 			live := r.live()
 			r.armed.Store(true)
 			_, err := train.Fit(t.Context(), r.Job)

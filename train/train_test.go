@@ -108,6 +108,9 @@ func TestAJobThatWouldGoWrongStopsWithItsWeightsIntact(t *testing.T) {
 		"without reducing": func(j *train.Job) {
 			j.Loss = then(func(s *ops.Scope, x ops.Handle) ops.Handle { return ops.Mean(s, x) })
 		},
+		"for 4 examples": func(j *train.Job) {
+			j.Loss = then(func(s *ops.Scope, x ops.Handle) ops.Handle { return ops.Mean(s, ops.ExpandDims(s, x, 1), 0) })
+		},
 		"none of the optimizer's": func(j *train.Job) { j.Loss = other.Loss },
 		"learning rate of -1":     func(j *train.Job) { j.Schedule = train.Constant(-1) },
 		"no batches":              func(j *train.Job) { j.Data = kit.Must(dataset.NewTable([]any{[]int{}}, 1)) },

@@ -11,6 +11,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
 
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -37,9 +38,10 @@ type Checkpoint struct {
 // Checkpoints saves the states of one job, and restores the newest. Each is one safetensors file with a format version
 // and a checksum, so it is there whole or not at all. One job at a time may save to a store.
 type Checkpoints struct {
-	store  Store
-	keep   int
-	logger *slog.Logger
+	store   Store
+	keep    int
+	logger  *slog.Logger
+	damaged sync.Map // the steps that Restore has passed over
 }
 
 // A CheckpointOption configures Checkpoints.
@@ -82,6 +84,16 @@ func (c *Checkpoints) Save(ctx context.Context, step int, variables []*Variable,
 	if step < 0 {
 		return invalid("the step is %d; checkpoints are numbered from 0", step)
 	}
+	steps, err := c.steps(ctx)
+	if err != nil {
+		return fmt.Errorf("listing the checkpoints: %w", err)
+	}
+	for _, later := range steps {
+		if _, damaged := c.damaged.Load(later); later > step && !damaged {
+			return tensor.Errorf(tensor.FailedPrecondition,
+				"the store has %q, which would be restored in place of step %d; restore it first, delete it, or save elsewhere", nameOf(later), step)
+		}
+	}
 	all := map[string]string{formatKey: formatVersion, stepKey: strconv.Itoa(step)}
 	for key, value := range metadata {
 		all[ownPrefix+key] = value
@@ -89,18 +101,17 @@ func (c *Checkpoints) Save(ctx context.Context, step int, variables []*Variable,
 	if err := c.store.Write(ctx, nameOf(step), func(w io.Writer) error { return write(ctx, w, variables, all) }); err != nil {
 		return fmt.Errorf("saving the checkpoint of step %d: %w", step, err)
 	}
-	if err := c.prune(ctx, step); err != nil {
+	c.damaged.Delete(step)
+	if err := c.prune(ctx, slices.DeleteFunc(steps, func(other int) bool { return other >= step })); err != nil {
 		c.warn(ctx, "an old checkpoint was not deleted", err)
 	}
 	return nil
 }
 
-// prune spares later steps, which are damaged if the job has gone back past them, and must not crowd out sound ones.
-func (c *Checkpoints) prune(ctx context.Context, newest int) error {
-	steps, err := c.steps(ctx)
-	steps = slices.DeleteFunc(steps, func(step int) bool { return step > newest })
-	for i := 0; c.keep > 0 && i < len(steps)-c.keep; i++ {
-		err = errors.Join(err, c.store.Delete(ctx, nameOf(steps[i])))
+// prune takes the steps before the one just saved.
+func (c *Checkpoints) prune(ctx context.Context, earlier []int) (err error) {
+	for i := 0; c.keep > 0 && i <= len(earlier)-c.keep; i++ {
+		err = errors.Join(err, c.store.Delete(ctx, nameOf(earlier[i])))
 	}
 	return err
 }
@@ -161,6 +172,7 @@ func (c *Checkpoints) restoreNewest(ctx context.Context, l *loader, steps []int)
 		if _ = r.Close(); !errors.Is(err, tensor.DataLoss) { // it was only read
 			return restored, err
 		}
+		c.damaged.Store(step, true)
 	}
 	return restored, cmp.Or(err, ErrNoCheckpoint)
 }

@@ -142,7 +142,9 @@ func TestAnyFlippedBitOrCutIsDataLossAndRestoringFallsBack(t *testing.T) {
 	folder, log := t.TempDir(), &strings.Builder{}
 	p := newPair(t, kit.CPU(t, 0))
 	c := variable.NewCheckpoints(variable.Folder(folder), variable.WithLogger(slog.New(slog.NewTextHandler(log, nil))))
+	kit.OK(t, p.save(t, c, 1))
 	kit.OK(t, p.save(t, c, 2))
+	kit.Error(t, p.save(t, c, 1), tensor.FailedPrecondition, nameOf(2))
 	path := filepath.Join(folder, nameOf(2))
 	sound := kit.Must(os.ReadFile(path))
 	kit.OK(t, p.save(t, variable.NewCheckpoints(variable.Folder(t.TempDir())), 7))
@@ -153,14 +155,18 @@ func TestAnyFlippedBitOrCutIsDataLossAndRestoringFallsBack(t *testing.T) {
 			_, err := variable.NewCheckpoints(oneFile{content: content}).Restore(t.Context(), p)
 			kit.Error(t, err, tensor.DataLoss, nameOf(2))
 		}
+		if bit%11 == 0 {
+			kit.OK(t, os.WriteFile(path, damaged, 0o600))
+			kit.Error(t, variable.LoadWeights(t.Context(), path, p), tensor.DataLoss)
+		}
 	}
 	p.holds(t, 7)
 
-	kit.OK(t, p.save(t, c, 1))
 	sound[len(sound)-40] ^= 1
 	kit.OK(t, os.WriteFile(path, sound, 0o600))
 	kit.Error(t, variable.LoadWeights(t.Context(), path, p[:1], variable.IgnoreOthers()), tensor.DataLoss, "checksum")
 	newPair(t, kit.Parallel(t, 2)).restores(t, c, 1)
+	kit.OK(t, p.save(t, c, 1))
 	if !strings.Contains(log.String(), "falling back to the checkpoint of step 1") || !strings.Contains(log.String(), nameOf(2)) {
 		t.Errorf("the log is %q", log)
 	}

@@ -35,17 +35,30 @@ func (u *use) current() ops.Handle {
 	return u.snapshot
 }
 
-func (t *transaction) useOf(v *Variable) (*use, error) {
+func (u *use) replace(next ops.Handle) {
+	u.assigned.Release()
+	u.assigned, u.latestRead = next, ops.Handle{}
+}
+
+func (t *transaction) useOf(s *ops.Scope, v *Variable) (*use, error) {
 	if t.finished {
 		return nil, tensor.Errorf(tensor.FailedPrecondition, "the scope's Run has returned; start another")
 	}
 	if u := t.uses[v]; u != nil {
 		return u, nil
 	}
-	if !t.started {
-		t.started, t.time, t.uses = true, history.open(), map[*Variable]*use{}
+	u := &use{variable: v}
+	if core.Traced(s) { // each call of the trace is part of a real transaction
+		u.snapshot = core.Import(s, v, v.typ)
+	} else {
+		if !t.started {
+			t.started, t.time = true, history.open()
+		}
+		u.snapshot = history.valueAt(v, t.time)
 	}
-	u := &use{variable: v, snapshot: history.valueAt(v, t.time)}
+	if t.uses == nil {
+		t.uses = map[*Variable]*use{}
+	}
 	if u.snapshot.IsZero() {
 		return nil, v.errDestroyed()
 	}
@@ -69,17 +82,7 @@ func (t *transaction) Finish(stepErr error) error {
 }
 
 // Assigned returns the variables that the step has assigned so far.
-func Assigned(s *ops.Scope) (assigned []*Variable) {
-	t := ops.Attach[transaction](s)
-	if t == nil {
-		return nil
-	}
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	for _, u := range t.order {
-		if !u.assigned.IsZero() {
-			assigned = append(assigned, u.variable)
-		}
-	}
+func Assigned(s *ops.Scope) []*Variable {
+	assigned, _ := stager{}.Assignments(s)
 	return assigned
 }

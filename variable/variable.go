@@ -9,7 +9,6 @@ package variable
 import (
 	"context"
 	"fmt"
-	"slices"
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/ops"
@@ -94,8 +93,7 @@ func (v *Variable) Read(s *ops.Scope) ops.Handle {
 // Reads implements [ops.Source]: the gradient of a variable is the sum over all of the step's reads of it.
 func (v *Variable) Reads(s *ops.Scope) (reads []ops.Handle) {
 	failed := v.use(s, "ReadVariable", func(_ *ops.Scope, u *use) ops.Handle {
-		u.reads = slices.DeleteFunc(u.reads, func(h ops.Handle) bool { return h.Err() != nil }) // those released
-		reads = slices.Clone(u.reads)
+		reads = u.reads[:len(u.reads):len(u.reads)]
 		return ops.Handle{}
 	})
 	if !failed.IsZero() {
@@ -126,8 +124,7 @@ func (v *Variable) assign(s *ops.Scope, op string, x ops.Handle, fromOld bool) {
 			operands = []ops.Handle{u.current(), x}
 		}
 		next := s.Keep(ops.Apply(s, op, v.attrs, operands...))
-		u.assigned.Release()
-		u.assigned, u.latestRead = next, ops.Handle{}
+		u.replace(next)
 		return next
 	})
 }
@@ -154,7 +151,7 @@ func (v *Variable) Destroy(ctx context.Context) {
 	// The op is only a notice to the device, so its failure changes nothing.
 	_ = ops.Run(context.WithoutCancel(ctx), v.device, func(s *ops.Scope) error {
 		if t := ops.Attach[transaction](s); t != nil {
-			if u, err := t.useOf(v); err == nil {
+			if u, err := t.useOf(s, v); err == nil {
 				ops.ApplyN(s, 0, "DestroyVariable", v.attrs, u.snapshot)
 			}
 		}
@@ -177,7 +174,7 @@ func (v *Variable) use(s *ops.Scope, op string, f func(*ops.Scope, *use) ops.Han
 	}
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	u, err := t.useOf(v)
+	u, err := t.useOf(s, v)
 	if err != nil {
 		return s.Fail(op, err)
 	}

@@ -31,6 +31,9 @@ func SaveWeights(ctx context.Context, path string, variables []*Variable) error 
 // write makes a checkpoint if there is metadata.
 func write(ctx context.Context, w io.Writer, variables []*Variable, metadata map[string]string) error {
 	variables, err := distinct(variables)
+	if w == nil {
+		err = invalid("the writer is nil")
+	}
 	if err != nil {
 		return err
 	}

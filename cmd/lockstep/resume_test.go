@@ -73,5 +73,6 @@ func TestARunThatIsKilledAgainAndAgainEndsAsAnUnbrokenOne(t *testing.T) {
 	}
 	newest := filepath.Join(folder, fmt.Sprintf("checkpoint-%09d.safetensors", saved+2))
 	started, _ := trainJSON(t, "--model", "cnn", "--steps", "0", "--init", newest)
-	kit.Equal(t, started.WeightsSHA256, resumed.WeightsSHA256)
+	evaluated, _ := trainJSON(t, "--model", "cnn", "--steps", "0", "--checkpoint", folder)
+	kit.Equal(t, []string{started.WeightsSHA256, evaluated.WeightsSHA256}, []string{resumed.WeightsSHA256, resumed.WeightsSHA256})
 }

@@ -87,6 +87,12 @@ func (f *trainFlags) run(cmd *cobra.Command) (err error) {
 		if err := t.fit(ctx, training, cmd.ErrOrStderr()); err != nil {
 			return err
 		}
+	} else if f.checkpoint != "" {
+		restored, err := t.checkpoints(cmd.ErrOrStderr()).Restore(ctx, t.parameters, variable.IgnoreOthers())
+		if err != nil {
+			return fmt.Errorf("--checkpoint %q: %w", f.checkpoint, err)
+		}
+		t.result.Steps, t.result.ResumedAtStep = restored.Step, restored.Step
 	}
 	if err := t.save(ctx); err != nil {
 		return err
@@ -111,7 +117,7 @@ func (t *trainer) fit(ctx context.Context, training examples, log io.Writer) err
 		return err
 	}
 	job := train.Job{
-		Device: t.device, Data: data, Optimizer: optimizer, Schedule: train.Constant(t.rate), Steps: t.steps, Seed: t.seed,
+		Device: t.device, Data: data, Optimizer: optimizer, Schedule: train.Constant(t.rate), Steps: t.steps, Seed: t.seed, Eager: t.eager,
 		Loss: func(s *ops.Scope, fields []ops.Handle) ops.Handle {
 			return ops.CrossEntropy(s, t.network.Forward(s, fields[0]), fields[1])
 		},
@@ -123,7 +129,7 @@ func (t *trainer) fit(ctx context.Context, training examples, log io.Writer) err
 		job.Schedule = train.Cosine(t.rate, job.Steps)
 	}
 	if t.checkpoint != "" {
-		job.Checkpoints = variable.NewCheckpoints(variable.Folder(t.checkpoint), variable.WithLogger(slog.New(slog.NewTextHandler(log, nil))))
+		job.Checkpoints = t.checkpoints(log)
 		job.CheckpointEvery, job.Settings = cmp.Or(t.checkpointEvery, data.Batches()), t.settings(training, job.Steps)
 	}
 	display := newDisplay(log, job.Steps, data.Batches())
@@ -140,6 +146,10 @@ func (t *trainer) fit(ctx context.Context, training examples, log io.Writer) err
 		return fmt.Errorf("interrupted after step %d; with --checkpoint, a run can go on from there", done.Steps)
 	}
 	return err
+}
+
+func (t *trainer) checkpoints(log io.Writer) *variable.Checkpoints {
+	return variable.NewCheckpoints(variable.Folder(t.checkpoint), variable.WithLogger(slog.New(slog.NewTextHandler(log, nil))))
 }
 
 // loadFirstWeights also takes a checkpoint, and then leaves out the optimizer's state.

@@ -25,7 +25,7 @@ type trainFlags struct {
 	replicas, batch, epochs, steps, checkpointEvery     int
 	rate, momentum                                      float64
 	seed                                                uint64
-	shuffle                                             bool
+	shuffle, eager                                      bool
 }
 
 func trainCommand() *cobra.Command {
@@ -61,6 +61,7 @@ func trainCommand() *cobra.Command {
 	flags.StringVar(&f.out, "out", "", "safetensors `file` to write the trained weights to")
 	flags.StringVar(&f.checkpoint, "checkpoint", "", "`folder` to save checkpoints in, and to resume from")
 	flags.IntVar(&f.checkpointEvery, "checkpoint-every", 0, "`steps` between checkpoints (default one epoch)")
+	flags.BoolVar(&f.eager, "eager", false, "issue each step's ops one by one, in place of a traced call")
 	flags.StringVar(&f.trace, "trace", "", "`file` to write a timeline of the last steps to, for Perfetto")
 	return cmd
 }

@@ -10,6 +10,8 @@ import (
 	"context"
 	"sync/atomic"
 
+	lru "github.com/hashicorp/golang-lru/v2"
+
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/kernel"
 	"github.com/lockstep/lockstep/internal/machine"
@@ -23,9 +25,10 @@ func Kernels() string { return kernel.Name() }
 // A Device keeps its buffers in a pool of host memory. It is safe for concurrent use.
 type Device struct {
 	customdevice.Base
-	name   customdevice.Name
-	pool   pool
-	closed atomic.Bool
+	name     customdevice.Name
+	pool     pool
+	closed   atomic.Bool
+	programs *lru.Cache[*customdevice.Graph, *program]
 }
 
 // An Option configures a Device.
@@ -42,7 +45,7 @@ func defaultLimit() int64 { return machine.Memory() / 4 * 3 }
 
 // New returns the device CPU:index.
 func New(index int, options ...Option) *Device {
-	d := &Device{name: customdevice.LocalName("CPU", index)}
+	d := &Device{name: customdevice.LocalName("CPU", index), programs: newPrograms()}
 	d.pool.limit = defaultLimit()
 	for _, option := range options {
 		if option != nil {
@@ -132,6 +135,8 @@ func (d *Device) Execute(ctx context.Context, site customdevice.Site, op customd
 		return nil, err
 	case def.View && len(operands) > 0 && len(op.Results) == 1:
 		return d.share(operands[0], op.Results[0])
+	case op.Name == customdevice.OpCall:
+		return d.call(ctx, &site, &op, operands)
 	case def.Kernel == nil || def.Foreign:
 		return nil, customdevice.ErrDeclined
 	}

@@ -26,6 +26,7 @@ type block struct {
 	typ        customdevice.Type
 	tensor     *tensor.Tensor    // memory, as typ
 	scratch    [4]*tensor.Tensor // for the arguments of the kernel that writes the block
+	frame      *frame            // of the call whose arena it last was
 }
 
 // A pool reuses blocks of four sizes for each power of two. The last freed is the first reused, while it is

@@ -40,6 +40,7 @@ const (
 	Or
 	Not
 	Where
+	Cast // only in a Chain
 	opCount
 )
 

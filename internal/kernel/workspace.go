@@ -26,6 +26,7 @@ type workspace struct {
 	size  int // of an element
 	tile  tileJob
 	pool  poolJob
+	links []boundLink
 }
 
 var workspaces = sync.Pool{New: func() any { return new(workspace) }}
@@ -37,7 +38,8 @@ func takeWorkspace(dtype tensor.DType) *workspace {
 }
 
 func (w *workspace) release() {
-	w.tile, w.pool = tileJob{}, poolJob{} // they point into tensors
+	clear(w.links) // they and the jobs point into tensors
+	w.tile, w.pool, w.links = tileJob{}, poolJob{}, w.links[:0]
 	workspaces.Put(w)
 }
 

@@ -11,7 +11,7 @@ func layouts() map[string]definition {
 	nothing := func(call) []Array { return nil }
 	return map[string]definition{
 		"Alias": same, "StopGradient": same, "Vary": same, "CreateVariable": same, "ReadVariable": same, "AssignVariable": same,
-		"DestroyVariable": nothing, "Barrier": nothing,
+		"DestroyVariable": nothing, "Barrier": nothing, "Assert": nothing,
 		"Reshape":       one(func(c call) Array { return reshape(c.in[0], c.Ints("shape")) }),
 		"ReshapeLike":   one(func(c call) Array { return reshape(c.in[0], c.in[1].Shape) }),
 		"BroadcastTo":   one(func(c call) Array { return broadcast(c.in[0], c.Ints("shape")) }),

@@ -12,6 +12,7 @@ func sources() map[string]definition {
 		"Fill":        one(func(c call) Array { return fill(c.DType("dtype"), c.Ints("shape"), c.Float("value")) }),
 		"FillLike":    one(func(c call) Array { return fill(c.in[0].DType, c.in[0].Shape, c.Float("value")) }),
 		"DeviceIndex": one(func(c call) Array { return fill(tensor.Int32, nil, float64(c.replica)) }),
+		"Const":       one(func(c call) Array { return From(c.Tensor("value")) }),
 		"Iota": one(func(c call) Array {
 			return Build(tensor.Int64, tensor.Shape{c.Int("length")}, func(index []int) uint64 { return uint64(index[0]) })
 		}),

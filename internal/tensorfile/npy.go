@@ -117,7 +117,7 @@ func parseNPYHeader(text string) (h npyHeader, err error) {
 		return h, invalid("the .npy header %.200q does not give a type, an order and a shape; save the array again with numpy.save", text)
 	}
 	if h.dtype = npyTypes[descr[2]]; h.dtype == 0 {
-		return h, invalid("the array's type is %.40q, and only bools, integers and floats of up to 64 bits can be read; convert it with astype",
+		return h, invalid("the array's type is %.40q, and only bools, integers and floats of up to 64 bits can be read; convert it with astype, or leave it out with dataset.Only",
 			cmp.Or(descr[2], "record"))
 	}
 	h.order, h.fortran = binary.NativeEndian, fortran[1] == "True"
@@ -134,17 +134,18 @@ func parseNPYHeader(text string) (h npyHeader, err error) {
 	return h, nil
 }
 
-// ReadNPZ reads a zip archive of .npy files, and returns their arrays by name.
-func ReadNPZ(r io.Reader, limit int64) (map[string]*tensor.Tensor, error) {
+// ReadNPZ reads a zip archive of .npy files, and returns their arrays by name: all, or those named.
+func ReadNPZ(r io.Reader, limit int64, names ...string) (map[string]*tensor.Tensor, error) {
 	archive, err := openArchive(r, limit)
 	if err != nil {
 		return nil, err
 	}
 	arrays, b := map[string]*tensor.Tensor{}, &budget{limit: limit}
+	var stored []string
 	for _, file := range archive.File {
 		name, isArray := strings.CutSuffix(file.Name, ".npy")
-		switch {
-		case file.FileInfo().IsDir() || strings.HasPrefix(name, "__MACOSX/"):
+		switch stored = append(stored, name); {
+		case !wanted(names, name) || file.FileInfo().IsDir() || strings.HasPrefix(name, "__MACOSX/"):
 			continue
 		case !isArray || arrays[name] != nil:
 			return nil, invalid("the archive holds %q, which is not a .npy file with a name of its own; write it with numpy.savez", file.Name)
@@ -162,6 +163,9 @@ func ReadNPZ(r io.Reader, limit int64) (map[string]*tensor.Tensor, error) {
 		if err != nil {
 			return nil, fmt.Errorf("array %q: %w", name, err)
 		}
+	}
+	if err := checkAllThere(names, stored); err != nil {
+		return nil, err
 	}
 	return arrays, nil
 }

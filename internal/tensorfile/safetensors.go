@@ -20,6 +20,9 @@ import (
 // maxHeader is the limit that the format's reference implementation sets.
 const maxHeader = 100_000_000
 
+// headerCost is the most memory that decoding takes for each byte of a header.
+const headerCost = 100
+
 var safetensorsTypes = []safetensors.DType{
 	tensor.Bool: safetensors.BOOL,
 	tensor.Int8: safetensors.I8, tensor.Int16: safetensors.I16, tensor.Int32: safetensors.I32, tensor.Int64: safetensors.I64,
@@ -42,21 +45,34 @@ type Header struct {
 	Entries  []Entry
 }
 
-// ReadSafetensors reads a file's tensors one after another, each into memory of its own.
-func ReadSafetensors(r io.Reader, limit int64) (map[string]*tensor.Tensor, error) {
+// ReadSafetensors reads a file's tensors one after another, each into memory of its own: all, or those named.
+func ReadSafetensors(r io.Reader, limit int64, names ...string) (map[string]*tensor.Tensor, error) {
 	s, err := newSource(r, &budget{limit: limit})
 	if err != nil {
 		return nil, err
 	}
 	header, size, err := readLayout(s)
-	if err == nil {
-		err = s.admit(size)
-	}
 	if err != nil {
+		return nil, err
+	}
+	var stored []string
+	kept := size
+	for _, e := range header.Entries {
+		if stored = append(stored, e.Name); !wanted(names, e.Name) {
+			kept -= int64(e.size())
+		}
+	}
+	if err := cmp.Or(checkAllThere(names, stored), s.admit(kept)); err != nil {
 		return nil, err
 	}
 	tensors, expected := map[string]*tensor.Tensor{}, s.offset+size
 	for _, e := range header.Entries {
+		if !wanted(names, e.Name) {
+			if err := s.skip(e.size(), expected); err != nil {
+				return nil, err
+			}
+			continue
+		}
 		data, err := s.next(e.size(), expected)
 		if err == nil {
 			tensors[e.Name], err = decoded(e.DType, e.Shape, data, binary.LittleEndian)
@@ -89,6 +105,9 @@ func readHeader(s *source) (*safetensors.Metadata, error) {
 	}
 	if length > maxHeader {
 		return nil, invalid("this is not a safetensors file: it begins with %q, and not with the length of a header", prefix)
+	}
+	if most := max(s.budget.limit/headerCost, 64<<10); int64(length) > most {
+		return nil, tensor.Errorf(tensor.ResourceExhausted, "the header takes %d bytes, and a limit of %d allows it %d; raise the limit", length, s.budget.limit, most)
 	}
 	header, err := s.next(int(length), 8+int64(length))
 	if err != nil {

@@ -19,11 +19,15 @@ var seal = Entry{"lockstep.sha256", tensor.Uint8, tensor.Shape{sha256.Size}}
 
 // A sealChecker hashes all that is written to it but the last bytes, which it keeps.
 type sealChecker struct {
-	hash hash.Hash
-	tail []byte
+	hash  hash.Hash
+	tail  []byte
+	marks [][]byte // until one has been seen
 }
 
 func (c *sealChecker) Write(p []byte) (int, error) {
+	if slices.ContainsFunc(c.marks, func(mark []byte) bool { return bytes.Contains(p, mark) }) {
+		c.marks = nil
+	}
 	body := p[:max(len(p)-sha256.Size, 0)]
 	if len(body) > 0 {
 		c.hash.Write(c.tail)
@@ -44,15 +48,19 @@ func (c *sealChecker) Write(p []byte) (int, error) {
 // A file is sealed if it has to be, if it has the seal, or if its metadata has the key mark. Damage to a sealed file is
 // DataLoss, whatever else it makes go wrong, and whatever choose made of it.
 func ReadChosen(r io.Reader, sealed bool, mark string, choose func(Header) (map[string]bool, error)) (map[string]*tensor.Tensor, error) {
-	s, err := newSource(r, nil)
+	s, err := newSource(r, &budget{limit: DefaultLimit()})
 	if err != nil {
 		return nil, err
 	}
-	checker := &sealChecker{hash: sha256.New()}
+	checker := &sealChecker{hash: sha256.New(), marks: [][]byte{[]byte(seal.Name), []byte(mark)}}
 	s.Reader = bufio.NewReader(io.TeeReader(s.Reader, checker))
 	var tensors map[string]*tensor.Tensor
 	h, size, err := readLayout(s)
-	if err == nil {
+	if err != nil && !sealed { // the header may be a sealed file's, damaged
+		_, _ = io.CopyN(io.Discard, s, 1<<20) // the first error stands
+		sealed = checker.marks == nil
+	}
+	if checker.marks = nil; err == nil {
 		all := h.Entries
 		h.Entries = slices.DeleteFunc(slices.Clone(all), func(e Entry) bool { return e.Name == seal.Name })
 		_, marked := h.Metadata[mark]
@@ -62,7 +70,7 @@ func ReadChosen(r io.Reader, sealed bool, mark string, choose func(Header) (map[
 			tensors, err = s.chosen(all, chosen, s.offset+size)
 		}
 	}
-	if code := tensor.CodeOf(err); !sealed || code != 0 && code != tensor.InvalidArgument && code != tensor.FailedPrecondition {
+	if code := tensor.CodeOf(err); !sealed || code == tensor.DataLoss || code == tensor.Unknown {
 		return tensors, err
 	}
 	if _, err := io.Copy(io.Discard, s); err != nil {
@@ -78,9 +86,8 @@ func (s *source) chosen(entries []Entry, chosen map[string]bool, expected int64)
 	tensors := map[string]*tensor.Tensor{}
 	for _, e := range entries {
 		if !chosen[e.Name] {
-			n, err := s.Discard(e.size())
-			if s.offset += int64(n); err != nil {
-				return nil, s.explain(err, expected)
+			if err := s.skip(e.size(), expected); err != nil {
+				return nil, err
 			}
 			continue
 		}

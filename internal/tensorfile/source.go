@@ -88,6 +88,23 @@ func (s *source) fill(data []byte, expected int64) error {
 	return s.explain(err, expected)
 }
 
+func (s *source) skip(size int, expected int64) error {
+	n, err := s.Discard(size)
+	s.offset += int64(n)
+	return s.explain(err, expected)
+}
+
+func wanted(names []string, name string) bool { return len(names) == 0 || slices.Contains(names, name) }
+
+func checkAllThere(names, stored []string) error {
+	for _, name := range names {
+		if !slices.Contains(stored, name) {
+			return tensor.Errorf(tensor.NotFound, "the file has no %q; choose among %q", name, stored)
+		}
+	}
+	return nil
+}
+
 func (s *source) explain(err error, expected int64) error {
 	if errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) {
 		return tensor.Errorf(tensor.DataLoss, "the file is truncated: expected %d bytes%s, found %d; get a whole copy",
@@ -155,10 +172,13 @@ func swapUnlessNative(data []byte, dtype tensor.DType, order binary.ByteOrder) {
 
 // end checks that nothing follows, which also makes gzip verify its checksum.
 func (s *source) end() error {
-	switch _, err := s.ReadByte(); {
+	switch next, err := s.Peek(len(npyMagic)); {
+	case string(next) == npyMagic:
+		return invalid("the file holds one array after another; save them together with numpy.savez, and read them with dataset.ReadNPZ")
+	case len(next) > 0:
 	case errors.Is(err, io.EOF):
 		return nil
-	case err != nil:
+	default:
 		return damaged(err)
 	}
 	return tensor.Errorf(tensor.DataLoss, "the file goes on past the %d bytes that its header describes; get a sound copy", s.offset)

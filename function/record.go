@@ -1,0 +1,177 @@
+package function
+
+import (
+	"context"
+	"fmt"
+	"slices"
+
+	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/staging"
+	"github.com/lockstep/lockstep/ops"
+	"github.com/lockstep/lockstep/tensor"
+	"github.com/lockstep/lockstep/variable"
+)
+
+var (
+	core = staging.Ops.(interface {
+		Trace(s *ops.Scope, recorder staging.Recorder, body func(*ops.Scope)) (draws uint64, err error)
+		Traced(*ops.Scope) bool
+		Observed(*ops.Scope) bool
+		Import(s *ops.Scope, key any, t customdevice.Type) ops.Handle
+		Buffer(ops.Handle) customdevice.Buffer
+		Key(s *ops.Scope, draws uint64) ops.Handle
+		Usable(*ops.Scope, ops.Handle) bool
+		Part(*ops.Scope) (start, stop int)
+	})
+	variables = staging.Variables.(interface {
+		Assignments(*ops.Scope) ([]*variable.Variable, []ops.Handle)
+		Exchange(s *ops.Scope, read, assigned []*variable.Variable, call func([]ops.Handle) []ops.Handle) error
+	})
+)
+
+// A value is an input or a node's result, and the recorder's buffer.
+type value struct {
+	typ   customdevice.Type
+	id    int   // unique in its program
+	maker *node // nil for an input
+	key   any   // of an input: an argument, an ops.Handle, a *variable.Variable or the staging.RandomKey
+}
+
+func (v *value) Type() customdevice.Type { return v.typ }
+
+// An argument is an input's key: its index.
+type argument int
+
+type node struct {
+	def               *customdevice.OpDef
+	attrs             customdevice.Attrs
+	operands, results []*value
+	line              string
+}
+
+// A program is a graph that can still be changed.
+type program struct {
+	replicas int
+	values   int
+	inputs   []*value
+	nodes    []*node
+	outputs  []*value
+}
+
+func (p *program) newNode(name string, attrs customdevice.Attrs, line string, operands []*value, results ...customdevice.Type) *node {
+	def, _ := customdevice.LookupOp(name) // ops has found it, or it is built in
+	n := &node{def: def, attrs: attrs, operands: operands, line: line}
+	for _, t := range results {
+		p.values++
+		n.results = append(n.results, &value{typ: t, id: p.values, maker: n})
+	}
+	return n
+}
+
+// A recorder is the device of a traced step. The step's mutex guards it.
+type recorder struct {
+	customdevice.Base
+	program
+	device   customdevice.Device
+	imported map[any]*value
+
+	draws    uint64
+	returned []bool // which of the body's results are not zero Handles
+	assigned []*variable.Variable
+}
+
+func (r *recorder) Name() customdevice.Name { return r.device.Name() }
+
+func (r *recorder) Import(key any, t customdevice.Type) customdevice.Buffer {
+	if r.imported[key] == nil {
+		r.values++
+		r.imported[key] = &value{typ: t, id: r.values, key: key}
+		r.inputs = append(r.inputs, r.imported[key])
+	}
+	return r.imported[key]
+}
+
+func (r *recorder) Upload(ctx context.Context, site customdevice.Site, t *tensor.Tensor) (customdevice.Buffer, error) {
+	op := customdevice.Op{Name: customdevice.OpConst, Attrs: customdevice.Attrs{"value": t.Clone()}, Results: []customdevice.Type{customdevice.TypeOf(t)}}
+	results, err := r.Execute(ctx, site, op, nil)
+	return results[0], err
+}
+
+func (*recorder) Download(context.Context, customdevice.Site, customdevice.Buffer) (*tensor.Tensor, error) {
+	return nil, ErrUntraceable // ops refuses first, and says more
+}
+
+func (r *recorder) Execute(_ context.Context, site customdevice.Site, op customdevice.Op, operands []customdevice.Buffer) (results []customdevice.Buffer, _ error) {
+	in := make([]*value, len(operands))
+	for i, operand := range operands {
+		in[i] = operand.(*value)
+	}
+	n := r.newNode(op.Name, op.Attrs, site.Line, in, op.Results...)
+	r.nodes = append(r.nodes, n)
+	for _, v := range n.results {
+		results = append(results, v)
+	}
+	return results, nil
+}
+
+// record runs the body for its ops. The outputs are its results, and then the values that it assigns.
+func record(s *ops.Scope, body Body, args []ops.Handle) (r *recorder, err error) {
+	r = &recorder{program: program{replicas: customdevice.Replicas(s.Device())}, device: s.Device(), imported: map[any]*value{}}
+	r.draws, err = core.Trace(s, r, func(s *ops.Scope) {
+		traced := make([]ops.Handle, len(args))
+		for i, arg := range args {
+			if !arg.IsZero() {
+				traced[i] = core.Import(s, argument(i), arg.Type())
+			}
+		}
+		var outputs []ops.Handle
+		for _, h := range body(s, traced) {
+			if r.returned = append(r.returned, !h.IsZero()); !h.IsZero() {
+				outputs = append(outputs, ops.Apply(s, customdevice.OpAlias, nil, h)) // which captures one from outside
+			}
+		}
+		var values []ops.Handle
+		r.assigned, values = variables.Assignments(s)
+		for _, h := range append(outputs, values...) {
+			if s.Err() == nil {
+				r.outputs = append(r.outputs, core.Buffer(h).(*value))
+			}
+		}
+	})
+	return r, err
+}
+
+// An outline is a recording as the body made it, to compare with another.
+type outline struct {
+	nodes []node
+	ends  []any // the inputs' keys, the outputs' ids, and the variables that are assigned
+}
+
+func (r *recorder) outline() (o outline) {
+	for _, n := range r.nodes {
+		o.nodes = append(o.nodes, node{n.def, n.attrs, slices.Clone(n.operands), nil, n.line})
+	}
+	for _, v := range r.inputs {
+		o.ends = append(o.ends, v.key)
+	}
+	for _, v := range r.outputs {
+		o.ends = append(o.ends, v.id)
+	}
+	for _, v := range r.assigned {
+		o.ends = append(o.ends, v)
+	}
+	return o
+}
+
+func (o outline) differenceFrom(other outline) string {
+	for i, n := range other.nodes {
+		if i == len(o.nodes) || n.def != o.nodes[i].def || !n.attrs.Equal(o.nodes[i].attrs) ||
+			!slices.EqualFunc(n.operands, o.nodes[i].operands, func(a, b *value) bool { return a.id == b.id }) {
+			return fmt.Sprintf("first in %s at %s", n.def.Name, n.line)
+		}
+	}
+	if len(o.nodes) != len(other.nodes) || !slices.Equal(o.ends, other.ends) {
+		return "in what it captures, returns or assigns"
+	}
+	return ""
+}

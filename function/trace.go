@@ -1,0 +1,114 @@
+package function
+
+import (
+	"slices"
+	"sync/atomic"
+
+	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/staging"
+	"github.com/lockstep/lockstep/ops"
+	"github.com/lockstep/lockstep/tensor"
+	"github.com/lockstep/lockstep/variable"
+)
+
+// A trace is a graph, and where each call finds its inputs and leaves its outputs.
+type trace struct {
+	graph          *customdevice.Graph
+	inputs         []any // their keys
+	captured       []ops.Handle
+	read, assigned []*variable.Variable
+	draws          uint64
+	returned       []bool
+
+	original outline // only with rechecks
+	calls    atomic.Uint64
+}
+
+func (r *recorder) finish(name string, rechecks bool) (t *trace, err error) {
+	t = &trace{assigned: r.assigned, draws: r.draws, returned: r.returned}
+	if rechecks {
+		t.original = r.outline()
+	}
+	for _, v := range r.inputs {
+		if h, ok := v.key.(ops.Handle); ok {
+			t.captured = append(t.captured, h)
+		}
+	}
+	r.optimize()
+	for _, v := range r.inputs {
+		if read, ok := v.key.(*variable.Variable); ok {
+			t.read = append(t.read, read)
+		}
+		t.inputs = append(t.inputs, v.key)
+	}
+	if t.graph, err = r.graph(name); err != nil {
+		return nil, tensor.Errorf(tensor.Internal, "the optimized graph is not sound: %w", err)
+	}
+	return t, nil
+}
+
+func (p *program) graph(name string) (*customdevice.Graph, error) {
+	numbers := map[*value]customdevice.Value{}
+	define := func(values []*value) (types []customdevice.Type) {
+		for _, v := range values {
+			numbers[v], types = customdevice.Value(len(numbers)), append(types, v.typ)
+		}
+		return types
+	}
+	refer := func(values []*value) (refs []customdevice.Value) {
+		for _, v := range values {
+			number, defined := numbers[v]
+			if !defined {
+				number = -1
+			}
+			refs = append(refs, number)
+		}
+		return refs
+	}
+	inputs, nodes := define(p.inputs), make([]customdevice.Node, len(p.nodes))
+	for i, n := range p.nodes {
+		nodes[i] = customdevice.Node{Op: customdevice.Op{Name: n.def.Name, Attrs: n.attrs}, Operands: refer(n.operands), Line: n.line}
+		define(n.results)
+	}
+	return customdevice.NewGraph(name, p.replicas, inputs, nodes, refer(p.outputs))
+}
+
+// usableIn reports whether the handles that the trace captured are still there. If not, the body may capture others now.
+func (t *trace) usableIn(s *ops.Scope) bool {
+	return !slices.ContainsFunc(t.captured, func(h ops.Handle) bool { return !core.Usable(s, h) })
+}
+
+func (t *trace) call(s *ops.Scope, args []ops.Handle) []ops.Handle {
+	var key ops.Handle
+	if t.draws > 0 {
+		key = core.Key(s, t.draws)
+	}
+	var outputs []ops.Handle
+	err := variables.Exchange(s, t.read, t.assigned, func(current []ops.Handle) []ops.Handle {
+		operands := make([]ops.Handle, len(t.inputs))
+		for i, input := range t.inputs {
+			switch input := input.(type) {
+			case argument:
+				operands[i] = args[input]
+			case ops.Handle:
+				operands[i] = input
+			case *variable.Variable:
+				operands[i], current = current[0], current[1:]
+			case staging.RandomKey:
+				operands[i] = key
+			}
+		}
+		outputs = ops.ApplyN(s, len(t.graph.Outputs()), customdevice.OpCall, customdevice.Attrs{"graph": t.graph}, operands...)
+		return outputs[len(outputs)-len(t.assigned):]
+	})
+	if err != nil {
+		outputs = slices.Repeat([]ops.Handle{s.Fail(t.graph.Name(), err)}, len(t.returned))
+	}
+	results := make([]ops.Handle, len(t.returned))
+	for i, returned := range t.returned {
+		if returned {
+			results[i], outputs = outputs[0], outputs[1:]
+		}
+	}
+	return results
+}

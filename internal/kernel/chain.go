@@ -1,0 +1,128 @@
+package kernel
+
+import (
+	"unsafe"
+
+	"github.com/lockstep/lockstep/internal/spin"
+	"github.com/lockstep/lockstep/tensor"
+)
+
+// A Chain is several elementwise ops of one length. It runs them all on one short stretch after another, so that
+// what they hand each other never leaves the first-level cache. The bits are those of running each by itself.
+type Chain struct {
+	Links       []Link
+	Length      int
+	Period      int // of the Repeating operands, or 0
+	Temporaries int
+}
+
+// A Link is one op of a chain.
+type Link struct {
+	Op       Op
+	Result   Place
+	Operands []Place
+}
+
+// A Place is where a link finds or leaves elements.
+type Place struct {
+	Layout Layout
+	Index  int // among the temporaries, or else among the arrays
+	DType  tensor.DType
+}
+
+// A Layout says how a place's elements line up with the chain's.
+type Layout uint8
+
+// The layouts.
+const (
+	Whole     Layout = iota // one for each
+	Single                  // one for all
+	Repeating               // the period's, again and again
+	Temporary               // only those of the current stretch
+)
+
+// MaxPeriod is the longest period that fits a stretch.
+const MaxPeriod = 1024
+
+var opsByName = map[string]Op{
+	"Add": Add, "Sub": Sub, "Mul": Mul, "Div": Div, "Maximum": Maximum, "Minimum": Minimum, "MulAdd": MulAdd, "Neg": Neg, "Abs": Abs,
+	"Exp": Exp, "Log": Log, "Sqrt": Sqrt, "Tanh": Tanh, "Erf": Erf, "Sigmoid": Sigmoid, "Softplus": Softplus, "FlushDenormals": FlushDenormals,
+	"Relu": Relu, "ReluGradient": ReluGradient, "Equal": Equal, "NotEqual": NotEqual, "Less": Less, "LessEqual": LessEqual,
+	"And": And, "Or": Or, "Not": Not, "Where": Where, "Cast": Cast, "AssignAddVariable": Add, "AssignSubVariable": Sub,
+}
+
+// Linkable returns the Op of the given name, if it can be in a chain with results of that type. One that may fail cannot.
+func Linkable(name string, result tensor.DType) (Op, bool) {
+	op, ok := opsByName[name]
+	return op, ok && (op != Div || result.IsFloat())
+}
+
+// Run computes the chain on the arrays that its places name.
+func (c *Chain) Run(arrays [][]byte) {
+	stretch := MaxPeriod / max(c.Period, 1) * max(c.Period, 1)
+	span := maxRun / stretch * stretch
+	if c.Length <= span {
+		c.runSpan(arrays, stretch, 0, c.Length)
+		return
+	}
+	spin.Share(ceilDiv(c.Length, span), func(part int) { c.runSpan(arrays, stretch, part*span, min((part+1)*span, c.Length)) })
+}
+
+// A cursor walks a place from stretch to stretch.
+type cursor struct {
+	data []byte
+	step int // bytes for each element that is done
+}
+
+// A boundLink is a link with its memory.
+type boundLink struct {
+	loop     loop // nil for a cast
+	cursors  [4]cursor
+	repeated int
+}
+
+func (c *Chain) runSpan(arrays [][]byte, stretch, start, stop int) {
+	const room = MaxPeriod * 8 // for a stretch of any type
+	w := takeWorkspace(tensor.Uint8)
+	defer w.release()
+	temporaries, copies := w.area(forPartials, c.Temporaries*room), w.area(forLeft, min(c.Period, 1)*3*len(c.Links)*room)
+	bind := func(p Place) cursor {
+		switch p.Layout {
+		case Whole:
+			return cursor{arrays[p.Index][:c.Length*p.DType.Size()], p.DType.Size()}
+		case Temporary:
+			return cursor{data: temporaries[p.Index*room:][:room]}
+		case Repeating:
+			own := copies[:min(stretch, stop-start)*p.DType.Size()]
+			Fill(own, arrays[p.Index])
+			copies = copies[room:]
+			return cursor{data: own}
+		}
+		return cursor{data: arrays[p.Index]}
+	}
+	for _, link := range c.Links {
+		b := boundLink{loop: active.loops[link.Op][link.Operands[len(link.Operands)-1].DType], cursors: [4]cursor{bind(link.Result)}}
+		for i, p := range link.Operands {
+			if b.cursors[i+1] = bind(p); p.Layout == Single {
+				b.repeated |= 1 << i
+			}
+		}
+		w.links = append(w.links, b)
+	}
+	for ; start < stop; start += stretch {
+		n := min(stretch, stop-start)
+		for i := range w.links {
+			b := &w.links[i]
+			if b.loop == nil {
+				to, from := c.Links[i].Result.DType, c.Links[i].Operands[0].DType
+				Convert(to, b.cursors[0].from(start)[:n*to.Size()], from, b.cursors[1].from(start)[:n*from.Size()])
+				continue
+			}
+			b.loop(b.cursors[0].at(start), b.cursors[1].at(start), b.cursors[2].at(start), b.cursors[3].at(start), n, b.repeated)
+		}
+	}
+}
+
+func (c *cursor) from(element int) []byte { return c.data[element*c.step:] }
+
+func (c *cursor) at(element int) *byte { return unsafe.SliceData(c.from(element)) }

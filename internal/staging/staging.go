@@ -1,0 +1,32 @@
+// Package staging gives package function what it needs of ops and variable to trace a step, which is nothing that
+// users should call. Those packages fill in the variables here, and their clients say which methods they expect.
+package staging
+
+import (
+	"fmt"
+
+	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/tensor"
+)
+
+// Ops and Variables are set by the packages of those names.
+var Ops, Variables any
+
+// A Recorder takes the calls of a traced step in place of its device.
+type Recorder interface {
+	customdevice.Device
+	// Import returns the buffer that stands for something which each call supplies. One key always gives one buffer.
+	Import(key any, t customdevice.Type) customdevice.Buffer
+}
+
+// RandomKey is the key under which the key of a call's first random draw is imported.
+type RandomKey struct{}
+
+// ErrUntraceable marks what a step can do only eagerly.
+var ErrUntraceable = tensor.Errorf(tensor.FailedPrecondition, "the function cannot be traced")
+
+// Untraceable returns an ErrUntraceable with its reason.
+func Untraceable(reason string) error { return fmt.Errorf("%w: %s", ErrUntraceable, reason) }
+
+// ErrShard says why data cannot be placed in a trace.
+var ErrShard = Untraceable("it moves data onto or off its device, and a trace would keep the first call's for good; do that outside, and pass the handle as an argument")
