@@ -152,13 +152,36 @@ func (a *Async) Wait(ctx context.Context, site Site) (err error) {
 	if q != nil {
 		q.mu.Lock()
 		err = q.flush(ctx)
+		waited := q.waited
 		a.retire(q)
 		q.mu.Unlock()
+		if waited {
+			return err
+		}
 	}
-	if waitErr := a.device.Wait(ctx, site); err == nil || waitErr != nil && isEcho(ctx, err) {
-		err = waitErr
+	return a.waitBeneath(ctx, site, err)
+}
+
+func (a *Async) waitBeneath(ctx context.Context, site Site, queueErr error) error {
+	if err := a.device.Wait(ctx, site); queueErr == nil || err != nil && isEcho(ctx, queueErr) {
+		return err
 	}
-	return err
+	return queueErr
+}
+
+// StartWait queues the lane's wait, so that one goroutine can wait for several devices at once. The queue's goroutine
+// calls done with what Wait would return, and done reports whether it has woken the caller. The next call on the lane
+// must be Wait, which then has little left to do.
+func (a *Async) StartWait(ctx context.Context, site Site, done func(error) (woke bool)) {
+	q, err := a.lock(&site)
+	if err != nil {
+		done(err)
+		return
+	}
+	defer q.mu.Unlock()
+	t := q.tasks.Reserve()
+	t.ctx, t.site, t.done = ctx, site, done
+	q.tasks.Push()
 }
 
 // Free implements [Device].
@@ -242,6 +265,6 @@ func (a *Async) retire(q *queue) {
 		q.stop()
 		return
 	}
-	q.step, q.err = nil, nil
+	q.step, q.err, q.waited = nil, nil, false
 	a.idle = append(a.idle, q)
 }

@@ -76,12 +76,13 @@ func resolve(inner, operands []Buffer) ([]Buffer, error) {
 	return inner, nil
 }
 
-// A task is a queued upload or op.
+// A task is a queued upload, op or wait.
 type task struct {
 	ctx     context.Context
 	site    Site
 	op      Op
 	upload  *tensor.Tensor
+	done    func(error) bool // if it is a wait
 	results []future
 	count   int
 	few     [3]Buffer
@@ -121,11 +122,12 @@ func (t *task) release() {
 
 // A queue and its goroutine serve one lane at a time.
 type queue struct {
-	owner *Async
-	lane  atomic.Uint64 // 0 while idle
-	step  *Step
-	tasks *ring.Ring[task]
-	err   error // the goroutine's while there are tasks
+	owner  *Async
+	lane   atomic.Uint64 // 0 while idle
+	step   *Step
+	tasks  *ring.Ring[task]
+	err    error // the goroutine's while there are tasks
+	waited bool  // likewise: the last task was a wait
 
 	_       [64]byte   // keeps what the feeder writes out of the goroutine's cache line
 	mu      sync.Mutex // held by whoever feeds or stops the queue
@@ -163,19 +165,29 @@ func (q *queue) serve() {
 	defer func() {
 		if t != nil { // a device ended this goroutine
 			q.fail(t, &CallError{Call: cmp.Or(t.op.Name, "Upload"), Device: q.owner.Name(), Line: t.site.Line, Err: guard.ErrGoexit})
-			t.release()
-			q.tasks.Pop()
+			q.finish(t)
 			q.owner.workers.Go(q.serve)
 		}
 	}()
 	for t = q.tasks.Peek(); t != nil; t = q.tasks.Peek() {
-		if q.err == nil {
+		if q.waited = t.done != nil; q.waited {
+			q.err = q.owner.waitBeneath(t.ctx, t.site, q.err)
+		} else if q.err == nil {
 			if err := q.run(t, scratch); err != nil {
 				q.fail(t, err)
 			}
 		}
-		t.release()
-		q.tasks.Pop()
+		q.finish(t)
+	}
+}
+
+func (q *queue) finish(t *task) {
+	done, err := t.done, q.err
+	t.release()
+	if q.tasks.Pop(); done != nil && done(err) {
+		// Parking hands this core to the caller, who hands it back with the next step. Yielding would let the replicas
+		// swap cores, and lose their caches.
+		q.tasks.Park()
 	}
 }
 

@@ -82,7 +82,8 @@ type rack struct {
 	turn  int
 }
 
-func (s *settings) newRack() *rack { return &rack{slots: make([][][]byte, s.prefetch+2)} }
+// newRack allows for one batch more than are alive, which a table has begun to gather.
+func (s *settings) newRack() *rack { return &rack{slots: make([][][]byte, s.prefetch+3)} }
 
 // lend returns the memory for the fields of the next batch, emptied.
 func (r *rack) lend(fields int) [][]byte {

@@ -6,7 +6,9 @@ import (
 	"fmt"
 	"iter"
 
+	"github.com/lockstep/lockstep/internal/kernel"
 	"github.com/lockstep/lockstep/internal/memory"
+	"github.com/lockstep/lockstep/internal/spin"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -16,6 +18,10 @@ type Table struct {
 	fields  []*tensor.Tensor
 	columns []column
 }
+
+// worthAGoroutine is the size of a batch from which it is gathered by one. A smaller one is gathered by replicas that are
+// waiting anyway, since on busy cores another goroutine would hold one of them up.
+const worthAGoroutine = 1 << 20
 
 // NewTable batches the given fields. Each is a tensor or nested slices, as [tensor.From] takes them, with the
 // examples along axis 0. An epoch's last batch is short if the examples do not divide evenly.
@@ -27,7 +33,7 @@ func NewTable(fields []any, batchSize int, options ...Option) (*Table, error) {
 	if err != nil {
 		return nil, err
 	}
-	t := &Table{settings: s}
+	t, size := &Table{settings: s}, 0
 	for i, field := range fields {
 		values, err := tensor.From(field)
 		if err != nil {
@@ -39,9 +45,10 @@ func NewTable(fields []any, batchSize int, options ...Option) (*Table, error) {
 			return nil, invalid("field %d has shape %v, but needs a row for each of the %d examples of field 0", i, shape, t.Len())
 		}
 		t.columns = append(t.columns, column{values.DType(), shape[1:]})
+		size += t.columns[i].size()
 	}
-	if t.window = t.Len(); !t.shuffled {
-		t.prefetch = 0 // its batches are views
+	if t.window = t.Len(); !t.shuffled || size*min(batchSize, t.Len()) < worthAGoroutine {
+		t.prefetch = 0
 	}
 	return t, nil
 }
@@ -69,13 +76,25 @@ func (t *Table) Epoch(ctx context.Context, from Cursor) iter.Seq2[Batch, error] 
 			return errPastTheEnd(from, total)
 		}
 		order, name, rack := t.order(from.Epoch, 0, total), t.orderName(), t.newRack()
-		for first := from.Examples; first < total && (!t.dropsShort || total-first >= t.batchSize); {
-			rows := min(t.batchSize, total-first)
-			start, stop := t.own(rows)
-			fields := t.rows(first+start, first+stop, order, rack)
-			if first += rows; !emit(Batch{fields, Cursor{Epoch: from.Epoch, Examples: first, Order: name}, t.partial()}) {
-				break
+		var current, next Batch
+		var gathering *spin.Job
+		finish := func() {
+			if gathering != nil {
+				gathering.Finish()
 			}
+			gathering = nil
+		}
+		defer finish()
+		for first, going := from.Examples, true; going; {
+			current, next = next, Batch{}
+			finish()
+			if rows := min(t.batchSize, total-first); rows == t.batchSize || rows > 0 && !t.dropsShort {
+				start, stop := t.own(rows)
+				next = Batch{Next: Cursor{Epoch: from.Epoch, Examples: first + rows, Order: name}, Partial: t.partial()}
+				next.Fields, gathering = t.rows(first+start, first+stop, order, rack)
+				first += rows
+			}
+			going = (current.Fields == nil || emit(current)) && next.Fields != nil
 		}
 		return nil
 	})
@@ -85,24 +104,28 @@ func errPastTheEnd(from Cursor, total int) error {
 	return tensor.Errorf(tensor.OutOfRange, "the cursor is after example %d, but the epoch has %d; resume with the data that it was made on", from.Examples, total)
 }
 
-// rows copies only if there is an order.
-func (t *Table) rows(start, stop int, order []int, rack *rack) (fields []*tensor.Tensor) {
+// rows returns views, or if there is an order, tensors that the job fills.
+func (t *Table) rows(start, stop int, order []int, rack *rack) (fields []*tensor.Tensor, gathering *spin.Job) {
 	if order == nil {
 		for _, field := range t.fields {
 			rows, _ := field.Rows(start, stop) // NewTable has checked the rows
 			fields = append(fields, rows)
 		}
-		return fields
+		return fields, nil
 	}
 	data := rack.lend(len(t.fields))
-	for i, field := range t.fields {
-		size := t.columns[i].size()
-		if cap(data[i]) < (stop-start)*size {
-			data[i] = memory.New((stop - start) * size)[:0]
-		}
-		for _, row := range order[start:stop] {
-			data[i] = append(data[i], field.Bytes()[row*size:][:size]...)
+	for i, c := range t.columns {
+		if size := (stop - start) * c.size(); cap(data[i]) < size {
+			data[i] = memory.New(size)
+		} else {
+			data[i] = data[i][:size]
 		}
 	}
-	return tensorsOf(t.columns, data, stop-start)
+	const partRows = 32
+	return tensorsOf(t.columns, data, stop-start), spin.Offer((stop-start+partRows-1)/partRows, func(part int) {
+		rows := order[start+part*partRows : min(start+(part+1)*partRows, stop)]
+		for i, c := range t.columns {
+			kernel.GatherRows(data[i][part*partRows*c.size():], t.fields[i].Bytes(), rows, c.size())
+		}
+	})
 }

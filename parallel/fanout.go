@@ -3,11 +3,13 @@ package parallel
 import (
 	"context"
 	"errors"
-	"sync"
+	"slices"
+	"sync/atomic"
 
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/slab"
+	"github.com/lockstep/lockstep/tensor"
 )
 
 // A fanOut derives one lane for each component from a lane of the caller's.
@@ -15,6 +17,7 @@ type fanOut struct {
 	device    *Device
 	lane      uint64
 	sites     []customdevice.Site
+	used      []bool // the lanes that have had a call since their last wait
 	outermost bool
 	err       error
 	operands  []customdevice.Buffer // scratch
@@ -33,22 +36,21 @@ func (d *Device) fanOutFor(site *customdevice.Site) (*fanOut, error) {
 	defer d.mu.Unlock()
 	f := d.active[site.Lane]
 	if f == nil {
-		f = &fanOut{device: d, lane: site.Lane, outermost: site.Group == nil}
+		f = &fanOut{device: d, lane: site.Lane, outermost: site.Group == nil, used: make([]bool, len(d.components))}
 		for _, c := range d.components {
 			derived := site.Step.NewLane()
 			derived.Replica, derived.Replicas, derived.Group = site.Replica+c.start, max(site.Replicas, d.replicas), site.Group
 			f.sites = append(f.sites, derived)
 		}
-		f.regroup()
 		d.active[site.Lane] = f
 	}
 	d.latest.Store(f)
 	return f, nil
 }
 
-// regroup gives the replicas a fresh group, if that is this device's to do.
+// regroup gives the replicas a fresh group, if that is this device's to do and they have left the last.
 func (f *fanOut) regroup() {
-	if !f.outermost {
+	if !f.outermost || f.sites[0].Group != nil {
 		return
 	}
 	group, _ := collective.NewGroup(f.device.replicas, f.device.groupOptions...) // New has tried these arguments
@@ -59,6 +61,7 @@ func (f *fanOut) regroup() {
 
 func (f *fanOut) site(component int, caller *customdevice.Site) *customdevice.Site {
 	site := &f.sites[component]
+	f.used[component] = true
 	site.Index, site.Line, site.Inferred = caller.Index, caller.Line, caller.Inferred
 	return site
 }
@@ -69,35 +72,52 @@ func (d *Device) settled(ctx context.Context, site *customdevice.Site) (*fanOut,
 	if err != nil {
 		return nil, err
 	}
-	err = f.wait(ctx)
-	f.regroup()
-	return f, err
+	return f, f.wait(ctx)
 }
 
-// wait waits for all components at once, and has each leave the group when it is done. So a replica that waits in a
-// collective which another never entered fails then, and not at the timeout.
 func (f *fanOut) wait(ctx context.Context) error {
-	errs := make([]error, len(f.sites))
-	waitFor := func(i int) {
-		site := f.sites[i]
-		errs[i] = f.device.components[i].Wait(ctx, site)
-		site.Step.Fail(errs[i])
-		if f.outermost && errs[i] == nil && ctx.Err() == nil {
-			site.Group.Member(site.Replica).Leave(nil)
+	// A call that went to only one, such as a download, has met nobody.
+	if first := slices.Index(f.used, true); slices.Contains(f.used[first+1:], true) {
+		f.awaitAll(ctx)
+	}
+	for i, c := range f.device.components {
+		if !f.used[i] {
+			continue
 		}
-	}
-	var others sync.WaitGroup
-	for i := 1; i < len(f.sites); i++ {
-		others.Go(func() { waitFor(i) })
-	}
-	waitFor(0)
-	others.Wait()
-	for _, err := range errs {
+		err := c.Wait(ctx, f.sites[i])
+		f.sites[i].Step.Fail(err)
 		if err != nil && (f.err == nil || isCancellation(ctx, f.err) && !isCancellation(ctx, err)) {
 			f.err = err
 		}
 	}
+	clear(f.used)
 	return f.err
+}
+
+// awaitAll waits for all components at once, and has each leave the group when it is done. So a replica that waits in a
+// collective which another never entered fails then, and not at the timeout.
+func (f *fanOut) awaitAll(ctx context.Context) {
+	step, all := f.sites[0].Step, make(chan struct{})
+	defer context.AfterFunc(ctx, func() { step.Fail(tensor.Errorf(tensor.CodeOf(ctx.Err()), "%w", context.Cause(ctx))) })()
+	var pending atomic.Int32
+	pending.Store(int32(len(f.sites)))
+	for i, c := range f.device.components {
+		f.used[i] = true
+		c.StartWait(ctx, f.sites[i], func(err error) bool {
+			if step.Fail(err); f.outermost && err == nil && ctx.Err() == nil && f.sites[i].Group != nil {
+				f.sites[i].Group.Member(f.sites[i].Replica).Leave(nil)
+			}
+			last := pending.Add(-1) == 0
+			if last {
+				close(all)
+			}
+			return last
+		})
+	}
+	<-all
+	for i := 0; f.outermost && i < len(f.sites); i++ {
+		f.sites[i].Group = nil
+	}
 }
 
 func isCancellation(ctx context.Context, err error) bool {

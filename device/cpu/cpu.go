@@ -1,9 +1,11 @@
 // Package cpu provides the device that computes in host memory, on the calling goroutine.
 //
-// It runs the host kernel of every op. On amd64 with AVX2 and FMA, the matrix product and the elementwise and
-// reduction loops are SIMD assembly; elsewhere, and under the purego build tag, they are plain Go. A device starts no
-// goroutine: put several in a parallel device to use several cores. A replica that is waiting for another then takes
-// parts of that one's large kernels, which changes no result.
+// It runs the host kernel of every op. The inner loops are SIMD assembly on amd64 with AVX2 and FMA or with AVX-512, and
+// on arm64; elsewhere, and under the purego build tag, they are plain Go. It compiles the graph of a traced function:
+// it fuses elementwise ops and the ends of products, and plans the memory, which changes no result.
+//
+// A device starts no goroutine: put several in a parallel device to use several cores. A replica that is waiting for
+// another then takes parts of that one's large kernels, which changes no result either.
 package cpu
 
 import (
@@ -19,7 +21,7 @@ import (
 	"github.com/lockstep/lockstep/tensor"
 )
 
-// Kernels says which kernels this process uses: "avx512", "avx2" or "go".
+// Kernels says which kernels this process uses: "avx512", "avx2", "neon" or "go".
 func Kernels() string { return kernel.Name() }
 
 // A Device keeps its buffers in a pool of host memory. It is safe for concurrent use.

@@ -19,7 +19,7 @@ type convolution struct {
 }
 
 func randomConvolution(rng *rand.Rand) convolution {
-	c := convolution{x: tensor.Shape{1 + rng.IntN(10), 0, 0, 1 + rng.IntN(20)}}
+	c := convolution{x: tensor.Shape{1 + rng.IntN(10), 0, 0, 1 + rng.IntN(28)}}
 	c.out = tensor.Shape{c.x[0], 0, 0, []int{1, 8, 16, 17, 40}[rng.IntN(5)]}
 	for axis := range 2 {
 		size, stride := 1+rng.IntN(3), 1+rng.IntN(3)
@@ -112,7 +112,9 @@ func TestPoolsGiveTheBitsOfPlainGo(t *testing.T) {
 	rng := rand.New(rand.NewPCG(3, 4))
 	for range 40 {
 		c := randomConvolution(rng)
-		c.out[3] = c.x[3]
+		if c.out[3] = c.x[3]; rng.IntN(3) == 0 {
+			c.window.Stride, c.window.Padding, c.x[1], c.x[2] = c.window.Size, [2]int{}, c.out[1]*c.window.Size[0], c.out[2]*c.window.Size[1]
+		}
 		x, g := filled(t, tensor.Float32, awkwardValues(rng, c.x.Len()), c.x...), filled(t, tensor.Float32, awkwardValues(rng, c.out.Len()), c.out...)
 		small, large, chosen := guarded(t, tensor.Float32, c.out...), guarded(t, tensor.Float32, c.x...), guarded(t, tensor.Int32, c.out...)
 		for i, kernel := range []func() (*tensor.Tensor, error){

@@ -1,6 +1,10 @@
 package kernel
 
-import "github.com/lockstep/lockstep/tensor"
+import (
+	"runtime"
+
+	"github.com/lockstep/lockstep/tensor"
+)
 
 // Gather picks the slices of x along an axis that indices name.
 func Gather(out, x, indices *tensor.Tensor, axis int) error {
@@ -43,4 +47,19 @@ func checkedIndices(t *tensor.Tensor, limit int, noun, within string) ([]int64, 
 		}
 	}
 	return indices, nil
+}
+
+// GatherRows copies the given rows of src, each of size bytes, one after another into dst.
+func GatherRows(dst, src []byte, rows []int, size int) {
+	// Touching every row first lets their cache misses overlap.
+	var touched byte
+	for offset := 0; offset < min(size, 1024); offset += 64 {
+		for _, row := range rows {
+			touched |= src[row*size+offset]
+		}
+	}
+	runtime.KeepAlive(touched)
+	for i, row := range rows {
+		copy(dst[i*size:][:size], src[row*size:])
+	}
 }

@@ -32,7 +32,7 @@ type instructionSet struct {
 	// The rest are optional.
 	stream      func(dst, src *byte, lines int)
 	transposers []transposer // narrowest first
-	vectorPools [poolKinds]poolLoop
+	poolers     []pooler     // likewise
 }
 
 var active = fastest()
@@ -42,7 +42,7 @@ func fastest() *instructionSet {
 	return sets[len(sets)-1]
 }
 
-// Name says which kernels are in use: "avx512", "avx2" or "go".
+// Name says which kernels are in use: "avx512", "avx2", "neon" or "go".
 func Name() string { return active.name }
 
 // cast views memory as elements of another type.

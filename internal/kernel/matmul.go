@@ -10,10 +10,11 @@ import (
 // The right operand is packed, a block at a time, into panels. A few rows of the left operand then stay in the
 // first-level cache while the block streams past them from the second.
 const (
-	blockDepth = 256
-	blockBytes = 256 << 10
-	minPanels  = 4 // in a block, so that a tile of the left operand is worth loading
-	packedRows = 8 // rows that one call packs; the hardware prefetches that many streams
+	blockDepth   = 256
+	blockBytes   = 256 << 10
+	minPanels    = 4   // in a block, so that a tile of the left operand is worth loading
+	worthPacking = 256 // rows of the left operand, up to which a right one in whole vectors is read where it lies
+	packedRows   = 8   // rows that one call packs; the hardware prefetches that many streams
 
 	// Addresses that are a multiple of this apart compete for a few ways of the first-level cache.
 	conflictingStride = 2048
@@ -52,31 +53,46 @@ func MatMul(ctx context.Context, out, a, b *tensor.Tensor, transposeA, transpose
 	}
 	batch, m, n := matrices(out)
 	batchA, rowsA, columnsA := matrices(a)
-	batchB, rowsB, columnsB := matrices(b)
+	batchB, _, columnsB := matrices(b)
 	k := rowsA * columnsA / m
 	if batchB.Len() == 1 && !transposeA {
 		m, batch, batchA, batchB = m*batch.Len(), nil, nil, nil // one tall product packs b once
 	}
 	w := takeWorkspace(out.DType())
 	defer w.release()
-	p := multiplication{ctx: ctx, dtype: w.dtype, m: m, n: n, k: k, bias: w.paddedBias(epilogue), relu: epilogue.Relu}
-	panel := 2 * w.tiler().vector
-	p.blockDepth = evenly(k, blockDepth, 4)
-	panels := min(blockBytes/panel/p.blockDepth, max(n*w.size/panel/sharedParts, minPanels))
-	p.blockColumns = evenly(n, panels*panel/w.size, panel/w.size)
-
-	each, block := newWalk(batch, stridesOf(batch), broadcastStrides(batchA, batch), broadcastStrides(batchB, batch)), p.block
+	mul := &w.multiplication
+	mul.ctx, mul.dtype, mul.m, mul.n, mul.k = ctx, w.dtype, m, n, k
+	mul.a, mul.b = matrix{a.Bytes(), columnsA, transposeA}, matrix{b.Bytes(), columnsB, transposeB}
+	mul.bias, mul.relu = w.paddedBias(epilogue), epilogue.Relu
+	if batch.Len() == 1 {
+		return mul.run(w, out.Bytes())
+	}
+	each := newWalk(batch, stridesOf(batch), broadcastStrides(batchA, batch), broadcastStrides(batchB, batch))
 	for start := range each.rows {
 		for i := range each.row.length {
 			nth := func(operand int, t *tensor.Tensor, length int) []byte {
 				return t.Bytes()[(start[operand]+i*each.row.steps[operand])*length*w.size:][:length*w.size]
 			}
-			p.c = matrix{data: nth(0, out, m*n), stride: n}
-			p.a, p.b = matrix{nth(1, a, m*k), columnsA, transposeA}, matrix{nth(2, b, rowsB*columnsB), columnsB, transposeB}
-			spin.Share(ceilDiv(n, p.blockColumns), block)
+			mul.a.data, mul.b.data = nth(1, a, m*k), nth(2, b, n*k)
+			if err := mul.run(w, nth(0, out, m*n)); err != nil {
+				return err
+			}
 		}
 	}
-	return ctx.Err()
+	return nil
+}
+
+func (mul *multiplication) run(w *workspace, c []byte) error {
+	panel := 2 * w.tiler().vector
+	mul.c, mul.blockDepth = matrix{data: c, stride: mul.n}, evenly(mul.k, blockDepth, 4)
+	panels := min(blockBytes/panel/mul.blockDepth, max(mul.n*w.size/panel/sharedParts, minPanels))
+	mul.blockColumns = evenly(mul.n, panels*panel/w.size, panel/w.size)
+	if mul.n <= mul.blockColumns {
+		mul.block(0)
+	} else {
+		spin.Share(ceilDiv(mul.n, mul.blockColumns), mul.block)
+	}
+	return mul.ctx.Err()
 }
 
 func matrices(t *tensor.Tensor) (batch tensor.Shape, rows, columns int) {
@@ -91,9 +107,15 @@ func (mul *multiplication) block(index int) {
 	left, panel := index*mul.blockColumns, 2*w.tiler().vector
 	columns := min(mul.blockColumns, mul.n-left)
 	p := product{width: columns * w.size, cRow: mul.c.stride * w.size, bStep: panel, segments: 1, planes: 1}
+	stride := mul.b.stride * w.size
+	inPlace := mul.m <= worthPacking && !mul.b.transposed && stride%w.tiler().vector == 0 && stride%conflictingStride != 0
 	for front := 0; front < mul.k && mul.ctx.Err() == nil; front += p.depth {
 		p.depth, p.accumulate = min(mul.blockDepth, mul.k-front), front > 0
-		p.b, p.bPanel = w.pack(mul.b, front, left, p.depth, columns), p.depth*panel
+		if inPlace {
+			p.b, p.bStep, p.bPanel = mul.b.from(front, left, w.size), stride, panel
+		} else {
+			p.b, p.bPanel = w.pack(mul.b, front, left, p.depth, columns), p.depth*panel
+		}
 		if front+p.depth == mul.k {
 			if p.relu = mul.relu; mul.bias != nil {
 				p.bias = mul.bias[left*w.size:]

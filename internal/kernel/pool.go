@@ -27,13 +27,17 @@ type poolLoop func(*poolJob)
 const (
 	largest = iota
 	addToChosen
+	setChosen // addToChosen with zeros, for windows that cover each pixel once
 	sumOfAll
 	addToAll
 	poolKinds
 )
 
-// poolLanes is how many channels a vectorized poolLoop takes at a time.
-const poolLanes = 8
+// A pooler has the loops for float32 channels in whole vectors.
+type pooler struct {
+	lanes int
+	loops [poolKinds]poolLoop
+}
 
 // MaxPool2D gives the largest element of each window, and which of the window's pixels holds it first.
 func MaxPool2D(ctx context.Context, out, chosen, x *tensor.Tensor, window Window) error {
@@ -43,6 +47,9 @@ func MaxPool2D(ctx context.Context, out, chosen, x *tensor.Tensor, window Window
 // MaxPool2DGradient hands each pooled element's gradient to the pixel that was chosen. An index outside the window
 // chooses none.
 func MaxPool2DGradient(ctx context.Context, out, gradient, chosen *tensor.Tensor, window Window) error {
+	if to := imagesOf(out); window.Stride == window.Size && window.Padding == [2]int{} && to.height%window.Size[0] == 0 && to.width%window.Size[1] == 0 {
+		return pool(ctx, setChosen, out, gradient, chosen, window)
+	}
 	return pool(ctx, addToChosen, out, gradient, chosen, window)
 }
 
@@ -99,10 +106,12 @@ func pool(ctx context.Context, kind int, image, pooled, chosen *tensor.Tensor, w
 
 func (w *workspace) poolRow(kind int) {
 	job, done := &w.pool, 0
-	if vectorized := active.vectorPools[kind]; vectorized != nil && w.dtype == tensor.Float32 && job.channels >= poolLanes {
-		done = job.channels / poolLanes * poolLanes
-		job.firstChannel, job.endChannel = 0, done
-		vectorized(job)
+	for _, p := range slices.Backward(active.poolers) {
+		if whole := (job.channels - done) / p.lanes * p.lanes; whole > 0 && w.dtype == tensor.Float32 {
+			job.firstChannel, job.endChannel = done, done+whole
+			p.loops[kind](job)
+			done += whole
+		}
 	}
 	switch job.firstChannel, job.endChannel = done, job.channels; {
 	case done == job.channels:
@@ -129,6 +138,11 @@ func portablePool[T float](job *poolJob, kind int) {
 					}
 				}
 				pooled[i], chosen[i] = best, int32(index)
+			case setChosen:
+				for _, offset := range taps {
+					window[offset] = 0
+				}
+				fallthrough
 			case addToChosen:
 				if tap := int(chosen[i]); 0 <= tap && tap < len(taps) {
 					window[taps[tap]] += pooled[i]

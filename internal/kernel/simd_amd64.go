@@ -52,10 +52,9 @@ func (set *instructionSet) useAVX2() {
 	set.uint8ToFloat32 = uint8ToFloat32AVX2
 	set.stream = streamAVX2
 	set.transposers = append(set.transposers, transposer{8, transposeStripAVX2})
-	set.vectorPools[largest] = largestAVX2
-	set.vectorPools[addToChosen] = addToChosenAVX2
-	set.vectorPools[sumOfAll] = sumOfAllAVX2
-	set.vectorPools[addToAll] = addToAllAVX2
+	set.poolers = append(set.poolers, pooler{8, [poolKinds]poolLoop{
+		largest: largestAVX2, addToChosen: addToChosenAVX2, setChosen: setChosenAVX2, sumOfAll: sumOfAllAVX2, addToAll: addToAllAVX2,
+	}})
 }
 
 func (set *instructionSet) useAVX512() {
@@ -83,6 +82,9 @@ func (set *instructionSet) useAVX512() {
 		wide:   []tileLoop{tile1x2Float32AVX512, tile2x2Float32AVX512, tile3x2Float32AVX512, tile4x2Float32AVX512, tile5x2Float32AVX512, tile6x2Float32AVX512, tile7x2Float32AVX512, tile8x2Float32AVX512, tile9x2Float32AVX512, tile10x2Float32AVX512, tile11x2Float32AVX512, tile12x2Float32AVX512, tile13x2Float32AVX512, tile14x2Float32AVX512},
 	}
 	set.transposers = append(set.transposers, transposer{16, transposeStripAVX512})
+	set.poolers = append(set.poolers, pooler{16, [poolKinds]poolLoop{
+		largest: largestAVX512, addToChosen: addToChosenAVX512, setChosen: setChosenAVX512, sumOfAll: sumOfAllAVX512, addToAll: addToAllAVX512,
+	}})
 }
 
 func addFloat32AVX2(dst, a, b, c *byte, n, repeated int)
@@ -147,6 +149,7 @@ func streamAVX2(dst, src *byte, lines int)
 func transposeStripAVX2(dst, src *byte, dstStride, srcStride, columns int)
 func largestAVX2(job *poolJob)
 func addToChosenAVX2(job *poolJob)
+func setChosenAVX2(job *poolJob)
 func sumOfAllAVX2(job *poolJob)
 func addToAllAVX2(job *poolJob)
 func addFloat32AVX512(dst, a, b, c *byte, n, repeated int)
@@ -197,3 +200,8 @@ func tile13x2Float32AVX512(job *tileJob)
 func tile14x2Float32AVX512(job *tileJob)
 func packPanelsAVX512(dst, src *byte, panelStride, srcStride, rows, panels int)
 func transposeStripAVX512(dst, src *byte, dstStride, srcStride, columns int)
+func largestAVX512(job *poolJob)
+func addToChosenAVX512(job *poolJob)
+func setChosenAVX512(job *poolJob)
+func sumOfAllAVX512(job *poolJob)
+func addToAllAVX512(job *poolJob)

@@ -6,7 +6,7 @@
 #include "textflag.h"
 
 // func addFloat32AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
-// Requires: AVX
+// Requires: AVX, MMX+
 TEXT ·addFloat32AVX2(SB), NOSPLIT, $64-48
 	MOVQ  dst+0(FP), AX
 	MOVQ  n+32(FP), CX
@@ -39,16 +39,19 @@ bReady:
 	JL   vectorsDone
 
 vectors:
-	VMOVUPS (BX), Y0
-	LEAQ    (BX)(SI*4), BX
-	VMOVUPS (DI), Y1
-	LEAQ    (DI)(R8*4), DI
-	VADDPS  Y1, Y0, Y0
-	VMOVUPS Y0, (AX)
-	ADDQ    $0x20, AX
-	SUBQ    $0x00000008, CX
-	CMPQ    CX, $0x00000008
-	JGE     vectors
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y0
+	LEAQ       (BX)(SI*4), BX
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Y1
+	LEAQ       (DI)(R8*4), DI
+	VADDPS     Y1, Y0, Y0
+	VMOVUPS    Y0, (AX)
+	PREFETCHT0 4096(AX)
+	ADDQ       $0x20, AX
+	SUBQ       $0x00000008, CX
+	CMPQ       CX, $0x00000008
+	JGE        vectors
 
 vectorsDone:
 	SHRQ $0x01, SI
@@ -73,7 +76,7 @@ restDone:
 	RET
 
 // func subFloat32AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
-// Requires: AVX
+// Requires: AVX, MMX+
 TEXT ·subFloat32AVX2(SB), NOSPLIT, $64-48
 	MOVQ  dst+0(FP), AX
 	MOVQ  n+32(FP), CX
@@ -106,16 +109,19 @@ bReady:
 	JL   vectorsDone
 
 vectors:
-	VMOVUPS (BX), Y0
-	LEAQ    (BX)(SI*4), BX
-	VMOVUPS (DI), Y1
-	LEAQ    (DI)(R8*4), DI
-	VSUBPS  Y1, Y0, Y0
-	VMOVUPS Y0, (AX)
-	ADDQ    $0x20, AX
-	SUBQ    $0x00000008, CX
-	CMPQ    CX, $0x00000008
-	JGE     vectors
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y0
+	LEAQ       (BX)(SI*4), BX
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Y1
+	LEAQ       (DI)(R8*4), DI
+	VSUBPS     Y1, Y0, Y0
+	VMOVUPS    Y0, (AX)
+	PREFETCHT0 4096(AX)
+	ADDQ       $0x20, AX
+	SUBQ       $0x00000008, CX
+	CMPQ       CX, $0x00000008
+	JGE        vectors
 
 vectorsDone:
 	SHRQ $0x01, SI
@@ -140,7 +146,7 @@ restDone:
 	RET
 
 // func mulFloat32AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
-// Requires: AVX
+// Requires: AVX, MMX+
 TEXT ·mulFloat32AVX2(SB), NOSPLIT, $64-48
 	MOVQ  dst+0(FP), AX
 	MOVQ  n+32(FP), CX
@@ -173,16 +179,19 @@ bReady:
 	JL   vectorsDone
 
 vectors:
-	VMOVUPS (BX), Y0
-	LEAQ    (BX)(SI*4), BX
-	VMOVUPS (DI), Y1
-	LEAQ    (DI)(R8*4), DI
-	VMULPS  Y1, Y0, Y0
-	VMOVUPS Y0, (AX)
-	ADDQ    $0x20, AX
-	SUBQ    $0x00000008, CX
-	CMPQ    CX, $0x00000008
-	JGE     vectors
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y0
+	LEAQ       (BX)(SI*4), BX
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Y1
+	LEAQ       (DI)(R8*4), DI
+	VMULPS     Y1, Y0, Y0
+	VMOVUPS    Y0, (AX)
+	PREFETCHT0 4096(AX)
+	ADDQ       $0x20, AX
+	SUBQ       $0x00000008, CX
+	CMPQ       CX, $0x00000008
+	JGE        vectors
 
 vectorsDone:
 	SHRQ $0x01, SI
@@ -207,7 +216,7 @@ restDone:
 	RET
 
 // func divFloat32AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
-// Requires: AVX
+// Requires: AVX, MMX+
 TEXT ·divFloat32AVX2(SB), NOSPLIT, $64-48
 	MOVQ  dst+0(FP), AX
 	MOVQ  n+32(FP), CX
@@ -240,16 +249,19 @@ bReady:
 	JL   vectorsDone
 
 vectors:
-	VMOVUPS (BX), Y0
-	LEAQ    (BX)(SI*4), BX
-	VMOVUPS (DI), Y1
-	LEAQ    (DI)(R8*4), DI
-	VDIVPS  Y1, Y0, Y0
-	VMOVUPS Y0, (AX)
-	ADDQ    $0x20, AX
-	SUBQ    $0x00000008, CX
-	CMPQ    CX, $0x00000008
-	JGE     vectors
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y0
+	LEAQ       (BX)(SI*4), BX
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Y1
+	LEAQ       (DI)(R8*4), DI
+	VDIVPS     Y1, Y0, Y0
+	VMOVUPS    Y0, (AX)
+	PREFETCHT0 4096(AX)
+	ADDQ       $0x20, AX
+	SUBQ       $0x00000008, CX
+	CMPQ       CX, $0x00000008
+	JGE        vectors
 
 vectorsDone:
 	SHRQ $0x01, SI
@@ -274,7 +286,7 @@ restDone:
 	RET
 
 // func sqrtFloat32AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
-// Requires: AVX
+// Requires: AVX, MMX+
 TEXT ·sqrtFloat32AVX2(SB), NOSPLIT, $32-48
 	MOVQ  dst+0(FP), AX
 	MOVQ  n+32(FP), CX
@@ -295,14 +307,16 @@ aReady:
 	JL   vectorsDone
 
 vectors:
-	VMOVUPS (BX), Y0
-	LEAQ    (BX)(SI*4), BX
-	VSQRTPS Y0, Y0
-	VMOVUPS Y0, (AX)
-	ADDQ    $0x20, AX
-	SUBQ    $0x00000008, CX
-	CMPQ    CX, $0x00000008
-	JGE     vectors
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y0
+	LEAQ       (BX)(SI*4), BX
+	VSQRTPS    Y0, Y0
+	VMOVUPS    Y0, (AX)
+	PREFETCHT0 4096(AX)
+	ADDQ       $0x20, AX
+	SUBQ       $0x00000008, CX
+	CMPQ       CX, $0x00000008
+	JGE        vectors
 
 vectorsDone:
 	SHRQ $0x01, SI
@@ -324,7 +338,7 @@ restDone:
 	RET
 
 // func addInt32AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, MMX+
 TEXT ·addInt32AVX2(SB), NOSPLIT, $64-48
 	MOVQ  dst+0(FP), AX
 	MOVQ  n+32(FP), CX
@@ -357,16 +371,19 @@ bReady:
 	JL   vectorsDone
 
 vectors:
-	VMOVUPS (BX), Y0
-	LEAQ    (BX)(SI*4), BX
-	VMOVUPS (DI), Y1
-	LEAQ    (DI)(R8*4), DI
-	VPADDD  Y1, Y0, Y0
-	VMOVUPS Y0, (AX)
-	ADDQ    $0x20, AX
-	SUBQ    $0x00000008, CX
-	CMPQ    CX, $0x00000008
-	JGE     vectors
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y0
+	LEAQ       (BX)(SI*4), BX
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Y1
+	LEAQ       (DI)(R8*4), DI
+	VPADDD     Y1, Y0, Y0
+	VMOVUPS    Y0, (AX)
+	PREFETCHT0 4096(AX)
+	ADDQ       $0x20, AX
+	SUBQ       $0x00000008, CX
+	CMPQ       CX, $0x00000008
+	JGE        vectors
 
 vectorsDone:
 	SHRQ $0x01, SI
@@ -391,7 +408,7 @@ restDone:
 	RET
 
 // func maximumFloat32AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
-// Requires: AVX
+// Requires: AVX, MMX+
 TEXT ·maximumFloat32AVX2(SB), NOSPLIT, $64-48
 	MOVQ  dst+0(FP), AX
 	MOVQ  n+32(FP), CX
@@ -424,23 +441,26 @@ bReady:
 	JL   vectorsDone
 
 vectors:
-	VMOVUPS   (BX), Y0
-	LEAQ      (BX)(SI*4), BX
-	VMOVUPS   (DI), Y1
-	LEAQ      (DI)(R8*4), DI
-	VCMPPS    $0x11, Y1, Y0, Y2
-	VCMPPS    $0x11, Y0, Y1, Y3
-	VCMPPS    $0x00, Y1, Y0, Y4
-	VANDPS    Y1, Y0, Y5
-	VADDPS    Y1, Y0, Y6
-	VBLENDVPS Y4, Y5, Y6, Y4
-	VBLENDVPS Y3, Y0, Y4, Y0
-	VBLENDVPS Y2, Y1, Y0, Y0
-	VMOVUPS   Y0, (AX)
-	ADDQ      $0x20, AX
-	SUBQ      $0x00000008, CX
-	CMPQ      CX, $0x00000008
-	JGE       vectors
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y0
+	LEAQ       (BX)(SI*4), BX
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Y1
+	LEAQ       (DI)(R8*4), DI
+	VCMPPS     $0x11, Y1, Y0, Y2
+	VCMPPS     $0x11, Y0, Y1, Y3
+	VCMPPS     $0x00, Y1, Y0, Y4
+	VANDPS     Y1, Y0, Y5
+	VADDPS     Y1, Y0, Y6
+	VBLENDVPS  Y4, Y5, Y6, Y4
+	VBLENDVPS  Y3, Y0, Y4, Y0
+	VBLENDVPS  Y2, Y1, Y0, Y0
+	VMOVUPS    Y0, (AX)
+	PREFETCHT0 4096(AX)
+	ADDQ       $0x20, AX
+	SUBQ       $0x00000008, CX
+	CMPQ       CX, $0x00000008
+	JGE        vectors
 
 vectorsDone:
 	SHRQ $0x01, SI
@@ -472,7 +492,7 @@ restDone:
 	RET
 
 // func minimumFloat32AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
-// Requires: AVX
+// Requires: AVX, MMX+
 TEXT ·minimumFloat32AVX2(SB), NOSPLIT, $64-48
 	MOVQ  dst+0(FP), AX
 	MOVQ  n+32(FP), CX
@@ -505,23 +525,26 @@ bReady:
 	JL   vectorsDone
 
 vectors:
-	VMOVUPS   (BX), Y0
-	LEAQ      (BX)(SI*4), BX
-	VMOVUPS   (DI), Y1
-	LEAQ      (DI)(R8*4), DI
-	VCMPPS    $0x11, Y1, Y0, Y2
-	VCMPPS    $0x11, Y0, Y1, Y3
-	VCMPPS    $0x00, Y1, Y0, Y4
-	VORPS     Y1, Y0, Y5
-	VADDPS    Y1, Y0, Y6
-	VBLENDVPS Y4, Y5, Y6, Y4
-	VBLENDVPS Y3, Y1, Y4, Y1
-	VBLENDVPS Y2, Y0, Y1, Y0
-	VMOVUPS   Y0, (AX)
-	ADDQ      $0x20, AX
-	SUBQ      $0x00000008, CX
-	CMPQ      CX, $0x00000008
-	JGE       vectors
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y0
+	LEAQ       (BX)(SI*4), BX
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Y1
+	LEAQ       (DI)(R8*4), DI
+	VCMPPS     $0x11, Y1, Y0, Y2
+	VCMPPS     $0x11, Y0, Y1, Y3
+	VCMPPS     $0x00, Y1, Y0, Y4
+	VORPS      Y1, Y0, Y5
+	VADDPS     Y1, Y0, Y6
+	VBLENDVPS  Y4, Y5, Y6, Y4
+	VBLENDVPS  Y3, Y1, Y4, Y1
+	VBLENDVPS  Y2, Y0, Y1, Y0
+	VMOVUPS    Y0, (AX)
+	PREFETCHT0 4096(AX)
+	ADDQ       $0x20, AX
+	SUBQ       $0x00000008, CX
+	CMPQ       CX, $0x00000008
+	JGE        vectors
 
 vectorsDone:
 	SHRQ $0x01, SI
@@ -553,7 +576,7 @@ restDone:
 	RET
 
 // func mulAddFloat32AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
-// Requires: AVX
+// Requires: AVX, MMX+
 TEXT ·mulAddFloat32AVX2(SB), NOSPLIT, $96-48
 	MOVQ  dst+0(FP), AX
 	MOVQ  n+32(FP), CX
@@ -598,19 +621,23 @@ cReady:
 	JL   vectorsDone
 
 vectors:
-	VMOVUPS (BX), Y0
-	LEAQ    (BX)(SI*4), BX
-	VMOVUPS (DI), Y1
-	LEAQ    (DI)(R8*4), DI
-	VMULPS  Y1, Y0, Y0
-	VMOVUPS (R9), Y1
-	LEAQ    (R9)(R10*4), R9
-	VADDPS  Y1, Y0, Y0
-	VMOVUPS Y0, (AX)
-	ADDQ    $0x20, AX
-	SUBQ    $0x00000008, CX
-	CMPQ    CX, $0x00000008
-	JGE     vectors
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y0
+	LEAQ       (BX)(SI*4), BX
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Y1
+	LEAQ       (DI)(R8*4), DI
+	VMULPS     Y1, Y0, Y0
+	PREFETCHT0 4096(R9)
+	VMOVUPS    (R9), Y1
+	LEAQ       (R9)(R10*4), R9
+	VADDPS     Y1, Y0, Y0
+	VMOVUPS    Y0, (AX)
+	PREFETCHT0 4096(AX)
+	ADDQ       $0x20, AX
+	SUBQ       $0x00000008, CX
+	CMPQ       CX, $0x00000008
+	JGE        vectors
 
 vectorsDone:
 	SHRQ $0x01, SI
@@ -639,7 +666,7 @@ restDone:
 	RET
 
 // func reluGradientFloat32AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
-// Requires: AVX
+// Requires: AVX, MMX+
 TEXT ·reluGradientFloat32AVX2(SB), NOSPLIT, $64-48
 	MOVQ  dst+0(FP), AX
 	MOVQ  n+32(FP), CX
@@ -672,19 +699,22 @@ bReady:
 	JL   vectorsDone
 
 vectors:
-	VMOVUPS   (DI), Y0
-	LEAQ      (DI)(R8*4), DI
-	VXORPS    Y1, Y1, Y1
-	VCMPPS    $0x12, Y1, Y0, Y0
-	VXORPS    Y1, Y1, Y1
-	VMOVUPS   (BX), Y2
-	LEAQ      (BX)(SI*4), BX
-	VBLENDVPS Y0, Y1, Y2, Y0
-	VMOVUPS   Y0, (AX)
-	ADDQ      $0x20, AX
-	SUBQ      $0x00000008, CX
-	CMPQ      CX, $0x00000008
-	JGE       vectors
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Y0
+	LEAQ       (DI)(R8*4), DI
+	VXORPS     Y1, Y1, Y1
+	VCMPPS     $0x12, Y1, Y0, Y0
+	VXORPS     Y1, Y1, Y1
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y2
+	LEAQ       (BX)(SI*4), BX
+	VBLENDVPS  Y0, Y1, Y2, Y0
+	VMOVUPS    Y0, (AX)
+	PREFETCHT0 4096(AX)
+	ADDQ       $0x20, AX
+	SUBQ       $0x00000008, CX
+	CMPQ       CX, $0x00000008
+	JGE        vectors
 
 vectorsDone:
 	SHRQ $0x01, SI
@@ -712,7 +742,7 @@ restDone:
 	RET
 
 // func negFloat32AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
-// Requires: AVX
+// Requires: AVX, MMX+
 TEXT ·negFloat32AVX2(SB), NOSPLIT, $32-48
 	MOVQ  dst+0(FP), AX
 	MOVQ  n+32(FP), CX
@@ -733,11 +763,13 @@ aReady:
 	JL   vectorsDone
 
 vectors:
+	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Y0
 	LEAQ         (BX)(SI*4), BX
 	VBROADCASTSS const80000000<>+0(SB), Y1
 	VXORPS       Y1, Y0, Y0
 	VMOVUPS      Y0, (AX)
+	PREFETCHT0   4096(AX)
 	ADDQ         $0x20, AX
 	SUBQ         $0x00000008, CX
 	CMPQ         CX, $0x00000008
@@ -767,7 +799,7 @@ DATA const80000000<>+0(SB)/8, $0x0000000080000000
 GLOBL const80000000<>(SB), RODATA|NOPTR, $8
 
 // func absFloat32AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
-// Requires: AVX
+// Requires: AVX, MMX+
 TEXT ·absFloat32AVX2(SB), NOSPLIT, $32-48
 	MOVQ  dst+0(FP), AX
 	MOVQ  n+32(FP), CX
@@ -788,12 +820,14 @@ aReady:
 	JL   vectorsDone
 
 vectors:
+	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Y0
 	LEAQ         (BX)(SI*4), BX
 	VBROADCASTSS const80000000<>+0(SB), Y1
 	VANDPS       Y1, Y0, Y1
 	VXORPS       Y1, Y0, Y0
 	VMOVUPS      Y0, (AX)
+	PREFETCHT0   4096(AX)
 	ADDQ         $0x20, AX
 	SUBQ         $0x00000008, CX
 	CMPQ         CX, $0x00000008
@@ -821,7 +855,7 @@ restDone:
 	RET
 
 // func reluFloat32AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
-// Requires: AVX
+// Requires: AVX, MMX+
 TEXT ·reluFloat32AVX2(SB), NOSPLIT, $32-48
 	MOVQ  dst+0(FP), AX
 	MOVQ  n+32(FP), CX
@@ -842,17 +876,19 @@ aReady:
 	JL   vectorsDone
 
 vectors:
-	VMOVUPS   (BX), Y0
-	LEAQ      (BX)(SI*4), BX
-	VXORPS    Y1, Y1, Y1
-	VCMPPS    $0x11, Y1, Y0, Y1
-	VXORPS    Y2, Y2, Y2
-	VBLENDVPS Y1, Y2, Y0, Y0
-	VMOVUPS   Y0, (AX)
-	ADDQ      $0x20, AX
-	SUBQ      $0x00000008, CX
-	CMPQ      CX, $0x00000008
-	JGE       vectors
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y0
+	LEAQ       (BX)(SI*4), BX
+	VXORPS     Y1, Y1, Y1
+	VCMPPS     $0x11, Y1, Y0, Y1
+	VXORPS     Y2, Y2, Y2
+	VBLENDVPS  Y1, Y2, Y0, Y0
+	VMOVUPS    Y0, (AX)
+	PREFETCHT0 4096(AX)
+	ADDQ       $0x20, AX
+	SUBQ       $0x00000008, CX
+	CMPQ       CX, $0x00000008
+	JGE        vectors
 
 vectorsDone:
 	SHRQ $0x01, SI
@@ -877,7 +913,7 @@ restDone:
 	RET
 
 // func flushDenormalsFloat32AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
-// Requires: AVX
+// Requires: AVX, MMX+
 TEXT ·flushDenormalsFloat32AVX2(SB), NOSPLIT, $32-48
 	MOVQ  dst+0(FP), AX
 	MOVQ  n+32(FP), CX
@@ -898,6 +934,7 @@ aReady:
 	JL   vectorsDone
 
 vectors:
+	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Y0
 	LEAQ         (BX)(SI*4), BX
 	VBROADCASTSS const80000000<>+0(SB), Y1
@@ -908,6 +945,7 @@ vectors:
 	VXORPS       Y2, Y2, Y2
 	VBLENDVPS    Y1, Y2, Y0, Y0
 	VMOVUPS      Y0, (AX)
+	PREFETCHT0   4096(AX)
 	ADDQ         $0x20, AX
 	SUBQ         $0x00000008, CX
 	CMPQ         CX, $0x00000008
@@ -942,7 +980,7 @@ DATA const800000<>+0(SB)/8, $0x0000000000800000
 GLOBL const800000<>(SB), RODATA|NOPTR, $8
 
 // func expFloat32AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, MMX+
 TEXT ·expFloat32AVX2(SB), NOSPLIT, $32-48
 	MOVQ  dst+0(FP), AX
 	MOVQ  n+32(FP), CX
@@ -965,6 +1003,7 @@ aReady:
 vectors:
 	VBROADCASTSS const39500d01<>+0(SB), Y0
 	VBROADCASTSS const42b20000<>+0(SB), Y1
+	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Y2
 	LEAQ         (BX)(SI*4), BX
 	VBROADCASTSS constc2d00000<>+0(SB), Y3
@@ -1014,6 +1053,7 @@ vectors:
 	VPADDD       Y2, Y1, Y1
 	VMULPS       Y1, Y0, Y0
 	VMOVUPS      Y0, (AX)
+	PREFETCHT0   4096(AX)
 	ADDQ         $0x20, AX
 	SUBQ         $0x00000008, CX
 	CMPQ         CX, $0x00000008
@@ -1122,7 +1162,7 @@ DATA const3f800000<>+0(SB)/8, $0x000000003f800000
 GLOBL const3f800000<>(SB), RODATA|NOPTR, $8
 
 // func sigmoidFloat32AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, MMX+
 TEXT ·sigmoidFloat32AVX2(SB), NOSPLIT, $32-48
 	MOVQ  dst+0(FP), AX
 	MOVQ  n+32(FP), CX
@@ -1143,6 +1183,7 @@ aReady:
 	JL   vectorsDone
 
 vectors:
+	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Y0
 	LEAQ         (BX)(SI*4), BX
 	VXORPS       Y1, Y1, Y1
@@ -1205,6 +1246,7 @@ vectors:
 	VADDPS       Y0, Y2, Y0
 	VDIVPS       Y0, Y1, Y0
 	VMOVUPS      Y0, (AX)
+	PREFETCHT0   4096(AX)
 	ADDQ         $0x20, AX
 	SUBQ         $0x00000008, CX
 	CMPQ         CX, $0x00000008
@@ -1288,7 +1330,7 @@ restDone:
 	RET
 
 // func tanhFloat32AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, MMX+
 TEXT ·tanhFloat32AVX2(SB), NOSPLIT, $32-48
 	MOVQ  dst+0(FP), AX
 	MOVQ  n+32(FP), CX
@@ -1309,6 +1351,7 @@ aReady:
 	JL   vectorsDone
 
 vectors:
+	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Y0
 	LEAQ         (BX)(SI*4), BX
 	VBROADCASTSS const80000000<>+0(SB), Y1
@@ -1393,6 +1436,7 @@ vectors:
 	VANDPS       Y2, Y0, Y0
 	VORPS        Y0, Y1, Y0
 	VMOVUPS      Y0, (AX)
+	PREFETCHT0   4096(AX)
 	ADDQ         $0x20, AX
 	SUBQ         $0x00000008, CX
 	CMPQ         CX, $0x00000008
@@ -1519,7 +1563,7 @@ DATA const40000000<>+0(SB)/8, $0x0000000040000000
 GLOBL const40000000<>(SB), RODATA|NOPTR, $8
 
 // func erfFloat32AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, MMX+
 TEXT ·erfFloat32AVX2(SB), NOSPLIT, $32-48
 	MOVQ  dst+0(FP), AX
 	MOVQ  n+32(FP), CX
@@ -1540,6 +1584,7 @@ aReady:
 	JL   vectorsDone
 
 vectors:
+	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Y0
 	LEAQ         (BX)(SI*4), BX
 	VBROADCASTSS const80000000<>+0(SB), Y1
@@ -1651,6 +1696,7 @@ vectors:
 	VANDPS       Y2, Y0, Y0
 	VORPS        Y0, Y1, Y0
 	VMOVUPS      Y0, (AX)
+	PREFETCHT0   4096(AX)
 	ADDQ         $0x20, AX
 	SUBQ         $0x00000008, CX
 	CMPQ         CX, $0x00000008
@@ -3187,7 +3233,7 @@ row:
 	RET
 
 // func addFloat64AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
-// Requires: AVX
+// Requires: AVX, MMX+
 TEXT ·addFloat64AVX2(SB), NOSPLIT, $64-48
 	MOVQ  dst+0(FP), AX
 	MOVQ  n+32(FP), CX
@@ -3220,16 +3266,19 @@ bReady:
 	JL   vectorsDone
 
 vectors:
-	VMOVUPS (BX), Y0
-	LEAQ    (BX)(SI*2), BX
-	VMOVUPS (DI), Y1
-	LEAQ    (DI)(R8*2), DI
-	VADDPD  Y1, Y0, Y0
-	VMOVUPS Y0, (AX)
-	ADDQ    $0x20, AX
-	SUBQ    $0x00000004, CX
-	CMPQ    CX, $0x00000004
-	JGE     vectors
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y0
+	LEAQ       (BX)(SI*2), BX
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Y1
+	LEAQ       (DI)(R8*2), DI
+	VADDPD     Y1, Y0, Y0
+	VMOVUPS    Y0, (AX)
+	PREFETCHT0 4096(AX)
+	ADDQ       $0x20, AX
+	SUBQ       $0x00000004, CX
+	CMPQ       CX, $0x00000004
+	JGE        vectors
 
 vectorsDone:
 	SHRQ $0x01, SI
@@ -3254,7 +3303,7 @@ restDone:
 	RET
 
 // func subFloat64AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
-// Requires: AVX
+// Requires: AVX, MMX+
 TEXT ·subFloat64AVX2(SB), NOSPLIT, $64-48
 	MOVQ  dst+0(FP), AX
 	MOVQ  n+32(FP), CX
@@ -3287,16 +3336,19 @@ bReady:
 	JL   vectorsDone
 
 vectors:
-	VMOVUPS (BX), Y0
-	LEAQ    (BX)(SI*2), BX
-	VMOVUPS (DI), Y1
-	LEAQ    (DI)(R8*2), DI
-	VSUBPD  Y1, Y0, Y0
-	VMOVUPS Y0, (AX)
-	ADDQ    $0x20, AX
-	SUBQ    $0x00000004, CX
-	CMPQ    CX, $0x00000004
-	JGE     vectors
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y0
+	LEAQ       (BX)(SI*2), BX
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Y1
+	LEAQ       (DI)(R8*2), DI
+	VSUBPD     Y1, Y0, Y0
+	VMOVUPS    Y0, (AX)
+	PREFETCHT0 4096(AX)
+	ADDQ       $0x20, AX
+	SUBQ       $0x00000004, CX
+	CMPQ       CX, $0x00000004
+	JGE        vectors
 
 vectorsDone:
 	SHRQ $0x01, SI
@@ -3321,7 +3373,7 @@ restDone:
 	RET
 
 // func mulFloat64AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
-// Requires: AVX
+// Requires: AVX, MMX+
 TEXT ·mulFloat64AVX2(SB), NOSPLIT, $64-48
 	MOVQ  dst+0(FP), AX
 	MOVQ  n+32(FP), CX
@@ -3354,16 +3406,19 @@ bReady:
 	JL   vectorsDone
 
 vectors:
-	VMOVUPS (BX), Y0
-	LEAQ    (BX)(SI*2), BX
-	VMOVUPS (DI), Y1
-	LEAQ    (DI)(R8*2), DI
-	VMULPD  Y1, Y0, Y0
-	VMOVUPS Y0, (AX)
-	ADDQ    $0x20, AX
-	SUBQ    $0x00000004, CX
-	CMPQ    CX, $0x00000004
-	JGE     vectors
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y0
+	LEAQ       (BX)(SI*2), BX
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Y1
+	LEAQ       (DI)(R8*2), DI
+	VMULPD     Y1, Y0, Y0
+	VMOVUPS    Y0, (AX)
+	PREFETCHT0 4096(AX)
+	ADDQ       $0x20, AX
+	SUBQ       $0x00000004, CX
+	CMPQ       CX, $0x00000004
+	JGE        vectors
 
 vectorsDone:
 	SHRQ $0x01, SI
@@ -3388,7 +3443,7 @@ restDone:
 	RET
 
 // func divFloat64AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
-// Requires: AVX
+// Requires: AVX, MMX+
 TEXT ·divFloat64AVX2(SB), NOSPLIT, $64-48
 	MOVQ  dst+0(FP), AX
 	MOVQ  n+32(FP), CX
@@ -3421,16 +3476,19 @@ bReady:
 	JL   vectorsDone
 
 vectors:
-	VMOVUPS (BX), Y0
-	LEAQ    (BX)(SI*2), BX
-	VMOVUPS (DI), Y1
-	LEAQ    (DI)(R8*2), DI
-	VDIVPD  Y1, Y0, Y0
-	VMOVUPS Y0, (AX)
-	ADDQ    $0x20, AX
-	SUBQ    $0x00000004, CX
-	CMPQ    CX, $0x00000004
-	JGE     vectors
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y0
+	LEAQ       (BX)(SI*2), BX
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Y1
+	LEAQ       (DI)(R8*2), DI
+	VDIVPD     Y1, Y0, Y0
+	VMOVUPS    Y0, (AX)
+	PREFETCHT0 4096(AX)
+	ADDQ       $0x20, AX
+	SUBQ       $0x00000004, CX
+	CMPQ       CX, $0x00000004
+	JGE        vectors
 
 vectorsDone:
 	SHRQ $0x01, SI
@@ -3455,7 +3513,7 @@ restDone:
 	RET
 
 // func sqrtFloat64AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
-// Requires: AVX
+// Requires: AVX, MMX+
 TEXT ·sqrtFloat64AVX2(SB), NOSPLIT, $32-48
 	MOVQ  dst+0(FP), AX
 	MOVQ  n+32(FP), CX
@@ -3476,14 +3534,16 @@ aReady:
 	JL   vectorsDone
 
 vectors:
-	VMOVUPS (BX), Y0
-	LEAQ    (BX)(SI*2), BX
-	VSQRTPD Y0, Y0
-	VMOVUPS Y0, (AX)
-	ADDQ    $0x20, AX
-	SUBQ    $0x00000004, CX
-	CMPQ    CX, $0x00000004
-	JGE     vectors
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y0
+	LEAQ       (BX)(SI*2), BX
+	VSQRTPD    Y0, Y0
+	VMOVUPS    Y0, (AX)
+	PREFETCHT0 4096(AX)
+	ADDQ       $0x20, AX
+	SUBQ       $0x00000004, CX
+	CMPQ       CX, $0x00000004
+	JGE        vectors
 
 vectorsDone:
 	SHRQ $0x01, SI
@@ -3505,7 +3565,7 @@ restDone:
 	RET
 
 // func addInt64AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, MMX+
 TEXT ·addInt64AVX2(SB), NOSPLIT, $64-48
 	MOVQ  dst+0(FP), AX
 	MOVQ  n+32(FP), CX
@@ -3538,16 +3598,19 @@ bReady:
 	JL   vectorsDone
 
 vectors:
-	VMOVUPS (BX), Y0
-	LEAQ    (BX)(SI*2), BX
-	VMOVUPS (DI), Y1
-	LEAQ    (DI)(R8*2), DI
-	VPADDQ  Y1, Y0, Y0
-	VMOVUPS Y0, (AX)
-	ADDQ    $0x20, AX
-	SUBQ    $0x00000004, CX
-	CMPQ    CX, $0x00000004
-	JGE     vectors
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y0
+	LEAQ       (BX)(SI*2), BX
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Y1
+	LEAQ       (DI)(R8*2), DI
+	VPADDQ     Y1, Y0, Y0
+	VMOVUPS    Y0, (AX)
+	PREFETCHT0 4096(AX)
+	ADDQ       $0x20, AX
+	SUBQ       $0x00000004, CX
+	CMPQ       CX, $0x00000004
+	JGE        vectors
 
 vectorsDone:
 	SHRQ $0x01, SI
@@ -3572,7 +3635,7 @@ restDone:
 	RET
 
 // func maximumFloat64AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
-// Requires: AVX
+// Requires: AVX, MMX+
 TEXT ·maximumFloat64AVX2(SB), NOSPLIT, $64-48
 	MOVQ  dst+0(FP), AX
 	MOVQ  n+32(FP), CX
@@ -3605,23 +3668,26 @@ bReady:
 	JL   vectorsDone
 
 vectors:
-	VMOVUPS   (BX), Y0
-	LEAQ      (BX)(SI*2), BX
-	VMOVUPS   (DI), Y1
-	LEAQ      (DI)(R8*2), DI
-	VCMPPD    $0x11, Y1, Y0, Y2
-	VCMPPD    $0x11, Y0, Y1, Y3
-	VCMPPD    $0x00, Y1, Y0, Y4
-	VANDPS    Y1, Y0, Y5
-	VADDPD    Y1, Y0, Y6
-	VBLENDVPS Y4, Y5, Y6, Y4
-	VBLENDVPS Y3, Y0, Y4, Y0
-	VBLENDVPS Y2, Y1, Y0, Y0
-	VMOVUPS   Y0, (AX)
-	ADDQ      $0x20, AX
-	SUBQ      $0x00000004, CX
-	CMPQ      CX, $0x00000004
-	JGE       vectors
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y0
+	LEAQ       (BX)(SI*2), BX
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Y1
+	LEAQ       (DI)(R8*2), DI
+	VCMPPD     $0x11, Y1, Y0, Y2
+	VCMPPD     $0x11, Y0, Y1, Y3
+	VCMPPD     $0x00, Y1, Y0, Y4
+	VANDPS     Y1, Y0, Y5
+	VADDPD     Y1, Y0, Y6
+	VBLENDVPS  Y4, Y5, Y6, Y4
+	VBLENDVPS  Y3, Y0, Y4, Y0
+	VBLENDVPS  Y2, Y1, Y0, Y0
+	VMOVUPS    Y0, (AX)
+	PREFETCHT0 4096(AX)
+	ADDQ       $0x20, AX
+	SUBQ       $0x00000004, CX
+	CMPQ       CX, $0x00000004
+	JGE        vectors
 
 vectorsDone:
 	SHRQ $0x01, SI
@@ -3653,7 +3719,7 @@ restDone:
 	RET
 
 // func minimumFloat64AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
-// Requires: AVX
+// Requires: AVX, MMX+
 TEXT ·minimumFloat64AVX2(SB), NOSPLIT, $64-48
 	MOVQ  dst+0(FP), AX
 	MOVQ  n+32(FP), CX
@@ -3686,23 +3752,26 @@ bReady:
 	JL   vectorsDone
 
 vectors:
-	VMOVUPS   (BX), Y0
-	LEAQ      (BX)(SI*2), BX
-	VMOVUPS   (DI), Y1
-	LEAQ      (DI)(R8*2), DI
-	VCMPPD    $0x11, Y1, Y0, Y2
-	VCMPPD    $0x11, Y0, Y1, Y3
-	VCMPPD    $0x00, Y1, Y0, Y4
-	VORPS     Y1, Y0, Y5
-	VADDPD    Y1, Y0, Y6
-	VBLENDVPS Y4, Y5, Y6, Y4
-	VBLENDVPS Y3, Y1, Y4, Y1
-	VBLENDVPS Y2, Y0, Y1, Y0
-	VMOVUPS   Y0, (AX)
-	ADDQ      $0x20, AX
-	SUBQ      $0x00000004, CX
-	CMPQ      CX, $0x00000004
-	JGE       vectors
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y0
+	LEAQ       (BX)(SI*2), BX
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Y1
+	LEAQ       (DI)(R8*2), DI
+	VCMPPD     $0x11, Y1, Y0, Y2
+	VCMPPD     $0x11, Y0, Y1, Y3
+	VCMPPD     $0x00, Y1, Y0, Y4
+	VORPS      Y1, Y0, Y5
+	VADDPD     Y1, Y0, Y6
+	VBLENDVPS  Y4, Y5, Y6, Y4
+	VBLENDVPS  Y3, Y1, Y4, Y1
+	VBLENDVPS  Y2, Y0, Y1, Y0
+	VMOVUPS    Y0, (AX)
+	PREFETCHT0 4096(AX)
+	ADDQ       $0x20, AX
+	SUBQ       $0x00000004, CX
+	CMPQ       CX, $0x00000004
+	JGE        vectors
 
 vectorsDone:
 	SHRQ $0x01, SI
@@ -3734,7 +3803,7 @@ restDone:
 	RET
 
 // func mulAddFloat64AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
-// Requires: AVX
+// Requires: AVX, MMX+
 TEXT ·mulAddFloat64AVX2(SB), NOSPLIT, $96-48
 	MOVQ  dst+0(FP), AX
 	MOVQ  n+32(FP), CX
@@ -3779,19 +3848,23 @@ cReady:
 	JL   vectorsDone
 
 vectors:
-	VMOVUPS (BX), Y0
-	LEAQ    (BX)(SI*2), BX
-	VMOVUPS (DI), Y1
-	LEAQ    (DI)(R8*2), DI
-	VMULPD  Y1, Y0, Y0
-	VMOVUPS (R9), Y1
-	LEAQ    (R9)(R10*2), R9
-	VADDPD  Y1, Y0, Y0
-	VMOVUPS Y0, (AX)
-	ADDQ    $0x20, AX
-	SUBQ    $0x00000004, CX
-	CMPQ    CX, $0x00000004
-	JGE     vectors
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y0
+	LEAQ       (BX)(SI*2), BX
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Y1
+	LEAQ       (DI)(R8*2), DI
+	VMULPD     Y1, Y0, Y0
+	PREFETCHT0 4096(R9)
+	VMOVUPS    (R9), Y1
+	LEAQ       (R9)(R10*2), R9
+	VADDPD     Y1, Y0, Y0
+	VMOVUPS    Y0, (AX)
+	PREFETCHT0 4096(AX)
+	ADDQ       $0x20, AX
+	SUBQ       $0x00000004, CX
+	CMPQ       CX, $0x00000004
+	JGE        vectors
 
 vectorsDone:
 	SHRQ $0x01, SI
@@ -3820,7 +3893,7 @@ restDone:
 	RET
 
 // func reluGradientFloat64AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
-// Requires: AVX
+// Requires: AVX, MMX+
 TEXT ·reluGradientFloat64AVX2(SB), NOSPLIT, $64-48
 	MOVQ  dst+0(FP), AX
 	MOVQ  n+32(FP), CX
@@ -3853,19 +3926,22 @@ bReady:
 	JL   vectorsDone
 
 vectors:
-	VMOVUPS   (DI), Y0
-	LEAQ      (DI)(R8*2), DI
-	VXORPS    Y1, Y1, Y1
-	VCMPPD    $0x12, Y1, Y0, Y0
-	VXORPS    Y1, Y1, Y1
-	VMOVUPS   (BX), Y2
-	LEAQ      (BX)(SI*2), BX
-	VBLENDVPS Y0, Y1, Y2, Y0
-	VMOVUPS   Y0, (AX)
-	ADDQ      $0x20, AX
-	SUBQ      $0x00000004, CX
-	CMPQ      CX, $0x00000004
-	JGE       vectors
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Y0
+	LEAQ       (DI)(R8*2), DI
+	VXORPS     Y1, Y1, Y1
+	VCMPPD     $0x12, Y1, Y0, Y0
+	VXORPS     Y1, Y1, Y1
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y2
+	LEAQ       (BX)(SI*2), BX
+	VBLENDVPS  Y0, Y1, Y2, Y0
+	VMOVUPS    Y0, (AX)
+	PREFETCHT0 4096(AX)
+	ADDQ       $0x20, AX
+	SUBQ       $0x00000004, CX
+	CMPQ       CX, $0x00000004
+	JGE        vectors
 
 vectorsDone:
 	SHRQ $0x01, SI
@@ -3893,7 +3969,7 @@ restDone:
 	RET
 
 // func negFloat64AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
-// Requires: AVX
+// Requires: AVX, MMX+
 TEXT ·negFloat64AVX2(SB), NOSPLIT, $32-48
 	MOVQ  dst+0(FP), AX
 	MOVQ  n+32(FP), CX
@@ -3914,11 +3990,13 @@ aReady:
 	JL   vectorsDone
 
 vectors:
+	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Y0
 	LEAQ         (BX)(SI*2), BX
 	VBROADCASTSD const8000000000000000<>+0(SB), Y1
 	VXORPS       Y1, Y0, Y0
 	VMOVUPS      Y0, (AX)
+	PREFETCHT0   4096(AX)
 	ADDQ         $0x20, AX
 	SUBQ         $0x00000004, CX
 	CMPQ         CX, $0x00000004
@@ -3948,7 +4026,7 @@ DATA const8000000000000000<>+0(SB)/8, $0x8000000000000000
 GLOBL const8000000000000000<>(SB), RODATA|NOPTR, $8
 
 // func absFloat64AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
-// Requires: AVX
+// Requires: AVX, MMX+
 TEXT ·absFloat64AVX2(SB), NOSPLIT, $32-48
 	MOVQ  dst+0(FP), AX
 	MOVQ  n+32(FP), CX
@@ -3969,12 +4047,14 @@ aReady:
 	JL   vectorsDone
 
 vectors:
+	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Y0
 	LEAQ         (BX)(SI*2), BX
 	VBROADCASTSD const8000000000000000<>+0(SB), Y1
 	VANDPS       Y1, Y0, Y1
 	VXORPS       Y1, Y0, Y0
 	VMOVUPS      Y0, (AX)
+	PREFETCHT0   4096(AX)
 	ADDQ         $0x20, AX
 	SUBQ         $0x00000004, CX
 	CMPQ         CX, $0x00000004
@@ -4002,7 +4082,7 @@ restDone:
 	RET
 
 // func reluFloat64AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
-// Requires: AVX
+// Requires: AVX, MMX+
 TEXT ·reluFloat64AVX2(SB), NOSPLIT, $32-48
 	MOVQ  dst+0(FP), AX
 	MOVQ  n+32(FP), CX
@@ -4023,17 +4103,19 @@ aReady:
 	JL   vectorsDone
 
 vectors:
-	VMOVUPS   (BX), Y0
-	LEAQ      (BX)(SI*2), BX
-	VXORPS    Y1, Y1, Y1
-	VCMPPD    $0x11, Y1, Y0, Y1
-	VXORPS    Y2, Y2, Y2
-	VBLENDVPS Y1, Y2, Y0, Y0
-	VMOVUPS   Y0, (AX)
-	ADDQ      $0x20, AX
-	SUBQ      $0x00000004, CX
-	CMPQ      CX, $0x00000004
-	JGE       vectors
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y0
+	LEAQ       (BX)(SI*2), BX
+	VXORPS     Y1, Y1, Y1
+	VCMPPD     $0x11, Y1, Y0, Y1
+	VXORPS     Y2, Y2, Y2
+	VBLENDVPS  Y1, Y2, Y0, Y0
+	VMOVUPS    Y0, (AX)
+	PREFETCHT0 4096(AX)
+	ADDQ       $0x20, AX
+	SUBQ       $0x00000004, CX
+	CMPQ       CX, $0x00000004
+	JGE        vectors
 
 vectorsDone:
 	SHRQ $0x01, SI
@@ -4058,7 +4140,7 @@ restDone:
 	RET
 
 // func flushDenormalsFloat64AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
-// Requires: AVX
+// Requires: AVX, MMX+
 TEXT ·flushDenormalsFloat64AVX2(SB), NOSPLIT, $32-48
 	MOVQ  dst+0(FP), AX
 	MOVQ  n+32(FP), CX
@@ -4079,6 +4161,7 @@ aReady:
 	JL   vectorsDone
 
 vectors:
+	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Y0
 	LEAQ         (BX)(SI*2), BX
 	VBROADCASTSD const8000000000000000<>+0(SB), Y1
@@ -4089,6 +4172,7 @@ vectors:
 	VXORPS       Y2, Y2, Y2
 	VBLENDVPS    Y1, Y2, Y0, Y0
 	VMOVUPS      Y0, (AX)
+	PREFETCHT0   4096(AX)
 	ADDQ         $0x20, AX
 	SUBQ         $0x00000004, CX
 	CMPQ         CX, $0x00000004
@@ -5557,22 +5641,23 @@ blockDone:
 	RET
 
 // func largestAVX2(job *byte)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, MMX+
 TEXT ·largestAVX2(SB), NOSPLIT, $0-8
 	MOVQ         job+0(FP), AX
 	MOVQ         poolJob_image+0(AX), CX
 	MOVQ         poolJob_pooled+0(AX), DX
 	MOVQ         poolJob_chosen+0(AX), BX
 	MOVQ         poolJob_taps+0(AX), SI
-	VXORPS       Y0, Y0, Y0
-	VPCMPEQD     Y0, Y0, Y0
-	VPBROADCASTD poolJob_tapCount+0(AX), Y1
+	VBROADCASTSS const1<>+0(SB), Y0
+	VBROADCASTSS poolJob_tapCount+0(AX), Y1
 	MOVQ         poolJob_pixels+0(AX), DI
 
 pixel:
 	MOVQ poolJob_firstChannel+0(AX), R8
 
 channels:
+	PREFETCHT0   4096(DX)(R8*4)
+	PREFETCHT0   4096(BX)(R8*4)
 	VBROADCASTSS constff800000<>+0(SB), Y2
 	VXORPS       Y3, Y3, Y3
 	MOVQ         poolJob_tapCount+0(AX), R10
@@ -5580,169 +5665,229 @@ channels:
 	VMOVAPS      Y1, Y4
 
 tap:
-	VPADDD    Y0, Y4, Y4
-	MOVQ      -8(SI)(R10*8), R11
-	VMOVUPS   (R9)(R11*4), Y5
-	VCMPPS    $0x1d, Y2, Y5, Y6
-	VCMPPS    $0x03, Y5, Y5, Y7
-	VORPS     Y7, Y6, Y6
-	VBLENDVPS Y6, Y5, Y2, Y2
-	VBLENDVPS Y6, Y4, Y3, Y3
-	DECQ      R10
-	JNZ       tap
-	VMOVUPS   Y2, (DX)(R8*4)
-	VMOVUPS   Y3, (BX)(R8*4)
-	ADDQ      $0x08, R8
-	CMPQ      R8, poolJob_endChannel+0(AX)
-	JL        channels
-	MOVQ      poolJob_imageStep+0(AX), R8
-	LEAQ      (CX)(R8*4), CX
-	MOVQ      poolJob_channels+0(AX), R8
-	LEAQ      (DX)(R8*4), DX
-	MOVQ      poolJob_channels+0(AX), R8
-	LEAQ      (BX)(R8*4), BX
-	DECQ      DI
-	JNZ       pixel
+	VPSUBD     Y0, Y4, Y4
+	MOVQ       -8(SI)(R10*8), R11
+	PREFETCHT0 8192(R9)(R11*4)
+	VMOVUPS    (R9)(R11*4), Y5
+	VCMPPS     $0x1d, Y2, Y5, Y6
+	VCMPPS     $0x03, Y5, Y5, Y7
+	VORPS      Y7, Y6, Y6
+	VBLENDVPS  Y6, Y5, Y2, Y2
+	VBLENDVPS  Y6, Y4, Y3, Y3
+	DECQ       R10
+	JNZ        tap
+	VMOVUPS    Y2, (DX)(R8*4)
+	VMOVUPS    Y3, (BX)(R8*4)
+	ADDQ       $0x08, R8
+	CMPQ       R8, poolJob_endChannel+0(AX)
+	JL         channels
+	MOVQ       poolJob_imageStep+0(AX), R8
+	LEAQ       (CX)(R8*4), CX
+	MOVQ       poolJob_channels+0(AX), R8
+	LEAQ       (DX)(R8*4), DX
+	MOVQ       poolJob_channels+0(AX), R8
+	LEAQ       (BX)(R8*4), BX
+	DECQ       DI
+	JNZ        pixel
 	VZEROUPPER
 	RET
+
+DATA const1<>+0(SB)/8, $0x0000000000000001
+GLOBL const1<>(SB), RODATA|NOPTR, $8
 
 DATA constff800000<>+0(SB)/8, $0x00000000ff800000
 GLOBL constff800000<>(SB), RODATA|NOPTR, $8
 
 // func addToChosenAVX2(job *byte)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, MMX+
 TEXT ·addToChosenAVX2(SB), NOSPLIT, $0-8
 	MOVQ         job+0(FP), AX
 	MOVQ         poolJob_image+0(AX), CX
 	MOVQ         poolJob_pooled+0(AX), DX
 	MOVQ         poolJob_chosen+0(AX), BX
 	MOVQ         poolJob_taps+0(AX), SI
-	VXORPS       Y0, Y0, Y0
-	VPCMPEQD     Y0, Y0, Y0
-	VPBROADCASTD poolJob_tapCount+0(AX), Y1
+	VBROADCASTSS const1<>+0(SB), Y0
+	VBROADCASTSS poolJob_tapCount+0(AX), Y1
 	MOVQ         poolJob_pixels+0(AX), DI
 
 pixel:
 	MOVQ poolJob_firstChannel+0(AX), R8
 
 channels:
-	VMOVUPS (DX)(R8*4), Y2
-	VMOVUPS (BX)(R8*4), Y3
-	MOVQ    poolJob_tapCount+0(AX), R10
-	LEAQ    (CX)(R8*4), R9
-	VMOVAPS Y1, Y4
+	PREFETCHT0 4096(DX)(R8*4)
+	PREFETCHT0 4096(BX)(R8*4)
+	VMOVUPS    (DX)(R8*4), Y2
+	VMOVUPS    (BX)(R8*4), Y3
+	VXORPS     Y4, Y4, Y4
+	MOVQ       poolJob_tapCount+0(AX), R10
+	LEAQ       (CX)(R8*4), R9
+	VMOVAPS    Y1, Y5
 
 tap:
-	VPADDD   Y0, Y4, Y4
-	MOVQ     -8(SI)(R10*8), R11
-	VPCMPEQD Y4, Y3, Y5
-	VANDPS   Y2, Y5, Y5
-	VADDPS   (R9)(R11*4), Y5, Y5
-	VMOVUPS  Y5, (R9)(R11*4)
-	DECQ     R10
-	JNZ      tap
-	ADDQ     $0x08, R8
-	CMPQ     R8, poolJob_endChannel+0(AX)
-	JL       channels
-	MOVQ     poolJob_imageStep+0(AX), R8
-	LEAQ     (CX)(R8*4), CX
-	MOVQ     poolJob_channels+0(AX), R8
-	LEAQ     (DX)(R8*4), DX
-	MOVQ     poolJob_channels+0(AX), R8
-	LEAQ     (BX)(R8*4), BX
-	DECQ     DI
-	JNZ      pixel
+	VPSUBD     Y0, Y5, Y5
+	MOVQ       -8(SI)(R10*8), R11
+	PREFETCHT0 8192(R9)(R11*4)
+	VPCMPEQD   Y5, Y3, Y6
+	VBLENDVPS  Y6, Y2, Y4, Y6
+	VADDPS     (R9)(R11*4), Y6, Y6
+	VMOVUPS    Y6, (R9)(R11*4)
+	DECQ       R10
+	JNZ        tap
+	ADDQ       $0x08, R8
+	CMPQ       R8, poolJob_endChannel+0(AX)
+	JL         channels
+	MOVQ       poolJob_imageStep+0(AX), R8
+	LEAQ       (CX)(R8*4), CX
+	MOVQ       poolJob_channels+0(AX), R8
+	LEAQ       (DX)(R8*4), DX
+	MOVQ       poolJob_channels+0(AX), R8
+	LEAQ       (BX)(R8*4), BX
+	DECQ       DI
+	JNZ        pixel
+	VZEROUPPER
+	RET
+
+// func setChosenAVX2(job *byte)
+// Requires: AVX, AVX2, MMX+
+TEXT ·setChosenAVX2(SB), NOSPLIT, $0-8
+	MOVQ         job+0(FP), AX
+	MOVQ         poolJob_image+0(AX), CX
+	MOVQ         poolJob_pooled+0(AX), DX
+	MOVQ         poolJob_chosen+0(AX), BX
+	MOVQ         poolJob_taps+0(AX), SI
+	VBROADCASTSS const1<>+0(SB), Y0
+	VBROADCASTSS poolJob_tapCount+0(AX), Y1
+	MOVQ         poolJob_pixels+0(AX), DI
+
+pixel:
+	MOVQ poolJob_firstChannel+0(AX), R8
+
+channels:
+	PREFETCHT0 4096(DX)(R8*4)
+	PREFETCHT0 4096(BX)(R8*4)
+	VMOVUPS    (DX)(R8*4), Y2
+	VMOVUPS    (BX)(R8*4), Y3
+	VXORPS     Y4, Y4, Y4
+	MOVQ       poolJob_tapCount+0(AX), R10
+	LEAQ       (CX)(R8*4), R9
+	VMOVAPS    Y1, Y5
+
+tap:
+	VPSUBD     Y0, Y5, Y5
+	MOVQ       -8(SI)(R10*8), R11
+	PREFETCHT0 8192(R9)(R11*4)
+	VPCMPEQD   Y5, Y3, Y6
+	VBLENDVPS  Y6, Y2, Y4, Y6
+	VADDPS     Y4, Y6, Y6
+	VMOVUPS    Y6, (R9)(R11*4)
+	DECQ       R10
+	JNZ        tap
+	ADDQ       $0x08, R8
+	CMPQ       R8, poolJob_endChannel+0(AX)
+	JL         channels
+	MOVQ       poolJob_imageStep+0(AX), R8
+	LEAQ       (CX)(R8*4), CX
+	MOVQ       poolJob_channels+0(AX), R8
+	LEAQ       (DX)(R8*4), DX
+	MOVQ       poolJob_channels+0(AX), R8
+	LEAQ       (BX)(R8*4), BX
+	DECQ       DI
+	JNZ        pixel
 	VZEROUPPER
 	RET
 
 // func sumOfAllAVX2(job *byte)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, MMX+
 TEXT ·sumOfAllAVX2(SB), NOSPLIT, $0-8
 	MOVQ         job+0(FP), AX
 	MOVQ         poolJob_image+0(AX), CX
 	MOVQ         poolJob_pooled+0(AX), DX
 	MOVQ         poolJob_chosen+0(AX), BX
 	MOVQ         poolJob_taps+0(AX), SI
-	VXORPS       Y0, Y0, Y0
-	VPCMPEQD     Y0, Y0, Y0
-	VPBROADCASTD poolJob_tapCount+0(AX), Y1
+	VBROADCASTSS const1<>+0(SB), Y0
+	VBROADCASTSS poolJob_tapCount+0(AX), Y1
 	MOVQ         poolJob_pixels+0(AX), DI
 
 pixel:
 	MOVQ poolJob_firstChannel+0(AX), R8
 
 channels:
-	VXORPS  Y2, Y2, Y2
-	MOVQ    poolJob_tapCount+0(AX), R10
-	LEAQ    (CX)(R8*4), R9
-	VMOVAPS Y1, Y3
+	PREFETCHT0 4096(DX)(R8*4)
+	PREFETCHT0 4096(BX)(R8*4)
+	VXORPS     Y2, Y2, Y2
+	MOVQ       poolJob_tapCount+0(AX), R10
+	LEAQ       (CX)(R8*4), R9
+	VMOVAPS    Y1, Y3
 
 tap:
-	VPADDD  Y0, Y3, Y3
-	MOVQ    -8(SI)(R10*8), R11
-	VADDPS  (R9)(R11*4), Y2, Y2
-	DECQ    R10
-	JNZ     tap
-	VMOVUPS Y2, (DX)(R8*4)
-	ADDQ    $0x08, R8
-	CMPQ    R8, poolJob_endChannel+0(AX)
-	JL      channels
-	MOVQ    poolJob_imageStep+0(AX), R8
-	LEAQ    (CX)(R8*4), CX
-	MOVQ    poolJob_channels+0(AX), R8
-	LEAQ    (DX)(R8*4), DX
-	MOVQ    poolJob_channels+0(AX), R8
-	LEAQ    (BX)(R8*4), BX
-	DECQ    DI
-	JNZ     pixel
+	VPSUBD     Y0, Y3, Y3
+	MOVQ       -8(SI)(R10*8), R11
+	PREFETCHT0 8192(R9)(R11*4)
+	VADDPS     (R9)(R11*4), Y2, Y2
+	DECQ       R10
+	JNZ        tap
+	VMOVUPS    Y2, (DX)(R8*4)
+	ADDQ       $0x08, R8
+	CMPQ       R8, poolJob_endChannel+0(AX)
+	JL         channels
+	MOVQ       poolJob_imageStep+0(AX), R8
+	LEAQ       (CX)(R8*4), CX
+	MOVQ       poolJob_channels+0(AX), R8
+	LEAQ       (DX)(R8*4), DX
+	MOVQ       poolJob_channels+0(AX), R8
+	LEAQ       (BX)(R8*4), BX
+	DECQ       DI
+	JNZ        pixel
 	VZEROUPPER
 	RET
 
 // func addToAllAVX2(job *byte)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, MMX+
 TEXT ·addToAllAVX2(SB), NOSPLIT, $0-8
 	MOVQ         job+0(FP), AX
 	MOVQ         poolJob_image+0(AX), CX
 	MOVQ         poolJob_pooled+0(AX), DX
 	MOVQ         poolJob_chosen+0(AX), BX
 	MOVQ         poolJob_taps+0(AX), SI
-	VXORPS       Y0, Y0, Y0
-	VPCMPEQD     Y0, Y0, Y0
-	VPBROADCASTD poolJob_tapCount+0(AX), Y1
+	VBROADCASTSS const1<>+0(SB), Y0
+	VBROADCASTSS poolJob_tapCount+0(AX), Y1
 	MOVQ         poolJob_pixels+0(AX), DI
 
 pixel:
 	MOVQ poolJob_firstChannel+0(AX), R8
 
 channels:
-	VMOVUPS (DX)(R8*4), Y2
-	MOVQ    poolJob_tapCount+0(AX), R10
-	LEAQ    (CX)(R8*4), R9
-	VMOVAPS Y1, Y3
+	PREFETCHT0 4096(DX)(R8*4)
+	PREFETCHT0 4096(BX)(R8*4)
+	VMOVUPS    (DX)(R8*4), Y2
+	MOVQ       poolJob_tapCount+0(AX), R10
+	LEAQ       (CX)(R8*4), R9
+	VMOVAPS    Y1, Y3
 
 tap:
-	VPADDD  Y0, Y3, Y3
-	MOVQ    -8(SI)(R10*8), R11
-	VADDPS  (R9)(R11*4), Y2, Y4
-	VMOVUPS Y4, (R9)(R11*4)
-	DECQ    R10
-	JNZ     tap
-	ADDQ    $0x08, R8
-	CMPQ    R8, poolJob_endChannel+0(AX)
-	JL      channels
-	MOVQ    poolJob_imageStep+0(AX), R8
-	LEAQ    (CX)(R8*4), CX
-	MOVQ    poolJob_channels+0(AX), R8
-	LEAQ    (DX)(R8*4), DX
-	MOVQ    poolJob_channels+0(AX), R8
-	LEAQ    (BX)(R8*4), BX
-	DECQ    DI
-	JNZ     pixel
+	VPSUBD     Y0, Y3, Y3
+	MOVQ       -8(SI)(R10*8), R11
+	PREFETCHT0 8192(R9)(R11*4)
+	VADDPS     (R9)(R11*4), Y2, Y4
+	VMOVUPS    Y4, (R9)(R11*4)
+	DECQ       R10
+	JNZ        tap
+	ADDQ       $0x08, R8
+	CMPQ       R8, poolJob_endChannel+0(AX)
+	JL         channels
+	MOVQ       poolJob_imageStep+0(AX), R8
+	LEAQ       (CX)(R8*4), CX
+	MOVQ       poolJob_channels+0(AX), R8
+	LEAQ       (DX)(R8*4), DX
+	MOVQ       poolJob_channels+0(AX), R8
+	LEAQ       (BX)(R8*4), BX
+	DECQ       DI
+	JNZ        pixel
 	VZEROUPPER
 	RET
 
 // func addFloat32AVX512(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
-// Requires: AVX, AVX512DQ, AVX512F, BMI2
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
 TEXT ·addFloat32AVX512(SB), NOSPLIT, $128-48
 	MOVQ  dst+0(FP), AX
 	MOVQ  n+32(FP), CX
@@ -5775,16 +5920,19 @@ bReady:
 	JL   vectorsDone
 
 vectors:
-	VMOVUPS (BX), Z0
-	LEAQ    (BX)(SI*8), BX
-	VMOVUPS (DI), Z1
-	LEAQ    (DI)(R8*8), DI
-	VADDPS  Z1, Z0, Z0
-	VMOVUPS Z0, (AX)
-	ADDQ    $0x40, AX
-	SUBQ    $0x00000010, CX
-	CMPQ    CX, $0x00000010
-	JGE     vectors
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Z0
+	LEAQ       (BX)(SI*8), BX
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Z1
+	LEAQ       (DI)(R8*8), DI
+	VADDPS     Z1, Z0, Z0
+	VMOVUPS    Z0, (AX)
+	PREFETCHT0 4096(AX)
+	ADDQ       $0x40, AX
+	SUBQ       $0x00000010, CX
+	CMPQ       CX, $0x00000010
+	JGE        vectors
 
 vectorsDone:
 	TESTQ   CX, CX
@@ -5804,7 +5952,7 @@ done:
 	RET
 
 // func subFloat32AVX512(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
-// Requires: AVX, AVX512DQ, AVX512F, BMI2
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
 TEXT ·subFloat32AVX512(SB), NOSPLIT, $128-48
 	MOVQ  dst+0(FP), AX
 	MOVQ  n+32(FP), CX
@@ -5837,16 +5985,19 @@ bReady:
 	JL   vectorsDone
 
 vectors:
-	VMOVUPS (BX), Z0
-	LEAQ    (BX)(SI*8), BX
-	VMOVUPS (DI), Z1
-	LEAQ    (DI)(R8*8), DI
-	VSUBPS  Z1, Z0, Z0
-	VMOVUPS Z0, (AX)
-	ADDQ    $0x40, AX
-	SUBQ    $0x00000010, CX
-	CMPQ    CX, $0x00000010
-	JGE     vectors
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Z0
+	LEAQ       (BX)(SI*8), BX
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Z1
+	LEAQ       (DI)(R8*8), DI
+	VSUBPS     Z1, Z0, Z0
+	VMOVUPS    Z0, (AX)
+	PREFETCHT0 4096(AX)
+	ADDQ       $0x40, AX
+	SUBQ       $0x00000010, CX
+	CMPQ       CX, $0x00000010
+	JGE        vectors
 
 vectorsDone:
 	TESTQ   CX, CX
@@ -5866,7 +6017,7 @@ done:
 	RET
 
 // func mulFloat32AVX512(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
-// Requires: AVX, AVX512DQ, AVX512F, BMI2
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
 TEXT ·mulFloat32AVX512(SB), NOSPLIT, $128-48
 	MOVQ  dst+0(FP), AX
 	MOVQ  n+32(FP), CX
@@ -5899,16 +6050,19 @@ bReady:
 	JL   vectorsDone
 
 vectors:
-	VMOVUPS (BX), Z0
-	LEAQ    (BX)(SI*8), BX
-	VMOVUPS (DI), Z1
-	LEAQ    (DI)(R8*8), DI
-	VMULPS  Z1, Z0, Z0
-	VMOVUPS Z0, (AX)
-	ADDQ    $0x40, AX
-	SUBQ    $0x00000010, CX
-	CMPQ    CX, $0x00000010
-	JGE     vectors
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Z0
+	LEAQ       (BX)(SI*8), BX
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Z1
+	LEAQ       (DI)(R8*8), DI
+	VMULPS     Z1, Z0, Z0
+	VMOVUPS    Z0, (AX)
+	PREFETCHT0 4096(AX)
+	ADDQ       $0x40, AX
+	SUBQ       $0x00000010, CX
+	CMPQ       CX, $0x00000010
+	JGE        vectors
 
 vectorsDone:
 	TESTQ   CX, CX
@@ -5928,7 +6082,7 @@ done:
 	RET
 
 // func divFloat32AVX512(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
-// Requires: AVX, AVX512DQ, AVX512F, BMI2
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
 TEXT ·divFloat32AVX512(SB), NOSPLIT, $128-48
 	MOVQ  dst+0(FP), AX
 	MOVQ  n+32(FP), CX
@@ -5961,16 +6115,19 @@ bReady:
 	JL   vectorsDone
 
 vectors:
-	VMOVUPS (BX), Z0
-	LEAQ    (BX)(SI*8), BX
-	VMOVUPS (DI), Z1
-	LEAQ    (DI)(R8*8), DI
-	VDIVPS  Z1, Z0, Z0
-	VMOVUPS Z0, (AX)
-	ADDQ    $0x40, AX
-	SUBQ    $0x00000010, CX
-	CMPQ    CX, $0x00000010
-	JGE     vectors
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Z0
+	LEAQ       (BX)(SI*8), BX
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Z1
+	LEAQ       (DI)(R8*8), DI
+	VDIVPS     Z1, Z0, Z0
+	VMOVUPS    Z0, (AX)
+	PREFETCHT0 4096(AX)
+	ADDQ       $0x40, AX
+	SUBQ       $0x00000010, CX
+	CMPQ       CX, $0x00000010
+	JGE        vectors
 
 vectorsDone:
 	TESTQ   CX, CX
@@ -5990,7 +6147,7 @@ done:
 	RET
 
 // func sqrtFloat32AVX512(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
-// Requires: AVX, AVX512DQ, AVX512F, BMI2
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
 TEXT ·sqrtFloat32AVX512(SB), NOSPLIT, $64-48
 	MOVQ  dst+0(FP), AX
 	MOVQ  n+32(FP), CX
@@ -6011,14 +6168,16 @@ aReady:
 	JL   vectorsDone
 
 vectors:
-	VMOVUPS (BX), Z0
-	LEAQ    (BX)(SI*8), BX
-	VSQRTPS Z0, Z0
-	VMOVUPS Z0, (AX)
-	ADDQ    $0x40, AX
-	SUBQ    $0x00000010, CX
-	CMPQ    CX, $0x00000010
-	JGE     vectors
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Z0
+	LEAQ       (BX)(SI*8), BX
+	VSQRTPS    Z0, Z0
+	VMOVUPS    Z0, (AX)
+	PREFETCHT0 4096(AX)
+	ADDQ       $0x40, AX
+	SUBQ       $0x00000010, CX
+	CMPQ       CX, $0x00000010
+	JGE        vectors
 
 vectorsDone:
 	TESTQ   CX, CX
@@ -6036,7 +6195,7 @@ done:
 	RET
 
 // func addInt32AVX512(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
-// Requires: AVX, AVX512DQ, AVX512F, BMI2
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
 TEXT ·addInt32AVX512(SB), NOSPLIT, $128-48
 	MOVQ  dst+0(FP), AX
 	MOVQ  n+32(FP), CX
@@ -6069,16 +6228,19 @@ bReady:
 	JL   vectorsDone
 
 vectors:
-	VMOVUPS (BX), Z0
-	LEAQ    (BX)(SI*8), BX
-	VMOVUPS (DI), Z1
-	LEAQ    (DI)(R8*8), DI
-	VPADDD  Z1, Z0, Z0
-	VMOVUPS Z0, (AX)
-	ADDQ    $0x40, AX
-	SUBQ    $0x00000010, CX
-	CMPQ    CX, $0x00000010
-	JGE     vectors
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Z0
+	LEAQ       (BX)(SI*8), BX
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Z1
+	LEAQ       (DI)(R8*8), DI
+	VPADDD     Z1, Z0, Z0
+	VMOVUPS    Z0, (AX)
+	PREFETCHT0 4096(AX)
+	ADDQ       $0x40, AX
+	SUBQ       $0x00000010, CX
+	CMPQ       CX, $0x00000010
+	JGE        vectors
 
 vectorsDone:
 	TESTQ   CX, CX
@@ -6098,7 +6260,7 @@ done:
 	RET
 
 // func maximumFloat32AVX512(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
-// Requires: AVX, AVX512DQ, AVX512F, BMI2
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
 TEXT ·maximumFloat32AVX512(SB), NOSPLIT, $128-48
 	MOVQ  dst+0(FP), AX
 	MOVQ  n+32(FP), CX
@@ -6131,23 +6293,26 @@ bReady:
 	JL   vectorsDone
 
 vectors:
-	VMOVUPS   (BX), Z0
-	LEAQ      (BX)(SI*8), BX
-	VMOVUPS   (DI), Z7
-	LEAQ      (DI)(R8*8), DI
-	VCMPPS    $0x11, Z7, Z0, K1
-	VCMPPS    $0x11, Z0, Z7, K2
-	VCMPPS    $0x00, Z7, Z0, K3
-	VANDPS    Z7, Z0, Z8
-	VADDPS    Z7, Z0, Z9
-	VBLENDMPS Z8, Z9, K3, Z1
-	VBLENDMPS Z0, Z1, K2, Z2
-	VBLENDMPS Z7, Z2, K1, Z3
-	VMOVUPS   Z3, (AX)
-	ADDQ      $0x40, AX
-	SUBQ      $0x00000010, CX
-	CMPQ      CX, $0x00000010
-	JGE       vectors
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Z0
+	LEAQ       (BX)(SI*8), BX
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Z7
+	LEAQ       (DI)(R8*8), DI
+	VCMPPS     $0x11, Z7, Z0, K1
+	VCMPPS     $0x11, Z0, Z7, K2
+	VCMPPS     $0x00, Z7, Z0, K3
+	VANDPS     Z7, Z0, Z8
+	VADDPS     Z7, Z0, Z9
+	VBLENDMPS  Z8, Z9, K3, Z1
+	VBLENDMPS  Z0, Z1, K2, Z2
+	VBLENDMPS  Z7, Z2, K1, Z3
+	VMOVUPS    Z3, (AX)
+	PREFETCHT0 4096(AX)
+	ADDQ       $0x40, AX
+	SUBQ       $0x00000010, CX
+	CMPQ       CX, $0x00000010
+	JGE        vectors
 
 vectorsDone:
 	TESTQ     CX, CX
@@ -6174,7 +6339,7 @@ done:
 	RET
 
 // func minimumFloat32AVX512(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
-// Requires: AVX, AVX512DQ, AVX512F, BMI2
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
 TEXT ·minimumFloat32AVX512(SB), NOSPLIT, $128-48
 	MOVQ  dst+0(FP), AX
 	MOVQ  n+32(FP), CX
@@ -6207,23 +6372,26 @@ bReady:
 	JL   vectorsDone
 
 vectors:
-	VMOVUPS   (BX), Z0
-	LEAQ      (BX)(SI*8), BX
-	VMOVUPS   (DI), Z7
-	LEAQ      (DI)(R8*8), DI
-	VCMPPS    $0x11, Z7, Z0, K1
-	VCMPPS    $0x11, Z0, Z7, K2
-	VCMPPS    $0x00, Z7, Z0, K3
-	VORPS     Z7, Z0, Z8
-	VADDPS    Z7, Z0, Z9
-	VBLENDMPS Z8, Z9, K3, Z1
-	VBLENDMPS Z7, Z1, K2, Z2
-	VBLENDMPS Z0, Z2, K1, Z3
-	VMOVUPS   Z3, (AX)
-	ADDQ      $0x40, AX
-	SUBQ      $0x00000010, CX
-	CMPQ      CX, $0x00000010
-	JGE       vectors
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Z0
+	LEAQ       (BX)(SI*8), BX
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Z7
+	LEAQ       (DI)(R8*8), DI
+	VCMPPS     $0x11, Z7, Z0, K1
+	VCMPPS     $0x11, Z0, Z7, K2
+	VCMPPS     $0x00, Z7, Z0, K3
+	VORPS      Z7, Z0, Z8
+	VADDPS     Z7, Z0, Z9
+	VBLENDMPS  Z8, Z9, K3, Z1
+	VBLENDMPS  Z7, Z1, K2, Z2
+	VBLENDMPS  Z0, Z2, K1, Z3
+	VMOVUPS    Z3, (AX)
+	PREFETCHT0 4096(AX)
+	ADDQ       $0x40, AX
+	SUBQ       $0x00000010, CX
+	CMPQ       CX, $0x00000010
+	JGE        vectors
 
 vectorsDone:
 	TESTQ     CX, CX
@@ -6250,7 +6418,7 @@ done:
 	RET
 
 // func mulAddFloat32AVX512(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
-// Requires: AVX, AVX512DQ, AVX512F, BMI2
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
 TEXT ·mulAddFloat32AVX512(SB), NOSPLIT, $192-48
 	MOVQ  dst+0(FP), AX
 	MOVQ  n+32(FP), CX
@@ -6295,19 +6463,23 @@ cReady:
 	JL   vectorsDone
 
 vectors:
-	VMOVUPS (BX), Z0
-	LEAQ    (BX)(SI*8), BX
-	VMOVUPS (DI), Z1
-	LEAQ    (DI)(R8*8), DI
-	VMULPS  Z1, Z0, Z0
-	VMOVUPS (R9), Z1
-	LEAQ    (R9)(R10*8), R9
-	VADDPS  Z1, Z0, Z0
-	VMOVUPS Z0, (AX)
-	ADDQ    $0x40, AX
-	SUBQ    $0x00000010, CX
-	CMPQ    CX, $0x00000010
-	JGE     vectors
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Z0
+	LEAQ       (BX)(SI*8), BX
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Z1
+	LEAQ       (DI)(R8*8), DI
+	VMULPS     Z1, Z0, Z0
+	PREFETCHT0 4096(R9)
+	VMOVUPS    (R9), Z1
+	LEAQ       (R9)(R10*8), R9
+	VADDPS     Z1, Z0, Z0
+	VMOVUPS    Z0, (AX)
+	PREFETCHT0 4096(AX)
+	ADDQ       $0x40, AX
+	SUBQ       $0x00000010, CX
+	CMPQ       CX, $0x00000010
+	JGE        vectors
 
 vectorsDone:
 	TESTQ   CX, CX
@@ -6330,7 +6502,7 @@ done:
 	RET
 
 // func reluGradientFloat32AVX512(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
-// Requires: AVX, AVX512DQ, AVX512F, BMI2
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
 TEXT ·reluGradientFloat32AVX512(SB), NOSPLIT, $128-48
 	MOVQ  dst+0(FP), AX
 	MOVQ  n+32(FP), CX
@@ -6363,19 +6535,22 @@ bReady:
 	JL   vectorsDone
 
 vectors:
-	VMOVUPS   (DI), Z0
-	LEAQ      (DI)(R8*8), DI
-	VXORPS    Z3, Z3, Z3
-	VCMPPS    $0x12, Z3, Z0, K1
-	VXORPS    Z0, Z0, Z0
-	VMOVUPS   (BX), Z3
-	LEAQ      (BX)(SI*8), BX
-	VBLENDMPS Z0, Z3, K1, Z1
-	VMOVUPS   Z1, (AX)
-	ADDQ      $0x40, AX
-	SUBQ      $0x00000010, CX
-	CMPQ      CX, $0x00000010
-	JGE       vectors
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Z0
+	LEAQ       (DI)(R8*8), DI
+	VXORPS     Z3, Z3, Z3
+	VCMPPS     $0x12, Z3, Z0, K1
+	VXORPS     Z0, Z0, Z0
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Z3
+	LEAQ       (BX)(SI*8), BX
+	VBLENDMPS  Z0, Z3, K1, Z1
+	VMOVUPS    Z1, (AX)
+	PREFETCHT0 4096(AX)
+	ADDQ       $0x40, AX
+	SUBQ       $0x00000010, CX
+	CMPQ       CX, $0x00000010
+	JGE        vectors
 
 vectorsDone:
 	TESTQ     CX, CX
@@ -6398,7 +6573,7 @@ done:
 	RET
 
 // func negFloat32AVX512(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
-// Requires: AVX, AVX512DQ, AVX512F, BMI2
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
 TEXT ·negFloat32AVX512(SB), NOSPLIT, $64-48
 	MOVQ  dst+0(FP), AX
 	MOVQ  n+32(FP), CX
@@ -6419,11 +6594,13 @@ aReady:
 	JL   vectorsDone
 
 vectors:
+	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Z0
 	LEAQ         (BX)(SI*8), BX
 	VBROADCASTSS const80000000<>+0(SB), Z1
 	VXORPS       Z1, Z0, Z0
 	VMOVUPS      Z0, (AX)
+	PREFETCHT0   4096(AX)
 	ADDQ         $0x40, AX
 	SUBQ         $0x00000010, CX
 	CMPQ         CX, $0x00000010
@@ -6446,7 +6623,7 @@ done:
 	RET
 
 // func absFloat32AVX512(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
-// Requires: AVX, AVX512DQ, AVX512F, BMI2
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
 TEXT ·absFloat32AVX512(SB), NOSPLIT, $64-48
 	MOVQ  dst+0(FP), AX
 	MOVQ  n+32(FP), CX
@@ -6467,12 +6644,14 @@ aReady:
 	JL   vectorsDone
 
 vectors:
+	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Z0
 	LEAQ         (BX)(SI*8), BX
 	VBROADCASTSS const80000000<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z1
 	VXORPS       Z1, Z0, Z0
 	VMOVUPS      Z0, (AX)
+	PREFETCHT0   4096(AX)
 	ADDQ         $0x40, AX
 	SUBQ         $0x00000010, CX
 	CMPQ         CX, $0x00000010
@@ -6496,7 +6675,7 @@ done:
 	RET
 
 // func reluFloat32AVX512(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
-// Requires: AVX, AVX512DQ, AVX512F, BMI2
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
 TEXT ·reluFloat32AVX512(SB), NOSPLIT, $64-48
 	MOVQ  dst+0(FP), AX
 	MOVQ  n+32(FP), CX
@@ -6517,17 +6696,19 @@ aReady:
 	JL   vectorsDone
 
 vectors:
-	VMOVUPS   (BX), Z0
-	LEAQ      (BX)(SI*8), BX
-	VXORPS    Z3, Z3, Z3
-	VCMPPS    $0x11, Z3, Z0, K1
-	VXORPS    Z3, Z3, Z3
-	VBLENDMPS Z3, Z0, K1, Z1
-	VMOVUPS   Z1, (AX)
-	ADDQ      $0x40, AX
-	SUBQ      $0x00000010, CX
-	CMPQ      CX, $0x00000010
-	JGE       vectors
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Z0
+	LEAQ       (BX)(SI*8), BX
+	VXORPS     Z3, Z3, Z3
+	VCMPPS     $0x11, Z3, Z0, K1
+	VXORPS     Z3, Z3, Z3
+	VBLENDMPS  Z3, Z0, K1, Z1
+	VMOVUPS    Z1, (AX)
+	PREFETCHT0 4096(AX)
+	ADDQ       $0x40, AX
+	SUBQ       $0x00000010, CX
+	CMPQ       CX, $0x00000010
+	JGE        vectors
 
 vectorsDone:
 	TESTQ     CX, CX
@@ -6548,7 +6729,7 @@ done:
 	RET
 
 // func flushDenormalsFloat32AVX512(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
-// Requires: AVX, AVX512DQ, AVX512F, BMI2
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
 TEXT ·flushDenormalsFloat32AVX512(SB), NOSPLIT, $64-48
 	MOVQ  dst+0(FP), AX
 	MOVQ  n+32(FP), CX
@@ -6569,6 +6750,7 @@ aReady:
 	JL   vectorsDone
 
 vectors:
+	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Z0
 	LEAQ         (BX)(SI*8), BX
 	VBROADCASTSS const80000000<>+0(SB), Z3
@@ -6579,6 +6761,7 @@ vectors:
 	VXORPS       Z3, Z3, Z3
 	VBLENDMPS    Z3, Z0, K1, Z1
 	VMOVUPS      Z1, (AX)
+	PREFETCHT0   4096(AX)
 	ADDQ         $0x40, AX
 	SUBQ         $0x00000010, CX
 	CMPQ         CX, $0x00000010
@@ -6606,7 +6789,7 @@ done:
 	RET
 
 // func expFloat32AVX512(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
-// Requires: AVX, AVX512DQ, AVX512F, BMI2
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
 TEXT ·expFloat32AVX512(SB), NOSPLIT, $64-48
 	MOVQ  dst+0(FP), AX
 	MOVQ  n+32(FP), CX
@@ -6629,6 +6812,7 @@ aReady:
 vectors:
 	VBROADCASTSS const39500d01<>+0(SB), Z0
 	VBROADCASTSS const42b20000<>+0(SB), Z5
+	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Z6
 	LEAQ         (BX)(SI*8), BX
 	VBROADCASTSS constc2d00000<>+0(SB), Z7
@@ -6678,6 +6862,7 @@ vectors:
 	VPADDD       Z6, Z5, Z5
 	VMULPS       Z5, Z0, Z0
 	VMOVUPS      Z0, (AX)
+	PREFETCHT0   4096(AX)
 	ADDQ         $0x40, AX
 	SUBQ         $0x00000010, CX
 	CMPQ         CX, $0x00000010
@@ -6746,7 +6931,7 @@ done:
 	RET
 
 // func sigmoidFloat32AVX512(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
-// Requires: AVX, AVX512DQ, AVX512F, BMI2
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
 TEXT ·sigmoidFloat32AVX512(SB), NOSPLIT, $64-48
 	MOVQ  dst+0(FP), AX
 	MOVQ  n+32(FP), CX
@@ -6767,6 +6952,7 @@ aReady:
 	JL   vectorsDone
 
 vectors:
+	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Z0
 	LEAQ         (BX)(SI*8), BX
 	VXORPS       Z7, Z7, Z7
@@ -6829,6 +7015,7 @@ vectors:
 	VADDPS       Z0, Z7, Z0
 	VDIVPS       Z0, Z3, Z0
 	VMOVUPS      Z0, (AX)
+	PREFETCHT0   4096(AX)
 	ADDQ         $0x40, AX
 	SUBQ         $0x00000010, CX
 	CMPQ         CX, $0x00000010
@@ -6908,7 +7095,7 @@ done:
 	RET
 
 // func tanhFloat32AVX512(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
-// Requires: AVX, AVX512DQ, AVX512F, BMI2
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
 TEXT ·tanhFloat32AVX512(SB), NOSPLIT, $64-48
 	MOVQ  dst+0(FP), AX
 	MOVQ  n+32(FP), CX
@@ -6929,6 +7116,7 @@ aReady:
 	JL   vectorsDone
 
 vectors:
+	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Z0
 	LEAQ         (BX)(SI*8), BX
 	VBROADCASTSS const80000000<>+0(SB), Z7
@@ -7013,6 +7201,7 @@ vectors:
 	VANDPS       Z7, Z0, Z0
 	VORPS        Z0, Z3, Z0
 	VMOVUPS      Z0, (AX)
+	PREFETCHT0   4096(AX)
 	ADDQ         $0x40, AX
 	SUBQ         $0x00000010, CX
 	CMPQ         CX, $0x00000010
@@ -7114,7 +7303,7 @@ done:
 	RET
 
 // func erfFloat32AVX512(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
-// Requires: AVX, AVX512DQ, AVX512F, BMI2
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
 TEXT ·erfFloat32AVX512(SB), NOSPLIT, $64-48
 	MOVQ  dst+0(FP), AX
 	MOVQ  n+32(FP), CX
@@ -7135,6 +7324,7 @@ aReady:
 	JL   vectorsDone
 
 vectors:
+	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Z0
 	LEAQ         (BX)(SI*8), BX
 	VBROADCASTSS const80000000<>+0(SB), Z9
@@ -7246,6 +7436,7 @@ vectors:
 	VANDPS       Z9, Z0, Z0
 	VORPS        Z0, Z4, Z0
 	VMOVUPS      Z0, (AX)
+	PREFETCHT0   4096(AX)
 	ADDQ         $0x40, AX
 	SUBQ         $0x00000010, CX
 	CMPQ         CX, $0x00000010
@@ -12179,5 +12370,245 @@ block:
 	JGE             block
 
 blockDone:
+	VZEROUPPER
+	RET
+
+// func largestAVX512(job *byte)
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·largestAVX512(SB), NOSPLIT, $0-8
+	MOVQ         job+0(FP), AX
+	MOVQ         poolJob_image+0(AX), CX
+	MOVQ         poolJob_pooled+0(AX), DX
+	MOVQ         poolJob_chosen+0(AX), BX
+	MOVQ         poolJob_taps+0(AX), SI
+	VBROADCASTSS const1<>+0(SB), Z0
+	VBROADCASTSS poolJob_tapCount+0(AX), Z1
+	MOVQ         poolJob_pixels+0(AX), DI
+
+pixel:
+	MOVQ poolJob_firstChannel+0(AX), R8
+
+channels:
+	PREFETCHT0   4096(DX)(R8*4)
+	PREFETCHT0   4096(BX)(R8*4)
+	VBROADCASTSS constff800000<>+0(SB), Z2
+	VXORPS       Z3, Z3, Z3
+	MOVQ         poolJob_tapCount+0(AX), R10
+	LEAQ         (CX)(R8*4), R9
+	VMOVAPS      Z1, Z4
+
+tap:
+	VPSUBD     Z0, Z4, Z4
+	MOVQ       -8(SI)(R10*8), R11
+	PREFETCHT0 8192(R9)(R11*4)
+	VMOVUPS    (R9)(R11*4), Z5
+	VCMPPS     $0x1d, Z2, Z5, K1
+	VCMPPS     $0x03, Z5, Z5, K2
+	KORW       K2, K1, K1
+	VBLENDMPS  Z5, Z2, K1, Z2
+	VBLENDMPS  Z4, Z3, K1, Z3
+	DECQ       R10
+	JNZ        tap
+	VMOVUPS    Z2, (DX)(R8*4)
+	VMOVUPS    Z3, (BX)(R8*4)
+	ADDQ       $0x10, R8
+	CMPQ       R8, poolJob_endChannel+0(AX)
+	JL         channels
+	MOVQ       poolJob_imageStep+0(AX), R8
+	LEAQ       (CX)(R8*4), CX
+	MOVQ       poolJob_channels+0(AX), R8
+	LEAQ       (DX)(R8*4), DX
+	MOVQ       poolJob_channels+0(AX), R8
+	LEAQ       (BX)(R8*4), BX
+	DECQ       DI
+	JNZ        pixel
+	VZEROUPPER
+	RET
+
+// func addToChosenAVX512(job *byte)
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·addToChosenAVX512(SB), NOSPLIT, $0-8
+	MOVQ         job+0(FP), AX
+	MOVQ         poolJob_image+0(AX), CX
+	MOVQ         poolJob_pooled+0(AX), DX
+	MOVQ         poolJob_chosen+0(AX), BX
+	MOVQ         poolJob_taps+0(AX), SI
+	VBROADCASTSS const1<>+0(SB), Z0
+	VBROADCASTSS poolJob_tapCount+0(AX), Z1
+	MOVQ         poolJob_pixels+0(AX), DI
+
+pixel:
+	MOVQ poolJob_firstChannel+0(AX), R8
+
+channels:
+	PREFETCHT0 4096(DX)(R8*4)
+	PREFETCHT0 4096(BX)(R8*4)
+	VMOVUPS    (DX)(R8*4), Z2
+	VMOVUPS    (BX)(R8*4), Z3
+	VXORPS     Z4, Z4, Z4
+	MOVQ       poolJob_tapCount+0(AX), R10
+	LEAQ       (CX)(R8*4), R9
+	VMOVAPS    Z1, Z5
+
+tap:
+	VPSUBD     Z0, Z5, Z5
+	MOVQ       -8(SI)(R10*8), R11
+	PREFETCHT0 8192(R9)(R11*4)
+	VPCMPEQD   Z5, Z3, K1
+	VBLENDMPS  Z2, Z4, K1, Z6
+	VADDPS     (R9)(R11*4), Z6, Z6
+	VMOVUPS    Z6, (R9)(R11*4)
+	DECQ       R10
+	JNZ        tap
+	ADDQ       $0x10, R8
+	CMPQ       R8, poolJob_endChannel+0(AX)
+	JL         channels
+	MOVQ       poolJob_imageStep+0(AX), R8
+	LEAQ       (CX)(R8*4), CX
+	MOVQ       poolJob_channels+0(AX), R8
+	LEAQ       (DX)(R8*4), DX
+	MOVQ       poolJob_channels+0(AX), R8
+	LEAQ       (BX)(R8*4), BX
+	DECQ       DI
+	JNZ        pixel
+	VZEROUPPER
+	RET
+
+// func setChosenAVX512(job *byte)
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·setChosenAVX512(SB), NOSPLIT, $0-8
+	MOVQ         job+0(FP), AX
+	MOVQ         poolJob_image+0(AX), CX
+	MOVQ         poolJob_pooled+0(AX), DX
+	MOVQ         poolJob_chosen+0(AX), BX
+	MOVQ         poolJob_taps+0(AX), SI
+	VBROADCASTSS const1<>+0(SB), Z0
+	VBROADCASTSS poolJob_tapCount+0(AX), Z1
+	MOVQ         poolJob_pixels+0(AX), DI
+
+pixel:
+	MOVQ poolJob_firstChannel+0(AX), R8
+
+channels:
+	PREFETCHT0 4096(DX)(R8*4)
+	PREFETCHT0 4096(BX)(R8*4)
+	VMOVUPS    (DX)(R8*4), Z2
+	VMOVUPS    (BX)(R8*4), Z3
+	VXORPS     Z4, Z4, Z4
+	MOVQ       poolJob_tapCount+0(AX), R10
+	LEAQ       (CX)(R8*4), R9
+	VMOVAPS    Z1, Z5
+
+tap:
+	VPSUBD     Z0, Z5, Z5
+	MOVQ       -8(SI)(R10*8), R11
+	PREFETCHT0 8192(R9)(R11*4)
+	VPCMPEQD   Z5, Z3, K1
+	VBLENDMPS  Z2, Z4, K1, Z6
+	VADDPS     Z4, Z6, Z6
+	VMOVUPS    Z6, (R9)(R11*4)
+	DECQ       R10
+	JNZ        tap
+	ADDQ       $0x10, R8
+	CMPQ       R8, poolJob_endChannel+0(AX)
+	JL         channels
+	MOVQ       poolJob_imageStep+0(AX), R8
+	LEAQ       (CX)(R8*4), CX
+	MOVQ       poolJob_channels+0(AX), R8
+	LEAQ       (DX)(R8*4), DX
+	MOVQ       poolJob_channels+0(AX), R8
+	LEAQ       (BX)(R8*4), BX
+	DECQ       DI
+	JNZ        pixel
+	VZEROUPPER
+	RET
+
+// func sumOfAllAVX512(job *byte)
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·sumOfAllAVX512(SB), NOSPLIT, $0-8
+	MOVQ         job+0(FP), AX
+	MOVQ         poolJob_image+0(AX), CX
+	MOVQ         poolJob_pooled+0(AX), DX
+	MOVQ         poolJob_chosen+0(AX), BX
+	MOVQ         poolJob_taps+0(AX), SI
+	VBROADCASTSS const1<>+0(SB), Z0
+	VBROADCASTSS poolJob_tapCount+0(AX), Z1
+	MOVQ         poolJob_pixels+0(AX), DI
+
+pixel:
+	MOVQ poolJob_firstChannel+0(AX), R8
+
+channels:
+	PREFETCHT0 4096(DX)(R8*4)
+	PREFETCHT0 4096(BX)(R8*4)
+	VXORPS     Z2, Z2, Z2
+	MOVQ       poolJob_tapCount+0(AX), R10
+	LEAQ       (CX)(R8*4), R9
+	VMOVAPS    Z1, Z3
+
+tap:
+	VPSUBD     Z0, Z3, Z3
+	MOVQ       -8(SI)(R10*8), R11
+	PREFETCHT0 8192(R9)(R11*4)
+	VADDPS     (R9)(R11*4), Z2, Z2
+	DECQ       R10
+	JNZ        tap
+	VMOVUPS    Z2, (DX)(R8*4)
+	ADDQ       $0x10, R8
+	CMPQ       R8, poolJob_endChannel+0(AX)
+	JL         channels
+	MOVQ       poolJob_imageStep+0(AX), R8
+	LEAQ       (CX)(R8*4), CX
+	MOVQ       poolJob_channels+0(AX), R8
+	LEAQ       (DX)(R8*4), DX
+	MOVQ       poolJob_channels+0(AX), R8
+	LEAQ       (BX)(R8*4), BX
+	DECQ       DI
+	JNZ        pixel
+	VZEROUPPER
+	RET
+
+// func addToAllAVX512(job *byte)
+// Requires: AVX, AVX512F, MMX+
+TEXT ·addToAllAVX512(SB), NOSPLIT, $0-8
+	MOVQ         job+0(FP), AX
+	MOVQ         poolJob_image+0(AX), CX
+	MOVQ         poolJob_pooled+0(AX), DX
+	MOVQ         poolJob_chosen+0(AX), BX
+	MOVQ         poolJob_taps+0(AX), SI
+	VBROADCASTSS const1<>+0(SB), Z0
+	VBROADCASTSS poolJob_tapCount+0(AX), Z1
+	MOVQ         poolJob_pixels+0(AX), DI
+
+pixel:
+	MOVQ poolJob_firstChannel+0(AX), R8
+
+channels:
+	PREFETCHT0 4096(DX)(R8*4)
+	PREFETCHT0 4096(BX)(R8*4)
+	VMOVUPS    (DX)(R8*4), Z2
+	MOVQ       poolJob_tapCount+0(AX), R10
+	LEAQ       (CX)(R8*4), R9
+	VMOVAPS    Z1, Z3
+
+tap:
+	VPSUBD     Z0, Z3, Z3
+	MOVQ       -8(SI)(R10*8), R11
+	PREFETCHT0 8192(R9)(R11*4)
+	VADDPS     (R9)(R11*4), Z2, Z4
+	VMOVUPS    Z4, (R9)(R11*4)
+	DECQ       R10
+	JNZ        tap
+	ADDQ       $0x10, R8
+	CMPQ       R8, poolJob_endChannel+0(AX)
+	JL         channels
+	MOVQ       poolJob_imageStep+0(AX), R8
+	LEAQ       (CX)(R8*4), CX
+	MOVQ       poolJob_channels+0(AX), R8
+	LEAQ       (DX)(R8*4), DX
+	MOVQ       poolJob_channels+0(AX), R8
+	LEAQ       (BX)(R8*4), BX
+	DECQ       DI
+	JNZ        pixel
 	VZEROUPPER
 	RET

@@ -21,12 +21,13 @@ const (
 
 // A workspace is the scratch memory of one kernel call, or of one part of it.
 type workspace struct {
-	areas [purposes][]byte
-	dtype tensor.DType
-	size  int // of an element
-	tile  tileJob
-	pool  poolJob
-	links []boundLink
+	areas          [purposes][]byte
+	dtype          tensor.DType
+	size           int // of an element
+	tile           tileJob
+	pool           poolJob
+	links          []boundLink
+	multiplication multiplication
 }
 
 var workspaces = sync.Pool{New: func() any { return new(workspace) }}
@@ -39,7 +40,7 @@ func takeWorkspace(dtype tensor.DType) *workspace {
 
 func (w *workspace) release() {
 	clear(w.links) // they and the jobs point into tensors
-	w.tile, w.pool, w.links = tileJob{}, poolJob{}, w.links[:0]
+	w.tile, w.pool, w.multiplication, w.links = tileJob{}, poolJob{}, multiplication{}, w.links[:0]
 	workspaces.Put(w)
 }
 

@@ -100,18 +100,24 @@ func (r *Ring[T]) await(count uint64) {
 	r.producer.other = r.done.Load()
 }
 
+func (r *Ring[T]) ready() bool { return r.closed.Load() || r.pushed.Load() > r.consumer.count }
+
+// Park makes the consumer wait for an item without spinning first.
+func (r *Ring[T]) Park() {
+	r.asleep.Store(true)
+	// Whoever clears asleep ends the sleep.
+	if !r.ready() || !r.asleep.Swap(false) {
+		<-r.work
+	}
+}
+
 // Peek waits for the oldest item, for the consumer to deal with and [Ring.Pop]. It returns nil once the ring is
 // closed and empty.
 func (r *Ring[T]) Peek() *T {
 	c := &r.consumer
-	ready := func() bool { return r.closed.Load() || r.pushed.Load() > c.count }
 	if c.count == c.other {
-		for !spin.Patiently(ready) {
-			r.asleep.Store(true)
-			// Whoever clears asleep ends the sleep.
-			if !ready() || !r.asleep.Swap(false) {
-				<-r.work
-			}
+		for !spin.Patiently(r.ready) {
+			r.Park()
 		}
 		if c.other = r.pushed.Load(); c.count == c.other {
 			return nil

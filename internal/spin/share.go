@@ -8,7 +8,9 @@ import (
 // Replicas move in step, so the slowest sets the pace. Letting those that wait for it take parts of its kernels
 // evens out cores that are busy or slow, and uses no core that was not spinning anyway.
 
-type job struct {
+// A Job is work in parts.
+type Job struct {
+	offer    *atomic.Pointer[Job]
 	work     func(part int)
 	parts    int64
 	taken    atomic.Int64
@@ -16,7 +18,7 @@ type job struct {
 	panicked atomic.Pointer[any]
 }
 
-var offers [8]atomic.Pointer[job] // one cache line
+var offers [8]atomic.Pointer[Job] // one cache line
 
 // Share calls work for each part, and returns when all are done. Goroutines that are spinning may take some, so
 // the parts must be independent, and must not block.
@@ -25,12 +27,25 @@ func Share(parts int, work func(part int)) {
 		work(0)
 		return
 	}
-	j := &job{work: work, parts: int64(parts)}
+	Offer(parts, work).Finish()
+}
+
+// Offer is [Share] for work that is not needed yet. Until Finish, only goroutines that are spinning do any.
+func Offer(parts int, work func(part int)) *Job {
+	j := &Job{work: work, parts: int64(parts)}
 	for i := range offers {
 		if offer := &offers[i]; offer.Load() == nil && offer.CompareAndSwap(nil, j) {
-			defer offer.Store(nil)
+			j.offer = offer
 			break
 		}
+	}
+	return j
+}
+
+// Finish does the parts that nobody has taken, and waits for the others. Call it once.
+func (j *Job) Finish() {
+	if j.offer != nil {
+		defer j.offer.Store(nil)
 	}
 	for j.doOne() {
 	}
@@ -42,7 +57,7 @@ func Share(parts int, work func(part int)) {
 	}
 }
 
-func (j *job) doOne() (did bool) {
+func (j *Job) doOne() (did bool) {
 	if j.taken.Load() >= j.parts {
 		return false
 	}

@@ -2,6 +2,7 @@
 package main
 
 import (
+	"errors"
 	"fmt"
 	"go/format"
 	"log"
@@ -58,10 +59,13 @@ func (s *stubs) write(architecture string, assembly []byte) error {
 	return os.WriteFile("../simd_"+architecture+".s", append([]byte(generated+"#include \"go_asm.h\"\n"), assembly...), 0o644)
 }
 
+// lookAhead is how far a loop prefetches: one stretch of a chain, whose short runs the hardware does not foresee.
+const lookAhead = 4096
+
 const loopParameters = "dst, a, b, c *byte, n, repeated int"
 
 func main() {
-	if err := writeAMD64(); err != nil {
+	if err := errors.Join(writeAMD64(), writeARM64()); err != nil {
 		log.Fatal(err)
 	}
 }

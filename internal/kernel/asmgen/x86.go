@@ -36,6 +36,7 @@ func writeAMD64() error {
 	avx512.loops(single)
 	avx512.tiler(single)
 	avx512.transposeStrip()
+	avx512.pools()
 	s.install("}")
 
 	assembly, err := assemble()
@@ -76,6 +77,22 @@ func (x x86) vector() reg.VecVirtual {
 		return ZMM()
 	}
 	return YMM()
+}
+
+// mask returns a register for the result of a comparison.
+func (x x86) mask() reg.Register {
+	if x.wide() {
+		return K()
+	}
+	return YMM()
+}
+
+func (x x86) pick(mask, ifSet, otherwise, out Op) {
+	if x.wide() {
+		VBLENDMPS(ifSet, otherwise, mask, out)
+	} else {
+		VBLENDVPS(mask, ifSet, otherwise, out)
+	}
 }
 
 func (x x86) zero() reg.VecVirtual {

@@ -48,8 +48,10 @@ func (x x86) loop(f formula, p precision) {
 	repeat("vectors", n, lanes, func() {
 		VMOVUPS(compute(func(i int) reg.VecVirtual {
 			defer LEAQ(Mem{Base: sources[i], Index: steps[i], Scale: uint8(lanes / 2)}, sources[i])
+			PREFETCHT0(Mem{Base: sources[i], Disp: lookAhead})
 			return x.load(Mem{Base: sources[i]})
 		}), Mem{Base: dst})
+		PREFETCHT0(Mem{Base: dst, Disp: lookAhead})
 		ADDQ(U8(x.bytes), dst)
 	})
 	if x.wide() {
@@ -106,16 +108,10 @@ func (x x86) emit(t *term, p precision, values map[*term]reg.Register) reg.Regis
 	case constant:
 		return x.constant(t, p)
 	case less, lessEqual, equal:
-		if x.wide() {
-			out = K()
-		}
+		out = x.mask()
 		choose(p, VCMPPS, VCMPPD)(predicates[t.op], in[0], in[1], out)
 	case pick:
-		if x.wide() {
-			VBLENDMPS(in[1], in[0], in[2], out)
-		} else {
-			VBLENDVPS(in[2], in[1], in[0], out)
-		}
+		x.pick(in[2], in[1], in[0], out)
 	case halveInt:
 		VPSRAD(U8(1), in[0], out)
 	case toExponent:

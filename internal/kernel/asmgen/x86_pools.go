@@ -2,6 +2,7 @@ package main
 
 import (
 	"math"
+	"strings"
 
 	. "github.com/mmcloughlin/avo/build"
 	. "github.com/mmcloughlin/avo/operand"
@@ -12,64 +13,82 @@ import (
 type poolBody func(pooled, chosen Mem, eachTap func(visit func(place Mem, tap reg.VecVirtual)))
 
 func (x x86) pools() {
-	x.pool("largest", func(pooled, chosen Mem, eachTap func(func(Mem, reg.VecVirtual))) {
-		const unordered, greaterEqual = U8(3), U8(29)
-		best, index := x.constant(number(math.Inf(-1)), single), x.zero()
-		eachTap(func(place Mem, tap reg.VecVirtual) {
-			value, wins, nan := x.load(place), YMM(), YMM()
-			VCMPPS(greaterEqual, best, value, wins)
-			VCMPPS(unordered, value, value, nan)
-			VORPS(nan, wins, wins)
-			VBLENDVPS(wins, value, best, best)
-			VBLENDVPS(wins, tap, index, index)
-		})
-		VMOVUPS(best, pooled)
-		VMOVUPS(index, chosen)
-	})
-	x.pool("addToChosen", func(pooled, chosen Mem, eachTap func(func(Mem, reg.VecVirtual))) {
-		value, index := x.load(pooled), x.load(chosen)
-		eachTap(func(place Mem, tap reg.VecVirtual) {
-			share := YMM()
-			VPCMPEQD(tap, index, share)
-			VANDPS(value, share, share)
-			VADDPS(place, share, share)
-			VMOVUPS(share, place)
-		})
-	})
-	x.pool("sumOfAll", func(pooled, _ Mem, eachTap func(func(Mem, reg.VecVirtual))) {
+	var loops []string
+	pool := func(kind string, body poolBody) {
+		loops = append(loops, kind+": "+x.begin(kind, "job *poolJob"))
+		x.pool(body)
+	}
+	pool("largest", x.largest)
+	pool("addToChosen", x.toChosen(true))
+	pool("setChosen", x.toChosen(false))
+	pool("sumOfAll", func(pooled, _ Mem, eachTap func(func(Mem, reg.VecVirtual))) {
 		sum := x.zero()
 		eachTap(func(place Mem, _ reg.VecVirtual) { VADDPS(place, sum, sum) })
 		VMOVUPS(sum, pooled)
 	})
-	x.pool("addToAll", func(pooled, _ Mem, eachTap func(func(Mem, reg.VecVirtual))) {
+	pool("addToAll", func(pooled, _ Mem, eachTap func(func(Mem, reg.VecVirtual))) {
 		value := x.load(pooled)
 		eachTap(func(place Mem, _ reg.VecVirtual) {
-			sum := YMM()
+			sum := x.vector()
 			VADDPS(place, value, sum)
 			VMOVUPS(sum, place)
 		})
 	})
+	x.install("set.poolers = append(set.poolers, pooler{%d, [poolKinds]poolLoop{\n%s,\n}})", x.bytes/4, strings.Join(loops, ", "))
+}
+
+func (x x86) largest(pooled, chosen Mem, eachTap func(func(Mem, reg.VecVirtual))) {
+	const unordered, greaterEqual = U8(3), U8(29)
+	best, index := x.constant(number(math.Inf(-1)), single), x.zero()
+	eachTap(func(place Mem, tap reg.VecVirtual) {
+		value, wins, nan := x.load(place), x.mask(), x.mask()
+		VCMPPS(greaterEqual, best, value, wins)
+		VCMPPS(unordered, value, value, nan)
+		if x.wide() {
+			KORW(nan, wins, wins)
+		} else {
+			VORPS(nan, wins, wins)
+		}
+		x.pick(wins, value, best, best)
+		x.pick(wins, tap, index, index)
+	})
+	VMOVUPS(best, pooled)
+	VMOVUPS(index, chosen)
+}
+
+func (x x86) toChosen(accumulate bool) poolBody {
+	return func(pooled, chosen Mem, eachTap func(func(Mem, reg.VecVirtual))) {
+		value, index, zero := x.load(pooled), x.load(chosen), x.zero()
+		eachTap(func(place Mem, tap reg.VecVirtual) {
+			share, isChosen := x.vector(), x.mask()
+			VPCMPEQD(tap, index, isChosen)
+			x.pick(isChosen, value, zero, share)
+			VADDPS(map[bool]Op{true: place, false: zero}[accumulate], share, share)
+			VMOVUPS(share, place)
+		})
+	}
 }
 
 // pool emits a kernel.poolLoop for whole vectors of float32 channels.
-func (x x86) pool(name string, body poolBody) {
-	x.install("set.vectorPools[%s] = %s", name, x.begin(name, "job *poolJob"))
+func (x x86) pool(body poolBody) {
 	job := fields("poolJob")
 	image, pooled, chosen, taps := copyOf(job("image")), copyOf(job("pooled")), copyOf(job("chosen")), copyOf(job("taps"))
-	minusOne, count := x.zero(), YMM()
-	VPCMPEQD(minusOne, minusOne, minusOne)
-	VPBROADCASTD(job("tapCount"), count)
+	one, count := x.constant(number(math.SmallestNonzeroFloat32), single), x.broadcast(single, job("tapCount")) // as integers
 	countDown("pixel", copyOf(job("pixels")), func() {
 		channel := copyOf(job("firstChannel"))
 		Label("channels")
 		at := func(base reg.Register) Mem { return Mem{Base: base, Index: channel, Scale: 4} }
+		PREFETCHT0(at(pooled).Offset(lookAhead))
+		PREFETCHT0(at(chosen).Offset(lookAhead))
 		body(at(pooled), at(chosen), func(visit func(Mem, reg.VecVirtual)) {
-			window, left, tap := GP64(), copyOf(job("tapCount")), YMM()
+			window, left, tap := GP64(), copyOf(job("tapCount")), x.vector()
 			LEAQ(at(image), window)
 			VMOVAPS(count, tap)
 			countDown("tap", left, func() {
-				VPADDD(minusOne, tap, tap)
-				visit(Mem{Base: window, Index: copyOf(Mem{Base: taps, Index: left, Scale: 8, Disp: -8}), Scale: 4}, tap)
+				VPSUBD(one, tap, tap)
+				place := Mem{Base: window, Index: copyOf(Mem{Base: taps, Index: left, Scale: 8, Disp: -8}), Scale: 4}
+				PREFETCHT0(place.Offset(2 * lookAhead))
+				visit(place, tap)
 			})
 		})
 		ADDQ(U8(x.bytes/4), channel)
