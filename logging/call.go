@@ -1,9 +1,9 @@
 package logging
 
 import (
-	"cmp"
 	"context"
 	"errors"
+	"sync"
 	"time"
 
 	"github.com/lockstep/lockstep/customdevice"
@@ -30,27 +30,32 @@ func (d *Device) interceptCall(ctx context.Context, call *customdevice.Call, nex
 	}
 	whole.duration, whole.err = time.Since(d.origin)-whole.start, err
 
-	var reportErr error
-	n, start := whole, clock.Start.Sub(d.origin)
-	for i, lap := range clock.Laps {
-		n.signature, n.err = &signatures[lap.Node], nil
-		if i > 0 {
-			n.start += n.duration
-		}
-		if n.duration = start + lap.End - n.start; i == len(clock.Laps)-1 {
-			n.err = err
-		}
-		reportErr = cmp.Or(reportErr, d.report(ctx, &n))
+	scratch := noteLists.Get().(*[]note)
+	notes, n := (*scratch)[:0], whole
+	n.duration, n.err = 0, nil
+	origin := clock.Start.Sub(d.origin)
+	for _, lap := range clock.Laps {
+		n.signature, n.start = &signatures[lap.Node], n.start+n.duration
+		n.duration = origin + lap.End - n.start
+		notes = append(notes, n)
 	}
-	if len(clock.Laps) == 0 {
+	if len(notes) > 0 {
+		notes[len(notes)-1].err = err
+	} else {
 		for i := 0; err == nil && i < len(signatures); i++ {
-			n.signature, n.duration = &signatures[i], 0
-			reportErr = cmp.Or(reportErr, d.report(ctx, &n))
+			n.signature = &signatures[i]
+			notes = append(notes, n)
 		}
-		reportErr = cmp.Or(reportErr, d.report(ctx, &whole))
+		notes = append(notes, whole)
 	}
+	reportErr := d.report(ctx, notes...)
+	clear(notes)
+	*scratch = notes
+	noteLists.Put(scratch)
 	return undoIf(ctx, reportErr, call, next, results, err)
 }
+
+var noteLists = sync.Pool{New: func() any { return new([]note) }}
 
 func (d *Device) signaturesOf(call *customdevice.Call) []signature {
 	g := call.Op.Graph()

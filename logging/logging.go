@@ -142,7 +142,7 @@ func (d *Device) intercept(ctx context.Context, call customdevice.Call, next cus
 		return results, err // the upload that follows is the copy
 	}
 	n.duration, n.err = time.Since(d.origin)-n.start, err
-	return undoIf(ctx, d.report(ctx, &n), &call, next, results, err)
+	return undoIf(ctx, d.report(ctx, n), &call, next, results, err)
 }
 
 // undoIf fails a call that could not be reported, and frees its results.
@@ -169,34 +169,37 @@ func (d *Device) forward(ctx context.Context, call *customdevice.Call, next cust
 }
 
 // report fails only if a filter or the logger panics.
-func (d *Device) report(ctx context.Context, n *note) (err error) {
+func (d *Device) report(ctx context.Context, notes ...note) (err error) {
 	defer guard.Recover(&err)
 	for _, keep := range d.filters {
-		if !keep(d.entryOf(n)) {
-			return nil
-		}
+		notes = slices.DeleteFunc(notes, func(n note) bool { return !keep(d.entryOf(&n)) })
 	}
-	d.add(n)
-	if d.logger != nil {
-		e := d.entryOf(n)
+	d.add(notes)
+	for i := 0; d.logger != nil && i < len(notes); i++ {
+		e := d.entryOf(&notes[i])
 		e.log(ctx, d.logger)
 	}
 	return nil
 }
 
-func (d *Device) add(n *note) {
+func (d *Device) add(notes []note) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if len(d.notes) < d.capacity {
-		d.notes = append(d.notes, *n)
-	} else if d.capacity > 0 {
-		d.notes[d.total%d.capacity] = *n
+	var total *Total
+	for i := range notes {
+		n := &notes[i]
+		if len(d.notes) < d.capacity {
+			d.notes = append(d.notes, *n)
+		} else if d.capacity > 0 {
+			d.notes[d.total%d.capacity] = *n
+		}
+		if d.total++; total == nil || total.Name != n.name {
+			total = d.totals[n.name]
+		}
+		if total == nil {
+			total = &Total{Device: d.name, Name: n.name}
+			d.totals[n.name] = total
+		}
+		total.add(n)
 	}
-	d.total++
-	total := d.totals[n.name]
-	if total == nil {
-		total = &Total{Device: d.name, Name: n.name}
-		d.totals[n.name] = total
-	}
-	total.add(n)
 }

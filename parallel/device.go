@@ -183,7 +183,7 @@ func (d *Device) onEach(site *customdevice.Site, types []customdevice.Type,
 	if err != nil {
 		return nil, err
 	}
-	f.regroup()
+	f.regroup(site.Group)
 	results := f.newTensors(types)
 	for i := range d.components {
 		parts, err := call(f, i, f.site(i, site))

@@ -36,10 +36,10 @@ func (d *Device) fanOutFor(site *customdevice.Site) (*fanOut, error) {
 	defer d.mu.Unlock()
 	f := d.active[site.Lane]
 	if f == nil {
-		f = &fanOut{device: d, lane: site.Lane, outermost: site.Group == nil, used: make([]bool, len(d.components))}
+		f = &fanOut{device: d, lane: site.Lane, used: make([]bool, len(d.components))}
 		for _, c := range d.components {
 			derived := site.Step.NewLane()
-			derived.Replica, derived.Replicas, derived.Group = site.Replica+c.start, max(site.Replicas, d.replicas), site.Group
+			derived.Replica, derived.Replicas = site.Replica+c.start, max(site.Replicas, d.replicas)
 			f.sites = append(f.sites, derived)
 		}
 		d.active[site.Lane] = f
@@ -48,12 +48,14 @@ func (d *Device) fanOutFor(site *customdevice.Site) (*fanOut, error) {
 	return f, nil
 }
 
-// regroup gives the replicas a fresh group, if that is this device's to do and they have left the last.
-func (f *fanOut) regroup() {
-	if !f.outermost || f.sites[0].Group != nil {
+// regroup gives the replicas the caller's group or, if there is none, one of their own that they have not left.
+func (f *fanOut) regroup(group *collective.Group) {
+	if f.outermost = group == nil; f.outermost && f.sites[0].Group == nil {
+		group, _ = collective.NewGroup(f.device.replicas, f.device.groupOptions...) // New has tried these arguments
+	}
+	if group == nil || group == f.sites[0].Group {
 		return
 	}
-	group, _ := collective.NewGroup(f.device.replicas, f.device.groupOptions...) // New has tried these arguments
 	for i := range f.sites {
 		f.sites[i].Group = group
 	}

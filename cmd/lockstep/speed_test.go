@@ -3,7 +3,6 @@ package main
 import (
 	"bytes"
 	"runtime"
-	"runtime/debug"
 	"testing"
 
 	"github.com/lockstep/lockstep/customdevice"
@@ -40,7 +39,6 @@ func mlpTurn(b *testing.B, cores int, replicas []customdevice.Device) func() flo
 	}
 	return func() float64 {
 		defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(cores))
-		defer debug.SetGCPercent(debug.SetGCPercent(gcPercent))
 		return kit.StepsPerSecond(b, job, 10) * float64(examples*len(replicas))
 	}
 }

@@ -29,7 +29,7 @@ import (
 
 // gcPercent is low because the heap is nearly all data and pooled buffers, which cost a collection nothing to
 // scan. At Go's default of 100, the little garbage of each step would in time double the process's size.
-const gcPercent = 5
+const gcPercent = 20
 
 type trainResult struct {
 	Steps            int      `json:"steps"`
