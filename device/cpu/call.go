@@ -103,6 +103,11 @@ func (f *frame) bind(d *Device, operands []customdevice.Buffer) (err error) {
 			copy(f.arrays[i], s.constant.Bytes())
 		}
 	}
+	for i := range f.storages {
+		if home := f.storages[i].home; home >= 0 {
+			f.buffers[i], f.arrays[i] = f.buffers[home], f.arrays[home]
+		}
+	}
 	for _, v := range f.headed {
 		t, b := f.graph.Type(v), f.buffers[f.storageOf[v]]
 		if b != nil && b.typ.Fits(t) {
@@ -127,7 +132,7 @@ func (f *frame) unbind(d *Device) {
 		if b == nil {
 			continue
 		}
-		if f.buffers[i], f.arrays[i] = nil, nil; !f.storages[i].input {
+		if f.buffers[i], f.arrays[i] = nil, nil; f.storages[i].output && !f.storages[i].input {
 			d.Free(b)
 		}
 	}

@@ -29,6 +29,7 @@ type storage struct {
 	output   bool
 	readers  int // reads of its elements by nodes
 	offset   int // in the arena, or -1
+	home     int // the output whose memory it has until that is written, or -1
 }
 
 // An instruction is one kernel call.
@@ -70,13 +71,14 @@ func compile(g *customdevice.Graph) *program {
 	p.fuseEpilogues()
 	p.fuseChains()
 	p.planMemory()
+	p.listHeaded()
 	return p
 }
 
 func (p *program) newStorage(v customdevice.Value) *storage {
 	t := p.graph.Type(v)
 	p.storageOf = append(p.storageOf, len(p.storages))
-	p.storages = append(p.storages, storage{value: v, size: t.Shape().Len() * t.DType.Size(), offset: -1})
+	p.storages = append(p.storages, storage{value: v, size: t.Shape().Len() * t.DType.Size(), offset: -1, home: -1})
 	return &p.storages[len(p.storages)-1]
 }
 
@@ -101,58 +103,3 @@ func (p *program) addInstruction(index int, n customdevice.Node, def *customdevi
 }
 
 func (p *program) nameOf(in *instruction) string { return p.graph.Nodes()[in.nodes[0]].Op.Name }
-
-// planMemory gives each storage the first gap of the arena that is free for as long as it is needed.
-func (p *program) planMemory() {
-	lastUse := make([]int, len(p.storages))
-	for i, in := range p.instructions {
-		for _, s := range slices.Concat(in.reads, in.writes) {
-			lastUse[s] = i
-		}
-	}
-	var live []int // in order of offset
-	for i, in := range p.instructions {
-		for _, written := range in.writes {
-			s := &p.storages[written]
-			if s.output {
-				continue
-			}
-			if dying := slices.IndexFunc(live, func(read int) bool {
-				return lastUse[read] == i && p.storages[read].size == s.size && slices.Contains(in.reads, read) && in.overwrites != nil && in.overwrites(written, read)
-			}); dying >= 0 {
-				s.offset, live[dying] = p.storages[live[dying]].offset, written
-				continue
-			}
-			var position int
-			s.offset, position = p.firstGap(live, s.size)
-			live, p.arena = slices.Insert(live, position, written), max(p.arena, s.offset+s.size)
-		}
-		live = slices.DeleteFunc(live, func(s int) bool { return lastUse[s] == i })
-	}
-	for _, in := range p.instructions {
-		if in.chain == nil {
-			p.headed = append(append(p.headed, in.in...), in.out...)
-		}
-	}
-	slices.Sort(p.headed)
-	p.headed = slices.Compact(p.headed)
-	for _, v := range p.headed {
-		// A value that was fused away may still lend its shape, and any memory will do for that.
-		if s := &p.storages[p.storageOf[v]]; s.offset < 0 && !s.external() {
-			s.offset, p.arena = 0, max(p.arena, s.size)
-		}
-	}
-}
-
-func (s *storage) external() bool { return s.input || s.output || s.constant != nil }
-
-func (p *program) firstGap(live []int, size int) (offset, position int) {
-	for position, other := range live {
-		if s := p.storages[other]; s.offset-offset < size {
-			offset = (s.offset + s.size + minBlock - 1) / minBlock * minBlock
-		} else {
-			return offset, position
-		}
-	}
-	return offset, len(live)
-}

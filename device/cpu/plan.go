@@ -1,0 +1,79 @@
+package cpu
+
+import (
+	"slices"
+)
+
+// planMemory gives each storage the first gap of the arena that is free for as long as it is needed.
+func (p *program) planMemory() {
+	lastUse := make([]int, len(p.storages))
+	for i, in := range p.instructions {
+		for _, s := range slices.Concat(in.reads, in.writes) {
+			lastUse[s] = i
+		}
+	}
+	overwritable := func(i, written, read int) bool {
+		in, s := p.instructions[i], &p.storages[read]
+		return in.overwrites != nil && lastUse[read] == i && !s.external() && s.home < 0 && s.size == p.storages[written].size &&
+			slices.Contains(in.reads, read) && in.overwrites(written, read)
+	}
+	// What an output overwrites is made in the output's memory, which is then in the cache when its turn comes.
+	for i, in := range slices.Backward(p.instructions) {
+		for _, written := range in.writes {
+			home := p.storages[written].home
+			if p.storages[written].output {
+				home = written
+			}
+			if j := slices.IndexFunc(in.reads, func(read int) bool { return overwritable(i, written, read) }); home >= 0 && j >= 0 {
+				p.storages[in.reads[j]].home = home
+			}
+		}
+	}
+	var live []int // in order of offset
+	for i, in := range p.instructions {
+		for _, written := range in.writes {
+			s := &p.storages[written]
+			if s.output || s.home >= 0 {
+				continue
+			}
+			if dying := slices.IndexFunc(live, func(read int) bool { return overwritable(i, written, read) }); dying >= 0 {
+				s.offset, live[dying] = p.storages[live[dying]].offset, written
+				continue
+			}
+			var position int
+			s.offset, position = p.firstGap(live, s.size)
+			live, p.arena = slices.Insert(live, position, written), max(p.arena, s.offset+s.size)
+		}
+		live = slices.DeleteFunc(live, func(s int) bool { return lastUse[s] == i })
+	}
+}
+
+// listHeaded finds the values that kernels take as tensors.
+func (p *program) listHeaded() {
+	for _, in := range p.instructions {
+		if in.chain == nil {
+			p.headed = append(append(p.headed, in.in...), in.out...)
+		}
+	}
+	slices.Sort(p.headed)
+	p.headed = slices.Compact(p.headed)
+	for _, v := range p.headed {
+		// A value that was fused away may still lend its shape, and any memory will do for that.
+		if s := &p.storages[p.storageOf[v]]; s.offset < 0 && s.home < 0 && !s.external() {
+			s.offset, p.arena = 0, max(p.arena, s.size)
+		}
+	}
+}
+
+func (s *storage) external() bool { return s.input || s.output || s.constant != nil }
+
+func (p *program) firstGap(live []int, size int) (offset, position int) {
+	for position, other := range live {
+		if s := p.storages[other]; s.offset-offset < size {
+			offset = (s.offset + s.size + minBlock - 1) / minBlock * minBlock
+		} else {
+			return offset, position
+		}
+	}
+	return offset, len(live)
+}
