@@ -14,7 +14,7 @@ func placementRules() map[string]Rule {
 		}),
 		customdevice.OpPack: unpackGradient,
 		customdevice.OpUnpack: byOperand(func(s *ops.Scope, c *Call, _ ops.Handle) ops.Handle {
-			return ops.Apply(s.On(c.Operands[0].Device()), customdevice.OpPack, c.Attrs, c.Gradients...)
+			return ops.Apply(s.On(c.Operands[0].Device()), customdevice.OpPack, customdevice.PackAttrs(c.Operands[0].Device(), c.Operands[0].Type()), c.Gradients...)
 		}),
 	}
 }

@@ -1,8 +1,12 @@
 package collective
 
 import (
+	"cmp"
+	"context"
 	"slices"
+	"time"
 
+	"github.com/lockstep/lockstep/internal/guard"
 	"github.com/lockstep/lockstep/internal/kernel"
 	"github.com/lockstep/lockstep/internal/memory"
 )
@@ -44,11 +48,41 @@ func (w *wire) reduceJoined(buffers []buffer) {
 }
 
 func (w *wire) reduceOne(b *buffer) {
-	if n := len(w.place.ranks); len(b.src) > max(treeBytes, treeBytesPerMember*n) {
+	if vendor := w.vendorFor(b); vendor != nil {
+		w.reduceByVendor(vendor, b)
+	} else if n := len(w.place.ranks); len(b.src) > max(treeBytes, treeBytesPerMember*n) {
 		w.reduceByParts(b, evenBounds(nil, b, n))
 	} else if len(b.src) > 0 {
 		w.reduceByTree(b)
 	}
+}
+
+func (w *wire) vendorFor(b *buffer) AllReducer {
+	vendor, ok := w.endpoint.transport.(AllReducer)
+	asked, processes := &w.place.request, w.endpoint.transport.Size()
+	if ok && asked.kind == allReduce && len(b.src) > 0 && len(w.place.ranks) == processes && w.endpoint.size == processes && vendor.Reduces(b.dtype, asked.reduction) {
+		return vendor
+	}
+	return nil
+}
+
+// reduceByVendor goes on listening for the others' failures, of which the vendor knows nothing.
+func (w *wire) reduceByVendor(vendor AllReducer, b *buffer) {
+	if w.err != nil {
+		return
+	}
+	ctx, cancel := context.WithCancel(w.ctx)
+	defer cancel()
+	done, err := make(chan time.Time), guard.ErrGoexit
+	go func() {
+		defer close(done)
+		defer guard.Recover(&err)
+		err = vendor.AllReduce(ctx, uint64(w.place.id.derive(allReduce, w.round, uint64(w.endpoint.plane))), b.dst, b.src, b.dtype, w.place.request.reduction)
+	}()
+	w.await(func() bool { return false }, done)
+	cancel()
+	<-done
+	w.err = cmp.Or(w.err, err)
 }
 
 // reduceByTree sends partial results up the fixed tree to member 0, and the result back down: 2⌈log₂ n⌉ rounds.

@@ -45,10 +45,11 @@ type place struct {
 	left   bool              // written under the member's mutex
 	turn   *gate             // opens when the latest call is over, if that is in the background
 
-	rounds    uint64
-	request   request
-	summaries [2]summary
-	underWay  *summary // written under the member's mutex
+	duplicates uint64
+	rounds     uint64
+	request    request
+	summaries  [2]summary
+	underWay   *summary // written under the member's mutex
 }
 
 // A link carries out a place's calls: in shared memory, or over a transport.
@@ -120,6 +121,16 @@ func Split(ctx context.Context, c *Comm, colour, key int, options ...CallOption)
 		chosen[i] = c.ranks[rank]
 	}
 	return &Comm{place: c.member.join(c.id.derive(split, c.rounds, uint64(colour)), chosen, own, nil)}, nil
+}
+
+// Duplicate returns the member's place in a new group of the same members, whose calls never meet this one's. It waits
+// for nobody: each member's nth duplicate is in one group. It holds a little memory until its members leave it.
+func (c *Comm) Duplicate() *Comm {
+	if !c.valid() {
+		return nil
+	}
+	c.duplicates++
+	return &Comm{place: c.member.join(c.id.derive(barrier, c.duplicates, 0), c.ranks, c.rank, nil)}
 }
 
 // placeFor returns where a call is made. Sends from one member to another have a group of their own.

@@ -1,30 +1,23 @@
 package collective
 
 import (
-	"cmp"
 	"context"
-	"errors"
 	"sync"
 	"time"
-
-	"github.com/lockstep/lockstep/internal/guard"
-	"github.com/lockstep/lockstep/internal/memory"
-	"github.com/lockstep/lockstep/tensor"
 )
 
 // noticeTimeout bounds the sending of a notice, which a member that is frozen would never take.
 const noticeTimeout = 5 * time.Second
 
-// An endpoint is the fabric of one member over a transport. Its goroutine always receives, so a send never waits
-// for the program at the other end.
+// An endpoint is the fabric of one member over a transport.
 type endpoint struct {
-	config
-	member    *member
-	transport Transport
-	size      int
-	ctx       context.Context // ends when the member has left
-	stop      context.CancelFunc
-	workers   sync.WaitGroup
+	*node
+	member      *member
+	plane, size int
+
+	ctx     context.Context // ends when the member has left
+	stop    context.CancelFunc
+	workers sync.WaitGroup
 
 	mu        sync.Mutex
 	inboxes   map[groupID]*inbox
@@ -57,32 +50,11 @@ type sender struct {
 	rank  int
 }
 
-// Connect joins a group over a transport, which it takes over. The member must call [Comm.Leave] when it is done.
-// [RunOver] does both.
-func Connect(t Transport, options ...Option) (c *Comm, err error) {
-	defer guard.Recover(&err)
-	if t == nil {
-		return nil, invalid("the transport is nil")
-	}
-	rank, size := t.Rank(), t.Size()
-	settings, err := newConfig(size, options)
-	if err == nil && (rank < 0 || rank >= size) {
-		err = invalid("the transport's rank is %d; it must be from 0 to %d", rank, size-1)
-	}
-	if err != nil {
-		return nil, errors.Join(err, t.Close())
-	}
-	e := &endpoint{
-		config: settings, transport: t, size: size,
-		inboxes: map[groupID]*inbox{}, gone: map[int]absence{}, questions: map[uint64]chan reply{},
-	}
-	e.member = &member{config: &e.config, fabric: e, schedule: &schedule{}, rank: rank}
+func newEndpoint(n *node, plane, rank, size int) *endpoint {
+	e := &endpoint{node: n, plane: plane, size: size, inboxes: map[groupID]*inbox{}, gone: map[int]absence{}, questions: map[uint64]chan reply{}}
+	e.member = &member{config: &n.config, fabric: e, schedule: &schedule{}, rank: rank}
 	e.ctx, e.stop = context.WithCancel(context.Background())
-	c = &Comm{place: e.member.join(rootGroup, allRanks(size), rank, nil)}
-	e.workers.Go(func() {
-		e.fail(tensor.Errorf(tensor.Unavailable, "member %d lost its transport: %w", rank, e.listen()))
-	})
-	return c, nil
+	return e
 }
 
 func (e *endpoint) link(p *place) link {
@@ -123,37 +95,16 @@ func (in *inbox) signal() {
 	}
 }
 
-func (e *endpoint) listen() (err error) {
-	defer guard.Recover(&err)
-	buffer := messageBuffers.Get().(*[]byte)
-	for {
-		from, size, err := e.transport.Receive(e.ctx, *buffer)
-		if from < 0 || from >= e.size || from == e.member.rank {
-			return cmp.Or(err, errors.New("a message came from no other member"))
-		}
-		var m message
-		if err == nil {
-			m, err = decode((*buffer)[:size])
-		}
-		switch {
-		case err != nil:
-			e.markGone(from, absence{err: tensor.Errorf(tensor.Unavailable, "member %d is lost: %w", from, err), status: "is lost"})
-			continue
-		case m.purpose == forData && size > MaxMessage/8:
-			m.pooled, buffer = buffer, messageBuffers.Get().(*[]byte)
-		default:
-			m.payload = append(memory.New(len(m.payload))[:0], m.payload...)
-		}
-		e.dispatch(from, m)
-	}
-}
-
-func (e *endpoint) dispatch(from int, m message) {
-	switch m.purpose {
+func (e *endpoint) dispatch(m message) {
+	switch from := m.from; m.purpose {
 	case forGoodbye:
 		e.markGone(from, absence{err: departure(from, m.cause()), status: goneBecause(m.cause())})
 	case forQuestion:
-		e.workers.Go(func() { e.answer(from, m) })
+		e.mu.Lock()
+		defer e.mu.Unlock()
+		if e.ctx.Err() == nil {
+			e.workers.Go(func() { e.answer(from, m) })
+		}
 	case forAnswer:
 		e.hear(from, m)
 	default:
@@ -201,23 +152,22 @@ func (e *endpoint) signalAll() {
 	}
 }
 
-func (e *endpoint) send(ctx context.Context, to int, header, payload []byte) (err error) {
-	defer guard.Recover(&err)
-	return e.transport.Send(ctx, to, header, payload)
+func (e *endpoint) send(ctx context.Context, to int, h header, payload []byte) error {
+	h.plane, h.from, h.to = e.plane, e.member.rank, to
+	return e.node.send(ctx, h, payload)
 }
 
 // notify sends a message to the given members at once. One that misses it has its timeout.
 func (e *endpoint) notify(ctx context.Context, ranks []int, h header, payload []byte) {
 	ctx, cancel := context.WithTimeout(ctx, min(noticeTimeout, e.timeout))
 	defer cancel()
-	encoded := h.encode(new([headerSize]byte))
 	var sending sync.WaitGroup
 	for _, rank := range ranks {
 		e.mu.Lock()
 		_, gone := e.gone[rank]
 		e.mu.Unlock()
 		if rank != e.member.rank && !gone {
-			sending.Go(func() { _ = e.send(ctx, rank, encoded, payload) })
+			sending.Go(func() { _ = e.send(ctx, rank, h, payload) })
 		}
 	}
 	sending.Wait()
@@ -236,8 +186,9 @@ func (e *endpoint) leave(_ *member, places []*place, cause error) {
 	}
 	h, payload := withCause(header{purpose: forGoodbye}, cause)
 	e.notify(e.ctx, allRanks(e.size), h, payload)
+	e.mu.Lock()
 	e.stop()
+	e.mu.Unlock()
 	e.workers.Wait()
-	defer func() { _ = recover() }()
-	_ = e.transport.Close() // everyone has been told, so nothing depends on it
+	e.release()
 }

@@ -39,6 +39,12 @@ type Hook func(rank int, call string, proceed func() error) error
 // WithHook has hook called for every call of every member in this process, possibly at once.
 func WithHook(hook Hook) Option { return func(c *config) { c.hook = hook } }
 
+// TimeoutOf returns the timeout that a group with the given options has, for members that join it elsewhere.
+func TimeoutOf(options ...Option) time.Duration {
+	c, _ := newConfig(1, options) // making the group says what is wrong with them
+	return c.timeout
+}
+
 func newConfig(size int, options []Option) (config, error) {
 	c := config{timeout: 10 * time.Minute, stall: 30 * time.Second}
 	for _, option := range options {
@@ -57,7 +63,7 @@ func newConfig(size int, options []Option) (config, error) {
 
 func allRanks(size int) []int { return Shift(size, 0) }
 
-// A Group is a set of members in this process, which meet in shared memory.
+// A Group holds the members of one group that are in this process.
 type Group struct {
 	hub   *hub
 	comms []Comm
@@ -78,9 +84,21 @@ func NewGroup(size int, options ...Option) (*Group, error) {
 	return g, nil
 }
 
-// Member returns the member of the given rank, or nil if there is none.
+// GroupOf gathers some members of one group, which may have others elsewhere.
+func GroupOf(members ...*Comm) *Group {
+	g := &Group{}
+	for _, c := range members {
+		if c.valid() {
+			g.comms = append(g.comms, make([]Comm, max(c.rank+1-len(g.comms), 0))...)
+			g.comms[c.rank] = *c
+		}
+	}
+	return g
+}
+
+// Member returns the member of the given rank, or nil if there is none here.
 func (g *Group) Member(rank int) *Comm {
-	if g == nil || rank < 0 || rank >= len(g.comms) {
+	if g == nil || rank < 0 || rank >= len(g.comms) || !g.comms[rank].valid() {
 		return nil
 	}
 	return &g.comms[rank]

@@ -35,9 +35,20 @@ type Transport interface {
 	Close() error
 }
 
+// An AllReducer is the optional interface of a transport that has an all-reduce of its own. That is used once the
+// members have agreed on a call, in a group of one member for each end of the transport. Results then follow its order
+// of additions.
+type AllReducer interface {
+	// Reduces reports whether it does such a reduction. The answer must be the same on all members.
+	Reduces(tensor.DType, Reduction) bool
+	// AllReduce must end when ctx does, and then be done with the slices, which are not empty and may be the same.
+	// All members of one call pass one key.
+	AllReduce(ctx context.Context, key uint64, dst, src []byte, dtype tensor.DType, reduction Reduction) error
+}
+
 // A message is a header and a payload. The header is 32 bytes, little-endian, which keeps the payload aligned:
 //
-//	0 protocol version   1 purpose   4 error code   8 group   16 round   24 value
+//	0 protocol version   1 purpose   2 error code   3 plane   4 from   6 to   8 group   16 round   24 value
 const (
 	protocolVersion = 1
 	headerSize      = 32
@@ -56,20 +67,19 @@ const (
 )
 
 type header struct {
-	purpose purpose
-	code    tensor.Code
-	group   groupID
-	round   uint64
-	value   uint64
+	purpose         purpose
+	code            tensor.Code
+	plane, from, to int
+	group           groupID
+	round           uint64
+	value           uint64
 }
 
-func (h header) encode(b *[headerSize]byte) []byte {
-	b[0], b[1] = protocolVersion, byte(h.purpose)
-	binary.LittleEndian.PutUint32(b[4:], uint32(h.code))
-	binary.LittleEndian.PutUint64(b[8:], uint64(h.group))
-	binary.LittleEndian.PutUint64(b[16:], h.round)
-	binary.LittleEndian.PutUint64(b[24:], h.value)
-	return b[:]
+func (h header) encode() []byte {
+	le := binary.LittleEndian
+	b := append(make([]byte, 0, headerSize), protocolVersion, byte(h.purpose), byte(h.code), byte(h.plane))
+	b = le.AppendUint16(le.AppendUint16(b, uint16(h.from)), uint16(h.to))
+	return le.AppendUint64(le.AppendUint64(le.AppendUint64(b, uint64(h.group)), h.round), h.value)
 }
 
 type message struct {
@@ -80,12 +90,16 @@ type message struct {
 
 var messageBuffers = sync.Pool{New: func() any { return new(memory.New(MaxMessage)) }}
 
+var errUnreadable = errors.New("it sent a message that cannot be read; run one version of lockstep everywhere, and check the transport")
+
 func decode(b []byte) (message, error) {
-	if len(b) < headerSize || b[0] != protocolVersion || purpose(b[1]) < forData || purpose(b[1]) > forAnswer {
-		return message{}, errors.New("it sent a message that cannot be read; run one version of lockstep everywhere, and check the transport")
+	if len(b) < headerSize || b[0] != protocolVersion || purpose(b[1]) < forData || purpose(b[1]) > forAnswer || b[3] >= planeCount {
+		return message{}, errUnreadable
 	}
 	le := binary.LittleEndian
-	return message{header: header{purpose(b[1]), tensor.Code(le.Uint32(b[4:])), groupID(le.Uint64(b[8:])), le.Uint64(b[16:]), le.Uint64(b[24:])}, payload: b[headerSize:]}, nil
+	return message{payload: b[headerSize:], header: header{
+		purpose(b[1]), tensor.Code(b[2]), int(b[3]), int(le.Uint16(b[4:])), int(le.Uint16(b[6:])), groupID(le.Uint64(b[8:])), le.Uint64(b[16:]), le.Uint64(b[24:]),
+	}}, nil
 }
 
 func (m message) release() {

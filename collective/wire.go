@@ -22,7 +22,6 @@ type wire struct {
 	place    *place
 	inbox    *inbox
 	parent   *inbox // of a pair
-	header   [headerSize]byte
 
 	ctx     context.Context
 	round   uint64
@@ -138,7 +137,7 @@ func (w *wire) sendChunk(to int, chunk []byte, size int) {
 	}
 	rank := w.place.ranks[to]
 	h := header{purpose: forData, group: w.place.id, round: w.round, value: uint64(size)}
-	err := w.endpoint.send(w.ctx, rank, h.encode(&w.header), chunk)
+	err := w.endpoint.send(w.ctx, rank, h, chunk)
 	if err == nil {
 		return
 	}

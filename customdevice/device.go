@@ -77,57 +77,6 @@ type Foreign struct {
 	Buffer
 }
 
-// Topology is the optional interface of a device that runs each op on several others.
-type Topology interface {
-	// Components returns the devices, in order. The caller must not change the slice.
-	Components() []Device
-}
-
-// Queueing is the optional interface of a device whose Execute may return before the op has run.
-type Queueing interface {
-	// Queues reports whether it does.
-	Queues() bool
-}
-
-// Unwrap returns the device that d wraps, if d has a method Unwrap() Device, and nil otherwise.
-func Unwrap(d Device) Device {
-	if wrapper, ok := d.(interface{ Unwrap() Device }); ok {
-		return wrapper.Unwrap()
-	}
-	return nil
-}
-
-// Find returns the first device that is a T, among d and those beneath it by [Unwrap].
-func Find[T any](d Device) (found T, ok bool) {
-	for ; d != nil && !ok; d = Unwrap(d) {
-		found, ok = d.(T)
-	}
-	return found, ok
-}
-
-// Replicas returns how many leaf devices run each of d's ops. A plain device is one replica.
-func Replicas(d Device) int {
-	total := 0
-	for _, width := range Widths(d) {
-		total += width
-	}
-	return max(total, 1)
-}
-
-// Widths returns the number of replicas in each of d's components, or nil for a plain device.
-func Widths(d Device) []int {
-	topology, ok := Find[Topology](d)
-	if !ok {
-		return nil
-	}
-	components := topology.Components()
-	widths := make([]int, len(components))
-	for i, component := range components {
-		widths[i] = Replicas(component)
-	}
-	return widths
-}
-
 // checkUsable reports why d cannot serve as a device, if it cannot.
 func checkUsable(d Device) error {
 	switch v := reflect.ValueOf(d); {

@@ -1,6 +1,7 @@
 package customdevice
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -32,6 +33,8 @@ type Graph struct {
 	outputs  []Value
 	lastUse  []int // by value: the last node that needs it, or len(nodes) for an output
 
+	whole *Graph   // if this is a part
+	first int      // of whole's replicas
 	parts sync.Map // the attributes of each part's call, by start and stop
 }
 
@@ -109,6 +112,13 @@ func (g *Graph) Type(v Value) Type {
 	return g.types[v]
 }
 
+// Whole returns the graph of all replicas, and the first of them that this one is for. Within a parallel device each
+// component gets a part, which has only its own shapes.
+func (g *Graph) Whole() (whole *Graph, first int) { return cmp.Or(g.whole, g), g.first }
+
+// Replicas returns how many replicas the graph is for.
+func (g *Graph) Replicas() int { return g.replicas }
+
 // Part returns the op as the replicas from start up to stop see it: with their shapes, also in the graph of a call.
 func (op Op) Part(start, stop int) Op {
 	if slices.ContainsFunc(op.Results, Type.Ragged) {
@@ -135,6 +145,8 @@ func (g *Graph) part(start, stop int) Attrs {
 			name: g.name, replicas: stop - start, inputs: g.inputs, types: partsOf(g.types, start, stop),
 			nodes: slices.Clone(g.nodes), outputs: g.outputs, lastUse: g.lastUse,
 		}
+		part.whole, part.first = g.Whole()
+		part.first += start
 		for i := range part.nodes {
 			part.nodes[i].Op = part.nodes[i].Op.Part(start, stop)
 		}

@@ -20,7 +20,7 @@ func (f *Fallback) runGraph(ctx context.Context, site Site, g *Graph, operands [
 			results = nil
 		}
 	}()
-	clock := nodeclock.From(ctx)
+	clock := nodeclock.From(ctx, g)
 	for i, n := range g.nodes {
 		site.Line = n.Line
 		made, err := f.runNode(ctx, &site, &n, values)

@@ -62,6 +62,9 @@ func together(kernel func(context.Context, turn) error) Kernel {
 				return err
 			}
 		}
+		if site.Group != nil && group.Member(site.Replica) == nil {
+			return tensor.Errorf(tensor.FailedPrecondition, "the replica's collectives run in another process, so nothing in this one may decline them")
+		}
 		label := collective.Label(fmt.Sprintf("call %d at %s", site.Index, site.Line))
 		return kernel(ctx, turn{group.Member(site.Replica), label, attrs, in, out})
 	}

@@ -1,6 +1,7 @@
 package customdevice
 
 import (
+	"cmp"
 	"context"
 	"slices"
 
@@ -10,7 +11,7 @@ import (
 
 // placementOps say where a value lives, and what is known about it there.
 func placementOps() []OpDef {
-	widths := attrKinds{"widths": AttrInts}
+	widths := attrKinds{"widths": AttrInts, "first": AttrInt, "shapes": AttrInts}
 	return []OpDef{
 		{Name: OpAlias, Doc: "A new reference to a.", Operands: 1, View: true, Shape: likeFirst, Kernel: copyFirst},
 		view(OpDef{Name: "StopGradient", Doc: "a, as a constant to differentiation.", Operands: 1, Shape: likeFirst}),
@@ -44,11 +45,12 @@ func placementOps() []OpDef {
 		},
 		{
 			Name: OpPack, Operands: Variadic, Foreign: true, Attrs: widths, Types: packedType,
-			Doc: "A per-device value from one Foreign or Host operand for each component. widths counts each component's replicas.",
+			Doc: "A per-device value from one Foreign or Host operand for each component. widths counts each component's replicas, from " +
+				"replica first on. If others are in other processes, shapes lists the number of axes and their lengths for each of them all.",
 		},
 		{
 			Name: OpUnpack, Operands: 1, Attrs: widths, Types: unpackedTypes,
-			Doc: "One Foreign value for each component of a. widths counts each component's replicas.",
+			Doc: "One Foreign value for each component of a. The attributes are Pack's, but shapes is not used.",
 		},
 		{
 			Name: OpShard, Operands: 1, Foreign: true, Types: shardedType,
@@ -57,12 +59,38 @@ func placementOps() []OpDef {
 	}
 }
 
-func checkWidths(widths []int, replicas int) error {
-	sum := 0
+// PackAttrs returns the attributes of Pack and Unpack on a device. Only to pack on a [Spread] do they need the type of
+// the whole value.
+func PackAttrs(d Device, whole Type) Attrs {
+	first, stop := Span(d)
+	shapes := []int{}
+	for replica, replicas := 0, Replicas(d); whole.DType != 0 && stop-first < replicas && replica < replicas; replica++ {
+		shapes = append(append(shapes, len(whole.ShapeOn(replica))), whole.ShapeOn(replica)...)
+	}
+	return Attrs{"widths": Widths(d), "first": first, "shapes": shapes}
+}
+
+// withOthers puts this process's shapes among those that the attributes list.
+func withOthers(own []tensor.Shape, attrs Attrs, replicas int) (all []tensor.Shape, err error) {
+	if len(own) == replicas {
+		return own, nil
+	}
+	for rest := attrs.Ints("shapes"); len(rest) > 0 && rest[0] >= 0 && rest[0] < len(rest); rest = rest[1+rest[0]:] {
+		all = append(all, rest[1:][:rest[0]])
+	}
+	if len(all) != replicas {
+		return nil, invalid("the parts cover %d of %d replicas, and the others' shapes are not given; use parallel.Pack", len(own), replicas)
+	}
+	copy(all[attrs.Int("first"):], own)
+	return all, nil
+}
+
+func checkWidths(attrs Attrs, replicas int) error {
+	widths, first, sum := attrs.Ints("widths"), attrs.Int("first"), 0
 	for _, width := range widths {
 		sum += width
 	}
-	if sum != replicas || slices.Min(widths) < 1 || slices.Max(widths) > replicas {
+	if len(widths) == 0 || first < 0 || sum > replicas-first || slices.Min(widths) < 1 || slices.Max(widths) > replicas {
 		return invalid("widths %v do not describe a device of %d replicas", widths, replicas)
 	}
 	return nil
@@ -73,7 +101,7 @@ func packedType(attrs Attrs, in []Type, replicas int) ([]Type, error) {
 	if len(in) != len(widths) {
 		return nil, invalid("there are %d parts for %d components; give one for each", len(in), len(widths))
 	}
-	if err := checkWidths(widths, replicas); err != nil {
+	if err := checkWidths(attrs, replicas); err != nil {
 		return nil, err
 	}
 	shapes := make([]tensor.Shape, 0, replicas)
@@ -85,14 +113,15 @@ func packedType(attrs Attrs, in []Type, replicas int) ([]Type, error) {
 			shapes = append(shapes, part.ShapeOn(replica))
 		}
 	}
-	return []Type{PerDeviceType(in[0].DType, shapes)}, sameDType(in)
+	shapes, err := withOthers(shapes, attrs, replicas)
+	return []Type{PerDeviceType(in[0].DType, shapes)}, cmp.Or(err, sameDType(in))
 }
 
 func unpackedTypes(attrs Attrs, in []Type, replicas int) (parts []Type, err error) {
-	if err := checkWidths(attrs.Ints("widths"), replicas); err != nil {
+	if err := checkWidths(attrs, replicas); err != nil {
 		return nil, err
 	}
-	start := 0
+	start := attrs.Int("first")
 	for _, width := range attrs.Ints("widths") {
 		kind := PerDevice
 		if width == 1 {

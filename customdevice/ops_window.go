@@ -146,6 +146,9 @@ func pooledShape(attrs Attrs, images Type) (Type, error) {
 	if err == nil && (padding[0] > size[0]/2 || padding[1] > size[1]/2) {
 		err = invalid("padding %v must be at most half of the window's size %v", padding, size)
 	}
+	if err == nil && (padding[0] > images.Shape()[1] || padding[1] > images.Shape()[2]) {
+		err = invalid("padding %v must be at most the size of the images, which are %v", padding, images.Shape())
+	}
 	return NewType(images.DType, shape), err
 }
 

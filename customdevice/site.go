@@ -49,6 +49,9 @@ func NewStep(ctx context.Context) (context.Context, *Step) {
 // ID tells the step from all others in the process.
 func (s *Step) ID() uint64 { return s.id }
 
+// Context returns the context that [NewStep] did.
+func (s *Step) Context() context.Context { return s.ctx }
+
 // NewLane returns the site of a new lane of the step, for one replica.
 func (s *Step) NewLane() Site { return Site{Step: s, Lane: lastLane.Add(1), Replicas: 1} }
 

@@ -19,7 +19,7 @@ type Batch struct {
 	Fields []*tensor.Tensor
 	// Next is where the following batch begins.
 	Next Cursor
-	// Partial says that these are only one process's rows of the batch. See [Partition].
+	// Partial says that these are only one process's rows of the batch. See [Partition] and [Local].
 	Partial bool
 }
 
@@ -54,7 +54,7 @@ const (
 // settings are what a Table and a Stream share.
 type settings struct {
 	batchSize, window, prefetch int
-	shuffled, dropsShort        bool
+	shuffled, dropsShort, local bool
 	seed                        uint64
 	start, stop, replicas       int // of the partition
 }
@@ -72,11 +72,16 @@ func ShuffleWindow(examples int) Option { return func(s *settings) { s.window = 
 // DropShort leaves out an epoch's last batch if it is short.
 func DropShort() Option { return func(s *settings) { s.dropsShort = true } }
 
+// Local says that the examples are this process's own, and that the other processes of its device have others. The
+// batch size is then this process's. A process that runs out gives empty batches until all have.
+func Local() Option { return func(s *settings) { s.local = true } }
+
 // Prefetch sets how many batches a goroutine prepares ahead of the one in use, up to 1,024. The default is 2. With 0
 // there is no goroutine.
 func Prefetch(batches int) Option { return func(s *settings) { s.prefetch = batches } }
 
-// Partition is for a process that holds only the replicas from start up to stop, of the given number. It gets just
+// Partition is for a process that holds only the replicas from start up to stop, of the given number, as
+// customdevice.Span and customdevice.Replicas say. It gets just
 // the rows of each batch that parallel.Shard would give those. All processes see the same number of batches and the
 // same cursors, and some batches may be empty.
 func Partition(start, stop, replicas int) Option {
@@ -107,7 +112,7 @@ func (s *settings) own(rows int) (start, stop int) {
 	return before(s.start), before(s.stop)
 }
 
-func (s *settings) partial() bool { return s.stop-s.start < s.replicas }
+func (s *settings) partial() bool { return s.local || s.stop-s.start < s.replicas }
 
 // orderName describes the shuffle, since a cursor means nothing in another.
 func (s *settings) orderName() string {

@@ -10,9 +10,12 @@ package function
 
 import (
 	"cmp"
+	"context"
 	"encoding/binary"
+	"errors"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"github.com/hashicorp/golang-lru/v2/simplelru"
 
@@ -36,6 +39,8 @@ type Function struct {
 	capacity int
 	rechecks bool
 
+	demands atomic.Uint64 // calls of Recheck
+
 	mu     sync.Mutex
 	traces *simplelru.LRU[signature, *entry]
 }
@@ -47,8 +52,8 @@ type Option func(*Function)
 func WithCacheSize(traces int) Option { return func(f *Function) { f.capacity = traces } }
 
 // WithRechecks guards against a body that depends on changing Go values. The body is traced again at calls 2, 4, 8 and
-// so on, and then every 1,024, and the call fails if its ops differ. At call 2, when no stale trace has run yet, that
-// is an [ErrUntraceable].
+// so on, then every 1,024, and after [Function.Recheck], and the call fails if its ops differ. If no stale trace can have
+// run yet, that is an [ErrUntraceable].
 func WithRechecks() Option { return func(f *Function) { f.rechecks = true } }
 
 // New returns a function. Its name shows in graphs and errors.
@@ -67,7 +72,8 @@ func New(name string, body Body, options ...Option) *Function {
 // for each new device, mode, part, and set of argument types and shapes. Concurrent first calls trace once.
 //
 // Inside another trace the body simply becomes part of that one. Under a gradient tape it runs eagerly, so that the
-// tape sees its ops: for speed, trace the function that takes the gradient.
+// tape sees its ops: for speed, trace the function that takes the gradient, or end the tape with [ops.Scope.Tidy]. It
+// also runs eagerly if an argument is something that the body captures or reads, which a trace would take for two values.
 func (f *Function) Call(s *ops.Scope, args ...ops.Handle) []ops.Handle {
 	if err := f.check(); err != nil {
 		return []ops.Handle{s.Fail(customdevice.OpCall, err)}
@@ -78,6 +84,9 @@ func (f *Function) Call(s *ops.Scope, args ...ops.Handle) []ops.Handle {
 	}
 	s, args = place(s, args)
 	t, err := f.traceFor(s, args)
+	if errors.Is(err, errBeingTraced) {
+		return f.body(s, args)
+	}
 	if err == nil && f.rechecks {
 		err = f.recheck(s, t, args)
 	}
@@ -85,7 +94,17 @@ func (f *Function) Call(s *ops.Scope, args ...ops.Handle) []ops.Handle {
 		s.Fail(f.name, err)
 		return f.body(s, args)
 	}
+	if t.confuses(s, args) {
+		return f.body(s, args)
+	}
 	return t.call(s, args)
+}
+
+// Recheck has the next call of each trace checked, if the function is [WithRechecks].
+func (f *Function) Recheck() {
+	if f != nil {
+		f.demands.Add(1)
+	}
 }
 
 // Graph returns the optimized graph that Call would run for such arguments. It runs none of it.
@@ -139,7 +158,7 @@ func signatureOf(s *ops.Scope, args []ops.Handle) signature {
 	text := make([]byte, 0, 128)
 	for _, arg := range args {
 		t := arg.Type()
-		text = append(text, byte(t.DType), byte(t.Kind))
+		text = append(binary.AppendUvarint(text, uint64(slices.Index(args, arg))), byte(t.DType), byte(t.Kind))
 		shapes := 1
 		if t.Ragged() {
 			shapes = customdevice.Replicas(s.Device())
@@ -159,20 +178,30 @@ func signatureOf(s *ops.Scope, args []ops.Handle) signature {
 // An entry is a trace that somebody has begun. It is nil if they failed.
 type entry struct {
 	done  chan struct{}
+	step  context.Context // of whoever began it
 	trace *trace
 }
+
+var errBeingTraced = tensor.Errorf(tensor.FailedPrecondition, "the same step is tracing the function; ask for its graph afterwards")
 
 func (f *Function) traceFor(s *ops.Scope, args []ops.Handle) (*trace, error) {
 	for key := signatureOf(s, args); s.Err() == nil; {
 		f.mu.Lock()
 		e, begun := f.traces.Get(key)
 		if !begun {
-			e = &entry{done: make(chan struct{})}
+			e = &entry{done: make(chan struct{}), step: s.Context()}
 			f.traces.Add(key, e)
 		}
 		f.mu.Unlock()
 		if !begun {
 			return f.fill(e, s, args)
+		}
+		select {
+		case <-e.done:
+		default:
+			if e.step == s.Context() { // the body may be calling itself through an outer scope, so waiting could never end
+				return nil, errBeingTraced
+			}
 		}
 		select {
 		case <-e.done:
@@ -204,10 +233,11 @@ func (f *Function) fill(e *entry, s *ops.Scope, args []ops.Handle) (*trace, erro
 const recheckInterval = 1024
 
 func (f *Function) recheck(s *ops.Scope, t *trace, args []ops.Handle) error {
-	calls := t.calls.Add(1)
-	if calls == 1 || calls&(calls-1) != 0 && calls%recheckInterval != 0 {
+	calls, demands := t.calls.Add(1), f.demands.Load()
+	if demanded := t.demands.Swap(demands) != demands; calls == 1 || !demanded && calls&(calls-1) != 0 && calls%recheckInterval != 0 {
 		return nil
 	}
+	unchecked := calls - 1 - max(t.checked.Swap(calls), 1)
 	r, err := record(s, f.body, args)
 	if err != nil {
 		return err
@@ -216,11 +246,11 @@ func (f *Function) recheck(s *ops.Scope, t *trace, args []ops.Handle) error {
 	switch {
 	case difference == "":
 		return nil
-	case calls == 2:
+	case unchecked == 0:
 		return staging.Untraceable("its ops change from call to call, " + difference + "; pass what changes as an argument, or keep it in a variable")
 	}
 	return tensor.Errorf(tensor.FailedPrecondition,
-		"the function's ops have changed, %s, so some of its %d calls may have run stale ones; keep what changes in a variable, or run it eagerly", difference, calls-1)
+		"the function's ops have changed, %s, so its last %d calls may have run stale ones; keep what changes in a variable, or run it eagerly", difference, unchecked)
 }
 
 func invalid(format string, args ...any) error {

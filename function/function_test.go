@@ -2,6 +2,7 @@ package function_test
 
 import (
 	"context"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -173,7 +174,7 @@ func TestAReleasedCaptureIsTracedAgain(t *testing.T) {
 }
 
 func TestRechecksCatchABodyThatChanges(t *testing.T) {
-	for changeAt, want := range map[int]string{2: "cannot be traced", 3: "some of its 3 calls"} {
+	for changeAt, want := range map[int]string{2: "cannot be traced", 3: "last 1 calls"} {
 		d, calls := kit.CPU(t, 0), 0
 		f := function.New("f", func(s scope, _ handles) handles { return handles{ops.Const(s, calls >= changeAt)} }, function.WithRechecks())
 		var err error
@@ -210,4 +211,37 @@ func TestNamesStayTextInAPrintedGraph(t *testing.T) {
 		parsed := kit.Must(dot.ParseString(g.DOT())).Graphs[0].Stmts
 		kit.Equal(t, len(parsed), 1+3+2) // the label, the vertices and the edges
 	})
+}
+
+func TestAValueThatArrivesTwiceHasOneGradient(t *testing.T) {
+	w := kit.Variable(t, kit.CPU(t, 0), "w", float32(3))
+	kit.Run(t, w.Device(), func(s scope) {
+		x := w.Read(s)
+		for _, other := range []func(scope, handles) (ops.Handle, ops.Source){
+			func(_ scope, in handles) (ops.Handle, ops.Source) { return in[1], in[1] },
+			func(scope, handles) (ops.Handle, ops.Source) { return x, x },
+			func(s scope, _ handles) (ops.Handle, ops.Source) { return w.Read(s), w },
+		} {
+			kit.Is(t, s.Tidy(func(s scope) handles {
+				return function.New("f", func(s scope, in handles) handles {
+					tape := autodiff.Record(s)
+					factor, source := other(s, in)
+					return handles{tape.Gradient(ops.Mul(s, in[0], factor), source)}
+				}).Call(s, x, x)
+			})[0], float32(6))
+		}
+	})
+}
+
+func TestADeviceMayRunItsOwnFormOfAGraph(t *testing.T) {
+	rewriting := customdevice.Intercept(kit.CPU(t, 0), func(ctx context.Context, c customdevice.Call, next customdevice.Next) ([]customdevice.Buffer, error) {
+		if g := c.Op.Graph(); g != nil {
+			nodes := slices.Repeat(g.Nodes(), 3)
+			nodes[2].Op.Name = "Abs"
+			c.Op.Attrs = customdevice.Attrs{"graph": kit.Must(customdevice.NewGraph("own", 1, g.Inputs(), nodes, []customdevice.Value{3}))}
+		}
+		return next(ctx, c)
+	}, customdevice.WholeCalls())
+	f := function.New("f", func(s scope, in handles) handles { return handles{ops.Neg(s, in[0])} })
+	kit.Run(t, logging.New(rewriting), func(s scope) { kit.Is(t, f.Call(s, ops.Const(s, 2))[0], 2) })
 }

@@ -102,7 +102,7 @@ func (p *program) fold(n *node) (results []*tensor.Tensor) {
 	if !n.removable() || n.def.Kernel == nil || seesReplicas || n.attrs["name"] != nil || n.def.Name == customdevice.OpConst || !p.small(n.results) {
 		return nil
 	}
-	empty := true
+	empty := n.def.Name == "Slice" // which cannot fail, whatever it is taken from
 	for _, v := range n.results {
 		t, err := tensor.Zeros(v.typ.DType, v.typ.Shape()...)
 		if err != nil || v.typ.Ragged() {

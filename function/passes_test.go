@@ -148,9 +148,12 @@ func TestACallNeedsOnlyTheMemoryThatIsAliveAtOnce(t *testing.T) {
 		for range 20 {
 			x = ops.Transpose(s, ops.Neg(s, ops.Scale(s, x, 2)))
 		}
+		for i := range 15 {
+			x = ops.Add(s, x, ops.RandomUniform(s.Part(i, i+1), in[0]))
+		}
 		return handles{x}
 	})
-	for _, d := range []customdevice.Device{kit.CPU(t, 0, cpu.WithMemoryLimit(4*size)), kit.Failing(kit.CPU(t, 0, cpu.WithMemoryLimit(4*size)), "none", nil)} {
-		kit.Run(t, d, func(s scope) { f.Call(s, ops.Fill(s, tensor.Float32, 1, 512, 512)) })
+	for _, d := range []customdevice.Device{kit.CPU(t, 0, cpu.WithMemoryLimit(5*size)), kit.Failing(kit.CPU(t, 0, cpu.WithMemoryLimit(5*size)), "none", nil)} {
+		kit.Run(t, d, func(s scope) { f.Call(s, ops.Fill(s, tensor.Float32, 1, 512, 512)) }, ops.WithSeed(0, 0))
 	}
 }

@@ -25,6 +25,7 @@ var (
 	})
 	variables = staging.Variables.(interface {
 		Assignments(*ops.Scope) ([]*variable.Variable, []ops.Handle)
+		HasRead(s *ops.Scope, variables []*variable.Variable, as []ops.Handle) bool
 		Exchange(s *ops.Scope, read, assigned []*variable.Variable, call func([]ops.Handle) []ops.Handle) error
 	})
 )
@@ -120,7 +121,9 @@ func record(s *ops.Scope, body Body, args []ops.Handle) (r *recorder, err error)
 	r.draws, err = core.Trace(s, r, func(s *ops.Scope) {
 		traced := make([]ops.Handle, len(args))
 		for i, arg := range args {
-			if !arg.IsZero() {
+			if first := slices.Index(args, arg); first < i {
+				traced[i] = traced[first]
+			} else if !arg.IsZero() {
 				traced[i] = core.Import(s, argument(i), arg.Type())
 			}
 		}

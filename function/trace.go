@@ -13,15 +13,15 @@ import (
 
 // A trace is a graph, and where each call finds its inputs and leaves its outputs.
 type trace struct {
-	graph          *customdevice.Graph
-	inputs         []any // their keys
-	captured       []ops.Handle
-	read, assigned []*variable.Variable
-	draws          uint64
-	returned       []bool
+	graph                *customdevice.Graph
+	inputs               []any // their keys
+	captured             []ops.Handle
+	used, read, assigned []*variable.Variable
+	draws                uint64
+	returned             []bool
 
-	original outline // only with rechecks
-	calls    atomic.Uint64
+	original                outline // only with rechecks
+	calls, checked, demands atomic.Uint64
 }
 
 func (r *recorder) finish(name string, rechecks bool) (t *trace, err error) {
@@ -32,6 +32,8 @@ func (r *recorder) finish(name string, rechecks bool) (t *trace, err error) {
 	for _, v := range r.inputs {
 		if h, ok := v.key.(ops.Handle); ok {
 			t.captured = append(t.captured, h)
+		} else if used, ok := v.key.(*variable.Variable); ok {
+			t.used = append(t.used, used)
 		}
 	}
 	r.optimize()
@@ -76,6 +78,12 @@ func (p *program) graph(name string) (*customdevice.Graph, error) {
 // usableIn reports whether the handles that the trace captured are still there. If not, the body may capture others now.
 func (t *trace) usableIn(s *ops.Scope) bool {
 	return !slices.ContainsFunc(t.captured, func(h ops.Handle) bool { return !core.Usable(s, h) })
+}
+
+// confuses reports whether the trace would take an argument and a value of the body's own for two, where they are one.
+// A gradient with respect to either would then miss the other's share.
+func (t *trace) confuses(s *ops.Scope, args []ops.Handle) bool {
+	return slices.ContainsFunc(t.captured, func(h ops.Handle) bool { return slices.Contains(args, h) }) || variables.HasRead(s, t.used, args)
 }
 
 func (t *trace) call(s *ops.Scope, args []ops.Handle) []ops.Handle {

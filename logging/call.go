@@ -22,7 +22,7 @@ func (d *Device) interceptCall(ctx context.Context, call *customdevice.Call, nex
 	whole, signatures := d.noteOf(call), d.signaturesOf(call)
 	clock, inner := &nodeclock.Clock{}, ctx
 	if !d.queued {
-		inner, clock = nodeclock.With(ctx, len(signatures))
+		inner, clock = nodeclock.With(ctx, call.Op.Graph(), len(signatures))
 	}
 	results, err := d.forward(inner, call, next)
 	if errors.Is(err, customdevice.ErrDeclined) {

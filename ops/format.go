@@ -55,7 +55,7 @@ func (h Handle) inspect(look func(*Scope, Handle) error) error {
 		lent := &value{step: s.step, target: s.target, buffer: v.buffer, typ: v.typ}
 		lent.references.Store(1)
 		return look(s, Handle{lent})
-	})
+	}, alone)
 }
 
 func (st *step) waitFor(t *target) error {
@@ -79,7 +79,7 @@ func formatValue(s *Scope, h Handle) (string, error) {
 	components := topology.Components()
 	acrossTasks := slices.ContainsFunc(components, func(d customdevice.Device) bool { return !d.Name().SameTask(components[0].Name()) })
 	var fields []string
-	for i, part := range ApplyN(s.On(h.Device()), len(components), customdevice.OpUnpack, attrs{"widths": customdevice.Widths(h.Device())}, h) {
+	for i, part := range ApplyN(s.On(h.Device()), len(components), customdevice.OpUnpack, customdevice.PackAttrs(h.Device(), customdevice.Type{}), h) {
 		if i == printedComponents {
 			fields = append(fields, "...")
 			break

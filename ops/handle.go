@@ -204,7 +204,7 @@ func (h Handle) Read(ctx context.Context) (t *tensor.Tensor, err error) {
 	err = Run(ctx, h.Device(), func(s *Scope) (err error) {
 		t, err = s.step.download(s.target, h.value)
 		return err
-	})
+	}, alone)
 	return t, err
 }
 

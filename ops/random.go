@@ -34,6 +34,9 @@ func (s *Scope) Part(start, stop int) *Scope {
 	if start < 0 || stop < start {
 		s.Fail("Part", invalid("a batch has no examples from %d up to %d", start, stop))
 	}
+	if s.valid() && s.step.stage != nil && start > 0 && s.step.random.lastStop == 0 {
+		s.Fail("Part", staging.Untraceable("it goes on with a round of parts that began outside; call it through the scope of the part"))
+	}
 	return s.derive(func(d *setting) {
 		s.step.mu.Lock()
 		defer s.step.mu.Unlock()

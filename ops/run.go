@@ -3,11 +3,13 @@ package ops
 import (
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 	"sync"
 	"sync/atomic"
 
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/callsite"
 	"github.com/lockstep/lockstep/internal/slab"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -18,6 +20,8 @@ type Option func(*step)
 // WithoutCopies makes it an error to use a handle on another device than its own, where it would be copied over.
 // [Copy] still works.
 func WithoutCopies() Option { return func(st *step) { st.refuseCopies = true } }
+
+func alone(st *step) { st.alone = true }
 
 // Run calls body with a scope on the device, waits for the work that it issued, and releases its handles.
 // With a nil device, each op runs where its operands are.
@@ -64,6 +68,9 @@ type step struct {
 	control *customdevice.Step
 
 	refuseCopies bool
+	alone        bool                                         // the other processes of a device that spans them take no part
+	ends         []func(context.Context, string, error) error // of those devices
+	line         string
 	stage        *stage // nil unless the step is being traced
 
 	ended   atomic.Bool // set under mu, once the devices have finished
@@ -107,6 +114,13 @@ func (st *step) targetFor(device customdevice.Device) (*target, error) {
 		whole, _ = customdevice.NewFallback(st.stage.recorder) // which is ours
 	}
 	t := &target{device: device, whole: whole, site: st.control.NewLane()}
+	if spread, ok := customdevice.Find[customdevice.Spread](device); ok && !st.alone && st.stage == nil && !st.ended.Load() {
+		end, err := spread.Begin(st.control)
+		if err != nil {
+			return nil, err
+		}
+		st.ends, st.line = append(st.ends, end), callsite.User()
+	}
 	t.site.Replicas = customdevice.Replicas(device)
 	_, t.parallel = customdevice.Find[customdevice.Topology](device)
 	st.targets = append(st.targets, t)
@@ -154,6 +168,9 @@ func (st *step) rootCause(err error) error {
 func (st *step) end(bodyErr error) error {
 	st.control.Fail(bodyErr)
 	err := st.settle(bodyErr)
+	for _, end := range st.ends {
+		err = end(st.ctx, fmt.Sprintf("that of %s with seed %d and number %d", st.line, st.random.seed, st.random.number), err)
+	}
 	for _, participant := range st.attached {
 		if veto := participant.Finish(err); err == nil {
 			err = veto

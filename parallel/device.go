@@ -20,6 +20,8 @@ type Device struct {
 	devices      []customdevice.Device
 	components   []component
 	replicas     int
+	spread       *Spread                   // if it is one
+	meetingPlace customdevice.MeetingPlace // if some leaf has one
 	queueOptions []customdevice.AsyncOption
 	groupOptions []collective.Option
 	latest       atomic.Pointer[fanOut] // spares most calls the lookup
@@ -68,10 +70,18 @@ func New(devices []customdevice.Device, options ...Option) (*Device, error) {
 		if err != nil {
 			return nil, fmt.Errorf("component %d: %w", i, err)
 		}
+		if _, ok := customdevice.Find[customdevice.Spread](device); ok {
+			return nil, invalid("component %d spans processes, and so must be the outermost parallel device; give all the devices to parallel.Join", i)
+		}
 		_, nested := customdevice.Find[customdevice.Topology](device)
 		start := d.replicas
 		d.replicas += customdevice.Replicas(device)
 		d.components = append(d.components, component{queued, start, d.replicas, nested})
+	}
+	for _, leaf := range customdevice.Leaves(d) {
+		if place, ok := customdevice.Find[customdevice.MeetingPlace](leaf); ok {
+			d.meetingPlace = place
+		}
 	}
 	if _, err := collective.NewGroup(d.replicas, d.groupOptions...); err != nil {
 		return nil, err
@@ -120,7 +130,7 @@ func (d *Device) own(b customdevice.Buffer) (*Tensor, error) {
 
 // Upload implements [customdevice.Device]. The result is mirrored.
 func (d *Device) Upload(ctx context.Context, site customdevice.Site, t *tensor.Tensor) (customdevice.Buffer, error) {
-	results, err := d.onEach(&site, []customdevice.Type{customdevice.TypeOf(t)}, func(_ *fanOut, i int, site *customdevice.Site) ([]customdevice.Buffer, error) {
+	results, err := d.onEach(&site, "", []customdevice.Type{customdevice.TypeOf(t)}, func(_ *fanOut, i int, site *customdevice.Site) ([]customdevice.Buffer, error) {
 		return d.components[i].upload(ctx, *site, t)
 	})
 	if err != nil {
@@ -162,7 +172,7 @@ func (d *Device) Execute(ctx context.Context, site customdevice.Site, op customd
 		}
 	}
 	differs := op.Name == customdevice.OpCall || slices.ContainsFunc(op.Results, customdevice.Type.Ragged)
-	return d.onEach(&site, op.Results, func(f *fanOut, i int, site *customdevice.Site) ([]customdevice.Buffer, error) {
+	return d.onEach(&site, op.Name, op.Results, func(f *fanOut, i int, site *customdevice.Site) ([]customdevice.Buffer, error) {
 		parts := f.operands[:0]
 		for _, b := range operands {
 			parts = append(parts, b.(*Tensor).parts[i])
@@ -176,14 +186,19 @@ func (d *Device) Execute(ctx context.Context, site customdevice.Site, op customd
 }
 
 // onEach makes one call on every component, and joins their results into tensors of the given types.
-func (d *Device) onEach(site *customdevice.Site, types []customdevice.Type,
+func (d *Device) onEach(site *customdevice.Site, op string, types []customdevice.Type,
 	call func(f *fanOut, component int, site *customdevice.Site) ([]customdevice.Buffer, error),
 ) ([]customdevice.Buffer, error) {
 	f, err := d.fanOutFor(site)
 	if err != nil {
 		return nil, err
 	}
-	f.regroup(site.Group)
+	if d.spread != nil {
+		d.spread.place(site, op)
+	}
+	if err := f.regroup(site); err != nil {
+		return nil, err
+	}
 	results := f.newTensors(types)
 	for i := range d.components {
 		parts, err := call(f, i, f.site(i, site))

@@ -49,16 +49,21 @@ func (d *Device) fanOutFor(site *customdevice.Site) (*fanOut, error) {
 }
 
 // regroup gives the replicas the caller's group or, if there is none, one of their own that they have not left.
-func (f *fanOut) regroup(group *collective.Group) {
-	if f.outermost = group == nil; f.outermost && f.sites[0].Group == nil {
-		group, _ = collective.NewGroup(f.device.replicas, f.device.groupOptions...) // New has tried these arguments
+func (f *fanOut) regroup(site *customdevice.Site) (err error) {
+	d, group := f.device, site.Group
+	switch f.outermost = group == nil && d.spread == nil; {
+	case !f.outermost || f.sites[0].Group != nil:
+	case d.meetingPlace != nil:
+		group, err = d.meetingPlace.NewGroup(site.Step.Context(), customdevice.Leaves(d), d.groupOptions...)
+	default:
+		group, err = collective.NewGroup(d.replicas, d.groupOptions...)
 	}
-	if group == nil || group == f.sites[0].Group {
-		return
+	if group != nil && group != f.sites[0].Group {
+		for i := range f.sites {
+			f.sites[i].Group = group
+		}
 	}
-	for i := range f.sites {
-		f.sites[i].Group = group
-	}
+	return err
 }
 
 func (f *fanOut) site(component int, caller *customdevice.Site) *customdevice.Site {
@@ -93,6 +98,9 @@ func (f *fanOut) wait(ctx context.Context) error {
 		}
 	}
 	clear(f.used)
+	for i := 0; f.outermost && i < len(f.sites); i++ {
+		f.sites[i].Group = nil
+	}
 	return f.err
 }
 
@@ -107,7 +115,9 @@ func (f *fanOut) awaitAll(ctx context.Context) {
 		f.used[i] = true
 		c.StartWait(ctx, f.sites[i], func(err error) bool {
 			if step.Fail(err); f.outermost && err == nil && ctx.Err() == nil && f.sites[i].Group != nil {
-				f.sites[i].Group.Member(f.sites[i].Replica).Leave(nil)
+				for replica := c.start; replica < c.stop; replica++ {
+					f.sites[i].Group.Member(replica).Leave(nil)
+				}
 			}
 			last := pending.Add(-1) == 0
 			if last {
@@ -117,9 +127,6 @@ func (f *fanOut) awaitAll(ctx context.Context) {
 		})
 	}
 	<-all
-	for i := 0; f.outermost && i < len(f.sites); i++ {
-		f.sites[i].Group = nil
-	}
 }
 
 func isCancellation(ctx context.Context, err error) bool {

@@ -17,7 +17,10 @@ func (d *Device) distribute(ctx context.Context, site *customdevice.Site, op cus
 		return nil, invalid("the op takes %d operands here, not %d, and has one result", want, len(operands))
 	}
 	nextRow := 0
-	return d.onEach(site, op.Results, func(_ *fanOut, i int, site *customdevice.Site) ([]customdevice.Buffer, error) {
+	for replica := 0; op.Name == customdevice.OpShard && replica < d.components[0].start; replica++ {
+		nextRow += op.Results[0].ShapeOn(replica)[0]
+	}
+	return d.onEach(site, op.Name, op.Results, func(_ *fanOut, i int, site *customdevice.Site) ([]customdevice.Buffer, error) {
 		c, operand := &d.components[i], operands[i%want]
 		results := op.Part(c.start, c.stop).Results
 		host, onHost := operand.(customdevice.Host)

@@ -34,6 +34,7 @@ func Shard(s *ops.Scope, data any) ops.Handle {
 	case customdevice.Widths(s.Device()) == nil && len(h.Type().Shape()) > 0:
 		return Vary(s, h)
 	}
+	checkWhole(s, data)
 	return ops.Apply(s, customdevice.OpShard, nil, h)
 }
 
@@ -42,6 +43,9 @@ func Shard(s *ops.Scope, data any) ops.Handle {
 // have one element type, and any shapes.
 func Pack[T any](s *ops.Scope, parts ...T) ops.Handle {
 	widths := customdevice.Widths(s.Device())
+	if core.Traced(s) {
+		return s.Fail(customdevice.OpPack, staging.ErrShard)
+	}
 	if widths == nil {
 		return s.Fail(customdevice.OpPack, invalid("the scope's device is not a parallel one; make one with parallel.New"))
 	}
@@ -49,7 +53,7 @@ func Pack[T any](s *ops.Scope, parts ...T) ops.Handle {
 	for i, part := range parts {
 		handles[i] = handleOf(s, part)
 	}
-	return ops.Apply(s, customdevice.OpPack, customdevice.Attrs{"widths": widths}, handles...)
+	return ops.Apply(s, customdevice.OpPack, customdevice.PackAttrs(s.Device(), packedType(s, handles, widths)), handles...)
 }
 
 // Unpack waits for x, and returns its part on each component, as handles of those devices. The parts share x's
@@ -57,7 +61,7 @@ func Pack[T any](s *ops.Scope, parts ...T) ops.Handle {
 // device, the result is one failed handle for each component of the scope's device.
 func Unpack(s *ops.Scope, x ops.Handle) []ops.Handle {
 	if widths := customdevice.Widths(x.Device()); widths != nil {
-		return ops.ApplyN(s.On(x.Device()), len(widths), customdevice.OpUnpack, customdevice.Attrs{"widths": widths}, x)
+		return ops.ApplyN(s.On(x.Device()), len(widths), customdevice.OpUnpack, customdevice.PackAttrs(x.Device(), customdevice.Type{}), x)
 	}
 	err := x.Err()
 	if err == nil {
@@ -84,7 +88,7 @@ func UnpackReplicas(s *ops.Scope, x ops.Handle) (parts []ops.Handle) {
 	}
 	for _, part := range Unpack(s, x) {
 		if part.Err() != nil {
-			return slices.Repeat([]ops.Handle{part}, customdevice.Replicas(x.Device()))
+			return slices.Repeat([]ops.Handle{part}, len(customdevice.Leaves(x.Device())))
 		}
 		parts = append(parts, UnpackReplicas(s, part)...)
 	}
@@ -93,7 +97,7 @@ func UnpackReplicas(s *ops.Scope, x ops.Handle) (parts []ops.Handle) {
 
 // PackReplicas is [Pack] with one part for each replica, however the scope's device is nested, or plain.
 func PackReplicas[T any](s *ops.Scope, parts ...T) ops.Handle {
-	if replicas := customdevice.Replicas(s.Device()); len(parts) != replicas {
+	if replicas := len(customdevice.Leaves(s.Device())); len(parts) != replicas {
 		return s.Fail(customdevice.OpPack, invalid("there are %d parts for %d replicas; give one for each", len(parts), replicas))
 	}
 	topology, ok := customdevice.Find[customdevice.Topology](s.Device())

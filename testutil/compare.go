@@ -56,7 +56,9 @@ func (c *comparer) check(ctx context.Context, call customdevice.Call, results []
 	if err != nil {
 		return err
 	}
+	first, _ := customdevice.Span(c.device)
 	for replica, tensors := range values {
+		replica += first
 		got, operands := tensors[:len(results)], tensors[len(results):]
 		want, err := c.onReference(ctx, call, replica, operands)
 		if err != nil {

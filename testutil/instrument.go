@@ -56,7 +56,8 @@ func inspectResults(ctx context.Context, call customdevice.Call, next customdevi
 
 // readReplicas returns the buffers' values, first by replica and then in order.
 func readReplicas(ctx context.Context, d customdevice.Device, site customdevice.Site, buffers []customdevice.Buffer) ([][]*tensor.Tensor, error) {
-	values := make([][]*tensor.Tensor, customdevice.Replicas(d))
+	start, stop := customdevice.Span(d)
+	values := make([][]*tensor.Tensor, stop-start)
 	for _, b := range buffers {
 		parts, err := readParts(ctx, d, site, b)
 		if err != nil {
@@ -76,7 +77,7 @@ func readParts(ctx context.Context, d customdevice.Device, site customdevice.Sit
 		t, err := d.Download(ctx, site, b)
 		return []*tensor.Tensor{t}, err
 	}
-	op, err := newOp(customdevice.OpUnpack, customdevice.Attrs{"widths": widths}, customdevice.Replicas(d), b)
+	op, err := newOp(customdevice.OpUnpack, customdevice.PackAttrs(d, customdevice.Type{}), customdevice.Replicas(d), b)
 	if err != nil {
 		return nil, err
 	}

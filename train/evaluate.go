@@ -15,8 +15,8 @@ import (
 // example exactly once, whatever the batch size and the number of replicas.
 func Evaluate(ctx context.Context, device customdevice.Device, data dataset.Source, m Measure) (float64, error) {
 	total, count := 0.0, 0
-	err := infer(ctx, device, data, m, func(s *ops.Scope, values ops.Handle, _ dataset.Batch) error {
-		sum, err := readNumbers(ctx, parallel.Sum(s, ops.Cast(s, values, tensor.Float64)))
+	err := infer(ctx, device, data, m, func(s *ops.Scope, values ops.Handle, _ batch) error {
+		sum, err := readNumbers(s.Context(), parallel.Sum(s, ops.Cast(s, values, tensor.Float64)))
 		if err == nil {
 			total, count = total+sum[0], count+values.Len()
 		}
@@ -35,17 +35,17 @@ func Evaluate(ctx context.Context, device customdevice.Device, data dataset.Sour
 func Predict(ctx context.Context, device customdevice.Device, data dataset.Source, predict Measure) (*tensor.Tensor, error) {
 	var parts []*tensor.Tensor
 	rows := 0
-	err := infer(ctx, device, data, predict, func(s *ops.Scope, values ops.Handle, batch dataset.Batch) error {
+	err := infer(ctx, device, data, predict, func(s *ops.Scope, values ops.Handle, batch batch) error {
 		if batch.Next.Order != "" {
 			return invalid("the data is %s, so the predictions would not be in the examples' order; leave out dataset.Shuffle", batch.Next.Order)
 		}
-		part, err := parallel.AllGather(s, values).Read(ctx)
+		part, err := parallel.AllGather(s, values).Read(s.Context())
 		if err != nil {
 			return err
 		}
-		parts, rows = append(parts, part), rows+batch.Len()
-		if shape := part.Shape(); shape[0] != batch.Len() || part.DType() != parts[0].DType() || !shape[1:].Equal(parts[0].Shape()[1:]) {
-			return invalid("the function gave %v for %d examples; it must give a row of one type and shape for each", customdevice.TypeOf(part), batch.Len())
+		parts, rows = append(parts, part), rows+batch.examples
+		if shape := part.Shape(); shape[0] != batch.examples || part.DType() != parts[0].DType() || !shape[1:].Equal(parts[0].Shape()[1:]) {
+			return invalid("the function gave %v for %d examples; it must give a row of one type and shape for each", customdevice.TypeOf(part), batch.examples)
 		}
 		return nil
 	})
@@ -61,17 +61,17 @@ func Predict(ctx context.Context, device customdevice.Device, data dataset.Sourc
 }
 
 // infer runs a step in inference mode for each batch of the first epoch.
-func infer(ctx context.Context, device customdevice.Device, data dataset.Source, m Measure, use func(*ops.Scope, ops.Handle, dataset.Batch) error) error {
+func infer(ctx context.Context, device customdevice.Device, data dataset.Source, m Measure, use func(*ops.Scope, ops.Handle, batch) error) error {
 	if ctx == nil || data == nil || m == nil {
 		return invalid("evaluating and predicting need a context, data and a function")
 	}
 	steps := 0
-	for batch, err := range data.Epoch(ctx, dataset.Cursor{}) {
+	for batch, err := range epochOf(ctx, device, data, dataset.Cursor{}) {
 		if steps++; err != nil {
 			return err
 		}
-		err = ops.Run(ctx, device, func(s *ops.Scope) error {
-			return use(s, measure(s.In(ops.Inference), m, shardInParts(s, batch, 0)), batch)
+		err = ops.Run(steady(ctx, device), device, func(s *ops.Scope) error {
+			return use(s, measure(s.In(ops.Inference), m, batch.shard(s, 0)), batch)
 		}, ops.WithSeed(0, uint64(steps)))
 		if err != nil {
 			return err

@@ -12,12 +12,15 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"slices"
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/dataset"
 	"github.com/lockstep/lockstep/function"
+	"github.com/lockstep/lockstep/internal/consensus"
 	"github.com/lockstep/lockstep/ops"
+	"github.com/lockstep/lockstep/tensor"
 	"github.com/lockstep/lockstep/variable"
 )
 
@@ -53,6 +56,9 @@ type Job struct {
 	// finished for [ErrStop], and otherwise with nothing more saved.
 	AfterStep func(Progress) error
 
+	// Logger is told when a lost machine is made up for. The default is [slog.Default].
+	Logger *slog.Logger
+
 	// Checkpoints is where the job resumes from, if there is a checkpoint. It saves one every CheckpointEvery steps, if
 	// that is set, and when it finishes or its context ends.
 	Checkpoints     *variable.Checkpoints
@@ -83,16 +89,18 @@ type Progress struct {
 
 // Fit trains, and returns how far it came. After an error the variables are as the last good step left them.
 // A loss or gradient that is not finite is such an error, with the code OutOfRange.
+//
+// If a machine is lost, it does as [Retry] does. If state was lost with it, it goes back to the last checkpoint.
 func Fit(ctx context.Context, job Job) (Progress, error) {
 	if err := job.check(ctx); err != nil {
 		return Progress{}, err
 	}
 	r := newRun(job)
-	if err := r.resume(ctx); err != nil {
+	if _, err := r.resume(steady(ctx, job.Device)); err != nil {
 		return r.Progress, err
 	}
 	err := r.loop(ctx)
-	if errors.Is(err, context.Cause(ctx)) || errors.Is(err, ctx.Err()) || err == nil {
+	if err == nil || errors.Is(err, context.Cause(ctx)) || errors.Is(err, ctx.Err()) || r.interrupted {
 		if saveErr := r.save(context.WithoutCancel(ctx)); saveErr != nil {
 			return r.Progress, saveErr
 		}
@@ -117,14 +125,15 @@ func (job *Job) check(ctx context.Context) error {
 // A run is one call of Fit.
 type run struct {
 	Progress
-	job     Job
-	cursor  dataset.Cursor
-	saved   []*variable.Variable // in checkpoints
-	isSaved map[*variable.Variable]bool
-	savedAt int
-	metrics metrics
-	fields  int                // of the current batch
-	traced  *function.Function // nil if steps are eager
+	job         Job
+	cursor      dataset.Cursor
+	saved       []*variable.Variable // in checkpoints
+	isSaved     map[*variable.Variable]bool
+	interrupted bool // the context of some process has ended
+	savedAt     int
+	metrics     metrics
+	fields      int                // of the current batch
+	traced      *function.Function // nil if steps are eager
 }
 
 func newRun(job Job) *run {
@@ -140,32 +149,60 @@ func (r *run) done() bool {
 }
 
 func (r *run) loop(ctx context.Context) error {
-	for !r.done() {
-		empty := r.cursor.Examples == 0
-		for batch, err := range r.job.Data.Epoch(ctx, r.cursor) {
-			if empty = false; err == nil {
-				err = r.step(ctx, batch)
-			}
-			if err != nil {
-				return fmt.Errorf("step %d: %w", r.Steps+1, err)
-			}
-			if r.job.AfterStep != nil {
-				err = r.job.AfterStep(r.Progress)
-			}
-			if every := r.job.CheckpointEvery; err == nil && every > 0 && r.Steps%every == 0 {
-				err = r.save(ctx)
-			}
-			if errors.Is(err, ErrStop) {
-				return nil
-			}
-			if err != nil || r.done() {
-				return err
-			}
+	for midway := r.Steps > 0; !r.done(); {
+		err := r.epoch(ctx, midway)
+		if midway = errors.Is(err, ErrStateLost); midway {
+			err = r.rewind(ctx, err)
 		}
-		if empty {
-			return invalid("epoch %d has no batches; give the job some data", r.cursor.Epoch+1)
+		if errors.Is(err, ErrStop) {
+			break
 		}
-		r.cursor = dataset.Cursor{Epoch: r.cursor.Epoch + 1}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// epoch goes on to the end of the cursor's epoch, or of the job. One that is resumed midway may have nothing left.
+func (r *run) epoch(ctx context.Context, midway bool) error {
+	before, stepCtx := r.Steps, steady(ctx, r.job.Device)
+	for batch, err := range epochOf(ctx, r.job.Device, r.job.Data, r.cursor) {
+		if code := tensor.CodeOf(err); err == nil {
+			err = r.retry(stepCtx, func() error { return r.step(stepCtx, batch) })
+		} else {
+			r.interrupted = code == tensor.Canceled || code == tensor.DeadlineExceeded
+		}
+		if err != nil {
+			return fmt.Errorf("step %d: %w", r.Steps+1, err)
+		}
+		if err := r.afterStep(stepCtx); err != nil || r.done() {
+			return err
+		}
+	}
+	if r.Steps == before && !midway {
+		return invalid("epoch %d has no batches; give the job some data", r.cursor.Epoch+1)
+	}
+	r.cursor = dataset.Cursor{Epoch: r.cursor.Epoch + 1}
+	return nil
+}
+
+func (r *run) afterStep(ctx context.Context) (err error) {
+	if r.job.AfterStep != nil {
+		err = r.job.AfterStep(r.Progress)
+	}
+	stop := errors.Is(err, ErrStop)
+	if stop {
+		err = nil
+	}
+	stops, err := consensus.Gather(ctx, consensus.Of(r.job.Device), "going on", stop, err)
+	switch every := r.job.CheckpointEvery; {
+	case err != nil:
+		return err
+	case slices.Contains(stops, true):
+		return ErrStop
+	case every > 0 && r.Steps%every == 0:
+		return r.save(ctx)
 	}
 	return nil
 }

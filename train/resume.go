@@ -6,12 +6,14 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"reflect"
 	"slices"
 	"strconv"
 	"strings"
 	"unicode/utf8"
 
 	"github.com/lockstep/lockstep/dataset"
+	"github.com/lockstep/lockstep/internal/consensus"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/tensor"
 	"github.com/lockstep/lockstep/variable"
@@ -26,6 +28,7 @@ type state struct {
 	Examples  int               `json:"examples"`
 	Skipped   int               `json:"skipped"`
 	Cursor    dataset.Cursor    `json:"cursor"`
+	Cursors   []dataset.Cursor  `json:"cursors,omitempty"` // of each process, if they differ
 	Settings  map[string]string `json:"settings,omitempty"`
 	LastEpoch int               `json:"last_epoch"`
 	LastLoss  string            `json:"last_loss"` // as text, since it may not be finite
@@ -35,9 +38,18 @@ func (r *run) save(ctx context.Context) error {
 	if r.job.Checkpoints == nil || r.Steps == r.savedAt {
 		return nil
 	}
-	text, err := json.Marshal(state{r.job.Seed, r.Examples, r.Skipped, r.cursor, r.job.Settings, r.Epoch, fmt.Sprint(r.Loss)})
+	cursors, err := consensus.Gather(ctx, consensus.Of(r.job.Device), "their cursors", r.cursor, nil)
+	if err != nil {
+		return err
+	}
+	if !slices.ContainsFunc(cursors, func(c dataset.Cursor) bool { return !reflect.DeepEqual(c, cursors[0]) }) {
+		cursors = nil
+	}
+	text, err := json.Marshal(state{r.job.Seed, r.Examples, r.Skipped, r.cursor, cursors, r.job.Settings, r.Epoch, fmt.Sprint(r.Loss)})
 	if err == nil {
-		err = r.job.Checkpoints.Save(ctx, r.Steps, r.saved, map[string]string{stateKey: string(text)})
+		err = r.retry(ctx, func() error {
+			return r.job.Checkpoints.Save(ctx, r.Steps, r.saved, map[string]string{stateKey: string(text)})
+		})
 	}
 	if err == nil {
 		r.savedAt = r.Steps
@@ -45,13 +57,13 @@ func (r *run) save(ctx context.Context) error {
 	return err
 }
 
-func (r *run) resume(ctx context.Context) error {
+func (r *run) resume(ctx context.Context) (found bool, err error) {
 	if r.job.Checkpoints == nil {
-		return nil
+		return false, nil
 	}
 	for name, value := range r.job.Settings {
 		if !utf8.ValidString(name) || !utf8.ValidString(value) {
-			return invalid("the setting %q: %q is not UTF-8; encode it, as with strconv.Quote", name, value)
+			return false, invalid("the setting %q: %q is not UTF-8; encode it, as with strconv.Quote", name, value)
 		}
 	}
 	var saved state
@@ -63,15 +75,18 @@ func (r *run) resume(ctx context.Context) error {
 		return r.job.contradicts(saved, c.Step)
 	}))
 	if errors.Is(err, variable.ErrNoCheckpoint) {
-		return nil
+		return false, nil
 	}
 	if err != nil {
-		return fmt.Errorf("resuming from %w", err)
+		return false, fmt.Errorf("resuming: %w", err)
 	}
 	r.Progress = Progress{Steps: checkpoint.Step, Skipped: saved.Skipped, ResumedAt: checkpoint.Step, Examples: saved.Examples, Epoch: saved.LastEpoch}
 	r.cursor, r.savedAt = saved.Cursor, checkpoint.Step
 	r.Loss, _ = strconv.ParseFloat(saved.LastLoss, 64) // it is only shown
-	return nil
+	if saved.Cursors != nil {
+		r.cursor = saved.Cursors[consensus.Of(r.job.Device).Rank()]
+	}
+	return true, nil
 }
 
 func (job *Job) contradicts(saved state, step int) error {
@@ -83,6 +98,9 @@ func (job *Job) contradicts(saved state, step int) error {
 		if was, is := saved.Settings[name], job.Settings[name]; was != is {
 			problems = append(problems, fmt.Sprintf("%s was %q and is now %q", name, was, is))
 		}
+	}
+	if processes := consensus.Of(job.Device); saved.Cursors != nil && (processes == nil || processes.Size() != len(saved.Cursors)) {
+		problems = append(problems, fmt.Sprintf("it had %d processes, each at its own place in its own data", len(saved.Cursors)))
 	}
 	if job.Steps > 0 && step > job.Steps || job.Epochs > 0 && saved.LastEpoch >= job.Epochs {
 		problems = append(problems, fmt.Sprintf("it is of step %d in epoch %d, which is past the end of this job", step, saved.LastEpoch+1))

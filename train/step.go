@@ -4,14 +4,15 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"math"
 	"slices"
 
 	"github.com/lockstep/lockstep/autodiff"
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/customdevice"
-	"github.com/lockstep/lockstep/dataset"
 	"github.com/lockstep/lockstep/function"
+	"github.com/lockstep/lockstep/internal/consensus"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/parallel"
 	"github.com/lockstep/lockstep/tensor"
@@ -27,20 +28,20 @@ const (
 
 var errSkipped = errors.New("the step is skipped")
 
-func (r *run) step(ctx context.Context, batch dataset.Batch) error {
+func (r *run) step(ctx context.Context, batch batch) error {
 	rate := r.job.Schedule(r.Steps)
-	if !isFiniteAndNotNegative(rate) {
-		return invalid("the schedule gives a learning rate of %v; it must be a finite number, 0 or more", rate)
-	}
-	if batch.Next.Epoch != r.cursor.Epoch || batch.Next.Examples <= r.cursor.Examples {
-		return invalid("the batch's Next cursor is %+v, which does not follow %+v; a source must set it, so that the job can resume", batch.Next, r.cursor)
+	if next, every := r.Steps+1, r.job.CheckpointEvery; r.cursor.Examples == 0 || next == r.job.Steps || every > 0 && next%every == 0 {
+		r.traced.Recheck()
 	}
 	var outcome []float64
 	r.fields = len(batch.Fields)
 	err := ops.Run(ctx, r.job.Device, func(s *ops.Scope) (err error) {
+		if err := r.checkStep(s, batch, rate); err != nil {
+			return err
+		}
 		// Tidying before the wait lets the devices reuse each buffer as soon as its last op has run.
 		results := s.Tidy(func(s *ops.Scope) []ops.Handle {
-			inputs := append(shardInParts(s, batch, r.job.MicroBatch), ops.Const(s, rate))
+			inputs := append(batch.shard(s, r.job.MicroBatch), ops.Const(s, rate))
 			if r.traced != nil {
 				return r.traced.Call(s.In(ops.Training), inputs...)
 			}
@@ -60,8 +61,21 @@ func (r *run) step(ctx context.Context, batch dataset.Batch) error {
 	} else if err != nil {
 		return err
 	}
-	r.Steps, r.Examples, r.Epoch, r.BatchSize, r.cursor = r.Steps+1, r.Examples+batch.Len(), r.cursor.Epoch, batch.Len(), batch.Next
+	r.Steps, r.Examples, r.Epoch, r.BatchSize, r.cursor = r.Steps+1, r.Examples+batch.examples, r.cursor.Epoch, batch.examples, batch.Next
 	r.Loss, r.GradientNorm, r.Metrics = outcome[lossAt], outcome[normAt], r.metrics.means(outcome[metricsAt:])
+	return nil
+}
+
+func (r *run) checkStep(s *ops.Scope, batch batch, rate float64) error {
+	if !isFiniteAndNotNegative(rate) {
+		return invalid("the schedule gives a learning rate of %v; it must be a finite number, 0 or more", rate)
+	}
+	if !batch.filler && (batch.Next.Epoch != r.cursor.Epoch || batch.Next.Examples <= r.cursor.Examples) {
+		return invalid("the batch's Next cursor is %+v, which does not follow %+v; a source must set it, so that the job can resume", batch.Next, r.cursor)
+	}
+	if processes := consensus.Of(r.job.Device); processes != nil {
+		return consensus.Agree(s.Context(), processes, "the learning rate", fmt.Sprint(rate), nil)
+	}
 	return nil
 }
 
@@ -119,38 +133,6 @@ func (r *run) checkFinite(outcome []float64) error {
 		return tensor.Errorf(tensor.OutOfRange, "a gradient is not finite; "+remedy)
 	}
 	return tensor.Errorf(tensor.OutOfRange, "the loss is %v; "+remedy, loss)
-}
-
-// shardInParts returns the fields of each micro-batch in turn. A size of 0 means one part.
-func shardInParts(s *ops.Scope, batch dataset.Batch, size int) (fields []ops.Handle) {
-	if err := checkBatch(batch); err != nil {
-		return []ops.Handle{s.Fail("Shard", err)}
-	}
-	total := batch.Len()
-	for start := 0; start < total; {
-		stop := start + min(cmp.Or(size, total), total-start)
-		for _, field := range batch.Fields {
-			rows, _ := field.Rows(start, stop) // checkBatch has seen that they are there
-			fields = append(fields, parallel.Shard(s, rows))
-		}
-		start = stop
-	}
-	return fields
-}
-
-func checkBatch(batch dataset.Batch) error {
-	if batch.Partial {
-		return invalid("the batch holds only one process's rows, but the device has all the replicas; leave out dataset.Partition")
-	}
-	if batch.Len() == 0 {
-		return invalid("the batch has no examples")
-	}
-	for i, field := range batch.Fields {
-		if shape := field.Shape(); len(shape) == 0 || shape[0] != batch.Len() {
-			return invalid("field %d has shape %v, but field 0 has %d rows; a batch has one for each example", i, shape, batch.Len())
-		}
-	}
-	return nil
 }
 
 func rowsOf(sharded ops.Handle) (rows int) {

@@ -53,3 +53,16 @@ func TestASteadyTracedStepTakesNoNewTensorMemory(t *testing.T) {
 	kit.Must(train.Fit(t.Context(), job))
 	kit.Equal(t, len(slices.Compact(held[2:])), 1)
 }
+
+func TestALossThatChangesLateIsNotMissed(t *testing.T) {
+	job, _ := xorJob(t, kit.CPU(t, 0))
+	loss, factor := job.Loss, 1.0
+	job.Loss = func(s *ops.Scope, in []ops.Handle) ops.Handle { return ops.Scale(s, loss(s, in), factor) }
+	job.Data, job.Steps = kit.Must(dataset.NewTable([]any{[30][2]float32{}, [30]int{}}, 1)), 30
+	job.AfterStep = func(p train.Progress) error {
+		factor = float64(1 + p.Steps/20)
+		return nil
+	}
+	_, err := train.Fit(t.Context(), job)
+	kit.Error(t, err, tensor.FailedPrecondition, "step 30", "stale")
+}

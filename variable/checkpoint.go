@@ -13,6 +13,7 @@ import (
 	"strings"
 	"sync"
 
+	"github.com/lockstep/lockstep/internal/consensus"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -76,7 +77,8 @@ func (c *Checkpoints) check(ctx context.Context) error {
 func nameOf(step int) string { return fmt.Sprintf("%s%09d%s", namePrefix, step, nameSuffix) }
 
 // Save writes one snapshot of the variables as the checkpoint of a step, with any metadata, and then deletes those
-// before it that are not to be kept. It deletes nothing else.
+// before it that are not to be kept. It deletes nothing else. On a device that spans processes, all call it and the
+// first writes; all restore from the store.
 func (c *Checkpoints) Save(ctx context.Context, step int, variables []*Variable, metadata map[string]string) error {
 	if err := c.check(ctx); err != nil {
 		return err
@@ -84,6 +86,15 @@ func (c *Checkpoints) Save(ctx context.Context, step int, variables []*Variable,
 	if step < 0 {
 		return invalid("the step is %d; checkpoints are numbered from 0", step)
 	}
+	all := map[string]string{formatKey: formatVersion, stepKey: strconv.Itoa(step)}
+	for key, value := range metadata {
+		all[ownPrefix+key] = value
+	}
+	return publishOnce(ctx, variables, func(w io.Writer) error { return write(ctx, w, variables, all) },
+		func(write func(io.Writer) error) error { return c.publish(ctx, step, write) })
+}
+
+func (c *Checkpoints) publish(ctx context.Context, step int, write func(io.Writer) error) error {
 	steps, err := c.steps(ctx)
 	if err != nil {
 		return fmt.Errorf("listing the checkpoints: %w", err)
@@ -94,11 +105,7 @@ func (c *Checkpoints) Save(ctx context.Context, step int, variables []*Variable,
 				"the store has %q, which would be restored in place of step %d; restore it first, delete it, or save elsewhere", nameOf(later), step)
 		}
 	}
-	all := map[string]string{formatKey: formatVersion, stepKey: strconv.Itoa(step)}
-	for key, value := range metadata {
-		all[ownPrefix+key] = value
-	}
-	if err := c.store.Write(ctx, nameOf(step), func(w io.Writer) error { return write(ctx, w, variables, all) }); err != nil {
+	if err := c.store.Write(ctx, nameOf(step), write); err != nil {
 		return fmt.Errorf("saving the checkpoint of step %d: %w", step, err)
 	}
 	c.damaged.Delete(step)
@@ -145,6 +152,7 @@ func (c *Checkpoints) Restore(ctx context.Context, variables []*Variable, option
 	}
 	for tried := []int(nil); ; {
 		steps, listErr := c.steps(ctx)
+		listErr = consensus.Agree(ctx, processesOf(l.variables), "the steps in the store, which they must share", fmt.Sprint(steps), listErr)
 		switch {
 		case listErr != nil:
 			return Checkpoint{}, fmt.Errorf("listing the checkpoints: %w", listErr)
@@ -164,12 +172,8 @@ func (c *Checkpoints) restoreNewest(ctx context.Context, l *loader, steps []int)
 		if err != nil {
 			c.warn(ctx, "falling back to the checkpoint of step "+strconv.Itoa(step), err)
 		}
-		var r io.ReadCloser
-		if r, err = c.store.Open(ctx, nameOf(step)); err != nil {
-			return restored, fmt.Errorf("opening %q: %w", nameOf(step), err)
-		}
-		restored, err = l.load(ctx, nameOf(step), r, true)
-		if _ = r.Close(); !errors.Is(err, tensor.DataLoss) { // it was only read
+		restored, err = l.load(ctx, nameOf(step), true, func() (io.ReadCloser, error) { return c.store.Open(ctx, nameOf(step)) })
+		if !errors.Is(err, tensor.DataLoss) {
 			return restored, err
 		}
 		c.damaged.Store(step, true)

@@ -13,6 +13,7 @@ import (
 	"strings"
 
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/consensus"
 	"github.com/lockstep/lockstep/internal/kernel"
 	"github.com/lockstep/lockstep/internal/tensorfile"
 	"github.com/lockstep/lockstep/ops"
@@ -37,15 +38,13 @@ func LoadWeights(ctx context.Context, path string, variables []*Variable, option
 	if err != nil {
 		return err
 	}
-	file, err := os.Open(path)
-	if errors.Is(err, fs.ErrNotExist) {
-		return tensor.Errorf(tensor.NotFound, "%q: %w; check the path", path, fs.ErrNotExist)
-	}
-	if err != nil {
-		return err
-	}
-	defer file.Close() //nolint:errcheck // it was only read
-	_, err = l.load(ctx, path, file, false)
+	_, err = l.load(ctx, path, false, func() (io.ReadCloser, error) {
+		file, err := os.Open(path)
+		if errors.Is(err, fs.ErrNotExist) {
+			return nil, tensor.Errorf(tensor.NotFound, "%w; check the path", fs.ErrNotExist)
+		}
+		return file, err
+	})
 	return err
 }
 
@@ -66,9 +65,33 @@ func newLoader(variables []*Variable, options []LoadOption) (l *loader, err erro
 	return l, err
 }
 
-func (l *loader) load(ctx context.Context, name string, r io.Reader, mustBeCheckpoint bool) (c Checkpoint, err error) {
+func (l *loader) load(ctx context.Context, name string, mustBeCheckpoint bool, open func() (io.ReadCloser, error)) (Checkpoint, error) {
+	if ctx == nil {
+		return Checkpoint{}, invalid("loading needs a context")
+	}
+	c, values, err := l.read(name, mustBeCheckpoint, open)
+	if err != nil {
+		err = fmt.Errorf("%q: %w", name, err)
+	}
+	if err := consensus.Agree(ctx, processesOf(l.variables), "loading", "", err); err != nil {
+		return Checkpoint{}, err
+	}
+	return c, ops.Run(sharing(ctx, l.variables), nil, func(s *ops.Scope) error {
+		for _, v := range l.variables {
+			v.assignFrom(s.On(v.device), values)
+		}
+		return nil
+	})
+}
+
+func (l *loader) read(name string, mustBeCheckpoint bool, open func() (io.ReadCloser, error)) (c Checkpoint, values map[string]*tensor.Tensor, err error) {
+	r, err := open()
+	if err != nil {
+		return c, nil, err
+	}
+	defer r.Close() //nolint:errcheck // it was only read
 	var refusal error
-	values, err := tensorfile.ReadChosen(r, mustBeCheckpoint, formatKey, func(h tensorfile.Header) (chosen map[string]bool, err error) {
+	values, err = tensorfile.ReadChosen(r, mustBeCheckpoint, formatKey, func(h tensorfile.Header) (chosen map[string]bool, err error) {
 		if _, isCheckpoint := h.Metadata[formatKey]; isCheckpoint || mustBeCheckpoint {
 			if c, err = checkpointOf(name, h.Metadata); err != nil {
 				return nil, err
@@ -82,15 +105,7 @@ func (l *loader) load(ctx context.Context, name string, r io.Reader, mustBeCheck
 		}
 		return l.choose(h)
 	})
-	if err = cmp.Or(err, refusal); err != nil {
-		return Checkpoint{}, fmt.Errorf("%q: %w", name, err)
-	}
-	return c, ops.Run(sharing(ctx, l.variables), nil, func(s *ops.Scope) error {
-		for _, v := range l.variables {
-			v.assignFrom(s.On(v.device), values)
-		}
-		return nil
-	})
+	return c, values, cmp.Or(err, refusal)
 }
 
 func (v *Variable) assignFrom(s *ops.Scope, values map[string]*tensor.Tensor) {
@@ -109,9 +124,12 @@ func (v *Variable) assignFrom(s *ops.Scope, values map[string]*tensor.Tensor) {
 		parts = append(parts, t)
 	}
 	if v.typ.Kind == customdevice.Mirrored {
-		v.Assign(s, ops.Const(s, parts[0]))
+		x := ops.Const(s, parts[0])
+		v.checkSame(s, x)
+		v.Assign(s, x)
 	} else {
-		v.Assign(s, parallel.PackReplicas(s, parts...))
+		start, stop := customdevice.Span(v.device)
+		v.Assign(s, parallel.PackReplicas(s, parts[start:stop]...))
 	}
 }
 

@@ -1,6 +1,8 @@
 package variable
 
 import (
+	"slices"
+
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/staging"
 	"github.com/lockstep/lockstep/ops"
@@ -30,6 +32,19 @@ func (stager) Assignments(s *ops.Scope) (assigned []*Variable, values []ops.Hand
 		}
 	}
 	return assigned, values
+}
+
+// HasRead reports whether any of the handles is the step's read of one of the variables.
+func (stager) HasRead(s *ops.Scope, variables []*Variable, as []ops.Handle) bool {
+	t := ops.Attach[transaction](s)
+	if t == nil {
+		return false
+	}
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return slices.ContainsFunc(variables, func(v *Variable) bool {
+		return t.uses[v] != nil && slices.ContainsFunc(t.uses[v].reads, func(h ops.Handle) bool { return slices.Contains(as, h) })
+	})
 }
 
 // Exchange gives call the values of the variables that it reads, and takes the next values of those that it assigns.

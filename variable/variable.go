@@ -57,6 +57,7 @@ func New(ctx context.Context, device customdevice.Device, name string, initial a
 		} else if x.Type().Kind == customdevice.PerDevice {
 			return tensor.Errorf(tensor.InvalidArgument, "the first value is per-device; reduce it, or pass variable.PerDevice")
 		}
+		v.checkSame(s, x)
 		first = s.Keep(ops.Apply(s, "CreateVariable", v.attrs, x))
 		return nil
 	})

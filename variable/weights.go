@@ -24,8 +24,10 @@ func WriteWeights(ctx context.Context, w io.Writer, variables []*Variable) error
 }
 
 // SaveWeights is [WriteWeights] to a file. Whatever happens, the path holds all of the old file or all of the new.
+// On a device that spans processes, all call it and the first writes.
 func SaveWeights(ctx context.Context, path string, variables []*Variable) error {
-	return atomicfile.Write(path, func(w io.Writer) error { return WriteWeights(ctx, w, variables) })
+	return publishOnce(ctx, variables, func(w io.Writer) error { return WriteWeights(ctx, w, variables) },
+		func(write func(io.Writer) error) error { return atomicfile.Write(path, write) })
 }
 
 // write makes a checkpoint if there is metadata.
@@ -51,7 +53,7 @@ func write(ctx context.Context, w io.Writer, variables []*Variable, metadata map
 		parts := map[*Variable][]ops.Handle{}
 		for _, v := range variables {
 			if parts[v] = []ops.Handle{v.Read(s)}; v.typ.Kind == customdevice.PerDevice {
-				parts[v] = parallel.UnpackReplicas(s, parts[v][0])
+				parts[v] = everyReplica(s, parts[v][0])
 			}
 		}
 		if err := s.Err(); err != nil {
@@ -101,9 +103,11 @@ func sharing(ctx context.Context, variables []*Variable) context.Context {
 }
 
 func isWrapped(device customdevice.Device) bool {
-	if d, ok := device.(*parallel.Device); ok {
-		return slices.ContainsFunc(d.Components(), isWrapped)
+	switch d := device.(type) {
+	case *cpu.Device:
+		return false
+	case *parallel.Device, *parallel.Spread:
+		return slices.ContainsFunc(d.(customdevice.Topology).Components(), isWrapped)
 	}
-	_, plain := device.(*cpu.Device)
-	return !plain
+	return true
 }

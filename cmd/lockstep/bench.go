@@ -13,7 +13,7 @@ import (
 func benchCommand() *cobra.Command {
 	benchmarks := []*cobra.Command{
 		{Use: "dispatch", Short: "Time one scalar add fanned out to two devices, in a chain of dependent adds", RunE: benchDispatch},
-		{Use: "allreduce", Short: "Time a checked float32 sum between two members in shared memory", RunE: benchAllReduce},
+		allReduceCommand(),
 		{Use: "matmul", Short: "Time float32 matrix products on one core", RunE: benchMatMul},
 	}
 	var names []string

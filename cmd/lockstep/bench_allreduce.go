@@ -2,12 +2,14 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"time"
 
 	"github.com/spf13/cobra"
 
 	"github.com/lockstep/lockstep/collective"
+	"github.com/lockstep/lockstep/collective/mpi"
 )
 
 type allReduceRow struct {
@@ -21,19 +23,40 @@ func (r allReduceRow) String() string {
 	return fmt.Sprintf("allreduce %d bytes: %d ns/op, and %d ns to copy them", r.Bytes, r.NsPerOp, r.MemcpyNs)
 }
 
-func benchAllReduce(cmd *cobra.Command, _ []string) error {
-	return collective.Run(cmd.Context(), 2, func(ctx context.Context, c *collective.Comm) error {
-		for _, size := range [][2]int{{4, 2000}, {4 << 10, 2000}, {64 << 10, 2000}, {1 << 20, 100}, {16 << 20, 3}, {64 << 20, 3}} {
-			row, err := measureAllReduce(ctx, c, size[0], size[1])
-			if err == nil && c.Rank() == 0 {
-				err = printResult(cmd, row)
+func allReduceCommand() *cobra.Command {
+	var overMPI, native bool
+	cmd := &cobra.Command{
+		Use:   "allreduce",
+		Short: "Time a checked float32 sum between two members in shared memory, or among the ranks of an MPI job",
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			member := func(ctx context.Context, c *collective.Comm) error { return benchAllReduce(ctx, c, cmd) }
+			switch {
+			case overMPI:
+				return asRank(cmd, native, func(job *mpi.Job) error {
+					return collective.RunOver(cmd.Context(), []collective.Transport{job.Transport()}, member)
+				})
+			case native:
+				return errors.New("--mpi-native must be given with --mpi")
 			}
-			if err != nil {
-				return err
-			}
+			return collective.Run(cmd.Context(), 2, member)
+		},
+	}
+	cmd.Flags().BoolVar(&overMPI, "mpi", false, "run among the ranks of an MPI job")
+	cmd.Flags().BoolVar(&native, "mpi-native", false, nativeUsage)
+	return cmd
+}
+
+func benchAllReduce(ctx context.Context, c *collective.Comm, cmd *cobra.Command) error {
+	for _, size := range [][2]int{{4, 2000}, {4 << 10, 2000}, {64 << 10, 2000}, {1 << 20, 100}, {16 << 20, 3}, {64 << 20, 3}} {
+		row, err := measureAllReduce(ctx, c, size[0], size[1])
+		if err == nil && c.Rank() == 0 {
+			err = printResult(cmd, row)
 		}
-		return nil
-	})
+		if err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 func measureAllReduce(ctx context.Context, c *collective.Comm, bytes, repeats int) (allReduceRow, error) {

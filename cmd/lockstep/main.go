@@ -1,4 +1,4 @@
-// Command lockstep trains a model data-parallel, lists devices, and runs benchmarks.
+// Command lockstep trains a model data-parallel, serves and lists devices, and runs benchmarks.
 package main
 
 import (
@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
+	"log/slog"
 	"os"
 	"os/signal"
 	"runtime/debug"
@@ -29,7 +30,7 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 		SilenceErrors: true, SilenceUsage: true, DisableSuggestions: true,
 	}
 	root.PersistentFlags().Bool("json", false, "print results as JSON, one object a line")
-	root.AddCommand(trainCommand(), devicesCommand(), benchCommand())
+	root.AddCommand(trainCommand(), workerCommand(), devicesCommand(), benchCommand())
 	root.SetArgs(args)
 	root.SetOut(stdout)
 	root.SetErr(stderr)
@@ -62,3 +63,5 @@ func printResult(cmd *cobra.Command, result fmt.Stringer) error {
 	_, err = fmt.Fprintln(cmd.OutOrStdout(), result)
 	return err
 }
+
+func loggerTo(log io.Writer) *slog.Logger { return slog.New(slog.NewTextHandler(log, nil)) }

@@ -21,7 +21,6 @@ import (
 	"github.com/lockstep/lockstep/device/cpu"
 	"github.com/lockstep/lockstep/nn"
 	"github.com/lockstep/lockstep/ops"
-	"github.com/lockstep/lockstep/parallel"
 	"github.com/lockstep/lockstep/tensor"
 	"github.com/lockstep/lockstep/train"
 	"github.com/lockstep/lockstep/variable"
@@ -50,31 +49,42 @@ func (r trainResult) String() string {
 type trainer struct {
 	*trainFlags
 	device     customdevice.Device
+	logger     *slog.Logger
 	network    nn.Layer
 	parameters []*variable.Variable
 	result     trainResult
 }
 
-func (f *trainFlags) run(cmd *cobra.Command) (err error) {
-	ctx := cmd.Context()
+// runOn trains on the device that join makes of this process's replicas.
+func (f *trainFlags) runOn(cmd *cobra.Command, replicas []customdevice.Device, join func([]customdevice.Device) (customdevice.Device, error)) (err error) {
 	if os.Getenv("GOGC") == "" {
 		defer debug.SetGCPercent(debug.SetGCPercent(gcPercent))
+	}
+	var recorded timeline
+	if f.trace != "" {
+		recorded = recordTimeline(replicas)
+	}
+	device, err := join(replicas)
+	if err != nil {
+		return err
+	}
+	defer device.Close() //nolint:errcheck // the results are out by then
+	if err := f.checkPaths(); err != nil {
+		return err
 	}
 	training, test, err := loadData(f.data)
 	if err != nil {
 		return err
 	}
-	replicas := cpu.Devices(f.replicas)
-	if f.trace != "" {
-		timeline := recordTimeline(replicas)
-		defer func() { err = errors.Join(err, timeline.save(f.trace, cmd.ErrOrStderr())) }()
+	t := trainer{trainFlags: f, device: device, logger: loggerTo(cmd.ErrOrStderr()), result: trainResult{Kernels: cpu.Kernels()}}
+	if err = t.run(cmd, training, test); recorded != nil {
+		err = errors.Join(err, recorded.save(f.trace, cmd.ErrOrStderr()))
 	}
-	device, err := parallel.New(replicas)
-	if err != nil {
-		return err
-	}
-	defer device.Close()
-	t := trainer{trainFlags: f, device: device, result: trainResult{Kernels: cpu.Kernels()}}
+	return err
+}
+
+func (t *trainer) run(cmd *cobra.Command, training, test examples) (err error) {
+	ctx, f, device := cmd.Context(), t.trainFlags, t.device
 	if t.network, t.parameters, err = nn.Build(ctx, device, f.seed, models[f.model]); err != nil {
 		return err
 	}
@@ -88,23 +98,26 @@ func (f *trainFlags) run(cmd *cobra.Command) (err error) {
 			return err
 		}
 	} else if f.checkpoint != "" {
-		restored, err := t.checkpoints(cmd.ErrOrStderr()).Restore(ctx, t.parameters, variable.IgnoreOthers())
+		restored, err := t.checkpoints().Restore(ctx, t.parameters, variable.IgnoreOthers())
 		if err != nil {
 			return fmt.Errorf("--checkpoint %q: %w", f.checkpoint, err)
 		}
 		t.result.Steps, t.result.ResumedAtStep = restored.Step, restored.Step
 	}
-	if err := t.save(ctx); err != nil {
-		return err
-	}
-	if err := t.evaluate(ctx, test); err != nil {
+	err = train.Retry(ctx, device, t.parameters, t.logger, func() error {
+		if err := t.save(ctx); err != nil {
+			return err
+		}
+		return t.evaluate(ctx, test)
+	})
+	if err != nil {
 		return err
 	}
 	return printResult(cmd, t.result)
 }
 
 func (t *trainer) fit(ctx context.Context, training examples, log io.Writer) error {
-	var order []dataset.Option
+	order := []dataset.Option{t.partition()}
 	if t.shuffle {
 		order = append(order, dataset.Shuffle(t.seed))
 	}
@@ -117,7 +130,7 @@ func (t *trainer) fit(ctx context.Context, training examples, log io.Writer) err
 		return err
 	}
 	job := train.Job{
-		Device: t.device, Data: data, Optimizer: optimizer, Schedule: train.Constant(t.rate), Steps: t.steps, Seed: t.seed, Eager: t.eager,
+		Device: t.device, Data: data, Optimizer: optimizer, Schedule: train.Constant(t.rate), Steps: t.steps, Seed: t.seed, Eager: t.eager, Logger: t.logger,
 		Loss: func(s *ops.Scope, fields []ops.Handle) ops.Handle {
 			return ops.CrossEntropy(s, t.network.Forward(s, fields[0]), fields[1])
 		},
@@ -129,7 +142,7 @@ func (t *trainer) fit(ctx context.Context, training examples, log io.Writer) err
 		job.Schedule = train.Cosine(t.rate, job.Steps)
 	}
 	if t.checkpoint != "" {
-		job.Checkpoints = t.checkpoints(log)
+		job.Checkpoints = t.checkpoints()
 		job.CheckpointEvery, job.Settings = cmp.Or(t.checkpointEvery, data.Batches()), t.settings(training, job.Steps)
 	}
 	display := newDisplay(log, job.Steps, data.Batches())
@@ -148,8 +161,14 @@ func (t *trainer) fit(ctx context.Context, training examples, log io.Writer) err
 	return err
 }
 
-func (t *trainer) checkpoints(log io.Writer) *variable.Checkpoints {
-	return variable.NewCheckpoints(variable.Folder(t.checkpoint), variable.WithLogger(slog.New(slog.NewTextHandler(log, nil))))
+// partition has each rank gather only its own rows of a batch.
+func (t *trainer) partition() dataset.Option {
+	start, stop := customdevice.Span(t.device)
+	return dataset.Partition(start, stop, customdevice.Replicas(t.device))
+}
+
+func (t *trainer) checkpoints() *variable.Checkpoints {
+	return variable.NewCheckpoints(variable.Folder(t.checkpoint), variable.WithLogger(t.logger))
 }
 
 // loadFirstWeights also takes a checkpoint, and then leaves out the optimizer's state.
@@ -179,7 +198,7 @@ func (t *trainer) save(ctx context.Context) error {
 }
 
 func (t *trainer) evaluate(ctx context.Context, test examples) error {
-	data, err := dataset.NewTable(test.fields(), t.batch)
+	data, err := dataset.NewTable(test.fields(), t.batch, t.partition())
 	if err != nil {
 		return err
 	}

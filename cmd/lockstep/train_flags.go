@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/spf13/cobra"
 
@@ -18,6 +19,7 @@ import (
 const (
 	maxReplicas = 1024
 	maxEpochs   = 1_000_000
+	nativeUsage = "use MPI's own all-reduce, whose order of additions is its own"
 )
 
 type trainFlags struct {
@@ -25,7 +27,12 @@ type trainFlags struct {
 	replicas, batch, epochs, steps, checkpointEvery     int
 	rate, momentum                                      float64
 	seed                                                uint64
-	shuffle, eager                                      bool
+	shuffle, eager, mpi, nativeMPI                      bool
+	workers                                             []string
+	workerTimeout                                       time.Duration
+	tlsFlags
+
+	follower bool // a rank that writes no file
 }
 
 func trainCommand() *cobra.Command {
@@ -38,17 +45,22 @@ func trainCommand() *cobra.Command {
 			"(Zalando Research, MIT licence), which are built in.",
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			if err := f.check(cmd); err != nil {
+			switch err := f.check(cmd); {
+			case err != nil:
 				return err
+			case f.mpi:
+				return f.onRanks(cmd)
+			case f.workers != nil:
+				return f.onWorkers(cmd)
 			}
-			return f.run(cmd)
+			return f.onMachine(cmd)
 		},
 	}
 	flags := cmd.Flags()
 	flags.SortFlags = false
 	flags.StringVar(&f.data, "data", "", "`folder` of the four IDX files under their MNIST names, gzipped or not")
 	flags.StringVar(&f.model, "model", "mlp", "the model: "+modelNames())
-	flags.IntVar(&f.replicas, "replicas", min(usableCores(), maxReplicas), "CPU devices that share each batch")
+	flags.IntVar(&f.replicas, "replicas", min(usableCores(), maxReplicas), "devices that share each batch; with --workers all of theirs, and with --mpi one a rank")
 	flags.IntVar(&f.batch, "batch", 256, "examples per step, over all replicas")
 	flags.IntVar(&f.epochs, "epochs", 20, "passes over the training data")
 	flags.IntVar(&f.steps, "steps", 0, "steps to take, in place of --epochs; 0 only evaluates")
@@ -63,6 +75,11 @@ func trainCommand() *cobra.Command {
 	flags.IntVar(&f.checkpointEvery, "checkpoint-every", 0, "`steps` between checkpoints (default one epoch)")
 	flags.BoolVar(&f.eager, "eager", false, "issue each step's ops one by one, in place of a traced call")
 	flags.StringVar(&f.trace, "trace", "", "`file` to write a timeline of the last steps to, for Perfetto")
+	flags.StringSliceVar(&f.workers, "workers", nil, "`addresses` of workers to spread the replicas over, with commas between")
+	flags.DurationVar(&f.workerTimeout, "worker-timeout", 10*time.Second, "how long a worker may be silent before its replicas move")
+	f.addTo(cmd)
+	flags.BoolVar(&f.mpi, "mpi", false, "spread the replicas over the ranks of an MPI job")
+	flags.BoolVar(&f.nativeMPI, "mpi-native", false, nativeUsage)
 	return cmd
 }
 
@@ -88,10 +105,24 @@ func (f *trainFlags) check(cmd *cobra.Command) error {
 		{"checkpoint", f.checkpoint != "", "a folder"},
 		{"checkpoint-every", f.checkpointEvery >= 1 && f.checkpoint != "", "1 or more, and come with --checkpoint"},
 		{"trace", f.trace != "" && filepath.Clean(f.trace) != filepath.Clean(f.out) && filepath.Clean(f.trace) != filepath.Clean(f.init), "a file of its own"},
+		{"workers", len(f.workers) > 0 && !slices.Contains(f.workers, "") && !f.mpi, "HOST:PORT of each, and not come with --mpi"},
+		{"worker-timeout", f.workers != nil, "given with --workers"},
+		{"tls-cert", f.workers != nil, "given with --workers"},
+		{"tls-key", f.workers != nil, "given with --workers"},
+		{"tls-ca", f.workers != nil, "given with --workers"},
+		{"mpi-native", f.mpi, "given with --mpi"},
 	} {
 		if flag := cmd.Flag(rule.flag); flag.Changed && !rule.holds {
 			return fmt.Errorf("--%s is %q, but must be %s", rule.flag, flag.Value, rule.want)
 		}
+	}
+	return nil
+}
+
+// checkPaths finds a file that cannot be written before there is anything to lose.
+func (f *trainFlags) checkPaths() error {
+	if f.follower {
+		return nil
 	}
 	paths := []string{f.out, f.trace}
 	if f.checkpoint != "" {

@@ -140,7 +140,7 @@ func (f *frame) unbind(d *Device) {
 }
 
 func (f *frame) run(ctx context.Context, d *Device, site customdevice.Site) error {
-	clock := nodeclock.From(ctx)
+	clock := nodeclock.From(ctx, f.graph)
 	clock.Ran(f.idle...)
 	for _, in := range f.instructions {
 		if err := ctx.Err(); err != nil {

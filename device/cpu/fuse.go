@@ -78,11 +78,13 @@ const maxLinks = 16
 func (p *program) fuseChains() {
 	var order []*instruction
 	var open *instruction
+	ahead := map[int]bool{} // what has gone first
 	closeChain := func() {
 		if open != nil {
 			p.finishChain(open)
 			order, open = append(order, open), nil
 		}
+		clear(ahead)
 	}
 	for _, in := range p.instructions {
 		link, length, period := p.linkOf(in)
@@ -91,10 +93,15 @@ func (p *program) fuseChains() {
 			if follows {
 				closeChain()
 			}
+			for _, s := range in.writes {
+				ahead[s] = true
+			}
 			order = append(order, in)
 			continue
 		}
-		if open == nil || open.chain.Length != length || len(open.nodes) == maxLinks || cmp.Or(period, open.chain.Period) != cmp.Or(open.chain.Period, period) {
+		// Taking in one large operand after another, as a running sum does, would keep them all alive at once.
+		hoards := slices.ContainsFunc(link.Operands, func(o kernel.Place) bool { return o.Layout == kernel.Whole && ahead[o.Index] })
+		if open == nil || hoards || open.chain.Length != length || len(open.nodes) == maxLinks || cmp.Or(period, open.chain.Period) != cmp.Or(open.chain.Period, period) {
 			closeChain()
 			open = &instruction{chain: &kernel.Chain{Length: length}}
 		}
@@ -178,8 +185,10 @@ func (p *program) finishChain(in *instruction) {
 	}
 	in.reads = slices.DeleteFunc(in.reads, func(s int) bool { return slices.Contains(in.writes, s) })
 	in.writes = slices.DeleteFunc(in.writes, func(s int) bool { _, written := writtenAt[s]; return !written })
-	in.overwrites = func(written, read int) bool {
-		t := p.graph.Type(p.storages[read].value)
-		return t.Shape().Len() == in.chain.Length && lastRead[read] <= writtenAt[written]
+	in.overwrites = map[int][]int{}
+	for written, at := range writtenAt {
+		in.overwrites[written] = slices.DeleteFunc(slices.Clone(in.reads), func(read int) bool {
+			return lastRead[read] > at || p.graph.Type(p.storages[read].value).Shape().Len() != in.chain.Length
+		})
 	}
 }

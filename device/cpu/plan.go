@@ -12,10 +12,16 @@ func (p *program) planMemory() {
 			lastUse[s] = i
 		}
 	}
-	overwritable := func(i, written, read int) bool {
-		in, s := p.instructions[i], &p.storages[read]
-		return in.overwrites != nil && lastUse[read] == i && !s.external() && s.home < 0 && s.size == p.storages[written].size &&
-			slices.Contains(in.reads, read) && in.overwrites(written, read)
+	// overwritten returns a storage that an instruction is the last to read and may write over, or -1.
+	taken := make([]bool, len(p.storages))
+	overwritten := func(i, written int) int {
+		for _, read := range p.instructions[i].overwrites[written] {
+			if s := &p.storages[read]; lastUse[read] == i && !taken[read] && !s.external() && s.size == p.storages[written].size {
+				taken[read] = true
+				return read
+			}
+		}
+		return -1
 	}
 	// What an output overwrites is made in the output's memory, which is then in the cache when its turn comes.
 	for i, in := range slices.Backward(p.instructions) {
@@ -24,8 +30,11 @@ func (p *program) planMemory() {
 			if p.storages[written].output {
 				home = written
 			}
-			if j := slices.IndexFunc(in.reads, func(read int) bool { return overwritable(i, written, read) }); home >= 0 && j >= 0 {
-				p.storages[in.reads[j]].home = home
+			if home < 0 {
+				continue
+			}
+			if read := overwritten(i, written); read >= 0 {
+				p.storages[read].home = home
 			}
 		}
 	}
@@ -36,8 +45,8 @@ func (p *program) planMemory() {
 			if s.output || s.home >= 0 {
 				continue
 			}
-			if dying := slices.IndexFunc(live, func(read int) bool { return overwritable(i, written, read) }); dying >= 0 {
-				s.offset, live[dying] = p.storages[live[dying]].offset, written
+			if read := overwritten(i, written); read >= 0 {
+				s.offset, live[slices.Index(live, read)] = p.storages[read].offset, written
 				continue
 			}
 			var position int

@@ -1,8 +1,6 @@
 package cpu
 
 import (
-	"slices"
-
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/kernel"
 	"github.com/lockstep/lockstep/tensor"
@@ -42,8 +40,8 @@ type instruction struct {
 	writes  []int
 
 	chain *kernel.Chain // in place of a kernel, with storages as its arrays
-	// overwrites says which of the storages that it reads may share memory with one that it writes.
-	overwrites func(written, read int) bool
+	// overwrites lists, for each storage that it writes, those that it reads and that may have the same memory.
+	overwrites map[int][]int
 }
 
 // compile returns nil if an op has no kernel.
@@ -95,8 +93,15 @@ func (p *program) addInstruction(index int, n customdevice.Node, def *customdevi
 		in.writes = append(in.writes, p.storageOf[v])
 	}
 	if n.Op.Name == "AllReduce" {
-		in.overwrites = func(written, read int) bool {
-			return read == in.reads[slices.Index(in.writes, written)] && p.storages[read].readers == 1
+		in.overwrites = map[int][]int{}
+		uses := map[int]int{}
+		for _, read := range in.reads {
+			uses[read]++
+		}
+		for i, read := range in.reads {
+			if uses[read] == 1 {
+				in.overwrites[in.writes[i]] = in.reads[i : i+1]
+			}
 		}
 	}
 	p.instructions = append(p.instructions, in)

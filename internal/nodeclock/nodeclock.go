@@ -8,6 +8,7 @@ import (
 
 // A Clock lists the nodes of one call in the order in which they finished.
 type Clock struct {
+	graph any
 	Start time.Time
 	Laps  []Lap
 }
@@ -21,18 +22,20 @@ type Lap struct {
 type key struct{}
 
 // With returns a context for one call on one replica, and its clock. Stacked wrappers share the outermost's.
-func With(ctx context.Context, nodes int) (context.Context, *Clock) {
-	if c := From(ctx); c != nil {
+func With(ctx context.Context, graph any, nodes int) (context.Context, *Clock) {
+	if c := From(ctx, graph); c != nil {
 		return ctx, c
 	}
-	c := &Clock{time.Now(), make([]Lap, 0, nodes)}
+	c := &Clock{graph, time.Now(), make([]Lap, 0, nodes)}
 	return context.WithValue(ctx, key{}, c), c
 }
 
-// From returns the call's clock, or nil if nobody is watching.
-func From(ctx context.Context) *Clock {
-	c, _ := ctx.Value(key{}).(*Clock)
-	return c
+// From returns the call's clock, or nil if nobody is watching that graph: a device in between may have rewritten it.
+func From(ctx context.Context, graph any) *Clock {
+	if c, ok := ctx.Value(key{}).(*Clock); ok && c.graph == graph {
+		return c
+	}
+	return nil
 }
 
 // Ran notes that some nodes have just run as one. The first gets all of the time.

@@ -1,0 +1,68 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/spf13/cobra"
+
+	"github.com/lockstep/lockstep/device/cpu"
+	"github.com/lockstep/lockstep/device/remote"
+)
+
+type workerRow struct {
+	Address string `json:"address"`
+}
+
+func (r workerRow) String() string { return "listening on " + r.Address }
+
+type workerFlags struct {
+	tlsFlags
+	listen              string
+	devices, maxClients int
+	memoryLimit         int64
+}
+
+func workerCommand() *cobra.Command {
+	var f workerFlags
+	cmd := &cobra.Command{
+		Use:   "worker",
+		Short: "Serve this machine's devices to other processes",
+		Long: "Serve this machine's devices to other processes, until interrupted.\n\n" +
+			"With LOCKSTEP_TOKEN set, every call needs that secret. Any address but a loopback one\n" +
+			"needs TLS, and either the token or client certificates.",
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error { return f.run(cmd) },
+	}
+	flags := cmd.Flags()
+	flags.SortFlags = false
+	flags.StringVar(&f.listen, "listen", "127.0.0.1:0", "`address` to listen on; port 0 is any that is free")
+	flags.IntVar(&f.devices, "devices", min(usableCores(), maxReplicas), "devices to serve")
+	flags.Int64Var(&f.memoryLimit, "memory-limit", 0, "`bytes` that all clients together may hold here (default half of the memory)")
+	flags.IntVar(&f.maxClients, "max-clients", 64, "clients to serve at once")
+	f.addTo(cmd)
+	flags.BoolVar(&f.verifyClients, "tls-verify-clients", false, "demand a certificate of each client, which --tls-ca vouches for")
+	return cmd
+}
+
+func (f *workerFlags) run(cmd *cobra.Command) error {
+	if f.devices < 1 || f.devices > maxReplicas {
+		return fmt.Errorf("--devices is %d, but must be from 1 to %d", f.devices, maxReplicas)
+	}
+	options, err := f.options()
+	if err != nil {
+		return err
+	}
+	options = append(options, remote.WithMaxClients(f.maxClients), remote.WithLogger(loggerTo(cmd.ErrOrStderr())))
+	if cmd.Flag("memory-limit").Changed {
+		options = append(options, remote.WithMemoryLimit(f.memoryLimit))
+	}
+	worker, err := remote.Listen(f.listen, cpu.Devices(f.devices), options...)
+	if err != nil {
+		return err
+	}
+	if err = printResult(cmd, workerRow{worker.Address()}); err == nil {
+		<-cmd.Context().Done()
+	}
+	return errors.Join(err, worker.Close())
+}

@@ -1,0 +1,147 @@
+// Package mpi carries collectives over the system's MPI, which it loads at run time: Open MPI, or MPICH and those that
+// share its binary interface. It needs no cgo.
+//
+//	job, err := mpi.Init()
+//	defer job.Finalize(ctx)
+//	device, err := parallel.Join(ctx, job.Transport(), cpu.Devices(2))
+//
+// MPI only moves messages, so results have the same bits as in one process, and every call is checked. If a rank is
+// killed, most launchers end the whole job.
+package mpi
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"runtime"
+	"strconv"
+	"sync"
+	"unsafe"
+
+	"github.com/lockstep/lockstep/collective"
+	"github.com/lockstep/lockstep/tensor"
+)
+
+// A Job is this process's part in an MPI job. It is safe for concurrent use.
+type Job struct {
+	rank, size int
+	path       string
+	native     bool
+	finalize   chan chan error
+
+	mu         sync.Mutex // MPI gets one call at a time
+	lib        *library
+	sends      []*transfer // in flight, oldest first
+	transports int
+	ended      bool
+	status     status
+	number     int32
+}
+
+// An Option configures a Job.
+type Option func(*Job)
+
+// WithLibrary names the library. The default is that in LOCKSTEP_MPI, or else the first that the loader finds.
+func WithLibrary(path string) Option { return func(j *Job) { j.path = path } }
+
+// WithNativeAllReduce leaves sums and products to MPI's own all-reduce, where each process has one member. It may suit
+// the network better, but its order of additions is its own, so results depend on the MPI and the placement.
+func WithNativeAllReduce() Option { return func(j *Job) { j.native = true } }
+
+var initializing sync.Mutex
+
+// Init starts MPI, which a process can do only once. Outside a launcher such as mpirun, the job has one rank.
+func Init(options ...Option) (*Job, error) {
+	j := &Job{finalize: make(chan chan error)}
+	for _, option := range options {
+		if option != nil {
+			option(j)
+		}
+	}
+	initializing.Lock()
+	defer initializing.Unlock()
+	var err error
+	if j.lib, err = load(j.path); err != nil {
+		return nil, err
+	}
+	started := make(chan error)
+	go func() {
+		runtime.LockOSThread() // MPI must be finalized by the thread that started it
+		err := j.start()
+		if started <- err; err == nil {
+			done := <-j.finalize
+			done <- j.lib.call(j.lib.finalize)
+		}
+	}()
+	if err := <-started; err != nil {
+		return nil, err
+	}
+	return j, nil
+}
+
+func (j *Job) start() error {
+	l := j.lib
+	if err := l.call(l.initialized, uintptr(unsafe.Pointer(&j.number))); err != nil || j.number != 0 {
+		return tensor.Errorf(tensor.FailedPrecondition, "MPI has been started in this process already; share the first Job")
+	}
+	if err := l.call(l.initThread, 0, 0, threadSerialized, uintptr(unsafe.Pointer(&j.number))); err != nil {
+		return err
+	}
+	if j.number < threadSerialized {
+		return tensor.Errorf(tensor.FailedPrecondition, "this MPI may be called from only one thread; use a build with MPI_THREAD_SERIALIZED")
+	}
+	var rank, size int32
+	err := errors.Join(l.call(l.setErrhandler, l.world, l.errorsReturn),
+		l.call(l.commRank, l.world, uintptr(unsafe.Pointer(&rank))), l.call(l.commSize, l.world, uintptr(unsafe.Pointer(&size))))
+	j.rank, j.size = int(rank), int(size)
+	// Under another MPI's launcher, every process would take itself for the whole job.
+	for _, name := range []string{"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"} {
+		if launched, _ := strconv.Atoi(os.Getenv(name)); launched > 1 && j.size == 1 {
+			return tensor.Errorf(tensor.FailedPrecondition,
+				"the launcher started %d processes, but this MPI sees only one; set LOCKSTEP_MPI to the launcher's own libmpi, or give srun the right --mpi", launched)
+		}
+	}
+	return err
+}
+
+// Rank returns this process's index in the job.
+func (j *Job) Rank() int { return j.rank }
+
+// Size returns the number of processes.
+func (j *Job) Size() int { return j.size }
+
+var errEnded = tensor.Errorf(tensor.FailedPrecondition, "MPI has been finalized")
+
+// Finalize waits for the other ranks to call it, and ends MPI. Close the transports first. If ctx ends before all have
+// come, it returns that error, and the launcher will end the job when this process exits.
+func (j *Job) Finalize(ctx context.Context) error {
+	// A message that nobody takes would hold its sender for good, so the ranks say goodbye, and drop whatever comes before.
+	farewell := &transport{job: j, tag: farewellTag}
+	for rank := range j.size {
+		if err := farewell.post(rank, nil, nil); errors.Is(err, errEnded) {
+			return nil
+		} else if err != nil {
+			return err
+		}
+	}
+	buffer := make([]byte, collective.MaxMessage)
+	for left := j.size; left > 0; {
+		_, tag, _, err := j.receive(ctx, anyTag, buffer, nil)
+		if err != nil {
+			return fmt.Errorf("waiting for %d ranks to finish: %w", left, err)
+		}
+		if tag == farewellTag {
+			left--
+		}
+	}
+	if err := j.poll(ctx, nil, func() (bool, error) { return len(j.sends) == 0, nil }); err != nil {
+		return err
+	}
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	j.ended = true
+	done := make(chan error)
+	j.finalize <- done
+	return <-done
+}

@@ -1,0 +1,226 @@
+package remote
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"sync"
+
+	"github.com/lockstep/lockstep/collective"
+	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/device/remote/internal/protocol"
+	"github.com/lockstep/lockstep/tensor"
+)
+
+// Jobs lists the addresses of each job's tasks, in order. An empty address leaves a task's number unused.
+type Jobs map[string][]string
+
+// A Cluster is a client's connections to some workers. It is safe for concurrent use.
+type Cluster struct {
+	config
+	identity string
+	office   *postOffice
+	updating sync.Mutex
+
+	mu          sync.Mutex
+	connections []*connection // by job and task
+	closed      bool
+	groups      map[*collective.Group]*protocol.Group // of the steps that are running
+	lastGroup   uint64
+	replicas    []*Device // that can move
+}
+
+// Connect reaches every task, and checks that each speaks this version's protocol and defines its ops alike.
+func Connect(ctx context.Context, jobs Jobs, options ...Option) (*Cluster, error) {
+	settings, err := newConfig(options)
+	if err != nil {
+		return nil, err
+	}
+	c := &Cluster{config: settings, identity: rand.Text(), office: newPostOffice(nil), groups: map[*collective.Group]*protocol.Group{}}
+	if err := c.Update(ctx, jobs); err != nil {
+		return nil, err
+	}
+	return c, nil
+}
+
+var errClosed = tensor.Errorf(tensor.FailedPrecondition, "the cluster is closed; connect again")
+
+// Update adds, removes and replaces tasks, so that the cluster has those listed: all, or if one cannot be reached, none.
+// A task that has its old address, and still answers, keeps all that it holds.
+func (c *Cluster) Update(ctx context.Context, jobs Jobs) error {
+	if ctx == nil {
+		return invalid("connecting needs a context")
+	}
+	c.updating.Lock()
+	defer c.updating.Unlock()
+	old := c.tasks()
+	next, err := c.reach(ctx, jobs, old)
+	c.mu.Lock()
+	if c.closed {
+		err = errClosed
+	}
+	if err == nil {
+		c.connections = next
+	} else {
+		old, next = next, old
+	}
+	c.mu.Unlock()
+	for _, left := range old {
+		if left == nil || slices.Contains(next, left) {
+			continue
+		}
+		switch successor := find(next, left.job, left.task); {
+		case successor == nil:
+			left.close("has left the cluster")
+		case bytes.Equal(successor.hello.Identity, left.hello.Identity):
+			left.close("was out of reach for a time")
+		default:
+			left.close("was replaced: its worker restarted")
+		}
+	}
+	return err
+}
+
+func (c *Cluster) reach(ctx context.Context, jobs Jobs, old []*connection) ([]*connection, error) {
+	type task struct {
+		job, address string
+		index        int
+	}
+	var tasks []task
+	for _, job := range slices.Sorted(maps.Keys(jobs)) {
+		if _, err := customdevice.ParseName("/job:" + job + "/device:CPU:0"); err != nil || job == customdevice.LocalName("", 0).Job || strings.Contains(job, "/") {
+			return nil, invalid("%q cannot name a job; use letters, digits and dashes, and not \"localhost\"", job)
+		}
+		for index, address := range jobs[job] {
+			if address != "" {
+				tasks = append(tasks, task{job, address, index})
+			}
+		}
+	}
+	next, errs := make([]*connection, len(tasks)), make([]error, len(tasks))
+	var connecting sync.WaitGroup
+	for i, t := range tasks {
+		connecting.Go(func() {
+			if next[i] = find(old, t.job, t.index); next[i] == nil || next[i].address != t.address || next[i].ping(ctx) != nil {
+				next[i], errs[i] = c.connect(ctx, t.job, t.index, t.address)
+			}
+		})
+	}
+	connecting.Wait()
+	return next, errors.Join(errs...)
+}
+
+func find(connections []*connection, job string, task int) *connection {
+	for _, c := range connections {
+		if c != nil && c.job == job && c.task == task {
+			return c
+		}
+	}
+	return nil
+}
+
+func (c *Cluster) tasks() []*connection {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.connections
+}
+
+func (c *Cluster) task(job string, task int) (*connection, error) {
+	if found := find(c.tasks(), job, task); found != nil {
+		return found, nil
+	}
+	return nil, tensor.Errorf(tensor.NotFound, "the cluster has no task %d of job %q; add it with Update", task, job)
+}
+
+// Check returns nil if the task's worker answers.
+func (c *Cluster) Check(ctx context.Context, job string, task int) error {
+	found, err := c.task(job, task)
+	if err != nil {
+		return err
+	}
+	return found.ping(cmp.Or(ctx, context.Background()))
+}
+
+// Devices returns those of every task, by job and task. One that has been closed is replaced by a new one.
+func (c *Cluster) Devices() (devices []customdevice.Device) {
+	for _, task := range c.tasks() {
+		task.mu.Lock()
+		for i, d := range task.devices {
+			if d == nil || d.closed.Load() {
+				task.devices[i] = newDevice(&home{task, i})
+			}
+			devices = append(devices, task.devices[i])
+		}
+		task.mu.Unlock()
+	}
+	return devices
+}
+
+// Device returns the one of the given name, such as /job:worker/task:1/device:CPU:0.
+func (c *Cluster) Device(name string) (customdevice.Device, error) {
+	var registry customdevice.Registry
+	if err := registry.Add(c.Devices()...); err != nil {
+		return nil, err
+	}
+	return registry.Lookup(name)
+}
+
+// Replicas returns n devices for a parallel one, spread evenly over the tasks and over each one's devices. If a task is
+// lost, its replicas can move to the others: package train then does that, and repeats the step.
+func (c *Cluster) Replicas(n int) (devices []customdevice.Device) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for i := 0; i < n && len(c.connections) > 0; i++ {
+		d := newDevice(c.leastBusy(c.connections[i*min(n, len(c.connections))/n:][:1]))
+		d.movable = true
+		c.replicas, devices = append(c.replicas, d), append(devices, d)
+	}
+	return devices
+}
+
+// leastBusy returns the next device of the task that has the fewest replicas. It needs the mutex.
+func (c *Cluster) leastBusy(tasks []*connection) *home {
+	c.replicas = slices.DeleteFunc(c.replicas, func(d *Device) bool { return d.closed.Load() })
+	load := map[*connection]int{}
+	for _, d := range c.replicas {
+		load[d.home.Load().connection]++
+	}
+	task := slices.MinFunc(tasks, func(a, b *connection) int { return load[a] - load[b] })
+	return &home{task, load[task] % len(task.devices)}
+}
+
+// Recover implements [customdevice.Recoverer], for the devices of [Cluster.Replicas].
+func (d *Device) Recover(ctx context.Context) (string, error) {
+	from := d.home.Load()
+	if !d.movable || from.ping(ctx) == nil || ctx.Err() != nil {
+		return "", ctx.Err()
+	}
+	c := from.cluster
+	survivors := slices.DeleteFunc(slices.Clone(c.tasks()), func(task *connection) bool { return task.ping(ctx) != nil })
+	if len(survivors) == 0 {
+		return "", cmp.Or(ctx.Err(), tensor.Errorf(tensor.Unavailable, "no worker is left; start them again, and resume from a checkpoint: %w", from.err()))
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	to := c.leastBusy(survivors)
+	d.home.Store(to)
+	return fmt.Sprintf("to %s, since %v", to.address, from.err()), nil
+}
+
+// Close fails the steps that are using the cluster, and has the workers free all that it has on them.
+func (c *Cluster) Close() error {
+	c.mu.Lock()
+	tasks := c.connections
+	c.connections, c.closed = nil, true
+	c.mu.Unlock()
+	for _, task := range tasks {
+		task.close("has been disconnected")
+	}
+	return nil
+}

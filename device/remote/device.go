@@ -1,0 +1,209 @@
+package remote
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"errors"
+	"sync"
+	"sync/atomic"
+
+	"google.golang.org/protobuf/proto"
+
+	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/device/remote/internal/protocol"
+	"github.com/lockstep/lockstep/tensor"
+)
+
+// A Device is a worker's device, as a client uses it. Calls return before the worker has run them. Closing it leaves
+// the cluster connected.
+type Device struct {
+	home    atomic.Pointer[home]
+	movable bool
+	closed  atomic.Bool
+
+	mu    sync.Mutex
+	lanes map[uint64]*lane // by the caller's number
+}
+
+// A home is one of a task's devices.
+type home struct {
+	*connection
+	index int
+}
+
+func newDevice(at *home) *Device {
+	d := &Device{lanes: map[uint64]*lane{}}
+	d.home.Store(at)
+	return d
+}
+
+// A buffer is an id on a worker.
+type buffer struct {
+	owner *Device
+	home  *home
+	id    uint64
+	typ   customdevice.Type
+	freed atomic.Bool
+}
+
+func (b *buffer) Type() customdevice.Type { return b.typ }
+
+// Name implements [customdevice.Device].
+func (d *Device) Name() customdevice.Name { return d.home.Load().name() }
+
+func (h *home) name() customdevice.Name {
+	name, _ := customdevice.ParseName(h.hello.Devices[h.index]) // the worker has checked it
+	name.Job, name.Replica, name.Task = h.job, 0, h.task
+	return name
+}
+
+// Queues implements [customdevice.Queueing].
+func (*Device) Queues() bool { return true }
+
+// Upload implements [customdevice.Device].
+func (d *Device) Upload(ctx context.Context, site customdevice.Site, t *tensor.Tensor) (customdevice.Buffer, error) {
+	l, err := d.laneFor(ctx, &site, len(t.Bytes()))
+	if err != nil {
+		return nil, err
+	}
+	b := &buffer{owner: d, home: l.home, id: l.lastID.Add(1), typ: customdevice.TypeOf(t)}
+	upload := l.request(&site)
+	upload.Kind = &protocol.Request_Upload{Upload: &protocol.Value{Id: b.id, Type: encodeType(b.typ, 1)}}
+	err = l.send(ctx, upload)
+	for rest := t.Bytes(); err == nil && len(rest) > 0; rest = rest[min(len(rest), chunkBytes):] {
+		// A copy, since a lost connection ends the wait before the outbox is done.
+		chunk := &protocol.Chunk{Id: b.id, Data: bytes.Clone(rest[:min(len(rest), chunkBytes)])}
+		err = l.send(ctx, &protocol.Request{Lane: l.id, Kind: &protocol.Request_Chunk{Chunk: chunk}})
+	}
+	if err != nil {
+		l.cancel()
+		d.Free(b)
+		return nil, err
+	}
+	return b, nil
+}
+
+var errLost = tensor.Errorf(tensor.DataLoss, "the value was on a worker that has been lost; keep such values in variables, and list those in the job")
+
+func (d *Device) own(b customdevice.Buffer) (*buffer, error) {
+	own, ok := b.(*buffer)
+	switch {
+	case !ok || own.owner != d:
+		return nil, invalid("the buffer belongs to another device; transfer it first")
+	case own.freed.Load():
+		return nil, tensor.Errorf(tensor.FailedPrecondition, "the buffer has been freed")
+	case own.home != d.home.Load():
+		return own, errLost
+	}
+	return own, nil
+}
+
+// Download implements [customdevice.Device].
+func (d *Device) Download(ctx context.Context, site customdevice.Site, b customdevice.Buffer) (*tensor.Tensor, error) {
+	own, err := d.own(b)
+	if err != nil {
+		return nil, err
+	}
+	l, err := d.laneFor(ctx, &site, 0)
+	if err != nil {
+		return nil, err
+	}
+	t, err := tensor.Zeros(own.typ.DType, own.typ.Shape()...)
+	if err != nil {
+		return nil, err
+	}
+	download := l.request(&site)
+	download.Kind = &protocol.Request_Download{Download: own.id}
+	if err := l.await(ctx, download, t.Bytes()); err != nil {
+		return nil, err
+	}
+	return settle(t), nil
+}
+
+// Execute implements [customdevice.Device]. It declines the ops that the worker does not know.
+func (d *Device) Execute(ctx context.Context, site customdevice.Site, op customdevice.Op, operands []customdevice.Buffer) ([]customdevice.Buffer, error) {
+	def, err := customdevice.LookupOp(op.Name)
+	if err != nil || def.Foreign || op.Name == customdevice.OpUnwrap || !d.home.Load().knows(op.Name) {
+		return nil, cmp.Or(err, customdevice.ErrDeclined)
+	}
+	execute := &protocol.Execute{Op: op.Name, Attrs: encodeAttrs(op.Attrs)}
+	for i, operand := range operands {
+		own, err := d.own(operand)
+		if errors.Is(err, errLost) && def.View && i == 0 && len(op.Results) == 1 {
+			return []customdevice.Buffer{&buffer{owner: d, home: own.home, typ: op.Results[0]}}, nil
+		}
+		if err != nil {
+			return nil, err
+		}
+		execute.Operands = append(execute.Operands, own.id)
+	}
+	l, err := d.laneFor(ctx, &site, 0)
+	if err != nil {
+		return nil, err
+	}
+	results := make([]customdevice.Buffer, len(op.Results))
+	for i, t := range op.Results {
+		b := &buffer{owner: d, home: l.home, id: l.lastID.Add(1), typ: t}
+		results[i], execute.Results = b, append(execute.Results, &protocol.Value{Id: b.id, Type: encodeType(t, 1)})
+	}
+	if proto.Size(execute) > maxGraphBytes {
+		return nil, customdevice.ErrDeclined
+	}
+	if !l.outbox.room(ctx.Done(), l.ctx.Done()) {
+		return nil, cmp.Or(l.err(), ctx.Err())
+	}
+	if g := op.Graph(); g != nil {
+		l.defining.Lock()
+		defer l.defining.Unlock()
+		whole, replica := g.Whole()
+		call := &protocol.Call{Graph: l.define(whole), Replica: uint32(replica)}
+		if call.Graph == 0 {
+			return nil, customdevice.ErrDeclined
+		}
+		execute.Attrs["graph"].Kind = &protocol.Attr_Graph{Graph: call}
+	}
+	request := l.request(&site)
+	request.Kind = &protocol.Request_Execute{Execute: execute}
+	l.outbox.put(request)
+	return results, nil
+}
+
+// Wait implements [customdevice.Device].
+func (d *Device) Wait(ctx context.Context, site customdevice.Site) error {
+	d.mu.Lock()
+	l := d.lanes[site.Lane]
+	d.mu.Unlock()
+	if l == nil && site.Group != nil && site.Replicas > 1 && d.home.Load().cluster.describe(site.Group) != nil {
+		l, _ = d.open(&site) // so that the others see this member leave; if that fails, they see more
+	}
+	if l == nil {
+		return nil
+	}
+	defer func() {
+		d.mu.Lock()
+		defer d.mu.Unlock()
+		delete(d.lanes, site.Lane)
+	}()
+	return l.finish(ctx, &site)
+}
+
+// Free implements [customdevice.Device].
+func (d *Device) Free(b customdevice.Buffer) {
+	if own, ok := b.(*buffer); ok && !own.freed.Swap(true) && own.home.ctx.Err() == nil {
+		own.home.outbox.put(&protocol.Request{Kind: &protocol.Request_Free{Free: own.id}})
+	}
+}
+
+var errDeviceClosed = tensor.Errorf(tensor.FailedPrecondition, "the device is closed; get it from the cluster again")
+
+// Close implements [customdevice.Device].
+func (d *Device) Close() error {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.closed.Store(true)
+	for _, l := range d.lanes {
+		l.site.Step.Fail(errDeviceClosed)
+	}
+	return nil
+}

@@ -1,0 +1,108 @@
+package remote
+
+import (
+	"cmp"
+	"context"
+	"sync/atomic"
+
+	"github.com/lockstep/lockstep/collective"
+	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/device/remote/internal/protocol"
+)
+
+// A lane is one of a step's, as the client sees it.
+type lane struct {
+	*home
+	id         uint64
+	site       customdevice.Site
+	group      *collective.Group // that the worker has been told of
+	ops, bytes int               // since the worker last answered
+	forget     func() bool
+	cancelled  atomic.Bool
+}
+
+// laneFor returns the site's lane, ready for one more call.
+func (d *Device) laneFor(ctx context.Context, site *customdevice.Site, bytes int) (*lane, error) {
+	l, err := d.open(site)
+	if err != nil {
+		return nil, err
+	}
+	if l.ops >= windowOps || l.bytes >= windowBytes {
+		err = l.await(ctx, &protocol.Request{Lane: l.id, Kind: &protocol.Request_Flush{Flush: &protocol.Empty{}}}, nil)
+	}
+	l.ops, l.bytes = l.ops+1, l.bytes+bytes
+	return l, cmp.Or(err, l.err(), ctx.Err())
+}
+
+func (d *Device) open(site *customdevice.Site) (*lane, error) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	l := d.lanes[site.Lane]
+	switch {
+	case d.closed.Load():
+		return nil, errDeviceClosed
+	case site.Step == nil:
+		return nil, invalid("the site has no step; get sites from customdevice.NewStep and Step.NewLane")
+	case l == nil:
+		l = &lane{home: d.home.Load(), site: *site}
+		l.id = l.lastID.Add(1)
+		l.mu.Lock()
+		l.lanes[l.id], d.lanes[site.Lane] = l, l
+		l.mu.Unlock()
+		open := &protocol.Open{Device: uint32(l.index), Replica: uint32(site.Replica), Replicas: uint32(max(site.Replicas, 1))}
+		l.outbox.put(&protocol.Request{Lane: l.id, Kind: &protocol.Request_Open{Open: open}})
+		l.forget = context.AfterFunc(site.Step.Context(), l.cancel)
+	}
+	if site.Group != l.group && site.Group != nil && site.Replicas > 1 {
+		description := l.cluster.describe(site.Group)
+		if description == nil {
+			return nil, cmp.Or(site.Step.Err(), invalid("a wrapper hides that the device is remote, so its collectives cannot meet; give the wrapper an Unwrap method"))
+		}
+		l.group = site.Group
+		l.outbox.put(&protocol.Request{Lane: l.id, Kind: &protocol.Request_Join{Join: description}})
+	}
+	return l, nil
+}
+
+func (l *lane) request(site *customdevice.Site) *protocol.Request {
+	return &protocol.Request{Lane: l.id, Index: int64(site.Index), Line: asText(site.Line), Inferred: site.Inferred}
+}
+
+func (l *lane) cancel() {
+	if !l.cancelled.Swap(true) && l.ctx.Err() == nil {
+		l.outbox.put(&protocol.Request{Lane: l.id, Kind: &protocol.Request_Cancel{Cancel: &protocol.Empty{}}})
+	}
+}
+
+// fail hands a failure on the worker to the step, at once.
+func (l *lane) fail(f *protocol.Failure) {
+	if !l.cancelled.Load() {
+		l.site.Step.Fail(decodeFailure(f, l.name(), &l.site))
+	}
+}
+
+// await makes a call that the worker answers when the lane's earlier ones are done. If ctx ends, it cancels those.
+func (l *lane) await(ctx context.Context, request *protocol.Request, into []byte) error {
+	defer context.AfterFunc(ctx, l.cancel)()
+	l.ops, l.bytes = 0, 0
+	reply, err := l.ask(context.WithoutCancel(ctx), request, into)
+	if err != nil || reply.Failure == nil {
+		return err
+	}
+	// Once the lane is cancelled, the worker's failure is an echo of that, or of another replica's.
+	if ended := cmp.Or(ctx.Err(), l.site.Step.Context().Err()); ended != nil && l.cancelled.Load() {
+		return ended
+	}
+	return decodeFailure(reply.Failure, l.name(), &l.site)
+}
+
+func (l *lane) finish(ctx context.Context, site *customdevice.Site) error {
+	wait := l.request(site)
+	wait.Kind = &protocol.Request_Wait{Wait: &protocol.Empty{}}
+	err := l.await(ctx, wait, nil)
+	l.forget()
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	delete(l.lanes, l.id)
+	return err
+}

@@ -1,0 +1,160 @@
+package remote
+
+import (
+	"cmp"
+	"context"
+	"time"
+
+	"github.com/lockstep/lockstep/collective"
+	"github.com/lockstep/lockstep/device/remote/internal/protocol"
+	"github.com/lockstep/lockstep/tensor"
+)
+
+// A link carries one client's letters from this worker to another.
+type link struct {
+	ctx    context.Context // its cause is why the link is broken
+	outbox *outbox[*protocol.Letter]
+}
+
+func (l *workLane) join(group *protocol.Group) error {
+	s, rank := l.session, l.site.Replica
+	if len(group.GetMembers()) != l.site.Replicas || l.member != nil || len(group.Places) > maxLanes {
+		return invalid("a lane joins one group, with a member for each of its %d replicas, on at most %d workers", l.site.Replicas, maxLanes)
+	}
+	identities, routes := make([]string, len(group.Members)), make([]func(context.Context, *protocol.Letter) error, len(group.Places))
+	for i, place := range group.Places {
+		routes[i] = s.routeTo(place)
+	}
+	for member, place := range group.Members {
+		if int(place) >= len(routes) {
+			return invalid("member %d is at no place", member)
+		}
+		identities[member] = string(group.Places[place].GetIdentity())
+	}
+	s.office.expire(min(group.Oldest, group.Id))
+	box, err := s.office.open(group.Id, rank, identities, func(ctx context.Context, letter *protocol.Letter) error {
+		return routes[group.Members[letter.To]](ctx, letter)
+	})
+	if err == nil {
+		l.member, err = collective.Connect(box, collective.WithTimeout(time.Duration(group.TimeoutNanos)), collective.WithStallWarning(30*time.Second, s.logger))
+	}
+	if err != nil {
+		l.refuse("Execute", &l.site, err)
+		return nil
+	}
+	l.site.Group = collective.GroupOf(l.member)
+	return nil
+}
+
+func (s *session) routeTo(place *protocol.Place) func(context.Context, *protocol.Letter) error {
+	switch string(place.GetIdentity()) {
+	case s.identity:
+		return func(_ context.Context, l *protocol.Letter) error { return s.office.deliver(l) }
+	case s.client:
+		return func(ctx context.Context, l *protocol.Letter) error {
+			if !s.outbox.room(ctx.Done(), s.ctx.Done()) {
+				return cmp.Or(ctx.Err(), context.Cause(s.ctx))
+			}
+			s.outbox.put(&protocol.Reply{Letter: l})
+			return nil
+		}
+	}
+	to := s.linkTo(place)
+	return func(ctx context.Context, l *protocol.Letter) error {
+		if !to.outbox.room(ctx.Done(), to.ctx.Done()) || to.ctx.Err() != nil {
+			return cmp.Or(context.Cause(to.ctx), ctx.Err())
+		}
+		to.outbox.put(l)
+		return nil
+	}
+}
+
+// linkTo returns the link to a worker, which it makes anew if it is broken.
+func (s *session) linkTo(place *protocol.Place) *link {
+	identity := string(place.GetIdentity())
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if l := s.links[identity]; l != nil {
+		return l
+	}
+	ctx, end := context.WithCancelCause(s.ctx)
+	l := &link{ctx, newOutbox[*protocol.Letter]()}
+	if len(s.links) >= maxLanes {
+		end(tensor.Errorf(tensor.ResourceExhausted, "a client may link a worker to %d others", maxLanes))
+		return l
+	}
+	s.links[identity] = l
+	s.office.lose(identity, nil)
+	l.outbox.put(&protocol.Letter{Client: []byte(s.client), Sender: []byte(s.identity), Addressee: place.GetIdentity()})
+	broken := func(err error) {
+		end(tensor.Errorf(tensor.Unavailable, "the worker at %s cannot be reached from its peer: %s", place.GetAddress(), err.Error()))
+	}
+	heard := watch(ctx, s.silence, &s.running, broken)
+	s.running.Go(func() {
+		broken(s.carry(l, place.GetAddress(), heard))
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		delete(s.links, identity)
+		s.office.lose(identity, context.Cause(ctx))
+	})
+	return l
+}
+
+func (s *session) carry(l *link, address string, heard func()) error {
+	ctx, connection, err := s.dial(l.ctx, address)
+	if err != nil {
+		return err
+	}
+	defer connection.Close() //nolint:errcheck // the link is over
+	stream, err := protocol.NewWorkerClient(connection).Exchange(ctx)
+	if err != nil {
+		return fromStatus(err)
+	}
+	s.running.Go(func() { // if it fails, receiving says why
+		_ = l.outbox.pump(ctx, s.silence, func(batch []*protocol.Letter) (err error) {
+			if len(batch) == 0 {
+				return stream.Send(&protocol.Letter{})
+			}
+			for i := 0; i < len(batch) && err == nil; i++ {
+				err = stream.Send(batch[i])
+			}
+			return err
+		})
+	})
+	for {
+		if _, err := stream.Recv(); err != nil {
+			return fromStatus(err)
+		}
+		heard()
+	}
+}
+
+// hear takes the letters of another worker's link, and shows it that this one is alive. A letter of no group is the
+// other's sign of life.
+func (s *session) hear(ctx context.Context, sender string, letters <-chan *protocol.Letter, pulse func() error) (err error) {
+	defer func() {
+		if s.ctx.Err() == nil {
+			s.office.loseOpen(sender, tensor.Errorf(tensor.Unavailable, "its link has broken: %s", err.Error()))
+		}
+	}()
+	ticker := time.NewTicker(s.silence / 4)
+	defer ticker.Stop()
+	for silence := 0; err == nil; {
+		select {
+		case <-ctx.Done():
+			return context.Cause(ctx)
+		case <-s.ctx.Done():
+			return tensor.Errorf(tensor.Unavailable, "the worker has lost the client")
+		case <-ticker.C:
+			if silence++; silence > 5 {
+				return tensor.Errorf(tensor.Unavailable, "it has not answered for %v", s.silence)
+			}
+			err = pulse()
+		case l := <-letters:
+			if silence = 0; l.Group != 0 {
+				err = s.office.deliver(l)
+			}
+		}
+	}
+	return err
+}

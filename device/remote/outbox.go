@@ -1,0 +1,123 @@
+package remote
+
+import (
+	"context"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"google.golang.org/protobuf/proto"
+
+	"github.com/lockstep/lockstep/tensor"
+)
+
+// An outbox sends messages in order on one stream, in batches, and an empty batch when there has been nothing to say.
+type outbox[M proto.Message] struct {
+	mu      sync.Mutex
+	queue   []M
+	bytes   int
+	filled  chan struct{}
+	drained chan struct{} // closed when there is room again
+}
+
+const outboxBytes = 4 * chunkBytes
+
+func newOutbox[M proto.Message]() *outbox[M] {
+	return &outbox[M]{filled: make(chan struct{}, 1), drained: make(chan struct{})}
+}
+
+// put never waits, so it suits messages that are small, or bounded in number.
+func (o *outbox[M]) put(m M) {
+	size := proto.Size(m)
+	o.mu.Lock()
+	o.queue, o.bytes = append(o.queue, m), o.bytes+size
+	o.mu.Unlock()
+	signal(o.filled)
+}
+
+// room waits until little is queued. It reports false if either channel closes first.
+func (o *outbox[M]) room(call, stream <-chan struct{}) bool {
+	return o.below(outboxBytes, call, stream)
+}
+
+func (o *outbox[M]) below(limit int, call, stream <-chan struct{}) bool {
+	for {
+		o.mu.Lock()
+		full, drained := o.bytes >= limit, o.drained
+		o.mu.Unlock()
+		if !full {
+			return true
+		}
+		select {
+		case <-drained:
+		case <-call:
+			return false
+		case <-stream:
+			return false
+		}
+	}
+}
+
+func (o *outbox[M]) take() (batch []M) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	count, bytes := 0, 0
+	for ; count < len(o.queue) && bytes < chunkBytes; count++ {
+		bytes += proto.Size(o.queue[count])
+	}
+	batch = slices.Clone(o.queue[:count])
+	clear(o.queue[:count])
+	if o.queue = o.queue[count:]; len(o.queue) > 0 {
+		signal(o.filled)
+	}
+	if o.bytes -= bytes; o.bytes+bytes >= outboxBytes {
+		close(o.drained)
+		o.drained = make(chan struct{})
+	}
+	return batch
+}
+
+// pump sends until ctx ends or that fails.
+func (o *outbox[M]) pump(ctx context.Context, timeout time.Duration, send func([]M) error) error {
+	pulse := time.NewTicker(timeout / 4)
+	defer pulse.Stop()
+	for {
+		select {
+		case <-ctx.Done():
+			return context.Cause(ctx)
+		case <-o.filled:
+		case <-pulse.C:
+		}
+		if err := send(o.take()); err != nil {
+			return err
+		}
+	}
+}
+
+func signal(c chan struct{}) {
+	select {
+	case c <- struct{}{}:
+	default:
+	}
+}
+
+// watch calls giveUp if heard is not called for the length of the timeout, until ctx ends. It counts ticks and not
+// time, so that a process which was itself suspended does not blame the other side.
+func watch(ctx context.Context, timeout time.Duration, running *sync.WaitGroup, giveUp func(error)) (heard func()) {
+	const ticks = 8
+	var silence atomic.Int32
+	running.Go(func() {
+		ticker := time.NewTicker(timeout / ticks)
+		defer ticker.Stop()
+		for silence.Add(1) <= ticks+1 {
+			select {
+			case <-ctx.Done():
+				return
+			case <-ticker.C:
+			}
+		}
+		giveUp(tensor.Errorf(tensor.Unavailable, "it has not answered for %v", timeout))
+	})
+	return func() { silence.Store(0) }
+}

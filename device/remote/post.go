@@ -1,0 +1,234 @@
+package remote
+
+import (
+	"cmp"
+	"context"
+	"io"
+	"maps"
+	"math"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"github.com/lockstep/lockstep/collective"
+	"github.com/lockstep/lockstep/device/remote/internal/protocol"
+	"github.com/lockstep/lockstep/tensor"
+)
+
+// A postOffice holds the letters of one client's collectives for the members that are in this process.
+type postOffice struct {
+	memory *budget // nil in the client
+
+	mu     sync.Mutex
+	boxes  map[[2]uint64]*mailbox // by group and rank
+	oldest uint64                 // the groups before it are over
+	lost   map[string]error       // by the identity of a place
+}
+
+// A mailbox is a member's collective.Transport. Letters may come before it is opened.
+type mailbox struct {
+	office  *postOffice
+	group   uint64
+	rank    int
+	places  []string // the identity of each member's
+	send    func(ctx context.Context, l *protocol.Letter) error
+	arrived chan struct{}
+
+	// The office's mutex guards these.
+	letters []*protocol.Letter
+	broken  map[string]error // places that only this member has lost
+	gone    map[int]bool     // reported already
+	closed  bool
+}
+
+// letterOverhead is charged for each letter and each mailbox.
+const letterOverhead = 512
+
+func newPostOffice(memory *budget) *postOffice {
+	return &postOffice{memory: memory, boxes: map[[2]uint64]*mailbox{}, lost: map[string]error{}}
+}
+
+// box needs the mutex. It returns nil for a group that is over.
+func (o *postOffice) box(group uint64, rank int) (*mailbox, error) {
+	key := [2]uint64{group, uint64(rank)}
+	if o.boxes[key] == nil && group >= o.oldest && group != math.MaxUint64 {
+		if err := o.memory.take(letterOverhead); err != nil {
+			return nil, err
+		}
+		o.boxes[key] = &mailbox{office: o, group: group, rank: rank, arrived: make(chan struct{}, 1), gone: map[int]bool{}, broken: map[string]error{}}
+	}
+	return o.boxes[key], nil
+}
+
+func (o *postOffice) deliver(l *protocol.Letter) error {
+	if len(l.GetData()) > collective.MaxMessage {
+		return invalid("a letter has %d bytes, and may have %d", len(l.Data), collective.MaxMessage)
+	}
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	b, err := o.box(l.GetGroup(), int(l.GetTo()))
+	if b == nil || b.closed {
+		return err
+	}
+	if err := o.memory.take(len(l.Data) + letterOverhead); err != nil {
+		return err
+	}
+	b.letters = append(b.letters, l)
+	signal(b.arrived)
+	return nil
+}
+
+func (o *postOffice) open(group uint64, rank int, places []string, send func(context.Context, *protocol.Letter) error) (*mailbox, error) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	b, err := o.box(group, rank)
+	if b == nil || b.places != nil || b.closed {
+		return nil, cmp.Or(err, invalid("member %d of group %d has been there already", rank, group))
+	}
+	b.places, b.send = places, send
+	return b, nil
+}
+
+// expire forgets the groups before the given one.
+func (o *postOffice) expire(oldest uint64) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	if oldest <= o.oldest {
+		return
+	}
+	o.oldest = oldest
+	for key, b := range o.boxes {
+		if b.group < oldest {
+			b.shut()
+			o.memory.give(letterOverhead)
+			delete(o.boxes, key)
+		}
+	}
+}
+
+// lose tells every member, now or later, that those at a place are out of reach. A nil cause takes that back.
+func (o *postOffice) lose(place string, cause error) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	if cause == nil {
+		delete(o.lost, place)
+		return
+	}
+	o.lost[place] = cause
+	for _, b := range o.boxes {
+		signal(b.arrived)
+	}
+}
+
+// loseOpen is lose for only the members that are there now, since the place may link up again.
+func (o *postOffice) loseOpen(place string, cause error) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	for _, b := range o.boxes {
+		if slices.Contains(b.places, place) {
+			b.broken[place] = cause
+			signal(b.arrived)
+		}
+	}
+}
+
+func (b *mailbox) Rank() int { return b.rank }
+func (b *mailbox) Size() int { return len(b.places) }
+
+func (b *mailbox) Send(ctx context.Context, to int, header, payload []byte) error {
+	if to < 0 || to >= len(b.places) || len(header)+len(payload) == 0 {
+		return invalid("cannot send %d bytes to member %d of %d", len(header)+len(payload), to, len(b.places))
+	}
+	if err := ctx.Err(); err != nil {
+		return err
+	}
+	return b.send(ctx, &protocol.Letter{Group: b.group, From: uint32(b.rank), To: uint32(to), Data: slices.Concat(header, payload)})
+}
+
+func (b *mailbox) Receive(ctx context.Context, buffer []byte) (from, size int, err error) {
+	for {
+		if from, size, err = b.next(buffer); from >= 0 || err != nil {
+			return from, size, err
+		}
+		select {
+		case <-b.arrived:
+		case <-ctx.Done():
+			return -1, 0, ctx.Err()
+		}
+	}
+}
+
+func (b *mailbox) next(buffer []byte) (from, size int, err error) {
+	b.office.mu.Lock()
+	defer b.office.mu.Unlock()
+	for len(b.letters) > 0 {
+		l := b.letters[0]
+		b.letters[0], b.letters = nil, b.letters[1:]
+		b.office.memory.give(len(l.Data) + letterOverhead)
+		switch from = int(l.From); {
+		case from >= len(b.places) || from == b.rank || b.gone[from]:
+		case len(l.Data) == 0:
+			b.gone[from] = true
+			return from, 0, io.EOF
+		default:
+			return from, copy(buffer, l.Data), nil
+		}
+	}
+	if b.closed {
+		return -1, 0, tensor.Errorf(tensor.Canceled, "the group's step is over")
+	}
+	for rank := 0; len(b.office.lost)+len(b.broken) > 0 && rank < len(b.places); rank++ {
+		if cause := cmp.Or(b.office.lost[b.places[rank]], b.broken[b.places[rank]]); cause != nil && !b.gone[rank] && rank != b.rank {
+			b.gone[rank] = true
+			return rank, 0, cause
+		}
+	}
+	return -1, 0, nil
+}
+
+// shut needs the mutex.
+func (b *mailbox) shut() {
+	for _, l := range b.letters {
+		b.office.memory.give(len(l.Data) + letterOverhead)
+	}
+	b.letters, b.closed = nil, true
+	signal(b.arrived)
+}
+
+func (b *mailbox) Close() error {
+	b.office.mu.Lock()
+	closed, gone := b.closed, maps.Clone(b.gone)
+	b.shut()
+	b.office.mu.Unlock()
+	for to := 0; !closed && to < len(b.places); to++ {
+		if to != b.rank && !gone[to] {
+			_ = b.send(context.Background(), &protocol.Letter{Group: b.group, From: uint32(b.rank), To: uint32(to)}) // one that is lost knows
+		}
+	}
+	return nil
+}
+
+// A budget counts what a worker holds for its clients. A nil one has no limit.
+type budget struct {
+	limit int64
+	used  atomic.Int64
+}
+
+func (b *budget) take(bytes int) error {
+	if b == nil {
+		return nil
+	}
+	for used := b.used.Load(); int64(bytes) <= b.limit-used; used = b.used.Load() {
+		if b.used.CompareAndSwap(used, used+int64(bytes)) {
+			return nil
+		}
+	}
+	return tensor.Errorf(tensor.ResourceExhausted, "the worker cannot hold %d more bytes, with %d in use and a limit of %d; release handles, or raise its limit",
+		bytes, b.used.Load(), b.limit)
+}
+
+func (b *budget) give(bytes int) {
+	if b != nil {
+		b.used.Add(-int64(bytes))
+	}
+}

@@ -1,0 +1,197 @@
+package remote
+
+import (
+	"cmp"
+	"context"
+	"maps"
+	"math"
+	"slices"
+	"sync"
+	"time"
+
+	"google.golang.org/protobuf/proto"
+
+	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/device/remote/internal/protocol"
+	"github.com/lockstep/lockstep/internal/guard"
+	"github.com/lockstep/lockstep/tensor"
+)
+
+// valueOverhead is charged for each value and graph node, and laneOverhead for each lane's queue.
+const valueOverhead, laneOverhead = 512, 1 << 20
+
+// A session is all that a worker has of one client. One goroutine takes its requests in order, and never waits for a
+// device: so a cancellation always gets through.
+type session struct {
+	*Worker
+	ctx     context.Context
+	end     context.CancelCauseFunc
+	running sync.WaitGroup
+	outbox  *outbox[*protocol.Reply]
+	client  string
+	silence time.Duration // the client's timeout
+	office  *postOffice
+	graphs  map[uint64]*definition
+
+	mu     sync.Mutex
+	lanes  map[uint64]*workLane
+	values map[uint64]*value
+	links  map[string]*link // to other workers, by identity
+}
+
+// A definition is a client's graph, or why it was refused.
+type definition struct {
+	graph *customdevice.Graph
+	cost  int
+	err   error
+}
+
+func (w *Worker) newSession(ctx context.Context) *session {
+	s := &session{
+		Worker: w, outbox: newOutbox[*protocol.Reply](), graphs: map[uint64]*definition{},
+		lanes: map[uint64]*workLane{}, values: map[uint64]*value{}, links: map[string]*link{},
+	}
+	s.ctx, s.end = context.WithCancelCause(ctx)
+	return s
+}
+
+// serve returns when the client has gone or has broken the protocol, with all its things freed.
+func (s *session) serve(receive func() (*protocol.Requests, error), send func(*protocol.Replies) error) (err error) {
+	defer s.close()
+	defer guard.Recover(&err)
+	requests, heard, patience := receiving(s.ctx, s.end, receive), func() {}, time.After(s.timeout)
+	for {
+		select {
+		case <-s.ctx.Done():
+			return context.Cause(s.ctx)
+		case <-patience:
+			return invalid("the client has not said hello")
+		case batch := <-requests:
+			heard()
+			for _, request := range batch.GetAll() {
+				if s.office != nil {
+					err = s.handle(request)
+				} else if err = s.greet(request); err == nil {
+					heard, patience = watch(s.ctx, s.silence, &s.running, s.end), nil
+					go func() { // a send that is stuck ends only with the handler
+						s.end(fromStatus(s.outbox.pump(s.ctx, s.silence, func(batch []*protocol.Reply) error { return send(&protocol.Replies{All: batch}) })))
+					}()
+				}
+				if err != nil {
+					return err
+				}
+			}
+			s.outbox.below(maxMessageBytes, s.ctx.Done(), nil) // a client that does not read is not read
+		}
+	}
+}
+
+func (s *session) greet(request *protocol.Request) error {
+	hello := request.GetHello()
+	if err := checkHello(hello); err != nil {
+		return err
+	}
+	if s.silence = time.Duration(hello.TimeoutNanos); s.silence < minTimeout || s.silence > maxTimeout || len(hello.Identity) == 0 || len(hello.Identity) > 64 {
+		return invalid("a hello needs an identity, and a timeout from %v to %v", minTimeout, maxTimeout)
+	}
+	s.Worker.mu.Lock()
+	defer s.Worker.mu.Unlock()
+	s.client, s.office = string(hello.Identity), newPostOffice(s.memory)
+	if others := s.sessions[s.client]; len(others) > 0 {
+		s.office = others[0].office
+	}
+	s.sessions[s.client] = append(slices.Clip(s.sessions[s.client]), s)
+	answer := &protocol.Hello{Version: protocolVersion, Identity: []byte(s.identity), Ops: opHashes()}
+	for _, d := range s.devices {
+		answer.Devices = append(answer.Devices, d.Name().Short())
+	}
+	s.outbox.put(&protocol.Reply{Ticket: request.Ticket, Hello: answer})
+	return nil
+}
+
+// handle returns an error only if the client has broken the protocol. A call that cannot be made fails its lane.
+func (s *session) handle(request *protocol.Request) error {
+	reply := &protocol.Reply{Ticket: request.GetTicket()}
+	switch kind := request.GetKind().(type) {
+	case *protocol.Request_Open:
+		return s.open(request.Lane, kind.Open)
+	case *protocol.Request_Free:
+		s.free(kind.Free)
+		return nil
+	case *protocol.Request_Define:
+		return s.define(kind.Define)
+	case *protocol.Request_Forget:
+		s.forget(kind.Forget)
+		return nil
+	case *protocol.Request_Letter:
+		return s.office.deliver(kind.Letter)
+	case *protocol.Request_Ping:
+	case *protocol.Request_Describe:
+		t, err := s.shelf.get(kind.Describe)
+		reply.Type, reply.Failure = encodeType(customdevice.TypeOf(t), 1), encodeFailure(err)
+	case *protocol.Request_Withdraw:
+		_, err := s.shelf.get(kind.Withdraw)
+		reply.Failure = encodeFailure(cmp.Or(err, s.shelf.set(kind.Withdraw, nil)))
+	default:
+		return s.onLane(request)
+	}
+	s.outbox.put(reply)
+	return nil
+}
+
+func (s *session) define(encoded *protocol.Graph) error {
+	if len(s.graphs) >= keptGraphs || s.graphs[encoded.GetId()] != nil {
+		return tensor.Errorf(tensor.ResourceExhausted, "a client may have %d graphs, each under an id of its own", keptGraphs)
+	}
+	d := &definition{err: checkGraphSize(encoded)}
+	if s.graphs[encoded.GetId()] = d; d.err != nil {
+		return nil
+	}
+	cost := proto.Size(encoded) + graphSize(encoded)*valueOverhead
+	if d.err = s.memory.take(cost); d.err == nil {
+		d.cost = cost
+		d.graph, d.err = decodeGraph(encoded)
+	}
+	return nil
+}
+
+func (s *session) forget(graph uint64) {
+	if d := s.graphs[graph]; d != nil {
+		s.memory.give(d.cost)
+		delete(s.graphs, graph)
+	}
+}
+
+func (s *session) close() {
+	s.end(nil)
+	s.mu.Lock()
+	lanes := slices.Collect(maps.Values(s.lanes))
+	s.mu.Unlock()
+	var finishing sync.WaitGroup
+	for _, l := range lanes {
+		finishing.Go(func() {
+			l.calls.Wait()
+			_ = l.finish() // nobody is left to tell
+		})
+	}
+	finishing.Wait()
+	s.mu.Lock() // after which nothing more starts running
+	ids := slices.Collect(maps.Keys(s.values))
+	s.mu.Unlock()
+	s.running.Wait()
+	for _, id := range ids {
+		s.free(id)
+	}
+	for id := range s.graphs {
+		s.forget(id)
+	}
+	if s.office == nil {
+		return
+	}
+	s.Worker.mu.Lock()
+	defer s.Worker.mu.Unlock()
+	if s.sessions[s.client] = slices.DeleteFunc(slices.Clone(s.sessions[s.client]), func(other *session) bool { return other == s }); len(s.sessions[s.client]) == 0 {
+		delete(s.sessions, s.client)
+		s.office.expire(math.MaxUint64)
+	}
+}

@@ -1,0 +1,102 @@
+// Package consensus keeps the processes of a job on one path: what fails in one fails in all. With a nil member, as
+// in a job of one process, its functions only hand on what they are given.
+package consensus
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"hash/crc32"
+	"hash/fnv"
+	"slices"
+	"sync"
+
+	"github.com/lockstep/lockstep/collective"
+	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/tensor"
+)
+
+// Of returns this process's member among those of the device, or nil if it has only one.
+func Of(d customdevice.Device) *collective.Comm {
+	if spread, ok := customdevice.Find[customdevice.Spread](d); ok {
+		return spread.Processes()
+	}
+	return nil
+}
+
+// IsFirst reports whether this is the process that does what only one should.
+func IsFirst(c *collective.Comm) bool { return c == nil || c.Rank() == 0 }
+
+type ballot[T any] struct {
+	Value   T           `json:"value"`
+	Code    tensor.Code `json:"code,omitempty"`
+	Failure string      `json:"failure,omitempty"`
+}
+
+// Gather returns every process's value. If any has an error, it returns this one's, or else the first of the others'.
+// It goes on even if ctx has ended, since the others wait for it.
+func Gather[T any](ctx context.Context, c *collective.Comm, about string, value T, err error) ([]T, error) {
+	if c == nil {
+		return []T{value}, err
+	}
+	own := ballot[T]{Value: value, Code: tensor.CodeOf(err)}
+	if err != nil {
+		own.Failure = err.Error()
+	}
+	text, _ := json.Marshal(own) // the callers' values are plain
+	all, gatherErr := collective.AllGather(context.WithoutCancel(ctx), c, nil, text, collective.Label(about))
+	if err != nil || gatherErr != nil {
+		return nil, cmp.Or(err, astray(gatherErr))
+	}
+	values, ballots := make([]T, c.Size()), json.NewDecoder(bytes.NewReader(all))
+	for process := range values {
+		var other ballot[T]
+		if err := ballots.Decode(&other); err != nil {
+			return nil, tensor.Errorf(tensor.DataLoss, "process %d sent something that cannot be read (%w); run one version everywhere", process, err)
+		}
+		if other.Code != 0 {
+			return nil, tensor.Errorf(other.Code, "process %d: %s", process, other.Failure)
+		}
+		values[process] = other.Value
+	}
+	return values, nil
+}
+
+// Agree is [Gather] for a fact that must be the same everywhere, and costs less when all is well.
+func Agree(ctx context.Context, c *collective.Comm, about, fact string, err error) error {
+	if c == nil {
+		return err
+	}
+	hash := fnv.New64a()
+	hash.Write([]byte(fact))
+	votes := []uint64{uint64(tensor.CodeOf(err)), hash.Sum64(), ^hash.Sum64()}
+	if voteErr := collective.AllReduce(context.WithoutCancel(ctx), c, votes, votes, collective.Max, collective.Label(about)); voteErr != nil {
+		return cmp.Or(err, astray(voteErr))
+	}
+	if votes[0] == 0 && votes[1] == ^votes[2] {
+		return nil
+	}
+	facts, err := Gather(ctx, c, about, fact, err)
+	if err != nil {
+		return err
+	}
+	other := max(slices.IndexFunc(facts, func(f string) bool { return f != facts[0] }), 0)
+	return tensor.Errorf(tensor.InvalidArgument, "the processes must agree on %s, but process 0 has %s, and process %d has %s", about, facts[0], other, facts[other])
+}
+
+func astray(err error) error {
+	if errors.Is(err, tensor.InvalidArgument) {
+		return fmt.Errorf("the processes have gone different ways, and must all run the same steps: %w", err)
+	}
+	return err
+}
+
+var castagnoli = sync.OnceValue(func() *crc32.Table { return crc32.MakeTable(crc32.Castagnoli) })
+
+// Describe returns a tensor's type and checksum, as a fact for [Agree].
+func Describe(t *tensor.Tensor) string {
+	return fmt.Sprintf("%v with checksum %08x", customdevice.TypeOf(t), crc32.Checksum(t.Bytes(), castagnoli()))
+}

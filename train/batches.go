@@ -1,0 +1,135 @@
+package train
+
+import (
+	"cmp"
+	"context"
+	"iter"
+	"slices"
+
+	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/dataset"
+	"github.com/lockstep/lockstep/internal/consensus"
+	"github.com/lockstep/lockstep/ops"
+	"github.com/lockstep/lockstep/parallel"
+	"github.com/lockstep/lockstep/tensor"
+)
+
+// A batch is this process's share of a step's examples.
+type batch struct {
+	dataset.Batch
+	examples int  // in all processes
+	most     int  // rows of any one
+	filler   bool // this process has run out
+}
+
+// An offer is what a process says of its next batch.
+type offer struct {
+	Rows    int
+	Partial bool
+	Done    bool
+	DTypes  []tensor.DType
+	Shapes  []tensor.Shape // of a row
+}
+
+// epochOf yields a source's batches. Across processes, it fails in all if it fails in one, and gives one that has run
+// out empty batches until all have.
+func epochOf(ctx context.Context, device customdevice.Device, data dataset.Source, from dataset.Cursor) iter.Seq2[batch, error] {
+	return func(yield func(batch, error) bool) {
+		processes := consensus.Of(device)
+		share := func(own dataset.Batch, done bool, err error) (more bool) {
+			if err == nil && !done {
+				err = checkBatch(own, processes != nil)
+			}
+			offers, err := consensus.Gather(ctx, processes, "the next batch", offerOf(own, done || err != nil), err)
+			if err == nil && !slices.ContainsFunc(offers, func(o offer) bool { return !o.Done }) {
+				return false
+			}
+			var b batch
+			if err == nil {
+				b, err = combined(own, done, offers)
+			}
+			return yield(b, err) && err == nil
+		}
+		for own, err := range data.Epoch(ctx, from) {
+			if from = own.Next; !share(own, false, err) {
+				return
+			}
+		}
+		for share(dataset.Batch{Next: from}, true, ctx.Err()) { // until all are done
+		}
+	}
+}
+
+func offerOf(b dataset.Batch, done bool) offer {
+	o := offer{Rows: b.Len(), Partial: b.Partial, Done: done}
+	for i := 0; !done && i < len(b.Fields); i++ {
+		o.DTypes, o.Shapes = append(o.DTypes, b.Fields[i].DType()), append(o.Shapes, b.Fields[i].Shape()[1:])
+	}
+	return o
+}
+
+func combined(own dataset.Batch, done bool, offers []offer) (batch, error) {
+	b, model := batch{Batch: own, filler: done}, offers[slices.IndexFunc(offers, func(o offer) bool { return !o.Done })]
+	for process, o := range offers {
+		if o.Done && !model.Partial || !o.Done && (o.Partial != model.Partial || len(o.DTypes) != len(model.DTypes)) {
+			return b, invalid("process %d has another kind of batch than the others, or none; give all the whole data, or each its own with dataset.Partition or dataset.Local", process)
+		}
+		b.examples, b.most = b.examples+o.Rows, max(b.most, o.Rows)
+	}
+	if b.Partial = model.Partial; !b.Partial {
+		b.examples = own.Len()
+	}
+	if b.examples == 0 {
+		return b, invalid("the batch has no examples")
+	}
+	for i := 0; done && i < len(model.DTypes); i++ {
+		empty, err := tensor.Zeros(model.DTypes[i], slices.Concat([]int{0}, model.Shapes[i])...)
+		if err != nil {
+			return b, err
+		}
+		b.Fields = append(b.Fields, empty)
+	}
+	return b, nil
+}
+
+func checkBatch(b dataset.Batch, spread bool) error {
+	if b.Partial && !spread {
+		return invalid("the batch holds only one process's rows, but the device has all the replicas; leave out dataset.Partition or dataset.Local")
+	}
+	if len(b.Fields) == 0 {
+		return invalid("the batch has no fields")
+	}
+	for i, field := range b.Fields {
+		if shape := field.Shape(); len(shape) == 0 || shape[0] != b.Len() {
+			return invalid("field %d has shape %v, but field 0 has %d rows; a batch has one for each example", i, shape, b.Len())
+		}
+	}
+	return nil
+}
+
+// shard returns the fields of each micro-batch in turn. A size of 0 means one part.
+func (b batch) shard(s *ops.Scope, size int) (fields []ops.Handle) {
+	size = min(cmp.Or(size, b.examples), b.examples)
+	shard, parts := parallel.Shard, (b.examples+size-1)/size
+	rows := append(slices.Repeat([]int{size}, parts-1), b.examples-(parts-1)*size)
+	if b.Partial {
+		shard, rows = parallel.ShardLocal, customdevice.EvenRows(b.Len(), min(parts, b.most))
+	}
+	start := 0
+	for _, count := range rows {
+		for _, field := range b.Fields {
+			part, _ := field.Rows(start, start+count) // checkBatch has seen that they are there
+			fields = append(fields, shard(s, part))
+		}
+		start += count
+	}
+	return fields
+}
+
+// steady returns the context for steps. Across processes it never ends, so that they all stop between the same two.
+func steady(ctx context.Context, device customdevice.Device) context.Context {
+	if consensus.Of(device) != nil {
+		return context.WithoutCancel(ctx)
+	}
+	return ctx
+}

@@ -1,0 +1,72 @@
+package train
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+
+	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/tensor"
+	"github.com/lockstep/lockstep/variable"
+)
+
+// Retry calls attempt, which runs steps on the device. If that fails because a machine was lost, it moves the replicas
+// to those that are left, logs that, gives them the mirrored variables again, and repeats the attempt. [Fit] does the
+// same for each step. If a variable cannot be repaired, the error is [ErrStateLost]. A nil logger means [slog.Default].
+func Retry(ctx context.Context, device customdevice.Device, variables []*variable.Variable, logger *slog.Logger, attempt func() error) error {
+	if ctx == nil || attempt == nil {
+		return invalid("Retry needs a context and a function")
+	}
+	err := attempt()
+	for errors.Is(err, tensor.Unavailable) || errors.Is(err, tensor.Aborted) {
+		moved := false
+		for replica, leaf := range customdevice.Leaves(device) {
+			recoverer, ok := customdevice.Find[customdevice.Recoverer](leaf)
+			if !ok {
+				continue
+			}
+			move, recoverErr := recoverer.Recover(ctx)
+			if recoverErr != nil {
+				return recoverErr
+			}
+			if move != "" {
+				moved = true
+				cmp.Or(logger, slog.Default()).WarnContext(ctx, "moved a replica, and will repeat the step", "replica", replica, "move", move)
+			}
+		}
+		if !moved {
+			break
+		}
+		if err = variable.Resync(ctx, variables); errors.Is(err, tensor.DataLoss) {
+			return fmt.Errorf("%w: %w", ErrStateLost, err)
+		}
+		if err == nil {
+			err = attempt()
+		}
+	}
+	return err
+}
+
+// ErrStateLost says that some variable's value was lost with a machine. Its code is DataLoss.
+var ErrStateLost = tensor.Errorf(tensor.DataLoss, "state was lost with a machine")
+
+func (r *run) retry(ctx context.Context, attempt func() error) error {
+	return Retry(ctx, r.job.Device, r.saved, r.job.Logger, attempt)
+}
+
+// rewind goes back to the last checkpoint.
+func (r *run) rewind(ctx context.Context, cause error) error {
+	resumedAt := r.ResumedAt
+	found, err := r.resume(ctx)
+	switch {
+	case err != nil:
+		return fmt.Errorf("%s; %w", cause.Error(), err)
+	case !found:
+		return tensor.Errorf(tensor.DataLoss, "%s, but the job has none; set Checkpoints and CheckpointEvery", cause.Error())
+	}
+	r.ResumedAt = resumedAt
+	cmp.Or(r.job.Logger, slog.Default()).WarnContext(ctx, "went back to the last checkpoint", "step", r.Steps, "cause", cause)
+	return nil
+}

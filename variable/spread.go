@@ -1,0 +1,80 @@
+package variable
+
+import (
+	"context"
+	"fmt"
+	"io"
+
+	"github.com/lockstep/lockstep/collective"
+	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/consensus"
+	"github.com/lockstep/lockstep/ops"
+	"github.com/lockstep/lockstep/parallel"
+)
+
+// What variables do differently on a device that spans processes.
+
+// processesOf returns the group of the processes that hold the variables, or nil if this one holds them all.
+func processesOf(variables []*Variable) *collective.Comm {
+	for _, v := range variables {
+		if v == nil {
+			continue
+		}
+		if processes := consensus.Of(v.device); processes != nil {
+			return processes
+		}
+	}
+	return nil
+}
+
+// checkSame fails the step unless every process has the same value for a mirrored variable.
+func (v *Variable) checkSame(s *ops.Scope, x ops.Handle) {
+	processes := consensus.Of(x.Device())
+	if processes == nil || v.typ.Kind == customdevice.PerDevice || s.Err() != nil {
+		return
+	}
+	t, err := x.Read(s.Context())
+	if err := consensus.Agree(s.Context(), processes, fmt.Sprintf("the value of variable %q", v.name), consensus.Describe(t), err); err != nil {
+		s.Fail("AssignVariable", err)
+	}
+}
+
+// everyReplica returns a per-device value on each replica, wherever that is.
+func everyReplica(s *ops.Scope, x ops.Handle) (parts []ops.Handle) {
+	if consensus.Of(x.Device()) == nil {
+		return parallel.UnpackReplicas(s, x)
+	}
+	s = s.On(x.Device())
+	all := parallel.AllGather(s, ops.Reshape(s, x, -1))
+	for replica, offset := range x.Type().Offsets(customdevice.Replicas(x.Device())) {
+		shape := x.Type().ShapeOn(replica)
+		parts = append(parts, ops.Reshape(s, ops.Slice(s, all, 0, offset, offset+shape.Len()), shape...))
+	}
+	return parts
+}
+
+// publishOnce has the first process publish what write writes. All take part in the writing, which is a step.
+func publishOnce(ctx context.Context, variables []*Variable, write func(io.Writer) error, publish func(func(io.Writer) error) error) error {
+	processes := processesOf(variables)
+	if processes == nil || ctx == nil {
+		return publish(write)
+	}
+	begun := false
+	together := func(w io.Writer) error {
+		begun = true
+		if err := consensus.Agree(ctx, processes, "saving", "", nil); err != nil {
+			return err
+		}
+		return write(w)
+	}
+	var err error
+	if consensus.IsFirst(processes) {
+		err = publish(together)
+	} else {
+		err = together(io.Discard)
+	}
+	if !begun {
+		err = consensus.Agree(ctx, processes, "saving", "", err)
+	}
+	return consensus.Agree(ctx, processes, "having saved", "", err)
+}
