@@ -16,34 +16,77 @@ const (
 	treeBytes, treeBytesPerMember = 16 << 10, 256
 	// windowBytes is about what a member has in flight in each stage of a pipeline.
 	windowBytes = 4 << 20
+	// Below joinedBytes, copying a buffer costs less than a message of its own.
+	joinedBytes = 256 << 10
 )
 
 // reduceAll runs an all-reduce or a reduce. Small buffers of one type travel as one.
 func (w *wire) reduceAll() {
+	var travelling []buffer
+	var unjoin []func()
 	buffers := w.place.request.buffers
-	isSmall := func(b buffer) bool { return len(buffers) > 1 && len(b.src) < maxPayload }
+	isSmall := func(b buffer) bool { return len(buffers) > 1 && len(b.src) < joinedBytes }
 	for i, b := range buffers {
 		alike := func(other buffer) bool { return other.dtype == b.dtype && isSmall(other) }
 		if !isSmall(b) {
-			w.reduceOne(&buffers[i])
+			travelling = append(travelling, b)
 		} else if slices.IndexFunc(buffers, alike) == i {
-			w.reduceJoined(slices.DeleteFunc(slices.Clone(buffers), func(other buffer) bool { return !alike(other) }))
+			joined, split := join(slices.DeleteFunc(slices.Clone(buffers), func(other buffer) bool { return !alike(other) }))
+			travelling, unjoin = append(travelling, joined), append(unjoin, split)
 		}
+	}
+	if _, hasVendor := w.endpoint.transport.(AllReducer); len(w.place.ranks) == 2 && w.place.request.kind == allReduce && !hasVendor {
+		w.reduceBySwap(travelling)
+	} else {
+		for i := range travelling {
+			w.reduceOne(&travelling[i])
+		}
+	}
+	for i := 0; w.err == nil && i < len(unjoin); i++ {
+		unjoin[i]()
 	}
 }
 
-func (w *wire) reduceJoined(buffers []buffer) {
+// join returns one buffer that holds the inputs of several, and a function that hands its output back to them.
+func join(buffers []buffer) (joined buffer, split func()) {
 	size := 0
 	for _, b := range buffers {
 		size += len(b.src)
 	}
-	joined := memory.New(size)[:0]
+	data := memory.New(size)[:0]
 	for _, b := range buffers {
-		joined = append(joined, b.src...)
+		data = append(data, b.src...)
 	}
-	w.reduceOne(&buffer{dtype: buffers[0].dtype, dst: joined, src: joined})
-	for i := 0; w.err == nil && i < len(buffers); i++ {
-		joined = joined[copy(buffers[i].dst, joined):]
+	return buffer{dtype: buffers[0].dtype, dst: data, src: data}, func() {
+		for _, b := range buffers {
+			data = data[copy(b.dst, data):]
+		}
+	}
+}
+
+// reduceBySwap has two members send each other all of their inputs, and both combine them. That is as many bytes as by
+// parts, in one round.
+func (w *wire) reduceBySwap(buffers []buffer) {
+	const chunksAhead = 2
+	var parts []buffer
+	for _, b := range buffers {
+		for start := 0; start < len(b.src); start += maxPayload {
+			stop := min(start+maxPayload, len(b.src))
+			parts = append(parts, buffer{dtype: b.dtype, dst: b.dst[start:stop], src: b.src[start:stop]})
+		}
+	}
+	other, sent := 1-w.place.rank, 0
+	for i := 0; i < len(parts) && w.err == nil; i++ {
+		for ; sent < min(i+chunksAhead, len(parts)); sent++ {
+			w.send(other, parts[sent].src)
+		}
+		m, r := w.receiveChunk(other, len(parts[i].src)), takeReducer(parts[i].dtype, w.place.request.reduction, 2)
+		r.inputs, r.outputs = append(r.inputs, parts[i].src, parts[i].src), append(r.outputs, parts[i].dst)
+		if r.inputs[other] = m.payload; w.err == nil {
+			r.run()
+		}
+		r.release()
+		m.release()
 	}
 }
 

@@ -2,7 +2,6 @@ package collective_test
 
 import (
 	"context"
-	"encoding/binary"
 	"math/bits"
 	"math/rand/v2"
 	"slices"
@@ -16,7 +15,7 @@ import (
 )
 
 // A counter measures the data that one member sends. It also makes each message take one second of a fake clock,
-// by a stamp in two spare bytes of the header, so that seconds count rounds.
+// by a stamp in a byte of the header that data leaves unused, so that seconds count rounds.
 type counter struct {
 	collective.Transport
 	start           time.Time
@@ -28,7 +27,7 @@ const isData = 1 // in byte 1 of a header
 func (c *counter) Send(ctx context.Context, to int, header, payload []byte) error {
 	if header = slices.Clone(header); header[1] == isData {
 		c.bytes, c.messages = c.bytes+len(header)+len(payload), c.messages+1
-		binary.LittleEndian.PutUint16(header[2:], uint16(time.Since(c.start)/time.Second+1))
+		header[2] = byte(time.Since(c.start)/time.Second + 1)
 	}
 	return c.Transport.Send(ctx, to, header, payload)
 }
@@ -36,7 +35,7 @@ func (c *counter) Send(ctx context.Context, to int, header, payload []byte) erro
 func (c *counter) Receive(ctx context.Context, buffer []byte) (int, int, error) {
 	from, size, err := c.Transport.Receive(ctx, buffer)
 	if err == nil {
-		time.Sleep(time.Until(c.start.Add(time.Duration(binary.LittleEndian.Uint16(buffer[2:])) * time.Second)))
+		time.Sleep(time.Until(c.start.Add(time.Duration(buffer[2]) * time.Second)))
 	}
 	return from, size, err
 }
@@ -103,24 +102,24 @@ func TestASmallAllReduceTakesLogarithmicallyManyRounds(t *testing.T) {
 // With chunks in a pipeline, results come back long before all inputs have gone out.
 func TestALargeAllReduceIsPipelined(t *testing.T) {
 	const chunks = 8
-	transports := testutil.MemoryTransports(2)
+	transports := testutil.MemoryTransports(3)
 	watcher := &firstValues{Transport: transports[0]}
 	transports[0] = watcher
 	kit.OK(t, collective.RunOver(t.Context(), transports, func(ctx context.Context, c comm) error {
-		values := slices.Repeat([]uint8{1}, 2*chunks*(collective.MaxMessage-32))
+		values := slices.Repeat([]uint8{1}, 3*chunks*(collective.MaxMessage-32))
 		return collective.AllReduce(ctx, c, values, values, collective.Sum)
 	}))
-	kit.Equal(t, watcher.seen, slices.Concat([]byte{1}, slices.Repeat([]byte{1, 2}, chunks-1), []byte{2}))
+	kit.Equal(t, watcher.seen, slices.Concat([]byte{1}, slices.Repeat([]byte{1, 3}, chunks-1), []byte{3}))
 }
 
-// firstValues records the first byte of each large payload that is sent.
+// firstValues records the first byte of each large payload that is sent to member 1.
 type firstValues struct {
 	collective.Transport
 	seen []byte
 }
 
 func (f *firstValues) Send(ctx context.Context, to int, header, payload []byte) error {
-	if len(payload) > 1000 {
+	if len(payload) > 1000 && to == 1 {
 		f.seen = append(f.seen, payload[0])
 	}
 	return f.Transport.Send(ctx, to, header, payload)

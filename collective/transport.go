@@ -52,7 +52,7 @@ type AllReducer interface {
 const (
 	protocolVersion = 1
 	headerSize      = 32
-	maxPayload      = 256 << 10
+	maxPayload      = 1 << 20
 )
 
 type purpose uint8

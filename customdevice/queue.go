@@ -10,6 +10,7 @@ import (
 	"github.com/lockstep/lockstep/internal/guard"
 	"github.com/lockstep/lockstep/internal/ring"
 	"github.com/lockstep/lockstep/internal/slab"
+	"github.com/lockstep/lockstep/internal/spin"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -136,7 +137,8 @@ type queue struct {
 }
 
 func (a *Async) startQueue() *queue {
-	q := &queue{owner: a, tasks: ring.New[task](a.inFlight)}
+	_, frugal := Find[spin.IsFrugal](a)
+	q := &queue{owner: a, tasks: ring.New[task](a.inFlight, !frugal)}
 	a.workers.Go(q.serve)
 	return q
 }

@@ -21,7 +21,7 @@ func checkCollectives(ctx context.Context, transports []collective.Transport) er
 	member := func(run int) func(context.Context, *collective.Comm) error {
 		outcomes[run] = make([][]outcome, len(transports))
 		return func(ctx context.Context, c *collective.Comm) error {
-			for _, length := range []int{0, 1, 1001, 150_001} {
+			for _, length := range []int{0, 1, 1001, 300_001} {
 				if err := everyCollective(ctx, c, length, &outcomes[run][c.Rank()]); err != nil {
 					return err
 				}

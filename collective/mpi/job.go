@@ -117,9 +117,8 @@ var errEnded = tensor.Errorf(tensor.FailedPrecondition, "MPI has been finalized"
 // come, it returns that error, and the launcher will end the job when this process exits.
 func (j *Job) Finalize(ctx context.Context) error {
 	// A message that nobody takes would hold its sender for good, so the ranks say goodbye, and drop whatever comes before.
-	farewell := &transport{job: j, tag: farewellTag}
 	for rank := range j.size {
-		if err := farewell.post(rank, nil, nil); errors.Is(err, errEnded) {
+		if err := j.post(rank, farewellTag, nil); errors.Is(err, errEnded) {
 			return nil
 		} else if err != nil {
 			return err
@@ -127,7 +126,7 @@ func (j *Job) Finalize(ctx context.Context) error {
 	}
 	buffer := make([]byte, collective.MaxMessage)
 	for left := j.size; left > 0; {
-		_, tag, _, err := j.receive(ctx, anyTag, buffer, nil)
+		_, tag, _, err := j.receive(ctx, j.lib.anySource, anyTag, buffer, nil)
 		if err != nil {
 			return fmt.Errorf("waiting for %d ranks to finish: %w", left, err)
 		}

@@ -8,8 +8,6 @@ import (
 	"sync"
 	"time"
 	"unsafe"
-
-	"github.com/lockstep/lockstep/collective"
 )
 
 // A transfer is memory that MPI holds between calls.
@@ -89,9 +87,7 @@ func (j *Job) try(done func() (bool, error)) (bool, error) {
 	var err error
 	j.sends = slices.DeleteFunc(j.sends, func(t *transfer) bool {
 		sent, testErr := j.finished(t)
-		if err = cmp.Or(err, testErr); sent && testErr == nil && cap(t.data) == collective.MaxMessage {
-			largeSends.Put(t)
-		}
+		err = cmp.Or(err, testErr)
 		return sent && testErr == nil
 	})
 	if err != nil {
@@ -100,13 +96,34 @@ func (j *Job) try(done func() (bool, error)) (bool, error) {
 	return done()
 }
 
-var largeSends = sync.Pool{New: func() any { return &transfer{data: make([]byte, collective.MaxMessage)} }}
+// post starts a send of data, which it takes over, and leaves the rest to later polls.
+func (j *Job) post(to, tag int, data []byte) error {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	if j.ended {
+		return errEnded
+	}
+	message := &transfer{data: data}
+	if err := j.startSend(message, to, tag); err != nil {
+		message.pinner.Unpin()
+		return err
+	}
+	j.sends = append(j.sends, message)
+	return nil
+}
 
-// receive takes the next message of a tag. Once one has begun to arrive, the end of ctx gives it a little longer.
-func (j *Job) receive(ctx context.Context, tag uintptr, buffer []byte, stir chan struct{}) (from, foundTag, size int, err error) {
+// startSend needs the mutex.
+func (j *Job) startSend(t *transfer, to, tag int) error {
+	t.pin()
+	return j.lib.call(j.lib.isend, uintptr(unsafe.Pointer(unsafe.SliceData(t.data))), uintptr(len(t.data)), j.lib.bytes, uintptr(to), uintptr(tag), j.lib.world,
+		uintptr(unsafe.Pointer(&t.request)))
+}
+
+// receive takes the next message of a source and a tag.
+func (j *Job) receive(ctx context.Context, source, tag uintptr, buffer []byte, stir chan struct{}) (from, foundTag, size int, err error) {
 	l, t := j.lib, (*transfer)(nil)
 	err = j.poll(ctx, stir, func() (bool, error) {
-		err := l.call(l.iprobe, l.anySource, tag, l.world, uintptr(unsafe.Pointer(&j.number)), uintptr(unsafe.Pointer(&j.status)))
+		err := l.call(l.iprobe, source, tag, l.world, uintptr(unsafe.Pointer(&j.number)), uintptr(unsafe.Pointer(&j.status)))
 		if err != nil || j.number == 0 {
 			return false, err
 		}
@@ -122,17 +139,27 @@ func (j *Job) receive(ctx context.Context, tag uintptr, buffer []byte, stir chan
 	if t == nil {
 		return -1, 0, 0, err
 	}
+	return from, foundTag, size, j.awaitPatiently(ctx, t, err)
+}
+
+// awaitPatiently is await with a little longer after the end of ctx, since MPI cannot take a transfer back.
+func (j *Job) awaitPatiently(ctx context.Context, t *transfer, err error) error {
 	if err == nil {
 		var done bool
 		if done, err = j.try(func() (bool, error) { return j.finished(t) }); done && err == nil {
-			return from, foundTag, size, nil
+			return nil
 		}
 	}
-	patient, cancel := context.WithCancel(context.WithoutCancel(ctx))
+	patient, cancel := lingerAfter(ctx)
 	defer cancel()
-	defer context.AfterFunc(ctx, func() { time.AfterFunc(lingering, cancel) })()
-	if err := j.await(patient, t, err); err != nil {
-		return -1, 0, 0, err
+	return j.await(patient, t, err)
+}
+
+func lingerAfter(ctx context.Context) (context.Context, context.CancelFunc) {
+	patient, cancel := context.WithCancel(context.WithoutCancel(ctx))
+	stop := context.AfterFunc(ctx, func() { time.AfterFunc(lingering, cancel) })
+	return patient, func() {
+		stop()
+		cancel()
 	}
-	return from, foundTag, size, nil
 }

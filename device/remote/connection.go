@@ -178,12 +178,14 @@ func (c *connection) ask(ctx context.Context, request *protocol.Request, into []
 	return nil, err
 }
 
-// send queues a request, once there is room.
+// send queues a request once there is room. A letter goes at once.
 func (c *connection) send(ctx context.Context, request *protocol.Request) error {
 	if !c.outbox.room(ctx.Done(), c.ctx.Done()) {
 		return cmp.Or(c.err(), ctx.Err())
 	}
-	c.outbox.put(request)
+	if c.outbox.putLater(request); request.GetLetter() != nil {
+		signal(c.outbox.filled)
+	}
 	return c.err()
 }
 

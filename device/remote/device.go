@@ -12,12 +12,14 @@ import (
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/device/remote/internal/protocol"
+	"github.com/lockstep/lockstep/internal/spin"
 	"github.com/lockstep/lockstep/tensor"
 )
 
 // A Device is a worker's device, as a client uses it. Calls return before the worker has run them. Closing it leaves
 // the cluster connected.
 type Device struct {
+	frugal
 	home    atomic.Pointer[home]
 	movable bool
 	closed  atomic.Bool
@@ -25,6 +27,8 @@ type Device struct {
 	mu    sync.Mutex
 	lanes map[uint64]*lane // by the caller's number
 }
+
+type frugal = spin.Frugal
 
 // A home is one of a task's devices.
 type home struct {
@@ -69,6 +73,7 @@ func (d *Device) Upload(ctx context.Context, site customdevice.Site, t *tensor.T
 	}
 	b := &buffer{owner: d, home: l.home, id: l.lastID.Add(1), typ: customdevice.TypeOf(t)}
 	upload := l.request(&site)
+	l.working = true
 	upload.Kind = &protocol.Request_Upload{Upload: &protocol.Value{Id: b.id, Type: encodeType(b.typ, 1)}}
 	err = l.send(ctx, upload)
 	for rest := t.Bytes(); err == nil && len(rest) > 0; rest = rest[min(len(rest), chunkBytes):] {
@@ -164,6 +169,7 @@ func (d *Device) Execute(ctx context.Context, site customdevice.Site, op customd
 		execute.Attrs["graph"].Kind = &protocol.Attr_Graph{Graph: call}
 	}
 	request := l.request(&site)
+	l.working = true
 	request.Kind = &protocol.Request_Execute{Execute: execute}
 	l.outbox.put(request)
 	return results, nil
@@ -191,7 +197,9 @@ func (d *Device) Wait(ctx context.Context, site customdevice.Site) error {
 // Free implements [customdevice.Device].
 func (d *Device) Free(b customdevice.Buffer) {
 	if own, ok := b.(*buffer); ok && !own.freed.Swap(true) && own.home.ctx.Err() == nil {
-		own.home.outbox.put(&protocol.Request{Kind: &protocol.Request_Free{Free: own.id}})
+		if own.home.outbox.putLater(&protocol.Request{Kind: &protocol.Request_Free{Free: own.id}}); sizeOf(own.typ) >= chunkBytes {
+			signal(own.home.outbox.filled)
+		}
 	}
 }
 

@@ -17,6 +17,7 @@ type lane struct {
 	site       customdevice.Site
 	group      *collective.Group // that the worker has been told of
 	ops, bytes int               // since the worker last answered
+	working    bool              // it has had more than downloads
 	forget     func() bool
 	cancelled  atomic.Bool
 }
@@ -50,7 +51,7 @@ func (d *Device) open(site *customdevice.Site) (*lane, error) {
 		l.lanes[l.id], d.lanes[site.Lane] = l, l
 		l.mu.Unlock()
 		open := &protocol.Open{Device: uint32(l.index), Replica: uint32(site.Replica), Replicas: uint32(max(site.Replicas, 1))}
-		l.outbox.put(&protocol.Request{Lane: l.id, Kind: &protocol.Request_Open{Open: open}})
+		l.outbox.putLater(&protocol.Request{Lane: l.id, Kind: &protocol.Request_Open{Open: open}})
 		l.forget = context.AfterFunc(site.Step.Context(), l.cancel)
 	}
 	if site.Group != l.group && site.Group != nil && site.Replicas > 1 {
@@ -99,7 +100,12 @@ func (l *lane) await(ctx context.Context, request *protocol.Request, into []byte
 func (l *lane) finish(ctx context.Context, site *customdevice.Site) error {
 	wait := l.request(site)
 	wait.Kind = &protocol.Request_Wait{Wait: &protocol.Empty{}}
-	err := l.await(ctx, wait, nil)
+	var err error
+	if l.working || l.group != nil {
+		err = l.await(ctx, wait, nil)
+	} else { // each download has had its answer
+		l.outbox.putLater(wait)
+	}
 	l.forget()
 	l.mu.Lock()
 	defer l.mu.Unlock()

@@ -3,6 +3,7 @@ package remote
 import (
 	"cmp"
 	"context"
+	"sync"
 	"time"
 
 	"github.com/lockstep/lockstep/collective"
@@ -131,29 +132,37 @@ func (s *session) carry(l *link, address string, heard func()) error {
 
 // hear takes the letters of another worker's link, and shows it that this one is alive. A letter of no group is the
 // other's sign of life.
-func (s *session) hear(ctx context.Context, sender string, letters <-chan *protocol.Letter, pulse func() error) (err error) {
+func (s *session) hear(stream protocol.Worker_ExchangeServer, sender string) (err error) {
+	ctx, end := context.WithCancelCause(stream.Context())
+	var watching sync.WaitGroup
 	defer func() {
-		if s.ctx.Err() == nil {
+		end(nil)
+		if watching.Wait(); s.ctx.Err() == nil {
 			s.office.loseOpen(sender, tensor.Errorf(tensor.Unavailable, "its link has broken: %s", err.Error()))
 		}
 	}()
-	ticker := time.NewTicker(s.silence / 4)
-	defer ticker.Stop()
-	for silence := 0; err == nil; {
+	heard := watch(ctx, s.silence, &watching, end)
+	go func() { // only the end of the handler can interrupt a receive
+		for ctx.Err() == nil {
+			l, err := stream.Recv()
+			if heard(); err == nil && l.Group != 0 {
+				err = s.office.deliver(l)
+			}
+			if err != nil {
+				end(fromStatus(err))
+			}
+		}
+	}()
+	pulse := time.NewTicker(s.silence / 4)
+	defer pulse.Stop()
+	for err == nil {
 		select {
 		case <-ctx.Done():
 			return context.Cause(ctx)
 		case <-s.ctx.Done():
 			return tensor.Errorf(tensor.Unavailable, "the worker has lost the client")
-		case <-ticker.C:
-			if silence++; silence > 5 {
-				return tensor.Errorf(tensor.Unavailable, "it has not answered for %v", s.silence)
-			}
-			err = pulse()
-		case l := <-letters:
-			if silence = 0; l.Group != 0 {
-				err = s.office.deliver(l)
-			}
+		case <-pulse.C:
+			err = stream.Send(&protocol.Letter{})
 		}
 	}
 	return err

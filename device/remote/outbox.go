@@ -29,11 +29,18 @@ func newOutbox[M proto.Message]() *outbox[M] {
 
 // put never waits, so it suits messages that are small, or bounded in number.
 func (o *outbox[M]) put(m M) {
+	o.putLater(m)
+	signal(o.filled)
+}
+
+// putLater lets a message wait for the next, or for the next sign of life, since each batch wakes the other side.
+func (o *outbox[M]) putLater(m M) {
 	size := proto.Size(m)
 	o.mu.Lock()
-	o.queue, o.bytes = append(o.queue, m), o.bytes+size
-	o.mu.Unlock()
-	signal(o.filled)
+	defer o.mu.Unlock()
+	if o.queue, o.bytes = append(o.queue, m), o.bytes+size; o.bytes >= chunkBytes {
+		signal(o.filled)
+	}
 }
 
 // room waits until little is queued. It reports false if either channel closes first.

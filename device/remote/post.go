@@ -70,7 +70,7 @@ func (o *postOffice) deliver(l *protocol.Letter) error {
 	if b == nil || b.closed {
 		return err
 	}
-	if err := o.memory.take(len(l.Data) + letterOverhead); err != nil {
+	if err := o.memory.take(cap(l.Data) + letterOverhead); err != nil {
 		return err
 	}
 	b.letters = append(b.letters, l)
@@ -136,13 +136,14 @@ func (b *mailbox) Rank() int { return b.rank }
 func (b *mailbox) Size() int { return len(b.places) }
 
 func (b *mailbox) Send(ctx context.Context, to int, header, payload []byte) error {
-	if to < 0 || to >= len(b.places) || len(header)+len(payload) == 0 {
+	if to < 0 || to >= len(b.places) || len(header)+len(payload) == 0 || len(header)+len(payload) > collective.MaxMessage {
 		return invalid("cannot send %d bytes to member %d of %d", len(header)+len(payload), to, len(b.places))
 	}
 	if err := ctx.Err(); err != nil {
 		return err
 	}
-	return b.send(ctx, &protocol.Letter{Group: b.group, From: uint32(b.rank), To: uint32(to), Data: slices.Concat(header, payload)})
+	data := append(append((*envelopes.Get(len(header) + len(payload)))[:0], header...), payload...)
+	return b.send(ctx, &protocol.Letter{Group: b.group, From: uint32(b.rank), To: uint32(to), Data: data})
 }
 
 func (b *mailbox) Receive(ctx context.Context, buffer []byte) (from, size int, err error) {
@@ -164,13 +165,14 @@ func (b *mailbox) next(buffer []byte) (from, size int, err error) {
 	for len(b.letters) > 0 {
 		l := b.letters[0]
 		b.letters[0], b.letters = nil, b.letters[1:]
-		b.office.memory.give(len(l.Data) + letterOverhead)
+		b.office.memory.give(cap(l.Data) + letterOverhead)
 		switch from = int(l.From); {
 		case from >= len(b.places) || from == b.rank || b.gone[from]:
 		case len(l.Data) == 0:
 			b.gone[from] = true
 			return from, 0, io.EOF
 		default:
+			defer envelopes.Put(&l.Data)
 			return from, copy(buffer, l.Data), nil
 		}
 	}
@@ -189,7 +191,7 @@ func (b *mailbox) next(buffer []byte) (from, size int, err error) {
 // shut needs the mutex.
 func (b *mailbox) shut() {
 	for _, l := range b.letters {
-		b.office.memory.give(len(l.Data) + letterOverhead)
+		b.office.memory.give(cap(l.Data) + letterOverhead)
 	}
 	b.letters, b.closed = nil, true
 	signal(b.arrived)

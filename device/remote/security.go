@@ -26,6 +26,8 @@ const (
 	tokenKey = "lockstep-token-bin"
 	// flowWindow lets a large tensor fill a fast link from the start.
 	flowWindow = 8 << 20
+	// socketBuffer takes a collective's message in one system call.
+	socketBuffer = 512 << 10
 )
 
 func (c *config) credentials() credentials.TransportCredentials {
@@ -62,6 +64,7 @@ func (c *config) serverOptions() []grpc.ServerOption {
 	return []grpc.ServerOption{
 		grpc.Creds(c.credentials()), grpc.MaxRecvMsgSize(maxMessageBytes), grpc.MaxConcurrentStreams(16), grpc.WaitForHandlers(true),
 		grpc.InitialWindowSize(flowWindow), grpc.InitialConnWindowSize(flowWindow), grpc.ConnectionTimeout(c.timeout),
+		grpc.ReadBufferSize(socketBuffer), grpc.WriteBufferSize(socketBuffer), grpc.ForceServerCodecV2(framing{}),
 		grpc.UnaryInterceptor(func(ctx context.Context, request any, _ *grpc.UnaryServerInfo, handle grpc.UnaryHandler) (any, error) {
 			if err := c.authorize(ctx); err != nil {
 				return nil, err
@@ -83,7 +86,8 @@ func (c *config) dial(ctx context.Context, address string) (context.Context, *gr
 		return nil, nil, invalid("%q is not an address; write HOST:PORT, or [::1]:PORT for IPv6", address)
 	}
 	connection, err := grpc.NewClient("passthrough:///worker", grpc.WithAuthority(address), grpc.WithTransportCredentials(c.credentials()),
-		grpc.WithInitialWindowSize(flowWindow), grpc.WithInitialConnWindowSize(flowWindow), grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(maxMessageBytes)),
+		grpc.WithInitialWindowSize(flowWindow), grpc.WithInitialConnWindowSize(flowWindow), grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(maxMessageBytes), grpc.ForceCodecV2(framing{})),
+		grpc.WithReadBufferSize(socketBuffer), grpc.WithWriteBufferSize(socketBuffer),
 		grpc.WithContextDialer(func(ctx context.Context, _ string) (net.Conn, error) {
 			return (&net.Dialer{Control: c.checkPeer}).DialContext(ctx, "tcp", address)
 		}))

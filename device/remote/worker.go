@@ -78,7 +78,7 @@ func newWorker(devices []customdevice.Device, options []Option) (*Worker, error)
 	w.shelf = shelf{memory: w.memory, values: map[string]*tensor.Tensor{}}
 	names := map[string]bool{}
 	for i, d := range devices {
-		queued, err := customdevice.NewAsync(customdevice.Intercept(d, w.shelf.intercept, customdevice.WholeCalls()), customdevice.WithInFlightLimit(2*windowOps))
+		queued, err := customdevice.NewAsync(&served{Device: customdevice.Intercept(d, w.shelf.intercept, customdevice.WholeCalls())}, customdevice.WithInFlightLimit(2*windowOps))
 		if _, usableErr := customdevice.NewFallback(d); cmp.Or(usableErr, err) != nil {
 			return nil, fmt.Errorf("device %d: %w", i, cmp.Or(usableErr, err))
 		}
@@ -89,6 +89,11 @@ func newWorker(devices []customdevice.Device, options []Option) (*Worker, error)
 		names[name], w.devices = true, append(w.devices, queued)
 	}
 	return w, nil
+}
+
+type served struct {
+	customdevice.Device
+	frugal
 }
 
 // Address returns where the worker listens.
@@ -134,8 +139,8 @@ func (s *service) Session(stream protocol.Worker_SessionServer) error {
 }
 
 // receiving calls receive on a goroutine of its own, since only the end of a stream's handler can interrupt that.
-func receiving[M any](ctx context.Context, end context.CancelCauseFunc, receive func() (M, error)) <-chan M {
-	messages := make(chan M)
+func receiving(ctx context.Context, end context.CancelCauseFunc, receive func() (*protocol.Requests, error)) <-chan *protocol.Requests {
+	messages := make(chan *protocol.Requests)
 	go func() {
 		for {
 			m, err := receive()
@@ -156,14 +161,15 @@ func receiving[M any](ctx context.Context, end context.CancelCauseFunc, receive 
 // Exchange takes another worker's letters, until either has lost the client or the other.
 func (s *service) Exchange(stream protocol.Worker_ExchangeServer) error {
 	w := s.worker
-	ctx, end := context.WithCancelCause(stream.Context())
-	defer end(nil)
-	letters := receiving(ctx, end, stream.Recv)
+	greeting := make(chan *protocol.Letter, 1)
+	go func() {
+		l, _ := stream.Recv() // nil names no client
+		greeting <- l
+	}()
 	var first *protocol.Letter
 	select {
-	case first = <-letters:
+	case first = <-greeting:
 	case <-time.After(w.timeout):
-	case <-ctx.Done():
 	}
 	w.mu.Lock()
 	sessions := w.sessions[string(first.GetClient())]
@@ -171,6 +177,5 @@ func (s *service) Exchange(stream protocol.Worker_ExchangeServer) error {
 	if len(sessions) == 0 || string(first.Addressee) != w.identity {
 		return toStatus(tensor.Errorf(tensor.Unavailable, "the worker at that address does not know the client; list each by an address that the others can reach"))
 	}
-	err := sessions[0].hear(ctx, string(first.Sender), letters, func() error { return stream.Send(&protocol.Letter{}) })
-	return toStatus(err)
+	return toStatus(sessions[0].hear(stream, string(first.Sender)))
 }

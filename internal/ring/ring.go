@@ -20,6 +20,7 @@ type Ring[T any] struct {
 	asleep   atomic.Bool   // the consumer waits for work
 	awaited  atomic.Uint64 // if not 0, the producer waits until this many are done
 	closed   atomic.Bool
+	spins    bool
 
 	_      cacheLine
 	pushed atomic.Uint64
@@ -47,9 +48,9 @@ func (c *cursor) advance(slots int) uint64 {
 	return c.count
 }
 
-// New returns an empty ring.
-func New[T any](capacity int) *Ring[T] {
-	return &Ring[T]{slots: make([]T, capacity), work: make(chan struct{}, 1), progress: make(chan struct{}, 1)}
+// New returns an empty ring, whose consumer spins before it parks if asked.
+func New[T any](capacity int, spins bool) *Ring[T] {
+	return &Ring[T]{spins: spins, slots: make([]T, capacity), work: make(chan struct{}, 1), progress: make(chan struct{}, 1)}
 }
 
 // Reserve returns a zero slot for the producer to fill and [Ring.Push]. If the ring is full, it waits until it is
@@ -116,7 +117,7 @@ func (r *Ring[T]) Park() {
 func (r *Ring[T]) Peek() *T {
 	c := &r.consumer
 	if c.count == c.other {
-		for !spin.Patiently(r.ready) {
+		for !r.ready() && !(r.spins && spin.Patiently(r.ready)) {
 			r.Park()
 		}
 		if c.other = r.pushed.Load(); c.count == c.other {

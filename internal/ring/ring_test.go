@@ -9,7 +9,7 @@ import (
 func TestItemsArriveInOrderAndDrainWaitsForThem(t *testing.T) {
 	for _, capacity := range []int{1, 2, 7} {
 		synctest.Test(t, func(t *testing.T) {
-			r, seen := New[int](capacity), 0
+			r, seen := New[int](capacity, true), 0
 			var consumer sync.WaitGroup
 			consumer.Go(func() {
 				for item := r.Peek(); item != nil; item = r.Peek() {

@@ -43,3 +43,12 @@ func Patiently(done func() bool) bool {
 	}
 	return done()
 }
+
+// Frugal, when embedded, marks a device whose calls come or go over a network. Spinning for those would only keep the
+// goroutines that carry them off the core.
+type Frugal struct{}
+
+func (Frugal) frugal() {}
+
+// IsFrugal is the interface of whatever embeds [Frugal].
+type IsFrugal interface{ frugal() }

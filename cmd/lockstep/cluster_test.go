@@ -1,0 +1,172 @@
+//go:build unix
+
+package main
+
+import (
+	"bytes"
+	"cmp"
+	"crypto/sha256"
+	"encoding/json"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	kit "github.com/lockstep/lockstep/internal/testkit"
+)
+
+// command returns this binary as the command, behind any others.
+func command(t *testing.T, before []string, args ...string) *exec.Cmd {
+	all := slices.Concat(before, os.Args[:1], args)
+	cmd := exec.CommandContext(t.Context(), all[0], all[1:]...)
+	cmd.Env = append(os.Environ(), asCommand+"=1")
+	return cmd
+}
+
+func startWorker(t *testing.T, before []string, args ...string) (address string, process *os.Process) {
+	cmd := command(t, before, append([]string{"worker", "--json"}, args...)...)
+	out := kit.Must(cmd.StdoutPipe())
+	kit.OK(t, cmd.Start())
+	t.Cleanup(func() { _ = cmd.Wait() }) // the end of the test kills it
+	var row workerRow
+	kit.OK(t, json.NewDecoder(out).Decode(&row))
+	return row.Address, cmd.Process
+}
+
+func startWorkers(t *testing.T, count int) (addresses []string, processes []*os.Process) {
+	for range count {
+		address, process := startWorker(t, nil)
+		addresses, processes = append(addresses, address), append(processes, process)
+	}
+	return addresses, processes
+}
+
+// shortJob has two steps an epoch, the second short and uneven.
+var shortJob = []string{"train", "--json", "--replicas", "4", "--batch", "1999", "--steps", "6", "--lr", "0.01"}
+
+func outcome(t *testing.T, out []byte) trainResult {
+	t.Helper()
+	var result trainResult
+	if err := json.Unmarshal(out, &result); err != nil {
+		t.Fatalf("%v in %q", err, out)
+	}
+	result.SamplesPerSecond, result.ResumedAtStep = 0, 0
+	return result
+}
+
+func inOneProcess(t *testing.T) trainResult {
+	out, _, _ := lockstep(t, shortJob...)
+	return outcome(t, []byte(out))
+}
+
+func TestWorkersGiveTheWeightsOfOneProcess(t *testing.T) {
+	t.Setenv("LOCKSTEP_TOKEN", "secret")
+	addresses, _ := startWorkers(t, 3)
+	want := inOneProcess(t)
+	for count, extra := range []string{"--shuffle", "--eager", "--trace=" + filepath.Join(t.TempDir(), "trace")} {
+		out, log, _ := lockstep(t, append(shortJob, extra, "--workers", strings.Join(addresses[:count+1], ","))...)
+		kit.Equal(t, outcome(t, []byte(cmp.Or(out, log))), want)
+	}
+	t.Setenv("LOCKSTEP_TOKEN", "guess")
+	if _, log, status := lockstep(t, append(shortJob, "--workers", addresses[0])...); status == 0 || !strings.Contains(log, "LOCKSTEP_TOKEN") {
+		t.Errorf("the wrong token gave status %d and %q", status, log)
+	}
+}
+
+// A striker is a log that does something in mid-run, once the first epoch has been reported.
+type striker struct {
+	strings.Builder
+	strike func()
+}
+
+func (s *striker) Write(line []byte) (int, error) {
+	if bytes.HasPrefix(line, []byte("epoch 1/")) {
+		s.strike()
+	}
+	return s.Builder.Write(line)
+}
+
+func trainAndStrike(t *testing.T, strike func(), args ...string) (out []byte, log string) {
+	var stdout bytes.Buffer
+	stderr := &striker{strike: strike}
+	run(t.Context(), slices.Concat(shortJob, []string{"--worker-timeout", "2s"}, args), &stdout, stderr)
+	return stdout.Bytes(), stderr.String()
+}
+
+func TestALostWorkerChangesNoBit(t *testing.T) {
+	want := inOneProcess(t)
+	for victim, signal := range []syscall.Signal{syscall.SIGKILL, syscall.SIGSTOP} {
+		addresses, processes := startWorkers(t, 3)
+		out, log := trainAndStrike(t, func() {
+			time.AfterFunc(5*time.Millisecond, func() { _ = processes[victim].Signal(signal) })
+		}, "--workers", strings.Join(addresses, ","))
+		if !strings.Contains(log, "moved a replica") || !strings.Contains(log, addresses[victim]) {
+			t.Errorf("after %v the log is %q", signal, log)
+		}
+		kit.Equal(t, outcome(t, out), want)
+	}
+}
+
+func TestLosingTheLastWorkerIsAClearError(t *testing.T) {
+	addresses, processes := startWorkers(t, 1)
+	if out, log := trainAndStrike(t, func() { kit.OK(t, processes[0].Kill()) }, "--workers", addresses[0]); len(out) > 0 || !strings.Contains(log, "no worker is left") {
+		t.Errorf("got %q and %q", out, log)
+	}
+}
+
+func TestAWorkerRefusesAnOpenNetwork(t *testing.T) {
+	t.Setenv("LOCKSTEP_TOKEN", "")
+	certificate, key := kit.Certificate(t)
+	for _, args := range [][]string{nil, {"--tls-cert", certificate, "--tls-key", key}} {
+		if _, log, status := lockstep(t, append([]string{"worker", "--listen", "0.0.0.0:0"}, args...)...); status == 0 || !strings.Contains(log, "needs TLS, and either") {
+			t.Errorf("got status %d and %q", status, log)
+		}
+	}
+}
+
+func onRanks(t *testing.T, launch kit.Launcher, ranks int, args ...string) (out []byte, log string, err error) {
+	var stderr strings.Builder
+	cmd := launch(t, ranks, slices.Concat(os.Args[:1], args)...)
+	cmd.Env, cmd.Stderr = append(cmd.Env, asCommand+"=1"), &stderr
+	out, err = cmd.Output()
+	return out, stderr.String(), err
+}
+
+func TestRanksGiveTheWeightsOfOneProcessAndResumeOnAnotherCount(t *testing.T) {
+	want := inOneProcess(t)
+	for name, launch := range kit.MPIs {
+		t.Run(name, func(t *testing.T) {
+			trained := func(ranks int, args ...string) (trainResult, string) {
+				out, log, err := onRanks(t, launch, ranks, slices.Concat(shortJob, []string{"--mpi"}, args)...)
+				if err != nil {
+					t.Fatal(log)
+				}
+				return outcome(t, out), log
+			}
+			for _, ranks := range []int{1, 2, 4} {
+				got, log := trained(ranks)
+				kit.Equal(t, got, want)
+				kit.Equal(t, strings.Count(log, "epoch 1/"), 1)
+			}
+			folder, weights := t.TempDir(), filepath.Join(t.TempDir(), "weights")
+			trained(2, "--checkpoint", folder, "--steps", "3")
+			got, log := trained(3, "--checkpoint", folder, "--out", weights)
+			kit.Equal(t, got, want)
+			kit.Equal(t, strings.Count(log, "resumed after step 3"), 1)
+			kit.Equal(t, fmt.Sprintf("%x", sha256.Sum256(kit.Must(os.ReadFile(weights)))), want.WeightsSHA256)
+		})
+	}
+}
+
+func TestOneRanksFailureIsTheJobsOneError(t *testing.T) {
+	launch := kit.MPIs["Open MPI"]
+	_, log, err := onRanks(t, launch, 1, "train", "--mpi", ":", "-np", "1", os.Args[0], "train", "--mpi", "--data", filepath.Join(t.TempDir(), "none"))
+	if err == nil || strings.Count(log, "lockstep: ") != 1 || !strings.Contains(log, "lockstep: rank 1: --data") {
+		t.Errorf("got %v and %q", err, log)
+	}
+}

@@ -1,0 +1,133 @@
+package mpi_test
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"net"
+	"net/rpc"
+	"path/filepath"
+	"sync"
+	"sync/atomic"
+	"testing"
+
+	"github.com/lockstep/lockstep/collective"
+	"github.com/lockstep/lockstep/collective/mpi"
+	kit "github.com/lockstep/lockstep/internal/testkit"
+	"github.com/lockstep/lockstep/testutil"
+)
+
+// The transport suite wants all of a group's transports in one process, so proxies stand for those of real ranks.
+
+type Letter struct {
+	Call, Rank      int
+	Header, Payload []byte
+	Failure         string
+}
+
+// A Rank serves its transport to the test.
+type Rank struct {
+	transport collective.Transport
+	mu        sync.Mutex
+	calls     map[int]call
+}
+
+type call struct {
+	ctx    context.Context
+	cancel context.CancelFunc
+}
+
+func (r *Rank) call(number int) call {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.calls[number].ctx == nil {
+		ctx, cancel := context.WithCancel(context.Background())
+		r.calls[number] = call{ctx, cancel}
+	}
+	return r.calls[number]
+}
+
+func (r *Rank) Which(_ Letter, out *Letter) error { out.Rank = r.transport.Rank(); return nil }
+func (r *Rank) Cancel(in Letter, _ *Letter) error { r.call(in.Call).cancel(); return nil }
+func (r *Rank) Close(Letter, *Letter) error       { return r.transport.Close() }
+
+func (r *Rank) Send(in Letter, _ *Letter) error {
+	defer clear(in.Payload) // as a caller may
+	return r.transport.Send(r.call(in.Call).ctx, in.Rank, in.Header, in.Payload)
+}
+
+var received = make([]byte, collective.MaxMessage)
+
+func (r *Rank) Receive(in Letter, out *Letter) error {
+	from, size, err := r.transport.Receive(r.call(in.Call).ctx, received)
+	if out.Rank, out.Payload = from, bytes.Clone(received[:size]); err != nil {
+		out.Failure = err.Error()
+	}
+	return nil
+}
+
+func serveProxy(job *mpi.Job, socket string) {
+	server := rpc.NewServer()
+	kit.Must(0, server.Register(&Rank{transport: job.Transport(), calls: map[int]call{}}))
+	server.ServeConn(kit.Must(net.Dial("unix", socket)))
+}
+
+type proxy struct {
+	client     *rpc.Client
+	rank, size int
+	calls      atomic.Int64
+}
+
+func (p *proxy) ask(ctx context.Context, method string, in Letter) (out Letter, err error) {
+	in.Call = int(p.calls.Add(1))
+	defer context.AfterFunc(ctx, func() { _ = p.client.Call("Rank.Cancel", Letter{Call: in.Call}, &Letter{}) })()
+	if err = p.client.Call("Rank."+method, in, &out); out.Failure != "" {
+		err = errors.New(out.Failure)
+	}
+	return out, err
+}
+
+func (p *proxy) Rank() int { return p.rank }
+func (p *proxy) Size() int { return p.size }
+
+func (p *proxy) Send(ctx context.Context, to int, header, payload []byte) error {
+	_, err := p.ask(ctx, "Send", Letter{Rank: to, Header: header, Payload: payload})
+	return err
+}
+
+func (p *proxy) Receive(ctx context.Context, buffer []byte) (from, size int, err error) {
+	out, err := p.ask(ctx, "Receive", Letter{})
+	return out.Rank, copy(buffer, out.Payload), err
+}
+
+func (p *proxy) Close() error {
+	_, err := p.ask(context.Background(), "Close", Letter{})
+	return errors.Join(err, p.client.Close())
+}
+
+func TestTheTransportPassesTheSuite(t *testing.T) {
+	onEachMPI(t, func(t *testing.T, launch kit.Launcher) {
+		launch(t, 1) // which may skip
+		var jobs sync.WaitGroup
+		defer jobs.Wait()
+		kit.OK(t, testutil.TestTransport(t.Context(), func(size int) ([]collective.Transport, error) {
+			socket := filepath.Join(t.TempDir(), "s")
+			listener := kit.Must(net.Listen("unix", socket))
+			jobs.Go(func() {
+				defer listener.Close() //nolint:errcheck // it ends the wait for ranks that never came
+				runRanks(t, launch, size, "proxy", socket)
+			})
+			transports := make([]collective.Transport, size)
+			for range size {
+				connection, err := listener.Accept()
+				if err != nil {
+					return nil, err
+				}
+				p := &proxy{client: rpc.NewClient(connection), size: size}
+				p.rank = kit.Must(p.ask(t.Context(), "Which", Letter{})).Rank
+				transports[p.rank] = p
+			}
+			return transports, nil
+		}))
+	})
+}
