@@ -17,6 +17,8 @@ linters:
     errcheck:
       exclude-functions:
         - (*github.com/lockstep/lockstep/parallel.Device).Close # over CPU devices, it cannot fail
+        - (*github.com/lockstep/lockstep/device/remote.Worker).Close
+        - (*github.com/lockstep/lockstep/device/remote.Cluster).Close
     misspell:
       ignore-rules: [labelled, cancelled]
     nolintlint:

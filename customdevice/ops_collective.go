@@ -57,6 +57,9 @@ type turn struct {
 func together(kernel func(context.Context, turn) error) Kernel {
 	return func(ctx context.Context, site Site, attrs Attrs, in, out []*tensor.Tensor) (err error) {
 		group := site.Group
+		if group == nil && site.Replicas > 1 {
+			return invalid("the site has %d replicas, but no group for them to meet in", site.Replicas)
+		}
 		if group == nil {
 			if group, err = collective.NewGroup(1); err != nil {
 				return err

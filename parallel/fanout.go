@@ -51,7 +51,7 @@ func (d *Device) fanOutFor(site *customdevice.Site) (*fanOut, error) {
 // regroup gives the replicas the caller's group or, if there is none, one of their own that they have not left.
 func (f *fanOut) regroup(site *customdevice.Site) (err error) {
 	d, group := f.device, site.Group
-	switch f.outermost = group == nil && d.spread == nil; {
+	switch f.outermost = group == nil && d.spread == nil && site.Replicas <= d.replicas; {
 	case !f.outermost || f.sites[0].Group != nil:
 	case d.meetingPlace != nil:
 		group, err = d.meetingPlace.NewGroup(site.Step.Context(), customdevice.Leaves(d), d.groupOptions...)

@@ -39,7 +39,7 @@ func (f *trainFlags) onWorkers(cmd *cobra.Command) error {
 	if err != nil {
 		return err
 	}
-	defer cluster.Close() //nolint:errcheck // it cannot fail
+	defer cluster.Close()
 	if !cmd.Flag("replicas").Changed {
 		f.replicas = len(cluster.Devices())
 	}

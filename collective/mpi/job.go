@@ -20,6 +20,7 @@ import (
 	"unsafe"
 
 	"github.com/lockstep/lockstep/collective"
+	"github.com/lockstep/lockstep/internal/dynlib"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -49,7 +50,11 @@ func WithLibrary(path string) Option { return func(j *Job) { j.path = path } }
 // the network better, but its order of additions is its own, so results depend on the MPI and the placement.
 func WithNativeAllReduce() Option { return func(j *Job) { j.native = true } }
 
-var initializing sync.Mutex
+var (
+	initializing sync.Mutex
+	initialized  bool
+	errStarted   = tensor.Errorf(tensor.FailedPrecondition, "MPI has been started in this process already; share the first Job")
+)
 
 // Init starts MPI, which a process can do only once. Outside a launcher such as mpirun, the job has one rank.
 func Init(options ...Option) (*Job, error) {
@@ -61,17 +66,21 @@ func Init(options ...Option) (*Job, error) {
 	}
 	initializing.Lock()
 	defer initializing.Unlock()
+	if initialized {
+		return nil, errStarted
+	}
 	var err error
 	if j.lib, err = load(j.path); err != nil {
 		return nil, err
 	}
+	initialized = true
 	started := make(chan error)
 	go func() {
 		runtime.LockOSThread() // MPI must be finalized by the thread that started it
 		err := j.start()
 		if started <- err; err == nil {
 			done := <-j.finalize
-			done <- j.lib.call(j.lib.finalize)
+			done <- errors.Join(j.lib.call(j.lib.finalize), j.lib.afterFinalize())
 		}
 	}()
 	if err := <-started; err != nil {
@@ -83,8 +92,9 @@ func Init(options ...Option) (*Job, error) {
 func (j *Job) start() error {
 	l := j.lib
 	if err := l.call(l.initialized, uintptr(unsafe.Pointer(&j.number))); err != nil || j.number != 0 {
-		return tensor.Errorf(tensor.FailedPrecondition, "MPI has been started in this process already; share the first Job")
+		return errStarted
 	}
+	defer dynlib.KeepSignals()()
 	if err := l.call(l.initThread, 0, 0, threadSerialized, uintptr(unsafe.Pointer(&j.number))); err != nil {
 		return err
 	}

@@ -20,6 +20,7 @@ type library struct {
 	types                                          map[tensor.DType]uintptr
 	reductions                                     map[collective.Reduction]uintptr
 	sourceAt, tagAt                                int // in a status
+	afterFinalize                                  func() error
 }
 
 const (
@@ -43,7 +44,7 @@ func load(path string) (*library, error) {
 	if err != nil {
 		return nil, fmt.Errorf("no MPI library can be loaded (%w); install Open MPI or MPICH, or set LOCKSTEP_MPI to the path of libmpi", err)
 	}
-	l := &library{}
+	l := &library{afterFinalize: func() error { return nil }}
 	for name, function := range map[string]*uintptr{
 		"Init_thread": &l.initThread, "Initialized": &l.initialized, "Finalize": &l.finalize, "Comm_rank": &l.commRank, "Comm_size": &l.commSize,
 		"Comm_set_errhandler": &l.setErrhandler, "Error_string": &l.errorString, "Isend": &l.isend, "Irecv": &l.irecv, "Iprobe": &l.iprobe,
@@ -56,6 +57,7 @@ func load(path string) (*library, error) {
 		l.asOpenMPI(so)
 	case so.Has("MPIR_Dup_fn"): // which all of MPICH's binary interface have
 		l.asMPICH()
+		l.afterFinalize = so.Unload // it tells its launcher only at exit, and is otherwise taken to have crashed
 	default:
 		return nil, tensor.Errorf(tensor.FailedPrecondition, "%q is neither Open MPI nor of MPICH's family; set LOCKSTEP_MPI to one that is", so.Path)
 	}

@@ -78,6 +78,11 @@ var programs = map[string]func(context.Context, *collective.Comm) error{
 		sums(ctx, c, collective.Sum, 1, 16777216, 1, -16777216, 1)
 		return nil
 	},
+	"panic": func(ctx context.Context, c *collective.Comm) error { // UCX would take over SIGSEGV
+		var nowhere *error
+		expect(collective.Run(ctx, 1, func(context.Context, *collective.Comm) error { return *nowhere }), tensor.Internal, "nil pointer")
+		return collective.Barrier(ctx, c)
+	},
 	"native": func(ctx context.Context, c *collective.Comm) error {
 		nan := float32(math.NaN())
 		sums(ctx, c, collective.Sum, 10, 1, 2, 3, 4)

@@ -3,6 +3,7 @@ package remote
 import (
 	"cmp"
 	"context"
+	"slices"
 	"sync"
 	"time"
 
@@ -18,26 +19,12 @@ type link struct {
 }
 
 func (l *workLane) join(group *protocol.Group) error {
-	s, rank := l.session, l.site.Replica
-	if len(group.GetMembers()) != l.site.Replicas || l.member != nil || len(group.Places) > maxLanes {
-		return invalid("a lane joins one group, with a member for each of its %d replicas, on at most %d workers", l.site.Replicas, maxLanes)
+	if len(group.GetMembers()) != l.site.Replicas || l.member != nil || len(group.Places) > maxLanes || int(slices.Max(group.Members)) >= len(group.Places) {
+		return invalid("a lane joins one group, with a member for each of its %d replicas, each at one of at most %d places", l.site.Replicas, maxLanes)
 	}
-	identities, routes := make([]string, len(group.Members)), make([]func(context.Context, *protocol.Letter) error, len(group.Places))
-	for i, place := range group.Places {
-		routes[i] = s.routeTo(place)
-	}
-	for member, place := range group.Members {
-		if int(place) >= len(routes) {
-			return invalid("member %d is at no place", member)
-		}
-		identities[member] = string(group.Places[place].GetIdentity())
-	}
-	s.office.expire(min(group.Oldest, group.Id))
-	box, err := s.office.open(group.Id, rank, identities, func(ctx context.Context, letter *protocol.Letter) error {
-		return routes[group.Members[letter.To]](ctx, letter)
-	})
+	box, err := l.session.mailboxIn(group, l.site.Replica)
 	if err == nil {
-		l.member, err = collective.Connect(box, collective.WithTimeout(time.Duration(group.TimeoutNanos)), collective.WithStallWarning(30*time.Second, s.logger))
+		l.member, err = collective.Connect(box, collective.WithTimeout(time.Duration(group.TimeoutNanos)), collective.WithStallWarning(30*time.Second, l.session.logger))
 	}
 	if err != nil {
 		l.refuse("Execute", &l.site, err)
@@ -45,6 +32,20 @@ func (l *workLane) join(group *protocol.Group) error {
 	}
 	l.site.Group = collective.GroupOf(l.member)
 	return nil
+}
+
+func (s *session) mailboxIn(group *protocol.Group, rank int) (*mailbox, error) {
+	identities, routes := make([]string, len(group.Members)), make([]func(context.Context, *protocol.Letter) error, len(group.Places))
+	for i, place := range group.Places {
+		routes[i] = s.routeTo(place)
+	}
+	for member, place := range group.Members {
+		identities[member] = string(group.Places[place].GetIdentity())
+	}
+	s.office.expire(min(group.Oldest, group.Id))
+	return s.office.open(group.Id, rank, identities, func(ctx context.Context, letter *protocol.Letter) error {
+		return routes[group.Members[letter.To]](ctx, letter)
+	})
 }
 
 func (s *session) routeTo(place *protocol.Place) func(context.Context, *protocol.Letter) error {

@@ -8,7 +8,7 @@ import (
 	"github.com/lockstep/lockstep/tensor"
 )
 
-// A Library is a shared library. It stays loaded for good, since few can be unloaded safely.
+// A Library is a shared library.
 type Library struct {
 	Path    string
 	Handle  uintptr // the same for each load of one library
@@ -26,6 +26,13 @@ func Open(global bool, paths ...string) (*Library, error) {
 		reasons = append(reasons, err.Error())
 	}
 	return nil, tensor.Errorf(tensor.NotFound, "%s", strings.Join(reasons, "; "))
+}
+
+// Unload runs what the library has left for the exit of the process, which Go would not, and unmaps it. Few libraries
+// can be unloaded safely once they have been used.
+func (l *Library) Unload() error {
+	defer KeepSignals()()
+	return unload(l.Handle)
 }
 
 // Has reports whether the library defines a symbol.

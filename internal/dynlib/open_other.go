@@ -12,3 +12,8 @@ func lookup(uintptr, string) uintptr { return 0 }
 
 // Call is never reached, since no library opens.
 func Call(uintptr, ...uintptr) uintptr { return 0 }
+
+func unload(uintptr) error { return nil }
+
+// KeepSignals has nothing to keep them from.
+func KeepSignals() (restore func()) { return func() {} }

@@ -2,15 +2,23 @@
 
 package dynlib
 
-import "github.com/ebitengine/purego"
+import (
+	"syscall"
+	"unsafe"
+
+	"github.com/ebitengine/purego"
+)
 
 func open(path string, global bool) (uintptr, error) {
+	defer KeepSignals()()
 	scope := purego.RTLD_LOCAL
 	if global {
 		scope = purego.RTLD_GLOBAL
 	}
 	return purego.Dlopen(path, purego.RTLD_NOW|scope)
 }
+
+func unload(handle uintptr) error { return purego.Dlclose(handle) }
 
 func lookup(handle uintptr, name string) uintptr {
 	address, _ := purego.Dlsym(handle, name) // 0 says as much
@@ -23,4 +31,22 @@ func lookup(handle uintptr, name string) uintptr {
 func Call(function uintptr, args ...uintptr) uintptr {
 	result, _, _ := purego.SyscallN(function, args...)
 	return result
+}
+
+// KeepSignals returns a function that gives Go back the signal handlers it has now. Some libraries put in their own,
+// which would turn a panic into a crash.
+func KeepSignals() (restore func()) {
+	sigaction, saved := lookup(purego.RTLD_DEFAULT, "sigaction"), map[syscall.Signal]*[32]uint64{} // room for any system's struct
+	for _, s := range []syscall.Signal{
+		syscall.SIGSEGV, syscall.SIGBUS, syscall.SIGFPE, syscall.SIGILL, syscall.SIGHUP, syscall.SIGINT, syscall.SIGTERM, syscall.SIGUSR1,
+	} {
+		if action := new([32]uint64); sigaction != 0 && int32(Call(sigaction, uintptr(s), 0, uintptr(unsafe.Pointer(action)))) == 0 {
+			saved[s] = action
+		}
+	}
+	return func() {
+		for s, action := range saved {
+			Call(sigaction, uintptr(s), uintptr(unsafe.Pointer(action)), 0)
+		}
+	}
 }
