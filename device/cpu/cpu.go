@@ -93,8 +93,11 @@ func (d *Device) Name() customdevice.Name { return d.name }
 
 // Upload implements [customdevice.Device].
 func (d *Device) Upload(ctx context.Context, _ customdevice.Site, t *tensor.Tensor) (customdevice.Buffer, error) {
-	if len(t.Bytes()) >= minShared && memory.Sharing(ctx) && !d.closed.Load() {
-		return d.adopt(t)
+	if d.closed.Load() {
+		return nil, errClosed
+	}
+	if loan := memory.Borrow(t); loan != nil || len(t.Bytes()) >= minShared && memory.Sharing(ctx) {
+		return d.adopt(t, loan)
 	}
 	b, err := d.allocate(customdevice.TypeOf(t))
 	if err != nil {
@@ -107,11 +110,13 @@ func (d *Device) Upload(ctx context.Context, _ customdevice.Site, t *tensor.Tens
 // minShared is the least size of a tensor whose copy is worth saving.
 const minShared = 1 << 20
 
-func (d *Device) adopt(t *tensor.Tensor) (customdevice.Buffer, error) {
+func (d *Device) adopt(t *tensor.Tensor, loan *memory.Loan) (customdevice.Buffer, error) {
 	b, err := d.pool.adopt(t.Bytes())
 	if err != nil {
+		loan.Release()
 		return nil, err
 	}
+	b.block.loan = loan
 	b.block.references.Store(1)
 	b.owner, b.typ, b.tensor = d, customdevice.TypeOf(t), t
 	return b, nil
@@ -123,7 +128,7 @@ func (d *Device) Download(ctx context.Context, _ customdevice.Site, b customdevi
 	if !ok || !d.holds(own) {
 		return nil, d.whyNotHeld(b)
 	}
-	if len(own.tensor.Bytes()) >= minShared && memory.Sharing(ctx) {
+	if memory.Sharing(ctx) {
 		return own.tensor, nil
 	}
 	return own.tensor.Clone(), nil
@@ -188,6 +193,7 @@ func (d *Device) Free(b customdevice.Buffer) {
 		return
 	}
 	if own.block.references.Add(-1) == 0 {
+		defer own.block.loan.Release()
 		own.owner.pool.put(own.block)
 	}
 	own.block, own.tensor = nil, nil // its neighbours in the slab may live long

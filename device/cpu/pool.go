@@ -21,8 +21,9 @@ const (
 type block struct {
 	memory     []byte
 	references atomic.Int32
-	next       *block // in the free list
-	adopted    bool   // others may share the memory, so it is never written to
+	next       *block       // in the free list
+	adopted    bool         // others may share the memory, so it is never written to
+	loan       *memory.Loan // if it is adopted from outside Go
 	typ        customdevice.Type
 	tensor     *tensor.Tensor    // memory, as typ
 	scratch    [4]*tensor.Tensor // for the arguments of the kernel that writes the block
@@ -57,9 +58,11 @@ func (p *pool) get(size int) (*buffer, error) {
 
 // adopt is get for memory that is filled already.
 func (p *pool) adopt(data []byte) (*buffer, error) {
-	p.mu.Lock()
-	p.drop() // it stands in for what the pool would have given
-	p.mu.Unlock()
+	if len(data) >= minShared {
+		p.mu.Lock()
+		p.drop() // it stands in for what the pool would have given
+		p.mu.Unlock()
+	}
 	b, err := p.reserve(sizeClass(len(data)))
 	if err != nil {
 		return nil, err

@@ -13,6 +13,7 @@ import (
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/device/remote/internal/protocol"
+	"github.com/lockstep/lockstep/internal/foreign"
 	"github.com/lockstep/lockstep/internal/memory"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -64,14 +65,6 @@ func decodeType(encoded *protocol.Type, replicas int) (t customdevice.Type, err 
 }
 
 func sizeOf(t customdevice.Type) int { return t.Shape().Len() * t.DType.Size() }
-
-// settle makes bytes from the wire a sound tensor.
-func settle(t *tensor.Tensor) *tensor.Tensor {
-	for i := 0; t.DType() == tensor.Bool && i < t.Len(); i++ {
-		t.Bytes()[i] = min(t.Bytes()[i], 1)
-	}
-	return t
-}
 
 // encodeAttrs leaves out a graph, which is sent by itself.
 func encodeAttrs(attrs customdevice.Attrs) map[string]*protocol.Attr {
@@ -135,7 +128,7 @@ func decodeTensor(encoded *protocol.Tensor) (*tensor.Tensor, error) {
 		return nil, err
 	}
 	t, err := tensor.WrapBytes(typ.DType, typ.Shape(), append(memory.New(len(encoded.Data))[:0], encoded.Data...))
-	return settle(t), err
+	return foreign.Settle(t), err
 }
 
 // encodeGraph returns nil for a graph that is too large to send.

@@ -12,6 +12,7 @@ import (
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/device/remote/internal/protocol"
+	"github.com/lockstep/lockstep/internal/foreign"
 	"github.com/lockstep/lockstep/internal/spin"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -123,7 +124,7 @@ func (d *Device) Download(ctx context.Context, site customdevice.Site, b customd
 	if err := l.await(ctx, download, t.Bytes()); err != nil {
 		return nil, err
 	}
-	return settle(t), nil
+	return foreign.Settle(t), nil
 }
 
 // Execute implements [customdevice.Device]. It declines the ops that the worker does not know.

@@ -10,6 +10,7 @@ import (
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/device/remote/internal/protocol"
+	"github.com/lockstep/lockstep/internal/foreign"
 	"github.com/lockstep/lockstep/internal/guard"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -259,7 +260,7 @@ func (l *workLane) takeChunk(data []byte) error {
 	if u.rest = u.rest[copy(u.rest, data):]; len(u.rest) > 0 {
 		return nil
 	}
-	b, err := l.device.Upload(l.ctx, u.site, settle(u.tensor))
+	b, err := l.device.Upload(l.ctx, u.site, foreign.Settle(u.tensor))
 	if err != nil {
 		l.refuse("Upload", &u.site, err)
 	}

@@ -69,3 +69,6 @@ func String(address uintptr) string {
 	}
 	return strings.Clone(unsafe.String((*byte)(Pointer(address)), length))
 }
+
+// CString returns a copy of s that ends with a zero, for the length of a call.
+func CString(s string) *byte { return &append([]byte(s), 0)[0] }

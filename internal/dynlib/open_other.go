@@ -17,3 +17,6 @@ func unload(uintptr) error { return nil }
 
 // KeepSignals has nothing to keep them from.
 func KeepSignals() (restore func()) { return func() {} }
+
+// Callback returns 0, since there is no C to call it.
+func Callback(func(uintptr)) uintptr { return 0 }

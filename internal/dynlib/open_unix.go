@@ -50,3 +50,6 @@ func KeepSignals() (restore func()) {
 		}
 	}
 }
+
+// Callback returns a C function that calls f, from any thread. It is never freed.
+func Callback(f func(uintptr)) uintptr { return purego.NewCallback(f) }

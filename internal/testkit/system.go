@@ -88,3 +88,13 @@ func Certificate(t testing.TB, addresses ...string) (certificate, key string) {
 	return write("CERTIFICATE", Must(x509.CreateCertificate(cryptorand.Reader, template, template, private.Public(), private))),
 		write("PRIVATE KEY", Must(x509.MarshalPKCS8PrivateKey(private)))
 }
+
+// SharedLibrary compiles a C file, and returns the library's path.
+func SharedLibrary(t testing.TB, source string, flags ...string) string {
+	t.Helper()
+	path, usual := filepath.Join(t.TempDir(), "library.so"), strings.Fields("-std=c99 -O2 -Wall -Wextra -Werror -shared -fPIC -o")
+	if out, err := exec.CommandContext(t.Context(), Program(t, "cc"), slices.Concat(usual, []string{path, source}, flags)...).CombinedOutput(); err != nil {
+		t.Fatalf("%v:\n%s", err, out)
+	}
+	return path
+}
