@@ -72,7 +72,7 @@ func Expand(ctx context.Context, c *Comm, members int) ([]*Comm, error) {
 		return nil, err
 	}
 	e, overTransport := c.member.fabric.(*endpoint)
-	if !overTransport || c.id != rootGroup || e.node.planes[expandedPlane].Load() != nil {
+	if !overTransport || c.id != rootGroup || e.planes[expandedPlane].Load() != nil {
 		return nil, invalid("only the member that Connect returns can be expanded, and only once")
 	}
 	var owners []int
@@ -82,7 +82,7 @@ func Expand(ctx context.Context, c *Comm, members int) ([]*Comm, error) {
 		}
 		owners = append(owners, slices.Repeat([]int{process}, int(count))...)
 	}
-	comms := e.node.populate(expandedPlane, owners)
+	comms := e.populate(expandedPlane, owners)
 	if err := Barrier(ctx, c); err != nil { // so that no message finds its member missing
 		for _, member := range comms {
 			member.Leave(err)
@@ -150,10 +150,14 @@ func (n *node) addressee(h header, process int) *endpoint {
 }
 
 func (n *node) lose(process int, cause error) {
+	code := tensor.Unavailable
+	if errors.Is(cause, tensor.ResourceExhausted) { // which trying again would not mend
+		code = tensor.ResourceExhausted
+	}
 	n.eachEndpoint(func(p *plane, e *endpoint) {
 		for rank, owner := range p.owners {
 			if owner == process {
-				e.markGone(rank, absence{err: tensor.Errorf(tensor.Unavailable, "member %d is lost: %w", rank, cause), status: "is lost"})
+				e.markGone(rank, absence{err: tensor.Errorf(code, "member %d is lost: %w", rank, cause), status: "is lost"})
 			}
 		}
 	})
@@ -169,10 +173,11 @@ func (n *node) send(ctx context.Context, h header, payload []byte) (err error) {
 	m := message{header: h}
 	if h.purpose == forData && len(payload) > MaxMessage/8 {
 		m.pooled = messageBuffers.Get().(*[]byte)
-		m.payload = append((*m.pooled)[:0], payload...)
+		m.payload = (*m.pooled)[:len(payload)]
 	} else {
-		m.payload = append(memory.New(len(payload))[:0], payload...)
+		m.payload = memory.New(len(payload))
 	}
+	copy(m.payload, payload)
 	to.dispatch(m)
 	return nil
 }

@@ -29,26 +29,26 @@ var dataTypes = [...]dataType{
 }
 
 type dlTensor struct {
-	data                 unsafe.Pointer
-	deviceType, deviceID int32
-	rank                 int32
-	dtype                dataType
-	shape, strides       *int64
-	byteOffset           uint64
+	data           unsafe.Pointer
+	deviceType, _  int32
+	rank           int32
+	dtype          dataType
+	shape, strides *int64
+	byteOffset     uint64
 }
 
 // Versioned is C's DLManagedTensorVersioned. Convert pointers to and from it with [unsafe.Pointer].
 type Versioned struct {
-	major, minor     uint32
-	manager, deleter uintptr
-	flags            uint64
-	tensor           dlTensor
+	major, minor uint32
+	_, deleter   uintptr
+	flags        uint64
+	tensor       dlTensor
 }
 
 // Legacy is C's DLManagedTensor, which came before [Versioned] and cannot say that its memory is read-only.
 type Legacy struct {
-	tensor           dlTensor
-	manager, deleter uintptr
+	tensor     dlTensor
+	_, deleter uintptr
 }
 
 // Managed is either of DLPack's structs.

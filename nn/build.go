@@ -10,6 +10,7 @@ import (
 	"strings"
 
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/device/cpu"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/tensor"
 	"github.com/lockstep/lockstep/variable"
@@ -87,19 +88,18 @@ func (b *Builder) variable(name string, initialize Initializer, dtype tensor.DTy
 	}
 	hash := fnv.New64a()
 	hash.Write([]byte(name))
-	var first ops.Handle
-	b.err = ops.Run(b.ctx, b.device, func(s *ops.Scope) error {
-		if first = ops.Fill(s, dtype, 0, shape...); initialize != nil {
-			first = initialize(s, first)
+	// On the host, so that the first values are the same on any device.
+	first, err := ops.Eval(b.ctx, cpu.New(0), func(s *ops.Scope) ops.Handle {
+		zeros := ops.Fill(s, dtype, 0, shape...)
+		if initialize == nil {
+			return zeros
 		}
-		first = s.Keep(ops.Copy(s, first))
-		return nil
+		return initialize(s, zeros)
 	}, ops.WithSeed(b.seed, hash.Sum64()))
-	if b.err != nil {
-		b.err = fmt.Errorf("parameter %q: %w", name, b.err)
+	if err != nil {
+		b.err = fmt.Errorf("parameter %q: %w", name, err)
 		return nil
 	}
-	defer first.Release()
 	var p *variable.Variable
 	if p, b.err = variable.New(b.ctx, b.device, name, first, options...); b.err == nil {
 		b.parameters = append(b.parameters, p)

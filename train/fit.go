@@ -9,6 +9,7 @@
 package train
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -65,7 +66,8 @@ type Job struct {
 	CheckpointEvery int
 	// Variables are saved besides the optimizer's. Give all that nn.Build returned.
 	Variables []*variable.Variable
-	// Settings are saved too, and must be the same when the job resumes. Give whatever would make it another job.
+	// Settings are saved too, and must be the same when the job resumes, and in all its processes.
+	// Give whatever would make it another job.
 	Settings map[string]string
 }
 
@@ -96,16 +98,32 @@ func Fit(ctx context.Context, job Job) (Progress, error) {
 		return Progress{}, err
 	}
 	r := newRun(job)
-	if _, err := r.resume(steady(ctx, job.Device)); err != nil {
-		return r.Progress, err
+	settings := fmt.Sprintf("seed %d and %q", job.Seed, job.Settings)
+	if err := consensus.Agree(ctx, consensus.Of(job.Device), "the job's settings", settings, nil); err != nil {
+		return Progress{}, err
 	}
-	err := r.loop(ctx)
-	if err == nil || errors.Is(err, context.Cause(ctx)) || errors.Is(err, ctx.Err()) || r.interrupted {
-		if saveErr := r.save(context.WithoutCancel(ctx)); saveErr != nil {
-			return r.Progress, saveErr
+	_, err := r.resume(steady(ctx, job.Device))
+	for err == nil {
+		if err = r.finish(ctx); !errors.Is(err, ErrStateLost) {
+			break
 		}
+		err = r.rewind(ctx, err)
 	}
 	return r.Progress, err
+}
+
+// finish trains until the job ends or is interrupted, and saves that.
+func (r *run) finish(ctx context.Context) (err error) {
+	for midway := r.Steps > 0; err == nil && !r.done(); midway = false {
+		err = r.epoch(ctx, midway)
+	}
+	if errors.Is(err, ErrStop) {
+		err = nil
+	}
+	if err == nil || errors.Is(err, context.Cause(ctx)) || errors.Is(err, ctx.Err()) || r.interrupted {
+		return cmp.Or(r.save(context.WithoutCancel(ctx)), err)
+	}
+	return err
 }
 
 func (job *Job) check(ctx context.Context) error {
@@ -148,22 +166,6 @@ func (r *run) done() bool {
 	return r.job.Steps > 0 && r.Steps >= r.job.Steps || r.job.Epochs > 0 && r.cursor.Epoch >= r.job.Epochs
 }
 
-func (r *run) loop(ctx context.Context) error {
-	for midway := r.Steps > 0; !r.done(); {
-		err := r.epoch(ctx, midway)
-		if midway = errors.Is(err, ErrStateLost); midway {
-			err = r.rewind(ctx, err)
-		}
-		if errors.Is(err, ErrStop) {
-			break
-		}
-		if err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
 // epoch goes on to the end of the cursor's epoch, or of the job. One that is resumed midway may have nothing left.
 func (r *run) epoch(ctx context.Context, midway bool) error {
 	before, stepCtx := r.Steps, steady(ctx, r.job.Device)
@@ -189,7 +191,7 @@ func (r *run) epoch(ctx context.Context, midway bool) error {
 
 func (r *run) afterStep(ctx context.Context) (err error) {
 	if r.job.AfterStep != nil {
-		err = r.job.AfterStep(r.Progress)
+		err = r.retry(ctx, func() error { return r.job.AfterStep(r.Progress) })
 	}
 	stop := errors.Is(err, ErrStop)
 	if stop {

@@ -13,31 +13,27 @@ import (
 )
 
 // Retry calls attempt, which runs steps on the device. If that fails because a machine was lost, it moves the replicas
-// to those that are left, logs that, gives them the mirrored variables again, and repeats the attempt. [Fit] does the
-// same for each step. If a variable cannot be repaired, the error is [ErrStateLost]. A nil logger means [slog.Default].
+// to those that are left, logs that, gives them the mirrored variables again, and repeats the attempt. It also repeats
+// it a few times if the machines only lost touch. [Fit] does the same for each step, and for AfterStep. If a variable
+// cannot be repaired, the error is [ErrStateLost]. A nil logger means [slog.Default].
 func Retry(ctx context.Context, device customdevice.Device, variables []*variable.Variable, logger *slog.Logger, attempt func() error) error {
 	if ctx == nil || attempt == nil {
 		return invalid("Retry needs a context and a function")
 	}
+	logger = cmp.Or(logger, slog.Default())
 	err := attempt()
-	for errors.Is(err, tensor.Unavailable) || errors.Is(err, tensor.Aborted) {
-		moved := false
-		for replica, leaf := range customdevice.Leaves(device) {
-			recoverer, ok := customdevice.Find[customdevice.Recoverer](leaf)
-			if !ok {
-				continue
-			}
-			move, recoverErr := recoverer.Recover(ctx)
-			if recoverErr != nil {
-				return recoverErr
-			}
-			if move != "" {
-				moved = true
-				cmp.Or(logger, slog.Default()).WarnContext(ctx, "moved a replica, and will repeat the step", "replica", replica, "move", move)
-			}
-		}
+	for repeats := 0; mayBeALoss(err); {
+		movable, moved, recoverErr := moveLost(ctx, device, logger)
 		if !moved {
-			break
+			repeats++
+		}
+		switch {
+		case recoverErr != nil:
+			return recoverErr
+		case !movable || repeats > maxRepeats || !moved && tensor.CodeOf(err) == tensor.Aborted:
+			return err
+		case !moved:
+			logger.WarnContext(ctx, "will repeat the step, with all machines answering", "cause", err)
 		}
 		if err = variable.Resync(ctx, variables); errors.Is(err, tensor.DataLoss) {
 			return fmt.Errorf("%w: %w", ErrStateLost, err)
@@ -47,6 +43,35 @@ func Retry(ctx context.Context, device customdevice.Device, variables []*variabl
 		}
 	}
 	return err
+}
+
+// maxRepeats bounds the attempts that follow no move.
+const maxRepeats = 3
+
+// mayBeALoss includes the loss of a value that an earlier Retry was not told to repair.
+func mayBeALoss(err error) bool {
+	if call, ok := errors.AsType[*customdevice.CallError](err); ok && errors.Is(call, tensor.DataLoss) {
+		return !errors.Is(err, ErrStateLost)
+	}
+	return errors.Is(err, tensor.Unavailable) || errors.Is(err, tensor.Aborted)
+}
+
+func moveLost(ctx context.Context, device customdevice.Device, logger *slog.Logger) (movable, moved bool, _ error) {
+	for replica, leaf := range customdevice.Leaves(device) {
+		recoverer, ok := customdevice.Find[customdevice.Recoverer](leaf)
+		if !ok {
+			continue
+		}
+		move, err := recoverer.Recover(ctx)
+		if err != nil {
+			return true, moved, err
+		}
+		if movable = true; move != "" {
+			moved = true
+			logger.WarnContext(ctx, "moved a replica, and will repeat the step", "replica", replica, "move", move)
+		}
+	}
+	return movable, moved, nil
 }
 
 // ErrStateLost says that some variable's value was lost with a machine. Its code is DataLoss.
@@ -63,6 +88,8 @@ func (r *run) rewind(ctx context.Context, cause error) error {
 	switch {
 	case err != nil:
 		return fmt.Errorf("%s; %w", cause.Error(), err)
+	case !found && r.job.CheckpointEvery > 0:
+		return tensor.Errorf(tensor.DataLoss, "%s, but none had been saved yet; start the job again", cause.Error())
 	case !found:
 		return tensor.Errorf(tensor.DataLoss, "%s, but the job has none; set Checkpoints and CheckpointEvery", cause.Error())
 	}

@@ -67,13 +67,18 @@ func (r *run) resume(ctx context.Context) (found bool, err error) {
 		}
 	}
 	var saved state
-	checkpoint, err := r.job.Checkpoints.Restore(ctx, r.saved, variable.WithCheck(func(c variable.Checkpoint) error {
+	var checkpoint variable.Checkpoint
+	check := variable.WithCheck(func(c variable.Checkpoint) error {
 		saved = state{}
 		if err := json.Unmarshal([]byte(c.Metadata[stateKey]), &saved); err != nil {
 			return tensor.Errorf(tensor.FailedPrecondition, "train.Fit did not save it; load its weights with variable.LoadWeights, and save elsewhere")
 		}
 		return r.job.contradicts(saved, c.Step)
-	}))
+	})
+	err = Retry(ctx, r.job.Device, nil, r.job.Logger, func() (err error) { // it replaces whatever is lost
+		checkpoint, err = r.job.Checkpoints.Restore(ctx, r.saved, check)
+		return err
+	})
 	if errors.Is(err, variable.ErrNoCheckpoint) {
 		return false, nil
 	}

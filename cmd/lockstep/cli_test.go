@@ -149,7 +149,7 @@ func TestDevicesListsOneCPUForEachCore(t *testing.T) {
 	out, _, _ := lockstep(t, "devices", "--json")
 	var first deviceRow
 	kit.OK(t, json.NewDecoder(strings.NewReader(out)).Decode(&first))
-	kit.Equal(t, []any{first.Name.Short(), strings.Count(out, "\n")}, []any{"CPU:0", usableCores()})
+	kit.Equal(t, []any{first.Name.Short(), strings.Count(out, `"type":"CPU"`)}, []any{"CPU:0", usableCores()})
 }
 
 func TestBenchPrintsTheKeysThatScriptsRead(t *testing.T) {

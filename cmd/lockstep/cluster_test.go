@@ -170,3 +170,10 @@ func TestOneRanksFailureIsTheJobsOneError(t *testing.T) {
 		t.Errorf("got %v and %q", err, log)
 	}
 }
+
+func TestRanksWithOtherSettingsAreRefused(t *testing.T) {
+	_, log, err := onRanks(t, kit.MPIs["Open MPI"], 1, "train", "--mpi", ":", "-np", "1", os.Args[0], "train", "--mpi", "--momentum", "0.5")
+	if err == nil || !strings.Contains(log, `"--momentum":"0.5"`) {
+		t.Errorf("got %v and %q", err, log)
+	}
+}

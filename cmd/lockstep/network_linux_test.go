@@ -45,7 +45,7 @@ func TestCuttingTheLinkToAWorkerOverTLSChangesNoBit(t *testing.T) {
 		address, _ := startWorker(t, []string{"ip", "netns", "exec", host}, append(secure, "--tls-verify-clients", "--listen", fmt.Sprintf("10.0.0.%d:0", i+2))...)
 		addresses = append(addresses, address)
 	}
-	longer := append(shortJob, "--steps", "24")
+	longer := slices.Concat(shortJob, []string{"--steps", "24"})
 	cmd := command(t, []string{"ip", "netns", "exec", hosts[0]}, slices.Concat(longer, secure, []string{"--worker-timeout", "2s", "--workers", strings.Join(addresses, ",")})...)
 	log := &striker{strike: func() { ip("-n %s link set port2 down", hosts[0]) }}
 	cmd.Stderr = struct{ io.Writer }{log}

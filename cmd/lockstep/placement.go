@@ -15,7 +15,6 @@ import (
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/collective/mpi"
 	"github.com/lockstep/lockstep/customdevice"
-	"github.com/lockstep/lockstep/device/cpu"
 	"github.com/lockstep/lockstep/device/remote"
 	"github.com/lockstep/lockstep/parallel"
 	"github.com/lockstep/lockstep/tensor"
@@ -23,7 +22,22 @@ import (
 
 // onMachine trains on devices of this process.
 func (f *trainFlags) onMachine(cmd *cobra.Command) error {
-	return f.runOn(cmd, cpu.Devices(f.replicas), newParallel)
+	return f.onOwnDevices(cmd, f.replicas, newParallel)
+}
+
+type joiner func(replicas []customdevice.Device) (customdevice.Device, error)
+
+func (f *trainFlags) onOwnDevices(cmd *cobra.Command, count int, join joiner) error {
+	devices, kernels, err := f.open(count)
+	if err != nil {
+		return err
+	}
+	replicas := make([]customdevice.Device, count)
+	for i := range replicas {
+		replicas[i] = devices[i%len(devices)]
+	}
+	f.kernels = []string{kernels}
+	return f.runOn(cmd, replicas, join)
 }
 
 func newParallel(replicas []customdevice.Device) (customdevice.Device, error) {
@@ -43,6 +57,7 @@ func (f *trainFlags) onWorkers(cmd *cobra.Command) error {
 	if !cmd.Flag("replicas").Changed {
 		f.replicas = len(cluster.Devices())
 	}
+	f.kernels = cluster.Kernels()
 	return f.runOn(cmd, cluster.Replicas(f.replicas), newParallel)
 }
 
@@ -57,10 +72,26 @@ func (f *trainFlags) onRanks(cmd *cobra.Command) error {
 		if f.follower = job.Rank() > 0; f.follower {
 			f.trace = ""
 		}
-		return f.runOn(cmd, cpu.Devices(customdevice.EvenRows(f.replicas, job.Size())[job.Rank()]), func(replicas []customdevice.Device) (customdevice.Device, error) {
+		return f.onOwnDevices(cmd, customdevice.EvenRows(f.replicas, job.Size())[job.Rank()], func(replicas []customdevice.Device) (customdevice.Device, error) {
 			return parallel.Join(cmd.Context(), job.Transport(), replicas)
 		})
 	})
+}
+
+// kernelsInUse names those of all the job's processes, and warns of a mix whose results depend on the placement.
+func (t *trainer) kernelsInUse(ctx context.Context) (string, error) {
+	names := t.kernels
+	if spread, ok := t.device.(*parallel.Spread); ok {
+		all, err := collective.AllGather(ctx, spread.Processes(), nil, []byte(names[0]+" "))
+		if names = strings.Fields(string(all)); err != nil {
+			return "", err
+		}
+	}
+	names = slices.Compact(slices.Sorted(slices.Values(names)))
+	if len(names) > 1 && slices.ContainsFunc(names, func(name string) bool { return !slices.Contains([]string{"avx2", "avx512", "neon"}, name) }) {
+		t.logger.WarnContext(ctx, "the processes have kernels that round differently, so the weights depend on where each replica runs", "kernels", names)
+	}
+	return strings.Join(names, "+"), nil
 }
 
 // farewellTimeout bounds the wait for the other ranks, once this one is done.

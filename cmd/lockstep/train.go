@@ -18,7 +18,6 @@ import (
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/dataset"
-	"github.com/lockstep/lockstep/device/cpu"
 	"github.com/lockstep/lockstep/nn"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/tensor"
@@ -52,11 +51,12 @@ type trainer struct {
 	logger     *slog.Logger
 	network    nn.Layer
 	parameters []*variable.Variable
+	optimizer  train.Optimizer
 	result     trainResult
 }
 
 // runOn trains on the device that join makes of this process's replicas.
-func (f *trainFlags) runOn(cmd *cobra.Command, replicas []customdevice.Device, join func([]customdevice.Device) (customdevice.Device, error)) (err error) {
+func (f *trainFlags) runOn(cmd *cobra.Command, replicas []customdevice.Device, join joiner) (err error) {
 	if os.Getenv("GOGC") == "" {
 		defer debug.SetGCPercent(debug.SetGCPercent(gcPercent))
 	}
@@ -76,44 +76,56 @@ func (f *trainFlags) runOn(cmd *cobra.Command, replicas []customdevice.Device, j
 	if err != nil {
 		return err
 	}
-	t := trainer{trainFlags: f, device: device, logger: loggerTo(cmd.ErrOrStderr()), result: trainResult{Kernels: cpu.Kernels()}}
+	t := trainer{trainFlags: f, device: device, logger: loggerTo(cmd.ErrOrStderr())}
 	if err = t.run(cmd, training, test); recorded != nil {
 		err = errors.Join(err, recorded.save(f.trace, cmd.ErrOrStderr()))
 	}
 	return err
 }
 
-func (t *trainer) run(cmd *cobra.Command, training, test examples) (err error) {
-	ctx, f, device := cmd.Context(), t.trainFlags, t.device
-	if t.network, t.parameters, err = nn.Build(ctx, device, f.seed, models[f.model]); err != nil {
-		return err
+func (t *trainer) run(cmd *cobra.Command, training, test examples) error {
+	ctx, trains := cmd.Context(), t.steps > 0 || !cmd.Flag("steps").Changed
+	err := train.Retry(ctx, t.device, nil, t.logger, func() error { return t.prepare(ctx, trains) })
+	if err == nil && trains {
+		err = t.fit(ctx, training, cmd.ErrOrStderr())
 	}
-	if f.init != "" {
-		if err := t.loadFirstWeights(ctx); err != nil {
-			return fmt.Errorf("--init %w", err)
-		}
+	if err == nil {
+		err = train.Retry(ctx, t.device, t.parameters, t.logger, func() error {
+			if err := t.save(ctx); err != nil {
+				return err
+			}
+			return t.evaluate(ctx, test)
+		})
 	}
-	if f.steps > 0 || !cmd.Flag("steps").Changed {
-		if err := t.fit(ctx, training, cmd.ErrOrStderr()); err != nil {
-			return err
-		}
-	} else if f.checkpoint != "" {
-		restored, err := t.checkpoints().Restore(ctx, t.parameters, variable.IgnoreOthers())
-		if err != nil {
-			return fmt.Errorf("--checkpoint %q: %w", f.checkpoint, err)
-		}
-		t.result.Steps, t.result.ResumedAtStep = restored.Step, restored.Step
-	}
-	err = train.Retry(ctx, device, t.parameters, t.logger, func() error {
-		if err := t.save(ctx); err != nil {
-			return err
-		}
-		return t.evaluate(ctx, test)
-	})
 	if err != nil {
 		return err
 	}
 	return printResult(cmd, t.result)
+}
+
+// prepare makes the model, and an optimizer if it is to be trained.
+func (t *trainer) prepare(ctx context.Context, trains bool) (err error) {
+	if t.result.Kernels, err = t.kernelsInUse(ctx); err != nil {
+		return err
+	}
+	if t.network, t.parameters, err = nn.Build(ctx, t.device, t.seed, models[t.model]); err != nil {
+		return err
+	}
+	if t.init != "" {
+		if err := t.loadFirstWeights(ctx); err != nil {
+			return fmt.Errorf("--init %w", err)
+		}
+	}
+	if trains {
+		t.optimizer, err = train.NewSGD(ctx, t.parameters, train.WithMomentum(t.momentum))
+	} else if t.checkpoint != "" {
+		restored, err := t.checkpoints().Restore(ctx, t.parameters, variable.IgnoreOthers())
+		if err != nil {
+			return fmt.Errorf("--checkpoint %q: %w", t.checkpoint, err)
+		}
+		t.result.Steps, t.result.ResumedAtStep = restored.Step, restored.Step
+	}
+	return err
 }
 
 func (t *trainer) fit(ctx context.Context, training examples, log io.Writer) error {
@@ -125,12 +137,8 @@ func (t *trainer) fit(ctx context.Context, training examples, log io.Writer) err
 	if err != nil {
 		return err
 	}
-	optimizer, err := train.NewSGD(ctx, t.parameters, train.WithMomentum(t.momentum))
-	if err != nil {
-		return err
-	}
 	job := train.Job{
-		Device: t.device, Data: data, Optimizer: optimizer, Schedule: train.Constant(t.rate), Steps: t.steps, Seed: t.seed, Eager: t.eager, Logger: t.logger,
+		Device: t.device, Data: data, Optimizer: t.optimizer, Schedule: train.Constant(t.rate), Steps: t.steps, Seed: t.seed, Eager: t.eager, Logger: t.logger,
 		Loss: func(s *ops.Scope, fields []ops.Handle) ops.Handle {
 			return ops.CrossEntropy(s, t.network.Forward(s, fields[0]), fields[1])
 		},
@@ -141,9 +149,8 @@ func (t *trainer) fit(ctx context.Context, training examples, log io.Writer) err
 	if t.schedule == "cosine" {
 		job.Schedule = train.Cosine(t.rate, job.Steps)
 	}
-	if t.checkpoint != "" {
-		job.Checkpoints = t.checkpoints()
-		job.CheckpointEvery, job.Settings = cmp.Or(t.checkpointEvery, data.Batches()), t.settings(training, job.Steps)
+	if job.Settings = t.settings(training, job.Steps); t.checkpoint != "" {
+		job.Checkpoints, job.CheckpointEvery = t.checkpoints(), cmp.Or(t.checkpointEvery, data.Batches())
 	}
 	display := newDisplay(log, job.Steps, data.Batches())
 	defer display.close()

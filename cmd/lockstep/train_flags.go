@@ -31,8 +31,10 @@ type trainFlags struct {
 	workers                                             []string
 	workerTimeout                                       time.Duration
 	tlsFlags
+	deviceFlags
 
-	follower bool // a rank that writes no file
+	follower bool     // a rank that writes no file
+	kernels  []string // of this process, or of each worker
 }
 
 func trainCommand() *cobra.Command {
@@ -61,6 +63,7 @@ func trainCommand() *cobra.Command {
 	flags.StringVar(&f.data, "data", "", "`folder` of the four IDX files under their MNIST names, gzipped or not")
 	flags.StringVar(&f.model, "model", "mlp", "the model: "+modelNames())
 	flags.IntVar(&f.replicas, "replicas", min(usableCores(), maxReplicas), "devices that share each batch; with --workers all of theirs, and with --mpi one a rank")
+	f.deviceFlags.addTo(cmd)
 	flags.IntVar(&f.batch, "batch", 256, "examples per step, over all replicas")
 	flags.IntVar(&f.epochs, "epochs", 20, "passes over the training data")
 	flags.IntVar(&f.steps, "steps", 0, "steps to take, in place of --epochs; 0 only evaluates")
@@ -77,7 +80,7 @@ func trainCommand() *cobra.Command {
 	flags.StringVar(&f.trace, "trace", "", "`file` to write a timeline of the last steps to, for Perfetto")
 	flags.StringSliceVar(&f.workers, "workers", nil, "`addresses` of workers to spread the replicas over, with commas between")
 	flags.DurationVar(&f.workerTimeout, "worker-timeout", 10*time.Second, "how long a worker may be silent before its replicas move")
-	f.addTo(cmd)
+	f.tlsFlags.addTo(cmd)
 	flags.BoolVar(&f.mpi, "mpi", false, "spread the replicas over the ranks of an MPI job")
 	flags.BoolVar(&f.nativeMPI, "mpi-native", false, nativeUsage)
 	return cmd
@@ -110,6 +113,8 @@ func (f *trainFlags) check(cmd *cobra.Command) error {
 		{"tls-cert", f.workers != nil, "given with --workers"},
 		{"tls-key", f.workers != nil, "given with --workers"},
 		{"tls-ca", f.workers != nil, "given with --workers"},
+		{"device", f.workers == nil, "given to each worker instead"},
+		{"plugin", f.workers == nil, "given to each worker instead"},
 		{"mpi-native", f.mpi, "given with --mpi"},
 	} {
 		if flag := cmd.Flag(rule.flag); flag.Changed && !rule.holds {

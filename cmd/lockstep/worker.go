@@ -18,6 +18,7 @@ func (r workerRow) String() string { return "listening on " + r.Address }
 
 type workerFlags struct {
 	tlsFlags
+	deviceFlags
 	listen              string
 	devices, maxClients int
 	memoryLimit         int64
@@ -37,10 +38,11 @@ func workerCommand() *cobra.Command {
 	flags := cmd.Flags()
 	flags.SortFlags = false
 	flags.StringVar(&f.listen, "listen", "127.0.0.1:0", "`address` to listen on; port 0 is any that is free")
-	flags.IntVar(&f.devices, "devices", min(usableCores(), maxReplicas), "devices to serve")
+	flags.IntVar(&f.devices, "devices", min(usableCores(), maxReplicas), "the most devices to serve")
+	f.deviceFlags.addTo(cmd)
 	flags.Int64Var(&f.memoryLimit, "memory-limit", 0, "`bytes` that all clients together may hold here (default half of the memory)")
 	flags.IntVar(&f.maxClients, "max-clients", 64, "clients to serve at once")
-	f.addTo(cmd)
+	f.tlsFlags.addTo(cmd)
 	flags.BoolVar(&f.verifyClients, "tls-verify-clients", false, "demand a certificate of each client, which --tls-ca vouches for")
 	return cmd
 }
@@ -54,10 +56,15 @@ func (f *workerFlags) run(cmd *cobra.Command) error {
 		return err
 	}
 	options = append(options, remote.WithMaxClients(f.maxClients), remote.WithLogger(loggerTo(cmd.ErrOrStderr())))
+	var limits []cpu.Option
 	if cmd.Flag("memory-limit").Changed {
-		options = append(options, remote.WithMemoryLimit(f.memoryLimit))
+		options, limits = append(options, remote.WithMemoryLimit(f.memoryLimit)), append(limits, cpu.WithMemoryLimit(f.memoryLimit))
 	}
-	worker, err := remote.Listen(f.listen, cpu.Devices(f.devices), options...)
+	devices, _, err := f.open(f.devices, limits...)
+	if err != nil {
+		return err
+	}
+	worker, err := remote.Listen(f.listen, devices, options...)
 	if err != nil {
 		return err
 	}

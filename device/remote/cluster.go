@@ -147,6 +147,14 @@ func (c *Cluster) Check(ctx context.Context, job string, task int) error {
 	return found.ping(cmp.Or(ctx, context.Background()))
 }
 
+// Kernels returns what cpu.Kernels says on each task, or in lower case the type of its devices if they are no CPUs.
+func (c *Cluster) Kernels() (names []string) {
+	for _, task := range c.tasks() {
+		names = append(names, task.hello.Kernels)
+	}
+	return names
+}
+
 // Devices returns those of every task, by job and task. One that has been closed is replaced by a new one.
 func (c *Cluster) Devices() (devices []customdevice.Device) {
 	for _, task := range c.tasks() {
@@ -204,7 +212,7 @@ func (d *Device) Recover(ctx context.Context) (string, error) {
 	c := from.cluster
 	survivors := slices.DeleteFunc(slices.Clone(c.tasks()), func(task *connection) bool { return task.ping(ctx) != nil })
 	if len(survivors) == 0 {
-		return "", cmp.Or(ctx.Err(), tensor.Errorf(tensor.Unavailable, "no worker is left; start them again, and resume from a checkpoint: %w", from.err()))
+		return "", cmp.Or(ctx.Err(), tensor.Errorf(tensor.Unavailable, "no worker is left; start any that have ended, and resume from a checkpoint: %w", from.err()))
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()

@@ -9,8 +9,6 @@ import (
 	"strings"
 	"unicode/utf8"
 
-	"google.golang.org/protobuf/proto"
-
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/device/remote/internal/protocol"
 	"github.com/lockstep/lockstep/internal/foreign"
@@ -140,7 +138,7 @@ func encodeGraph(g *customdevice.Graph, id uint64) *protocol.Graph {
 	for _, n := range g.Nodes() {
 		encoded.Nodes = append(encoded.Nodes, &protocol.Node{Op: n.Op.Name, Attrs: encodeAttrs(n.Op.Attrs), Operands: converted[uint64](n.Operands), Line: asText(n.Line)})
 	}
-	if checkGraphSize(encoded) != nil || proto.Size(encoded) > maxGraphBytes {
+	if checkGraphSize(encoded) != nil || !fits(encoded) {
 		return nil
 	}
 	return encoded

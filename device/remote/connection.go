@@ -112,13 +112,15 @@ func (c *connection) serve(ctx context.Context, client protocol.WorkerClient, he
 	}
 }
 
-// lose ends the connection. A refusal keeps its code, and anything else is Unavailable.
-func (c *connection) lose(cause error) {
+func (c *connection) lose(cause error) { c.end(outOfReach(c.String(), cause)) }
+
+// outOfReach keeps the code of a refusal, and makes anything else Unavailable.
+func outOfReach(who string, cause error) error {
 	code, verb := tensor.CodeOf(cause), "refuses"
 	if !slices.Contains([]tensor.Code{tensor.Unauthenticated, tensor.FailedPrecondition, tensor.ResourceExhausted, tensor.InvalidArgument, tensor.Unimplemented}, code) {
 		code, verb = tensor.Unavailable, "cannot be reached"
 	}
-	c.end(tensor.Errorf(code, "%v %s: %s", c, verb, cause.Error()))
+	return tensor.Errorf(code, "%s %s: %s", who, verb, cause.Error())
 }
 
 // err returns why the connection has ended, or nil.

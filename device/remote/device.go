@@ -8,8 +8,6 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"google.golang.org/protobuf/proto"
-
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/device/remote/internal/protocol"
 	"github.com/lockstep/lockstep/internal/foreign"
@@ -30,6 +28,8 @@ type Device struct {
 }
 
 type frugal = spin.Frugal
+
+var _ spin.IsFrugal = (*Device)(nil)
 
 // A home is one of a task's devices.
 type home struct {
@@ -153,7 +153,7 @@ func (d *Device) Execute(ctx context.Context, site customdevice.Site, op customd
 		b := &buffer{owner: d, home: l.home, id: l.lastID.Add(1), typ: t}
 		results[i], execute.Results = b, append(execute.Results, &protocol.Value{Id: b.id, Type: encodeType(t, 1)})
 	}
-	if proto.Size(execute) > maxGraphBytes {
+	if !fits(execute) {
 		return nil, customdevice.ErrDeclined
 	}
 	if !l.outbox.room(ctx.Done(), l.ctx.Done()) {

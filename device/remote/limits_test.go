@@ -142,3 +142,13 @@ func TestAStepsTrafficIsItsGradientsBetweenWorkersAndLittleElse(t *testing.T) {
 		}
 	}
 }
+
+func TestUploadsThatWaitInAQueueCountEvenOnceFreed(t *testing.T) {
+	d := task(connect(t, listen(t, kit.Before(cpu.New(0), "Neg", kit.Block), remote.WithMemoryLimit(8<<20))), 0)
+	kit.Error(t, kit.Try(t, d, func(s scope) {
+		ops.Neg(s, kit.Scalar(s, 1))
+		for range 10 {
+			ops.Const(s, make([]byte, 1<<20)).Release()
+		}
+	}), tensor.ResourceExhausted)
+}

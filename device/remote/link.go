@@ -3,6 +3,7 @@ package remote
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"slices"
 	"sync"
 	"time"
@@ -89,9 +90,9 @@ func (s *session) linkTo(place *protocol.Place) *link {
 	s.office.lose(identity, nil)
 	l.outbox.put(&protocol.Letter{Client: []byte(s.client), Sender: []byte(s.identity), Addressee: place.GetIdentity()})
 	broken := func(err error) {
-		end(tensor.Errorf(tensor.Unavailable, "the worker at %s cannot be reached from its peer: %s", place.GetAddress(), err.Error()))
+		end(outOfReach(fmt.Sprintf("the worker at %s, called by its peer,", place.GetAddress()), err))
 	}
-	heard := watch(ctx, s.silence, &s.running, broken)
+	heard := watch(ctx, 2*s.silence, &s.running, broken) // so that the client is the first to notice
 	s.running.Go(func() {
 		broken(s.carry(l, place.GetAddress(), heard))
 		s.mu.Lock()
@@ -139,10 +140,10 @@ func (s *session) hear(stream protocol.Worker_ExchangeServer, sender string) (er
 	defer func() {
 		end(nil)
 		if watching.Wait(); s.ctx.Err() == nil {
-			s.office.loseOpen(sender, tensor.Errorf(tensor.Unavailable, "its link has broken: %s", err.Error()))
+			s.office.loseOpen(sender, outOfReach("its link", err))
 		}
 	}()
-	heard := watch(ctx, s.silence, &watching, end)
+	heard := watch(ctx, 2*s.silence, &watching, end)
 	go func() { // only the end of the handler can interrupt a receive
 		for ctx.Err() == nil {
 			l, err := stream.Recv()

@@ -18,6 +18,7 @@ const (
 	maxMessageBytes = 16 << 20
 	maxGraphBytes   = maxMessageBytes / 2 // a larger graph runs op by op
 	maxGraphSize    = 1 << 22             // nodes times replicas
+	maxParts        = 1 << 20             // the fields of a message
 	maxReplicas     = 1 << 16
 	maxAxes         = 64
 	maxLanes        = 1024
@@ -59,7 +60,7 @@ func WithTimeout(timeout time.Duration) Option { return func(c *config) { c.time
 func WithLogger(logger *slog.Logger) Option { return func(c *config) { c.logger = logger } }
 
 // WithMemoryLimit sets the most bytes that all of a worker's clients may have on it. The default is half of the
-// machine's memory.
+// machine's memory. The values inside a traced call count only against the limit of its device, so set that too.
 func WithMemoryLimit(bytes int64) Option { return func(c *config) { c.memoryLimit = bytes } }
 
 // WithMaxClients sets how many clients a worker serves at once. The default is 64.

@@ -1,15 +1,19 @@
 package remote_test
 
 import (
+	"context"
+	"io"
 	"log/slog"
 	"strings"
 	"testing"
 
 	"github.com/lockstep/lockstep/dataset"
+	"github.com/lockstep/lockstep/device/cpu"
 	kit "github.com/lockstep/lockstep/internal/testkit"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/parallel"
 	"github.com/lockstep/lockstep/tensor"
+	"github.com/lockstep/lockstep/testutil"
 	"github.com/lockstep/lockstep/train"
 	"github.com/lockstep/lockstep/variable"
 )
@@ -60,4 +64,48 @@ func TestLostPerDeviceStateWithNoCheckpointEndsTheJob(t *testing.T) {
 	job, _, _ := counting(t, workers[1], kit.Over(t, cluster.Replicas(2)...), variable.PerDevice())
 	_, err := train.Fit(t.Context(), job)
 	kit.Error(t, err, tensor.DataLoss, `"seen"`, "set Checkpoints")
+}
+
+// A hookedStore does something whenever a checkpoint is read.
+type hookedStore struct {
+	variable.Store
+	hook func()
+}
+
+func (h hookedStore) Open(ctx context.Context, name string) (io.ReadCloser, error) {
+	h.hook()
+	return h.Store.Open(ctx, name)
+}
+
+func TestASecondLossWhileRestoringAndOneBeforeTheLastSaveAreSurvived(t *testing.T) {
+	cluster, workers := processes(t, 3)
+	job, seen, _ := counting(t, workers[1], kit.Over(t, cluster.Replicas(3)...), variable.PerDevice())
+	job.Checkpoints, job.CheckpointEvery, job.Steps = variable.NewCheckpoints(hookedStore{variable.Folder(t.TempDir()), workers[2].kill}), 2, 3
+	kit.Must(train.Fit(t.Context(), job))
+	kit.Run(t, job.Device, func(s scope) { kit.Parts[float32](t, s, seen.Read(s), 5, 8, 0) })
+}
+
+func TestALossInAfterStepIsSurvivedWithOrWithoutARetryOfItsOwn(t *testing.T) {
+	for _, retries := range []bool{false, true} {
+		cluster, workers := processes(t, 2)
+		job, seen, _ := counting(t, workers[1], kit.Over(t, cluster.Replicas(2)...))
+		kill, weights := job.AfterStep, job.Optimizer.Parameters()
+		validate := func() error { return kit.Try(t, job.Device, func(s scope) { ops.Neg(s, weights[0].Read(s)) }) }
+		job.AfterStep = func(p train.Progress) error {
+			if kit.OK(t, kill(p)); retries {
+				return train.Retry(t.Context(), job.Device, weights, job.Logger, validate) // which leaves seen as it is
+			}
+			return validate()
+		}
+		kit.Must(train.Fit(t.Context(), job))
+		kit.Run(t, job.Device, func(s scope) { kit.Parts[float32](t, s, seen.Read(s), 30, 30) })
+	}
+}
+
+func TestAStepIsRepeatedAFewTimesIfAllWorkersStillAnswer(t *testing.T) {
+	d := kit.Over(t, connect(t, listen(t, cpu.New(0))).Replicas(2)...)
+	attempts := 0
+	err := train.Retry(t.Context(), d, nil, slog.New(slog.DiscardHandler), func() error { attempts++; return testutil.ErrInjected })
+	kit.Error(t, err, testutil.ErrInjected)
+	kit.Equal(t, attempts, 4)
 }

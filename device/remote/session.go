@@ -6,6 +6,7 @@ import (
 	"maps"
 	"math"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -14,6 +15,7 @@ import (
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/device/remote/internal/protocol"
 	"github.com/lockstep/lockstep/internal/guard"
+	"github.com/lockstep/lockstep/internal/kernel"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -72,7 +74,7 @@ func (s *session) serve(receive func() (*protocol.Requests, error), send func(*p
 				if s.office != nil {
 					err = s.handle(request)
 				} else if err = s.greet(request); err == nil {
-					heard, patience = watch(s.ctx, s.silence, &s.running, s.end), nil
+					heard, patience = watch(s.ctx, s.silence, &s.running, s.giveUp), nil
 					go func() { // a send that is stuck ends only with the handler
 						s.end(fromStatus(s.outbox.pump(s.ctx, s.silence, func(batch []*protocol.Reply) error { return send(&protocol.Replies{All: batch}) })))
 					}()
@@ -84,6 +86,10 @@ func (s *session) serve(receive func() (*protocol.Requests, error), send func(*p
 			s.outbox.below(maxMessageBytes, s.ctx.Done(), nil) // a client that does not read is not read
 		}
 	}
+}
+
+func (s *session) giveUp(error) {
+	s.end(tensor.Errorf(tensor.Unavailable, "it has dropped this client, which was silent or suspended for %v", s.silence))
 }
 
 func (s *session) greet(request *protocol.Request) error {
@@ -101,9 +107,12 @@ func (s *session) greet(request *protocol.Request) error {
 		s.office = others[0].office
 	}
 	s.sessions[s.client] = append(slices.Clip(s.sessions[s.client]), s)
-	answer := &protocol.Hello{Version: protocolVersion, Identity: []byte(s.identity), Ops: opHashes()}
+	answer := &protocol.Hello{Version: protocolVersion, Identity: []byte(s.identity), Ops: opHashes(), Kernels: kernel.Name()}
 	for _, d := range s.devices {
 		answer.Devices = append(answer.Devices, d.Name().Short())
+		if d.Name().Type != "CPU" {
+			answer.Kernels = strings.ToLower(d.Name().Type)
+		}
 	}
 	s.outbox.put(&protocol.Reply{Ticket: request.Ticket, Hello: answer})
 	return nil

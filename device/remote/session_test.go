@@ -181,3 +181,9 @@ func TestTheTransportBetweenWorkersPassesTheSuite(t *testing.T) {
 		return transports, nil
 	}))
 }
+
+func TestAMessageOfTooManyPartsIsRefusedUnread(t *testing.T) {
+	all, wire := &protocol.Requests{}, bytes.Repeat([]byte{0x0a, 0}, maxParts+1)
+	kit.Error(t, fromStatus(framing{}.Unmarshal(mem.BufferSlice{mem.SliceBuffer(wire)}, all)), tensor.ResourceExhausted)
+	kit.Equal(t, len(all.All), 0)
+}

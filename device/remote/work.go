@@ -7,6 +7,8 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"google.golang.org/protobuf/proto"
+
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/device/remote/internal/protocol"
@@ -26,6 +28,7 @@ type workLane struct {
 	upload  *upload // whose chunks are coming
 	ops     int     // since it last waited
 	cost    int
+	queued  backlog
 	calls   sync.WaitGroup
 	busy    atomic.Bool // in a call that waits
 	over    atomic.Bool
@@ -37,6 +40,12 @@ type value struct {
 	lane    *workLane           // that made it
 	cost    int
 	holders int
+}
+
+// A backlog is what a lane's queue may hold on to, which counts until the lane has waited.
+type backlog struct {
+	uploads []*value
+	bytes   int // of requests
 }
 
 type upload struct {
@@ -93,6 +102,11 @@ func (s *session) onLane(request *protocol.Request) error {
 	if l.ops++; l.ops > 2*windowOps {
 		return tensor.Errorf(tensor.ResourceExhausted, "a lane may run %d calls ahead", 2*windowOps)
 	}
+	if size := proto.Size(request); s.memory.take(size) == nil {
+		l.queued.bytes += size
+	} else {
+		l.refuse("Execute", &site, s.memory.exhausted(size))
+	}
 	switch kind := request.Kind.(type) {
 	case *protocol.Request_Join:
 		return l.join(kind.Join)
@@ -104,9 +118,12 @@ func (s *session) onLane(request *protocol.Request) error {
 		v, err := l.hold(kind.Download)
 		l.answer(request.Ticket, func() error {
 			if err != nil {
-				return err
+				return cmp.Or(l.flush(), err)
 			}
 			defer s.release(v)
+			if err := l.flush(); err != nil {
+				return err
+			}
 			return l.download(site, request.Ticket, v)
 		})
 	case *protocol.Request_Flush:
@@ -147,7 +164,15 @@ func (l *workLane) failure() error {
 	return l.site.Step.Err()
 }
 
-func (l *workLane) flush() error { return l.device.Wait(l.ctx, l.site) }
+func (l *workLane) flush() error {
+	err := l.device.Wait(l.ctx, l.site)
+	for _, v := range l.queued.uploads {
+		l.session.release(v)
+	}
+	l.session.memory.give(l.queued.bytes)
+	l.queued = backlog{}
+	return err
+}
 
 // finish ends the lane, once.
 func (l *workLane) finish() error {
@@ -264,8 +289,7 @@ func (l *workLane) takeChunk(data []byte) error {
 	if err != nil {
 		l.refuse("Upload", &u.site, err)
 	}
-	u.into.buffer = b
-	l.dropUpload()
+	u.into.buffer, l.upload, l.queued.uploads = b, nil, append(l.queued.uploads, u.into)
 	return nil
 }
 

@@ -17,6 +17,7 @@ import (
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/device/remote/internal/protocol"
+	"github.com/lockstep/lockstep/internal/spin"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -29,7 +30,7 @@ type Worker struct {
 	shelf    shelf
 	listener net.Listener
 	server   *grpc.Server
-	served   chan error
+	served   chan struct{}
 	closing  func() error
 
 	mu       sync.Mutex
@@ -54,10 +55,15 @@ func Listen(address string, devices []customdevice.Device, options ...Option) (*
 	if w.listener, err = net.ListenTCP("tcp", resolved); err != nil {
 		return nil, tensor.Errorf(tensor.Unavailable, "%w; choose another address, or port 0 for any that is free", err)
 	}
-	w.server, w.served = grpc.NewServer(w.serverOptions()...), make(chan error, 1)
+	w.server, w.served = grpc.NewServer(w.serverOptions()...), make(chan struct{})
 	protocol.RegisterWorkerServer(w.server, &service{worker: w})
 	grpc_health_v1.RegisterHealthServer(w.server, health.NewServer())
-	go func() { w.served <- w.server.Serve(w.listener) }()
+	go func() {
+		defer close(w.served)
+		if err := w.server.Serve(w.listener); err != nil && !errors.Is(err, grpc.ErrServerStopped) {
+			w.logger.Error("the worker can take no more clients", "cause", err)
+		}
+	}()
 	w.closing = sync.OnceValue(func() error {
 		w.server.Stop()
 		<-w.served
@@ -93,7 +99,7 @@ func newWorker(devices []customdevice.Device, options []Option) (*Worker, error)
 
 type served struct {
 	customdevice.Device
-	frugal
+	spin.Frugal
 }
 
 // Address returns where the worker listens.

@@ -3,7 +3,6 @@
 import ctypes
 import sys
 import weakref
-from typing import Any
 
 import numpy as np
 
@@ -26,7 +25,7 @@ class Held:
     def __init__(self, versioned: bool) -> None:
         self.versioned = versioned
 
-    def __dlpack__(self, **_: Any) -> Any:
+    def __dlpack__(self, **_: object) -> object:
         return python.PyCapsule_New(ctypes.c_void_p(bridge.give(self.versioned)), NAMES[self.versioned], None)
 
 

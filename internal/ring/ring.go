@@ -117,7 +117,7 @@ func (r *Ring[T]) Park() {
 func (r *Ring[T]) Peek() *T {
 	c := &r.consumer
 	if c.count == c.other {
-		for !r.ready() && !(r.spins && spin.Patiently(r.ready)) {
+		for !r.ready() && (!r.spins || !spin.Patiently(r.ready)) {
 			r.Park()
 		}
 		if c.other = r.pushed.Load(); c.count == c.other {

@@ -44,7 +44,7 @@ func Patiently(done func() bool) bool {
 	return done()
 }
 
-// Frugal, when embedded, marks a device whose calls come or go over a network. Spinning for those would only keep the
+// Frugal is embedded in a device whose calls come or go over a network. Spinning for those would only keep the
 // goroutines that carry them off the core.
 type Frugal struct{}
 

@@ -611,6 +611,7 @@ type Hello struct {
 	Ops           map[string]uint64      `protobuf:"bytes,3,rep,name=ops,proto3" json:"ops,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"fixed64,2,opt,name=value"` // a hash of each definition
 	TimeoutNanos  int64                  `protobuf:"varint,4,opt,name=timeout_nanos,json=timeoutNanos,proto3" json:"timeout_nanos,omitempty"`
 	Devices       []string               `protobuf:"bytes,5,rep,name=devices,proto3" json:"devices,omitempty"` // of the worker
+	Kernels       string                 `protobuf:"bytes,6,opt,name=kernels,proto3" json:"kernels,omitempty"` // on the worker's host
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -678,6 +679,13 @@ func (x *Hello) GetDevices() []string {
 		return x.Devices
 	}
 	return nil
+}
+
+func (x *Hello) GetKernels() string {
+	if x != nil {
+		return x.Kernels
+	}
+	return ""
 }
 
 type Failure struct {
@@ -1782,13 +1790,14 @@ const file_worker_proto_rawDesc = "" +
 	"\x05hello\x18\x05 \x01(\v2\x19.lockstep.worker.v1.HelloR\x05hello\x122\n" +
 	"\x06letter\x18\x06 \x01(\v2\x1a.lockstep.worker.v1.LetterR\x06letter\x12,\n" +
 	"\x04type\x18\a \x01(\v2\x18.lockstep.worker.v1.TypeR\x04type\"\a\n" +
-	"\x05Empty\"\xea\x01\n" +
+	"\x05Empty\"\x84\x02\n" +
 	"\x05Hello\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12\x1a\n" +
 	"\bidentity\x18\x02 \x01(\fR\bidentity\x124\n" +
 	"\x03ops\x18\x03 \x03(\v2\".lockstep.worker.v1.Hello.OpsEntryR\x03ops\x12#\n" +
 	"\rtimeout_nanos\x18\x04 \x01(\x03R\ftimeoutNanos\x12\x18\n" +
-	"\adevices\x18\x05 \x03(\tR\adevices\x1a6\n" +
+	"\adevices\x18\x05 \x03(\tR\adevices\x12\x18\n" +
+	"\akernels\x18\x06 \x01(\tR\akernels\x1a6\n" +
 	"\bOpsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\x06R\x05value:\x028\x01\"_\n" +

@@ -1,0 +1,36 @@
+package remote
+
+import (
+	"sync/atomic"
+
+	"github.com/lockstep/lockstep/tensor"
+)
+
+// A budget counts what a worker holds for its clients. A nil one has no limit.
+type budget struct {
+	limit int64
+	used  atomic.Int64
+}
+
+func (b *budget) take(bytes int) error {
+	if b == nil {
+		return nil
+	}
+	for used := b.used.Load(); int64(bytes) <= b.limit-used; used = b.used.Load() {
+		if b.used.CompareAndSwap(used, used+int64(bytes)) {
+			return nil
+		}
+	}
+	return b.exhausted(bytes)
+}
+
+func (b *budget) exhausted(bytes int) error {
+	return tensor.Errorf(tensor.ResourceExhausted, "the worker cannot hold %d more bytes, with %d in use and a limit of %d; release handles, or raise its limit",
+		bytes, b.used.Load(), b.limit)
+}
+
+func (b *budget) give(bytes int) {
+	if b != nil {
+		b.used.Add(-int64(bytes))
+	}
+}
