@@ -3,6 +3,7 @@ package autodiff
 import (
 	"slices"
 
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/ops"
 )
 
@@ -11,7 +12,7 @@ import (
 // of one part. The replicas add up their own gradients, and one collective at the end sums them all.
 func Accumulate[S ops.Source](s *ops.Scope, parts int, target func(s *ops.Scope, part int) ops.Handle, sources ...S) (total ops.Handle, gradients []ops.Handle) {
 	if parts < 1 || target == nil {
-		s.Fail("Gradient", invalid("Accumulate needs a function, and at least one part"))
+		s.Fail("Gradient", invalid.Argument("Accumulate needs a function, and at least one part"))
 	}
 	sums := make([]sum, len(sources))
 	for part := 0; part < parts && s.Err() == nil; part++ {

@@ -29,7 +29,7 @@ func on(s *ops.Scope, h ops.Handle) *ops.Scope {
 	return s.On(h.Device())
 }
 
-func (p *pass) run(records []*ops.Record, target ops.Handle) error {
+func (p *pass) run(records []*Call, target ops.Handle) error {
 	var path []*Call
 	for _, record := range records {
 		if call := p.follow(record); call != nil {
@@ -48,14 +48,15 @@ func (p *pass) run(records []*ops.Record, target ops.Handle) error {
 }
 
 // follow returns the op if a gradient can flow through it to a source.
-func (p *pass) follow(record *ops.Record) *Call {
+func (p *pass) follow(record *Call) *Call {
 	var call *Call
 	for i, operand := range record.Operands {
 		if p.sums[operand] == nil || isConstantIn(record.Name, i) {
 			continue
 		}
 		if call == nil {
-			call = &Call{Record: *record, Wanted: make([]bool, len(record.Operands))}
+			call = new(*record)
+			call.Wanted = make([]bool, len(record.Operands))
 		}
 		call.Wanted[i] = true
 	}

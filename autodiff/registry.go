@@ -5,15 +5,20 @@ import (
 	"sync"
 
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/tensor"
 )
 
-// A Call is an op on the way back: its record, the gradients of its results, and which operands want theirs.
+// A Call is an op on the way back, with the gradients of its results. A rule must not change it.
 type Call struct {
-	ops.Record
+	Name              string
+	Attrs             customdevice.Attrs
+	Operands, Results []ops.Handle
+	Line              string // of the user's program
+
 	Gradients []ops.Handle // zeros for a result that the target does not depend on
-	Wanted    []bool
+	Wanted    []bool       // for each operand, whether its gradient is
 }
 
 // A Rule returns the gradients of an op's operands, in order, each with its operand's type and shape. A zero or
@@ -40,7 +45,7 @@ func Register(op string, rule Rule) error {
 		return err
 	}
 	if rule == nil {
-		return invalid("the gradient rule of %s is nil", op)
+		return invalid.Argument("the gradient rule of %s is nil", op)
 	}
 	rulesMu.Lock()
 	defer rulesMu.Unlock()

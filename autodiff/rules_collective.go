@@ -2,6 +2,7 @@ package autodiff
 
 import (
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/facts"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -42,7 +43,7 @@ func collectiveRules() map[string]Rule {
 		}),
 		"AllGather": byOperand(func(s *ops.Scope, c *Call, g ops.Handle) ops.Handle {
 			part := c.Operands[0]
-			offsets := part.Type().Offsets(customdevice.Replicas(part.Device()))
+			offsets := facts.Offsets(part.Type(), customdevice.Replicas(part.Device()))
 			return ops.Apply(s, "OwnRows", customdevice.Attrs{"offsets": offsets}, g, part)
 		}),
 		"OwnRows": byOperand(func(s *ops.Scope, c *Call, g ops.Handle) ops.Handle {

@@ -2,6 +2,7 @@ package autodiff
 
 import (
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/facts"
 	"github.com/lockstep/lockstep/ops"
 )
 
@@ -14,7 +15,7 @@ func placementRules() map[string]Rule {
 		}),
 		customdevice.OpPack: unpackGradient,
 		customdevice.OpUnpack: byOperand(func(s *ops.Scope, c *Call, _ ops.Handle) ops.Handle {
-			return ops.Apply(s.On(c.Operands[0].Device()), customdevice.OpPack, customdevice.PackAttrs(c.Operands[0].Device(), c.Operands[0].Type()), c.Gradients...)
+			return ops.Apply(s.On(c.Operands[0].Device()), customdevice.OpPack, facts.PackAttrs(c.Operands[0].Device(), c.Operands[0].Type()), c.Gradients...)
 		}),
 	}
 }

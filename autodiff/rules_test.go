@@ -7,6 +7,7 @@ import (
 	"github.com/lockstep/lockstep/autodiff"
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/facts"
 	kit "github.com/lockstep/lockstep/internal/testkit"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/parallel"
@@ -41,16 +42,16 @@ func last(s scope) int { return customdevice.Replicas(s.Device()) - 1 }
 func functions(other customdevice.Device) map[string]function {
 	return map[string]function{
 		"Add": ops.Add, "Sub": ops.Sub, "Mul": ops.Mul, "Maximum": ops.Maximum, "Minimum": ops.Minimum,
-		"Neg": unary(ops.Neg), "Abs": unary(ops.Abs), "Exp": unary(ops.Exp), "Tanh": unary(ops.Tanh), "Relu": unary(ops.Relu),
+		"Neg": unary(ops.Neg), "Abs": unary(ops.Abs), "Exp": unary(ops.Exp), "Tanh": unary(ops.Tanh), "Relu": unary(ops.ReLU),
 		"Erf": unary(ops.Erf), "Sigmoid": unary(ops.Sigmoid), "Softplus": unary(ops.Softplus), "FlushDenormals": unary(ops.FlushDenormals),
 		"Conv2D": func(s scope, x, w handle) handle {
-			return ops.Conv2D(s, ops.ExpandDims(s, x, -1), ops.Reshape(s, w, 3, 1, 1, 2), ops.Stride(1, 2), ops.Padding(1))
+			return ops.Conv2D(s, ops.ExpandDims(s, x, -1), ops.Reshape(s, w, 3, 1, 1, 2), ops.WithStride(1, 2), ops.WithPadding(1))
 		},
 		"MaxPool2D": unary(func(s scope, x handle) handle {
-			return ops.MaxPool2D(s, ops.ExpandDims(s, x, -1), 2, 2, ops.Stride(1), ops.Padding(1))
+			return ops.MaxPool2D(s, ops.ExpandDims(s, x, -1), 2, 2, ops.WithStride(1), ops.WithPadding(1))
 		}),
 		"AveragePool2D": unary(func(s scope, x handle) handle {
-			return ops.AveragePool2D(s, ops.ExpandDims(s, x, -1), 2, 3, ops.Padding(1))
+			return ops.AveragePool2D(s, ops.ExpandDims(s, x, -1), 2, 3, ops.WithPadding(1))
 		}),
 		"Softmax": unary(ops.Softmax), "LogSoftmax": unary(ops.LogSoftmax),
 		"Div":    func(s scope, x, w handle) handle { return ops.Div(s, x, positive(s, w)) },
@@ -102,7 +103,7 @@ func functions(other customdevice.Device) map[string]function {
 			return ops.Mul(s, x, parallel.Replicate(s, ops.Exp(s.On(other), w)))
 		},
 		"Unpack and Pack": func(s scope, x, w handle) handle {
-			if customdevice.Widths(s.Device()) == nil {
+			if facts.Widths(s.Device()) == nil {
 				return ops.Copy(s, x)
 			}
 			parts := parallel.Unpack(s, ops.Mul(s, x, w))

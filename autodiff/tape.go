@@ -10,25 +10,30 @@ import (
 	"sync"
 
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/bridge"
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/ops"
-	"github.com/lockstep/lockstep/tensor"
 )
+
+var core = bridge.Ops.(interface {
+	Observe(*ops.Scope, func(name string, attrs customdevice.Attrs, operands, results []ops.Handle, line string))
+})
 
 // A Tape remembers a step's ops. It can give any number of gradients, and since it also records the ops that
 // compute them, gradients of gradients. The handles that they need must not have been released.
 type Tape struct {
 	scope   *ops.Scope
 	mu      sync.Mutex
-	records []*ops.Record
+	records []*Call
 }
 
 // Record starts a tape of all later ops of the step, on any device.
 func Record(s *ops.Scope) *Tape {
 	t := &Tape{scope: s}
-	s.Observe(func(r ops.Record) {
+	core.Observe(s, func(name string, attrs customdevice.Attrs, operands, results []ops.Handle, line string) {
 		t.mu.Lock()
 		defer t.mu.Unlock()
-		t.records = append(t.records, &r)
+		t.records = append(t.records, &Call{Name: name, Attrs: attrs, Operands: operands, Results: results, Line: line})
 	})
 	return t
 }
@@ -85,7 +90,7 @@ func readsOf[S ops.Source](t *Tape, sources []S) [][]ops.Handle {
 	return reads
 }
 
-func (t *Tape) recorded() []*ops.Record {
+func (t *Tape) recorded() []*Call {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	return t.records[:len(t.records):len(t.records)]
@@ -102,7 +107,7 @@ func (t *Tape) walkBack(target ops.Handle, reads [][]ops.Handle) (*pass, error) 
 				return nil, err
 			}
 			if isPerDevice(target) && !isPerDevice(h) {
-				return nil, invalid("the target is per-device and the source is mirrored; combine the target with parallel.Mean or " +
+				return nil, invalid.Argument("the target is per-device and the source is mirrored; combine the target with parallel.Mean or " +
 					"parallel.Sum, or differentiate with respect to parallel.Vary of the source for each replica's own gradient")
 			}
 			p.sums[h] = &sum{}
@@ -116,15 +121,11 @@ func checkDifferentiable(role string, h ops.Handle) error {
 	case h.Err() != nil:
 		return h.Err()
 	case !h.DType().IsFloat():
-		return invalid("the %s is %v; only floats have gradients", role, h.DType())
+		return invalid.Argument("the %s is %v; only floats have gradients", role, h.DType())
 	case h.Device() == nil:
-		return invalid("the %s is on no device; make it with ops.Const", role)
+		return invalid.Argument("the %s is on no device; make it with ops.Const", role)
 	}
 	return nil
 }
 
 func isPerDevice(h ops.Handle) bool { return h.Type().Kind == customdevice.PerDevice }
-
-func invalid(format string, args ...any) error {
-	return tensor.Errorf(tensor.InvalidArgument, format, args...)
-}

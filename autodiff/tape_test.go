@@ -109,7 +109,7 @@ func TestOneStepOfADenseLayer(t *testing.T) {
 		return w, b
 	}
 	w, b := step(parallel.Sum)
-	_, ownBias := step(func(s *ops.Scope, x ops.Handle) ops.Handle { return ops.Sum(s, x) }, variable.PerDevice())
+	_, ownBias := step(func(s *ops.Scope, x ops.Handle) ops.Handle { return ops.Sum(s, x) }, variable.WithValuePerDevice())
 	kit.Run(t, log, func(s *ops.Scope) {
 		kit.Is(t, w.Read(s), [][]float32{{0.99, 0.99, 0.99, 0.99, 0.99}})
 		kit.Is(t, b.Read(s), []float32{0.96, 1, 1.04, 1.08, 1.12})

@@ -3,6 +3,7 @@ package collective
 import (
 	"context"
 
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -12,12 +13,12 @@ type CallOption struct {
 	counts []int
 }
 
-// Label names a call. Members must agree on it, so that two calls that look alike are never mixed up.
-func Label(name string) CallOption { return CallOption{label: name} }
+// WithLabel names a call. Members must agree on it, so that two calls that look alike are never mixed up.
+func WithLabel(name string) CallOption { return CallOption{label: name} }
 
-// Counts gives the length of each member's part in [Scatter], [ReduceScatter] and [AllToAll]. Without it the parts
+// WithCounts gives the length of each member's part in [Scatter], [ReduceScatter] and [AllToAll]. Without it the parts
 // are as even as possible, larger ones first.
-func Counts(lengths []int) CallOption {
+func WithCounts(lengths []int) CallOption {
 	if lengths == nil {
 		lengths = []int{}
 	}
@@ -36,13 +37,13 @@ func AllReduce[T tensor.Element](ctx context.Context, c *Comm, dst, src []T, red
 func AllReduceTensors(ctx context.Context, c *Comm, dst, src []*tensor.Tensor, reduction Reduction, options ...CallOption) error {
 	asked := call{kind: allReduce, reduction: reduction}
 	if len(dst) != len(src) {
-		asked.refusal, src = invalid("there are %d outputs for %d inputs; give one for each", len(dst), len(src)), nil
+		asked.refusal, src = invalid.Argument("there are %d outputs for %d inputs; give one for each", len(dst), len(src)), nil
 	}
 	buffers := make([]buffer, len(src))
 	for i, t := range src {
 		buffers[i] = buffer{dtype: t.DType(), shape: append(tensor.Shape{}, t.Shape()...), dst: dst[i].Bytes(), src: t.Bytes()}
 		if dst[i].DType() != t.DType() || !dst[i].Shape().Equal(buffers[i].shape) {
-			asked.refusal = invalid("output %d is %v%v, but its input is %v; they must be alike", i, dst[i].DType(), dst[i].Shape(), buffers[i])
+			asked.refusal = invalid.Argument("output %d is %v%v, but its input is %v; they must be alike", i, dst[i].DType(), dst[i].Shape(), buffers[i])
 		}
 	}
 	_, err := c.do(ctx, &asked, options, buffers...)
@@ -82,7 +83,7 @@ func Scatter[T tensor.Element](ctx context.Context, c *Comm, dst, src []T, root 
 }
 
 // AllToAll splits every member's src into one part for each member, and returns the parts that are for this one, in
-// order of their senders' ranks. Members may differ in the length of src, and in their [Counts].
+// order of their senders' ranks. Members may differ in the length of src, and in their [WithCounts].
 func AllToAll[T tensor.Element](ctx context.Context, c *Comm, dst, src []T, options ...CallOption) ([]T, error) {
 	return typed[T](c.do(ctx, &call{kind: allToAll}, options, bufferOf(dst, src)))
 }

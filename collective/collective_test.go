@@ -100,8 +100,8 @@ func TestUnevenPartsWork(t *testing.T) {
 			whole := []int32{1, 2, 3, 4, 5}
 			kit.Equal(t, kit.Must(collective.AllGather(ctx, c, nil, own(whole[:2], nil, whole[2:3]))), whole[:3])
 			kit.Equal(t, kit.Must(collective.ReduceScatter(ctx, c, nil, whole, collective.Sum)), own([]int32{3, 6}, []int32{9, 12}, []int32{15}))
-			kit.Equal(t, kit.Must(collective.Scatter(ctx, c, nil, whole, 1, collective.Counts([]int{0, 4, 1}))), own(whole[:0], whole[:4], whole[4:]))
-			kit.Equal(t, kit.Must(collective.AllToAll(ctx, c, nil, whole[:c.Rank()], collective.Counts([]int{0, 0, c.Rank()}))), own(whole[:0], whole[:0], []int32{1, 1, 2}))
+			kit.Equal(t, kit.Must(collective.Scatter(ctx, c, nil, whole, 1, collective.WithCounts([]int{0, 4, 1}))), own(whole[:0], whole[:4], whole[4:]))
+			kit.Equal(t, kit.Must(collective.AllToAll(ctx, c, nil, whole[:c.Rank()], collective.WithCounts([]int{0, 0, c.Rank()}))), own(whole[:0], whole[:0], []int32{1, 1, 2}))
 			return nil
 		})
 	})
@@ -200,7 +200,7 @@ func TestASteadyAllReduceAllocatesNothing(t *testing.T) {
 		kit.OK(t, collective.Run(t.Context(), 3, func(ctx context.Context, c comm) error {
 			data := make([]float32, length)
 			call := func() {
-				if err := collective.AllReduce(ctx, c, data, data, collective.Mean, collective.Label("w")); err != nil {
+				if err := collective.AllReduce(ctx, c, data, data, collective.Mean, collective.WithLabel("w")); err != nil {
 					t.Error(err)
 				}
 			}

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/lockstep/lockstep/internal/callsite"
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -62,7 +63,7 @@ type link interface {
 	leave(cause error)
 }
 
-var errNoComm = invalid("a collective needs a context and a member; get members from collective.Run")
+var errNoComm = invalid.Argument("a collective needs a context and a member; get members from collective.Run")
 
 func (c *Comm) valid() bool { return c != nil && c.place != nil }
 
@@ -108,7 +109,7 @@ func (p *place) leave(cause error) {
 // memory until its members leave it.
 func Split(ctx context.Context, c *Comm, colour, key int, options ...CallOption) (*Comm, error) {
 	if c.valid() && c.started != nil {
-		return nil, invalid("a split cannot be started in the background; call it directly")
+		return nil, invalid.Argument("a split cannot be started in the background; call it directly")
 	}
 	choices, err := typed[int64](c.do(ctx, &call{kind: split}, options, bufferOf(nil, []int64{int64(colour), int64(key)})))
 	if err != nil || colour < 0 {
@@ -123,23 +124,13 @@ func Split(ctx context.Context, c *Comm, colour, key int, options ...CallOption)
 	return &Comm{place: c.member.join(c.id.derive(split, c.rounds, uint64(colour)), chosen, own, nil)}, nil
 }
 
-// Duplicate returns the member's place in a new group of the same members, whose calls never meet this one's. It waits
-// for nobody: each member's nth duplicate is in one group. It holds a little memory until its members leave it.
-func (c *Comm) Duplicate() *Comm {
-	if !c.valid() {
-		return nil
-	}
-	c.duplicates++
-	return &Comm{place: c.member.join(c.id.derive(barrier, c.duplicates, 0), c.ranks, c.rank, nil)}
-}
-
 // placeFor returns where a call is made. Sends from one member to another have a group of their own.
 func (p *place) placeFor(asked *call) (*place, error) {
 	if asked.kind != send && asked.kind != receive {
 		return p, nil
 	}
 	if asked.peer < 0 || asked.peer >= len(p.ranks) || asked.peer == p.rank {
-		return nil, invalid("rank %d cannot %s: name another of the ranks from 0 to %d", p.rank, asked.describe(""), len(p.ranks)-1)
+		return nil, invalid.Argument("rank %d cannot %s: name another of the ranks from 0 to %d", p.rank, asked.describe(""), len(p.ranks)-1)
 	}
 	if p.left {
 		return nil, p.member.errLeft()
@@ -166,7 +157,7 @@ func (c *Comm) do(ctx context.Context, asked *call, options []CallOption, buffer
 	for _, option := range options {
 		asked.label = cmp.Or(option.label, asked.label)
 		if option.counts != nil && !kinds[asked.kind].counted {
-			asked.refusal = invalid("Counts does not apply")
+			asked.refusal = invalid.Argument("Counts does not apply")
 		} else if option.counts != nil {
 			asked.table = option.counts
 		}
@@ -181,14 +172,14 @@ func (c *Comm) hooked(ctx context.Context, asked call, buffers []buffer) (result
 	proceeded := false
 	err = c.member.hook(c.member.rank, (&request{call: asked, buffers: buffers}).String(), func() (err error) {
 		if proceeded {
-			return invalid("the hook proceeded twice")
+			return invalid.Argument("the hook proceeded twice")
 		}
 		proceeded = true
 		result, err = c.inTurn(ctx, &asked, buffers)
 		return err
 	})
 	if !proceeded {
-		err = cmp.Or(err, invalid("the hook neither proceeded nor failed"))
+		err = cmp.Or(err, invalid.Argument("the hook neither proceeded nor failed"))
 		c.member.leave(err, false)
 	}
 	return result, err

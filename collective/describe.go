@@ -5,6 +5,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -65,7 +66,7 @@ func disagreement(ranks []int, asks []string) error {
 	for i, ask := range distinct {
 		distinct[i] = members(askers[ask]) + " asked for " + ask
 	}
-	return invalid("members must make the same, valid calls in the same order, but %s", strings.Join(distinct, "; "))
+	return invalid.Argument("members must make the same, valid calls in the same order, but %s", strings.Join(distinct, "; "))
 }
 
 // members formats ranks as "member 3" or "members 0-2, 5".

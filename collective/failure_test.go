@@ -60,8 +60,8 @@ func TestEveryDisagreementIsOneErrorForAllAndWritesNothing(t *testing.T) {
 			},
 			`labelled "b"`: func(ctx context.Context, c comm, out []float32, odd int) error { // issued in opposite orders
 				labels := []string{"w", "b"}
-				first := collective.AllReduce(ctx, c, out, in, collective.Sum, collective.Label(labels[odd]))
-				kit.Error(t, collective.AllReduce(ctx, c, out, in, collective.Sum, collective.Label(labels[1-odd])), tensor.InvalidArgument)
+				first := collective.AllReduce(ctx, c, out, in, collective.Sum, collective.WithLabel(labels[odd]))
+				kit.Error(t, collective.AllReduce(ctx, c, out, in, collective.Sum, collective.WithLabel(labels[1-odd])), tensor.InvalidArgument)
 				return first
 			},
 			"([1,2,3,0])": func(ctx context.Context, c comm, out []float32, odd int) error {
@@ -134,7 +134,7 @@ func TestALateMemberIsWaitedForThenLoggedAndAtLastNamed(t *testing.T) {
 	onBoth(t, func(t *testing.T, run runner) {
 		log := make(logLines, 100)
 		kit.OK(t, run(t.Context(), 4, func(ctx context.Context, c comm) error {
-			kit.OK(t, collective.Barrier(ctx, c, collective.Label("before")))
+			kit.OK(t, collective.Barrier(ctx, c, collective.WithLabel("before")))
 			for _, lateness := range []time.Duration{time.Minute, 11 * time.Minute} {
 				if c.Rank()%2 == 1 {
 					time.Sleep(lateness)
@@ -273,7 +273,7 @@ func TestMisuseIsAnOrdinaryError(t *testing.T) {
 	kit.Error(t, collective.Run(t.Context(), 1, nil, collective.WithTimeout(0)), tensor.InvalidArgument, "positive")
 	kit.Error(t, collective.Barrier(t.Context(), nil), tensor.InvalidArgument, "collective.Run")
 	kit.OK(t, collective.Run(t.Context(), 1, func(ctx context.Context, c comm) error {
-		_, err := collective.Scatter(ctx, c, nil, []bool{true}, 0, collective.Counts([]int{2}))
+		_, err := collective.Scatter(ctx, c, nil, []bool{true}, 0, collective.WithCounts([]int{2}))
 		kit.Error(t, err, tensor.InvalidArgument, "counts [2]")
 		kit.Error(t, collective.Start(c, func(c comm) error {
 			return errors.Join(collective.Barrier(ctx, c), collective.Barrier(ctx, c))

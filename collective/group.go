@@ -9,6 +9,8 @@ import (
 	"time"
 
 	"github.com/lockstep/lockstep/internal/guard"
+	"github.com/lockstep/lockstep/internal/invalid"
+	"github.com/lockstep/lockstep/internal/option"
 )
 
 const maxGroupSize = 1 << 16
@@ -39,24 +41,14 @@ type Hook func(rank int, call string, proceed func() error) error
 // WithHook has hook called for every call of every member in this process, possibly at once.
 func WithHook(hook Hook) Option { return func(c *config) { c.hook = hook } }
 
-// TimeoutOf returns the timeout that a group with the given options has, for members that join it elsewhere.
-func TimeoutOf(options ...Option) time.Duration {
-	c, _ := newConfig(1, options) // making the group says what is wrong with them
-	return c.timeout
-}
-
 func newConfig(size int, options []Option) (config, error) {
 	c := config{timeout: 10 * time.Minute, stall: 30 * time.Second}
-	for _, option := range options {
-		if option != nil {
-			option(&c)
-		}
-	}
+	option.Apply(&c, options)
 	if size < 1 || size > maxGroupSize {
-		return c, invalid("a group cannot have %d members; choose from 1 to %d", size, maxGroupSize)
+		return c, invalid.Argument("a group cannot have %d members; choose from 1 to %d", size, maxGroupSize)
 	}
 	if c.timeout <= 0 || c.stall <= 0 {
-		return c, invalid("the timeout is %v and the stall warning comes after %v; both must be positive", c.timeout, c.stall)
+		return c, invalid.Argument("the timeout is %v and the stall warning comes after %v; both must be positive", c.timeout, c.stall)
 	}
 	return c, nil
 }
@@ -82,18 +74,6 @@ func NewGroup(size int, options ...Option) (*Group, error) {
 		g.comms[rank].place = m.join(rootGroup, ranks, rank, nil)
 	}
 	return g, nil
-}
-
-// GroupOf gathers some members of one group, which may have others elsewhere.
-func GroupOf(members ...*Comm) *Group {
-	g := &Group{}
-	for _, c := range members {
-		if c.valid() {
-			g.comms = append(g.comms, make([]Comm, max(c.rank+1-len(g.comms), 0))...)
-			g.comms[c.rank] = *c
-		}
-	}
-	return g
 }
 
 // Member returns the member of the given rank, or nil if there is none here.

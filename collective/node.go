@@ -4,11 +4,11 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"slices"
 	"sync"
 	"sync/atomic"
 
 	"github.com/lockstep/lockstep/internal/guard"
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/memory"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -42,12 +42,12 @@ type node struct {
 func Connect(t Transport, options ...Option) (c *Comm, err error) {
 	defer guard.Recover(&err)
 	if t == nil {
-		return nil, invalid("the transport is nil")
+		return nil, invalid.Argument("the transport is nil")
 	}
 	rank, size := t.Rank(), t.Size()
 	settings, err := newConfig(size, options)
 	if err == nil && (rank < 0 || rank >= size) {
-		err = invalid("the transport's rank is %d; it must be from 0 to %d", rank, size-1)
+		err = invalid.Argument("the transport's rank is %d; it must be from 0 to %d", rank, size-1)
 	}
 	if err != nil {
 		return nil, errors.Join(err, t.Close())
@@ -62,34 +62,6 @@ func Connect(t Transport, options ...Option) (c *Comm, err error) {
 		})
 	})
 	return c, nil
-}
-
-// Expand makes a second group on the transport of c, which is from [Connect], with the given number of members in this
-// process. It is a collective, and can be called once. Members are ranked by process, and each must leave by itself.
-func Expand(ctx context.Context, c *Comm, members int) ([]*Comm, error) {
-	counts, err := AllGather(ctx, c, nil, []int64{int64(members)}, Label("expand"))
-	if err != nil {
-		return nil, err
-	}
-	e, overTransport := c.member.fabric.(*endpoint)
-	if !overTransport || c.id != rootGroup || e.planes[expandedPlane].Load() != nil {
-		return nil, invalid("only the member that Connect returns can be expanded, and only once")
-	}
-	var owners []int
-	for process, count := range counts {
-		if count < 1 || count > int64(maxGroupSize-len(owners)) {
-			return nil, invalid("the processes have %v members; each needs at least one, and all together at most %d", counts, maxGroupSize)
-		}
-		owners = append(owners, slices.Repeat([]int{process}, int(count))...)
-	}
-	comms := e.populate(expandedPlane, owners)
-	if err := Barrier(ctx, c); err != nil { // so that no message finds its member missing
-		for _, member := range comms {
-			member.Leave(err)
-		}
-		return nil, err
-	}
-	return comms, nil
 }
 
 func (n *node) populate(index int, owners []int) (comms []*Comm) {

@@ -3,6 +3,7 @@ package collective
 import (
 	"fmt"
 
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/kernel"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -32,15 +33,14 @@ func (r Reduction) String() string {
 	return reductions[r].name
 }
 
-// Check reports why r cannot combine values of the given type, if it cannot.
-func (r Reduction) Check(dtype tensor.DType) error {
+func (r Reduction) check(dtype tensor.DType) error {
 	switch {
 	case r < Sum || r > Mean:
-		return invalid("%v is not a reduction; use one such as collective.Sum", r)
+		return invalid.Argument("%v is not a reduction; use one such as collective.Sum", r)
 	case !dtype.IsFloat() && !dtype.IsInteger():
-		return invalid("cannot take the %v of %v values; convert them to numbers", r, dtype)
+		return invalid.Argument("cannot take the %v of %v values; convert them to numbers", r, dtype)
 	case r == Mean && dtype.IsInteger():
-		return invalid("the mean of %v values would be rounded; take their sum, or convert them to floats", dtype)
+		return invalid.Argument("the mean of %v values would be rounded; take their sum, or convert them to floats", dtype)
 	}
 	return nil
 }

@@ -5,8 +5,9 @@ import (
 	"encoding/binary"
 	"slices"
 
+	"github.com/lockstep/lockstep/internal/even"
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/memory"
-	"github.com/lockstep/lockstep/tensor"
 )
 
 type kind uint8
@@ -77,10 +78,6 @@ type request struct {
 	bounds []int // where each member's part of src begins, in bytes
 }
 
-func invalid(format string, args ...any) error {
-	return tensor.Errorf(tensor.InvalidArgument, format, args...)
-}
-
 // prepare checks what can be checked without the other members. A member whose arguments are wrong still comes to
 // the meeting, so that they learn of it.
 func (r *request) prepare(rank, size int) {
@@ -96,10 +93,10 @@ func (r *request) prepare(rank, size int) {
 
 func (r *request) check(rank, size int) error {
 	if r.root < 0 || r.root >= size {
-		return invalid("root %d is not a rank; ranks run from 0 to %d", r.root, size-1)
+		return invalid.Argument("root %d is not a rank; ranks run from 0 to %d", r.root, size-1)
 	}
 	if r.kind == permute && !isPermutation(r.table, size) {
-		return invalid("destinations %v must name each of the %d ranks once", r.table, size)
+		return invalid.Argument("destinations %v must name each of the %d ranks once", r.table, size)
 	}
 	for i := range r.buffers {
 		if err := r.checkBuffer(&r.buffers[i], rank); err != nil {
@@ -126,7 +123,7 @@ func isPermutation(ranks []int, size int) bool {
 	return len(ranks) == size
 }
 
-var errOverlap = invalid("an output overlaps another buffer in part; use separate buffers, or work exactly in place")
+var errOverlap = invalid.Argument("an output overlaps another buffer in part; use separate buffers, or work exactly in place")
 
 func (r *request) checkBuffer(b *buffer, rank int) error {
 	switch {
@@ -137,12 +134,12 @@ func (r *request) checkBuffer(b *buffer, rank int) error {
 		b.src = nil
 	}
 	if kinds[r.kind].reduces {
-		if err := r.reduction.Check(b.dtype); err != nil {
+		if err := r.reduction.check(b.dtype); err != nil {
 			return err
 		}
 	}
 	if (r.kind == allReduce || r.kind == reduce && rank == r.root) && len(b.dst) != len(b.src) {
-		return invalid("the output has %d elements and the input %d; they must be equally long", len(b.dst)/b.dtype.Size(), b.length())
+		return invalid.Argument("the output has %d elements and the input %d; they must be equally long", len(b.dst)/b.dtype.Size(), b.length())
 	}
 	switch shared, nested := overlap(b.dst, b.src); {
 	case shared && !nested:
@@ -201,15 +198,14 @@ func (r *request) divide(size int) error {
 		r.bounds = append(r.bounds, total*b.dtype.Size())
 	}
 	if len(r.table) != size || len(r.bounds) != size+1 || total != b.length() {
-		return invalid("counts %v must split the %d elements among the %d members", r.table, b.length(), size)
+		return invalid.Argument("counts %v must split the %d elements among the %d members", r.table, b.length(), size)
 	}
 	return nil
 }
 
 func evenBounds(bounds []int, b *buffer, parts int) []int {
-	each, larger := b.length()/parts, b.length()%parts
 	for part := range parts + 1 {
-		bounds = append(bounds, (part*each+min(part, larger))*b.dtype.Size())
+		bounds = append(bounds, even.Start(b.length(), parts, part)*b.dtype.Size())
 	}
 	return bounds
 }

@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/lockstep/lockstep/internal/guard"
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -29,7 +30,7 @@ type Pending struct {
 //	})
 func Start(c *Comm, call func(*Comm) error) *Pending {
 	if !c.valid() || call == nil || c.started != nil {
-		return &Pending{err: invalid("Start needs a member and a function, and cannot be nested")}
+		return &Pending{err: invalid.Argument("Start needs a member and a function, and cannot be nested")}
 	}
 	if err := c.member.claim(); err != nil {
 		return &Pending{err: err}
@@ -56,7 +57,7 @@ func Start(c *Comm, call func(*Comm) error) *Pending {
 // Wait returns the call's error once it is over. It counts as a call of the member's.
 func (p *Pending) Wait() error {
 	if p == nil {
-		return invalid("there is nothing to wait for; use collective.Start")
+		return invalid.Argument("there is nothing to wait for; use collective.Start")
 	}
 	if m := p.member; m != nil {
 		if err := m.claim(); err != nil {
@@ -121,7 +122,7 @@ func (c *Comm) inTurn(ctx context.Context, asked *call, buffers []buffer) ([]byt
 		}
 		defer m.busy.Store(false)
 	case c.started.called:
-		return nil, invalid("the function given to Start made a second call; start each one by itself")
+		return nil, invalid.Argument("the function given to Start made a second call; start each one by itself")
 	default:
 		c.started.called = true
 	}
@@ -154,7 +155,7 @@ func (c *Comm) inTurn(ctx context.Context, asked *call, buffers []buffer) ([]byt
 // giveUpInTurn fails a call that was cancelled while it was queued. Its round must still be failed for the others.
 func (p *place) giveUpInTurn(ctx context.Context, asked call, previous, own *gate) error {
 	err := tensor.Errorf(tensor.CodeOf(ctx.Err()), "member %d gave up on %s, behind a started call: %w", p.member.rank, asked.describe(""), context.Cause(ctx))
-	asked.table, asked.refusal = nil, invalid("it was still queued")
+	asked.table, asked.refusal = nil, invalid.Argument("it was still queued")
 	p.member.spawn(&Pending{}, func() error {
 		defer p.member.schedule.open(own)
 		p.member.schedule.wait(context.Background(), previous)

@@ -5,6 +5,8 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/lockstep/lockstep/internal/invalid"
+	"github.com/lockstep/lockstep/internal/option"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -30,11 +32,13 @@ type Async struct {
 }
 
 // An AsyncOption configures an Async.
-type AsyncOption func(*Async)
+type AsyncOption func(*asyncSettings)
+
+type asyncSettings Async // so that no option can be applied to one that is in use
 
 // WithInFlightLimit sets how many calls may wait in a lane's queue before the caller blocks: from 1 to 65,536.
 // The default is 256.
-func WithInFlightLimit(calls int) AsyncOption { return func(a *Async) { a.inFlight = calls } }
+func WithInFlightLimit(calls int) AsyncOption { return func(a *asyncSettings) { a.inFlight = calls } }
 
 // NewAsync wraps d. Close the result to end its goroutines.
 func NewAsync(d Device, options ...AsyncOption) (*Async, error) {
@@ -43,13 +47,9 @@ func NewAsync(d Device, options ...AsyncOption) (*Async, error) {
 		return nil, err
 	}
 	a := &Async{device: whole, inFlight: defaultInFlight, active: map[uint64]*queue{}}
-	for _, option := range options {
-		if option != nil {
-			option(a)
-		}
-	}
+	option.Apply((*asyncSettings)(a), options)
 	if a.inFlight < 1 || a.inFlight > maxInFlight {
-		return nil, invalid("the in-flight limit is %d; choose from 1 to %d", a.inFlight, maxInFlight)
+		return nil, invalid.Argument("the in-flight limit is %d; choose from 1 to %d", a.inFlight, maxInFlight)
 	}
 	return a, nil
 }
@@ -167,21 +167,6 @@ func (a *Async) waitBeneath(ctx context.Context, site Site, queueErr error) erro
 		return err
 	}
 	return queueErr
-}
-
-// StartWait queues the lane's wait, so that one goroutine can wait for several devices at once. The queue's goroutine
-// calls done with what Wait would return, and done reports whether it has woken the caller. The next call on the lane
-// must be Wait, which then has little left to do.
-func (a *Async) StartWait(ctx context.Context, site Site, done func(error) (woke bool)) {
-	q, err := a.lock(&site)
-	if err != nil {
-		done(err)
-		return
-	}
-	defer q.mu.Unlock()
-	t := q.tasks.Reserve()
-	t.ctx, t.site, t.done = ctx, site, done
-	q.tasks.Push()
 }
 
 // Free implements [Device].

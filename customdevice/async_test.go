@@ -29,7 +29,7 @@ func TestAsyncReturnsEarlyKeepsOrderAndBlocksAtItsLimit(t *testing.T) {
 		var issued atomic.Int32
 		go kit.Run(t, d, func(s *ops.Scope) {
 			x := ops.Fill(s, tensor.Float64, 4)
-			for _, op := range []func(*ops.Scope, ops.Handle) ops.Handle{ops.Sqrt, ops.Neg, ops.Abs, ops.Relu} {
+			for _, op := range []func(*ops.Scope, ops.Handle) ops.Handle{ops.Sqrt, ops.Neg, ops.Abs, ops.ReLU} {
 				issued.Add(1)
 				previous := x
 				x = op(s, x)

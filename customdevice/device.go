@@ -4,6 +4,7 @@ import (
 	"context"
 	"reflect"
 
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -81,13 +82,9 @@ type Foreign struct {
 func checkUsable(d Device) error {
 	switch v := reflect.ValueOf(d); {
 	case d == nil || v.Kind() == reflect.Pointer && v.IsNil():
-		return invalid("the device is nil; make one with, for example, cpu.New")
+		return invalid.Argument("the device is nil; make one with, for example, cpu.New")
 	case !v.Comparable():
-		return invalid("devices of type %T cannot be compared; pass a pointer to it", d)
+		return invalid.Argument("devices of type %T cannot be compared; pass a pointer to it", d)
 	}
 	return nil
-}
-
-func invalid(format string, args ...any) error {
-	return tensor.Errorf(tensor.InvalidArgument, format, args...)
 }

@@ -1,11 +1,5 @@
 package customdevice
 
-import (
-	"context"
-
-	"github.com/lockstep/lockstep/collective"
-)
-
 // Topology is the optional interface of a device that runs each op on several others.
 type Topology interface {
 	// Components returns the devices in this process, in order. The caller must not change the slice.
@@ -16,32 +10,6 @@ type Topology interface {
 type Queueing interface {
 	// Queues reports whether it does.
 	Queues() bool
-}
-
-// Spread is the optional interface of a parallel device whose replicas are in several processes, all of which run
-// the same steps on it.
-type Spread interface {
-	// Span says which of all the replicas are in this process.
-	Span() (start, stop, replicas int)
-	// Processes returns this process's member of a group of them all: the running step's own, if there is one.
-	Processes() *collective.Comm
-	// Begin starts a step. Once the devices have finished, end gets a description of the step and its error. It
-	// returns an error unless every process has succeeded in the same step.
-	Begin(*Step) (end func(ctx context.Context, what string, err error) error, err error)
-}
-
-// A MeetingPlace is the optional interface of a device whose collectives run in another process.
-type MeetingPlace interface {
-	// NewGroup makes the group of the given leaves, of which this device is one, for use until ctx ends. It has the
-	// members of the leaves that are in this process.
-	NewGroup(ctx context.Context, leaves []Device, options ...collective.Option) (*collective.Group, error)
-}
-
-// A Recoverer is the optional interface of a device that can move when the machine beneath it is lost. The values
-// that it held are then DataLoss to read or compute with, but can still be aliased and freed.
-type Recoverer interface {
-	// Recover moves the device if it has to, and then says what it did. Otherwise it returns "".
-	Recover(ctx context.Context) (string, error)
 }
 
 // Unwrap returns the device that d wraps, if d has a method Unwrap() Device, and nil otherwise.
@@ -60,22 +28,26 @@ func Find[T any](d Device) (found T, ok bool) {
 	return found, ok
 }
 
+// spread is the part of a device that spans processes which the functions here need.
+type spread interface {
+	Span() (start, stop, replicas int)
+}
+
 // Replicas returns how many leaf devices run each of d's ops, in all processes. A plain device is one replica.
-func Replicas(d Device) int {
-	if spread, ok := Find[Spread](d); ok {
-		_, _, replicas := spread.Span()
-		return replicas
-	}
-	total := 0
-	for _, width := range Widths(d) {
-		total += width
+func Replicas(d Device) (total int) {
+	if spread, ok := Find[spread](d); ok {
+		_, _, total = spread.Span()
+	} else if topology, ok := Find[Topology](d); ok {
+		for _, component := range topology.Components() {
+			total += Replicas(component)
+		}
 	}
 	return max(total, 1)
 }
 
-// Span returns those of d's replicas that this process holds: all, unless d is a [Spread].
+// Span returns those of d's replicas that this process holds: all, unless d is from parallel.Join.
 func Span(d Device) (start, stop int) {
-	if spread, ok := Find[Spread](d); ok {
+	if spread, ok := Find[spread](d); ok {
 		start, stop, _ = spread.Span()
 		return start, stop
 	}
@@ -92,18 +64,4 @@ func Leaves(d Device) (leaves []Device) {
 		leaves = append(leaves, Leaves(component)...)
 	}
 	return leaves
-}
-
-// Widths returns the number of replicas in each of d's components, or nil for a plain device.
-func Widths(d Device) []int {
-	topology, ok := Find[Topology](d)
-	if !ok {
-		return nil
-	}
-	components := topology.Components()
-	widths := make([]int, len(components))
-	for i, component := range components {
-		widths[i] = Replicas(component)
-	}
-	return widths
 }

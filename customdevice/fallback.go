@@ -7,6 +7,7 @@ import (
 	"sync"
 
 	"github.com/lockstep/lockstep/internal/guard"
+	"github.com/lockstep/lockstep/internal/option"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -31,11 +32,13 @@ type FallbackCounts struct {
 }
 
 // A FallbackOption configures a Fallback.
-type FallbackOption func(*Fallback)
+type FallbackOption func(*fallbackSettings)
 
-// Strict makes an op fail with Unimplemented where it would run on the host. Decompositions stay on the device,
+type fallbackSettings Fallback // so that no option can be applied to one that is in use
+
+// WithoutHost makes an op fail with Unimplemented where it would run on the host. Decompositions stay on the device,
 // and are still allowed.
-func Strict() FallbackOption { return func(f *Fallback) { f.strict = true } }
+func WithoutHost() FallbackOption { return func(f *fallbackSettings) { f.strict = true } }
 
 // NewFallback wraps d.
 func NewFallback(d Device, options ...FallbackOption) (f *Fallback, err error) {
@@ -45,9 +48,7 @@ func NewFallback(d Device, options ...FallbackOption) (f *Fallback, err error) {
 	}
 	_ = d.Name() // errors will need it, so it must not be the thing that panics
 	f = &Fallback{device: d, replicas: Replicas(d)}
-	for _, option := range options {
-		option(f)
-	}
+	option.Apply((*fallbackSettings)(f), options)
 	return f, nil
 }
 

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/kernel"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -64,7 +65,7 @@ func (g *Graph) add(n Node) error {
 		return err
 	}
 	if def.Foreign || n.Op.hasForeignResults() || def.Name == OpCall {
-		return invalid("a graph stays on one device and calls no other, so it cannot hold the op")
+		return invalid.Argument("a graph stays on one device and calls no other, so it cannot hold the op")
 	}
 	operands, err := g.use(n.Operands)
 	if err != nil {
@@ -85,7 +86,7 @@ func (g *Graph) add(n Node) error {
 func (g *Graph) use(values []Value) (types []Type, err error) {
 	for _, v := range values {
 		if v < 0 || int(v) >= len(g.types) {
-			return nil, invalid("value %d is neither an input nor the result of an earlier node", v)
+			return nil, invalid.Argument("value %d is neither an input nor the result of an earlier node", v)
 		}
 		types, g.lastUse[v] = append(types, g.types[v]), len(g.nodes)
 	}
@@ -111,10 +112,6 @@ func (g *Graph) Type(v Value) Type {
 	}
 	return g.types[v]
 }
-
-// Whole returns the graph of all replicas, and the first of them that this one is for. Within a parallel device each
-// component gets a part, which has only its own shapes.
-func (g *Graph) Whole() (whole *Graph, first int) { return cmp.Or(g.whole, g), g.first }
 
 // Replicas returns how many replicas the graph is for.
 func (g *Graph) Replicas() int { return g.replicas }
@@ -145,8 +142,7 @@ func (g *Graph) part(start, stop int) Attrs {
 			name: g.name, replicas: stop - start, inputs: g.inputs, types: partsOf(g.types, start, stop),
 			nodes: slices.Clone(g.nodes), outputs: g.outputs, lastUse: g.lastUse,
 		}
-		part.whole, part.first = g.Whole()
-		part.first += start
+		part.whole, part.first = cmp.Or(g.whole, g), g.first+start
 		for i := range part.nodes {
 			part.nodes[i].Op = part.nodes[i].Op.Part(start, stop)
 		}
@@ -184,7 +180,7 @@ func graphOps() []OpDef {
 			Shape: func(_ Attrs, in []Type) ([]Type, error) { return nil, supports(kernel.Not, in[0].DType) },
 			Kernel: func(_ context.Context, _ Site, attrs Attrs, in, _ []*tensor.Tensor) error {
 				if slices.Contains(in[0].Bytes(), 0) {
-					return invalid("the assertion %q failed", attrs.Text("message"))
+					return invalid.Argument("the assertion %q failed", attrs.Text("message"))
 				}
 				return nil
 			},
@@ -195,10 +191,10 @@ func graphOps() []OpDef {
 func calledTypes(attrs Attrs, in []Type, replicas int) ([]Type, error) {
 	g := Op{Attrs: attrs}.Graph()
 	if g == nil || g.replicas == 0 {
-		return nil, invalid("the graph is nil or zero; make one with function.New")
+		return nil, invalid.Argument("the graph is nil or zero; make one with function.New")
 	}
 	if replicas != g.replicas || !slices.EqualFunc(in, g.Inputs(), Type.Equal) {
-		return nil, invalid("the graph takes %v on %d replicas, not %v on %d, or of another kind; trace it again", g.Inputs(), g.replicas, in, replicas)
+		return nil, invalid.Argument("the graph takes %v on %d replicas, not %v on %d, or of another kind; trace it again", g.Inputs(), g.replicas, in, replicas)
 	}
 	results := make([]Type, len(g.outputs))
 	for i, v := range g.outputs {

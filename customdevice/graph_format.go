@@ -2,9 +2,9 @@ package customdevice
 
 import (
 	"fmt"
-	"strconv"
 	"strings"
-	"unicode/utf8"
+
+	"github.com/lockstep/lockstep/internal/plaintext"
 )
 
 // String formats the graph with a line for each node:
@@ -27,7 +27,7 @@ func (g *Graph) String() string {
 		}
 		fmt.Fprintf(&text, "%s(%s)", n.label(), g.list(n.Operands, false))
 		if n.Line != "" {
-			text.WriteString(" // " + printable(n.Line))
+			text.WriteString(" // " + plaintext.Of(n.Line))
 		}
 		text.WriteByte('\n')
 	}
@@ -47,17 +47,9 @@ func (g *Graph) list(values []Value, typed bool) string {
 
 func (n Node) label() string {
 	if len(n.Op.Attrs) == 0 {
-		return printable(n.Op.Name)
+		return plaintext.Of(n.Op.Name)
 	}
-	return printable(n.Op.Name) + "{" + printable(n.Op.Attrs.String()) + "}"
-}
-
-// printable escapes whatever could break a line or steer a terminal.
-func printable(text string) string {
-	if utf8.ValidString(text) && !strings.ContainsFunc(text, func(r rune) bool { return !strconv.IsPrint(r) }) {
-		return text
-	}
-	return strconv.Quote(text)
+	return plaintext.Of(n.Op.Name) + "{" + plaintext.Of(n.Op.Attrs.String()) + "}"
 }
 
 // DOT formats the graph for Graphviz.
@@ -71,7 +63,7 @@ func (g *Graph) DOT() string {
 			fmt.Fprintf(&text, "\t%s -> %s [label=\"%v\"];\n", makers[v], id, g.types[v])
 		}
 	}
-	fmt.Fprintf(&text, "digraph {\n\tlabel=\"%s\";\n", escape(printable(g.name)))
+	fmt.Fprintf(&text, "digraph {\n\tlabel=\"%s\";\n", escape(plaintext.Of(g.name)))
 	for i := range g.inputs {
 		makers[i] = fmt.Sprint("in", i)
 		vertex(makers[i], "ellipse", fmt.Sprint("input ", i), nil)

@@ -4,6 +4,7 @@ import (
 	"context"
 	"slices"
 
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/nodeclock"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -11,7 +12,7 @@ import (
 // runGraph sends a declined call's ops one by one, and frees each value after its last use.
 func (f *Fallback) runGraph(ctx context.Context, site Site, g *Graph, operands []Buffer) (results []Buffer, err error) {
 	if g == nil || len(operands) != g.inputs {
-		return nil, invalid("the call needs a graph, and an operand for each of its inputs")
+		return nil, invalid.Argument("the call needs a graph, and an operand for each of its inputs")
 	}
 	values := append(make([]Buffer, 0, len(g.types)), operands...)
 	defer func() {

@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"sync"
 
+	"github.com/lockstep/lockstep/internal/invalid"
+	"github.com/lockstep/lockstep/internal/option"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -79,26 +81,22 @@ type Interceptor func(ctx context.Context, call Call, next Next) ([]Buffer, erro
 func Intercept(d Device, intercept Interceptor, options ...InterceptOption) Device {
 	whole, err := NewFallback(d)
 	if err == nil && intercept == nil {
-		err = invalid("the interceptor is nil")
+		err = invalid.Argument("the interceptor is nil")
 	}
 	if err != nil {
 		return &unusable{err: err}
 	}
 	w := &intercepted{device: d, whole: whole, intercept: intercept}
 	w.next = w.forward
-	for _, option := range options {
-		if option != nil {
-			option(w)
-		}
-	}
+	option.Apply(w, options)
 	return w
 }
 
 // An InterceptOption configures [Intercept].
 type InterceptOption func(*intercepted)
 
-// WholeCalls hands the interceptor the call of a graph as one op, so that the device beneath can optimize it.
-func WholeCalls() InterceptOption { return func(w *intercepted) { w.wholeCalls = true } }
+// WithWholeCalls hands the interceptor the call of a graph as one op, so that the device beneath can optimize it.
+func WithWholeCalls() InterceptOption { return func(w *intercepted) { w.wholeCalls = true } }
 
 type intercepted struct {
 	wholeCalls bool
@@ -213,7 +211,7 @@ func (w *intercepted) forward(ctx context.Context, call Call) ([]Buffer, error) 
 		freeAll(w.device, call.Operands)
 		return nil, nil
 	}
-	return nil, invalid("%v is not a method of a device", call.Method)
+	return nil, invalid.Argument("%v is not a method of a device", call.Method)
 }
 
 // unusable is what Intercept returns for arguments that are wrong: a device that says so when it is used.

@@ -7,6 +7,8 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+
+	"github.com/lockstep/lockstep/internal/invalid"
 )
 
 const localJob = "localhost"
@@ -34,7 +36,7 @@ var namePattern = sync.OnceValue(func() *regexp.Regexp {
 func ParseName(text string) (Name, error) {
 	parts := namePattern().FindStringSubmatch(text)
 	if parts == nil || parts[4] == "task" || parts[4] == "replica" || parts[4] == "job" {
-		return Name{}, invalid("%q is not a device name; write CPU:0, or in full %v", text, LocalName("CPU", 0))
+		return Name{}, invalid.Argument("%q is not a device name; write CPU:0, or in full %v", text, LocalName("CPU", 0))
 	}
 	number := func(digits string) int {
 		n, _ := strconv.Atoi(digits) // absent is 0, and the pattern admits nothing else that fails
@@ -51,11 +53,6 @@ func (n Name) String() string {
 // Short returns the name within its task, such as CPU:0.
 func (n Name) Short() string { return n.Type + ":" + strconv.Itoa(n.Index) }
 
-// SameTask reports whether the two devices are in one task.
-func (n Name) SameTask(other Name) bool {
-	return n.Job == other.Job && n.Replica == other.Replica && n.Task == other.Task
-}
-
 // MarshalText returns the full name.
 func (n Name) MarshalText() ([]byte, error) { return []byte(n.String()), nil }
 
@@ -67,7 +64,7 @@ func (n *Name) UnmarshalText(text []byte) (err error) {
 
 // brief is the shortest form that ParseName reads back as n.
 func (n Name) brief() string {
-	if n.SameTask(Name{Job: localJob}) {
+	if n.Job == localJob && n.Replica == 0 && n.Task == 0 {
 		return n.Short()
 	}
 	return n.String()

@@ -10,6 +10,7 @@ import (
 	"sync/atomic"
 
 	"github.com/lockstep/lockstep/internal/guard"
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -86,7 +87,7 @@ func init() {
 // Register defines an op for the whole process. It needs a name, either Shape or Types, and usually a Kernel.
 func Register(def OpDef) error {
 	if def.Name == "" || (def.Shape == nil) == (def.Types == nil) || def.Operands < AnyOperands {
-		return invalid("op %q needs a Name, a count of Operands, and either Shape or Types", def.Name)
+		return invalid.Argument("op %q needs a Name, a count of Operands, and either Shape or Types", def.Name)
 	}
 	def.Attrs = maps.Clone(def.Attrs)
 	if shape := def.Shape; shape != nil {
@@ -156,7 +157,7 @@ func (def *OpDef) Infer(attrs Attrs, operands []Type, replicas int) (results []T
 	}
 	if err != nil {
 		if tensor.CodeOf(err) == tensor.Unknown {
-			err = invalid("%w", err)
+			err = invalid.Argument("%w", err)
 		}
 		return nil, err
 	}
@@ -171,9 +172,9 @@ func (def *OpDef) Infer(attrs Attrs, operands []Type, replicas int) (results []T
 func (def *OpDef) checkSignature(attrs Attrs, operands int) error {
 	switch {
 	case def.Operands == Variadic && operands == 0:
-		return invalid("the op takes at least one operand")
+		return invalid.Argument("the op takes at least one operand")
 	case def.Operands >= 0 && operands != def.Operands:
-		return invalid("the op takes %d operands, not %d", def.Operands, operands)
+		return invalid.Argument("the op takes %d operands, not %d", def.Operands, operands)
 	case len(attrs) == 0 && len(def.Attrs) == 0:
 		return nil
 	}
@@ -182,7 +183,7 @@ func (def *OpDef) checkSignature(attrs Attrs, operands int) error {
 		matches = matches && kindOfAttr(attrs[name]) == kind
 	}
 	if !matches {
-		return invalid("the op takes the attributes %v, but was given %#v", def.Attrs, map[string]any(attrs))
+		return invalid.Argument("the op takes the attributes %v, but was given %#v", def.Attrs, map[string]any(attrs))
 	}
 	return nil
 }

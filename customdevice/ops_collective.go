@@ -5,6 +5,8 @@ import (
 	"fmt"
 
 	"github.com/lockstep/lockstep/collective"
+	"github.com/lockstep/lockstep/internal/bridge"
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -58,7 +60,7 @@ func together(kernel func(context.Context, turn) error) Kernel {
 	return func(ctx context.Context, site Site, attrs Attrs, in, out []*tensor.Tensor) (err error) {
 		group := site.Group
 		if group == nil && site.Replicas > 1 {
-			return invalid("the site has %d replicas, but no group for them to meet in", site.Replicas)
+			return invalid.Argument("the site has %d replicas, but no group for them to meet in", site.Replicas)
 		}
 		if group == nil {
 			if group, err = collective.NewGroup(1); err != nil {
@@ -68,7 +70,7 @@ func together(kernel func(context.Context, turn) error) Kernel {
 		if site.Group != nil && group.Member(site.Replica) == nil {
 			return tensor.Errorf(tensor.FailedPrecondition, "the replica's collectives run in another process, so nothing in this one may decline them")
 		}
-		label := collective.Label(fmt.Sprintf("call %d at %s", site.Index, site.Line))
+		label := collective.WithLabel(fmt.Sprintf("call %d at %s", site.Index, site.Line))
 		return kernel(ctx, turn{group.Member(site.Replica), label, attrs, in, out})
 	}
 }
@@ -84,6 +86,10 @@ func moving(move func(ctx context.Context, t turn, dst, src []byte) ([]byte, err
 	})
 }
 
+var collectives = bridge.Collective.(interface {
+	CheckReduction(collective.Reduction, tensor.DType) error
+})
+
 func reductionOf(attrs Attrs) collective.Reduction {
 	for r := collective.Sum; r <= collective.Mean; r++ {
 		if r.String() == attrs.Text("reduction") {
@@ -95,7 +101,7 @@ func reductionOf(attrs Attrs) collective.Reduction {
 
 func checkVaries(t Type) error {
 	if t.Kind == Mirrored {
-		return invalid("the value is mirrored, so every replica would contribute the same copy; if that is meant, pass parallel.Vary of it")
+		return invalid.Argument("the value is mirrored, so every replica would contribute the same copy; if that is meant, pass parallel.Vary of it")
 	}
 	return nil
 }
@@ -107,9 +113,9 @@ func allReducedTypes(attrs Attrs, in []Type, _ int) ([]Type, error) {
 			return nil, err
 		}
 		if t.Ragged() {
-			return nil, invalid("the replicas hold different shapes, %v; sum each replica's part first, or use parallel.Sum or parallel.Mean", t)
+			return nil, invalid.Argument("the replicas hold different shapes, %v; sum each replica's part first, or use parallel.Sum or parallel.Mean", t)
 		}
-		if err := reductionOf(attrs).Check(t.DType); err != nil {
+		if err := collectives.CheckReduction(reductionOf(attrs), t.DType); err != nil {
 			return nil, err
 		}
 		results[i] = t.withKind(Mirrored)
@@ -119,7 +125,7 @@ func allReducedTypes(attrs Attrs, in []Type, _ int) ([]Type, error) {
 
 func broadcastType(attrs Attrs, in []Type, replicas int) ([]Type, error) {
 	if in[0].Ragged() {
-		return nil, invalid("the replicas hold different shapes, %v; give them one shape first", in[0])
+		return nil, invalid.Argument("the replicas hold different shapes, %v; give them one shape first", in[0])
 	}
 	return []Type{in[0].withKind(Mirrored)}, checkRoot(attrs, replicas)
 }
@@ -141,11 +147,11 @@ func allGatheredType(_ Attrs, in []Type, replicas int) ([]Type, error) {
 func ownRowsType(attrs Attrs, in []Type, replicas int) ([]Type, error) {
 	offsets := attrs.Ints("offsets")
 	if len(offsets) != replicas {
-		return nil, invalid("offsets %v must give each of the %d replicas a position", offsets, replicas)
+		return nil, invalid.Argument("offsets %v must give each of the %d replicas a position", offsets, replicas)
 	}
 	for replica, offset := range offsets {
 		if offset < 0 || offset > in[0].ShapeOn(replica).Len()-in[1].ShapeOn(replica).Len() {
-			return nil, invalid("on replica %d, shape %v at offset %d does not lie within %v", replica, in[1].ShapeOn(replica), offset, in[0])
+			return nil, invalid.Argument("on replica %d, shape %v at offset %d does not lie within %v", replica, in[1].ShapeOn(replica), offset, in[0])
 		}
 	}
 	return []Type{in[1].withDType(in[0].DType).withKind(PerDevice)}, nil

@@ -3,6 +3,7 @@ package customdevice
 import (
 	"context"
 
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/kernel"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -100,7 +101,7 @@ func elementwiseShape(op kernel.Op, result tensor.DType, in []Type) (Type, error
 
 func whereShape(_ Attrs, in []Type) (Type, error) {
 	if in[0].DType != tensor.Bool {
-		return Type{}, invalid("the condition is %v; it must be bool, as a comparison gives", in[0].DType)
+		return Type{}, invalid.Argument("the condition is %v; it must be bool, as a comparison gives", in[0].DType)
 	}
 	if err := sameDType(in[1:]); err != nil {
 		return Type{}, err

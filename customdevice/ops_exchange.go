@@ -6,6 +6,8 @@ import (
 	"slices"
 
 	"github.com/lockstep/lockstep/collective"
+	"github.com/lockstep/lockstep/internal/even"
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -77,7 +79,7 @@ func reduceAs[T tensor.Element](ctx context.Context, t turn, scatter bool) error
 	case !scatter:
 		return collective.Reduce(ctx, t.comm, dst, src, reductionOf(t.attrs), t.attrs.Int("root"), t.label)
 	}
-	rows := EvenRows(t.in[0].Shape()[0], t.comm.Size())
+	rows := even.Parts(t.in[0].Shape()[0], t.comm.Size())
 	_, err = collective.ReduceScatter(ctx, t.comm, dst, src, reductionOf(t.attrs), t.label, t.counts(rows, 1))
 	return err
 }
@@ -88,19 +90,7 @@ func (t turn) counts(rows []int, units int) collective.CallOption {
 	for i, n := range rows {
 		lengths[i] = n * t.in[0].Shape()[1:].Len() * units
 	}
-	return collective.Counts(lengths)
-}
-
-// EvenRows splits a number of rows as Shard does: as evenly as possible, larger parts first.
-func EvenRows(rows, replicas int) []int {
-	parts := make([]int, max(replicas, 0))
-	for replica := range parts {
-		parts[replica] = rows / replicas
-		if replica < rows%replicas {
-			parts[replica]++
-		}
-	}
-	return parts
+	return collective.WithCounts(lengths)
 }
 
 // withRows returns a per-device type whose shape is like's, but with the given number of rows on each replica.
@@ -112,11 +102,11 @@ func withRows(like Type, rows []int) []Type {
 	return []Type{PerDeviceType(like.DType, shapes)}
 }
 
-var errNoRows = invalid("a scalar has no rows to split; give it an axis with ops.ExpandDims")
+var errNoRows = invalid.Argument("a scalar has no rows to split; give it an axis with ops.ExpandDims")
 
 func checkRoot(attrs Attrs, replicas int) error {
 	if root := attrs.Int("root"); root < 0 || root >= replicas {
-		return invalid("root %d is not a replica; they run from 0 to %d", root, replicas-1)
+		return invalid.Argument("root %d is not a replica; they run from 0 to %d", root, replicas-1)
 	}
 	return nil
 }
@@ -127,7 +117,7 @@ func checkSplit(rows []int, shape tensor.Shape) error {
 		total += n
 	}
 	if total != shape[0] || slices.Min(rows) < 0 || slices.Max(rows) > total {
-		return invalid("parts of %v rows do not add up to shape %v", rows, shape)
+		return invalid.Argument("parts of %v rows do not add up to shape %v", rows, shape)
 	}
 	return nil
 }
@@ -155,7 +145,7 @@ func reduceScatteredType(attrs Attrs, in []Type, replicas int) ([]Type, error) {
 	if len(in[0].Shape()) == 0 {
 		return nil, errNoRows
 	}
-	return withRows(in[0], EvenRows(in[0].Shape()[0], replicas)), nil
+	return withRows(in[0], even.Parts(in[0].Shape()[0], replicas)), nil
 }
 
 func gatheredToRootType(attrs Attrs, in []Type, replicas int) ([]Type, error) {
@@ -177,10 +167,10 @@ func scatteredFromRootType(attrs Attrs, in []Type, replicas int) ([]Type, error)
 	}
 	rows, whole := attrs.Ints("rows"), in[0].ShapeOn(attrs.Int("root"))
 	if in[0].Ragged() && in[0].Len(replicas) != whole.Len() {
-		return nil, invalid("the replicas hold %v; all must have the root's shape, or none but the root any rows", in[0])
+		return nil, invalid.Argument("the replicas hold %v; all must have the root's shape, or none but the root any rows", in[0])
 	}
 	if len(rows) != replicas {
-		return nil, invalid("rows %v must give each of the %d replicas a part", rows, replicas)
+		return nil, invalid.Argument("rows %v must give each of the %d replicas a part", rows, replicas)
 	}
 	return withRows(in[0], rows), checkSplit(rows, whole)
 }
@@ -191,7 +181,7 @@ func allToAllType(attrs Attrs, in []Type, replicas int) ([]Type, error) {
 	}
 	sent, received := attrs.Ints("rows"), make([]int, replicas)
 	if len(sent) != replicas*replicas {
-		return nil, invalid("rows must have an entry for each of the %d pairs of replicas", replicas*replicas)
+		return nil, invalid.Argument("rows must have an entry for each of the %d pairs of replicas", replicas*replicas)
 	}
 	for from := range replicas {
 		parts := sent[from*replicas:][:replicas]
@@ -208,7 +198,7 @@ func allToAllType(attrs Attrs, in []Type, replicas int) ([]Type, error) {
 func permutedType(attrs Attrs, in []Type, replicas int) ([]Type, error) {
 	destinations := attrs.Ints("destinations")
 	if !slices.Equal(slices.Sorted(slices.Values(destinations)), collective.Shift(replicas, 0)) {
-		return nil, invalid("destinations %v must name each of the %d replicas once", destinations, replicas)
+		return nil, invalid.Argument("destinations %v must name each of the %d replicas once", destinations, replicas)
 	}
 	shapes := make([]tensor.Shape, replicas)
 	for from, to := range destinations {

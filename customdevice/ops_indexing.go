@@ -5,6 +5,7 @@ import (
 	"math"
 	"slices"
 
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/kernel"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -86,7 +87,7 @@ func slicedShape(attrs Attrs, t Type) (Type, error) {
 	length := t.Shape()[axis]
 	start, stop := bound(attrs.Int("start"), length), bound(attrs.Int("stop"), length)
 	if start < 0 || start > stop || stop > length {
-		return Type{}, invalid("the slice from %d to %d does not lie within axis %d of shape %v", start, stop, axis, t.Shape())
+		return Type{}, invalid.Argument("the slice from %d to %d does not lie within axis %d of shape %v", start, stop, axis, t.Shape())
 	}
 	return replaceAxis(t, axis, stop-start), nil
 }
@@ -98,7 +99,7 @@ func paddedShape(attrs Attrs, in []Type) (Type, error) {
 	}
 	before, after, length := attrs.Int("before"), attrs.Int("after"), in[0].Shape()[axis]
 	if before < 0 || after < 0 || before > math.MaxInt-length-after {
-		return Type{}, invalid("cannot pad by %d and %d; the amounts must not be negative, or overflow", before, after)
+		return Type{}, invalid.Argument("cannot pad by %d and %d; the amounts must not be negative, or overflow", before, after)
 	}
 	return replaceAxis(in[0], axis, before+length+after), nil
 }
@@ -106,7 +107,7 @@ func paddedShape(attrs Attrs, in []Type) (Type, error) {
 func paddedLikeShape(attrs Attrs, in []Type) (Type, error) {
 	part, err := slicedShape(attrs, in[1])
 	if err == nil && !part.Shape().Equal(in[0].Shape()) {
-		err = invalid("that slice of shape %v has shape %v, not %v", in[1].Shape(), part.Shape(), in[0].Shape())
+		err = invalid.Argument("that slice of shape %v has shape %v, not %v", in[1].Shape(), part.Shape(), in[0].Shape())
 	}
 	return in[1].withDType(in[0].DType), err
 }
@@ -135,10 +136,10 @@ func concatenatedShape(attrs Attrs, in []Type) (Type, error) {
 	for _, t := range in {
 		shape := t.Shape()
 		if len(shape) != len(first) || !shape[:axis].Equal(first[:axis]) || !shape[axis+1:].Equal(first[axis+1:]) {
-			return Type{}, invalid("shapes %v and %v may differ only on axis %d", first, shape, axis)
+			return Type{}, invalid.Argument("shapes %v and %v may differ only on axis %d", first, shape, axis)
 		}
 		if length += shape[axis]; length < 0 {
-			return Type{}, invalid("the length of axis %d overflows", axis)
+			return Type{}, invalid.Argument("the length of axis %d overflows", axis)
 		}
 	}
 	return replaceAxis(in[0], axis, length), sameDType(in)
@@ -146,11 +147,11 @@ func concatenatedShape(attrs Attrs, in []Type) (Type, error) {
 
 func splitShapes(attrs Attrs, in []Type) ([]Type, error) {
 	if len(in) < 2 {
-		return nil, invalid("the op takes a value and at least one part")
+		return nil, invalid.Argument("the op takes a value and at least one part")
 	}
 	whole, err := concatenatedShape(attrs, in[1:])
 	if err == nil && !whole.Fits(in[0]) {
-		err = invalid("the parts add up to %v, not %v", whole, in[0])
+		err = invalid.Argument("the parts add up to %v, not %v", whole, in[0])
 	}
 	return slices.Clone(in[1:]), err
 }
@@ -180,7 +181,7 @@ func gatheredShape(attrs Attrs, in []Type) (Type, error) {
 		return Type{}, err
 	}
 	if !in[1].DType.IsInteger() {
-		return Type{}, invalid("the indices are %v; cast them to an integer type", in[1].DType)
+		return Type{}, invalid.Argument("the indices are %v; cast them to an integer type", in[1].DType)
 	}
 	return replaceAxis(in[0], axis, in[1].Shape()...), nil
 }
@@ -191,7 +192,7 @@ func scatteredShape(attrs Attrs, in []Type) (Type, error) {
 		return Type{}, err
 	}
 	if !want.Fits(in[2]) {
-		return Type{}, invalid("the updates are %v, but those indices pick %v from %v", in[2], want, in[0])
+		return Type{}, invalid.Argument("the updates are %v, but those indices pick %v from %v", in[2], want, in[0])
 	}
 	return in[0], supports(kernel.Add, in[0].DType)
 }

@@ -3,6 +3,7 @@ package customdevice
 import (
 	"slices"
 
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/kernel"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -57,16 +58,16 @@ func reshaped(t Type, requested tensor.Shape) (Type, error) {
 		shape[free] = 1
 	}
 	if _, err := shape.Bytes(t.DType); err != nil {
-		return Type{}, invalid("cannot reshape to %v, where at most one length may be -1: %w", requested, err)
+		return Type{}, invalid.Argument("cannot reshape to %v, where at most one length may be -1: %w", requested, err)
 	}
 	if free >= 0 {
 		if shape.Len() == 0 {
-			return Type{}, invalid("the -1 in shape %v could be any length, since another is 0; state it", requested)
+			return Type{}, invalid.Argument("the -1 in shape %v could be any length, since another is 0; state it", requested)
 		}
 		shape[free] = count / shape.Len()
 	}
 	if shape.Len() != count {
-		return Type{}, invalid("the %d elements of shape %v do not fit shape %v", count, t.Shape(), requested)
+		return Type{}, invalid.Argument("the %d elements of shape %v do not fit shape %v", count, t.Shape(), requested)
 	}
 	return NewType(t.DType, shape), nil
 }
@@ -88,7 +89,7 @@ func expandedShape(attrs Attrs, in []Type) (Type, error) {
 func transposedShape(attrs Attrs, in []Type) (Type, error) {
 	order, from := attrs.Ints("order"), in[0].Shape()
 	if _, err := markAxes(order, len(from)); err != nil || len(order) != len(from) || len(order) > 0 && slices.Min(order) < 0 {
-		return Type{}, invalid("order %v must list each axis of shape %v once, counting from 0", order, from)
+		return Type{}, invalid.Argument("order %v must list each axis of shape %v once, counting from 0", order, from)
 	}
 	shape := make(tensor.Shape, len(order))
 	for i, axis := range order {

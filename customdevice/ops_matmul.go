@@ -3,6 +3,7 @@ package customdevice
 import (
 	"context"
 
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/kernel"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -24,16 +25,16 @@ func productShape(attrs Attrs, in []Type) (Type, error) {
 	}
 	a, b := in[0].Shape(), in[1].Shape()
 	if len(a) < 2 || len(b) < 2 {
-		return Type{}, invalid("shapes %v and %v must both have at least two axes; reshape a vector to a row or a column", a, b)
+		return Type{}, invalid.Argument("shapes %v and %v must both have at least two axes; reshape a vector to a row or a column", a, b)
 	}
 	rows, depthA := lastTwo(a, attrs.Bool("transpose_a"))
 	depthB, columns := lastTwo(b, attrs.Bool("transpose_b"))
 	if depthA != depthB {
-		return Type{}, invalid("cannot multiply shapes %v and %v: the left side has %d columns, and the right side %d rows", a, b, depthA, depthB)
+		return Type{}, invalid.Argument("cannot multiply shapes %v and %v: the left side has %d columns, and the right side %d rows", a, b, depthA, depthB)
 	}
 	batch, ok := broadcastShapes(a[:len(a)-2], b[:len(b)-2])
 	if !ok {
-		return Type{}, invalid("the leading axes of shapes %v and %v do not broadcast", a, b)
+		return Type{}, invalid.Argument("the leading axes of shapes %v and %v do not broadcast", a, b)
 	}
 	return NewType(in[0].DType, append(batch, rows, columns)), supports(kernel.Mul, in[0].DType)
 }

@@ -5,6 +5,8 @@ import (
 	"context"
 	"slices"
 
+	"github.com/lockstep/lockstep/internal/even"
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/kernel"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -59,17 +61,6 @@ func placementOps() []OpDef {
 	}
 }
 
-// PackAttrs returns the attributes of Pack and Unpack on a device. Only to pack on a [Spread] do they need the type of
-// the whole value.
-func PackAttrs(d Device, whole Type) Attrs {
-	first, stop := Span(d)
-	shapes := []int{}
-	for replica, replicas := 0, Replicas(d); whole.DType != 0 && stop-first < replicas && replica < replicas; replica++ {
-		shapes = append(append(shapes, len(whole.ShapeOn(replica))), whole.ShapeOn(replica)...)
-	}
-	return Attrs{"widths": Widths(d), "first": first, "shapes": shapes}
-}
-
 // withOthers puts this process's shapes among those that the attributes list.
 func withOthers(own []tensor.Shape, attrs Attrs, replicas int) (all []tensor.Shape, err error) {
 	if len(own) == replicas {
@@ -79,7 +70,7 @@ func withOthers(own []tensor.Shape, attrs Attrs, replicas int) (all []tensor.Sha
 		all = append(all, rest[1:][:rest[0]])
 	}
 	if len(all) != replicas {
-		return nil, invalid("the parts cover %d of %d replicas, and the others' shapes are not given; use parallel.Pack", len(own), replicas)
+		return nil, invalid.Argument("the parts cover %d of %d replicas, and the others' shapes are not given; use parallel.Pack", len(own), replicas)
 	}
 	copy(all[attrs.Int("first"):], own)
 	return all, nil
@@ -91,7 +82,7 @@ func checkWidths(attrs Attrs, replicas int) error {
 		sum += width
 	}
 	if len(widths) == 0 || first < 0 || sum > replicas-first || slices.Min(widths) < 1 || slices.Max(widths) > replicas {
-		return invalid("widths %v do not describe a device of %d replicas", widths, replicas)
+		return invalid.Argument("widths %v do not describe a device of %d replicas", widths, replicas)
 	}
 	return nil
 }
@@ -99,7 +90,7 @@ func checkWidths(attrs Attrs, replicas int) error {
 func packedType(attrs Attrs, in []Type, replicas int) ([]Type, error) {
 	widths := attrs.Ints("widths")
 	if len(in) != len(widths) {
-		return nil, invalid("there are %d parts for %d components; give one for each", len(in), len(widths))
+		return nil, invalid.Argument("there are %d parts for %d components; give one for each", len(in), len(widths))
 	}
 	if err := checkWidths(attrs, replicas); err != nil {
 		return nil, err
@@ -107,7 +98,7 @@ func packedType(attrs Attrs, in []Type, replicas int) ([]Type, error) {
 	shapes := make([]tensor.Shape, 0, replicas)
 	for i, part := range in {
 		if part.Ragged() && len(part.shapes()) != widths[i] {
-			return nil, invalid("part %d is spread over %d replicas, but its component has %d; unpack it first", i, len(part.shapes()), widths[i])
+			return nil, invalid.Argument("part %d is spread over %d replicas, but its component has %d; unpack it first", i, len(part.shapes()), widths[i])
 		}
 		for replica := range widths[i] {
 			shapes = append(shapes, part.ShapeOn(replica))
@@ -136,7 +127,7 @@ func unpackedTypes(attrs Attrs, in []Type, replicas int) (parts []Type, err erro
 func shardedType(_ Attrs, in []Type, replicas int) ([]Type, error) {
 	whole := in[0].Shape()
 	if len(whole) == 0 {
-		return nil, invalid("a scalar has no rows to shard; replicate it instead")
+		return nil, invalid.Argument("a scalar has no rows to shard; replicate it instead")
 	}
-	return withRows(in[0], EvenRows(whole[0], replicas)), nil
+	return withRows(in[0], even.Parts(whole[0], replicas)), nil
 }

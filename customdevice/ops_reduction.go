@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"slices"
 
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/kernel"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -142,7 +143,7 @@ func argMaxShape(attrs Attrs, in []Type) (Type, error) {
 		return Type{}, err
 	}
 	if in[0].Shape()[axis] == 0 {
-		return Type{}, invalid("axis %d of shape %v is empty, so it has no largest element", axis, in[0].Shape())
+		return Type{}, invalid.Argument("axis %d of shape %v is empty, so it has no largest element", axis, in[0].Shape())
 	}
 	return replaceAxis(in[0], axis).withDType(tensor.Int64), supports(kernel.Less, in[0].DType)
 }

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/kernel"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -55,7 +56,7 @@ func softmax(name string, logarithm bool, doc string) OpDef {
 
 func checkLogits(t Type) error {
 	if len(t.Shape()) == 0 {
-		return invalid("the logits are a scalar; they need a last axis of classes")
+		return invalid.Argument("the logits are a scalar; they need a last axis of classes")
 	}
 	return supports(kernel.Exp, t.DType)
 }
@@ -65,7 +66,7 @@ func lossShape(logits, labels Type) (Type, error) {
 		return Type{}, err
 	}
 	if rows := logits.Shape()[:len(logits.Shape())-1]; !labels.DType.IsInteger() || !labels.Shape().Equal(rows) {
-		return Type{}, invalid("the labels are %v, but logits of shape %v need integer class numbers of shape %v", labels, logits.Shape(), rows)
+		return Type{}, invalid.Argument("the labels are %v, but logits of shape %v need integer class numbers of shape %v", labels, logits.Shape(), rows)
 	}
 	return labels.withDType(logits.DType), nil
 }

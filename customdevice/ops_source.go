@@ -5,6 +5,7 @@ import (
 	"context"
 	"encoding/binary"
 
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/kernel"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -57,7 +58,7 @@ func checkHolds(dtype tensor.DType, value float64) error {
 	back := kernel.Element(tensor.Float64, 0)
 	kernel.Convert(tensor.Float64, back, dtype, kernel.Element(dtype, value))
 	if !bytes.Equal(back, kernel.Element(tensor.Float64, value)) {
-		return invalid("%v cannot hold %v; use a float type, or a whole number within range", dtype, value)
+		return invalid.Argument("%v cannot hold %v; use a float type, or a whole number within range", dtype, value)
 	}
 	return nil
 }
@@ -69,7 +70,7 @@ func random(name string, normal bool, distribution string) OpDef {
 			"seed, step and stream. Each replica starts at its entry of offsets in the sequence, or at 0 if there are none.",
 		Shape: single(func(_ Attrs, in []Type) (Type, error) {
 			if want := NewType(tensor.Uint64, tensor.Shape{3}); !in[0].Fits(want) {
-				return Type{}, invalid("the key is %v; it must be %v", in[0], want)
+				return Type{}, invalid.Argument("the key is %v; it must be %v", in[0], want)
 			}
 			return in[1], supports(kernel.Exp, in[1].DType)
 		}),
@@ -77,7 +78,7 @@ func random(name string, normal bool, distribution string) OpDef {
 			offset, offsets := 0, attrs.Ints("offsets")
 			if len(offsets) > 0 {
 				if len(offsets) != site.Replicas || offsets[site.Replica] < 0 {
-					return invalid("offsets %v must give each of the %d replicas a position", offsets, site.Replicas)
+					return invalid.Argument("offsets %v must give each of the %d replicas a position", offsets, site.Replicas)
 				}
 				offset = offsets[site.Replica]
 			}

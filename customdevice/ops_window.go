@@ -5,6 +5,7 @@ import (
 	"context"
 	"slices"
 
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/kernel"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -61,7 +62,7 @@ func windowOps() []OpDef {
 			Doc: "The gradient of images like c, given the gradient a of their MaxPool2D and the pixels b that it chose.",
 			Shape: single(func(attrs Attrs, in []Type) (Type, error) {
 				if want := in[0].withDType(tensor.Int32); !in[1].Fits(want) {
-					return Type{}, invalid("the chosen pixels are %v, and must be %v", in[1], want)
+					return Type{}, invalid.Argument("the chosen pixels are %v, and must be %v", in[1], want)
 				}
 				return unpooledShape(attrs, in[0], in[2])
 			}),
@@ -104,19 +105,19 @@ const maxWindow = 1 << 15
 func slidShape(attrs Attrs, images Type, size []int) (tensor.Shape, error) {
 	shape, stride, padding := slices.Clone(images.Shape()), attrs.Ints("stride"), attrs.Ints("padding")
 	if len(shape) != 4 {
-		return nil, invalid("the images have shape %v; they must be [examples, height, width, channels]", shape)
+		return nil, invalid.Argument("the images have shape %v; they must be [examples, height, width, channels]", shape)
 	}
 	if len(size) != 2 || len(stride) != 2 || len(padding) != 2 {
-		return nil, invalid("size %v, stride %v and padding %v must each be for the height and the width", size, stride, padding)
+		return nil, invalid.Argument("size %v, stride %v and padding %v must each be for the height and the width", size, stride, padding)
 	}
 	for i, length := range shape[1:3] {
 		switch {
 		case min(size[i], stride[i]) < 1 || max(size[i], stride[i]) > maxWindow:
-			return nil, invalid("size %v and stride %v must be from 1 to %d", size, stride, maxWindow)
+			return nil, invalid.Argument("size %v and stride %v must be from 1 to %d", size, stride, maxWindow)
 		case padding[i] < 0 || padding[i] > size[i]:
-			return nil, invalid("padding %v must be from 0 to the window's size %v; for more, use ops.Pad", padding, size)
+			return nil, invalid.Argument("padding %v must be from 0 to the window's size %v; for more, use ops.Pad", padding, size)
 		case length == 0 || length < size[i]-2*padding[i]:
-			return nil, invalid("a window of %v does not fit images of shape %v with padding %v; the channels must come last", size, images.Shape(), padding)
+			return nil, invalid.Argument("a window of %v does not fit images of shape %v with padding %v; the channels must come last", size, images.Shape(), padding)
 		}
 		shape[1+i] = (length+2*padding[i]-size[i])/stride[i] + 1
 	}
@@ -126,14 +127,14 @@ func slidShape(attrs Attrs, images Type, size []int) (tensor.Shape, error) {
 func convolvedShape(attrs Attrs, images, filters Type) (Type, error) {
 	f := filters.Shape()
 	if len(f) != 4 {
-		return Type{}, invalid("the filters have shape %v; they must be [outputs, channels, height, width]", f)
+		return Type{}, invalid.Argument("the filters have shape %v; they must be [outputs, channels, height, width]", f)
 	}
 	shape, err := slidShape(attrs, images, f[2:])
 	if err != nil {
 		return Type{}, err
 	}
 	if shape[3] != f[1] {
-		return Type{}, invalid("filters of shape %v take %d channels, but images of shape %v have %d; the channels must come last",
+		return Type{}, invalid.Argument("filters of shape %v take %d channels, but images of shape %v have %d; the channels must come last",
 			f, f[1], images.Shape(), shape[3])
 	}
 	shape[3] = f[0]
@@ -144,10 +145,10 @@ func pooledShape(attrs Attrs, images Type) (Type, error) {
 	size, padding := attrs.Ints("size"), attrs.Ints("padding")
 	shape, err := slidShape(attrs, images, size)
 	if err == nil && (padding[0] > size[0]/2 || padding[1] > size[1]/2) {
-		err = invalid("padding %v must be at most half of the window's size %v", padding, size)
+		err = invalid.Argument("padding %v must be at most half of the window's size %v", padding, size)
 	}
 	if err == nil && (padding[0] > images.Shape()[1] || padding[1] > images.Shape()[2]) {
-		err = invalid("padding %v must be at most the size of the images, which are %v", padding, images.Shape())
+		err = invalid.Argument("padding %v must be at most the size of the images, which are %v", padding, images.Shape())
 	}
 	return NewType(images.DType, shape), err
 }
@@ -158,7 +159,7 @@ func unpooledShape(attrs Attrs, gradient, like Type) (Type, error) {
 
 func imageGradientShape(gradient, like Type, forward func(images Type) (Type, error)) (Type, error) {
 	if len(gradient.Shape()) != 4 || len(like.Shape()) != 4 {
-		return Type{}, invalid("shapes %v and %v must both be [examples, height, width, channels]", gradient.Shape(), like.Shape())
+		return Type{}, invalid.Argument("shapes %v and %v must both be [examples, height, width, channels]", gradient.Shape(), like.Shape())
 	}
 	images := replaceAxis(like, 0, gradient.Shape()[0])
 	result, err := forward(images)
@@ -167,7 +168,7 @@ func imageGradientShape(gradient, like Type, forward func(images Type) (Type, er
 
 func checkGradient(gradient, result Type) error {
 	if !gradient.Fits(result) {
-		return invalid("the gradient is %v, but the result is %v", gradient, result)
+		return invalid.Argument("the gradient is %v, but the result is %v", gradient, result)
 	}
 	return nil
 }

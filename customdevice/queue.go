@@ -8,6 +8,7 @@ import (
 	"sync/atomic"
 
 	"github.com/lockstep/lockstep/internal/guard"
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/ring"
 	"github.com/lockstep/lockstep/internal/slab"
 	"github.com/lockstep/lockstep/internal/spin"
@@ -58,7 +59,7 @@ func (a *Async) checkOwn(operands []Buffer) (foreign bool, err error) {
 		} else if _, ok := b.(Foreign); ok {
 			foreign = true
 		} else if _, ok := b.(Host); !ok {
-			return false, invalid("the buffer belongs to another device; transfer it first")
+			return false, invalid.Argument("the buffer belongs to another device; transfer it first")
 		}
 	}
 	return foreign, nil

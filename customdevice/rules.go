@@ -4,6 +4,7 @@ import (
 	"context"
 	"slices"
 
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/kernel"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -50,7 +51,7 @@ func view(def OpDef) OpDef {
 func sameDType(in []Type) error {
 	for _, t := range in[1:] {
 		if t.DType != in[0].DType {
-			return invalid("the operands are %v and %v; cast one to the other's type", in[0].DType, t.DType)
+			return invalid.Argument("the operands are %v and %v; cast one to the other's type", in[0].DType, t.DType)
 		}
 	}
 	return nil
@@ -64,7 +65,7 @@ func supports(op kernel.Op, dtype tensor.DType) error {
 	if !op.Supports(remedy) {
 		remedy = tensor.Bool
 	}
-	return invalid("the op does not take %v values; cast them to a type such as %v", dtype, remedy)
+	return invalid.Argument("the op does not take %v values; cast them to a type such as %v", dtype, remedy)
 }
 
 // broadcastShapes follows NumPy: shapes align at their last axes, and a length of 1 stretches.
@@ -91,7 +92,7 @@ func broadcastTypes(dtype tensor.DType, in []Type) (Type, error) {
 		}
 		shape, ok := broadcastShapes(result.Shape(), t.Shape())
 		if !ok {
-			return Type{}, invalid("shapes %v and %v do not broadcast; counting from the last axis, lengths must be equal or 1", result.Shape(), t.Shape())
+			return Type{}, invalid.Argument("shapes %v and %v do not broadcast; counting from the last axis, lengths must be equal or 1", result.Shape(), t.Shape())
 		}
 		result = NewType(dtype, shape)
 	}
@@ -100,7 +101,7 @@ func broadcastTypes(dtype tensor.DType, in []Type) (Type, error) {
 
 func checkBroadcasts(from, to tensor.Shape) error {
 	if shape, ok := broadcastShapes(from, to); !ok || !shape.Equal(to) {
-		return invalid("shape %v does not broadcast to %v; counting from the last axis, its lengths must be the same or 1", from, to)
+		return invalid.Argument("shape %v does not broadcast to %v; counting from the last axis, its lengths must be the same or 1", from, to)
 	}
 	return nil
 }
@@ -108,7 +109,7 @@ func checkBroadcasts(from, to tensor.Shape) error {
 // resolveAxis counts a negative axis from the end.
 func resolveAxis(axis, rank int) (int, error) {
 	if axis < -rank || axis >= rank {
-		return 0, invalid("axis %d is out of range for a value with %d axes", axis, rank)
+		return 0, invalid.Argument("axis %d is out of range for a value with %d axes", axis, rank)
 	}
 	return (axis + rank) % rank, nil
 }
@@ -127,7 +128,7 @@ func markAxes(axes []int, rank int) ([]bool, error) {
 			return nil, err
 		}
 		if marked[index] {
-			return nil, invalid("axes %v name axis %d twice", axes, index)
+			return nil, invalid.Argument("axes %v name axis %d twice", axes, index)
 		}
 		marked[index] = true
 	}

@@ -5,6 +5,7 @@ import (
 	"sync/atomic"
 
 	"github.com/lockstep/lockstep/collective"
+	"github.com/lockstep/lockstep/internal/invalid"
 )
 
 // A Site says where a call belongs.
@@ -77,4 +78,4 @@ func (s *Step) Err() error {
 // End releases the step's context, once every lane has been waited for.
 func (s *Step) End() { s.cancel(nil) }
 
-var errNoStep = invalid("the site has no step; get sites from customdevice.NewStep and Step.NewLane")
+var errNoStep = invalid.Argument("the site has no step; get sites from customdevice.NewStep and Step.NewLane")

@@ -6,6 +6,7 @@ import (
 	"runtime"
 
 	"github.com/lockstep/lockstep/internal/guard"
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -17,7 +18,7 @@ import (
 // which the other replicas may be waiting for.
 func OnOneThread(open func() (Device, error)) (Device, error) {
 	if open == nil {
-		return nil, invalid("OnOneThread needs a function that opens the device")
+		return nil, invalid.Argument("OnOneThread needs a function that opens the device")
 	}
 	t := &threaded{calls: make(chan threadCall), ended: make(chan struct{})}
 	go t.serve()
@@ -31,7 +32,7 @@ func OnOneThread(open func() (Device, error)) (Device, error) {
 			return err
 		}
 		if _, parallel := Find[Topology](d); parallel {
-			return errors.Join(invalid("a parallel device runs its components on threads of their own; put each of them on one thread instead"), d.Close())
+			return errors.Join(invalid.Argument("a parallel device runs its components on threads of their own; put each of them on one thread instead"), d.Close())
 		}
 		t.name, t.stopping = d.Name(), false
 		return nil

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -11,7 +12,7 @@ import (
 func (f *Fallback) transfer(ctx context.Context, site Site, op Op, operands []Buffer) ([]Buffer, error) {
 	from, ok := operands[0].(Foreign)
 	if !ok || site.Step == nil {
-		return nil, invalid("the op needs a step, and an operand on a device; upload one that is on the host")
+		return nil, invalid.Argument("the op needs a step, and an operand on a device; upload one that is on the host")
 	}
 	for wraps(from.Device, f.device) {
 		beneath, err := unwrapped(ctx, site, from)

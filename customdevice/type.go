@@ -124,15 +124,6 @@ func (t Type) Len(replicas int) int {
 	return total
 }
 
-// Offsets returns where each replica's elements begin, when those of all are counted in order.
-func (t Type) Offsets(replicas int) []int {
-	offsets := make([]int, max(replicas, 0))
-	for replica := 1; replica < replicas; replica++ {
-		offsets[replica] = offsets[replica-1] + t.ShapeOn(replica-1).Len()
-	}
-	return offsets
-}
-
 // Fits reports whether the types have the same element type, and the same shape on every replica.
 func (t Type) Fits(other Type) bool {
 	return t.DType == other.DType && (t.layout == other.layout || t.sameShapes(other))

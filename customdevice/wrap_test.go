@@ -74,7 +74,7 @@ func TestWaitsAndFreesReachTheDeviceWhateverTheInterceptorDoes(t *testing.T) {
 
 func TestADeclinedFusedOpIsDecomposedWithNoRoundTrip(t *testing.T) {
 	log := logging.New(kit.CPU(t, 0))
-	d := kit.Must(customdevice.NewFallback(kit.Failing(log, "MulAdd", customdevice.ErrDeclined), customdevice.Strict()))
+	d := kit.Must(customdevice.NewFallback(kit.Failing(log, "MulAdd", customdevice.ErrDeclined), customdevice.WithoutHost()))
 	kit.Run(t, kit.Over(t, d), func(s *ops.Scope) {
 		x := ops.Const(s, 3)
 		kit.Is(t, ops.MulAdd(s, x, x, x), 12)
@@ -88,7 +88,7 @@ func TestHostFallbacksAreCountedOrRefused(t *testing.T) {
 	counted := kit.Must(customdevice.NewFallback(&kit.CopyOnly{}))
 	kit.Run(t, counted, body)
 	kit.Equal(t, counted.Counts(), customdevice.FallbackCounts{OnHost: map[string]int{"Neg": 2}})
-	strict := kit.Must(customdevice.NewFallback(&kit.CopyOnly{}, customdevice.Strict()))
+	strict := kit.Must(customdevice.NewFallback(&kit.CopyOnly{}, customdevice.WithoutHost()))
 	kit.Error(t, kit.Try(t, kit.Over(t, strict), body), tensor.Unimplemented, "Neg", "strict")
 }
 

@@ -10,6 +10,9 @@ import (
 	"iter"
 	"math/rand/v2"
 
+	"github.com/lockstep/lockstep/internal/even"
+	"github.com/lockstep/lockstep/internal/invalid"
+	"github.com/lockstep/lockstep/internal/option"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -19,7 +22,7 @@ type Batch struct {
 	Fields []*tensor.Tensor
 	// Next is where the following batch begins.
 	Next Cursor
-	// Partial says that these are only one process's rows of the batch. See [Partition] and [Local].
+	// Partial says that these are only one process's rows of the batch. See [WithPartition] and [WithLocalData].
 	Partial bool
 }
 
@@ -62,54 +65,49 @@ type settings struct {
 // An Option configures a Table or a Stream.
 type Option func(*settings)
 
-// Shuffle gives each epoch an order of its own, which depends only on the seed and the epoch's number.
-func Shuffle(seed uint64) Option { return func(s *settings) { s.shuffled, s.seed = true, seed } }
+// WithShuffle gives each epoch an order of its own, which depends only on the seed and the epoch's number.
+func WithShuffle(seed uint64) Option { return func(s *settings) { s.shuffled, s.seed = true, seed } }
 
-// ShuffleWindow sets how many consecutive examples a stream holds and shuffles at a time. The default is 10,000. A
+// WithShuffleWindow sets how many consecutive examples a stream holds and shuffles at a time. The default is 10,000. A
 // table always shuffles all.
-func ShuffleWindow(examples int) Option { return func(s *settings) { s.window = examples } }
+func WithShuffleWindow(examples int) Option { return func(s *settings) { s.window = examples } }
 
-// DropShort leaves out an epoch's last batch if it is short.
-func DropShort() Option { return func(s *settings) { s.dropsShort = true } }
+// WithoutShortBatch leaves out an epoch's last batch if it is short.
+func WithoutShortBatch() Option { return func(s *settings) { s.dropsShort = true } }
 
-// Local says that the examples are this process's own, and that the other processes of its device have others. The
+// WithLocalData says that the examples are this process's own, and that the other processes of its device have others. The
 // batch size is then this process's. A process that runs out gives empty batches until all have.
-func Local() Option { return func(s *settings) { s.local = true } }
+func WithLocalData() Option { return func(s *settings) { s.local = true } }
 
-// Prefetch sets how many batches a goroutine prepares ahead of the one in use, up to 1,024. The default is 2. With 0
+// WithPrefetch sets how many batches a goroutine prepares ahead of the one in use, up to 1,024. The default is 2. With 0
 // there is no goroutine.
-func Prefetch(batches int) Option { return func(s *settings) { s.prefetch = batches } }
+func WithPrefetch(batches int) Option { return func(s *settings) { s.prefetch = batches } }
 
-// Partition is for a process that holds only the replicas from start up to stop, of the given number, as
+// WithPartition is for a process that holds only the replicas from start up to stop, of the given number, as
 // customdevice.Span and customdevice.Replicas say. It gets just
 // the rows of each batch that parallel.Shard would give those. All processes see the same number of batches and the
 // same cursors, and some batches may be empty.
-func Partition(start, stop, replicas int) Option {
+func WithPartition(start, stop, replicas int) Option {
 	return func(s *settings) { s.start, s.stop, s.replicas = start, stop, replicas }
 }
 
 func newSettings(batchSize int, options []Option) (settings, error) {
 	s := settings{batchSize: batchSize, window: defaultWindow, prefetch: 2, stop: 1, replicas: 1}
-	for _, option := range options {
-		if option != nil {
-			option(&s)
-		}
-	}
+	option.Apply(&s, options)
 	switch {
 	case s.batchSize < 1 || s.window < 1:
-		return s, invalid("the batch size is %d and the shuffle window %d; both must be positive", s.batchSize, s.window)
+		return s, invalid.Argument("the batch size is %d and the shuffle window %d; both must be positive", s.batchSize, s.window)
 	case s.prefetch < 0 || s.prefetch > maxPrefetch:
-		return s, invalid("cannot prefetch %d batches; choose from 0 to %d", s.prefetch, maxPrefetch)
+		return s, invalid.Argument("cannot prefetch %d batches; choose from 0 to %d", s.prefetch, maxPrefetch)
 	case s.start < 0 || s.start >= s.stop || s.stop > s.replicas:
-		return s, invalid("replicas %d up to %d are no part of %d; count them from 0", s.start, s.stop, s.replicas)
+		return s, invalid.Argument("replicas %d up to %d are no part of %d; count them from 0", s.start, s.stop, s.replicas)
 	}
 	return s, nil
 }
 
 // own returns the rows of a batch that belong to this process.
 func (s *settings) own(rows int) (start, stop int) {
-	before := func(replica int) int { return replica*(rows/s.replicas) + min(replica, rows%s.replicas) }
-	return before(s.start), before(s.stop)
+	return even.Start(rows, s.replicas, s.start), even.Start(rows, s.replicas, s.stop)
 }
 
 func (s *settings) partial() bool { return s.local || s.stop-s.start < s.replicas }
@@ -128,8 +126,4 @@ func (s *settings) order(epoch, first, count int) []int {
 		return nil
 	}
 	return rand.New(rand.NewPCG(s.seed+uint64(first)*0x9e3779b97f4a7c15, uint64(epoch))).Perm(count)
-}
-
-func invalid(format string, args ...any) error {
-	return tensor.Errorf(tensor.InvalidArgument, format, args...)
 }

@@ -3,6 +3,7 @@ package dataset
 import (
 	"io"
 
+	"github.com/lockstep/lockstep/internal/option"
 	"github.com/lockstep/lockstep/internal/tensorfile"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -22,18 +23,14 @@ type reading struct {
 // ResourceExhausted at once. The default is a third of the memory of the machine, or of the container.
 func WithLimit(bytes int64) ReadOption { return func(r *reading) { r.limit = bytes } }
 
-// Only has [ReadNPZ] and [ReadSafetensors] read just the named tensors, which must be there.
-func Only(names ...string) ReadOption {
+// WithOnly has [ReadNPZ] and [ReadSafetensors] read just the named tensors, which must be there.
+func WithOnly(names ...string) ReadOption {
 	return func(r *reading) { r.names = append(r.names, names...) }
 }
 
 func readingOf(options []ReadOption) reading {
 	r := reading{limit: tensorfile.DefaultLimit()}
-	for _, option := range options {
-		if option != nil {
-			option(&r)
-		}
-	}
+	option.Apply(&r, options)
 	return r
 }
 

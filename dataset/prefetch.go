@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/lockstep/lockstep/internal/guard"
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/memory"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -28,7 +29,7 @@ func (s *settings) batches(ctx context.Context, from Cursor, produce producer) i
 		}
 		switch {
 		case ctx == nil || s.batchSize == 0 || from.Epoch < 0 || from.Examples < 0:
-			err = invalid("an epoch needs a context, a source from its constructor, and a cursor that is not negative")
+			err = invalid.Argument("an epoch needs a context, a source from its constructor, and a cursor that is not negative")
 		case from.Examples > 0 && from.Order != s.orderName():
 			err = tensor.Errorf(tensor.FailedPrecondition, "the data is %s, but the cursor is in data that was %s; go back to that",
 				cmp.Or(s.orderName(), "not shuffled"), cmp.Or(from.Order, "not shuffled"))

@@ -8,6 +8,7 @@ import (
 	"io"
 	"iter"
 
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -38,7 +39,7 @@ type Stream struct {
 func NewStream(open func(ctx context.Context, epoch int) (Reader, error), batchSize int, options ...Option) (*Stream, error) {
 	s, err := newSettings(batchSize, options)
 	if open == nil {
-		err = invalid("a stream needs a function that opens a reader")
+		err = invalid.Argument("a stream needs a function that opens a reader")
 	}
 	if err != nil {
 		return nil, err
@@ -55,7 +56,7 @@ func (s *Stream) Epoch(ctx context.Context, from Cursor) iter.Seq2[Batch, error]
 	return s.batches(ctx, from, func(ctx context.Context, emit func(Batch) bool) (err error) {
 		reader, err := s.open(ctx, from.Epoch)
 		if err == nil && reader == nil {
-			err = invalid("the function returned no reader")
+			err = invalid.Argument("the function returned no reader")
 		}
 		if err != nil {
 			return fmt.Errorf("opening epoch %d: %w", from.Epoch, err)
@@ -125,7 +126,7 @@ func (p *pass) read(ctx context.Context, index int) ([]any, error) {
 	case p.ended && len(fields) == 0:
 		return nil, nil
 	case p.ended || err == nil && len(fields) == 0:
-		err = invalid("Read gave %d fields and the error %v; return either some fields, or none and io.EOF", len(fields), err)
+		err = invalid.Argument("Read gave %d fields and the error %v; return either some fields, or none and io.EOF", len(fields), err)
 	}
 	if err != nil {
 		return nil, fmt.Errorf("example %d: %w", index, err)
@@ -166,7 +167,7 @@ func (p *pass) store(fields []any) error {
 		p.data = make([][]byte, len(fields))
 	}
 	if len(fields) != len(p.data) {
-		return invalid("it has %d fields, and those before it %d; give all the same", len(fields), len(p.data))
+		return invalid.Argument("it has %d fields, and those before it %d; give all the same", len(fields), len(p.data))
 	}
 	for i, field := range fields {
 		t, err := tensor.From(field)
@@ -177,7 +178,7 @@ func (p *pass) store(fields []any) error {
 			p.columns = append(p.columns, column{t.DType(), t.Shape()})
 		}
 		if c := p.columns[i]; t.DType() != c.dtype || !t.Shape().Equal(c.shape) {
-			return invalid("field %d is %v%v, but was %v%v before; pad or cut it to one shape", i, t.DType(), t.Shape(), c.dtype, c.shape)
+			return invalid.Argument("field %d is %v%v, but was %v%v before; pad or cut it to one shape", i, t.DType(), t.Shape(), c.dtype, c.shape)
 		}
 		p.data[i] = append(p.data[i], t.Bytes()...)
 	}

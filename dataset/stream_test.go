@@ -14,8 +14,8 @@ import (
 	"github.com/google/go-cmp/cmp/cmpopts"
 	"pgregory.net/rapid"
 
-	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/dataset"
+	"github.com/lockstep/lockstep/internal/even"
 	kit "github.com/lockstep/lockstep/internal/testkit"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -69,9 +69,9 @@ func collect(t rapid.TB, source dataset.Source, from dataset.Cursor) (ids [][]in
 func TestAnySourceResumesAtEachCursorAndPartitionsAsShardDoes(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		total, size, window := rapid.IntRange(0, 7).Draw(t, "total"), rapid.IntRange(1, 8).Draw(t, "size"), rapid.IntRange(1, 8).Draw(t, "window")
-		options := []dataset.Option{dataset.ShuffleWindow(window), dataset.Prefetch(rapid.IntRange(0, 2).Draw(t, "prefetch"))}
+		options := []dataset.Option{dataset.WithShuffleWindow(window), dataset.WithPrefetch(rapid.IntRange(0, 2).Draw(t, "prefetch"))}
 		if rapid.Bool().Draw(t, "shuffled") {
-			options = append(options, dataset.Shuffle(1))
+			options = append(options, dataset.WithShuffle(1))
 		}
 		kind, reads, closed := rapid.SampledFrom([]string{"table", "stream", "marked"}).Draw(t, "kind"), 0, false
 		source := func(more ...dataset.Option) dataset.Source {
@@ -101,10 +101,10 @@ func TestAnySourceResumesAtEachCursorAndPartitionsAsShardDoes(t *testing.T) {
 				t.Fatalf("resuming at %v read %d examples", cursor, reads)
 			}
 		}
-		first, _ := collect(t, source(dataset.Partition(0, 1, 3)), dataset.Cursor{Epoch: 1})
-		others, _ := collect(t, source(dataset.Partition(1, 3, 3)), dataset.Cursor{Epoch: 1})
+		first, _ := collect(t, source(dataset.WithPartition(0, 1, 3)), dataset.Cursor{Epoch: 1})
+		others, _ := collect(t, source(dataset.WithPartition(1, 3, 3)), dataset.Cursor{Epoch: 1})
 		for i, batch := range whole {
-			rows := customdevice.EvenRows(len(batch), 3)[0]
+			rows := even.Parts(len(batch), 3)[0]
 			same("partitions", [][]int32{first[i], others[i]}, [][]int32{batch[:rows], batch[rows:]})
 		}
 	})
@@ -121,7 +121,7 @@ func streamOf(read readerFunc, options ...dataset.Option) dataset.Source {
 func TestAStreamPrefetchesSoFarAndStopsWithItsConsumer(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var reads atomic.Int64
-		endless := streamOf(func(context.Context) ([]any, error) { return []any{reads.Add(1)}, nil }, dataset.Prefetch(3))
+		endless := streamOf(func(context.Context) ([]any, error) { return []any{reads.Add(1)}, nil }, dataset.WithPrefetch(3))
 		for batch, err := range endless.Epoch(t.Context(), dataset.Cursor{}) {
 			kit.OK(t, err)
 			synctest.Wait()

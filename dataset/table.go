@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"iter"
 
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/kernel"
 	"github.com/lockstep/lockstep/internal/memory"
 	"github.com/lockstep/lockstep/internal/spin"
@@ -27,7 +28,7 @@ const worthAGoroutine = 1 << 20
 // examples along axis 0. An epoch's last batch is short if the examples do not divide evenly.
 func NewTable(fields []any, batchSize int, options ...Option) (*Table, error) {
 	if len(fields) == 0 {
-		return nil, invalid("a table needs at least one field")
+		return nil, invalid.Argument("a table needs at least one field")
 	}
 	s, err := newSettings(batchSize, options)
 	if err != nil {
@@ -42,7 +43,7 @@ func NewTable(fields []any, batchSize int, options ...Option) (*Table, error) {
 		t.fields = append(t.fields, values)
 		shape := values.Shape()
 		if len(shape) == 0 || shape[0] != t.Len() {
-			return nil, invalid("field %d has shape %v, but needs a row for each of the %d examples of field 0", i, shape, t.Len())
+			return nil, invalid.Argument("field %d has shape %v, but needs a row for each of the %d examples of field 0", i, shape, t.Len())
 		}
 		t.columns = append(t.columns, column{values.DType(), shape[1:]})
 		size += t.columns[i].size()

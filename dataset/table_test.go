@@ -26,15 +26,15 @@ func epoch(t *testing.T, number, batchSize int, options ...dataset.Option) (batc
 
 func TestTheShortLastBatchIsKept(t *testing.T) {
 	kit.Equal(t, epoch(t, 0, 3), [][]int32{{0, 1, 2}, {3, 4, 5}, {6}})
-	kit.Equal(t, epoch(t, 0, 3, dataset.DropShort()), [][]int32{{0, 1, 2}, {3, 4, 5}})
+	kit.Equal(t, epoch(t, 0, 3, dataset.WithoutShortBatch()), [][]int32{{0, 1, 2}, {3, 4, 5}})
 	kit.Equal(t, epoch(t, 0, 1<<62), [][]int32{{0, 1, 2, 3, 4, 5, 6}})
 }
 
 func TestAShuffleDependsOnlyOnTheSeedAndTheEpoch(t *testing.T) {
-	order := slices.Concat(epoch(t, 0, 3, dataset.Shuffle(1))...)
+	order := slices.Concat(epoch(t, 0, 3, dataset.WithShuffle(1))...)
 	kit.Equal(t, slices.Sorted(slices.Values(order)), fields[0].([]int32))
-	kit.Equal(t, epoch(t, 0, 7, dataset.Shuffle(1))[0], order)
-	if slices.Equal(order, epoch(t, 1, 7, dataset.Shuffle(1))[0]) || slices.Equal(order, epoch(t, 0, 7, dataset.Shuffle(2))[0]) {
+	kit.Equal(t, epoch(t, 0, 7, dataset.WithShuffle(1))[0], order)
+	if slices.Equal(order, epoch(t, 1, 7, dataset.WithShuffle(1))[0]) || slices.Equal(order, epoch(t, 0, 7, dataset.WithShuffle(2))[0]) {
 		t.Error("another epoch or seed gave the same order")
 	}
 }

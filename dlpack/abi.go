@@ -67,7 +67,3 @@ func Delete[M Managed](m *M) {
 		dynlib.Call(deleter, uintptr(unsafe.Pointer(m)))
 	}
 }
-
-func invalid(format string, args ...any) error {
-	return tensor.Errorf(tensor.InvalidArgument, format, args...)
-}

@@ -7,7 +7,9 @@ import (
 	"unsafe"
 
 	"github.com/lockstep/lockstep/internal/foreign"
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/memory"
+	"github.com/lockstep/lockstep/internal/steps"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -46,7 +48,7 @@ func Import[M Managed](m *M) (t *tensor.Tensor, release func(), err error) {
 // once the step is over and no value needs the memory.
 func ImportHandle[M Managed](s *ops.Scope, m *M) ops.Handle {
 	t, release, err := Import(m)
-	loans := ops.Attach[stepLoans](s)
+	loans := steps.Attach[stepLoans](s)
 	if err != nil || loans == nil {
 		release()
 		return s.Fail("Import", cmp.Or(err, s.Err()))
@@ -75,13 +77,13 @@ func (l *stepLoans) Finish(error) error {
 func (d *dlTensor) layout() (dtype tensor.DType, shape tensor.Shape, err error) {
 	switch {
 	case d == nil:
-		return 0, nil, invalid("the DLPack tensor is nil")
+		return 0, nil, invalid.Argument("the DLPack tensor is nil")
 	case d.deviceType != cpuDevice && d.deviceType != cudaHost && d.deviceType != rocmHost:
-		return 0, nil, invalid("the tensor is on a device of DLPack's type %d; have its producer copy it to the CPU", d.deviceType)
+		return 0, nil, invalid.Argument("the tensor is on a device of DLPack's type %d; have its producer copy it to the CPU", d.deviceType)
 	case slices.Index(dataTypes[:], d.dtype) <= 0:
-		return 0, nil, invalid("the tensor's type has code %d, %d bits and %d lanes; cast it to a bool, an integer or a float, in one lane", d.dtype.code, d.dtype.bits, d.dtype.lanes)
+		return 0, nil, invalid.Argument("the tensor's type has code %d, %d bits and %d lanes; cast it to a bool, an integer or a float, in one lane", d.dtype.code, d.dtype.bits, d.dtype.lanes)
 	case d.rank < 0 || d.rank > maxAxes || d.rank > 0 && d.shape == nil:
-		return 0, nil, invalid("the tensor has %d axes; it needs from 0 to %d, and their lengths", d.rank, maxAxes)
+		return 0, nil, invalid.Argument("the tensor has %d axes; it needs from 0 to %d, and their lengths", d.rank, maxAxes)
 	}
 	for _, length := range unsafe.Slice(d.shape, d.rank) {
 		shape = append(shape, int(length))
@@ -106,7 +108,7 @@ func (d *dlTensor) read() (*tensor.Tensor, error) {
 		}
 	}
 	if d.data == nil || !d.addressable(shape, strides, dtype.Size()) {
-		return nil, invalid("the tensor's data, offset %d and strides %v do not lie in memory for shape %v", d.byteOffset, strides, shape)
+		return nil, invalid.Argument("the tensor's data, offset %d and strides %v do not lie in memory for shape %v", d.byteOffset, strides, shape)
 	}
 	first := unsafe.Add(d.data, d.byteOffset)
 	if dense && uintptr(first)%uintptr(dtype.Size()) == 0 {

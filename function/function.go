@@ -20,6 +20,8 @@ import (
 	"github.com/hashicorp/golang-lru/v2/simplelru"
 
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/invalid"
+	"github.com/lockstep/lockstep/internal/option"
 	"github.com/lockstep/lockstep/internal/staging"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/tensor"
@@ -46,24 +48,22 @@ type Function struct {
 }
 
 // An Option configures a Function.
-type Option func(*Function)
+type Option func(*settings)
+
+type settings Function // so that no option can be applied to one that is in use
 
 // WithCacheSize sets how many traces are kept, from 1 on. The default is 32, and the least recently used goes first.
-func WithCacheSize(traces int) Option { return func(f *Function) { f.capacity = traces } }
+func WithCacheSize(traces int) Option { return func(f *settings) { f.capacity = traces } }
 
 // WithRechecks guards against a body that depends on changing Go values. The body is traced again at calls 2, 4, 8 and
 // so on, then every 1,024, and after [Function.Recheck], and the call fails if its ops differ. If no stale trace can have
 // run yet, that is an [ErrUntraceable].
-func WithRechecks() Option { return func(f *Function) { f.rechecks = true } }
+func WithRechecks() Option { return func(f *settings) { f.rechecks = true } }
 
 // New returns a function. Its name shows in graphs and errors.
 func New(name string, body Body, options ...Option) *Function {
 	f := &Function{name: name, body: body, capacity: 32}
-	for _, option := range options {
-		if option != nil {
-			option(f)
-		}
-	}
+	option.Apply((*settings)(f), options)
 	f.traces, _ = simplelru.NewLRU[signature, *entry](f.capacity, nil) // nil for a bad size, which a call explains
 	return f
 }
@@ -113,7 +113,7 @@ func (f *Function) Graph(s *ops.Scope, args ...ops.Handle) (*customdevice.Graph,
 		return nil, err
 	}
 	if core.Traced(s) {
-		return nil, invalid("a function has no graph of its own inside another's trace; ask outside")
+		return nil, invalid.Argument("a function has no graph of its own inside another's trace; ask outside")
 	}
 	t, err := f.traceFor(place(s, args))
 	if err != nil {
@@ -124,7 +124,7 @@ func (f *Function) Graph(s *ops.Scope, args ...ops.Handle) (*customdevice.Graph,
 
 func (f *Function) check() error {
 	if f == nil || f.body == nil || f.traces == nil {
-		return invalid("the function needs a body and a cache size of 1 or more; make it with function.New")
+		return invalid.Argument("the function needs a body and a cache size of 1 or more; make it with function.New")
 	}
 	return nil
 }
@@ -135,7 +135,7 @@ func place(s *ops.Scope, args []ops.Handle) (*ops.Scope, []ops.Handle) {
 		s = s.On(args[i].Device())
 	}
 	if s.Device() == nil {
-		s.Fail(customdevice.OpCall, invalid("neither the scope nor an argument has a device; choose one with Scope.On"))
+		s.Fail(customdevice.OpCall, invalid.Argument("neither the scope nor an argument has a device; choose one with Scope.On"))
 	}
 	args = slices.Clone(args)
 	for i, arg := range args {
@@ -251,8 +251,4 @@ func (f *Function) recheck(s *ops.Scope, t *trace, args []ops.Handle) error {
 	}
 	return tensor.Errorf(tensor.FailedPrecondition,
 		"the function's ops have changed, %s, so its last %d calls may have run stale ones; keep what changes in a variable, or run it eagerly", difference, unchecked)
-}
-
-func invalid(format string, args ...any) error {
-	return tensor.Errorf(tensor.InvalidArgument, format, args...)
 }

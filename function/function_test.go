@@ -13,6 +13,7 @@ import (
 	"github.com/lockstep/lockstep/autodiff"
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/device/cpu"
 	"github.com/lockstep/lockstep/function"
 	kit "github.com/lockstep/lockstep/internal/testkit"
 	"github.com/lockstep/lockstep/logging"
@@ -41,7 +42,7 @@ func TestOneFunctionRunsEagerlyOrTracedOnAnyDevice(t *testing.T) {
 	f := function.New("sums", sums)
 	for _, d := range []customdevice.Device{kit.CPU(t, 0), kit.Parallel(t, 2), &kit.CopyOnly{}, kit.Failing(kit.Parallel(t, 2), "none", nil)} {
 		kit.Run(t, d, func(s scope) {
-			in := handles{kit.Scalar(s, 2), ops.Host(s, float32(3))}
+			in := handles{kit.Scalar(s, 2), ops.Const(s.On(cpu.New(9)), float32(3))}
 			for _, out := range []handles{sums(s, in), f.Call(s, in...), f.Call(s.On(nil), in...)} {
 				kit.Is(t, out[0], float32(5))
 				kit.Is(t, out[1], float32(6))
@@ -80,7 +81,7 @@ func TestACallReachesEachComponentAsOneItemWithItsCollectives(t *testing.T) {
 			kit.Equal(t, c.Op.Graph().Name(), "product")
 		}
 		return next(ctx, c)
-	}, customdevice.WholeCalls())
+	}, customdevice.WithWholeCalls())
 	f := function.New("product", func(s scope, in handles) handles {
 		return handles{parallel.AllReduce(s, in[0], collective.Product), parallel.DeviceIndex(s)}
 	})
@@ -241,7 +242,7 @@ func TestADeviceMayRunItsOwnFormOfAGraph(t *testing.T) {
 			c.Op.Attrs = customdevice.Attrs{"graph": kit.Must(customdevice.NewGraph("own", 1, g.Inputs(), nodes, []customdevice.Value{3}))}
 		}
 		return next(ctx, c)
-	}, customdevice.WholeCalls())
+	}, customdevice.WithWholeCalls())
 	f := function.New("f", func(s scope, in handles) handles { return handles{ops.Neg(s, in[0])} })
 	kit.Run(t, logging.New(rewriting), func(s scope) { kit.Is(t, f.Call(s, ops.Const(s, 2))[0], 2) })
 }

@@ -30,7 +30,7 @@ func constant(s scope, shape ...int) ops.Handle {
 
 var moves = []move{
 	ops.Add, ops.Sub, ops.Mul, ops.Maximum,
-	func(s scope, a, _ ops.Handle) ops.Handle { return ops.Relu(s, a) },
+	func(s scope, a, _ ops.Handle) ops.Handle { return ops.ReLU(s, a) },
 	func(s scope, a, _ ops.Handle) ops.Handle { return ops.Tanh(s, a) },
 	func(s scope, a, _ ops.Handle) ops.Handle { return ops.StopGradient(s, a) },
 	func(s scope, a, _ ops.Handle) ops.Handle { return ops.FillLike(s, a, 0.5) },
@@ -39,16 +39,16 @@ var moves = []move{
 	func(s scope, a, _ ops.Handle) ops.Handle { return ops.Mul(s, a, constant(s, 2, 1)) },
 	func(s scope, a, _ ops.Handle) ops.Handle { return ops.MatMul(s, a, constant(s, 3, 3)) },
 	func(s scope, a, _ ops.Handle) ops.Handle {
-		return ops.Conv2D(s, a, constant(s, 3, 3, 3, 3), ops.Padding(1))
+		return ops.Conv2D(s, a, constant(s, 3, 3, 3, 3), ops.WithPadding(1))
 	},
 	func(s scope, a, b ops.Handle) ops.Handle {
-		return ops.Relu(s, ops.Add(s, ops.MatMul(s, a, constant(s, 3, 3)), parallel.AllReduce(s, ops.Sum(s, b, 0, 1, 2), collective.Sum)))
+		return ops.ReLU(s, ops.Add(s, ops.MatMul(s, a, constant(s, 3, 3)), parallel.AllReduce(s, ops.Sum(s, b, 0, 1, 2), collective.Sum)))
 	},
 	func(s scope, a, _ ops.Handle) ops.Handle {
-		return ops.MaxPool2D(s, ops.Relu(s, a), 3, 3, ops.Stride(1), ops.Padding(1))
+		return ops.MaxPool2D(s, ops.ReLU(s, a), 3, 3, ops.WithStride(1), ops.WithPadding(1))
 	},
 	func(s scope, a, b ops.Handle) ops.Handle {
-		return ops.Add(s, ops.MaxPool2D(s, ops.Relu(s, a), 2, 2), b)
+		return ops.Add(s, ops.MaxPool2D(s, ops.ReLU(s, a), 2, 2), b)
 	},
 	func(s scope, a, _ ops.Handle) ops.Handle { return ops.Transpose(s, a, 0, 2, 1, 3) },
 	func(s scope, a, b ops.Handle) ops.Handle {

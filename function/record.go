@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/bridge"
 	"github.com/lockstep/lockstep/internal/staging"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/tensor"
@@ -13,7 +14,7 @@ import (
 )
 
 var (
-	core = staging.Ops.(interface {
+	core = bridge.Ops.(interface {
 		Trace(s *ops.Scope, recorder staging.Recorder, body func(*ops.Scope)) (draws uint64, err error)
 		Traced(*ops.Scope) bool
 		Observed(*ops.Scope) bool
@@ -23,7 +24,7 @@ var (
 		Usable(*ops.Scope, ops.Handle) bool
 		Part(*ops.Scope) (start, stop int)
 	})
-	variables = staging.Variables.(interface {
+	variables = bridge.Variables.(interface {
 		Assignments(*ops.Scope) ([]*variable.Variable, []ops.Handle)
 		HasRead(s *ops.Scope, variables []*variable.Variable, as []ops.Handle) bool
 		Exchange(s *ops.Scope, read, assigned []*variable.Variable, call func([]ops.Handle) []ops.Handle) error

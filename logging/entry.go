@@ -5,12 +5,12 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"strconv"
 	"strings"
 	"time"
-	"unicode/utf8"
 
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/facts"
+	"github.com/lockstep/lockstep/internal/plaintext"
 )
 
 // A Kind says what an entry records.
@@ -59,9 +59,9 @@ func kindOf(call *customdevice.Call) Kind {
 
 // String formats what was called on one line, as Sum{axes=[0]}(float32[2,3]) -> float32[3].
 func (e Entry) String() string {
-	text := plain(e.Name)
+	text := plaintext.Of(e.Name)
 	if len(e.Attrs) > 0 {
-		text += "{" + plain(e.Attrs.String()) + "}"
+		text += "{" + plaintext.Of(e.Attrs.String()) + "}"
 	}
 	text += "(" + list(e.Operands) + ")"
 	if len(e.Results) > 0 {
@@ -121,17 +121,9 @@ func (e *Entry) log(ctx context.Context, logger *slog.Logger) {
 	}
 }
 
-// plain quotes text that could break a line or a table, or steer a terminal.
-func plain(text string) string {
-	if utf8.ValidString(text) && !strings.ContainsFunc(text, func(r rune) bool { return !strconv.IsPrint(r) }) {
-		return text
-	}
-	return strconv.Quote(text)
-}
-
 // label is a device's name, without the task if that is the local one.
 func label(name customdevice.Name) string {
-	if name.SameTask(customdevice.LocalName("", 0)) {
+	if facts.SameTask(name, customdevice.LocalName("", 0)) {
 		return name.Short()
 	}
 	return name.String()

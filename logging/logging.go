@@ -15,6 +15,7 @@ import (
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/guard"
+	"github.com/lockstep/lockstep/internal/option"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -43,21 +44,23 @@ type Device struct {
 }
 
 // An Option configures a Device.
-type Option func(*Device)
+type Option func(*settings)
+
+type settings Device // so that no option can be applied to one that is in use
 
 // WithName gives the device a name of its own, in place of the wrapped device's.
-func WithName(name customdevice.Name) Option { return func(d *Device) { d.name = name } }
+func WithName(name customdevice.Name) Option { return func(d *settings) { d.name = name } }
 
 // WithCapacity sets how many of the newest entries are kept. The default is 10,000.
-func WithCapacity(entries int) Option { return func(d *Device) { d.capacity = max(entries, 0) } }
+func WithCapacity(entries int) Option { return func(d *settings) { d.capacity = max(entries, 0) } }
 
 // WithLogger also logs each entry, with its kind as the message: at level Info, or Error if the call failed.
-func WithLogger(logger *slog.Logger) Option { return func(d *Device) { d.logger = logger } }
+func WithLogger(logger *slog.Logger) Option { return func(d *settings) { d.logger = logger } }
 
 // WithFilter leaves the calls for which keep is false out of the record, the log and the summary. An entry must pass
 // every filter. Calls to keep may overlap.
 func WithFilter(keep func(Entry) bool) Option {
-	return func(d *Device) {
+	return func(d *settings) {
 		if keep != nil {
 			d.filters = append(d.filters, keep)
 		}
@@ -72,25 +75,21 @@ func WithOnly(names ...string) Option {
 
 // WithoutCopiesOut refuses, as PermissionDenied, whatever would take a value off the device: a read, a copy to
 // another device, an unpack, or an op that falls back to the host.
-func WithoutCopiesOut() Option { return func(d *Device) { d.refuseCopiesOut = true } }
+func WithoutCopiesOut() Option { return func(d *settings) { d.refuseCopiesOut = true } }
 
 // WithoutInferredPlacement refuses, as PermissionDenied, an op that comes from a scope with no device, and so runs
 // here only because its operands are here.
-func WithoutInferredPlacement() Option { return func(d *Device) { d.refuseInferred = true } }
+func WithoutInferredPlacement() Option { return func(d *settings) { d.refuseInferred = true } }
 
 // New wraps a device.
 func New(device customdevice.Device, options ...Option) *Device {
 	d := &Device{capacity: defaultCapacity, origin: time.Now(), totals: map[string]*Total{}}
-	d.Device = customdevice.Intercept(device, d.intercept, customdevice.WholeCalls())
+	d.Device = customdevice.Intercept(device, d.intercept, customdevice.WithWholeCalls())
 	d.name = d.Device.Name()
 	if queueing, ok := customdevice.Find[customdevice.Queueing](d.Device); ok {
 		d.queued = queueing.Queues()
 	}
-	for _, option := range options {
-		if option != nil {
-			option(d)
-		}
-	}
+	option.Apply((*settings)(d), options)
 	return d
 }
 

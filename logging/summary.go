@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/plaintext"
 )
 
 // A Total adds up one device's calls of one name.
@@ -66,7 +67,7 @@ func (s Summary) String() string {
 	_, _ = fmt.Fprintln(table, "DEVICE\tOP\tCALLS\tDECLINED\tFAILED\tTIME\tBYTES") // a strings.Builder cannot fail
 	for _, t := range s {
 		_, _ = fmt.Fprintf(table, "%s\t%s\t%d\t%d\t%d\t%v\t%d\n",
-			plain(label(t.Device)), plain(t.Name), t.Calls, t.Declined, t.Failed, t.Duration.Round(time.Microsecond), t.Bytes)
+			plaintext.Of(label(t.Device)), plaintext.Of(t.Name), t.Calls, t.Declined, t.Failed, t.Duration.Round(time.Microsecond), t.Bytes)
 	}
 	_ = table.Flush()
 	return text.String()

@@ -10,7 +10,8 @@ import (
 	"time"
 
 	"github.com/lockstep/lockstep/customdevice"
-	"github.com/lockstep/lockstep/tensor"
+	"github.com/lockstep/lockstep/internal/invalid"
+	"github.com/lockstep/lockstep/internal/plaintext"
 )
 
 // WriteTrace writes the devices' records as a timeline in Chrome's Trace Event Format, which Perfetto opens.
@@ -19,7 +20,7 @@ import (
 // last of these devices' replicas entered it shows as a wait for that replica.
 func WriteTrace(w io.Writer, devices ...*Device) error {
 	if w == nil || slices.Contains(devices, nil) {
-		return tensor.Errorf(tensor.InvalidArgument, "WriteTrace needs a writer, and devices that are not nil")
+		return invalid.Argument("WriteTrace needs a writer, and devices that are not nil")
 	}
 	t := timeline{out: bufio.NewWriter(w), origin: time.Now(), lastToArrive: map[meeting]*Entry{}, meetings: map[*Entry]meeting{}}
 	records := make([][]Entry, len(devices))
@@ -101,7 +102,7 @@ func (t *timeline) survey(record []Entry) {
 
 // emitDevice puts each call on the first of the device's tracks that is free, since those of one track must nest.
 func (t *timeline) emitDevice(d *Device, record []Entry) {
-	first, name := t.tracks+1, plain(label(d.name))
+	first, name := t.tracks+1, plaintext.Of(label(d.name))
 	t.newTrack(name)
 	freeFrom := []time.Time{t.origin}
 	for i := range record {
@@ -123,7 +124,7 @@ func (t *timeline) newTrack(name string) {
 }
 
 func (t *timeline) emitCall(e *Entry, track int) {
-	call := t.span(plain(e.Name), string(e.Kind), track, e.Start, e.Duration)
+	call := t.span(plaintext.Of(e.Name), string(e.Kind), track, e.Start, e.Duration)
 	call.Args = map[string]any{}
 	for _, detail := range e.details() {
 		call.Args[detail.Key] = detail.Value.Any()

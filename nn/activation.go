@@ -3,12 +3,13 @@ package nn
 import (
 	"math"
 
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/tensor"
 )
 
 // ReLU returns the layer that replaces negative values with 0.
-func ReLU() Layer { return Func(ops.Relu) }
+func ReLU() Layer { return Func(ops.ReLU) }
 
 // Tanh returns the layer of the hyperbolic tangent.
 func Tanh() Layer { return Func(ops.Tanh) }
@@ -29,7 +30,7 @@ func GELU() Layer {
 func Dropout(probability float64) Layer {
 	return Func(func(s *ops.Scope, x ops.Handle) ops.Handle {
 		if !(0 <= probability && probability <= 1) {
-			return s.Fail("Dropout", invalid("the probability is %v; it must be from 0 to 1", probability))
+			return s.Fail("Dropout", invalid.Argument("the probability is %v; it must be from 0 to 1", probability))
 		}
 		if !isTraining(s, "Dropout") || probability == 0 {
 			return x

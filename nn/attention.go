@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"math"
 
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/variable"
 )
@@ -83,11 +84,11 @@ func (a *Attention) check(x ops.Handle) error {
 	case err != nil:
 		return err
 	case a.In == nil || a.Out == nil:
-		return invalid("the layer has no projections; make it with nn.NewAttention")
+		return invalid.Argument("the layer has no projections; make it with nn.NewAttention")
 	case len(shape) != 3 || shape[1] < 1 || shape[2] < 1:
-		return invalid("the input is %v; it must be [examples, positions, features], with sequences of one length", x.Type())
+		return invalid.Argument("the input is %v; it must be [examples, positions, features], with sequences of one length", x.Type())
 	case a.Heads < 1 || shape[2]%a.Heads != 0:
-		return invalid("%d heads do not divide %d features; choose a number that does", a.Heads, shape[2])
+		return invalid.Argument("%d heads do not divide %d features; choose a number that does", a.Heads, shape[2])
 	}
 	return nil
 }

@@ -11,6 +11,7 @@ import (
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/device/cpu"
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/tensor"
 	"github.com/lockstep/lockstep/variable"
@@ -32,7 +33,7 @@ type Builder struct {
 func Build[Model any](ctx context.Context, device customdevice.Device, seed uint64, define func(*Builder) Model) (Model, []*variable.Variable, error) {
 	var model Model
 	if define == nil {
-		return model, nil, tensor.Errorf(tensor.InvalidArgument, "nn.Build needs a function that defines the model")
+		return model, nil, invalid.Argument("nn.Build needs a function that defines the model")
 	}
 	b := &Builder{ctx: ctx, device: device, seed: seed}
 	if defined := define(b); b.err == nil {
@@ -76,7 +77,7 @@ func (b *Builder) Parameter(name string, initialize Initializer, shape ...int) *
 
 // State is [Builder.Parameter] for a variable that the layer assigns by itself, and that optimizers leave alone.
 func (b *Builder) State(name string, initialize Initializer, dtype tensor.DType, shape ...int) *variable.Variable {
-	return b.variable(name, initialize, dtype, shape, variable.Untrainable())
+	return b.variable(name, initialize, dtype, shape, variable.WithoutTraining())
 }
 
 func (b *Builder) variable(name string, initialize Initializer, dtype tensor.DType, shape []int, options ...variable.Option) *variable.Variable {

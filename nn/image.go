@@ -15,7 +15,7 @@ type Conv2D struct {
 }
 
 // NewConv2D makes the parameters name.weight and name.bias for square filters, with the layouts and the first values
-// of PyTorch's Conv2d. The options are [ops.Stride] and [ops.Padding].
+// of PyTorch's Conv2d. The options are [ops.WithStride] and [ops.WithPadding].
 func NewConv2D(b *Builder, name string, inputs, outputs, size int, options ...ops.WindowOption) *Conv2D {
 	initialize := withinFanIn(inputs * size * size)
 	return &Conv2D{

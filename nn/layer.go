@@ -1,8 +1,8 @@
 package nn
 
 import (
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/ops"
-	"github.com/lockstep/lockstep/tensor"
 	"github.com/lockstep/lockstep/variable"
 )
 
@@ -32,7 +32,7 @@ type Sequential []Layer
 func (layers Sequential) Forward(s *ops.Scope, x ops.Handle) ops.Handle {
 	for i, layer := range layers {
 		if layer == nil {
-			return s.Fail("Sequential", tensor.Errorf(tensor.InvalidArgument, "layer %d is nil", i))
+			return s.Fail("Sequential", invalid.Argument("layer %d is nil", i))
 		}
 		x = layer.Forward(s, x)
 	}
@@ -62,8 +62,4 @@ func biased(s *ops.Scope, x ops.Handle, bias *variable.Variable) ops.Handle {
 		return x
 	}
 	return ops.Add(s, x, bias.Read(s))
-}
-
-func invalid(format string, args ...any) error {
-	return tensor.Errorf(tensor.InvalidArgument, format, args...)
 }

@@ -1,6 +1,7 @@
 package nn
 
 import (
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/ops"
 )
 
@@ -32,7 +33,7 @@ func asTargetsOf(s *ops.Scope, loss string, predictions, targets ops.Handle) ops
 		cast = ops.Cast(s, targets, predictions.DType())
 	}
 	if s.Err() == nil && !cast.Type().Fits(predictions.Type()) {
-		return s.Fail(loss, invalid("the predictions are %v and the targets %v; reshape one to the other's shape", predictions.Type(), targets.Type()))
+		return s.Fail(loss, invalid.Argument("the predictions are %v and the targets %v; reshape one to the other's shape", predictions.Type(), targets.Type()))
 	}
 	return cast
 }

@@ -3,6 +3,7 @@ package nn
 import (
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/parallel"
 	"github.com/lockstep/lockstep/tensor"
@@ -39,7 +40,7 @@ func inverseDeviation(s *ops.Scope, variance ops.Handle, epsilon float64) ops.Ha
 func featureWeight(s *ops.Scope, layer string, x ops.Handle, v *variable.Variable) ops.Handle {
 	weight := v.Read(s)
 	if s.Err() == nil && x.Err() == nil && x.Dim(-1) != weight.Dim(-1) {
-		return s.Fail(layer, invalid("the input is %v, but its last axis must have the layer's %d features", x.Type(), weight.Dim(-1)))
+		return s.Fail(layer, invalid.Argument("the input is %v, but its last axis must have the layer's %d features", x.Type(), weight.Dim(-1)))
 	}
 	return weight
 }
@@ -79,7 +80,7 @@ func (n *BatchNorm) Forward(s *ops.Scope, x ops.Handle) ops.Handle {
 func (n *BatchNorm) measure(s *ops.Scope, x, weight ops.Handle) (centered, variance ops.Handle) {
 	count := float64(x.Len() / max(weight.Len(), 1))
 	if count < 2 && s.Err() == nil && x.Err() == nil {
-		s.Fail("BatchNorm", invalid("the batch is %v, and a variance needs more than one value for each feature; leave out a last batch of one with dataset.DropShort", x.Type()))
+		s.Fail("BatchNorm", invalid.Argument("the batch is %v, and a variance needs more than one value for each feature; leave out a last batch of one with dataset.WithoutShortBatch", x.Type()))
 	}
 	average := func(x ops.Handle) ops.Handle {
 		sum := ops.SumLike(s, x, weight)

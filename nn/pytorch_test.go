@@ -37,7 +37,7 @@ func layerNamed(b *nn.Builder, name string) nn.Layer {
 	case "dense":
 		return nn.NewDense(b, name, 4, 3)
 	case "conv":
-		return nn.NewConv2D(b, name, 2, 5, 3, ops.Stride(2, 1), ops.Padding(1, 2))
+		return nn.NewConv2D(b, name, 2, 5, 3, ops.WithStride(2, 1), ops.WithPadding(1, 2))
 	case "embedding":
 		return nn.NewEmbedding(b, name, 5, 3)
 	case "layer_norm":
@@ -50,7 +50,7 @@ func layerNamed(b *nn.Builder, name string) nn.Layer {
 		return nn.NewCausalAttention(b, name, 6, 2)
 	}
 	return map[string]nn.Layer{
-		"max_pool": nn.MaxPool2D(3, ops.Stride(2), ops.Padding(1)), "average_pool": nn.AveragePool2D(2, ops.Padding(1)),
+		"max_pool": nn.MaxPool2D(3, ops.WithStride(2), ops.WithPadding(1)), "average_pool": nn.AveragePool2D(2, ops.WithPadding(1)),
 		"flatten": nn.Sequential{nn.ChannelsFirst(), nn.Flatten()},
 		"relu":    nn.ReLU(), "gelu": nn.GELU(), "tanh": nn.Tanh(), "sigmoid": nn.Sigmoid(),
 		"squared_error": against(nn.SquaredError), "binary": against(nn.BinaryCrossEntropy),
@@ -87,7 +87,7 @@ func TestEveryLayerAgreesWithPyTorchOnAnyReplicas(t *testing.T) {
 				layer, variables, err := nn.Build(t.Context(), d, 0, func(b *nn.Builder) nn.Layer { return layerNamed(b, name) })
 				kit.OK(t, err)
 				kit.Destroy(t, variables...)
-				kit.OK(t, variable.LoadWeights(t.Context(), fixtures, variables, variable.IgnoreOthers()))
+				kit.OK(t, variable.LoadWeights(t.Context(), fixtures, variables, variable.WithOthersIgnored()))
 				kit.Run(t, d, func(s *ops.Scope) {
 					tape, x := autodiff.Record(s), parallel.Shard(s, take(key))
 					y := layer.Forward(s.In(ops.Training), x)
@@ -157,7 +157,7 @@ func TestMisusedLayersSayWhatIsWrong(t *testing.T) {
 		return map[string]nn.Layer{
 			"channels must come last": nn.NewConv2D(b, "a", 1, 2, 1), "do not divide": nn.Sequential{nn.Func(firstRow), nn.NewAttention(b, "b", 4, 3)},
 			"the layer's 1 features": nn.NewLayerNorm(b, "c", 1), "more than one value": nn.NewBatchNorm(b, "d", 4),
-			"from 0 to 1": nn.Dropout(1.5), "does not fit": nn.MaxPool2D(2), "at most half": nn.AveragePool2D(1, ops.Padding(1)),
+			"from 0 to 1": nn.Dropout(1.5), "does not fit": nn.MaxPool2D(2), "at most half": nn.AveragePool2D(1, ops.WithPadding(1)),
 			"reshape one": nn.Func(func(s *ops.Scope, x ops.Handle) ops.Handle { return nn.SquaredError(s, x, nn.Flatten().Forward(s, x)) }),
 		}
 	})

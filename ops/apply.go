@@ -3,6 +3,7 @@ package ops
 import (
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/callsite"
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/staging"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -60,9 +61,9 @@ func (s *Scope) tryIssue(results []Handle, name string, attrs attrs, operands []
 	}
 	observers, err := s.execute(def, attrs, operands, results, line, inferred)
 	if err == nil && len(observers) > 0 {
-		record := Record{name, attrs, append([]Handle(nil), operands...), append([]Handle(nil), results...), line}
+		in, out := append([]Handle(nil), operands...), append([]Handle(nil), results...)
 		for _, o := range observers {
-			o.notify(record)
+			o.notify(name, attrs, in, out, line)
 		}
 	}
 	return err
@@ -117,7 +118,7 @@ func (s *Scope) placed(operands []Handle) (*Scope, error) {
 		case device == nil:
 			device = other
 		case other != nil && other != device:
-			return s, invalid("the operands are on %v and %v, and the scope has no device; choose one with Scope.On", device.Name(), other.Name())
+			return s, invalid.Argument("the operands are on %v and %v, and the scope has no device; choose one with Scope.On", device.Name(), other.Name())
 		}
 	}
 	if device == nil {
@@ -126,7 +127,7 @@ func (s *Scope) placed(operands []Handle) (*Scope, error) {
 	return s.On(device), nil
 }
 
-var errNoDevice = invalid("neither the scope nor an operand has a device; choose one with Scope.On")
+var errNoDevice = invalid.Argument("neither the scope nor an operand has a device; choose one with Scope.On")
 
 // brought returns the operands as handles of the scope's device.
 func (s *Scope) brought(operands []Handle) ([]Handle, error) {
@@ -137,9 +138,9 @@ func (s *Scope) brought(operands []Handle) ([]Handle, error) {
 		case from == s.target.device:
 			continue
 		case from != nil && s.target.parallel:
-			return nil, invalid("operand %d is on %v, not on this parallel device; bring it there with parallel.Replicate, parallel.Shard or parallel.Pack", i, from.Name())
+			return nil, invalid.Argument("operand %d is on %v, not on this parallel device; bring it there with parallel.Replicate, parallel.Shard or parallel.Pack", i, from.Name())
 		case from != nil && s.step.refuseCopies:
-			return nil, invalid("operand %d is on %v, and the step refuses implicit copies; use ops.Copy", i, from.Name())
+			return nil, invalid.Argument("operand %d is on %v, and the step refuses implicit copies; use ops.Copy", i, from.Name())
 		case local == nil:
 			local = append(local, operands...)
 		}
@@ -177,7 +178,7 @@ func (s *Scope) execute(def *customdevice.OpDef, attrs attrs, operands, results 
 	}
 	types, err := def.Infer(attrs, st.types, t.site.Replicas)
 	if err == nil && len(types) != len(results) {
-		err = invalid("the op has %d results, not %d; ask for them with ops.ApplyN", len(types), len(results))
+		err = invalid.Argument("the op has %d results, not %d; ask for them with ops.ApplyN", len(types), len(results))
 	}
 	if err != nil {
 		return nil, st.reject(t, def.Name, line, err)

@@ -9,11 +9,11 @@ import (
 
 // Const copies a value to the scope's device, where it is mirrored: a *tensor.Tensor, or whatever [tensor.From]
 // takes. As usual in Go, an untyped 1.5 is a float64, and an untyped 1 an int.
-func Const(s *Scope, value any) Handle { return Copy(s, Host(s, value)) }
+func Const(s *Scope, value any) Handle { return Copy(s, host(s, value)) }
 
-// Host returns a handle to a value, as [Const] takes it, that is on no device yet. It is the operand of ops that
+// host returns a handle to a value, as [Const] takes it, that is on no device yet. It is the operand of ops that
 // distribute data, such as Shard. Any other op uploads it.
-func Host(s *Scope, data any) Handle {
+func host(s *Scope, data any) Handle {
 	t, err := tensor.From(data)
 	if err != nil {
 		return s.Fail("Const", err)

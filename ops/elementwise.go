@@ -68,8 +68,8 @@ func Softplus(s *Scope, x Handle) Handle { return apply(s, "Softplus", nil, x) }
 // those, which many processors compute with a hundred times more slowly.
 func FlushDenormals(s *Scope, x Handle) Handle { return apply(s, "FlushDenormals", nil, x) }
 
-// Relu returns 0 where x is negative, and x elsewhere.
-func Relu(s *Scope, x Handle) Handle { return apply(s, "Relu", nil, x) }
+// ReLU returns 0 where x is negative, and x elsewhere.
+func ReLU(s *Scope, x Handle) Handle { return apply(s, "Relu", nil, x) }
 
 // Equal returns a == b, as bools.
 func Equal(s *Scope, a, b Handle) Handle { return apply(s, "Equal", nil, a, b) }

@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/facts"
 )
 
 const printedComponents = 8
@@ -77,9 +78,9 @@ func formatValue(s *Scope, h Handle) (string, error) {
 		return t.String(), err
 	}
 	components := topology.Components()
-	acrossTasks := slices.ContainsFunc(components, func(d customdevice.Device) bool { return !d.Name().SameTask(components[0].Name()) })
+	acrossTasks := slices.ContainsFunc(components, func(d customdevice.Device) bool { return !facts.SameTask(d.Name(), components[0].Name()) })
 	var fields []string
-	for i, part := range ApplyN(s.On(h.Device()), len(components), customdevice.OpUnpack, customdevice.PackAttrs(h.Device(), customdevice.Type{}), h) {
+	for i, part := range ApplyN(s.On(h.Device()), len(components), customdevice.OpUnpack, facts.PackAttrs(h.Device(), customdevice.Type{}), h) {
 		if i == printedComponents {
 			fields = append(fields, "...")
 			break

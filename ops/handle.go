@@ -7,6 +7,7 @@ import (
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/callsite"
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -28,7 +29,7 @@ type value struct {
 }
 
 var (
-	errZero     = invalid("the handle is zero: no op made it, or it stands for a gradient that does not exist")
+	errZero     = invalid.Argument("the handle is zero: no op made it, or it stands for a gradient that does not exist")
 	errReleased = tensor.Errorf(tensor.FailedPrecondition, "the handle has been released; to use one after its Run, pass it to Scope.Keep")
 )
 
@@ -115,7 +116,7 @@ func (h Handle) Shape() (tensor.Shape, error) {
 	for replica := 1; t.Ragged() && replica < h.replicas(); replica++ {
 		shape := t.ShapeOn(replica)
 		if len(shape) != len(common) {
-			return nil, invalid("there is no common shape: replica 0 has %v and replica %d has %v; ask Type().ShapeOn for each", t.Shape(), replica, shape)
+			return nil, invalid.Argument("there is no common shape: replica 0 has %v and replica %d has %v; ask Type().ShapeOn for each", t.Shape(), replica, shape)
 		}
 		for axis, length := range shape {
 			if length != common[axis] {
@@ -187,7 +188,7 @@ func (h Handle) Read(ctx context.Context) (t *tensor.Tensor, err error) {
 	case err != nil:
 		return nil, err
 	case ctx == nil:
-		return nil, invalid("Read needs a context")
+		return nil, invalid.Argument("Read needs a context")
 	case h.value.isTraced():
 		return nil, h.value.step.reject(h.value.target, "Read", callsite.User(), errTracedRead)
 	case h.parts() > 1:
@@ -209,7 +210,7 @@ func (h Handle) Read(ctx context.Context) (t *tensor.Tensor, err error) {
 }
 
 func (h Handle) errPerDevice() error {
-	return invalid("the value is per-device, with a part on each of %d replicas; take them apart with parallel.Unpack, or join them with parallel.AllGather", h.replicas())
+	return invalid.Argument("the value is per-device, with a part on each of %d replicas; take them apart with parallel.Unpack, or join them with parallel.AllGather", h.replicas())
 }
 
 func (st *step) download(t *target, v *value) (*tensor.Tensor, error) {

@@ -53,7 +53,7 @@ func arithmetic(t *testing.T, s *ops.Scope) {
 		is(ops.Minimum(s, a, b), matrix{{2, -3}, {-12, -12}})
 		is(ops.Neg(s, b), vector{-2, 3})
 		is(ops.Abs(s, b), vector{2, 3})
-		is(ops.Relu(s, b), vector{2, 0})
+		is(ops.ReLU(s, b), vector{2, 0})
 		is(ops.Scale(s, b, 4), vector{8, -12})
 		is(ops.FillLike(s, a, 7), matrix{{7}, {7}})
 		is(ops.Apply(s, "ReluGradient", nil, a, b), matrix{{6, 0}, {-12, 0}})
@@ -63,7 +63,7 @@ func arithmetic(t *testing.T, s *ops.Scope) {
 	kit.Is(t, ops.Log(s, x), vector{-inf, 1.386294361, nan, nan})
 	kit.Is(t, ops.Sqrt(s, x), vector{0, 2, nan, nan})
 	kit.Is(t, ops.Tanh(s, x), vector{0, 0.9993293, -0.761594156, nan})
-	kit.Is(t, ops.Relu(s, x), vector{0, 4, 0, nan})
+	kit.Is(t, ops.ReLU(s, x), vector{0, 4, 0, nan})
 	kit.Is(t, ops.Maximum(s, ops.Const(s, 1.0), x), vector{1, 4, 1, nan})
 	kit.Is(t, ops.Div(s, ops.Const(s, []int32{7, -7}), ops.Const(s, int32(2))), []int32{3, -3})
 }

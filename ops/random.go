@@ -2,6 +2,8 @@ package ops
 
 import (
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/facts"
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/staging"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -32,7 +34,7 @@ func WithSeed(seed, stepNumber uint64) Option {
 // A part that goes back begins a new round, with new values.
 func (s *Scope) Part(start, stop int) *Scope {
 	if start < 0 || stop < start {
-		s.Fail("Part", invalid("a batch has no examples from %d up to %d", start, stop))
+		s.Fail("Part", invalid.Argument("a batch has no examples from %d up to %d", start, stop))
 	}
 	if s.valid() && s.step.stage != nil && start > 0 && s.step.random.lastStop == 0 {
 		s.Fail("Part", staging.Untraceable("it goes on with a round of parts that began outside; call it through the scope of the part"))
@@ -60,7 +62,7 @@ func RandomNormal(s *Scope, like Handle) Handle { return random(s, "RandomNormal
 func random(s *Scope, name string, like Handle) Handle {
 	var offsets []int
 	if t := like.Type(); t.Kind == customdevice.PerDevice && s.valid() {
-		offsets = t.Offsets(like.replicas())
+		offsets = facts.Offsets(t, like.replicas())
 		for i := 0; s.part != nil && s.part.stop > s.part.start && i < len(offsets); i++ {
 			examples := s.part.stop - s.part.start
 			offsets[i] += s.part.start * ((like.Len() + examples - 1) / examples)
@@ -84,8 +86,8 @@ func (s *Scope) takeKeys(op string, draws uint64) Handle {
 	r.draws = max(r.draws, draw+draws)
 	s.step.mu.Unlock()
 	if s.step.stage != nil {
-		first := stager{}.Import(s, staging.RandomKey{}, customdevice.NewType(tensor.Uint64, tensor.Shape{3}))
-		return Add(s, first, Host(s, []uint64{0, 0, draw}))
+		first := internals{}.Import(s, staging.RandomKey{}, customdevice.NewType(tensor.Uint64, tensor.Shape{3}))
+		return Add(s, first, host(s, []uint64{0, 0, draw}))
 	}
-	return Host(s, []uint64{r.seed, r.number, draw})
+	return host(s, []uint64{r.seed, r.number, draw})
 }

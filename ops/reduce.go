@@ -1,6 +1,10 @@
 package ops
 
-import "slices"
+import (
+	"slices"
+
+	"github.com/lockstep/lockstep/internal/invalid"
+)
 
 func overAxes(s *Scope, name string, x Handle, axes []int) Handle {
 	return apply(s, name, attrs{"axes": slices.Clone(axes)}, x)
@@ -13,7 +17,7 @@ func Sum(s *Scope, x Handle, axes ...int) Handle { return overAxes(s, "Sum", x, 
 // Mean is [Sum] over the number of elements summed, for floats.
 func Mean(s *Scope, x Handle, axes ...int) Handle {
 	if x.DType().IsInteger() {
-		return s.Fail("Mean", invalid("the mean of %v values would be rounded; cast them to a float type", x.DType()))
+		return s.Fail("Mean", invalid.Argument("the mean of %v values would be rounded; cast them to a float type", x.DType()))
 	}
 	return Div(s, Sum(s, x, axes...), overAxes(s, "Count", x, axes))
 }

@@ -10,6 +10,9 @@ import (
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/callsite"
+	"github.com/lockstep/lockstep/internal/facts"
+	"github.com/lockstep/lockstep/internal/invalid"
+	"github.com/lockstep/lockstep/internal/option"
 	"github.com/lockstep/lockstep/internal/slab"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -30,15 +33,11 @@ func alone(st *step) { st.alone = true }
 // the step has no effect on any variable. If body panics, Run cleans up and lets the panic continue.
 func Run(ctx context.Context, device customdevice.Device, body func(*Scope) error, options ...Option) (err error) {
 	if ctx == nil || body == nil {
-		return invalid("ops.Run needs a context and a function")
+		return invalid.Argument("ops.Run needs a context and a function")
 	}
 	st := &step{}
 	st.ctx, st.control = customdevice.NewStep(ctx)
-	for _, option := range options {
-		if option != nil {
-			option(st)
-		}
-	}
+	option.Apply(st, options)
 	bodyErr := errUnwound
 	defer func() { err = st.end(bodyErr) }()
 	bodyErr = body((&Scope{step: st}).On(device))
@@ -50,7 +49,7 @@ var errUnwound = tensor.Errorf(tensor.Aborted, "the step's function panicked, or
 // Eval runs a step, and returns the value of the handle that body gives.
 func Eval(ctx context.Context, device customdevice.Device, body func(*Scope) Handle, options ...Option) (t *tensor.Tensor, err error) {
 	if body == nil {
-		return nil, invalid("ops.Eval needs a function")
+		return nil, invalid.Argument("ops.Eval needs a function")
 	}
 	err = Run(ctx, device, func(s *Scope) (err error) {
 		t, err = body(s).Read(ctx)
@@ -83,7 +82,7 @@ type step struct {
 	random    randomness
 	calls     int
 	observers []observer
-	attached  []Participant
+	attached  []participant
 	types     []customdevice.Type   // scratch
 	buffers   []customdevice.Buffer // scratch
 }
@@ -114,7 +113,7 @@ func (st *step) targetFor(device customdevice.Device) (*target, error) {
 		whole, _ = customdevice.NewFallback(st.stage.recorder) // which is ours
 	}
 	t := &target{device: device, whole: whole, site: st.control.NewLane()}
-	if spread, ok := customdevice.Find[customdevice.Spread](device); ok && !st.alone && st.stage == nil && !st.ended.Load() {
+	if spread, ok := customdevice.Find[facts.Spread](device); ok && !st.alone && st.stage == nil && !st.ended.Load() {
 		end, err := spread.Begin(st.control)
 		if err != nil {
 			return nil, err
@@ -221,8 +220,4 @@ func (st *step) settle(bodyErr error) error {
 	}
 	st.ended.Store(true)
 	return cause
-}
-
-func invalid(format string, args ...any) error {
-	return tensor.Errorf(tensor.InvalidArgument, format, args...)
 }

@@ -5,6 +5,7 @@ import (
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/callsite"
+	"github.com/lockstep/lockstep/internal/invalid"
 )
 
 // A Scope says which step an op belongs to, and on which device it runs. It is safe for concurrent use, but only
@@ -15,7 +16,7 @@ type Scope struct {
 	setting
 }
 
-var errNoScope = invalid("the scope is nil or zero; use the one that ops.Run passes")
+var errNoScope = invalid.Argument("the scope is nil or zero; use the one that ops.Run passes")
 
 func (s *Scope) valid() bool { return s != nil && s.step != nil }
 
@@ -69,7 +70,7 @@ func (s *Scope) Fail(name string, cause error) Handle {
 		return s.failed(errNoScope)
 	}
 	if cause == nil {
-		cause = invalid("the step was failed with a nil error")
+		cause = invalid.Argument("the step was failed with a nil error")
 	}
 	return s.failed(s.step.reject(s.target, name, callsite.User(), cause))
 }
@@ -86,57 +87,4 @@ func (s *Scope) Keep(h Handle) Handle {
 		h.value.keep = true
 	}
 	return h
-}
-
-// A Record describes an op that has been issued. Its contents must not be changed.
-type Record struct {
-	Name              string
-	Attrs             customdevice.Attrs
-	Operands, Results []Handle
-	Line              string
-}
-
-type observer struct {
-	notify func(Record)
-	region *region
-}
-
-// Observe has notify called after each later op of the step is issued, as a gradient tape needs.
-func (s *Scope) Observe(notify func(Record)) {
-	if !s.valid() || notify == nil {
-		return
-	}
-	s.step.mu.Lock()
-	defer s.step.mu.Unlock()
-	s.step.observers = append(s.step.observers, observer{notify, s.region})
-}
-
-// A Participant holds state for the length of a step, as variables do for their pending assignments.
-type Participant interface {
-	// Finish is called once, when the devices are done, with the step's error. Kept handles are ready for use.
-	// An error from Finish fails the step, for the participants that were attached later too.
-	Finish(err error) error
-}
-
-// Attach returns the step's participant of type *P, which starts as a zero P, or nil if the step is over.
-func Attach[P any, PP interface {
-	*P
-	Participant
-}](s *Scope) *P {
-	if !s.valid() {
-		return nil
-	}
-	s.step.mu.Lock()
-	defer s.step.mu.Unlock()
-	if s.step.ended.Load() {
-		return nil
-	}
-	for _, participant := range s.step.attached {
-		if p, ok := participant.(PP); ok {
-			return p
-		}
-	}
-	p := new(P)
-	s.step.attached = append(s.step.attached, PP(p))
-	return p
 }

@@ -2,6 +2,8 @@ package ops
 
 import (
 	"slices"
+
+	"github.com/lockstep/lockstep/internal/invalid"
 )
 
 // A setting is what a scope hands on to those derived from it, besides its step.
@@ -51,7 +53,7 @@ type region struct {
 // Under a tape from outside it releases nothing, since the gradient will need it.
 func (s *Scope) Tidy(body func(*Scope) []Handle) []Handle {
 	if !s.valid() || body == nil {
-		s.Fail("Tidy", invalid("Tidy needs a function"))
+		s.Fail("Tidy", invalid.Argument("Tidy needs a function"))
 		return nil
 	}
 	st, r := s.step, &region{outer: s.region}

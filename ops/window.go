@@ -2,17 +2,19 @@ package ops
 
 import (
 	"slices"
+
+	"github.com/lockstep/lockstep/internal/option"
 )
 
 // A WindowOption says how the window of a convolution or a pooling slides. Each takes one number, or one for the
 // height and one for the width.
 type WindowOption func(attrs)
 
-// Stride sets how far the window moves at a time. The default is 1 for a convolution, and its own size for a pooling.
-func Stride(pixels ...int) WindowOption { return pairOption("stride", pixels) }
+// WithStride sets how far the window moves at a time. The default is 1 for a convolution, and its own size for a pooling.
+func WithStride(pixels ...int) WindowOption { return pairOption("stride", pixels) }
 
-// Padding sets how far the window may reach past each edge of the images. The default is 0.
-func Padding(pixels ...int) WindowOption { return pairOption("padding", pixels) }
+// WithPadding sets how far the window may reach past each edge of the images. The default is 0.
+func WithPadding(pixels ...int) WindowOption { return pairOption("padding", pixels) }
 
 func pairOption(name string, pixels []int) WindowOption {
 	pair := slices.Clone(pixels)
@@ -24,11 +26,7 @@ func pairOption(name string, pixels []int) WindowOption {
 
 func sliding(a attrs, options []WindowOption) attrs {
 	a["padding"] = []int{0, 0}
-	for _, option := range options {
-		if option != nil {
-			option(a)
-		}
-	}
+	option.Apply(a, options)
 	return a
 }
 

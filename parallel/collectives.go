@@ -3,6 +3,8 @@ package parallel
 import (
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/even"
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/ops"
 )
 
@@ -60,7 +62,7 @@ func AllToAll(s *ops.Scope, x ops.Handle) ops.Handle {
 
 func evenRows(x ops.Handle, replica int) []int {
 	if shape := x.Type().ShapeOn(replica); len(shape) > 0 {
-		return customdevice.EvenRows(shape[0], customdevice.Replicas(x.Device()))
+		return even.Parts(shape[0], customdevice.Replicas(x.Device()))
 	}
 	return nil // the op will say what is wrong
 }
@@ -80,7 +82,7 @@ func Sum(s *ops.Scope, x ops.Handle) ops.Handle { return AllReduce(s, ops.Sum(s,
 // Mean is [Sum] over the number of elements. So it weighs examples and not replicas, however a batch was sharded.
 func Mean(s *ops.Scope, x ops.Handle) ops.Handle {
 	if x.DType().IsInteger() {
-		return s.Fail("Mean", invalid("the mean of %v values would be rounded; cast them to a float type", x.DType()))
+		return s.Fail("Mean", invalid.Argument("the mean of %v values would be rounded; cast them to a float type", x.DType()))
 	}
 	sum := Sum(s, x)
 	return ops.Div(s, sum, ops.Scalar(s, sum, float64(x.Len())))

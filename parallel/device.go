@@ -10,6 +10,9 @@ import (
 
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/facts"
+	"github.com/lockstep/lockstep/internal/invalid"
+	"github.com/lockstep/lockstep/internal/option"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -20,8 +23,8 @@ type Device struct {
 	devices      []customdevice.Device
 	components   []component
 	replicas     int
-	spread       *Spread                   // if it is one
-	meetingPlace customdevice.MeetingPlace // if some leaf has one
+	spread       *spread            // if it is one
+	meetingPlace facts.MeetingPlace // if some leaf has one
 	queueOptions []customdevice.AsyncOption
 	groupOptions []collective.Option
 	latest       atomic.Pointer[fanOut] // spares most calls the lookup
@@ -38,40 +41,38 @@ type component struct {
 }
 
 // An Option configures a Device.
-type Option func(*Device)
+type Option func(*settings)
+
+type settings Device // so that no option can be applied to one that is in use
 
 // WithName replaces the device's name, which is PARALLEL:0.
-func WithName(name customdevice.Name) Option { return func(d *Device) { d.name = name } }
+func WithName(name customdevice.Name) Option { return func(d *settings) { d.name = name } }
 
 // WithQueues configures the components' queues.
 func WithQueues(options ...customdevice.AsyncOption) Option {
-	return func(d *Device) { d.queueOptions = append(d.queueOptions, options...) }
+	return func(d *settings) { d.queueOptions = append(d.queueOptions, options...) }
 }
 
 // WithCollectives configures the group in which the replicas meet, if this device is not inside another.
 func WithCollectives(options ...collective.Option) Option {
-	return func(d *Device) { d.groupOptions = append(d.groupOptions, options...) }
+	return func(d *settings) { d.groupOptions = append(d.groupOptions, options...) }
 }
 
 // New returns a parallel device over the given ones. A device may be listed more than once. The parallel device
 // owns them from then on: closing it closes them.
 func New(devices []customdevice.Device, options ...Option) (*Device, error) {
 	if len(devices) == 0 {
-		return nil, invalid("a parallel device needs at least one device; try cpu.Devices(2)")
+		return nil, invalid.Argument("a parallel device needs at least one device; try cpu.Devices(2)")
 	}
 	d := &Device{name: customdevice.LocalName("PARALLEL", 0), devices: slices.Clone(devices), active: map[uint64]*fanOut{}}
-	for _, option := range options {
-		if option != nil {
-			option(d)
-		}
-	}
+	option.Apply((*settings)(d), options)
 	for i, device := range devices {
 		queued, err := customdevice.NewAsync(device, d.queueOptions...)
 		if err != nil {
 			return nil, fmt.Errorf("component %d: %w", i, err)
 		}
-		if _, ok := customdevice.Find[customdevice.Spread](device); ok {
-			return nil, invalid("component %d spans processes, and so must be the outermost parallel device; give all the devices to parallel.Join", i)
+		if _, ok := customdevice.Find[facts.Spread](device); ok {
+			return nil, invalid.Argument("component %d spans processes, and so must be the outermost parallel device; give all the devices to parallel.Join", i)
 		}
 		_, nested := customdevice.Find[customdevice.Topology](device)
 		start := d.replicas
@@ -79,7 +80,7 @@ func New(devices []customdevice.Device, options ...Option) (*Device, error) {
 		d.components = append(d.components, component{queued, start, d.replicas, nested})
 	}
 	for _, leaf := range customdevice.Leaves(d) {
-		if place, ok := customdevice.Find[customdevice.MeetingPlace](leaf); ok {
+		if place, ok := customdevice.Find[facts.MeetingPlace](leaf); ok {
 			d.meetingPlace = place
 		}
 	}
@@ -125,7 +126,7 @@ func (d *Device) own(b customdevice.Buffer) (*Tensor, error) {
 	if t, ok := b.(*Tensor); ok && t.owner == d {
 		return t, nil
 	}
-	return nil, invalid("the buffer belongs to another device; replicate, shard or pack it")
+	return nil, invalid.Argument("the buffer belongs to another device; replicate, shard or pack it")
 }
 
 // Upload implements [customdevice.Device]. The result is mirrored.
@@ -147,7 +148,7 @@ func (d *Device) Download(ctx context.Context, site customdevice.Site, b customd
 		return nil, err
 	}
 	if t.typ.Kind == customdevice.PerDevice && d.replicas > 1 {
-		return nil, invalid("the value is per-device; unpack or gather it")
+		return nil, invalid.Argument("the value is per-device; unpack or gather it")
 	}
 	f, err := d.settled(ctx, &site)
 	if err != nil {
@@ -252,8 +253,4 @@ func (d *Device) Close() error {
 		errs[i] = c.Close()
 	}
 	return errors.Join(errs...)
-}
-
-func invalid(format string, args ...any) error {
-	return tensor.Errorf(tensor.InvalidArgument, format, args...)
 }

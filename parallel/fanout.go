@@ -8,9 +8,15 @@ import (
 
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/bridge"
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/slab"
 	"github.com/lockstep/lockstep/tensor"
 )
+
+var queues = bridge.Devices.(interface {
+	StartWait(context.Context, *customdevice.Async, customdevice.Site, func(error) (woke bool))
+})
 
 // A fanOut derives one lane for each component from a lane of the caller's.
 type fanOut struct {
@@ -30,7 +36,7 @@ func (d *Device) fanOutFor(site *customdevice.Site) (*fanOut, error) {
 		return f, nil
 	}
 	if site.Step == nil {
-		return nil, invalid("the site has no step; get sites from customdevice.NewStep and Step.NewLane")
+		return nil, invalid.Argument("the site has no step; get sites from customdevice.NewStep and Step.NewLane")
 	}
 	d.mu.Lock()
 	defer d.mu.Unlock()
@@ -113,7 +119,7 @@ func (f *fanOut) awaitAll(ctx context.Context) {
 	pending.Store(int32(len(f.sites)))
 	for i, c := range f.device.components {
 		f.used[i] = true
-		c.StartWait(ctx, f.sites[i], func(err error) bool {
+		queues.StartWait(ctx, c.Async, f.sites[i], func(err error) bool {
 			if step.Fail(err); f.outermost && err == nil && ctx.Err() == nil && f.sites[i].Group != nil {
 				for replica := c.start; replica < c.stop; replica++ {
 					f.sites[i].Group.Member(replica).Leave(nil)

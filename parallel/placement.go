@@ -4,6 +4,7 @@ import (
 	"context"
 
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -14,7 +15,7 @@ func (d *Device) distribute(ctx context.Context, site *customdevice.Site, op cus
 		want = len(d.components)
 	}
 	if len(operands) != want || len(op.Results) != 1 {
-		return nil, invalid("the op takes %d operands here, not %d, and has one result", want, len(operands))
+		return nil, invalid.Argument("the op takes %d operands here, not %d, and has one result", want, len(operands))
 	}
 	nextRow := 0
 	for replica := 0; op.Name == customdevice.OpShard && replica < d.components[0].start; replica++ {
@@ -28,7 +29,7 @@ func (d *Device) distribute(ctx context.Context, site *customdevice.Site, op cus
 		case op.Name == customdevice.OpShard && onHost:
 			return c.shard(ctx, *site, host.Tensor, &nextRow, results)
 		case op.Name == customdevice.OpShard:
-			return nil, invalid("only data on the host can be sharded")
+			return nil, invalid.Argument("only data on the host can be sharded")
 		case onHost:
 			return c.upload(ctx, *site, host.Tensor)
 		}
@@ -60,7 +61,7 @@ func (c *component) shard(ctx context.Context, site customdevice.Site, t *tensor
 
 func (d *Device) unpack(ctx context.Context, site *customdevice.Site, op customdevice.Op, operands []customdevice.Buffer) ([]customdevice.Buffer, error) {
 	if len(operands) != 1 || len(op.Results) != len(d.components) {
-		return nil, invalid("the op takes one operand, and has one result for each of the %d components", len(d.components))
+		return nil, invalid.Argument("the op takes one operand, and has one result for each of the %d components", len(d.components))
 	}
 	t, err := d.own(operands[0])
 	if err != nil {

@@ -8,18 +8,22 @@ import (
 
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/bridge"
 	"github.com/lockstep/lockstep/internal/consensus"
+	"github.com/lockstep/lockstep/internal/even"
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/tensor"
 )
 
-// A Spread is a parallel device whose replicas are in several processes, such as the ranks of an MPI job. Each process
-// holds some consecutive replicas, and runs the same program: the same steps on the device, one at a time, from the
-// same lines and with the same seeds. A step that fails in one process fails in all, and changes no variable in any.
-//
-// Reading or printing a handle is local, so one process may do that alone. [Pack] and [Unpack] cover this process's
-// components. [Shard] takes the whole batch in every process, and [ShardLocal] this process's rows.
-type Spread struct {
+var groups = bridge.Collective.(interface {
+	Expand(ctx context.Context, c *collective.Comm, members int) ([]*collective.Comm, error)
+	Duplicate(*collective.Comm) *collective.Comm
+	GroupOf(...*collective.Comm) *collective.Group
+})
+
+// A spread is a parallel device whose replicas are in several processes.
+type spread struct {
 	*Device
 	processes *collective.Comm
 	members   []*collective.Comm
@@ -37,9 +41,14 @@ type spreadStep struct {
 	collectives int
 }
 
-// Join returns a parallel device over the given devices and those that the transport's other members give. It is a
-// collective. The device owns the transport and the devices from then on.
-func Join(ctx context.Context, transport collective.Transport, devices []customdevice.Device, options ...Option) (*Spread, error) {
+// Join returns a parallel device over the given devices and those that the transport's other members give, as the ranks
+// of an MPI job do. It is a collective. The device owns the transport and the devices from then on.
+//
+// Each process holds some consecutive replicas, and runs the same program: the same steps on the device, one at a time,
+// from the same lines and with the same seeds. A step that fails in one process fails in all, and changes no variable in
+// any. Reading or printing a handle is local, so one process may do that alone. [Pack] and [Unpack] cover this process's
+// components. [Shard] takes the whole batch in every process, and [ShardLocal] this process's rows.
+func Join(ctx context.Context, transport collective.Transport, devices []customdevice.Device, options ...Option) (customdevice.Device, error) {
 	d, err := New(devices, options...)
 	var groupOptions []collective.Option
 	if err == nil {
@@ -48,16 +57,16 @@ func Join(ctx context.Context, transport collective.Transport, devices []customd
 	processes, connectErr := collective.Connect(transport, groupOptions...)
 	var members []*collective.Comm
 	if err = cmp.Or(err, connectErr); err == nil && d.meetingPlace != nil {
-		err = invalid("a device that spans processes cannot also have components in other processes; use one or the other")
+		err = invalid.Argument("a device that spans processes cannot also have components in other processes; use one or the other")
 	}
 	if err == nil {
-		members, err = collective.Expand(ctx, processes, d.replicas)
+		members, err = groups.Expand(ctx, processes, d.replicas)
 	}
 	if err != nil {
 		processes.Leave(err)
 		return nil, err
 	}
-	s := &Spread{Device: d, processes: processes, members: members}
+	s := &spread{Device: d, processes: processes, members: members}
 	d.spread, d.replicas = s, members[0].Size()
 	for i := range d.components {
 		d.components[i].start += members[0].Rank()
@@ -66,13 +75,17 @@ func Join(ctx context.Context, transport collective.Transport, devices []customd
 	return s, nil
 }
 
-// Span implements [customdevice.Spread].
-func (s *Spread) Span() (start, stop, replicas int) {
+// Processes returns this process's member in a group of all those that a device from [Join] spans, for collectives of
+// your own. Ask again in each step, and between steps; do not leave it. For any other device it is nil.
+func Processes(d customdevice.Device) *collective.Comm { return consensus.Of(d) }
+
+// Span implements [facts.Spread].
+func (s *spread) Span() (start, stop, replicas int) {
 	return s.members[0].Rank(), s.members[0].Rank() + len(s.members), s.replicas
 }
 
-// Processes implements [customdevice.Spread].
-func (s *Spread) Processes() *collective.Comm {
+// Processes implements [facts.Spread].
+func (s *spread) Processes() *collective.Comm {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.current != nil {
@@ -81,22 +94,22 @@ func (s *Spread) Processes() *collective.Comm {
 	return s.processes
 }
 
-// Begin implements [customdevice.Spread].
-func (s *Spread) Begin(step *customdevice.Step) (end func(ctx context.Context, what string, err error) error, err error) {
+// Begin implements [facts.Spread].
+func (s *spread) Begin(step *customdevice.Step) (end func(ctx context.Context, what string, err error) error, err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.current != nil {
 		return nil, tensor.Errorf(tensor.FailedPrecondition, "the device spans processes, and so runs one step at a time; let the other Run return first")
 	}
-	s.current = &spreadStep{step: step, processes: s.processes.Duplicate()}
+	s.current = &spreadStep{step: step, processes: groups.Duplicate(s.processes)}
 	for _, member := range s.members {
-		s.current.members = append(s.current.members, member.Duplicate())
+		s.current.members = append(s.current.members, groups.Duplicate(member))
 	}
-	s.current.group = collective.GroupOf(s.current.members...)
+	s.current.group = groups.GroupOf(s.current.members...)
 	return s.end, nil
 }
 
-func (s *Spread) end(ctx context.Context, what string, err error) error {
+func (s *spread) end(ctx context.Context, what string, err error) error {
 	for _, c := range append(s.current.members, s.current.processes) {
 		c.Leave(err)
 	}
@@ -108,7 +121,7 @@ func (s *Spread) end(ctx context.Context, what string, err error) error {
 }
 
 // place gives a call its step's group, and an index that leaves out the calls which one process may make alone.
-func (s *Spread) place(site *customdevice.Site, op string) {
+func (s *spread) place(site *customdevice.Site, op string) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.current == nil || s.current.step != site.Step {
@@ -122,7 +135,7 @@ func (s *Spread) place(site *customdevice.Site, op string) {
 }
 
 // Close is [Device.Close], and also leaves the job.
-func (s *Spread) Close() error {
+func (s *spread) Close() error {
 	err := s.Device.Close()
 	for _, c := range append(slices.Clone(s.members), s.processes) {
 		c.Leave(nil)
@@ -138,7 +151,7 @@ func ShardLocal(s *ops.Scope, data any) ops.Handle {
 	}
 	whole, err := tensor.From(data)
 	if err == nil && len(whole.Shape()) == 0 {
-		err = invalid("a scalar has no rows to shard; replicate it instead")
+		err = invalid.Argument("a scalar has no rows to shard; replicate it instead")
 	}
 	if err != nil {
 		return s.Fail(customdevice.OpShard, err)
@@ -146,7 +159,7 @@ func ShardLocal(s *ops.Scope, data any) ops.Handle {
 	var parts []*tensor.Tensor
 	start, stop := customdevice.Span(s.Device())
 	first := 0
-	for _, rows := range customdevice.EvenRows(whole.Shape()[0], stop-start) {
+	for _, rows := range even.Parts(whole.Shape()[0], stop-start) {
 		part, _ := whole.Rows(first, first+rows) // they add up to all
 		parts, first = append(parts, part), first+rows
 	}
@@ -189,7 +202,7 @@ func packedType(s *ops.Scope, parts []ops.Handle, widths []int) (whole customdev
 	var shapes []tensor.Shape
 	for process, other := range shares {
 		if shapes = append(shapes, other.Shapes...); other.DType != own.DType {
-			err = invalid("the parts are %s here and %s in process %d; cast one to the other's type", own.DType, other.DType, process)
+			err = invalid.Argument("the parts are %s here and %s in process %d; cast one to the other's type", own.DType, other.DType, process)
 		}
 	}
 	if err != nil {

@@ -20,7 +20,7 @@ import (
 )
 
 // spread runs a program in as many goroutines as it is given widths, each as a process with that many replicas.
-func spread(t *testing.T, widths []int, program func(process int, d *parallel.Spread)) {
+func spread(t *testing.T, widths []int, program func(process int, d customdevice.Device)) {
 	synctest.Test(t, func(t *testing.T) {
 		var processes sync.WaitGroup
 		for process, transport := range testutil.MemoryTransports(len(widths)) {
@@ -46,7 +46,7 @@ func is(t *testing.T, h ops.Handle, want any) {
 }
 
 func TestEachProcessHoldsSomeReplicasWithGlobalIndices(t *testing.T) {
-	spread(t, []int{2, 1}, func(process int, d *parallel.Spread) {
+	spread(t, []int{2, 1}, func(process int, d customdevice.Device) {
 		kit.Equal(t, try(d, func(s *ops.Scope) {
 			is(t, parallel.Unpack(s, parallel.DeviceIndex(s))[0], int32(2*process))
 			is(t, parallel.AllGather(s, parallel.Shard(s, []int{1, 2, 3, 4})), []int{1, 2, 3, 4})
@@ -57,7 +57,7 @@ func TestEachProcessHoldsSomeReplicasWithGlobalIndices(t *testing.T) {
 }
 
 func TestProcessesThatDisagreeAllFailAndCanGoOn(t *testing.T) {
-	spread(t, []int{1, 2}, func(process int, d *parallel.Spread) {
+	spread(t, []int{1, 2}, func(process int, d customdevice.Device) {
 		ctx := context.Background()
 		kit.Error(t, try(d, func(s *ops.Scope) { parallel.Shard(s, []int{process}) }), tensor.InvalidArgument, "ShardLocal")
 		_, err := variable.New(ctx, d, "w", process)
@@ -77,7 +77,7 @@ func TestProcessesThatDisagreeAllFailAndCanGoOn(t *testing.T) {
 }
 
 func TestAProcessThatLeavesFailsTheOthersAtOnce(t *testing.T) {
-	spread(t, []int{1, 1}, func(process int, d *parallel.Spread) {
+	spread(t, []int{1, 1}, func(process int, d customdevice.Device) {
 		if start := time.Now(); process == 0 {
 			kit.Error(t, try(d, func(s *ops.Scope) { parallel.Barrier(s) }), tensor.Aborted, "member 1")
 			kit.Equal(t, time.Since(start), 0)
@@ -87,13 +87,13 @@ func TestAProcessThatLeavesFailsTheOthersAtOnce(t *testing.T) {
 
 func TestAProcessThatRunsOutOfDataGivesEmptyShards(t *testing.T) {
 	folder := t.TempDir()
-	spread(t, []int{1, 2}, func(process int, d *parallel.Spread) {
+	spread(t, []int{1, 2}, func(process int, d customdevice.Device) {
 		ctx := context.Background()
-		data := kit.Must(dataset.NewTable([]any{[][]float32{{1}, {2, 3, 4, 5, 6}}[process]}, 2, dataset.Local()))
+		data := kit.Must(dataset.NewTable([]any{[][]float32{{1}, {2, 3, 4, 5, 6}}[process]}, 2, dataset.WithLocalData()))
 		first := func(_ *ops.Scope, in []ops.Handle) ops.Handle { return in[0] }
 		kit.Equal(t, kit.Must(train.Evaluate(ctx, d, data, first)), 3.5)
 		for _, steps := range []int{2, 3} { // the second run resumes
-			w, seen := kit.Must(variable.New(ctx, d, "w", float32(0))), kit.Must(variable.New(ctx, d, "seen", float32(0), variable.PerDevice()))
+			w, seen := kit.Must(variable.New(ctx, d, "w", float32(0))), kit.Must(variable.New(ctx, d, "seen", float32(0), variable.WithValuePerDevice()))
 			done := kit.Must(train.Fit(ctx, train.Job{
 				Device: d, Data: data, Steps: steps, Schedule: train.Constant(1), Optimizer: kit.Must(train.NewSGD(ctx, []*variable.Variable{w})),
 				Checkpoints: variable.NewCheckpoints(variable.Folder(folder)), Variables: []*variable.Variable{seen},

@@ -4,18 +4,24 @@ import (
 	"slices"
 
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/bridge"
+	"github.com/lockstep/lockstep/internal/facts"
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/staging"
 	"github.com/lockstep/lockstep/ops"
 )
 
-var core = staging.Ops.(interface{ Traced(*ops.Scope) bool })
+var core = bridge.Ops.(interface {
+	Traced(*ops.Scope) bool
+	Host(s *ops.Scope, data any) ops.Handle
+})
 
 // handleOf takes a handle as it is, and anything else as host data.
 func handleOf(s *ops.Scope, value any) ops.Handle {
 	if h, ok := value.(ops.Handle); ok {
 		return h
 	}
-	return ops.Host(s, value)
+	return core.Host(s, value)
 }
 
 // Replicate copies one value to every replica of the scope's device, where it is mirrored. The value is a handle of
@@ -28,10 +34,10 @@ func Shard(s *ops.Scope, data any) ops.Handle {
 	h := handleOf(s, data)
 	switch {
 	case h.Device() != nil && h.Err() == nil:
-		return s.Fail(customdevice.OpShard, invalid("the data is on %v; shard it from the host, or split a value on the device with parallel.Scatter", h.Device().Name()))
+		return s.Fail(customdevice.OpShard, invalid.Argument("the data is on %v; shard it from the host, or split a value on the device with parallel.Scatter", h.Device().Name()))
 	case core.Traced(s):
 		return s.Fail(customdevice.OpShard, staging.ErrShard)
-	case customdevice.Widths(s.Device()) == nil && len(h.Type().Shape()) > 0:
+	case facts.Widths(s.Device()) == nil && len(h.Type().Shape()) > 0:
 		return Vary(s, h)
 	}
 	checkWhole(s, data)
@@ -42,32 +48,32 @@ func Shard(s *ops.Scope, data any) ops.Handle {
 // whatever [ops.Const] takes. One that is on its component already is shared, and any other is copied. The parts
 // have one element type, and any shapes.
 func Pack[T any](s *ops.Scope, parts ...T) ops.Handle {
-	widths := customdevice.Widths(s.Device())
+	widths := facts.Widths(s.Device())
 	if core.Traced(s) {
 		return s.Fail(customdevice.OpPack, staging.ErrShard)
 	}
 	if widths == nil {
-		return s.Fail(customdevice.OpPack, invalid("the scope's device is not a parallel one; make one with parallel.New"))
+		return s.Fail(customdevice.OpPack, invalid.Argument("the scope's device is not a parallel one; make one with parallel.New"))
 	}
 	handles := make([]ops.Handle, len(parts))
 	for i, part := range parts {
 		handles[i] = handleOf(s, part)
 	}
-	return ops.Apply(s, customdevice.OpPack, customdevice.PackAttrs(s.Device(), packedType(s, handles, widths)), handles...)
+	return ops.Apply(s, customdevice.OpPack, facts.PackAttrs(s.Device(), packedType(s, handles, widths)), handles...)
 }
 
 // Unpack waits for x, and returns its part on each component, as handles of those devices. The parts share x's
 // memory, and outlive it. A part on a component with several replicas is per-device. If x is not on a parallel
 // device, the result is one failed handle for each component of the scope's device.
 func Unpack(s *ops.Scope, x ops.Handle) []ops.Handle {
-	if widths := customdevice.Widths(x.Device()); widths != nil {
-		return ops.ApplyN(s.On(x.Device()), len(widths), customdevice.OpUnpack, customdevice.PackAttrs(x.Device(), customdevice.Type{}), x)
+	if widths := facts.Widths(x.Device()); widths != nil {
+		return ops.ApplyN(s.On(x.Device()), len(widths), customdevice.OpUnpack, facts.PackAttrs(x.Device(), customdevice.Type{}), x)
 	}
 	err := x.Err()
 	if err == nil {
-		err = invalid("the handle is not on a parallel device, so it has no parts; read it as it is")
+		err = invalid.Argument("the handle is not on a parallel device, so it has no parts; read it as it is")
 	}
-	parts := make([]ops.Handle, max(1, len(customdevice.Widths(s.Device()))))
+	parts := make([]ops.Handle, max(1, len(facts.Widths(s.Device()))))
 	for i := range parts {
 		parts[i] = s.Fail(customdevice.OpUnpack, err)
 	}
@@ -83,7 +89,7 @@ func Vary(s *ops.Scope, x ops.Handle) ops.Handle { return ops.Apply(s, "Vary", n
 
 // UnpackReplicas is [Unpack] all the way down: it returns x on each replica. On a plain device that is x itself.
 func UnpackReplicas(s *ops.Scope, x ops.Handle) (parts []ops.Handle) {
-	if customdevice.Widths(x.Device()) == nil {
+	if facts.Widths(x.Device()) == nil {
 		return []ops.Handle{x}
 	}
 	for _, part := range Unpack(s, x) {
@@ -98,7 +104,7 @@ func UnpackReplicas(s *ops.Scope, x ops.Handle) (parts []ops.Handle) {
 // PackReplicas is [Pack] with one part for each replica, however the scope's device is nested, or plain.
 func PackReplicas[T any](s *ops.Scope, parts ...T) ops.Handle {
 	if replicas := len(customdevice.Leaves(s.Device())); len(parts) != replicas {
-		return s.Fail(customdevice.OpPack, invalid("there are %d parts for %d replicas; give one for each", len(parts), replicas))
+		return s.Fail(customdevice.OpPack, invalid.Argument("there are %d parts for %d replicas; give one for each", len(parts), replicas))
 	}
 	topology, ok := customdevice.Find[customdevice.Topology](s.Device())
 	if !ok {
@@ -107,7 +113,7 @@ func PackReplicas[T any](s *ops.Scope, parts ...T) ops.Handle {
 	var packed []ops.Handle
 	for _, component := range topology.Components() {
 		width := customdevice.Replicas(component)
-		if customdevice.Widths(component) == nil {
+		if facts.Widths(component) == nil {
 			packed = append(packed, handleOf(s, parts[0]))
 		} else {
 			packed = append(packed, PackReplicas(s.On(component), parts[:width]...))

@@ -102,7 +102,7 @@ func TestTheScheduleCheckPassesASoundProgram(t *testing.T) {
 			return 0, err
 		}
 		return sum(ctx, c, int64(c.Rank()))
-	}, testutil.Schedules(10)))
+	}, testutil.WithSchedules(10)))
 	kit.Equal(t, runs.Load(), 3*(10+3*2))
 }
 
@@ -128,12 +128,12 @@ func TestTheScheduleCheckCatchesPlantedBugsAndItsSeedRepeatsThem(t *testing.T) {
 	} {
 		err := testutil.CheckSchedules(t, 3, program)
 		found, ok := errors.AsType[*testutil.ScheduleError](err)
-		if !ok || !strings.Contains(err.Error(), want) || !strings.Contains(err.Error(), "OnlySchedule(") {
+		if !ok || !strings.Contains(err.Error(), want) || !strings.Contains(err.Error(), "WithOnlySchedule(") {
 			t.Errorf("got %v, want %q", err, want)
 			continue
 		}
 		for range 3 {
-			again, _ := errors.AsType[*testutil.ScheduleError](testutil.CheckSchedules(t, 3, program, testutil.OnlySchedule(found.Seed)))
+			again, _ := errors.AsType[*testutil.ScheduleError](testutil.CheckSchedules(t, 3, program, testutil.WithOnlySchedule(found.Seed)))
 			if again == nil || again.Seed != found.Seed || again.Err.Error() != found.Err.Error() {
 				t.Errorf("seed %d gave %v, and then %v", found.Seed, found, again)
 			}

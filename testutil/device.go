@@ -13,8 +13,8 @@ import (
 	"time"
 
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/parallel"
-	"github.com/lockstep/lockstep/tensor"
 )
 
 // A deviceRule is one rule of the device contract, and its check.
@@ -35,7 +35,7 @@ const closeRule = "Close must be safe twice and with work in flight, and later c
 // device, its buffers must have been freed, once each.
 func TestDevice(ctx context.Context, open func() (customdevice.Device, error)) error {
 	if ctx == nil || open == nil {
-		return tensor.Errorf(tensor.InvalidArgument, "TestDevice needs a context, and a function that opens the device")
+		return invalid.Argument("TestDevice needs a context, and a function that opens the device")
 	}
 	for _, rule := range []deviceRule{
 		{"Name must be one that ParseName reads back", checkName},

@@ -17,7 +17,7 @@ import (
 func checkCalls(ctx context.Context, d customdevice.Device) error {
 	body := func(s *ops.Scope, in []ops.Handle) []ops.Handle {
 		x, w := in[0], in[1]
-		y := ops.Relu(s, ops.Add(s, ops.MatMul(s, x, w), ops.Const(s, []float32{1, -20, 3})))
+		y := ops.ReLU(s, ops.Add(s, ops.MatMul(s, x, w), ops.Const(s, []float32{1, -20, 3})))
 		z := ops.MulAdd(s, y, ops.Neg(s, y), ops.Gather(s, w, 0, in[2]))
 		return []ops.Handle{z, x, z, ops.Const(s, float32(2)), parallel.Sum(s, y)}
 	}

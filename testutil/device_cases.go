@@ -8,6 +8,7 @@ import (
 
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/even"
 	"github.com/lockstep/lockstep/internal/reference"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/tensor"
@@ -228,8 +229,8 @@ func collectiveCases(replicas int) []opCase {
 	l.add("AllGather", nil, exact, uneven)
 	l.add("AllGather", nil, exact, of(1, 2).shard())
 	l.add("GatherToRoot", attrs{"root": root}, exact, uneven)
-	l.add("ScatterFromRoot", attrs{"root": root, "rows": customdevice.EvenRows(3, replicas)}, exact, extremesOf(3*replicas, 2).shard())
-	l.add("AllToAll", attrs{"rows": slices.Repeat(customdevice.EvenRows(3, replicas), replicas)}, exact, extremesOf(3*replicas, 2).shard())
+	l.add("ScatterFromRoot", attrs{"root": root, "rows": even.Parts(3, replicas)}, exact, extremesOf(3*replicas, 2).shard())
+	l.add("AllToAll", attrs{"rows": slices.Repeat(even.Parts(3, replicas), replicas)}, exact, extremesOf(3*replicas, 2).shard())
 	l.add("Permute", attrs{"destinations": collective.Shift(replicas, 1)}, exact, uneven)
 	l.add("OwnRows", attrs{"offsets": collective.Shift(replicas, 1)}, exact, extremesOf(2*replicas, 3), uneven)
 	l.add("Barrier", nil, exact)

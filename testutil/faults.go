@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -127,7 +128,7 @@ func Inject(d customdevice.Device, at Trigger, fault customdevice.Interceptor) *
 		switch {
 		case call.Method == customdevice.MethodWait || call.Method == customdevice.MethodFree:
 		case at == nil || fault == nil:
-			return nil, tensor.Errorf(tensor.InvalidArgument, "testutil.Inject needs a trigger and a fault")
+			return nil, invalid.Argument("testutil.Inject needs a trigger and a fault")
 		case f.picks(at, call):
 			return fault(ctx, call, next)
 		}

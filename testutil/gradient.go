@@ -6,6 +6,7 @@ import (
 	"math"
 
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -36,7 +37,7 @@ func CheckGradient(ctx context.Context, device customdevice.Device, f func(s *op
 		checked = true
 	}
 	if !checked {
-		return tensor.Errorf(tensor.InvalidArgument, "no input is float64, so there is no gradient to check")
+		return invalid.Argument("no input is float64, so there is no gradient to check")
 	}
 	return nil
 }
@@ -50,7 +51,7 @@ type gradientCheck struct {
 func (c *gradientCheck) check(input int) error {
 	values, err := tensor.View[float64](c.inputs[input])
 	if err != nil {
-		return tensor.Errorf(tensor.InvalidArgument, "it is %v, and finite differences need float64", c.inputs[input].DType())
+		return invalid.Argument("it is %v, and finite differences need float64", c.inputs[input].DType())
 	}
 	gradient, err := c.eval(c.gradient(input))
 	if err != nil {

@@ -7,6 +7,7 @@ import (
 
 	"github.com/lockstep/lockstep/autodiff"
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/parallel"
 	"github.com/lockstep/lockstep/tensor"
@@ -25,7 +26,7 @@ type program struct {
 
 func newProgram(f func(*ops.Scope, []ops.Handle) ops.Handle, inputs []any) (*program, error) {
 	if f == nil {
-		return nil, tensor.Errorf(tensor.InvalidArgument, "the function to check is nil")
+		return nil, invalid.Argument("the function to check is nil")
 	}
 	p := &program{f: f}
 	for i, input := range inputs {

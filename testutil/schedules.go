@@ -28,14 +28,14 @@ const (
 
 // A ScheduleError is a failure of [CheckSchedules].
 type ScheduleError struct {
-	Seed     uint64 // reproduces it, with [OnlySchedule]
+	Seed     uint64 // reproduces it, with [WithOnlySchedule]
 	Schedule string
 	Err      error
 }
 
 // Error says what went wrong, and how to see it again.
 func (e *ScheduleError) Error() string {
-	return fmt.Sprintf("with %s: %v; reproduce it with testutil.OnlySchedule(%d)", e.Schedule, e.Err, e.Seed)
+	return fmt.Sprintf("with %s: %v; reproduce it with testutil.WithOnlySchedule(%d)", e.Schedule, e.Err, e.Seed)
 }
 
 // Unwrap returns what went wrong.
@@ -49,13 +49,13 @@ type scheduleConfig struct {
 // A ScheduleOption configures [CheckSchedules].
 type ScheduleOption func(*scheduleConfig)
 
-// Schedules sets how many schedules without a failure are tried, from 1 to 1,000. The default is 50.
-func Schedules(count int) ScheduleOption {
+// WithSchedules sets how many schedules without a failure are tried, from 1 to 1,000. The default is 50.
+func WithSchedules(count int) ScheduleOption {
 	return func(c *scheduleConfig) { c.count = min(max(count, 1), seedsPerFault) }
 }
 
-// OnlySchedule runs just the schedule of the given seed, after the first, which gives the results to compare with.
-func OnlySchedule(seed uint64) ScheduleOption {
+// WithOnlySchedule runs just the schedule of the given seed, after the first, which gives the results to compare with.
+func WithOnlySchedule(seed uint64) ScheduleOption {
 	return func(c *scheduleConfig) { c.only = []uint64{seed} }
 }
 

@@ -7,6 +7,7 @@ import (
 
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/parallel"
 	"github.com/lockstep/lockstep/tensor"
@@ -24,9 +25,9 @@ func NewSGD(ctx context.Context, variables []*variable.Variable, options ...Opti
 	case err != nil:
 		return nil, err
 	case c.beta1 != 0 || c.beta2 != 0 || c.epsilon != 0:
-		return nil, invalid("SGD has no betas and no epsilon; use train.WithMomentum, or train.NewAdam")
+		return nil, invalid.Argument("SGD has no betas and no epsilon; use train.WithMomentum, or train.NewAdam")
 	case c.nesterov && c.momentum == 0:
-		return nil, invalid("Nesterov's momentum needs a momentum; add train.WithMomentum")
+		return nil, invalid.Argument("Nesterov's momentum needs a momentum; add train.WithMomentum")
 	}
 	var slots []slot
 	if c.momentum != 0 {
@@ -60,9 +61,9 @@ func newAdam(ctx context.Context, variables []*variable.Variable, decoupled bool
 	case err != nil:
 		return nil, err
 	case c.momentum != 0 || c.nesterov:
-		return nil, invalid("Adam has no momentum but its first beta; use train.WithBetas")
+		return nil, invalid.Argument("Adam has no momentum but its first beta; use train.WithBetas")
 	case !(0 <= c.beta1 && c.beta1 < 1 && 0 <= c.beta2 && c.beta2 < 1):
-		return nil, invalid("the betas are %v and %v; each must be at least 0 and below 1", c.beta1, c.beta2)
+		return nil, invalid.Argument("the betas are %v and %v; each must be at least 0 and below 1", c.beta1, c.beta2)
 	}
 	const mean, meanSquare, steps = 0, 1, 2
 	slots := []slot{mean: {suffix: ".exp_avg"}, meanSquare: {suffix: ".exp_avg_sq"}, steps: {suffix: ".step", count: true}}
@@ -90,7 +91,7 @@ func newAdam(ctx context.Context, variables []*variable.Variable, decoupled bool
 // clip_grad_norm_ does. It also returns that norm before scaling, as a float64 scalar. Zero Handles stay as they are.
 func ClipNorm(s *ops.Scope, gradients []ops.Handle, limit float64) (clipped []ops.Handle, norm ops.Handle) {
 	if !(limit > 0) {
-		s.Fail("ClipNorm", invalid("the limit is %v; it must be above 0", limit))
+		s.Fail("ClipNorm", invalid.Argument("the limit is %v; it must be above 0", limit))
 	}
 	squares := ops.Fill(s, tensor.Float64, 0)
 	for _, g := range gradients {

@@ -9,6 +9,8 @@ import (
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/dataset"
 	"github.com/lockstep/lockstep/internal/consensus"
+	"github.com/lockstep/lockstep/internal/even"
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/parallel"
 	"github.com/lockstep/lockstep/tensor"
@@ -72,7 +74,7 @@ func combined(own dataset.Batch, done bool, offers []offer) (batch, error) {
 	b, model := batch{Batch: own, filler: done}, offers[slices.IndexFunc(offers, func(o offer) bool { return !o.Done })]
 	for process, o := range offers {
 		if o.Done && !model.Partial || !o.Done && (o.Partial != model.Partial || len(o.DTypes) != len(model.DTypes)) {
-			return b, invalid("process %d has another kind of batch than the others, or none; give all the whole data, or each its own with dataset.Partition or dataset.Local", process)
+			return b, invalid.Argument("process %d has another kind of batch than the others, or none; give all the whole data, or each its own with dataset.WithPartition or dataset.WithLocalData", process)
 		}
 		b.examples, b.most = b.examples+o.Rows, max(b.most, o.Rows)
 	}
@@ -80,7 +82,7 @@ func combined(own dataset.Batch, done bool, offers []offer) (batch, error) {
 		b.examples = own.Len()
 	}
 	if b.examples == 0 {
-		return b, invalid("the batch has no examples")
+		return b, invalid.Argument("the batch has no examples")
 	}
 	for i := 0; done && i < len(model.DTypes); i++ {
 		empty, err := tensor.Zeros(model.DTypes[i], slices.Concat([]int{0}, model.Shapes[i])...)
@@ -94,14 +96,14 @@ func combined(own dataset.Batch, done bool, offers []offer) (batch, error) {
 
 func checkBatch(b dataset.Batch, spread bool) error {
 	if b.Partial && !spread {
-		return invalid("the batch holds only one process's rows, but the device has all the replicas; leave out dataset.Partition or dataset.Local")
+		return invalid.Argument("the batch holds only one process's rows, but the device has all the replicas; leave out dataset.WithPartition or dataset.WithLocalData")
 	}
 	if len(b.Fields) == 0 {
-		return invalid("the batch has no fields")
+		return invalid.Argument("the batch has no fields")
 	}
 	for i, field := range b.Fields {
 		if shape := field.Shape(); len(shape) == 0 || shape[0] != b.Len() {
-			return invalid("field %d has shape %v, but field 0 has %d rows; a batch has one for each example", i, shape, b.Len())
+			return invalid.Argument("field %d has shape %v, but field 0 has %d rows; a batch has one for each example", i, shape, b.Len())
 		}
 	}
 	return nil
@@ -113,7 +115,7 @@ func (b batch) shard(s *ops.Scope, size int) (fields []ops.Handle) {
 	shard, parts := parallel.Shard, (b.examples+size-1)/size
 	rows := append(slices.Repeat([]int{size}, parts-1), b.examples-(parts-1)*size)
 	if b.Partial {
-		shard, rows = parallel.ShardLocal, customdevice.EvenRows(b.Len(), min(parts, b.most))
+		shard, rows = parallel.ShardLocal, even.Parts(b.Len(), min(parts, b.most))
 	}
 	start := 0
 	for _, count := range rows {

@@ -6,6 +6,7 @@ import (
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/dataset"
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/parallel"
 	"github.com/lockstep/lockstep/tensor"
@@ -23,7 +24,7 @@ func Evaluate(ctx context.Context, device customdevice.Device, data dataset.Sour
 		return err
 	})
 	if err == nil && count == 0 {
-		err = invalid("the measure gave no values to take the mean of")
+		err = invalid.Argument("the measure gave no values to take the mean of")
 	}
 	if err != nil {
 		return 0, err
@@ -37,7 +38,7 @@ func Predict(ctx context.Context, device customdevice.Device, data dataset.Sourc
 	rows := 0
 	err := infer(ctx, device, data, predict, func(s *ops.Scope, values ops.Handle, batch batch) error {
 		if batch.Next.Order != "" {
-			return invalid("the data is %s, so the predictions would not be in the examples' order; leave out dataset.Shuffle", batch.Next.Order)
+			return invalid.Argument("the data is %s, so the predictions would not be in the examples' order; leave out dataset.WithShuffle", batch.Next.Order)
 		}
 		part, err := parallel.AllGather(s, values).Read(s.Context())
 		if err != nil {
@@ -45,7 +46,7 @@ func Predict(ctx context.Context, device customdevice.Device, data dataset.Sourc
 		}
 		parts, rows = append(parts, part), rows+batch.examples
 		if shape := part.Shape(); shape[0] != batch.examples || part.DType() != parts[0].DType() || !shape[1:].Equal(parts[0].Shape()[1:]) {
-			return invalid("the function gave %v for %d examples; it must give a row of one type and shape for each", customdevice.TypeOf(part), batch.examples)
+			return invalid.Argument("the function gave %v for %d examples; it must give a row of one type and shape for each", customdevice.TypeOf(part), batch.examples)
 		}
 		return nil
 	})
@@ -63,7 +64,7 @@ func Predict(ctx context.Context, device customdevice.Device, data dataset.Sourc
 // infer runs a step in inference mode for each batch of the first epoch.
 func infer(ctx context.Context, device customdevice.Device, data dataset.Source, m Measure, use func(*ops.Scope, ops.Handle, batch) error) error {
 	if ctx == nil || data == nil || m == nil {
-		return invalid("evaluating and predicting need a context, data and a function")
+		return invalid.Argument("evaluating and predicting need a context, data and a function")
 	}
 	steps := 0
 	for batch, err := range epochOf(ctx, device, data, dataset.Cursor{}) {
@@ -78,7 +79,7 @@ func infer(ctx context.Context, device customdevice.Device, data dataset.Source,
 		}
 	}
 	if steps == 0 {
-		return invalid("the data has no examples")
+		return invalid.Argument("the data has no examples")
 	}
 	return nil
 }
@@ -87,7 +88,7 @@ func infer(ctx context.Context, device customdevice.Device, data dataset.Source,
 func Correct(s *ops.Scope, logits, labels ops.Handle) ops.Handle {
 	predicted, wanted := ops.ArgMax(s, logits, -1), ops.Cast(s, labels, tensor.Int64)
 	if s.Err() == nil && (!labels.DType().IsInteger() || !predicted.Type().Fits(wanted.Type())) {
-		return s.Fail("Correct", invalid("the labels are %v, but logits %v need one integer class number for each row", labels.Type(), logits.Type()))
+		return s.Fail("Correct", invalid.Argument("the labels are %v, but logits %v need one integer class number for each row", labels.Type(), logits.Type()))
 	}
 	return ops.Equal(s, predicted, wanted)
 }

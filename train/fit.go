@@ -20,6 +20,7 @@ import (
 	"github.com/lockstep/lockstep/dataset"
 	"github.com/lockstep/lockstep/function"
 	"github.com/lockstep/lockstep/internal/consensus"
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/tensor"
 	"github.com/lockstep/lockstep/variable"
@@ -129,13 +130,13 @@ func (r *run) finish(ctx context.Context) (err error) {
 func (job *Job) check(ctx context.Context) error {
 	switch {
 	case ctx == nil || job.Device == nil || job.Data == nil || job.Loss == nil || job.Optimizer == nil || job.Schedule == nil:
-		return invalid("a job needs a context, a Device, Data, a Loss, an Optimizer and a Schedule")
+		return invalid.Argument("a job needs a context, a Device, Data, a Loss, an Optimizer and a Schedule")
 	case job.Epochs < 0 || job.Steps < 0 || job.Epochs == 0 && job.Steps == 0:
-		return invalid("a job needs a positive number of Epochs or of Steps, not %d and %d", job.Epochs, job.Steps)
+		return invalid.Argument("a job needs a positive number of Epochs or of Steps, not %d and %d", job.Epochs, job.Steps)
 	case job.MicroBatch < 0 || job.CheckpointEvery < 0 || !(job.MaxGradientNorm >= 0):
-		return invalid("MicroBatch is %d, CheckpointEvery %d and MaxGradientNorm %v; none may be negative", job.MicroBatch, job.CheckpointEvery, job.MaxGradientNorm)
+		return invalid.Argument("MicroBatch is %d, CheckpointEvery %d and MaxGradientNorm %v; none may be negative", job.MicroBatch, job.CheckpointEvery, job.MaxGradientNorm)
 	case job.CheckpointEvery > 0 && job.Checkpoints == nil:
-		return invalid("CheckpointEvery is set, but there is nowhere to save; set Checkpoints")
+		return invalid.Argument("CheckpointEvery is set, but there is nowhere to save; set Checkpoints")
 	}
 	return nil
 }
@@ -183,7 +184,7 @@ func (r *run) epoch(ctx context.Context, midway bool) error {
 		}
 	}
 	if r.Steps == before && !midway {
-		return invalid("epoch %d has no batches; give the job some data", r.cursor.Epoch+1)
+		return invalid.Argument("epoch %d has no batches; give the job some data", r.cursor.Epoch+1)
 	}
 	r.cursor = dataset.Cursor{Epoch: r.cursor.Epoch + 1}
 	return nil

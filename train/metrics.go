@@ -6,6 +6,7 @@ import (
 	"sync"
 
 	"github.com/lockstep/lockstep/collective"
+	"github.com/lockstep/lockstep/internal/steps"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/parallel"
 	"github.com/lockstep/lockstep/tensor"
@@ -14,7 +15,7 @@ import (
 // Report has the mean of some values over the step's whole batch appear in [Progress.Metrics], with true as 1 and false
 // as 0. Call it in a job's Loss, with a value for each example. Anywhere else it does nothing.
 func Report(s *ops.Scope, name string, values ops.Handle) {
-	r := ops.Attach[reports](s)
+	r := steps.Attach[reports](s)
 	if r == nil || r.metrics == nil {
 		return
 	}
@@ -46,12 +47,12 @@ type report struct {
 }
 
 func (m *metrics) collect(s *ops.Scope) *reports {
-	r := cmp.Or(ops.Attach[reports](s), &reports{})
+	r := cmp.Or(steps.Attach[reports](s), &reports{})
 	r.metrics = m
 	return r
 }
 
-// Finish implements [ops.Participant].
+// Finish implements [steps.Participant].
 func (r *reports) Finish(error) error {
 	for _, report := range r.all {
 		report.sum.Release()

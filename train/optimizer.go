@@ -6,8 +6,9 @@ import (
 	"slices"
 
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/invalid"
+	"github.com/lockstep/lockstep/internal/option"
 	"github.com/lockstep/lockstep/ops"
-	"github.com/lockstep/lockstep/tensor"
 	"github.com/lockstep/lockstep/variable"
 )
 
@@ -50,13 +51,9 @@ func WithBetas(beta1, beta2 float64) Option {
 func WithEpsilon(epsilon float64) Option { return func(s *settings) { s.epsilon = epsilon } }
 
 func (s settings) with(options []Option) (settings, error) {
-	for _, option := range options {
-		if option != nil {
-			option(&s)
-		}
-	}
+	option.Apply(&s, options)
 	if !isFiniteAndNotNegative(s.momentum) || !isFiniteAndNotNegative(s.weightDecay) || !isFiniteAndNotNegative(s.epsilon) {
-		return s, invalid("the momentum is %v, the weight decay %v and epsilon %v; each must be a finite number, 0 or more", s.momentum, s.weightDecay, s.epsilon)
+		return s, invalid.Argument("the momentum is %v, the weight decay %v and epsilon %v; each must be a finite number, 0 or more", s.momentum, s.weightDecay, s.epsilon)
 	}
 	return s, nil
 }
@@ -135,11 +132,11 @@ func newPerParameter(ctx context.Context, variables []*variable.Variable, slots 
 
 func (s slot) make(ctx context.Context, p *variable.Variable) (*variable.Variable, error) {
 	if s.count {
-		return variable.New(ctx, p.Device(), p.Name()+s.suffix, 0.0, variable.Untrainable())
+		return variable.New(ctx, p.Device(), p.Name()+s.suffix, 0.0, variable.WithoutTraining())
 	}
-	options := []variable.Option{variable.Untrainable()}
+	options := []variable.Option{variable.WithoutTraining()}
 	if p.Type().Kind == customdevice.PerDevice {
-		options = append(options, variable.PerDevice())
+		options = append(options, variable.WithValuePerDevice())
 	}
 	var zeros ops.Handle
 	err := ops.Run(ctx, p.Device(), func(s *ops.Scope) error {
@@ -178,12 +175,12 @@ func (o *perParameter) Update(s *ops.Scope, gradients []ops.Handle, rate ops.Han
 // fits fails the step unless there is a gradient, or a zero Handle, for each parameter.
 func fits(s *ops.Scope, o Optimizer, gradients []ops.Handle) bool {
 	if len(gradients) != len(o.Parameters()) {
-		s.Fail("Update", invalid("there are %d gradients for %d parameters; give one for each of the optimizer's Parameters", len(gradients), len(o.Parameters())))
+		s.Fail("Update", invalid.Argument("there are %d gradients for %d parameters; give one for each of the optimizer's Parameters", len(gradients), len(o.Parameters())))
 		return false
 	}
 	for i, p := range o.Parameters() {
 		if g := gradients[i]; g.Err() == nil && !g.Type().Fits(p.Type()) {
-			s.Fail("Update", invalid("parameter %q is %v, but its gradient is %v", p.Name(), p.Type(), g.Type()))
+			s.Fail("Update", invalid.Argument("parameter %q is %v, but its gradient is %v", p.Name(), p.Type(), g.Type()))
 			return false
 		}
 	}
@@ -196,7 +193,7 @@ func Join(optimizers ...Optimizer) (Optimizer, error) {
 	j := &joined{optimizers: slices.Clone(optimizers)}
 	for i, o := range optimizers {
 		if o == nil {
-			return nil, invalid("optimizer %d is nil", i)
+			return nil, invalid.Argument("optimizer %d is nil", i)
 		}
 		j.parameters = append(j.parameters, o.Parameters()...)
 	}
@@ -233,17 +230,17 @@ func (j *joined) Update(s *ops.Scope, gradients []ops.Handle, rate ops.Handle) {
 
 func checkParameters(parameters []*variable.Variable) error {
 	if len(parameters) == 0 {
-		return invalid("there are no parameters to train")
+		return invalid.Argument("there are no parameters to train")
 	}
 	seen := map[*variable.Variable]bool{}
 	for i, p := range parameters {
 		switch {
 		case p == nil:
-			return invalid("parameter %d is nil", i)
+			return invalid.Argument("parameter %d is nil", i)
 		case !p.Type().DType.IsFloat():
-			return invalid("parameter %q is %v; only floats can be trained", p.Name(), p.Type().DType)
+			return invalid.Argument("parameter %q is %v; only floats can be trained", p.Name(), p.Type().DType)
 		case seen[p]:
-			return invalid("parameter %q is listed twice, and would be updated twice; list it once", p.Name())
+			return invalid.Argument("parameter %q is listed twice, and would be updated twice; list it once", p.Name())
 		}
 		seen[p] = true
 	}
@@ -251,7 +248,3 @@ func checkParameters(parameters []*variable.Variable) error {
 }
 
 func isFiniteAndNotNegative(x float64) bool { return x >= 0 && !math.IsInf(x, 1) }
-
-func invalid(format string, args ...any) error {
-	return tensor.Errorf(tensor.InvalidArgument, format, args...)
-}

@@ -8,6 +8,8 @@ import (
 	"log/slog"
 
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/facts"
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/tensor"
 	"github.com/lockstep/lockstep/variable"
 )
@@ -18,7 +20,7 @@ import (
 // cannot be repaired, the error is [ErrStateLost]. A nil logger means [slog.Default].
 func Retry(ctx context.Context, device customdevice.Device, variables []*variable.Variable, logger *slog.Logger, attempt func() error) error {
 	if ctx == nil || attempt == nil {
-		return invalid("Retry needs a context and a function")
+		return invalid.Argument("Retry needs a context and a function")
 	}
 	logger = cmp.Or(logger, slog.Default())
 	err := attempt()
@@ -58,7 +60,7 @@ func mayBeALoss(err error) bool {
 
 func moveLost(ctx context.Context, device customdevice.Device, logger *slog.Logger) (movable, moved bool, _ error) {
 	for replica, leaf := range customdevice.Leaves(device) {
-		recoverer, ok := customdevice.Find[customdevice.Recoverer](leaf)
+		recoverer, ok := customdevice.Find[facts.Recoverer](leaf)
 		if !ok {
 			continue
 		}

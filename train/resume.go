@@ -13,7 +13,9 @@ import (
 	"unicode/utf8"
 
 	"github.com/lockstep/lockstep/dataset"
+	"github.com/lockstep/lockstep/internal/bridge"
 	"github.com/lockstep/lockstep/internal/consensus"
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/tensor"
 	"github.com/lockstep/lockstep/variable"
@@ -63,7 +65,7 @@ func (r *run) resume(ctx context.Context) (found bool, err error) {
 	}
 	for name, value := range r.job.Settings {
 		if !utf8.ValidString(name) || !utf8.ValidString(value) {
-			return false, invalid("the setting %q: %q is not UTF-8; encode it, as with strconv.Quote", name, value)
+			return false, invalid.Argument("the setting %q: %q is not UTF-8; encode it, as with strconv.Quote", name, value)
 		}
 	}
 	var saved state
@@ -116,6 +118,10 @@ func (job *Job) contradicts(saved state, step int) error {
 	return nil
 }
 
+var transactions = bridge.Variables.(interface {
+	Assignments(*ops.Scope) ([]*variable.Variable, []ops.Handle)
+})
+
 // checkAllSaved refuses a step that changes a variable which a resumed job would have lost.
 func (r *run) checkAllSaved(s *ops.Scope) error {
 	if r.job.Checkpoints == nil {
@@ -127,9 +133,10 @@ func (r *run) checkAllSaved(s *ops.Scope) error {
 			r.isSaved[v] = true
 		}
 	}
-	for _, v := range variable.Assigned(s) {
+	assigned, _ := transactions.Assignments(s)
+	for _, v := range assigned {
 		if !r.isSaved[v] {
-			return invalid("the step changes variable %q, which checkpoints would lack; add it to the job's Variables", v.Name())
+			return invalid.Argument("the step changes variable %q, which checkpoints would lack; add it to the job's Variables", v.Name())
 		}
 	}
 	return nil

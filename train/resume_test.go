@@ -37,7 +37,7 @@ func fullJob(t *testing.T, d customdevice.Device, normalized bool) train.Job {
 	kit.Destroy(t, append(optimizer.State(), variables...)...)
 	xs := [][]float32{{0}, {1}, {2}, {3}, {4}, {5}, {6}, {7}, {8}, {9}}
 	return train.Job{
-		Device: d, Data: kit.Must(dataset.NewTable([]any{xs}, 7, dataset.Shuffle(3))), Optimizer: optimizer, Variables: variables,
+		Device: d, Data: kit.Must(dataset.NewTable([]any{xs}, 7, dataset.WithShuffle(3))), Optimizer: optimizer, Variables: variables,
 		Schedule: train.Cosine(0.05, 6), Epochs: 3, Seed: 5, MaxGradientNorm: 0.5,
 		Loss: func(s *ops.Scope, in []ops.Handle) ops.Handle {
 			train.Report(s, "x", in[0])
@@ -191,10 +191,10 @@ func TestTheHookRunsBeforeTheCheckpointAndOnlyErrStopSaves(t *testing.T) {
 		}
 		_, err := train.Fit(t.Context(), job)
 		kit.Equal(t, err == nil, errors.Is(c.err, train.ErrStop))
-		restored := kit.Must(job.Checkpoints.Restore(t.Context(), []*variable.Variable{calls}, variable.IgnoreOthers()))
+		restored := kit.Must(job.Checkpoints.Restore(t.Context(), []*variable.Variable{calls}, variable.WithOthersIgnored()))
 		kit.Equal(t, []any{restored.Step, kit.Must(ops.Eval(t.Context(), nil, calls.Read)).String()}, []any{c.saved, fmt.Sprint(c.saved)})
 	}
-	job.Data = kit.Must(dataset.NewTable([]any{[10][1]float32{}}, 7, dataset.Shuffle(4)))
+	job.Data = kit.Must(dataset.NewTable([]any{[10][1]float32{}}, 7, dataset.WithShuffle(4)))
 	_, err := train.Fit(t.Context(), job)
 	kit.Error(t, err, tensor.FailedPrecondition, "seed 4", "seed 3")
 }

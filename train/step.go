@@ -13,6 +13,7 @@ import (
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/function"
 	"github.com/lockstep/lockstep/internal/consensus"
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/parallel"
 	"github.com/lockstep/lockstep/tensor"
@@ -68,10 +69,10 @@ func (r *run) step(ctx context.Context, batch batch) error {
 
 func (r *run) checkStep(s *ops.Scope, batch batch, rate float64) error {
 	if !isFiniteAndNotNegative(rate) {
-		return invalid("the schedule gives a learning rate of %v; it must be a finite number, 0 or more", rate)
+		return invalid.Argument("the schedule gives a learning rate of %v; it must be a finite number, 0 or more", rate)
 	}
 	if !batch.filler && (batch.Next.Epoch != r.cursor.Epoch || batch.Next.Examples <= r.cursor.Examples) {
-		return invalid("the batch's Next cursor is %+v, which does not follow %+v; a source must set it, so that the job can resume", batch.Next, r.cursor)
+		return invalid.Argument("the batch's Next cursor is %+v, which does not follow %+v; a source must set it, so that the job can resume", batch.Next, r.cursor)
 	}
 	if processes := consensus.Of(r.job.Device); processes != nil {
 		return consensus.Agree(s.Context(), processes, "the learning rate", fmt.Sprint(rate), nil)
@@ -101,7 +102,7 @@ func (r *run) compute(s *ops.Scope, inputs []ops.Handle) []ops.Handle {
 	totals := reports.totals(s) // here, so that its all-reduce can join that of the gradients
 	checked := slices.DeleteFunc(slices.Clone(gradients), ops.Handle.IsZero)
 	if len(checked) == 0 {
-		s.Fail("Gradient", invalid("the loss depends on none of the optimizer's parameters; give it those of this model"))
+		s.Fail("Gradient", invalid.Argument("the loss depends on none of the optimizer's parameters; give it those of this model"))
 	}
 	norm := ops.Fill(s, tensor.Float64, 0)
 	if r.job.MaxGradientNorm > 0 {
@@ -158,7 +159,7 @@ func unreduced(s *ops.Scope, name string, values, field ops.Handle) ops.Handle {
 		fits = fits && t.ShapeOn(replica).Len() == each*field.Type().ShapeOn(replica)[0]
 	}
 	if values.Err() == nil && !fits {
-		return s.Fail(name, invalid("the values are a %v %v for %d examples; give the same number for each example, without reducing them", t.Kind, t, rowsOf(field)))
+		return s.Fail(name, invalid.Argument("the values are a %v %v for %d examples; give the same number for each example, without reducing them", t.Kind, t, rowsOf(field)))
 	}
 	return values
 }

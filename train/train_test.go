@@ -32,7 +32,7 @@ func xorJob(t *testing.T, d customdevice.Device) (train.Job, nn.Layer) {
 	kit.OK(t, err)
 	kit.Destroy(t, parameters...)
 	return train.Job{
-		Device: d, Data: kit.Must(dataset.NewTable(xor, 4, dataset.Shuffle(1))), Optimizer: sgd(t, 0.9, parameters...),
+		Device: d, Data: kit.Must(dataset.NewTable(xor, 4, dataset.WithShuffle(1))), Optimizer: sgd(t, 0.9, parameters...),
 		Schedule: train.Constant(0.05), Epochs: 5,
 		Loss: func(s *ops.Scope, in []ops.Handle) ops.Handle {
 			return ops.CrossEntropy(s, model.Forward(s, in[0]), in[1])
@@ -114,7 +114,7 @@ func TestAJobThatWouldGoWrongStopsWithItsWeightsIntact(t *testing.T) {
 		"none of the optimizer's": func(j *train.Job) { j.Loss = other.Loss },
 		"learning rate of -1":     func(j *train.Job) { j.Schedule = train.Constant(-1) },
 		"no batches":              func(j *train.Job) { j.Data = kit.Must(dataset.NewTable([]any{[]int{}}, 1)) },
-		"one process's rows":      func(j *train.Job) { j.Data = kit.Must(dataset.NewTable(xor, 4, dataset.Partition(0, 1, 2))) },
+		"one process's rows":      func(j *train.Job) { j.Data = kit.Must(dataset.NewTable(xor, 4, dataset.WithPartition(0, 1, 2))) },
 		"Epochs or of Steps":      func(j *train.Job) { j.Epochs = 0 },
 	} {
 		spoiled := job

@@ -14,6 +14,8 @@ import (
 	"sync"
 
 	"github.com/lockstep/lockstep/internal/consensus"
+	"github.com/lockstep/lockstep/internal/invalid"
+	"github.com/lockstep/lockstep/internal/option"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -46,30 +48,30 @@ type Checkpoints struct {
 }
 
 // A CheckpointOption configures Checkpoints.
-type CheckpointOption func(*Checkpoints)
+type CheckpointOption func(*checkpointSettings)
 
-// KeepNewest sets how many checkpoints a save leaves. The default is 3, and 0 keeps all.
-func KeepNewest(count int) CheckpointOption { return func(c *Checkpoints) { c.keep = count } }
+type checkpointSettings Checkpoints // so that no option can be applied to one that is in use
+
+// WithNewestKept sets how many checkpoints a save leaves. The default is 3, and 0 keeps all.
+func WithNewestKept(count int) CheckpointOption {
+	return func(c *checkpointSettings) { c.keep = count }
+}
 
 // WithLogger says where to warn of a checkpoint that is damaged or cannot be deleted. The default is [slog.Default].
 func WithLogger(logger *slog.Logger) CheckpointOption {
-	return func(c *Checkpoints) { c.logger = logger }
+	return func(c *checkpointSettings) { c.logger = logger }
 }
 
 // NewCheckpoints returns the checkpoints in a store, such as a [Folder].
 func NewCheckpoints(store Store, options ...CheckpointOption) *Checkpoints {
 	c := &Checkpoints{store: store, keep: defaultKept}
-	for _, option := range options {
-		if option != nil {
-			option(c)
-		}
-	}
+	option.Apply((*checkpointSettings)(c), options)
 	return c
 }
 
 func (c *Checkpoints) check(ctx context.Context) error {
 	if c == nil || c.store == nil || ctx == nil || c.keep < 0 {
-		return invalid("checkpoints need a context, a store such as variable.Folder, and a number to keep that is not negative")
+		return invalid.Argument("checkpoints need a context, a store such as variable.Folder, and a number to keep that is not negative")
 	}
 	return nil
 }
@@ -84,7 +86,7 @@ func (c *Checkpoints) Save(ctx context.Context, step int, variables []*Variable,
 		return err
 	}
 	if step < 0 {
-		return invalid("the step is %d; checkpoints are numbered from 0", step)
+		return invalid.Argument("the step is %d; checkpoints are numbered from 0", step)
 	}
 	all := map[string]string{formatKey: formatVersion, stepKey: strconv.Itoa(step)}
 	for key, value := range metadata {

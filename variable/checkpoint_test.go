@@ -111,7 +111,7 @@ func TestASaveThatFailsAtAnyWriteLeavesTheOldState(t *testing.T) {
 		kit.Error(t, err, fs.ErrNotExist)
 		kit.OK(t, p.save(t, c, 1))
 		for space := 0; ; space += 3 {
-			err := p.save(t, variable.NewCheckpoints(&fullStore{store, space}, variable.KeepNewest(1)), 2)
+			err := p.save(t, variable.NewCheckpoints(&fullStore{store, space}, variable.WithNewestKept(1)), 2)
 			if err == nil {
 				break
 			}
@@ -129,7 +129,7 @@ func TestOnlyTheNewestAreKeptAndNothingElseIsDeleted(t *testing.T) {
 		for _, name := range others {
 			kit.OK(t, store.Write(t.Context(), name, func(io.Writer) error { return nil }))
 		}
-		p, c := newPair(t, kit.CPU(t, 0)), variable.NewCheckpoints(store, variable.KeepNewest(2))
+		p, c := newPair(t, kit.CPU(t, 0)), variable.NewCheckpoints(store, variable.WithNewestKept(2))
 		for _, step := range []int{0, 9, 10, 1_000_000_000} {
 			kit.OK(t, p.save(t, c, step))
 		}
@@ -164,7 +164,7 @@ func TestAnyFlippedBitOrCutIsDataLossAndRestoringFallsBack(t *testing.T) {
 
 	sound[len(sound)-40] ^= 1
 	kit.OK(t, os.WriteFile(path, sound, 0o600))
-	kit.Error(t, variable.LoadWeights(t.Context(), path, p[:1], variable.IgnoreOthers()), tensor.DataLoss, "checksum")
+	kit.Error(t, variable.LoadWeights(t.Context(), path, p[:1], variable.WithOthersIgnored()), tensor.DataLoss, "checksum")
 	newPair(t, kit.Parallel(t, 2)).restores(t, c, 1)
 	kit.OK(t, p.save(t, c, 1))
 	if !strings.Contains(log.String(), "falling back to the checkpoint of step 1") || !strings.Contains(log.String(), nameOf(2)) {
@@ -197,7 +197,7 @@ func fixtureVariables(t testing.TB, d customdevice.Device, value float64) (all v
 		filled := kit.Must(ops.Eval(t.Context(), d, func(s *ops.Scope) ops.Handle { return ops.Fill(s, dtype, value, 2) }))
 		all = append(all, kit.Variable(t, d, dtype.String(), filled))
 	}
-	own := kit.Variable(t, d, "own", float32(0), variable.PerDevice())
+	own := kit.Variable(t, d, "own", float32(0), variable.WithValuePerDevice())
 	kit.Run(t, d, func(s *ops.Scope) { own.Assign(s, ops.Scale(s, parallel.PackReplicas[float32](s, -1, 3), value)) })
 	return append(all, kit.Variable(t, d, "empty", [0][3]float64{}), own)
 }
@@ -218,8 +218,8 @@ func TestTheFirstFormatStillOpens(t *testing.T) {
 
 func TestACheckpointThatDoesNotFitSaysWhyAndIsNotPassedOver(t *testing.T) {
 	d := kit.Parallel(t, 3)
-	own := variables{kit.Variable(t, d, "own", float32(0), variable.PerDevice())}
-	kit.Error(t, variable.LoadWeights(t.Context(), fixture, own, variable.IgnoreOthers()), tensor.InvalidArgument, `"own" is per-device`, "each of 2 replicas", "over 3")
+	own := variables{kit.Variable(t, d, "own", float32(0), variable.WithValuePerDevice())}
+	kit.Error(t, variable.LoadWeights(t.Context(), fixture, own, variable.WithOthersIgnored()), tensor.InvalidArgument, `"own" is per-device`, "each of 2 replicas", "over 3")
 	_, err := variable.NewCheckpoints(variable.Folder("testdata")).Restore(t.Context(), newPair(t, d))
 	kit.Error(t, err, tensor.InvalidArgument, `lacks ["a" "b"]`, `"uint8"`)
 	newer := resealed(bytes.Replace(kit.Must(os.ReadFile(fixture)), []byte(`format":"1"`), []byte(`format":"2"`), 1))
@@ -267,7 +267,7 @@ func FuzzRestore(f *testing.F) {
 		if reseal { // which lets a change reach past the checksum
 			content = resealed(content)
 		}
-		_, err := variable.NewCheckpoints(oneFile{content: content}).Restore(t.Context(), all, variable.IgnoreOthers())
+		_, err := variable.NewCheckpoints(oneFile{content: content}).Restore(t.Context(), all, variable.WithOthersIgnored())
 		if code := tensor.CodeOf(err); code == tensor.Unknown || code == tensor.Internal {
 			t.Error(err)
 		}

@@ -14,7 +14,9 @@ import (
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/consensus"
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/kernel"
+	"github.com/lockstep/lockstep/internal/option"
 	"github.com/lockstep/lockstep/internal/tensorfile"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/parallel"
@@ -24,9 +26,9 @@ import (
 // A LoadOption adjusts [LoadWeights] and [Checkpoints.Restore].
 type LoadOption func(*loader)
 
-// IgnoreOthers lets the file hold more than the given variables. So a checkpoint can give only its weights, or a
+// WithOthersIgnored lets the file hold more than the given variables. So a checkpoint can give only its weights, or a
 // chosen part of them.
-func IgnoreOthers() LoadOption { return func(l *loader) { l.ignoreOthers = true } }
+func WithOthersIgnored() LoadOption { return func(l *loader) { l.ignoreOthers = true } }
 
 // WithCheck has check look at a checkpoint before any variable changes. An error from it refuses the file.
 func WithCheck(check func(Checkpoint) error) LoadOption { return func(l *loader) { l.check = check } }
@@ -56,18 +58,14 @@ type loader struct {
 
 func newLoader(variables []*Variable, options []LoadOption) (l *loader, err error) {
 	l = &loader{}
-	for _, option := range options {
-		if option != nil {
-			option(l)
-		}
-	}
+	option.Apply(l, options)
 	l.variables, err = distinct(variables)
 	return l, err
 }
 
 func (l *loader) load(ctx context.Context, name string, mustBeCheckpoint bool, open func() (io.ReadCloser, error)) (Checkpoint, error) {
 	if ctx == nil {
-		return Checkpoint{}, invalid("loading needs a context")
+		return Checkpoint{}, invalid.Argument("loading needs a context")
 	}
 	c, values, err := l.read(name, mustBeCheckpoint, open)
 	if err != nil {
@@ -160,10 +158,10 @@ func (l *loader) choose(h tensorfile.Header) (map[string]bool, error) {
 		problems = append(problems, fmt.Sprintf("it lacks %q", missing))
 	}
 	if len(stored) > 0 && !l.ignoreOthers {
-		problems = append(problems, fmt.Sprintf("no variable takes %q, which variable.IgnoreOthers would skip", slices.Sorted(maps.Keys(stored))))
+		problems = append(problems, fmt.Sprintf("no variable takes %q, which variable.WithOthersIgnored would skip", slices.Sorted(maps.Keys(stored))))
 	}
 	if problems != nil {
-		return nil, invalid("the file does not fit the variables: %s", strings.Join(problems, "; "))
+		return nil, invalid.Argument("the file does not fit the variables: %s", strings.Join(problems, "; "))
 	}
 	return chosen, nil
 }
@@ -182,8 +180,4 @@ func (v *Variable) replicaProblem(stored map[string]tensorfile.Entry) string {
 	}
 	return fmt.Sprintf("%q is per-device, with a value for each of %d replicas, and there is no rule to spread those over %d, so restore it on %[2]d",
 		v.name, saved, replicas)
-}
-
-func invalid(format string, args ...any) error {
-	return tensor.Errorf(tensor.InvalidArgument, format, args...)
 }

@@ -66,7 +66,7 @@ func (t *transaction) useOf(s *ops.Scope, v *Variable) (*use, error) {
 	return u, nil
 }
 
-// Finish implements [ops.Participant].
+// Finish implements [steps.Participant].
 func (t *transaction) Finish(stepErr error) error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -79,10 +79,4 @@ func (t *transaction) Finish(stepErr error) error {
 		return nil
 	}
 	return history.commit(t.time, t.order)
-}
-
-// Assigned returns the variables that the step has assigned so far.
-func Assigned(s *ops.Scope) []*Variable {
-	assigned, _ := stager{}.Assignments(s)
-	return assigned
 }

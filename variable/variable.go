@@ -11,6 +11,9 @@ import (
 	"fmt"
 
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/invalid"
+	"github.com/lockstep/lockstep/internal/option"
+	"github.com/lockstep/lockstep/internal/steps"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/parallel"
 	"github.com/lockstep/lockstep/tensor"
@@ -28,34 +31,32 @@ type Variable struct {
 }
 
 // An Option configures a Variable.
-type Option func(*Variable)
+type Option func(*settings)
 
-// PerDevice lets each replica hold a value of its own. Without it a variable is mirrored, and accepts only
+type settings Variable // so that no option can be applied to one that is in use
+
+// WithValuePerDevice lets each replica hold a value of its own. Without it a variable is mirrored, and accepts only
 // mirrored values, so that the replicas cannot drift apart.
-func PerDevice() Option { return func(v *Variable) { v.typ.Kind = customdevice.PerDevice } }
+func WithValuePerDevice() Option { return func(v *settings) { v.typ.Kind = customdevice.PerDevice } }
 
-// Untrainable marks state that is no parameter, such as a running mean. Optimizers leave it alone.
-func Untrainable() Option { return func(v *Variable) { v.untrainable = true } }
+// WithoutTraining marks state that is no parameter, such as a running mean. Optimizers leave it alone.
+func WithoutTraining() Option { return func(v *settings) { v.untrainable = true } }
 
 // New returns a variable on the device. Its first value, the same on every replica, is whatever [ops.Const] takes,
 // or a kept handle. The name shows in errors, logs and files.
 func New(ctx context.Context, device customdevice.Device, name string, initial any, options ...Option) (*Variable, error) {
 	if name == "" {
-		return nil, tensor.Errorf(tensor.InvalidArgument, "a variable needs a name")
+		return nil, invalid.Argument("a variable needs a name")
 	}
 	v := &Variable{name: name, attrs: customdevice.Attrs{"name": name}}
-	for _, option := range options {
-		if option != nil {
-			option(v)
-		}
-	}
+	option.Apply((*settings)(v), options)
 	var first ops.Handle
 	err := ops.Run(ctx, device, func(s *ops.Scope) error {
 		x := parallel.Replicate(s, initial)
 		if v.typ.Kind == customdevice.PerDevice {
 			x = parallel.Vary(s, x)
 		} else if x.Type().Kind == customdevice.PerDevice {
-			return tensor.Errorf(tensor.InvalidArgument, "the first value is per-device; reduce it, or pass variable.PerDevice")
+			return invalid.Argument("the first value is per-device; reduce it, or pass variable.WithValuePerDevice")
 		}
 		v.checkSame(s, x)
 		first = s.Keep(ops.Apply(s, "CreateVariable", v.attrs, x))
@@ -77,7 +78,7 @@ func (v *Variable) Device() customdevice.Device { return v.device }
 // Type returns the variable's element type, kind and shape.
 func (v *Variable) Type() customdevice.Type { return v.typ }
 
-// Trainable reports whether the variable was made without [Untrainable].
+// Trainable reports whether the variable was made without [WithoutTraining].
 func (v *Variable) Trainable() bool { return !v.untrainable }
 
 // Read returns the variable's value as the step sees it. Later assignments do not change the handle.
@@ -135,10 +136,9 @@ func (v *Variable) checkAssignable(x ops.Handle) error {
 	case x.Err() != nil:
 		return fmt.Errorf("variable %q: %w", v.name, x.Err())
 	case t.Kind == customdevice.PerDevice && v.typ.Kind == customdevice.Mirrored:
-		return tensor.Errorf(tensor.InvalidArgument,
-			"variable %q is mirrored and the value is per-device, so the replicas would drift apart; reduce it first, as with parallel.AllReduce", v.name)
+		return invalid.Argument("variable %q is mirrored and the value is per-device, so the replicas would drift apart; reduce it first, as with parallel.AllReduce", v.name)
 	case !t.Fits(v.typ):
-		return tensor.Errorf(tensor.InvalidArgument, "variable %q is %v and the value is %v; cast or reshape it", v.name, v.typ, t)
+		return invalid.Argument("variable %q is %v and the value is %v; cast or reshape it", v.name, v.typ, t)
 	}
 	return nil
 }
@@ -151,7 +151,7 @@ func (v *Variable) Destroy(ctx context.Context) {
 	}
 	// The op is only a notice to the device, so its failure changes nothing.
 	_ = ops.Run(context.WithoutCancel(ctx), v.device, func(s *ops.Scope) error {
-		if t := ops.Attach[transaction](s); t != nil {
+		if t := steps.Attach[transaction](s); t != nil {
 			if u, err := t.useOf(s, v); err == nil {
 				ops.ApplyN(s, 0, "DestroyVariable", v.attrs, u.snapshot)
 			}
@@ -166,7 +166,7 @@ func (v *Variable) use(s *ops.Scope, op string, f func(*ops.Scope, *use) ops.Han
 	if v == nil || v.device == nil {
 		return s.Fail(op, errNoVariable)
 	}
-	t := ops.Attach[transaction](s)
+	t := steps.Attach[transaction](s)
 	if t == nil {
 		return s.Fail(op, s.Err())
 	}
@@ -182,7 +182,7 @@ func (v *Variable) use(s *ops.Scope, op string, f func(*ops.Scope, *use) ops.Han
 	return f(s, u)
 }
 
-var errNoVariable = tensor.Errorf(tensor.InvalidArgument, "the variable is nil or zero; make one with variable.New")
+var errNoVariable = invalid.Argument("the variable is nil or zero; make one with variable.New")
 
 func (v *Variable) errDestroyed() error {
 	return tensor.Errorf(tensor.FailedPrecondition, "variable %q has been destroyed; make a new one", v.name)

@@ -50,7 +50,7 @@ func TestAVariableCanBeReadAssignedAndDestroyed(t *testing.T) {
 func TestAPerDeviceVariableHoldsAValueOnEachReplica(t *testing.T) {
 	twice := kit.CPU(t, 0)
 	for _, d := range []customdevice.Device{kit.Parallel(t, 2), kit.Over(t, twice, twice)} {
-		v := kit.Variable(t, d, "v", 0, variable.PerDevice())
+		v := kit.Variable(t, d, "v", 0, variable.WithValuePerDevice())
 		set(t, 20, v)
 		kit.Run(t, d, func(s *ops.Scope) { v.AssignAdd(s, parallel.Pack(s, 3, -2)) })
 		kit.Run(t, d, func(s *ops.Scope) { kit.Parts(t, s, v.Read(s), 23, 18) })
@@ -85,7 +85,7 @@ func TestAMirroredVariableRefusesAPerDeviceValue(t *testing.T) {
 func TestAFailedStepChangesNoVariableOnAnyReplica(t *testing.T) {
 	cause := errors.New("broken")
 	d := kit.Over(t, kit.CPU(t, 0), kit.Failing(kit.CPU(t, 1), "Neg", cause))
-	a, b := kit.Variable(t, d, "a", 1), kit.Variable(t, d, "b", 2, variable.PerDevice())
+	a, b := kit.Variable(t, d, "a", 1), kit.Variable(t, d, "b", 2, variable.WithValuePerDevice())
 	kit.Error(t, kit.Try(t, d, func(s *ops.Scope) {
 		a.Assign(s, ops.Const(s, 10))
 		b.AssignAdd(s, ops.Const(s, 10))

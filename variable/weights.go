@@ -9,6 +9,8 @@ import (
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/device/cpu"
 	"github.com/lockstep/lockstep/internal/atomicfile"
+	"github.com/lockstep/lockstep/internal/facts"
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/memory"
 	"github.com/lockstep/lockstep/internal/tensorfile"
 	"github.com/lockstep/lockstep/ops"
@@ -34,7 +36,7 @@ func SaveWeights(ctx context.Context, path string, variables []*Variable) error 
 func write(ctx context.Context, w io.Writer, variables []*Variable, metadata map[string]string) error {
 	variables, err := distinct(variables)
 	if w == nil {
-		err = invalid("the writer is nil")
+		err = invalid.Argument("the writer is nil")
 	}
 	if err != nil {
 		return err
@@ -106,7 +108,7 @@ func isWrapped(device customdevice.Device) bool {
 	switch d := device.(type) {
 	case *cpu.Device:
 		return false
-	case *parallel.Device, *parallel.Spread:
+	case *parallel.Device, facts.Spread:
 		return slices.ContainsFunc(d.(customdevice.Topology).Components(), isWrapped)
 	}
 	return true

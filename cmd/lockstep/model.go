@@ -21,8 +21,8 @@ func mlp(b *nn.Builder) nn.Layer {
 func cnn(b *nn.Builder) nn.Layer {
 	return nn.Sequential{
 		nn.Func(scalePixels), nn.Func(oneChannel),
-		nn.NewConv2D(b, "conv1", 1, 16, 3, ops.Padding(1)), nn.ReLU(), nn.MaxPool2D(2),
-		nn.NewConv2D(b, "conv2", 16, 32, 3, ops.Padding(1)), nn.ReLU(), nn.MaxPool2D(2),
+		nn.NewConv2D(b, "conv1", 1, 16, 3, ops.WithPadding(1)), nn.ReLU(), nn.MaxPool2D(2),
+		nn.NewConv2D(b, "conv2", 16, 32, 3, ops.WithPadding(1)), nn.ReLU(), nn.MaxPool2D(2),
 		nn.ChannelsFirst(), nn.Flatten(),
 		nn.NewDense(b, "fc1", 32*(imageSide/4)*(imageSide/4), 128), nn.ReLU(),
 		nn.NewDense(b, "fc2", 128, classes),

@@ -72,7 +72,7 @@ func (f *trainFlags) onRanks(cmd *cobra.Command) error {
 		if f.follower = job.Rank() > 0; f.follower {
 			f.trace = ""
 		}
-		return f.onOwnDevices(cmd, customdevice.EvenRows(f.replicas, job.Size())[job.Rank()], func(replicas []customdevice.Device) (customdevice.Device, error) {
+		return f.onOwnDevices(cmd, (f.replicas+job.Size()-1-job.Rank())/job.Size(), func(replicas []customdevice.Device) (customdevice.Device, error) {
 			return parallel.Join(cmd.Context(), job.Transport(), replicas)
 		})
 	})
@@ -81,8 +81,8 @@ func (f *trainFlags) onRanks(cmd *cobra.Command) error {
 // kernelsInUse names those of all the job's processes, and warns of a mix whose results depend on the placement.
 func (t *trainer) kernelsInUse(ctx context.Context) (string, error) {
 	names := t.kernels
-	if spread, ok := t.device.(*parallel.Spread); ok {
-		all, err := collective.AllGather(ctx, spread.Processes(), nil, []byte(names[0]+" "))
+	if processes := parallel.Processes(t.device); processes != nil {
+		all, err := collective.AllGather(ctx, processes, nil, []byte(names[0]+" "))
 		if names = strings.Fields(string(all)); err != nil {
 			return "", err
 		}

@@ -31,7 +31,7 @@ func mlpTurn(b *testing.B, cores int, replicas []customdevice.Device) func() flo
 	network, parameters, err := nn.Build(b.Context(), device, 0, mlp)
 	kit.OK(b, err)
 	job := train.Job{
-		Device: device, Data: kit.Must(dataset.NewTable(training.fields(), examples*len(replicas), dataset.Shuffle(0))),
+		Device: device, Data: kit.Must(dataset.NewTable(training.fields(), examples*len(replicas), dataset.WithShuffle(0))),
 		Optimizer: kit.Must(train.NewSGD(b.Context(), parameters, train.WithMomentum(0.9))), Schedule: train.Constant(0.01), Steps: 10 + steps,
 		Loss: func(s *ops.Scope, in []ops.Handle) ops.Handle {
 			return ops.CrossEntropy(s, network.Forward(s, in[0]), in[1])

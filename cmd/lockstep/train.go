@@ -119,7 +119,7 @@ func (t *trainer) prepare(ctx context.Context, trains bool) (err error) {
 	if trains {
 		t.optimizer, err = train.NewSGD(ctx, t.parameters, train.WithMomentum(t.momentum))
 	} else if t.checkpoint != "" {
-		restored, err := t.checkpoints().Restore(ctx, t.parameters, variable.IgnoreOthers())
+		restored, err := t.checkpoints().Restore(ctx, t.parameters, variable.WithOthersIgnored())
 		if err != nil {
 			return fmt.Errorf("--checkpoint %q: %w", t.checkpoint, err)
 		}
@@ -131,7 +131,7 @@ func (t *trainer) prepare(ctx context.Context, trains bool) (err error) {
 func (t *trainer) fit(ctx context.Context, training examples, log io.Writer) error {
 	order := []dataset.Option{t.partition()}
 	if t.shuffle {
-		order = append(order, dataset.Shuffle(t.seed))
+		order = append(order, dataset.WithShuffle(t.seed))
 	}
 	data, err := dataset.NewTable(training.fields(), t.batch, order...)
 	if err != nil {
@@ -171,7 +171,7 @@ func (t *trainer) fit(ctx context.Context, training examples, log io.Writer) err
 // partition has each rank gather only its own rows of a batch.
 func (t *trainer) partition() dataset.Option {
 	start, stop := customdevice.Span(t.device)
-	return dataset.Partition(start, stop, customdevice.Replicas(t.device))
+	return dataset.WithPartition(start, stop, customdevice.Replicas(t.device))
 }
 
 func (t *trainer) checkpoints() *variable.Checkpoints {
@@ -183,7 +183,7 @@ func (t *trainer) loadFirstWeights(ctx context.Context) error {
 	isCheckpoint := errors.New("the file is a checkpoint")
 	err := variable.LoadWeights(ctx, t.init, t.parameters, variable.WithCheck(func(variable.Checkpoint) error { return isCheckpoint }))
 	if errors.Is(err, isCheckpoint) {
-		return variable.LoadWeights(ctx, t.init, t.parameters, variable.IgnoreOthers())
+		return variable.LoadWeights(ctx, t.init, t.parameters, variable.WithOthersIgnored())
 	}
 	return err
 }

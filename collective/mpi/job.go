@@ -21,6 +21,7 @@ import (
 
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/internal/dynlib"
+	"github.com/lockstep/lockstep/internal/option"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -41,14 +42,16 @@ type Job struct {
 }
 
 // An Option configures a Job.
-type Option func(*Job)
+type Option func(*settings)
+
+type settings Job // so that no option can be applied to one that is in use
 
 // WithLibrary names the library. The default is that in LOCKSTEP_MPI, or else the first that the loader finds.
-func WithLibrary(path string) Option { return func(j *Job) { j.path = path } }
+func WithLibrary(path string) Option { return func(j *settings) { j.path = path } }
 
 // WithNativeAllReduce leaves sums and products to MPI's own all-reduce, where each process has one member. It may suit
 // the network better, but its order of additions is its own, so results depend on the MPI and the placement.
-func WithNativeAllReduce() Option { return func(j *Job) { j.native = true } }
+func WithNativeAllReduce() Option { return func(j *settings) { j.native = true } }
 
 var (
 	initializing sync.Mutex
@@ -59,11 +62,7 @@ var (
 // Init starts MPI, which a process can do only once. Outside a launcher such as mpirun, the job has one rank.
 func Init(options ...Option) (*Job, error) {
 	j := &Job{finalize: make(chan chan error)}
-	for _, option := range options {
-		if option != nil {
-			option(j)
-		}
-	}
+	option.Apply((*settings)(j), options)
 	initializing.Lock()
 	defer initializing.Unlock()
 	if initialized {

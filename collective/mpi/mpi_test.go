@@ -93,7 +93,7 @@ var programs = map[string]func(context.Context, *collective.Comm) error{
 		return nil
 	},
 	"failures": func(ctx context.Context, c *collective.Comm) error {
-		expect(collective.Barrier(ctx, c, collective.Label(fmt.Sprint(c.Rank()/3))), tensor.InvalidArgument, `member 3 asked for barrier labelled "1"`)
+		expect(collective.Barrier(ctx, c, collective.WithLabel(fmt.Sprint(c.Rank()/3))), tensor.InvalidArgument, `member 3 asked for barrier labelled "1"`)
 		own, cancel := context.WithCancel(ctx)
 		defer cancel()
 		if c.Rank() == 2 {

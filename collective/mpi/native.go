@@ -6,6 +6,7 @@ import (
 	"unsafe"
 
 	"github.com/lockstep/lockstep/collective"
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/memory"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -27,7 +28,7 @@ func (t nativeTransport) AllReduce(ctx context.Context, key uint64, dst, src []b
 	sum := []int64{own}
 	err := t.allReduce(ctx, memory.Bytes(sum), memory.Bytes(sum), tensor.Int64, collective.Sum)
 	if err == nil && sum[0] != own*int64(t.job.size) {
-		err = tensor.Errorf(tensor.InvalidArgument, "the ranks began MPI's own all-reduces in different orders; do not overlap them")
+		err = invalid.Argument("the ranks began MPI's own all-reduces in different orders; do not overlap them")
 	}
 	for start := 0; start < len(src) && err == nil; start += maxCount * dtype.Size() {
 		stop := min(start+maxCount*dtype.Size(), len(src))

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/lockstep/lockstep/collective"
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -65,7 +66,7 @@ func (t *transport) fail(err error) { t.broken.CompareAndSwap(nil, &err) }
 func (t *transport) Send(ctx context.Context, to int, header, payload []byte) error {
 	size, j := len(header)+len(payload), t.job
 	if to < 0 || to >= j.size || size == 0 || size > collective.MaxMessage {
-		return tensor.Errorf(tensor.InvalidArgument, "cannot send %d bytes to rank %d of %d", size, to, j.size)
+		return invalid.Argument("cannot send %d bytes to rank %d of %d", size, to, j.size)
 	}
 	if err := t.broken.Load(); err != nil {
 		return *err
@@ -106,7 +107,7 @@ func (t *transport) sendLarge(ctx context.Context, to int, header, payload []byt
 
 func (t *transport) Receive(ctx context.Context, buffer []byte) (from, size int, err error) {
 	if len(buffer) < collective.MaxMessage || t.tag == farewellTag {
-		return -1, 0, tensor.Errorf(tensor.InvalidArgument, "receiving needs a usable transport, and a buffer of %d bytes", collective.MaxMessage)
+		return -1, 0, invalid.Argument("receiving needs a usable transport, and a buffer of %d bytes", collective.MaxMessage)
 	}
 	for seal := []byte{void}; seal[0] == void; {
 		from, _, size, err = t.job.receive(ctx, t.job.lib.anySource, uintptr(t.tag), buffer[:maxCopied+1], t.stir)

@@ -7,6 +7,7 @@ import (
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/guard"
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/nodeclock"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -92,7 +93,7 @@ func (f *frame) bind(d *Device, operands []customdevice.Buffer) (err error) {
 				return d.whyNotHeld(operands[i])
 			}
 			if want := f.graph.Type(s.value); !own.typ.Fits(want) {
-				return tensor.Errorf(tensor.InvalidArgument, "operand %d is %v, and the graph takes %v", i, own.typ, want)
+				return invalid.Argument("operand %d is %v, and the graph takes %v", i, own.typ, want)
 			}
 			f.buffers[i], f.arrays[i] = own, own.tensor.Bytes()
 		case s.output:

@@ -15,9 +15,11 @@ import (
 	lru "github.com/hashicorp/golang-lru/v2"
 
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/kernel"
 	"github.com/lockstep/lockstep/internal/machine"
 	"github.com/lockstep/lockstep/internal/memory"
+	"github.com/lockstep/lockstep/internal/option"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -34,14 +36,16 @@ type Device struct {
 }
 
 // An Option configures a Device.
-type Option func(*Device)
+type Option func(*settings)
+
+type settings Device // so that no option can be applied to one that is in use
 
 // WithMemoryLimit sets the most bytes that the device's buffers may take. An allocation past it is
 // ResourceExhausted. The default is three quarters of the memory of the machine, or of the container.
-func WithMemoryLimit(bytes int64) Option { return func(d *Device) { d.pool.limit = bytes } }
+func WithMemoryLimit(bytes int64) Option { return func(d *settings) { d.pool.limit = bytes } }
 
 // WithName replaces the device's name.
-func WithName(name customdevice.Name) Option { return func(d *Device) { d.name = name } }
+func WithName(name customdevice.Name) Option { return func(d *settings) { d.name = name } }
 
 func defaultLimit() int64 { return machine.Memory() / 4 * 3 }
 
@@ -49,11 +53,7 @@ func defaultLimit() int64 { return machine.Memory() / 4 * 3 }
 func New(index int, options ...Option) *Device {
 	d := &Device{name: customdevice.LocalName("CPU", index), programs: newPrograms()}
 	d.pool.limit = defaultLimit()
-	for _, option := range options {
-		if option != nil {
-			option(d)
-		}
-	}
+	option.Apply((*settings)(d), options)
 	return d
 }
 
@@ -217,7 +217,7 @@ func (d *Device) whyNotHeld(b customdevice.Buffer) error {
 	if own, ok := b.(*buffer); ok && own.owner == d {
 		return tensor.Errorf(tensor.FailedPrecondition, "the buffer has been freed")
 	}
-	return tensor.Errorf(tensor.InvalidArgument, "the buffer belongs to another device; transfer it first")
+	return invalid.Argument("the buffer belongs to another device; transfer it first")
 }
 
 func (d *Device) allocate(t customdevice.Type) (*buffer, error) {

@@ -66,7 +66,7 @@ func TestPlugInsPassTheSuite(t *testing.T) {
 func TestTheSampleComputesWithoutTheHost(t *testing.T) {
 	d := open(t, kit.SharedLibrary(t, "sample/sample.c", "-I."))[1]
 	kit.Equal(t, d.Name().Short(), "SAMPLE:1")
-	kit.Run(t, kit.Must(customdevice.NewFallback(d, customdevice.Strict())), func(s *ops.Scope) {
+	kit.Run(t, kit.Must(customdevice.NewFallback(d, customdevice.WithoutHost())), func(s *ops.Scope) {
 		m := ops.Reshape(s, ops.Const(s, []float32{1, 2, 3, 4}), 2, 2)
 		kit.Is(t, ops.MatMul(s, m, m), kit.MM)
 	})

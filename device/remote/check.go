@@ -6,6 +6,7 @@ import (
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/device/remote/internal/protocol"
 	"github.com/lockstep/lockstep/internal/guard"
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -25,7 +26,7 @@ func (s *session) checkedOp(site *customdevice.Site, request *protocol.Execute, 
 	var want []customdevice.Type
 	switch {
 	case def.Foreign || op.Name == customdevice.OpUnpack || op.Name == customdevice.OpUnwrap:
-		err = invalid("a worker does not move values between devices")
+		err = invalid.Argument("a worker does not move values between devices")
 	case op.Name == customdevice.OpCall:
 		op.Attrs, want, err = s.checkedCall(site, request.Attrs["graph"].GetGraph(), in)
 	default:
@@ -34,7 +35,7 @@ func (s *session) checkedOp(site *customdevice.Site, request *protocol.Execute, 
 		}
 	}
 	if err == nil && !slices.EqualFunc(results, want, customdevice.Type.Fits) {
-		err = invalid("the results are said to be %v, but are %v", results, want)
+		err = invalid.Argument("the results are said to be %v, but are %v", results, want)
 	}
 	return op, err
 }
@@ -43,16 +44,16 @@ func (s *session) checkedCall(site *customdevice.Site, call *protocol.Call, in [
 	d := s.graphs[call.GetGraph()]
 	switch {
 	case d == nil:
-		return nil, nil, invalid("the client has no graph %d here", call.GetGraph())
+		return nil, nil, invalid.Argument("the client has no graph %d here", call.GetGraph())
 	case d.err != nil:
 		return nil, nil, d.err
 	case d.graph.Replicas() != site.Replicas || int(call.Replica) != site.Replica:
-		return nil, nil, invalid("the call is for replica %d of %d, and its lane for %d of %d", call.Replica, d.graph.Replicas(), site.Replica, site.Replicas)
+		return nil, nil, invalid.Argument("the call is for replica %d of %d, and its lane for %d of %d", call.Replica, d.graph.Replicas(), site.Replica, site.Replicas)
 	}
 	op := customdevice.Op{Name: customdevice.OpCall, Attrs: customdevice.Attrs{"graph": d.graph}}.Part(site.Replica, site.Replica+1)
 	g := op.Graph()
 	if !slices.EqualFunc(in, g.Inputs(), customdevice.Type.Fits) {
-		return nil, nil, invalid("the graph takes %v, not %v", g.Inputs(), in)
+		return nil, nil, invalid.Argument("the graph takes %v, not %v", g.Inputs(), in)
 	}
 	for _, n := range g.Nodes() {
 		if i := slices.IndexFunc(n.Op.Results, func(t customdevice.Type) bool { return int64(sizeOf(t)) > s.memory.limit }); i >= 0 {
@@ -81,12 +82,12 @@ func ownResults(def *customdevice.OpDef, op customdevice.Op, site *customdevice.
 	case "OwnRows":
 		offsets := op.Attrs.Ints("offsets")
 		if len(offsets) != site.Replicas {
-			return nil, invalid("there are %d offsets for %d replicas", len(offsets), site.Replicas)
+			return nil, invalid.Argument("there are %d offsets for %d replicas", len(offsets), site.Replicas)
 		}
 		return def.Infer(customdevice.Attrs{"offsets": offsets[site.Replica:][:1]}, in, 1)
 	}
 	if def.Collective && def.Operands == 1 && (len(in) != 1 || len(op.Results) != 1) {
-		return nil, invalid("the op has one operand and one result")
+		return nil, invalid.Argument("the op has one operand and one result")
 	}
 	return op.Results, nil
 }

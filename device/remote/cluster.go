@@ -15,6 +15,7 @@ import (
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/device/remote/internal/protocol"
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -33,7 +34,7 @@ type Cluster struct {
 	closed      bool
 	groups      map[*collective.Group]*protocol.Group // of the steps that are running
 	lastGroup   uint64
-	replicas    []*Device // that can move
+	replicas    []*device // that can move
 }
 
 // Connect reaches every task, and checks that each speaks this version's protocol and defines its ops alike.
@@ -55,7 +56,7 @@ var errClosed = tensor.Errorf(tensor.FailedPrecondition, "the cluster is closed;
 // A task that has its old address, and still answers, keeps all that it holds.
 func (c *Cluster) Update(ctx context.Context, jobs Jobs) error {
 	if ctx == nil {
-		return invalid("connecting needs a context")
+		return invalid.Argument("connecting needs a context")
 	}
 	c.updating.Lock()
 	defer c.updating.Unlock()
@@ -95,7 +96,7 @@ func (c *Cluster) reach(ctx context.Context, jobs Jobs, old []*connection) ([]*c
 	var tasks []task
 	for _, job := range slices.Sorted(maps.Keys(jobs)) {
 		if _, err := customdevice.ParseName("/job:" + job + "/device:CPU:0"); err != nil || job == customdevice.LocalName("", 0).Job || strings.Contains(job, "/") {
-			return nil, invalid("%q cannot name a job; use letters, digits and dashes, and not \"localhost\"", job)
+			return nil, invalid.Argument("%q cannot name a job; use letters, digits and dashes, and not \"localhost\"", job)
 		}
 		for index, address := range jobs[job] {
 			if address != "" {
@@ -155,7 +156,8 @@ func (c *Cluster) Kernels() (names []string) {
 	return names
 }
 
-// Devices returns those of every task, by job and task. One that has been closed is replaced by a new one.
+// Devices returns those of every task, by job and task. Their calls return before the worker has run them. Closing one
+// leaves the cluster connected, and the next call here gives a new one in its place.
 func (c *Cluster) Devices() (devices []customdevice.Device) {
 	for _, task := range c.tasks() {
 		task.mu.Lock()
@@ -194,7 +196,7 @@ func (c *Cluster) Replicas(n int) (devices []customdevice.Device) {
 
 // leastBusy returns the next device of the task that has the fewest replicas. It needs the mutex.
 func (c *Cluster) leastBusy(tasks []*connection) *home {
-	c.replicas = slices.DeleteFunc(c.replicas, func(d *Device) bool { return d.closed.Load() })
+	c.replicas = slices.DeleteFunc(c.replicas, func(d *device) bool { return d.closed.Load() })
 	load := map[*connection]int{}
 	for _, d := range c.replicas {
 		load[d.home.Load().connection]++
@@ -203,8 +205,8 @@ func (c *Cluster) leastBusy(tasks []*connection) *home {
 	return &home{task, load[task] % len(task.devices)}
 }
 
-// Recover implements [customdevice.Recoverer], for the devices of [Cluster.Replicas].
-func (d *Device) Recover(ctx context.Context) (string, error) {
+// Recover implements [facts.Recoverer], for the devices of [Cluster.Replicas].
+func (d *device) Recover(ctx context.Context) (string, error) {
 	from := d.home.Load()
 	if !d.movable || from.ping(ctx) == nil || ctx.Err() != nil {
 		return "", ctx.Err()

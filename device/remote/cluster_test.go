@@ -37,7 +37,7 @@ func TestEachTasksDevicesAreListedAndUsable(t *testing.T) {
 func TestAParallelDeviceWorksOverWorkersAndLocalDevices(t *testing.T) {
 	cluster, _ := processes(t, 2)
 	for _, d := range []device{kit.Over(t, cluster.Replicas(2)...), kit.Over(t, task(cluster, 0), kit.CPU(t, 0)), kit.Over(t, task(cluster, 1), task(cluster, 1))} {
-		v := kit.Variable(t, d, "v", float32(20), variable.PerDevice())
+		v := kit.Variable(t, d, "v", float32(20), variable.WithValuePerDevice())
 		kit.Run(t, d, func(s scope) { v.AssignAdd(s, parallel.Pack[float32](s, 3, -2)) })
 		kit.Run(t, d, func(s scope) {
 			kit.Parts[float32](t, s, v.Read(s), 23, 18)

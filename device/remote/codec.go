@@ -12,6 +12,7 @@ import (
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/device/remote/internal/protocol"
 	"github.com/lockstep/lockstep/internal/foreign"
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/memory"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -43,7 +44,7 @@ func decodeType(encoded *protocol.Type, replicas int) (t customdevice.Type, err 
 		return t, err
 	}
 	if count := len(encoded.Shapes); count != 1 && (count != replicas || !encoded.PerDevice) {
-		return t, invalid("a type has %d shapes for %d replicas", count, replicas)
+		return t, invalid.Argument("a type has %d shapes for %d replicas", count, replicas)
 	}
 	var shapes []tensor.Shape
 	for _, s := range encoded.Shapes {
@@ -111,7 +112,7 @@ func decodeAttrs(encoded map[string]*protocol.Attr) (attrs customdevice.Attrs, e
 		case *protocol.Attr_Tensor:
 			attrs[name], err = decodeTensor(a.Tensor)
 		default:
-			err = invalid("it is of no kind that this op can have")
+			err = invalid.Argument("it is of no kind that this op can have")
 		}
 		if err != nil {
 			return nil, fmt.Errorf("attribute %.100q: %w", name, err)

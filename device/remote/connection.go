@@ -34,7 +34,7 @@ type connection struct {
 	mu      sync.Mutex
 	tickets map[uint64]*ticket
 	lanes   map[uint64]*lane
-	devices []*Device
+	devices []*device
 
 	defining sync.Mutex // held from looking a graph up until its call is queued
 	graphs   *simplelru.LRU[*customdevice.Graph, uint64]
@@ -76,7 +76,7 @@ func (cl *Cluster) connect(ctx context.Context, job string, task int, address st
 		c.running.Wait()
 		return nil, context.Cause(c.ctx)
 	}
-	c.hello, c.devices = reply.Hello, make([]*Device, len(reply.Hello.Devices))
+	c.hello, c.devices = reply.Hello, make([]*device, len(reply.Hello.Devices))
 	cl.office.lose(string(c.hello.Identity), nil)
 	c.running.Go(func() {
 		<-c.ctx.Done()

@@ -10,14 +10,20 @@ import (
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/device/remote/internal/protocol"
+	"github.com/lockstep/lockstep/internal/bridge"
 	"github.com/lockstep/lockstep/internal/foreign"
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/spin"
 	"github.com/lockstep/lockstep/tensor"
 )
 
-// A Device is a worker's device, as a client uses it. Calls return before the worker has run them. Closing it leaves
+var graphs = bridge.Devices.(interface {
+	WholeGraph(*customdevice.Graph) (whole *customdevice.Graph, first int)
+})
+
+// A device is a worker's device, as a client uses it. Calls return before the worker has run them. Closing it leaves
 // the cluster connected.
-type Device struct {
+type device struct {
 	frugal
 	home    atomic.Pointer[home]
 	movable bool
@@ -29,7 +35,7 @@ type Device struct {
 
 type frugal = spin.Frugal
 
-var _ spin.IsFrugal = (*Device)(nil)
+var _ spin.IsFrugal = (*device)(nil)
 
 // A home is one of a task's devices.
 type home struct {
@@ -37,15 +43,15 @@ type home struct {
 	index int
 }
 
-func newDevice(at *home) *Device {
-	d := &Device{lanes: map[uint64]*lane{}}
+func newDevice(at *home) *device {
+	d := &device{lanes: map[uint64]*lane{}}
 	d.home.Store(at)
 	return d
 }
 
 // A buffer is an id on a worker.
 type buffer struct {
-	owner *Device
+	owner *device
 	home  *home
 	id    uint64
 	typ   customdevice.Type
@@ -54,8 +60,7 @@ type buffer struct {
 
 func (b *buffer) Type() customdevice.Type { return b.typ }
 
-// Name implements [customdevice.Device].
-func (d *Device) Name() customdevice.Name { return d.home.Load().name() }
+func (d *device) Name() customdevice.Name { return d.home.Load().name() }
 
 func (h *home) name() customdevice.Name {
 	name, _ := customdevice.ParseName(h.hello.Devices[h.index]) // the worker has checked it
@@ -63,11 +68,9 @@ func (h *home) name() customdevice.Name {
 	return name
 }
 
-// Queues implements [customdevice.Queueing].
-func (*Device) Queues() bool { return true }
+func (*device) Queues() bool { return true }
 
-// Upload implements [customdevice.Device].
-func (d *Device) Upload(ctx context.Context, site customdevice.Site, t *tensor.Tensor) (customdevice.Buffer, error) {
+func (d *device) Upload(ctx context.Context, site customdevice.Site, t *tensor.Tensor) (customdevice.Buffer, error) {
 	l, err := d.laneFor(ctx, &site, len(t.Bytes()))
 	if err != nil {
 		return nil, err
@@ -92,11 +95,11 @@ func (d *Device) Upload(ctx context.Context, site customdevice.Site, t *tensor.T
 
 var errLost = tensor.Errorf(tensor.DataLoss, "the value was on a worker that has been lost; keep such values in variables, and list those in the job")
 
-func (d *Device) own(b customdevice.Buffer) (*buffer, error) {
+func (d *device) own(b customdevice.Buffer) (*buffer, error) {
 	own, ok := b.(*buffer)
 	switch {
 	case !ok || own.owner != d:
-		return nil, invalid("the buffer belongs to another device; transfer it first")
+		return nil, invalid.Argument("the buffer belongs to another device; transfer it first")
 	case own.freed.Load():
 		return nil, tensor.Errorf(tensor.FailedPrecondition, "the buffer has been freed")
 	case own.home != d.home.Load():
@@ -105,8 +108,7 @@ func (d *Device) own(b customdevice.Buffer) (*buffer, error) {
 	return own, nil
 }
 
-// Download implements [customdevice.Device].
-func (d *Device) Download(ctx context.Context, site customdevice.Site, b customdevice.Buffer) (*tensor.Tensor, error) {
+func (d *device) Download(ctx context.Context, site customdevice.Site, b customdevice.Buffer) (*tensor.Tensor, error) {
 	own, err := d.own(b)
 	if err != nil {
 		return nil, err
@@ -128,7 +130,7 @@ func (d *Device) Download(ctx context.Context, site customdevice.Site, b customd
 }
 
 // Execute implements [customdevice.Device]. It declines the ops that the worker does not know.
-func (d *Device) Execute(ctx context.Context, site customdevice.Site, op customdevice.Op, operands []customdevice.Buffer) ([]customdevice.Buffer, error) {
+func (d *device) Execute(ctx context.Context, site customdevice.Site, op customdevice.Op, operands []customdevice.Buffer) ([]customdevice.Buffer, error) {
 	def, err := customdevice.LookupOp(op.Name)
 	if err != nil || def.Foreign || op.Name == customdevice.OpUnwrap || !d.home.Load().knows(op.Name) {
 		return nil, cmp.Or(err, customdevice.ErrDeclined)
@@ -162,7 +164,7 @@ func (d *Device) Execute(ctx context.Context, site customdevice.Site, op customd
 	if g := op.Graph(); g != nil {
 		l.defining.Lock()
 		defer l.defining.Unlock()
-		whole, replica := g.Whole()
+		whole, replica := graphs.WholeGraph(g)
 		call := &protocol.Call{Graph: l.define(whole), Replica: uint32(replica)}
 		if call.Graph == 0 {
 			return nil, customdevice.ErrDeclined
@@ -176,8 +178,7 @@ func (d *Device) Execute(ctx context.Context, site customdevice.Site, op customd
 	return results, nil
 }
 
-// Wait implements [customdevice.Device].
-func (d *Device) Wait(ctx context.Context, site customdevice.Site) error {
+func (d *device) Wait(ctx context.Context, site customdevice.Site) error {
 	d.mu.Lock()
 	l := d.lanes[site.Lane]
 	d.mu.Unlock()
@@ -195,8 +196,7 @@ func (d *Device) Wait(ctx context.Context, site customdevice.Site) error {
 	return l.finish(ctx, &site)
 }
 
-// Free implements [customdevice.Device].
-func (d *Device) Free(b customdevice.Buffer) {
+func (d *device) Free(b customdevice.Buffer) {
 	if own, ok := b.(*buffer); ok && !own.freed.Swap(true) && own.home.ctx.Err() == nil {
 		if own.home.outbox.putLater(&protocol.Request{Kind: &protocol.Request_Free{Free: own.id}}); sizeOf(own.typ) >= chunkBytes {
 			signal(own.home.outbox.filled)
@@ -206,8 +206,7 @@ func (d *Device) Free(b customdevice.Buffer) {
 
 var errDeviceClosed = tensor.Errorf(tensor.FailedPrecondition, "the device is closed; get it from the cluster again")
 
-// Close implements [customdevice.Device].
-func (d *Device) Close() error {
+func (d *device) Close() error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.closed.Store(true)

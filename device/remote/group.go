@@ -2,22 +2,30 @@ package remote
 
 import (
 	"context"
+	"time"
 
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/device/remote/internal/protocol"
+	"github.com/lockstep/lockstep/internal/bridge"
+	"github.com/lockstep/lockstep/internal/invalid"
 )
 
-// NewGroup implements [customdevice.MeetingPlace]. The leaves that are not on workers meet the others from this process.
-func (d *Device) NewGroup(ctx context.Context, leaves []customdevice.Device, options ...collective.Option) (*collective.Group, error) {
+var groups = bridge.Collective.(interface {
+	GroupOf(...*collective.Comm) *collective.Group
+	TimeoutOf(...collective.Option) time.Duration
+})
+
+// NewGroup implements [facts.MeetingPlace]. The leaves that are not on workers meet the others from this process.
+func (d *device) NewGroup(ctx context.Context, leaves []customdevice.Device, options ...collective.Option) (*collective.Group, error) {
 	c := d.home.Load().cluster
-	description, tasks := &protocol.Group{TimeoutNanos: int64(collective.TimeoutOf(options...))}, make([]*connection, len(leaves))
+	description, tasks := &protocol.Group{TimeoutNanos: int64(groups.TimeoutOf(options...))}, make([]*connection, len(leaves))
 	places, identities := map[*connection]uint32{}, make([]string, len(leaves))
 	for rank, leaf := range leaves {
 		place := &protocol.Place{Identity: []byte(c.identity)}
-		if other, ok := customdevice.Find[*Device](leaf); ok {
+		if other, ok := customdevice.Find[*device](leaf); ok {
 			if tasks[rank] = other.home.Load().connection; tasks[rank].cluster != c {
-				return nil, invalid("the components are of two clusters, which cannot meet; list all their tasks in one")
+				return nil, invalid.Argument("the components are of two clusters, which cannot meet; list all their tasks in one")
 			}
 			place = &protocol.Place{Address: tasks[rank].address, Identity: tasks[rank].hello.Identity}
 		}
@@ -36,7 +44,7 @@ func (d *Device) NewGroup(ctx context.Context, leaves []customdevice.Device, opt
 	}
 	c.office.expire(description.Oldest)
 	members, err := c.localMembers(description.Id, tasks, identities, options)
-	group := collective.GroupOf(members...)
+	group := groups.GroupOf(members...)
 	c.groups[group] = description
 	context.AfterFunc(ctx, func() {
 		for _, member := range members {

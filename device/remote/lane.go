@@ -8,6 +8,7 @@ import (
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/device/remote/internal/protocol"
+	"github.com/lockstep/lockstep/internal/invalid"
 )
 
 // A lane is one of a step's, as the client sees it.
@@ -23,7 +24,7 @@ type lane struct {
 }
 
 // laneFor returns the site's lane, ready for one more call.
-func (d *Device) laneFor(ctx context.Context, site *customdevice.Site, bytes int) (*lane, error) {
+func (d *device) laneFor(ctx context.Context, site *customdevice.Site, bytes int) (*lane, error) {
 	l, err := d.open(site)
 	if err != nil {
 		return nil, err
@@ -35,7 +36,7 @@ func (d *Device) laneFor(ctx context.Context, site *customdevice.Site, bytes int
 	return l, cmp.Or(err, l.err(), ctx.Err())
 }
 
-func (d *Device) open(site *customdevice.Site) (*lane, error) {
+func (d *device) open(site *customdevice.Site) (*lane, error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	l := d.lanes[site.Lane]
@@ -43,7 +44,7 @@ func (d *Device) open(site *customdevice.Site) (*lane, error) {
 	case d.closed.Load():
 		return nil, errDeviceClosed
 	case site.Step == nil:
-		return nil, invalid("the site has no step; get sites from customdevice.NewStep and Step.NewLane")
+		return nil, invalid.Argument("the site has no step; get sites from customdevice.NewStep and Step.NewLane")
 	case l == nil:
 		l = &lane{home: d.home.Load(), site: *site}
 		l.id = l.lastID.Add(1)
@@ -57,7 +58,7 @@ func (d *Device) open(site *customdevice.Site) (*lane, error) {
 	if site.Group != l.group && site.Group != nil && site.Replicas > 1 {
 		description := l.cluster.describe(site.Group)
 		if description == nil {
-			return nil, cmp.Or(site.Step.Err(), invalid("a wrapper hides that the device is remote, so its collectives cannot meet; give the wrapper an Unwrap method"))
+			return nil, cmp.Or(site.Step.Err(), invalid.Argument("a wrapper hides that the device is remote, so its collectives cannot meet; give the wrapper an Unwrap method"))
 		}
 		l.group = site.Group
 		l.outbox.put(&protocol.Request{Lane: l.id, Kind: &protocol.Request_Join{Join: description}})

@@ -10,6 +10,7 @@ import (
 
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/device/remote/internal/protocol"
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -21,7 +22,7 @@ type link struct {
 
 func (l *workLane) join(group *protocol.Group) error {
 	if len(group.GetMembers()) != l.site.Replicas || l.member != nil || len(group.Places) > maxLanes || int(slices.Max(group.Members)) >= len(group.Places) {
-		return invalid("a lane joins one group, with a member for each of its %d replicas, each at one of at most %d places", l.site.Replicas, maxLanes)
+		return invalid.Argument("a lane joins one group, with a member for each of its %d replicas, each at one of at most %d places", l.site.Replicas, maxLanes)
 	}
 	box, err := l.session.mailboxIn(group, l.site.Replica)
 	if err == nil {
@@ -31,7 +32,7 @@ func (l *workLane) join(group *protocol.Group) error {
 		l.refuse("Execute", &l.site, err)
 		return nil
 	}
-	l.site.Group = collective.GroupOf(l.member)
+	l.site.Group = groups.GroupOf(l.member)
 	return nil
 }
 

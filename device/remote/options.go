@@ -7,8 +7,9 @@ import (
 	"os"
 	"time"
 
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/machine"
-	"github.com/lockstep/lockstep/tensor"
+	"github.com/lockstep/lockstep/internal/option"
 )
 
 const (
@@ -68,19 +69,11 @@ func WithMaxClients(clients int) Option { return func(c *config) { c.maxClients 
 
 func newConfig(options []Option) (config, error) {
 	c := config{token: os.Getenv("LOCKSTEP_TOKEN"), timeout: 10 * time.Second, memoryLimit: machine.Memory() / 2, maxClients: 64}
-	for _, option := range options {
-		if option != nil {
-			option(&c)
-		}
-	}
+	option.Apply(&c, options)
 	c.logger = cmp.Or(c.logger, slog.New(slog.DiscardHandler))
 	if c.timeout < minTimeout || c.timeout > maxTimeout || c.memoryLimit < 1 || c.maxClients < 1 {
-		return c, invalid("the timeout is %v, the memory limit %d and the most clients %d; the first must be from %v to %v, and the others positive",
+		return c, invalid.Argument("the timeout is %v, the memory limit %d and the most clients %d; the first must be from %v to %v, and the others positive",
 			c.timeout, c.memoryLimit, c.maxClients, minTimeout, maxTimeout)
 	}
 	return c, nil
-}
-
-func invalid(format string, args ...any) error {
-	return tensor.Errorf(tensor.InvalidArgument, format, args...)
 }

@@ -11,6 +11,7 @@ import (
 
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/device/remote/internal/protocol"
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -61,7 +62,7 @@ func (o *postOffice) box(group uint64, rank int) (*mailbox, error) {
 
 func (o *postOffice) deliver(l *protocol.Letter) error {
 	if len(l.GetData()) > collective.MaxMessage {
-		return invalid("a letter has %d bytes, and may have %d", len(l.Data), collective.MaxMessage)
+		return invalid.Argument("a letter has %d bytes, and may have %d", len(l.Data), collective.MaxMessage)
 	}
 	o.mu.Lock()
 	defer o.mu.Unlock()
@@ -82,7 +83,7 @@ func (o *postOffice) open(group uint64, rank int, places []string, send func(con
 	defer o.mu.Unlock()
 	b, err := o.box(group, rank)
 	if b == nil || b.places != nil || b.closed {
-		return nil, cmp.Or(err, invalid("member %d of group %d has been there already", rank, group))
+		return nil, cmp.Or(err, invalid.Argument("member %d of group %d has been there already", rank, group))
 	}
 	b.places, b.send = places, send
 	return b, nil
@@ -136,7 +137,7 @@ func (b *mailbox) Size() int { return len(b.places) }
 
 func (b *mailbox) Send(ctx context.Context, to int, header, payload []byte) error {
 	if to < 0 || to >= len(b.places) || len(header)+len(payload) == 0 || len(header)+len(payload) > collective.MaxMessage {
-		return invalid("cannot send %d bytes to member %d of %d", len(header)+len(payload), to, len(b.places))
+		return invalid.Argument("cannot send %d bytes to member %d of %d", len(header)+len(payload), to, len(b.places))
 	}
 	if err := ctx.Err(); err != nil {
 		return err

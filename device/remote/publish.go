@@ -7,6 +7,7 @@ import (
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/device/remote/internal/protocol"
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -32,12 +33,12 @@ func init() {
 	})
 }
 
-var errNotRemote = invalid("the device is not a worker's; get one from a remote.Cluster")
+var errNotRemote = invalid.Argument("the device is not a worker's; get one from a remote.Cluster")
 
 // Publish keeps a copy of x under a name on the worker of the scope's device, where any of its clients can read it. That
 // is the only way in which clients see each other's values. It stays until it is replaced or withdrawn.
 func Publish(s *ops.Scope, name string, x ops.Handle) {
-	if _, ok := customdevice.Find[*Device](cmp.Or(s.Device(), x.Device())); !ok {
+	if _, ok := customdevice.Find[*device](cmp.Or(s.Device(), x.Device())); !ok {
 		s.Fail(opPublish, errNotRemote)
 	}
 	ops.ApplyN(s, 0, opPublish, customdevice.Attrs{"name": name}, x)
@@ -62,8 +63,8 @@ func Withdraw(ctx context.Context, device customdevice.Device, name string) erro
 	return err
 }
 
-func askWorker(ctx context.Context, device customdevice.Device, request *protocol.Request) (*protocol.Reply, error) {
-	d, ok := customdevice.Find[*Device](device)
+func askWorker(ctx context.Context, on customdevice.Device, request *protocol.Request) (*protocol.Reply, error) {
+	d, ok := customdevice.Find[*device](on)
 	if !ok {
 		return nil, errNotRemote
 	}

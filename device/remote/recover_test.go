@@ -52,7 +52,7 @@ func TestMirroredStateSurvivesItsFirstWorker(t *testing.T) {
 
 func TestLostPerDeviceStateComesBackFromTheLastCheckpoint(t *testing.T) {
 	cluster, workers := processes(t, 2)
-	job, seen, log := counting(t, workers[1], kit.Over(t, cluster.Replicas(2)...), variable.PerDevice())
+	job, seen, log := counting(t, workers[1], kit.Over(t, cluster.Replicas(2)...), variable.WithValuePerDevice())
 	job.Checkpoints, job.CheckpointEvery = variable.NewCheckpoints(variable.Folder(t.TempDir())), 2
 	kit.Equal(t, kit.Must(train.Fit(t.Context(), job)).Examples, 12)
 	kit.Run(t, job.Device, func(s scope) { kit.Parts[float32](t, s, seen.Read(s), 12, 18) })
@@ -61,7 +61,7 @@ func TestLostPerDeviceStateComesBackFromTheLastCheckpoint(t *testing.T) {
 
 func TestLostPerDeviceStateWithNoCheckpointEndsTheJob(t *testing.T) {
 	cluster, workers := processes(t, 2)
-	job, _, _ := counting(t, workers[1], kit.Over(t, cluster.Replicas(2)...), variable.PerDevice())
+	job, _, _ := counting(t, workers[1], kit.Over(t, cluster.Replicas(2)...), variable.WithValuePerDevice())
 	_, err := train.Fit(t.Context(), job)
 	kit.Error(t, err, tensor.DataLoss, `"seen"`, "set Checkpoints")
 }
@@ -79,7 +79,7 @@ func (h hookedStore) Open(ctx context.Context, name string) (io.ReadCloser, erro
 
 func TestASecondLossWhileRestoringAndOneBeforeTheLastSaveAreSurvived(t *testing.T) {
 	cluster, workers := processes(t, 3)
-	job, seen, _ := counting(t, workers[1], kit.Over(t, cluster.Replicas(3)...), variable.PerDevice())
+	job, seen, _ := counting(t, workers[1], kit.Over(t, cluster.Replicas(3)...), variable.WithValuePerDevice())
 	job.Checkpoints, job.CheckpointEvery, job.Steps = variable.NewCheckpoints(hookedStore{variable.Folder(t.TempDir()), workers[2].kill}), 2, 3
 	kit.Must(train.Fit(t.Context(), job))
 	kit.Run(t, job.Device, func(s scope) { kit.Parts[float32](t, s, seen.Read(s), 5, 8, 0) })

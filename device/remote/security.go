@@ -19,6 +19,7 @@ import (
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -83,7 +84,7 @@ func (c *config) serverOptions() []grpc.ServerOption {
 // dial returns a connection, and a context for its calls that carries the token.
 func (c *config) dial(ctx context.Context, address string) (context.Context, *grpc.ClientConn, error) {
 	if _, _, err := net.SplitHostPort(address); err != nil {
-		return nil, nil, invalid("%q is not an address; write HOST:PORT, or [::1]:PORT for IPv6", address)
+		return nil, nil, invalid.Argument("%q is not an address; write HOST:PORT, or [::1]:PORT for IPv6", address)
 	}
 	connection, err := grpc.NewClient("passthrough:///worker", grpc.WithAuthority(address), grpc.WithTransportCredentials(c.credentials()),
 		grpc.WithInitialWindowSize(flowWindow), grpc.WithInitialConnWindowSize(flowWindow), grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(maxMessageBytes), grpc.ForceCodecV2(framing{})),

@@ -15,6 +15,7 @@ import (
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/device/remote/internal/protocol"
 	"github.com/lockstep/lockstep/internal/guard"
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/kernel"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -67,7 +68,7 @@ func (s *session) serve(receive func() (*protocol.Requests, error), send func(*p
 		case <-s.ctx.Done():
 			return context.Cause(s.ctx)
 		case <-patience:
-			return invalid("the client has not said hello")
+			return invalid.Argument("the client has not said hello")
 		case batch := <-requests:
 			heard()
 			for _, request := range batch.GetAll() {
@@ -98,7 +99,7 @@ func (s *session) greet(request *protocol.Request) error {
 		return err
 	}
 	if s.silence = time.Duration(hello.TimeoutNanos); s.silence < minTimeout || s.silence > maxTimeout || len(hello.Identity) == 0 || len(hello.Identity) > 64 {
-		return invalid("a hello needs an identity, and a timeout from %v to %v", minTimeout, maxTimeout)
+		return invalid.Argument("a hello needs an identity, and a timeout from %v to %v", minTimeout, maxTimeout)
 	}
 	s.Worker.mu.Lock()
 	defer s.Worker.mu.Unlock()

@@ -14,6 +14,7 @@ import (
 	"github.com/lockstep/lockstep/device/remote/internal/protocol"
 	"github.com/lockstep/lockstep/internal/foreign"
 	"github.com/lockstep/lockstep/internal/guard"
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -57,7 +58,7 @@ type upload struct {
 
 func (s *session) open(id uint64, open *protocol.Open) error {
 	if int(open.GetDevice()) >= len(s.devices) || open.GetReplica() >= open.GetReplicas() || open.Replicas > maxReplicas {
-		return invalid("a lane needs one of the %d devices, and one of at most %d replicas", len(s.devices), maxReplicas)
+		return invalid.Argument("a lane needs one of the %d devices, and one of at most %d replicas", len(s.devices), maxReplicas)
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -91,7 +92,7 @@ func (s *session) onLane(request *protocol.Request) error {
 		return nil
 	}
 	if l == nil || l.busy.Load() {
-		return invalid("lane %d is not open, or is waiting", request.GetLane())
+		return invalid.Argument("lane %d is not open, or is waiting", request.GetLane())
 	}
 	site := l.site
 	site.Index, site.Line, site.Inferred = int(request.Index), request.Line, request.Inferred
@@ -131,7 +132,7 @@ func (s *session) onLane(request *protocol.Request) error {
 	case *protocol.Request_Wait:
 		l.answer(request.Ticket, l.finish)
 	default:
-		return invalid("the request is of no kind that this worker knows")
+		return invalid.Argument("the request is of no kind that this worker knows")
 	}
 	return nil
 }
@@ -200,7 +201,7 @@ func (l *workLane) declare(declared ...*protocol.Value) (values []*value, types 
 	defer s.mu.Unlock()
 	for _, d := range declared {
 		if s.values[d.GetId()] != nil {
-			return nil, nil, nil, invalid("value %d exists already", d.GetId())
+			return nil, nil, nil, invalid.Argument("value %d exists already", d.GetId())
 		}
 		if err := s.memory.take(valueOverhead); err != nil {
 			return nil, nil, err, nil // freeing what is not there does nothing
@@ -227,7 +228,7 @@ func (l *workLane) hold(id uint64) (*value, error) {
 	case v == nil || v.buffer == nil:
 		return nil, tensor.Errorf(tensor.FailedPrecondition, "the client has no value %d here", id)
 	case v.lane != l && !v.lane.over.Load() || v.lane.device != l.device:
-		return nil, invalid("value %d belongs to another device, or to another lane that is still open", id)
+		return nil, invalid.Argument("value %d belongs to another device, or to another lane that is still open", id)
 	}
 	v.holders++
 	return v, nil
@@ -280,7 +281,7 @@ func (l *workLane) takeChunk(data []byte) error {
 		return nil
 	}
 	if u == nil || len(data) > len(u.rest) {
-		return invalid("a chunk goes past its upload")
+		return invalid.Argument("a chunk goes past its upload")
 	}
 	if u.rest = u.rest[copy(u.rest, data):]; len(u.rest) > 0 {
 		return nil

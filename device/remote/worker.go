@@ -17,6 +17,8 @@ import (
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/device/remote/internal/protocol"
+	"github.com/lockstep/lockstep/internal/facts"
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/spin"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -47,7 +49,7 @@ func Listen(address string, devices []customdevice.Device, options ...Option) (*
 	}
 	resolved, err := net.ResolveTCPAddr("tcp", cmp.Or(address, "127.0.0.1:0"))
 	if err != nil {
-		return nil, invalid("cannot listen on %q (%w); write HOST:PORT", address, err)
+		return nil, invalid.Argument("cannot listen on %q (%w); write HOST:PORT", address, err)
 	}
 	if err := w.checkListener(resolved); err != nil {
 		return nil, err
@@ -75,7 +77,7 @@ func Listen(address string, devices []customdevice.Device, options ...Option) (*
 func newWorker(devices []customdevice.Device, options []Option) (*Worker, error) {
 	settings, err := newConfig(options)
 	if err == nil && len(devices) == 0 {
-		err = invalid("a worker needs at least one device; try cpu.Devices(2)")
+		err = invalid.Argument("a worker needs at least one device; try cpu.Devices(2)")
 	}
 	if err != nil {
 		return nil, err
@@ -84,13 +86,13 @@ func newWorker(devices []customdevice.Device, options []Option) (*Worker, error)
 	w.shelf = shelf{memory: w.memory, values: map[string]*tensor.Tensor{}}
 	names := map[string]bool{}
 	for i, d := range devices {
-		queued, err := customdevice.NewAsync(&served{Device: customdevice.Intercept(d, w.shelf.intercept, customdevice.WholeCalls())}, customdevice.WithInFlightLimit(2*windowOps))
+		queued, err := customdevice.NewAsync(&served{Device: customdevice.Intercept(d, w.shelf.intercept, customdevice.WithWholeCalls())}, customdevice.WithInFlightLimit(2*windowOps))
 		if _, usableErr := customdevice.NewFallback(d); cmp.Or(usableErr, err) != nil {
 			return nil, fmt.Errorf("device %d: %w", i, cmp.Or(usableErr, err))
 		}
 		name := d.Name().Short()
-		if _, err := customdevice.ParseName(name); err != nil || names[name] || customdevice.Widths(d) != nil {
-			return nil, invalid("device %d, %q, must have a name of its own that can be parsed, and must not be parallel", i, name)
+		if _, err := customdevice.ParseName(name); err != nil || names[name] || facts.Widths(d) != nil {
+			return nil, invalid.Argument("device %d, %q, must have a name of its own that can be parsed, and must not be parallel", i, name)
 		}
 		names[name], w.devices = true, append(w.devices, queued)
 	}

@@ -7,6 +7,7 @@ import (
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/foreign"
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -62,7 +63,7 @@ const maxAxes = 250
 // emit keeps the handles that body returns, and frees the others that it made.
 func (d *device) emit(ctx context.Context, operands []customdevice.Buffer, types []customdevice.Type, body func(*emitter) []value) (results []customdevice.Buffer, err error) {
 	if slices.ContainsFunc(types, func(t customdevice.Type) bool { return len(t.Shape()) > maxAxes }) {
-		return nil, tensor.Errorf(tensor.InvalidArgument, "TensorFlow takes at most %d axes; reshape the value", maxAxes)
+		return nil, invalid.Argument("TensorFlow takes at most %d axes; reshape the value", maxAxes)
 	}
 	err = d.table.Use(ctx, operands, func(objects []uintptr) error {
 		e := &emitter{status: d.context.newStatus(), device: d, out: types}

@@ -91,7 +91,7 @@ func (d draw) alongAnAxis() {
 	for _, name := range strings.Fields("Sum Max Min Count") {
 		d.apply(name, attrs{"axes": d.Perm(len(shape))[:d.IntN(len(shape)+1)]}, x)
 	}
-	ops.ArgMax(d.s, ops.Relu(d.s, x), axis-len(shape)) // with ties
+	ops.ArgMax(d.s, ops.ReLU(d.s, x), axis-len(shape)) // with ties
 	ops.Transpose(d.s, x, d.Perm(len(shape))...)
 	start := d.IntN(shape[axis])
 	part := ops.Slice(d.s, x, axis, start, ops.End)
@@ -129,7 +129,7 @@ func (d draw) windows() {
 	d.apply("Conv2DFilterGradient", sliding, gradient, x, filters)
 	gradient = d.values(d.apply("AveragePool2D", pooling, x).Type().Shape()...)
 	d.apply("AveragePool2DGradient", pooling, gradient, x)
-	d.apply("MaxPool2DGradient", pooling, gradient, ops.ApplyN(d.s, 2, "MaxPool2D", pooling, ops.Relu(d.s, x))[1], x)
+	d.apply("MaxPool2DGradient", pooling, gradient, ops.ApplyN(d.s, 2, "MaxPool2D", pooling, ops.ReLU(d.s, x))[1], x)
 }
 
 func TestEveryMappedOpAgreesWithOurKernels(t *testing.T) {

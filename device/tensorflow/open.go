@@ -17,7 +17,8 @@ import (
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/dynlib"
 	"github.com/lockstep/lockstep/internal/foreign"
-	"github.com/lockstep/lockstep/tensor"
+	"github.com/lockstep/lockstep/internal/invalid"
+	"github.com/lockstep/lockstep/internal/option"
 )
 
 type config struct {
@@ -53,13 +54,9 @@ const maxCPUs = 1024
 // context ends with the last. Without the library, the error is NotFound.
 func Open(options ...Option) ([]customdevice.Device, error) {
 	c := config{cpus: 1}
-	for _, option := range options {
-		if option != nil {
-			option(&c)
-		}
-	}
+	option.Apply(&c, options)
 	if c.cpus < 1 || c.cpus > maxCPUs {
-		return nil, tensor.Errorf(tensor.InvalidArgument, "TensorFlow cannot have %d CPU devices; choose from 1 to %d", c.cpus, maxCPUs)
+		return nil, invalid.Argument("TensorFlow cannot have %d CPU devices; choose from 1 to %d", c.cpus, maxCPUs)
 	}
 	lib, err := load(c.library)
 	if err != nil {

@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -115,7 +116,7 @@ func sources() map[string]translation {
 		"DestroyVariable": func(*emitter) []value { return nil },
 		"Assert": func(e *emitter) []value {
 			if !e.holds(e.in[0]) {
-				e.fail(tensor.Errorf(tensor.InvalidArgument, "the assertion %q failed", e.Text("message")))
+				e.fail(invalid.Argument("the assertion %q failed", e.Text("message")))
 			}
 			return nil
 		},

@@ -2,6 +2,7 @@ package tensorflow
 
 import (
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -76,7 +77,7 @@ func (e *emitter) part(start int, t customdevice.Type) value {
 func (e *emitter) indices(operand, limit int) value {
 	x := e.cast(e.in[operand], tensor.Int64)
 	if !e.holds(e.op("LogicalAnd", e.op("LessEqual", e.index(0), x), e.op("Less", x, e.index(limit)))) {
-		return e.fail(tensor.Errorf(tensor.InvalidArgument, "an index or label is out of range; each must be at least 0 and below %d", limit))
+		return e.fail(invalid.Argument("an index or label is out of range; each must be at least 0 and below %d", limit))
 	}
 	return x
 }

@@ -48,7 +48,7 @@ func newHandler(ctx context.Context, path string) (http.Handler, error) {
 		return nil, err
 	}
 	load := func(ctx context.Context) error {
-		return variable.LoadWeights(ctx, path, variables, variable.IgnoreOthers())
+		return variable.LoadWeights(ctx, path, variables, variable.WithOthersIgnored())
 	}
 
 	mux := http.NewServeMux()

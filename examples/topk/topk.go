@@ -34,7 +34,7 @@ func (z *Compressor) AllReduce(ctx context.Context, c *collective.Comm, gradient
 	}
 
 	// The label makes members whose gradients differ in length fail, instead of adding up the wrong elements.
-	label := collective.Label(fmt.Sprint("top-k of ", len(gradient)))
+	label := collective.WithLabel(fmt.Sprint("top-k of ", len(gradient)))
 	indices, err := collective.AllGather(ctx, c, nil, indices, label)
 	if err != nil {
 		return err

@@ -12,6 +12,7 @@ import (
 	"path/filepath"
 	"strings"
 
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -74,7 +75,7 @@ func create(path string) (file *os.File, target string, err error) {
 	}
 	old, statErr := os.Stat(target)
 	if path == "" || statErr == nil && !old.Mode().IsRegular() {
-		return nil, "", tensor.Errorf(tensor.InvalidArgument, "cannot write %q: it is not a regular file; name one", path)
+		return nil, "", invalid.Argument("cannot write %q: it is not a regular file; name one", path)
 	}
 	temporary := filepath.Join(filepath.Dir(target), fmt.Sprintf(".%.32s.%s%s", filepath.Base(target), rand.Text(), temporarySuffix))
 	if file, err = os.OpenFile(temporary, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o666); err != nil {

@@ -16,12 +16,14 @@ import (
 
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/facts"
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/tensor"
 )
 
 // Of returns this process's member among those of the device, or nil if it has only one.
 func Of(d customdevice.Device) *collective.Comm {
-	if spread, ok := customdevice.Find[customdevice.Spread](d); ok {
+	if spread, ok := customdevice.Find[facts.Spread](d); ok {
 		return spread.Processes()
 	}
 	return nil
@@ -47,7 +49,7 @@ func Gather[T any](ctx context.Context, c *collective.Comm, about string, value 
 		own.Failure = err.Error()
 	}
 	text, _ := json.Marshal(own) // the callers' values are plain
-	all, gatherErr := collective.AllGather(context.WithoutCancel(ctx), c, nil, text, collective.Label(about))
+	all, gatherErr := collective.AllGather(context.WithoutCancel(ctx), c, nil, text, collective.WithLabel(about))
 	if err != nil || gatherErr != nil {
 		return nil, cmp.Or(err, astray(gatherErr))
 	}
@@ -73,7 +75,7 @@ func Agree(ctx context.Context, c *collective.Comm, about, fact string, err erro
 	hash := fnv.New64a()
 	hash.Write([]byte(fact))
 	votes := []uint64{uint64(tensor.CodeOf(err)), hash.Sum64(), ^hash.Sum64()}
-	if voteErr := collective.AllReduce(context.WithoutCancel(ctx), c, votes, votes, collective.Max, collective.Label(about)); voteErr != nil {
+	if voteErr := collective.AllReduce(context.WithoutCancel(ctx), c, votes, votes, collective.Max, collective.WithLabel(about)); voteErr != nil {
 		return cmp.Or(err, astray(voteErr))
 	}
 	if votes[0] == 0 && votes[1] == ^votes[2] {
@@ -84,7 +86,7 @@ func Agree(ctx context.Context, c *collective.Comm, about, fact string, err erro
 		return err
 	}
 	other := max(slices.IndexFunc(facts, func(f string) bool { return f != facts[0] }), 0)
-	return tensor.Errorf(tensor.InvalidArgument, "the processes must agree on %s, but process 0 has %s, and process %d has %s", about, facts[0], other, facts[other])
+	return invalid.Argument("the processes must agree on %s, but process 0 has %s, and process %d has %s", about, facts[0], other, facts[other])
 }
 
 func astray(err error) error {

@@ -8,6 +8,7 @@ import (
 	"sync/atomic"
 
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -46,7 +47,7 @@ func (t *Table) Use(ctx context.Context, buffers []customdevice.Buffer, f func(o
 	for i, b := range buffers {
 		own, ok := b.(*buffer)
 		if !ok || own.table != t {
-			return tensor.Errorf(tensor.InvalidArgument, "the buffer belongs to another device; transfer it first")
+			return invalid.Argument("the buffer belongs to another device; transfer it first")
 		}
 		if objects[i] = own.object; own.freed.Load() {
 			return tensor.Errorf(tensor.FailedPrecondition, "the buffer has been freed")

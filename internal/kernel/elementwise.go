@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"slices"
 
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/spin"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -63,7 +64,7 @@ func Elementwise(op Op, out *tensor.Tensor, in ...*tensor.Tensor) error {
 		return nil
 	}
 	if op == Div && last.DType().IsInteger() && hasZero(last) {
-		return tensor.Errorf(tensor.InvalidArgument, "integer division by zero; mask the divisor, or cast to a float type")
+		return invalid.Argument("integer division by zero; mask the divisor, or cast to a float type")
 	}
 	loop := active.loops[op][last.DType()]
 	var first [3]*byte

@@ -3,6 +3,7 @@ package kernel
 import (
 	"runtime"
 
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -42,7 +43,7 @@ func checkedIndices(t *tensor.Tensor, limit int, noun, within string) ([]int64, 
 	Convert(tensor.Int64, cast[byte](indices), t.DType(), t.Bytes())
 	for position, index := range indices {
 		if index < 0 || index >= int64(limit) {
-			return nil, tensor.Errorf(tensor.InvalidArgument, "%s %d, at position %d, is out of range: it must be at least 0 and below %d for %s",
+			return nil, invalid.Argument("%s %d, at position %d, is out of range: it must be at least 0 and below %d for %s",
 				noun, index, position, limit, within)
 		}
 	}

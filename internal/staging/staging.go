@@ -1,5 +1,4 @@
-// Package staging gives package function what it needs of ops and variable to trace a step, which is nothing that
-// users should call. Those packages fill in the variables here, and their clients say which methods they expect.
+// Package staging holds what packages function, ops and parallel share to trace a step.
 package staging
 
 import (
@@ -8,9 +7,6 @@ import (
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/tensor"
 )
-
-// Ops and Variables are set by the packages of those names.
-var Ops, Variables any
 
 // A Recorder takes the calls of a traced step in place of its device.
 type Recorder interface {

@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"io"
 
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -24,7 +25,7 @@ func ReadIDX(r io.Reader, limit int64) (*tensor.Tensor, error) {
 	}
 	dtype, shape := idxTypes[magic[2]], make(tensor.Shape, magic[3])
 	if magic[0] != 0 || magic[1] != 0 || dtype == 0 {
-		return nil, invalid("this is not an IDX file: it begins with %q, and not with two zero bytes and a type code", magic)
+		return nil, invalid.Argument("this is not an IDX file: it begins with %q, and not with two zero bytes and a type code", magic)
 	}
 	lengths, err := s.next(4*len(shape), int64(4+4*len(shape)))
 	if err != nil {

@@ -15,6 +15,7 @@ import (
 	"strings"
 	"sync"
 
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/kernel"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -73,11 +74,11 @@ func readNPYHeader(s *source) (string, error) {
 	case err != nil:
 		return "", err
 	case bytes.HasPrefix(start, []byte("PK")):
-		return "", invalid("this is a zip archive, as numpy.savez writes, and not a .npy file; read it with dataset.ReadNPZ")
+		return "", invalid.Argument("this is a zip archive, as numpy.savez writes, and not a .npy file; read it with dataset.ReadNPZ")
 	case !bytes.HasPrefix(start, []byte(npyMagic)):
-		return "", invalid("this is not a .npy file: it begins with %q, and not with %q", start[:len(npyMagic)], npyMagic)
+		return "", invalid.Argument("this is not a .npy file: it begins with %q, and not with %q", start[:len(npyMagic)], npyMagic)
 	case start[6] < 1 || start[6] > 3:
-		return "", invalid("the .npy file has version %d, and 1 to 3 can be read; save it again with numpy.save", start[6])
+		return "", invalid.Argument("the .npy file has version %d, and 1 to 3 can be read; save it again with numpy.save", start[6])
 	}
 	length := [4]byte{start[8], start[9]}
 	if start[6] > 1 {
@@ -87,7 +88,7 @@ func readNPYHeader(s *source) (string, error) {
 	}
 	size := binary.LittleEndian.Uint32(length[:])
 	if size > maxNPYHeader {
-		return "", invalid("the .npy header takes %d bytes, and the limit is %d; save a plain array of numbers", size, maxNPYHeader)
+		return "", invalid.Argument("the .npy header takes %d bytes, and the limit is %d; save a plain array of numbers", size, maxNPYHeader)
 	}
 	text, err := s.next(int(size), s.offset+int64(size))
 	return string(text), err
@@ -114,10 +115,10 @@ func lazyPattern(pattern string) func() *regexp.Regexp {
 func parseNPYHeader(text string) (h npyHeader, err error) {
 	descr, fortran, shape := npyDescr().FindStringSubmatch(text), npyFortran().FindStringSubmatch(text), npyShape().FindStringSubmatch(text)
 	if descr == nil || fortran == nil || shape == nil {
-		return h, invalid("the .npy header %.200q does not give a type, an order and a shape; save the array again with numpy.save", text)
+		return h, invalid.Argument("the .npy header %.200q does not give a type, an order and a shape; save the array again with numpy.save", text)
 	}
 	if h.dtype = npyTypes[descr[2]]; h.dtype == 0 {
-		return h, invalid("the array's type is %.40q, and only bools, integers and floats of up to 64 bits can be read; convert it with astype, or leave it out with dataset.Only",
+		return h, invalid.Argument("the array's type is %.40q, and only bools, integers and floats of up to 64 bits can be read; convert it with astype, or leave it out with dataset.WithOnly",
 			cmp.Or(descr[2], "record"))
 	}
 	h.order, h.fortran = binary.NativeEndian, fortran[1] == "True"
@@ -127,7 +128,7 @@ func parseNPYHeader(text string) (h npyHeader, err error) {
 	for digits := range strings.FieldsFuncSeq(shape[1], func(r rune) bool { return r < '0' || r > '9' }) {
 		length, err := strconv.Atoi(digits)
 		if err != nil {
-			return h, invalid("the array has an axis of length %s, which is too long for this machine", digits)
+			return h, invalid.Argument("the array has an axis of length %s, which is too long for this machine", digits)
 		}
 		h.shape = append(h.shape, length)
 	}
@@ -148,12 +149,12 @@ func ReadNPZ(r io.Reader, limit int64, names ...string) (map[string]*tensor.Tens
 		case !wanted(names, name) || file.FileInfo().IsDir() || strings.HasPrefix(name, "__MACOSX/"):
 			continue
 		case !isArray || arrays[name] != nil:
-			return nil, invalid("the archive holds %q, which is not a .npy file with a name of its own; write it with numpy.savez", file.Name)
+			return nil, invalid.Argument("the archive holds %q, which is not a .npy file with a name of its own; write it with numpy.savez", file.Name)
 		}
 		content, err := file.Open()
 		switch {
 		case errors.Is(err, zip.ErrAlgorithm):
-			err = invalid("it is compressed by method %d, which cannot be read; write it with numpy.savez_compressed", file.Method)
+			err = invalid.Argument("it is compressed by method %d, which cannot be read; write it with numpy.savez_compressed", file.Method)
 		case err != nil:
 			err = tensor.Errorf(tensor.DataLoss, "its entry is damaged (%w); get a sound copy", err)
 		default:
@@ -179,7 +180,7 @@ func openArchive(r io.Reader, limit int64) (*zip.Reader, error) {
 	}
 	start, _ := s.Peek(len(npyMagic))
 	if len(start) >= 2 && !bytes.HasPrefix(start, []byte("PK")) {
-		return nil, invalid("this is not a .npz file: it begins with %q, and not as a zip archive does; read a single array with dataset.ReadNPY", start)
+		return nil, invalid.Argument("this is not a .npz file: it begins with %q, and not as a zip archive does; read a single array with dataset.ReadNPY", start)
 	}
 	if content == nil || s.zipped {
 		data, err := io.ReadAll(io.LimitReader(s, min(limit, math.MaxInt64-1)+1))

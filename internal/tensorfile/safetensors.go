@@ -14,6 +14,7 @@ import (
 
 	"github.com/nlpodyssey/safetensors"
 
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -101,10 +102,10 @@ func readHeader(s *source) (*safetensors.Metadata, error) {
 	}
 	length := binary.LittleEndian.Uint64(prefix)
 	if bytes.HasPrefix(prefix, []byte("PK\x03\x04")) && length > maxHeader {
-		return nil, invalid("this is a zip archive, as torch.save writes, and not a safetensors file; save it with safetensors.torch.save_file")
+		return nil, invalid.Argument("this is a zip archive, as torch.save writes, and not a safetensors file; save it with safetensors.torch.save_file")
 	}
 	if length > maxHeader {
-		return nil, invalid("this is not a safetensors file: it begins with %q, and not with the length of a header", prefix)
+		return nil, invalid.Argument("this is not a safetensors file: it begins with %q, and not with the length of a header", prefix)
 	}
 	if most := max(s.budget.limit/headerCost, 64<<10); int64(length) > most {
 		return nil, tensor.Errorf(tensor.ResourceExhausted, "the header takes %d bytes, and a limit of %d allows it %d; raise the limit", length, s.budget.limit, most)
@@ -115,7 +116,7 @@ func readHeader(s *source) (*safetensors.Metadata, error) {
 	}
 	var metadata safetensors.Metadata
 	if err := json.Unmarshal(header, &metadata); err != nil {
-		return nil, invalid("this is not a safetensors file that can be read: in its header, %w", err)
+		return nil, invalid.Argument("this is not a safetensors file that can be read: in its header, %w", err)
 	}
 	return &metadata, nil
 }
@@ -132,7 +133,7 @@ func layOut(infos map[string]*safetensors.TensorInfo) (entries []Entry, end int6
 		}
 		size, err := e.Shape.Bytes(e.DType)
 		if err != nil {
-			return nil, 0, invalid("tensor %q: %w", name, err)
+			return nil, 0, invalid.Argument("tensor %q: %w", name, err)
 		}
 		if int64(size) > math.MaxInt64/2-end || info.DataOffsets != [2]uint64{uint64(end), uint64(end) + uint64(size)} {
 			return nil, 0, tensor.Errorf(tensor.DataLoss, "tensor %q, %v%v, is said to lie at bytes %v, but needs %d bytes from %d on; get a sound copy",
@@ -186,12 +187,12 @@ func (h Header) encode() ([]byte, error) {
 	fields, end := map[string]any{}, 0
 	for key, value := range h.Metadata {
 		if fields[metadataKey] = h.Metadata; !utf8.ValidString(key) || !utf8.ValidString(value) {
-			return nil, invalid("the metadata %q: %q is not UTF-8; encode it, as with base64", key, value)
+			return nil, invalid.Argument("the metadata %q: %q is not UTF-8; encode it, as with base64", key, value)
 		}
 	}
 	for _, e := range h.Entries {
 		if e.Name == metadataKey || !utf8.ValidString(e.Name) || fields[e.Name] != nil {
-			return nil, invalid("the file cannot hold the name %q; choose another", e.Name)
+			return nil, invalid.Argument("the file cannot hold the name %q; choose another", e.Name)
 		}
 		fields[e.Name] = map[string]any{
 			"dtype": safetensorsTypes[e.DType].String(), "shape": append([]int{}, e.Shape...), "data_offsets": [2]int{end, end + e.size()},
@@ -201,7 +202,7 @@ func (h Header) encode() ([]byte, error) {
 	text, err := json.Marshal(fields)
 	text = append(text, "       "[:-len(text)&7]...)
 	if len(text) > maxHeader {
-		return nil, invalid("the names and metadata take %d bytes, and the format allows %d; store large values as variables", len(text), maxHeader)
+		return nil, invalid.Argument("the names and metadata take %d bytes, and the format allows %d; store large values as variables", len(text), maxHeader)
 	}
 	return append(binary.LittleEndian.AppendUint64(nil, uint64(len(text))), text...), err
 }

@@ -13,6 +13,7 @@ import (
 	"math"
 	"slices"
 
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/machine"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -45,7 +46,7 @@ var gzipMagic = []byte{0x1f, 0x8b, 0x08}
 
 func newSource(r io.Reader, b *budget) (*source, error) {
 	if r == nil {
-		return nil, invalid("the reader is nil")
+		return nil, invalid.Argument("the reader is nil")
 	}
 	s := &source{Reader: bufio.NewReader(r), budget: b}
 	// A short file fails later, with better words. The zeros rule out a safetensors header of that length.
@@ -174,7 +175,7 @@ func swapUnlessNative(data []byte, dtype tensor.DType, order binary.ByteOrder) {
 func (s *source) end() error {
 	switch next, err := s.Peek(len(npyMagic)); {
 	case string(next) == npyMagic:
-		return invalid("the file holds one array after another; save them together with numpy.savez, and read them with dataset.ReadNPZ")
+		return invalid.Argument("the file holds one array after another; save them together with numpy.savez, and read them with dataset.ReadNPZ")
 	case len(next) > 0:
 	case errors.Is(err, io.EOF):
 		return nil
@@ -191,8 +192,4 @@ func damaged(err error) error {
 		return tensor.Errorf(tensor.DataLoss, "the compressed data is damaged or truncated (%w); get a sound copy", err)
 	}
 	return err
-}
-
-func invalid(format string, args ...any) error {
-	return tensor.Errorf(tensor.InvalidArgument, format, args...)
 }

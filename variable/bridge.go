@@ -4,23 +4,24 @@ import (
 	"slices"
 
 	"github.com/lockstep/lockstep/customdevice"
-	"github.com/lockstep/lockstep/internal/staging"
+	"github.com/lockstep/lockstep/internal/bridge"
+	"github.com/lockstep/lockstep/internal/steps"
 	"github.com/lockstep/lockstep/ops"
 )
 
-var core = staging.Ops.(interface {
+var core = bridge.Ops.(interface {
 	Traced(*ops.Scope) bool
 	Import(s *ops.Scope, key any, t customdevice.Type) ops.Handle
 })
 
-func init() { staging.Variables = stager{} }
+func init() { bridge.Variables = internals{} }
 
-// A stager lets package function take variables in and out of a graph, with no op for each.
-type stager struct{}
+// A internals lets package function take variables in and out of a graph, with no op for each.
+type internals struct{}
 
 // Assignments returns the variables that the step has assigned so far, and their values.
-func (stager) Assignments(s *ops.Scope) (assigned []*Variable, values []ops.Handle) {
-	t := ops.Attach[transaction](s)
+func (internals) Assignments(s *ops.Scope) (assigned []*Variable, values []ops.Handle) {
+	t := steps.Attach[transaction](s)
 	if t == nil {
 		return nil, nil
 	}
@@ -35,8 +36,8 @@ func (stager) Assignments(s *ops.Scope) (assigned []*Variable, values []ops.Hand
 }
 
 // HasRead reports whether any of the handles is the step's read of one of the variables.
-func (stager) HasRead(s *ops.Scope, variables []*Variable, as []ops.Handle) bool {
-	t := ops.Attach[transaction](s)
+func (internals) HasRead(s *ops.Scope, variables []*Variable, as []ops.Handle) bool {
+	t := steps.Attach[transaction](s)
 	if t == nil {
 		return false
 	}
@@ -48,8 +49,8 @@ func (stager) HasRead(s *ops.Scope, variables []*Variable, as []ops.Handle) bool
 }
 
 // Exchange gives call the values of the variables that it reads, and takes the next values of those that it assigns.
-func (stager) Exchange(s *ops.Scope, read, assigned []*Variable, call func(current []ops.Handle) (next []ops.Handle)) error {
-	t := ops.Attach[transaction](s)
+func (internals) Exchange(s *ops.Scope, read, assigned []*Variable, call func(current []ops.Handle) (next []ops.Handle)) error {
+	t := steps.Attach[transaction](s)
 	if t == nil {
 		return s.Err()
 	}

@@ -1,0 +1,74 @@
+// Package facts holds what our own packages ask of devices, beyond the contract in customdevice.
+package facts
+
+import (
+	"context"
+
+	"github.com/lockstep/lockstep/collective"
+	"github.com/lockstep/lockstep/customdevice"
+)
+
+// Spread is the optional interface of a parallel device whose replicas are in several processes, all of which run
+// the same steps on it.
+type Spread interface {
+	// Span says which of all the replicas are in this process.
+	Span() (start, stop, replicas int)
+	// Processes returns this process's member of a group of them all: the running step's own, if there is one.
+	Processes() *collective.Comm
+	// Begin starts a step. Once the devices have finished, end gets a description of the step and its error. It
+	// returns an error unless every process has succeeded in the same step.
+	Begin(*customdevice.Step) (end func(ctx context.Context, what string, err error) error, err error)
+}
+
+// A MeetingPlace is the optional interface of a device whose collectives run in another process.
+type MeetingPlace interface {
+	// NewGroup makes the group of the given leaves, of which this device is one, for use until ctx ends. It has the
+	// members of the leaves that are in this process.
+	NewGroup(ctx context.Context, leaves []customdevice.Device, options ...collective.Option) (*collective.Group, error)
+}
+
+// A Recoverer is the optional interface of a device that can move when the machine beneath it is lost. The values
+// that it held are then DataLoss to read or compute with, but can still be aliased and freed.
+type Recoverer interface {
+	// Recover moves the device if it has to, and then says what it did. Otherwise it returns "".
+	Recover(ctx context.Context) (string, error)
+}
+
+// Widths returns the number of replicas in each of d's components, or nil for a plain device.
+func Widths(d customdevice.Device) []int {
+	topology, ok := customdevice.Find[customdevice.Topology](d)
+	if !ok {
+		return nil
+	}
+	components := topology.Components()
+	widths := make([]int, len(components))
+	for i, component := range components {
+		widths[i] = customdevice.Replicas(component)
+	}
+	return widths
+}
+
+// PackAttrs returns the attributes of Pack and Unpack on a device. Only to pack on a [Spread] do they need the type of
+// the whole value.
+func PackAttrs(d customdevice.Device, whole customdevice.Type) customdevice.Attrs {
+	first, stop := customdevice.Span(d)
+	shapes := []int{}
+	for replica, replicas := 0, customdevice.Replicas(d); whole.DType != 0 && stop-first < replicas && replica < replicas; replica++ {
+		shapes = append(append(shapes, len(whole.ShapeOn(replica))), whole.ShapeOn(replica)...)
+	}
+	return customdevice.Attrs{"widths": Widths(d), "first": first, "shapes": shapes}
+}
+
+// Offsets returns where each replica's elements of a value begin, when those of all are counted in order.
+func Offsets(t customdevice.Type, replicas int) []int {
+	offsets := make([]int, max(replicas, 0))
+	for replica := 1; replica < replicas; replica++ {
+		offsets[replica] = offsets[replica-1] + t.ShapeOn(replica-1).Len()
+	}
+	return offsets
+}
+
+// SameTask reports whether the two devices are in one task.
+func SameTask(n, other customdevice.Name) bool {
+	return n.Job == other.Job && n.Replica == other.Replica && n.Task == other.Task
+}

@@ -1,0 +1,11 @@
+// Package invalid makes the commonest error.
+package invalid
+
+import (
+	"github.com/lockstep/lockstep/tensor"
+)
+
+// Argument returns an error with the code InvalidArgument.
+func Argument(format string, args ...any) error {
+	return tensor.Errorf(tensor.InvalidArgument, format, args...)
+}

@@ -1,0 +1,27 @@
+// Package steps lets other packages keep state for the length of a step.
+package steps
+
+import (
+	"github.com/lockstep/lockstep/internal/bridge"
+	"github.com/lockstep/lockstep/ops"
+)
+
+// A Participant holds such state, as variables do for their pending assignments.
+type Participant = interface {
+	// Finish is called once, when the devices are done, with the step's error. Kept handles are ready for use.
+	// An error from Finish fails the step, for the participants that were attached later too.
+	Finish(err error) error
+}
+
+var core = bridge.Ops.(interface {
+	Attach(s *ops.Scope, is func(Participant) bool, create func() Participant) Participant
+})
+
+// Attach returns the step's participant of type *P, which starts as a zero P, or nil if the step is over.
+func Attach[P any, PP interface {
+	*P
+	Participant
+}](s *ops.Scope) *P {
+	p, _ := core.Attach(s, func(p Participant) bool { _, is := p.(PP); return is }, func() Participant { return PP(new(P)) }).(PP)
+	return p
+}
