@@ -16,13 +16,14 @@ import (
 )
 
 var core = bridge.Ops.(interface {
-	Observe(*ops.Scope, func(name string, attrs customdevice.Attrs, operands, results []ops.Handle, line string))
+	Observe(*ops.Scope, func(name string, attrs customdevice.Attrs, operands, results []ops.Handle, line string)) (missed func(ops.Handle) bool)
 })
 
 // A Tape remembers a step's ops. It can give any number of gradients, and since it also records the ops that
 // compute them, gradients of gradients. The handles that they need must not have been released.
 type Tape struct {
 	scope   *ops.Scope
+	missed  func(ops.Handle) bool
 	mu      sync.Mutex
 	records []*Call
 }
@@ -30,7 +31,7 @@ type Tape struct {
 // Record starts a tape of all later ops of the step, on any device.
 func Record(s *ops.Scope) *Tape {
 	t := &Tape{scope: s}
-	core.Observe(s, func(name string, attrs customdevice.Attrs, operands, results []ops.Handle, line string) {
+	t.missed = core.Observe(s, func(name string, attrs customdevice.Attrs, operands, results []ops.Handle, line string) {
 		t.mu.Lock()
 		defer t.mu.Unlock()
 		t.records = append(t.records, &Call{Name: name, Attrs: attrs, Operands: operands, Results: results, Line: line})
@@ -107,11 +108,14 @@ func (t *Tape) walkBack(target ops.Handle, reads [][]ops.Handle) (*pass, error) 
 				return nil, err
 			}
 			if isPerDevice(target) && !isPerDevice(h) {
-				return nil, invalid.Argument("the target is per-device and the source is mirrored; combine the target with parallel.Mean or " +
-					"parallel.Sum, or differentiate with respect to parallel.Vary of the source for each replica's own gradient")
+				return nil, invalid.Argument("the target is per-device and the source is mirrored; reduce the batch with parallel.Mean or " +
+					"parallel.Sum in place of ops.Mean or ops.Sum, or differentiate with respect to parallel.Vary of the source for each replica's own gradient")
 			}
 			p.sums[h] = &sum{}
 		}
+	}
+	if p.sums[target] == nil && t.missed != nil && t.missed(target) {
+		return nil, invalid.Argument("the tape has not seen the target being computed; call autodiff.Record before the forward pass")
 	}
 	return p, p.run(t.recorded(), target)
 }

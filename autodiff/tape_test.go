@@ -108,7 +108,7 @@ func TestOneStepOfADenseLayer(t *testing.T) {
 		})
 		return w, b
 	}
-	w, b := step(parallel.Sum)
+	w, b := step(func(s *ops.Scope, x ops.Handle) ops.Handle { return parallel.Sum(s, x) })
 	_, ownBias := step(func(s *ops.Scope, x ops.Handle) ops.Handle { return ops.Sum(s, x) }, variable.WithValuePerDevice())
 	kit.Run(t, log, func(s *ops.Scope) {
 		kit.Is(t, w.Read(s), [][]float32{{0.99, 0.99, 0.99, 0.99, 0.99}})

@@ -176,7 +176,7 @@ func TestSeveralTensorsReduceAsOne(t *testing.T) {
 	onBoth(t, func(t *testing.T, run runner) {
 		promptly(t, run, 3, func(ctx context.Context, c comm) error {
 			of := func(n int) (tensors []*tensor.Tensor) {
-				for _, v := range []any{float32(n), [][]int{{n}, {2 * n}}, slices.Repeat([]float32{float32(n)}, 70_000), []float32{float32(-n)}, []int8{}} {
+				for _, v := range []any{float32(n), [][]int{{n}, {2 * n}}, slices.Repeat([]float32{float32(n)}, 300_000), []float32{float32(-n)}, []int8{}} {
 					tensors = append(tensors, kit.Must(tensor.From(v)))
 				}
 				return tensors

@@ -157,7 +157,7 @@ func (c *Comm) do(ctx context.Context, asked *call, options []CallOption, buffer
 	for _, option := range options {
 		asked.label = cmp.Or(option.label, asked.label)
 		if option.counts != nil && !kinds[asked.kind].counted {
-			asked.refusal = invalid.Argument("Counts does not apply")
+			asked.refusal = invalid.Argument("WithCounts does not apply")
 		} else if option.counts != nil {
 			asked.table = option.counts
 		}

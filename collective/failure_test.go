@@ -244,7 +244,7 @@ func TestAFailureAtAnyMessageLeavesTheBuffersAloneAndTheGroupUsable(t *testing.T
 				wire.left.Store(send + 1)
 				transports[1] = wire
 				kit.OK(t, collective.RunOver(t.Context(), transports, func(ctx context.Context, c comm) error {
-					values := slices.Repeat([]float32{1}, 250_000)
+					values := slices.Repeat([]float32{1}, 1_000_000)
 					err := collective.AllReduce(map[bool]context.Context{true: doomed, false: ctx}[c.Rank() == 1], c, values, values, collective.Sum)
 					if err == nil && (c.Rank() == 1 || slices.Min(values) != 3 || slices.Max(values) != 3) {
 						t.Errorf("member %d has no error after send %d failed", c.Rank(), send)

@@ -33,7 +33,7 @@ var kinds = [...]struct {
 	name    string
 	reduces bool
 	rooted  bool
-	counted bool // takes Counts
+	counted bool // takes WithCounts
 	even    bool // all inputs have one length
 }{
 	allReduce:     {name: "all-reduce", reduces: true, even: true},

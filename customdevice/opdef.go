@@ -24,7 +24,7 @@ const (
 // change of meaning needs a new name. Without its functions, a definition serializes as JSON.
 type OpDef struct {
 	Name     string              `json:"name"`
-	Doc      string              `json:"doc"`
+	Doc      string              `json:"doc,omitempty"`
 	Operands int                 `json:"operands"`
 	Attrs    map[string]AttrKind `json:"attrs,omitempty"` // all are required
 
@@ -34,7 +34,7 @@ type OpDef struct {
 	// Foreign marks an op whose operands stay where they are, and reach the device as Foreign or Host buffers.
 	Foreign bool `json:"foreign,omitempty"`
 
-	// Collective marks an op in which the replicas wait for each other.
+	// Collective marks an op in which the replicas wait for each other. Its kernel meets them through [Site.Comm].
 	Collective bool `json:"collective,omitempty"`
 	// Pure marks an op whose results follow from its operands and attributes, and that has no other effect. A trace
 	// may then drop it, share it, or compute it early.
@@ -43,7 +43,7 @@ type OpDef struct {
 	FirstLike int `json:"first_like,omitempty"`
 
 	// Shape gives the results' types on one replica, or says what is wrong with the operands. The results are
-	// per-device if any operand is. It must not keep or change its arguments.
+	// per-device if any operand is, or if the op is a collective. It must not keep or change its arguments.
 	Shape func(attrs Attrs, operands []Type) ([]Type, error) `json:"-"`
 
 	// Types takes the place of Shape for an op that has to see all replicas at once, or to set its results' kind.
@@ -141,6 +141,9 @@ func (def *OpDef) Infer(attrs Attrs, operands []Type, replicas int) (results []T
 		return nil, err
 	}
 	kind, ragged := Mirrored, false
+	if def.Collective {
+		kind = PerDevice
+	}
 	for i := range operands {
 		kind, ragged = max(kind, operands[i].Kind), ragged || operands[i].Ragged()
 	}

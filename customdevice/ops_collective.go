@@ -57,21 +57,12 @@ type turn struct {
 }
 
 func together(kernel func(context.Context, turn) error) Kernel {
-	return func(ctx context.Context, site Site, attrs Attrs, in, out []*tensor.Tensor) (err error) {
-		group := site.Group
-		if group == nil && site.Replicas > 1 {
-			return invalid.Argument("the site has %d replicas, but no group for them to meet in", site.Replicas)
+	return func(ctx context.Context, site Site, attrs Attrs, in, out []*tensor.Tensor) error {
+		comm, err := site.Comm()
+		if err != nil {
+			return err
 		}
-		if group == nil {
-			if group, err = collective.NewGroup(1); err != nil {
-				return err
-			}
-		}
-		if site.Group != nil && group.Member(site.Replica) == nil {
-			return tensor.Errorf(tensor.FailedPrecondition, "the replica's collectives run in another process, so nothing in this one may decline them")
-		}
-		label := collective.WithLabel(fmt.Sprintf("call %d at %s", site.Index, site.Line))
-		return kernel(ctx, turn{group.Member(site.Replica), label, attrs, in, out})
+		return kernel(ctx, turn{comm, collective.WithLabel(fmt.Sprintf("call %d at %s", site.Index, site.Line)), attrs, in, out})
 	}
 }
 

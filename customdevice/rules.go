@@ -51,7 +51,7 @@ func view(def OpDef) OpDef {
 func sameDType(in []Type) error {
 	for _, t := range in[1:] {
 		if t.DType != in[0].DType {
-			return invalid.Argument("the operands are %v and %v; cast one to the other's type", in[0].DType, t.DType)
+			return invalid.Argument("the operands are %v and %v; cast one to the other's type with ops.Cast, or make a number with ops.Scalar", in[0].DType, t.DType)
 		}
 	}
 	return nil

@@ -6,6 +6,7 @@ import (
 
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/internal/invalid"
+	"github.com/lockstep/lockstep/tensor"
 )
 
 // A Site says where a call belongs.
@@ -28,6 +29,18 @@ type Site struct {
 	Line  string
 	// Inferred says that the program named no device for the op, which runs here because its operands are here.
 	Inferred bool
+}
+
+// Comm returns the replica's member of the group, for the kernel of a collective. A plain device gets a group of one.
+func (s Site) Comm() (*collective.Comm, error) {
+	if s.Group == nil && s.Replicas <= 1 {
+		alone, err := collective.NewGroup(1)
+		return alone.Member(0), err
+	}
+	if comm := s.Group.Member(s.Replica); comm != nil {
+		return comm, nil
+	}
+	return nil, tensor.Errorf(tensor.FailedPrecondition, "replica %d of %d has no group here; if its collectives run in another process, nothing in this one may decline them", s.Replica, s.Replicas)
 }
 
 // A Step is a unit of work that succeeds or fails as a whole. Package ops makes one for each Run.

@@ -24,6 +24,8 @@ type Batch struct {
 	Next Cursor
 	// Partial says that these are only one process's rows of the batch. See [WithPartition] and [WithLocalData].
 	Partial bool
+	// Lossy says that the epoch may leave out some examples, which is no way to evaluate. See [WithoutShortBatch].
+	Lossy bool
 }
 
 // Len returns the number of examples.
@@ -97,6 +99,8 @@ func newSettings(batchSize int, options []Option) (settings, error) {
 	switch {
 	case s.batchSize < 1 || s.window < 1:
 		return s, invalid.Argument("the batch size is %d and the shuffle window %d; both must be positive", s.batchSize, s.window)
+	case s.window != defaultWindow && !s.shuffled:
+		return s, invalid.Argument("there is a shuffle window, but no shuffle; add dataset.WithShuffle")
 	case s.prefetch < 0 || s.prefetch > maxPrefetch:
 		return s, invalid.Argument("cannot prefetch %d batches; choose from 0 to %d", s.prefetch, maxPrefetch)
 	case s.start < 0 || s.start >= s.stop || s.stop > s.replicas:

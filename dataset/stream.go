@@ -211,7 +211,7 @@ func (p *pass) batch(ctx context.Context, rack *rack) (b Batch, more bool, err e
 	if rows == 0 || p.dropsShort && rows < p.batchSize {
 		return b, false, nil
 	}
-	b = Batch{tensorsOf(p.columns, data, rows), Cursor{p.epoch, p.first + p.used, p.orderName(), p.bookmark}, p.partial()}
+	b = Batch{tensorsOf(p.columns, data, rows), Cursor{p.epoch, p.first + p.used, p.orderName(), p.bookmark}, p.partial(), p.dropsShort}
 	for i, field := range b.Fields {
 		b.Fields[i], _ = field.Rows(p.own(rows)) // which lie within the batch
 	}

@@ -69,9 +69,9 @@ func collect(t rapid.TB, source dataset.Source, from dataset.Cursor) (ids [][]in
 func TestAnySourceResumesAtEachCursorAndPartitionsAsShardDoes(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		total, size, window := rapid.IntRange(0, 7).Draw(t, "total"), rapid.IntRange(1, 8).Draw(t, "size"), rapid.IntRange(1, 8).Draw(t, "window")
-		options := []dataset.Option{dataset.WithShuffleWindow(window), dataset.WithPrefetch(rapid.IntRange(0, 2).Draw(t, "prefetch"))}
+		options := []dataset.Option{dataset.WithPrefetch(rapid.IntRange(0, 2).Draw(t, "prefetch"))}
 		if rapid.Bool().Draw(t, "shuffled") {
-			options = append(options, dataset.WithShuffle(1))
+			options = append(options, dataset.WithShuffle(1), dataset.WithShuffleWindow(window))
 		}
 		kind, reads, closed := rapid.SampledFrom([]string{"table", "stream", "marked"}).Draw(t, "kind"), 0, false
 		source := func(more ...dataset.Option) dataset.Source {

@@ -1,10 +1,12 @@
 package dataset
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"fmt"
 	"iter"
+	"strconv"
 
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/kernel"
@@ -76,6 +78,10 @@ func (t *Table) Epoch(ctx context.Context, from Cursor) iter.Seq2[Batch, error] 
 		if from.Examples > total {
 			return errPastTheEnd(from, total)
 		}
+		size := strconv.AppendInt(nil, int64(total), 10)
+		if from.Bookmark != nil && !bytes.Equal(from.Bookmark, size) {
+			return tensor.Errorf(tensor.FailedPrecondition, "the cursor is of a table of %.20q examples, and this has %d; resume with the data that it was made on", from.Bookmark, total)
+		}
 		order, name, rack := t.order(from.Epoch, 0, total), t.orderName(), t.newRack()
 		var current, next Batch
 		var gathering *spin.Job
@@ -91,7 +97,7 @@ func (t *Table) Epoch(ctx context.Context, from Cursor) iter.Seq2[Batch, error] 
 			finish()
 			if rows := min(t.batchSize, total-first); rows == t.batchSize || rows > 0 && !t.dropsShort {
 				start, stop := t.own(rows)
-				next = Batch{Next: Cursor{Epoch: from.Epoch, Examples: first + rows, Order: name}, Partial: t.partial()}
+				next = Batch{Next: Cursor{Epoch: from.Epoch, Examples: first + rows, Order: name, Bookmark: size}, Partial: t.partial(), Lossy: t.dropsShort}
 				next.Fields, gathering = t.rows(first+start, first+stop, order, rack)
 				first += rows
 			}

@@ -45,7 +45,7 @@ func Import[M Managed](m *M) (t *tensor.Tensor, release func(), err error) {
 }
 
 // ImportHandle is [Import] to the scope's device. CPU devices share the memory, and others copy it. The deleter is called
-// once the step is over and no value needs the memory.
+// once the step is over and no value needs the memory, on any thread: so release Python's GIL around steps.
 func ImportHandle[M Managed](s *ops.Scope, m *M) ops.Handle {
 	t, release, err := Import(m)
 	loans := steps.Attach[stepLoans](s)

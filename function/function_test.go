@@ -13,7 +13,6 @@ import (
 	"github.com/lockstep/lockstep/autodiff"
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/customdevice"
-	"github.com/lockstep/lockstep/device/cpu"
 	"github.com/lockstep/lockstep/function"
 	kit "github.com/lockstep/lockstep/internal/testkit"
 	"github.com/lockstep/lockstep/logging"
@@ -42,7 +41,7 @@ func TestOneFunctionRunsEagerlyOrTracedOnAnyDevice(t *testing.T) {
 	f := function.New("sums", sums)
 	for _, d := range []customdevice.Device{kit.CPU(t, 0), kit.Parallel(t, 2), &kit.CopyOnly{}, kit.Failing(kit.Parallel(t, 2), "none", nil)} {
 		kit.Run(t, d, func(s scope) {
-			in := handles{kit.Scalar(s, 2), ops.Const(s.On(cpu.New(9)), float32(3))}
+			in := handles{kit.Scalar(s, 2), kit.Scalar(s, 3)}
 			for _, out := range []handles{sums(s, in), f.Call(s, in...), f.Call(s.On(nil), in...)} {
 				kit.Is(t, out[0], float32(5))
 				kit.Is(t, out[1], float32(6))

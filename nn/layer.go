@@ -54,6 +54,9 @@ func NewDense(b *Builder, name string, inputs, outputs int) *Dense {
 
 // Forward implements [Layer].
 func (d *Dense) Forward(s *ops.Scope, x ops.Handle) ops.Handle {
+	if want, shape := d.Weight.Type().Shape(), x.Type().Shape(); len(want) == 2 && len(shape) > 0 && shape[len(shape)-1] != want[1] {
+		return s.Fail("Dense", invalid.Argument("%q takes %d features along the last axis, not %d; reshape the input, or resize the layer", d.Weight.Name(), want[1], shape[len(shape)-1]))
+	}
 	return biased(s, ops.MatMul(s, x, d.Weight.Read(s), ops.TransposeB), d.Bias)
 }
 

@@ -228,7 +228,7 @@ func (s *Scope) adopt(b customdevice.Buffer, typ customdevice.Type, line string)
 		t, b = owner, foreign.Buffer
 	}
 	v := &st.spare.Take(1)[0]
-	v.step, v.target, v.buffer, v.typ, v.slot = st, t, b, typ, len(st.values)
+	v.step, v.target, v.buffer, v.typ, v.made, v.slot = st, t, b, typ, st.calls, len(st.values)
 	v.references.Store(1)
 	st.values = append(st.values, v)
 	s.region.add(v)

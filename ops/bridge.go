@@ -72,14 +72,17 @@ type observer struct {
 	region *region
 }
 
-// Observe has notify called after each later op of the step, as a gradient tape needs.
-func (internals) Observe(s *Scope, notify func(name string, attrs attrs, operands, results []Handle, line string)) {
+// Observe has notify called after each later op of the step, as a gradient tape needs. The result tells the handles
+// that are older.
+func (internals) Observe(s *Scope, notify func(name string, attrs attrs, operands, results []Handle, line string)) (missed func(Handle) bool) {
 	if !s.valid() {
-		return
+		return nil
 	}
 	s.step.mu.Lock()
 	defer s.step.mu.Unlock()
 	s.step.observers = append(s.step.observers, observer{notify, s.region})
+	st, start := s.step, s.step.calls
+	return func(h Handle) bool { return h.value.step != st || h.value.made <= start }
 }
 
 type participant = interface{ Finish(error) error }

@@ -24,6 +24,7 @@ type value struct {
 
 	references atomic.Int32 // the handle's, and one for each call that is using the buffer
 	released   atomic.Bool
+	made       int  // how many calls its step had made, its own included
 	slot       int  // in the step's values; guarded by its mutex
 	keep       bool // guarded by the step's mutex
 }
@@ -127,7 +128,8 @@ func (h Handle) Shape() (tensor.Shape, error) {
 	return common, nil
 }
 
-// Dim returns the length of one axis of [Handle.Shape], or -1 if there is none to give.
+// Dim returns the length of one axis of [Handle.Shape], or -1 if there is none to give, as when shards are uneven.
+// For the size of a sharded batch, use parallel.Rows.
 func (h Handle) Dim(axis int) int {
 	shape, _ := h.Shape()
 	if axis < -len(shape) || axis >= len(shape) {

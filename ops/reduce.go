@@ -14,7 +14,8 @@ func overAxes(s *Scope, name string, x Handle, axes []int) Handle {
 // brings them back. Like the other reductions here, it works within each replica; parallel.Sum works across them.
 func Sum(s *Scope, x Handle, axes ...int) Handle { return overAxes(s, "Sum", x, axes) }
 
-// Mean is [Sum] over the number of elements summed, for floats.
+// Mean is [Sum] over the number of elements summed, for floats. It works within each replica: for a mean over a sharded
+// batch, use parallel.Mean in its place.
 func Mean(s *Scope, x Handle, axes ...int) Handle {
 	if x.DType().IsInteger() {
 		return s.Fail("Mean", invalid.Argument("the mean of %v values would be rounded; cast them to a float type", x.DType()))

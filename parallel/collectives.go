@@ -1,6 +1,8 @@
 package parallel
 
 import (
+	"slices"
+
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/even"
@@ -76,14 +78,41 @@ func Permute(s *ops.Scope, x ops.Handle, destinations []int) ops.Handle {
 // the caller.
 func Barrier(s *ops.Scope) { ops.ApplyN(s, 0, "Barrier", nil) }
 
-// Sum adds up all elements of all replicas' parts of x, into a mirrored scalar.
-func Sum(s *ops.Scope, x ops.Handle) ops.Handle { return AllReduce(s, ops.Sum(s, x), collective.Sum) }
+// Sum adds up x over all replicas and the given axes, into a mirrored value. No axes means all, and otherwise they must
+// include axis 0, along which the replicas' parts make the whole.
+func Sum(s *ops.Scope, x ops.Handle, axes ...int) ops.Handle { return sum(s, "Sum", x, axes) }
 
-// Mean is [Sum] over the number of elements. So it weighs examples and not replicas, however a batch was sharded.
-func Mean(s *ops.Scope, x ops.Handle) ops.Handle {
+func sum(s *ops.Scope, name string, x ops.Handle, axes []int) ops.Handle {
+	switch t := x.Type(); {
+	case x.Err() != nil:
+	case t.Kind == customdevice.Mirrored:
+		return s.Fail(name, invalid.Argument("the value is mirrored, so it has no parts to combine; shard the data with parallel.Shard, use ops.%s, or pass parallel.Vary of it", name))
+	case len(axes) > 0 && !slices.Contains(axes, 0) && !slices.Contains(axes, -len(t.Shape())):
+		return s.Fail(name, invalid.Argument("axes %v leave out axis 0, so each replica has its own results; use ops.%s", axes, name))
+	}
+	return AllReduce(s, ops.Sum(s, x, axes...), collective.Sum)
+}
+
+// Mean is [Sum] over the number of elements summed. So it weighs examples and not replicas, however a batch was sharded.
+func Mean(s *ops.Scope, x ops.Handle, axes ...int) ops.Handle {
 	if x.DType().IsInteger() {
 		return s.Fail("Mean", invalid.Argument("the mean of %v values would be rounded; cast them to a float type", x.DType()))
 	}
-	sum := Sum(s, x)
-	return ops.Div(s, sum, ops.Scalar(s, sum, float64(x.Len())))
+	total := sum(s, "Mean", x, axes)
+	return ops.Div(s, total, ops.Scalar(s, total, float64(x.Len()/max(total.Len(), 1))))
+}
+
+// Rows returns the length of axis 0 of x: on all replicas together, if it is per-device. That is the size of a sharded
+// batch. It is 0 for a scalar, or if the op failed.
+func Rows(x ops.Handle) (rows int) {
+	parts := 1
+	if x.Type().Kind == customdevice.PerDevice {
+		parts = customdevice.Replicas(x.Device())
+	}
+	for replica := range parts {
+		if shape := x.Type().ShapeOn(replica); len(shape) > 0 {
+			rows += shape[0]
+		}
+	}
+	return rows
 }

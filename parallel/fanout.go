@@ -38,6 +38,9 @@ func (d *Device) fanOutFor(site *customdevice.Site) (*fanOut, error) {
 	if site.Step == nil {
 		return nil, invalid.Argument("the site has no step; get sites from customdevice.NewStep and Step.NewLane")
 	}
+	if site.Replica+d.replicas > site.Replicas {
+		return nil, invalid.Argument("the device has %d replicas, but is called as if it had fewer; give each wrapper around it a method Unwrap() customdevice.Device", d.replicas)
+	}
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	f := d.active[site.Lane]
@@ -45,7 +48,7 @@ func (d *Device) fanOutFor(site *customdevice.Site) (*fanOut, error) {
 		f = &fanOut{device: d, lane: site.Lane, used: make([]bool, len(d.components))}
 		for _, c := range d.components {
 			derived := site.Step.NewLane()
-			derived.Replica, derived.Replicas = site.Replica+c.start, max(site.Replicas, d.replicas)
+			derived.Replica, derived.Replicas = site.Replica+c.start, site.Replicas
 			f.sites = append(f.sites, derived)
 		}
 		d.active[site.Lane] = f

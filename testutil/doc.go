@@ -1,6 +1,6 @@
 // Package testutil helps to test programs, ops, devices and transports that are built on lockstep.
 //
-// Its checks return an error, as those of testing/fstest do, so they work in any test framework:
+// Its checks return an error, as those of testing/fstest do. Only CheckSchedules needs a testing.T, for its fake clock:
 //
 //   - [TestDevice] and [TestTransport] hold an implementation to its contract.
 //   - [CheckGradient] and [CheckReplicas] test a function of handles, and [CheckSchedules] a collective program.

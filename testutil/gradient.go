@@ -20,7 +20,7 @@ const (
 // CheckGradient compares the gradients of f with finite differences, and returns an error that shows the first
 // element where they disagree. The inputs are data as [ops.Const] takes it, or [Sharded]. Floats must be float64, and
 // f smooth at them; other types, such as labels, are only passed on. The result of f may have any shape and kind. Of
-// an input with more than 32 elements, 32 are checked.
+// an input with more than 32 elements, 32 are checked. To check a layer, write it as a function of its weights.
 func CheckGradient(ctx context.Context, device customdevice.Device, f func(s *ops.Scope, inputs []ops.Handle) ops.Handle, inputs ...any) error {
 	p, err := newProgram(f, inputs)
 	if err != nil {

@@ -60,7 +60,8 @@ func WithOnlySchedule(seed uint64) ScheduleOption {
 }
 
 // CheckSchedules runs a collective program many times, and returns a [ScheduleError] for the first run that goes
-// wrong. The program is called for each member, and returns that member's result.
+// wrong. The program is called for each member, and returns that member's result. It checks that results
+// are consistent, not that they are right: have the program return an error if they are not.
 //
 // First it delays every call by seeded amounts, so that members arrive and go on in different orders: each run must
 // succeed, with the same results. Then it makes each member crash at each of its calls in turn: the run must end

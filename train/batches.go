@@ -28,6 +28,7 @@ type batch struct {
 type offer struct {
 	Rows    int
 	Partial bool
+	Lossy   bool
 	Done    bool
 	DTypes  []tensor.DType
 	Shapes  []tensor.Shape // of a row
@@ -63,7 +64,7 @@ func epochOf(ctx context.Context, device customdevice.Device, data dataset.Sourc
 }
 
 func offerOf(b dataset.Batch, done bool) offer {
-	o := offer{Rows: b.Len(), Partial: b.Partial, Done: done}
+	o := offer{Rows: b.Len(), Partial: b.Partial, Lossy: b.Lossy, Done: done}
 	for i := 0; !done && i < len(b.Fields); i++ {
 		o.DTypes, o.Shapes = append(o.DTypes, b.Fields[i].DType()), append(o.Shapes, b.Fields[i].Shape()[1:])
 	}
@@ -76,7 +77,7 @@ func combined(own dataset.Batch, done bool, offers []offer) (batch, error) {
 		if o.Done && !model.Partial || !o.Done && (o.Partial != model.Partial || len(o.DTypes) != len(model.DTypes)) {
 			return b, invalid.Argument("process %d has another kind of batch than the others, or none; give all the whole data, or each its own with dataset.WithPartition or dataset.WithLocalData", process)
 		}
-		b.examples, b.most = b.examples+o.Rows, max(b.most, o.Rows)
+		b.examples, b.most, b.Lossy = b.examples+o.Rows, max(b.most, o.Rows), b.Lossy || o.Lossy
 	}
 	if b.Partial = model.Partial; !b.Partial {
 		b.examples = own.Len()

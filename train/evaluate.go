@@ -71,6 +71,9 @@ func infer(ctx context.Context, device customdevice.Device, data dataset.Source,
 		if steps++; err != nil {
 			return err
 		}
+		if batch.Lossy {
+			return invalid.Argument("the data may leave out its last examples; make a source without dataset.WithoutShortBatch for this")
+		}
 		err = ops.Run(steady(ctx, device), device, func(s *ops.Scope) error {
 			return use(s, measure(s.In(ops.Inference), m, batch.shard(s, 0)), batch)
 		}, ops.WithSeed(0, uint64(steps)))

@@ -1,8 +1,8 @@
 // Package train has optimizers, and a data-parallel training loop.
 //
-// The loop is a convenience over public parts. Each of its steps is, in short:
+// The loop is a convenience, and you can write your own. Each of its steps is, in short:
 //
-//	s = s.In(ops.Training)
+//	s = s.In(ops.Training) // in an ops.Run with ops.WithSeed(seed, step)
 //	tape := autodiff.Record(s)
 //	loss := parallel.Mean(s, losses(s, parallel.Shard(s, inputs), parallel.Shard(s, labels)))
 //	optimizer.Update(s, autodiff.Gradients(tape, loss, optimizer.Parameters()...), rate)
@@ -20,6 +20,7 @@ import (
 	"github.com/lockstep/lockstep/dataset"
 	"github.com/lockstep/lockstep/function"
 	"github.com/lockstep/lockstep/internal/consensus"
+	"github.com/lockstep/lockstep/internal/facts"
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/tensor"
@@ -32,7 +33,6 @@ type Measure func(s *ops.Scope, fields []ops.Handle) ops.Handle
 
 // A Job says what [Fit] is to do. Set at least one of Epochs and Steps; the job ends at whichever comes first.
 type Job struct {
-	Device    customdevice.Device
 	Data      dataset.Source
 	Loss      Measure // its mean over the whole batch is minimized
 	Optimizer Optimizer
@@ -42,6 +42,9 @@ type Job struct {
 	Seed      uint64 // of the random values that the model draws
 
 	// The rest are optional.
+
+	// Device is where the steps run. The default is that of the optimizer's first parameter.
+	Device customdevice.Device
 
 	// MicroBatch is the most examples that the replicas together work on at a time. A larger batch is done in parts,
 	// to the same result unless the model has batch normalization.
@@ -122,21 +125,38 @@ func (r *run) finish(ctx context.Context) (err error) {
 		err = nil
 	}
 	if err == nil || errors.Is(err, context.Cause(ctx)) || errors.Is(err, ctx.Err()) || r.interrupted {
-		return cmp.Or(r.save(context.WithoutCancel(ctx)), err)
+		if saveErr := r.save(context.WithoutCancel(ctx)); saveErr != nil {
+			return saveErr
+		}
+		if err != nil && r.job.Checkpoints != nil && r.Steps > 0 {
+			err = fmt.Errorf("%w; step %d is saved, and the job resumes from there", err, r.Steps)
+		}
 	}
 	return err
 }
 
 func (job *Job) check(ctx context.Context) error {
 	switch {
-	case ctx == nil || job.Device == nil || job.Data == nil || job.Loss == nil || job.Optimizer == nil || job.Schedule == nil:
-		return invalid.Argument("a job needs a context, a Device, Data, a Loss, an Optimizer and a Schedule")
+	case ctx == nil:
+		return invalid.Argument("a job needs a context")
+	case job.Data == nil:
+		return invalid.Argument("the job has no Data; make some with dataset.NewTable")
+	case job.Loss == nil:
+		return invalid.Argument("the job has no Loss; give a function that returns each example's")
+	case job.Optimizer == nil || len(job.Optimizer.Parameters()) == 0:
+		return invalid.Argument("the job has no Optimizer, or that has no parameters; make one with train.NewSGD")
+	case job.Schedule == nil:
+		return invalid.Argument("the job has no Schedule; give one such as train.Constant(0.01)")
 	case job.Epochs < 0 || job.Steps < 0 || job.Epochs == 0 && job.Steps == 0:
 		return invalid.Argument("a job needs a positive number of Epochs or of Steps, not %d and %d", job.Epochs, job.Steps)
 	case job.MicroBatch < 0 || job.CheckpointEvery < 0 || !(job.MaxGradientNorm >= 0):
 		return invalid.Argument("MicroBatch is %d, CheckpointEvery %d and MaxGradientNorm %v; none may be negative", job.MicroBatch, job.CheckpointEvery, job.MaxGradientNorm)
 	case job.CheckpointEvery > 0 && job.Checkpoints == nil:
 		return invalid.Argument("CheckpointEvery is set, but there is nowhere to save; set Checkpoints")
+	}
+	first := job.Optimizer.Parameters()[0]
+	if job.Device = cmp.Or(job.Device, first.Device()); job.Device != first.Device() && facts.Widths(job.Device) != nil {
+		return invalid.Argument("parameter %q is not on the job's Device; build the model on that very device, after wrapping it", first.Name())
 	}
 	return nil
 }

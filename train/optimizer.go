@@ -187,9 +187,9 @@ func fits(s *ops.Scope, o Optimizer, gradients []ops.Handle) bool {
 	return true
 }
 
-// Join returns one optimizer that applies several, as when biases are to have no weight decay. No two may train the
+// Combine returns one optimizer that applies several, as when biases are to have no weight decay. No two may train the
 // same parameter.
-func Join(optimizers ...Optimizer) (Optimizer, error) {
+func Combine(optimizers ...Optimizer) (Optimizer, error) {
 	j := &joined{optimizers: slices.Clone(optimizers)}
 	for i, o := range optimizers {
 		if o == nil {

@@ -36,7 +36,7 @@ func TestOptimizersAgreeWithPyTorchAndLeaveUnusedParametersAlone(t *testing.T) {
 			for i := range 2 {
 				halves = append(halves, kit.Must(c.make(t.Context(), []*variable.Variable{kit.Variable(t, d, fmt.Sprint(i), row("first", i))}, c.options...)))
 			}
-			optimizer := kit.Must(train.Join(halves...))
+			optimizer := kit.Must(train.Combine(halves...))
 			kit.Destroy(t, optimizer.State()...)
 			for step := range 5 {
 				kit.Run(t, d, func(s *ops.Scope) {
@@ -72,7 +72,7 @@ func TestBadOptimizersAreRefused(t *testing.T) {
 	w := []*variable.Variable{kit.Variable(t, kit.CPU(t, 0), "w", 1.0)}
 	errorOf := func(_ train.Optimizer, err error) error { return err }
 	for words, err := range map[string]error{
-		"twice": errorOf(train.NewSGD(t.Context(), append(w, w...))), "listed twice": errorOf(train.Join(sgd(t, 0, w...), sgd(t, 0, w...))),
+		"twice": errorOf(train.NewSGD(t.Context(), append(w, w...))), "listed twice": errorOf(train.Combine(sgd(t, 0, w...), sgd(t, 0, w...))),
 		"no betas": errorOf(train.NewSGD(t.Context(), w, train.WithEpsilon(1))), "needs a momentum": errorOf(train.NewSGD(t.Context(), w, train.WithNesterov())),
 		"no momentum": errorOf(train.NewAdam(t.Context(), w, train.WithMomentum(1))), "below 1": errorOf(train.NewAdamW(t.Context(), w, train.WithBetas(0, 1))),
 		"finite": errorOf(train.NewAdamW(t.Context(), w, train.WithWeightDecay(math.NaN()))),

@@ -26,14 +26,15 @@ const stateKey = "train"
 
 // state is what a job needs to resume, besides its variables. Its JSON is part of the checkpoint format.
 type state struct {
-	Seed      uint64            `json:"seed,string"`
-	Examples  int               `json:"examples"`
-	Skipped   int               `json:"skipped"`
-	Cursor    dataset.Cursor    `json:"cursor"`
-	Cursors   []dataset.Cursor  `json:"cursors,omitempty"` // of each process, if they differ
-	Settings  map[string]string `json:"settings,omitempty"`
-	LastEpoch int               `json:"last_epoch"`
-	LastLoss  string            `json:"last_loss"` // as text, since it may not be finite
+	Seed        uint64            `json:"seed,string"`
+	Examples    int               `json:"examples"`
+	Skipped     int               `json:"skipped"`
+	Cursor      dataset.Cursor    `json:"cursor"`
+	Cursors     []dataset.Cursor  `json:"cursors,omitempty"` // of each process, if they differ
+	Settings    map[string]string `json:"settings,omitempty"`
+	LastEpoch   int               `json:"last_epoch"`
+	LastLoss    string            `json:"last_loss"` // as text, since it may not be finite
+	LastMetrics map[string]string `json:"last_metrics,omitempty"`
 }
 
 func (r *run) save(ctx context.Context) error {
@@ -47,7 +48,11 @@ func (r *run) save(ctx context.Context) error {
 	if !slices.ContainsFunc(cursors, func(c dataset.Cursor) bool { return !reflect.DeepEqual(c, cursors[0]) }) {
 		cursors = nil
 	}
-	text, err := json.Marshal(state{r.job.Seed, r.Examples, r.Skipped, r.cursor, cursors, r.job.Settings, r.Epoch, fmt.Sprint(r.Loss)})
+	metrics := map[string]string{}
+	for name, mean := range r.Metrics {
+		metrics[name] = fmt.Sprint(mean)
+	}
+	text, err := json.Marshal(state{r.job.Seed, r.Examples, r.Skipped, r.cursor, cursors, r.job.Settings, r.Epoch, fmt.Sprint(r.Loss), metrics})
 	if err == nil {
 		err = r.retry(ctx, func() error {
 			return r.job.Checkpoints.Save(ctx, r.Steps, r.saved, map[string]string{stateKey: string(text)})
@@ -90,6 +95,12 @@ func (r *run) resume(ctx context.Context) (found bool, err error) {
 	r.Progress = Progress{Steps: checkpoint.Step, Skipped: saved.Skipped, ResumedAt: checkpoint.Step, Examples: saved.Examples, Epoch: saved.LastEpoch}
 	r.cursor, r.savedAt = saved.Cursor, checkpoint.Step
 	r.Loss, _ = strconv.ParseFloat(saved.LastLoss, 64) // it is only shown
+	for name, mean := range saved.LastMetrics {
+		if r.Metrics == nil {
+			r.Metrics = map[string]float64{}
+		}
+		r.Metrics[name], _ = strconv.ParseFloat(mean, 64)
+	}
 	if saved.Cursors != nil {
 		r.cursor = saved.Cursors[consensus.Of(r.job.Device).Rank()]
 	}

@@ -11,16 +11,21 @@ func Constant(rate float64) Schedule { return func(int) float64 { return rate } 
 // Cosine lowers the rate along half a cosine, to reach 0 after the given number of steps and stay there.
 func Cosine(rate float64, steps int) Schedule {
 	return func(step int) float64 {
-		if step >= steps {
-			return 0
-		}
-		return rate * (1 + math.Cos(math.Pi*float64(step)/float64(steps))) / 2
+		return rate * (1 + math.Cos(math.Pi*float64(min(step, steps))/length(steps))) / 2
 	}
 }
 
 // Linear lowers the rate evenly, to reach 0 after the given number of steps and stay there.
 func Linear(rate float64, steps int) Schedule {
-	return func(step int) float64 { return rate * float64(max(steps-step, 0)) / float64(max(steps, 1)) }
+	return func(step int) float64 { return rate * float64(max(steps-step, 0)) / length(steps) }
+}
+
+// length makes a schedule of no steps give NaN, which Fit refuses.
+func length(steps int) float64 {
+	if steps < 1 {
+		return math.NaN()
+	}
+	return float64(steps)
 }
 
 // WarmUp raises the rate evenly over the given number of steps, up to the first rate of another schedule, and then

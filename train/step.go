@@ -69,7 +69,7 @@ func (r *run) step(ctx context.Context, batch batch) error {
 
 func (r *run) checkStep(s *ops.Scope, batch batch, rate float64) error {
 	if !isFiniteAndNotNegative(rate) {
-		return invalid.Argument("the schedule gives a learning rate of %v; it must be a finite number, 0 or more", rate)
+		return invalid.Argument("the schedule gives a learning rate of %v; it must be a finite number, 0 or more, from a schedule of at least one step", rate)
 	}
 	if !batch.filler && (batch.Next.Epoch != r.cursor.Epoch || batch.Next.Examples <= r.cursor.Examples) {
 		return invalid.Argument("the batch's Next cursor is %+v, which does not follow %+v; a source must set it, so that the job can resume", batch.Next, r.cursor)
@@ -88,7 +88,7 @@ func (r *run) compute(s *ops.Scope, inputs []ops.Handle) []ops.Handle {
 	}
 	starts, fields := []int{0}, r.fields
 	for part := range slices.Chunk(inputs[:len(inputs)-1], fields) {
-		starts = append(starts, starts[len(starts)-1]+rowsOf(part[0]))
+		starts = append(starts, starts[len(starts)-1]+parallel.Rows(part[0]))
 	}
 	reports, examples := r.metrics.collect(s), starts[len(starts)-1]
 	loss, gradients := autodiff.Accumulate(s, len(starts)-1, func(s *ops.Scope, part int) ops.Handle {
@@ -136,13 +136,6 @@ func (r *run) checkFinite(outcome []float64) error {
 	return tensor.Errorf(tensor.OutOfRange, "the loss is %v; "+remedy, loss)
 }
 
-func rowsOf(sharded ops.Handle) (rows int) {
-	for replica := range customdevice.Replicas(sharded.Device()) {
-		rows += sharded.Type().ShapeOn(replica)[0]
-	}
-	return rows
-}
-
 // measure refuses a value that has been reduced already, which would weigh replicas and not examples.
 func measure(s *ops.Scope, m Measure, fields []ops.Handle) ops.Handle {
 	if s.Err() != nil {
@@ -154,12 +147,12 @@ func measure(s *ops.Scope, m Measure, fields []ops.Handle) ops.Handle {
 // unreduced checks that each replica has the same number of values for each of its rows of the field.
 func unreduced(s *ops.Scope, name string, values, field ops.Handle) ops.Handle {
 	t := values.Type()
-	fits, each := len(t.Shape()) > 0 && t.Kind == customdevice.PerDevice, values.Len()/rowsOf(field)
+	fits, each := len(t.Shape()) > 0 && t.Kind == customdevice.PerDevice, values.Len()/parallel.Rows(field)
 	for replica := range customdevice.Replicas(field.Device()) {
 		fits = fits && t.ShapeOn(replica).Len() == each*field.Type().ShapeOn(replica)[0]
 	}
 	if values.Err() == nil && !fits {
-		return s.Fail(name, invalid.Argument("the values are a %v %v for %d examples; give the same number for each example, without reducing them", t.Kind, t, rowsOf(field)))
+		return s.Fail(name, invalid.Argument("the values are a %v %v for %d examples; give the same number for each example, without reducing them", t.Kind, t, parallel.Rows(field)))
 	}
 	return values
 }

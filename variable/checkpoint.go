@@ -159,6 +159,9 @@ func (c *Checkpoints) Restore(ctx context.Context, variables []*Variable, option
 		case listErr != nil:
 			return Checkpoint{}, fmt.Errorf("listing the checkpoints: %w", listErr)
 		case slices.Equal(steps, tried):
+			if path, ok := c.store.(folder); ok && err == nil {
+				err = fmt.Errorf("in %q, %w", path, ErrNoCheckpoint)
+			}
 			return Checkpoint{}, cmp.Or(err, ErrNoCheckpoint)
 		}
 		var restored Checkpoint

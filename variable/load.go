@@ -34,13 +34,17 @@ func WithOthersIgnored() LoadOption { return func(l *loader) { l.ignoreOthers = 
 func WithCheck(check func(Checkpoint) error) LoadOption { return func(l *loader) { l.check = check } }
 
 // LoadWeights assigns the variables from a safetensors file, which may be a checkpoint: all of them or, on any error,
-// none. The file must hold exactly their names and shapes. Floats of another width are converted.
+// none. The file must hold exactly their names and shapes. Floats of another width are converted. In a checkpoint,
+// an optimizer's state for them, such as w.velocity for w, is passed over.
 func LoadWeights(ctx context.Context, path string, variables []*Variable, options ...LoadOption) error {
 	l, err := newLoader(variables, options)
 	if err != nil {
 		return err
 	}
 	_, err = l.load(ctx, path, false, func() (io.ReadCloser, error) {
+		if info, err := os.Stat(path); err == nil && info.IsDir() {
+			return nil, invalid.Argument("it is a folder; name a file in it, or get its newest checkpoint with Checkpoints.Restore")
+		}
 		file, err := os.Open(path)
 		if errors.Is(err, fs.ErrNotExist) {
 			return nil, tensor.Errorf(tensor.NotFound, "%w; check the path", fs.ErrNotExist)
@@ -90,7 +94,8 @@ func (l *loader) read(name string, mustBeCheckpoint bool, open func() (io.ReadCl
 	defer r.Close() //nolint:errcheck // it was only read
 	var refusal error
 	values, err = tensorfile.ReadChosen(r, mustBeCheckpoint, formatKey, func(h tensorfile.Header) (chosen map[string]bool, err error) {
-		if _, isCheckpoint := h.Metadata[formatKey]; isCheckpoint || mustBeCheckpoint {
+		_, isCheckpoint := h.Metadata[formatKey]
+		if isCheckpoint || mustBeCheckpoint {
 			if c, err = checkpointOf(name, h.Metadata); err != nil {
 				return nil, err
 			}
@@ -101,7 +106,7 @@ func (l *loader) read(name string, mustBeCheckpoint bool, open func() (io.ReadCl
 		if refusal != nil {
 			return nil, nil // the checksum has the last word
 		}
-		return l.choose(h)
+		return l.choose(h, isCheckpoint && !mustBeCheckpoint)
 	})
 	return c, values, cmp.Or(err, refusal)
 }
@@ -132,7 +137,7 @@ func (v *Variable) assignFrom(s *ops.Scope, values map[string]*tensor.Tensor) {
 }
 
 // choose returns the names of the variables' tensors, or every way in which the file does not fit them.
-func (l *loader) choose(h tensorfile.Header) (map[string]bool, error) {
+func (l *loader) choose(h tensorfile.Header, skipState bool) (map[string]bool, error) {
 	stored, chosen := map[string]tensorfile.Entry{}, map[string]bool{}
 	for _, e := range h.Entries {
 		stored[e.Name] = e
@@ -157,8 +162,12 @@ func (l *loader) choose(h tensorfile.Header) (map[string]bool, error) {
 	if missing != nil {
 		problems = append(problems, fmt.Sprintf("it lacks %q", missing))
 	}
+	maps.DeleteFunc(stored, func(name string, _ tensorfile.Entry) bool {
+		parameter := name[:max(strings.LastIndexByte(name, '.'), 0)]
+		return skipState && (chosen[parameter] || chosen[parameter+"@0"])
+	})
 	if len(stored) > 0 && !l.ignoreOthers {
-		problems = append(problems, fmt.Sprintf("no variable takes %q, which variable.WithOthersIgnored would skip", slices.Sorted(maps.Keys(stored))))
+		problems = append(problems, fmt.Sprintf("no variable takes %q, as if it were of another model or optimizer; variable.WithOthersIgnored would skip those", slices.Sorted(maps.Keys(stored))))
 	}
 	if problems != nil {
 		return nil, invalid.Argument("the file does not fit the variables: %s", strings.Join(problems, "; "))

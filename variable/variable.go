@@ -72,6 +72,14 @@ func New(ctx context.Context, device customdevice.Device, name string, initial a
 // Name returns the variable's name.
 func (v *Variable) Name() string { return v.name }
 
+// String describes the variable, without its value. To get that, use ops.Eval(ctx, nil, v.Read).
+func (v *Variable) String() string {
+	if v == nil || v.device == nil {
+		return "<no variable>"
+	}
+	return fmt.Sprintf("%v variable %q, %v on %v", v.typ.Kind, v.name, v.typ, v.device.Name().Short())
+}
+
 // Device returns the device that holds the variable, on which its ops run.
 func (v *Variable) Device() customdevice.Device { return v.device }
 
@@ -145,6 +153,7 @@ func (v *Variable) checkAssignable(x ops.Handle) error {
 
 // Destroy frees the variable's value, once the steps that are reading it have ended. Later use is
 // FailedPrecondition. It works even if ctx has ended or the device is closed, and destroying again does nothing.
+// A variable whose device is being closed needs no Destroy.
 func (v *Variable) Destroy(ctx context.Context) {
 	if v == nil || v.device == nil || ctx == nil {
 		return

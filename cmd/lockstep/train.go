@@ -112,7 +112,7 @@ func (t *trainer) prepare(ctx context.Context, trains bool) (err error) {
 		return err
 	}
 	if t.init != "" {
-		if err := t.loadFirstWeights(ctx); err != nil {
+		if err := variable.LoadWeights(ctx, t.init, t.parameters); err != nil {
 			return fmt.Errorf("--init %w", err)
 		}
 	}
@@ -176,16 +176,6 @@ func (t *trainer) partition() dataset.Option {
 
 func (t *trainer) checkpoints() *variable.Checkpoints {
 	return variable.NewCheckpoints(variable.Folder(t.checkpoint), variable.WithLogger(t.logger))
-}
-
-// loadFirstWeights also takes a checkpoint, and then leaves out the optimizer's state.
-func (t *trainer) loadFirstWeights(ctx context.Context) error {
-	isCheckpoint := errors.New("the file is a checkpoint")
-	err := variable.LoadWeights(ctx, t.init, t.parameters, variable.WithCheck(func(variable.Checkpoint) error { return isCheckpoint }))
-	if errors.Is(err, isCheckpoint) {
-		return variable.LoadWeights(ctx, t.init, t.parameters, variable.WithOthersIgnored())
-	}
-	return err
 }
 
 func rate(examples int, elapsed time.Duration) float64 {

@@ -7,9 +7,7 @@ import (
 	"slices"
 	"sync"
 
-	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/mem"
-	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/encoding/protowire"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/reflect/protoreflect"
@@ -44,8 +42,9 @@ func (framing) Unmarshal(data mem.BufferSlice, v any) error {
 	size, digits := protowire.ConsumeVarint(length)
 	if !ok || !isData || digits < 0 || size > collective.MaxMessage || int(size) > data.Len()-len(dataTag)-digits {
 		wire, m := data.Materialize(), v.(proto.Message)
-		if tooManyParts(wire, m) {
-			return status.Errorf(codes.ResourceExhausted, "a message may have %d parts", maxParts)
+		if requests, ok := m.(*protocol.Requests); ok && tooManyParts(wire, m) {
+			requests.All = []*protocol.Request{unread} // gRPC would report an error from here as Internal
+			return nil
 		}
 		return proto.Unmarshal(wire, m)
 	}
@@ -60,6 +59,9 @@ func (framing) Unmarshal(data mem.BufferSlice, v any) error {
 	}
 	return proto.UnmarshalOptions{Merge: true}.Unmarshal(rest, l)
 }
+
+// unread stands for the requests of a message that has too many parts.
+var unread = &protocol.Request{}
 
 // tooManyParts guards against a message whose decoded form is many times its size.
 func tooManyParts(wire []byte, m proto.Message) bool {

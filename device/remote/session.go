@@ -72,7 +72,9 @@ func (s *session) serve(receive func() (*protocol.Requests, error), send func(*p
 		case batch := <-requests:
 			heard()
 			for _, request := range batch.GetAll() {
-				if s.office != nil {
+				if request == unread {
+					err = tensor.Errorf(tensor.ResourceExhausted, "a message may have %d fields", maxParts)
+				} else if s.office != nil {
 					err = s.handle(request)
 				} else if err = s.greet(request); err == nil {
 					heard, patience = watch(s.ctx, s.silence, &s.running, s.giveUp), nil

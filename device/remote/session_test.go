@@ -184,6 +184,7 @@ func TestTheTransportBetweenWorkersPassesTheSuite(t *testing.T) {
 
 func TestAMessageOfTooManyPartsIsRefusedUnread(t *testing.T) {
 	all, wire := &protocol.Requests{}, bytes.Repeat([]byte{0x0a, 0}, maxParts+1)
-	kit.Error(t, fromStatus(framing{}.Unmarshal(mem.BufferSlice{mem.SliceBuffer(wire)}, all)), tensor.ResourceExhausted)
-	kit.Equal(t, len(all.All), 0)
+	kit.OK(t, framing{}.Unmarshal(mem.BufferSlice{mem.SliceBuffer(wire)}, all))
+	kit.Equal(t, len(all.All), 1)
+	kit.Error(t, converse(t, &protocol.Requests{All: append(all.All, requests(closing).All...)}), tensor.ResourceExhausted)
 }

@@ -129,7 +129,9 @@ func (d draw) windows() {
 	d.apply("Conv2DFilterGradient", sliding, gradient, x, filters)
 	gradient = d.values(d.apply("AveragePool2D", pooling, x).Type().Shape()...)
 	d.apply("AveragePool2DGradient", pooling, gradient, x)
-	d.apply("MaxPool2DGradient", pooling, gradient, ops.ApplyN(d.s, 2, "MaxPool2D", pooling, ops.ReLU(d.s, x))[1], x)
+	if size[0]*size[1] <= 9*stride[0]*stride[1] { // or it is declined
+		d.apply("MaxPool2DGradient", pooling, gradient, ops.ApplyN(d.s, 2, "MaxPool2D", pooling, ops.ReLU(d.s, x))[1], x)
+	}
 }
 
 func TestEveryMappedOpAgreesWithOurKernels(t *testing.T) {

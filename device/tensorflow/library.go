@@ -24,12 +24,18 @@ type library struct {
 	handles atomic.Int64 // that are alive
 }
 
+// oneDNN names the switch of some CPU kernels that keep memory for every shape that they have seen.
+const oneDNN = "TF_ENABLE_ONEDNN_OPTS"
+
 var libraries sync.Map // by the loader's handle
 
 func load(path string) (*library, error) {
 	paths := []string{cmp.Or(path, os.Getenv("LOCKSTEP_TENSORFLOW"))}
 	if paths[0] == "" {
 		paths = []string{"libtensorflow.so.2", "libtensorflow.2.dylib"}
+	}
+	if _, chosen := os.LookupEnv(oneDNN); !chosen {
+		_ = os.Setenv(oneDNN, "0") // the name is valid
 	}
 	so, err := dynlib.Open(true, paths...) // pluggable devices need its symbols
 	if err != nil {

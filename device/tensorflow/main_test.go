@@ -59,7 +59,7 @@ func TestTensorFlowsStatusCodesCarryOver(t *testing.T) {
 
 func TestValuesWithManyAxesNeverEndTheProcess(t *testing.T) {
 	d := open(t, 1)[0]
-	for _, rank := range []int{6, 7, 9, 12} {
+	for _, rank := range []int{6, 7, 9, 13} {
 		kit.Run(t, testutil.Compare(d, cpu.New(0), 1e-6), func(s *ops.Scope) {
 			shape, thin := slices.Repeat([]int{2}, rank), slices.Repeat([]int{2, 1}, rank)[:rank]
 			x, y := ops.RandomNormal(s, ops.Fill(s, tensor.Float32, 0, shape...)), ops.Fill(s, tensor.Float32, 1, thin...)
@@ -81,4 +81,10 @@ func TestValuesWithManyAxesNeverEndTheProcess(t *testing.T) {
 func TestAMissingLibrarySaysWhatToInstall(t *testing.T) {
 	_, err := tensorflow.Open(tensorflow.WithLibrary(filepath.Join(t.TempDir(), "none.so")))
 	kit.Error(t, err, tensor.NotFound, "conda-forge's libtensorflow", "LOCKSTEP_TENSORFLOW")
+}
+
+func TestALongSumOverAnOuterAxisStaysAccurate(t *testing.T) {
+	kit.Run(t, open(t, 1)[0], func(s *ops.Scope) {
+		kit.Is(t, ops.Mean(s, ops.Fill(s, tensor.Float32, 0.1, 1<<20, 3), 0), []float32{0.1, 0.1, 0.1})
+	})
 }

@@ -19,6 +19,7 @@ import (
 	"github.com/lockstep/lockstep/internal/foreign"
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/option"
+	"github.com/lockstep/lockstep/tensor"
 )
 
 type config struct {
@@ -51,7 +52,7 @@ func WithPluggableDevices(path string) Option {
 const maxCPUs = 1024
 
 // Open returns all the devices of a new eager context. TensorFlow's GPU:0 is named TF_GPU:0, and so on. Close each: the
-// context ends with the last. Without the library, the error is NotFound.
+// context ends with the last. Without the library, the error is NotFound. It sets TF_ENABLE_ONEDNN_OPTS to 0, unless that is set.
 func Open(options ...Option) ([]customdevice.Device, error) {
 	c := config{cpus: 1}
 	option.Apply(&c, options)
@@ -66,6 +67,9 @@ func Open(options ...Option) ([]customdevice.Device, error) {
 	s := lib.newStatus()
 	defer s.close()
 	for _, path := range c.pluggables {
+		if so, err := dynlib.Open(false, path); err == nil && !slices.ContainsFunc([]string{"SE_InitPlugin", "TFNPD_InitPlugin", "TF_InitKernel", "TF_InitGraph"}, so.Has) {
+			return nil, tensor.Errorf(tensor.FailedPrecondition, "%q is no plug-in of TensorFlow's; load one of lockstep's with plugin.Open", path)
+		}
 		if dynlib.Call(lib.loadPluggable, uintptr(unsafe.Pointer(dynlib.CString(path))), s.object); s.failed() {
 			return nil, fmt.Errorf("loading %q: %w", path, s.err)
 		}

@@ -3,6 +3,7 @@ package tensorflow
 import (
 	"slices"
 
+	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -14,7 +15,8 @@ func reductions() map[string]translation {
 		return one(func(e *emitter) value { return e.op(name, e.in[0]) })
 	}
 	return map[string]translation{
-		"Sum": over("Sum"), "Max": over("Max"), "Min": over("Min"), "SumLike": numeric(sumLike), "MatMul": numeric(matMul),
+		"Sum": numeric(func(e *emitter) value { return e.sum(e.reducedAxes()) }),
+		"Max": over("Max"), "Min": over("Min"), "SumLike": numeric(sumLike), "MatMul": numeric(matMul),
 		"Softmax": softmax("Softmax"), "LogSoftmax": softmax("LogSoftmax"),
 		"Count": one(func(e *emitter) value {
 			count := 1
@@ -30,10 +32,10 @@ func reductions() map[string]translation {
 			}
 			return finite
 		}),
-		"ArgMax": numeric(func(e *emitter) value {
+		"ArgMax": unlessEmpty(1, numeric(func(e *emitter) value {
 			_, first := e.firstLargest(e.in[0], e.shape(0), e.axis())
 			return first
-		}),
+		})),
 		"CrossEntropy": one(func(e *emitter) value {
 			return e.op("Neg", e.op("Sum", e.where(e.isLabel(0), e.op("LogSoftmax", e.in[0]), e.zero()), e.index(-1)))
 		}),
@@ -53,6 +55,15 @@ func (e *emitter) reducedAxes() (axes []int) {
 	return axes
 }
 
+// sum adds up the first operand. TensorFlow adds along outer axes one by one, which a long float32 sum cannot bear.
+func (e *emitter) sum(axes []int) value {
+	const longest = 256
+	if e.dtype() == tensor.Float32 && e.shape(0).Len() > longest*e.out[0].Shape().Len() {
+		return e.cast(e.op("Sum", e.cast(e.in[0], tensor.Float64), e.vector(axes...)), tensor.Float32)
+	}
+	return e.op("Sum", e.in[0], e.vector(axes...))
+}
+
 func sumLike(e *emitter) value {
 	var axes []int
 	from, to := e.shape(0), e.out[0].Shape()
@@ -61,13 +72,16 @@ func sumLike(e *emitter) value {
 			axes = append(axes, axis)
 		}
 	}
-	return e.reshape(e.op("Sum", e.in[0], e.vector(axes...)), to...)
+	return e.reshape(e.sum(axes), to...)
 }
 
 func matMul(e *emitter) value {
 	a, b := e.Bool("transpose_a"), e.Bool("transpose_b")
 	if len(e.out[0].Shape()) == 2 {
 		return e.op("MatMul", e.in[0], e.in[1], with{"transpose_a": a, "transpose_b": b})
+	}
+	if len(e.out[0].Shape()) > 2*maxIndexedAxes { // which oneDNN refuses
+		return e.fail(customdevice.ErrDeclined)
 	}
 	return e.op("BatchMatMulV2", e.in[0], e.in[1], with{"adj_x": a, "adj_y": b})
 }

@@ -63,9 +63,13 @@ func (e *emitter) unpadded(images value) value {
 }
 
 func maxPool(e *emitter) []value {
-	s := e.out[0].Shape()
+	const maxOverlap = 9 // the patches take that many times the images' memory
+	s, size, stride := e.out[0].Shape(), tensor.Shape(e.Ints("size")), tensor.Shape(e.Ints("stride"))
+	if size.Len() > maxOverlap*stride.Len() {
+		return []value{e.fail(customdevice.ErrDeclined)}
+	}
 	patches := e.op("ExtractImagePatches", e.padded(0, math.Inf(-1)), e.sliding(), with{"ksizes": e.window("size"), "rates": []int{1, 1, 1, 1}})
-	largest, first := e.firstLargest(patches, tensor.Shape{s[0], s[1], s[2], tensor.Shape(e.Ints("size")).Len(), s[3]}, 3)
+	largest, first := e.firstLargest(patches, tensor.Shape{s[0], s[1], s[2], size.Len(), s[3]}, 3)
 	return []value{largest, e.cast(first, tensor.Int32)}
 }
 

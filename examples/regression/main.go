@@ -24,8 +24,7 @@ func main() {
 		log.Panic(err)
 	}
 	must(train.Fit(ctx, train.Job{
-		Device: device,
-		Data:   must(dataset.NewTable([]any{sizes, prices}, 4, dataset.WithShuffle(0))),
+		Data: must(dataset.NewTable([]any{sizes, prices}, 4, dataset.WithShuffle(0))),
 		Loss: func(s *ops.Scope, fields []ops.Handle) ops.Handle {
 			return nn.SquaredError(s, line.Forward(s, fields[0]), fields[1])
 		},

@@ -116,7 +116,7 @@ func readHeader(s *source) (*safetensors.Metadata, error) {
 	}
 	var metadata safetensors.Metadata
 	if err := json.Unmarshal(header, &metadata); err != nil {
-		return nil, invalid.Argument("this is not a safetensors file that can be read: in its header, %w", err)
+		return nil, invalid.Argument("the safetensors header cannot be read (%w); the tensors must all be bools, integers, or floats of 16 to 64 bits", err)
 	}
 	return &metadata, nil
 }

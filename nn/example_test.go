@@ -1,0 +1,40 @@
+package nn_test
+
+import (
+	"context"
+	"fmt"
+
+	"github.com/lockstep/lockstep/device/cpu"
+	"github.com/lockstep/lockstep/nn"
+	"github.com/lockstep/lockstep/ops"
+	"github.com/lockstep/lockstep/parallel"
+	"github.com/lockstep/lockstep/variable"
+)
+
+// centred takes each feature's mean over the whole batch away, and scales what is left.
+type centred struct{ gain *variable.Variable }
+
+func newCentred(b *nn.Builder, features int) nn.Layer {
+	return centred{b.Parameter("centred.gain", nn.Constant(2), features)}
+}
+
+func (c centred) Forward(s *ops.Scope, x ops.Handle) ops.Handle {
+	return ops.Mul(s, ops.Sub(s, x, parallel.Mean(s, x, 0)), c.gain.Read(s))
+}
+
+func Example() {
+	ctx, device := context.Background(), cpu.New(0)
+	model, variables, err := nn.Build(ctx, device, 0, func(b *nn.Builder) nn.Layer {
+		return nn.Sequential{newCentred(b, 2), nn.ReLU()}
+	})
+	if err != nil {
+		panic(err)
+	}
+	fmt.Println(variables[0])
+	fmt.Println(ops.Eval(ctx, device, func(s *ops.Scope) ops.Handle {
+		return model.Forward(s, parallel.Shard(s, [][]float32{{1, 5}, {3, 1}}))
+	}))
+	// Output:
+	// mirrored variable "centred.gain", float32[2] on CPU:0
+	// [[0, 4], [2, 0]] <nil>
+}

@@ -1,0 +1,79 @@
+package train_test
+
+import (
+	"context"
+	"fmt"
+	"os"
+
+	"github.com/lockstep/lockstep/autodiff"
+	"github.com/lockstep/lockstep/dataset"
+	"github.com/lockstep/lockstep/device/cpu"
+	"github.com/lockstep/lockstep/nn"
+	"github.com/lockstep/lockstep/ops"
+	"github.com/lockstep/lockstep/parallel"
+	"github.com/lockstep/lockstep/tensor"
+	"github.com/lockstep/lockstep/train"
+	"github.com/lockstep/lockstep/variable"
+)
+
+func must[T any](result T, err error) T {
+	if err != nil {
+		panic(err)
+	}
+	return result
+}
+
+func Example() {
+	ctx, folder := context.Background(), must(os.MkdirTemp("", "checkpoints"))
+	defer os.RemoveAll(folder) //nolint:errcheck // it is temporary
+	inputs, labels := [][]float32{{0, 0}, {0, 1}, {1, 0}, {1, 1}}, []int{0, 1, 1, 0}
+
+	device := must(parallel.New(cpu.Devices(2)))
+	defer device.Close()
+	model, variables, err := nn.Build(ctx, device, 0, func(b *nn.Builder) nn.Layer {
+		return nn.Sequential{nn.NewDense(b, "hidden", 2, 16), nn.Tanh(), nn.NewDense(b, "out", 16, 2)}
+	})
+	if err != nil {
+		panic(err)
+	}
+	job := train.Job{
+		Data: must(dataset.NewTable([]any{inputs, labels}, 4, dataset.WithShuffle(0))),
+		Loss: func(s *ops.Scope, fields []ops.Handle) ops.Handle {
+			return nn.CrossEntropy(s, model.Forward(s, fields[0]), fields[1]) // one for each example
+		},
+		Optimizer: must(train.NewAdam(ctx, variables)),
+		Schedule:  train.Constant(0.05),
+		Epochs:    100,
+	}
+	job.Checkpoints = variable.NewCheckpoints(variable.Folder(folder))
+	job.CheckpointEvery, job.Variables = 1000, variables
+	done := must(train.Fit(ctx, job))
+
+	accuracy := must(train.Evaluate(ctx, device, job.Data, func(s *ops.Scope, fields []ops.Handle) ops.Handle {
+		return train.Correct(s, model.Forward(s, fields[0]), fields[1])
+	}))
+	fmt.Println(done.Steps, accuracy)
+	// Output: 100 1
+}
+
+func Example_ownLoop() {
+	ctx, device := context.Background(), must(parallel.New(cpu.Devices(2)))
+	defer device.Close()
+	w := must(variable.New(ctx, device, "w", float32(0)))
+	optimizer := must(train.NewSGD(ctx, []*variable.Variable{w}))
+	for step := range uint64(50) {
+		err := ops.Run(ctx, device, func(s *ops.Scope) error {
+			s = s.In(ops.Training)
+			x, y := parallel.Shard(s, []float32{1, 2, 3}), parallel.Shard(s, []float32{2, 4, 6})
+			tape := autodiff.Record(s)
+			loss := parallel.Mean(s, nn.SquaredError(s, ops.Mul(s, x, w.Read(s)), y))
+			optimizer.Update(s, autodiff.Gradients(tape, loss, optimizer.Parameters()...), ops.Const(s, 0.1))
+			return nil
+		}, ops.WithSeed(0, step))
+		if err != nil {
+			panic(err)
+		}
+	}
+	fmt.Printf("%.2f\n", must(tensor.Item[float32](must(ops.Eval(ctx, nil, w.Read)))))
+	// Output: 2.00
+}
