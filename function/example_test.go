@@ -36,3 +36,17 @@ func ExampleFunction_Graph() {
 	// }
 	// <nil>
 }
+
+func Example() {
+	f := function.New("sums", func(s *ops.Scope, args []ops.Handle) []ops.Handle {
+		return []ops.Handle{ops.Add(s, args[0], args[1]), ops.Add(s, args[1], args[1])}
+	})
+	err := ops.Run(context.Background(), cpu.New(0), func(s *ops.Scope) error {
+		fmt.Println(f.Call(s, ops.Const(s, 2), ops.Const(s, 3))[0].Read(s.Context()))
+		return nil
+	})
+	if err != nil {
+		panic(err)
+	}
+	// Output: 5 <nil>
+}

@@ -14,16 +14,10 @@ import (
 )
 
 func main() {
-	if err := train(context.Background()); err != nil {
-		log.Fatal(err)
-	}
-}
-
-func train(ctx context.Context) error {
-	points, labels := [][]float32{{2, 1}, {3, 0}, {-1, 2}, {0, 3}, {1, -1}}, []int{0, 0, 1, 1, 0}
+	ctx, points, labels := context.Background(), [][]float32{{2, 1}, {3, 0}, {-1, 2}, {0, 3}, {1, -1}}, []int{0, 0, 1, 1, 0}
 	device, err := parallel.New(cpu.Devices(4))
 	if err != nil {
-		return err
+		log.Fatal(err)
 	}
 	defer device.Close()
 	w, err := variable.New(ctx, device, "w", [2][2]float32{}) // mirrored on all four
@@ -37,13 +31,9 @@ func train(ctx context.Context) error {
 		})
 	}
 	if err != nil {
-		return err
+		log.Panic(err)
 	}
-	predicted, err := ops.Eval(ctx, device, func(s *ops.Scope) ops.Handle {
+	fmt.Println(ops.Eval(ctx, device, func(s *ops.Scope) ops.Handle {
 		return ops.ArgMax(s, ops.MatMul(s, ops.Const(s, points), w.Read(s)), 1)
-	})
-	if err == nil {
-		fmt.Println(predicted)
-	}
-	return err
+	}))
 }

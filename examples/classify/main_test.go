@@ -2,5 +2,5 @@ package main
 
 func Example() {
 	main()
-	// Output: [0, 0, 1, 1, 0]
+	// Output: [0, 0, 1, 1, 0] <nil>
 }
