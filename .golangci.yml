@@ -3,6 +3,7 @@ version: "2"
 linters:
   enable:
     - copyloopvar
+    - depguard
     - errorlint
     - gocritic
     - intrange
@@ -14,6 +15,104 @@ linters:
     - usetesting
     - wastedassign
   settings:
+    depguard:
+      rules:
+        # Imports point down the table in docs/architecture.md: each layer is denied those above it.
+        train:
+          files: ["${config-path}/train/**", "!$test"]
+          deny: [
+            &testutil {pkg: github.com/lockstep/lockstep/testutil},
+          ]
+        nn:
+          files: ["${config-path}/nn/**", "${config-path}/dataset/**", "!$test"]
+          deny: [
+            *testutil,
+            &train {pkg: github.com/lockstep/lockstep/train},
+          ]
+        function:
+          files: ["${config-path}/function/**", "!$test"]
+          deny: [
+            *testutil, *train,
+            &nn {pkg: github.com/lockstep/lockstep/nn},
+            &dataset {pkg: github.com/lockstep/lockstep/dataset},
+          ]
+        variable:
+          files: ["${config-path}/variable/**", "!$test"]
+          deny: [
+            *testutil, *train, *nn, *dataset,
+            &function {pkg: github.com/lockstep/lockstep/function},
+          ]
+        autodiff:
+          files: ["${config-path}/autodiff/**", "!$test"]
+          deny: [
+            *testutil, *train, *nn, *dataset, *function,
+            &variable {pkg: github.com/lockstep/lockstep/variable},
+          ]
+        parallel:
+          files: ["${config-path}/parallel/**", "!$test"]
+          deny: [
+            *testutil, *train, *nn, *dataset, *function, *variable,
+            &autodiff {pkg: github.com/lockstep/lockstep/autodiff},
+          ]
+        dlpack:
+          files: ["${config-path}/dlpack/**", "${config-path}/device/remote/**", "!$test"]
+          deny: [
+            *testutil, *train, *nn, *dataset, *function, *variable, *autodiff,
+            &parallel {pkg: github.com/lockstep/lockstep/parallel},
+          ]
+        ops:
+          files: ["${config-path}/ops/**", "!$test"]
+          deny: [
+            *testutil, *train, *nn, *dataset, *function, *variable, *autodiff, *parallel,
+            &dlpack {pkg: github.com/lockstep/lockstep/dlpack},
+            &remote {pkg: github.com/lockstep/lockstep/device/remote},
+          ]
+        logging:
+          files: ["${config-path}/logging/**", "${config-path}/device/{cpu,plugin,tensorflow}/**", "!$test"]
+          deny: [
+            *testutil, *train, *nn, *dataset, *function, *variable, *autodiff, *parallel, *dlpack, *remote,
+            &ops {pkg: github.com/lockstep/lockstep/ops},
+          ]
+        customdevice:
+          files: ["${config-path}/customdevice/**", "!$test"]
+          deny: [
+            *testutil, *train, *nn, *dataset, *function, *variable, *autodiff, *parallel, *dlpack, *remote, *ops,
+            &logging {pkg: github.com/lockstep/lockstep/logging},
+            &cpu {pkg: github.com/lockstep/lockstep/device/cpu},
+            &tensorflow {pkg: github.com/lockstep/lockstep/device/tensorflow},
+            &plugin {pkg: github.com/lockstep/lockstep/device/plugin},
+          ]
+        collective:
+          files: ["${config-path}/collective/**", "!$test"]
+          deny: [
+            *testutil, *train, *nn, *dataset, *function, *variable, *autodiff, *parallel, *dlpack, *remote, *ops, *logging, *cpu, *tensorflow, *plugin,
+            &customdevice {pkg: github.com/lockstep/lockstep/customdevice},
+          ]
+        kernel:
+          files: ["${config-path}/internal/kernel/**", "!$test"]
+          deny: [
+            *testutil, *train, *nn, *dataset, *function, *variable, *autodiff, *parallel, *dlpack, *remote, *ops, *logging, *cpu, *tensorflow, *plugin, *customdevice,
+            &collective {pkg: github.com/lockstep/lockstep/collective},
+          ]
+        tensor:
+          files: ["${config-path}/tensor/**", "!$test"]
+          deny: [
+            *testutil, *train, *nn, *dataset, *function, *variable, *autodiff, *parallel, *dlpack, *remote, *ops, *logging, *cpu, *tensorflow, *plugin, *customdevice, *collective,
+            &kernel {pkg: github.com/lockstep/lockstep/internal/kernel},
+          ]
+        # Heavy dependencies stay where they are needed.
+        grpc:
+          files: ["!$test", "!${config-path}/device/remote/**"]
+          deny: [{pkg: google.golang.org/grpc}, {pkg: google.golang.org/protobuf}]
+        purego:
+          files: ["!$test", "!${config-path}/internal/dynlib/**"]
+          deny: [{pkg: github.com/ebitengine/purego}]
+        c-libraries:
+          files: ["!$test", "!${config-path}/{collective/mpi,device/plugin,device/tensorflow,dlpack}/**"]
+          deny: [{pkg: github.com/lockstep/lockstep/internal/dynlib}]
+        cloud:
+          files: ["!$test", "!${config-path}/variable/blobstore/**"]
+          deny: [{pkg: gocloud.dev}]
     errcheck:
       exclude-functions:
         - (*github.com/lockstep/lockstep/parallel.Device).Close # over CPU devices, it cannot fail

@@ -24,7 +24,7 @@ var graphs = bridge.Devices.(interface {
 // A device is a worker's device, as a client uses it. Calls return before the worker has run them. Closing it leaves
 // the cluster connected.
 type device struct {
-	frugal
+	spin.Frugal
 	home    atomic.Pointer[home]
 	movable bool
 	closed  atomic.Bool
@@ -32,10 +32,6 @@ type device struct {
 	mu    sync.Mutex
 	lanes map[uint64]*lane // by the caller's number
 }
-
-type frugal = spin.Frugal
-
-var _ spin.IsFrugal = (*device)(nil)
 
 // A home is one of a task's devices.
 type home struct {
