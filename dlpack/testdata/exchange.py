@@ -3,8 +3,12 @@
 import ctypes
 import sys
 import weakref
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
+
+if TYPE_CHECKING:
+    from typing_extensions import CapsuleType
 
 bridge, python = ctypes.CDLL(sys.argv[1]), ctypes.pythonapi
 bridge.give.restype, bridge.drop.restype = ctypes.c_void_p, ctypes.c_int64
@@ -25,8 +29,9 @@ class Held:
     def __init__(self, versioned: bool) -> None:
         self.versioned = versioned
 
-    def __dlpack__(self, **_: object) -> object:
-        return python.PyCapsule_New(ctypes.c_void_p(bridge.give(self.versioned)), NAMES[self.versioned], None)
+    def __dlpack__(self, **_: object) -> "CapsuleType":
+        pointer = ctypes.c_void_p(bridge.give(self.versioned))
+        return cast("CapsuleType", python.PyCapsule_New(pointer, NAMES[self.versioned], None))
 
 
 def receive(versioned: bool) -> np.ndarray:
