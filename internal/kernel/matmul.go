@@ -11,10 +11,11 @@ import (
 // first-level cache while the block streams past them from the second.
 const (
 	blockDepth   = 256
-	blockBytes   = 256 << 10
-	minPanels    = 4   // in a block, so that a tile of the left operand is worth loading
-	worthPacking = 256 // rows of the left operand, up to which a right one in whole vectors is read where it lies
-	packedRows   = 8   // rows that one call packs; the hardware prefetches that many streams
+	blockVectors = 8 << 10 // 256 KiB with AVX2 and 512 KiB with AVX-512, or half of a usual second-level cache
+	cachedLeft   = 2 << 20 // bytes of the left operand, above which every block fetches it from afar again
+	minPanels    = 4       // in a block, so that a tile of the left operand is worth loading
+	worthPacking = 256     // rows of the left operand, up to which a right one in whole vectors is read where it lies
+	packedRows   = 8       // rows that one call packs; the hardware prefetches that many streams
 
 	// Addresses that are a multiple of this apart compete for a few ways of the first-level cache.
 	conflictingStride = 2048
@@ -85,7 +86,10 @@ func MatMul(ctx context.Context, out, a, b *tensor.Tensor, transposeA, transpose
 func (mul *multiplication) run(w *workspace, c []byte) error {
 	panel := 2 * w.tiler().vector
 	mul.c, mul.blockDepth = matrix{data: c, stride: mul.n}, evenly(mul.k, blockDepth, 4)
-	panels := min(blockBytes/panel/mul.blockDepth, max(mul.n*w.size/panel/sharedParts, minPanels))
+	panels := blockVectors / 2 / mul.blockDepth
+	if mul.m*mul.k*w.size <= cachedLeft {
+		panels = min(panels, max(mul.n*w.size/panel/sharedParts, minPanels)) // so that idle replicas can take some
+	}
 	mul.blockColumns = evenly(mul.n, panels*panel/w.size, panel/w.size)
 	if mul.n <= mul.blockColumns {
 		mul.block(0)

@@ -7602,6 +7602,7 @@ segment:
 	MOVQ tileJob_depth+0(AX), R9
 
 step:
+	PREFETCHT0       (DI)(DX*8)
 	VMOVUPS          (DI), Z1
 	VFMADD231PS.BCST (SI), Z1, Z0
 	ADDQ             CX, SI
@@ -7678,6 +7679,7 @@ segment:
 	MOVQ tileJob_depth+0(AX), R10
 
 step:
+	PREFETCHT0       (R8)(BX*8)
 	VMOVUPS          (R8), Z2
 	VFMADD231PS.BCST (DI), Z2, Z0
 	VFMADD231PS.BCST (DI)(CX*1), Z2, Z1
@@ -7764,6 +7766,7 @@ segment:
 	MOVQ tileJob_depth+0(AX), R10
 
 step:
+	PREFETCHT0       (R8)(BX*8)
 	VMOVUPS          (R8), Z3
 	VFMADD231PS.BCST (DI), Z3, Z0
 	VFMADD231PS.BCST (DI)(CX*1), Z3, Z1
@@ -7860,6 +7863,7 @@ segment:
 	MOVQ tileJob_depth+0(AX), R11
 
 step:
+	PREFETCHT0       (R9)(SI*8)
 	VMOVUPS          (R9), Z4
 	VFMADD231PS.BCST (R8), Z4, Z0
 	VFMADD231PS.BCST (R8)(CX*1), Z4, Z1
@@ -7966,6 +7970,7 @@ segment:
 	MOVQ tileJob_depth+0(AX), R11
 
 step:
+	PREFETCHT0       (R9)(SI*8)
 	VMOVUPS          (R9), Z5
 	VFMADD231PS.BCST (R8), Z5, Z0
 	VFMADD231PS.BCST (R8)(CX*1), Z5, Z1
@@ -8082,6 +8087,7 @@ segment:
 	MOVQ tileJob_depth+0(AX), R12
 
 step:
+	PREFETCHT0       (R10)(DI*8)
 	VMOVUPS          (R10), Z6
 	VFMADD231PS.BCST (R9), Z6, Z0
 	VFMADD231PS.BCST (R9)(CX*1), Z6, Z1
@@ -8208,6 +8214,7 @@ segment:
 	MOVQ tileJob_depth+0(AX), R12
 
 step:
+	PREFETCHT0       (R10)(DI*8)
 	VMOVUPS          (R10), Z7
 	VFMADD231PS.BCST (R9), Z7, Z0
 	VFMADD231PS.BCST (R9)(CX*1), Z7, Z1
@@ -8346,6 +8353,7 @@ segment:
 	MOVQ tileJob_depth+0(AX), R13
 
 step:
+	PREFETCHT0       (R11)(DI*8)
 	VMOVUPS          (R11), Z8
 	VFMADD231PS.BCST (R9), Z8, Z0
 	VFMADD231PS.BCST (R9)(CX*1), Z8, Z1
@@ -8496,6 +8504,7 @@ segment:
 	MOVQ tileJob_depth+0(AX), R13
 
 step:
+	PREFETCHT0       (R11)(DI*8)
 	VMOVUPS          (R11), Z9
 	VFMADD231PS.BCST (R9), Z9, Z0
 	VFMADD231PS.BCST (R9)(CX*1), Z9, Z1
@@ -8656,6 +8665,7 @@ segment:
 	MOVQ tileJob_depth+0(AX), R13
 
 step:
+	PREFETCHT0       (R11)(DI*8)
 	VMOVUPS          (R11), Z10
 	VFMADD231PS.BCST (R9), Z10, Z0
 	VFMADD231PS.BCST (R9)(CX*1), Z10, Z1
@@ -8826,6 +8836,7 @@ segment:
 	MOVQ tileJob_depth+0(AX), R13
 
 step:
+	PREFETCHT0       (R11)(DI*8)
 	VMOVUPS          (R11), Z11
 	VFMADD231PS.BCST (R9), Z11, Z0
 	VFMADD231PS.BCST (R9)(CX*1), Z11, Z1
@@ -9006,6 +9017,7 @@ segment:
 	MOVQ tileJob_depth+0(AX), R13
 
 step:
+	PREFETCHT0       (R11)(DI*8)
 	VMOVUPS          (R11), Z12
 	VFMADD231PS.BCST (R9), Z12, Z0
 	VFMADD231PS.BCST (R9)(CX*1), Z12, Z1
@@ -9196,6 +9208,7 @@ segment:
 	MOVQ tileJob_depth+0(AX), R13
 
 step:
+	PREFETCHT0       (R11)(DI*8)
 	VMOVUPS          (R11), Z13
 	VFMADD231PS.BCST (R9), Z13, Z0
 	VFMADD231PS.BCST (R9)(CX*1), Z13, Z1
@@ -9396,6 +9409,7 @@ segment:
 	MOVQ tileJob_depth+0(AX), R13
 
 step:
+	PREFETCHT0       (R11)(DI*8)
 	VMOVUPS          (R11), Z14
 	VFMADD231PS.BCST (R9), Z14, Z0
 	VFMADD231PS.BCST (R9)(CX*1), Z14, Z1
@@ -9537,6 +9551,8 @@ segment:
 	MOVQ tileJob_depth+0(AX), R9
 
 step:
+	PREFETCHT0   (DI)(DX*8)
+	PREFETCHT0   64(DI)(DX*8)
 	VMOVUPS      (DI), Z2
 	VMOVUPS      64(DI), Z3
 	VBROADCASTSS (SI), Z4
@@ -9625,6 +9641,8 @@ segment:
 	MOVQ tileJob_depth+0(AX), R10
 
 step:
+	PREFETCHT0   (R8)(BX*8)
+	PREFETCHT0   64(R8)(BX*8)
 	VMOVUPS      (R8), Z4
 	VMOVUPS      64(R8), Z5
 	VBROADCASTSS (DI), Z6
@@ -9731,6 +9749,8 @@ segment:
 	MOVQ tileJob_depth+0(AX), R10
 
 step:
+	PREFETCHT0   (R8)(BX*8)
+	PREFETCHT0   64(R8)(BX*8)
 	VMOVUPS      (R8), Z6
 	VMOVUPS      64(R8), Z7
 	VBROADCASTSS (DI), Z8
@@ -9855,6 +9875,8 @@ segment:
 	MOVQ tileJob_depth+0(AX), R11
 
 step:
+	PREFETCHT0   (R9)(SI*8)
+	PREFETCHT0   64(R9)(SI*8)
 	VMOVUPS      (R9), Z8
 	VMOVUPS      64(R9), Z9
 	VBROADCASTSS (R8), Z10
@@ -9997,6 +10019,8 @@ segment:
 	MOVQ tileJob_depth+0(AX), R11
 
 step:
+	PREFETCHT0   (R9)(SI*8)
+	PREFETCHT0   64(R9)(SI*8)
 	VMOVUPS      (R9), Z10
 	VMOVUPS      64(R9), Z11
 	VBROADCASTSS (R8), Z12
@@ -10157,6 +10181,8 @@ segment:
 	MOVQ tileJob_depth+0(AX), R12
 
 step:
+	PREFETCHT0   (R10)(DI*8)
+	PREFETCHT0   64(R10)(DI*8)
 	VMOVUPS      (R10), Z12
 	VMOVUPS      64(R10), Z13
 	VBROADCASTSS (R9), Z14
@@ -10335,6 +10361,8 @@ segment:
 	MOVQ tileJob_depth+0(AX), R12
 
 step:
+	PREFETCHT0   (R10)(DI*8)
+	PREFETCHT0   64(R10)(DI*8)
 	VMOVUPS      (R10), Z14
 	VMOVUPS      64(R10), Z15
 	VBROADCASTSS (R9), Z16
@@ -10533,6 +10561,8 @@ segment:
 	MOVQ tileJob_depth+0(AX), R13
 
 step:
+	PREFETCHT0   (R11)(DI*8)
+	PREFETCHT0   64(R11)(DI*8)
 	VMOVUPS      (R11), Z16
 	VMOVUPS      64(R11), Z17
 	VBROADCASTSS (R9), Z18
@@ -10751,6 +10781,8 @@ segment:
 	MOVQ tileJob_depth+0(AX), R13
 
 step:
+	PREFETCHT0   (R11)(DI*8)
+	PREFETCHT0   64(R11)(DI*8)
 	VMOVUPS      (R11), Z18
 	VMOVUPS      64(R11), Z19
 	VBROADCASTSS (R9), Z20
@@ -10987,6 +11019,8 @@ segment:
 	MOVQ tileJob_depth+0(AX), R13
 
 step:
+	PREFETCHT0   (R11)(DI*8)
+	PREFETCHT0   64(R11)(DI*8)
 	VMOVUPS      (R11), Z20
 	VMOVUPS      64(R11), Z21
 	VBROADCASTSS (R9), Z22
@@ -11241,6 +11275,8 @@ segment:
 	MOVQ tileJob_depth+0(AX), R13
 
 step:
+	PREFETCHT0   (R11)(DI*8)
+	PREFETCHT0   64(R11)(DI*8)
 	VMOVUPS      (R11), Z22
 	VMOVUPS      64(R11), Z23
 	VBROADCASTSS (R9), Z24
@@ -11513,6 +11549,8 @@ segment:
 	MOVQ tileJob_depth+0(AX), R13
 
 step:
+	PREFETCHT0   (R11)(DI*8)
+	PREFETCHT0   64(R11)(DI*8)
 	VMOVUPS      (R11), Z24
 	VMOVUPS      64(R11), Z25
 	VBROADCASTSS (R9), Z26
@@ -11803,6 +11841,8 @@ segment:
 	MOVQ tileJob_depth+0(AX), R13
 
 step:
+	PREFETCHT0   (R11)(DI*8)
+	PREFETCHT0   64(R11)(DI*8)
 	VMOVUPS      (R11), Z26
 	VMOVUPS      64(R11), Z27
 	VBROADCASTSS (R9), Z28
@@ -12111,6 +12151,8 @@ segment:
 	MOVQ tileJob_depth+0(AX), R13
 
 step:
+	PREFETCHT0   (R11)(DI*8)
+	PREFETCHT0   64(R11)(DI*8)
 	VMOVUPS      (R11), Z28
 	VMOVUPS      64(R11), Z29
 	VBROADCASTSS (R9), Z30

@@ -108,6 +108,9 @@ func (x x86) tiles(p precision, rows, vectors int) {
 	a, b := a.from(start("a"), rows), start("b")
 	countDown("segment", copyOf(job("segments")), func() {
 		countDown("step", copyOf(job("depth")), func() {
+			for i := 0; x.wide() && i < vectors; i++ { // at a line for each vector, b outruns the hardware's own prefetching
+				PREFETCHT0(Mem{Base: b, Index: bStep, Scale: 8, Disp: i * x.bytes})
+			}
 			x.multiplyAdd(p, sums, vectors, a, b)
 			a.advance(aStep)
 			ADDQ(bStep, b)
