@@ -90,6 +90,10 @@ func (n *node) eachEndpoint(visit func(*plane, *endpoint)) {
 func (n *node) listen(ctx context.Context) (err error) {
 	defer guard.Recover(&err)
 	buffer, size := messageBuffers.Get().(*[]byte), n.transport.Size()
+	// MPI may still write to the buffer of a receive that was given up, so only a transport's word lets it be reused.
+	if _, ok := n.transport.(interface{ KeepsNoBuffer() }); ok {
+		defer func() { messageBuffers.Put(buffer) }()
+	}
 	for {
 		process, length, err := n.transport.Receive(ctx, *buffer)
 		if process < 0 || process >= size || process == n.rank {

@@ -159,6 +159,9 @@ func (b *mailbox) Receive(ctx context.Context, buffer []byte) (from, size int, e
 	}
 }
 
+// KeepsNoBuffer lets each step's group reuse the buffer that the last one received into.
+func (*mailbox) KeepsNoBuffer() {}
+
 func (b *mailbox) next(buffer []byte) (from, size int, err error) {
 	b.office.mu.Lock()
 	defer b.office.mu.Unlock()
