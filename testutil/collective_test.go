@@ -9,6 +9,7 @@ import (
 	"sync/atomic"
 	"testing"
 	"testing/synctest"
+	"time"
 
 	"github.com/lockstep/lockstep/collective"
 	kit "github.com/lockstep/lockstep/internal/testkit"
@@ -86,6 +87,26 @@ func TestTheTransportCheckPassesASoundOneAndCatchesPlantedBugs(t *testing.T) {
 			}
 		})
 	}
+}
+
+// slow is sound, but takes a second for each message.
+type slow struct{ transport }
+
+func (s slow) Send(ctx context.Context, to int, header, payload []byte) error {
+	time.Sleep(time.Second)
+	return s.transport.Send(ctx, to, header, payload)
+}
+
+func TestTheTransportCheckWaitsForASlowOne(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		kit.OK(t, testutil.TestTransport(t.Context(), func(size int) ([]transport, error) {
+			transports := testutil.MemoryTransports(size)
+			for rank, sound := range transports {
+				transports[rank] = slow{sound}
+			}
+			return transports, nil
+		}))
+	})
 }
 
 func sum(ctx context.Context, c comm, value int64) (int64, error) {

@@ -23,6 +23,7 @@ func checkCalls(ctx context.Context, d customdevice.Device) error {
 	}
 	f := function.New("checked", body)
 	check := func(d customdevice.Device, rows int, index float32) error {
+		progressed(ctx)
 		return ops.Run(ctx, d, func(s *ops.Scope) error {
 			x := make([][2]float32, rows)
 			for i := range x {

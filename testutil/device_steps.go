@@ -24,6 +24,7 @@ func expectRamp(ctx context.Context, d customdevice.Device, step float32, body f
 	if err != nil {
 		return err
 	}
+	progressed(ctx)
 	if diff := difference(got, ramp(step), 0); diff != "" {
 		return errors.New(diff)
 	}

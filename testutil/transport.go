@@ -109,6 +109,7 @@ func receiveLetters(ctx context.Context, t collective.Transport, streams []int, 
 			return fmt.Errorf("%d bytes said to be from member %d are not the next message that it sent", size, from)
 		}
 		seen[stream]++
+		progressed(ctx)
 	}
 	return nil
 }

@@ -75,6 +75,7 @@ func everyCollective(ctx context.Context, c *collective.Comm, length int, outcom
 		if err != nil {
 			return fmt.Errorf("%s: %w", call.name, err)
 		}
+		progressed(ctx)
 		*outcomes = append(*outcomes, outcome{fmt.Sprintf("%s of %d elements", call.name, length), values})
 	}
 	return nil
