@@ -52,20 +52,25 @@ type Job struct {
 	// MaxGradientNorm has the whole batch's gradient clipped, by [ClipNorm].
 	MaxGradientNorm float64
 	// SkipNonFinite has a step whose loss or gradient is not finite change nothing, where it would end the job.
+	// It still counts as a step, and so advances the schedule.
 	SkipNonFinite bool
+	// AllowNonFiniteWeights lets the optimizer's parameters and state be saved, and the job succeed, with more
+	// infinities and NaNs than they began with. Other variables may always hold those.
+	AllowNonFiniteWeights bool
 	// Eager has each step call Loss and issue its ops one by one. Without it steps are traced, as in package function,
 	// and give the same bits sooner. So Loss must not depend on Go values that change. The job looks for that from time
 	// to time, and turns to eager steps by itself if it finds that at once, or if Loss cannot be traced.
 	Eager bool
 	// AfterStep is called after each step, before any checkpoint of it. An error from it ends the job: as if it had
-	// finished for [ErrStop], and otherwise with nothing more saved.
+	// finished for [ErrStop], and otherwise with nothing more saved, even if it is the context's error. A job that
+	// was stopped trains on from its checkpoint when it is run again.
 	AfterStep func(Progress) error
 
 	// Logger is told when a lost machine is made up for. The default is [slog.Default].
 	Logger *slog.Logger
 
 	// Checkpoints is where the job resumes from, if there is a checkpoint. It saves one every CheckpointEvery steps, if
-	// that is set, and when it finishes or its context ends.
+	// that is set, and when it finishes or its context ends. A second job is refused while this one has them.
 	Checkpoints     *variable.Checkpoints
 	CheckpointEvery int
 	// Variables are saved besides the optimizer's. Give all that nn.Build returned.
@@ -94,7 +99,9 @@ type Progress struct {
 }
 
 // Fit trains, and returns how far it came. After an error the variables are as the last good step left them.
-// A loss or gradient that is not finite is such an error, with the code OutOfRange.
+// A loss or gradient that is not finite is such an error, with the code OutOfRange. So is an update that overflows
+// a parameter or the optimizer's state, which is looked for before each save and at the end. The variables then keep
+// what overflowed, and the checkpoints are from before it.
 //
 // If a machine is lost, it does as [Retry] does. If state was lost with it, it goes back to the last checkpoint.
 func Fit(ctx context.Context, job Job) (Progress, error) {
@@ -105,6 +112,13 @@ func Fit(ctx context.Context, job Job) (Progress, error) {
 	settings := fmt.Sprintf("seed %d and %q", job.Seed, job.Settings)
 	if err := consensus.Agree(ctx, consensus.Of(job.Device), "the job's settings", settings, nil); err != nil {
 		return Progress{}, err
+	}
+	if job.Checkpoints != nil {
+		unlock, err := job.Checkpoints.Lock(steady(ctx, job.Device), r.saved)
+		if err != nil {
+			return Progress{}, err
+		}
+		defer unlock()
 	}
 	_, err := r.resume(steady(ctx, job.Device))
 	for err == nil {
@@ -118,21 +132,20 @@ func Fit(ctx context.Context, job Job) (Progress, error) {
 
 // finish trains until the job ends or is interrupted, and saves that.
 func (r *run) finish(ctx context.Context) (err error) {
+	r.interrupted = false
 	for midway := r.Steps > 0; err == nil && !r.done(); midway = false {
 		err = r.epoch(ctx, midway)
 	}
-	if errors.Is(err, ErrStop) {
-		err = nil
+	switch {
+	case err == nil || errors.Is(err, ErrStop):
+		return r.save(context.WithoutCancel(ctx))
+	case !r.interrupted || r.job.Checkpoints == nil || r.Steps == 0:
+		return err
 	}
-	if err == nil || errors.Is(err, context.Cause(ctx)) || errors.Is(err, ctx.Err()) || r.interrupted {
-		if saveErr := r.save(context.WithoutCancel(ctx)); saveErr != nil {
-			return saveErr
-		}
-		if err != nil && r.job.Checkpoints != nil && r.Steps > 0 {
-			err = fmt.Errorf("%w; step %d is saved, and the job resumes from there", err, r.Steps)
-		}
+	if saveErr := r.save(context.WithoutCancel(ctx)); saveErr != nil {
+		return saveErr
 	}
-	return err
+	return fmt.Errorf("%w; step %d is saved, and the job resumes from there", err, r.Steps)
 }
 
 func (job *Job) check(ctx context.Context) error {
@@ -168,8 +181,10 @@ type run struct {
 	cursor      dataset.Cursor
 	saved       []*variable.Variable // in checkpoints
 	isSaved     map[*variable.Variable]bool
-	interrupted bool // the context of some process has ended
+	interrupted bool // the context of some process has ended, and the last step and its AfterStep are whole
+	begun       bool // the run has come to a step of its own
 	savedAt     int
+	nonFinite   map[*variable.Variable]nonFinite // before the run's first step
 	metrics     metrics
 	fields      int                // of the current batch
 	traced      *function.Function // nil if steps are eager
@@ -191,10 +206,11 @@ func (r *run) done() bool {
 func (r *run) epoch(ctx context.Context, midway bool) error {
 	before, stepCtx := r.Steps, steady(ctx, r.job.Device)
 	for batch, err := range epochOf(ctx, r.job.Device, r.job.Data, r.cursor) {
-		if code := tensor.CodeOf(err); err == nil {
-			err = r.retry(stepCtx, func() error { return r.step(stepCtx, batch) })
-		} else {
-			r.interrupted = code == tensor.Canceled || code == tensor.DeadlineExceeded
+		code := tensor.CodeOf(err)
+		r.interrupted = code == tensor.Canceled || code == tensor.DeadlineExceeded
+		if err == nil {
+			err = r.advance(stepCtx, batch)
+			r.interrupted = endedBy(stepCtx, err)
 		}
 		if err != nil {
 			return fmt.Errorf("step %d: %w", r.Steps+1, err)
@@ -210,6 +226,35 @@ func (r *run) epoch(ctx context.Context, midway bool) error {
 	return nil
 }
 
+// advance takes one step. What comes before the first is left until here, so that a job that has finished needs no more
+// than to read its checkpoint.
+func (r *run) advance(ctx context.Context, batch batch) error {
+	if !r.begun {
+		if err := r.begin(ctx); err != nil {
+			return err
+		}
+	}
+	return r.retry(ctx, func() error { return r.step(ctx, batch) })
+}
+
+func (r *run) begin(ctx context.Context) (err error) {
+	if r.job.Checkpoints != nil {
+		if err := r.job.Checkpoints.CheckWritable(ctx, r.saved); err != nil {
+			return err
+		}
+	}
+	r.nonFinite, err = r.countNonFinite(ctx)
+	r.begun = err == nil
+	return err
+}
+
+// endedBy reports whether err is the end of ctx.
+func endedBy(ctx context.Context, err error) bool {
+	return ctx.Err() != nil && (errors.Is(err, ctx.Err()) || errors.Is(err, context.Cause(ctx)))
+}
+
+// afterStep calls the hook, and saves if that is due. A hook that fails may have done half its work, so its error is
+// never an interruption.
 func (r *run) afterStep(ctx context.Context) (err error) {
 	if r.job.AfterStep != nil {
 		err = r.retry(ctx, func() error { return r.job.AfterStep(r.Progress) })
@@ -225,7 +270,8 @@ func (r *run) afterStep(ctx context.Context) (err error) {
 	case slices.Contains(stops, true):
 		return ErrStop
 	case every > 0 && r.Steps%every == 0:
-		return r.save(ctx)
+		err = r.save(ctx)
+		r.interrupted = endedBy(ctx, err)
 	}
-	return nil
+	return err
 }

@@ -37,9 +37,13 @@ type state struct {
 	LastMetrics map[string]string `json:"last_metrics,omitempty"`
 }
 
+// save checks the weights, and writes a checkpoint if the job has any.
 func (r *run) save(ctx context.Context) error {
-	if r.job.Checkpoints == nil || r.Steps == r.savedAt {
+	if r.Steps == r.savedAt {
 		return nil
+	}
+	if err := r.checkOverflow(ctx); err != nil || r.job.Checkpoints == nil {
+		return err
 	}
 	cursors, err := consensus.Gather(ctx, consensus.Of(r.job.Device), "their cursors", r.cursor, nil)
 	if err != nil {

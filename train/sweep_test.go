@@ -82,11 +82,14 @@ func sweepFaults(t *testing.T, eager bool) {
 			r := newRig(t, eager, victim, n, fault)
 			live := r.live()
 			r.armed.Store(true)
-			_, err := train.Fit(t.Context(), r.Job)
+			done, err := train.Fit(t.Context(), r.Job)
 			r.armed.Store(false)
 			if reached = r.struck.Load() != nil; reached {
 				kit.Error(t, err, cause, *r.struck.Load(), fmt.Sprintf("CPU:%d (replica %[1]d of 3)", victim))
 				kit.Equal(t, r.live(), live)
+				err = nil
+			}
+			if done.Steps == 0 { // or else the fault came after the step, in the check of its weights
 				kit.Equal(t, everywhere(t, r.Job), before)
 				_, err = train.Fit(t.Context(), r.Job)
 			}

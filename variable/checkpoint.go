@@ -29,6 +29,9 @@ const (
 	ownPrefix = "user."
 
 	namePrefix, nameSuffix = "checkpoint-", ".safetensors"
+
+	// The other files that a store holds while a job runs.
+	probeName, lockName = ".lockstep-probe", ".lockstep-lock"
 )
 
 // A Checkpoint describes one saved state.
@@ -39,12 +42,15 @@ type Checkpoint struct {
 }
 
 // Checkpoints saves the states of one job, and restores the newest. Each is one safetensors file with a format version
-// and a checksum, so it is there whole or not at all. One job at a time may save to a store.
+// and a checksum, so it is there whole or not at all. One job at a time may save to a store: see [Checkpoints.Lock].
 type Checkpoints struct {
 	store   Store
 	keep    int
 	logger  *slog.Logger
 	damaged sync.Map // the steps that Restore has passed over
+
+	mu    sync.Mutex // guards claim, and is held throughout a save, so that those of one job never overlap
+	claim *claim     // nil unless the store is locked
 }
 
 // A CheckpointOption configures Checkpoints.
@@ -97,15 +103,33 @@ func (c *Checkpoints) Save(ctx context.Context, step int, variables []*Variable,
 }
 
 func (c *Checkpoints) publish(ctx context.Context, step int, write func(io.Writer) error) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.claim == nil {
+		release, err := c.exclude(func(error) {}) // only Lock promises a lock
+		if err != nil {
+			return err
+		}
+		defer release()
+	}
 	steps, err := c.steps(ctx)
 	if err != nil {
-		return fmt.Errorf("listing the checkpoints: %w", err)
+		return err
+	}
+	if c.claim != nil {
+		if other, found := c.claim.intruder(steps); found {
+			return tensor.Errorf(tensor.FailedPrecondition,
+				"another job has saved %q in %s since this one began; give each job a place of its own", nameOf(other), c.place())
+		}
 	}
 	for _, later := range steps {
 		if _, damaged := c.damaged.Load(later); later > step && !damaged {
 			return tensor.Errorf(tensor.FailedPrecondition,
 				"the store has %q, which would be restored in place of step %d; restore it first, delete it, or save elsewhere", nameOf(later), step)
 		}
+	}
+	if c.claim != nil {
+		c.claim.saved = max(c.claim.saved, step) // before the write, which may fail after it has taken effect
 	}
 	if err := c.store.Write(ctx, nameOf(step), write); err != nil {
 		return fmt.Errorf("saving the checkpoint of step %d: %w", step, err)
@@ -132,6 +156,9 @@ func (c *Checkpoints) warn(ctx context.Context, message string, err error) {
 // steps returns those of the store's checkpoints, oldest first.
 func (c *Checkpoints) steps(ctx context.Context) (steps []int, err error) {
 	names, err := c.store.List(ctx)
+	if err != nil {
+		return nil, fmt.Errorf("listing the checkpoints: %w", err)
+	}
 	for _, name := range names {
 		step, err := strconv.Atoi(strings.TrimSuffix(strings.TrimPrefix(name, namePrefix), nameSuffix))
 		if err == nil && step >= 0 && name == nameOf(step) {
@@ -139,7 +166,7 @@ func (c *Checkpoints) steps(ctx context.Context) (steps []int, err error) {
 		}
 	}
 	slices.Sort(steps)
-	return steps, err
+	return steps, nil
 }
 
 // ErrNoCheckpoint is what [Checkpoints.Restore] returns for a store that has none. Its code is NotFound.
@@ -157,7 +184,7 @@ func (c *Checkpoints) Restore(ctx context.Context, variables []*Variable, option
 		listErr = consensus.Agree(ctx, processesOf(l.variables), "the steps in the store, which they must share", fmt.Sprint(steps), listErr)
 		switch {
 		case listErr != nil:
-			return Checkpoint{}, fmt.Errorf("listing the checkpoints: %w", listErr)
+			return Checkpoint{}, listErr
 		case slices.Equal(steps, tried):
 			if path, ok := c.store.(folder); ok && err == nil {
 				err = fmt.Errorf("in %q, %w", path, ErrNoCheckpoint)

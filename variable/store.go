@@ -8,6 +8,9 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"runtime"
+
+	"github.com/gofrs/flock"
 
 	"github.com/lockstep/lockstep/internal/atomicfile"
 )
@@ -37,7 +40,7 @@ func (f folder) Write(_ context.Context, name string, write func(io.Writer) erro
 	if err := os.MkdirAll(string(f), 0o777); err != nil {
 		return err
 	}
-	atomicfile.Sweep(string(f), namePrefix)
+	atomicfile.Sweep(string(f), namePrefix, probeName)
 	return atomicfile.Write(f.path(name), write)
 }
 
@@ -51,7 +54,7 @@ func (f folder) List(context.Context) (names []string, err error) {
 		return nil, nil
 	}
 	for _, entry := range entries {
-		if !entry.IsDir() {
+		if !entry.IsDir() && entry.Name() != lockName {
 			names = append(names, entry.Name())
 		}
 	}
@@ -59,3 +62,49 @@ func (f folder) List(context.Context) (names []string, err error) {
 }
 
 func (f folder) Delete(_ context.Context, name string) error { return os.Remove(f.path(name)) }
+
+// lock takes the operating system's lock on a file in the folder, which ends with the process. That is a file, and not
+// the folder itself, as NFS shares only the locks of files between machines.
+//
+// A folder that cannot be written is not locked: it may only be read, and whoever writes to it gets a better error.
+func (f folder) lock(unsupported func(error)) (unlock func(), taken bool) {
+	_ = os.MkdirAll(string(f), 0o777) // or else the file cannot be opened
+	path, flag := f.path(lockName), os.O_CREATE|os.O_RDWR
+	for {
+		file := flock.New(path, flock.SetFlag(flag), flock.SetPermissions(0o666))
+		locked, err := file.TryLock()
+		_, unopened := errors.AsType[*fs.PathError](err)
+		switch {
+		case errors.Is(err, fs.ErrPermission) && flag != os.O_RDONLY:
+			flag = os.O_RDONLY // the file may be another user's
+		case unopened:
+			return func() {}, false
+		case err != nil:
+			unsupported(err)
+			return func() { _ = os.Remove(path) }, false
+		case !locked:
+			return nil, true
+		case wasRemoved(file): // by its last holder, after we opened it
+			_ = file.Unlock()
+		default:
+			return func() { removeAndUnlock(file) }, false
+		}
+	}
+}
+
+func wasRemoved(file *flock.Flock) bool {
+	held, heldErr := file.Stat()
+	named, namedErr := os.Stat(file.Path())
+	return errors.Is(namedErr, fs.ErrNotExist) || heldErr == nil && namedErr == nil && !os.SameFile(held, named)
+}
+
+// removeAndUnlock never removes a file that another job has locked. It ignores errors: a file that stays locks nothing.
+func removeAndUnlock(file *flock.Flock) {
+	if runtime.GOOS == "windows" { // which removes a file only if nobody has it open
+		_ = file.Unlock()
+		_ = os.Remove(file.Path())
+		return
+	}
+	_ = os.Remove(file.Path())
+	_ = file.Unlock()
+}

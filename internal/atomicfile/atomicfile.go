@@ -10,7 +10,9 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
+	"syscall"
 
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/tensor"
@@ -50,11 +52,12 @@ func Write(path string, write func(io.Writer) error) (err error) {
 
 const temporarySuffix = ".lockstep-tmp"
 
-// Sweep removes what processes that were killed in a Write have left in the folder, for names that begin with prefix.
-func Sweep(folder, prefix string) {
+// Sweep removes what processes that were killed in a Write have left in the folder, for names that begin with a prefix.
+func Sweep(folder string, prefixes ...string) {
 	entries, _ := os.ReadDir(folder) // leftovers only waste space
 	for _, entry := range entries {
-		if strings.HasPrefix(entry.Name(), "."+prefix) && strings.HasSuffix(entry.Name(), temporarySuffix) {
+		hasPrefix := func(prefix string) bool { return strings.HasPrefix(entry.Name(), "."+prefix) }
+		if slices.ContainsFunc(prefixes, hasPrefix) && strings.HasSuffix(entry.Name(), temporarySuffix) {
 			_ = os.Remove(filepath.Join(folder, entry.Name()))
 		}
 	}
@@ -100,8 +103,13 @@ func explain(path string, err error) error {
 	if pathErr, ok := errors.AsType[*fs.PathError](err); ok {
 		err = pathErr.Err
 	}
-	if errors.Is(err, fs.ErrNotExist) {
+	switch {
+	case errors.Is(err, fs.ErrNotExist):
 		return tensor.Errorf(tensor.NotFound, "cannot write %q: its folder does not exist; create it first: %w", path, err)
+	case errors.Is(err, fs.ErrPermission), errors.Is(err, syscall.EROFS):
+		return tensor.Errorf(tensor.PermissionDenied, "cannot write %q: %w", path, err)
+	case errors.Is(err, syscall.ENOSPC), errors.Is(err, syscall.EDQUOT):
+		return tensor.Errorf(tensor.ResourceExhausted, "cannot write %q: %w", path, err)
 	}
 	return fmt.Errorf("cannot write %q: %w", path, err)
 }

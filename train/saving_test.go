@@ -1,0 +1,296 @@
+package train_test
+
+import (
+	"context"
+	"errors"
+	"io"
+	"io/fs"
+	"math"
+	"os"
+	"path/filepath"
+	"slices"
+	"sync"
+	"testing"
+	"testing/synctest"
+
+	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/dataset"
+	"github.com/lockstep/lockstep/device/cpu"
+	kit "github.com/lockstep/lockstep/internal/testkit"
+	"github.com/lockstep/lockstep/logging"
+	"github.com/lockstep/lockstep/ops"
+	"github.com/lockstep/lockstep/parallel"
+	"github.com/lockstep/lockstep/tensor"
+	"github.com/lockstep/lockstep/testutil"
+	"github.com/lockstep/lockstep/train"
+	"github.com/lockstep/lockstep/variable"
+)
+
+// onRanks runs a program as each process of a job. A job of one has a plain device.
+func onRanks(t *testing.T, ranks int, program func(rank int, d customdevice.Device)) {
+	if ranks == 1 {
+		program(0, cpu.New(0))
+		return
+	}
+	synctest.Test(t, func(t *testing.T) {
+		var processes sync.WaitGroup
+		for rank, transport := range testutil.MemoryTransports(ranks) {
+			processes.Go(func() {
+				d := kit.Must(parallel.Join(t.Context(), transport, cpu.Devices(1)))
+				defer d.Close()
+				program(rank, d)
+			})
+		}
+		processes.Wait()
+	})
+}
+
+// slopeJob has one weight, whose gradient is always 8, and three steps that make one epoch.
+func slopeJob(d customdevice.Device, store variable.Store, options ...variable.Option) (train.Job, *variable.Variable) {
+	w := kit.Must(variable.New(context.Background(), d, "w", float32(0), options...))
+	job := train.Job{
+		Data: kit.Must(dataset.NewTable([]any{slices.Repeat([]float32{8}, 6)}, 2)), Schedule: train.Constant(1), Steps: 3,
+		Optimizer: kit.Must(train.NewSGD(context.Background(), []*variable.Variable{w})),
+		Loss:      func(s *ops.Scope, in []ops.Handle) ops.Handle { return ops.Mul(s, in[0], w.Read(s)) },
+	}
+	if store != nil {
+		job.Checkpoints = variable.NewCheckpoints(store)
+	}
+	return job, w
+}
+
+func scalarOf(v *variable.Variable) float32 {
+	return kit.Must(tensor.Item[float32](kit.Must(ops.Eval(context.Background(), nil, v.Read))))
+}
+
+func filesIn(folder string) (names []string) {
+	for _, entry := range kit.Must(os.ReadDir(folder)) {
+		names = append(names, entry.Name())
+	}
+	return names
+}
+
+func TestAHookThatIsCutShortByTheContextSavesNothingMore(t *testing.T) {
+	cause := errors.New("preempted")
+	for _, c := range []struct {
+		ranks, failing, every int
+		errorOf               func(context.Context) error
+	}{{1, 0, 0, context.Context.Err}, {1, 0, 1, context.Cause}, {2, 0, 2, context.Context.Err}, {3, 2, 1, context.Context.Err}} {
+		folder := t.TempDir()
+		onRanks(t, c.ranks, func(rank int, d customdevice.Device) {
+			for _, cut := range []bool{true, false} {
+				ctx, cancel := context.WithCancelCause(context.Background())
+				job, w := slopeJob(d, variable.Folder(folder))
+				average := kit.Must(variable.New(ctx, d, "average", float32(0)))
+				job.Variables, job.CheckpointEvery = []*variable.Variable{average}, c.every
+				job.AfterStep = func(p train.Progress) error {
+					if cut && p.Steps == 2 {
+						cancel(cause)
+						return map[int]error{c.failing: c.errorOf(ctx)}[rank]
+					}
+					return ops.Run(ctx, d, func(s *ops.Scope) error {
+						average.Assign(s, ops.Scale(s, ops.Add(s, average.Read(s), w.Read(s)), 0.5))
+						return nil
+					})
+				}
+				_, err := train.Fit(ctx, job)
+				cancel(nil)
+				if cut && tensor.CodeOf(err) != tensor.Canceled && !errors.Is(err, cause) || !cut && (err != nil || scalarOf(average) != -17) {
+					t.Errorf("rank %d of %d, cut %t: got %v and an average of %v", rank, c.ranks, cut, err, scalarOf(average))
+				}
+			}
+		})
+	}
+}
+
+func TestALastUpdateThatOverflowsIsNeitherSavedNorASuccess(t *testing.T) {
+	for name, end := range map[string]func(*train.Job, context.CancelFunc){
+		"steps":       func(*train.Job, context.CancelFunc) {},
+		"eager":       func(j *train.Job, _ context.CancelFunc) { j.Eager, j.MicroBatch = true, 1 },
+		"epochs":      func(j *train.Job, _ context.CancelFunc) { j.Steps, j.Epochs, j.CheckpointEvery = 0, 1, 2 },
+		"midway":      func(j *train.Job, _ context.CancelFunc) { j.Steps = 9 },
+		"skipping on": func(j *train.Job, _ context.CancelFunc) { j.Steps, j.CheckpointEvery, j.SkipNonFinite = 9, 2, true },
+		"unsaved":     func(j *train.Job, _ context.CancelFunc) { j.Checkpoints, j.CheckpointEvery = nil, 0 },
+		"stopped": func(j *train.Job, _ context.CancelFunc) {
+			j.Steps, j.CheckpointEvery = 9, 2
+			j.AfterStep = func(p train.Progress) error { return map[int]error{3: train.ErrStop}[p.Steps] }
+		},
+		"interrupted": func(j *train.Job, cancel context.CancelFunc) {
+			j.Steps, j.CheckpointEvery = 9, 2
+			j.AfterStep = func(p train.Progress) error {
+				if p.Steps == 3 {
+					cancel()
+				}
+				return nil
+			}
+		},
+	} {
+		for ranks := 1; ranks <= 2; ranks++ {
+			folder, want := t.TempDir(), []string{"checkpoint-000000002.safetensors"}
+			onRanks(t, ranks, func(_ int, d customdevice.Device) {
+				ctx, cancel := context.WithCancel(context.Background())
+				defer cancel()
+				job, _ := slopeJob(d, nil)
+				job.Checkpoints, job.CheckpointEvery = variable.NewCheckpoints(variable.Folder(folder), variable.WithNewestKept(1)), 1
+				job.Schedule = func(step int) float64 { return map[int]float64{2: 1e39}[step] }
+				end(&job, cancel)
+				_, err := train.Fit(ctx, job)
+				kit.Error(t, err, tensor.OutOfRange, `"w" is not finite`)
+			})
+			if name != "unsaved" {
+				kit.Equal(t, filesIn(folder), want)
+			}
+		}
+	}
+}
+
+func TestOverflowIsFoundInOptimizerStateAndOnOneReplica(t *testing.T) {
+	job, w := slopeJob(cpu.New(0), nil)
+	job.Data, job.Optimizer = kit.Must(dataset.NewTable([]any{[]float32{1e30}}, 1)), kit.Must(train.NewAdam(t.Context(), []*variable.Variable{w}))
+	_, err := train.Fit(t.Context(), job)
+	kit.Error(t, err, tensor.OutOfRange, `"w.exp_avg_sq"`)
+
+	onRanks(t, 2, func(_ int, d customdevice.Device) {
+		job, _ := slopeJob(d, nil, variable.WithValuePerDevice())
+		job.Data, job.Schedule, job.Steps = kit.Must(dataset.NewTable([]any{[]float32{1, 1e30}}, 2)), train.Constant(1e30), 1
+		_, err := train.Fit(context.Background(), job)
+		kit.Error(t, err, tensor.OutOfRange, `"w"`)
+	})
+}
+
+func TestInfinitiesThatAreMeantAreKept(t *testing.T) {
+	infinity := float32(math.Inf(1))
+	d, folder := kit.Parallel(t, 2), t.TempDir()
+	bias, best := kit.Variable(t, d, "bias", []float32{0, -infinity, 0, 0}), kit.Variable(t, d, "best", float32(0))
+	job := train.Job{
+		Data: kit.Must(dataset.NewTable([]any{[2][4]float32{}, []int{0, 0}}, 2)), Optimizer: sgd(t, 0.9, bias), Schedule: train.Constant(1),
+		Checkpoints: variable.NewCheckpoints(variable.Folder(folder)), CheckpointEvery: 1, Variables: []*variable.Variable{best},
+		Loss: func(s *ops.Scope, in []ops.Handle) ops.Handle {
+			return ops.CrossEntropy(s, ops.Add(s, in[0], bias.Read(s)), in[1])
+		},
+	}
+	assigning := func(v *variable.Variable, value any) func(train.Progress) error {
+		return func(train.Progress) error {
+			return kit.Try(t, d, func(s *ops.Scope) { v.Assign(s, ops.Const(s, value)) })
+		}
+	}
+	job.AfterStep = assigning(best, infinity)
+	for job.Steps = 1; job.Steps <= 2; job.Steps++ {
+		kit.Must(train.Fit(t.Context(), job))
+	}
+	for _, worse := range [][]float32{{0, -infinity, -infinity, 0}, {0, infinity - infinity, 0, 0}} {
+		job.AfterStep = assigning(bias, worse)
+		_, err := train.Fit(t.Context(), job)
+		kit.Error(t, err, tensor.OutOfRange, `"bias"`, "AllowNonFiniteWeights")
+	}
+	job.AllowNonFiniteWeights = true
+	kit.Must(train.Fit(t.Context(), job))
+}
+
+func TestLookingForOverflowCostsNothingInEachStep(t *testing.T) {
+	checks := func(steps int) int {
+		d := logging.New(cpu.New(0), logging.WithFilter(func(e logging.Entry) bool { return e.Name == "AllFinite" }))
+		job, _ := slopeJob(d, nil)
+		job.Steps, job.Eager = steps, true
+		kit.Must(train.Fit(t.Context(), job))
+		return len(d.Record())
+	}
+	kit.Equal(t, checks(30)-checks(10), 20) // those of the gradients
+}
+
+// An opaqueStore is a folder as a job in another process would use it, if it had no locks.
+type opaqueStore struct{ variable.Store }
+
+func TestASecondJobOnOneStoreIsRefusedBeforeItTrains(t *testing.T) {
+	folder := t.TempDir()
+	shared := &opaqueStore{variable.Folder(t.TempDir())}
+	for _, stores := range [][2]variable.Store{{variable.Folder(folder), variable.Folder(folder + string(filepath.Separator))}, {shared, shared}} {
+		first, _ := slopeJob(cpu.New(0), stores[0])
+		second, w := slopeJob(cpu.New(0), stores[1])
+		first.CheckpointEvery, second.Steps = 1, 4
+		first.AfterStep = func(p train.Progress) error {
+			_, err := train.Fit(t.Context(), second)
+			kit.Error(t, err, tensor.FailedPrecondition, "another job")
+			kit.Error(t, second.Checkpoints.Save(t.Context(), 7, nil, nil), tensor.FailedPrecondition, "another job")
+			if p.Steps == 1 {
+				kit.Equal(t, scalarOf(w), 0)
+			} else {
+				kit.Equal(t, kit.Must(second.Checkpoints.Restore(t.Context(), []*variable.Variable{w})).Step, p.Steps-1)
+			}
+			return nil
+		}
+		kit.Must(train.Fit(t.Context(), first))
+		kit.Equal(t, kit.Must(train.Fit(t.Context(), second)).ResumedAt, 3)
+	}
+	kit.Equal(t, len(filesIn(folder)), 3)
+}
+
+func TestAllRanksOfASecondJobAreRefused(t *testing.T) {
+	store := variable.Folder(t.TempDir())
+	first, _ := slopeJob(cpu.New(0), store)
+	first.AfterStep = func(train.Progress) error {
+		onRanks(t, 2, func(_ int, d customdevice.Device) {
+			second, _ := slopeJob(d, store)
+			_, err := train.Fit(context.Background(), second)
+			kit.Error(t, err, tensor.FailedPrecondition, "another job")
+		})
+		return train.ErrStop
+	}
+	kit.Must(train.Fit(t.Context(), first))
+}
+
+func TestWithoutLocksTheJobThatSavesSecondFails(t *testing.T) {
+	for _, steps := range []int{2, 3, 4} {
+		folder := variable.Folder(t.TempDir())
+		slow, w := slopeJob(cpu.New(0), &opaqueStore{folder})
+		quick, _ := slopeJob(cpu.New(0), &opaqueStore{folder})
+		quick.Steps, quick.Schedule = steps, train.Constant(10)
+		slow.AfterStep = func(train.Progress) error {
+			_, err := train.Fit(t.Context(), quick)
+			return err
+		}
+		_, err := train.Fit(t.Context(), slow)
+		kit.Error(t, err, tensor.FailedPrecondition, "another job has saved")
+		kit.Must(slow.Checkpoints.Restore(t.Context(), []*variable.Variable{w}))
+		kit.Equal(t, scalarOf(w), float32(-80*steps))
+	}
+}
+
+func TestAJobThatPanicsUnlocksItsCheckpoints(t *testing.T) {
+	job, _ := slopeJob(cpu.New(0), variable.Folder(t.TempDir()))
+	func() {
+		defer func() { kit.Equal(t, recover(), "in the hook") }()
+		job := job
+		job.AfterStep = func(train.Progress) error { panic("in the hook") }
+		kit.Must(train.Fit(t.Context(), job))
+	}()
+	kit.Must(train.Fit(t.Context(), job))
+}
+
+type readOnlyStore struct{ variable.Store }
+
+func (readOnlyStore) Write(context.Context, string, func(io.Writer) error) error {
+	return fs.ErrPermission
+}
+
+func TestAStoreThatCannotBeWrittenIsFoundBeforeTheFirstStepUnlessThereIsNone(t *testing.T) {
+	for ranks := 1; ranks <= 2; ranks++ {
+		folder := variable.Folder(t.TempDir())
+		onRanks(t, ranks, func(_ int, d customdevice.Device) {
+			fit := func(store variable.Store, epochs int) (float32, error) {
+				job, w := slopeJob(d, store)
+				job.Steps, job.Epochs, job.CheckpointEvery = 0, epochs, 3
+				_, err := train.Fit(context.Background(), job)
+				return scalarOf(w), err
+			}
+			w, err := fit(readOnlyStore{folder}, 1)
+			kit.Error(t, err, tensor.PermissionDenied, "cannot be saved")
+			kit.Equal(t, w, 0)
+			kit.Must(fit(folder, 1))
+			kit.Equal(t, kit.Must(fit(readOnlyStore{folder}, 1)), -24)
+			w, err = fit(readOnlyStore{folder}, 2)
+			kit.Error(t, err, tensor.PermissionDenied)
+			kit.Equal(t, w, -24)
+		})
+	}
+}
