@@ -15,8 +15,8 @@ const localJob = "localhost"
 
 // A Name identifies a device, in TensorFlow's form: /job:localhost/replica:0/task:0/device:CPU:0.
 type Name struct {
-	Job     string
-	Replica int // of the job; unrelated to the replicas of a parallel device
+	Job     string // empty is localhost
+	Replica int    // of the job; unrelated to the replicas of a parallel device
 	Task    int
 	Type    string // in upper case
 	Index   int
@@ -47,7 +47,7 @@ func ParseName(text string) (Name, error) {
 
 // String returns the full name.
 func (n Name) String() string {
-	return fmt.Sprintf("/job:%s/replica:%d/task:%d/device:%s", n.Job, n.Replica, n.Task, n.Short())
+	return fmt.Sprintf("/job:%s/replica:%d/task:%d/device:%s", cmp.Or(n.Job, localJob), n.Replica, n.Task, n.Short())
 }
 
 // Short returns the name within its task, such as CPU:0.
@@ -62,9 +62,16 @@ func (n *Name) UnmarshalText(text []byte) (err error) {
 	return err
 }
 
+// canonical is n as ParseName would give it.
+func (n Name) canonical() Name {
+	n.Job = cmp.Or(n.Job, localJob)
+	n.Type = strings.ToUpper(n.Type)
+	return n
+}
+
 // brief is the shortest form that ParseName reads back as n.
 func (n Name) brief() string {
-	if n.Job == localJob && n.Replica == 0 && n.Task == 0 {
+	if n.canonical().Job == localJob && n.Replica == 0 && n.Task == 0 {
 		return n.Short()
 	}
 	return n.String()

@@ -34,3 +34,38 @@ func TestARegistryFindsDevicesByEitherForm(t *testing.T) {
 	_, err := registry.Lookup("CPU:2")
 	kit.Error(t, err, tensor.NotFound, "[CPU:0, CPU:1]")
 }
+
+type named struct {
+	customdevice.Device
+	name customdevice.Name
+}
+
+func (n *named) Name() customdevice.Name { return n.name }
+
+func TestARegistryFindsWhateverItTakes(t *testing.T) {
+	for short, name := range map[string]customdevice.Name{
+		"NPU:1":         {Type: "NPU", Index: 1},
+		"npu:0":         {Job: "localhost", Type: "npu"},
+		"/task:2/NPU:0": {Task: 2, Type: "Npu"},
+	} {
+		var registry customdevice.Registry
+		d := &named{name: name}
+		kit.OK(t, registry.Add(d))
+		for _, text := range []string{short, name.String()} {
+			found, err := registry.Lookup(text)
+			kit.OK(t, err)
+			kit.Equal(t, found == d, true)
+		}
+		kit.Error(t, registry.Add(&named{name: kit.Must(customdevice.ParseName(short))}), tensor.AlreadyExists, "NPU")
+	}
+}
+
+func TestARegistryRefusesANameThatCannotBeLookedUp(t *testing.T) {
+	for _, name := range []customdevice.Name{
+		{}, {Type: "MY NPU"}, {Type: "3D"}, {Type: "NPU", Index: -1}, {Type: "NPU", Task: -1}, {Type: "NPU", Replica: 1e9}, {Job: "a/b", Type: "NPU"},
+	} {
+		var registry customdevice.Registry
+		kit.Error(t, registry.Add(cpu.New(0), &named{name: name}), tensor.InvalidArgument, "never be found", name.String())
+		kit.Equal(t, len(registry.Devices()), 0)
+	}
+}

@@ -1,6 +1,7 @@
 package customdevice
 
 import (
+	"fmt"
 	"slices"
 	"strings"
 	"sync"
@@ -15,21 +16,29 @@ type Registry struct {
 	devices []Device
 }
 
-// Add registers the devices under their names: all of them or, if a name is taken, none.
+// Add registers the devices under their names: all of them or, if a name is taken or is none that [ParseName]
+// reads, none.
 func (r *Registry) Add(devices ...Device) error {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	all := slices.Clone(r.devices)
+	taken := map[Name]bool{}
+	for _, d := range r.devices {
+		taken[d.Name().canonical()] = true
+	}
 	for _, d := range devices {
 		if err := checkUsable(d); err != nil {
 			return err
 		}
-		if indexOfName(all, d.Name()) >= 0 {
-			return tensor.Errorf(tensor.AlreadyExists, "a device named %v is already registered; give the new one another name", d.Name())
+		name, err := ParseName(d.Name().String())
+		if err != nil {
+			return fmt.Errorf("the device could never be found: %w", err)
 		}
-		all = append(all, d)
+		if taken[name] {
+			return tensor.Errorf(tensor.AlreadyExists, "a device named %v is already registered; give the new one another name", name)
+		}
+		taken[name] = true
 	}
-	r.devices = all
+	r.devices = append(r.devices, devices...)
 	return nil
 }
 
@@ -40,8 +49,10 @@ func (r *Registry) Lookup(name string) (Device, error) {
 		return nil, err
 	}
 	devices := r.Devices()
-	if i := indexOfName(devices, parsed); i >= 0 {
-		return devices[i], nil
+	for _, d := range devices {
+		if d.Name().canonical() == parsed {
+			return d, nil
+		}
 	}
 	known := make([]string, len(devices))
 	for i, d := range devices {
@@ -55,8 +66,4 @@ func (r *Registry) Devices() []Device {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	return slices.Clone(r.devices)
-}
-
-func indexOfName(devices []Device, name Name) int {
-	return slices.IndexFunc(devices, func(d Device) bool { return d.Name() == name })
 }
