@@ -12,6 +12,7 @@ import (
 	"github.com/lockstep/lockstep/device/cpu"
 	"github.com/lockstep/lockstep/device/plugin"
 	"github.com/lockstep/lockstep/device/tensorflow"
+	"github.com/lockstep/lockstep/internal/launcher"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -28,22 +29,36 @@ func (f *deviceFlags) addTo(cmd *cobra.Command) {
 func (f *deviceFlags) open(count int, options ...cpu.Option) (devices []customdevice.Device, kernels string, err error) {
 	switch {
 	case f.plugin != "":
-		if devices, err = plugin.Open(f.plugin); err == nil && len(devices) == 0 {
-			err = fmt.Errorf("the plug-in %q has found no device on this machine", f.plugin)
+		devices, err = plugin.Open(f.plugin)
+		if err != nil {
+			return nil, "", err
 		}
-		kernels = "plugin"
+		if len(devices) == 0 {
+			return nil, "", fmt.Errorf("the plug-in %q has found no device on this machine", f.plugin)
+		}
+		devices, err = takeShare(devices, count)
+		return devices, "plugin", err
 	case f.kind == "cpu":
 		return cpu.Devices(count, options...), cpu.Kernels(), nil
 	case f.kind == "tensorflow":
 		devices, err = tensorflow.Open(tensorflow.WithCPUs(count))
-		if kernels = f.kind; len(devices) > count { // it lists its CPUs first
-			devices, err = devices[count:], closeAll(devices[:count])
+		if err != nil || len(devices) <= count {
+			return devices, f.kind, err
 		}
-	default:
-		err = fmt.Errorf("--device is %q, but must be cpu or tensorflow", f.kind)
+		accelerators, err := takeShare(devices[count:], count) // it lists its CPUs first
+		return accelerators, f.kind, errors.Join(err, closeAll(devices[:count]))
 	}
-	count = min(count, len(devices))
-	return devices[:count], kernels, errors.Join(err, closeAll(devices[count:]))
+	return nil, "", fmt.Errorf("--device is %q, but must be cpu or tensorflow", f.kind)
+}
+
+// takeShare keeps up to count of a machine's devices, chosen by this process's local rank, and closes the rest.
+func takeShare(devices []customdevice.Device, count int) ([]customdevice.Device, error) {
+	var preferred []customdevice.Device
+	for _, index := range launcher.Detect().Preference(len(devices)) {
+		preferred = append(preferred, devices[index])
+	}
+	count = min(count, len(preferred))
+	return preferred[:count], closeAll(preferred[count:])
 }
 
 func closeAll(devices []customdevice.Device) (err error) {

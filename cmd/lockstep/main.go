@@ -14,6 +14,8 @@ import (
 	"syscall"
 
 	"github.com/spf13/cobra"
+
+	"github.com/lockstep/lockstep/internal/launcher"
 )
 
 func main() {
@@ -28,6 +30,7 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 		Short:         "Run one program on many devices",
 		Version:       version(),
 		SilenceErrors: true, SilenceUsage: true, DisableSuggestions: true,
+		PersistentPreRun: func(cmd *cobra.Command, _ []string) { warnOfLauncher(cmd) },
 	}
 	root.PersistentFlags().Bool("json", false, "print results as JSON, one object a line")
 	root.AddCommand(trainCommand(), workerCommand(), devicesCommand(), benchCommand())
@@ -42,6 +45,18 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 		return 1
 	}
 	return 0
+}
+
+// warnOfLauncher tells of processes that were started together, for a command that could join them and is not asked to.
+func warnOfLauncher(cmd *cobra.Command) {
+	joins, err := cmd.Flags().GetBool("mpi")
+	launch := launcher.Detect()
+	if err != nil || joins || launch.Size == 1 {
+		return
+	}
+	loggerTo(cmd.ErrOrStderr()).WarnContext(cmd.Context(),
+		"a launcher started several processes, but each will run the whole job alone; to share it, pass --mpi and start them with mpirun or srun",
+		launch.Variable, launch.Size)
 }
 
 func version() string {

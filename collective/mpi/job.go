@@ -13,14 +13,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
 	"runtime"
-	"strconv"
 	"sync"
 	"unsafe"
 
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/internal/dynlib"
+	"github.com/lockstep/lockstep/internal/launcher"
 	"github.com/lockstep/lockstep/internal/option"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -59,7 +58,11 @@ var (
 	errStarted   = tensor.Errorf(tensor.FailedPrecondition, "MPI has been started in this process already; share the first Job")
 )
 
-// Init starts MPI, which a process can do only once. Outside a launcher such as mpirun, the job has one rank.
+// Init starts MPI, which a process can do only once. Outside a launcher such as mpirun, the job has one rank. It is a
+// FailedPrecondition if a launcher has started several processes and MPI sees only this one.
+//
+// Init turns off the caches of RDMA registrations, which do not notice when Go gives pages back. It does so by setting
+// variables in the environment, such as UCX_RCACHE_ENABLE, and leaves alone those that are set.
 func Init(options ...Option) (*Job, error) {
 	j := &Job{finalize: make(chan chan error)}
 	option.Apply((*settings)(j), options)
@@ -68,6 +71,7 @@ func Init(options ...Option) (*Job, error) {
 	if initialized {
 		return nil, errStarted
 	}
+	turnOffCaches()
 	var err error
 	if j.lib, err = load(j.path); err != nil {
 		return nil, err
@@ -94,7 +98,8 @@ func (j *Job) start() error {
 		return errStarted
 	}
 	defer dynlib.KeepSignals()()
-	if err := l.call(l.initThread, 0, 0, threadSerialized, uintptr(unsafe.Pointer(&j.number))); err != nil {
+	// We make one call at a time, but from any thread. For that level Open MPI 4 makes a UCX worker that is bound to one.
+	if err := l.call(l.initThread, 0, 0, threadMultiple, uintptr(unsafe.Pointer(&j.number))); err != nil {
 		return err
 	}
 	if j.number < threadSerialized {
@@ -103,15 +108,18 @@ func (j *Job) start() error {
 	var rank, size int32
 	err := errors.Join(l.call(l.setErrhandler, l.world, l.errorsReturn),
 		l.call(l.commRank, l.world, uintptr(unsafe.Pointer(&rank))), l.call(l.commSize, l.world, uintptr(unsafe.Pointer(&size))))
-	j.rank, j.size = int(rank), int(size)
-	// Under another MPI's launcher, every process would take itself for the whole job.
-	for _, name := range []string{"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"} {
-		if launched, _ := strconv.Atoi(os.Getenv(name)); launched > 1 && j.size == 1 {
-			return tensor.Errorf(tensor.FailedPrecondition,
-				"the launcher started %d processes, but this MPI sees only one; set LOCKSTEP_MPI to the launcher's own libmpi, or give srun the right --mpi", launched)
-		}
+	if err != nil {
+		return err
 	}
-	return err
+	j.rank, j.size = int(rank), int(size)
+	// Under a launcher that is not this MPI's, every process would take itself for the whole job.
+	launch := launcher.Detect()
+	if j.size == 1 && launch.Size > 1 {
+		return tensor.Errorf(tensor.FailedPrecondition,
+			"%s says that a launcher started %d processes, but this MPI sees only one; start them with mpirun and set LOCKSTEP_MPI to its own libmpi, "+
+				"give srun the right --mpi, or unset %[1]s for a job of one rank", launch.Variable, launch.Size)
+	}
+	return nil
 }
 
 // Rank returns this process's index in the job.

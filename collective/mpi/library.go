@@ -25,6 +25,7 @@ type library struct {
 
 const (
 	threadSerialized = 2
+	threadMultiple   = 3
 	minusOne         = ^uintptr(0)
 	anyTag           = minusOne
 )
@@ -58,6 +59,9 @@ func load(path string) (*library, error) {
 	case so.Has("MPIR_Dup_fn"): // which all of MPICH's binary interface have
 		l.asMPICH()
 		l.afterFinalize = so.Unload // it tells its launcher only at exit, and is otherwise taken to have crashed
+	case so.Has("MPI_Abi_get_version"):
+		return nil, tensor.Errorf(tensor.FailedPrecondition,
+			"%q has the standard binary interface of MPI 5, which is not supported; set LOCKSTEP_MPI to that MPI's own libmpi", so.Path)
 	default:
 		return nil, tensor.Errorf(tensor.FailedPrecondition, "%q is neither Open MPI nor of MPICH's family; set LOCKSTEP_MPI to one that is", so.Path)
 	}

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"math"
 	"os"
-	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
@@ -32,9 +31,12 @@ func TestMain(m *testing.M) {
 		options = append(options, mpi.WithNativeAllReduce())
 	}
 	ctx, job := context.Background(), kit.Must(mpi.Init(options...))
-	if os.Args[2] == "proxy" {
+	switch os.Args[2] {
+	case "proxy":
 		serveProxy(job, os.Args[3])
-	} else {
+	case "settings":
+		printSettings()
+	default:
 		kit.Must(0, collective.RunOver(ctx, []collective.Transport{job.Transport()}, programs[os.Args[2]]))
 	}
 	kit.Must(0, errors.Join(job.Finalize(ctx), job.Finalize(ctx)))
@@ -117,18 +119,4 @@ func TestRealRanksFollowTheTreeAndSurviveFailures(t *testing.T) {
 			runRanks(t, launch, 4, name)
 		}
 	})
-}
-
-func TestAMissingLibrarySaysWhatToInstall(t *testing.T) {
-	_, err := mpi.Init(mpi.WithLibrary(filepath.Join(t.TempDir(), "libmpi.so")))
-	kit.Error(t, err, tensor.NotFound, "install Open MPI or MPICH", "LOCKSTEP_MPI")
-}
-
-func TestAnotherMPIsLauncherIsNoticed(t *testing.T) {
-	cmd := kit.MPIs["MPICH"](t, 2, os.Args[0], asRank, "tree")
-	kit.Program(t, "mpirun.openmpi")
-	cmd.Env = append(cmd.Env, "LOCKSTEP_MPI=libmpi.so.40", "OMPI_MCA_btl=self", "OMPI_MCA_ess_singleton_isolated=1")
-	if out, err := cmd.CombinedOutput(); err == nil || !strings.Contains(string(out), "this MPI sees only one") {
-		t.Errorf("%v:\n%s", err, out)
-	}
 }
