@@ -1,7 +1,7 @@
 package spin
 
 import (
-	"runtime"
+	"sync"
 	"sync/atomic"
 )
 
@@ -16,6 +16,9 @@ type Job struct {
 	taken    atomic.Int64
 	done     atomic.Int64
 	panicked atomic.Pointer[any]
+	// unfinished is locked until the last part is done. A channel would not do, since the goroutine that does that part
+	// may be outside the owner's testing/synctest bubble.
+	unfinished sync.Mutex
 }
 
 var offers [8]atomic.Pointer[Job] // one cache line
@@ -33,6 +36,9 @@ func Share(parts int, work func(part int)) {
 // Offer is [Share] for work that is not needed yet. Until Finish, only goroutines that are spinning do any.
 func Offer(parts int, work func(part int)) *Job {
 	j := &Job{work: work, parts: int64(parts)}
+	if parts > 0 {
+		j.unfinished.Lock()
+	}
 	for i := range offers {
 		if offer := &offers[i]; offer.Load() == nil && offer.CompareAndSwap(nil, j) {
 			j.offer = offer
@@ -50,7 +56,9 @@ func (j *Job) Finish() {
 	for j.doOne() {
 	}
 	for j.done.Load() < j.parts {
-		runtime.Gosched()
+		if !Yield() {
+			j.unfinished.Lock()
+		}
 	}
 	if value := j.panicked.Load(); value != nil {
 		panic(*value)
@@ -69,7 +77,9 @@ func (j *Job) doOne() (did bool) {
 		if value := recover(); value != nil {
 			j.panicked.Store(new(value))
 		}
-		j.done.Add(1)
+		if j.done.Add(1) == j.parts {
+			j.unfinished.Unlock()
+		}
 		did = true
 	}()
 	j.work(int(part))

@@ -2,8 +2,6 @@
 // While it waits, it helps with work that others have shared.
 package spin
 
-import "runtime"
-
 // Rounds are counted, not timed, so that a spin also ends under the fake clock of testing/synctest.
 const (
 	polls  = 1000
@@ -13,7 +11,8 @@ const (
 )
 
 // Until polls done for some hundreds of microseconds, and reports whether it became true. It yields as it goes, so
-// the awaited goroutine can run on the same core. A caller that gets false must park.
+// the awaited goroutine can run on the same core, and gives up at once where [Yield] does. A caller that gets false
+// must park.
 func Until(done func() bool) bool {
 	for range polls {
 		if done() {
@@ -24,7 +23,9 @@ func Until(done func() bool) bool {
 		if help() {
 			idle = 0
 		}
-		runtime.Gosched()
+		if !Yield() {
+			break
+		}
 	}
 	return done()
 }
@@ -33,7 +34,9 @@ func Until(done func() bool) bool {
 // is awaited, so this suits waiting for one that has more to do.
 func Patiently(done func() bool) bool {
 	for idle := 0; idle < pauses && !done(); idle++ {
-		runtime.Gosched()
+		if !Yield() {
+			break
+		}
 		if help() {
 			idle = 0
 			continue
