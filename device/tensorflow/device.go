@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"strings"
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/foreign"
@@ -50,11 +51,19 @@ func (d *device) Execute(ctx context.Context, site customdevice.Site, op customd
 		e.Attrs, e.replica = op.Attrs, site.Replica
 		return translate(e)
 	})
-	// TensorFlow has no kernel for some types, and for some numbers of axes. Nothing has happened then.
-	if errors.Is(err, tensor.NotFound) || errors.Is(err, tensor.Unimplemented) {
+	if lacksKernel(err) { // nothing has happened then
 		return nil, customdevice.ErrDeclined
 	}
 	return results, err
+}
+
+// lacksKernel reports whether TensorFlow has none for an op's types, its number of axes or its device. For the device it
+// has no code, only words. Its soft placement would run the op on a CPU too, but no [customdevice.Fallback] would know.
+func lacksKernel(err error) bool {
+	if errors.Is(err, tensor.InvalidArgument) {
+		return strings.Contains(err.Error(), "TensorFlow: Could not satisfy")
+	}
+	return errors.Is(err, tensor.NotFound) || errors.Is(err, tensor.Unimplemented)
 }
 
 // maxAxes keeps clear of the 254 past which TensorFlow ends the process.

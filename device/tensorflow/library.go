@@ -21,11 +21,9 @@ type library struct {
 	newOp, deleteOp, setDevice, addInput, addInputList, execute                   uintptr
 	setString, setBool, setType, setIntList                                       uintptr
 
-	handles atomic.Int64 // that are alive
+	handles    atomic.Int64 // that are alive
+	pluggables pluggables
 }
-
-// oneDNN names the switch of some CPU kernels that keep memory for every shape that they have seen.
-const oneDNN = "TF_ENABLE_ONEDNN_OPTS"
 
 var libraries sync.Map // by the loader's handle
 
@@ -34,9 +32,7 @@ func load(path string) (*library, error) {
 	if paths[0] == "" {
 		paths = []string{"libtensorflow.so.2", "libtensorflow.2.dylib"}
 	}
-	if _, chosen := os.LookupEnv(oneDNN); !chosen {
-		_ = os.Setenv(oneDNN, "0") // the name is valid
-	}
+	setDefaults()
 	so, err := dynlib.Open(true, paths...) // pluggable devices need its symbols
 	if err != nil {
 		return nil, fmt.Errorf("TensorFlow's C library cannot be loaded (%w); install it, as conda-forge's libtensorflow, and set LOCKSTEP_TENSORFLOW to the path of libtensorflow.so", err)
@@ -60,6 +56,7 @@ func load(path string) (*library, error) {
 	if err := so.Err(); err != nil {
 		return nil, fmt.Errorf("%w; set LOCKSTEP_TENSORFLOW to the C library of TensorFlow 2", err)
 	}
+	turnOffTF32(so)
 	known, _ := libraries.LoadOrStore(so.Handle, l)
 	return known.(*library), nil
 }

@@ -1,15 +1,17 @@
 // Package tensorflow offers the devices of an installed libtensorflow, through its eager C API. It loads the library at
 // run time, and needs no cgo.
 //
-// Tensors stay on the device between ops, and TensorFlow's status codes carry over. Collectives, random values and the
-// few cases that TensorFlow computes otherwise run on the host. An op that has begun cannot be cancelled. Only CPU
-// devices have been tested, with TensorFlow 2.19 on Linux.
+// Tensors stay on the device between ops, and TensorFlow's status codes carry over. Collectives, random values, ops
+// that have no kernel for the device, and the few cases that TensorFlow computes otherwise run on the host. An op that
+// has begun cannot be cancelled.
+//
+// It has been tested with TensorFlow 2.19 on Linux, on CPUs and on a pluggable device that stands in for a GPU, but
+// on no real GPU.
 package tensorflow
 
 import (
 	"cmp"
 	"encoding/binary"
-	"fmt"
 	"slices"
 	"sync/atomic"
 	"unsafe"
@@ -19,7 +21,6 @@ import (
 	"github.com/lockstep/lockstep/internal/foreign"
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/option"
-	"github.com/lockstep/lockstep/tensor"
 )
 
 type config struct {
@@ -44,7 +45,8 @@ func WithConfig(proto []byte) Option {
 	return func(c *config) { c.proto = append(c.proto, proto...) }
 }
 
-// WithPluggableDevices loads a library of TensorFlow's pluggable devices.
+// WithPluggableDevices loads a library of TensorFlow's pluggable devices, unless that has been done. They stay for the
+// life of the process, so every later [Open] returns them too.
 func WithPluggableDevices(path string) Option {
 	return func(c *config) { c.pluggables = append(c.pluggables, path) }
 }
@@ -52,7 +54,10 @@ func WithPluggableDevices(path string) Option {
 const maxCPUs = 1024
 
 // Open returns all the devices of a new eager context. TensorFlow's GPU:0 is named TF_GPU:0, and so on. Close each: the
-// context ends with the last. Without the library, the error is NotFound. It sets TF_ENABLE_ONEDNN_OPTS to 0, unless that is set.
+// context ends with the last. Without the library, the error is NotFound.
+//
+// For the whole process, Open turns off TF32 and oneDNN's kernels, and demands deterministic ones. To choose otherwise,
+// set NVIDIA_TF32_OVERRIDE, TF_ENABLE_ONEDNN_OPTS or TF_DETERMINISTIC_OPS.
 func Open(options ...Option) ([]customdevice.Device, error) {
 	c := config{cpus: 1}
 	option.Apply(&c, options)
@@ -67,11 +72,8 @@ func Open(options ...Option) ([]customdevice.Device, error) {
 	s := lib.newStatus()
 	defer s.close()
 	for _, path := range c.pluggables {
-		if so, err := dynlib.Open(false, path); err == nil && !slices.ContainsFunc([]string{"SE_InitPlugin", "TFNPD_InitPlugin", "TF_InitKernel", "TF_InitGraph"}, so.Has) {
-			return nil, tensor.Errorf(tensor.FailedPrecondition, "%q is no plug-in of TensorFlow's; load one of lockstep's with plugin.Open", path)
-		}
-		if dynlib.Call(lib.loadPluggable, uintptr(unsafe.Pointer(dynlib.CString(path))), s.object); s.failed() {
-			return nil, fmt.Errorf("loading %q: %w", path, s.err)
+		if err := lib.pluggables.load(s, path); err != nil {
+			return nil, err
 		}
 	}
 	r := &eagerContext{library: lib, object: newContext(s, c.serialized())}
