@@ -65,8 +65,8 @@ func elementwiseOps() []OpDef {
 }
 
 func elementwise(op kernel.Op) Kernel {
-	return func(_ context.Context, _ Site, _ Attrs, in, out []*tensor.Tensor) error {
-		return kernel.Elementwise(op, out[0], in...)
+	return func(ctx context.Context, _ Site, _ Attrs, in, out []*tensor.Tensor) error {
+		return kernel.Elementwise(ctx, op, out[0], in...)
 	}
 }
 

@@ -53,15 +53,15 @@ func indexingOps() []OpDef {
 			Name: "Gather", Operands: 2, Attrs: axisOnly,
 			Doc:   "The slices of a at the integer indices b, whose axes take the place of the axis. An index out of range fails.",
 			Shape: single(gatheredShape),
-			Kernel: func(_ context.Context, _ Site, attrs Attrs, in, out []*tensor.Tensor) error {
-				return kernel.Gather(out[0], in[0], in[1], checkedAxis(attrs, in[0]))
+			Kernel: func(ctx context.Context, _ Site, attrs Attrs, in, out []*tensor.Tensor) error {
+				return kernel.Gather(ctx, out[0], in[0], in[1], checkedAxis(attrs, in[0]))
 			},
 		},
 		{
-			Name: "ScatterAdd", Doc: "a with the slices of c added, in order, where Gather would take them from by b.",
+			Name: "ScatterAdd", Doc: "a with the slices of c added where Gather would take them from by b.",
 			Operands: 3, Attrs: axisOnly, Shape: single(scatteredShape),
-			Kernel: func(_ context.Context, _ Site, attrs Attrs, in, out []*tensor.Tensor) error {
-				return kernel.ScatterAdd(out[0], in[0], in[1], in[2], checkedAxis(attrs, in[0]))
+			Kernel: func(ctx context.Context, _ Site, attrs Attrs, in, out []*tensor.Tensor) error {
+				return kernel.ScatterAdd(ctx, out[0], in[0], in[1], in[2], checkedAxis(attrs, in[0]))
 			},
 		},
 	}

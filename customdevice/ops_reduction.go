@@ -2,6 +2,7 @@ package customdevice
 
 import (
 	"cmp"
+	"context"
 	"slices"
 
 	"github.com/lockstep/lockstep/internal/invalid"
@@ -36,9 +37,9 @@ func reductionOps() []OpDef {
 				}
 				return in[1].withDType(in[0].DType), checkBroadcasts(in[1].Shape(), in[0].Shape())
 			}),
-			Kernel: total(func(_ Attrs, out *tensor.Tensor, in []*tensor.Tensor) {
-				kernel.Reduce(kernel.Add, out, in[0], stretchedAxes(out.Shape(), in[0].Shape()))
-			}),
+			Kernel: func(ctx context.Context, _ Site, _ Attrs, in, out []*tensor.Tensor) error {
+				return kernel.Reduce(ctx, kernel.Add, out[0], in[0], stretchedAxes(out[0].Shape(), in[0].Shape()))
+			},
 		}, decomposeSumLike),
 		fused(OpDef{
 			Name: "AllFinite", Doc: "Whether the float operands hold neither a NaN nor an infinity, as a bool scalar.", Operands: Variadic,
@@ -57,9 +58,9 @@ func reductionOps() []OpDef {
 		{
 			Name: "ArgMax", Doc: "The int64 index of the first largest element along an axis. NaN is the largest.",
 			Operands: 1, Attrs: attrKinds{"axis": AttrInt}, Shape: single(argMaxShape),
-			Kernel: total(func(attrs Attrs, out *tensor.Tensor, in []*tensor.Tensor) {
-				kernel.ArgMax(out, in[0], checkedAxis(attrs, in[0]))
-			}),
+			Kernel: func(ctx context.Context, _ Site, attrs Attrs, in, out []*tensor.Tensor) error {
+				return kernel.ArgMax(ctx, out[0], in[0], checkedAxis(attrs, in[0]))
+			},
 		},
 	}
 }
@@ -81,10 +82,10 @@ func reduction(name string, op kernel.Op, result string) OpDef {
 			}
 			return NewType(in[0].DType, shape), supports(op, in[0].DType)
 		}),
-		Kernel: total(func(attrs Attrs, out *tensor.Tensor, in []*tensor.Tensor) {
+		Kernel: func(ctx context.Context, _ Site, attrs Attrs, in, out []*tensor.Tensor) error {
 			reduced, _ := reducedAxes(attrs, in[0].Shape()) // the shape rule has accepted them
-			kernel.Reduce(op, out, in[0], reduced)
-		}),
+			return kernel.Reduce(ctx, op, out[0], in[0], reduced)
+		},
 	}
 }
 

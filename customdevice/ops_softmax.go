@@ -3,6 +3,7 @@ package customdevice
 import (
 	"cmp"
 	"context"
+	"math"
 
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/kernel"
@@ -23,23 +24,23 @@ func softmaxOps() []OpDef {
 			Name: "CrossEntropy", Operands: 2,
 			Doc:   "For each row of logits a, minus its LogSoftmax at the integer label in b. A label out of range fails.",
 			Shape: single(func(_ Attrs, in []Type) (Type, error) { return lossShape(in[0], in[1]) }),
-			Kernel: func(_ context.Context, _ Site, _ Attrs, in, out []*tensor.Tensor) error {
-				return kernel.CrossEntropy(out[0], in[0], in[1])
+			Kernel: func(ctx context.Context, _ Site, _ Attrs, in, out []*tensor.Tensor) error {
+				return kernel.CrossEntropy(ctx, out[0], in[0], in[1])
 			},
 		}, func(b *Builder, in []Buffer) Buffer {
-			picked := b.Apply("Where", nil, b.oneHot(in[0], in[1]), b.Apply("LogSoftmax", nil, in[0]), b.zero(in[0]))
+			picked := b.Apply("Where", nil, b.oneHot(in[0], in[1]), b.Apply("LogSoftmax", nil, b.atLimit(in[0])), b.zero(in[0]))
 			return b.Apply("Neg", nil, b.Apply("Sum", lastAxis, picked))
 		}),
 		fused(OpDef{
 			Name: "CrossEntropyGradient", Operands: 3,
 			Doc:   "The gradient of logits b, given the gradient a of their CrossEntropy with labels c.",
 			Shape: single(lossGradientShape),
-			Kernel: func(_ context.Context, _ Site, _ Attrs, in, out []*tensor.Tensor) error {
-				return kernel.CrossEntropyGradient(out[0], in[0], in[1], in[2])
+			Kernel: func(ctx context.Context, _ Site, _ Attrs, in, out []*tensor.Tensor) error {
+				return kernel.CrossEntropyGradient(ctx, out[0], in[0], in[1], in[2])
 			},
 		}, func(b *Builder, in []Buffer) Buffer {
 			target := b.Apply("Cast", Attrs{"dtype": in[1].Type().DType}, b.oneHot(in[1], in[2]))
-			return b.Apply("Mul", nil, b.Apply("Sub", nil, b.Apply("Softmax", nil, in[1]), target), b.Apply("ExpandDims", lastAxis, in[0]))
+			return b.Apply("Mul", nil, b.Apply("Sub", nil, b.Apply("Softmax", nil, b.atLimit(in[1])), target), b.Apply("ExpandDims", lastAxis, in[0]))
 		}),
 	}
 }
@@ -49,8 +50,10 @@ var lastAxis = Attrs{"axes": []int{-1}}
 func softmax(name string, logarithm bool, doc string) OpDef {
 	return OpDef{
 		Name: name, Doc: doc, Operands: 1,
-		Shape:  single(func(_ Attrs, in []Type) (Type, error) { return in[0], checkLogits(in[0]) }),
-		Kernel: total(func(_ Attrs, out *tensor.Tensor, in []*tensor.Tensor) { kernel.Softmax(out, in[0], logarithm) }),
+		Shape: single(func(_ Attrs, in []Type) (Type, error) { return in[0], checkLogits(in[0]) }),
+		Kernel: func(ctx context.Context, _ Site, _ Attrs, in, out []*tensor.Tensor) error {
+			return kernel.Softmax(ctx, out[0], in[0], logarithm)
+		},
 	}
 }
 
@@ -82,6 +85,16 @@ func (b *Builder) alongRows(reduction string, x Buffer) Buffer {
 
 // shifted subtracts each row's maximum, after which no exponential overflows.
 func (b *Builder) shifted(x Buffer) Buffer { return b.Apply("Sub", nil, x, b.alongRows("Max", x)) }
+
+// atLimit turns a row with one logit of +∞ into the 0 and -∞s whose softmax is its limit.
+func (b *Builder) atLimit(logits Buffer) Buffer {
+	scalar := NewType(logits.Type().DType, nil)
+	infinity := b.fill(scalar, math.Inf(1))
+	infinite := b.Apply("Equal", nil, logits, infinity)
+	certain := b.Apply("Equal", nil, b.alongRows("Sum", b.Apply("Cast", Attrs{"dtype": scalar.DType}, infinite)), b.fill(scalar, 1))
+	limit := b.Apply("Where", nil, infinite, b.zero(logits), b.Apply("Sub", nil, logits, infinity))
+	return b.Apply("Where", nil, certain, limit, logits)
+}
 
 func (b *Builder) oneHot(logits, labels Buffer) Buffer {
 	shape := logits.Type().Shape()

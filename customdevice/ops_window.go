@@ -71,12 +71,12 @@ func windowOps() []OpDef {
 			},
 		},
 		{
-			Name: "AveragePool2D", Operands: 1, Attrs: pooling, Kernel: averaging(kernel.SumPool2D),
+			Name: "AveragePool2D", Operands: 1, Attrs: pooling, Kernel: averaging(kernel.AveragePool2D),
 			Doc:   "The mean of each window of the images a, padded with zeros that count.",
 			Shape: single(func(attrs Attrs, in []Type) (Type, error) { return pooledShape(attrs, in[0]) }),
 		},
 		{
-			Name: "AveragePool2DGradient", Operands: 2, Attrs: pooling, Kernel: averaging(kernel.SumPool2DGradient),
+			Name: "AveragePool2DGradient", Operands: 2, Attrs: pooling, Kernel: averaging(kernel.AveragePool2DGradient),
 			Doc:   "The gradient of images like b, given the gradient a of their AveragePool2D.",
 			Shape: single(func(attrs Attrs, in []Type) (Type, error) { return unpooledShape(attrs, in[0], in[1]) }),
 		},
@@ -89,12 +89,9 @@ func windowOf(attrs Attrs, size []int) kernel.Window {
 
 func poolOf(attrs Attrs) kernel.Window { return windowOf(attrs, attrs.Ints("size")) }
 
-func averaging(sum func(ctx context.Context, out, x *tensor.Tensor, window kernel.Window) error) Kernel {
+func averaging(average func(ctx context.Context, out, x *tensor.Tensor, window kernel.Window) error) Kernel {
 	return func(ctx context.Context, _ Site, attrs Attrs, in, out []*tensor.Tensor) error {
-		window, dtype := poolOf(attrs), out[0].DType()
-		err := sum(ctx, out[0], in[0], window)
-		kernel.Combine(kernel.Div, dtype, out[0].Bytes(), out[0].Bytes(), kernel.Element(dtype, float64(window.Size[0]*window.Size[1])))
-		return err
+		return average(ctx, out[0], in[0], poolOf(attrs))
 	}
 }
 

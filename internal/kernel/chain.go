@@ -1,6 +1,7 @@
 package kernel
 
 import (
+	"context"
 	"unsafe"
 
 	"github.com/lockstep/lockstep/internal/spin"
@@ -58,14 +59,22 @@ func Linkable(name string, result tensor.DType) (Op, bool) {
 }
 
 // Run computes the chain on the arrays that its places name.
-func (c *Chain) Run(arrays [][]byte) {
+func (c *Chain) Run(arrays [][]byte) { _ = c.RunContext(context.Background(), arrays) }
+
+// RunContext is Run, but stops when ctx ends.
+func (c *Chain) RunContext(ctx context.Context, arrays [][]byte) error {
 	stretch := MaxPeriod / max(c.Period, 1) * max(c.Period, 1)
 	span := maxRun / stretch * stretch
 	if c.Length <= span {
 		c.runSpan(arrays, stretch, 0, c.Length)
-		return
+		return nil
 	}
-	spin.Share(ceilDiv(c.Length, span), func(part int) { c.runSpan(arrays, stretch, part*span, min((part+1)*span, c.Length)) })
+	spin.Share(ceilDiv(c.Length, span), func(part int) {
+		if ctx.Err() == nil {
+			c.runSpan(arrays, stretch, part*span, min((part+1)*span, c.Length))
+		}
+	})
+	return ctx.Err()
 }
 
 // A cursor walks a place from stretch to stretch.

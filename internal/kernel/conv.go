@@ -24,7 +24,7 @@ func filterOf(t *tensor.Tensor) filter {
 // Conv2D correlates the images x with the filters.
 func Conv2D(ctx context.Context, out, x, filters *tensor.Tensor, window Window, epilogue Epilogue) error {
 	if x.Len() == 0 || out.Len() == 0 {
-		return epilogue.ofNothing(out)
+		return epilogue.ofNothing(ctx, out)
 	}
 	from, to, f := imagesOf(x), imagesOf(out), filterOf(filters)
 	shared := takeWorkspace(x.DType())
@@ -38,6 +38,7 @@ func Conv2D(ctx context.Context, out, x, filters *tensor.Tensor, window Window, 
 		scatter(size, column, lanes, f.inputs*lanes, f.data[output*f.inputs*taps*size:], taps, 1, f.inputs, taps)
 	}
 	bias := shared.paddedBias(epilogue)
+	mindBorder := window.Padding != [2]int{} && !AllFinite(filters)
 
 	return inParts(ctx, x.DType(), from.count, func(w *workspace, _, start, stop int) {
 		frame := w.padded(from, window)
@@ -50,7 +51,11 @@ func Conv2D(ctx context.Context, out, x, filters *tensor.Tensor, window Window, 
 		}
 		for i := start; i < stop && ctx.Err() == nil; i++ {
 			p.c, p.a = to.nth(i), frame.show(i)
-			w.compute(&p)
+			if mindBorder {
+				w.computeInside(ctx, &p, window.overlap(0, from.height, to.height), window.overlap(1, from.width, to.width))
+			} else {
+				w.computeInPieces(ctx, &p)
+			}
 		}
 	})
 }
@@ -61,6 +66,15 @@ func Conv2DFilterGradient(ctx context.Context, out, gradient, x *tensor.Tensor, 
 		clear(out.Bytes())
 		return nil
 	}
+	// The result is far smaller than the gradient, and is not finite if the gradient is not.
+	err := filterGradient(ctx, out, gradient, x, window, false)
+	if err != nil || window.Padding == [2]int{} || AllFinite(out) {
+		return err
+	}
+	return filterGradient(ctx, out, gradient, x, window, true)
+}
+
+func filterGradient(ctx context.Context, out, gradient, x *tensor.Tensor, window Window, mindBorder bool) error {
 	from, g, f := imagesOf(x), imagesOf(gradient), filterOf(out)
 	shared := takeWorkspace(x.DType())
 	defer shared.release()
@@ -68,27 +82,36 @@ func Conv2DFilterGradient(ctx context.Context, out, gradient, x *tensor.Tensor, 
 	size, taps, pixel := shared.size, f.height*f.width, roundUp(g.pixel, shared.tiler().vector)
 	sumSize := taps * f.inputs * pixel
 	sums := shared.area(forPartials, min(from.count, sharedParts)*sumSize)
-	clear(sums)
 
 	err := inParts(ctx, x.DType(), from.count, func(w *workspace, part, start, stop int) {
-		frame, sum := w.padded(from, window), sums[part*sumSize:][:sumSize]
+		overImages := takeWorkspace(w.dtype) // w's own partial sums are those within an image
+		defer overImages.release()
+		frame := w.padded(from, window)
 		clear(frame.data)
 		p := product{
-			c: w.area(forPartials, sumSize), rows: f.width * f.inputs, width: pixel, cRow: pixel, aRow: size,
+			c: overImages.area(forLeft, sumSize), rows: f.width * f.inputs, width: pixel, cRow: pixel, aRow: size,
 			depth: g.width, aStep: window.Stride[1] * from.pixel, segments: g.height, aSegment: window.Stride[0] * frame.row,
 			planes: f.height, cPlane: f.width * f.inputs * pixel, aPlane: frame.row,
 			bStep: pixel, bPanel: 2 * w.tiler().vector,
 		}
-		for i := start; i < stop && ctx.Err() == nil; i++ {
-			if p.a, p.b = frame.show(i), g.nth(i); pixel != g.pixel {
+		copy(sums[part*sumSize:], overImages.sumRows(ctx, stop-start, sumSize, func(i int) []byte {
+			p.a, p.b = frame.show(start+i), g.nth(start+i)
+			if pixel != g.pixel {
 				p.b = w.area(forRight, g.height*g.width*pixel)
 				clear(p.b)
-				copyRows(p.b, pixel, g.nth(i), g.pixel, g.height*g.width, g.pixel)
+				copyRows(p.b, pixel, g.nth(start+i), g.pixel, g.height*g.width, g.pixel)
 			}
-			w.compute(&p)
-			Combine(Add, w.dtype, sum, sum, p.c)
-		}
+			if mindBorder {
+				w.computeInside(ctx, &p, window.overlap(0, from.height, g.height).transposed(), window.overlap(1, from.width, g.width).transposed())
+			} else {
+				w.computeInPieces(ctx, &p)
+			}
+			return p.c
+		}))
 	})
+	if err != nil {
+		return err
+	}
 	total := sums[:sumSize]
 	for sum := range slices.Chunk(sums[sumSize:], sumSize) {
 		Combine(Add, x.DType(), total, total, sum)
@@ -96,7 +119,7 @@ func Conv2DFilterGradient(ctx context.Context, out, gradient, x *tensor.Tensor, 
 	for output := range f.outputs {
 		scatter(size, f.data[output*f.inputs*taps*size:], taps, 1, total[output*size:], pixel/size, f.inputs*pixel/size, f.inputs, taps)
 	}
-	return err
+	return nil
 }
 
 // A phase is every stride-th position along one axis of the input. Those all meet the same taps of the filter, so
@@ -142,6 +165,7 @@ func Conv2DInputGradient(ctx context.Context, out, gradient, filters *tensor.Ten
 	shared := takeWorkspace(out.DType())
 	defer shared.release()
 	packed, panel := shared.packPhases(f, rows, columns, window), 2*shared.tiler().vector
+	mindBorder := !AllFinite(filters)
 
 	return inParts(ctx, out.DType(), to.count, func(w *workspace, _, start, stop int) {
 		frame := w.framed(g, top, left, height, width)
@@ -157,7 +181,11 @@ func Conv2DInputGradient(ctx context.Context, out, gradient, filters *tensor.Ten
 						planes: y.count, cPlane: window.Stride[0] * to.row, aPlane: frame.row,
 						b: b, bStep: panel, bPanel: y.taps * x.taps * f.outputs * panel,
 					}
-					w.compute(&p)
+					if mindBorder {
+						w.computeInside(ctx, &p, y.overlap(g.height), x.overlap(g.width))
+					} else {
+						w.computeInPieces(ctx, &p)
+					}
 					b = b[ceilDiv(to.pixel, panel)*p.bPanel:]
 				}
 			}

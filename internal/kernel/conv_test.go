@@ -8,6 +8,7 @@ import (
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
+	"github.com/google/go-cmp/cmp/cmpopts"
 
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -55,40 +56,54 @@ func smallIntegers(rng *rand.Rand, shape tensor.Shape) []float64 {
 
 func check(t *testing.T, what any, err error, got *tensor.Tensor, want []float64) {
 	t.Helper()
-	if err != nil || !slices.Equal(floats(got), want) {
-		t.Fatalf("%+v as %v: %v\n%s", what, got.DType(), err, cmp.Diff(want, floats(got)))
+	if err != nil || !slices.EqualFunc(floats(got), want, func(a, b float64) bool { return a == b || isNaN(a) && isNaN(b) }) {
+		t.Fatalf("%+v as %v: %v\n%s", what, got.DType(), err, cmp.Diff(want, floats(got), cmpopts.EquateNaNs()))
+	}
+}
+
+// check compares a convolution and its gradients with their definition, in which padding has no part.
+func (c convolution) check(t *testing.T, dtype tensor.DType, x, w, g, bias []float64) {
+	t.Helper()
+	y, dx, dw := make([]float64, len(g)), make([]float64, len(x)), make([]float64, len(w))
+	taps := c.filters[2:].Len()
+	c.eachTap(func(outPixel, pixel, tap int) {
+		for output := range c.out[3] {
+			for input := range c.x[3] {
+				inY, inX, inW := outPixel*c.out[3]+output, pixel*c.x[3]+input, (output*c.x[3]+input)*taps+tap
+				y[inY], dx[inX], dw[inW] = y[inY]+x[inX]*w[inW], dx[inX]+g[inY]*w[inW], dw[inW]+g[inY]*x[inX]
+			}
+		}
+	})
+	var epilogue Epilogue
+	if bias != nil {
+		epilogue = Epilogue{filled(t, dtype, bias, len(bias)), true}
+		for i := range y {
+			y[i] = max(y[i]+bias[i%len(bias)], 0)
+		}
+	}
+	images, filters, gradient := filled(t, dtype, x, c.x...), filled(t, dtype, w, c.filters...), filled(t, dtype, g, c.out...)
+	defer func(before *instructionSet) { active = before }(active)
+	for _, active = range usable() {
+		what := fmt.Sprintf("%s %+v", active.name, c)
+		out := guarded(t, dtype, c.out...)
+		check(t, what, Conv2D(t.Context(), out, images, filters, c.window, epilogue), out, y)
+		out = guarded(t, dtype, c.x...)
+		check(t, what, Conv2DInputGradient(t.Context(), out, gradient, filters, c.window), out, dx)
+		out = guarded(t, dtype, c.filters...)
+		check(t, what, Conv2DFilterGradient(t.Context(), out, gradient, images, c.window), out, dw)
 	}
 }
 
 func TestConvolutionsAgreeWithTheirDefinition(t *testing.T) {
-	forEachInstructionSet(t, func(t *testing.T) {
-		rng := rand.New(rand.NewPCG(1, 2))
-		for trial := range 60 {
-			c, dtype := randomConvolution(rng), []tensor.DType{tensor.Float32, tensor.Float32, tensor.Float64}[trial%3]
-			x, w, g, bias := smallIntegers(rng, c.x), smallIntegers(rng, c.filters), smallIntegers(rng, c.out), smallIntegers(rng, c.out[3:])
-			y, dx, dw := make([]float64, len(g)), make([]float64, len(x)), make([]float64, len(w))
-			c.eachTap(func(outPixel, pixel, tap int) {
-				for pair := range c.filters[:2].Len() {
-					inY, inX, inW := outPixel*c.out[3]+pair/c.x[3], pixel*c.x[3]+pair%c.x[3], pair*c.filters[2:].Len()+tap
-					y[inY], dx[inX], dw[inW] = y[inY]+x[inX]*w[inW], dx[inX]+g[inY]*w[inW], dw[inW]+g[inY]*x[inX]
-				}
-			})
-			var epilogue Epilogue
-			if trial%2 == 0 {
-				epilogue = Epilogue{filled(t, dtype, bias, len(bias)), true}
-				for i := range y {
-					y[i] = max(y[i]+bias[i%len(bias)], 0)
-				}
-			}
-			images, filters, gradient := filled(t, dtype, x, c.x...), filled(t, dtype, w, c.filters...), filled(t, dtype, g, c.out...)
-			out := guarded(t, dtype, c.out...)
-			check(t, c, Conv2D(t.Context(), out, images, filters, c.window, epilogue), out, y)
-			out = guarded(t, dtype, c.x...)
-			check(t, c, Conv2DInputGradient(t.Context(), out, gradient, filters, c.window), out, dx)
-			out = guarded(t, dtype, c.filters...)
-			check(t, c, Conv2DFilterGradient(t.Context(), out, gradient, images, c.window), out, dw)
+	rng := rand.New(rand.NewPCG(1, 2))
+	for trial := range 60 {
+		c, dtype := randomConvolution(rng), []tensor.DType{tensor.Float32, tensor.Float32, tensor.Float64}[trial%3]
+		x, w, g, bias := smallIntegers(rng, c.x), smallIntegers(rng, c.filters), smallIntegers(rng, c.out), smallIntegers(rng, c.out[3:])
+		if trial%2 != 0 {
+			bias = nil
 		}
-	})
+		c.check(t, dtype, x, w, g, bias)
+	}
 }
 
 // resultsBySet runs a kernel with each usable instruction set.
@@ -123,8 +138,8 @@ func TestPoolsGiveTheBitsOfPlainGo(t *testing.T) {
 			func() (*tensor.Tensor, error) {
 				return large, MaxPool2DGradient(t.Context(), large, g, chosen, c.window)
 			},
-			func() (*tensor.Tensor, error) { return small, SumPool2D(t.Context(), small, x, c.window) },
-			func() (*tensor.Tensor, error) { return large, SumPool2DGradient(t.Context(), large, g, c.window) },
+			func() (*tensor.Tensor, error) { return small, AveragePool2D(t.Context(), small, x, c.window) },
+			func() (*tensor.Tensor, error) { return large, AveragePool2DGradient(t.Context(), large, g, c.window) },
 		} {
 			if !allSame(resultsBySet(t, kernel)) {
 				t.Fatalf("kernel %d differs on %+v", i, c)

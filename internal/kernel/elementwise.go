@@ -2,6 +2,7 @@ package kernel
 
 import (
 	"bytes"
+	"context"
 	"slices"
 
 	"github.com/lockstep/lockstep/internal/invalid"
@@ -58,7 +59,7 @@ func (op Op) Supports(dtype tensor.DType) bool {
 }
 
 // Elementwise applies op to operands that broadcast to the shape of out.
-func Elementwise(op Op, out *tensor.Tensor, in ...*tensor.Tensor) error {
+func Elementwise(ctx context.Context, op Op, out *tensor.Tensor, in ...*tensor.Tensor) error {
 	n, last := out.Len(), in[len(in)-1]
 	if n == 0 {
 		return nil
@@ -78,22 +79,26 @@ func Elementwise(op Op, out *tensor.Tensor, in ...*tensor.Tensor) error {
 	}
 	if flat && n <= maxRun {
 		loop(&out.Bytes()[0], first[0], first[1], first[2], n, repeated)
-	} else {
-		r := run{loop: loop, repeated: repeated}
-		r.applyAll(out, in, flat)
+		return nil
 	}
-	return nil
+	r := run{loop: loop, repeated: repeated}
+	r.applyAll(ctx, out, in, flat)
+	return ctx.Err()
 }
 
 // applyAll covers a result that takes more than one call: a long one, or one whose operands are not flat.
-func (r *run) applyAll(out *tensor.Tensor, in []*tensor.Tensor, flat bool) {
+func (r *run) applyAll(ctx context.Context, out *tensor.Tensor, in []*tensor.Tensor, flat bool) {
 	r.data[0], r.sizes[0] = out.Bytes(), out.DType().Size()
 	for i, t := range in {
 		r.data[i+1], r.sizes[i+1] = t.Bytes(), t.DType().Size()
 	}
 	if flat {
 		shared, n := *r, out.Len()
-		spin.Share((n+maxRun-1)/maxRun, func(part int) { shared.applyPart(offsets{}, part*maxRun, n) })
+		spin.Share((n+maxRun-1)/maxRun, func(part int) {
+			if ctx.Err() == nil {
+				shared.applyPart(offsets{}, part*maxRun, n)
+			}
+		})
 		return
 	}
 	shape := out.Shape()
@@ -103,7 +108,7 @@ func (r *run) applyAll(out *tensor.Tensor, in []*tensor.Tensor, flat bool) {
 	}
 	w := newWalk(shape, strides...)
 	r.repeated = 0
-	if len(w.outer) == 1 && w.row.length <= shortRow && r.applyRepeating(w, len(in)) {
+	if len(w.outer) == 1 && w.row.length <= shortRow && r.applyRepeating(ctx, w, len(in)) {
 		return
 	}
 	for i := range in {
@@ -112,6 +117,9 @@ func (r *run) applyAll(out *tensor.Tensor, in []*tensor.Tensor, flat bool) {
 		}
 	}
 	for start := range w.rows {
+		if ctx.Err() != nil {
+			return
+		}
 		r.apply(start, w.row.length)
 	}
 }
@@ -120,7 +128,7 @@ func (r *run) applyAll(out *tensor.Tensor, in []*tensor.Tensor, flat bool) {
 const shortRow = 256
 
 // applyRepeating joins short rows into long ones, if each operand is whole or else the same in every row, as a bias is.
-func (r *run) applyRepeating(w walk, operands int) bool {
+func (r *run) applyRepeating(ctx context.Context, w walk, operands int) bool {
 	length, rows := w.row.length, w.outer[0].length
 	for i := 1; i <= operands; i++ {
 		if step := w.outer[0].steps[i]; step != 0 && (step != length || w.row.steps[i] != 1) {
@@ -137,7 +145,7 @@ func (r *run) applyRepeating(w walk, operands int) bool {
 			r.data[i] = copies
 		}
 	}
-	for done := 0; done < rows*length; done += span {
+	for done := 0; done < rows*length && ctx.Err() == nil; done += span {
 		var start offsets
 		for i, step := range w.outer[0].steps {
 			start[i] = done / length * step
@@ -151,11 +159,15 @@ func (r *run) applyRepeating(w walk, operands int) bool {
 func AllFinite(t *tensor.Tensor) bool {
 	w := takeWorkspace(t.DType())
 	defer w.release()
+	return w.allFinite(t.Bytes())
+}
+
+func (w *workspace) allFinite(data []byte) bool {
 	// Zero times a finite number is a zero, and times any other a NaN, which then sticks.
-	products, zero := w.area(forPartials, min(len(t.Bytes()), 4096)), w.area(forBias, w.size)
+	products, zero := w.area(forPartials, min(len(data), 4096)), w.area(forBias, w.size)
 	clear(products)
 	clear(zero)
-	for part := range slices.Chunk(t.Bytes(), 4096) {
+	for part := range slices.Chunk(data, 4096) {
 		active.loops[MulAdd][w.dtype](&products[0], &part[0], &zero[0], &products[0], len(part)/w.size, 0b10)
 	}
 	return bytes.Count(products, zero[:1]) == len(products)
@@ -171,6 +183,13 @@ func Combine(op Op, dtype tensor.DType, dst, a, b []byte) {
 		} else {
 			loop(&dst[start], &a[start:stop][0], &b[start:stop][0], nil, (stop-start)/size, 0)
 		}
+	}
+}
+
+// inPlace applies a unary op to elements of the workspace's type.
+func (w *workspace) inPlace(op Op, data []byte) {
+	for part := range slices.Chunk(data, maxRun*w.size) {
+		active.loops[op][w.dtype](&part[0], &part[0], nil, nil, len(part)/w.size, 0)
 	}
 }
 

@@ -50,7 +50,7 @@ func TestAssemblyGivesTheBitsOfPlainGo(t *testing.T) {
 					var results [][]float64
 					for _, active = range sets {
 						out := guarded(t, dtype, n)
-						if err := Elementwise(op, out, in...); err != nil {
+						if err := Elementwise(t.Context(), op, out, in...); err != nil {
 							t.Fatal(err)
 						}
 						results = append(results, floats(out))
@@ -105,7 +105,10 @@ func TestLongSumsKeepTheirPrecision(t *testing.T) {
 	const rows = 1 << 20
 	for _, width := range []int{1, 3} {
 		out := guarded(t, tensor.Float32, width)
-		Reduce(Add, out, filled(t, tensor.Float32, slices.Repeat([]float64{0.1}, rows*width), rows, width), []bool{true, false})
+		x := filled(t, tensor.Float32, slices.Repeat([]float64{0.1}, rows*width), rows, width)
+		if err := Reduce(t.Context(), Add, out, x, []bool{true, false}); err != nil {
+			t.Fatal(err)
+		}
 		if diff := cmp.Diff(slices.Repeat([]float64{0.1 * rows}, width), floats(out), cmpopts.EquateApprox(3e-6, 0)); diff != "" {
 			t.Error(diff)
 		}

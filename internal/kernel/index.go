@@ -1,6 +1,7 @@
 package kernel
 
 import (
+	"context"
 	"runtime"
 
 	"github.com/lockstep/lockstep/internal/invalid"
@@ -8,33 +9,94 @@ import (
 )
 
 // Gather picks the slices of x along an axis that indices name.
-func Gather(out, x, indices *tensor.Tensor, axis int) error {
-	return eachPick(x, out, indices, axis, func(inWhole, picked []byte) { copy(picked, inWhole) })
+func Gather(ctx context.Context, out, x, indices *tensor.Tensor, axis int) error {
+	p, err := newPicks(x, out, indices, axis)
+	if err != nil {
+		return err
+	}
+	return p.each(ctx, func(_ int64, inWhole, picked []byte) { copy(picked, inWhole) })
 }
 
-// ScatterAdd sets out to x with each slice of updates added at its index, in the order of the indices.
-func ScatterAdd(out, x, indices, updates *tensor.Tensor, axis int) error {
+// ScatterAdd sets out to x with each slice of updates added at its index, in the order of the indices. The floats
+// for an index that comes very often are summed in blocks first.
+func ScatterAdd(ctx context.Context, out, x, indices, updates *tensor.Tensor, axis int) error {
+	p, err := newPicks(out, updates, indices, axis)
+	if err != nil {
+		return err
+	}
 	copy(out.Bytes(), x.Bytes())
-	return eachPick(out, updates, indices, axis, func(inWhole, update []byte) {
-		Combine(Add, out.DType(), inWhole, inWhole, update)
+	w := takeWorkspace(out.DType())
+	defer w.release()
+	var frequent map[int64][]int
+	if w.dtype.IsFloat() && p.outer > 0 {
+		frequent = p.frequent()
+	}
+	for position, picks := range frequent {
+		for i := 0; i < p.outer && ctx.Err() == nil; i++ {
+			sum := w.sumRows(ctx, len(picks), p.size, func(j int) []byte { return p.inPicks(i, picks[j]) })
+			inWhole := p.inWhole(i, position)
+			Combine(Add, w.dtype, inWhole, inWhole, sum)
+		}
+	}
+	return p.each(ctx, func(position int64, inWhole, update []byte) {
+		if frequent[position] == nil {
+			Combine(Add, w.dtype, inWhole, inWhole, update)
+		}
 	})
 }
 
-func eachPick(whole, picks, indices *tensor.Tensor, axis int, f func(inWhole, inPicks []byte)) error {
+// picks pairs the slices of one tensor with those of a whole, [outer, length, slice], at some positions.
+type picks struct {
+	whole, picked       []byte
+	positions           []int64
+	outer, length, size int // the last is that of a slice in bytes; outer is 0 if nothing is picked
+}
+
+func newPicks(whole, picked, indices *tensor.Tensor, axis int) (picks, error) {
 	outer, length, inner := split(whole.Shape(), axis)
-	positions, err := checkedIndices(indices, length, "index", "an axis of that length")
-	if err != nil || picks.Len() == 0 {
-		return err
+	if picked.Len() == 0 {
+		outer = 0
 	}
-	inner *= whole.DType().Size()
-	rest := picks.Bytes()
-	for i := range outer {
-		for _, position := range positions {
-			f(whole.Bytes()[(i*length+int(position))*inner:][:inner], rest[:inner])
-			rest = rest[inner:]
+	positions, err := checkedIndices(indices, length, "index", "an axis of that length")
+	return picks{whole.Bytes(), picked.Bytes(), positions, outer, length, inner * whole.DType().Size()}, err
+}
+
+func (p *picks) inWhole(i int, position int64) []byte {
+	return p.whole[(i*p.length+int(position))*p.size:][:p.size]
+}
+
+func (p *picks) inPicks(i, pick int) []byte {
+	return p.picked[(i*len(p.positions)+pick)*p.size:][:p.size]
+}
+
+func (p *picks) each(ctx context.Context, f func(position int64, inWhole, inPicks []byte)) error {
+	for i := range p.outer {
+		for pick, position := range p.positions {
+			if pick%sequentialRows == 0 && ctx.Err() != nil {
+				return ctx.Err()
+			}
+			f(position, p.inWhole(i, position), p.inPicks(i, pick))
 		}
 	}
-	return nil
+	return ctx.Err()
+}
+
+// frequent returns the picks of each position that has too many for one chain of additions.
+func (p *picks) frequent() map[int64][]int {
+	if len(p.positions) <= sequentialRows {
+		return nil
+	}
+	counts := make([]uint8, p.length)
+	for _, position := range p.positions {
+		counts[position] = min(counts[position], sequentialRows) + 1
+	}
+	frequent := map[int64][]int{}
+	for pick, position := range p.positions {
+		if counts[position] > sequentialRows {
+			frequent[position] = append(frequent[position], pick)
+		}
+	}
+	return frequent
 }
 
 // checkedIndices returns the elements of an integer tensor, if they all lie from 0 up to limit.

@@ -15,6 +15,7 @@ const (
 	cachedLeft   = 2 << 20 // bytes of the left operand, above which every block fetches it from afar again
 	minPanels    = 4       // in a block, so that a tile of the left operand is worth loading
 	worthPacking = 256     // rows of the left operand, up to which a right one in whole vectors is read where it lies
+	bandRows     = 2048    // of the result that are finished together, which bounds their partial sums
 	packedRows   = 8       // rows that one call packs; the hardware prefetches that many streams
 
 	// Addresses that are a multiple of this apart compete for a few ways of the first-level cache.
@@ -44,13 +45,14 @@ type multiplication struct {
 	bias    []byte
 	relu    bool
 
+	chain                    int // terms in each of the sums that make up an element
 	blockDepth, blockColumns int
 }
 
 // MatMul multiplies the matrices in the last two axes of a and b, whose other axes broadcast.
 func MatMul(ctx context.Context, out, a, b *tensor.Tensor, transposeA, transposeB bool, epilogue Epilogue) error {
 	if a.Len() == 0 || b.Len() == 0 {
-		return epilogue.ofNothing(out)
+		return epilogue.ofNothing(ctx, out)
 	}
 	batch, m, n := matrices(out)
 	batchA, rowsA, columnsA := matrices(a)
@@ -85,7 +87,8 @@ func MatMul(ctx context.Context, out, a, b *tensor.Tensor, transposeA, transpose
 
 func (mul *multiplication) run(w *workspace, c []byte) error {
 	panel := 2 * w.tiler().vector
-	mul.c, mul.blockDepth = matrix{data: c, stride: mul.n}, evenly(mul.k, blockDepth, 4)
+	mul.c, mul.chain = matrix{data: c, stride: mul.n}, evenly(mul.k, longestChain, 16)
+	mul.blockDepth = evenly(min(mul.chain, mul.k), blockDepth, 4)
 	panels := blockVectors / 2 / mul.blockDepth
 	if mul.m*mul.k*w.size <= cachedLeft {
 		panels = min(panels, max(mul.n*w.size/panel/sharedParts, minPanels)) // so that idle replicas can take some
@@ -108,26 +111,48 @@ func matrices(t *tensor.Tensor) (batch tensor.Shape, rows, columns int) {
 func (mul *multiplication) block(index int) {
 	w := takeWorkspace(mul.dtype)
 	defer w.release()
-	left, panel := index*mul.blockColumns, 2*w.tiler().vector
+	left, band := index*mul.blockColumns, evenly(mul.m, bandRows, 1)
 	columns := min(mul.blockColumns, mul.n-left)
-	p := product{width: columns * w.size, cRow: mul.c.stride * w.size, bStep: panel, segments: 1, planes: 1}
-	stride := mul.b.stride * w.size
+	for top := 0; top < mul.m && mul.ctx.Err() == nil; top += band {
+		p := product{
+			c: mul.c.from(top, left, w.size), rows: min(band, mul.m-top), width: columns * w.size, cRow: mul.c.stride * w.size,
+			segments: 1, planes: 1, relu: mul.relu,
+		}
+		if mul.bias != nil {
+			p.bias = mul.bias[left*w.size:]
+		}
+		if mul.k <= mul.chain {
+			mul.sumChain(w, &p, top, left, 0)
+			continue
+		}
+		chains, row := ceilDiv(mul.k, mul.chain), roundUp(p.width, w.tiler().vector)
+		sums := w.sumBlocks(mul.ctx, w.partialSums(chains, p.rows*row), p.rows*row, 0, chains, func(dst []byte, chain int) {
+			q := p
+			q.c, q.cRow, q.bias, q.relu = dst, row, nil, false
+			mul.sumChain(w, &q, top, left, chain*mul.chain)
+		})
+		w.store(&p, sums, row)
+	}
+}
+
+// sumChain computes the chain that starts at the given depth, for the part of the result that band describes.
+func (mul *multiplication) sumChain(w *workspace, band *product, top, left, start int) {
+	panel, stride, stop := 2*w.tiler().vector, mul.b.stride*w.size, min(start+mul.chain, mul.k)
 	inPlace := mul.m <= worthPacking && !mul.b.transposed && stride%w.tiler().vector == 0 && stride%conflictingStride != 0
-	for front := 0; front < mul.k && mul.ctx.Err() == nil; front += p.depth {
-		p.depth, p.accumulate = min(mul.blockDepth, mul.k-front), front > 0
+	p := product{width: band.width, cRow: band.cRow, bStep: panel, segments: 1, planes: 1}
+	for front := start; front < stop && mul.ctx.Err() == nil; front += p.depth {
+		p.depth, p.accumulate = min(mul.blockDepth, stop-front), front > start
 		if inPlace {
 			p.b, p.bStep, p.bPanel = mul.b.from(front, left, w.size), stride, panel
 		} else {
-			p.b, p.bPanel = w.pack(mul.b, front, left, p.depth, columns), p.depth*panel
+			p.b, p.bPanel = w.pack(mul.b, front, left, p.depth, p.width/w.size), p.depth*panel
 		}
-		if front+p.depth == mul.k {
-			if p.relu = mul.relu; mul.bias != nil {
-				p.bias = mul.bias[left*w.size:]
-			}
+		if front+p.depth == stop {
+			p.bias, p.relu = band.bias, band.relu
 		}
-		for top := 0; top < mul.m; top += p.rows {
-			p.rows, p.c = w.tiler().tileHeight(mul.m-top), mul.c.from(top, left, w.size)
-			w.placeLeft(&p, mul.a, top, front)
+		for row := 0; row < band.rows; row += p.rows {
+			p.rows, p.c = w.tiler().tileHeight(band.rows-row), band.c[row*band.cRow:]
+			w.placeLeft(&p, mul.a, top+row, front)
 			w.compute(&p)
 		}
 	}

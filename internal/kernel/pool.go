@@ -53,15 +53,18 @@ func MaxPool2DGradient(ctx context.Context, out, gradient, chosen *tensor.Tensor
 	return pool(ctx, addToChosen, out, gradient, chosen, window)
 }
 
-// SumPool2D gives the sum of each window.
-func SumPool2D(ctx context.Context, out, x *tensor.Tensor, window Window) error {
+// AveragePool2D gives the mean of each window.
+func AveragePool2D(ctx context.Context, out, x *tensor.Tensor, window Window) error {
 	return pool(ctx, sumOfAll, x, out, nil, window)
 }
 
-// SumPool2DGradient adds each pooled element's gradient to every pixel of its window.
-func SumPool2DGradient(ctx context.Context, out, gradient *tensor.Tensor, window Window) error {
+// AveragePool2DGradient shares each pooled element's gradient among the pixels of its window.
+func AveragePool2DGradient(ctx context.Context, out, gradient *tensor.Tensor, window Window) error {
 	return pool(ctx, addToAll, out, gradient, nil, window)
 }
+
+// poolWork bounds the elements that a pooling visits between two looks at the context.
+const poolWork = 1 << 22
 
 func pool(ctx context.Context, kind int, image, pooled, chosen *tensor.Tensor, window Window) error {
 	if pooled.Len() == 0 {
@@ -72,6 +75,12 @@ func pool(ctx context.Context, kind int, image, pooled, chosen *tensor.Tensor, w
 	if chosen != nil {
 		indices = imagesOf(chosen)
 	}
+	overlapping := min(ceilDiv(window.Size[0], window.Stride[0]), small.height) * min(ceilDiv(window.Size[1], window.Stride[1]), small.width)
+	if backward && overlapping > longestChain && image.DType() == tensor.Float32 {
+		return unpoolWide(ctx, kind, image, pooled, chosen, window)
+	}
+	tapCount := window.Size[0] * window.Size[1]
+	pixels := max(poolWork/(tapCount*large.channels), 1)
 	return inParts(ctx, image.DType(), large.count, func(w *workspace, _, start, stop int) {
 		frame := w.padded(large, window)
 		if kind == largest && frame.data != nil {
@@ -79,12 +88,16 @@ func pool(ctx context.Context, kind int, image, pooled, chosen *tensor.Tensor, w
 		} else {
 			clear(frame.data)
 		}
-		taps := cast[int](w.area(forRight, window.Size[0]*window.Size[1]*bits.UintSize/8))
+		taps := cast[int](w.area(forRight, tapCount*bits.UintSize/8))
 		for i := range taps {
 			taps[i] = (i/window.Size[1]*frame.width + i%window.Size[1]) * large.channels
 		}
+		var divisor []byte
+		if kind == sumOfAll || kind == addToAll {
+			divisor = Element(w.dtype, float64(tapCount))
+		}
 		job := &w.pool
-		*job = poolJob{taps: &taps[0], tapCount: len(taps), pixels: small.width, imageStep: window.Stride[1] * large.channels, channels: large.channels}
+		*job = poolJob{taps: &taps[0], tapCount: len(taps), imageStep: window.Stride[1] * large.channels, channels: large.channels}
 		for i := start; i < stop && ctx.Err() == nil; i++ {
 			var shown []byte
 			if backward {
@@ -92,16 +105,94 @@ func pool(ctx context.Context, kind int, image, pooled, chosen *tensor.Tensor, w
 			} else {
 				shown = frame.show(i)
 			}
+			results, choices := small.nth(i), indices.nth(i)
 			for y := range small.height {
-				job.image = &shown[y*window.Stride[0]*frame.row:][:window.Size[0]*frame.row][0]
-				job.pooled, job.chosen = &small.nth(i)[y*small.row], &indices.nth(i)[y*indices.row]
-				w.poolRow(kind)
+				under := shown[y*window.Stride[0]*frame.row:][:window.Size[0]*frame.row]
+				for x := 0; x < small.width; x += pixels {
+					if ctx.Err() != nil {
+						return
+					}
+					job.pixels = min(pixels, small.width-x)
+					row := results[y*small.row+x*small.pixel:][:job.pixels*small.pixel]
+					job.image, job.pooled, job.chosen = &under[x*window.Stride[1]*large.pixel], &row[0], &choices[y*indices.row+x*indices.pixel]
+					switch kind {
+					case sumOfAll:
+						w.averageRow(ctx, row, taps, divisor)
+					case addToAll:
+						w.shareRow(row, divisor)
+					default:
+						w.poolRow(kind)
+					}
+				}
 			}
 			if backward {
 				frame.keep(i)
 			}
 		}
 	})
+}
+
+// unpoolWide works in float64, for a gradient whose windows overlap so much that a pixel takes a long chain of terms.
+// They arrive window by window, which leaves no way to cut the chain into blocks.
+func unpoolWide(ctx context.Context, kind int, image, pooled, chosen *tensor.Tensor, window Window) error {
+	w := takeWorkspace(tensor.Float64)
+	defer w.release()
+	wideImage, err := tensor.WrapBytes(w.dtype, image.Shape(), w.area(forLeft, image.Len()*w.size))
+	if err != nil {
+		return err
+	}
+	widePooled, err := tensor.WrapBytes(w.dtype, pooled.Shape(), w.area(forRight, pooled.Len()*w.size))
+	if err != nil {
+		return err
+	}
+	Convert(w.dtype, widePooled.Bytes(), pooled.DType(), pooled.Bytes())
+	if err := pool(ctx, kind, wideImage, widePooled, chosen, window); err != nil {
+		return err
+	}
+	Convert(image.DType(), image.Bytes(), w.dtype, wideImage.Bytes())
+	return nil
+}
+
+// averageRow sets row to the means of the job's windows.
+func (w *workspace) averageRow(ctx context.Context, row []byte, taps []int, divisor []byte) {
+	job, blocks := &w.pool, ceilDiv(len(taps), longestChain)
+	sums := w.sumBlocks(ctx, w.partialSums(blocks, len(row)), len(row), 0, blocks, func(dst []byte, block int) {
+		first := block * longestChain
+		job.pooled, job.taps, job.tapCount = &dst[0], &taps[first], min(longestChain, len(taps)-first)
+		w.poolRow(sumOfAll)
+	})
+	Combine(Div, w.dtype, row, sums, divisor)
+	switch {
+	case ctx.Err() != nil || w.allFinite(row):
+	case w.dtype == tensor.Float32:
+		mendOverflows(job, cast[float32](row), taps)
+	default:
+		mendOverflows(job, cast[float64](row), taps)
+	}
+}
+
+// mendOverflows computes anew each mean that is not finite, in case only its sum was too large.
+func mendOverflows[T float](job *poolJob, means []T, taps []int) {
+	const shrink = 0x1p-32 // no window has that many taps
+	image := sliceAt[T](job.image, (job.pixels-1)*job.imageStep+taps[len(taps)-1]+job.channels)
+	for i, mean := range means {
+		if !isNaN(mean * 0) {
+			continue
+		}
+		window, sum := image[i/job.channels*job.imageStep+i%job.channels:], 0.0
+		for _, offset := range taps {
+			sum += float64(float64(window[offset]) * shrink)
+		}
+		means[i] = T(sum / (float64(len(taps)) * shrink))
+	}
+}
+
+// shareRow adds a share of each gradient in row to every pixel of its window. Dividing first keeps the sums in range.
+func (w *workspace) shareRow(row, divisor []byte) {
+	shares := w.area(forPartials, len(row))
+	Combine(Div, w.dtype, shares, row, divisor)
+	w.pool.pooled = &shares[0]
+	w.poolRow(addToAll)
 }
 
 func (w *workspace) poolRow(kind int) {

@@ -1,6 +1,7 @@
 package kernel
 
 import (
+	"context"
 	"math"
 	"math/bits"
 	"slices"
@@ -8,23 +9,18 @@ import (
 	"github.com/lockstep/lockstep/tensor"
 )
 
-const (
-	// sequentialRows is how many rows are combined one after another. More are split in halves, which keeps the
-	// rounding error of a sum logarithmic.
-	sequentialRows = 128
-	// laneCount is the width of the rows into which narrower ones are joined, and from which they are folded back.
-	laneCount = 512
-)
+// laneCount is the width of the rows into which narrower ones are joined, and from which they are folded back.
+const laneCount = 512
 
 // Reduce combines the elements of x over the marked axes with Add, Maximum or Minimum. Nothing at all
 // combines to the op's identity.
-func Reduce(op Op, out, x *tensor.Tensor, reduced []bool) {
+func Reduce(ctx context.Context, op Op, out, x *tensor.Tensor, reduced []bool) error {
 	if x.Len() == 0 {
 		identity := map[Op]float64{Add: 0, Maximum: math.Inf(-1), Minimum: math.Inf(1)}[op]
 		Fill(out.Bytes(), Element(out.DType(), identity))
-		return
+		return nil
 	}
-	r := reducer{op, takeWorkspace(x.DType())}
+	r := reducer{ctx, op, takeWorkspace(x.DType())}
 	defer r.release()
 	shape, data, spare, next := x.Shape(), x.Bytes(), forLeft, forRight
 	for axis := 0; axis < len(shape); axis++ {
@@ -42,16 +38,18 @@ func Reduce(op Op, out, x *tensor.Tensor, reduced []bool) {
 			spare, next = next, spare
 		}
 		width := len(result) / outer
-		for i := range outer {
+		for i := 0; i < outer && ctx.Err() == nil; i++ {
 			r.reduce(result[i*width:][:width], data[i*width*length:][:width*length])
 		}
 		data = result
 	}
 	copy(out.Bytes(), data)
+	return ctx.Err()
 }
 
 type reducer struct {
-	op Op
+	ctx context.Context
+	op  Op
 	*workspace
 }
 
@@ -77,6 +75,9 @@ func (r *reducer) reduce(dst, src []byte) {
 
 // rows needs a row of halves for each time that it splits src.
 func (r *reducer) rows(dst, src, halves []byte) {
+	if r.ctx.Err() != nil {
+		return
+	}
 	if count := len(src) / len(dst); count > sequentialRows {
 		middle, second := count/2*len(dst), halves[:len(dst)]
 		r.rows(dst, src[:middle], halves)
@@ -92,25 +93,29 @@ func (r *reducer) rows(dst, src, halves []byte) {
 // into combines src into the start of dst.
 func (r *reducer) into(dst, src []byte) { Combine(r.op, r.dtype, dst[:len(src)], dst, src) }
 
-var argMaxes = [dtypeCount]func(out []int64, x *tensor.Tensor, length, inner int){
+var argMaxes = [dtypeCount]func(ctx context.Context, out []int64, x *tensor.Tensor, length, inner int){
 	tensor.Int8: argMax[int8], tensor.Int16: argMax[int16], tensor.Int32: argMax[int32], tensor.Int64: argMax[int64],
 	tensor.Uint8: argMax[uint8], tensor.Uint16: argMax[uint16], tensor.Uint32: argMax[uint32], tensor.Uint64: argMax[uint64],
 	tensor.Float32: argMax[float32], tensor.Float64: argMax[float64],
 }
 
 // ArgMax finds the first largest element along an axis. NaN is larger than any number.
-func ArgMax(out, x *tensor.Tensor, axis int) {
+func ArgMax(ctx context.Context, out, x *tensor.Tensor, axis int) error {
 	if out.Len() > 0 {
 		_, length, inner := split(x.Shape(), axis)
-		argMaxes[x.DType()](elements[int64](out), x, length, inner)
+		argMaxes[x.DType()](ctx, elements[int64](out), x, length, inner)
 	}
+	return ctx.Err()
 }
 
-func argMax[T number](out []int64, x *tensor.Tensor, length, inner int) {
+func argMax[T number](ctx context.Context, out []int64, x *tensor.Tensor, length, inner int) {
 	for block := range slices.Chunk(elements[T](x), length*inner) {
 		for column := range inner {
 			best := 0
-			for i := 1; i < length; i++ {
+			for i := range length {
+				if i%maxRun == 0 && ctx.Err() != nil {
+					return
+				}
 				if value, largest := block[i*inner+column], block[best*inner+column]; !isNaN(largest) && (value > largest || isNaN(value)) {
 					best = i
 				}

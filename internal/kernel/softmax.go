@@ -1,6 +1,7 @@
 package kernel
 
 import (
+	"context"
 	"math"
 	"slices"
 
@@ -8,34 +9,42 @@ import (
 )
 
 // Softmax normalizes the exponentials of x along its last axis, and takes their logarithms if asked.
-func Softmax(out, x *tensor.Tensor, logarithm bool) {
+func Softmax(ctx context.Context, out, x *tensor.Tensor, logarithm bool) error {
 	if x.DType() == tensor.Float32 {
-		softmax[float32](out, x, logarithm)
+		softmax[float32](ctx, out, x, logarithm)
 	} else {
-		softmax[float64](out, x, logarithm)
+		softmax[float64](ctx, out, x, logarithm)
 	}
+	return ctx.Err()
 }
 
-// CrossEntropy gives, for each row of logits, minus the logarithm of the softmax at the row's label.
-func CrossEntropy(out, logits, labels *tensor.Tensor) error {
+// CrossEntropy gives, for each row of logits, minus the logarithm of the softmax at the row's label. In a row with one
+// logit of +∞, the loss and its gradient are their limits as that logit grows.
+func CrossEntropy(ctx context.Context, out, logits, labels *tensor.Tensor) error {
 	classes, err := checkedLabels(logits, labels)
-	if logits.DType() == tensor.Float32 {
-		crossEntropy[float32](out, logits, classes)
-	} else {
-		crossEntropy[float64](out, logits, classes)
+	if err != nil {
+		return err
 	}
-	return err
+	if logits.DType() == tensor.Float32 {
+		crossEntropy[float32](ctx, out, logits, classes)
+	} else {
+		crossEntropy[float64](ctx, out, logits, classes)
+	}
+	return ctx.Err()
 }
 
 // CrossEntropyGradient gives the gradient of the logits from that of CrossEntropy's result.
-func CrossEntropyGradient(out, gradient, logits, labels *tensor.Tensor) error {
+func CrossEntropyGradient(ctx context.Context, out, gradient, logits, labels *tensor.Tensor) error {
 	classes, err := checkedLabels(logits, labels)
-	if logits.DType() == tensor.Float32 {
-		crossEntropyGradient[float32](out, gradient, logits, classes)
-	} else {
-		crossEntropyGradient[float64](out, gradient, logits, classes)
+	if err != nil {
+		return err
 	}
-	return err
+	if logits.DType() == tensor.Float32 {
+		crossEntropyGradient[float32](ctx, out, gradient, logits, classes)
+	} else {
+		crossEntropyGradient[float64](ctx, out, gradient, logits, classes)
+	}
+	return ctx.Err()
 }
 
 func checkedLabels(logits, labels *tensor.Tensor) ([]int64, error) {
@@ -49,7 +58,7 @@ func lastAxis(t *tensor.Tensor) int {
 
 // eachSoftmax calls f for each row of x, with the exponentials of its elements less the largest, which cannot
 // overflow. It computes those for many short rows at once.
-func eachSoftmax[T float](x *tensor.Tensor, f func(index int, row, exponentials []T, largest T, sum float64)) {
+func eachSoftmax[T float](ctx context.Context, x *tensor.Tensor, f func(index int, row, exponentials []T, largest T, sum float64)) {
 	if x.Len() == 0 {
 		return
 	}
@@ -73,8 +82,10 @@ func eachSoftmax[T float](x *tensor.Tensor, f func(index int, row, exponentials 
 			}
 			largest[i] = top
 		}
-		r := run{loop: active.loops[Exp][w.dtype], data: [4][]byte{scratch, scratch}, sizes: offsets{w.size, w.size}}
-		r.apply(offsets{}, len(rows))
+		w.inPlace(Exp, scratch)
+		if ctx.Err() != nil {
+			return
+		}
 		for i := range len(rows) / width {
 			own, sum := exponentials[i*width:][:width], 0.0
 			for _, value := range own {
@@ -86,9 +97,9 @@ func eachSoftmax[T float](x *tensor.Tensor, f func(index int, row, exponentials 
 	}
 }
 
-func softmax[T float](out, x *tensor.Tensor, logarithm bool) {
+func softmax[T float](ctx context.Context, out, x *tensor.Tensor, logarithm bool) {
 	results := elements[T](out)
-	eachSoftmax(x, func(index int, row, exponentials []T, largest T, sum float64) {
+	eachSoftmax(ctx, x, func(index int, row, exponentials []T, largest T, sum float64) {
 		dst := results[index*len(row):][:len(row)]
 		if logarithm {
 			logSum := T(math.Log(sum))
@@ -104,22 +115,43 @@ func softmax[T float](out, x *tensor.Tensor, logarithm bool) {
 	})
 }
 
-func crossEntropy[T float](out, logits *tensor.Tensor, labels []int64) {
-	if losses := elements[T](out); len(labels) > 0 {
-		eachSoftmax(logits, func(i int, row, _ []T, largest T, sum float64) {
+func crossEntropy[T float](ctx context.Context, out, logits *tensor.Tensor, labels []int64) {
+	losses := elements[T](out)
+	eachSoftmax(ctx, logits, func(i int, row, _ []T, largest T, sum float64) {
+		switch certain := certainClass(row, largest); certain {
+		case -1:
 			losses[i] = T(math.Log(sum)) - (row[labels[i]] - largest)
-		})
-	}
+		case labels[i]:
+			losses[i] = 0
+		default:
+			losses[i] = largest
+		}
+	})
 }
 
-func crossEntropyGradient[T float](out, gradient, logits *tensor.Tensor, labels []int64) {
-	softmax[T](out, logits, false)
-	width, results, scales := lastAxis(logits), elements[T](out), elements[T](gradient)
-	for i, label := range labels {
-		row := results[i*width:][:width]
-		row[label]--
-		for j := range row {
-			row[j] *= scales[i]
+func crossEntropyGradient[T float](ctx context.Context, out, gradient, logits *tensor.Tensor, labels []int64) {
+	results, scales := elements[T](out), elements[T](gradient)
+	eachSoftmax(ctx, logits, func(i int, row, exponentials []T, largest T, sum float64) {
+		if certain := certainClass(row, largest); certain >= 0 {
+			clear(exponentials)
+			exponentials[certain], sum = 1, 1
 		}
+		dst, label, scale := results[i*len(row):][:len(exponentials)], labels[i], scales[i]
+		for j, value := range exponentials {
+			dst[j] = value / T(sum) * scale
+		}
+		dst[label] = (exponentials[label]/T(sum) - 1) * scale
+	})
+}
+
+// certainClass returns the class whose logit is +∞ while all others are less, or -1 if there is none.
+func certainClass[T float](row []T, largest T) int64 {
+	if !math.IsInf(float64(largest), 1) {
+		return -1
 	}
+	class := slices.Index(row, largest)
+	if slices.Contains(row[class+1:], largest) || slices.ContainsFunc(row, isNaN) {
+		return -1
+	}
+	return int64(class)
 }

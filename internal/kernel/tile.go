@@ -1,12 +1,14 @@
 package kernel
 
 import (
+	"context"
+
 	"github.com/lockstep/lockstep/tensor"
 )
 
 // Matrix products and convolutions all come down to tiles: a few rows of the result, one or two vectors wide, that
 // stay in registers while a's elements multiply b's vectors. Each element of a tile is one chain of additions in
-// order of depth. So its bits depend neither on the width of the vectors, nor on how the work is cut up.
+// order of depth. So its bits depend neither on the width of the vectors, nor on how the result is cut up.
 
 // A tileJob is a row of tiles. Steps and strides are in bytes.
 type tileJob struct {
@@ -50,6 +52,7 @@ type product struct {
 	depth, aStep, bStep    int
 	segments, aSegment     int
 	bPanel                 int
+	bSegment               int // 0 if b's segments follow one another, as compute needs
 	planes, cPlane, aPlane int
 
 	accumulate, relu bool
@@ -60,6 +63,7 @@ func (w *workspace) tiler() *tiler { return &active.tilers[w.dtype] }
 // tileHeight splits the remaining rows evenly, since a tile of few rows cannot keep the arithmetic units busy.
 func (t *tiler) tileHeight(rows int) int { return evenly(rows, len(t.wide), 1) }
 
+// compute makes each element of c one chain, so the depth of all segments together must be at most longestChain.
 func (w *workspace) compute(p *product) {
 	t := w.tiler()
 	p.checkBounds(t.vector, w.size)
@@ -139,15 +143,15 @@ func (w *workspace) paddedBias(e Epilogue) []byte {
 }
 
 // ofNothing sets out to the epilogue of a product that has no terms.
-func (e Epilogue) ofNothing(out *tensor.Tensor) error {
+func (e Epilogue) ofNothing(ctx context.Context, out *tensor.Tensor) error {
 	clear(out.Bytes())
 	if e.Bias != nil {
-		if err := Elementwise(Add, out, out, e.Bias); err != nil {
+		if err := Elementwise(ctx, Add, out, out, e.Bias); err != nil {
 			return err
 		}
 	}
 	if e.Relu {
-		return Elementwise(Relu, out, out)
+		return Elementwise(ctx, Relu, out, out)
 	}
 	return nil
 }
