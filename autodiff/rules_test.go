@@ -2,6 +2,8 @@ package autodiff_test
 
 import (
 	"math/rand/v2"
+	"slices"
+	"strings"
 	"testing"
 
 	"github.com/lockstep/lockstep/autodiff"
@@ -125,7 +127,10 @@ func TestEveryRuleAgreesWithFiniteDifferencesToSecondOrder(t *testing.T) {
 	rng := rand.New(rand.NewPCG(1, 1))
 	ragged, nested := kit.Parallel(t, 2), kit.Over(t, kit.Parallel(t, 2), kit.CPU(t, 2), kit.CPU(t, 3))
 	x, w := testutil.Sharded{Data: random(rng, 3, 2, 3)}, random(rng, 2, 3)
-	for name, f := range functions(kit.CPU(t, 9)) {
+	cases, ran, checked := functions(kit.CPU(t, 9)), 0, coverage{}
+	ruled, stop := autodiff.WatchRules(checked.note)
+	defer stop()
+	for name, f := range cases {
 		first := func(s scope, in []handle) handle { return f(s, in[0], in[1]) }
 		second := func(s scope, in []handle) handle {
 			tape := autodiff.Record(s)
@@ -139,6 +144,7 @@ func TestEveryRuleAgreesWithFiniteDifferencesToSecondOrder(t *testing.T) {
 			return result
 		}
 		t.Run(name, func(t *testing.T) {
+			ran++
 			for _, d := range []customdevice.Device{kit.CPU(t, 0), ragged, nested} { // the last has an empty replica
 				kit.OK(t, testutil.CheckGradient(t.Context(), d, first, x, w))
 			}
@@ -146,6 +152,45 @@ func TestEveryRuleAgreesWithFiniteDifferencesToSecondOrder(t *testing.T) {
 				kit.OK(t, testutil.CheckGradient(t.Context(), ragged, second, x, w))
 			}
 		})
+	}
+	if ran == len(cases) { // and not just those that -run picked
+		checked.demand(t, ruled)
+	}
+}
+
+// coverage says, for each op whose rule has run and each operand that can have a gradient, whether that was asked for.
+type coverage map[string]map[int]bool
+
+func (c coverage) note(call *autodiff.Call) {
+	if c[call.Name] == nil {
+		c[call.Name] = map[int]bool{}
+	}
+	for i, operand := range call.Operands {
+		if operand.DType().IsFloat() && !autodiff.IsConstantIn(call.Name, i) {
+			c[call.Name][i] = c[call.Name][i] || call.Wanted[i]
+		}
+	}
+}
+
+// withoutRule are the ops that read an operand, do not stop gradients and have no rule. Most give no floats.
+var withoutRule = strings.Fields(`AllFinite And ArgMax Assert Equal Less LessEqual Not NotEqual Or
+	Call MaxPool2DGradient Shard Unwrap`)
+
+func (c coverage) demand(t *testing.T, ruled []string) {
+	for _, def := range autodiff.BuiltInOps {
+		switch {
+		case !slices.Contains(ruled, def.Name):
+			if def.Operands != 0 && !autodiff.IsConstantIn(def.Name, 0) && !slices.Contains(withoutRule, def.Name) {
+				t.Errorf("%s has no gradient rule", def.Name)
+			}
+		case c[def.Name] == nil:
+			t.Errorf("no function uses the rule of %s", def.Name)
+		}
+		for operand, wanted := range c[def.Name] {
+			if !wanted && (operand == 0 || def.Operands > 0) {
+				t.Errorf("no function needs the gradient of operand %d of %s", operand, def.Name)
+			}
+		}
 	}
 }
 

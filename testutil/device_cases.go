@@ -154,10 +154,11 @@ func (l *caseList) reductions() {
 	l.add("SumLike", nil, summed, spikesOf(2, 3, 5), of(3, 1))
 	l.add("SumLike", nil, summed, of(0, 5), of(5))
 	l.add("SumLike", nil, summed, of(2, 5), of(2, 5))
-	for _, x := range []operand{of(7, 37), extremesOf(9, 11), of(1, 1), of(0, 3)} {
+	for _, x := range []operand{of(7, 37), extremesOf(9, 11), of(1, 1)} {
 		l.add("ArgMax", attrs{"axis": 0}, exact, x)
 		l.add("ArgMax", attrs{"axis": -1}, exact, x)
 	}
+	l.add("ArgMax", attrs{"axis": -1}, exact, of(0, 3))
 }
 
 func (l *caseList) products() {
@@ -209,9 +210,12 @@ func (l *caseList) losses() {
 		return reference.FromFloat(dtype, 1000+4*random.Float64())
 	}
 	for _, logits := range []operand{of(1), of(0, 4), of(2, 3, 37), spikesOf(31, 4), large} {
-		rows, classes := logits.shape[:len(logits.shape)-1], uint64(logits.shape[len(logits.shape)-1])
 		l.add("Softmax", nil, summed, logits)
 		l.add("LogSoftmax", nil, summed, logits)
+	}
+	// At a logit of +∞, a device may give the limit or NaN.
+	for _, logits := range []operand{of(1), of(0, 4), of(2, 3, 37), {shape: tensor.Shape{31, 4}, values: masked}, large} {
+		rows, classes := logits.shape[:len(logits.shape)-1], uint64(logits.shape[len(logits.shape)-1])
 		l.add("CrossEntropy", nil, summed, logits, indicesOf(tensor.Int32, classes, rows...))
 		l.add("CrossEntropyGradient", nil, summed, of(rows...), logits, indicesOf(tensor.Uint8, classes, rows...))
 	}

@@ -74,6 +74,14 @@ func spiked(random *rand.Rand, dtype tensor.DType) uint64 {
 	return ordinary(random, dtype)
 }
 
+// masked values are spiked, but never with +∞.
+func masked(random *rand.Rand, dtype tensor.DType) uint64 {
+	if value := spiked(random, dtype); value != reference.FromFloat(dtype, math.Inf(1)) {
+		return value
+	}
+	return reference.FromFloat(dtype, math.Inf(-1))
+}
+
 func checkLocalOps(ctx context.Context, d customdevice.Device) error {
 	return checkCases(ctx, d, localCases(customdevice.Replicas(d)))
 }
@@ -95,8 +103,8 @@ func checkCases(ctx context.Context, d customdevice.Device, cases []opCase) erro
 			if t == nil {
 				continue
 			}
-			if err := ops.Run(ctx, d, t.run); err != nil && !refusesType(err) {
-				return fmt.Errorf("in %v: %w", logging.Entry{Name: c.name, Attrs: c.attrs, Operands: t.types}, err)
+			if err := t.check(ctx, d); err != nil {
+				return fmt.Errorf("in %v: %w", logging.Entry{Name: c.name, Attrs: t.attrs, Operands: t.types}, err)
 			}
 		}
 	}
@@ -106,19 +114,20 @@ func checkCases(ctx context.Context, d customdevice.Device, cases []opCase) erro
 // A trial is an op case with its data.
 type trial struct {
 	opCase
+	dtype  tensor.DType
 	wholes []reference.Array
 	types  []customdevice.Type
 	parts  [][]reference.Array // by replica
 }
 
-// newTrial returns nil if the op does not take the type.
+// newTrial returns nil for all types but float32, if nothing in the case depends on the type.
 func newTrial(c opCase, dtype tensor.DType, replicas int, random *rand.Rand) *trial {
-	t := &trial{opCase: c, parts: make([][]reference.Array, replicas)}
+	t := &trial{opCase: c, dtype: dtype, parts: make([][]reference.Array, replicas)}
 	if c.attrs.DType("dtype") == 0 && c.attrs["dtype"] != nil {
 		t.attrs = c.attrs.Clone()
 		t.attrs["dtype"] = dtype
 	} else if dtype != tensor.Float32 && !slices.ContainsFunc(c.operands, func(o operand) bool { return o.dtype == 0 }) {
-		return nil // nothing depends on the type
+		return nil
 	}
 	for i, o := range c.operands {
 		own := cmp.Or(o.dtype, dtype)
@@ -131,11 +140,26 @@ func newTrial(c opCase, dtype tensor.DType, replicas int, random *rand.Rand) *tr
 		})
 		t.add(whole, o.sharded)
 	}
-	def, _ := customdevice.LookupOp(c.name) // the cases are of built-in ops
-	if _, err := def.Infer(t.attrs, t.types, replicas); err != nil {
-		return nil
-	}
 	return t
+}
+
+// check leaves it to the reference to say which types an op takes. A shape rule that lost one would excuse itself.
+func (t *trial) check(ctx context.Context, d customdevice.Device) error {
+	if reference.Takes(t.name, t.attrs, t.dtype) {
+		err := ops.Run(ctx, d, t.run)
+		if refusesType(err) {
+			return nil
+		}
+		return err
+	}
+	def, err := customdevice.LookupOp(t.name)
+	if err != nil {
+		return err
+	}
+	if _, err := def.Infer(t.attrs, t.types, len(t.parts)); err == nil {
+		return fmt.Errorf("the shape rule takes %v, for which the reference has no results", t.dtype)
+	}
+	return nil
 }
 
 func (t *trial) add(whole reference.Array, sharded bool) {

@@ -44,13 +44,13 @@ func layouts() map[string]definition {
 			})
 		}),
 		"ScatterAdd": one(func(c call) Array {
-			result := broadcast(c.in[0], c.in[0].Shape)
+			result := cast(c.in[0], wide(c.in[0].DType))
 			Build(result.DType, c.in[2].Shape, func(index []int) uint64 {
 				total := &result.Elements[result.offset(picked(c, index))]
 				*total = add(result.DType, *total, c.in[2].at(index...))
 				return 0
 			})
-			return result
+			return cast(result, c.in[0].DType)
 		}),
 	}
 }

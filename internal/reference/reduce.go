@@ -38,14 +38,14 @@ func reductions() map[string]definition {
 		}),
 		"CrossEntropy": one(func(c call) Array {
 			return floats(Array{DType: c.in[0].DType, Shape: c.in[1].Shape}, func(index []int) float64 {
-				return -logSoftmax(c.in[0], append(index, int(c.in[1].at(index...))))
+				return -logSoftmaxOrLimit(c.in[0], append(index, int(c.in[1].at(index...))))
 			})
 		}),
 		"CrossEntropyGradient": one(func(c call) Array {
 			return floats(c.in[1], func(index []int) float64 {
 				row, class := index[:len(index)-1], index[len(index)-1]
 				isLabel := fromBool(c.in[2].at(row...) == uint64(class))
-				return (math.Exp(logSoftmax(c.in[1], index)) - float64(isLabel)) * c.in[0].floatAt(row...)
+				return (math.Exp(logSoftmaxOrLimit(c.in[1], index)) - float64(isLabel)) * c.in[0].floatAt(row...)
 			})
 		}),
 	}
@@ -137,6 +137,24 @@ func matMul(c call) Array {
 		}
 		return sum
 	}), a.DType)
+}
+
+// logSoftmaxOrLimit gives all the probability to a logit of +∞, if every other is less.
+func logSoftmaxOrLimit(logits Array, index []int) float64 {
+	last := len(index) - 1
+	first, classes := logits.offset(with(index, last, 0)), logits.Shape[last]
+	infinite, less := 0, 0
+	for class := range classes {
+		infinite += int(fromBool(logits.Float(first+class) == math.Inf(1)))
+		less += int(fromBool(logits.Float(first+class) < math.Inf(1)))
+	}
+	switch {
+	case infinite != 1 || less != classes-1:
+		return logSoftmax(logits, index)
+	case math.IsInf(logits.floatAt(index...), 1):
+		return 0
+	}
+	return math.Inf(-1)
 }
 
 func logSoftmax(logits Array, index []int) float64 {
