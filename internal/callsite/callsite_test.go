@@ -3,6 +3,7 @@ package callsite
 import (
 	"fmt"
 	"runtime"
+	"sync"
 	"testing"
 )
 
@@ -14,8 +15,29 @@ func TestUserIsTheNearestLineOutsideTheLibrary(t *testing.T) {
 		if got, want := User(), fmt.Sprint("callsite/callsite_test.go:", line+1); got != want {
 			t.Errorf("got %s, want %s", got, want)
 		}
-		if got, want := inlined(), "callsite/callsite_test.go:9"; got != want {
+		if got, want := inlined(), "callsite/callsite_test.go:10"; got != want {
 			t.Errorf("got %s, want %s", got, want)
+		}
+	}
+}
+
+func TestTheStandardLibraryIsNotTheUser(t *testing.T) {
+	_, _, line, _ := runtime.Caller(0)
+	got := sync.OnceValue(User)()
+	if want := fmt.Sprint("callsite/callsite_test.go:", line+1); got != want {
+		t.Errorf("got %s, want %s", got, want)
+	}
+}
+
+func TestTrimmedNamesAreToldApartByModule(t *testing.T) {
+	defer func(folder string, paths func() []string) { goRoot, modules = folder, paths }(goRoot, modules)
+	goRoot, modules = "", func() []string { return []string{"app", "local"} }
+	for file, want := range map[string]bool{
+		"slices/iter.go": true, "internal/sync/mutex.go": true, "application/x.go": true,
+		"app/main.go": false, "local@v0.0.0/x.go": false, "example.com/m/x.go": false, "./main.go": false,
+	} {
+		if inGo(file) != want {
+			t.Errorf("inGo(%q) is %t", file, !want)
 		}
 	}
 }
