@@ -13,6 +13,7 @@ import (
 type pass struct {
 	scope *ops.Scope
 	sums  map[ops.Handle]*sum // for each value that depends on a source
+	cut   []ops.Handle        // the values that have had pieces, in order
 }
 
 // A sum collects a value's gradient. What replicas contribute to a mirrored value is added up on each of them
@@ -20,6 +21,7 @@ type pass struct {
 type sum struct {
 	total    ops.Handle
 	unshared ops.Handle
+	pieces   []*pieces // not yet in either
 }
 
 func on(s *ops.Scope, h ops.Handle) *ops.Scope {
@@ -44,7 +46,7 @@ func (p *pass) run(records []*Call, target ops.Handle) error {
 			return err
 		}
 	}
-	return nil
+	return p.joinPieces(p.cut)
 }
 
 // follow returns the op if a gradient can flow through it to a source.
@@ -69,6 +71,9 @@ func (p *pass) follow(record *Call) *Call {
 }
 
 func (p *pass) back(call *Call) error {
+	if err := p.joinPieces(call.Results); err != nil {
+		return err
+	}
 	p.share(call.Results)
 	call.Gradients = make([]ops.Handle, len(call.Results))
 	for i, result := range call.Results {
@@ -84,6 +89,14 @@ func (p *pass) back(call *Call) error {
 			call.Gradients[i] = ops.FillLike(on(p.scope, result), result, 0)
 		}
 	}
+	if axis, ok := pieceAxis(call); ok {
+		return p.addPiece(call, axis)
+	}
+	return p.passOn(call)
+}
+
+// passOn adds an op's share to the gradients of its operands.
+func (p *pass) passOn(call *Call) error {
 	gradients, err := p.applyRule(call)
 	if err != nil {
 		return err

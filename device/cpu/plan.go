@@ -38,22 +38,27 @@ func (p *program) planMemory() {
 			}
 		}
 	}
-	var live []int // in order of offset
+	free, live := newGaps(), make([]bool, len(p.storages))
 	for i, in := range p.instructions {
 		for _, written := range in.writes {
 			s := &p.storages[written]
 			if s.output || s.home >= 0 {
 				continue
 			}
+			live[written] = true
 			if read := overwritten(i, written); read >= 0 {
-				s.offset, live[slices.Index(live, read)] = p.storages[read].offset, written
+				s.offset, live[read] = p.storages[read].offset, false
 				continue
 			}
-			var position int
-			s.offset, position = p.firstGap(live, s.size)
-			live, p.arena = slices.Insert(live, position, written), max(p.arena, s.offset+s.size)
+			s.offset = free.take(s.size)
+			p.arena = max(p.arena, s.offset+s.size)
 		}
-		live = slices.DeleteFunc(live, func(s int) bool { return lastUse[s] == i })
+		for _, used := range slices.Concat(in.reads, in.writes) {
+			if live[used] && lastUse[used] == i {
+				live[used] = false
+				free.give(p.storages[used].offset, p.storages[used].size)
+			}
+		}
 	}
 }
 
@@ -75,14 +80,3 @@ func (p *program) listHeaded() {
 }
 
 func (s *storage) external() bool { return s.input || s.output || s.constant != nil }
-
-func (p *program) firstGap(live []int, size int) (offset, position int) {
-	for position, other := range live {
-		if s := p.storages[other]; s.offset-offset < size {
-			offset = (s.offset + s.size + minBlock - 1) / minBlock * minBlock
-		} else {
-			return offset, position
-		}
-	}
-	return offset, len(live)
-}
