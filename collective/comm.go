@@ -162,6 +162,7 @@ func (c *Comm) do(ctx context.Context, asked *call, options []CallOption, buffer
 			asked.table = option.counts
 		}
 	}
+	asked.matchLine = c.member.sameLine && asked.label == "" && asked.kind != send && asked.kind != receive
 	if c.member.hook != nil {
 		return c.hooked(ctx, *asked, append([]buffer(nil), buffers...))
 	}

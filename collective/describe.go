@@ -39,6 +39,9 @@ func (c *call) describe(data string) string {
 	if c.line != "" {
 		text += " at " + c.line
 	}
+	if c.matchLine {
+		text += ", which WithSameLine demands of all"
+	}
 	if c.refusal != nil {
 		text += fmt.Sprintf(", where %v", c.refusal)
 	}

@@ -19,6 +19,7 @@ type config struct {
 	timeout, stall time.Duration
 	logger         *slog.Logger
 	hook           Hook
+	sameLine       bool
 }
 
 // An Option configures a group.
@@ -33,6 +34,10 @@ func WithTimeout(timeout time.Duration) Option { return func(c *config) { c.time
 func WithStallWarning(after time.Duration, logger *slog.Logger) Option {
 	return func(c *config) { c.stall, c.logger = after, logger }
 }
+
+// WithSameLine has members that make a call from different lines of the program disagree, so that two calls which look
+// alike cannot be mixed up. It leaves out sends and receives, and calls that have a [WithLabel]. All members must give it.
+func WithSameLine() Option { return func(c *config) { c.sameLine = true } }
 
 // A Hook runs in place of each of a member's calls, and makes it with proceed, at most once. It can time or delay
 // calls. If it returns without proceeding, the member leaves its groups with the hook's error, as if it had crashed.

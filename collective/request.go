@@ -55,6 +55,7 @@ var kinds = [...]struct {
 type call struct {
 	kind       kind
 	reduction  Reduction
+	matchLine  bool // the members must agree on the line too
 	root, peer int
 	table      []int // the counts, or the destinations
 	label      string
@@ -233,6 +234,9 @@ func (r *request) sign() {
 		case kinds[r.kind].even:
 			s = binary.AppendUvarint(append(s, 1), uint64(b.length())) // as the shape of a vector
 		}
+	}
+	if r.matchLine {
+		s = append(append(s, 0), r.line...) // no element type is 0
 	}
 	r.signature = s
 }
