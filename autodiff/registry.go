@@ -64,7 +64,7 @@ func ruleOf(op string) Rule {
 
 // firstConstant gives the operand from which on an op stops gradients.
 var firstConstant = map[string]int{
-	"StopGradient": 0, "RandomUniform": 0, "RandomNormal": 0, "ReluGradient": 1,
+	"StopGradient": 0, "RandomUniform": 0, "RandomNormal": 0, "RandomAt": 0, "ReluGradient": 1,
 	"CreateVariable": 0, "ReadVariable": 0, "AssignVariable": 0, "AssignAddVariable": 0, "AssignSubVariable": 0, "DestroyVariable": 0,
 }
 

@@ -67,7 +67,7 @@ var (
 )
 
 var firstLikes = map[string]int{
-	"FillLike": 1, "Count": 1, "RandomUniform": 2, "RandomNormal": 2, "ReshapeLike": 2, "BroadcastLike": 2, "SumLike": 2, "PadLike": 2,
+	"FillLike": 1, "Count": 1, "RandomUniform": 2, "RandomNormal": 2, "RandomAt": 2, "ReshapeLike": 2, "BroadcastLike": 2, "SumLike": 2, "PadLike": 2,
 	"SplitLike": 2, "OwnRows": 2, "AveragePool2DGradient": 2, "MaxPool2DGradient": 3, "Conv2DInputGradient": 3, "Conv2DFilterGradient": 3,
 }
 

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"encoding/binary"
+	"math"
 
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/kernel"
@@ -47,6 +48,7 @@ func sourceOps() []OpDef {
 		},
 		random("RandomUniform", false, "Uniform in [0, 1)"),
 		random("RandomNormal", true, "Standard normal"),
+		randomAt(),
 	}
 }
 
@@ -83,6 +85,33 @@ func random(name string, normal bool, distribution string) OpDef {
 				offset = offsets[site.Replica]
 			}
 			kernel.Random(out[0], in[0], offset, normal)
+			return nil
+		},
+	}
+}
+
+// randomAt lets one graph draw for any part of a batch, since the offsets are no attribute.
+func randomAt() OpDef {
+	const keyLength = 3
+	return OpDef{
+		Name: "RandomAt", Operands: 2, Attrs: attrKinds{"normal": AttrBool},
+		Doc: "RandomNormal if normal is set, and otherwise RandomUniform. a is their key, followed by each replica's offset.",
+		Shape: single(func(_ Attrs, in []Type) (Type, error) {
+			if key := in[0]; key.DType != tensor.Uint64 || len(key.Shape()) != 1 || key.Shape()[0] <= keyLength {
+				return Type{}, invalid.Argument("the key is %v; it must be a uint64 vector of seed, step, stream and offsets", key)
+			}
+			return in[1], supports(kernel.Exp, in[1].DType)
+		}),
+		Kernel: func(_ context.Context, site Site, attrs Attrs, in, out []*tensor.Tensor) error {
+			key, err := tensor.View[uint64](in[0])
+			if err != nil {
+				return err
+			}
+			offsets := key[keyLength:]
+			if len(offsets) != site.Replicas || offsets[site.Replica] > uint64(math.MaxInt-out[0].Len()) {
+				return invalid.Argument("offsets %v must give each of the %d replicas a position", offsets, site.Replicas)
+			}
+			kernel.Random(out[0], in[0], int(offsets[site.Replica]), attrs.Bool("normal"))
 			return nil
 		},
 	}

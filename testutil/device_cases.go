@@ -95,6 +95,9 @@ func (l *caseList) sources(replicas int) {
 		l.add("RandomUniform", attrs{"offsets": offsets}, exact, key, of(3, 7))
 		l.add("RandomNormal", attrs{"offsets": offsets}, summed, key, of(3, 7))
 	}
+	placed := operand{shape: tensor.Shape{3 + replicas}, dtype: tensor.Uint64, values: func(random *rand.Rand, _ tensor.DType) uint64 { return random.Uint64N(1 << 30) }}
+	l.add("RandomAt", attrs{"normal": false}, exact, placed, of(3, 7))
+	l.add("RandomAt", attrs{"normal": true}, summed, placed, of(3, 7))
 }
 
 func (l *caseList) layouts() {

@@ -16,19 +16,14 @@ func sources() map[string]definition {
 		"Iota": one(func(c call) Array {
 			return Build(tensor.Int64, tensor.Shape{c.Int("length")}, func(index []int) uint64 { return uint64(index[0]) })
 		}),
-		"RandomUniform": random(func(dtype tensor.DType, key []uint64, position int) float64 {
-			if dtype == tensor.Float32 {
-				return uniform(key, position, 24)
+		"RandomUniform": one(func(c call) Array { return random(c, uniformOf, listedOffset(c)) }),
+		"RandomNormal":  one(func(c call) Array { return random(c, normalOf, listedOffset(c)) }),
+		"RandomAt": one(func(c call) Array {
+			first := int(c.in[0].Elements[3+c.replica])
+			if c.Bool("normal") {
+				return random(c, normalOf, first)
 			}
-			return uniform(key, position, 53)
-		}),
-		"RandomNormal": random(func(_ tensor.DType, key []uint64, position int) float64 {
-			pair := position - position%2
-			radius, angle := math.Sqrt(-2*math.Log(1-uniform(key, pair, 53))), 2*math.Pi*uniform(key, pair+1, 53)
-			if position == pair {
-				return radius * math.Cos(angle)
-			}
-			return radius * math.Sin(angle)
+			return random(c, uniformOf, first)
 		}),
 	}
 }
@@ -37,16 +32,34 @@ func fill(dtype tensor.DType, shape tensor.Shape, value float64) Array {
 	return Build(dtype, shape, func([]int) uint64 { return FromFloat(dtype, value) })
 }
 
-func random(draw func(dtype tensor.DType, key []uint64, position int) float64) definition {
-	return one(func(c call) Array {
-		like, first := c.in[1], 0
-		if offsets := c.Ints("offsets"); len(offsets) > 0 {
-			first = offsets[c.replica]
-		}
-		return Build(like.DType, like.Shape, func(index []int) uint64 {
-			return FromFloat(like.DType, draw(like.DType, c.in[0].Elements, first+like.offset(index)))
-		})
+func listedOffset(c call) int {
+	if offsets := c.Ints("offsets"); len(offsets) > 0 {
+		return offsets[c.replica]
+	}
+	return 0
+}
+
+func random(c call, draw func(dtype tensor.DType, key []uint64, position int) float64, first int) Array {
+	like := c.in[1]
+	return Build(like.DType, like.Shape, func(index []int) uint64 {
+		return FromFloat(like.DType, draw(like.DType, c.in[0].Elements, first+like.offset(index)))
 	})
+}
+
+func uniformOf(dtype tensor.DType, key []uint64, position int) float64 {
+	if dtype == tensor.Float32 {
+		return uniform(key, position, 24)
+	}
+	return uniform(key, position, 53)
+}
+
+func normalOf(_ tensor.DType, key []uint64, position int) float64 {
+	pair := position - position%2
+	radius, angle := math.Sqrt(-2*math.Log(1-uniform(key, pair, 53))), 2*math.Pi*uniform(key, pair+1, 53)
+	if position == pair {
+		return radius * math.Cos(angle)
+	}
+	return radius * math.Sin(angle)
 }
 
 // uniform takes the leading digits of one word of Philox4x64-10, whose key is the seed and the step, and whose

@@ -25,7 +25,7 @@ var domains = sync.OnceValue(func() map[string]func(tensor.DType) bool {
 	add(func(dtype tensor.DType) bool { return isBool(dtype) || isNumber(dtype) }, "Equal NotEqual")
 	add(isNumber, `Add Sub Mul Div MulAdd Maximum Minimum Neg Abs Relu ReluGradient Less LessEqual
 		AssignAddVariable AssignSubVariable ScatterAdd Sum SumLike Max Min ArgMax MatMul`)
-	add(isFullFloat, `Exp Log Sqrt Tanh Erf Sigmoid Softplus FlushDenormals RandomUniform RandomNormal Count AllFinite
+	add(isFullFloat, `Exp Log Sqrt Tanh Erf Sigmoid Softplus FlushDenormals RandomUniform RandomNormal RandomAt Count AllFinite
 		Conv2D Conv2DInputGradient Conv2DFilterGradient MaxPool2D MaxPool2DGradient AveragePool2D AveragePool2DGradient
 		Softmax LogSoftmax CrossEntropy CrossEntropyGradient`)
 	return all
