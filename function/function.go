@@ -3,21 +3,16 @@
 // A traced function reaches each replica as one queued item, and a device may run it in its own way: the CPU device
 // fuses ops and plans their memory. The results have the bits of the eager ones.
 //
-// The body runs only when it is traced. Go values that it uses are fixed then, and so are the handles and variables
-// that it captures, though not those variables' values. Pass whatever changes as an argument. Random draws are fresh
-// at each call. An op whose result is not used may be left out, and then cannot fail.
+// The body runs when it is traced, and not at each call. Go values that it uses are fixed then, and so are the handles
+// and variables that it captures, though not those variables' values. Pass whatever changes as an argument. Random draws
+// are fresh at each call. An op whose result is not used may be left out, and then cannot fail.
 package function
 
 import (
 	"cmp"
-	"context"
-	"encoding/binary"
 	"errors"
 	"slices"
-	"sync"
 	"sync/atomic"
-
-	"github.com/hashicorp/golang-lru/v2/simplelru"
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/invalid"
@@ -41,10 +36,9 @@ type Function struct {
 	capacity int
 	rechecks bool
 
-	demands atomic.Uint64 // calls of Recheck
-
-	mu     sync.Mutex
-	traces *simplelru.LRU[signature, *entry]
+	cache   *cache
+	demands atomic.Uint64         // calls of Recheck
+	stale   atomic.Pointer[error] // says which trace was found to have run stale
 }
 
 // An Option configures a Function.
@@ -53,23 +47,24 @@ type Option func(*settings)
 type settings Function // so that no option can be applied to one that is in use
 
 // WithCacheSize sets how many traces are kept, from 1 on. The default is 32, and the least recently used goes first.
+// Once a few have gone, a new kind of call runs eagerly until it has come 16 times while that trace lay unused.
 func WithCacheSize(traces int) Option { return func(f *settings) { f.capacity = traces } }
 
 // WithRechecks guards against a body that depends on changing Go values. The body is traced again at calls 2, 4, 8 and
 // so on, then every 1,024, and after [Function.Recheck], and the call fails if its ops differ. If no stale trace can have
-// run yet, that is an [ErrUntraceable].
+// run yet, that is an [ErrUntraceable]. A trace is also checked before it leaves the cache, and by [Function.Verify].
 func WithRechecks() Option { return func(f *settings) { f.rechecks = true } }
 
 // New returns a function. Its name shows in graphs and errors.
 func New(name string, body Body, options ...Option) *Function {
 	f := &Function{name: name, body: body, capacity: 32}
 	option.Apply((*settings)(f), options)
-	f.traces, _ = simplelru.NewLRU[signature, *entry](f.capacity, nil) // nil for a bad size, which a call explains
+	f.cache = newCache(f.capacity) // nil for a bad size, which a call explains
 	return f
 }
 
 // Call gives what the body would, on the scope's device or else on that of the first argument. It traces the body
-// for each new device, mode, part, and set of argument types and shapes. Concurrent first calls trace once.
+// for each new device, mode, size of part, and set of argument types and shapes. Concurrent first calls trace once.
 //
 // Inside another trace the body simply becomes part of that one. Under a gradient tape it runs eagerly, so that the
 // tape sees its ops: for speed, trace the function that takes the gradient, or end the tape with [ops.Scope.Tidy]. It
@@ -84,27 +79,20 @@ func (f *Function) Call(s *ops.Scope, args ...ops.Handle) []ops.Handle {
 	}
 	s, args = place(s, args)
 	t, err := f.traceFor(s, args)
-	if errors.Is(err, errBeingTraced) {
+	if errors.Is(err, errBeingTraced) || err == nil && (t == nil || t.confuses(s, args)) {
 		return f.body(s, args)
 	}
 	if err == nil && f.rechecks {
-		err = f.recheck(s, t, args)
+		err = f.recheck(s, t)
 	}
-	if err != nil {
-		s.Fail(f.name, err)
-		return f.body(s, args)
+	if err == nil {
+		return t.call(s, args)
 	}
-	if t.confuses(s, args) {
-		return f.body(s, args)
+	if errors.Is(err, ErrUntraceable) { // which says that the calls so far were sound
+		err = cmp.Or(f.verifyAll(s), err)
 	}
-	return t.call(s, args)
-}
-
-// Recheck has the next call of each trace checked, if the function is [WithRechecks].
-func (f *Function) Recheck() {
-	if f != nil {
-		f.demands.Add(1)
-	}
+	s.Fail(f.name, err)
+	return f.body(s, args)
 }
 
 // Graph returns the optimized graph that Call would run for such arguments. It runs none of it.
@@ -115,7 +103,11 @@ func (f *Function) Graph(s *ops.Scope, args ...ops.Handle) (*customdevice.Graph,
 	if core.Traced(s) {
 		return nil, invalid.Argument("a function has no graph of its own inside another's trace; ask outside")
 	}
-	t, err := f.traceFor(place(s, args))
+	s, args = place(s, args)
+	t, err := f.traceFor(s, args)
+	if t == nil && err == nil {
+		t, err = f.newTrace(s, args)
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -123,7 +115,7 @@ func (f *Function) Graph(s *ops.Scope, args ...ops.Handle) (*customdevice.Graph,
 }
 
 func (f *Function) check() error {
-	if f == nil || f.body == nil || f.traces == nil {
+	if f == nil || f.body == nil || f.cache == nil {
 		return invalid.Argument("the function needs a body and a cache size of 1 or more; make it with function.New")
 	}
 	return nil
@@ -146,62 +138,21 @@ func place(s *ops.Scope, args []ops.Handle) (*ops.Scope, []ops.Handle) {
 	return s, args
 }
 
-// A signature is all that a trace depends on.
-type signature struct {
-	device      customdevice.Device
-	mode        ops.Mode
-	start, stop int
-	arguments   string
-}
-
-func signatureOf(s *ops.Scope, args []ops.Handle) signature {
-	text := make([]byte, 0, 128)
-	for _, arg := range args {
-		t := arg.Type()
-		text = append(binary.AppendUvarint(text, uint64(slices.Index(args, arg))), byte(t.DType), byte(t.Kind))
-		shapes := 1
-		if t.Ragged() {
-			shapes = customdevice.Replicas(s.Device())
-		}
-		for replica := range shapes {
-			text = binary.AppendUvarint(text, uint64(len(t.ShapeOn(replica))+1))
-			for _, length := range t.ShapeOn(replica) {
-				text = binary.AppendUvarint(text, uint64(length))
-			}
-		}
-		text = append(text, 0)
-	}
-	start, stop := core.Part(s)
-	return signature{s.Device(), s.Mode(), start, stop, string(text)}
-}
-
-// An entry is a trace that somebody has begun. It is nil if they failed.
-type entry struct {
-	done  chan struct{}
-	step  context.Context // of whoever began it
-	trace *trace
-}
-
 var errBeingTraced = tensor.Errorf(tensor.FailedPrecondition, "the same step is tracing the function; ask for its graph afterwards")
 
+// traceFor returns the trace for such arguments, or nil if the cache has no room for it.
 func (f *Function) traceFor(s *ops.Scope, args []ops.Handle) (*trace, error) {
 	for key := signatureOf(s, args); s.Err() == nil; {
-		f.mu.Lock()
-		e, begun := f.traces.Get(key)
-		if !begun {
-			e = &entry{done: make(chan struct{}), step: s.Context()}
-			f.traces.Add(key, e)
+		e, isNew, evicted := f.cache.find(key, s.Context())
+		if e == nil {
+			return nil, nil
 		}
-		f.mu.Unlock()
-		if !begun {
-			return f.fill(e, s, args)
+		if isNew {
+			return f.fill(e, s, args, evicted)
 		}
-		select {
-		case <-e.done:
-		default:
-			if e.step == s.Context() { // the body may be calling itself through an outer scope, so waiting could never end
-				return nil, errBeingTraced
-			}
+		// The body may be calling itself through an outer scope, and then waiting could never end.
+		if !e.isDone() && e.step == s.Context() {
+			return nil, errBeingTraced
 		}
 		select {
 		case <-e.done:
@@ -211,44 +162,29 @@ func (f *Function) traceFor(s *ops.Scope, args []ops.Handle) (*trace, error) {
 		if e.trace != nil && e.trace.usableIn(s) {
 			return e.trace, nil
 		}
-		f.mu.Lock()
-		if current, _ := f.traces.Peek(key); current == e {
-			f.traces.Remove(key)
+		if f.cache.remove(key, e) && e.trace != nil {
+			if err := f.verify(s, e.trace); err != nil {
+				return nil, err
+			}
 		}
-		f.mu.Unlock()
 	}
 	return nil, s.Err()
 }
 
-func (f *Function) fill(e *entry, s *ops.Scope, args []ops.Handle) (*trace, error) {
+// fill traces the body for a new entry, once it has seen that the traces which made room for it were not stale.
+func (f *Function) fill(e *entry, s *ops.Scope, args []ops.Handle, evicted []*trace) (_ *trace, err error) {
 	defer close(e.done) // also if the body panics
-	r, err := record(s, f.body, args)
-	if err != nil {
+	if err := f.verify(s, evicted...); err != nil {
 		return nil, err
 	}
-	e.trace, err = r.finish(f.name, f.rechecks)
+	e.trace, err = f.newTrace(s, args)
 	return e.trace, err
 }
 
-const recheckInterval = 1024
-
-func (f *Function) recheck(s *ops.Scope, t *trace, args []ops.Handle) error {
-	calls, demands := t.calls.Add(1), f.demands.Load()
-	if demanded := t.demands.Swap(demands) != demands; calls == 1 || !demanded && calls&(calls-1) != 0 && calls%recheckInterval != 0 {
-		return nil
-	}
-	unchecked := calls - 1 - max(t.checked.Swap(calls), 1)
-	r, err := record(s, f.body, args)
+func (f *Function) newTrace(s *ops.Scope, args []ops.Handle) (*trace, error) {
+	r, err := record(s.Context(), s, f.body, formOf(s, args))
 	if err != nil {
-		return err
+		return nil, err
 	}
-	difference := t.original.differenceFrom(r.outline())
-	switch {
-	case difference == "":
-		return nil
-	case unchecked == 0:
-		return staging.Untraceable("its ops change from call to call, " + difference + "; pass what changes as an argument, or keep it in a variable")
-	}
-	return tensor.Errorf(tensor.FailedPrecondition,
-		"the function's ops have changed, %s, so its last %d calls may have run stale ones; keep what changes in a variable, or run it eagerly", difference, unchecked)
+	return r.finish(f.name, f.rechecks)
 }

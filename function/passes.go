@@ -139,7 +139,15 @@ func commonSubexpressions() rule {
 		if !n.removable() {
 			return nil
 		}
-		key := fmt.Append(nil, n.def.Name, n.attrs, maphash.Bytes(seed, n.attrs.Tensor("value").Bytes()))
+		key := []byte(n.def.Name)
+		switch constant := n.attrs.Tensor("value"); {
+		case isLarge(constant): // equal ones are one already
+			key = fmt.Appendf(key, "%p", constant)
+		case constant != nil:
+			key = binary.AppendUvarint(key, maphash.Bytes(seed, constant.Bytes()))
+		case len(n.attrs) > 0:
+			key = append(key, n.attrs.String()...)
+		}
 		for _, v := range n.operands {
 			key = binary.AppendUvarint(key, uint64(v.id))
 		}

@@ -2,8 +2,6 @@ package function
 
 import (
 	"context"
-	"fmt"
-	"slices"
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/bridge"
@@ -15,7 +13,7 @@ import (
 
 var (
 	core = bridge.Ops.(interface {
-		Trace(s *ops.Scope, recorder staging.Recorder, body func(*ops.Scope)) (draws uint64, err error)
+		Record(ctx context.Context, caller *ops.Scope, setting staging.Setting, recorder staging.Recorder, body func(*ops.Scope)) (draws uint64, err error)
 		Traced(*ops.Scope) bool
 		Observed(*ops.Scope) bool
 		Import(s *ops.Scope, key any, t customdevice.Type) ops.Handle
@@ -74,7 +72,7 @@ func (p *program) newNode(name string, attrs customdevice.Attrs, line string, op
 type recorder struct {
 	customdevice.Base
 	program
-	device   customdevice.Device
+	form     form
 	imported map[any]*value
 
 	draws    uint64
@@ -82,7 +80,7 @@ type recorder struct {
 	assigned []*variable.Variable
 }
 
-func (r *recorder) Name() customdevice.Name { return r.device.Name() }
+func (r *recorder) Name() customdevice.Name { return r.form.Device.Name() }
 
 func (r *recorder) Import(key any, t customdevice.Type) customdevice.Buffer {
 	if r.imported[key] == nil {
@@ -94,7 +92,7 @@ func (r *recorder) Import(key any, t customdevice.Type) customdevice.Buffer {
 }
 
 func (r *recorder) Upload(ctx context.Context, site customdevice.Site, t *tensor.Tensor) (customdevice.Buffer, error) {
-	op := customdevice.Op{Name: customdevice.OpConst, Attrs: customdevice.Attrs{"value": t.Clone()}, Results: []customdevice.Type{customdevice.TypeOf(t)}}
+	op := customdevice.Op{Name: customdevice.OpConst, Attrs: customdevice.Attrs{"value": constantCopy(t)}, Results: []customdevice.Type{customdevice.TypeOf(t)}}
 	results, err := r.Execute(ctx, site, op, nil)
 	return results[0], err
 }
@@ -117,20 +115,21 @@ func (r *recorder) Execute(_ context.Context, site customdevice.Site, op customd
 }
 
 // record runs the body for its ops. The outputs are its results, and then the values that it assigns.
-func record(s *ops.Scope, body Body, args []ops.Handle) (r *recorder, err error) {
-	r = &recorder{program: program{replicas: customdevice.Replicas(s.Device())}, device: s.Device(), imported: map[any]*value{}}
-	r.draws, err = core.Trace(s, r, func(s *ops.Scope) {
-		traced := make([]ops.Handle, len(args))
-		for i, arg := range args {
-			if first := slices.Index(args, arg); first < i {
+func record(ctx context.Context, caller *ops.Scope, body Body, f form) (r *recorder, err error) {
+	r = &recorder{program: program{replicas: customdevice.Replicas(f.Device)}, form: f, imported: map[any]*value{}}
+	r.draws, err = core.Record(ctx, caller, f.Setting, r, func(s *ops.Scope) {
+		traced := make([]ops.Handle, len(f.types))
+		for i, t := range f.types {
+			if first := f.firsts[i]; first < i {
 				traced[i] = traced[first]
-			} else if !arg.IsZero() {
-				traced[i] = core.Import(s, argument(i), arg.Type())
+			} else if t.DType != 0 {
+				traced[i] = core.Import(s, argument(i), t)
 			}
 		}
 		var outputs []ops.Handle
 		for _, h := range body(s, traced) {
-			if r.returned = append(r.returned, !h.IsZero()); !h.IsZero() {
+			r.returned = append(r.returned, !h.IsZero())
+			if !h.IsZero() {
 				outputs = append(outputs, ops.Apply(s, customdevice.OpAlias, nil, h)) // which captures one from outside
 			}
 		}
@@ -143,39 +142,4 @@ func record(s *ops.Scope, body Body, args []ops.Handle) (r *recorder, err error)
 		}
 	})
 	return r, err
-}
-
-// An outline is a recording as the body made it, to compare with another.
-type outline struct {
-	nodes []node
-	ends  []any // the inputs' keys, the outputs' ids, and the variables that are assigned
-}
-
-func (r *recorder) outline() (o outline) {
-	for _, n := range r.nodes {
-		o.nodes = append(o.nodes, node{n.def, n.attrs, slices.Clone(n.operands), nil, n.line})
-	}
-	for _, v := range r.inputs {
-		o.ends = append(o.ends, v.key)
-	}
-	for _, v := range r.outputs {
-		o.ends = append(o.ends, v.id)
-	}
-	for _, v := range r.assigned {
-		o.ends = append(o.ends, v)
-	}
-	return o
-}
-
-func (o outline) differenceFrom(other outline) string {
-	for i, n := range other.nodes {
-		if i == len(o.nodes) || n.def != o.nodes[i].def || !n.attrs.Equal(o.nodes[i].attrs) ||
-			!slices.EqualFunc(n.operands, o.nodes[i].operands, func(a, b *value) bool { return a.id == b.id }) {
-			return fmt.Sprintf("first in %s at %s", n.def.Name, n.line)
-		}
-	}
-	if len(o.nodes) != len(other.nodes) || !slices.Equal(o.ends, other.ends) {
-		return "in what it captures, returns or assigns"
-	}
-	return ""
 }

@@ -2,7 +2,6 @@ package function
 
 import (
 	"slices"
-	"sync/atomic"
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/staging"
@@ -19,15 +18,19 @@ type trace struct {
 	used, read, assigned []*variable.Variable
 	draws                uint64
 	returned             []bool
-
-	original                outline // only with rechecks
-	calls, checked, demands atomic.Uint64
+	constants            []*tensor.Tensor // the large ones, which it may share with other traces
+	checks               *checks          // nil without rechecks
 }
 
 func (r *recorder) finish(name string, rechecks bool) (t *trace, err error) {
 	t = &trace{assigned: r.assigned, draws: r.draws, returned: r.returned}
 	if rechecks {
-		t.original = r.outline()
+		t.checks = &checks{form: r.form, original: r.outline()}
+	}
+	for _, n := range r.nodes {
+		if constant := n.attrs.Tensor("value"); isLarge(constant) {
+			t.constants = append(t.constants, constant)
+		}
 	}
 	for _, v := range r.inputs {
 		if h, ok := v.key.(ops.Handle); ok {

@@ -5,27 +5,12 @@ import (
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/bridge"
-	"github.com/lockstep/lockstep/internal/staging"
 )
 
 func init() { bridge.Ops = internals{} }
 
 // internals is what tracing, tapes and variables need of a step.
 type internals struct{}
-
-// Trace calls body with a scope like s, in a step whose calls go to the recorder. It returns how many draws it made.
-func (internals) Trace(s *Scope, recorder staging.Recorder, body func(*Scope)) (draws uint64, err error) {
-	var traced *step
-	err = Run(s.Context(), s.Device(), func(inner *Scope) error {
-		if inner.mode = s.mode; s.part != nil {
-			inner.part = &part{start: s.part.start, stop: s.part.stop}
-		}
-		body(inner)
-		return nil
-	}, func(st *step) { traced, st.stage = st, &stage{recorder, s.step, s.Device()} })
-	traced.stage.caller = nil
-	return traced.random.draws, err
-}
 
 // Traced reports whether s is being traced.
 func (internals) Traced(s *Scope) bool { return s.valid() && s.step.stage != nil }

@@ -31,7 +31,12 @@ func Copy(s *Scope, x Handle) Handle {
 	case x.Err() != nil || to == nil && from != nil || to == from && to != nil || !s.valid():
 		return apply(s, customdevice.OpAlias, nil, x)
 	case from == nil:
-		return s.upload(x.value.buffer.(customdevice.Host).Tensor)
+		t := x.value.buffer.(customdevice.Host).Tensor
+		h := s.upload(t)
+		if observers := s.step.observing(); len(observers) > 0 && h.Err() == nil {
+			notify(observers, customdevice.OpConst, attrs{"value": t}, nil, []Handle{h})
+		}
+		return h
 	case x.parts() > 1 && x.parts() != customdevice.Replicas(to):
 		return s.Fail(customdevice.OpTransfer, x.errPerDevice())
 	}

@@ -16,11 +16,12 @@ import (
 type Handle struct{ value *value }
 
 type value struct {
-	step   *step   // nil on the host, or if the op failed
-	target *target // nil on the host
-	buffer customdevice.Buffer
-	typ    customdevice.Type
-	err    error
+	step    *step   // nil on the host, or if the op failed
+	target  *target // nil on the host
+	buffer  customdevice.Buffer
+	typ     customdevice.Type
+	err     error
+	lineage uint64 // of a mirrored value on a device that spans processes; see [joint]
 
 	references atomic.Int32 // the handle's, and one for each call that is using the buffer
 	released   atomic.Bool
@@ -202,6 +203,9 @@ func (h Handle) Read(ctx context.Context) (t *tensor.Tensor, err error) {
 		defer context.AfterFunc(ctx, func() {
 			st.control.Fail(tensor.Errorf(tensor.CodeOf(ctx.Err()), "reading a handle: %w", context.Cause(ctx)))
 		})()
+		if observers := st.observing(); len(observers) > 0 {
+			notify(observers, "Download", nil, []Handle{h}, nil)
+		}
 		return st.download(h.value.target, h.value)
 	}
 	err = Run(ctx, h.Device(), func(s *Scope) (err error) {

@@ -88,3 +88,17 @@ func (s *Scope) Keep(h Handle) Handle {
 	}
 	return h
 }
+
+func (st *step) observing() []observer {
+	st.mu.Lock()
+	defer st.mu.Unlock()
+	return st.observers
+}
+
+// notify tells observers of a copy to or from the host, which is no op.
+func notify(observers []observer, name string, attrs attrs, operands, results []Handle) {
+	line := callsite.User()
+	for _, o := range observers {
+		o.notify(name, attrs, operands, results, line)
+	}
+}

@@ -1,6 +1,8 @@
 package ops
 
 import (
+	"context"
+
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/staging"
 	"github.com/lockstep/lockstep/tensor"
@@ -11,6 +13,27 @@ type stage struct {
 	recorder staging.Recorder
 	caller   *step
 	device   customdevice.Device
+}
+
+// Record calls body with a scope whose calls go to the recorder, and returns how many draws it made. The body may
+// capture the handles of the caller's step.
+func (internals) Record(ctx context.Context, caller *Scope, setting staging.Setting, recorder staging.Recorder, body func(*Scope)) (draws uint64, err error) {
+	var traced *step
+	staged := func(st *step) {
+		traced = st
+		st.stage = &stage{recorder, caller.step, setting.Device}
+		st.random.inPart = setting.Examples > 0
+	}
+	err = Run(ctx, setting.Device, func(s *Scope) error {
+		s.mode = Mode(setting.Mode)
+		if setting.Examples > 0 {
+			s.part = &part{stop: setting.Examples, supplied: true}
+		}
+		body(s)
+		return nil
+	}, staged)
+	traced.stage.caller = nil
+	return traced.random.draws, err
 }
 
 var (

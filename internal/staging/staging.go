@@ -15,6 +15,13 @@ type Recorder interface {
 	Import(key any, t customdevice.Type) customdevice.Buffer
 }
 
+// A Setting is what a trace depends on of the scope that calls it.
+type Setting struct {
+	Device   customdevice.Device
+	Mode     uint8 // an ops.Mode
+	Examples int   // of its part, or 0
+}
+
 // RandomKey is the key under which the key of a call's first random draw is imported.
 type RandomKey struct{}
 

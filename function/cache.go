@@ -1,0 +1,149 @@
+package function
+
+import (
+	"context"
+	"sync"
+
+	"github.com/hashicorp/golang-lru/v2/simplelru"
+
+	"github.com/lockstep/lockstep/tensor"
+)
+
+const (
+	// patience is how often a signature must miss, while the oldest trace lies unused, to take its place. A trace costs
+	// several eager calls, so replacing one at each miss would make more shapes than the cache holds slower than no cache.
+	patience = 16
+	// promptEvictions are made without patience, since so few cost little.
+	promptEvictions = 4
+	// rememberedMisses bounds the signatures that wait for a place.
+	rememberedMisses = 1024
+	// spareBytes is how much the constants of all traces may take beyond those of the largest, before the cache is full.
+	spareBytes = 64 << 20
+)
+
+// A cache holds a function's traces.
+type cache struct {
+	capacity int
+
+	mu        sync.Mutex // guards the rest, and each entry's used
+	clock     uint64     // counts the calls of find
+	evictions int
+	entries   *simplelru.LRU[signature, *entry]
+	misses    *simplelru.LRU[signature, streak]
+}
+
+// An entry is a trace that somebody has begun.
+type entry struct {
+	done  chan struct{}
+	step  context.Context // of whoever began it
+	trace *trace          // set before done is closed; nil if they failed
+	used  uint64          // by the cache's clock
+}
+
+// A streak counts a signature's misses from some time on.
+type streak struct {
+	since  uint64
+	misses int
+}
+
+func newCache(capacity int) *cache {
+	entries, err := simplelru.NewLRU[signature, *entry](capacity, nil)
+	if err != nil {
+		return nil
+	}
+	misses, _ := simplelru.NewLRU[signature, streak](rememberedMisses, nil) // it fails only for a bad size
+	return &cache{capacity: capacity, entries: entries, misses: misses}
+}
+
+func (e *entry) isDone() bool {
+	select {
+	case <-e.done:
+		return true
+	default:
+		return false
+	}
+}
+
+// find returns the key's entry, or nil if it has no place. The caller must fill a new one, and gets the traces that
+// made room for it.
+func (c *cache) find(key signature, step context.Context) (e *entry, isNew bool, evicted []*trace) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.clock++
+	if e, ok := c.entries.Get(key); ok {
+		e.used = c.clock
+		return e, false, nil
+	}
+	if c.full() && !c.admits(key) {
+		return nil, false, nil
+	}
+	for c.full() {
+		c.evictions++
+		if _, oldest, _ := c.entries.RemoveOldest(); oldest.isDone() && oldest.trace != nil {
+			evicted = append(evicted, oldest.trace)
+		}
+	}
+	e = &entry{done: make(chan struct{}), step: step, used: c.clock}
+	c.entries.Add(key, e)
+	c.misses.Remove(key)
+	return e, true, evicted
+}
+
+// admits counts a miss, and reports whether the key has earned the oldest entry's place. It needs the mutex.
+func (c *cache) admits(key signature) bool {
+	_, oldest, _ := c.entries.GetOldest()
+	s, _ := c.misses.Get(key)
+	if s.since < oldest.used {
+		s = streak{since: c.clock}
+	}
+	s.misses++
+	c.misses.Add(key, s)
+	return s.misses >= patience || c.evictions < promptEvictions
+}
+
+// full needs the mutex.
+func (c *cache) full() bool {
+	if c.entries.Len() >= c.capacity {
+		return true
+	}
+	total, largest := 0, 0
+	lastOwner := map[*tensor.Tensor]*trace{}
+	for _, t := range c.finished() {
+		own := 0
+		for _, constant := range t.constants {
+			if lastOwner[constant] == nil {
+				total += len(constant.Bytes())
+			}
+			if lastOwner[constant] != t {
+				own += len(constant.Bytes())
+			}
+			lastOwner[constant] = t
+		}
+		largest = max(largest, own)
+	}
+	return total-largest >= spareBytes
+}
+
+// finished needs the mutex.
+func (c *cache) finished() (traces []*trace) {
+	for _, e := range c.entries.Values() {
+		if e.isDone() && e.trace != nil {
+			traces = append(traces, e.trace)
+		}
+	}
+	return traces
+}
+
+func (c *cache) traces() []*trace {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.finished()
+}
+
+// remove reports whether e was still the key's entry.
+func (c *cache) remove(key signature, e *entry) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	current, _ := c.entries.Peek(key)
+	return current == e && c.entries.Remove(key)
+}

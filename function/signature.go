@@ -1,0 +1,67 @@
+package function
+
+import (
+	"encoding/binary"
+	"slices"
+
+	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/staging"
+	"github.com/lockstep/lockstep/ops"
+)
+
+// A form is all that a trace depends on, and so all that it takes to trace the body again.
+type form struct {
+	staging.Setting
+	types  []customdevice.Type // zero for a zero Handle
+	firsts []int               // where each argument first appears
+}
+
+func formOf(s *ops.Scope, args []ops.Handle) form {
+	f := form{Setting: settingOf(s), firsts: firstsOf(args)}
+	for _, arg := range args {
+		f.types = append(f.types, arg.Type())
+	}
+	return f
+}
+
+func settingOf(s *ops.Scope) staging.Setting {
+	start, stop := core.Part(s)
+	return staging.Setting{Device: s.Device(), Mode: uint8(s.Mode()), Examples: stop - start}
+}
+
+func firstsOf(args []ops.Handle) []int {
+	firsts, seen := make([]int, len(args)), make(map[ops.Handle]int, len(args))
+	for i, arg := range slices.Backward(args) {
+		seen[arg] = i
+	}
+	for i, arg := range args {
+		firsts[i] = seen[arg]
+	}
+	return firsts
+}
+
+// A signature is a form as a key.
+type signature struct {
+	staging.Setting
+	arguments string
+}
+
+func signatureOf(s *ops.Scope, args []ops.Handle) signature {
+	text := make([]byte, 0, 128)
+	for i, first := range firstsOf(args) {
+		t := args[i].Type()
+		text = append(binary.AppendUvarint(text, uint64(first)), byte(t.DType), byte(t.Kind))
+		shapes := 1
+		if t.Ragged() {
+			shapes = customdevice.Replicas(s.Device())
+		}
+		for replica := range shapes {
+			text = binary.AppendUvarint(text, uint64(len(t.ShapeOn(replica))+1))
+			for _, length := range t.ShapeOn(replica) {
+				text = binary.AppendUvarint(text, uint64(length))
+			}
+		}
+		text = append(text, 0)
+	}
+	return signature{settingOf(s), string(text)}
+}
