@@ -37,13 +37,12 @@ func (internals) GroupOf(members ...*Comm) *Group {
 }
 
 // Duplicate returns the member's place in a new group of the same members, whose calls never meet this one's. It waits
-// for nobody: each member's nth duplicate is in one group. It holds a little memory until its members leave it.
-func (internals) Duplicate(c *Comm) *Comm {
+// for nobody: duplicates of one number are in one group. It holds a little memory until its members leave it.
+func (internals) Duplicate(c *Comm, number uint64) *Comm {
 	if !c.valid() {
 		return nil
 	}
-	c.duplicates++
-	return &Comm{place: c.member.join(c.id.derive(barrier, c.duplicates, 0), c.ranks, c.rank, nil)}
+	return &Comm{place: c.member.join(c.id.derive(barrier, number, 0), c.ranks, c.rank, nil)}
 }
 
 // Expand makes a second group on the transport of c, which is from [Connect], with the given number of members in this

@@ -46,11 +46,10 @@ type place struct {
 	left   bool              // written under the member's mutex
 	turn   *gate             // opens when the latest call is over, if that is in the background
 
-	duplicates uint64
-	rounds     uint64
-	request    request
-	summaries  [2]summary
-	underWay   *summary // written under the member's mutex
+	rounds    uint64
+	request   request
+	summaries [2]summary
+	underWay  *summary // written under the member's mutex
 }
 
 // A link carries out a place's calls: in shared memory, or over a transport.

@@ -62,7 +62,11 @@ func together(kernel func(context.Context, turn) error) Kernel {
 		if err != nil {
 			return err
 		}
-		return kernel(ctx, turn{comm, collective.WithLabel(fmt.Sprintf("call %d at %s", site.Index, site.Line)), attrs, in, out})
+		label := fmt.Sprintf("call %d at %s", site.Index, site.Line) // workers of different releases compare this text
+		if site.Signature != "" {
+			label += ", for " + site.Signature
+		}
+		return kernel(ctx, turn{comm, collective.WithLabel(label), attrs, in, out})
 	}
 }
 

@@ -29,6 +29,9 @@ type Site struct {
 	Line  string
 	// Inferred says that the program named no device for the op, which runs here because its operands are here.
 	Inferred bool
+	// Signature is set where the replicas' calls come from several programs. It describes the types of a collective, which
+	// its kernel should have them agree on, as by [collective.WithLabel].
+	Signature string
 }
 
 // Comm returns the replica's member of the group, for the kernel of a collective. A plain device gets a group of one.

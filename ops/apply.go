@@ -3,6 +3,7 @@ package ops
 import (
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/callsite"
+	"github.com/lockstep/lockstep/internal/digest"
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/staging"
 	"github.com/lockstep/lockstep/tensor"
@@ -190,12 +191,16 @@ func (s *Scope) execute(def *customdevice.OpDef, attrs attrs, operands, results 
 	}
 	site := st.nextSite(t, line)
 	site.Inferred = inferred
-	buffers, err := t.whole.Execute(st.ctx, site, customdevice.Op{Name: def.Name, Attrs: attrs, Results: types}, st.buffers)
+	op := customdevice.Op{Name: def.Name, Attrs: attrs, Results: types}
+	buffers, err := t.whole.Execute(st.ctx, site, op, st.buffers)
 	if err != nil {
 		return nil, st.fail(err)
 	}
 	for i, b := range buffers {
 		results[i] = s.adopt(b, types[i], line)
+	}
+	if t.joint != nil {
+		t.joint.derive(def, op, operands, results)
 	}
 	return st.observers, nil
 }
@@ -249,5 +254,9 @@ func (s *Scope) upload(t *tensor.Tensor) Handle {
 	if err != nil {
 		return s.failed(st.fail(err))
 	}
-	return s.adopt(b, customdevice.TypeOf(t), line)
+	h := s.adopt(b, customdevice.TypeOf(t), line)
+	if s.target.joint != nil {
+		h.value.lineage = uint64(digest.Tensor(t))
+	}
+	return h
 }

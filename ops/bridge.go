@@ -72,6 +72,11 @@ func (internals) Observe(s *Scope, notify func(name string, attrs attrs, operand
 
 type participant = interface{ Finish(error) error }
 
+// A preparer is a steps.Preparer.
+type preparer = interface {
+	Prepare(write func(variable string, value Handle)) error
+}
+
 // Attach is steps.Attach without its types.
 func (internals) Attach(s *Scope, is func(participant) bool, create func() participant) participant {
 	if !s.valid() {

@@ -3,7 +3,6 @@ package ops
 import (
 	"context"
 	"errors"
-	"fmt"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -67,9 +66,7 @@ type step struct {
 	control *customdevice.Step
 
 	refuseCopies bool
-	alone        bool                                         // the other processes of a device that spans them take no part
-	ends         []func(context.Context, string, error) error // of those devices
-	line         string
+	alone        bool   // the other processes of a device that spans them take no part
 	stage        *stage // nil unless the step is being traced
 
 	ended   atomic.Bool // set under mu, once the devices have finished
@@ -77,6 +74,7 @@ type step struct {
 
 	mu        sync.Mutex // held across each call to a device, so that the calls on a lane never overlap
 	targets   []*target
+	joints    []*joint // those of the targets
 	values    []*value
 	spare     slab.Slab[value]
 	random    randomness
@@ -93,6 +91,7 @@ type target struct {
 	whole    *customdevice.Fallback
 	site     customdevice.Site
 	parallel bool
+	joint    *joint // nil unless the device spans processes, which all take part
 }
 
 // targetFor needs the mutex.
@@ -114,11 +113,12 @@ func (st *step) targetFor(device customdevice.Device) (*target, error) {
 	}
 	t := &target{device: device, whole: whole, site: st.control.NewLane()}
 	if spread, ok := customdevice.Find[facts.Spread](device); ok && !st.alone && st.stage == nil && !st.ended.Load() {
-		end, err := spread.Begin(st.control)
+		begun, err := spread.Begin(st.control)
 		if err != nil {
 			return nil, err
 		}
-		st.ends, st.line = append(st.ends, end), callsite.User()
+		t.joint = &joint{JointStep: begun, line: callsite.User()}
+		st.joints = append(st.joints, t.joint)
 	}
 	t.site.Replicas = customdevice.Replicas(device)
 	_, t.parallel = customdevice.Find[customdevice.Topology](device)
@@ -164,16 +164,20 @@ func (st *step) rootCause(err error) error {
 	return err
 }
 
+// end waits for the step, and then prepares, votes and commits. Nothing after the vote can fail the step, since other
+// processes may have committed it by then.
 func (st *step) end(bodyErr error) error {
 	st.control.Fail(bodyErr)
 	err := st.settle(bodyErr)
-	for _, end := range st.ends {
-		err = end(st.ctx, fmt.Sprintf("that of %s with seed %d and number %d", st.line, st.random.seed, st.random.number), err)
+	if err == nil {
+		err = st.prepare()
 	}
+	err = st.vote(err)
 	for _, participant := range st.attached {
-		if veto := participant.Finish(err); err == nil {
-			err = veto
-		}
+		_ = participant.Finish(err)
+	}
+	for _, j := range st.joints {
+		j.End(err == nil)
 	}
 	if err != nil {
 		st.failure.Store(&err)
@@ -183,9 +187,21 @@ func (st *step) end(bodyErr error) error {
 	for i := 0; err != nil && i < len(st.values); i++ {
 		st.values[i].release() // keeping takes a step that succeeds
 	}
-	st.values, st.targets, st.observers, st.attached = nil, nil, nil, nil
+	st.values, st.targets, st.joints, st.observers, st.attached = nil, nil, nil, nil, nil
 	st.control.End()
 	return err
+}
+
+// prepare gives the participants their last chance to refuse the step.
+func (st *step) prepare() error {
+	for _, participant := range st.attached {
+		if p, ok := participant.(preparer); ok {
+			if err := p.Prepare(st.propose); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
 }
 
 // settle waits for the devices, and returns the step's root cause.

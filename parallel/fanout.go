@@ -78,7 +78,7 @@ func (f *fanOut) regroup(site *customdevice.Site) (err error) {
 func (f *fanOut) site(component int, caller *customdevice.Site) *customdevice.Site {
 	site := &f.sites[component]
 	f.used[component] = true
-	site.Index, site.Line, site.Inferred = caller.Index, caller.Line, caller.Inferred
+	site.Index, site.Line, site.Inferred, site.Signature = caller.Index, caller.Line, caller.Inferred, caller.Signature
 	return site
 }
 

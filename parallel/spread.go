@@ -4,12 +4,14 @@ import (
 	"cmp"
 	"context"
 	"slices"
+	"strconv"
 	"sync"
 
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/bridge"
 	"github.com/lockstep/lockstep/internal/consensus"
+	"github.com/lockstep/lockstep/internal/digest"
 	"github.com/lockstep/lockstep/internal/even"
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/ops"
@@ -18,7 +20,7 @@ import (
 
 var groups = bridge.Collective.(interface {
 	Expand(ctx context.Context, c *collective.Comm, members int) ([]*collective.Comm, error)
-	Duplicate(*collective.Comm) *collective.Comm
+	Duplicate(c *collective.Comm, number uint64) *collective.Comm
 	GroupOf(...*collective.Comm) *collective.Group
 })
 
@@ -28,17 +30,12 @@ type spread struct {
 	processes *collective.Comm
 	members   []*collective.Comm
 
-	mu      sync.Mutex
-	current *spreadStep
-}
-
-// A spreadStep has groups of its own, so that a process which drops out early cannot put the next step out of turn.
-type spreadStep struct {
-	step        *customdevice.Step
-	processes   *collective.Comm
-	members     []*collective.Comm
-	group       *collective.Group
-	collectives int
+	// Only the current step changes the fields below, or Begin when there is none.
+	mu       sync.Mutex
+	current  *jointStep
+	begun    uint64 // the number of the latest step
+	commits  uint64
+	diverged error // why no step can succeed, once a vote has shown that the processes' commits differ
 }
 
 // Join returns a parallel device over the given devices and those that the transport's other members give, as the ranks
@@ -46,7 +43,10 @@ type spreadStep struct {
 //
 // Each process holds some consecutive replicas, and runs the same program: the same steps on the device, one at a time,
 // from the same lines and with the same seeds. A step that fails in one process fails in all, and changes no variable in
-// any. Reading or printing a handle is local, so one process may do that alone. [Pack] and [Unpack] cover this process's
+// any; so does one that would give a mirrored variable different values. If the vote that ends a step reaches only some
+// processes, the step fails in the others, and every later one fails in all.
+//
+// Reading or printing a handle is local, so one process may do that alone. [Pack] and [Unpack] cover this process's
 // components. [Shard] takes the whole batch in every process, and [ShardLocal] this process's rows.
 func Join(ctx context.Context, transport collective.Transport, devices []customdevice.Device, options ...Option) (customdevice.Device, error) {
 	d, err := New(devices, options...)
@@ -94,30 +94,28 @@ func (s *spread) Processes() *collective.Comm {
 	return s.processes
 }
 
-// Begin implements [facts.Spread].
-func (s *spread) Begin(step *customdevice.Step) (end func(ctx context.Context, what string, err error) error, err error) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.current != nil {
-		return nil, tensor.Errorf(tensor.FailedPrecondition, "the device spans processes, and so runs one step at a time; let the other Run return first")
+// Execute is [Device.Execute], and has the replicas compare the types of a collective when they meet. Each process has
+// worked those out by itself, and most collectives move plain bytes.
+func (s *spread) Execute(ctx context.Context, site customdevice.Site, op customdevice.Op, operands []customdevice.Buffer) ([]customdevice.Buffer, error) {
+	switch {
+	case op.Name == customdevice.OpCall:
+		site.Signature = describeTypes(digest.Collectives(op.Graph()))
+	case !isCollective(op.Name):
+	case len(op.Results) == 1 && !op.Results[0].Ragged():
+		site.Signature = op.Results[0].String()
+	case len(op.Results) > 0:
+		site.Signature = describeTypes(digest.Types(op.Results...))
 	}
-	s.current = &spreadStep{step: step, processes: groups.Duplicate(s.processes)}
-	for _, member := range s.members {
-		s.current.members = append(s.current.members, groups.Duplicate(member))
-	}
-	s.current.group = groups.GroupOf(s.current.members...)
-	return s.end, nil
+	return s.Device.Execute(ctx, site, op, operands)
 }
 
-func (s *spread) end(ctx context.Context, what string, err error) error {
-	for _, c := range append(s.current.members, s.current.processes) {
-		c.Leave(err)
-	}
-	err = consensus.Agree(ctx, s.processes, "which step they are in", what, err)
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.current = nil
-	return err
+func describeTypes(d digest.Digest) string {
+	return "types and shapes with checksum " + strconv.FormatUint(uint64(d), 16)
+}
+
+func isCollective(op string) bool {
+	def, err := customdevice.LookupOp(op)
+	return err == nil && def.Collective
 }
 
 // place gives a call its step's group, and an index that leaves out the calls which one process may make alone.
@@ -128,7 +126,7 @@ func (s *spread) place(site *customdevice.Site, op string) {
 		return
 	}
 	site.Group = s.current.group
-	if def, err := customdevice.LookupOp(op); err == nil && def.Collective || op == customdevice.OpCall {
+	if isCollective(op) || op == customdevice.OpCall {
 		site.Index = s.current.collectives
 		s.current.collectives++
 	}

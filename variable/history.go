@@ -10,15 +10,21 @@ import (
 
 // A version is a variable's value from some commit on. A zero value marks its destruction.
 type version struct {
-	since uint64
-	value ops.Handle
+	since  uint64
+	ticket uint64 // of the transaction that made it
+	value  ops.Handle
 }
 
 // A timeline orders commits, and keeps each old version for just as long as an open snapshot can see it.
 // Its mutex is never held during a call to a device.
+//
+// A transaction takes its place in the order when it is prepared, and cannot be refused from then on. Its vote may be
+// long, and nobody waits for that: a later transaction that has read what it assigns is refused, and one that only
+// overwrites it wins, whichever of the two is decided first.
 type timeline struct {
 	mu        sync.Mutex
 	now       uint64
+	tickets   uint64             // how many transactions have been prepared
 	snapshots map[uint64]int     // how many are open, by time
 	withPast  map[*Variable]bool // those that have more than one version
 }
@@ -54,41 +60,62 @@ func (h *timeline) valueAt(v *Variable, time uint64) ops.Handle {
 
 func (v *Variable) latest() version { return v.versions[len(v.versions)-1] }
 
-// commit publishes the assignments of a step whose snapshot was taken at the given time.
-func (h *timeline) commit(time uint64, uses []*use) error {
-	if !slices.ContainsFunc(uses, func(u *use) bool { return !u.assigned.IsZero() }) {
-		return nil
-	}
+// prepare checks a transaction whose snapshot was taken at the given time. If it returns a ticket, decide must follow.
+func (h *timeline) prepare(time uint64, uses []*use) (ticket uint64, _ error) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	for _, u := range uses {
 		switch latest := u.variable.latest(); {
 		case latest.value.IsZero():
-			return u.variable.errDestroyed()
-		case u.depends && latest.since > time:
-			return tensor.Errorf(tensor.Aborted, "variable %q was changed by another step after this one read it; run the step again", u.variable.name)
+			return 0, u.variable.errDestroyed()
+		case u.depends && (latest.since > time || u.variable.undecided > 0):
+			return 0, tensor.Errorf(tensor.Aborted, "variable %q was changed by another step after this one read it; run the step again", u.variable.name)
 		}
 	}
+	for _, u := range uses {
+		if u.assigns() {
+			u.variable.undecided++
+		}
+	}
+	h.tickets++
+	return h.tickets, nil
+}
+
+// decide publishes the assignments of a prepared transaction, or gives them up.
+func (h *timeline) decide(ticket uint64, uses []*use, commit bool) {
+	var overtaken []ops.Handle
+	h.mu.Lock()
 	h.now++
 	for _, u := range uses {
-		if !u.assigned.IsZero() {
-			h.publish(u.variable, u.assigned)
+		if !u.assigns() {
+			continue
+		}
+		u.variable.undecided--
+		switch latest := u.variable.latest(); {
+		case !commit: // the step releases what it has kept
+		case latest.value.IsZero() || latest.ticket > ticket:
+			overtaken = append(overtaken, u.assigned)
+		default:
+			h.publish(u.variable, version{h.now, ticket, u.assigned})
 		}
 	}
-	return nil
+	h.mu.Unlock()
+	for _, value := range overtaken {
+		value.Release()
+	}
 }
 
 func (h *timeline) destroy(v *Variable) {
 	h.mu.Lock()
 	if !v.latest().value.IsZero() {
 		h.now++
-		h.publish(v, ops.Handle{})
+		h.publish(v, version{since: h.now})
 	}
 	h.pruneAndUnlock()
 }
 
-func (h *timeline) publish(v *Variable, value ops.Handle) {
-	v.versions = append(v.versions, version{h.now, value})
+func (h *timeline) publish(v *Variable, next version) {
+	v.versions = append(v.versions, next)
 	h.withPast[v] = true
 }
 

@@ -1,8 +1,10 @@
 package variable
 
 import (
+	"slices"
 	"sync"
 
+	"github.com/lockstep/lockstep/internal/steps"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -13,9 +15,13 @@ type transaction struct {
 	started  bool
 	finished bool
 	time     uint64 // of the snapshot
+	ticket   uint64 // its place among the transactions that assign, from 1, once it is prepared
 	uses     map[*Variable]*use
 	order    []*use
+	created  *use // a variable that nobody else can see yet
 }
+
+var _ steps.Preparer = (*transaction)(nil)
 
 // A use is a transaction's view of one variable.
 type use struct {
@@ -27,8 +33,10 @@ type use struct {
 	reads      []ops.Handle
 }
 
+func (u *use) assigns() bool { return !u.assigned.IsZero() }
+
 func (u *use) current() ops.Handle {
-	if !u.assigned.IsZero() {
+	if u.assigns() {
 		return u.assigned
 	}
 	u.depends = true
@@ -66,17 +74,39 @@ func (t *transaction) useOf(s *ops.Scope, v *Variable) (*use, error) {
 	return u, nil
 }
 
+// Prepare implements [steps.Preparer].
+func (t *transaction) Prepare(write func(variable string, value ops.Handle)) (err error) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.finished = true
+	if t.created != nil {
+		write(t.created.variable.name, t.created.assigned)
+	}
+	if !t.started || !slices.ContainsFunc(t.order, (*use).assigns) {
+		return nil
+	}
+	t.ticket, err = history.prepare(t.time, t.order)
+	if err != nil {
+		return err
+	}
+	for _, u := range t.order {
+		if u.assigns() {
+			write(u.variable.name, u.assigned)
+		}
+	}
+	return nil
+}
+
 // Finish implements [steps.Participant].
 func (t *transaction) Finish(stepErr error) error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.finished = true
-	if !t.started {
-		return nil
+	if t.ticket > 0 {
+		history.decide(t.ticket, t.order, stepErr == nil)
 	}
-	defer history.close(t.time)
-	if stepErr != nil {
-		return nil
+	if t.started {
+		history.close(t.time)
 	}
-	return history.commit(t.time, t.order)
+	return nil
 }

@@ -28,6 +28,7 @@ type Variable struct {
 	typ         customdevice.Type
 	untrainable bool
 	versions    []version // oldest first; guarded by history.mu
+	undecided   int       // prepared transactions that assign it; guarded by history.mu
 }
 
 // An Option configures a Variable.
@@ -58,8 +59,8 @@ func New(ctx context.Context, device customdevice.Device, name string, initial a
 		} else if x.Type().Kind == customdevice.PerDevice {
 			return invalid.Argument("the first value is per-device; reduce it, or pass variable.WithValuePerDevice")
 		}
-		v.checkSame(s, x)
 		first = s.Keep(ops.Apply(s, "CreateVariable", v.attrs, x))
+		steps.Attach[transaction](s).created = &use{variable: v, assigned: first}
 		return nil
 	})
 	if err != nil {

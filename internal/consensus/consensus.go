@@ -9,13 +9,11 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"hash/crc32"
-	"hash/fnv"
 	"slices"
-	"sync"
 
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/digest"
 	"github.com/lockstep/lockstep/internal/facts"
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/tensor"
@@ -38,9 +36,12 @@ type ballot[T any] struct {
 	Failure string      `json:"failure,omitempty"`
 }
 
-// Gather returns every process's value. If any has an error, it returns this one's, or else the first of the others'.
-// It goes on even if ctx has ended, since the others wait for it.
-func Gather[T any](ctx context.Context, c *collective.Comm, about string, value T, err error) ([]T, error) {
+// Tally returns every process's value, and this one's error or else the first of the others'. The values are nil only
+// if the processes could not exchange them. It goes on even if ctx has ended, since the others wait for it.
+//
+// Whatever happens, it is one call on c. A call can succeed in some processes alone, so a second one that depended on
+// its outcome would put all later calls out of turn.
+func Tally[T any](ctx context.Context, c *collective.Comm, about string, value T, err error) ([]T, error) {
 	if c == nil {
 		return []T{value}, err
 	}
@@ -50,7 +51,7 @@ func Gather[T any](ctx context.Context, c *collective.Comm, about string, value 
 	}
 	text, _ := json.Marshal(own) // the callers' values are plain
 	all, gatherErr := collective.AllGather(context.WithoutCancel(ctx), c, nil, text, collective.WithLabel(about))
-	if err != nil || gatherErr != nil {
+	if gatherErr != nil {
 		return nil, cmp.Or(err, astray(gatherErr))
 	}
 	values, ballots := make([]T, c.Size()), json.NewDecoder(bytes.NewReader(all))
@@ -59,33 +60,30 @@ func Gather[T any](ctx context.Context, c *collective.Comm, about string, value 
 		if err := ballots.Decode(&other); err != nil {
 			return nil, tensor.Errorf(tensor.DataLoss, "process %d sent something that cannot be read (%w); run one version everywhere", process, err)
 		}
-		if other.Code != 0 {
-			return nil, tensor.Errorf(other.Code, "process %d: %s", process, other.Failure)
+		if other.Code != 0 && err == nil {
+			err = tensor.Errorf(other.Code, "process %d: %s", process, other.Failure)
 		}
 		values[process] = other.Value
+	}
+	return values, err
+}
+
+// Gather is [Tally] for callers that need the values only if no process has an error.
+func Gather[T any](ctx context.Context, c *collective.Comm, about string, value T, err error) ([]T, error) {
+	values, err := Tally(ctx, c, about, value, err)
+	if err != nil {
+		return nil, err
 	}
 	return values, nil
 }
 
-// Agree is [Gather] for a fact that must be the same everywhere, and costs less when all is well.
+// Agree is [Gather] for a fact that must be the same everywhere.
 func Agree(ctx context.Context, c *collective.Comm, about, fact string, err error) error {
-	if c == nil {
+	facts, err := Gather(ctx, c, about, []byte(fact), err) // as a string, JSON would change what is not UTF-8
+	other := slices.IndexFunc(facts, func(f []byte) bool { return !bytes.Equal(f, facts[0]) })
+	if other < 0 {
 		return err
 	}
-	hash := fnv.New64a()
-	hash.Write([]byte(fact))
-	votes := []uint64{uint64(tensor.CodeOf(err)), hash.Sum64(), ^hash.Sum64()}
-	if voteErr := collective.AllReduce(context.WithoutCancel(ctx), c, votes, votes, collective.Max, collective.WithLabel(about)); voteErr != nil {
-		return cmp.Or(err, astray(voteErr))
-	}
-	if votes[0] == 0 && votes[1] == ^votes[2] {
-		return nil
-	}
-	facts, err := Gather(ctx, c, about, fact, err)
-	if err != nil {
-		return err
-	}
-	other := max(slices.IndexFunc(facts, func(f string) bool { return f != facts[0] }), 0)
 	return invalid.Argument("the processes must agree on %s, but process 0 has %s, and process %d has %s", about, facts[0], other, facts[other])
 }
 
@@ -96,9 +94,7 @@ func astray(err error) error {
 	return err
 }
 
-var castagnoli = sync.OnceValue(func() *crc32.Table { return crc32.MakeTable(crc32.Castagnoli) })
-
 // Describe returns a tensor's type and checksum, as a fact for [Agree].
 func Describe(t *tensor.Tensor) string {
-	return fmt.Sprintf("%v with checksum %08x", customdevice.TypeOf(t), crc32.Checksum(t.Bytes(), castagnoli()))
+	return fmt.Sprintf("%v with checksum %08x", customdevice.TypeOf(t), digest.Checksum(t))
 }

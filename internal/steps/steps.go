@@ -13,6 +13,14 @@ type Participant = interface {
 	Finish(err error) error
 }
 
+// A Preparer is a participant that may refuse the step.
+type Preparer interface {
+	Participant
+	// Prepare is called before Finish, if the step has not failed and before other processes hear of that. If it
+	// returns nil it must be able to commit, and has passed write each value that it would give to a variable.
+	Prepare(write func(variable string, value ops.Handle)) error
+}
+
 var core = bridge.Ops.(interface {
 	Attach(s *ops.Scope, is func(Participant) bool, create func() Participant) Participant
 })
