@@ -10,7 +10,8 @@ import (
 
 // A ReadOption adjusts a file reader.
 //
-// All readers take a file that is gzipped or not, whatever its name. A truncated or damaged one is DataLoss. Memory
+// All readers take a file that is gzipped or not, whatever its name. A truncated or damaged one is DataLoss. If the
+// reader itself fails, as when a download is cut, the error is Unavailable unless it has a code of its own. Memory
 // grows with the data that arrives, so a header that claims more than the file holds costs nothing.
 type ReadOption func(*reading)
 
@@ -23,7 +24,8 @@ type reading struct {
 // ResourceExhausted at once. The default is a third of the memory of the machine, or of the container.
 func WithLimit(bytes int64) ReadOption { return func(r *reading) { r.limit = bytes } }
 
-// WithOnly has [ReadNPZ] and [ReadSafetensors] read just the named tensors, which must be there.
+// WithOnly has [ReadNPZ] and [ReadSafetensors] read just the named tensors, which must be there. The
+// others may be of any type.
 func WithOnly(names ...string) ReadOption {
 	return func(r *reading) { r.names = append(r.names, names...) }
 }
@@ -40,13 +42,15 @@ func ReadIDX(r io.Reader, options ...ReadOption) (*tensor.Tensor, error) {
 }
 
 // ReadNPY reads an array of bools, integers or floats as numpy.save writes it, in either byte order and either C or
-// Fortran order.
+// Fortran order. Unless it is gzipped, whatever follows the array stays in r, so that arrays that were saved one after
+// another can be read in turn.
 func ReadNPY(r io.Reader, options ...ReadOption) (*tensor.Tensor, error) {
 	return tensorfile.ReadNPY(r, readingOf(options).limit)
 }
 
-// ReadNPZ reads the arrays of numpy.savez or numpy.savez_compressed, by name. Unless r is a file or otherwise allows
-// random access, the archive is first read into memory, and the limit holds for it too.
+// ReadNPZ reads the arrays of numpy.savez or numpy.savez_compressed, by name, and leaves out members that are no
+// arrays. Unless r is a file or otherwise allows random access, the archive is first read into memory, and the limit
+// holds for it too.
 func ReadNPZ(r io.Reader, options ...ReadOption) (map[string]*tensor.Tensor, error) {
 	chosen := readingOf(options)
 	return tensorfile.ReadNPZ(r, chosen.limit, chosen.names...)

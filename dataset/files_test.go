@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"io"
 	"os"
-	"slices"
 	"strings"
 	"testing"
 	"testing/iotest"
@@ -79,7 +78,6 @@ func TestBadNumPyFilesAreExplained(t *testing.T) {
 	kit.Error(t, errorOf(dataset.ReadNPZ, fixture("compressed.npz"), dataset.WithLimit(500)), tensor.ResourceExhausted)
 	kit.OK(t, errorOf(dataset.ReadNPZ, fixture("compressed.npz"), dataset.WithLimit(96), dataset.WithOnly("f4")))
 	kit.Error(t, errorOf(dataset.ReadNPZ, archive, dataset.WithOnly("x")), tensor.NotFound, `"scalar"`)
-	kit.Error(t, errorOf(dataset.ReadNPY, slices.Concat(array, array)), tensor.InvalidArgument, "one array after another")
 	long := kit.Safetensors(map[string]*tensor.Tensor{strings.Repeat("a", 1<<16): tensor.Scalar(1.0), "b": tensor.Scalar(true)})
 	kit.Error(t, errorOf(dataset.ReadSafetensors, long, dataset.WithLimit(1<<20)), tensor.ResourceExhausted, "header")
 	kit.Equal(t, kit.Must(dataset.ReadSafetensors(bytes.NewReader(long), dataset.WithOnly("b"))), map[string]*tensor.Tensor{"b": tensor.Scalar(true)})

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"io/fs"
 	"log/slog"
 	"slices"
 	"strconv"
@@ -16,12 +15,14 @@ import (
 	"github.com/lockstep/lockstep/internal/consensus"
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/option"
+	"github.com/lockstep/lockstep/internal/tensorfile"
 	"github.com/lockstep/lockstep/tensor"
 )
 
 const (
 	formatVersion = "1"
 	defaultKept   = 3
+	fetchAttempts = 3
 
 	// Keys of the metadata. The caller's own follow a prefix, so that none can collide with ours.
 	formatKey = "lockstep.format"
@@ -157,7 +158,7 @@ func (c *Checkpoints) warn(ctx context.Context, message string, err error) {
 func (c *Checkpoints) steps(ctx context.Context) (steps []int, err error) {
 	names, err := c.store.List(ctx)
 	if err != nil {
-		return nil, fmt.Errorf("listing the checkpoints: %w", err)
+		return nil, fmt.Errorf("listing the checkpoints: %w", tensorfile.Unreadable(err))
 	}
 	for _, name := range names {
 		step, err := strconv.Atoi(strings.TrimSuffix(strings.TrimPrefix(name, namePrefix), nameSuffix))
@@ -173,7 +174,8 @@ func (c *Checkpoints) steps(ctx context.Context) (steps []int, err error) {
 var ErrNoCheckpoint = tensor.Errorf(tensor.NotFound, "there is no checkpoint; save one first")
 
 // Restore assigns the variables from the newest sound checkpoint: all of them or, on any error, none. It warns of each
-// damaged one that it passes over, and fails with DataLoss if all are. It may run while another job saves.
+// damaged one that it passes over, and fails with DataLoss if all are. A download that keeps failing is Unavailable,
+// and no reason to pass one over. It may run while another job saves.
 func (c *Checkpoints) Restore(ctx context.Context, variables []*Variable, options ...LoadOption) (Checkpoint, error) {
 	l, err := newLoader(variables, options)
 	if err = cmp.Or(c.check(ctx), err); err != nil {
@@ -192,7 +194,8 @@ func (c *Checkpoints) Restore(ctx context.Context, variables []*Variable, option
 			return Checkpoint{}, cmp.Or(err, ErrNoCheckpoint)
 		}
 		var restored Checkpoint
-		if restored, err = c.restoreNewest(ctx, l, steps); !errors.Is(err, fs.ErrNotExist) {
+		restored, err = c.restoreNewest(ctx, l, steps)
+		if tensor.CodeOf(err) != tensor.NotFound {
 			return restored, err
 		}
 		tried = steps // a save has deleted it since the listing, so there is a newer one
@@ -204,13 +207,29 @@ func (c *Checkpoints) restoreNewest(ctx context.Context, l *loader, steps []int)
 		if err != nil {
 			c.warn(ctx, "falling back to the checkpoint of step "+strconv.Itoa(step), err)
 		}
-		restored, err = l.load(ctx, nameOf(step), true, func() (io.ReadCloser, error) { return c.store.Open(ctx, nameOf(step)) })
-		if !errors.Is(err, tensor.DataLoss) {
+		restored, err = l.load(ctx, nameOf(step), func() (*intake, error) { return c.fetch(ctx, l, nameOf(step)) })
+		if tensor.CodeOf(err) != tensor.DataLoss {
 			return restored, err
 		}
 		c.damaged.Store(step, true)
 	}
 	return restored, cmp.Or(err, ErrNoCheckpoint)
+}
+
+// fetch tries again if a download fails. It does for damage too, which may have come about on the way: passing over a
+// sound checkpoint would lose its work.
+func (c *Checkpoints) fetch(ctx context.Context, l *loader, name string) (in *intake, err error) {
+	for range fetchAttempts {
+		in = l.newIntake(name, true)
+		err = in.readFile(func() (io.ReadCloser, error) { return c.store.Open(ctx, name) })
+		if code := tensor.CodeOf(err); code != tensor.Unavailable && code != tensor.DataLoss {
+			break
+		}
+		if ctx.Err() != nil {
+			return nil, ctx.Err()
+		}
+	}
+	return in, err
 }
 
 func checkpointOf(name string, metadata map[string]string) (Checkpoint, error) {

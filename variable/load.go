@@ -3,21 +3,14 @@ package variable
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
-	"io"
-	"io/fs"
-	"maps"
-	"os"
 	"slices"
-	"strings"
 
+	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/consensus"
 	"github.com/lockstep/lockstep/internal/invalid"
-	"github.com/lockstep/lockstep/internal/kernel"
 	"github.com/lockstep/lockstep/internal/option"
-	"github.com/lockstep/lockstep/internal/tensorfile"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/parallel"
 	"github.com/lockstep/lockstep/tensor"
@@ -34,22 +27,24 @@ func WithOthersIgnored() LoadOption { return func(l *loader) { l.ignoreOthers = 
 func WithCheck(check func(Checkpoint) error) LoadOption { return func(l *loader) { l.check = check } }
 
 // LoadWeights assigns the variables from a safetensors file, which may be a checkpoint: all of them or, on any error,
-// none. The file must hold exactly their names and shapes. Floats of another width are converted. In a checkpoint,
-// an optimizer's state for them, such as w.velocity for w, is passed over.
+// none. The path may also be the .json index of weights in several files, or a folder as transformers saves one.
+//
+// The file must hold exactly the variables' names and shapes, with the exceptions that PyTorch makes:
+//   - Any type is converted to a float. An integer or a bool takes any type whose values it can hold exactly.
+//   - A scalar takes a vector of one.
+//   - A variable named num_batches_tracked stays as it is if the file lacks it.
+//   - Tied weights may be there under another of their names, if the metadata says which, as safetensors' save_model
+//     does. They may also be there under several: a copy of what a variable takes is passed over.
+//
+// In a checkpoint, an optimizer's state for the variables, such as w.velocity for w, is passed over.
 func LoadWeights(ctx context.Context, path string, variables []*Variable, options ...LoadOption) error {
 	l, err := newLoader(variables, options)
 	if err != nil {
 		return err
 	}
-	_, err = l.load(ctx, path, false, func() (io.ReadCloser, error) {
-		if info, err := os.Stat(path); err == nil && info.IsDir() {
-			return nil, invalid.Argument("it is a folder; name a file in it, or get its newest checkpoint with Checkpoints.Restore")
-		}
-		file, err := os.Open(path)
-		if errors.Is(err, fs.ErrNotExist) {
-			return nil, tensor.Errorf(tensor.NotFound, "%w; check the path", fs.ErrNotExist)
-		}
-		return file, err
+	_, err = l.load(ctx, path, func() (*intake, error) {
+		in := l.newIntake(path, false)
+		return in, in.readPath(path)
 	})
 	return err
 }
@@ -67,64 +62,51 @@ func newLoader(variables []*Variable, options []LoadOption) (l *loader, err erro
 	return l, err
 }
 
-func (l *loader) load(ctx context.Context, name string, mustBeCheckpoint bool, open func() (io.ReadCloser, error)) (Checkpoint, error) {
+// load has each process read by itself, and assigns the variables if all could.
+func (l *loader) load(ctx context.Context, name string, read func() (*intake, error)) (Checkpoint, error) {
 	if ctx == nil {
 		return Checkpoint{}, invalid.Argument("loading needs a context")
 	}
-	c, values, err := l.read(name, mustBeCheckpoint, open)
+	in, err := read()
+	if err == nil {
+		err = in.finish()
+	}
 	if err != nil {
 		err = fmt.Errorf("%q: %w", name, err)
 	}
-	if err := consensus.Agree(ctx, processesOf(l.variables), "loading", "", err); err != nil {
+	if err := agreeOnCode(ctx, processesOf(l.variables), err); err != nil {
 		return Checkpoint{}, err
 	}
-	return c, ops.Run(sharing(ctx, l.variables), nil, func(s *ops.Scope) error {
+	return in.checkpoint, ops.Run(sharing(ctx, l.variables), nil, func(s *ops.Scope) error {
 		for _, v := range l.variables {
-			v.assignFrom(s.On(v.device), values)
+			v.assignFrom(s.On(v.device), in.values)
 		}
 		return nil
 	})
 }
 
-func (l *loader) read(name string, mustBeCheckpoint bool, open func() (io.ReadCloser, error)) (c Checkpoint, values map[string]*tensor.Tensor, err error) {
-	r, err := open()
+// agreeOnCode gives all processes errors of one code, since Restore's next move depends on it. Any other failure outranks
+// damage, which would have them go on.
+func agreeOnCode(ctx context.Context, processes *collective.Comm, own error) error {
+	codes, err := consensus.Gather(ctx, processes, "loading", tensor.CodeOf(own), nil)
 	if err != nil {
-		return c, nil, err
+		return cmp.Or(own, err)
 	}
-	defer r.Close() //nolint:errcheck // it was only read
-	var refusal error
-	values, err = tensorfile.ReadChosen(r, mustBeCheckpoint, formatKey, func(h tensorfile.Header) (chosen map[string]bool, err error) {
-		_, isCheckpoint := h.Metadata[formatKey]
-		if isCheckpoint || mustBeCheckpoint {
-			if c, err = checkpointOf(name, h.Metadata); err != nil {
-				return nil, err
-			}
-			if l.check != nil {
-				refusal = l.check(c)
-			}
-		}
-		if refusal != nil {
-			return nil, nil // the checksum has the last word
-		}
-		return l.choose(h, isCheckpoint && !mustBeCheckpoint)
-	})
-	return c, values, cmp.Or(err, refusal)
+	first := slices.IndexFunc(codes, func(code tensor.Code) bool { return code != 0 && code != tensor.DataLoss })
+	if first >= 0 && tensor.CodeOf(own) != codes[first] {
+		own = nil
+	}
+	return consensus.Agree(ctx, processes, "having loaded", "", own)
 }
 
 func (v *Variable) assignFrom(s *ops.Scope, values map[string]*tensor.Tensor) {
 	var parts []*tensor.Tensor
 	for _, e := range v.entries() {
-		t := values[e.Name]
-		if delete(values, e.Name); t.DType() != e.DType {
-			converted, err := tensor.Zeros(e.DType, e.Shape...)
-			if err != nil {
-				s.Fail("AssignVariable", err)
-				return
-			}
-			kernel.Convert(e.DType, converted.Bytes(), t.DType(), t.Bytes())
-			t = converted
+		if values[e.Name] == nil { // the file may lack it
+			return
 		}
-		parts = append(parts, t)
+		parts = append(parts, values[e.Name])
+		delete(values, e.Name)
 	}
 	if v.typ.Kind == customdevice.Mirrored {
 		x := ops.Const(s, parts[0])
@@ -134,59 +116,4 @@ func (v *Variable) assignFrom(s *ops.Scope, values map[string]*tensor.Tensor) {
 		start, stop := customdevice.Span(v.device)
 		v.Assign(s, parallel.PackReplicas(s, parts[start:stop]...))
 	}
-}
-
-// choose returns the names of the variables' tensors, or every way in which the file does not fit them.
-func (l *loader) choose(h tensorfile.Header, skipState bool) (map[string]bool, error) {
-	stored, chosen := map[string]tensorfile.Entry{}, map[string]bool{}
-	for _, e := range h.Entries {
-		stored[e.Name] = e
-	}
-	var problems, missing []string
-	for _, v := range l.variables {
-		if problem := v.replicaProblem(stored); problem != "" {
-			problems = append(problems, problem)
-			continue
-		}
-		for _, want := range v.entries() {
-			switch e, found := stored[want.Name]; {
-			case !found:
-				missing = append(missing, want.Name)
-			case !e.Shape.Equal(want.Shape), e.DType != want.DType && (!e.DType.IsFloat() || !want.DType.IsFloat()):
-				problems = append(problems, fmt.Sprintf("%q is %v%v in the file, and must be %v%v", e.Name, e.DType, e.Shape, want.DType, want.Shape))
-			}
-			chosen[want.Name] = true
-			delete(stored, want.Name)
-		}
-	}
-	if missing != nil {
-		problems = append(problems, fmt.Sprintf("it lacks %q", missing))
-	}
-	maps.DeleteFunc(stored, func(name string, _ tensorfile.Entry) bool {
-		parameter := name[:max(strings.LastIndexByte(name, '.'), 0)]
-		return skipState && (chosen[parameter] || chosen[parameter+"@0"])
-	})
-	if len(stored) > 0 && !l.ignoreOthers {
-		problems = append(problems, fmt.Sprintf("no variable takes %q, as if it were of another model or optimizer; variable.WithOthersIgnored would skip those", slices.Sorted(maps.Keys(stored))))
-	}
-	if problems != nil {
-		return nil, invalid.Argument("the file does not fit the variables: %s", strings.Join(problems, "; "))
-	}
-	return chosen, nil
-}
-
-// replicaProblem explains a per-device variable that was saved by another number of replicas, and strikes it from stored.
-func (v *Variable) replicaProblem(stored map[string]tensorfile.Entry) string {
-	saved, replicas := 0, customdevice.Replicas(v.device)
-	for v.typ.Kind == customdevice.PerDevice && stored[v.replicaName(saved)].DType != 0 {
-		saved++
-	}
-	if saved == 0 || saved == replicas {
-		return ""
-	}
-	for replica := range saved {
-		delete(stored, v.replicaName(replica))
-	}
-	return fmt.Sprintf("%q is per-device, with a value for each of %d replicas, and there is no rule to spread those over %d, so restore it on %[2]d",
-		v.name, saved, replicas)
 }

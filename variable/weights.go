@@ -3,6 +3,7 @@ package variable
 import (
 	"context"
 	"io"
+	"maps"
 	"slices"
 	"strconv"
 
@@ -25,7 +26,8 @@ func WriteWeights(ctx context.Context, w io.Writer, variables []*Variable) error
 	return write(ctx, w, variables, nil)
 }
 
-// SaveWeights is [WriteWeights] to a file. Whatever happens, the path holds all of the old file or all of the new.
+// SaveWeights is [WriteWeights] to a file. Whatever happens, the path holds all of the old file or all of the new. If
+// the new one is written but cannot take the old one's place, it is kept under a name that the error gives.
 // On a device that spans processes, all call it and the first writes.
 func SaveWeights(ctx context.Context, path string, variables []*Variable) error {
 	return publishOnce(ctx, variables, func(w io.Writer) error { return WriteWeights(ctx, w, variables) },
@@ -45,7 +47,9 @@ func write(ctx context.Context, w io.Writer, variables []*Variable, metadata map
 		variable *Variable
 		replica  int
 	}
-	header, places := tensorfile.Header{Metadata: metadata}, map[string]place{}
+	// Version 4 of transformers refuses a file that does not say that it has PyTorch's layouts.
+	header, places := tensorfile.Header{Metadata: map[string]string{"format": "pt"}}, map[string]place{}
+	maps.Copy(header.Metadata, metadata)
 	for _, v := range variables {
 		for replica, e := range v.entries() {
 			header.Entries, places[e.Name] = append(header.Entries, e), place{v, replica}

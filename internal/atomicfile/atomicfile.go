@@ -19,18 +19,30 @@ import (
 )
 
 // Write has write fill a temporary file beside path, and then syncs it and renames it to path. It follows a
-// symbolic link, and keeps the permissions of the file that it replaces.
-func Write(path string, write func(io.Writer) error) (err error) {
+// symbolic link, and keeps the permissions of the file that it replaces. If only the rename fails, as it does for a
+// mount point, or on Windows for a file that is open, the error names a file that has what was written.
+func Write(path string, write func(io.Writer) error) error {
 	file, target, err := create(path)
 	if err != nil {
 		return err
 	}
-	defer func() {
-		if err != nil {
-			discard(file)
-			err = explain(path, err)
-		}
-	}()
+	if err := fill(file, write); err != nil {
+		discard(file)
+		return explain(path, err)
+	}
+	err = os.Rename(file.Name(), target)
+	if err != nil {
+		err = tensor.Errorf(tensor.FailedPrecondition, "cannot replace %q (%w), so the new content is kept in %q; move or copy it from there",
+			path, errors.Unwrap(err), keep(file.Name(), target))
+	}
+	if folder, err := os.Open(filepath.Dir(target)); err == nil {
+		_ = folder.Sync() // not every system can sync a folder, and the file is whole either way
+		_ = folder.Close()
+	}
+	return err
+}
+
+func fill(file *os.File, write func(io.Writer) error) error {
 	buffered := bufio.NewWriter(file)
 	if err := write(buffered); err != nil {
 		return err
@@ -40,14 +52,17 @@ func Write(path string, write func(io.Writer) error) (err error) {
 			return err
 		}
 	}
-	if err := os.Rename(file.Name(), target); err != nil {
-		return err
-	}
-	if folder, err := os.Open(filepath.Dir(target)); err == nil {
-		_ = folder.Sync() // not every system can sync a folder, and the file is whole either way
-		_ = folder.Close()
-	}
 	return nil
+}
+
+// keep gives a temporary file a name that is not hidden and that Sweep leaves alone, if it can, and returns its path.
+func keep(temporary, target string) string {
+	extension := filepath.Ext(target)
+	kept := fmt.Sprintf("%s.kept-%.8s%s", strings.TrimSuffix(target, extension), rand.Text(), extension)
+	if os.Rename(temporary, kept) != nil {
+		return temporary
+	}
+	return kept
 }
 
 const temporarySuffix = ".lockstep-tmp"

@@ -45,3 +45,17 @@ func TestCheckRefusesWhatCannotBeWritten(t *testing.T) {
 	kit.OK(t, atomicfile.Check(filepath.Join(folder, "file")))
 	kit.Equal(t, len(kit.Must(os.ReadDir(folder))), 0)
 }
+
+func TestWhatCannotBeRenamedIntoPlaceIsKeptUnderTheNameInTheError(t *testing.T) {
+	folder := t.TempDir()
+	path := filepath.Join(folder, "weights.safetensors")
+	err := atomicfile.Write(path, func(w io.Writer) error {
+		kit.Must(io.WriteString(w, "new"))
+		return os.MkdirAll(filepath.Join(path, "in the way"), 0o777)
+	})
+	atomicfile.Sweep(folder, "weights")
+	kept := kit.Must(filepath.Glob(filepath.Join(folder, "weights.*.safetensors")))
+	kit.Equal(t, len(kept), 1)
+	kit.Error(t, err, tensor.FailedPrecondition, filepath.Base(kept[0]))
+	kit.Equal(t, string(kit.Must(os.ReadFile(kept[0]))), "new")
+}

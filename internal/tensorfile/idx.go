@@ -15,7 +15,11 @@ var idxTypes = map[byte]tensor.DType{
 // ReadIDX reads the format of MNIST: two zero bytes, the type, the rank, each axis as a uint32, and the elements,
 // all big-endian.
 func ReadIDX(r io.Reader, limit int64) (*tensor.Tensor, error) {
-	s, err := newSource(r, &budget{limit: limit})
+	return decode(r, func(in *input) (*tensor.Tensor, error) { return readIDX(in, limit) })
+}
+
+func readIDX(in *input, limit int64) (*tensor.Tensor, error) {
+	s, err := newSource(in, &budget{limit: limit})
 	if err != nil {
 		return nil, err
 	}
@@ -34,5 +38,12 @@ func ReadIDX(r io.Reader, limit int64) (*tensor.Tensor, error) {
 	for axis := range shape {
 		shape[axis] = int(binary.BigEndian.Uint32(lengths[4*axis:]))
 	}
-	return s.last(dtype, shape, binary.BigEndian)
+	t, err := s.tensor(dtype, shape, binary.BigEndian)
+	if err == nil {
+		err = s.end()
+	}
+	if err != nil {
+		return nil, err
+	}
+	return t, nil
 }

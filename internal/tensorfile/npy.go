@@ -1,14 +1,11 @@
 package tensorfile
 
 import (
-	"archive/zip"
+	"bufio"
 	"bytes"
 	"cmp"
 	"encoding/binary"
-	"errors"
-	"fmt"
 	"io"
-	"math"
 	"regexp"
 	"slices"
 	"strconv"
@@ -31,16 +28,25 @@ var npyTypes = map[string]tensor.DType{
 	"f2": tensor.Float16, "f4": tensor.Float32, "f8": tensor.Float64,
 }
 
-// ReadNPY reads NumPy's format, in versions 1 to 3.
+// ReadNPY reads NumPy's format, in versions 1 to 3. Unless that is gzipped, it leaves whatever follows the array in r.
 func ReadNPY(r io.Reader, limit int64) (*tensor.Tensor, error) {
-	return readNPY(r, &budget{limit: limit})
+	return decode(r, func(in *input) (*tensor.Tensor, error) {
+		s := &source{Reader: bufio.NewReader(in), budget: &budget{limit: limit}, exact: in}
+		if err := s.unzip(); err != nil {
+			return nil, err
+		}
+		t, err := s.array()
+		if err == nil && s.zipped {
+			err = s.drain()
+		}
+		if err != nil {
+			return nil, err
+		}
+		return t, nil
+	})
 }
 
-func readNPY(r io.Reader, b *budget) (*tensor.Tensor, error) {
-	s, err := newSource(r, b)
-	if err != nil {
-		return nil, err
-	}
+func (s *source) array() (*tensor.Tensor, error) {
 	text, err := readNPYHeader(s)
 	if err != nil {
 		return nil, err
@@ -50,14 +56,14 @@ func readNPY(r io.Reader, b *budget) (*tensor.Tensor, error) {
 		return nil, err
 	}
 	if !h.fortran || len(h.shape) < 2 {
-		return s.last(h.dtype, h.shape, h.order)
+		return s.tensor(h.dtype, h.shape, h.order)
 	}
 	stored, axes := slices.Clone(h.shape), make([]int, len(h.shape))
 	slices.Reverse(stored)
 	for i := range axes {
 		axes[i] = len(axes) - 1 - i
 	}
-	reversed, err := s.last(h.dtype, stored, h.order)
+	reversed, err := s.tensor(h.dtype, stored, h.order)
 	if err != nil {
 		return nil, err
 	}
@@ -133,86 +139,4 @@ func parseNPYHeader(text string) (h npyHeader, err error) {
 		h.shape = append(h.shape, length)
 	}
 	return h, nil
-}
-
-// ReadNPZ reads a zip archive of .npy files, and returns their arrays by name: all, or those named.
-func ReadNPZ(r io.Reader, limit int64, names ...string) (map[string]*tensor.Tensor, error) {
-	archive, err := openArchive(r, limit)
-	if err != nil {
-		return nil, err
-	}
-	arrays, b := map[string]*tensor.Tensor{}, &budget{limit: limit}
-	var stored []string
-	for _, file := range archive.File {
-		name, isArray := strings.CutSuffix(file.Name, ".npy")
-		switch stored = append(stored, name); {
-		case !wanted(names, name) || file.FileInfo().IsDir() || strings.HasPrefix(name, "__MACOSX/"):
-			continue
-		case !isArray || arrays[name] != nil:
-			return nil, invalid.Argument("the archive holds %q, which is not a .npy file with a name of its own; write it with numpy.savez", file.Name)
-		}
-		content, err := file.Open()
-		switch {
-		case errors.Is(err, zip.ErrAlgorithm):
-			err = invalid.Argument("it is compressed by method %d, which cannot be read; write it with numpy.savez_compressed", file.Method)
-		case err != nil:
-			err = tensor.Errorf(tensor.DataLoss, "its entry is damaged (%w); get a sound copy", err)
-		default:
-			arrays[name], err = readNPY(content, b)
-			_ = content.Close() // it was only read
-		}
-		if err != nil {
-			return nil, fmt.Errorf("array %q: %w", name, err)
-		}
-	}
-	if err := checkAllThere(names, stored); err != nil {
-		return nil, err
-	}
-	return arrays, nil
-}
-
-// openArchive reads a file in place, and anything else into memory first, since an archive's index is at its end.
-func openArchive(r io.Reader, limit int64) (*zip.Reader, error) {
-	content := restOf(r)
-	s, err := newSource(r, nil)
-	if err != nil {
-		return nil, err
-	}
-	start, _ := s.Peek(len(npyMagic))
-	if len(start) >= 2 && !bytes.HasPrefix(start, []byte("PK")) {
-		return nil, invalid.Argument("this is not a .npz file: it begins with %q, and not as a zip archive does; read a single array with dataset.ReadNPY", start)
-	}
-	if content == nil || s.zipped {
-		data, err := io.ReadAll(io.LimitReader(s, min(limit, math.MaxInt64-1)+1))
-		if err = cmp.Or(damaged(err), (&budget{limit: limit}).spend(int64(len(data)))); err != nil {
-			return nil, err
-		}
-		content = io.NewSectionReader(bytes.NewReader(data), 0, int64(len(data)))
-	}
-	archive, err := zip.NewReader(content, content.Size())
-	if archive == nil {
-		return nil, tensor.Errorf(tensor.DataLoss, "the archive is truncated or damaged: expected its index at the end of the %d bytes found (%w); get a whole copy",
-			content.Size(), err)
-	}
-	return archive, nil // a name that would be unsafe as a path is only a name here
-}
-
-// restOf returns what r has left, if it allows random access.
-func restOf(r io.Reader) *io.SectionReader {
-	file, ok := r.(interface {
-		io.ReaderAt
-		io.Seeker
-	})
-	if !ok {
-		return nil
-	}
-	start, err := file.Seek(0, io.SeekCurrent)
-	if err != nil {
-		return nil
-	}
-	end, err := file.Seek(0, io.SeekEnd)
-	if _, backErr := file.Seek(start, io.SeekStart); err != nil || backErr != nil {
-		return nil
-	}
-	return io.NewSectionReader(file, start, end-start)
 }

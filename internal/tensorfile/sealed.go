@@ -15,7 +15,9 @@ import (
 
 // seal is the last tensor of a sealed file: the SHA-256 of all the bytes before it. So it can be verified even if
 // the header makes no sense.
-var seal = Entry{"lockstep.sha256", tensor.Uint8, tensor.Shape{sha256.Size}}
+var seal = Entry{Name: "lockstep.sha256", DType: tensor.Uint8, Shape: tensor.Shape{sha256.Size}}
+
+func isSeal(e Entry) bool { return e.Name == seal.Name }
 
 // A sealChecker hashes all that is written to it but the last bytes, which it keeps.
 type sealChecker struct {
@@ -42,63 +44,83 @@ func (c *sealChecker) Write(p []byte) (int, error) {
 	return len(p), nil
 }
 
-// ReadChosen reads the tensors of a safetensors file that choose names, and skips the rest. It trusts choose with
-// their sizes, and needs no other memory than the header's.
+// A Chooser is given some tensors of a safetensors file.
+type Chooser interface {
+	// Choose names those that it wants, none of which has a DType of 0. It is trusted with their sizes.
+	Choose(Header) (map[string]bool, error)
+	// Take gets each in turn, before the file is known to be sound.
+	Take(name string, t *tensor.Tensor)
+}
+
+// ReadChosen reads the tensors that c chooses, and skips the rest. It takes any header that [WriteSafetensors] can
+// write, and needs no other memory.
 //
 // A file is sealed if it has to be, if it has the seal, or if its metadata has the key mark. Damage to a sealed file is
-// DataLoss, whatever else it makes go wrong, and whatever choose made of it.
-func ReadChosen(r io.Reader, sealed bool, mark string, choose func(Header) (map[string]bool, error)) (map[string]*tensor.Tensor, error) {
-	s, err := newSource(r, &budget{limit: DefaultLimit()})
+// DataLoss, whatever else it makes go wrong, and whatever c made of it.
+func ReadChosen(r io.Reader, sealed bool, mark string, c Chooser) error {
+	_, err := decode(r, func(in *input) (struct{}, error) { return struct{}{}, readChosen(in, sealed, mark, c) })
+	return err
+}
+
+func readChosen(in *input, sealed bool, mark string, c Chooser) error {
+	s, err := newSource(in, unlimited())
 	if err != nil {
-		return nil, err
+		return err
 	}
 	checker := &sealChecker{hash: sha256.New(), marks: [][]byte{[]byte(seal.Name), []byte(mark)}}
 	s.Reader = bufio.NewReader(io.TeeReader(s.Reader, checker))
-	var tensors map[string]*tensor.Tensor
-	h, size, err := readLayout(s)
+	h, err := s.header()
 	if err != nil && !sealed { // the header may be a sealed file's, damaged
 		_, _ = io.CopyN(io.Discard, s, 1<<20) // the first error stands
 		sealed = checker.marks == nil
 	}
-	if checker.marks = nil; err == nil {
-		all := h.Entries
-		h.Entries = slices.DeleteFunc(slices.Clone(all), func(e Entry) bool { return e.Name == seal.Name })
+	checker.marks = nil
+	if err == nil {
 		_, marked := h.Metadata[mark]
-		sealed = sealed || marked || len(h.Entries) < len(all)
-		var chosen map[string]bool
-		if chosen, err = choose(h); err == nil {
-			tensors, err = s.chosen(all, chosen, s.offset+size)
-		}
+		sealed = sealed || marked || slices.ContainsFunc(h.Entries, isSeal)
+		err = s.giveChosen(h, c)
 	}
-	if code := tensor.CodeOf(err); !sealed || code == tensor.DataLoss || code == tensor.Unknown {
-		return tensors, err
+	if !sealed || tensor.CodeOf(err) == tensor.DataLoss {
+		return err
 	}
 	if _, err := io.Copy(io.Discard, s); err != nil {
-		return nil, damaged(err)
+		return damaged(err)
 	}
 	if !bytes.Equal(checker.tail, checker.hash.Sum(nil)) {
-		return nil, tensor.Errorf(tensor.DataLoss, "the file does not match its checksum; get a sound copy")
+		return tensor.Errorf(tensor.DataLoss, "the file does not match its checksum; get a sound copy")
 	}
-	return tensors, err
+	return err
 }
 
-func (s *source) chosen(entries []Entry, chosen map[string]bool, expected int64) (map[string]*tensor.Tensor, error) {
-	tensors := map[string]*tensor.Tensor{}
-	for _, e := range entries {
+func (s *source) giveChosen(h Header, c Chooser) error {
+	chosen, err := c.Choose(Header{h.Metadata, slices.DeleteFunc(slices.Clone(h.Entries), isSeal)})
+	if err != nil {
+		return err
+	}
+	expected := s.offset + h.dataSize()
+	for _, e := range h.Entries {
 		if !chosen[e.Name] {
 			if err := s.skip(e.size(), expected); err != nil {
-				return nil, err
+				return err
 			}
 			continue
 		}
-		data := memory.New(e.size())
-		err := s.fill(data, expected)
-		if err == nil {
-			tensors[e.Name], err = decoded(e.DType, e.Shape, data, binary.LittleEndian)
-		}
+		t, err := s.entry(e, expected)
 		if err != nil {
-			return nil, err
+			return err
 		}
+		c.Take(e.Name, t)
 	}
-	return tensors, s.end()
+	return s.end()
+}
+
+func (s *source) entry(e Entry, expected int64) (*tensor.Tensor, error) {
+	data := memory.New(e.size())
+	if err := s.fill(data, expected); err != nil {
+		return nil, err
+	}
+	if e.Foreign != "" {
+		return widenFloat8(float8s[e.Foreign], e.Shape, data)
+	}
+	return decoded(e.DType, e.Shape, data, binary.LittleEndian)
 }

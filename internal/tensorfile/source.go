@@ -13,7 +13,6 @@ import (
 	"math"
 	"slices"
 
-	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/machine"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -28,10 +27,13 @@ type source struct {
 	zipped bool
 	offset int64
 	budget *budget
+	exact  *input // set if no byte may be taken from it before it is needed
 }
 
 // A budget counts the bytes of a file's tensors.
 type budget struct{ used, limit int64 }
+
+func unlimited() *budget { return &budget{limit: math.MaxInt64} }
 
 func (b *budget) spend(size int64) error {
 	if size > b.limit-b.used {
@@ -44,21 +46,38 @@ func (b *budget) spend(size int64) error {
 
 var gzipMagic = []byte{0x1f, 0x8b, 0x08}
 
-func newSource(r io.Reader, b *budget) (*source, error) {
-	if r == nil {
-		return nil, invalid.Argument("the reader is nil")
+func newSource(in *input, b *budget) (*source, error) {
+	s := &source{Reader: bufio.NewReader(in), budget: b}
+	return s, s.unzip()
+}
+
+// unzip puts gzip's reader in front, if the content needs that.
+func (s *source) unzip() error {
+	const gzipHeader = 10
+	s.allow(gzipHeader)
+	start, _ := s.Peek(gzipHeader) // a short file fails later, with better words
+	if !bytes.HasPrefix(start, gzipMagic) || isSafetensors(start) {
+		return nil
 	}
-	s := &source{Reader: bufio.NewReader(r), budget: b}
-	// A short file fails later, with better words. The zeros rule out a safetensors header of that length.
-	if start, _ := s.Peek(10); !bytes.HasPrefix(start, gzipMagic) || bytes.HasSuffix(start, []byte("\x00\x00\x00\x00\x00{\"")) {
-		return s, nil
-	}
+	s.allow(math.MaxInt64)
 	unzipped, err := gzip.NewReader(s.Reader)
 	if err != nil {
-		return nil, damaged(err)
+		return damaged(err)
 	}
-	s.Reader, s.zipped = bufio.NewReader(unzipped), true
-	return s, nil
+	s.Reader, s.zipped, s.exact = bufio.NewReader(unzipped), true, nil
+	return nil
+}
+
+// isSafetensors tells a header whose length begins as gzip does. JSON follows it, where gzip has a flag of 0, 2 or 4.
+func isSafetensors(start []byte) bool {
+	return len(start) > 8 && binary.LittleEndian.Uint64(start) <= MaxHeader && bytes.ContainsAny(start[8:9], "{ \t\r\n")
+}
+
+// allow comes before reading size bytes.
+func (s *source) allow(size int64) {
+	if s.exact != nil {
+		s.exact.allowed = max(size-int64(s.Buffered()), 0)
+	}
 }
 
 // next reads size bytes into aligned memory. That grows with what arrives, so a header that claims more than the
@@ -84,6 +103,7 @@ func (s *source) next(size int, expected int64) ([]byte, error) {
 }
 
 func (s *source) fill(data []byte, expected int64) error {
+	s.allow(int64(len(data)))
 	n, err := io.ReadFull(s, data)
 	s.offset += int64(n)
 	return s.explain(err, expected)
@@ -95,15 +115,19 @@ func (s *source) skip(size int, expected int64) error {
 	return s.explain(err, expected)
 }
 
-func wanted(names []string, name string) bool { return len(names) == 0 || slices.Contains(names, name) }
-
-func checkAllThere(names, stored []string) error {
-	for _, name := range names {
-		if !slices.Contains(stored, name) {
-			return tensor.Errorf(tensor.NotFound, "the file has no %q; choose among %q", name, stored)
-		}
+// selection returns the set of the names, or of all that are stored if there are none.
+func selection(names, stored []string) (map[string]bool, error) {
+	wanted := map[string]bool{}
+	for _, name := range stored {
+		wanted[name] = len(names) == 0
 	}
-	return nil
+	for _, name := range names {
+		if _, found := wanted[name]; !found {
+			return nil, tensor.Errorf(tensor.NotFound, "the file has no %q; choose among %q", name, stored)
+		}
+		wanted[name] = true
+	}
+	return wanted, nil
 }
 
 func (s *source) explain(err error, expected int64) error {
@@ -114,8 +138,8 @@ func (s *source) explain(err error, expected int64) error {
 	return damaged(err)
 }
 
-// last reads the one tensor that the rest of the file holds.
-func (s *source) last(dtype tensor.DType, shape tensor.Shape, order binary.ByteOrder) (*tensor.Tensor, error) {
+// tensor reads one, if the budget allows.
+func (s *source) tensor(dtype tensor.DType, shape tensor.Shape, order binary.ByteOrder) (*tensor.Tensor, error) {
 	size, err := shape.Bytes(dtype)
 	if err == nil {
 		err = s.admit(int64(size))
@@ -124,9 +148,6 @@ func (s *source) last(dtype tensor.DType, shape tensor.Shape, order binary.ByteO
 		return nil, err
 	}
 	data, err := s.next(size, s.offset+int64(size))
-	if err == nil {
-		err = s.end()
-	}
 	if err != nil {
 		return nil, err
 	}
@@ -139,6 +160,7 @@ func (s *source) admit(size int64) error {
 	if err == nil {
 		return nil
 	}
+	s.allow(math.MaxInt64)
 	if rest, peekErr := s.Peek(s.Size()); peekErr != nil && int64(len(rest)) < size {
 		expected := s.offset + min(size, math.MaxInt64-s.offset)
 		s.offset += int64(len(rest))
@@ -173,16 +195,24 @@ func swapUnlessNative(data []byte, dtype tensor.DType, order binary.ByteOrder) {
 
 // end checks that nothing follows, which also makes gzip verify its checksum.
 func (s *source) end() error {
-	switch next, err := s.Peek(len(npyMagic)); {
-	case string(next) == npyMagic:
-		return invalid.Argument("the file holds one array after another; save them together with numpy.savez, and read them with dataset.ReadNPZ")
-	case len(next) > 0:
+	switch _, err := s.Peek(1); {
+	case err == nil:
+		return tensor.Errorf(tensor.DataLoss, "the file goes on past the %d bytes that its header describes; get a sound copy", s.offset)
 	case errors.Is(err, io.EOF):
 		return nil
 	default:
 		return damaged(err)
 	}
-	return tensor.Errorf(tensor.DataLoss, "the file goes on past the %d bytes that its header describes; get a sound copy", s.offset)
+}
+
+// drain skips the rest of compressed content, for the checksum at its end.
+func (s *source) drain() error {
+	const padding = 1 << 20 // that no limit counts
+	size, err := io.Copy(io.Discard, io.LimitReader(s, min(s.budget.limit-s.budget.used, math.MaxInt64-2*padding)+padding+1))
+	if err != nil {
+		return damaged(err)
+	}
+	return s.budget.spend(max(size-padding, 0))
 }
 
 func damaged(err error) error {
