@@ -15,6 +15,7 @@ import (
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/device/cpu"
+	"github.com/lockstep/lockstep/internal/spin"
 	kit "github.com/lockstep/lockstep/internal/testkit"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/parallel"
@@ -79,16 +80,23 @@ func (f *faultyTransport) Close() error {
 	return f.Transport.Close()
 }
 
+// The queue of a parking device does not spin, which takes real time before the fake clock can move.
+type parking struct {
+	*cpu.Device
+	spin.Frugal
+}
+
 // withFault runs a program on processes of one replica each, and returns their transports.
 func withFault(t *testing.T, size int, f fault, program func(d customdevice.Device, own *faultyTransport)) (all []*faultyTransport) {
 	synctest.Test(t, func(t *testing.T) {
 		var processes sync.WaitGroup
+		quietly := collective.WithStallWarning(time.Hour, slog.New(slog.DiscardHandler))
+		group := parallel.WithCollectives(collective.WithTimeout(timeout), quietly)
 		for _, transport := range testutil.MemoryTransports(size) {
 			own := &faultyTransport{Transport: transport, fault: f, sent: map[int]int{}}
 			all = append(all, own)
 			processes.Go(func() {
-				quietly := collective.WithStallWarning(time.Hour, slog.New(slog.DiscardHandler))
-				d := kit.Must(parallel.Join(t.Context(), own, cpu.Devices(1), parallel.WithCollectives(collective.WithTimeout(timeout), quietly)))
+				d := kit.Must(parallel.Join(t.Context(), own, []customdevice.Device{parking{Device: cpu.New(0)}}, group))
 				defer d.Close() //nolint:errcheck // over CPU devices, it cannot fail
 				program(d, own)
 			})
