@@ -20,8 +20,13 @@ func Sigmoid() Layer { return Func(ops.Sigmoid) }
 // GELU returns the layer x·Φ(x), where Φ is the normal distribution function. Like PyTorch's default, it uses erf.
 func GELU() Layer {
 	return Func(func(s *ops.Scope, x ops.Handle) ops.Handle {
-		half := ops.Scalar(s, x, 0.5)
-		return ops.Mul(s, x, ops.MulAdd(s, ops.Erf(s, ops.Scale(s, x, 1/math.Sqrt2)), half, half))
+		// Far out, Φ is 0 or 1 even in float64. The formula would multiply a zero by x, or by an overflow of x times the
+		// gradient, so ReLU takes over there.
+		const far = 40
+		room := ops.Sub(s, ops.Scalar(s, x, far), ops.Abs(s, ops.StopGradient(s, x)))
+		near, half := ops.Apply(s, "ReluGradient", nil, x, room), ops.Scalar(s, x, 0.5) // x where there is room, and else 0
+		probability := ops.MulAdd(s, ops.Erf(s, ops.Scale(s, near, 1/math.Sqrt2)), half, half)
+		return ops.MulAdd(s, near, probability, ops.ReLU(s, ops.Sub(s, x, near)))
 	})
 }
 

@@ -73,7 +73,7 @@ func (a *Attention) Attend(s *ops.Scope, x, memory ops.Handle) ops.Handle {
 	scores := ops.MatMul(s, queries, byHead(memory, 1), ops.TransposeB)
 	if a.Causal {
 		later := ops.Less(s, ops.ExpandDims(s, ops.Iota(s, x.Dim(1)), 1), ops.Iota(s, memory.Dim(1)))
-		scores = ops.Add(s, scores, ops.Where(s, later, ops.Scalar(s, scores, math.Inf(-1)), ops.Scalar(s, scores, 0)))
+		scores = ops.Where(s, later, ops.Scalar(s, scores, math.Inf(-1)), scores) // adding -∞ would not hide a score that overflowed
 	}
 	mixed := ops.Transpose(s, ops.MatMul(s, ops.Softmax(s, scores), byHead(memory, 2)), 0, 2, 1, 3)
 	return a.Out.Forward(s, ops.Reshape(s, mixed, -1, x.Dim(1), features))

@@ -1,6 +1,8 @@
 package nn
 
 import (
+	"math"
+
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/ops"
 )
@@ -13,11 +15,17 @@ func CrossEntropy(s *ops.Scope, logits, labels ops.Handle) ops.Handle {
 }
 
 // BinaryCrossEntropy returns each element's loss, from logits and targets of one shape. A target is a probability, or
-// 0 or 1 of any type.
+// 0 or 1 of any type. An infinite logit that agrees with its target has a loss and a gradient of 0.
 func BinaryCrossEntropy(s *ops.Scope, logits, targets ops.Handle) ops.Handle {
 	yes := asTargetsOf(s, "BinaryCrossEntropy", logits, targets)
 	no := ops.Sub(s, ops.Scalar(s, logits, 1), yes)
-	return ops.MulAdd(s, yes, ops.Softplus(s, ops.Neg(s, logits)), ops.Mul(s, no, ops.Softplus(s, logits)))
+	return ops.Add(s, weightedSoftplus(s, yes, ops.Neg(s, logits)), weightedSoftplus(s, no, logits))
+}
+
+// weightedSoftplus is 0 where the weight is, even at +∞. It replaces no finite x, which the weight's gradient needs.
+func weightedSoftplus(s *ops.Scope, weight, x ops.Handle) ops.Handle {
+	undefined := ops.And(s, ops.Equal(s, weight, ops.Scalar(s, x, 0)), ops.Equal(s, x, ops.Scalar(s, x, math.Inf(1))))
+	return ops.Mul(s, weight, ops.Softplus(s, ops.Where(s, undefined, ops.Scalar(s, x, math.MaxFloat32), x)))
 }
 
 // SquaredError returns each element's squared difference, for predictions and targets of one shape.

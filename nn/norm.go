@@ -26,14 +26,14 @@ func NewLayerNorm(b *Builder, name string, features int) *LayerNorm {
 // Forward implements [Layer].
 func (n *LayerNorm) Forward(s *ops.Scope, x ops.Handle) ops.Handle {
 	weight := featureWeight(s, "LayerNorm", x, n.Weight)
-	mean := func(x ops.Handle) ops.Handle { return ops.ExpandDims(s, ops.Mean(s, x, -1), -1) }
-	centered := ops.Sub(s, x, mean(x))
-	normal := ops.Mul(s, centered, inverseDeviation(s, mean(ops.Mul(s, centered, centered)), n.Epsilon))
+	column := func(x ops.Handle) ops.Handle { return ops.ExpandDims(s, x, -1) }
+	features := ops.Scalar(s, x, float64(weight.Dim(-1)))
+	m := grouping{
+		mean:     func(x ops.Handle) ops.Handle { return column(ops.Div(s, ops.Sum(s, x, -1), features)) },
+		extremes: func(x ops.Handle) (low, high ops.Handle) { return column(ops.Min(s, x, -1)), column(ops.Max(s, x, -1)) },
+	}.moments(s, x, n.Epsilon)
+	normal := ops.Mul(s, m.centered, inverseDeviation(s, m.variance, m.epsilon))
 	return biased(s, ops.Mul(s, normal, weight), n.Bias)
-}
-
-func inverseDeviation(s *ops.Scope, variance ops.Handle, epsilon float64) ops.Handle {
-	return ops.Div(s, ops.Scalar(s, variance, 1), ops.Sqrt(s, ops.Add(s, variance, ops.Scalar(s, variance, epsilon))))
 }
 
 // featureWeight reads a weight that must match the last axis of x, and not just broadcast against it.
@@ -67,37 +67,50 @@ func NewBatchNorm(b *Builder, name string, features int) *BatchNorm {
 // Forward implements [Layer].
 func (n *BatchNorm) Forward(s *ops.Scope, x ops.Handle) ops.Handle {
 	weight := featureWeight(s, "BatchNorm", x, n.Weight)
-	var centered, variance ops.Handle
+	var centered, variance, epsilon ops.Handle
 	if isTraining(s, "BatchNorm") {
-		centered, variance = n.measure(s, x, weight)
+		m := n.measure(s, x, weight)
+		centered, variance, epsilon = m.centered, m.variance, m.epsilon
 	} else {
-		centered, variance = ops.Sub(s, x, n.RunningMean.Read(s)), n.RunningVariance.Read(s)
+		centered, variance, epsilon = ops.Sub(s, x, n.RunningMean.Read(s)), n.RunningVariance.Read(s), ops.Scalar(s, x, n.Epsilon)
 	}
-	return biased(s, ops.Mul(s, centered, ops.Mul(s, weight, inverseDeviation(s, variance, n.Epsilon))), n.Bias)
+	return biased(s, ops.Mul(s, centered, ops.Mul(s, weight, inverseDeviation(s, variance, epsilon))), n.Bias)
 }
 
-// measure takes the variance in a second pass, since a difference of squares would cancel for data far from 0.
-func (n *BatchNorm) measure(s *ops.Scope, x, weight ops.Handle) (centered, variance ops.Handle) {
+// measure returns the moments of the whole batch, and blends them into the running averages.
+func (n *BatchNorm) measure(s *ops.Scope, x, weight ops.Handle) moments {
 	count := float64(x.Len() / max(weight.Len(), 1))
 	if count < 2 && s.Err() == nil && x.Err() == nil {
 		s.Fail("BatchNorm", invalid.Argument("the batch is %v, and a variance needs more than one value for each feature; leave out a last batch of one with dataset.WithoutShortBatch", x.Type()))
 	}
-	average := func(x ops.Handle) ops.Handle {
-		sum := ops.SumLike(s, x, weight)
-		if x.Type().Kind == customdevice.PerDevice {
-			sum = parallel.AllReduce(s, sum, collective.Sum)
-		}
-		return ops.Div(s, sum, ops.Scalar(s, sum, count))
+	sharded := x.Type().Kind == customdevice.PerDevice
+	var axes []int
+	for axis := range len(x.Type().Shape()) - 1 {
+		axes = append(axes, axis)
 	}
-	mean := average(x)
-	centered = ops.Sub(s, x, mean)
-	variance = average(ops.Mul(s, centered, centered))
+	m := grouping{
+		mean: func(x ops.Handle) ops.Handle {
+			sum := ops.SumLike(s, x, weight)
+			if sharded {
+				sum = parallel.AllReduce(s, sum, collective.Sum)
+			}
+			return ops.Div(s, sum, ops.Scalar(s, sum, count))
+		},
+		extremes: func(x ops.Handle) (low, high ops.Handle) {
+			low, high = ops.Min(s, x, axes...), ops.Max(s, x, axes...)
+			if !sharded {
+				return low, high
+			}
+			both := parallel.AllReduceAll(s, []ops.Handle{ops.Neg(s, low), high}, collective.Max)
+			return ops.Neg(s, both[0]), both[1]
+		},
+	}.moments(s, x, n.Epsilon)
 
-	blend := func(running *variable.Variable, latest ops.Handle, correction float64) {
-		running.Assign(s, ops.Add(s, ops.Scale(s, running.Read(s), 1-n.Momentum), ops.Scale(s, latest, n.Momentum*correction)))
+	blend := func(running *variable.Variable, share ops.Handle) {
+		running.Assign(s, ops.Add(s, ops.Scale(s, running.Read(s), 1-n.Momentum), share))
 	}
-	blend(n.RunningMean, mean, 1)
-	blend(n.RunningVariance, variance, count/(count-1))
+	blend(n.RunningMean, m.meanOfInput(s, n.Momentum))
+	blend(n.RunningVariance, m.varianceOfInput(s, n.Momentum*count/(count-1)))
 	n.Batches.AssignAdd(s, ops.Fill(s, tensor.Int64, 1))
-	return centered, variance
+	return m
 }

@@ -6,6 +6,7 @@ import (
 	"maps"
 	"math"
 	"os"
+	"path"
 	"slices"
 	"strings"
 	"testing"
@@ -24,8 +25,6 @@ import (
 	"github.com/lockstep/lockstep/variable"
 )
 
-const fixtures = "testdata/pytorch.safetensors" // from bench/fixtures.py
-
 func against(loss func(*ops.Scope, ops.Handle, ops.Handle) ops.Handle) nn.Layer {
 	return nn.Func(func(s *ops.Scope, x ops.Handle) ops.Handle {
 		return loss(s, x, ops.BroadcastLike(s, ops.Const(s, []float64{0, 1, 0.25, 1}), x))
@@ -33,7 +32,7 @@ func against(loss func(*ops.Scope, ops.Handle, ops.Handle) ops.Handle) nn.Layer 
 }
 
 func layerNamed(b *nn.Builder, name string) nn.Layer {
-	switch name {
+	switch path.Base(name) {
 	case "dense":
 		return nn.NewDense(b, name, 4, 3)
 	case "conv":
@@ -57,11 +56,16 @@ func layerNamed(b *nn.Builder, name string) nn.Layer {
 		"cross_entropy": nn.Func(func(s *ops.Scope, x ops.Handle) ops.Handle {
 			return nn.CrossEntropy(s, x, ops.ArgMax(s, ops.Neg(s, x), 1))
 		}),
-	}[name]
+	}[path.Base(name)]
 }
 
-// The batches have 3 examples, so the shards are uneven on 2 replicas, and one is empty on 4.
 func TestEveryLayerAgreesWithPyTorchOnAnyReplicas(t *testing.T) {
+	checkLayers(t, "testdata/pytorch.safetensors", func(*tensor.Tensor) cmp.Option { return testutil.TensorsWithin(2e-5, 1e-5) })
+}
+
+// checkLayers runs the cases in a file from bench/fixtures.py. The batches have 3 examples, so the shards are uneven
+// on 2 replicas, and one is empty on 4.
+func checkLayers(t *testing.T, fixtures string, near func(want *tensor.Tensor) cmp.Option) {
 	expected := kit.Must(dataset.ReadSafetensors(bytes.NewReader(kit.Must(os.ReadFile(fixtures)))))
 	unchecked := maps.Clone(expected)
 	for key := range expected {
@@ -79,7 +83,8 @@ func TestEveryLayerAgreesWithPyTorchOnAnyReplicas(t *testing.T) {
 				if h.Type().Kind == customdevice.PerDevice {
 					h = parallel.AllGather(s, h)
 				}
-				if diff := cmp.Diff(take(key), kit.Must(h.Read(t.Context())), testutil.TensorsWithin(2e-5, 1e-5)); diff != "" {
+				want := take(key)
+				if diff := cmp.Diff(want, kit.Must(h.Read(t.Context())), near(want)); diff != "" {
 					t.Errorf("%s on %d replicas:\n%s", key, customdevice.Replicas(s.Device()), diff)
 				}
 			}

@@ -1,6 +1,7 @@
 package ops
 
 import (
+	"math"
 	"slices"
 
 	"github.com/lockstep/lockstep/internal/invalid"
@@ -15,12 +16,20 @@ func overAxes(s *Scope, name string, x Handle, axes []int) Handle {
 func Sum(s *Scope, x Handle, axes ...int) Handle { return overAxes(s, "Sum", x, axes) }
 
 // Mean is [Sum] over the number of elements summed, for floats. It works within each replica: for a mean over a sharded
-// batch, use parallel.Mean in its place.
+// batch, use parallel.Mean in its place. The mean of finite values is finite, even if their sum is not.
 func Mean(s *Scope, x Handle, axes ...int) Handle {
 	if x.DType().IsInteger() {
 		return s.Fail("Mean", invalid.Argument("the mean of %v values would be rounded; cast them to a float type", x.DType()))
 	}
-	return Div(s, Sum(s, x, axes...), overAxes(s, "Count", x, axes))
+	// Where the sum overflows, the terms and their count are both scaled down by a power of two, which is exact.
+	const shrink = 0x1p-40
+	sum := Sum(s, x, axes...)
+	scale := Where(s, Less(s, Abs(s, sum), Scalar(s, sum, math.Inf(1))), Scalar(s, sum, 1), Scalar(s, sum, shrink))
+	count := Mul(s, overAxes(s, "Count", x, axes), scale)
+	if len(axes) > 0 {
+		scale = ExpandDims(s, scale, axes...)
+	}
+	return Div(s, Sum(s, Mul(s, x, scale), axes...), count)
 }
 
 // Max is like [Sum] for the largest element. NaN wins, and no elements give the type's lowest value.

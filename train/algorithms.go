@@ -3,13 +3,9 @@ package train
 import (
 	"context"
 	"math"
-	"slices"
 
-	"github.com/lockstep/lockstep/collective"
-	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/ops"
-	"github.com/lockstep/lockstep/parallel"
 	"github.com/lockstep/lockstep/tensor"
 	"github.com/lockstep/lockstep/variable"
 )
@@ -69,6 +65,7 @@ func newAdam(ctx context.Context, variables []*variable.Variable, decoupled bool
 	slots := []slot{mean: {suffix: ".exp_avg"}, meanSquare: {suffix: ".exp_avg_sq"}, steps: {suffix: ".step", count: true}}
 	return newPerParameter(ctx, variables, slots, func(u update) {
 		s, g, value := u.s, u.gradient, u.parameter.Read(u.s)
+		u.keepDenormals = !c.hidesDenormals(g.DType())
 		if !decoupled {
 			g = u.decayed(c.weightDecay)
 		} else if c.weightDecay != 0 {
@@ -87,30 +84,12 @@ func newAdam(ctx context.Context, variables []*variable.Variable, decoupled bool
 	})
 }
 
-// ClipNorm scales the gradients so that the Euclidean norm of all of them together is at most limit, as PyTorch's
-// clip_grad_norm_ does. It also returns that norm before scaling, as a float64 scalar. Zero Handles stay as they are.
-func ClipNorm(s *ops.Scope, gradients []ops.Handle, limit float64) (clipped []ops.Handle, norm ops.Handle) {
-	if !(limit > 0) {
-		s.Fail("ClipNorm", invalid.Argument("the limit is %v; it must be above 0", limit))
+// hidesDenormals reports whether Adam's epsilon is so large that flushing the averages changes no divisor by as much as
+// its rounding does. Flushing can lose what denormal terms would have added up to.
+func (c settings) hidesDenormals(dtype tensor.DType) bool {
+	rounding := 0x1p-24
+	if dtype == tensor.Float64 {
+		rounding = 0x1p-53
 	}
-	squares := ops.Fill(s, tensor.Float64, 0)
-	for _, g := range gradients {
-		if g.IsZero() {
-			continue
-		}
-		sum := ops.Sum(s, ops.Mul(s, g, g))
-		if g.Type().Kind == customdevice.PerDevice {
-			sum = parallel.AllReduce(s, sum, collective.Sum)
-		}
-		squares = ops.Add(s, squares, ops.Cast(s, sum, tensor.Float64))
-	}
-	norm = ops.Sqrt(s, squares)
-	factor := ops.Minimum(s, ops.Div(s, ops.Scalar(s, norm, limit), ops.Add(s, norm, ops.Scalar(s, norm, 1e-6))), ops.Scalar(s, norm, 1))
-	clipped = slices.Clone(gradients)
-	for i, g := range gradients {
-		if !g.IsZero() {
-			clipped[i] = ops.Mul(s, g, ops.Cast(s, factor, g.DType()))
-		}
-	}
-	return clipped, norm
+	return math.Sqrt(smallestNormal(dtype)/(1-c.beta2)) <= rounding*c.epsilon
 }

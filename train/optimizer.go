@@ -79,6 +79,8 @@ type update struct {
 	gradient  ops.Handle
 	descent   ops.Handle // minus the learning rate, in the parameter's type
 	numbers   map[float64]ops.Handle
+
+	keepDenormals bool // in the state
 }
 
 // number returns a scalar of the parameter's type, which the parameters share.
@@ -97,10 +99,15 @@ func (u update) decayed(decay float64) ops.Handle {
 	return ops.MulAdd(u.s, u.number(decay), u.parameter.Read(u.s), u.gradient)
 }
 
-// average sets a slot to factor times itself, plus a term. Where the terms stay 0 it would decay into denormals.
+// average returns factor times a slot, plus a term, and keeps that in the slot. Where the terms stay 0 it would decay
+// into denormals and stay among them, so what is kept is flushed.
 func (u update) average(slot int, factor float64, term ops.Handle) ops.Handle {
-	next := ops.FlushDenormals(u.s, ops.MulAdd(u.s, u.number(factor), u.state[slot].Read(u.s), term))
-	u.state[slot].Assign(u.s, next)
+	next := ops.MulAdd(u.s, u.number(factor), u.state[slot].Read(u.s), term)
+	if u.keepDenormals {
+		u.state[slot].Assign(u.s, next)
+	} else {
+		u.state[slot].Assign(u.s, ops.FlushDenormals(u.s, next))
+	}
 	return next
 }
 
