@@ -31,21 +31,22 @@ func reductions() map[string]definition {
 		"AllFinite": one(allFinite),
 		"MatMul":    one(matMul),
 		"Softmax": one(func(c call) Array {
-			return floats(c.in[0], func(index []int) float64 { return math.Exp(logSoftmax(c.in[0], index)) })
+			logs := byRow(c.in[0], logSoftmax)
+			return floats(c.in[0], func(index []int) float64 { return math.Exp(logs.floatAt(index...)) })
 		}),
-		"LogSoftmax": one(func(c call) Array {
-			return floats(c.in[0], func(index []int) float64 { return logSoftmax(c.in[0], index) })
-		}),
+		"LogSoftmax": one(func(c call) Array { return cast(byRow(c.in[0], logSoftmax), c.in[0].DType) }),
 		"CrossEntropy": one(func(c call) Array {
+			logs := byRow(c.in[0], logSoftmaxOrLimit)
 			return floats(Array{DType: c.in[0].DType, Shape: c.in[1].Shape}, func(index []int) float64 {
-				return -logSoftmaxOrLimit(c.in[0], append(index, int(c.in[1].at(index...))))
+				return -logs.floatAt(append(index, int(c.in[1].at(index...)))...)
 			})
 		}),
 		"CrossEntropyGradient": one(func(c call) Array {
+			logs := byRow(c.in[1], logSoftmaxOrLimit)
 			return floats(c.in[1], func(index []int) float64 {
 				row, class := index[:len(index)-1], index[len(index)-1]
 				isLabel := fromBool(c.in[2].at(row...) == uint64(class))
-				return (math.Exp(logSoftmaxOrLimit(c.in[1], index)) - float64(isLabel)) * c.in[0].floatAt(row...)
+				return (math.Exp(logs.floatAt(index...)) - float64(isLabel)) * c.in[0].floatAt(row...)
 			})
 		}),
 	}
@@ -139,33 +140,40 @@ func matMul(c call) Array {
 	}), a.DType)
 }
 
-// logSoftmaxOrLimit gives all the probability to a logit of +∞, if every other is less.
-func logSoftmaxOrLimit(logits Array, index []int) float64 {
-	last := len(index) - 1
-	first, classes := logits.offset(with(index, last, 0)), logits.Shape[last]
-	infinite, less := 0, 0
-	for class := range classes {
-		infinite += int(fromBool(logits.Float(first+class) == math.Inf(1)))
-		less += int(fromBool(logits.Float(first+class) < math.Inf(1)))
+// byRow returns a as float64, with each row along its last axis changed by f.
+func byRow(a Array, f func(row []float64)) Array {
+	result, row := Array{DType: tensor.Float64, Shape: a.Shape}, make([]float64, a.Shape[len(a.Shape)-1])
+	for len(result.Elements) < len(a.Elements) {
+		for i := range row {
+			row[i] = a.Float(len(result.Elements) + i)
+		}
+		f(row)
+		for _, x := range row {
+			result.Elements = append(result.Elements, math.Float64bits(x))
+		}
 	}
-	switch {
-	case infinite != 1 || less != classes-1:
-		return logSoftmax(logits, index)
-	case math.IsInf(logits.floatAt(index...), 1):
-		return 0
-	}
-	return math.Inf(-1)
+	return result
 }
 
-func logSoftmax(logits Array, index []int) float64 {
-	last := len(index) - 1
-	first, classes := logits.offset(with(index, last, 0)), logits.Shape[last]
-	largest, sum := math.Inf(-1), 0.0
-	for class := range classes {
-		largest = max(largest, logits.Float(first+class))
+func logSoftmax(row []float64) {
+	largest, sum := slices.Max(row), 0.0
+	for _, x := range row {
+		sum += math.Exp(x - largest)
 	}
-	for class := range classes {
-		sum += math.Exp(logits.Float(first+class) - largest)
+	for i, x := range row {
+		row[i] = x - largest - math.Log(sum)
 	}
-	return logits.floatAt(index...) - largest - math.Log(sum)
+}
+
+// logSoftmaxOrLimit gives all the probability to a logit of +∞, if every other is less.
+func logSoftmaxOrLimit(row []float64) {
+	notLess := slices.DeleteFunc(slices.Clone(row), func(x float64) bool { return x < math.Inf(1) })
+	if slices.Equal(notLess, []float64{math.Inf(1)}) {
+		certain := slices.Index(row, math.Inf(1))
+		for i := range row {
+			row[i] = math.Inf(-1)
+		}
+		row[certain] = 0
+	}
+	logSoftmax(row)
 }
