@@ -1,7 +1,12 @@
 package variable_test
 
 import (
+	"bufio"
+	"context"
+	"fmt"
+	"io"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"strings"
 	"sync"
@@ -58,4 +63,41 @@ func TestAFolderNeverHasTwoHoldersWhileTheyComeAndGo(t *testing.T) {
 	}
 	jobs.Wait()
 	kit.Equal(t, len(kit.Must(os.ReadDir(folder))), 0)
+}
+
+// A stalledStore stops halfway through a write, until its process is killed.
+type stalledStore struct{ variable.Store }
+
+func (s stalledStore) Write(ctx context.Context, name string, _ func(io.Writer) error) error {
+	return s.Store.Write(ctx, name, func(w io.Writer) error {
+		kit.Must(w.Write(make([]byte, 1<<16)))
+		fmt.Println("stalled")
+		_, err := os.Stdin.Read(make([]byte, 1))
+		return err
+	})
+}
+
+func TestAJobThatIsKilledWhileItSavesLeavesNothingInTheNextOnesWay(t *testing.T) {
+	const inChild = "LOCKSTEP_TEST_FOLDER"
+	if folder := os.Getenv(inChild); folder != "" {
+		defer kit.Must(variable.NewCheckpoints(variable.Folder(folder)).Lock(t.Context(), nil))()
+		kit.OK(t, stalledStore{variable.Folder(folder)}.Write(t.Context(), nameOf(2), nil))
+	}
+	folder := t.TempDir()
+	p, c := newPair(t, kit.CPU(t, 0)), variable.NewCheckpoints(variable.Folder(folder))
+	kit.OK(t, p.save(t, c, 1))
+	child := exec.CommandContext(t.Context(), os.Args[0], "-test.run", t.Name())
+	child.Env = append(os.Environ(), inChild+"="+folder)
+	kit.Must(child.StdinPipe())
+	out := bufio.NewReader(kit.Must(child.StdoutPipe()))
+	kit.OK(t, child.Start())
+	kit.Equal(t, kit.Must(out.ReadString('\n')), "stalled\n")
+	kit.Error(t, p.save(t, c, 3), tensor.FailedPrecondition, "another job")
+	kit.Equal(t, len(kit.Must(os.ReadDir(folder))), 3)
+	kit.OK(t, child.Process.Kill())
+	_ = child.Wait() // it was killed
+
+	p.restores(t, c, 1)
+	kit.OK(t, p.save(t, c, 3))
+	kit.Equal(t, len(kit.Must(os.ReadDir(folder))), 2)
 }

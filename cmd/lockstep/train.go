@@ -69,7 +69,7 @@ func (f *trainFlags) runOn(cmd *cobra.Command, replicas []customdevice.Device, j
 		return err
 	}
 	defer device.Close() //nolint:errcheck // the results are out by then
-	if err := f.checkPaths(); err != nil {
+	if err := f.checkPaths(f.trains(cmd)); err != nil {
 		return err
 	}
 	training, test, err := loadData(f.data)
@@ -84,7 +84,7 @@ func (f *trainFlags) runOn(cmd *cobra.Command, replicas []customdevice.Device, j
 }
 
 func (t *trainer) run(cmd *cobra.Command, training, test examples) error {
-	ctx, trains := cmd.Context(), t.steps > 0 || !cmd.Flag("steps").Changed
+	ctx, trains := cmd.Context(), t.trains(cmd)
 	err := train.Retry(ctx, t.device, nil, t.logger, func() error { return t.prepare(ctx, trains) })
 	if err == nil && trains {
 		err = t.fit(ctx, training, cmd.ErrOrStderr())

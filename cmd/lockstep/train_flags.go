@@ -72,7 +72,7 @@ func trainCommand() *cobra.Command {
 	flags.StringVar(&f.schedule, "schedule", "constant", "learning rate schedule: constant or cosine")
 	flags.Uint64Var(&f.seed, "seed", 0, "seed of the first weights and of the order of examples")
 	flags.BoolVar(&f.shuffle, "shuffle", true, "shuffle each epoch")
-	flags.StringVar(&f.init, "init", "", "safetensors `file` of weights to start from")
+	flags.StringVar(&f.init, "init", "", "safetensors `file` of weights to start from, or the index of several")
 	flags.StringVar(&f.out, "out", "", "safetensors `file` to write the trained weights to")
 	flags.StringVar(&f.checkpoint, "checkpoint", "", "`folder` to save checkpoints in, and to resume from")
 	flags.IntVar(&f.checkpointEvery, "checkpoint-every", 0, "`steps` between checkpoints (default one epoch)")
@@ -124,19 +124,22 @@ func (f *trainFlags) check(cmd *cobra.Command) error {
 	return nil
 }
 
+// trains is false for --steps 0, which only evaluates.
+func (f *trainFlags) trains(cmd *cobra.Command) bool {
+	return f.steps > 0 || !cmd.Flag("steps").Changed
+}
+
 // checkPaths finds a file that cannot be written before there is anything to lose.
-func (f *trainFlags) checkPaths() error {
+func (f *trainFlags) checkPaths(trains bool) error {
 	if f.follower {
 		return nil
 	}
-	paths := []string{f.out, f.trace}
-	if f.checkpoint != "" {
+	if f.checkpoint != "" && trains { // train.Fit tries it, if the job has a step left
 		if err := os.MkdirAll(f.checkpoint, 0o777); err != nil {
 			return fmt.Errorf("--checkpoint must be a folder that can be made: %w", err)
 		}
-		paths = append(paths, filepath.Join(f.checkpoint, "checkpoint-probe"))
 	}
-	for _, path := range paths {
+	for _, path := range []string{f.out, f.trace} {
 		if path == "" {
 			continue
 		}
