@@ -55,6 +55,7 @@ var regimes = []regime{
 	{"near the end of exp", 37, func(_, _ int, u float64) float64 { return u * 55 }},
 	{"+∞", 37, spiking(math.Inf(1))},
 	{"-∞", 37, spiking(math.Inf(-1))},
+	{"all -∞", 37, func(int, int, float64) float64 { return math.Inf(-1) }},
 	{"both infinities", 37, spiking(math.Inf(1), math.Inf(-1))},
 	{"NaN", 37, spiking(math.NaN())},
 }
@@ -312,6 +313,24 @@ func beyondTolerance(name string, got, want reference.Array) string {
 		}
 	}
 	return ""
+}
+
+func TestAnEmptyValueCostsNothingHoweverLongItsOtherAxes(t *testing.T) {
+	const long = 1 << 40
+	kit.Run(t, kit.CPU(t, 0), func(s *ops.Scope) {
+		x, images := ops.Fill(s, tensor.Float32, 1, long, 2, 0), ops.Fill(s, tensor.Float32, 1, long, 2, 2, 0)
+		pick, square := ops.Iota(s, 2), ops.Fill(s, tensor.Float32, 1, 0, 0)
+		for _, result := range []ops.Handle{
+			ops.Add(s, x, x), ops.Sum(s, x, 1), ops.Max(s, x, 1), ops.Mean(s, x, 1), ops.ArgMax(s, x, 1), ops.Softmax(s, x),
+			ops.Gather(s, x, 1, pick), ops.ScatterAdd(s, x, 1, pick, x), ops.MatMul(s, x, square), ops.Transpose(s, x, 1, 0, 2),
+			ops.Slice(s, x, 1, 0, 1), ops.Pad(s, x, 1, 1, 1), ops.Concat(s, 1, x, x), ops.BroadcastTo(s, x, 2, long, 2, 0),
+			ops.MaxPool2D(s, images, 2, 2, ops.WithPadding(1)), ops.AveragePool2D(s, images, 2, 2),
+			ops.Conv2D(s, images, ops.Fill(s, tensor.Float32, 1, 0, 0, 1, 1)),
+		} {
+			kit.OK(t, result.Err())
+			kit.Equal(t, kit.Must(result.Read(t.Context())).Len(), 0)
+		}
+	})
 }
 
 // The reference would take minutes over so many windows.

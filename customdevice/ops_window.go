@@ -48,7 +48,7 @@ func windowOps() []OpDef {
 		{
 			Name: "MaxPool2D", Operands: 1, Attrs: pooling,
 			Doc: "The largest element or NaN in each window of the images a, padded with -∞; " +
-				"and as int32, which of the window's pixels holds it first, counted row by row.",
+				"and as int32, which of the window's pixels in the images holds it first, counted row by row with the padding.",
 			Shape: func(attrs Attrs, in []Type) ([]Type, error) {
 				result, err := pooledShape(attrs, in[0])
 				return []Type{result, result.withDType(tensor.Int32)}, err

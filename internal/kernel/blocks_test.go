@@ -29,7 +29,8 @@ func longConvolutions() []convolution {
 		convolutionOf(tensor.Shape{2, 41, 37, 2}, 5, [2]int{3, 2}, one, one),           // in the filters'
 		convolutionOf(tensor.Shape{1, 2, 2100, 1}, 2, [2]int{1, 3}, one, [2]int{0, 2}), // within a row of it
 		convolutionOf(tensor.Shape{1100, 1, 2, 2}, 3, one, one, [2]int{}),              // over many images
-		convolutionOf(tensor.Shape{1, 2, 2200, 3}, 35, [2]int{1, 342}, one, [2]int{}),  // by panels, planes and rows
+		convolutionOf(tensor.Shape{1, 2, 2400, 3}, 1, [2]int{1, 342}, one, [2]int{}),   // by planes and rows
+		convolutionOf(tensor.Shape{1, 1, 700, 512}, 35, [2]int{1, 2}, one, [2]int{}),   // by panels
 	}
 }
 

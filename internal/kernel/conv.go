@@ -92,14 +92,16 @@ func filterGradient(ctx context.Context, out, gradient, x *tensor.Tensor, window
 			c: overImages.area(forLeft, sumSize), rows: f.width * f.inputs, width: pixel, cRow: pixel, aRow: size,
 			depth: g.width, aStep: window.Stride[1] * from.pixel, segments: g.height, aSegment: window.Stride[0] * frame.row,
 			planes: f.height, cPlane: f.width * f.inputs * pixel, aPlane: frame.row,
-			bStep: pixel, bPanel: 2 * w.tiler().vector,
+			bStep: g.pixel, bPanel: 2 * w.tiler().vector,
 		}
 		copy(sums[part*sumSize:], overImages.sumRows(ctx, stop-start, sumSize, func(i int) []byte {
-			p.a, p.b = frame.show(start+i), g.nth(start+i)
-			if pixel != g.pixel {
-				p.b = w.area(forRight, g.height*g.width*pixel)
-				clear(p.b)
-				copyRows(p.b, pixel, g.nth(start+i), g.pixel, g.height*g.width, g.pixel)
+			// The lanes past a pixel's channels read the next pixels, and their sums are never used. At the end they
+			// need a copy with room to spare.
+			p.a, p.b = frame.show(start+i), g.data[(start+i)*g.height*g.row:]
+			if readable := g.height*g.row + pixel - g.pixel; len(p.b) < readable {
+				padded := w.area(forRight, readable)
+				clear(padded[copy(padded, p.b):])
+				p.b = padded
 			}
 			if mindBorder {
 				w.computeInside(ctx, &p, window.overlap(0, from.height, g.height).transposed(), window.overlap(1, from.width, g.width).transposed())

@@ -41,7 +41,33 @@ type pooler struct {
 
 // MaxPool2D gives the largest element of each window, and which of the window's pixels holds it first.
 func MaxPool2D(ctx context.Context, out, chosen, x *tensor.Tensor, window Window) error {
-	return pool(ctx, largest, x, out, chosen, window)
+	if err := pool(ctx, largest, x, out, chosen, window); err != nil || out.Len() == 0 {
+		return err
+	}
+	if window.Padding != [2]int{} {
+		avoidPadding(imagesOf(chosen), imagesOf(x), window)
+	}
+	return nil
+}
+
+// avoidPadding moves a choice from the padding, which ties with a window full of -∞ and would lose its gradient, to
+// the window's first pixel in the image.
+func avoidPadding(chosen, x images, window Window) {
+	rows, columns := window.overlap(0, x.height, chosen.height), window.overlap(1, x.width, chosen.width)
+	for y := range chosen.height {
+		for column := range chosen.width {
+			first := rows.inside(y).first*window.Size[1] + columns.inside(column).first
+			if first == 0 {
+				break // as it is for the rest of the row
+			}
+			for i := range chosen.count {
+				taps := cast[int32](chosen.nth(i)[y*chosen.row+column*chosen.pixel:][:chosen.pixel])
+				for channel, tap := range taps {
+					taps[channel] = max(tap, int32(first))
+				}
+			}
+		}
+	}
 }
 
 // MaxPool2DGradient hands each pooled element's gradient to the pixel that was chosen. An index outside the window

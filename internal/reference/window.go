@@ -97,13 +97,16 @@ func (a Array) addAt(index []int, term float64) {
 func maxPool(c call) []Array {
 	x, size := c.in[0], tensor.Shape(c.Ints("size"))
 	at := func(inY []int, tap int) uint64 {
-		if inX := under(c, x.Shape, inY, tap/size[1], tap%size[1]); inX != nil {
-			return x.at(inX...)
-		}
-		return FromFloat(x.DType, math.Inf(-1))
+		return x.at(under(c, x.Shape, inY, tap/size[1], tap%size[1])...)
 	}
 	chosen := Build(tensor.Int32, slid(c, x.Shape, size), func(inY []int) uint64 {
-		return firstLargest(x.DType, size.Len(), func(tap int) uint64 { return at(inY, tap) })
+		var inside []int
+		for tap := range size.Len() {
+			if under(c, x.Shape, inY, tap/size[1], tap%size[1]) != nil {
+				inside = append(inside, tap)
+			}
+		}
+		return uint64(inside[firstLargest(x.DType, len(inside), func(i int) uint64 { return at(inY, inside[i]) })])
 	})
 	return []Array{Build(x.DType, chosen.Shape, func(inY []int) uint64 { return at(inY, int(chosen.at(inY...))) }), chosen}
 }
