@@ -72,6 +72,9 @@ func flatten(flat reflect.Value, offset int, v reflect.Value, shape Shape, path 
 		return 0, Errorf(InvalidArgument, "the slice is ragged: the part at %v has length %d, but the first has %d; pad the parts to one length",
 			Shape(path), v.Len(), shape[0])
 	}
+	if v.Type().Elem().Size() == 0 {
+		return offset, nil // empty arrays cannot be ragged, and there may be more than can be counted through
+	}
 	if v.Type() == flat.Type() {
 		return offset + reflect.Copy(flat.Slice(offset, flat.Len()), v), nil
 	}

@@ -5,7 +5,6 @@ import (
 	"slices"
 	"unsafe"
 
-	"github.com/lockstep/lockstep/internal/machine"
 	"github.com/lockstep/lockstep/internal/memory"
 )
 
@@ -19,7 +18,15 @@ type Tensor struct {
 
 // New returns a tensor that holds a copy of values. With no shape it is a vector.
 func New[T Element](values []T, shape ...int) (*Tensor, error) {
-	return Wrap(slices.Clone(values), shape...)
+	t, err := Wrap(values, shape...)
+	if err != nil {
+		return nil, err
+	}
+	t.data, err = t.copyOfData()
+	if err != nil {
+		return nil, err
+	}
+	return t, nil
 }
 
 // Scalar returns a tensor with no axes.
@@ -27,17 +34,32 @@ func Scalar[T Element](value T) *Tensor {
 	return &Tensor{dtype: DTypeOf[T](), data: memory.Bytes([]T{value})}
 }
 
-// Zeros returns a tensor of zeros. One larger than the machine's memory is ResourceExhausted.
+// Zeros returns a tensor of zeros. One larger than the machine's memory, or than ulimit allows, is ResourceExhausted.
 func Zeros(dtype DType, shape ...int) (*Tensor, error) {
 	size, err := Shape(shape).Bytes(dtype)
 	if err != nil {
 		return nil, err
 	}
-	if limit := machine.Memory(); int64(size) > limit {
-		return nil, Errorf(ResourceExhausted, "a %v tensor of shape %v takes %d bytes, and this machine has %d",
-			dtype, Shape(shape), size, limit)
+	t := &Tensor{dtype: dtype, shape: slices.Clone(shape)}
+	t.data, err = t.allocate(size)
+	if err != nil {
+		return nil, err
 	}
-	return &Tensor{dtype, slices.Clone(shape), memory.New(size)}, nil
+	return t, nil
+}
+
+func (t *Tensor) allocate(size int) ([]byte, error) {
+	data, err := memory.TryNew(size)
+	if err != nil {
+		return nil, Errorf(ResourceExhausted, "a %v tensor of shape %v: %w", t.dtype, t.shape, err)
+	}
+	return data, nil
+}
+
+func (t *Tensor) copyOfData() ([]byte, error) {
+	data, err := t.allocate(len(t.data))
+	copy(data, t.data)
+	return data, err
 }
 
 // Wrap is [New] without the copy: the tensor shares values.
@@ -68,7 +90,14 @@ func WrapBytes(dtype DType, shape Shape, data []byte) (*Tensor, error) {
 // Values returns a copy of t's elements in row-major order. T must be t's element type.
 func Values[T Element](t *Tensor) ([]T, error) {
 	values, err := View[T](t)
-	return slices.Clone(values), err
+	if err != nil || len(values) == 0 {
+		return values, err
+	}
+	data, err := t.copyOfData()
+	if err != nil {
+		return nil, err
+	}
+	return unsafe.Slice((*T)(unsafe.Pointer(&data[0])), len(values)), nil
 }
 
 // View is [Values] without the copy. A kernel writes its results through it.

@@ -6,13 +6,17 @@ import (
 	"runtime"
 	"strings"
 
+	"github.com/lockstep/lockstep/internal/memory"
 	"github.com/lockstep/lockstep/tensor"
 )
 
-// Recover stores a panic in *err as an Internal error that says where it began. It must be deferred.
+// Recover stores a panic in *err as an Internal error that says where it began, or a kernel's lack of memory as
+// ResourceExhausted. It must be deferred.
 func Recover(err *error) {
 	switch value := recover().(type) {
 	case nil:
+	case *memory.ExhaustedError:
+		*err = tensor.Errorf(tensor.ResourceExhausted, "a kernel's scratch memory: %w", value)
 	case error:
 		*err = tensor.Errorf(tensor.Internal, "panic in %s: %w", origin(), value)
 	default:

@@ -8,11 +8,15 @@ import (
 	"github.com/KimMachineGun/automemlimit/memlimit"
 )
 
-// Memory returns the bytes of memory that the process may use, or math.MaxInt64 where the system does not say.
+// Unlimited stands for a limit that the system does not set, or does not tell.
+const Unlimited = math.MaxInt64
+
+// Memory returns the bytes of memory that the process may use: the least of the machine's, the container's, and the
+// [Room] that it had when it first asked.
 func Memory() int64 { return memory() }
 
 var memory = sync.OnceValue(func() int64 {
-	limit := uint64(math.MaxInt64)
+	limit := uint64(Room())
 	for _, provider := range []memlimit.Provider{memlimit.FromSystem, memlimit.FromCgroup} {
 		if bytes, err := provider(); err == nil && bytes > 0 {
 			limit = min(limit, bytes)

@@ -17,7 +17,8 @@ var (
 	open    atomic.Int32
 )
 
-// Lend lets CPU devices keep a tensor's memory in place of a copy, until end is called.
+// Lend lets CPU devices keep a tensor's memory in place of a copy, until end is called. For memory on Go's heap,
+// giveBack is nil.
 func Lend(tensor any, giveBack func()) (end func()) {
 	l := &Loan{giveBack, 1}
 	lending.Lock()
@@ -56,7 +57,10 @@ func (l *Loan) Release() {
 	l.holders--
 	last := l.holders == 0
 	lending.Unlock()
-	if last {
+	if last && l.giveBack != nil {
 		l.giveBack()
 	}
 }
+
+// Foreign reports whether the memory goes back to an owner, and not to the garbage collector. For a nil loan it does not.
+func (l *Loan) Foreign() bool { return l != nil && l.giveBack != nil }

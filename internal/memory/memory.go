@@ -1,4 +1,4 @@
-// Package memory handles elements as bytes, for code that serves every element type.
+// Package memory allocates host memory, on Go's heap and outside it, and handles elements as bytes.
 package memory
 
 import (
@@ -6,8 +6,14 @@ import (
 	"unsafe"
 )
 
-// New returns zeroed bytes that are aligned for every element type.
-func New(size int) []byte { return Bytes(make([]uint64, (size+7)/8))[:size:size] }
+// Alignment is that of all memory from this package: a cache line, which is also what other runtimes ask of tensors.
+const Alignment = 64
+
+// New returns zeroed bytes on Go's heap, which aligns an object whose size is a multiple of [Alignment] to that. For a
+// size that comes from the user, see [TryNew].
+func New(size int) []byte { return Bytes(make([]uint64, roundUp(size, Alignment)/8))[:size:size] }
+
+func roundUp(n, unit int) int { return (n + unit - 1) / unit * unit }
 
 // Bytes returns the memory of values, which must hold no pointers. It is nil if values is.
 func Bytes[T any](values []T) []byte {

@@ -1,0 +1,60 @@
+package machine
+
+import (
+	"fmt"
+	"os"
+	"sync"
+
+	"golang.org/x/sys/unix"
+)
+
+// Go's runtime aborts when it cannot map memory, so it is left enough to grow. It reserves addresses 64 MiB at a time,
+// and makes them writable 4 MiB at a time. The rest is for the stacks of new threads.
+var (
+	addressReserve = reserve{bytes: 96 << 20}
+	dataReserve    = reserve{bytes: 32 << 20}
+)
+
+type reserve struct {
+	fitted sync.Once
+	bytes  int64
+}
+
+// without returns what is left less the reserve. That is at most half of what was left at the first call, so that a
+// small job runs under a tight limit.
+func (r *reserve) without(left int64) int64 {
+	r.fitted.Do(func() { r.bytes = min(r.bytes, max(left/2, 0)) })
+	return max(left-r.bytes, 0)
+}
+
+// Room returns how many more bytes may be mapped under the limits of ulimit -v and ulimit -d, or [Unlimited].
+func Room() int64 {
+	addressLimit, dataLimit := limitOf(unix.RLIMIT_AS), limitOf(unix.RLIMIT_DATA)
+	if addressLimit == Unlimited && dataLimit == Unlimited {
+		return Unlimited
+	}
+	addresses, data := mapped()
+	return min(addressReserve.without(addressLimit-addresses), dataReserve.without(dataLimit-data))
+}
+
+func limitOf(resource int) int64 {
+	var limit unix.Rlimit
+	if unix.Getrlimit(resource, &limit) != nil {
+		return Unlimited
+	}
+	return int64(min(limit.Cur, Unlimited))
+}
+
+// mapped returns the bytes that count against each limit, or zeros without /proc.
+func mapped() (addresses, data int64) {
+	pages, err := os.ReadFile("/proc/self/statm")
+	if err != nil {
+		return 0, 0
+	}
+	var other int64
+	if _, err := fmt.Sscan(string(pages), &addresses, &other, &other, &other, &other, &data); err != nil {
+		return 0, 0
+	}
+	page := int64(os.Getpagesize())
+	return addresses * page, data * page
+}
