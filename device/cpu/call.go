@@ -3,8 +3,6 @@ package cpu
 import (
 	"context"
 
-	lru "github.com/hashicorp/golang-lru/v2"
-
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/guard"
 	"github.com/lockstep/lockstep/internal/invalid"
@@ -12,17 +10,12 @@ import (
 	"github.com/lockstep/lockstep/tensor"
 )
 
-// keptPrograms bounds the compiled graphs of a device. They hold no memory of its pool.
-const keptPrograms = 64
-
-func newPrograms() *lru.Cache[*customdevice.Graph, *program] {
-	programs, _ := lru.New[*customdevice.Graph, *program](keptPrograms) // it fails only for a bad size
-	return programs
-}
-
 // A frame is a program bound to one arena. The arena's block keeps it, so that a steady call finds it ready.
+// Between calls it points only into the arena, so an idle block keeps no graph or constant alive.
 type frame struct {
 	*program
+	graph   *customdevice.Graph
+	madeFor graphKey
 	arrays  [][]byte         // by storage
 	tensors []*tensor.Tensor // by value
 	buffers []*buffer        // by storage, for the inputs and outputs
@@ -31,23 +24,30 @@ type frame struct {
 
 func (d *Device) call(ctx context.Context, site *customdevice.Site, op *customdevice.Op, operands []customdevice.Buffer) ([]customdevice.Buffer, error) {
 	g := op.Graph()
-	if g == nil || len(operands) != len(g.Inputs()) || len(op.Results) != len(g.Outputs()) || d.programs == nil {
+	if g == nil || len(operands) != len(g.Inputs()) || len(op.Results) != len(g.Outputs()) {
 		return nil, customdevice.ErrDeclined
 	}
-	p, compiled := d.programs.Get(g)
-	if !compiled {
-		p = compile(g)
-		d.programs.Add(g, p)
-	}
+	p := programOf(g)
 	if p == nil {
 		return nil, customdevice.ErrDeclined
 	}
+	// The outputs outlive the arena. If they came after a short one, they would lie where the next long one must.
+	results := make([]customdevice.Buffer, 0, len(op.Results))
+	outputs, err := d.allocateOutputs(results, g, p)
+	if err != nil {
+		return nil, err
+	}
 	arena, err := d.allocate(customdevice.NewType(tensor.Uint8, tensor.Shape{p.arena}))
 	if err != nil {
+		d.freeAll(outputs)
 		return nil, err
 	}
 	defer d.Free(arena)
 	f := frameIn(arena.block, p)
+	f.program, f.graph = p, g
+	for i, s := range p.outputs {
+		f.buffers[s] = outputs[i].(*buffer)
+	}
 	defer f.unbind(d)
 	if err := f.bind(d, operands); err != nil {
 		return nil, err
@@ -55,35 +55,54 @@ func (d *Device) call(ctx context.Context, site *customdevice.Site, op *customde
 	if err := f.run(ctx, d, *site); err != nil {
 		return nil, err
 	}
-	results := make([]customdevice.Buffer, 0, len(op.Results))
 	for i, v := range g.Outputs() {
 		shared, err := d.share(f.buffers[p.storageOf[v]], op.Results[i])
 		if results = append(results, shared...); err != nil {
-			for _, b := range results {
-				d.Free(b)
-			}
+			d.freeAll(results)
 			return nil, err
 		}
 	}
 	return results, nil
 }
 
+// allocateOutputs appends a buffer for each of the program's outputs to an empty slice.
+func (d *Device) allocateOutputs(buffers []customdevice.Buffer, g *customdevice.Graph, p *program) ([]customdevice.Buffer, error) {
+	for _, s := range p.outputs {
+		b, err := d.allocate(g.Type(p.storages[s].value))
+		if err != nil {
+			d.freeAll(buffers)
+			return nil, err
+		}
+		buffers = append(buffers, b)
+	}
+	return buffers, nil
+}
+
+func (d *Device) freeAll(buffers []customdevice.Buffer) {
+	for _, b := range buffers {
+		d.Free(b)
+	}
+}
+
 func frameIn(b *block, p *program) *frame {
-	if b.frame != nil && b.frame.program == p {
+	if b.frame != nil && b.frame.madeFor == p.key {
 		return b.frame
 	}
-	b.frame = &frame{p, make([][]byte, len(p.storages)), make([]*tensor.Tensor, len(p.storageOf)), make([]*buffer, len(p.storages)), nil}
+	b.frame = &frame{
+		madeFor: p.key,
+		arrays:  make([][]byte, len(p.storages)),
+		tensors: make([]*tensor.Tensor, len(p.storageOf)),
+		buffers: make([]*buffer, len(p.storages)),
+	}
 	for i, s := range p.storages {
-		if s.constant != nil {
-			b.frame.arrays[i] = s.constant.Bytes()
-		} else if s.offset >= 0 {
+		if s.offset >= 0 {
 			b.frame.arrays[i] = b.memory[s.offset:][:s.size]
 		}
 	}
 	return b.frame
 }
 
-// bind takes the operands, allocates the results, and makes the tensors that the frame lacks.
+// bind takes the operands, and makes the tensors that the frame lacks.
 func (f *frame) bind(d *Device, operands []customdevice.Buffer) (err error) {
 	for i := range f.storages {
 		switch s := &f.storages[i]; {
@@ -97,11 +116,10 @@ func (f *frame) bind(d *Device, operands []customdevice.Buffer) (err error) {
 			}
 			f.buffers[i], f.arrays[i] = own, own.tensor.Bytes()
 		case s.output:
-			if f.buffers[i], err = d.allocate(f.graph.Type(s.value)); err != nil {
-				return err
-			}
 			f.arrays[i] = f.buffers[i].tensor.Bytes()
 			copy(f.arrays[i], s.constant.Bytes())
+		case s.constant != nil:
+			f.arrays[i] = s.constant.Bytes()
 		}
 	}
 	for i := range f.storages {
@@ -111,9 +129,12 @@ func (f *frame) bind(d *Device, operands []customdevice.Buffer) (err error) {
 	}
 	for _, v := range f.headed {
 		t, b := f.graph.Type(v), f.buffers[f.storageOf[v]]
-		if b != nil && b.typ.Fits(t) {
+		switch s := &f.storages[f.storageOf[v]]; {
+		case b != nil && b.typ.Fits(t):
 			f.tensors[v] = b.tensor
-		} else if f.tensors[v] == nil {
+		case s.constant != nil && s.value == v:
+			f.tensors[v] = s.constant
+		case f.tensors[v] == nil:
 			if f.tensors[v], err = tensor.WrapBytes(t.DType, t.Shape(), f.arrays[f.storageOf[v]]); err != nil {
 				return err
 			}
@@ -122,22 +143,24 @@ func (f *frame) bind(d *Device, operands []customdevice.Buffer) (err error) {
 	return nil
 }
 
-// unbind forgets all memory but the arena and the constants.
+// unbind forgets all but the arena.
 func (f *frame) unbind(d *Device) {
 	for _, v := range f.headed {
-		if f.buffers[f.storageOf[v]] != nil {
+		if i := f.storageOf[v]; f.buffers[i] != nil || f.storages[i].constant != nil {
 			f.tensors[v] = nil
 		}
 	}
 	for i, b := range f.buffers {
-		if b == nil {
-			continue
+		s := &f.storages[i]
+		if b != nil || s.constant != nil {
+			f.buffers[i], f.arrays[i] = nil, nil
 		}
-		if f.buffers[i], f.arrays[i] = nil, nil; f.storages[i].output && !f.storages[i].input {
+		if b != nil && s.output && !s.input {
 			d.Free(b)
 		}
 	}
 	clear(f.scratch[:cap(f.scratch)])
+	f.program, f.graph = nil, nil
 }
 
 func (f *frame) run(ctx context.Context, d *Device, site customdevice.Site) error {

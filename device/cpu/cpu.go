@@ -10,9 +10,8 @@ package cpu
 
 import (
 	"context"
+	"runtime"
 	"sync/atomic"
-
-	lru "github.com/hashicorp/golang-lru/v2"
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/invalid"
@@ -26,13 +25,13 @@ import (
 // Kernels says which kernels this process uses: "avx512", "avx2", "neon" or "go".
 func Kernels() string { return kernel.Name() }
 
-// A Device keeps its buffers in a pool of host memory. It is safe for concurrent use.
+// A Device keeps its buffers in a pool of host memory, outside Go's heap. What a buffer gives up is reused at once, for
+// any size, or returned to the system. It is safe for concurrent use.
 type Device struct {
 	customdevice.Base
-	name     customdevice.Name
-	pool     pool
-	closed   atomic.Bool
-	programs *lru.Cache[*customdevice.Graph, *program]
+	name   customdevice.Name
+	pool   pool
+	closed atomic.Bool
 }
 
 // An Option configures a Device.
@@ -40,8 +39,9 @@ type Option func(*settings)
 
 type settings Device // so that no option can be applied to one that is in use
 
-// WithMemoryLimit sets the most bytes that the device's buffers may take. An allocation past it is
-// ResourceExhausted. The default is three quarters of the memory of the machine, or of the container.
+// WithMemoryLimit sets the most bytes that the device may hold, in buffers and for reuse. An allocation past it is
+// ResourceExhausted. The default is three quarters of the memory of the machine, of the container, or of what ulimit
+// leaves the process.
 func WithMemoryLimit(bytes int64) Option { return func(d *settings) { d.pool.limit = bytes } }
 
 // WithName replaces the device's name.
@@ -51,7 +51,7 @@ func defaultLimit() int64 { return machine.Memory() / 4 * 3 }
 
 // New returns the device CPU:index.
 func New(index int, options ...Option) *Device {
-	d := &Device{name: customdevice.LocalName("CPU", index), programs: newPrograms()}
+	d := &Device{name: customdevice.LocalName("CPU", index)}
 	d.pool.limit = defaultLimit()
 	option.Apply((*settings)(d), options)
 	return d
@@ -66,7 +66,7 @@ func Devices(n int, options ...Option) []customdevice.Device {
 	return devices
 }
 
-// MemoryStats describes a device's memory, in bytes. Each buffer is rounded up by at most a quarter, or to 64 bytes.
+// MemoryStats describes a device's memory, in bytes. Each buffer is rounded up by at most a sixteenth, or to a multiple of 64.
 type MemoryStats struct {
 	InUse  int64 // by live buffers
 	Pooled int64 // kept for reuse
@@ -131,7 +131,13 @@ func (d *Device) Download(ctx context.Context, _ customdevice.Site, b customdevi
 	if memory.Sharing(ctx) {
 		return own.tensor, nil
 	}
-	return own.tensor.Clone(), nil
+	data, err := memory.TryNew(len(own.tensor.Bytes()))
+	if err != nil {
+		return nil, tensor.Errorf(tensor.ResourceExhausted, "the copy on the host: %w", err)
+	}
+	copy(data, own.tensor.Bytes())
+	runtime.KeepAlive(d)
+	return tensor.WrapBytes(own.typ.DType, own.typ.Shape(), data)
 }
 
 // Execute implements [customdevice.Device]. It declines ops that have no host kernel.
@@ -199,7 +205,8 @@ func (d *Device) Free(b customdevice.Buffer) {
 	own.block, own.tensor = nil, nil // its neighbours in the slab may live long
 }
 
-// Close drops the pooled memory, and makes later calls fail.
+// Close returns the pooled memory to the system, and makes later calls fail. A buffer's memory follows when it is freed.
+// That of a device which is dropped instead waits for the garbage collector.
 func (d *Device) Close() error {
 	d.closed.Store(true)
 	d.pool.close()

@@ -1,7 +1,9 @@
 package cpu
 
 import (
+	"math"
 	"math/bits"
+	"runtime/debug"
 	"sync"
 	"sync/atomic"
 
@@ -12,82 +14,89 @@ import (
 )
 
 const (
-	minBlock   = 64 // a cache line, so that replicas never share one
-	classCount = 4 * 64
+	minBlock   = memory.Alignment // a cache line, so that replicas never share one
+	classCount = 16 * 54
+
+	// A pool's first small blocks are on Go's heap, so that a device that is little used maps nothing.
+	maxGoBlock = 16 << 10
+	maxGoBytes = 1 << 20
+
 	// minRetained is what a pool may hold however little has been in use.
 	minRetained = 16 << 20
+	// Beyond the most that has been in use, a pool grows by one part in so many before it empties its free lists into
+	// the heap, and before it returns memory to the system.
+	flushSlack = 16
+	trimSlack  = 4
 )
 
 type block struct {
 	memory     []byte
+	extent     *memory.Extent // that holds the memory, unless it is Go's or adopted
 	references atomic.Int32
 	next       *block       // in the free list
 	adopted    bool         // others may share the memory, so it is never written to
-	loan       *memory.Loan // if it is adopted from outside Go
+	loan       *memory.Loan // if it was lent
 	typ        customdevice.Type
 	tensor     *tensor.Tensor    // memory, as typ
 	scratch    [4]*tensor.Tensor // for the arguments of the kernel that writes the block
 	frame      *frame            // of the call whose arena it last was
 }
 
-// A pool reuses blocks of four sizes for each power of two. The last freed is the first reused, while it is
-// still in the cache.
+// A pool keeps freed blocks in lists, of sixteen sizes for each power of two. The last freed is the first reused, while
+// it is still in the cache. When the sizes in demand change, the lists go back to the heap, which joins and splits them.
+//
+// The heap is unmapped once the pool is unreachable, so whoever touches a block must hold on to its device.
 type pool struct {
-	mu                         sync.Mutex
-	free                       [classCount]*block
-	inUse, pooled, peak, limit int64
-	buffers                    slab.Slab[buffer]
-	closed                     bool
+	limit int64
+
+	mu      sync.Mutex // guards the rest; taken before the heap's
+	free    [classCount]*block
+	heap    *memory.Heap // nil until it is needed
+	buffers slab.Slab[buffer]
+	closed  bool
+
+	inUse, peak int64
+	listed      int64 // in the free lists
+	fromGo      int64 // ever taken from Go's heap
+	garbage     int64 // adopted from Go's heap and given up, since the last collection that the pool asked for
 }
 
 func sizeClass(size int) (class int, rounded uint64) {
-	last := uint64(max(size, minBlock) - 1)
-	shift := bits.Len64(last) - 3
-	return 4*shift + int(last>>shift&3), (last>>shift + 1) << shift
+	last := uint64(max(size, 1) - 1)
+	shift := max(bits.Len64(last)-5, 6)
+	return 16*(shift-6) + int(last>>shift), (last>>shift + 1) << shift
 }
 
 // get returns a new buffer with only its block set.
 func (p *pool) get(size int) (*buffer, error) {
 	class, rounded := sizeClass(size)
-	b, err := p.reserve(class, rounded)
-	if err == nil && b.block == nil {
-		b.block = &block{memory: memory.New(int(rounded))}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if err := p.admit(rounded); err != nil {
+		return nil, err
 	}
-	return b, err
+	b := p.free[class]
+	if b == nil {
+		return p.getNew(int64(rounded))
+	}
+	p.free[class], b.next = b.next, nil
+	p.listed -= int64(rounded)
+	return p.lend(b, int64(rounded)), nil
 }
 
 // adopt is get for memory that is filled already.
 func (p *pool) adopt(data []byte) (*buffer, error) {
-	if len(data) >= minShared {
-		p.mu.Lock()
-		p.drop() // it stands in for what the pool would have given
-		p.mu.Unlock()
-	}
-	b, err := p.reserve(sizeClass(len(data)))
-	if err != nil {
-		return nil, err
-	}
-	b.block = &block{memory: data, adopted: true}
-	return b, nil
-}
-
-// reserve counts a block as in use, and takes it from the free list if it can.
-func (p *pool) reserve(class int, size uint64) (*buffer, error) {
+	_, rounded := sizeClass(len(data))
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if size > uint64(max(p.limit-p.inUse, 0)) {
-		return nil, tensor.Errorf(tensor.ResourceExhausted,
-			"cannot allocate %d bytes with %d in use and a limit of %d; use smaller batches, release handles, or raise cpu.WithMemoryLimit",
-			size, p.inUse, p.limit)
+	if err := p.admit(rounded); err != nil {
+		return nil, err
 	}
-	p.inUse += int64(size)
-	p.peak = max(p.peak, p.inUse)
-	b := &p.buffers.Take(1)[0]
-	if b.block = p.free[class]; b.block != nil {
-		p.free[class], b.block.next = b.block.next, nil
-		p.pooled -= int64(size)
-	} else if p.inUse+p.pooled > min(p.limit, max(2*p.peak, minRetained)) {
-		p.drop() // the sizes in demand have changed
+	b := p.lend(&block{memory: data, adopted: true}, int64(rounded))
+	if len(data) >= minShared {
+		p.shrink(0) // it stands in for what the pool would have given
+	} else {
+		p.shrink(p.allowance(0, trimSlack))
 	}
 	return b, nil
 }
@@ -97,26 +106,136 @@ func (p *pool) put(b *block) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.inUse -= int64(size)
-	if !p.closed && !b.adopted {
-		p.free[class], b.next = b, p.free[class]
-		p.pooled += int64(size)
+	if b.adopted {
+		if !b.loan.Foreign() {
+			p.garbage += int64(size)
+		}
+		return
+	}
+	p.free[class], b.next = b, p.free[class]
+	p.listed += int64(size)
+	if p.closed {
+		p.shrink(0)
 	}
 }
 
-func (p *pool) drop() {
-	clear(p.free[:])
-	p.pooled = 0
+// giveWay returns idle memory that would take the process well past the limit, together with so many other bytes, such as
+// a kernel's scratch.
+func (p *pool) giveWay(size int) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if int64(size) > p.limit/8 {
+		p.shrink(max(p.limit-int64(size), 0))
+	}
 }
 
+// close returns all memory that is idle, or becomes so. Buffers that are still held keep theirs.
 func (p *pool) close() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.closed = true
-	p.drop()
+	p.shrink(0)
 }
 
 func (p *pool) stats() MemoryStats {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return MemoryStats{p.inUse, p.pooled, p.limit}
+	return MemoryStats{p.inUse, p.idle(), p.limit}
+}
+
+// The methods below need the mutex.
+
+func (p *pool) admit(size uint64) error {
+	if size > uint64(max(min(p.limit-p.inUse, math.MaxInt), 0)) {
+		return tensor.Errorf(tensor.ResourceExhausted,
+			"cannot allocate %d bytes with %d in use and a limit of %d; use smaller batches, release handles, or raise cpu.WithMemoryLimit",
+			size, p.inUse, p.limit)
+	}
+	return nil
+}
+
+// lend counts a block as in use, and returns a buffer for it.
+func (p *pool) lend(b *block, size int64) *buffer {
+	p.inUse += size
+	p.peak = max(p.peak, p.inUse)
+	lent := &p.buffers.Take(1)[0]
+	lent.block = b
+	return lent
+}
+
+// getNew is get for a size that no free list has.
+func (p *pool) getNew(size int64) (*buffer, error) {
+	crowded := p.inUse+p.idle()+size > p.allowance(size, flushSlack)
+	if !crowded && size <= maxGoBlock && p.fromGo+size <= maxGoBytes {
+		p.fromGo += size
+		return p.lend(&block{memory: memory.New(int(size))}, size), nil
+	}
+	if p.heap == nil {
+		p.heap = memory.NewHeap(p, (*pool).giveWay)
+	}
+	extent := p.heap.Reuse(int(size))
+	if extent == nil {
+		if crowded {
+			p.flush()
+		}
+		p.collectGarbage()
+		var err error
+		extent, err = p.heap.Take(int(size))
+		if err != nil && p.listed > 0 {
+			p.flush()
+			extent, err = p.heap.Take(int(size))
+		}
+		if err != nil {
+			return nil, tensor.Errorf(tensor.ResourceExhausted, "with %d bytes in use, the device %w", p.inUse, err)
+		}
+	}
+	b := p.lend(&block{memory: extent.Bytes(), extent: extent}, size)
+	p.shrink(p.allowance(0, trimSlack)) // before the new pages are touched
+	return b, nil
+}
+
+// allowance returns how much the pool may hold once more bytes are in use.
+func (p *pool) allowance(more, slack int64) int64 {
+	peak := max(p.peak, p.inUse+more)
+	return min(max(peak+min(peak/slack, p.limit-peak), minRetained), p.limit)
+}
+
+func (p *pool) idle() int64 {
+	if p.heap == nil {
+		return p.listed
+	}
+	return p.listed + int64(p.heap.Spare())
+}
+
+// flush empties the free lists into the heap.
+func (p *pool) flush() {
+	for class := 0; p.listed > 0; class++ {
+		for b := p.free[class]; b != nil; b = b.next {
+			p.listed -= int64(len(b.memory))
+			if b.extent != nil {
+				p.heap.Free(b.extent)
+			}
+		}
+		p.free[class] = nil
+	}
+}
+
+// shrink returns idle memory to the system, until the pool holds no more than the bound or only what is in use.
+func (p *pool) shrink(bound int64) {
+	if p.inUse+p.idle() <= bound {
+		return
+	}
+	p.flush()
+	if p.heap != nil {
+		p.heap.Trim(int(max(bound-p.inUse, 0)))
+	}
+}
+
+// collectGarbage has Go return what the pool adopted and gave up, such as the weights that training began with, before
+// the heap grows to replace it. A step that makes little garbage would not bring a collection about for long.
+func (p *pool) collectGarbage() {
+	if p.garbage > max(p.peak/8, minRetained) {
+		p.garbage = 0
+		debug.FreeOSMemory()
+	}
 }

@@ -9,9 +9,11 @@ import (
 // A program is a graph as this device runs it. Views are gone, ops are fused, and what lives only during a call has its
 // place in one block of memory, the arena. It never changes once it is compiled.
 type program struct {
-	graph        *customdevice.Graph
+	graph        *customdevice.Graph // only while it is being compiled
+	key          graphKey
 	storageOf    []int // by value
 	storages     []storage
+	outputs      []int // the storages that a call allocates
 	instructions []*instruction
 	arena        int                  // its size
 	headed       []customdevice.Value // the values that kernels take as tensors
@@ -64,13 +66,25 @@ func compile(g *customdevice.Graph) *program {
 		}
 	}
 	for _, v := range g.Outputs() {
-		p.storages[p.storageOf[v]].output = true
+		s := &p.storages[p.storageOf[v]]
+		if !s.output && !s.input {
+			p.outputs = append(p.outputs, p.storageOf[v])
+		}
+		s.output = true
 	}
 	p.fuseEpilogues()
 	p.fuseChains()
 	p.planMemory()
 	p.listHeaded()
 	return p
+}
+
+// forgetPlanning drops what only the compiler needs.
+func (p *program) forgetPlanning() {
+	p.graph = nil
+	for _, in := range p.instructions {
+		in.reads, in.writes, in.overwrites = nil, nil, nil
+	}
 }
 
 func (p *program) newStorage(v customdevice.Value) *storage {

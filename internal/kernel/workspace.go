@@ -22,6 +22,7 @@ const (
 // A workspace is the scratch memory of one kernel call, or of one part of it.
 type workspace struct {
 	areas          [purposes][]byte
+	large          memory.Scratch // holds the areas that are not kept from call to call
 	dtype          tensor.DType
 	size           int // of an element
 	tile           tileJob
@@ -41,15 +42,42 @@ func takeWorkspace(dtype tensor.DType) *workspace {
 func (w *workspace) release() {
 	clear(w.links) // they and the jobs point into tensors
 	w.tile, w.pool, w.multiplication, w.links = tileJob{}, poolJob{}, multiplication{}, w.links[:0]
+	if !w.large.Empty() {
+		w.dropLarge()
+	}
 	workspaces.Put(w)
 }
 
-// area returns memory full of rubbish, which is the caller's until the next call with the same purpose.
+func (w *workspace) dropLarge() {
+	for purpose, area := range w.areas {
+		if len(area) > maxKeptArea {
+			w.areas[purpose] = nil
+		}
+	}
+	w.large.Release()
+}
+
+// maxKeptArea holds a packed block of a product. An area that is larger grows with the operands.
+const maxKeptArea = 1 << 20
+
+// area returns memory full of rubbish, which is the caller's until release or the next call with the same purpose. It
+// panics with a [memory.ExhaustedError] if there is none.
 func (w *workspace) area(purpose, size int) []byte {
 	if len(w.areas[purpose]) < size {
-		w.areas[purpose] = memory.New(roundUp(size, 4096)) // which also aligns it to cache lines
+		w.areas[purpose] = w.newArea(roundUp(size, 4096))
 	}
 	return w.areas[purpose][:size]
+}
+
+func (w *workspace) newArea(size int) []byte {
+	if size <= maxKeptArea {
+		return memory.New(size)
+	}
+	area, err := w.large.Take(size)
+	if err != nil {
+		panic(err)
+	}
+	return area
 }
 
 // sharedParts is how many parts of a large kernel are offered to idle replicas.
