@@ -124,10 +124,7 @@ func (s *settings) orderName() string {
 	return fmt.Sprintf("shuffled %d at a time with seed %d", s.window, s.seed)
 }
 
-// order returns a permutation of the examples from first on, or nil if they keep their order.
-func (s *settings) order(epoch, first, count int) []int {
-	if !s.shuffled {
-		return nil
-	}
-	return rand.New(rand.NewPCG(s.seed+uint64(first)*0x9e3779b97f4a7c15, uint64(epoch))).Perm(count)
+// shuffle puts the count examples from first on in their order for the epoch. Cursors depend on it, so it never changes.
+func (s *settings) shuffle(epoch, first, count int, swap func(i, j int)) {
+	rand.New(rand.NewPCG(s.seed+uint64(first)*0x9e3779b97f4a7c15, uint64(epoch))).Shuffle(count, swap)
 }

@@ -106,12 +106,20 @@ type column struct {
 
 func (c column) size() int { return c.shape.Len() * c.dtype.Size() }
 
-// appendRow keeps data aligned for any type.
-func appendRow(data, row []byte) []byte {
-	if len(data)+len(row) > cap(data) {
-		data = append(memory.New(2*len(data) + len(row))[:0], data...)
+// grow makes room in each field's data for so many more rows, and keeps it aligned for any type.
+func grow(data [][]byte, columns []column, rows int) error {
+	for i, c := range columns {
+		size := len(data[i]) + rows*c.size()
+		if size <= cap(data[i]) {
+			continue
+		}
+		grown, err := memory.TryNew(max(size, 2*len(data[i])))
+		if err != nil {
+			return tensor.Errorf(tensor.ResourceExhausted, "field %d of a batch: %w", i, err)
+		}
+		data[i] = append(grown[:0], data[i]...)
 	}
-	return append(data, row...)
+	return nil
 }
 
 func tensorsOf(columns []column, data [][]byte, rows int) []*tensor.Tensor {

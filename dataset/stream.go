@@ -65,6 +65,7 @@ func (s *Stream) Epoch(ctx context.Context, from Cursor) iter.Seq2[Batch, error]
 			defer func() { err = cmp.Or(err, closer.Close()) }()
 		}
 		p := &pass{settings: &s.settings, reader: reader, epoch: from.Epoch}
+		defer p.held.release()
 		if err := p.seek(ctx, from); err != nil {
 			return err
 		}
@@ -83,10 +84,10 @@ type pass struct {
 	epoch   int
 	columns []column
 	ended   bool
+	example [][]byte // scratch, by field
 
-	data               [][]byte // of the window, by field
-	first, count, used int      // examples before the window, in it, and handed out from it
-	permutation        []int
+	held               window
+	first, count, used int    // examples before the window, in it, and handed out from it
 	bookmark           []byte // of the window's start, after first as a varint
 }
 
@@ -143,9 +144,6 @@ func (p *pass) refill(ctx context.Context) error {
 		}
 		p.bookmark = append(binary.AppendUvarint(nil, uint64(p.first)), place...)
 	}
-	for i := range p.data {
-		p.data[i] = p.data[i][:0]
-	}
 	for ; p.count < p.window; p.count++ {
 		fields, err := p.read(ctx, p.first+p.count)
 		if err != nil {
@@ -158,17 +156,17 @@ func (p *pass) refill(ctx context.Context) error {
 			return fmt.Errorf("example %d: %w", p.first+p.count, err)
 		}
 	}
-	p.permutation = p.order(p.epoch, p.first, p.count)
+	if p.shuffled {
+		p.shuffle(p.epoch, p.first, p.count, p.held.swap)
+	}
 	return nil
 }
 
 func (p *pass) store(fields []any) error {
-	if p.data == nil {
-		p.data = make([][]byte, len(fields))
+	if p.columns != nil && len(fields) != len(p.columns) {
+		return invalid.Argument("it has %d fields, and those before it %d; give all the same", len(fields), len(p.columns))
 	}
-	if len(fields) != len(p.data) {
-		return invalid.Argument("it has %d fields, and those before it %d; give all the same", len(fields), len(p.data))
-	}
+	p.example = p.example[:0]
 	for i, field := range fields {
 		t, err := tensor.From(field)
 		if err != nil {
@@ -180,15 +178,15 @@ func (p *pass) store(fields []any) error {
 		if c := p.columns[i]; t.DType() != c.dtype || !t.Shape().Equal(c.shape) {
 			return invalid.Argument("field %d is %v%v, but was %v%v before; pad or cut it to one shape", i, t.DType(), t.Shape(), c.dtype, c.shape)
 		}
-		p.data[i] = append(p.data[i], t.Bytes()...)
+		p.example = append(p.example, t.Bytes())
 	}
-	return nil
+	return p.held.put(p.count, p.example)
 }
 
 func (p *pass) batch(ctx context.Context, rack *rack) (b Batch, more bool, err error) {
 	var data [][]byte
 	rows := 0
-	for ; rows < p.batchSize; rows++ {
+	for rows < p.batchSize {
 		if p.used == p.count && !p.ended {
 			if err := p.refill(ctx); err != nil {
 				return b, false, err
@@ -200,13 +198,19 @@ func (p *pass) batch(ctx context.Context, rack *rack) (b Batch, more bool, err e
 		if rows == 0 {
 			data = rack.lend(len(p.columns))
 		}
-		row := p.used
-		if p.used++; p.permutation != nil {
-			row = p.permutation[row]
+		taken := min(p.batchSize-rows, p.count-p.used)
+		if err := grow(data, p.columns, taken); err != nil {
+			return b, false, err
 		}
-		for i, c := range p.columns {
-			data[i] = appendRow(data[i], p.data[i][row*c.size():][:c.size()])
+		for index := p.used; index < p.used+taken; index++ {
+			rest := p.held.row(index)
+			for i, c := range p.columns {
+				data[i] = append(data[i], rest[:c.size()]...)
+				rest = rest[c.size():]
+			}
 		}
+		p.used += taken
+		rows += taken
 	}
 	if rows == 0 || p.dropsShort && rows < p.batchSize {
 		return b, false, nil

@@ -6,10 +6,14 @@ import (
 	"context"
 	"fmt"
 	"iter"
+	"math/bits"
+	"slices"
 	"strconv"
+	"unsafe"
 
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/kernel"
+	"github.com/lockstep/lockstep/internal/machine"
 	"github.com/lockstep/lockstep/internal/memory"
 	"github.com/lockstep/lockstep/internal/spin"
 	"github.com/lockstep/lockstep/tensor"
@@ -53,6 +57,10 @@ func NewTable(fields []any, batchSize int, options ...Option) (*Table, error) {
 	if t.window = t.Len(); !t.shuffled || size*min(batchSize, t.Len()) < worthAGoroutine {
 		t.prefetch = 0
 	}
+	if t.shuffled && int64(t.Len()) > machine.Memory()/8 {
+		return nil, tensor.Errorf(tensor.ResourceExhausted,
+			"the order of %d examples would take more than this machine's %d bytes; use fewer, or leave out dataset.WithShuffle", t.Len(), machine.Memory())
+	}
 	return t, nil
 }
 
@@ -82,7 +90,11 @@ func (t *Table) Epoch(ctx context.Context, from Cursor) iter.Seq2[Batch, error] 
 		if from.Bookmark != nil && !bytes.Equal(from.Bookmark, size) {
 			return tensor.Errorf(tensor.FailedPrecondition, "the cursor is of a table of %.20q examples, and this has %d; resume with the data that it was made on", from.Bookmark, total)
 		}
-		order, name, rack := t.order(from.Epoch, 0, total), t.orderName(), t.newRack()
+		order, err := t.order(from.Epoch)
+		if err != nil {
+			return err
+		}
+		name, rack := t.orderName(), t.newRack()
 		var current, next Batch
 		var gathering *spin.Job
 		finish := func() {
@@ -98,7 +110,10 @@ func (t *Table) Epoch(ctx context.Context, from Cursor) iter.Seq2[Batch, error] 
 			if rows := min(t.batchSize, total-first); rows == t.batchSize || rows > 0 && !t.dropsShort {
 				start, stop := t.own(rows)
 				next = Batch{Next: Cursor{Epoch: from.Epoch, Examples: first + rows, Order: name, Bookmark: size}, Partial: t.partial(), Lossy: t.dropsShort}
-				next.Fields, gathering = t.rows(first+start, first+stop, order, rack)
+				next.Fields, gathering, err = t.rows(first+start, first+stop, order, rack)
+				if err != nil {
+					return err
+				}
 				first += rows
 			}
 			going = (current.Fields == nil || emit(current)) && next.Fields != nil
@@ -107,26 +122,42 @@ func (t *Table) Epoch(ctx context.Context, from Cursor) iter.Seq2[Batch, error] 
 	})
 }
 
+// order returns the epoch's permutation of the examples, or nil if they keep their order or nothing tells them apart.
+func (t *Table) order(epoch int) ([]int, error) {
+	if !t.shuffled || !slices.ContainsFunc(t.fields, func(field *tensor.Tensor) bool { return field.Len() > 0 }) {
+		return nil, nil
+	}
+	data, err := memory.TryNew(t.Len() * bits.UintSize / 8)
+	if err != nil {
+		return nil, tensor.Errorf(tensor.ResourceExhausted, "the order of %d examples: %w", t.Len(), err)
+	}
+	order := unsafe.Slice((*int)(unsafe.Pointer(&data[0])), t.Len())
+	for i := range order {
+		order[i] = i
+	}
+	t.shuffle(epoch, 0, len(order), func(i, j int) { order[i], order[j] = order[j], order[i] })
+	return order, nil
+}
+
 func errPastTheEnd(from Cursor, total int) error {
 	return tensor.Errorf(tensor.OutOfRange, "the cursor is after example %d, but the epoch has %d; resume with the data that it was made on", from.Examples, total)
 }
 
 // rows returns views, or if there is an order, tensors that the job fills.
-func (t *Table) rows(start, stop int, order []int, rack *rack) (fields []*tensor.Tensor, gathering *spin.Job) {
+func (t *Table) rows(start, stop int, order []int, rack *rack) (fields []*tensor.Tensor, gathering *spin.Job, err error) {
 	if order == nil {
 		for _, field := range t.fields {
 			rows, _ := field.Rows(start, stop) // NewTable has checked the rows
 			fields = append(fields, rows)
 		}
-		return fields, nil
+		return fields, nil, nil
 	}
 	data := rack.lend(len(t.fields))
+	if err := grow(data, t.columns, stop-start); err != nil {
+		return nil, nil, err
+	}
 	for i, c := range t.columns {
-		if size := (stop - start) * c.size(); cap(data[i]) < size {
-			data[i] = memory.New(size)
-		} else {
-			data[i] = data[i][:size]
-		}
+		data[i] = data[i][:(stop-start)*c.size()]
 	}
 	const partRows = 32
 	return tensorsOf(t.columns, data, stop-start), spin.Offer((stop-start+partRows-1)/partRows, func(part int) {
@@ -134,5 +165,5 @@ func (t *Table) rows(start, stop int, order []int, rack *rack) (fields []*tensor
 		for i, c := range t.columns {
 			kernel.GatherRows(data[i][part*partRows*c.size():], t.fields[i].Bytes(), rows, c.size())
 		}
-	})
+	}), nil
 }
