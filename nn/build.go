@@ -4,14 +4,13 @@ package nn
 import (
 	"context"
 	"fmt"
-	"hash/fnv"
 	"math"
 	"slices"
 	"strings"
 
 	"github.com/lockstep/lockstep/customdevice"
-	"github.com/lockstep/lockstep/device/cpu"
 	"github.com/lockstep/lockstep/internal/invalid"
+	"github.com/lockstep/lockstep/internal/memory"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/tensor"
 	"github.com/lockstep/lockstep/variable"
@@ -23,6 +22,7 @@ type Builder struct {
 	device     customdevice.Device
 	seed       uint64
 	parameters []*variable.Variable
+	names      map[string]bool // of the parameters
 	err        error
 }
 
@@ -35,7 +35,7 @@ func Build[Model any](ctx context.Context, device customdevice.Device, seed uint
 	if define == nil {
 		return model, nil, invalid.Argument("nn.Build needs a function that defines the model")
 	}
-	b := &Builder{ctx: ctx, device: device, seed: seed}
+	b := &Builder{ctx: ctx, device: device, seed: seed, names: map[string]bool{}}
 	if defined := define(b); b.err == nil {
 		return defined, b.parameters, nil
 	}
@@ -81,32 +81,33 @@ func (b *Builder) State(name string, initialize Initializer, dtype tensor.DType,
 }
 
 func (b *Builder) variable(name string, initialize Initializer, dtype tensor.DType, shape []int, options ...variable.Option) *variable.Variable {
-	if b.err == nil && slices.ContainsFunc(b.parameters, func(p *variable.Variable) bool { return p.Name() == name }) {
+	if b.err == nil && b.names[name] {
 		b.err = tensor.Errorf(tensor.AlreadyExists, "the model already has a parameter named %q; rename one layer, or use one layer twice to share it", name)
 	}
 	if b.err != nil {
 		return nil
 	}
-	hash := fnv.New64a()
-	hash.Write([]byte(name))
-	// On the host, so that the first values are the same on any device.
-	first, err := ops.Eval(b.ctx, cpu.New(0), func(s *ops.Scope) ops.Handle {
-		zeros := ops.Fill(s, dtype, 0, shape...)
-		if initialize == nil {
-			return zeros
-		}
-		return initialize(s, zeros)
-	}, ops.WithSeed(b.seed, hash.Sum64()))
+	first, err := b.firstValue(name, initialize, dtype, shape)
 	if err != nil {
 		b.err = fmt.Errorf("parameter %q: %w", name, err)
 		return nil
 	}
-	var p *variable.Variable
-	if p, b.err = variable.New(b.ctx, b.device, name, first, options...); b.err == nil {
-		b.parameters = append(b.parameters, p)
+	if len(first.Bytes()) >= worthLending {
+		end := memory.Lend(first, nil)
+		defer end()
 	}
+	p, err := variable.New(b.ctx, b.device, name, first, options...)
+	if err != nil {
+		b.err = err
+		return nil
+	}
+	b.parameters = append(b.parameters, p)
+	b.names[name] = true
 	return p
 }
+
+// worthLending is the size of a first value from which CPU devices keep it in place of a copy.
+const worthLending = 1 << 20
 
 // Without returns the variables that belong to none of the named layers or parameters. "encoder" names encoder.weight
 // and encoder.norm.bias, but not encoder2.weight. A name that matches nothing is an error.
