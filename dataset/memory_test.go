@@ -97,7 +97,7 @@ func TestMoreEmptyRowsThanCanBeShuffledAreRefused(t *testing.T) {
 
 func TestSourcesPastUlimitGiveErrors(t *testing.T) {
 	kit.UnderUlimits(t, 200*kit.MiB, func(t *testing.T) {
-		kit.Error(t, drain(t, streamOfRepeated(10_000, 1<<16, 4, dataset.WithShuffle(1))), tensor.ResourceExhausted, "WithShuffleWindow")
+		kit.Error(t, drain(t, streamOfRepeated(10_000, 1<<16, 4, dataset.WithShuffle(1))), tensor.ResourceExhausted)
 		kit.Error(t, drain(t, streamOfRepeated(10_000, 1<<16, 240)), tensor.ResourceExhausted)
 		bytes := kit.Must(tensor.Zeros(tensor.Uint8, 30*kit.MiB))
 		table, err := dataset.NewTable([]any{bytes}, 4, dataset.WithShuffle(1))

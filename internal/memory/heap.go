@@ -5,6 +5,7 @@ import (
 	"math"
 	"os"
 	"sync"
+	"sync/atomic"
 
 	"github.com/lockstep/lockstep/internal/machine"
 )
@@ -217,5 +218,15 @@ func (h *Heap) release(e *Extent, size int) {
 func (h *Heap) unmap(pages []byte) {
 	delete(h.mappings, &pages[0])
 	h.mapped -= len(pages)
+	if keepMapped.Load() {
+		_ = releasePages(pages) // the addresses must stay, whatever becomes of the memory
+		return
+	}
 	unmapPages(pages)
 }
+
+var keepMapped atomic.Bool
+
+// KeepMapped makes all memory of this package stay readable for good on Linux and macOS, if only as zeros. It is for a
+// C library that may still read some that is freed, and whose reading nobody relies on.
+func KeepMapped() { keepMapped.Store(true) }

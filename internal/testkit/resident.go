@@ -46,6 +46,9 @@ func UnderUlimits(t *testing.T, room int, body func(t *testing.T)) {
 	for _, counted := range []string{"VmSize", "VmData"} {
 		t.Run(counted, func(t *testing.T) {
 			Alone(t, func() {
+				// Go reserves addresses in large steps from a random start. With one behind it, the room is the same in each run.
+				runtime.KeepAlive(make([]byte, 64*MiB))
+				runtime.GC()
 				OK(t, setUlimit(counted, statusOf(counted)+room))
 				body(t)
 			})
