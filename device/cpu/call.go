@@ -184,8 +184,7 @@ func (f *frame) run(ctx context.Context, d *Device, site customdevice.Site) erro
 func (f *frame) execute(ctx context.Context, site *customdevice.Site, in *instruction) (err error) {
 	defer guard.Recover(&err)
 	if in.chain != nil {
-		in.chain.Run(f.arrays)
-		return nil
+		return in.chain.Run(ctx, f.arrays)
 	}
 	f.scratch = f.scratch[:0]
 	for _, v := range in.in {

@@ -58,11 +58,8 @@ func Linkable(name string, result tensor.DType) (Op, bool) {
 	return op, ok && (op != Div || result.IsFloat())
 }
 
-// Run computes the chain on the arrays that its places name.
-func (c *Chain) Run(arrays [][]byte) { _ = c.RunContext(context.Background(), arrays) }
-
-// RunContext is Run, but stops when ctx ends.
-func (c *Chain) RunContext(ctx context.Context, arrays [][]byte) error {
+// Run computes the chain on the arrays that its places name. It stops when ctx ends.
+func (c *Chain) Run(ctx context.Context, arrays [][]byte) error {
 	stretch := MaxPeriod / max(c.Period, 1) * max(c.Period, 1)
 	span := maxRun / stretch * stretch
 	if c.Length <= span {
