@@ -14,41 +14,84 @@ func Accumulate[S ops.Source](s *ops.Scope, parts int, target func(s *ops.Scope,
 	if parts < 1 || target == nil {
 		s.Fail("Gradient", invalid.Argument("Accumulate needs a function, and at least one part"))
 	}
-	sums := make([]sum, len(sources))
+	partial := newPartial(len(sources))
 	for part := 0; part < parts && s.Err() == nil; part++ {
 		s.Tidy(func(s *ops.Scope) []ops.Handle {
 			tape := Record(s)
 			value, reads := target(s, part), readsOf(tape, sources)
-			p, err := tape.walkBack(value, reads)
-			if err != nil {
-				s.Fail("Gradient", err)
-				return nil
+			partial.add(s, tape, value, reads, false)
+			if part == 0 && parts > 1 { // the others share these reads, where each would leave more for the next to look at
+				return slices.Concat(partial, slices.Concat(reads...))
 			}
-			grow(s, &total, value)
-			alive := []ops.Handle{total}
-			for i, handles := range reads {
-				for _, h := range handles {
-					grow(s, &sums[i].total, p.sums[h].total)
-					grow(s, &sums[i].unshared, p.sums[h].unshared)
-				}
-				alive = append(alive, sums[i].total, sums[i].unshared)
-			}
-			return alive
+			return partial
 		})
 	}
-	pending := make([]*sum, len(sums))
-	for i := range sums {
-		pending[i] = &sums[i]
+	return partial.Total(s)
+}
+
+// A Partial is an accumulation under way: a sum of targets and its gradients, before the replicas have added up
+// theirs. It is only handles, some of them zero, so it can pass through traced functions. Nil is one of no parts.
+type Partial []ops.Handle
+
+// A Partial has two handles for the target and then for each source: the total, and what is still to be shared.
+func newPartial(sources int) Partial { return make(Partial, 2*(1+sources)) }
+
+// AddPart is one round of [Accumulate], for a loop that traces each part by itself. It releases the handles of sofar
+// that it replaces. A per-device target stands for its sum over the replicas, so a part needs no collective.
+func AddPart[S ops.Source](s *ops.Scope, sofar Partial, target func(*ops.Scope) ops.Handle, sources ...S) Partial {
+	partial := newPartial(len(sources))
+	if target == nil || len(sofar) > 0 && len(sofar) != len(partial) {
+		s.Fail("Gradient", invalid.Argument("AddPart needs a function, and the same sources for every part"))
 	}
-	share(s, pending)
+	if s.Err() != nil {
+		return partial
+	}
+	copy(partial, sofar)
+	return s.Tidy(func(s *ops.Scope) []ops.Handle {
+		tape := Record(s)
+		value := target(s)
+		partial.add(s, tape, value, readsOf(tape, sources), true)
+		return partial
+	})
+}
+
+func (p Partial) add(s *ops.Scope, tape *Tape, target ops.Handle, reads [][]ops.Handle, summed bool) {
+	back, err := tape.walkBack(target, reads, summed)
+	if err != nil {
+		s.Fail("Gradient", err)
+		return
+	}
+	if summed && isPerDevice(target) {
+		grow(s, &p[1], target)
+	} else {
+		grow(s, &p[0], target)
+	}
+	for i, handles := range reads {
+		for _, h := range handles {
+			grow(s, &p[2*i+2], back.sums[h].total)
+			grow(s, &p[2*i+3], back.sums[h].unshared)
+		}
+	}
+}
+
+// Total returns the sum of the targets and the gradient of each source, with one collective for them all.
+func (p Partial) Total(s *ops.Scope) (total ops.Handle, gradients []ops.Handle) {
+	if len(p) == 0 || len(p)%2 != 0 {
+		return s.Fail("Gradient", invalid.Argument("the accumulation has no parts; make it with autodiff.AddPart")), nil
+	}
+	var sums []*sum
+	for pair := range slices.Chunk(p, 2) {
+		sums = append(sums, &sum{total: pair[0], unshared: pair[1]})
+	}
+	share(s, sums)
 	if err := s.Err(); err != nil {
 		total = s.Fail("Gradient", err)
-		return total, slices.Repeat([]ops.Handle{total}, len(sources))
+		return total, slices.Repeat([]ops.Handle{total}, len(sums)-1)
 	}
-	for _, sum := range sums {
+	for _, sum := range sums[1:] {
 		gradients = append(gradients, sum.total)
 	}
-	return total, gradients
+	return sums[0].total, gradients
 }
 
 // grow adds a term to a running sum that nothing else refers to, and releases the old one.

@@ -55,7 +55,7 @@ func Gradients[S ops.Source](t *Tape, target ops.Handle, sources ...S) []ops.Han
 	}
 	reads := readsOf(t, sources)
 	var gradients []ops.Handle
-	p, err := t.walkBack(target, reads)
+	p, err := t.walkBack(target, reads, false)
 	if err == nil {
 		gradients = p.collect(reads)
 		err = t.scope.Err()
@@ -97,7 +97,8 @@ func (t *Tape) recorded() []*Call {
 	return t.records[:len(t.records):len(t.records)]
 }
 
-func (t *Tape) walkBack(target ops.Handle, reads [][]ops.Handle) (*pass, error) {
+// walkBack takes a per-device target for the sum of its replicas' parts if summed is set.
+func (t *Tape) walkBack(target ops.Handle, reads [][]ops.Handle, summed bool) (*pass, error) {
 	if err := checkDifferentiable("target", target); err != nil {
 		return nil, err
 	}
@@ -107,7 +108,7 @@ func (t *Tape) walkBack(target ops.Handle, reads [][]ops.Handle) (*pass, error) 
 			if err := checkDifferentiable("source", h); err != nil {
 				return nil, err
 			}
-			if isPerDevice(target) && !isPerDevice(h) {
+			if !summed && isPerDevice(target) && !isPerDevice(h) {
 				return nil, invalid.Argument("the target is per-device and the source is mirrored; reduce the batch with parallel.Mean or " +
 					"parallel.Sum in place of ops.Mean or ops.Sum, or differentiate with respect to parallel.Vary of the source for each replica's own gradient")
 			}

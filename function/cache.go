@@ -10,11 +10,11 @@ import (
 )
 
 const (
-	// patience is how often a signature must miss, while the oldest trace lies unused, to take its place. A trace costs
-	// several eager calls, so replacing one at each miss would make more shapes than the cache holds slower than no cache.
+	// patience is how often a signature must miss to get a place, when there are more than the cache holds. A trace costs
+	// several eager calls, so making one at each miss would be slower than having no cache.
 	patience = 16
-	// promptEvictions are made without patience, since so few cost little.
-	promptEvictions = 4
+	// few traces are made, and few evicted, without waiting to see whether that pays.
+	few = 4
 	// rememberedMisses bounds the signatures that wait for a place.
 	rememberedMisses = 1024
 	// spareBytes is how much the constants of all traces may take beyond those of the largest, before the cache is full.
@@ -24,6 +24,7 @@ const (
 // A cache holds a function's traces.
 type cache struct {
 	capacity int
+	wary     bool // beyond a few, it traces no signature at first sight
 
 	mu        sync.Mutex // guards the rest, and each entry's used
 	clock     uint64     // counts the calls of find
@@ -42,17 +43,18 @@ type entry struct {
 
 // A streak counts a signature's misses from some time on.
 type streak struct {
-	since  uint64
-	misses int
+	since   uint64
+	misses  int
+	demands uint64 // the calls of Recheck before the last miss
 }
 
-func newCache(capacity int) *cache {
+func newCache(capacity int, wary bool) *cache {
 	entries, err := simplelru.NewLRU[signature, *entry](capacity, nil)
 	if err != nil {
 		return nil
 	}
 	misses, _ := simplelru.NewLRU[signature, streak](rememberedMisses, nil) // it fails only for a bad size
-	return &cache{capacity: capacity, entries: entries, misses: misses}
+	return &cache{capacity: capacity, wary: wary, entries: entries, misses: misses}
 }
 
 func (e *entry) isDone() bool {
@@ -66,7 +68,7 @@ func (e *entry) isDone() bool {
 
 // find returns the key's entry, or nil if it has no place. The caller must fill a new one, and gets the traces that
 // made room for it.
-func (c *cache) find(key signature, step context.Context) (e *entry, isNew bool, evicted []*trace) {
+func (c *cache) find(key signature, step context.Context, demands uint64) (e *entry, isNew bool, evicted []*trace) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.clock++
@@ -74,7 +76,7 @@ func (c *cache) find(key signature, step context.Context) (e *entry, isNew bool,
 		e.used = c.clock
 		return e, false, nil
 	}
-	if c.full() && !c.admits(key) {
+	if !c.admits(key, demands) {
 		return nil, false, nil
 	}
 	for c.full() {
@@ -89,16 +91,25 @@ func (c *cache) find(key signature, step context.Context) (e *entry, isNew bool,
 	return e, true, evicted
 }
 
-// admits counts a miss, and reports whether the key has earned the oldest entry's place. It needs the mutex.
-func (c *cache) admits(key signature) bool {
-	_, oldest, _ := c.entries.GetOldest()
-	s, _ := c.misses.Get(key)
-	if s.since < oldest.used {
-		s = streak{since: c.clock}
+// admits counts a miss, and reports whether the key has earned a place. It needs the mutex.
+func (c *cache) admits(key signature, demands uint64) bool {
+	full := c.full()
+	if full && c.evictions < few || !full && (!c.wary || c.entries.Len() < few) {
+		return true
 	}
-	s.misses++
+	s, seen := c.misses.Get(key)
+	if seen && !full && c.entries.Len()+c.misses.Len() <= c.capacity {
+		return true
+	}
+	if _, oldest, _ := c.entries.GetOldest(); full && s.since < oldest.used {
+		s = streak{since: c.clock, demands: s.demands} // that trace is in use too
+	}
+	if s.demands == demands { // or else a trace would have been rechecked, and have saved nothing
+		s.misses++
+	}
+	s.demands = demands
 	c.misses.Add(key, s)
-	return s.misses >= patience || c.evictions < promptEvictions
+	return s.misses >= patience
 }
 
 // full needs the mutex.

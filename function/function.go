@@ -53,13 +53,14 @@ func WithCacheSize(traces int) Option { return func(f *settings) { f.capacity = 
 // WithRechecks guards against a body that depends on changing Go values. The body is traced again at calls 2, 4, 8 and
 // so on, then every 1,024, and after [Function.Recheck], and the call fails if its ops differ. If no stale trace can have
 // run yet, that is an [ErrUntraceable]. A trace is also checked before it leaves the cache, and by [Function.Verify].
+// Since rechecks make a trace dearer, a kind of call beyond the first four runs eagerly until it comes again.
 func WithRechecks() Option { return func(f *settings) { f.rechecks = true } }
 
 // New returns a function. Its name shows in graphs and errors.
 func New(name string, body Body, options ...Option) *Function {
 	f := &Function{name: name, body: body, capacity: 32}
 	option.Apply((*settings)(f), options)
-	f.cache = newCache(f.capacity) // nil for a bad size, which a call explains
+	f.cache = newCache(f.capacity, f.rechecks) // nil for a bad size, which a call explains
 	return f
 }
 
@@ -143,7 +144,7 @@ var errBeingTraced = tensor.Errorf(tensor.FailedPrecondition, "the same step is 
 // traceFor returns the trace for such arguments, or nil if the cache has no room for it.
 func (f *Function) traceFor(s *ops.Scope, args []ops.Handle) (*trace, error) {
 	for key := signatureOf(s, args); s.Err() == nil; {
-		e, isNew, evicted := f.cache.find(key, s.Context())
+		e, isNew, evicted := f.cache.find(key, s.Context(), f.demands.Load())
 		if e == nil {
 			return nil, nil
 		}

@@ -7,6 +7,7 @@ import (
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/even"
 	"github.com/lockstep/lockstep/internal/invalid"
+	"github.com/lockstep/lockstep/internal/span"
 	"github.com/lockstep/lockstep/ops"
 )
 
@@ -105,11 +106,12 @@ func Mean(s *ops.Scope, x ops.Handle, axes ...int) ops.Handle {
 // Rows returns the length of axis 0 of x: on all replicas together, if it is per-device. That is the size of a sharded
 // batch. It is 0 for a scalar, or if the op failed.
 func Rows(x ops.Handle) (rows int) {
-	parts := 1
+	span.NoteRows(x)
+	replicas := 1
 	if x.Type().Kind == customdevice.PerDevice {
-		parts = customdevice.Replicas(x.Device())
+		replicas = customdevice.Replicas(x.Device())
 	}
-	for replica := range parts {
+	for replica := range replicas {
 		if shape := x.Type().ShapeOn(replica); len(shape) > 0 {
 			rows += shape[0]
 		}

@@ -1,7 +1,6 @@
 package train
 
 import (
-	"cmp"
 	"context"
 	"iter"
 	"slices"
@@ -9,7 +8,6 @@ import (
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/dataset"
 	"github.com/lockstep/lockstep/internal/consensus"
-	"github.com/lockstep/lockstep/internal/even"
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/parallel"
@@ -19,19 +17,21 @@ import (
 // A batch is this process's share of a step's examples.
 type batch struct {
 	dataset.Batch
-	examples int  // in all processes
-	most     int  // rows of any one
-	filler   bool // this process has run out
+	examples int     // in all processes
+	offers   []offer // of each
+	filler   bool    // this process has run out
 }
 
 // An offer is what a process says of its next batch.
 type offer struct {
-	Rows    int
-	Partial bool
-	Lossy   bool
-	Done    bool
-	DTypes  []tensor.DType
-	Shapes  []tensor.Shape // of a row
+	Rows        int
+	Passed      int // the examples by which its cursor moves on
+	Start, Stop int // of its replicas
+	Partial     bool
+	Lossy       bool
+	Done        bool
+	DTypes      []tensor.DType
+	Shapes      []tensor.Shape // of a row
 }
 
 // epochOf yields a source's batches. Across processes, it fails in all if it fails in one, and gives one that has run
@@ -43,7 +43,12 @@ func epochOf(ctx context.Context, device customdevice.Device, data dataset.Sourc
 			if err == nil && !done {
 				err = checkBatch(own, processes != nil)
 			}
-			offers, err := consensus.Gather(ctx, processes, "the next batch", offerOf(own, done || err != nil), err)
+			o := offerOf(own, done || err != nil)
+			o.Passed, from = own.Next.Examples-from.Examples, own.Next
+			if processes != nil {
+				o.Start, o.Stop = customdevice.Span(device)
+			}
+			offers, err := consensus.Gather(ctx, processes, "the next batch", o, err)
 			if err == nil && !slices.ContainsFunc(offers, func(o offer) bool { return !o.Done }) {
 				return false
 			}
@@ -54,7 +59,7 @@ func epochOf(ctx context.Context, device customdevice.Device, data dataset.Sourc
 			return yield(b, err) && err == nil
 		}
 		for own, err := range data.Epoch(ctx, from) {
-			if from = own.Next; !share(own, false, err) {
+			if !share(own, false, err) {
 				return
 			}
 		}
@@ -72,12 +77,12 @@ func offerOf(b dataset.Batch, done bool) offer {
 }
 
 func combined(own dataset.Batch, done bool, offers []offer) (batch, error) {
-	b, model := batch{Batch: own, filler: done}, offers[slices.IndexFunc(offers, func(o offer) bool { return !o.Done })]
+	b, model := batch{Batch: own, offers: offers, filler: done}, offers[slices.IndexFunc(offers, func(o offer) bool { return !o.Done })]
 	for process, o := range offers {
 		if o.Done && !model.Partial || !o.Done && (o.Partial != model.Partial || len(o.DTypes) != len(model.DTypes)) {
 			return b, invalid.Argument("process %d has another kind of batch than the others, or none; give all the whole data, or each its own with dataset.WithPartition or dataset.WithLocalData", process)
 		}
-		b.examples, b.most, b.Lossy = b.examples+o.Rows, max(b.most, o.Rows), b.Lossy || o.Lossy
+		b.examples, b.Lossy = b.examples+o.Rows, b.Lossy || o.Lossy
 	}
 	if b.Partial = model.Partial; !b.Partial {
 		b.examples = own.Len()
@@ -110,21 +115,18 @@ func checkBatch(b dataset.Batch, spread bool) error {
 	return nil
 }
 
-// shard returns the fields of each micro-batch in turn. A size of 0 means one part.
-func (b batch) shard(s *ops.Scope, size int) (fields []ops.Handle) {
-	size = min(cmp.Or(size, b.examples), b.examples)
-	shard, parts := parallel.Shard, (b.examples+size-1)/size
-	rows := append(slices.Repeat([]int{size}, parts-1), b.examples-(parts-1)*size)
+// shard returns the batch's fields on the scope's device.
+func (b batch) shard(s *ops.Scope) []ops.Handle { return b.shardRows(s, 0, b.Len()) }
+
+// shardRows is shard for some of this process's rows.
+func (b batch) shardRows(s *ops.Scope, start, stop int) (fields []ops.Handle) {
+	shard := parallel.Shard
 	if b.Partial {
-		shard, rows = parallel.ShardLocal, even.Parts(b.Len(), min(parts, b.most))
+		shard = parallel.ShardLocal
 	}
-	start := 0
-	for _, count := range rows {
-		for _, field := range b.Fields {
-			part, _ := field.Rows(start, start+count) // checkBatch has seen that they are there
-			fields = append(fields, shard(s, part))
-		}
-		start += count
+	for _, field := range b.Fields {
+		rows, _ := field.Rows(start, stop) // checkBatch has seen that they are there
+		fields = append(fields, shard(s, rows))
 	}
 	return fields
 }

@@ -75,7 +75,7 @@ func infer(ctx context.Context, device customdevice.Device, data dataset.Source,
 			return invalid.Argument("the data may leave out its last examples; make a source without dataset.WithoutShortBatch for this")
 		}
 		err = ops.Run(steady(ctx, device), device, func(s *ops.Scope) error {
-			return use(s, measure(s.In(ops.Inference), m, batch.shard(s, 0)), batch)
+			return use(s, measure(s.In(ops.Inference), m, batch.shard(s)), batch)
 		}, ops.WithSeed(0, uint64(steps)))
 		if err != nil {
 			return err

@@ -18,7 +18,6 @@ import (
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/dataset"
-	"github.com/lockstep/lockstep/function"
 	"github.com/lockstep/lockstep/internal/consensus"
 	"github.com/lockstep/lockstep/internal/facts"
 	"github.com/lockstep/lockstep/internal/invalid"
@@ -46,9 +45,12 @@ type Job struct {
 	// Device is where the steps run. The default is that of the optimizer's first parameter.
 	Device customdevice.Device
 
-	// MicroBatch is the most examples that the replicas together work on at a time. A larger batch is done in parts,
-	// to the same result unless the model has batch normalization.
+	// MicroBatch is the most examples that the replicas together work on at a time. A larger batch is done in
+	// even parts, to the same result unless the model has batch normalization. Loss sees one part at a time, so it is
+	// refused if its values or its metrics depend on a collective over the examples, or on their count by parallel.Rows.
 	MicroBatch int
+	// AllowPartStatistics says that those are meant to span only the part, as batch normalization's do.
+	AllowPartStatistics bool
 	// MaxGradientNorm has the whole batch's gradient clipped, by [ClipNorm].
 	MaxGradientNorm float64
 	// SkipNonFinite has a step whose loss or gradient is not finite change nothing, where it would end the job.
@@ -59,7 +61,8 @@ type Job struct {
 	AllowNonFiniteWeights bool
 	// Eager has each step call Loss and issue its ops one by one. Without it steps are traced, as in package function,
 	// and give the same bits sooner. So Loss must not depend on Go values that change. The job looks for that from time
-	// to time, and turns to eager steps by itself if it finds that at once, or if Loss cannot be traced.
+	// to time, and before it saves or ends. It turns to eager steps by itself if it finds that at once, or if Loss
+	// cannot be traced.
 	Eager bool
 	// AfterStep is called after each step, before any checkpoint of it. An error from it ends the job: as if it had
 	// finished for [ErrStop], and otherwise with nothing more saved, even if it is the context's error. A job that
@@ -138,14 +141,23 @@ func (r *run) finish(ctx context.Context) (err error) {
 	}
 	switch {
 	case err == nil || errors.Is(err, ErrStop):
-		return r.save(context.WithoutCancel(ctx))
+		return r.saveLast(ctx)
 	case !r.interrupted || r.job.Checkpoints == nil || r.Steps == 0:
 		return err
 	}
-	if saveErr := r.save(context.WithoutCancel(ctx)); saveErr != nil {
+	if saveErr := r.saveLast(ctx); saveErr != nil {
 		return saveErr
 	}
 	return fmt.Errorf("%w; step %d is saved, and the job resumes from there", err, r.Steps)
+}
+
+// saveLast saves at a step that may not have known that it was the last, and so has not checked its traces.
+func (r *run) saveLast(ctx context.Context) error {
+	ctx = context.WithoutCancel(ctx)
+	if err := r.verify(ctx); err != nil {
+		return fmt.Errorf("step %d: %w", r.Steps, err)
+	}
+	return r.save(ctx)
 }
 
 func (job *Job) check(ctx context.Context) error {
@@ -185,16 +197,13 @@ type run struct {
 	begun       bool // the run has come to a step of its own
 	savedAt     int
 	nonFinite   map[*variable.Variable]nonFinite // before the run's first step
-	metrics     metrics
-	fields      int                // of the current batch
-	traced      *function.Function // nil if steps are eager
+	work        *work
+	taken       int // steps, in this run
 }
 
 func newRun(job Job) *run {
 	r := &run{job: job, saved: slices.Concat(job.Variables, job.Optimizer.Parameters(), job.Optimizer.State())}
-	if !job.Eager {
-		r.traced = function.New("training step", r.compute, function.WithRechecks())
-	}
+	r.work = newWork(&r.job)
 	return r
 }
 

@@ -6,6 +6,7 @@ import (
 	"sync"
 
 	"github.com/lockstep/lockstep/collective"
+	"github.com/lockstep/lockstep/internal/span"
 	"github.com/lockstep/lockstep/internal/steps"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/parallel"
@@ -19,6 +20,7 @@ func Report(s *ops.Scope, name string, values ops.Handle) {
 	if r == nil || r.metrics == nil {
 		return
 	}
+	r.watch.Use(values)
 	sum := s.Keep(ops.Sum(s, ops.Cast(s, unreduced(s, "Report", values, r.field), tensor.Float64)))
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -32,12 +34,14 @@ func Report(s *ops.Scope, name string, values ops.Handle) {
 // metrics numbers the names that a run has reported.
 type metrics struct{ names []string }
 
-// reports are those of one step.
+// reports are those of one call of the loss.
 type reports struct {
 	metrics *metrics
-	field   ops.Handle // of the current micro-batch
-	mu      sync.Mutex
-	all     []report
+	field   ops.Handle
+	watch   *span.Watch // nil unless the fields are a part that must not be spanned
+
+	mu  sync.Mutex // guards all, and the metrics' names
+	all []report
 }
 
 type report struct {
@@ -46,9 +50,10 @@ type report struct {
 	count int
 }
 
-func (m *metrics) collect(s *ops.Scope) *reports {
+// collect has the step's reports be of the given field from here on.
+func (m *metrics) collect(s *ops.Scope, field ops.Handle) *reports {
 	r := cmp.Or(steps.Attach[reports](s), &reports{})
-	r.metrics = m
+	r.metrics, r.field, r.watch = m, field, nil
 	return r
 }
 
@@ -57,21 +62,38 @@ func (r *reports) Finish(error) error {
 	for _, report := range r.all {
 		report.sum.Release()
 	}
+	r.all = nil
 	return nil
 }
 
-// totals returns the sum and the count of each metric in turn.
-func (r *reports) totals(s *ops.Scope) (totals []ops.Handle) {
-	sums, counts := make([]ops.Handle, len(r.metrics.names)), make([]int, len(r.metrics.names))
-	for i := range sums {
-		sums[i] = parallel.Vary(s, ops.Fill(s, tensor.Float64, 0))
-	}
+// A tally has each replica's sum and then the count, for each metric in turn.
+type tally []ops.Handle
+
+// addTo moves the reports into a copy of the tally.
+func (r *reports) addTo(s *ops.Scope, t tally) tally {
+	t = slices.Clone(t)
 	for _, report := range r.all {
-		sums[report.index] = ops.Add(s, sums[report.index], report.sum)
-		counts[report.index] += report.count
+		for len(t) <= 2*report.index {
+			t = append(t, parallel.Vary(s, ops.Fill(s, tensor.Float64, 0)), ops.Fill(s, tensor.Float64, 0))
+		}
+		sum, count := &t[2*report.index], &t[2*report.index+1]
+		*sum = ops.Add(s, *sum, report.sum)
+		*count = ops.Add(s, *count, ops.Fill(s, tensor.Float64, float64(report.count)))
+		report.sum.Release()
 	}
+	r.all = nil
+	return t
+}
+
+// totals returns the tally with its sums over all replicas.
+func (t tally) totals(s *ops.Scope) []ops.Handle {
+	var sums []ops.Handle
+	for pair := range slices.Chunk(t, 2) {
+		sums = append(sums, pair[0])
+	}
+	totals := slices.Clone(t)
 	for i, sum := range parallel.AllReduceAll(s, sums, collective.Sum) {
-		totals = append(totals, sum, ops.Fill(s, tensor.Float64, float64(counts[i])))
+		totals[2*i] = sum
 	}
 	return totals
 }

@@ -1,0 +1,210 @@
+package train
+
+import (
+	"context"
+	"slices"
+
+	"github.com/lockstep/lockstep/autodiff"
+	"github.com/lockstep/lockstep/collective"
+	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/function"
+	"github.com/lockstep/lockstep/internal/invalid"
+	"github.com/lockstep/lockstep/internal/span"
+	"github.com/lockstep/lockstep/ops"
+	"github.com/lockstep/lockstep/parallel"
+	"github.com/lockstep/lockstep/tensor"
+)
+
+// What a step says of itself, in this order. The metrics follow.
+const (
+	lossAt = iota
+	finiteAt
+	normAt
+	metricsAt
+)
+
+// work issues the ops of a job's steps. A batch of one part is one call. Any other is a call for each part and one for
+// the update, so that no trace grows with the number of parts.
+type work struct {
+	job     *Job
+	metrics metrics
+
+	eager               bool
+	whole, part, update stage
+
+	doubt   *span.Doubt     // about the part that the loss saw last
+	cleared map[string]bool // the lines whose doubts were unfounded
+}
+
+// A stage is a function that is traced unless steps are eager.
+type stage struct {
+	body   function.Body
+	traced *function.Function
+}
+
+func (st stage) call(s *ops.Scope, args ...ops.Handle) []ops.Handle {
+	if st.traced == nil {
+		return st.body(s, args)
+	}
+	return st.traced.Call(s, args...)
+}
+
+func newWork(job *Job) *work {
+	w := &work{job: job, cleared: map[string]bool{}}
+	traced := func(name string, body function.Body) stage {
+		return stage{body, function.New(name, body, function.WithRechecks())}
+	}
+	w.whole, w.part, w.update = traced("training step", w.doWhole), traced("micro-batch", w.doPart), traced("update", w.doUpdate)
+	if job.Eager {
+		w.stopTracing()
+	}
+	return w
+}
+
+func (w *work) stopTracing() {
+	w.eager, w.whole.traced, w.part.traced, w.update.traced = true, nil, nil, nil
+}
+
+func (w *work) recheck() {
+	for _, st := range []stage{w.whole, w.part, w.update} {
+		st.traced.Recheck()
+	}
+}
+
+// verify fails if a step so far may have run a stale trace.
+func (w *work) verify(ctx context.Context) error {
+	for _, st := range []stage{w.whole, w.part, w.update} {
+		if err := st.traced.Verify(ctx); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// issue updates the variables, and returns the step's outcome as one vector. It tidies as it goes, so that the devices
+// can reuse each buffer as soon as its last op has run.
+func (w *work) issue(s *ops.Scope, b batch, parts int, rate float64) ops.Handle {
+	if parts == 1 {
+		return s.Tidy(func(s *ops.Scope) []ops.Handle {
+			return w.whole.call(s, append(b.shard(s), ops.Const(s, rate))...)
+		})[0]
+	}
+	sums := w.accumulate(s, b, parts)
+	outcome := s.Tidy(func(s *ops.Scope) []ops.Handle {
+		return w.update.call(s, append(slices.Clone(sums), ops.Const(s, rate))...)
+	})[0]
+	for _, h := range sums {
+		h.Release()
+	}
+	return outcome
+}
+
+// accumulate returns the sums over all parts: an autodiff.Partial, and then a tally.
+func (w *work) accumulate(s *ops.Scope, b batch, count int) (sums []ops.Handle) {
+	b, parts, err := b.split(s, count)
+	if err != nil {
+		s.Fail("MicroBatch", err)
+		return nil
+	}
+	if w.eager { // the parts share these reads, where each would leave more for the next to look at
+		for _, parameter := range w.job.Optimizer.Parameters() {
+			parameter.Read(s)
+		}
+	}
+	examples := ops.Const(s, float64(b.examples))
+	for p := range parts {
+		if s.Err() != nil {
+			return nil
+		}
+		next := s.Tidy(func(s *ops.Scope) []ops.Handle {
+			fields := b.shardRows(s, p.first, p.last)
+			next := w.part.call(s.ScatteredPart(p.start, p.stop, p.skipped), slices.Concat(fields, []ops.Handle{{}, examples}, sums)...)
+			w.settleDoubt(s, fields)
+			return next
+		})
+		for i, h := range sums {
+			if i >= len(next) || h != next[i] {
+				h.Release()
+			}
+		}
+		sums = next
+	}
+	return sums
+}
+
+// splitSums takes apart what doPart returns. Before the first part there is neither.
+func (w *work) splitSums(sums []ops.Handle) (autodiff.Partial, tally) {
+	length := min(2*(1+len(w.job.Optimizer.Parameters())), len(sums))
+	return sums[:length], sums[length:]
+}
+
+// doWhole takes the fields and then the learning rate.
+func (w *work) doWhole(s *ops.Scope, args []ops.Handle) []ops.Handle {
+	fields, rate := args[:len(args)-1], args[len(args)-1]
+	if s.Err() != nil {
+		return []ops.Handle{rate}
+	}
+	reports := w.metrics.collect(s, fields[0])
+	loss, gradients := autodiff.Accumulate(s, 1, func(s *ops.Scope, _ int) ops.Handle {
+		return parallel.Mean(s, measure(s, w.job.Loss, fields))
+	}, w.job.Optimizer.Parameters()...)
+	return w.conclude(s, loss, gradients, reports.addTo(s, nil), rate)
+}
+
+// doPart takes the fields, a zero Handle, the size of the whole batch and the sums so far. It returns the next sums.
+func (w *work) doPart(s *ops.Scope, args []ops.Handle) []ops.Handle {
+	if s.Err() != nil {
+		return nil
+	}
+	end := slices.IndexFunc(args, ops.Handle.IsZero)
+	fields, examples := args[:end], args[end+1]
+	partial, tally := w.splitSums(args[end+2:])
+	reports := w.metrics.collect(s, fields[0])
+	partial = autodiff.AddPart(s, partial, func(s *ops.Scope) ops.Handle {
+		var losses ops.Handle
+		if w.job.AllowPartStatistics {
+			losses = measure(s, w.job.Loss, fields)
+		} else {
+			losses, w.doubt = w.measureWatched(s, reports, fields)
+		}
+		each := ops.Fill(s, tensor.Float64, float64(losses.Len()/rowsOf(fields[0])))
+		return ops.Div(s, ops.Sum(s, losses), ops.Cast(s, ops.Mul(s, examples, each), losses.DType()))
+	}, w.job.Optimizer.Parameters()...)
+	return append(partial, reports.addTo(s, tally)...)
+}
+
+// doUpdate takes the sums over all parts and then the learning rate.
+func (w *work) doUpdate(s *ops.Scope, args []ops.Handle) []ops.Handle {
+	sums, rate := args[:len(args)-1], args[len(args)-1]
+	if s.Err() != nil {
+		return []ops.Handle{rate}
+	}
+	partial, tally := w.splitSums(sums)
+	loss, gradients := partial.Total(s)
+	return w.conclude(s, loss, gradients, tally, rate)
+}
+
+// conclude applies the whole batch's gradients, and returns the outcome.
+func (w *work) conclude(s *ops.Scope, loss ops.Handle, gradients []ops.Handle, t tally, rate ops.Handle) []ops.Handle {
+	totals := t.totals(s) // here, so that its all-reduce can join that of the gradients
+	checked := slices.DeleteFunc(slices.Clone(gradients), ops.Handle.IsZero)
+	if len(checked) == 0 {
+		s.Fail("Gradient", invalid.Argument("the loss depends on none of the optimizer's parameters; give it those of this model"))
+	}
+	norm := ops.Fill(s, tensor.Float64, 0)
+	if w.job.MaxGradientNorm > 0 {
+		gradients, norm = ClipNorm(s, gradients, w.job.MaxGradientNorm)
+		checked = append(checked[:0], norm) // which is finite only if they all are
+	}
+	finite := ops.Cast(s, ops.AllFinite(s, checked...), tensor.Float64)
+	if finite.Type().Kind == customdevice.PerDevice {
+		finite = parallel.AllReduce(s, finite, collective.Min)
+	}
+	w.job.Optimizer.Update(s, gradients, rate)
+
+	outcome := append([]ops.Handle{lossAt: ops.Cast(s, loss, tensor.Float64), finiteAt: finite, normAt: norm}, totals...)
+	for i, h := range outcome {
+		outcome[i] = ops.Reshape(s, h, 1)
+	}
+	return []ops.Handle{ops.Concat(s, 0, outcome...)}
+}
