@@ -37,7 +37,7 @@ func onRanks(t *testing.T, ranks int, program func(rank int, d customdevice.Devi
 		for rank, transport := range testutil.MemoryTransports(ranks) {
 			processes.Go(func() {
 				d := kit.Must(parallel.Join(t.Context(), transport, cpu.Devices(1)))
-				defer d.Close()
+				defer d.Close() //nolint:errcheck // over CPU devices, it cannot fail
 				program(rank, d)
 			})
 		}

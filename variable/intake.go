@@ -160,7 +160,7 @@ func (v *Variable) replicaProblem(stored map[string]tensorfile.Entry, mirrored m
 
 func (in *intake) untaken(stored map[string]tensorfile.Entry, skipState bool) (names []string) {
 	for name := range stored {
-		parameter, _ := splitName(name)
+		parameter := ownerOf(name)
 		isState := in.takers[parameter] != nil || in.takers[parameter+"@0"] != nil
 		if in.takers[name] == nil && (!skipState || !isState) {
 			names = append(names, name)
@@ -170,11 +170,8 @@ func (in *intake) untaken(stored map[string]tensorfile.Entry, skipState bool) (n
 	return names
 }
 
-// splitName splits at the last dot.
-func splitName(name string) (owner, part string) {
-	dot := strings.LastIndexByte(name, '.')
-	return name[:max(dot, 0)], name[dot+1:]
-}
+// ownerOf returns what comes before a name's last dot: a parameter's layer, or the parameter of an optimizer's state.
+func ownerOf(name string) string { return name[:max(strings.LastIndexByte(name, '.'), 0)] }
 
 // mayAllBeCopies reports whether each extra has the type and shape of something that a variable takes.
 func (in *intake) mayAllBeCopies(stored map[string]tensorfile.Entry) bool {
@@ -215,13 +212,13 @@ func (in *intake) notCopies() []string {
 		originals[in.prints[name]] = true
 	}
 	for _, name := range in.extras {
-		if layer, _ := splitName(name); layer != "" && originals[in.prints[name]] && !in.prints[name].uniform {
+		layer := ownerOf(name)
+		if layer != "" && originals[in.prints[name]] && !in.prints[name].uniform {
 			tiedLayers[layer] = true
 		}
 	}
 	return slices.DeleteFunc(slices.Clone(in.extras), func(name string) bool {
-		layer, _ := splitName(name)
-		return originals[in.prints[name]] && (!in.prints[name].uniform || tiedLayers[layer])
+		return originals[in.prints[name]] && (!in.prints[name].uniform || tiedLayers[ownerOf(name)])
 	})
 }
 

@@ -84,7 +84,7 @@ func TestProcessesWhoseDownloadsFailDifferentlyGoOneWay(t *testing.T) {
 			for rank, transport := range testutil.MemoryTransports(2) {
 				processes.Go(func() {
 					d := kit.Must(parallel.Join(t.Context(), transport, cpu.Devices(1)))
-					defer d.Close()
+					defer d.Close() //nolint:errcheck // over CPU devices, it cannot fail
 					p := variables{kit.Must(variable.New(t.Context(), d, "a", 0)), kit.Must(variable.New(t.Context(), d, "b", [3]float32{}))}
 					own := store
 					if c.causes[rank] != nil {

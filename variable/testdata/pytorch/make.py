@@ -1,4 +1,4 @@
-"""Writes the files beside it with PyTorch, safetensors and huggingface_hub, and checks that PyTorch loads each strictly."""
+"""Writes the files beside it, and checks that PyTorch loads them strictly."""
 
 from pathlib import Path
 
@@ -43,7 +43,10 @@ def main() -> None:
     save_torch_state_dict(Model().state_dict(), HERE / "sharded", max_shard_size=32)
 
     every_byte = torch.arange(256, dtype=torch.uint8)
-    foreign = {"complex": torch.ones(1, dtype=torch.complex64), "four bits": every_byte[:2].clone().view(torch.float4_e2m1fn_x2)}
+    foreign = {
+        "complex": torch.ones(1, dtype=torch.complex64),
+        "four bits": every_byte[:2].clone().view(torch.float4_e2m1fn_x2),
+    }
     for dtype in ("e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz", "e8m0fnu"):
         foreign[dtype] = every_byte.clone().view(getattr(torch, f"float8_{dtype}"))
         foreign[f"{dtype} widened"] = foreign[dtype].float()
