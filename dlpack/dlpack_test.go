@@ -60,6 +60,72 @@ func TestEveryTypeAndShapeComesBackWithoutACopy(t *testing.T) {
 	}
 }
 
+// checkAligned takes over an export of want.
+func checkAligned(t *testing.T, m *Versioned, want *tensor.Tensor) {
+	t.Helper()
+	kit.Equal(t, []uint64{uint64(uintptr(m.tensor.data) % 64), m.tensor.byteOffset}, []uint64{0, 0})
+	got, release, err := Import(m)
+	defer release()
+	kit.OK(t, err)
+	kit.Equal(t, got, want)
+}
+
+func TestExportsAreAlignedWhereverTheirTensorsLie(t *testing.T) {
+	needCallbacks(t)
+	values := make([]float32, 80)
+	for i := range values {
+		values[i] = float32(i)
+	}
+	for start := range 17 {
+		for _, length := range []int{0, 1, 3, 10, 33} {
+			view := kit.Must(tensor.Wrap(values[start:][:length]))
+			for _, value := range []*tensor.Tensor{view, view.Clone(), tensor.Scalar(uint8(start))} {
+				m, legacy := kit.Must(Export[Versioned](value)), kit.Must(Export[Legacy](value))
+				shared := value.Len() == 0 || m.tensor.data == unsafe.Pointer(&value.Bytes()[0])
+				kit.Equal(t, m.flags, map[bool]uint64{true: readOnly, false: isCopied}[shared])
+				checkAligned(t, m, value)
+				kit.Equal(t, uintptr(legacy.tensor.data)%64, 0)
+				Delete(legacy)
+			}
+		}
+	}
+}
+
+func TestExportsOfHandlesAreAligned(t *testing.T) {
+	needCallbacks(t)
+	for _, d := range []customdevice.Device{kit.CPU(t, 0), kit.Parallel(t, 2), kit.Async(t, &kit.CopyOnly{})} {
+		for length := range 20 {
+			m, deleted := produced([]int64{int64(length)}, nil, func(d *dlTensor) { d.byteOffset = 4 })
+			var handles []ops.Handle
+			kit.Run(t, d, func(s *ops.Scope) {
+				x := ops.Cast(s, ops.Iota(s, length), tensor.Float32)
+				for _, h := range []ops.Handle{x, ops.Slice(s, x, 0, length/2, ops.End), ops.Sum(s, x), ops.Const(s, int8(length)), ImportHandle(s, m)} {
+					handles = append(handles, s.Keep(h))
+				}
+			})
+			for _, h := range handles {
+				exported, want := kit.Must(ExportHandle[Versioned](t.Context(), h)), kit.Must(h.Read(t.Context()))
+				h.Release()
+				checkAligned(t, exported, want)
+			}
+			kit.Equal(t, *deleted, 1)
+		}
+	}
+}
+
+func TestAnExportOutlivesItsDevice(t *testing.T) {
+	needCallbacks(t)
+	const length = 1 << 20
+	d := cpu.New(0)
+	var h ops.Handle
+	kit.Run(t, d, func(s *ops.Scope) { h = s.Keep(ops.Fill(s, tensor.Float32, 7, length)) })
+	m := kit.Must(ExportHandle[Versioned](t.Context(), h))
+	h.Release()
+	kit.OK(t, d.Close())
+	runtime.GC()
+	checkAligned(t, m, kit.Must(tensor.Wrap(slices.Repeat([]float32{7}, length))))
+}
+
 func TestAnExportOutlivesItsHandleUntilItsDeleterRuns(t *testing.T) {
 	needCallbacks(t)
 	d := kit.CPU(t, 0)

@@ -22,6 +22,7 @@ import (
 // An export keeps in place all that C can reach, until its deleter runs.
 type export struct {
 	runtime.Pinner
+	tensor  *tensor.Tensor // a pin does nothing for memory outside Go's heap
 	release func()
 }
 
@@ -39,11 +40,11 @@ var deleter = sync.OnceValue(func() uintptr {
 })
 
 // Export returns a struct that shares t's memory, as in Export[Versioned](t). It stays valid until its deleter has been
-// called, from any thread.
+// called, from any thread. Memory that does not start at a multiple of 64 bytes, as that of a view may not, is copied.
 func Export[M Managed](t *tensor.Tensor) (*M, error) { return newExport[M](t, readOnly, func() {}) }
 
 // ExportHandle is [Export] for a handle that was kept from a finished step, and may be released meanwhile. It shares
-// the memory of one that is on a CPU device, and copies any other.
+// the memory of one that is on a CPU device, if that is aligned, and copies any other.
 func ExportHandle[M Managed](ctx context.Context, h ops.Handle) (*M, error) {
 	if _, onCPU := h.Device().(*cpu.Device); !onCPU || ctx == nil {
 		t, err := h.Read(ctx)
@@ -72,12 +73,18 @@ func newExport[M Managed](t *tensor.Tensor, flags uint64, release func()) (*M, e
 		release()
 		return nil, err
 	}
+	// TensorFlow ends the process over data that is not aligned, and takes no byte offset.
+	if t.Len() > 0 && uintptr(unsafe.Pointer(&t.Bytes()[0]))%memory.Alignment != 0 {
+		t, flags = t.Clone(), isCopied
+		release()
+		release = func() {}
+	}
 	shape := t.Shape()
 	described := dlTensor{
 		deviceType: cpuDevice, rank: int32(len(shape)), dtype: dataTypes[t.DType()],
 		shape: &foreign.Lengths(shape)[0], strides: &foreign.Lengths(rowMajor(shape))[0],
 	}
-	e, m := &export{release: release}, new(M)
+	e, m := &export{tensor: t, release: release}, new(M)
 	if t.Len() > 0 { // the data of an empty tensor is NULL
 		described.data = unsafe.Pointer(&t.Bytes()[0])
 		e.Pin(described.data)

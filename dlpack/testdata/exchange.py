@@ -38,9 +38,16 @@ def receive(versioned: bool) -> np.ndarray:
     return np.from_dlpack(Held(versioned))
 
 
+def aligned_matrix() -> tuple[np.ndarray, "weakref.ref[np.ndarray]"]:
+    """Returns one that can come back without a copy, and a reference to the owner of its memory."""
+    block = np.zeros(20, dtype=np.float32)
+    start = -block.ctypes.data % 64 // 4
+    return block[start : start + 4].reshape(2, 2), weakref.ref(block)
+
+
 def check_sharing(versioned: bool) -> None:
-    theirs = np.array([[1, 2], [3, 0]], dtype=np.float32)
-    alive = weakref.ref(theirs)
+    theirs, alive = aligned_matrix()
+    theirs[:] = [[1, 2], [3, 0]]
     send(theirs, versioned)
     assert np.shares_memory(receive(versioned), theirs)
     theirs[1, 1] = 4  # which lockstep sees only if it has no copy
@@ -61,7 +68,9 @@ def check_layouts(versioned: bool) -> None:
         block = np.arange(24).reshape(4, 3, 2).astype(dtype)
         for array in block, block.T, block[::-2, 1:], block[:, :0], block[1, 1, 1, ...], block[1:2, :, None]:
             send(array, versioned)
-            np.testing.assert_array_equal(receive(versioned), array, strict=True)
+            back = receive(versioned)
+            np.testing.assert_array_equal(back, array, strict=True)
+            assert back.size == 0 or back.ctypes.data % 64 == 0
 
 
 for either in True, False:
