@@ -1,6 +1,7 @@
 package tensorflow
 
 import (
+	"math"
 	"slices"
 
 	"github.com/lockstep/lockstep/customdevice"
@@ -37,10 +38,10 @@ func reductions() map[string]translation {
 			return first
 		})),
 		"CrossEntropy": one(func(e *emitter) value {
-			return e.op("Neg", e.op("Sum", e.where(e.isLabel(0), e.op("LogSoftmax", e.in[0]), e.zero()), e.index(-1)))
+			return e.op("Neg", e.op("Sum", e.where(e.isLabel(0), e.op("LogSoftmax", e.atLimit(e.in[0])), e.zero()), e.index(-1)))
 		}),
 		"CrossEntropyGradient": one(func(e *emitter) value {
-			difference := e.op("Sub", e.op("Softmax", e.in[1]), e.cast(e.isLabel(1), e.dtype()))
+			difference := e.op("Sub", e.op("Softmax", e.atLimit(e.in[1])), e.cast(e.isLabel(1), e.dtype()))
 			return e.op("Mul", difference, e.op("ExpandDims", e.in[0], e.index(-1)))
 		}),
 	}
@@ -94,6 +95,15 @@ func (e *emitter) firstLargest(x value, shape tensor.Shape, axis int) (largest, 
 	first = e.op("Min", e.where(wins, e.reshape(e.iota(shape[axis]), -1, 1), e.index(shape[axis])), e.index(1))
 	rest := slices.Concat(shape[:axis], shape[axis+1:])
 	return e.reshape(largest, rest...), e.reshape(first, rest...)
+}
+
+// atLimit turns a row with one logit of +∞ into the 0 and -∞s whose softmax is its limit.
+func (e *emitter) atLimit(logits value) value {
+	infinity := e.scalar(e.dtype(), math.Inf(1))
+	infinite := e.op("Equal", logits, infinity)
+	count := e.op("Sum", e.cast(infinite, e.dtype()), e.index(-1), with{"keep_dims": true})
+	limit := e.where(infinite, e.zero(), e.op("Sub", logits, infinity))
+	return e.where(e.op("Equal", count, e.scalar(e.dtype(), 1)), limit, logits)
 }
 
 // isLabel marks each example's class among the logits that are the given operand. The labels are the next.
