@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"fmt"
 	"net"
 	"net/rpc"
 	"path/filepath"
@@ -25,10 +26,12 @@ type Letter struct {
 	Failure         string
 }
 
-// A Rank serves its transport to the test.
+// A Rank serves its transports to the test, one after another.
 type Rank struct {
+	job *mpi.Job
+
+	mu        sync.Mutex // guards the rest
 	transport collective.Transport
-	mu        sync.Mutex
 	calls     map[int]call
 }
 
@@ -47,19 +50,32 @@ func (r *Rank) call(number int) call {
 	return r.calls[number]
 }
 
-func (r *Rank) Which(_ Letter, out *Letter) error { out.Rank = r.transport.Rank(); return nil }
+func (r *Rank) current() collective.Transport {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.transport
+}
+
+func (r *Rank) Open(_ Letter, out *Letter) error {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.transport = r.job.Transport()
+	out.Rank = r.transport.Rank()
+	return nil
+}
+
 func (r *Rank) Cancel(in Letter, _ *Letter) error { r.call(in.Call).cancel(); return nil }
-func (r *Rank) Close(Letter, *Letter) error       { return r.transport.Close() }
+func (r *Rank) Close(Letter, *Letter) error       { return r.current().Close() }
 
 func (r *Rank) Send(in Letter, _ *Letter) error {
 	defer clear(in.Payload) // as a caller may
-	return r.transport.Send(r.call(in.Call).ctx, in.Rank, in.Header, in.Payload)
+	return r.current().Send(r.call(in.Call).ctx, in.Rank, in.Header, in.Payload)
 }
 
 var received = make([]byte, collective.MaxMessage)
 
 func (r *Rank) Receive(in Letter, out *Letter) error {
-	from, size, err := r.transport.Receive(r.call(in.Call).ctx, received)
+	from, size, err := r.current().Receive(r.call(in.Call).ctx, received)
 	if out.Rank, out.Payload = from, bytes.Clone(received[:size]); err != nil {
 		out.Failure = err.Error()
 	}
@@ -68,18 +84,19 @@ func (r *Rank) Receive(in Letter, out *Letter) error {
 
 func serveProxy(job *mpi.Job, socket string) {
 	server := rpc.NewServer()
-	kit.Must(0, server.Register(&Rank{transport: job.Transport(), calls: map[int]call{}}))
+	kit.Must(0, server.Register(&Rank{job: job, calls: map[int]call{}}))
 	server.ServeConn(kit.Must(net.Dial("unix", socket)))
 }
 
 type proxy struct {
 	client     *rpc.Client
 	rank, size int
-	calls      atomic.Int64
 }
 
+var lastCall atomic.Int64
+
 func (p *proxy) ask(ctx context.Context, method string, in Letter) (out Letter, err error) {
-	in.Call = int(p.calls.Add(1))
+	in.Call = int(lastCall.Add(1))
 	defer context.AfterFunc(ctx, func() { _ = p.client.Call("Rank.Cancel", Letter{Call: in.Call}, &Letter{}) })()
 	if err = p.client.Call("Rank."+method, in, &out); out.Failure != "" {
 		err = errors.New(out.Failure)
@@ -102,29 +119,51 @@ func (p *proxy) Receive(ctx context.Context, buffer []byte) (from, size int, err
 
 func (p *proxy) Close() error {
 	_, err := p.ask(context.Background(), "Close", Letter{})
-	return errors.Join(err, p.client.Close())
+	return err
+}
+
+// startProxies returns a client for each rank of a new job, which ends with the function returned.
+func startProxies(t *testing.T, launch kit.Launcher, size int) (clients []*rpc.Client, end func()) {
+	socket := filepath.Join(t.TempDir(), "s")
+	listener := kit.Must(net.Listen("unix", socket))
+	var job sync.WaitGroup
+	job.Go(func() {
+		defer listener.Close() //nolint:errcheck // it ends the wait for ranks that never came
+		runRanks(t, launch, size, "proxy", socket)
+	})
+	for range size {
+		connection, err := listener.Accept()
+		if err != nil {
+			break // runRanks has said why
+		}
+		clients = append(clients, rpc.NewClient(connection))
+	}
+	return clients, func() {
+		for _, client := range clients {
+			kit.OK(t, client.Close())
+		}
+		job.Wait()
+	}
 }
 
 func TestTheTransportPassesTheSuite(t *testing.T) {
 	onEachMPI(t, func(t *testing.T, launch kit.Launcher) {
 		launch(t, 1) // which may skip
-		var jobs sync.WaitGroup
-		defer jobs.Wait()
+		// The jobs start before the suite does, which would take a slow start for a hang.
+		jobs := map[int][]*rpc.Client{}
+		for _, size := range []int{1, 2, 3, 5, 8} {
+			clients, end := startProxies(t, launch, size)
+			defer end()
+			jobs[size] = clients
+		}
 		kit.OK(t, testutil.TestTransport(t.Context(), func(size int) ([]collective.Transport, error) {
-			socket := filepath.Join(t.TempDir(), "s")
-			listener := kit.Must(net.Listen("unix", socket))
-			jobs.Go(func() {
-				defer listener.Close() //nolint:errcheck // it ends the wait for ranks that never came
-				runRanks(t, launch, size, "proxy", socket)
-			})
 			transports := make([]collective.Transport, size)
-			for range size {
-				connection, err := listener.Accept()
-				if err != nil {
-					return nil, err
-				}
-				p := &proxy{client: rpc.NewClient(connection), size: size}
-				p.rank = kit.Must(p.ask(t.Context(), "Which", Letter{})).Rank
+			if len(jobs[size]) != size {
+				return nil, fmt.Errorf("no job of %d ranks is running", size)
+			}
+			for _, client := range jobs[size] {
+				p := &proxy{client: client, size: size}
+				p.rank = kit.Must(p.ask(t.Context(), "Open", Letter{})).Rank
 				transports[p.rank] = p
 			}
 			return transports, nil

@@ -4,6 +4,7 @@ import (
 	"os"
 	"path/filepath"
 	"testing"
+	"testing/synctest"
 
 	"go.uber.org/goleak"
 
@@ -55,10 +56,12 @@ func TestPlugInsPassTheSuite(t *testing.T) {
 		"the sample": kit.SharedLibrary(t, "sample/sample.c", "-I."), "on one thread": probe(t, "probe.flags = LOCKSTEP_ONE_THREAD"),
 	} {
 		t.Run(name, func(t *testing.T) {
-			kit.OK(t, testutil.TestDevice(t.Context(), func() (customdevice.Device, error) {
-				devices := open(t, path)
-				return devices[1], devices[0].Close()
-			}))
+			synctest.Test(t, func(t *testing.T) { // so that only a hang, and no busy machine, tries the suite's patience
+				kit.OK(t, testutil.TestDevice(t.Context(), func() (customdevice.Device, error) {
+					devices := open(t, path)
+					return devices[1], devices[0].Close()
+				}))
+			})
 		})
 	}
 }

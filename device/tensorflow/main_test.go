@@ -2,9 +2,11 @@ package tensorflow_test
 
 import (
 	"errors"
+	"math"
 	"path/filepath"
 	"slices"
 	"testing"
+	"testing/synctest"
 
 	"go.uber.org/goleak"
 
@@ -35,7 +37,9 @@ func open(t testing.TB, count int) []customdevice.Device {
 
 func TestTheDevicePassesTheSuite(t *testing.T) {
 	open(t, 1)
-	kit.OK(t, testutil.TestDevice(t.Context(), func() (customdevice.Device, error) { return open(t, 2)[1], nil }))
+	synctest.Test(t, func(t *testing.T) { // so that only a hang, and no busy machine, tries the suite's patience
+		kit.OK(t, testutil.TestDevice(t.Context(), func() (customdevice.Device, error) { return open(t, 2)[1], nil }))
+	})
 }
 
 func TestDevicesAreNamedAfterTensorFlows(t *testing.T) {
@@ -86,5 +90,14 @@ func TestAMissingLibrarySaysWhatToInstall(t *testing.T) {
 func TestALongSumOverAnOuterAxisStaysAccurate(t *testing.T) {
 	kit.Run(t, open(t, 1)[0], func(s *ops.Scope) {
 		kit.Is(t, ops.Mean(s, ops.Fill(s, tensor.Float32, 0.1, 1<<20, 3), 0), []float32{0.1, 0.1, 0.1})
+	})
+}
+
+func TestTheCrossEntropyOfAnInfiniteLogitIsItsLimit(t *testing.T) {
+	inf := float32(math.Inf(1))
+	kit.Run(t, open(t, 1)[0], func(s *ops.Scope) {
+		logits, labels := ops.Const(s, [][]float32{{inf, 1, -inf}, {inf, 1, 2}}), ops.Const(s, []int{0, 1})
+		kit.Is(t, ops.CrossEntropy(s, logits, labels), []float32{0, inf})
+		kit.Is(t, ops.Apply(s, "CrossEntropyGradient", nil, ops.Const(s, []float32{1, 1}), logits, labels), [][]float32{{0, 0, 0}, {1, -1, 0}})
 	})
 }

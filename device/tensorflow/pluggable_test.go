@@ -6,6 +6,7 @@ import (
 	"path/filepath"
 	"slices"
 	"testing"
+	"testing/synctest"
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/device/tensorflow"
@@ -70,7 +71,9 @@ func TestAPluggableGPUPassesTheSuite(t *testing.T) {
 		return
 	}
 	option := tensorflow.WithPluggableDevices(pluggable(t))
-	kit.OK(t, testutil.TestDevice(t.Context(), func() (customdevice.Device, error) { return openGPU(t, option), nil }))
+	synctest.Test(t, func(t *testing.T) {
+		kit.OK(t, testutil.TestDevice(t.Context(), func() (customdevice.Device, error) { return openGPU(t, option), nil }))
+	})
 }
 
 func TestAPluggableDeviceIsLoadedOnceByAnyName(t *testing.T) {
