@@ -4,10 +4,13 @@ package main
 
 import (
 	"fmt"
+	"os"
+	"os/exec"
 	"strings"
 	"testing"
 
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/device/tensorflow"
 	kit "github.com/lockstep/lockstep/internal/testkit"
 )
 
@@ -53,4 +56,25 @@ func TestARankTakesItsDeviceByLocalRank(t *testing.T) {
 		kit.Equal(t, namesOf(t, flags, 1), []string{own})
 		kit.Equal(t, namesOf(t, flags, 3), []string{own, other})
 	}
+}
+
+func TestARankTakesTensorFlowsGPUByLocalRank(t *testing.T) {
+	const variable = "LOCKSTEP_TEST_PLUGGABLE"
+	if os.Getenv(variable) == "" { // TensorFlow keeps a pluggable device for good, so it gets a process of its own
+		tensorFlowCPUs(t, 1)
+		cmd := exec.CommandContext(t.Context(), os.Args[0], "-test.run=^"+t.Name()+"$")
+		cmd.Env = append(os.Environ(), variable+"="+kit.SharedLibrary(t, "../../device/tensorflow/testdata/pluggable.c", "-std=c2x"))
+		if out, err := cmd.CombinedOutput(); err != nil {
+			t.Errorf("%v:\n%s", err, out)
+		}
+		return
+	}
+	kit.OK(t, closeAll(kit.Must(tensorflow.Open(tensorflow.WithPluggableDevices(os.Getenv(variable))))))
+	t.Setenv("WORLD_SIZE", "2")
+	for _, rank := range []string{"0", "1"} {
+		t.Setenv("LOCAL_RANK", rank)
+		kit.Equal(t, namesOf(t, deviceFlags{kind: "tensorflow"}, 1), []string{"TF_GPU:" + rank})
+	}
+	onGPUs, _ := trainJSON(t, "--device", "tensorflow", "--replicas", "3", "--steps", "2")
+	kit.Equal(t, onGPUs.Steps, 2)
 }
