@@ -34,6 +34,8 @@ func TestMain(m *testing.M) {
 	switch os.Args[2] {
 	case "proxy":
 		serveProxy(job, os.Args[3])
+	case "abandon":
+		abandonASend(ctx, job)
 	case "settings":
 		printSettings()
 	default:

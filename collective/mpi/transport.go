@@ -11,6 +11,7 @@ import (
 
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/internal/invalid"
+	"github.com/lockstep/lockstep/internal/memory"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -19,8 +20,10 @@ const (
 	maxTransports = 32767 / 2 // from the least number of tags that every MPI allows
 	maxSends      = 256       // in flight
 	maxCopied     = 32 << 10
-	lingering     = 5 * time.Second
 )
+
+// lingering is how long a transfer may go on after its caller has stopped waiting for it.
+var lingering = 5 * time.Second
 
 // A message that is small goes as a copy, followed by the byte whole. Of a larger one the header goes so, followed by
 // continued. The payload then goes under the next tag, straight from the caller's memory, and after it one byte: sound,
@@ -100,6 +103,7 @@ func (t *transport) sendLarge(ctx context.Context, to int, header, payload []byt
 	}
 	_, err := j.try(func() (bool, error) { return true, j.startSend(body, to, t.tag+1) })
 	if err := j.awaitPatiently(ctx, body, err); err != nil {
+		memory.KeepMapped() // MPI may yet read the payload, which a device is free to unmap
 		return errors.Join(err, j.post(to, t.tag+1, []byte{void}))
 	}
 	return j.post(to, t.tag+1, []byte{sound})
