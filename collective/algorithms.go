@@ -3,6 +3,7 @@ package collective
 import (
 	"bytes"
 	"crypto/sha256"
+	"encoding/binary"
 	"iter"
 )
 
@@ -19,6 +20,10 @@ func (w *wire) others(direction int) iter.Seq[int] {
 		}
 	}
 }
+
+// crowded reports whether the group has many members to a process. A message from each member to each other would then
+// cost a process the square of its members, and spread the load over no more machines.
+func (w *wire) crowded() bool { return len(w.place.ranks) >= 8*len(w.endpoint.roster.firsts) }
 
 // agree compares the members' requests in ⌈log₂ n⌉ rounds of one small message each. Each member passes on the
 // digest of its request, or zeros once it has seen one that differs, to a member twice as far as the last.
@@ -75,7 +80,17 @@ func (w *wire) move() {
 		w.reduceAll()
 	case reduceScatter:
 		r.buffers[0].fit(len(r.partFor(w.place.rank)))
-		w.reduceByParts(&r.buffers[0], r.bounds)
+		if w.crowded() && w.suitsTree(&r.buffers[0]) {
+			w.scatterByTree(&r.buffers[0], r.bounds)
+		} else {
+			w.reduceByParts(&r.buffers[0], r.bounds)
+		}
+	case allGather:
+		if w.crowded() {
+			w.gatherAndBroadcast()
+		} else {
+			w.deliver()
+		}
 	case broadcast, send, receive:
 		w.broadcast(r.buffers[0].dst, r.root)
 	default:
@@ -101,6 +116,37 @@ func (w *wire) broadcast(data []byte, root int) {
 			}
 		}
 	}
+}
+
+// gatherAndBroadcast is an all-gather through member 0, in 3n messages.
+func (w *wire) gatherAndBroadcast() {
+	r := &w.place.request
+	b, own := &r.buffers[0], r.partFor(0)
+	if w.place.rank > 0 {
+		w.send(0, own)
+		total := make([]byte, 8)
+		w.broadcast(total, 0)
+		size := w.affordable(0, binary.LittleEndian.Uint64(total))
+		if w.err == nil {
+			b.fit(size)
+			w.broadcast(b.dst, 0)
+		}
+		return
+	}
+	bounds := []int{0, len(own)}
+	for from := 1; from < len(w.place.ranks); from++ {
+		bounds = append(bounds, bounds[from]+w.incoming(from))
+	}
+	if w.err != nil {
+		return
+	}
+	b.fit(bounds[len(bounds)-1])
+	copy(b.dst, own)
+	for from := 1; from < len(w.place.ranks); from++ {
+		w.receive(from, b.dst[bounds[from]:bounds[from+1]])
+	}
+	w.broadcast(binary.LittleEndian.AppendUint64(nil, uint64(len(b.dst))), 0)
+	w.broadcast(b.dst, 0)
 }
 
 // deliver sends each part straight to the member that it is for, so every byte travels once.

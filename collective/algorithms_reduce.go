@@ -14,6 +14,8 @@ import (
 const (
 	// A buffer goes along the tree if it is small, or if each member's part would be too small for a message.
 	treeBytes, treeBytesPerMember = 16 << 10, 256
+	// In a crowded group a process sends the messages of all its members, so each part has to be larger.
+	crowdedTreeBytesPerMember = 64 << 10
 	// windowBytes is about what a member has in flight in each stage of a pipeline.
 	windowBytes = 4 << 20
 	// Below joinedBytes, copying a buffer costs less than a message of its own.
@@ -93,11 +95,18 @@ func (w *wire) reduceBySwap(buffers []buffer) {
 func (w *wire) reduceOne(b *buffer) {
 	if vendor := w.vendorFor(b); vendor != nil {
 		w.reduceByVendor(vendor, b)
-	} else if n := len(w.place.ranks); len(b.src) > max(treeBytes, treeBytesPerMember*n) {
-		w.reduceByParts(b, evenBounds(nil, b, n))
+	} else if !w.suitsTree(b) {
+		w.reduceByParts(b, evenBounds(nil, b, len(w.place.ranks)))
 	} else if len(b.src) > 0 {
 		w.reduceByTree(b)
 	}
+}
+
+func (w *wire) suitsTree(b *buffer) bool {
+	if w.crowded() {
+		return len(b.src)/len(w.place.ranks) <= crowdedTreeBytesPerMember
+	}
+	return len(b.src) <= max(treeBytes, treeBytesPerMember*len(w.place.ranks))
 }
 
 func (w *wire) vendorFor(b *buffer) AllReducer {
@@ -130,28 +139,11 @@ func (w *wire) reduceByVendor(vendor AllReducer, b *buffer) {
 
 // reduceByTree sends partial results up the fixed tree to member 0, and the result back down: 2⌈log₂ n⌉ rounds.
 func (w *wire) reduceByTree(b *buffer) {
-	asked, rank, n := &w.place.request, w.place.rank, len(w.place.ranks)
-	r := takeReducer(b.dtype, asked.reduction, n)
-	defer r.release()
-	total, other := memory.New(r.wideSize(len(b.src))), memory.New(r.wideSize(len(b.src)))
-	kernel.Convert(r.wide, total, b.dtype, b.src)
-	for distance := 1; distance < n; distance *= 2 {
-		if rank&distance != 0 {
-			w.send(rank-distance, total)
-			break
-		}
-		if rank+distance < n {
-			w.receive(rank+distance, other)
-			r.combine(total, total, other)
-		}
+	asked, rank, result := &w.place.request, w.place.rank, b.dst
+	if rank == 0 && result == nil {
+		result = memory.New(len(b.src))
 	}
-	result := b.dst
-	if result == nil {
-		result = other[:len(b.src)]
-	}
-	if rank == 0 && w.err == nil {
-		r.finish(result, total)
-	}
+	w.reduceUpTree(b, result)
 	switch {
 	case asked.kind == allReduce:
 		w.broadcast(result, 0)
@@ -160,6 +152,54 @@ func (w *wire) reduceByTree(b *buffer) {
 		w.send(asked.root, result)
 	case rank == asked.root:
 		w.receive(0, result)
+	}
+}
+
+// scatterByTree is a reduce-scatter in which member 0 hands out the parts.
+func (w *wire) scatterByTree(b *buffer, bounds []int) {
+	if w.place.rank > 0 {
+		w.reduceUpTree(b, nil)
+		w.receive(0, b.dst)
+		return
+	}
+	result := memory.New(len(b.src))
+	w.reduceUpTree(b, result)
+	for to := range w.others(1) {
+		w.send(to, result[bounds[to]:bounds[to+1]])
+	}
+	if w.err == nil {
+		copy(b.dst, result[:bounds[1]])
+	}
+}
+
+// reduceUpTree writes the result on member 0 alone. It goes a chunk at a time, so that its scratch memory is small.
+func (w *wire) reduceUpTree(b *buffer, result []byte) {
+	rank, n := w.place.rank, len(w.place.ranks)
+	r := takeReducer(b.dtype, w.place.request.reduction, n)
+	defer r.release()
+	scratch := newMessage(min(r.wideSize(len(b.src)), maxPayload))
+	defer scratch.release()
+	step := maxPayload / r.wide.Size() * b.dtype.Size()
+	for start := 0; start < len(b.src) && w.err == nil; start += step {
+		stop := min(start+step, len(b.src))
+		total := scratch.payload[:r.wideSize(stop-start)]
+		kernel.Convert(r.wide, total, b.dtype, b.src[start:stop])
+		for distance := 1; distance < n; distance *= 2 {
+			if rank&distance != 0 {
+				w.sendChunk(rank-distance, total, r.wideSize(len(b.src)))
+				break
+			}
+			if rank+distance < n {
+				m := w.receiveChunk(rank+distance, len(total))
+				if w.err == nil {
+					r.combine(total, total, m.payload)
+				}
+				m.release()
+			}
+		}
+		if rank == 0 && w.err == nil {
+			r.finish(result[start:stop], total)
+		}
 	}
 }
 

@@ -25,7 +25,7 @@ func overMemory(ctx context.Context, size int, m member, options ...collective.O
 	return collective.RunOver(ctx, testutil.MemoryTransports(size), m, options...)
 }
 
-var fabrics = map[string]runner{"shared": collective.Run, "transport": overMemory}
+var fabrics = map[string]runner{"shared": collective.Run, "transport": overMemory, "two ends": overTwoEnds}
 
 // onBoth runs a test on each fabric, on a fake clock.
 func onBoth(t *testing.T, test func(*testing.T, runner)) {

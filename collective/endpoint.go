@@ -2,6 +2,7 @@ package collective
 
 import (
 	"context"
+	"slices"
 	"sync"
 	"time"
 )
@@ -14,24 +15,18 @@ type endpoint struct {
 	*node
 	member      *member
 	plane, size int
+	ranks       []int // all of the plane's
+	roster      *roster
 
 	ctx     context.Context // ends when the member has left
 	stop    context.CancelFunc
 	workers sync.WaitGroup
 
-	mu        sync.Mutex
+	mu        sync.Mutex // guards the fields below, and the inboxes
 	inboxes   map[groupID]*inbox
-	gone      map[int]absence
 	broken    error // why no call can succeed
 	questions map[uint64]chan reply
 	asked     uint64
-}
-
-// An absence is why a member will make no more calls.
-type absence struct {
-	err    error // for the calls that would wait for it
-	status string
-	from   uint64 // the first round that it misses
 }
 
 // An inbox holds what has arrived for one group, which this member may not have joined yet.
@@ -39,9 +34,7 @@ type inbox struct {
 	entered, finished uint64 // counts of this member's rounds
 	data              map[sender][]message
 	aborts            map[uint64]error
-	left              map[int]absence
 	interrupted       error
-	closedFor         []int // the group's members, once this one has left it
 	changed           chan struct{}
 }
 
@@ -50,8 +43,8 @@ type sender struct {
 	rank  int
 }
 
-func newEndpoint(n *node, plane, rank, size int) *endpoint {
-	e := &endpoint{node: n, plane: plane, size: size, inboxes: map[groupID]*inbox{}, gone: map[int]absence{}, questions: map[uint64]chan reply{}}
+func newEndpoint(n *node, index int, p *plane, rank int) *endpoint {
+	e := &endpoint{node: n, plane: index, roster: p.roster, ranks: p.ranks, size: len(p.ranks), inboxes: map[groupID]*inbox{}, questions: map[uint64]chan reply{}}
 	e.member = &member{config: &n.config, fabric: e, schedule: &schedule{}, rank: rank}
 	e.ctx, e.stop = context.WithCancel(context.Background())
 	return e
@@ -62,30 +55,18 @@ func (e *endpoint) link(p *place) link {
 	defer e.mu.Unlock()
 	w := &wire{endpoint: e, place: p, inbox: e.inbox(p.id)}
 	if p.parent != nil {
-		w.parent = p.parent.link.(*wire).inbox
+		w.parent = p.parent.link.(*wire).attendance
 	}
+	w.attendance = e.roster.enter(w)
 	return w
 }
 
 // inbox needs the mutex.
 func (e *endpoint) inbox(id groupID) *inbox {
 	if e.inboxes[id] == nil {
-		e.inboxes[id] = &inbox{data: map[sender][]message{}, aborts: map[uint64]error{}, left: map[int]absence{}, changed: make(chan struct{}, 1)}
+		e.inboxes[id] = &inbox{data: map[sender][]message{}, aborts: map[uint64]error{}, changed: make(chan struct{}, 1)}
 	}
 	return e.inboxes[id]
-}
-
-// dropIfOver forgets a group that everyone has left. It needs the mutex.
-func (e *endpoint) dropIfOver(id groupID, in *inbox) {
-	if in.closedFor == nil {
-		return
-	}
-	for _, rank := range in.closedFor {
-		if rank != e.member.rank && in.left[rank].err == nil && e.gone[rank].err == nil {
-			return
-		}
-	}
-	delete(e.inboxes, id)
 }
 
 func (in *inbox) signal() {
@@ -98,7 +79,11 @@ func (in *inbox) signal() {
 func (e *endpoint) dispatch(m message) {
 	switch from := m.from; m.purpose {
 	case forGoodbye:
-		e.markGone(from, absence{err: departure(from, m.cause()), status: goneBecause(m.cause())})
+		e.roster.markGone(from, absence{err: departure(from, m.cause()), status: goneBecause(m.cause())})
+	case forLeft:
+		for _, w := range e.roster.markLeft(m.group, from, absence{err: departure(from, m.cause()), from: m.round}) {
+			w.endpoint.dropInbox(m.group)
+		}
 	case forQuestion:
 		e.mu.Lock()
 		defer e.mu.Unlock()
@@ -112,10 +97,6 @@ func (e *endpoint) dispatch(m message) {
 		defer e.mu.Unlock()
 		in := e.inbox(m.group)
 		switch {
-		case m.purpose == forLeft:
-			in.left[from] = absence{err: departure(from, m.cause()), from: m.round}
-			e.signalAll() // sends within the group wait on other inboxes
-			e.dropIfOver(m.group, in)
 		case m.round < in.finished: // left over from a round that failed
 			m.release()
 		case m.purpose == forData:
@@ -128,13 +109,11 @@ func (e *endpoint) dispatch(m message) {
 	}
 }
 
-func (e *endpoint) markGone(rank int, why absence) {
+// dropInbox forgets a group that everyone has left.
+func (e *endpoint) dropInbox(id groupID) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	if _, known := e.gone[rank]; !known {
-		e.gone[rank] = why
-		e.signalAll()
-	}
+	delete(e.inboxes, id)
 }
 
 func (e *endpoint) fail(err error) {
@@ -157,16 +136,28 @@ func (e *endpoint) send(ctx context.Context, to int, h header, payload []byte) e
 	return e.node.send(ctx, h, payload)
 }
 
-// notify sends a message to the given members at once. One that misses it has its timeout.
+// notify sends a message to those of the given members that are not gone.
 func (e *endpoint) notify(ctx context.Context, ranks []int, h header, payload []byte) {
+	e.sendAtOnce(ctx, slices.DeleteFunc(slices.Clone(ranks), func(rank int) bool {
+		_, gone := e.roster.whyGone(rank)
+		return gone || rank == e.member.rank
+	}), h, payload)
+}
+
+// announce sends news for the roster once to each process that has one of the given members, this one included.
+func (e *endpoint) announce(ranks []int, h header, payload []byte) {
+	e.sendAtOnce(e.ctx, e.roster.delegates(ranks), h, payload)
+}
+
+// sendAtOnce waits for no member longer than a notice may take. One that misses the message has its timeout.
+func (e *endpoint) sendAtOnce(ctx context.Context, ranks []int, h header, payload []byte) {
 	ctx, cancel := context.WithTimeout(ctx, min(noticeTimeout, e.timeout))
 	defer cancel()
 	var sending sync.WaitGroup
 	for _, rank := range ranks {
-		e.mu.Lock()
-		_, gone := e.gone[rank]
-		e.mu.Unlock()
-		if rank != e.member.rank && !gone {
+		if e.roster.owners[rank] == e.node.rank {
+			_ = e.send(ctx, rank, h, payload) // which never waits
+		} else {
 			sending.Go(func() { _ = e.send(ctx, rank, h, payload) })
 		}
 	}
@@ -185,7 +176,7 @@ func (e *endpoint) leave(_ *member, places []*place, cause error) {
 		}
 	}
 	h, payload := withCause(header{purpose: forGoodbye}, cause)
-	e.notify(e.ctx, allRanks(e.size), h, payload)
+	e.announce(e.ranks, h, payload)
 	e.mu.Lock()
 	e.stop()
 	e.mu.Unlock()

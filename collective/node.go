@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"slices"
 	"sync"
 	"sync/atomic"
 
@@ -15,13 +16,14 @@ import (
 
 // A plane is a set of members that can form groups.
 const (
-	processPlane  = iota // one member for each end of the transport
+	processPlane  = iota // the members that the transport was connected with
 	expandedPlane        // several for each, from Expand
 	planeCount
 )
 
 type plane struct {
-	owners    []int             // the transport's rank of each member
+	*roster
+	ranks     []int
 	endpoints map[int]*endpoint // of the members in this process
 }
 
@@ -39,7 +41,34 @@ type node struct {
 
 // Connect joins a group over a transport, which it takes over. The member must call [Comm.Leave] when it is done.
 // [RunOver] does both.
-func Connect(t Transport, options ...Option) (c *Comm, err error) {
+func Connect(t Transport, options ...Option) (*Comm, error) {
+	comms, err := connect(t, allRanks, options)
+	if err != nil {
+		return nil, err
+	}
+	return comms[0], nil
+}
+
+// ConnectGroup is [Connect] for a group whose members share the ends of a transport, and returns those at this end, each
+// of which must leave. At every end, owners lists the transport's rank of each member; each end needs at least one.
+// Members at one end exchange their messages in memory.
+func ConnectGroup(t Transport, owners []int, options ...Option) (*Group, error) {
+	comms, err := connect(t, func(int) []int { return slices.Clone(owners) }, options)
+	if err != nil {
+		return nil, err
+	}
+	return internals{}.GroupOf(comms...), nil
+}
+
+func checkOwners(owners []int, ends int) error {
+	if len(owners) > maxGroupSize || !slices.Equal(slices.Compact(slices.Sorted(slices.Values(owners))), allRanks(ends)) {
+		return invalid.Argument("the owners of the %d members must be the transport's ranks from 0 to %d, each at least once, for at most %d members", len(owners), ends-1, maxGroupSize)
+	}
+	return nil
+}
+
+// connect returns the members at this end of the transport.
+func connect(t Transport, ownersFor func(ends int) []int, options []Option) (comms []*Comm, err error) {
 	defer guard.Recover(&err)
 	if t == nil {
 		return nil, invalid.Argument("the transport is nil")
@@ -49,27 +78,34 @@ func Connect(t Transport, options ...Option) (c *Comm, err error) {
 	if err == nil && (rank < 0 || rank >= size) {
 		err = invalid.Argument("the transport's rank is %d; it must be from 0 to %d", rank, size-1)
 	}
+	var owners []int
+	if err == nil {
+		owners = ownersFor(size)
+		err = checkOwners(owners, size)
+	}
 	if err != nil {
 		return nil, errors.Join(err, t.Close())
 	}
 	ctx, stop := context.WithCancel(context.Background())
 	n := &node{config: settings, transport: t, rank: rank, stop: stop}
-	c = n.populate(processPlane, allRanks(size))[0]
+	comms = n.populate(processPlane, owners)
 	n.listening.Go(func() {
 		err := n.listen(ctx)
-		n.eachEndpoint(func(_ *plane, e *endpoint) {
-			e.fail(tensor.Errorf(tensor.Unavailable, "member %d lost its transport: %w", e.member.rank, err))
-		})
+		for p := range n.populated {
+			for _, e := range p.endpoints {
+				e.fail(tensor.Errorf(tensor.Unavailable, "member %d lost its transport: %w", e.member.rank, err))
+			}
+		}
 	})
-	return c, nil
+	return comms, nil
 }
 
 func (n *node) populate(index int, owners []int) (comms []*Comm) {
-	p, ranks := &plane{owners, map[int]*endpoint{}}, allRanks(len(owners))
+	p := &plane{newRoster(owners, n.transport.Size()), allRanks(len(owners)), map[int]*endpoint{}}
 	for rank, owner := range owners {
 		if owner == n.rank {
-			e := newEndpoint(n, index, rank, len(owners))
-			p.endpoints[rank], comms = e, append(comms, &Comm{place: e.member.join(rootGroup, ranks, rank, nil)})
+			e := newEndpoint(n, index, p, rank)
+			p.endpoints[rank], comms = e, append(comms, &Comm{place: e.member.join(rootGroup, p.ranks, rank, nil)})
 		}
 	}
 	n.members.Add(int32(len(comms)))
@@ -77,12 +113,11 @@ func (n *node) populate(index int, owners []int) (comms []*Comm) {
 	return comms
 }
 
-func (n *node) eachEndpoint(visit func(*plane, *endpoint)) {
+// populated yields the planes that have members.
+func (n *node) populated(yield func(*plane) bool) {
 	for i := range n.planes {
-		if p := n.planes[i].Load(); p != nil {
-			for _, e := range p.endpoints {
-				visit(p, e)
-			}
+		if p := n.planes[i].Load(); p != nil && !yield(p) {
+			return
 		}
 	}
 }
@@ -130,13 +165,16 @@ func (n *node) lose(process int, cause error) {
 	if errors.Is(cause, tensor.ResourceExhausted) { // which trying again would not mend
 		code = tensor.ResourceExhausted
 	}
-	n.eachEndpoint(func(p *plane, e *endpoint) {
+	for p := range n.populated {
 		for rank, owner := range p.owners {
-			if owner == process {
-				e.markGone(rank, absence{err: tensor.Errorf(code, "member %d is lost: %w", rank, cause), status: "is lost"})
+			if owner != process {
+				continue
+			}
+			if _, gone := p.whyGone(rank); !gone {
+				p.markGone(rank, absence{err: tensor.Errorf(code, "member %d is lost: %w", rank, cause), status: "is lost"})
 			}
 		}
-	})
+	}
 }
 
 func (n *node) send(ctx context.Context, h header, payload []byte) (err error) {
@@ -146,13 +184,8 @@ func (n *node) send(ctx context.Context, h header, payload []byte) (err error) {
 	if to == nil {
 		return n.transport.Send(ctx, p.owners[h.to], h.encode(), payload)
 	}
-	m := message{header: h}
-	if h.purpose == forData && len(payload) > MaxMessage/8 {
-		m.pooled = messageBuffers.Get().(*[]byte)
-		m.payload = (*m.pooled)[:len(payload)]
-	} else {
-		m.payload = memory.New(len(payload))
-	}
+	m := newMessage(len(payload))
+	m.header = h
 	copy(m.payload, payload)
 	to.dispatch(m)
 	return nil

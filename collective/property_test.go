@@ -79,7 +79,7 @@ func (n numbers[T, Wide]) check(t *rapid.T) {
 	}
 	total, joined := n.reduce(even, reduction), slices.Concat(uneven...)
 
-	err := fabrics[rapid.SampledFrom([]string{"shared", "transport"}).Draw(t, "fabric")](t.Context(), size, func(ctx context.Context, c comm) (err error) {
+	err := fabrics[rapid.SampledFrom([]string{"shared", "transport", "two ends"}).Draw(t, "fabric")](t.Context(), size, func(ctx context.Context, c comm) (err error) {
 		rank := c.Rank()
 		expect := func(name string, input, want []T, call func(dst, src []T) ([]T, error)) {
 			src := slices.Clone(input)

@@ -31,7 +31,7 @@ func (e *endpoint) survey(ctx context.Context, group groupID, round uint64) (rep
 	e.questions[question.value] = replies
 	for rank := range report {
 		report[rank] = Status{Rank: rank, Gone: "does not answer"}
-		if why, gone := e.gone[rank]; gone {
+		if why, gone := e.roster.whyGone(rank); gone && rank != e.member.rank {
 			report[rank].Gone = why.status
 			awaited--
 		}
@@ -41,7 +41,7 @@ func (e *endpoint) survey(ctx context.Context, group groupID, round uint64) (rep
 	if e.ctx.Err() != nil {
 		cancel()
 	} else {
-		e.notify(ctx, allRanks(e.size), question, nil)
+		e.notify(ctx, e.ranks, question, nil)
 	}
 	for ; awaited > 0 && (ctx.Err() == nil || len(replies) > 0); awaited-- {
 		select {

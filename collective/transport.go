@@ -90,6 +90,15 @@ type message struct {
 
 var messageBuffers = sync.Pool{New: func() any { return new(memory.New(MaxMessage)) }}
 
+// newMessage returns one with room for a payload, which is not cleared.
+func newMessage(size int) message {
+	if size <= MaxMessage/8 {
+		return message{payload: memory.New(size)}
+	}
+	pooled := messageBuffers.Get().(*[]byte)
+	return message{payload: (*pooled)[:size], pooled: pooled}
+}
+
 var errUnreadable = errors.New("it sent a message that cannot be read; run one version of lockstep everywhere, and check the transport")
 
 func decode(b []byte) (message, error) {

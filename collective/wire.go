@@ -18,10 +18,11 @@ import (
 //
 // After the first error every send and receive does nothing, and the algorithm runs out.
 type wire struct {
-	endpoint *endpoint
-	place    *place
-	inbox    *inbox
-	parent   *inbox // of a pair
+	endpoint   *endpoint
+	place      *place
+	inbox      *inbox
+	attendance *attendance
+	parent     *attendance // of a pair
 
 	ctx     context.Context
 	round   uint64
@@ -99,12 +100,8 @@ func (w *wire) interrupt(cause error) {
 
 func (w *wire) leave(cause error) {
 	h, payload := withCause(header{purpose: forLeft, group: w.place.id, round: w.place.rounds}, cause)
-	w.endpoint.notify(w.endpoint.ctx, w.place.ranks, h, payload)
 	w.discard(math.MaxUint64)
-	w.endpoint.mu.Lock()
-	defer w.endpoint.mu.Unlock()
-	w.inbox.closedFor = w.place.ranks
-	w.endpoint.dropIfOver(w.place.id, w.inbox)
+	w.endpoint.announce(w.place.ranks, h, payload)
 }
 
 // failure returns whether the others know that the round cannot succeed, and why it cannot. It needs the mutex.
@@ -112,20 +109,8 @@ func (w *wire) failure() (known bool, err error) {
 	if err := w.inbox.aborts[w.round]; err != nil {
 		return true, err
 	}
-	if len(w.inbox.left) > 0 || len(w.endpoint.gone) > 0 || w.parent != nil {
-		for _, rank := range w.place.ranks {
-			why, absent := w.inbox.left[rank]
-			if !absent && w.parent != nil {
-				why, absent = w.parent.left[rank]
-				why.from = 0 // it never used this pair
-			}
-			if !absent {
-				why, absent = w.endpoint.gone[rank]
-			}
-			if absent && why.from <= w.round {
-				return errors.Is(why.err, tensor.Aborted), why.err // a link may have broken for this member alone
-			}
-		}
+	if err := w.endpoint.roster.absentee(w); err != nil {
+		return errors.Is(err, tensor.Aborted), err // a link may have broken for this member alone
 	}
 	return false, cmp.Or(w.endpoint.broken, w.inbox.interrupted)
 }
@@ -225,8 +210,10 @@ func (w *wire) receive(from int, data []byte) {
 }
 
 // incoming returns the size of what a member is sending.
-func (w *wire) incoming(from int) int {
-	size := w.next(from, false).value
+func (w *wire) incoming(from int) int { return w.affordable(from, w.next(from, false).value) }
+
+// affordable fails the round if a member announces more bytes than could be held.
+func (w *wire) affordable(from int, size uint64) int {
 	if size > uint64(machine.Memory()) {
 		w.err = tensor.Errorf(tensor.ResourceExhausted, "member %d sends %d bytes, which is more than this machine's memory", w.place.ranks[from], size)
 		return 0
