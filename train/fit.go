@@ -196,6 +196,7 @@ type run struct {
 	interrupted bool // the context of some process has ended, and the last step and its AfterStep are whole
 	begun       bool // the run has come to a step of its own
 	savedAt     int
+	losses      losses                           // of state, with machines
 	nonFinite   map[*variable.Variable]nonFinite // before the run's first step
 	work        *work
 	taken       int // steps, in this run

@@ -18,13 +18,19 @@ import (
 // to those that are left, logs that, gives them the mirrored variables again, and repeats the attempt. It also repeats
 // it a few times if the machines only lost touch. [Fit] does the same for each step, and for AfterStep. If a variable
 // cannot be repaired, the error is [ErrStateLost]. A nil logger means [slog.Default].
+//
+// Before the first attempt, replicas go back with all their values to any lost machine that has come back.
 func Retry(ctx context.Context, device customdevice.Device, variables []*variable.Variable, logger *slog.Logger, attempt func() error) error {
 	if ctx == nil || attempt == nil {
 		return invalid.Argument("Retry needs a context and a function")
 	}
 	logger = cmp.Or(logger, slog.Default())
+	moveBack(ctx, device, logger)
 	err := attempt()
-	for repeats := 0; mayBeALoss(err); {
+	for repeats, recoveries := 0, 0; mayBeALoss(err); recoveries++ {
+		if recoveries == maxRecoveries {
+			return fmt.Errorf("machines were lost in %d attempts in a row, so the step itself may be ending them: %w", recoveries, err)
+		}
 		movable, moved, recoverErr := moveLost(ctx, device, logger)
 		if !moved {
 			repeats++
@@ -47,8 +53,12 @@ func Retry(ctx context.Context, device customdevice.Device, variables []*variabl
 	return err
 }
 
-// maxRepeats bounds the attempts that follow no move.
-const maxRepeats = 3
+const (
+	// maxRepeats bounds the attempts that follow no move.
+	maxRepeats = 3
+	// maxRecoveries bounds those that make no progress, since a machine that is restarted can be lost again and again.
+	maxRecoveries = 16
+)
 
 // mayBeALoss includes the loss of a value that an earlier Retry was not told to repair.
 func mayBeALoss(err error) bool {
@@ -76,6 +86,26 @@ func moveLost(ctx context.Context, device customdevice.Device, logger *slog.Logg
 	return movable, moved, nil
 }
 
+// A returner is a device that can go back to its machine once that answers again, and loses nothing by it.
+type returner interface {
+	Return(ctx context.Context) (move string, err error)
+}
+
+func moveBack(ctx context.Context, device customdevice.Device, logger *slog.Logger) {
+	for replica, leaf := range customdevice.Leaves(device) {
+		r, ok := customdevice.Find[returner](leaf)
+		if !ok {
+			continue
+		}
+		switch move, err := r.Return(ctx); {
+		case move != "":
+			logger.InfoContext(ctx, "a replica has gone back to its machine", "replica", replica, "move", move)
+		case err != nil && ctx.Err() == nil:
+			logger.WarnContext(ctx, "a replica cannot go back to its machine, and stays where it is", "replica", replica, "cause", err)
+		}
+	}
+}
+
 // ErrStateLost says that some variable's value was lost with a machine. Its code is DataLoss.
 var ErrStateLost = tensor.Errorf(tensor.DataLoss, "state was lost with a machine")
 
@@ -83,8 +113,19 @@ func (r *run) retry(ctx context.Context, attempt func() error) error {
 	return Retry(ctx, r.job.Device, r.saved, r.job.Logger, attempt)
 }
 
+// losses counts how often state has been lost since the job last got further.
+type losses struct{ furthest, count int }
+
 // rewind goes back to the last checkpoint.
 func (r *run) rewind(ctx context.Context, cause error) error {
+	if r.Steps > r.losses.furthest {
+		r.losses = losses{furthest: r.Steps}
+	}
+	r.losses.count++
+	if r.losses.count > maxRecoveries {
+		return tensor.Errorf(tensor.DataLoss, "%s; that has happened %d times with no step after %d, so the next may be ending the machines",
+			cause.Error(), r.losses.count, r.losses.furthest)
+	}
 	resumedAt := r.ResumedAt
 	found, err := r.resume(ctx)
 	switch {

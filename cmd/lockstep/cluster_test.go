@@ -5,19 +5,26 @@ package main
 import (
 	"bytes"
 	"cmp"
+	"context"
 	"crypto/sha256"
 	"encoding/json"
 	"fmt"
+	"io"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync"
 	"syscall"
 	"testing"
-	"time"
 
+	"github.com/lockstep/lockstep/collective"
+	"github.com/lockstep/lockstep/device/cpu"
+	"github.com/lockstep/lockstep/internal/arithmetic"
 	kit "github.com/lockstep/lockstep/internal/testkit"
+	"github.com/lockstep/lockstep/parallel"
+	"github.com/lockstep/lockstep/testutil"
 )
 
 // command returns this binary as the command, behind any others.
@@ -40,7 +47,7 @@ func startWorker(t *testing.T, before []string, args ...string) (address string,
 
 func startWorkers(t *testing.T, count int) (addresses []string, processes []*os.Process) {
 	for range count {
-		address, process := startWorker(t, nil)
+		address, process := startWorker(t, nil, "--listen", kit.Loopback())
 		addresses, processes = append(addresses, address), append(processes, process)
 	}
 	return addresses, processes
@@ -48,6 +55,12 @@ func startWorkers(t *testing.T, count int) (addresses []string, processes []*os.
 
 // shortJob has two steps an epoch, the second short and uneven.
 var shortJob = []string{"train", "--json", "--replicas", "4", "--batch", "1999", "--steps", "6", "--lr", "0.01"}
+
+// patiently makes the workers' timeout only a guard against hangs.
+var patiently = []string{"--worker-timeout", "5m"}
+
+// silently is for a test that waits for a silent worker to be given up, and whose other workers have to be heard meanwhile.
+var silently = []string{"--worker-timeout", "10s"}
 
 func outcome(t *testing.T, out []byte) trainResult {
 	t.Helper()
@@ -69,7 +82,7 @@ func TestWorkersGiveTheWeightsOfOneProcess(t *testing.T) {
 	addresses, _ := startWorkers(t, 3)
 	want := inOneProcess(t)
 	for count, extra := range []string{"--shuffle", "--eager", "--trace=" + filepath.Join(t.TempDir(), "trace")} {
-		out, log, _ := lockstep(t, append(shortJob, extra, "--workers", strings.Join(addresses[:count+1], ","))...)
+		out, log, _ := lockstep(t, slices.Concat(shortJob, patiently, []string{extra, "--workers", strings.Join(addresses[:count+1], ",")})...)
 		kit.Equal(t, outcome(t, []byte(cmp.Or(out, log))), want)
 	}
 	t.Setenv("LOCKSTEP_TOKEN", "guess")
@@ -94,17 +107,20 @@ func (s *striker) Write(line []byte) (int, error) {
 func trainAndStrike(t *testing.T, strike func(), args ...string) (out []byte, log string) {
 	var stdout bytes.Buffer
 	stderr := &striker{strike: strike}
-	run(t.Context(), slices.Concat(shortJob, []string{"--worker-timeout", "2s"}, args), &stdout, stderr)
+	run(t.Context(), slices.Concat(shortJob, patiently, args), &stdout, stderr)
 	return stdout.Bytes(), stderr.String()
 }
 
 func TestALostWorkerChangesNoBit(t *testing.T) {
+	t.Parallel()
 	want := inOneProcess(t)
 	for victim, signal := range []syscall.Signal{syscall.SIGKILL, syscall.SIGSTOP} {
 		addresses, processes := startWorkers(t, 3)
-		out, log := trainAndStrike(t, func() {
-			time.AfterFunc(5*time.Millisecond, func() { _ = processes[victim].Signal(signal) })
-		}, "--workers", strings.Join(addresses, ","))
+		args := []string{"--workers", strings.Join(addresses, ",")}
+		if signal == syscall.SIGSTOP {
+			args = append(args, silently...)
+		}
+		out, log := trainAndStrike(t, func() { kit.OK(t, processes[victim].Signal(signal)) }, args...)
 		if !strings.Contains(log, "moved a replica") || !strings.Contains(log, addresses[victim]) {
 			t.Errorf("after %v the log is %q", signal, log)
 		}
@@ -126,6 +142,35 @@ func TestAWorkerRefusesAnOpenNetwork(t *testing.T) {
 		if _, log, status := lockstep(t, append([]string{"worker", "--listen", "0.0.0.0:0"}, args...)...); status == 0 || !strings.Contains(log, "needs TLS, and either") {
 			t.Errorf("got status %d and %q", status, log)
 		}
+	}
+}
+
+func TestAWorkerWithTLSNeedsACertificate(t *testing.T) {
+	authority, _ := kit.Certificate(t)
+	ended, cancel := context.WithCancel(t.Context()) // so that a worker which does start stops again
+	cancel()
+	var log strings.Builder
+	if status := run(ended, []string{"worker", "--tls-ca", authority}, io.Discard, &log); status == 0 || !strings.Contains(log.String(), "--tls-cert") {
+		t.Errorf("got status %d and %q", status, &log)
+	}
+}
+
+func TestARankOfTheFirstReleaseIsWarnedOf(t *testing.T) {
+	own := fmt.Sprintf("avx2/r%d", arithmetic.Revision)
+	for other, want := range map[string]string{"avx2": "avx2/r1+" + own, own: "avx2", strings.Replace(own, "avx2", "neon", 1): "avx2+neon"} {
+		transports := testutil.MemoryTransports(2)
+		var peer sync.WaitGroup
+		peer.Go(func() {
+			d := kit.Must(parallel.Join(t.Context(), transports[1], cpu.Devices(1)))
+			kit.Must(collective.AllGather(t.Context(), parallel.Processes(d), nil, []byte(other+" ")))
+			kit.Equal(t, d.Close(), nil)
+		})
+		var log strings.Builder
+		d := kit.Must(parallel.Join(t.Context(), transports[0], cpu.Devices(1)))
+		kit.Equal(t, kit.Must((&trainer{trainFlags: &trainFlags{kernels: "avx2"}, device: d, logger: loggerTo(&log)}).kernelsInUse(t.Context())), want)
+		kit.Equal(t, strings.Contains(log.String(), "round differently"), other == "avx2")
+		kit.OK(t, d.Close())
+		peer.Wait()
 	}
 }
 

@@ -36,17 +36,20 @@ func network(t *testing.T, hosts int) (names []string, ip func(format string, ar
 }
 
 func TestCuttingTheLinkToAWorkerOverTLSChangesNoBit(t *testing.T) {
-	t.Setenv("LOCKSTEP_TOKEN", "secret")
+	t.Parallel()
 	hosts, ip := network(t, 4)
 	certificate, key := kit.Certificate(t, "10.0.0.2", "10.0.0.3", "10.0.0.4")
 	secure := []string{"--tls-cert", certificate, "--tls-key", key, "--tls-ca", certificate}
+	on := func(host string) []string {
+		return []string{"env", "LOCKSTEP_TOKEN=secret", "ip", "netns", "exec", host}
+	}
 	var addresses []string
 	for i, host := range hosts[1:] {
-		address, _ := startWorker(t, []string{"ip", "netns", "exec", host}, append(secure, "--tls-verify-clients", "--listen", fmt.Sprintf("10.0.0.%d:0", i+2))...)
+		address, _ := startWorker(t, on(host), append(secure, "--tls-verify-clients", "--listen", fmt.Sprintf("10.0.0.%d:0", i+2))...)
 		addresses = append(addresses, address)
 	}
 	longer := slices.Concat(shortJob, []string{"--steps", "24"})
-	cmd := command(t, []string{"ip", "netns", "exec", hosts[0]}, slices.Concat(longer, secure, []string{"--worker-timeout", "2s", "--workers", strings.Join(addresses, ",")})...)
+	cmd := command(t, on(hosts[0]), slices.Concat(longer, secure, silently, []string{"--workers", strings.Join(addresses, ",")})...)
 	log := &striker{strike: func() { ip("-n %s link set port2 down", hosts[0]) }}
 	cmd.Stderr = struct{ io.Writer }{log}
 	out, err := cmd.Output()

@@ -16,6 +16,7 @@ import (
 	"github.com/lockstep/lockstep/collective/mpi"
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/device/remote"
+	"github.com/lockstep/lockstep/internal/arithmetic"
 	"github.com/lockstep/lockstep/parallel"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -36,7 +37,7 @@ func (f *trainFlags) onOwnDevices(cmd *cobra.Command, count int, join joiner) er
 	for i := range replicas {
 		replicas[i] = devices[i%len(devices)]
 	}
-	f.kernels = []string{kernels}
+	f.kernels = kernels
 	return f.runOn(cmd, replicas, join)
 }
 
@@ -49,7 +50,8 @@ func (f *trainFlags) onWorkers(cmd *cobra.Command) error {
 	if err != nil {
 		return err
 	}
-	cluster, err := remote.Connect(cmd.Context(), remote.Jobs{"worker": f.workers}, append(options, remote.WithTimeout(f.workerTimeout))...)
+	options = append(options, remote.WithTimeout(f.workerTimeout), remote.WithLogger(loggerTo(cmd.ErrOrStderr())))
+	cluster, err := remote.Connect(cmd.Context(), remote.Jobs{"worker": f.workers}, options...)
 	if err != nil {
 		return err
 	}
@@ -57,7 +59,7 @@ func (f *trainFlags) onWorkers(cmd *cobra.Command) error {
 	if !cmd.Flag("replicas").Changed {
 		f.replicas = len(cluster.Devices())
 	}
-	f.kernels = cluster.Kernels()
+	f.cluster = cluster
 	return f.runOn(cmd, cluster.Replicas(f.replicas), newParallel)
 }
 
@@ -80,18 +82,28 @@ func (f *trainFlags) onRanks(cmd *cobra.Command) error {
 
 // kernelsInUse names those of all the job's processes, and warns of a mix whose results depend on the placement.
 func (t *trainer) kernelsInUse(ctx context.Context) (string, error) {
-	names := t.kernels
+	if t.cluster != nil {
+		return kernelsOf(t.cluster), nil // which warns by itself
+	}
+	mix := arithmetic.Mix{arithmetic.Of(t.kernels, arithmetic.Revision)}
 	if processes := parallel.Processes(t.device); processes != nil {
-		all, err := collective.AllGather(ctx, processes, nil, []byte(names[0]+" "))
-		if names = strings.Fields(string(all)); err != nil {
+		all, err := collective.AllGather(ctx, processes, nil, []byte(mix[0].String()+" "))
+		if err != nil {
 			return "", err
 		}
+		for _, name := range strings.Fields(string(all)) {
+			mix = append(mix, arithmetic.Parse(name))
+		}
 	}
-	names = slices.Compact(slices.Sorted(slices.Values(names)))
-	if len(names) > 1 && slices.ContainsFunc(names, func(name string) bool { return !slices.Contains([]string{"avx2", "avx512", "neon"}, name) }) {
-		t.logger.WarnContext(ctx, "the processes have kernels that round differently, so the weights depend on where each replica runs", "kernels", names)
-	}
-	return strings.Join(names, "+"), nil
+	mix.Warn(ctx, t.logger)
+	return strings.Join(mix.Names(mix), "+"), nil
+}
+
+// kernelsOf names all that have computed for the cluster so far.
+func kernelsOf(cluster *remote.Cluster) string {
+	names := strings.Split(strings.Join(cluster.Kernels(), "+"), "+")
+	slices.Sort(names)
+	return strings.Join(slices.Compact(names), "+")
 }
 
 // farewellTimeout bounds the wait for the other ranks, once this one is done.

@@ -100,6 +100,9 @@ func (t *trainer) run(cmd *cobra.Command, training, test examples) error {
 	if err != nil {
 		return err
 	}
+	if t.cluster != nil {
+		t.result.Kernels = kernelsOf(t.cluster) // a worker may have come back as another release
+	}
 	return printResult(cmd, t.result)
 }
 

@@ -13,6 +13,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/lockstep/lockstep/device/remote"
 	"github.com/lockstep/lockstep/internal/atomicfile"
 )
 
@@ -33,8 +34,9 @@ type trainFlags struct {
 	tlsFlags
 	deviceFlags
 
-	follower bool     // a rank that writes no file
-	kernels  []string // of this process, or of each worker
+	follower bool            // a rank that writes no file
+	kernels  string          // of this process, if it has replicas
+	cluster  *remote.Cluster // otherwise
 }
 
 func trainCommand() *cobra.Command {

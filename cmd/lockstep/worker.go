@@ -51,6 +51,9 @@ func (f *workerFlags) run(cmd *cobra.Command) error {
 	if f.devices < 1 || f.devices > maxReplicas {
 		return fmt.Errorf("--devices is %d, but must be from 1 to %d", f.devices, maxReplicas)
 	}
+	if f.tlsFlags != (tlsFlags{}) && f.certificate == "" {
+		return errors.New("a worker with TLS needs a certificate; give --tls-cert and --tls-key")
+	}
 	options, err := f.options()
 	if err != nil {
 		return err

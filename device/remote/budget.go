@@ -8,16 +8,22 @@ import (
 
 // A budget counts what a worker holds for its clients. A nil one has no limit.
 type budget struct {
-	limit int64
-	used  atomic.Int64
+	limit   int64
+	used    atomic.Int64
+	reclaim func() bool // frees something that can be made again, if there is any
 }
 
 func (b *budget) take(bytes int) error {
 	if b == nil {
 		return nil
 	}
-	for used := b.used.Load(); int64(bytes) <= b.limit-used; used = b.used.Load() {
-		if b.used.CompareAndSwap(used, used+int64(bytes)) {
+	for int64(bytes) <= b.limit {
+		used := b.used.Load()
+		if int64(bytes) > b.limit-used {
+			if !b.reclaim() {
+				break
+			}
+		} else if b.used.CompareAndSwap(used, used+int64(bytes)) {
 			return nil
 		}
 	}

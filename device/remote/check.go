@@ -12,7 +12,7 @@ import (
 
 // checkedOp returns an op whose kernel, given those operands, reads nothing else and fills all of its results. Memory
 // that a kernel left unfilled could show another client's values.
-func (s *session) checkedOp(site *customdevice.Site, request *protocol.Execute, operands []customdevice.Buffer, results []customdevice.Type) (op customdevice.Op, err error) {
+func (l *workLane) checkedOp(site *customdevice.Site, request *protocol.Execute, operands []customdevice.Buffer, results []customdevice.Type) (op customdevice.Op, err error) {
 	defer guard.Recover(&err)
 	op = customdevice.Op{Name: request.GetOp(), Results: results}
 	in := make([]customdevice.Type, len(operands))
@@ -28,9 +28,9 @@ func (s *session) checkedOp(site *customdevice.Site, request *protocol.Execute, 
 	case def.Foreign || op.Name == customdevice.OpUnpack || op.Name == customdevice.OpUnwrap:
 		err = invalid.Argument("a worker does not move values between devices")
 	case op.Name == customdevice.OpCall:
-		op.Attrs, want, err = s.checkedCall(site, request.Attrs["graph"].GetGraph(), in)
+		op.Attrs, want, err = l.checkedCall(site, request.Attrs["graph"].GetGraph(), in)
 	default:
-		if op.Attrs, err = decodeAttrs(request.Attrs); err == nil {
+		if op.Attrs, err = decodeAttrs(request.Attrs, decodeTensor); err == nil {
 			want, err = ownResults(def, op, site, in)
 		}
 	}
@@ -40,17 +40,19 @@ func (s *session) checkedOp(site *customdevice.Site, request *protocol.Execute, 
 	return op, err
 }
 
-func (s *session) checkedCall(site *customdevice.Site, call *protocol.Call, in []customdevice.Type) (_ customdevice.Attrs, results []customdevice.Type, _ error) {
+func (l *workLane) checkedCall(site *customdevice.Site, call *protocol.Call, in []customdevice.Type) (_ customdevice.Attrs, results []customdevice.Type, _ error) {
+	s := l.session
 	d := s.graphs[call.GetGraph()]
+	whole := l.queued.graphs[d]
 	switch {
-	case d == nil:
-		return nil, nil, invalid.Argument("the client has no graph %d here", call.GetGraph())
-	case d.err != nil:
+	case d != nil && d.err != nil:
 		return nil, nil, d.err
-	case d.graph.Replicas() != site.Replicas || int(call.Replica) != site.Replica:
-		return nil, nil, invalid.Argument("the call is for replica %d of %d, and its lane for %d of %d", call.Replica, d.graph.Replicas(), site.Replica, site.Replicas)
+	case whole == nil:
+		return nil, nil, invalid.Argument("the client has no graph %d here", call.GetGraph())
+	case whole.Replicas() != site.Replicas || int(call.Replica) != site.Replica:
+		return nil, nil, invalid.Argument("the call is for replica %d of %d, and its lane for %d of %d", call.Replica, whole.Replicas(), site.Replica, site.Replicas)
 	}
-	op := customdevice.Op{Name: customdevice.OpCall, Attrs: customdevice.Attrs{"graph": d.graph}}.Part(site.Replica, site.Replica+1)
+	op := whole.callOn(site.Replica)
 	g := op.Graph()
 	if !slices.EqualFunc(in, g.Inputs(), customdevice.Type.Fits) {
 		return nil, nil, invalid.Argument("the graph takes %v, not %v", g.Inputs(), in)

@@ -1,12 +1,11 @@
 package remote
 
 import (
-	"bytes"
 	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
-	"fmt"
+	"log/slog"
 	"maps"
 	"slices"
 	"strings"
@@ -14,7 +13,6 @@ import (
 
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/customdevice"
-	"github.com/lockstep/lockstep/device/remote/internal/protocol"
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -27,14 +25,19 @@ type Cluster struct {
 	config
 	identity string
 	office   *postOffice
-	updating sync.Mutex
+	updating sync.Mutex      // held throughout an update
+	ctx      context.Context // ends when the cluster is closed
+	stop     context.CancelFunc
+	redials  sync.WaitGroup
 
-	mu          sync.Mutex
-	connections []*connection // by job and task
-	closed      bool
-	groups      map[*collective.Group]*protocol.Group // of the steps that are running
-	lastGroup   uint64
-	replicas    []*device // that can move
+	mu            sync.Mutex    // guards the fields below; it is taken after a device's
+	connections   []*connection // by job and task; replaced, and never changed
+	closed        bool
+	groups        map[*collective.Group]*group // of the steps that are running
+	runningGroups []uint64                     // their ids, in order
+	lastGroup     uint64
+	replicas      []*device // that can move
+	lastMix       []string  // of kernels
 }
 
 // Connect reaches every task, and checks that each speaks this version's protocol and defines its ops alike.
@@ -43,8 +46,11 @@ func Connect(ctx context.Context, jobs Jobs, options ...Option) (*Cluster, error
 	if err != nil {
 		return nil, err
 	}
-	c := &Cluster{config: settings, identity: rand.Text(), office: newPostOffice(nil), groups: map[*collective.Group]*protocol.Group{}}
+	c := &Cluster{config: settings, identity: rand.Text(), office: newPostOffice(nil), groups: map[*collective.Group]*group{}}
+	c.logger = cmp.Or(c.logger, slog.Default())
+	c.ctx, c.stop = context.WithCancel(context.Background())
 	if err := c.Update(ctx, jobs); err != nil {
+		c.stop()
 		return nil, err
 	}
 	return c, nil
@@ -67,24 +73,17 @@ func (c *Cluster) Update(ctx context.Context, jobs Jobs) error {
 		err = errClosed
 	}
 	if err == nil {
-		c.connections = next
+		old, c.connections = c.connections, next // one may have been replaced meanwhile
 	} else {
 		old, next = next, old
 	}
 	c.mu.Unlock()
 	for _, left := range old {
-		if left == nil || slices.Contains(next, left) {
-			continue
-		}
-		switch successor := find(next, left.job, left.task); {
-		case successor == nil:
-			left.close("has left the cluster")
-		case bytes.Equal(successor.hello.Identity, left.hello.Identity):
-			left.close("was out of reach for a time")
-		default:
-			left.close("was replaced: its worker restarted")
+		if left != nil && !slices.Contains(next, left) {
+			left.closeFor(find(next, left.job, left.task))
 		}
 	}
+	c.warnOfMix()
 	return err
 }
 
@@ -148,14 +147,6 @@ func (c *Cluster) Check(ctx context.Context, job string, task int) error {
 	return found.ping(cmp.Or(ctx, context.Background()))
 }
 
-// Kernels returns what cpu.Kernels says on each task, or in lower case the type of its devices if they are no CPUs.
-func (c *Cluster) Kernels() (names []string) {
-	for _, task := range c.tasks() {
-		names = append(names, task.hello.Kernels)
-	}
-	return names
-}
-
 // Devices returns those of every task, by job and task. Their calls return before the worker has run them. Closing one
 // leaves the cluster connected, and the next call here gives a new one in its place.
 func (c *Cluster) Devices() (devices []customdevice.Device) {
@@ -182,45 +173,39 @@ func (c *Cluster) Device(name string) (customdevice.Device, error) {
 }
 
 // Replicas returns n devices for a parallel one, spread evenly over the tasks and over each one's devices. If a task is
-// lost, its replicas can move to the others: package train then does that, and repeats the step.
+// lost, its replicas can move to the others, and back when a worker answers at its address again. Package train does
+// both, and repeats the step that failed.
 func (c *Cluster) Replicas(n int) (devices []customdevice.Device) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	load := c.load()
 	for i := 0; i < n && len(c.connections) > 0; i++ {
-		d := newDevice(c.leastBusy(c.connections[i*min(n, len(c.connections))/n:][:1]))
-		d.movable = true
+		task := c.connections[i*min(n, len(c.connections))/n]
+		d := newDevice(&home{task, load[task] % len(task.devices)})
+		d.origin, d.buffers = &taskName{task.job, task.task}, map[*buffer]bool{}
 		c.replicas, devices = append(c.replicas, d), append(devices, d)
+		load[task]++
 	}
 	return devices
 }
 
-// leastBusy returns the next device of the task that has the fewest replicas. It needs the mutex.
-func (c *Cluster) leastBusy(tasks []*connection) *home {
+// load counts the replicas on each task. It needs the mutex.
+func (c *Cluster) load() map[*connection]int {
 	c.replicas = slices.DeleteFunc(c.replicas, func(d *device) bool { return d.closed.Load() })
 	load := map[*connection]int{}
 	for _, d := range c.replicas {
 		load[d.home.Load().connection]++
 	}
-	task := slices.MinFunc(tasks, func(a, b *connection) int { return load[a] - load[b] })
-	return &home{task, load[task] % len(task.devices)}
+	return load
 }
 
-// Recover implements [facts.Recoverer], for the devices of [Cluster.Replicas].
-func (d *device) Recover(ctx context.Context) (string, error) {
-	from := d.home.Load()
-	if !d.movable || from.ping(ctx) == nil || ctx.Err() != nil {
-		return "", ctx.Err()
-	}
-	c := from.cluster
-	survivors := slices.DeleteFunc(slices.Clone(c.tasks()), func(task *connection) bool { return task.ping(ctx) != nil })
-	if len(survivors) == 0 {
-		return "", cmp.Or(ctx.Err(), tensor.Errorf(tensor.Unavailable, "no worker is left; start any that have ended, and resume from a checkpoint: %w", from.err()))
-	}
+// leastBusy returns the next device of the task that has the fewest replicas.
+func (c *Cluster) leastBusy(tasks []*connection) *home {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	to := c.leastBusy(survivors)
-	d.home.Store(to)
-	return fmt.Sprintf("to %s, since %v", to.address, from.err()), nil
+	load := c.load()
+	task := slices.MinFunc(tasks, func(a, b *connection) int { return load[a] - load[b] })
+	return &home{task, load[task] % len(task.devices)}
 }
 
 // Close fails the steps that are using the cluster, and has the workers free all that it has on them.
@@ -229,6 +214,8 @@ func (c *Cluster) Close() error {
 	tasks := c.connections
 	c.connections, c.closed = nil, true
 	c.mu.Unlock()
+	c.stop()
+	defer c.redials.Wait()
 	for _, task := range tasks {
 		task.close("has been disconnected")
 	}

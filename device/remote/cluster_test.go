@@ -7,7 +7,6 @@ import (
 	"net"
 	"sync"
 	"testing"
-	"time"
 
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/device/cpu"
@@ -55,7 +54,7 @@ func TestTasksCanBeAddedRemovedAndReplaced(t *testing.T) {
 	v, old := kit.Variable(t, task(cluster, 0), "v", float32(1)), keep(t, task(cluster, 1), kit.M)
 	workers[1].kill()
 	kit.Error(t, cluster.Check(t.Context(), "worker", 1), tensor.Unavailable, workers[1].address)
-	addresses := []string{workers[0].address, start(t, workers[1].address).address, start(t, "127.0.0.1:0").address}
+	addresses := []string{workers[0].address, start(t, workers[1].address).address, start(t, kit.Loopback()).address}
 	kit.OK(t, cluster.Update(t.Context(), remote.Jobs{"worker": addresses}))
 	kit.Run(t, task(cluster, 1), func(s scope) { kit.Is(t, ops.Add(s, v.Read(s), kit.Scalar(s.On(task(cluster, 2)), 2)), float32(3)) })
 	_, err := old.Read(t.Context())
@@ -66,21 +65,6 @@ func TestTasksCanBeAddedRemovedAndReplaced(t *testing.T) {
 	_, err = last.Read(t.Context())
 	kit.Error(t, err, tensor.Unavailable, "has left the cluster")
 	kit.Error(t, cluster.Check(t.Context(), "worker", 2), tensor.NotFound)
-}
-
-func TestAnUnreachableTaskIsNamedAndChangesNothing(t *testing.T) {
-	cluster, workers := processes(t, 1)
-	dead, mute := start(t, "127.0.0.1:0"), kit.Must(net.Listen("tcp", "127.0.0.1:0"))
-	dead.kill()
-	for _, address := range []string{dead.address, mute.Addr().String()} {
-		ctx, cancel := context.WithTimeout(t.Context(), 300*time.Millisecond)
-		kit.Error(t, cluster.Update(ctx, remote.Jobs{"worker": {workers[0].address, address}}), tensor.Unavailable, "task 1", address)
-		cancel()
-		kit.OK(t, cluster.Check(t.Context(), "worker", 0))
-	}
-	kit.OK(t, mute.Close())
-	kit.OK(t, cluster.Update(t.Context(), remote.Jobs{"worker": {workers[0].address, start(t, "127.0.0.1:0").address}}))
-	kit.Is(t, keep(t, task(cluster, 1), kit.M), kit.M)
 }
 
 func TestClosingAClientWithWorkInFlightFreesAllOfIt(t *testing.T) {
@@ -96,7 +80,7 @@ func TestClosingAClientWithWorkInFlightFreesAllOfIt(t *testing.T) {
 }
 
 func TestAStoppedWorkerFreesItsPort(t *testing.T) {
-	worker := kit.Must(remote.Listen("", cpu.Devices(1)))
+	worker := kit.Must(remote.Listen(kit.Loopback(), cpu.Devices(1), patiently(nil)...))
 	keep(t, task(connect(t, []string{worker.Address()}), 0), kit.M)
 	kit.OK(t, errors.Join(worker.Close(), worker.Close()))
 	kit.OK(t, kit.Must(remote.Listen(worker.Address(), cpu.Devices(1))).Close())

@@ -91,7 +91,10 @@ func encodeAttrs(attrs customdevice.Attrs) map[string]*protocol.Attr {
 	return encoded
 }
 
-func decodeAttrs(encoded map[string]*protocol.Attr) (attrs customdevice.Attrs, err error) {
+// A tensorDecoder makes the value of an attribute.
+type tensorDecoder func(*protocol.Tensor) (*tensor.Tensor, error)
+
+func decodeAttrs(encoded map[string]*protocol.Attr, tensorOf tensorDecoder) (attrs customdevice.Attrs, err error) {
 	attrs = make(customdevice.Attrs, len(encoded))
 	for name, a := range encoded {
 		switch a := a.GetKind().(type) {
@@ -110,7 +113,7 @@ func decodeAttrs(encoded map[string]*protocol.Attr) (attrs customdevice.Attrs, e
 			err = dtype.UnmarshalText([]byte(a.Dtype))
 			attrs[name] = dtype
 		case *protocol.Attr_Tensor:
-			attrs[name], err = decodeTensor(a.Tensor)
+			attrs[name], err = tensorOf(a.Tensor)
 		default:
 			err = invalid.Argument("it is of no kind that this op can have")
 		}
@@ -161,7 +164,7 @@ func checkGraphSize(g *protocol.Graph) error {
 	return nil
 }
 
-func decodeGraph(encoded *protocol.Graph) (_ *customdevice.Graph, err error) {
+func decodeGraph(encoded *protocol.Graph, tensorOf tensorDecoder) (_ *customdevice.Graph, err error) {
 	replicas := int(encoded.Replicas)
 	inputs, nodes := make([]customdevice.Type, len(encoded.Inputs)), make([]customdevice.Node, len(encoded.Nodes))
 	for i, t := range encoded.Inputs {
@@ -171,7 +174,7 @@ func decodeGraph(encoded *protocol.Graph) (_ *customdevice.Graph, err error) {
 	}
 	for i, n := range encoded.Nodes {
 		nodes[i] = customdevice.Node{Op: customdevice.Op{Name: n.GetOp()}, Operands: converted[customdevice.Value](n.GetOperands()), Line: n.GetLine()}
-		if nodes[i].Op.Attrs, err = decodeAttrs(n.GetAttrs()); err != nil {
+		if nodes[i].Op.Attrs, err = decodeAttrs(n.GetAttrs(), tensorOf); err != nil {
 			return nil, err
 		}
 	}

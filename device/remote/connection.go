@@ -1,6 +1,7 @@
 package remote
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"errors"
@@ -8,11 +9,13 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/hashicorp/golang-lru/v2/simplelru"
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/device/remote/internal/protocol"
+	"github.com/lockstep/lockstep/internal/arithmetic"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -24,26 +27,38 @@ type connection struct {
 	address string
 	hello   *protocol.Hello // the worker's
 
-	ctx     context.Context // its cause is why the connection has ended
-	end     context.CancelCauseFunc
-	running sync.WaitGroup
-	outbox  *outbox[*protocol.Request]
-	lastID  atomic.Uint64
-	fate    atomic.Pointer[string] // what became of the task afterwards
+	ctx            context.Context // its cause is why the connection has ended
+	end            context.CancelCauseFunc
+	running        sync.WaitGroup
+	outbox         *outbox[*protocol.Request]
+	lastID         atomic.Uint64
+	fate           atomic.Pointer[string] // what became of the task afterwards
+	silent         atomic.Bool            // it ended at the timeout
+	mourned        atomic.Bool            // a replica has waited for its worker to come back
+	clientComputes atomic.Bool            // so kinds has the client's
 
-	mu      sync.Mutex
+	// The cluster's mutex guards these.
+	kinds      []arithmetic.Kind // of all that have computed for the task
+	redialling chan struct{}     // nil unless its address is being called again
+	redialled  time.Time
+
+	mu      sync.Mutex // guards the fields down to vacancy
 	tickets map[uint64]*ticket
 	lanes   map[uint64]*lane
+	counted int // the lanes that the worker may have open: each until its wait is answered
 	devices []*device
+	vacancy sync.Cond // is signalled when counted falls, or the connection ends
 
-	defining sync.Mutex // held from looking a graph up until its call is queued
-	graphs   *simplelru.LRU[*customdevice.Graph, uint64]
+	defining  sync.Mutex // held from looking a graph up until its call is queued
+	graphs    *simplelru.LRU[*customdevice.Graph, sentGraph]
+	exhausted atomic.Bool // the worker has refused a lane memory
 }
 
 // A ticket awaits a reply.
 type ticket struct {
 	into  []byte // for the chunks of a download; guarded by the connection's mutex
 	reply chan *protocol.Reply
+	last  bool // of its lane
 }
 
 func (c *connection) String() string {
@@ -52,21 +67,28 @@ func (c *connection) String() string {
 
 func (cl *Cluster) connect(ctx context.Context, job string, task int, address string) (*connection, error) {
 	c := &connection{cluster: cl, job: job, task: task, address: address, outbox: newOutbox[*protocol.Request](), tickets: map[uint64]*ticket{}, lanes: map[uint64]*lane{}}
-	c.graphs, _ = simplelru.NewLRU(keptGraphs, func(_ *customdevice.Graph, id uint64) { // the size is positive
-		c.outbox.put(&protocol.Request{Kind: &protocol.Request_Forget{Forget: id}})
+	c.graphs, _ = simplelru.NewLRU(keptGraphs, func(_ *customdevice.Graph, sent sentGraph) { // the size is positive
+		c.outbox.put(&protocol.Request{Kind: &protocol.Request_Forget{Forget: sent.id}})
 	})
+	c.vacancy.L = &c.mu
 	c.ctx, c.end = context.WithCancelCause(context.Background())
-	callCtx, link, err := cl.dial(c.ctx, address)
+	callCtx, link, err := cl.dial(c.ctx, address, cl.open)
 	if err != nil {
 		c.end(err)
 		return nil, err
 	}
-	heard := watch(c.ctx, cl.timeout, &c.running, c.lose)
+	heard := watch(c.ctx, cl.timeout, &c.running, func(err error) {
+		c.silent.Store(true)
+		c.lose(err)
+	})
 	c.running.Go(func() {
 		defer link.Close() //nolint:errcheck // the connection is over
 		c.lose(c.serve(callCtx, protocol.NewWorkerClient(link), heard))
 	})
-	hello := &protocol.Hello{Version: protocolVersion, Identity: []byte(cl.identity), Ops: opHashes(), TimeoutNanos: int64(cl.timeout)}
+	hello := &protocol.Hello{Version: protocolVersion, Identity: []byte(cl.identity), Ops: opHashes(), TimeoutNanos: int64(cl.timeout), Redefines: true}
+	if cl.editHello != nil {
+		cl.editHello(hello)
+	}
 	reply, err := c.ask(ctx, &protocol.Request{Kind: &protocol.Request_Hello{Hello: hello}}, nil)
 	if err == nil {
 		err = checkHello(reply.Hello)
@@ -77,12 +99,14 @@ func (cl *Cluster) connect(ctx context.Context, job string, task int, address st
 		return nil, context.Cause(c.ctx)
 	}
 	c.hello, c.devices = reply.Hello, make([]*device, len(reply.Hello.Devices))
+	c.kinds = []arithmetic.Kind{arithmetic.Of(c.hello.Kernels, int(c.hello.Arithmetic))}
 	cl.office.lose(string(c.hello.Identity), nil)
 	c.running.Go(func() {
 		<-c.ctx.Done()
 		cl.office.lose(string(c.hello.Identity), context.Cause(c.ctx))
 		c.mu.Lock()
 		defer c.mu.Unlock()
+		c.vacancy.Broadcast()
 		for _, l := range c.lanes {
 			l.site.Step.Fail(c.err())
 		}
@@ -138,6 +162,13 @@ func (c *connection) dispatch(reply *protocol.Reply) error {
 	if reply.GetLetter() != nil {
 		return c.cluster.office.deliver(reply.Letter)
 	}
+	if reply.GetMissing() != 0 {
+		c.redefine(reply.Lane, reply.Missing)
+		return nil
+	}
+	if tensor.Code(reply.GetFailure().GetCode()) == tensor.ResourceExhausted {
+		c.exhausted.Store(true)
+	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	switch t, l := c.tickets[reply.GetTicket()], c.lanes[reply.GetLane()]; {
@@ -152,18 +183,45 @@ func (c *connection) dispatch(reply *protocol.Reply) error {
 		return errors.New("it sent less than was asked for")
 	default:
 		delete(c.tickets, reply.Ticket)
+		if t.last {
+			c.counted--
+			c.vacancy.Broadcast()
+		}
 		t.reply <- reply
 	}
 	return nil
 }
 
-// ask sends a request and waits for its reply.
-func (c *connection) ask(ctx context.Context, request *protocol.Request, into []byte) (*protocol.Reply, error) {
-	t := &ticket{into, make(chan *protocol.Reply, 1)}
+// expect gives a request its ticket.
+func (c *connection) expect(request *protocol.Request, into []byte) *ticket {
+	t := &ticket{into: into, reply: make(chan *protocol.Reply, 1), last: request.GetWait() != nil}
 	request.Ticket = c.lastID.Add(1)
 	c.mu.Lock()
+	defer c.mu.Unlock()
 	c.tickets[request.Ticket] = t
-	c.mu.Unlock()
+	return t
+}
+
+// admit enters a new lane, unless the worker would refuse it. It waits only for lanes that have ended already: open ones
+// may be waiting for this one.
+func (c *connection) admit(l *lane) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for c.counted >= maxLanes {
+		if len(c.lanes) >= maxLanes || c.err() != nil {
+			return cmp.Or(c.err(), errTooManyLanes)
+		}
+		signal(c.outbox.filled)
+		c.vacancy.Wait()
+	}
+	c.counted++
+	c.lanes[l.id] = l
+	return nil
+}
+
+// ask sends a request and waits for its reply.
+func (c *connection) ask(ctx context.Context, request *protocol.Request, into []byte) (*protocol.Reply, error) {
+	t := c.expect(request, into)
 	c.outbox.put(request)
 	var err error
 	select {
@@ -197,26 +255,22 @@ func (c *connection) ping(ctx context.Context) error {
 	return err
 }
 
+// closeFor closes a connection whose task has the given one now, or none.
+func (c *connection) closeFor(successor *connection) {
+	switch {
+	case successor == nil:
+		c.close("has left the cluster")
+	case bytes.Equal(successor.hello.Identity, c.hello.Identity):
+		c.close("was out of reach for a time")
+	default:
+		c.close("was replaced: its worker restarted")
+	}
+}
+
 func (c *connection) close(fate string) {
 	c.fate.CompareAndSwap(nil, &fate)
 	c.end(tensor.Errorf(tensor.Unavailable, "%v %s", c, fate))
 	c.running.Wait()
-}
-
-// define sends a graph unless the worker has it. It returns 0 if the graph has to run op by op. It needs c.defining.
-func (c *connection) define(g *customdevice.Graph) uint64 {
-	id, known := c.graphs.Get(g)
-	if known {
-		return id
-	}
-	if !slices.ContainsFunc(g.Nodes(), func(n customdevice.Node) bool { return !c.knows(n.Op.Name) }) {
-		if encoded := encodeGraph(g, c.lastID.Add(1)); encoded != nil {
-			id = encoded.Id
-			defer c.outbox.put(&protocol.Request{Kind: &protocol.Request_Define{Define: encoded}}) // after any that makes way for it
-		}
-	}
-	c.graphs.Add(g, id)
-	return id
 }
 
 func (c *connection) knows(op string) bool {

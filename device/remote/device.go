@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"slices"
 	"sync"
 	"sync/atomic"
 
@@ -25,12 +26,20 @@ var graphs = bridge.Devices.(interface {
 // the cluster connected.
 type device struct {
 	spin.Frugal
-	home    atomic.Pointer[home]
-	movable bool
-	closed  atomic.Bool
+	home   atomic.Pointer[home] // changed under the mutex
+	origin *taskName            // nil unless it can move
+	closed atomic.Bool
 
-	mu    sync.Mutex
-	lanes map[uint64]*lane // by the caller's number
+	mu            sync.Mutex        // guards the fields below
+	lanes         map[uint64]*lane  // by the caller's number
+	buffers       map[*buffer]bool  // that are alive, if it can move
+	steps         []context.Context // whose groups count on its home
+	failedReturns int
+}
+
+type taskName struct {
+	job  string
+	task int
 }
 
 // A home is one of a task's devices.
@@ -45,13 +54,50 @@ func newDevice(at *home) *device {
 	return d
 }
 
-// A buffer is an id on a worker.
+// stay returns the device's home, from which it will not move by choice until ctx ends.
+func (d *device) stay(ctx context.Context) *home {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.steps = slices.DeleteFunc(d.steps, func(step context.Context) bool { return step == ctx || step.Err() != nil })
+	d.steps = append(d.steps, ctx)
+	return d.home.Load()
+}
+
+// inUse needs the mutex.
+func (d *device) inUse() bool {
+	return len(d.lanes) > 0 || slices.ContainsFunc(d.steps, func(step context.Context) bool { return step.Err() == nil })
+}
+
+// A buffer is an id on a worker. Its home and id change only under its owner's mutex, and while that has no lane open.
 type buffer struct {
 	owner *device
 	home  *home
 	id    uint64
 	typ   customdevice.Type
 	freed atomic.Bool
+}
+
+// track has the buffers move with the device.
+func (d *device) track(buffers ...customdevice.Buffer) {
+	if d.origin == nil {
+		return
+	}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	for _, b := range buffers {
+		d.buffers[b.(*buffer)] = true
+	}
+}
+
+// release has the worker free the value.
+func (b *buffer) release() {
+	if b.home.ctx.Err() != nil {
+		return
+	}
+	b.home.outbox.putLater(&protocol.Request{Kind: &protocol.Request_Free{Free: b.id}})
+	if sizeOf(b.typ) >= chunkBytes {
+		signal(b.home.outbox.filled)
+	}
 }
 
 func (b *buffer) Type() customdevice.Type { return b.typ }
@@ -86,30 +132,32 @@ func (d *device) Upload(ctx context.Context, site customdevice.Site, t *tensor.T
 		d.Free(b)
 		return nil, err
 	}
+	d.track(b)
 	return b, nil
 }
 
 var errLost = tensor.Errorf(tensor.DataLoss, "the value was on a worker that has been lost; keep such values in variables, and list those in the job")
 
-func (d *device) own(b customdevice.Buffer) (*buffer, error) {
+// own takes the open lane, which keeps the buffer from moving.
+func (d *device) own(l *lane, b customdevice.Buffer) (*buffer, error) {
 	own, ok := b.(*buffer)
 	switch {
 	case !ok || own.owner != d:
 		return nil, invalid.Argument("the buffer belongs to another device; transfer it first")
 	case own.freed.Load():
 		return nil, tensor.Errorf(tensor.FailedPrecondition, "the buffer has been freed")
-	case own.home != d.home.Load():
+	case own.home != l.home:
 		return own, errLost
 	}
 	return own, nil
 }
 
 func (d *device) Download(ctx context.Context, site customdevice.Site, b customdevice.Buffer) (*tensor.Tensor, error) {
-	own, err := d.own(b)
+	l, err := d.laneFor(ctx, &site, 0)
 	if err != nil {
 		return nil, err
 	}
-	l, err := d.laneFor(ctx, &site, 0)
+	own, err := d.own(l, b)
 	if err != nil {
 		return nil, err
 	}
@@ -128,12 +176,19 @@ func (d *device) Download(ctx context.Context, site customdevice.Site, b customd
 // Execute implements [customdevice.Device]. It declines the ops that the worker does not know.
 func (d *device) Execute(ctx context.Context, site customdevice.Site, op customdevice.Op, operands []customdevice.Buffer) ([]customdevice.Buffer, error) {
 	def, err := customdevice.LookupOp(op.Name)
-	if err != nil || def.Foreign || op.Name == customdevice.OpUnwrap || !d.home.Load().knows(op.Name) {
+	if err != nil || def.Foreign || op.Name == customdevice.OpUnwrap {
 		return nil, cmp.Or(err, customdevice.ErrDeclined)
+	}
+	l, err := d.laneFor(ctx, &site, 0)
+	if err != nil {
+		return nil, err
+	}
+	if !l.knows(op.Name) {
+		return nil, l.decline(def)
 	}
 	execute := &protocol.Execute{Op: op.Name, Attrs: encodeAttrs(op.Attrs)}
 	for i, operand := range operands {
-		own, err := d.own(operand)
+		own, err := d.own(l, operand)
 		if errors.Is(err, errLost) && def.View && i == 0 && len(op.Results) == 1 {
 			return []customdevice.Buffer{&buffer{owner: d, home: own.home, typ: op.Results[0]}}, nil
 		}
@@ -142,35 +197,26 @@ func (d *device) Execute(ctx context.Context, site customdevice.Site, op customd
 		}
 		execute.Operands = append(execute.Operands, own.id)
 	}
-	l, err := d.laneFor(ctx, &site, 0)
-	if err != nil {
-		return nil, err
-	}
 	results := make([]customdevice.Buffer, len(op.Results))
 	for i, t := range op.Results {
 		b := &buffer{owner: d, home: l.home, id: l.lastID.Add(1), typ: t}
 		results[i], execute.Results = b, append(execute.Results, &protocol.Value{Id: b.id, Type: encodeType(t, 1)})
 	}
 	if !fits(execute) {
-		return nil, customdevice.ErrDeclined
+		return nil, l.decline(def)
 	}
 	if !l.outbox.room(ctx.Done(), l.ctx.Done()) {
 		return nil, cmp.Or(l.err(), ctx.Err())
 	}
-	if g := op.Graph(); g != nil {
-		l.defining.Lock()
-		defer l.defining.Unlock()
-		whole, replica := graphs.WholeGraph(g)
-		call := &protocol.Call{Graph: l.define(whole), Replica: uint32(replica)}
-		if call.Graph == 0 {
-			return nil, customdevice.ErrDeclined
-		}
-		execute.Attrs["graph"].Kind = &protocol.Attr_Graph{Graph: call}
-	}
 	request := l.request(&site)
-	l.working = true
 	request.Kind = &protocol.Request_Execute{Execute: execute}
-	l.outbox.put(request)
+	if g := op.Graph(); g == nil {
+		l.outbox.put(request)
+	} else if !l.call(g, request) {
+		return nil, customdevice.ErrDeclined
+	}
+	l.working = true
+	d.track(results...)
 	return results, nil
 }
 
@@ -178,7 +224,7 @@ func (d *device) Wait(ctx context.Context, site customdevice.Site) error {
 	d.mu.Lock()
 	l := d.lanes[site.Lane]
 	d.mu.Unlock()
-	if l == nil && site.Group != nil && site.Replicas > 1 && d.home.Load().cluster.describe(site.Group) != nil {
+	if l == nil && site.Group != nil && site.Replicas > 1 && d.home.Load().cluster.groupOf(site.Group) != nil {
 		l, _ = d.open(&site) // so that the others see this member leave; if that fails, they see more
 	}
 	if l == nil {
@@ -193,11 +239,14 @@ func (d *device) Wait(ctx context.Context, site customdevice.Site) error {
 }
 
 func (d *device) Free(b customdevice.Buffer) {
-	if own, ok := b.(*buffer); ok && !own.freed.Swap(true) && own.home.ctx.Err() == nil {
-		if own.home.outbox.putLater(&protocol.Request{Kind: &protocol.Request_Free{Free: own.id}}); sizeOf(own.typ) >= chunkBytes {
-			signal(own.home.outbox.filled)
-		}
+	own, ok := b.(*buffer)
+	if !ok || own.freed.Swap(true) {
+		return
 	}
+	own.owner.mu.Lock()
+	defer own.owner.mu.Unlock()
+	delete(own.owner.buffers, own)
+	own.release()
 }
 
 var errDeviceClosed = tensor.Errorf(tensor.FailedPrecondition, "the device is closed; get it from the cluster again")

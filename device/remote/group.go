@@ -2,6 +2,8 @@ package remote
 
 import (
 	"context"
+	"slices"
+	"sync"
 	"time"
 
 	"github.com/lockstep/lockstep/collective"
@@ -16,73 +18,162 @@ var groups = bridge.Collective.(interface {
 	TimeoutOf(...collective.Option) time.Duration
 })
 
+// A group is where the replicas of one step meet, as the client sees it.
+type group struct {
+	description *protocol.Group
+	tasks       []*connection // by place; nil for the client
+
+	mu   sync.Mutex           // held until a join is queued, so that the one with the description goes first
+	told map[*connection]bool // who has the description
+}
+
 // NewGroup implements [facts.MeetingPlace]. The leaves that are not on workers meet the others from this process.
 func (d *device) NewGroup(ctx context.Context, leaves []customdevice.Device, options ...collective.Option) (*collective.Group, error) {
 	c := d.home.Load().cluster
-	description, tasks := &protocol.Group{TimeoutNanos: int64(groups.TimeoutOf(options...))}, make([]*connection, len(leaves))
-	places, identities := map[*connection]uint32{}, make([]string, len(leaves))
-	for rank, leaf := range leaves {
-		place := &protocol.Place{Identity: []byte(c.identity)}
-		if other, ok := customdevice.Find[*device](leaf); ok {
-			if tasks[rank] = other.home.Load().connection; tasks[rank].cluster != c {
-				return nil, invalid.Argument("the components are of two clusters, which cannot meet; list all their tasks in one")
-			}
-			place = &protocol.Place{Address: tasks[rank].address, Identity: tasks[rank].hello.Identity}
-		}
-		if _, listed := places[tasks[rank]]; !listed {
-			places[tasks[rank]], description.Places = uint32(len(places)), append(description.Places, place)
-		}
-		description.Members, identities[rank] = append(description.Members, places[tasks[rank]]), string(place.Identity)
+	g, err := c.place(ctx, leaves)
+	if err != nil {
+		return nil, err
 	}
+	g.description.TimeoutNanos = int64(groups.TimeoutOf(options...))
 
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.lastGroup++
-	description.Id, description.Oldest = c.lastGroup, c.lastGroup
-	for _, running := range c.groups {
-		description.Oldest = min(description.Oldest, running.Id)
-	}
-	c.office.expire(description.Oldest)
-	members, err := c.localMembers(description.Id, tasks, identities, options)
-	group := groups.GroupOf(members...)
-	c.groups[group] = description
+	c.number(g.description)
+	c.office.expire(g.description)
+	members, err := c.localMembers(g, options)
+	local := groups.GroupOf(members...)
+	c.groups[local] = g
 	context.AfterFunc(ctx, func() {
 		for _, member := range members {
 			member.Leave(context.Cause(ctx))
 		}
 		c.mu.Lock()
 		defer c.mu.Unlock()
-		delete(c.groups, group)
+		delete(c.groups, local)
+		i, _ := slices.BinarySearch(c.runningGroups, g.description.Id)
+		c.runningGroups = slices.Delete(c.runningGroups, i, i+1)
 	})
-	return group, err
+	return local, err
 }
 
-func (c *Cluster) localMembers(group uint64, tasks []*connection, identities []string, options []collective.Option) (members []*collective.Comm, _ error) {
+// place finds out where each leaf is, and has it stay there until ctx ends, unless its worker is lost.
+func (c *Cluster) place(ctx context.Context, leaves []customdevice.Device) (*group, error) {
+	g := &group{description: &protocol.Group{ByPlace: true}, told: map[*connection]bool{}}
+	places := map[*connection]uint32{}
+	for _, leaf := range leaves {
+		var task *connection
+		if d, ok := customdevice.Find[*device](leaf); ok {
+			task = d.stay(ctx).connection
+		}
+		if _, listed := places[task]; !listed {
+			place := &protocol.Place{Identity: []byte(c.identity)}
+			if task != nil {
+				if task.cluster != c {
+					return nil, invalid.Argument("the components are of two clusters, which cannot meet; list all their tasks in one")
+				}
+				place = &protocol.Place{Address: task.address, Identity: task.hello.Identity}
+				g.description.ByPlace = g.description.ByPlace && task.hello.GroupsByPlace
+			}
+			places[task] = uint32(len(g.tasks))
+			g.tasks, g.description.Places = append(g.tasks, task), append(g.description.Places, place)
+		}
+		g.description.Members = append(g.description.Members, places[task])
+	}
+	if _, hasLocal := places[nil]; hasLocal {
+		for _, task := range g.tasks {
+			if task != nil {
+				task.noteClientComputes()
+			}
+		}
+	}
+	return g, nil
+}
+
+// number gives a new group its id, and the news of which others are over. It needs the mutex.
+func (c *Cluster) number(description *protocol.Group) {
+	const mostListed = 256
+	c.lastGroup++
+	c.runningGroups = append(c.runningGroups, c.lastGroup)
+	listed := min(len(c.runningGroups)-1, mostListed)
+	description.Id, description.Oldest = c.lastGroup, c.runningGroups[0]
+	description.Horizon, description.Running = c.runningGroups[listed], slices.Clone(c.runningGroups[:listed])
+}
+
+// endsOf returns, for the transport of a group, the end that each member has, and the place of each end.
+func endsOf(description *protocol.Group) (owners, places []int) {
+	counting := func(n int) []int { return collective.Shift(n, 0) }
+	if description.ByPlace {
+		return converted[int](description.Members), counting(len(description.Places))
+	}
+	return counting(len(description.Members)), converted[int](description.Members)
+}
+
+// identitiesOf returns that of each of the given places.
+func identitiesOf(description *protocol.Group, places []int) []string {
+	all, identities := make([]string, len(description.Places)), make([]string, len(places))
+	for i, place := range description.Places {
+		all[i] = string(place.GetIdentity())
+	}
+	for end, place := range places {
+		identities[end] = all[place]
+	}
+	return identities
+}
+
+func (c *Cluster) localMembers(g *group, options []collective.Option) (members []*collective.Comm, _ error) {
+	if !slices.Contains(g.tasks, nil) {
+		return nil, nil
+	}
+	owners, places := endsOf(g.description)
+	identities := identitiesOf(g.description, places)
 	send := func(ctx context.Context, l *protocol.Letter) error {
-		if task := tasks[l.To]; task != nil {
+		if task := g.tasks[places[l.To]]; task != nil {
 			return task.send(ctx, &protocol.Request{Kind: &protocol.Request_Letter{Letter: l}})
 		}
 		return c.office.deliver(l)
 	}
-	for rank, task := range tasks {
-		if task != nil {
+	for end, place := range places {
+		if g.tasks[place] != nil {
 			continue
 		}
-		box, err := c.office.open(group, rank, identities, send)
+		box, err := c.office.open(g.description.Id, end, identities, 0, send)
 		if err != nil {
 			return members, err
 		}
-		member, err := collective.Connect(box, options...)
+		joined, err := collective.ConnectGroup(box, owners, options...)
 		if err != nil {
 			return members, err
 		}
-		members = append(members, member)
+		for rank, owner := range owners {
+			if owner == end {
+				members = append(members, joined.Member(rank))
+			}
+		}
 	}
 	return members, nil
 }
 
-func (c *Cluster) describe(group *collective.Group) *protocol.Group {
+// groupOf returns nil unless the group is one of a running step's.
+func (c *Cluster) groupOf(local *collective.Group) *group {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return c.groups[group]
+	return c.groups[local]
+}
+
+// expects reports whether the lane is where the group has the replica.
+func (g *group) expects(l *lane, replica int) bool {
+	members := g.description.Members
+	return replica < len(members) && g.tasks[members[replica]] == l.connection
+}
+
+// add has the lane's worker put it in the group.
+func (g *group) add(l *lane) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	description := g.description
+	if description.ByPlace && g.told[l.connection] {
+		description = &protocol.Group{Id: description.Id, ByPlace: true}
+	}
+	g.told[l.connection] = true
+	l.outbox.put(&protocol.Request{Lane: l.id, Kind: &protocol.Request_Join{Join: description}})
 }

@@ -9,6 +9,7 @@ import (
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/device/remote/internal/protocol"
 	"github.com/lockstep/lockstep/internal/invalid"
+	"github.com/lockstep/lockstep/tensor"
 )
 
 // A lane is one of a step's, as the client sees it.
@@ -16,9 +17,10 @@ type lane struct {
 	*home
 	id         uint64
 	site       customdevice.Site
-	group      *collective.Group // that the worker has been told of
-	ops, bytes int               // since the worker last answered
-	working    bool              // it has had more than downloads
+	group      *collective.Group              // that the worker has been told of
+	ops, bytes int                            // since the worker last answered
+	working    bool                           // it has had more than downloads
+	called     map[uint64]*customdevice.Graph // since the worker last answered; guarded by the connection's mutex
 	forget     func() bool
 	cancelled  atomic.Bool
 }
@@ -48,20 +50,25 @@ func (d *device) open(site *customdevice.Site) (*lane, error) {
 	case l == nil:
 		l = &lane{home: d.home.Load(), site: *site}
 		l.id = l.lastID.Add(1)
-		l.mu.Lock()
-		l.lanes[l.id], d.lanes[site.Lane] = l, l
-		l.mu.Unlock()
+		if err := l.admit(l); err != nil {
+			return nil, err
+		}
+		d.lanes[site.Lane] = l
+		l.forgetIfExhausted()
 		open := &protocol.Open{Device: uint32(l.index), Replica: uint32(site.Replica), Replicas: uint32(max(site.Replicas, 1))}
 		l.outbox.putLater(&protocol.Request{Lane: l.id, Kind: &protocol.Request_Open{Open: open}})
 		l.forget = context.AfterFunc(site.Step.Context(), l.cancel)
 	}
 	if site.Group != l.group && site.Group != nil && site.Replicas > 1 {
-		description := l.cluster.describe(site.Group)
-		if description == nil {
+		g := l.cluster.groupOf(site.Group)
+		if g == nil {
 			return nil, cmp.Or(site.Step.Err(), invalid.Argument("a wrapper hides that the device is remote, so its collectives cannot meet; give the wrapper an Unwrap method"))
 		}
+		if !g.expects(l, site.Replica) {
+			return nil, tensor.Errorf(tensor.Unavailable, "the replica has moved from a lost worker since the step began; run the step again")
+		}
 		l.group = site.Group
-		l.outbox.put(&protocol.Request{Lane: l.id, Kind: &protocol.Request_Join{Join: description}})
+		g.add(l)
 	}
 	return l, nil
 }
@@ -88,6 +95,9 @@ func (l *lane) await(ctx context.Context, request *protocol.Request, into []byte
 	defer context.AfterFunc(ctx, l.cancel)()
 	l.ops, l.bytes = 0, 0
 	reply, err := l.ask(context.WithoutCancel(ctx), request, into)
+	l.mu.Lock()
+	l.called = nil
+	l.mu.Unlock()
 	if err != nil || reply.Failure == nil {
 		return err
 	}
@@ -105,6 +115,7 @@ func (l *lane) finish(ctx context.Context, site *customdevice.Site) error {
 	if l.working || l.group != nil {
 		err = l.await(ctx, wait, nil)
 	} else { // each download has had its answer
+		l.expect(wait, nil)
 		l.outbox.putLater(wait)
 	}
 	l.forget()

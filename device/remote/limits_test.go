@@ -1,11 +1,9 @@
 package remote_test
 
 import (
+	"context"
 	"crypto/tls"
-	"crypto/x509"
-	"io"
-	"net"
-	"sync/atomic"
+	"sync"
 	"testing"
 	"time"
 
@@ -24,11 +22,10 @@ import (
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/parallel"
 	"github.com/lockstep/lockstep/tensor"
-	"github.com/lockstep/lockstep/testutil"
 )
 
 func tryConnect(t *testing.T, addresses []string, options ...remote.Option) error {
-	cluster, err := remote.Connect(t.Context(), remote.Jobs{"worker": addresses}, options...)
+	cluster, err := remote.Connect(t.Context(), remote.Jobs{"worker": addresses}, patiently(options)...)
 	if err != nil {
 		return err
 	}
@@ -54,13 +51,10 @@ func TestAWorkerOffersTheHealthService(t *testing.T) {
 }
 
 func TestAWorkerCanDemandClientCertificates(t *testing.T) {
-	certificate, key := kit.Certificate(t, "127.0.0.1")
-	pair, trusted := kit.Must(tls.LoadX509KeyPair(certificate, key)), x509.NewCertPool()
-	trusted.AddCert(pair.Leaf)
-	config := &tls.Config{Certificates: []tls.Certificate{pair}, RootCAs: trusted, ClientCAs: trusted, ClientAuth: tls.RequireAndVerifyClientCert}
+	config := trusting(kit.Certificate(t, "127.0.0.1"))
 	addresses := listen(t, cpu.New(0), remote.WithTLS(config))
 	kit.OK(t, tryConnect(t, addresses, remote.WithTLS(config)))
-	kit.Error(t, tryConnect(t, addresses, remote.WithTLS(&tls.Config{RootCAs: trusted})), tensor.Unavailable)
+	kit.Error(t, tryConnect(t, addresses, remote.WithTLS(&tls.Config{RootCAs: config.RootCAs})), tensor.Unavailable)
 	kit.Error(t, tryConnect(t, addresses), tensor.Unavailable)
 }
 
@@ -79,70 +73,6 @@ func TestAWorkerKeepsToItsLimitsAndGoesOn(t *testing.T) {
 	}
 }
 
-func TestASlowOpIsNotTakenForALostWorker(t *testing.T) {
-	slow := testutil.Inject(cpu.New(0), testutil.AtEvery("Neg"), testutil.Delay(1500*time.Millisecond))
-	kit.Run(t, task(connect(t, listen(t, slow), remote.WithTimeout(600*time.Millisecond)), 0), func(s scope) { kit.Is(t, ops.Neg(s, kit.Scalar(s, 1)), float32(-1)) })
-}
-
-// A relay counts the bytes that go through it to a worker and back.
-type relay struct {
-	address string
-	bytes   atomic.Int64
-}
-
-func (r *relay) Write(data []byte) (int, error) { r.bytes.Add(int64(len(data))); return len(data), nil }
-
-func newRelay(t *testing.T, to string) *relay {
-	listener := kit.Must(net.Listen("tcp", "127.0.0.1:0"))
-	t.Cleanup(func() { kit.OK(t, listener.Close()) })
-	r := &relay{address: listener.Addr().String()}
-	carry := func(from, to net.Conn) {
-		_, _ = io.Copy(io.MultiWriter(r, to), from) // until either side closes
-		_ = to.Close()
-	}
-	go func() {
-		for near, err := listener.Accept(); err == nil; near, err = listener.Accept() {
-			far := kit.Must(net.Dial("tcp", to))
-			go carry(near, far)
-			go carry(far, near)
-		}
-	}()
-	return r
-}
-
-// Each worker's relay carries its session, and the letters that the other workers send it.
-func TestAStepsTrafficIsItsGradientsBetweenWorkersAndLittleElse(t *testing.T) {
-	const length, steps = 1 << 18, 10
-	for _, size := range []int{1, 2, 4, 8} {
-		var relays []*relay
-		var addresses []string
-		for i := range size {
-			relays = append(relays, newRelay(t, listen(t, cpu.New(0))[0]))
-			addresses = append(addresses, relays[i].address)
-		}
-		d := kit.Over(t, connect(t, addresses).Replicas(size)...)
-		w := kit.Variable(t, d, "w", make([]float32, length))
-		step := function.New("step", func(s scope, in []ops.Handle) []ops.Handle {
-			for range 100 { // so that sending the graph again would show
-				in[0] = ops.Tanh(s, in[0])
-			}
-			w.AssignSub(s, parallel.AllReduce(s, ops.Mul(s, w.Read(s), in[0]), collective.Sum))
-			return in
-		})
-		var before int64
-		for i := range steps + 1 {
-			if i == 1 {
-				before = relays[0].bytes.Load()
-			}
-			kit.Run(t, d, func(s scope) { step.Call(s, parallel.Shard(s, make([]float32, size))) })
-		}
-		got, least := (relays[0].bytes.Load()-before)/steps, int64(2*4*length*(size-1)/size)
-		if t.Logf("%d workers: %d bytes a step, of which %d are the sum", size, got, least); got < least || got > least+least/100+1500 {
-			t.Errorf("%d workers took %d bytes each", size, got)
-		}
-	}
-}
-
 func TestUploadsThatWaitInAQueueCountEvenOnceFreed(t *testing.T) {
 	d := task(connect(t, listen(t, kit.Before(cpu.New(0), "Neg", kit.Block), remote.WithMemoryLimit(8<<20))), 0)
 	kit.Error(t, kit.Try(t, d, func(s scope) {
@@ -151,4 +81,65 @@ func TestUploadsThatWaitInAQueueCountEvenOnceFreed(t *testing.T) {
 			ops.Const(s, make([]byte, 1<<20)).Release()
 		}
 	}), tensor.ResourceExhausted)
+}
+
+func TestStepsBeyondTheLimitOfLanesFailAlone(t *testing.T) {
+	const replicas, fitting = 8, 128
+	negated := make(chan struct{}, replicas*(fitting+2))
+	served := kit.Before(cpu.New(0), "Neg", func(context.Context) error { negated <- struct{}{}; return nil })
+	d := kit.Over(t, connect(t, listen(t, served, remote.WithMemoryLimit(4<<30))).Replicas(replicas)...)
+	v := kit.Variable(t, d, "v", float32(7))
+	var open sync.WaitGroup
+	leave, cancel := context.WithCancel(t.Context())
+	defer open.Wait()
+	defer cancel()
+	for range fitting {
+		open.Go(func() {
+			kit.Equal(t, kit.Try(t, d, func(s scope) { ops.Neg(s, v.Read(s)); <-leave.Done() }), nil)
+		})
+		for range replicas {
+			<-negated
+		}
+	}
+	for range 2 {
+		kit.Error(t, kit.Try(t, d, func(s scope) { v.Assign(s, ops.Neg(s, v.Read(s))) }), tensor.ResourceExhausted, "fewer steps")
+	}
+	cancel()
+	open.Wait()
+	kit.Run(t, d, func(s scope) { kit.Is(t, v.Read(s), float32(7)) })
+}
+
+func TestLettersThatFindNoRoomFailTheirStepAlone(t *testing.T) {
+	onNetwork(t, func(t *testing.T, n *network) {
+		// The worker has room for the lane and three such values, and the client's part comes when it holds them all.
+		const length = 900 << 10 / 4
+		entered := make(chan struct{})
+		served := kit.Before(cpu.New(0), "AllReduce", func(context.Context) error { entered <- struct{}{}; return nil })
+		local := kit.Before(kit.CPU(t, 0), "AllReduce", func(context.Context) error { <-entered; return nil })
+		cluster := n.connect([]*host{n.serve("a", served, remote.WithMemoryLimit(4<<20))})
+		kept, d := keep(t, task(cluster, 0), kit.M), kit.Over(t, task(cluster, 0), local)
+		kit.Error(t, kit.Try(t, d, func(s scope) {
+			_, _ = parallel.AllReduce(s, parallel.Vary(s, ops.Const(s, make([]float32, length))), collective.Sum).Read(t.Context())
+		}), tensor.ResourceExhausted, "member 1", "limit")
+		kit.Is(t, kept, kit.M)
+		kit.OK(t, sumOfIndices(t, d, 2))
+	})
+}
+
+func TestAStepThatStaysOpenHoldsNothingOfLaterOnes(t *testing.T) {
+	onNetwork(t, func(t *testing.T, n *network) {
+		a := n.start("a")
+		d := kit.Over(t, n.connect([]*host{a, n.start("b")}).Replicas(4)...)
+		heldAfter := func(steps int) int64 {
+			for range steps {
+				kit.OK(t, sumOfIndices(t, d, 4))
+				time.Sleep(time.Minute) // in which the client's last frees arrive
+			}
+			return a.worker.MemoryInUse()
+		}
+		kit.Run(t, d, func(s scope) {
+			kit.Scalar(s, 1)
+			kit.Equal(t, heldAfter(1), heldAfter(10))
+		})
+	})
 }

@@ -4,13 +4,10 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"slices"
 	"sync"
 	"time"
 
-	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/device/remote/internal/protocol"
-	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -18,36 +15,6 @@ import (
 type link struct {
 	ctx    context.Context // its cause is why the link is broken
 	outbox *outbox[*protocol.Letter]
-}
-
-func (l *workLane) join(group *protocol.Group) error {
-	if len(group.GetMembers()) != l.site.Replicas || l.member != nil || len(group.Places) > maxLanes || int(slices.Max(group.Members)) >= len(group.Places) {
-		return invalid.Argument("a lane joins one group, with a member for each of its %d replicas, each at one of at most %d places", l.site.Replicas, maxLanes)
-	}
-	box, err := l.session.mailboxIn(group, l.site.Replica)
-	if err == nil {
-		l.member, err = collective.Connect(box, collective.WithTimeout(time.Duration(group.TimeoutNanos)), collective.WithStallWarning(30*time.Second, l.session.logger))
-	}
-	if err != nil {
-		l.refuse("Execute", &l.site, err)
-		return nil
-	}
-	l.site.Group = groups.GroupOf(l.member)
-	return nil
-}
-
-func (s *session) mailboxIn(group *protocol.Group, rank int) (*mailbox, error) {
-	identities, routes := make([]string, len(group.Members)), make([]func(context.Context, *protocol.Letter) error, len(group.Places))
-	for i, place := range group.Places {
-		routes[i] = s.routeTo(place)
-	}
-	for member, place := range group.Members {
-		identities[member] = string(group.Places[place].GetIdentity())
-	}
-	s.office.expire(min(group.Oldest, group.Id))
-	return s.office.open(group.Id, rank, identities, func(ctx context.Context, letter *protocol.Letter) error {
-		return routes[group.Members[letter.To]](ctx, letter)
-	})
 }
 
 func (s *session) routeTo(place *protocol.Place) func(context.Context, *protocol.Letter) error {
@@ -83,8 +50,8 @@ func (s *session) linkTo(place *protocol.Place) *link {
 	}
 	ctx, end := context.WithCancelCause(s.ctx)
 	l := &link{ctx, newOutbox[*protocol.Letter]()}
-	if len(s.links) >= maxLanes {
-		end(tensor.Errorf(tensor.ResourceExhausted, "a client may link a worker to %d others", maxLanes))
+	if len(s.links) >= maxLinks {
+		end(tensor.Errorf(tensor.ResourceExhausted, "a client may link a worker to %d others", maxLinks))
 		return l
 	}
 	s.links[identity] = l
@@ -105,7 +72,7 @@ func (s *session) linkTo(place *protocol.Place) *link {
 }
 
 func (s *session) carry(l *link, address string, heard func()) error {
-	ctx, connection, err := s.dial(l.ctx, address)
+	ctx, connection, err := s.dial(l.ctx, address, s.openPatiently)
 	if err != nil {
 		return err
 	}
@@ -156,7 +123,7 @@ func (s *session) hear(stream protocol.Worker_ExchangeServer, sender string) (er
 			}
 		}
 	}()
-	pulse := time.NewTicker(s.silence / 4)
+	pulse := time.NewTicker(pulseInterval(s.silence))
 	defer pulse.Stop()
 	for err == nil {
 		select {

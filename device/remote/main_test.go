@@ -6,6 +6,7 @@ import (
 	"os"
 	"os/exec"
 	"testing"
+	"time"
 
 	"go.uber.org/goleak"
 
@@ -24,7 +25,7 @@ func TestMain(m *testing.M) {
 		goleak.VerifyTestMain(m)
 		return
 	}
-	worker := kit.Must(remote.Listen(os.Args[2], cpu.Devices(2)))
+	worker := kit.Must(remote.Listen(os.Args[2], cpu.Devices(2), patiently(nil)...))
 	fmt.Println(worker.Address())
 	kit.Must(io.Copy(io.Discard, os.Stdin))
 }
@@ -33,6 +34,11 @@ type (
 	device = customdevice.Device
 	scope  = *ops.Scope
 )
+
+// patiently makes the timeout only a guard against hangs, for tests on the real clock.
+func patiently(options []remote.Option) []remote.Option {
+	return append([]remote.Option{remote.WithTimeout(5 * time.Minute)}, options...)
+}
 
 type process struct {
 	address string
@@ -59,7 +65,7 @@ func processes(t *testing.T, count int) (*remote.Cluster, []*process) {
 	var all []*process
 	var addresses []string
 	for i := range count {
-		all = append(all, start(t, "127.0.0.1:0"))
+		all = append(all, start(t, kit.Loopback()))
 		addresses = append(addresses, all[i].address)
 	}
 	return connect(t, addresses), all
@@ -67,14 +73,14 @@ func processes(t *testing.T, count int) (*remote.Cluster, []*process) {
 
 // listen starts a worker in this process, where the test can see its devices.
 func listen(t *testing.T, d device, options ...remote.Option) []string {
-	worker := kit.Must(remote.Listen("", []device{d}, options...))
+	worker := kit.Must(remote.Listen("", []device{d}, patiently(options)...))
 	t.Cleanup(func() { kit.OK(t, worker.Close()) })
 	return []string{worker.Address()}
 }
 
 func connect(t *testing.T, addresses []string, options ...remote.Option) *remote.Cluster {
 	t.Helper()
-	cluster, err := remote.Connect(t.Context(), remote.Jobs{"worker": addresses}, options...)
+	cluster, err := remote.Connect(t.Context(), remote.Jobs{"worker": addresses}, patiently(options)...)
 	kit.OK(t, err)
 	t.Cleanup(func() { kit.OK(t, cluster.Close()) })
 	return cluster

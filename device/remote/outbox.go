@@ -87,7 +87,7 @@ func (o *outbox[M]) take() (batch []M) {
 
 // pump sends until ctx ends or that fails.
 func (o *outbox[M]) pump(ctx context.Context, timeout time.Duration, send func([]M) error) error {
-	pulse := time.NewTicker(timeout / 4)
+	pulse := time.NewTicker(pulseInterval(timeout))
 	defer pulse.Stop()
 	for {
 		select {

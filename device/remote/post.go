@@ -19,30 +19,38 @@ import (
 type postOffice struct {
 	memory *budget // nil in the client
 
-	mu     sync.Mutex
-	boxes  map[[2]uint64]*mailbox // by group and rank
-	oldest uint64                 // the groups before it are over
-	lost   map[string]error       // by the identity of a place
+	mu      sync.Mutex             // guards the fields below
+	boxes   map[[2]uint64]*mailbox // by group and end
+	latest  uint64                 // the group whose description gave the next two
+	horizon uint64                 // the groups before it are over,
+	running []uint64               // except for these
+	lost    map[string]error       // by the identity of a place
 }
 
-// A mailbox is a member's collective.Transport. Letters may come before it is opened.
+// A mailbox is one end of a group's collective.Transport. Letters may come before it is opened.
 type mailbox struct {
 	office  *postOffice
 	group   uint64
 	rank    int
-	places  []string // the identity of each member's
+	places  []string // the identity of each end's
 	send    func(ctx context.Context, l *protocol.Letter) error
 	arrived chan struct{}
 
 	// The office's mutex guards these.
-	letters []*protocol.Letter
-	broken  map[string]error // places that only this member has lost
-	gone    map[int]bool     // reported already
-	closed  bool
+	letters  []*protocol.Letter
+	broken   map[string]error // places that only this member has lost
+	gone     map[int]bool     // reported already
+	closed   bool
+	cost     int   // what the box is charged, apart from its letters
+	overflow error // why it has dropped a letter, and all after that
 }
 
-// letterOverhead is charged for each letter and each mailbox.
-const letterOverhead = 512
+const (
+	// letterOverhead is charged for each letter and each mailbox.
+	letterOverhead = 512
+	// spareBoxes may be made when memory has run out, so that their steps can learn of that and fail alone.
+	spareBoxes = 4 * maxLanes
+)
 
 func newPostOffice(memory *budget) *postOffice {
 	return &postOffice{memory: memory, boxes: map[[2]uint64]*mailbox{}, lost: map[string]error{}}
@@ -51,13 +59,30 @@ func newPostOffice(memory *budget) *postOffice {
 // box needs the mutex. It returns nil for a group that is over.
 func (o *postOffice) box(group uint64, rank int) (*mailbox, error) {
 	key := [2]uint64{group, uint64(rank)}
-	if o.boxes[key] == nil && group >= o.oldest && group != math.MaxUint64 {
-		if err := o.memory.take(letterOverhead); err != nil {
-			return nil, err
-		}
-		o.boxes[key] = &mailbox{office: o, group: group, rank: rank, arrived: make(chan struct{}, 1), gone: map[int]bool{}, broken: map[string]error{}}
+	if o.boxes[key] != nil || o.over(group) {
+		return o.boxes[key], nil
 	}
-	return o.boxes[key], nil
+	b := &mailbox{office: o, group: group, rank: rank, arrived: make(chan struct{}, 1), gone: map[int]bool{}, broken: map[string]error{}}
+	switch err := o.memory.take(letterOverhead); {
+	case err == nil:
+		b.cost = letterOverhead
+	case len(o.boxes) >= spareBoxes:
+		return nil, err
+	}
+	o.boxes[key] = b
+	return b, nil
+}
+
+// over needs the mutex.
+func (o *postOffice) over(group uint64) bool {
+	_, running := slices.BinarySearch(o.running, group)
+	return group < o.horizon && !running || group == math.MaxUint64
+}
+
+func (o *postOffice) isOver(group uint64) bool {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	return o.over(group)
 }
 
 func (o *postOffice) deliver(l *protocol.Letter) error {
@@ -67,40 +92,58 @@ func (o *postOffice) deliver(l *protocol.Letter) error {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	b, err := o.box(l.GetGroup(), int(l.GetTo()))
-	if b == nil || b.closed {
+	if b == nil || b.closed || b.overflow != nil {
 		return err
 	}
-	if err := o.memory.take(cap(l.Data) + letterOverhead); err != nil {
-		return err
+	b.overflow = o.memory.take(cap(l.Data) + letterOverhead)
+	if b.overflow == nil {
+		b.letters = append(b.letters, l)
 	}
-	b.letters = append(b.letters, l)
 	signal(b.arrived)
 	return nil
 }
 
-func (o *postOffice) open(group uint64, rank int, places []string, send func(context.Context, *protocol.Letter) error) (*mailbox, error) {
+// open charges the cost until the mailbox is closed.
+func (o *postOffice) open(group uint64, rank int, places []string, cost int, send func(context.Context, *protocol.Letter) error) (*mailbox, error) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	b, err := o.box(group, rank)
 	if b == nil || b.places != nil || b.closed {
-		return nil, cmp.Or(err, invalid.Argument("member %d of group %d has been there already", rank, group))
+		return nil, cmp.Or(err, invalid.Argument("end %d of group %d has been there already", rank, group))
+	}
+	if err := o.memory.take(cost); err != nil {
+		return nil, err
 	}
 	b.places, b.send = places, send
+	b.cost += cost
 	return b, nil
 }
 
-// expire forgets the groups before the given one.
-func (o *postOffice) expire(oldest uint64) {
+// expire forgets the groups that were over when the client made the given one.
+func (o *postOffice) expire(news *protocol.Group) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	if oldest <= o.oldest {
+	if news.Id <= o.latest {
 		return
 	}
-	o.oldest = oldest
+	o.latest, o.horizon, o.running = news.Id, min(max(news.Oldest, news.Horizon), news.Id), news.Running
+	o.sweep()
+}
+
+// close forgets all groups.
+func (o *postOffice) close() {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	o.latest, o.horizon, o.running = math.MaxUint64, math.MaxUint64, nil
+	o.sweep()
+}
+
+// sweep needs the mutex.
+func (o *postOffice) sweep() {
 	for key, b := range o.boxes {
-		if b.group < oldest {
+		if o.over(b.group) {
 			b.shut()
-			o.memory.give(letterOverhead)
+			o.memory.give(b.cost)
 			delete(o.boxes, key)
 		}
 	}
@@ -182,8 +225,8 @@ func (b *mailbox) next(buffer []byte) (from, size int, err error) {
 	if b.closed {
 		return -1, 0, tensor.Errorf(tensor.Canceled, "the group's step is over")
 	}
-	for rank := 0; len(b.office.lost)+len(b.broken) > 0 && rank < len(b.places); rank++ {
-		if cause := cmp.Or(b.office.lost[b.places[rank]], b.broken[b.places[rank]]); cause != nil && !b.gone[rank] && rank != b.rank {
+	for rank := 0; (len(b.office.lost)+len(b.broken) > 0 || b.overflow != nil) && rank < len(b.places); rank++ {
+		if cause := cmp.Or(b.office.lost[b.places[rank]], b.broken[b.places[rank]], b.overflow); cause != nil && !b.gone[rank] && rank != b.rank {
 			b.gone[rank] = true
 			return rank, 0, cause
 		}
@@ -196,7 +239,9 @@ func (b *mailbox) shut() {
 	for _, l := range b.letters {
 		b.office.memory.give(cap(l.Data) + letterOverhead)
 	}
-	b.letters, b.closed = nil, true
+	kept := min(b.cost, letterOverhead) // for the record that it is closed
+	b.office.memory.give(b.cost - kept)
+	b.letters, b.cost, b.closed = nil, kept, true
 	signal(b.arrived)
 }
 

@@ -50,6 +50,21 @@ func TestMirroredStateSurvivesItsFirstWorker(t *testing.T) {
 	kit.Equal(t, strings.Count(log.String(), "moved a replica"), 1)
 }
 
+func TestWorkersThatAreRestartedOnTheirPortsAreUsedAgain(t *testing.T) {
+	cluster, workers := processes(t, 2)
+	job, seen, _ := counting(t, nil, kit.Over(t, cluster.Replicas(2)...))
+	job.AfterStep = func(p train.Progress) error {
+		if p.Steps < 5 {
+			victim := p.Steps % 2
+			workers[victim].kill()
+			workers[victim] = start(t, workers[victim].address)
+		}
+		return nil
+	}
+	kit.Must(train.Fit(t.Context(), job))
+	kit.Run(t, job.Device, func(s scope) { kit.Parts[float32](t, s, seen.Read(s), 30, 30) })
+}
+
 func TestLostPerDeviceStateComesBackFromTheLastCheckpoint(t *testing.T) {
 	cluster, workers := processes(t, 2)
 	job, seen, log := counting(t, workers[1], kit.Over(t, cluster.Replicas(2)...), variable.WithValuePerDevice())

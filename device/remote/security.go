@@ -5,10 +5,12 @@ import (
 	"crypto/sha256"
 	"crypto/subtle"
 	"crypto/tls"
+	"crypto/x509"
 	"errors"
 	"io"
 	"net"
 	"net/netip"
+	"slices"
 	"strings"
 	"syscall"
 
@@ -23,19 +25,38 @@ import (
 	"github.com/lockstep/lockstep/tensor"
 )
 
-const (
-	tokenKey = "lockstep-token-bin"
-	// flowWindow lets a large tensor fill a fast link from the start.
-	flowWindow = 8 << 20
-	// socketBuffer takes a collective's message in one system call.
-	socketBuffer = 512 << 10
-)
+const tokenKey = "lockstep-token-bin"
 
 func (c *config) credentials() credentials.TransportCredentials {
 	if c.tls == nil {
 		return insecure.NewCredentials()
 	}
 	return credentials.NewTLS(c.tls)
+}
+
+// checkCertificates refuses a worker with which no handshake could succeed, and warns if only its peers' would fail.
+func (c *config) checkCertificates() error {
+	if c.tls == nil || c.tls.GetCertificate != nil || c.tls.GetConfigForClient != nil {
+		return nil
+	}
+	usable := slices.IndexFunc(c.tls.Certificates, func(pair tls.Certificate) bool { return len(pair.Certificate) > 0 && pair.PrivateKey != nil })
+	if usable < 0 {
+		return invalid.Argument("the worker has TLS but no certificate; give its tls.Config Certificates, each with its key, or GetCertificate")
+	}
+	if c.tls.ClientAuth >= tls.VerifyClientCertIfGiven && c.tls.GetClientCertificate == nil && !servesClients(c.tls.Certificates[usable]) {
+		c.logger.Warn("the certificate lacks the clientAuth usage, so other workers that verify their clients will refuse this one's collectives")
+	}
+	return nil
+}
+
+// servesClients reports whether a client may present the certificate. One that names no usage has them all.
+func servesClients(pair tls.Certificate) bool {
+	leaf, err := x509.ParseCertificate(pair.Certificate[0])
+	if err != nil {
+		return false
+	}
+	usages := leaf.ExtKeyUsage
+	return len(usages) == 0 || slices.Contains(usages, x509.ExtKeyUsageClientAuth) || slices.Contains(usages, x509.ExtKeyUsageAny)
 }
 
 // checkListener refuses to offer the machine to a network that has not been shut out.
@@ -61,11 +82,9 @@ func (c *config) authorize(ctx context.Context) error {
 	return nil
 }
 
-func (c *config) serverOptions() []grpc.ServerOption {
+func (c *config) securityOptions() []grpc.ServerOption {
 	return []grpc.ServerOption{
-		grpc.Creds(c.credentials()), grpc.MaxRecvMsgSize(maxMessageBytes), grpc.MaxConcurrentStreams(16), grpc.WaitForHandlers(true),
-		grpc.InitialWindowSize(flowWindow), grpc.InitialConnWindowSize(flowWindow), grpc.ConnectionTimeout(c.timeout),
-		grpc.ReadBufferSize(socketBuffer), grpc.WriteBufferSize(socketBuffer), grpc.ForceServerCodecV2(framing{}),
+		grpc.Creds(c.credentials()),
 		grpc.UnaryInterceptor(func(ctx context.Context, request any, _ *grpc.UnaryServerInfo, handle grpc.UnaryHandler) (any, error) {
 			if err := c.authorize(ctx); err != nil {
 				return nil, err
@@ -79,20 +98,6 @@ func (c *config) serverOptions() []grpc.ServerOption {
 			return handle(server, stream)
 		}),
 	}
-}
-
-// dial returns a connection, and a context for its calls that carries the token.
-func (c *config) dial(ctx context.Context, address string) (context.Context, *grpc.ClientConn, error) {
-	if _, _, err := net.SplitHostPort(address); err != nil {
-		return nil, nil, invalid.Argument("%q is not an address; write HOST:PORT, or [::1]:PORT for IPv6", address)
-	}
-	connection, err := grpc.NewClient("passthrough:///worker", grpc.WithAuthority(address), grpc.WithTransportCredentials(c.credentials()),
-		grpc.WithInitialWindowSize(flowWindow), grpc.WithInitialConnWindowSize(flowWindow), grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(maxMessageBytes), grpc.ForceCodecV2(framing{})),
-		grpc.WithReadBufferSize(socketBuffer), grpc.WithWriteBufferSize(socketBuffer),
-		grpc.WithContextDialer(func(ctx context.Context, _ string) (net.Conn, error) {
-			return (&net.Dialer{Control: c.checkPeer}).DialContext(ctx, "tcp", address)
-		}))
-	return metadata.AppendToOutgoingContext(ctx, tokenKey, c.token), connection, err
 }
 
 // checkPeer keeps the token off the network in the clear. No worker would listen there without TLS anyway.

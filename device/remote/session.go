@@ -4,19 +4,15 @@ import (
 	"cmp"
 	"context"
 	"maps"
-	"math"
 	"slices"
-	"strings"
 	"sync"
 	"time"
 
-	"google.golang.org/protobuf/proto"
-
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/device/remote/internal/protocol"
+	"github.com/lockstep/lockstep/internal/arithmetic"
 	"github.com/lockstep/lockstep/internal/guard"
 	"github.com/lockstep/lockstep/internal/invalid"
-	"github.com/lockstep/lockstep/internal/kernel"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -27,31 +23,30 @@ const valueOverhead, laneOverhead = 512, 1 << 20
 // device: so a cancellation always gets through.
 type session struct {
 	*Worker
-	ctx     context.Context
-	end     context.CancelCauseFunc
-	running sync.WaitGroup
-	outbox  *outbox[*protocol.Reply]
-	client  string
-	silence time.Duration // the client's timeout
-	office  *postOffice
-	graphs  map[uint64]*definition
+	ctx       context.Context
+	end       context.CancelCauseFunc
+	running   sync.WaitGroup
+	outbox    *outbox[*protocol.Reply]
+	client    string
+	silence   time.Duration // the client's timeout
+	redefines bool          // the client sends a graph again if it is asked to
+	office    *postOffice
 
-	mu     sync.Mutex
+	// These are the session's goroutine's alone.
+	graphs     map[uint64]*definition
+	stall      *stall               // nil unless a graph is missing
+	refused    map[uint64]bool      // lanes
+	assemblies map[uint64]*assembly // by group
+
+	mu     sync.Mutex // guards the fields below
 	lanes  map[uint64]*workLane
 	values map[uint64]*value
 	links  map[string]*link // to other workers, by identity
 }
 
-// A definition is a client's graph, or why it was refused.
-type definition struct {
-	graph *customdevice.Graph
-	cost  int
-	err   error
-}
-
 func (w *Worker) newSession(ctx context.Context) *session {
 	s := &session{
-		Worker: w, outbox: newOutbox[*protocol.Reply](), graphs: map[uint64]*definition{},
+		Worker: w, outbox: newOutbox[*protocol.Reply](), graphs: map[uint64]*definition{}, refused: map[uint64]bool{}, assemblies: map[uint64]*assembly{},
 		lanes: map[uint64]*workLane{}, values: map[uint64]*value{}, links: map[string]*link{},
 	}
 	s.ctx, s.end = context.WithCancelCause(ctx)
@@ -75,7 +70,7 @@ func (s *session) serve(receive func() (*protocol.Requests, error), send func(*p
 				if request == unread {
 					err = tensor.Errorf(tensor.ResourceExhausted, "a message may have %d fields", maxParts)
 				} else if s.office != nil {
-					err = s.handle(request)
+					err = s.take(request)
 				} else if err = s.greet(request); err == nil {
 					heard, patience = watch(s.ctx, s.silence, &s.running, s.giveUp), nil
 					go func() { // a send that is stuck ends only with the handler
@@ -110,12 +105,16 @@ func (s *session) greet(request *protocol.Request) error {
 		s.office = others[0].office
 	}
 	s.sessions[s.client] = append(slices.Clip(s.sessions[s.client]), s)
-	answer := &protocol.Hello{Version: protocolVersion, Identity: []byte(s.identity), Ops: opHashes(), Kernels: kernel.Name()}
+	s.redefines = hello.Redefines
+	answer := &protocol.Hello{
+		Version: protocolVersion, Identity: []byte(s.identity), Ops: opHashes(),
+		Kernels: kernelsOf(s.devices), Arithmetic: arithmetic.Revision, Redefines: true, GroupsByPlace: true,
+	}
 	for _, d := range s.devices {
 		answer.Devices = append(answer.Devices, d.Name().Short())
-		if d.Name().Type != "CPU" {
-			answer.Kernels = strings.ToLower(d.Name().Type)
-		}
+	}
+	if s.editHello != nil {
+		s.editHello(answer)
 	}
 	s.outbox.put(&protocol.Reply{Ticket: request.Ticket, Hello: answer})
 	return nil
@@ -151,29 +150,6 @@ func (s *session) handle(request *protocol.Request) error {
 	return nil
 }
 
-func (s *session) define(encoded *protocol.Graph) error {
-	if len(s.graphs) >= keptGraphs || s.graphs[encoded.GetId()] != nil {
-		return tensor.Errorf(tensor.ResourceExhausted, "a client may have %d graphs, each under an id of its own", keptGraphs)
-	}
-	d := &definition{err: checkGraphSize(encoded)}
-	if s.graphs[encoded.GetId()] = d; d.err != nil {
-		return nil
-	}
-	cost := proto.Size(encoded) + graphSize(encoded)*valueOverhead
-	if d.err = s.memory.take(cost); d.err == nil {
-		d.cost = cost
-		d.graph, d.err = decodeGraph(encoded)
-	}
-	return nil
-}
-
-func (s *session) forget(graph uint64) {
-	if d := s.graphs[graph]; d != nil {
-		s.memory.give(d.cost)
-		delete(s.graphs, graph)
-	}
-}
-
 func (s *session) close() {
 	s.end(nil)
 	s.mu.Lock()
@@ -204,6 +180,6 @@ func (s *session) close() {
 	defer s.Worker.mu.Unlock()
 	if s.sessions[s.client] = slices.DeleteFunc(slices.Clone(s.sessions[s.client]), func(other *session) bool { return other == s }); len(s.sessions[s.client]) == 0 {
 		delete(s.sessions, s.client)
-		s.office.expire(math.MaxUint64)
+		s.office.close()
 	}
 }

@@ -25,6 +25,9 @@ import (
 	"github.com/lockstep/lockstep/testutil"
 )
 
+// patience only guards against hangs.
+const patience = 5 * time.Minute
+
 func requests(text string) *protocol.Requests {
 	all := &protocol.Requests{}
 	kit.Must(0, prototext.Unmarshal([]byte(text), all))
@@ -42,19 +45,19 @@ const (
 // gone, the worker must hold nothing of its.
 func converse(t *testing.T, all *protocol.Requests) (failure error) {
 	served := cpu.New(0, cpu.WithMemoryLimit(32<<20))
-	w := kit.Must(newWorker([]customdevice.Device{served}, []Option{WithMemoryLimit(16 << 20)}))
-	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+	w := kit.Must(newWorker([]customdevice.Device{served}, []Option{WithMemoryLimit(16 << 20), WithTimeout(patience)}))
+	ctx, cancel := context.WithTimeout(t.Context(), patience)
 	defer cancel()
 	for _, r := range all.All {
 		for _, place := range r.GetJoin().GetPlaces() {
 			place.Address = "" // nothing is dialled
 		}
 	}
-	hello := &protocol.Hello{Version: protocolVersion, Identity: []byte("client"), TimeoutNanos: int64(time.Minute)}
+	hello := &protocol.Hello{Version: protocolVersion, Identity: []byte("client"), TimeoutNanos: int64(patience)}
 	batches, failures := make(chan *protocol.Requests, 2), make(chan error, 1)
 	batches <- &protocol.Requests{All: []*protocol.Request{{Kind: &protocol.Request_Hello{Hello: hello}}}}
 	batches <- all
-	if !slices.ContainsFunc(all.All, func(r *protocol.Request) bool { return r.GetJoin() != nil }) && all.All[len(all.All)-1].GetWait() == nil {
+	if !slices.ContainsFunc(all.All, func(r *protocol.Request) bool { return r.GetJoin() != nil }) && all.All[len(all.All)-1].GetTicket() != 9 {
 		time.AfterFunc(time.Millisecond, cancel)
 	}
 	if fuzzing := flag.Lookup("test.fuzz").Value.String() != ""; fuzzing {
@@ -108,6 +111,10 @@ var conversations = map[string]string{
 		all {lane: 1 execute {op: "Call" operands: 2 attrs {key: "graph" value {graph {graph: 4}}} results {id: 3 type ` + vector + `}}}`,
 	"the replicas sent": `all {lane: 1 join {id: 1 members: 0 timeout_nanos: 1000000000 places {identity: "client"}}}
 		all {lane: 1 execute {op: "AllGather" operands: 2 results {id: 3 type {dtype: "int8" shapes {lengths: 999}}}}}`,
+	"a lane joins one group": `all {lane: 1 join {id: 1 by_place: true members: 0 timeout_nanos: 1 places {identity: "client"}}}
+		all {lane: 1 join {id: 2 by_place: true members: 0 timeout_nanos: 1 places {identity: "client"}}}`,
+	"each at least once":   `all {lane: 1 join {id: 1 by_place: true members: 0 timeout_nanos: 1 places {identity: "client"} places {identity: "client"}}}`,
+	"step is over":         `all {lane: 1 join {id: 1 by_place: true}}`,
 	"does not move values": `all {lane: 1 execute {op: "Transfer" operands: 2}}`,
 }
 
@@ -117,6 +124,17 @@ func TestAWorkerChecksEveryMessage(t *testing.T) {
 			t.Errorf("got %v, want %q", err, want)
 		}
 	}
+}
+
+// A client of the first release does not count its lanes.
+func TestALaneBeyondTheLimitIsRefusedAlone(t *testing.T) {
+	var text strings.Builder
+	for lane := 1; lane <= maxLanes+1; lane++ {
+		fmt.Fprintf(&text, "all {lane: %d open {replicas: 1}}", lane)
+	}
+	text.WriteString(`all {lane: 1025 upload {id: 2 type ` + vector + `}} all {lane: 1025 chunk {id: 2 data: "ab"}} all {free: 2}`)
+	kit.Error(t, converse(t, requests(text.String()+`all {lane: 1025 ticket: 9 wait {}}`)), tensor.ResourceExhausted, "1024 lanes")
+	kit.OK(t, converse(t, requests(text.String()+`all {lane: 1025 wait {}} all {ticket: 9 ping {}}`)))
 }
 
 func FuzzSession(f *testing.F) {
@@ -157,11 +175,11 @@ func TestTheTransportBetweenWorkersPassesTheSuite(t *testing.T) {
 	var workers []*Worker
 	var addresses []string
 	for i := range 3 {
-		workers = append(workers, kit.Must(Listen("", cpu.Devices(1))))
+		workers = append(workers, kit.Must(Listen("", cpu.Devices(1), WithTimeout(patience))))
 		defer workers[i].Close()
 		addresses = append(addresses, workers[i].Address())
 	}
-	cluster := kit.Must(Connect(t.Context(), Jobs{"worker": addresses}))
+	cluster := kit.Must(Connect(t.Context(), Jobs{"worker": addresses}, WithTimeout(patience)))
 	defer cluster.Close()
 	group := &protocol.Group{}
 	for _, w := range workers {
@@ -176,7 +194,7 @@ func TestTheTransportBetweenWorkersPassesTheSuite(t *testing.T) {
 			workers[place].mu.Lock()
 			s := workers[place].sessions[cluster.identity][0]
 			workers[place].mu.Unlock()
-			transports = append(transports, kit.Must(s.mailboxIn(group, rank)))
+			transports = append(transports, kit.Must(s.mailboxIn(group, rank, 0)))
 		}
 		return transports, nil
 	}))

@@ -46,8 +46,11 @@ type value struct {
 // A backlog is what a lane's queue may hold on to, which counts until the lane has waited.
 type backlog struct {
 	uploads []*value
+	graphs  graphsInUse
 	bytes   int // of requests
 }
+
+type graphsInUse map[*definition]*loadedGraph
 
 type upload struct {
 	site   customdevice.Site
@@ -56,14 +59,24 @@ type upload struct {
 	rest   []byte
 }
 
+var errTooManyLanes = tensor.Errorf(tensor.ResourceExhausted,
+	"a client may have %d lanes on a worker, and a step takes one for each replica there; run fewer steps at once", maxLanes)
+
 func (s *session) open(id uint64, open *protocol.Open) error {
 	if int(open.GetDevice()) >= len(s.devices) || open.GetReplica() >= open.GetReplicas() || open.Replicas > maxReplicas {
 		return invalid.Argument("a lane needs one of the %d devices, and one of at most %d replicas", len(s.devices), maxReplicas)
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.lanes[id] != nil || len(s.lanes) >= maxLanes {
-		return tensor.Errorf(tensor.ResourceExhausted, "a client may have %d lanes, each under an id of its own; run fewer steps at once", maxLanes)
+	switch {
+	case s.lanes[id] != nil || s.refused[id]:
+		return invalid.Argument("lane %d is open already", id)
+	case len(s.refused) >= maxRefused:
+		return errTooManyLanes
+	case len(s.lanes) >= maxLanes:
+		s.refused[id] = true
+		s.outbox.put(&protocol.Reply{Lane: id, Failure: encodeFailure(errTooManyLanes)})
+		return nil
 	}
 	ctx, step := customdevice.NewStep(s.ctx)
 	l := &workLane{session: s, id: id, device: s.devices[open.Device], ctx: ctx, site: step.NewLane()}
@@ -81,14 +94,23 @@ func (s *session) open(id uint64, open *protocol.Open) error {
 	return nil
 }
 
-func (s *session) onLane(request *protocol.Request) error {
+// lane returns nil unless it is open.
+func (s *session) lane(id uint64) *workLane {
 	s.mu.Lock()
-	l := s.lanes[request.GetLane()]
-	s.mu.Unlock()
+	defer s.mu.Unlock()
+	return s.lanes[id]
+}
+
+func (s *session) onLane(request *protocol.Request) error {
+	l := s.lane(request.GetLane())
 	if request.GetCancel() != nil {
 		if l != nil {
 			l.site.Step.Fail(tensor.Errorf(tensor.Canceled, "the client has cancelled the step"))
 		}
+		return nil
+	}
+	if s.refused[request.GetLane()] {
+		s.onRefusedLane(request)
 		return nil
 	}
 	if l == nil || l.busy.Load() {
@@ -137,6 +159,16 @@ func (s *session) onLane(request *protocol.Request) error {
 	return nil
 }
 
+// onRefusedLane drops what the client has sent before it heard of the refusal, and fails the calls that wait.
+func (s *session) onRefusedLane(request *protocol.Request) {
+	if request.GetWait() != nil {
+		delete(s.refused, request.Lane)
+	}
+	if request.Ticket != 0 {
+		s.outbox.put(&protocol.Reply{Ticket: request.Ticket, Failure: encodeFailure(errTooManyLanes)})
+	}
+}
+
 // refuse fails the lane as a queued call would.
 func (l *workLane) refuse(call string, site *customdevice.Site, err error) {
 	l.site.Step.Fail(&customdevice.CallError{Call: call[:min(len(call), 100)], Line: site.Line, Err: err})
@@ -169,6 +201,9 @@ func (l *workLane) flush() error {
 	err := l.device.Wait(l.ctx, l.site)
 	for _, v := range l.queued.uploads {
 		l.session.release(v)
+	}
+	for d := range l.queued.graphs {
+		l.session.cache.release(d)
 	}
 	l.session.memory.give(l.queued.bytes)
 	l.queued = backlog{}
@@ -332,7 +367,7 @@ func (l *workLane) execute(site customdevice.Site, request *protocol.Execute) er
 	var op customdevice.Op
 	var buffers []customdevice.Buffer
 	if refusal == nil {
-		op, refusal = l.session.checkedOp(&site, request, operands, types)
+		op, refusal = l.checkedOp(&site, request, operands, types)
 	}
 	if refusal == nil {
 		buffers, refusal = l.device.Execute(l.ctx, site, op, operands)

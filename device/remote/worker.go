@@ -6,6 +6,7 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"log/slog"
 	"net"
 	"sync"
 	"time"
@@ -30,6 +31,7 @@ type Worker struct {
 	devices  []*customdevice.Async
 	memory   *budget
 	shelf    shelf
+	cache    graphCache
 	listener net.Listener
 	server   *grpc.Server
 	served   chan struct{}
@@ -54,9 +56,16 @@ func Listen(address string, devices []customdevice.Device, options ...Option) (*
 	if err := w.checkListener(resolved); err != nil {
 		return nil, err
 	}
-	if w.listener, err = net.ListenTCP("tcp", resolved); err != nil {
+	listener, err := net.ListenTCP("tcp", resolved)
+	if err != nil {
 		return nil, tensor.Errorf(tensor.Unavailable, "%w; choose another address, or port 0 for any that is free", err)
 	}
+	w.start(patientListener{listener})
+	return w, nil
+}
+
+func (w *Worker) start(listener net.Listener) {
+	w.listener = listener
 	w.server, w.served = grpc.NewServer(w.serverOptions()...), make(chan struct{})
 	protocol.RegisterWorkerServer(w.server, &service{worker: w})
 	grpc_health_v1.RegisterHealthServer(w.server, health.NewServer())
@@ -71,19 +80,24 @@ func Listen(address string, devices []customdevice.Device, options ...Option) (*
 		<-w.served
 		return w.closeDevices()
 	})
-	return w, nil
 }
 
 func newWorker(devices []customdevice.Device, options []Option) (*Worker, error) {
 	settings, err := newConfig(options)
+	settings.logger = cmp.Or(settings.logger, slog.New(slog.DiscardHandler))
 	if err == nil && len(devices) == 0 {
 		err = invalid.Argument("a worker needs at least one device; try cpu.Devices(2)")
+	}
+	if err == nil {
+		err = settings.checkCertificates()
 	}
 	if err != nil {
 		return nil, err
 	}
 	w := &Worker{config: settings, identity: rand.Text(), memory: &budget{limit: settings.memoryLimit}, sessions: map[string][]*session{}}
 	w.shelf = shelf{memory: w.memory, values: map[string]*tensor.Tensor{}}
+	w.cache = graphCache{memory: w.memory, constants: map[constantKey]*constant{}}
+	w.memory.reclaim = w.cache.reclaim
 	names := map[string]bool{}
 	for i, d := range devices {
 		queued, err := customdevice.NewAsync(&served{Device: customdevice.Intercept(d, w.shelf.intercept, customdevice.WithWholeCalls())}, customdevice.WithInFlightLimit(2*windowOps))

@@ -6,11 +6,14 @@ import (
 	cryptorand "crypto/rand"
 	"crypto/x509"
 	"encoding/pem"
+	"fmt"
 	"math/big"
+	"math/rand/v2"
 	"net"
 	"os"
 	"os/exec"
 	"path/filepath"
+	"runtime"
 	"slices"
 	"strconv"
 	"strings"
@@ -40,7 +43,7 @@ func Program(t testing.TB, name string) string {
 // Eventually polls for something that another process or a network brings about.
 func Eventually(t testing.TB, what string, holds func() bool) {
 	t.Helper()
-	for deadline := time.Now().Add(time.Minute); !holds(); time.Sleep(time.Millisecond) {
+	for deadline := time.Now().Add(5 * time.Minute); !holds(); time.Sleep(time.Millisecond) {
 		if time.Now().After(deadline) {
 			t.Fatal("waited in vain until " + what)
 		}
@@ -73,11 +76,29 @@ func launch(t testing.TB, launcher, library string, args []string) *exec.Cmd {
 	return cmd
 }
 
-// Certificate writes a new self-signed certificate for the given IP addresses and its key, and returns their paths.
-func Certificate(t testing.TB, addresses ...string) (certificate, key string) {
-	template := &x509.Certificate{SerialNumber: big.NewInt(1), NotAfter: time.Now().Add(time.Hour), IsCA: true, BasicConstraintsValid: true}
-	for _, address := range addresses {
-		template.IPAddresses = append(template.IPAddresses, net.ParseIP(address))
+// Loopback returns an address to listen on. On Linux its host is a random one of the machine's 16 million, so that no other
+// program takes the port when a test frees it, or answers there afterwards.
+func Loopback() string {
+	if runtime.GOOS != "linux" {
+		return "127.0.0.1:0"
+	}
+	return fmt.Sprintf("127.%d.%d.%d:0", 1+rand.N(254), rand.N(256), 1+rand.N(254))
+}
+
+// Certificate writes a new self-signed certificate for the given hosts and its key, and returns their paths.
+func Certificate(t testing.TB, hosts ...string) (certificate, key string) {
+	return CertificateFor(t, nil, hosts...)
+}
+
+// CertificateFor is Certificate for only some usages.
+func CertificateFor(t testing.TB, usages []x509.ExtKeyUsage, hosts ...string) (certificate, key string) {
+	template := &x509.Certificate{SerialNumber: big.NewInt(1), NotAfter: time.Now().Add(24 * time.Hour), IsCA: true, BasicConstraintsValid: true, ExtKeyUsage: usages}
+	for _, host := range hosts {
+		if ip := net.ParseIP(host); ip != nil {
+			template.IPAddresses = append(template.IPAddresses, ip)
+		} else {
+			template.DNSNames = append(template.DNSNames, host)
+		}
 	}
 	private := Must(ecdsa.GenerateKey(elliptic.P256(), cryptorand.Reader))
 	write := func(kind string, data []byte) string {

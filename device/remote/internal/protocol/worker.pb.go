@@ -10,12 +10,11 @@
 package protocol
 
 import (
+	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
+	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
 	reflect "reflect"
 	sync "sync"
 	unsafe "unsafe"
-
-	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
-	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
 )
 
 const (
@@ -140,6 +139,7 @@ type Request struct {
 	//	*Request_Ping
 	//	*Request_Describe
 	//	*Request_Withdraw
+	//	*Request_Redefine
 	Kind          isRequest_Kind `protobuf_oneof:"kind"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -370,6 +370,15 @@ func (x *Request) GetWithdraw() string {
 	return ""
 }
 
+func (x *Request) GetRedefine() *Graph {
+	if x != nil {
+		if x, ok := x.Kind.(*Request_Redefine); ok {
+			return x.Redefine
+		}
+	}
+	return nil
+}
+
 type isRequest_Kind interface {
 	isRequest_Kind()
 }
@@ -442,6 +451,10 @@ type Request_Withdraw struct {
 	Withdraw string `protobuf:"bytes,26,opt,name=withdraw,proto3,oneof"`
 }
 
+type Request_Redefine struct {
+	Redefine *Graph `protobuf:"bytes,27,opt,name=redefine,proto3,oneof"` // the one that the worker has said is missing
+}
+
 func (*Request_Hello) isRequest_Kind() {}
 
 func (*Request_Open) isRequest_Kind() {}
@@ -476,6 +489,8 @@ func (*Request_Describe) isRequest_Kind() {}
 
 func (*Request_Withdraw) isRequest_Kind() {}
 
+func (*Request_Redefine) isRequest_Kind() {}
+
 type Reply struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Ticket        uint64                 `protobuf:"varint,1,opt,name=ticket,proto3" json:"ticket,omitempty"`
@@ -485,6 +500,7 @@ type Reply struct {
 	Hello         *Hello                 `protobuf:"bytes,5,opt,name=hello,proto3" json:"hello,omitempty"`
 	Letter        *Letter                `protobuf:"bytes,6,opt,name=letter,proto3" json:"letter,omitempty"`
 	Type          *Type                  `protobuf:"bytes,7,opt,name=type,proto3" json:"type,omitempty"`
+	Missing       uint64                 `protobuf:"varint,8,opt,name=missing,proto3" json:"missing,omitempty"` // a graph that the lane calls, and that the worker has dropped; later requests wait for it
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -568,6 +584,13 @@ func (x *Reply) GetType() *Type {
 	return nil
 }
 
+func (x *Reply) GetMissing() uint64 {
+	if x != nil {
+		return x.Missing
+	}
+	return 0
+}
+
 type Empty struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	unknownFields protoimpl.UnknownFields
@@ -610,8 +633,11 @@ type Hello struct {
 	Identity      []byte                 `protobuf:"bytes,2,opt,name=identity,proto3" json:"identity,omitempty"`                                                                   // of the client, or of this run of the worker
 	Ops           map[string]uint64      `protobuf:"bytes,3,rep,name=ops,proto3" json:"ops,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"fixed64,2,opt,name=value"` // a hash of each definition
 	TimeoutNanos  int64                  `protobuf:"varint,4,opt,name=timeout_nanos,json=timeoutNanos,proto3" json:"timeout_nanos,omitempty"`
-	Devices       []string               `protobuf:"bytes,5,rep,name=devices,proto3" json:"devices,omitempty"` // of the worker
-	Kernels       string                 `protobuf:"bytes,6,opt,name=kernels,proto3" json:"kernels,omitempty"` // on the worker's host
+	Devices       []string               `protobuf:"bytes,5,rep,name=devices,proto3" json:"devices,omitempty"`                                     // of the worker
+	Kernels       string                 `protobuf:"bytes,6,opt,name=kernels,proto3" json:"kernels,omitempty"`                                     // on the worker's host
+	Arithmetic    uint32                 `protobuf:"varint,7,opt,name=arithmetic,proto3" json:"arithmetic,omitempty"`                              // the revision of those; 0 stands for the first
+	Redefines     bool                   `protobuf:"varint,8,opt,name=redefines,proto3" json:"redefines,omitempty"`                                // the worker may drop a graph, and the client then sends it again
+	GroupsByPlace bool                   `protobuf:"varint,9,opt,name=groups_by_place,json=groupsByPlace,proto3" json:"groups_by_place,omitempty"` // the worker understands Group.by_place
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -686,6 +712,27 @@ func (x *Hello) GetKernels() string {
 		return x.Kernels
 	}
 	return ""
+}
+
+func (x *Hello) GetArithmetic() uint32 {
+	if x != nil {
+		return x.Arithmetic
+	}
+	return 0
+}
+
+func (x *Hello) GetRedefines() bool {
+	if x != nil {
+		return x.Redefines
+	}
+	return false
+}
+
+func (x *Hello) GetGroupsByPlace() bool {
+	if x != nil {
+		return x.GroupsByPlace
+	}
+	return false
 }
 
 type Failure struct {
@@ -1527,12 +1574,17 @@ func (x *Node) GetLine() string {
 }
 
 type Group struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Id            uint64                 `protobuf:"varint,1,opt,name=id,proto3" json:"id,omitempty"`
-	Oldest        uint64                 `protobuf:"varint,2,opt,name=oldest,proto3" json:"oldest,omitempty"` // the client's groups before this one are over
-	Places        []*Place               `protobuf:"bytes,3,rep,name=places,proto3" json:"places,omitempty"`
-	Members       []uint32               `protobuf:"varint,4,rep,packed,name=members,proto3" json:"members,omitempty"` // each one's place
-	TimeoutNanos  int64                  `protobuf:"varint,5,opt,name=timeout_nanos,json=timeoutNanos,proto3" json:"timeout_nanos,omitempty"`
+	state        protoimpl.MessageState `protogen:"open.v1"`
+	Id           uint64                 `protobuf:"varint,1,opt,name=id,proto3" json:"id,omitempty"`
+	Oldest       uint64                 `protobuf:"varint,2,opt,name=oldest,proto3" json:"oldest,omitempty"` // the client's groups before this one are over
+	Places       []*Place               `protobuf:"bytes,3,rep,name=places,proto3" json:"places,omitempty"`
+	Members      []uint32               `protobuf:"varint,4,rep,packed,name=members,proto3" json:"members,omitempty"` // each one's place
+	TimeoutNanos int64                  `protobuf:"varint,5,opt,name=timeout_nanos,json=timeoutNanos,proto3" json:"timeout_nanos,omitempty"`
+	// The members at one place share an end of the transport, so letters go between places. Only the first join of the
+	// group in a session has more than id and by_place.
+	ByPlace       bool     `protobuf:"varint,6,opt,name=by_place,json=byPlace,proto3" json:"by_place,omitempty"`
+	Horizon       uint64   `protobuf:"varint,7,opt,name=horizon,proto3" json:"horizon,omitempty"`        // the groups before this one are over too, unless they are running
+	Running       []uint64 `protobuf:"varint,8,rep,packed,name=running,proto3" json:"running,omitempty"` // in ascending order
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1600,6 +1652,27 @@ func (x *Group) GetTimeoutNanos() int64 {
 		return x.TimeoutNanos
 	}
 	return 0
+}
+
+func (x *Group) GetByPlace() bool {
+	if x != nil {
+		return x.ByPlace
+	}
+	return false
+}
+
+func (x *Group) GetHorizon() uint64 {
+	if x != nil {
+		return x.Horizon
+	}
+	return 0
+}
+
+func (x *Group) GetRunning() []uint64 {
+	if x != nil {
+		return x.Running
+	}
+	return nil
 }
 
 // A Place is a worker, or else the client.
@@ -1756,7 +1829,7 @@ const file_worker_proto_rawDesc = "" +
 	"\bRequests\x12-\n" +
 	"\x03all\x18\x01 \x03(\v2\x1b.lockstep.worker.v1.RequestR\x03all\"6\n" +
 	"\aReplies\x12+\n" +
-	"\x03all\x18\x01 \x03(\v2\x19.lockstep.worker.v1.ReplyR\x03all\"\xf7\x06\n" +
+	"\x03all\x18\x01 \x03(\v2\x19.lockstep.worker.v1.ReplyR\x03all\"\xb0\a\n" +
 	"\aRequest\x12\x12\n" +
 	"\x04lane\x18\x01 \x01(\x04R\x04lane\x12\x16\n" +
 	"\x06ticket\x18\x02 \x01(\x04R\x06ticket\x12\x14\n" +
@@ -1780,8 +1853,9 @@ const file_worker_proto_rawDesc = "" +
 	"\x06letter\x18\x17 \x01(\v2\x1a.lockstep.worker.v1.LetterH\x00R\x06letter\x12/\n" +
 	"\x04ping\x18\x18 \x01(\v2\x19.lockstep.worker.v1.EmptyH\x00R\x04ping\x12\x1c\n" +
 	"\bdescribe\x18\x19 \x01(\tH\x00R\bdescribe\x12\x1c\n" +
-	"\bwithdraw\x18\x1a \x01(\tH\x00R\bwithdrawB\x06\n" +
-	"\x04kind\"\x93\x02\n" +
+	"\bwithdraw\x18\x1a \x01(\tH\x00R\bwithdraw\x127\n" +
+	"\bredefine\x18\x1b \x01(\v2\x19.lockstep.worker.v1.GraphH\x00R\bredefineB\x06\n" +
+	"\x04kind\"\xad\x02\n" +
 	"\x05Reply\x12\x16\n" +
 	"\x06ticket\x18\x01 \x01(\x04R\x06ticket\x125\n" +
 	"\afailure\x18\x02 \x01(\v2\x1b.lockstep.worker.v1.FailureR\afailure\x12\x12\n" +
@@ -1789,15 +1863,21 @@ const file_worker_proto_rawDesc = "" +
 	"\x05chunk\x18\x04 \x01(\fR\x05chunk\x12/\n" +
 	"\x05hello\x18\x05 \x01(\v2\x19.lockstep.worker.v1.HelloR\x05hello\x122\n" +
 	"\x06letter\x18\x06 \x01(\v2\x1a.lockstep.worker.v1.LetterR\x06letter\x12,\n" +
-	"\x04type\x18\a \x01(\v2\x18.lockstep.worker.v1.TypeR\x04type\"\a\n" +
-	"\x05Empty\"\x84\x02\n" +
+	"\x04type\x18\a \x01(\v2\x18.lockstep.worker.v1.TypeR\x04type\x12\x18\n" +
+	"\amissing\x18\b \x01(\x04R\amissing\"\a\n" +
+	"\x05Empty\"\xea\x02\n" +
 	"\x05Hello\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12\x1a\n" +
 	"\bidentity\x18\x02 \x01(\fR\bidentity\x124\n" +
 	"\x03ops\x18\x03 \x03(\v2\".lockstep.worker.v1.Hello.OpsEntryR\x03ops\x12#\n" +
 	"\rtimeout_nanos\x18\x04 \x01(\x03R\ftimeoutNanos\x12\x18\n" +
 	"\adevices\x18\x05 \x03(\tR\adevices\x12\x18\n" +
-	"\akernels\x18\x06 \x01(\tR\akernels\x1a6\n" +
+	"\akernels\x18\x06 \x01(\tR\akernels\x12\x1e\n" +
+	"\n" +
+	"arithmetic\x18\a \x01(\rR\n" +
+	"arithmetic\x12\x1c\n" +
+	"\tredefines\x18\b \x01(\bR\tredefines\x12&\n" +
+	"\x0fgroups_by_place\x18\t \x01(\bR\rgroupsByPlace\x1a6\n" +
 	"\bOpsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\x06R\x05value:\x028\x01\"_\n" +
@@ -1863,13 +1943,16 @@ const file_worker_proto_rawDesc = "" +
 	"\n" +
 	"AttrsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12.\n" +
-	"\x05value\x18\x02 \x01(\v2\x18.lockstep.worker.v1.AttrR\x05value:\x028\x01\"\xa1\x01\n" +
+	"\x05value\x18\x02 \x01(\v2\x18.lockstep.worker.v1.AttrR\x05value:\x028\x01\"\xf0\x01\n" +
 	"\x05Group\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x16\n" +
 	"\x06oldest\x18\x02 \x01(\x04R\x06oldest\x121\n" +
 	"\x06places\x18\x03 \x03(\v2\x19.lockstep.worker.v1.PlaceR\x06places\x12\x18\n" +
 	"\amembers\x18\x04 \x03(\rR\amembers\x12#\n" +
-	"\rtimeout_nanos\x18\x05 \x01(\x03R\ftimeoutNanos\"=\n" +
+	"\rtimeout_nanos\x18\x05 \x01(\x03R\ftimeoutNanos\x12\x19\n" +
+	"\bby_place\x18\x06 \x01(\bR\abyPlace\x12\x18\n" +
+	"\ahorizon\x18\a \x01(\x04R\ahorizon\x12\x18\n" +
+	"\arunning\x18\b \x03(\x04R\arunning\"=\n" +
 	"\x05Place\x12\x18\n" +
 	"\aaddress\x18\x01 \x01(\tR\aaddress\x12\x1a\n" +
 	"\bidentity\x18\x02 \x01(\fR\bidentity\"\xa4\x01\n" +
@@ -1939,34 +2022,35 @@ var file_worker_proto_depIdxs = []int32{
 	18, // 11: lockstep.worker.v1.Request.join:type_name -> lockstep.worker.v1.Group
 	20, // 12: lockstep.worker.v1.Request.letter:type_name -> lockstep.worker.v1.Letter
 	4,  // 13: lockstep.worker.v1.Request.ping:type_name -> lockstep.worker.v1.Empty
-	6,  // 14: lockstep.worker.v1.Reply.failure:type_name -> lockstep.worker.v1.Failure
-	5,  // 15: lockstep.worker.v1.Reply.hello:type_name -> lockstep.worker.v1.Hello
-	20, // 16: lockstep.worker.v1.Reply.letter:type_name -> lockstep.worker.v1.Letter
-	9,  // 17: lockstep.worker.v1.Reply.type:type_name -> lockstep.worker.v1.Type
-	21, // 18: lockstep.worker.v1.Hello.ops:type_name -> lockstep.worker.v1.Hello.OpsEntry
-	8,  // 19: lockstep.worker.v1.Type.shapes:type_name -> lockstep.worker.v1.Shape
-	9,  // 20: lockstep.worker.v1.Value.type:type_name -> lockstep.worker.v1.Type
-	8,  // 21: lockstep.worker.v1.Attr.integers:type_name -> lockstep.worker.v1.Shape
-	13, // 22: lockstep.worker.v1.Attr.tensor:type_name -> lockstep.worker.v1.Tensor
-	14, // 23: lockstep.worker.v1.Attr.graph:type_name -> lockstep.worker.v1.Call
-	9,  // 24: lockstep.worker.v1.Tensor.type:type_name -> lockstep.worker.v1.Type
-	22, // 25: lockstep.worker.v1.Execute.attrs:type_name -> lockstep.worker.v1.Execute.AttrsEntry
-	10, // 26: lockstep.worker.v1.Execute.results:type_name -> lockstep.worker.v1.Value
-	9,  // 27: lockstep.worker.v1.Graph.inputs:type_name -> lockstep.worker.v1.Type
-	17, // 28: lockstep.worker.v1.Graph.nodes:type_name -> lockstep.worker.v1.Node
-	23, // 29: lockstep.worker.v1.Node.attrs:type_name -> lockstep.worker.v1.Node.AttrsEntry
-	19, // 30: lockstep.worker.v1.Group.places:type_name -> lockstep.worker.v1.Place
-	12, // 31: lockstep.worker.v1.Execute.AttrsEntry.value:type_name -> lockstep.worker.v1.Attr
-	12, // 32: lockstep.worker.v1.Node.AttrsEntry.value:type_name -> lockstep.worker.v1.Attr
-	0,  // 33: lockstep.worker.v1.Worker.Session:input_type -> lockstep.worker.v1.Requests
-	20, // 34: lockstep.worker.v1.Worker.Exchange:input_type -> lockstep.worker.v1.Letter
-	1,  // 35: lockstep.worker.v1.Worker.Session:output_type -> lockstep.worker.v1.Replies
-	20, // 36: lockstep.worker.v1.Worker.Exchange:output_type -> lockstep.worker.v1.Letter
-	35, // [35:37] is the sub-list for method output_type
-	33, // [33:35] is the sub-list for method input_type
-	33, // [33:33] is the sub-list for extension type_name
-	33, // [33:33] is the sub-list for extension extendee
-	0,  // [0:33] is the sub-list for field type_name
+	16, // 14: lockstep.worker.v1.Request.redefine:type_name -> lockstep.worker.v1.Graph
+	6,  // 15: lockstep.worker.v1.Reply.failure:type_name -> lockstep.worker.v1.Failure
+	5,  // 16: lockstep.worker.v1.Reply.hello:type_name -> lockstep.worker.v1.Hello
+	20, // 17: lockstep.worker.v1.Reply.letter:type_name -> lockstep.worker.v1.Letter
+	9,  // 18: lockstep.worker.v1.Reply.type:type_name -> lockstep.worker.v1.Type
+	21, // 19: lockstep.worker.v1.Hello.ops:type_name -> lockstep.worker.v1.Hello.OpsEntry
+	8,  // 20: lockstep.worker.v1.Type.shapes:type_name -> lockstep.worker.v1.Shape
+	9,  // 21: lockstep.worker.v1.Value.type:type_name -> lockstep.worker.v1.Type
+	8,  // 22: lockstep.worker.v1.Attr.integers:type_name -> lockstep.worker.v1.Shape
+	13, // 23: lockstep.worker.v1.Attr.tensor:type_name -> lockstep.worker.v1.Tensor
+	14, // 24: lockstep.worker.v1.Attr.graph:type_name -> lockstep.worker.v1.Call
+	9,  // 25: lockstep.worker.v1.Tensor.type:type_name -> lockstep.worker.v1.Type
+	22, // 26: lockstep.worker.v1.Execute.attrs:type_name -> lockstep.worker.v1.Execute.AttrsEntry
+	10, // 27: lockstep.worker.v1.Execute.results:type_name -> lockstep.worker.v1.Value
+	9,  // 28: lockstep.worker.v1.Graph.inputs:type_name -> lockstep.worker.v1.Type
+	17, // 29: lockstep.worker.v1.Graph.nodes:type_name -> lockstep.worker.v1.Node
+	23, // 30: lockstep.worker.v1.Node.attrs:type_name -> lockstep.worker.v1.Node.AttrsEntry
+	19, // 31: lockstep.worker.v1.Group.places:type_name -> lockstep.worker.v1.Place
+	12, // 32: lockstep.worker.v1.Execute.AttrsEntry.value:type_name -> lockstep.worker.v1.Attr
+	12, // 33: lockstep.worker.v1.Node.AttrsEntry.value:type_name -> lockstep.worker.v1.Attr
+	0,  // 34: lockstep.worker.v1.Worker.Session:input_type -> lockstep.worker.v1.Requests
+	20, // 35: lockstep.worker.v1.Worker.Exchange:input_type -> lockstep.worker.v1.Letter
+	1,  // 36: lockstep.worker.v1.Worker.Session:output_type -> lockstep.worker.v1.Replies
+	20, // 37: lockstep.worker.v1.Worker.Exchange:output_type -> lockstep.worker.v1.Letter
+	36, // [36:38] is the sub-list for method output_type
+	34, // [34:36] is the sub-list for method input_type
+	34, // [34:34] is the sub-list for extension type_name
+	34, // [34:34] is the sub-list for extension extendee
+	0,  // [0:34] is the sub-list for field type_name
 }
 
 func init() { file_worker_proto_init() }
@@ -1992,6 +2076,7 @@ func file_worker_proto_init() {
 		(*Request_Ping)(nil),
 		(*Request_Describe)(nil),
 		(*Request_Withdraw)(nil),
+		(*Request_Redefine)(nil),
 	}
 	file_worker_proto_msgTypes[12].OneofWrappers = []any{
 		(*Attr_Flag)(nil),
