@@ -5,6 +5,7 @@ import (
 	"hash/fnv"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/device/cpu"
@@ -37,7 +38,7 @@ func (b *Builder) firstValue(name string, initialize Initializer, dtype tensor.D
 		return nil, err
 	}
 	defer first.Release()
-	host.handsOver = true
+	host.handsOver.Store(true)
 	return first.Read(b.ctx)
 }
 
@@ -66,7 +67,7 @@ func checkRoom(d customdevice.Device, size int64) error {
 // the scaled result are all one tensor.
 type lazyHost struct {
 	customdevice.Base
-	handsOver bool // the step is over, so a download needs no copy
+	handsOver atomic.Bool // the next download is the first value itself, and no copy
 
 	mu      sync.Mutex // guards pending, and the fields of the cells
 	pending []func() error
@@ -103,11 +104,18 @@ func (h *lazyHost) Download(ctx context.Context, site customdevice.Site, b custo
 	if err := h.Wait(ctx, site); err != nil {
 		return nil, err
 	}
-	t, err := b.(*lazyBuffer).tensor()
-	if err != nil || h.handsOver {
-		return t, err
+	own := b.(*lazyBuffer)
+	t, err := own.tensor()
+	if err != nil {
+		return nil, err
 	}
-	return copyOf(t)
+	if !h.handsOver.Swap(false) {
+		return copyOf(t)
+	}
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	own.holders++ // for good, since the initializer may have kept a handle to it
+	return t, nil
 }
 
 func copyOf(t *tensor.Tensor) (*tensor.Tensor, error) {
