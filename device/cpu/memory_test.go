@@ -146,6 +146,12 @@ func TestUlimitGivesErrorsAndNoAbort(t *testing.T) {
 	})
 }
 
+func TestASmallJobRunsUnderATightUlimit(t *testing.T) {
+	kit.UnderUlimits(t, 60*mib, func(t *testing.T) {
+		kit.Run(t, cpu.New(0), func(s *ops.Scope) { kit.Is(t, ops.Max(s, ops.Neg(s, ones(s, 8*mib))), float32(-1)) })
+	})
+}
+
 func TestScratchPastUlimitIsResourceExhausted(t *testing.T) {
 	kit.UnderUlimits(t, 200*mib, func(t *testing.T) {
 		d := cpu.New(0, cpu.WithMemoryLimit(1<<40))

@@ -3,29 +3,16 @@ package machine
 import (
 	"fmt"
 	"os"
-	"sync"
 
 	"golang.org/x/sys/unix"
 )
 
 // Go's runtime aborts when it cannot map memory, so it is left enough to grow. It reserves addresses 64 MiB at a time,
 // and makes them writable 4 MiB at a time. The rest is for the stacks of new threads.
-var (
-	addressReserve = reserve{bytes: 96 << 20}
-	dataReserve    = reserve{bytes: 32 << 20}
+const (
+	reservedAddresses = 96 << 20
+	reservedData      = 32 << 20
 )
-
-type reserve struct {
-	fitted sync.Once
-	bytes  int64
-}
-
-// without returns what is left less the reserve. That is at most half of what was left at the first call, so that a
-// small job runs under a tight limit.
-func (r *reserve) without(left int64) int64 {
-	r.fitted.Do(func() { r.bytes = min(r.bytes, max(left/2, 0)) })
-	return max(left-r.bytes, 0)
-}
 
 // Room returns how many more bytes may be mapped under the limits of ulimit -v and ulimit -d, or [Unlimited].
 func Room() int64 {
@@ -34,7 +21,7 @@ func Room() int64 {
 		return Unlimited
 	}
 	addresses, data := mapped()
-	return min(addressReserve.without(addressLimit-addresses), dataReserve.without(dataLimit-data))
+	return max(min(addressLimit-addresses-reservedAddresses, dataLimit-data-reservedData), 0)
 }
 
 func limitOf(resource int) int64 {

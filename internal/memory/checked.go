@@ -35,7 +35,8 @@ const (
 )
 
 var (
-	unchecked atomic.Int64
+	unchecked   atomic.Int64
+	mappedInAll atomic.Int64 // by every Heap
 	// mapping is held from looking at a limited room until some of it has been taken.
 	mapping sync.Mutex
 )
@@ -69,20 +70,35 @@ func newWithinRoom(size int) ([]byte, error) {
 	mapping.Lock()
 	defer mapping.Unlock()
 	if !fitsGoHeap(size) {
-		return nil, pastTheRoom(size, machine.Room())
+		return nil, pastTheRoom(size, room())
 	}
 	unchecked.Store(0)
 	return New(size), nil
 }
 
+// room returns how many more bytes the process may map.
+func room() int64 {
+	room := machine.Room()
+	if room >= machine.SmallJob {
+		return room
+	}
+	used := goHeap("objects") + goHeap("unused") + mappedInAll.Load()
+	return max(room, machine.SmallJob-used)
+}
+
+// goHeap returns the bytes of Go's heap that are in a class of package runtime/metrics.
+func goHeap(class string) int64 {
+	sample := []metrics.Sample{{Name: "/memory/classes/heap/" + class + ":bytes"}}
+	metrics.Read(sample)
+	return int64(sample[0].Value.Uint64())
+}
+
 // fitsGoHeap reports whether Go's heap can grow by size, or has no need to. It never unmaps what it has freed, and does
 // not tell in how many pieces that lies, so only half counts, less what is likely to be small pieces.
 func fitsGoHeap(size int) bool {
-	if int64(size) <= machine.Room() {
+	if int64(size) <= room() {
 		return true
 	}
 	const crumbs = 8 << 20
-	idle := []metrics.Sample{{Name: "/memory/classes/heap/free:bytes"}, {Name: "/memory/classes/heap/released:bytes"}}
-	metrics.Read(idle)
-	return uint64(size)+crumbs <= (idle[0].Value.Uint64()+idle[1].Value.Uint64())/2
+	return int64(size)+crumbs <= (goHeap("free")+goHeap("released"))/2
 }

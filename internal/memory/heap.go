@@ -6,8 +6,6 @@ import (
 	"os"
 	"sync"
 	"sync/atomic"
-
-	"github.com/lockstep/lockstep/internal/machine"
 )
 
 // A Heap is memory outside Go's heap, so what is freed can be reused for any size, or returned to the system, without
@@ -154,7 +152,7 @@ func (h *Heap) commit(e *Extent, size int) (*Extent, error) {
 func (h *Heap) extend(size int) (*Extent, error) {
 	mapping.Lock()
 	defer mapping.Unlock()
-	room := machine.Room()
+	room := room()
 	if int64(size) > room {
 		return nil, pastTheRoom(size, room)
 	}
@@ -171,6 +169,7 @@ func (h *Heap) extend(size int) (*Extent, error) {
 	}
 	h.mappings[&pages[0]] = pages
 	h.mapped += len(pages)
+	mappedInAll.Add(int64(len(pages)))
 	return h.file(&Extent{mapping: pages, size: len(pages)}, clean), nil
 }
 
@@ -218,6 +217,7 @@ func (h *Heap) release(e *Extent, size int) {
 func (h *Heap) unmap(pages []byte) {
 	delete(h.mappings, &pages[0])
 	h.mapped -= len(pages)
+	mappedInAll.Add(-int64(len(pages)))
 	if keepMapped.Load() {
 		_ = releasePages(pages) // the addresses must stay, whatever becomes of the memory
 		return
