@@ -182,7 +182,7 @@ func (s sweep) windows(n int) {
 	// These windows meet padding, and leave gaps between their columns.
 	sliding := attrs{"stride": []int{1, 3}, "padding": []int{1, 1}}
 	pooling := attrs{"stride": []int{1, 3}, "padding": []int{1, 1}, "size": []int{3, 2}}
-	images, like, filters, result := terms(1, 4, 8, 9), terms(0, 4, 8, 9), terms(9, 9, 3, 2), terms(1, 4, 3, 9)
+	images, like, filters, result := terms(2, 4, 8, 9), terms(0, 4, 8, 9), terms(9, 9, 3, 2), terms(2, 4, 3, 9)
 	s.add("Conv2D", sliding, images, filters)
 	s.add("Conv2DInputGradient", sliding, result, filters, like)
 	s.add("Conv2DFilterGradient", sliding, result, images, filters)

@@ -64,7 +64,7 @@ func Gather(s *Scope, x Handle, axis int, indices Handle) Handle {
 	return apply(s, "Gather", attrs{"axis": axis}, x, indices)
 }
 
-// ScatterAdd returns x with the updates added where [Gather] would pick them. Repeated indices add up, in order.
+// ScatterAdd returns x with the updates added where [Gather] would pick them. Repeated indices add up, in a fixed order.
 func ScatterAdd(s *Scope, x Handle, axis int, indices, updates Handle) Handle {
 	return apply(s, "ScatterAdd", attrs{"axis": axis}, x, indices, updates)
 }

@@ -5,8 +5,8 @@ import "context"
 // A frame's border of zeros spares a convolution from minding the edges, but only while the other factor is finite: zero
 // times a NaN or an infinity is a NaN, in a result that the number has no part in. Then the border must be left out.
 
-// An overlap describes one axis of a product over a frame. Result i takes its term j from position
-// origin + i*resultStep + j*termStep of the image, which is border unless it lies from 0 up to length.
+// An overlap describes one axis of a product over a frame. Each result takes each of its terms from a position
+// of the image, which is border unless it lies from 0 up to length.
 type overlap struct {
 	results, terms               int
 	origin, resultStep, termStep int
@@ -16,9 +16,13 @@ type overlap struct {
 // An interval is some consecutive results or terms.
 type interval struct{ first, count int }
 
+func (o overlap) position(result, term int) int {
+	return o.origin + result*o.resultStep + term*o.termStep
+}
+
 // inside returns the terms of a result that lie in the image.
 func (o overlap) inside(result int) interval {
-	start := o.origin + result*o.resultStep
+	start := o.position(result, 0)
 	first := ceilDiv(max(-start, 0), o.termStep)
 	stop := min(ceilDiv(max(o.length-start, 0), o.termStep), o.terms)
 	if stop <= first {

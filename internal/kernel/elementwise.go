@@ -159,15 +159,11 @@ func (r *run) applyRepeating(ctx context.Context, w walk, operands int) bool {
 func AllFinite(t *tensor.Tensor) bool {
 	w := takeWorkspace(t.DType())
 	defer w.release()
-	return w.allFinite(t.Bytes())
-}
-
-func (w *workspace) allFinite(data []byte) bool {
 	// Zero times a finite number is a zero, and times any other a NaN, which then sticks.
-	products, zero := w.area(forPartials, min(len(data), 4096)), w.area(forBias, w.size)
+	products, zero := w.area(forPartials, min(len(t.Bytes()), 4096)), w.area(forBias, w.size)
 	clear(products)
 	clear(zero)
-	for part := range slices.Chunk(data, 4096) {
+	for part := range slices.Chunk(t.Bytes(), 4096) {
 		active.loops[MulAdd][w.dtype](&products[0], &part[0], &zero[0], &products[0], len(part)/w.size, 0b10)
 	}
 	return bytes.Count(products, zero[:1]) == len(products)

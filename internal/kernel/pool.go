@@ -79,16 +79,6 @@ func MaxPool2DGradient(ctx context.Context, out, gradient, chosen *tensor.Tensor
 	return pool(ctx, addToChosen, out, gradient, chosen, window)
 }
 
-// AveragePool2D gives the mean of each window.
-func AveragePool2D(ctx context.Context, out, x *tensor.Tensor, window Window) error {
-	return pool(ctx, sumOfAll, x, out, nil, window)
-}
-
-// AveragePool2DGradient shares each pooled element's gradient among the pixels of its window.
-func AveragePool2DGradient(ctx context.Context, out, gradient *tensor.Tensor, window Window) error {
-	return pool(ctx, addToAll, out, gradient, nil, window)
-}
-
 // poolWork bounds the elements that a pooling visits between two looks at the context.
 const poolWork = 1 << 22
 
@@ -177,48 +167,6 @@ func unpoolWide(ctx context.Context, kind int, image, pooled, chosen *tensor.Ten
 	}
 	Convert(image.DType(), image.Bytes(), w.dtype, wideImage.Bytes())
 	return nil
-}
-
-// averageRow sets row to the means of the job's windows.
-func (w *workspace) averageRow(ctx context.Context, row []byte, taps []int, divisor []byte) {
-	job, blocks := &w.pool, ceilDiv(len(taps), longestChain)
-	sums := w.sumBlocks(ctx, w.partialSums(blocks, len(row)), len(row), 0, blocks, func(dst []byte, block int) {
-		first := block * longestChain
-		job.pooled, job.taps, job.tapCount = &dst[0], &taps[first], min(longestChain, len(taps)-first)
-		w.poolRow(sumOfAll)
-	})
-	Combine(Div, w.dtype, row, sums, divisor)
-	switch {
-	case ctx.Err() != nil || w.allFinite(row):
-	case w.dtype == tensor.Float32:
-		mendOverflows(job, cast[float32](row), taps)
-	default:
-		mendOverflows(job, cast[float64](row), taps)
-	}
-}
-
-// mendOverflows computes anew each mean that is not finite, in case only its sum was too large.
-func mendOverflows[T float](job *poolJob, means []T, taps []int) {
-	const shrink = 0x1p-32 // no window has that many taps
-	image := sliceAt[T](job.image, (job.pixels-1)*job.imageStep+taps[len(taps)-1]+job.channels)
-	for i, mean := range means {
-		if !isNaN(mean * 0) {
-			continue
-		}
-		window, sum := image[i/job.channels*job.imageStep+i%job.channels:], 0.0
-		for _, offset := range taps {
-			sum += float64(float64(window[offset]) * shrink)
-		}
-		means[i] = T(sum / (float64(len(taps)) * shrink))
-	}
-}
-
-// shareRow adds a share of each gradient in row to every pixel of its window. Dividing first keeps the sums in range.
-func (w *workspace) shareRow(row, divisor []byte) {
-	shares := w.area(forPartials, len(row))
-	Combine(Div, w.dtype, shares, row, divisor)
-	w.pool.pooled = &shares[0]
-	w.poolRow(addToAll)
 }
 
 func (w *workspace) poolRow(kind int) {
