@@ -25,12 +25,12 @@ func AveragePool2DGradient(ctx context.Context, out, gradient *tensor.Tensor, wi
 // averageRow sets row to the means of the job's windows.
 func (w *workspace) averageRow(ctx context.Context, row []byte, taps []int, divisor []byte) {
 	job, blocks := &w.pool, ceilDiv(len(taps), longestChain)
-	sums := w.sumBlocks(ctx, w.partialSums(blocks, len(row)), len(row), 0, blocks, func(dst []byte, block int) {
+	w.sumBlocks(ctx, row, blocks, func(dst []byte, block int) {
 		first := block * longestChain
 		job.pooled, job.taps, job.tapCount = &dst[0], &taps[first], min(longestChain, len(taps)-first)
 		w.poolRow(sumOfAll)
 	})
-	Combine(Div, w.dtype, row, sums, divisor)
+	Combine(Div, w.dtype, row, row, divisor)
 }
 
 // mendOverflows computes anew each mean that is not finite, in case only its sum was too large.

@@ -13,37 +13,44 @@ const (
 	sequentialRows = 128  // rows that are added up in memory
 )
 
-// partialSums returns memory for sumBlocks to add up that many blocks of the given size.
-func (w *workspace) partialSums(blocks, size int) []byte {
-	return w.area(forPartials, (1+bits.Len(uint(max(blocks-1, 0))))*size)
+// forSums is the area for a sum of blocks. It is free in the workspace of a part, since a bias lies in the kernel's.
+const forSums = forBias
+
+// sumBlocks sets dst to the sum of some blocks, each of which block writes to the memory that it is given. It uses the
+// area for partials. Once ctx has ended, the sum is rubbish.
+func (w *workspace) sumBlocks(ctx context.Context, dst []byte, blocks int, block func(dst []byte, index int)) {
+	if blocks == 0 {
+		clear(dst)
+		return
+	}
+	w.sumHalves(ctx, dst, w.area(forPartials, bits.Len(uint(blocks-1))*len(dst)), 0, blocks, block)
 }
 
-// sumBlocks leaves the sum of the blocks from start up to stop in the first size bytes of partials, and returns those.
-// block writes the sum of one block to dst. Once ctx has ended the sum is rubbish.
-func (w *workspace) sumBlocks(ctx context.Context, partials []byte, size, start, stop int, block func(dst []byte, index int)) []byte {
-	sum := partials[:size]
+// sumHalves needs as much spare memory as dst for each time that it halves the blocks.
+func (w *workspace) sumHalves(ctx context.Context, dst, spare []byte, start, stop int, block func(dst []byte, index int)) {
 	switch {
 	case ctx.Err() != nil:
-	case stop == start:
-		clear(sum)
 	case stop == start+1:
-		block(sum, start)
+		block(dst, start)
 	default:
-		middle := (start + stop) / 2
-		w.sumBlocks(ctx, partials, size, start, middle, block)
-		Combine(Add, w.dtype, sum, sum, w.sumBlocks(ctx, partials[size:], size, middle, stop, block))
+		middle, second := (start+stop)/2, spare[:len(dst)]
+		w.sumHalves(ctx, dst, spare, start, middle, block)
+		w.sumHalves(ctx, second, spare[len(dst):], middle, stop, block)
+		Combine(Add, w.dtype, dst, dst, second)
 	}
-	return sum
 }
 
-// sumRows adds up count rows of the given size, in blocks. The sum lies in the area for partials.
-func (w *workspace) sumRows(ctx context.Context, count, size int, row func(index int) []byte) []byte {
-	blocks := ceilDiv(count, sequentialRows)
-	return w.sumBlocks(ctx, w.partialSums(blocks, size), size, 0, blocks, func(dst []byte, block int) {
-		first := block * sequentialRows
-		copy(dst, row(first))
-		for i := first + 1; i < min(first+sequentialRows, count) && ctx.Err() == nil; i++ {
-			Combine(Add, w.dtype, dst, dst, row(i))
+// sumRows sets dst to the sum of count rows, in blocks. row returns one where it lies, or else makes it in room. It
+// uses the areas for partials and sums.
+func (w *workspace) sumRows(ctx context.Context, dst []byte, count int, row func(room []byte, index int) []byte) {
+	room := w.area(forSums, min(count-1, 1)*len(dst))
+	w.sumBlocks(ctx, dst, ceilDiv(count, sequentialRows), func(sum []byte, block int) {
+		start, stop := block*sequentialRows, min((block+1)*sequentialRows, count)
+		if first := row(sum, start); &first[0] != &sum[0] {
+			copy(sum, first)
+		}
+		for i := start + 1; i < stop && ctx.Err() == nil; i++ {
+			Combine(Add, w.dtype, sum, sum, row(room, i))
 		}
 	})
 }

@@ -89,15 +89,15 @@ func filterGradient(ctx context.Context, out, gradient, x *tensor.Tensor, window
 		frame := w.padded(from, window)
 		clear(frame.data)
 		p := product{
-			c: overImages.area(forLeft, sumSize), rows: f.width * f.inputs, width: pixel, cRow: pixel, aRow: size,
+			rows: f.width * f.inputs, width: pixel, cRow: pixel, aRow: size,
 			depth: g.width, aStep: window.Stride[1] * from.pixel, segments: g.height, aSegment: window.Stride[0] * frame.row,
 			planes: f.height, cPlane: f.width * f.inputs * pixel, aPlane: frame.row,
 			bStep: g.pixel, bPanel: 2 * w.tiler().vector,
 		}
-		copy(sums[part*sumSize:], overImages.sumRows(ctx, stop-start, sumSize, func(i int) []byte {
+		overImages.sumRows(ctx, sums[part*sumSize:][:sumSize], stop-start, func(room []byte, i int) []byte {
 			// The lanes past a pixel's channels read the next pixels, and their sums are never used. At the end they
 			// need a copy with room to spare.
-			p.a, p.b = frame.show(start+i), g.data[(start+i)*g.height*g.row:]
+			p.c, p.a, p.b = room, frame.show(start+i), g.data[(start+i)*g.height*g.row:]
 			if readable := g.height*g.row + pixel - g.pixel; len(p.b) < readable {
 				padded := w.area(forRight, readable)
 				clear(padded[copy(padded, p.b):])
@@ -108,8 +108,8 @@ func filterGradient(ctx context.Context, out, gradient, x *tensor.Tensor, window
 			} else {
 				w.computeInPieces(ctx, &p)
 			}
-			return p.c
-		}))
+			return room
+		})
 	})
 	if err != nil {
 		return err

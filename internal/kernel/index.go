@@ -33,7 +33,8 @@ func ScatterAdd(ctx context.Context, out, x, indices, updates *tensor.Tensor, ax
 	}
 	for position, picks := range frequent {
 		for i := 0; i < p.outer && ctx.Err() == nil; i++ {
-			sum := w.sumRows(ctx, len(picks), p.size, func(j int) []byte { return p.inPicks(i, picks[j]) })
+			sum := w.area(forLeft, p.size)
+			w.sumRows(ctx, sum, len(picks), func(_ []byte, j int) []byte { return p.inPicks(i, picks[j]) })
 			inWhole := p.inWhole(i, position)
 			Combine(Add, w.dtype, inWhole, inWhole, sum)
 		}

@@ -126,7 +126,8 @@ func (mul *multiplication) block(index int) {
 			continue
 		}
 		chains, row := ceilDiv(mul.k, mul.chain), roundUp(p.width, w.tiler().vector)
-		sums := w.sumBlocks(mul.ctx, w.partialSums(chains, p.rows*row), p.rows*row, 0, chains, func(dst []byte, chain int) {
+		sums := w.area(forSums, p.rows*row)
+		w.sumBlocks(mul.ctx, sums, chains, func(dst []byte, chain int) {
 			q := p
 			q.c, q.cRow, q.bias, q.relu = dst, row, nil, false
 			mul.sumChain(w, &q, top, left, chain*mul.chain)

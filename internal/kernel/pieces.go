@@ -57,8 +57,8 @@ func (w *workspace) computeInBlocks(ctx context.Context, p *product) {
 		blocks = ceilDiv(p.segments, segments) * perSegment
 	}
 	row := roundUp(p.width, w.tiler().vector)
-	size := p.planes * p.rows * row
-	sum := w.sumBlocks(ctx, w.partialSums(blocks, size), size, 0, blocks, func(dst []byte, block int) {
+	sum := w.area(forSums, p.planes*p.rows*row)
+	w.sumBlocks(ctx, sum, blocks, func(dst []byte, block int) {
 		first, front := block/perSegment*segments, block%perSegment*depth
 		stop := min(first+segments, p.segments)
 		q := *p
