@@ -1,6 +1,7 @@
 package parallel
 
 import (
+	"math"
 	"slices"
 
 	"github.com/lockstep/lockstep/collective"
@@ -81,9 +82,12 @@ func Barrier(s *ops.Scope) { ops.ApplyN(s, 0, "Barrier", nil) }
 
 // Sum adds up x over all replicas and the given axes, into a mirrored value. No axes means all, and otherwise they must
 // include axis 0, along which the replicas' parts make the whole.
-func Sum(s *ops.Scope, x ops.Handle, axes ...int) ops.Handle { return sum(s, "Sum", x, axes) }
+func Sum(s *ops.Scope, x ops.Handle, axes ...int) ops.Handle {
+	return AllReduce(s, ownSum(s, "Sum", x, axes), collective.Sum)
+}
 
-func sum(s *ops.Scope, name string, x ops.Handle, axes []int) ops.Handle {
+// ownSum returns each replica's part of a sum over all of them.
+func ownSum(s *ops.Scope, name string, x ops.Handle, axes []int) ops.Handle {
 	switch t := x.Type(); {
 	case x.Err() != nil:
 	case t.Kind == customdevice.Mirrored:
@@ -91,7 +95,7 @@ func sum(s *ops.Scope, name string, x ops.Handle, axes []int) ops.Handle {
 	case len(axes) > 0 && !slices.Contains(axes, 0) && !slices.Contains(axes, -len(t.Shape())):
 		return s.Fail(name, invalid.Argument("axes %v leave out axis 0, so each replica has its own results; use ops.%s", axes, name))
 	}
-	return AllReduce(s, ops.Sum(s, x, axes...), collective.Sum)
+	return ops.Sum(s, x, axes...)
 }
 
 // Mean is [Sum] over the number of elements summed. So it weighs examples and not replicas, however a batch was sharded.
@@ -99,8 +103,13 @@ func Mean(s *ops.Scope, x ops.Handle, axes ...int) ops.Handle {
 	if x.DType().IsInteger() {
 		return s.Fail("Mean", invalid.Argument("the mean of %v values would be rounded; cast them to a float type", x.DType()))
 	}
-	total := sum(s, "Mean", x, axes)
-	return ops.Div(s, total, ops.Scalar(s, total, float64(x.Len()/max(total.Len(), 1))))
+	// Where the sum overflows, that of the terms scaled down by a power of two stands in. One collective carries both.
+	const shrink = 0x1p-40
+	totals := AllReduceAll(s, []ops.Handle{ownSum(s, "Mean", x, axes), ops.Sum(s, ops.Scale(s, x, shrink), axes...)}, collective.Sum)
+	total, count := totals[0], float64(x.Len()/max(totals[0].Len(), 1))
+	finite := ops.Less(s, ops.Abs(s, total), ops.Scalar(s, total, math.Inf(1)))
+	divisor := ops.Where(s, finite, ops.Scalar(s, total, count), ops.Scalar(s, total, count*shrink))
+	return ops.Div(s, ops.Where(s, finite, total, totals[1]), divisor)
 }
 
 // Rows returns the length of axis 0 of x: on all replicas together, if it is per-device. That is the size of a sharded

@@ -25,10 +25,12 @@ func traced(s *ops.Scope, body func(*ops.Scope, []ops.Handle) ops.Handle, args .
 
 // Each gives a mirrored value of x, in another way.
 var mirroredValues = map[string]func(s *ops.Scope, x float32) ops.Handle{
-	"replicated":  func(s *ops.Scope, x float32) ops.Handle { return parallel.Replicate(s, x) },
-	"filled":      func(s *ops.Scope, x float32) ops.Handle { return ops.Fill(s, tensor.Float32, float64(x)) },
-	"scaled":      func(s *ops.Scope, x float32) ops.Handle { return ops.Scale(s, kit.Scalar(s, 1), float64(x)) },
-	"transferred": func(s *ops.Scope, x float32) ops.Handle { return parallel.Replicate(s, kit.Scalar(s.On(cpu.New(9)), x)) },
+	"replicated": func(s *ops.Scope, x float32) ops.Handle { return parallel.Replicate(s, x) },
+	"filled":     func(s *ops.Scope, x float32) ops.Handle { return ops.Fill(s, tensor.Float32, float64(x)) },
+	"scaled":     func(s *ops.Scope, x float32) ops.Handle { return ops.Scale(s, kit.Scalar(s, 1), float64(x)) },
+	"transferred": func(s *ops.Scope, x float32) ops.Handle {
+		return parallel.Replicate(s, kit.Scalar(s.On(cpu.New(9)), x))
+	},
 	"a trace's constant": func(s *ops.Scope, x float32) ops.Handle {
 		return traced(s, func(s *ops.Scope, _ []ops.Handle) ops.Handle { return kit.Scalar(s, x) })
 	},
