@@ -76,7 +76,7 @@ func random(name string, normal bool, distribution string) OpDef {
 			}
 			return in[1], supports(kernel.Exp, in[1].DType)
 		}),
-		Kernel: func(_ context.Context, site Site, attrs Attrs, in, out []*tensor.Tensor) error {
+		Kernel: func(ctx context.Context, site Site, attrs Attrs, in, out []*tensor.Tensor) error {
 			offset, offsets := 0, attrs.Ints("offsets")
 			if len(offsets) > 0 {
 				if len(offsets) != site.Replicas || offsets[site.Replica] < 0 {
@@ -84,8 +84,7 @@ func random(name string, normal bool, distribution string) OpDef {
 				}
 				offset = offsets[site.Replica]
 			}
-			kernel.Random(out[0], in[0], offset, normal)
-			return nil
+			return kernel.Random(ctx, out[0], in[0], offset, normal)
 		},
 	}
 }
@@ -102,7 +101,7 @@ func randomAt() OpDef {
 			}
 			return in[1], supports(kernel.Exp, in[1].DType)
 		}),
-		Kernel: func(_ context.Context, site Site, attrs Attrs, in, out []*tensor.Tensor) error {
+		Kernel: func(ctx context.Context, site Site, attrs Attrs, in, out []*tensor.Tensor) error {
 			key, err := tensor.View[uint64](in[0])
 			if err != nil {
 				return err
@@ -111,8 +110,7 @@ func randomAt() OpDef {
 			if len(offsets) != site.Replicas || offsets[site.Replica] > uint64(math.MaxInt-out[0].Len()) {
 				return invalid.Argument("offsets %v must give each of the %d replicas a position", offsets, site.Replicas)
 			}
-			kernel.Random(out[0], in[0], int(offsets[site.Replica]), attrs.Bool("normal"))
-			return nil
+			return kernel.Random(ctx, out[0], in[0], int(offsets[site.Replica]), attrs.Bool("normal"))
 		},
 	}
 }

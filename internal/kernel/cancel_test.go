@@ -28,6 +28,16 @@ func tallying(report func(work int)) *instructionSet {
 	return &set
 }
 
+func TestALongDrawStopsWhenCancelled(t *testing.T) {
+	ctx, cancel := context.WithCancel(t.Context())
+	cancel()
+	out := guarded(t, tensor.Float32, 1<<16)
+	before := out.Clone()
+	if err := Random(ctx, out, guarded(t, tensor.Uint64, 3), 0, true); !errors.Is(err, context.Canceled) || !out.Equal(before) {
+		t.Errorf("it drew on, and returned %v", err)
+	}
+}
+
 func TestKernelsStopSoonAfterACancellationWithinOneExample(t *testing.T) {
 	zeros := func(dtype tensor.DType, shape ...int) *tensor.Tensor {
 		x := guarded(t, dtype, shape...)

@@ -10,7 +10,9 @@ import (
 
 // Gather picks the slices of x along an axis that indices name.
 func Gather(ctx context.Context, out, x, indices *tensor.Tensor, axis int) error {
-	p, err := newPicks(x, out, indices, axis)
+	w := takeWorkspace(out.DType())
+	defer w.release()
+	p, err := w.newPicks(x, out, indices, axis)
 	if err != nil {
 		return err
 	}
@@ -20,16 +22,16 @@ func Gather(ctx context.Context, out, x, indices *tensor.Tensor, axis int) error
 // ScatterAdd sets out to x with each slice of updates added at its index, in the order of the indices. The floats
 // for an index that comes very often are summed in blocks first.
 func ScatterAdd(ctx context.Context, out, x, indices, updates *tensor.Tensor, axis int) error {
-	p, err := newPicks(out, updates, indices, axis)
+	w := takeWorkspace(out.DType())
+	defer w.release()
+	p, err := w.newPicks(out, updates, indices, axis)
 	if err != nil {
 		return err
 	}
 	copy(out.Bytes(), x.Bytes())
-	w := takeWorkspace(out.DType())
-	defer w.release()
 	var frequent map[int64][]int
 	if w.dtype.IsFloat() && p.outer > 0 {
-		frequent = p.frequent()
+		frequent = p.frequent(w)
 	}
 	for position, picks := range frequent {
 		for i := 0; i < p.outer && ctx.Err() == nil; i++ {
@@ -53,12 +55,12 @@ type picks struct {
 	outer, length, size int // the last is that of a slice in bytes; outer is 0 if nothing is picked
 }
 
-func newPicks(whole, picked, indices *tensor.Tensor, axis int) (picks, error) {
+func (w *workspace) newPicks(whole, picked, indices *tensor.Tensor, axis int) (picks, error) {
 	outer, length, inner := split(whole.Shape(), axis)
 	if picked.Len() == 0 {
 		outer = 0
 	}
-	positions, err := checkedIndices(indices, length, "index", "an axis of that length")
+	positions, err := w.checkedIndices(indices, length, "index", "an axis of that length")
 	return picks{whole.Bytes(), picked.Bytes(), positions, outer, length, inner * whole.DType().Size()}, err
 }
 
@@ -83,11 +85,12 @@ func (p *picks) each(ctx context.Context, f func(position int64, inWhole, inPick
 }
 
 // frequent returns the picks of each position that has too many for one chain of additions.
-func (p *picks) frequent() map[int64][]int {
+func (p *picks) frequent(w *workspace) map[int64][]int {
 	if len(p.positions) <= sequentialRows {
 		return nil
 	}
-	counts := make([]uint8, p.length)
+	counts := w.area(forEdge, p.length)
+	clear(counts)
 	for _, position := range p.positions {
 		counts[position] = min(counts[position], sequentialRows) + 1
 	}
@@ -100,10 +103,15 @@ func (p *picks) frequent() map[int64][]int {
 	return frequent
 }
 
-// checkedIndices returns the elements of an integer tensor, if they all lie from 0 up to limit.
-func checkedIndices(t *tensor.Tensor, limit int, noun, within string) ([]int64, error) {
-	indices := make([]int64, t.Len())
-	Convert(tensor.Int64, cast[byte](indices), t.DType(), t.Bytes())
+// checkedIndices returns the elements of an integer tensor, if they all lie from 0 up to limit. It may use
+// the area for the right operand.
+func (w *workspace) checkedIndices(t *tensor.Tensor, limit int, noun, within string) ([]int64, error) {
+	data := t.Bytes()
+	if t.DType() != tensor.Int64 {
+		data = w.area(forRight, 8*t.Len())
+		Convert(tensor.Int64, data, t.DType(), t.Bytes())
+	}
+	indices := cast[int64](data)
 	for position, index := range indices {
 		if index < 0 || index >= int64(limit) {
 			return nil, invalid.Argument("%s %d, at position %d, is out of range: it must be at least 0 and below %d for %s",

@@ -1,6 +1,7 @@
 package kernel
 
 import (
+	"context"
 	"math"
 	"math/bits"
 
@@ -9,17 +10,21 @@ import (
 
 // Random fills out with the elements of a random sequence from position offset on: uniform in [0, 1), or standard
 // normal. The key holds three uint64s: the seed, the step and the stream.
-func Random(out, key *tensor.Tensor, offset int, normal bool) {
+func Random(ctx context.Context, out, key *tensor.Tensor, offset int, normal bool) error {
 	if out.DType() == tensor.Float32 {
-		random(elements[float32](out), elements[uint64](key), offset, normal, 24)
+		random(ctx, elements[float32](out), elements[uint64](key), offset, normal, 24)
 	} else {
-		random(elements[float64](out), elements[uint64](key), offset, normal, 53)
+		random(ctx, elements[float64](out), elements[uint64](key), offset, normal, 53)
 	}
+	return ctx.Err()
 }
 
-func random[T float](out []T, key []uint64, offset int, normal bool, precision int) {
+func random[T float](ctx context.Context, out []T, key []uint64, offset int, normal bool, precision int) {
 	var block [4]uint64
 	for i := range out {
+		if i%maxRun == 0 && ctx.Err() != nil {
+			return
+		}
 		position := offset + i
 		if i == 0 || position%4 == 0 {
 			block = philox([4]uint64{uint64(position / 4), key[2]}, [2]uint64{key[0], key[1]})

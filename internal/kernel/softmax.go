@@ -21,7 +21,9 @@ func Softmax(ctx context.Context, out, x *tensor.Tensor, logarithm bool) error {
 // CrossEntropy gives, for each row of logits, minus the logarithm of the softmax at the row's label. In a row with one
 // logit of +∞, the loss and its gradient are their limits as that logit grows.
 func CrossEntropy(ctx context.Context, out, logits, labels *tensor.Tensor) error {
-	classes, err := checkedLabels(logits, labels)
+	w := takeWorkspace(logits.DType())
+	defer w.release()
+	classes, err := w.checkedLabels(logits, labels)
 	if err != nil {
 		return err
 	}
@@ -35,7 +37,9 @@ func CrossEntropy(ctx context.Context, out, logits, labels *tensor.Tensor) error
 
 // CrossEntropyGradient gives the gradient of the logits from that of CrossEntropy's result.
 func CrossEntropyGradient(ctx context.Context, out, gradient, logits, labels *tensor.Tensor) error {
-	classes, err := checkedLabels(logits, labels)
+	w := takeWorkspace(logits.DType())
+	defer w.release()
+	classes, err := w.checkedLabels(logits, labels)
 	if err != nil {
 		return err
 	}
@@ -47,8 +51,8 @@ func CrossEntropyGradient(ctx context.Context, out, gradient, logits, labels *te
 	return ctx.Err()
 }
 
-func checkedLabels(logits, labels *tensor.Tensor) ([]int64, error) {
-	return checkedIndices(labels, lastAxis(logits), "label", "logits with that many classes")
+func (w *workspace) checkedLabels(logits, labels *tensor.Tensor) ([]int64, error) {
+	return w.checkedIndices(labels, lastAxis(logits), "label", "logits with that many classes")
 }
 
 func lastAxis(t *tensor.Tensor) int {
