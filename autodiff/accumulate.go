@@ -14,8 +14,11 @@ func Accumulate[S ops.Source](s *ops.Scope, parts int, target func(s *ops.Scope,
 	if parts < 1 || target == nil {
 		s.Fail("Gradient", invalid.Argument("Accumulate needs a function, and at least one part"))
 	}
-	partial := newPartial(len(sources))
+	earlier, partial := newPartial(len(sources)), newPartial(len(sources))
 	for part := 0; part < parts && s.Err() == nil; part++ {
+		if part%partsInBlock == 0 {
+			partial.moveTo(s, earlier)
+		}
 		s.Tidy(func(s *ops.Scope) []ops.Handle {
 			tape := Record(s)
 			value, reads := target(s, part), readsOf(tape, sources)
@@ -26,8 +29,12 @@ func Accumulate[S ops.Source](s *ops.Scope, parts int, target func(s *ops.Scope,
 			return partial
 		})
 	}
-	return partial.Total(s)
+	partial.moveTo(s, earlier)
+	return earlier.Total(s)
 }
+
+// partsInBlock is how many parts are added in one chain, whose rounding error grows with its length.
+const partsInBlock = 4096
 
 // A Partial is an accumulation under way: a sum of targets and its gradients, before the replicas have added up
 // theirs. It is only handles, some of them zero, so it can pass through traced functions. Nil is one of no parts.
@@ -72,6 +79,19 @@ func (p Partial) add(s *ops.Scope, tape *Tape, target ops.Handle, reads [][]ops.
 			grow(s, &p[2*i+3], back.sums[h].unshared)
 		}
 	}
+}
+
+// moveTo adds p to other, and leaves it empty.
+func (p Partial) moveTo(s *ops.Scope, other Partial) {
+	for i, term := range p {
+		if other[i].IsZero() {
+			other[i] = term
+		} else {
+			grow(s, &other[i], term)
+			term.Release()
+		}
+	}
+	clear(p)
 }
 
 // Total returns the sum of the targets and the gradient of each source, with one collective for them all.

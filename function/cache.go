@@ -68,7 +68,7 @@ func (e *entry) isDone() bool {
 
 // find returns the key's entry, or nil if it has no place. The caller must fill a new one, and gets the traces that
 // made room for it.
-func (c *cache) find(key signature, step context.Context, demands uint64) (e *entry, isNew bool, evicted []*trace) {
+func (c *cache) find(step context.Context, key signature, demands uint64) (e *entry, isNew bool, evicted []*trace) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.clock++

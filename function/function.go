@@ -144,7 +144,7 @@ var errBeingTraced = tensor.Errorf(tensor.FailedPrecondition, "the same step is 
 // traceFor returns the trace for such arguments, or nil if the cache has no room for it.
 func (f *Function) traceFor(s *ops.Scope, args []ops.Handle) (*trace, error) {
 	for key := signatureOf(s, args); s.Err() == nil; {
-		e, isNew, evicted := f.cache.find(key, s.Context(), f.demands.Load())
+		e, isNew, evicted := f.cache.find(s.Context(), key, f.demands.Load())
 		if e == nil {
 			return nil, nil
 		}

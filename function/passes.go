@@ -208,9 +208,8 @@ func (p *program) groupCollectives() {
 	flush := func() {
 		if group != nil {
 			order = append(append(order, group), followers...)
+			group, followers, pending = nil, nil, map[*value]bool{}
 		}
-		group, followers = nil, nil
-		clear(pending)
 	}
 	for _, n := range p.nodes {
 		waits, reduces := slices.ContainsFunc(n.operands, func(v *value) bool { return pending[v] }), n.def.Name == "AllReduce"

@@ -207,6 +207,20 @@ func TestManyMicroBatchesCostWhatFewDoForEach(t *testing.T) {
 	kit.Equal(t, endings[0], endings[1])
 }
 
+func TestVeryManyMicroBatchesKeepTheirPrecision(t *testing.T) {
+	const parts = 30_000
+	job, w := slopeJob(kit.CPU(t, 0), nil)
+	kit.Destroy(t, w)
+	loss := job.Loss
+	job.Data, job.Steps, job.MicroBatch = kit.Must(dataset.NewTable([]any{slices.Repeat([]float32{parts / 10}, parts)}, parts)), 1, 1
+	job.Loss = func(s *ops.Scope, in []ops.Handle) ops.Handle {
+		train.Report(s, "x", in[0])
+		return loss(s, in)
+	}
+	kit.Equal(t, kit.Must(train.Fit(t.Context(), job)).Metrics["x"], parts/10)
+	kit.Equal(t, scalarOf(w), -parts/10, testutil.TensorsWithin(1e-4, 0))
+}
+
 // hooked is an optimizer that calls a function before each update.
 type hooked struct {
 	train.Optimizer

@@ -99,8 +99,12 @@ func (w *work) issue(s *ops.Scope, b batch, parts int, rate float64) ops.Handle 
 	return outcome
 }
 
+// partsInBlock is how many parts are added in one chain, whose rounding error grows with its length. A second block
+// takes the memory of the gradients once more.
+const partsInBlock = 4096
+
 // accumulate returns the sums over all parts: an autodiff.Partial, and then a tally.
-func (w *work) accumulate(s *ops.Scope, b batch, count int) (sums []ops.Handle) {
+func (w *work) accumulate(s *ops.Scope, b batch, count int) []ops.Handle {
 	b, parts, err := b.split(s, count)
 	if err != nil {
 		s.Fail("MicroBatch", err)
@@ -111,25 +115,53 @@ func (w *work) accumulate(s *ops.Scope, b batch, count int) (sums []ops.Handle) 
 			parameter.Read(s)
 		}
 	}
-	examples := ops.Const(s, float64(b.examples))
+	var total, block []ops.Handle
+	examples, done := ops.Const(s, float64(b.examples)), 0
 	for p := range parts {
 		if s.Err() != nil {
 			return nil
 		}
-		next := s.Tidy(func(s *ops.Scope) []ops.Handle {
-			fields := b.shardRows(s, p.first, p.last)
-			next := w.part.call(s.ScatteredPart(p.start, p.stop, p.skipped), slices.Concat(fields, []ops.Handle{{}, examples}, sums)...)
-			w.settleDoubt(s, fields)
-			return next
-		})
-		for i, h := range sums {
-			if i >= len(next) || h != next[i] {
-				h.Release()
-			}
+		block = w.addPart(s, b, p, examples, block)
+		done++
+		if done%partsInBlock == 0 {
+			total, block = addSums(s, total, block), nil
 		}
-		sums = next
 	}
-	return sums
+	return addSums(s, total, block)
+}
+
+// addPart returns the next sums, and releases those that they replace.
+func (w *work) addPart(s *ops.Scope, b batch, p part, examples ops.Handle, sums []ops.Handle) []ops.Handle {
+	next := s.Tidy(func(s *ops.Scope) []ops.Handle {
+		fields := b.shardRows(s, p.first, p.last)
+		next := w.part.call(s.ScatteredPart(p.start, p.stop, p.skipped), slices.Concat(fields, []ops.Handle{{}, examples}, sums)...)
+		w.settleDoubt(s, fields)
+		return next
+	})
+	for i, h := range sums {
+		if i >= len(next) || h != next[i] {
+			h.Release()
+		}
+	}
+	return next
+}
+
+// addSums takes over both lists, in which a missing or zero Handle counts as nothing.
+func addSums(s *ops.Scope, total, block []ops.Handle) []ops.Handle {
+	for i, term := range block {
+		switch {
+		case i == len(total):
+			total = append(total, term)
+		case total[i].IsZero():
+			total[i] = term
+		case !term.IsZero():
+			old := total[i]
+			total[i] = ops.Add(s.On(term.Device()), old, term)
+			old.Release()
+			term.Release()
+		}
+	}
+	return total
 }
 
 // splitSums takes apart what doPart returns. Before the first part there is neither.
@@ -146,7 +178,9 @@ func (w *work) doWhole(s *ops.Scope, args []ops.Handle) []ops.Handle {
 	}
 	reports := w.metrics.collect(s, fields[0])
 	loss, gradients := autodiff.Accumulate(s, 1, func(s *ops.Scope, _ int) ops.Handle {
-		return parallel.Mean(s, measure(s, w.job.Loss, fields))
+		losses := measure(s, w.job.Loss, fields)
+		sum := parallel.Sum(s, losses)
+		return ops.Div(s, sum, ops.Scalar(s, sum, float64(losses.Len())))
 	}, w.job.Optimizer.Parameters()...)
 	return w.conclude(s, loss, gradients, reports.addTo(s, nil), rate)
 }
