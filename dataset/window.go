@@ -50,11 +50,12 @@ func (w *window) grow() error {
 		w.chunks = append(w.chunks, make([]byte, size))
 		return nil
 	}
-	if limit := machine.Memory() / 4 * 3; int64(len(w.chunks)+1)*int64(size) > limit {
+	limit := machine.Memory() / 4 * 3
+	if int64(len(w.chunks)+1)*int64(size) > limit {
 		return tensor.Errorf(tensor.ResourceExhausted, "it would take more than %d bytes, three quarters of this machine's memory", limit)
 	}
 	if w.heap == nil {
-		w.heap = memory.NewHeap(w, nil)
+		w.heap = memory.NewHeap(w, limit, nil)
 	}
 	extent, err := w.heap.Take(size)
 	if err != nil {

@@ -9,22 +9,47 @@ import (
 
 	"github.com/lockstep/lockstep/device/cpu"
 	kit "github.com/lockstep/lockstep/internal/testkit"
+	"github.com/lockstep/lockstep/ops"
+	"github.com/lockstep/lockstep/tensor"
 )
+
+// bytesTouched returns the size of the pages that the process has been given so far.
+func bytesTouched(t *testing.T) int {
+	var usage syscall.Rusage
+	kit.OK(t, syscall.Getrusage(syscall.RUSAGE_SELF, &usage))
+	return int(usage.Minflt) * os.Getpagesize()
+}
+
+func TestScratchIsKeptWhileTheLimitHasRoom(t *testing.T) {
+	kit.Alone(t, func() {
+		d, before := kit.CPU(t, 0, cpu.WithMemoryLimit(160*mib)), kit.Resident()
+		step := func(s *ops.Scope) { ops.Sum(s, ops.Fill(s, tensor.Float32, 1, 2, 2, 4*mib), 0, 2) } // with 32 MiB of scratch
+		kit.Run(t, d, step)
+		first := bytesTouched(t)
+		kit.Run(t, d, step)
+		anew := bytesTouched(t) - first
+		kit.Run(t, d, func(s *ops.Scope) { ones(s, 160*mib) })
+		full := kit.Resident() - before
+		kit.Run(t, d, step)
+		kit.OK(t, d.Close())
+		if closed := kit.Resident() - before; anew > 4*mib || full > 160*mib*4/3 || closed > 12*mib {
+			t.Errorf("a second step touched %d MiB anew; %d were held at the limit, and %d after Close", anew/mib, full/mib, closed/mib)
+		}
+	})
+}
 
 func TestSteadyStepsTouchFewNewPages(t *testing.T) {
 	for _, eager := range []bool{true, false} {
 		t.Run(fmt.Sprint("eager=", eager), func(t *testing.T) {
 			kit.Alone(t, func() {
-				var faults []int
+				var touched []int
 				trainOn(t, slices.Repeat(sequences{256, 100, 200}, 5), eager, func(cpu.MemoryStats) {
-					var usage syscall.Rusage
-					kit.OK(t, syscall.Getrusage(syscall.RUSAGE_SELF, &usage))
-					faults = append(faults, int(usage.Minflt))
+					touched = append(touched, bytesTouched(t))
 				})
-				last := len(faults) - 1
-				touched := (faults[last] - faults[last-6]) * os.Getpagesize()
-				t.Logf("the last six steps touched %d KiB anew", touched>>10)
-				if touched > 12*mib { // the longest step works on several times that
+				last := len(touched) - 1
+				anew := touched[last] - touched[last-6]
+				t.Logf("the last six steps touched %d KiB anew", anew>>10)
+				if anew > 12*mib { // the longest step works on several times that
 					t.Fail()
 				}
 			})

@@ -135,6 +135,9 @@ func (p *pool) close() {
 	defer p.mu.Unlock()
 	p.closed = true
 	p.shrink(0)
+	if p.heap != nil {
+		memory.ShedScratch()
+	}
 }
 
 func (p *pool) stats() MemoryStats {
@@ -171,7 +174,7 @@ func (p *pool) getNew(size int64) (*buffer, error) {
 		return p.lend(&block{memory: memory.New(int(size))}, size), nil
 	}
 	if p.heap == nil {
-		p.heap = memory.NewHeap(p, (*pool).giveWay)
+		p.heap = memory.NewHeap(p, p.limit, (*pool).giveWay)
 	}
 	extent := p.heap.Reuse(int(size))
 	if extent == nil {

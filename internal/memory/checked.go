@@ -62,6 +62,7 @@ func TryNew(size int) ([]byte, error) {
 		return data, nil
 	}
 	makeWay(math.MaxInt)
+	scratchHeap.Trim(0)
 	collect()
 	return newWithinRoom(size)
 }

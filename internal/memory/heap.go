@@ -15,7 +15,8 @@ import (
 // concurrent use.
 type Heap struct {
 	// These are set by NewHeap, and reach the owner without keeping it alive.
-	orphaned func() bool
+	limit    int64
+	orphaned func() bool // nil for the scratch heap, whose mutex is taken after those of the others
 	giveWay  func(size int)
 
 	mu       sync.Mutex // guards the rest, and the fields of the extents
@@ -60,6 +61,9 @@ func (h *Heap) Take(size int) (*Extent, error) {
 		e, err = h.grow(size)
 		if err != nil {
 			return nil, err
+		}
+		if h != &scratchHeap {
+			trimScratch()
 		}
 	}
 	return h.use(e, size), nil
@@ -128,6 +132,9 @@ func (h *Heap) grow(size int) (*Extent, error) {
 	e, err := h.extend(size)
 	if err != nil {
 		h.trim(0)
+		if h != &scratchHeap {
+			scratchHeap.Trim(0)
+		}
 		collect()
 		e, err = h.extend(size)
 	}

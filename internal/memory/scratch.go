@@ -41,5 +41,15 @@ func (s *Scratch) Release() {
 	trimScratch()
 }
 
-// trimScratch keeps spare scratch in proportion to the devices' memory, so that steady steps seldom need new pages.
-func trimScratch() { scratchHeap.Trim(max(ownedResident()/8, minSpareScratch)) }
+// trimScratch keeps spare scratch while the owners' limits have room for it, so that steady steps need no new pages.
+func trimScratch() {
+	if scratchHeap.Spare() > minSpareScratch {
+		scratchHeap.Trim(max(leastHeadroom(), scratchShare()))
+	}
+}
+
+// ShedScratch returns the spare scratch that the remaining heaps do not warrant. It is for when an owner has closed.
+func ShedScratch() { scratchHeap.Trim(scratchShare()) }
+
+// scratchShare is what may be kept even if the limits are reached.
+func scratchShare() int { return max(ownedResident()/8, minSpareScratch) }
