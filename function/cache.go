@@ -6,6 +6,7 @@ import (
 
 	"github.com/hashicorp/golang-lru/v2/simplelru"
 
+	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -31,6 +32,7 @@ type cache struct {
 	evictions int
 	entries   *simplelru.LRU[signature, *entry]
 	misses    *simplelru.LRU[signature, streak]
+	known     footprints
 }
 
 // An entry is a trace that somebody has begun.
@@ -68,7 +70,7 @@ func (e *entry) isDone() bool {
 
 // find returns the key's entry, or nil if it has no place. The caller must fill a new one, and gets the traces that
 // made room for it.
-func (c *cache) find(step context.Context, key signature, demands uint64) (e *entry, isNew bool, evicted []*trace) {
+func (c *cache) find(step context.Context, key signature, args []ops.Handle, demands uint64) (e *entry, isNew bool, evicted []*trace) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.clock++
@@ -76,7 +78,7 @@ func (c *cache) find(step context.Context, key signature, demands uint64) (e *en
 		e.used = c.clock
 		return e, false, nil
 	}
-	if !c.admits(key, demands) {
+	if !c.known.heavy(argumentBytes(args)) && !c.admits(key, demands) {
 		return nil, false, nil
 	}
 	for c.full() {
@@ -89,6 +91,12 @@ func (c *cache) find(step context.Context, key signature, demands uint64) (e *en
 	c.entries.Add(key, e)
 	c.misses.Remove(key)
 	return e, true, evicted
+}
+
+func (c *cache) learn(f footprint) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.known.add(f)
 }
 
 // admits counts a miss, and reports whether the key has earned a place. It needs the mutex.

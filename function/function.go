@@ -47,13 +47,15 @@ type Option func(*settings)
 type settings Function // so that no option can be applied to one that is in use
 
 // WithCacheSize sets how many traces are kept, from 1 on. The default is 32, and the least recently used goes first.
-// Once a few have gone, a new kind of call runs eagerly until it has come 16 times while that trace lay unused.
+// Once a few have gone, a new kind of call runs eagerly until it has come 16 times while that trace lay unused. A
+// call with large values is always traced, since it would take several times the memory eagerly.
 func WithCacheSize(traces int) Option { return func(f *settings) { f.capacity = traces } }
 
 // WithRechecks guards against a body that depends on changing Go values. The body is traced again at calls 2, 4, 8 and
 // so on, then every 1,024, and after [Function.Recheck], and the call fails if its ops differ. If no stale trace can have
 // run yet, that is an [ErrUntraceable]. A trace is also checked before it leaves the cache, and by [Function.Verify].
-// Since rechecks make a trace dearer, a kind of call beyond the first four runs eagerly until it comes again.
+// Since rechecks make a trace dearer, a kind of call beyond the first four runs eagerly until it comes again, unless
+// its values are large.
 func WithRechecks() Option { return func(f *settings) { f.rechecks = true } }
 
 // New returns a function. Its name shows in graphs and errors.
@@ -144,7 +146,7 @@ var errBeingTraced = tensor.Errorf(tensor.FailedPrecondition, "the same step is 
 // traceFor returns the trace for such arguments, or nil if the cache has no room for it.
 func (f *Function) traceFor(s *ops.Scope, args []ops.Handle) (*trace, error) {
 	for key := signatureOf(s, args); s.Err() == nil; {
-		e, isNew, evicted := f.cache.find(s.Context(), key, f.demands.Load())
+		e, isNew, evicted := f.cache.find(s.Context(), key, args, f.demands.Load())
 		if e == nil {
 			return nil, nil
 		}
@@ -179,7 +181,11 @@ func (f *Function) fill(e *entry, s *ops.Scope, args []ops.Handle, evicted []*tr
 		return nil, err
 	}
 	e.trace, err = f.newTrace(s, args)
-	return e.trace, err
+	if err != nil {
+		return nil, err
+	}
+	f.cache.learn(footprintOf(args, e.trace.graph))
+	return e.trace, nil
 }
 
 func (f *Function) newTrace(s *ops.Scope, args []ops.Handle) (*trace, error) {

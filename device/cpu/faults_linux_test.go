@@ -43,7 +43,7 @@ func TestSteadyStepsTouchFewNewPages(t *testing.T) {
 		t.Run(fmt.Sprint("eager=", eager), func(t *testing.T) {
 			kit.Alone(t, func() {
 				var touched []int
-				trainOn(t, slices.Repeat(sequences{256, 100, 200}, 5), eager, func(cpu.MemoryStats) {
+				trainOn(t, slices.Repeat(sequences{160, 64, 120}, 5), eager, func(cpu.MemoryStats) {
 					touched = append(touched, bytesTouched(t))
 				})
 				last := len(touched) - 1

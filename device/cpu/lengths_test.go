@@ -19,7 +19,7 @@ import (
 type sequences []int
 
 func (lengths sequences) Epoch(_ context.Context, from dataset.Cursor) iter.Seq2[dataset.Batch, error] {
-	const examples = 4
+	const examples = 6
 	return func(yield func(dataset.Batch, error) bool) {
 		for i, length := range lengths {
 			tokens := kit.Must(tensor.Zeros(tensor.Int32, examples, length))
@@ -72,10 +72,10 @@ func TestShorterSequencesNeedNoMoreMemoryThanTheLongest(t *testing.T) {
 			kit.Alone(t, func() {
 				var held int64
 				note := func(m cpu.MemoryStats) { held = max(held, m.InUse+m.Pooled) }
-				growth := kit.Growth(func() { trainOn(t, sequences{256, 256, 256, 256}, eager, note) })
+				growth := kit.Growth(func() { trainOn(t, sequences{256, 256, 256}, eager, note) })
 				longest := held
 				t.Logf("the longest take %d MiB", growth/mib)
-				mixed := sequences{64, 100, 180, 140, 220, 256, 200, 240, 160, 230}
+				mixed := sequences{64, 100, 80, 140, 220, 256, 120, 180}
 				// A trace describes its ops in about a mebibyte, whatever their size, and lets as much garbage pile up.
 				kit.GrowsAtMost(t, growth+growth/10+3*mib*len(mixed), func() { trainOn(t, mixed, eager, note) })
 				if held > longest+longest/10 {
