@@ -129,7 +129,12 @@ func decodeTensor(encoded *protocol.Tensor) (*tensor.Tensor, error) {
 	if err != nil {
 		return nil, err
 	}
-	t, err := tensor.WrapBytes(typ.DType, typ.Shape(), append(memory.New(len(encoded.Data))[:0], encoded.Data...))
+	aligned, err := memory.TryNew(len(encoded.Data))
+	if err != nil {
+		return nil, tensor.Errorf(tensor.ResourceExhausted, "%w", err)
+	}
+	copy(aligned, encoded.Data)
+	t, err := tensor.WrapBytes(typ.DType, typ.Shape(), aligned)
 	return foreign.Settle(t), err
 }
 
