@@ -20,9 +20,10 @@ const (
 // at once. When a queued call fails, the step fails and its remaining calls are dropped. Ops that the wrapped
 // device declines fall back beneath the queue.
 type Async struct {
-	device   *Fallback
-	inFlight int
-	latest   atomic.Pointer[queue] // spares most calls the lookup
+	device     *Fallback
+	inFlight   int
+	latest     atomic.Pointer[queue] // spares most calls the lookup
+	spareSlots sync.Pool             // of stopped queues, since a step may have many more lanes than stay idle
 
 	mu      sync.Mutex
 	active  map[uint64]*queue // by lane

@@ -128,8 +128,9 @@ type queue struct {
 	lane   atomic.Uint64 // 0 while idle
 	step   *Step
 	tasks  *ring.Ring[task]
-	err    error // the goroutine's while there are tasks
-	waited bool  // likewise: the last task was a wait
+	slots  *[]task // the ring's
+	err    error   // the goroutine's while there are tasks
+	waited bool    // likewise: the last task was a wait
 
 	_       [64]byte   // keeps what the feeder writes out of the goroutine's cache line
 	mu      sync.Mutex // held by whoever feeds or stops the queue
@@ -139,7 +140,11 @@ type queue struct {
 
 func (a *Async) startQueue() *queue {
 	_, frugal := Find[spin.IsFrugal](a)
-	q := &queue{owner: a, tasks: ring.New[task](a.inFlight, !frugal)}
+	slots, reused := a.spareSlots.Get().(*[]task)
+	if !reused {
+		slots = new(make([]task, a.inFlight))
+	}
+	q := &queue{owner: a, slots: slots, tasks: ring.Over(*slots, !frugal)}
 	a.workers.Go(q.serve)
 	return q
 }
@@ -182,6 +187,7 @@ func (q *queue) serve() {
 		}
 		q.finish(t)
 	}
+	q.owner.spareSlots.Put(q.slots)
 }
 
 func (q *queue) finish(t *task) {

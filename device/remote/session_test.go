@@ -53,7 +53,7 @@ func converse(t *testing.T, all *protocol.Requests) (failure error) {
 			place.Address = "" // nothing is dialled
 		}
 	}
-	hello := &protocol.Hello{Version: protocolVersion, Identity: []byte("client"), TimeoutNanos: int64(patience)}
+	hello := &protocol.Hello{Version: protocolVersion, Identity: []byte("client"), TimeoutNanos: int64(patience), Redefines: true}
 	batches, failures := make(chan *protocol.Requests, 2), make(chan error, 1)
 	batches <- &protocol.Requests{All: []*protocol.Request{{Kind: &protocol.Request_Hello{Hello: hello}}}}
 	batches <- all
@@ -143,6 +143,9 @@ func FuzzSession(f *testing.F) {
 	}
 	f.Add(kit.Must(proto.Marshal(requests(opening + `all {lane: 1 execute {op: "remote.Publish" operands: 2 attrs {key: "name" value {text: "a"}}}}
 		all {describe: "a"} all {withdraw: "a"} all {letter {group: 1 data: "x"}} all {free: 2} all {forget: 1} all {lane: 1 download: 2} all {lane: 1 cancel {}}`))))
+	f.Add(kit.Must(proto.Marshal(requests(opening + `all {define {id: 4 replicas: 0}}
+		all {lane: 1 execute {op: "Call" operands: 2 attrs {key: "graph" value {graph {graph: 4}}} results {id: 3 type ` + vector + `}}}
+		all {forget: 4} all {redefine {id: 4 replicas: 1 inputs ` + vector + ` nodes {op: "Neg" operands: 0} outputs: 1}}` + closing))))
 	f.Fuzz(func(t *testing.T, data []byte) {
 		if all := (&protocol.Requests{}); proto.Unmarshal(data, all) == nil && len(all.All) > 0 {
 			_ = converse(t, all) // any refusal will do

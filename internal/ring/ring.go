@@ -49,8 +49,11 @@ func (c *cursor) advance(slots int) uint64 {
 }
 
 // New returns an empty ring, whose consumer spins before it parks if asked.
-func New[T any](capacity int, spins bool) *Ring[T] {
-	return &Ring[T]{spins: spins, slots: make([]T, capacity), work: make(chan struct{}, 1), progress: make(chan struct{}, 1)}
+func New[T any](capacity int, spins bool) *Ring[T] { return Over(make([]T, capacity), spins) }
+
+// Over is New with the given slots, which must be zero. They are so again once the ring is closed and empty.
+func Over[T any](slots []T, spins bool) *Ring[T] {
+	return &Ring[T]{spins: spins, slots: slots, work: make(chan struct{}, 1), progress: make(chan struct{}, 1)}
 }
 
 // Reserve returns a zero slot for the producer to fill and [Ring.Push]. If the ring is full, it waits until it is
