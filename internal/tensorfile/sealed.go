@@ -9,7 +9,6 @@ import (
 	"io"
 	"slices"
 
-	"github.com/lockstep/lockstep/internal/memory"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -115,7 +114,11 @@ func (s *source) giveChosen(h Header, c Chooser) error {
 }
 
 func (s *source) entry(e Entry, expected int64) (*tensor.Tensor, error) {
-	data := memory.New(e.size())
+	raw, err := tensor.Zeros(tensor.Uint8, e.size())
+	if err != nil {
+		return nil, err
+	}
+	data := raw.Bytes()
 	if err := s.fill(data, expected); err != nil {
 		return nil, err
 	}
