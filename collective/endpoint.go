@@ -155,7 +155,7 @@ func (e *endpoint) sendAtOnce(ctx context.Context, ranks []int, h header, payloa
 	defer cancel()
 	var sending sync.WaitGroup
 	for _, rank := range ranks {
-		if e.roster.owners[rank] == e.node.rank {
+		if e.roster.owners[rank] == e.roster.owners[e.member.rank] {
 			_ = e.send(ctx, rank, h, payload) // which never waits
 		} else {
 			sending.Go(func() { _ = e.send(ctx, rank, h, payload) })

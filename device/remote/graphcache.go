@@ -30,8 +30,8 @@ type graphCache struct {
 type definition struct {
 	owner     *session
 	graph     *loadedGraph // nil if it was dropped or refused
-	err       error               // why it was refused for good
-	cost      int                 // apart from the shared constants
+	err       error        // why it was refused for good
+	cost      int          // apart from the shared constants
 	constants []*constant
 	users     int // calls that lanes have yet to wait for
 	forgotten bool

@@ -142,6 +142,7 @@ func TestAReplicaStaysIntactIfItsWorkerCannotTakeItBack(t *testing.T) {
 		kit.Equal(t, tasksOf(d), []int{1, 1})
 		kit.Equal(t, strings.Count(log.String(), "cannot go back"), 3)
 		kit.Run(t, d, func(s scope) { kit.Parts(t, s, ops.Add(s, small, ops.Sum(s, large)), kit.M, kit.M) })
+		time.Sleep(time.Minute) // in which the client's last frees arrive
 		kit.Equal(t, a.worker.MemoryInUse(), 0)
 	})
 }

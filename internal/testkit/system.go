@@ -71,7 +71,7 @@ func mpich(t testing.TB, ranks int, program ...string) *exec.Cmd {
 
 func launch(t testing.TB, launcher, library string, args []string) *exec.Cmd {
 	cmd := exec.CommandContext(t.Context(), launcher, args...)
-	cmd.Env = append(os.Environ(), "LOCKSTEP_MPI="+library, "TMPDIR="+t.TempDir()) // Open MPI's launchers race over a folder that they share
+	cmd.Env = append(os.Environ(), "LOCKSTEP_MPI="+library, "TMPDIR="+t.TempDir())                       // Open MPI's launchers race over a folder that they share
 	cmd.Cancel, cmd.WaitDelay = func() error { return cmd.Process.Signal(os.Interrupt) }, 10*time.Second // so that it ends its ranks
 	return cmd
 }
