@@ -45,10 +45,14 @@ func (internals) Duplicate(c *Comm, number uint64) *Comm {
 	return &Comm{place: c.member.join(c.id.derive(barrier, number, 0), c.ranks, c.rank, nil)}
 }
 
+// expandLabel has processes disagree at once if their steps could only wait for each other. Raise its number whenever the
+// calls that the processes of a job make together change, or their algorithms.
+const expandLabel = "joining by protocol 2; if another process does not, run one release of lockstep in all"
+
 // Expand makes a second group on the transport of c, which is from [Connect], with the given number of members in this
 // process. It is a collective, and can be called once. Members are ranked by process, and each must leave by itself.
 func (internals) Expand(ctx context.Context, c *Comm, members int) ([]*Comm, error) {
-	counts, err := AllGather(ctx, c, nil, []int64{int64(members)}, WithLabel("expand"))
+	counts, err := AllGather(ctx, c, nil, []int64{int64(members)}, WithLabel(expandLabel))
 	if err != nil {
 		return nil, err
 	}

@@ -24,6 +24,7 @@ import (
 	"github.com/lockstep/lockstep/internal/arithmetic"
 	kit "github.com/lockstep/lockstep/internal/testkit"
 	"github.com/lockstep/lockstep/parallel"
+	"github.com/lockstep/lockstep/tensor"
 	"github.com/lockstep/lockstep/testutil"
 )
 
@@ -155,7 +156,21 @@ func TestAWorkerWithTLSNeedsACertificate(t *testing.T) {
 	}
 }
 
-func TestARankOfTheFirstReleaseIsWarnedOf(t *testing.T) {
+func TestARankOfTheFirstReleaseIsRefusedAtOnce(t *testing.T) {
+	transports := testutil.MemoryTransports(2)
+	var peer sync.WaitGroup
+	defer peer.Wait()
+	peer.Go(func() {
+		_ = collective.RunOver(t.Context(), transports[1:], func(ctx context.Context, c *collective.Comm) error { // it fails too
+			_, err := collective.AllGather(ctx, c, nil, []int64{1}, collective.WithLabel("expand"))
+			return err
+		})
+	})
+	_, err := parallel.Join(t.Context(), transports[0], cpu.Devices(1))
+	kit.Error(t, err, tensor.InvalidArgument, "one release")
+}
+
+func TestARankOfAnotherRevisionIsWarnedOf(t *testing.T) {
 	own := fmt.Sprintf("avx2/r%d", arithmetic.Revision)
 	for other, want := range map[string]string{"avx2": "avx2/r1+" + own, own: "avx2", strings.Replace(own, "avx2", "neon", 1): "avx2+neon"} {
 		transports := testutil.MemoryTransports(2)
