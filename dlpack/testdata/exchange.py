@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 bridge, python = ctypes.CDLL(sys.argv[1]), ctypes.pythonapi
 bridge.give.restype, bridge.drop.restype = ctypes.c_void_p, ctypes.c_int64
+bridge.ones.restype = ctypes.c_void_p
 python.PyCapsule_New.restype, python.PyCapsule_GetPointer.restype = ctypes.py_object, ctypes.c_void_p
 NAMES, USED = (b"dltensor", b"dltensor_versioned"), (b"used_dltensor", b"used_dltensor_versioned")
 
@@ -73,6 +74,14 @@ def check_layouts(versioned: bool) -> None:
             assert back.size == 0 or back.ctypes.data % 64 == 0
 
 
+class Ones:
+    """A producer whose tensor is made within the call from C."""
+
+    def __dlpack__(self, **_: object) -> "CapsuleType":
+        return cast("CapsuleType", python.PyCapsule_New(ctypes.c_void_p(bridge.ones(2, 3)), NAMES[False], None))
+
+
+assert np.from_dlpack(Ones()).tolist() == [[1, 1, 1], [1, 1, 1]]
 for either in True, False:
     check_layouts(either)
     check_sharing(either)

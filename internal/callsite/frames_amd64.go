@@ -5,6 +5,7 @@ package callsite
 import (
 	"runtime"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 )
@@ -15,6 +16,7 @@ import (
 type entry struct {
 	pc   uintptr
 	line string // "" in the library
+	last bool   // C called Go here, and C's frames may have no frame pointer
 }
 
 var (
@@ -40,8 +42,7 @@ func User() string {
 			e = lookup(pc)
 			slot.Store(e)
 		}
-		// Stopping at the first foreign frame also keeps the walk out of C frames, which may have no frame pointer.
-		if e.line != "" {
+		if e.line != "" || e.last {
 			return e.line
 		}
 	}
@@ -51,7 +52,8 @@ func User() string {
 func lookup(pc uintptr) *entry {
 	e, known := entries.Load(pc)
 	if !known {
-		e, _ = entries.LoadOrStore(pc, &entry{pc, resolve(pc)})
+		fromC := strings.HasPrefix(runtime.FuncForPC(pc-1).Name(), "runtime.cgocallback")
+		e, _ = entries.LoadOrStore(pc, &entry{pc, resolve(pc), fromC})
 	}
 	return e.(*entry)
 }

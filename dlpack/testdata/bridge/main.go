@@ -11,6 +11,7 @@ import (
 	"github.com/lockstep/lockstep/device/cpu"
 	"github.com/lockstep/lockstep/dlpack"
 	"github.com/lockstep/lockstep/ops"
+	"github.com/lockstep/lockstep/tensor"
 )
 
 var (
@@ -45,6 +46,14 @@ func take(m unsafe.Pointer, versioned bool) {
 
 //export square
 func square() { hold(func(s *ops.Scope) ops.Handle { return ops.MatMul(s, held, held) }) }
+
+// ones runs an op with no line of a user's on the stack, while cgo's C wrapper may hold an argument in place of a frame pointer.
+//
+//export ones
+func ones(rows, columns int32) unsafe.Pointer {
+	hold(func(s *ops.Scope) ops.Handle { return ops.Fill(s, tensor.Float32, 1, int(rows), int(columns)) })
+	return give(false)
+}
 
 //export give
 func give(versioned bool) unsafe.Pointer {
