@@ -39,6 +39,9 @@ type OpDef struct {
 	// Pure marks an op whose results follow from its operands and attributes, and that has no other effect. A trace
 	// may then drop it, share it, or compute it early.
 	Pure bool `json:"pure,omitempty"`
+	// JointlyPure marks an op that is pure only over all replicas together: its results also follow from the replica's
+	// index, or from the other replicas' operands. A trace may drop or share it on all alike, and never computes it early.
+	JointlyPure bool `json:"jointly_pure,omitempty"`
 	// FirstLike, if it is not 0, is the first of the operands, counted from 1, that lend only their types.
 	FirstLike int `json:"first_like,omitempty"`
 
@@ -71,6 +74,17 @@ var firstLikes = map[string]int{
 	"SplitLike": 2, "OwnRows": 2, "AveragePool2DGradient": 2, "MaxPool2DGradient": 3, "Conv2DInputGradient": 3, "Conv2DFilterGradient": 3,
 }
 
+// purityOf says what a compiler may assume of a built-in op.
+func purityOf(def *OpDef) (pure, jointlyPure bool) {
+	switch def.Name {
+	case OpCall, "Assert", "Barrier", "DestroyVariable": // they are, or may be, run for their effect
+		return false, false
+	case "DeviceIndex", "OwnRows", "RandomUniform", "RandomNormal", "RandomAt":
+		return false, true
+	}
+	return !def.Collective, def.Collective
+}
+
 // Reads reports whether the op looks at the elements of an operand, counted from 0.
 func (def *OpDef) Reads(operand int) bool { return def.FirstLike <= 0 || operand < def.FirstLike-1 }
 
@@ -78,7 +92,8 @@ func init() {
 	table := map[string]*OpDef{}
 	for _, def := range slices.Concat(elementwiseOps(), sourceOps(), layoutOps(), indexingOps(), reductionOps(),
 		matMulOps(), windowOps(), softmaxOps(), placementOps(), collectiveOps(), exchangeOps(), variableOps(), graphOps()) {
-		def.Pure, def.FirstLike = def.Name != OpCall, firstLikes[def.Name]
+		def.Pure, def.JointlyPure = purityOf(&def)
+		def.FirstLike = firstLikes[def.Name]
 		table[def.Name] = &def
 	}
 	definitions.Store(&table)

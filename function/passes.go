@@ -58,7 +58,7 @@ func (p *program) add(name string, attrs customdevice.Attrs, line string, result
 	return n.results[0]
 }
 
-func (n *node) removable() bool { return n.def.Pure && len(n.results) > 0 }
+func (n *node) removable() bool { return (n.def.Pure || n.def.JointlyPure) && len(n.results) > 0 }
 
 func (p *program) small(values []*value) bool {
 	return !slices.ContainsFunc(values, func(v *value) bool { return v.typ.Len(p.replicas)*v.typ.DType.Size() > smallBytes*p.replicas })
@@ -98,7 +98,7 @@ func constantOf(v *value) *tensor.Tensor {
 
 // fold returns a node's results if they are small, and can be computed now.
 func (p *program) fold(n *node) (results []*tensor.Tensor) {
-	seesReplicas := n.def.Types != nil || n.attrs["offsets"] != nil
+	seesReplicas := n.def.Types != nil || !n.def.Pure || n.attrs["offsets"] != nil
 	if !n.removable() || n.def.Kernel == nil || seesReplicas || n.attrs["name"] != nil || n.def.Name == customdevice.OpConst || !p.small(n.results) {
 		return nil
 	}

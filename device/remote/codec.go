@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"hash/fnv"
+	"slices"
 	"strings"
 	"unicode/utf8"
 
@@ -216,6 +217,9 @@ func opHashes() map[string]uint64 {
 	hashes := map[string]uint64{}
 	for _, def := range customdevice.Ops() {
 		bare, hash := *def, fnv.New64a()
+		// Version 1 of the protocol counts these as pure. Only compilers ask, and the client compiles a trace.
+		bare.Pure = def.Pure || def.JointlyPure || slices.Contains([]string{"Assert", "Barrier", "DestroyVariable"}, def.Name)
+		bare.JointlyPure = false
 		if bare.Doc = ""; utf8.ValidString(def.Name) && json.NewEncoder(hash).Encode(bare) == nil {
 			hashes[def.Name] = hash.Sum64()
 		}
