@@ -65,13 +65,12 @@ type stepLoans struct {
 	ends []func()
 }
 
-func (l *stepLoans) Finish(error) error {
+func (l *stepLoans) Finish(error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	for _, end := range l.ends {
 		end()
 	}
-	return nil
 }
 
 func (d *dlTensor) layout() (dtype tensor.DType, shape tensor.Shape, err error) {

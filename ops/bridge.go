@@ -70,7 +70,7 @@ func (internals) Observe(s *Scope, notify func(name string, attrs attrs, operand
 	return func(h Handle) bool { return h.value.step != st || h.value.made <= start }
 }
 
-type participant = interface{ Finish(error) error }
+type participant = interface{ Finish(error) }
 
 // A preparer is a steps.Preparer.
 type preparer = interface {

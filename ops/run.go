@@ -174,7 +174,7 @@ func (st *step) end(bodyErr error) error {
 	}
 	err = st.vote(err)
 	for _, participant := range st.attached {
-		_ = participant.Finish(err)
+		participant.Finish(err)
 	}
 	for _, j := range st.joints {
 		j.End(err == nil)

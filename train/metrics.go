@@ -58,12 +58,11 @@ func (m *metrics) collect(s *ops.Scope, field ops.Handle) *reports {
 }
 
 // Finish implements [steps.Participant].
-func (r *reports) Finish(error) error {
+func (r *reports) Finish(error) {
 	for _, report := range r.all {
 		report.sum.Release()
 	}
 	r.all = nil
-	return nil
 }
 
 // A tally has each replica's sum and then the count, for each metric in turn.

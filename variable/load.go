@@ -109,9 +109,7 @@ func (v *Variable) assignFrom(s *ops.Scope, values map[string]*tensor.Tensor) {
 		delete(values, e.Name)
 	}
 	if v.typ.Kind == customdevice.Mirrored {
-		x := ops.Const(s, parts[0])
-		v.checkSame(s, x)
-		v.Assign(s, x)
+		v.Assign(s, ops.Const(s, parts[0]))
 	} else {
 		start, stop := customdevice.Span(v.device)
 		v.Assign(s, parallel.PackReplicas(s, parts[start:stop]...))

@@ -2,7 +2,6 @@ package variable
 
 import (
 	"context"
-	"fmt"
 	"io"
 
 	"github.com/lockstep/lockstep/collective"
@@ -26,18 +25,6 @@ func processesOf(variables []*Variable) *collective.Comm {
 		}
 	}
 	return nil
-}
-
-// checkSame fails the step unless every process has the same value for a mirrored variable.
-func (v *Variable) checkSame(s *ops.Scope, x ops.Handle) {
-	processes := consensus.Of(x.Device())
-	if processes == nil || v.typ.Kind == customdevice.PerDevice || s.Err() != nil {
-		return
-	}
-	t, err := x.Read(s.Context())
-	if err := consensus.Agree(s.Context(), processes, fmt.Sprintf("the value of variable %q", v.name), consensus.Describe(t), err); err != nil {
-		s.Fail("AssignVariable", err)
-	}
 }
 
 // everyReplica returns a per-device value on each replica, wherever that is.

@@ -98,7 +98,7 @@ func (t *transaction) Prepare(write func(variable string, value ops.Handle)) (er
 }
 
 // Finish implements [steps.Participant].
-func (t *transaction) Finish(stepErr error) error {
+func (t *transaction) Finish(stepErr error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.finished = true
@@ -108,5 +108,4 @@ func (t *transaction) Finish(stepErr error) error {
 	if t.started {
 		history.close(t.time)
 	}
-	return nil
 }

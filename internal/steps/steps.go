@@ -8,9 +8,8 @@ import (
 
 // A Participant holds such state, as variables do for their pending assignments.
 type Participant = interface {
-	// Finish is called once, when the devices are done, with the step's error. Kept handles are ready for use.
-	// An error from Finish fails the step, for the participants that were attached later too.
-	Finish(err error) error
+	// Finish is called once, with the step's outcome, which it cannot change. Kept handles are ready for use.
+	Finish(err error)
 }
 
 // A Preparer is a participant that may refuse the step.
