@@ -86,10 +86,7 @@ func (cl *Cluster) connect(ctx context.Context, job string, task int, address st
 		c.lose(c.serve(callCtx, protocol.NewWorkerClient(link), heard))
 	})
 	hello := &protocol.Hello{Version: protocolVersion, Identity: []byte(cl.identity), Ops: opHashes(), TimeoutNanos: int64(cl.timeout), Redefines: true}
-	if cl.editHello != nil {
-		cl.editHello(hello)
-	}
-	reply, err := c.ask(ctx, &protocol.Request{Kind: &protocol.Request_Hello{Hello: hello}}, nil)
+	reply, err := c.ask(ctx, &protocol.Request{Kind: &protocol.Request_Hello{Hello: cl.greeting(hello)}}, nil)
 	if err == nil {
 		err = checkHello(reply.Hello)
 	}

@@ -42,10 +42,20 @@ type config struct {
 	logger      *slog.Logger
 	memoryLimit int64
 	maxClients  int
+	hooks       *hooks // nil outside tests
+}
 
-	// Tests set these.
+type hooks struct {
 	dialer    dialer                // in place of TCP
 	editHello func(*protocol.Hello) // so as to pass for another release
+}
+
+// greeting returns the hello to send.
+func (c *config) greeting(hello *protocol.Hello) *protocol.Hello {
+	if c.hooks != nil && c.hooks.editHello != nil {
+		c.hooks.editHello(hello)
+	}
+	return hello
 }
 
 // An Option configures a [Cluster] or a [Worker].

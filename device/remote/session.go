@@ -113,10 +113,7 @@ func (s *session) greet(request *protocol.Request) error {
 	for _, d := range s.devices {
 		answer.Devices = append(answer.Devices, d.Name().Short())
 	}
-	if s.editHello != nil {
-		s.editHello(answer)
-	}
-	s.outbox.put(&protocol.Reply{Ticket: request.Ticket, Hello: answer})
+	s.outbox.put(&protocol.Reply{Ticket: request.Ticket, Hello: s.greeting(answer)})
 	return nil
 }
 

@@ -67,8 +67,8 @@ func (c *config) dial(ctx context.Context, address string, open dialer) (context
 
 // open is the dialer of a client.
 func (c *config) open(ctx context.Context, address string) (net.Conn, error) {
-	if c.dialer != nil {
-		return c.dialer(ctx, address)
+	if c.hooks != nil && c.hooks.dialer != nil {
+		return c.hooks.dialer(ctx, address)
 	}
 	conn, err := (&net.Dialer{Control: c.checkPeer}).DialContext(ctx, "tcp", address)
 	if err == nil {
