@@ -4,6 +4,7 @@ Run it from the project's root with the Python of the torch environment that ins
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -97,7 +98,7 @@ def extreme_layers() -> Tensors:
     left_out = {name: {"largest"} for name in ("dense", "conv", "squared_error")}
     left_out |= {name: set(regimes) - {"tiny"} for name in ("attention", "causal")}
     left_out |= {name: {"constant", "huge constant"} for name in ("layer_norm", "batch_norm")}
-    results = {}
+    results: Tensors = {}
     for regime, stretch in regimes.items():
         for name, layer, x, apply in each_layer():
             if x.is_floating_point() and regime not in left_out.get(name, ()):
@@ -140,8 +141,8 @@ def extreme_optimizers() -> Tensors:
         "nesterov": lambda p: torch.optim.SGD(p, 0.1, momentum=0.9, nesterov=True),
     }
     for epsilon in (1e-8, 1e-12, 1e-16, 1e-20, 1e-30, 1e-44):
-        makers[f"adam {epsilon}"] = lambda p, epsilon=epsilon: torch.optim.Adam(p, 0.1, eps=epsilon)
-        makers[f"adamw {epsilon}"] = lambda p, epsilon=epsilon: torch.optim.AdamW(p, 0.1, eps=epsilon)
+        makers[f"adam {epsilon}"] = partial(torch.optim.Adam, lr=0.1, eps=epsilon)
+        makers[f"adamw {epsilon}"] = partial(torch.optim.AdamW, lr=0.1, eps=epsilon)
     for name, make in makers.items():
         parameter = torch.zeros(len(scales), requires_grad=True)
         optimizer = make([parameter])
