@@ -8,6 +8,7 @@ import (
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/callsite"
 	"github.com/lockstep/lockstep/internal/invalid"
+	"github.com/lockstep/lockstep/internal/staging"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -203,10 +204,11 @@ func (h Handle) Read(ctx context.Context) (t *tensor.Tensor, err error) {
 		defer context.AfterFunc(ctx, func() {
 			st.control.Fail(tensor.Errorf(tensor.CodeOf(ctx.Err()), "reading a handle: %w", context.Cause(ctx)))
 		})()
-		if observers := st.observing(); len(observers) > 0 {
-			notify(observers, "Download", nil, []Handle{h}, nil)
+		t, err = st.download(h.value.target, h.value)
+		if observers := st.observing(); len(observers) > 0 && err == nil {
+			notify(observers, staging.Download, attrs{"value": t}, []Handle{h}, nil)
 		}
-		return st.download(h.value.target, h.value)
+		return t, err
 	}
 	err = Run(ctx, h.Device(), func(s *Scope) (err error) {
 		t, err = s.step.download(s.target, h.value)

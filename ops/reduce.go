@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/lockstep/lockstep/internal/invalid"
+	"github.com/lockstep/lockstep/internal/staging"
 )
 
 func overAxes(s *Scope, name string, x Handle, axes []int) Handle {
@@ -29,7 +30,11 @@ func Mean(s *Scope, x Handle, axes ...int) Handle {
 	if len(axes) > 0 {
 		scale = ExpandDims(s, scale, axes...)
 	}
-	return Div(s, Sum(s, Mul(s, x, scale), axes...), count)
+	mean := Div(s, Sum(s, Mul(s, x, scale), axes...), count)
+	if mean.Err() == nil {
+		notify(s.step.observing(), staging.Mean, nil, []Handle{x, mean}, nil)
+	}
+	return mean
 }
 
 // Max is like [Sum] for the largest element. NaN wins, and no elements give the type's lowest value.

@@ -95,7 +95,7 @@ func (st *step) observing() []observer {
 	return st.observers
 }
 
-// notify tells observers of a copy to or from the host, which is no op.
+// notify tells observers of something that is no op, such as a copy to or from the host.
 func notify(observers []observer, name string, attrs attrs, operands, results []Handle) {
 	line := callsite.User()
 	for _, o := range observers {

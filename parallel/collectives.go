@@ -109,7 +109,9 @@ func Mean(s *ops.Scope, x ops.Handle, axes ...int) ops.Handle {
 	total, count := totals[0], float64(x.Len()/max(totals[0].Len(), 1))
 	finite := ops.Less(s, ops.Abs(s, total), ops.Scalar(s, total, math.Inf(1)))
 	divisor := ops.Where(s, finite, ops.Scalar(s, total, count), ops.Scalar(s, total, count*shrink))
-	return ops.Div(s, ops.Where(s, finite, total, totals[1]), divisor)
+	mean := ops.Div(s, ops.Where(s, finite, total, totals[1]), divisor)
+	span.NoteMean(x, mean)
+	return mean
 }
 
 // Rows returns the length of axis 0 of x: on all replicas together, if it is per-device. That is the size of a sharded

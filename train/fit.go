@@ -47,7 +47,8 @@ type Job struct {
 
 	// MicroBatch is the most examples that the replicas together work on at a time. A larger batch is done in
 	// even parts, to the same result unless the model has batch normalization. Loss sees one part at a time, so it is
-	// refused if its values or its metrics depend on a collective over the examples, or on their count by parallel.Rows.
+	// refused if its values or its metrics depend on a sum, maximum or the like over the examples, or on their
+	// count by parallel.Rows. A mean that is only added to them is not refused, since it gives the same result.
 	MicroBatch int
 	// AllowPartStatistics says that those are meant to span only the part, as batch normalization's do.
 	AllowPartStatistics bool

@@ -8,35 +8,67 @@ import (
 	"github.com/lockstep/lockstep/ops"
 )
 
-// measureWatched gives a part's losses, unless they or the metrics depend on a collective over its examples.
+// measureWatched gives a part's losses, unless they or the metrics depend on an op that spans its examples.
 func (w *work) measureWatched(s *ops.Scope, reports *reports, fields []ops.Handle) (ops.Handle, *span.Doubt) {
 	watch := span.Start(s, fields)
 	defer watch.Stop()
 	reports.watch = watch
 	losses := measure(s, w.job.Loss, fields)
 	watch.Use(losses)
-	collective, doubt := watch.Result()
-	if collective != "" {
-		return s.Fail("MicroBatch", errSpans(collective)), nil
+	cause, doubt := watch.Result()
+	if cause != "" {
+		return s.Fail("MicroBatch", errSpans(cause)), nil
 	}
 	return losses, doubt
 }
 
-// settleDoubt fails the step if the loss has made constants of what Go learned about the part. To tell, it records
-// the loss for twice the rows.
+// doubts are those that Go has made constants of what it learned about a part.
+type doubts struct {
+	latest  *span.Doubt     // about the part that the loss saw last
+	first   *span.Doubt     // of those of this step that come from a read
+	parts   int             // of this step
+	repeats int             // how many of those have read what the first did
+	cleared map[string]bool // the causes whose doubts were unfounded
+}
+
+func (d *doubts) begin(parts int) { d.latest, d.first, d.parts = nil, nil, parts }
+
+// settleDoubt fails the step if the loss has made constants of what Go learned about the part.
 func (w *work) settleDoubt(s *ops.Scope, fields []ops.Handle) {
-	doubt := w.doubt
-	w.doubt = nil
-	if doubt == nil || w.cleared[doubt.Cause] || s.Err() != nil {
+	doubt := w.doubts.latest
+	w.doubts.latest = nil
+	if doubt == nil || s.Err() != nil {
 		return
 	}
-	if doubt.OnlyRows {
-		other, err := w.doubtForMoreRows(s, fields)
-		w.cleared[doubt.Cause] = err == nil && doubt.SameConstants(other)
-	}
-	if !w.cleared[doubt.Cause] {
+	if doubt.OnlyRows && w.followsRows(s, doubt, fields) || !doubt.OnlyRows && w.doubts.followsRead(doubt) {
 		s.Fail("MicroBatch", errSpans(doubt.Cause))
 	}
+}
+
+// followsRead compares a part with the first of its step. If all have read the same, that cannot tell; then only a
+// mean is sure to be the whole batch's.
+func (d *doubts) followsRead(doubt *span.Doubt) bool {
+	if d.first == nil || d.first.Cause != doubt.Cause {
+		d.first, d.repeats = doubt, 0
+	}
+	if !doubt.SameConstants(d.first) {
+		return true
+	}
+	if doubt.Read == d.first.Read {
+		d.repeats++
+	} else {
+		d.cleared[doubt.Cause] = true
+	}
+	return d.repeats == d.parts && !doubt.OnlyMeans && !d.cleared[doubt.Cause]
+}
+
+// followsRows records the loss for twice the rows, and compares. A loss that can only run eagerly gives no evidence.
+func (w *work) followsRows(s *ops.Scope, doubt *span.Doubt, fields []ops.Handle) bool {
+	if !w.doubts.cleared[doubt.Cause] {
+		other, err := w.doubtForMoreRows(s, fields)
+		w.doubts.cleared[doubt.Cause] = err != nil || doubt.SameConstants(other)
+	}
+	return !w.doubts.cleared[doubt.Cause]
 }
 
 func (w *work) doubtForMoreRows(s *ops.Scope, fields []ops.Handle) (doubt *span.Doubt, err error) {

@@ -2,8 +2,10 @@ package train_test
 
 import (
 	"context"
+	"slices"
 	"testing"
 
+	"github.com/lockstep/lockstep/autodiff"
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/dataset"
@@ -51,23 +53,42 @@ func TestALossThatSpansTheBatchIsRefusedInParts(t *testing.T) {
 		cause string
 		weigh weighing
 	}{
-		"a mean": {"AllReduce", byRealTokens},
+		"a mean": {"Sum", byRealTokens},
 		"a gathering": {"AllGather", func(s *ops.Scope, each, mask ops.Handle, _ *variable.Variable) ops.Handle {
 			return ops.Div(s, each, ops.Sum(s, parallel.AllGather(s, mask)))
 		}},
-		"a count": {"AllReduce", func(s *ops.Scope, each, _ ops.Handle, _ *variable.Variable) ops.Handle {
+		"a count": {"Sum", func(s *ops.Scope, each, _ ops.Handle, _ *variable.Variable) ops.Handle {
 			return ops.Div(s, each, parallel.Sum(s, ops.FillLike(s, each, 1)))
 		}},
-		"a metric": {"AllReduce", func(s *ops.Scope, each, mask ops.Handle, _ *variable.Variable) ops.Handle {
+		"a metric": {"Sum", func(s *ops.Scope, each, mask ops.Handle, _ *variable.Variable) ops.Handle {
 			train.Report(s, "per token", byRealTokens(s, each, mask, nil))
 			return each
 		}},
-		"by way of a variable": {"AllReduce", func(s *ops.Scope, each, mask ops.Handle, state *variable.Variable) ops.Handle {
+		"by way of a variable": {"Sum", func(s *ops.Scope, each, mask ops.Handle, state *variable.Variable) ops.Handle {
 			state.Assign(s, parallel.AllReduce(s, ops.Sum(s, mask), collective.Max))
 			return ops.Div(s, each, state.Read(s))
 		}},
-		"by way of the host": {"AllReduce", func(s *ops.Scope, each, mask ops.Handle, _ *variable.Variable) ops.Handle {
+		"by way of the host": {"Sum", func(s *ops.Scope, each, mask ops.Handle, _ *variable.Variable) ops.Handle {
 			tokens, _ := parallel.Sum(s, mask).Read(s.Context()) // its error is the step's
+			return ops.Div(s, each, ops.Const(s, tokens))
+		}},
+		"a sum on each replica": {"Sum", func(s *ops.Scope, each, mask ops.Handle, _ *variable.Variable) ops.Handle {
+			return ops.Div(s, each, ops.Sum(s, ops.Reshape(s, mask, -1)))
+		}},
+		"a mean on each replica": {"Sum", func(s *ops.Scope, each, mask ops.Handle, _ *variable.Variable) ops.Handle {
+			return ops.Mul(s, each, ops.Mean(s, mask, 0))
+		}},
+		"a moved axis": {"Max", func(s *ops.Scope, each, mask ops.Handle, _ *variable.Variable) ops.Handle {
+			return ops.Mul(s, each, ops.Max(s, ops.Sum(s, ops.Transpose(s, ops.ExpandDims(s, mask, 0, -1)), 0, 3), 1))
+		}},
+		"pairs of examples": {"MatMul", func(s *ops.Scope, each, _ ops.Handle, _ *variable.Variable) ops.Handle {
+			return ops.Sum(s, ops.MatMul(s, each, each, ops.TransposeB), 1)
+		}},
+		"a penalty that is not linear": {"Sum", func(s *ops.Scope, each, _ ops.Handle, _ *variable.Variable) ops.Handle {
+			return ops.Add(s, each, ops.Tanh(s, ops.Mean(s, each)))
+		}},
+		"a count that is read and the same in each part": {"Sum", func(s *ops.Scope, each, mask ops.Handle, _ *variable.Variable) ops.Handle {
+			tokens, _ := parallel.Sum(s, ops.FillLike(s, mask, 1)).Read(s.Context()) // its error is the step's
 			return ops.Div(s, each, ops.Const(s, tokens))
 		}},
 		"the rows as a factor": {"parallel.Rows", func(s *ops.Scope, each, _ ops.Handle, _ *variable.Variable) ops.Handle {
@@ -106,6 +127,34 @@ func TestWhatSpansTheBatchAndChangesNoResultIsNotRefused(t *testing.T) {
 			_, _ = parallel.Mean(s, each).Read(s.Context()) // its error is the step's
 			return each
 		},
+		"logged before a constant": func(s *ops.Scope, each, mask ops.Handle, _ *variable.Variable) ops.Handle {
+			_, _ = parallel.Sum(s, mask).Read(s.Context()) // its error is the step's
+			return ops.Scale(s, each, 2)
+		},
+		"a penalty": func(s *ops.Scope, each, _ ops.Handle, state *variable.Variable) ops.Handle {
+			squares := ops.Mul(s, each, each)
+			return ops.Sub(s, ops.Add(s, each, ops.Scale(s, parallel.Mean(s, squares), 0.25)), ops.Div(s, ops.Mean(s, each), state.Read(s)))
+		},
+		"a mean as a metric": func(s *ops.Scope, each, mask ops.Handle, _ *variable.Variable) ops.Handle {
+			train.Report(s, "real", ops.BroadcastLike(s, parallel.Mean(s, mask), each))
+			return each
+		},
+		"within each example": func(s *ops.Scope, each, mask ops.Handle, _ *variable.Variable) ops.Handle {
+			row := ops.ExpandDims(s, each, 1)
+			squares := ops.Sum(s, ops.Softmax(s, ops.MatMul(s, row, row, ops.TransposeA)), 1)
+			return ops.Div(s, ops.Sum(s, ops.Mul(s, squares, each), -1), ops.Sum(s, ops.Transpose(s, mask), 0))
+		},
+		"steps of time that are stacked": func(s *ops.Scope, each, mask ops.Handle, _ *variable.Variable) ops.Handle {
+			return ops.Sum(s, ops.Reshape(s, ops.Concat(s, 0, each, mask), 2, -1, 3), 0)
+		},
+		"a gradient penalty": func(s *ops.Scope, each, _ ops.Handle, _ *variable.Variable) ops.Handle {
+			tape := autodiff.Record(s)
+			return tape.Gradient(ops.Sum(s, ops.Mul(s, each, each)), each)
+		},
+		"the rows of data from the host": func(s *ops.Scope, each, _ ops.Handle, _ *variable.Variable) ops.Handle {
+			offsets := parallel.Shard(s, slices.Repeat([][]float32{{1}}, parallel.Rows(each)))
+			return ops.Scale(s, ops.Add(s, each, offsets), 2)
+		},
 		"for its type": func(s *ops.Scope, each, mask ops.Handle, _ *variable.Variable) ops.Handle {
 			return ops.Mul(s, each, ops.FillLike(s, parallel.Sum(s, mask, 0), 3))
 		},
@@ -143,4 +192,26 @@ func TestStatisticsOfAPartCanBeMeant(t *testing.T) {
 		job.Eager, job.AllowPartStatistics = eager, true
 		kit.Equal(t, endingOf(job).Progress.Loss, (6.0/3+10)/2, testutil.TensorsWithin(1e-6, 0))
 	})
+}
+
+func TestNoLayerIsTakenForOneThatSpansTheBatch(t *testing.T) {
+	for _, microBatch := range []int{1, 2, 4} {
+		onEachKindOfStep(t, func(t *testing.T, d customdevice.Device, eager bool) {
+			model, variables, err := nn.Build(t.Context(), d, 0, func(b *nn.Builder) nn.Layer {
+				return nn.Sequential{
+					nn.NewEmbedding(b, "embedding", 4, 4), nn.NewLayerNorm(b, "norm", 4), nn.NewCausalAttention(b, "attention", 4, 2), nn.Dropout(0.5),
+					nn.Func(func(s *ops.Scope, x ops.Handle) ops.Handle { return ops.ExpandDims(s, x, -1) }),
+					nn.NewConv2D(b, "conv", 1, 2, 1), nn.MaxPool2D(2), nn.AveragePool2D(1), nn.GELU(), nn.ChannelsFirst(), nn.Flatten(), nn.NewDense(b, "out", 8, 4),
+				}
+			})
+			kit.OK(t, err)
+			kit.Must(train.Fit(t.Context(), train.Job{
+				Data:      kit.Must(dataset.NewTable([]any{slices.Repeat([][]int32{{0, 1, 2, 3}}, 8), make([]int32, 8)}, 8)),
+				Optimizer: kit.Must(train.NewSGD(t.Context(), variables)), Schedule: train.Constant(1), Steps: 1, MicroBatch: microBatch, Eager: eager,
+				Loss: func(s *ops.Scope, in []ops.Handle) ops.Handle {
+					return nn.CrossEntropy(s, model.Forward(s, in[0]), in[1])
+				},
+			}))
+		})
+	}
 }

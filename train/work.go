@@ -9,7 +9,6 @@ import (
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/function"
 	"github.com/lockstep/lockstep/internal/invalid"
-	"github.com/lockstep/lockstep/internal/span"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/parallel"
 	"github.com/lockstep/lockstep/tensor"
@@ -32,8 +31,7 @@ type work struct {
 	eager               bool
 	whole, part, update stage
 
-	doubt   *span.Doubt     // about the part that the loss saw last
-	cleared map[string]bool // the lines whose doubts were unfounded
+	doubts doubts
 }
 
 // A stage is a function that is traced unless steps are eager.
@@ -50,7 +48,7 @@ func (st stage) call(s *ops.Scope, args ...ops.Handle) []ops.Handle {
 }
 
 func newWork(job *Job) *work {
-	w := &work{job: job, cleared: map[string]bool{}}
+	w := &work{job: job, doubts: doubts{cleared: map[string]bool{}}}
 	traced := func(name string, body function.Body) stage {
 		return stage{body, function.New(name, body, function.WithRechecks())}
 	}
@@ -115,6 +113,7 @@ func (w *work) accumulate(s *ops.Scope, b batch, count int) []ops.Handle {
 			parameter.Read(s)
 		}
 	}
+	w.doubts.begin(count)
 	var total, block []ops.Handle
 	examples, done := ops.Const(s, float64(b.examples)), 0
 	for p := range parts {
@@ -199,7 +198,7 @@ func (w *work) doPart(s *ops.Scope, args []ops.Handle) []ops.Handle {
 		if w.job.AllowPartStatistics {
 			losses = measure(s, w.job.Loss, fields)
 		} else {
-			losses, w.doubt = w.measureWatched(s, reports, fields)
+			losses, w.doubts.latest = w.measureWatched(s, reports, fields)
 		}
 		each := ops.Fill(s, tensor.Float64, float64(losses.Len()/rowsOf(fields[0])))
 		return ops.Div(s, ops.Sum(s, losses), ops.Cast(s, ops.Mul(s, examples, each), losses.DType()))

@@ -4,7 +4,6 @@ package span
 
 import (
 	"bytes"
-	"cmp"
 	"math"
 	"slices"
 	"sync"
@@ -12,7 +11,10 @@ import (
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/bridge"
 	"github.com/lockstep/lockstep/internal/callsite"
+	"github.com/lockstep/lockstep/internal/digest"
+	"github.com/lockstep/lockstep/internal/staging"
 	"github.com/lockstep/lockstep/ops"
+	"github.com/lockstep/lockstep/tensor"
 )
 
 var core = bridge.Ops.(interface {
@@ -31,12 +33,6 @@ type Watch struct {
 	used     []ops.Handle
 }
 
-// An origin says what a value has been computed from.
-type origin struct {
-	examples   bool
-	collective string // the first one over the examples, and its line
-}
-
 // A record is an op since the escape.
 type record struct {
 	constant      customdevice.Attrs // nil unless it makes one
@@ -46,7 +42,9 @@ type record struct {
 // A Doubt says that Go has learned something of the examples together, and has then made constants that are used.
 type Doubt struct {
 	Cause     string
-	OnlyRows  bool // all that it has learned is how many there are
+	OnlyRows  bool          // all that it has learned is how many there are
+	OnlyMeans bool          // all that it has read is means
+	Read      digest.Digest // of what it has read
 	constants []customdevice.Attrs
 }
 
@@ -60,7 +58,7 @@ var open struct {
 func Start(s *ops.Scope, fields []ops.Handle) *Watch {
 	w := &Watch{scope: s, values: map[ops.Handle]origin{}}
 	for _, field := range fields {
-		w.values[field] = origin{examples: true}
+		w.values[field] = origin{examples: true, axis: -rankOf(field)}
 	}
 	core.Observe(s, w.observe)
 	open.mu.Lock()
@@ -112,38 +110,69 @@ func NoteRows(x ops.Handle) {
 	})
 }
 
+// NoteMean says that a value is the mean of x.
+func NoteMean(x, mean ops.Handle) {
+	eachWatch(func(w *Watch) { w.noteMean(x, mean) })
+}
+
+func (w *Watch) noteMean(x, mean ops.Handle) {
+	if o, ok := w.values[mean]; ok {
+		o.linear = !w.values[x].alters()
+		w.values[mean] = o
+	}
+}
+
+func (w *Watch) noteRead(from origin, t *tensor.Tensor) {
+	if from.spans == "" {
+		return
+	}
+	if w.escape == nil || w.escape.OnlyRows {
+		w.escape = &Doubt{Cause: from.spans, OnlyMeans: true}
+	}
+	w.escape.OnlyMeans = w.escape.OnlyMeans && from.linear
+	w.escape.Read = w.escape.Read.Add(digest.Tensor(t))
+}
+
 func (w *Watch) observe(name string, attrs customdevice.Attrs, operands, results []ops.Handle, line string) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if w.values == nil {
-		return
+	switch def, err := customdevice.LookupOp(name); {
+	case w.values == nil:
+	case err == nil:
+		w.noteOp(call{def: def, attrs: attrs, operands: operands}, results, line)
+	case name == staging.Download:
+		w.noteRead(w.values[operands[0]], attrs.Tensor("value"))
+	case name == staging.Mean:
+		w.noteMean(operands[0], operands[1])
 	}
-	def, err := customdevice.LookupOp(name)
-	if err != nil { // a download
-		if from := w.values[operands[0]]; from.collective != "" {
-			w.escape = &Doubt{Cause: from.collective}
-		}
-		return
-	}
-	var from origin
+}
+
+func (w *Watch) noteOp(c call, results []ops.Handle, line string) {
 	read := 0
-	for i, operand := range operands {
-		from.examples = from.examples || w.values[operand].examples
-		if def.Reads(i) {
-			from.collective = cmp.Or(from.collective, w.values[operand].collective)
+	for i, operand := range c.operands {
+		c.from = append(c.from, w.values[operand])
+		if c.def.Reads(i) {
 			read++
 		}
 	}
-	if def.Collective && from.examples && from.collective == "" && w.intended == 0 {
-		from.collective = name + " at " + line
-	}
-	for i := 0; from.examples && i < len(results); i++ {
-		w.values[results[i]] = from
+	inherited := c.inherited()
+	for i := 0; inherited.examples && i < len(results); i++ {
+		o, combines := inherited, c.def.Collective
+		if !combines {
+			o.axis, combines = c.follow(results[i])
+		}
+		if combines && w.intended == 0 {
+			o.linear = false
+			if !inherited.alters() {
+				o.spans = c.def.Name + " at " + line
+			}
+		}
+		w.values[results[i]] = o
 	}
 	if w.escape != nil {
-		r := record{read: operands[:read], results: results}
-		if attrs["value"] != nil && w.intended == 0 {
-			r.constant = attrs
+		r := record{read: c.operands[:read], results: results}
+		if c.attrs["value"] != nil && w.intended == 0 {
+			r.constant = c.attrs
 		}
 		w.records = append(w.records, r)
 	}
@@ -159,14 +188,14 @@ func (w *Watch) Use(h ops.Handle) {
 	w.used = append(w.used, h)
 }
 
-// Result names a collective over the examples that the used values depend on. If there is none, there may be a doubt.
-func (w *Watch) Result() (collective string, _ *Doubt) {
+// Result names an op over the examples that the used values depend on. If there is none, there may be a doubt.
+func (w *Watch) Result() (cause string, _ *Doubt) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	needed := map[ops.Handle]bool{}
 	for _, h := range w.used {
-		if from := w.values[h]; from.collective != "" {
-			return from.collective, nil
+		if from := w.values[h]; from.alters() {
+			return from.spans, nil
 		}
 		needed[h] = true
 	}
@@ -185,7 +214,9 @@ func (w *Watch) Result() (collective string, _ *Doubt) {
 	if constants == nil {
 		return "", nil
 	}
-	return "", &Doubt{w.escape.Cause, w.escape.OnlyRows, constants}
+	doubt := *w.escape
+	doubt.constants = constants
+	return "", &doubt
 }
 
 // SameConstants reports whether the constants of two doubts differ in no more than their lengths.

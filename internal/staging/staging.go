@@ -22,6 +22,12 @@ type Setting struct {
 	Examples int   // of its part, or 0
 }
 
+// Besides ops, the observers of a step are told of these, which have no results.
+const (
+	Download = "(download)" // of its operand, as the attribute "value"
+	Mean     = "(mean)"     // its second operand is the mean of its first
+)
+
 // RandomKey is the key under which the key of a call's first random draw is imported.
 type RandomKey struct{}
 
