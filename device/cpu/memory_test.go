@@ -157,8 +157,10 @@ func TestScratchPastUlimitIsResourceExhausted(t *testing.T) {
 		d := cpu.New(0, cpu.WithMemoryLimit(1<<40))
 		kit.Run(t, d, func(s *ops.Scope) { ones(s, 4096) })
 		size := int(machine.Room()) / 5 * 4 / mib * mib
-		// Summing the first axis leaves half of the elements, for the last to be summed.
-		err := kit.Try(t, d, func(s *ops.Scope) { ops.Sum(s, ops.Fill(s, tensor.Float32, 1, 2, 2, size/16), 0, 2) })
+		// Summing the first axis leaves half of the elements, for the others to be summed.
+		err := kit.Try(t, d, func(s *ops.Scope) {
+			ops.Sum(s, ops.Fill(s, tensor.Float32, 1, 2, 2, 2, 2, 2, size/128), 0, 2, 4)
+		})
 		kit.Equal(t, tensor.CodeOf(err), tensor.ResourceExhausted)
 		kit.Error(t, err, tensor.ResourceExhausted, "scratch")
 	})
@@ -208,4 +210,49 @@ func TestTheDeviceKeepsNoGraphOrConstantAlive(t *testing.T) {
 		runtime.GC()
 		return constant.Value() == nil
 	})
+}
+
+func TestAFullDeviceNeedsLittleScratch(t *testing.T) {
+	const limit = 64 * mib
+	floats := func(s *ops.Scope, shape ...int) ops.Handle { return ops.Fill(s, tensor.Float32, 1, shape...) }
+	gradient := func(s *ops.Scope, name string, attrs customdevice.Attrs, operands ...ops.Handle) {
+		attrs["stride"], attrs["padding"] = []int{1, 1}, []int{1, 1}
+		ops.Apply(s, name, attrs, operands...)
+	}
+	for name, body := range map[string]func(s *ops.Scope){
+		"convolution": func(s *ops.Scope) {
+			ops.Conv2D(s, floats(s, 1, 896, 1024, 16), floats(s, 1, 16, 3, 3), ops.WithPadding(1))
+		},
+		"convolution of one row": func(s *ops.Scope) {
+			ops.Conv2D(s, floats(s, 1, 1, 896*1024, 16), floats(s, 1, 16, 3, 3), ops.WithPadding(1))
+		},
+		"gradient of the images": func(s *ops.Scope) {
+			gradient(s, "Conv2DInputGradient", customdevice.Attrs{}, floats(s, 1, 896, 1024, 16), floats(s, 16, 1, 3, 3), floats(s, 1, 896, 1024, 1))
+		},
+		"gradient of the filters": func(s *ops.Scope) {
+			gradient(s, "Conv2DFilterGradient", customdevice.Attrs{}, floats(s, 1, 1024, 1024, 7), floats(s, 1, 1024, 1024, 7), floats(s, 7, 7, 3, 3))
+		},
+		"gradient of large filters": func(s *ops.Scope) {
+			floats(s, 12*mib)
+			gradient(s, "Conv2DFilterGradient", customdevice.Attrs{}, floats(s, 8, 2, 2, 320), floats(s, 8, 2, 2, 320), floats(s, 320, 320, 3, 3))
+		},
+		"pooling": func(s *ops.Scope) {
+			ops.AveragePool2D(s, floats(s, 1, 896, 1024, 16), 4, 4, ops.WithPadding(1))
+		},
+		"softmax": func(s *ops.Scope) { ops.Softmax(s, floats(s, 1, 7*mib+mib/2)) },
+		"cross-entropy": func(s *ops.Scope) {
+			ops.CrossEntropy(s, floats(s, 1, 15*mib), ops.Fill(s, tensor.Int32, 0, 1))
+		},
+		"gather": func(s *ops.Scope) { ops.Gather(s, floats(s, 2), 0, ops.Fill(s, tensor.Int32, 0, 7*mib)) },
+		"scatter": func(s *ops.Scope) {
+			ops.ScatterAdd(s, floats(s, 2), 0, ops.Fill(s, tensor.Int32, 0, 7*mib), floats(s, 7*mib))
+		},
+		"sum over axes that lie apart": func(s *ops.Scope) { ops.Sum(s, floats(s, 2, 15<<10, 512), 0, 2) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			kit.Alone(t, func() {
+				kit.GrowsAtMost(t, limit+limit/3, func() { kit.Run(t, kit.CPU(t, 0, cpu.WithMemoryLimit(limit)), body) })
+			})
+		})
+	}
 }

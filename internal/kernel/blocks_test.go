@@ -99,7 +99,7 @@ func TestLongSumsHaveTheSameBitsWithEveryVectorWidth(t *testing.T) {
 		return AveragePool2D(t.Context(), means, image, Window{Size: [2]int{50, 50}, Stride: [2]int{1, 1}})
 	})
 	// The hash ties together instruction sets that no one machine has.
-	if got := fmt.Sprintf("%.8x", hash.Sum(nil)); got != "8b9fa0beec9ae315" {
+	if got := fmt.Sprintf("%.8x", hash.Sum(nil)); got != "926fdcc8f3a38093" {
 		t.Errorf("the results hash to %s", got)
 	}
 }

@@ -41,24 +41,27 @@ func Conv2D(ctx context.Context, out, x, filters *tensor.Tensor, window Window, 
 	mindBorder := window.Padding != [2]int{} && !AllFinite(filters)
 
 	return inParts(ctx, x.DType(), from.count, func(w *workspace, _, start, stop int) {
-		frame := w.padded(from, window)
-		clear(frame.data)
+		frame := w.padded(from, to, window)
 		p := product{
-			rows: to.width, width: to.pixel, cRow: to.pixel, aRow: window.Stride[1] * from.pixel,
+			width: to.pixel, cRow: to.pixel, aRow: window.Stride[1] * from.pixel,
 			depth: f.width * f.inputs, aStep: size, segments: f.height, aSegment: frame.row,
-			planes: to.height, cPlane: to.row, aPlane: window.Stride[0] * frame.row,
+			cPlane: to.row, aPlane: window.Stride[0] * frame.row,
 			b: packed, bStep: panel, bPanel: panelSize, bias: bias, relu: epilogue.Relu,
 		}
-		for i := start; i < stop && ctx.Err() == nil; i++ {
-			p.c, p.a = to.nth(i), frame.show(i)
+		for index := start * frame.patches; index < stop*frame.patches && ctx.Err() == nil; index++ {
+			i, patch := frame.patch(index)
+			p.c, p.a, p.planes, p.rows = to.from(i, patch.top, patch.left), frame.show(i, &patch), patch.y.results, patch.x.results
 			if mindBorder {
-				w.computeInside(ctx, &p, window.overlap(0, from.height, to.height), window.overlap(1, from.width, to.width))
+				w.computeInside(ctx, &p, patch.y, patch.x)
 			} else {
 				w.computeInPieces(ctx, &p)
 			}
 		}
 	})
 }
+
+// maxFilterSums bounds the bytes of the partial gradients that are summed side by side. A change to it changes results.
+const maxFilterSums = 8 << 20
 
 // Conv2DFilterGradient gives the gradient of the filters from that of Conv2D's result.
 func Conv2DFilterGradient(ctx context.Context, out, gradient, x *tensor.Tensor, window Window) error {
@@ -81,30 +84,25 @@ func filterGradient(ctx context.Context, out, gradient, x *tensor.Tensor, window
 	// Each part sums its images' gradients as [height, width, inputs, outputs], with the last in whole vectors.
 	size, taps, pixel := shared.size, f.height*f.width, roundUp(g.pixel, shared.tiler().vector)
 	sumSize := taps * f.inputs * pixel
-	sums := shared.area(forPartials, min(from.count, sharedParts)*sumSize)
+	parts := min(from.count, sharedParts, max(maxFilterSums/len(f.data), 1))
+	sums := shared.area(forPartials, parts*sumSize)
 
-	err := inParts(ctx, x.DType(), from.count, func(w *workspace, part, start, stop int) {
-		overImages := takeWorkspace(w.dtype) // w's own partial sums are those within an image
-		defer overImages.release()
-		frame := w.padded(from, window)
-		clear(frame.data)
+	err := inSoManyParts(ctx, x.DType(), from.count, parts, func(w *workspace, part, start, stop int) {
+		overPatches := takeWorkspace(w.dtype) // w's own partial sums are those within a patch
+		defer overPatches.release()
+		frame := w.padded(from, g, window)
 		p := product{
 			rows: f.width * f.inputs, width: pixel, cRow: pixel, aRow: size,
-			depth: g.width, aStep: window.Stride[1] * from.pixel, segments: g.height, aSegment: window.Stride[0] * frame.row,
+			aStep: window.Stride[1] * from.pixel, aSegment: window.Stride[0] * frame.row,
 			planes: f.height, cPlane: f.width * f.inputs * pixel, aPlane: frame.row,
 			bStep: g.pixel, bPanel: 2 * w.tiler().vector,
 		}
-		overImages.sumRows(ctx, sums[part*sumSize:][:sumSize], stop-start, func(room []byte, i int) []byte {
-			// The lanes past a pixel's channels read the next pixels, and their sums are never used. At the end they
-			// need a copy with room to spare.
-			p.c, p.a, p.b = room, frame.show(start+i), g.data[(start+i)*g.height*g.row:]
-			if readable := g.height*g.row + pixel - g.pixel; len(p.b) < readable {
-				padded := w.area(forRight, readable)
-				clear(padded[copy(padded, p.b):])
-				p.b = padded
-			}
+		overPatches.sumRows(ctx, sums[part*sumSize:][:sumSize], (stop-start)*frame.patches, func(room []byte, index int) []byte {
+			i, patch := frame.patch(start*frame.patches + index)
+			p.c, p.a, p.b = room, frame.show(i, &patch), w.inOneRun(g, i, &patch, pixel-g.pixel)
+			p.segments, p.depth = patch.y.results, patch.x.results
 			if mindBorder {
-				w.computeInside(ctx, &p, window.overlap(0, from.height, g.height).transposed(), window.overlap(1, from.width, g.width).transposed())
+				w.computeInside(ctx, &p, patch.y.transposed(), patch.x.transposed())
 			} else {
 				w.computeInPieces(ctx, &p)
 			}
@@ -122,6 +120,20 @@ func filterGradient(ctx context.Context, out, gradient, x *tensor.Tensor, window
 		scatter(size, f.data[output*f.inputs*taps*size:], taps, 1, total[output*size:], pixel/size, f.inputs*pixel/size, f.inputs, taps)
 	}
 	return nil
+}
+
+// inOneRun returns a patch of the ith image with its rows one after another, and spare bytes that may be read after
+// them: the lanes past a pixel's channels read the next pixels, and their sums are never used.
+func (w *workspace) inOneRun(of images, i int, p *patch, spare int) []byte {
+	pixels, row := of.data[(i*of.height+p.top)*of.row+p.left*of.pixel:], p.x.results*of.pixel
+	size := p.y.results * row
+	if row == of.row && len(pixels) >= size+spare {
+		return pixels
+	}
+	run := w.area(forRight, size+spare)
+	copyRows(run, row, pixels, of.row, p.y.results, row)
+	clear(run[size:])
+	return run
 }
 
 // A phase is every stride-th position along one axis of the input. Those all meet the same taps of the filter, so
@@ -143,12 +155,14 @@ func phasesOf(length, size, stride, padding int) (phases []phase) {
 	return phases
 }
 
-// reach returns how far the phases read before the gradient's first position, and how many positions from there.
-func reach(phases []phase) (before, length int) {
+// reach describes how all phases together slide over a gradient of the given length.
+func reach(phases []phase, length int) overlap {
+	all, stop := phases[0].overlap(length), 0
 	for _, p := range phases {
-		before, length = max(before, -p.origin), max(length, p.origin+p.count+p.taps-1)
+		all.results, all.origin, stop = max(all.results, p.count), min(all.origin, p.origin), max(stop, p.origin+p.taps)
 	}
-	return before, before + length
+	all.terms = stop - all.origin
+	return all
 }
 
 // Conv2DInputGradient gives the gradient of the images from that of Conv2D's result.
@@ -162,33 +176,39 @@ func Conv2DInputGradient(ctx context.Context, out, gradient, filters *tensor.Ten
 	}
 	rows := phasesOf(to.height, f.height, window.Stride[0], window.Padding[0])
 	columns := phasesOf(to.width, f.width, window.Stride[1], window.Padding[1])
-	top, height := reach(rows)
-	left, width := reach(columns)
+	if len(rows) == 0 || len(columns) == 0 {
+		return nil
+	}
 	shared := takeWorkspace(out.DType())
 	defer shared.release()
 	packed, panel := shared.packPhases(f, rows, columns, window), 2*shared.tiler().vector
 	mindBorder := !AllFinite(filters)
 
 	return inParts(ctx, out.DType(), to.count, func(w *workspace, _, start, stop int) {
-		frame := w.framed(g, top, left, height, width)
-		clear(frame.data)
-		for i := start; i < stop && ctx.Err() == nil; i++ {
-			shown, b := frame.show(i), packed
+		frame := w.framed(g, reach(rows, g.height), reach(columns, g.width))
+		for index := start * frame.patches; index < stop*frame.patches && ctx.Err() == nil; index++ {
+			i, patch := frame.patch(index)
+			shown, b := frame.show(i, &patch), packed
 			for _, y := range rows {
 				for _, x := range columns {
+					down, across := y.overlap(g.height).part(patch.top, patch.y.results), x.overlap(g.width).part(patch.left, patch.x.results)
 					p := product{
-						c: to.nth(i)[y.first*to.row+x.first*to.pixel:], a: shown[(top+y.origin)*frame.row+(left+x.origin)*g.pixel:],
-						rows: x.count, width: to.pixel, cRow: window.Stride[1] * to.pixel, aRow: g.pixel,
+						rows: across.results, width: to.pixel, cRow: window.Stride[1] * to.pixel, aRow: g.pixel,
 						depth: x.taps * f.outputs, aStep: w.size, segments: y.taps, aSegment: frame.row,
-						planes: y.count, cPlane: window.Stride[0] * to.row, aPlane: frame.row,
+						planes: down.results, cPlane: window.Stride[0] * to.row, aPlane: frame.row,
 						b: b, bStep: panel, bPanel: y.taps * x.taps * f.outputs * panel,
 					}
+					b = b[ceilDiv(to.pixel, panel)*p.bPanel:]
+					if p.planes == 0 || p.rows == 0 { // a phase may be one shorter than the others
+						continue
+					}
+					p.c = to.from(i, y.first+patch.top*window.Stride[0], x.first+patch.left*window.Stride[1])
+					p.a = shown[(down.origin-patch.y.origin)*frame.row+(across.origin-patch.x.origin)*g.pixel:]
 					if mindBorder {
-						w.computeInside(ctx, &p, y.overlap(g.height), x.overlap(g.width))
+						w.computeInside(ctx, &p, down, across)
 					} else {
 						w.computeInPieces(ctx, &p)
 					}
-					b = b[ceilDiv(to.pixel, panel)*p.bPanel:]
 				}
 			}
 		}

@@ -10,25 +10,19 @@ import (
 
 // Gather picks the slices of x along an axis that indices name.
 func Gather(ctx context.Context, out, x, indices *tensor.Tensor, axis int) error {
-	w := takeWorkspace(out.DType())
-	defer w.release()
-	p, err := w.newPicks(x, out, indices, axis)
-	if err != nil {
-		return err
-	}
-	return p.each(ctx, func(_ int64, inWhole, picked []byte) { copy(picked, inWhole) })
+	return inRounds(x, out, indices, axis, func(_ *workspace, p picks) error {
+		return p.each(ctx, func(_ int64, inWhole, picked []byte) { copy(picked, inWhole) })
+	})
 }
 
 // ScatterAdd sets out to x with each slice of updates added at its index, in the order of the indices. The floats
 // for an index that comes very often are summed in blocks first.
 func ScatterAdd(ctx context.Context, out, x, indices, updates *tensor.Tensor, axis int) error {
-	w := takeWorkspace(out.DType())
-	defer w.release()
-	p, err := w.newPicks(out, updates, indices, axis)
-	if err != nil {
-		return err
-	}
 	copy(out.Bytes(), x.Bytes())
+	return inRounds(out, updates, indices, axis, func(w *workspace, p picks) error { return p.add(ctx, w) })
+}
+
+func (p *picks) add(ctx context.Context, w *workspace) error {
 	var frequent map[int64][]int
 	if w.dtype.IsFloat() && p.outer > 0 {
 		frequent = p.frequent(w)
@@ -53,15 +47,28 @@ type picks struct {
 	whole, picked       []byte
 	positions           []int64
 	outer, length, size int // the last is that of a slice in bytes; outer is 0 if nothing is picked
+	first, total        int // picks before these, and in all rounds
 }
 
-func (w *workspace) newPicks(whole, picked, indices *tensor.Tensor, axis int) (picks, error) {
+// roundIndices is how many indices are held at a time. Sums are cut between rounds, so a change to it changes results.
+const roundIndices = 1 << 17
+
+// inRounds calls f for the picks of some of the indices at a time.
+func inRounds(whole, picked, indices *tensor.Tensor, axis int, f func(*workspace, picks) error) (err error) {
+	w := takeWorkspace(whole.DType())
+	defer w.release()
 	outer, length, inner := split(whole.Shape(), axis)
 	if picked.Len() == 0 {
 		outer = 0
 	}
-	positions, err := w.checkedIndices(indices, length, "index", "an axis of that length")
-	return picks{whole.Bytes(), picked.Bytes(), positions, outer, length, inner * whole.DType().Size()}, err
+	p := picks{whole: whole.Bytes(), picked: picked.Bytes(), outer: outer, length: length, size: inner * w.size, total: indices.Len()}
+	for ; p.first < p.total && err == nil; p.first += roundIndices {
+		p.positions, err = w.checkedIndices(indices, p.first, length, "index", "an axis of that length")
+		if err == nil {
+			err = f(w, p)
+		}
+	}
+	return err
 }
 
 func (p *picks) inWhole(i int, position int64) []byte {
@@ -69,7 +76,7 @@ func (p *picks) inWhole(i int, position int64) []byte {
 }
 
 func (p *picks) inPicks(i, pick int) []byte {
-	return p.picked[(i*len(p.positions)+pick)*p.size:][:p.size]
+	return p.picked[(i*p.total+p.first+pick)*p.size:][:p.size]
 }
 
 func (p *picks) each(ctx context.Context, f func(position int64, inWhole, inPicks []byte)) error {
@@ -86,9 +93,10 @@ func (p *picks) each(ctx context.Context, f func(position int64, inWhole, inPick
 
 // frequent returns the picks of each position that has too many for one chain of additions.
 func (p *picks) frequent(w *workspace) map[int64][]int {
-	if len(p.positions) <= sequentialRows {
+	if p.total <= sequentialRows {
 		return nil
 	}
+	most := byte(max(sequentialRows/ceilDiv(p.total, roundIndices), 1)) // since the chain goes on in the other rounds
 	counts := w.area(forEdge, p.length)
 	clear(counts)
 	for _, position := range p.positions {
@@ -96,26 +104,28 @@ func (p *picks) frequent(w *workspace) map[int64][]int {
 	}
 	frequent := map[int64][]int{}
 	for pick, position := range p.positions {
-		if counts[position] > sequentialRows {
+		if counts[position] > most {
 			frequent[position] = append(frequent[position], pick)
 		}
 	}
 	return frequent
 }
 
-// checkedIndices returns the elements of an integer tensor, if they all lie from 0 up to limit. It may use
+// checkedIndices returns one round of an integer tensor's elements, if they all lie from 0 up to limit. It may use
 // the area for the right operand.
-func (w *workspace) checkedIndices(t *tensor.Tensor, limit int, noun, within string) ([]int64, error) {
-	data := t.Bytes()
+func (w *workspace) checkedIndices(t *tensor.Tensor, first, limit int, noun, within string) ([]int64, error) {
+	count, size := min(t.Len()-first, roundIndices), t.DType().Size()
+	data := t.Bytes()[first*size:][:count*size]
 	if t.DType() != tensor.Int64 {
-		data = w.area(forRight, 8*t.Len())
-		Convert(tensor.Int64, data, t.DType(), t.Bytes())
+		wide := w.area(forRight, 8*count)
+		Convert(tensor.Int64, wide, t.DType(), data)
+		data = wide
 	}
 	indices := cast[int64](data)
 	for position, index := range indices {
 		if index < 0 || index >= int64(limit) {
 			return nil, invalid.Argument("%s %d, at position %d, is out of range: it must be at least 0 and below %d for %s",
-				noun, index, position, limit, within)
+				noun, index, first+position, limit, within)
 		}
 	}
 	return indices, nil

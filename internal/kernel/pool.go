@@ -98,15 +98,13 @@ func pool(ctx context.Context, kind int, image, pooled, chosen *tensor.Tensor, w
 	tapCount := window.Size[0] * window.Size[1]
 	pixels := max(poolWork/(tapCount*large.channels), 1)
 	return inParts(ctx, image.DType(), large.count, func(w *workspace, _, start, stop int) {
-		frame := w.padded(large, window)
+		frame := w.padded(large, small, window)
 		if kind == largest && frame.data != nil {
-			Fill(frame.data, Element(w.dtype, math.Inf(-1)))
-		} else {
-			clear(frame.data)
+			frame.border = Element(w.dtype, math.Inf(-1))
 		}
 		taps := cast[int](w.area(forRight, tapCount*bits.UintSize/8))
 		for i := range taps {
-			taps[i] = (i/window.Size[1]*frame.width + i%window.Size[1]) * large.channels
+			taps[i] = i/window.Size[1]*frame.row/w.size + i%window.Size[1]*large.channels
 		}
 		var divisor []byte
 		if kind == sumOfAll || kind == addToAll {
@@ -114,21 +112,19 @@ func pool(ctx context.Context, kind int, image, pooled, chosen *tensor.Tensor, w
 		}
 		job := &w.pool
 		*job = poolJob{taps: &taps[0], tapCount: len(taps), imageStep: window.Stride[1] * large.channels, channels: large.channels}
-		for i := start; i < stop && ctx.Err() == nil; i++ {
-			var shown []byte
-			if backward {
-				shown = frame.blank(i)
-			} else {
-				shown = frame.show(i)
+		for index := start * frame.patches; index < stop*frame.patches; index++ {
+			i, patch := frame.patch(index)
+			if backward && patch.top == 0 && patch.left == 0 {
+				clear(large.nth(i))
 			}
-			results, choices := small.nth(i), indices.nth(i)
-			for y := range small.height {
-				under := shown[y*window.Stride[0]*frame.row:][:window.Size[0]*frame.row]
-				for x := 0; x < small.width; x += pixels {
+			shown, results, choices := frame.show(i, &patch), small.from(i, patch.top, patch.left), indices.from(i, patch.top, patch.left)
+			for y := range patch.y.results {
+				under := shown[y*window.Stride[0]*frame.row:][:(window.Size[0]-1)*frame.row+patch.x.span()*large.pixel]
+				for x := 0; x < patch.x.results; x += pixels {
 					if ctx.Err() != nil {
 						return
 					}
-					job.pixels = min(pixels, small.width-x)
+					job.pixels = min(pixels, patch.x.results-x)
 					row := results[y*small.row+x*small.pixel:][:job.pixels*small.pixel]
 					job.image, job.pooled, job.chosen = &under[x*window.Stride[1]*large.pixel], &row[0], &choices[y*indices.row+x*indices.pixel]
 					switch kind {
@@ -142,7 +138,7 @@ func pool(ctx context.Context, kind int, image, pooled, chosen *tensor.Tensor, w
 				}
 			}
 			if backward {
-				frame.keep(i)
+				frame.keep(i, &patch)
 			}
 		}
 	})

@@ -23,14 +23,10 @@ func Reduce(ctx context.Context, op Op, out, x *tensor.Tensor, reduced []bool) e
 	r := reducer{ctx, op, takeWorkspace(x.DType())}
 	defer r.release()
 	shape, data, spare, next := x.Shape(), x.Bytes(), forLeft, forRight
-	for axis := 0; axis < len(shape); axis++ {
-		if !reduced[axis] || shape[axis] == 1 {
-			continue
-		}
-		outer, length := shape[:axis].Len(), 1
-		for ; axis < len(shape) && (reduced[axis] || shape[axis] == 1); axis++ {
-			length *= shape[axis]
-			shape[axis] = 1
+	for run := nextRun(shape, reduced); run.count > 0; run = nextRun(shape, reduced) {
+		outer, length := shape[:run.first].Len(), shape[run.first:][:run.count].Len()
+		for axis := range run.count {
+			shape[run.first+axis] = 1
 		}
 		result := out.Bytes()
 		if len(data)/length > len(result) {
@@ -45,6 +41,23 @@ func Reduce(ctx context.Context, op Op, out, x *tensor.Tensor, reduced []bool) e
 	}
 	copy(out.Bytes(), data)
 	return ctx.Err()
+}
+
+// nextRun returns the neighbouring axes to reduce next, or none. Outer ones are faster, but short ones wait for longer
+// ones, since they would leave a partial result that is nearly as large as the operand.
+func nextRun(shape tensor.Shape, reduced []bool) (next interval) {
+	const longEnough = 8
+	best := 1
+	for axis := 0; axis < len(shape); axis++ {
+		first, length := axis, 1
+		for ; axis < len(shape) && (reduced[axis] || shape[axis] == 1); axis++ {
+			length *= shape[axis]
+		}
+		if min(length, longEnough) > best {
+			next, best = interval{first, axis - first}, min(length, longEnough)
+		}
+	}
+	return next
 }
 
 type reducer struct {

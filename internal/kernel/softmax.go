@@ -21,38 +21,33 @@ func Softmax(ctx context.Context, out, x *tensor.Tensor, logarithm bool) error {
 // CrossEntropy gives, for each row of logits, minus the logarithm of the softmax at the row's label. In a row with one
 // logit of +∞, the loss and its gradient are their limits as that logit grows.
 func CrossEntropy(ctx context.Context, out, logits, labels *tensor.Tensor) error {
-	w := takeWorkspace(logits.DType())
-	defer w.release()
-	classes, err := w.checkedLabels(logits, labels)
-	if err != nil {
-		return err
-	}
 	if logits.DType() == tensor.Float32 {
-		crossEntropy[float32](ctx, out, logits, classes)
-	} else {
-		crossEntropy[float64](ctx, out, logits, classes)
+		return crossEntropy[float32](ctx, out, logits, labels)
 	}
-	return ctx.Err()
+	return crossEntropy[float64](ctx, out, logits, labels)
 }
 
 // CrossEntropyGradient gives the gradient of the logits from that of CrossEntropy's result.
 func CrossEntropyGradient(ctx context.Context, out, gradient, logits, labels *tensor.Tensor) error {
-	w := takeWorkspace(logits.DType())
-	defer w.release()
-	classes, err := w.checkedLabels(logits, labels)
-	if err != nil {
-		return err
-	}
 	if logits.DType() == tensor.Float32 {
-		crossEntropyGradient[float32](ctx, out, gradient, logits, classes)
-	} else {
-		crossEntropyGradient[float64](ctx, out, gradient, logits, classes)
+		return crossEntropyGradient[float32](ctx, out, gradient, logits, labels)
 	}
-	return ctx.Err()
+	return crossEntropyGradient[float64](ctx, out, gradient, logits, labels)
 }
 
-func (w *workspace) checkedLabels(logits, labels *tensor.Tensor) ([]int64, error) {
-	return w.checkedIndices(labels, lastAxis(logits), "label", "logits with that many classes")
+// withLabels calls f for some rows of logits at a time, with the number of the first and their labels.
+func withLabels[T float](ctx context.Context, logits, labels *tensor.Tensor, f func(first int, rows []T, classes []int64)) error {
+	w := takeWorkspace(logits.DType())
+	defer w.release()
+	width := lastAxis(logits)
+	for first := 0; first < labels.Len() && ctx.Err() == nil; first += roundIndices {
+		classes, err := w.checkedIndices(labels, first, width, "label", "logits with that many classes")
+		if err != nil {
+			return err
+		}
+		f(first, elements[T](logits)[first*width:][:len(classes)*width], classes)
+	}
+	return ctx.Err()
 }
 
 func lastAxis(t *tensor.Tensor) int {
@@ -60,31 +55,30 @@ func lastAxis(t *tensor.Tensor) int {
 	return shape[len(shape)-1]
 }
 
+// longRow is the width above which a row's exponentials are not held in scratch memory.
+const longRow = 1 << 17
+
 // eachSoftmax calls f for each row of x, with the exponentials of its elements less the largest, which cannot
-// overflow. It computes those for many short rows at once.
-func eachSoftmax[T float](ctx context.Context, x *tensor.Tensor, f func(index int, row, exponentials []T, largest T, sum float64)) {
-	if x.Len() == 0 {
+// overflow. It computes those for many short rows at once. For a long row they lie in out, or with no out f has none.
+func eachSoftmax[T float](ctx context.Context, out, x []T, width int, f func(index int, row, exponentials []T, largest T, sum float64)) {
+	if len(x) == 0 {
 		return
 	}
-	w := takeWorkspace(x.DType())
+	w := takeWorkspace(tensor.DTypeOf[T]())
 	defer w.release()
+	if width > longRow {
+		eachLongSoftmax(ctx, w, out, x, width, f)
+		return
+	}
 	var largest [64]T
-	width, index := lastAxis(x), 0
-	for rows := range slices.Chunk(elements[T](x), min(ceilDiv(2048, width), len(largest))*width) {
+	index := 0
+	for rows := range slices.Chunk(x, min(ceilDiv(2048, width), len(largest))*width) {
 		scratch := w.area(forPartials, len(rows)*w.size)
 		exponentials := cast[T](scratch)
 		for i := range len(rows) / width {
-			row, shifted := rows[i*width:][:width], exponentials[i*width:][:width]
-			top := row[0]
-			for _, value := range row {
-				if value > top { // a NaN reaches the sum by itself
-					top = value
-				}
-			}
-			for j, value := range row {
-				shifted[j] = value - top
-			}
-			largest[i] = top
+			row := rows[i*width:][:width]
+			largest[i] = largestOf(row)
+			shift(exponentials[i*width:], row, largest[i])
 		}
 		w.inPlace(Exp, scratch)
 		if ctx.Err() != nil {
@@ -101,9 +95,53 @@ func eachSoftmax[T float](ctx context.Context, x *tensor.Tensor, f func(index in
 	}
 }
 
+func eachLongSoftmax[T float](ctx context.Context, w *workspace, out, x []T, width int, f func(index int, row, exponentials []T, largest T, sum float64)) {
+	for index := range len(x) / width {
+		row, sum := x[index*width:][:width], 0.0
+		largest := largestOf(row)
+		var exponentials []T
+		if out != nil {
+			exponentials = out[index*width:][:width]
+		}
+		for start := 0; start < width; start += longRow {
+			if ctx.Err() != nil {
+				return
+			}
+			stop := min(start+longRow, width)
+			scratch := w.area(forPartials, (stop-start)*w.size)
+			shift(cast[T](scratch), row[start:stop], largest)
+			w.inPlace(Exp, scratch)
+			for _, value := range cast[T](scratch) {
+				sum += float64(value)
+			}
+			if out != nil {
+				copy(exponentials[start:], cast[T](scratch))
+			}
+		}
+		f(index, row, exponentials, largest, sum)
+	}
+}
+
+func largestOf[T float](row []T) T {
+	largest := row[0]
+	for _, value := range row {
+		if value > largest { // a NaN reaches the sum by itself
+			largest = value
+		}
+	}
+	return largest
+}
+
+func shift[T float](dst, row []T, by T) {
+	dst = dst[:len(row)]
+	for i, value := range row {
+		dst[i] = value - by
+	}
+}
+
 func softmax[T float](ctx context.Context, out, x *tensor.Tensor, logarithm bool) {
 	results := elements[T](out)
-	eachSoftmax(ctx, x, func(index int, row, exponentials []T, largest T, sum float64) {
+	eachSoftmax(ctx, results, elements[T](x), lastAxis(x), func(index int, row, exponentials []T, largest T, sum float64) {
 		dst := results[index*len(row):][:len(row)]
 		if logarithm {
 			logSum := T(math.Log(sum))
@@ -119,32 +157,38 @@ func softmax[T float](ctx context.Context, out, x *tensor.Tensor, logarithm bool
 	})
 }
 
-func crossEntropy[T float](ctx context.Context, out, logits *tensor.Tensor, labels []int64) {
-	losses := elements[T](out)
-	eachSoftmax(ctx, logits, func(i int, row, _ []T, largest T, sum float64) {
-		switch certain := certainClass(row, largest); certain {
-		case -1:
-			losses[i] = T(math.Log(sum)) - (row[labels[i]] - largest)
-		case labels[i]:
-			losses[i] = 0
-		default:
-			losses[i] = largest
-		}
+func crossEntropy[T float](ctx context.Context, out, logits, labels *tensor.Tensor) error {
+	return withLabels(ctx, logits, labels, func(first int, rows []T, classes []int64) {
+		losses := elements[T](out)[first:]
+		eachSoftmax(ctx, nil, rows, len(rows)/len(classes), func(i int, row, _ []T, largest T, sum float64) {
+			switch certain := certainClass(row, largest); certain {
+			case -1:
+				losses[i] = T(math.Log(sum)) - (row[classes[i]] - largest)
+			case classes[i]:
+				losses[i] = 0
+			default:
+				losses[i] = largest
+			}
+		})
 	})
 }
 
-func crossEntropyGradient[T float](ctx context.Context, out, gradient, logits *tensor.Tensor, labels []int64) {
-	results, scales := elements[T](out), elements[T](gradient)
-	eachSoftmax(ctx, logits, func(i int, row, exponentials []T, largest T, sum float64) {
-		if certain := certainClass(row, largest); certain >= 0 {
-			clear(exponentials)
-			exponentials[certain], sum = 1, 1
-		}
-		dst, label, scale := results[i*len(row):][:len(exponentials)], labels[i], scales[i]
-		for j, value := range exponentials {
-			dst[j] = value / T(sum) * scale
-		}
-		dst[label] = (exponentials[label]/T(sum) - 1) * scale
+func crossEntropyGradient[T float](ctx context.Context, out, gradient, logits, labels *tensor.Tensor) error {
+	return withLabels(ctx, logits, labels, func(first int, rows []T, classes []int64) {
+		width := len(rows) / len(classes)
+		results, scales := elements[T](out)[first*width:], elements[T](gradient)[first:]
+		eachSoftmax(ctx, results, rows, width, func(i int, row, exponentials []T, largest T, sum float64) {
+			if certain := certainClass(row, largest); certain >= 0 {
+				clear(exponentials)
+				exponentials[certain], sum = 1, 1
+			}
+			dst, label, scale := results[i*width:][:len(exponentials)], classes[i], scales[i]
+			atLabel := (exponentials[label]/T(sum) - 1) * scale
+			for j, value := range exponentials {
+				dst[j] = value / T(sum) * scale
+			}
+			dst[label] = atLabel
+		})
 	})
 }
 

@@ -86,7 +86,10 @@ const sharedParts = 8
 // inParts splits count items into runs that depend on nothing else, and gives each a workspace. Idle replicas may
 // take some.
 func inParts(ctx context.Context, dtype tensor.DType, count int, work func(w *workspace, part, start, stop int)) error {
-	parts := min(count, sharedParts)
+	return inSoManyParts(ctx, dtype, count, min(count, sharedParts), work)
+}
+
+func inSoManyParts(ctx context.Context, dtype tensor.DType, count, parts int, work func(w *workspace, part, start, stop int)) error {
 	spin.Share(parts, func(part int) {
 		w := takeWorkspace(dtype)
 		defer w.release()

@@ -1,0 +1,110 @@
+package kernel
+
+// patchPixels is about the most pixels that a frame shows at a time, which bounds its memory however large an image is.
+// Sums are cut where patches are, so a change to it changes results.
+const patchPixels = 4096
+
+// A frame shows a patch of an image at a time, with a border where that ends, so that no window has to mind the edges.
+type frame struct {
+	of           images
+	y, x         overlap
+	down, across int // results in a whole patch
+	patches      int // in an image
+
+	data   []byte      // nil if no window reaches the border
+	row    int         // in bytes
+	border []byte      // its element, or nil for zero
+	shown  [2]interval // the rows and pixels of data that are not border
+}
+
+// A patch is a rectangle of an image's results.
+type patch struct {
+	top, left int // its first result
+	y, x      overlap
+}
+
+func (w *workspace) framed(of images, y, x overlap) frame {
+	f := frame{of: of, y: y, x: x, row: of.row, shown: [2]interval{{first: -1}}}
+	pixels := max(patchPixels, 4*y.terms*x.terms) // so that neighbours do not share most of theirs
+	f.across = x.resultsIn(pixels / min(y.span(), 2*y.terms))
+	width := x.part(0, f.across).span()
+	f.down = y.resultsIn(pixels / width)
+	f.patches = ceilDiv(y.results, f.down) * ceilDiv(x.results, f.across)
+	if y.reachesBorder() || x.reachesBorder() {
+		f.row = width * of.pixel
+		f.data = w.area(forLeft, y.part(0, f.down).span()*f.row)
+	}
+	return f
+}
+
+// padded returns the frame that the window slides over, to give the results.
+func (w *workspace) padded(of, results images, window Window) frame {
+	return w.framed(of, window.overlap(0, of.height, results.height), window.overlap(1, of.width, results.width))
+}
+
+// patch counts through the patches of all images, and returns one with its image.
+func (f *frame) patch(index int) (int, patch) {
+	if f.patches == 1 {
+		return index, patch{y: f.y, x: f.x}
+	}
+	perRow := ceilDiv(f.x.results, f.across)
+	top, left := index%f.patches/perRow*f.down, index%perRow*f.across
+	return index / f.patches, patch{top, left, f.y.part(top, f.down), f.x.part(left, f.across)}
+}
+
+// show returns the pixels under a patch of the ith image.
+func (f *frame) show(i int, p *patch) []byte {
+	if f.data == nil {
+		return f.of.from(i, p.y.origin, p.x.origin)
+	}
+	if shown := [2]interval{p.y.covered(), p.x.covered()}; shown != f.shown {
+		f.shown = shown
+		if f.border == nil {
+			clear(f.data)
+		} else {
+			Fill(f.data, f.border)
+		}
+	}
+	if inFrame, inImage := f.inside(i, p); inFrame != nil {
+		copyRows(inFrame, f.row, inImage, f.of.row, f.shown[0].count, f.shown[1].count*f.of.pixel)
+	}
+	return f.data
+}
+
+// keep stores what has been drawn on the patch that is shown.
+func (f *frame) keep(i int, p *patch) {
+	if inFrame, inImage := f.inside(i, p); inFrame != nil {
+		copyRows(inImage, f.of.row, inFrame, f.row, f.shown[0].count, f.shown[1].count*f.of.pixel)
+	}
+}
+
+// inside returns the first pixel that the frame has a copy of, in both places, or nil if it has none.
+func (f *frame) inside(i int, p *patch) (inFrame, inImage []byte) {
+	rows, pixels := f.shown[0], f.shown[1]
+	if rows.count == 0 || pixels.count == 0 {
+		return nil, nil
+	}
+	return f.data[rows.first*f.row+pixels.first*f.of.pixel:], f.of.from(i, p.y.origin+rows.first, p.x.origin+pixels.first)
+}
+
+// span returns the positions from the first term of the first result to the last of the last.
+func (o overlap) span() int { return (o.results-1)*o.resultStep + o.terms }
+
+// resultsIn returns how many results span at most so many positions, and at least one.
+func (o overlap) resultsIn(positions int) int {
+	return min(max((positions-o.terms)/o.resultStep+1, 1), o.results)
+}
+
+func (o overlap) reachesBorder() bool { return o.origin < 0 || o.origin+o.span() > o.length }
+
+// covered returns the part of the span that lies in the image.
+func (o overlap) covered() interval {
+	o.terms = o.span()
+	return o.inside(0)
+}
+
+// part returns at most count results from the given one on.
+func (o overlap) part(first, count int) overlap {
+	o.origin, o.results = o.position(first, 0), min(count, o.results-first)
+	return o
+}
