@@ -79,7 +79,9 @@ func (w *wire) move() {
 	case allReduce, reduce:
 		w.reduceAll()
 	case reduceScatter:
-		r.buffers[0].fit(len(r.partFor(w.place.rank)))
+		if !w.fit(&r.buffers[0], len(r.partFor(w.place.rank))) {
+			return
+		}
 		if w.crowded() && w.suitsTree(&r.buffers[0]) {
 			w.scatterByTree(&r.buffers[0], r.bounds)
 		} else {
@@ -127,8 +129,7 @@ func (w *wire) gatherAndBroadcast() {
 		total := make([]byte, 8)
 		w.broadcast(total, 0)
 		size := w.affordable(0, binary.LittleEndian.Uint64(total))
-		if w.err == nil {
-			b.fit(size)
+		if w.fit(b, size) {
 			w.broadcast(b.dst, 0)
 		}
 		return
@@ -137,10 +138,9 @@ func (w *wire) gatherAndBroadcast() {
 	for from := 1; from < len(w.place.ranks); from++ {
 		bounds = append(bounds, bounds[from]+w.incoming(from))
 	}
-	if w.err != nil {
+	if !w.fit(b, bounds[len(bounds)-1]) {
 		return
 	}
-	b.fit(bounds[len(bounds)-1])
 	copy(b.dst, own)
 	for from := 1; from < len(w.place.ranks); from++ {
 		w.receive(from, b.dst[bounds[from]:bounds[from+1]])
@@ -167,11 +167,10 @@ func (w *wire) deliver() {
 			bounds[from+1] += w.incoming(from)
 		}
 	}
-	if w.err != nil {
+	b := &r.buffers[0]
+	if !w.fit(b, bounds[len(bounds)-1]) {
 		return
 	}
-	b := &r.buffers[0]
-	b.fit(bounds[len(bounds)-1])
 	for from := range w.place.ranks {
 		switch part := b.dst[bounds[from]:bounds[from+1]]; {
 		case !r.sends(from, rank):

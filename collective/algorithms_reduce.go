@@ -33,7 +33,7 @@ func (w *wire) reduceAll() {
 		if !isSmall(b) {
 			travelling = append(travelling, b)
 		} else if slices.IndexFunc(buffers, alike) == i {
-			joined, split := join(slices.DeleteFunc(slices.Clone(buffers), func(other buffer) bool { return !alike(other) }))
+			joined, split := w.join(slices.DeleteFunc(slices.Clone(buffers), func(other buffer) bool { return !alike(other) }))
 			travelling, unjoin = append(travelling, joined), append(unjoin, split)
 		}
 	}
@@ -50,12 +50,15 @@ func (w *wire) reduceAll() {
 }
 
 // join returns one buffer that holds the inputs of several, and a function that hands its output back to them.
-func join(buffers []buffer) (joined buffer, split func()) {
+func (w *wire) join(buffers []buffer) (joined buffer, split func()) {
 	size := 0
 	for _, b := range buffers {
 		size += len(b.src)
 	}
-	data := memory.New(size)[:0]
+	if !w.fit(&joined, size) {
+		return buffer{dtype: buffers[0].dtype}, nil
+	}
+	data := joined.dst[:0]
 	for _, b := range buffers {
 		data = append(data, b.src...)
 	}

@@ -29,11 +29,23 @@ func (b buffer) String() string {
 }
 
 // fit makes dst the given number of bytes long.
-func (b *buffer) fit(size int) {
+func (b *buffer) fit(size int) (err error) {
 	if len(b.dst) < size {
-		b.dst = memory.New(size)
+		b.dst, err = allocate(size)
 	}
-	b.dst = b.dst[:size]
+	if err == nil {
+		b.dst = b.dst[:size]
+	}
+	return err
+}
+
+// allocate is for a size that grows with the members' buffers.
+func allocate(size int) ([]byte, error) {
+	data, err := memory.TryNew(size)
+	if err != nil {
+		return nil, tensor.Errorf(tensor.ResourceExhausted, "the collective %w", err)
+	}
+	return data, nil
 }
 
 func typed[T tensor.Element](data []byte, err error) ([]T, error) {

@@ -7,7 +7,6 @@ import (
 
 	"github.com/lockstep/lockstep/internal/even"
 	"github.com/lockstep/lockstep/internal/invalid"
-	"github.com/lockstep/lockstep/internal/memory"
 )
 
 type kind uint8
@@ -147,7 +146,11 @@ func (r *request) checkBuffer(b *buffer, rank int) error {
 		return errOverlap
 	case shared && (!kinds[r.kind].even || r.kind == reduceScatter):
 		// Elements change places, so the output would overwrite input that another member still needs.
-		b.src = append(memory.New(len(b.src))[:0], b.src...)
+		copied, err := allocate(len(b.src))
+		if err != nil {
+			return err
+		}
+		b.src = append(copied[:0], b.src...)
 	}
 	return nil
 }

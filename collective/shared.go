@@ -94,7 +94,7 @@ func (m *meeting) work(share, shares int) {
 		}
 	default:
 		for to := share; to < len(m.seats); to += shares {
-			m.deliver(to)
+			m.seats[to].outcome = m.deliver(to)
 		}
 	}
 }
@@ -124,12 +124,14 @@ func (m *meeting) reduce(own *request, index, start, stop int, part []byte) {
 }
 
 // deliver fills one member's output.
-func (m *meeting) deliver(to int) {
+func (m *meeting) deliver(to int) error {
 	own := m.seats[to].request
 	if own.kind == reduceScatter {
-		own.buffers[0].fit(len(own.partFor(to)))
-		m.reduce(own, 0, own.bounds[to], own.bounds[to+1], own.buffers[0].dst)
-		return
+		err := own.buffers[0].fit(len(own.partFor(to)))
+		if err == nil {
+			m.reduce(own, 0, own.bounds[to], own.bounds[to+1], own.buffers[0].dst)
+		}
+		return err
 	}
 	size := 0
 	for from := range m.seats {
@@ -137,7 +139,9 @@ func (m *meeting) deliver(to int) {
 			size += len(m.seats[from].request.partFor(to))
 		}
 	}
-	own.buffers[0].fit(size)
+	if err := own.buffers[0].fit(size); err != nil {
+		return err
+	}
 	rest := own.buffers[0].dst
 	for from := range m.seats {
 		if own.sends(from, to) {
@@ -146,4 +150,5 @@ func (m *meeting) deliver(to int) {
 			rest = rest[len(part):]
 		}
 	}
+	return nil
 }

@@ -220,3 +220,11 @@ func (w *wire) affordable(from int, size uint64) int {
 	}
 	return int(size)
 }
+
+// fit gives a buffer its output, and reports whether the round can go on.
+func (w *wire) fit(b *buffer, size int) bool {
+	if w.err == nil {
+		w.err = b.fit(size)
+	}
+	return w.err == nil
+}

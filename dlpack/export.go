@@ -75,9 +75,13 @@ func newExport[M Managed](t *tensor.Tensor, flags uint64, release func()) (*M, e
 	}
 	// TensorFlow ends the process over data that is not aligned, and takes no byte offset.
 	if t.Len() > 0 && uintptr(unsafe.Pointer(&t.Bytes()[0]))%memory.Alignment != 0 {
-		t, flags = t.Clone(), isCopied
-		release()
-		release = func() {}
+		defer release()
+		aligned, err := tensor.Zeros(t.DType(), t.Shape()...)
+		if err != nil {
+			return nil, err
+		}
+		copy(aligned.Bytes(), t.Bytes())
+		t, flags, release = aligned, isCopied, func() {}
 	}
 	shape := t.Shape()
 	described := dlTensor{
