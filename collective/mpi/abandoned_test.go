@@ -32,7 +32,7 @@ func abandonASend(ctx context.Context, job *mpi.Job) {
 	data, signals, buffer := job.Transport(), job.Transport(), make([]byte, collective.MaxMessage)
 	if job.Rank() == 0 {
 		mpi.GiveUpAtOnce()
-		heap := memory.NewHeap(job, nil)
+		heap := memory.NewHeap(job, 1<<30, nil)
 		extent := kit.Must(heap.Take(1 << 20))
 		ending := &lateEnd{}
 		ending.Context, ending.cancel = context.WithCancel(ctx)
