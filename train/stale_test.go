@@ -183,3 +183,23 @@ func TestTheTracesOfAJobShareALargeConstant(t *testing.T) {
 		t.Errorf("the job holds %d bytes for a constant of %d", grown, size)
 	}
 }
+
+func TestAllProcessesTurnEagerIfOneMust(t *testing.T) {
+	for _, microBatch := range []int{0, 2} {
+		for reader := range 3 {
+			onRanks(t, 3, func(rank int, d customdevice.Device) {
+				job, w := flaggedJob(d, steady(5), 0, nil)
+				loss := job.Loss
+				job.MicroBatch = microBatch
+				job.Loss = func(s *ops.Scope, in []ops.Handle) ops.Handle {
+					if rank == reader {
+						_, _ = w.Read(s).Read(s.Context()) // its error is the step's
+					}
+					return loss(s, in)
+				}
+				_, err := train.Fit(context.Background(), job)
+				kit.Equal(t, []any{err, scalarOf(w)}, []any{nil, float32(-5)})
+			})
+		}
+	}
+}

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"math"
 	"slices"
+	"strings"
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/dataset"
@@ -41,7 +42,7 @@ func (r *run) step(ctx context.Context, batch batch) error {
 		}
 		return cmp.Or(r.checkAllSaved(s), r.checkFinite(outcome))
 	}, ops.WithSeed(r.job.Seed, uint64(r.Steps)))
-	if !r.work.eager && errors.Is(err, function.ErrUntraceable) {
+	if !r.work.eager && isUntraceable(err) {
 		if err := r.verify(ctx); err != nil {
 			return err
 		}
@@ -57,6 +58,11 @@ func (r *run) step(ctx context.Context, batch batch) error {
 	r.Steps, r.Examples, r.Epoch, r.BatchSize, r.cursor = r.Steps+1, r.Examples+batch.examples, r.cursor.Epoch, batch.examples, batch.Next
 	r.Loss, r.GradientNorm, r.Metrics = outcome[lossAt], outcome[normAt], r.work.metrics.means(outcome[metricsAt:])
 	return nil
+}
+
+// isUntraceable goes by the text, which is all that the other processes get of an error. They must turn eager too.
+func isUntraceable(err error) bool {
+	return err != nil && strings.Contains(err.Error(), function.ErrUntraceable.Error())
 }
 
 // mustCheck reports whether the next step is to compare all traces with the loss. Go values tend to change between
