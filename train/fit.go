@@ -249,10 +249,8 @@ func (r *run) advance(ctx context.Context, batch batch) error {
 }
 
 func (r *run) begin(ctx context.Context) (err error) {
-	if r.job.Checkpoints != nil {
-		if err := r.job.Checkpoints.CheckWritable(ctx, r.saved); err != nil {
-			return err
-		}
+	if err := r.checkWritable(ctx); err != nil {
+		return err
 	}
 	r.nonFinite, err = r.countNonFinite(ctx)
 	r.begun = err == nil

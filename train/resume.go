@@ -45,6 +45,22 @@ func (r *run) save(ctx context.Context) error {
 	if err := r.checkOverflow(ctx); err != nil || r.job.Checkpoints == nil {
 		return err
 	}
+	return r.write(ctx)
+}
+
+// checkWritable asks a store that refuses the test file for a checkpoint, since it may take nothing else.
+func (r *run) checkWritable(ctx context.Context) error {
+	if r.job.Checkpoints == nil {
+		return nil
+	}
+	err := r.job.Checkpoints.CheckWritable(ctx, r.saved)
+	if err == nil || r.write(ctx) == nil {
+		return nil
+	}
+	return err
+}
+
+func (r *run) write(ctx context.Context) error {
 	cursors, err := consensus.Gather(ctx, consensus.Of(r.job.Device), "their cursors", r.cursor, nil)
 	if err != nil {
 		return err

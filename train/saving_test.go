@@ -294,3 +294,63 @@ func TestAStoreThatCannotBeWrittenIsFoundBeforeTheFirstStepUnlessThereIsNone(t *
 		})
 	}
 }
+
+// A pickyStore takes only checkpoints.
+type pickyStore struct{ variable.Store }
+
+func (p pickyStore) Write(ctx context.Context, name string, write func(io.Writer) error) error {
+	if filepath.Ext(name) != ".safetensors" {
+		return errors.New("that is no checkpoint")
+	}
+	return p.Store.Write(ctx, name, write)
+}
+
+// An archive never replaces or deletes a file.
+type archive struct{ variable.Store }
+
+func (a archive) Write(ctx context.Context, name string, write func(io.Writer) error) error {
+	if slices.Contains(kit.Must(a.List(ctx)), name) {
+		return fs.ErrExist
+	}
+	return a.Store.Write(ctx, name, write)
+}
+
+func (archive) Delete(context.Context, string) error { return fs.ErrPermission }
+
+func TestAStoreThatTakesCheckpointsIsNotRefusedForWhatElseItForbids(t *testing.T) {
+	for ranks := 1; ranks <= 2; ranks++ {
+		for _, store := range []variable.Store{pickyStore{variable.Folder(t.TempDir())}, archive{variable.Folder(t.TempDir())}} {
+			onRanks(t, ranks, func(_ int, d customdevice.Device) {
+				for epochs := 1; epochs <= 2; epochs++ {
+					job, w := slopeJob(d, store)
+					job.Steps, job.Epochs = 0, epochs
+					progress, err := train.Fit(context.Background(), job)
+					kit.Equal(t, []any{err, progress.ResumedAt, scalarOf(w)}, []any{nil, 3 * (epochs - 1), float32(-24 * epochs)})
+				}
+			})
+		}
+	}
+}
+
+// A twiceStore writes each file twice, as one that retries an upload does.
+type twiceStore struct{ variable.Store }
+
+func (r twiceStore) Write(ctx context.Context, name string, write func(io.Writer) error) error {
+	if err := write(io.Discard); err != nil {
+		return err
+	}
+	return r.Store.Write(ctx, name, write)
+}
+
+func TestProcessesSaveThroughAStoreOfTheUsersOwn(t *testing.T) {
+	store := twiceStore{variable.Folder(t.TempDir())}
+	onRanks(t, 3, func(_ int, d customdevice.Device) {
+		ctx := context.Background()
+		for range 2 {
+			job, w := slopeJob(d, store)
+			job.Variables = []*variable.Variable{kit.Must(variable.New(ctx, d, "own", float32(0), variable.WithValuePerDevice()))}
+			_, err := train.Fit(ctx, job)
+			kit.Equal(t, []any{err, scalarOf(w)}, []any{nil, float32(-24)})
+		}
+	})
+}

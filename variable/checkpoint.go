@@ -99,8 +99,7 @@ func (c *Checkpoints) Save(ctx context.Context, step int, variables []*Variable,
 	for key, value := range metadata {
 		all[ownPrefix+key] = value
 	}
-	return publishOnce(ctx, variables, func(w io.Writer) error { return write(ctx, w, variables, all) },
-		func(write func(io.Writer) error) error { return c.publish(ctx, step, write) })
+	return save(ctx, variables, all, inFirst(ctx, variables, func(write func(io.Writer) error) error { return c.publish(ctx, step, write) }))
 }
 
 func (c *Checkpoints) publish(ctx context.Context, step int, write func(io.Writer) error) error {

@@ -2,6 +2,7 @@ package variable
 
 import (
 	"context"
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"io"
@@ -136,12 +137,13 @@ func (c *Checkpoints) CheckWritable(ctx context.Context, variables []*Variable) 
 }
 
 func (c *Checkpoints) probe(ctx context.Context) error {
-	err := c.store.Write(ctx, probeName, func(w io.Writer) error {
+	name := probeName + "-" + rand.Text() // a store that forbids deleting may forbid replacing too
+	err := c.store.Write(ctx, name, func(w io.Writer) error {
 		_, err := io.WriteString(w, "This file tests that checkpoints can be saved here. It may be deleted.\n")
 		return err
 	})
 	if err == nil {
-		_ = c.store.Delete(context.WithoutCancel(ctx), probeName) // a job can save to a store that forbids deleting
+		_ = c.store.Delete(context.WithoutCancel(ctx), name) // a job can save to a store that forbids deleting
 		return nil
 	}
 	code := tensor.CodeOf(err)

@@ -41,28 +41,16 @@ func everyReplica(s *ops.Scope, x ops.Handle) (parts []ops.Handle) {
 	return parts
 }
 
-// publishOnce has the first process publish what write writes. All take part in the writing, which is a step.
-func publishOnce(ctx context.Context, variables []*Variable, write func(io.Writer) error, publish func(func(io.Writer) error) error) error {
-	processes := processesOf(variables)
-	if processes == nil || ctx == nil {
-		return publish(write)
-	}
-	begun := false
-	together := func(w io.Writer) error {
-		begun = true
-		if err := consensus.Agree(ctx, processes, "saving", "", nil); err != nil {
-			return err
+// A publisher puts what write writes in its place. It may call write any number of times, or not at all.
+type publisher func(write func(io.Writer) error) error
+
+// inFirst has the first of the processes that hold the variables publish, and tells the others how that went.
+func inFirst(ctx context.Context, variables []*Variable, publish publisher) publisher {
+	return func(write func(io.Writer) error) (err error) {
+		processes := processesOf(variables)
+		if consensus.IsFirst(processes) {
+			err = publish(write)
 		}
-		return write(w)
+		return consensus.Agree(ctx, processes, "having saved", "", err)
 	}
-	var err error
-	if consensus.IsFirst(processes) {
-		err = publish(together)
-	} else {
-		err = together(io.Discard)
-	}
-	if !begun {
-		err = consensus.Agree(ctx, processes, "saving", "", err)
-	}
-	return consensus.Agree(ctx, processes, "having saved", "", err)
 }

@@ -23,23 +23,23 @@ import (
 // reader. The same values always give the same bytes. A per-device variable gives a tensor for each replica, such as
 // name@0 and name@1.
 func WriteWeights(ctx context.Context, w io.Writer, variables []*Variable) error {
-	return write(ctx, w, variables, nil)
+	if w == nil {
+		return invalid.Argument("the writer is nil")
+	}
+	return save(ctx, variables, nil, func(write func(io.Writer) error) error { return write(w) })
 }
 
 // SaveWeights is [WriteWeights] to a file. Whatever happens, the path holds all of the old file or all of the new. If
 // the new one is written but cannot take the old one's place, it is kept under a name that the error gives.
 // On a device that spans processes, all call it and the first writes.
 func SaveWeights(ctx context.Context, path string, variables []*Variable) error {
-	return publishOnce(ctx, variables, func(w io.Writer) error { return WriteWeights(ctx, w, variables) },
-		func(write func(io.Writer) error) error { return atomicfile.Write(path, write) })
+	return save(ctx, variables, nil, inFirst(ctx, variables, func(write func(io.Writer) error) error { return atomicfile.Write(path, write) }))
 }
 
-// write makes a checkpoint if there is metadata.
-func write(ctx context.Context, w io.Writer, variables []*Variable, metadata map[string]string) error {
+// save makes a checkpoint if there is metadata. Its step is over before it publishes, so what the processes do together
+// does not depend on what a store does with write.
+func save(ctx context.Context, variables []*Variable, metadata map[string]string, publish publisher) error {
 	variables, err := distinct(variables)
-	if w == nil {
-		err = invalid.Argument("the writer is nil")
-	}
 	if err != nil {
 		return err
 	}
@@ -55,19 +55,36 @@ func write(ctx context.Context, w io.Writer, variables []*Variable, metadata map
 			header.Entries, places[e.Name] = append(header.Entries, e), place{v, replica}
 		}
 	}
-	return ops.Run(sharing(ctx, variables), nil, func(s *ops.Scope) error {
-		parts := map[*Variable][]ops.Handle{}
+	ctx = sharing(ctx, variables)
+	parts, err := snapshot(ctx, variables)
+	if err != nil {
+		return err
+	}
+	defer func() {
+		for _, h := range slices.Concat(slices.Collect(maps.Values(parts))...) {
+			h.Release()
+		}
+	}()
+	read := func(e tensorfile.Entry) (*tensor.Tensor, error) {
+		return parts[places[e.Name].variable][places[e.Name].replica].Read(ctx)
+	}
+	return publish(func(w io.Writer) error { return tensorfile.WriteSafetensors(w, header, metadata != nil, read) })
+}
+
+// snapshot returns a kept handle for each of the variables' entries.
+func snapshot(ctx context.Context, variables []*Variable) (map[*Variable][]ops.Handle, error) {
+	parts := map[*Variable][]ops.Handle{}
+	return parts, ops.Run(ctx, nil, func(s *ops.Scope) error {
 		for _, v := range variables {
-			if parts[v] = []ops.Handle{v.Read(s)}; v.typ.Kind == customdevice.PerDevice {
-				parts[v] = everyReplica(s, parts[v][0])
+			handles := []ops.Handle{v.Read(s)}
+			if v.typ.Kind == customdevice.PerDevice {
+				handles = everyReplica(s, handles[0])
+			}
+			for _, h := range handles {
+				parts[v] = append(parts[v], s.Keep(h))
 			}
 		}
-		if err := s.Err(); err != nil {
-			return err
-		}
-		return tensorfile.WriteSafetensors(w, header, metadata != nil, func(e tensorfile.Entry) (*tensor.Tensor, error) {
-			return parts[places[e.Name].variable][places[e.Name].replica].Read(ctx)
-		})
+		return nil
 	})
 }
 
