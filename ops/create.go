@@ -33,8 +33,8 @@ func Copy(s *Scope, x Handle) Handle {
 	case from == nil:
 		t := x.value.buffer.(customdevice.Host).Tensor
 		h := s.upload(t)
-		if observers := s.step.observing(); len(observers) > 0 && h.Err() == nil {
-			notify(observers, customdevice.OpConst, attrs{"value": t}, nil, []Handle{h})
+		if h.Err() == nil {
+			s.step.notify(customdevice.OpConst, attrs{"value": t}, nil, []Handle{h})
 		}
 		return h
 	case x.parts() > 1 && x.parts() != customdevice.Replicas(to):

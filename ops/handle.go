@@ -205,8 +205,8 @@ func (h Handle) Read(ctx context.Context) (t *tensor.Tensor, err error) {
 			st.control.Fail(tensor.Errorf(tensor.CodeOf(ctx.Err()), "reading a handle: %w", context.Cause(ctx)))
 		})()
 		t, err = st.download(h.value.target, h.value)
-		if observers := st.observing(); len(observers) > 0 && err == nil {
-			notify(observers, staging.Download, attrs{"value": t}, []Handle{h}, nil)
+		if err == nil {
+			st.notify(staging.Download, attrs{"value": t}, []Handle{h}, nil)
 		}
 		return t, err
 	}

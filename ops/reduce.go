@@ -32,7 +32,7 @@ func Mean(s *Scope, x Handle, axes ...int) Handle {
 	}
 	mean := Div(s, Sum(s, Mul(s, x, scale), axes...), count)
 	if mean.Err() == nil {
-		notify(s.step.observing(), staging.Mean, nil, []Handle{x, mean}, nil)
+		s.step.notify(staging.Mean, nil, []Handle{x, mean}, nil)
 	}
 	return mean
 }

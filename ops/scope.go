@@ -89,14 +89,14 @@ func (s *Scope) Keep(h Handle) Handle {
 	return h
 }
 
-func (st *step) observing() []observer {
+// notify tells the observers of something that is no op, such as a copy to or from the host.
+func (st *step) notify(name string, attrs attrs, operands, results []Handle) {
 	st.mu.Lock()
-	defer st.mu.Unlock()
-	return st.observers
-}
-
-// notify tells observers of something that is no op, such as a copy to or from the host.
-func notify(observers []observer, name string, attrs attrs, operands, results []Handle) {
+	observers := st.observers
+	st.mu.Unlock()
+	if len(observers) == 0 {
+		return
+	}
 	line := callsite.User()
 	for _, o := range observers {
 		o.notify(name, attrs, operands, results, line)

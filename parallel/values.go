@@ -7,6 +7,7 @@ import (
 	"github.com/lockstep/lockstep/internal/bridge"
 	"github.com/lockstep/lockstep/internal/facts"
 	"github.com/lockstep/lockstep/internal/invalid"
+	"github.com/lockstep/lockstep/internal/span"
 	"github.com/lockstep/lockstep/internal/staging"
 	"github.com/lockstep/lockstep/ops"
 )
@@ -38,6 +39,7 @@ func Shard(s *ops.Scope, data any) ops.Handle {
 	case core.Traced(s):
 		return s.Fail(customdevice.OpShard, staging.ErrShard)
 	case facts.Widths(s.Device()) == nil && len(h.Type().Shape()) > 0:
+		span.NoteShard(s)
 		return Vary(s, h)
 	}
 	checkWhole(s, data)

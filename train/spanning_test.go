@@ -176,6 +176,19 @@ func TestWhatSpansTheBatchAndChangesNoResultIsNotRefused(t *testing.T) {
 	}
 }
 
+func TestALossThatShardsDataIsCalledOnceForEachPart(t *testing.T) {
+	for _, d := range []customdevice.Device{cpu.New(0), kit.Over(t, cpu.Devices(2)...)} {
+		seen := 0
+		job := maskedJob(d, 1, func(s *ops.Scope, each, _ ops.Handle, _ *variable.Variable) ops.Handle {
+			seen += parallel.Rows(each)
+			return ops.Scale(s, ops.Add(s, each, parallel.Shard(s, [][]float32{{1}})), 2)
+		})
+		job.Eager = true
+		kit.Must(train.Fit(t.Context(), job))
+		kit.Equal(t, seen, 2)
+	}
+}
+
 func TestBatchNormDoesNotExcuseWhatSpansTheBatchBeforeIt(t *testing.T) {
 	job := noisyJob(cpu.New(0), kit.Must(dataset.NewTable(examples(0, 8), 8)), 4, true)
 	loss := job.Loss

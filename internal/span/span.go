@@ -29,6 +29,7 @@ type Watch struct {
 	values   map[ops.Handle]origin
 	intended int    // how many calls of Intend are open
 	escape   *Doubt // what Go has learned of the examples together, if anything
+	eager    bool   // data has moved onto or off the device, so nothing can be recorded to settle a doubt about the rows
 	records  []record
 	used     []ops.Handle
 }
@@ -88,17 +89,24 @@ func eachWatch(f func(*Watch)) {
 	}
 }
 
+// watchesOf is eachWatch for those of one step.
+func watchesOf(s *ops.Scope, f func(*Watch)) {
+	eachWatch(func(w *Watch) {
+		if w.scope.Context() == s.Context() {
+			f(w)
+		}
+	})
+}
+
 // Intend says that the step's ops are meant to span only the micro-batch, until end is called.
 func Intend(s *ops.Scope) (end func()) {
-	add := func(calls int) {
-		eachWatch(func(w *Watch) {
-			if w.scope.Context() == s.Context() {
-				w.intended += calls
-			}
-		})
-	}
-	add(1)
-	return func() { add(-1) }
+	watchesOf(s, func(w *Watch) { w.intended++ })
+	return func() { watchesOf(s, func(w *Watch) { w.intended-- }) }
+}
+
+// NoteShard says that the step shards data, which on a plain device takes no op of its own.
+func NoteShard(s *ops.Scope) {
+	watchesOf(s, func(w *Watch) { w.eager = true })
 }
 
 // NoteRows says that Go is told how many rows x has.
@@ -123,6 +131,7 @@ func (w *Watch) noteMean(x, mean ops.Handle) {
 }
 
 func (w *Watch) noteRead(from origin, t *tensor.Tensor) {
+	w.eager = true
 	if from.spans == "" {
 		return
 	}
@@ -148,6 +157,7 @@ func (w *Watch) observe(name string, attrs customdevice.Attrs, operands, results
 }
 
 func (w *Watch) noteOp(c call, results []ops.Handle, line string) {
+	w.eager = w.eager || c.def.Foreign
 	read := 0
 	for i, operand := range c.operands {
 		c.from = append(c.from, w.values[operand])
@@ -211,7 +221,7 @@ func (w *Watch) Result() (cause string, _ *Doubt) {
 			constants = append(constants, r.constant)
 		}
 	}
-	if constants == nil {
+	if constants == nil || w.escape.OnlyRows && w.eager {
 		return "", nil
 	}
 	doubt := *w.escape
