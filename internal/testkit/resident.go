@@ -2,6 +2,7 @@ package testkit
 
 import (
 	"bytes"
+	"errors"
 	"os"
 	"os/exec"
 	"regexp"
@@ -10,6 +11,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"syscall"
 	"testing"
 )
 
@@ -35,6 +37,9 @@ func Alone(t *testing.T, body func()) {
 	// Each thread takes addresses and memory, so the number of cores must not decide the result.
 	child.Env = append(os.Environ(), aloneVariable+"=1", "GOMAXPROCS=2", "MALLOC_ARENA_MAX=1", "GOGC=100")
 	output, err := child.CombinedOutput()
+	if errors.Is(err, syscall.ENOEXEC) {
+		t.Skip("under an emulator, the memory would be the emulator's")
+	}
 	if err != nil || !bytes.Contains(output, []byte("--- PASS: "+t.Name()+" ")) {
 		t.Fatalf("the child ended with %v:\n%s", err, output[:min(len(output), 4000)])
 	}
