@@ -41,3 +41,19 @@ func TestTrimmedNamesAreToldApartByModule(t *testing.T) {
 		}
 	}
 }
+
+// A new goroutine's stack is small, so at some depth it moves during the search.
+func TestTheLineIsFoundThroughManyFramesOfAStackThatMoves(t *testing.T) {
+	for depth := range 12 {
+		_, _, line, _ := runtime.Caller(0)
+		call := func(f func() string) string { return f() }
+		nested, found := User, make(chan string)
+		for range depth {
+			nested = sync.OnceValue(nested)
+		}
+		go func() { found <- call(nested) }()
+		if got, want := <-found, fmt.Sprintf("callsite/callsite_test.go:%d", line+1); got != want {
+			t.Errorf("depth %d: got %s, want %s", depth, got, want)
+		}
+	}
+}

@@ -24,25 +24,24 @@ var (
 	recent  [1021]atomic.Pointer[entry] // a faster, lossy index of entries
 )
 
-// returnAddress returns where the function depth frames above its caller will return to, or 0 past the last frame.
-func returnAddress(depth int) uintptr
+// frameAt returns a frame's return address, and the offset of the next frame, or 0 after the last. Offsets count from
+// its caller's frame, and so stay true when the stack moves.
+func frameAt(offset uintptr) (pc, next uintptr)
 
 // User returns the innermost caller outside the library, as "folder/file.go:12".
 //
 //go:noinline
 func User() string {
-	for depth := range maxDepth {
-		pc := returnAddress(depth)
-		if pc == 0 {
-			break
-		}
+	var pc, offset uintptr
+	for range maxDepth {
+		pc, offset = frameAt(offset)
 		slot := &recent[pc%uintptr(len(recent))]
 		e := slot.Load()
 		if e == nil || e.pc != pc {
 			e = lookup(pc)
 			slot.Store(e)
 		}
-		if e.line != "" || e.last {
+		if e.line != "" || e.last || offset == 0 {
 			return e.line
 		}
 	}

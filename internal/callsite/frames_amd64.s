@@ -2,23 +2,17 @@
 
 #include "textflag.h"
 
-// func returnAddress(depth int) uintptr
-TEXT ·returnAddress(SB), NOSPLIT|NOFRAME, $0-16
-	MOVQ depth+0(FP), CX
-	MOVQ BP, AX
-
-next:
+// func frameAt(offset uintptr) (pc, next uintptr)
+TEXT ·frameAt(SB), NOSPLIT|NOFRAME, $0-24
+	MOVQ  offset+0(FP), AX
+	ADDQ  BP, AX
+	MOVQ  8(AX), CX
+	MOVQ  CX, pc+8(FP)
+	MOVQ  (AX), AX
 	TESTQ AX, AX
 	JZ    done
-	TESTQ CX, CX
-	JZ    found
-	MOVQ  (AX), AX
-	DECQ  CX
-	JMP   next
-
-found:
-	MOVQ 8(AX), AX
+	SUBQ  BP, AX
 
 done:
-	MOVQ AX, ret+8(FP)
+	MOVQ AX, next+16(FP)
 	RET
