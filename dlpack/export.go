@@ -12,6 +12,7 @@ import (
 	"unsafe"
 
 	"github.com/lockstep/lockstep/device/cpu"
+	"github.com/lockstep/lockstep/internal/clone"
 	"github.com/lockstep/lockstep/internal/dynlib"
 	"github.com/lockstep/lockstep/internal/foreign"
 	"github.com/lockstep/lockstep/internal/memory"
@@ -76,11 +77,10 @@ func newExport[M Managed](t *tensor.Tensor, flags uint64, release func()) (*M, e
 	// TensorFlow ends the process over data that is not aligned, and takes no byte offset.
 	if t.Len() > 0 && uintptr(unsafe.Pointer(&t.Bytes()[0]))%memory.Alignment != 0 {
 		defer release()
-		aligned, err := tensor.Zeros(t.DType(), t.Shape()...)
+		aligned, err := clone.Tensor(t)
 		if err != nil {
 			return nil, err
 		}
-		copy(aligned.Bytes(), t.Bytes())
 		t, flags, release = aligned, isCopied, func() {}
 	}
 	shape := t.Shape()

@@ -150,3 +150,12 @@ func TestOneTraceDrawsForEveryPartOfItsSize(t *testing.T) {
 	}, ops.WithSeed(1, 2))
 	kit.Equal(t, traces.Load(), 1)
 }
+
+func TestAConstantThatCannotBeCopiedPastUlimitFailsItsTrace(t *testing.T) {
+	kit.UnderUlimits(t, 400*kit.MiB, func(t *testing.T) {
+		table := kit.Must(tensor.Zeros(tensor.Uint8, 250*kit.MiB))
+		f := function.New("f", func(s scope, _ handles) handles { return handles{ops.Const(s, table)} })
+		err := kit.Try(t, cpu.New(0), func(s scope) { f.Call(s) })
+		kit.Error(t, err, tensor.ResourceExhausted, "ulimit")
+	})
+}

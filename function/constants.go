@@ -6,6 +6,7 @@ import (
 	"sync"
 	"weak"
 
+	"github.com/lockstep/lockstep/internal/clone"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -25,20 +26,23 @@ type constantKey struct {
 func isLarge(t *tensor.Tensor) bool { return len(t.Bytes()) > smallBytes }
 
 // constantCopy returns a copy of t that never changes. Large ones that are equal are the same.
-func constantCopy(t *tensor.Tensor) *tensor.Tensor {
+func constantCopy(t *tensor.Tensor) (*tensor.Tensor, error) {
 	if !isLarge(t) {
-		return t.Clone()
+		return clone.Tensor(t)
 	}
 	key := constantKey{t.DType(), t.Shape().String(), maphash.Bytes(constants.seed, t.Bytes())}
 	constants.mu.Lock()
 	defer constants.mu.Unlock()
 	if known := constants.byKey[key].Value(); known.Equal(t) {
-		return known
+		return known, nil
 	}
-	clone := t.Clone()
-	constants.byKey[key] = weak.Make(clone)
-	runtime.AddCleanup(clone, forgetConstant, key)
-	return clone
+	own, err := clone.Tensor(t)
+	if err != nil {
+		return nil, err
+	}
+	constants.byKey[key] = weak.Make(own)
+	runtime.AddCleanup(own, forgetConstant, key)
+	return own, nil
 }
 
 func forgetConstant(key constantKey) {

@@ -92,7 +92,11 @@ func (r *recorder) Import(key any, t customdevice.Type) customdevice.Buffer {
 }
 
 func (r *recorder) Upload(ctx context.Context, site customdevice.Site, t *tensor.Tensor) (customdevice.Buffer, error) {
-	op := customdevice.Op{Name: customdevice.OpConst, Attrs: customdevice.Attrs{"value": constantCopy(t)}, Results: []customdevice.Type{customdevice.TypeOf(t)}}
+	own, err := constantCopy(t)
+	if err != nil {
+		return nil, err
+	}
+	op := customdevice.Op{Name: customdevice.OpConst, Attrs: customdevice.Attrs{"value": own}, Results: []customdevice.Type{customdevice.TypeOf(t)}}
 	results, err := r.Execute(ctx, site, op, nil)
 	return results[0], err
 }

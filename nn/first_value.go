@@ -9,6 +9,7 @@ import (
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/device/cpu"
+	"github.com/lockstep/lockstep/internal/clone"
 	"github.com/lockstep/lockstep/internal/kernel"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/tensor"
@@ -93,7 +94,7 @@ func (b *lazyBuffer) tensor() (*tensor.Tensor, error) {
 func (*lazyHost) Name() customdevice.Name { return customdevice.LocalName("CPU", 0) }
 
 func (*lazyHost) Upload(_ context.Context, _ customdevice.Site, t *tensor.Tensor) (customdevice.Buffer, error) {
-	own, err := copyOf(t)
+	own, err := clone.Tensor(t)
 	if err != nil {
 		return nil, err
 	}
@@ -110,18 +111,12 @@ func (h *lazyHost) Download(ctx context.Context, site customdevice.Site, b custo
 		return nil, err
 	}
 	if !h.handsOver.Swap(false) {
-		return copyOf(t)
+		return clone.Tensor(t)
 	}
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	own.holders++ // for good, since the initializer may have kept a handle to it
 	return t, nil
-}
-
-func copyOf(t *tensor.Tensor) (*tensor.Tensor, error) {
-	own, err := tensor.Zeros(t.DType(), t.Shape()...)
-	copy(own.Bytes(), t.Bytes())
-	return own, err
 }
 
 func (h *lazyHost) Execute(ctx context.Context, site customdevice.Site, op customdevice.Op, operands []customdevice.Buffer) ([]customdevice.Buffer, error) {

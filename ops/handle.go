@@ -7,6 +7,7 @@ import (
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/callsite"
+	"github.com/lockstep/lockstep/internal/clone"
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/staging"
 	"github.com/lockstep/lockstep/tensor"
@@ -198,7 +199,7 @@ func (h Handle) Read(ctx context.Context) (t *tensor.Tensor, err error) {
 	case h.parts() > 1:
 		return nil, h.errPerDevice()
 	case h.Device() == nil:
-		return h.value.buffer.(customdevice.Host).Tensor.Clone(), nil
+		return clone.Tensor(h.value.buffer.(customdevice.Host).Tensor)
 	}
 	if st := h.value.step; !st.ended.Load() {
 		defer context.AfterFunc(ctx, func() {
