@@ -28,6 +28,8 @@ type examples struct{ images, labels *tensor.Tensor }
 
 func (e examples) fields() []any { return []any{e.images, e.labels} }
 
+func (e examples) bytes() int { return len(e.images.Bytes()) + len(e.labels.Bytes()) }
+
 // A dataFolder holds the four IDX files.
 type dataFolder struct {
 	files fs.FS

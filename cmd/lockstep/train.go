@@ -25,10 +25,6 @@ import (
 	"github.com/lockstep/lockstep/variable"
 )
 
-// gcPercent is low because the heap is nearly all data and pooled buffers, which cost a collection nothing to
-// scan. At Go's default of 100, the little garbage of each step would in time double the process's size.
-const gcPercent = 20
-
 type trainResult struct {
 	Steps            int      `json:"steps"`
 	Loss             *float64 `json:"loss"` // null if no step was taken
@@ -57,9 +53,6 @@ type trainer struct {
 
 // runOn trains on the device that join makes of this process's replicas.
 func (f *trainFlags) runOn(cmd *cobra.Command, replicas []customdevice.Device, join joiner) (err error) {
-	if os.Getenv("GOGC") == "" {
-		defer debug.SetGCPercent(debug.SetGCPercent(gcPercent))
-	}
 	var recorded timeline
 	if f.trace != "" {
 		recorded = recordTimeline(replicas)
@@ -76,11 +69,24 @@ func (f *trainFlags) runOn(cmd *cobra.Command, replicas []customdevice.Device, j
 	if err != nil {
 		return err
 	}
+	if os.Getenv("GOGC") == "" {
+		defer debug.SetGCPercent(debug.SetGCPercent(gcPercent(training.bytes() + test.bytes())))
+	}
 	t := trainer{trainFlags: f, device: device, logger: loggerTo(cmd.ErrOrStderr())}
 	if err = t.run(cmd, training, test); recorded != nil {
 		err = errors.Join(err, recorded.save(f.trace, cmd.ErrOrStderr()))
 	}
 	return err
+}
+
+// gcPercent returns the GOGC for a heap that is nearly all data. At Go's default, the little garbage of each step would
+// in time double the process's size; but a fifth of a small heap fills every few steps, and each collection stalls one.
+func gcPercent(dataBytes int) int {
+	const (
+		garbageBytes     = 10 << 20
+		least, goDefault = 20, 100
+	)
+	return min(max(100*garbageBytes/dataBytes, least), goDefault)
 }
 
 func (t *trainer) run(cmd *cobra.Command, training, test examples) error {
