@@ -233,9 +233,12 @@ func (q *queue) fail(t *task, err error) {
 	t.site.Step.Fail(err)
 }
 
-// isEcho reports whether err only repeats that ctx has ended.
+// isEcho reports whether err only repeats that ctx has ended. An echo from another process has only its code to show it.
 func isEcho(ctx context.Context, err error) bool {
-	return ctx.Err() != nil && (errors.Is(err, ctx.Err()) || errors.Is(err, context.Cause(ctx)))
+	if ctx.Err() == nil {
+		return false
+	}
+	return errors.Is(err, ctx.Err()) || errors.Is(err, context.Cause(ctx)) || tensor.CodeOf(err) == tensor.Canceled
 }
 
 func contextError(ctx context.Context) error {

@@ -128,7 +128,7 @@ func (d *device) Upload(ctx context.Context, site customdevice.Site, t *tensor.T
 		err = l.send(ctx, &protocol.Request{Lane: l.id, Kind: &protocol.Request_Chunk{Chunk: chunk}})
 	}
 	if err != nil {
-		l.cancel()
+		site.Step.Fail(err) // the worker may have a part of the upload
 		d.Free(b)
 		return nil, err
 	}

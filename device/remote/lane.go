@@ -3,7 +3,6 @@ package remote
 import (
 	"cmp"
 	"context"
-	"sync/atomic"
 
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/customdevice"
@@ -22,7 +21,7 @@ type lane struct {
 	working    bool                           // it has had more than downloads
 	called     map[uint64]*customdevice.Graph // since the worker last answered; guarded by the connection's mutex
 	forget     func() bool
-	cancelled  atomic.Bool
+	failure    error // the one with which it failed the step; guarded by the connection's mutex
 }
 
 // laneFor returns the site's lane, ready for one more call.
@@ -77,33 +76,37 @@ func (l *lane) request(site *customdevice.Site) *protocol.Request {
 	return &protocol.Request{Lane: l.id, Index: int64(site.Index), Line: asText(site.Line), Inferred: site.Inferred}
 }
 
+// cancel stops the lane's work on the worker. Only the end of the step calls it: the lane's peers fail when it stops,
+// and the step must have its true cause by then.
 func (l *lane) cancel() {
-	if !l.cancelled.Swap(true) && l.ctx.Err() == nil {
+	if l.ctx.Err() == nil {
 		l.outbox.put(&protocol.Request{Lane: l.id, Kind: &protocol.Request_Cancel{Cancel: &protocol.Empty{}}})
 	}
 }
 
-// fail hands a failure on the worker to the step, at once.
+// fail hands a failure on the worker to the step, at once. It needs the connection's mutex.
 func (l *lane) fail(f *protocol.Failure) {
-	if !l.cancelled.Load() {
-		l.site.Step.Fail(decodeFailure(f, l.name(), &l.site))
+	if l.site.Step.Context().Err() == nil {
+		l.failure = decodeFailure(f, l.name(), &l.site)
+		l.site.Step.Fail(l.failure)
 	}
 }
 
-// await makes a call that the worker answers when the lane's earlier ones are done. If ctx ends, it cancels those.
+// await makes a call that the worker answers when the lane's earlier ones are done. If ctx ends, it fails the step.
 func (l *lane) await(ctx context.Context, request *protocol.Request, into []byte) error {
-	defer context.AfterFunc(ctx, l.cancel)()
+	step := l.site.Step
+	defer context.AfterFunc(ctx, func() { step.Fail(tensor.Errorf(tensor.CodeOf(ctx.Err()), "%w", context.Cause(ctx))) })()
 	l.ops, l.bytes = 0, 0
 	reply, err := l.ask(context.WithoutCancel(ctx), request, into)
 	l.mu.Lock()
+	defer l.mu.Unlock()
 	l.called = nil
-	l.mu.Unlock()
 	if err != nil || reply.Failure == nil {
 		return err
 	}
-	// Once the lane is cancelled, the worker's failure is an echo of that, or of another replica's.
-	if ended := cmp.Or(ctx.Err(), l.site.Step.Context().Err()); ended != nil && l.cancelled.Load() {
-		return ended
+	// Once the step has ended, the worker's failure is an echo of this lane's cancellation, or of another replica's.
+	if ended := step.Context().Err(); ended != nil {
+		return cmp.Or(l.failure, ctx.Err(), ended)
 	}
 	return decodeFailure(reply.Failure, l.name(), &l.site)
 }
