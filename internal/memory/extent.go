@@ -45,7 +45,13 @@ func (e *Extent) absorb() {
 	}
 }
 
-// bins sort free extents by size, four bins to each power of two.
+// wholePages returns the bounds of the pages that e shares with no other extent. It has none unless start < stop.
+func (e *Extent) wholePages() (start, stop int) {
+	return roundUp(e.start, pageSize), (e.start + e.size) / pageSize * pageSize
+}
+
+// bins sort free extents by size, four bins to each power of two. Those with a whole page are filed at twice their size.
+// The others are all under two pages, so the bins from that size on hold exactly what the system can have back.
 type bins struct {
 	heads [4 * bits.UintSize]*Extent
 	bytes int
@@ -56,8 +62,15 @@ func binOf(size int) int {
 	return 4*shift + size>>shift&3
 }
 
+func (e *Extent) bin() int {
+	if start, stop := e.wholePages(); start < stop {
+		return binOf(2 * e.size)
+	}
+	return binOf(e.size)
+}
+
 func (b *bins) add(e *Extent) {
-	head := &b.heads[binOf(e.size)]
+	head := &b.heads[e.bin()]
 	e.prev, e.next = nil, *head
 	if e.next != nil {
 		e.next.prev = e
@@ -70,7 +83,7 @@ func (b *bins) remove(e *Extent) {
 	if e.prev != nil {
 		e.prev.next = e.next
 	} else {
-		b.heads[binOf(e.size)] = e.next
+		b.heads[e.bin()] = e.next
 	}
 	if e.next != nil {
 		e.next.prev = e.prev
@@ -84,7 +97,11 @@ const maxProbes = 16
 
 // fit returns about the smallest extent of at least the size, or nil.
 func (b *bins) fit(size int) (best *Extent) {
-	for _, e := range b.heads[binOf(size):] {
+	first := binOf(size)
+	if size >= 2*pageSize {
+		first = binOf(2 * size)
+	}
+	for _, e := range b.heads[first:] {
 		for probes := 0; e != nil && probes < maxProbes; probes++ {
 			if e.size >= size && (best == nil || e.size < best.size) {
 				best = e

@@ -185,13 +185,8 @@ func refused(size int, err error) error {
 }
 
 func (h *Heap) trim(spare int) {
-	// An extent of under two pages may hold no whole one. There can be many, so they are only tried to empty the heap.
-	least := 2 * pageSize
-	if spare == 0 {
-		least = pageSize
-	}
 	free := &h.free[dirty]
-	for bin := binOf(least); bin < len(free.heads) && free.bytes > spare; bin++ {
+	for bin := binOf(2 * pageSize); bin < len(free.heads) && free.bytes > spare; bin++ {
 		for e := free.heads[bin]; e != nil && free.bytes > spare; {
 			next := e.next
 			h.release(e, free.bytes-spare)
@@ -202,9 +197,9 @@ func (h *Heap) trim(spare int) {
 
 // release returns the last whole pages of a dirty extent to the system: enough for the size, or all.
 func (h *Heap) release(e *Extent, size int) {
-	stop := (e.start + e.size) / pageSize * pageSize
-	start := max(roundUp(e.start, pageSize), stop-roundUp(size, pageSize))
-	if start >= stop || releasePages(e.mapping[start:stop]) != nil {
+	start, stop := e.wholePages()
+	start = max(start, stop-roundUp(size, pageSize))
+	if releasePages(e.mapping[start:stop]) != nil {
 		return
 	}
 	h.count(start - stop)

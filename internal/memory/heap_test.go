@@ -45,7 +45,7 @@ func TestAHeapKeepsWhatIsInUseAndReturnsTheRest(t *testing.T) {
 			"trim": func(t *rapid.T) {
 				spare := rapid.IntRange(0, 1<<17).Draw(t, "spare")
 				h.Trim(spare)
-				if slivers := 2 * pageSize * (len(held) + 1); h.Spare() > spare+slivers {
+				if sharedPages := 2 * pageSize * len(held); h.Spare() > max(spare, sharedPages) {
 					t.Fatalf("%d bytes are spare", h.Spare())
 				}
 			},
@@ -63,4 +63,30 @@ func TestAHeapKeepsWhatIsInUseAndReturnsTheRest(t *testing.T) {
 			t.Fatalf("%d bytes stay mapped", h.mapped)
 		}
 	})
+}
+
+func TestTrimReturnsLonePagesOnceNothingSharesThem(t *testing.T) {
+	var h Heap
+	defer h.Trim(0)
+	take := func(size int) *Extent {
+		e, err := h.Take(size)
+		if err != nil {
+			t.Fatal(err)
+		}
+		return e
+	}
+	var small, large []*Extent
+	for range 100 {
+		small = append(small, take(Alignment))
+		large = append(large, take(4*pageSize-Alignment))
+	}
+	for _, extents := range [][]*Extent{large, small} {
+		for _, e := range extents {
+			h.Free(e)
+		}
+		h.Trim(pageSize)
+	}
+	if h.Spare() > pageSize {
+		t.Errorf("%d pages are spare, want at most one", h.Spare()/pageSize)
+	}
 }
