@@ -32,6 +32,9 @@ func Need(t testing.TB, present bool, what string) {
 	}
 }
 
+// Long reports whether to run the huge and long cases too, as .ci/release does by setting LOCKSTEP_TEST_LONG.
+func Long() bool { return os.Getenv("LOCKSTEP_TEST_LONG") != "" }
+
 // Program returns the path of one that the test needs.
 func Program(t testing.TB, name string) string {
 	t.Helper()
