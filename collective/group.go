@@ -8,86 +8,52 @@ import (
 	"sync"
 	"time"
 
+	"github.com/lockstep/lockstep/internal/ccl"
 	"github.com/lockstep/lockstep/internal/guard"
-	"github.com/lockstep/lockstep/internal/invalid"
-	"github.com/lockstep/lockstep/internal/option"
 )
 
-const maxGroupSize = 1 << 16
+type config ccl.Config
 
-type config struct {
-	timeout, stall time.Duration
-	logger         *slog.Logger
-	hook           Hook
-	sameLine       bool
-}
+func (c *config) engine() *ccl.Config { return (*ccl.Config)(c) }
 
 // An Option configures a group.
 type Option func(*config)
 
 // WithTimeout sets how long a call waits for the other members before it fails with DeadlineExceeded.
 // The default is 10 minutes.
-func WithTimeout(timeout time.Duration) Option { return func(c *config) { c.timeout = timeout } }
+func WithTimeout(timeout time.Duration) Option {
+	return func(c *config) { c.engine().SetTimeout(timeout) }
+}
 
 // WithStallWarning sets after how long a call that is still waiting logs a warning, with the missing members and
 // a [Report]. The defaults are 30 seconds and, as with a nil logger, slog's default logger.
 func WithStallWarning(after time.Duration, logger *slog.Logger) Option {
-	return func(c *config) { c.stall, c.logger = after, logger }
+	return func(c *config) { c.engine().SetStallWarning(after, logger) }
 }
 
 // WithSameLine has members that make a call from different lines of the program disagree, so that two calls which look
 // alike cannot be mixed up. It leaves out sends and receives, and calls that have a [WithLabel]. All members must give it.
-func WithSameLine() Option { return func(c *config) { c.sameLine = true } }
+func WithSameLine() Option { return func(c *config) { c.engine().SetSameLine() } }
 
 // A Hook runs in place of each of a member's calls, and makes it with proceed, at most once. It can time or delay
 // calls. If it returns without proceeding, the member leaves its groups with the hook's error, as if it had crashed.
 type Hook func(rank int, call string, proceed func() error) error
 
 // WithHook has hook called for every call of every member in this process, possibly at once.
-func WithHook(hook Hook) Option { return func(c *config) { c.hook = hook } }
-
-func newConfig(size int, options []Option) (config, error) {
-	c := config{timeout: 10 * time.Minute, stall: 30 * time.Second}
-	option.Apply(&c, options)
-	if size < 1 || size > maxGroupSize {
-		return c, invalid.Argument("a group cannot have %d members; choose from 1 to %d", size, maxGroupSize)
-	}
-	if c.timeout <= 0 || c.stall <= 0 {
-		return c, invalid.Argument("the timeout is %v and the stall warning comes after %v; both must be positive", c.timeout, c.stall)
-	}
-	return c, nil
-}
-
-func allRanks(size int) []int { return Shift(size, 0) }
+func WithHook(hook Hook) Option { return func(c *config) { c.engine().SetHook(hook) } }
 
 // A Group holds the members of one group that are in this process.
-type Group struct {
-	hub   *hub
-	comms []Comm
-}
+type Group ccl.Group
 
 // NewGroup returns a group of up to 65,536 members, for callers that start the goroutines themselves.
 // Each member must call [Comm.Leave] when it is done. [Run] does all that.
 func NewGroup(size int, options ...Option) (*Group, error) {
-	settings, err := newConfig(size, options)
-	if err != nil {
-		return nil, err
-	}
-	g := &Group{hub: newHub(settings, size), comms: make([]Comm, size)}
-	ranks := allRanks(size)
-	for rank, m := range g.hub.members {
-		g.comms[rank].place = m.join(rootGroup, ranks, rank, nil)
-	}
-	return g, nil
+	g, err := ccl.NewGroup(size, ccl.Configure(options))
+	return (*Group)(g), err
 }
 
 // Member returns the member of the given rank, or nil if there is none here.
-func (g *Group) Member(rank int) *Comm {
-	if g == nil || rank < 0 || rank >= len(g.comms) || !g.comms[rank].valid() {
-		return nil
-	}
-	return &g.comms[rank]
-}
+func (g *Group) Member(rank int) *Comm { return (*Comm)((*ccl.Group)(g).Member(rank)) }
 
 // Run calls member on size goroutines, as one group, and waits for them all. It returns the error of the first
 // that fails, with its rank. A panic counts as a failure.
@@ -125,6 +91,7 @@ func RunOver(ctx context.Context, transports []Transport, member func(context.Co
 	return run(ctx, comms, member)
 }
 
+// run records a failure before its member leaves, so that the cause comes before the Aborted errors that it brings about.
 func run(ctx context.Context, comms []*Comm, member func(context.Context, *Comm) error) error {
 	var (
 		running sync.WaitGroup
@@ -136,10 +103,10 @@ func run(ctx context.Context, comms []*Comm, member func(context.Context, *Comm)
 			err := guard.ErrGoexit
 			defer func() {
 				if err == nil {
-					err = c.member.forgotten()
+					err = c.engine().WaitAll()
 				}
 				if err != nil {
-					once.Do(func() { first = fmt.Errorf("member %d: %w", c.rank, err) })
+					once.Do(func() { first = fmt.Errorf("member %d: %w", c.Rank(), err) })
 				}
 				c.Leave(err)
 			}()

@@ -2,11 +2,8 @@ package collective
 
 import (
 	"context"
-	"fmt"
-	"log/slog"
-	"strings"
 
-	"github.com/lockstep/lockstep/tensor"
+	"github.com/lockstep/lockstep/internal/ccl"
 )
 
 // A Report says what each member of the outermost group is doing.
@@ -23,68 +20,18 @@ type Status struct {
 // Report returns what each member is waiting in, and what it did last. It can be called from any goroutine at any
 // time. Over a transport it asks the other members, and waits for them up to a second, or until ctx ends.
 func (c *Comm) Report(ctx context.Context) Report {
-	if !c.valid() || ctx == nil {
-		return nil
+	var report Report
+	for _, status := range c.engine().Report(ctx) {
+		report = append(report, Status(status))
 	}
-	return c.member.fabric.report(ctx)
+	return report
 }
 
 // String formats one line for each member.
 func (r Report) String() string {
-	lines := make([]string, len(r))
-	for i, s := range r {
-		state := "is running its own code"
-		if s.Gone != "" {
-			state = s.Gone
-		} else if s.Waiting != nil {
-			state = "waits in " + strings.Join(s.Waiting, " and in ")
-		}
-		if lines[i] = fmt.Sprintf("member %d %s", s.Rank, state); s.Last != "" {
-			lines[i] += "; its last call was " + s.Last
-		}
+	report := make(ccl.Report, len(r))
+	for i, status := range r {
+		report[i] = ccl.Status(status)
 	}
-	return strings.Join(lines, "\n")
-}
-
-func (m *member) status() Status {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	s := Status{Rank: m.rank, Last: m.last.String()}
-	for _, p := range m.inside {
-		s.Waiting = append(s.Waiting, p.underWay.String())
-	}
-	if m.left {
-		s.Gone = goneBecause(m.cause)
-	}
-	return s
-}
-
-func goneBecause(cause error) string {
-	if cause == nil {
-		return "has finished"
-	}
-	return fmt.Sprintf("has failed (%v)", cause)
-}
-
-func (s *summary) String() string {
-	var data, outcome string
-	if s == nil {
-		return ""
-	}
-	if s.dtype != 0 {
-		data = fmt.Sprintf("%v[%d]", s.dtype, s.length)
-	}
-	if s.err != nil {
-		outcome = fmt.Sprintf(", which failed with %v", tensor.CodeOf(s.err))
-	}
-	return s.describe(data) + outcome
-}
-
-func (p *place) warn(ctx context.Context, missing []int, report Report) {
-	logger := p.member.logger
-	if logger == nil {
-		logger = slog.Default()
-	}
-	logger.WarnContext(ctx, "a collective is stalled", "member", p.member.rank, "call", p.underWay.String(),
-		"waited", p.member.stall, "missing", missing, "report", report.String())
+	return report.String()
 }

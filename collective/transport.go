@@ -2,16 +2,13 @@ package collective
 
 import (
 	"context"
-	"encoding/binary"
-	"errors"
-	"sync"
 
-	"github.com/lockstep/lockstep/internal/memory"
+	"github.com/lockstep/lockstep/internal/ccl"
 	"github.com/lockstep/lockstep/tensor"
 )
 
 // MaxMessage is the size of the largest message that a [Transport] has to carry.
-const MaxMessage = headerSize + maxPayload
+const MaxMessage = ccl.MaxMessage
 
 // A Transport carries one member's messages to and from the others. Between any two members, each message arrives
 // whole, once, and in order. It knows nothing of collectives: matching, checking, chunking and reporting failures
@@ -46,90 +43,36 @@ type AllReducer interface {
 	AllReduce(ctx context.Context, key uint64, dst, src []byte, dtype tensor.DType, reduction Reduction) error
 }
 
-// A message is a header and a payload. The header is 32 bytes, little-endian, which keeps the payload aligned:
-//
-//	0 protocol version   1 purpose   2 error code   3 plane   4 from   6 to   8 group   16 round   24 value
-const (
-	protocolVersion = 1
-	headerSize      = 32
-	maxPayload      = 1 << 20
-)
-
-type purpose uint8
-
-const (
-	forData     purpose = iota + 1 // a chunk of value bytes in all
-	forAbort                       // the round has failed, with the payload as the reason
-	forLeft                        // the sender will make no call in the group from the round on
-	forGoodbye                     // the sender will make no call in any group that it has not spoken of
-	forQuestion                    // numbered by value: what are you doing, and have you entered the round?
-	forAnswer                      // to the question numbered by value; the payload is a reply in JSON
-)
-
-type header struct {
-	purpose         purpose
-	code            tensor.Code
-	plane, from, to int
-	group           groupID
-	round           uint64
-	value           uint64
+// Connect joins a group over a transport, which it takes over. The member must call [Comm.Leave] when it is done.
+// [RunOver] does both.
+func Connect(t Transport, options ...Option) (*Comm, error) {
+	c, err := ccl.Connect(networkOf(t), ccl.Configure(options))
+	return (*Comm)(c), err
 }
 
-func (h header) encode() []byte {
-	le := binary.LittleEndian
-	b := append(make([]byte, 0, headerSize), protocolVersion, byte(h.purpose), byte(h.code), byte(h.plane))
-	b = le.AppendUint16(le.AppendUint16(b, uint16(h.from)), uint16(h.to))
-	return le.AppendUint64(le.AppendUint64(le.AppendUint64(b, uint64(h.group)), h.round), h.value)
+// ConnectGroup is [Connect] for a group whose members share the ends of a transport, and returns those at this end, each
+// of which must leave. At every end, owners lists the transport's rank of each member; each end needs at least one.
+// Members at one end exchange their messages in memory.
+func ConnectGroup(t Transport, owners []int, options ...Option) (*Group, error) {
+	g, err := ccl.ConnectGroup(networkOf(t), owners, ccl.Configure(options))
+	return (*Group)(g), err
 }
 
-type message struct {
-	header
-	payload []byte
-	pooled  *[]byte // holds the payload, if that is large
-}
-
-var messageBuffers = sync.Pool{New: func() any { return new(memory.New(MaxMessage)) }}
-
-// newMessage returns one with room for a payload, which is not cleared.
-func newMessage(size int) message {
-	if size <= MaxMessage/8 {
-		return message{payload: memory.New(size)}
+func networkOf(t Transport) ccl.Network {
+	network := ccl.Network{Transport: t}
+	if reducer, ok := t.(AllReducer); ok {
+		network.Native = nativeReducer{reducer}
 	}
-	pooled := messageBuffers.Get().(*[]byte)
-	return message{payload: (*pooled)[:size], pooled: pooled}
+	return network
 }
 
-var errUnreadable = errors.New("it sent a message that cannot be read; run one version of lockstep everywhere, and check the transport")
+// A nativeReducer converts the engine's reductions for an AllReducer.
+type nativeReducer struct{ reducer AllReducer }
 
-func decode(b []byte) (message, error) {
-	if len(b) < headerSize || b[0] != protocolVersion || purpose(b[1]) < forData || purpose(b[1]) > forAnswer || b[3] >= planeCount {
-		return message{}, errUnreadable
-	}
-	le := binary.LittleEndian
-	return message{payload: b[headerSize:], header: header{
-		purpose(b[1]), tensor.Code(b[2]), int(b[3]), int(le.Uint16(b[4:])), int(le.Uint16(b[6:])), groupID(le.Uint64(b[8:])), le.Uint64(b[16:]), le.Uint64(b[24:]),
-	}}, nil
+func (n nativeReducer) Reduces(dtype tensor.DType, reduction ccl.Reduction) bool {
+	return n.reducer.Reduces(dtype, Reduction(reduction))
 }
 
-func (m message) release() {
-	if m.pooled != nil {
-		messageBuffers.Put(m.pooled)
-	}
-}
-
-// cause returns the error that the message carries, if any.
-func (m message) cause() error {
-	if m.code == 0 {
-		return nil
-	}
-	return tensor.Errorf(m.code, "%s", m.payload)
-}
-
-func withCause(h header, cause error) (header, []byte) {
-	if cause == nil {
-		return h, nil
-	}
-	text := cause.Error()
-	h.code = tensor.CodeOf(cause)
-	return h, []byte(text[:min(len(text), maxPayload)])
+func (n nativeReducer) AllReduce(ctx context.Context, key uint64, dst, src []byte, dtype tensor.DType, reduction ccl.Reduction) error {
+	return n.reducer.AllReduce(ctx, key, dst, src, dtype, Reduction(reduction))
 }

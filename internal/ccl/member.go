@@ -1,4 +1,4 @@
-package collective
+package ccl
 
 import (
 	"context"
@@ -22,7 +22,7 @@ type fabric interface {
 
 // A member is one participant, over all the groups that it is in.
 type member struct {
-	*config
+	*Config
 	fabric   fabric
 	schedule *schedule
 	rank     int
@@ -41,7 +41,7 @@ type member struct {
 
 // A summary keeps enough of a finished call to describe it, at no cost until then.
 type summary struct {
-	call
+	Call
 	dtype  tensor.DType
 	length int
 	err    error
@@ -85,8 +85,8 @@ func (m *member) begin(p *place) error {
 	}
 	m.inside = append(m.inside, p)
 	p.underWay = &p.summaries[p.rounds%2] // the other may be the member's last
-	p.underWay.call = p.request.call
-	p.underWay.table, p.underWay.dtype, p.underWay.length, p.underWay.err = nil, 0, 0, nil // the table is the caller's
+	p.underWay.Call = p.request.Call
+	p.underWay.Table, p.underWay.dtype, p.underWay.length, p.underWay.err = nil, 0, 0, nil // the table is the caller's
 	for i := range p.request.buffers {
 		p.underWay.dtype, p.underWay.length = p.request.buffers[i].dtype, p.underWay.length+p.request.buffers[i].length()
 	}

@@ -1,4 +1,4 @@
-package collective
+package ccl
 
 import (
 	"fmt"
@@ -10,27 +10,27 @@ import (
 )
 
 // describe says what was asked of the given data.
-func (c *call) describe(data string) string {
+func (c *Call) describe(data string) string {
 	var details []string
-	if kinds[c.kind].reduces {
-		details = append(details, c.reduction.String())
+	if kinds[c.Kind].reduces {
+		details = append(details, c.Reduction.String())
 	}
 	switch {
-	case kinds[c.kind].rooted:
-		details = append(details, fmt.Sprint("root ", c.root))
-	case c.kind == send:
-		details = append(details, fmt.Sprint("to ", c.peer))
-	case c.kind == receive:
-		details = append(details, fmt.Sprint("from ", c.peer))
+	case kinds[c.Kind].rooted:
+		details = append(details, fmt.Sprint("root ", c.Root))
+	case c.Kind == Send:
+		details = append(details, fmt.Sprint("to ", c.Peer))
+	case c.Kind == Receive:
+		details = append(details, fmt.Sprint("from ", c.Peer))
 	}
-	if c.table != nil {
-		details = append(details, tensor.Shape(c.table).String())
+	if c.Table != nil {
+		details = append(details, tensor.Shape(c.Table).String())
 	}
-	text := kinds[c.kind].name
+	text := kinds[c.Kind].name
 	if details != nil {
 		text += " (" + strings.Join(details, ", ") + ")"
 	}
-	if data != "" && c.kind != split {
+	if data != "" && c.Kind != Split {
 		text += " of " + data
 	}
 	if c.label != "" {

@@ -1,4 +1,4 @@
-package collective
+package ccl
 
 import (
 	"cmp"
@@ -24,20 +24,20 @@ const (
 
 // reduceAll runs an all-reduce or a reduce. Small buffers of one type travel as one.
 func (w *wire) reduceAll() {
-	var travelling []buffer
+	var travelling []Buffer
 	var unjoin []func()
 	buffers := w.place.request.buffers
-	isSmall := func(b buffer) bool { return len(buffers) > 1 && len(b.src) < joinedBytes }
+	isSmall := func(b Buffer) bool { return len(buffers) > 1 && len(b.src) < joinedBytes }
 	for i, b := range buffers {
-		alike := func(other buffer) bool { return other.dtype == b.dtype && isSmall(other) }
+		alike := func(other Buffer) bool { return other.dtype == b.dtype && isSmall(other) }
 		if !isSmall(b) {
 			travelling = append(travelling, b)
 		} else if slices.IndexFunc(buffers, alike) == i {
-			joined, split := w.join(slices.DeleteFunc(slices.Clone(buffers), func(other buffer) bool { return !alike(other) }))
+			joined, split := w.join(slices.DeleteFunc(slices.Clone(buffers), func(other Buffer) bool { return !alike(other) }))
 			travelling, unjoin = append(travelling, joined), append(unjoin, split)
 		}
 	}
-	if _, hasVendor := w.endpoint.transport.(AllReducer); len(w.place.ranks) == 2 && w.place.request.kind == allReduce && !hasVendor {
+	if len(w.place.ranks) == 2 && w.place.request.Kind == AllReduce && w.endpoint.native == nil {
 		w.reduceBySwap(travelling)
 	} else {
 		for i := range travelling {
@@ -50,19 +50,19 @@ func (w *wire) reduceAll() {
 }
 
 // join returns one buffer that holds the inputs of several, and a function that hands its output back to them.
-func (w *wire) join(buffers []buffer) (joined buffer, split func()) {
+func (w *wire) join(buffers []Buffer) (joined Buffer, split func()) {
 	size := 0
 	for _, b := range buffers {
 		size += len(b.src)
 	}
 	if !w.fit(&joined, size) {
-		return buffer{dtype: buffers[0].dtype}, nil
+		return Buffer{dtype: buffers[0].dtype}, nil
 	}
 	data := joined.dst[:0]
 	for _, b := range buffers {
 		data = append(data, b.src...)
 	}
-	return buffer{dtype: buffers[0].dtype, dst: data, src: data}, func() {
+	return Buffer{dtype: buffers[0].dtype, dst: data, src: data}, func() {
 		for _, b := range buffers {
 			data = data[copy(b.dst, data):]
 		}
@@ -71,13 +71,13 @@ func (w *wire) join(buffers []buffer) (joined buffer, split func()) {
 
 // reduceBySwap has two members send each other all of their inputs, and both combine them. That is as many bytes as by
 // parts, in one round.
-func (w *wire) reduceBySwap(buffers []buffer) {
+func (w *wire) reduceBySwap(buffers []Buffer) {
 	const chunksAhead = 2
-	var parts []buffer
+	var parts []Buffer
 	for _, b := range buffers {
 		for start := 0; start < len(b.src); start += maxPayload {
 			stop := min(start+maxPayload, len(b.src))
-			parts = append(parts, buffer{dtype: b.dtype, dst: b.dst[start:stop], src: b.src[start:stop]})
+			parts = append(parts, Buffer{dtype: b.dtype, dst: b.dst[start:stop], src: b.src[start:stop]})
 		}
 	}
 	other, sent := 1-w.place.rank, 0
@@ -85,7 +85,7 @@ func (w *wire) reduceBySwap(buffers []buffer) {
 		for ; sent < min(i+chunksAhead, len(parts)); sent++ {
 			w.send(other, parts[sent].src)
 		}
-		m, r := w.receiveChunk(other, len(parts[i].src)), takeReducer(parts[i].dtype, w.place.request.reduction, 2)
+		m, r := w.receiveChunk(other, len(parts[i].src)), takeReducer(parts[i].dtype, w.place.request.Reduction, 2)
 		r.inputs, r.outputs = append(r.inputs, parts[i].src, parts[i].src), append(r.outputs, parts[i].dst)
 		if r.inputs[other] = m.payload; w.err == nil {
 			r.run()
@@ -95,7 +95,7 @@ func (w *wire) reduceBySwap(buffers []buffer) {
 	}
 }
 
-func (w *wire) reduceOne(b *buffer) {
+func (w *wire) reduceOne(b *Buffer) {
 	if vendor := w.vendorFor(b); vendor != nil {
 		w.reduceByVendor(vendor, b)
 	} else if !w.suitsTree(b) {
@@ -105,24 +105,24 @@ func (w *wire) reduceOne(b *buffer) {
 	}
 }
 
-func (w *wire) suitsTree(b *buffer) bool {
+func (w *wire) suitsTree(b *Buffer) bool {
 	if w.crowded() {
 		return len(b.src)/len(w.place.ranks) <= crowdedTreeBytesPerMember
 	}
 	return len(b.src) <= max(treeBytes, treeBytesPerMember*len(w.place.ranks))
 }
 
-func (w *wire) vendorFor(b *buffer) AllReducer {
-	vendor, ok := w.endpoint.transport.(AllReducer)
+func (w *wire) vendorFor(b *Buffer) AllReducer {
+	vendor := w.endpoint.native
 	asked, processes := &w.place.request, w.endpoint.transport.Size()
-	if ok && asked.kind == allReduce && len(b.src) > 0 && len(w.place.ranks) == processes && w.endpoint.size == processes && vendor.Reduces(b.dtype, asked.reduction) {
+	if vendor != nil && asked.Kind == AllReduce && len(b.src) > 0 && len(w.place.ranks) == processes && w.endpoint.size == processes && vendor.Reduces(b.dtype, asked.Reduction) {
 		return vendor
 	}
 	return nil
 }
 
 // reduceByVendor goes on listening for the others' failures, of which the vendor knows nothing.
-func (w *wire) reduceByVendor(vendor AllReducer, b *buffer) {
+func (w *wire) reduceByVendor(vendor AllReducer, b *Buffer) {
 	if w.err != nil {
 		return
 	}
@@ -132,7 +132,7 @@ func (w *wire) reduceByVendor(vendor AllReducer, b *buffer) {
 	go func() {
 		defer close(done)
 		defer guard.Recover(&err)
-		err = vendor.AllReduce(ctx, uint64(w.place.id.derive(allReduce, w.round, uint64(w.endpoint.plane))), b.dst, b.src, b.dtype, w.place.request.reduction)
+		err = vendor.AllReduce(ctx, uint64(w.place.id.derive(AllReduce, w.round, uint64(w.endpoint.plane))), b.dst, b.src, b.dtype, w.place.request.Reduction)
 	}()
 	w.await(func() bool { return false }, done)
 	cancel()
@@ -141,25 +141,25 @@ func (w *wire) reduceByVendor(vendor AllReducer, b *buffer) {
 }
 
 // reduceByTree sends partial results up the fixed tree to member 0, and the result back down: 2⌈log₂ n⌉ rounds.
-func (w *wire) reduceByTree(b *buffer) {
+func (w *wire) reduceByTree(b *Buffer) {
 	asked, rank, result := &w.place.request, w.place.rank, b.dst
 	if rank == 0 && result == nil {
 		result = memory.New(len(b.src))
 	}
 	w.reduceUpTree(b, result)
 	switch {
-	case asked.kind == allReduce:
+	case asked.Kind == AllReduce:
 		w.broadcast(result, 0)
-	case asked.root == 0:
+	case asked.Root == 0:
 	case rank == 0:
-		w.send(asked.root, result)
-	case rank == asked.root:
+		w.send(asked.Root, result)
+	case rank == asked.Root:
 		w.receive(0, result)
 	}
 }
 
 // scatterByTree is a reduce-scatter in which member 0 hands out the parts.
-func (w *wire) scatterByTree(b *buffer, bounds []int) {
+func (w *wire) scatterByTree(b *Buffer, bounds []int) {
 	if w.place.rank > 0 {
 		w.reduceUpTree(b, nil)
 		w.receive(0, b.dst)
@@ -176,9 +176,9 @@ func (w *wire) scatterByTree(b *buffer, bounds []int) {
 }
 
 // reduceUpTree writes the result on member 0 alone. It goes a chunk at a time, so that its scratch memory is small.
-func (w *wire) reduceUpTree(b *buffer, result []byte) {
+func (w *wire) reduceUpTree(b *Buffer, result []byte) {
 	rank, n := w.place.rank, len(w.place.ranks)
-	r := takeReducer(b.dtype, w.place.request.reduction, n)
+	r := takeReducer(b.dtype, w.place.request.Reduction, n)
 	defer r.release()
 	scratch := newMessage(min(r.wideSize(len(b.src)), maxPayload))
 	defer scratch.release()
@@ -211,9 +211,9 @@ func (w *wire) reduceUpTree(b *buffer, result []byte) {
 //
 // The parts go in chunks through three stages. While chunk i of the inputs is sent, chunk i-1 is combined and its
 // result sent, and the results for chunk i-2 are stored.
-func (w *wire) reduceByParts(b *buffer, bounds []int) {
+func (w *wire) reduceByParts(b *Buffer, bounds []int) {
 	p := pipeline{wire: w, buffer: b, bounds: bounds, chunk: min(max(windowBytes/len(w.place.ranks), 16<<10), maxPayload) &^ 7}
-	p.reducer = takeReducer(b.dtype, w.place.request.reduction, len(w.place.ranks))
+	p.reducer = takeReducer(b.dtype, w.place.request.Reduction, len(w.place.ranks))
 	defer p.reducer.release()
 	longest := 0
 	for part := range w.place.ranks {
@@ -228,7 +228,7 @@ func (w *wire) reduceByParts(b *buffer, bounds []int) {
 
 type pipeline struct {
 	*wire
-	buffer  *buffer
+	buffer  *Buffer
 	reducer *reducer
 	bounds  []int
 	chunk   int
@@ -244,7 +244,7 @@ func (p *pipeline) rangeOf(member, i int) (start, stop int) {
 
 func (p *pipeline) wantsAll(member int) bool {
 	asked := &p.place.request
-	return asked.kind == allReduce || asked.kind == reduce && member == asked.root
+	return asked.Kind == AllReduce || asked.Kind == Reduce && member == asked.Root
 }
 
 func (p *pipeline) sendInputs(i int) {
@@ -289,7 +289,7 @@ func (p *pipeline) resultFor(start, stop int) []byte {
 	switch rank := p.place.rank; {
 	case p.wantsAll(rank):
 		return p.buffer.dst[start:stop]
-	case p.place.request.kind == reduceScatter:
+	case p.place.request.Kind == ReduceScatter:
 		return p.buffer.dst[start-p.bounds[rank] : stop-p.bounds[rank]]
 	case p.spare == nil:
 		p.spare = memory.New(stop - start) // the first chunk is the longest

@@ -1,4 +1,4 @@
-package collective
+package ccl
 
 import (
 	"cmp"
@@ -13,6 +13,32 @@ import (
 	"github.com/lockstep/lockstep/internal/memory"
 	"github.com/lockstep/lockstep/tensor"
 )
+
+// A Transport has the methods and the contract of collective.Transport.
+type Transport interface {
+	Rank() int
+	Size() int
+	Send(ctx context.Context, to int, header, payload []byte) error
+	Receive(ctx context.Context, buffer []byte) (from, size int, err error)
+	Close() error
+}
+
+// An AllReducer is a collective.AllReducer, with this package's type for the reduction.
+type AllReducer interface {
+	Reduces(tensor.DType, Reduction) bool
+	AllReduce(ctx context.Context, key uint64, dst, src []byte, dtype tensor.DType, reduction Reduction) error
+}
+
+// A Network is one end of a transport, with what its owner knows about it.
+type Network struct {
+	Transport Transport
+	Native    AllReducer // the transport's own all-reduce, or nil
+
+	// ReuseBuffer promises that Receive is done with its buffer when it returns, even with an error, so that the next
+	// group can receive into it. The public contract does not demand that, and MPI may write to the buffer of a receive
+	// that was given up. So it is only for transports of ours.
+	ReuseBuffer bool
+}
 
 // A plane is a set of members that can form groups.
 const (
@@ -30,34 +56,34 @@ type plane struct {
 // A node is one end of a transport, which this process's members share. Its goroutine always receives, so a send
 // never waits for the program at the other end.
 type node struct {
-	config
-	transport Transport
-	rank      int
-	planes    [planeCount]atomic.Pointer[plane]
-	members   atomic.Int32 // that have not left
-	stop      context.CancelFunc
-	listening sync.WaitGroup
+	Config
+	transport   Transport
+	native      AllReducer
+	reuseBuffer bool
+	rank        int
+	planes      [planeCount]atomic.Pointer[plane]
+	members     atomic.Int32 // that have not left
+	stop        context.CancelFunc
+	listening   sync.WaitGroup
 }
 
-// Connect joins a group over a transport, which it takes over. The member must call [Comm.Leave] when it is done.
-// [RunOver] does both.
-func Connect(t Transport, options ...Option) (*Comm, error) {
-	comms, err := connect(t, allRanks, options)
+// Connect joins a group that has one member at each end of a transport, which it takes over.
+func Connect(network Network, config Config) (*Comm, error) {
+	comms, err := connect(network, allRanks, config)
 	if err != nil {
 		return nil, err
 	}
 	return comms[0], nil
 }
 
-// ConnectGroup is [Connect] for a group whose members share the ends of a transport, and returns those at this end, each
-// of which must leave. At every end, owners lists the transport's rank of each member; each end needs at least one.
-// Members at one end exchange their messages in memory.
-func ConnectGroup(t Transport, owners []int, options ...Option) (*Group, error) {
-	comms, err := connect(t, func(int) []int { return slices.Clone(owners) }, options)
+// ConnectGroup is [Connect] for members that share the ends, and returns those at this end. owners lists the transport's
+// rank of each member.
+func ConnectGroup(network Network, owners []int, config Config) (*Group, error) {
+	comms, err := connect(network, func(int) []int { return slices.Clone(owners) }, config)
 	if err != nil {
 		return nil, err
 	}
-	return internals{}.GroupOf(comms...), nil
+	return GroupOf(comms...), nil
 }
 
 func checkOwners(owners []int, ends int) error {
@@ -68,13 +94,14 @@ func checkOwners(owners []int, ends int) error {
 }
 
 // connect returns the members at this end of the transport.
-func connect(t Transport, ownersFor func(ends int) []int, options []Option) (comms []*Comm, err error) {
+func connect(network Network, ownersFor func(ends int) []int, config Config) (comms []*Comm, err error) {
 	defer guard.Recover(&err)
+	t := network.Transport
 	if t == nil {
 		return nil, invalid.Argument("the transport is nil")
 	}
 	rank, size := t.Rank(), t.Size()
-	settings, err := newConfig(size, options)
+	err = config.check(size)
 	if err == nil && (rank < 0 || rank >= size) {
 		err = invalid.Argument("the transport's rank is %d; it must be from 0 to %d", rank, size-1)
 	}
@@ -87,7 +114,7 @@ func connect(t Transport, ownersFor func(ends int) []int, options []Option) (com
 		return nil, errors.Join(err, t.Close())
 	}
 	ctx, stop := context.WithCancel(context.Background())
-	n := &node{config: settings, transport: t, rank: rank, stop: stop}
+	n := &node{Config: config, transport: t, native: network.Native, reuseBuffer: network.ReuseBuffer, rank: rank, stop: stop}
 	comms = n.populate(processPlane, owners)
 	n.listening.Go(func() {
 		err := n.listen(ctx)
@@ -97,6 +124,38 @@ func connect(t Transport, ownersFor func(ends int) []int, options []Option) (com
 			}
 		}
 	})
+	return comms, nil
+}
+
+// expandLabel has processes disagree at once if their steps could only wait for each other. Raise its number whenever the
+// calls that the processes of a job make together change, or their algorithms.
+const expandLabel = "joining by protocol 2; if another process does not, run one release of lockstep in all"
+
+// Expand makes a second group on the transport of c, which is from [Connect], with the given number of members in this
+// process. It is a collective, and can be called once. Members are ranked by process, and each must leave by itself.
+func (c *Comm) Expand(ctx context.Context, members int) ([]*Comm, error) {
+	counts, err := Typed[int64](c.Do(ctx, &Call{Kind: AllGather}, CallOptions{Label: expandLabel}, BufferOf(nil, []int64{int64(members)})))
+	if err != nil {
+		return nil, err
+	}
+	e, overTransport := c.member.fabric.(*endpoint)
+	if !overTransport || c.id != rootGroup || e.planes[expandedPlane].Load() != nil {
+		return nil, invalid.Argument("only the member that Connect returns can be expanded, and only once")
+	}
+	var owners []int
+	for process, count := range counts {
+		if count < 1 || count > int64(maxGroupSize-len(owners)) {
+			return nil, invalid.Argument("the processes have %v members; each needs at least one, and all together at most %d", counts, maxGroupSize)
+		}
+		owners = append(owners, slices.Repeat([]int{process}, int(count))...)
+	}
+	comms := e.populate(expandedPlane, owners)
+	if _, err := c.Do(ctx, &Call{Kind: Barrier}, CallOptions{}); err != nil { // so that no message finds its member missing
+		for _, member := range comms {
+			member.Leave(err)
+		}
+		return nil, err
+	}
 	return comms, nil
 }
 
@@ -125,8 +184,7 @@ func (n *node) populated(yield func(*plane) bool) {
 func (n *node) listen(ctx context.Context) (err error) {
 	defer guard.Recover(&err)
 	buffer, size := messageBuffers.Get().(*[]byte), n.transport.Size()
-	// MPI may still write to the buffer of a receive that was given up, so only a transport's word lets it be reused.
-	if _, ok := n.transport.(interface{ KeepsNoBuffer() }); ok {
+	if n.reuseBuffer {
 		defer func() { messageBuffers.Put(buffer) }()
 	}
 	for {

@@ -1,4 +1,4 @@
-package collective
+package ccl
 
 import (
 	"context"
@@ -19,17 +19,13 @@ type Pending struct {
 	err    error
 }
 
-// Start runs call in the background, and returns once it has taken its place in the order of the member's calls.
-// The function must make one call, on the Comm that it is given, which may meet a plain call on other members.
-// Later calls in the same group run after it; those in other groups, and sends and receives, need not.
-// Its buffers are in use until [Pending.Wait] returns. If the function fails before it makes its call, the member
-// leaves its groups with that error.
-//
-//	pending := collective.Start(c, func(c *collective.Comm) error {
-//		return collective.AllReduce(ctx, c, gradients, gradients, collective.Sum)
-//	})
-func Start(c *Comm, call func(*Comm) error) *Pending {
-	if !c.valid() || call == nil || c.started != nil {
+// A Task makes one call on the Comm that it is given. It is an interface so that package collective can pass a function
+// of its own Comm without allocating a closure.
+type Task interface{ Run(*Comm) error }
+
+// Start runs task in the background, and returns once its call has its position in the order of the member's calls.
+func (c *Comm) Start(task Task) *Pending {
+	if !c.valid() || task == nil || c.started != nil {
 		return &Pending{err: invalid.Argument("Start needs a member and a function, and cannot be nested")}
 	}
 	if err := c.member.claim(); err != nil {
@@ -45,7 +41,7 @@ func Start(c *Comm, call func(*Comm) error) *Pending {
 			}
 		}()
 		defer guard.Recover(&err)
-		return call(&Comm{c.place, p})
+		return task.Run(&Comm{c.place, p})
 	})
 	select {
 	case <-p.placed:
@@ -68,6 +64,9 @@ func (p *Pending) Wait() error {
 	}
 	return p.err
 }
+
+// WaitAll waits for the member's started calls that nobody has waited for, and returns the first error.
+func (c *Comm) WaitAll() error { return c.member.forgotten() }
 
 func (m *member) claim() error {
 	if m.busy.Swap(true) {
@@ -113,7 +112,7 @@ func (m *member) forgotten() (err error) {
 }
 
 // inTurn makes a call after those that were started in its group.
-func (c *Comm) inTurn(ctx context.Context, asked *call, buffers []buffer) ([]byte, error) {
+func (c *Comm) inTurn(ctx context.Context, asked *Call, buffers []Buffer) ([]byte, error) {
 	m := c.member
 	switch {
 	case c.started == nil:
@@ -153,9 +152,9 @@ func (c *Comm) inTurn(ctx context.Context, asked *call, buffers []buffer) ([]byt
 }
 
 // giveUpInTurn fails a call that was cancelled while it was queued. Its round must still be failed for the others.
-func (p *place) giveUpInTurn(ctx context.Context, asked call, previous, own *gate) error {
+func (p *place) giveUpInTurn(ctx context.Context, asked Call, previous, own *gate) error {
 	err := tensor.Errorf(tensor.CodeOf(ctx.Err()), "member %d gave up on %s, behind a started call: %w", p.member.rank, asked.describe(""), context.Cause(ctx))
-	asked.table, asked.refusal = nil, invalid.Argument("it was still queued")
+	asked.Table, asked.refusal = nil, invalid.Argument("it was still queued")
 	p.member.spawn(&Pending{}, func() error {
 		defer p.member.schedule.open(own)
 		p.member.schedule.wait(context.Background(), previous)

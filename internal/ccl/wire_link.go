@@ -1,4 +1,4 @@
-package collective
+package ccl
 
 import (
 	"cmp"
@@ -222,7 +222,7 @@ func (w *wire) affordable(from int, size uint64) int {
 }
 
 // fit gives a buffer its output, and reports whether the round can go on.
-func (w *wire) fit(b *buffer, size int) bool {
+func (w *wire) fit(b *Buffer, size int) bool {
 	if w.err == nil {
 		w.err = b.fit(size)
 	}

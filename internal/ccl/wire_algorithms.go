@@ -1,4 +1,4 @@
-package collective
+package ccl
 
 import (
 	"bytes"
@@ -61,7 +61,7 @@ func (w *wire) agree() {
 // a latecomer cannot succeed on the strength of its digest. Calls in which all hear from all need not ask.
 func (w *wire) confirm() {
 	r, rank, n := &w.place.request, w.place.rank, len(w.place.ranks)
-	if r.kind == allReduce && r.inputBytes > 0 || r.kind == allGather || r.kind == allToAll || r.kind == split {
+	if r.Kind == AllReduce && r.inputBytes > 0 || r.Kind == AllGather || r.Kind == AllToAll || r.Kind == Split {
 		return
 	}
 	for distance := 1; distance < n; distance *= 2 {
@@ -74,11 +74,11 @@ func (w *wire) move() {
 	if w.confirm(); w.err != nil {
 		return
 	}
-	switch r := &w.place.request; r.kind {
-	case barrier:
-	case allReduce, reduce:
+	switch r := &w.place.request; r.Kind {
+	case Barrier:
+	case AllReduce, Reduce:
 		w.reduceAll()
-	case reduceScatter:
+	case ReduceScatter:
 		if !w.fit(&r.buffers[0], len(r.partFor(w.place.rank))) {
 			return
 		}
@@ -87,14 +87,14 @@ func (w *wire) move() {
 		} else {
 			w.reduceByParts(&r.buffers[0], r.bounds)
 		}
-	case allGather:
+	case AllGather:
 		if w.crowded() {
 			w.gatherAndBroadcast()
 		} else {
 			w.deliver()
 		}
-	case broadcast, send, receive:
-		w.broadcast(r.buffers[0].dst, r.root)
+	case Broadcast, Send, Receive:
+		w.broadcast(r.buffers[0].dst, r.Root)
 	default:
 		w.deliver()
 	}

@@ -1,4 +1,4 @@
-package collective
+package ccl
 
 import (
 	"context"
@@ -13,7 +13,7 @@ import (
 // A hub is the fabric of members in one process. The schedule's mutex guards it and its meetings, so it can see
 // a deadlock that spans groups.
 type hub struct {
-	config
+	Config
 	_ cacheLine
 	schedule
 	outermost gathering // beside the mutex, which saves each arrival a cache miss
@@ -23,11 +23,11 @@ type hub struct {
 	departed  map[int]error // by rank
 }
 
-func newHub(settings config, size int) *hub {
-	h := &hub{config: settings, members: make([]*member, size), meetings: map[groupID]*meeting{}}
+func newHub(config Config, size int) *hub {
+	h := &hub{Config: config, members: make([]*member, size), meetings: map[groupID]*meeting{}}
 	h.running, h.stuck = size, h.breakDeadlock
 	for rank := range size {
-		h.members[rank] = &member{config: &h.config, fabric: h, schedule: &h.schedule, rank: rank}
+		h.members[rank] = &member{Config: &h.Config, fabric: h, schedule: &h.schedule, rank: rank}
 	}
 	return h
 }

@@ -1,4 +1,4 @@
-package collective
+package ccl
 
 import (
 	"context"
@@ -45,7 +45,7 @@ type sender struct {
 
 func newEndpoint(n *node, index int, p *plane, rank int) *endpoint {
 	e := &endpoint{node: n, plane: index, roster: p.roster, ranks: p.ranks, size: len(p.ranks), inboxes: map[groupID]*inbox{}, questions: map[uint64]chan reply{}}
-	e.member = &member{config: &n.config, fabric: e, schedule: &schedule{}, rank: rank}
+	e.member = &member{Config: &n.Config, fabric: e, schedule: &schedule{}, rank: rank}
 	e.ctx, e.stop = context.WithCancel(context.Background())
 	return e
 }

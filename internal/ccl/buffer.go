@@ -1,4 +1,4 @@
-package collective
+package ccl
 
 import (
 	"fmt"
@@ -8,20 +8,21 @@ import (
 	"github.com/lockstep/lockstep/tensor"
 )
 
-// A buffer is one member's input and output, without their Go type.
-type buffer struct {
+// A Buffer is one member's input and output, without their Go type.
+type Buffer struct {
 	dtype    tensor.DType
 	shape    tensor.Shape // nil for a slice
 	dst, src []byte
 }
 
-func bufferOf[T tensor.Element](dst, src []T) buffer {
-	return buffer{dtype: tensor.DTypeOf[T](), dst: memory.Bytes(dst), src: memory.Bytes(src)}
+// BufferOf returns the buffer of two slices, which it does not copy.
+func BufferOf[T tensor.Element](dst, src []T) Buffer {
+	return Buffer{dtype: tensor.DTypeOf[T](), dst: memory.Bytes(dst), src: memory.Bytes(src)}
 }
 
-func (b *buffer) length() int { return len(b.src) / max(b.dtype.Size(), 1) }
+func (b *Buffer) length() int { return len(b.src) / max(b.dtype.Size(), 1) }
 
-func (b buffer) String() string {
+func (b Buffer) String() string {
 	if b.shape != nil {
 		return fmt.Sprintf("%v%v", b.dtype, b.shape)
 	}
@@ -29,7 +30,7 @@ func (b buffer) String() string {
 }
 
 // fit makes dst the given number of bytes long.
-func (b *buffer) fit(size int) (err error) {
+func (b *Buffer) fit(size int) (err error) {
 	if len(b.dst) < size {
 		b.dst, err = allocate(size)
 	}
@@ -48,7 +49,8 @@ func allocate(size int) ([]byte, error) {
 	return data, nil
 }
 
-func typed[T tensor.Element](data []byte, err error) ([]T, error) {
+// Typed views the result of [Comm.Do] as elements.
+func Typed[T tensor.Element](data []byte, err error) ([]T, error) {
 	if err != nil {
 		return nil, err
 	}

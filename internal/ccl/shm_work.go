@@ -1,4 +1,4 @@
-package collective
+package ccl
 
 import (
 	"bytes"
@@ -39,14 +39,14 @@ func (s *seat) lead(round uint64) {
 
 // reducePair does a small all-reduce whose tree is a single node, which takes less time than setting up a reducer.
 func (m *meeting) reducePair(own *request) bool {
-	if len(m.seats) != 2 || own.kind != allReduce || own.reduction == Mean || len(own.buffers) != 1 {
+	if len(m.seats) != 2 || own.Kind != AllReduce || own.Reduction == Mean || len(own.buffers) != 1 {
 		return false
 	}
 	left, right := &m.seats[0].request.oneBuffer[0], &m.seats[1].request.oneBuffer[0]
 	if accumulatorType(left.dtype) != left.dtype {
 		return false
 	}
-	kernel.Combine(reductions[own.reduction].op, left.dtype, left.dst, left.src, right.src)
+	kernel.Combine(reductions[own.Reduction].op, left.dtype, left.dst, left.src, right.src)
 	copy(right.dst, left.dst)
 	return true
 }
@@ -83,9 +83,9 @@ func (s *seat) help(round uint64) {
 
 // work does one of several shares of the round's collective, straight from the inputs into the outputs.
 func (m *meeting) work(share, shares int) {
-	switch own := m.seats[share].request; own.kind {
-	case barrier:
-	case allReduce, reduce:
+	switch own := m.seats[share].request; own.Kind {
+	case Barrier:
+	case AllReduce, Reduce:
 		for index := range own.buffers {
 			const line = len(cacheLine{})
 			size := len(own.buffers[index].src)
@@ -104,7 +104,7 @@ func (m *meeting) reduce(own *request, index, start, stop int, part []byte) {
 	if start == stop {
 		return
 	}
-	r := takeReducer(own.buffers[index].dtype, own.reduction, len(m.seats))
+	r := takeReducer(own.buffers[index].dtype, own.Reduction, len(m.seats))
 	defer r.release()
 	if b := &own.buffers[index]; len(b.src)*len(m.seats) >= streamingBytes {
 		inPlace, _ := overlap(b.dst, b.src)
@@ -126,7 +126,7 @@ func (m *meeting) reduce(own *request, index, start, stop int, part []byte) {
 // deliver fills one member's output.
 func (m *meeting) deliver(to int) error {
 	own := m.seats[to].request
-	if own.kind == reduceScatter {
+	if own.Kind == ReduceScatter {
 		err := own.buffers[0].fit(len(own.partFor(to)))
 		if err == nil {
 			m.reduce(own, 0, own.bounds[to], own.bounds[to+1], own.buffers[0].dst)

@@ -1,4 +1,4 @@
-package collective
+package ccl
 
 import (
 	"cmp"
@@ -9,23 +9,24 @@ import (
 	"github.com/lockstep/lockstep/internal/invalid"
 )
 
-type kind uint8
+// A Kind says which collective a call is.
+type Kind uint8
 
 // The values are part of the protocol between members.
 const (
-	allReduce kind = iota + 1
-	reduce
-	reduceScatter
-	broadcast
-	allGather
-	gather
-	scatter
-	allToAll
-	permute
-	barrier
-	split
-	send
-	receive
+	AllReduce Kind = iota + 1
+	Reduce
+	ReduceScatter
+	Broadcast
+	AllGather
+	Gather
+	Scatter
+	AllToAll
+	Permute
+	Barrier
+	Split
+	Send
+	Receive
 )
 
 var kinds = [...]struct {
@@ -35,31 +36,37 @@ var kinds = [...]struct {
 	counted bool // takes WithCounts
 	even    bool // all inputs have one length
 }{
-	allReduce:     {name: "all-reduce", reduces: true, even: true},
-	reduce:        {name: "reduce", reduces: true, rooted: true, even: true},
-	reduceScatter: {name: "reduce-scatter", reduces: true, counted: true, even: true},
-	broadcast:     {name: "broadcast", rooted: true, even: true},
-	allGather:     {name: "all-gather"},
-	gather:        {name: "gather", rooted: true},
-	scatter:       {name: "scatter", rooted: true, counted: true},
-	allToAll:      {name: "all-to-all", counted: true},
-	permute:       {name: "permute"},
-	barrier:       {name: "barrier"},
-	split:         {name: "split"},
-	send:          {name: "send", even: true},
-	receive:       {name: "receive", even: true},
+	AllReduce:     {name: "all-reduce", reduces: true, even: true},
+	Reduce:        {name: "reduce", reduces: true, rooted: true, even: true},
+	ReduceScatter: {name: "reduce-scatter", reduces: true, counted: true, even: true},
+	Broadcast:     {name: "broadcast", rooted: true, even: true},
+	AllGather:     {name: "all-gather"},
+	Gather:        {name: "gather", rooted: true},
+	Scatter:       {name: "scatter", rooted: true, counted: true},
+	AllToAll:      {name: "all-to-all", counted: true},
+	Permute:       {name: "permute"},
+	Barrier:       {name: "barrier"},
+	Split:         {name: "split"},
+	Send:          {name: "send", even: true},
+	Receive:       {name: "receive", even: true},
 }
 
-// A call is what a member asks for, apart from its data.
-type call struct {
-	kind       kind
-	reduction  Reduction
+// A Call is what a member asks for, apart from its data.
+type Call struct {
+	Kind       Kind
+	Reduction  Reduction
 	matchLine  bool // the members must agree on the line too
-	root, peer int
-	table      []int // the counts, or the destinations
+	Root, Peer int
+	Table      []int // the counts, or the destinations
 	label      string
 	line       string
 	refusal    error // why the member's own arguments are wrong
+}
+
+// CallOptions are the sum of a call's collective.CallOption values.
+type CallOptions struct {
+	Label  string
+	Counts []int // nil for even parts
 }
 
 // A request is a call that is under way.
@@ -69,12 +76,12 @@ type request struct {
 	_              cacheLine
 	signature      []byte // all that the members must agree on; empty if the request is refused
 	shortSignature [16]byte
-	oneBuffer      [1]buffer // holds buffers, if there is just one
+	oneBuffer      [1]Buffer // holds buffers, if there is just one
 	inputBytes     int
 	_              cacheLine
 
-	buffers []buffer
-	call
+	buffers []Buffer
+	Call
 	bounds []int // where each member's part of src begins, in bytes
 }
 
@@ -92,11 +99,11 @@ func (r *request) prepare(rank, size int) {
 }
 
 func (r *request) check(rank, size int) error {
-	if r.root < 0 || r.root >= size {
-		return invalid.Argument("root %d is not a rank; ranks run from 0 to %d", r.root, size-1)
+	if r.Root < 0 || r.Root >= size {
+		return invalid.Argument("root %d is not a rank; ranks run from 0 to %d", r.Root, size-1)
 	}
-	if r.kind == permute && !isPermutation(r.table, size) {
-		return invalid.Argument("destinations %v must name each of the %d ranks once", r.table, size)
+	if r.Kind == Permute && !isPermutation(r.Table, size) {
+		return invalid.Argument("destinations %v must name each of the %d ranks once", r.Table, size)
 	}
 	for i := range r.buffers {
 		if err := r.checkBuffer(&r.buffers[i], rank); err != nil {
@@ -106,7 +113,7 @@ func (r *request) check(rank, size int) error {
 	if len(r.buffers) > 1 {
 		return checkSeparate(r.buffers)
 	}
-	if kinds[r.kind].counted && (r.kind != scatter || rank == r.root) {
+	if kinds[r.Kind].counted && (r.Kind != Scatter || rank == r.Root) {
 		return r.divide(size)
 	}
 	return nil
@@ -125,26 +132,26 @@ func isPermutation(ranks []int, size int) bool {
 
 var errOverlap = invalid.Argument("an output overlaps another buffer in part; use separate buffers, or work exactly in place")
 
-func (r *request) checkBuffer(b *buffer, rank int) error {
+func (r *request) checkBuffer(b *Buffer, rank int) error {
 	switch {
-	case rank == r.root:
-	case r.kind == reduce || r.kind == gather:
+	case rank == r.Root:
+	case r.Kind == Reduce || r.Kind == Gather:
 		b.dst = nil
-	case r.kind == scatter:
+	case r.Kind == Scatter:
 		b.src = nil
 	}
-	if kinds[r.kind].reduces {
-		if err := r.reduction.check(b.dtype); err != nil {
+	if kinds[r.Kind].reduces {
+		if err := r.Reduction.Check(b.dtype); err != nil {
 			return err
 		}
 	}
-	if (r.kind == allReduce || r.kind == reduce && rank == r.root) && len(b.dst) != len(b.src) {
+	if (r.Kind == AllReduce || r.Kind == Reduce && rank == r.Root) && len(b.dst) != len(b.src) {
 		return invalid.Argument("the output has %d elements and the input %d; they must be equally long", len(b.dst)/b.dtype.Size(), b.length())
 	}
 	switch shared, nested := overlap(b.dst, b.src); {
 	case shared && !nested:
 		return errOverlap
-	case shared && (!kinds[r.kind].even || r.kind == reduceScatter):
+	case shared && (!kinds[r.Kind].even || r.Kind == ReduceScatter):
 		// Elements change places, so the output would overwrite input that another member still needs.
 		copied, err := allocate(len(b.src))
 		if err != nil {
@@ -156,7 +163,7 @@ func (r *request) checkBuffer(b *buffer, rank int) error {
 }
 
 // checkSeparate refuses an output that shares memory with another tensor's input or output.
-func checkSeparate(buffers []buffer) error {
+func checkSeparate(buffers []Buffer) error {
 	type extent struct {
 		start, stop uintptr
 		written     bool
@@ -188,26 +195,26 @@ func checkSeparate(buffers []buffer) error {
 // divide sets the bounds of each member's part.
 func (r *request) divide(size int) error {
 	b := &r.buffers[0]
-	if r.table == nil {
+	if r.Table == nil {
 		r.bounds = evenBounds(r.bounds[:0], b, size)
 		return nil
 	}
 	r.bounds = append(r.bounds[:0], 0)
 	total := 0
-	for _, count := range r.table {
+	for _, count := range r.Table {
 		if count < 0 || count > b.length() {
 			break
 		}
 		total += count
 		r.bounds = append(r.bounds, total*b.dtype.Size())
 	}
-	if len(r.table) != size || len(r.bounds) != size+1 || total != b.length() {
-		return invalid.Argument("counts %v must split the %d elements among the %d members", r.table, b.length(), size)
+	if len(r.Table) != size || len(r.bounds) != size+1 || total != b.length() {
+		return invalid.Argument("counts %v must split the %d elements among the %d members", r.Table, b.length(), size)
 	}
 	return nil
 }
 
-func evenBounds(bounds []int, b *buffer, parts int) []int {
+func evenBounds(bounds []int, b *Buffer, parts int) []int {
 	for part := range parts + 1 {
 		bounds = append(bounds, even.Start(b.length(), parts, part)*b.dtype.Size())
 	}
@@ -220,13 +227,13 @@ func (r *request) sign() {
 		r.signature = s
 		return
 	}
-	s = append(s, byte(min(r.kind, send)), byte(r.reduction)) // a receive matches a send
-	s = binary.AppendUvarint(s, uint64(r.root))
+	s = append(s, byte(min(r.Kind, Send)), byte(r.Reduction)) // a receive matches a send
+	s = binary.AppendUvarint(s, uint64(r.Root))
 	s = append(binary.AppendUvarint(s, uint64(len(r.label))), r.label...)
-	switch r.kind {
-	case permute:
-		s = appendInts(s, r.table)
-	case reduceScatter:
+	switch r.Kind {
+	case Permute:
+		s = appendInts(s, r.Table)
+	case ReduceScatter:
 		s = appendInts(s, r.bounds)
 	}
 	for i := range r.buffers {
@@ -234,7 +241,7 @@ func (r *request) sign() {
 		switch s = append(s, byte(b.dtype)); {
 		case b.shape != nil:
 			s = appendInts(s, b.shape)
-		case kinds[r.kind].even:
+		case kinds[r.Kind].even:
 			s = binary.AppendUvarint(append(s, 1), uint64(b.length())) // as the shape of a vector
 		}
 	}
@@ -254,13 +261,13 @@ func appendInts(s []byte, values []int) []byte {
 
 // sends reports whether data moves from one member to another, in a collective that does not reduce.
 func (r *request) sends(from, to int) bool {
-	switch r.kind {
-	case broadcast, scatter, send, receive:
-		return from == r.root
-	case gather:
-		return to == r.root
-	case permute:
-		return r.table[from] == to
+	switch r.Kind {
+	case Broadcast, Scatter, Send, Receive:
+		return from == r.Root
+	case Gather:
+		return to == r.Root
+	case Permute:
+		return r.Table[from] == to
 	default:
 		return true
 	}
@@ -268,7 +275,7 @@ func (r *request) sends(from, to int) bool {
 
 // partFor returns what this request's member sends to another.
 func (r *request) partFor(to int) []byte {
-	if src := r.buffers[0].src; !kinds[r.kind].counted {
+	if src := r.buffers[0].src; !kinds[r.Kind].counted {
 		return src
 	}
 	return r.buffers[0].src[r.bounds[to]:r.bounds[to+1]]
