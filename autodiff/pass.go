@@ -14,6 +14,7 @@ type pass struct {
 	scope *ops.Scope
 	sums  map[ops.Handle]*sum // for each value that depends on a source
 	cut   []ops.Handle        // the values that have had pieces, in order
+	depth int                 // of the decompositions that it is in
 }
 
 // A sum collects a value's gradient. What replicas contribute to a mirrored value is added up on each of them
@@ -32,21 +33,32 @@ func on(s *ops.Scope, h ops.Handle) *ops.Scope {
 }
 
 func (p *pass) run(records []*Call, target ops.Handle) error {
-	var path []*Call
+	path := p.followAll(records)
+	if s := p.sums[target]; s != nil {
+		s.total = ops.FillLike(on(p.scope, target), target, 1)
+	}
+	if err := p.backAlong(path); err != nil {
+		return err
+	}
+	return p.joinPieces(p.cut)
+}
+
+func (p *pass) followAll(records []*Call) (path []*Call) {
 	for _, record := range records {
 		if call := p.follow(record); call != nil {
 			path = append(path, call)
 		}
 	}
-	if s := p.sums[target]; s != nil {
-		s.total = ops.FillLike(on(p.scope, target), target, 1)
-	}
+	return path
+}
+
+func (p *pass) backAlong(path []*Call) error {
 	for _, call := range slices.Backward(path) {
 		if err := p.back(call); err != nil {
 			return err
 		}
 	}
-	return p.joinPieces(p.cut)
+	return nil
 }
 
 // follow returns the op if a gradient can flow through it to a source.
@@ -97,7 +109,14 @@ func (p *pass) back(call *Call) error {
 
 // passOn adds an op's share to the gradients of its operands.
 func (p *pass) passOn(call *Call) error {
-	gradients, err := p.applyRule(call)
+	rule := ruleOf(call.Name)
+	if rule == nil && isDecomposed(call.Name) {
+		return p.backThroughDecomposition(call)
+	}
+	if rule == nil {
+		return errNoRule(call, "")
+	}
+	gradients, err := p.applyRule(rule, call)
 	if err != nil {
 		return err
 	}
@@ -116,14 +135,10 @@ func (p *pass) passOn(call *Call) error {
 	return nil
 }
 
-func (p *pass) applyRule(call *Call) (gradients []ops.Handle, err error) {
+func (p *pass) applyRule(rule Rule, call *Call) (gradients []ops.Handle, err error) {
 	defer guard.Recover(&err)
-	rule := ruleOf(call.Name)
-	if rule == nil {
-		return nil, tensor.Errorf(tensor.NotFound, "op %s, used at %s, has no gradient rule; give it one with autodiff.Register, or pass its result through ops.StopGradient",
-			call.Name, call.Line)
-	}
-	if gradients = rule(on(p.scope, call.Results[0]), call); len(gradients) > len(call.Operands) {
+	gradients = rule(on(p.scope, call.Results[0]), call)
+	if len(gradients) > len(call.Operands) {
 		return nil, tensor.Errorf(tensor.Internal, "the gradient rule of %s gave %d gradients for %d operands", call.Name, len(gradients), len(call.Operands))
 	}
 	return gradients, nil

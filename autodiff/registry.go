@@ -1,10 +1,10 @@
 package autodiff
 
 import (
-	"maps"
 	"sync"
 
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/catalog"
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/tensor"
@@ -34,12 +34,14 @@ var (
 )
 
 func init() {
-	for _, builtIn := range []map[string]Rule{elementwiseRules(), layoutRules(), reductionRules(), matrixRules(), windowRules(), placementRules(), collectiveRules()} {
-		maps.Copy(rules, builtIn)
+	for _, op := range catalog.All() {
+		if op.Gradient != nil {
+			rules[op.Name] = builtInRule(op)
+		}
 	}
 }
 
-// Register gives an op its gradient rule, for the whole process.
+// Register gives an op its gradient rule, for the whole process. An op that has a decomposition needs none.
 func Register(op string, rule Rule) error {
 	if _, err := customdevice.LookupOp(op); err != nil {
 		return err
@@ -62,38 +64,17 @@ func ruleOf(op string) Rule {
 	return rules[op]
 }
 
-// firstConstant gives the operand from which on an op stops gradients.
-var firstConstant = map[string]int{
-	"StopGradient": 0, "RandomUniform": 0, "RandomNormal": 0, "RandomAt": 0, "ReluGradient": 1,
-	"CreateVariable": 0, "ReadVariable": 0, "AssignVariable": 0, "AssignAddVariable": 0, "AssignSubVariable": 0, "DestroyVariable": 0,
-}
-
 func isConstantIn(op string, operand int) bool {
-	if first, constant := firstConstant[op]; constant {
-		return operand >= first
-	}
 	def, err := customdevice.LookupOp(op)
-	return err == nil && !def.Reads(operand)
+	return err == nil && !def.Reads(operand) || catalog.Of(op).StopsGradient(operand)
 }
 
-// A partial gives one operand's gradient from g, that of the op's only result.
-type partial func(s *ops.Scope, c *Call, g ops.Handle) ops.Handle
-
-// byOperand makes a rule from a partial for each operand, which is nil if it has no gradient. It computes only
-// those that are wanted, and undoes the operands' broadcasting.
-func byOperand(partials ...partial) Rule {
-	return func(s *ops.Scope, c *Call) []ops.Handle {
-		gradients := make([]ops.Handle, len(partials))
-		for i, p := range partials {
-			if !c.Wanted[i] {
-				continue
-			}
-			if gradients[i] = p(s, c, c.Gradients[0]); !gradients[i].Type().Fits(c.Operands[i].Type()) {
-				gradients[i] = ops.SumLike(s, gradients[i], c.Operands[i])
-			}
-		}
-		return gradients
-	}
+func isDecomposed(op string) bool {
+	def, err := customdevice.LookupOp(op)
+	return err == nil && def.Decompose != nil
 }
 
-func same(_ *ops.Scope, _ *Call, g ops.Handle) ops.Handle { return g }
+func errNoRule(call *Call, besides string) error {
+	return tensor.Errorf(tensor.NotFound, "op %s, used at %s, has no gradient rule%s; give it one with autodiff.Register, or pass its result through ops.StopGradient",
+		call.Name, call.Line, besides)
+}

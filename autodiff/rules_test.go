@@ -9,7 +9,7 @@ import (
 	"github.com/lockstep/lockstep/autodiff"
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/customdevice"
-	"github.com/lockstep/lockstep/internal/facts"
+	"github.com/lockstep/lockstep/internal/driver"
 	kit "github.com/lockstep/lockstep/internal/testkit"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/parallel"
@@ -105,7 +105,7 @@ func functions(other customdevice.Device) map[string]function {
 			return ops.Mul(s, x, parallel.Replicate(s, ops.Exp(s.On(other), w)))
 		},
 		"Unpack and Pack": func(s scope, x, w handle) handle {
-			if facts.Widths(s.Device()) == nil {
+			if driver.Widths(s.Device()) == nil {
 				return ops.Copy(s, x)
 			}
 			parts := parallel.Unpack(s, ops.Mul(s, x, w))

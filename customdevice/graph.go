@@ -2,14 +2,11 @@ package customdevice
 
 import (
 	"cmp"
-	"context"
 	"fmt"
 	"slices"
 	"sync"
 
 	"github.com/lockstep/lockstep/internal/invalid"
-	"github.com/lockstep/lockstep/internal/kernel"
-	"github.com/lockstep/lockstep/tensor"
 )
 
 // A Value numbers a value of a [Graph]: first the inputs from 0, and then each node's results in turn.
@@ -43,7 +40,7 @@ type Graph struct {
 func NewGraph(name string, replicas int, inputs []Type, nodes []Node, outputs []Value) (*Graph, error) {
 	g := &Graph{name: name, replicas: max(replicas, 1), inputs: len(inputs), types: slices.Clone(inputs), outputs: slices.Clone(outputs)}
 	for _, t := range inputs {
-		if err := t.check(); err != nil {
+		if err := t.ir().Check(); err != nil {
 			return nil, err
 		}
 	}
@@ -60,6 +57,7 @@ func NewGraph(name string, replicas int, inputs []Type, nodes []Node, outputs []
 }
 
 func (g *Graph) add(n Node) error {
+	n.Op.Name, n.Op.Attrs = revise(n.Op.Name, n.Op.Attrs)
 	def, err := LookupOp(n.Op.Name)
 	if err != nil {
 		return err
@@ -152,7 +150,10 @@ func (g *Graph) part(start, stop int) Attrs {
 }
 
 // Graph returns the graph of a Call, and nil for any other op.
-func (op Op) Graph() *Graph { return attr[*Graph](op.Attrs, "graph") }
+func (op Op) Graph() *Graph {
+	g, _ := op.Attrs["graph"].(*Graph)
+	return g
+}
 
 func (g *Graph) hasCollective() bool {
 	return g != nil && slices.ContainsFunc(g.nodes, func(n Node) bool {
@@ -161,30 +162,11 @@ func (g *Graph) hasCollective() bool {
 	})
 }
 
-func graphOps() []OpDef {
-	return []OpDef{
-		{
-			Name: OpCall, Operands: AnyOperands, Attrs: attrKinds{"graph": AttrGraph}, Types: calledTypes,
-			Doc: "The outputs of the graph, with the operands as its inputs. A device that declines it gets the graph's ops one by one.",
-		},
-		{
-			Name: OpConst, Attrs: attrKinds{"value": AttrTensor}, Doc: "The tensor. It stands for an upload in a graph.",
-			Shape: single(func(attrs Attrs, _ []Type) (Type, error) { return TypeOf(attrs.Tensor("value")), nil }),
-			Kernel: total(func(attrs Attrs, out *tensor.Tensor, _ []*tensor.Tensor) {
-				copy(out.Bytes(), attrs.Tensor("value").Bytes())
-			}),
-		},
-		{
-			Name: "Assert", Operands: 1, Attrs: attrKinds{"message": AttrString},
-			Doc:   "Fails, as InvalidArgument and with the message, unless all of the bools a are true. It has no result.",
-			Shape: func(_ Attrs, in []Type) ([]Type, error) { return nil, supports(kernel.Not, in[0].DType) },
-			Kernel: func(_ context.Context, _ Site, attrs Attrs, in, _ []*tensor.Tensor) error {
-				if slices.Contains(in[0].Bytes(), 0) {
-					return invalid.Argument("the assertion %q failed", attrs.Text("message"))
-				}
-				return nil
-			},
-		},
+// callDefinition is not in the catalog, which lies beneath Graph.
+func callDefinition() *OpDef {
+	return &OpDef{
+		Name: OpCall, Operands: AnyOperands, Attrs: map[string]AttrKind{"graph": AttrGraph}, Types: calledTypes,
+		Doc: "The outputs of the graph, with the operands as its inputs. A device that declines it gets the graph's ops one by one.",
 	}
 }
 

@@ -8,6 +8,8 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/lockstep/lockstep/internal/catalog"
+	"github.com/lockstep/lockstep/internal/ir"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -59,52 +61,38 @@ const (
 )
 
 func kindOfAttr(value any) AttrKind {
-	switch value.(type) {
-	case bool:
-		return AttrBool
-	case int:
-		return AttrInt
-	case float64:
-		return AttrFloat
-	case string:
-		return AttrString
-	case []int:
-		return AttrInts
-	case tensor.DType:
-		return AttrDType
-	case *tensor.Tensor:
-		return AttrTensor
-	case *Graph:
+	if _, ok := value.(*Graph); ok {
 		return AttrGraph
 	}
-	return ""
+	return AttrKind(ir.KindOf(value))
 }
 
-func attr[T any](a Attrs, name string) T {
-	value, _ := a[name].(T)
-	return value
+// revise returns the name and the attributes under which a call goes to devices.
+func revise(name string, attrs Attrs) (string, Attrs) {
+	name, revised := catalog.Revise(name, ir.Attrs(attrs))
+	return name, Attrs(revised)
 }
 
 // Bool returns an AttrBool.
-func (a Attrs) Bool(name string) bool { return attr[bool](a, name) }
+func (a Attrs) Bool(name string) bool { return ir.Attrs(a).Bool(name) }
 
 // Int returns an AttrInt.
-func (a Attrs) Int(name string) int { return attr[int](a, name) }
+func (a Attrs) Int(name string) int { return ir.Attrs(a).Int(name) }
 
 // Float returns an AttrFloat.
-func (a Attrs) Float(name string) float64 { return attr[float64](a, name) }
+func (a Attrs) Float(name string) float64 { return ir.Attrs(a).Float(name) }
 
 // Text returns an AttrString.
-func (a Attrs) Text(name string) string { return attr[string](a, name) }
+func (a Attrs) Text(name string) string { return ir.Attrs(a).Text(name) }
 
 // Ints returns an AttrInts, which must not be changed.
-func (a Attrs) Ints(name string) []int { return attr[[]int](a, name) }
+func (a Attrs) Ints(name string) []int { return ir.Attrs(a).Ints(name) }
 
 // DType returns an AttrDType.
-func (a Attrs) DType(name string) tensor.DType { return attr[tensor.DType](a, name) }
+func (a Attrs) DType(name string) tensor.DType { return ir.Attrs(a).DType(name) }
 
 // Tensor returns an AttrTensor.
-func (a Attrs) Tensor(name string) *tensor.Tensor { return attr[*tensor.Tensor](a, name) }
+func (a Attrs) Tensor(name string) *tensor.Tensor { return ir.Attrs(a).Tensor(name) }
 
 // Clone returns a copy that shares with a only what never changes.
 func (a Attrs) Clone() Attrs {

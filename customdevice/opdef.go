@@ -9,6 +9,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/lockstep/lockstep/internal/catalog"
 	"github.com/lockstep/lockstep/internal/guard"
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/tensor"
@@ -55,7 +56,8 @@ type OpDef struct {
 	// Kernel, if set, computes the op for one replica in host memory.
 	Kernel Kernel `json:"-"`
 
-	// Decompose, if set, computes the op from simpler ones, for a device that declines it.
+	// Decompose, if set, computes the op from simpler ones, for a device that declines it. It also gives the op its
+	// gradient, unless that has a rule.
 	Decompose func(b *Builder, op Op, operands []Buffer) []Buffer `json:"-"`
 }
 
@@ -69,32 +71,13 @@ var (
 	definitions atomic.Pointer[map[string]*OpDef]
 )
 
-var firstLikes = map[string]int{
-	"FillLike": 1, "Count": 1, "RandomUniform": 2, "RandomNormal": 2, "RandomAt": 2, "ReshapeLike": 2, "BroadcastLike": 2, "SumLike": 2, "PadLike": 2,
-	"SplitLike": 2, "OwnRows": 2, "AveragePool2DGradient": 2, "MaxPool2DGradient": 3, "Conv2DInputGradient": 3, "Conv2DFilterGradient": 3,
-}
-
-// purityOf says what a compiler may assume of a built-in op.
-func purityOf(def *OpDef) (pure, jointlyPure bool) {
-	switch def.Name {
-	case OpCall, "Assert", "Barrier", "DestroyVariable": // they are, or may be, run for their effect
-		return false, false
-	case "DeviceIndex", "OwnRows", "RandomUniform", "RandomNormal", "RandomAt":
-		return false, true
-	}
-	return !def.Collective, def.Collective
-}
-
 // Reads reports whether the op looks at the elements of an operand, counted from 0.
 func (def *OpDef) Reads(operand int) bool { return def.FirstLike <= 0 || operand < def.FirstLike-1 }
 
 func init() {
-	table := map[string]*OpDef{}
-	for _, def := range slices.Concat(elementwiseOps(), sourceOps(), layoutOps(), indexingOps(), reductionOps(),
-		matMulOps(), windowOps(), softmaxOps(), placementOps(), collectiveOps(), exchangeOps(), variableOps(), graphOps()) {
-		def.Pure, def.JointlyPure = purityOf(&def)
-		def.FirstLike = firstLikes[def.Name]
-		table[def.Name] = &def
+	table := map[string]*OpDef{OpCall: callDefinition()}
+	for _, op := range catalog.All() {
+		table[op.Name] = definitionOf(op)
 	}
 	definitions.Store(&table)
 }
@@ -180,7 +163,7 @@ func (def *OpDef) Infer(attrs Attrs, operands []Type, replicas int) (results []T
 		return nil, err
 	}
 	for _, t := range results {
-		if err := t.check(); err != nil {
+		if err := t.ir().Check(); err != nil {
 			return nil, err
 		}
 	}

@@ -6,7 +6,7 @@ import (
 
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/internal/invalid"
-	"github.com/lockstep/lockstep/tensor"
+	"github.com/lockstep/lockstep/internal/ir"
 )
 
 // A Site says where a call belongs.
@@ -35,15 +35,10 @@ type Site struct {
 }
 
 // Comm returns the replica's member of the group, for the kernel of a collective. A plain device gets a group of one.
-func (s Site) Comm() (*collective.Comm, error) {
-	if s.Group == nil && s.Replicas <= 1 {
-		alone, err := collective.NewGroup(1)
-		return alone.Member(0), err
-	}
-	if comm := s.Group.Member(s.Replica); comm != nil {
-		return comm, nil
-	}
-	return nil, tensor.Errorf(tensor.FailedPrecondition, "replica %d of %d has no group here; if its collectives run in another process, nothing in this one may decline them", s.Replica, s.Replicas)
+func (s Site) Comm() (*collective.Comm, error) { return s.ir().Comm() }
+
+func (s Site) ir() ir.Site {
+	return ir.Site{Replica: s.Replica, Replicas: s.Replicas, Group: s.Group, Index: s.Index, Line: s.Line, Signature: s.Signature}
 }
 
 // A Step is a unit of work that succeeds or fails as a whole. Package ops makes one for each Run.

@@ -9,7 +9,9 @@ import (
 	"slices"
 
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/catalog"
 	"github.com/lockstep/lockstep/internal/guard"
+	"github.com/lockstep/lockstep/internal/ir"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -60,13 +62,26 @@ func (p *program) add(name string, attrs customdevice.Attrs, line string, result
 
 func (n *node) removable() bool { return (n.def.Pure || n.def.JointlyPure) && len(n.results) > 0 }
 
+// isPlainView reports whether the node only shows its operand anew, and no device has to hear of it.
+func (n *node) isPlainView() bool {
+	return n.def.View && n.removable() && n.record.Effect != catalog.Notice
+}
+
+// constant returns the tensor of a Const, and nil for any other node.
+func (n *node) constant() *tensor.Tensor {
+	if !n.record.Literal {
+		return nil
+	}
+	return catalog.LiteralTensor(ir.Attrs(n.attrs))
+}
+
 func (p *program) small(values []*value) bool {
 	return !slices.ContainsFunc(values, func(v *value) bool { return v.typ.Len(p.replicas)*v.typ.DType.Size() > smallBytes*p.replicas })
 }
 
 // simplify drops the ops that change nothing, and folds constants.
 func (p *program) simplify(n *node) []*value {
-	if n.def.View && n.attrs["name"] == nil && n.removable() && n.results[0].typ.Equal(n.operands[0].typ) {
+	if n.isPlainView() && n.results[0].typ.Equal(n.operands[0].typ) {
 		return n.operands[:1]
 	}
 	tensors := p.fold(n)
@@ -88,21 +103,19 @@ func constantOf(v *value) *tensor.Tensor {
 	switch {
 	case v.maker == nil:
 		return nil
-	case v.maker.def.Name == "Vary":
+	case v.maker.isPlainView() && v.typ.Fits(v.maker.operands[0].typ):
 		return constantOf(v.maker.operands[0])
-	case v.maker.def.Name == customdevice.OpConst:
-		return v.maker.attrs.Tensor("value")
 	}
-	return nil
+	return v.maker.constant()
 }
 
 // fold returns a node's results if they are small, and can be computed now.
 func (p *program) fold(n *node) (results []*tensor.Tensor) {
-	seesReplicas := n.def.Types != nil || !n.def.Pure || n.attrs["offsets"] != nil
-	if !n.removable() || n.def.Kernel == nil || seesReplicas || n.attrs["name"] != nil || n.def.Name == customdevice.OpConst || !p.small(n.results) {
+	seesReplicas := n.def.Types != nil || !n.def.Pure
+	if !n.removable() || n.def.Kernel == nil || seesReplicas || n.record.Effect == catalog.Notice || n.constant() != nil || !p.small(n.results) {
 		return nil
 	}
-	empty := n.def.Name == "Slice" // which cannot fail, whatever it is taken from
+	empty := n.record.Infallible
 	for _, v := range n.results {
 		t, err := tensor.Zeros(v.typ.DType, v.typ.Shape()...)
 		if err != nil || v.typ.Ragged() {
@@ -140,7 +153,7 @@ func commonSubexpressions() rule {
 			return nil
 		}
 		key := []byte(n.def.Name)
-		switch constant := n.attrs.Tensor("value"); {
+		switch constant := n.constant(); {
 		case isLarge(constant): // equal ones are one already
 			key = fmt.Appendf(key, "%p", constant)
 		case constant != nil:

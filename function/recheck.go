@@ -137,7 +137,7 @@ type outline struct {
 
 func (r *recorder) outline() (o outline) {
 	for _, n := range r.nodes {
-		o.nodes = append(o.nodes, node{n.def, n.attrs, slices.Clone(n.operands), nil, n.line})
+		o.nodes = append(o.nodes, node{def: n.def, record: n.record, attrs: n.attrs, operands: slices.Clone(n.operands), line: n.line})
 	}
 	for _, v := range r.inputs {
 		if h, ok := v.key.(ops.Handle); ok {

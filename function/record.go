@@ -5,6 +5,7 @@ import (
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/bridge"
+	"github.com/lockstep/lockstep/internal/catalog"
 	"github.com/lockstep/lockstep/internal/staging"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/tensor"
@@ -44,6 +45,7 @@ type argument int
 
 type node struct {
 	def               *customdevice.OpDef
+	record            *catalog.Op
 	attrs             customdevice.Attrs
 	operands, results []*value
 	line              string
@@ -60,7 +62,7 @@ type program struct {
 
 func (p *program) newNode(name string, attrs customdevice.Attrs, line string, operands []*value, results ...customdevice.Type) *node {
 	def, _ := customdevice.LookupOp(name) // ops has found it, or it is built in
-	n := &node{def: def, attrs: attrs, operands: operands, line: line}
+	n := &node{def: def, record: catalog.Of(name), attrs: attrs, operands: operands, line: line}
 	for _, t := range results {
 		p.values++
 		n.results = append(n.results, &value{typ: t, id: p.values, maker: n})

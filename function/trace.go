@@ -28,7 +28,7 @@ func (r *recorder) finish(name string, rechecks bool) (t *trace, err error) {
 		t.checks = &checks{form: r.form, original: r.outline()}
 	}
 	for _, n := range r.nodes {
-		if constant := n.attrs.Tensor("value"); isLarge(constant) {
+		if constant := n.constant(); isLarge(constant) {
 			t.constants = append(t.constants, constant)
 		}
 	}

@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/lockstep/lockstep/customdevice"
-	"github.com/lockstep/lockstep/internal/facts"
+	"github.com/lockstep/lockstep/internal/driver"
 	"github.com/lockstep/lockstep/internal/plaintext"
 )
 
@@ -123,7 +123,7 @@ func (e *Entry) log(ctx context.Context, logger *slog.Logger) {
 
 // label is a device's name, without the task if that is the local one.
 func label(name customdevice.Name) string {
-	if facts.SameTask(name, customdevice.LocalName("", 0)) {
+	if driver.SameTask(name, customdevice.LocalName("", 0)) {
 		return name.Short()
 	}
 	return name.String()

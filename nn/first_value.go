@@ -9,8 +9,8 @@ import (
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/device/cpu"
+	"github.com/lockstep/lockstep/internal/catalog"
 	"github.com/lockstep/lockstep/internal/clone"
-	"github.com/lockstep/lockstep/internal/kernel"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -157,8 +157,8 @@ func overwrites(op customdevice.Op) bool {
 	if len(op.Results) != 1 {
 		return false
 	}
-	_, elementwise := kernel.Linkable(op.Name, op.Results[0].DType)
-	return elementwise || slices.Contains([]string{"Fill", "FillLike", "RandomUniform", "RandomNormal"}, op.Name)
+	record := catalog.Of(op.Name)
+	return record.Source || record.Loop != nil && !record.Loop.MayFail(op.Results[0].DType)
 }
 
 // runKernel takes the op's operands and then its results.

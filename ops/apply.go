@@ -3,8 +3,10 @@ package ops
 import (
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/callsite"
+	"github.com/lockstep/lockstep/internal/catalog"
 	"github.com/lockstep/lockstep/internal/digest"
 	"github.com/lockstep/lockstep/internal/invalid"
+	"github.com/lockstep/lockstep/internal/ir"
 	"github.com/lockstep/lockstep/internal/staging"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -43,6 +45,8 @@ func (s *Scope) tryIssue(results []Handle, name string, attrs attrs, operands []
 		return err
 	}
 	st, line := s.step, callsite.User()
+	name, revised := catalog.Revise(name, ir.Attrs(attrs))
+	attrs = customdevice.Attrs(revised)
 	def, err := customdevice.LookupOp(name)
 	if err == nil {
 		err = st.checkOperands(operands)

@@ -13,3 +13,5 @@
 // and cast. Axes may be negative, to count from the end. On a parallel device each op runs on every replica, on
 // that replica's part of the operands.
 package ops
+
+//go:generate go run ./internal/opsgen

@@ -7,7 +7,7 @@ import (
 	"strings"
 
 	"github.com/lockstep/lockstep/customdevice"
-	"github.com/lockstep/lockstep/internal/facts"
+	"github.com/lockstep/lockstep/internal/driver"
 )
 
 const printedComponents = 8
@@ -78,9 +78,9 @@ func formatValue(s *Scope, h Handle) (string, error) {
 		return t.String(), err
 	}
 	components := topology.Components()
-	acrossTasks := slices.ContainsFunc(components, func(d customdevice.Device) bool { return !facts.SameTask(d.Name(), components[0].Name()) })
+	acrossTasks := slices.ContainsFunc(components, func(d customdevice.Device) bool { return !driver.SameTask(d.Name(), components[0].Name()) })
 	var fields []string
-	for i, part := range ApplyN(s.On(h.Device()), len(components), customdevice.OpUnpack, facts.PackAttrs(h.Device(), customdevice.Type{}), h) {
+	for i, part := range ApplyN(s.On(h.Device()), len(components), customdevice.OpUnpack, driver.PackAttrs(h.Device(), customdevice.Type{}), h) {
 		if i == printedComponents {
 			fields = append(fields, "...")
 			break

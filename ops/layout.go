@@ -13,9 +13,6 @@ func Reshape(s *Scope, x Handle, shape ...int) Handle {
 	return apply(s, "Reshape", attrs{"shape": slices.Clone(shape)}, x)
 }
 
-// ReshapeLike returns the elements of x in the shape of like.
-func ReshapeLike(s *Scope, x, like Handle) Handle { return apply(s, "ReshapeLike", nil, x, like) }
-
 // ExpandDims adds axes of length 1, at the given places of the result.
 func ExpandDims(s *Scope, x Handle, axes ...int) Handle { return overAxes(s, "ExpandDims", x, axes) }
 
@@ -38,9 +35,6 @@ func Transpose(s *Scope, x Handle, order ...int) Handle {
 func BroadcastTo(s *Scope, x Handle, shape ...int) Handle {
 	return apply(s, "BroadcastTo", attrs{"shape": slices.Clone(shape)}, x)
 }
-
-// BroadcastLike repeats x to the shape of like.
-func BroadcastLike(s *Scope, x, like Handle) Handle { return apply(s, "BroadcastLike", nil, x, like) }
 
 // Slice returns the part of x from start up to stop along an axis. Negative bounds count from the end. A bound
 // outside the axis is an error.

@@ -17,15 +17,3 @@ func MatMul(s *Scope, a, b Handle, transposed ...Transposed) Handle {
 	}
 	return apply(s, "MatMul", attrs{"transpose_a": all&TransposeA != 0, "transpose_b": all&TransposeB != 0}, a, b)
 }
-
-// Softmax turns logits into probabilities along the last axis.
-func Softmax(s *Scope, logits Handle) Handle { return apply(s, "Softmax", nil, logits) }
-
-// LogSoftmax returns the logarithm of [Softmax], without its underflow.
-func LogSoftmax(s *Scope, logits Handle) Handle { return apply(s, "LogSoftmax", nil, logits) }
-
-// CrossEntropy returns each example's loss, from logits of shape [..., classes] and integer labels of shape [...].
-// A label out of range is an error.
-func CrossEntropy(s *Scope, logits, labels Handle) Handle {
-	return apply(s, "CrossEntropy", nil, logits, labels)
-}

@@ -4,7 +4,7 @@ import (
 	"slices"
 
 	"github.com/lockstep/lockstep/customdevice"
-	"github.com/lockstep/lockstep/internal/facts"
+	"github.com/lockstep/lockstep/internal/driver"
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/staging"
 	"github.com/lockstep/lockstep/tensor"
@@ -101,7 +101,7 @@ func random(s *Scope, name string, like Handle) Handle {
 	}
 	var offsets []int
 	if t := like.Type(); t.Kind == customdevice.PerDevice {
-		offsets = facts.Offsets(t, like.replicas())
+		offsets = driver.IR(t).Offsets(like.replicas())
 	}
 	if examples := s.part.examples(); examples > 0 && offsets != nil {
 		each := (like.Len() + examples - 1) / examples

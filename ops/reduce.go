@@ -46,8 +46,5 @@ func Min(s *Scope, x Handle, axes ...int) Handle { return overAxes(s, "Min", x, 
 // ArgMax returns the int64 index of the first largest element along an axis, which it drops. NaN is the largest.
 func ArgMax(s *Scope, x Handle, axis int) Handle { return apply(s, "ArgMax", attrs{"axis": axis}, x) }
 
-// SumLike undoes a broadcast: it sums x over the axes along which like would be repeated to the shape of x.
-func SumLike(s *Scope, x, like Handle) Handle { return apply(s, "SumLike", nil, x, like) }
-
 // AllFinite returns a bool scalar that says whether the float values hold neither a NaN nor an infinity.
 func AllFinite(s *Scope, values ...Handle) Handle { return apply(s, "AllFinite", nil, values...) }

@@ -5,7 +5,7 @@ import (
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/bridge"
-	"github.com/lockstep/lockstep/internal/facts"
+	"github.com/lockstep/lockstep/internal/driver"
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/span"
 	"github.com/lockstep/lockstep/internal/staging"
@@ -38,7 +38,7 @@ func Shard(s *ops.Scope, data any) ops.Handle {
 		return s.Fail(customdevice.OpShard, invalid.Argument("the data is on %v; shard it from the host, or split a value on the device with parallel.Scatter", h.Device().Name()))
 	case core.Traced(s):
 		return s.Fail(customdevice.OpShard, staging.ErrShard)
-	case facts.Widths(s.Device()) == nil && len(h.Type().Shape()) > 0:
+	case driver.Widths(s.Device()) == nil && len(h.Type().Shape()) > 0:
 		span.NoteShard(s)
 		return Vary(s, h)
 	}
@@ -50,7 +50,7 @@ func Shard(s *ops.Scope, data any) ops.Handle {
 // whatever [ops.Const] takes. One that is on its component already is shared, and any other is copied. The parts
 // have one element type, and any shapes.
 func Pack[T any](s *ops.Scope, parts ...T) ops.Handle {
-	widths := facts.Widths(s.Device())
+	widths := driver.Widths(s.Device())
 	if core.Traced(s) {
 		return s.Fail(customdevice.OpPack, staging.ErrShard)
 	}
@@ -61,21 +61,21 @@ func Pack[T any](s *ops.Scope, parts ...T) ops.Handle {
 	for i, part := range parts {
 		handles[i] = handleOf(s, part)
 	}
-	return ops.Apply(s, customdevice.OpPack, facts.PackAttrs(s.Device(), packedType(s, handles, widths)), handles...)
+	return ops.Apply(s, customdevice.OpPack, driver.PackAttrs(s.Device(), packedType(s, handles, widths)), handles...)
 }
 
 // Unpack waits for x, and returns its part on each component, as handles of those devices. The parts share x's
 // memory, and outlive it. A part on a component with several replicas is per-device. If x is not on a parallel
 // device, the result is one failed handle for each component of the scope's device.
 func Unpack(s *ops.Scope, x ops.Handle) []ops.Handle {
-	if widths := facts.Widths(x.Device()); widths != nil {
-		return ops.ApplyN(s.On(x.Device()), len(widths), customdevice.OpUnpack, facts.PackAttrs(x.Device(), customdevice.Type{}), x)
+	if widths := driver.Widths(x.Device()); widths != nil {
+		return ops.ApplyN(s.On(x.Device()), len(widths), customdevice.OpUnpack, driver.PackAttrs(x.Device(), customdevice.Type{}), x)
 	}
 	err := x.Err()
 	if err == nil {
 		err = invalid.Argument("the handle is not on a parallel device, so it has no parts; read it as it is")
 	}
-	parts := make([]ops.Handle, max(1, len(facts.Widths(s.Device()))))
+	parts := make([]ops.Handle, max(1, len(driver.Widths(s.Device()))))
 	for i := range parts {
 		parts[i] = s.Fail(customdevice.OpUnpack, err)
 	}
@@ -91,7 +91,7 @@ func Vary(s *ops.Scope, x ops.Handle) ops.Handle { return ops.Apply(s, "Vary", n
 
 // UnpackReplicas is [Unpack] all the way down: it returns x on each replica. On a plain device that is x itself.
 func UnpackReplicas(s *ops.Scope, x ops.Handle) (parts []ops.Handle) {
-	if facts.Widths(x.Device()) == nil {
+	if driver.Widths(x.Device()) == nil {
 		return []ops.Handle{x}
 	}
 	for _, part := range Unpack(s, x) {
@@ -115,7 +115,7 @@ func PackReplicas[T any](s *ops.Scope, parts ...T) ops.Handle {
 	var packed []ops.Handle
 	for _, component := range topology.Components() {
 		width := customdevice.Replicas(component)
-		if facts.Widths(component) == nil {
+		if driver.Widths(component) == nil {
 			packed = append(packed, handleOf(s, parts[0]))
 		} else {
 			packed = append(packed, PackReplicas(s.On(component), parts[:width]...))

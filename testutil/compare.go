@@ -9,7 +9,7 @@ import (
 	"slices"
 
 	"github.com/lockstep/lockstep/customdevice"
-	"github.com/lockstep/lockstep/internal/facts"
+	"github.com/lockstep/lockstep/internal/driver"
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/reference"
 	"github.com/lockstep/lockstep/tensor"
@@ -23,7 +23,7 @@ import (
 // Collectives run only on d. Closing the result closes both devices.
 func Compare(d, reference customdevice.Device, tolerance float64) customdevice.Device {
 	c := &comparer{device: d, tolerance: tolerance}
-	if c.reference, c.err = customdevice.NewFallback(reference); c.err == nil && facts.Widths(reference) != nil {
+	if c.reference, c.err = customdevice.NewFallback(reference); c.err == nil && driver.Widths(reference) != nil {
 		c.err = invalid.Argument("the reference is a parallel device; give a plain one, which checks each replica in turn")
 	}
 	c.Device = instrument(d, func(ctx context.Context, call customdevice.Call, next customdevice.Next) ([]customdevice.Buffer, error) {

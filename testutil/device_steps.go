@@ -10,7 +10,7 @@ import (
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/device/cpu"
-	"github.com/lockstep/lockstep/internal/facts"
+	"github.com/lockstep/lockstep/internal/driver"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/parallel"
 	"github.com/lockstep/lockstep/tensor"
@@ -79,7 +79,7 @@ func checkTransfers(ctx context.Context, d customdevice.Device) error {
 		there := ops.Copy(s, ops.Const(s.On(other), ramp(-1)))
 		return ops.Copy(s.On(other), ops.Neg(s, there))
 	})
-	if widths := facts.Widths(d); err == nil && widths != nil {
+	if widths := driver.Widths(d); err == nil && widths != nil {
 		err = expectRamp(ctx, d, float32(len(widths)), func(s *ops.Scope) ops.Handle {
 			var parts []ops.Handle
 			for i := range widths {

@@ -7,7 +7,7 @@ import (
 	"slices"
 
 	"github.com/lockstep/lockstep/customdevice"
-	"github.com/lockstep/lockstep/internal/facts"
+	"github.com/lockstep/lockstep/internal/driver"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -73,12 +73,12 @@ func readReplicas(ctx context.Context, d customdevice.Device, site customdevice.
 
 // readParts returns a buffer's value on each replica.
 func readParts(ctx context.Context, d customdevice.Device, site customdevice.Site, b customdevice.Buffer) (parts []*tensor.Tensor, err error) {
-	widths := facts.Widths(d)
+	widths := driver.Widths(d)
 	if widths == nil {
 		t, err := d.Download(ctx, site, b)
 		return []*tensor.Tensor{t}, err
 	}
-	op, err := newOp(customdevice.OpUnpack, facts.PackAttrs(d, customdevice.Type{}), customdevice.Replicas(d), b)
+	op, err := newOp(customdevice.OpUnpack, driver.PackAttrs(d, customdevice.Type{}), customdevice.Replicas(d), b)
 	if err != nil {
 		return nil, err
 	}

@@ -19,7 +19,7 @@ import (
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/dataset"
 	"github.com/lockstep/lockstep/internal/consensus"
-	"github.com/lockstep/lockstep/internal/facts"
+	"github.com/lockstep/lockstep/internal/driver"
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/tensor"
@@ -181,7 +181,7 @@ func (job *Job) check(ctx context.Context) error {
 		return invalid.Argument("CheckpointEvery is set, but there is nowhere to save; set Checkpoints")
 	}
 	first := job.Optimizer.Parameters()[0]
-	if job.Device = cmp.Or(job.Device, first.Device()); job.Device != first.Device() && facts.Widths(job.Device) != nil {
+	if job.Device = cmp.Or(job.Device, first.Device()); job.Device != first.Device() && driver.Widths(job.Device) != nil {
 		return invalid.Argument("parameter %q is not on the job's Device; build the model on that very device, after wrapping it", first.Name())
 	}
 	return nil

@@ -7,7 +7,7 @@ import (
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/consensus"
-	"github.com/lockstep/lockstep/internal/facts"
+	"github.com/lockstep/lockstep/internal/driver"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/parallel"
 )
@@ -34,7 +34,7 @@ func everyReplica(s *ops.Scope, x ops.Handle) (parts []ops.Handle) {
 	}
 	s = s.On(x.Device())
 	all := parallel.AllGather(s, ops.Reshape(s, x, -1))
-	for replica, offset := range facts.Offsets(x.Type(), customdevice.Replicas(x.Device())) {
+	for replica, offset := range driver.IR(x.Type()).Offsets(customdevice.Replicas(x.Device())) {
 		shape := x.Type().ShapeOn(replica)
 		parts = append(parts, ops.Reshape(s, ops.Slice(s, all, 0, offset, offset+shape.Len()), shape...))
 	}

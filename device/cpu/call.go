@@ -127,7 +127,7 @@ func (f *frame) bind(d *Device, operands []customdevice.Buffer) (err error) {
 			f.buffers[i], f.arrays[i] = f.buffers[home], f.arrays[home]
 		}
 	}
-	for _, v := range f.headed {
+	for _, v := range f.arguments {
 		t, b := f.graph.Type(v), f.buffers[f.storageOf[v]]
 		switch s := &f.storages[f.storageOf[v]]; {
 		case b != nil && b.typ.Fits(t):
@@ -145,7 +145,7 @@ func (f *frame) bind(d *Device, operands []customdevice.Buffer) (err error) {
 
 // unbind forgets all but the arena.
 func (f *frame) unbind(d *Device) {
-	for _, v := range f.headed {
+	for _, v := range f.arguments {
 		if i := f.storageOf[v]; f.buffers[i] != nil || f.storages[i].constant != nil {
 			f.tensors[v] = nil
 		}

@@ -6,6 +6,8 @@ import (
 	"slices"
 
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/catalog"
+	"github.com/lockstep/lockstep/internal/ir"
 	"github.com/lockstep/lockstep/internal/kernel"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -27,8 +29,7 @@ func (p *program) soleReaders() map[int]*instruction {
 func (p *program) fuseEpilogues() {
 	readers, absorbed := p.soleReaders(), map[*instruction]bool{}
 	for _, product := range p.instructions {
-		name := p.nameOf(product)
-		if name != "MatMul" && name != "Conv2D" || absorbed[product] || len(product.nodes) > 1 {
+		if product.record.Product == nil || absorbed[product] || len(product.nodes) > 1 {
 			continue
 		}
 		result := p.graph.Type(product.out[0]).Shape()
@@ -37,7 +38,7 @@ func (p *program) fuseEpilogues() {
 			fused.nodes, fused.writes = append(fused.nodes, next.nodes...), next.writes
 			absorbed[last], last = true, next
 		}
-		if add := readers[last.writes[0]]; add != nil && p.nameOf(add) == "Add" && len(add.nodes) == 1 {
+		if add := readers[last.writes[0]]; add != nil && add.is(kernel.Add) && len(add.nodes) == 1 {
 			bias := 1 - slices.Index(add.reads, last.writes[0])
 			if sum := p.graph.Type(add.out[0]).Shape(); sum.Equal(result) && p.graph.Type(add.in[1-bias]).Shape().Equal(result) &&
 				p.graph.Type(add.in[bias]).Shape().Equal(result[len(result)-1:]) {
@@ -45,29 +46,25 @@ func (p *program) fuseEpilogues() {
 				absorb(add)
 			}
 		}
-		if next := readers[last.writes[0]]; next != nil && p.nameOf(next) == "Relu" && p.graph.Type(next.out[0]).Shape().Equal(result) {
+		if next := readers[last.writes[0]]; next != nil && next.is(kernel.Relu) && p.graph.Type(next.out[0]).Shape().Equal(result) {
 			relu = true
 			absorb(next)
 		}
 		if last != product {
-			fused.out, fused.kernel = last.out, withEpilogue(name, relu)
+			fused.out, fused.kernel = last.out, withEpilogue(product.record.Product, relu)
 			*last = fused // in the last one's place, where the bias is ready
 		}
 	}
 	p.instructions = slices.DeleteFunc(p.instructions, func(in *instruction) bool { return absorbed[in] })
 }
 
-func withEpilogue(name string, relu bool) customdevice.Kernel {
+func withEpilogue(product catalog.Product, relu bool) customdevice.Kernel {
 	return func(ctx context.Context, _ customdevice.Site, attrs customdevice.Attrs, in, out []*tensor.Tensor) error {
 		epilogue := kernel.Epilogue{Relu: relu}
 		if len(in) > 2 {
 			epilogue.Bias = in[2]
 		}
-		if name == "MatMul" {
-			return kernel.MatMul(ctx, out[0], in[0], in[1], attrs.Bool("transpose_a"), attrs.Bool("transpose_b"), epilogue)
-		}
-		window := kernel.Window{Size: [2]int(in[1].Shape()[2:]), Stride: [2]int(attrs.Ints("stride")), Padding: [2]int(attrs.Ints("padding"))}
-		return kernel.Conv2D(ctx, out[0], in[0], in[1], window, epilogue)
+		return product(ctx, ir.Attrs(attrs), out[0], in[0], in[1], epilogue)
 	}
 }
 
@@ -114,12 +111,12 @@ func (p *program) fuseChains() {
 
 // linkOf returns a length of 0 for an instruction that cannot be in a chain, or gains nothing there.
 func (p *program) linkOf(in *instruction) (link kernel.Link, length, period int) {
-	if len(in.out) != 1 {
+	if in.record.Loop == nil {
 		return link, 0, 0
 	}
 	result := p.graph.Type(in.out[0])
-	op, linkable := kernel.Linkable(p.nameOf(in), result.DType)
-	if length = result.Shape().Len(); !linkable || length < 2 {
+	op, length := *in.record.Loop, result.Shape().Len()
+	if op.MayFail(result.DType) || length < 2 {
 		return link, 0, 0
 	}
 	link = kernel.Link{Op: op, Result: kernel.Place{Index: in.writes[0], DType: result.DType}}

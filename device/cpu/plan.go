@@ -62,16 +62,16 @@ func (p *program) planMemory() {
 	}
 }
 
-// listHeaded finds the values that kernels take as tensors.
-func (p *program) listHeaded() {
+// listArguments finds the values that kernels take as tensors.
+func (p *program) listArguments() {
 	for _, in := range p.instructions {
 		if in.chain == nil {
-			p.headed = append(append(p.headed, in.in...), in.out...)
+			p.arguments = append(append(p.arguments, in.in...), in.out...)
 		}
 	}
-	slices.Sort(p.headed)
-	p.headed = slices.Compact(p.headed)
-	for _, v := range p.headed {
+	slices.Sort(p.arguments)
+	p.arguments = slices.Compact(p.arguments)
+	for _, v := range p.arguments {
 		// A value that was fused away may still lend its shape, and any memory will do for that.
 		if s := &p.storages[p.storageOf[v]]; s.offset < 0 && s.home < 0 && !s.external() {
 			s.offset, p.arena = 0, max(p.arena, s.size)

@@ -2,6 +2,8 @@ package cpu
 
 import (
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/catalog"
+	"github.com/lockstep/lockstep/internal/ir"
 	"github.com/lockstep/lockstep/internal/kernel"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -16,7 +18,7 @@ type program struct {
 	outputs      []int // the storages that a call allocates
 	instructions []*instruction
 	arena        int                  // its size
-	headed       []customdevice.Value // the values that kernels take as tensors
+	arguments    []customdevice.Value // the values that kernels take as tensors
 	idle         []int                // the nodes that need no work
 }
 
@@ -34,7 +36,8 @@ type storage struct {
 
 // An instruction is one kernel call.
 type instruction struct {
-	nodes   []int // those that it stands for; errors name the first
+	nodes   []int       // those that it stands for; errors name the first
+	record  *catalog.Op // of the first
 	kernel  customdevice.Kernel
 	attrs   customdevice.Attrs
 	in, out []customdevice.Value
@@ -60,7 +63,8 @@ func compile(g *customdevice.Graph) *program {
 		case def.View:
 			p.storageOf, p.idle = append(p.storageOf, p.storageOf[n.Operands[0]]), append(p.idle, i)
 		case n.Op.Name == customdevice.OpConst:
-			p.newStorage(n.Results[0]).constant, p.idle = n.Op.Attrs.Tensor("value"), append(p.idle, i)
+			p.newStorage(n.Results[0]).constant = catalog.LiteralTensor(ir.Attrs(n.Op.Attrs))
+			p.idle = append(p.idle, i)
 		default:
 			p.addInstruction(i, n, def)
 		}
@@ -75,7 +79,7 @@ func compile(g *customdevice.Graph) *program {
 	p.fuseEpilogues()
 	p.fuseChains()
 	p.planMemory()
-	p.listHeaded()
+	p.listArguments()
 	return p
 }
 
@@ -95,7 +99,7 @@ func (p *program) newStorage(v customdevice.Value) *storage {
 }
 
 func (p *program) addInstruction(index int, n customdevice.Node, def *customdevice.OpDef) {
-	in := &instruction{nodes: []int{index}, kernel: def.Kernel, attrs: n.Op.Attrs, in: n.Operands, out: n.Results}
+	in := &instruction{nodes: []int{index}, record: catalog.Of(def.Name), kernel: def.Kernel, attrs: n.Op.Attrs, in: n.Operands, out: n.Results}
 	for i, v := range n.Operands {
 		if def.Reads(i) {
 			in.reads = append(in.reads, p.storageOf[v])
@@ -106,7 +110,7 @@ func (p *program) addInstruction(index int, n customdevice.Node, def *customdevi
 		p.newStorage(v)
 		in.writes = append(in.writes, p.storageOf[v])
 	}
-	if n.Op.Name == "AllReduce" {
+	if in.record.InPlace {
 		in.overwrites = map[int][]int{}
 		uses := map[int]int{}
 		for _, read := range in.reads {
@@ -121,4 +125,7 @@ func (p *program) addInstruction(index int, n customdevice.Node, def *customdevi
 	p.instructions = append(p.instructions, in)
 }
 
-func (p *program) nameOf(in *instruction) string { return p.graph.Nodes()[in.nodes[0]].Op.Name }
+// is reports whether the instruction is nothing but an elementwise loop.
+func (in *instruction) is(loop kernel.Op) bool {
+	return in.record.Loop != nil && *in.record.Loop == loop && in.record.Effect == catalog.Pure
+}

@@ -18,7 +18,7 @@ import (
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/device/remote/internal/protocol"
-	"github.com/lockstep/lockstep/internal/facts"
+	"github.com/lockstep/lockstep/internal/driver"
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/spin"
 	"github.com/lockstep/lockstep/tensor"
@@ -105,7 +105,7 @@ func newWorker(devices []customdevice.Device, options []Option) (*Worker, error)
 			return nil, fmt.Errorf("device %d: %w", i, cmp.Or(usableErr, err))
 		}
 		name := d.Name().Short()
-		if _, err := customdevice.ParseName(name); err != nil || names[name] || facts.Widths(d) != nil {
+		if _, err := customdevice.ParseName(name); err != nil || names[name] || driver.Widths(d) != nil {
 			return nil, invalid.Argument("device %d, %q, must have a name of its own that can be parsed, and must not be parallel", i, name)
 		}
 		names[name], w.devices = true, append(w.devices, queued)

@@ -45,18 +45,8 @@ const (
 // MaxPeriod is the longest period that fits a stretch.
 const MaxPeriod = 1024
 
-var opsByName = map[string]Op{
-	"Add": Add, "Sub": Sub, "Mul": Mul, "Div": Div, "Maximum": Maximum, "Minimum": Minimum, "MulAdd": MulAdd, "Neg": Neg, "Abs": Abs,
-	"Exp": Exp, "Log": Log, "Sqrt": Sqrt, "Tanh": Tanh, "Erf": Erf, "Sigmoid": Sigmoid, "Softplus": Softplus, "FlushDenormals": FlushDenormals,
-	"Relu": Relu, "ReluGradient": ReluGradient, "Equal": Equal, "NotEqual": NotEqual, "Less": Less, "LessEqual": LessEqual,
-	"And": And, "Or": Or, "Not": Not, "Where": Where, "Cast": Cast, "AssignAddVariable": Add, "AssignSubVariable": Sub,
-}
-
-// Linkable returns the Op of the given name, if it can be in a chain with results of that type. One that may fail cannot.
-func Linkable(name string, result tensor.DType) (Op, bool) {
-	op, ok := opsByName[name]
-	return op, ok && (op != Div || result.IsFloat())
-}
+// MayFail reports whether the op can fail with results of that type, which keeps it out of a chain.
+func (op Op) MayFail(result tensor.DType) bool { return op == Div && !result.IsFloat() }
 
 // Run computes the chain on the arrays that its places name. It stops when ctx ends.
 func (c *Chain) Run(ctx context.Context, arrays [][]byte) error {

@@ -3,15 +3,15 @@
 package span
 
 import (
-	"bytes"
-	"math"
 	"slices"
 	"sync"
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/bridge"
 	"github.com/lockstep/lockstep/internal/callsite"
+	"github.com/lockstep/lockstep/internal/catalog"
 	"github.com/lockstep/lockstep/internal/digest"
+	"github.com/lockstep/lockstep/internal/ir"
 	"github.com/lockstep/lockstep/internal/staging"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/tensor"
@@ -148,7 +148,7 @@ func (w *Watch) observe(name string, attrs customdevice.Attrs, operands, results
 	switch def, err := customdevice.LookupOp(name); {
 	case w.values == nil:
 	case err == nil:
-		w.noteOp(call{def: def, attrs: attrs, operands: operands}, results, line)
+		w.noteOp(call{def: def, record: catalog.Of(name), attrs: attrs, operands: operands}, results, line)
 	case name == staging.Download:
 		w.noteRead(w.values[operands[0]], attrs.Tensor("value"))
 	case name == staging.Mean:
@@ -181,7 +181,7 @@ func (w *Watch) noteOp(c call, results []ops.Handle, line string) {
 	}
 	if w.escape != nil {
 		r := record{read: c.operands[:read], results: results}
-		if c.attrs["value"] != nil && w.intended == 0 {
+		if c.record.Literal && w.intended == 0 {
 			r.constant = c.attrs
 		}
 		w.records = append(w.records, r)
@@ -232,8 +232,6 @@ func (w *Watch) Result() (cause string, _ *Doubt) {
 // SameConstants reports whether the constants of two doubts differ in no more than their lengths.
 func (d *Doubt) SameConstants(other *Doubt) bool {
 	return other != nil && slices.EqualFunc(d.constants, other.constants, func(a, b customdevice.Attrs) bool {
-		x, y := a.Tensor("value").Bytes(), b.Tensor("value").Bytes()
-		common := min(len(x), len(y))
-		return bytes.Equal(x[:common], y[:common]) && math.Float64bits(a.Float("value")) == math.Float64bits(b.Float("value"))
+		return catalog.SameLiteral(ir.Attrs(a), ir.Attrs(b))
 	})
 }

@@ -1,4 +1,4 @@
-package customdevice
+package catalog
 
 import (
 	"context"
@@ -6,14 +6,15 @@ import (
 	"slices"
 
 	"github.com/lockstep/lockstep/internal/invalid"
+	"github.com/lockstep/lockstep/internal/ir"
 	"github.com/lockstep/lockstep/internal/kernel"
 	"github.com/lockstep/lockstep/tensor"
 )
 
 // indexingOps take values apart and put them together, along one axis.
-func indexingOps() []OpDef {
-	axisOnly, span := attrKinds{"axis": AttrInt}, attrKinds{"axis": AttrInt, "start": AttrInt, "stop": AttrInt}
-	return []OpDef{
+func indexingOps() []Op {
+	axisOnly, span := attrKinds{"axis": ir.Int}, attrKinds{"axis": ir.Int, "start": ir.Int, "stop": ir.Int}
+	return []Op{
 		{
 			Name: "Slice", Operands: 1, Attrs: span,
 			Doc:   "The part of a from start up to stop. Negative bounds count from the end, and the largest int is the end.",
@@ -22,15 +23,26 @@ func indexingOps() []OpDef {
 				axis := checkedAxis(attrs, out)
 				kernel.Extract(out, in[0], axis, bound(attrs.Int("start"), in[0].Shape()[axis]))
 			}),
+			Gradient:   byOperand(func(b builder, c Backward, g Value) Value { return b.with("PadLike", c.Attrs, g, c.Operands[0]) }),
+			Infallible: true, Follow: alongOtherAxes,
 		},
 		{
 			Name: "Pad", Doc: "a with zeros before and after it.", Operands: 1,
-			Attrs: attrKinds{"axis": AttrInt, "before": AttrInt, "after": AttrInt},
+			Attrs: attrKinds{"axis": ir.Int, "before": ir.Int, "after": ir.Int},
 			Shape: single(paddedShape), Kernel: pad("before"),
+			Gradient: byOperand(func(b builder, c Backward, g Value) Value {
+				stop := -c.Attrs.Int("after")
+				if stop == 0 {
+					stop = end
+				}
+				return b.slice(g, c.Attrs.Int("axis"), c.Attrs.Int("before"), stop)
+			}),
+			Follow: alongOtherAxes,
 		},
 		{
-			Name: "PadLike", Doc: "Zeros in the shape of b, with a where Slice would take it from.", Operands: 2, Attrs: span,
+			Name: "PadLike", Doc: "Zeros in the shape of b, with a where Slice would take it from.", Operands: 2, FirstLike: 2, Attrs: span,
 			Shape: single(paddedLikeShape), Kernel: pad("start"), Decompose: decomposePadLike,
+			Gradient: byOperand(func(b builder, c Backward, g Value) Value { return b.with("Slice", c.Attrs, g) }),
 		},
 		{
 			Name: "Concat", Doc: "The operands one after another.", Operands: Variadic, Attrs: axisOnly,
@@ -38,40 +50,54 @@ func indexingOps() []OpDef {
 			Kernel: total(func(attrs Attrs, out *tensor.Tensor, in []*tensor.Tensor) {
 				eachPart(out, in, checkedAxis(attrs, out), kernel.Insert)
 			}),
+			Gradient: func(b builder, c Backward) []Value {
+				return b.Emit(len(c.Operands), "SplitLike", c.Attrs, slices.Concat(c.Gradients, c.Operands)...)
+			},
+			Follow: alongOtherAxes,
 		},
 		{
-			Name: "SplitLike", Doc: "The first operand cut into parts with the shapes of the others.", Operands: Variadic, Attrs: axisOnly,
+			Name: "SplitLike", Doc: "The first operand cut into parts with the shapes of the others.", Operands: Variadic, FirstLike: 2, Attrs: axisOnly,
 			Shape: splitShapes, Decompose: decomposeSplitLike,
-			Kernel: func(_ context.Context, _ Site, attrs Attrs, in, out []*tensor.Tensor) error {
+			Kernel: func(_ context.Context, _ ir.Site, attrs Attrs, in, out []*tensor.Tensor) error {
 				eachPart(in[0], out, checkedAxis(attrs, in[0]), func(whole, part *tensor.Tensor, axis, start int) {
 					kernel.Extract(part, whole, axis, start)
 				})
 				return nil
 			},
+			Gradient: func(b builder, c Backward) []Value { return b.Emit(1, "Concat", c.Attrs, c.Gradients...) },
 		},
 		{
 			Name: "Gather", Operands: 2, Attrs: axisOnly,
 			Doc:   "The slices of a at the integer indices b, whose axes take the place of the axis. An index out of range fails.",
 			Shape: single(gatheredShape),
-			Kernel: func(ctx context.Context, _ Site, attrs Attrs, in, out []*tensor.Tensor) error {
+			Kernel: func(ctx context.Context, _ ir.Site, attrs Attrs, in, out []*tensor.Tensor) error {
 				return kernel.Gather(ctx, out[0], in[0], in[1], checkedAxis(attrs, in[0]))
 			},
+			Gradient: byOperand(func(b builder, c Backward, g Value) Value {
+				return b.with("ScatterAdd", c.Attrs, b.fillLike(c.Operands[0], 0), c.Operands[1], g)
+			}),
+			Follow: followGather,
 		},
 		{
 			Name: "ScatterAdd", Doc: "a with the slices of c added where Gather would take them from by b.",
-			Operands: 3, Attrs: axisOnly, Shape: single(scatteredShape),
-			Kernel: func(ctx context.Context, _ Site, attrs Attrs, in, out []*tensor.Tensor) error {
+			Operands: 3, Attrs: axisOnly, DTypes: takes(numbers), Shape: single(scatteredShape),
+			Kernel: func(ctx context.Context, _ ir.Site, attrs Attrs, in, out []*tensor.Tensor) error {
 				return kernel.ScatterAdd(ctx, out[0], in[0], in[1], in[2], checkedAxis(attrs, in[0]))
 			},
+			Gradient: byOperand(same, nil, func(b builder, c Backward, g Value) Value { return b.with("Gather", c.Attrs, g, c.Operands[1]) }),
+			Follow:   func(f Flow) (int, bool) { return f.Operands[0].Axis, false },
 		},
 	}
 }
 
-func axisOf(attrs Attrs, t Type) (int, error) { return resolveAxis(attrs.Int("axis"), len(t.Shape())) }
+func axisOf(attrs Attrs, t Type) (int, error) { return resolveAxis(attrs.Int("axis"), t.Rank()) }
+
+// end is the bound at the end of an axis, however long that is.
+const end = math.MaxInt
 
 func bound(position, length int) int {
 	switch {
-	case position == math.MaxInt:
+	case position == end:
 		return length
 	case position < 0:
 		return length + position
@@ -109,7 +135,7 @@ func paddedLikeShape(attrs Attrs, in []Type) (Type, error) {
 	if err == nil && !part.Shape().Equal(in[0].Shape()) {
 		err = invalid.Argument("that slice of shape %v has shape %v, not %v", in[1].Shape(), part.Shape(), in[0].Shape())
 	}
-	return in[1].withDType(in[0].DType), err
+	return in[1].WithDType(in[0].DType), err
 }
 
 func pad(startAttr string) Kernel {
@@ -120,11 +146,11 @@ func pad(startAttr string) Kernel {
 	})
 }
 
-func decomposePadLike(b *Builder, op Op, in []Buffer) []Buffer {
-	axis, _ := axisOf(op.Attrs, op.Results[0]) // the shape rule has accepted it
-	length := op.Results[0].Shape()[axis]
-	before, after := bound(op.Attrs.Int("start"), length), length-bound(op.Attrs.Int("stop"), length)
-	return []Buffer{b.Apply("Pad", Attrs{"axis": axis, "before": before, "after": after}, in[0])}
+func decomposePadLike(b builder, c Call) []Value {
+	axis, _ := axisOf(c.Attrs, c.Results[0]) // the shape rule has accepted it
+	length := c.Results[0].Shape()[axis]
+	before, after := bound(c.Attrs.Int("start"), length), length-bound(c.Attrs.Int("stop"), length)
+	return []Value{b.with("Pad", Attrs{"axis": axis, "before": before, "after": after}, c.Operands[0])}
 }
 
 func concatenatedShape(attrs Attrs, in []Type) (Type, error) {
@@ -164,12 +190,12 @@ func eachPart(whole *tensor.Tensor, parts []*tensor.Tensor, axis int, f func(who
 	}
 }
 
-func decomposeSplitLike(b *Builder, op Op, in []Buffer) (parts []Buffer) {
-	axis, _ := axisOf(op.Attrs, op.Results[0]) // the shape rule has accepted it
+func decomposeSplitLike(b builder, c Call) (parts []Value) {
+	axis, _ := axisOf(c.Attrs, c.Results[0]) // the shape rule has accepted it
 	start := 0
-	for _, t := range op.Results {
+	for _, t := range c.Results {
 		stop := start + t.Shape()[axis]
-		parts = append(parts, b.Apply("Slice", Attrs{"axis": axis, "start": start, "stop": stop}, in[0]))
+		parts = append(parts, b.slice(c.Operands[0], axis, start, stop))
 		start = stop
 	}
 	return parts
@@ -194,5 +220,22 @@ func scatteredShape(attrs Attrs, in []Type) (Type, error) {
 	if !want.Fits(in[2]) {
 		return Type{}, invalid.Argument("the updates are %v, but those indices pick %v from %v", in[2], want, in[0])
 	}
-	return in[0], supports(kernel.Add, in[0].DType)
+	return in[0], nil
+}
+
+// alongOtherAxes loses the examples if the op works along their axis.
+func alongOtherAxes(f Flow) (axis int, combines bool) {
+	if f.axisAttr() == f.Operands[0].Axis {
+		return 0, false
+	}
+	return f.Operands[0].Axis, false
+}
+
+// followGather finds the examples among the indices, as in an embedding.
+func followGather(f Flow) (axis int, combines bool) {
+	table, indices := f.Operands[0], f.Operands[1]
+	if table.Axis != 0 || indices.Axis == 0 {
+		return 0, false
+	}
+	return indices.Axis + f.axisAttr() + 1, false
 }

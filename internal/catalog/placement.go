@@ -1,4 +1,4 @@
-package customdevice
+package catalog
 
 import (
 	"cmp"
@@ -7,55 +7,68 @@ import (
 
 	"github.com/lockstep/lockstep/internal/even"
 	"github.com/lockstep/lockstep/internal/invalid"
+	"github.com/lockstep/lockstep/internal/ir"
 	"github.com/lockstep/lockstep/internal/kernel"
 	"github.com/lockstep/lockstep/tensor"
 )
 
 // placementOps say where a value lives, and what is known about it there.
-func placementOps() []OpDef {
-	widths := attrKinds{"widths": AttrInts, "first": AttrInt, "shapes": AttrInts}
-	return []OpDef{
-		{Name: OpAlias, Doc: "A new reference to a.", Operands: 1, View: true, Shape: likeFirst, Kernel: copyFirst},
-		view(OpDef{Name: "StopGradient", Doc: "a, as a constant to differentiation.", Operands: 1, Shape: likeFirst}),
-		view(OpDef{
+func placementOps() []Op {
+	widths := attrKinds{"widths": ir.Ints, "first": ir.Int, "shapes": ir.Ints}
+	return []Op{
+		{
+			Name: "Alias", Doc: "A new reference to a.", Operands: 1, View: true,
+			Shape: likeFirst, Kernel: copyFirst, Gradient: byOperand(same),
+		},
+		view(Op{
+			Name: "StopGradient", Doc: "a, as a constant to differentiation.", Operands: 1, FirstConstant: 1,
+			Func:  "StopGradient(x) returns x as a constant: no gradient flows back through it.",
+			Shape: likeFirst,
+		}),
+		view(Op{
 			Name: "Vary", Doc: "a, as a per-device value.", Operands: 1,
-			Types: func(_ Attrs, in []Type, _ int) ([]Type, error) { return []Type{in[0].withKind(PerDevice)}, nil },
+			Types:    func(_ Attrs, in []Type, _ int) ([]Type, error) { return []Type{in[0].WithKind(ir.PerDevice)}, nil },
+			OwnTypes: uniformly, Gradient: byOperand(same),
 		}),
 		{
-			Name: "DeviceIndex", Doc: "The replica's index, as an int32 scalar.",
+			Name: "DeviceIndex", Doc: "The replica's index, as an int32 scalar.", Effect: ByReplica,
 			Types: func(Attrs, []Type, int) ([]Type, error) {
-				return []Type{NewType(tensor.Int32, nil).withKind(PerDevice)}, nil
+				return []Type{ir.NewType(tensor.Int32, nil).WithKind(ir.PerDevice)}, nil
 			},
-			Kernel: func(_ context.Context, site Site, _ Attrs, _, out []*tensor.Tensor) error {
+			OwnTypes: uniformly,
+			Kernel: func(_ context.Context, site ir.Site, _ Attrs, _, out []*tensor.Tensor) error {
 				copy(out[0].Bytes(), kernel.Element(tensor.Int32, float64(site.Replica)))
 				return nil
 			},
 		},
 		{
-			Name: OpTransfer, Operands: 1, Foreign: true, Attrs: attrKinds{"mirror": AttrBool},
+			Name: "Transfer", Operands: 1, Foreign: true, Attrs: attrKinds{"mirror": ir.Bool},
 			Doc: "The Foreign a, on this device: on every replica if mirror is set, and otherwise replica for replica.",
 			Types: func(attrs Attrs, in []Type, _ int) ([]Type, error) {
 				if attrs.Bool("mirror") {
-					return []Type{NewType(in[0].DType, in[0].Shape())}, nil
+					return []Type{ir.NewType(in[0].DType, in[0].Shape())}, nil
 				}
 				return []Type{in[0]}, nil
 			},
+			Gradient: byOperand(func(_ builder, c Backward, g Value) Value { return c.Devices.CopyTo(g, c.Operands[0]) }),
 		},
 		{
-			Name: OpUnwrap, Doc: "a, as a Foreign value of the device that this one wraps. A Transfer to that device sends it.", Operands: 1,
+			Name: "Unwrap", Operands: 1, ForeignResults: true,
+			Doc:   "a, as a Foreign value of the device that this one wraps. A Transfer to that device sends it.",
 			Types: func(_ Attrs, in []Type, _ int) ([]Type, error) { return []Type{in[0]}, nil },
 		},
 		{
-			Name: OpPack, Operands: Variadic, Foreign: true, Attrs: widths, Types: packedType,
+			Name: "Pack", Operands: Variadic, Foreign: true, Attrs: widths, Types: packedType, Gradient: unpackGradient,
 			Doc: "A per-device value from one Foreign or Host operand for each component. widths counts each component's replicas, from " +
 				"replica first on. If others are in other processes, shapes lists the number of axes and their lengths for each of them all.",
 		},
 		{
-			Name: OpUnpack, Operands: 1, Attrs: widths, Types: unpackedTypes,
-			Doc: "One Foreign value for each component of a. The attributes are Pack's, but shapes is not used.",
+			Name: "Unpack", Operands: 1, ForeignResults: true, Attrs: widths, Types: unpackedTypes,
+			Doc:      "One Foreign value for each component of a. The attributes are Pack's, but shapes is not used.",
+			Gradient: byOperand(func(_ builder, c Backward, _ Value) Value { return c.Devices.PackLike(c.Gradients, c.Operands[0]) }),
 		},
 		{
-			Name: OpShard, Operands: 1, Foreign: true, Types: shardedType,
+			Name: "Shard", Operands: 1, Foreign: true, Types: shardedType,
 			Doc: "The rows of the Host a, split among the replicas in order and as evenly as possible, larger parts first.",
 		},
 	}
@@ -97,15 +110,15 @@ func packedType(attrs Attrs, in []Type, replicas int) ([]Type, error) {
 	}
 	shapes := make([]tensor.Shape, 0, replicas)
 	for i, part := range in {
-		if part.Ragged() && len(part.shapes()) != widths[i] {
-			return nil, invalid.Argument("part %d is spread over %d replicas, but its component has %d; unpack it first", i, len(part.shapes()), widths[i])
+		if part.Ragged() && len(part.Shapes()) != widths[i] {
+			return nil, invalid.Argument("part %d is spread over %d replicas, but its component has %d; unpack it first", i, len(part.Shapes()), widths[i])
 		}
 		for replica := range widths[i] {
 			shapes = append(shapes, part.ShapeOn(replica))
 		}
 	}
 	shapes, err := withOthers(shapes, attrs, replicas)
-	return []Type{PerDeviceType(in[0].DType, shapes)}, cmp.Or(err, sameDType(in))
+	return []Type{ir.PerDeviceType(in[0].DType, shapes)}, cmp.Or(err, sameDType(in))
 }
 
 func unpackedTypes(attrs Attrs, in []Type, replicas int) (parts []Type, err error) {
@@ -114,11 +127,11 @@ func unpackedTypes(attrs Attrs, in []Type, replicas int) (parts []Type, err erro
 	}
 	start := attrs.Int("first")
 	for _, width := range attrs.Ints("widths") {
-		kind := PerDevice
+		kind := ir.PerDevice
 		if width == 1 {
-			kind = Mirrored
+			kind = ir.Mirrored
 		}
-		parts = append(parts, in[0].Part(start, start+width).withKind(kind))
+		parts = append(parts, in[0].Part(start, start+width).WithKind(kind))
 		start += width
 	}
 	return parts, nil
@@ -130,4 +143,19 @@ func shardedType(_ Attrs, in []Type, replicas int) ([]Type, error) {
 		return nil, invalid.Argument("a scalar has no rows to shard; replicate it instead")
 	}
 	return withRows(in[0], even.Parts(whole[0], replicas)), nil
+}
+
+func unpackGradient(b builder, c Backward) []Value {
+	parts := b.Emit(len(c.Operands), "Unpack", c.Attrs, c.Gradients[0])
+	for i, operand := range c.Operands {
+		if !c.Wanted[i] || c.Devices.Together(operand, parts[i]) {
+			continue
+		}
+		// The part was copied to each replica of its component.
+		if parts[i].Kind == ir.PerDevice && operand.Kind == ir.Mirrored {
+			parts[i] = builder{c.Devices.On(parts[i])}.allReduce("sum", parts[i])
+		}
+		parts[i] = c.Devices.CopyTo(parts[i], operand)
+	}
+	return parts
 }

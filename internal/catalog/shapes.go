@@ -1,17 +1,15 @@
-package customdevice
+package catalog
 
 import (
 	"context"
 	"slices"
 
 	"github.com/lockstep/lockstep/internal/invalid"
-	"github.com/lockstep/lockstep/internal/kernel"
+	"github.com/lockstep/lockstep/internal/ir"
 	"github.com/lockstep/lockstep/tensor"
 )
 
-// What the built-in definitions share.
-
-type attrKinds = map[string]AttrKind
+// What the records' shape rules and kernels share.
 
 // single adapts a shape rule with one result.
 func single(rule func(attrs Attrs, in []Type) (Type, error)) func(Attrs, []Type) ([]Type, error) {
@@ -26,9 +24,11 @@ func single(rule func(attrs Attrs, in []Type) (Type, error)) func(Attrs, []Type)
 
 func likeFirst(_ Attrs, in []Type) ([]Type, error) { return []Type{in[0]}, nil }
 
+func noResults(Attrs, []Type) ([]Type, error) { return nil, nil }
+
 // total adapts a kernel with one result that cannot fail.
 func total(compute func(attrs Attrs, out *tensor.Tensor, in []*tensor.Tensor)) Kernel {
-	return func(_ context.Context, _ Site, attrs Attrs, in, out []*tensor.Tensor) error {
+	return func(_ context.Context, _ ir.Site, attrs Attrs, in, out []*tensor.Tensor) error {
 		compute(attrs, out[0], in)
 		return nil
 	}
@@ -36,36 +36,25 @@ func total(compute func(attrs Attrs, out *tensor.Tensor, in []*tensor.Tensor)) K
 
 var copyFirst = total(func(_ Attrs, out *tensor.Tensor, in []*tensor.Tensor) { copy(out.Bytes(), in[0].Bytes()) })
 
-// view completes the definition of an op that only shows its first operand anew.
-func view(def OpDef) OpDef {
-	def.View, def.Kernel = true, copyFirst
-	def.Decompose = func(b *Builder, op Op, in []Buffer) []Buffer {
-		if shape := op.Results[0].Shape(); !shape.Equal(in[0].Type().Shape()) {
-			return []Buffer{b.reshape(in[0], shape)}
+// view completes the record of an op that only shows its first operand anew.
+func view(op Op) Op {
+	op.View, op.Kernel = true, copyFirst
+	op.Decompose = func(b builder, c Call) []Value {
+		if shape := c.Results[0].Shape(); !shape.Equal(c.Operands[0].Shape()) {
+			return []Value{b.reshape(c.Operands[0], shape...)}
 		}
-		return in[:1]
+		return c.Operands[:1]
 	}
-	return def
+	return op
 }
 
-func sameDType(in []Type) error {
-	for _, t := range in[1:] {
-		if t.DType != in[0].DType {
-			return invalid.Argument("the operands are %v and %v; cast one to the other's type with ops.Cast, or make a number with ops.Scalar", in[0].DType, t.DType)
-		}
+// uniformly is the OwnTypes of an op whose operands have the same shapes on all replicas.
+func uniformly(op *Op, attrs Attrs, in []Type, site ir.Site) ([]Type, error) {
+	results, err := op.Infer(attrs, in, site.Replicas)
+	for i, t := range results {
+		results[i] = t.Part(site.Replica, site.Replica+1)
 	}
-	return nil
-}
-
-func supports(op kernel.Op, dtype tensor.DType) error {
-	if op.Supports(dtype) {
-		return nil
-	}
-	remedy := tensor.Float32
-	if !op.Supports(remedy) {
-		remedy = tensor.Bool
-	}
-	return invalid.Argument("the op does not take %v values; cast them to a type such as %v", dtype, remedy)
+	return results, err
 }
 
 // broadcastShapes follows NumPy: shapes align at their last axes, and a length of 1 stretches.
@@ -85,16 +74,16 @@ func broadcastShapes(a, b tensor.Shape) (tensor.Shape, bool) {
 }
 
 func broadcastTypes(dtype tensor.DType, in []Type) (Type, error) {
-	result := in[0].withDType(dtype)
+	result := in[0].WithDType(dtype)
 	for _, t := range in[1:] {
-		if t.layout == result.layout || len(t.Shape()) == 0 || t.Shape().Equal(result.Shape()) {
+		if t.Layout == result.Layout || t.Rank() == 0 || t.Shape().Equal(result.Shape()) {
 			continue
 		}
 		shape, ok := broadcastShapes(result.Shape(), t.Shape())
 		if !ok {
 			return Type{}, invalid.Argument("shapes %v and %v do not broadcast; counting from the last axis, lengths must be equal or 1", result.Shape(), t.Shape())
 		}
-		result = NewType(dtype, shape)
+		result = ir.NewType(dtype, shape)
 	}
 	return result, nil
 }
@@ -137,5 +126,5 @@ func markAxes(axes []int, rank int) ([]bool, error) {
 
 // replaceAxis returns t with the given lengths in place of one axis.
 func replaceAxis(t Type, axis int, lengths ...int) Type {
-	return NewType(t.DType, slices.Concat(t.Shape()[:axis], lengths, t.Shape()[axis+1:]))
+	return ir.NewType(t.DType, slices.Concat(t.Shape()[:axis], lengths, t.Shape()[axis+1:]))
 }

@@ -1,48 +1,57 @@
-package customdevice
+package catalog
 
 import (
 	"bytes"
 	"context"
-	"encoding/binary"
 	"math"
 
 	"github.com/lockstep/lockstep/internal/invalid"
+	"github.com/lockstep/lockstep/internal/ir"
 	"github.com/lockstep/lockstep/internal/kernel"
 	"github.com/lockstep/lockstep/tensor"
 )
 
 // sourceOps make values out of attributes and shapes.
-func sourceOps() []OpDef {
+func sourceOps() []Op {
 	fill := total(func(attrs Attrs, out *tensor.Tensor, _ []*tensor.Tensor) {
 		kernel.Fill(out.Bytes(), kernel.Element(out.DType(), attrs.Float("value")))
 	})
-	return []OpDef{
+	return []Op{
 		{
 			Name: "Fill", Doc: "A value with one number in every element.",
-			Attrs: attrKinds{"dtype": AttrDType, "shape": AttrInts, "value": AttrFloat},
+			Attrs: attrKinds{"dtype": ir.DType, "shape": ir.Ints, "value": ir.Float},
 			Shape: single(func(attrs Attrs, _ []Type) (Type, error) {
-				return NewType(attrs.DType("dtype"), attrs.Ints("shape")), checkHolds(attrs.DType("dtype"), attrs.Float("value"))
+				return ir.NewType(attrs.DType("dtype"), attrs.Ints("shape")), checkHolds(attrs.DType("dtype"), attrs.Float("value"))
 			}),
-			Kernel: fill,
+			Kernel: fill, Source: true, Literal: true,
 		},
 		{
-			Name: "FillLike", Doc: "Fill, with the type and shape of a.", Operands: 1, Attrs: attrKinds{"value": AttrFloat},
+			Name: "FillLike", Doc: "Fill, with the type and shape of a.", Operands: 1, FirstLike: 1, Attrs: attrKinds{"value": ir.Float},
 			Shape: single(func(attrs Attrs, in []Type) (Type, error) {
 				return in[0], checkHolds(in[0].DType, attrs.Float("value"))
 			}),
-			Kernel: fill,
-			Decompose: func(b *Builder, op Op, _ []Buffer) []Buffer {
-				return []Buffer{b.fill(op.Results[0], op.Attrs.Float("value"))}
+			Kernel: fill, Source: true, Literal: true,
+			Decompose: func(b builder, c Call) []Value {
+				return []Value{b.fill(c.Results[0].DType, c.Results[0].Shape(), c.Attrs.Float("value"))}
 			},
 		},
 		{
-			Name: "Iota", Doc: "The int64 vector 0, 1, ..., length-1.", Attrs: attrKinds{"length": AttrInt},
+			Name: "Const", Doc: "The tensor. It stands for an upload in a graph.", Attrs: attrKinds{"value": ir.Tensor},
+			Shape: single(func(attrs Attrs, _ []Type) (Type, error) { return ir.TypeOf(attrs.Tensor("value")), nil }),
+			Kernel: total(func(attrs Attrs, out *tensor.Tensor, _ []*tensor.Tensor) {
+				copy(out.Bytes(), attrs.Tensor("value").Bytes())
+			}),
+			Literal: true,
+		},
+		{
+			Name: "Iota", Doc: "The int64 vector 0, 1, ..., length-1.", Attrs: attrKinds{"length": ir.Int},
 			Shape: single(func(attrs Attrs, _ []Type) (Type, error) {
-				return NewType(tensor.Int64, tensor.Shape{attrs.Int("length")}), nil
+				return ir.NewType(tensor.Int64, tensor.Shape{attrs.Int("length")}), nil
 			}),
 			Kernel: total(func(_ Attrs, out *tensor.Tensor, _ []*tensor.Tensor) {
-				for i := range out.Len() {
-					binary.NativeEndian.PutUint64(out.Bytes()[8*i:], uint64(i))
+				indices, _ := tensor.View[int64](out) // the shape rule has chosen the type
+				for i := range indices {
+					indices[i] = int64(i)
 				}
 			}),
 		},
@@ -65,18 +74,19 @@ func checkHolds(dtype tensor.DType, value float64) error {
 	return nil
 }
 
-func random(name string, normal bool, distribution string) OpDef {
-	return OpDef{
-		Name: name, Operands: 2, Attrs: attrKinds{"offsets": AttrInts},
+func random(name string, normal bool, distribution string) Op {
+	return Op{
+		Name: name, Operands: 2, Attrs: attrKinds{"offsets": ir.Ints}, DTypes: takes(anyDType, floats),
+		Effect: ByReplica, FirstLike: 2, FirstConstant: 1, Source: true,
 		Doc: distribution + " values with the type and shape of b, from Philox4x64-10. a is the uint64 vector of " +
 			"seed, step and stream. Each replica starts at its entry of offsets in the sequence, or at 0 if there are none.",
 		Shape: single(func(_ Attrs, in []Type) (Type, error) {
-			if want := NewType(tensor.Uint64, tensor.Shape{3}); !in[0].Fits(want) {
+			if want := ir.NewType(tensor.Uint64, tensor.Shape{3}); !in[0].Fits(want) {
 				return Type{}, invalid.Argument("the key is %v; it must be %v", in[0], want)
 			}
-			return in[1], supports(kernel.Exp, in[1].DType)
+			return in[1], nil
 		}),
-		Kernel: func(ctx context.Context, site Site, attrs Attrs, in, out []*tensor.Tensor) error {
+		Kernel: func(ctx context.Context, site ir.Site, attrs Attrs, in, out []*tensor.Tensor) error {
 			offset, offsets := 0, attrs.Ints("offsets")
 			if len(offsets) > 0 {
 				if len(offsets) != site.Replicas || offsets[site.Replica] < 0 {
@@ -90,18 +100,19 @@ func random(name string, normal bool, distribution string) OpDef {
 }
 
 // randomAt lets one graph draw for any part of a batch, since the offsets are no attribute.
-func randomAt() OpDef {
+func randomAt() Op {
 	const keyLength = 3
-	return OpDef{
-		Name: "RandomAt", Operands: 2, Attrs: attrKinds{"normal": AttrBool},
+	return Op{
+		Name: "RandomAt", Operands: 2, Attrs: attrKinds{"normal": ir.Bool}, DTypes: takes(anyDType, floats),
+		Effect: ByReplica, FirstLike: 2, FirstConstant: 1,
 		Doc: "RandomNormal if normal is set, and otherwise RandomUniform. a is their key, followed by each replica's offset.",
 		Shape: single(func(_ Attrs, in []Type) (Type, error) {
-			if key := in[0]; key.DType != tensor.Uint64 || len(key.Shape()) != 1 || key.Shape()[0] <= keyLength {
+			if key := in[0]; key.DType != tensor.Uint64 || key.Rank() != 1 || key.Shape()[0] <= keyLength {
 				return Type{}, invalid.Argument("the key is %v; it must be a uint64 vector of seed, step, stream and offsets", key)
 			}
-			return in[1], supports(kernel.Exp, in[1].DType)
+			return in[1], nil
 		}),
-		Kernel: func(ctx context.Context, site Site, attrs Attrs, in, out []*tensor.Tensor) error {
+		Kernel: func(ctx context.Context, site ir.Site, attrs Attrs, in, out []*tensor.Tensor) error {
 			key, err := tensor.View[uint64](in[0])
 			if err != nil {
 				return err
@@ -113,4 +124,15 @@ func randomAt() OpDef {
 			return kernel.Random(ctx, out[0], in[0], int(offsets[site.Replica]), attrs.Bool("normal"))
 		},
 	}
+}
+
+// LiteralTensor returns the elements of a Literal op, or nil if one number stands for them all.
+func LiteralTensor(attrs Attrs) *tensor.Tensor { return attrs.Tensor("value") }
+
+// SameLiteral reports whether the attributes of two calls of Literal ops differ in no more than how many elements
+// they give.
+func SameLiteral(a, b Attrs) bool {
+	x, y := LiteralTensor(a).Bytes(), LiteralTensor(b).Bytes()
+	common := min(len(x), len(y))
+	return bytes.Equal(x[:common], y[:common]) && math.Float64bits(a.Float("value")) == math.Float64bits(b.Float("value"))
 }

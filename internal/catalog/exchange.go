@@ -1,4 +1,4 @@
-package customdevice
+package catalog
 
 import (
 	"cmp"
@@ -8,57 +8,70 @@ import (
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/internal/even"
 	"github.com/lockstep/lockstep/internal/invalid"
+	"github.com/lockstep/lockstep/internal/ir"
 	"github.com/lockstep/lockstep/tensor"
 )
 
 // exchangeOps are the collectives that leave each replica with something different.
-func exchangeOps() []OpDef {
-	return []OpDef{
+func exchangeOps() []Op {
+	return []Op{
 		{
-			Name: "Reduce", Collective: true, Operands: 1, Attrs: attrKinds{"reduction": AttrString, "root": AttrInt}, Types: reducedType,
+			Name: "Reduce", Collective: true, Operands: 1, Attrs: attrKinds{"reduction": ir.String, "root": ir.Int}, Types: reducedType,
 			Doc: "The result of AllReduce on the root replica, and zeros on the others.",
 			Kernel: together(func(ctx context.Context, t turn) error {
 				clear(t.out[0].Bytes())
 				return typedReductions[t.in[0].DType()](ctx, t, false)
 			}),
+			OwnTypes: uniformly,
+			Gradient: byOperand(func(b builder, c Backward, g Value) Value {
+				return b.throughReduction(c, 0, b.with("Broadcast", Attrs{"root": c.Attrs.Int("root")}, g))
+			}),
 		},
 		{
-			Name: "ReduceScatter", Collective: true, Operands: 1, Attrs: attrKinds{"reduction": AttrString}, Types: reduceScatteredType,
-			Doc:    "The rows of the result of AllReduce, split among the replicas as Shard splits them.",
-			Kernel: together(func(ctx context.Context, t turn) error { return typedReductions[t.in[0].DType()](ctx, t, true) }),
+			Name: "ReduceScatter", Collective: true, Operands: 1, Attrs: attrKinds{"reduction": ir.String}, Types: reduceScatteredType,
+			Doc:      "The rows of the result of AllReduce, split among the replicas as Shard splits them.",
+			Kernel:   together(func(ctx context.Context, t turn) error { return typedReductions[t.in[0].DType()](ctx, t, true) }),
+			OwnTypes: uniformly,
+			Gradient: byOperand(func(b builder, c Backward, g Value) Value { return b.throughReduction(c, 0, b.op("AllGather", g)) }),
 		},
 		{
-			Name: "GatherToRoot", Collective: true, Operands: 1, Attrs: attrKinds{"root": AttrInt}, Types: gatheredToRootType,
+			Name: "GatherToRoot", Collective: true, Operands: 1, Attrs: attrKinds{"root": ir.Int}, Types: gatheredToRootType,
 			Doc: "The result of AllGather on the root replica, and no rows on the others.",
 			Kernel: moving(func(ctx context.Context, t turn, dst, src []byte) ([]byte, error) {
 				return collective.Gather(ctx, t.comm, dst, src, t.attrs.Int("root"), t.label)
 			}),
+			Gradient: byOperand(scatteredBack),
 		},
 		{
-			Name: "ScatterFromRoot", Collective: true, Operands: 1, Attrs: attrKinds{"root": AttrInt, "rows": AttrInts}, Types: scatteredFromRootType,
+			Name: "ScatterFromRoot", Collective: true, Operands: 1, Attrs: attrKinds{"root": ir.Int, "rows": ir.Ints}, Types: scatteredFromRootType,
 			Doc: "The root replica's a, split in order so that replica i gets rows[i] rows. The others' a has its shape, or no rows.",
 			Kernel: moving(func(ctx context.Context, t turn, dst, src []byte) ([]byte, error) {
 				return collective.Scatter(ctx, t.comm, dst, src, t.attrs.Int("root"), t.label, t.counts(t.attrs.Ints("rows"), t.in[0].DType().Size()))
 			}),
+			Gradient: byOperand(gatheredBack),
 		},
 		{
-			Name: "AllToAll", Collective: true, Operands: 1, Attrs: attrKinds{"rows": AttrInts}, Types: allToAllType,
+			Name: "AllToAll", Collective: true, Operands: 1, Attrs: attrKinds{"rows": ir.Ints}, Types: allToAllType,
 			Doc: "Of n replicas, replica i splits a in order and sends rows[i*n+j] rows to replica j, which joins what it gets in order.",
 			Kernel: moving(func(ctx context.Context, t turn, dst, src []byte) ([]byte, error) {
 				own := t.attrs.Ints("rows")[t.comm.Rank()*t.comm.Size():][:t.comm.Size()]
 				return collective.AllToAll(ctx, t.comm, dst, src, t.label, t.counts(own, t.in[0].DType().Size()))
 			}),
+			Gradient: byOperand(sentBack),
 		},
 		{
-			Name: "Permute", Collective: true, Operands: 1, Attrs: attrKinds{"destinations": AttrInts}, Types: permutedType,
+			Name: "Permute", Collective: true, Operands: 1, Attrs: attrKinds{"destinations": ir.Ints}, Types: permutedType,
 			Doc: "Replica i's a, on replica destinations[i].",
 			Kernel: moving(func(ctx context.Context, t turn, dst, src []byte) ([]byte, error) {
 				return collective.Permute(ctx, t.comm, dst, src, t.attrs.Ints("destinations"), t.label)
 			}),
+			Gradient: byOperand(func(b builder, c Backward, g Value) Value {
+				return b.with("Permute", Attrs{"destinations": inverted(c.Attrs.Ints("destinations"))}, g)
+			}),
 		},
 		{
-			Name: "Barrier", Collective: true, Doc: "Holds each replica until all have come to it. It has no result.",
-			Shape:  func(Attrs, []Type) ([]Type, error) { return nil, nil },
+			Name: "Barrier", Collective: true, Effect: Impure, Doc: "Holds each replica until all have come to it. It has no result.",
+			Shape:  noResults,
 			Kernel: together(func(ctx context.Context, t turn) error { return collective.Barrier(ctx, t.comm, t.label) }),
 		},
 	}
@@ -99,7 +112,7 @@ func withRows(like Type, rows []int) []Type {
 	for replica, n := range rows {
 		shapes[replica] = slices.Concat([]int{n}, like.Shape()[1:])
 	}
-	return []Type{PerDeviceType(like.DType, shapes)}
+	return []Type{ir.PerDeviceType(like.DType, shapes)}
 }
 
 var errNoRows = invalid.Argument("a scalar has no rows to split; give it an axis with ops.ExpandDims")
@@ -124,10 +137,10 @@ func checkSplit(rows []int, shape tensor.Shape) error {
 
 // checkRowsAlike wants every replica to have rows, of one shape.
 func checkRowsAlike(t Type, replicas int) error {
-	if len(t.Shape()) == 0 {
+	if t.Rank() == 0 {
 		return errNoRows
 	}
-	_, err := allGatheredType(nil, []Type{t.withKind(PerDevice)}, replicas)
+	_, err := allGatheredType(nil, []Type{t.WithKind(ir.PerDevice)}, replicas)
 	return err
 }
 
@@ -142,7 +155,7 @@ func reduceScatteredType(attrs Attrs, in []Type, replicas int) ([]Type, error) {
 	if _, err := allReducedTypes(attrs, in, replicas); err != nil {
 		return nil, err
 	}
-	if len(in[0].Shape()) == 0 {
+	if in[0].Rank() == 0 {
 		return nil, errNoRows
 	}
 	return withRows(in[0], even.Parts(in[0].Shape()[0], replicas)), nil
@@ -204,5 +217,32 @@ func permutedType(attrs Attrs, in []Type, replicas int) ([]Type, error) {
 	for from, to := range destinations {
 		shapes[to] = in[0].ShapeOn(from)
 	}
-	return []Type{PerDeviceType(in[0].DType, shapes)}, nil
+	return []Type{ir.PerDeviceType(in[0].DType, shapes)}, nil
+}
+
+func scatteredBack(b builder, c Backward, g Value) Value {
+	x := c.Operands[0]
+	rows := make([]int, c.Devices.Replicas(x))
+	for replica := range rows {
+		shape := x.ShapeOn(replica)
+		rows[replica] = shape[:min(1, len(shape))].Len() // gathering counts a scalar as one row
+	}
+	return b.op("ReshapeLike", b.with("ScatterFromRoot", Attrs{"root": c.Attrs.Int("root"), "rows": rows}, g), x)
+}
+
+func gatheredBack(b builder, c Backward, g Value) Value {
+	root := c.Attrs.Int("root")
+	if c.Operands[0].Ragged() {
+		return b.with("GatherToRoot", Attrs{"root": root}, g)
+	}
+	return b.masked(b.isReplica(root), b.op("AllGather", g))
+}
+
+func sentBack(b builder, c Backward, g Value) Value {
+	sent, n := c.Attrs.Ints("rows"), c.Devices.Replicas(g)
+	returned := make([]int, len(sent))
+	for i, rows := range sent {
+		returned[i%n*n+i/n] = rows
+	}
+	return b.with("AllToAll", Attrs{"rows": returned}, g)
 }

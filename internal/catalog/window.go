@@ -1,4 +1,4 @@
-package customdevice
+package catalog
 
 import (
 	"cmp"
@@ -6,82 +6,122 @@ import (
 	"slices"
 
 	"github.com/lockstep/lockstep/internal/invalid"
+	"github.com/lockstep/lockstep/internal/ir"
 	"github.com/lockstep/lockstep/internal/kernel"
 	"github.com/lockstep/lockstep/tensor"
 )
 
 // windowOps slide over images of shape [examples, height, width, channels]. An operand that only gives the images'
 // shape may have any number of examples, such as none, so that it keeps no memory alive.
-func windowOps() []OpDef {
-	sliding := attrKinds{"stride": AttrInts, "padding": AttrInts}
-	pooling := attrKinds{"size": AttrInts, "stride": AttrInts, "padding": AttrInts}
-	return []OpDef{
-		{
-			Name: "Conv2D", Operands: 2, Attrs: sliding,
+func windowOps() []Op {
+	sliding := attrKinds{"stride": ir.Ints, "padding": ir.Ints}
+	pooling := attrKinds{"size": ir.Ints, "stride": ir.Ints, "padding": ir.Ints}
+	return []Op{
+		// A convolution and its two gradients are each linear in both operands, so they are each other's gradients.
+		product(conv2D, Op{
+			Name: "Conv2D", Operands: 2, Attrs: sliding, DTypes: takes(floats),
 			Doc:   "The images a, padded with zeros and correlated with the filters b of shape [outputs, channels, height, width].",
 			Shape: single(func(attrs Attrs, in []Type) (Type, error) { return convolvedShape(attrs, in[0], in[1]) }),
-			Kernel: func(ctx context.Context, _ Site, attrs Attrs, in, out []*tensor.Tensor) error {
-				return kernel.Conv2D(ctx, out[0], in[0], in[1], windowOf(attrs, in[1].Shape()[2:]), kernel.Epilogue{})
-			},
-		},
+			Gradient: byOperand(
+				func(b builder, c Backward, g Value) Value {
+					return b.ofImages(c.Attrs, g, c.Operands[1], c.Operands[0])
+				},
+				func(b builder, c Backward, g Value) Value {
+					return b.ofFilters(c.Attrs, g, c.Operands[0], c.Operands[1])
+				}),
+		}),
 		{
-			Name: "Conv2DInputGradient", Operands: 3, Attrs: sliding,
+			Name: "Conv2DInputGradient", Operands: 3, FirstLike: 3, Attrs: sliding, DTypes: takes(floats),
 			Doc: "The gradient of images like c, given the gradient a of their Conv2D with b.",
 			Shape: single(func(attrs Attrs, in []Type) (Type, error) {
 				return imageGradientShape(in[0], in[2], func(images Type) (Type, error) { return convolvedShape(attrs, images, in[1]) })
 			}),
-			Kernel: func(ctx context.Context, _ Site, attrs Attrs, in, out []*tensor.Tensor) error {
+			Kernel: func(ctx context.Context, _ ir.Site, attrs Attrs, in, out []*tensor.Tensor) error {
 				return kernel.Conv2DInputGradient(ctx, out[0], in[0], in[1], windowOf(attrs, in[1].Shape()[2:]))
 			},
+			Gradient: byOperand(
+				func(b builder, c Backward, g Value) Value { return b.with("Conv2D", c.Attrs, g, c.Operands[1]) },
+				func(b builder, c Backward, g Value) Value {
+					return b.ofFilters(c.Attrs, c.Operands[0], g, c.Operands[1])
+				}),
 		},
 		{
-			Name: "Conv2DFilterGradient", Operands: 3, Attrs: sliding,
+			Name: "Conv2DFilterGradient", Operands: 3, FirstLike: 3, Attrs: sliding, DTypes: takes(floats),
 			Doc: "The gradient of filters like c, given the gradient a of their Conv2D of b.",
 			Shape: single(func(attrs Attrs, in []Type) (Type, error) {
 				result, err := convolvedShape(attrs, in[1], in[2])
 				return in[2], cmp.Or(err, checkGradient(in[0], result))
 			}),
-			Kernel: func(ctx context.Context, _ Site, attrs Attrs, in, out []*tensor.Tensor) error {
+			Kernel: func(ctx context.Context, _ ir.Site, attrs Attrs, in, out []*tensor.Tensor) error {
 				return kernel.Conv2DFilterGradient(ctx, out[0], in[0], in[1], windowOf(attrs, in[2].Shape()[2:]))
 			},
+			Gradient: byOperand(
+				func(b builder, c Backward, g Value) Value { return b.with("Conv2D", c.Attrs, c.Operands[1], g) },
+				func(b builder, c Backward, g Value) Value {
+					return b.ofImages(c.Attrs, c.Operands[0], g, c.Operands[1])
+				}),
 		},
 		{
-			Name: "MaxPool2D", Operands: 1, Attrs: pooling,
+			Name: "MaxPool2D", Operands: 1, Attrs: pooling, DTypes: takes(floats),
 			Doc: "The largest element or NaN in each window of the images a, padded with -∞; " +
 				"and as int32, which of the window's pixels in the images holds it first, counted row by row with the padding.",
 			Shape: func(attrs Attrs, in []Type) ([]Type, error) {
 				result, err := pooledShape(attrs, in[0])
-				return []Type{result, result.withDType(tensor.Int32)}, err
+				return []Type{result, result.WithDType(tensor.Int32)}, err
 			},
-			Kernel: func(ctx context.Context, _ Site, attrs Attrs, in, out []*tensor.Tensor) error {
+			Kernel: func(ctx context.Context, _ ir.Site, attrs Attrs, in, out []*tensor.Tensor) error {
 				return kernel.MaxPool2D(ctx, out[0], out[1], in[0], poolOf(attrs))
 			},
+			Gradient: byOperand(func(b builder, c Backward, g Value) Value {
+				return b.with("MaxPool2DGradient", c.Attrs, g, c.Results[1], b.noExamples(c.Operands[0]))
+			}),
 		},
 		{
-			Name: "MaxPool2DGradient", Operands: 3, Attrs: pooling,
+			Name: "MaxPool2DGradient", Operands: 3, FirstLike: 3, Attrs: pooling, DTypes: takes(floats),
 			Doc: "The gradient of images like c, given the gradient a of their MaxPool2D and the pixels b that it chose.",
 			Shape: single(func(attrs Attrs, in []Type) (Type, error) {
-				if want := in[0].withDType(tensor.Int32); !in[1].Fits(want) {
+				if want := in[0].WithDType(tensor.Int32); !in[1].Fits(want) {
 					return Type{}, invalid.Argument("the chosen pixels are %v, and must be %v", in[1], want)
 				}
 				return unpooledShape(attrs, in[0], in[2])
 			}),
-			Kernel: func(ctx context.Context, _ Site, attrs Attrs, in, out []*tensor.Tensor) error {
+			Kernel: func(ctx context.Context, _ ir.Site, attrs Attrs, in, out []*tensor.Tensor) error {
 				return kernel.MaxPool2DGradient(ctx, out[0], in[0], in[1], poolOf(attrs))
 			},
 		},
 		{
-			Name: "AveragePool2D", Operands: 1, Attrs: pooling, Kernel: averaging(kernel.AveragePool2D),
-			Doc:   "The mean of each window of the images a, padded with zeros that count.",
-			Shape: single(func(attrs Attrs, in []Type) (Type, error) { return pooledShape(attrs, in[0]) }),
+			Name: "AveragePool2D", Operands: 1, Attrs: pooling, DTypes: takes(floats),
+			Doc:    "The mean of each window of the images a, padded with zeros that count.",
+			Shape:  single(func(attrs Attrs, in []Type) (Type, error) { return pooledShape(attrs, in[0]) }),
+			Kernel: averaging(kernel.AveragePool2D),
+			Gradient: byOperand(func(b builder, c Backward, g Value) Value {
+				return b.with("AveragePool2DGradient", c.Attrs, g, b.noExamples(c.Operands[0]))
+			}),
 		},
 		{
-			Name: "AveragePool2DGradient", Operands: 2, Attrs: pooling, Kernel: averaging(kernel.AveragePool2DGradient),
-			Doc:   "The gradient of images like b, given the gradient a of their AveragePool2D.",
-			Shape: single(func(attrs Attrs, in []Type) (Type, error) { return unpooledShape(attrs, in[0], in[1]) }),
+			Name: "AveragePool2DGradient", Operands: 2, FirstLike: 2, Attrs: pooling, DTypes: takes(floats),
+			Doc:      "The gradient of images like b, given the gradient a of their AveragePool2D.",
+			Shape:    single(func(attrs Attrs, in []Type) (Type, error) { return unpooledShape(attrs, in[0], in[1]) }),
+			Kernel:   averaging(kernel.AveragePool2DGradient),
+			Gradient: byOperand(func(b builder, c Backward, g Value) Value { return b.with("AveragePool2D", c.Attrs, g) }),
 		},
 	}
 }
+
+func conv2D(ctx context.Context, attrs Attrs, out, images, filters *tensor.Tensor, epilogue kernel.Epilogue) error {
+	return kernel.Conv2D(ctx, out, images, filters, windowOf(attrs, filters.Shape()[2:]), epilogue)
+}
+
+func (b builder) ofImages(attrs Attrs, g, filters, images Value) Value {
+	return b.with("Conv2DInputGradient", attrs, g, filters, b.noExamples(images))
+}
+
+func (b builder) ofFilters(attrs Attrs, g, images, filters Value) Value {
+	return b.with("Conv2DFilterGradient", attrs, g, images, filters)
+}
+
+// noExamples gives the shape of images without keeping their memory in use.
+func (b builder) noExamples(images Value) Value { return b.slice(images, 0, 0, 0) }
 
 func windowOf(attrs Attrs, size []int) kernel.Window {
 	return kernel.Window{Size: [2]int(size), Stride: [2]int(attrs.Ints("stride")), Padding: [2]int(attrs.Ints("padding"))}
@@ -90,7 +130,7 @@ func windowOf(attrs Attrs, size []int) kernel.Window {
 func poolOf(attrs Attrs) kernel.Window { return windowOf(attrs, attrs.Ints("size")) }
 
 func averaging(average func(ctx context.Context, out, x *tensor.Tensor, window kernel.Window) error) Kernel {
-	return func(ctx context.Context, _ Site, attrs Attrs, in, out []*tensor.Tensor) error {
+	return func(ctx context.Context, _ ir.Site, attrs Attrs, in, out []*tensor.Tensor) error {
 		return average(ctx, out[0], in[0], poolOf(attrs))
 	}
 }
@@ -118,7 +158,7 @@ func slidShape(attrs Attrs, images Type, size []int) (tensor.Shape, error) {
 		}
 		shape[1+i] = (length+2*padding[i]-size[i])/stride[i] + 1
 	}
-	return shape, supports(kernel.Exp, images.DType)
+	return shape, nil
 }
 
 func convolvedShape(attrs Attrs, images, filters Type) (Type, error) {
@@ -135,7 +175,7 @@ func convolvedShape(attrs Attrs, images, filters Type) (Type, error) {
 			f, f[1], images.Shape(), shape[3])
 	}
 	shape[3] = f[0]
-	return NewType(images.DType, shape), sameDType([]Type{images, filters})
+	return ir.NewType(images.DType, shape), sameDType([]Type{images, filters})
 }
 
 func pooledShape(attrs Attrs, images Type) (Type, error) {
@@ -147,7 +187,7 @@ func pooledShape(attrs Attrs, images Type) (Type, error) {
 	if err == nil && (padding[0] > images.Shape()[1] || padding[1] > images.Shape()[2]) {
 		err = invalid.Argument("padding %v must be at most the size of the images, which are %v", padding, images.Shape())
 	}
-	return NewType(images.DType, shape), err
+	return ir.NewType(images.DType, shape), err
 }
 
 func unpooledShape(attrs Attrs, gradient, like Type) (Type, error) {
@@ -155,7 +195,7 @@ func unpooledShape(attrs Attrs, gradient, like Type) (Type, error) {
 }
 
 func imageGradientShape(gradient, like Type, forward func(images Type) (Type, error)) (Type, error) {
-	if len(gradient.Shape()) != 4 || len(like.Shape()) != 4 {
+	if gradient.Rank() != 4 || like.Rank() != 4 {
 		return Type{}, invalid.Argument("shapes %v and %v must both be [examples, height, width, channels]", gradient.Shape(), like.Shape())
 	}
 	images := replaceAxis(like, 0, gradient.Shape()[0])

@@ -1,0 +1,183 @@
+package catalog
+
+import (
+	"context"
+	"slices"
+
+	"github.com/lockstep/lockstep/internal/invalid"
+	"github.com/lockstep/lockstep/internal/ir"
+	"github.com/lockstep/lockstep/internal/kernel"
+	"github.com/lockstep/lockstep/tensor"
+)
+
+// reductionOps combine the elements of a value along some axes, within each replica.
+func reductionOps() []Op {
+	return []Op{
+		reduction(kernel.Add, Op{
+			Name: "Sum", Doc: "The sum",
+			Gradient: byOperand(func(b builder, c Backward, g Value) Value {
+				return b.op("BroadcastLike", b.unreduced(c.Attrs, g), c.Operands[0])
+			}),
+			Linear: linear,
+		}),
+		reduction(kernel.Maximum, Op{
+			Name: "Max", Doc: "The largest element, NaN if there is one, or the type's lowest value if there are none,",
+			Gradient: byOperand(amongWinners),
+		}),
+		reduction(kernel.Minimum, Op{
+			Name: "Min", Doc: "The smallest element, NaN if there is one, or the type's highest value if there are none,",
+			Gradient: byOperand(amongWinners),
+		}),
+		{
+			Name: "Count", Doc: "How many elements of a go into each result of Sum, as a scalar of a's float type.",
+			Operands: 1, FirstLike: 1, Attrs: attrKinds{"axes": ir.Ints}, DTypes: takes(floats),
+			Shape: single(func(attrs Attrs, in []Type) (Type, error) {
+				_, err := reducedAxes(attrs, in[0].Shape())
+				return ir.NewType(in[0].DType, nil), err
+			}),
+			Kernel: total(func(attrs Attrs, out *tensor.Tensor, in []*tensor.Tensor) {
+				copy(out.Bytes(), kernel.Element(out.DType(), count(attrs, in[0].Shape())))
+			}),
+			Decompose: func(b builder, c Call) []Value {
+				return []Value{b.scalar(c.Operands[0], count(c.Attrs, c.Operands[0].Shape()))}
+			},
+		},
+		fused(Op{
+			Name: "SumLike", Doc: "a summed over the axes along which b would broadcast to it.",
+			Func:     "SumLike(x, like) undoes a broadcast: it sums x over the axes along which like would be repeated to the shape of x.",
+			Operands: 2, FirstLike: 2, DTypes: takes(numbers),
+			Shape: single(func(_ Attrs, in []Type) (Type, error) {
+				return in[1].WithDType(in[0].DType), checkBroadcasts(in[1].Shape(), in[0].Shape())
+			}),
+			Kernel: func(ctx context.Context, _ ir.Site, _ Attrs, in, out []*tensor.Tensor) error {
+				return kernel.Reduce(ctx, kernel.Add, out[0], in[0], stretchedAxes(out[0].Shape(), in[0].Shape()))
+			},
+			Gradient: byOperand(func(b builder, c Backward, g Value) Value { return b.op("BroadcastLike", g, c.Operands[0]) }),
+			Follow: func(f Flow) (int, bool) {
+				return f.Operands[1].Axis, f.Operands[0].Axis != 0 && !f.Operands[1].Examples
+			},
+		}, decomposeSumLike),
+		fused(Op{
+			Name: "AllFinite", Doc: "Whether the float operands hold neither a NaN nor an infinity, as a bool scalar.",
+			Operands: Variadic, DTypes: takes(floats),
+			Shape: single(func(Attrs, []Type) (Type, error) { return ir.NewType(tensor.Bool, nil), nil }),
+			Kernel: total(func(_ Attrs, out *tensor.Tensor, in []*tensor.Tensor) {
+				out.Bytes()[0] = 1
+				if slices.ContainsFunc(in, func(t *tensor.Tensor) bool { return !kernel.AllFinite(t) }) {
+					out.Bytes()[0] = 0
+				}
+			}),
+		}, decomposeAllFinite),
+		{
+			Name: "ArgMax", Doc: "The int64 index of the first largest element along an axis. NaN is the largest.",
+			Operands: 1, Attrs: attrKinds{"axis": ir.Int}, DTypes: takes(numbers), Shape: single(argMaxShape),
+			Kernel: func(ctx context.Context, _ ir.Site, attrs Attrs, in, out []*tensor.Tensor) error {
+				return kernel.ArgMax(ctx, out[0], in[0], checkedAxis(attrs, in[0]))
+			},
+			Follow: func(f Flow) (int, bool) { return f.throughAxes(f.Attrs.Int("axis")) },
+		},
+	}
+}
+
+// reduction completes the record of an op that folds axes with a loop.
+func reduction(loop kernel.Op, op Op) Op {
+	op.Doc += " over the given axes, which are dropped. No axes means all."
+	op.Operands, op.Attrs, op.DTypes = 1, attrKinds{"axes": ir.Ints}, takes(numbers)
+	op.Shape = single(reducedShape)
+	op.Kernel = func(ctx context.Context, _ ir.Site, attrs Attrs, in, out []*tensor.Tensor) error {
+		reduced, _ := reducedAxes(attrs, in[0].Shape()) // the shape rule has accepted them
+		return kernel.Reduce(ctx, loop, out[0], in[0], reduced)
+	}
+	op.Follow = func(f Flow) (int, bool) { return f.throughAxes(f.Attrs.Ints("axes")...) }
+	return op
+}
+
+func reducedShape(attrs Attrs, in []Type) (Type, error) {
+	reduced, err := reducedAxes(attrs, in[0].Shape())
+	if err != nil {
+		return Type{}, err
+	}
+	var shape tensor.Shape
+	for axis, length := range in[0].Shape() {
+		if !reduced[axis] {
+			shape = append(shape, length)
+		}
+	}
+	return ir.NewType(in[0].DType, shape), nil
+}
+
+// amongWinners shares the gradient equally among the elements that tie for the extreme.
+func amongWinners(b builder, c Backward, g Value) Value {
+	x := c.Operands[0]
+	wins := b.op("Equal", x, b.unreduced(c.Attrs, c.Results[0]))
+	winners := b.with("Sum", c.Attrs, b.cast(wins, x.DType))
+	return b.masked(wins, b.unreduced(c.Attrs, b.op("Div", g, winners)))
+}
+
+// unreduced makes a reduction's result broadcast against its operand.
+func (b builder) unreduced(attrs Attrs, x Value) Value {
+	if axes := attrs.Ints("axes"); len(axes) > 0 {
+		return b.with("ExpandDims", Attrs{"axes": axes}, x)
+	}
+	return x
+}
+
+func reducedAxes(attrs Attrs, shape tensor.Shape) ([]bool, error) {
+	if axes := attrs.Ints("axes"); len(axes) > 0 {
+		return markAxes(axes, len(shape))
+	}
+	return stretchedAxes(nil, shape), nil
+}
+
+func count(attrs Attrs, shape tensor.Shape) float64 {
+	reduced, _ := reducedAxes(attrs, shape) // the shape rule has accepted them
+	n := 1
+	for axis, length := range shape {
+		if reduced[axis] {
+			n *= length
+		}
+	}
+	return float64(n)
+}
+
+// stretchedAxes marks the axes of to along which from is repeated when it broadcasts.
+func stretchedAxes(from, to tensor.Shape) []bool {
+	stretched, added := make([]bool, len(to)), len(to)-len(from)
+	for axis, length := range to {
+		stretched[axis] = axis < added || from[axis-added] != length
+	}
+	return stretched
+}
+
+func decomposeSumLike(b builder, in []Value) Value {
+	var axes []int
+	for axis, stretched := range stretchedAxes(in[1].Shape(), in[0].Shape()) {
+		if stretched {
+			axes = append(axes, axis)
+		}
+	}
+	if axes == nil {
+		return in[0]
+	}
+	return b.reshape(b.with("Sum", Attrs{"axes": axes}, in[0]), in[1].Shape()...)
+}
+
+func decomposeAllFinite(b builder, in []Value) Value {
+	finite := b.fill(tensor.Bool, nil, 1)
+	for _, x := range in {
+		zeroOrNaN := b.with("Sum", Attrs{"axes": []int{}}, b.op("Sub", x, x))
+		finite = b.op("And", finite, b.op("Equal", zeroOrNaN, zeroOrNaN))
+	}
+	return finite
+}
+
+func argMaxShape(attrs Attrs, in []Type) (Type, error) {
+	axis, err := axisOf(attrs, in[0])
+	if err != nil {
+		return Type{}, err
+	}
+	if in[0].Shape()[axis] == 0 {
+		return Type{}, invalid.Argument("axis %d of shape %v is empty, so it has no largest element", axis, in[0].Shape())
+	}
+	return replaceAxis(in[0], axis).WithDType(tensor.Int64), nil
+}
