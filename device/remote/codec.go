@@ -1,14 +1,8 @@
 package remote
 
 import (
-	"encoding/binary"
-	"encoding/json"
-	"errors"
 	"fmt"
-	"hash/fnv"
-	"slices"
 	"strings"
-	"unicode/utf8"
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/device/remote/internal/protocol"
@@ -139,106 +133,5 @@ func decodeTensor(encoded *protocol.Tensor) (*tensor.Tensor, error) {
 	return foreign.Settle(t), err
 }
 
-// encodeGraph returns nil for a graph that is too large to send.
-func encodeGraph(g *customdevice.Graph, id uint64) *protocol.Graph {
-	encoded := &protocol.Graph{Id: id, Name: []byte(g.Name()), Replicas: uint32(g.Replicas()), Outputs: converted[uint64](g.Outputs())}
-	for _, t := range g.Inputs() {
-		encoded.Inputs = append(encoded.Inputs, encodeType(t, g.Replicas()))
-	}
-	for _, n := range g.Nodes() {
-		encoded.Nodes = append(encoded.Nodes, &protocol.Node{Op: n.Op.Name, Attrs: encodeAttrs(n.Op.Attrs), Operands: converted[uint64](n.Operands), Line: asText(n.Line)})
-	}
-	if checkGraphSize(encoded) != nil || !fits(encoded) {
-		return nil
-	}
-	return encoded
-}
-
-// graphSize counts the work and the memory of checking a graph.
-func graphSize(g *protocol.Graph) int {
-	size := len(g.Inputs) + len(g.Outputs)
-	for _, n := range g.Nodes {
-		size += 1 + len(n.GetOperands())
-	}
-	return size * int(g.Replicas)
-}
-
-func checkGraphSize(g *protocol.Graph) error {
-	if g.GetReplicas() < 1 || g.Replicas > maxReplicas || graphSize(g) > maxGraphSize {
-		return tensor.Errorf(tensor.ResourceExhausted, "a graph needs from 1 to %d replicas, and at most %d nodes and operands on all together", maxReplicas, maxGraphSize)
-	}
-	return nil
-}
-
-func decodeGraph(encoded *protocol.Graph, tensorOf tensorDecoder) (_ *customdevice.Graph, err error) {
-	replicas := int(encoded.Replicas)
-	inputs, nodes := make([]customdevice.Type, len(encoded.Inputs)), make([]customdevice.Node, len(encoded.Nodes))
-	for i, t := range encoded.Inputs {
-		if inputs[i], err = decodeType(t, replicas); err != nil {
-			return nil, err
-		}
-	}
-	for i, n := range encoded.Nodes {
-		nodes[i] = customdevice.Node{Op: customdevice.Op{Name: n.GetOp()}, Operands: converted[customdevice.Value](n.GetOperands()), Line: n.GetLine()}
-		if nodes[i].Op.Attrs, err = decodeAttrs(n.GetAttrs(), tensorOf); err != nil {
-			return nil, err
-		}
-	}
-	return customdevice.NewGraph(string(encoded.Name), replicas, inputs, nodes, converted[customdevice.Value](encoded.Outputs))
-}
-
 // asText makes a string one that a message can hold.
 func asText(s string) string { return strings.ToValidUTF8(s[:min(len(s), 64<<10)], "\uFFFD") }
-
-func encodeFailure(err error) *protocol.Failure {
-	if err == nil {
-		return nil
-	}
-	f := &protocol.Failure{Code: uint32(tensor.CodeOf(err)), Message: asText(err.Error())}
-	if call, ok := errors.AsType[*customdevice.CallError](err); ok {
-		f.Call, f.Line, f.Message = asText(call.Call), asText(call.Line), asText(call.Err.Error())
-	}
-	return f
-}
-
-func decodeFailure(f *protocol.Failure, device customdevice.Name, site *customdevice.Site) error {
-	if f == nil {
-		return nil
-	}
-	err := tensor.Errorf(tensor.Code(max(f.Code, 1)), "%s", f.Message)
-	if f.Call == "" || site == nil {
-		return err
-	}
-	return &customdevice.CallError{Call: f.Call, Device: device, Replica: site.Replica, Replicas: site.Replicas, Line: f.Line, Err: err}
-}
-
-// opHashes sums up what each op means, apart from its description.
-func opHashes() map[string]uint64 {
-	hashes := map[string]uint64{}
-	for _, def := range customdevice.Ops() {
-		bare, hash := *def, fnv.New64a()
-		// Version 1 of the protocol counts these as pure. Only compilers ask, and the client compiles a trace.
-		bare.Pure = def.Pure || def.JointlyPure || slices.Contains([]string{"Assert", "Barrier", "DestroyVariable"}, def.Name)
-		bare.JointlyPure = false
-		if bare.Doc = ""; utf8.ValidString(def.Name) && json.NewEncoder(hash).Encode(bare) == nil {
-			hashes[def.Name] = hash.Sum64()
-		}
-	}
-	return hashes
-}
-
-// checkHello is the same on both sides. An op that only one side knows runs in the client.
-func checkHello(hello *protocol.Hello) error {
-	if hello.GetVersion() != protocolVersion {
-		return tensor.Errorf(tensor.FailedPrecondition, "the two sides speak protocol versions %d and %d; run one version of lockstep on both", protocolVersion, hello.GetVersion())
-	}
-	if binary.NativeEndian.Uint16([]byte{1, 0}) != 1 {
-		return tensor.Errorf(tensor.Unimplemented, "remote devices need a little-endian machine")
-	}
-	for name, hash := range opHashes() {
-		if other, known := hello.Ops[name]; known && other != hash {
-			return tensor.Errorf(tensor.FailedPrecondition, "the two sides define op %q differently; build both from the same source", name)
-		}
-	}
-	return nil
-}

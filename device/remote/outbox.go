@@ -4,12 +4,9 @@ import (
 	"context"
 	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"google.golang.org/protobuf/proto"
-
-	"github.com/lockstep/lockstep/tensor"
 )
 
 // An outbox sends messages in order on one stream, in batches, and an empty batch when there has been nothing to say.
@@ -107,24 +104,4 @@ func signal(c chan struct{}) {
 	case c <- struct{}{}:
 	default:
 	}
-}
-
-// watch calls giveUp if heard is not called for the length of the timeout, until ctx ends. It counts ticks and not
-// time, so that a process which was itself suspended does not blame the other side.
-func watch(ctx context.Context, timeout time.Duration, running *sync.WaitGroup, giveUp func(error)) (heard func()) {
-	const ticks = 8
-	var silence atomic.Int32
-	running.Go(func() {
-		ticker := time.NewTicker(timeout / ticks)
-		defer ticker.Stop()
-		for silence.Add(1) <= ticks+1 {
-			select {
-			case <-ctx.Done():
-				return
-			case <-ticker.C:
-			}
-		}
-		giveUp(tensor.Errorf(tensor.Unavailable, "it has not answered for %v", timeout))
-	})
-	return func() { silence.Store(0) }
 }

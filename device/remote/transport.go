@@ -31,9 +31,6 @@ const (
 	redialInterval = 100 * time.Millisecond
 )
 
-// pulseInterval returns how often a side that has nothing to say shows that it is alive.
-func pulseInterval(timeout time.Duration) time.Duration { return min(timeout/4, maxPulse) }
-
 // A dialer opens a connection to an address.
 type dialer func(ctx context.Context, address string) (net.Conn, error)
 
