@@ -1,0 +1,36 @@
+package transport
+
+import (
+	"sync"
+
+	"github.com/lockstep/lockstep/collective"
+)
+
+// envelopes reuses the memory of large letters, which is not cleared.
+var envelopes = &envelopePool{}
+
+type envelopePool struct{ pool sync.Pool }
+
+func (p *envelopePool) Get(length int) *[]byte {
+	if length < collective.MaxMessage/8 {
+		return new(make([]byte, length))
+	}
+	data, ok := p.pool.Get().(*[]byte)
+	if !ok {
+		data = new(make([]byte, collective.MaxMessage))
+	}
+	*data = (*data)[:length]
+	return data
+}
+
+func (p *envelopePool) Put(data *[]byte) {
+	if cap(*data) == collective.MaxMessage {
+		p.pool.Put(data)
+	}
+}
+
+// GetBuffer returns memory for a letter's data. It may hold what an earlier letter did.
+func GetBuffer(length int) []byte { return *envelopes.Get(length) }
+
+// PutBuffer takes back the data of a letter that has been read.
+func PutBuffer(data *[]byte) { envelopes.Put(data) }

@@ -1,0 +1,63 @@
+package transport
+
+import (
+	"bytes"
+	"encoding/binary"
+	"io"
+	"slices"
+
+	"google.golang.org/grpc/mem"
+	"google.golang.org/protobuf/encoding/protowire"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/lockstep/lockstep/collective"
+	"github.com/lockstep/lockstep/device/remote/internal/protocol"
+	"github.com/lockstep/lockstep/device/remote/internal/wire"
+)
+
+// framing is gRPC's codec for protocol buffers, without its copies of a letter's data. A large letter goes with its
+// data as the first field, which is an order that any reader takes.
+type framing struct{}
+
+var dataTag = protowire.AppendTag(nil, 4, protowire.BytesType)
+
+func (framing) Name() string { return "proto" }
+
+// Marshal takes over the data of a letter.
+func (framing) Marshal(v any) (mem.BufferSlice, error) {
+	var parts mem.BufferSlice
+	if l, ok := v.(*protocol.Letter); ok && cap(l.Data) == collective.MaxMessage {
+		parts = append(parts, mem.SliceBuffer(protowire.AppendVarint(slices.Clip(dataTag), uint64(len(l.Data)))), mem.NewBuffer(new(l.Data), envelopes))
+		l.Data = nil
+	}
+	rest, err := proto.Marshal(v.(proto.Message))
+	return append(parts, mem.SliceBuffer(rest)), err
+}
+
+func (framing) Unmarshal(data mem.BufferSlice, v any) error {
+	l, ok := v.(*protocol.Letter)
+	head := make([]byte, len(dataTag)+binary.MaxVarintLen32)
+	length, isData := bytes.CutPrefix(head[:data.CopyTo(head)], dataTag)
+	size, digits := protowire.ConsumeVarint(length)
+	if !ok || !isData || digits < 0 || size > collective.MaxMessage || int(size) > data.Len()-len(dataTag)-digits {
+		encoded, m := data.Materialize(), v.(proto.Message)
+		if requests, ok := m.(*protocol.Requests); ok && wire.TooManyFields(encoded, m) {
+			requests.All = []*protocol.Request{Oversized} // gRPC would report an error from here as Internal
+			return nil
+		}
+		return proto.Unmarshal(encoded, m)
+	}
+	r := data.Reader()
+	defer r.Close() //nolint:errcheck // it only frees
+	l.Data = *envelopes.Get(int(size))
+	rest := make([]byte, data.Len()-len(dataTag)-digits-len(l.Data))
+	for _, part := range [][]byte{head[:len(dataTag)+digits], l.Data, rest} {
+		if _, err := io.ReadFull(r, part); err != nil {
+			return err
+		}
+	}
+	return proto.UnmarshalOptions{Merge: true}.Unmarshal(rest, l)
+}
+
+// Oversized stands for the requests of a message that has too many parts.
+var Oversized = &protocol.Request{}

@@ -1,0 +1,143 @@
+package worker
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"sync"
+	"time"
+
+	"github.com/lockstep/lockstep/device/remote/internal/protocol"
+	"github.com/lockstep/lockstep/device/remote/internal/transport"
+	"github.com/lockstep/lockstep/tensor"
+)
+
+// maxLinks bounds a session's links, and so the places of a group.
+const maxLinks = 1024
+
+// A link carries one client's letters from this worker to another.
+type link struct {
+	ctx    context.Context // its cause is why the link is broken
+	outbox *transport.Outbox[*protocol.Letter]
+}
+
+func (s *session) routeTo(place *protocol.Place) func(context.Context, *protocol.Letter) error {
+	switch string(place.GetIdentity()) {
+	case s.identity:
+		return func(_ context.Context, l *protocol.Letter) error { return s.office.Deliver(l) }
+	case s.client:
+		return func(ctx context.Context, l *protocol.Letter) error {
+			if !s.outbox.WaitForRoom(ctx.Done(), s.ctx.Done()) {
+				return cmp.Or(ctx.Err(), context.Cause(s.ctx))
+			}
+			s.outbox.Put(&protocol.Reply{Letter: l})
+			return nil
+		}
+	}
+	to := s.linkTo(place)
+	return func(ctx context.Context, l *protocol.Letter) error {
+		if !to.outbox.WaitForRoom(ctx.Done(), to.ctx.Done()) || to.ctx.Err() != nil {
+			return cmp.Or(context.Cause(to.ctx), ctx.Err())
+		}
+		to.outbox.Put(l)
+		return nil
+	}
+}
+
+// linkTo returns the link to a worker, which it makes anew if it is broken.
+func (s *session) linkTo(place *protocol.Place) *link {
+	identity := string(place.GetIdentity())
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if l := s.links[identity]; l != nil {
+		return l
+	}
+	ctx, end := context.WithCancelCause(s.ctx)
+	l := &link{ctx, transport.NewOutbox[*protocol.Letter]()}
+	if len(s.links) >= maxLinks {
+		end(tensor.Errorf(tensor.ResourceExhausted, "a client may link a worker to %d others", maxLinks))
+		return l
+	}
+	s.links[identity] = l
+	s.office.MarkLost(identity, nil)
+	l.outbox.Put(&protocol.Letter{Client: []byte(s.client), Sender: []byte(s.identity), Addressee: place.GetIdentity()})
+	broken := func(err error) {
+		end(transport.Unreachable(fmt.Sprintf("the worker at %s, called by its peer,", place.GetAddress()), err))
+	}
+	heard := transport.Watch(ctx, 2*s.silence, &s.running, broken) // so that the client is the first to notice
+	s.running.Go(func() {
+		broken(s.carry(l, place.GetAddress(), heard))
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		delete(s.links, identity)
+		s.office.MarkLost(identity, context.Cause(ctx))
+	})
+	return l
+}
+
+func (s *session) carry(l *link, address string, heard func()) error {
+	ctx, connection, err := s.config.Transport.DialPeer(l.ctx, address)
+	if err != nil {
+		return err
+	}
+	defer connection.Close() //nolint:errcheck // the link is over
+	stream, err := protocol.NewWorkerClient(connection).Exchange(ctx)
+	if err != nil {
+		return transport.FromStatus(err)
+	}
+	s.running.Go(func() { // if it fails, receiving says why
+		_ = l.outbox.Run(ctx, s.silence, func(batch []*protocol.Letter) (err error) {
+			if len(batch) == 0 {
+				return stream.Send(&protocol.Letter{})
+			}
+			for i := 0; i < len(batch) && err == nil; i++ {
+				err = stream.Send(batch[i])
+			}
+			return err
+		})
+	})
+	for {
+		if _, err := stream.Recv(); err != nil {
+			return transport.FromStatus(err)
+		}
+		heard()
+	}
+}
+
+// hear takes the letters of another worker's link, and shows it that this one is alive. A letter of no group is the
+// other's sign of life.
+func (s *session) hear(stream protocol.Worker_ExchangeServer, sender string) (err error) {
+	ctx, end := context.WithCancelCause(stream.Context())
+	var watching sync.WaitGroup
+	defer func() {
+		end(nil)
+		if watching.Wait(); s.ctx.Err() == nil {
+			s.office.MarkLostForOpen(sender, transport.Unreachable("its link", err))
+		}
+	}()
+	heard := transport.Watch(ctx, 2*s.silence, &watching, end)
+	go func() { // only the end of the handler can interrupt a receive
+		for ctx.Err() == nil {
+			l, err := stream.Recv()
+			if heard(); err == nil && l.Group != 0 {
+				err = s.office.Deliver(l)
+			}
+			if err != nil {
+				end(transport.FromStatus(err))
+			}
+		}
+	}()
+	pulse := time.NewTicker(transport.HeartbeatInterval(s.silence))
+	defer pulse.Stop()
+	for err == nil {
+		select {
+		case <-ctx.Done():
+			return context.Cause(ctx)
+		case <-s.ctx.Done():
+			return tensor.Errorf(tensor.Unavailable, "the worker has lost the client")
+		case <-pulse.C:
+			err = stream.Send(&protocol.Letter{})
+		}
+	}
+	return err
+}
