@@ -5,7 +5,7 @@ import (
 	"github.com/lockstep/lockstep/device/remote/internal/protocol"
 )
 
-// Endpoints returns, for the transport of a group, the end that each member has, and the place of each end.
+// Endpoints returns, for the transport of a group, the endpoint that each member has, and the place of each endpoint.
 func Endpoints(description *protocol.Group) (owners, places []int) {
 	counting := func(n int) []int { return collective.Shift(n, 0) }
 	members := make([]int, len(description.Members))
@@ -18,14 +18,14 @@ func Endpoints(description *protocol.Group) (owners, places []int) {
 	return counting(len(description.Members)), members
 }
 
-// Identities returns that of each of the given places.
+// Identities returns the identity of each of the given places.
 func Identities(description *protocol.Group, places []int) []string {
 	all, identities := make([]string, len(description.Places)), make([]string, len(places))
 	for i, place := range description.Places {
 		all[i] = string(place.GetIdentity())
 	}
-	for end, place := range places {
-		identities[end] = all[place]
+	for endpoint, place := range places {
+		identities[endpoint] = all[place]
 	}
 	return identities
 }

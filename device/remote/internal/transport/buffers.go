@@ -6,12 +6,12 @@ import (
 	"github.com/lockstep/lockstep/collective"
 )
 
-// envelopes reuses the memory of large letters, which is not cleared.
-var envelopes = &envelopePool{}
+// buffers reuses the memory of large letters. It is a pool as gRPC wants one, so that what has been sent comes back.
+var buffers = &bufferPool{}
 
-type envelopePool struct{ pool sync.Pool }
+type bufferPool struct{ pool sync.Pool }
 
-func (p *envelopePool) Get(length int) *[]byte {
+func (p *bufferPool) Get(length int) *[]byte {
 	if length < collective.MaxMessage/8 {
 		return new(make([]byte, length))
 	}
@@ -23,14 +23,14 @@ func (p *envelopePool) Get(length int) *[]byte {
 	return data
 }
 
-func (p *envelopePool) Put(data *[]byte) {
+func (p *bufferPool) Put(data *[]byte) {
 	if cap(*data) == collective.MaxMessage {
 		p.pool.Put(data)
 	}
 }
 
 // GetBuffer returns memory for a letter's data. It may hold what an earlier letter did.
-func GetBuffer(length int) []byte { return *envelopes.Get(length) }
+func GetBuffer(length int) []byte { return *buffers.Get(length) }
 
 // PutBuffer takes back the data of a letter that has been read.
-func PutBuffer(data *[]byte) { envelopes.Put(data) }
+func PutBuffer(data *[]byte) { buffers.Put(data) }

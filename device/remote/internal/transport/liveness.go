@@ -10,10 +10,13 @@ import (
 )
 
 // HeartbeatInterval returns how often a side that has nothing to say shows that it is alive.
-func HeartbeatInterval(timeout time.Duration) time.Duration { return min(timeout/4, maxPulse) }
+func HeartbeatInterval(timeout time.Duration) time.Duration {
+	return min(timeout/4, maxHeartbeatInterval)
+}
 
 // Watch calls giveUp if heard is not called for the length of the timeout, until ctx ends. It counts ticks and not
-// time, so that a process which was itself suspended does not blame the other side.
+// time, so that a process which was itself suspended does not blame the other side. Its goroutine, which calls giveUp,
+// is added to running.
 func Watch(ctx context.Context, timeout time.Duration, running *sync.WaitGroup, giveUp func(error)) (heard func()) {
 	const ticks = 8
 	var silence atomic.Int32

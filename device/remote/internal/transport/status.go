@@ -22,6 +22,7 @@ func FromStatus(err error) error {
 	return err
 }
 
+// ToStatus is the inverse of [FromStatus].
 func ToStatus(err error) error {
 	if err == nil {
 		return nil
@@ -29,7 +30,7 @@ func ToStatus(err error) error {
 	return status.Error(codes.Code(tensor.CodeOf(err)), err.Error())
 }
 
-// Unreachable keeps the code of a refusal, and makes anything else Unavailable.
+// Unreachable says why a peer cannot be used. It keeps the code of a refusal, and makes anything else Unavailable.
 func Unreachable(who string, cause error) error {
 	code, verb := tensor.CodeOf(cause), "refuses"
 	if !slices.Contains([]tensor.Code{tensor.Unauthenticated, tensor.FailedPrecondition, tensor.ResourceExhausted, tensor.InvalidArgument, tensor.Unimplemented}, code) {

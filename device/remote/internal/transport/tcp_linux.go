@@ -6,5 +6,5 @@ import "golang.org/x/sys/unix"
 // tries, which would otherwise stretch an outage to as much as twice its length.
 func keepRetransmitting(socket uintptr) {
 	_ = unix.SetsockoptInt(int(socket), unix.IPPROTO_TCP, unix.TCP_USER_TIMEOUT, int(longestSilence.Milliseconds()))
-	_ = unix.SetsockoptInt(int(socket), unix.IPPROTO_TCP, unix.TCP_RTO_MAX_MS, int(maxPulse.Milliseconds()))
+	_ = unix.SetsockoptInt(int(socket), unix.IPPROTO_TCP, unix.TCP_RTO_MAX_MS, int(maxHeartbeatInterval.Milliseconds()))
 }

@@ -4,10 +4,8 @@ import (
 	"cmp"
 	"context"
 	"crypto/tls"
-	"errors"
 	"math"
 	"net"
-	"syscall"
 	"time"
 
 	"google.golang.org/grpc"
@@ -21,13 +19,13 @@ import (
 )
 
 const (
-	// flowWindow lets a large tensor fill a fast link from the start.
-	flowWindow = 8 << 20
+	// flowControlWindow lets a large tensor fill a fast link from the start.
+	flowControlWindow = 8 << 20
 	// socketBuffer takes a collective's message in one system call.
 	socketBuffer = 512 << 10
 
-	// maxPulse bounds the time between signs of life, which an outage adds to its own length.
-	maxPulse = 2500 * time.Millisecond
+	// maxHeartbeatInterval bounds the time between heartbeats, which an outage adds to its own length.
+	maxHeartbeatInterval = 2500 * time.Millisecond
 	// longestSilence is past every watch of ours, of which a link's takes twice the client's timeout.
 	longestSilence = 3 * wire.MaxTimeout
 	// maxIdle closes a connection that has no stream, and so no watch of ours.
@@ -60,15 +58,15 @@ func (c *Config) Listen(address string) (net.Listener, error) {
 	if err != nil {
 		return nil, tensor.Errorf(tensor.Unavailable, "%w; choose another address, or port 0 for any that is free", err)
 	}
-	return patientListener{listener}, nil
+	return noTimeoutListener{listener}, nil
 }
 
 // NewServer returns a server with no services, which checks the token of every call.
 func (c *Config) NewServer() *grpc.Server {
 	return grpc.NewServer(append(c.securityOptions(),
 		grpc.MaxRecvMsgSize(wire.MaxMessageBytes), grpc.MaxConcurrentStreams(16), grpc.WaitForHandlers(true),
-		grpc.InitialWindowSize(flowWindow), grpc.InitialConnWindowSize(flowWindow), grpc.ConnectionTimeout(c.Timeout),
-		grpc.ReadBufferSize(socketBuffer), grpc.WriteBufferSize(socketBuffer), grpc.ForceServerCodecV2(framing{}),
+		grpc.InitialWindowSize(flowControlWindow), grpc.InitialConnWindowSize(flowControlWindow), grpc.ConnectionTimeout(c.Timeout),
+		grpc.ReadBufferSize(socketBuffer), grpc.WriteBufferSize(socketBuffer), grpc.ForceServerCodecV2(codec{}),
 		// With any finite Time, gRPC has TCP give up after 20 seconds.
 		grpc.KeepaliveParams(keepalive.ServerParameters{Time: math.MaxInt64, MaxConnectionIdle: maxIdle}),
 	)...)
@@ -81,7 +79,7 @@ func (c *Config) Dial(ctx context.Context, address string) (context.Context, *gr
 
 // DialPeer is Dial for a link between workers. That is made in the middle of a job, and so has to wait out an outage.
 func (c *Config) DialPeer(ctx context.Context, address string) (context.Context, *grpc.ClientConn, error) {
-	return c.dial(ctx, address, c.openPatiently)
+	return c.dial(ctx, address, c.openRetrying)
 }
 
 func (c *Config) dial(ctx context.Context, address string, open Dialer) (context.Context, *grpc.ClientConn, error) {
@@ -93,61 +91,10 @@ func (c *Config) dial(ctx context.Context, address string, open Dialer) (context
 		authority = cmp.Or(c.TLS.ServerName, address)
 	}
 	connection, err := grpc.NewClient("passthrough:///worker", grpc.WithAuthority(authority), grpc.WithTransportCredentials(c.credentials()),
-		grpc.WithInitialWindowSize(flowWindow), grpc.WithInitialConnWindowSize(flowWindow),
-		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(wire.MaxMessageBytes), grpc.ForceCodecV2(framing{})),
+		grpc.WithInitialWindowSize(flowControlWindow), grpc.WithInitialConnWindowSize(flowControlWindow),
+		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(wire.MaxMessageBytes), grpc.ForceCodecV2(codec{})),
 		grpc.WithReadBufferSize(socketBuffer), grpc.WithWriteBufferSize(socketBuffer),
 		grpc.WithConnectParams(grpc.ConnectParams{Backoff: backoff.DefaultConfig, MinConnectTimeout: longestSilence}),
 		grpc.WithContextDialer(func(ctx context.Context, _ string) (net.Conn, error) { return open(ctx, address) }))
 	return metadata.AppendToOutgoingContext(ctx, tokenKey, c.Token), connection, err
-}
-
-// open is the dialer of a client.
-func (c *Config) open(ctx context.Context, address string) (net.Conn, error) {
-	if c.Dialer != nil {
-		return c.Dialer(ctx, address)
-	}
-	conn, err := (&net.Dialer{Control: c.checkPeer}).DialContext(ctx, "tcp", address)
-	if err == nil {
-		outlastOutages(conn)
-	}
-	return conn, err
-}
-
-// openPatiently is the dialer of a link, which is made in the middle of a job, and so has to wait out an outage.
-func (c *Config) openPatiently(ctx context.Context, address string) (net.Conn, error) {
-	for {
-		conn, err := c.open(ctx, address)
-		if !errors.Is(err, syscall.EHOSTUNREACH) && !errors.Is(err, syscall.ENETUNREACH) && !errors.Is(err, syscall.ETIMEDOUT) {
-			return conn, err
-		}
-		select {
-		case <-ctx.Done():
-			return nil, err
-		case <-time.After(RedialInterval):
-		}
-	}
-}
-
-// A patientListener accepts connections that outlast outages.
-type patientListener struct{ net.Listener }
-
-func (l patientListener) Accept() (net.Conn, error) {
-	conn, err := l.Listener.Accept()
-	if err == nil {
-		outlastOutages(conn)
-	}
-	return conn, err
-}
-
-// outlastOutages leaves it to the client's timeout when a silent peer is given up. Where the system refuses an option,
-// its own limit applies.
-func outlastOutages(conn net.Conn) {
-	tcp, ok := conn.(*net.TCPConn)
-	if !ok {
-		return
-	}
-	_ = tcp.SetKeepAlive(false)
-	if raw, err := tcp.SyscallConn(); err == nil {
-		_ = raw.Control(keepRetransmitting)
-	}
 }

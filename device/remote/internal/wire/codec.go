@@ -12,6 +12,7 @@ import (
 	"github.com/lockstep/lockstep/tensor"
 )
 
+// EncodeType gives a ragged type a shape for each replica.
 func EncodeType(t customdevice.Type, replicas int) *protocol.Type {
 	encoded := &protocol.Type{Dtype: t.DType.String(), PerDevice: t.Kind == customdevice.PerDevice}
 	if !t.Ragged() {
@@ -31,6 +32,7 @@ func converted[To, From ~int | ~int64 | ~uint64 | ~uint32](values []From) []To {
 	return result
 }
 
+// DecodeType checks the element type and each shape.
 func DecodeType(encoded *protocol.Type, replicas int) (t customdevice.Type, err error) {
 	var dtype tensor.DType
 	if err := dtype.UnmarshalText([]byte(encoded.GetDtype())); err != nil {
@@ -56,6 +58,7 @@ func DecodeType(encoded *protocol.Type, replicas int) (t customdevice.Type, err 
 	return customdevice.NewType(dtype, shapes[0]), nil
 }
 
+// SizeOf returns the bytes of a value on one replica.
 func SizeOf(t customdevice.Type) int { return t.Shape().Len() * t.DType.Size() }
 
 // EncodeAttrs leaves out a graph, which is sent by itself.
@@ -87,6 +90,7 @@ func EncodeAttrs(attrs customdevice.Attrs) map[string]*protocol.Attr {
 // A TensorDecoder makes the value of an attribute.
 type TensorDecoder func(*protocol.Tensor) (*tensor.Tensor, error)
 
+// DecodeAttrs refuses a graph, which only a call can have.
 func DecodeAttrs(encoded map[string]*protocol.Attr, tensorOf TensorDecoder) (attrs customdevice.Attrs, err error) {
 	attrs = make(customdevice.Attrs, len(encoded))
 	for name, a := range encoded {
@@ -117,6 +121,7 @@ func DecodeAttrs(encoded map[string]*protocol.Attr, tensorOf TensorDecoder) (att
 	return attrs, nil
 }
 
+// DecodeTensor copies the data into aligned memory.
 func DecodeTensor(encoded *protocol.Tensor) (*tensor.Tensor, error) {
 	typ, err := DecodeType(encoded.GetType(), 1)
 	if err != nil {

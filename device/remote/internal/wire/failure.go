@@ -8,6 +8,7 @@ import (
 	"github.com/lockstep/lockstep/tensor"
 )
 
+// EncodeFailure keeps the code of an error, and the call and line that it names.
 func EncodeFailure(err error) *protocol.Failure {
 	if err == nil {
 		return nil
@@ -19,6 +20,7 @@ func EncodeFailure(err error) *protocol.Failure {
 	return f
 }
 
+// DecodeFailure names the given device and site in the error of a call. The site may be nil.
 func DecodeFailure(f *protocol.Failure, device customdevice.Name, site *customdevice.Site) error {
 	if f == nil {
 		return nil

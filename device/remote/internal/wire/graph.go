@@ -30,6 +30,7 @@ func GraphSize(g *protocol.Graph) int {
 	return size * int(g.Replicas)
 }
 
+// CheckGraphSize refuses a graph that would take too long to check.
 func CheckGraphSize(g *protocol.Graph) error {
 	if g.GetReplicas() < 1 || g.Replicas > MaxReplicas || GraphSize(g) > maxGraphSize {
 		return tensor.Errorf(tensor.ResourceExhausted, "a graph needs from 1 to %d replicas, and at most %d nodes and operands on all together", MaxReplicas, maxGraphSize)
@@ -37,17 +38,20 @@ func CheckGraphSize(g *protocol.Graph) error {
 	return nil
 }
 
+// DecodeGraph takes a graph that has passed [CheckGraphSize].
 func DecodeGraph(encoded *protocol.Graph, tensorOf TensorDecoder) (_ *customdevice.Graph, err error) {
 	replicas := int(encoded.Replicas)
 	inputs, nodes := make([]customdevice.Type, len(encoded.Inputs)), make([]customdevice.Node, len(encoded.Nodes))
 	for i, t := range encoded.Inputs {
-		if inputs[i], err = DecodeType(t, replicas); err != nil {
+		inputs[i], err = DecodeType(t, replicas)
+		if err != nil {
 			return nil, err
 		}
 	}
 	for i, n := range encoded.Nodes {
 		nodes[i] = customdevice.Node{Op: customdevice.Op{Name: n.GetOp()}, Operands: converted[customdevice.Value](n.GetOperands()), Line: n.GetLine()}
-		if nodes[i].Op.Attrs, err = DecodeAttrs(n.GetAttrs(), tensorOf); err != nil {
+		nodes[i].Op.Attrs, err = DecodeAttrs(n.GetAttrs(), tensorOf)
+		if err != nil {
 			return nil, err
 		}
 	}

@@ -23,7 +23,9 @@ func OpHashes() map[string]uint64 {
 		// Version 1 of the protocol counts these as pure. Only compilers ask, and the client compiles a trace.
 		bare.Pure = def.Pure || def.JointlyPure || slices.Contains([]string{"Assert", "Barrier", "DestroyVariable"}, def.Name)
 		bare.JointlyPure = false
-		if bare.Doc = ""; utf8.ValidString(def.Name) && json.NewEncoder(hash).Encode(bare) == nil {
+		bare.Doc = ""
+		err := json.NewEncoder(hash).Encode(bare)
+		if err == nil && utf8.ValidString(def.Name) {
 			hashes[def.Name] = hash.Sum64()
 		}
 	}

@@ -55,8 +55,12 @@ func countFields(encoded []byte, descriptor protoreflect.MessageDescriptor) (cou
 
 // Fits reports whether a worker takes a graph or an op as one message, with room for the rest of its batch.
 func Fits(m proto.Message) bool {
-	if size := proto.Size(m); size < MaxFields/2 || size > maxGraphBytes {
-		return size < MaxFields/2
+	size := proto.Size(m)
+	if size < MaxFields/2 {
+		return true
+	}
+	if size > maxGraphBytes {
+		return false
 	}
 	encoded, err := proto.Marshal(m)
 	return err == nil && countFields(encoded, m.ProtoReflect().Descriptor()) < MaxFields/2

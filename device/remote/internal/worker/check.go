@@ -13,7 +13,7 @@ import (
 
 // checkedOp returns an op whose kernel, given those operands, reads nothing else and fills all of its results. Memory
 // that a kernel left unfilled could show another client's values.
-func (l *workLane) checkedOp(site *customdevice.Site, request *protocol.Execute, operands []customdevice.Buffer, results []customdevice.Type) (op customdevice.Op, err error) {
+func (l *lane) checkedOp(site *customdevice.Site, request *protocol.Execute, operands []customdevice.Buffer, results []customdevice.Type) (op customdevice.Op, err error) {
 	defer guard.Recover(&err)
 	op = customdevice.Op{Name: request.GetOp(), Results: results}
 	in := make([]customdevice.Type, len(operands))
@@ -31,7 +31,8 @@ func (l *workLane) checkedOp(site *customdevice.Site, request *protocol.Execute,
 	case op.Name == customdevice.OpCall:
 		op.Attrs, want, err = l.checkedCall(site, request.Attrs["graph"].GetGraph(), in)
 	default:
-		if op.Attrs, err = wire.DecodeAttrs(request.Attrs, wire.DecodeTensor); err == nil {
+		op.Attrs, err = wire.DecodeAttrs(request.Attrs, wire.DecodeTensor)
+		if err == nil {
 			want, err = ownResults(def, op, site, in)
 		}
 	}
@@ -41,10 +42,10 @@ func (l *workLane) checkedOp(site *customdevice.Site, request *protocol.Execute,
 	return op, err
 }
 
-func (l *workLane) checkedCall(site *customdevice.Site, call *protocol.Call, in []customdevice.Type) (_ customdevice.Attrs, results []customdevice.Type, _ error) {
+func (l *lane) checkedCall(site *customdevice.Site, call *protocol.Call, in []customdevice.Type) (_ customdevice.Attrs, results []customdevice.Type, _ error) {
 	s := l.session
 	d := s.graphs[call.GetGraph()]
-	whole := l.queued.graphs[d]
+	whole := l.pinned.graphs[d]
 	switch {
 	case d != nil && d.err != nil:
 		return nil, nil, d.err
@@ -59,8 +60,8 @@ func (l *workLane) checkedCall(site *customdevice.Site, call *protocol.Call, in 
 		return nil, nil, invalid.Argument("the graph takes %v, not %v", g.Inputs(), in)
 	}
 	for _, n := range g.Nodes() {
-		if i := slices.IndexFunc(n.Op.Results, func(t customdevice.Type) bool { return int64(wire.SizeOf(t)) > s.memory.limit }); i >= 0 {
-			return nil, nil, tensor.Errorf(tensor.ResourceExhausted, "the graph has a value of %v, and the worker's limit is %d bytes", n.Op.Results[i], s.memory.limit)
+		if i := slices.IndexFunc(n.Op.Results, func(t customdevice.Type) bool { return int64(wire.SizeOf(t)) > s.worker.memory.limit }); i >= 0 {
+			return nil, nil, tensor.Errorf(tensor.ResourceExhausted, "the graph has a value of %v, and the worker's limit is %d bytes", n.Op.Results[i], s.worker.memory.limit)
 		}
 	}
 	for _, v := range g.Outputs() {

@@ -20,29 +20,33 @@ const minSharedBytes = 4 << 10
 // A graphCache holds the graphs of all a worker's clients. When memory runs short it drops those that no lane is using,
 // least recently used first, if their clients can send them again.
 type graphCache struct {
-	memory *budget
+	memory *memoryQuota
 
-	mu        sync.Mutex // guards the fields below, and those of each definition and constant; never held while taking memory
-	idle      list.List  // of the definitions that can be dropped
+	// mu guards the fields below, and those of each entry and constant. It is never held while reserving memory, which
+	// may call reclaim.
+	mu        sync.Mutex
+	idle      list.List // of the entries that can be dropped, oldest first
 	constants map[constantKey]*constant
 }
 
-// A definition is a client's graph.
-type definition struct {
-	owner     *session
+// A graphEntry is a client's graph.
+type graphEntry struct {
+	owner *session
+	err   error // why it was refused for good; only the owner's goroutine uses it
+
+	// The cache's mutex guards these.
 	graph     *loadedGraph // nil if it was dropped or refused
-	err       error        // why it was refused for good
-	cost      int          // apart from the shared constants
+	cost      int          // charged to the quota, apart from the shared constants
 	constants []*constant
-	users     int // calls that lanes have yet to wait for
+	users     int // lanes that have pinned it, and a load that has yet to release it
 	forgotten bool
-	idle      *list.Element
+	idle      *list.Element // in the cache's list; nil while it has users
 }
 
-// A loadedGraph gives replicas of the same shapes the same part, which a device then compiles once.
+// A loadedGraph gives replicas of the same shapes the same part, which a device then compiles once. It does not change.
 type loadedGraph struct {
 	*customdevice.Graph
-	twins []int // by replica: the first that has its shapes
+	sameAs []int // by replica: the first that has its shapes
 }
 
 func newLoadedGraph(g *customdevice.Graph) *loadedGraph {
@@ -52,7 +56,7 @@ func newLoadedGraph(g *customdevice.Graph) *loadedGraph {
 	}
 	ragged := slices.DeleteFunc(types, func(t customdevice.Type) bool { return !t.Ragged() })
 	loaded, firsts := &loadedGraph{g, make([]int, g.Replicas())}, map[string]int{}
-	for replica := range loaded.twins {
+	for replica := range loaded.sameAs {
 		var shapes []byte
 		for _, t := range ragged {
 			shapes = append(shapes, t.ShapeOn(replica).String()...)
@@ -60,15 +64,15 @@ func newLoadedGraph(g *customdevice.Graph) *loadedGraph {
 		if _, seen := firsts[string(shapes)]; !seen {
 			firsts[string(shapes)] = replica
 		}
-		loaded.twins[replica] = firsts[string(shapes)]
+		loaded.sameAs[replica] = firsts[string(shapes)]
 	}
 	return loaded
 }
 
 // callOn returns the op that runs a replica's part.
 func (g *loadedGraph) callOn(replica int) customdevice.Op {
-	twin := g.twins[replica]
-	return customdevice.Op{Name: customdevice.OpCall, Attrs: customdevice.Attrs{"graph": g.Graph}}.Part(twin, twin+1)
+	first := g.sameAs[replica]
+	return customdevice.Op{Name: customdevice.OpCall, Attrs: customdevice.Attrs{"graph": g.Graph}}.Part(first, first+1)
 }
 
 // A constant is a large tensor that one client's graphs share, as the traces of one function for many shapes do.
@@ -84,12 +88,12 @@ type constantKey struct {
 	sum   [sha256.Size]byte
 }
 
-// load makes the definition's graph, which then has one user.
-func (c *graphCache) load(d *definition, encoded *protocol.Graph) error {
+// load makes the entry's graph, which then has one user.
+func (c *graphCache) load(d *graphEntry, encoded *protocol.Graph) error {
 	if err := wire.CheckGraphSize(encoded); err != nil {
 		return err
 	}
-	loaded := definition{cost: proto.Size(encoded) + wire.GraphSize(encoded)*valueOverhead}
+	loaded := graphEntry{cost: proto.Size(encoded) + wire.GraphSize(encoded)*valueOverhead}
 	for _, n := range encoded.Nodes {
 		for _, a := range n.GetAttrs() {
 			if size := len(a.GetTensor().GetData()); size >= minSharedBytes {
@@ -104,7 +108,7 @@ func (c *graphCache) load(d *definition, encoded *protocol.Graph) error {
 		c.mu.Lock()
 		defer c.mu.Unlock()
 		if loaded.graph == nil {
-			c.drop(&loaded)
+			c.dropLocked(&loaded)
 			return
 		}
 		d.graph, d.cost, d.constants = loaded.graph, loaded.cost, loaded.constants
@@ -158,36 +162,36 @@ func (c *graphCache) share(owner *session, encoded *protocol.Tensor) (*constant,
 }
 
 // use returns the graph, which stays until release is called, or nil if it is not here.
-func (c *graphCache) use(d *definition) *loadedGraph {
+func (c *graphCache) use(d *graphEntry) *loadedGraph {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if d.graph != nil {
-		c.unlist(d)
+		c.unlistLocked(d)
 		d.users++
 	}
 	return d.graph
 }
 
-func (c *graphCache) release(d *definition) {
+func (c *graphCache) release(d *graphEntry) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	d.users--
 	switch {
 	case d.users > 0:
 	case d.forgotten:
-		c.drop(d)
+		c.dropLocked(d)
 	case d.owner.redefines:
 		d.idle = c.idle.PushBack(d)
 	}
 }
 
 // forget drops the graph as soon as it has no user.
-func (c *graphCache) forget(d *definition) {
+func (c *graphCache) forget(d *graphEntry) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	d.forgotten = true
 	if d.users == 0 {
-		c.drop(d)
+		c.dropLocked(d)
 	}
 }
 
@@ -197,14 +201,13 @@ func (c *graphCache) reclaim() bool {
 	defer c.mu.Unlock()
 	oldest := c.idle.Front()
 	if oldest != nil {
-		c.drop(oldest.Value.(*definition))
+		c.dropLocked(oldest.Value.(*graphEntry))
 	}
 	return oldest != nil
 }
 
-// drop needs the mutex.
-func (c *graphCache) drop(d *definition) {
-	c.unlist(d)
+func (c *graphCache) dropLocked(d *graphEntry) {
+	c.unlistLocked(d)
 	for _, shared := range d.constants {
 		shared.users--
 		if shared.users == 0 {
@@ -216,8 +219,7 @@ func (c *graphCache) drop(d *definition) {
 	d.graph, d.cost, d.constants = nil, 0, nil
 }
 
-// unlist needs the mutex.
-func (c *graphCache) unlist(d *definition) {
+func (c *graphCache) unlistLocked(d *graphEntry) {
 	if d.idle != nil {
 		c.idle.Remove(d.idle)
 		d.idle = nil

@@ -7,6 +7,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/lockstep/lockstep/device/remote/internal/mailbox"
 	"github.com/lockstep/lockstep/device/remote/internal/protocol"
 	"github.com/lockstep/lockstep/device/remote/internal/transport"
 	"github.com/lockstep/lockstep/tensor"
@@ -15,16 +16,18 @@ import (
 // maxLinks bounds a session's links, and so the places of a group.
 const maxLinks = 1024
 
-// A link carries one client's letters from this worker to another.
+// A link carries one client's letters from this worker to another. Its goroutines are the session's to wait for. Once it
+// is broken it stays so, and leaves the session's table, so that the next group makes a new one.
 type link struct {
 	ctx    context.Context // its cause is why the link is broken
 	outbox *transport.Outbox[*protocol.Letter]
 }
 
-func (s *session) routeTo(place *protocol.Place) func(context.Context, *protocol.Letter) error {
+// routeTo returns how letters reach a place: this worker, the client, or another worker.
+func (s *session) routeTo(place *protocol.Place) mailbox.Sender {
 	switch string(place.GetIdentity()) {
-	case s.identity:
-		return func(_ context.Context, l *protocol.Letter) error { return s.office.Deliver(l) }
+	case s.worker.identity:
+		return func(_ context.Context, l *protocol.Letter) error { return s.router.Deliver(l) }
 	case s.client:
 		return func(ctx context.Context, l *protocol.Letter) error {
 			if !s.outbox.WaitForRoom(ctx.Done(), s.ctx.Done()) {
@@ -59,24 +62,26 @@ func (s *session) linkTo(place *protocol.Place) *link {
 		return l
 	}
 	s.links[identity] = l
-	s.office.MarkLost(identity, nil)
-	l.outbox.Put(&protocol.Letter{Client: []byte(s.client), Sender: []byte(s.identity), Addressee: place.GetIdentity()})
+	s.router.MarkLost(identity, nil)
+	l.outbox.Put(&protocol.Letter{Client: []byte(s.client), Sender: []byte(s.worker.identity), Addressee: place.GetIdentity()})
 	broken := func(err error) {
 		end(transport.Unreachable(fmt.Sprintf("the worker at %s, called by its peer,", place.GetAddress()), err))
 	}
-	heard := transport.Watch(ctx, 2*s.silence, &s.running, broken) // so that the client is the first to notice
+	heard := transport.Watch(ctx, 2*s.timeout, &s.running, broken) // so that the client is the first to notice
 	s.running.Go(func() {
-		broken(s.carry(l, place.GetAddress(), heard))
+		err := s.runLink(l, place.GetAddress(), heard)
+		broken(err)
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		delete(s.links, identity)
-		s.office.MarkLost(identity, context.Cause(ctx))
+		s.router.MarkLost(identity, context.Cause(ctx))
 	})
 	return l
 }
 
-func (s *session) carry(l *link, address string, heard func()) error {
-	ctx, connection, err := s.config.Transport.DialPeer(l.ctx, address)
+// runLink returns why the link has ended.
+func (s *session) runLink(l *link, address string, heard func()) error {
+	ctx, connection, err := s.worker.config.Transport.DialPeer(l.ctx, address)
 	if err != nil {
 		return err
 	}
@@ -86,14 +91,16 @@ func (s *session) carry(l *link, address string, heard func()) error {
 		return transport.FromStatus(err)
 	}
 	s.running.Go(func() { // if it fails, receiving says why
-		_ = l.outbox.Run(ctx, s.silence, func(batch []*protocol.Letter) (err error) {
+		_ = l.outbox.Run(ctx, s.timeout, func(batch []*protocol.Letter) error {
 			if len(batch) == 0 {
 				return stream.Send(&protocol.Letter{})
 			}
-			for i := 0; i < len(batch) && err == nil; i++ {
-				err = stream.Send(batch[i])
+			for _, letter := range batch {
+				if err := stream.Send(letter); err != nil {
+					return err
+				}
 			}
-			return err
+			return nil
 		})
 	})
 	for {
@@ -104,38 +111,40 @@ func (s *session) carry(l *link, address string, heard func()) error {
 	}
 }
 
-// hear takes the letters of another worker's link, and shows it that this one is alive. A letter of no group is the
-// other's sign of life.
-func (s *session) hear(stream protocol.Worker_ExchangeServer, sender string) (err error) {
+// serveLink takes the letters of another worker's link, and shows it that this one is alive. A letter of no group is the
+// other's heartbeat.
+func (s *session) serveLink(stream protocol.Worker_ExchangeServer, sender string) (err error) {
 	ctx, end := context.WithCancelCause(stream.Context())
 	var watching sync.WaitGroup
 	defer func() {
 		end(nil)
-		if watching.Wait(); s.ctx.Err() == nil {
-			s.office.MarkLostForOpen(sender, transport.Unreachable("its link", err))
+		watching.Wait()
+		if s.ctx.Err() == nil {
+			s.router.MarkLostForOpen(sender, transport.Unreachable("its link", err))
 		}
 	}()
-	heard := transport.Watch(ctx, 2*s.silence, &watching, end)
+	heard := transport.Watch(ctx, 2*s.timeout, &watching, end)
 	go func() { // only the end of the handler can interrupt a receive
 		for ctx.Err() == nil {
 			l, err := stream.Recv()
-			if heard(); err == nil && l.Group != 0 {
-				err = s.office.Deliver(l)
+			heard()
+			if err == nil && l.Group != 0 {
+				err = s.router.Deliver(l)
 			}
 			if err != nil {
 				end(transport.FromStatus(err))
 			}
 		}
 	}()
-	pulse := time.NewTicker(transport.HeartbeatInterval(s.silence))
-	defer pulse.Stop()
+	heartbeat := time.NewTicker(transport.HeartbeatInterval(s.timeout))
+	defer heartbeat.Stop()
 	for err == nil {
 		select {
 		case <-ctx.Done():
 			return context.Cause(ctx)
 		case <-s.ctx.Done():
 			return tensor.Errorf(tensor.Unavailable, "the worker has lost the client")
-		case <-pulse.C:
+		case <-heartbeat.C:
 			err = stream.Send(&protocol.Letter{})
 		}
 	}

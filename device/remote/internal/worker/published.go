@@ -9,43 +9,59 @@ import (
 	"github.com/lockstep/lockstep/tensor"
 )
 
-// A shelf holds a worker's published values.
-type shelf struct {
-	memory *budget
-	mu     sync.Mutex
-	values map[string]*tensor.Tensor
+// A publishedStore holds the values that a worker's clients share by name. It is safe for concurrent use.
+type publishedStore struct {
+	memory *memoryQuota
+
+	mu     sync.Mutex                // guards values
+	values map[string]*tensor.Tensor // each is charged to the quota; it may be replaced, but is never changed
 }
 
-func (s *shelf) get(name string) (*tensor.Tensor, error) {
+func publishedCost(name string, t *tensor.Tensor) int {
+	return len(t.Bytes()) + len(name) + valueOverhead
+}
+
+func errNotPublished(name string) error {
+	return tensor.Errorf(tensor.NotFound, "nothing is published as %.100q on this worker; publish it first", name)
+}
+
+func (s *publishedStore) get(name string) (*tensor.Tensor, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if t := s.values[name]; t != nil {
 		return t, nil
 	}
-	return nil, tensor.Errorf(tensor.NotFound, "nothing is published as %.100q on this worker; publish it first", name)
+	return nil, errNotPublished(name)
 }
 
-// set withdraws the name if t is nil.
-func (s *shelf) set(name string, t *tensor.Tensor) error {
-	cost := func(t *tensor.Tensor) int { return len(t.Bytes()) + len(name) + valueOverhead }
+// set leaves the old value if there is no memory for both.
+func (s *publishedStore) set(name string, t *tensor.Tensor) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	old := s.values[name]
-	if t == nil {
-		delete(s.values, name)
-	} else if err := s.memory.Reserve(cost(t)); err != nil {
+	if err := s.memory.Reserve(publishedCost(name, t)); err != nil {
 		return err
-	} else {
-		s.values[name] = t
 	}
-	if old != nil {
-		s.memory.Release(cost(old))
+	if old := s.values[name]; old != nil {
+		s.memory.Release(publishedCost(name, old))
 	}
+	s.values[name] = t
+	return nil
+}
+
+func (s *publishedStore) withdraw(name string) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	t := s.values[name]
+	if t == nil {
+		return errNotPublished(name)
+	}
+	delete(s.values, name)
+	s.memory.Release(publishedCost(name, t))
 	return nil
 }
 
 // intercept runs the two ops for a worker's device.
-func (s *shelf) intercept(ctx context.Context, call customdevice.Call, next customdevice.Next) ([]customdevice.Buffer, error) {
+func (s *publishedStore) intercept(ctx context.Context, call customdevice.Call, next customdevice.Next) ([]customdevice.Buffer, error) {
 	switch name := wire.Text(call.Op.Attrs.Text("name")); call.Op.Name {
 	case wire.OpPublish:
 		value, err := next(ctx, customdevice.Call{Method: customdevice.MethodDownload, Site: call.Site, Operands: call.Operands})

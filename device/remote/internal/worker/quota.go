@@ -3,40 +3,38 @@ package worker
 import (
 	"sync/atomic"
 
+	"golang.org/x/sync/semaphore"
+
 	"github.com/lockstep/lockstep/tensor"
 )
 
-// A budget counts what a worker holds for its clients. A nil one has no limit.
-type budget struct {
-	limit   int64
-	used    atomic.Int64
-	reclaim func() bool // frees something that can be made again, if there is any
+// A memoryQuota counts the bytes that a worker holds for all its clients. It is safe for concurrent use, and never waits
+// for memory: the step that asks fails, since what holds the memory may be waiting for that step.
+type memoryQuota struct {
+	limit    int64
+	reserved *semaphore.Weighted
+	used     atomic.Int64 // what is reserved, which the semaphore does not tell; only for reports
+	reclaim  func() bool  // frees something that can be made again, if there is any
 }
 
-func (b *budget) Reserve(bytes int) error {
-	if b == nil {
-		return nil
-	}
-	for int64(bytes) <= b.limit {
-		used := b.used.Load()
-		if int64(bytes) > b.limit-used {
-			if !b.reclaim() {
-				break
-			}
-		} else if b.used.CompareAndSwap(used, used+int64(bytes)) {
-			return nil
+func newMemoryQuota(limit int64, reclaim func() bool) *memoryQuota {
+	return &memoryQuota{limit: limit, reserved: semaphore.NewWeighted(limit), reclaim: reclaim}
+}
+
+// Reserve may call reclaim, so the caller must not hold the graph cache's mutex.
+func (q *memoryQuota) Reserve(bytes int) error {
+	for !q.reserved.TryAcquire(int64(bytes)) {
+		if int64(bytes) > q.limit || !q.reclaim() {
+			return tensor.Errorf(tensor.ResourceExhausted, "the worker cannot hold %d more bytes, with %d in use and a limit of %d; release handles, or raise its limit",
+				bytes, q.used.Load(), q.limit)
 		}
 	}
-	return b.exhausted(bytes)
+	q.used.Add(int64(bytes))
+	return nil
 }
 
-func (b *budget) exhausted(bytes int) error {
-	return tensor.Errorf(tensor.ResourceExhausted, "the worker cannot hold %d more bytes, with %d in use and a limit of %d; release handles, or raise its limit",
-		bytes, b.used.Load(), b.limit)
-}
-
-func (b *budget) Release(bytes int) {
-	if b != nil {
-		b.used.Add(-int64(bytes))
-	}
+// Release gives back bytes that were reserved.
+func (q *memoryQuota) Release(bytes int) {
+	q.used.Add(-int64(bytes))
+	q.reserved.Release(int64(bytes))
 }

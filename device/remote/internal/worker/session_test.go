@@ -93,8 +93,8 @@ func converse(t *testing.T, all *protocol.Requests) (failure error) {
 	default:
 		failure = err
 	}
-	for name := range w.shelf.values {
-		kit.OK(t, w.shelf.set(name, nil))
+	for name := range w.published.values {
+		kit.OK(t, w.published.withdraw(name))
 	}
 	if tensor.CodeOf(err) == tensor.Internal || served.Memory().InUse != 0 || w.memory.used.Load() != 0 {
 		t.Errorf("the session ended with %v, and left %d and %d bytes", err, served.Memory().InUse, w.memory.used.Load())
@@ -188,7 +188,7 @@ func TestTheTransportBetweenWorkersPassesTheSuite(t *testing.T) {
 			workers[place].mu.Lock()
 			s := slices.Collect(maps.Values(workers[place].sessions))[0][0] // of its only client
 			workers[place].mu.Unlock()
-			transports = append(transports, kit.Must(s.mailboxIn(group, rank, 0)))
+			transports = append(transports, kit.Must(s.openMailbox(group, rank, 0)))
 		}
 		return transports, nil
 	}))

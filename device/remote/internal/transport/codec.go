@@ -15,26 +15,26 @@ import (
 	"github.com/lockstep/lockstep/device/remote/internal/wire"
 )
 
-// framing is gRPC's codec for protocol buffers, without its copies of a letter's data. A large letter goes with its
+// codec is gRPC's codec for protocol buffers, without its copies of a letter's data. A large letter goes with its
 // data as the first field, which is an order that any reader takes.
-type framing struct{}
+type codec struct{}
 
 var dataTag = protowire.AppendTag(nil, 4, protowire.BytesType)
 
-func (framing) Name() string { return "proto" }
+func (codec) Name() string { return "proto" }
 
 // Marshal takes over the data of a letter.
-func (framing) Marshal(v any) (mem.BufferSlice, error) {
+func (codec) Marshal(v any) (mem.BufferSlice, error) {
 	var parts mem.BufferSlice
 	if l, ok := v.(*protocol.Letter); ok && cap(l.Data) == collective.MaxMessage {
-		parts = append(parts, mem.SliceBuffer(protowire.AppendVarint(slices.Clip(dataTag), uint64(len(l.Data)))), mem.NewBuffer(new(l.Data), envelopes))
+		parts = append(parts, mem.SliceBuffer(protowire.AppendVarint(slices.Clip(dataTag), uint64(len(l.Data)))), mem.NewBuffer(new(l.Data), buffers))
 		l.Data = nil
 	}
 	rest, err := proto.Marshal(v.(proto.Message))
 	return append(parts, mem.SliceBuffer(rest)), err
 }
 
-func (framing) Unmarshal(data mem.BufferSlice, v any) error {
+func (codec) Unmarshal(data mem.BufferSlice, v any) error {
 	l, ok := v.(*protocol.Letter)
 	head := make([]byte, len(dataTag)+binary.MaxVarintLen32)
 	length, isData := bytes.CutPrefix(head[:data.CopyTo(head)], dataTag)
@@ -49,7 +49,7 @@ func (framing) Unmarshal(data mem.BufferSlice, v any) error {
 	}
 	r := data.Reader()
 	defer r.Close() //nolint:errcheck // it only frees
-	l.Data = *envelopes.Get(int(size))
+	l.Data = *buffers.Get(int(size))
 	rest := make([]byte, data.Len()-len(dataTag)-digits-len(l.Data))
 	for _, part := range [][]byte{head[:len(dataTag)+digits], l.Data, rest} {
 		if _, err := io.ReadFull(r, part); err != nil {
@@ -59,5 +59,5 @@ func (framing) Unmarshal(data mem.BufferSlice, v any) error {
 	return proto.UnmarshalOptions{Merge: true}.Unmarshal(rest, l)
 }
 
-// Oversized stands for the requests of a message that has too many parts.
+// Oversized stands for the requests of a message that has too many fields. Compare with it by address.
 var Oversized = &protocol.Request{}

@@ -17,12 +17,12 @@ import (
 func TestFramingIsThatOfProtocolBuffers(t *testing.T) {
 	for _, size := range []int{0, 5, collective.MaxMessage / 2, collective.MaxMessage} {
 		letter := func() *protocol.Letter {
-			return &protocol.Letter{Group: 7, To: 1, Data: append((*envelopes.Get(size))[:0], bytes.Repeat([]byte{3}, size)...)}
+			return &protocol.Letter{Group: 7, To: 1, Data: append((*buffers.Get(size))[:0], bytes.Repeat([]byte{3}, size)...)}
 		}
-		encoded, plain, framed := kit.Must(framing{}.Marshal(letter())).Materialize(), &protocol.Letter{}, &protocol.Letter{}
-		kit.OK(t, errors.Join(proto.Unmarshal(encoded, plain), framing{}.Unmarshal(mem.BufferSlice{mem.SliceBuffer(encoded)}, framed)))
+		encoded, plain, framed := kit.Must(codec{}.Marshal(letter())).Materialize(), &protocol.Letter{}, &protocol.Letter{}
+		kit.OK(t, errors.Join(proto.Unmarshal(encoded, plain), codec{}.Unmarshal(mem.BufferSlice{mem.SliceBuffer(encoded)}, framed)))
 		kit.Equal(t, []bool{proto.Equal(plain, letter()), proto.Equal(framed, letter())}, []bool{true, true})
-		if size > 5 && (framing{}).Unmarshal(mem.BufferSlice{mem.SliceBuffer(encoded[:size])}, framed) == nil {
+		if size > 5 && (codec{}).Unmarshal(mem.BufferSlice{mem.SliceBuffer(encoded[:size])}, framed) == nil {
 			t.Error("a letter that was cut short was read")
 		}
 	}
@@ -30,6 +30,6 @@ func TestFramingIsThatOfProtocolBuffers(t *testing.T) {
 
 func TestAMessageOfTooManyFieldsIsLeftUnread(t *testing.T) {
 	all, encoded := &protocol.Requests{}, bytes.Repeat([]byte{0x0a, 0}, wire.MaxFields+1)
-	kit.OK(t, framing{}.Unmarshal(mem.BufferSlice{mem.SliceBuffer(encoded)}, all))
+	kit.OK(t, codec{}.Unmarshal(mem.BufferSlice{mem.SliceBuffer(encoded)}, all))
 	kit.Equal(t, len(all.All) == 1 && all.All[0] == Oversized, true)
 }
