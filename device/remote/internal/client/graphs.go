@@ -6,7 +6,12 @@ import (
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/device/remote/internal/protocol"
 	"github.com/lockstep/lockstep/device/remote/internal/wire"
+	"github.com/lockstep/lockstep/internal/bridge"
 )
+
+var graphs = bridge.Devices.(interface {
+	WholeGraph(*customdevice.Graph) (whole *customdevice.Graph, first int)
+})
 
 // A sentGraph is one that a worker knows by a number, or that has to run op by op if that is 0.
 type sentGraph struct {
@@ -14,8 +19,8 @@ type sentGraph struct {
 	bytes int
 }
 
-// define sends a graph unless the worker has it. It needs c.defining.
-func (c *connection) define(g *customdevice.Graph) sentGraph {
+// defineLocked sends a graph unless the worker has it. It needs graphsMu.
+func (c *connection) defineLocked(g *customdevice.Graph) sentGraph {
 	sent, known := c.graphs.Get(g)
 	if known {
 		return sent
@@ -43,33 +48,34 @@ func (c *connection) knowsAll(g *customdevice.Graph) bool {
 
 // forgetIfExhausted takes back all graphs from a worker that has run out of memory, and that cannot drop them itself.
 func (c *connection) forgetIfExhausted() {
-	if c.exhausted.Swap(false) && !c.hello.Redefines {
-		c.defining.Lock()
-		defer c.defining.Unlock()
+	exhausted := c.exhausted.Swap(false)
+	if exhausted && !c.hello.Redefines {
+		c.graphsMu.Lock()
+		defer c.graphsMu.Unlock()
 		c.graphs.Purge()
 	}
 }
 
 // call sends the request to run a part of a graph, unless that has to run op by op.
 func (l *lane) call(part *customdevice.Graph, request *protocol.Request) bool {
-	l.defining.Lock()
-	defer l.defining.Unlock()
+	l.conn.graphsMu.Lock()
+	defer l.conn.graphsMu.Unlock()
 	whole, replica := graphs.WholeGraph(part)
-	sent := l.define(whole)
+	sent := l.conn.defineLocked(whole)
 	if sent.id == 0 {
 		return false
 	}
 	l.willCall(whole, sent)
 	request.GetExecute().Attrs["graph"].Kind = &protocol.Attr_Graph{Graph: &protocol.Call{Graph: sent.id, Replica: uint32(replica)}}
-	l.outbox.Put(request)
+	l.conn.outbox.Put(request)
 	return true
 }
 
 // willCall keeps a graph until the worker has taken the lane's call of it, since it may have to be sent again. The worker
 // cannot drop it for as long, so it counts against the lane's window.
 func (l *lane) willCall(g *customdevice.Graph, sent sentGraph) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
+	l.conn.mu.Lock()
+	defer l.conn.mu.Unlock()
 	if l.called == nil {
 		l.called = map[uint64]*customdevice.Graph{}
 	}

@@ -21,17 +21,18 @@ var groups = bridge.Collective.(interface {
 
 // A group is where the replicas of one step meet, as the client sees it.
 type group struct {
+	// These do not change once the group is in the cluster's table.
 	description *protocol.Group
 	tasks       []*connection // by place; nil for the client
 
-	mu   sync.Mutex           // held until a join is queued, so that the one with the description goes first
+	mu   sync.Mutex           // guards told; held until a join is queued, so that the one with the description goes first
 	told map[*connection]bool // who has the description
 }
 
 // NewGroup implements [facts.MeetingPlace]. The leaves that are not on workers meet the others from this process.
 func (d *device) NewGroup(ctx context.Context, leaves []customdevice.Device, options ...collective.Option) (*collective.Group, error) {
-	c := d.home.Load().cluster
-	g, err := c.place(ctx, leaves)
+	c := d.placement.Load().conn.cluster
+	g, err := c.locate(ctx, leaves)
 	if err != nil {
 		return nil, err
 	}
@@ -39,8 +40,8 @@ func (d *device) NewGroup(ctx context.Context, leaves []customdevice.Device, opt
 
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.number(g.description)
-	c.office.Expire(g.description)
+	c.numberLocked(g.description)
+	c.router.Expire(g.description)
 	members, err := c.localMembers(g, options)
 	local := groups.GroupOf(members...)
 	c.groups[local] = g
@@ -57,14 +58,14 @@ func (d *device) NewGroup(ctx context.Context, leaves []customdevice.Device, opt
 	return local, err
 }
 
-// place finds out where each leaf is, and has it stay there until ctx ends, unless its worker is lost.
-func (c *Cluster) place(ctx context.Context, leaves []customdevice.Device) (*group, error) {
+// locate finds out where each leaf is, and has it stay there until ctx ends, unless its worker is lost.
+func (c *Cluster) locate(ctx context.Context, leaves []customdevice.Device) (*group, error) {
 	g := &group{description: &protocol.Group{ByPlace: true}, told: map[*connection]bool{}}
 	places := map[*connection]uint32{}
 	for _, leaf := range leaves {
 		var task *connection
 		if d, ok := customdevice.Find[*device](leaf); ok {
-			task = d.stay(ctx).connection
+			task = d.pin(ctx).conn
 		}
 		if _, listed := places[task]; !listed {
 			place := &protocol.Place{Identity: []byte(c.identity)}
@@ -76,7 +77,8 @@ func (c *Cluster) place(ctx context.Context, leaves []customdevice.Device) (*gro
 				g.description.ByPlace = g.description.ByPlace && task.hello.GroupsByPlace
 			}
 			places[task] = uint32(len(g.tasks))
-			g.tasks, g.description.Places = append(g.tasks, task), append(g.description.Places, place)
+			g.tasks = append(g.tasks, task)
+			g.description.Places = append(g.description.Places, place)
 		}
 		g.description.Members = append(g.description.Members, places[task])
 	}
@@ -90,8 +92,8 @@ func (c *Cluster) place(ctx context.Context, leaves []customdevice.Device) (*gro
 	return g, nil
 }
 
-// number gives a new group its id, and the news of which others are over. It needs the mutex.
-func (c *Cluster) number(description *protocol.Group) {
+// numberLocked gives a new group its id, and has it say which others are over.
+func (c *Cluster) numberLocked(description *protocol.Group) {
 	const mostListed = 256
 	c.lastGroup++
 	c.runningGroups = append(c.runningGroups, c.lastGroup)
@@ -100,6 +102,7 @@ func (c *Cluster) number(description *protocol.Group) {
 	description.Horizon, description.Running = c.runningGroups[listed], slices.Clone(c.runningGroups[:listed])
 }
 
+// localMembers connects the members that are in this process. After an error, it returns those that it has connected.
 func (c *Cluster) localMembers(g *group, options []collective.Option) (members []*collective.Comm, _ error) {
 	if !slices.Contains(g.tasks, nil) {
 		return nil, nil
@@ -110,13 +113,13 @@ func (c *Cluster) localMembers(g *group, options []collective.Option) (members [
 		if task := g.tasks[places[l.To]]; task != nil {
 			return task.send(ctx, &protocol.Request{Kind: &protocol.Request_Letter{Letter: l}})
 		}
-		return c.office.Deliver(l)
+		return c.router.Deliver(l)
 	}
-	for end, place := range places {
+	for endpoint, place := range places {
 		if g.tasks[place] != nil {
 			continue
 		}
-		box, err := c.office.Open(g.description.Id, end, identities, 0, send)
+		box, err := c.router.Open(g.description.Id, endpoint, identities, 0, send)
 		if err != nil {
 			return members, err
 		}
@@ -125,7 +128,7 @@ func (c *Cluster) localMembers(g *group, options []collective.Option) (members [
 			return members, err
 		}
 		for rank, owner := range owners {
-			if owner == end {
+			if owner == endpoint {
 				members = append(members, joined.Member(rank))
 			}
 		}
@@ -143,7 +146,7 @@ func (c *Cluster) groupOf(local *collective.Group) *group {
 // expects reports whether the lane is where the group has the replica.
 func (g *group) expects(l *lane, replica int) bool {
 	members := g.description.Members
-	return replica < len(members) && g.tasks[members[replica]] == l.connection
+	return replica < len(members) && g.tasks[members[replica]] == l.conn
 }
 
 // add has the lane's worker put it in the group.
@@ -151,9 +154,9 @@ func (g *group) add(l *lane) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	description := g.description
-	if description.ByPlace && g.told[l.connection] {
+	if description.ByPlace && g.told[l.conn] {
 		description = &protocol.Group{Id: description.Id, ByPlace: true}
 	}
-	g.told[l.connection] = true
-	l.outbox.Put(&protocol.Request{Lane: l.id, Kind: &protocol.Request_Join{Join: description}})
+	g.told[l.conn] = true
+	l.conn.outbox.Put(&protocol.Request{Lane: l.id, Kind: &protocol.Request_Join{Join: description}})
 }

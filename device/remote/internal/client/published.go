@@ -39,7 +39,7 @@ func askWorker(ctx context.Context, on customdevice.Device, request *protocol.Re
 	if !ok {
 		return nil, errNotRemote
 	}
-	reply, err := d.home.Load().ask(ctx, request, nil)
+	reply, err := d.placement.Load().conn.ask(ctx, request, nil)
 	if err != nil {
 		return nil, err
 	}
