@@ -3,7 +3,6 @@ package remote_test
 import (
 	"context"
 	"errors"
-	"flag"
 	"net"
 	"sync"
 	"testing"
@@ -21,6 +20,7 @@ import (
 )
 
 func TestEachTasksDevicesAreListedAndUsable(t *testing.T) {
+	t.Parallel()
 	cluster, _ := processes(t, 3)
 	devices := cluster.Devices()
 	kit.Equal(t, []any{len(devices), devices[3].Name().String()}, []any{6, "/job:worker/replica:0/task:1/device:CPU:1"})
@@ -34,6 +34,7 @@ func TestEachTasksDevicesAreListedAndUsable(t *testing.T) {
 }
 
 func TestAParallelDeviceWorksOverWorkersAndLocalDevices(t *testing.T) {
+	t.Parallel()
 	cluster, _ := processes(t, 2)
 	for _, d := range []device{kit.Over(t, cluster.Replicas(2)...), kit.Over(t, task(cluster, 0), kit.CPU(t, 0)), kit.Over(t, task(cluster, 1), task(cluster, 1))} {
 		v := kit.Variable(t, d, "v", float32(20), variable.WithValuePerDevice())
@@ -50,6 +51,7 @@ func TestAParallelDeviceWorksOverWorkersAndLocalDevices(t *testing.T) {
 }
 
 func TestTasksCanBeAddedRemovedAndReplaced(t *testing.T) {
+	t.Parallel()
 	cluster, workers := processes(t, 2)
 	v, old := kit.Variable(t, task(cluster, 0), "v", float32(1)), keep(t, task(cluster, 1), kit.M)
 	workers[1].kill()
@@ -68,6 +70,7 @@ func TestTasksCanBeAddedRemovedAndReplaced(t *testing.T) {
 }
 
 func TestClosingAClientWithWorkInFlightFreesAllOfIt(t *testing.T) {
+	t.Parallel()
 	served, entered := cpu.New(0), make(chan struct{})
 	cluster := connect(t, listen(t, kit.Before(served, "Neg", func(ctx context.Context) error { close(entered); return kit.Block(ctx) })))
 	err := kit.Try(t, task(cluster, 0), func(s scope) {
@@ -79,6 +82,7 @@ func TestClosingAClientWithWorkInFlightFreesAllOfIt(t *testing.T) {
 	kit.Eventually(t, "the worker has freed the client's buffers", func() bool { return served.Memory().InUse == 0 })
 }
 
+// This is not parallel, since a process that another test starts shares the listening socket until its exec.
 func TestAStoppedWorkerFreesItsPort(t *testing.T) {
 	worker := kit.Must(remote.Listen(kit.Loopback(), cpu.Devices(1), patiently(nil)...))
 	keep(t, task(connect(t, []string{worker.Address()}), 0), kit.M)
@@ -87,6 +91,7 @@ func TestAStoppedWorkerFreesItsPort(t *testing.T) {
 }
 
 func TestClientsShareOnlyWhatIsPublished(t *testing.T) {
+	t.Parallel()
 	first, workers := processes(t, 1)
 	second := task(connect(t, []string{workers[0].address}), 0)
 	kit.Run(t, task(first, 0), func(s scope) { remote.Publish(s, "rate", kit.Scalar(s, 1.2)) })
@@ -97,6 +102,7 @@ func TestClientsShareOnlyWhatIsPublished(t *testing.T) {
 }
 
 func TestAParallelValueIsAPackedHandle(t *testing.T) {
+	t.Parallel()
 	var served []*logging.Device
 	var addresses []string
 	for i := range 3 {
@@ -119,12 +125,11 @@ func TestAParallelValueIsAPackedHandle(t *testing.T) {
 	}, ops.WithoutCopies())
 }
 
-var huge = flag.Bool("huge", false, "also send a tensor of over 2 GiB, which needs 12 GiB of memory")
-
 func TestLargeTensorsArriveWhole(t *testing.T) {
+	t.Parallel()
 	sizes := []int64{4<<20 + 1}
-	if *huge {
-		sizes = append(sizes, 2<<30+3)
+	if kit.Long() {
+		sizes = append(sizes, 2<<30+3) // which needs 12 GiB of memory
 	}
 	for _, size := range sizes {
 		cluster, _ := processes(t, 1)
@@ -139,6 +144,7 @@ func TestLargeTensorsArriveWhole(t *testing.T) {
 }
 
 func TestErrorsKeepTheirCodeAndLineOverTheWire(t *testing.T) {
+	t.Parallel()
 	for code := tensor.Canceled; code <= tensor.Unauthenticated; code++ {
 		d := task(connect(t, listen(t, kit.Failing(cpu.New(0), "Neg", tensor.Errorf(code, "out of paper")))), 0)
 		kit.Error(t, kit.Try(t, d, func(s scope) { ops.Neg(s, kit.Scalar(s, 1)) }), code, "Neg on /job:worker", "cluster_test.go", "out of paper")
@@ -146,6 +152,7 @@ func TestErrorsKeepTheirCodeAndLineOverTheWire(t *testing.T) {
 }
 
 func TestIPv6AddressesWork(t *testing.T) {
+	t.Parallel()
 	probe, err := net.Listen("tcp", "[::1]:0")
 	kit.Need(t, err == nil, "IPv6 on the loopback interface")
 	kit.OK(t, probe.Close())
@@ -154,6 +161,7 @@ func TestIPv6AddressesWork(t *testing.T) {
 }
 
 func TestTwoJobsOnTheSameWorkersDoNotCollide(t *testing.T) {
+	t.Parallel()
 	first, workers := processes(t, 2)
 	var jobs sync.WaitGroup
 	for job, cluster := range []*remote.Cluster{first, connect(t, []string{workers[0].address, workers[1].address}), first} {
@@ -169,11 +177,15 @@ func TestTwoJobsOnTheSameWorkersDoNotCollide(t *testing.T) {
 }
 
 func TestRemoteDevicesPassTheSuite(t *testing.T) {
-	cluster, _ := processes(t, 2)
-	for name, open := range map[string]func() (device, error){
-		"alone":    func() (device, error) { return task(cluster, 0), nil },
-		"parallel": func() (device, error) { return parallel.New(cluster.Replicas(2)) },
+	t.Parallel()
+	for name, open := range map[string]func(*remote.Cluster) (device, error){
+		"alone":    func(cluster *remote.Cluster) (device, error) { return task(cluster, 0), nil },
+		"parallel": func(cluster *remote.Cluster) (device, error) { return parallel.New(cluster.Replicas(2)) },
 	} {
-		t.Run(name, func(t *testing.T) { kit.OK(t, testutil.TestDevice(t.Context(), open)) })
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			cluster, _ := processes(t, 2)
+			kit.OK(t, testutil.TestDevice(t.Context(), func() (device, error) { return open(cluster) }))
+		})
 	}
 }

@@ -35,6 +35,7 @@ func callWeighted(t *testing.T, d device, f *function.Function, length int, want
 }
 
 func TestOldGraphsGiveWayToNewOnesAndToAnyClientsTensors(t *testing.T) {
+	t.Parallel()
 	addresses := listen(t, cpu.New(0), remote.WithMemoryLimit(16*constantBytes))
 	d, other := task(connect(t, addresses), 0), task(connect(t, addresses), 0)
 	var functions []*function.Function
@@ -88,6 +89,7 @@ func TestADroppedGraphIsSentAgainInTheMiddleOfAParallelStep(t *testing.T) {
 }
 
 func TestAGraphThatFoundNoRoomRunsOnceThereIs(t *testing.T) {
+	t.Parallel()
 	d, f := task(connect(t, listen(t, cpu.New(0), remote.WithMemoryLimit(8*constantBytes))), 0), weighted(2)
 	filler := keep(t, d, make([]byte, 5*constantBytes+constantBytes/2))
 	kit.Error(t, callWeighted(t, d, f, 3, 6), tensor.ResourceExhausted, "limit")

@@ -33,6 +33,7 @@ func tryConnect(t *testing.T, addresses []string, options ...remote.Option) erro
 }
 
 func TestEveryCallNeedsTheToken(t *testing.T) {
+	t.Parallel()
 	addresses := listen(t, cpu.New(0), remote.WithToken("secret"))
 	kit.OK(t, tryConnect(t, addresses, remote.WithToken("secret")))
 	kit.Error(t, tryConnect(t, addresses, remote.WithToken("guess")), tensor.Unauthenticated, "LOCKSTEP_TOKEN")
@@ -45,12 +46,14 @@ func TestEveryCallNeedsTheToken(t *testing.T) {
 }
 
 func TestAWorkerOffersTheHealthService(t *testing.T) {
+	t.Parallel()
 	link := kit.Must(grpc.NewClient(listen(t, cpu.New(0), remote.WithToken(""))[0], grpc.WithTransportCredentials(insecure.NewCredentials())))
 	defer link.Close() //nolint:errcheck // the test is over
 	kit.Equal(t, kit.Must(grpc_health_v1.NewHealthClient(link).Check(t.Context(), nil)).GetStatus(), grpc_health_v1.HealthCheckResponse_SERVING)
 }
 
 func TestAWorkerCanDemandClientCertificates(t *testing.T) {
+	t.Parallel()
 	config := trusting(kit.Certificate(t, "127.0.0.1"))
 	addresses := listen(t, cpu.New(0), remote.WithTLS(config))
 	kit.OK(t, tryConnect(t, addresses, remote.WithTLS(config)))
@@ -59,6 +62,7 @@ func TestAWorkerCanDemandClientCertificates(t *testing.T) {
 }
 
 func TestAWorkerKeepsToItsLimitsAndGoesOn(t *testing.T) {
+	t.Parallel()
 	addresses := listen(t, cpu.New(0), remote.WithMaxClients(1), remote.WithMemoryLimit(8<<20))
 	d := task(connect(t, addresses), 0)
 	kit.Error(t, tryConnect(t, addresses), tensor.ResourceExhausted, "1 clients")
@@ -74,6 +78,7 @@ func TestAWorkerKeepsToItsLimitsAndGoesOn(t *testing.T) {
 }
 
 func TestUploadsThatWaitInAQueueCountEvenOnceFreed(t *testing.T) {
+	t.Parallel()
 	d := task(connect(t, listen(t, kit.Before(cpu.New(0), "Neg", kit.Block), remote.WithMemoryLimit(8<<20))), 0)
 	kit.Error(t, kit.Try(t, d, func(s scope) {
 		ops.Neg(s, kit.Scalar(s, 1))
@@ -84,6 +89,7 @@ func TestUploadsThatWaitInAQueueCountEvenOnceFreed(t *testing.T) {
 }
 
 func TestStepsBeyondTheLimitOfLanesFailAlone(t *testing.T) {
+	t.Parallel()
 	const replicas, fitting = 8, 128
 	negated := make(chan struct{}, replicas*(fitting+2))
 	served := kit.Before(cpu.New(0), "Neg", func(context.Context) error { negated <- struct{}{}; return nil })

@@ -36,6 +36,8 @@ type host struct {
 	outage   chan struct{} // closed when that is over
 }
 
+// onNetwork runs a test on a fake clock. It cannot be parallel: any step in the process may free the old values of
+// another's variables, and would then use channels from outside their bubble.
 func onNetwork(t *testing.T, test func(*testing.T, *network)) {
 	synctest.Test(t, func(t *testing.T) { test(t, &network{t: t, hosts: map[string]*host{}}) })
 }

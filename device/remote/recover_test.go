@@ -43,6 +43,7 @@ func counting(t *testing.T, victim *process, d device, options ...variable.Optio
 }
 
 func TestMirroredStateSurvivesItsFirstWorker(t *testing.T) {
+	t.Parallel()
 	cluster, workers := processes(t, 2)
 	job, seen, log := counting(t, workers[0], kit.Over(t, cluster.Replicas(2)...))
 	kit.Must(train.Fit(t.Context(), job))
@@ -51,6 +52,7 @@ func TestMirroredStateSurvivesItsFirstWorker(t *testing.T) {
 }
 
 func TestWorkersThatAreRestartedOnTheirPortsAreUsedAgain(t *testing.T) {
+	t.Parallel()
 	cluster, workers := processes(t, 2)
 	job, seen, _ := counting(t, nil, kit.Over(t, cluster.Replicas(2)...))
 	job.AfterStep = func(p train.Progress) error {
@@ -66,6 +68,7 @@ func TestWorkersThatAreRestartedOnTheirPortsAreUsedAgain(t *testing.T) {
 }
 
 func TestLostPerDeviceStateComesBackFromTheLastCheckpoint(t *testing.T) {
+	t.Parallel()
 	cluster, workers := processes(t, 2)
 	job, seen, log := counting(t, workers[1], kit.Over(t, cluster.Replicas(2)...), variable.WithValuePerDevice())
 	job.Checkpoints, job.CheckpointEvery = variable.NewCheckpoints(variable.Folder(t.TempDir())), 2
@@ -75,6 +78,7 @@ func TestLostPerDeviceStateComesBackFromTheLastCheckpoint(t *testing.T) {
 }
 
 func TestLostPerDeviceStateWithNoCheckpointEndsTheJob(t *testing.T) {
+	t.Parallel()
 	cluster, workers := processes(t, 2)
 	job, _, _ := counting(t, workers[1], kit.Over(t, cluster.Replicas(2)...), variable.WithValuePerDevice())
 	_, err := train.Fit(t.Context(), job)
@@ -93,6 +97,7 @@ func (h hookedStore) Open(ctx context.Context, name string) (io.ReadCloser, erro
 }
 
 func TestASecondLossWhileRestoringAndOneBeforeTheLastSaveAreSurvived(t *testing.T) {
+	t.Parallel()
 	cluster, workers := processes(t, 3)
 	job, seen, _ := counting(t, workers[1], kit.Over(t, cluster.Replicas(3)...), variable.WithValuePerDevice())
 	job.Checkpoints, job.CheckpointEvery, job.Steps = variable.NewCheckpoints(hookedStore{variable.Folder(t.TempDir()), workers[2].kill}), 2, 3
@@ -101,13 +106,15 @@ func TestASecondLossWhileRestoringAndOneBeforeTheLastSaveAreSurvived(t *testing.
 }
 
 func TestALossInAfterStepIsSurvivedWithOrWithoutARetryOfItsOwn(t *testing.T) {
+	t.Parallel()
 	for _, retries := range []bool{false, true} {
 		cluster, workers := processes(t, 2)
 		job, seen, _ := counting(t, workers[1], kit.Over(t, cluster.Replicas(2)...))
 		kill, weights := job.AfterStep, job.Optimizer.Parameters()
 		validate := func() error { return kit.Try(t, job.Device, func(s scope) { ops.Neg(s, weights[0].Read(s)) }) }
 		job.AfterStep = func(p train.Progress) error {
-			if kit.OK(t, kill(p)); retries {
+			kit.OK(t, kill(p))
+			if retries {
 				return train.Retry(t.Context(), job.Device, weights, job.Logger, validate) // which leaves seen as it is
 			}
 			return validate()
@@ -118,6 +125,7 @@ func TestALossInAfterStepIsSurvivedWithOrWithoutARetryOfItsOwn(t *testing.T) {
 }
 
 func TestAStepIsRepeatedAFewTimesIfAllWorkersStillAnswer(t *testing.T) {
+	t.Parallel()
 	d := kit.Over(t, connect(t, listen(t, cpu.New(0))).Replicas(2)...)
 	attempts := 0
 	err := train.Retry(t.Context(), d, nil, slog.New(slog.DiscardHandler), func() error { attempts++; return testutil.ErrInjected })

@@ -22,6 +22,7 @@ func trusting(certificate, key string) *tls.Config {
 }
 
 func TestAServerNameTakesThePlaceOfTheAddress(t *testing.T) {
+	t.Parallel()
 	for _, name := range []string{"workers.test", "10.1.2.3", "fd00::1"} {
 		config := trusting(kit.Certificate(t, name))
 		config.ServerName = name
@@ -34,6 +35,7 @@ func TestAServerNameTakesThePlaceOfTheAddress(t *testing.T) {
 }
 
 func TestAWorkerWithTLSNeedsACertificate(t *testing.T) {
+	t.Parallel()
 	pair := trusting(kit.Certificate(t)).Certificates[0]
 	for _, certificates := range [][]tls.Certificate{nil, {{}}, {{Certificate: pair.Certificate}}} {
 		worker, err := remote.Listen("", cpu.Devices(1), remote.WithTLS(&tls.Config{Certificates: certificates}))
@@ -46,6 +48,7 @@ func TestAWorkerWithTLSNeedsACertificate(t *testing.T) {
 }
 
 func TestAWorkerWarnsOfACertificateThatItsPeersWouldRefuse(t *testing.T) {
+	t.Parallel()
 	for warnings, usages := range [][]x509.ExtKeyUsage{{x509.ExtKeyUsageServerAuth, x509.ExtKeyUsageClientAuth}, {x509.ExtKeyUsageServerAuth}} {
 		var log strings.Builder
 		config := trusting(kit.CertificateFor(t, usages, "127.0.0.1"))

@@ -33,6 +33,7 @@ func socketsAt(addresses []string) (sockets []int) {
 	return sockets
 }
 
+// This is not parallel, since it goes through all of the process's file descriptors.
 func TestTCPGivesUpNoConnectionBeforeTheTimeout(t *testing.T) {
 	addresses := append(listen(t, cpu.New(0)), listen(t, cpu.New(0))...)
 	d := kit.Over(t, connect(t, addresses, remote.WithTimeout(time.Hour)).Replicas(2)...)

@@ -53,7 +53,8 @@ func TestAStepsTrafficIsItsGradientsBetweenWorkersAndLittleElse(t *testing.T) {
 	const length = 1 << 18
 	for _, size := range []int{1, 2, 4, 8} {
 		got, least := bytesPerStep(t, size, size, length), int64(2*4*length*(size-1)/size)
-		if t.Logf("%d workers: %d bytes a step, of which %d are the sum", size, got, least); got < least || got > least+least/100+1500 {
+		t.Logf("%d workers: %d bytes a step, of which %d are the sum", size, got, least)
+		if got < least || got > least+least/100+1500 {
 			t.Errorf("%d workers took %d bytes each", size, got)
 		}
 	}
@@ -61,12 +62,13 @@ func TestAStepsTrafficIsItsGradientsBetweenWorkersAndLittleElse(t *testing.T) {
 
 func TestTrafficGrowsNoFasterThanTheReplicas(t *testing.T) {
 	few, many := bytesPerStep(t, 2, 20, 1), bytesPerStep(t, 2, 200, 1)
-	if t.Logf("%d bytes a step for 20 replicas, and %d for 200", few, many); many > 12*few {
+	t.Logf("%d bytes a step for 20 replicas, and %d for 200", few, many)
+	if many > 12*few {
 		t.Error("that is more than linear")
 	}
 }
 
-// Each message, in memory too, is at least one allocation.
+// Each message, in memory too, is at least one allocation. This is not parallel, since it counts the whole process's.
 func TestAStepsWorkGrowsNoFasterThanTheReplicas(t *testing.T) {
 	addresses := append(listen(t, cpu.New(0)), listen(t, cpu.New(0))...)
 	allocations := func(replicas int) uint64 {
@@ -79,7 +81,8 @@ func TestAStepsWorkGrowsNoFasterThanTheReplicas(t *testing.T) {
 		return after.Mallocs - before.Mallocs
 	}
 	few, many := allocations(20), allocations(200)
-	if t.Logf("%d allocations a step for 20 replicas, and %d for 200", few, many); many > 13*few {
+	t.Logf("%d allocations a step for 20 replicas, and %d for 200", few, many)
+	if many > 13*few {
 		t.Error("that is more than linear")
 	}
 }

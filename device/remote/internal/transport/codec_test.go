@@ -15,6 +15,7 @@ import (
 )
 
 func TestFramingIsThatOfProtocolBuffers(t *testing.T) {
+	t.Parallel()
 	for _, size := range []int{0, 5, collective.MaxMessage / 2, collective.MaxMessage} {
 		letter := func() *protocol.Letter {
 			return &protocol.Letter{Group: 7, To: 1, Data: append((*buffers.Get(size))[:0], bytes.Repeat([]byte{3}, size)...)}
@@ -29,6 +30,7 @@ func TestFramingIsThatOfProtocolBuffers(t *testing.T) {
 }
 
 func TestAMessageOfTooManyFieldsIsLeftUnread(t *testing.T) {
+	t.Parallel()
 	all, encoded := &protocol.Requests{}, bytes.Repeat([]byte{0x0a, 0}, wire.MaxFields+1)
 	kit.OK(t, codec{}.Unmarshal(mem.BufferSlice{mem.SliceBuffer(encoded)}, all))
 	kit.Equal(t, len(all.All) == 1 && all.All[0] == Oversized, true)

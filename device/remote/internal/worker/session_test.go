@@ -128,6 +128,7 @@ var conversations = map[string]string{
 }
 
 func TestAWorkerChecksEveryMessage(t *testing.T) {
+	t.Parallel()
 	for want, text := range conversations {
 		if err := converse(t, requests(opening+text+closing)); (err == nil) != (want == "") || !strings.Contains(fmt.Sprint(err), want) {
 			t.Errorf("got %v, want %q", err, want)
@@ -137,6 +138,7 @@ func TestAWorkerChecksEveryMessage(t *testing.T) {
 
 // A client of the first release does not count its lanes.
 func TestALaneBeyondTheLimitIsRefusedAlone(t *testing.T) {
+	t.Parallel()
 	var text strings.Builder
 	for lane := 1; lane <= wire.MaxLanes+1; lane++ {
 		fmt.Fprintf(&text, "all {lane: %d open {replicas: 1}}", lane)
@@ -164,6 +166,7 @@ func FuzzSession(f *testing.F) {
 
 // The members are on three workers, and their letters take the links between those.
 func TestTheTransportBetweenWorkersPassesTheSuite(t *testing.T) {
+	t.Parallel()
 	config := testConfig(machine.Memory() / 2)
 	var workers []*Worker
 	var addresses []string
@@ -195,5 +198,6 @@ func TestTheTransportBetweenWorkersPassesTheSuite(t *testing.T) {
 }
 
 func TestAMessageOfTooManyFieldsEndsTheSession(t *testing.T) {
+	t.Parallel()
 	kit.Error(t, converse(t, &protocol.Requests{All: append([]*protocol.Request{transport.Oversized}, requests(closing).All...)}), tensor.ResourceExhausted)
 }
