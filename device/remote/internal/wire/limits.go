@@ -20,7 +20,8 @@ const (
 	MaxGraphs       = 64   // likewise
 	WindowOps       = 1000 // the calls on a lane after which the client waits for the worker
 
-	MinTimeout, MaxTimeout = 50 * time.Millisecond, time.Hour
+	MinTimeout = 50 * time.Millisecond
+	MaxTimeout = time.Hour
 
 	maxGraphBytes = MaxMessageBytes / 2 // a larger graph runs op by op
 	maxGraphSize  = 1 << 22             // nodes times replicas
