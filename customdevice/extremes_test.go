@@ -11,7 +11,7 @@ import (
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/function"
-	"github.com/lockstep/lockstep/internal/reference"
+	"github.com/lockstep/lockstep/internal/optest"
 	kit "github.com/lockstep/lockstep/internal/testkit"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/parallel"
@@ -234,9 +234,9 @@ func TestEveryOpAgreesWithFloat64AtTheEndsOfTheRange(t *testing.T) {
 	}
 }
 
-func (r regime) operands(rng *rand.Rand, inputs []input) (operands []reference.Array) {
+func (r regime) operands(rng *rand.Rand, inputs []input) (operands []optest.Array) {
 	for nth, in := range inputs {
-		a := reference.Array{DType: in.dtype, Shape: in.shape, Elements: make([]uint64, in.shape.Len())}
+		a := optest.Array{DType: in.dtype, Shape: in.shape, Elements: make([]uint64, in.shape.Len())}
 		if in.dtype == 0 {
 			a.DType = tensor.Float32
 		}
@@ -247,7 +247,7 @@ func (r regime) operands(rng *rand.Rand, inputs []input) (operands []reference.A
 			} else if in.signed && rng.IntN(2) == 0 {
 				value = -value
 			}
-			a.Elements[i] = reference.FromFloat(a.DType, value)
+			a.Elements[i] = optest.FromFloat(a.DType, value)
 		}
 		operands = append(operands, a)
 	}
@@ -255,17 +255,17 @@ func (r regime) operands(rng *rand.Rand, inputs []input) (operands []reference.A
 }
 
 // check compares the op with the reference, which computes in float64, and the traced op with the eager one.
-func (a application) check(t *testing.T, name string, operands []reference.Array, devices ...customdevice.Device) {
-	byReplica := make([][]reference.Array, customdevice.Replicas(devices[0]))
+func (a application) check(t *testing.T, name string, operands []optest.Array, devices ...customdevice.Device) {
+	byReplica := make([][]optest.Array, customdevice.Replicas(devices[0]))
 	for replica := range byReplica {
 		for i, operand := range operands {
 			if a.inputs[i].sharded {
-				operand = reference.Shard(operand, len(byReplica))[replica]
+				operand = optest.Shard(operand, len(byReplica))[replica]
 			}
 			byReplica[replica] = append(byReplica[replica], operand)
 		}
 	}
-	want := reference.Apply(name, a.attrs, byReplica)
+	want := optest.Apply(name, a.attrs, byReplica)
 	apply := func(s *ops.Scope, in []ops.Handle) []ops.Handle {
 		return ops.ApplyN(s, len(want[0]), name, a.attrs, in...)
 	}
@@ -285,7 +285,7 @@ func (a application) check(t *testing.T, name string, operands []reference.Array
 				twins := parallel.UnpackReplicas(s, traced[i])
 				for replica, part := range parallel.UnpackReplicas(s, result) {
 					got, twin := kit.Must(part.Read(t.Context())), kit.Must(twins[replica].Read(t.Context()))
-					if diff := beyondTolerance(name, reference.From(got), want[replica][i]); diff != "" {
+					if diff := beyondTolerance(name, optest.From(got), want[replica][i]); diff != "" {
 						t.Errorf("result %d of %+v: %s", i, a, diff)
 					}
 					if !got.Equal(twin) {
@@ -297,7 +297,7 @@ func (a application) check(t *testing.T, name string, operands []reference.Array
 	}
 }
 
-func beyondTolerance(name string, got, want reference.Array) string {
+func beyondTolerance(name string, got, want optest.Array) string {
 	if got.DType != want.DType || !got.Shape.Equal(want.Shape) {
 		return fmt.Sprintf("it is %v%v, not %v%v", got.DType, got.Shape, want.DType, want.Shape)
 	}

@@ -11,7 +11,7 @@ import (
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/driver"
 	"github.com/lockstep/lockstep/internal/invalid"
-	"github.com/lockstep/lockstep/internal/reference"
+	"github.com/lockstep/lockstep/internal/optest"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -109,7 +109,7 @@ func difference(got, want *tensor.Tensor, tolerance float64) string {
 	if !customdevice.TypeOf(got).Fits(customdevice.TypeOf(want)) {
 		return fmt.Sprintf("it is %v, not %v", customdevice.TypeOf(got), customdevice.TypeOf(want))
 	}
-	a, b := reference.From(got), reference.From(want)
+	a, b := optest.From(got), optest.From(want)
 	margin := 0.0
 	for i := range b.Elements {
 		if x := math.Abs(b.Float(i)); x <= math.MaxFloat64 {
@@ -120,7 +120,7 @@ func difference(got, want *tensor.Tensor, tolerance float64) string {
 }
 
 // firstDifference asks near only about finite floats that differ in their bits.
-func firstDifference(got, want reference.Array, near func(got, want float64) bool) string {
+func firstDifference(got, want optest.Array, near func(got, want float64) bool) string {
 	for i := range want.Elements {
 		x, y := got.Float(i), want.Float(i)
 		switch {

@@ -9,7 +9,7 @@ import (
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/even"
-	"github.com/lockstep/lockstep/internal/reference"
+	"github.com/lockstep/lockstep/internal/optest"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -210,7 +210,7 @@ func (l *caseList) windows() {
 func (l *caseList) losses() {
 	large := of(3, 5)
 	large.values = func(random *rand.Rand, dtype tensor.DType) uint64 {
-		return reference.FromFloat(dtype, 1000+4*random.Float64())
+		return optest.FromFloat(dtype, 1000+4*random.Float64())
 	}
 	for _, logits := range []operand{of(1), of(0, 4), of(2, 3, 37), spikesOf(31, 4), large} {
 		l.add("Softmax", nil, summed, logits)

@@ -9,7 +9,7 @@ import (
 	"slices"
 
 	"github.com/lockstep/lockstep/customdevice"
-	"github.com/lockstep/lockstep/internal/reference"
+	"github.com/lockstep/lockstep/internal/optest"
 	"github.com/lockstep/lockstep/logging"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/parallel"
@@ -47,11 +47,11 @@ func ordinary(random *rand.Rand, dtype tensor.DType) uint64 {
 	case dtype == tensor.Bool:
 		return random.Uint64N(2)
 	case dtype.IsInteger():
-		return reference.Wrap(dtype, random.Uint64N(19)-9)
+		return optest.Wrap(dtype, random.Uint64N(19)-9)
 	case random.IntN(4) == 0:
-		return reference.FromFloat(dtype, float64(random.IntN(5)-2))
+		return optest.FromFloat(dtype, float64(random.IntN(5)-2))
 	}
-	return reference.FromFloat(dtype, 4*random.Float64()-2)
+	return optest.FromFloat(dtype, 4*random.Float64()-2)
 }
 
 var extremes = []float64{
@@ -61,25 +61,25 @@ var extremes = []float64{
 // extreme values are the awkward floats, or integers of any size with the type's limits among them.
 func extreme(random *rand.Rand, dtype tensor.DType) uint64 {
 	if dtype.IsInteger() && random.IntN(2) == 0 {
-		return reference.Wrap(dtype, random.Uint64())
+		return optest.Wrap(dtype, random.Uint64())
 	}
-	return reference.FromFloat(dtype, extremes[random.IntN(len(extremes))])
+	return optest.FromFloat(dtype, extremes[random.IntN(len(extremes))])
 }
 
 // spiked values are ordinary but for a few, and so have one sum in any order.
 func spiked(random *rand.Rand, dtype tensor.DType) uint64 {
 	if random.IntN(8) == 0 {
-		return reference.FromFloat(dtype, extremes[random.IntN(3)])
+		return optest.FromFloat(dtype, extremes[random.IntN(3)])
 	}
 	return ordinary(random, dtype)
 }
 
 // masked values are spiked, but never with +∞.
 func masked(random *rand.Rand, dtype tensor.DType) uint64 {
-	if value := spiked(random, dtype); value != reference.FromFloat(dtype, math.Inf(1)) {
+	if value := spiked(random, dtype); value != optest.FromFloat(dtype, math.Inf(1)) {
 		return value
 	}
-	return reference.FromFloat(dtype, math.Inf(-1))
+	return optest.FromFloat(dtype, math.Inf(-1))
 }
 
 func checkLocalOps(ctx context.Context, d customdevice.Device) error {
@@ -115,14 +115,14 @@ func checkCases(ctx context.Context, d customdevice.Device, cases []opCase) erro
 type trial struct {
 	opCase
 	dtype  tensor.DType
-	wholes []reference.Array
+	wholes []optest.Array
 	types  []customdevice.Type
-	parts  [][]reference.Array // by replica
+	parts  [][]optest.Array // by replica
 }
 
 // newTrial returns nil for all types but float32, if nothing in the case depends on the type.
 func newTrial(c opCase, dtype tensor.DType, replicas int, random *rand.Rand) *trial {
-	t := &trial{opCase: c, dtype: dtype, parts: make([][]reference.Array, replicas)}
+	t := &trial{opCase: c, dtype: dtype, parts: make([][]optest.Array, replicas)}
 	if c.attrs.DType("dtype") == 0 && c.attrs["dtype"] != nil {
 		t.attrs = c.attrs.Clone()
 		t.attrs["dtype"] = dtype
@@ -131,7 +131,7 @@ func newTrial(c opCase, dtype tensor.DType, replicas int, random *rand.Rand) *tr
 	}
 	for i, o := range c.operands {
 		own := cmp.Or(o.dtype, dtype)
-		whole := reference.Build(own, o.shape, func([]int) uint64 {
+		whole := optest.Build(own, o.shape, func([]int) uint64 {
 			value := o.values(random, own)
 			if c.name == "Div" && i == 1 && own.IsInteger() {
 				return max(value, 1)
@@ -145,7 +145,7 @@ func newTrial(c opCase, dtype tensor.DType, replicas int, random *rand.Rand) *tr
 
 // check leaves it to the reference to say which types an op takes. A shape rule that lost one would excuse itself.
 func (t *trial) check(ctx context.Context, d customdevice.Device) error {
-	if reference.Takes(t.name, t.attrs, t.dtype) {
+	if optest.Takes(t.name, t.attrs, t.dtype) {
 		err := ops.Run(ctx, d, t.run)
 		if refusesType(err) {
 			return nil
@@ -162,11 +162,11 @@ func (t *trial) check(ctx context.Context, d customdevice.Device) error {
 	return nil
 }
 
-func (t *trial) add(whole reference.Array, sharded bool) {
-	parts, typ := slices.Repeat([]reference.Array{whole}, len(t.parts)), customdevice.NewType(whole.DType, whole.Shape)
+func (t *trial) add(whole optest.Array, sharded bool) {
+	parts, typ := slices.Repeat([]optest.Array{whole}, len(t.parts)), customdevice.NewType(whole.DType, whole.Shape)
 	if sharded {
 		var shapes []tensor.Shape
-		parts = reference.Shard(whole, len(t.parts))
+		parts = optest.Shard(whole, len(t.parts))
 		for _, part := range parts {
 			shapes = append(shapes, part.Shape)
 		}
@@ -187,7 +187,7 @@ func (t *trial) run(s *ops.Scope) error {
 			operands[i] = ops.Const(s, whole.Tensor())
 		}
 	}
-	want := reference.Apply(t.name, t.attrs, t.parts)
+	want := optest.Apply(t.name, t.attrs, t.parts)
 	results := ops.ApplyN(s, len(want[0]), t.name, t.attrs, operands...)
 	if err := t.compare(s, "result", results, want, t.accuracy); err != nil {
 		return err
@@ -195,14 +195,14 @@ func (t *trial) run(s *ops.Scope) error {
 	return t.compare(s, "afterwards, operand", operands, t.parts, exact)
 }
 
-func (t *trial) compare(s *ops.Scope, role string, handles []ops.Handle, want [][]reference.Array, accuracy accuracy) error {
+func (t *trial) compare(s *ops.Scope, role string, handles []ops.Handle, want [][]optest.Array, accuracy accuracy) error {
 	for i, h := range handles {
 		for replica, leaf := range parallel.UnpackReplicas(s, h) {
 			value, err := leaf.Read(s.Context())
 			if err != nil {
 				return err
 			}
-			got, due := reference.From(value), want[replica][i]
+			got, due := optest.From(value), want[replica][i]
 			diff := fmt.Sprintf("it is %v%v, not %v%v", got.DType, got.Shape, due.DType, due.Shape)
 			if got.DType == due.DType && got.Shape.Equal(due.Shape) {
 				diff = firstDifference(got, due, t.near(accuracy, due.DType))

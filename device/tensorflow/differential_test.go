@@ -9,7 +9,7 @@ import (
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/device/cpu"
 	"github.com/lockstep/lockstep/device/tensorflow"
-	"github.com/lockstep/lockstep/internal/reference"
+	"github.com/lockstep/lockstep/internal/optest"
 	kit "github.com/lockstep/lockstep/internal/testkit"
 	"github.com/lockstep/lockstep/logging"
 	"github.com/lockstep/lockstep/ops"
@@ -48,7 +48,7 @@ func (d draw) thinned(shape []int) []int {
 }
 
 func (d draw) filled(dtype tensor.DType, shape []int, value func() float64) handle {
-	array := reference.Build(dtype, shape, func([]int) uint64 { return reference.FromFloat(dtype, value()) })
+	array := optest.Build(dtype, shape, func([]int) uint64 { return optest.FromFloat(dtype, value()) })
 	return ops.Const(d.s, array.Tensor())
 }
 

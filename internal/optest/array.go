@@ -1,6 +1,6 @@
-// Package reference says what each op means in the plainest code, one element at a time. Devices are checked
+// Package optest says what each op means in the plainest code, one element at a time. Devices are checked
 // against it, so it shares nothing with their kernels, shape rules or decompositions.
-package reference
+package optest
 
 import (
 	"encoding/binary"
