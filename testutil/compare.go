@@ -1,7 +1,6 @@
 package testutil
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -23,7 +22,8 @@ import (
 // Collectives run only on d. Closing the result closes both devices.
 func Compare(d, reference customdevice.Device, tolerance float64) customdevice.Device {
 	c := &comparer{device: d, tolerance: tolerance}
-	if c.reference, c.err = customdevice.NewFallback(reference); c.err == nil && driver.Widths(reference) != nil {
+	c.reference, c.err = customdevice.NewFallback(reference)
+	if c.err == nil && driver.Widths(reference) != nil {
 		c.err = invalid.Argument("the reference is a parallel device; give a plain one, which checks each replica in turn")
 	}
 	c.Device = instrument(d, func(ctx context.Context, call customdevice.Call, next customdevice.Next) ([]customdevice.Buffer, error) {
@@ -84,7 +84,10 @@ func (c *comparer) onReference(ctx context.Context, call customdevice.Call, repl
 		for _, b := range buffers {
 			c.reference.Free(b)
 		}
-		err = cmp.Or(err, c.reference.Wait(ctx, site))
+		waitErr := c.reference.Wait(ctx, site)
+		if err == nil {
+			err = waitErr
+		}
 	}()
 	for _, t := range operands {
 		b, err := c.reference.Upload(ctx, site, t)
@@ -94,7 +97,8 @@ func (c *comparer) onReference(ctx context.Context, call customdevice.Call, repl
 		buffers = append(buffers, b)
 	}
 	results, err := c.reference.Execute(ctx, site, op, buffers)
-	if buffers = append(buffers, results...); err != nil {
+	buffers = append(buffers, results...)
+	if err != nil {
 		return nil, err
 	}
 	values, err := readReplicas(ctx, c.reference, site, results)

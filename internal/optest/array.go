@@ -1,5 +1,3 @@
-// Package optest says what each op means in the plainest code, one element at a time. Devices are checked
-// against it, so it shares nothing with their kernels, shape rules or decompositions.
 package optest
 
 import (
@@ -31,6 +29,11 @@ func Build(dtype tensor.DType, shape tensor.Shape, element func(index []int) uin
 		a.Elements[i] = element(index)
 	}
 	return a
+}
+
+// buildFloats is Build for an array of like's type and shape, computed in float64.
+func buildFloats(like Array, element func(index []int) float64) Array {
+	return Build(like.DType, like.Shape, func(index []int) uint64 { return FromFloat(like.DType, element(index)) })
 }
 
 // at broadcasts: it aligns the index at the last axis, and ignores it on axes of length 1.
@@ -117,7 +120,8 @@ func FromFloat(dtype tensor.DType, x float64) uint64 {
 func round(x float64, digits, maxExponent int) float64 {
 	_, exponent := math.Frexp(x)
 	unit := math.Ldexp(1, max(exponent, 3-maxExponent)-digits)
-	if x = math.RoundToEven(x/unit) * unit; math.Abs(x) >= math.Ldexp(1, maxExponent) {
+	x = math.RoundToEven(x/unit) * unit
+	if math.Abs(x) >= math.Ldexp(1, maxExponent) {
 		return math.Copysign(math.Inf(1), x)
 	}
 	return x

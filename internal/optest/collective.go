@@ -1,42 +1,68 @@
 package optest
 
-import "slices"
+import (
+	"github.com/lockstep/lockstep/collective"
+	"github.com/lockstep/lockstep/tensor"
+)
 
-func collectives() map[string]definition {
-	return map[string]definition{
-		"AllReduce": func(c call) (results []Array) {
-			for operand := range c.in {
-				results = append(results, allReduce(c, operand))
-			}
-			return results
+func collectiveOps() []*Op {
+	return []*Op{
+		{
+			Name: "AllReduce", types: reducible,
+			reference: func(c call) (results []Array) {
+				for operand := range c.in {
+					results = append(results, allReduce(c, operand))
+				}
+				return results
+			},
+			cases: func(l *caseList) {
+				for _, reduction := range reductions {
+					l.add(attrs{"reduction": reduction}, Summed, spikesOf(l.replicas, 37).shard(), of(0).shard())
+				}
+			},
+			extremes: extremesOfEachReduction,
 		},
-		"Reduce": one(func(c call) Array {
-			if c.replica != c.Int("root") {
-				return fill(c.in[0].DType, c.in[0].Shape, 0)
-			}
-			return allReduce(c, 0)
-		}),
-		"ReduceScatter": one(func(c call) Array { return Shard(allReduce(c, 0), len(c.all))[c.replica] }),
-		"Broadcast":     one(func(c call) Array { return c.all[c.Int("root")][0] }),
-		"AllGather":     one(allGather),
-		"GatherToRoot": one(func(c call) Array {
-			if c.replica != c.Int("root") {
-				return window(c.in[0], 0, 0, 0)
-			}
-			return allGather(c)
-		}),
-		"ScatterFromRoot": one(func(c call) Array { return Split(c.all[c.Int("root")][0], 0, c.Ints("rows"))[c.replica] }),
-		"AllToAll": one(func(c call) Array {
-			var parts []Array
-			for from, in := range c.all {
-				parts = append(parts, Split(in[0], 0, c.Ints("rows")[from*len(c.all):][:len(c.all)])[c.replica])
-			}
-			return concat(parts, 0)
-		}),
-		"Permute": one(func(c call) Array { return c.all[slices.Index(c.Ints("destinations"), c.replica)][0] }),
-		"OwnRows": one(func(c call) Array {
-			return Array{c.in[0].DType, c.in[1].Shape, c.in[0].Elements[c.Ints("offsets")[c.replica]:][:len(c.in[1].Elements)]}
-		}),
+		{
+			Name:      "Broadcast",
+			reference: one(func(c call) Array { return c.all[c.Int("root")][0] }),
+			cases:     func(l *caseList) { l.add(attrs{"root": l.replicas - 1}, Exact, extremesOf(l.replicas, 5).shard()) },
+			extremes:  func(l *extremeList) { l.add(attrs{"root": 1}, positives(2, l.few).shard()) },
+		},
+		{
+			Name:      "AllGather",
+			reference: one(allGather),
+			cases: func(l *caseList) {
+				l.add(nil, Exact, unevenShards(l))
+				l.add(nil, Exact, of(1, 2).shard())
+			},
+			extremes: func(l *extremeList) { l.add(nil, positives(3, l.few).shard()) },
+		},
+		{
+			Name: "OwnRows",
+			reference: one(func(c call) Array {
+				return Array{c.in[0].DType, c.in[1].Shape, c.in[0].Elements[c.Ints("offsets")[c.replica]:][:len(c.in[1].Elements)]}
+			}),
+			cases: func(l *caseList) {
+				l.add(attrs{"offsets": collective.Shift(l.replicas, 1)}, Exact, extremesOf(2*l.replicas, 3), unevenShards(l))
+			},
+			extremes: func(l *extremeList) {
+				l.add(attrs{"offsets": []int{0, l.few}}, signed(2, l.few), positives(2, l.few).shard())
+			},
+		},
+	}
+}
+
+var reductions = []string{"sum", "product", "min", "max", "mean"}
+
+func reducible(a attrs, dtype tensor.DType) bool {
+	return dtype.IsFloat() || dtype.IsInteger() && a.Text("reduction") != "mean"
+}
+
+func unevenShards(l *caseList) Operand { return extremesOf(2*l.replicas-1, 3).shard() }
+
+func extremesOfEachReduction(l *extremeList) {
+	for _, reduction := range reductions {
+		l.add(attrs{"reduction": reduction}, positives(4, l.few).shard())
 	}
 }
 
@@ -46,7 +72,7 @@ func Shard(a Array, replicas int) []Array {
 	for row := range a.Shape[0] {
 		rows[row%replicas]++
 	}
-	return Split(a, 0, rows)
+	return split(a, 0, rows)
 }
 
 func allGather(c call) Array {

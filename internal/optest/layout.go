@@ -3,62 +3,66 @@ package optest
 import (
 	"slices"
 
+	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/tensor"
 )
 
-func layouts() map[string]definition {
-	same := one(func(c call) Array { return c.in[0] })
-	nothing := func(call) []Array { return nil }
-	return map[string]definition{
-		"Alias": same, "StopGradient": same, "Vary": same, "CreateVariable": same, "ReadVariable": same, "AssignVariable": same,
-		"DestroyVariable": nothing, "Barrier": nothing, "Assert": nothing,
-		"Reshape":       one(func(c call) Array { return reshape(c.in[0], c.Ints("shape")) }),
-		"ReshapeLike":   one(func(c call) Array { return reshape(c.in[0], c.in[1].Shape) }),
-		"BroadcastTo":   one(func(c call) Array { return broadcast(c.in[0], c.Ints("shape")) }),
-		"BroadcastLike": one(func(c call) Array { return broadcast(c.in[0], c.in[1].Shape) }),
-		"ExpandDims":    one(expandDims),
-		"Transpose":     one(transpose),
-		"Slice": one(func(c call) Array {
-			length := c.in[0].Shape[c.axis()]
-			return window(c.in[0], c.axis(), fromEnd(c.Int("start"), length), fromEnd(c.Int("stop"), length))
-		}),
-		"Pad": one(func(c call) Array {
-			return window(c.in[0], c.axis(), -c.Int("before"), c.in[0].Shape[c.axis()]+c.Int("after"))
-		}),
-		"PadLike": one(func(c call) Array {
-			length := c.in[1].Shape[c.axis()]
-			before := fromEnd(c.Int("start"), length)
-			return window(c.in[0], c.axis(), -before, length-before)
-		}),
-		"Concat": one(func(c call) Array { return concat(c.in, c.axis()) }),
-		"SplitLike": func(c call) []Array {
-			var lengths []int
-			for _, like := range c.in[1:] {
-				lengths = append(lengths, like.Shape[c.axis()])
-			}
-			return Split(c.in[0], c.axis(), lengths)
+func layoutOps() []*Op {
+	return []*Op{
+		{
+			Name:      "Reshape",
+			reference: one(func(c call) Array { return reshape(c.in[0], c.Ints("shape")) }),
+			cases: func(l *caseList) {
+				l.add(attrs{"shape": []int{3, -1}}, Exact, extremesOf(2, 9))
+				l.add(attrs{"shape": []int{}}, Exact, of(1, 1))
+				l.add(attrs{"shape": []int{0, 5}}, Exact, of(3, 0))
+			},
+			extremes:  func(l *extremeList) { l.add(attrs{"shape": []int{1, l.few}}, signed(l.few)) },
+			Gradients: gradientOf(func(s scope, x, _ handle) handle { return ops.ExpandDims(s, ops.Reshape(s, x, -1, 2), 1) }),
 		},
-		"Gather": one(func(c call) Array {
-			return Build(c.in[0].DType, with(c.in[0].Shape, c.axis(), c.in[1].Shape...), func(index []int) uint64 {
-				return c.in[0].at(picked(c, index)...)
-			})
-		}),
-		"ScatterAdd": one(func(c call) Array {
-			result := cast(c.in[0], wide(c.in[0].DType))
-			Build(result.DType, c.in[2].Shape, func(index []int) uint64 {
-				total := &result.Elements[result.offset(picked(c, index))]
-				*total = add(result.DType, *total, c.in[2].at(index...))
-				return 0
-			})
-			return cast(result, c.in[0].DType)
-		}),
+		{
+			Name:      "ReshapeLike",
+			reference: one(func(c call) Array { return reshape(c.in[0], c.in[1].Shape) }),
+			cases:     func(l *caseList) { l.add(nil, Exact, extremesOf(2, 9), conditionOf(6, 3)) },
+			extremes:  func(l *extremeList) { l.add(nil, signed(l.few), signed(1, l.few)) },
+		},
+		{
+			Name:      "ExpandDims",
+			reference: one(expandDims),
+			cases:     func(l *caseList) { l.add(attrs{"axes": []int{-1, 0}}, Exact, extremesOf(2, 9)) },
+			extremes:  func(l *extremeList) { l.add(attrs{"axes": []int{0}}, signed(l.few)) },
+		},
+		{
+			Name:      "Transpose",
+			reference: one(transpose),
+			cases: func(l *caseList) {
+				l.add(attrs{"order": []int{1, 0}}, Exact, extremesOf(19, 37))
+				l.add(attrs{"order": []int{2, 0, 3, 1}}, Exact, extremesOf(2, 3, 5, 4))
+				l.add(attrs{"order": []int{1, 0, 2}}, Exact, extremesOf(2, 3, 5))
+				l.add(attrs{"order": []int{1, 0}}, Exact, of(0, 2))
+				l.add(attrs{"order": []int{}}, Exact, of())
+			},
+			extremes:  func(l *extremeList) { l.add(attrs{"order": []int{1, 0}}, signed(l.few, 17)) },
+			Gradients: gradientOf(func(s scope, x, _ handle) handle { return ops.Transpose(s, x, 1, 2, 0) }),
+		},
+		{
+			Name:      "BroadcastTo",
+			reference: one(func(c call) Array { return broadcast(c.in[0], c.Ints("shape")) }),
+			cases: func(l *caseList) {
+				l.add(attrs{"shape": []int{2, 3, 5}}, Exact, extremesOf(3, 1))
+				l.add(attrs{"shape": []int{0, 2}}, Exact, of(1, 2))
+			},
+			extremes:  func(l *extremeList) { l.add(attrs{"shape": []int{1, l.few}}, signed(l.few)) },
+			Gradients: gradientOf(func(s scope, _, w handle) handle { return ops.BroadcastTo(s, ops.ExpandDims(s, w, 1), 4, 2, 5, 3) }),
+		},
+		{
+			Name:      "BroadcastLike",
+			reference: one(func(c call) Array { return broadcast(c.in[0], c.in[1].Shape) }),
+			cases:     func(l *caseList) { l.add(nil, Exact, extremesOf(5), conditionOf(2, 5)) },
+			extremes:  func(l *extremeList) { l.add(nil, signed(l.few), signed(1, l.few)) },
+			Gradients: gradientOf(func(s scope, x, w handle) handle { return ops.BroadcastLike(s, w, x) }),
+		},
 	}
-}
-
-// picked returns the index in the first operand that the second picks, for an index in Gather's result.
-func picked(c call, index []int) []int {
-	axis, end := c.axis(), c.axis()+len(c.in[1].Shape)
-	return slices.Concat(index[:axis], []int{int(c.in[1].at(index[axis:end]...))}, index[end:])
 }
 
 func reshape(a Array, shape tensor.Shape) Array {
@@ -97,38 +101,5 @@ func transpose(c call) Array {
 			from[axis] = index[i]
 		}
 		return a.at(from...)
-	})
-}
-
-// window shows a from start up to stop along an axis, with zeros beyond its ends.
-func window(a Array, axis, start, stop int) Array {
-	return Build(a.DType, with(a.Shape, axis, stop-start), func(index []int) uint64 {
-		if i := start + index[axis]; 0 <= i && i < a.Shape[axis] {
-			return a.at(with(index, axis, i)...)
-		}
-		return 0
-	})
-}
-
-// Split cuts a along an axis into parts of the given lengths.
-func Split(a Array, axis int, lengths []int) (parts []Array) {
-	start := 0
-	for _, length := range lengths {
-		parts, start = append(parts, window(a, axis, start, start+length)), start+length
-	}
-	return parts
-}
-
-func concat(parts []Array, axis int) Array {
-	total := 0
-	for _, part := range parts {
-		total += part.Shape[axis]
-	}
-	return Build(parts[0].DType, with(parts[0].Shape, axis, total), func(index []int) uint64 {
-		rest, i := parts, index[axis]
-		for i >= rest[0].Shape[axis] {
-			rest, i = rest[1:], i-rest[0].Shape[axis]
-		}
-		return rest[0].at(with(index, axis, i)...)
 	})
 }

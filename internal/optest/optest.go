@@ -1,11 +1,70 @@
+// Package optest holds what the tests need of each built-in op: its reference, the types that it takes, its
+// conformance cases, its extreme inputs and the functions that check its gradient. Each op has one entry, in the
+// file of its family.
+//
+// A reference says what an op means in the plainest code, one element at a time. Devices are checked against it,
+// so it shares nothing with their kernels, shape rules or decompositions. Users' programs link this package through
+// testutil, so it must not import testing.
 package optest
 
 import (
-	"maps"
+	"fmt"
+	"slices"
 	"sync"
 
 	"github.com/lockstep/lockstep/customdevice"
 )
+
+// An Op is what the tests need of one op.
+type Op struct {
+	Name string
+
+	reference reference
+	types     typeSet // nil for every type
+
+	cases    func(*caseList)    // for testutil.TestDevice, which tries each on every type
+	extremes func(*extremeList) // nil if readsNoFloats
+	// ExtremesFloor is an absolute error that is allowed on extreme inputs, beside the relative one.
+	ExtremesFloor float64
+
+	// Gradients may be empty if the op stops gradients, or if another op's second derivative uses its rule.
+	// Collectives and placement have theirs in autodiff/rules_test.go.
+	Gradients []Gradient
+	// NoGradientRule marks an op that reads an operand and does not stop gradients, but has no rule. Most give no floats.
+	NoGradientRule bool
+
+	// Collective marks the ops of the families that are also tried on several devices at once.
+	Collective    bool
+	readsNoFloats bool
+	// forwards marks an op that only hands buffers or graphs to other devices. It has no reference and no cases, since
+	// testutil.TestDevice has rules of its own for it.
+	forwards bool
+}
+
+// All returns every entry, the simplest families first, so that a broken device fails on a simple op. They must not
+// be changed.
+func All() []*Op { return all() }
+
+var all = sync.OnceValue(func() []*Op {
+	local := slices.Concat(elementwiseOps(), sourceOps(), placementOps(), variableOps(), layoutOps(), indexingOps(),
+		reductionOps(), matMulOps(), windowOps(), softmaxOps())
+	together := slices.Concat(collectiveOps(), exchangeOps())
+	for _, op := range together {
+		op.Collective = true
+	}
+	return slices.Concat(local, together)
+})
+
+// Lookup returns the entry of a built-in op, or an error that says how to add it.
+func Lookup(name string) (*Op, error) {
+	for _, op := range all() {
+		if op.Name == name {
+			return op, nil
+		}
+	}
+	return nil, fmt.Errorf("%s has no entry in internal/optest; add one to the file of its family, with its reference, "+
+		"types, cases, extremes and gradients, which unaryOp and binaryOp supply for an elementwise op", name)
+}
 
 type attrs = customdevice.Attrs
 
@@ -19,23 +78,19 @@ type call struct {
 
 func (c call) axis() int { return fromEnd(c.Int("axis"), len(c.in[0].Shape)) }
 
-type definition func(c call) []Array
+// A reference gives an op's results on one replica.
+type reference func(c call) []Array
 
-func one(f func(c call) Array) definition { return func(c call) []Array { return []Array{f(c)} } }
+func one(f func(c call) Array) reference { return func(c call) []Array { return []Array{f(c)} } }
 
-var definitions = sync.OnceValue(func() map[string]definition {
-	all := map[string]definition{}
-	for _, group := range []map[string]definition{elementwise(), sources(), layouts(), reductions(), windows(), collectives()} {
-		maps.Copy(all, group)
-	}
-	return all
-})
+func firstOperand(c call) []Array { return c.in[:1:1] }
+func noResults(call) []Array      { return nil }
 
-// Apply returns each replica's results of an op, from each replica's operands, which must be valid for it.
-func Apply(name string, attributes customdevice.Attrs, operands [][]Array) [][]Array {
+// Apply returns each replica's results by the reference, from each replica's operands, which must be valid for the op.
+func (op *Op) Apply(attributes customdevice.Attrs, operands [][]Array) [][]Array {
 	results := make([][]Array, len(operands))
 	for replica, in := range operands {
-		results[replica] = definitions()[name](call{attributes, in, replica, operands})
+		results[replica] = op.reference(call{attributes, in, replica, operands})
 	}
 	return results
 }

@@ -4,57 +4,92 @@ import (
 	"math"
 	"slices"
 
+	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/tensor"
 )
 
-func reductions() map[string]definition {
-	over := func(op operator, identity float64) definition {
-		return one(func(c call) Array {
-			kept, dropped := reducedShapes(c)
-			return reshape(reduce(c.in[0], kept, op, identity), dropped)
-		})
-	}
-	return map[string]definition{
-		"Sum": over(add, 0), "Max": over(maximum, math.Inf(-1)), "Min": over(minimum, math.Inf(1)),
-		"SumLike": one(func(c call) Array { return reduce(c.in[0], c.in[1].Shape, add, 0) }),
-		"Count": one(func(c call) Array {
-			kept, _ := reducedShapes(c)
-			count := 1
-			for axis, length := range c.in[0].Shape {
-				if kept[axis] != length {
-					count *= length
+func reductionOps() []*Op {
+	return []*Op{
+		{
+			Name: "Sum", types: numbers, reference: overAxes(add, 0), cases: casesOverAxes,
+			extremes: func(l *extremeList) {
+				l.add(attrs{"axes": []int{0}}, positives(l.terms, 2))
+				l.add(attrs{"axes": []int{1}}, positives(2, l.terms))
+				l.add(attrs{"axes": []int{0, 2}}, positives(l.terms/2, 2, 2))
+			},
+			Gradients: gradientOf(func(s scope, x, _ handle) handle { return ops.Sum(s, x, 0, -1) }),
+		},
+		{
+			Name: "Max", types: numbers, reference: overAxes(maximum, math.Inf(-1)), cases: casesOverAxes,
+			extremes:  func(l *extremeList) { l.add(attrs{"axes": []int{0}}, signed(l.terms)) },
+			Gradients: gradientOf(func(s scope, x, w handle) handle { return ops.Add(s, ops.Max(s, x, 1), ops.Max(s, w)) }),
+		},
+		{
+			Name: "Min", types: numbers, reference: overAxes(minimum, math.Inf(1)), cases: casesOverAxes,
+			extremes:  func(l *extremeList) { l.add(attrs{"axes": []int{0}}, signed(l.terms)) },
+			Gradients: gradientOf(func(s scope, x, _ handle) handle { return ops.Min(s, x, -1) }),
+		},
+		{Name: "Count", types: floats, reference: one(count), cases: casesOverAxes, readsNoFloats: true},
+		{
+			Name: "AllFinite", types: floats, reference: one(allFinite), NoGradientRule: true,
+			cases: func(l *caseList) {
+				l.add(nil, Exact, of(3, 23), of(0), of())
+				l.add(nil, Exact, of(2), spikesOf(67))
+			},
+			extremes: func(l *extremeList) { l.add(nil, signed(l.elements)) },
+		},
+		{
+			Name: "SumLike", types: numbers,
+			reference: one(func(c call) Array { return reduce(c.in[0], c.in[1].Shape, add, 0) }),
+			cases: func(l *caseList) {
+				l.add(nil, Summed, spikesOf(2, 3, 5), of(3, 1))
+				l.add(nil, Summed, of(0, 5), of(5))
+				l.add(nil, Summed, of(2, 5), of(2, 5))
+			},
+			extremes:  func(l *extremeList) { l.add(nil, positives(l.terms, 2), positives(2)) },
+			Gradients: gradientOf(ops.SumLike),
+		},
+		{
+			Name: "ArgMax", types: numbers, reference: one(argMax), NoGradientRule: true,
+			cases: func(l *caseList) {
+				for _, x := range []Operand{of(7, 37), extremesOf(9, 11), of(1, 1)} {
+					l.add(attrs{"axis": 0}, Exact, x)
+					l.add(attrs{"axis": -1}, Exact, x)
 				}
-			}
-			return fill(c.in[0].DType, nil, float64(count))
-		}),
-		"ArgMax":    one(argMax),
-		"AllFinite": one(allFinite),
-		"MatMul":    one(matMul),
-		"Softmax": one(func(c call) Array {
-			logs := byRow(c.in[0], logSoftmax)
-			return floats(c.in[0], func(index []int) float64 { return math.Exp(logs.floatAt(index...)) })
-		}),
-		"LogSoftmax": one(func(c call) Array { return cast(byRow(c.in[0], logSoftmax), c.in[0].DType) }),
-		"CrossEntropy": one(func(c call) Array {
-			logs := byRow(c.in[0], logSoftmaxOrLimit)
-			return floats(Array{DType: c.in[0].DType, Shape: c.in[1].Shape}, func(index []int) float64 {
-				return -logs.floatAt(append(index, int(c.in[1].at(index...)))...)
-			})
-		}),
-		"CrossEntropyGradient": one(func(c call) Array {
-			logs := byRow(c.in[1], logSoftmaxOrLimit)
-			return floats(c.in[1], func(index []int) float64 {
-				row, class := index[:len(index)-1], index[len(index)-1]
-				isLabel := fromBool(c.in[2].at(row...) == uint64(class))
-				return (math.Exp(logs.floatAt(index...)) - float64(isLabel)) * c.in[0].floatAt(row...)
-			})
-		}),
+				l.add(attrs{"axis": -1}, Exact, of(0, 3))
+			},
+			extremes: func(l *extremeList) { l.add(attrs{"axis": 0}, signed(l.terms)) },
+		},
 	}
 }
 
-// floats is Build for an array of like's type and shape, computed in float64.
-func floats(like Array, element func(index []int) float64) Array {
-	return Build(like.DType, like.Shape, func(index []int) uint64 { return FromFloat(like.DType, element(index)) })
+func casesOverAxes(l *caseList) {
+	for _, axes := range [][]int{{}, {0}, {-1}, {0, 2}} {
+		l.add(attrs{"axes": axes}, Summed, of(3, 5, 7))
+		l.add(attrs{"axes": axes}, Summed, of(0, 2, 3))
+	}
+	l.add(attrs{"axes": []int{}}, Summed, of())
+	l.add(attrs{"axes": []int{0}}, Summed, spikesOf(4, 37))
+	l.add(attrs{"axes": []int{1}}, Summed, spikesOf(23, 9))
+	l.add(attrs{"axes": []int{1}}, Summed, of(2, 1031))
+}
+
+func overAxes(op operator, identity float64) reference {
+	return one(func(c call) Array {
+		kept, dropped := reducedShapes(c)
+		return reshape(reduce(c.in[0], kept, op, identity), dropped)
+	})
+}
+
+func count(c call) Array {
+	kept, _ := reducedShapes(c)
+	n := 1
+	for axis, length := range c.in[0].Shape {
+		if kept[axis] != length {
+			n *= length
+		}
+	}
+	return fill(c.in[0].DType, nil, float64(n))
 }
 
 // wide is the type in which sums are formed.
@@ -114,66 +149,4 @@ func allFinite(c call) Array {
 		}
 	}
 	return fill(tensor.Bool, nil, 1)
-}
-
-func matMul(c call) Array {
-	factor := func(a Array, transposed bool) Array {
-		order := make([]int, len(a.Shape))
-		for axis := range order {
-			order[axis] = axis
-		}
-		if transposed {
-			slices.Reverse(order[len(order)-2:])
-		}
-		return transpose(call{attrs: attrs{"order": order}, in: []Array{a}})
-	}
-	a, b := factor(c.in[0], c.Bool("transpose_a")), factor(c.in[1], c.Bool("transpose_b"))
-	dtype, depth := wide(a.DType), a.Shape[len(a.Shape)-1]
-	shape := broadcastShape(with(a.Shape, len(a.Shape)-1, 1), with(b.Shape, len(b.Shape)-2, 1))
-	return cast(Build(dtype, shape, func(index []int) (sum uint64) {
-		inA, inB := slices.Clone(index), slices.Clone(index)
-		for k := range depth {
-			inA[len(index)-1], inB[len(index)-2] = k, k
-			sum = add(dtype, sum, mul(dtype, a.at(inA...), b.at(inB...)))
-		}
-		return sum
-	}), a.DType)
-}
-
-// byRow returns a as float64, with each row along its last axis changed by f.
-func byRow(a Array, f func(row []float64)) Array {
-	result, row := Array{DType: tensor.Float64, Shape: a.Shape}, make([]float64, a.Shape[len(a.Shape)-1])
-	for len(result.Elements) < len(a.Elements) {
-		for i := range row {
-			row[i] = a.Float(len(result.Elements) + i)
-		}
-		f(row)
-		for _, x := range row {
-			result.Elements = append(result.Elements, math.Float64bits(x))
-		}
-	}
-	return result
-}
-
-func logSoftmax(row []float64) {
-	largest, sum := slices.Max(row), 0.0
-	for _, x := range row {
-		sum += math.Exp(x - largest)
-	}
-	for i, x := range row {
-		row[i] = x - largest - math.Log(sum)
-	}
-}
-
-// logSoftmaxOrLimit gives all the probability to a logit of +∞, if every other is less.
-func logSoftmaxOrLimit(row []float64) {
-	notLess := slices.DeleteFunc(slices.Clone(row), func(x float64) bool { return x < math.Inf(1) })
-	if slices.Equal(notLess, []float64{math.Inf(1)}) {
-		certain := slices.Index(row, math.Inf(1))
-		for i := range row {
-			row[i] = math.Inf(-1)
-		}
-		row[certain] = 0
-	}
-	logSoftmax(row)
 }

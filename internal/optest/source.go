@@ -3,33 +3,96 @@ package optest
 import (
 	"math"
 	"math/bits"
+	"math/rand/v2"
 
+	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/tensor"
 )
 
-func sources() map[string]definition {
-	return map[string]definition{
-		"Fill":        one(func(c call) Array { return fill(c.DType("dtype"), c.Ints("shape"), c.Float("value")) }),
-		"FillLike":    one(func(c call) Array { return fill(c.in[0].DType, c.in[0].Shape, c.Float("value")) }),
-		"DeviceIndex": one(func(c call) Array { return fill(tensor.Int32, nil, float64(c.replica)) }),
-		"Const":       one(func(c call) Array { return From(c.Tensor("value")) }),
-		"Iota": one(func(c call) Array {
-			return Build(tensor.Int64, tensor.Shape{c.Int("length")}, func(index []int) uint64 { return uint64(index[0]) })
-		}),
-		"RandomUniform": one(func(c call) Array { return random(c, uniformOf, listedOffset(c)) }),
-		"RandomNormal":  one(func(c call) Array { return random(c, normalOf, listedOffset(c)) }),
-		"RandomAt": one(func(c call) Array {
-			first := int(c.in[0].Elements[3+c.replica])
-			if c.Bool("normal") {
-				return random(c, normalOf, first)
-			}
-			return random(c, uniformOf, first)
-		}),
+func sourceOps() []*Op {
+	return []*Op{
+		{
+			Name: "Fill", types: holdsValue, readsNoFloats: true,
+			reference: one(func(c call) Array { return fill(c.DType("dtype"), c.Ints("shape"), c.Float("value")) }),
+			cases: func(l *caseList) {
+				for _, value := range []float64{0, 7, -0.1, math.Inf(-1), math.NaN()} {
+					l.add(attrs{"dtype": tensor.DType(0), "shape": []int{3, 11}, "value": value}, Exact)
+				}
+				l.add(attrs{"dtype": tensor.DType(0), "shape": []int{}, "value": 1.0}, Exact)
+			},
+		},
+		{
+			Name: "FillLike", types: holdsValue, readsNoFloats: true,
+			reference: one(func(c call) Array { return fill(c.in[0].DType, c.in[0].Shape, c.Float("value")) }),
+			cases:     func(l *caseList) { l.add(attrs{"value": 3.0}, Exact, of(l.replicas+1, 3).shard()) },
+		},
+		{
+			Name: "Iota", readsNoFloats: true,
+			reference: one(func(c call) Array { return sequence(tensor.Int64, 0, c.Int("length")) }),
+			cases: func(l *caseList) {
+				l.add(attrs{"length": 0}, Exact)
+				l.add(attrs{"length": 37}, Exact)
+			},
+		},
+		{
+			Name: "Const", readsNoFloats: true,
+			reference: one(func(c call) Array { return From(c.Tensor("value")) }),
+			cases:     func(l *caseList) { l.add(attrs{"value": sequence(tensor.Float32, 1, 1000).Tensor()}, Exact) },
+		},
+		{
+			Name: "Assert", reference: noResults, readsNoFloats: true, NoGradientRule: true,
+			cases: func(l *caseList) {
+				allTrue := conditionOf(3)
+				allTrue.Values = func(*rand.Rand, tensor.DType) uint64 { return 1 }
+				l.add(attrs{"message": "all is well"}, Exact, allTrue)
+			},
+		},
+		randomOp("RandomUniform", uniformOf, Exact),
+		randomOp("RandomNormal", normalOf, Summed),
+		{
+			Name: "RandomAt", types: floats, readsNoFloats: true,
+			reference: one(func(c call) Array {
+				first := int(c.in[0].Elements[3+c.replica])
+				if c.Bool("normal") {
+					return random(c, normalOf, first)
+				}
+				return random(c, uniformOf, first)
+			}),
+			cases: func(l *caseList) {
+				keyAndOffsets := indicesOf(tensor.Uint64, 1<<30, 3+l.replicas)
+				l.add(attrs{"normal": false}, Exact, keyAndOffsets, of(3, 7))
+				l.add(attrs{"normal": true}, Summed, keyAndOffsets, of(3, 7))
+			},
+		},
 	}
+}
+
+func randomOp(name string, draw distribution, accuracy Accuracy) *Op {
+	return &Op{
+		Name: name, types: floats, readsNoFloats: true,
+		reference: one(func(c call) Array { return random(c, draw, listedOffset(c)) }),
+		cases: func(l *caseList) {
+			key := Operand{Shape: tensor.Shape{3}, DType: tensor.Uint64, Values: extreme}
+			for _, offsets := range [][]int{{}, collective.Shift(l.replicas, 1)} {
+				l.add(attrs{"offsets": offsets}, accuracy, key, of(3, 7))
+			}
+		},
+	}
+}
+
+// holdsValue leaves out the integer types that would change the value.
+func holdsValue(a attrs, dtype tensor.DType) bool {
+	value := a.Float("value")
+	return !dtype.IsInteger() || !math.IsInf(value, 0) && toFloat(dtype, FromFloat(dtype, value)) == value
 }
 
 func fill(dtype tensor.DType, shape tensor.Shape, value float64) Array {
 	return Build(dtype, shape, func([]int) uint64 { return FromFloat(dtype, value) })
+}
+
+// sequence is the vector first, first+1 and so on.
+func sequence(dtype tensor.DType, first, length int) Array {
+	return Build(dtype, tensor.Shape{length}, func(index []int) uint64 { return FromFloat(dtype, float64(first+index[0])) })
 }
 
 func listedOffset(c call) int {
@@ -39,7 +102,10 @@ func listedOffset(c call) int {
 	return 0
 }
 
-func random(c call, draw func(dtype tensor.DType, key []uint64, position int) float64, first int) Array {
+// A distribution gives the value at a position in the sequence of a key.
+type distribution func(dtype tensor.DType, key []uint64, position int) float64
+
+func random(c call, draw distribution, first int) Array {
 	like := c.in[1]
 	return Build(like.DType, like.Shape, func(index []int) uint64 {
 		return FromFloat(like.DType, draw(like.DType, c.in[0].Elements, first+like.offset(index)))

@@ -4,53 +4,154 @@ import (
 	"math"
 	"slices"
 
+	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/tensor"
 )
 
-func windows() map[string]definition {
-	return map[string]definition{
-		"Conv2D": one(func(c call) Array {
-			x, w := c.in[0], c.in[1]
-			return overTerms(c, x.Shape, w.Shape, with(slid(c, x.Shape, w.Shape[2:]), 3, w.Shape[0]), func(inX, inW, inY []int) ([]int, float64) {
-				return inY, x.floatAt(inX...) * w.floatAt(inW...)
-			})
-		}),
-		"Conv2DInputGradient": one(func(c call) Array {
-			g, w := c.in[0], c.in[1]
-			images := with(c.in[2].Shape, 0, g.Shape[0])
-			return overTerms(c, images, w.Shape, images, func(inX, inW, inY []int) ([]int, float64) {
-				return inX, g.floatAt(inY...) * w.floatAt(inW...)
-			})
-		}),
-		"Conv2DFilterGradient": one(func(c call) Array {
-			g, x := c.in[0], c.in[1]
-			return overTerms(c, x.Shape, c.in[2].Shape, c.in[2].Shape, func(inX, inW, inY []int) ([]int, float64) {
-				return inW, g.floatAt(inY...) * x.floatAt(inX...)
-			})
-		}),
-		"MaxPool2D": maxPool,
-		"MaxPool2DGradient": one(func(c call) Array {
-			return unpool(c, c.in[2], func(inY []int, tap int) float64 {
-				return math.Float64frombits(pick(c.in[1].at(inY...) == uint64(tap), c.in[0].at(inY...), 0))
-			})
-		}),
-		"AveragePool2D": one(func(c call) Array {
-			x, size := c.in[0], tensor.Shape(c.Ints("size"))
-			return floats(Array{DType: x.DType, Shape: slid(c, x.Shape, size)}, func(inY []int) (sum float64) {
-				for tap := range size.Len() {
-					if inX := under(c, x.Shape, inY, tap/size[1], tap%size[1]); inX != nil {
-						sum += x.floatAt(inX...)
-					}
-				}
-				return sum / float64(size.Len())
-			})
-		}),
-		"AveragePool2DGradient": one(func(c call) Array {
-			return unpool(c, c.in[1], func(inY []int, _ int) float64 {
-				return c.in[0].floatAt(inY...) / float64(tensor.Shape(c.Ints("size")).Len())
-			})
-		}),
+func windowOps() []*Op {
+	return []*Op{
+		{
+			Name: "Conv2D", types: floats,
+			reference: one(func(c call) Array {
+				x, w := c.in[0], c.in[1]
+				return overTerms(c, x.Shape, w.Shape, with(slid(c, x.Shape, w.Shape[2:]), 3, w.Shape[0]), func(inX, inW, inY []int) ([]int, float64) {
+					return inY, x.floatAt(inX...) * w.floatAt(inW...)
+				})
+			}),
+			cases: forGeometries(func(l *caseList, g geometry) { l.add(g.sliding(), Summed, of(g.images...), of(g.filters()...)) }),
+			extremes: func(l *extremeList) {
+				n, side, g := l.terms, squareSide(l), gapped()
+				l.add(unitStride(), positives(1, 1, 1, n), positives(1, n, 1, 1))
+				l.add(unitStride(), positives(1, side, side, 1), positives(1, 1, side, side))
+				l.add(g.sliding(), positives(g.images...), positives(g.filters()...))
+			},
+			Gradients: gradientOf(func(s scope, x, w handle) handle {
+				return ops.Conv2D(s, ops.ExpandDims(s, x, -1), ops.Reshape(s, w, 3, 1, 1, 2), ops.WithStride(1, 2), ops.WithPadding(1))
+			}),
+		},
+		{
+			Name: "Conv2DInputGradient", types: floats,
+			reference: one(func(c call) Array {
+				g, w := c.in[0], c.in[1]
+				images := with(c.in[2].Shape, 0, g.Shape[0])
+				return overTerms(c, images, w.Shape, images, func(inX, inW, inY []int) ([]int, float64) {
+					return inX, g.floatAt(inY...) * w.floatAt(inW...)
+				})
+			}),
+			cases: forGeometries(func(l *caseList, g geometry) {
+				l.add(g.sliding(), Summed, of(g.result...), of(g.filters()...), of(g.noImages()...))
+			}),
+			extremes: func(l *extremeList) {
+				n, g := l.terms, gapped()
+				l.add(unitStride(), positives(1, 1, 1, n), positives(n, 1, 1, 1), positives(0, 1, 1, 1))
+				l.add(g.sliding(), positives(g.result...), positives(g.filters()...), positives(g.noImages()...))
+			},
+		},
+		{
+			Name: "Conv2DFilterGradient", types: floats,
+			reference: one(func(c call) Array {
+				g, x := c.in[0], c.in[1]
+				return overTerms(c, x.Shape, c.in[2].Shape, c.in[2].Shape, func(inX, inW, inY []int) ([]int, float64) {
+					return inW, g.floatAt(inY...) * x.floatAt(inX...)
+				})
+			}),
+			cases: forGeometries(func(l *caseList, g geometry) {
+				l.add(g.sliding(), Summed, of(g.result...), of(g.images...), of(g.filters()...))
+			}),
+			extremes: func(l *extremeList) {
+				n, side, g := l.terms, squareSide(l), gapped()
+				l.add(unitStride(), positives(1, side, side, 1), positives(1, side, side, 1), positives(1, 1, 1, 1))
+				l.add(unitStride(), positives(n, 1, 1, 1), positives(n, 1, 1, 1), positives(1, 1, 1, 1))
+				l.add(g.sliding(), positives(g.result...), positives(g.images...), positives(g.filters()...))
+			},
+		},
+		{
+			Name: "MaxPool2D", types: floats, reference: maxPool, extremes: poolingExtremes,
+			cases: forGeometries(func(l *caseList, g geometry) { l.add(g.pooling(), Exact, spikesOf(g.images...)) }),
+			Gradients: []Gradient{{FirstOrderOnly: true, Of: func(s scope, x, w handle) handle {
+				return ops.MaxPool2D(s, ops.ExpandDims(s, ops.Mul(s, x, w), -1), 2, 2, ops.WithStride(1), ops.WithPadding(1))
+			}}},
+		},
+		{
+			Name: "MaxPool2DGradient", types: floats, NoGradientRule: true,
+			reference: one(func(c call) Array {
+				return unpool(c, c.in[2], func(inY []int, tap int) float64 {
+					return math.Float64frombits(pick(c.in[1].at(inY...) == uint64(tap), c.in[0].at(inY...), 0))
+				})
+			}),
+			cases: forGeometries(func(l *caseList, g geometry) {
+				l.add(g.pooling(), Summed, spikesOf(g.pooled()...), g.chosenTaps(), of(g.noImages()...))
+			}),
+			extremes: func(l *extremeList) {
+				g := gapped()
+				l.add(g.pooling(), positives(g.pooled()...), g.chosenTaps(), positives(g.noImages()...))
+			},
+		},
+		{
+			Name: "AveragePool2D", types: floats, reference: one(averagePool), extremes: poolingExtremes,
+			cases: forGeometries(func(l *caseList, g geometry) { l.add(g.pooling(), Summed, spikesOf(g.images...)) }),
+			Gradients: gradientOf(func(s scope, x, w handle) handle {
+				return ops.AveragePool2D(s, ops.ExpandDims(s, ops.Mul(s, x, w), -1), 2, 3, ops.WithPadding(1))
+			}),
+		},
+		{
+			Name: "AveragePool2DGradient", types: floats,
+			reference: one(func(c call) Array {
+				return unpool(c, c.in[1], func(inY []int, _ int) float64 {
+					return c.in[0].floatAt(inY...) / float64(tensor.Shape(c.Ints("size")).Len())
+				})
+			}),
+			cases: forGeometries(func(l *caseList, g geometry) {
+				l.add(g.pooling(), Summed, spikesOf(g.pooled()...), of(g.noImages()...))
+			}),
+			extremes: func(l *extremeList) {
+				g := gapped()
+				l.add(g.pooling(), positives(g.pooled()...), positives(g.noImages()...))
+			},
+		},
 	}
+}
+
+// A geometry is a window over some images, with the shape of their convolution.
+type geometry struct{ images, result, size, stride, padding []int }
+
+func (g geometry) sliding() attrs { return attrs{"stride": g.stride, "padding": g.padding} }
+func (g geometry) pooling() attrs {
+	return attrs{"size": g.size, "stride": g.stride, "padding": g.padding}
+}
+func (g geometry) filters() []int  { return []int{g.result[3], g.images[3], g.size[0], g.size[1]} }
+func (g geometry) pooled() []int   { return with(g.result, 3, g.images[3]) }
+func (g geometry) noImages() []int { return with(g.images, 0, 0) }
+
+func (g geometry) chosenTaps() Operand {
+	return indicesOf(tensor.Int32, uint64(g.size[0]*g.size[1]), g.pooled()...)
+}
+
+func forGeometries(addCase func(*caseList, geometry)) func(*caseList) {
+	return func(l *caseList) {
+		for _, g := range []geometry{
+			{[]int{2, 4, 5, 3}, []int{2, 4, 5, 5}, []int{3, 3}, []int{1, 1}, []int{1, 1}},
+			{[]int{1, 7, 5, 9}, []int{1, 2, 3, 2}, []int{2, 3}, []int{3, 2}, []int{0, 1}},
+			{[]int{1, 4, 6, 8}, []int{1, 2, 3, 1}, []int{2, 2}, []int{2, 2}, []int{0, 0}},
+			{[]int{0, 2, 2, 1}, []int{0, 2, 2, 2}, []int{1, 1}, []int{1, 1}, []int{0, 0}},
+		} {
+			addCase(l, g)
+		}
+	}
+}
+
+// gapped has windows that meet padding, and leave gaps between their columns.
+func gapped() geometry {
+	return geometry{[]int{2, 4, 8, 9}, []int{2, 4, 3, 9}, []int{3, 2}, []int{1, 3}, []int{1, 1}}
+}
+
+func unitStride() attrs             { return attrs{"stride": []int{1, 1}, "padding": []int{0, 0}} }
+func squareSide(l *extremeList) int { return int(math.Sqrt(float64(l.terms))) }
+
+func poolingExtremes(l *extremeList) {
+	side, g := squareSide(l), gapped()
+	l.add(attrs{"size": []int{side, side}, "stride": []int{1, 1}, "padding": []int{0, 0}}, positives(1, side, side, 1))
+	l.add(g.pooling(), positives(g.images...))
 }
 
 func slid(c call, images tensor.Shape, size []int) tensor.Shape {
@@ -68,7 +169,8 @@ func slid(c call, images tensor.Shape, size []int) tensor.Shape {
 func under(c call, images tensor.Shape, inY []int, tap ...int) []int {
 	inX := slices.Clone(inY)
 	for i := range 2 {
-		if inX[1+i] = inY[1+i]*c.Ints("stride")[i] - c.Ints("padding")[i] + tap[i]; inX[1+i] < 0 || inX[1+i] >= images[1+i] {
+		inX[1+i] = inY[1+i]*c.Ints("stride")[i] - c.Ints("padding")[i] + tap[i]
+		if inX[1+i] < 0 || inX[1+i] >= images[1+i] {
 			return nil
 		}
 	}
@@ -109,6 +211,18 @@ func maxPool(c call) []Array {
 		return uint64(inside[firstLargest(x.DType, len(inside), func(i int) uint64 { return at(inY, inside[i]) })])
 	})
 	return []Array{Build(x.DType, chosen.Shape, func(inY []int) uint64 { return at(inY, int(chosen.at(inY...))) }), chosen}
+}
+
+func averagePool(c call) Array {
+	x, size := c.in[0], tensor.Shape(c.Ints("size"))
+	return buildFloats(Array{DType: x.DType, Shape: slid(c, x.Shape, size)}, func(inY []int) (sum float64) {
+		for tap := range size.Len() {
+			if inX := under(c, x.Shape, inY, tap/size[1], tap%size[1]); inX != nil {
+				sum += x.floatAt(inX...)
+			}
+		}
+		return sum / float64(size.Len())
+	})
 }
 
 // unpool adds to each element of the images its share from every window that covers it.

@@ -1,0 +1,78 @@
+package optest
+
+import (
+	"slices"
+
+	"github.com/lockstep/lockstep/collective"
+	"github.com/lockstep/lockstep/internal/even"
+)
+
+func exchangeOps() []*Op {
+	return []*Op{
+		{
+			Name: "Reduce", types: reducible,
+			reference: one(func(c call) Array {
+				if c.replica != c.Int("root") {
+					return fill(c.in[0].DType, c.in[0].Shape, 0)
+				}
+				return allReduce(c, 0)
+			}),
+			cases: func(l *caseList) {
+				l.add(attrs{"reduction": "sum", "root": l.replicas - 1}, Summed, of(l.replicas, 5).shard())
+			},
+			extremes: func(l *extremeList) {
+				for _, reduction := range reductions {
+					l.add(attrs{"reduction": reduction, "root": 1}, positives(4, l.few).shard())
+				}
+			},
+		},
+		{
+			Name: "ReduceScatter", types: reducible,
+			reference: one(func(c call) Array { return Shard(allReduce(c, 0), len(c.all))[c.replica] }),
+			cases:     func(l *caseList) { l.add(attrs{"reduction": "max"}, Summed, of(3*l.replicas, 2).shard()) },
+			extremes:  extremesOfEachReduction,
+		},
+		{
+			Name: "GatherToRoot",
+			reference: one(func(c call) Array {
+				if c.replica != c.Int("root") {
+					return window(c.in[0], 0, 0, 0)
+				}
+				return allGather(c)
+			}),
+			cases:    func(l *caseList) { l.add(attrs{"root": l.replicas - 1}, Exact, unevenShards(l)) },
+			extremes: func(l *extremeList) { l.add(attrs{"root": 1}, positives(2, l.few).shard()) },
+		},
+		{
+			Name:      "ScatterFromRoot",
+			reference: one(func(c call) Array { return split(c.all[c.Int("root")][0], 0, c.Ints("rows"))[c.replica] }),
+			cases: func(l *caseList) {
+				l.add(attrs{"root": l.replicas - 1, "rows": even.Parts(3, l.replicas)}, Exact, extremesOf(3*l.replicas, 2).shard())
+			},
+			extremes: func(l *extremeList) { l.add(attrs{"root": 1, "rows": []int{1, 1}}, positives(4, l.few).shard()) },
+		},
+		{
+			Name: "AllToAll",
+			reference: one(func(c call) Array {
+				var parts []Array
+				for from, in := range c.all {
+					parts = append(parts, split(in[0], 0, c.Ints("rows")[from*len(c.all):][:len(c.all)])[c.replica])
+				}
+				return concat(parts, 0)
+			}),
+			cases: func(l *caseList) {
+				l.add(attrs{"rows": slices.Repeat(even.Parts(3, l.replicas), l.replicas)}, Exact, extremesOf(3*l.replicas, 2).shard())
+			},
+			extremes: func(l *extremeList) { l.add(attrs{"rows": []int{1, 1, 1, 1}}, positives(4, l.few).shard()) },
+		},
+		{
+			Name:      "Permute",
+			reference: one(func(c call) Array { return c.all[slices.Index(c.Ints("destinations"), c.replica)][0] }),
+			cases: func(l *caseList) {
+				l.add(attrs{"destinations": collective.Shift(l.replicas, 1)}, Exact, unevenShards(l))
+			},
+			extremes: func(l *extremeList) { l.add(attrs{"destinations": []int{1, 0}}, positives(3, l.few).shard()) },
+		},
+		{Name: "Barrier", reference: noResults, readsNoFloats: true, cases: func(l *caseList) { l.add(nil, Exact) }},
+	}
+}
