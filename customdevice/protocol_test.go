@@ -1,7 +1,10 @@
 package customdevice_test
 
+//go:generate go test -run ^TestNoOpDefinitionHasChanged$ -record-new-ops
+
 import (
 	"encoding/json"
+	"flag"
 	"os"
 	"slices"
 	"strings"
@@ -11,22 +14,41 @@ import (
 	kit "github.com/lockstep/lockstep/internal/testkit"
 )
 
-// The file only grows: programs and devices rely on what each op takes and how it is marked.
+var builtInOps = customdevice.Ops() // before any test registers its own
+
+var recordNewOps = flag.Bool("record-new-ops", false, "add the ops that "+opRecords+" lacks to it")
+
+const opRecords = "testdata/ops.jsonl"
+
+// The file only grows: programs and devices rely on what each op takes and how it is marked. So recording adds
+// lines for new names, and never changes or drops one.
 func TestNoOpDefinitionHasChanged(t *testing.T) {
-	recorded := strings.Split(string(kit.Must(os.ReadFile("testdata/ops.jsonl"))), "\n")
-	lines := []string{""}
+	current := map[string]string{}
 	for _, def := range builtInOps {
 		bare := *def
 		bare.Doc = ""
-		if lines = append(lines, string(kit.Must(json.Marshal(bare)))); !slices.Contains(recorded, lines[len(lines)-1]) {
-			t.Errorf("if this op is new, add it to testdata/ops.jsonl:\n%s", lines[len(lines)-1])
-		}
+		current[def.Name] = string(kit.Must(json.Marshal(bare))) + "\n"
 	}
-	for _, line := range recorded {
-		if !slices.Contains(lines, line) {
-			t.Errorf("this op has changed or gone; keep it, and give the new meaning a new name:\n%s", line)
+	lines := slices.Collect(strings.Lines(string(kit.Must(os.ReadFile(opRecords)))))
+	for _, line := range lines {
+		var recorded struct{ Name string }
+		kit.OK(t, json.Unmarshal([]byte(line), &recorded))
+		if current[recorded.Name] != line {
+			t.Errorf("this op has changed or gone; keep it, and give the new meaning a new name:\nwas %snow %s", line, current[recorded.Name])
 		}
+		delete(current, recorded.Name)
+	}
+	if t.Failed() || len(current) == 0 {
+		return
+	}
+	for name, line := range current {
+		if !*recordNewOps {
+			t.Errorf("%s is not in %s; run go generate ./... and commit the result", name, opRecords)
+		}
+		lines = append(lines, line)
+	}
+	if *recordNewOps {
+		slices.Sort(lines)
+		kit.OK(t, os.WriteFile(opRecords, []byte(strings.Join(lines, "")), 0o644))
 	}
 }
-
-var builtInOps = customdevice.Ops() // before any test registers its own
