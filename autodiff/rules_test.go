@@ -8,7 +8,6 @@ import (
 	"testing"
 
 	"github.com/lockstep/lockstep/autodiff"
-	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/facts"
 	"github.com/lockstep/lockstep/internal/optest"
@@ -26,39 +25,11 @@ type (
 	function = func(s scope, x, w handle) handle
 )
 
-func unary(op func(scope, handle) handle) function {
-	return func(s scope, x, w handle) handle { return op(s, ops.Mul(s, x, w)) }
-}
-
-func reduced(reduction collective.Reduction) function {
-	return func(s scope, x, w handle) handle { return parallel.AllReduce(s, even(s, x, w), reduction) }
-}
-
-// even gives every replica a different [2,3], even one that has no rows.
-func even(s scope, x, w handle) handle {
-	return ops.MulAdd(s, w, ops.Cast(s, parallel.DeviceIndex(s), tensor.Float64), ops.Sum(s, x, 0))
-}
-
-func last(s scope) int { return customdevice.Replicas(s.Device()) - 1 }
-
-// compositions check the rules of collectives and placement, and functions that are made of several ops.
+// compositions check the rules that move values between devices, and functions that are made of several ops.
 func compositions(other customdevice.Device) map[string]function {
 	return map[string]function{
-		"Mean": func(s scope, x, _ handle) handle { return ops.Mean(s, x, 1) },
-
-		"all-reduce sum": reduced(collective.Sum), "all-reduce mean": reduced(collective.Mean), "all-reduce product": reduced(collective.Product),
-		"all-reduce min": reduced(collective.Min), "all-reduce max": reduced(collective.Max),
+		"Mean":             func(s scope, x, _ handle) handle { return ops.Mean(s, x, 1) },
 		"mean, used again": func(s scope, x, w handle) handle { return ops.Mul(s, x, parallel.Mean(s, ops.Mul(s, x, w))) },
-		"Broadcast":        func(s scope, x, w handle) handle { return parallel.Broadcast(s, ops.Mul(s, w, ops.Sum(s, x, 0)), 0) },
-		"Reduce":           func(s scope, x, w handle) handle { return parallel.Reduce(s, even(s, x, w), collective.Max, last(s)) },
-		"ReduceScatter":    func(s scope, x, w handle) handle { return parallel.ReduceScatter(s, even(s, x, w), collective.Mean) },
-		"Gather to a root": func(s scope, x, _ handle) handle { return parallel.Scatter(s, parallel.Gather(s, x, last(s)), last(s)) },
-		"Gather scalars":   func(s scope, x, _ handle) handle { return parallel.Gather(s, ops.Sum(s, x), 0) },
-		"Scatter":          func(s scope, x, w handle) handle { return parallel.Scatter(s, even(s, x, w), last(s)) },
-		"Scatter mirrored": func(s scope, _, w handle) handle { return parallel.Scatter(s, w, 0) },
-		"AllToAll":         unary(parallel.AllToAll),
-		"Permute":          func(s scope, x, _ handle) handle { return parallel.Permute(s, x, collective.Shift(last(s)+1, 1)) },
-		"AllGather":        unary(parallel.AllGather),
 		"Copy": func(s scope, x, w handle) handle {
 			return ops.Mul(s, x, parallel.Replicate(s, ops.Exp(s.On(other), w)))
 		},
@@ -85,7 +56,7 @@ func random(rng *rand.Rand, shape ...int) *tensor.Tensor {
 func gradientChecks(t *testing.T) map[string]optest.Gradient {
 	checks := map[string]optest.Gradient{}
 	for name, f := range compositions(kit.CPU(t, 9)) {
-		checks[name] = optest.Gradient{Of: f, FirstOrderOnly: name == "all-reduce product"}
+		checks[name] = optest.Gradient{Of: f}
 	}
 	for _, def := range autodiff.BuiltInOps {
 		op, err := optest.Lookup(def.Name)

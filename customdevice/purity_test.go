@@ -1,23 +1,23 @@
 package customdevice_test
 
 import (
-	"slices"
 	"testing"
 
 	"github.com/lockstep/lockstep/function"
+	"github.com/lockstep/lockstep/internal/optest"
 	kit "github.com/lockstep/lockstep/internal/testkit"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/parallel"
 )
 
 func TestNoOpWithAnEffectOrAPlaceIsPure(t *testing.T) {
-	effects := []string{"Assert", "Barrier", "Call", "DestroyVariable"}
-	placed := []string{"DeviceIndex", "RandomAt"}
 	for _, def := range builtInOps {
-		hasEffect := slices.Contains(effects, def.Name)
-		seesReplicas := def.Collective || def.Attrs["offsets"] != "" || slices.Contains(placed, def.Name)
-		if def.Pure != (!hasEffect && !seesReplicas) || def.JointlyPure != (!hasEffect && seesReplicas) {
-			t.Errorf("%s is pure: %t, and jointly pure: %t", def.Name, def.Pure, def.JointlyPure)
+		op, err := optest.Lookup(def.Name)
+		kit.OK(t, err)
+		seesReplicas := def.Collective || def.Attrs["offsets"] != "" || op.ReadsRank
+		if def.Pure != (!op.HasEffect && !seesReplicas) || def.JointlyPure != (!op.HasEffect && seesReplicas) {
+			t.Errorf("%s is pure: %t, and jointly pure: %t; compare HasEffect and ReadsRank in its entry in internal/optest",
+				def.Name, def.Pure, def.JointlyPure)
 		}
 	}
 }

@@ -2,6 +2,9 @@ package optest
 
 import (
 	"github.com/lockstep/lockstep/collective"
+	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/ops"
+	"github.com/lockstep/lockstep/parallel"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -21,12 +24,20 @@ func collectiveOps() []*Op {
 				}
 			},
 			extremes: extremesOfEachReduction,
+			Gradients: []Gradient{
+				{Label: "sum", Of: allReduced(collective.Sum)},
+				{Label: "mean", Of: allReduced(collective.Mean)},
+				{Label: "product", Of: allReduced(collective.Product), FirstOrderOnly: true},
+				{Label: "min", Of: allReduced(collective.Min)},
+				{Label: "max", Of: allReduced(collective.Max)},
+			},
 		},
 		{
 			Name:      "Broadcast",
 			reference: one(func(c call) Array { return c.all[c.Int("root")][0] }),
 			cases:     func(l *caseList) { l.add(attrs{"root": l.replicas - 1}, Exact, extremesOf(l.replicas, 5).shard()) },
 			extremes:  func(l *extremeList) { l.add(attrs{"root": 1}, positives(2, l.few).shard()) },
+			Gradients: gradientOf(func(s scope, x, w handle) handle { return parallel.Broadcast(s, ops.Mul(s, w, ops.Sum(s, x, 0)), 0) }),
 		},
 		{
 			Name:      "AllGather",
@@ -35,7 +46,8 @@ func collectiveOps() []*Op {
 				l.add(nil, Exact, unevenShards(l))
 				l.add(nil, Exact, of(1, 2).shard())
 			},
-			extremes: func(l *extremeList) { l.add(nil, positives(3, l.few).shard()) },
+			extremes:  func(l *extremeList) { l.add(nil, positives(3, l.few).shard()) },
+			Gradients: gradientOf(func(s scope, x, w handle) handle { return parallel.AllGather(s, ops.Mul(s, x, w)) }),
 		},
 		{
 			Name: "OwnRows",
@@ -65,6 +77,17 @@ func extremesOfEachReduction(l *extremeList) {
 		l.add(attrs{"reduction": reduction}, positives(4, l.few).shard())
 	}
 }
+
+func allReduced(reduction collective.Reduction) func(s scope, x, w handle) handle {
+	return func(s scope, x, w handle) handle { return parallel.AllReduce(s, perReplica(s, x, w), reduction) }
+}
+
+// perReplica gives every replica a different [2,3], even one that has no rows.
+func perReplica(s scope, x, w handle) handle {
+	return ops.MulAdd(s, w, ops.Cast(s, parallel.DeviceIndex(s), tensor.Float64), ops.Sum(s, x, 0))
+}
+
+func lastRank(s scope) int { return customdevice.Replicas(s.Device()) - 1 }
 
 // Shard deals out the rows of a in order, larger parts first.
 func Shard(a Array, replicas int) []Array {

@@ -88,7 +88,7 @@ func elementwiseOps() []*Op {
 // unaryOp is the whole entry of an op of one operand. Its gradient is checked within the domain.
 func unaryOp(name string, types typeSet, f operator, within domain) *Op {
 	op := &Op{
-		Name: name, types: types, reference: elementwise(f), readsNoFloats: !types(nil, tensor.Float32),
+		Name: name, types: types, reference: elementwise(f), Elementwise: true, readsNoFloats: !types(nil, tensor.Float32),
 		Gradients: unaryGradient(name, within), NoGradientRule: within == nil,
 		cases: func(l *caseList) {
 			for _, x := range []Operand{of(), of(2, 0), of(3, 23), extremesOf(131)} {
@@ -105,7 +105,7 @@ func unaryOp(name string, types typeSet, f operator, within domain) *Op {
 // binaryOp is the whole entry of an op of two operands, with a domain for each.
 func binaryOp(name string, types typeSet, f operator, left, right domain) *Op {
 	op := &Op{
-		Name: name, types: types, reference: elementwise(f), readsNoFloats: !types(nil, tensor.Float32),
+		Name: name, types: types, reference: elementwise(f), Elementwise: true, readsNoFloats: !types(nil, tensor.Float32),
 		Gradients: binaryGradient(name, left, right), NoGradientRule: left == nil,
 		cases: func(l *caseList) {
 			for _, pair := range [][]Operand{

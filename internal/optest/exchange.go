@@ -5,6 +5,8 @@ import (
 
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/internal/even"
+	"github.com/lockstep/lockstep/ops"
+	"github.com/lockstep/lockstep/parallel"
 )
 
 func exchangeOps() []*Op {
@@ -25,12 +27,18 @@ func exchangeOps() []*Op {
 					l.add(attrs{"reduction": reduction, "root": 1}, positives(4, l.few).shard())
 				}
 			},
+			Gradients: gradientOf(func(s scope, x, w handle) handle {
+				return parallel.Reduce(s, perReplica(s, x, w), collective.Max, lastRank(s))
+			}),
 		},
 		{
 			Name: "ReduceScatter", types: reducible,
 			reference: one(func(c call) Array { return Shard(allReduce(c, 0), len(c.all))[c.replica] }),
 			cases:     func(l *caseList) { l.add(attrs{"reduction": "max"}, Summed, of(3*l.replicas, 2).shard()) },
 			extremes:  extremesOfEachReduction,
+			Gradients: gradientOf(func(s scope, x, w handle) handle {
+				return parallel.ReduceScatter(s, perReplica(s, x, w), collective.Mean)
+			}),
 		},
 		{
 			Name: "GatherToRoot",
@@ -42,6 +50,12 @@ func exchangeOps() []*Op {
 			}),
 			cases:    func(l *caseList) { l.add(attrs{"root": l.replicas - 1}, Exact, unevenShards(l)) },
 			extremes: func(l *extremeList) { l.add(attrs{"root": 1}, positives(2, l.few).shard()) },
+			Gradients: []Gradient{
+				{Of: func(s scope, x, _ handle) handle {
+					return parallel.Scatter(s, parallel.Gather(s, x, lastRank(s)), lastRank(s))
+				}},
+				{Label: "scalars", Of: func(s scope, x, _ handle) handle { return parallel.Gather(s, ops.Sum(s, x), 0) }},
+			},
 		},
 		{
 			Name:      "ScatterFromRoot",
@@ -50,6 +64,10 @@ func exchangeOps() []*Op {
 				l.add(attrs{"root": l.replicas - 1, "rows": even.Parts(3, l.replicas)}, Exact, extremesOf(3*l.replicas, 2).shard())
 			},
 			extremes: func(l *extremeList) { l.add(attrs{"root": 1, "rows": []int{1, 1}}, positives(4, l.few).shard()) },
+			Gradients: []Gradient{
+				{Of: func(s scope, x, w handle) handle { return parallel.Scatter(s, perReplica(s, x, w), lastRank(s)) }},
+				{Label: "mirrored", Of: func(s scope, _, w handle) handle { return parallel.Scatter(s, w, 0) }},
+			},
 		},
 		{
 			Name: "AllToAll",
@@ -63,7 +81,8 @@ func exchangeOps() []*Op {
 			cases: func(l *caseList) {
 				l.add(attrs{"rows": slices.Repeat(even.Parts(3, l.replicas), l.replicas)}, Exact, extremesOf(3*l.replicas, 2).shard())
 			},
-			extremes: func(l *extremeList) { l.add(attrs{"rows": []int{1, 1, 1, 1}}, positives(4, l.few).shard()) },
+			extremes:  func(l *extremeList) { l.add(attrs{"rows": []int{1, 1, 1, 1}}, positives(4, l.few).shard()) },
+			Gradients: gradientOf(func(s scope, x, w handle) handle { return parallel.AllToAll(s, ops.Mul(s, x, w)) }),
 		},
 		{
 			Name:      "Permute",
@@ -71,8 +90,9 @@ func exchangeOps() []*Op {
 			cases: func(l *caseList) {
 				l.add(attrs{"destinations": collective.Shift(l.replicas, 1)}, Exact, unevenShards(l))
 			},
-			extremes: func(l *extremeList) { l.add(attrs{"destinations": []int{1, 0}}, positives(3, l.few).shard()) },
+			extremes:  func(l *extremeList) { l.add(attrs{"destinations": []int{1, 0}}, positives(3, l.few).shard()) },
+			Gradients: gradientOf(func(s scope, x, _ handle) handle { return parallel.Permute(s, x, collective.Shift(lastRank(s)+1, 1)) }),
 		},
-		{Name: "Barrier", reference: noResults, readsNoFloats: true, cases: func(l *caseList) { l.add(nil, Exact) }},
+		{Name: "Barrier", reference: noResults, HasEffect: true, readsNoFloats: true, cases: func(l *caseList) { l.add(nil, Exact) }},
 	}
 }

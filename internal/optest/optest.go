@@ -28,13 +28,20 @@ type Op struct {
 	ExtremesFloor float64
 
 	// Gradients may be empty if the op stops gradients, or if another op's second derivative uses its rule.
-	// Collectives and placement have theirs in autodiff/rules_test.go.
+	// The ops that move values between devices are checked together, in autodiff/rules_test.go.
 	Gradients []Gradient
 	// NoGradientRule marks an op that reads an operand and does not stop gradients, but has no rule. Most give no floats.
 	NoGradientRule bool
 
+	// HasEffect marks an op that must run even if nothing uses its results.
+	HasEffect bool
+	// ReadsRank marks an op whose results depend on which replica runs it, though it is no collective and has no offsets.
+	ReadsRank bool
+
 	// Collective marks the ops of the families that are also tried on several devices at once.
-	Collective    bool
+	Collective bool
+	// Elementwise marks an op whose kernel, if it has one, must be able to join a fused chain.
+	Elementwise   bool
 	readsNoFloats bool
 	// forwards marks an op that only hands buffers or graphs to other devices. It has no reference and no cases, since
 	// testutil.TestDevice has rules of its own for it.

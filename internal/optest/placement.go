@@ -8,7 +8,7 @@ func placementOps() []*Op {
 		identity("StopGradient", nil),
 		identity("Vary", nil),
 		{
-			Name: "DeviceIndex", readsNoFloats: true,
+			Name: "DeviceIndex", ReadsRank: true, readsNoFloats: true,
 			reference: one(func(c call) Array { return fill(tensor.Int32, nil, float64(c.replica)) }),
 			cases:     func(l *caseList) { l.add(nil, Exact) },
 		},
@@ -17,7 +17,7 @@ func placementOps() []*Op {
 		{Name: "Unpack", forwards: true},
 		{Name: "Unwrap", forwards: true, NoGradientRule: true},
 		{Name: "Shard", forwards: true, NoGradientRule: true},
-		{Name: "Call", forwards: true, NoGradientRule: true},
+		{Name: "Call", forwards: true, HasEffect: true, NoGradientRule: true},
 	}
 }
 

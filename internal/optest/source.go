@@ -40,7 +40,7 @@ func sourceOps() []*Op {
 			cases:     func(l *caseList) { l.add(attrs{"value": sequence(tensor.Float32, 1, 1000).Tensor()}, Exact) },
 		},
 		{
-			Name: "Assert", reference: noResults, readsNoFloats: true, NoGradientRule: true,
+			Name: "Assert", reference: noResults, HasEffect: true, readsNoFloats: true, NoGradientRule: true,
 			cases: func(l *caseList) {
 				allTrue := conditionOf(3)
 				allTrue.Values = func(*rand.Rand, tensor.DType) uint64 { return 1 }
@@ -50,7 +50,7 @@ func sourceOps() []*Op {
 		randomOp("RandomUniform", uniformOf, Exact),
 		randomOp("RandomNormal", normalOf, Summed),
 		{
-			Name: "RandomAt", types: floats, readsNoFloats: true,
+			Name: "RandomAt", types: floats, ReadsRank: true, readsNoFloats: true,
 			reference: one(func(c call) Array {
 				first := int(c.in[0].Elements[3+c.replica])
 				if c.Bool("normal") {

@@ -8,7 +8,7 @@ func variableOps() []*Op {
 		update("AssignAddVariable", add),
 		update("AssignSubVariable", sub),
 		{
-			Name: "DestroyVariable", reference: noResults, readsNoFloats: true,
+			Name: "DestroyVariable", reference: noResults, HasEffect: true, readsNoFloats: true,
 			cases: func(l *caseList) { l.add(attrs{"name": "v"}, Exact, extremesOf(2, 9)) },
 		},
 	}
