@@ -12,7 +12,7 @@ import (
 // tallying returns the active set with inner loops that compute nothing, and only report how much they were given.
 func tallying(report func(work int)) *instructionSet {
 	set := *active
-	for op := range opCount {
+	for op := range definitions {
 		set.loops[op][tensor.Float32] = func(_, _, _, _ *byte, n, _ int) { report(n) }
 	}
 	t := tiler{vector: set.tilers[tensor.Float32].vector}

@@ -99,7 +99,8 @@ func (c *Chain) runSpan(arrays [][]byte, stretch, start, stop int) {
 	for _, link := range c.Links {
 		b := boundLink{loop: active.loops[link.Op][link.Operands[len(link.Operands)-1].DType], cursors: [4]cursor{bind(link.Result)}}
 		for i, p := range link.Operands {
-			if b.cursors[i+1] = bind(p); p.Layout == Single {
+			b.cursors[i+1] = bind(p)
+			if p.Layout == Single {
 				b.repeated |= 1 << i
 			}
 		}
@@ -109,7 +110,7 @@ func (c *Chain) runSpan(arrays [][]byte, stretch, start, stop int) {
 		n := min(stretch, stop-start)
 		for i := range w.links {
 			b := &w.links[i]
-			if b.loop == nil {
+			if c.Links[i].Op == Cast {
 				to, from := c.Links[i].Result.DType, c.Links[i].Operands[0].DType
 				Convert(to, b.cursors[0].from(start)[:n*to.Size()], from, b.cursors[1].from(start)[:n*from.Size()])
 				continue

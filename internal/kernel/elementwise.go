@@ -10,41 +10,30 @@ import (
 	"github.com/lockstep/lockstep/tensor"
 )
 
-// An Op is an elementwise operation.
+// An Op is an elementwise operation. ops.go defines them all.
 type Op uint8
 
-// The elementwise operations.
-const (
-	Add Op = iota
-	Sub
-	Mul
-	Div
-	Maximum
-	Minimum
-	MulAdd
-	Neg
-	Abs
-	Exp
-	Log
-	Sqrt
-	Tanh
-	Erf
-	Sigmoid
-	Softplus
-	FlushDenormals
-	Relu
-	ReluGradient
-	Equal
-	NotEqual
-	Less
-	LessEqual
-	And
-	Or
-	Not
-	Where
-	Cast // only in a Chain
-	opCount
+// maxOps is the number of values that an Op can have.
+const maxOps = 1 << 8
+
+// loopsByType holds an op's plain Go loops by the type of its last operand.
+type loopsByType map[tensor.DType]loop
+
+// Only define writes these, while the package's variables are initialized.
+var (
+	definitions []loopsByType // by Op
+	opsByName   = map[string]Op{}
 )
+
+func define(name string, loops loopsByType) Op {
+	if len(definitions) == maxOps {
+		panic("kernel: too many elementwise ops; widen Op")
+	}
+	op := Op(len(definitions))
+	definitions = append(definitions, loops)
+	opsByName[name] = op
+	return op
+}
 
 // A loop computes n elements of dst from up to three operands. Where bit i of repeated is set, operand i is a
 // single element that stands for all n. dst may be one of the operands, but must not overlap one otherwise.

@@ -3,6 +3,7 @@ package kernel
 import (
 	"math"
 	"math/rand/v2"
+	"reflect"
 	"slices"
 	"testing"
 
@@ -17,7 +18,8 @@ var awkward = []float64{0, math.Copysign(0, -1), math.Inf(1), math.Inf(-1), math
 func awkwardValues(rng *rand.Rand, n int) []float64 {
 	values := make([]float64, n)
 	for i := range values {
-		if values[i] = rng.NormFloat64() * float64(1+i%2*9); rng.IntN(3) == 0 {
+		values[i] = rng.NormFloat64() * float64(1+i%2*9)
+		if rng.IntN(3) == 0 {
 			values[i] = awkward[rng.IntN(len(awkward))]
 		}
 	}
@@ -29,37 +31,42 @@ func sameBits(a, b float64) bool {
 }
 
 func TestAssemblyGivesTheBitsOfPlainGo(t *testing.T) {
-	defer func(before *instructionSet) { active = before }(active)
-	sets, rng := usable(), rand.New(rand.NewPCG(3, 4))
-	arities := map[Op]int{
-		Add: 2, Sub: 2, Mul: 2, Div: 2, Maximum: 2, Minimum: 2, MulAdd: 3, Exp: 1, Sqrt: 1, Relu: 1, ReluGradient: 2,
-		Neg: 1, Abs: 1, Tanh: 1, Erf: 1, Sigmoid: 1, FlushDenormals: 1,
-	}
-	for op := range opCount {
-		for _, dtype := range []tensor.DType{tensor.Float32, tensor.Float64, tensor.Int32, tensor.Int64} {
-			if arities[op] == 0 || dtype.IsInteger() && op != Add {
-				continue
+	sets := usable()
+	plain, fastest := sets[0], sets[len(sets)-1]
+	for name, op := range opsByName {
+		for dtype := range dtypeCount {
+			if reflect.ValueOf(fastest.loops[op][dtype]).Pointer() != reflect.ValueOf(plain.loops[op][dtype]).Pointer() {
+				t.Run(name+"/"+dtype.String(), func(t *testing.T) { compareLoops(t, sets, op, dtype) })
 			}
-			for _, n := range []int{1, 3, 7, 8, 9, 31, 500, maxRun + 5} {
-				for repeated := range 1 << arities[op] {
-					var in []*tensor.Tensor
-					for i := range arities[op] {
-						length := []int{n, 1}[repeated>>i&1]
-						in = append(in, filled(t, dtype, awkwardValues(rng, length), length))
-					}
-					var results [][]float64
-					for _, active = range sets {
-						out := guarded(t, dtype, n)
-						if err := Elementwise(t.Context(), op, out, in...); err != nil {
-							t.Fatal(err)
-						}
-						results = append(results, floats(out))
-					}
-					for i, got := range results {
-						if !slices.EqualFunc(results[0], got, sameBits) {
-							t.Fatalf("op %d of %s on %v:\n%s", op, sets[i].name, in, cmp.Diff(results[0], got, cmp.Comparer(sameBits)))
-						}
-					}
+		}
+	}
+}
+
+// compareLoops gives every op three operands, each whole or repeated. A loop ignores those that it does not take.
+func compareLoops(t *testing.T, sets []*instructionSet, op Op, dtype tensor.DType) {
+	defer func(before *instructionSet) { active = before }(active)
+	rng := rand.New(rand.NewPCG(3, uint64(op)))
+	draw := func(n int) *tensor.Tensor { return filled(t, dtype, awkwardValues(rng, n), n) }
+	for _, n := range []int{1, 3, 7, 8, 9, 31, 500, maxRun + 5} {
+		whole := []*tensor.Tensor{draw(n), draw(n), draw(n)}
+		for repeated := range 1 << len(whole) {
+			in := slices.Clone(whole)
+			for i := range in {
+				if repeated>>i&1 != 0 {
+					in[i] = draw(1)
+				}
+			}
+			var results [][]float64
+			for _, active = range sets {
+				out := guarded(t, dtype, n)
+				if err := Elementwise(t.Context(), op, out, in...); err != nil {
+					t.Fatal(err)
+				}
+				results = append(results, floats(out))
+			}
+			for i, got := range results {
+				if !slices.EqualFunc(results[0], got, sameBits) {
+					t.Fatalf("%s on %v:\n%s", sets[i].name, in, cmp.Diff(results[0], got, cmp.Comparer(sameBits)))
 				}
 			}
 		}
@@ -139,7 +146,8 @@ func TestStreamCopiesAtAnyAlignment(t *testing.T) {
 	for offset := range 70 {
 		for _, n := range []int{0, 1, 64, 129, 300} {
 			dst := guarded(t, tensor.Uint8, offset+n).Bytes()[offset:]
-			if Stream(dst, src[3:][:n]); !slices.Equal(dst, src[3:][:n]) {
+			Stream(dst, src[3:][:n])
+			if !slices.Equal(dst, src[3:][:n]) {
 				t.Fatalf("%d bytes at offset %d differ", n, offset)
 			}
 		}

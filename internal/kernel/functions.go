@@ -39,8 +39,6 @@ func sigmoid[T float](exp func(T) T) func(T) T {
 	}
 }
 
-func softplus(x float64) float64 { return max(x, 0) + math.Log1p(math.Exp(-math.Abs(x))) }
-
 // odd extends a function of magnitudes to both signs.
 func odd(f func(float32) float32) func(float32) float32 {
 	return func(x float32) float32 {
@@ -66,13 +64,4 @@ func erfOfMagnitude(a float32) float32 {
 	}
 	return 1 - exp32(polynomial(min(a, 4)-1,
 		-2.1686761e-05, 0.00028952793, -0.0020119664, 0.010046452, -0.04156348, -0.8431071, -2.6389675, -1.8496056))
-}
-
-func flushBelow[T float](smallest T) loop {
-	return unary(func(a T) T {
-		if -smallest < a && a < smallest {
-			return 0
-		}
-		return a
-	})
 }

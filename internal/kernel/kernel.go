@@ -25,7 +25,7 @@ const dtypeCount = tensor.Float64 + 1
 // An instructionSet is one implementation of the inner loops.
 type instructionSet struct {
 	name           string
-	loops          [opCount][dtypeCount]loop
+	loops          [maxOps][dtypeCount]loop
 	tilers         [dtypeCount]tiler
 	uint8ToFloat32 loop
 
@@ -35,7 +35,10 @@ type instructionSet struct {
 	poolers     []pooler     // likewise
 }
 
-var active = fastest()
+var active *instructionSet
+
+// The variables of ops.go are all set by now, which an initializer of active could not count on.
+func init() { active = fastest() }
 
 func fastest() *instructionSet {
 	sets := usable()

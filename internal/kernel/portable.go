@@ -1,37 +1,22 @@
 package kernel
 
-import (
-	"math"
-
-	"github.com/lockstep/lockstep/tensor"
-)
+import "github.com/lockstep/lockstep/tensor"
 
 // portable returns the plain Go loops. Products are converted before they are added, which keeps the compiler
 // from fusing the two on some architectures and not on others.
 func portable() *instructionSet {
 	set := &instructionSet{name: "go", uint8ToFloat32: unary(func(a uint8) float32 { return float32(a) })}
+	for op, loops := range definitions {
+		for dtype, l := range loops {
+			set.loops[op][dtype] = l
+		}
+	}
 	for _, add := range []func(*instructionSet){
 		addInteger[int8], addInteger[int16], addInteger[int32], addInteger[int64],
 		addInteger[uint8], addInteger[uint16], addInteger[uint32], addInteger[uint64],
-		addFloat[float32], addFloat[float64],
+		addNumber[float32], addNumber[float64],
 	} {
 		add(set)
-	}
-	set.add(tensor.Float32, map[Op]loop{
-		Exp: unary(exp32), Sigmoid: unary(sigmoid(exp32)), Tanh: unary(odd(tanhOfMagnitude)), Erf: unary(odd(erfOfMagnitude)),
-		FlushDenormals: flushBelow[float32](0x1p-126),
-	})
-	set.loops[FlushDenormals][tensor.Float64] = flushBelow[float64](0x1p-1022)
-	set.add(tensor.Bool, map[Op]loop{
-		Equal:    binary(func(a, b bool) bool { return a == b }),
-		NotEqual: binary(func(a, b bool) bool { return a != b }),
-		And:      binary(func(a, b bool) bool { return a && b }),
-		Or:       binary(func(a, b bool) bool { return a || b }),
-		Not:      unary(func(a bool) bool { return !a }),
-	})
-	bySize := map[int]loop{1: where[uint8], 2: where[uint16], 4: where[uint32], 8: where[uint64]}
-	for dtype := range dtypeCount {
-		set.loops[Where][dtype] = bySize[dtype.Size()]
 	}
 	return set
 }
@@ -44,54 +29,27 @@ func (set *instructionSet) add(dtype tensor.DType, loops map[Op]loop) {
 
 func addNumber[T number](set *instructionSet) {
 	dtype := tensor.DTypeOf[T]()
-	set.add(dtype, map[Op]loop{
-		Add:       add[T],
-		MulAdd:    mulAdd[T],
-		Sub:       binary(func(a, b T) T { return a - b }),
-		Mul:       binary(func(a, b T) T { return a * b }),
-		Div:       binary(func(a, b T) T { return a / b }),
-		Maximum:   binary(func(a, b T) T { return max(a, b) }),
-		Minimum:   binary(func(a, b T) T { return min(a, b) }),
-		Neg:       unary(func(a T) T { return -a }),
-		Equal:     binary(func(a, b T) bool { return a == b }),
-		NotEqual:  binary(func(a, b T) bool { return a != b }),
-		Less:      binary(func(a, b T) bool { return a < b }),
-		LessEqual: binary(func(a, b T) bool { return a <= b }),
-		Relu:      unary(relu[T]),
-		ReluGradient: binary(func(gradient, a T) T {
-			if a <= 0 {
-				return 0
-			}
-			return gradient
-		}),
-	})
+	set.add(dtype, numberLoops[T]())
 	set.tilers[dtype] = portableTiler[T]()
-}
-
-func relu[T number](a T) T {
-	if a < 0 {
-		return 0
-	}
-	return a
 }
 
 func addInteger[T integer](set *instructionSet) {
 	addNumber[T](set)
-	set.loops[Abs][tensor.DTypeOf[T]()] = unary(func(a T) T {
-		if a < 0 {
-			return -a
-		}
-		return a
-	})
+	set.add(tensor.DTypeOf[T](), integerLoops[T]())
 }
 
-func addFloat[T float](set *instructionSet) {
-	addNumber[T](set)
-	for op, f := range map[Op]func(float64) float64{
-		Abs: math.Abs, Exp: math.Exp, Log: math.Log, Sqrt: math.Sqrt, Tanh: math.Tanh, Erf: math.Erf, Sigmoid: sigmoid(math.Exp), Softplus: softplus,
-	} {
-		set.loops[op][tensor.DTypeOf[T]()] = unary(func(a T) T { return T(f(float64(a))) })
+// onFloats gives the loops of a function that is computed in float64, and rounded once for float32.
+func onFloats(f func(float64) float64) loopsByType {
+	return loopsByType{tensor.Float32: unary(func(a float32) float32 { return float32(f(float64(a))) }), tensor.Float64: unary(f)}
+}
+
+// bySize gives the loops of an op that only moves elements, from one loop for each size in bytes.
+func bySize(loops map[int]loop) loopsByType {
+	all := loopsByType{}
+	for dtype := range dtypeCount {
+		all[dtype] = loops[dtype.Size()]
 	}
+	return all
 }
 
 // operand returns the elements of a loop's operand, and a mask that maps the loop's index to one of them.

@@ -1,0 +1,94 @@
+package kernel
+
+import (
+	"math"
+
+	"github.com/lockstep/lockstep/tensor"
+)
+
+// The elementwise operations, each under the name of the op that it computes. One that is defined here can run by
+// itself and in a [Chain], through the same loops. Assembly may replace a loop, and must give its bits.
+var (
+	Exp            = define("Exp", loopsByType{tensor.Float32: unary(exp32), tensor.Float64: unary(math.Exp)})
+	Tanh           = define("Tanh", loopsByType{tensor.Float32: unary(odd(tanhOfMagnitude)), tensor.Float64: unary(math.Tanh)})
+	Erf            = define("Erf", loopsByType{tensor.Float32: unary(odd(erfOfMagnitude)), tensor.Float64: unary(math.Erf)})
+	Sigmoid        = define("Sigmoid", loopsByType{tensor.Float32: unary(sigmoid(exp32)), tensor.Float64: unary(sigmoid(math.Exp))})
+	Log            = define("Log", onFloats(math.Log))
+	Sqrt           = define("Sqrt", onFloats(math.Sqrt))
+	Softplus       = define("Softplus", onFloats(func(x float64) float64 { return max(x, 0) + math.Log1p(math.Exp(-math.Abs(x))) }))
+	FlushDenormals = define("FlushDenormals", loopsByType{tensor.Float32: flushBelow[float32](0x1p-126), tensor.Float64: flushBelow[float64](0x1p-1022)})
+
+	And   = define("And", loopsByType{tensor.Bool: binary(func(a, b bool) bool { return a && b })})
+	Or    = define("Or", loopsByType{tensor.Bool: binary(func(a, b bool) bool { return a || b })})
+	Not   = define("Not", loopsByType{tensor.Bool: unary(func(a bool) bool { return !a })})
+	Where = define("Where", bySize(map[int]loop{1: where[uint8], 2: where[uint16], 4: where[uint32], 8: where[uint64]}))
+	Cast  = define("Cast", nil) // only in a Chain, which calls Convert
+
+	// These get their other loops from numberLoops or integerLoops, since only a generic function can write one for each type.
+	Add          = define("Add", nil)
+	Sub          = define("Sub", nil)
+	Mul          = define("Mul", nil)
+	Div          = define("Div", nil)
+	MulAdd       = define("MulAdd", nil)
+	Maximum      = define("Maximum", nil)
+	Minimum      = define("Minimum", nil)
+	Neg          = define("Neg", nil)
+	Abs          = define("Abs", onFloats(math.Abs))
+	Relu         = define("Relu", nil)
+	ReluGradient = define("ReluGradient", nil)
+	Equal        = define("Equal", loopsByType{tensor.Bool: binary(func(a, b bool) bool { return a == b })})
+	NotEqual     = define("NotEqual", loopsByType{tensor.Bool: binary(func(a, b bool) bool { return a != b })})
+	Less         = define("Less", nil)
+	LessEqual    = define("LessEqual", nil)
+)
+
+func numberLoops[T number]() map[Op]loop {
+	return map[Op]loop{
+		Add:       add[T],
+		MulAdd:    mulAdd[T],
+		Sub:       binary(func(a, b T) T { return a - b }),
+		Mul:       binary(func(a, b T) T { return a * b }),
+		Div:       binary(func(a, b T) T { return a / b }),
+		Maximum:   binary(func(a, b T) T { return max(a, b) }),
+		Minimum:   binary(func(a, b T) T { return min(a, b) }),
+		Neg:       unary(func(a T) T { return -a }),
+		Equal:     binary(func(a, b T) bool { return a == b }),
+		NotEqual:  binary(func(a, b T) bool { return a != b }),
+		Less:      binary(func(a, b T) bool { return a < b }),
+		LessEqual: binary(func(a, b T) bool { return a <= b }),
+		Relu:      unary(relu[T]),
+		ReluGradient: binary(func(gradient, a T) T {
+			if a <= 0 {
+				return 0
+			}
+			return gradient
+		}),
+	}
+}
+
+func integerLoops[T integer]() map[Op]loop {
+	return map[Op]loop{
+		Abs: unary(func(a T) T {
+			if a < 0 {
+				return -a
+			}
+			return a
+		}),
+	}
+}
+
+func relu[T number](a T) T {
+	if a < 0 {
+		return 0
+	}
+	return a
+}
+
+func flushBelow[T float](smallest T) loop {
+	return unary(func(a T) T {
+		if -smallest < a && a < smallest {
+			return 0
+		}
+		return a
+	})
+}
