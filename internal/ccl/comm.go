@@ -16,7 +16,7 @@ import (
 // A Comm is one member's handle on a group. collective.Comm is defined over it, and would expose any exported field of
 // it, and any exported method of what it embeds.
 type Comm struct {
-	*place
+	*membership
 	started *Pending // set on the Comm that Start passes
 }
 
@@ -34,37 +34,45 @@ func (parent groupID) derive(k Kind, a, b uint64) groupID {
 	return groupID(binary.LittleEndian.Uint64(sum[:]))
 }
 
-// A place numbers a member's calls in one group. Each member's nth call belongs to round n.
-type place struct {
+// A membership is one member's state in one group. It numbers the member's calls: the nth belongs to round n.
+type membership struct {
+	// These never change.
 	member *member
 	id     groupID
 	ranks  []int // of the group's members, in the outermost group
 	rank   int
 	link   link
-	pairs  map[[2]int]*place // for sends and receives, by sender and receiver
-	parent *place            // of a pair
-	left   bool              // written under the member's mutex
-	turn   *gate             // opens when the latest call is over, if that is in the background
+	parent *membership // of a pair: the group of two that carries the sends from one member to another
 
-	rounds    uint64
-	request   request
+	// These belong to whoever is queuing a call or leaving, which a member does one at a time.
+	pairs map[[2]int]*membership // by sender and receiver
+	tail  *latch                 // opens when the latest call is over, if that is in the background
+
+	// These belong to the call that is running. Each waits for the tail before it, so there is only one. In shared
+	// memory, the other members use request too, from this one's arrival to the end of the round.
+	rounds  uint64
+	request request
+
+	// These are written under the member's mutex, since a report reads them from any goroutine.
+	left      bool
 	summaries [2]summary
-	underWay  *summary // written under the member's mutex
+	current   *summary
 }
 
-// A link carries out a place's calls: in shared memory, or over a transport.
+// A link carries out a membership's calls: in shared memory, or over a transport. Calls of exchange never overlap, and
+// interrupt may come during one.
 type link interface {
-	// exchange runs the place's request as the given round. It sizes dst where the call returns it.
+	// exchange runs the membership's request as the given round. It sizes dst where the call returns it.
 	exchange(ctx context.Context, round uint64) error
 	// interrupt fails the call that is under way, and later ones.
 	interrupt(cause error)
-	// leave tells the group that the place will make no more calls.
+	// leave tells the group that the member will make no more calls.
 	leave(cause error)
 }
 
 var errNoComm = invalid.Argument("a collective needs a context and a member; get members from collective.Run")
 
-func (c *Comm) valid() bool { return c != nil && c.place != nil }
+func (c *Comm) valid() bool { return c != nil && c.membership != nil }
 
 // Rank returns the member's index in this group.
 func (c *Comm) Rank() int { return c.rank }
@@ -83,21 +91,21 @@ func (c *Comm) Leave(cause error) {
 	}
 }
 
-func (p *place) leave(cause error) {
-	if p.left {
+func (ms *membership) leave(cause error) {
+	if ms.left {
 		return
 	}
 	if cause != nil {
-		p.link.interrupt(cause)
+		ms.link.interrupt(cause)
 	}
-	for _, pair := range p.pairs {
+	for _, pair := range ms.pairs {
 		pair.leave(cause)
 	}
-	if p.turn != nil {
-		p.member.schedule.wait(context.Background(), p.turn)
+	if ms.tail != nil {
+		ms.member.detector.wait(context.Background(), ms.tail)
 	}
-	if p.member.forget(p) {
-		p.link.leave(cause)
+	if ms.member.remove(ms) {
+		ms.link.leave(cause)
 	}
 }
 
@@ -107,7 +115,7 @@ func (c *Comm) Duplicate(number uint64) *Comm {
 	if !c.valid() {
 		return nil
 	}
-	return &Comm{place: c.member.join(c.id.derive(Barrier, number, 0), c.ranks, c.rank, nil)}
+	return &Comm{membership: c.member.join(c.id.derive(Barrier, number, 0), c.ranks, c.rank, nil)}
 }
 
 // Split is the collective that makes a subgroup of the members that pass the same colour.
@@ -125,31 +133,31 @@ func (c *Comm) Split(ctx context.Context, colour, key int, options CallOptions) 
 	for i, rank := range chosen {
 		chosen[i] = c.ranks[rank]
 	}
-	return &Comm{place: c.member.join(c.id.derive(Split, c.rounds, uint64(colour)), chosen, own, nil)}, nil
+	return &Comm{membership: c.member.join(c.id.derive(Split, c.rounds, uint64(colour)), chosen, own, nil)}, nil
 }
 
-// placeFor returns where a call is made. Sends from one member to another have a group of their own.
-func (p *place) placeFor(asked *Call) (*place, error) {
+// membershipFor returns where a call is made. Sends from one member to another have a group of their own.
+func (ms *membership) membershipFor(asked *Call) (*membership, error) {
 	if asked.Kind != Send && asked.Kind != Receive {
-		return p, nil
+		return ms, nil
 	}
-	if asked.Peer < 0 || asked.Peer >= len(p.ranks) || asked.Peer == p.rank {
-		return nil, invalid.Argument("rank %d cannot %s: name another of the ranks from 0 to %d", p.rank, asked.describe(""), len(p.ranks)-1)
+	if asked.Peer < 0 || asked.Peer >= len(ms.ranks) || asked.Peer == ms.rank {
+		return nil, invalid.Argument("rank %d cannot %s: name another of the ranks from 0 to %d", ms.rank, asked.describe(""), len(ms.ranks)-1)
 	}
-	if p.left {
-		return nil, p.member.errLeft()
+	if ms.left {
+		return nil, ms.member.errLeft()
 	}
-	ends, own := [2]int{p.rank, asked.Peer}, 0
+	ends, own := [2]int{ms.rank, asked.Peer}, 0
 	if asked.Kind == Receive {
-		ends, own = [2]int{asked.Peer, p.rank}, 1
+		ends, own = [2]int{asked.Peer, ms.rank}, 1
 	}
-	if p.pairs[ends] == nil {
-		if p.pairs == nil {
-			p.pairs = map[[2]int]*place{}
+	if ms.pairs[ends] == nil {
+		if ms.pairs == nil {
+			ms.pairs = map[[2]int]*membership{}
 		}
-		p.pairs[ends] = p.member.join(p.id.derive(Send, uint64(ends[0]), uint64(ends[1])), []int{p.ranks[ends[0]], p.ranks[ends[1]]}, own, p)
+		ms.pairs[ends] = ms.member.join(ms.id.derive(Send, uint64(ends[0]), uint64(ends[1])), []int{ms.ranks[ends[0]], ms.ranks[ends[1]]}, own, ms)
 	}
-	return p.pairs[ends], nil
+	return ms.pairs[ends], nil
 }
 
 // AllReduceTensors is one all-reduce with a buffer for each tensor.
@@ -185,7 +193,7 @@ func (c *Comm) Do(ctx context.Context, asked *Call, options CallOptions, buffers
 	if c.member.hook != nil {
 		return c.hooked(ctx, *asked, append([]Buffer(nil), buffers...))
 	}
-	return c.inTurn(ctx, asked, buffers)
+	return c.inOrder(ctx, asked, buffers)
 }
 
 func (c *Comm) hooked(ctx context.Context, asked Call, buffers []Buffer) (result []byte, err error) {
@@ -195,30 +203,33 @@ func (c *Comm) hooked(ctx context.Context, asked Call, buffers []Buffer) (result
 			return invalid.Argument("the hook proceeded twice")
 		}
 		proceeded = true
-		result, err = c.inTurn(ctx, &asked, buffers)
+		result, err = c.inOrder(ctx, &asked, buffers)
 		return err
 	})
 	if !proceeded {
-		err = cmp.Or(err, invalid.Argument("the hook neither proceeded nor failed"))
+		if err == nil {
+			err = invalid.Argument("the hook neither proceeded nor failed")
+		}
 		c.member.leave(err, false)
 	}
 	return result, err
 }
 
-// perform runs a call whose turn has come.
-func (p *place) perform(ctx context.Context, asked *Call, buffers []Buffer) (result []byte, err error) {
-	r := &p.request
+// perform runs a call once those before it are over.
+func (ms *membership) perform(ctx context.Context, asked *Call, buffers []Buffer) (result []byte, err error) {
+	r := &ms.request
 	r.Call = *asked
 	if len(buffers) == 1 {
 		r.oneBuffer[0], r.buffers = buffers[0], r.oneBuffer[:]
 	} else {
 		r.buffers = append(r.buffers[:0], buffers...)
 	}
-	r.prepare(p.rank, len(p.ranks))
-	if err = p.member.begin(p); err == nil {
-		p.rounds++
-		err = p.link.exchange(ctx, p.rounds-1)
-		p.member.end(p, err)
+	r.prepare(ms.rank, len(ms.ranks))
+	err = ms.member.begin(ms)
+	if err == nil {
+		ms.rounds++
+		err = ms.link.exchange(ctx, ms.rounds-1)
+		ms.member.end(ms, err)
 	}
 	if err == nil && len(r.buffers) > 0 {
 		result = r.buffers[0].dst
@@ -229,11 +240,11 @@ func (p *place) perform(ctx context.Context, asked *Call, buffers []Buffer) (res
 	return result, err
 }
 
-func (p *place) gaveUp(ctx context.Context, missing []int) error {
-	return tensor.Errorf(tensor.CodeOf(ctx.Err()), "member %d gave up on %v%s: %w", p.member.rank, &p.request, without(missing), context.Cause(ctx))
+func (ms *membership) gaveUp(ctx context.Context, missing []int) error {
+	return tensor.Errorf(tensor.CodeOf(ctx.Err()), "member %d gave up on %v%s: %w", ms.member.rank, &ms.request, without(missing), context.Cause(ctx))
 }
 
-func (p *place) timedOut(waited time.Duration, missing []int) error {
+func (ms *membership) timedOut(waited time.Duration, missing []int) error {
 	return tensor.Errorf(tensor.DeadlineExceeded, "member %d waited %v in %v%s; see Comm.Report for what they are doing, or raise the group's timeout",
-		p.member.rank, waited, &p.request, without(missing))
+		ms.member.rank, waited, &ms.request, without(missing))
 }

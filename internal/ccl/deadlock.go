@@ -5,76 +5,77 @@ import (
 	"sync"
 )
 
-// A schedule counts the goroutines of a group that are not blocked on one another. Whoever unblocks one counts it,
+// A deadlockDetector counts the goroutines of a group that are not blocked on one another. Whoever unblocks one counts it,
 // so the count reaches zero only in a deadlock.
-type schedule struct {
-	mu      sync.Mutex
-	running int
-	waits   map[*context.Context]bool // of those at gates, who can also end their wait themselves
-	stuck   func()                    // called with the mutex; nil if other members run elsewhere
+type deadlockDetector struct {
+	mu         sync.Mutex // guards the fields below, and the latches that it waits for
+	running    int
+	waits      map[*context.Context]bool // of those at latches, who can also end their wait themselves
+	onDeadlock func()                    // called with the mutex; nil if other members run elsewhere
 }
 
-// A gate is something that a member's goroutines wait for, outside any call.
-type gate struct {
-	opened  chan struct{}
-	isOpen  bool
-	waiters int
+// A latch is something that a member's goroutines wait for, outside any call. It opens once, and stays open.
+type latch struct {
+	opened  chan struct{} // closed when it opens
+	isOpen  bool          // under the detector's mutex
+	waiters int           // under the detector's mutex
 }
 
-func newGate() *gate { return &gate{opened: make(chan struct{})} }
+func newLatch() *latch { return &latch{opened: make(chan struct{})} }
 
-func (s *schedule) add() {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.running++
+func (d *deadlockDetector) add() {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.running++
 }
 
-func (s *schedule) done() {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.block()
+func (d *deadlockDetector) done() {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.block()
 }
 
 // block needs the mutex.
-func (s *schedule) block() {
-	if s.running--; s.running == 0 && s.stuck != nil {
-		s.stuck()
+func (d *deadlockDetector) block() {
+	d.running--
+	if d.running == 0 && d.onDeadlock != nil {
+		d.onDeadlock()
 	}
 }
 
-func (s *schedule) open(g *gate) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	g.isOpen, s.running = true, s.running+g.waiters
-	close(g.opened)
+func (d *deadlockDetector) open(l *latch) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	l.isOpen, d.running = true, d.running+l.waiters
+	close(l.opened)
 }
 
-// wait reports whether the gate opened before ctx ended.
-func (s *schedule) wait(ctx context.Context, g *gate) bool {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if g.isOpen {
+// wait reports whether the latch opened before ctx ended.
+func (d *deadlockDetector) wait(ctx context.Context, l *latch) bool {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if l.isOpen {
 		return true
 	}
 	if ctx.Err() != nil {
 		return false
 	}
-	g.waiters++
-	if s.waits == nil {
-		s.waits = map[*context.Context]bool{}
+	l.waiters++
+	if d.waits == nil {
+		d.waits = map[*context.Context]bool{}
 	}
-	s.waits[&ctx] = true
-	s.block()
-	s.mu.Unlock()
+	d.waits[&ctx] = true
+	d.block()
+	d.mu.Unlock()
 	select {
-	case <-g.opened:
+	case <-l.opened:
 	case <-ctx.Done():
 	}
-	s.mu.Lock()
-	delete(s.waits, &ctx)
-	if !g.isOpen {
-		g.waiters--
-		s.running++
+	d.mu.Lock()
+	delete(d.waits, &ctx)
+	if !l.isOpen {
+		l.waiters--
+		d.running++
 	}
-	return g.isOpen
+	return l.isOpen
 }

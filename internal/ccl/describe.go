@@ -99,7 +99,7 @@ func without(missing []int) string {
 	return ", still without " + members(missing)
 }
 
-func departure(rank int, cause error) error {
+func errDeparted(rank int, cause error) error {
 	if cause == nil {
 		return tensor.Errorf(tensor.Aborted, "member %d finished without making this call; all members must make the same calls", rank)
 	}

@@ -78,8 +78,8 @@ func NewGroup(size int, config Config) (*Group, error) {
 	}
 	g := &Group{comms: make([]Comm, size)}
 	ranks := allRanks(size)
-	for rank, m := range newHub(config, size).members {
-		g.comms[rank].place = m.join(rootGroup, ranks, rank, nil)
+	for rank, m := range newShmBackend(config, size).members {
+		g.comms[rank].membership = m.join(rootGroup, ranks, rank, nil)
 	}
 	return g, nil
 }

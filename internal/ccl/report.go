@@ -25,7 +25,7 @@ func (c *Comm) Report(ctx context.Context) Report {
 	if !c.valid() || ctx == nil {
 		return nil
 	}
-	return c.member.fabric.report(ctx)
+	return c.member.backend.report(ctx)
 }
 
 // String formats one line for each member.
@@ -38,7 +38,8 @@ func (r Report) String() string {
 		} else if s.Waiting != nil {
 			state = "waits in " + strings.Join(s.Waiting, " and in ")
 		}
-		if lines[i] = fmt.Sprintf("member %d %s", s.Rank, state); s.Last != "" {
+		lines[i] = fmt.Sprintf("member %d %s", s.Rank, state)
+		if s.Last != "" {
 			lines[i] += "; its last call was " + s.Last
 		}
 	}
@@ -49,8 +50,8 @@ func (m *member) status() Status {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	s := Status{Rank: m.rank, Last: m.last.String()}
-	for _, p := range m.inside {
-		s.Waiting = append(s.Waiting, p.underWay.String())
+	for _, ms := range m.active {
+		s.Waiting = append(s.Waiting, ms.current.String())
 	}
 	if m.left {
 		s.Gone = goneBecause(m.cause)
@@ -79,11 +80,11 @@ func (s *summary) String() string {
 	return s.describe(data) + outcome
 }
 
-func (p *place) warn(ctx context.Context, missing []int, report Report) {
-	logger := p.member.logger
+func (ms *membership) warn(ctx context.Context, missing []int, report Report) {
+	logger := ms.member.logger
 	if logger == nil {
 		logger = slog.Default()
 	}
-	logger.WarnContext(ctx, "a collective is stalled", "member", p.member.rank, "call", p.underWay.String(),
-		"waited", p.member.stall, "missing", missing, "report", report.String())
+	logger.WarnContext(ctx, "a collective is stalled", "member", ms.member.rank, "call", ms.current.String(),
+		"waited", ms.member.stall, "missing", missing, "report", report.String())
 }

@@ -85,8 +85,8 @@ type request struct {
 	bounds []int // where each member's part of src begins, in bytes
 }
 
-// prepare checks what can be checked without the other members. A member whose arguments are wrong still comes to
-// the meeting, so that they learn of it.
+// prepare checks what can be checked without the other members. A member whose arguments are wrong still enters
+// the round, so that they learn of it.
 func (r *request) prepare(rank, size int) {
 	if r.refusal == nil {
 		r.refusal = r.check(rank, size)
@@ -148,7 +148,8 @@ func (r *request) checkBuffer(b *Buffer, rank int) error {
 	if (r.Kind == AllReduce || r.Kind == Reduce && rank == r.Root) && len(b.dst) != len(b.src) {
 		return invalid.Argument("the output has %d elements and the input %d; they must be equally long", len(b.dst)/b.dtype.Size(), b.length())
 	}
-	switch shared, nested := overlap(b.dst, b.src); {
+	shared, nested := overlap(b.dst, b.src)
+	switch {
 	case shared && !nested:
 		return errOverlap
 	case shared && (!kinds[r.Kind].even || r.Kind == ReduceScatter):
@@ -174,7 +175,8 @@ func checkSeparate(buffers []Buffer) error {
 			continue
 		}
 		start, stop := span(b.dst)
-		if extents = append(extents, extent{start, stop, true}); &b.dst[0] != &b.src[0] {
+		extents = append(extents, extent{start, stop, true})
+		if &b.dst[0] != &b.src[0] {
 			start, stop = span(b.src)
 			extents = append(extents, extent{start, stop, false})
 		}
@@ -185,7 +187,8 @@ func checkSeparate(buffers []Buffer) error {
 		if e.start < writtenTo || e.written && e.start < usedTo {
 			return errOverlap
 		}
-		if usedTo = max(usedTo, e.stop); e.written {
+		usedTo = max(usedTo, e.stop)
+		if e.written {
 			writtenTo = e.stop
 		}
 	}
@@ -238,7 +241,8 @@ func (r *request) sign() {
 	}
 	for i := range r.buffers {
 		b := &r.buffers[i]
-		switch s = append(s, byte(b.dtype)); {
+		s = append(s, byte(b.dtype))
+		switch {
 		case b.shape != nil:
 			s = appendInts(s, b.shape)
 		case kinds[r.Kind].even:
@@ -275,8 +279,9 @@ func (r *request) sends(from, to int) bool {
 
 // partFor returns what this request's member sends to another.
 func (r *request) partFor(to int) []byte {
-	if src := r.buffers[0].src; !kinds[r.Kind].counted {
+	src := r.buffers[0].src
+	if !kinds[r.Kind].counted {
 		return src
 	}
-	return r.buffers[0].src[r.bounds[to]:r.bounds[to+1]]
+	return src[r.bounds[to]:r.bounds[to+1]]
 }

@@ -10,85 +10,85 @@ import (
 	"github.com/lockstep/lockstep/tensor"
 )
 
-// A hub is the fabric of members in one process. The schedule's mutex guards it and its meetings, so it can see
-// a deadlock that spans groups.
-type hub struct {
+// A shmBackend connects members in one process. It has no goroutine: the members do all the work. The detector's mutex
+// guards it and all its groups, so it can see a deadlock that spans groups.
+type shmBackend struct {
 	Config
 	_ cacheLine
-	schedule
-	outermost gathering // beside the mutex, which saves each arrival a cache miss
+	deadlockDetector
+	outermost arrivals // beside the mutex, which saves each arrival a cache miss
 	_         cacheLine
-	members   []*member
-	meetings  map[groupID]*meeting
+	members   []*member // never changes, so it is read without the mutex
+	groups    map[groupID]*shmGroup
 	departed  map[int]error // by rank
 }
 
-func newHub(config Config, size int) *hub {
-	h := &hub{Config: config, members: make([]*member, size), meetings: map[groupID]*meeting{}}
-	h.running, h.stuck = size, h.breakDeadlock
+func newShmBackend(config Config, size int) *shmBackend {
+	b := &shmBackend{Config: config, members: make([]*member, size), groups: map[groupID]*shmGroup{}}
+	b.running, b.onDeadlock = size, b.breakDeadlock
 	for rank := range size {
-		h.members[rank] = &member{Config: &h.Config, fabric: h, schedule: &h.schedule, rank: rank}
+		b.members[rank] = &member{Config: &b.Config, backend: b, detector: &b.deadlockDetector, rank: rank}
 	}
-	return h
+	return b
 }
 
-func (h *hub) link(p *place) link {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	m := h.meetings[p.id]
-	if m == nil {
-		m = newMeeting(h, p.id, p.ranks)
-		m.departAny(h.departed)
-		if p.parent != nil {
-			p.parent.link.(*seat).meeting.adopt(m)
+func (b *shmBackend) link(ms *membership) link {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	g := b.groups[ms.id]
+	if g == nil {
+		g = newShmGroup(b, ms.id, ms.ranks)
+		g.failIfGone(b.departed)
+		if ms.parent != nil {
+			ms.parent.link.(*shmLink).group.addPair(g)
 		}
-		h.meetings[p.id] = m
+		b.groups[ms.id] = g
 	}
-	s := &m.seats[p.rank]
-	s.place, s.request = p, &p.request
-	return s
+	l := &g.links[ms.rank]
+	l.membership, l.request = ms, &ms.request
+	return l
 }
 
-func (h *hub) interrupt(m *member, cause error) {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	if h.departed == nil {
-		h.departed = map[int]error{}
+func (b *shmBackend) interrupt(m *member, cause error) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.departed == nil {
+		b.departed = map[int]error{}
 	}
-	h.departed[m.rank] = departure(m.rank, cause)
-	for _, meeting := range h.meetings {
-		if meeting.departed == nil && slices.Contains(meeting.ranks, m.rank) {
-			meeting.depart(h.departed[m.rank])
+	b.departed[m.rank] = errDeparted(m.rank, cause)
+	for _, g := range b.groups {
+		if g.broken == nil && slices.Contains(g.ranks, m.rank) {
+			g.fail(b.departed[m.rank])
 		}
 	}
 }
 
-func (h *hub) leave(*member, []*place, error) { h.done() }
+func (b *shmBackend) leave(*member, []*membership, error) { b.done() }
 
-func (h *hub) report(context.Context) Report {
-	report := make(Report, len(h.members))
-	for rank, m := range h.members {
+func (b *shmBackend) report(context.Context) Report {
+	report := make(Report, len(b.members))
+	for rank, m := range b.members {
 		report[rank] = m.status()
 	}
 	return report
 }
 
-// breakDeadlock fails every call that is waiting, when nobody is left who could end the wait.
-func (h *hub) breakDeadlock() {
+// breakDeadlock fails every call that is waiting, when nobody is left who could end the wait. It needs the mutex.
+func (b *shmBackend) breakDeadlock() {
 	// One whose context has ended is about to wake, and still counts as blocked.
-	for ctx := range h.waits {
+	for ctx := range b.waits {
 		if (*ctx).Err() != nil {
 			return
 		}
 	}
-	waiting := map[int]*seat{}
-	for _, m := range h.meetings {
-		for i := range m.seats {
-			if s := &m.seats[i]; s.waiting() {
-				if s.ctx.Err() != nil {
+	waiting := map[int]*shmLink{}
+	for _, g := range b.groups {
+		for i := range g.links {
+			if l := &g.links[i]; l.waiting() {
+				if l.ctx.Err() != nil {
 					return
 				}
-				waiting[m.ranks[i]] = s
+				waiting[g.ranks[i]] = l
 			}
 		}
 	}
@@ -99,17 +99,17 @@ func (h *hub) breakDeadlock() {
 	var path []int
 	rank := slices.Min(slices.Collect(maps.Keys(waiting)))
 	for waiting[rank] != nil && !slices.Contains(path, rank) {
-		path, rank = append(path, rank), waiting[rank].meeting.missing()[0]
+		path, rank = append(path, rank), waiting[rank].group.missing()[0]
 	}
 	var steps []string
 	for _, rank := range path[max(slices.Index(path, rank), 0):] {
-		s := waiting[rank]
-		steps = append(steps, fmt.Sprintf("member %d waits for member %d in %v", rank, s.meeting.missing()[0], s.request))
+		l := waiting[rank]
+		steps = append(steps, fmt.Sprintf("member %d waits for member %d in %v", rank, l.group.missing()[0], l.request))
 	}
 	err := tensor.Errorf(tensor.FailedPrecondition, "deadlock: %s; reorder the calls, or overlap them with collective.Start", strings.Join(steps, ", and "))
-	for _, m := range h.meetings {
-		if m.arrived > 0 {
-			m.abandon(err)
+	for _, g := range b.groups {
+		if g.arrived > 0 {
+			g.failRound(err)
 		}
 	}
 }

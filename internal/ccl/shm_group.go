@@ -10,32 +10,37 @@ import (
 
 type cacheLine [64]byte
 
-// A meeting is one group in shared memory. The last member to arrive for a round checks the requests, and then
+// A shmGroup is one group in shared memory. The last member to arrive for a round checks the requests, and then
 // either does the work alone or opens it to the others. Until then a member may give up, which fails the round for
 // everyone, latecomers included, so the members stay in step.
-type meeting struct {
-	hub   *hub
-	id    groupID
-	ranks []int
-	seats []seat
+//
+// Once all have arrived, nobody returns before the phase is finished. That is what lets members use each other's
+// requests and buffers without the mutex.
+type shmGroup struct {
+	// These never change.
+	backend *shmBackend
+	id      groupID
+	ranks   []int
+	links   []shmLink
 
-	*gathering
+	// The backend's mutex guards these.
+	*arrivals
 	failures map[uint64]*failure // rounds that ended before everyone came
-	departed error               // why no round can be completed any more
+	broken   error               // why no round can be completed any more
 	left     map[int]error       // by rank in the outermost group
-	vacated  int
-	pairs    []*meeting // for sends within this group
+	leavers  int                 // the group is forgotten when all its members have left
+	pairs    []*shmGroup         // for sends within this group
 
 	_        cacheLine
-	phase    atomic.Uint64 // see working and finished
-	sleepers atomic.Int32
-	pending  atomic.Int32 // shares of the round's work that are not done
+	phase    atomic.Uint64 // only grows, and publishes outcomes and outputs; see working and finished
+	sleepers atomic.Int32  // raised before a sleeper reads phase and read after it is stored, so no wake-up is lost
+	pending  atomic.Int32  // shares of the round's work that are not done
 	_        cacheLine
 }
 
-// A gathering is what changes with each arrival.
-type gathering struct {
-	round   uint64 // the one that members are now gathering for
+// arrivals is what changes with each arrival.
+type arrivals struct {
+	round   uint64 // the one that members are now arriving for
 	arrived int
 	warned  bool // of a stall in this round
 }
@@ -44,176 +49,183 @@ type gathering struct {
 func working(round uint64) uint64  { return 2*round + 1 }
 func finished(round uint64) uint64 { return 2*round + 2 }
 
+// A failure is kept until the members that were absent from its round have learnt of it.
 type failure struct {
 	err    error
 	absent int
 }
 
-// A seat is the link of one member of a meeting.
-type seat struct {
-	meeting *meeting
-	index   int
-	place   *place
-	request *request
-	wake    chan struct{}
-	timer   *time.Timer
+// A shmLink is the link of one member of a shmGroup.
+type shmLink struct {
+	// These are set before the member's first call.
+	group      *shmGroup
+	index      int
+	membership *membership
+	request    *request
+	wake       chan struct{} // holds at most one signal, which may be stale
+
+	timer *time.Timer // belongs to the call that is running
 
 	_         cacheLine
-	outcome   error           // set by whoever fails the round
-	ctx       context.Context // of the call that is waiting
-	arrivals  uint64          // one more than the last round that the member came to
-	unclaimed atomic.Bool     // the member's share of the round's work
+	outcome   error           // set by whoever fails the round, and read once the phase is finished
+	ctx       context.Context // of the call that is waiting; under the backend's mutex
+	entered   uint64          // one more than the last round that the member came to; under the backend's mutex
+	unclaimed atomic.Bool     // the member's share of the round's work, which whoever clears this must do
 	asleep    atomic.Bool
 	_         cacheLine
 }
 
-func newMeeting(h *hub, id groupID, ranks []int) *meeting {
-	m := &meeting{hub: h, id: id, ranks: ranks, seats: make([]seat, len(ranks)), gathering: &h.outermost}
+func newShmGroup(b *shmBackend, id groupID, ranks []int) *shmGroup {
+	g := &shmGroup{backend: b, id: id, ranks: ranks, links: make([]shmLink, len(ranks)), arrivals: &b.outermost}
 	if id != rootGroup {
-		m.gathering = &gathering{}
+		g.arrivals = &arrivals{}
 	}
-	for i := range m.seats {
-		m.seats[i].meeting, m.seats[i].index, m.seats[i].wake = m, i, make(chan struct{}, 1)
+	for i := range g.links {
+		g.links[i].group, g.links[i].index, g.links[i].wake = g, i, make(chan struct{}, 1)
 	}
-	return m
+	return g
 }
 
-func (s *seat) exchange(ctx context.Context, round uint64) error {
-	m, h, cancelled := s.meeting, s.meeting.hub, ctx.Err() != nil
-	h.mu.Lock()
-	if round < m.round || m.departed != nil {
-		defer h.mu.Unlock()
-		return m.failureOf(round)
+func (l *shmLink) exchange(ctx context.Context, round uint64) error {
+	g, b, cancelled := l.group, l.group.backend, ctx.Err() != nil
+	b.mu.Lock()
+	if round < g.round || g.broken != nil {
+		defer b.mu.Unlock()
+		return g.failureOf(round)
 	}
-	m.arrived++
-	s.arrivals, s.ctx, s.outcome = round+1, ctx, nil
+	g.arrived++
+	l.entered, l.ctx, l.outcome = round+1, ctx, nil
 	switch {
 	case cancelled:
-		h.running--
-		m.abandon(s.place.gaveUp(ctx, m.missing()))
-		h.mu.Unlock()
-	case m.arrived == len(m.seats):
-		h.running--
-		m.close()
-		h.mu.Unlock()
-		s.lead(round)
+		b.running--
+		g.failRound(l.membership.gaveUp(ctx, g.missing()))
+		b.mu.Unlock()
+	case g.arrived == len(g.links):
+		b.running--
+		g.nextRound()
+		b.mu.Unlock()
+		l.lead(round)
 	default:
-		h.block()
-		h.mu.Unlock()
-		s.await(ctx, round)
+		b.block()
+		b.mu.Unlock()
+		l.await(ctx, round)
 	}
-	if m.phase.Load() < finished(round) {
-		s.help(round)
+	if g.phase.Load() < finished(round) {
+		l.help(round)
 	}
-	return s.outcome
+	return l.outcome
 }
 
-func (s *seat) interrupt(cause error) {
-	m := s.meeting
-	m.hub.mu.Lock()
-	defer m.hub.mu.Unlock()
-	rank := m.ranks[s.index]
-	if m.left == nil {
-		m.left = map[int]error{}
+func (l *shmLink) interrupt(cause error) {
+	g := l.group
+	g.backend.mu.Lock()
+	defer g.backend.mu.Unlock()
+	rank := g.ranks[l.index]
+	if g.left == nil {
+		g.left = map[int]error{}
 	}
-	m.left[rank] = departure(rank, cause)
-	m.depart(m.left[rank])
-	for _, pair := range m.pairs {
-		pair.departAny(m.left)
+	g.left[rank] = errDeparted(rank, cause)
+	g.fail(g.left[rank])
+	for _, pair := range g.pairs {
+		pair.failIfGone(g.left)
 	}
 }
 
-func (s *seat) leave(cause error) {
-	s.interrupt(cause)
-	m := s.meeting
-	m.hub.mu.Lock()
-	defer m.hub.mu.Unlock()
-	if m.vacated++; m.vacated == len(m.seats) {
-		for _, over := range append(m.pairs, m) {
-			delete(m.hub.meetings, over.id)
+func (l *shmLink) leave(cause error) {
+	l.interrupt(cause)
+	g := l.group
+	g.backend.mu.Lock()
+	defer g.backend.mu.Unlock()
+	g.leavers++
+	if g.leavers == len(g.links) {
+		for _, over := range append(g.pairs, g) {
+			delete(g.backend.groups, over.id)
 		}
 	}
 }
 
-// The methods down to advance need the hub's mutex.
+// The methods down to missing need the backend's mutex.
 
-func (s *seat) waiting() bool { return s.arrivals > s.meeting.round }
+func (l *shmLink) waiting() bool { return l.entered > l.group.round }
 
-func (m *meeting) failureOf(round uint64) error {
-	f := m.failures[round]
+func (g *shmGroup) failureOf(round uint64) error {
+	f := g.failures[round]
 	if f == nil {
-		return m.departed
+		return g.broken
 	}
-	if f.absent--; f.absent == 0 {
-		delete(m.failures, round)
+	f.absent--
+	if f.absent == 0 {
+		delete(g.failures, round)
 	}
 	return f.err
 }
 
-func (m *meeting) adopt(pair *meeting) {
-	m.pairs = append(m.pairs, pair)
-	pair.departAny(m.left)
+func (g *shmGroup) addPair(pair *shmGroup) {
+	g.pairs = append(g.pairs, pair)
+	pair.failIfGone(g.left)
 }
 
-// departAny ends the meeting if one of its members is among those gone.
-func (m *meeting) departAny(gone map[int]error) {
-	for _, rank := range m.ranks {
+// failIfGone fails the group if one of its members is among those gone.
+func (g *shmGroup) failIfGone(gone map[int]error) {
+	for _, rank := range g.ranks {
 		if err := gone[rank]; err != nil {
-			m.depart(err)
+			g.fail(err)
 		}
 	}
 }
 
-func (m *meeting) depart(err error) {
-	if m.departed != nil {
+func (g *shmGroup) fail(err error) {
+	if g.broken != nil {
 		return
 	}
-	if m.departed = err; m.arrived > 0 {
-		m.abandon(err)
+	g.broken = err
+	if g.arrived > 0 {
+		g.failRound(err)
 	}
 }
 
-// close ends the gathering for a round.
-func (m *meeting) close() {
-	m.hub.running += m.arrived
-	m.round, m.arrived, m.warned = m.round+1, 0, false
+// nextRound ends the arrivals for a round, and counts those who came as running again.
+func (g *shmGroup) nextRound() {
+	g.backend.running += g.arrived
+	g.round, g.arrived, g.warned = g.round+1, 0, false
 }
 
-func (m *meeting) abandon(err error) {
-	round := m.round
-	if absent := len(m.seats) - m.arrived; absent > 0 {
-		if m.failures == nil {
-			m.failures = map[uint64]*failure{}
+func (g *shmGroup) failRound(err error) {
+	round := g.round
+	if absent := len(g.links) - g.arrived; absent > 0 {
+		if g.failures == nil {
+			g.failures = map[uint64]*failure{}
 		}
-		m.failures[round] = &failure{err, absent}
+		g.failures[round] = &failure{err, absent}
 	}
-	for i := range m.seats {
-		if s := &m.seats[i]; s.waiting() {
-			s.outcome = err
+	for i := range g.links {
+		if l := &g.links[i]; l.waiting() {
+			l.outcome = err
 		}
 	}
-	m.close()
-	m.advance(finished(round))
+	g.nextRound()
+	g.advance(finished(round))
 }
 
-func (m *meeting) missing() (ranks []int) {
-	for i := range m.seats {
-		if !m.seats[i].waiting() {
-			ranks = append(ranks, m.ranks[i])
+func (g *shmGroup) missing() (ranks []int) {
+	for i := range g.links {
+		if !g.links[i].waiting() {
+			ranks = append(ranks, g.ranks[i])
 		}
 	}
 	return ranks
 }
 
-func (m *meeting) advance(phase uint64) {
-	m.phase.Store(phase)
-	if m.sleepers.Load() == 0 {
+// advance is called by one goroutine at a time: that which ends the arrivals, or does the last share of the work.
+func (g *shmGroup) advance(phase uint64) {
+	g.phase.Store(phase)
+	if g.sleepers.Load() == 0 {
 		return
 	}
-	for i := range m.seats {
-		if s := &m.seats[i]; s.asleep.Load() {
+	for i := range g.links {
+		if l := &g.links[i]; l.asleep.Load() {
 			select {
-			case s.wake <- struct{}{}:
+			case l.wake <- struct{}{}:
 			default:
 			}
 		}
@@ -221,66 +233,66 @@ func (m *meeting) advance(phase uint64) {
 }
 
 // await returns when the round has been checked, or has failed.
-func (s *seat) await(ctx context.Context, round uint64) {
-	m, h := s.meeting, s.meeting.hub
-	if s.spin(working(round)) {
+func (l *shmLink) await(ctx context.Context, round uint64) {
+	g, b := l.group, l.group.backend
+	if l.spin(working(round)) {
 		return
 	}
-	if s.timer == nil {
-		s.timer = time.NewTimer(h.timeout)
+	if l.timer == nil {
+		l.timer = time.NewTimer(b.timeout)
 	}
-	defer s.timer.Stop()
-	s.timer.Reset(min(h.stall, h.timeout))
-	reached := s.sleep(working(round), ctx.Done(), s.timer.C)
-	if !reached && ctx.Err() == nil && h.stall < h.timeout {
-		s.timer.Reset(h.timeout - h.stall)
-		s.warn(ctx, round)
-		reached = s.sleep(working(round), ctx.Done(), s.timer.C)
+	defer l.timer.Stop()
+	l.timer.Reset(min(b.stall, b.timeout))
+	reached := l.sleep(working(round), ctx.Done(), l.timer.C)
+	if !reached && ctx.Err() == nil && b.stall < b.timeout {
+		l.timer.Reset(b.timeout - b.stall)
+		l.warn(ctx, round)
+		reached = l.sleep(working(round), ctx.Done(), l.timer.C)
 	}
 	if reached {
 		return
 	}
-	h.mu.Lock()
+	b.mu.Lock()
 	switch {
-	case m.round != round: // too late to withdraw: the work may have begun
+	case g.round != round: // too late to withdraw: the work may have begun
 	case ctx.Err() != nil:
-		m.abandon(s.place.gaveUp(ctx, m.missing()))
+		g.failRound(l.membership.gaveUp(ctx, g.missing()))
 	default:
-		m.abandon(s.place.timedOut(h.timeout, m.missing()))
+		g.failRound(l.membership.timedOut(b.timeout, g.missing()))
 	}
-	h.mu.Unlock()
-	s.sleep(working(round), nil, nil)
+	b.mu.Unlock()
+	l.sleep(working(round), nil, nil)
 }
 
 // warn logs a stall, unless another member has.
-func (s *seat) warn(ctx context.Context, round uint64) {
-	m := s.meeting
-	m.hub.mu.Lock()
+func (l *shmLink) warn(ctx context.Context, round uint64) {
+	g := l.group
+	g.backend.mu.Lock()
 	var missing []int
-	if m.round == round && !m.warned {
-		m.warned, missing = true, m.missing()
+	if g.round == round && !g.warned {
+		g.warned, missing = true, g.missing()
 	}
-	m.hub.mu.Unlock()
+	g.backend.mu.Unlock()
 	if missing != nil {
-		s.place.warn(ctx, missing, m.hub.report(ctx))
+		l.membership.warn(ctx, missing, g.backend.report(ctx))
 	}
 }
 
-func (s *seat) spin(phase uint64) bool {
-	m := s.meeting
-	return spin.Until(func() bool { return m.phase.Load() >= phase })
+func (l *shmLink) spin(phase uint64) bool {
+	g := l.group
+	return spin.Until(func() bool { return g.phase.Load() >= phase })
 }
 
-// sleep reports whether the meeting reached the phase before either channel fired.
-func (s *seat) sleep(phase uint64, cancelled <-chan struct{}, expired <-chan time.Time) bool {
-	m := s.meeting
-	s.asleep.Store(true)
-	m.sleepers.Add(1)
-	defer m.sleepers.Add(-1)
-	defer s.asleep.Store(false)
-	for m.phase.Load() < phase {
+// sleep reports whether the group reached the phase before either channel fired.
+func (l *shmLink) sleep(phase uint64, cancelled <-chan struct{}, expired <-chan time.Time) bool {
+	g := l.group
+	l.asleep.Store(true)
+	g.sleepers.Add(1)
+	defer g.sleepers.Add(-1)
+	defer l.asleep.Store(false)
+	for g.phase.Load() < phase {
 		select {
-		case <-s.wake:
+		case <-l.wake:
 		case <-cancelled:
 			return false
 		case <-expired:

@@ -12,10 +12,12 @@ import (
 
 // A Pending is a call that has been started.
 type Pending struct {
-	member *member
-	placed chan struct{} // closed once the call has its place in the order
+	member *member       // nil if Start refused the call
+	queued chan struct{} // closed once the call has its position in the order
+	done   *latch
+
+	// These belong to the call's goroutine until done opens.
 	called bool
-	done   *gate
 	err    error
 }
 
@@ -32,7 +34,7 @@ func (c *Comm) Start(task Task) *Pending {
 		return &Pending{err: err}
 	}
 	defer c.member.busy.Store(false)
-	p := &Pending{placed: make(chan struct{})}
+	p := &Pending{queued: make(chan struct{})}
 	c.member.spawn(p, func() (err error) {
 		err = guard.ErrGoexit
 		defer func() {
@@ -41,10 +43,10 @@ func (c *Comm) Start(task Task) *Pending {
 			}
 		}()
 		defer guard.Recover(&err)
-		return task.Run(&Comm{c.place, p})
+		return task.Run(&Comm{c.membership, p})
 	})
 	select {
-	case <-p.placed:
+	case <-p.queued:
 	case <-p.done.opened:
 	}
 	return p
@@ -66,7 +68,7 @@ func (p *Pending) Wait() error {
 }
 
 // WaitAll waits for the member's started calls that nobody has waited for, and returns the first error.
-func (c *Comm) WaitAll() error { return c.member.forgotten() }
+func (c *Comm) WaitAll() error { return c.member.waitAll() }
 
 func (m *member) claim() error {
 	if m.busy.Swap(true) {
@@ -76,27 +78,27 @@ func (m *member) claim() error {
 }
 
 func (m *member) spawn(p *Pending, work func() error) {
-	p.member, p.done, p.err = m, newGate(), guard.ErrGoexit
+	p.member, p.done, p.err = m, newLatch(), guard.ErrGoexit
 	m.mu.Lock()
 	m.background = append(m.background, p)
 	m.mu.Unlock()
-	m.schedule.add()
+	m.detector.add()
 	go func() {
-		defer m.schedule.done()
-		defer m.schedule.open(p.done)
+		defer m.detector.done()
+		defer m.detector.open(p.done)
 		p.err = work()
 	}()
 }
 
 func (m *member) await(p *Pending) {
-	m.schedule.wait(context.Background(), p.done)
+	m.detector.wait(context.Background(), p.done)
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.background = slices.DeleteFunc(m.background, func(other *Pending) bool { return other == p })
 }
 
-// forgotten waits for the calls that nobody has waited for, and returns the first error.
-func (m *member) forgotten() (err error) {
+// waitAll waits for the calls that nobody has waited for, and returns the first error.
+func (m *member) waitAll() (err error) {
 	for {
 		m.mu.Lock()
 		if len(m.background) == 0 {
@@ -105,14 +107,15 @@ func (m *member) forgotten() (err error) {
 		}
 		p := m.background[0]
 		m.mu.Unlock()
-		if m.await(p); err == nil && p.err != nil {
+		m.await(p)
+		if err == nil && p.err != nil {
 			err = fmt.Errorf("a started call was not waited for, and failed: %w", p.err)
 		}
 	}
 }
 
-// inTurn makes a call after those that were started in its group.
-func (c *Comm) inTurn(ctx context.Context, asked *Call, buffers []Buffer) ([]byte, error) {
+// inOrder makes a call after those that were started in its group.
+func (c *Comm) inOrder(ctx context.Context, asked *Call, buffers []Buffer) ([]byte, error) {
 	m := c.member
 	switch {
 	case c.started == nil:
@@ -125,40 +128,40 @@ func (c *Comm) inTurn(ctx context.Context, asked *Call, buffers []Buffer) ([]byt
 	default:
 		c.started.called = true
 	}
-	p, err := c.placeFor(asked)
+	ms, err := c.membershipFor(asked)
 	if err != nil {
 		return nil, err
 	}
-	previous := p.turn
-	var own *gate
+	previous := ms.tail
+	var own *latch
 	if c.started != nil {
-		own = newGate()
-		p.turn = own
-		close(c.started.placed)
+		own = newLatch()
+		ms.tail = own
+		close(c.started.queued)
 	} else if previous != nil {
-		p.turn = nil
+		ms.tail = nil
 	}
-	if previous != nil && !m.schedule.wait(ctx, previous) {
+	if previous != nil && !m.detector.wait(ctx, previous) {
 		if own == nil {
-			own = newGate()
-			p.turn = own
+			own = newLatch()
+			ms.tail = own
 		}
-		return nil, p.giveUpInTurn(ctx, *asked, previous, own)
+		return nil, ms.giveUpQueued(ctx, *asked, previous, own)
 	}
 	if own != nil {
-		defer m.schedule.open(own)
+		defer m.detector.open(own)
 	}
-	return p.perform(ctx, asked, buffers)
+	return ms.perform(ctx, asked, buffers)
 }
 
-// giveUpInTurn fails a call that was cancelled while it was queued. Its round must still be failed for the others.
-func (p *place) giveUpInTurn(ctx context.Context, asked Call, previous, own *gate) error {
-	err := tensor.Errorf(tensor.CodeOf(ctx.Err()), "member %d gave up on %s, behind a started call: %w", p.member.rank, asked.describe(""), context.Cause(ctx))
+// giveUpQueued fails a call that was cancelled while it was queued. Its round must still be failed for the others.
+func (ms *membership) giveUpQueued(ctx context.Context, asked Call, previous, own *latch) error {
+	err := tensor.Errorf(tensor.CodeOf(ctx.Err()), "member %d gave up on %s, behind a started call: %w", ms.member.rank, asked.describe(""), context.Cause(ctx))
 	asked.Table, asked.refusal = nil, invalid.Argument("it was still queued")
-	p.member.spawn(&Pending{}, func() error {
-		defer p.member.schedule.open(own)
-		p.member.schedule.wait(context.Background(), previous)
-		_, _ = p.perform(ctx, &asked, nil) // the caller has its error already
+	ms.member.spawn(&Pending{}, func() error {
+		defer ms.member.detector.open(own)
+		ms.member.detector.wait(context.Background(), previous)
+		_, _ = ms.perform(ctx, &asked, nil) // the caller has its error already
 		return nil
 	})
 	return err

@@ -5,37 +5,44 @@ import (
 	"slices"
 	"sync"
 	"time"
+
+	"golang.org/x/sync/errgroup"
 )
 
 // noticeTimeout bounds the sending of a notice, which a member that is frozen would never take.
 const noticeTimeout = 5 * time.Second
 
-// An endpoint is the fabric of one member over a transport.
+// An endpoint is the backend of one member over a transport. Messages come in through dispatch, on the node's listener
+// or on the goroutine of a sender in this process, so dispatch must never wait.
 type endpoint struct {
+	// These never change.
 	*node
 	member      *member
-	plane, size int
-	ranks       []int // all of the plane's
-	roster      *roster
+	world, size int
+	ranks       []int // all of the world's
+	peers       *peerTable
 
-	ctx     context.Context // ends when the member has left
-	stop    context.CancelFunc
-	workers sync.WaitGroup
+	// responders answer status queries. One starts only under mu while ctx lasts, and stop is called under mu, so none
+	// starts once leave waits for them.
+	ctx        context.Context // ends when the member has left
+	stop       context.CancelFunc
+	responders errgroup.Group
 
-	mu        sync.Mutex // guards the fields below, and the inboxes
+	mu        sync.Mutex // guards the fields below, and the inboxes; it is taken before the peerTable's
 	inboxes   map[groupID]*inbox
-	broken    error // why no call can succeed
-	questions map[uint64]chan reply
-	asked     uint64
+	broken    error                 // why no call can succeed
+	queries   map[uint64]chan reply // that are awaiting replies, by number
+	lastQuery uint64
 }
 
-// An inbox holds what has arrived for one group, which this member may not have joined yet.
+// An inbox holds what has arrived for one group, which this member may not have joined yet. The endpoint's mutex guards
+// all but changed, which may be signalled under any lock.
 type inbox struct {
 	entered, finished uint64 // counts of this member's rounds
 	data              map[sender][]message
-	aborts            map[uint64]error
+	aborts            map[uint64]error // by round
 	interrupted       error
-	changed           chan struct{}
+	changed           chan struct{} // holds at most one signal, for the group's running call
 }
 
 type sender struct {
@@ -43,21 +50,21 @@ type sender struct {
 	rank  int
 }
 
-func newEndpoint(n *node, index int, p *plane, rank int) *endpoint {
-	e := &endpoint{node: n, plane: index, roster: p.roster, ranks: p.ranks, size: len(p.ranks), inboxes: map[groupID]*inbox{}, questions: map[uint64]chan reply{}}
-	e.member = &member{Config: &n.Config, fabric: e, schedule: &schedule{}, rank: rank}
+func newEndpoint(n *node, index int, w *world, rank int) *endpoint {
+	e := &endpoint{node: n, world: index, peers: w.peerTable, ranks: w.ranks, size: len(w.ranks), inboxes: map[groupID]*inbox{}, queries: map[uint64]chan reply{}}
+	e.member = &member{Config: &n.Config, backend: e, detector: &deadlockDetector{}, rank: rank}
 	e.ctx, e.stop = context.WithCancel(context.Background())
 	return e
 }
 
-func (e *endpoint) link(p *place) link {
+func (e *endpoint) link(ms *membership) link {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	w := &wire{endpoint: e, place: p, inbox: e.inbox(p.id)}
-	if p.parent != nil {
-		w.parent = p.parent.link.(*wire).attendance
+	w := &wireLink{endpoint: e, membership: ms, inbox: e.inbox(ms.id)}
+	if ms.parent != nil {
+		w.parent = ms.parent.link.(*wireLink).peers
 	}
-	w.attendance = e.roster.enter(w)
+	w.peers = e.peers.register(w)
 	return w
 }
 
@@ -77,21 +84,21 @@ func (in *inbox) signal() {
 }
 
 func (e *endpoint) dispatch(m message) {
-	switch from := m.from; m.purpose {
-	case forGoodbye:
-		e.roster.markGone(from, absence{err: departure(from, m.cause()), status: goneBecause(m.cause())})
-	case forLeft:
-		for _, w := range e.roster.markLeft(m.group, from, absence{err: departure(from, m.cause()), from: m.round}) {
+	switch from := m.from; m.typ {
+	case msgGoodbye:
+		e.peers.markGone(from, departure{err: errDeparted(from, m.cause()), status: goneBecause(m.cause())})
+	case msgLeft:
+		for _, w := range e.peers.markLeft(m.group, from, departure{err: errDeparted(from, m.cause()), from: m.round}) {
 			w.endpoint.dropInbox(m.group)
 		}
-	case forQuestion:
+	case msgQuery:
 		e.mu.Lock()
 		defer e.mu.Unlock()
 		if e.ctx.Err() == nil {
-			e.workers.Go(func() { e.answer(from, m) })
+			e.responders.Go(func() error { return e.handleQuery(from, m) })
 		}
-	case forAnswer:
-		e.hear(from, m)
+	case msgReply:
+		e.handleReply(from, m)
 	default:
 		e.mu.Lock()
 		defer e.mu.Unlock()
@@ -99,7 +106,7 @@ func (e *endpoint) dispatch(m message) {
 		switch {
 		case m.round < in.finished: // left over from a round that failed
 			m.release()
-		case m.purpose == forData:
+		case m.typ == msgData:
 			key := sender{m.round, from}
 			in.data[key] = append(in.data[key], m)
 		case in.aborts[m.round] == nil:
@@ -132,54 +139,54 @@ func (e *endpoint) signalAll() {
 }
 
 func (e *endpoint) send(ctx context.Context, to int, h header, payload []byte) error {
-	h.plane, h.from, h.to = e.plane, e.member.rank, to
+	h.world, h.from, h.to = e.world, e.member.rank, to
 	return e.node.send(ctx, h, payload)
 }
 
 // notify sends a message to those of the given members that are not gone.
 func (e *endpoint) notify(ctx context.Context, ranks []int, h header, payload []byte) {
-	e.sendAtOnce(ctx, slices.DeleteFunc(slices.Clone(ranks), func(rank int) bool {
-		_, gone := e.roster.whyGone(rank)
+	e.multicast(ctx, slices.DeleteFunc(slices.Clone(ranks), func(rank int) bool {
+		_, gone := e.peers.whyGone(rank)
 		return gone || rank == e.member.rank
 	}), h, payload)
 }
 
-// announce sends news for the roster once to each process that has one of the given members, this one included.
+// announce sends news for the peerTable once to each process that has one of the given members, this one included.
 func (e *endpoint) announce(ranks []int, h header, payload []byte) {
-	e.sendAtOnce(e.ctx, e.roster.delegates(ranks), h, payload)
+	e.multicast(e.ctx, e.peers.onePerProcess(ranks), h, payload)
 }
 
-// sendAtOnce waits for no member longer than a notice may take. One that misses the message has its timeout.
-func (e *endpoint) sendAtOnce(ctx context.Context, ranks []int, h header, payload []byte) {
+// multicast waits for no member longer than a notice may take. One that misses the message has its timeout.
+func (e *endpoint) multicast(ctx context.Context, ranks []int, h header, payload []byte) {
 	ctx, cancel := context.WithTimeout(ctx, min(noticeTimeout, e.timeout))
 	defer cancel()
-	var sending sync.WaitGroup
+	var sending errgroup.Group // with no context or limit, so that a member that is lost or frozen holds up no other
 	for _, rank := range ranks {
-		if e.roster.owners[rank] == e.roster.owners[e.member.rank] {
+		if e.peers.owners[rank] == e.peers.owners[e.member.rank] {
 			_ = e.send(ctx, rank, h, payload) // which never waits
 		} else {
-			sending.Go(func() { _ = e.send(ctx, rank, h, payload) })
+			sending.Go(func() error { return e.send(ctx, rank, h, payload) })
 		}
 	}
-	sending.Wait()
+	_ = sending.Wait()
 }
 
-func (e *endpoint) interrupt(m *member, cause error) { e.fail(departure(m.rank, cause)) }
+func (e *endpoint) interrupt(m *member, cause error) { e.fail(errDeparted(m.rank, cause)) }
 
-func (e *endpoint) leave(_ *member, places []*place, cause error) {
+func (e *endpoint) leave(_ *member, memberships []*membership, cause error) {
 	// Pairs go first: leaving their group speaks for any that has not.
 	for _, pairs := range []bool{true, false} {
-		for _, p := range places {
-			if pairs == (p.parent != nil) {
-				p.link.leave(cause)
+		for _, ms := range memberships {
+			if pairs == (ms.parent != nil) {
+				ms.link.leave(cause)
 			}
 		}
 	}
-	h, payload := withCause(header{purpose: forGoodbye}, cause)
+	h, payload := withCause(header{typ: msgGoodbye}, cause)
 	e.announce(e.ranks, h, payload)
 	e.mu.Lock()
 	e.stop()
 	e.mu.Unlock()
-	e.workers.Wait()
+	_ = e.responders.Wait() // a member without a reply reports that this one does not answer
 	e.release()
 }

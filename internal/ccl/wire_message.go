@@ -12,30 +12,30 @@ import (
 // MaxMessage is the size of the largest message.
 const MaxMessage = headerSize + maxPayload
 
-// A message is a header and a payload. The header is 32 bytes, little-endian, which keeps the payload aligned:
+// A message is sent as a header and a payload. The header is 32 bytes, little-endian, which keeps the payload aligned:
 //
-//	0 protocol version   1 purpose   2 error code   3 plane   4 from   6 to   8 group   16 round   24 value
+//	0 protocol version   1 type   2 error code   3 world   4 from   6 to   8 group   16 round   24 value
 const (
 	protocolVersion = 1
 	headerSize      = 32
 	maxPayload      = 1 << 20
 )
 
-type purpose uint8
+type messageType uint8
 
 const (
-	forData     purpose = iota + 1 // a chunk of value bytes in all
-	forAbort                       // the round has failed, with the payload as the reason
-	forLeft                        // the sender will make no call in the group from the round on
-	forGoodbye                     // the sender will make no call in any group that it has not spoken of
-	forQuestion                    // numbered by value: what are you doing, and have you entered the round?
-	forAnswer                      // to the question numbered by value; the payload is a reply in JSON
+	msgData    messageType = iota + 1 // a chunk of value bytes in all
+	msgAbort                          // the round has failed, with the payload as the reason
+	msgLeft                           // the sender will make no call in the group from the round on
+	msgGoodbye                        // the sender will make no call in any group that it has not spoken of
+	msgQuery                          // numbered by value: what are you doing, and have you entered the round?
+	msgReply                          // to the query numbered by value; the payload is a reply in JSON
 )
 
 type header struct {
-	purpose         purpose
+	typ             messageType
 	code            tensor.Code
-	plane, from, to int
+	world, from, to int
 	group           groupID
 	round           uint64
 	value           uint64
@@ -43,11 +43,12 @@ type header struct {
 
 func (h header) encode() []byte {
 	le := binary.LittleEndian
-	b := append(make([]byte, 0, headerSize), protocolVersion, byte(h.purpose), byte(h.code), byte(h.plane))
+	b := append(make([]byte, 0, headerSize), protocolVersion, byte(h.typ), byte(h.code), byte(h.world))
 	b = le.AppendUint16(le.AppendUint16(b, uint16(h.from)), uint16(h.to))
 	return le.AppendUint64(le.AppendUint64(le.AppendUint64(b, uint64(h.group)), h.round), h.value)
 }
 
+// A message has one owner at a time: the listener, an inbox, and then the call that takes it, which releases it.
 type message struct {
 	header
 	payload []byte
@@ -68,12 +69,12 @@ func newMessage(size int) message {
 var errUnreadable = errors.New("it sent a message that cannot be read; run one version of lockstep everywhere, and check the transport")
 
 func decode(b []byte) (message, error) {
-	if len(b) < headerSize || b[0] != protocolVersion || purpose(b[1]) < forData || purpose(b[1]) > forAnswer || b[3] >= planeCount {
+	if len(b) < headerSize || b[0] != protocolVersion || messageType(b[1]) < msgData || messageType(b[1]) > msgReply || b[3] >= worldCount {
 		return message{}, errUnreadable
 	}
 	le := binary.LittleEndian
 	return message{payload: b[headerSize:], header: header{
-		purpose(b[1]), tensor.Code(b[2]), int(b[3]), int(le.Uint16(b[4:])), int(le.Uint16(b[6:])), groupID(le.Uint64(b[8:])), le.Uint64(b[16:]), le.Uint64(b[24:]),
+		messageType(b[1]), tensor.Code(b[2]), int(b[3]), int(le.Uint16(b[4:])), int(le.Uint16(b[6:])), groupID(le.Uint64(b[8:])), le.Uint64(b[16:]), le.Uint64(b[24:]),
 	}}, nil
 }
 

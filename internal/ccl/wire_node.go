@@ -40,31 +40,35 @@ type Network struct {
 	ReuseBuffer bool
 }
 
-// A plane is a set of members that can form groups.
+// These are a node's worlds, by the number that messages carry.
 const (
-	processPlane  = iota // the members that the transport was connected with
-	expandedPlane        // several for each, from Expand
-	planeCount
+	processWorld  = iota // the members that the transport was connected with
+	expandedWorld        // several for each, from Expand
+	worldCount
 )
 
-type plane struct {
-	*roster
+// A world is a set of members that can form groups. It does not change once the node has stored it.
+type world struct {
+	*peerTable
 	ranks     []int
 	endpoints map[int]*endpoint // of the members in this process
 }
 
-// A node is one end of a transport, which this process's members share. Its goroutine always receives, so a send
-// never waits for the program at the other end.
+// A node is one end of a transport, which this process's members share. It owns the transport, and the last member to
+// leave closes it. Any member's goroutine sends. Only the listener receives, and always does, so a send never waits for
+// the program at the other end.
 type node struct {
+	// These never change.
 	Config
 	transport   Transport
 	native      AllReducer
 	reuseBuffer bool
-	rank        int
-	planes      [planeCount]atomic.Pointer[plane]
-	members     atomic.Int32 // that have not left
-	stop        context.CancelFunc
-	listening   sync.WaitGroup
+	rank        int // of this end
+
+	worlds   [worldCount]atomic.Pointer[world] // each is stored once
+	members  atomic.Int32                      // that have not left, in all worlds
+	stop     context.CancelFunc                // ends the listener
+	listener sync.WaitGroup
 }
 
 // Connect joins a group that has one member at each end of a transport, which it takes over.
@@ -115,11 +119,11 @@ func connect(network Network, ownersFor func(ends int) []int, config Config) (co
 	}
 	ctx, stop := context.WithCancel(context.Background())
 	n := &node{Config: config, transport: t, native: network.Native, reuseBuffer: network.ReuseBuffer, rank: rank, stop: stop}
-	comms = n.populate(processPlane, owners)
-	n.listening.Go(func() {
+	comms = n.addWorld(processWorld, owners)
+	n.listener.Go(func() {
 		err := n.listen(ctx)
-		for p := range n.populated {
-			for _, e := range p.endpoints {
+		for w := range n.eachWorld {
+			for _, e := range w.endpoints {
 				e.fail(tensor.Errorf(tensor.Unavailable, "member %d lost its transport: %w", e.member.rank, err))
 			}
 		}
@@ -138,8 +142,8 @@ func (c *Comm) Expand(ctx context.Context, members int) ([]*Comm, error) {
 	if err != nil {
 		return nil, err
 	}
-	e, overTransport := c.member.fabric.(*endpoint)
-	if !overTransport || c.id != rootGroup || e.planes[expandedPlane].Load() != nil {
+	e, overTransport := c.member.backend.(*endpoint)
+	if !overTransport || c.id != rootGroup || e.worlds[expandedWorld].Load() != nil {
 		return nil, invalid.Argument("only the member that Connect returns can be expanded, and only once")
 	}
 	var owners []int
@@ -149,7 +153,7 @@ func (c *Comm) Expand(ctx context.Context, members int) ([]*Comm, error) {
 		}
 		owners = append(owners, slices.Repeat([]int{process}, int(count))...)
 	}
-	comms := e.populate(expandedPlane, owners)
+	comms := e.addWorld(expandedWorld, owners)
 	if _, err := c.Do(ctx, &Call{Kind: Barrier}, CallOptions{}); err != nil { // so that no message finds its member missing
 		for _, member := range comms {
 			member.Leave(err)
@@ -159,27 +163,29 @@ func (c *Comm) Expand(ctx context.Context, members int) ([]*Comm, error) {
 	return comms, nil
 }
 
-func (n *node) populate(index int, owners []int) (comms []*Comm) {
-	p := &plane{newRoster(owners, n.transport.Size()), allRanks(len(owners)), map[int]*endpoint{}}
+func (n *node) addWorld(index int, owners []int) (comms []*Comm) {
+	w := &world{newPeerTable(owners, n.transport.Size()), allRanks(len(owners)), map[int]*endpoint{}}
 	for rank, owner := range owners {
 		if owner == n.rank {
-			e := newEndpoint(n, index, p, rank)
-			p.endpoints[rank], comms = e, append(comms, &Comm{place: e.member.join(rootGroup, p.ranks, rank, nil)})
+			e := newEndpoint(n, index, w, rank)
+			w.endpoints[rank], comms = e, append(comms, &Comm{membership: e.member.join(rootGroup, w.ranks, rank, nil)})
 		}
 	}
 	n.members.Add(int32(len(comms)))
-	n.planes[index].Store(p)
+	n.worlds[index].Store(w)
 	return comms
 }
 
-// populated yields the planes that have members.
-func (n *node) populated(yield func(*plane) bool) {
-	for i := range n.planes {
-		if p := n.planes[i].Load(); p != nil && !yield(p) {
+// eachWorld yields the worlds that have members.
+func (n *node) eachWorld(yield func(*world) bool) {
+	for i := range n.worlds {
+		if w := n.worlds[i].Load(); w != nil && !yield(w) {
 			return
 		}
 	}
 }
+
+var errNoSender = errors.New("a message came from no other member")
 
 func (n *node) listen(ctx context.Context) (err error) {
 	defer guard.Recover(&err)
@@ -190,18 +196,18 @@ func (n *node) listen(ctx context.Context) (err error) {
 	for {
 		process, length, err := n.transport.Receive(ctx, *buffer)
 		if process < 0 || process >= size || process == n.rank {
-			return cmp.Or(err, errors.New("a message came from no other member"))
+			return cmp.Or(err, errNoSender)
 		}
 		var m message
 		if err == nil {
 			m, err = decode((*buffer)[:length])
 		}
-		to := n.addressee(m.header, process)
+		to := n.recipient(m.header, process)
 		switch {
 		case err != nil || to == nil:
 			n.lose(process, cmp.Or(err, errUnreadable))
 			continue
-		case m.purpose == forData && length > MaxMessage/8:
+		case m.typ == msgData && length > MaxMessage/8:
 			m.pooled, buffer = buffer, messageBuffers.Get().(*[]byte)
 		default:
 			m.payload = append(memory.New(len(m.payload))[:0], m.payload...)
@@ -210,10 +216,10 @@ func (n *node) listen(ctx context.Context) (err error) {
 	}
 }
 
-// addressee returns nil unless the message is from a member of that process, and for one of this.
-func (n *node) addressee(h header, process int) *endpoint {
-	if p := n.planes[h.plane].Load(); p != nil && h.from < len(p.owners) && p.owners[h.from] == process {
-		return p.endpoints[h.to]
+// recipient returns nil unless the message is from a member of that process, and for one of this.
+func (n *node) recipient(h header, process int) *endpoint {
+	if w := n.worlds[h.world].Load(); w != nil && h.from < len(w.owners) && w.owners[h.from] == process {
+		return w.endpoints[h.to]
 	}
 	return nil
 }
@@ -223,13 +229,13 @@ func (n *node) lose(process int, cause error) {
 	if errors.Is(cause, tensor.ResourceExhausted) { // which trying again would not mend
 		code = tensor.ResourceExhausted
 	}
-	for p := range n.populated {
-		for rank, owner := range p.owners {
+	for w := range n.eachWorld {
+		for rank, owner := range w.owners {
 			if owner != process {
 				continue
 			}
-			if _, gone := p.whyGone(rank); !gone {
-				p.markGone(rank, absence{err: tensor.Errorf(code, "member %d is lost: %w", rank, cause), status: "is lost"})
+			if _, gone := w.whyGone(rank); !gone {
+				w.markGone(rank, departure{err: tensor.Errorf(code, "member %d is lost: %w", rank, cause), status: "is lost"})
 			}
 		}
 	}
@@ -237,10 +243,10 @@ func (n *node) lose(process int, cause error) {
 
 func (n *node) send(ctx context.Context, h header, payload []byte) (err error) {
 	defer guard.Recover(&err)
-	p := n.planes[h.plane].Load()
-	to := p.endpoints[h.to]
+	w := n.worlds[h.world].Load()
+	to := w.endpoints[h.to]
 	if to == nil {
-		return n.transport.Send(ctx, p.owners[h.to], h.encode(), payload)
+		return n.transport.Send(ctx, w.owners[h.to], h.encode(), payload)
 	}
 	m := newMessage(len(payload))
 	m.header = h
@@ -255,7 +261,7 @@ func (n *node) release() {
 		return
 	}
 	n.stop()
-	n.listening.Wait()
+	n.listener.Wait()
 	defer func() { _ = recover() }()
 	_ = n.transport.Close() // everyone has been told, so nothing depends on it
 }

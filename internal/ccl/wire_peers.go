@@ -6,145 +6,146 @@ import (
 	"sync"
 )
 
-// An absence is why a member will make no more calls.
-type absence struct {
+// A departure is why a member will make no more calls.
+type departure struct {
 	err    error // for the calls that would wait for it
 	status string
 	from   uint64 // the first round that it misses
 }
 
-// A roster records which members of a plane are absent. Those in one process share it, so that a departure costs one
+// A peerTable records which members of a world have departed. Those in one process share it, so that a departure costs one
 // message for each process, and wakes only the calls that it may fail.
-type roster struct {
+type peerTable struct {
+	// These never change.
 	owners []int // the process of each member
 	firsts []int // the first member of each process
 
-	mu      sync.Mutex // guards the fields below and every attendance; it is taken after an endpoint's
-	gone    map[int]absence
+	mu      sync.Mutex // guards the fields below and every peerGroup; it is taken after an endpoint's
+	gone    map[int]departure
 	present []int // by process: how many of its members are not gone
-	groups  map[groupID]*attendance
+	groups  map[groupID]*peerGroup
 }
 
-// An attendance records who has left one group.
-type attendance struct {
-	left     map[int]absence
+// A peerGroup records who has left one group. The table's mutex guards it.
+type peerGroup struct {
+	left     map[int]departure
 	earliest uint64 // the first round that one of those misses
-	excused  int    // how many of those are also gone
+	alsoGone int    // how many of those are also gone
 
 	ranks []int            // nil until a member in this process has joined
-	wires []*wire          // of the members that have
+	links []*wireLink      // of the members that have
 	pairs map[int][]*inbox // of their sends and receives, by the rank of the other end
 }
 
-func newRoster(owners []int, processes int) *roster {
-	r := &roster{owners: owners, gone: map[int]absence{}, present: make([]int, processes), groups: map[groupID]*attendance{}}
+func newPeerTable(owners []int, processes int) *peerTable {
+	t := &peerTable{owners: owners, gone: map[int]departure{}, present: make([]int, processes), groups: map[groupID]*peerGroup{}}
 	for rank, owner := range owners {
-		if r.present[owner] == 0 {
-			r.firsts = append(r.firsts, rank)
+		if t.present[owner] == 0 {
+			t.firsts = append(t.firsts, rank)
 		}
-		r.present[owner]++
+		t.present[owner]++
 	}
-	return r
+	return t
 }
 
-// attendance needs the mutex.
-func (r *roster) attendance(id groupID) *attendance {
-	if r.groups[id] == nil {
-		r.groups[id] = &attendance{left: map[int]absence{}, earliest: math.MaxUint64}
+// group needs the mutex.
+func (t *peerTable) group(id groupID) *peerGroup {
+	if t.groups[id] == nil {
+		t.groups[id] = &peerGroup{left: map[int]departure{}, earliest: math.MaxUint64}
 	}
-	return r.groups[id]
+	return t.groups[id]
 }
 
-// enter has a new wire woken by the absences that concern it, and returns its group's attendance.
-func (r *roster) enter(w *wire) *attendance {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	a := r.attendance(w.place.id)
-	a.ranks, a.wires = w.place.ranks, append(a.wires, w)
+// register has a new link woken by the departures that concern it, and returns the record of its group.
+func (t *peerTable) register(w *wireLink) *peerGroup {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	g := t.group(w.membership.id)
+	g.ranks, g.links = w.membership.ranks, append(g.links, w)
 	if w.parent != nil {
 		if w.parent.pairs == nil {
 			w.parent.pairs = map[int][]*inbox{}
 		}
-		other := w.place.ranks[1-w.place.rank]
+		other := w.membership.ranks[1-w.membership.rank]
 		w.parent.pairs[other] = append(w.parent.pairs[other], w.inbox)
 	}
-	return a
+	return g
 }
 
-func (a *attendance) wake() {
-	for _, w := range a.wires {
+func (g *peerGroup) wake() {
+	for _, w := range g.links {
 		w.inbox.signal()
 	}
 }
 
-// markLeft records that a member has left a group. If no other is left in it, it forgets the group, and returns its wires.
-func (r *roster) markLeft(id groupID, rank int, why absence) (over []*wire) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	a := r.attendance(id)
-	if _, known := a.left[rank]; known {
+// markLeft records that a member has left a group. If no other is left in it, it forgets the group, and returns its links.
+func (t *peerTable) markLeft(id groupID, rank int, why departure) (over []*wireLink) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	g := t.group(id)
+	if _, known := g.left[rank]; known {
 		return nil
 	}
-	a.left[rank] = why
-	if _, gone := r.gone[rank]; gone {
-		a.excused++
+	g.left[rank] = why
+	if _, gone := t.gone[rank]; gone {
+		g.alsoGone++
 	}
-	if why.from < a.earliest {
-		a.earliest = why.from
-		a.wake()
+	if why.from < g.earliest {
+		g.earliest = why.from
+		g.wake()
 	}
-	for _, in := range a.pairs[rank] {
+	for _, in := range g.pairs[rank] {
 		in.signal()
 	}
-	stays := func(rank int) bool { return a.left[rank].err == nil && r.gone[rank].err == nil }
-	if a.ranks == nil || len(a.left)+len(r.gone)-a.excused < len(a.ranks) || slices.ContainsFunc(a.ranks, stays) {
+	stays := func(rank int) bool { return g.left[rank].err == nil && t.gone[rank].err == nil }
+	if g.ranks == nil || len(g.left)+len(t.gone)-g.alsoGone < len(g.ranks) || slices.ContainsFunc(g.ranks, stays) {
 		return nil
 	}
-	delete(r.groups, id)
-	return a.wires
+	delete(t.groups, id)
+	return g.links
 }
 
 // markGone records that a member will make no call in any group that it has not spoken of.
-func (r *roster) markGone(rank int, why absence) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	if _, known := r.gone[rank]; known {
+func (t *peerTable) markGone(rank int, why departure) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if _, known := t.gone[rank]; known {
 		return
 	}
-	r.gone[rank] = why
-	r.present[r.owners[rank]]--
-	for _, a := range r.groups {
-		if _, left := a.left[rank]; left {
-			a.excused++
+	t.gone[rank] = why
+	t.present[t.owners[rank]]--
+	for _, g := range t.groups {
+		if _, left := g.left[rank]; left {
+			g.alsoGone++
 		} else {
-			a.wake()
+			g.wake()
 		}
 	}
 }
 
-func (r *roster) whyGone(rank int) (why absence, gone bool) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	why, gone = r.gone[rank]
+func (t *peerTable) whyGone(rank int) (why departure, gone bool) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	why, gone = t.gone[rank]
 	return why, gone
 }
 
-// absentee returns why some member of the wire's group will not take part in its round, or nil.
-func (r *roster) absentee(w *wire) error {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	a := w.attendance
-	if a.earliest > w.round && len(r.gone) == a.excused && w.parent == nil {
+// checkPresent returns why some member of the link's group will not take part in its round, or nil.
+func (t *peerTable) checkPresent(w *wireLink) error {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	g := w.peers
+	if g.earliest > w.round && len(t.gone) == g.alsoGone && w.parent == nil {
 		return nil
 	}
-	for _, rank := range w.place.ranks {
-		why, absent := a.left[rank]
+	for _, rank := range w.membership.ranks {
+		why, absent := g.left[rank]
 		if !absent && w.parent != nil {
 			why, absent = w.parent.left[rank]
 			why.from = 0 // it never used this pair
 		}
 		if !absent {
-			why, absent = r.gone[rank]
+			why, absent = t.gone[rank]
 		}
 		if absent && why.from <= w.round {
 			return why.err
@@ -153,19 +154,19 @@ func (r *roster) absentee(w *wire) error {
 	return nil
 }
 
-// delegates returns one member for each process that has one of the given ranks and is still listening.
-func (r *roster) delegates(ranks []int) (delegates []int) {
-	if len(ranks) == len(r.owners) {
-		ranks = r.firsts
+// onePerProcess returns one member for each process that has one of the given ranks and is still listening.
+func (t *peerTable) onePerProcess(ranks []int) (chosen []int) {
+	if len(ranks) == len(t.owners) {
+		ranks = t.firsts
 	}
-	r.mu.Lock()
-	defer r.mu.Unlock()
+	t.mu.Lock()
+	defer t.mu.Unlock()
 	seen := map[int]bool{}
 	for _, rank := range ranks {
-		if owner := r.owners[rank]; !seen[owner] && r.present[owner] > 0 {
+		if owner := t.owners[rank]; !seen[owner] && t.present[owner] > 0 {
 			seen[owner] = true
-			delegates = append(delegates, rank)
+			chosen = append(chosen, rank)
 		}
 	}
-	return delegates
+	return chosen
 }

@@ -14,51 +14,51 @@ import (
 const (
 	// A buffer goes along the tree if it is small, or if each member's part would be too small for a message.
 	treeBytes, treeBytesPerMember = 16 << 10, 256
-	// In a crowded group a process sends the messages of all its members, so each part has to be larger.
-	crowdedTreeBytesPerMember = 64 << 10
+	// In a dense group a process sends the messages of all its members, so each part has to be larger.
+	denseTreeBytesPerMember = 64 << 10
 	// windowBytes is about what a member has in flight in each stage of a pipeline.
 	windowBytes = 4 << 20
-	// Below joinedBytes, copying a buffer costs less than a message of its own.
-	joinedBytes = 256 << 10
+	// Below fusedBytes, copying a buffer costs less than a message of its own.
+	fusedBytes = 256 << 10
 )
 
 // reduceAll runs an all-reduce or a reduce. Small buffers of one type travel as one.
-func (w *wire) reduceAll() {
+func (w *wireLink) reduceAll() {
 	var travelling []Buffer
-	var unjoin []func()
-	buffers := w.place.request.buffers
-	isSmall := func(b Buffer) bool { return len(buffers) > 1 && len(b.src) < joinedBytes }
+	var unfuse []func()
+	buffers := w.membership.request.buffers
+	isSmall := func(b Buffer) bool { return len(buffers) > 1 && len(b.src) < fusedBytes }
 	for i, b := range buffers {
 		alike := func(other Buffer) bool { return other.dtype == b.dtype && isSmall(other) }
 		if !isSmall(b) {
 			travelling = append(travelling, b)
 		} else if slices.IndexFunc(buffers, alike) == i {
-			joined, split := w.join(slices.DeleteFunc(slices.Clone(buffers), func(other Buffer) bool { return !alike(other) }))
-			travelling, unjoin = append(travelling, joined), append(unjoin, split)
+			fused, split := w.fuse(slices.DeleteFunc(slices.Clone(buffers), func(other Buffer) bool { return !alike(other) }))
+			travelling, unfuse = append(travelling, fused), append(unfuse, split)
 		}
 	}
-	if len(w.place.ranks) == 2 && w.place.request.Kind == AllReduce && w.endpoint.native == nil {
-		w.reduceBySwap(travelling)
+	if len(w.membership.ranks) == 2 && w.membership.request.Kind == AllReduce && w.endpoint.native == nil {
+		w.reduceByExchange(travelling)
 	} else {
 		for i := range travelling {
 			w.reduceOne(&travelling[i])
 		}
 	}
-	for i := 0; w.err == nil && i < len(unjoin); i++ {
-		unjoin[i]()
+	for i := 0; w.err == nil && i < len(unfuse); i++ {
+		unfuse[i]()
 	}
 }
 
-// join returns one buffer that holds the inputs of several, and a function that hands its output back to them.
-func (w *wire) join(buffers []Buffer) (joined Buffer, split func()) {
+// fuse returns one buffer that holds the inputs of several, and a function that hands its output back to them.
+func (w *wireLink) fuse(buffers []Buffer) (fused Buffer, split func()) {
 	size := 0
 	for _, b := range buffers {
 		size += len(b.src)
 	}
-	if !w.fit(&joined, size) {
+	if !w.fit(&fused, size) {
 		return Buffer{dtype: buffers[0].dtype}, nil
 	}
-	data := joined.dst[:0]
+	data := fused.dst[:0]
 	for _, b := range buffers {
 		data = append(data, b.src...)
 	}
@@ -69,9 +69,9 @@ func (w *wire) join(buffers []Buffer) (joined Buffer, split func()) {
 	}
 }
 
-// reduceBySwap has two members send each other all of their inputs, and both combine them. That is as many bytes as by
+// reduceByExchange has two members send each other all of their inputs, and both combine them. That is as many bytes as by
 // parts, in one round.
-func (w *wire) reduceBySwap(buffers []Buffer) {
+func (w *wireLink) reduceByExchange(buffers []Buffer) {
 	const chunksAhead = 2
 	var parts []Buffer
 	for _, b := range buffers {
@@ -80,14 +80,15 @@ func (w *wire) reduceBySwap(buffers []Buffer) {
 			parts = append(parts, Buffer{dtype: b.dtype, dst: b.dst[start:stop], src: b.src[start:stop]})
 		}
 	}
-	other, sent := 1-w.place.rank, 0
+	other, sent := 1-w.membership.rank, 0
 	for i := 0; i < len(parts) && w.err == nil; i++ {
 		for ; sent < min(i+chunksAhead, len(parts)); sent++ {
 			w.send(other, parts[sent].src)
 		}
-		m, r := w.receiveChunk(other, len(parts[i].src)), takeReducer(parts[i].dtype, w.place.request.Reduction, 2)
+		m, r := w.receiveChunk(other, len(parts[i].src)), takeReducer(parts[i].dtype, w.membership.request.Reduction, 2)
 		r.inputs, r.outputs = append(r.inputs, parts[i].src, parts[i].src), append(r.outputs, parts[i].dst)
-		if r.inputs[other] = m.payload; w.err == nil {
+		r.inputs[other] = m.payload
+		if w.err == nil {
 			r.run()
 		}
 		r.release()
@@ -95,34 +96,34 @@ func (w *wire) reduceBySwap(buffers []Buffer) {
 	}
 }
 
-func (w *wire) reduceOne(b *Buffer) {
-	if vendor := w.vendorFor(b); vendor != nil {
-		w.reduceByVendor(vendor, b)
+func (w *wireLink) reduceOne(b *Buffer) {
+	if native := w.nativeFor(b); native != nil {
+		w.reduceNatively(native, b)
 	} else if !w.suitsTree(b) {
-		w.reduceByParts(b, evenBounds(nil, b, len(w.place.ranks)))
+		w.reduceByParts(b, evenBounds(nil, b, len(w.membership.ranks)))
 	} else if len(b.src) > 0 {
 		w.reduceByTree(b)
 	}
 }
 
-func (w *wire) suitsTree(b *Buffer) bool {
-	if w.crowded() {
-		return len(b.src)/len(w.place.ranks) <= crowdedTreeBytesPerMember
+func (w *wireLink) suitsTree(b *Buffer) bool {
+	if w.dense() {
+		return len(b.src)/len(w.membership.ranks) <= denseTreeBytesPerMember
 	}
-	return len(b.src) <= max(treeBytes, treeBytesPerMember*len(w.place.ranks))
+	return len(b.src) <= max(treeBytes, treeBytesPerMember*len(w.membership.ranks))
 }
 
-func (w *wire) vendorFor(b *Buffer) AllReducer {
-	vendor := w.endpoint.native
-	asked, processes := &w.place.request, w.endpoint.transport.Size()
-	if vendor != nil && asked.Kind == AllReduce && len(b.src) > 0 && len(w.place.ranks) == processes && w.endpoint.size == processes && vendor.Reduces(b.dtype, asked.Reduction) {
-		return vendor
+func (w *wireLink) nativeFor(b *Buffer) AllReducer {
+	native := w.endpoint.native
+	asked, processes := &w.membership.request, w.endpoint.transport.Size()
+	if native != nil && asked.Kind == AllReduce && len(b.src) > 0 && len(w.membership.ranks) == processes && w.endpoint.size == processes && native.Reduces(b.dtype, asked.Reduction) {
+		return native
 	}
 	return nil
 }
 
-// reduceByVendor goes on listening for the others' failures, of which the vendor knows nothing.
-func (w *wire) reduceByVendor(vendor AllReducer, b *Buffer) {
+// reduceNatively goes on listening for the others' failures, of which the transport's all-reduce knows nothing.
+func (w *wireLink) reduceNatively(native AllReducer, b *Buffer) {
 	if w.err != nil {
 		return
 	}
@@ -132,7 +133,7 @@ func (w *wire) reduceByVendor(vendor AllReducer, b *Buffer) {
 	go func() {
 		defer close(done)
 		defer guard.Recover(&err)
-		err = vendor.AllReduce(ctx, uint64(w.place.id.derive(AllReduce, w.round, uint64(w.endpoint.plane))), b.dst, b.src, b.dtype, w.place.request.Reduction)
+		err = native.AllReduce(ctx, uint64(w.membership.id.derive(AllReduce, w.round, uint64(w.endpoint.world))), b.dst, b.src, b.dtype, w.membership.request.Reduction)
 	}()
 	w.await(func() bool { return false }, done)
 	cancel()
@@ -141,8 +142,8 @@ func (w *wire) reduceByVendor(vendor AllReducer, b *Buffer) {
 }
 
 // reduceByTree sends partial results up the fixed tree to member 0, and the result back down: 2⌈log₂ n⌉ rounds.
-func (w *wire) reduceByTree(b *Buffer) {
-	asked, rank, result := &w.place.request, w.place.rank, b.dst
+func (w *wireLink) reduceByTree(b *Buffer) {
+	asked, rank, result := &w.membership.request, w.membership.rank, b.dst
 	if rank == 0 && result == nil {
 		result = memory.New(len(b.src))
 	}
@@ -159,8 +160,8 @@ func (w *wire) reduceByTree(b *Buffer) {
 }
 
 // scatterByTree is a reduce-scatter in which member 0 hands out the parts.
-func (w *wire) scatterByTree(b *Buffer, bounds []int) {
-	if w.place.rank > 0 {
+func (w *wireLink) scatterByTree(b *Buffer, bounds []int) {
+	if w.membership.rank > 0 {
 		w.reduceUpTree(b, nil)
 		w.receive(0, b.dst)
 		return
@@ -176,9 +177,9 @@ func (w *wire) scatterByTree(b *Buffer, bounds []int) {
 }
 
 // reduceUpTree writes the result on member 0 alone. It goes a chunk at a time, so that its scratch memory is small.
-func (w *wire) reduceUpTree(b *Buffer, result []byte) {
-	rank, n := w.place.rank, len(w.place.ranks)
-	r := takeReducer(b.dtype, w.place.request.Reduction, n)
+func (w *wireLink) reduceUpTree(b *Buffer, result []byte) {
+	rank, n := w.membership.rank, len(w.membership.ranks)
+	r := takeReducer(b.dtype, w.membership.request.Reduction, n)
 	defer r.release()
 	scratch := newMessage(min(r.wideSize(len(b.src)), maxPayload))
 	defer scratch.release()
@@ -211,12 +212,12 @@ func (w *wire) reduceUpTree(b *Buffer, result []byte) {
 //
 // The parts go in chunks through three stages. While chunk i of the inputs is sent, chunk i-1 is combined and its
 // result sent, and the results for chunk i-2 are stored.
-func (w *wire) reduceByParts(b *Buffer, bounds []int) {
-	p := pipeline{wire: w, buffer: b, bounds: bounds, chunk: min(max(windowBytes/len(w.place.ranks), 16<<10), maxPayload) &^ 7}
-	p.reducer = takeReducer(b.dtype, w.place.request.Reduction, len(w.place.ranks))
+func (w *wireLink) reduceByParts(b *Buffer, bounds []int) {
+	p := pipeline{wireLink: w, buffer: b, bounds: bounds, chunk: min(max(windowBytes/len(w.membership.ranks), 16<<10), maxPayload) &^ 7}
+	p.reducer = takeReducer(b.dtype, w.membership.request.Reduction, len(w.membership.ranks))
 	defer p.reducer.release()
 	longest := 0
-	for part := range w.place.ranks {
+	for part := range w.membership.ranks {
 		longest = max(longest, bounds[part+1]-bounds[part])
 	}
 	for i := 0; (i-2)*p.chunk < longest && w.err == nil; i++ {
@@ -226,8 +227,9 @@ func (w *wire) reduceByParts(b *Buffer, bounds []int) {
 	}
 }
 
+// A pipeline is the state of one reduceByParts.
 type pipeline struct {
-	*wire
+	*wireLink
 	buffer  *Buffer
 	reducer *reducer
 	bounds  []int
@@ -243,7 +245,7 @@ func (p *pipeline) rangeOf(member, i int) (start, stop int) {
 }
 
 func (p *pipeline) wantsAll(member int) bool {
-	asked := &p.place.request
+	asked := &p.membership.request
 	return asked.Kind == AllReduce || asked.Kind == Reduce && member == asked.Root
 }
 
@@ -256,14 +258,14 @@ func (p *pipeline) sendInputs(i int) {
 }
 
 func (p *pipeline) combine(i int) {
-	rank := p.place.rank
+	rank := p.membership.rank
 	start, stop := p.rangeOf(rank, i)
 	if start == stop {
 		return
 	}
 	r := p.reducer
 	r.reset()
-	for from := range p.place.ranks {
+	for from := range p.membership.ranks {
 		m := message{payload: p.buffer.src[start:stop]}
 		if from != rank {
 			m = p.receiveChunk(from, stop-start)
@@ -271,7 +273,8 @@ func (p *pipeline) combine(i int) {
 		p.held, r.inputs = append(p.held, m), append(r.inputs, m.payload)
 	}
 	result := p.resultFor(start, stop)
-	if r.outputs = append(r.outputs, result); p.err == nil {
+	r.outputs = append(r.outputs, result)
+	if p.err == nil {
 		r.run()
 	}
 	for _, m := range p.held {
@@ -286,10 +289,10 @@ func (p *pipeline) combine(i int) {
 }
 
 func (p *pipeline) resultFor(start, stop int) []byte {
-	switch rank := p.place.rank; {
+	switch rank := p.membership.rank; {
 	case p.wantsAll(rank):
 		return p.buffer.dst[start:stop]
-	case p.place.request.Kind == ReduceScatter:
+	case p.membership.request.Kind == ReduceScatter:
 		return p.buffer.dst[start-p.bounds[rank] : stop-p.bounds[rank]]
 	case p.spare == nil:
 		p.spare = memory.New(stop - start) // the first chunk is the longest
@@ -298,7 +301,7 @@ func (p *pipeline) resultFor(start, stop int) []byte {
 }
 
 func (p *pipeline) storeResults(i int) {
-	if !p.wantsAll(p.place.rank) {
+	if !p.wantsAll(p.membership.rank) {
 		return
 	}
 	for from := range p.others(-1) {

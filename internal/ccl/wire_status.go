@@ -6,8 +6,8 @@ import (
 	"time"
 )
 
-// surveyTimeout bounds the wait for the other members' answers.
-const surveyTimeout = time.Second
+// queryTimeout bounds the wait for the other members' answers.
+const queryTimeout = time.Second
 
 type reply struct {
 	Status
@@ -15,23 +15,23 @@ type reply struct {
 }
 
 func (e *endpoint) report(ctx context.Context) Report {
-	report, _ := e.survey(ctx, rootGroup, 0)
+	report, _ := e.query(ctx, rootGroup, 0)
 	return report
 }
 
-// survey asks every member what it is doing, and whether it has entered a round of a group.
-func (e *endpoint) survey(ctx context.Context, group groupID, round uint64) (report Report, entered []bool) {
-	ctx, cancel := context.WithTimeout(ctx, surveyTimeout)
+// query asks every member what it is doing, and whether it has entered a round of a group.
+func (e *endpoint) query(ctx context.Context, group groupID, round uint64) (report Report, entered []bool) {
+	ctx, cancel := context.WithTimeout(ctx, queryTimeout)
 	defer cancel()
 	report, entered = make(Report, e.size), make([]bool, e.size)
 	replies, awaited := make(chan reply, e.size), e.size-1
 	e.mu.Lock()
-	e.asked++
-	question := header{purpose: forQuestion, group: group, round: round, value: e.asked}
-	e.questions[question.value] = replies
+	e.lastQuery++
+	query := header{typ: msgQuery, group: group, round: round, value: e.lastQuery}
+	e.queries[query.value] = replies
 	for rank := range report {
 		report[rank] = Status{Rank: rank, Gone: "does not answer"}
-		if why, gone := e.roster.whyGone(rank); gone && rank != e.member.rank {
+		if why, gone := e.peers.whyGone(rank); gone && rank != e.member.rank {
 			report[rank].Gone = why.status
 			awaited--
 		}
@@ -41,7 +41,7 @@ func (e *endpoint) survey(ctx context.Context, group groupID, round uint64) (rep
 	if e.ctx.Err() != nil {
 		cancel()
 	} else {
-		e.notify(ctx, e.ranks, question, nil)
+		e.notify(ctx, e.ranks, query, nil)
 	}
 	for ; awaited > 0 && (ctx.Err() == nil || len(replies) > 0); awaited-- {
 		select {
@@ -53,31 +53,33 @@ func (e *endpoint) survey(ctx context.Context, group groupID, round uint64) (rep
 	}
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	delete(e.questions, question.value)
+	delete(e.queries, query.value)
 	return report, entered
 }
 
-func (e *endpoint) answer(to int, question message) {
+func (e *endpoint) handleQuery(to int, query message) error {
 	r := reply{Status: e.member.status()}
 	e.mu.Lock()
-	in := e.inboxes[question.group]
-	r.Entered = in != nil && in.entered > question.round
+	in := e.inboxes[query.group]
+	r.Entered = in != nil && in.entered > query.round
 	e.mu.Unlock()
-	if payload, err := json.Marshal(r); err == nil && len(payload) <= maxPayload {
-		e.notify(e.ctx, []int{to}, header{purpose: forAnswer, value: question.value}, payload)
+	payload, err := json.Marshal(r)
+	if err == nil && len(payload) <= maxPayload {
+		e.notify(e.ctx, []int{to}, header{typ: msgReply, value: query.value}, payload)
 	}
+	return err
 }
 
-func (e *endpoint) hear(from int, answer message) {
+func (e *endpoint) handleReply(from int, m message) {
 	var r reply
-	if json.Unmarshal(answer.payload, &r) != nil {
+	if json.Unmarshal(m.payload, &r) != nil {
 		return
 	}
 	r.Rank = from
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	select {
-	case e.questions[answer.value] <- r:
+	case e.queries[m.value] <- r:
 	default: // nobody is listening any more
 	}
 }
