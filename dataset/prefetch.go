@@ -6,6 +6,8 @@ import (
 	"iter"
 	"slices"
 
+	"golang.org/x/sync/errgroup"
+
 	"github.com/lockstep/lockstep/internal/guard"
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/memory"
@@ -36,10 +38,10 @@ func (s *settings) batches(ctx context.Context, from Cursor, produce producer) i
 		case s.prefetch == 0:
 			err = produce(ctx, emit)
 		default:
-			err = ahead(ctx, s.prefetch, produce, emit)
+			err = prefetch(ctx, s.prefetch, produce, emit)
 		}
-		if going && ctx != nil {
-			err = cmp.Or(err, ctx.Err())
+		if going && err == nil {
+			err = ctx.Err()
 		}
 		if going && err != nil {
 			yield(Batch{}, err)
@@ -47,27 +49,34 @@ func (s *settings) batches(ctx context.Context, from Cursor, produce producer) i
 	}
 }
 
-func ahead(ctx context.Context, depth int, produce producer, consume func(Batch) bool) (err error) {
+// prefetch runs produce on a goroutine of its own, and consume on the caller's. It returns only once produce has, so the
+// source's reader and memory are never used after the epoch.
+func prefetch(ctx context.Context, depth int, produce producer, consume func(Batch) bool) (err error) {
 	ctx, stop := context.WithCancel(ctx)
-	ready := make(chan Batch, depth-1)
-	produced := guard.ErrGoexit
-	go func() {
+	ready := make(chan Batch, depth-1) // the producer holds one more while it waits to send
+	send := func(b Batch) bool {
+		select {
+		case ready <- b:
+			return true
+		case <-ctx.Done():
+			return false
+		}
+	}
+	var producing errgroup.Group
+	returned := false // a group takes a goroutine that calls runtime.Goexit for one that succeeded
+	producing.Go(func() (err error) {
 		defer close(ready)
-		defer guard.Recover(&produced)
-		produced = produce(ctx, func(b Batch) bool {
-			select {
-			case ready <- b:
-				return true
-			case <-ctx.Done():
-				return false
-			}
-		})
-	}()
+		defer guard.Recover(&err)
+		err = produce(ctx, send)
+		returned = true
+		return err
+	})
 	defer func() { // also if the consumer panics
 		stop()
-		for range ready { // until the producer has ended
+		err = producing.Wait()
+		if err == nil && !returned {
+			err = guard.ErrGoexit
 		}
-		err = produced
 	}()
 	for b := range ready {
 		if !consume(b) {
@@ -77,25 +86,28 @@ func ahead(ctx context.Context, depth int, produce producer, consume func(Batch)
 	return nil
 }
 
-// A rack lends the memory of batches, and takes each back once enough later ones have been lent.
-type rack struct {
-	slots [][][]byte // by turn and field
-	turn  int
+// A bufferRing holds the memory of batches, and reuses each once enough later ones have been made. It belongs to the
+// producer. It needs no lock, since the ring is longer than the number of batches that can be alive.
+type bufferRing struct {
+	slots   [][][]byte // by batch and field
+	current int
 }
 
-// newRack allows for one batch more than are alive, which a table has begun to gather.
-func (s *settings) newRack() *rack { return &rack{slots: make([][][]byte, s.prefetch+3)} }
+// newBufferRing allows for one batch more than are alive, which a table has begun to gather.
+func (s *settings) newBufferRing() *bufferRing {
+	return &bufferRing{slots: make([][][]byte, s.prefetch+3)}
+}
 
-// lend returns the memory for the fields of the next batch, emptied.
-func (r *rack) lend(fields int) [][]byte {
-	r.turn = (r.turn + 1) % len(r.slots)
-	if r.slots[r.turn] == nil {
-		r.slots[r.turn] = make([][]byte, fields)
+// next returns the memory for the fields of the next batch, emptied.
+func (r *bufferRing) next(fields int) [][]byte {
+	r.current = (r.current + 1) % len(r.slots)
+	if r.slots[r.current] == nil {
+		r.slots[r.current] = make([][]byte, fields)
 	}
-	for i, data := range r.slots[r.turn] {
-		r.slots[r.turn][i] = data[:0]
+	for i, data := range r.slots[r.current] {
+		r.slots[r.current][i] = data[:0]
 	}
-	return r.slots[r.turn]
+	return r.slots[r.current]
 }
 
 // A column is the type and shape of one field of one example.

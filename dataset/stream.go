@@ -62,23 +62,30 @@ func (s *Stream) Epoch(ctx context.Context, from Cursor) iter.Seq2[Batch, error]
 			return fmt.Errorf("opening epoch %d: %w", from.Epoch, err)
 		}
 		if closer, ok := reader.(io.Closer); ok {
-			defer func() { err = cmp.Or(err, closer.Close()) }()
+			defer func() {
+				closeErr := closer.Close()
+				if err == nil {
+					err = closeErr
+				}
+			}()
 		}
-		p := &pass{settings: &s.settings, reader: reader, epoch: from.Epoch}
-		defer p.held.release()
-		if err := p.seek(ctx, from); err != nil {
+		b := &batcher{settings: &s.settings, reader: reader, epoch: from.Epoch}
+		defer b.held.release()
+		if err := b.seek(ctx, from); err != nil {
 			return err
 		}
-		for rack := s.newRack(); ; {
-			if batch, more, err := p.batch(ctx, rack); err != nil || !more || !emit(batch) {
+		for ring := s.newBufferRing(); ; {
+			batch, more, err := b.batch(ctx, ring)
+			if err != nil || !more || !emit(batch) {
 				return err
 			}
 		}
 	})
 }
 
-// A pass is one epoch of a stream. It reads a window of examples, and hands them out in that window's order.
-type pass struct {
+// A batcher makes the batches of one epoch of a stream. It reads a window of examples, and hands them out in that
+// window's order. It belongs to the producer's goroutine, which alone calls the reader.
+type batcher struct {
 	*settings
 	reader  Reader
 	epoch   int
@@ -91,42 +98,48 @@ type pass struct {
 	bookmark           []byte // of the window's start, after first as a varint
 }
 
-func (p *pass) seek(ctx context.Context, to Cursor) error {
+func (b *batcher) seek(ctx context.Context, to Cursor) error {
 	first := to.Examples // without a bookmark, the window can begin right there, unless it is to be shuffled
-	if p.shuffled {
-		first -= first % p.window
+	if b.shuffled {
+		first -= first % b.window
 	}
-	bookmarker, ok := p.reader.(Bookmarker)
+	bookmarker, ok := b.reader.(Bookmarker)
 	if marked, n := binary.Uvarint(to.Bookmark); ok && n > 0 && marked <= uint64(first) {
 		if err := bookmarker.Resume(to.Bookmark[n:]); err != nil {
 			return fmt.Errorf("resuming at example %d: %w", marked, err)
 		}
-		p.first = int(marked)
+		b.first = int(marked)
 	}
-	for ; p.first < first; p.first++ {
-		if fields, err := p.read(ctx, p.first); err != nil || fields == nil {
-			return cmp.Or(err, errPastTheEnd(to, p.first))
+	for ; b.first < first; b.first++ {
+		fields, err := b.read(ctx, b.first)
+		if err != nil {
+			return err
+		}
+		if fields == nil {
+			return errPastTheEnd(to, b.first)
 		}
 	}
-	if err := p.refill(ctx); err != nil {
+	if err := b.refill(ctx); err != nil {
 		return err
 	}
-	if p.used = to.Examples - p.first; p.used > p.count {
-		return errPastTheEnd(to, p.first+p.count)
+	b.used = to.Examples - b.first
+	if b.used > b.count {
+		return errPastTheEnd(to, b.first+b.count)
 	}
 	return nil
 }
 
 // read returns nil after the last example.
-func (p *pass) read(ctx context.Context, index int) ([]any, error) {
-	if p.ended || ctx.Err() != nil {
+func (b *batcher) read(ctx context.Context, index int) ([]any, error) {
+	if b.ended || ctx.Err() != nil {
 		return nil, ctx.Err()
 	}
-	fields, err := p.reader.Read(ctx)
-	switch p.ended = err == io.EOF; { //nolint:errorlint // a wrapped one is a failure, as in package io
-	case p.ended && len(fields) == 0:
+	fields, err := b.reader.Read(ctx)
+	b.ended = err == io.EOF //nolint:errorlint // a wrapped one is a failure, as in package io
+	switch {
+	case b.ended && len(fields) == 0:
 		return nil, nil
-	case p.ended || err == nil && len(fields) == 0:
+	case b.ended || err == nil && len(fields) == 0:
 		err = invalid.Argument("Read gave %d fields and the error %v; return either some fields, or none and io.EOF", len(fields), err)
 	}
 	if err != nil {
@@ -135,89 +148,89 @@ func (p *pass) read(ctx context.Context, index int) ([]any, error) {
 	return fields, nil
 }
 
-func (p *pass) refill(ctx context.Context) error {
-	p.first, p.count, p.used = p.first+p.count, 0, 0
-	if bookmarker, ok := p.reader.(Bookmarker); ok {
-		place, err := bookmarker.Bookmark()
+func (b *batcher) refill(ctx context.Context) error {
+	b.first, b.count, b.used = b.first+b.count, 0, 0
+	if bookmarker, ok := b.reader.(Bookmarker); ok {
+		position, err := bookmarker.Bookmark()
 		if err != nil {
-			return fmt.Errorf("marking example %d: %w", p.first, err)
+			return fmt.Errorf("marking example %d: %w", b.first, err)
 		}
-		p.bookmark = append(binary.AppendUvarint(nil, uint64(p.first)), place...)
+		b.bookmark = append(binary.AppendUvarint(nil, uint64(b.first)), position...)
 	}
-	for ; p.count < p.window; p.count++ {
-		fields, err := p.read(ctx, p.first+p.count)
+	for ; b.count < b.window; b.count++ {
+		fields, err := b.read(ctx, b.first+b.count)
 		if err != nil {
 			return err
 		}
 		if fields == nil {
 			break
 		}
-		if err := p.store(fields); err != nil {
-			return fmt.Errorf("example %d: %w", p.first+p.count, err)
+		if err := b.store(fields); err != nil {
+			return fmt.Errorf("example %d: %w", b.first+b.count, err)
 		}
 	}
-	if p.shuffled {
-		p.shuffle(p.epoch, p.first, p.count, p.held.swap)
+	if b.shuffled {
+		b.shuffle(b.epoch, b.first, b.count, b.held.swap)
 	}
 	return nil
 }
 
-func (p *pass) store(fields []any) error {
-	if p.columns != nil && len(fields) != len(p.columns) {
-		return invalid.Argument("it has %d fields, and those before it %d; give all the same", len(fields), len(p.columns))
+func (b *batcher) store(fields []any) error {
+	if b.columns != nil && len(fields) != len(b.columns) {
+		return invalid.Argument("it has %d fields, and those before it %d; give all the same", len(fields), len(b.columns))
 	}
-	p.example = p.example[:0]
+	b.example = b.example[:0]
 	for i, field := range fields {
 		t, err := tensor.From(field)
 		if err != nil {
 			return fmt.Errorf("field %d: %w", i, err)
 		}
-		if i == len(p.columns) {
-			p.columns = append(p.columns, column{t.DType(), t.Shape()})
+		if i == len(b.columns) {
+			b.columns = append(b.columns, column{t.DType(), t.Shape()})
 		}
-		if c := p.columns[i]; t.DType() != c.dtype || !t.Shape().Equal(c.shape) {
+		if c := b.columns[i]; t.DType() != c.dtype || !t.Shape().Equal(c.shape) {
 			return invalid.Argument("field %d is %v%v, but was %v%v before; pad or cut it to one shape", i, t.DType(), t.Shape(), c.dtype, c.shape)
 		}
-		p.example = append(p.example, t.Bytes())
+		b.example = append(b.example, t.Bytes())
 	}
-	return p.held.put(p.count, p.example)
+	return b.held.put(b.count, b.example)
 }
 
-func (p *pass) batch(ctx context.Context, rack *rack) (b Batch, more bool, err error) {
+func (b *batcher) batch(ctx context.Context, ring *bufferRing) (batch Batch, more bool, err error) {
 	var data [][]byte
 	rows := 0
-	for rows < p.batchSize {
-		if p.used == p.count && !p.ended {
-			if err := p.refill(ctx); err != nil {
-				return b, false, err
+	for rows < b.batchSize {
+		if b.used == b.count && !b.ended {
+			if err := b.refill(ctx); err != nil {
+				return batch, false, err
 			}
 		}
-		if p.used == p.count {
+		if b.used == b.count {
 			break
 		}
 		if rows == 0 {
-			data = rack.lend(len(p.columns))
+			data = ring.next(len(b.columns))
 		}
-		taken := min(p.batchSize-rows, p.count-p.used)
-		if err := grow(data, p.columns, taken); err != nil {
-			return b, false, err
+		taken := min(b.batchSize-rows, b.count-b.used)
+		if err := grow(data, b.columns, taken); err != nil {
+			return batch, false, err
 		}
-		for index := p.used; index < p.used+taken; index++ {
-			rest := p.held.row(index)
-			for i, c := range p.columns {
+		for index := b.used; index < b.used+taken; index++ {
+			rest := b.held.row(index)
+			for i, c := range b.columns {
 				data[i] = append(data[i], rest[:c.size()]...)
 				rest = rest[c.size():]
 			}
 		}
-		p.used += taken
+		b.used += taken
 		rows += taken
 	}
-	if rows == 0 || p.dropsShort && rows < p.batchSize {
-		return b, false, nil
+	if rows == 0 || b.dropsShort && rows < b.batchSize {
+		return batch, false, nil
 	}
-	b = Batch{tensorsOf(p.columns, data, rows), Cursor{p.epoch, p.first + p.used, p.orderName(), p.bookmark}, p.partial(), p.dropsShort}
-	for i, field := range b.Fields {
-		b.Fields[i], _ = field.Rows(p.own(rows)) // which lie within the batch
+	batch = Batch{tensorsOf(b.columns, data, rows), Cursor{b.epoch, b.first + b.used, b.orderName(), b.bookmark}, b.partial(), b.dropsShort}
+	for i, field := range batch.Fields {
+		batch.Fields[i], _ = field.Rows(b.own(rows)) // which lie within the batch
 	}
-	return b, true, nil
+	return batch, true, nil
 }

@@ -54,7 +54,8 @@ func NewTable(fields []any, batchSize int, options ...Option) (*Table, error) {
 		t.columns = append(t.columns, column{values.DType(), shape[1:]})
 		size += t.columns[i].size()
 	}
-	if t.window = t.Len(); !t.shuffled || size*min(batchSize, t.Len()) < worthAGoroutine {
+	t.window = t.Len()
+	if !t.shuffled || size*min(batchSize, t.Len()) < worthAGoroutine {
 		t.prefetch = 0
 	}
 	if t.shuffled && int64(t.Len()) > machine.Memory()/8 {
@@ -94,9 +95,9 @@ func (t *Table) Epoch(ctx context.Context, from Cursor) iter.Seq2[Batch, error] 
 		if err != nil {
 			return err
 		}
-		name, rack := t.orderName(), t.newRack()
+		name, ring := t.orderName(), t.newBufferRing()
 		var current, next Batch
-		var gathering *spin.Job
+		var gathering *spin.Job // fills next, whose memory is its own until it is finished
 		finish := func() {
 			if gathering != nil {
 				gathering.Finish()
@@ -110,7 +111,7 @@ func (t *Table) Epoch(ctx context.Context, from Cursor) iter.Seq2[Batch, error] 
 			if rows := min(t.batchSize, total-first); rows == t.batchSize || rows > 0 && !t.dropsShort {
 				start, stop := t.own(rows)
 				next = Batch{Next: Cursor{Epoch: from.Epoch, Examples: first + rows, Order: name, Bookmark: size}, Partial: t.partial(), Lossy: t.dropsShort}
-				next.Fields, gathering, err = t.rows(first+start, first+stop, order, rack)
+				next.Fields, gathering, err = t.rows(first+start, first+stop, order, ring)
 				if err != nil {
 					return err
 				}
@@ -144,7 +145,7 @@ func errPastTheEnd(from Cursor, total int) error {
 }
 
 // rows returns views, or if there is an order, tensors that the job fills.
-func (t *Table) rows(start, stop int, order []int, rack *rack) (fields []*tensor.Tensor, gathering *spin.Job, err error) {
+func (t *Table) rows(start, stop int, order []int, ring *bufferRing) (fields []*tensor.Tensor, gathering *spin.Job, err error) {
 	if order == nil {
 		for _, field := range t.fields {
 			rows, _ := field.Rows(start, stop) // NewTable has checked the rows
@@ -152,7 +153,7 @@ func (t *Table) rows(start, stop int, order []int, rack *rack) (fields []*tensor
 		}
 		return fields, nil, nil
 	}
-	data := rack.lend(len(t.fields))
+	data := ring.next(len(t.fields))
 	if err := grow(data, t.columns, stop-start); err != nil {
 		return nil, nil, err
 	}
