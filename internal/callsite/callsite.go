@@ -1,4 +1,7 @@
 // Package callsite finds the line of the user's program that called into the library.
+//
+// On amd64 it follows frame pointers. The build tag noframepointers has it use the runtime's slower unwinder instead,
+// as do purego, which forbids all assembly, and GODEBUG=tracefpunwindoff=1.
 package callsite
 
 import (
@@ -12,6 +15,7 @@ import (
 	"sync"
 )
 
+// maxDepth is how many frames are searched.
 const maxDepth = 64
 
 // root is the library's folder. Files tell its frames from the user's better than names do, since a closure of ours that
@@ -20,12 +24,6 @@ var root = func() string {
 	_, file, _, _ := runtime.Caller(0)
 	return strings.TrimSuffix(file, "internal/callsite/callsite.go")
 }()
-
-// stack returns the return addresses of the calling goroutine.
-func stack() []uintptr {
-	pcs := make([]uintptr, maxDepth)
-	return pcs[:runtime.Callers(1, pcs)]
-}
 
 // userLine formats a frame as "folder/file.go:12", or returns "" if the frame is the library's or Go's own.
 func userLine(frame runtime.Frame) string {

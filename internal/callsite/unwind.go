@@ -1,5 +1,3 @@
-//go:build !amd64 || purego
-
 package callsite
 
 import (
@@ -7,17 +5,19 @@ import (
 	"sync"
 )
 
-// lines holds userLine's answer for each address seen.
+// lines holds userLine's answer for each address that unwind has seen.
 var lines sync.Map
 
-// User returns the innermost caller outside the library, as "folder/file.go:12".
-func User() string {
+// unwind does User's work with the runtime's unwinder, which is right on any stack.
+func unwind() string {
 	// The user is seldom far away, and unwinding costs by the frame.
+	const ours = 3 // Callers, unwind and User
 	var near [6]uintptr
-	if line := firstUser(near[:runtime.Callers(2, near[:])]); line != "" {
+	if line := firstUser(near[:runtime.Callers(ours, near[:])]); line != "" {
 		return line
 	}
-	return firstUser(stack())
+	far := make([]uintptr, maxDepth)
+	return firstUser(far[:runtime.Callers(ours, far)])
 }
 
 func firstUser(pcs []uintptr) string {
