@@ -26,18 +26,19 @@ import (
 
 // A Job is this process's part in an MPI job. It is safe for concurrent use.
 type Job struct {
+	// These do not change after Init.
 	rank, size int
 	path       string
 	native     bool
-	finalize   chan chan error
-
-	mu         sync.Mutex // MPI gets one call at a time
 	lib        *library
+	finalize   chan chan error // to the goroutine whose thread started MPI
+
+	mu         sync.Mutex  // guards the fields below, and is held for each call into MPI
 	sends      []*transfer // in flight, oldest first
 	transports int
 	ended      bool
-	status     status
-	number     int32
+	status     status // for a call into MPI to write to
+	number     int32  // likewise
 }
 
 // An Option configures a Job.
@@ -53,7 +54,7 @@ func WithLibrary(path string) Option { return func(j *settings) { j.path = path 
 func WithNativeAllReduce() Option { return func(j *settings) { j.native = true } }
 
 var (
-	initializing sync.Mutex
+	initializing sync.Mutex // guards initialized, and is held throughout Init
 	initialized  bool
 	errStarted   = tensor.Errorf(tensor.FailedPrecondition, "MPI has been started in this process already; share the first Job")
 )
@@ -73,7 +74,8 @@ func Init(options ...Option) (*Job, error) {
 	}
 	turnOffCaches()
 	var err error
-	if j.lib, err = load(j.path); err != nil {
+	j.lib, err = load(j.path)
+	if err != nil {
 		return nil, err
 	}
 	initialized = true
@@ -81,7 +83,8 @@ func Init(options ...Option) (*Job, error) {
 	go func() {
 		runtime.LockOSThread() // MPI must be finalized by the thread that started it
 		err := j.start()
-		if started <- err; err == nil {
+		started <- err
+		if err == nil {
 			done := <-j.finalize
 			done <- errors.Join(j.lib.call(j.lib.finalize), j.lib.afterFinalize())
 		}
@@ -135,7 +138,7 @@ var errEnded = tensor.Errorf(tensor.FailedPrecondition, "MPI has been finalized"
 func (j *Job) Finalize(ctx context.Context) error {
 	// A message that nobody takes would hold its sender for good, so the ranks say goodbye, and drop whatever comes before.
 	for rank := range j.size {
-		if err := j.post(rank, farewellTag, nil); errors.Is(err, errEnded) {
+		if err := j.post(rank, finalizeTag, nil); errors.Is(err, errEnded) {
 			return nil
 		} else if err != nil {
 			return err
@@ -147,7 +150,7 @@ func (j *Job) Finalize(ctx context.Context) error {
 		if err != nil {
 			return fmt.Errorf("waiting for %d ranks to finish: %w", left, err)
 		}
-		if tag == farewellTag {
+		if tag == finalizeTag {
 			left--
 		}
 	}

@@ -10,7 +10,7 @@ import (
 	"unsafe"
 )
 
-// A transfer is memory that MPI holds between calls.
+// A transfer is memory that MPI holds between calls. It is pinned, and MPI's alone, from its start until it is finished.
 type transfer struct {
 	request request
 	data    []byte
@@ -53,8 +53,8 @@ const (
 	naps  = 2000
 )
 
-// poll calls done with the mutex until it is true, and moves the sends along. A stir makes it spin again.
-func (j *Job) poll(ctx context.Context, stir chan struct{}, done func() (bool, error)) error {
+// poll calls done with the mutex until it is true, and moves the sends along. A signal on wake makes it spin again.
+func (j *Job) poll(ctx context.Context, wake chan struct{}, done func() (bool, error)) error {
 	for idle := 0; ; idle++ {
 		if ok, err := j.try(done); ok || err != nil {
 			return err
@@ -62,14 +62,15 @@ func (j *Job) poll(ctx context.Context, stir chan struct{}, done func() (bool, e
 		select {
 		case <-ctx.Done():
 			return ctx.Err()
-		case <-stir:
+		case <-wake:
 			idle = 0
 		default:
 		}
-		if runtime.Gosched(); idle > spins+naps {
+		runtime.Gosched()
+		if idle > spins+naps {
 			select {
 			case <-time.After(time.Millisecond):
-			case <-stir:
+			case <-wake:
 				idle = 0
 			}
 		} else if idle > spins {
@@ -120,9 +121,9 @@ func (j *Job) startSend(t *transfer, to, tag int) error {
 }
 
 // receive takes the next message of a source and a tag.
-func (j *Job) receive(ctx context.Context, source, tag uintptr, buffer []byte, stir chan struct{}) (from, foundTag, size int, err error) {
+func (j *Job) receive(ctx context.Context, source, tag uintptr, buffer []byte, wake chan struct{}) (from, foundTag, size int, err error) {
 	l, t := j.lib, (*transfer)(nil)
-	err = j.poll(ctx, stir, func() (bool, error) {
+	err = j.poll(ctx, wake, func() (bool, error) {
 		err := l.call(l.iprobe, source, tag, l.world, uintptr(unsafe.Pointer(&j.number)), uintptr(unsafe.Pointer(&j.status)))
 		if err != nil || j.number == 0 {
 			return false, err
@@ -139,26 +140,27 @@ func (j *Job) receive(ctx context.Context, source, tag uintptr, buffer []byte, s
 	if t == nil {
 		return -1, 0, 0, err
 	}
-	return from, foundTag, size, j.awaitPatiently(ctx, t, err)
+	return from, foundTag, size, j.awaitLingering(ctx, t, err)
 }
 
-// awaitPatiently is await with a little longer after the end of ctx, since MPI cannot take a transfer back.
-func (j *Job) awaitPatiently(ctx context.Context, t *transfer, err error) error {
+// awaitLingering is await with a little longer after the end of ctx, since MPI cannot take a transfer back.
+func (j *Job) awaitLingering(ctx context.Context, t *transfer, err error) error {
 	if err == nil {
 		var done bool
-		if done, err = j.try(func() (bool, error) { return j.finished(t) }); done && err == nil {
+		done, err = j.try(func() (bool, error) { return j.finished(t) })
+		if done && err == nil {
 			return nil
 		}
 	}
-	patient, cancel := lingerAfter(ctx)
+	extended, cancel := lingerAfter(ctx)
 	defer cancel()
-	return j.await(patient, t, err)
+	return j.await(extended, t, err)
 }
 
 func lingerAfter(ctx context.Context) (context.Context, context.CancelFunc) {
-	patient, cancel := context.WithCancel(context.WithoutCancel(ctx))
+	extended, cancel := context.WithCancel(context.WithoutCancel(ctx))
 	stop := context.AfterFunc(ctx, func() { time.AfterFunc(lingering, cancel) })
-	return patient, func() {
+	return extended, func() {
 		stop()
 		cancel()
 	}
