@@ -8,7 +8,9 @@ import (
 )
 
 // MaxMessage is the size of the largest message that a [Transport] has to carry.
-const MaxMessage = ccl.MaxMessage
+const MaxMessage = headerSize + maxPayload
+
+const headerSize, maxPayload = ccl.HeaderSize, ccl.MaxPayload
 
 // A Transport carries one member's messages to and from the others. Between any two members, each message arrives
 // whole, once, and in order. It knows nothing of collectives: matching, checking, chunking and reporting failures

@@ -121,7 +121,7 @@ func (w *wireLink) failure() (known bool, err error) {
 	return false, cmp.Or(w.endpoint.broken, w.inbox.interrupted)
 }
 
-// sendChunk sends at most maxPayload bytes, of a stream of the given size.
+// sendChunk sends at most MaxPayload bytes, of a stream of the given size.
 func (w *wireLink) sendChunk(to int, chunk []byte, size int) {
 	if w.err != nil {
 		return
@@ -198,7 +198,7 @@ func chunks(data []byte) iter.Seq[[]byte] {
 	if len(data) == 0 {
 		return slices.Values([][]byte{nil})
 	}
-	return slices.Chunk(data, maxPayload)
+	return slices.Chunk(data, MaxPayload)
 }
 
 func (w *wireLink) send(to int, data []byte) {

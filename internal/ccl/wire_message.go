@@ -9,16 +9,16 @@ import (
 	"github.com/lockstep/lockstep/tensor"
 )
 
-// MaxMessage is the size of the largest message.
-const MaxMessage = headerSize + maxPayload
+// protocolVersion changes whenever a message does.
+const protocolVersion = 1
 
 // A message is sent as a header and a payload. The header is 32 bytes, little-endian, which keeps the payload aligned:
 //
 //	0 protocol version   1 type   2 error code   3 world   4 from   6 to   8 group   16 round   24 value
 const (
-	protocolVersion = 1
-	headerSize      = 32
-	maxPayload      = 1 << 20
+	HeaderSize = 32
+	MaxPayload = 1 << 20
+	MaxMessage = HeaderSize + MaxPayload
 )
 
 type messageType uint8
@@ -43,7 +43,7 @@ type header struct {
 
 func (h header) encode() []byte {
 	le := binary.LittleEndian
-	b := append(make([]byte, 0, headerSize), protocolVersion, byte(h.typ), byte(h.code), byte(h.world))
+	b := append(make([]byte, 0, HeaderSize), protocolVersion, byte(h.typ), byte(h.code), byte(h.world))
 	b = le.AppendUint16(le.AppendUint16(b, uint16(h.from)), uint16(h.to))
 	return le.AppendUint64(le.AppendUint64(le.AppendUint64(b, uint64(h.group)), h.round), h.value)
 }
@@ -69,11 +69,11 @@ func newMessage(size int) message {
 var errUnreadable = errors.New("it sent a message that cannot be read; run one version of lockstep everywhere, and check the transport")
 
 func decode(b []byte) (message, error) {
-	if len(b) < headerSize || b[0] != protocolVersion || messageType(b[1]) < msgData || messageType(b[1]) > msgReply || b[3] >= worldCount {
+	if len(b) < HeaderSize || b[0] != protocolVersion || messageType(b[1]) < msgData || messageType(b[1]) > msgReply || b[3] >= worldCount {
 		return message{}, errUnreadable
 	}
 	le := binary.LittleEndian
-	return message{payload: b[headerSize:], header: header{
+	return message{payload: b[HeaderSize:], header: header{
 		messageType(b[1]), tensor.Code(b[2]), int(b[3]), int(le.Uint16(b[4:])), int(le.Uint16(b[6:])), groupID(le.Uint64(b[8:])), le.Uint64(b[16:]), le.Uint64(b[24:]),
 	}}, nil
 }
@@ -98,5 +98,5 @@ func withCause(h header, cause error) (header, []byte) {
 	}
 	text := cause.Error()
 	h.code = tensor.CodeOf(cause)
-	return h, []byte(text[:min(len(text), maxPayload)])
+	return h, []byte(text[:min(len(text), MaxPayload)])
 }

@@ -75,8 +75,8 @@ func (w *wireLink) reduceByExchange(buffers []Buffer) {
 	const chunksAhead = 2
 	var parts []Buffer
 	for _, b := range buffers {
-		for start := 0; start < len(b.src); start += maxPayload {
-			stop := min(start+maxPayload, len(b.src))
+		for start := 0; start < len(b.src); start += MaxPayload {
+			stop := min(start+MaxPayload, len(b.src))
 			parts = append(parts, Buffer{dtype: b.dtype, dst: b.dst[start:stop], src: b.src[start:stop]})
 		}
 	}
@@ -181,9 +181,9 @@ func (w *wireLink) reduceUpTree(b *Buffer, result []byte) {
 	rank, n := w.membership.rank, len(w.membership.ranks)
 	r := takeReducer(b.dtype, w.membership.request.Reduction, n)
 	defer r.release()
-	scratch := newMessage(min(r.wideSize(len(b.src)), maxPayload))
+	scratch := newMessage(min(r.wideSize(len(b.src)), MaxPayload))
 	defer scratch.release()
-	step := maxPayload / r.wide.Size() * b.dtype.Size()
+	step := MaxPayload / r.wide.Size() * b.dtype.Size()
 	for start := 0; start < len(b.src) && w.err == nil; start += step {
 		stop := min(start+step, len(b.src))
 		total := scratch.payload[:r.wideSize(stop-start)]
@@ -213,7 +213,7 @@ func (w *wireLink) reduceUpTree(b *Buffer, result []byte) {
 // The parts go in chunks through three stages. While chunk i of the inputs is sent, chunk i-1 is combined and its
 // result sent, and the results for chunk i-2 are stored.
 func (w *wireLink) reduceByParts(b *Buffer, bounds []int) {
-	p := pipeline{wireLink: w, buffer: b, bounds: bounds, chunk: min(max(windowBytes/len(w.membership.ranks), 16<<10), maxPayload) &^ 7}
+	p := pipeline{wireLink: w, buffer: b, bounds: bounds, chunk: min(max(windowBytes/len(w.membership.ranks), 16<<10), MaxPayload) &^ 7}
 	p.reducer = takeReducer(b.dtype, w.membership.request.Reduction, len(w.membership.ranks))
 	defer p.reducer.release()
 	longest := 0

@@ -64,7 +64,7 @@ func (e *endpoint) handleQuery(to int, query message) error {
 	r.Entered = in != nil && in.entered > query.round
 	e.mu.Unlock()
 	payload, err := json.Marshal(r)
-	if err == nil && len(payload) <= maxPayload {
+	if err == nil && len(payload) <= MaxPayload {
 		e.notify(e.ctx, []int{to}, header{typ: msgReply, value: query.value}, payload)
 	}
 	return err
