@@ -49,7 +49,9 @@ func TestADecompositionIsDifferentiated(t *testing.T) {
 		second := tape.Gradient(parallel.Sum(s, first[0]), in[0])
 		return []ops.Handle{loss, parallel.AllGather(s, first[0]), first[1], parallel.AllGather(s, second)}
 	}
-	traced := func(s *ops.Scope, in []ops.Handle) []ops.Handle { return tracing.New("decomposed", body).Call(s, in...) }
+	traced := func(s *ops.Scope, in []ops.Handle) []ops.Handle {
+		return tracing.New("decomposed", body).Call(s, in...)
+	}
 	for _, d := range []customdevice.Device{testkit.CPU(t, 0), testkit.Parallel(t, 2), testkit.Parallel(t, 4)} { // whole, uneven and empty shards
 		for _, f := range []tracing.Body{body, traced} {
 			testkit.Run(t, d, func(s *ops.Scope) {

@@ -9,7 +9,7 @@ import (
 
 	"github.com/lockstep/lockstep/autodiff"
 	"github.com/lockstep/lockstep/customdevice"
-	"github.com/lockstep/lockstep/internal/facts"
+	"github.com/lockstep/lockstep/internal/driver"
 	"github.com/lockstep/lockstep/internal/optest"
 	kit "github.com/lockstep/lockstep/internal/testkit"
 	"github.com/lockstep/lockstep/ops"

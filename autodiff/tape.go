@@ -10,20 +10,16 @@ import (
 	"sync"
 
 	"github.com/lockstep/lockstep/customdevice"
-	"github.com/lockstep/lockstep/internal/bridge"
 	"github.com/lockstep/lockstep/internal/invalid"
+	"github.com/lockstep/lockstep/internal/step"
 	"github.com/lockstep/lockstep/ops"
 )
-
-var core = bridge.Ops.(interface {
-	Observe(*ops.Scope, func(name string, attrs customdevice.Attrs, operands, results []ops.Handle, line string)) (missed func(ops.Handle) bool)
-})
 
 // A Tape remembers a step's ops. It can give any number of gradients, and since it also records the ops that
 // compute them, gradients of gradients. The handles that they need must not have been released.
 type Tape struct {
 	scope   *ops.Scope
-	missed  func(ops.Handle) bool
+	missed  func(step.Handle) bool
 	mu      sync.Mutex
 	records []*Call
 }
@@ -31,10 +27,11 @@ type Tape struct {
 // Record starts a tape of all later ops of the step, on any device.
 func Record(s *ops.Scope) *Tape {
 	t := &Tape{scope: s}
-	t.missed = core.Observe(s, func(name string, attrs customdevice.Attrs, operands, results []ops.Handle, line string) {
+	t.missed = (*step.Scope)(s).Observe(func(e step.Event) {
+		call := &Call{Name: e.Op, Attrs: e.Attrs, Operands: step.As[ops.Handle](e.Operands), Results: step.As[ops.Handle](e.Results), Line: e.Line}
 		t.mu.Lock()
 		defer t.mu.Unlock()
-		t.records = append(t.records, &Call{Name: name, Attrs: attrs, Operands: operands, Results: results, Line: line})
+		t.records = append(t.records, call)
 	})
 	return t
 }
@@ -115,7 +112,7 @@ func (t *Tape) walkBack(target ops.Handle, reads [][]ops.Handle, summed bool) (*
 			p.sums[h] = &sum{}
 		}
 	}
-	if p.sums[target] == nil && t.missed != nil && t.missed(target) {
+	if p.sums[target] == nil && t.missed != nil && t.missed(step.Handle(target)) {
 		return nil, invalid.Argument("the tape has not seen the target being computed; call autodiff.Record before the forward pass")
 	}
 	return p, p.run(t.recorded(), target)

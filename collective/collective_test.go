@@ -25,11 +25,11 @@ func overMemory(ctx context.Context, size int, m member, options ...collective.O
 	return collective.RunOver(ctx, testutil.MemoryTransports(size), m, options...)
 }
 
-var fabrics = map[string]runner{"shared": collective.Run, "transport": overMemory, "two ends": overTwoEnds}
+var backends = map[string]runner{"shared": collective.Run, "transport": overMemory, "two ends": overTwoEnds}
 
-// onBoth runs a test on each fabric, on a fake clock.
-func onBoth(t *testing.T, test func(*testing.T, runner)) {
-	for name, run := range fabrics {
+// onEachBackend runs a test on each backend, on a fake clock.
+func onEachBackend(t *testing.T, test func(*testing.T, runner)) {
+	for name, run := range backends {
 		t.Run(name, func(t *testing.T) { synctest.Test(t, func(t *testing.T) { test(t, run) }) })
 	}
 }
@@ -58,7 +58,8 @@ func reduced[T tensor.Element](t *testing.T, run runner, reduction collective.Re
 }
 
 func TestAllReduceCombinesEveryMembersValues(t *testing.T) {
-	onBoth(t, func(t *testing.T, run runner) {
+	t.Parallel()
+	onEachBackend(t, func(t *testing.T, run runner) {
 		reduced[float32](t, run, collective.Sum, 3, 1, 2)
 		reduced[float32](t, run, collective.Sum, 2, -1.5, 3.5)
 		for reduction, want := range map[collective.Reduction]float32{collective.Product: 63, collective.Min: 7, collective.Max: 9, collective.Mean: 8} {
@@ -68,14 +69,16 @@ func TestAllReduceCombinesEveryMembersValues(t *testing.T) {
 }
 
 func TestSumsFollowOneTreeAtAnyOffsetAndInAnyOrder(t *testing.T) {
-	onBoth(t, func(t *testing.T, run runner) {
+	t.Parallel()
+	onEachBackend(t, func(t *testing.T, run runner) {
 		reduced[float32](t, run, collective.Sum, 1, 16777216, 1, 1, -16777216)
 		reduced[float32](t, run, collective.Sum, 1, 16777216, 1, -16777216, 1)
 	})
 }
 
 func TestNaNsHalvesAndIntegersReduceAsPromised(t *testing.T) {
-	onBoth(t, func(t *testing.T, run runner) {
+	t.Parallel()
+	onEachBackend(t, func(t *testing.T, run runner) {
 		for holder := range 3 {
 			values := []float64{1, 2, 3}
 			values[holder] = math.NaN()
@@ -94,7 +97,8 @@ func TestNaNsHalvesAndIntegersReduceAsPromised(t *testing.T) {
 }
 
 func TestUnevenPartsWork(t *testing.T) {
-	onBoth(t, func(t *testing.T, run runner) {
+	t.Parallel()
+	onEachBackend(t, func(t *testing.T, run runner) {
 		promptly(t, run, 3, func(ctx context.Context, c comm) error {
 			own := func(parts ...[]int32) []int32 { return parts[c.Rank()] }
 			whole := []int32{1, 2, 3, 4, 5}
@@ -108,7 +112,8 @@ func TestUnevenPartsWork(t *testing.T) {
 }
 
 func TestSubgroupsAreRankedByKeyAndIndependent(t *testing.T) {
-	onBoth(t, func(t *testing.T, run runner) {
+	t.Parallel()
+	onEachBackend(t, func(t *testing.T, run runner) {
 		promptly(t, run, 6, func(ctx context.Context, c comm) error {
 			sub := kit.Must(collective.Split(ctx, c, []int{0, 7, 0, -1, 7, 0}[c.Rank()], -c.Rank()/2))
 			if want := [][]int64{{5, 2, 0}, {4, 1}, {5, 2, 0}, nil, {4, 1}, {5, 2, 0}}[c.Rank()]; sub == nil {
@@ -124,7 +129,8 @@ func TestSubgroupsAreRankedByKeyAndIndependent(t *testing.T) {
 }
 
 func TestSendsAreOrderedAndUnbufferedAndABarrierHolds(t *testing.T) {
-	onBoth(t, func(t *testing.T, run runner) {
+	t.Parallel()
+	onEachBackend(t, func(t *testing.T, run runner) {
 		start := time.Now()
 		kit.OK(t, run(t.Context(), 3, func(ctx context.Context, c comm) error {
 			for i := range int32(3) {
@@ -146,7 +152,8 @@ func TestSendsAreOrderedAndUnbufferedAndABarrierHolds(t *testing.T) {
 }
 
 func TestStartedCallsOverlapAndKeepTheirOrder(t *testing.T) {
-	onBoth(t, func(t *testing.T, run runner) {
+	t.Parallel()
+	onEachBackend(t, func(t *testing.T, run runner) {
 		started := make(chan struct{})
 		promptly(t, run, 2, func(ctx context.Context, c comm) error {
 			a, b := []int32{1}, []int32{10}
@@ -173,7 +180,8 @@ func TestStartedCallsOverlapAndKeepTheirOrder(t *testing.T) {
 }
 
 func TestSeveralTensorsReduceAsOne(t *testing.T) {
-	onBoth(t, func(t *testing.T, run runner) {
+	t.Parallel()
+	onEachBackend(t, func(t *testing.T, run runner) {
 		promptly(t, run, 3, func(ctx context.Context, c comm) error {
 			of := func(n int) (tensors []*tensor.Tensor) {
 				for _, v := range []any{float32(n), [][]int{{n}, {2 * n}}, slices.Repeat([]float32{float32(n)}, 300_000), []float32{float32(-n)}, []int8{}} {
@@ -248,6 +256,7 @@ func BenchmarkCrowd(b *testing.B) {
 }
 
 func TestOutputsTooLargeForTheCacheAreRight(t *testing.T) {
+	t.Parallel()
 	kit.OK(t, collective.Run(t.Context(), 3, func(ctx context.Context, c comm) error {
 		in := slices.Repeat([]int32{1, 2, 3}, 400_001)
 		out := make([]int32, len(in)+c.Rank())[c.Rank():]

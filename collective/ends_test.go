@@ -44,6 +44,7 @@ func (t tally) Send(ctx context.Context, to int, header, payload []byte) error {
 }
 
 func TestMembersThatShareEndsSendAFewMessagesEach(t *testing.T) {
+	t.Parallel()
 	const length = 20_000
 	for name, call := range map[string]func(context.Context, comm, []float32) ([]float32, error){
 		"all-reduce": func(ctx context.Context, c comm, x []float32) ([]float32, error) {
@@ -71,6 +72,7 @@ func TestMembersThatShareEndsSendAFewMessagesEach(t *testing.T) {
 }
 
 func TestATreeOfManyChunksAddsHalvesInFloat32(t *testing.T) {
+	t.Parallel()
 	const size, length = 17, 17 << 15
 	kit.OK(t, overTwoEnds(t.Context(), size, func(ctx context.Context, c comm) error {
 		values := make([]tensor.F16, length)
@@ -88,6 +90,7 @@ func TestATreeOfManyChunksAddsHalvesInFloat32(t *testing.T) {
 }
 
 func TestEveryEndMustOwnAMember(t *testing.T) {
+	t.Parallel()
 	for _, owners := range [][]int{nil, {0, 0}, {0, 1, 2}, {-1, 0, 1}} {
 		for _, end := range testutil.MemoryTransports(2) {
 			_, err := collective.ConnectGroup(end, owners)

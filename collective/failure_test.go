@@ -28,9 +28,10 @@ func worksAgain(ctx context.Context, t *testing.T, c comm) error {
 }
 
 func TestEveryDisagreementIsOneErrorForAllAndWritesNothing(t *testing.T) {
+	t.Parallel()
 	type call = func(ctx context.Context, c comm, out []float32, odd int) error
 	in := []float32{1, 2, 3, 4, 5, 6}
-	onBoth(t, func(t *testing.T, run runner) {
+	onEachBackend(t, func(t *testing.T, run runner) {
 		for want, disagree := range map[string]call{
 			"member 2 asked for all-reduce (sum) of float32[5]": func(ctx context.Context, c comm, out []float32, odd int) error {
 				return collective.AllReduce(ctx, c, out[odd:], in[odd:], collective.Sum)
@@ -90,7 +91,8 @@ func TestEveryDisagreementIsOneErrorForAllAndWritesNothing(t *testing.T) {
 }
 
 func TestAMemberThatEndsFailsThoseWaitingAtOnce(t *testing.T) {
-	onBoth(t, func(t *testing.T, run runner) {
+	t.Parallel()
+	onEachBackend(t, func(t *testing.T, run runner) {
 		for want, end := range map[string]func() error{
 			"member 1 finished":       func() error { return nil },
 			"member 1 failed: broken": func() error { return errBroken },
@@ -131,7 +133,8 @@ type logLines chan string
 func (l logLines) Write(p []byte) (int, error) { l <- string(p); return len(p), nil }
 
 func TestALateMemberIsWaitedForThenLoggedAndAtLastNamed(t *testing.T) {
-	onBoth(t, func(t *testing.T, run runner) {
+	t.Parallel()
+	onEachBackend(t, func(t *testing.T, run runner) {
 		log := make(logLines, 100)
 		kit.OK(t, run(t.Context(), 4, func(ctx context.Context, c comm) error {
 			kit.OK(t, collective.Barrier(ctx, c, collective.WithLabel("before")))
@@ -157,7 +160,8 @@ func TestALateMemberIsWaitedForThenLoggedAndAtLastNamed(t *testing.T) {
 }
 
 func TestAReportCanBeHadAtAnyTime(t *testing.T) {
-	onBoth(t, func(t *testing.T, run runner) {
+	t.Parallel()
+	onEachBackend(t, func(t *testing.T, run runner) {
 		kit.OK(t, run(t.Context(), 3, func(ctx context.Context, c comm) error {
 			switch c.Rank() {
 			case 1:
@@ -175,6 +179,7 @@ func TestAReportCanBeHadAtAnyTime(t *testing.T) {
 }
 
 func TestADeadlockInOneProcessFailsAtOnceWithItsCycle(t *testing.T) {
+	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
 		promptly(t, collective.Run, 3, func(ctx context.Context, c comm) error {
 			next := (c.Rank() + 1) % 3
@@ -195,7 +200,8 @@ func TestADeadlockInOneProcessFailsAtOnceWithItsCycle(t *testing.T) {
 }
 
 func TestACancelledCallFailsEverywhereAndLeavesNothingStale(t *testing.T) {
-	onBoth(t, func(t *testing.T, run runner) {
+	t.Parallel()
+	onEachBackend(t, func(t *testing.T, run runner) {
 		kit.OK(t, run(t.Context(), 3, func(ctx context.Context, c comm) error {
 			own, cancel := context.WithTimeout(ctx, []time.Duration{time.Second, time.Hour, time.Hour}[c.Rank()])
 			defer cancel()
@@ -231,6 +237,7 @@ func (w *tripwire) Send(ctx context.Context, to int, header, payload []byte) err
 }
 
 func TestAFailureAtAnyMessageLeavesTheBuffersAloneAndTheGroupUsable(t *testing.T) {
+	t.Parallel()
 	for send := range int64(10) {
 		for _, cancels := range []bool{false, true} {
 			synctest.Test(t, func(t *testing.T) {
@@ -258,6 +265,7 @@ func TestAFailureAtAnyMessageLeavesTheBuffersAloneAndTheGroupUsable(t *testing.T
 }
 
 func TestAMemberThatVanishesFromATransportIsUnavailable(t *testing.T) {
+	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
 		transports := testutil.MemoryTransports(3)
 		time.AfterFunc(time.Second, func() { _ = transports[2].Close() })
@@ -269,6 +277,7 @@ func TestAMemberThatVanishesFromATransportIsUnavailable(t *testing.T) {
 }
 
 func TestMisuseIsAnOrdinaryError(t *testing.T) {
+	t.Parallel()
 	kit.Error(t, collective.Run(t.Context(), 0, nil), tensor.InvalidArgument, "0 members")
 	kit.Error(t, collective.Run(t.Context(), 1, nil, collective.WithTimeout(0)), tensor.InvalidArgument, "positive")
 	kit.Error(t, collective.Barrier(t.Context(), nil), tensor.InvalidArgument, "collective.Run")
@@ -284,7 +293,8 @@ func TestMisuseIsAnOrdinaryError(t *testing.T) {
 }
 
 func TestACancelledCallIsNoDeadlock(t *testing.T) {
-	onBoth(t, func(t *testing.T, run runner) {
+	t.Parallel()
+	onEachBackend(t, func(t *testing.T, run runner) {
 		promptly(t, run, 2, func(ctx context.Context, c comm) error {
 			if c.Rank() == 0 {
 				own, cancel := context.WithCancel(ctx)
@@ -313,6 +323,7 @@ func (s *slowNews) Receive(ctx context.Context, buffer []byte) (int, int, error)
 }
 
 func TestALatecomerFailsEvenBeforeItHearsOfTheCancellation(t *testing.T) {
+	t.Parallel()
 	for _, call := range []member{
 		func(ctx context.Context, c comm) error { return collective.Barrier(ctx, c) },
 		func(ctx context.Context, c comm) error { return collective.Broadcast(ctx, c, []bool{true}, 1) },
@@ -336,7 +347,8 @@ func TestALatecomerFailsEvenBeforeItHearsOfTheCancellation(t *testing.T) {
 }
 
 func TestAStartedFunctionThatFailsEarlyCannotShiftTheOrder(t *testing.T) {
-	onBoth(t, func(t *testing.T, run runner) {
+	t.Parallel()
+	onEachBackend(t, func(t *testing.T, run runner) {
 		promptly(t, run, 2, func(ctx context.Context, c comm) error {
 			if c.Rank() == 0 {
 				kit.Error(t, collective.Start(c, func(comm) error { panic(errBroken) }).Wait(), errBroken)
@@ -348,7 +360,8 @@ func TestAStartedFunctionThatFailsEarlyCannotShiftTheOrder(t *testing.T) {
 }
 
 func TestLeavingASubgroupEndsItsStartedCallsAndItsSends(t *testing.T) {
-	onBoth(t, func(t *testing.T, run runner) {
+	t.Parallel()
+	onEachBackend(t, func(t *testing.T, run runner) {
 		promptly(t, run, 2, func(ctx context.Context, c comm) error {
 			sub := kit.Must(collective.Split(ctx, c, 0, 0))
 			if c.Rank() == 0 {
@@ -366,14 +379,15 @@ func TestLeavingASubgroupEndsItsStartedCallsAndItsSends(t *testing.T) {
 
 func TestSubgroupsThatAreLeftHoldNoMemory(t *testing.T) {
 	const splits = 1000
-	onBoth(t, func(t *testing.T, run runner) {
+	onEachBackend(t, func(t *testing.T, run runner) {
 		var before, after runtime.MemStats
 		promptly(t, run, 2, func(ctx context.Context, c comm) error {
 			for _, stats := range []*runtime.MemStats{&before, &after} {
 				for range splits {
 					kit.Must(collective.Split(ctx, c, 0, 0)).Leave(nil)
 				}
-				if kit.OK(t, collective.Barrier(ctx, c)); c.Rank() == 0 {
+				kit.OK(t, collective.Barrier(ctx, c))
+				if c.Rank() == 0 {
 					runtime.GC()
 					runtime.GC() // empties the pools
 					runtime.ReadMemStats(stats)
@@ -389,6 +403,7 @@ func TestSubgroupsThatAreLeftHoldNoMemory(t *testing.T) {
 }
 
 func TestRunOverClosesEveryTransportEvenIfItCannotStart(t *testing.T) {
+	t.Parallel()
 	transports := testutil.MemoryTransports(3)
 	kit.Error(t, collective.RunOver(t.Context(), transports, nil, collective.WithTimeout(0)), tensor.InvalidArgument)
 	kit.Error(t, transports[0].Send(t.Context(), 2, []byte{1}, nil), tensor.Unavailable)

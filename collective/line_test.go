@@ -20,7 +20,8 @@ func swapped(ctx context.Context, c comm, options ...collective.CallOption) erro
 }
 
 func TestWithSameLineTellsCallsThatLookAlikeApart(t *testing.T) {
-	onBoth(t, func(t *testing.T, run runner) {
+	t.Parallel()
+	onEachBackend(t, func(t *testing.T, run runner) {
 		kit.OK(t, run(t.Context(), 2, func(ctx context.Context, c comm) error { return swapped(ctx, c) }))
 		kit.OK(t, run(t.Context(), 2, func(ctx context.Context, c comm) error {
 			kit.Error(t, swapped(ctx, c), tensor.InvalidArgument, "line_test.go:16", "line_test.go:17", "WithSameLine")

@@ -10,6 +10,7 @@ import (
 )
 
 func TestAnOutputPastUlimitFailsItsCall(t *testing.T) {
+	t.Parallel()
 	kit.UnderUlimits(t, 300*kit.MiB, func(t *testing.T) {
 		part := make([]uint8, 40*kit.MiB)
 		err := collective.Run(t.Context(), 16, func(ctx context.Context, c *collective.Comm) error {

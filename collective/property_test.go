@@ -79,7 +79,7 @@ func (n numbers[T, Wide]) check(t *rapid.T) {
 	}
 	total, joined := n.reduce(even, reduction), slices.Concat(uneven...)
 
-	err := fabrics[rapid.SampledFrom([]string{"shared", "transport", "two ends"}).Draw(t, "fabric")](t.Context(), size, func(ctx context.Context, c comm) (err error) {
+	err := backends[rapid.SampledFrom([]string{"shared", "transport", "two ends"}).Draw(t, "backend")](t.Context(), size, func(ctx context.Context, c comm) (err error) {
 		rank := c.Rank()
 		expect := func(name string, input, want []T, call func(dst, src []T) ([]T, error)) {
 			src := slices.Clone(input)
@@ -119,6 +119,7 @@ func (n numbers[T, Wide]) check(t *rapid.T) {
 }
 
 func TestEveryCollectiveAgreesWithASequentialReference(t *testing.T) {
+	t.Parallel()
 	checks := []func(*rapid.T){
 		plain[float32]().check, plain[float64]().check, plain[int8]().check, plain[int32]().check, plain[uint64]().check,
 		numbers[tensor.F16, float32]{tensor.F16.Float32, tensor.NewF16}.check, numbers[tensor.BF16, float32]{tensor.BF16.Float32, tensor.NewBF16}.check,

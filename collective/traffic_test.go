@@ -25,7 +25,8 @@ type counter struct {
 const isData = 1 // in byte 1 of a header
 
 func (c *counter) Send(ctx context.Context, to int, header, payload []byte) error {
-	if header = slices.Clone(header); header[1] == isData {
+	header = slices.Clone(header)
+	if header[1] == isData {
 		c.bytes, c.messages = c.bytes+len(header)+len(payload), c.messages+1
 		header[2] = byte(time.Since(c.start)/time.Second + 1)
 	}
@@ -76,24 +77,33 @@ func countedOnFakeClock(t *testing.T, size, length int) (bytes, messages, rounds
 	return bytes, messages, int(time.Since(start) / time.Second)
 }
 
-var groupSizes = []int{2, 3, 8, 17, 64, 256}
+func groupSizes() []int {
+	if kit.Long() {
+		return []int{2, 3, 8, 17, 64, 256}
+	}
+	return []int{2, 3, 8, 17, 64}
+}
 
 func TestALargeAllReduceMovesTwiceTheBufferLessTheMembersOwnPart(t *testing.T) {
+	t.Parallel()
 	const length = 1 << 17
-	for _, size := range groupSizes {
+	for _, size := range groupSizes() {
 		bytes, _, _ := counted(t, size, length)
 		ratio := float64(bytes) / (2 * 4 * length * float64(size-1) / float64(size))
-		if t.Logf("%d members: %.4f of the least possible", size, ratio); ratio < 0.99 || ratio > 1.02 {
+		t.Logf("%d members: %.4f of the least possible", size, ratio)
+		if ratio < 0.99 || ratio > 1.02 {
 			t.Errorf("%d members sent up to %d bytes each", size, bytes)
 		}
 	}
 }
 
 func TestASmallAllReduceTakesLogarithmicallyManyRounds(t *testing.T) {
-	for _, size := range groupSizes {
+	t.Parallel()
+	for _, size := range groupSizes() {
 		_, messages, rounds := counted(t, size, 100)
 		log := bits.Len(uint(size - 1))
-		if t.Logf("%d members: %d messages, %d rounds", size, messages, rounds); messages > 2*log || rounds > 3*log {
+		t.Logf("%d members: %d messages, %d rounds", size, messages, rounds)
+		if messages > 2*log || rounds > 3*log {
 			t.Errorf("%d members sent up to %d messages each, in %d rounds", size, messages, rounds)
 		}
 	}
@@ -101,6 +111,7 @@ func TestASmallAllReduceTakesLogarithmicallyManyRounds(t *testing.T) {
 
 // With chunks in a pipeline, results come back long before all inputs have gone out.
 func TestALargeAllReduceIsPipelined(t *testing.T) {
+	t.Parallel()
 	const chunks = 8
 	transports := testutil.MemoryTransports(3)
 	watcher := &firstValues{Transport: transports[0]}

@@ -2,44 +2,31 @@ package customdevice
 
 import (
 	"context"
-	"sync"
-	"sync/atomic"
+	"slices"
 
 	"github.com/lockstep/lockstep/internal/invalid"
-	"github.com/lockstep/lockstep/internal/option"
+	"github.com/lockstep/lockstep/internal/owned"
+	"github.com/lockstep/lockstep/internal/spin"
+	"github.com/lockstep/lockstep/internal/stream"
 	"github.com/lockstep/lockstep/tensor"
-)
-
-const (
-	defaultInFlight = 256
-	maxInFlight     = 1 << 16
-	maxIdleQueues   = 8
 )
 
 // An Async queues uploads and ops for a goroutine of its own, one for each lane in use, and returns their buffers
 // at once. When a queued call fails, the step fails and its remaining calls are dropped. Ops that the wrapped
 // device declines fall back beneath the queue.
 type Async struct {
-	device     *Fallback
-	inFlight   int
-	latest     atomic.Pointer[queue] // spares most calls the lookup
-	spareSlots sync.Pool             // of stopped queues, since a step may have many more lanes than stay idle
-
-	mu      sync.Mutex
-	active  map[uint64]*queue // by lane
-	idle    []*queue
-	closed  bool
-	workers sync.WaitGroup
+	device  *Fallback
+	streams *stream.Set[queuedCall, Buffer]
 }
 
 // An AsyncOption configures an Async.
 type AsyncOption func(*asyncSettings)
 
-type asyncSettings Async // so that no option can be applied to one that is in use
+type asyncSettings = stream.Settings
 
 // WithInFlightLimit sets how many calls may wait in a lane's queue before the caller blocks: from 1 to 65,536.
 // The default is 256.
-func WithInFlightLimit(calls int) AsyncOption { return func(a *asyncSettings) { a.inFlight = calls } }
+func WithInFlightLimit(calls int) AsyncOption { return func(a *asyncSettings) { a.InFlight = calls } }
 
 // NewAsync wraps d. Close the result to end its goroutines.
 func NewAsync(d Device, options ...AsyncOption) (*Async, error) {
@@ -47,10 +34,11 @@ func NewAsync(d Device, options ...AsyncOption) (*Async, error) {
 	if err != nil {
 		return nil, err
 	}
-	a := &Async{device: whole, inFlight: defaultInFlight, active: map[uint64]*queue{}}
-	option.Apply((*asyncSettings)(a), options)
-	if a.inFlight < 1 || a.inFlight > maxInFlight {
-		return nil, invalid.Argument("the in-flight limit is %d; choose from 1 to %d", a.inFlight, maxInFlight)
+	a := &Async{device: whole}
+	_, optsOut := Find[spin.OptsOut](d)
+	a.streams, err = stream.NewSet[queuedCall]([]stream.Device[Buffer]{{Free: whole.Free, Spins: !optsOut}}, a.closedError, options)
+	if err != nil {
+		return nil, err
 	}
 	return a, nil
 }
@@ -64,9 +52,23 @@ func (a *Async) Unwrap() Device { return a.device.device }
 // Queues implements [Queueing].
 func (*Async) Queues() bool { return true }
 
+func (a *Async) laneOf(site *Site) (*asyncLane, error) {
+	if site.Step == nil || site.Lane == 0 {
+		return nil, errNoStep
+	}
+	q, err := a.streams.Open(site.Lane, site.Step)
+	if err != nil {
+		return nil, err
+	}
+	if q.Runner == nil {
+		q.Runner = &asyncLane{device: a.device, stream: q}
+	}
+	return q.Runner.(*asyncLane), nil
+}
+
 // Upload implements [Device].
 func (a *Async) Upload(ctx context.Context, site Site, t *tensor.Tensor) (Buffer, error) {
-	results, err := a.submit(ctx, &site, &Op{Results: []Type{TypeOf(t)}}, nil, t)
+	results, err := a.submit(ctx, &queuedCall{site, Op{Results: []Type{TypeOf(t)}}}, []Buffer{Host{t}})
 	if err != nil {
 		return nil, err
 	}
@@ -75,36 +77,48 @@ func (a *Async) Upload(ctx context.Context, site Site, t *tensor.Tensor) (Buffer
 
 // Execute implements [Device].
 func (a *Async) Execute(ctx context.Context, site Site, op Op, operands []Buffer) ([]Buffer, error) {
-	foreign, err := a.checkOwn(operands)
-	if err != nil {
-		return nil, err
-	}
-	if foreign || op.hasForeignResults() {
+	if op.hasForeignResults() || slices.ContainsFunc(operands, isForeign) {
 		return a.executeNow(ctx, site, op, operands)
 	}
-	return a.submit(ctx, &site, &op, operands, nil)
+	if op.Name == "" {
+		return nil, invalid.Argument("the op has no name")
+	}
+	return a.submit(ctx, &queuedCall{site, op}, operands)
 }
 
-// submit blocks while the queue is full. Cancelling the step empties it.
-func (a *Async) submit(ctx context.Context, site *Site, op *Op, operands []Buffer, upload *tensor.Tensor) ([]Buffer, error) {
-	q, err := a.lock(site)
+func isForeign(b Buffer) bool {
+	_, foreign := b.(Foreign)
+	return foreign
+}
+
+// submit blocks while the queue is full.
+func (a *Async) submit(ctx context.Context, c *queuedCall, operands []Buffer) ([]Buffer, error) {
+	l, err := a.laneOf(&c.site)
 	if err != nil {
 		return nil, err
 	}
-	defer q.mu.Unlock()
-	t := q.tasks.Reserve()
-	t.site = *site
-	t.op = *op
-	t.ctx, t.upload, t.results = ctx, upload, q.futures.Take(len(op.Results))
-	t.hold(operands)
-	results := a.bind(t.results, op.Results, 2) // one reference is the task's
-	q.tasks.Push()
+	l.scratch = l.scratch[:0]
+	for _, b := range operands {
+		if _, onHost := b.(Host); onHost {
+			l.scratch = append(l.scratch, l.stream.Literal(func(int) Buffer { return b }))
+			continue
+		}
+		f, err := owned.By[*future](&a.streams.Store, b)
+		if err != nil {
+			return nil, err
+		}
+		l.scratch = append(l.scratch, &f.Future)
+	}
+	results := l.newFutures(c.op.Results)
+	if err := l.stream.Push(ctx, c, len(operands), l.scratch); err != nil {
+		return nil, err
+	}
 	return results, nil
 }
 
 // executeNow runs an op that involves another device's buffers, which a queue cannot keep alive.
 func (a *Async) executeNow(ctx context.Context, site Site, op Op, operands []Buffer) ([]Buffer, error) {
-	inner, err := a.settled(ctx, site, operands...)
+	l, inner, err := a.settled(ctx, site, operands...)
 	if err != nil {
 		return nil, err
 	}
@@ -112,19 +126,17 @@ func (a *Async) executeNow(ctx context.Context, site Site, op Op, operands []Buf
 	if err != nil || op.hasForeignResults() {
 		return buffers, err
 	}
-	futures := make([]future, len(buffers))
+	l.scratch = l.scratch[:0]
+	results := l.newFutures(op.Results)
 	for i, b := range buffers {
-		futures[i].buffer = b
+		a.streams.Fill(l.scratch[i], 0, b)
 	}
-	return a.bind(futures, op.Results, 1), nil
+	return results, nil
 }
 
 // Download implements [Device].
 func (a *Async) Download(ctx context.Context, site Site, b Buffer) (*tensor.Tensor, error) {
-	if _, err := a.checkOwn([]Buffer{b}); err != nil {
-		return nil, err
-	}
-	inner, err := a.settled(ctx, site, b)
+	_, inner, err := a.settled(ctx, site, b)
 	if err != nil {
 		return nil, err
 	}
@@ -132,68 +144,51 @@ func (a *Async) Download(ctx context.Context, site Site, b Buffer) (*tensor.Tens
 }
 
 // settled empties the lane's queue, and returns the wrapped device's buffers for the operands.
-func (a *Async) settled(ctx context.Context, site Site, operands ...Buffer) ([]Buffer, error) {
-	q, err := a.lock(&site)
+func (a *Async) settled(ctx context.Context, site Site, operands ...Buffer) (*asyncLane, []Buffer, error) {
+	l, err := a.laneOf(&site)
+	if err == nil {
+		err = l.stream.Flush(ctx)
+	}
+	inner := slices.Clone(operands)
+	for i := 0; err == nil && i < len(inner); i++ {
+		inner[i], err = a.beneath(inner[i])
+	}
+	return l, inner, err
+}
+
+func (a *Async) beneath(b Buffer) (Buffer, error) {
+	switch b.(type) {
+	case Host, Foreign:
+		return b, nil
+	}
+	f, err := owned.By[*future](&a.streams.Store, b)
 	if err != nil {
 		return nil, err
 	}
-	defer q.mu.Unlock()
-	if err := q.flush(ctx); err != nil {
-		return nil, err
-	}
-	return resolve(nil, operands)
+	return a.streams.Part(&f.Future, 0)
 }
 
 // Wait implements [Device]. If calls were dropped because something else ended the step, it returns the context's
 // error.
 func (a *Async) Wait(ctx context.Context, site Site) (err error) {
-	a.mu.Lock()
-	q := a.active[site.Lane]
-	a.mu.Unlock()
-	if q != nil {
-		q.mu.Lock()
-		err = q.flush(ctx)
-		waited := q.waited
-		a.retire(q)
-		q.mu.Unlock()
-		if waited {
-			return err
-		}
+	q := a.streams.Find(site.Lane)
+	if q == nil {
+		return a.device.Wait(ctx, site)
 	}
-	return a.waitBeneath(ctx, site, err)
-}
-
-func (a *Async) waitBeneath(ctx context.Context, site Site, queueErr error) error {
-	if err := a.device.Wait(ctx, site); queueErr == nil || err != nil && isEcho(ctx, queueErr) {
-		return err
-	}
-	return queueErr
+	defer a.streams.Retire(q)
+	return q.Wait(ctx, &queuedCall{site: site}, []bool{true})
 }
 
 // Free implements [Device].
 func (a *Async) Free(b Buffer) {
-	if f, ok := b.(*future); ok && !f.freed.Swap(true) {
-		f.release()
+	if f, ok := b.(*future); ok {
+		stream.Free(&f.Future)
 	}
 }
 
 // Close fails the steps that are using the device, ends its goroutines, and closes the wrapped device.
 func (a *Async) Close() error {
-	a.mu.Lock()
-	wasClosed, queues := a.closed, a.idle
-	for _, q := range a.active {
-		q.step.Fail(a.closedError())
-		queues = append(queues, q)
-	}
-	a.closed, a.idle = true, nil
-	a.mu.Unlock()
-	for _, q := range queues {
-		q.mu.Lock()
-		q.stop()
-		q.mu.Unlock()
-	}
-	a.workers.Wait()
-	if wasClosed {
+	if !a.streams.Close() {
 		return nil
 	}
 	return a.device.Close()
@@ -201,56 +196,4 @@ func (a *Async) Close() error {
 
 func (a *Async) closedError() error {
 	return tensor.Errorf(tensor.FailedPrecondition, "device %s is closed; make a new one", a.Name().brief())
-}
-
-// lock returns the lane's queue, locked.
-func (a *Async) lock(site *Site) (*queue, error) {
-	if site.Step == nil || site.Lane == 0 {
-		return nil, errNoStep
-	}
-	// Only a lane's own caller assigns a queue to it or takes it away.
-	q := a.latest.Load()
-	if q == nil || q.lane.Load() != site.Lane {
-		if q = a.assign(site); q == nil {
-			return nil, a.closedError()
-		}
-		a.latest.Store(q)
-	}
-	q.mu.Lock()
-	if q.stopped {
-		q.mu.Unlock()
-		return nil, a.closedError()
-	}
-	return q, nil
-}
-
-func (a *Async) assign(site *Site) *queue {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	q := a.active[site.Lane]
-	if q != nil || a.closed {
-		return q
-	}
-	if last := len(a.idle) - 1; last >= 0 {
-		q, a.idle = a.idle[last], a.idle[:last]
-	} else {
-		q = a.startQueue()
-	}
-	q.step = site.Step
-	q.lane.Store(site.Lane)
-	a.active[site.Lane] = q
-	return q
-}
-
-// retire frees an empty, locked queue for another lane.
-func (a *Async) retire(q *queue) {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	delete(a.active, q.lane.Swap(0))
-	if a.closed || len(a.idle) >= maxIdleQueues {
-		q.stop()
-		return
-	}
-	q.step, q.err, q.waited = nil, nil, false
-	a.idle = append(a.idle, q)
 }

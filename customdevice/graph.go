@@ -1,12 +1,12 @@
 package customdevice
 
 import (
-	"cmp"
 	"fmt"
 	"slices"
 	"sync"
 
 	"github.com/lockstep/lockstep/internal/invalid"
+	"github.com/lockstep/lockstep/internal/ir"
 )
 
 // A Value numbers a value of a [Graph]: first the inputs from 0, and then each node's results in turn.
@@ -31,10 +31,11 @@ type Graph struct {
 	outputs  []Value
 	lastUse  []int // by value: the last node that needs it, or len(nodes) for an output
 
-	whole *Graph   // if this is a part
-	first int      // of whole's replicas
+	provenance
 	parts sync.Map // the attributes of each part's call, by start and stop
 }
+
+type provenance = ir.Provenance[Graph]
 
 // NewGraph checks a graph for a device of the given number of replicas. It fills in each node's results, and its op's.
 func NewGraph(name string, replicas int, inputs []Type, nodes []Node, outputs []Value) (*Graph, error) {
@@ -140,7 +141,8 @@ func (g *Graph) part(start, stop int) Attrs {
 			name: g.name, replicas: stop - start, inputs: g.inputs, types: partsOf(g.types, start, stop),
 			nodes: slices.Clone(g.nodes), outputs: g.outputs, lastUse: g.lastUse,
 		}
-		part.whole, part.first = cmp.Or(g.whole, g), g.first+start
+		whole, first := ir.WholeOf(g)
+		part.provenance = ir.PartOf(whole, first+start)
 		for i := range part.nodes {
 			part.nodes[i].Op = part.nodes[i].Op.Part(start, stop)
 		}

@@ -5,7 +5,6 @@ import (
 	"slices"
 
 	"github.com/lockstep/lockstep/internal/invalid"
-	"github.com/lockstep/lockstep/internal/nodeclock"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -16,16 +15,19 @@ func (f *Fallback) runGraph(ctx context.Context, site Site, g *Graph, operands [
 	}
 	values := append(make([]Buffer, 0, len(g.types)), operands...)
 	defer func() {
-		if freeAll(f, values[g.inputs:]); err != nil {
+		freeAll(f, values[g.inputs:])
+		if err != nil {
 			freeAll(f, results)
 			results = nil
 		}
 	}()
-	clock := nodeclock.From(ctx, g)
 	for i, n := range g.nodes {
 		site.Line = n.Line
 		made, err := f.runNode(ctx, &site, &n, values)
-		if clock.Ran(i); err != nil {
+		if site.Timer != nil {
+			site.Timer.Ran(g, i)
+		}
+		if err != nil {
 			return nil, err
 		}
 		values = append(values, made...)
@@ -42,7 +44,8 @@ func (f *Fallback) runGraph(ctx context.Context, site Site, g *Graph, operands [
 			continue
 		}
 		alias, err := f.execute(ctx, &site, &Op{Name: OpAlias, Results: g.types[v : v+1 : v+1]}, []Buffer{values[v]}, 0)
-		if results = append(results, alias...); err != nil {
+		results = append(results, alias...)
+		if err != nil {
 			return results, err
 		}
 	}

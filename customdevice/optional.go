@@ -28,15 +28,15 @@ func Find[T any](d Device) (found T, ok bool) {
 	return found, ok
 }
 
-// spread is the part of a device that spans processes which the functions here need.
-type spread interface {
+// joined is the part of a device that spans processes which the functions here need.
+type joined interface {
 	Span() (start, stop, replicas int)
 }
 
 // Replicas returns how many leaf devices run each of d's ops, in all processes. A plain device is one replica.
 func Replicas(d Device) (total int) {
-	if spread, ok := Find[spread](d); ok {
-		_, _, total = spread.Span()
+	if joined, ok := Find[joined](d); ok {
+		_, _, total = joined.Span()
 	} else if topology, ok := Find[Topology](d); ok {
 		for _, component := range topology.Components() {
 			total += Replicas(component)
@@ -47,8 +47,8 @@ func Replicas(d Device) (total int) {
 
 // Span returns those of d's replicas that this process holds: all, unless d is from parallel.Join.
 func Span(d Device) (start, stop int) {
-	if spread, ok := Find[spread](d); ok {
-		start, stop, _ = spread.Span()
+	if joined, ok := Find[joined](d); ok {
+		start, stop, _ = joined.Span()
 		return start, stop
 	}
 	return 0, Replicas(d)

@@ -5,6 +5,7 @@ import (
 	"sync/atomic"
 
 	"github.com/lockstep/lockstep/collective"
+	"github.com/lockstep/lockstep/internal/cancellation"
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/ir"
 )
@@ -32,6 +33,15 @@ type Site struct {
 	// Signature is set where the replicas' calls come from several programs. It describes the types of a collective, which
 	// its kernel should have them agree on, as by [collective.WithLabel].
 	Signature string
+
+	// Timer, if set on a Call, is to be told as the nodes of its graph finish. A device that cannot tell ignores it.
+	Timer NodeTimer
+}
+
+// A NodeTimer learns when the nodes of a graph ran, without making the graph run op by op.
+type NodeTimer interface {
+	// Ran says that some nodes of g have just finished, as one. Beneath a parallel device, calls overlap.
+	Ran(g *Graph, nodes ...int)
 }
 
 // Comm returns the replica's member of the group, for the kernel of a collective. A plain device gets a group of one.
@@ -81,7 +91,7 @@ func (s *Step) Err() error {
 		return *cause
 	}
 	if s.ctx.Err() != nil {
-		return contextError(s.ctx)
+		return cancellation.Error(s.ctx)
 	}
 	return nil
 }

@@ -38,6 +38,7 @@ func cube(t *testing.T, dtype tensor.DType) *tensor.Tensor {
 }
 
 func TestWhatNumPyWritesIsRead(t *testing.T) {
+	t.Parallel()
 	for version := 1; version <= 3; version++ {
 		for _, r := range readers(fixture(fmt.Sprintf("version%d.npy", version))) {
 			kit.Equal(t, kit.Must(dataset.ReadNPY(r)), cube(t, tensor.Float32))
@@ -61,6 +62,7 @@ func errorOf[T any](read func(io.Reader, ...dataset.ReadOption) (T, error), data
 }
 
 func TestBadNumPyFilesAreExplained(t *testing.T) {
+	t.Parallel()
 	array, archive := fixture("version2.npy"), fixture("stored.npz")
 	for n := range array {
 		kit.Error(t, errorOf(dataset.ReadNPY, array[:n]), tensor.DataLoss, fmt.Sprint("found ", n))

@@ -16,6 +16,7 @@ import (
 )
 
 func TestWhatFollowsAnArrayIsLeftInTheReader(t *testing.T) {
+	t.Parallel()
 	array, want := fixture("version1.npy"), cube(t, tensor.Float32)
 	for _, r := range readers(append(slices.Clone(array), "\x00\x00 and more"...)) {
 		kit.Equal(t, kit.Must(dataset.ReadNPY(r)), want)
@@ -44,6 +45,7 @@ func archiveOf(members ...string) []byte {
 }
 
 func TestAnArchivesArraysAreThoseThatNumPyFinds(t *testing.T) {
+	t.Parallel()
 	array, want := string(fixture("version1.npy")), cube(t, tensor.Float32)
 	archive := archiveOf("twice.npy", string(fixture("records.npy")), "meta.json", "{}", "empty", "", "text.npy", "no array", "notes.gz", "\x1f\x8b\x08",
 		"bare", array, "padded.npy", array+"padding", "twice.npy", array)
@@ -63,6 +65,7 @@ func safetensorsOf(header string, data ...byte) []byte {
 }
 
 func TestASafetensorsHeaderMayHaveOtherKeysAndTypes(t *testing.T) {
+	t.Parallel()
 	const wanted = `"b":{"dtype":"U8","shape":[],"data_offsets":[4,5],"DTYPE":"I8","more":[1,{}]}`
 	for dtype, length := range map[string]int{"F8_E4M3": 4, "F8_E5M2": 4, "F4": 8, "NOT_INVENTED_YET": 3} {
 		file := safetensorsOf(fmt.Sprintf(` {"__metadata__":null,"a":{"dtype":%q,"shape":[%d],"data_offsets":[0,4]},%s}`, dtype, length, wanted), 1, 2, 3, 4, 5)
@@ -107,6 +110,7 @@ func cutEverywhere[T any](t *testing.T, read func(io.Reader, ...dataset.ReadOpti
 }
 
 func TestAReaderThatFailsIsNotADamagedFile(t *testing.T) {
+	t.Parallel()
 	archive := fixture("stored.npz")
 	cutEverywhere(t, dataset.ReadIDX, []byte{0, 0, 0x0b, 1, 0, 0, 0, 2, 1, 2, 3, 4})
 	cutEverywhere(t, dataset.ReadNPY, fixture("version2.npy"))

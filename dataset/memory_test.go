@@ -39,6 +39,7 @@ func drain(t *testing.T, source dataset.Source) error {
 }
 
 func TestAShuffleWindowTakesLittleMoreThanItsSize(t *testing.T) {
+	t.Parallel()
 	kit.Alone(t, func() {
 		const window = 128 * kit.MiB / 4096
 		stream, before := streamOfRepeated(window+1000, 1024, 32, dataset.WithShuffle(1), dataset.WithShuffleWindow(window)), kit.Resident()
@@ -51,6 +52,7 @@ func TestAShuffleWindowTakesLittleMoreThanItsSize(t *testing.T) {
 
 // Checkpoints resume by position, so a seed's order is fixed for good.
 func TestTheOrderOfAShuffleIsFixed(t *testing.T) {
+	t.Parallel()
 	const seed, epoch, count = 3, 2, 700
 	order := func(window int) (order []int32) {
 		for first := 0; first < count; first += window {
@@ -85,6 +87,7 @@ func TestTheOrderOfAShuffleIsFixed(t *testing.T) {
 }
 
 func TestMoreEmptyRowsThanCanBeShuffledAreRefused(t *testing.T) {
+	t.Parallel()
 	for _, rows := range []any{kit.Must(tensor.Zeros(tensor.Float32, 1<<40, 0)), make([][0]float32, 1<<40)} {
 		table, err := dataset.NewTable([]any{rows}, 1<<39, dataset.WithShuffle(1))
 		if err == nil {
@@ -96,6 +99,7 @@ func TestMoreEmptyRowsThanCanBeShuffledAreRefused(t *testing.T) {
 }
 
 func TestSourcesPastUlimitGiveErrors(t *testing.T) {
+	t.Parallel()
 	kit.UnderUlimits(t, 200*kit.MiB, func(t *testing.T) {
 		kit.Error(t, drain(t, streamOfRepeated(10_000, 1<<16, 4, dataset.WithShuffle(1))), tensor.ResourceExhausted)
 		kit.Error(t, drain(t, streamOfRepeated(10_000, 1<<16, 240)), tensor.ResourceExhausted)

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"runtime"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -67,6 +68,7 @@ func collect(t rapid.TB, source dataset.Source, from dataset.Cursor) (ids [][]in
 }
 
 func TestAnySourceResumesAtEachCursorAndPartitionsAsShardDoes(t *testing.T) {
+	t.Parallel()
 	rapid.Check(t, func(t *rapid.T) {
 		total, size, window := rapid.IntRange(0, 7).Draw(t, "total"), rapid.IntRange(1, 8).Draw(t, "size"), rapid.IntRange(1, 8).Draw(t, "window")
 		options := []dataset.Option{dataset.WithPrefetch(rapid.IntRange(0, 2).Draw(t, "prefetch"))}
@@ -119,6 +121,7 @@ func streamOf(read readerFunc, options ...dataset.Option) dataset.Source {
 }
 
 func TestAStreamPrefetchesSoFarAndStopsWithItsConsumer(t *testing.T) {
+	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
 		var reads atomic.Int64
 		endless := streamOf(func(context.Context) ([]any, error) { return []any{reads.Add(1)}, nil }, dataset.WithPrefetch(3))
@@ -134,12 +137,14 @@ func TestAStreamPrefetchesSoFarAndStopsWithItsConsumer(t *testing.T) {
 }
 
 func TestABadExampleEndsTheEpochWithItsNumber(t *testing.T) {
+	t.Parallel()
 	for words, second := range map[string]func() ([]any, error){
 		"example 1: field 0 is int64[1], but was int64[]": func() ([]any, error) { return []any{[]int{1}}, nil },
 		"example 1: it has 2 fields":                      func() ([]any, error) { return []any{1, 1}, nil },
 		"example 1: unexpected EOF":                       func() ([]any, error) { return nil, io.ErrUnexpectedEOF },
 		"none and io.EOF":                                 func() ([]any, error) { return []any{1}, io.EOF },
 		"panic in":                                        func() ([]any, error) { panic("broken") },
+		"Goexit":                                          func() ([]any, error) { runtime.Goexit(); return nil, nil },
 	} {
 		reads := []func() ([]any, error){func() ([]any, error) { return []any{1}, nil }, second}
 		var errs []error

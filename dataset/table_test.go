@@ -25,12 +25,14 @@ func epoch(t *testing.T, number, batchSize int, options ...dataset.Option) (batc
 }
 
 func TestTheShortLastBatchIsKept(t *testing.T) {
+	t.Parallel()
 	kit.Equal(t, epoch(t, 0, 3), [][]int32{{0, 1, 2}, {3, 4, 5}, {6}})
 	kit.Equal(t, epoch(t, 0, 3, dataset.WithoutShortBatch()), [][]int32{{0, 1, 2}, {3, 4, 5}})
 	kit.Equal(t, epoch(t, 0, 1<<62), [][]int32{{0, 1, 2, 3, 4, 5, 6}})
 }
 
 func TestAShuffleDependsOnlyOnTheSeedAndTheEpoch(t *testing.T) {
+	t.Parallel()
 	order := slices.Concat(epoch(t, 0, 3, dataset.WithShuffle(1))...)
 	kit.Equal(t, slices.Sorted(slices.Values(order)), fields[0].([]int32))
 	kit.Equal(t, epoch(t, 0, 7, dataset.WithShuffle(1))[0], order)
@@ -40,6 +42,7 @@ func TestAShuffleDependsOnlyOnTheSeedAndTheEpoch(t *testing.T) {
 }
 
 func TestBadTablesAreRefused(t *testing.T) {
+	t.Parallel()
 	for words, bad := range map[string][]any{"at least one field": nil, "field 1 has shape [1]": {[]int{1, 2}, []int{1}}, "field 0 has shape []": {1}, "field 0: cannot": {"x"}} {
 		_, err := dataset.NewTable(bad, 1)
 		kit.Error(t, err, tensor.InvalidArgument, words)
@@ -47,6 +50,7 @@ func TestBadTablesAreRefused(t *testing.T) {
 }
 
 func TestAnEpochEndsWithItsContext(t *testing.T) {
+	t.Parallel()
 	ctx, cancel := context.WithCancel(t.Context())
 	defer cancel()
 	var errs []bool

@@ -16,6 +16,7 @@ import (
 	"github.com/lockstep/lockstep/internal/dynlib"
 	"github.com/lockstep/lockstep/internal/foreign"
 	"github.com/lockstep/lockstep/internal/memory"
+	"github.com/lockstep/lockstep/internal/step"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -55,11 +56,16 @@ func ExportHandle[M Managed](ctx context.Context, h ops.Handle) (*M, error) {
 		return newExport[M](t, isCopied, func() {})
 	}
 	var alias ops.Handle
-	t, err := ops.Eval(memory.WithSharing(ctx), h.Device(), func(s *ops.Scope) ops.Handle {
+	err := ops.Run(ctx, h.Device(), func(s *ops.Scope) error {
 		alias = s.Keep(ops.Copy(s, h))
-		return alias
+		return nil
 	})
 	if err != nil {
+		return nil, err
+	}
+	t, err := step.Handle(alias).View(ctx)
+	if err != nil {
+		alias.Release()
 		return nil, err
 	}
 	return newExport[M](t, readOnly, alias.Release)

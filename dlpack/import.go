@@ -9,7 +9,7 @@ import (
 	"github.com/lockstep/lockstep/internal/foreign"
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/memory"
-	"github.com/lockstep/lockstep/internal/steps"
+	"github.com/lockstep/lockstep/internal/step"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -48,7 +48,7 @@ func Import[M Managed](m *M) (t *tensor.Tensor, release func(), err error) {
 // once the step is over and no value needs the memory, on any thread: so release Python's GIL around steps.
 func ImportHandle[M Managed](s *ops.Scope, m *M) ops.Handle {
 	t, release, err := Import(m)
-	loans := steps.Attach[stepLoans](s)
+	loans := step.Attach[stepLoans]((*step.Scope)(s))
 	if err != nil || loans == nil {
 		release()
 		return s.Fail("Import", cmp.Or(err, s.Err()))

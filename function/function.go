@@ -17,7 +17,7 @@ import (
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/option"
-	"github.com/lockstep/lockstep/internal/staging"
+	"github.com/lockstep/lockstep/internal/step"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -27,7 +27,7 @@ type Body func(s *ops.Scope, args []ops.Handle) []ops.Handle
 
 // ErrUntraceable is in the error of a call whose body can only run eagerly: it reads a traced value, shards or packs
 // data, or uses a second device. Its code is FailedPrecondition.
-var ErrUntraceable = staging.ErrUntraceable
+var ErrUntraceable = step.ErrUntraceable
 
 // A Function is a body and its traces. It is safe for concurrent use, and holds no memory on any device.
 type Function struct {
@@ -77,7 +77,7 @@ func (f *Function) Call(s *ops.Scope, args ...ops.Handle) []ops.Handle {
 		return []ops.Handle{s.Fail(customdevice.OpCall, err)}
 	}
 	// In a step that has failed, the body gives the right number of failed handles.
-	if s.Err() != nil || core.Traced(s) || core.Observed(s) {
+	if s.Err() != nil || engine(s).Traced() || engine(s).Observed() {
 		return f.body(s, slices.Clone(args))
 	}
 	s, args = place(s, args)
@@ -103,7 +103,7 @@ func (f *Function) Graph(s *ops.Scope, args ...ops.Handle) (*customdevice.Graph,
 	if err := cmp.Or(f.check(), s.Err()); err != nil {
 		return nil, err
 	}
-	if core.Traced(s) {
+	if engine(s).Traced() {
 		return nil, invalid.Argument("a function has no graph of its own inside another's trace; ask outside")
 	}
 	s, args = place(s, args)
@@ -134,7 +134,7 @@ func place(s *ops.Scope, args []ops.Handle) (*ops.Scope, []ops.Handle) {
 	}
 	args = slices.Clone(args)
 	for i, arg := range args {
-		if !arg.IsZero() && (arg.Device() != s.Device() || !core.Usable(s, arg)) {
+		if !arg.IsZero() && (arg.Device() != s.Device() || !engine(s).Usable(step.Handle(arg))) {
 			args[i] = ops.Apply(s, customdevice.OpAlias, nil, arg)
 		}
 	}

@@ -8,7 +8,7 @@ import (
 	"sync/atomic"
 
 	"github.com/lockstep/lockstep/internal/invalid"
-	"github.com/lockstep/lockstep/internal/staging"
+	"github.com/lockstep/lockstep/internal/step"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -74,7 +74,7 @@ func (f *Function) recheck(s *ops.Scope, t *trace) error {
 	case c.doubtful() > 0:
 		return f.foundStale(c, difference)
 	}
-	return staging.Untraceable("its ops change from call to call, " + difference + "; pass what changes as an argument, or keep it in a variable")
+	return step.Untraceable("its ops change from call to call, " + difference + "; pass what changes as an argument, or keep it in a variable")
 }
 
 func (f *Function) verifyAll(s *ops.Scope) error {
@@ -140,8 +140,8 @@ func (r *recorder) outline() (o outline) {
 		o.nodes = append(o.nodes, node{def: n.def, record: n.record, attrs: n.attrs, operands: slices.Clone(n.operands), line: n.line})
 	}
 	for _, v := range r.inputs {
-		if h, ok := v.key.(ops.Handle); ok {
-			o.captured = append(o.captured, h)
+		if h, ok := v.key.(step.Handle); ok {
+			o.captured = append(o.captured, ops.Handle(h))
 		} else {
 			o.ends = append(o.ends, v.key)
 		}

@@ -4,38 +4,21 @@ import (
 	"context"
 
 	"github.com/lockstep/lockstep/customdevice"
-	"github.com/lockstep/lockstep/internal/bridge"
 	"github.com/lockstep/lockstep/internal/catalog"
-	"github.com/lockstep/lockstep/internal/staging"
+	"github.com/lockstep/lockstep/internal/step"
+	"github.com/lockstep/lockstep/internal/txn"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/tensor"
-	"github.com/lockstep/lockstep/variable"
 )
 
-var (
-	core = bridge.Ops.(interface {
-		Record(ctx context.Context, caller *ops.Scope, setting staging.Setting, recorder staging.Recorder, body func(*ops.Scope)) (draws uint64, err error)
-		Traced(*ops.Scope) bool
-		Observed(*ops.Scope) bool
-		Import(s *ops.Scope, key any, t customdevice.Type) ops.Handle
-		Buffer(ops.Handle) customdevice.Buffer
-		Key(s *ops.Scope, draws uint64) ops.Handle
-		Usable(*ops.Scope, ops.Handle) bool
-		Part(*ops.Scope) (start, stop int)
-	})
-	variables = bridge.Variables.(interface {
-		Assignments(*ops.Scope) ([]*variable.Variable, []ops.Handle)
-		HasRead(s *ops.Scope, variables []*variable.Variable, as []ops.Handle) bool
-		Exchange(s *ops.Scope, read, assigned []*variable.Variable, call func([]ops.Handle) []ops.Handle) error
-	})
-)
+func engine(s *ops.Scope) *step.Scope { return (*step.Scope)(s) }
 
 // A value is an input or a node's result, and the recorder's buffer.
 type value struct {
 	typ   customdevice.Type
 	id    int   // unique in its program
 	maker *node // nil for an input
-	key   any   // of an input: an argument, an ops.Handle, a *variable.Variable or the staging.RandomKey
+	key   any   // of an input: an argument, a step.Handle, a *txn.Cell or the step.RandomKey
 }
 
 func (v *value) Type() customdevice.Type { return v.typ }
@@ -79,7 +62,7 @@ type recorder struct {
 
 	draws    uint64
 	returned []bool // which of the body's results are not zero Handles
-	assigned []*variable.Variable
+	assigned []*txn.Cell
 }
 
 func (r *recorder) Name() customdevice.Name { return r.form.Device.Name() }
@@ -123,13 +106,14 @@ func (r *recorder) Execute(_ context.Context, site customdevice.Site, op customd
 // record runs the body for its ops. The outputs are its results, and then the values that it assigns.
 func record(ctx context.Context, caller *ops.Scope, body Body, f form) (r *recorder, err error) {
 	r = &recorder{program: program{replicas: customdevice.Replicas(f.Device)}, form: f, imported: map[any]*value{}}
-	r.draws, err = core.Record(ctx, caller, f.Setting, r, func(s *ops.Scope) {
+	r.draws, err = engine(caller).Record(ctx, f.Setting, r, func(inner *step.Scope) {
+		s := (*ops.Scope)(inner)
 		traced := make([]ops.Handle, len(f.types))
 		for i, t := range f.types {
 			if first := f.firsts[i]; first < i {
 				traced[i] = traced[first]
 			} else if t.DType != 0 {
-				traced[i] = core.Import(s, argument(i), t)
+				traced[i] = ops.Handle(inner.Import(argument(i), t))
 			}
 		}
 		var outputs []ops.Handle
@@ -139,11 +123,11 @@ func record(ctx context.Context, caller *ops.Scope, body Body, f form) (r *recor
 				outputs = append(outputs, ops.Apply(s, customdevice.OpAlias, nil, h)) // which captures one from outside
 			}
 		}
-		var values []ops.Handle
-		r.assigned, values = variables.Assignments(s)
-		for _, h := range append(outputs, values...) {
+		var values []step.Handle
+		r.assigned, values = txn.Assignments(inner)
+		for _, h := range append(step.Handles(outputs), values...) {
 			if s.Err() == nil {
-				r.outputs = append(r.outputs, core.Buffer(h).(*value))
+				r.outputs = append(r.outputs, h.Recorded().(*value))
 			}
 		}
 	})

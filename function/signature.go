@@ -5,28 +5,23 @@ import (
 	"slices"
 
 	"github.com/lockstep/lockstep/customdevice"
-	"github.com/lockstep/lockstep/internal/staging"
+	"github.com/lockstep/lockstep/internal/step"
 	"github.com/lockstep/lockstep/ops"
 )
 
 // A form is all that a trace depends on, and so all that it takes to trace the body again.
 type form struct {
-	staging.Setting
+	step.Setting
 	types  []customdevice.Type // zero for a zero Handle
 	firsts []int               // where each argument first appears
 }
 
 func formOf(s *ops.Scope, args []ops.Handle) form {
-	f := form{Setting: settingOf(s), firsts: firstsOf(args)}
+	f := form{Setting: engine(s).Setting(), firsts: firstsOf(args)}
 	for _, arg := range args {
 		f.types = append(f.types, arg.Type())
 	}
 	return f
-}
-
-func settingOf(s *ops.Scope) staging.Setting {
-	start, stop := core.Part(s)
-	return staging.Setting{Device: s.Device(), Mode: uint8(s.Mode()), Examples: stop - start}
 }
 
 func firstsOf(args []ops.Handle) []int {
@@ -42,7 +37,7 @@ func firstsOf(args []ops.Handle) []int {
 
 // A signature is a form as a key.
 type signature struct {
-	staging.Setting
+	step.Setting
 	arguments string
 }
 
@@ -63,5 +58,5 @@ func signatureOf(s *ops.Scope, args []ops.Handle) signature {
 		}
 		text = append(text, 0)
 	}
-	return signature{settingOf(s), string(text)}
+	return signature{engine(s).Setting(), string(text)}
 }

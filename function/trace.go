@@ -4,18 +4,18 @@ import (
 	"slices"
 
 	"github.com/lockstep/lockstep/customdevice"
-	"github.com/lockstep/lockstep/internal/staging"
+	"github.com/lockstep/lockstep/internal/step"
+	"github.com/lockstep/lockstep/internal/txn"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/tensor"
-	"github.com/lockstep/lockstep/variable"
 )
 
 // A trace is a graph, and where each call finds its inputs and leaves its outputs.
 type trace struct {
 	graph                *customdevice.Graph
 	inputs               []any // their keys
-	captured             []ops.Handle
-	used, read, assigned []*variable.Variable
+	captured             []step.Handle
+	used, read, assigned []*txn.Cell
 	draws                uint64
 	returned             []bool
 	constants            []*tensor.Tensor // the large ones, which it may share with other traces
@@ -33,15 +33,15 @@ func (r *recorder) finish(name string, rechecks bool) (t *trace, err error) {
 		}
 	}
 	for _, v := range r.inputs {
-		if h, ok := v.key.(ops.Handle); ok {
+		if h, ok := v.key.(step.Handle); ok {
 			t.captured = append(t.captured, h)
-		} else if used, ok := v.key.(*variable.Variable); ok {
+		} else if used, ok := v.key.(*txn.Cell); ok {
 			t.used = append(t.used, used)
 		}
 	}
 	r.optimize()
 	for _, v := range r.inputs {
-		if read, ok := v.key.(*variable.Variable); ok {
+		if read, ok := v.key.(*txn.Cell); ok {
 			t.read = append(t.read, read)
 		}
 		t.inputs = append(t.inputs, v.key)
@@ -80,37 +80,38 @@ func (p *program) graph(name string) (*customdevice.Graph, error) {
 
 // usableIn reports whether the handles that the trace captured are still there. If not, the body may capture others now.
 func (t *trace) usableIn(s *ops.Scope) bool {
-	return !slices.ContainsFunc(t.captured, func(h ops.Handle) bool { return !core.Usable(s, h) })
+	return !slices.ContainsFunc(t.captured, func(h step.Handle) bool { return !engine(s).Usable(h) })
 }
 
 // confuses reports whether the trace would take an argument and a value of the body's own for two, where they are one.
 // A gradient with respect to either would then miss the other's share.
 func (t *trace) confuses(s *ops.Scope, args []ops.Handle) bool {
-	return slices.ContainsFunc(t.captured, func(h ops.Handle) bool { return slices.Contains(args, h) }) || variables.HasRead(s, t.used, args)
+	isArgument := func(h step.Handle) bool { return slices.Contains(args, ops.Handle(h)) }
+	return slices.ContainsFunc(t.captured, isArgument) || txn.HasRead(engine(s), t.used, step.Handles(args))
 }
 
 func (t *trace) call(s *ops.Scope, args []ops.Handle) []ops.Handle {
 	var key ops.Handle
 	if t.draws > 0 {
-		key = core.Key(s, t.draws)
+		key = ops.Handle(engine(s).CallKey(t.draws))
 	}
 	var outputs []ops.Handle
-	err := variables.Exchange(s, t.read, t.assigned, func(current []ops.Handle) []ops.Handle {
+	err := txn.Exchange(engine(s), t.read, t.assigned, func(current []step.Handle) []step.Handle {
 		operands := make([]ops.Handle, len(t.inputs))
 		for i, input := range t.inputs {
 			switch input := input.(type) {
 			case argument:
 				operands[i] = args[input]
-			case ops.Handle:
-				operands[i] = input
-			case *variable.Variable:
-				operands[i], current = current[0], current[1:]
-			case staging.RandomKey:
+			case step.Handle:
+				operands[i] = ops.Handle(input)
+			case *txn.Cell:
+				operands[i], current = ops.Handle(current[0]), current[1:]
+			case step.RandomKey:
 				operands[i] = key
 			}
 		}
 		outputs = ops.ApplyN(s, len(t.graph.Outputs()), customdevice.OpCall, customdevice.Attrs{"graph": t.graph}, operands...)
-		return outputs[len(outputs)-len(t.assigned):]
+		return step.Handles(outputs[len(outputs)-len(t.assigned):])
 	})
 	if err != nil {
 		outputs = slices.Repeat([]ops.Handle{s.Fail(t.graph.Name(), err)}, len(t.returned))

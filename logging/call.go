@@ -7,7 +7,6 @@ import (
 	"time"
 
 	"github.com/lockstep/lockstep/customdevice"
-	"github.com/lockstep/lockstep/internal/nodeclock"
 )
 
 // A graphSignatures holds the signatures of the nodes of the graph that was called last.
@@ -16,15 +15,44 @@ type graphSignatures struct {
 	nodes []signature
 }
 
+// A clock lists the nodes of one call on one replica, in the order in which they finished.
+type clock struct {
+	graph *customdevice.Graph
+	outer customdevice.NodeTimer // nil unless another wrapper is timing the call too
+	start time.Time
+	laps  []lap
+}
+
+// A lap is a node, and when it finished. It began when the one before it had.
+type lap struct {
+	node int
+	end  time.Duration // from the clock's start
+}
+
+// Ran gives all of the time to the first of the nodes.
+func (c *clock) Ran(g *customdevice.Graph, nodes ...int) {
+	if c.outer != nil {
+		c.outer.Ran(g, nodes...)
+	}
+	if g != c.graph { // a device in between has rewritten it
+		return
+	}
+	end := time.Since(c.start)
+	for _, node := range nodes {
+		c.laps = append(c.laps, lap{node, end})
+	}
+}
+
 // interceptCall leaves a call whole, so that it runs as fast as ever, and records the ops inside it. A device that
 // says when they ran needs no entry for the call itself.
 func (d *Device) interceptCall(ctx context.Context, call *customdevice.Call, next customdevice.Next) ([]customdevice.Buffer, error) {
 	whole, signatures := d.noteOf(call), d.signaturesOf(call)
-	clock, inner := &nodeclock.Clock{}, ctx
+	clock, timed := &clock{graph: call.Op.Graph(), outer: call.Site.Timer, start: time.Now()}, *call
 	if !d.queued {
-		inner, clock = nodeclock.With(ctx, call.Op.Graph(), len(signatures))
+		clock.laps = make([]lap, 0, len(signatures))
+		timed.Site.Timer = clock
 	}
-	results, err := d.forward(inner, call, next)
+	results, err := d.forward(ctx, &timed, next)
 	if errors.Is(err, customdevice.ErrDeclined) {
 		return nil, err // its ops will come one by one
 	}
@@ -33,10 +61,10 @@ func (d *Device) interceptCall(ctx context.Context, call *customdevice.Call, nex
 	scratch := noteLists.Get().(*[]note)
 	notes, n := (*scratch)[:0], whole
 	n.duration, n.err = 0, nil
-	origin := clock.Start.Sub(d.origin)
-	for _, lap := range clock.Laps {
-		n.signature, n.start = &signatures[lap.Node], n.start+n.duration
-		n.duration = origin + lap.End - n.start
+	origin := clock.start.Sub(d.origin)
+	for _, lap := range clock.laps {
+		n.signature, n.start = &signatures[lap.node], n.start+n.duration
+		n.duration = origin + lap.end - n.start
 		notes = append(notes, n)
 	}
 	if len(notes) > 0 {

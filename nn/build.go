@@ -92,10 +92,7 @@ func (b *Builder) variable(name string, initialize Initializer, dtype tensor.DTy
 		b.err = fmt.Errorf("parameter %q: %w", name, err)
 		return nil
 	}
-	if len(first.Bytes()) >= worthLending {
-		end := memory.Lend(first, nil)
-		defer end()
-	}
+	memory.Donate(first, len(first.Bytes()))
 	p, err := variable.New(b.ctx, b.device, name, first, options...)
 	if err != nil {
 		b.err = err
@@ -105,9 +102,6 @@ func (b *Builder) variable(name string, initialize Initializer, dtype tensor.DTy
 	b.names[name] = true
 	return p
 }
-
-// worthLending is the size of a first value from which CPU devices keep it in place of a copy.
-const worthLending = 1 << 20
 
 // Without returns the variables that belong to none of the named layers or parameters. "encoder" names encoder.weight
 // and encoder.norm.bias, but not encoder2.weight. A name that matches nothing is an error.

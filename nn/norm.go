@@ -5,6 +5,7 @@ import (
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/span"
+	"github.com/lockstep/lockstep/internal/step"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/parallel"
 	"github.com/lockstep/lockstep/tensor"
@@ -80,7 +81,7 @@ func (n *BatchNorm) Forward(s *ops.Scope, x ops.Handle) ops.Handle {
 
 // measure returns the moments of the whole batch, and blends them into the running averages.
 func (n *BatchNorm) measure(s *ops.Scope, x, weight ops.Handle) moments {
-	defer span.Intend(s)() // the statistics of a micro-batch are its own
+	defer span.Intend((*step.Scope)(s))() // the statistics of a micro-batch are its own
 	count := float64(x.Len() / max(weight.Len(), 1))
 	if count < 2 && s.Err() == nil && x.Err() == nil {
 		s.Fail("BatchNorm", invalid.Argument("the batch is %v, and a variance needs more than one value for each feature; leave out a last batch of one with dataset.WithoutShortBatch, "+

@@ -1,13 +1,13 @@
 package ops
 
 import (
-	"context"
 	"fmt"
 	"slices"
 	"strings"
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/driver"
+	"github.com/lockstep/lockstep/internal/step"
 )
 
 const printedComponents = 8
@@ -16,8 +16,8 @@ const printedComponents = 8
 // each component, a long value is cut, and a handle that cannot be read shows why.
 func (h Handle) String() string {
 	var text string
-	err := h.inspect(func(s *Scope, h Handle) (err error) {
-		text, err = formatValue(s, h)
+	err := h.engine().Inspect(func(s *step.Scope, lent step.Handle) (err error) {
+		text, err = formatValue((*Scope)(s), Handle(lent))
 		return err
 	})
 	if err != nil {
@@ -31,41 +31,6 @@ func (h Handle) String() string {
 		place = device.Name().String()
 	}
 	return fmt.Sprintf("%s shape=%s type=%v device=%s", text, shape, h.DType(), place)
-}
-
-// inspect lends the finished value to a step of its own, so that printing can neither fail the handle's step nor
-// appear on its tape.
-func (h Handle) inspect(look func(*Scope, Handle) error) error {
-	if err := h.Err(); err != nil {
-		return err
-	}
-	v := h.value
-	if v.isTraced() {
-		return fmt.Errorf("a traced %v", v.typ)
-	}
-	if !v.hold() {
-		return errReleased
-	}
-	defer v.drop()
-	if v.step != nil {
-		if err := v.step.waitFor(v.target); err != nil {
-			return err
-		}
-	}
-	return Run(context.Background(), h.Device(), func(s *Scope) error {
-		lent := &value{step: s.step, target: s.target, buffer: v.buffer, typ: v.typ}
-		lent.references.Store(1)
-		return look(s, Handle{lent})
-	}, alone)
-}
-
-func (st *step) waitFor(t *target) error {
-	st.mu.Lock()
-	defer st.mu.Unlock()
-	if st.ended.Load() {
-		return nil
-	}
-	return st.fail(t.whole.Wait(st.ctx, t.site))
 }
 
 func formatValue(s *Scope, h Handle) (string, error) {

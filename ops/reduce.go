@@ -5,7 +5,7 @@ import (
 	"slices"
 
 	"github.com/lockstep/lockstep/internal/invalid"
-	"github.com/lockstep/lockstep/internal/staging"
+	"github.com/lockstep/lockstep/internal/span"
 )
 
 func overAxes(s *Scope, name string, x Handle, axes []int) Handle {
@@ -31,9 +31,7 @@ func Mean(s *Scope, x Handle, axes ...int) Handle {
 		scale = ExpandDims(s, scale, axes...)
 	}
 	mean := Div(s, Sum(s, Mul(s, x, scale), axes...), count)
-	if mean.Err() == nil {
-		s.step.notify(staging.Mean, nil, []Handle{x, mean}, nil)
-	}
+	span.NoteMean(x.engine(), mean.engine())
 	return mean
 }
 

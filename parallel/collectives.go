@@ -9,6 +9,7 @@ import (
 	"github.com/lockstep/lockstep/internal/even"
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/span"
+	"github.com/lockstep/lockstep/internal/step"
 	"github.com/lockstep/lockstep/ops"
 )
 
@@ -110,14 +111,14 @@ func Mean(s *ops.Scope, x ops.Handle, axes ...int) ops.Handle {
 	finite := ops.Less(s, ops.Abs(s, total), ops.Scalar(s, total, math.Inf(1)))
 	divisor := ops.Where(s, finite, ops.Scalar(s, total, count), ops.Scalar(s, total, count*shrink))
 	mean := ops.Div(s, ops.Where(s, finite, total, totals[1]), divisor)
-	span.NoteMean(x, mean)
+	span.NoteMean(step.Handle(x), step.Handle(mean))
 	return mean
 }
 
 // Rows returns the length of axis 0 of x: on all replicas together, if it is per-device. That is the size of a sharded
 // batch. It is 0 for a scalar, or if the op failed.
 func Rows(x ops.Handle) (rows int) {
-	span.NoteRows(x)
+	span.NoteRows(step.Handle(x))
 	replicas := 1
 	if x.Type().Kind == customdevice.PerDevice {
 		replicas = customdevice.Replicas(x.Device())

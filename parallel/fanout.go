@@ -1,85 +1,168 @@
 package parallel
 
 import (
+	"cmp"
 	"context"
-	"errors"
 	"slices"
-	"sync/atomic"
 
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/customdevice"
-	"github.com/lockstep/lockstep/internal/bridge"
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/slab"
-	"github.com/lockstep/lockstep/tensor"
+	"github.com/lockstep/lockstep/internal/stream"
 )
 
-var queues = bridge.Devices.(interface {
-	StartWait(context.Context, *customdevice.Async, customdevice.Site, func(error) (woke bool))
-})
+// A call is what a task asks of every component.
+type call struct {
+	site   customdevice.Site // the caller's, with the replicas' group
+	op     customdevice.Op
+	places bool // its one operand comes from outside the device
+}
 
-// A fanOut derives one lane for each component from a lane of the caller's.
+// A fanOut derives one lane for each component from a lane of the caller's, and is the runner of its stream.
 type fanOut struct {
-	device    *Device
-	lane      uint64
-	sites     []customdevice.Site
-	used      []bool // the lanes that have had a call since their last wait
-	outermost bool
-	err       error
-	operands  []customdevice.Buffer // scratch
+	// These never change, so the components' goroutines can read them.
+	device *Device
+	stream *stream.Stream[call, customdevice.Buffer]
+	lanes  []uint64 // by component
+
+	// The rest is the caller's. The goroutines read outermost only while the caller waits.
+	_         [64]byte
+	used      []bool            // the lanes that have had a call since their last wait
+	latest    customdevice.Site // of the latest call, which the waits report
+	group     *collective.Group
+	outermost bool      // the group is this device's own
+	futures   []*future // of the call under way
 	tensors   slab.Slab[Tensor]
-	parts     slab.Slab[customdevice.Buffer]
 }
 
 func (d *Device) fanOutFor(site *customdevice.Site) (*fanOut, error) {
-	if f := d.latest.Load(); f != nil && f.lane == site.Lane {
-		return f, nil
-	}
-	if site.Step == nil {
+	if site.Step == nil || site.Lane == 0 {
 		return nil, invalid.Argument("the site has no step; get sites from customdevice.NewStep and Step.NewLane")
 	}
 	if site.Replica+d.replicas > site.Replicas {
 		return nil, invalid.Argument("the device has %d replicas, but is called as if it had fewer; give each wrapper around it a method Unwrap() customdevice.Device", d.replicas)
 	}
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	f := d.active[site.Lane]
-	if f == nil {
-		f = &fanOut{device: d, lane: site.Lane, used: make([]bool, len(d.components))}
-		for _, c := range d.components {
-			derived := site.Step.NewLane()
-			derived.Replica, derived.Replicas = site.Replica+c.start, site.Replicas
-			f.sites = append(f.sites, derived)
-		}
-		d.active[site.Lane] = f
+	q, err := d.streams.Open(site.Lane, site.Step)
+	if err != nil {
+		return nil, err
 	}
-	d.latest.Store(f)
-	return f, nil
+	if q.Runner == nil {
+		f := &fanOut{device: d, stream: q, lanes: make([]uint64, len(d.components)), used: make([]bool, len(d.components))}
+		f.latest = *site
+		for i := range f.lanes {
+			f.lanes[i] = site.Step.NewLane().Lane
+		}
+		q.Runner = f
+	}
+	return q.Runner.(*fanOut), nil
+}
+
+// begin starts a call that goes to every component, and gives it the replicas' group.
+func (d *Device) begin(c *call) (*fanOut, error) {
+	f, err := d.fanOutFor(&c.site)
+	if err != nil {
+		return nil, err
+	}
+	if d.job != nil {
+		d.job.Place(&c.site, &c.op)
+	}
+	f.futures = f.futures[:0]
+	f.latest.Index, f.latest.Line = c.site.Index, c.site.Line
+	return f, f.regroup(&c.site)
 }
 
 // regroup gives the replicas the caller's group or, if there is none, one of their own that they have not left.
 func (f *fanOut) regroup(site *customdevice.Site) (err error) {
-	d, group := f.device, site.Group
-	switch f.outermost = group == nil && d.spread == nil && site.Replicas <= d.replicas; {
-	case !f.outermost || f.sites[0].Group != nil:
-	case d.meetingPlace != nil:
-		group, err = d.meetingPlace.NewGroup(site.Step.Context(), customdevice.Leaves(d), d.groupOptions...)
+	d := f.device
+	f.outermost = site.Group == nil && d.job == nil && site.Replicas <= d.replicas
+	switch {
+	case site.Group != nil:
+		f.group = site.Group
+	case !f.outermost || f.group != nil:
+	case d.rendezvous != nil:
+		f.group, err = d.rendezvous.NewGroup(site.Step.Context(), customdevice.Leaves(d), d.groupOptions...)
 	default:
-		group, err = collective.NewGroup(d.replicas, d.groupOptions...)
+		f.group, err = collective.NewGroup(d.replicas, d.groupOptions...)
 	}
-	if group != nil && group != f.sites[0].Group {
-		for i := range f.sites {
-			f.sites[i].Group = group
+	site.Group = f.group
+	return err
+}
+
+// push queues a call once for all components. Its operands are in f.futures.
+func (f *fanOut) push(ctx context.Context, c *call) ([]customdevice.Buffer, error) {
+	operands := len(f.futures)
+	results := f.newTensors(c.op.Results)
+	if err := f.stream.Push(ctx, c, operands, f.futures); err != nil {
+		return nil, err
+	}
+	for i := range f.used {
+		f.used[i] = true
+	}
+	return results, nil
+}
+
+// newTensors returns them as buffers, and appends them to f.futures.
+func (f *fanOut) newTensors(types []customdevice.Type) (results []customdevice.Buffer) {
+	for i, typ := range types {
+		t := &f.tensors.Take(1)[0]
+		f.stream.Init(&t.future)
+		t.typ = typ
+		if i == 0 {
+			results = t.self[:0]
+		}
+		results, f.futures = append(results, t), append(f.futures, &t.future)
+	}
+	return results
+}
+
+// derive turns a copy of the caller's site into a component's.
+func (f *fanOut) derive(component int, site *customdevice.Site) {
+	site.Lane = f.lanes[component]
+	site.Replica += f.device.components[component].start
+}
+
+// direct returns the site of a call that the caller makes to a component itself, once the stream is empty.
+func (f *fanOut) direct(component int, caller *customdevice.Site) customdevice.Site {
+	site := *caller
+	f.latest.Index, f.latest.Line = site.Index, site.Line
+	site.Group, f.used[component] = f.group, true
+	f.derive(component, &site)
+	return site
+}
+
+// Run implements [stream.Runner].
+func (f *fanOut) Run(ctx context.Context, i int, c *call, operands []customdevice.Buffer) ([]customdevice.Buffer, error) {
+	site, component := c.site, &f.device.components[i]
+	f.derive(i, &site)
+	switch {
+	case c.places:
+		return component.receive(ctx, site, c.op, operands[0])
+	case c.op.Name == customdevice.OpCall || slices.ContainsFunc(c.op.Results, customdevice.Type.Ragged):
+		return component.Execute(ctx, site, c.op.Part(component.start, component.stop), operands)
+	}
+	return component.Execute(ctx, site, c.op, operands)
+}
+
+// Wait implements [stream.Runner]. The component's replicas then leave the group. So one that waits in a collective
+// which another never entered fails then, and not at the timeout.
+func (f *fanOut) Wait(ctx context.Context, i int, c *call) error {
+	site, component := c.site, &f.device.components[i]
+	f.derive(i, &site)
+	err := component.Wait(ctx, site)
+	site.Step.Fail(err)
+	if f.outermost && site.Group != nil && ctx.Err() == nil && site.Step.Err() == nil {
+		for replica := component.start; replica < component.stop; replica++ {
+			site.Group.Member(replica).Leave(nil)
 		}
 	}
 	return err
 }
 
-func (f *fanOut) site(component int, caller *customdevice.Site) *customdevice.Site {
-	site := &f.sites[component]
-	f.used[component] = true
-	site.Index, site.Line, site.Inferred, site.Signature = caller.Index, caller.Line, caller.Inferred, caller.Signature
-	return site
+// Blame implements [stream.Runner].
+func (f *fanOut) Blame(i int, c *call, err error) error {
+	name := cmp.Or(c.op.Name, customdevice.MethodUpload.String())
+	return &customdevice.CallError{Call: name, Device: f.device.components[i].Name(), Line: c.site.Line, Err: err}
 }
 
 // settled waits for the components, and leaves their lanes ready for more.
@@ -92,52 +175,13 @@ func (d *Device) settled(ctx context.Context, site *customdevice.Site) (*fanOut,
 }
 
 func (f *fanOut) wait(ctx context.Context) error {
-	// A call that went to only one, such as a download, has met nobody.
-	if first := slices.Index(f.used, true); slices.Contains(f.used[first+1:], true) {
-		f.awaitAll(ctx)
-	}
-	for i, c := range f.device.components {
-		if !f.used[i] {
-			continue
-		}
-		err := c.Wait(ctx, f.sites[i])
-		f.sites[i].Step.Fail(err)
-		if err != nil && (f.err == nil || isCancellation(ctx, f.err) && !isCancellation(ctx, err)) {
-			f.err = err
-		}
-	}
+	c := call{site: f.latest}
+	c.site.Group = f.group
+	err := f.stream.Wait(ctx, &c, f.used)
+	c.site.Step.Fail(err)
 	clear(f.used)
-	for i := 0; f.outermost && i < len(f.sites); i++ {
-		f.sites[i].Group = nil
+	if f.outermost {
+		f.group = nil
 	}
-	return f.err
-}
-
-// awaitAll waits for all components at once, and has each leave the group when it is done. So a replica that waits in a
-// collective which another never entered fails then, and not at the timeout.
-func (f *fanOut) awaitAll(ctx context.Context) {
-	step, all := f.sites[0].Step, make(chan struct{})
-	defer context.AfterFunc(ctx, func() { step.Fail(tensor.Errorf(tensor.CodeOf(ctx.Err()), "%w", context.Cause(ctx))) })()
-	var pending atomic.Int32
-	pending.Store(int32(len(f.sites)))
-	for i, c := range f.device.components {
-		f.used[i] = true
-		queues.StartWait(ctx, c.Async, f.sites[i], func(err error) bool {
-			if step.Fail(err); f.outermost && err == nil && ctx.Err() == nil && f.sites[i].Group != nil {
-				for replica := c.start; replica < c.stop; replica++ {
-					f.sites[i].Group.Member(replica).Leave(nil)
-				}
-			}
-			last := pending.Add(-1) == 0
-			if last {
-				close(all)
-			}
-			return last
-		})
-	}
-	<-all
-}
-
-func isCancellation(ctx context.Context, err error) bool {
-	return ctx.Err() != nil && errors.Is(err, ctx.Err())
+	return err
 }

@@ -4,25 +4,19 @@ import (
 	"slices"
 
 	"github.com/lockstep/lockstep/customdevice"
-	"github.com/lockstep/lockstep/internal/bridge"
 	"github.com/lockstep/lockstep/internal/driver"
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/span"
-	"github.com/lockstep/lockstep/internal/staging"
+	"github.com/lockstep/lockstep/internal/step"
 	"github.com/lockstep/lockstep/ops"
 )
-
-var core = bridge.Ops.(interface {
-	Traced(*ops.Scope) bool
-	Host(s *ops.Scope, data any) ops.Handle
-})
 
 // handleOf takes a handle as it is, and anything else as host data.
 func handleOf(s *ops.Scope, value any) ops.Handle {
 	if h, ok := value.(ops.Handle); ok {
 		return h
 	}
-	return core.Host(s, value)
+	return ops.Handle((*step.Scope)(s).Host(value))
 }
 
 // Replicate copies one value to every replica of the scope's device, where it is mirrored. The value is a handle of
@@ -36,10 +30,10 @@ func Shard(s *ops.Scope, data any) ops.Handle {
 	switch {
 	case h.Device() != nil && h.Err() == nil:
 		return s.Fail(customdevice.OpShard, invalid.Argument("the data is on %v; shard it from the host, or split a value on the device with parallel.Scatter", h.Device().Name()))
-	case core.Traced(s):
-		return s.Fail(customdevice.OpShard, staging.ErrShard)
+	case (*step.Scope)(s).Traced():
+		return s.Fail(customdevice.OpShard, step.ErrTracedMove)
 	case driver.Widths(s.Device()) == nil && len(h.Type().Shape()) > 0:
-		span.NoteShard(s)
+		span.NoteShard((*step.Scope)(s))
 		return Vary(s, h)
 	}
 	checkWhole(s, data)
@@ -51,8 +45,8 @@ func Shard(s *ops.Scope, data any) ops.Handle {
 // have one element type, and any shapes.
 func Pack[T any](s *ops.Scope, parts ...T) ops.Handle {
 	widths := driver.Widths(s.Device())
-	if core.Traced(s) {
-		return s.Fail(customdevice.OpPack, staging.ErrShard)
+	if (*step.Scope)(s).Traced() {
+		return s.Fail(customdevice.OpPack, step.ErrTracedMove)
 	}
 	if widths == nil {
 		return s.Fail(customdevice.OpPack, invalid.Argument("the scope's device is not a parallel one; make one with parallel.New"))

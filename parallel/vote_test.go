@@ -83,7 +83,7 @@ func (f *faultyTransport) Close() error {
 // The queue of a parking device does not spin, which takes real time before the fake clock can move.
 type parking struct {
 	*cpu.Device
-	spin.Frugal
+	spin.OptOut
 }
 
 // withFault runs a program on processes of one replica each, and returns their transports.

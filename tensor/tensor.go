@@ -14,7 +14,10 @@ type Tensor struct {
 	dtype DType
 	shape Shape
 	data  []byte
+	terms
 }
+
+type terms = memory.Terms
 
 // New returns a tensor that holds a copy of values. With no shape it is a vector.
 func New[T Element](values []T, shape ...int) (*Tensor, error) {
@@ -84,7 +87,7 @@ func WrapBytes(dtype DType, shape Shape, data []byte) (*Tensor, error) {
 	if size > 0 && uintptr(unsafe.Pointer(&data[0]))%uintptr(dtype.Size()) != 0 {
 		return nil, Errorf(InvalidArgument, "%v data must be aligned to %d bytes; copy it into tensor.Zeros", dtype, dtype.Size())
 	}
-	return &Tensor{dtype, slices.Clone(shape), data[:size:size]}, nil
+	return &Tensor{dtype: dtype, shape: slices.Clone(shape), data: data[:size:size]}, nil
 }
 
 // Values returns a copy of t's elements in row-major order. T must be t's element type.
@@ -162,7 +165,7 @@ func (t *Tensor) Clone() *Tensor {
 	}
 	data := memory.New(len(t.data))
 	copy(data, t.data)
-	return &Tensor{t.dtype, t.shape, data}
+	return &Tensor{dtype: t.dtype, shape: t.shape, data: data}
 }
 
 // Rows returns the part of t from start up to stop along axis 0. It shares t's memory.
@@ -173,7 +176,7 @@ func (t *Tensor) Rows(start, stop int) (*Tensor, error) {
 	}
 	shape[0] = stop - start
 	row := shape[1:].Len() * t.dtype.Size()
-	return &Tensor{t.dtype, shape, t.data[start*row : stop*row : stop*row]}, nil
+	return &Tensor{dtype: t.dtype, shape: shape, data: t.data[start*row : stop*row : stop*row]}, nil
 }
 
 // Equal reports whether the tensors have the same type, shape and bits. So NaN equals itself, and 0 is not -0.

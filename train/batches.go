@@ -7,8 +7,8 @@ import (
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/dataset"
-	"github.com/lockstep/lockstep/internal/consensus"
 	"github.com/lockstep/lockstep/internal/invalid"
+	jobs "github.com/lockstep/lockstep/internal/job"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/parallel"
 	"github.com/lockstep/lockstep/tensor"
@@ -38,7 +38,7 @@ type offer struct {
 // out empty batches until all have.
 func epochOf(ctx context.Context, device customdevice.Device, data dataset.Source, from dataset.Cursor) iter.Seq2[batch, error] {
 	return func(yield func(batch, error) bool) {
-		processes := consensus.Of(device)
+		processes := jobs.Processes(device)
 		share := func(own dataset.Batch, done bool, err error) (more bool) {
 			if err == nil && !done {
 				err = checkBatch(own, processes != nil)
@@ -48,7 +48,7 @@ func epochOf(ctx context.Context, device customdevice.Device, data dataset.Sourc
 			if processes != nil {
 				o.Start, o.Stop = customdevice.Span(device)
 			}
-			offers, err := consensus.Gather(ctx, processes, "the next batch", o, err)
+			offers, err := jobs.Gather(ctx, processes, jobs.NextBatch, o, err)
 			if err == nil && !slices.ContainsFunc(offers, func(o offer) bool { return !o.Done }) {
 				return false
 			}
@@ -133,7 +133,7 @@ func (b batch) shardRows(s *ops.Scope, start, stop int) (fields []ops.Handle) {
 
 // steady returns the context for steps. Across processes it never ends, so that they all stop between the same two.
 func steady(ctx context.Context, device customdevice.Device) context.Context {
-	if consensus.Of(device) != nil {
+	if jobs.Processes(device) != nil {
 		return context.WithoutCancel(ctx)
 	}
 	return ctx

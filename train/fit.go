@@ -18,9 +18,11 @@ import (
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/dataset"
-	"github.com/lockstep/lockstep/internal/consensus"
+	"github.com/lockstep/lockstep/internal/cancellation"
 	"github.com/lockstep/lockstep/internal/driver"
 	"github.com/lockstep/lockstep/internal/invalid"
+	jobs "github.com/lockstep/lockstep/internal/job"
+	"github.com/lockstep/lockstep/internal/txn"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/tensor"
 	"github.com/lockstep/lockstep/variable"
@@ -114,7 +116,7 @@ func Fit(ctx context.Context, job Job) (Progress, error) {
 	}
 	r := newRun(job)
 	settings := fmt.Sprintf("seed %d and %q", job.Seed, job.Settings)
-	if err := consensus.Agree(ctx, consensus.Of(job.Device), "the job's settings", settings, nil); err != nil {
+	if err := jobs.Agree(ctx, jobs.Processes(job.Device), jobs.Settings, settings, nil); err != nil {
 		return Progress{}, err
 	}
 	if job.Checkpoints != nil {
@@ -193,7 +195,7 @@ type run struct {
 	job         Job
 	cursor      dataset.Cursor
 	saved       []*variable.Variable // in checkpoints
-	isSaved     map[*variable.Variable]bool
+	isSaved     map[*txn.Cell]bool
 	interrupted bool // the context of some process has ended, and the last step and its AfterStep are whole
 	begun       bool // the run has come to a step of its own
 	savedAt     int
@@ -221,7 +223,7 @@ func (r *run) epoch(ctx context.Context, midway bool) error {
 		r.interrupted = code == tensor.Canceled || code == tensor.DeadlineExceeded
 		if err == nil {
 			err = r.advance(stepCtx, batch)
-			r.interrupted = endedBy(stepCtx, err)
+			r.interrupted = cancellation.Only(stepCtx, err)
 		}
 		if err != nil {
 			return fmt.Errorf("step %d: %w", r.Steps+1, err)
@@ -257,11 +259,6 @@ func (r *run) begin(ctx context.Context) (err error) {
 	return err
 }
 
-// endedBy reports whether err is the end of ctx.
-func endedBy(ctx context.Context, err error) bool {
-	return ctx.Err() != nil && (errors.Is(err, ctx.Err()) || errors.Is(err, context.Cause(ctx)))
-}
-
 // afterStep calls the hook, and saves if that is due. A hook that fails may have done half its work, so its error is
 // never an interruption.
 func (r *run) afterStep(ctx context.Context) (err error) {
@@ -272,7 +269,7 @@ func (r *run) afterStep(ctx context.Context) (err error) {
 	if stop {
 		err = nil
 	}
-	stops, err := consensus.Gather(ctx, consensus.Of(r.job.Device), "going on", stop, err)
+	stops, err := jobs.Gather(ctx, jobs.Processes(r.job.Device), jobs.GoingOn, stop, err)
 	switch every := r.job.CheckpointEvery; {
 	case err != nil:
 		return err
@@ -280,7 +277,7 @@ func (r *run) afterStep(ctx context.Context) (err error) {
 		return ErrStop
 	case every > 0 && r.Steps%every == 0:
 		err = r.save(ctx)
-		r.interrupted = endedBy(ctx, err)
+		r.interrupted = cancellation.Only(ctx, err)
 	}
 	return err
 }

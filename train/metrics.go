@@ -7,7 +7,7 @@ import (
 
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/internal/span"
-	"github.com/lockstep/lockstep/internal/steps"
+	"github.com/lockstep/lockstep/internal/step"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/parallel"
 	"github.com/lockstep/lockstep/tensor"
@@ -16,11 +16,11 @@ import (
 // Report has the mean of some values over the step's whole batch appear in [Progress.Metrics], with true as 1 and false
 // as 0. Call it in a job's Loss, with a value for each example. Anywhere else it does nothing.
 func Report(s *ops.Scope, name string, values ops.Handle) {
-	r := steps.Attach[reports](s)
+	r := step.Attach[reports]((*step.Scope)(s))
 	if r == nil || r.metrics == nil {
 		return
 	}
-	r.watch.Use(values)
+	r.watch.Use(step.Handle(values))
 	sum := s.Keep(ops.Sum(s, ops.Cast(s, unreduced(s, "Report", values, r.field), tensor.Float64)))
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -52,12 +52,12 @@ type report struct {
 
 // collect has the step's reports be of the given field from here on.
 func (m *metrics) collect(s *ops.Scope, field ops.Handle) *reports {
-	r := cmp.Or(steps.Attach[reports](s), &reports{})
+	r := cmp.Or(step.Attach[reports]((*step.Scope)(s)), &reports{})
 	r.metrics, r.field, r.watch = m, field, nil
 	return r
 }
 
-// Finish implements [steps.Participant].
+// Finish implements [step.Participant].
 func (r *reports) Finish(error) {
 	for _, report := range r.all {
 		report.sum.Release()

@@ -5,8 +5,8 @@ import (
 	"slices"
 
 	"github.com/lockstep/lockstep/collective"
-	"github.com/lockstep/lockstep/internal/consensus"
 	"github.com/lockstep/lockstep/internal/even"
+	jobs "github.com/lockstep/lockstep/internal/job"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -54,7 +54,7 @@ func (b batch) split(s *ops.Scope, parts int) (batch, iter.Seq[part], error) {
 	if !b.Partial {
 		return b, b.consecutive(parts), nil
 	}
-	processes := consensus.Of(s.Device())
+	processes := jobs.Processes(s.Device())
 	if b.isLocal() {
 		return b, b.scattered(parts, processes.Rank()), nil
 	}

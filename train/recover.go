@@ -8,7 +8,7 @@ import (
 	"log/slog"
 
 	"github.com/lockstep/lockstep/customdevice"
-	"github.com/lockstep/lockstep/internal/facts"
+	"github.com/lockstep/lockstep/internal/driver"
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/tensor"
 	"github.com/lockstep/lockstep/variable"
@@ -70,7 +70,7 @@ func mayBeALoss(err error) bool {
 
 func moveLost(ctx context.Context, device customdevice.Device, logger *slog.Logger) (movable, moved bool, _ error) {
 	for replica, leaf := range customdevice.Leaves(device) {
-		recoverer, ok := customdevice.Find[facts.Recoverer](leaf)
+		recoverer, ok := customdevice.Find[driver.Recoverer](leaf)
 		if !ok {
 			continue
 		}

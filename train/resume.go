@@ -13,9 +13,10 @@ import (
 	"unicode/utf8"
 
 	"github.com/lockstep/lockstep/dataset"
-	"github.com/lockstep/lockstep/internal/bridge"
-	"github.com/lockstep/lockstep/internal/consensus"
 	"github.com/lockstep/lockstep/internal/invalid"
+	jobs "github.com/lockstep/lockstep/internal/job"
+	"github.com/lockstep/lockstep/internal/step"
+	"github.com/lockstep/lockstep/internal/txn"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/tensor"
 	"github.com/lockstep/lockstep/variable"
@@ -61,7 +62,7 @@ func (r *run) checkWritable(ctx context.Context) error {
 }
 
 func (r *run) write(ctx context.Context) error {
-	cursors, err := consensus.Gather(ctx, consensus.Of(r.job.Device), "their cursors", r.cursor, nil)
+	cursors, err := jobs.Gather(ctx, jobs.Processes(r.job.Device), jobs.Cursors, r.cursor, nil)
 	if err != nil {
 		return err
 	}
@@ -122,7 +123,7 @@ func (r *run) resume(ctx context.Context) (found bool, err error) {
 		r.Metrics[name], _ = strconv.ParseFloat(mean, 64)
 	}
 	if saved.Cursors != nil {
-		r.cursor = saved.Cursors[consensus.Of(r.job.Device).Rank()]
+		r.cursor = saved.Cursors[jobs.Processes(r.job.Device).Rank()]
 	}
 	return true, nil
 }
@@ -137,7 +138,7 @@ func (job *Job) contradicts(saved state, step int) error {
 			problems = append(problems, fmt.Sprintf("%s was %q and is now %q", name, was, is))
 		}
 	}
-	if processes := consensus.Of(job.Device); saved.Cursors != nil && (processes == nil || processes.Size() != len(saved.Cursors)) {
+	if processes := jobs.Processes(job.Device); saved.Cursors != nil && (processes == nil || processes.Size() != len(saved.Cursors)) {
 		problems = append(problems, fmt.Sprintf("it had %d processes, each at its own place in its own data", len(saved.Cursors)))
 	}
 	if job.Steps > 0 && step > job.Steps || job.Epochs > 0 && saved.LastEpoch >= job.Epochs {
@@ -149,25 +150,21 @@ func (job *Job) contradicts(saved state, step int) error {
 	return nil
 }
 
-var transactions = bridge.Variables.(interface {
-	Assignments(*ops.Scope) ([]*variable.Variable, []ops.Handle)
-})
-
 // checkAllSaved refuses a step that changes a variable which a resumed job would have lost.
 func (r *run) checkAllSaved(s *ops.Scope) error {
 	if r.job.Checkpoints == nil {
 		return nil
 	}
 	if r.isSaved == nil {
-		r.isSaved = map[*variable.Variable]bool{}
+		r.isSaved = map[*txn.Cell]bool{}
 		for _, v := range r.saved {
-			r.isSaved[v] = true
+			r.isSaved[txn.CellOf(v)] = true
 		}
 	}
-	assigned, _ := transactions.Assignments(s)
-	for _, v := range assigned {
-		if !r.isSaved[v] {
-			return invalid.Argument("the step changes variable %q, which checkpoints would lack; add it to the job's Variables", v.Name())
+	assigned, _ := txn.Assignments((*step.Scope)(s))
+	for _, cell := range assigned {
+		if !r.isSaved[cell] {
+			return invalid.Argument("the step changes variable %q, which checkpoints would lack; add it to the job's Variables", cell.Name)
 		}
 	}
 	return nil

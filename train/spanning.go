@@ -5,16 +5,17 @@ import (
 	"github.com/lockstep/lockstep/internal/guard"
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/span"
+	"github.com/lockstep/lockstep/internal/step"
 	"github.com/lockstep/lockstep/ops"
 )
 
 // measureWatched gives a part's losses, unless they or the metrics depend on an op that spans its examples.
 func (w *work) measureWatched(s *ops.Scope, reports *reports, fields []ops.Handle) (ops.Handle, *span.Doubt) {
-	watch := span.Start(s, fields)
+	watch := span.Start((*step.Scope)(s), step.Handles(fields))
 	defer watch.Stop()
 	reports.watch = watch
 	losses := measure(s, w.job.Loss, fields)
-	watch.Use(losses)
+	watch.Use(step.Handle(losses))
 	cause, doubt := watch.Result()
 	if cause != "" {
 		return s.Fail("MicroBatch", errSpans(cause)), nil

@@ -12,8 +12,8 @@ import (
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/dataset"
 	"github.com/lockstep/lockstep/function"
-	"github.com/lockstep/lockstep/internal/consensus"
 	"github.com/lockstep/lockstep/internal/invalid"
+	jobs "github.com/lockstep/lockstep/internal/job"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -86,7 +86,7 @@ func (r *run) mustCheck(b batch, parts int) bool {
 
 // verify fails in every process if a step so far may have run a stale trace in one.
 func (r *run) verify(ctx context.Context) error {
-	return consensus.Agree(ctx, consensus.Of(r.job.Device), "their traces", "", r.work.verify(ctx))
+	return jobs.Agree(ctx, jobs.Processes(r.job.Device), jobs.Traces, "", r.work.verify(ctx))
 }
 
 func (r *run) checkStep(s *ops.Scope, batch batch, rate float64) error {
@@ -96,8 +96,8 @@ func (r *run) checkStep(s *ops.Scope, batch batch, rate float64) error {
 	if !batch.filler && (batch.Next.Epoch != r.cursor.Epoch || batch.Next.Examples <= r.cursor.Examples) {
 		return invalid.Argument("the batch's Next cursor is %+v, which does not follow %+v; a source must set it, so that the job can resume", batch.Next, r.cursor)
 	}
-	if processes := consensus.Of(r.job.Device); processes != nil {
-		return consensus.Agree(s.Context(), processes, "the learning rate", fmt.Sprint(rate), nil)
+	if processes := jobs.Processes(r.job.Device); processes != nil {
+		return jobs.Agree(s.Context(), processes, jobs.LearningRate, fmt.Sprint(rate), nil)
 	}
 	return nil
 }

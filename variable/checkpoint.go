@@ -12,8 +12,8 @@ import (
 	"strings"
 	"sync"
 
-	"github.com/lockstep/lockstep/internal/consensus"
 	"github.com/lockstep/lockstep/internal/invalid"
+	"github.com/lockstep/lockstep/internal/job"
 	"github.com/lockstep/lockstep/internal/option"
 	"github.com/lockstep/lockstep/internal/tensorfile"
 	"github.com/lockstep/lockstep/tensor"
@@ -182,7 +182,7 @@ func (c *Checkpoints) Restore(ctx context.Context, variables []*Variable, option
 	}
 	for tried := []int(nil); ; {
 		steps, listErr := c.steps(ctx)
-		listErr = consensus.Agree(ctx, processesOf(l.variables), "the steps in the store, which they must share", fmt.Sprint(steps), listErr)
+		listErr = job.Agree(ctx, processesOf(l.variables), job.StoredSteps, fmt.Sprint(steps), listErr)
 		switch {
 		case listErr != nil:
 			return Checkpoint{}, listErr

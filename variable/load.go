@@ -8,8 +8,9 @@ import (
 
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/customdevice"
-	"github.com/lockstep/lockstep/internal/consensus"
 	"github.com/lockstep/lockstep/internal/invalid"
+	"github.com/lockstep/lockstep/internal/job"
+	"github.com/lockstep/lockstep/internal/memory"
 	"github.com/lockstep/lockstep/internal/option"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/parallel"
@@ -77,7 +78,10 @@ func (l *loader) load(ctx context.Context, name string, read func() (*intake, er
 	if err := agreeOnCode(ctx, processesOf(l.variables), err); err != nil {
 		return Checkpoint{}, err
 	}
-	return in.checkpoint, ops.Run(sharing(ctx, l.variables), nil, func(s *ops.Scope) error {
+	for _, t := range in.values {
+		memory.Donate(t, len(t.Bytes()))
+	}
+	return in.checkpoint, ops.Run(ctx, nil, func(s *ops.Scope) error {
 		for _, v := range l.variables {
 			v.assignFrom(s.On(v.device), in.values)
 		}
@@ -88,7 +92,7 @@ func (l *loader) load(ctx context.Context, name string, read func() (*intake, er
 // agreeOnCode gives all processes errors of one code, since Restore's next move depends on it. Any other failure outranks
 // damage, which would have them go on.
 func agreeOnCode(ctx context.Context, processes *collective.Comm, own error) error {
-	codes, err := consensus.Gather(ctx, processes, "loading", tensor.CodeOf(own), nil)
+	codes, err := job.Gather(ctx, processes, job.LoadCodes, tensor.CodeOf(own), nil)
 	if err != nil {
 		return cmp.Or(own, err)
 	}
@@ -96,7 +100,7 @@ func agreeOnCode(ctx context.Context, processes *collective.Comm, own error) err
 	if first >= 0 && tensor.CodeOf(own) != codes[first] {
 		own = nil
 	}
-	return consensus.Agree(ctx, processes, "having loaded", "", own)
+	return job.Agree(ctx, processes, job.Loaded, "", own)
 }
 
 func (v *Variable) assignFrom(s *ops.Scope, values map[string]*tensor.Tensor) {

@@ -11,7 +11,7 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/lockstep/lockstep/internal/consensus"
+	"github.com/lockstep/lockstep/internal/job"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -34,13 +34,13 @@ func (c *Checkpoints) Lock(ctx context.Context, variables []*Variable) (unlock f
 	}
 	unlock = func() {}
 	processes := processesOf(variables)
-	if consensus.IsFirst(processes) {
+	if job.IsFirst(processes) {
 		err = c.lock(ctx)
 		if err == nil {
 			unlock = sync.OnceFunc(c.unlock)
 		}
 	}
-	if err := consensus.Agree(ctx, processes, "locking the checkpoints", "", err); err != nil {
+	if err := job.Agree(ctx, processes, job.Locked, "", err); err != nil {
 		unlock()
 		return nil, err
 	}
@@ -130,10 +130,10 @@ func (c *Checkpoints) CheckWritable(ctx context.Context, variables []*Variable) 
 		return err
 	}
 	processes := processesOf(variables)
-	if consensus.IsFirst(processes) {
+	if job.IsFirst(processes) {
 		err = c.probe(ctx)
 	}
-	return consensus.Agree(ctx, processes, "being able to save", "", err)
+	return job.Agree(ctx, processes, job.Writable, "", err)
 }
 
 func (c *Checkpoints) probe(ctx context.Context) error {

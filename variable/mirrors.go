@@ -9,7 +9,7 @@ import (
 	"strings"
 
 	"github.com/lockstep/lockstep/customdevice"
-	"github.com/lockstep/lockstep/internal/consensus"
+	"github.com/lockstep/lockstep/internal/job"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/parallel"
 	"github.com/lockstep/lockstep/tensor"
@@ -39,7 +39,7 @@ func CheckMirrored(ctx context.Context, variables []*Variable) error {
 // value has no say. If a variable is lost everywhere, or a per-device one anywhere, the error is DataLoss.
 func Resync(ctx context.Context, variables []*Variable) error {
 	return eachDrifted(ctx, variables, func(s *ops.Scope, v *Variable, copies []copyOf, winner int) {
-		if s = s.On(v.device); consensus.Of(v.device) != nil {
+		if s = s.On(v.device); job.Processes(v.device) != nil {
 			v.Assign(s, parallel.Broadcast(s, parallel.Vary(s, v.Read(s)), winner))
 		} else {
 			v.Assign(s, parallel.Replicate(s, copies[winner].value))
@@ -106,6 +106,6 @@ func (v *Variable) copies(s *ops.Scope) (own []copyOf, err error) {
 		}
 		own = append(own, c)
 	}
-	all, err := consensus.Gather(s.Context(), consensus.Of(v.device), "mirrors", own, nil)
+	all, err := job.Gather(s.Context(), job.Processes(v.device), job.Mirrors, own, nil)
 	return slices.Concat(all...), err
 }

@@ -13,10 +13,10 @@ import (
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/option"
-	"github.com/lockstep/lockstep/internal/steps"
+	"github.com/lockstep/lockstep/internal/step"
+	"github.com/lockstep/lockstep/internal/txn"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/parallel"
-	"github.com/lockstep/lockstep/tensor"
 )
 
 // A Variable is a value on a device that steps can replace. Its type, shape and kind never change.
@@ -27,9 +27,10 @@ type Variable struct {
 	device      customdevice.Device
 	typ         customdevice.Type
 	untrainable bool
-	versions    []version // oldest first; guarded by history.mu
-	undecided   int       // prepared transactions that assign it; guarded by history.mu
+	versions
 }
+
+type versions = txn.Ref
 
 // An Option configures a Variable.
 type Option func(*settings)
@@ -60,13 +61,13 @@ func New(ctx context.Context, device customdevice.Device, name string, initial a
 			return invalid.Argument("the first value is per-device; reduce it, or pass variable.WithValuePerDevice")
 		}
 		first = s.Keep(ops.Apply(s, "CreateVariable", v.attrs, x))
-		steps.Attach[transaction](s).created = &use{variable: v, assigned: first}
+		v.versions = txn.RefTo(txn.NewCell((*step.Scope)(s), name, step.Handle(first)))
 		return nil
 	})
 	if err != nil {
 		return nil, fmt.Errorf("creating variable %q: %w", name, err)
 	}
-	v.device, v.typ, v.versions = first.Device(), first.Type(), []version{{value: first}}
+	v.device, v.typ = first.Device(), first.Type()
 	return v, nil
 }
 
@@ -92,19 +93,17 @@ func (v *Variable) Trainable() bool { return !v.untrainable }
 
 // Read returns the variable's value as the step sees it. Later assignments do not change the handle.
 func (v *Variable) Read(s *ops.Scope) ops.Handle {
-	return v.use(s, "ReadVariable", func(s *ops.Scope, u *use) ops.Handle {
-		if u.latestRead.Err() != nil {
-			u.latestRead = ops.Apply(s, "ReadVariable", v.attrs, u.current())
-			u.reads = append(u.reads, u.latestRead)
-		}
-		return u.latestRead
+	return v.use(s, "ReadVariable", func(s *ops.Scope, u *txn.Use) ops.Handle {
+		return ops.Handle(u.Read(func(current step.Handle) step.Handle {
+			return step.Handle(ops.Apply(s, "ReadVariable", v.attrs, ops.Handle(current)))
+		}))
 	})
 }
 
 // Reads implements [ops.Source]: the gradient of a variable is the sum over all of the step's reads of it.
 func (v *Variable) Reads(s *ops.Scope) (reads []ops.Handle) {
-	failed := v.use(s, "ReadVariable", func(_ *ops.Scope, u *use) ops.Handle {
-		reads = u.reads[:len(u.reads):len(u.reads)]
+	failed := v.use(s, "ReadVariable", func(_ *ops.Scope, u *txn.Use) ops.Handle {
+		reads = step.As[ops.Handle](u.Reads())
 		return ops.Handle{}
 	})
 	if !failed.IsZero() {
@@ -123,7 +122,7 @@ func (v *Variable) AssignAdd(s *ops.Scope, x ops.Handle) { v.assign(s, "AssignAd
 func (v *Variable) AssignSub(s *ops.Scope, x ops.Handle) { v.assign(s, "AssignSubVariable", x, true) }
 
 func (v *Variable) assign(s *ops.Scope, op string, x ops.Handle, fromOld bool) {
-	v.use(s, op, func(s *ops.Scope, u *use) ops.Handle {
+	v.use(s, op, func(s *ops.Scope, u *txn.Use) ops.Handle {
 		if err := v.checkAssignable(x); err != nil {
 			return s.Fail(op, err)
 		}
@@ -132,10 +131,10 @@ func (v *Variable) assign(s *ops.Scope, op string, x ops.Handle, fromOld bool) {
 		}
 		operands := []ops.Handle{x}
 		if fromOld {
-			operands = []ops.Handle{u.current(), x}
+			operands = []ops.Handle{ops.Handle(u.Current()), x}
 		}
 		next := s.Keep(ops.Apply(s, op, v.attrs, operands...))
-		u.replace(next)
+		u.Assign(step.Handle(next))
 		return next
 	})
 }
@@ -161,39 +160,26 @@ func (v *Variable) Destroy(ctx context.Context) {
 	}
 	// The op is only a notice to the device, so its failure changes nothing.
 	_ = ops.Run(context.WithoutCancel(ctx), v.device, func(s *ops.Scope) error {
-		if t := steps.Attach[transaction](s); t != nil {
-			if u, err := t.useOf(s, v); err == nil {
-				ops.ApplyN(s, 0, "DestroyVariable", v.attrs, u.snapshot)
-			}
-		}
-		return nil
+		return txn.With((*step.Scope)(s), txn.CellOf(v), func(u *txn.Use) {
+			ops.ApplyN(s, 0, "DestroyVariable", v.attrs, ops.Handle(u.Current()))
+		})
 	})
-	history.destroy(v)
+	txn.CellOf(v).Destroy()
 }
 
 // use calls f with the step's view of the variable, and a scope on its device.
-func (v *Variable) use(s *ops.Scope, op string, f func(*ops.Scope, *use) ops.Handle) ops.Handle {
+func (v *Variable) use(s *ops.Scope, op string, f func(*ops.Scope, *txn.Use) ops.Handle) (result ops.Handle) {
 	if v == nil || v.device == nil {
 		return s.Fail(op, errNoVariable)
-	}
-	t := steps.Attach[transaction](s)
-	if t == nil {
-		return s.Fail(op, s.Err())
 	}
 	if s.Device() != v.device {
 		s = s.On(v.device)
 	}
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	u, err := t.useOf(s, v)
+	err := txn.With((*step.Scope)(s), txn.CellOf(v), func(u *txn.Use) { result = f(s, u) })
 	if err != nil {
 		return s.Fail(op, err)
 	}
-	return f(s, u)
+	return result
 }
 
 var errNoVariable = invalid.Argument("the variable is nil or zero; make one with variable.New")
-
-func (v *Variable) errDestroyed() error {
-	return tensor.Errorf(tensor.FailedPrecondition, "variable %q has been destroyed; make a new one", v.name)
-}

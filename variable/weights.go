@@ -8,14 +8,11 @@ import (
 	"strconv"
 
 	"github.com/lockstep/lockstep/customdevice"
-	"github.com/lockstep/lockstep/device/cpu"
 	"github.com/lockstep/lockstep/internal/atomicfile"
-	"github.com/lockstep/lockstep/internal/facts"
 	"github.com/lockstep/lockstep/internal/invalid"
-	"github.com/lockstep/lockstep/internal/memory"
+	"github.com/lockstep/lockstep/internal/step"
 	"github.com/lockstep/lockstep/internal/tensorfile"
 	"github.com/lockstep/lockstep/ops"
-	"github.com/lockstep/lockstep/parallel"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -55,7 +52,6 @@ func save(ctx context.Context, variables []*Variable, metadata map[string]string
 			header.Entries, places[e.Name] = append(header.Entries, e), place{v, replica}
 		}
 	}
-	ctx = sharing(ctx, variables)
 	parts, err := snapshot(ctx, variables)
 	if err != nil {
 		return err
@@ -66,7 +62,8 @@ func save(ctx context.Context, variables []*Variable, metadata map[string]string
 		}
 	}()
 	read := func(e tensorfile.Entry) (*tensor.Tensor, error) {
-		return parts[places[e.Name].variable][places[e.Name].replica].Read(ctx)
+		at := places[e.Name]
+		return step.Handle(parts[at.variable][at.replica]).View(ctx) // which saves a copy of a large variable
 	}
 	return publish(func(w io.Writer) error { return tensorfile.WriteSafetensors(w, header, metadata != nil, read) })
 }
@@ -115,22 +112,4 @@ func distinct(variables []*Variable) (unique []*Variable, err error) {
 		}
 	}
 	return unique, nil
-}
-
-// sharing saves a copy of every large variable, if only our own devices would see that.
-func sharing(ctx context.Context, variables []*Variable) context.Context {
-	if ctx == nil || slices.ContainsFunc(variables, func(v *Variable) bool { return isWrapped(v.device) }) {
-		return ctx
-	}
-	return memory.WithSharing(ctx)
-}
-
-func isWrapped(device customdevice.Device) bool {
-	switch d := device.(type) {
-	case *cpu.Device:
-		return false
-	case *parallel.Device, facts.Spread:
-		return slices.ContainsFunc(d.(customdevice.Topology).Components(), isWrapped)
-	}
-	return true
 }

@@ -18,9 +18,9 @@ import (
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/dataset"
+	"github.com/lockstep/lockstep/internal/cancellation"
 	"github.com/lockstep/lockstep/nn"
 	"github.com/lockstep/lockstep/ops"
-	"github.com/lockstep/lockstep/tensor"
 	"github.com/lockstep/lockstep/train"
 	"github.com/lockstep/lockstep/variable"
 )
@@ -168,7 +168,7 @@ func (t *trainer) fit(ctx context.Context, training examples, log io.Writer) err
 	done, err := train.Fit(ctx, job)
 	t.result.Steps, t.result.Loss, t.result.ResumedAtStep = done.Steps, &done.Loss, done.ResumedAt
 	t.result.SamplesPerSecond = rate(display.seen, time.Since(start))
-	switch interrupted := ctx.Err() != nil && tensor.CodeOf(err) == tensor.Canceled; {
+	switch interrupted := cancellation.Only(ctx, err); {
 	case interrupted && t.checkpoint != "":
 		return fmt.Errorf("interrupted after step %d, which is saved in %q; run the same command to go on", done.Steps, t.checkpoint)
 	case interrupted:

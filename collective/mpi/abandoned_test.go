@@ -13,7 +13,7 @@ import (
 	kit "github.com/lockstep/lockstep/internal/testkit"
 )
 
-// lateEnd is a context that ends once a send is under way: Send asks for Done first when it waits for its turn.
+// lateEnd is a context that ends once a send is under way: Send asks for Done first when it takes the send lock.
 type lateEnd struct {
 	context.Context
 	cancel context.CancelFunc
@@ -52,5 +52,6 @@ func abandonASend(ctx context.Context, job *mpi.Job) {
 }
 
 func TestMemoryMayBeFreedOnceItsSendIsGivenUp(t *testing.T) {
+	t.Parallel()
 	onEachMPI(t, func(t *testing.T, launch kit.Launcher) { runRanks(t, launch, 2, "abandon") })
 }

@@ -24,7 +24,7 @@ func Example() {
 		log.Fatal(err)
 	}
 	sum, err := ops.Eval(ctx, device, func(s *ops.Scope) ops.Handle { return parallel.Sum(s, parallel.DeviceIndex(s)) })
-	if err = errors.Join(err, device.Close(), job.Finalize(ctx)); err != nil {
+	if err := errors.Join(err, device.Close(), job.Finalize(ctx)); err != nil {
 		log.Fatal(err)
 	}
 	if job.Rank() == 0 {

@@ -70,6 +70,7 @@ func expectRefusal(t *testing.T, cmd *exec.Cmd, words string) {
 }
 
 func TestMPIStartsWithoutRegistrationCachesAndForAnyThread(t *testing.T) {
+	t.Parallel()
 	onEachMPI(t, func(t *testing.T, launch kit.Launcher) {
 		got := settingsOf(t, oneRank(t, launch))
 		for name, want := range cachesOff {
@@ -81,6 +82,7 @@ func TestMPIStartsWithoutRegistrationCachesAndForAnyThread(t *testing.T) {
 }
 
 func TestACacheThatTheUserAsksForIsLeftAlone(t *testing.T) {
+	t.Parallel()
 	onEachMPI(t, func(t *testing.T, launch kit.Launcher) {
 		got := settingsOf(t, oneRank(t, launch, "UCX_RCACHE_ENABLE=y", "OMPI_MCA_opal_leave_pinned=1", "FI_MR_CACHE_MAX_COUNT=7", "MV2_USE_LAZY_MEM_UNREGISTER=no"))
 		kit.Equal(t, got["Open MPI caches"]+got["UCX can cache"], "true")
@@ -89,6 +91,7 @@ func TestACacheThatTheUserAsksForIsLeftAlone(t *testing.T) {
 }
 
 func TestAnMPIMustAllowCallsFromSeveralThreadsInTurn(t *testing.T) {
+	t.Parallel()
 	upTo := func(level string) *exec.Cmd {
 		cmd := oneRank(t, kit.MPIs["Open MPI"])
 		cmd.Env = append(cmd.Env, "LOCKSTEP_MPI="+kit.SharedLibrary(t, "testdata/level.c", "-DLEVEL="+level, "-Wl,--no-as-needed", "-l:libmpi.so.40"))
@@ -99,11 +102,15 @@ func TestAnMPIMustAllowCallsFromSeveralThreadsInTurn(t *testing.T) {
 }
 
 func TestAMissingLibrarySaysWhatToInstall(t *testing.T) {
+	for name := range cachesOff {
+		t.Setenv(name, "") // Init sets them, and the ranks of other tests must not inherit that
+	}
 	_, err := mpi.Init(mpi.WithLibrary(filepath.Join(t.TempDir(), "libmpi.so")))
 	kit.Error(t, err, tensor.NotFound, "install Open MPI or MPICH", "LOCKSTEP_MPI")
 }
 
 func TestTheStandardBinaryInterfaceIsRefusedByName(t *testing.T) {
+	t.Parallel()
 	library := filepath.Join(os.Getenv("LOCKSTEP_TEST_MPICH"), "lib/libmpi_abi.so.1")
 	expectRefusal(t, oneRank(t, kit.MPIs["MPICH"], "LOCKSTEP_MPI="+library), "binary interface of MPI 5")
 }
@@ -115,6 +122,7 @@ func withoutLauncher(t *testing.T) []string {
 }
 
 func TestAnotherMPIsLauncherIsNoticed(t *testing.T) {
+	t.Parallel()
 	// The ranks have a folder each, since Open MPI's that start alone and at once race to make theirs.
 	cmd := kit.MPIs["MPICH"](t, 1, os.Args[0], asRank, "tree", ":", "-np", "1", "-env", "TMPDIR", t.TempDir(), os.Args[0], asRank, "tree")
 	cmd.Env = append(cmd.Env, withoutLauncher(t)...)
@@ -122,6 +130,7 @@ func TestAnotherMPIsLauncherIsNoticed(t *testing.T) {
 }
 
 func TestALauncherThatIsNoMPIsIsNoticed(t *testing.T) {
+	t.Parallel()
 	for _, variable := range []string{"WORLD_SIZE", "SLURM_STEP_NUM_TASKS"} {
 		alone := func(size string) *exec.Cmd {
 			cmd := exec.CommandContext(t.Context(), os.Args[0], asRank, "settings")
@@ -134,6 +143,7 @@ func TestALauncherThatIsNoMPIsIsNoticed(t *testing.T) {
 }
 
 func TestOneRankMayBeLaunchedWithinALargerJob(t *testing.T) {
+	t.Parallel()
 	onEachMPI(t, func(t *testing.T, launch kit.Launcher) {
 		settingsOf(t, oneRank(t, launch, "SLURM_STEP_NUM_TASKS=4", "WORLD_SIZE=2"))
 	})

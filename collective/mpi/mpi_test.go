@@ -116,6 +116,7 @@ var programs = map[string]func(context.Context, *collective.Comm) error{
 }
 
 func TestRealRanksFollowTheTreeAndSurviveFailures(t *testing.T) {
+	t.Parallel()
 	onEachMPI(t, func(t *testing.T, launch kit.Launcher) {
 		for name := range programs {
 			runRanks(t, launch, 4, name)

@@ -76,7 +76,8 @@ var received = make([]byte, collective.MaxMessage)
 
 func (r *Rank) Receive(in Letter, out *Letter) error {
 	from, size, err := r.current().Receive(r.call(in.Call).ctx, received)
-	if out.Rank, out.Payload = from, bytes.Clone(received[:size]); err != nil {
+	out.Rank, out.Payload = from, bytes.Clone(received[:size])
+	if err != nil {
 		out.Failure = err.Error()
 	}
 	return nil
@@ -98,7 +99,8 @@ var lastCall atomic.Int64
 func (p *proxy) ask(ctx context.Context, method string, in Letter) (out Letter, err error) {
 	in.Call = int(lastCall.Add(1))
 	defer context.AfterFunc(ctx, func() { _ = p.client.Call("Rank.Cancel", Letter{Call: in.Call}, &Letter{}) })()
-	if err = p.client.Call("Rank."+method, in, &out); out.Failure != "" {
+	err = p.client.Call("Rank."+method, in, &out)
+	if out.Failure != "" {
 		err = errors.New(out.Failure)
 	}
 	return out, err

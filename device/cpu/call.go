@@ -6,7 +6,6 @@ import (
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/guard"
 	"github.com/lockstep/lockstep/internal/invalid"
-	"github.com/lockstep/lockstep/internal/nodeclock"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -57,7 +56,8 @@ func (d *Device) call(ctx context.Context, site *customdevice.Site, op *customde
 	}
 	for i, v := range g.Outputs() {
 		shared, err := d.share(f.buffers[p.storageOf[v]], op.Results[i])
-		if results = append(results, shared...); err != nil {
+		results = append(results, shared...)
+		if err != nil {
 			d.freeAll(results)
 			return nil, err
 		}
@@ -107,9 +107,9 @@ func (f *frame) bind(d *Device, operands []customdevice.Buffer) (err error) {
 	for i := range f.storages {
 		switch s := &f.storages[i]; {
 		case s.input:
-			own, ok := operands[i].(*buffer)
-			if !ok || !d.holds(own) {
-				return d.whyNotHeld(operands[i])
+			own, err := d.own(operands[i])
+			if err != nil {
+				return err
 			}
 			if want := f.graph.Type(s.value); !own.typ.Fits(want) {
 				return invalid.Argument("operand %d is %v, and the graph takes %v", i, own.typ, want)
@@ -164,8 +164,12 @@ func (f *frame) unbind(d *Device) {
 }
 
 func (f *frame) run(ctx context.Context, d *Device, site customdevice.Site) error {
-	clock := nodeclock.From(ctx, f.graph)
-	clock.Ran(f.idle...)
+	ran := func(nodes []int) {
+		if site.Timer != nil {
+			site.Timer.Ran(f.graph, nodes...)
+		}
+	}
+	ran(f.idle)
 	for _, in := range f.instructions {
 		if err := ctx.Err(); err != nil {
 			return err
@@ -173,10 +177,10 @@ func (f *frame) run(ctx context.Context, d *Device, site customdevice.Site) erro
 		node := &f.graph.Nodes()[in.nodes[0]]
 		site.Line = node.Line
 		if err := f.execute(ctx, &site, in); err != nil {
-			clock.Ran(in.nodes[0])
+			ran(in.nodes[:1])
 			return &customdevice.CallError{Call: node.Op.Name, Device: d.name, Replica: site.Replica, Replicas: site.Replicas, Line: node.Line, Err: err}
 		}
-		clock.Ran(in.nodes...)
+		ran(in.nodes)
 	}
 	return nil
 }

@@ -14,11 +14,12 @@ import (
 	"sync/atomic"
 
 	"github.com/lockstep/lockstep/customdevice"
-	"github.com/lockstep/lockstep/internal/invalid"
+	"github.com/lockstep/lockstep/internal/driver"
 	"github.com/lockstep/lockstep/internal/kernel"
 	"github.com/lockstep/lockstep/internal/machine"
 	"github.com/lockstep/lockstep/internal/memory"
 	"github.com/lockstep/lockstep/internal/option"
+	"github.com/lockstep/lockstep/internal/owned"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -29,10 +30,13 @@ func Kernels() string { return kernel.Name() }
 // any size, or returned to the system. It is safe for concurrent use.
 type Device struct {
 	customdevice.Base
+	native
 	name   customdevice.Name
 	pool   pool
 	closed atomic.Bool
 }
+
+type native = driver.Native
 
 // An Option configures a Device.
 type Option func(*settings)
@@ -52,6 +56,7 @@ func defaultLimit() int64 { return machine.Memory() / 4 * 3 }
 // New returns the device CPU:index.
 func New(index int, options ...Option) *Device {
 	d := &Device{name: customdevice.LocalName("CPU", index)}
+	d.native = driver.NewNative(d, driver.Shortcuts{View: d.view})
 	d.pool.limit = defaultLimit()
 	option.Apply((*settings)(d), options)
 	return d
@@ -78,11 +83,10 @@ func (d *Device) Memory() MemoryStats { return d.pool.stats() }
 
 // A buffer is one reference to a block.
 type buffer struct {
-	owner  *Device
+	owned.Tag[Device]
 	typ    customdevice.Type
 	block  *block
 	tensor *tensor.Tensor
-	freed  atomic.Bool
 	self   [1]customdevice.Buffer // saves allocating the slice for a single result
 }
 
@@ -96,7 +100,7 @@ func (d *Device) Upload(ctx context.Context, _ customdevice.Site, t *tensor.Tens
 	if d.closed.Load() {
 		return nil, errClosed
 	}
-	if loan := memory.Borrow(t); loan != nil || len(t.Bytes()) >= minShared && memory.Sharing(ctx) {
+	if loan := memory.Borrow(t); loan != nil {
 		return d.adopt(t, loan)
 	}
 	b, err := d.allocate(customdevice.TypeOf(t))
@@ -107,9 +111,6 @@ func (d *Device) Upload(ctx context.Context, _ customdevice.Site, t *tensor.Tens
 	return b, nil
 }
 
-// minShared is the least size of a tensor whose copy is worth saving.
-const minShared = 1 << 20
-
 func (d *Device) adopt(t *tensor.Tensor, loan *memory.Loan) (customdevice.Buffer, error) {
 	b, err := d.pool.adopt(t.Bytes())
 	if err != nil {
@@ -118,18 +119,16 @@ func (d *Device) adopt(t *tensor.Tensor, loan *memory.Loan) (customdevice.Buffer
 	}
 	b.block.loan = loan
 	b.block.references.Store(1)
-	b.owner, b.typ, b.tensor = d, customdevice.TypeOf(t), t
+	owned.Claim(&b.Tag, d)
+	b.typ, b.tensor = customdevice.TypeOf(t), t
 	return b, nil
 }
 
 // Download implements [customdevice.Device].
 func (d *Device) Download(ctx context.Context, _ customdevice.Site, b customdevice.Buffer) (*tensor.Tensor, error) {
-	own, ok := b.(*buffer)
-	if !ok || !d.holds(own) {
-		return nil, d.whyNotHeld(b)
-	}
-	if memory.Sharing(ctx) {
-		return own.tensor, nil
+	own, err := d.own(b)
+	if err != nil {
+		return nil, err
 	}
 	data, err := memory.TryNew(len(own.tensor.Bytes()))
 	if err != nil {
@@ -138,6 +137,15 @@ func (d *Device) Download(ctx context.Context, _ customdevice.Site, b customdevi
 	copy(data, own.tensor.Bytes())
 	runtime.KeepAlive(d)
 	return tensor.WrapBytes(own.typ.DType, own.typ.Shape(), data)
+}
+
+// view is Download without the copy.
+func (d *Device) view(b customdevice.Buffer) *tensor.Tensor {
+	own, err := d.own(b)
+	if err != nil {
+		return nil
+	}
+	return own.tensor
 }
 
 // Execute implements [customdevice.Device]. It declines ops that have no host kernel.
@@ -175,9 +183,9 @@ func (d *Device) compute(ctx context.Context, site *customdevice.Site, kernel cu
 		unreturned, tensors = append(unreturned, b), append(tensors, b.tensor)
 	}
 	for _, b := range operands {
-		own, ok := b.(*buffer)
-		if !ok || !d.holds(own) {
-			return nil, d.whyNotHeld(b)
+		own, err := d.own(b)
+		if err != nil {
+			return nil, err
 		}
 		tensors = append(tensors, own.tensor)
 	}
@@ -195,12 +203,16 @@ func (d *Device) compute(ctx context.Context, site *customdevice.Site, kernel cu
 // Free implements [customdevice.Device]. Freeing a buffer again does nothing.
 func (d *Device) Free(b customdevice.Buffer) {
 	own, ok := b.(*buffer)
-	if !ok || own.freed.Swap(true) {
+	if !ok {
+		return
+	}
+	owner := owned.Free(&own.Tag)
+	if owner == nil {
 		return
 	}
 	if own.block.references.Add(-1) == 0 {
 		defer own.block.loan.Release()
-		own.owner.pool.put(own.block)
+		owner.pool.put(own.block)
 	}
 	own.block, own.tensor = nil, nil // its neighbours in the slab may live long
 }
@@ -215,16 +227,11 @@ func (d *Device) Close() error {
 
 var errClosed = tensor.Errorf(tensor.FailedPrecondition, "the device is closed; make a new one")
 
-func (d *Device) holds(b *buffer) bool { return b.owner == d && !b.freed.Load() && !d.closed.Load() }
-
-func (d *Device) whyNotHeld(b customdevice.Buffer) error {
+func (d *Device) own(b customdevice.Buffer) (*buffer, error) {
 	if d.closed.Load() {
-		return errClosed
+		return nil, errClosed
 	}
-	if own, ok := b.(*buffer); ok && own.owner == d {
-		return tensor.Errorf(tensor.FailedPrecondition, "the buffer has been freed")
-	}
-	return invalid.Argument("the buffer belongs to another device; transfer it first")
+	return owned.By[*buffer](d, b)
 }
 
 func (d *Device) allocate(t customdevice.Type) (*buffer, error) {
@@ -248,18 +255,19 @@ func (d *Device) allocate(t customdevice.Type) (*buffer, error) {
 		block.typ = t
 	}
 	block.references.Store(1)
-	b.owner, b.typ, b.tensor = d, t, block.tensor
+	owned.Claim(&b.Tag, d)
+	b.typ, b.tensor = t, block.tensor
 	return b, nil
 }
 
 func (d *Device) share(operand customdevice.Buffer, t customdevice.Type) ([]customdevice.Buffer, error) {
-	source, ok := operand.(*buffer)
-	if !ok || !d.holds(source) {
-		return nil, d.whyNotHeld(operand)
+	source, err := d.own(operand)
+	if err != nil {
+		return nil, err
 	}
-	b := &buffer{owner: d, typ: t, block: source.block, tensor: source.tensor}
+	b := &buffer{typ: t, block: source.block, tensor: source.tensor}
+	owned.Claim(&b.Tag, d)
 	if !t.Fits(source.typ) {
-		var err error
 		if b.tensor, err = tensor.WrapBytes(t.DType, t.Shape(), source.tensor.Bytes()); err != nil {
 			return nil, err
 		}

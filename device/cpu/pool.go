@@ -93,7 +93,7 @@ func (p *pool) adopt(data []byte) (*buffer, error) {
 		return nil, err
 	}
 	b := p.lend(&block{memory: data, adopted: true}, int64(rounded))
-	if len(data) >= minShared {
+	if len(data) >= memory.WorthSharing {
 		p.shrink(0) // it stands in for what the pool would have given
 	} else {
 		p.shrink(p.allowance(0, trimSlack))

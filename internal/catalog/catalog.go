@@ -46,9 +46,9 @@ type Op struct {
 	// The shape rule: either Shape or Types.
 	Shape func(attrs Attrs, in []Type) ([]Type, error)
 	Types func(attrs Attrs, in []Type, replicas int) ([]Type, error)
-	// OwnTypes is Types for a worker, which knows the shapes of only one replica. If it is nil, the kernel has to check
-	// that it has filled its results.
-	OwnTypes func(op *Op, attrs Attrs, in []Type, site ir.Site) ([]Type, error)
+	// Alone restates a call for a worker, which knows the shapes of only one replica, as one in which every replica has
+	// its operands. If an op with Types has none, its kernel has to check that it has filled its results.
+	Alone func(attrs Attrs, site ir.Site) (Attrs, ir.Site, error)
 
 	// How it is computed: by a kernel, by simpler ops, or both. Without a Gradient, its decomposition is differentiated.
 	Kernel    Kernel

@@ -20,7 +20,7 @@ func collectiveOps() []Op {
 			Kernel: together(func(ctx context.Context, t turn) error {
 				return collective.AllReduceTensors(ctx, t.comm, t.out, t.in, reductionOf(t.attrs), t.label)
 			}),
-			OwnTypes: uniformly, Gradient: allReduceGradient, InPlace: true,
+			Alone: uniform, Gradient: allReduceGradient, InPlace: true,
 		},
 		{
 			Name: "Broadcast", Collective: true, Operands: 1, Attrs: attrKinds{"root": ir.Int}, Types: broadcastType,
@@ -31,7 +31,7 @@ func collectiveOps() []Op {
 				}
 				return dst, collective.Broadcast(ctx, t.comm, dst, t.attrs.Int("root"), t.label)
 			}),
-			OwnTypes: uniformly,
+			Alone:    uniform,
 			Gradient: byOperand(func(b builder, c Backward, g Value) Value { return b.masked(b.isReplica(c.Attrs.Int("root")), g) }),
 		},
 		{
@@ -48,7 +48,7 @@ func collectiveOps() []Op {
 		{
 			Name: "OwnRows", Operands: 2, FirstLike: 2, Attrs: attrKinds{"offsets": ir.Ints}, Effect: ByReplica,
 			Doc:   "The part of a that AllGather would fill from this replica's b. It begins at the replica's entry of offsets, in elements.",
-			Types: ownRowsType, OwnTypes: ownRowsOnReplica,
+			Types: ownRowsType, Alone: ownRowsAlone,
 			Kernel: func(_ context.Context, site ir.Site, attrs Attrs, in, out []*tensor.Tensor) error {
 				copy(out[0].Bytes(), in[0].Bytes()[attrs.Ints("offsets")[site.Replica]*in[0].DType().Size():])
 				return nil
@@ -160,12 +160,12 @@ func ownRowsType(attrs Attrs, in []Type, replicas int) ([]Type, error) {
 	return []Type{in[1].WithDType(in[0].DType).WithKind(ir.PerDevice)}, nil
 }
 
-func ownRowsOnReplica(op *Op, attrs Attrs, in []Type, site ir.Site) ([]Type, error) {
+func ownRowsAlone(attrs Attrs, site ir.Site) (Attrs, ir.Site, error) {
 	offsets := attrs.Ints("offsets")
 	if len(offsets) != site.Replicas {
-		return nil, invalid.Argument("there are %d offsets for %d replicas", len(offsets), site.Replicas)
+		return nil, site, invalid.Argument("there are %d offsets for %d replicas", len(offsets), site.Replicas)
 	}
-	return op.Infer(Attrs{"offsets": offsets[site.Replica:][:1]}, in, 1)
+	return Attrs{"offsets": offsets[site.Replica:][:1]}, ir.Site{Replicas: 1}, nil
 }
 
 func (b builder) isReplica(replica int) Value {

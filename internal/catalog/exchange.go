@@ -22,7 +22,7 @@ func exchangeOps() []Op {
 				clear(t.out[0].Bytes())
 				return typedReductions[t.in[0].DType()](ctx, t, false)
 			}),
-			OwnTypes: uniformly,
+			Alone: uniform,
 			Gradient: byOperand(func(b builder, c Backward, g Value) Value {
 				return b.throughReduction(c, 0, b.with("Broadcast", Attrs{"root": c.Attrs.Int("root")}, g))
 			}),
@@ -31,7 +31,7 @@ func exchangeOps() []Op {
 			Name: "ReduceScatter", Collective: true, Operands: 1, Attrs: attrKinds{"reduction": ir.String}, Types: reduceScatteredType,
 			Doc:      "The rows of the result of AllReduce, split among the replicas as Shard splits them.",
 			Kernel:   together(func(ctx context.Context, t turn) error { return typedReductions[t.in[0].DType()](ctx, t, true) }),
-			OwnTypes: uniformly,
+			Alone:    uniform,
 			Gradient: byOperand(func(b builder, c Backward, g Value) Value { return b.throughReduction(c, 0, b.op("AllGather", g)) }),
 		},
 		{

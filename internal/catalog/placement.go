@@ -27,15 +27,15 @@ func placementOps() []Op {
 		}),
 		view(Op{
 			Name: "Vary", Doc: "a, as a per-device value.", Operands: 1,
-			Types:    func(_ Attrs, in []Type, _ int) ([]Type, error) { return []Type{in[0].WithKind(ir.PerDevice)}, nil },
-			OwnTypes: uniformly, Gradient: byOperand(same),
+			Types: func(_ Attrs, in []Type, _ int) ([]Type, error) { return []Type{in[0].WithKind(ir.PerDevice)}, nil },
+			Alone: uniform, Gradient: byOperand(same),
 		}),
 		{
 			Name: "DeviceIndex", Doc: "The replica's index, as an int32 scalar.", Effect: ByReplica,
 			Types: func(Attrs, []Type, int) ([]Type, error) {
 				return []Type{ir.NewType(tensor.Int32, nil).WithKind(ir.PerDevice)}, nil
 			},
-			OwnTypes: uniformly,
+			Alone: uniform,
 			Kernel: func(_ context.Context, site ir.Site, _ Attrs, _, out []*tensor.Tensor) error {
 				copy(out[0].Bytes(), kernel.Element(tensor.Int32, float64(site.Replica)))
 				return nil

@@ -48,14 +48,8 @@ func view(op Op) Op {
 	return op
 }
 
-// uniformly is the OwnTypes of an op whose operands have the same shapes on all replicas.
-func uniformly(op *Op, attrs Attrs, in []Type, site ir.Site) ([]Type, error) {
-	results, err := op.Infer(attrs, in, site.Replicas)
-	for i, t := range results {
-		results[i] = t.Part(site.Replica, site.Replica+1)
-	}
-	return results, err
-}
+// uniform is the Alone of an op whose operands have the same shapes on all replicas.
+func uniform(attrs Attrs, site ir.Site) (Attrs, ir.Site, error) { return attrs, site, nil }
 
 // broadcastShapes follows NumPy: shapes align at their last axes, and a length of 1 stretches.
 func broadcastShapes(a, b tensor.Shape) (tensor.Shape, bool) {

@@ -22,11 +22,13 @@ import (
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 func TestConfigureAppliesThePublicOptions(t *testing.T) {
+	t.Parallel()
 	kit.Equal(t, ccl.Configure([]collective.Option{}).Timeout(), 10*time.Minute)
 	kit.Equal(t, ccl.Configure([]collective.Option{nil, collective.WithTimeout(time.Second)}).Timeout(), time.Second)
 }
 
 func TestExpandedMembersAreRankedByProcess(t *testing.T) {
+	t.Parallel()
 	kit.OK(t, collective.RunOver(t.Context(), testutil.MemoryTransports(2), func(ctx context.Context, c *collective.Comm) error {
 		members, err := (*ccl.Comm)(c).Expand(ctx, 1+c.Rank())
 		if err != nil {
@@ -51,6 +53,7 @@ func TestExpandedMembersAreRankedByProcess(t *testing.T) {
 }
 
 func TestADuplicatesCallsNeverMeetTheOriginals(t *testing.T) {
+	t.Parallel()
 	kit.Error(t, collective.Run(t.Context(), 2, func(ctx context.Context, c *collective.Comm) error {
 		duplicate := (*collective.Comm)((*ccl.Comm)(c).Duplicate(1))
 		kit.OK(t, collective.Barrier(ctx, duplicate))

@@ -5,10 +5,9 @@ package foreign
 import (
 	"context"
 	"sync"
-	"sync/atomic"
 
 	"github.com/lockstep/lockstep/customdevice"
-	"github.com/lockstep/lockstep/internal/invalid"
+	"github.com/lockstep/lockstep/internal/owned"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -28,10 +27,9 @@ func NewTable(release func(object uintptr)) *Table {
 }
 
 type buffer struct {
-	table  *Table
+	owned.Tag[Table]
 	object uintptr
 	typ    customdevice.Type
-	freed  atomic.Bool
 }
 
 func (b *buffer) Type() customdevice.Type { return b.typ }
@@ -45,13 +43,11 @@ func (t *Table) Use(ctx context.Context, buffers []customdevice.Buffer, f func(o
 	}
 	objects := make([]uintptr, len(buffers))
 	for i, b := range buffers {
-		own, ok := b.(*buffer)
-		if !ok || own.table != t {
-			return invalid.Argument("the buffer belongs to another device; transfer it first")
+		own, err := owned.By[*buffer](t, b)
+		if err != nil {
+			return err
 		}
-		if objects[i] = own.object; own.freed.Load() {
-			return tensor.Errorf(tensor.FailedPrecondition, "the buffer has been freed")
-		}
+		objects[i] = own.object
 	}
 	if err := ctx.Err(); err != nil {
 		return err
@@ -64,7 +60,9 @@ func (t *Table) Hold(object uintptr, typ customdevice.Type) customdevice.Buffer 
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.counts[object]++
-	return &buffer{table: t, object: object, typ: typ}
+	b := &buffer{object: object, typ: typ}
+	owned.Claim(&b.Tag, t)
+	return b
 }
 
 // Free gives up a buffer, unless that has been done.
@@ -76,8 +74,8 @@ func (t *Table) Free(b customdevice.Buffer) {
 
 // Drop is Free within Use.
 func (t *Table) Drop(b customdevice.Buffer) {
-	own, ok := b.(*buffer)
-	if !ok || own.table != t || own.freed.Swap(true) || t.closed {
+	own, err := owned.By[*buffer](t, b)
+	if err != nil || owned.Free(&own.Tag) == nil || t.closed {
 		return
 	}
 	t.mu.Lock()

@@ -19,19 +19,15 @@ const maxOps = 1 << 8
 // loopsByType holds an op's plain Go loops by the type of its last operand.
 type loopsByType map[tensor.DType]loop
 
-// Only define writes these, while the package's variables are initialized.
-var (
-	definitions []loopsByType // by Op
-	opsByName   = map[string]Op{}
-)
+// definitions is indexed by Op. Only define writes it, while the package's variables are initialized.
+var definitions []loopsByType
 
-func define(name string, loops loopsByType) Op {
+func define(loops loopsByType) Op {
 	if len(definitions) == maxOps {
 		panic("kernel: too many elementwise ops; widen Op")
 	}
 	op := Op(len(definitions))
 	definitions = append(definitions, loops)
-	opsByName[name] = op
 	return op
 }
 
@@ -41,11 +37,6 @@ type loop func(dst, a, b, c *byte, n, repeated int)
 
 // maxRun bounds the elements of one call to a loop, since assembly cannot be preempted.
 const maxRun = 1 << 15
-
-// Supports reports whether op works on operands of the given type. For Where, that is the type of the two choices.
-func (op Op) Supports(dtype tensor.DType) bool {
-	return dtype < dtypeCount && active.loops[op][dtype] != nil
-}
 
 // Elementwise applies op to operands that broadcast to the shape of out.
 func Elementwise(ctx context.Context, op Op, out *tensor.Tensor, in ...*tensor.Tensor) error {

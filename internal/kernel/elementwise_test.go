@@ -1,6 +1,7 @@
 package kernel
 
 import (
+	"fmt"
 	"math"
 	"math/rand/v2"
 	"reflect"
@@ -33,10 +34,10 @@ func sameBits(a, b float64) bool {
 func TestAssemblyGivesTheBitsOfPlainGo(t *testing.T) {
 	sets := usable()
 	plain, fastest := sets[0], sets[len(sets)-1]
-	for name, op := range opsByName {
+	for op := range Op(len(definitions)) {
 		for dtype := range dtypeCount {
 			if reflect.ValueOf(fastest.loops[op][dtype]).Pointer() != reflect.ValueOf(plain.loops[op][dtype]).Pointer() {
-				t.Run(name+"/"+dtype.String(), func(t *testing.T) { compareLoops(t, sets, op, dtype) })
+				t.Run(fmt.Sprintf("op%d/%v", op, dtype), func(t *testing.T) { compareLoops(t, sets, op, dtype) })
 			}
 		}
 	}

@@ -6,40 +6,40 @@ import (
 	"github.com/lockstep/lockstep/tensor"
 )
 
-// The elementwise operations, each under the name of the op that it computes. One that is defined here can run by
+// The elementwise operations. One that is defined here can run by
 // itself and in a [Chain], through the same loops. Assembly may replace a loop, and must give its bits.
 var (
-	Exp            = define("Exp", loopsByType{tensor.Float32: unary(exp32), tensor.Float64: unary(math.Exp)})
-	Tanh           = define("Tanh", loopsByType{tensor.Float32: unary(odd(tanhOfMagnitude)), tensor.Float64: unary(math.Tanh)})
-	Erf            = define("Erf", loopsByType{tensor.Float32: unary(odd(erfOfMagnitude)), tensor.Float64: unary(math.Erf)})
-	Sigmoid        = define("Sigmoid", loopsByType{tensor.Float32: unary(sigmoid(exp32)), tensor.Float64: unary(sigmoid(math.Exp))})
-	Log            = define("Log", onFloats(math.Log))
-	Sqrt           = define("Sqrt", onFloats(math.Sqrt))
-	Softplus       = define("Softplus", onFloats(func(x float64) float64 { return max(x, 0) + math.Log1p(math.Exp(-math.Abs(x))) }))
-	FlushDenormals = define("FlushDenormals", loopsByType{tensor.Float32: flushBelow[float32](0x1p-126), tensor.Float64: flushBelow[float64](0x1p-1022)})
+	Exp            = define(loopsByType{tensor.Float32: unary(exp32), tensor.Float64: unary(math.Exp)})
+	Tanh           = define(loopsByType{tensor.Float32: unary(odd(tanhOfMagnitude)), tensor.Float64: unary(math.Tanh)})
+	Erf            = define(loopsByType{tensor.Float32: unary(odd(erfOfMagnitude)), tensor.Float64: unary(math.Erf)})
+	Sigmoid        = define(loopsByType{tensor.Float32: unary(sigmoid(exp32)), tensor.Float64: unary(sigmoid(math.Exp))})
+	Log            = define(onFloats(math.Log))
+	Sqrt           = define(onFloats(math.Sqrt))
+	Softplus       = define(onFloats(func(x float64) float64 { return max(x, 0) + math.Log1p(math.Exp(-math.Abs(x))) }))
+	FlushDenormals = define(loopsByType{tensor.Float32: flushBelow[float32](0x1p-126), tensor.Float64: flushBelow[float64](0x1p-1022)})
 
-	And   = define("And", loopsByType{tensor.Bool: binary(func(a, b bool) bool { return a && b })})
-	Or    = define("Or", loopsByType{tensor.Bool: binary(func(a, b bool) bool { return a || b })})
-	Not   = define("Not", loopsByType{tensor.Bool: unary(func(a bool) bool { return !a })})
-	Where = define("Where", bySize(map[int]loop{1: where[uint8], 2: where[uint16], 4: where[uint32], 8: where[uint64]}))
-	Cast  = define("Cast", nil) // only in a Chain, which calls Convert
+	And   = define(loopsByType{tensor.Bool: binary(func(a, b bool) bool { return a && b })})
+	Or    = define(loopsByType{tensor.Bool: binary(func(a, b bool) bool { return a || b })})
+	Not   = define(loopsByType{tensor.Bool: unary(func(a bool) bool { return !a })})
+	Where = define(bySize(map[int]loop{1: where[uint8], 2: where[uint16], 4: where[uint32], 8: where[uint64]}))
+	Cast  = define(nil) // only in a Chain, which calls Convert
 
 	// These get their other loops from numberLoops or integerLoops, since only a generic function can write one for each type.
-	Add          = define("Add", nil)
-	Sub          = define("Sub", nil)
-	Mul          = define("Mul", nil)
-	Div          = define("Div", nil)
-	MulAdd       = define("MulAdd", nil)
-	Maximum      = define("Maximum", nil)
-	Minimum      = define("Minimum", nil)
-	Neg          = define("Neg", nil)
-	Abs          = define("Abs", onFloats(math.Abs))
-	Relu         = define("Relu", nil)
-	ReluGradient = define("ReluGradient", nil)
-	Equal        = define("Equal", loopsByType{tensor.Bool: binary(func(a, b bool) bool { return a == b })})
-	NotEqual     = define("NotEqual", loopsByType{tensor.Bool: binary(func(a, b bool) bool { return a != b })})
-	Less         = define("Less", nil)
-	LessEqual    = define("LessEqual", nil)
+	Add          = define(nil)
+	Sub          = define(nil)
+	Mul          = define(nil)
+	Div          = define(nil)
+	MulAdd       = define(nil)
+	Maximum      = define(nil)
+	Minimum      = define(nil)
+	Neg          = define(nil)
+	Abs          = define(onFloats(math.Abs))
+	Relu         = define(nil)
+	ReluGradient = define(nil)
+	Equal        = define(loopsByType{tensor.Bool: binary(func(a, b bool) bool { return a == b })})
+	NotEqual     = define(loopsByType{tensor.Bool: binary(func(a, b bool) bool { return a != b })})
+	Less         = define(nil)
+	LessEqual    = define(nil)
 )
 
 func numberLoops[T number]() map[Op]loop {

@@ -1,50 +1,58 @@
 package memory
 
-import (
-	"sync"
-	"sync/atomic"
-)
+import "sync"
 
-// A Loan is memory that someone else owns. It goes back when its last holder has let go.
+// A Loan lets CPU devices keep a tensor's memory in place of a copy. The memory goes back when its last holder has let go.
 type Loan struct {
-	giveBack func()
-	holders  int
+	giveBack func() // nil for memory on Go's heap
+
+	mu      sync.Mutex // guards the rest
+	holders int        // the lender among them, until it ends the loan
+	ended   bool       // nobody else can join
 }
 
-var (
-	lending sync.Mutex
-	loans   = map[any]*Loan{} // that can still be joined, by the tensor
-	open    atomic.Int32
-)
+// Terms is embedded in a tensor, to whose methods it adds none. So a loan travels with its tensor, through any wrapper.
+type Terms struct{ loan *Loan }
 
-// Lend lets CPU devices keep a tensor's memory in place of a copy, until end is called. For memory on Go's heap,
-// giveBack is nil.
-func Lend(tensor any, giveBack func()) (end func()) {
-	l := &Loan{giveBack, 1}
-	lending.Lock()
-	defer lending.Unlock()
-	loans[tensor] = l
-	open.Add(1)
+func (t *Terms) embedded() *Terms { return t }
+
+// A Lendable is a *tensor.Tensor. One can be lent only before another goroutine has seen it.
+type Lendable interface{ embedded() *Terms }
+
+// Lend offers a tensor whose memory someone else owns, until end is called.
+func Lend(t Lendable, giveBack func()) (end func()) {
+	l := &Loan{giveBack: giveBack, holders: 1}
+	t.embedded().loan = l
 	return func() {
-		lending.Lock()
-		delete(loans, tensor)
-		open.Add(-1)
-		lending.Unlock()
+		l.mu.Lock()
+		l.ended = true
+		l.mu.Unlock()
 		l.Release()
 	}
 }
 
-// Borrow returns the loan of a tensor, for the caller to release, or nil if it is not lent.
-func Borrow(tensor any) *Loan {
-	if open.Load() == 0 {
+// WorthSharing is the least size of a tensor whose copy is worth saving.
+const WorthSharing = 1 << 20
+
+// Donate offers for good a tensor of the given size that nobody will change, if it is large.
+func Donate(t Lendable, size int) {
+	if size >= WorthSharing {
+		Lend(t, nil)
+	}
+}
+
+// Borrow returns the loan of a tensor, for the caller to release, or nil if it is not on offer.
+func Borrow(t Lendable) *Loan {
+	l := t.embedded().loan
+	if l == nil {
 		return nil
 	}
-	lending.Lock()
-	defer lending.Unlock()
-	l := loans[tensor]
-	if l != nil {
-		l.holders++
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.ended {
+		return nil
 	}
+	l.holders++
 	return l
 }
 
@@ -53,10 +61,10 @@ func (l *Loan) Release() {
 	if l == nil {
 		return
 	}
-	lending.Lock()
+	l.mu.Lock()
 	l.holders--
 	last := l.holders == 0
-	lending.Unlock()
+	l.mu.Unlock()
 	if last && l.giveBack != nil {
 		l.giveBack()
 	}

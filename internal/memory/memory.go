@@ -2,7 +2,6 @@
 package memory
 
 import (
-	"context"
 	"unsafe"
 )
 
@@ -19,14 +18,3 @@ func roundUp(n, unit int) int { return (n + unit - 1) / unit * unit }
 func Bytes[T any](values []T) []byte {
 	return unsafe.Slice((*byte)(unsafe.Pointer(unsafe.SliceData(values))), len(values)*int(unsafe.Sizeof(values[0])))
 }
-
-type sharingKey struct{}
-
-// WithSharing lets CPU devices skip the copy in an upload or a download. Nobody may write to such a tensor, so no
-// wrapper may lie between, and a downloaded one is valid only while its buffer is.
-func WithSharing(ctx context.Context) context.Context {
-	return context.WithValue(ctx, sharingKey{}, true)
-}
-
-// Sharing reports whether ctx is from [WithSharing].
-func Sharing(ctx context.Context) bool { return ctx.Value(sharingKey{}) != nil }

@@ -8,7 +8,7 @@ import (
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/function"
-	"github.com/lockstep/lockstep/internal/kernel"
+	"github.com/lockstep/lockstep/internal/catalog"
 	"github.com/lockstep/lockstep/internal/optest"
 	kit "github.com/lockstep/lockstep/internal/testkit"
 	"github.com/lockstep/lockstep/ops"
@@ -17,10 +17,9 @@ import (
 
 func TestEveryElementwiseKernelKeepsItsBitsInAChain(t *testing.T) {
 	for _, op := range optest.All() {
-		_, linkable := kernel.Linkable(op.Name, tensor.Float32)
-		if !linkable {
+		if catalog.Of(op.Name).Loop == nil {
 			if op.Elementwise && kit.Must(customdevice.LookupOp(op.Name)).Kernel != nil {
-				t.Errorf("the kernel of %s cannot join a chain; define it under that name in internal/kernel/ops.go", op.Name)
+				t.Errorf("the kernel of %s cannot join a chain; give its record a Loop from internal/kernel/ops.go", op.Name)
 			}
 			continue
 		}

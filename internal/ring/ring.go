@@ -1,6 +1,6 @@
-// Package ring is a bounded queue between one producer and one consumer.
+// Package ring is a bounded queue from one producer to several readers, each of which sees every item.
 //
-// Unlike a channel, it takes no lock and copies nothing, an item keeps its slot until it has been dealt with, and
+// Unlike a channel, it takes no lock and copies nothing, an item keeps its slot until all have dealt with it, and
 // the producer can wait for that. Both sides park on channels, so it works under testing/synctest.
 package ring
 
@@ -12,102 +12,146 @@ import (
 
 type cacheLine [64]byte
 
-// A Ring holds up to a fixed number of Ts.
+// A Ring holds up to a fixed number of Ts. Its methods are the producer's. Only the producer writes to a slot, and only
+// while no reader is at it.
 type Ring[T any] struct {
 	slots    []T
-	work     chan struct{}
+	readers  []Reader[T]
 	progress chan struct{}
-	asleep   atomic.Bool   // the consumer waits for work
-	awaited  atomic.Uint64 // if not 0, the producer waits until this many are done
+	laggards atomic.Int32 // the readers that the producer waits for
 	closed   atomic.Bool
-	spins    bool
 
 	_      cacheLine
 	pushed atomic.Uint64
 	_      cacheLine
-	done   atomic.Uint64
-	_      cacheLine
 
-	// Each side reads the other's counter only when its own copy says that it must.
-	producer cursor
-	_        cacheLine
-	consumer cursor
-	_        cacheLine
+	cursor
+	cleared uint64 // how many items had been pushed when the slots were last cleared
+	_       cacheLine
 }
 
+// A Reader takes a ring's items in order, on one goroutine.
+type Reader[T any] struct {
+	ring    *Ring[T]
+	spins   bool
+	work    chan struct{}
+	asleep  atomic.Bool   // it waits for work
+	awaited atomic.Uint64 // if not 0, the producer waits until this many are done
+
+	_    cacheLine
+	done atomic.Uint64
+	cursor
+	_ cacheLine
+}
+
+// A cursor is one side's own. That side reads the other's counter only when its copy says that it must.
 type cursor struct {
 	slot         int
 	count, other uint64
 }
 
 func (c *cursor) advance(slots int) uint64 {
-	if c.slot++; c.slot == slots {
+	c.slot++
+	if c.slot == slots {
 		c.slot = 0
 	}
 	c.count++
 	return c.count
 }
 
-// New returns an empty ring, whose consumer spins before it parks if asked.
-func New[T any](capacity int, spins bool) *Ring[T] { return Over(make([]T, capacity), spins) }
-
-// Over is New with the given slots, which must be zero. They are so again once the ring is closed and empty.
-func Over[T any](slots []T, spins bool) *Ring[T] {
-	return &Ring[T]{spins: spins, slots: slots, work: make(chan struct{}, 1), progress: make(chan struct{}, 1)}
+// New returns an empty ring over the slots, with a reader for each entry of spins. One that is true spins before it parks.
+func New[T any](slots []T, spins []bool) *Ring[T] {
+	r := &Ring[T]{slots: slots, readers: make([]Reader[T], len(spins)), progress: make(chan struct{}, 1)}
+	for i := range r.readers {
+		reader := &r.readers[i]
+		reader.ring, reader.spins, reader.work = r, spins[i], make(chan struct{}, 1)
+	}
+	return r
 }
 
-// Reserve returns a zero slot for the producer to fill and [Ring.Push]. If the ring is full, it waits until it is
+// Reader returns one of the readers.
+func (r *Ring[T]) Reader(i int) *Reader[T] { return &r.readers[i] }
+
+// Reserve returns a slot to fill and [Ring.Push], which may hold an old item. If the ring is full, it waits until it is
 // half empty, so that the two sides do not wake each other for every item.
 func (r *Ring[T]) Reserve() *T {
-	p, capacity := &r.producer, uint64(len(r.slots))
-	if p.count-p.other == capacity {
-		if p.other = r.done.Load(); p.count-p.other == capacity {
-			r.await(p.count - capacity/2)
-		}
+	capacity := uint64(len(r.slots))
+	if r.count-r.other == capacity {
+		r.other = r.slowest()
 	}
-	return &r.slots[p.slot]
+	if r.count-r.other == capacity {
+		r.await(r.count - capacity/2)
+	}
+	return &r.slots[r.slot]
 }
 
-// Push hands the reserved slot to the consumer.
+// Push hands the reserved slot to the readers.
 func (r *Ring[T]) Push() {
-	r.pushed.Store(r.producer.advance(len(r.slots)))
+	r.pushed.Store(r.advance(len(r.slots)))
 	r.wake()
 }
 
-// Empty tells the producer whether every item has been dealt with.
-func (r *Ring[T]) Empty() bool { return r.done.Load() == r.producer.count }
+// Empty reports whether every item has been dealt with.
+func (r *Ring[T]) Empty() bool { return r.slowest() == r.count }
 
-// Drain makes the producer wait until the ring is empty.
-func (r *Ring[T]) Drain() { r.await(r.producer.count) }
+// Drain waits until the ring is empty, and clears its slots.
+func (r *Ring[T]) Drain() {
+	if !r.Empty() {
+		r.await(r.count)
+	}
+	used := int(min(r.count-r.cleared, uint64(len(r.slots))))
+	clear(r.slots[max(r.slot-used, 0):r.slot])
+	clear(r.slots[len(r.slots)-max(used-r.slot, 0):])
+	r.cleared = r.count
+}
 
-// Close ends the consumer's loop once the ring is empty. Nothing may be pushed afterwards.
+// Close ends the readers' loops once they have dealt with every item. Nothing may be pushed afterwards.
 func (r *Ring[T]) Close() {
 	r.closed.Store(true)
 	r.wake()
 }
 
+func (r *Ring[T]) slowest() uint64 {
+	done := r.count
+	for i := range r.readers {
+		done = min(done, r.readers[i].done.Load())
+	}
+	return done
+}
+
 func (r *Ring[T]) wake() {
-	if r.asleep.Load() && r.asleep.Swap(false) {
-		r.work <- struct{}{}
+	for i := range r.readers {
+		if reader := &r.readers[i]; reader.asleep.Load() && reader.asleep.Swap(false) {
+			reader.work <- struct{}{}
+		}
 	}
 }
 
+// await waits until every reader has dealt with count items, which is not 0.
 func (r *Ring[T]) await(count uint64) {
-	if count == 0 {
-		return
+	r.laggards.Store(int32(len(r.readers)))
+	last := false
+	for i := range r.readers {
+		r.readers[i].awaited.Store(count)
+		last = r.readers[i].arrive(r.readers[i].done.Load())
 	}
-	r.awaited.Store(count)
-	// Whoever clears awaited ends the wait.
-	if r.done.Load() < count || !r.awaited.CompareAndSwap(count, 0) {
+	if !last {
 		<-r.progress
 	}
-	r.producer.other = r.done.Load()
+	r.other = r.slowest()
 }
 
-func (r *Ring[T]) ready() bool { return r.closed.Load() || r.pushed.Load() > r.consumer.count }
+// arrive counts the reader off if it has done what is awaited, and reports whether it was the last. Both sides call it,
+// and whichever clears awaited does the counting.
+func (r *Reader[T]) arrive(done uint64) bool {
+	awaited := r.awaited.Load()
+	return awaited != 0 && done >= awaited && r.awaited.CompareAndSwap(awaited, 0) && r.ring.laggards.Add(-1) == 0
+}
 
-// Park makes the consumer wait for an item without spinning first.
-func (r *Ring[T]) Park() {
+func (r *Reader[T]) ready() bool { return r.ring.closed.Load() || r.ring.pushed.Load() > r.count }
+
+// Park waits for an item without spinning first.
+func (r *Reader[T]) Park() {
 	r.asleep.Store(true)
 	// Whoever clears asleep ends the sleep.
 	if !r.ready() || !r.asleep.Swap(false) {
@@ -115,28 +159,28 @@ func (r *Ring[T]) Park() {
 	}
 }
 
-// Peek waits for the oldest item, for the consumer to deal with and [Ring.Pop]. It returns nil once the ring is
-// closed and empty.
-func (r *Ring[T]) Peek() *T {
-	c := &r.consumer
-	if c.count == c.other {
+// Peek waits for the reader's next item, to deal with and [Reader.Pop]. It returns nil once the ring is closed and has
+// no more.
+func (r *Reader[T]) Peek() *T {
+	if r.count == r.other {
 		for !r.ready() && (!r.spins || !spin.Patiently(r.ready)) {
 			r.Park()
 		}
-		if c.other = r.pushed.Load(); c.count == c.other {
-			return nil
-		}
+		r.other = r.ring.pushed.Load()
 	}
-	return &r.slots[c.slot]
+	if r.count == r.other {
+		return nil
+	}
+	return &r.ring.slots[r.slot]
 }
 
-// Pop clears and frees the oldest slot.
-func (r *Ring[T]) Pop() {
-	var zero T
-	r.slots[r.consumer.slot] = zero
-	done := r.consumer.advance(len(r.slots))
+// Pop moves on from the item, and reports whether that has woken the producer.
+func (r *Reader[T]) Pop() (woke bool) {
+	done := r.advance(len(r.ring.slots))
 	r.done.Store(done)
-	if awaited := r.awaited.Load(); awaited != 0 && done >= awaited && r.awaited.CompareAndSwap(awaited, 0) {
-		r.progress <- struct{}{}
+	woke = r.arrive(done)
+	if woke {
+		r.ring.progress <- struct{}{}
 	}
+	return woke
 }

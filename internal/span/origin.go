@@ -7,7 +7,7 @@ import (
 	"github.com/lockstep/lockstep/internal/catalog"
 	"github.com/lockstep/lockstep/internal/driver"
 	"github.com/lockstep/lockstep/internal/ir"
-	"github.com/lockstep/lockstep/ops"
+	"github.com/lockstep/lockstep/internal/step"
 )
 
 // An origin says what a value has been computed from.
@@ -29,7 +29,7 @@ type call struct {
 	def      *customdevice.OpDef
 	record   *catalog.Op
 	attrs    customdevice.Attrs
-	operands []ops.Handle
+	operands []step.Handle
 	from     []origin
 }
 
@@ -47,7 +47,7 @@ func (c call) inherited() (o origin) {
 }
 
 // flow returns the call as the catalog takes it.
-func (c call) flow(result ops.Handle) catalog.Flow {
+func (c call) flow(result step.Handle) catalog.Flow {
 	f := catalog.Flow{Attrs: ir.Attrs(c.attrs), Result: driver.IR(result.Type())}
 	for i, from := range c.from {
 		f.Operands = append(f.Operands, catalog.FlowOperand{Type: driver.IR(c.operands[i].Type()), Examples: from.examples, Axis: from.axis})
@@ -57,14 +57,14 @@ func (c call) flow(result ops.Handle) catalog.Flow {
 
 // isLinearIn reports whether the op is linear in an operand, with factors that depend on no example.
 func (c call) isLinearIn(operand int) bool {
-	return c.def.View || c.record.IsLinear(c.flow(ops.Handle{}), operand)
+	return c.def.View || c.record.IsLinear(c.flow(step.Handle{}), operand)
 }
 
-func rankOf(h ops.Handle) int { return len(h.Type().Shape()) }
+func rankOf(h step.Handle) int { return len(h.Type().Shape()) }
 
 // follow returns the axis of a result along which the examples lie, and whether the op combines several of them on a
 // replica.
-func (c call) follow(result ops.Handle) (axis int, combines bool) {
+func (c call) follow(result step.Handle) (axis int, combines bool) {
 	last := len(c.operands) - 1
 	if c.record.Follow == nil && !c.def.Reads(last) && result.Type().Shape().Equal(c.operands[last].Type().Shape()) {
 		return c.from[last].axis, false // it is shaped like that operand

@@ -3,41 +3,36 @@
 package span
 
 import (
+	"cmp"
 	"slices"
 	"sync"
 
 	"github.com/lockstep/lockstep/customdevice"
-	"github.com/lockstep/lockstep/internal/bridge"
 	"github.com/lockstep/lockstep/internal/callsite"
 	"github.com/lockstep/lockstep/internal/catalog"
 	"github.com/lockstep/lockstep/internal/digest"
 	"github.com/lockstep/lockstep/internal/ir"
-	"github.com/lockstep/lockstep/internal/staging"
-	"github.com/lockstep/lockstep/ops"
+	"github.com/lockstep/lockstep/internal/step"
 	"github.com/lockstep/lockstep/tensor"
 )
 
-var core = bridge.Ops.(interface {
-	Observe(*ops.Scope, func(name string, attrs customdevice.Attrs, operands, results []ops.Handle, line string)) (missed func(ops.Handle) bool)
-})
-
 // A Watch follows the examples through the ops of a step.
 type Watch struct {
-	scope *ops.Scope
+	open *watches
 
 	mu       sync.Mutex // guards the rest
-	values   map[ops.Handle]origin
+	values   map[step.Handle]origin
 	intended int    // how many calls of Intend are open
 	escape   *Doubt // what Go has learned of the examples together, if anything
 	eager    bool   // data has moved onto or off the device, so nothing can be recorded to settle a doubt about the rows
 	records  []record
-	used     []ops.Handle
+	used     []step.Handle
 }
 
 // A record is an op since the escape.
 type record struct {
 	constant      customdevice.Attrs // nil unless it makes one
-	read, results []ops.Handle
+	read, results []step.Handle
 }
 
 // A Doubt says that Go has learned something of the examples together, and has then made constants that are used.
@@ -49,69 +44,66 @@ type Doubt struct {
 	constants []customdevice.Attrs
 }
 
-// open holds the watches that have not been stopped, since a handle does not lead to its step.
-var open struct {
-	mu      sync.RWMutex
-	watches []*Watch
+// watches holds those of a step that have not been stopped.
+type watches struct {
+	mu  sync.Mutex // guards all; taken before a watch's
+	all []*Watch
 }
 
+func (*watches) Finish(error) {}
+
 // Start watches the ops of a step from here on. The scope must be that of a Tidy, or of a trace.
-func Start(s *ops.Scope, fields []ops.Handle) *Watch {
-	w := &Watch{scope: s, values: map[ops.Handle]origin{}}
+func Start(s *step.Scope, fields []step.Handle) *Watch {
+	w := &Watch{open: cmp.Or(step.Attach[watches](s), &watches{}), values: map[step.Handle]origin{}}
 	for _, field := range fields {
 		w.values[field] = origin{examples: true, axis: -rankOf(field)}
 	}
-	core.Observe(s, w.observe)
-	open.mu.Lock()
-	defer open.mu.Unlock()
-	open.watches = append(open.watches, w)
+	s.Observe(w.observe)
+	w.open.mu.Lock()
+	defer w.open.mu.Unlock()
+	w.open.all = append(w.open.all, w)
 	return w
 }
 
 // Stop ends the watch.
 func (w *Watch) Stop() {
-	open.mu.Lock()
-	open.watches = slices.DeleteFunc(open.watches, func(other *Watch) bool { return other == w })
-	open.mu.Unlock()
+	w.open.mu.Lock()
+	w.open.all = slices.DeleteFunc(w.open.all, func(other *Watch) bool { return other == w })
+	w.open.mu.Unlock()
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.values, w.records, w.used = nil, nil, nil
 }
 
-// eachWatch calls f with each open watch, and its mutex held.
-func eachWatch(f func(*Watch)) {
-	open.mu.RLock()
-	defer open.mu.RUnlock()
-	for _, w := range open.watches {
+// watchesOf calls f with each open watch of a step, and its mutex held.
+func watchesOf(s *step.Scope, f func(*Watch)) {
+	open := step.Attached[watches](s)
+	if open == nil {
+		return
+	}
+	open.mu.Lock()
+	defer open.mu.Unlock()
+	for _, w := range open.all {
 		w.mu.Lock()
 		f(w)
 		w.mu.Unlock()
 	}
 }
 
-// watchesOf is eachWatch for those of one step.
-func watchesOf(s *ops.Scope, f func(*Watch)) {
-	eachWatch(func(w *Watch) {
-		if w.scope.Context() == s.Context() {
-			f(w)
-		}
-	})
-}
-
 // Intend says that the step's ops are meant to span only the micro-batch, until end is called.
-func Intend(s *ops.Scope) (end func()) {
+func Intend(s *step.Scope) (end func()) {
 	watchesOf(s, func(w *Watch) { w.intended++ })
 	return func() { watchesOf(s, func(w *Watch) { w.intended-- }) }
 }
 
 // NoteShard says that the step shards data, which on a plain device takes no op of its own.
-func NoteShard(s *ops.Scope) {
+func NoteShard(s *step.Scope) {
 	watchesOf(s, func(w *Watch) { w.eager = true })
 }
 
 // NoteRows says that Go is told how many rows x has.
-func NoteRows(x ops.Handle) {
-	eachWatch(func(w *Watch) {
+func NoteRows(x step.Handle) {
+	watchesOf(x.Scope(), func(w *Watch) {
 		if w.values[x].examples && w.intended == 0 && w.escape == nil {
 			w.escape = &Doubt{Cause: "parallel.Rows at " + callsite.User(), OnlyRows: true}
 		}
@@ -119,15 +111,18 @@ func NoteRows(x ops.Handle) {
 }
 
 // NoteMean says that a value is the mean of x.
-func NoteMean(x, mean ops.Handle) {
-	eachWatch(func(w *Watch) { w.noteMean(x, mean) })
+func NoteMean(x, mean step.Handle) {
+	watchesOf(mean.Scope(), func(w *Watch) {
+		if o, ok := w.values[mean]; ok {
+			o.linear = !w.values[x].alters()
+			w.values[mean] = o
+		}
+	})
 }
 
-func (w *Watch) noteMean(x, mean ops.Handle) {
-	if o, ok := w.values[mean]; ok {
-		o.linear = !w.values[x].alters()
-		w.values[mean] = o
-	}
+// NoteRead says that Go has read x, and got t.
+func NoteRead(x step.Handle, t *tensor.Tensor) {
+	watchesOf(x.Scope(), func(w *Watch) { w.noteRead(w.values[x], t) })
 }
 
 func (w *Watch) noteRead(from origin, t *tensor.Tensor) {
@@ -142,21 +137,17 @@ func (w *Watch) noteRead(from origin, t *tensor.Tensor) {
 	w.escape.Read = w.escape.Read.Add(digest.Tensor(t))
 }
 
-func (w *Watch) observe(name string, attrs customdevice.Attrs, operands, results []ops.Handle, line string) {
+func (w *Watch) observe(e step.Event) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	switch def, err := customdevice.LookupOp(name); {
-	case w.values == nil:
-	case err == nil:
-		w.noteOp(call{def: def, record: catalog.Of(name), attrs: attrs, operands: operands}, results, line)
-	case name == staging.Download:
-		w.noteRead(w.values[operands[0]], attrs.Tensor("value"))
-	case name == staging.Mean:
-		w.noteMean(operands[0], operands[1])
+	if w.values == nil {
+		return
 	}
+	def, _ := customdevice.LookupOp(e.Op) // the step has found it
+	w.noteOp(call{def: def, record: catalog.Of(e.Op), attrs: e.Attrs, operands: e.Operands}, e.Results, e.Line)
 }
 
-func (w *Watch) noteOp(c call, results []ops.Handle, line string) {
+func (w *Watch) noteOp(c call, results []step.Handle, line string) {
 	w.eager = w.eager || c.def.Foreign
 	read := 0
 	for i, operand := range c.operands {
@@ -189,7 +180,7 @@ func (w *Watch) noteOp(c call, results []ops.Handle, line string) {
 }
 
 // Use says that a value is part of the result. It does nothing on a nil watch.
-func (w *Watch) Use(h ops.Handle) {
+func (w *Watch) Use(h step.Handle) {
 	if w == nil {
 		return
 	}
@@ -202,7 +193,7 @@ func (w *Watch) Use(h ops.Handle) {
 func (w *Watch) Result() (cause string, _ *Doubt) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	needed := map[ops.Handle]bool{}
+	needed := map[step.Handle]bool{}
 	for _, h := range w.used {
 		if from := w.values[h]; from.alters() {
 			return from.spans, nil
@@ -211,7 +202,7 @@ func (w *Watch) Result() (cause string, _ *Doubt) {
 	}
 	var constants []customdevice.Attrs
 	for _, r := range slices.Backward(w.records) {
-		if !slices.ContainsFunc(r.results, func(h ops.Handle) bool { return needed[h] }) {
+		if !slices.ContainsFunc(r.results, func(h step.Handle) bool { return needed[h] }) {
 			continue
 		}
 		for _, h := range r.read {

@@ -47,11 +47,11 @@ func Patiently(done func() bool) bool {
 	return done()
 }
 
-// Frugal is embedded in a device whose calls come or go over a network. Spinning for those would only keep the
+// OptOut is embedded in a device whose calls come or go over a network. Spinning for those would only keep the
 // goroutines that carry them off the core.
-type Frugal struct{}
+type OptOut struct{}
 
-func (Frugal) frugal() {}
+func (OptOut) optOut() {}
 
-// IsFrugal is the interface of whatever embeds [Frugal].
-type IsFrugal interface{ frugal() }
+// OptsOut is the interface of whatever embeds [OptOut].
+type OptsOut interface{ optOut() }

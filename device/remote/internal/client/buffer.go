@@ -1,24 +1,27 @@
 package client
 
 import (
-	"sync/atomic"
-
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/device/remote/internal/protocol"
 	"github.com/lockstep/lockstep/device/remote/internal/wire"
-	"github.com/lockstep/lockstep/internal/invalid"
+	"github.com/lockstep/lockstep/internal/owned"
 	"github.com/lockstep/lockstep/tensor"
 )
 
 // A buffer is an id on a worker.
 type buffer struct {
-	owner *device
-	typ   customdevice.Type
-	freed atomic.Bool
+	owned.Tag[device]
+	typ customdevice.Type
 
 	// These change only under the owner's mutex and while that has no lane open, so either lets a caller read them.
 	placement *placement
 	id        uint64
+}
+
+func (d *device) newBuffer(at *placement, id uint64, t customdevice.Type) *buffer {
+	b := &buffer{typ: t, placement: at, id: id}
+	owned.Claim(&b.Tag, d)
+	return b
 }
 
 func (b *buffer) Type() customdevice.Type { return b.typ }
@@ -27,13 +30,11 @@ var errLost = tensor.Errorf(tensor.DataLoss, "the value was on a worker that has
 
 // own takes the open lane, which keeps the buffer from moving.
 func (d *device) own(l *lane, b customdevice.Buffer) (*buffer, error) {
-	own, ok := b.(*buffer)
-	switch {
-	case !ok || own.owner != d:
-		return nil, invalid.Argument("the buffer belongs to another device; transfer it first")
-	case own.freed.Load():
-		return nil, tensor.Errorf(tensor.FailedPrecondition, "the buffer has been freed")
-	case own.placement != l.placement:
+	own, err := owned.By[*buffer](d, b)
+	if err != nil {
+		return nil, err
+	}
+	if own.placement != l.placement {
 		return own, errLost
 	}
 	return own, nil
@@ -53,12 +54,16 @@ func (d *device) track(buffers ...customdevice.Buffer) {
 
 func (d *device) Free(b customdevice.Buffer) {
 	own, ok := b.(*buffer)
-	if !ok || own.freed.Swap(true) {
+	if !ok {
 		return
 	}
-	own.owner.mu.Lock()
-	defer own.owner.mu.Unlock()
-	delete(own.owner.buffers, own)
+	owner := owned.Free(&own.Tag)
+	if owner == nil {
+		return
+	}
+	owner.mu.Lock()
+	defer owner.mu.Unlock()
+	delete(owner.buffers, own)
 	own.release()
 }
 

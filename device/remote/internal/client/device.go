@@ -14,7 +14,7 @@ import (
 // A device is a worker's device, as a client uses it. Calls return before the worker has run them. Closing it leaves
 // the cluster connected. It is safe for concurrent use, with one call at a time on each lane.
 type device struct {
-	spin.Frugal
+	spin.OptOut
 	origin *taskName // the task that a replica goes back to; nil unless it can move
 
 	// These are written under the mutex, and may be read without it.

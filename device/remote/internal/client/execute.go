@@ -27,7 +27,7 @@ func (d *device) Execute(ctx context.Context, site customdevice.Site, op customd
 	for i, operand := range operands {
 		own, err := d.own(l, operand)
 		if errors.Is(err, errLost) && def.View && i == 0 && len(op.Results) == 1 {
-			return []customdevice.Buffer{&buffer{owner: d, placement: own.placement, typ: op.Results[0]}}, nil
+			return []customdevice.Buffer{d.newBuffer(own.placement, 0, op.Results[0])}, nil
 		}
 		if err != nil {
 			return nil, err
@@ -36,7 +36,7 @@ func (d *device) Execute(ctx context.Context, site customdevice.Site, op customd
 	}
 	results := make([]customdevice.Buffer, len(op.Results))
 	for i, t := range op.Results {
-		b := &buffer{owner: d, placement: l.placement, id: l.conn.lastID.Add(1), typ: t}
+		b := d.newBuffer(l.placement, l.conn.lastID.Add(1), t)
 		results[i] = b
 		execute.Results = append(execute.Results, &protocol.Value{Id: b.id, Type: wire.EncodeType(t, 1)})
 	}

@@ -6,12 +6,8 @@ import (
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/device/remote/internal/protocol"
 	"github.com/lockstep/lockstep/device/remote/internal/wire"
-	"github.com/lockstep/lockstep/internal/bridge"
+	"github.com/lockstep/lockstep/internal/ir"
 )
-
-var graphs = bridge.Devices.(interface {
-	WholeGraph(*customdevice.Graph) (whole *customdevice.Graph, first int)
-})
 
 // A sentGraph is one that a worker knows by a number, or that has to run op by op if that is 0.
 type sentGraph struct {
@@ -60,7 +56,7 @@ func (c *connection) forgetIfExhausted() {
 func (l *lane) call(part *customdevice.Graph, request *protocol.Request) bool {
 	l.conn.graphsMu.Lock()
 	defer l.conn.graphsMu.Unlock()
-	whole, replica := graphs.WholeGraph(part)
+	whole, replica := ir.WholeOf(part)
 	sent := l.conn.defineLocked(whole)
 	if sent.id == 0 {
 		return false

@@ -4,20 +4,15 @@ import (
 	"context"
 	"slices"
 	"sync"
-	"time"
 
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/device/remote/internal/mailbox"
 	"github.com/lockstep/lockstep/device/remote/internal/protocol"
-	"github.com/lockstep/lockstep/internal/bridge"
+	"github.com/lockstep/lockstep/internal/ccl"
+	"github.com/lockstep/lockstep/internal/driver"
 	"github.com/lockstep/lockstep/internal/invalid"
 )
-
-var groups = bridge.Collective.(interface {
-	GroupOf(...*collective.Comm) *collective.Group
-	TimeoutOf(...collective.Option) time.Duration
-})
 
 // A group is where the replicas of one step meet, as the client sees it.
 type group struct {
@@ -29,21 +24,21 @@ type group struct {
 	told map[*connection]bool // who has the description
 }
 
-// NewGroup implements [facts.MeetingPlace]. The leaves that are not on workers meet the others from this process.
+// NewGroup implements [driver.Rendezvous]. The leaves that are not on workers meet the others from this process.
 func (d *device) NewGroup(ctx context.Context, leaves []customdevice.Device, options ...collective.Option) (*collective.Group, error) {
 	c := d.placement.Load().conn.cluster
 	g, err := c.locate(ctx, leaves)
 	if err != nil {
 		return nil, err
 	}
-	g.description.TimeoutNanos = int64(groups.TimeoutOf(options...))
+	g.description.TimeoutNanos = int64(ccl.Configure(options).Timeout())
 
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.numberLocked(g.description)
 	c.router.Expire(g.description)
 	members, err := c.localMembers(g, options)
-	local := groups.GroupOf(members...)
+	local := driver.GroupOf(members)
 	c.groups[local] = g
 	context.AfterFunc(ctx, func() {
 		for _, member := range members {
@@ -123,7 +118,7 @@ func (c *Cluster) localMembers(g *group, options []collective.Option) (members [
 		if err != nil {
 			return members, err
 		}
-		joined, err := collective.ConnectGroup(box, owners, options...)
+		joined, err := box.Connect(owners, options...)
 		if err != nil {
 			return members, err
 		}

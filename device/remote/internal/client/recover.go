@@ -20,7 +20,7 @@ const (
 	maxFailedReturns = 3
 )
 
-// Recover implements [facts.Recoverer], for the devices of [Cluster.Replicas].
+// Recover implements [driver.Recoverer], for the devices of [Cluster.Replicas].
 func (d *device) Recover(ctx context.Context) (string, error) {
 	from := d.placement.Load()
 	if d.origin == nil || from.conn.ping(ctx) == nil || ctx.Err() != nil {
@@ -99,7 +99,7 @@ func (d *device) moveValuesLocked(ctx context.Context, from, to *placement) (err
 		}
 		var t *tensor.Tensor
 		var copied customdevice.Buffer
-		t, err = source.Download(ctx, site, &buffer{owner: source, placement: from, id: b.id, typ: b.typ})
+		t, err = source.Download(ctx, site, source.newBuffer(from, b.id, b.typ))
 		if err == nil {
 			copied, err = target.Upload(ctx, site, t)
 		}

@@ -16,7 +16,7 @@ func (d *device) Upload(ctx context.Context, site customdevice.Site, t *tensor.T
 	if err != nil {
 		return nil, err
 	}
-	b := &buffer{owner: d, placement: l.placement, id: l.conn.lastID.Add(1), typ: customdevice.TypeOf(t)}
+	b := d.newBuffer(l.placement, l.conn.lastID.Add(1), customdevice.TypeOf(t))
 	upload := l.request(&site)
 	l.working = true
 	upload.Kind = &protocol.Request_Upload{Upload: &protocol.Value{Id: b.id, Type: wire.EncodeType(b.typ, 1)}}

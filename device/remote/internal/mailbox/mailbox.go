@@ -9,6 +9,7 @@ import (
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/device/remote/internal/protocol"
 	"github.com/lockstep/lockstep/device/remote/internal/transport"
+	"github.com/lockstep/lockstep/internal/ccl"
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -69,8 +70,12 @@ func (b *Mailbox) Receive(ctx context.Context, buffer []byte) (from, size int, e
 	}
 }
 
-// KeepsNoBuffer lets each step's group reuse the buffer that the last one received into.
-func (*Mailbox) KeepsNoBuffer() {}
+// Connect returns this end's members of the mailbox's group. Each step's group reuses the buffer that the last one
+// received into, since Receive keeps none.
+func (b *Mailbox) Connect(owners []int, options ...collective.Option) (*collective.Group, error) {
+	g, err := ccl.ConnectGroup(ccl.Network{Transport: b, ReuseBuffer: true}, owners, ccl.Configure(options))
+	return (*collective.Group)(g), err
+}
 
 // next returns a letter or a loss, or -1 and no error if there is neither yet.
 func (b *Mailbox) next(buffer []byte) (from, size int, err error) {

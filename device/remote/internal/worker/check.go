@@ -6,8 +6,10 @@ import (
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/device/remote/internal/protocol"
 	"github.com/lockstep/lockstep/device/remote/internal/wire"
+	"github.com/lockstep/lockstep/internal/catalog"
 	"github.com/lockstep/lockstep/internal/guard"
 	"github.com/lockstep/lockstep/internal/invalid"
+	"github.com/lockstep/lockstep/internal/ir"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -26,7 +28,7 @@ func (l *lane) checkedOp(site *customdevice.Site, request *protocol.Execute, ope
 	}
 	var want []customdevice.Type
 	switch {
-	case def.Foreign || op.Name == customdevice.OpUnpack || op.Name == customdevice.OpUnwrap:
+	case def.Foreign || catalog.Of(op.Name).ForeignResults:
 		err = invalid.Argument("a worker does not move values between devices")
 	case op.Name == customdevice.OpCall:
 		op.Attrs, want, err = l.checkedCall(site, request.Attrs["graph"].GetGraph(), in)
@@ -79,16 +81,13 @@ func ownResults(def *customdevice.OpDef, op customdevice.Op, site *customdevice.
 	for i, t := range in {
 		in[i] = customdevice.PerDeviceType(t.DType, []tensor.Shape{t.Shape()})
 	}
-	switch op.Name {
-	case "AllReduce", "Reduce", "ReduceScatter", "Broadcast", "Vary", "DeviceIndex": // whose operands are alike on all replicas
-		all, err := def.Infer(op.Attrs, in, site.Replicas)
-		return customdevice.Op{Results: all}.Part(site.Replica, site.Replica+1).Results, err
-	case "OwnRows":
-		offsets := op.Attrs.Ints("offsets")
-		if len(offsets) != site.Replicas {
-			return nil, invalid.Argument("there are %d offsets for %d replicas", len(offsets), site.Replicas)
+	if restate := catalog.Of(op.Name).Alone; restate != nil {
+		attrs, alike, err := restate(ir.Attrs(op.Attrs), ir.Site{Replica: site.Replica, Replicas: site.Replicas})
+		if err != nil {
+			return nil, err
 		}
-		return def.Infer(customdevice.Attrs{"offsets": offsets[site.Replica:][:1]}, in, 1)
+		all, err := def.Infer(customdevice.Attrs(attrs), in, alike.Replicas)
+		return customdevice.Op{Results: all}.Part(alike.Replica, alike.Replica+1).Results, err
 	}
 	if def.Collective && def.Operands == 1 && (len(in) != 1 || len(op.Results) != 1) {
 		return nil, invalid.Argument("the op has one operand and one result")

@@ -91,7 +91,7 @@ func (w *Worker) queueFor(d customdevice.Device) (*customdevice.Async, error) {
 
 type served struct {
 	customdevice.Device
-	spin.Frugal
+	spin.OptOut
 }
 
 // Start serves on the listener, which the worker then owns. It is called once, before Address and Close.

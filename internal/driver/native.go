@@ -1,0 +1,43 @@
+package driver
+
+import (
+	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/tensor"
+)
+
+// Shortcuts are what one of our devices can do for less than the contract allows.
+type Shortcuts struct {
+	// Whole says that Execute needs no Fallback above it, except for ops that cross devices: it declines nothing, does
+	// not panic, and returns results of the right types.
+	Whole bool
+	// View returns the memory of a complete buffer in place of a copy, or nil if it cannot.
+	View func(customdevice.Buffer) *tensor.Tensor
+}
+
+// A Native is embedded in a device that has shortcuts. It adds nothing to the device's public methods.
+type Native struct {
+	device    customdevice.Device
+	shortcuts Shortcuts
+}
+
+// NewNative returns what d is to embed.
+func NewNative(d customdevice.Device, shortcuts Shortcuts) Native { return Native{d, shortcuts} }
+
+func (n *Native) embedded() *Native { return n }
+
+// ShortcutsOf returns those of d. A wrapper has none, even if it embeds our device, since it must see every call.
+func ShortcutsOf(d customdevice.Device) Shortcuts {
+	if native, ok := d.(interface{ embedded() *Native }); ok && native.embedded().device == d {
+		return native.embedded().shortcuts
+	}
+	return Shortcuts{}
+}
+
+// View returns the memory of a complete buffer, if d can show it. It is valid while the buffer is, and must not be
+// changed.
+func View(d customdevice.Device, b customdevice.Buffer) *tensor.Tensor {
+	if view := ShortcutsOf(d).View; view != nil {
+		return view(b)
+	}
+	return nil
+}

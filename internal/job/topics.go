@@ -1,0 +1,34 @@
+package job
+
+// A Topic is something that the processes tell each other, in one collective that is labelled with it. So processes
+// that have gone different ways are told where each is. Releases compare the labels, which must not change.
+type Topic struct{ label string }
+
+// Steps.
+var (
+	stepVote   = Topic{"the vote on a step"}
+	valueVote  = Topic{"the vote on a step's values"} // only where lineages differ
+	WholeBatch = Topic{"the whole batch that parallel.Shard takes (for one process's rows, use parallel.ShardLocal)"}
+	PartShapes = Topic{"pack"}
+)
+
+// Variables and their files.
+var (
+	Mirrors     = Topic{"mirrors"}
+	Saved       = Topic{"having saved"}
+	LoadCodes   = Topic{"loading"}
+	Loaded      = Topic{"having loaded"}
+	Locked      = Topic{"locking the checkpoints"}
+	Writable    = Topic{"being able to save"}
+	StoredSteps = Topic{"the steps in the store, which they must share"}
+)
+
+// Training.
+var (
+	Settings     = Topic{"the job's settings"}
+	NextBatch    = Topic{"the next batch"}
+	LearningRate = Topic{"the learning rate"}
+	Traces       = Topic{"their traces"}
+	GoingOn      = Topic{"going on"}
+	Cursors      = Topic{"their cursors"}
+)

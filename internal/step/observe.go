@@ -1,0 +1,49 @@
+package step
+
+import (
+	"slices"
+
+	"github.com/lockstep/lockstep/customdevice"
+)
+
+// An Event is an op that has been issued. An observer may keep the slices, and must change nothing.
+type Event struct {
+	Op                string
+	Attrs             customdevice.Attrs
+	Operands, Results []Handle
+	Line              string
+}
+
+type observer struct {
+	notify func(Event)
+	region *region // with which it ends
+}
+
+// Observe has notify called after each later op of the step, as a gradient tape needs. The result tells the handles
+// that are older.
+func (s *Scope) Observe(notify func(Event)) (missed func(Handle) bool) {
+	if !s.Valid() {
+		return nil
+	}
+	st := s.step
+	st.mu.Lock()
+	defer st.mu.Unlock()
+	st.observers = append(st.observers, observer{notify, s.region})
+	start := st.calls
+	return func(h Handle) bool { return h.value.step != st || h.value.made <= start }
+}
+
+// Observed reports whether anything observes the step.
+func (s *Scope) Observed() bool {
+	s.step.mu.Lock()
+	defer s.step.mu.Unlock()
+	return len(s.step.observers) > 0
+}
+
+// notify is called without the mutex. It copies the slices, which may be on the caller's stack.
+func notify(observers []observer, op string, attrs customdevice.Attrs, operands, results []Handle, line string) {
+	e := Event{op, attrs, slices.Concat(operands), slices.Concat(results), line}
+	for _, o := range observers {
+		o.notify(e)
+	}
+}

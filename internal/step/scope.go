@@ -1,0 +1,111 @@
+package step
+
+import (
+	"context"
+
+	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/callsite"
+	"github.com/lockstep/lockstep/internal/invalid"
+)
+
+// A Scope is an ops.Scope, whose documentation covers the methods that the two share. It never changes once it has
+// been handed out, and its methods are safe on a nil or zero one unless they are for traces.
+type Scope struct {
+	step   *step
+	target *target // nil if ops run where their operands are
+
+	mode   uint8
+	part   *part
+	region *region
+}
+
+var errNoScope = invalid.Argument("the scope is nil or zero; use the one that ops.Run passes")
+
+// Valid reports whether the scope has a step.
+func (s *Scope) Valid() bool { return s != nil && s.step != nil }
+
+// Context returns the step's context.
+func (s *Scope) Context() context.Context {
+	if !s.Valid() {
+		return context.Background()
+	}
+	return s.step.ctx
+}
+
+// Device returns the scope's device, or nil.
+func (s *Scope) Device() customdevice.Device {
+	if !s.Valid() || s.target == nil {
+		return nil
+	}
+	return s.target.device
+}
+
+// On returns the scope on another device.
+func (s *Scope) On(device customdevice.Device) *Scope {
+	if !s.Valid() {
+		return s
+	}
+	derived := new(*s)
+	derived.target = nil
+	if device == nil {
+		return derived
+	}
+	var err error
+	s.step.mu.Lock()
+	derived.target, err = s.step.targetFor(device)
+	s.step.mu.Unlock()
+	if err != nil {
+		derived.Fail("Scope", err)
+	}
+	return derived
+}
+
+// Err returns why the step has failed, if it has so far.
+func (s *Scope) Err() error {
+	if !s.Valid() {
+		return errNoScope
+	}
+	return s.step.usable()
+}
+
+// Fail fails the step, and returns a failed handle.
+func (s *Scope) Fail(name string, cause error) Handle {
+	if !s.Valid() {
+		return s.failed(errNoScope)
+	}
+	if cause == nil {
+		cause = invalid.Argument("the step was failed with a nil error")
+	}
+	return s.failed(s.step.reject(s.target, name, callsite.User(), cause))
+}
+
+// Keep lets h outlive the step.
+func (s *Scope) Keep(h Handle) Handle {
+	if !s.Valid() || h.value == nil {
+		return h
+	}
+	s.step.mu.Lock()
+	defer s.step.mu.Unlock()
+	if h.value.step == s.step {
+		h.value.keep = true
+	}
+	return h
+}
+
+// In returns the scope in another mode.
+func (s *Scope) In(mode uint8) *Scope {
+	if !s.Valid() {
+		return s
+	}
+	derived := *s
+	derived.mode = mode
+	return &derived
+}
+
+// Mode returns the scope's mode, or 0.
+func (s *Scope) Mode() uint8 {
+	if !s.Valid() {
+		return 0
+	}
+	return s.mode
+}
