@@ -8,6 +8,7 @@ import (
 
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/catalog"
 	"github.com/lockstep/lockstep/internal/driver"
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/job"
@@ -37,7 +38,7 @@ type native = driver.Native
 
 // A component holds the replicas from start up to stop.
 type component struct {
-	*customdevice.Fallback
+	driver.Executor
 	start, stop int
 	nested      bool
 }
@@ -70,7 +71,7 @@ func New(devices []customdevice.Device, options ...Option) (*Device, error) {
 	option.Apply((*settings)(d), options)
 	var streamed []stream.Device[customdevice.Buffer]
 	for i, device := range devices {
-		whole, err := customdevice.NewFallback(device)
+		whole, err := driver.NewExecutor(device)
 		if err != nil {
 			return nil, fmt.Errorf("component %d: %w", i, err)
 		}
@@ -103,7 +104,7 @@ func New(devices []customdevice.Device, options ...Option) (*Device, error) {
 
 // offerShortcuts does so for d as users get it.
 func (d *Device) offerShortcuts(as customdevice.Device) {
-	d.native = driver.NewNative(as, driver.Shortcuts{Whole: true, View: d.view})
+	d.native = driver.NewNative(as, driver.Shortcuts{Execute: d.fanOut, View: d.view})
 }
 
 // Name implements [customdevice.Device].
@@ -133,8 +134,8 @@ func (d *Device) own(b customdevice.Buffer) (*Tensor, error) {
 
 // Upload implements [customdevice.Device]. The result is mirrored.
 func (d *Device) Upload(ctx context.Context, site customdevice.Site, t *tensor.Tensor) (customdevice.Buffer, error) {
-	c := call{site: site, op: customdevice.Op{Results: []customdevice.Type{customdevice.TypeOf(t)}}, places: true}
-	results, err := d.place(ctx, &c, slices.Repeat([]customdevice.Buffer{customdevice.Host{Tensor: t}}, len(d.components)))
+	op := customdevice.Op{Results: []customdevice.Type{customdevice.TypeOf(t)}}
+	results, err := d.place(ctx, &site, op, slices.Repeat([]customdevice.Buffer{customdevice.Host{Tensor: t}}, len(d.components)))
 	if err != nil {
 		return nil, err
 	}
@@ -151,7 +152,7 @@ func (d *Device) Download(ctx context.Context, site customdevice.Site, b customd
 	if t.typ.Kind == customdevice.PerDevice && d.replicas > 1 {
 		return nil, invalid.Argument("the value is per-device; unpack or gather it")
 	}
-	f, err := d.settled(ctx, &site)
+	l, err := d.settled(ctx, &site)
 	if err != nil {
 		return nil, err
 	}
@@ -159,7 +160,7 @@ func (d *Device) Download(ctx context.Context, site customdevice.Site, b customd
 	if err != nil {
 		return nil, err
 	}
-	return d.components[0].Download(ctx, f.direct(0, &site), part)
+	return d.components[0].Download(ctx, l.direct(0), part)
 }
 
 // view is Download without the copy.
@@ -177,16 +178,20 @@ func (d *Device) view(b customdevice.Buffer) *tensor.Tensor {
 
 // Execute implements [customdevice.Device].
 func (d *Device) Execute(ctx context.Context, site customdevice.Site, op customdevice.Op, operands []customdevice.Buffer) ([]customdevice.Buffer, error) {
-	c := call{site: site, op: op}
 	switch op.Name {
 	case customdevice.OpPack, customdevice.OpShard, customdevice.OpTransfer:
-		return d.distribute(ctx, &c, operands)
+		return d.distribute(ctx, &site, op, operands)
 	case customdevice.OpUnpack:
-		return d.unpack(ctx, &c, operands)
+		return d.unpack(ctx, &site, op, operands)
 	case customdevice.OpUnwrap:
 		return nil, customdevice.ErrDeclined
 	}
-	f, err := d.begin(&c)
+	return d.fanOut(ctx, &site, &driver.Op{Op: op, Record: catalog.Of(op.Name)}, operands)
+}
+
+// fanOut queues an op whose operands and results are all the device's.
+func (d *Device) fanOut(ctx context.Context, site *customdevice.Site, op *driver.Op, operands []customdevice.Buffer) ([]customdevice.Buffer, error) {
+	l, err := d.begin(site, op)
 	if err != nil {
 		return nil, err
 	}
@@ -195,9 +200,9 @@ func (d *Device) Execute(ctx context.Context, site customdevice.Site, op customd
 		if err != nil {
 			return nil, err
 		}
-		f.futures = append(f.futures, &t.future)
+		l.futures = append(l.futures, &t.future)
 	}
-	return f.push(ctx, &c)
+	return l.push(ctx)
 }
 
 // Wait implements [customdevice.Device]. It returns the failure of the lowest component that failed by itself.
@@ -207,7 +212,7 @@ func (d *Device) Wait(ctx context.Context, site customdevice.Site) error {
 		return nil
 	}
 	defer d.streams.Retire(q)
-	return q.Runner.(*fanOut).wait(ctx)
+	return q.Runner.(*lane).wait(ctx)
 }
 
 // Free implements [customdevice.Device].

@@ -5,29 +5,29 @@ import (
 	"slices"
 
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/driver"
 	"github.com/lockstep/lockstep/internal/invalid"
 )
 
 // distribute executes Pack, Shard and Transfer, which give each component something from outside the device.
-func (d *Device) distribute(ctx context.Context, c *call, operands []customdevice.Buffer) (_ []customdevice.Buffer, err error) {
+func (d *Device) distribute(ctx context.Context, site *customdevice.Site, op customdevice.Op, operands []customdevice.Buffer) (_ []customdevice.Buffer, err error) {
 	want := 1
-	if c.op.Name == customdevice.OpPack {
+	if op.Name == customdevice.OpPack {
 		want = len(d.components)
 	}
-	if len(operands) != want || len(c.op.Results) != 1 {
+	if len(operands) != want || len(op.Results) != 1 {
 		return nil, invalid.Argument("the op takes %d operands here, not %d, and has one result", want, len(operands))
 	}
-	switch c.op.Name {
+	switch op.Name {
 	case customdevice.OpShard:
-		operands, err = d.shards(operands[0], c.op.Results[0])
+		operands, err = d.shards(operands[0], op.Results[0])
 	case customdevice.OpTransfer:
 		operands = slices.Repeat(operands, len(d.components))
 	}
 	if err != nil {
 		return nil, err
 	}
-	c.places = true
-	return d.place(ctx, c, operands)
+	return d.place(ctx, site, op, operands)
 }
 
 // shards returns each component's rows of the data.
@@ -61,28 +61,29 @@ func isNotHost(b customdevice.Buffer) bool {
 }
 
 // place makes one value from a Host or Foreign part for each component.
-func (d *Device) place(ctx context.Context, c *call, parts []customdevice.Buffer) ([]customdevice.Buffer, error) {
-	f, err := d.begin(c)
+func (d *Device) place(ctx context.Context, site *customdevice.Site, op customdevice.Op, parts []customdevice.Buffer) ([]customdevice.Buffer, error) {
+	l, err := d.begin(site, &driver.Op{Op: op})
 	if err != nil {
 		return nil, err
 	}
 	if !slices.ContainsFunc(parts, isNotHost) {
-		f.futures = append(f.futures, f.stream.Literal(func(i int) customdevice.Buffer { return parts[i] }))
-		return f.push(ctx, c)
+		l.call.places = true
+		l.futures = append(l.futures, l.stream.Literal(func(i int) customdevice.Buffer { return parts[i] }))
+		return l.push(ctx)
 	}
 	// A queue could not keep another device's buffers alive.
-	if err := f.stream.Flush(ctx); err != nil {
+	if err := l.stream.Flush(ctx); err != nil {
 		return nil, err
 	}
-	results := f.newTensors(c.op.Results)
+	results := l.newTensors(op.Results)
 	for i := range d.components {
-		made, err := d.components[i].receive(ctx, f.direct(i, &c.site), c.op, parts[i])
+		made, err := d.components[i].receive(ctx, l.direct(i), op, parts[i])
 		if err != nil {
-			c.site.Step.Fail(err)
+			site.Step.Fail(err)
 			d.Free(results[0])
 			return nil, err
 		}
-		d.streams.Fill(f.futures[0], i, made[0])
+		d.streams.Fill(l.futures[0], i, made[0])
 	}
 	return results, nil
 }
@@ -101,21 +102,21 @@ func (c *component) receive(ctx context.Context, site customdevice.Site, op cust
 	return c.Execute(ctx, site, op, []customdevice.Buffer{part})
 }
 
-func (d *Device) unpack(ctx context.Context, c *call, operands []customdevice.Buffer) ([]customdevice.Buffer, error) {
-	if len(operands) != 1 || len(c.op.Results) != len(d.components) {
+func (d *Device) unpack(ctx context.Context, site *customdevice.Site, op customdevice.Op, operands []customdevice.Buffer) ([]customdevice.Buffer, error) {
+	if len(operands) != 1 || len(op.Results) != len(d.components) {
 		return nil, invalid.Argument("the op takes one operand, and has one result for each of the %d components", len(d.components))
 	}
 	t, err := d.own(operands[0])
 	if err != nil {
 		return nil, err
 	}
-	f, err := d.settled(ctx, &c.site)
+	l, err := d.settled(ctx, site)
 	if err != nil {
 		return nil, err
 	}
 	var parts []customdevice.Buffer
 	for i := range d.components {
-		part, err := f.unwrap(ctx, c, t, i)
+		part, err := l.unwrap(ctx, t, i, op.Results[i:i+1])
 		if err != nil {
 			for j, made := range parts {
 				d.devices[j].Free(made.(customdevice.Foreign).Buffer)
@@ -128,11 +129,11 @@ func (d *Device) unpack(ctx context.Context, c *call, operands []customdevice.Bu
 }
 
 // unwrap returns t's part on a component, as a Foreign.
-func (f *fanOut) unwrap(ctx context.Context, c *call, t *Tensor, i int) ([]customdevice.Buffer, error) {
-	part, err := f.device.streams.Part(&t.future, i)
+func (l *lane) unwrap(ctx context.Context, t *Tensor, i int, results []customdevice.Type) ([]customdevice.Buffer, error) {
+	part, err := l.device.streams.Part(&t.future, i)
 	if err != nil {
 		return nil, err
 	}
-	op := customdevice.Op{Name: customdevice.OpUnwrap, Results: c.op.Results[i : i+1]}
-	return f.device.components[i].Execute(ctx, f.direct(i, &c.site), op, []customdevice.Buffer{part})
+	op := customdevice.Op{Name: customdevice.OpUnwrap, Results: results}
+	return l.device.components[i].Execute(ctx, l.direct(i), op, []customdevice.Buffer{part})
 }

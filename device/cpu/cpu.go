@@ -15,6 +15,7 @@ import (
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/driver"
+	"github.com/lockstep/lockstep/internal/ir"
 	"github.com/lockstep/lockstep/internal/kernel"
 	"github.com/lockstep/lockstep/internal/machine"
 	"github.com/lockstep/lockstep/internal/memory"
@@ -56,7 +57,7 @@ func defaultLimit() int64 { return machine.Memory() / 4 * 3 }
 // New returns the device CPU:index.
 func New(index int, options ...Option) *Device {
 	d := &Device{name: customdevice.LocalName("CPU", index)}
-	d.native = driver.NewNative(d, driver.Shortcuts{View: d.view})
+	d.native = driver.NewNative(d, driver.Shortcuts{Execute: d.executeBuiltIn, View: d.view})
 	d.pool.limit = defaultLimit()
 	option.Apply((*settings)(d), options)
 	return d
@@ -161,18 +162,28 @@ func (d *Device) Execute(ctx context.Context, site customdevice.Site, op customd
 	case def.Kernel == nil || def.Foreign:
 		return nil, customdevice.ErrDeclined
 	}
-	return d.compute(ctx, &site, def.Kernel, &op, operands)
+	return d.compute(op.Results, operands, func(in, out []*tensor.Tensor) error { return def.Kernel(ctx, site, op.Attrs, in, out) })
 }
 
-func (d *Device) compute(ctx context.Context, site *customdevice.Site, kernel customdevice.Kernel, op *customdevice.Op, operands []customdevice.Buffer) ([]customdevice.Buffer, error) {
-	var results, unreturned []customdevice.Buffer
-	defer func() { // also when the kernel panics
-		for _, b := range unreturned {
-			d.Free(b)
-		}
-	}()
+// executeBuiltIn is Execute for an op whose record is at hand.
+func (d *Device) executeBuiltIn(ctx context.Context, site *customdevice.Site, op *driver.Op, operands []customdevice.Buffer) ([]customdevice.Buffer, error) {
+	switch {
+	case op.Record.View && len(operands) > 0 && len(op.Results) == 1:
+		return d.share(operands[0], op.Results[0])
+	case op.Record.Kernel == nil:
+		return nil, customdevice.ErrDeclined
+	}
+	return d.compute(op.Results, operands, func(in, out []*tensor.Tensor) error {
+		return op.Record.Kernel(ctx, driver.KernelSite(site), ir.Attrs(op.Attrs), in, out)
+	})
+}
+
+// compute allocates the results, and has a kernel fill them.
+func (d *Device) compute(types []customdevice.Type, operands []customdevice.Buffer, kernel func(in, out []*tensor.Tensor) error) ([]customdevice.Buffer, error) {
+	var unreturned []customdevice.Buffer
+	defer func() { d.freeAll(unreturned) }() // also when the kernel panics
 	var tensors []*tensor.Tensor
-	for i, t := range op.Results {
+	for i, t := range types {
 		b, err := d.allocate(t)
 		if err != nil {
 			return nil, err
@@ -189,15 +200,17 @@ func (d *Device) compute(ctx context.Context, site *customdevice.Site, kernel cu
 		}
 		tensors = append(tensors, own.tensor)
 	}
-	count := len(op.Results)
-	err := kernel(ctx, *site, op.Attrs, tensors[count:], tensors[:count:count])
+	count := len(types)
+	err := kernel(tensors[count:], tensors[:count:count])
 	if count > 0 {
 		unreturned[0].(*buffer).block.scratch = [4]*tensor.Tensor{}
 	}
-	if err == nil {
-		results, unreturned = unreturned, nil
+	if err != nil {
+		return nil, err
 	}
-	return results, err
+	results := unreturned
+	unreturned = nil
+	return results, nil
 }
 
 // Free implements [customdevice.Device]. Freeing a buffer again does nothing.

@@ -10,3 +10,8 @@ import (
 func IR(t customdevice.Type) ir.Type {
 	return ir.Type{DType: t.DType, Kind: ir.Kind(t.Kind), Layout: ir.LayoutOf(t)}
 }
+
+// KernelSite returns a site as the catalog's kernels take it.
+func KernelSite(s *customdevice.Site) ir.Site {
+	return ir.Site{Replica: s.Replica, Replicas: s.Replicas, Group: s.Group, Index: s.Index, Line: s.Line, Signature: s.Signature}
+}

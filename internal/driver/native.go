@@ -1,15 +1,17 @@
 package driver
 
 import (
+	"context"
+
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/tensor"
 )
 
 // Shortcuts are what one of our devices can do for less than the contract allows.
 type Shortcuts struct {
-	// Whole says that Execute needs no Fallback above it, except for ops that cross devices: it declines nothing, does
-	// not panic, and returns results of the right types.
-	Whole bool
+	// Execute is the device's own, for an op that crosses no devices. Its results need no check. It neither keeps nor
+	// changes what site and op point to. It may decline, and leave the op to the long way.
+	Execute func(ctx context.Context, site *customdevice.Site, op *Op, operands []customdevice.Buffer) ([]customdevice.Buffer, error)
 	// View returns the memory of a complete buffer in place of a copy, or nil if it cannot.
 	View func(customdevice.Buffer) *tensor.Tensor
 }
@@ -25,8 +27,8 @@ func NewNative(d customdevice.Device, shortcuts Shortcuts) Native { return Nativ
 
 func (n *Native) embedded() *Native { return n }
 
-// ShortcutsOf returns those of d. A wrapper has none, even if it embeds our device, since it must see every call.
-func ShortcutsOf(d customdevice.Device) Shortcuts {
+// shortcutsOf returns those of d. A wrapper has none, even if it embeds our device, since it must see every call.
+func shortcutsOf(d customdevice.Device) Shortcuts {
 	if native, ok := d.(interface{ embedded() *Native }); ok && native.embedded().device == d {
 		return native.embedded().shortcuts
 	}
@@ -36,7 +38,7 @@ func ShortcutsOf(d customdevice.Device) Shortcuts {
 // View returns the memory of a complete buffer, if d can show it. It is valid while the buffer is, and must not be
 // changed.
 func View(d customdevice.Device, b customdevice.Buffer) *tensor.Tensor {
-	if view := ShortcutsOf(d).View; view != nil {
+	if view := shortcutsOf(d).View; view != nil {
 		return view(b)
 	}
 	return nil

@@ -37,6 +37,9 @@ func (t Type) Hash() uint64 {
 
 // Hash returns a hash of the attributes, unless one is a tensor or a graph, which no cache should keep alive.
 func (a Attrs) Hash() (sum uint64, ok bool) {
+	if len(a) == 0 {
+		return 0, true
+	}
 	for name, value := range a {
 		var word uint64
 		switch value := value.(type) {

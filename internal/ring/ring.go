@@ -26,6 +26,7 @@ type Ring[T any] struct {
 	_      cacheLine
 
 	cursor
+	ready   int    // how many slots from the next on are free and zero
 	cleared uint64 // how many items had been pushed when the slots were last cleared
 	_       cacheLine
 }
@@ -72,17 +73,29 @@ func New[T any](slots []T, spins []bool) *Ring[T] {
 // Reader returns one of the readers.
 func (r *Ring[T]) Reader(i int) *Reader[T] { return &r.readers[i] }
 
-// Reserve returns a slot to fill and [Ring.Push], which may hold an old item. If the ring is full, it waits until it is
-// half empty, so that the two sides do not wake each other for every item.
+// Reserve returns a zero slot to fill and [Ring.Push]. If the ring is full, it waits until it is half empty, so that the
+// two sides do not wake each other for every item.
 func (r *Ring[T]) Reserve() *T {
+	if r.ready == 0 {
+		r.prepare()
+	}
+	r.ready--
+	return &r.slots[r.slot]
+}
+
+// prepare clears some slots ahead. Taking their cache lines from the readers all at once costs little more than
+// taking one.
+func (r *Ring[T]) prepare() {
+	const batch = 32
 	capacity := uint64(len(r.slots))
-	if r.count-r.other == capacity {
+	if r.count-r.other+batch > capacity {
 		r.other = r.slowest()
 	}
 	if r.count-r.other == capacity {
 		r.await(r.count - capacity/2)
 	}
-	return &r.slots[r.slot]
+	r.ready = min(batch, int(capacity-(r.count-r.other)), len(r.slots)-r.slot)
+	clear(r.slots[r.slot:][:r.ready])
 }
 
 // Push hands the reserved slot to the readers.

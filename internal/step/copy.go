@@ -53,7 +53,7 @@ func (s *Scope) upload(t *tensor.Tensor, line string) (Handle, []observer) {
 	if err := st.usable(); err != nil {
 		return s.failed(err), nil
 	}
-	b, err := s.target.whole.Upload(st.ctx, st.nextSite(s.target, line), t)
+	b, err := s.target.whole.Upload(st.ctx, *st.nextSite(s.target, line, false), t)
 	if err != nil {
 		return s.failed(st.fail(err)), nil
 	}

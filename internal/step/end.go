@@ -3,6 +3,8 @@ package step
 import (
 	"errors"
 	"slices"
+
+	"github.com/lockstep/lockstep/internal/driver"
 )
 
 // end waits for the step, and then prepares, votes and commits. Nothing after the vote can fail the step, since other
@@ -29,6 +31,7 @@ func (st *step) end(bodyErr error) error {
 		st.values[i].release() // keeping takes a step that succeeds
 	}
 	st.values, st.targets, st.joints, st.observers, st.participants = nil, nil, nil, nil, nil
+	st.op = driver.Op{} // a kept handle keeps its step, and must not keep a graph
 	st.control.End()
 	return err
 }
@@ -57,7 +60,7 @@ func (st *step) settle(bodyErr error) error {
 		return !v.keep
 	})
 	for slot, v := range st.values {
-		v.slot = slot
+		v.slot = int32(slot)
 	}
 	var cause error
 	for _, t := range st.targets {

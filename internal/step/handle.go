@@ -1,7 +1,6 @@
 package step
 
 import (
-	"slices"
 	"sync/atomic"
 	"unsafe"
 
@@ -34,9 +33,9 @@ type value struct {
 
 	references atomic.Int32 // the handle's, and one for each call that is using the buffer
 	released   atomic.Bool
-	made       int  // how many calls its step had made, its own included
-	slot       int  // in the step's values; guarded by its mutex
-	keep       bool // guarded by the step's mutex
+	made       int   // how many calls its step had made, its own included
+	slot       int32 // in the step's values; guarded by its mutex
+	keep       bool  // guarded by the step's mutex
 }
 
 var (
@@ -135,7 +134,8 @@ func (st *step) release(v *value) {
 	if last := len(st.values) - 1; last >= 0 && !v.released.Load() {
 		st.values[v.slot] = st.values[last]
 		st.values[v.slot].slot = v.slot
-		st.values = slices.Delete(st.values, last, last+1)
+		st.values[last] = nil
+		st.values = st.values[:last]
 	}
 	v.release()
 }

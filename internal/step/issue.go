@@ -39,7 +39,7 @@ func (s *Scope) tryIssue(results []Handle, name string, attrs customdevice.Attrs
 	if err == nil && st.trace != nil && (op.def.Foreign || op.record.ForeignResults) {
 		err = ErrTracedMove
 	}
-	if err == nil && !op.def.Foreign {
+	if err == nil && !op.def.Foreign && !s.holdsAll(operands) {
 		operands, err = s.brought(operands)
 	}
 	if err != nil {
@@ -90,25 +90,30 @@ func (s *Scope) placed(operands []Handle) (*Scope, error) {
 
 var errNoDevice = invalid.Argument("neither the scope nor an operand has a device; choose one with Scope.On")
 
+func (s *Scope) holdsAll(operands []Handle) bool {
+	for _, h := range operands {
+		if h.value.target != s.target && h.Device() != s.target.device {
+			return false
+		}
+	}
+	return true
+}
+
 // brought returns the operands as handles of the scope's device.
 func (s *Scope) brought(operands []Handle) ([]Handle, error) {
-	var local []Handle
+	local := make([]Handle, len(operands))
 	for i, h := range operands {
 		from := h.Device()
 		switch {
 		case from == s.target.device:
-			continue
+			local[i] = h
 		case from != nil && s.target.parallel:
 			return nil, invalid.Argument("operand %d is on %v, not on this parallel device; bring it there with parallel.Replicate, parallel.Shard or parallel.Pack", i, from.Name())
 		case from != nil && s.step.RefuseCopies:
 			return nil, invalid.Argument("operand %d is on %v, and the step refuses implicit copies; use ops.Copy", i, from.Name())
-		case local == nil:
-			local = append(local, operands...)
+		default:
+			local[i] = s.Copy(h)
 		}
-		local[i] = s.Copy(h)
-	}
-	if local == nil {
-		return operands, nil
 	}
 	return local, s.Err()
 }
@@ -135,7 +140,8 @@ func (s *Scope) execute(op *resolved, attrs customdevice.Attrs, operands, result
 		if v := h.value; v.step == st && v.released.Load() || v.step != st && !v.hold() {
 			return nil, st.reject(t, def.Name, line, errReleased)
 		}
-		st.types, st.buffers = append(st.types, h.value.typ), append(st.buffers, st.bufferOf(h))
+		st.types = append(st.types, h.value.typ)
+		st.buffers = append(st.buffers, st.bufferOf(h))
 	}
 	types, err := op.infer(attrs, st.types, t.site.Replicas)
 	if err == nil && len(types) != len(results) {
@@ -149,10 +155,8 @@ func (s *Scope) execute(op *resolved, attrs customdevice.Attrs, operands, result
 			return nil, st.fail(err)
 		}
 	}
-	site := st.nextSite(t, line)
-	site.Inferred = inferred
-	call := customdevice.Op{Name: def.Name, Attrs: attrs, Results: types}
-	buffers, err := t.execute(st.ctx, &site, &call, op.record.CrossesDevices(), st.buffers)
+	st.op.Name, st.op.Attrs, st.op.Results, st.op.Record = def.Name, attrs, types, op.record
+	buffers, err := t.whole.Run(st.ctx, st.nextSite(t, line, inferred), &st.op, st.buffers)
 	if err != nil {
 		return nil, st.fail(err)
 	}
@@ -160,7 +164,7 @@ func (s *Scope) execute(op *resolved, attrs customdevice.Attrs, operands, result
 		results[i] = s.adopt(b, types[i], line)
 	}
 	if t.joint != nil {
-		t.joint.derive(def, call, operands, results)
+		t.joint.derive(def, st.op.Op, operands, results)
 	}
 	return st.observers, nil
 }
@@ -193,7 +197,7 @@ func (s *Scope) adopt(b customdevice.Buffer, typ customdevice.Type, line string)
 		t, b = owner, foreign.Buffer
 	}
 	v := &st.spare.Take(1)[0]
-	v.step, v.target, v.buffer, v.typ, v.made, v.slot = st, t, b, typ, st.calls, len(st.values)
+	v.step, v.target, v.buffer, v.typ, v.made, v.slot = st, t, b, typ, st.calls, int32(len(st.values))
 	v.references.Store(1)
 	st.values = append(st.values, v)
 	s.region.add(v)

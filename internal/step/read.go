@@ -54,7 +54,7 @@ func (st *step) download(t *target, v *value) (*tensor.Tensor, error) {
 		return nil, errReleased
 	}
 	defer v.drop()
-	result, err := t.whole.Download(st.ctx, st.nextSite(t, line), v.buffer)
+	result, err := t.whole.Download(st.ctx, *st.nextSite(t, line, false), v.buffer)
 	err = st.rootCause(err)
 	if err != nil {
 		return nil, err

@@ -7,6 +7,7 @@ import (
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/cancellation"
+	"github.com/lockstep/lockstep/internal/driver"
 	"github.com/lockstep/lockstep/internal/slab"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -58,6 +59,7 @@ type step struct {
 	calls        int
 	observers    []observer // replaced or appended to, never changed, so a copy can be used without the mutex
 	participants []Participant
+	op           driver.Op             // scratch
 	types        []customdevice.Type   // scratch
 	buffers      []customdevice.Buffer // scratch
 }

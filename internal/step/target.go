@@ -1,8 +1,6 @@
 package step
 
 import (
-	"context"
-
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/callsite"
 	"github.com/lockstep/lockstep/internal/driver"
@@ -12,16 +10,16 @@ import (
 // A target is a device, with the step's lane on it.
 type target struct {
 	device   customdevice.Device
-	whole    *customdevice.Fallback
-	site     customdevice.Site
+	whole    driver.Executor
+	site     customdevice.Site // of the lane; it never changes
+	next     customdevice.Site // scratch, guarded by the step's mutex
 	parallel bool
-	direct   bool   // the device has fallback beneath it, so most ops need none above
 	joint    *joint // nil unless the device spans processes, which all take part
 }
 
 // targetFor needs the mutex.
 func (st *step) targetFor(device customdevice.Device) (*target, error) {
-	whole, err := customdevice.NewFallback(device)
+	whole, err := driver.NewExecutor(device)
 	if err != nil {
 		return nil, err
 	}
@@ -34,10 +32,9 @@ func (st *step) targetFor(device customdevice.Device) (*target, error) {
 		if device != st.trace.device {
 			return nil, errOtherDevice
 		}
-		whole, _ = customdevice.NewFallback(st.trace.recorder) // which is ours
+		whole, _ = driver.NewExecutor(st.trace.recorder) // which is ours
 	}
 	t := &target{device: device, whole: whole, site: st.control.NewLane()}
-	t.direct = st.trace == nil && driver.ShortcutsOf(device).Whole
 	if j := job.Of(device); j != nil && !st.alone && st.trace == nil && !st.ended.Load() {
 		begun, err := j.Begin(st.control)
 		if err != nil {
@@ -47,27 +44,15 @@ func (st *step) targetFor(device customdevice.Device) (*target, error) {
 		st.joints = append(st.joints, t.joint)
 	}
 	t.site.Replicas = customdevice.Replicas(device)
+	t.next = t.site
 	_, t.parallel = customdevice.Find[customdevice.Topology](device)
 	st.targets = append(st.targets, t)
 	return t, nil
 }
 
-// nextSite needs the mutex.
-func (st *step) nextSite(t *target, line string) customdevice.Site {
-	site := t.site
-	site.Index, site.Line = st.calls, line
+// nextSite returns the site of a call, which is valid until the next. It needs the mutex.
+func (st *step) nextSite(t *target, line string, inferred bool) *customdevice.Site {
+	t.next.Index, t.next.Line, t.next.Inferred = st.calls, line, inferred
 	st.calls++
-	return site
-}
-
-// execute sends an op to the device. It needs the step's mutex.
-func (t *target) execute(ctx context.Context, site *customdevice.Site, op *customdevice.Op, crossesDevices bool, operands []customdevice.Buffer) ([]customdevice.Buffer, error) {
-	if !t.direct || crossesDevices {
-		return t.whole.Execute(ctx, *site, *op, operands)
-	}
-	results, err := t.device.Execute(ctx, *site, *op, operands)
-	if err != nil {
-		return nil, &customdevice.CallError{Call: op.Name, Device: t.device.Name(), Line: site.Line, Err: err}
-	}
-	return results, nil
+	return &t.next
 }

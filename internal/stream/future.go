@@ -2,6 +2,7 @@ package stream
 
 import (
 	"sync/atomic"
+	"unsafe"
 
 	"github.com/lockstep/lockstep/internal/owned"
 	"github.com/lockstep/lockstep/tensor"
@@ -36,21 +37,24 @@ const (
 	literal // the buffer is not the device's, and serves one task
 )
 
-// parts holds a future's at every stride-th place. So those of one device lie together, and the devices do not write to
-// each other's cache lines.
-type parts[Buffer any] []part[Buffer]
+// parts points to a future's part on the first device. The others follow at every stride-th place of its block. So
+// those of one device lie together, and the devices do not write to each other's cache lines. A slice would make each
+// task a cache line longer.
+type parts[Buffer any] struct{ first *part[Buffer] }
 
 const stride = 16
 
-func (p parts[Buffer]) on(device int) *part[Buffer] { return &p[device*stride] }
+// on takes the index of one of the store's devices.
+func (p parts[Buffer]) on(device int) *part[Buffer] {
+	return (*part[Buffer])(unsafe.Add(unsafe.Pointer(p.first), uintptr(device)*stride*unsafe.Sizeof(*p.first)))
+}
 
-// newParts allocates for stride futures at a time.
+// newParts allocates a block for stride futures at a time.
 func (q *Stream[Call, Buffer]) newParts() parts[Buffer] {
-	size := len(q.errs) * stride
-	if len(q.spare) <= size-stride {
-		q.spare = make(parts[Buffer], size)
+	if len(q.spare) == 0 {
+		q.spare = make([]part[Buffer], len(q.errs)*stride)[:stride]
 	}
-	p := q.spare
+	p := parts[Buffer]{&q.spare[0]}
 	q.spare = q.spare[1:]
 	return p
 }

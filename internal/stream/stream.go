@@ -32,8 +32,8 @@ type Stream[Call, Buffer any] struct {
 	step Step          // changed only under the set's mutex
 	errs []error       // each device's first; its goroutine's while there are tasks, and otherwise the caller's
 
-	_     [64]byte      // keeps what the caller writes out of the goroutines' cache line
-	spare parts[Buffer] // the caller's
+	_     [64]byte       // keeps what the caller writes out of the goroutines' cache line
+	spare []part[Buffer] // the caller's
 
 	mu      sync.Mutex // guards the rest against Close, and is held while the caller waits for the goroutines
 	stopped bool
@@ -46,7 +46,7 @@ type task[Call, Buffer any] struct {
 	ctx      context.Context
 	call     Call
 	isWait   bool
-	operands int
+	operands int32
 	values   []parts[Buffer] // the operands, and then the results
 	few      [4]parts[Buffer]
 }
@@ -60,7 +60,7 @@ func (q *Stream[Call, Buffer]) Push(ctx context.Context, call *Call, operands in
 		return q.set.errClosed()
 	}
 	t := q.reserve(ctx, call)
-	t.operands = operands
+	t.operands = int32(operands)
 	for _, f := range futures {
 		f.uses.Add(1)
 		t.values = append(t.values, f.parts)
@@ -74,7 +74,7 @@ func (q *Stream[Call, Buffer]) reserve(ctx context.Context, call *Call) *task[Ca
 		q.start()
 	}
 	t := q.tasks.Reserve()
-	t.ctx, t.call, t.isWait, t.values = ctx, *call, false, t.few[:0]
+	t.ctx, t.call, t.values = ctx, *call, t.few[:0]
 	return t
 }
 

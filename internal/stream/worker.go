@@ -52,7 +52,7 @@ func (w *worker[Call, Buffer]) run(t *task[Call, Buffer]) error {
 		return err
 	}
 	for i, b := range results {
-		p := t.values[t.operands+i].on(w.device)
+		p := t.values[int(t.operands)+i].on(w.device)
 		p.buffer, p.state = b, made
 	}
 	return nil
