@@ -37,7 +37,7 @@ linters:
             &dataset {pkg: github.com/lockstep/lockstep/dataset},
           ]
         variable:
-          files: ["${config-path}/variable/**", "!$test"]
+          files: ["${config-path}/variable/**", "${config-path}/internal/txn/**", "!$test"]
           deny: [
             *testutil, *train, *nn, *dataset,
             &function {pkg: github.com/lockstep/lockstep/function},
@@ -67,11 +67,17 @@ linters:
             &dlpack {pkg: github.com/lockstep/lockstep/dlpack},
             &remote {pkg: github.com/lockstep/lockstep/device/remote},
           ]
-        logging:
-          files: ["${config-path}/logging/**", "${config-path}/device/{cpu,plugin,tensorflow}/**", "!$test"]
+        step:
+          files: ["${config-path}/internal/{span,step,job}/**", "!$test"]
           deny: [
             *testutil, *train, *nn, *dataset, *function, *variable, *autodiff, *parallel, *dlpack, *remote,
             &ops {pkg: github.com/lockstep/lockstep/ops},
+          ]
+        logging:
+          files: ["${config-path}/logging/**", "${config-path}/device/{cpu,plugin,tensorflow}/**", "${config-path}/internal/driver/**", "!$test"]
+          deny: [
+            *testutil, *train, *nn, *dataset, *function, *variable, *autodiff, *parallel, *dlpack, *remote, *ops,
+            {pkg: github.com/lockstep/lockstep/internal/step},
           ]
         customdevice:
           files: ["${config-path}/customdevice/**", "!$test"]
@@ -82,12 +88,22 @@ linters:
             &tensorflow {pkg: github.com/lockstep/lockstep/device/tensorflow},
             &plugin {pkg: github.com/lockstep/lockstep/device/plugin},
           ]
-        collective:
-          files: ["${config-path}/collective/**", "!$test"]
+        catalog:
+          files: ["${config-path}/internal/{catalog,ir,stream}/**", "!$test"]
           deny: [
             *testutil, *train, *nn, *dataset, *function, *variable, *autodiff, *parallel, *dlpack, *remote, *ops, *logging, *cpu, *tensorflow, *plugin,
             &customdevice {pkg: github.com/lockstep/lockstep/customdevice},
           ]
+        collective:
+          files: ["${config-path}/collective/**", "${config-path}/internal/ccl/**", "!$test"]
+          deny: [
+            *testutil, *train, *nn, *dataset, *function, *variable, *autodiff, *parallel, *dlpack, *remote, *ops, *logging, *cpu, *tensorflow, *plugin, *customdevice,
+            &catalog {pkg: github.com/lockstep/lockstep/internal/catalog},
+          ]
+        # The references would agree with a fault in what they check.
+        optest:
+          files: ["${config-path}/internal/optest/**", "!$test"]
+          deny: [*catalog, {pkg: github.com/lockstep/lockstep/internal/kernel}]
         kernel:
           files: ["${config-path}/internal/kernel/**", "!$test"]
           deny: [

@@ -9,7 +9,8 @@ import (
 )
 
 // A Device holds buffers and runs ops on them. Devices are compared with ==, so implement it on a pointer. One that wraps
-// another needs a method Unwrap() Device, by which the facts of the inner one are found; [Intercept] has that.
+// another needs a method Unwrap() Device, by which the optional interfaces of the inner one are found; [Intercept]
+// has that.
 //
 // Calls on one lane (see [Site]) never overlap. Calls on different lanes may, and so may Free and Close.
 // A buffer is used on another lane only after Wait has returned on the lane that made it. Buffers never change:

@@ -93,15 +93,16 @@ type Kernel func(ctx context.Context, site ir.Site, attrs Attrs, in, out []*tens
 // A Product is a kernel with two operands and one result, which it finishes with an epilogue.
 type Product func(ctx context.Context, attrs Attrs, out, a, b *tensor.Tensor, epilogue kernel.Epilogue) error
 
-// records is complete once the package is initialized.
-var records = map[string]*Op{}
+// These are complete once the package is initialized.
+var (
+	records = map[string]*Op{}
+	ordered []*Op
+)
 
 func init() {
 	define(slices.Concat(elementwiseOps(), sourceOps(), layoutOps(), indexingOps(), reductionOps(),
 		matMulOps(), windowOps(), softmaxOps(), placementOps(), collectiveOps(), exchangeOps(), variableOps())...)
 }
-
-var ordered []*Op
 
 func define(ops ...Op) {
 	for _, op := range ops {
