@@ -6,6 +6,8 @@ import (
 	"errors"
 	"flag"
 	"fmt"
+	"go/token"
+	"go/types"
 	"log"
 	"os"
 	"path/filepath"
@@ -75,8 +77,26 @@ func load(folder string) (*apidiff.Module, error) {
 
 func isInternal(path string) bool { return slices.Contains(strings.Split(path, "/"), "internal") }
 
+// hideSettings makes all option types, func(*hidden), alike. No program can write one, but apidiff would hold the
+// hidden type to the rules.
+func hideSettings(module *apidiff.Module) {
+	hidden := types.NewTypeName(token.NoPos, types.NewPackage("internal", "internal"), "settings", nil)
+	parameter := types.NewParam(token.NoPos, nil, "", types.NewPointer(types.NewNamed(hidden, types.NewStruct(nil, nil), nil)))
+	option := types.NewSignatureType(nil, nil, nil, types.NewTuple(parameter), nil, false)
+	for _, p := range module.Packages {
+		for _, name := range p.Scope().Names() {
+			object := p.Scope().Lookup(name)
+			if t, ok := object.Type().(*types.Named); ok && t.Obj() == object && (&lister{}).spell(t.Underlying()) == "func(*unexported)" {
+				t.SetUnderlying(option)
+			}
+		}
+	}
+}
+
 // breaks describes each incompatible change.
 func breaks(released, current *apidiff.Module) (broken []string) {
+	hideSettings(released)
+	hideSettings(current)
 	for _, change := range apidiff.ModuleChanges(released, current).Changes {
 		if !change.Compatible {
 			broken = append(broken, change.Message)

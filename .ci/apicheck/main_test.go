@@ -51,6 +51,8 @@ func TestBreaksAreFound(t *testing.T) {
 		{"type S struct{ A int }", "type S struct{}"},
 		{"type S struct{ A int `json:\"a\"` }", "type S struct{ A int `json:\"b\"` }"},
 		{"type S struct{}; func (S) M() {}", "type S struct{}; func (*S) M() {}"},
+		{"type O func(*a); type a struct{}", "type O func(*a) error; type a struct{}"},
+		{"func F() (r a) { return }; type a struct{ A int }", "func F() (r a) { return }; type a struct{}"},
 		{"type N interface{ int | uint }", "type N interface{ int }"},
 		{"type n interface{ ~int }; func F[T n]() {}", "type n interface{ int }; func F[T n]() {}"},
 	} {
@@ -64,7 +66,8 @@ func TestCompatibleChangesShowOnlyWhatTheyAdd(t *testing.T) {
 	for _, c := range [][3]string{
 		{"func F(a []byte) {}", "func F(b []uint8) {}", ""},
 		{"type S struct{ a int }", "type S step.Opaque", ""},
-		{"type O func(*a); type a struct{}", "type O func(*b); type b struct{}", ""},
+		{"type O func(*a); type a struct{}", "type O func(*b); type b struct{ c []int }", ""},
+		{"type O func(*a); type a struct{}", "type O func(*step.Options)", ""},
 		{"type S struct{ a int }", "type S step.Scope", "pkg p, type S struct, N int"},
 		{"type S struct{}; func (*S) M() {}", "type S struct{}; func (S) M() {}", "pkg p, method (S) M()"},
 		{"type N interface{ int }", "type N interface{ int | uint }", "pkg p, type N interface, uint"},
