@@ -56,6 +56,7 @@ func TestAccumulatingTakesTheSameWorkForEachPart(t *testing.T) {
 }
 
 func TestALongAccumulationKeepsItsPrecision(t *testing.T) {
+	kit.SkipIfShort(t)
 	const parts = 30_000
 	w := kit.Variable(t, kit.CPU(t, 0), "w", float32(1))
 	kit.Run(t, w.Device(), func(s scope) {

@@ -75,7 +75,7 @@ func TestTheGradientOfManyPiecesCostsAsMuchAsThePieces(t *testing.T) {
 func TestJoinedPiecesGiveTheGradientsOfSeparateOnes(t *testing.T) {
 	for _, replicas := range []int{1, 3} {
 		d := kit.Parallel(t, replicas)
-		for seed := range uint64(150) {
+		for seed := range kit.Size[uint64](150, 12) {
 			kit.Run(t, d, func(s *ops.Scope) {
 				joined := randomPieces(s, seed, func(x ops.Handle) ops.Handle { return x })
 				apart := randomPieces(s, seed, func(x ops.Handle) ops.Handle { return ops.ReshapeLike(s, x, x) })

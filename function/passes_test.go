@@ -65,7 +65,7 @@ var moves = []move{
 
 func TestRandomProgramsAndTheirGradientsGiveTheEagerBits(t *testing.T) {
 	devices := []customdevice.Device{kit.CPU(t, 0), kit.Parallel(t, 2), kit.Over(t, kit.Parallel(t, 2), kit.Failing(kit.CPU(t, 2), "none", nil))}
-	for seed := range uint64(400) {
+	for seed := range kit.Size[uint64](400, 46) {
 		body := func(s scope, in handles) (out handles) {
 			random, tape, values := rand.New(rand.NewPCG(seed, 0)), autodiff.Record(s), in
 			recent := func() ops.Handle { return values[len(values)-1-random.IntN(min(len(values), 1+random.IntN(6)))] }

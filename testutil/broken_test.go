@@ -207,6 +207,7 @@ func brokenConcurrency(end <-chan struct{}) []brokenDevice {
 }
 
 func TestTheSuiteCatchesBrokenDevicesAndNamesTheRule(t *testing.T) {
+	kit.SkipIfShort(t)
 	for i, broken := range slices.Concat(brokenCopies(), brokenArithmetic(), brokenConcurrency(nil)) {
 		t.Run(broken.name, func(t *testing.T) {
 			t.Parallel()

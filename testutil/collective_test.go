@@ -69,6 +69,7 @@ func (b *buggy) Receive(ctx context.Context, buffer []byte) (int, int, error) {
 }
 
 func TestTheTransportCheckPassesASoundOneAndCatchesPlantedBugs(t *testing.T) {
+	kit.SkipIfShort(t)
 	for bug, rule := range map[string]string{
 		"": "", "drops": "whole, once and in order", "repeats": "whole, once and in order", "truncates": "whole, once and in order",
 		"reorders": "whole, once and in order", "scribbles": "changed a message", "hides a closed member": "report the member",
@@ -98,6 +99,7 @@ func (s slow) Send(ctx context.Context, to int, header, payload []byte) error {
 }
 
 func TestTheTransportCheckWaitsForASlowOne(t *testing.T) {
+	kit.SkipIfShort(t)
 	synctest.Test(t, func(t *testing.T) {
 		kit.OK(t, testutil.TestTransport(t.Context(), func(size int) ([]transport, error) {
 			transports := testutil.MemoryTransports(size)

@@ -58,6 +58,7 @@ func TestOurDevicesPassAloneAndStacked(t *testing.T) {
 }
 
 func TestTheSuiteRunsEveryOp(t *testing.T) {
+	kit.SkipIfShort(t)
 	var seen sync.Map
 	note := func(d device) device {
 		return logging.New(d, logging.WithFilter(func(e logging.Entry) bool { seen.Store(e.Name, true); return false }))
@@ -71,6 +72,7 @@ func TestTheSuiteRunsEveryOp(t *testing.T) {
 }
 
 func TestADeviceNeedNotStoreEveryType(t *testing.T) {
+	kit.SkipIfShort(t)
 	kit.OK(t, testDevice(t, func() device {
 		return customdevice.Intercept(&kit.CopyOnly{}, func(ctx context.Context, c call, next next) (buffers, error) {
 			if c.Method == customdevice.MethodUpload && c.Operands[0].Type().DType != tensor.Float32 {

@@ -92,7 +92,7 @@ func TestMicroBatchesGiveTheSameBitsWhereverTheRowsAreRead(t *testing.T) {
 	}
 	layouts := []layout{{8, 8, 4, []int{1, 1}, false, false}, {21, 12, 4, []int{2, 1}, true, false}, {3, 2, 1, []int{1, 2, 1}, false, true}}
 	random := rand.New(rand.NewPCG(1, 2))
-	for range 12 {
+	for range kit.Size(12, 1) {
 		widths := []int{1 + random.IntN(3), 1 + random.IntN(2), 1}[:2+random.IntN(2)]
 		layouts = append(layouts, layout{1 + random.IntN(20), 1 + random.IntN(13), 1 + random.IntN(5), widths, false, random.IntN(2) == 0})
 	}
@@ -139,7 +139,7 @@ func TestMicroBatchesOfLocalDataDrawWhatTheWholeBatchWouldAndStayInTheirProcess(
 			})
 		}
 		whole := run(0, false)
-		for _, microBatch := range []int{1, 5} {
+		for _, microBatch := range kit.Size([]int{1, 5}, []int{5}) {
 			traced := run(microBatch, false)
 			kit.Equal(t, traced, whole, testutil.TensorsWithin(1e-4, 1e-5))
 			kit.Equal(t, traced, run(microBatch, true))
@@ -160,6 +160,7 @@ func TestMicroBatchesAreEven(t *testing.T) {
 }
 
 func TestManyMicroBatchesCostWhatFewDoForEach(t *testing.T) {
+	kit.SkipIfShort(t)
 	type cost struct {
 		allocated, live int64 // on the host, and what is left of that when the update begins
 		largestGraph    int
@@ -208,6 +209,7 @@ func TestManyMicroBatchesCostWhatFewDoForEach(t *testing.T) {
 }
 
 func TestVeryManyMicroBatchesKeepTheirPrecision(t *testing.T) {
+	kit.SkipIfShort(t)
 	const parts = 30_000
 	job, w := slopeJob(kit.CPU(t, 0), nil)
 	kit.Destroy(t, w)

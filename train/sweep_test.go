@@ -98,11 +98,12 @@ func sweepFaults(t *testing.T, eager bool) {
 		})
 		return reached && !t.Failed()
 	}
-	for _, fault := range []customdevice.Interceptor{testutil.Fail(cause), testutil.Panic(cause)} {
+	stride := kit.Size(1, 6) // with which the faults and victims take turns, and every call is still struck
+	for i, fault := range []customdevice.Interceptor{testutil.Fail(cause), testutil.Panic(cause)} {
 		for victim := range 3 {
-			n := 1
+			n := 1 + (3*i+victim)%stride
 			for sweep(victim, n, fault) {
-				n++
+				n += stride
 			}
 			if n < 40 {
 				t.Fatalf("the sweep of replica %d ended at call %d", victim, n)

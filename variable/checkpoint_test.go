@@ -228,6 +228,7 @@ func TestACheckpointThatDoesNotFitSaysWhyAndIsNotPassedOver(t *testing.T) {
 }
 
 func TestLargeVariablesAreSavedAndLoadedWithoutCopies(t *testing.T) {
+	kit.SkipIfShort(t)
 	const size = 16 << 20
 	d := kit.Parallel(t, 2)
 	v, c := kit.Variable(t, d, "v", slices.Repeat([]uint8{7}, size)), variable.NewCheckpoints(variable.Folder(t.TempDir()))

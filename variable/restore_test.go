@@ -56,7 +56,7 @@ func twoCheckpoints(t *testing.T) (p pair, store variable.Store, size int) {
 
 func TestACutDownloadIsTriedAgainAndNeverTakenForDamage(t *testing.T) {
 	p, store, size := twoCheckpoints(t)
-	for after := -1; after <= size; after++ {
+	for after := -1; after <= size; after += kit.Size(1, 17) {
 		for _, cause := range []error{io.ErrUnexpectedEOF, syscall.ECONNRESET, fmt.Errorf("the connection ended: %w", io.EOF)} {
 			p.restores(t, variable.NewCheckpoints(&cutStore{store, 2, after, cause}), 2)
 			c := variable.NewCheckpoints(&cutStore{store, 100, after, cause})
@@ -103,6 +103,7 @@ func TestProcessesWhoseDownloadsFailDifferentlyGoOneWay(t *testing.T) {
 }
 
 func TestACheckpointWithAllTheMetadataThatItCanHoldRestores(t *testing.T) {
+	kit.SkipIfShort(t)
 	p, c := newPair(t, kit.CPU(t, 0)), variable.NewCheckpoints(variable.Folder(t.TempDir()))
 	note := strings.Repeat("a", 99_990_000)
 	kit.OK(t, c.Save(t.Context(), 1, p, map[string]string{"note": note}))
@@ -113,7 +114,7 @@ func TestVariablesOfAnyNameAndNumberRestoreIfTheySave(t *testing.T) {
 	d := kit.Parallel(t, 2)
 	all := variables{kit.Variable(t, d, "own", 0, variable.WithValuePerDevice())}
 	names := []string{"own@2", "own@3", "format", "lockstep.format", "user.a", "\x00\n\"\\<\u2028\ufffd😀", ".", "a", "A", "a.step", strings.Repeat("long", 1<<16)}
-	for i := range 2000 {
+	for i := range kit.Size(2000, 20) {
 		names = append(names, fmt.Sprint(i))
 	}
 	for i, name := range names {

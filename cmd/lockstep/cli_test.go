@@ -61,6 +61,7 @@ func TestTrainingOnTheSampleLearns(t *testing.T) {
 }
 
 func TestOneSeedAndReplicaCountGiveOneHash(t *testing.T) {
+	kit.SkipIfShort(t)
 	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(0))
 	hash := func(procs int, args ...string) string {
 		runtime.GOMAXPROCS(procs)

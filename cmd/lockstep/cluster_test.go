@@ -201,6 +201,9 @@ func TestRanksGiveTheWeightsOfOneProcessAndResumeOnAnotherCount(t *testing.T) {
 	want := inOneProcess(t)
 	for name, launch := range kit.MPIs {
 		t.Run(name, func(t *testing.T) {
+			if name == "MPICH" {
+				kit.SkipIfShort(t) // our side is the same with either MPI
+			}
 			trained := func(ranks int, args ...string) (trainResult, string) {
 				out, log, err := onRanks(t, launch, ranks, slices.Concat(shortJob, []string{"--mpi"}, args)...)
 				if err != nil {
@@ -208,7 +211,7 @@ func TestRanksGiveTheWeightsOfOneProcessAndResumeOnAnotherCount(t *testing.T) {
 				}
 				return outcome(t, out), log
 			}
-			for _, ranks := range []int{1, 2, 4} {
+			for _, ranks := range kit.Size([]int{1, 2, 4}, []int{2}) {
 				got, log := trained(ranks)
 				kit.Equal(t, got, want)
 				kit.Equal(t, strings.Count(log, "epoch 1/"), 1)

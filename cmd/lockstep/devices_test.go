@@ -85,6 +85,7 @@ func trainerOn(t testing.TB, model string, steps, batch int, devices ...customde
 }
 
 func TestBothModelsTrainOnTensorFlowWithNoFallbackButCollectives(t *testing.T) {
+	kit.SkipIfShort(t)
 	for model := range models {
 		devices := tensorFlowCPUs(t, 2)
 		counted := kit.Must(customdevice.NewFallback(devices[1]))

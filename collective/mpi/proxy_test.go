@@ -8,6 +8,7 @@ import (
 	"net"
 	"net/rpc"
 	"path/filepath"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -151,6 +152,9 @@ func startProxies(t *testing.T, launch kit.Launcher, size int) (clients []*rpc.C
 func TestTheTransportPassesTheSuite(t *testing.T) {
 	onEachMPI(t, func(t *testing.T, launch kit.Launcher) {
 		launch(t, 1) // which may skip
+		if strings.HasSuffix(t.Name(), "MPICH") {
+			kit.SkipIfShort(t) // our side is the same with either MPI
+		}
 		// The jobs start before the suite does, which would take a slow start for a hang.
 		jobs := map[int][]*rpc.Client{}
 		for _, size := range []int{1, 2, 3, 5, 8} {

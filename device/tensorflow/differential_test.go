@@ -139,7 +139,7 @@ func TestEveryMappedOpAgreesWithOurKernels(t *testing.T) {
 	noted := logging.New(counted, logging.WithFilter(func(e logging.Entry) bool { ran[e.Name] = true; return false }))
 	for dtype, tolerance := range map[tensor.DType]float64{tensor.Float32: 1e-4, tensor.Float64: 1e-12} {
 		compared := testutil.Compare(noted, cpu.New(0), tolerance)
-		for seed := range uint64(60) {
+		for seed := range kit.Size[uint64](60, 10) {
 			err := kit.Try(t, compared, func(s *ops.Scope) {
 				d := draw{rand.New(rand.NewPCG(seed, 0)), s, dtype}
 				d.elementwise()

@@ -35,6 +35,9 @@ func longConvolutions() []convolution {
 }
 
 func TestLongConvolutionsAgreeWithTheirDefinition(t *testing.T) {
+	if testing.Short() {
+		t.Skip("-short leaves the long cases out")
+	}
 	rng := rand.New(rand.NewPCG(7, 8))
 	for i, c := range longConvolutions() {
 		dtype := []tensor.DType{tensor.Float32, tensor.Float64}[i%2]

@@ -24,8 +24,12 @@ func patchedConvolution(rng *rand.Rand, trial int) convolution {
 }
 
 func TestConvolutionsInPatchesAgreeWithTheirDefinition(t *testing.T) {
+	trials := 36
+	if testing.Short() {
+		trials = 4 // one of each kind of image
+	}
 	rng := rand.New(rand.NewPCG(5, 6))
-	for trial := range 36 {
+	for trial := range trials {
 		c := patchedConvolution(rng, trial)
 		x, w, g := smallIntegers(rng, c.x), smallIntegers(rng, c.filters), smallIntegers(rng, c.out)
 		if trial%3 == 0 {

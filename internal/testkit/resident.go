@@ -23,11 +23,13 @@ const aloneVariable = "LOCKSTEP_TEST_ALONE"
 // Alone runs body in a process of its own, for a test of the process's memory. All that the test does must be in body.
 //
 // It needs Linux, and skips the test under the race detector, whose own memory is several times the program's.
+// It also skips it under -short.
 func Alone(t *testing.T, body func()) {
 	t.Helper()
 	if info, _ := debug.ReadBuildInfo(); runtime.GOOS != "linux" || slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
 		t.Skip("measuring memory needs Linux, and no race detector")
 	}
+	SkipIfShort(t)
 	if os.Getenv(aloneVariable) != "" {
 		body()
 		return
