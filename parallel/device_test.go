@@ -163,6 +163,25 @@ func TestCloseEndsEveryGoroutineWithWorkQueuedAndClosesTheComponents(t *testing.
 	}
 }
 
+func TestFannedOutOpAllocatesAtMostTwice(t *testing.T) {
+	const chain = 1000
+	d := kit.Over(t, cpu.Devices(2)...)
+	perStep := testing.AllocsPerRun(5, func() { // counts the components' too
+		kit.Run(t, d, func(s *ops.Scope) {
+			one := parallel.Pack[float32](s, 1, 1)
+			x := ops.Neg(s, one)
+			for range chain {
+				previous := x
+				x = ops.Add(s, x, one)
+				previous.Release()
+			}
+		})
+	})
+	if perOp := perStep / chain; perOp > 2 {
+		t.Errorf("an op made %.2f allocations, want at most 2", perOp)
+	}
+}
+
 func BenchmarkDispatch(b *testing.B) {
 	kit.Run(b, kit.Over(b, cpu.Devices(2)...), func(s *ops.Scope) {
 		one := parallel.Pack[float32](s, 1, 1)

@@ -14,10 +14,10 @@ type Tensor struct {
 	dtype DType
 	shape Shape
 	data  []byte
-	terms
+	terms //nolint:unused // package memory reaches it through a promoted method
 }
 
-type terms = memory.Terms
+type terms = memory.Terms //nolint:unused // hides the name of the embedded field
 
 // New returns a tensor that holds a copy of values. With no shape it is a vector.
 func New[T Element](values []T, shape ...int) (*Tensor, error) {

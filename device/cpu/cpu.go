@@ -97,7 +97,7 @@ func (b *buffer) Type() customdevice.Type { return b.typ }
 func (d *Device) Name() customdevice.Name { return d.name }
 
 // Upload implements [customdevice.Device].
-func (d *Device) Upload(ctx context.Context, _ customdevice.Site, t *tensor.Tensor) (customdevice.Buffer, error) {
+func (d *Device) Upload(_ context.Context, _ customdevice.Site, t *tensor.Tensor) (customdevice.Buffer, error) {
 	if d.closed.Load() {
 		return nil, errClosed
 	}
@@ -126,7 +126,7 @@ func (d *Device) adopt(t *tensor.Tensor, loan *memory.Loan) (customdevice.Buffer
 }
 
 // Download implements [customdevice.Device].
-func (d *Device) Download(ctx context.Context, _ customdevice.Site, b customdevice.Buffer) (*tensor.Tensor, error) {
+func (d *Device) Download(_ context.Context, _ customdevice.Site, b customdevice.Buffer) (*tensor.Tensor, error) {
 	own, err := d.own(b)
 	if err != nil {
 		return nil, err

@@ -11,10 +11,12 @@ import (
 	"github.com/lockstep/lockstep/tensor"
 )
 
-// The terms that every record uses.
 type (
-	Type  = ir.Type
+	// A Type is that of an operand or result.
+	Type = ir.Type
+	// Attrs are those of a call.
 	Attrs = ir.Attrs
+	// A Value is an operand or result in a decomposition or gradient.
 	Value = ir.Value
 )
 
