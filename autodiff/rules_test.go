@@ -135,7 +135,7 @@ func (c *coverage) demand(t *testing.T, ruled []string) {
 	for _, def := range autodiff.BuiltInOps {
 		switch {
 		case !slices.Contains(ruled, def.Name):
-			if def.Operands != 0 && !autodiff.IsConstantIn(def.Name, 0) && !kit.Must(optest.Lookup(def.Name)).NoGradientRule {
+			if def.Operands != 0 && def.Decompose == nil && !autodiff.IsConstantIn(def.Name, 0) && !kit.Must(optest.Lookup(def.Name)).NoGradientRule {
 				t.Errorf("%s has no gradient rule; give it one, or set NoGradientRule in its entry in internal/optest", def.Name)
 			}
 		case c.wanted[def.Name] == nil:

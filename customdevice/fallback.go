@@ -15,7 +15,7 @@ import (
 // run on the host. It also holds the device to its contract: a panic or a result of the wrong type becomes an
 // Internal error, and every error a [CallError].
 //
-// Scopes and queues put a Fallback above every leaf by themselves. Add your own to count fallbacks, or to refuse them.
+// Scopes and queues fall back for every leaf by themselves. Add your own to count fallbacks, or to refuse them.
 type Fallback struct {
 	device   Device
 	replicas int

@@ -57,7 +57,7 @@ type OpDef struct {
 	Kernel Kernel `json:"-"`
 
 	// Decompose, if set, computes the op from simpler ones, for a device that declines it. It also gives the op its
-	// gradient, unless that has a rule.
+	// gradient, unless that has a rule. For uneven shards it must then take shapes from operands, as FillLike does.
 	Decompose func(b *Builder, op Op, operands []Buffer) []Buffer `json:"-"`
 }
 

@@ -34,7 +34,7 @@ func TestNoOpDefinitionHasChanged(t *testing.T) {
 		var recorded struct{ Name string }
 		kit.OK(t, json.Unmarshal([]byte(line), &recorded))
 		if current[recorded.Name] != line {
-			t.Errorf("this op has changed or gone; keep it, and give the new meaning a new name:\nwas %snow %s", line, current[recorded.Name])
+			t.Errorf("this op has changed or gone; keep it, and give the new meaning a new name, or delete its line if it was never released:\nwas %snow %s", line, current[recorded.Name])
 		}
 		delete(current, recorded.Name)
 	}
