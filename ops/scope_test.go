@@ -255,3 +255,30 @@ func TestPartsDrawWhatTheWholeBatchWouldAndEachRoundAnew(t *testing.T) {
 	kit.Equal(t, draws(0, 1, 1, 5, 0, 3, 3, 5), twice)
 	kit.Equal(t, len(slices.Compact(slices.Sorted(slices.Values(twice)))), 30)
 }
+
+func TestADeviceThatChangesAnOpSpoilsNoOtherStep(t *testing.T) {
+	vandal := customdevice.Intercept(kit.CPU(t, 0), func(ctx context.Context, call customdevice.Call, next customdevice.Next) ([]customdevice.Buffer, error) {
+		if call.Op.Name == "Neg" {
+			call.Op.Results[0].DType = tensor.Int8
+		}
+		return next(ctx, call)
+	})
+	zeros := make([]int16, 37) // a type that no other test negates
+	for range 2 {              // before and after the inference is known
+		_ = kit.Try(t, vandal, func(s *ops.Scope) { ops.Neg(s, ops.Const(s, zeros)) })
+		kit.Run(t, kit.CPU(t, 1), func(s *ops.Scope) { kit.Is(t, ops.Neg(s, ops.Const(s, zeros)), zeros) })
+	}
+}
+
+type (
+	// hollow has the methods of a device of its own, and hides a nil one of ours behind them.
+	hollow struct {
+		customdevice.Device
+		unset
+	}
+	unset struct{ *cpu.Device }
+)
+
+func TestAWrapperMayEmbedANilDevice(t *testing.T) {
+	kit.Run(t, &hollow{Device: kit.CPU(t, 0)}, func(s *ops.Scope) { kit.Is(t, ops.Neg(s, ops.Const(s, 1.0)), -1.0) })
+}

@@ -129,7 +129,11 @@ type future = stream.Future[customdevice.Buffer]
 func (t *Tensor) Type() customdevice.Type { return t.typ }
 
 func (d *Device) own(b customdevice.Buffer) (*Tensor, error) {
-	return owned.By[*Tensor](&d.streams.Store, b)
+	t, err := owned.By[*Tensor](&d.streams.Store, b)
+	if errors.Is(err, owned.ErrForeign) {
+		return nil, invalid.Argument("the buffer belongs to another device; replicate, shard or pack it")
+	}
+	return t, err
 }
 
 // Upload implements [customdevice.Device]. The result is mirrored.
@@ -235,5 +239,5 @@ func (d *Device) Close() error {
 }
 
 func (d *Device) closedError() error {
-	return tensor.Errorf(tensor.FailedPrecondition, "device %v is closed; make a new one", d.name)
+	return tensor.Errorf(tensor.FailedPrecondition, "device %s is closed; make a new one", d.name.Short())
 }

@@ -163,6 +163,39 @@ func TestCloseEndsEveryGoroutineWithWorkQueuedAndClosesTheComponents(t *testing.
 	}
 }
 
+// stuck is a device whose work only Close can end.
+type stuck struct {
+	customdevice.Device
+	closed chan struct{}
+}
+
+func (d stuck) Wait(context.Context, customdevice.Site) error {
+	<-d.closed
+	return errInjected
+}
+
+func (d stuck) Close() error {
+	close(d.closed)
+	return d.Device.Close()
+}
+
+func TestCloseReachesADeviceThatAStepWaitsFor(t *testing.T) {
+	for _, queued := range []func(customdevice.Device) customdevice.Device{
+		func(d customdevice.Device) customdevice.Device { return kit.Must(customdevice.NewAsync(d)) },
+		func(d customdevice.Device) customdevice.Device {
+			return kit.Must(parallel.New([]customdevice.Device{d}))
+		},
+	} {
+		promptly(t, func(t *testing.T) {
+			d, ended := queued(stuck{cpu.New(0), make(chan struct{})}), make(chan error)
+			go func() { ended <- kit.Try(t, d, func(s *ops.Scope) { kit.Scalar(s, 1) }) }()
+			synctest.Wait()
+			kit.OK(t, d.Close())
+			kit.Error(t, <-ended, tensor.FailedPrecondition, ":0 is closed")
+		})
+	}
+}
+
 func TestFannedOutOpAllocatesAtMostTwice(t *testing.T) {
 	const chain = 1000
 	d := kit.Over(t, cpu.Devices(2)...)

@@ -49,7 +49,7 @@ var mirroredValues = map[string]func(s *ops.Scope, x float32) ops.Handle{
 func TestAStepThatWouldMakeAMirroredVariableDriftFails(t *testing.T) {
 	for name, value := range mirroredValues {
 		t.Run(name, func(t *testing.T) {
-			spread(t, []int{1, 2, 1}, func(process int, d customdevice.Device) {
+			inProcesses(t, []int{1, 2, 1}, func(process int, d customdevice.Device) {
 				d = kit.Before(d, "none", nil) // a wrapper changes nothing
 				ctx, own := context.Background(), float32(1+process/2)
 				sound, w := kit.Must(variable.New(ctx, d, "sound", float32(0))), kit.Must(variable.New(ctx, d, "w", float32(0)))
@@ -75,7 +75,7 @@ func TestAStepThatWouldMakeAMirroredVariableDriftFails(t *testing.T) {
 }
 
 func TestAMirroredVariableThatOnlySomeProcessesAssignFailsTheStep(t *testing.T) {
-	spread(t, []int{1, 1}, func(process int, d customdevice.Device) {
+	inProcesses(t, []int{1, 1}, func(process int, d customdevice.Device) {
 		w := kit.Must(variable.New(context.Background(), d, "w", 0))
 		kit.Error(t, try(d, func(s *ops.Scope) {
 			if process == 0 {
@@ -86,7 +86,7 @@ func TestAMirroredVariableThatOnlySomeProcessesAssignFailsTheStep(t *testing.T) 
 }
 
 func TestProcessesMayHaveTheirOwnConstantsWhereNothingDrifts(t *testing.T) {
-	spread(t, []int{1, 1}, func(process int, d customdevice.Device) {
+	inProcesses(t, []int{1, 1}, func(process int, d customdevice.Device) {
 		ctx := context.Background()
 		pair := []*variable.Variable{kit.Must(variable.New(ctx, d, "a", 0)), kit.Must(variable.New(ctx, d, "b", 0))}
 		each := kit.Must(variable.New(ctx, d, "each", 0, variable.WithValuePerDevice()))
@@ -105,7 +105,7 @@ func TestProcessesMayHaveTheirOwnConstantsWhereNothingDrifts(t *testing.T) {
 
 func TestTrainingReadsNoWeightsToCompareThem(t *testing.T) {
 	for _, job := range []train.Job{{}, {Eager: true}, {MicroBatch: 2}} {
-		spread(t, []int{1, 2}, func(_ int, d customdevice.Device) {
+		inProcesses(t, []int{1, 2}, func(_ int, d customdevice.Device) {
 			var reads atomic.Int32
 			d = customdevice.Intercept(d, func(ctx context.Context, call customdevice.Call, next customdevice.Next) ([]customdevice.Buffer, error) {
 				if call.Name() == "Download" && len(call.Operands[0].Type().Shape()) == 2 {
@@ -151,7 +151,7 @@ func TestCollectivesRefuseProcessesThatDisagreeOnTypes(t *testing.T) {
 	others := []*tensor.Tensor{zeros(tensor.Int32, 2, 4), zeros(tensor.Float32, 4, 2), zeros(tensor.Float32, 2, 2, 2), zeros(tensor.Float32, 4, 4)}
 	for name, meet := range collectives {
 		t.Run(name, func(t *testing.T) {
-			spread(t, []int{1, 1}, func(process int, d customdevice.Device) {
+			inProcesses(t, []int{1, 1}, func(process int, d customdevice.Device) {
 				for _, other := range others {
 					for _, eager := range []bool{true, false} {
 						kit.Error(t, try(d, func(s *ops.Scope) {

@@ -19,8 +19,8 @@ import (
 	"github.com/lockstep/lockstep/variable"
 )
 
-// spread runs a program in as many goroutines as it is given widths, each as a process with that many replicas.
-func spread(t *testing.T, widths []int, program func(process int, d customdevice.Device)) {
+// inProcesses runs a program in as many goroutines as it is given widths, each as a process with that many replicas.
+func inProcesses(t *testing.T, widths []int, program func(process int, d customdevice.Device)) {
 	synctest.Test(t, func(t *testing.T) {
 		var processes sync.WaitGroup
 		for process, transport := range testutil.MemoryTransports(len(widths)) {
@@ -46,7 +46,7 @@ func is(t *testing.T, h ops.Handle, want any) {
 }
 
 func TestEachProcessHoldsSomeReplicasWithGlobalIndices(t *testing.T) {
-	spread(t, []int{2, 1}, func(process int, d customdevice.Device) {
+	inProcesses(t, []int{2, 1}, func(process int, d customdevice.Device) {
 		kit.Equal(t, try(d, func(s *ops.Scope) {
 			is(t, parallel.Unpack(s, parallel.DeviceIndex(s))[0], int32(2*process))
 			is(t, parallel.AllGather(s, parallel.Shard(s, []int{1, 2, 3, 4})), []int{1, 2, 3, 4})
@@ -57,7 +57,7 @@ func TestEachProcessHoldsSomeReplicasWithGlobalIndices(t *testing.T) {
 }
 
 func TestProcessesThatDisagreeAllFailAndCanGoOn(t *testing.T) {
-	spread(t, []int{1, 2}, func(process int, d customdevice.Device) {
+	inProcesses(t, []int{1, 2}, func(process int, d customdevice.Device) {
 		ctx := context.Background()
 		kit.Error(t, try(d, func(s *ops.Scope) { parallel.Shard(s, []int{process}) }), tensor.InvalidArgument, "ShardLocal")
 		_, err := variable.New(ctx, d, "w", process)
@@ -77,7 +77,7 @@ func TestProcessesThatDisagreeAllFailAndCanGoOn(t *testing.T) {
 }
 
 func TestAProcessThatLeavesFailsTheOthersAtOnce(t *testing.T) {
-	spread(t, []int{1, 1}, func(process int, d customdevice.Device) {
+	inProcesses(t, []int{1, 1}, func(process int, d customdevice.Device) {
 		if start := time.Now(); process == 0 {
 			kit.Error(t, try(d, func(s *ops.Scope) { parallel.Barrier(s) }), tensor.Aborted, "member 1")
 			kit.Equal(t, time.Since(start), 0)
@@ -87,7 +87,7 @@ func TestAProcessThatLeavesFailsTheOthersAtOnce(t *testing.T) {
 
 func TestAProcessThatRunsOutOfDataGivesEmptyShards(t *testing.T) {
 	folder := t.TempDir()
-	spread(t, []int{1, 2}, func(process int, d customdevice.Device) {
+	inProcesses(t, []int{1, 2}, func(process int, d customdevice.Device) {
 		ctx := context.Background()
 		data := kit.Must(dataset.NewTable([]any{[][]float32{{1}, {2, 3, 4, 5, 6}}[process]}, 2, dataset.WithLocalData()))
 		first := func(_ *ops.Scope, in []ops.Handle) ops.Handle { return in[0] }

@@ -13,7 +13,7 @@ import (
 )
 
 func TestAMismatchNamesNoLineButTheUsers(t *testing.T) {
-	spread(t, []int{1, 1}, func(process int, d customdevice.Device) {
+	inProcesses(t, []int{1, 1}, func(process int, d customdevice.Device) {
 		err := try(d, func(s *ops.Scope) {
 			parallel.AllReduce(s, parallel.DeviceIndex(s), []collective.Reduction{collective.Sum, collective.Max}[process])
 		})

@@ -238,7 +238,7 @@ func TestAConflictInOneProcessFailsTheStepInAll(t *testing.T) {
 		},
 		"destroyed": func(v *variable.Variable) { v.Destroy(ctx) },
 	} {
-		spread(t, []int{1, 1}, func(process int, d customdevice.Device) {
+		inProcesses(t, []int{1, 1}, func(process int, d customdevice.Device) {
 			w, local := kit.Must(variable.New(ctx, d, "w", 0)), kit.Must(variable.New(ctx, cpu.New(9), "local", 1))
 			err := try(d, func(s *ops.Scope) {
 				local.Read(s)
@@ -254,7 +254,7 @@ func TestAConflictInOneProcessFailsTheStepInAll(t *testing.T) {
 }
 
 func TestStepsOnLocalVariablesNeitherWaitForAVoteNorUndoIt(t *testing.T) {
-	spread(t, []int{1, 1}, func(process int, d customdevice.Device) {
+	inProcesses(t, []int{1, 1}, func(process int, d customdevice.Device) {
 		ctx, local := context.Background(), cpu.New(9)
 		newLocal := func(name string) *variable.Variable { return kit.Must(variable.New(ctx, local, name, 0)) }
 		w := kit.Must(variable.New(ctx, d, "w", 0))

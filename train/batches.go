@@ -100,8 +100,8 @@ func combined(own dataset.Batch, done bool, offers []offer) (batch, error) {
 	return b, nil
 }
 
-func checkBatch(b dataset.Batch, spread bool) error {
-	if b.Partial && !spread {
+func checkBatch(b dataset.Batch, spansProcesses bool) error {
+	if b.Partial && !spansProcesses {
 		return invalid.Argument("the batch holds only one process's rows, but the device has all the replicas; leave out dataset.WithPartition or dataset.WithLocalData")
 	}
 	if len(b.Fields) == 0 {

@@ -48,6 +48,14 @@ func onEachKindOfStep(t *testing.T, test func(t *testing.T, d customdevice.Devic
 	}
 }
 
+func init() {
+	own := *kit.Must(customdevice.LookupOp("FillLike"))
+	own.Name = "OwnFillLike"
+	if err := customdevice.Register(own); err != nil {
+		panic(err)
+	}
+}
+
 func TestALossThatSpansTheBatchIsRefusedInParts(t *testing.T) {
 	for name, c := range map[string]struct {
 		cause string
@@ -71,6 +79,14 @@ func TestALossThatSpansTheBatchIsRefusedInParts(t *testing.T) {
 		"by way of the host": {"Sum", func(s *ops.Scope, each, mask ops.Handle, _ *variable.Variable) ops.Handle {
 			tokens, _ := parallel.Sum(s, mask).Read(s.Context()) // its error is the step's
 			return ops.Div(s, each, ops.Const(s, tokens))
+		}},
+		"by way of a registered op's attribute": {"Sum", func(s *ops.Scope, each, mask ops.Handle, _ *variable.Variable) ops.Handle {
+			tokens, _ := parallel.Sum(s, mask).Read(s.Context()) // its error is the step's
+			values, err := tensor.Values[float32](tokens)
+			if err != nil {
+				return each
+			}
+			return ops.Div(s, each, ops.Apply(s, "OwnFillLike", customdevice.Attrs{"value": float64(values[0])}, each))
 		}},
 		"a sum on each replica": {"Sum", func(s *ops.Scope, each, mask ops.Handle, _ *variable.Variable) ops.Handle {
 			return ops.Div(s, each, ops.Sum(s, ops.Reshape(s, mask, -1)))

@@ -1,5 +1,6 @@
-// Package catalog defines the built-in ops: a file for each family, and in it one record for each op. A record is all
-// that the library knows of an op, so no table elsewhere is keyed by an op's name.
+// Package catalog defines the built-in ops: a file for each family, and in it one record for each op. A record holds all
+// that the library assumes of an op. Only rewrites of particular ops, and translations for other runtimes, go by name;
+// they leave alone a name that they do not know.
 package catalog
 
 import (

@@ -1,7 +1,10 @@
 package catalog
 
 import (
+	"context"
+
 	"github.com/lockstep/lockstep/internal/ir"
+	"github.com/lockstep/lockstep/internal/kernel"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -23,4 +26,14 @@ func init() {
 			return []Value{b.op("Add", b.scale(x, c.Attrs.Float("scale")), b.scalar(x, c.Attrs.Float("shift")))}
 		},
 	})
+
+	// Unary stands for an elementwise op that has gained one: it negates a, or else takes its absolute value.
+	unary := unary(kernel.Neg, floats, Op{Name: "Unary", Doc: "-a, or |a|.", Optional: []Optional{{"abs", false}}})
+	unary.Kernel = func(ctx context.Context, site ir.Site, attrs Attrs, in, out []*tensor.Tensor) error {
+		if attrs.Bool("abs") {
+			return Of("Abs").Kernel(ctx, site, nil, in, out)
+		}
+		return Of("Neg").Kernel(ctx, site, nil, in, out)
+	}
+	define(unary)
 }

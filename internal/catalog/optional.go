@@ -31,6 +31,7 @@ func (op Op) revisions() []*Op {
 		if gained > 0 {
 			r.Name, r.Func, r.Attrs = fmt.Sprintf("%s.%d", op.Name, gained+1), "", attrKinds{}
 			maps.Copy(r.Attrs, op.Attrs)
+			r.Loop = nil // which sees no attribute
 		}
 		for _, attr := range op.Optional[:gained] {
 			r.Attrs[attr.Name] = ir.KindOf(attr.Default)

@@ -74,6 +74,15 @@ func TestOptionalAttributesWorkEverywhere(t *testing.T) {
 	}
 }
 
+func TestFusionKeepsAnOptionalAttribute(t *testing.T) {
+	for abs, want := range map[bool][]float32{false: {0, 0}, true: {0, 4}} {
+		f := function.New("chain", func(s *ops.Scope, x []ops.Handle) []ops.Handle {
+			return []ops.Handle{ops.Add(s, ops.Apply(s, "Unary", attrs{"abs": abs}, x[0]), x[0])}
+		})
+		testkit.Run(t, testkit.CPU(t, 0), func(s *ops.Scope) { testkit.Is(t, f.Call(s, ops.Const(s, []float32{-1, 2}))[0], want) })
+	}
+}
+
 func TestOptionalAttributesAreChecked(t *testing.T) {
 	for _, wrong := range []attrs{{"scale": 2.0}, {"label": "a", "scale": 2}, {"label": "a", "other": 1}} {
 		err := testkit.Try(t, testkit.CPU(t, 0), func(s *ops.Scope) { ops.Apply(s, "Affine", wrong, testkit.Scalar(s, 1)) })

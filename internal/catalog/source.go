@@ -126,6 +126,11 @@ func randomAt() Op {
 	}
 }
 
+// MayBeLiteral reports whether a call is of a Literal op, or of a registered one that has the same attribute.
+func (op *Op) MayBeLiteral(attrs Attrs) bool {
+	return op.Literal || op == &blank && attrs["value"] != nil
+}
+
 // LiteralTensor returns the elements of a Literal op, or nil if one number stands for them all.
 func LiteralTensor(attrs Attrs) *tensor.Tensor { return attrs.Tensor("value") }
 

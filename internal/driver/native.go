@@ -28,11 +28,12 @@ func NewNative(d customdevice.Device, shortcuts Shortcuts) Native { return Nativ
 func (n *Native) embedded() *Native { return n }
 
 // shortcutsOf returns those of d. A wrapper has none, even if it embeds our device, since it must see every call.
-func shortcutsOf(d customdevice.Device) Shortcuts {
+func shortcutsOf(d customdevice.Device) (none Shortcuts) {
+	defer func() { _ = recover() }() // what a wrapper embeds may be nil
 	if native, ok := d.(interface{ embedded() *Native }); ok && native.embedded().device == d {
 		return native.embedded().shortcuts
 	}
-	return Shortcuts{}
+	return none
 }
 
 // View returns the memory of a complete buffer, if d can show it. It is valid while the buffer is, and must not be

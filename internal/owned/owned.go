@@ -22,20 +22,20 @@ type Buffer[Owner any] interface{ embedded() *Tag[Owner] }
 // Claim gives a new buffer its owner.
 func Claim[Owner any](t *Tag[Owner], owner *Owner) { t.owner = owner }
 
-var (
-	errForeign = invalid.Argument("the buffer belongs to another device; transfer it first")
-	errFreed   = tensor.Errorf(tensor.FailedPrecondition, "the buffer has been freed")
-)
+// ErrForeign is the error for a buffer that is not the owner's.
+var ErrForeign = invalid.Argument("the buffer belongs to another device; transfer it first")
+
+var errFreed = tensor.Errorf(tensor.FailedPrecondition, "the buffer has been freed")
 
 // By returns b as a B if it is the owner's, and has not been freed.
 func By[B Buffer[Owner], Owner any](owner *Owner, b any) (own B, _ error) {
 	candidate, ok := b.(B)
 	if !ok {
-		return own, errForeign
+		return own, ErrForeign
 	}
 	switch tag := candidate.embedded(); {
 	case tag.owner != owner:
-		return own, errForeign
+		return own, ErrForeign
 	case tag.freed.Load():
 		return own, errFreed
 	}

@@ -172,7 +172,7 @@ func (w *Watch) noteOp(c call, results []step.Handle, line string) {
 	}
 	if w.escape != nil {
 		r := record{read: c.operands[:read], results: results}
-		if c.record.Literal && w.intended == 0 {
+		if c.record.MayBeLiteral(ir.Attrs(c.attrs)) && w.intended == 0 {
 			r.constant = c.attrs
 		}
 		w.records = append(w.records, r)

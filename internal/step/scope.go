@@ -50,14 +50,18 @@ func (s *Scope) On(device customdevice.Device) *Scope {
 	if device == nil {
 		return derived
 	}
-	var err error
-	s.step.mu.Lock()
-	derived.target, err = s.step.targetFor(device)
-	s.step.mu.Unlock()
-	if err != nil {
+	if err := derived.aim(device); err != nil {
 		derived.Fail("Scope", err)
 	}
 	return derived
+}
+
+// aim sets the scope's target. It calls the device, which may panic, and must not then keep the mutex.
+func (s *Scope) aim(device customdevice.Device) (err error) {
+	s.step.mu.Lock()
+	defer s.step.mu.Unlock()
+	s.target, err = s.step.targetFor(device)
+	return err
 }
 
 // Err returns why the step has failed, if it has so far.

@@ -113,26 +113,26 @@ func (q *Stream[Call, Buffer]) Flush(ctx context.Context) error {
 // Wait is Flush, and then the runner's Wait for each of the given devices. If those are several it waits for all at
 // once, each on its own goroutine, since one may be unable to finish until another has.
 func (q *Stream[Call, Buffer]) Wait(ctx context.Context, call *Call, devices []bool) error {
-	q.mu.Lock()
-	defer q.mu.Unlock()
 	count := 0
 	for _, waits := range devices {
 		if waits {
 			count++
 		}
 	}
+	q.mu.Lock()
 	together := count > 1 && !q.stopped
 	if together {
 		q.reserve(ctx, call).isWait = true
 		q.tasks.Push()
 	}
 	q.drain(ctx)
+	q.mu.Unlock() // so that Close can reach a device while the caller waits for it
 	for device, waits := range devices {
 		if waits && !together {
 			q.waitFor(ctx, device, call)
 		}
 	}
-	return q.failure(ctx)
+	return q.Flush(ctx)
 }
 
 func (q *Stream[Call, Buffer]) drain(ctx context.Context) {
