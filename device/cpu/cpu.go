@@ -113,16 +113,13 @@ func (d *Device) Upload(_ context.Context, _ customdevice.Site, t *tensor.Tensor
 }
 
 func (d *Device) adopt(t *tensor.Tensor, loan *memory.Loan) (customdevice.Buffer, error) {
-	b, err := d.pool.adopt(t.Bytes())
+	block, err := d.pool.adopt(t.Bytes())
 	if err != nil {
 		loan.Release()
 		return nil, err
 	}
-	b.block.loan = loan
-	b.block.references.Store(1)
-	owned.Claim(&b.Tag, d)
-	b.typ, b.tensor = customdevice.TypeOf(t), t
-	return b, nil
+	block.loan, block.tensor = loan, t
+	return d.newBuffer(block, customdevice.TypeOf(t)), nil
 }
 
 // Download implements [customdevice.Device].
@@ -162,7 +159,9 @@ func (d *Device) Execute(ctx context.Context, site customdevice.Site, op customd
 	case def.Kernel == nil || def.Foreign:
 		return nil, customdevice.ErrDeclined
 	}
-	return d.compute(op.Results, operands, func(in, out []*tensor.Tensor) error { return def.Kernel(ctx, site, op.Attrs, in, out) })
+	return d.compute(op.Results, operands, d.newBuffer, func(in, out []*tensor.Tensor) error {
+		return def.Kernel(ctx, site, op.Attrs, in, out)
+	})
 }
 
 // executeBuiltIn is Execute for an op whose record is at hand.
@@ -173,21 +172,22 @@ func (d *Device) executeBuiltIn(ctx context.Context, site *customdevice.Site, op
 	case op.Record.Kernel == nil:
 		return nil, customdevice.ErrDeclined
 	}
-	return d.compute(op.Results, operands, func(in, out []*tensor.Tensor) error {
+	return d.compute(op.Results, operands, d.residentBuffer, func(in, out []*tensor.Tensor) error {
 		return op.Record.Kernel(ctx, driver.KernelSite(site), ir.Attrs(op.Attrs), in, out)
 	})
 }
 
 // compute allocates the results, and has a kernel fill them.
-func (d *Device) compute(types []customdevice.Type, operands []customdevice.Buffer, kernel func(in, out []*tensor.Tensor) error) ([]customdevice.Buffer, error) {
+func (d *Device) compute(types []customdevice.Type, operands []customdevice.Buffer, refer func(*block, customdevice.Type) *buffer, kernel func(in, out []*tensor.Tensor) error) ([]customdevice.Buffer, error) {
 	var unreturned []customdevice.Buffer
 	defer func() { d.freeAll(unreturned) }() // also when the kernel panics
 	var tensors []*tensor.Tensor
 	for i, t := range types {
-		b, err := d.allocate(t)
+		block, err := d.take(t)
 		if err != nil {
 			return nil, err
 		}
+		b := refer(block, t)
 		if i == 0 {
 			unreturned, tensors = b.self[:0], b.block.scratch[:0]
 		}
@@ -223,11 +223,12 @@ func (d *Device) Free(b customdevice.Buffer) {
 	if owner == nil {
 		return
 	}
-	if own.block.references.Add(-1) == 0 {
-		defer own.block.loan.Release()
-		owner.pool.put(own.block)
+	block := own.block
+	own.block, own.tensor = nil, nil
+	if block.references.Add(-1) == 0 {
+		defer block.loan.Release()
+		owner.pool.put(block)
 	}
-	own.block, own.tensor = nil, nil // its neighbours in the slab may live long
 }
 
 // Close returns the pooled memory to the system, and makes later calls fail. A buffer's memory follows when it is freed.
@@ -248,6 +249,30 @@ func (d *Device) own(b customdevice.Buffer) (*buffer, error) {
 }
 
 func (d *Device) allocate(t customdevice.Type) (*buffer, error) {
+	block, err := d.take(t)
+	if err != nil {
+		return nil, err
+	}
+	return d.newBuffer(block, t), nil
+}
+
+func (d *Device) newBuffer(block *block, t customdevice.Type) *buffer {
+	b := &buffer{typ: t, block: block, tensor: block.tensor}
+	owned.Claim(&b.Tag, d)
+	return b
+}
+
+// residentBuffer is newBuffer with no garbage. The buffer lives in its block and comes back with it, so it is only for
+// the library's own callers, which free a buffer once and then forget it.
+func (d *Device) residentBuffer(block *block, t customdevice.Type) *buffer {
+	b := &block.resident
+	*b = buffer{typ: t, block: block, tensor: block.tensor}
+	owned.Claim(&b.Tag, d)
+	return b
+}
+
+// take returns a block whose tensor has the given type.
+func (d *Device) take(t customdevice.Type) (*block, error) {
 	size, err := t.Shape().Bytes(t.DType)
 	if err != nil {
 		return nil, err
@@ -255,11 +280,10 @@ func (d *Device) allocate(t customdevice.Type) (*buffer, error) {
 	if d.closed.Load() {
 		return nil, errClosed
 	}
-	b, err := d.pool.get(size)
+	block, err := d.pool.get(size)
 	if err != nil {
 		return nil, err
 	}
-	block := b.block
 	// A block tends to be used for the same type again, and then so is its tensor.
 	if !block.typ.Fits(t) {
 		if block.tensor, err = tensor.WrapBytes(t.DType, t.Shape(), block.memory[:size]); err != nil {
@@ -267,10 +291,7 @@ func (d *Device) allocate(t customdevice.Type) (*buffer, error) {
 		}
 		block.typ = t
 	}
-	block.references.Store(1)
-	owned.Claim(&b.Tag, d)
-	b.typ, b.tensor = t, block.tensor
-	return b, nil
+	return block, nil
 }
 
 func (d *Device) share(operand customdevice.Buffer, t customdevice.Type) ([]customdevice.Buffer, error) {

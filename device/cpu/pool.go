@@ -9,7 +9,6 @@ import (
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/memory"
-	"github.com/lockstep/lockstep/internal/slab"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -40,6 +39,7 @@ type block struct {
 	tensor     *tensor.Tensor    // memory, as typ
 	scratch    [4]*tensor.Tensor // for the arguments of the kernel that writes the block
 	frame      *frame            // of the call whose arena it last was
+	resident   buffer            // see residentBuffer
 }
 
 // A pool keeps freed blocks in lists, of sixteen sizes for each power of two. The last freed is the first reused, while
@@ -49,11 +49,10 @@ type block struct {
 type pool struct {
 	limit int64
 
-	mu      sync.Mutex // guards the rest; taken before the heap's
-	free    [classCount]*block
-	heap    *memory.Heap // nil until it is needed
-	buffers slab.Slab[buffer]
-	closed  bool
+	mu     sync.Mutex // guards the rest; taken before the heap's
+	free   [classCount]*block
+	heap   *memory.Heap // nil until it is needed
+	closed bool
 
 	inUse, peak int64
 	listed      int64 // in the free lists
@@ -67,8 +66,7 @@ func sizeClass(size int) (class int, rounded uint64) {
 	return 16*(shift-6) + int(last>>shift), (last>>shift + 1) << shift
 }
 
-// get returns a new buffer with only its block set.
-func (p *pool) get(size int) (*buffer, error) {
+func (p *pool) get(size int) (*block, error) {
 	class, rounded := sizeClass(size)
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -85,7 +83,7 @@ func (p *pool) get(size int) (*buffer, error) {
 }
 
 // adopt is get for memory that is filled already.
-func (p *pool) adopt(data []byte) (*buffer, error) {
+func (p *pool) adopt(data []byte) (*block, error) {
 	_, rounded := sizeClass(len(data))
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -157,17 +155,16 @@ func (p *pool) admit(size uint64) error {
 	return nil
 }
 
-// lend counts a block as in use, and returns a buffer for it.
-func (p *pool) lend(b *block, size int64) *buffer {
+// lend counts a block as in use, by one buffer.
+func (p *pool) lend(b *block, size int64) *block {
 	p.inUse += size
 	p.peak = max(p.peak, p.inUse)
-	lent := &p.buffers.Take(1)[0]
-	lent.block = b
-	return lent
+	b.references.Store(1)
+	return b
 }
 
 // getNew is get for a size that no free list has.
-func (p *pool) getNew(size int64) (*buffer, error) {
+func (p *pool) getNew(size int64) (*block, error) {
 	crowded := p.inUse+p.idle()+size > p.allowance(size, flushSlack)
 	if !crowded && size <= maxGoBlock && p.fromGo+size <= maxGoBytes {
 		p.fromGo += size

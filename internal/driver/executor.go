@@ -3,6 +3,7 @@ package driver
 import (
 	"context"
 	"errors"
+	"slices"
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/catalog"
@@ -34,16 +35,22 @@ func NewExecutor(d customdevice.Device) (Executor, error) {
 // Run is [customdevice.Fallback.Execute]. It neither keeps nor changes what site and op point to.
 func (e *Executor) Run(ctx context.Context, site *customdevice.Site, op *Op, operands []customdevice.Buffer) ([]customdevice.Buffer, error) {
 	if e.shortcut == nil || op.Record.CrossesDevices() {
-		return e.Execute(ctx, *site, op.Op, operands)
+		return e.runLongWay(ctx, site, op.Op, operands)
 	}
 	results, err := e.runShortcut(ctx, site, op, operands)
 	switch {
 	case err == nil:
 		return results, nil
 	case errors.Is(err, customdevice.ErrDeclined):
-		return e.Execute(ctx, *site, op.Op, operands)
+		return e.runLongWay(ctx, site, op.Op, operands)
 	}
 	return nil, e.Blame(site, op.Name, err)
+}
+
+// runLongWay copies the result types, which other steps share: a device that changes them spoils only its own call.
+func (e *Executor) runLongWay(ctx context.Context, site *customdevice.Site, op customdevice.Op, operands []customdevice.Buffer) ([]customdevice.Buffer, error) {
+	op.Results = slices.Clone(op.Results)
+	return e.Execute(ctx, *site, op, operands)
 }
 
 func (e *Executor) runShortcut(ctx context.Context, site *customdevice.Site, op *Op, operands []customdevice.Buffer) (_ []customdevice.Buffer, err error) {

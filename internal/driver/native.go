@@ -10,7 +10,8 @@ import (
 // Shortcuts are what one of our devices can do for less than the contract allows.
 type Shortcuts struct {
 	// Execute is the device's own, for an op that crosses no devices. Its results need no check. It neither keeps nor
-	// changes what site and op point to. It may decline, and leave the op to the long way.
+	// changes what site and op point to. The caller frees each result once, and then forgets it: the device may use the
+	// same buffer again. It may decline, and leave the op to the long way.
 	Execute func(ctx context.Context, site *customdevice.Site, op *Op, operands []customdevice.Buffer) ([]customdevice.Buffer, error)
 	// View returns the memory of a complete buffer in place of a copy, or nil if it cannot.
 	View func(customdevice.Buffer) *tensor.Tensor

@@ -43,8 +43,8 @@ func resolve(name string, attrs customdevice.Attrs) (resolved, customdevice.Attr
 	return *op, attrs, nil
 }
 
-// An inference is one that has succeeded. No device gets its map or its slices, so one that changes an op in place
-// spoils only its own step.
+// An inference is one that has succeeded. It never changes, so ops share its results; a [driver.Executor] gives
+// devices other than ours a copy.
 type inference struct {
 	def               *customdevice.OpDef
 	attrs             customdevice.Attrs
@@ -62,7 +62,7 @@ const (
 )
 
 // infer is [customdevice.OpDef.Infer]. Only built-in shape rules are known to depend on nothing but their arguments.
-func (st *step) infer(op *resolved, attrs customdevice.Attrs, operands []customdevice.Type, replicas int) ([]customdevice.Type, error) {
+func (op *resolved) infer(attrs customdevice.Attrs, operands []customdevice.Type, replicas int) ([]customdevice.Type, error) {
 	hash, hashable := ir.Attrs(attrs).Hash()
 	if op.hash == 0 || !hashable || len(operands) > maxCachedOperands || replicas > maxCachedReplicas {
 		return op.def.Infer(attrs, operands, replicas)
@@ -75,11 +75,11 @@ func (st *step) infer(op *resolved, attrs customdevice.Attrs, operands []customd
 	known := slot.Load()
 	if known != nil && known.def == op.def && known.replicas == replicas &&
 		slices.EqualFunc(known.operands, operands, customdevice.Type.Equal) && known.attrs.Equal(attrs) {
-		return append(st.resultTypes.Take(len(known.results))[:0], known.results...), nil
+		return known.results, nil
 	}
 	results, err := op.def.Infer(attrs, operands, replicas)
 	if err == nil {
-		slot.Store(&inference{op.def, maps.Clone(attrs), replicas, slices.Clone(operands), slices.Clone(results)})
+		slot.Store(&inference{op.def, maps.Clone(attrs), replicas, slices.Clone(operands), results})
 	}
 	return results, err
 }

@@ -143,7 +143,7 @@ func (s *Scope) execute(op *resolved, attrs customdevice.Attrs, operands, result
 		st.types = append(st.types, h.value.typ)
 		st.buffers = append(st.buffers, st.bufferOf(h))
 	}
-	types, err := st.infer(op, attrs, st.types, t.site.Replicas)
+	types, err := op.infer(attrs, st.types, t.site.Replicas)
 	if err == nil && len(types) != len(results) {
 		err = invalid.Argument("the op has %d results, not %d; ask for them with ops.ApplyN", len(types), len(results))
 	}

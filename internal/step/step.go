@@ -55,7 +55,6 @@ type step struct {
 	joints       []*joint // those of the targets
 	values       []*value // that it has made, and that have not been released
 	spare        slab.Slab[value]
-	resultTypes  slab.Slab[customdevice.Type]
 	random       randomness
 	calls        int
 	observers    []observer // replaced or appended to, never changed, so a copy can be used without the mutex
