@@ -259,7 +259,7 @@ func TestPartsDrawWhatTheWholeBatchWouldAndEachRoundAnew(t *testing.T) {
 func TestADeviceThatChangesAnOpSpoilsNoOtherStep(t *testing.T) {
 	vandal := customdevice.Intercept(kit.CPU(t, 0), func(ctx context.Context, call customdevice.Call, next customdevice.Next) ([]customdevice.Buffer, error) {
 		if call.Op.Name == "Neg" {
-			call.Op.Results[0].DType = tensor.Int8
+			call.Op.Results[0].DType = tensor.Int64
 		}
 		return next(ctx, call)
 	})
