@@ -52,7 +52,11 @@ func TestOurDevicesPassAloneAndStacked(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			kit.OK(t, testDevice(t, open))
+			if name == "cpu" { // so that each kernel meets each type, whichever kernels are built
+				kit.OK(t, testDevice(t, open))
+				return
+			}
+			kit.OK(t, testDevice(t, func() device { return kit.Sampled(open()) }))
 		})
 	}
 }

@@ -36,6 +36,7 @@ func network(t *testing.T, hosts int) (names []string, ip func(format string, ar
 }
 
 func TestCuttingTheLinkToAWorkerOverTLSChangesNoBit(t *testing.T) {
+	kit.SkipIfShort(t) // a stopped worker is as silent
 	t.Parallel()
 	hosts, ip := network(t, 4)
 	certificate, key := kit.Certificate(t, "10.0.0.2", "10.0.0.3", "10.0.0.4")

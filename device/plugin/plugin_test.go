@@ -59,7 +59,7 @@ func TestPlugInsPassTheSuite(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) { // so that only a hang, and no busy machine, tries the suite's patience
 				kit.OK(t, testutil.TestDevice(t.Context(), func() (customdevice.Device, error) {
 					devices := open(t, path)
-					return devices[1], devices[0].Close()
+					return kit.Sampled(devices[1]), devices[0].Close()
 				}))
 			})
 		})

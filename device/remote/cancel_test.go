@@ -28,7 +28,7 @@ func TestAnInterruptedStepReturnsItsContextsErrorAndNotAPeersEcho(t *testing.T) 
 	onNetwork(t, func(t *testing.T, n *network) {
 		replicas := n.connect([]*host{n.start("a"), n.start("b")}).Replicas(16)
 		d := kit.Over(t, append(replicas, cpu.New(0), cpu.New(1), stuckAt("AllReduce"))...)
-		for round := range 200 {
+		for round := range kit.Size(200, 20) {
 			ctx, cancel := context.WithTimeout(t.Context(), time.Second)
 			defer cancel()
 			stepCtx := []context.Context{ctx, t.Context()}[round%2]

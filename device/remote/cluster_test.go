@@ -33,8 +33,8 @@ func TestEachTasksDevicesAreListedAndUsable(t *testing.T) {
 	kit.Error(t, err, tensor.NotFound, "task:2")
 }
 
+// This is not parallel, since another test's open step would keep the variable's values alive past the check for leaks.
 func TestAParallelDeviceWorksOverWorkersAndLocalDevices(t *testing.T) {
-	t.Parallel()
 	cluster, _ := processes(t, 2)
 	for _, d := range []device{kit.Over(t, cluster.Replicas(2)...), kit.Over(t, task(cluster, 0), kit.CPU(t, 0)), kit.Over(t, task(cluster, 1), task(cluster, 1))} {
 		v := kit.Variable(t, d, "v", float32(20), variable.WithValuePerDevice())
@@ -178,14 +178,14 @@ func TestTwoJobsOnTheSameWorkersDoNotCollide(t *testing.T) {
 
 func TestRemoteDevicesPassTheSuite(t *testing.T) {
 	t.Parallel()
-	for name, open := range map[string]func(*remote.Cluster) (device, error){
-		"alone":    func(cluster *remote.Cluster) (device, error) { return task(cluster, 0), nil },
-		"parallel": func(cluster *remote.Cluster) (device, error) { return parallel.New(cluster.Replicas(2)) },
+	for name, open := range map[string]func(*remote.Cluster) device{
+		"alone":    func(cluster *remote.Cluster) device { return task(cluster, 0) },
+		"parallel": func(cluster *remote.Cluster) device { return kit.Must(parallel.New(cluster.Replicas(2))) },
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			cluster, _ := processes(t, 2)
-			kit.OK(t, testutil.TestDevice(t.Context(), func() (device, error) { return open(cluster) }))
+			kit.OK(t, testutil.TestDevice(t.Context(), func() (device, error) { return kit.Sampled(open(cluster)), nil }))
 		})
 	}
 }

@@ -38,7 +38,7 @@ func open(t testing.TB, count int) []customdevice.Device {
 func TestTheDevicePassesTheSuite(t *testing.T) {
 	open(t, 1)
 	synctest.Test(t, func(t *testing.T) { // so that only a hang, and no busy machine, tries the suite's patience
-		kit.OK(t, testutil.TestDevice(t.Context(), func() (customdevice.Device, error) { return open(t, 2)[1], nil }))
+		kit.OK(t, testutil.TestDevice(t.Context(), func() (customdevice.Device, error) { return kit.Sampled(open(t, 2)[1]), nil }))
 	})
 }
 

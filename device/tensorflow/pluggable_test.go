@@ -72,7 +72,7 @@ func TestAPluggableGPUPassesTheSuite(t *testing.T) {
 	}
 	option := tensorflow.WithPluggableDevices(pluggable(t))
 	synctest.Test(t, func(t *testing.T) {
-		kit.OK(t, testutil.TestDevice(t.Context(), func() (customdevice.Device, error) { return openGPU(t, option), nil }))
+		kit.OK(t, testutil.TestDevice(t.Context(), func() (customdevice.Device, error) { return kit.Sampled(openGPU(t, option)), nil }))
 	})
 }
 
