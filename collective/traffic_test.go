@@ -85,6 +85,7 @@ func groupSizes() []int {
 }
 
 func TestALargeAllReduceMovesTwiceTheBufferLessTheMembersOwnPart(t *testing.T) {
+	kit.SkipIfShort(t)
 	t.Parallel()
 	const length = 1 << 17
 	for _, size := range groupSizes() {

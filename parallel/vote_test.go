@@ -180,7 +180,7 @@ func TestNoLateOrLostMessageLetsProcessesGoOnWithDifferentValues(t *testing.T) {
 		},
 	}
 	for name, term := range terms {
-		for _, size := range kit.Size([]int{2, 3, 5}, []int{2, 3}) {
+		for _, size := range kit.Size([]int{2, 3, 5}, []int{2}) {
 			t.Run(fmt.Sprint(name, " on ", size), func(t *testing.T) {
 				_, transports := countWith(t, size, fault{}, term)
 				runs, partings := 0, 0

@@ -183,6 +183,9 @@ func TestRemoteDevicesPassTheSuite(t *testing.T) {
 		"parallel": func(cluster *remote.Cluster) device { return kit.Must(parallel.New(cluster.Replicas(2))) },
 	} {
 		t.Run(name, func(t *testing.T) {
+			if name == "alone" {
+				kit.SkipIfShort(t)
+			}
 			t.Parallel()
 			cluster, _ := processes(t, 2)
 			kit.OK(t, testutil.TestDevice(t.Context(), func() (device, error) { return kit.Sampled(open(cluster)), nil }))

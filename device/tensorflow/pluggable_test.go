@@ -67,12 +67,13 @@ func TestAnOpWithNoKernelForAGPUFallsBack(t *testing.T) {
 }
 
 func TestAPluggableGPUPassesTheSuite(t *testing.T) {
+	kit.SkipIfShort(t) // our side is the same as with TensorFlow's CPUs
 	if !inOwnProcess(t) {
 		return
 	}
 	option := tensorflow.WithPluggableDevices(pluggable(t))
 	synctest.Test(t, func(t *testing.T) {
-		kit.OK(t, testutil.TestDevice(t.Context(), func() (customdevice.Device, error) { return kit.Sampled(openGPU(t, option)), nil }))
+		kit.OK(t, testutil.TestDevice(t.Context(), func() (customdevice.Device, error) { return openGPU(t, option), nil }))
 	})
 }
 
