@@ -40,5 +40,6 @@ export RAPID_SEED=${RAPID_SEED:-1} # the property tests draw the same cases in e
 
 # Four packages at once keep two cores busy while some tests wait, and bound the memory on a machine with more.
 # Go's cache of results does not see what a test's child processes read, and the lint step has vetted everything.
-export GOFLAGS="${GOFLAGS:-$(go env GOFLAGS)} -p=4 -count=1 -vet=off"
+# With trimmed paths, a checkout in another folder finds the same builds in the cache.
+export GOFLAGS="${GOFLAGS:-$(go env GOFLAGS)} -p=4 -count=1 -vet=off -trimpath"
 export CGO_ENABLED=0 # users need none, and steps that agree on it share their builds
