@@ -6,6 +6,7 @@ import (
 
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/internal/cancellation"
+	"github.com/lockstep/lockstep/internal/cores"
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/ir"
 )
@@ -57,6 +58,7 @@ type Step struct {
 	ctx    context.Context
 	cancel context.CancelCauseFunc
 	cause  atomic.Pointer[error]
+	team   cores.Team
 }
 
 var lastStep, lastLane atomic.Uint64
@@ -64,7 +66,7 @@ var lastStep, lastLane atomic.Uint64
 // NewStep starts a step, and returns the context for its calls. The caller must call [Step.End].
 func NewStep(ctx context.Context) (context.Context, *Step) {
 	s := &Step{id: lastStep.Add(1)}
-	s.ctx, s.cancel = context.WithCancelCause(ctx)
+	s.ctx, s.cancel = context.WithCancelCause(cores.WithTeam(ctx, &s.team))
 	return s.ctx, s
 }
 
@@ -96,7 +98,10 @@ func (s *Step) Err() error {
 	return nil
 }
 
-// End releases the step's context, once every lane has been waited for.
-func (s *Step) End() { s.cancel(nil) }
+// End releases the step's context and ends the goroutines that helped its kernels, once every lane has been waited for.
+func (s *Step) End() {
+	s.cancel(nil)
+	s.team.End()
+}
 
 var errNoStep = invalid.Argument("the site has no step; get sites from customdevice.NewStep and Step.NewLane")

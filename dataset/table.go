@@ -11,11 +11,11 @@ import (
 	"strconv"
 	"unsafe"
 
+	"github.com/lockstep/lockstep/internal/cores"
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/kernel"
 	"github.com/lockstep/lockstep/internal/machine"
 	"github.com/lockstep/lockstep/internal/memory"
-	"github.com/lockstep/lockstep/internal/spin"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -97,7 +97,7 @@ func (t *Table) Epoch(ctx context.Context, from Cursor) iter.Seq2[Batch, error] 
 		}
 		name, ring := t.orderName(), t.newBufferRing()
 		var current, next Batch
-		var gathering *spin.Job // fills next, whose memory is its own until it is finished
+		var gathering *cores.Job // fills next, whose memory is its own until it is finished
 		finish := func() {
 			if gathering != nil {
 				gathering.Finish()
@@ -145,7 +145,7 @@ func errPastTheEnd(from Cursor, total int) error {
 }
 
 // rows returns views, or if there is an order, tensors that the job fills.
-func (t *Table) rows(start, stop int, order []int, ring *bufferRing) (fields []*tensor.Tensor, gathering *spin.Job, err error) {
+func (t *Table) rows(start, stop int, order []int, ring *bufferRing) (fields []*tensor.Tensor, gathering *cores.Job, err error) {
 	if order == nil {
 		for _, field := range t.fields {
 			rows, _ := field.Rows(start, stop) // NewTable has checked the rows
@@ -161,7 +161,7 @@ func (t *Table) rows(start, stop int, order []int, ring *bufferRing) (fields []*
 		data[i] = data[i][:(stop-start)*c.size()]
 	}
 	const partRows = 32
-	return tensorsOf(t.columns, data, stop-start), spin.Offer((stop-start+partRows-1)/partRows, func(part int) {
+	return tensorsOf(t.columns, data, stop-start), cores.Offer((stop-start+partRows-1)/partRows, func(part int) {
 		rows := order[start+part*partRows : min(start+(part+1)*partRows, stop)]
 		for i, c := range t.columns {
 			kernel.GatherRows(data[i][part*partRows*c.size():], t.fields[i].Bytes(), rows, c.size())

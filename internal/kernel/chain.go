@@ -4,7 +4,7 @@ import (
 	"context"
 	"unsafe"
 
-	"github.com/lockstep/lockstep/internal/spin"
+	"github.com/lockstep/lockstep/internal/cores"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -56,7 +56,7 @@ func (c *Chain) Run(ctx context.Context, arrays [][]byte) error {
 		c.runSpan(arrays, stretch, 0, c.Length)
 		return nil
 	}
-	spin.Share(ceilDiv(c.Length, span), func(part int) {
+	cores.Share(ctx, ceilDiv(c.Length, span), func(part int) {
 		if ctx.Err() == nil {
 			c.runSpan(arrays, stretch, part*span, min((part+1)*span, c.Length))
 		}

@@ -5,8 +5,8 @@ import (
 	"context"
 	"slices"
 
+	"github.com/lockstep/lockstep/internal/cores"
 	"github.com/lockstep/lockstep/internal/invalid"
-	"github.com/lockstep/lockstep/internal/spin"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -74,7 +74,7 @@ func (r *run) applyAll(ctx context.Context, out *tensor.Tensor, in []*tensor.Ten
 	}
 	if flat {
 		shared, n := *r, out.Len()
-		spin.Share((n+maxRun-1)/maxRun, func(part int) {
+		cores.Share(ctx, (n+maxRun-1)/maxRun, func(part int) {
 			if ctx.Err() == nil {
 				shared.applyPart(offsets{}, part*maxRun, n)
 			}

@@ -3,7 +3,7 @@ package kernel
 import (
 	"context"
 
-	"github.com/lockstep/lockstep/internal/spin"
+	"github.com/lockstep/lockstep/internal/cores"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -97,7 +97,7 @@ func (mul *multiplication) run(w *workspace, c []byte) error {
 	if mul.n <= mul.blockColumns {
 		mul.block(0)
 	} else {
-		spin.Share(ceilDiv(mul.n, mul.blockColumns), mul.block)
+		cores.Share(mul.ctx, ceilDiv(mul.n, mul.blockColumns), mul.block)
 	}
 	return mul.ctx.Err()
 }

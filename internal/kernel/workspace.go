@@ -4,8 +4,8 @@ import (
 	"context"
 	"sync"
 
+	"github.com/lockstep/lockstep/internal/cores"
 	"github.com/lockstep/lockstep/internal/memory"
-	"github.com/lockstep/lockstep/internal/spin"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -90,7 +90,7 @@ func inParts(ctx context.Context, dtype tensor.DType, count int, work func(w *wo
 }
 
 func inSoManyParts(ctx context.Context, dtype tensor.DType, count, parts int, work func(w *workspace, part, start, stop int)) error {
-	spin.Share(parts, func(part int) {
+	cores.Share(ctx, parts, func(part int) {
 		w := takeWorkspace(dtype)
 		defer w.release()
 		work(w, part, count*part/parts, count*(part+1)/parts)

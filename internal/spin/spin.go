@@ -2,6 +2,8 @@
 // While it waits, it helps with work that others have shared.
 package spin
 
+import "github.com/lockstep/lockstep/internal/cores"
+
 // Rounds are counted, not timed, so that a spin also ends under the fake clock of testing/synctest.
 const (
 	polls  = 1000
@@ -20,7 +22,7 @@ func Until(done func() bool) bool {
 		}
 	}
 	for idle := 0; idle < yields && !done(); idle++ {
-		if help() {
+		if cores.Help() {
 			idle = 0
 		}
 		if !Yield() {
@@ -37,7 +39,7 @@ func Patiently(done func() bool) bool {
 		if !Yield() {
 			break
 		}
-		if help() {
+		if cores.Help() {
 			idle = 0
 			continue
 		}
