@@ -27,6 +27,7 @@ func (p *program) optimize() {
 	p.rewrite(p.earlyMasks())
 	p.dropDeadCode()
 	p.groupCollectives()
+	p.bucketCollectives()
 }
 
 // A rule may give other values for a node's results. It has added whatever nodes make those.
@@ -210,41 +211,4 @@ func (p *program) earlyMasks() rule {
 		masked := p.add(n.def.Name, nil, n.line, gradient.typ, gradient, pool.results[0])
 		return []*value{p.add(unpool.def.Name, unpool.attrs, unpool.line, n.results[0].typ, masked, chosen, like)}
 	}
-}
-
-// groupCollectives puts each all-reduce off, with the small ops that follow from it, until something else needs it.
-// Those that meet on the way become one, so the replicas wait for each other less often.
-func (p *program) groupCollectives() {
-	var group *node
-	var followers, order []*node
-	pending := map[*value]bool{}
-	flush := func() {
-		if group != nil {
-			order = append(append(order, group), followers...)
-			group, followers, pending = nil, nil, map[*value]bool{}
-		}
-	}
-	for _, n := range p.nodes {
-		waits, reduces := slices.ContainsFunc(n.operands, func(v *value) bool { return pending[v] }), n.def.Name == "AllReduce"
-		switch {
-		case reduces && group != nil && !waits && group.attrs.Equal(n.attrs):
-			group.operands, group.results = append(group.operands, n.operands...), append(group.results, n.results...)
-		case reduces:
-			flush()
-			group = n
-		case waits && n.removable() && !n.def.Collective && p.small(n.operands) && p.small(n.results):
-			followers = append(followers, n)
-		default:
-			if waits || !n.removable() || n.def.Collective {
-				flush()
-			}
-			order = append(order, n)
-			continue
-		}
-		for _, v := range n.results {
-			pending[v] = true
-		}
-	}
-	flush()
-	p.nodes = order
 }

@@ -9,6 +9,7 @@ import (
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/catalog"
+	"github.com/lockstep/lockstep/internal/ccl"
 	"github.com/lockstep/lockstep/internal/driver"
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/job"
@@ -31,6 +32,9 @@ type Device struct {
 	rendezvous   driver.Rendezvous // if some leaf has one
 	queueOptions []customdevice.AsyncOption
 	groupOptions []collective.Option
+	groupConfig  ccl.Config
+	union        driver.Union // of the components that share a memory, if there are several
+	members      []int        // its replicas
 	streams      *stream.Set[call, customdevice.Buffer]
 }
 
@@ -41,6 +45,7 @@ type component struct {
 	driver.Executor
 	start, stop int
 	nested      bool
+	member      int // of the union, or -1
 }
 
 // An Option configures a Device.
@@ -82,7 +87,7 @@ func New(devices []customdevice.Device, options ...Option) (*Device, error) {
 		_, optsOut := customdevice.Find[spin.OptsOut](device)
 		start := d.replicas
 		d.replicas += customdevice.Replicas(device)
-		d.components = append(d.components, component{whole, start, d.replicas, nested})
+		d.components = append(d.components, component{Executor: whole, start: start, stop: d.replicas, nested: nested})
 		streamed = append(streamed, stream.Device[customdevice.Buffer]{Free: whole.Free, Spins: !optsOut})
 	}
 	for _, leaf := range customdevice.Leaves(d) {
@@ -97,7 +102,8 @@ func New(devices []customdevice.Device, options ...Option) (*Device, error) {
 	if _, err := collective.NewGroup(d.replicas, d.groupOptions...); err != nil {
 		return nil, err
 	}
-	d.streams = streams
+	d.streams, d.groupConfig = streams, ccl.Configure(d.groupOptions)
+	d.unite()
 	d.offerShortcuts(d)
 	return d, nil
 }
@@ -206,6 +212,7 @@ func (d *Device) fanOut(ctx context.Context, site *customdevice.Site, op *driver
 		}
 		l.futures = append(l.futures, &t.future)
 	}
+	l.call.meeting = l.meetingFor(operands)
 	return l.push(ctx)
 }
 

@@ -50,6 +50,7 @@ func Join(ctx context.Context, transport collective.Transport, devices []customd
 		d.components[i].start += first
 		d.components[i].stop += first
 	}
+	d.unite()
 	j := &joined{d}
 	d.offerShortcuts(j)
 	return j, nil

@@ -20,6 +20,8 @@ type call struct {
 	index  int
 	line   string
 
+	meeting *meeting // nil unless the union does it
+
 	inferred bool
 	places   bool // its one operand comes from outside the device
 }
@@ -87,7 +89,7 @@ func (d *Device) begin(site *customdevice.Site, op *driver.Op) (*lane, error) {
 		return nil, err
 	}
 	l.at(site)
-	l.call.Op, l.call.places, l.futures = *op, false, l.futures[:0]
+	l.call.Op, l.call.meeting, l.call.places, l.futures = *op, nil, false, l.futures[:0]
 	return l, nil
 }
 
@@ -165,6 +167,11 @@ func (l *lane) direct(component int) customdevice.Site {
 // Run implements [stream.Runner].
 func (l *lane) Run(ctx context.Context, i int, c *call, operands []customdevice.Buffer) ([]customdevice.Buffer, error) {
 	site, component := l.siteOn(i, c), &l.device.components[i]
+	if c.meeting != nil && component.member >= 0 {
+		if results, done, err := l.runUnited(ctx, i, c, operands); done {
+			return results, err
+		}
+	}
 	switch {
 	case c.places:
 		return component.receive(ctx, *site, c.Op.Op, operands[0])
@@ -205,7 +212,7 @@ func (d *Device) settled(ctx context.Context, site *customdevice.Site) (*lane, e
 }
 
 func (l *lane) wait(ctx context.Context) error {
-	l.call.Op = driver.Op{}
+	l.call.Op, l.call.meeting = driver.Op{}, nil
 	err := l.stream.Wait(ctx, &l.call, l.used)
 	l.call.shared.Step.Fail(err)
 	clear(l.used)

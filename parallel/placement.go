@@ -68,6 +68,9 @@ func (d *Device) place(ctx context.Context, site *customdevice.Site, op customde
 	}
 	if !slices.ContainsFunc(parts, isNotHost) {
 		l.call.places = true
+		if d.union != nil && op.Name != customdevice.OpPack && op.Name != customdevice.OpShard && isLargeAndMirrored(nil, op.Results) {
+			l.call.meeting = l.newMeeting()
+		}
 		l.futures = append(l.futures, l.stream.Literal(func(i int) customdevice.Buffer { return parts[i] }))
 		return l.push(ctx)
 	}

@@ -2,9 +2,10 @@ package cpu
 
 import (
 	"context"
+	"slices"
 
 	"github.com/lockstep/lockstep/customdevice"
-	"github.com/lockstep/lockstep/internal/guard"
+	"github.com/lockstep/lockstep/internal/driver"
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -12,76 +13,120 @@ import (
 // A frame is a program bound to one arena. The arena's block keeps it, so that a steady call finds it ready.
 // Between calls it points only into the arena, so an idle block keeps no graph or constant alive.
 type frame struct {
-	*program
-	graph   *customdevice.Graph
-	madeFor graphKey
+	invocation
+	madeFor programKey
 	arrays  [][]byte         // by storage
-	tensors []*tensor.Tensor // by value
-	buffers []*buffer        // by storage, for the inputs and outputs
-	scratch []*tensor.Tensor
+	tensors []*tensor.Tensor // by slot
+	lanes   []lane
 }
 
-func (d *Device) call(ctx context.Context, site *customdevice.Site, op *customdevice.Op, operands []customdevice.Buffer) ([]customdevice.Buffer, error) {
+// An invocation is what a frame has only during a call.
+type invocation struct {
+	*program
+	union    *union
+	graph    *customdevice.Graph
+	calls    []driver.Call    // by member
+	external []contents       // by storage, for the inputs and outputs; it holds a reference to each output
+	promises map[int]*promise // by storage; it holds a reference to each
+}
+
+// call runs a graph, and returns each member's results.
+func (u *union) call(ctx context.Context, op *customdevice.Op, calls []driver.Call, complete bool) ([][]customdevice.Buffer, error) {
 	g := op.Graph()
-	if g == nil || len(operands) != len(g.Inputs()) || len(op.Results) != len(g.Outputs()) {
+	if g == nil || len(calls[0].Operands) != len(g.Inputs()) || len(op.Results) != len(g.Outputs()) {
 		return nil, customdevice.ErrDeclined
 	}
-	p := programOf(g)
+	p := u.programOf(g, complete)
 	if p == nil {
 		return nil, customdevice.ErrDeclined
 	}
-	// The outputs outlive the arena. If they came after a short one, they would lie where the next long one must.
-	results := make([]customdevice.Buffer, 0, len(op.Results))
-	outputs, err := d.allocateOutputs(results, g, p)
+	ctx, err := u.begin(ctx)
 	if err != nil {
 		return nil, err
 	}
-	arena, err := d.allocate(customdevice.NewType(tensor.Uint8, tensor.Shape{p.arena}))
+	v := invocation{program: p, union: u, graph: g, calls: calls, external: make([]contents, len(p.storages))}
+	defer v.release()
+	// The operands come first, since the updates that make them free their gradients. The outputs outlive the arena: if they
+	// came after a short one, they would lie where the next long one must.
+	if err := v.openOperands(ctx); err != nil {
+		return nil, err
+	}
+	if err := v.allocateOutputs(); err != nil {
+		return nil, err
+	}
+	if err := v.compute(ctx); err != nil {
+		return nil, err
+	}
+	if err := v.deferUpdates(ctx); err != nil {
+		return nil, err
+	}
+	return v.handOut(ctx)
+}
+
+func (v *invocation) openOperands(ctx context.Context) (err error) {
+	for i := range v.storages {
+		s := &v.storages[i]
+		if !s.input() {
+			break // they come first
+		}
+		member := max(s.member, 0)
+		operand := v.calls[member].Operands[s.operand]
+		v.external[i], err = v.union.members[member].open(ctx, operand)
+		if err != nil {
+			return err
+		}
+		if want := v.types[s.slot]; !operand.Type().Fits(want) {
+			return invalid.Argument("operand %d is %v, and the graph takes %v", s.operand, operand.Type(), want)
+		}
+	}
+	return nil
+}
+
+func (v *invocation) allocateOutputs() error {
+	for i := range v.storages {
+		s := &v.storages[i]
+		if !s.output || s.input() {
+			continue
+		}
+		pool := v.union.pool
+		if s.member != everyone {
+			pool = &v.union.members[s.member].pool
+		}
+		b, err := pool.take(v.types[s.slot])
+		if err != nil {
+			return err
+		}
+		v.external[i] = contents{b, b.tensor}
+		copy(b.tensor.Bytes(), s.constant.Bytes())
+	}
+	return nil
+}
+
+func (v *invocation) release() {
+	for i, c := range v.external {
+		if !v.storages[i].input() {
+			c.block.release()
+		}
+	}
+	for _, r := range v.promises {
+		r.release()
+	}
+}
+
+// compute runs the stages in an arena.
+func (v *invocation) compute(ctx context.Context) error {
+	arena, err := v.union.pool.get(v.arena)
 	if err != nil {
-		d.freeAll(outputs)
-		return nil, err
+		return err
 	}
-	defer d.Free(arena)
-	f := frameIn(arena.block, p)
-	f.program, f.graph = p, g
-	for i, s := range p.outputs {
-		f.buffers[s] = outputs[i].(*buffer)
+	defer arena.release()
+	f := frameIn(arena, v.program)
+	f.invocation = *v
+	defer f.unbind()
+	if err := f.bind(); err != nil {
+		return err
 	}
-	defer f.unbind(d)
-	if err := f.bind(d, operands); err != nil {
-		return nil, err
-	}
-	if err := f.run(ctx, d, *site); err != nil {
-		return nil, err
-	}
-	for i, v := range g.Outputs() {
-		shared, err := d.share(f.buffers[p.storageOf[v]], op.Results[i])
-		results = append(results, shared...)
-		if err != nil {
-			d.freeAll(results)
-			return nil, err
-		}
-	}
-	return results, nil
-}
-
-// allocateOutputs appends a buffer for each of the program's outputs to an empty slice.
-func (d *Device) allocateOutputs(buffers []customdevice.Buffer, g *customdevice.Graph, p *program) ([]customdevice.Buffer, error) {
-	for _, s := range p.outputs {
-		b, err := d.allocate(g.Type(p.storages[s].value))
-		if err != nil {
-			d.freeAll(buffers)
-			return nil, err
-		}
-		buffers = append(buffers, b)
-	}
-	return buffers, nil
-}
-
-func (d *Device) freeAll(buffers []customdevice.Buffer) {
-	for _, b := range buffers {
-		d.Free(b)
-	}
+	return f.run(ctx)
 }
 
 func frameIn(b *block, p *program) *frame {
@@ -92,7 +137,7 @@ func frameIn(b *block, p *program) *frame {
 		madeFor: p.key,
 		arrays:  make([][]byte, len(p.storages)),
 		tensors: make([]*tensor.Tensor, len(p.storageOf)),
-		buffers: make([]*buffer, len(p.storages)),
+		lanes:   make([]lane, p.members),
 	}
 	for i, s := range p.storages {
 		if s.offset >= 0 {
@@ -102,40 +147,30 @@ func frameIn(b *block, p *program) *frame {
 	return b.frame
 }
 
-// bind takes the operands, and makes the tensors that the frame lacks.
-func (f *frame) bind(d *Device, operands []customdevice.Buffer) (err error) {
+// bind makes the arrays and tensors that the frame lacks.
+func (f *frame) bind() (err error) {
 	for i := range f.storages {
 		switch s := &f.storages[i]; {
-		case s.input:
-			own, err := d.own(operands[i])
-			if err != nil {
-				return err
-			}
-			if want := f.graph.Type(s.value); !own.typ.Fits(want) {
-				return invalid.Argument("operand %d is %v, and the graph takes %v", i, own.typ, want)
-			}
-			f.buffers[i], f.arrays[i] = own, own.tensor.Bytes()
-		case s.output:
-			f.arrays[i] = f.buffers[i].tensor.Bytes()
-			copy(f.arrays[i], s.constant.Bytes())
-		case s.constant != nil:
+		case s.offset >= 0:
+		case s.home >= 0:
+			f.arrays[i] = f.external[s.home].tensor.Bytes()
+		case s.input() || s.output:
+			f.arrays[i] = f.external[i].tensor.Bytes()
+		default:
 			f.arrays[i] = s.constant.Bytes()
 		}
 	}
-	for i := range f.storages {
-		if home := f.storages[i].home; home >= 0 {
-			f.buffers[i], f.arrays[i] = f.buffers[home], f.arrays[home]
-		}
-	}
 	for _, v := range f.arguments {
-		t, b := f.graph.Type(v), f.buffers[f.storageOf[v]]
-		switch s := &f.storages[f.storageOf[v]]; {
-		case b != nil && b.typ.Fits(t):
-			f.tensors[v] = b.tensor
-		case s.constant != nil && s.value == v:
+		i, t := f.storageOf[v], f.types[v]
+		switch s := &f.storages[i]; {
+		case f.tensors[v] != nil:
+		case f.external[i].tensor != nil && t.Fits(f.types[s.slot]):
+			f.tensors[v] = f.external[i].tensor
+		case s.constant != nil && s.slot == v:
 			f.tensors[v] = s.constant
-		case f.tensors[v] == nil:
-			if f.tensors[v], err = tensor.WrapBytes(t.DType, t.Shape(), f.arrays[f.storageOf[v]]); err != nil {
+		default:
+			f.tensors[v], err = tensor.WrapBytes(t.DType, t.Shape(), f.arrays[i])
+			if err != nil {
 				return err
 			}
 		}
@@ -144,59 +179,129 @@ func (f *frame) bind(d *Device, operands []customdevice.Buffer) (err error) {
 }
 
 // unbind forgets all but the arena.
-func (f *frame) unbind(d *Device) {
+func (f *frame) unbind() {
 	for _, v := range f.arguments {
-		if i := f.storageOf[v]; f.buffers[i] != nil || f.storages[i].constant != nil {
+		if f.under(v).offset < 0 {
 			f.tensors[v] = nil
 		}
 	}
-	for i, b := range f.buffers {
-		s := &f.storages[i]
-		if b != nil || s.constant != nil {
-			f.buffers[i], f.arrays[i] = nil, nil
-		}
-		if b != nil && s.output && !s.input {
-			d.Free(b)
+	for i := range f.storages {
+		if f.storages[i].offset < 0 {
+			f.arrays[i] = nil
 		}
 	}
-	clear(f.scratch[:cap(f.scratch)])
-	f.program, f.graph = nil, nil
+	for i := range f.lanes {
+		f.lanes[i].reset()
+	}
+	f.invocation = invocation{}
 }
 
-func (f *frame) run(ctx context.Context, d *Device, site customdevice.Site) error {
-	ran := func(nodes []int) {
-		if site.Timer != nil {
-			site.Timer.Ran(f.graph, nodes...)
-		}
+// deferUpdates makes the promises. If it is plain by now that an update will need memory, it takes that: so a step that is
+// short of it fails, and not the step after.
+func (v *invocation) deferUpdates(ctx context.Context) error {
+	if len(v.updates) == 0 {
+		return nil
 	}
-	ran(f.idle)
-	for _, in := range f.instructions {
-		if err := ctx.Err(); err != nil {
+	v.promises = map[int]*promise{}
+	var all []*pending
+	for _, u := range v.updates {
+		all = append(all, v.newPending(u))
+	}
+	for _, p := range all {
+		if err := p.setAside(p.assign(func(input int) bool { return v.willBeFree(p.update.inputs[input]) })); err != nil {
 			return err
 		}
-		node := &f.graph.Nodes()[in.nodes[0]]
-		site.Line = node.Line
-		if err := f.execute(ctx, &site, in); err != nil {
-			ran(in.nodes[:1])
-			return &customdevice.CallError{Call: node.Op.Name, Device: d.name, Replica: site.Replica, Replicas: site.Replicas, Line: node.Line, Err: err}
+		if timer := v.calls[0].Site.Timer; timer != nil { // which is to see all the work
+			if err := p.run(ctx); err != nil {
+				return err
+			}
+			timer.Ran(v.graph, p.nodes...)
 		}
-		ran(in.nodes)
 	}
 	return nil
 }
 
-func (f *frame) execute(ctx context.Context, site *customdevice.Site, in *instruction) (err error) {
-	defer guard.Recover(&err)
-	if in.chain != nil {
-		return in.chain.Run(ctx, f.arrays)
+func (v *invocation) newPending(u *update) *pending {
+	p := &pending{update: u, pool: v.union.pool, threads: v.union.threads}
+	p.promises, p.spares = make([]promise, len(u.outputs)), make([]*block, len(u.outputs))
+	for _, i := range u.inputs {
+		c := v.external[i]
+		if c.block == nil {
+			c.tensor = v.storages[i].constant
+		} else {
+			c.block.references.Add(1)
+		}
+		p.inputs, p.arrays = append(p.inputs, c.block), append(p.arrays, c.tensor.Bytes())
 	}
-	f.scratch = f.scratch[:0]
-	for _, v := range in.in {
-		f.scratch = append(f.scratch, f.tensors[v])
+	for output, i := range u.outputs {
+		r := &p.promises[output]
+		r.pending, r.typ = p, v.types[v.storages[i].slot]
+		r.references.Store(1)
+		v.promises[i] = r
 	}
-	for _, v := range in.out {
-		f.scratch = append(f.scratch, f.tensors[v])
+	p.unfreed.Store(int32(len(u.outputs)))
+	return p
+}
+
+// willBeFree reports whether one update will hold the only reference to a storage's block, once the call's own and those of
+// its operands are gone.
+func (v *invocation) willBeFree(storage int) bool {
+	s, b := &v.storages[storage], v.external[storage].block
+	if !s.input() {
+		return b.references.Load() == 2 && !v.isResult(storage)
 	}
-	count := len(in.in)
-	return in.kernel(ctx, *site, in.attrs, f.scratch[:count:count], f.scratch[count:])
+	others := b.references.Load() - 1
+	var promises []*promise
+	for _, call := range v.calls {
+		switch operand := call.Operands[s.operand].(*buffer); {
+		case operand.block == b:
+			others--
+		case operand.promise != nil && operand.promise.block == b:
+			promises = append(promises, operand.promise)
+		}
+	}
+	if len(promises) > 0 && int(promises[0].references.Load()) == len(promises) {
+		others--
+	}
+	return others == 0 && !s.output
+}
+
+func (v *invocation) isResult(storage int) bool {
+	return slices.ContainsFunc(v.results[0], func(result slot) bool { return v.storageOf[result] == storage })
+}
+
+func (v *invocation) handOut(ctx context.Context) ([][]customdevice.Buffer, error) {
+	all := make([][]customdevice.Buffer, len(v.results))
+	for member, slots := range v.results {
+		all[member] = make([]customdevice.Buffer, 0, len(slots))
+		for _, result := range slots {
+			b, err := v.result(ctx, member, result)
+			if err != nil {
+				for member, made := range all {
+					v.union.members[member].freeAll(made)
+				}
+				return nil, err
+			}
+			all[member] = append(all[member], b)
+		}
+	}
+	return all, nil
+}
+
+func (v *invocation) result(ctx context.Context, member int, result slot) (_ *buffer, err error) {
+	d, i, t := v.union.members[member], v.storageOf[result], v.types[result]
+	s, c := &v.storages[i], v.external[i]
+	switch {
+	case s.deferred:
+		return d.referToPromise(v.promises[i], t), nil
+	case s.input(): // the member may have a copy of its own
+		c, err = d.open(ctx, v.calls[member].Operands[s.operand])
+	}
+	if err == nil {
+		c, err = c.as(t, v.types[s.slot])
+	}
+	if err != nil {
+		return nil, err
+	}
+	return d.refer(c, t), nil
 }

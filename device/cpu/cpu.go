@@ -1,11 +1,11 @@
-// Package cpu provides the device that computes in host memory, on the calling goroutine.
+// Package cpu provides the device that computes in host memory.
 //
 // It runs the host kernel of every op. The inner loops are SIMD assembly on amd64 with AVX2 and FMA or with AVX-512, and
 // on arm64; elsewhere, and under the purego build tag, they are plain Go. It compiles the graph of a traced function:
 // it fuses elementwise ops and the ends of products, and plans the memory, which changes no result.
 //
-// A device starts no goroutine: put several in a parallel device to use several cores. A replica that is waiting for
-// another then takes parts of that one's large kernels, which changes no result either.
+// An op runs on the calling goroutine, and a large one on idle cores too. The goroutines that help end with their step.
+// The CPU devices that a parallel device holds unwrapped store and compute each mirrored value once. Neither changes a result.
 package cpu
 
 import (
@@ -14,13 +14,13 @@ import (
 	"sync/atomic"
 
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/cores"
 	"github.com/lockstep/lockstep/internal/driver"
 	"github.com/lockstep/lockstep/internal/ir"
 	"github.com/lockstep/lockstep/internal/kernel"
 	"github.com/lockstep/lockstep/internal/machine"
 	"github.com/lockstep/lockstep/internal/memory"
 	"github.com/lockstep/lockstep/internal/option"
-	"github.com/lockstep/lockstep/internal/owned"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -32,9 +32,12 @@ func Kernels() string { return kernel.Name() }
 type Device struct {
 	customdevice.Base
 	native
-	name   customdevice.Name
-	pool   pool
-	closed atomic.Bool
+	name    customdevice.Name
+	threads int // or 0 for no limit
+	account account
+	pool    pool
+	alone   union
+	closed  atomic.Bool
 }
 
 type native = driver.Native
@@ -46,8 +49,13 @@ type settings Device // so that no option can be applied to one that is in use
 
 // WithMemoryLimit sets the most bytes that the device may hold, in buffers and for reuse. An allocation past it is
 // ResourceExhausted. The default is three quarters of the memory of the machine, of the container, or of what ulimit
-// leaves the process.
-func WithMemoryLimit(bytes int64) Option { return func(d *settings) { d.pool.limit = bytes } }
+// leaves the process. Devices that share a buffer each count an equal part of it.
+func WithMemoryLimit(bytes int64) Option { return func(d *settings) { d.account.limit = bytes } }
+
+// WithThreads sets the most cores that the device's kernels use at a time, in each step. With 1 they stay on the calling
+// goroutine. The default, and the meaning of 0 or less, is all that are idle: up to GOMAXPROCS, or to the process's share
+// of the machine if a launcher has started others there.
+func WithThreads(threads int) Option { return func(d *settings) { d.threads = max(threads, 0) } }
 
 // WithName replaces the device's name.
 func WithName(name customdevice.Name) Option { return func(d *settings) { d.name = name } }
@@ -57,9 +65,12 @@ func defaultLimit() int64 { return machine.Memory() / 4 * 3 }
 // New returns the device CPU:index.
 func New(index int, options ...Option) *Device {
 	d := &Device{name: customdevice.LocalName("CPU", index)}
-	d.native = driver.NewNative(d, driver.Shortcuts{Execute: d.executeBuiltIn, View: d.view})
-	d.pool.limit = defaultLimit()
+	d.native = driver.NewNative(d, driver.Shortcuts{Execute: d.executeBuiltIn, View: d.view, Unite: unite})
+	d.account.limit = defaultLimit()
 	option.Apply((*settings)(d), options)
+	d.pool.payers, d.pool.limit = []*account{&d.account}, d.account.limit
+	d.account.join(&d.pool)
+	d.alone = union{members: []*Device{d}, replicas: []int{0}, pool: &d.pool, threads: d.threads}
 	return d
 }
 
@@ -73,6 +84,7 @@ func Devices(n int, options ...Option) []customdevice.Device {
 }
 
 // MemoryStats describes a device's memory, in bytes. Each buffer is rounded up by at most a sixteenth, or to a multiple of 64.
+// Memory that several devices share counts for each in equal parts.
 type MemoryStats struct {
 	InUse  int64 // by live buffers
 	Pooled int64 // kept for reuse
@@ -80,18 +92,9 @@ type MemoryStats struct {
 }
 
 // Memory returns the device's current use of memory.
-func (d *Device) Memory() MemoryStats { return d.pool.stats() }
-
-// A buffer is one reference to a block.
-type buffer struct {
-	owned.Tag[Device]
-	typ    customdevice.Type
-	block  *block
-	tensor *tensor.Tensor
-	self   [1]customdevice.Buffer // saves allocating the slice for a single result
+func (d *Device) Memory() MemoryStats {
+	return MemoryStats{d.account.inUse.Load(), d.account.idle(), d.account.limit}
 }
-
-func (b *buffer) Type() customdevice.Type { return b.typ }
 
 // Name implements [customdevice.Device].
 func (d *Device) Name() customdevice.Name { return d.name }
@@ -101,49 +104,34 @@ func (d *Device) Upload(_ context.Context, _ customdevice.Site, t *tensor.Tensor
 	if d.closed.Load() {
 		return nil, errClosed
 	}
-	if loan := memory.Borrow(t); loan != nil {
-		return d.adopt(t, loan)
-	}
-	b, err := d.allocate(customdevice.TypeOf(t))
+	b, err := d.pool.hold(t)
 	if err != nil {
 		return nil, err
 	}
-	copy(b.tensor.Bytes(), t.Bytes())
-	return b, nil
-}
-
-func (d *Device) adopt(t *tensor.Tensor, loan *memory.Loan) (customdevice.Buffer, error) {
-	block, err := d.pool.adopt(t.Bytes())
-	if err != nil {
-		loan.Release()
-		return nil, err
-	}
-	block.loan, block.tensor = loan, t
-	return d.newBuffer(block, customdevice.TypeOf(t)), nil
+	return d.newBuffer(b, customdevice.TypeOf(t)), nil
 }
 
 // Download implements [customdevice.Device].
-func (d *Device) Download(_ context.Context, _ customdevice.Site, b customdevice.Buffer) (*tensor.Tensor, error) {
-	own, err := d.own(b)
+func (d *Device) Download(ctx context.Context, _ customdevice.Site, b customdevice.Buffer) (*tensor.Tensor, error) {
+	c, err := d.open(ctx, b)
 	if err != nil {
 		return nil, err
 	}
-	data, err := memory.TryNew(len(own.tensor.Bytes()))
+	data, err := memory.TryNew(len(c.tensor.Bytes()))
 	if err != nil {
 		return nil, tensor.Errorf(tensor.ResourceExhausted, "the copy on the host: %w", err)
 	}
-	copy(data, own.tensor.Bytes())
-	runtime.KeepAlive(d)
-	return tensor.WrapBytes(own.typ.DType, own.typ.Shape(), data)
+	copy(data, c.tensor.Bytes())
+	runtime.KeepAlive(c.block)
+	return tensor.WrapBytes(b.Type().DType, b.Type().Shape(), data)
 }
 
 // view is Download without the copy.
 func (d *Device) view(b customdevice.Buffer) *tensor.Tensor {
-	own, err := d.own(b)
-	if err != nil {
-		return nil
-	}
-	return own.tensor
+	var team cores.Team // for an update that is pending
+	defer team.End()
+	c, _ := d.open(cores.WithTeam(context.Background(), &team), b) // Download says why it cannot
+	return c.tensor
 }
 
 // Execute implements [customdevice.Device]. It declines ops that have no host kernel.
@@ -153,37 +141,52 @@ func (d *Device) Execute(ctx context.Context, site customdevice.Site, op customd
 	case err != nil:
 		return nil, err
 	case def.View && len(operands) > 0 && len(op.Results) == 1:
-		return d.share(operands[0], op.Results[0])
+		return d.share(ctx, operands[0], op.Results[0])
 	case op.Name == customdevice.OpCall:
-		return d.call(ctx, &site, &op, operands)
+		return d.call(ctx, site, op, operands)
 	case def.Kernel == nil || def.Foreign:
 		return nil, customdevice.ErrDeclined
 	}
-	return d.compute(op.Results, operands, d.newBuffer, func(in, out []*tensor.Tensor) error {
+	return d.compute(ctx, op.Results, operands, d.newBuffer, func(ctx context.Context, in, out []*tensor.Tensor) error {
 		return def.Kernel(ctx, site, op.Attrs, in, out)
 	})
+}
+
+func (d *Device) call(ctx context.Context, site customdevice.Site, op customdevice.Op, operands []customdevice.Buffer) ([]customdevice.Buffer, error) {
+	results, err := d.alone.call(ctx, &op, []driver.Call{{Site: &site, Operands: operands}}, false)
+	if err != nil {
+		return nil, err
+	}
+	return results[0], nil
 }
 
 // executeBuiltIn is Execute for an op whose record is at hand.
 func (d *Device) executeBuiltIn(ctx context.Context, site *customdevice.Site, op *driver.Op, operands []customdevice.Buffer) ([]customdevice.Buffer, error) {
 	switch {
 	case op.Record.View && len(operands) > 0 && len(op.Results) == 1:
-		return d.share(operands[0], op.Results[0])
+		return d.share(ctx, operands[0], op.Results[0])
 	case op.Record.Kernel == nil:
 		return nil, customdevice.ErrDeclined
 	}
-	return d.compute(op.Results, operands, d.residentBuffer, func(in, out []*tensor.Tensor) error {
+	return d.compute(ctx, op.Results, operands, d.residentBuffer, func(ctx context.Context, in, out []*tensor.Tensor) error {
 		return op.Record.Kernel(ctx, driver.KernelSite(site), ir.Attrs(op.Attrs), in, out)
 	})
 }
 
 // compute allocates the results, and has a kernel fill them.
-func (d *Device) compute(types []customdevice.Type, operands []customdevice.Buffer, refer func(*block, customdevice.Type) *buffer, kernel func(in, out []*tensor.Tensor) error) ([]customdevice.Buffer, error) {
+func (d *Device) compute(
+	ctx context.Context, types []customdevice.Type, operands []customdevice.Buffer,
+	refer func(*block, customdevice.Type) *buffer, kernel func(ctx context.Context, in, out []*tensor.Tensor) error,
+) ([]customdevice.Buffer, error) {
+	ctx, err := d.alone.begin(ctx)
+	if err != nil {
+		return nil, err
+	}
 	var unreturned []customdevice.Buffer
 	defer func() { d.freeAll(unreturned) }() // also when the kernel panics
 	var tensors []*tensor.Tensor
 	for i, t := range types {
-		block, err := d.take(t)
+		block, err := d.pool.take(t)
 		if err != nil {
 			return nil, err
 		}
@@ -194,14 +197,15 @@ func (d *Device) compute(types []customdevice.Type, operands []customdevice.Buff
 		unreturned, tensors = append(unreturned, b), append(tensors, b.tensor)
 	}
 	for _, b := range operands {
-		own, err := d.own(b)
+		c, err := d.open(ctx, b)
 		if err != nil {
 			return nil, err
 		}
-		tensors = append(tensors, own.tensor)
+		tensors = append(tensors, c.tensor)
 	}
 	count := len(types)
-	err := kernel(tensors[count:], tensors[:count:count])
+	err = kernel(ctx, tensors[count:], tensors[:count:count])
+	runtime.KeepAlive(operands) // which keep their memory mapped
 	if count > 0 {
 		unreturned[0].(*buffer).block.scratch = [4]*tensor.Tensor{}
 	}
@@ -213,99 +217,14 @@ func (d *Device) compute(types []customdevice.Type, operands []customdevice.Buff
 	return results, nil
 }
 
-// Free implements [customdevice.Device]. Freeing a buffer again does nothing.
-func (d *Device) Free(b customdevice.Buffer) {
-	own, ok := b.(*buffer)
-	if !ok {
-		return
-	}
-	owner := owned.Free(&own.Tag)
-	if owner == nil {
-		return
-	}
-	block := own.block
-	own.block, own.tensor = nil, nil
-	if block.references.Add(-1) == 0 {
-		defer block.loan.Release()
-		owner.pool.put(block)
-	}
-}
-
-// Close returns the pooled memory to the system, and makes later calls fail. A buffer's memory follows when it is freed.
-// That of a device which is dropped instead waits for the garbage collector.
+// Close returns the pooled memory to the system, and makes later calls fail. A buffer's memory follows when it is freed, by
+// all devices that share it. That of a device which is dropped instead waits for the garbage collector.
 func (d *Device) Close() error {
 	d.closed.Store(true)
-	d.pool.close()
+	for _, p := range d.account.allPools() {
+		p.close()
+	}
 	return nil
 }
 
 var errClosed = tensor.Errorf(tensor.FailedPrecondition, "the device is closed; make a new one")
-
-func (d *Device) own(b customdevice.Buffer) (*buffer, error) {
-	if d.closed.Load() {
-		return nil, errClosed
-	}
-	return owned.By[*buffer](d, b)
-}
-
-func (d *Device) allocate(t customdevice.Type) (*buffer, error) {
-	block, err := d.take(t)
-	if err != nil {
-		return nil, err
-	}
-	return d.newBuffer(block, t), nil
-}
-
-func (d *Device) newBuffer(block *block, t customdevice.Type) *buffer {
-	b := &buffer{typ: t, block: block, tensor: block.tensor}
-	owned.Claim(&b.Tag, d)
-	return b
-}
-
-// residentBuffer is newBuffer with no garbage. The buffer lives in its block and comes back with it, so it is only for
-// the library's own callers, which free a buffer once and then forget it.
-func (d *Device) residentBuffer(block *block, t customdevice.Type) *buffer {
-	b := &block.resident
-	*b = buffer{typ: t, block: block, tensor: block.tensor}
-	owned.Claim(&b.Tag, d)
-	return b
-}
-
-// take returns a block whose tensor has the given type.
-func (d *Device) take(t customdevice.Type) (*block, error) {
-	size, err := t.Shape().Bytes(t.DType)
-	if err != nil {
-		return nil, err
-	}
-	if d.closed.Load() {
-		return nil, errClosed
-	}
-	block, err := d.pool.get(size)
-	if err != nil {
-		return nil, err
-	}
-	// A block tends to be used for the same type again, and then so is its tensor.
-	if !block.typ.Fits(t) {
-		if block.tensor, err = tensor.WrapBytes(t.DType, t.Shape(), block.memory[:size]); err != nil {
-			return nil, err
-		}
-		block.typ = t
-	}
-	return block, nil
-}
-
-func (d *Device) share(operand customdevice.Buffer, t customdevice.Type) ([]customdevice.Buffer, error) {
-	source, err := d.own(operand)
-	if err != nil {
-		return nil, err
-	}
-	b := &buffer{typ: t, block: source.block, tensor: source.tensor}
-	owned.Claim(&b.Tag, d)
-	if !t.Fits(source.typ) {
-		if b.tensor, err = tensor.WrapBytes(t.DType, t.Shape(), source.tensor.Bytes()); err != nil {
-			return nil, err
-		}
-	}
-	b.block.references.Add(1)
-	return append(b.self[:0], b), nil
-}

@@ -1,13 +1,10 @@
 package cpu
 
 import (
-	"math"
 	"math/bits"
 	"runtime/debug"
 	"sync"
-	"sync/atomic"
 
-	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/memory"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -28,26 +25,14 @@ const (
 	trimSlack  = 4
 )
 
-type block struct {
-	memory     []byte
-	extent     *memory.Extent // that holds the memory, unless it is Go's or adopted
-	references atomic.Int32
-	next       *block       // in the free list
-	adopted    bool         // others may share the memory, so it is never written to
-	loan       *memory.Loan // if it was lent
-	typ        customdevice.Type
-	tensor     *tensor.Tensor    // memory, as typ
-	scratch    [4]*tensor.Tensor // for the arguments of the kernel that writes the block
-	frame      *frame            // of the call whose arena it last was
-	resident   buffer            // see residentBuffer
-}
-
 // A pool keeps freed blocks in lists, of sixteen sizes for each power of two. The last freed is the first reused, while
 // it is still in the cache. When the sizes in demand change, the lists go back to the heap, which joins and splits them.
 //
-// The heap is unmapped once the pool is unreachable, so whoever touches a block must hold on to its device.
+// The heap is unmapped once the pool is unreachable, so whoever touches a block's memory must hold on to the block.
 type pool struct {
-	limit int64
+	// These never change.
+	payers []*account // of one device, or of those that share it
+	limit  int64      // the most that they can pay for
 
 	mu     sync.Mutex // guards the rest; taken before the heap's
 	free   [classCount]*block
@@ -68,28 +53,82 @@ func sizeClass(size int) (class int, rounded uint64) {
 
 func (p *pool) get(size int) (*block, error) {
 	class, rounded := sizeClass(size)
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if err := p.admit(rounded); err != nil {
+	if err := p.charge(rounded); err != nil {
 		return nil, err
 	}
+	if b := p.getListed(class, int64(rounded)); b != nil {
+		return b, nil
+	}
+	b, err := p.getNew(int64(rounded))
+	if err != nil {
+		p.refund(int64(rounded), len(p.payers))
+		return nil, err
+	}
+	p.balance()
+	return b, nil
+}
+
+func (p *pool) getListed(class int, size int64) *block {
+	p.mu.Lock()
+	defer p.mu.Unlock()
 	b := p.free[class]
 	if b == nil {
-		return p.getNew(int64(rounded))
+		return nil
 	}
 	p.free[class], b.next = b.next, nil
-	p.listed -= int64(rounded)
-	return p.lend(b, int64(rounded)), nil
+	p.listed -= size
+	return p.lend(b, size)
+}
+
+// getNew is get for a size that no free list has.
+func (p *pool) getNew(size int64) (*block, error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	crowded := p.inUse+p.idle()+size > p.allowance(size, flushSlack)
+	if !crowded && size <= maxGoBlock && p.fromGo+size <= maxGoBytes {
+		p.fromGo += size
+		return p.lend(&block{memory: memory.New(int(size))}, size), nil
+	}
+	if p.heap == nil {
+		p.heap = memory.NewHeap(p, p.limit, (*pool).giveWay)
+	}
+	extent := p.heap.Reuse(int(size))
+	if extent == nil {
+		if crowded {
+			p.flush()
+		}
+		p.collectGarbage()
+		var err error
+		extent, err = p.heap.Take(int(size))
+		if err != nil && p.listed > 0 {
+			p.flush()
+			extent, err = p.heap.Take(int(size))
+		}
+		if err != nil {
+			return nil, tensor.Errorf(tensor.ResourceExhausted, "with %d bytes in use, the device %w", p.inUse, err)
+		}
+	}
+	b := p.lend(&block{memory: extent.Bytes(), extent: extent}, size)
+	p.shrink(p.allowance(0, trimSlack)) // before the new pages are touched
+	return b, nil
+}
+
+// balance is for when the pool has grown.
+func (p *pool) balance() {
+	for _, payer := range p.payers {
+		payer.balance(p)
+	}
 }
 
 // adopt is get for memory that is filled already.
 func (p *pool) adopt(data []byte) (*block, error) {
 	_, rounded := sizeClass(len(data))
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if err := p.admit(rounded); err != nil {
+	if err := p.charge(rounded); err != nil {
 		return nil, err
 	}
+	defer p.balance()
+	p.mu.Lock()
+	defer p.mu.Unlock()
 	b := p.lend(&block{memory: data, adopted: true}, int64(rounded))
 	if len(data) >= memory.WorthSharing {
 		p.shrink(0) // it stands in for what the pool would have given
@@ -101,6 +140,7 @@ func (p *pool) adopt(data []byte) (*block, error) {
 
 func (p *pool) put(b *block) {
 	class, size := sizeClass(len(b.memory))
+	p.refund(int64(size), len(p.payers))
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.inUse -= int64(size)
@@ -138,60 +178,34 @@ func (p *pool) close() {
 	}
 }
 
-func (p *pool) stats() MemoryStats {
+// shed returns so many bytes of idle memory to the system, or all.
+func (p *pool) shed(bytes int64) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return MemoryStats{p.inUse, p.idle(), p.limit}
+	p.shrink(p.inUse + p.idle() - bytes)
+}
+
+func (p *pool) idleBytes() int64 {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.idle()
+}
+
+func (p *pool) isClosed() bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.closed
 }
 
 // The methods below need the mutex.
-
-func (p *pool) admit(size uint64) error {
-	if size > uint64(max(min(p.limit-p.inUse, math.MaxInt), 0)) {
-		return tensor.Errorf(tensor.ResourceExhausted,
-			"cannot allocate %d bytes with %d in use and a limit of %d; use smaller batches, release handles, or raise cpu.WithMemoryLimit",
-			size, p.inUse, p.limit)
-	}
-	return nil
-}
 
 // lend counts a block as in use, by one buffer.
 func (p *pool) lend(b *block, size int64) *block {
 	p.inUse += size
 	p.peak = max(p.peak, p.inUse)
+	b.pool = p
 	b.references.Store(1)
 	return b
-}
-
-// getNew is get for a size that no free list has.
-func (p *pool) getNew(size int64) (*block, error) {
-	crowded := p.inUse+p.idle()+size > p.allowance(size, flushSlack)
-	if !crowded && size <= maxGoBlock && p.fromGo+size <= maxGoBytes {
-		p.fromGo += size
-		return p.lend(&block{memory: memory.New(int(size))}, size), nil
-	}
-	if p.heap == nil {
-		p.heap = memory.NewHeap(p, p.limit, (*pool).giveWay)
-	}
-	extent := p.heap.Reuse(int(size))
-	if extent == nil {
-		if crowded {
-			p.flush()
-		}
-		p.collectGarbage()
-		var err error
-		extent, err = p.heap.Take(int(size))
-		if err != nil && p.listed > 0 {
-			p.flush()
-			extent, err = p.heap.Take(int(size))
-		}
-		if err != nil {
-			return nil, tensor.Errorf(tensor.ResourceExhausted, "with %d bytes in use, the device %w", p.inUse, err)
-		}
-	}
-	b := p.lend(&block{memory: extent.Bytes(), extent: extent}, size)
-	p.shrink(p.allowance(0, trimSlack)) // before the new pages are touched
-	return b, nil
 }
 
 // allowance returns how much the pool may hold once more bytes are in use.

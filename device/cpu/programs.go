@@ -8,27 +8,30 @@ import (
 	"github.com/lockstep/lockstep/customdevice"
 )
 
-// A graphKey stands for a graph without keeping it alive.
-type graphKey = weak.Pointer[customdevice.Graph]
+// A programKey stands for a graph without keeping it alive, and for who runs it.
+type programKey struct {
+	graph    weak.Pointer[customdevice.Graph]
+	replicas string // those of a lineup, printed
+	complete bool
+}
 
-// programs has a *program by graphKey, for as long as someone holds the graph. So whoever caches graphs decides how many
+// programs has a *program by programKey, for as long as someone holds the graph. So whoever caches graphs decides how many
 // programs there are, and all devices share them. The program is nil if an op has no kernel.
 var programs sync.Map
 
-func programOf(g *customdevice.Graph) *program {
-	key := weak.Make(g)
+func (u *union) programOf(g *customdevice.Graph, complete bool) *program {
+	key := programKey{weak.Make(g), u.printedReplicas, complete}
 	known, ok := programs.Load(key)
 	if ok {
 		return known.(*program)
 	}
-	p := compile(g)
+	p := compile(g, lineup{u.replicas, complete})
 	if p != nil {
 		p.key = key
-		p.forgetPlanning()
 	}
 	known, raced := programs.LoadOrStore(key, p)
 	if !raced {
-		runtime.AddCleanup(g, func(key graphKey) { programs.Delete(key) }, key)
+		runtime.AddCleanup(g, func(key programKey) { programs.Delete(key) }, key)
 	}
 	return known.(*program)
 }

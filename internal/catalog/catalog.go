@@ -7,6 +7,7 @@ import (
 	"context"
 	"slices"
 
+	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/internal/ir"
 	"github.com/lockstep/lockstep/internal/kernel"
 	"github.com/lockstep/lockstep/tensor"
@@ -65,6 +66,11 @@ type Op struct {
 	Infallible bool       // its kernel does not fail, so an empty result needs no operands
 	Source     bool       // it fills its result without reading an operand of that type
 	Literal    bool       // its elements are in its attributes
+	Assigns    bool       // its result is a variable's next value
+
+	ChecksFinite bool                             // it asks only whether all elements of its operands are finite
+	Transposes   func(Attrs) (left, right bool)   // set for a product of matrices
+	Combines     func(Attrs) collective.Reduction // set for an all-reduce
 
 	// How it treats the examples of a batch, so that a loss which spans a micro-batch can be refused.
 	Follow func(f Flow) (axis int, combines bool)
@@ -142,6 +148,12 @@ func (op *Op) Infer(attrs Attrs, in []Type, replicas int) (results []Type, err e
 	}
 	return results, op.checkDTypes(in)
 }
+
+// BuiltIn reports whether the record is not the blank one.
+func (op *Op) BuiltIn() bool { return op != &blank }
+
+// HasEffect reports whether the op keeps its place among the collectives and the other ops that have one.
+func (op *Op) HasEffect() bool { return op.Effect == Impure || op.Collective || !op.BuiltIn() }
 
 // CrossesDevices reports whether the op's operands or results are on another device than the one that runs it.
 func (op *Op) CrossesDevices() bool { return op.Foreign || op.ForeignResults }

@@ -20,7 +20,7 @@ func collectiveOps() []Op {
 			Kernel: together(func(ctx context.Context, t turn) error {
 				return collective.AllReduceTensors(ctx, t.comm, t.out, t.in, reductionOf(t.attrs), t.label)
 			}),
-			Alone: uniform, Gradient: allReduceGradient, InPlace: true,
+			Alone: uniform, Gradient: allReduceGradient, InPlace: true, Combines: reductionOf,
 		},
 		{
 			Name: "Broadcast", Collective: true, Operands: 1, Attrs: attrKinds{"root": ir.Int}, Types: broadcastType,

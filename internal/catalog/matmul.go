@@ -15,6 +15,7 @@ func matMulOps() []Op {
 		Name: "MatMul", Operands: 2, Attrs: attrKinds{"transpose_a": ir.Bool, "transpose_b": ir.Bool}, DTypes: takes(numbers),
 		Doc:   "The products of the matrices in the last two axes of a and b, each transposed first if asked. The other axes broadcast.",
 		Shape: single(productShape), Gradient: byOperand(leftFactor, rightFactor), Follow: followProduct,
+		Transposes: func(attrs Attrs) (left, right bool) { return attrs.Bool("transpose_a"), attrs.Bool("transpose_b") },
 	})}
 }
 

@@ -59,14 +59,15 @@ func reductionOps() []Op {
 		}, decomposeSumLike),
 		fused(Op{
 			Name: "AllFinite", Doc: "Whether the float operands hold neither a NaN nor an infinity, as a bool scalar.",
-			Operands: Variadic, DTypes: takes(floats),
+			Operands: Variadic, DTypes: takes(floats), ChecksFinite: true,
 			Shape: single(func(Attrs, []Type) (Type, error) { return ir.NewType(tensor.Bool, nil), nil }),
-			Kernel: total(func(_ Attrs, out *tensor.Tensor, in []*tensor.Tensor) {
-				out.Bytes()[0] = 1
-				if slices.ContainsFunc(in, func(t *tensor.Tensor) bool { return !kernel.AllFinite(t) }) {
-					out.Bytes()[0] = 0
+			Kernel: func(ctx context.Context, _ ir.Site, _ Attrs, in, out []*tensor.Tensor) error {
+				out[0].Bytes()[0] = 1
+				if slices.ContainsFunc(in, func(t *tensor.Tensor) bool { return !kernel.AllFinite(ctx, t) }) {
+					out[0].Bytes()[0] = 0
 				}
-			}),
+				return ctx.Err()
+			},
 		}, decomposeAllFinite),
 		{
 			Name: "ArgMax", Doc: "The int64 index of the first largest element along an axis. NaN is the largest.",

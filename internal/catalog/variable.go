@@ -18,13 +18,15 @@ func variableOps() []Op {
 	update := func(name, plain string, loop kernel.Op) Op {
 		return fused(binary(loop, numbers, Op{
 			Name: name, Doc: plain + " of the variable's value a and b, as its next value.",
-			Attrs: named, Effect: Notice, FirstConstant: 1,
+			Attrs: named, Effect: Notice, FirstConstant: 1, Assigns: true,
 		}), func(b builder, in []Value) Value { return b.op(plain, in...) })
 	}
+	assign := identity("AssignVariable", "a, as the next value of a variable.")
+	assign.Assigns = true
 	return []Op{
 		identity("CreateVariable", "a, as the first value of a variable."),
 		identity("ReadVariable", "A new reference to the variable's value a."),
-		identity("AssignVariable", "a, as the next value of a variable."),
+		assign,
 		update("AssignAddVariable", "Add", kernel.Add),
 		update("AssignSubVariable", "Sub", kernel.Sub),
 		{

@@ -31,6 +31,9 @@ func Configure[C ~configFields, Option ~func(*C)](options []Option) Config {
 // Timeout returns how long a call waits, for members that join the group in another process.
 func (c Config) Timeout() time.Duration { return c.timeout }
 
+// Hooked reports whether somebody is told of each call.
+func (c Config) Hooked() bool { return c.hook != nil }
+
 // SetTimeout is collective.WithTimeout.
 func (c *Config) SetTimeout(timeout time.Duration) { c.timeout = timeout }
 

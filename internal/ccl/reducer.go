@@ -2,7 +2,6 @@ package ccl
 
 import (
 	"encoding/binary"
-	"math/bits"
 	"sync"
 
 	"github.com/lockstep/lockstep/internal/kernel"
@@ -83,7 +82,7 @@ func (r *reducer) subtree(dst []byte, inputs [][]byte, level int) []byte {
 		kernel.Convert(r.wide, dst, r.dtype, inputs[0][r.start:r.stop])
 		return dst
 	}
-	half := 1 << (bits.Len(uint(len(inputs)-1)) - 1) // the largest power of two below the count
+	half := kernel.LeftOfTree(len(inputs))
 	left := r.subtree(r.partial(level, len(dst)), inputs[:half], level+1)
 	right := r.subtree(r.partial(level+1, len(dst)), inputs[half:], level+2)
 	r.combine(dst, left, right)

@@ -15,6 +15,8 @@ type Shortcuts struct {
 	Execute func(ctx context.Context, site *customdevice.Site, op *Op, operands []customdevice.Buffer) ([]customdevice.Buffer, error)
 	// View returns the memory of a complete buffer in place of a copy, or nil if it cannot.
 	View func(customdevice.Buffer) *tensor.Tensor
+	// Unite returns the union of devices that all have this shortcut. Each is the given replica of the graphs to come.
+	Unite func(devices []customdevice.Device, replicas []int) Union
 }
 
 // A Native is embedded in a device that has shortcuts. It adds nothing to the device's public methods.

@@ -1,6 +1,7 @@
 package kernel
 
 import (
+	"cmp"
 	"context"
 
 	"github.com/lockstep/lockstep/tensor"
@@ -8,8 +9,8 @@ import (
 
 // AveragePool2D gives the mean of each window.
 func AveragePool2D(ctx context.Context, out, x *tensor.Tensor, window Window) error {
-	if err := pool(ctx, sumOfAll, x, out, nil, window); err != nil || AllFinite(out) {
-		return err
+	if err := pool(ctx, sumOfAll, x, out, nil, window); err != nil || AllFinite(ctx, out) {
+		return cmp.Or(err, ctx.Err())
 	}
 	if out.DType() == tensor.Float32 {
 		return mendOverflows[float32](ctx, imagesOf(out), imagesOf(x), window)

@@ -1,6 +1,7 @@
 package kernel
 
 import (
+	"cmp"
 	"context"
 	"slices"
 
@@ -38,7 +39,7 @@ func Conv2D(ctx context.Context, out, x, filters *tensor.Tensor, window Window, 
 		scatter(size, column, lanes, f.inputs*lanes, f.data[output*f.inputs*taps*size:], taps, 1, f.inputs, taps)
 	}
 	bias := shared.paddedBias(epilogue)
-	mindBorder := window.Padding != [2]int{} && !AllFinite(filters)
+	mindBorder := window.Padding != [2]int{} && !AllFinite(ctx, filters)
 
 	return inParts(ctx, x.DType(), from.count, func(w *workspace, _, start, stop int) {
 		frame := w.padded(from, to, window)
@@ -71,8 +72,8 @@ func Conv2DFilterGradient(ctx context.Context, out, gradient, x *tensor.Tensor, 
 	}
 	// The result is far smaller than the gradient, and is not finite if the gradient is not.
 	err := filterGradient(ctx, out, gradient, x, window, false)
-	if err != nil || window.Padding == [2]int{} || AllFinite(out) {
-		return err
+	if err != nil || window.Padding == [2]int{} || AllFinite(ctx, out) {
+		return cmp.Or(err, ctx.Err())
 	}
 	return filterGradient(ctx, out, gradient, x, window, true)
 }
@@ -182,7 +183,7 @@ func Conv2DInputGradient(ctx context.Context, out, gradient, filters *tensor.Ten
 	shared := takeWorkspace(out.DType())
 	defer shared.release()
 	packed, panel := shared.packPhases(f, rows, columns, window), 2*shared.tiler().vector
-	mindBorder := !AllFinite(filters)
+	mindBorder := !AllFinite(ctx, filters)
 
 	return inParts(ctx, out.DType(), to.count, func(w *workspace, _, start, stop int) {
 		frame := w.framed(g, reach(rows, g.height), reach(columns, g.width))

@@ -135,20 +135,6 @@ func (r *run) applyRepeating(ctx context.Context, w walk, operands int) bool {
 	return true
 }
 
-// AllFinite reports whether a float tensor holds neither a NaN nor an infinity.
-func AllFinite(t *tensor.Tensor) bool {
-	w := takeWorkspace(t.DType())
-	defer w.release()
-	// Zero times a finite number is a zero, and times any other a NaN, which then sticks.
-	products, zero := w.area(forPartials, min(len(t.Bytes()), 4096)), w.area(forBias, w.size)
-	clear(products)
-	clear(zero)
-	for part := range slices.Chunk(t.Bytes(), 4096) {
-		active.loops[MulAdd][w.dtype](&products[0], &part[0], &zero[0], &products[0], len(part)/w.size, 0b10)
-	}
-	return bytes.Count(products, zero[:1]) == len(products)
-}
-
 // Combine applies a binary op to runs of elements: a and b are as long as dst, or b is a single element.
 func Combine(op Op, dtype tensor.DType, dst, a, b []byte) {
 	loop, size := active.loops[op][dtype], dtype.Size()

@@ -100,7 +100,7 @@ func TestOneBadElementAnywhereIsNotFinite(t *testing.T) {
 				for _, value := range awkward {
 					values := slices.Repeat([]float64{-3e38}, 2051)
 					values[position] = value
-					if got := AllFinite(filled(t, dtype, values, len(values))); got != (value-value == 0) {
+					if got := AllFinite(t.Context(), filled(t, dtype, values, len(values))); got != (value-value == 0) {
 						t.Errorf("got %v for a %v %v at %d", got, dtype, value, position)
 					}
 				}

@@ -28,6 +28,7 @@ type workspace struct {
 	tile           tileJob
 	pool           poolJob
 	links          []boundLink
+	strips         []strip
 	multiplication multiplication
 }
 
@@ -41,7 +42,10 @@ func takeWorkspace(dtype tensor.DType) *workspace {
 
 func (w *workspace) release() {
 	clear(w.links) // they and the jobs point into tensors
-	w.tile, w.pool, w.multiplication, w.links = tileJob{}, poolJob{}, multiplication{}, w.links[:0]
+	clear(w.strips[:cap(w.strips)])
+	clear(w.multiplication.strips)
+	w.tile, w.pool, w.links = tileJob{}, poolJob{}, w.links[:0]
+	w.multiplication = multiplication{strips: w.multiplication.strips[:0]}
 	if !w.large.Empty() {
 		w.dropLarge()
 	}

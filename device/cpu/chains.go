@@ -2,78 +2,17 @@ package cpu
 
 import (
 	"cmp"
-	"context"
 	"slices"
 
-	"github.com/lockstep/lockstep/customdevice"
-	"github.com/lockstep/lockstep/internal/catalog"
-	"github.com/lockstep/lockstep/internal/ir"
 	"github.com/lockstep/lockstep/internal/kernel"
 	"github.com/lockstep/lockstep/tensor"
 )
-
-// soleReaders returns, for each storage that only one instruction needs, that instruction.
-func (p *program) soleReaders() map[int]*instruction {
-	readers := map[int]*instruction{}
-	for _, in := range p.instructions {
-		for _, s := range in.reads {
-			if p.storages[s].readers == 1 && !p.storages[s].output {
-				readers[s] = in
-			}
-		}
-	}
-	return readers
-}
-
-// fuseEpilogues has a product or a convolution add its bias and apply its ReLU while each tile is still in registers.
-func (p *program) fuseEpilogues() {
-	readers, absorbed := p.soleReaders(), map[*instruction]bool{}
-	for _, product := range p.instructions {
-		if product.record.Product == nil || absorbed[product] || len(product.nodes) > 1 {
-			continue
-		}
-		result := p.graph.Type(product.out[0]).Shape()
-		fused, last, relu := *product, product, false
-		absorb := func(next *instruction) {
-			fused.nodes, fused.writes = append(fused.nodes, next.nodes...), next.writes
-			absorbed[last], last = true, next
-		}
-		if add := readers[last.writes[0]]; add != nil && add.is(kernel.Add) && len(add.nodes) == 1 {
-			bias := 1 - slices.Index(add.reads, last.writes[0])
-			if sum := p.graph.Type(add.out[0]).Shape(); sum.Equal(result) && p.graph.Type(add.in[1-bias]).Shape().Equal(result) &&
-				p.graph.Type(add.in[bias]).Shape().Equal(result[len(result)-1:]) {
-				fused.in, fused.reads = append(slices.Clone(fused.in), add.in[bias]), append(slices.Clone(fused.reads), add.reads[bias])
-				absorb(add)
-			}
-		}
-		if next := readers[last.writes[0]]; next != nil && next.is(kernel.Relu) && p.graph.Type(next.out[0]).Shape().Equal(result) {
-			relu = true
-			absorb(next)
-		}
-		if last != product {
-			fused.out, fused.kernel = last.out, withEpilogue(product.record.Product, relu)
-			*last = fused // in the last one's place, where the bias is ready
-		}
-	}
-	p.instructions = slices.DeleteFunc(p.instructions, func(in *instruction) bool { return absorbed[in] })
-}
-
-func withEpilogue(product catalog.Product, relu bool) customdevice.Kernel {
-	return func(ctx context.Context, _ customdevice.Site, attrs customdevice.Attrs, in, out []*tensor.Tensor) error {
-		epilogue := kernel.Epilogue{Relu: relu}
-		if len(in) > 2 {
-			epilogue.Bias = in[2]
-		}
-		return product(ctx, ir.Attrs(attrs), out[0], in[0], in[1], epilogue)
-	}
-}
 
 // maxLinks bounds a chain, whose temporaries must fit the cache.
 const maxLinks = 16
 
 // fuseChains joins elementwise ops of one length. Any op between them that needs none of their results goes first.
-func (p *program) fuseChains() {
-	var order []*instruction
+func (p *program) fuseChains(lane []*instruction) (order []*instruction) {
 	var open *instruction
 	ahead := map[int]bool{} // what has gone first
 	closeChain := func() {
@@ -83,7 +22,7 @@ func (p *program) fuseChains() {
 		}
 		clear(ahead)
 	}
-	for _, in := range p.instructions {
+	for _, in := range lane {
 		link, length, period := p.linkOf(in)
 		follows := open != nil && slices.ContainsFunc(in.reads, func(s int) bool { return slices.Contains(open.writes, s) })
 		if length == 0 {
@@ -102,11 +41,17 @@ func (p *program) fuseChains() {
 			closeChain()
 			open = &instruction{chain: &kernel.Chain{Length: length}}
 		}
-		open.chain.Links, open.chain.Period = append(open.chain.Links, link), cmp.Or(period, open.chain.Period)
-		open.nodes, open.reads, open.writes = append(open.nodes, in.nodes...), append(open.reads, in.reads...), append(open.writes, in.writes...)
+		open.chain.Period = cmp.Or(period, open.chain.Period)
+		open.extend(in, link)
 	}
 	closeChain()
-	p.instructions = order
+	return order
+}
+
+// extend adds an instruction to a chain.
+func (in *instruction) extend(next *instruction, link kernel.Link) {
+	in.chain.Links = append(in.chain.Links, link)
+	in.nodes, in.reads, in.writes = append(in.nodes, next.nodes...), append(in.reads, next.reads...), append(in.writes, next.writes...)
 }
 
 // linkOf returns a length of 0 for an instruction that cannot be in a chain, or gains nothing there.
@@ -114,14 +59,14 @@ func (p *program) linkOf(in *instruction) (link kernel.Link, length, period int)
 	if in.record.Loop == nil {
 		return link, 0, 0
 	}
-	result := p.graph.Type(in.out[0])
+	result := p.types[in.out[0]]
 	op, length := *in.record.Loop, result.Shape().Len()
 	if op.MayFail(result.DType) || length < 2 {
 		return link, 0, 0
 	}
 	link = kernel.Link{Op: op, Result: kernel.Place{Index: in.writes[0], DType: result.DType}}
 	for i, v := range in.in {
-		t := p.graph.Type(v)
+		t := p.types[v]
 		place, own := kernel.Place{Index: in.reads[i], DType: t.DType}, t.Shape().Len()
 		switch {
 		case own == length:
@@ -145,8 +90,8 @@ func isTail(shape, whole tensor.Shape) bool {
 	return shape.Equal(whole[len(whole)-len(shape):])
 }
 
-// finishChain turns the results that only the chain reads into temporaries.
-func (p *program) finishChain(in *instruction) {
+// finishChain turns the results that only the chain reads into temporaries. It returns the last link that reads each storage.
+func (p *program) finishChain(in *instruction) map[int]int {
 	links := in.chain.Links
 	readsLeft, lastRead := map[int]int{}, map[int]int{}
 	for i, link := range links {
@@ -185,7 +130,8 @@ func (p *program) finishChain(in *instruction) {
 	in.overwrites = map[int][]int{}
 	for written, at := range writtenAt {
 		in.overwrites[written] = slices.DeleteFunc(slices.Clone(in.reads), func(read int) bool {
-			return lastRead[read] > at || p.graph.Type(p.storages[read].value).Shape().Len() != in.chain.Length
+			return lastRead[read] > at || p.types[p.storages[read].slot].Shape().Len() != in.chain.Length
 		})
 	}
+	return lastRead
 }

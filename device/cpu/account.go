@@ -1,0 +1,118 @@
+package cpu
+
+import (
+	"math"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"github.com/lockstep/lockstep/tensor"
+)
+
+// An account holds a device to its limit. It pays for the blocks of the device's own pool, and for an equal part of each
+// block of the pools that the device shares with others.
+type account struct {
+	limit int64
+	inUse atomic.Int64
+
+	mu    sync.Mutex // guards pools; never held with a pool's
+	pools []*pool    // its own, and then the shared ones; replaced, never changed
+}
+
+func (a *account) charge(size int64) error {
+	inUse := a.inUse.Add(size) - size
+	if size > max(min(a.limit-inUse, math.MaxInt), 0) {
+		a.inUse.Add(-size)
+		return errPastTheLimit(uint64(size), inUse, a.limit)
+	}
+	return nil
+}
+
+func errPastTheLimit(size uint64, inUse, limit int64) error {
+	return tensor.Errorf(tensor.ResourceExhausted,
+		"cannot allocate %d bytes with %d in use and a limit of %d; use smaller batches, release handles, or raise cpu.WithMemoryLimit",
+		size, inUse, limit)
+}
+
+// partOf returns what one of some payers pays of a size. The parts add up to it.
+func partOf(size int64, payer, payers int) int64 {
+	part := size / int64(payers)
+	if int64(payer) < size%int64(payers) {
+		part++
+	}
+	return part
+}
+
+// charge has each of the pool's payers pay its part, or none.
+func (p *pool) charge(size uint64) error {
+	if first := p.payers[0]; size > math.MaxInt64/2 {
+		return errPastTheLimit(size, first.inUse.Load(), first.limit)
+	}
+	for i, payer := range p.payers {
+		if err := payer.charge(partOf(int64(size), i, len(p.payers))); err != nil {
+			p.refund(int64(size), i)
+			return err
+		}
+	}
+	return nil
+}
+
+// refund gives the first payers their parts back.
+func (p *pool) refund(size int64, payers int) {
+	for i, payer := range p.payers[:payers] {
+		payer.inUse.Add(-partOf(size, i, len(p.payers)))
+	}
+}
+
+// sharedPool returns the pool that exactly these accounts share.
+func sharedPool(payers []*account) *pool {
+	known := payers[0].allPools()
+	if i := slices.IndexFunc(known, func(p *pool) bool { return slices.Equal(p.payers, payers) }); i >= 0 {
+		return known[i]
+	}
+	p := &pool{payers: payers, limit: math.MaxInt64}
+	for _, payer := range payers {
+		p.limit = min(p.limit, min(payer.limit, math.MaxInt64/int64(len(payers)))*int64(len(payers)))
+		payer.join(p)
+	}
+	return p
+}
+
+func (a *account) join(p *pool) {
+	others := slices.DeleteFunc(slices.Clone(a.allPools()), func(other *pool) bool { return other == p || other.isClosed() })
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.pools = append(others, p)
+}
+
+func (a *account) allPools() []*pool {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	return a.pools
+}
+
+// idle returns the account's part of what its pools keep for reuse.
+func (a *account) idle() (bytes int64) {
+	for _, p := range a.allPools() {
+		idle := p.idleBytes()
+		for i, payer := range p.payers {
+			if payer == a {
+				bytes += partOf(idle, i, len(p.payers))
+			}
+		}
+	}
+	return bytes
+}
+
+// balance keeps what is idle within the limit too, once a pool has grown. A pool by itself sees to that already.
+func (a *account) balance(grown *pool) {
+	pools := a.allPools()
+	if len(pools) == 1 {
+		return
+	}
+	for _, p := range append(slices.DeleteFunc(slices.Clone(pools), func(p *pool) bool { return p == grown }), grown) {
+		if excess := a.inUse.Load() + a.idle() - a.limit; excess > 0 {
+			p.shed(excess * int64(len(p.payers)))
+		}
+	}
+}

@@ -1,0 +1,32 @@
+package driver
+
+import (
+	"context"
+
+	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/tensor"
+)
+
+// A Union is devices that share a memory, and so can store and compute a mirrored value once. Its methods stand for the same
+// call to each member, and return each member's results. It is safe for concurrent use.
+type Union interface {
+	// Upload makes a mirrored value.
+	Upload(ctx context.Context, t *tensor.Tensor) ([][]customdevice.Buffer, error)
+	// Execute runs a graph, or a built-in op whose results are mirrored. If the union is complete, no other replica takes
+	// part in collectives and nobody watches those: only then can the op be an all-reduce. It may decline.
+	Execute(ctx context.Context, op *Op, calls []Call, complete bool) ([][]customdevice.Buffer, error)
+}
+
+// A Call is one member's part in a union's op. Its site has no timer.
+type Call struct {
+	Site     *customdevice.Site
+	Operands []customdevice.Buffer
+}
+
+// CanUnite reports whether d is one of ours that can be in a union. A wrapper is not, since it must see every call.
+func CanUnite(d customdevice.Device) bool { return shortcutsOf(d).Unite != nil }
+
+// Unite returns the union of devices that can be in one. Each is the given replica of the graphs to come.
+func Unite(devices []customdevice.Device, replicas []int) Union {
+	return shortcutsOf(devices[0]).Unite(devices, replicas)
+}

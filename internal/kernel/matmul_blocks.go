@@ -1,0 +1,169 @@
+package kernel
+
+// The right operand is packed, a block at a time, into panels. A few rows of the left operand then stay in the
+// first-level cache while the block streams past them from the second.
+var (
+	blockDepth   = 256
+	blockBytes   = 4 << 10 // times those of a vector: 128 KiB with AVX2 and 256 KiB with AVX-512
+	worthPacking = 256     // rows of the left operand, up to which a right one in whole vectors is read where it lies
+	packLeft     = true
+	streamDepth  = 8
+)
+
+const (
+	packedRows = 8 // rows that one call packs; the hardware prefetches that many streams
+
+	// Addresses that are a multiple of this apart compete for a few ways of the first-level cache.
+	conflictingStride = 2048
+)
+
+// chain returns the number of terms in each of the sums that make up an element.
+func (mul *multiplication) chain() int { return evenly(mul.k, longestChain, 16) }
+
+// compute computes a part of the result. If into is set, that takes the place of the rectangle in c.
+func (mul *multiplication) compute(w *workspace, r rectangle, into *matrix) {
+	strips := w.strips[:0]
+	top := 0
+	for _, s := range mul.strips {
+		if first, stop := max(r.top-top, 0), min(r.top+r.rows-top, s.rows); first < stop {
+			own := strip{s.a, s.c, stop - first}
+			own.a.data = s.a.from(first, 0, w.size)
+			if into == nil {
+				own.c.data = s.c.from(first, r.left, w.size)
+			} else {
+				own.c = matrix{data: into.from(top+first-r.top, 0, w.size), stride: into.stride}
+			}
+			strips = append(strips, own)
+		}
+		top += s.rows
+	}
+	w.strips = strips
+	epilogue := product{width: r.columns * w.size, planes: 1, relu: mul.relu}
+	if mul.bias != nil {
+		epilogue.bias = mul.bias[r.left*w.size:]
+	}
+	if mul.k <= mul.chain() {
+		mul.sumChain(w, strips, r, 0, &epilogue)
+	} else {
+		mul.sumChains(w, strips, r, &epilogue)
+	}
+}
+
+// sumChains is for elements that have more terms than one chain may.
+func (mul *multiplication) sumChains(w *workspace, strips []strip, r rectangle, epilogue *product) {
+	w.strips = append(strips, strips...)
+	partial := w.strips[len(strips):]
+	row := roundUp(epilogue.width, w.tiler().vector)
+	sums := w.area(forSums, r.rows*row)
+	w.sumBlocks(mul.ctx, sums, ceilDiv(mul.k, mul.chain()), func(dst []byte, chain int) {
+		for i := range partial {
+			partial[i].c, dst = matrix{data: dst, stride: row / w.size}, dst[partial[i].rows*row:]
+		}
+		mul.sumChain(w, partial, r, chain*mul.chain(), &product{})
+	})
+	for _, s := range strips {
+		epilogue.c, epilogue.cRow, epilogue.rows = s.c.data, s.c.stride*w.size, s.rows
+		w.store(epilogue, sums[:s.rows*row], row)
+		sums = sums[s.rows*row:]
+	}
+}
+
+// sumChain computes the chain that starts at the given depth, and takes it through the epilogue's bias and ReLU.
+func (mul *multiplication) sumChain(w *workspace, strips []strip, r rectangle, start int, epilogue *product) {
+	panel, stride, stop := 2*w.tiler().vector, mul.b.stride*w.size, min(start+mul.chain(), mul.k)
+	inPlace, depth := mul.readsInPlace(r.rows), mul.blockDepth()
+	p := product{width: r.columns * w.size, bStep: panel, segments: 1, planes: 1}
+	for front := start; front < stop && mul.ctx.Err() == nil; front += p.depth {
+		p.depth, p.accumulate = min(depth, stop-front), front > start
+		if inPlace {
+			p.b, p.bStep, p.bPanel = mul.b.from(front, r.left, w.size), stride, panel
+		} else {
+			p.b, p.bPanel = w.pack(forRight, mul.b, front, r.left, p.depth, r.columns), p.depth*panel
+		}
+		if front+p.depth == stop {
+			p.bias, p.relu = epilogue.bias, epilogue.relu
+		}
+		for i := range strips {
+			w.multiplyStrip(&p, &strips[i], front)
+		}
+	}
+}
+
+// streams reports whether there are so few rows that b is best read row by row, as it lies.
+func (mul *multiplication) streams() bool {
+	t := &active.tilers[mul.dtype]
+	return mul.m <= 2*len(t.wide) && !mul.b.transposed && mul.n*mul.dtype.Size()%t.vector == 0 && mul.n*mul.k*mul.dtype.Size() > blockBytes*t.vector
+}
+
+func (mul *multiplication) readsInPlace(rows int) bool {
+	size := mul.dtype.Size()
+	inWholeVectors := !mul.b.transposed && mul.n*size%active.tilers[mul.dtype].vector == 0
+	return inWholeVectors && rows <= worthPacking && mul.b.stride*size%conflictingStride != 0 || mul.streams()
+}
+
+func (mul *multiplication) blockDepth() int {
+	if mul.streams() {
+		return streamDepth
+	}
+	return evenly(min(mul.chain(), mul.k), blockDepth, 4)
+}
+
+// multiplyStrip runs a strip's tiles past the block of b that p has.
+func (w *workspace) multiplyStrip(p *product, s *strip, front int) {
+	t := w.tiler()
+	panel := 2 * t.vector
+	p.cRow = s.c.stride * w.size
+	if s.a.transposed && packLeft && p.width > 2*panel {
+		// A tile takes a few bytes from each of many lines, which may compete for the cache. A panel's lie together.
+		for top := 0; top < s.rows; top += p.rows {
+			p.rows, p.c = min(panel/w.size, s.rows-top), s.c.from(top, 0, w.size)
+			p.a, p.aRow, p.aStep = w.pack(forLeft, s.a.turned(), front, top, p.depth, p.rows), w.size, panel
+			w.compute(p)
+		}
+		return
+	}
+	p.a, p.aRow, p.aStep = s.a.from(0, front, w.size), s.a.stride*w.size, w.size
+	if s.a.transposed {
+		p.aRow, p.aStep = p.aStep, p.aRow
+	}
+	if p.aRow%conflictingStride != 0 || p.width <= panel || p.depth <= streamDepth {
+		p.rows, p.c = s.rows, s.c.data
+		w.compute(p)
+		return
+	}
+	// The rows of a tile would compete for the cache.
+	stride := p.depth*w.size + 64
+	for top := 0; top < s.rows; top += p.rows {
+		p.rows, p.c = t.tileHeight(s.rows-top), s.c.from(top, 0, w.size)
+		p.a, p.aRow = w.area(forLeft, p.rows*stride), stride
+		copyRows(p.a, stride, s.a.from(top, front, w.size), s.a.stride*w.size, p.rows, p.depth*w.size)
+		w.compute(p)
+	}
+}
+
+// pack lays a block of b out as panels, and pads the last one with zeros.
+func (w *workspace) pack(purpose int, b matrix, front, left, depth, columns int) []byte {
+	t := w.tiler()
+	panel := 2 * t.vector
+	width, panelSize := panel/w.size, depth*panel
+	packed, done := w.area(purpose, ceilDiv(columns, width)*panelSize), 0
+	if whole := columns / width; !b.transposed && t.pack != nil && whole > 0 {
+		_ = b.from(front+depth-1, left+columns-1, w.size)[0] // for the assembly
+		for row := 0; row < depth; row += packedRows {
+			t.pack(&packed[row*panel], &b.from(front+row, left, w.size)[0], panelSize, b.stride*w.size, min(packedRows, depth-row), whole)
+		}
+		done = whole * width
+	}
+	for ; done < columns; done += width {
+		dst, src, used := packed[done/width*panelSize:][:panelSize], b.from(front, left+done, w.size), min(width, columns-done)
+		if used < width {
+			clear(dst)
+		}
+		if b.transposed {
+			transpose(w.size, dst, width, src, b.stride, used, depth)
+		} else {
+			copyRows(dst, panel, src, b.stride*w.size, depth, used*w.size)
+		}
+	}
+	return packed
+}

@@ -1,0 +1,183 @@
+package parallel
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/driver"
+	"github.com/lockstep/lockstep/internal/guard"
+	"github.com/lockstep/lockstep/tensor"
+)
+
+// worthSharing is the bytes of an op's operands and results from which doing it once saves more than meeting costs.
+const worthSharing = 64 << 10
+
+// unite has the components that share a memory work as one, if there are several.
+func (d *Device) unite() {
+	var devices []customdevice.Device
+	var replicas []int
+	for i := range d.components {
+		c := &d.components[i]
+		c.member = -1
+		if driver.CanUnite(d.devices[i]) {
+			c.member = len(devices)
+			devices, replicas = append(devices, d.devices[i]), append(replicas, c.start)
+		}
+	}
+	if len(devices) > 1 {
+		d.union, d.members = driver.Unite(devices, replicas), replicas
+	}
+}
+
+// isComplete reports whether the union's members are all that a call's collectives concern.
+func (l *lane) isComplete() bool {
+	d := l.device
+	return l.outermost && len(d.members) == d.replicas && !d.groupConfig.Hooked()
+}
+
+// meetingFor returns one if the union is to do the lane's latest call, and otherwise nil.
+func (l *lane) meetingFor(operands []customdevice.Buffer) *meeting {
+	c := &l.call
+	switch record := c.Record; {
+	case l.device.union == nil || c.shared.Timer != nil:
+		return nil
+	case c.Name == customdevice.OpCall:
+	case record.View || !record.BuiltIn() || !isLargeAndMirrored(operands, c.Results):
+		return nil
+	case record.Collective && (record.Combines == nil || !l.isComplete()):
+		return nil
+	}
+	return l.newMeeting()
+}
+
+func isLargeAndMirrored(operands []customdevice.Buffer, results []customdevice.Type) bool {
+	bytes := 0
+	for _, t := range results {
+		if t.Kind != customdevice.Mirrored {
+			return false
+		}
+		bytes += t.Len(1) * t.DType.Size()
+	}
+	for _, b := range operands {
+		bytes += b.Type().Len(1) * b.Type().DType.Size()
+	}
+	return len(results) > 0 && bytes >= worthSharing
+}
+
+// A meeting is one call of the union. Each member comes to it on its own goroutine, once its operands are ready. The last
+// does the work for all, and the others park and leave their cores to its kernels.
+type meeting struct {
+	complete bool
+	done     chan struct{} // closed once the rest is set
+	results  [][]customdevice.Buffer
+	err      error
+
+	mu      sync.Mutex // guards the rest
+	calls   []driver.Call
+	missing int  // members that have not come
+	off     bool // one has given up, so the work will not be done
+}
+
+func (l *lane) newMeeting() *meeting {
+	members := len(l.device.members)
+	return &meeting{complete: l.isComplete(), done: make(chan struct{}), calls: make([]driver.Call, members), missing: members}
+}
+
+// attend returns a member's results.
+func (m *meeting) attend(ctx context.Context, d *Device, c *call, member int, own driver.Call) ([]customdevice.Buffer, error) {
+	m.mu.Lock()
+	m.calls[member] = own
+	m.missing--
+	first, last := m.missing == len(m.calls)-1, m.missing == 0 && !m.off
+	m.mu.Unlock()
+	switch {
+	case last:
+		m.work(ctx, d.union, c)
+	case first:
+		m.chair(ctx, d, c)
+	}
+	<-m.done
+	if m.err != nil {
+		return nil, m.err
+	}
+	return m.results[member], nil
+}
+
+func (m *meeting) work(ctx context.Context, union driver.Union, c *call) {
+	defer close(m.done)
+	defer guard.Recover(&m.err)
+	if c.places {
+		m.results, m.err = union.Upload(ctx, m.calls[0].Operands[0].(customdevice.Host).Tensor)
+	} else {
+		m.results, m.err = union.Execute(ctx, &c.Op, m.calls, m.complete)
+	}
+}
+
+// chair is what the first member does. It calls the meeting off if the step fails before all have come, since one that has
+// failed never will. Like a collective, a call that has one does not wait past the group's timeout.
+func (m *meeting) chair(ctx context.Context, d *Device, c *call) {
+	var expired <-chan time.Time
+	if c.Name == customdevice.OpCall || c.Record != nil && c.Record.Collective {
+		timer := time.NewTimer(d.groupConfig.Timeout())
+		defer timer.Stop()
+		expired = timer.C
+	}
+	var err error
+	select {
+	case <-m.done:
+		return
+	case <-ctx.Done():
+		err = ctx.Err()
+	case <-c.shared.Step.Context().Done():
+		err = c.shared.Step.Context().Err()
+	case <-expired:
+		if g := c.Graph(); g != nil && !slices.ContainsFunc(g.Nodes(), isCollective) {
+			m.chair(ctx, d, c)
+			return
+		}
+	}
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.missing == 0 { // the work has begun, and uses every member's operands
+		return
+	}
+	if err == nil {
+		err = m.errTimedOut(d)
+	}
+	m.off, m.err = true, err
+	close(m.done)
+}
+
+func isCollective(n customdevice.Node) bool {
+	def, err := customdevice.LookupOp(n.Op.Name)
+	return err == nil && def.Collective
+}
+
+// errTimedOut needs the mutex.
+func (m *meeting) errTimedOut(d *Device) error {
+	var absent []int
+	for member, call := range m.calls {
+		if call.Site == nil {
+			absent = append(absent, d.members[member])
+		}
+	}
+	return tensor.Errorf(tensor.DeadlineExceeded, "the other replicas waited %v for replicas %v; see what those are running, or raise the group's timeout",
+		d.groupConfig.Timeout(), absent)
+}
+
+// runUnited is a member's part in a meeting. It reports false if the union has declined, and the member is on its own.
+func (l *lane) runUnited(ctx context.Context, i int, c *call, operands []customdevice.Buffer) (_ []customdevice.Buffer, done bool, _ error) {
+	site, component := l.siteOn(i, c), &l.device.components[i]
+	results, err := c.meeting.attend(ctx, l.device, c, component.member, driver.Call{Site: site, Operands: operands})
+	switch {
+	case err == nil:
+		return results, true, nil
+	case errors.Is(err, customdevice.ErrDeclined):
+		return nil, false, nil
+	}
+	return nil, true, l.Blame(i, c, err)
+}
