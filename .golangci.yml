@@ -103,9 +103,13 @@ linters:
         # The references would agree with a fault in what they check.
         optest:
           files: ["${config-path}/internal/optest/**", "!$test"]
-          deny: [*catalog, {pkg: github.com/lockstep/lockstep/internal/kernel}]
+          deny: [
+            *catalog,
+            {pkg: github.com/lockstep/lockstep/internal/kernel},
+            {pkg: github.com/lockstep/lockstep/internal/elementary},
+          ]
         kernel:
-          files: ["${config-path}/internal/kernel/**", "!$test"]
+          files: ["${config-path}/internal/{kernel,elementary}/**", "!$test"]
           deny: [
             *testutil, *train, *nn, *dataset, *function, *variable, *autodiff, *parallel, *dlpack, *remote, *ops, *logging, *cpu, *tensorflow, *plugin, *customdevice,
             &collective {pkg: github.com/lockstep/lockstep/collective},
