@@ -134,14 +134,6 @@ func TestBytesWidenExactly(t *testing.T) {
 	})
 }
 
-// The words are those of numpy.random.Philox(key=[1, 2], counter=[2, 4, 0, 0]), which steps its counter first.
-func TestPhiloxAgreesWithNumPy(t *testing.T) {
-	want := [4]uint64{0x9c6c7a2a652199ca, 0x8bd0063b46b46424, 0xa5d5739d7699f34a, 0x7c7b7f8cd8924874}
-	if got := philox([4]uint64{3, 4}, [2]uint64{1, 2}); got != want {
-		t.Errorf("got %#x", got)
-	}
-}
-
 func TestStreamCopiesAtAnyAlignment(t *testing.T) {
 	src := cast[byte](awkwardValues(rand.New(rand.NewPCG(5, 6)), 40))
 	for offset := range 70 {

@@ -3,19 +3,20 @@ package kernel
 import (
 	"math"
 
+	"github.com/lockstep/lockstep/internal/elementary"
 	"github.com/lockstep/lockstep/tensor"
 )
 
 // The elementwise operations. One that is defined here can run by
 // itself and in a [Chain], through the same loops. Assembly may replace a loop, and must give its bits.
 var (
-	Exp            = define(loopsByType{tensor.Float32: unary(exp32), tensor.Float64: unary(math.Exp)})
-	Tanh           = define(loopsByType{tensor.Float32: unary(odd(tanhOfMagnitude)), tensor.Float64: unary(math.Tanh)})
-	Erf            = define(loopsByType{tensor.Float32: unary(odd(erfOfMagnitude)), tensor.Float64: unary(math.Erf)})
-	Sigmoid        = define(loopsByType{tensor.Float32: unary(sigmoid(exp32)), tensor.Float64: unary(sigmoid(math.Exp))})
-	Log            = define(onFloats(math.Log))
+	Exp            = define(loopsByType{tensor.Float32: unary(exp32), tensor.Float64: unary(elementary.Exp)})
+	Tanh           = define(loopsByType{tensor.Float32: unary(odd(tanhOfMagnitude)), tensor.Float64: unary(elementary.Tanh)})
+	Erf            = define(loopsByType{tensor.Float32: unary(odd(erfOfMagnitude)), tensor.Float64: unary(elementary.Erf)})
+	Sigmoid        = define(loopsByType{tensor.Float32: unary(sigmoid(exp32)), tensor.Float64: unary(sigmoid(elementary.Exp))})
+	Log            = define(loopsByType{tensor.Float32: unary(log32), tensor.Float64: unary(elementary.Log)})
 	Sqrt           = define(onFloats(math.Sqrt))
-	Softplus       = define(onFloats(func(x float64) float64 { return max(x, 0) + math.Log1p(math.Exp(-math.Abs(x))) }))
+	Softplus       = define(loopsByType{tensor.Float32: unary(softplus32), tensor.Float64: unary(elementary.Softplus)})
 	FlushDenormals = define(loopsByType{tensor.Float32: flushBelow[float32](0x1p-126), tensor.Float64: flushBelow[float64](0x1p-1022)})
 
 	And   = define(loopsByType{tensor.Bool: binary(func(a, b bool) bool { return a && b })})
@@ -23,6 +24,8 @@ var (
 	Not   = define(loopsByType{tensor.Bool: unary(func(a bool) bool { return !a })})
 	Where = define(bySize(map[int]loop{1: where[uint8], 2: where[uint16], 4: where[uint32], 8: where[uint64]}))
 	Cast  = define(nil) // only in a Chain, which calls Convert
+
+	boxMuller = define(loopsByType{tensor.Float32: binary(normal32)}) // only in Random
 
 	// These get their other loops from numberLoops or integerLoops, since only a generic function can write one for each type.
 	Add          = define(nil)

@@ -38,7 +38,8 @@ func addInteger[T integer](set *instructionSet) {
 	set.add(tensor.DTypeOf[T](), integerLoops[T]())
 }
 
-// onFloats gives the loops of a function that is computed in float64, and rounded once for float32.
+// onFloats gives the loops of a function that is computed in float64, and rounded once for float32. The
+// function must give the same bits on every architecture, as those of package math do only if they round exactly.
 func onFloats(f func(float64) float64) loopsByType {
 	return loopsByType{tensor.Float32: unary(func(a float32) float32 { return float32(f(float64(a))) }), tensor.Float64: unary(f)}
 }

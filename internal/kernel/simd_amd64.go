@@ -26,6 +26,9 @@ func (set *instructionSet) useAVX2() {
 	set.loops[Sigmoid][tensor.Float32] = sigmoidFloat32AVX2
 	set.loops[Tanh][tensor.Float32] = tanhFloat32AVX2
 	set.loops[Erf][tensor.Float32] = erfFloat32AVX2
+	set.loops[Log][tensor.Float32] = logFloat32AVX2
+	set.loops[Softplus][tensor.Float32] = softplusFloat32AVX2
+	set.loops[boxMuller][tensor.Float32] = boxMullerFloat32AVX2
 	set.tilers[tensor.Float32] = tiler{vector: 32, pack: packPanelsAVX2,
 		narrow: []tileLoop{tile1x1Float32AVX2, tile2x1Float32AVX2, tile3x1Float32AVX2, tile4x1Float32AVX2, tile5x1Float32AVX2, tile6x1Float32AVX2},
 		wide:   []tileLoop{tile1x2Float32AVX2, tile2x2Float32AVX2, tile3x2Float32AVX2, tile4x2Float32AVX2, tile5x2Float32AVX2, tile6x2Float32AVX2},
@@ -77,6 +80,9 @@ func (set *instructionSet) useAVX512() {
 	set.loops[Sigmoid][tensor.Float32] = sigmoidFloat32AVX512
 	set.loops[Tanh][tensor.Float32] = tanhFloat32AVX512
 	set.loops[Erf][tensor.Float32] = erfFloat32AVX512
+	set.loops[Log][tensor.Float32] = logFloat32AVX512
+	set.loops[Softplus][tensor.Float32] = softplusFloat32AVX512
+	set.loops[boxMuller][tensor.Float32] = boxMullerFloat32AVX512
 	set.tilers[tensor.Float32] = tiler{vector: 64, pack: packPanelsAVX512,
 		narrow: []tileLoop{tile1x1Float32AVX512, tile2x1Float32AVX512, tile3x1Float32AVX512, tile4x1Float32AVX512, tile5x1Float32AVX512, tile6x1Float32AVX512, tile7x1Float32AVX512, tile8x1Float32AVX512, tile9x1Float32AVX512, tile10x1Float32AVX512, tile11x1Float32AVX512, tile12x1Float32AVX512, tile13x1Float32AVX512, tile14x1Float32AVX512},
 		wide:   []tileLoop{tile1x2Float32AVX512, tile2x2Float32AVX512, tile3x2Float32AVX512, tile4x2Float32AVX512, tile5x2Float32AVX512, tile6x2Float32AVX512, tile7x2Float32AVX512, tile8x2Float32AVX512, tile9x2Float32AVX512, tile10x2Float32AVX512, tile11x2Float32AVX512, tile12x2Float32AVX512, tile13x2Float32AVX512, tile14x2Float32AVX512},
@@ -105,6 +111,9 @@ func expFloat32AVX2(dst, a, b, c *byte, n, repeated int)
 func sigmoidFloat32AVX2(dst, a, b, c *byte, n, repeated int)
 func tanhFloat32AVX2(dst, a, b, c *byte, n, repeated int)
 func erfFloat32AVX2(dst, a, b, c *byte, n, repeated int)
+func logFloat32AVX2(dst, a, b, c *byte, n, repeated int)
+func softplusFloat32AVX2(dst, a, b, c *byte, n, repeated int)
+func boxMullerFloat32AVX2(dst, a, b, c *byte, n, repeated int)
 func tile1x1Float32AVX2(job *tileJob)
 func tile2x1Float32AVX2(job *tileJob)
 func tile3x1Float32AVX2(job *tileJob)
@@ -170,6 +179,9 @@ func expFloat32AVX512(dst, a, b, c *byte, n, repeated int)
 func sigmoidFloat32AVX512(dst, a, b, c *byte, n, repeated int)
 func tanhFloat32AVX512(dst, a, b, c *byte, n, repeated int)
 func erfFloat32AVX512(dst, a, b, c *byte, n, repeated int)
+func logFloat32AVX512(dst, a, b, c *byte, n, repeated int)
+func softplusFloat32AVX512(dst, a, b, c *byte, n, repeated int)
+func boxMullerFloat32AVX512(dst, a, b, c *byte, n, repeated int)
 func tile1x1Float32AVX512(job *tileJob)
 func tile2x1Float32AVX512(job *tileJob)
 func tile3x1Float32AVX512(job *tileJob)

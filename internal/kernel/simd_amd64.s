@@ -1876,6 +1876,674 @@ GLOBL constc028e4d8<>(SB), RODATA|NOPTR, $8
 DATA constbfecbfe0<>+0(SB)/8, $0x00000000bfecbfe0
 GLOBL constbfecbfe0<>(SB), RODATA|NOPTR, $8
 
+// func logFloat32AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
+// Requires: AVX, AVX2, MMX+
+TEXT ·logFloat32AVX2(SB), NOSPLIT, $32-48
+	MOVQ  dst+0(FP), AX
+	MOVQ  n+32(FP), CX
+	MOVQ  repeated+40(FP), DX
+	MOVQ  a+8(FP), BX
+	MOVQ  $0x00000008, SI
+	TESTQ $0x00000001, DX
+	JZ    aReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (BX), Y0
+	VMOVUPS      Y0, (SP)
+	LEAQ         (SP), BX
+	XORQ         SI, SI
+
+aReady:
+	CMPQ CX, $0x00000008
+	JL   vectorsDone
+
+vectors:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y0
+	LEAQ         (BX)(SI*4), BX
+	VXORPS       Y1, Y1, Y1
+	VCMPPS       $0x00, Y1, Y0, Y1
+	VBROADCASTSS constff800000<>+0(SB), Y2
+	VXORPS       Y3, Y3, Y3
+	VCMPPS       $0x11, Y3, Y0, Y3
+	VBROADCASTSS const7fc00000<>+0(SB), Y4
+	VBROADCASTSS const7f800000<>+0(SB), Y5
+	VCMPPS       $0x11, Y5, Y0, Y5
+	VBROADCASTSS const800000<>+0(SB), Y6
+	VCMPPS       $0x11, Y6, Y0, Y6
+	VBROADCASTSS const4b000000<>+0(SB), Y7
+	VMULPS       Y7, Y0, Y7
+	VBLENDVPS    Y6, Y7, Y0, Y7
+	VBROADCASTSS const3f3504f3<>+0(SB), Y8
+	VPSUBD       Y8, Y7, Y8
+	VPSRAD       $0x17, Y8, Y8
+	VCVTDQ2PS    Y8, Y9
+	VBROADCASTSS const41b80000<>+0(SB), Y10
+	VXORPS       Y11, Y11, Y11
+	VBLENDVPS    Y6, Y10, Y11, Y6
+	VSUBPS       Y6, Y9, Y6
+	VBROADCASTSS const3f318000<>+0(SB), Y9
+	VMULPS       Y9, Y6, Y9
+	VPSLLD       $0x17, Y8, Y8
+	VPSUBD       Y8, Y7, Y7
+	VBROADCASTSS const3f800000<>+0(SB), Y8
+	VSUBPS       Y8, Y7, Y7
+	VADDPS       Y7, Y9, Y8
+	VBROADCASTSS constb95e8083<>+0(SB), Y9
+	VMULPS       Y9, Y6, Y6
+	VBROADCASTSS const40000000<>+0(SB), Y9
+	VADDPS       Y9, Y7, Y9
+	VDIVPS       Y9, Y7, Y9
+	VMULPS       Y9, Y9, Y10
+	VBROADCASTSS const3e638e39<>+0(SB), Y11
+	VMULPS       Y10, Y11, Y11
+	VBROADCASTSS const3e924925<>+0(SB), Y12
+	VADDPS       Y12, Y11, Y11
+	VMULPS       Y10, Y11, Y11
+	VBROADCASTSS const3ecccccd<>+0(SB), Y12
+	VADDPS       Y12, Y11, Y11
+	VMULPS       Y10, Y11, Y11
+	VBROADCASTSS const3f2aaaab<>+0(SB), Y12
+	VADDPS       Y12, Y11, Y11
+	VMULPS       Y11, Y10, Y10
+	VSUBPS       Y10, Y7, Y7
+	VMULPS       Y7, Y9, Y7
+	VSUBPS       Y7, Y6, Y6
+	VADDPS       Y6, Y8, Y6
+	VBLENDVPS    Y5, Y6, Y0, Y0
+	VBLENDVPS    Y3, Y4, Y0, Y0
+	VBLENDVPS    Y1, Y2, Y0, Y0
+	VMOVUPS      Y0, (AX)
+	PREFETCHT0   4096(AX)
+	ADDQ         $0x20, AX
+	SUBQ         $0x00000008, CX
+	CMPQ         CX, $0x00000008
+	JGE          vectors
+
+vectorsDone:
+	SHRQ $0x01, SI
+	CMPQ CX, $0x00000001
+	JL   restDone
+
+rest:
+	VBROADCASTSS (BX), Y0
+	ADDQ         SI, BX
+	VXORPS       Y1, Y1, Y1
+	VCMPPS       $0x00, Y1, Y0, Y1
+	VBROADCASTSS constff800000<>+0(SB), Y2
+	VXORPS       Y3, Y3, Y3
+	VCMPPS       $0x11, Y3, Y0, Y3
+	VBROADCASTSS const7fc00000<>+0(SB), Y4
+	VBROADCASTSS const7f800000<>+0(SB), Y5
+	VCMPPS       $0x11, Y5, Y0, Y5
+	VBROADCASTSS const800000<>+0(SB), Y6
+	VCMPPS       $0x11, Y6, Y0, Y6
+	VBROADCASTSS const4b000000<>+0(SB), Y7
+	VMULPS       Y7, Y0, Y7
+	VBLENDVPS    Y6, Y7, Y0, Y7
+	VBROADCASTSS const3f3504f3<>+0(SB), Y8
+	VPSUBD       Y8, Y7, Y8
+	VPSRAD       $0x17, Y8, Y8
+	VCVTDQ2PS    Y8, Y9
+	VBROADCASTSS const41b80000<>+0(SB), Y10
+	VXORPS       Y11, Y11, Y11
+	VBLENDVPS    Y6, Y10, Y11, Y6
+	VSUBPS       Y6, Y9, Y6
+	VBROADCASTSS const3f318000<>+0(SB), Y9
+	VMULPS       Y9, Y6, Y9
+	VPSLLD       $0x17, Y8, Y8
+	VPSUBD       Y8, Y7, Y7
+	VBROADCASTSS const3f800000<>+0(SB), Y8
+	VSUBPS       Y8, Y7, Y7
+	VADDPS       Y7, Y9, Y8
+	VBROADCASTSS constb95e8083<>+0(SB), Y9
+	VMULPS       Y9, Y6, Y6
+	VBROADCASTSS const40000000<>+0(SB), Y9
+	VADDPS       Y9, Y7, Y9
+	VDIVPS       Y9, Y7, Y9
+	VMULPS       Y9, Y9, Y10
+	VBROADCASTSS const3e638e39<>+0(SB), Y11
+	VMULPS       Y10, Y11, Y11
+	VBROADCASTSS const3e924925<>+0(SB), Y12
+	VADDPS       Y12, Y11, Y11
+	VMULPS       Y10, Y11, Y11
+	VBROADCASTSS const3ecccccd<>+0(SB), Y12
+	VADDPS       Y12, Y11, Y11
+	VMULPS       Y10, Y11, Y11
+	VBROADCASTSS const3f2aaaab<>+0(SB), Y12
+	VADDPS       Y12, Y11, Y11
+	VMULPS       Y11, Y10, Y10
+	VSUBPS       Y10, Y7, Y7
+	VMULPS       Y7, Y9, Y7
+	VSUBPS       Y7, Y6, Y6
+	VADDPS       Y6, Y8, Y6
+	VBLENDVPS    Y5, Y6, Y0, Y0
+	VBLENDVPS    Y3, Y4, Y0, Y0
+	VBLENDVPS    Y1, Y2, Y0, Y0
+	VMOVSS       X0, (AX)
+	ADDQ         $0x04, AX
+	SUBQ         $0x00000001, CX
+	CMPQ         CX, $0x00000001
+	JGE          rest
+
+restDone:
+	VZEROUPPER
+	RET
+
+DATA constff800000<>+0(SB)/8, $0x00000000ff800000
+GLOBL constff800000<>(SB), RODATA|NOPTR, $8
+
+DATA const7fc00000<>+0(SB)/8, $0x000000007fc00000
+GLOBL const7fc00000<>(SB), RODATA|NOPTR, $8
+
+DATA const7f800000<>+0(SB)/8, $0x000000007f800000
+GLOBL const7f800000<>(SB), RODATA|NOPTR, $8
+
+DATA const4b000000<>+0(SB)/8, $0x000000004b000000
+GLOBL const4b000000<>(SB), RODATA|NOPTR, $8
+
+DATA const3f3504f3<>+0(SB)/8, $0x000000003f3504f3
+GLOBL const3f3504f3<>(SB), RODATA|NOPTR, $8
+
+DATA const41b80000<>+0(SB)/8, $0x0000000041b80000
+GLOBL const41b80000<>(SB), RODATA|NOPTR, $8
+
+DATA const3e638e39<>+0(SB)/8, $0x000000003e638e39
+GLOBL const3e638e39<>(SB), RODATA|NOPTR, $8
+
+DATA const3e924925<>+0(SB)/8, $0x000000003e924925
+GLOBL const3e924925<>(SB), RODATA|NOPTR, $8
+
+DATA const3ecccccd<>+0(SB)/8, $0x000000003ecccccd
+GLOBL const3ecccccd<>(SB), RODATA|NOPTR, $8
+
+DATA const3f2aaaab<>+0(SB)/8, $0x000000003f2aaaab
+GLOBL const3f2aaaab<>(SB), RODATA|NOPTR, $8
+
+// func softplusFloat32AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
+// Requires: AVX, AVX2, MMX+
+TEXT ·softplusFloat32AVX2(SB), NOSPLIT, $32-48
+	MOVQ  dst+0(FP), AX
+	MOVQ  n+32(FP), CX
+	MOVQ  repeated+40(FP), DX
+	MOVQ  a+8(FP), BX
+	MOVQ  $0x00000008, SI
+	TESTQ $0x00000001, DX
+	JZ    aReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (BX), Y0
+	VMOVUPS      Y0, (SP)
+	LEAQ         (SP), BX
+	XORQ         SI, SI
+
+aReady:
+	CMPQ CX, $0x00000008
+	JL   vectorsDone
+
+vectors:
+	VBROADCASTSS const39500d01<>+0(SB), Y0
+	VBROADCASTSS const42b20000<>+0(SB), Y1
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y2
+	LEAQ         (BX)(SI*4), BX
+	VBROADCASTSS const80000000<>+0(SB), Y3
+	VANDPS       Y3, Y2, Y3
+	VXORPS       Y3, Y2, Y3
+	VBROADCASTSS const80000000<>+0(SB), Y4
+	VXORPS       Y4, Y3, Y3
+	VBROADCASTSS constc2d00000<>+0(SB), Y4
+	VCMPPS       $0x11, Y4, Y3, Y5
+	VBLENDVPS    Y5, Y4, Y3, Y3
+	VCMPPS       $0x11, Y3, Y1, Y4
+	VBLENDVPS    Y4, Y1, Y3, Y1
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y3
+	VMULPS       Y3, Y1, Y3
+	VCVTPS2DQ    Y3, Y3
+	VCVTDQ2PS    Y3, Y4
+	VBROADCASTSS const3f318000<>+0(SB), Y5
+	VMULPS       Y5, Y4, Y5
+	VSUBPS       Y5, Y1, Y1
+	VBROADCASTSS constb95e8083<>+0(SB), Y5
+	VMULPS       Y5, Y4, Y4
+	VSUBPS       Y4, Y1, Y1
+	VMULPS       Y1, Y0, Y0
+	VBROADCASTSS const3ab60b61<>+0(SB), Y4
+	VADDPS       Y4, Y0, Y0
+	VMULPS       Y1, Y0, Y0
+	VBROADCASTSS const3c088889<>+0(SB), Y4
+	VADDPS       Y4, Y0, Y0
+	VMULPS       Y1, Y0, Y0
+	VBROADCASTSS const3d2aaaab<>+0(SB), Y4
+	VADDPS       Y4, Y0, Y0
+	VMULPS       Y1, Y0, Y0
+	VBROADCASTSS const3e2aaaab<>+0(SB), Y4
+	VADDPS       Y4, Y0, Y0
+	VMULPS       Y1, Y0, Y0
+	VBROADCASTSS const3f000000<>+0(SB), Y4
+	VADDPS       Y4, Y0, Y0
+	VMULPS       Y1, Y0, Y0
+	VBROADCASTSS const3f800000<>+0(SB), Y4
+	VADDPS       Y4, Y0, Y0
+	VMULPS       Y1, Y0, Y0
+	VBROADCASTSS const3f800000<>+0(SB), Y1
+	VADDPS       Y1, Y0, Y0
+	VPSRAD       $0x01, Y3, Y1
+	VPSLLD       $0x17, Y1, Y4
+	VBROADCASTSS const3f800000<>+0(SB), Y5
+	VPADDD       Y5, Y4, Y4
+	VMULPS       Y4, Y0, Y0
+	VPSUBD       Y1, Y3, Y1
+	VPSLLD       $0x17, Y1, Y1
+	VBROADCASTSS const3f800000<>+0(SB), Y3
+	VPADDD       Y3, Y1, Y1
+	VMULPS       Y1, Y0, Y0
+	VBROADCASTSS const3f800000<>+0(SB), Y1
+	VADDPS       Y0, Y1, Y3
+	VSUBPS       Y1, Y3, Y1
+	VSUBPS       Y1, Y0, Y0
+	VDIVPS       Y3, Y0, Y0
+	VBROADCASTSS const3f3504f3<>+0(SB), Y1
+	VPSUBD       Y1, Y3, Y1
+	VPSRAD       $0x17, Y1, Y1
+	VCVTDQ2PS    Y1, Y4
+	VBROADCASTSS const3f318000<>+0(SB), Y5
+	VMULPS       Y5, Y4, Y5
+	VPSLLD       $0x17, Y1, Y1
+	VPSUBD       Y1, Y3, Y1
+	VBROADCASTSS const3f800000<>+0(SB), Y3
+	VSUBPS       Y3, Y1, Y1
+	VADDPS       Y1, Y5, Y3
+	VBROADCASTSS constb95e8083<>+0(SB), Y5
+	VMULPS       Y5, Y4, Y4
+	VBROADCASTSS const40000000<>+0(SB), Y5
+	VADDPS       Y5, Y1, Y5
+	VDIVPS       Y5, Y1, Y5
+	VMULPS       Y5, Y5, Y6
+	VBROADCASTSS const3e638e39<>+0(SB), Y7
+	VMULPS       Y6, Y7, Y7
+	VBROADCASTSS const3e924925<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VMULPS       Y6, Y7, Y7
+	VBROADCASTSS const3ecccccd<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VMULPS       Y6, Y7, Y7
+	VBROADCASTSS const3f2aaaab<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VMULPS       Y7, Y6, Y6
+	VSUBPS       Y6, Y1, Y1
+	VMULPS       Y1, Y5, Y1
+	VSUBPS       Y1, Y4, Y1
+	VADDPS       Y1, Y3, Y1
+	VADDPS       Y1, Y0, Y0
+	VXORPS       Y1, Y1, Y1
+	VCMPPS       $0x11, Y1, Y2, Y1
+	VXORPS       Y3, Y3, Y3
+	VBLENDVPS    Y1, Y3, Y2, Y1
+	VADDPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (AX)
+	PREFETCHT0   4096(AX)
+	ADDQ         $0x20, AX
+	SUBQ         $0x00000008, CX
+	CMPQ         CX, $0x00000008
+	JGE          vectors
+
+vectorsDone:
+	SHRQ $0x01, SI
+	CMPQ CX, $0x00000001
+	JL   restDone
+
+rest:
+	VBROADCASTSS const39500d01<>+0(SB), Y0
+	VBROADCASTSS const42b20000<>+0(SB), Y1
+	VBROADCASTSS (BX), Y2
+	ADDQ         SI, BX
+	VBROADCASTSS const80000000<>+0(SB), Y3
+	VANDPS       Y3, Y2, Y3
+	VXORPS       Y3, Y2, Y3
+	VBROADCASTSS const80000000<>+0(SB), Y4
+	VXORPS       Y4, Y3, Y3
+	VBROADCASTSS constc2d00000<>+0(SB), Y4
+	VCMPPS       $0x11, Y4, Y3, Y5
+	VBLENDVPS    Y5, Y4, Y3, Y3
+	VCMPPS       $0x11, Y3, Y1, Y4
+	VBLENDVPS    Y4, Y1, Y3, Y1
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y3
+	VMULPS       Y3, Y1, Y3
+	VCVTPS2DQ    Y3, Y3
+	VCVTDQ2PS    Y3, Y4
+	VBROADCASTSS const3f318000<>+0(SB), Y5
+	VMULPS       Y5, Y4, Y5
+	VSUBPS       Y5, Y1, Y1
+	VBROADCASTSS constb95e8083<>+0(SB), Y5
+	VMULPS       Y5, Y4, Y4
+	VSUBPS       Y4, Y1, Y1
+	VMULPS       Y1, Y0, Y0
+	VBROADCASTSS const3ab60b61<>+0(SB), Y4
+	VADDPS       Y4, Y0, Y0
+	VMULPS       Y1, Y0, Y0
+	VBROADCASTSS const3c088889<>+0(SB), Y4
+	VADDPS       Y4, Y0, Y0
+	VMULPS       Y1, Y0, Y0
+	VBROADCASTSS const3d2aaaab<>+0(SB), Y4
+	VADDPS       Y4, Y0, Y0
+	VMULPS       Y1, Y0, Y0
+	VBROADCASTSS const3e2aaaab<>+0(SB), Y4
+	VADDPS       Y4, Y0, Y0
+	VMULPS       Y1, Y0, Y0
+	VBROADCASTSS const3f000000<>+0(SB), Y4
+	VADDPS       Y4, Y0, Y0
+	VMULPS       Y1, Y0, Y0
+	VBROADCASTSS const3f800000<>+0(SB), Y4
+	VADDPS       Y4, Y0, Y0
+	VMULPS       Y1, Y0, Y0
+	VBROADCASTSS const3f800000<>+0(SB), Y1
+	VADDPS       Y1, Y0, Y0
+	VPSRAD       $0x01, Y3, Y1
+	VPSLLD       $0x17, Y1, Y4
+	VBROADCASTSS const3f800000<>+0(SB), Y5
+	VPADDD       Y5, Y4, Y4
+	VMULPS       Y4, Y0, Y0
+	VPSUBD       Y1, Y3, Y1
+	VPSLLD       $0x17, Y1, Y1
+	VBROADCASTSS const3f800000<>+0(SB), Y3
+	VPADDD       Y3, Y1, Y1
+	VMULPS       Y1, Y0, Y0
+	VBROADCASTSS const3f800000<>+0(SB), Y1
+	VADDPS       Y0, Y1, Y3
+	VSUBPS       Y1, Y3, Y1
+	VSUBPS       Y1, Y0, Y0
+	VDIVPS       Y3, Y0, Y0
+	VBROADCASTSS const3f3504f3<>+0(SB), Y1
+	VPSUBD       Y1, Y3, Y1
+	VPSRAD       $0x17, Y1, Y1
+	VCVTDQ2PS    Y1, Y4
+	VBROADCASTSS const3f318000<>+0(SB), Y5
+	VMULPS       Y5, Y4, Y5
+	VPSLLD       $0x17, Y1, Y1
+	VPSUBD       Y1, Y3, Y1
+	VBROADCASTSS const3f800000<>+0(SB), Y3
+	VSUBPS       Y3, Y1, Y1
+	VADDPS       Y1, Y5, Y3
+	VBROADCASTSS constb95e8083<>+0(SB), Y5
+	VMULPS       Y5, Y4, Y4
+	VBROADCASTSS const40000000<>+0(SB), Y5
+	VADDPS       Y5, Y1, Y5
+	VDIVPS       Y5, Y1, Y5
+	VMULPS       Y5, Y5, Y6
+	VBROADCASTSS const3e638e39<>+0(SB), Y7
+	VMULPS       Y6, Y7, Y7
+	VBROADCASTSS const3e924925<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VMULPS       Y6, Y7, Y7
+	VBROADCASTSS const3ecccccd<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VMULPS       Y6, Y7, Y7
+	VBROADCASTSS const3f2aaaab<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VMULPS       Y7, Y6, Y6
+	VSUBPS       Y6, Y1, Y1
+	VMULPS       Y1, Y5, Y1
+	VSUBPS       Y1, Y4, Y1
+	VADDPS       Y1, Y3, Y1
+	VADDPS       Y1, Y0, Y0
+	VXORPS       Y1, Y1, Y1
+	VCMPPS       $0x11, Y1, Y2, Y1
+	VXORPS       Y3, Y3, Y3
+	VBLENDVPS    Y1, Y3, Y2, Y1
+	VADDPS       Y1, Y0, Y0
+	VMOVSS       X0, (AX)
+	ADDQ         $0x04, AX
+	SUBQ         $0x00000001, CX
+	CMPQ         CX, $0x00000001
+	JGE          rest
+
+restDone:
+	VZEROUPPER
+	RET
+
+// func boxMullerFloat32AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
+// Requires: AVX, AVX2, MMX+
+TEXT ·boxMullerFloat32AVX2(SB), NOSPLIT, $64-48
+	MOVQ  dst+0(FP), AX
+	MOVQ  n+32(FP), CX
+	MOVQ  repeated+40(FP), DX
+	MOVQ  a+8(FP), BX
+	MOVQ  $0x00000008, SI
+	TESTQ $0x00000001, DX
+	JZ    aReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (BX), Y0
+	VMOVUPS      Y0, (SP)
+	LEAQ         (SP), BX
+	XORQ         SI, SI
+
+aReady:
+	MOVQ  b+16(FP), DI
+	MOVQ  $0x00000008, R8
+	TESTQ $0x00000002, DX
+	JZ    bReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (DI), Y0
+	VMOVUPS      Y0, 32(SP)
+	LEAQ         32(SP), DI
+	XORQ         R8, R8
+
+bReady:
+	CMPQ CX, $0x00000008
+	JL   vectorsDone
+
+vectors:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y0
+	LEAQ         (BX)(SI*4), BX
+	VBROADCASTSS consta5000000<>+0(SB), Y1
+	VMULPS       Y1, Y0, Y0
+	VXORPS       Y1, Y1, Y1
+	VCMPPS       $0x11, Y0, Y1, Y1
+	VXORPS       Y2, Y2, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y3
+	VBLENDVPS    Y1, Y2, Y3, Y1
+	VADDPS       Y0, Y1, Y2
+	VSUBPS       Y1, Y2, Y1
+	VSUBPS       Y1, Y0, Y0
+	VDIVPS       Y2, Y0, Y0
+	VBROADCASTSS const3f3504f3<>+0(SB), Y1
+	VPSUBD       Y1, Y2, Y1
+	VPSRAD       $0x17, Y1, Y1
+	VCVTDQ2PS    Y1, Y3
+	VBROADCASTSS const3f318000<>+0(SB), Y4
+	VMULPS       Y4, Y3, Y4
+	VPSLLD       $0x17, Y1, Y1
+	VPSUBD       Y1, Y2, Y1
+	VBROADCASTSS const3f800000<>+0(SB), Y2
+	VSUBPS       Y2, Y1, Y1
+	VADDPS       Y1, Y4, Y2
+	VBROADCASTSS constb95e8083<>+0(SB), Y4
+	VMULPS       Y4, Y3, Y3
+	VBROADCASTSS const40000000<>+0(SB), Y4
+	VADDPS       Y4, Y1, Y4
+	VDIVPS       Y4, Y1, Y4
+	VMULPS       Y4, Y4, Y5
+	VBROADCASTSS const3e638e39<>+0(SB), Y6
+	VMULPS       Y5, Y6, Y6
+	VBROADCASTSS const3e924925<>+0(SB), Y7
+	VADDPS       Y7, Y6, Y6
+	VMULPS       Y5, Y6, Y6
+	VBROADCASTSS const3ecccccd<>+0(SB), Y7
+	VADDPS       Y7, Y6, Y6
+	VMULPS       Y5, Y6, Y6
+	VBROADCASTSS const3f2aaaab<>+0(SB), Y7
+	VADDPS       Y7, Y6, Y6
+	VMULPS       Y6, Y5, Y5
+	VSUBPS       Y5, Y1, Y1
+	VMULPS       Y1, Y4, Y1
+	VSUBPS       Y1, Y3, Y1
+	VADDPS       Y1, Y2, Y1
+	VADDPS       Y1, Y0, Y0
+	VBROADCASTSS constc0000000<>+0(SB), Y1
+	VMULPS       Y1, Y0, Y0
+	VSQRTPS      Y0, Y0
+	VBROADCASTSS const40000000<>+0(SB), Y1
+	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Y2
+	LEAQ         (DI)(R8*4), DI
+	VPSRAD       $0x1f, Y2, Y3
+	VXORPS       Y3, Y2, Y2
+	VPSUBD       Y2, Y1, Y1
+	VCVTDQ2PS    Y1, Y1
+	VBROADCASTSS const30c90fdb<>+0(SB), Y2
+	VMULPS       Y2, Y1, Y1
+	VMULPS       Y1, Y1, Y2
+	VBROADCASTSS const2f309231<>+0(SB), Y3
+	VMULPS       Y2, Y3, Y3
+	VBROADCASTSS constb2d7322b<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y2, Y3, Y3
+	VBROADCASTSS const3638ef1d<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y2, Y3, Y3
+	VBROADCASTSS constb9500d01<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y2, Y3, Y3
+	VBROADCASTSS const3c088889<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y2, Y3, Y3
+	VBROADCASTSS constbe2aaaab<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y3, Y2, Y2
+	VMULPS       Y2, Y1, Y2
+	VADDPS       Y2, Y1, Y1
+	VMULPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (AX)
+	PREFETCHT0   4096(AX)
+	ADDQ         $0x20, AX
+	SUBQ         $0x00000008, CX
+	CMPQ         CX, $0x00000008
+	JGE          vectors
+
+vectorsDone:
+	SHRQ $0x01, SI
+	SHRQ $0x01, R8
+	CMPQ CX, $0x00000001
+	JL   restDone
+
+rest:
+	VBROADCASTSS (BX), Y0
+	ADDQ         SI, BX
+	VBROADCASTSS consta5000000<>+0(SB), Y1
+	VMULPS       Y1, Y0, Y0
+	VXORPS       Y1, Y1, Y1
+	VCMPPS       $0x11, Y0, Y1, Y1
+	VXORPS       Y2, Y2, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y3
+	VBLENDVPS    Y1, Y2, Y3, Y1
+	VADDPS       Y0, Y1, Y2
+	VSUBPS       Y1, Y2, Y1
+	VSUBPS       Y1, Y0, Y0
+	VDIVPS       Y2, Y0, Y0
+	VBROADCASTSS const3f3504f3<>+0(SB), Y1
+	VPSUBD       Y1, Y2, Y1
+	VPSRAD       $0x17, Y1, Y1
+	VCVTDQ2PS    Y1, Y3
+	VBROADCASTSS const3f318000<>+0(SB), Y4
+	VMULPS       Y4, Y3, Y4
+	VPSLLD       $0x17, Y1, Y1
+	VPSUBD       Y1, Y2, Y1
+	VBROADCASTSS const3f800000<>+0(SB), Y2
+	VSUBPS       Y2, Y1, Y1
+	VADDPS       Y1, Y4, Y2
+	VBROADCASTSS constb95e8083<>+0(SB), Y4
+	VMULPS       Y4, Y3, Y3
+	VBROADCASTSS const40000000<>+0(SB), Y4
+	VADDPS       Y4, Y1, Y4
+	VDIVPS       Y4, Y1, Y4
+	VMULPS       Y4, Y4, Y5
+	VBROADCASTSS const3e638e39<>+0(SB), Y6
+	VMULPS       Y5, Y6, Y6
+	VBROADCASTSS const3e924925<>+0(SB), Y7
+	VADDPS       Y7, Y6, Y6
+	VMULPS       Y5, Y6, Y6
+	VBROADCASTSS const3ecccccd<>+0(SB), Y7
+	VADDPS       Y7, Y6, Y6
+	VMULPS       Y5, Y6, Y6
+	VBROADCASTSS const3f2aaaab<>+0(SB), Y7
+	VADDPS       Y7, Y6, Y6
+	VMULPS       Y6, Y5, Y5
+	VSUBPS       Y5, Y1, Y1
+	VMULPS       Y1, Y4, Y1
+	VSUBPS       Y1, Y3, Y1
+	VADDPS       Y1, Y2, Y1
+	VADDPS       Y1, Y0, Y0
+	VBROADCASTSS constc0000000<>+0(SB), Y1
+	VMULPS       Y1, Y0, Y0
+	VSQRTPS      Y0, Y0
+	VBROADCASTSS const40000000<>+0(SB), Y1
+	VBROADCASTSS (DI), Y2
+	ADDQ         R8, DI
+	VPSRAD       $0x1f, Y2, Y3
+	VXORPS       Y3, Y2, Y2
+	VPSUBD       Y2, Y1, Y1
+	VCVTDQ2PS    Y1, Y1
+	VBROADCASTSS const30c90fdb<>+0(SB), Y2
+	VMULPS       Y2, Y1, Y1
+	VMULPS       Y1, Y1, Y2
+	VBROADCASTSS const2f309231<>+0(SB), Y3
+	VMULPS       Y2, Y3, Y3
+	VBROADCASTSS constb2d7322b<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y2, Y3, Y3
+	VBROADCASTSS const3638ef1d<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y2, Y3, Y3
+	VBROADCASTSS constb9500d01<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y2, Y3, Y3
+	VBROADCASTSS const3c088889<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y2, Y3, Y3
+	VBROADCASTSS constbe2aaaab<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y3, Y2, Y2
+	VMULPS       Y2, Y1, Y2
+	VADDPS       Y2, Y1, Y1
+	VMULPS       Y1, Y0, Y0
+	VMOVSS       X0, (AX)
+	ADDQ         $0x04, AX
+	SUBQ         $0x00000001, CX
+	CMPQ         CX, $0x00000001
+	JGE          rest
+
+restDone:
+	VZEROUPPER
+	RET
+
+DATA consta5000000<>+0(SB)/8, $0x00000000a5000000
+GLOBL consta5000000<>(SB), RODATA|NOPTR, $8
+
+DATA constc0000000<>+0(SB)/8, $0x00000000c0000000
+GLOBL constc0000000<>(SB), RODATA|NOPTR, $8
+
+DATA const30c90fdb<>+0(SB)/8, $0x0000000030c90fdb
+GLOBL const30c90fdb<>(SB), RODATA|NOPTR, $8
+
+DATA const2f309231<>+0(SB)/8, $0x000000002f309231
+GLOBL const2f309231<>(SB), RODATA|NOPTR, $8
+
+DATA constb2d7322b<>+0(SB)/8, $0x00000000b2d7322b
+GLOBL constb2d7322b<>(SB), RODATA|NOPTR, $8
+
+DATA const3638ef1d<>+0(SB)/8, $0x000000003638ef1d
+GLOBL const3638ef1d<>(SB), RODATA|NOPTR, $8
+
+DATA constb9500d01<>+0(SB)/8, $0x00000000b9500d01
+GLOBL constb9500d01<>(SB), RODATA|NOPTR, $8
+
+DATA constbe2aaaab<>+0(SB)/8, $0x00000000be2aaaab
+GLOBL constbe2aaaab<>(SB), RODATA|NOPTR, $8
+
 // func tile1x1Float32AVX2(job *byte)
 // Requires: AVX, FMA3, MMX+
 TEXT ·tile1x1Float32AVX2(SB), NOSPLIT, $0-8
@@ -5695,9 +6363,6 @@ tap:
 DATA const1<>+0(SB)/8, $0x0000000000000001
 GLOBL const1<>(SB), RODATA|NOPTR, $8
 
-DATA constff800000<>+0(SB)/8, $0x00000000ff800000
-GLOBL constff800000<>(SB), RODATA|NOPTR, $8
-
 // func addToChosenAVX2(job *byte)
 // Requires: AVX, AVX2, MMX+
 TEXT ·addToChosenAVX2(SB), NOSPLIT, $0-8
@@ -7558,6 +8223,607 @@ vectorsDone:
 	VBROADCASTSS const80000000<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z0
 	VORPS        Z0, Z8, Z0
+	VMOVUPS      Z0, K1, (AX)
+
+done:
+	VZEROUPPER
+	RET
+
+// func logFloat32AVX512(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·logFloat32AVX512(SB), NOSPLIT, $64-48
+	MOVQ  dst+0(FP), AX
+	MOVQ  n+32(FP), CX
+	MOVQ  repeated+40(FP), DX
+	MOVQ  a+8(FP), BX
+	MOVQ  $0x00000008, SI
+	TESTQ $0x00000001, DX
+	JZ    aReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (BX), Z0
+	VMOVUPS      Z0, (SP)
+	LEAQ         (SP), BX
+	XORQ         SI, SI
+
+aReady:
+	CMPQ CX, $0x00000010
+	JL   vectorsDone
+
+vectors:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z0
+	LEAQ         (BX)(SI*8), BX
+	VXORPS       Z11, Z11, Z11
+	VCMPPS       $0x00, Z11, Z0, K1
+	VBROADCASTSS constff800000<>+0(SB), Z11
+	VXORPS       Z12, Z12, Z12
+	VCMPPS       $0x11, Z12, Z0, K2
+	VBROADCASTSS const7fc00000<>+0(SB), Z12
+	VBROADCASTSS const7f800000<>+0(SB), Z13
+	VCMPPS       $0x11, Z13, Z0, K3
+	VBROADCASTSS const800000<>+0(SB), Z13
+	VCMPPS       $0x11, Z13, Z0, K4
+	VBROADCASTSS const4b000000<>+0(SB), Z13
+	VMULPS       Z13, Z0, Z13
+	VBLENDMPS    Z13, Z0, K4, Z1
+	VBROADCASTSS const3f3504f3<>+0(SB), Z13
+	VPSUBD       Z13, Z1, Z13
+	VPSRAD       $0x17, Z13, Z13
+	VCVTDQ2PS    Z13, Z14
+	VBROADCASTSS const41b80000<>+0(SB), Z15
+	VXORPS       Z16, Z16, Z16
+	VBLENDMPS    Z15, Z16, K4, Z2
+	VSUBPS       Z2, Z14, Z14
+	VBROADCASTSS const3f318000<>+0(SB), Z15
+	VMULPS       Z15, Z14, Z15
+	VPSLLD       $0x17, Z13, Z13
+	VPSUBD       Z13, Z1, Z13
+	VBROADCASTSS const3f800000<>+0(SB), Z16
+	VSUBPS       Z16, Z13, Z13
+	VADDPS       Z13, Z15, Z15
+	VBROADCASTSS constb95e8083<>+0(SB), Z16
+	VMULPS       Z16, Z14, Z14
+	VBROADCASTSS const40000000<>+0(SB), Z16
+	VADDPS       Z16, Z13, Z16
+	VDIVPS       Z16, Z13, Z16
+	VMULPS       Z16, Z16, Z17
+	VBROADCASTSS const3e638e39<>+0(SB), Z18
+	VMULPS       Z17, Z18, Z18
+	VBROADCASTSS const3e924925<>+0(SB), Z19
+	VADDPS       Z19, Z18, Z18
+	VMULPS       Z17, Z18, Z18
+	VBROADCASTSS const3ecccccd<>+0(SB), Z19
+	VADDPS       Z19, Z18, Z18
+	VMULPS       Z17, Z18, Z18
+	VBROADCASTSS const3f2aaaab<>+0(SB), Z19
+	VADDPS       Z19, Z18, Z18
+	VMULPS       Z18, Z17, Z17
+	VSUBPS       Z17, Z13, Z13
+	VMULPS       Z13, Z16, Z13
+	VSUBPS       Z13, Z14, Z13
+	VADDPS       Z13, Z15, Z13
+	VBLENDMPS    Z13, Z0, K3, Z3
+	VBLENDMPS    Z12, Z3, K2, Z4
+	VBLENDMPS    Z11, Z4, K1, Z5
+	VMOVUPS      Z5, (AX)
+	PREFETCHT0   4096(AX)
+	ADDQ         $0x40, AX
+	SUBQ         $0x00000010, CX
+	CMPQ         CX, $0x00000010
+	JGE          vectors
+
+vectorsDone:
+	TESTQ        CX, CX
+	JZ           done
+	MOVQ         $-1, DX
+	BZHIQ        CX, DX, DX
+	KMOVW        DX, K1
+	VXORPS       Z0, Z0, Z0
+	VMOVUPS      (BX), K1, Z0
+	VXORPS       Z1, Z1, Z1
+	VCMPPS       $0x00, Z1, Z0, K2
+	VBROADCASTSS constff800000<>+0(SB), Z1
+	VXORPS       Z2, Z2, Z2
+	VCMPPS       $0x11, Z2, Z0, K3
+	VBROADCASTSS const7fc00000<>+0(SB), Z2
+	VBROADCASTSS const7f800000<>+0(SB), Z3
+	VCMPPS       $0x11, Z3, Z0, K4
+	VBROADCASTSS const800000<>+0(SB), Z3
+	VCMPPS       $0x11, Z3, Z0, K5
+	VBROADCASTSS const4b000000<>+0(SB), Z3
+	VMULPS       Z3, Z0, Z3
+	VBLENDMPS    Z3, Z0, K5, Z6
+	VBROADCASTSS const3f3504f3<>+0(SB), Z3
+	VPSUBD       Z3, Z6, Z3
+	VPSRAD       $0x17, Z3, Z3
+	VCVTDQ2PS    Z3, Z4
+	VBROADCASTSS const41b80000<>+0(SB), Z5
+	VXORPS       Z11, Z11, Z11
+	VBLENDMPS    Z5, Z11, K5, Z7
+	VSUBPS       Z7, Z4, Z4
+	VBROADCASTSS const3f318000<>+0(SB), Z5
+	VMULPS       Z5, Z4, Z5
+	VPSLLD       $0x17, Z3, Z3
+	VPSUBD       Z3, Z6, Z3
+	VBROADCASTSS const3f800000<>+0(SB), Z6
+	VSUBPS       Z6, Z3, Z3
+	VADDPS       Z3, Z5, Z5
+	VBROADCASTSS constb95e8083<>+0(SB), Z6
+	VMULPS       Z6, Z4, Z4
+	VBROADCASTSS const40000000<>+0(SB), Z6
+	VADDPS       Z6, Z3, Z6
+	VDIVPS       Z6, Z3, Z6
+	VMULPS       Z6, Z6, Z7
+	VBROADCASTSS const3e638e39<>+0(SB), Z11
+	VMULPS       Z7, Z11, Z11
+	VBROADCASTSS const3e924925<>+0(SB), Z12
+	VADDPS       Z12, Z11, Z11
+	VMULPS       Z7, Z11, Z11
+	VBROADCASTSS const3ecccccd<>+0(SB), Z12
+	VADDPS       Z12, Z11, Z11
+	VMULPS       Z7, Z11, Z11
+	VBROADCASTSS const3f2aaaab<>+0(SB), Z12
+	VADDPS       Z12, Z11, Z11
+	VMULPS       Z11, Z7, Z7
+	VSUBPS       Z7, Z3, Z3
+	VMULPS       Z3, Z6, Z3
+	VSUBPS       Z3, Z4, Z3
+	VADDPS       Z3, Z5, Z3
+	VBLENDMPS    Z3, Z0, K4, Z8
+	VBLENDMPS    Z2, Z8, K3, Z9
+	VBLENDMPS    Z1, Z9, K2, Z10
+	VMOVUPS      Z10, K1, (AX)
+
+done:
+	VZEROUPPER
+	RET
+
+// func softplusFloat32AVX512(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·softplusFloat32AVX512(SB), NOSPLIT, $64-48
+	MOVQ  dst+0(FP), AX
+	MOVQ  n+32(FP), CX
+	MOVQ  repeated+40(FP), DX
+	MOVQ  a+8(FP), BX
+	MOVQ  $0x00000008, SI
+	TESTQ $0x00000001, DX
+	JZ    aReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (BX), Z0
+	VMOVUPS      Z0, (SP)
+	LEAQ         (SP), BX
+	XORQ         SI, SI
+
+aReady:
+	CMPQ CX, $0x00000010
+	JL   vectorsDone
+
+vectors:
+	VBROADCASTSS const39500d01<>+0(SB), Z0
+	VBROADCASTSS const42b20000<>+0(SB), Z7
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z8
+	LEAQ         (BX)(SI*8), BX
+	VBROADCASTSS const80000000<>+0(SB), Z9
+	VANDPS       Z9, Z8, Z9
+	VXORPS       Z9, Z8, Z9
+	VBROADCASTSS const80000000<>+0(SB), Z10
+	VXORPS       Z10, Z9, Z9
+	VBROADCASTSS constc2d00000<>+0(SB), Z10
+	VCMPPS       $0x11, Z10, Z9, K1
+	VBLENDMPS    Z10, Z9, K1, Z1
+	VCMPPS       $0x11, Z1, Z7, K1
+	VBLENDMPS    Z7, Z1, K1, Z2
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z7
+	VMULPS       Z7, Z2, Z7
+	VCVTPS2DQ    Z7, Z7
+	VCVTDQ2PS    Z7, Z9
+	VBROADCASTSS const3f318000<>+0(SB), Z10
+	VMULPS       Z10, Z9, Z10
+	VSUBPS       Z10, Z2, Z10
+	VBROADCASTSS constb95e8083<>+0(SB), Z11
+	VMULPS       Z11, Z9, Z9
+	VSUBPS       Z9, Z10, Z9
+	VMULPS       Z9, Z0, Z0
+	VBROADCASTSS const3ab60b61<>+0(SB), Z10
+	VADDPS       Z10, Z0, Z0
+	VMULPS       Z9, Z0, Z0
+	VBROADCASTSS const3c088889<>+0(SB), Z10
+	VADDPS       Z10, Z0, Z0
+	VMULPS       Z9, Z0, Z0
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z10
+	VADDPS       Z10, Z0, Z0
+	VMULPS       Z9, Z0, Z0
+	VBROADCASTSS const3e2aaaab<>+0(SB), Z10
+	VADDPS       Z10, Z0, Z0
+	VMULPS       Z9, Z0, Z0
+	VBROADCASTSS const3f000000<>+0(SB), Z10
+	VADDPS       Z10, Z0, Z0
+	VMULPS       Z9, Z0, Z0
+	VBROADCASTSS const3f800000<>+0(SB), Z10
+	VADDPS       Z10, Z0, Z0
+	VMULPS       Z9, Z0, Z0
+	VBROADCASTSS const3f800000<>+0(SB), Z9
+	VADDPS       Z9, Z0, Z0
+	VPSRAD       $0x01, Z7, Z9
+	VPSLLD       $0x17, Z9, Z10
+	VBROADCASTSS const3f800000<>+0(SB), Z11
+	VPADDD       Z11, Z10, Z10
+	VMULPS       Z10, Z0, Z0
+	VPSUBD       Z9, Z7, Z7
+	VPSLLD       $0x17, Z7, Z7
+	VBROADCASTSS const3f800000<>+0(SB), Z9
+	VPADDD       Z9, Z7, Z7
+	VMULPS       Z7, Z0, Z0
+	VBROADCASTSS const3f800000<>+0(SB), Z7
+	VADDPS       Z0, Z7, Z9
+	VSUBPS       Z7, Z9, Z7
+	VSUBPS       Z7, Z0, Z0
+	VDIVPS       Z9, Z0, Z0
+	VBROADCASTSS const3f3504f3<>+0(SB), Z7
+	VPSUBD       Z7, Z9, Z7
+	VPSRAD       $0x17, Z7, Z7
+	VCVTDQ2PS    Z7, Z10
+	VBROADCASTSS const3f318000<>+0(SB), Z11
+	VMULPS       Z11, Z10, Z11
+	VPSLLD       $0x17, Z7, Z7
+	VPSUBD       Z7, Z9, Z7
+	VBROADCASTSS const3f800000<>+0(SB), Z9
+	VSUBPS       Z9, Z7, Z7
+	VADDPS       Z7, Z11, Z9
+	VBROADCASTSS constb95e8083<>+0(SB), Z11
+	VMULPS       Z11, Z10, Z10
+	VBROADCASTSS const40000000<>+0(SB), Z11
+	VADDPS       Z11, Z7, Z11
+	VDIVPS       Z11, Z7, Z11
+	VMULPS       Z11, Z11, Z12
+	VBROADCASTSS const3e638e39<>+0(SB), Z13
+	VMULPS       Z12, Z13, Z13
+	VBROADCASTSS const3e924925<>+0(SB), Z14
+	VADDPS       Z14, Z13, Z13
+	VMULPS       Z12, Z13, Z13
+	VBROADCASTSS const3ecccccd<>+0(SB), Z14
+	VADDPS       Z14, Z13, Z13
+	VMULPS       Z12, Z13, Z13
+	VBROADCASTSS const3f2aaaab<>+0(SB), Z14
+	VADDPS       Z14, Z13, Z13
+	VMULPS       Z13, Z12, Z12
+	VSUBPS       Z12, Z7, Z7
+	VMULPS       Z7, Z11, Z7
+	VSUBPS       Z7, Z10, Z7
+	VADDPS       Z7, Z9, Z7
+	VADDPS       Z7, Z0, Z0
+	VXORPS       Z7, Z7, Z7
+	VCMPPS       $0x11, Z7, Z8, K1
+	VXORPS       Z7, Z7, Z7
+	VBLENDMPS    Z7, Z8, K1, Z3
+	VADDPS       Z3, Z0, Z0
+	VMOVUPS      Z0, (AX)
+	PREFETCHT0   4096(AX)
+	ADDQ         $0x40, AX
+	SUBQ         $0x00000010, CX
+	CMPQ         CX, $0x00000010
+	JGE          vectors
+
+vectorsDone:
+	TESTQ        CX, CX
+	JZ           done
+	MOVQ         $-1, DX
+	BZHIQ        CX, DX, DX
+	KMOVW        DX, K1
+	VBROADCASTSS const39500d01<>+0(SB), Z0
+	VBROADCASTSS const42b20000<>+0(SB), Z1
+	VXORPS       Z2, Z2, Z2
+	VMOVUPS      (BX), K1, Z2
+	VBROADCASTSS const80000000<>+0(SB), Z3
+	VANDPS       Z3, Z2, Z3
+	VXORPS       Z3, Z2, Z3
+	VBROADCASTSS const80000000<>+0(SB), Z7
+	VXORPS       Z7, Z3, Z3
+	VBROADCASTSS constc2d00000<>+0(SB), Z7
+	VCMPPS       $0x11, Z7, Z3, K2
+	VBLENDMPS    Z7, Z3, K2, Z4
+	VCMPPS       $0x11, Z4, Z1, K2
+	VBLENDMPS    Z1, Z4, K2, Z5
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z1
+	VMULPS       Z1, Z5, Z1
+	VCVTPS2DQ    Z1, Z1
+	VCVTDQ2PS    Z1, Z3
+	VBROADCASTSS const3f318000<>+0(SB), Z4
+	VMULPS       Z4, Z3, Z4
+	VSUBPS       Z4, Z5, Z4
+	VBROADCASTSS constb95e8083<>+0(SB), Z5
+	VMULPS       Z5, Z3, Z3
+	VSUBPS       Z3, Z4, Z3
+	VMULPS       Z3, Z0, Z0
+	VBROADCASTSS const3ab60b61<>+0(SB), Z4
+	VADDPS       Z4, Z0, Z0
+	VMULPS       Z3, Z0, Z0
+	VBROADCASTSS const3c088889<>+0(SB), Z4
+	VADDPS       Z4, Z0, Z0
+	VMULPS       Z3, Z0, Z0
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z4
+	VADDPS       Z4, Z0, Z0
+	VMULPS       Z3, Z0, Z0
+	VBROADCASTSS const3e2aaaab<>+0(SB), Z4
+	VADDPS       Z4, Z0, Z0
+	VMULPS       Z3, Z0, Z0
+	VBROADCASTSS const3f000000<>+0(SB), Z4
+	VADDPS       Z4, Z0, Z0
+	VMULPS       Z3, Z0, Z0
+	VBROADCASTSS const3f800000<>+0(SB), Z4
+	VADDPS       Z4, Z0, Z0
+	VMULPS       Z3, Z0, Z0
+	VBROADCASTSS const3f800000<>+0(SB), Z3
+	VADDPS       Z3, Z0, Z0
+	VPSRAD       $0x01, Z1, Z3
+	VPSLLD       $0x17, Z3, Z4
+	VBROADCASTSS const3f800000<>+0(SB), Z5
+	VPADDD       Z5, Z4, Z4
+	VMULPS       Z4, Z0, Z0
+	VPSUBD       Z3, Z1, Z1
+	VPSLLD       $0x17, Z1, Z1
+	VBROADCASTSS const3f800000<>+0(SB), Z3
+	VPADDD       Z3, Z1, Z1
+	VMULPS       Z1, Z0, Z0
+	VBROADCASTSS const3f800000<>+0(SB), Z1
+	VADDPS       Z0, Z1, Z3
+	VSUBPS       Z1, Z3, Z1
+	VSUBPS       Z1, Z0, Z0
+	VDIVPS       Z3, Z0, Z0
+	VBROADCASTSS const3f3504f3<>+0(SB), Z1
+	VPSUBD       Z1, Z3, Z1
+	VPSRAD       $0x17, Z1, Z1
+	VCVTDQ2PS    Z1, Z4
+	VBROADCASTSS const3f318000<>+0(SB), Z5
+	VMULPS       Z5, Z4, Z5
+	VPSLLD       $0x17, Z1, Z1
+	VPSUBD       Z1, Z3, Z1
+	VBROADCASTSS const3f800000<>+0(SB), Z3
+	VSUBPS       Z3, Z1, Z1
+	VADDPS       Z1, Z5, Z3
+	VBROADCASTSS constb95e8083<>+0(SB), Z5
+	VMULPS       Z5, Z4, Z4
+	VBROADCASTSS const40000000<>+0(SB), Z5
+	VADDPS       Z5, Z1, Z5
+	VDIVPS       Z5, Z1, Z5
+	VMULPS       Z5, Z5, Z7
+	VBROADCASTSS const3e638e39<>+0(SB), Z8
+	VMULPS       Z7, Z8, Z8
+	VBROADCASTSS const3e924925<>+0(SB), Z9
+	VADDPS       Z9, Z8, Z8
+	VMULPS       Z7, Z8, Z8
+	VBROADCASTSS const3ecccccd<>+0(SB), Z9
+	VADDPS       Z9, Z8, Z8
+	VMULPS       Z7, Z8, Z8
+	VBROADCASTSS const3f2aaaab<>+0(SB), Z9
+	VADDPS       Z9, Z8, Z8
+	VMULPS       Z8, Z7, Z7
+	VSUBPS       Z7, Z1, Z1
+	VMULPS       Z1, Z5, Z1
+	VSUBPS       Z1, Z4, Z1
+	VADDPS       Z1, Z3, Z1
+	VADDPS       Z1, Z0, Z0
+	VXORPS       Z1, Z1, Z1
+	VCMPPS       $0x11, Z1, Z2, K2
+	VXORPS       Z1, Z1, Z1
+	VBLENDMPS    Z1, Z2, K2, Z6
+	VADDPS       Z6, Z0, Z0
+	VMOVUPS      Z0, K1, (AX)
+
+done:
+	VZEROUPPER
+	RET
+
+// func boxMullerFloat32AVX512(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·boxMullerFloat32AVX512(SB), NOSPLIT, $128-48
+	MOVQ  dst+0(FP), AX
+	MOVQ  n+32(FP), CX
+	MOVQ  repeated+40(FP), DX
+	MOVQ  a+8(FP), BX
+	MOVQ  $0x00000008, SI
+	TESTQ $0x00000001, DX
+	JZ    aReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (BX), Z0
+	VMOVUPS      Z0, (SP)
+	LEAQ         (SP), BX
+	XORQ         SI, SI
+
+aReady:
+	MOVQ  b+16(FP), DI
+	MOVQ  $0x00000008, R8
+	TESTQ $0x00000002, DX
+	JZ    bReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (DI), Z0
+	VMOVUPS      Z0, 64(SP)
+	LEAQ         64(SP), DI
+	XORQ         R8, R8
+
+bReady:
+	CMPQ CX, $0x00000010
+	JL   vectorsDone
+
+vectors:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z0
+	LEAQ         (BX)(SI*8), BX
+	VBROADCASTSS consta5000000<>+0(SB), Z3
+	VMULPS       Z3, Z0, Z0
+	VXORPS       Z3, Z3, Z3
+	VCMPPS       $0x11, Z0, Z3, K1
+	VXORPS       Z3, Z3, Z3
+	VBROADCASTSS const3f800000<>+0(SB), Z4
+	VBLENDMPS    Z3, Z4, K1, Z1
+	VADDPS       Z0, Z1, Z3
+	VSUBPS       Z1, Z3, Z4
+	VSUBPS       Z4, Z0, Z0
+	VDIVPS       Z3, Z0, Z0
+	VBROADCASTSS const3f3504f3<>+0(SB), Z4
+	VPSUBD       Z4, Z3, Z4
+	VPSRAD       $0x17, Z4, Z4
+	VCVTDQ2PS    Z4, Z5
+	VBROADCASTSS const3f318000<>+0(SB), Z6
+	VMULPS       Z6, Z5, Z6
+	VPSLLD       $0x17, Z4, Z4
+	VPSUBD       Z4, Z3, Z3
+	VBROADCASTSS const3f800000<>+0(SB), Z4
+	VSUBPS       Z4, Z3, Z3
+	VADDPS       Z3, Z6, Z4
+	VBROADCASTSS constb95e8083<>+0(SB), Z6
+	VMULPS       Z6, Z5, Z5
+	VBROADCASTSS const40000000<>+0(SB), Z6
+	VADDPS       Z6, Z3, Z6
+	VDIVPS       Z6, Z3, Z6
+	VMULPS       Z6, Z6, Z7
+	VBROADCASTSS const3e638e39<>+0(SB), Z8
+	VMULPS       Z7, Z8, Z8
+	VBROADCASTSS const3e924925<>+0(SB), Z9
+	VADDPS       Z9, Z8, Z8
+	VMULPS       Z7, Z8, Z8
+	VBROADCASTSS const3ecccccd<>+0(SB), Z9
+	VADDPS       Z9, Z8, Z8
+	VMULPS       Z7, Z8, Z8
+	VBROADCASTSS const3f2aaaab<>+0(SB), Z9
+	VADDPS       Z9, Z8, Z8
+	VMULPS       Z8, Z7, Z7
+	VSUBPS       Z7, Z3, Z3
+	VMULPS       Z3, Z6, Z3
+	VSUBPS       Z3, Z5, Z3
+	VADDPS       Z3, Z4, Z3
+	VADDPS       Z3, Z0, Z0
+	VBROADCASTSS constc0000000<>+0(SB), Z3
+	VMULPS       Z3, Z0, Z0
+	VSQRTPS      Z0, Z0
+	VBROADCASTSS const40000000<>+0(SB), Z3
+	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Z4
+	LEAQ         (DI)(R8*8), DI
+	VPSRAD       $0x1f, Z4, Z5
+	VXORPS       Z5, Z4, Z4
+	VPSUBD       Z4, Z3, Z3
+	VCVTDQ2PS    Z3, Z3
+	VBROADCASTSS const30c90fdb<>+0(SB), Z4
+	VMULPS       Z4, Z3, Z3
+	VMULPS       Z3, Z3, Z4
+	VBROADCASTSS const2f309231<>+0(SB), Z5
+	VMULPS       Z4, Z5, Z5
+	VBROADCASTSS constb2d7322b<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z4, Z5, Z5
+	VBROADCASTSS const3638ef1d<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z4, Z5, Z5
+	VBROADCASTSS constb9500d01<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z4, Z5, Z5
+	VBROADCASTSS const3c088889<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z4, Z5, Z5
+	VBROADCASTSS constbe2aaaab<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z5, Z4, Z4
+	VMULPS       Z4, Z3, Z4
+	VADDPS       Z4, Z3, Z3
+	VMULPS       Z3, Z0, Z0
+	VMOVUPS      Z0, (AX)
+	PREFETCHT0   4096(AX)
+	ADDQ         $0x40, AX
+	SUBQ         $0x00000010, CX
+	CMPQ         CX, $0x00000010
+	JGE          vectors
+
+vectorsDone:
+	TESTQ        CX, CX
+	JZ           done
+	MOVQ         $-1, DX
+	BZHIQ        CX, DX, DX
+	KMOVW        DX, K1
+	VXORPS       Z0, Z0, Z0
+	VMOVUPS      (BX), K1, Z0
+	VBROADCASTSS consta5000000<>+0(SB), Z1
+	VMULPS       Z1, Z0, Z0
+	VXORPS       Z1, Z1, Z1
+	VCMPPS       $0x11, Z0, Z1, K2
+	VXORPS       Z1, Z1, Z1
+	VBROADCASTSS const3f800000<>+0(SB), Z3
+	VBLENDMPS    Z1, Z3, K2, Z2
+	VADDPS       Z0, Z2, Z1
+	VSUBPS       Z2, Z1, Z2
+	VSUBPS       Z2, Z0, Z0
+	VDIVPS       Z1, Z0, Z0
+	VBROADCASTSS const3f3504f3<>+0(SB), Z2
+	VPSUBD       Z2, Z1, Z2
+	VPSRAD       $0x17, Z2, Z2
+	VCVTDQ2PS    Z2, Z3
+	VBROADCASTSS const3f318000<>+0(SB), Z4
+	VMULPS       Z4, Z3, Z4
+	VPSLLD       $0x17, Z2, Z2
+	VPSUBD       Z2, Z1, Z1
+	VBROADCASTSS const3f800000<>+0(SB), Z2
+	VSUBPS       Z2, Z1, Z1
+	VADDPS       Z1, Z4, Z2
+	VBROADCASTSS constb95e8083<>+0(SB), Z4
+	VMULPS       Z4, Z3, Z3
+	VBROADCASTSS const40000000<>+0(SB), Z4
+	VADDPS       Z4, Z1, Z4
+	VDIVPS       Z4, Z1, Z4
+	VMULPS       Z4, Z4, Z5
+	VBROADCASTSS const3e638e39<>+0(SB), Z6
+	VMULPS       Z5, Z6, Z6
+	VBROADCASTSS const3e924925<>+0(SB), Z7
+	VADDPS       Z7, Z6, Z6
+	VMULPS       Z5, Z6, Z6
+	VBROADCASTSS const3ecccccd<>+0(SB), Z7
+	VADDPS       Z7, Z6, Z6
+	VMULPS       Z5, Z6, Z6
+	VBROADCASTSS const3f2aaaab<>+0(SB), Z7
+	VADDPS       Z7, Z6, Z6
+	VMULPS       Z6, Z5, Z5
+	VSUBPS       Z5, Z1, Z1
+	VMULPS       Z1, Z4, Z1
+	VSUBPS       Z1, Z3, Z1
+	VADDPS       Z1, Z2, Z1
+	VADDPS       Z1, Z0, Z0
+	VBROADCASTSS constc0000000<>+0(SB), Z1
+	VMULPS       Z1, Z0, Z0
+	VSQRTPS      Z0, Z0
+	VBROADCASTSS const40000000<>+0(SB), Z1
+	VXORPS       Z2, Z2, Z2
+	VMOVUPS      (DI), K1, Z2
+	VPSRAD       $0x1f, Z2, Z3
+	VXORPS       Z3, Z2, Z2
+	VPSUBD       Z2, Z1, Z1
+	VCVTDQ2PS    Z1, Z1
+	VBROADCASTSS const30c90fdb<>+0(SB), Z2
+	VMULPS       Z2, Z1, Z1
+	VMULPS       Z1, Z1, Z2
+	VBROADCASTSS const2f309231<>+0(SB), Z3
+	VMULPS       Z2, Z3, Z3
+	VBROADCASTSS constb2d7322b<>+0(SB), Z4
+	VADDPS       Z4, Z3, Z3
+	VMULPS       Z2, Z3, Z3
+	VBROADCASTSS const3638ef1d<>+0(SB), Z4
+	VADDPS       Z4, Z3, Z3
+	VMULPS       Z2, Z3, Z3
+	VBROADCASTSS constb9500d01<>+0(SB), Z4
+	VADDPS       Z4, Z3, Z3
+	VMULPS       Z2, Z3, Z3
+	VBROADCASTSS const3c088889<>+0(SB), Z4
+	VADDPS       Z4, Z3, Z3
+	VMULPS       Z2, Z3, Z3
+	VBROADCASTSS constbe2aaaab<>+0(SB), Z4
+	VADDPS       Z4, Z3, Z3
+	VMULPS       Z3, Z2, Z2
+	VMULPS       Z2, Z1, Z2
+	VADDPS       Z2, Z1, Z1
+	VMULPS       Z1, Z0, Z0
 	VMOVUPS      Z0, K1, (AX)
 
 done:

@@ -26,6 +26,9 @@ func (set *instructionSet) useNEON() {
 	set.loops[Sigmoid][tensor.Float32] = sigmoidFloat32NEON
 	set.loops[Tanh][tensor.Float32] = tanhFloat32NEON
 	set.loops[Erf][tensor.Float32] = erfFloat32NEON
+	set.loops[Log][tensor.Float32] = logFloat32NEON
+	set.loops[Softplus][tensor.Float32] = softplusFloat32NEON
+	set.loops[boxMuller][tensor.Float32] = boxMullerFloat32NEON
 	set.tilers[tensor.Float32] = tiler{vector: 32,
 		narrow: []tileLoop{tile1x1Float32NEON, tile2x1Float32NEON, tile3x1Float32NEON, tile4x1Float32NEON, tile5x1Float32NEON, tile6x1Float32NEON},
 		wide:   []tileLoop{tile1x2Float32NEON, tile2x2Float32NEON, tile3x2Float32NEON, tile4x2Float32NEON, tile5x2Float32NEON, tile6x2Float32NEON},
@@ -70,6 +73,9 @@ func expFloat32NEON(dst, a, b, c *byte, n, repeated int)
 func sigmoidFloat32NEON(dst, a, b, c *byte, n, repeated int)
 func tanhFloat32NEON(dst, a, b, c *byte, n, repeated int)
 func erfFloat32NEON(dst, a, b, c *byte, n, repeated int)
+func logFloat32NEON(dst, a, b, c *byte, n, repeated int)
+func softplusFloat32NEON(dst, a, b, c *byte, n, repeated int)
+func boxMullerFloat32NEON(dst, a, b, c *byte, n, repeated int)
 func tile1x1Float32NEON(job *tileJob)
 func tile2x1Float32NEON(job *tileJob)
 func tile3x1Float32NEON(job *tileJob)

@@ -1231,6 +1231,532 @@ rest:
 restDone:
 	RET
 
+TEXT ·logFloat32NEON(SB), NOSPLIT, $0-48
+	MOVD dst+0(FP), R0
+	MOVD n+32(FP), R4
+	MOVD repeated+40(FP), R5
+	MOVD a+8(FP), R1
+	VLD1R (R1), [V29.S4]
+	MOVD $0x0, R9
+	VDUP R9, V10.S4
+	MOVD $0xff800000, R9
+	VDUP R9, V11.S4
+	MOVD $0x7fc00000, R9
+	VDUP R9, V12.S4
+	MOVD $0x7f800000, R9
+	VDUP R9, V13.S4
+	MOVD $0x800000, R9
+	VDUP R9, V14.S4
+	MOVD $0x4b000000, R9
+	VDUP R9, V15.S4
+	MOVD $0x3f3504f3, R9
+	VDUP R9, V16.S4
+	MOVD $0x41b80000, R9
+	VDUP R9, V17.S4
+	MOVD $0x3f318000, R9
+	VDUP R9, V18.S4
+	MOVD $0x3f800000, R9
+	VDUP R9, V19.S4
+	MOVD $0xb95e8083, R9
+	VDUP R9, V20.S4
+	MOVD $0x40000000, R9
+	VDUP R9, V21.S4
+	MOVD $0x3e638e39, R9
+	VDUP R9, V22.S4
+	MOVD $0x3e924925, R9
+	VDUP R9, V23.S4
+	MOVD $0x3ecccccd, R9
+	VDUP R9, V24.S4
+	MOVD $0x3f2aaaab, R9
+	VDUP R9, V25.S4
+vectors:
+	CMP $4, R4
+	BLT vectorsDone
+	TBNZ $0, R5, 2(PC)
+	VLD1.P 16(R1), [V29.B16]
+	WORD $0x4e2ae7a0 // fcmeq v0, v29, v10
+	WORD $0x6ebde541 // fcmgt v1, v10, v29
+	WORD $0x6ebde5a2 // fcmgt v2, v13, v29
+	WORD $0x6ebde5c3 // fcmgt v3, v14, v29
+	WORD $0x6e2fdfa4 // fmul v4, v29, v15
+	VMOV V3.B16, V5.B16
+	VBSL V29.B16, V4.B16, V5.B16
+	WORD $0x6eb084a4 // sub v4, v5, v16
+	WORD $0x4f290486 // sshr #23 v6, v4
+	WORD $0x4e21d8c4 // scvtf v4, v6
+	VMOV V3.B16, V7.B16
+	VBSL V10.B16, V17.B16, V7.B16
+	WORD $0x4ea7d483 // fsub v3, v4, v7
+	WORD $0x6e32dc64 // fmul v4, v3, v18
+	WORD $0x4f3754c7 // shl #23 v7, v6
+	WORD $0x6ea784a6 // sub v6, v5, v7
+	WORD $0x4eb3d4c5 // fsub v5, v6, v19
+	WORD $0x4e25d486 // fadd v6, v4, v5
+	WORD $0x6e34dc64 // fmul v4, v3, v20
+	WORD $0x4e35d4a3 // fadd v3, v5, v21
+	WORD $0x6e23fca7 // fdiv v7, v5, v3
+	WORD $0x6e27dce3 // fmul v3, v7, v7
+	WORD $0x6e23dec8 // fmul v8, v22, v3
+	WORD $0x4e37d509 // fadd v9, v8, v23
+	WORD $0x6e23dd28 // fmul v8, v9, v3
+	WORD $0x4e38d509 // fadd v9, v8, v24
+	WORD $0x6e23dd28 // fmul v8, v9, v3
+	WORD $0x4e39d509 // fadd v9, v8, v25
+	WORD $0x6e29dc68 // fmul v8, v3, v9
+	WORD $0x4ea8d4a3 // fsub v3, v5, v8
+	WORD $0x6e23dce5 // fmul v5, v7, v3
+	WORD $0x4ea5d483 // fsub v3, v4, v5
+	WORD $0x4e23d4c4 // fadd v4, v6, v3
+	VMOV V2.B16, V3.B16
+	VBSL V29.B16, V4.B16, V3.B16
+	VMOV V1.B16, V2.B16
+	VBSL V3.B16, V12.B16, V2.B16
+	VMOV V0.B16, V1.B16
+	VBSL V2.B16, V11.B16, V1.B16
+	VST1.P [V1.B16], 16(R0)
+	SUB $4, R4
+	B vectors
+vectorsDone:
+rest:
+	CMP $1, R4
+	BLT restDone
+	TBNZ $0, R5, 2(PC)
+	VLD1R.P 4(R1), [V29.S4]
+	WORD $0x4e2ae7a0 // fcmeq v0, v29, v10
+	WORD $0x6ebde541 // fcmgt v1, v10, v29
+	WORD $0x6ebde5a2 // fcmgt v2, v13, v29
+	WORD $0x6ebde5c3 // fcmgt v3, v14, v29
+	WORD $0x6e2fdfa4 // fmul v4, v29, v15
+	VMOV V3.B16, V5.B16
+	VBSL V29.B16, V4.B16, V5.B16
+	WORD $0x6eb084a4 // sub v4, v5, v16
+	WORD $0x4f290486 // sshr #23 v6, v4
+	WORD $0x4e21d8c4 // scvtf v4, v6
+	VMOV V3.B16, V7.B16
+	VBSL V10.B16, V17.B16, V7.B16
+	WORD $0x4ea7d483 // fsub v3, v4, v7
+	WORD $0x6e32dc64 // fmul v4, v3, v18
+	WORD $0x4f3754c7 // shl #23 v7, v6
+	WORD $0x6ea784a6 // sub v6, v5, v7
+	WORD $0x4eb3d4c5 // fsub v5, v6, v19
+	WORD $0x4e25d486 // fadd v6, v4, v5
+	WORD $0x6e34dc64 // fmul v4, v3, v20
+	WORD $0x4e35d4a3 // fadd v3, v5, v21
+	WORD $0x6e23fca7 // fdiv v7, v5, v3
+	WORD $0x6e27dce3 // fmul v3, v7, v7
+	WORD $0x6e23dec8 // fmul v8, v22, v3
+	WORD $0x4e37d509 // fadd v9, v8, v23
+	WORD $0x6e23dd28 // fmul v8, v9, v3
+	WORD $0x4e38d509 // fadd v9, v8, v24
+	WORD $0x6e23dd28 // fmul v8, v9, v3
+	WORD $0x4e39d509 // fadd v9, v8, v25
+	WORD $0x6e29dc68 // fmul v8, v3, v9
+	WORD $0x4ea8d4a3 // fsub v3, v5, v8
+	WORD $0x6e23dce5 // fmul v5, v7, v3
+	WORD $0x4ea5d483 // fsub v3, v4, v5
+	WORD $0x4e23d4c4 // fadd v4, v6, v3
+	VMOV V2.B16, V3.B16
+	VBSL V29.B16, V4.B16, V3.B16
+	VMOV V1.B16, V2.B16
+	VBSL V3.B16, V12.B16, V2.B16
+	VMOV V0.B16, V1.B16
+	VBSL V2.B16, V11.B16, V1.B16
+	FMOVS.P F1, 4(R0)
+	SUB $1, R4
+	B rest
+restDone:
+	RET
+
+TEXT ·softplusFloat32NEON(SB), NOSPLIT, $0-48
+	MOVD dst+0(FP), R0
+	MOVD n+32(FP), R4
+	MOVD repeated+40(FP), R5
+	MOVD a+8(FP), R1
+	VLD1R (R1), [V29.S4]
+	MOVD $0x39500d01, R9
+	VDUP R9, V10.S4
+	MOVD $0x42b20000, R9
+	VDUP R9, V11.S4
+	MOVD $0x80000000, R9
+	VDUP R9, V12.S4
+	MOVD $0xc2d00000, R9
+	VDUP R9, V13.S4
+	MOVD $0x3fb8aa3b, R9
+	VDUP R9, V14.S4
+	MOVD $0x3f318000, R9
+	VDUP R9, V15.S4
+	MOVD $0xb95e8083, R9
+	VDUP R9, V16.S4
+	MOVD $0x3ab60b61, R9
+	VDUP R9, V17.S4
+	MOVD $0x3c088889, R9
+	VDUP R9, V18.S4
+	MOVD $0x3d2aaaab, R9
+	VDUP R9, V19.S4
+	MOVD $0x3e2aaaab, R9
+	VDUP R9, V20.S4
+	MOVD $0x3f000000, R9
+	VDUP R9, V21.S4
+	MOVD $0x3f800000, R9
+	VDUP R9, V22.S4
+	MOVD $0x3f3504f3, R9
+	VDUP R9, V23.S4
+	MOVD $0x40000000, R9
+	VDUP R9, V24.S4
+	MOVD $0x3e638e39, R9
+	VDUP R9, V25.S4
+	MOVD $0x3e924925, R9
+	VDUP R9, V26.S4
+	MOVD $0x3ecccccd, R9
+	VDUP R9, V27.S4
+	MOVD $0x3f2aaaab, R9
+	VDUP R9, V28.S4
+vectors:
+	CMP $4, R4
+	BLT vectorsDone
+	TBNZ $0, R5, 2(PC)
+	VLD1.P 16(R1), [V29.B16]
+	VAND V29.B16, V12.B16, V0.B16
+	VEOR V29.B16, V0.B16, V1.B16
+	VEOR V1.B16, V12.B16, V0.B16
+	WORD $0x6ea0e5a1 // fcmgt v1, v13, v0
+	VMOV V1.B16, V2.B16
+	VBSL V0.B16, V13.B16, V2.B16
+	WORD $0x6eabe440 // fcmgt v0, v2, v11
+	VMOV V0.B16, V1.B16
+	VBSL V2.B16, V11.B16, V1.B16
+	WORD $0x6e2edc20 // fmul v0, v1, v14
+	WORD $0x4e21a802 // fcvtns v2, v0
+	WORD $0x4e21d840 // scvtf v0, v2
+	WORD $0x6e2fdc03 // fmul v3, v0, v15
+	WORD $0x4ea3d424 // fsub v4, v1, v3
+	WORD $0x6e30dc01 // fmul v1, v0, v16
+	WORD $0x4ea1d480 // fsub v0, v4, v1
+	WORD $0x6e20dd41 // fmul v1, v10, v0
+	WORD $0x4e31d423 // fadd v3, v1, v17
+	WORD $0x6e20dc61 // fmul v1, v3, v0
+	WORD $0x4e32d423 // fadd v3, v1, v18
+	WORD $0x6e20dc61 // fmul v1, v3, v0
+	WORD $0x4e33d423 // fadd v3, v1, v19
+	WORD $0x6e20dc61 // fmul v1, v3, v0
+	WORD $0x4e34d423 // fadd v3, v1, v20
+	WORD $0x6e20dc61 // fmul v1, v3, v0
+	WORD $0x4e35d423 // fadd v3, v1, v21
+	WORD $0x6e20dc61 // fmul v1, v3, v0
+	WORD $0x4e36d423 // fadd v3, v1, v22
+	WORD $0x6e20dc61 // fmul v1, v3, v0
+	WORD $0x4e36d420 // fadd v0, v1, v22
+	WORD $0x4f3f0441 // sshr #1 v1, v2
+	WORD $0x4f375423 // shl #23 v3, v1
+	WORD $0x4eb68464 // add v4, v3, v22
+	WORD $0x6e24dc03 // fmul v3, v0, v4
+	WORD $0x6ea18440 // sub v0, v2, v1
+	WORD $0x4f375401 // shl #23 v1, v0
+	WORD $0x4eb68420 // add v0, v1, v22
+	WORD $0x6e20dc61 // fmul v1, v3, v0
+	WORD $0x4e21d6c0 // fadd v0, v22, v1
+	WORD $0x4eb6d402 // fsub v2, v0, v22
+	WORD $0x4ea2d423 // fsub v3, v1, v2
+	WORD $0x6e20fc61 // fdiv v1, v3, v0
+	WORD $0x6eb78402 // sub v2, v0, v23
+	WORD $0x4f290443 // sshr #23 v3, v2
+	WORD $0x4e21d862 // scvtf v2, v3
+	WORD $0x6e2fdc44 // fmul v4, v2, v15
+	WORD $0x4f375465 // shl #23 v5, v3
+	WORD $0x6ea58403 // sub v3, v0, v5
+	WORD $0x4eb6d460 // fsub v0, v3, v22
+	WORD $0x4e20d483 // fadd v3, v4, v0
+	WORD $0x6e30dc44 // fmul v4, v2, v16
+	WORD $0x4e38d402 // fadd v2, v0, v24
+	WORD $0x6e22fc05 // fdiv v5, v0, v2
+	WORD $0x6e25dca2 // fmul v2, v5, v5
+	WORD $0x6e22df26 // fmul v6, v25, v2
+	WORD $0x4e3ad4c7 // fadd v7, v6, v26
+	WORD $0x6e22dce6 // fmul v6, v7, v2
+	WORD $0x4e3bd4c7 // fadd v7, v6, v27
+	WORD $0x6e22dce6 // fmul v6, v7, v2
+	WORD $0x4e3cd4c7 // fadd v7, v6, v28
+	WORD $0x6e27dc46 // fmul v6, v2, v7
+	WORD $0x4ea6d402 // fsub v2, v0, v6
+	WORD $0x6e22dca0 // fmul v0, v5, v2
+	WORD $0x4ea0d482 // fsub v2, v4, v0
+	WORD $0x4e22d460 // fadd v0, v3, v2
+	WORD $0x4e20d422 // fadd v2, v1, v0
+	MOVD $0x0, R9
+	VDUP R9, V0.S4
+	WORD $0x6ebde401 // fcmgt v1, v0, v29
+	MOVD $0x0, R9
+	VDUP R9, V0.S4
+	VMOV V1.B16, V3.B16
+	VBSL V29.B16, V0.B16, V3.B16
+	WORD $0x4e23d440 // fadd v0, v2, v3
+	VST1.P [V0.B16], 16(R0)
+	SUB $4, R4
+	B vectors
+vectorsDone:
+rest:
+	CMP $1, R4
+	BLT restDone
+	TBNZ $0, R5, 2(PC)
+	VLD1R.P 4(R1), [V29.S4]
+	VAND V29.B16, V12.B16, V0.B16
+	VEOR V29.B16, V0.B16, V1.B16
+	VEOR V1.B16, V12.B16, V0.B16
+	WORD $0x6ea0e5a1 // fcmgt v1, v13, v0
+	VMOV V1.B16, V2.B16
+	VBSL V0.B16, V13.B16, V2.B16
+	WORD $0x6eabe440 // fcmgt v0, v2, v11
+	VMOV V0.B16, V1.B16
+	VBSL V2.B16, V11.B16, V1.B16
+	WORD $0x6e2edc20 // fmul v0, v1, v14
+	WORD $0x4e21a802 // fcvtns v2, v0
+	WORD $0x4e21d840 // scvtf v0, v2
+	WORD $0x6e2fdc03 // fmul v3, v0, v15
+	WORD $0x4ea3d424 // fsub v4, v1, v3
+	WORD $0x6e30dc01 // fmul v1, v0, v16
+	WORD $0x4ea1d480 // fsub v0, v4, v1
+	WORD $0x6e20dd41 // fmul v1, v10, v0
+	WORD $0x4e31d423 // fadd v3, v1, v17
+	WORD $0x6e20dc61 // fmul v1, v3, v0
+	WORD $0x4e32d423 // fadd v3, v1, v18
+	WORD $0x6e20dc61 // fmul v1, v3, v0
+	WORD $0x4e33d423 // fadd v3, v1, v19
+	WORD $0x6e20dc61 // fmul v1, v3, v0
+	WORD $0x4e34d423 // fadd v3, v1, v20
+	WORD $0x6e20dc61 // fmul v1, v3, v0
+	WORD $0x4e35d423 // fadd v3, v1, v21
+	WORD $0x6e20dc61 // fmul v1, v3, v0
+	WORD $0x4e36d423 // fadd v3, v1, v22
+	WORD $0x6e20dc61 // fmul v1, v3, v0
+	WORD $0x4e36d420 // fadd v0, v1, v22
+	WORD $0x4f3f0441 // sshr #1 v1, v2
+	WORD $0x4f375423 // shl #23 v3, v1
+	WORD $0x4eb68464 // add v4, v3, v22
+	WORD $0x6e24dc03 // fmul v3, v0, v4
+	WORD $0x6ea18440 // sub v0, v2, v1
+	WORD $0x4f375401 // shl #23 v1, v0
+	WORD $0x4eb68420 // add v0, v1, v22
+	WORD $0x6e20dc61 // fmul v1, v3, v0
+	WORD $0x4e21d6c0 // fadd v0, v22, v1
+	WORD $0x4eb6d402 // fsub v2, v0, v22
+	WORD $0x4ea2d423 // fsub v3, v1, v2
+	WORD $0x6e20fc61 // fdiv v1, v3, v0
+	WORD $0x6eb78402 // sub v2, v0, v23
+	WORD $0x4f290443 // sshr #23 v3, v2
+	WORD $0x4e21d862 // scvtf v2, v3
+	WORD $0x6e2fdc44 // fmul v4, v2, v15
+	WORD $0x4f375465 // shl #23 v5, v3
+	WORD $0x6ea58403 // sub v3, v0, v5
+	WORD $0x4eb6d460 // fsub v0, v3, v22
+	WORD $0x4e20d483 // fadd v3, v4, v0
+	WORD $0x6e30dc44 // fmul v4, v2, v16
+	WORD $0x4e38d402 // fadd v2, v0, v24
+	WORD $0x6e22fc05 // fdiv v5, v0, v2
+	WORD $0x6e25dca2 // fmul v2, v5, v5
+	WORD $0x6e22df26 // fmul v6, v25, v2
+	WORD $0x4e3ad4c7 // fadd v7, v6, v26
+	WORD $0x6e22dce6 // fmul v6, v7, v2
+	WORD $0x4e3bd4c7 // fadd v7, v6, v27
+	WORD $0x6e22dce6 // fmul v6, v7, v2
+	WORD $0x4e3cd4c7 // fadd v7, v6, v28
+	WORD $0x6e27dc46 // fmul v6, v2, v7
+	WORD $0x4ea6d402 // fsub v2, v0, v6
+	WORD $0x6e22dca0 // fmul v0, v5, v2
+	WORD $0x4ea0d482 // fsub v2, v4, v0
+	WORD $0x4e22d460 // fadd v0, v3, v2
+	WORD $0x4e20d422 // fadd v2, v1, v0
+	MOVD $0x0, R9
+	VDUP R9, V0.S4
+	WORD $0x6ebde401 // fcmgt v1, v0, v29
+	MOVD $0x0, R9
+	VDUP R9, V0.S4
+	VMOV V1.B16, V3.B16
+	VBSL V29.B16, V0.B16, V3.B16
+	WORD $0x4e23d440 // fadd v0, v2, v3
+	FMOVS.P F0, 4(R0)
+	SUB $1, R4
+	B rest
+restDone:
+	RET
+
+TEXT ·boxMullerFloat32NEON(SB), NOSPLIT, $0-48
+	MOVD dst+0(FP), R0
+	MOVD n+32(FP), R4
+	MOVD repeated+40(FP), R5
+	MOVD a+8(FP), R1
+	VLD1R (R1), [V29.S4]
+	MOVD b+16(FP), R2
+	VLD1R (R2), [V30.S4]
+	MOVD $0xa5000000, R9
+	VDUP R9, V10.S4
+	MOVD $0x0, R9
+	VDUP R9, V11.S4
+	MOVD $0x3f800000, R9
+	VDUP R9, V12.S4
+	MOVD $0x3f3504f3, R9
+	VDUP R9, V13.S4
+	MOVD $0x3f318000, R9
+	VDUP R9, V14.S4
+	MOVD $0xb95e8083, R9
+	VDUP R9, V15.S4
+	MOVD $0x40000000, R9
+	VDUP R9, V16.S4
+	MOVD $0x3e638e39, R9
+	VDUP R9, V17.S4
+	MOVD $0x3e924925, R9
+	VDUP R9, V18.S4
+	MOVD $0x3ecccccd, R9
+	VDUP R9, V19.S4
+	MOVD $0x3f2aaaab, R9
+	VDUP R9, V20.S4
+	MOVD $0xc0000000, R9
+	VDUP R9, V21.S4
+	MOVD $0x30c90fdb, R9
+	VDUP R9, V22.S4
+	MOVD $0x2f309231, R9
+	VDUP R9, V23.S4
+	MOVD $0xb2d7322b, R9
+	VDUP R9, V24.S4
+	MOVD $0x3638ef1d, R9
+	VDUP R9, V25.S4
+	MOVD $0xb9500d01, R9
+	VDUP R9, V26.S4
+	MOVD $0x3c088889, R9
+	VDUP R9, V27.S4
+	MOVD $0xbe2aaaab, R9
+	VDUP R9, V28.S4
+vectors:
+	CMP $4, R4
+	BLT vectorsDone
+	TBNZ $0, R5, 2(PC)
+	VLD1.P 16(R1), [V29.B16]
+	TBNZ $1, R5, 2(PC)
+	VLD1.P 16(R2), [V30.B16]
+	WORD $0x6e2adfa0 // fmul v0, v29, v10
+	WORD $0x6eabe401 // fcmgt v1, v0, v11
+	VMOV V1.B16, V2.B16
+	VBSL V12.B16, V11.B16, V2.B16
+	WORD $0x4e20d441 // fadd v1, v2, v0
+	WORD $0x4ea2d423 // fsub v3, v1, v2
+	WORD $0x4ea3d402 // fsub v2, v0, v3
+	WORD $0x6e21fc40 // fdiv v0, v2, v1
+	WORD $0x6ead8422 // sub v2, v1, v13
+	WORD $0x4f290443 // sshr #23 v3, v2
+	WORD $0x4e21d862 // scvtf v2, v3
+	WORD $0x6e2edc44 // fmul v4, v2, v14
+	WORD $0x4f375465 // shl #23 v5, v3
+	WORD $0x6ea58423 // sub v3, v1, v5
+	WORD $0x4eacd461 // fsub v1, v3, v12
+	WORD $0x4e21d483 // fadd v3, v4, v1
+	WORD $0x6e2fdc44 // fmul v4, v2, v15
+	WORD $0x4e30d422 // fadd v2, v1, v16
+	WORD $0x6e22fc25 // fdiv v5, v1, v2
+	WORD $0x6e25dca2 // fmul v2, v5, v5
+	WORD $0x6e22de26 // fmul v6, v17, v2
+	WORD $0x4e32d4c7 // fadd v7, v6, v18
+	WORD $0x6e22dce6 // fmul v6, v7, v2
+	WORD $0x4e33d4c7 // fadd v7, v6, v19
+	WORD $0x6e22dce6 // fmul v6, v7, v2
+	WORD $0x4e34d4c7 // fadd v7, v6, v20
+	WORD $0x6e27dc46 // fmul v6, v2, v7
+	WORD $0x4ea6d422 // fsub v2, v1, v6
+	WORD $0x6e22dca1 // fmul v1, v5, v2
+	WORD $0x4ea1d482 // fsub v2, v4, v1
+	WORD $0x4e22d461 // fadd v1, v3, v2
+	WORD $0x4e21d402 // fadd v2, v0, v1
+	WORD $0x6e35dc40 // fmul v0, v2, v21
+	WORD $0x6ea1f801 // fsqrt v1, v0
+	WORD $0x4f2107c0 // sshr #31 v0, v30
+	VEOR V30.B16, V0.B16, V2.B16
+	WORD $0x6ea28600 // sub v0, v16, v2
+	WORD $0x4e21d802 // scvtf v2, v0
+	WORD $0x6e36dc40 // fmul v0, v2, v22
+	WORD $0x6e20dc02 // fmul v2, v0, v0
+	WORD $0x6e22dee3 // fmul v3, v23, v2
+	WORD $0x4e38d464 // fadd v4, v3, v24
+	WORD $0x6e22dc83 // fmul v3, v4, v2
+	WORD $0x4e39d464 // fadd v4, v3, v25
+	WORD $0x6e22dc83 // fmul v3, v4, v2
+	WORD $0x4e3ad464 // fadd v4, v3, v26
+	WORD $0x6e22dc83 // fmul v3, v4, v2
+	WORD $0x4e3bd464 // fadd v4, v3, v27
+	WORD $0x6e22dc83 // fmul v3, v4, v2
+	WORD $0x4e3cd464 // fadd v4, v3, v28
+	WORD $0x6e24dc43 // fmul v3, v2, v4
+	WORD $0x6e23dc02 // fmul v2, v0, v3
+	WORD $0x4e22d403 // fadd v3, v0, v2
+	WORD $0x6e23dc20 // fmul v0, v1, v3
+	VST1.P [V0.B16], 16(R0)
+	SUB $4, R4
+	B vectors
+vectorsDone:
+rest:
+	CMP $1, R4
+	BLT restDone
+	TBNZ $0, R5, 2(PC)
+	VLD1R.P 4(R1), [V29.S4]
+	TBNZ $1, R5, 2(PC)
+	VLD1R.P 4(R2), [V30.S4]
+	WORD $0x6e2adfa0 // fmul v0, v29, v10
+	WORD $0x6eabe401 // fcmgt v1, v0, v11
+	VMOV V1.B16, V2.B16
+	VBSL V12.B16, V11.B16, V2.B16
+	WORD $0x4e20d441 // fadd v1, v2, v0
+	WORD $0x4ea2d423 // fsub v3, v1, v2
+	WORD $0x4ea3d402 // fsub v2, v0, v3
+	WORD $0x6e21fc40 // fdiv v0, v2, v1
+	WORD $0x6ead8422 // sub v2, v1, v13
+	WORD $0x4f290443 // sshr #23 v3, v2
+	WORD $0x4e21d862 // scvtf v2, v3
+	WORD $0x6e2edc44 // fmul v4, v2, v14
+	WORD $0x4f375465 // shl #23 v5, v3
+	WORD $0x6ea58423 // sub v3, v1, v5
+	WORD $0x4eacd461 // fsub v1, v3, v12
+	WORD $0x4e21d483 // fadd v3, v4, v1
+	WORD $0x6e2fdc44 // fmul v4, v2, v15
+	WORD $0x4e30d422 // fadd v2, v1, v16
+	WORD $0x6e22fc25 // fdiv v5, v1, v2
+	WORD $0x6e25dca2 // fmul v2, v5, v5
+	WORD $0x6e22de26 // fmul v6, v17, v2
+	WORD $0x4e32d4c7 // fadd v7, v6, v18
+	WORD $0x6e22dce6 // fmul v6, v7, v2
+	WORD $0x4e33d4c7 // fadd v7, v6, v19
+	WORD $0x6e22dce6 // fmul v6, v7, v2
+	WORD $0x4e34d4c7 // fadd v7, v6, v20
+	WORD $0x6e27dc46 // fmul v6, v2, v7
+	WORD $0x4ea6d422 // fsub v2, v1, v6
+	WORD $0x6e22dca1 // fmul v1, v5, v2
+	WORD $0x4ea1d482 // fsub v2, v4, v1
+	WORD $0x4e22d461 // fadd v1, v3, v2
+	WORD $0x4e21d402 // fadd v2, v0, v1
+	WORD $0x6e35dc40 // fmul v0, v2, v21
+	WORD $0x6ea1f801 // fsqrt v1, v0
+	WORD $0x4f2107c0 // sshr #31 v0, v30
+	VEOR V30.B16, V0.B16, V2.B16
+	WORD $0x6ea28600 // sub v0, v16, v2
+	WORD $0x4e21d802 // scvtf v2, v0
+	WORD $0x6e36dc40 // fmul v0, v2, v22
+	WORD $0x6e20dc02 // fmul v2, v0, v0
+	WORD $0x6e22dee3 // fmul v3, v23, v2
+	WORD $0x4e38d464 // fadd v4, v3, v24
+	WORD $0x6e22dc83 // fmul v3, v4, v2
+	WORD $0x4e39d464 // fadd v4, v3, v25
+	WORD $0x6e22dc83 // fmul v3, v4, v2
+	WORD $0x4e3ad464 // fadd v4, v3, v26
+	WORD $0x6e22dc83 // fmul v3, v4, v2
+	WORD $0x4e3bd464 // fadd v4, v3, v27
+	WORD $0x6e22dc83 // fmul v3, v4, v2
+	WORD $0x4e3cd464 // fadd v4, v3, v28
+	WORD $0x6e24dc43 // fmul v3, v2, v4
+	WORD $0x6e23dc02 // fmul v2, v0, v3
+	WORD $0x4e22d403 // fadd v3, v0, v2
+	WORD $0x6e23dc20 // fmul v0, v1, v3
+	FMOVS.P F0, 4(R0)
+	SUB $1, R4
+	B rest
+restDone:
+	RET
+
 TEXT ·tile1x1Float32NEON(SB), NOSPLIT, $0-8
 	MOVD job+0(FP), R0
 	MOVD $0, R1

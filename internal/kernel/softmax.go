@@ -5,6 +5,7 @@ import (
 	"math"
 	"slices"
 
+	"github.com/lockstep/lockstep/internal/elementary"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -144,7 +145,7 @@ func softmax[T float](ctx context.Context, out, x *tensor.Tensor, logarithm bool
 	eachSoftmax(ctx, results, elements[T](x), lastAxis(x), func(index int, row, exponentials []T, largest T, sum float64) {
 		dst := results[index*len(row):][:len(row)]
 		if logarithm {
-			logSum := T(math.Log(sum))
+			logSum := T(elementary.Log(sum))
 			for i, value := range row {
 				dst[i] = value - largest - logSum
 			}
@@ -163,7 +164,7 @@ func crossEntropy[T float](ctx context.Context, out, logits, labels *tensor.Tens
 		eachSoftmax(ctx, nil, rows, len(rows)/len(classes), func(i int, row, _ []T, largest T, sum float64) {
 			switch certain := certainClass(row, largest); certain {
 			case -1:
-				losses[i] = T(math.Log(sum)) - (row[classes[i]] - largest)
+				losses[i] = T(elementary.Log(sum)) - (row[classes[i]] - largest)
 			case classes[i]:
 				losses[i] = 0
 			default:

@@ -27,8 +27,10 @@ const (
 	toFloat
 	addInt
 	subInt
-	halveInt   // rounding down
-	toExponent // shifts an integer to where a float32 has its exponent
+	halveInt     // rounding down
+	toExponent   // shifts an integer to where a float32 has its exponent
+	fromExponent // shifts it back, with its sign
+	spreadSign   // copies the sign to every bit
 )
 
 // A term is a node of a formula. Each instruction set has its own way to compute one.
@@ -42,6 +44,9 @@ type term struct {
 func (op opcode) of(in ...*term) *term { return &term{op: op, in: in} }
 
 func number(value float64) *term { return &term{op: constant, value: value} }
+
+// integer is a constant for 32-bit lanes, whose bits must not be those of a NaN.
+func integer(value uint32) *term { return number(float64(math.Float32frombits(value))) }
 
 func (t *term) bits(p precision) uint64 {
 	return choose(p, uint64(math.Float32bits(float32(t.value))), math.Float64bits(t.value))
@@ -102,6 +107,8 @@ func formulas(p precision) (all []formula) {
 		unary("Relu", false, func(x *term) *term { return zeroWhere(less, x, 0, x) }),
 		unary("FlushDenormals", false, func(x *term) *term { return zeroWhere(less, abs(x), choose(p, 0x1p-126, 0x1p-1022), x) }),
 		unary("Exp", true, exp), unary("Sigmoid", true, sigmoid), unary("Tanh", true, tanh), unary("Erf", true, erf),
+		unary("Log", true, logarithm), unary("Softplus", true, softplus),
+		{op: "boxMuller", operands: 2, singleOnly: true, compute: func(x []*term) *term { return normal(x[0], x[1]) }},
 	} {
 		if p == single || !f.singleOnly {
 			all = append(all, f)
@@ -136,20 +143,58 @@ func polynomial(x *term, coefficients ...float64) *term {
 	return sum
 }
 
-// The rest take the steps of their namesakes in kernel/functions.go, which explains them.
+// The rest take the steps of their namesakes in kernel/functions.go and kernel/random.go, which explain them.
+
+const (
+	ln2High = 355.0 / 512
+	ln2Low  = math.Ln2 - ln2High
+)
 
 func exp(x *term) *term {
-	const ln2High = 355.0 / 512
 	lowest := number(-104)
 	r := atMost(pick.of(less.of(x, lowest), lowest, x), 89)
 	n := toInt.of(mul.of(r, number(math.Log2E)))
 	whole, half := toFloat.of(n), halveInt.of(n)
-	r = sub.of(sub.of(r, mul.of(whole, number(ln2High))), mul.of(whole, number(math.Ln2-ln2High)))
+	r = sub.of(sub.of(r, mul.of(whole, number(ln2High))), mul.of(whole, number(ln2Low)))
 	series := polynomial(r, 1.0/5040, 1.0/720, 1.0/120, 1.0/24, 1.0/6, 1.0/2, 1, 1)
 	for _, exponent := range []*term{half, subInt.of(n, half)} {
 		series = mul.of(series, addInt.of(toExponent.of(exponent), number(1)))
 	}
 	return series
+}
+
+func logarithm(x *term) *term {
+	denormal := less.of(x, number(0x1p-126))
+	scaled := pick.of(denormal, mul.of(x, number(0x1p23)), x)
+	result := logOfScaled(scaled, pick.of(denormal, number(23), number(0)))
+	result = pick.of(less.of(x, number(math.Inf(1))), result, x)
+	result = pick.of(less.of(x, number(0)), number(math.NaN()), result)
+	return pick.of(equal.of(x, number(0)), number(math.Inf(-1)), result)
+}
+
+// logOfScaled takes nil for a scale of 0.
+func logOfScaled(x, scale *term) *term {
+	n := fromExponent.of(subInt.of(x, number(math.Sqrt2/2)))
+	f := sub.of(subInt.of(x, toExponent.of(n)), number(1))
+	s := div.of(f, add.of(f, number(2)))
+	square := mul.of(s, s)
+	tail := mul.of(square, polynomial(square, 2.0/9, 2.0/7, 2.0/5, 2.0/3))
+	whole := toFloat.of(n)
+	if scale != nil {
+		whole = sub.of(whole, scale)
+	}
+	small := sub.of(mul.of(whole, number(ln2Low)), mul.of(s, sub.of(f, tail)))
+	return add.of(add.of(mul.of(whole, number(ln2High)), f), small)
+}
+
+func logOfSum(a, b *term) *term {
+	sum := add.of(a, b)
+	lost := sub.of(b, sub.of(sum, a))
+	return add.of(div.of(lost, sum), logOfScaled(sum, nil))
+}
+
+func softplus(x *term) *term {
+	return add.of(logOfSum(number(1), exp(neg(abs(x)))), zeroWhere(less, x, 0, x))
 }
 
 func sigmoid(x *term) *term {
@@ -171,4 +216,20 @@ func erf(x *term) *term {
 	near := add.of(a, mul.of(a, polynomial(mul.of(a, a),
 		7.8537734e-05, -0.00080101687, 0.005188325, -0.026853811, 0.112835854, -0.37612626, 0.12837917)))
 	return or.of(pick.of(less.of(a, number(1)), near, far), signOf(x))
+}
+
+func normal(distance, angle *term) *term {
+	step := mul.of(distance, number(-0x1p-53))
+	end := pick.of(less.of(number(0), step), number(0), number(1))
+	radius := sqrt.of(mul.of(logOfSum(end, step), number(-2)))
+	return mul.of(radius, cosOfTurn(angle))
+}
+
+func cosOfTurn(angle *term) *term {
+	const quarterTurn = 1 << 30
+	magnitude := xor.of(angle, spreadSign.of(angle))
+	x := mul.of(toFloat.of(subInt.of(integer(quarterTurn), magnitude)), number(math.Pi/2/quarterTurn))
+	square := mul.of(x, x)
+	series := polynomial(square, 1.0/6227020800, -1.0/39916800, 1.0/362880, -1.0/5040, 1.0/120, -1.0/6)
+	return add.of(x, mul.of(x, mul.of(square, series)))
 }

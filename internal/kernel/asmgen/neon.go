@@ -67,6 +67,7 @@ var (
 		less: fcmgt, lessEqual: {"fcmge", 0x6e20e400}, equal: {"fcmeq", 0x4e20e400},
 		toInt: {"fcvtns", 0x4e21a800}, toFloat: {"scvtf", 0x4e21d800}, addInt: {"add", 0x4ea08400}, subInt: {"sub", 0x6ea08400},
 		halveInt: {"sshr #1", 0x4f3f0400}, toExponent: {"shl #23", 0x4f375400},
+		fromExponent: {"sshr #23", 0x4f290400}, spreadSign: {"sshr #31", 0x4f210400},
 	}
 	bitwise = map[opcode]string{and: "VAND", or: "VORR", xor: "VEOR"}
 	bic     = encoding{"bic", 0x4e601c00}

@@ -116,6 +116,10 @@ func (x x86) emit(t *term, p precision, values map[*term]reg.Register) reg.Regis
 		VPSRAD(U8(1), in[0], out)
 	case toExponent:
 		VPSLLD(U8(23), in[0], out)
+	case fromExponent:
+		VPSRAD(U8(23), in[0], out)
+	case spreadSign:
+		VPSRAD(U8(31), in[0], out)
 	default:
 		map[opcode]func(...Op){
 			add: choose(p, VADDPS, VADDPD), sub: choose(p, VSUBPS, VSUBPD), mul: choose(p, VMULPS, VMULPD), div: choose(p, VDIVPS, VDIVPD),
