@@ -4,6 +4,7 @@ import (
 	"context"
 	"math"
 
+	"github.com/lockstep/lockstep/internal/elementary"
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/tensor"
@@ -74,7 +75,7 @@ func newAdam(ctx context.Context, variables []*variable.Variable, decoupled bool
 		one := ops.Fill(s, tensor.Float64, 1)
 		u.state[steps].AssignAdd(s, one)
 		correction := func(beta float64) ops.Handle { // 1 - betaᵗ, which float32 would get wrong in its fifth digit
-			return ops.Cast(s, ops.Sub(s, one, ops.Exp(s, ops.Scale(s, u.state[steps].Read(s), math.Log(beta)))), g.DType())
+			return ops.Cast(s, ops.Sub(s, one, ops.Exp(s, ops.Scale(s, u.state[steps].Read(s), elementary.Log(beta)))), g.DType())
 		}
 		descent, deviation := ops.Div(s, u.descent, correction(c.beta1)), ops.Sqrt(s, correction(c.beta2))
 		m := u.average(mean, c.beta1, ops.Mul(s, u.number(1-c.beta1), g))

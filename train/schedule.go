@@ -1,6 +1,10 @@
 package train
 
-import "math"
+import (
+	"math"
+
+	"github.com/lockstep/lockstep/internal/elementary"
+)
 
 // A Schedule gives the learning rate of each step, counted from 0.
 type Schedule func(step int) float64
@@ -11,7 +15,7 @@ func Constant(rate float64) Schedule { return func(int) float64 { return rate } 
 // Cosine lowers the rate along half a cosine, to reach 0 after the given number of steps and stay there.
 func Cosine(rate float64, steps int) Schedule {
 	return func(step int) float64 {
-		return rate * (1 + math.Cos(math.Pi*float64(min(step, steps))/length(steps))) / 2
+		return rate * (1 + elementary.CosPi(float64(min(step, steps))/length(steps))) / 2
 	}
 }
 
