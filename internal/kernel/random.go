@@ -4,8 +4,8 @@ import (
 	"context"
 	"math"
 
+	"github.com/lockstep/lockstep/internal/cores"
 	"github.com/lockstep/lockstep/internal/elementary"
-	"github.com/lockstep/lockstep/internal/spin"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -34,7 +34,7 @@ func draw[T float](ctx context.Context, out []T, key philoxKey, position uint64,
 		drawPart(ctx, out, key, position, convert)
 		return
 	}
-	spin.Share(ceilDiv(len(out), maxRun), func(part int) {
+	cores.Share(ctx, ceilDiv(len(out), maxRun), func(part int) {
 		start := part * maxRun
 		stop := min(start+maxRun, len(out))
 		drawPart(ctx, out[start:stop], key, position+uint64(start), convert)
