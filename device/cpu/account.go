@@ -49,7 +49,12 @@ func (p *pool) charge(size uint64) error {
 		return errPastTheLimit(size, first.inUse.Load(), first.limit)
 	}
 	for i, payer := range p.payers {
-		if err := payer.charge(partOf(int64(size), i, len(p.payers))); err != nil {
+		part := partOf(int64(size), i, len(p.payers))
+		err := payer.charge(part)
+		if err != nil && payer.dropPacked() {
+			err = payer.charge(part)
+		}
+		if err != nil {
 			p.refund(int64(size), i)
 			return err
 		}
@@ -91,17 +96,32 @@ func (a *account) allPools() []*pool {
 	return a.pools
 }
 
-// idle returns the account's part of what its pools keep for reuse.
-func (a *account) idle() (bytes int64) {
+// dropPacked gives up the packed copies that the account pays for, and reports whether there were any.
+func (a *account) dropPacked() (dropped bool) {
 	for _, p := range a.allPools() {
-		idle := p.idleBytes()
+		dropped = p.packed.dropAll() || dropped
+	}
+	return dropped
+}
+
+// share returns the account's part of some bytes of each of its pools.
+func (a *account) share(bytesOf func(*pool) int64) (bytes int64) {
+	for _, p := range a.allPools() {
+		whole := bytesOf(p)
 		for i, payer := range p.payers {
 			if payer == a {
-				bytes += partOf(idle, i, len(p.payers))
+				bytes += partOf(whole, i, len(p.payers))
 			}
 		}
 	}
 	return bytes
+}
+
+func (a *account) idle() int64 { return a.share((*pool).idleBytes) }
+
+func (a *account) stats() MemoryStats {
+	packed := a.share(func(p *pool) int64 { return p.packed.bytes.Load() })
+	return MemoryStats{max(a.inUse.Load()-packed, 0), a.idle() + packed, a.limit}
 }
 
 // balance keeps what is idle within the limit too, once a pool has grown. A pool by itself sees to that already.

@@ -21,7 +21,8 @@ type block struct {
 	tensor     *tensor.Tensor    // memory, as typ
 	scratch    [4]*tensor.Tensor // for the arguments of the kernel that writes the block
 	frame      *frame            // of the call whose arena it last was
-	resident   buffer            // see residentBuffer
+	popularity popularity
+	resident   buffer // see residentBuffer
 }
 
 // take returns a block whose tensor has the given type.
@@ -73,6 +74,7 @@ func (b *block) isWritable(in *pool) bool { return b.pool == in && !b.adopted }
 func (b *block) release() {
 	if b != nil && b.references.Add(-1) == 0 {
 		defer b.loan.Release()
+		b.forgetPacked()
 		b.pool.put(b)
 	}
 }

@@ -36,7 +36,7 @@ func (p *program) fuseChains(lane []*instruction) (order []*instruction) {
 			continue
 		}
 		// Taking in one large operand after another, as a running sum does, would keep them all alive at once.
-		hoards := slices.ContainsFunc(link.Operands, func(o kernel.Place) bool { return o.Layout == kernel.Whole && ahead[o.Index] })
+		hoards := slices.ContainsFunc(link.Operands, func(o kernel.Place) bool { return o.Spacing == kernel.Whole && ahead[o.Index] })
 		if open == nil || hoards || open.chain.Length != length || len(open.nodes) == maxLinks || cmp.Or(period, open.chain.Period) != cmp.Or(open.chain.Period, period) {
 			closeChain()
 			open = &instruction{chain: &kernel.Chain{Length: length}}
@@ -71,9 +71,9 @@ func (p *program) linkOf(in *instruction) (link kernel.Link, length, period int)
 		switch {
 		case own == length:
 		case own == 1:
-			place.Layout = kernel.Single
+			place.Spacing = kernel.Single
 		case own <= kernel.MaxPeriod && isTail(t.Shape(), result.Shape()) && cmp.Or(period, own) == own:
-			place.Layout, period = kernel.Repeating, own
+			place.Spacing, period = kernel.Repeating, own
 		default:
 			return link, 0, 0
 		}
@@ -107,7 +107,7 @@ func (p *program) finishChain(in *instruction) map[int]int {
 		var done []int
 		for j, place := range link.Operands {
 			if temporary, ok := temporaryOf[place.Index]; ok {
-				link.Operands[j].Layout, link.Operands[j].Index = kernel.Temporary, temporary
+				link.Operands[j].Spacing, link.Operands[j].Index = kernel.Temporary, temporary
 				if readsLeft[place.Index]--; readsLeft[place.Index] == 0 {
 					done = append(done, temporary)
 				}
@@ -121,7 +121,7 @@ func (p *program) finishChain(in *instruction) map[int]int {
 				spare, in.chain.Temporaries = append(spare, in.chain.Temporaries), in.chain.Temporaries+1
 			}
 			temporaryOf[result], spare = spare[len(spare)-1], spare[:len(spare)-1]
-			link.Result.Layout, link.Result.Index = kernel.Temporary, temporaryOf[result]
+			link.Result.Spacing, link.Result.Index = kernel.Temporary, temporaryOf[result]
 		}
 		spare = append(spare, done...)
 	}

@@ -87,14 +87,12 @@ func Devices(n int, options ...Option) []customdevice.Device {
 // Memory that several devices share counts for each in equal parts.
 type MemoryStats struct {
 	InUse  int64 // by live buffers
-	Pooled int64 // kept for reuse
+	Pooled int64 // kept for reuse: free memory, and packed copies of weights
 	Limit  int64
 }
 
 // Memory returns the device's current use of memory.
-func (d *Device) Memory() MemoryStats {
-	return MemoryStats{d.account.inUse.Load(), d.account.idle(), d.account.limit}
-}
+func (d *Device) Memory() MemoryStats { return d.account.stats() }
 
 // Name implements [customdevice.Device].
 func (d *Device) Name() customdevice.Name { return d.name }
@@ -169,8 +167,22 @@ func (d *Device) executeBuiltIn(ctx context.Context, site *customdevice.Site, op
 		return nil, customdevice.ErrDeclined
 	}
 	return d.compute(ctx, op.Results, operands, d.residentBuffer, func(ctx context.Context, in, out []*tensor.Tensor) error {
+		if op.Record.Transposes != nil {
+			return d.multiply(ctx, site, op, operands, in, out)
+		}
 		return op.Record.Kernel(ctx, driver.KernelSite(site), ir.Attrs(op.Attrs), in, out)
 	})
+}
+
+// multiply is the kernel of a product of matrices, which may find the right one packed.
+func (d *Device) multiply(ctx context.Context, site *customdevice.Site, op *driver.Op, operands []customdevice.Buffer, in, out []*tensor.Tensor) error {
+	weight, err := d.open(ctx, operands[1])
+	if err != nil {
+		return err
+	}
+	left, right := op.Record.Transposes(ir.Attrs(op.Attrs))
+	factors := []kernel.Factor{kernel.FactorOf(kernel.ViewOf(in[0]), left), kernel.FactorOf(kernel.ViewOf(in[1]), right)}
+	return multiply(ctx, site, out, factors, weight.block, kernel.Epilogue{})
 }
 
 // compute allocates the results, and has a kernel fill them.

@@ -105,6 +105,7 @@ func (p *pending) run(ctx context.Context) error {
 			from = &p.inputs[donor]
 		}
 		results[output], *from = *from, nil
+		results[output].forgetPacked()
 		results[output].retype(p.promises[output].typ)
 		p.arrays = append(p.arrays, results[output].tensor.Bytes())
 	}

@@ -34,6 +34,8 @@ type pool struct {
 	payers []*account // of one device, or of those that share it
 	limit  int64      // the most that they can pay for
 
+	packed packedCopies
+
 	mu     sync.Mutex // guards the rest; taken before the heap's
 	free   [classCount]*block
 	heap   *memory.Heap // nil until it is needed
@@ -169,6 +171,7 @@ func (p *pool) giveWay(size int) {
 
 // close returns all memory that is idle, or becomes so. Buffers that are still held keep theirs.
 func (p *pool) close() {
+	p.packed.dropAll()
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.closed = true

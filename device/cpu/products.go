@@ -5,69 +5,34 @@ import (
 	"slices"
 
 	"github.com/lockstep/lockstep/customdevice"
-	"github.com/lockstep/lockstep/internal/catalog"
 	"github.com/lockstep/lockstep/internal/ir"
 	"github.com/lockstep/lockstep/internal/kernel"
 	"github.com/lockstep/lockstep/tensor"
 )
 
-// soleReaders returns, for each storage that only one instruction needs, that instruction.
-func (p *program) soleReaders() map[int]*instruction {
-	readers := map[int]*instruction{}
-	for _, in := range p.instructions {
-		for _, s := range in.reads {
-			if p.storages[s].readers == 1 && !p.storages[s].output {
-				readers[s] = in
-			}
-		}
-	}
-	return readers
+// A product is an instruction that multiplies matrices. Its operands are the factors, and then any bias.
+type product struct {
+	// factors are a left one for each result, and then the right one. Those of a sum are left and right in turn.
+	factors []kernel.Layout
+	sum     bool // the results are the sum of the products, and perhaps a scalar that is finite if that is
+	weight  int  // the input that is all of the right factor, or -1
 }
 
-// fuseEpilogues has a product or a convolution add its bias and apply its ReLU while each tile is still in registers.
-func (p *program) fuseEpilogues() {
-	readers, absorbed := p.soleReaders(), map[*instruction]bool{}
-	for _, product := range p.instructions {
-		if product.record.Product == nil || absorbed[product] || len(product.nodes) > 1 {
+// describeProducts gives each product of matrices its factors.
+func (p *program) describeProducts() {
+	for _, in := range p.instructions {
+		if in.record.Transposes == nil {
 			continue
 		}
-		result := p.types[product.out[0]].Shape()
-		fused, last := *product, product
-		absorb := func(next *instruction) {
-			fused.nodes, fused.writes = append(fused.nodes, next.nodes...), next.writes
-			absorbed[last], last = true, next
+		left, right := in.record.Transposes(ir.Attrs(in.attrs))
+		in.product = &product{weight: -1}
+		for i, transposed := range []bool{left, right} {
+			in.product.factors = append(in.product.factors, kernel.FactorOf(kernel.View{Layout: p.layoutOf(in, i)}, transposed).Layout)
 		}
-		if add := readers[last.writes[0]]; add != nil && add.is(kernel.Add) && len(add.nodes) == 1 {
-			bias := 1 - slices.Index(add.reads, last.writes[0])
-			if sum := p.types[add.out[0]].Shape(); sum.Equal(result) && p.types[add.in[1-bias]].Shape().Equal(result) &&
-				p.types[add.in[bias]].Shape().Equal(result[len(result)-1:]) {
-				fused.in, fused.reads = append(slices.Clone(fused.in), add.in[bias]), append(slices.Clone(fused.reads), add.reads[bias])
-				absorb(add)
-			}
-		}
-		if next := readers[last.writes[0]]; next != nil && next.is(kernel.Relu) && p.types[next.out[0]].Shape().Equal(result) {
-			fused.relu = true
-			absorb(next)
-		}
-		if last != product {
-			fused.out, fused.kernel = last.out, withEpilogue(product.record.Product, fused.relu)
-			*last = fused // in the last one's place, where the bias is ready
+		if _, skipped := in.layouts[1]; !skipped && p.under(in.in[1]).input() {
+			in.product.weight = in.reads[1]
 		}
 	}
-	p.instructions = slices.DeleteFunc(p.instructions, func(in *instruction) bool { return absorbed[in] })
-}
-
-func withEpilogue(product catalog.Product, relu bool) customdevice.Kernel {
-	return func(ctx context.Context, _ customdevice.Site, attrs customdevice.Attrs, in, out []*tensor.Tensor) error {
-		return product(ctx, ir.Attrs(attrs), out[0], in[0], in[1], epilogueOf(in[2:], relu))
-	}
-}
-
-func epilogueOf(bias []*tensor.Tensor, relu bool) kernel.Epilogue {
-	if len(bias) == 0 {
-		return kernel.Epilogue{Relu: relu}
-	}
-	return kernel.Epilogue{Bias: bias[0], Relu: relu}
 }
 
 // stackProducts turns the members' products with one mirrored matrix into one product of all their rows, which reads and
@@ -75,61 +40,80 @@ func epilogueOf(bias []*tensor.Tensor, relu bool) kernel.Epilogue {
 func (p *program) stackProducts() {
 	replaced := map[*instruction]*instruction{}
 	for i := 0; i+p.members <= len(p.instructions); i++ {
-		products := p.instructions[i:][:p.members]
-		if !p.canStack(products) {
+		each := p.instructions[i:][:p.members]
+		if !p.canStack(each) {
 			continue
 		}
-		first := products[0]
-		stacked := &instruction{nodes: first.nodes, record: first.record, member: everyone}
-		for _, product := range products {
-			stacked.in, stacked.out = append(stacked.in, product.in[0]), append(stacked.out, product.out[0])
-			stacked.reads, stacked.writes = append(stacked.reads, product.reads...), append(stacked.writes, product.writes...)
-			replaced[product] = nil
+		first := each[0]
+		stacked := &instruction{nodes: first.nodes, record: first.record, member: everyone, relu: first.relu}
+		var factors []kernel.Layout
+		for _, in := range each {
+			factors = append(factors, in.product.factors[0])
+			stacked.in, stacked.out = append(stacked.in, in.in[0]), append(stacked.out, in.out[0])
+			stacked.reads, stacked.writes = append(stacked.reads, in.reads...), append(stacked.writes, in.writes...)
+			replaced[in] = nil
 		}
 		stacked.in = append(stacked.in, first.in[1:]...)
-		stacked.kernel = stackedProduct(products)
+		stacked.product = &product{factors: append(factors, first.product.factors[1]), weight: first.product.weight}
 		replaced[first] = stacked
 	}
 	p.replace(replaced)
 }
 
-func (p *program) canStack(products []*instruction) bool {
-	first := products[0]
-	if first.member != 0 || first.record.Transposes == nil {
+func (p *program) canStack(each []*instruction) bool {
+	first := each[0]
+	if first.member != 0 || first.product == nil {
 		return false
 	}
-	transposeA, _ := first.record.Transposes(ir.Attrs(first.attrs))
-	right := p.under(first.in[1])
-	if transposeA || right.member != everyone || len(p.types[first.in[1]].Shape()) != 2 || right.size < largeBytes {
+	right := first.product.factors[1]
+	if len(right.Shape) != 2 || right.Shape.Len()*p.types[first.in[1]].DType.Size() < largeBytes {
 		return false
 	}
-	for member, product := range products {
-		if product.member != member || !slices.Equal(product.nodes, first.nodes) || !slices.Equal(product.reads[1:], first.reads[1:]) {
+	for member, in := range each {
+		if in.member != member || !slices.Equal(in.nodes, first.nodes) || !slices.Equal(in.reads[1:], first.reads[1:]) ||
+			!in.product.factors[1].Equal(right) {
 			return false
 		}
 	}
 	return true
 }
 
-// stackedProduct returns a kernel that takes each member's left operand, then the right one and any bias.
-func stackedProduct(products []*instruction) customdevice.Kernel {
-	_, transposeB := products[0].record.Transposes(ir.Attrs(products[0].attrs))
-	relu := products[0].relu
-	return func(ctx context.Context, _ customdevice.Site, _ customdevice.Attrs, in, out []*tensor.Tensor) error {
-		lefts, rest := in[:len(out)], in[len(out):]
-		return kernel.StackedMatMul(ctx, out, lefts, rest[0], transposeB, epilogueOf(rest[1:], relu))
+// multiply runs a product.
+func (f *frame) multiply(ctx context.Context, site *customdevice.Site, in *instruction, operands, out []*tensor.Tensor) error {
+	factors := make([]kernel.Factor, len(in.product.factors))
+	for i, layout := range in.product.factors {
+		factors[i].View = kernel.View{Tensor: operands[i], Layout: layout}
 	}
-}
-
-// sumOfProducts returns a kernel that takes both operands of each member in turn. It gives the sum and, if there is a
-// second result, whether that is finite.
-func sumOfProducts(products []*instruction) customdevice.Kernel {
-	transposeA, transposeB := products[0].record.Transposes(ir.Attrs(products[0].attrs))
-	return func(ctx context.Context, _ customdevice.Site, _ customdevice.Attrs, in, out []*tensor.Tensor) error {
-		finite, err := kernel.SumOfMatMuls(ctx, out[0], in, transposeA, transposeB, len(out) > 1)
+	if in.product.sum {
+		finite, err := kernel.SumOfMatMuls(ctx, out[0], factors, len(out) > 1)
 		if len(out) > 1 {
 			kernel.MarkFinite(out[1], finite)
 		}
 		return err
 	}
+	var weight *block
+	if in.product.weight >= 0 {
+		weight = f.external[in.product.weight].block
+	}
+	return multiply(ctx, site, out, factors, weight, epilogueOf(operands[len(factors):], in.relu))
+}
+
+// multiply takes a left factor for each result and then the right one, which is all of weight unless that is nil.
+func multiply(ctx context.Context, site *customdevice.Site, out []*tensor.Tensor, factors []kernel.Factor, weight *block, epilogue kernel.Epilogue) error {
+	lefts, right := factors[:len(out)], factors[len(out)]
+	if weight != nil && right.Shape.Len() > 0 {
+		elements := 0
+		for _, t := range out {
+			elements += t.Len()
+		}
+		packed := weight.packedFor(ctx, site, elements/right.Shape[len(right.Shape)-1], right)
+		if packed != nil {
+			defer packed.release()
+			right.Packed = packed.memory
+		}
+	}
+	if len(out) == 1 {
+		return kernel.MatMul(ctx, out[0], lefts[0], right, epilogue)
+	}
+	return kernel.StackedMatMul(ctx, out, lefts, right, epilogue)
 }

@@ -63,9 +63,11 @@ type instruction struct {
 	reads   []int // storages
 	writes  []int
 
-	relu  bool          // of a product, whose third operand is its bias
-	sums  []summand     // of an all-reduce among the members
-	chain *kernel.Chain // in place of a kernel, with storages as its arrays
+	layouts map[int]kernel.Layout // by operand, where that is not its slot's elements in order
+	relu    bool                  // it is a product or a convolution that ends with one
+	sums    []summand             // of an all-reduce among the members
+	product *product              // in place of a kernel
+	chain   *kernel.Chain         // in place of a kernel, with storages as its arrays
 	// overwrites lists, for each storage that it writes, those that it reads and that may have the same memory.
 	overwrites map[int][]int
 }
@@ -82,6 +84,8 @@ func compile(g *customdevice.Graph, members lineup) *program {
 		return nil
 	}
 	p.fuseEpilogues()
+	p.skipCopies()
+	p.describeProducts()
 	if p.members > 1 {
 		p.stackProducts()
 		p.fuseSums()
@@ -102,7 +106,7 @@ func compile(g *customdevice.Graph, members lineup) *program {
 // forgetPlanning drops what only the compiler needs.
 func (p *program) forgetPlanning() {
 	for _, in := range p.staged() {
-		in.reads, in.writes, in.overwrites, in.sums = nil, nil, nil, nil
+		in.reads, in.writes, in.overwrites, in.sums, in.layouts = nil, nil, nil, nil, nil
 	}
 }
 

@@ -121,5 +121,8 @@ func (f *frame) execute(ctx context.Context, l *lane, site *customdevice.Site, i
 		l.arguments = append(l.arguments, f.tensors[v])
 	}
 	count := len(in.in)
+	if in.product != nil {
+		return f.multiply(ctx, site, in, l.arguments[:count], l.arguments[count:])
+	}
 	return in.kernel(ctx, *site, in.attrs, l.arguments[:count:count], l.arguments[count:])
 }

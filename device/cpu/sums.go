@@ -102,28 +102,29 @@ func (p *program) checkWhileSumming() {
 // sumWhileMultiplying reports whether a summand's terms are products that nothing else needs, as a weight's gradients
 // are. If so it replaces them by one instruction that adds them up block by block, so that none is ever whole.
 func (p *program) sumWhileMultiplying(s summand, makers map[int]*instruction, replaced map[*instruction]*instruction) bool {
-	var products []*instruction
+	fused := &instruction{member: everyone, out: []slot{s.total}, product: &product{sum: true}}
+	var each []*instruction
 	for member, term := range s.terms {
-		product, own := makers[p.storageOf[term]], p.under(term)
-		if product == nil || product.record.Transposes == nil || product.member != member || len(product.nodes) > 1 || own.readers > 1 || own.output {
+		in, own := makers[p.storageOf[term]], p.under(term)
+		if in == nil || in.product == nil || in.member != member || len(in.nodes) > 1 || own.readers > 1 || own.output {
 			return false
 		}
-		if t := p.types[product.out[0]]; len(t.Shape()) != 2 || !t.DType.IsFloat() || !t.Fits(p.types[s.total]) || own.size < largeBytes {
+		if t := p.types[in.out[0]]; len(t.Shape()) != 2 || !t.DType.IsFloat() || !t.Fits(p.types[s.total]) || own.size < largeBytes {
 			return false
 		}
-		products = append(products, product)
+		each = append(each, in)
 	}
-	fused := &instruction{nodes: products[0].nodes, record: products[0].record, member: everyone, out: []slot{s.total}}
+	for _, in := range each {
+		fused.in, fused.reads = append(fused.in, in.in...), append(fused.reads, in.reads...)
+		fused.product.factors = append(fused.product.factors, in.product.factors...)
+		replaced[in] = nil
+	}
 	if s.finite >= 0 {
 		fused.out = append(fused.out, s.finite)
 	}
-	for _, product := range products {
-		fused.in, fused.reads = append(fused.in, product.in...), append(fused.reads, product.reads...)
-		replaced[product] = nil
-	}
-	fused.writes = p.storagesOf(fused.out)
-	fused.kernel = sumOfProducts(products)
-	replaced[products[len(products)-1]] = fused
+	last := each[len(each)-1]
+	fused.nodes, fused.record, fused.writes = last.nodes, last.record, p.storagesOf(fused.out)
+	replaced[last] = fused
 	return true
 }
 

@@ -71,7 +71,7 @@ func (p *program) deferrable() (found []*instruction) {
 			} else if !derived {
 				source = none
 			}
-			if place.Layout == kernel.Whole && source != none && !slices.Contains(own, source) {
+			if place.Spacing == kernel.Whole && source != none && !slices.Contains(own, source) {
 				own = append(own, source)
 			}
 		}
@@ -154,7 +154,7 @@ func (p *program) rankDonors(u *update, written int, storages []int, lastRead ma
 func (u *update) renumber() {
 	storages := slices.Concat(u.inputs, u.outputs)
 	renumber := func(place *kernel.Place) {
-		if place.Layout != kernel.Temporary {
+		if place.Spacing != kernel.Temporary {
 			place.Index = slices.Index(storages, place.Index)
 		}
 	}

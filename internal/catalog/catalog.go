@@ -68,9 +68,11 @@ type Op struct {
 	Literal    bool       // its elements are in its attributes
 	Assigns    bool       // its result is a variable's next value
 
-	ChecksFinite bool                             // it asks only whether all elements of its operands are finite
-	Transposes   func(Attrs) (left, right bool)   // set for a product of matrices
-	Combines     func(Attrs) collective.Reduction // set for an all-reduce
+	ChecksFinite bool                                     // it asks only whether all elements of its operands are finite
+	Transposes   func(Attrs) (left, right bool)           // set for a product of matrices
+	Rearranges   func(Attrs, kernel.Layout) kernel.Layout // set if its result is some of its one operand's elements
+	Joins        func(Attrs) (axis int)                   // set if its result is its operands one after another
+	Combines     func(Attrs) collective.Reduction         // set for an all-reduce
 
 	// How it treats the examples of a batch, so that a loss which spans a micro-batch can be refused.
 	Follow func(f Flow) (axis int, combines bool)

@@ -24,7 +24,7 @@ func indexingOps() []Op {
 				kernel.Extract(out, in[0], axis, bound(attrs.Int("start"), in[0].Shape()[axis]))
 			}),
 			Gradient:   byOperand(func(b builder, c Backward, g Value) Value { return b.with("PadLike", c.Attrs, g, c.Operands[0]) }),
-			Infallible: true, Follow: alongOtherAxes,
+			Infallible: true, Rearranges: sliced, Follow: alongOtherAxes,
 		},
 		{
 			Name: "Pad", Doc: "a with zeros before and after it.", Operands: 1,
@@ -46,6 +46,7 @@ func indexingOps() []Op {
 		},
 		{
 			Name: "Concat", Doc: "The operands one after another.", Operands: Variadic, Attrs: axisOnly,
+			Joins: func(attrs Attrs) int { return attrs.Int("axis") },
 			Shape: single(concatenatedShape),
 			Kernel: total(func(attrs Attrs, out *tensor.Tensor, in []*tensor.Tensor) {
 				eachPart(out, in, checkedAxis(attrs, out), kernel.Insert)
@@ -103,6 +104,12 @@ func bound(position, length int) int {
 		return length + position
 	}
 	return position
+}
+
+func sliced(attrs Attrs, l kernel.Layout) kernel.Layout {
+	axis := (attrs.Int("axis") + len(l.Shape)) % len(l.Shape)
+	start, stop := bound(attrs.Int("start"), l.Shape[axis]), bound(attrs.Int("stop"), l.Shape[axis])
+	return l.Slice(axis, start, stop-start)
 }
 
 func slicedShape(attrs Attrs, t Type) (Type, error) {

@@ -1,6 +1,7 @@
 package catalog
 
 import (
+	"context"
 	"slices"
 
 	"github.com/lockstep/lockstep/internal/invalid"
@@ -11,7 +12,10 @@ import (
 
 // layoutOps rearrange or repeat all the elements of a value.
 func layoutOps() []Op {
-	broadcast := total(func(_ Attrs, out *tensor.Tensor, in []*tensor.Tensor) { kernel.Broadcast(out, in[0]) })
+	broadcast := func(ctx context.Context, _ ir.Site, _ Attrs, in, out []*tensor.Tensor) error {
+		kernel.Broadcast(ctx, out[0], in[0])
+		return nil
+	}
 	shapedBack := byOperand(func(b builder, c Backward, g Value) Value { return b.op("ReshapeLike", g, c.Operands[0]) })
 	return []Op{
 		{
@@ -33,10 +37,8 @@ func layoutOps() []Op {
 		}),
 		{
 			Name: "Transpose", Doc: "a with axis order[i] as axis i.", Operands: 1, Attrs: attrKinds{"order": ir.Ints},
-			Shape: single(transposedShape),
-			Kernel: total(func(attrs Attrs, out *tensor.Tensor, in []*tensor.Tensor) {
-				kernel.Transpose(out, in[0], attrs.Ints("order"))
-			}),
+			Shape:  single(transposedShape),
+			Kernel: copying(transposed), Rearranges: transposed,
 			Gradient: byOperand(func(b builder, c Backward, g Value) Value {
 				return b.with("Transpose", Attrs{"order": inverted(c.Attrs.Ints("order"))}, g)
 			}),
@@ -59,6 +61,18 @@ func layoutOps() []Op {
 		}, func(b builder, in []Value) Value {
 			return b.with("BroadcastTo", Attrs{"shape": []int(in[1].Shape())}, in[0])
 		}),
+	}
+}
+
+func transposed(attrs Attrs, l kernel.Layout) kernel.Layout { return l.Transpose(attrs.Ints("order")) }
+
+// copying returns the kernel of an op that only rearranges its operand.
+func copying(rearrange func(Attrs, kernel.Layout) kernel.Layout) Kernel {
+	return func(ctx context.Context, _ ir.Site, attrs Attrs, in, out []*tensor.Tensor) error {
+		from := kernel.ViewOf(in[0])
+		from.Layout = rearrange(attrs, from.Layout)
+		kernel.Copy(ctx, kernel.ViewOf(out[0]), from)
+		return nil
 	}
 }
 

@@ -14,8 +14,7 @@ func matMulOps() []Op {
 	return []Op{product(matMul, Op{
 		Name: "MatMul", Operands: 2, Attrs: attrKinds{"transpose_a": ir.Bool, "transpose_b": ir.Bool}, DTypes: takes(numbers),
 		Doc:   "The products of the matrices in the last two axes of a and b, each transposed first if asked. The other axes broadcast.",
-		Shape: single(productShape), Gradient: byOperand(leftFactor, rightFactor), Follow: followProduct,
-		Transposes: func(attrs Attrs) (left, right bool) { return attrs.Bool("transpose_a"), attrs.Bool("transpose_b") },
+		Shape: single(productShape), Gradient: byOperand(leftFactor, rightFactor), Follow: followProduct, Transposes: transposes,
 	})}
 }
 
@@ -29,7 +28,12 @@ func product(compute Product, op Op) Op {
 }
 
 func matMul(ctx context.Context, attrs Attrs, out, a, b *tensor.Tensor, epilogue kernel.Epilogue) error {
-	return kernel.MatMul(ctx, out, a, b, attrs.Bool("transpose_a"), attrs.Bool("transpose_b"), epilogue)
+	left, right := transposes(attrs)
+	return kernel.MatMul(ctx, out, kernel.FactorOf(kernel.ViewOf(a), left), kernel.FactorOf(kernel.ViewOf(b), right), epilogue)
+}
+
+func transposes(attrs Attrs) (left, right bool) {
+	return attrs.Bool("transpose_a"), attrs.Bool("transpose_b")
 }
 
 func productShape(attrs Attrs, in []Type) (Type, error) {

@@ -89,7 +89,7 @@ func TestLongSumsHaveTheSameBitsWithEveryVectorWidth(t *testing.T) {
 		hash.Write(cast[byte](fused[0]))
 	}
 	a, b, product := uniform(t, rng, 17, 5003), uniform(t, rng, 5003, 150), guarded(t, tensor.Float32, 17, 150)
-	same(product, func() error { return MatMul(t.Context(), product, a, b, false, false, Epilogue{}) })
+	same(product, func() error { return matMul(t.Context(), product, a, b, false, false, Epilogue{}) })
 	for _, c := range longConvolutions()[:6] {
 		x, w, g := uniform(t, rng, c.x...), uniform(t, rng, c.filters...), uniform(t, rng, c.out...)
 		dx, dw, y := x.Clone(), w.Clone(), g.Clone()
@@ -112,11 +112,11 @@ func TestALongProductHasTheSameBitsInAnyLayoutAndWithItsEpilogue(t *testing.T) {
 	rng := rand.New(rand.NewPCG(13, 14))
 	a, b, bias := uniform(t, rng, m, k), uniform(t, rng, k, n), uniform(t, rng, n)
 	aT, bT := guarded(t, tensor.Float32, k, m), guarded(t, tensor.Float32, n, k)
-	Transpose(aT, a, []int{1, 0})
-	Transpose(bT, b, []int{1, 0})
+	Copy(t.Context(), ViewOf(aT), FactorOf(ViewOf(a), true).View)
+	Copy(t.Context(), ViewOf(bT), FactorOf(ViewOf(b), true).View)
 	forEachInstructionSet(t, func(t *testing.T) {
 		plain := guarded(t, tensor.Float32, m, n)
-		if err := MatMul(t.Context(), plain, a, b, false, false, Epilogue{}); err != nil {
+		if err := matMul(t.Context(), plain, a, b, false, false, Epilogue{}); err != nil {
 			t.Fatal(err)
 		}
 		want := floats(plain)
@@ -126,7 +126,7 @@ func TestALongProductHasTheSameBitsInAnyLayoutAndWithItsEpilogue(t *testing.T) {
 		for _, left := range []*tensor.Tensor{a, aT} {
 			for _, right := range []*tensor.Tensor{b, bT} {
 				out := guarded(t, tensor.Float32, m, n)
-				check(t, "a product", MatMul(t.Context(), out, left, right, left == aT, right == bT, Epilogue{bias, true}), out, want)
+				check(t, "a product", matMul(t.Context(), out, left, right, left == aT, right == bT, Epilogue{bias, true}), out, want)
 			}
 		}
 	})

@@ -58,9 +58,9 @@ func TestKernelsStopSoonAfterACancellationWithinOneExample(t *testing.T) {
 		"with NaNs":        func(ctx ctx) error { return Conv2D(ctx, result, image, nans, same(5), Epilogue{}) },
 		"input gradient":   func(ctx ctx) error { return Conv2DInputGradient(ctx, image, result, shallow, same(5)) },
 		"filter gradient":  func(ctx ctx) error { return Conv2DFilterGradient(ctx, shallow, result, image, same(5)) },
-		"tall product":     func(ctx ctx) error { return MatMul(ctx, of(1<<16, 32), tall, of(32, 32), false, false, Epilogue{}) },
-		"deep product":     func(ctx ctx) error { return MatMul(ctx, of(32, 32), wide, tall, false, false, Epilogue{}) },
-		"wide product":     func(ctx ctx) error { return MatMul(ctx, of(32, 1<<16), of(32, 32), wide, false, false, Epilogue{}) },
+		"tall product":     func(ctx ctx) error { return matMul(ctx, of(1<<16, 32), tall, of(32, 32), false, false, Epilogue{}) },
+		"deep product":     func(ctx ctx) error { return matMul(ctx, of(32, 32), wide, tall, false, false, Epilogue{}) },
+		"wide product":     func(ctx ctx) error { return matMul(ctx, of(32, 1<<16), of(32, 32), wide, false, false, Epilogue{}) },
 
 		"max pool":              func(ctx ctx) error { return MaxPool2D(ctx, result, chosen, image, same(15)) },
 		"max pool gradient":     func(ctx ctx) error { return MaxPool2DGradient(ctx, image, result, chosen, same(15)) },

@@ -26,20 +26,20 @@ type Link struct {
 
 // A Place is where a link finds or leaves elements.
 type Place struct {
-	Layout Layout
-	Index  int // among the temporaries, or else among the arrays
-	DType  tensor.DType
+	Spacing Spacing
+	Index   int // among the temporaries, or else among the arrays
+	DType   tensor.DType
 }
 
-// A Layout says how a place's elements line up with the chain's.
-type Layout uint8
+// A Spacing says how a place's elements line up with the chain's.
+type Spacing uint8
 
-// The layouts.
+// The spacings.
 const (
-	Whole     Layout = iota // one for each
-	Single                  // one for all
-	Repeating               // the period's, again and again
-	Temporary               // only those of the current stretch
+	Whole     Spacing = iota // one for each
+	Single                   // one for all
+	Repeating                // the period's, again and again
+	Temporary                // only those of the current stretch
 )
 
 // MaxPeriod is the longest period that fits a stretch.
@@ -51,17 +51,27 @@ func (op Op) MayFail(result tensor.DType) bool { return op == Div && !result.IsF
 // Run computes the chain on the arrays that its places name. It stops when ctx ends.
 func (c *Chain) Run(ctx context.Context, arrays [][]byte) error {
 	stretch := MaxPeriod / max(c.Period, 1) * max(c.Period, 1)
-	span := maxRun / stretch * stretch
-	if c.Length <= span {
+	if c.Length <= leastSpan {
 		c.runSpan(arrays, stretch, 0, c.Length)
 		return nil
 	}
+	span := roundUp(spanOf(ctx, c.Length), stretch)
 	cores.Share(ctx, ceilDiv(c.Length, span), func(part int) {
 		if ctx.Err() == nil {
 			c.runSpan(arrays, stretch, part*span, min((part+1)*span, c.Length))
 		}
 	})
 	return ctx.Err()
+}
+
+// leastSpan is the most elements of an elementwise loop that are not worth another core.
+const leastSpan = maxRun / 2
+
+// spanOf returns the length of the parts of a long loop: about maxRun at most, and as many for each core.
+func spanOf(ctx context.Context, length int) int {
+	parts := ceilDiv(length, maxRun)
+	threads := min(cores.Threads(ctx), ceilDiv(length, leastSpan))
+	return ceilDiv(length, roundUp(parts, threads))
 }
 
 // A cursor walks a place from stretch to stretch.
@@ -83,7 +93,7 @@ func (c *Chain) runSpan(arrays [][]byte, stretch, start, stop int) {
 	defer w.release()
 	temporaries, copies := w.area(forPartials, c.Temporaries*room), w.area(forLeft, min(c.Period, 1)*3*len(c.Links)*room)
 	bind := func(p Place) cursor {
-		switch p.Layout {
+		switch p.Spacing {
 		case Whole:
 			return cursor{arrays[p.Index][:c.Length*p.DType.Size()], p.DType.Size()}
 		case Temporary:
@@ -100,7 +110,7 @@ func (c *Chain) runSpan(arrays [][]byte, stretch, start, stop int) {
 		b := boundLink{loop: active.loops[link.Op][link.Operands[len(link.Operands)-1].DType], cursors: [4]cursor{bind(link.Result)}}
 		for i, p := range link.Operands {
 			b.cursors[i+1] = bind(p)
-			if p.Layout == Single {
+			if p.Spacing == Single {
 				b.repeated |= 1 << i
 			}
 		}

@@ -41,7 +41,7 @@ func Conv2D(ctx context.Context, out, x, filters *tensor.Tensor, window Window, 
 	bias := shared.paddedBias(epilogue)
 	mindBorder := window.Padding != [2]int{} && !AllFinite(ctx, filters)
 
-	return inParts(ctx, x.DType(), from.count, func(w *workspace, _, start, stop int) {
+	return inParts(ctx, x.DType(), from.count, out.Len()*taps*f.inputs, func(w *workspace, _, start, stop int) {
 		frame := w.padded(from, to, window)
 		p := product{
 			width: to.pixel, cRow: to.pixel, aRow: window.Stride[1] * from.pixel,
@@ -61,8 +61,11 @@ func Conv2D(ctx context.Context, out, x, filters *tensor.Tensor, window Window, 
 	})
 }
 
-// maxFilterSums bounds the bytes of the partial gradients that are summed side by side. A change to it changes results.
-const maxFilterSums = 8 << 20
+// These bound the partial gradients that are summed side by side, and their bytes. A change to either changes results.
+const (
+	filterSums    = 8
+	maxFilterSums = 8 << 20
+)
 
 // Conv2DFilterGradient gives the gradient of the filters from that of Conv2D's result.
 func Conv2DFilterGradient(ctx context.Context, out, gradient, x *tensor.Tensor, window Window) error {
@@ -85,10 +88,10 @@ func filterGradient(ctx context.Context, out, gradient, x *tensor.Tensor, window
 	// Each part sums its images' gradients as [height, width, inputs, outputs], with the last in whole vectors.
 	size, taps, pixel := shared.size, f.height*f.width, roundUp(g.pixel, shared.tiler().vector)
 	sumSize := taps * f.inputs * pixel
-	parts := min(from.count, sharedParts, max(maxFilterSums/len(f.data), 1))
+	parts := min(from.count, filterSums, max(maxFilterSums/len(f.data), 1))
 	sums := shared.area(forPartials, parts*sumSize)
 
-	err := inSoManyParts(ctx, x.DType(), from.count, parts, func(w *workspace, part, start, stop int) {
+	err := inSoManyParts(ctx, x.DType(), from.count, gradient.Len()*taps*f.inputs, parts, func(w *workspace, part, start, stop int) {
 		overPatches := takeWorkspace(w.dtype) // w's own partial sums are those within a patch
 		defer overPatches.release()
 		frame := w.padded(from, g, window)
@@ -185,7 +188,7 @@ func Conv2DInputGradient(ctx context.Context, out, gradient, filters *tensor.Ten
 	packed, panel := shared.packPhases(f, rows, columns, window), 2*shared.tiler().vector
 	mindBorder := !AllFinite(ctx, filters)
 
-	return inParts(ctx, out.DType(), to.count, func(w *workspace, _, start, stop int) {
+	return inParts(ctx, out.DType(), to.count, gradient.Len()*f.height*f.width*f.inputs, func(w *workspace, _, start, stop int) {
 		frame := w.framed(g, reach(rows, g.height), reach(columns, g.width))
 		for index := start * frame.patches; index < stop*frame.patches && ctx.Err() == nil; index++ {
 			i, patch := frame.patch(index)

@@ -162,7 +162,7 @@ func TestEveryVectorWidthGivesTheSameProducts(t *testing.T) {
 	dx, dw, out := x.Clone(), w.Clone(), y.Clone()
 	hash := sha256.New()
 	for i, kernel := range []func() (*tensor.Tensor, error){
-		func() (*tensor.Tensor, error) { return c, MatMul(t.Context(), c, a, b, false, false, Epilogue{}) },
+		func() (*tensor.Tensor, error) { return c, matMul(t.Context(), c, a, b, false, false, Epilogue{}) },
 		func() (*tensor.Tensor, error) { return out, Conv2D(t.Context(), out, x, w, window, Epilogue{}) },
 		func() (*tensor.Tensor, error) { return dx, Conv2DInputGradient(t.Context(), dx, y, w, window) },
 		func() (*tensor.Tensor, error) { return dw, Conv2DFilterGradient(t.Context(), dw, y, x, window) },

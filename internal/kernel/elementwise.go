@@ -74,9 +74,10 @@ func (r *run) applyAll(ctx context.Context, out *tensor.Tensor, in []*tensor.Ten
 	}
 	if flat {
 		shared, n := *r, out.Len()
-		cores.Share(ctx, (n+maxRun-1)/maxRun, func(part int) {
+		span := roundUp(spanOf(ctx, n), 64)
+		cores.Share(ctx, ceilDiv(n, span), func(part int) {
 			if ctx.Err() == nil {
-				shared.applyPart(offsets{}, part*maxRun, n)
+				shared.applyPart(offsets{}, part*span, min((part+1)*span, n))
 			}
 		})
 		return
@@ -86,12 +87,23 @@ func (r *run) applyAll(ctx context.Context, out *tensor.Tensor, in []*tensor.Ten
 	for _, t := range in {
 		strides = append(strides, broadcastStrides(t.Shape(), shape))
 	}
-	w := newWalk(shape, strides...)
+	whole, operands := *r, len(in)
+	newWalk(shape, strides...).share(ctx, shape.Len(), func(part walk) {
+		own := whole
+		own.applyWalk(ctx, part, operands)
+	})
+}
+
+func (r *run) applyWalk(ctx context.Context, w walk, operands int) {
 	r.repeated = 0
-	if len(w.outer) == 1 && w.row.length <= shortRow && r.applyRepeating(ctx, w, len(in)) {
+	for i, start := range w.start {
+		r.data[i] = r.data[i][start*r.sizes[i]:]
+	}
+	w.start = offsets{}
+	if len(w.outer) == 1 && w.row.length <= shortRow && r.applyRepeating(ctx, w, operands) {
 		return
 	}
-	for i := range in {
+	for i := range operands {
 		if w.row.steps[i+1] == 0 {
 			r.repeated |= 1 << i
 		}

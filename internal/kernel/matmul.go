@@ -2,6 +2,7 @@ package kernel
 
 import (
 	"context"
+	"slices"
 
 	"github.com/lockstep/lockstep/internal/cores"
 	"github.com/lockstep/lockstep/tensor"
@@ -36,50 +37,84 @@ type multiplication struct {
 	dtype   tensor.DType
 	strips  []strip
 	b       matrix
+	packed  []byte // all of b in panels, or nil
 	m, n, k int
 	bias    []byte // in whole vectors, or nil
 	relu    bool
 }
 
-// MatMul multiplies the matrices in the last two axes of a and b, whose other axes broadcast.
-func MatMul(ctx context.Context, out, a, b *tensor.Tensor, transposeA, transposeB bool, epilogue Epilogue) error {
-	if a.Len() == 0 || b.Len() == 0 {
+// A Factor is an operand of a product: matrices in the last two axes of a view, which must hold them.
+type Factor struct {
+	View
+	Packed []byte // what [Pack] has made of a matrix on the right, or nil
+}
+
+// FactorOf returns a view as a factor, with its matrices transposed if asked.
+func FactorOf(v View, transposed bool) Factor {
+	if last := len(v.Shape) - 1; transposed {
+		v.Shape, v.Strides = slices.Clone(v.Shape), slices.Clone(v.Strides)
+		slices.Reverse(v.Shape[last-1:])
+		slices.Reverse(v.Strides[last-1:])
+	}
+	return Factor{View: v}
+}
+
+func (f *Factor) sizes() (batch tensor.Shape, rows, columns int) { return splitMatrices(f.Shape) }
+
+func splitMatrices(shape tensor.Shape) (batch tensor.Shape, rows, columns int) {
+	return shape[:len(shape)-2], shape[len(shape)-2], shape[len(shape)-1]
+}
+
+// matrix returns the first of the factor's matrices, which must have elements.
+func (f *Factor) matrix() matrix {
+	last := len(f.Shape) - 1
+	if f.isUnit(last) {
+		return matrix{f.data(), max(f.Strides[last-1], 1), false}
+	}
+	return matrix{f.data(), f.Strides[last], true}
+}
+
+// batchStrides returns the strides that show the factor's batch in a shape that it broadcasts to.
+func (f *Factor) batchStrides(batch tensor.Shape) []int {
+	own, _, _ := f.sizes()
+	strides := make([]int, len(batch))
+	for axis, length := range own {
+		if length > 1 {
+			strides[len(batch)-len(own)+axis] = f.Strides[axis]
+		}
+	}
+	return strides
+}
+
+// MatMul multiplies the matrices of a and b, whose other axes broadcast.
+func MatMul(ctx context.Context, out *tensor.Tensor, a, b Factor, epilogue Epilogue) error {
+	if a.Shape.Len() == 0 || b.Shape.Len() == 0 {
 		return epilogue.ofNothing(ctx, out)
 	}
-	batch, m, n := matrices(out)
-	batchA, rowsA, columnsA := matrices(a)
-	batchB, _, columnsB := matrices(b)
-	k := rowsA * columnsA / m
-	if batchB.Len() == 1 && !transposeA {
-		m, batch, batchA, batchB = m*batch.Len(), nil, nil, nil // one tall product packs b once
+	batchB, k, n := b.sizes()
+	if batchB.Len() == 1 {
+		return StackedMatMul(ctx, []*tensor.Tensor{out}, []Factor{a}, b, epilogue)
 	}
+	batch, m, _ := splitMatrices(out.Shape())
 	w := takeWorkspace(out.DType())
 	defer w.release()
-	whole := strip{matrix{a.Bytes(), columnsA, transposeA}, matrix{data: out.Bytes(), stride: n}, m}
-	mul := w.multiply(ctx, matrix{b.Bytes(), columnsB, transposeB}, n, k, whole)
+	mul := w.multiply(ctx, b.matrix(), n, k, strip{a.matrix(), matrix{data: out.Bytes(), stride: n}, m})
 	mul.bias, mul.relu = w.paddedBias(epilogue), epilogue.Relu
-	if batch.Len() == 1 {
-		mul.run()
-	} else {
-		mul.runBatch(batch, stridesOf(batch), broadcastStrides(batchA, batch), broadcastStrides(batchB, batch), [3]int{m * n, m * k, n * k})
-	}
+	mul.runBatch(slices.Clone(batch), a.batchStrides(batch), b.batchStrides(batch))
 	return ctx.Err()
 }
 
-// StackedMatMul is [MatMul] for several left operands and one matrix on the right, which it reads only once.
-func StackedMatMul(ctx context.Context, outs, lefts []*tensor.Tensor, b *tensor.Tensor, transposeB bool, epilogue Epilogue) error {
-	_, k, n := matrices(b)
-	right := matrix{b.Bytes(), n, transposeB}
-	if transposeB {
-		k, n = n, k
-	}
-	w := takeWorkspace(b.DType())
+// StackedMatMul is [MatMul] for several left operands and one matrix on the right, which must have elements. It is one tall
+// product, and so reads that matrix only once.
+func StackedMatMul(ctx context.Context, outs []*tensor.Tensor, lefts []Factor, b Factor, epilogue Epilogue) error {
+	_, k, n := b.sizes()
+	w := takeWorkspace(b.Tensor.DType())
 	defer w.release()
-	mul := w.multiply(ctx, right, n, k)
-	mul.bias, mul.relu = w.paddedBias(epilogue), epilogue.Relu
+	mul := w.multiply(ctx, b.matrix(), n, k)
+	mul.packed, mul.bias, mul.relu = b.Packed, w.paddedBias(epilogue), epilogue.Relu
 	for i, a := range lefts {
-		if a.Len() > 0 {
-			mul.add(strip{matrix{data: a.Bytes(), stride: k}, matrix{data: outs[i].Bytes(), stride: n}, a.Len() / k})
+		if a.Shape.Len() > 0 {
+			mul.addAll(a, outs[i].Bytes())
 		}
 	}
 	if mul.m > 0 {
@@ -88,9 +123,21 @@ func StackedMatMul(ctx context.Context, outs, lefts []*tensor.Tensor, b *tensor.
 	return ctx.Err()
 }
 
-func matrices(t *tensor.Tensor) (batch tensor.Shape, rows, columns int) {
-	shape := t.Shape()
-	return shape[:len(shape)-2], shape[len(shape)-2], shape[len(shape)-1]
+// addAll adds the rows of all of a's matrices, in as few strips as it can.
+func (mul *multiplication) addAll(a Factor, c []byte) {
+	if len(a.Shape) > 2 {
+		tall, ok := a.Reshape(tensor.Shape{a.Shape.Len() / mul.k, mul.k})
+		if ok && tall.HoldsMatrices() {
+			a.Layout = tall
+		}
+	}
+	batch, rows, _ := a.sizes()
+	first, size := a.matrix(), mul.dtype.Size()
+	for index := range batch.Len() {
+		own := first
+		own.data = first.data[offsetOf(index, batch, a.Strides)*size:]
+		mul.add(strip{own, matrix{data: c[index*rows*mul.n*size:], stride: mul.n}, rows})
+	}
 }
 
 // multiply returns the workspace's multiplication, made anew.
@@ -122,31 +169,6 @@ func (mul *multiplication) computePart(r rectangle) {
 	w := takeWorkspace(mul.dtype)
 	defer w.release()
 	mul.compute(w, r, nil)
-}
-
-// runBatch is run for each matrix of a batch. The strides are those of c, a and b, in units of the given numbers of elements.
-func (mul *multiplication) runBatch(batch tensor.Shape, cStrides, aStrides, bStrides []int, units [3]int) {
-	count, size, first := batch.Len(), mul.dtype.Size(), mul.strips[0]
-	parts := min(count, partsFor(mul.ctx, count*mul.cost()))
-	cores.Share(mul.ctx, parts, func(part int) {
-		w := takeWorkspace(mul.dtype)
-		defer w.release()
-		own := w.multiply(mul.ctx, mul.b, mul.n, mul.k, first)
-		own.bias, own.relu = mul.bias, mul.relu
-		whole, alone := own.cut(1), parts == count
-		for index := count * part / parts; index < count*(part+1)/parts && mul.ctx.Err() == nil; index++ {
-			own.strips[0].c.data = first.c.data[offsetOf(index, batch, cStrides)*units[0]*size:]
-			own.strips[0].a.data = first.a.data[offsetOf(index, batch, aStrides)*units[1]*size:]
-			own.b.data = mul.b.data[offsetOf(index, batch, bStrides)*units[2]*size:]
-			if alone { // so it may be worth several cores
-				own.run()
-				continue
-			}
-			for i := range whole.count() {
-				own.compute(w, whole.part(i), nil)
-			}
-		}
-	})
 }
 
 // offsetOf returns where the element of a shape lies that comes at the given index in row-major order.

@@ -1,13 +1,16 @@
 package kernel
 
+import "slices"
+
 // The right operand is packed, a block at a time, into panels. A few rows of the left operand then stay in the
 // first-level cache while the block streams past them from the second.
 var (
 	blockDepth   = 256
 	blockBytes   = 4 << 10 // times those of a vector: 128 KiB with AVX2 and 256 KiB with AVX-512
-	worthPacking = 256     // rows of the left operand, up to which a right one in whole vectors is read where it lies
-	packLeft     = true
-	streamDepth  = 8
+	worthPacking = 24      // rows of the left operand, up to which a right one in whole vectors is read where it lies
+	packLeft     = 1
+	knobX, knobY int
+	streamDepth  = 16
 )
 
 const (
@@ -15,6 +18,7 @@ const (
 
 	// Addresses that are a multiple of this apart compete for a few ways of the first-level cache.
 	conflictingStride = 2048
+	cacheWays         = 8
 )
 
 // chain returns the number of terms in each of the sums that make up an element.
@@ -22,6 +26,23 @@ func (mul *multiplication) chain() int { return evenly(mul.k, longestChain, 16) 
 
 // compute computes a part of the result. If into is set, that takes the place of the rectangle in c.
 func (mul *multiplication) compute(w *workspace, r rectangle, into *matrix) {
+	if into != nil || !mul.dots() {
+		mul.computeWhole(w, r, into)
+		return
+	}
+	// Each of b's columns is then read from end to end before the next, and only the last few need packing.
+	for stop := r.left + r.columns; r.left < stop; r.left += r.columns {
+		r.columns = stop - r.left
+		if mul.k > mul.chain() {
+			r.columns = min(r.columns, dotColumns)
+		} else if r.columns > dotColumns {
+			r.columns -= r.columns % dotColumns
+		}
+		mul.computeWhole(w, r, nil)
+	}
+}
+
+func (mul *multiplication) computeWhole(w *workspace, r rectangle, into *matrix) {
 	strips := w.strips[:0]
 	top := 0
 	for _, s := range mul.strips {
@@ -70,16 +91,22 @@ func (mul *multiplication) sumChains(w *workspace, strips []strip, r rectangle, 
 
 // sumChain computes the chain that starts at the given depth, and takes it through the epilogue's bias and ReLU.
 func (mul *multiplication) sumChain(w *workspace, strips []strip, r rectangle, start int, epilogue *product) {
-	panel, stride, stop := 2*w.tiler().vector, mul.b.stride*w.size, min(start+mul.chain(), mul.k)
-	inPlace, depth := mul.readsInPlace(r.rows), mul.blockDepth()
-	p := product{width: r.columns * w.size, bStep: panel, segments: 1, planes: 1}
-	for front := start; front < stop && mul.ctx.Err() == nil; front += p.depth {
-		p.depth, p.accumulate = min(depth, stop-front), front > start
-		if inPlace {
-			p.b, p.bStep, p.bPanel = mul.b.from(front, r.left, w.size), stride, panel
-		} else {
-			p.b, p.bPanel = w.pack(forRight, mul.b, front, r.left, p.depth, r.columns), p.depth*panel
+	stop := min(start+mul.chain(), mul.k)
+	p := product{width: r.columns * w.size, segments: 1, planes: 1}
+	front := start
+	if mul.dots() && r.columns%dotColumns == 0 && stop-start >= dotDepth {
+		p.depth = (stop - start) / dotDepth * dotDepth
+		p.b, p.bStep = mul.b.from(front, r.left, w.size), mul.b.stride*w.size
+		if front += p.depth; front == stop {
+			p.bias, p.relu = epilogue.bias, epilogue.relu
 		}
+		for i := range strips {
+			w.dotStrip(&p, &strips[i], start)
+		}
+	}
+	for depth := mul.blockDepth(); front < stop && mul.ctx.Err() == nil; front += p.depth {
+		p.depth, p.accumulate = min(depth, stop-front), front > start
+		mul.placeRight(w, &p, r, front)
 		if front+p.depth == stop {
 			p.bias, p.relu = epilogue.bias, epilogue.relu
 		}
@@ -87,6 +114,42 @@ func (mul *multiplication) sumChain(w *workspace, strips []strip, r rectangle, s
 			w.multiplyStrip(&p, &strips[i], front)
 		}
 	}
+}
+
+// placeRight points p at a block of b: where it lies, or packed.
+func (mul *multiplication) placeRight(w *workspace, p *product, r rectangle, front int) {
+	panel := 2 * w.tiler().vector
+	switch {
+	case mul.packed != nil:
+		p.b, p.bStep, p.bPanel = mul.packed[r.left*w.size*mul.k+front*panel:], panel, mul.k*panel
+	case mul.readsInPlace(r.rows):
+		p.b, p.bStep, p.bPanel = mul.b.from(front, r.left, w.size), mul.b.stride*w.size, panel
+	default:
+		p.b, p.bStep, p.bPanel = w.pack(forRight, mul.b, front, r.left, p.depth, r.columns), panel, p.depth*panel
+	}
+}
+
+// dots reports whether there are so few rows that a transposed b is best turned in registers, and never stored.
+func (mul *multiplication) dots() bool {
+	return mul.m <= len(active.tilers[mul.dtype].dots) && mul.b.transposed && mul.packed == nil &&
+		!slices.ContainsFunc(mul.strips, func(s strip) bool { return s.a.transposed })
+}
+
+// dotStrip starts a chain of each element with the tiles that turn b.
+func (w *workspace) dotStrip(p *product, s *strip, front int) {
+	const tile = dotColumns * 4
+	a, aRow, cRow := s.a.from(0, front, w.size), s.a.stride*w.size, s.c.stride*w.size
+	// For the assembly.
+	_, _ = a[(s.rows-1)*aRow+p.depth*w.size-1], s.c.data[(s.rows-1)*cRow+p.width-1]
+	_ = p.b[(p.width/w.size-1)*p.bStep+p.depth*w.size-1]
+	w.tile = tileJob{
+		c: &s.c.data[0], a: &a[0], b: &p.b[0], cRow: cRow, aRow: aRow, bStep: p.bStep, depth: p.depth,
+		tiles: p.width / tile, cTile: tile, bTile: dotColumns * p.bStep, biasTile: tile, relu: p.relu,
+	}
+	if p.bias != nil {
+		w.tile.bias = &p.bias[:p.width][0]
+	}
+	w.tiler().dots[s.rows-1](&w.tile)
 }
 
 // streams reports whether there are so few rows that b is best read row by row, as it lies.
@@ -113,7 +176,7 @@ func (w *workspace) multiplyStrip(p *product, s *strip, front int) {
 	t := w.tiler()
 	panel := 2 * t.vector
 	p.cRow = s.c.stride * w.size
-	if s.a.transposed && packLeft && p.width > 2*panel {
+	if s.a.transposed && p.width > 2*panel {
 		// A tile takes a few bytes from each of many lines, which may compete for the cache. A panel's lie together.
 		for top := 0; top < s.rows; top += p.rows {
 			p.rows, p.c = min(panel/w.size, s.rows-top), s.c.from(top, 0, w.size)
@@ -126,7 +189,7 @@ func (w *workspace) multiplyStrip(p *product, s *strip, front int) {
 	if s.a.transposed {
 		p.aRow, p.aStep = p.aStep, p.aRow
 	}
-	if p.aRow%conflictingStride != 0 || p.width <= panel || p.depth <= streamDepth {
+	if len(t.wide) <= cacheWays || p.aRow%conflictingStride != 0 || p.width <= panel || p.depth <= streamDepth {
 		p.rows, p.c = s.rows, s.c.data
 		w.compute(p)
 		return
@@ -139,31 +202,4 @@ func (w *workspace) multiplyStrip(p *product, s *strip, front int) {
 		copyRows(p.a, stride, s.a.from(top, front, w.size), s.a.stride*w.size, p.rows, p.depth*w.size)
 		w.compute(p)
 	}
-}
-
-// pack lays a block of b out as panels, and pads the last one with zeros.
-func (w *workspace) pack(purpose int, b matrix, front, left, depth, columns int) []byte {
-	t := w.tiler()
-	panel := 2 * t.vector
-	width, panelSize := panel/w.size, depth*panel
-	packed, done := w.area(purpose, ceilDiv(columns, width)*panelSize), 0
-	if whole := columns / width; !b.transposed && t.pack != nil && whole > 0 {
-		_ = b.from(front+depth-1, left+columns-1, w.size)[0] // for the assembly
-		for row := 0; row < depth; row += packedRows {
-			t.pack(&packed[row*panel], &b.from(front+row, left, w.size)[0], panelSize, b.stride*w.size, min(packedRows, depth-row), whole)
-		}
-		done = whole * width
-	}
-	for ; done < columns; done += width {
-		dst, src, used := packed[done/width*panelSize:][:panelSize], b.from(front, left+done, w.size), min(width, columns-done)
-		if used < width {
-			clear(dst)
-		}
-		if b.transposed {
-			transpose(w.size, dst, width, src, b.stride, used, depth)
-		} else {
-			copyRows(dst, panel, src, b.stride*w.size, depth, used*w.size)
-		}
-	}
-	return packed
 }

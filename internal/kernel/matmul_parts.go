@@ -2,14 +2,10 @@ package kernel
 
 import (
 	"context"
-
-	"github.com/lockstep/lockstep/internal/cores"
 )
 
 // How a product is cut into parts has no bearing on its bits, so it may follow the number of cores.
 var (
-	leastPartCost = 1 << 18 // multiply-adds; some microseconds
-	partsPerCore  = 4       // so that a core that is slow or late can do fewer
 	minPanels     = 4       // in a part, so that a tile of the left operand is worth loading
 	minBand       = 48      // rows in a part, so that a block of the right operand is worth packing
 	maxBand       = 2048    // which bounds the partial sums
@@ -28,18 +24,6 @@ func (g grid) part(index int) rectangle {
 	across := ceilDiv(g.n, g.columns)
 	top, left := index/across*g.rows, index%across*g.columns
 	return rectangle{top, min(g.rows, g.m-top), left, min(g.columns, g.n-left)}
-}
-
-// partsFor returns how many parts suit work that takes as long as so many multiply-adds.
-func partsFor(ctx context.Context, cost int) int {
-	if cost < 2*leastPartCost {
-		return 1
-	}
-	threads := cores.Threads(ctx)
-	if threads == 1 {
-		return 1
-	}
-	return min(cost/leastPartCost, threads*partsPerCore)
 }
 
 // cost counts the multiply-adds, and the reading of b as a few rows more.

@@ -18,16 +18,17 @@ var sumBytes = 128 << 10
 
 // SumOfMatMuls adds up the products of several pairs of matrices, along the tree of an all-reduce. It does so a block at
 // a time, so no product is ever whole. If asked, it reports whether the sum is finite.
-func SumOfMatMuls(ctx context.Context, out *tensor.Tensor, pairs []*tensor.Tensor, transposeA, transposeB, check bool) (finite bool, _ error) {
-	_, m, n := matrices(out)
+func SumOfMatMuls(ctx context.Context, out *tensor.Tensor, pairs []Factor, check bool) (finite bool, _ error) {
+	_, m, n := splitMatrices(out.Shape())
 	terms, strips := make([]multiplication, len(pairs)/2), make([]strip, len(pairs)/2)
 	cost := 0
 	for i := range terms {
-		a, b := pairs[2*i], pairs[2*i+1]
-		strips[i] = strip{a: matrix{a.Bytes(), lastAxis(a), transposeA}, rows: m}
-		terms[i] = multiplication{
-			ctx: ctx, dtype: out.DType(), strips: strips[i : i+1], b: matrix{b.Bytes(), lastAxis(b), transposeB}, m: m, n: n, k: a.Len() / m,
+		a, b := &pairs[2*i], &pairs[2*i+1]
+		if a.Shape.Len() == 0 { // an empty shard's
+			continue
 		}
+		strips[i] = strip{a: a.matrix(), rows: m}
+		terms[i] = multiplication{ctx: ctx, dtype: out.DType(), strips: strips[i : i+1], b: b.matrix(), m: m, n: n, k: a.Shape[1]}
 		cost += terms[i].cost()
 	}
 	g := cutSum(out.DType(), m, n, len(terms), partsFor(ctx, cost))

@@ -32,7 +32,7 @@ func TestMatMulAgreesWithGonumAcrossBlockEdges(t *testing.T) {
 				want.Mul(transposedIf(a, transposeA), transposedIf(b, transposeB))
 				for _, dtype := range []tensor.DType{tensor.Float32, tensor.Float64, tensor.Int32, tensor.Int64} {
 					out := guarded(t, dtype, size[0], size[2])
-					if err := MatMul(t.Context(), out, stored(t, dtype, a), stored(t, dtype, b), transposeA, transposeB, Epilogue{}); err != nil {
+					if err := matMul(t.Context(), out, stored(t, dtype, a), stored(t, dtype, b), transposeA, transposeB, Epilogue{}); err != nil {
 						t.Fatal(err)
 					}
 					if !out.Equal(stored(t, dtype, &want)) {
@@ -48,9 +48,13 @@ func TestMatMulStopsWhenCancelled(t *testing.T) {
 	ctx, cancel := context.WithCancel(t.Context())
 	cancel()
 	x := filled(t, tensor.Float32, []float64{1}, 1, 1)
-	if err := MatMul(ctx, guarded(t, tensor.Float32, 1, 1), x, x, false, false, Epilogue{}); !errors.Is(err, context.Canceled) {
+	if err := matMul(ctx, guarded(t, tensor.Float32, 1, 1), x, x, false, false, Epilogue{}); !errors.Is(err, context.Canceled) {
 		t.Errorf("got %v", err)
 	}
+}
+
+func matMul(ctx context.Context, out, a, b *tensor.Tensor, transposeA, transposeB bool, epilogue Epilogue) error {
+	return MatMul(ctx, out, FactorOf(ViewOf(a), transposeA), FactorOf(ViewOf(b), transposeB), epilogue)
 }
 
 func randomMatrix(rng *rand.Rand, rows, columns int, transposed bool) *mat.Dense {
@@ -90,7 +94,7 @@ func BenchmarkMatMul(b *testing.B) {
 			right := stored(b, tensor.Float32, randomMatrix(rng, c.k, c.n, c.transposeB))
 			out := guarded(b, tensor.Float32, c.m, c.n)
 			for b.Loop() {
-				if err := MatMul(b.Context(), out, left, right, c.transposeA, c.transposeB, Epilogue{}); err != nil {
+				if err := matMul(b.Context(), out, left, right, c.transposeA, c.transposeB, Epilogue{}); err != nil {
 					b.Fatal(err)
 				}
 			}

@@ -1,6 +1,7 @@
 package kernel
 
 import (
+	"context"
 	"slices"
 	"unsafe"
 
@@ -27,19 +28,9 @@ func Stream(dst, src []byte) {
 }
 
 // Broadcast repeats x to the shape of out.
-func Broadcast(out, x *tensor.Tensor) {
+func Broadcast(ctx context.Context, out, x *tensor.Tensor) {
 	shape := out.Shape()
-	copyStrided(out.DType().Size(), shape, out.Bytes(), stridesOf(shape), x.Bytes(), broadcastStrides(x.Shape(), shape))
-}
-
-// Transpose makes axis i of out from axis order[i] of x.
-func Transpose(out, x *tensor.Tensor, order []int) {
-	shape, strides := out.Shape(), stridesOf(x.Shape())
-	permuted := make([]int, len(order))
-	for i, axis := range order {
-		permuted[i] = strides[axis]
-	}
-	copyStrided(out.DType().Size(), shape, out.Bytes(), stridesOf(shape), x.Bytes(), permuted)
+	Copy(ctx, ViewOf(out), View{x, Layout{Shape: shape, Strides: broadcastStrides(x.Shape(), shape)}})
 }
 
 // Extract copies the part of whole that begins at start along an axis.
@@ -64,17 +55,21 @@ func eachPartRow(part, whole *tensor.Tensor, axis, start int, f func(inPart, inW
 	}
 }
 
-func copyStrided(size int, shape tensor.Shape, dst []byte, dstStrides []int, src []byte, srcStrides []int) {
-	if shape.Len() == 0 {
-		return
-	}
+func copyStrided(ctx context.Context, size int, shape tensor.Shape, dst []byte, dstStrides []int, src []byte, srcStrides []int) {
 	w := newWalk(shape, dstStrides, srcStrides)
+	if w.row.length > 1 && w.row.steps[0] != 1 { // a part of dst that is one element wide
+		w.outer, w.row = append(w.outer, w.row), walkAxis{length: 1}
+	}
+	w.share(ctx, shape.Len(), func(part walk) { copyWalk(size, part, dst, src) })
+}
+
+func copyWalk(size int, w walk, dst, src []byte) {
 	length, step := w.row.length, w.row.steps[1]
 	if last := len(w.outer) - 1; step > 1 && last >= 0 && w.outer[last].steps[1] == 1 {
-		columns := w.outer[last].length
+		columns := w.outer[last]
 		w.outer = w.outer[:last]
 		for start := range w.rows {
-			transpose(size, dst[start[0]*size:], length, src[start[1]*size:], step, length, columns)
+			transpose(size, dst[start[0]*size:], columns.steps[0], src[start[1]*size:], step, length, columns.length)
 		}
 		return
 	}

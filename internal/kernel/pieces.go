@@ -1,6 +1,10 @@
 package kernel
 
-import "context"
+import (
+	"context"
+
+	"github.com/lockstep/lockstep/internal/cores"
+)
 
 // pieceWork bounds the multiply-adds between two looks at the context: about a millisecond of SIMD code.
 const pieceWork = 1 << 25
@@ -16,6 +20,8 @@ func (w *workspace) computeInPieces(ctx context.Context, p *product) {
 	large := p.planes*p.rows*ceilDiv(p.width, panel)*(panel/w.size) > pieceWork/terms
 	switch {
 	case ctx.Err() != nil:
+	case w.ways > 1 && p.planes*p.rows*p.width/w.size*terms >= 2*leastPartCost:
+		w.computeOnCores(ctx, p)
 	case large:
 		first, second := p.halves(panel)
 		w.computeInPieces(ctx, &first)
@@ -25,6 +31,30 @@ func (w *workspace) computeInPieces(ctx context.Context, p *product) {
 	default:
 		w.computeInBlocks(ctx, p)
 	}
+}
+
+// computeOnCores cuts a product in as many ways as the workspace may, and as it is worth.
+func (w *workspace) computeOnCores(ctx context.Context, p *product) {
+	panel, pieces := 2*w.tiler().vector, []product{*p}
+	ways := min(w.ways, p.planes*p.rows*p.width/w.size*p.segments*p.depth/leastPartCost)
+	for divisible := true; divisible && 2*len(pieces) <= ways; {
+		whole := pieces
+		pieces, divisible = nil, false
+		for _, q := range whole {
+			if q.width <= panel && q.planes == 1 && q.rows < 2*len(w.tiler().wide) {
+				pieces = append(pieces, q)
+				continue
+			}
+			first, second := q.halves(panel)
+			pieces, divisible = append(pieces, first, second), true
+		}
+	}
+	dtype := w.dtype
+	cores.Share(ctx, len(pieces), func(i int) {
+		own := takeWorkspace(dtype)
+		defer own.release()
+		own.computeInPieces(ctx, &pieces[i])
+	})
 }
 
 // halves cuts between panels before planes, so that a panel of b stays in the cache for as long as it can.

@@ -97,7 +97,7 @@ func pool(ctx context.Context, kind int, image, pooled, chosen *tensor.Tensor, w
 	}
 	tapCount := window.Size[0] * window.Size[1]
 	pixels := max(poolWork/(tapCount*large.channels), 1)
-	return inParts(ctx, image.DType(), large.count, func(w *workspace, _, start, stop int) {
+	return inParts(ctx, image.DType(), large.count, pooled.Len()*tapCount*elementCost, func(w *workspace, _, start, stop int) {
 		frame := w.padded(large, small, window)
 		if kind == largest && frame.data != nil {
 			frame.border = Element(w.dtype, math.Inf(-1))

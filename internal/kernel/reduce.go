@@ -6,6 +6,7 @@ import (
 	"math/bits"
 	"slices"
 
+	"github.com/lockstep/lockstep/internal/cores"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -20,8 +21,8 @@ func Reduce(ctx context.Context, op Op, out, x *tensor.Tensor, reduced []bool) e
 		Fill(out.Bytes(), Element(out.DType(), identity))
 		return nil
 	}
-	r := reducer{ctx, op, takeWorkspace(x.DType())}
-	defer r.release()
+	w := takeWorkspace(x.DType())
+	defer w.release()
 	shape, data, spare, next := x.Shape(), x.Bytes(), forLeft, forRight
 	for run := nextRun(shape, reduced); run.count > 0; run = nextRun(shape, reduced) {
 		outer, length := shape[:run.first].Len(), shape[run.first:][:run.count].Len()
@@ -30,12 +31,18 @@ func Reduce(ctx context.Context, op Op, out, x *tensor.Tensor, reduced []bool) e
 		}
 		result := out.Bytes()
 		if len(data)/length > len(result) {
-			result = r.area(spare, len(data)/length)
+			result = w.area(spare, len(data)/length)
 			spare, next = next, spare
 		}
 		width := len(result) / outer
-		for i := 0; i < outer && ctx.Err() == nil; i++ {
-			r.reduce(result[i*width:][:width], data[i*width*length:][:width*length])
+		err := inParts(ctx, w.dtype, outer, len(data)/w.size*elementCost, func(own *workspace, _, start, stop int) {
+			r := reducer{ctx, op, own}
+			for i := start; i < stop && ctx.Err() == nil; i++ {
+				r.reduce(result[i*width:][:width], data[i*width*length:][:width*length])
+			}
+		})
+		if err != nil {
+			return err
 		}
 		data = result
 	}
@@ -70,13 +77,12 @@ type reducer struct {
 func (r *reducer) reduce(dst, src []byte) {
 	width := min(max(laneCount*r.size/len(dst), 1)*len(dst), len(src))
 	joined := len(src) / width
-	halves := r.area(forPartials, bits.Len(uint(joined/sequentialRows))*width)
 	if width == len(dst) {
-		r.rows(dst, src, halves)
+		r.shareRows(dst, rows{src, width, joined})
 		return
 	}
 	lanes := r.area(forEdge, width)
-	r.rows(lanes, src[:joined*width], halves)
+	r.shareRows(lanes, rows{src, width, joined})
 	r.into(lanes, src[joined*width:])
 	for len(lanes) > len(dst) {
 		half := (len(lanes)/len(dst) + 1) / 2 * len(dst)
@@ -86,20 +92,61 @@ func (r *reducer) reduce(dst, src []byte) {
 	copy(dst, lanes)
 }
 
-// rows needs a row of halves for each time that it splits src.
-func (r *reducer) rows(dst, src, halves []byte) {
+// rows lie stride bytes apart.
+type rows struct {
+	data          []byte
+	stride, count int
+}
+
+func (s rows) halves() (first, second rows) {
+	middle := s.count / 2
+	return rows{s.data, s.stride, middle}, rows{s.data[middle*s.stride:], s.stride, s.count - middle}
+}
+
+// shareRows is combineRows in as many ways as the workspace may. It cuts between the tree's branches, or between columns.
+func (r *reducer) shareRows(dst []byte, src rows) {
+	const leastColumns = 1024 // bytes
+	byColumns := len(dst) >= 2*leastColumns && (src.count <= sequentialRows || len(dst) > laneCount*r.size)
+	if r.ways < 2 || src.count <= sequentialRows && !byColumns {
+		r.combineRows(dst, src, r.area(forPartials, bits.Len(uint(src.count/sequentialRows))*len(dst)))
+		return
+	}
+	var dsts [2][]byte
+	var srcs [2]rows
+	if byColumns {
+		middle := len(dst) / 2 &^ 63
+		dsts, srcs = [2][]byte{dst[:middle], dst[middle:]}, [2]rows{src, {src.data[middle:], src.stride, src.count}}
+	} else {
+		dsts = [2][]byte{dst, r.area(forSums, len(dst))}
+		srcs[0], srcs[1] = src.halves()
+	}
+	ctx, op, dtype, ways := r.ctx, r.op, r.dtype, r.ways/2
+	cores.Share(ctx, 2, func(half int) {
+		own := reducer{ctx, op, takeWorkspace(dtype)}
+		defer own.release()
+		own.ways = ways
+		own.shareRows(dsts[half], srcs[half])
+	})
+	if !byColumns {
+		r.into(dst, dsts[1])
+	}
+}
+
+// combineRows needs a row of halves for each time that it splits src.
+func (r *reducer) combineRows(dst []byte, src rows, halves []byte) {
 	if r.ctx.Err() != nil {
 		return
 	}
-	if count := len(src) / len(dst); count > sequentialRows {
-		middle, second := count/2*len(dst), halves[:len(dst)]
-		r.rows(dst, src[:middle], halves)
-		r.rows(second, src[middle:], halves[len(dst):])
-		r.into(dst, second)
+	if src.count > sequentialRows {
+		first, second := src.halves()
+		r.combineRows(dst, first, halves)
+		r.combineRows(halves[:len(dst)], second, halves[len(dst):])
+		r.into(dst, halves[:len(dst)])
 		return
 	}
-	for src = src[copy(dst, src):]; len(src) > 0; src = src[len(dst):] {
-		r.into(dst, src[:len(dst)])
+	copy(dst, src.data)
+	for row := 1; row < src.count; row++ {
+		r.into(dst, src.data[row*src.stride:][:len(dst)])
 	}
 }
 

@@ -33,6 +33,7 @@ func (set *instructionSet) useAVX2() {
 		narrow: []tileLoop{tile1x1Float32AVX2, tile2x1Float32AVX2, tile3x1Float32AVX2, tile4x1Float32AVX2, tile5x1Float32AVX2, tile6x1Float32AVX2},
 		wide:   []tileLoop{tile1x2Float32AVX2, tile2x2Float32AVX2, tile3x2Float32AVX2, tile4x2Float32AVX2, tile5x2Float32AVX2, tile6x2Float32AVX2},
 	}
+	set.tilers[tensor.Float32].dots = []tileLoop{dots1AVX2, dots2AVX2, dots3AVX2, dots4AVX2}
 	set.loops[Add][tensor.Float64] = addFloat64AVX2
 	set.loops[Sub][tensor.Float64] = subFloat64AVX2
 	set.loops[Mul][tensor.Float64] = mulFloat64AVX2
@@ -87,6 +88,7 @@ func (set *instructionSet) useAVX512() {
 		narrow: []tileLoop{tile1x1Float32AVX512, tile2x1Float32AVX512, tile3x1Float32AVX512, tile4x1Float32AVX512, tile5x1Float32AVX512, tile6x1Float32AVX512, tile7x1Float32AVX512, tile8x1Float32AVX512, tile9x1Float32AVX512, tile10x1Float32AVX512, tile11x1Float32AVX512, tile12x1Float32AVX512, tile13x1Float32AVX512, tile14x1Float32AVX512},
 		wide:   []tileLoop{tile1x2Float32AVX512, tile2x2Float32AVX512, tile3x2Float32AVX512, tile4x2Float32AVX512, tile5x2Float32AVX512, tile6x2Float32AVX512, tile7x2Float32AVX512, tile8x2Float32AVX512, tile9x2Float32AVX512, tile10x2Float32AVX512, tile11x2Float32AVX512, tile12x2Float32AVX512, tile13x2Float32AVX512, tile14x2Float32AVX512},
 	}
+	set.tilers[tensor.Float32].dots = []tileLoop{dots1AVX2, dots2AVX2, dots3AVX2, dots4AVX2}
 	set.transposers = append(set.transposers, transposer{16, transposeStripAVX512})
 	set.poolers = append(set.poolers, pooler{16, [poolKinds]poolLoop{
 		largest: largestAVX512, addToChosen: addToChosenAVX512, setChosen: setChosenAVX512, sumOfAll: sumOfAllAVX512, addToAll: addToAllAVX512,
@@ -127,6 +129,10 @@ func tile4x2Float32AVX2(job *tileJob)
 func tile5x2Float32AVX2(job *tileJob)
 func tile6x2Float32AVX2(job *tileJob)
 func packPanelsAVX2(dst, src *byte, panelStride, srcStride, rows, panels int)
+func dots1AVX2(job *tileJob)
+func dots2AVX2(job *tileJob)
+func dots3AVX2(job *tileJob)
+func dots4AVX2(job *tileJob)
 func addFloat64AVX2(dst, a, b, c *byte, n, repeated int)
 func subFloat64AVX2(dst, a, b, c *byte, n, repeated int)
 func mulFloat64AVX2(dst, a, b, c *byte, n, repeated int)

@@ -2548,56 +2548,61 @@ GLOBL constbe2aaaab<>(SB), RODATA|NOPTR, $8
 // Requires: AVX, FMA3, MMX+
 TEXT ·tile1x1Float32AVX2(SB), NOSPLIT, $0-8
 	MOVQ job+0(FP), AX
-	MOVQ tileJob_aRow+0(AX), CX
-	LEAQ (CX)(CX*2), DX
-	LEAQ (CX)(CX*4), CX
-	MOVQ tileJob_aStep+0(AX), CX
-	MOVQ tileJob_bStep+0(AX), DX
-	MOVQ $0x00000000, BX
+	MOVQ $0x00000000, CX
 
 tile:
 	VXORPS  Y0, Y0, Y0
 	CMPB    tileJob_accumulate+0(AX), $0x00
 	JE      accumulateDone
-	MOVQ    tileJob_cTile+0(AX), SI
-	IMULQ   BX, SI
-	ADDQ    tileJob_c+0(AX), SI
-	VMOVUPS (SI), Y0
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS (DX), Y0
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), SI
-	IMULQ      BX, SI
-	ADDQ       tileJob_c+0(AX), SI
-	ADDQ       tileJob_cTile+0(AX), SI
-	PREFETCHT0 (SI)
-	MOVQ       tileJob_aTile+0(AX), SI
-	IMULQ      BX, SI
-	ADDQ       tileJob_a+0(AX), SI
-	MOVQ       tileJob_bTile+0(AX), DI
-	IMULQ      BX, DI
-	ADDQ       tileJob_b+0(AX), DI
+	MOVQ       tileJob_cTile+0(AX), DX
+	IMULQ      CX, DX
+	ADDQ       tileJob_c+0(AX), DX
+	ADDQ       tileJob_cTile+0(AX), DX
+	PREFETCHT0 (DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), DX
+	MOVQ       tileJob_aTile+0(AX), DX
+	IMULQ      CX, DX
+	ADDQ       tileJob_a+0(AX), DX
+	MOVQ       tileJob_bTile+0(AX), BX
+	IMULQ      CX, BX
+	ADDQ       tileJob_b+0(AX), BX
+	MOVQ       tileJob_aStep+0(AX), SI
+	MOVQ       tileJob_bStep+0(AX), DI
 	MOVQ       tileJob_segments+0(AX), R8
 
 segment:
 	MOVQ tileJob_depth+0(AX), R9
+	CMPQ R9, $0x00000001
+	JL   stepDone
 
 step:
-	VMOVUPS      (DI), Y1
-	VBROADCASTSS (SI), Y2
+	VMOVUPS      (BX), Y1
+	VBROADCASTSS (DX), Y2
 	VFMADD231PS  Y1, Y2, Y0
-	ADDQ         CX, SI
-	ADDQ         DX, DI
-	DECQ         R9
-	JNZ          step
-	ADDQ         tileJob_aSkip+0(AX), SI
-	DECQ         R8
-	JNZ          segment
-	CMPQ         tileJob_bias+0(AX), $0x00
-	JE           biasDone
-	MOVQ         tileJob_biasTile+0(AX), SI
-	IMULQ        BX, SI
-	ADDQ         tileJob_bias+0(AX), SI
-	VADDPS       (SI), Y0, Y0
+	ADDQ         SI, DX
+	ADDQ         DI, BX
+	SUBQ         $0x00000001, R9
+	CMPQ         R9, $0x00000001
+	JGE          step
+
+stepDone:
+	ADDQ   tileJob_aSkip+0(AX), DX
+	DECQ   R8
+	JNZ    segment
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Y0, Y0
 
 biasDone:
 	CMPB   tileJob_relu+0(AX), $0x00
@@ -2606,12 +2611,12 @@ biasDone:
 	VMAXPS Y0, Y1, Y0
 
 reluDone:
-	MOVQ    tileJob_cTile+0(AX), SI
-	IMULQ   BX, SI
-	ADDQ    tileJob_c+0(AX), SI
-	VMOVUPS Y0, (SI)
-	INCQ    BX
-	CMPQ    BX, tileJob_tiles+0(AX)
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Y0, (DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
 	JL      tile
 	VZEROUPPER
 	RET
@@ -2620,64 +2625,69 @@ reluDone:
 // Requires: AVX, FMA3, MMX+
 TEXT ·tile2x1Float32AVX2(SB), NOSPLIT, $0-8
 	MOVQ job+0(FP), AX
-	MOVQ tileJob_aRow+0(AX), CX
-	LEAQ (CX)(CX*2), DX
-	LEAQ (CX)(CX*4), DX
-	MOVQ tileJob_aStep+0(AX), DX
-	MOVQ tileJob_bStep+0(AX), BX
-	MOVQ $0x00000000, SI
+	MOVQ $0x00000000, CX
 
 tile:
 	VXORPS  Y0, Y0, Y0
 	VXORPS  Y1, Y1, Y1
 	CMPB    tileJob_accumulate+0(AX), $0x00
 	JE      accumulateDone
-	MOVQ    tileJob_cTile+0(AX), DI
-	IMULQ   SI, DI
-	ADDQ    tileJob_c+0(AX), DI
-	VMOVUPS (DI), Y0
-	ADDQ    tileJob_cRow+0(AX), DI
-	VMOVUPS (DI), Y1
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS (DX), Y0
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Y1
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), DI
-	IMULQ      SI, DI
-	ADDQ       tileJob_c+0(AX), DI
-	ADDQ       tileJob_cTile+0(AX), DI
-	PREFETCHT0 (DI)
-	ADDQ       tileJob_cRow+0(AX), DI
-	PREFETCHT0 (DI)
-	MOVQ       tileJob_aTile+0(AX), DI
-	IMULQ      SI, DI
-	ADDQ       tileJob_a+0(AX), DI
-	MOVQ       tileJob_bTile+0(AX), R8
-	IMULQ      SI, R8
-	ADDQ       tileJob_b+0(AX), R8
+	MOVQ       tileJob_cTile+0(AX), DX
+	IMULQ      CX, DX
+	ADDQ       tileJob_c+0(AX), DX
+	ADDQ       tileJob_cTile+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), BX
+	MOVQ       tileJob_aTile+0(AX), BX
+	IMULQ      CX, BX
+	ADDQ       tileJob_a+0(AX), BX
+	MOVQ       tileJob_bTile+0(AX), SI
+	IMULQ      CX, SI
+	ADDQ       tileJob_b+0(AX), SI
+	MOVQ       tileJob_aStep+0(AX), DI
+	MOVQ       tileJob_bStep+0(AX), R8
 	MOVQ       tileJob_segments+0(AX), R9
 
 segment:
 	MOVQ tileJob_depth+0(AX), R10
+	CMPQ R10, $0x00000001
+	JL   stepDone
 
 step:
-	VMOVUPS      (R8), Y2
-	VBROADCASTSS (DI), Y3
+	VMOVUPS      (SI), Y2
+	VBROADCASTSS (BX), Y3
 	VFMADD231PS  Y2, Y3, Y0
-	VBROADCASTSS (DI)(CX*1), Y3
+	VBROADCASTSS (BX)(DX*1), Y3
 	VFMADD231PS  Y2, Y3, Y1
-	ADDQ         DX, DI
-	ADDQ         BX, R8
-	DECQ         R10
-	JNZ          step
-	ADDQ         tileJob_aSkip+0(AX), DI
-	DECQ         R9
-	JNZ          segment
-	CMPQ         tileJob_bias+0(AX), $0x00
-	JE           biasDone
-	MOVQ         tileJob_biasTile+0(AX), DI
-	IMULQ        SI, DI
-	ADDQ         tileJob_bias+0(AX), DI
-	VADDPS       (DI), Y0, Y0
-	VADDPS       (DI), Y1, Y1
+	ADDQ         DI, BX
+	ADDQ         R8, SI
+	SUBQ         $0x00000001, R10
+	CMPQ         R10, $0x00000001
+	JGE          step
+
+stepDone:
+	ADDQ   tileJob_aSkip+0(AX), BX
+	DECQ   R9
+	JNZ    segment
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Y0, Y0
+	VADDPS (DX), Y1, Y1
 
 biasDone:
 	CMPB   tileJob_relu+0(AX), $0x00
@@ -2687,14 +2697,14 @@ biasDone:
 	VMAXPS Y1, Y2, Y1
 
 reluDone:
-	MOVQ    tileJob_cTile+0(AX), DI
-	IMULQ   SI, DI
-	ADDQ    tileJob_c+0(AX), DI
-	VMOVUPS Y0, (DI)
-	ADDQ    tileJob_cRow+0(AX), DI
-	VMOVUPS Y1, (DI)
-	INCQ    SI
-	CMPQ    SI, tileJob_tiles+0(AX)
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Y0, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y1, (DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
 	JL      tile
 	VZEROUPPER
 	RET
@@ -2703,12 +2713,7 @@ reluDone:
 // Requires: AVX, FMA3, MMX+
 TEXT ·tile3x1Float32AVX2(SB), NOSPLIT, $0-8
 	MOVQ job+0(FP), AX
-	MOVQ tileJob_aRow+0(AX), CX
-	LEAQ (CX)(CX*2), DX
-	LEAQ (CX)(CX*4), DX
-	MOVQ tileJob_aStep+0(AX), DX
-	MOVQ tileJob_bStep+0(AX), BX
-	MOVQ $0x00000000, SI
+	MOVQ $0x00000000, CX
 
 tile:
 	VXORPS  Y0, Y0, Y0
@@ -2716,59 +2721,69 @@ tile:
 	VXORPS  Y2, Y2, Y2
 	CMPB    tileJob_accumulate+0(AX), $0x00
 	JE      accumulateDone
-	MOVQ    tileJob_cTile+0(AX), DI
-	IMULQ   SI, DI
-	ADDQ    tileJob_c+0(AX), DI
-	VMOVUPS (DI), Y0
-	ADDQ    tileJob_cRow+0(AX), DI
-	VMOVUPS (DI), Y1
-	ADDQ    tileJob_cRow+0(AX), DI
-	VMOVUPS (DI), Y2
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS (DX), Y0
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Y1
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Y2
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), DI
-	IMULQ      SI, DI
-	ADDQ       tileJob_c+0(AX), DI
-	ADDQ       tileJob_cTile+0(AX), DI
-	PREFETCHT0 (DI)
-	ADDQ       tileJob_cRow+0(AX), DI
-	PREFETCHT0 (DI)
-	ADDQ       tileJob_cRow+0(AX), DI
-	PREFETCHT0 (DI)
-	MOVQ       tileJob_aTile+0(AX), DI
-	IMULQ      SI, DI
-	ADDQ       tileJob_a+0(AX), DI
-	MOVQ       tileJob_bTile+0(AX), R8
-	IMULQ      SI, R8
-	ADDQ       tileJob_b+0(AX), R8
+	MOVQ       tileJob_cTile+0(AX), DX
+	IMULQ      CX, DX
+	ADDQ       tileJob_c+0(AX), DX
+	ADDQ       tileJob_cTile+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), BX
+	MOVQ       tileJob_aTile+0(AX), BX
+	IMULQ      CX, BX
+	ADDQ       tileJob_a+0(AX), BX
+	MOVQ       tileJob_bTile+0(AX), SI
+	IMULQ      CX, SI
+	ADDQ       tileJob_b+0(AX), SI
+	MOVQ       tileJob_aStep+0(AX), DI
+	MOVQ       tileJob_bStep+0(AX), R8
 	MOVQ       tileJob_segments+0(AX), R9
 
 segment:
 	MOVQ tileJob_depth+0(AX), R10
+	CMPQ R10, $0x00000001
+	JL   stepDone
 
 step:
-	VMOVUPS      (R8), Y3
-	VBROADCASTSS (DI), Y4
+	VMOVUPS      (SI), Y3
+	VBROADCASTSS (BX), Y4
 	VFMADD231PS  Y3, Y4, Y0
-	VBROADCASTSS (DI)(CX*1), Y4
+	VBROADCASTSS (BX)(DX*1), Y4
 	VFMADD231PS  Y3, Y4, Y1
-	VBROADCASTSS (DI)(CX*2), Y4
+	VBROADCASTSS (BX)(DX*2), Y4
 	VFMADD231PS  Y3, Y4, Y2
-	ADDQ         DX, DI
-	ADDQ         BX, R8
-	DECQ         R10
-	JNZ          step
-	ADDQ         tileJob_aSkip+0(AX), DI
-	DECQ         R9
-	JNZ          segment
-	CMPQ         tileJob_bias+0(AX), $0x00
-	JE           biasDone
-	MOVQ         tileJob_biasTile+0(AX), DI
-	IMULQ        SI, DI
-	ADDQ         tileJob_bias+0(AX), DI
-	VADDPS       (DI), Y0, Y0
-	VADDPS       (DI), Y1, Y1
-	VADDPS       (DI), Y2, Y2
+	ADDQ         DI, BX
+	ADDQ         R8, SI
+	SUBQ         $0x00000001, R10
+	CMPQ         R10, $0x00000001
+	JGE          step
+
+stepDone:
+	ADDQ   tileJob_aSkip+0(AX), BX
+	DECQ   R9
+	JNZ    segment
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Y0, Y0
+	VADDPS (DX), Y1, Y1
+	VADDPS (DX), Y2, Y2
 
 biasDone:
 	CMPB   tileJob_relu+0(AX), $0x00
@@ -2779,16 +2794,16 @@ biasDone:
 	VMAXPS Y2, Y3, Y2
 
 reluDone:
-	MOVQ    tileJob_cTile+0(AX), DI
-	IMULQ   SI, DI
-	ADDQ    tileJob_c+0(AX), DI
-	VMOVUPS Y0, (DI)
-	ADDQ    tileJob_cRow+0(AX), DI
-	VMOVUPS Y1, (DI)
-	ADDQ    tileJob_cRow+0(AX), DI
-	VMOVUPS Y2, (DI)
-	INCQ    SI
-	CMPQ    SI, tileJob_tiles+0(AX)
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Y0, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y1, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y2, (DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
 	JL      tile
 	VZEROUPPER
 	RET
@@ -2797,12 +2812,7 @@ reluDone:
 // Requires: AVX, FMA3, MMX+
 TEXT ·tile4x1Float32AVX2(SB), NOSPLIT, $0-8
 	MOVQ job+0(FP), AX
-	MOVQ tileJob_aRow+0(AX), CX
-	LEAQ (CX)(CX*2), DX
-	LEAQ (CX)(CX*4), BX
-	MOVQ tileJob_aStep+0(AX), BX
-	MOVQ tileJob_bStep+0(AX), SI
-	MOVQ $0x00000000, DI
+	MOVQ $0x00000000, CX
 
 tile:
 	VXORPS  Y0, Y0, Y0
@@ -2811,66 +2821,76 @@ tile:
 	VXORPS  Y3, Y3, Y3
 	CMPB    tileJob_accumulate+0(AX), $0x00
 	JE      accumulateDone
-	MOVQ    tileJob_cTile+0(AX), R8
-	IMULQ   DI, R8
-	ADDQ    tileJob_c+0(AX), R8
-	VMOVUPS (R8), Y0
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS (R8), Y1
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS (R8), Y2
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS (R8), Y3
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS (DX), Y0
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Y1
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Y2
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Y3
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), R8
-	IMULQ      DI, R8
-	ADDQ       tileJob_c+0(AX), R8
-	ADDQ       tileJob_cTile+0(AX), R8
-	PREFETCHT0 (R8)
-	ADDQ       tileJob_cRow+0(AX), R8
-	PREFETCHT0 (R8)
-	ADDQ       tileJob_cRow+0(AX), R8
-	PREFETCHT0 (R8)
-	ADDQ       tileJob_cRow+0(AX), R8
-	PREFETCHT0 (R8)
-	MOVQ       tileJob_aTile+0(AX), R8
-	IMULQ      DI, R8
-	ADDQ       tileJob_a+0(AX), R8
-	MOVQ       tileJob_bTile+0(AX), R9
-	IMULQ      DI, R9
-	ADDQ       tileJob_b+0(AX), R9
+	MOVQ       tileJob_cTile+0(AX), DX
+	IMULQ      CX, DX
+	ADDQ       tileJob_c+0(AX), DX
+	ADDQ       tileJob_cTile+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), SI
+	MOVQ       tileJob_aTile+0(AX), SI
+	IMULQ      CX, SI
+	ADDQ       tileJob_a+0(AX), SI
+	MOVQ       tileJob_bTile+0(AX), DI
+	IMULQ      CX, DI
+	ADDQ       tileJob_b+0(AX), DI
+	MOVQ       tileJob_aStep+0(AX), R8
+	MOVQ       tileJob_bStep+0(AX), R9
 	MOVQ       tileJob_segments+0(AX), R10
 
 segment:
 	MOVQ tileJob_depth+0(AX), R11
+	CMPQ R11, $0x00000001
+	JL   stepDone
 
 step:
-	VMOVUPS      (R9), Y4
-	VBROADCASTSS (R8), Y5
+	VMOVUPS      (DI), Y4
+	VBROADCASTSS (SI), Y5
 	VFMADD231PS  Y4, Y5, Y0
-	VBROADCASTSS (R8)(CX*1), Y5
+	VBROADCASTSS (SI)(DX*1), Y5
 	VFMADD231PS  Y4, Y5, Y1
-	VBROADCASTSS (R8)(CX*2), Y5
+	VBROADCASTSS (SI)(DX*2), Y5
 	VFMADD231PS  Y4, Y5, Y2
-	VBROADCASTSS (R8)(DX*1), Y5
+	VBROADCASTSS (SI)(BX*1), Y5
 	VFMADD231PS  Y4, Y5, Y3
-	ADDQ         BX, R8
-	ADDQ         SI, R9
-	DECQ         R11
-	JNZ          step
-	ADDQ         tileJob_aSkip+0(AX), R8
-	DECQ         R10
-	JNZ          segment
-	CMPQ         tileJob_bias+0(AX), $0x00
-	JE           biasDone
-	MOVQ         tileJob_biasTile+0(AX), R8
-	IMULQ        DI, R8
-	ADDQ         tileJob_bias+0(AX), R8
-	VADDPS       (R8), Y0, Y0
-	VADDPS       (R8), Y1, Y1
-	VADDPS       (R8), Y2, Y2
-	VADDPS       (R8), Y3, Y3
+	ADDQ         R8, SI
+	ADDQ         R9, DI
+	SUBQ         $0x00000001, R11
+	CMPQ         R11, $0x00000001
+	JGE          step
+
+stepDone:
+	ADDQ   tileJob_aSkip+0(AX), SI
+	DECQ   R10
+	JNZ    segment
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Y0, Y0
+	VADDPS (DX), Y1, Y1
+	VADDPS (DX), Y2, Y2
+	VADDPS (DX), Y3, Y3
 
 biasDone:
 	CMPB   tileJob_relu+0(AX), $0x00
@@ -2882,18 +2902,18 @@ biasDone:
 	VMAXPS Y3, Y4, Y3
 
 reluDone:
-	MOVQ    tileJob_cTile+0(AX), R8
-	IMULQ   DI, R8
-	ADDQ    tileJob_c+0(AX), R8
-	VMOVUPS Y0, (R8)
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS Y1, (R8)
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS Y2, (R8)
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS Y3, (R8)
-	INCQ    DI
-	CMPQ    DI, tileJob_tiles+0(AX)
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Y0, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y1, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y2, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y3, (DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
 	JL      tile
 	VZEROUPPER
 	RET
@@ -2902,12 +2922,7 @@ reluDone:
 // Requires: AVX, FMA3, MMX+
 TEXT ·tile5x1Float32AVX2(SB), NOSPLIT, $0-8
 	MOVQ job+0(FP), AX
-	MOVQ tileJob_aRow+0(AX), CX
-	LEAQ (CX)(CX*2), DX
-	LEAQ (CX)(CX*4), BX
-	MOVQ tileJob_aStep+0(AX), BX
-	MOVQ tileJob_bStep+0(AX), SI
-	MOVQ $0x00000000, DI
+	MOVQ $0x00000000, CX
 
 tile:
 	VXORPS  Y0, Y0, Y0
@@ -2917,73 +2932,83 @@ tile:
 	VXORPS  Y4, Y4, Y4
 	CMPB    tileJob_accumulate+0(AX), $0x00
 	JE      accumulateDone
-	MOVQ    tileJob_cTile+0(AX), R8
-	IMULQ   DI, R8
-	ADDQ    tileJob_c+0(AX), R8
-	VMOVUPS (R8), Y0
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS (R8), Y1
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS (R8), Y2
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS (R8), Y3
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS (R8), Y4
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS (DX), Y0
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Y1
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Y2
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Y3
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Y4
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), R8
-	IMULQ      DI, R8
-	ADDQ       tileJob_c+0(AX), R8
-	ADDQ       tileJob_cTile+0(AX), R8
-	PREFETCHT0 (R8)
-	ADDQ       tileJob_cRow+0(AX), R8
-	PREFETCHT0 (R8)
-	ADDQ       tileJob_cRow+0(AX), R8
-	PREFETCHT0 (R8)
-	ADDQ       tileJob_cRow+0(AX), R8
-	PREFETCHT0 (R8)
-	ADDQ       tileJob_cRow+0(AX), R8
-	PREFETCHT0 (R8)
-	MOVQ       tileJob_aTile+0(AX), R8
-	IMULQ      DI, R8
-	ADDQ       tileJob_a+0(AX), R8
-	MOVQ       tileJob_bTile+0(AX), R9
-	IMULQ      DI, R9
-	ADDQ       tileJob_b+0(AX), R9
+	MOVQ       tileJob_cTile+0(AX), DX
+	IMULQ      CX, DX
+	ADDQ       tileJob_c+0(AX), DX
+	ADDQ       tileJob_cTile+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), SI
+	MOVQ       tileJob_aTile+0(AX), SI
+	IMULQ      CX, SI
+	ADDQ       tileJob_a+0(AX), SI
+	MOVQ       tileJob_bTile+0(AX), DI
+	IMULQ      CX, DI
+	ADDQ       tileJob_b+0(AX), DI
+	MOVQ       tileJob_aStep+0(AX), R8
+	MOVQ       tileJob_bStep+0(AX), R9
 	MOVQ       tileJob_segments+0(AX), R10
 
 segment:
 	MOVQ tileJob_depth+0(AX), R11
+	CMPQ R11, $0x00000001
+	JL   stepDone
 
 step:
-	VMOVUPS      (R9), Y5
-	VBROADCASTSS (R8), Y6
+	VMOVUPS      (DI), Y5
+	VBROADCASTSS (SI), Y6
 	VFMADD231PS  Y5, Y6, Y0
-	VBROADCASTSS (R8)(CX*1), Y6
+	VBROADCASTSS (SI)(DX*1), Y6
 	VFMADD231PS  Y5, Y6, Y1
-	VBROADCASTSS (R8)(CX*2), Y6
+	VBROADCASTSS (SI)(DX*2), Y6
 	VFMADD231PS  Y5, Y6, Y2
-	VBROADCASTSS (R8)(DX*1), Y6
+	VBROADCASTSS (SI)(BX*1), Y6
 	VFMADD231PS  Y5, Y6, Y3
-	VBROADCASTSS (R8)(CX*4), Y6
+	VBROADCASTSS (SI)(DX*4), Y6
 	VFMADD231PS  Y5, Y6, Y4
-	ADDQ         BX, R8
-	ADDQ         SI, R9
-	DECQ         R11
-	JNZ          step
-	ADDQ         tileJob_aSkip+0(AX), R8
-	DECQ         R10
-	JNZ          segment
-	CMPQ         tileJob_bias+0(AX), $0x00
-	JE           biasDone
-	MOVQ         tileJob_biasTile+0(AX), R8
-	IMULQ        DI, R8
-	ADDQ         tileJob_bias+0(AX), R8
-	VADDPS       (R8), Y0, Y0
-	VADDPS       (R8), Y1, Y1
-	VADDPS       (R8), Y2, Y2
-	VADDPS       (R8), Y3, Y3
-	VADDPS       (R8), Y4, Y4
+	ADDQ         R8, SI
+	ADDQ         R9, DI
+	SUBQ         $0x00000001, R11
+	CMPQ         R11, $0x00000001
+	JGE          step
+
+stepDone:
+	ADDQ   tileJob_aSkip+0(AX), SI
+	DECQ   R10
+	JNZ    segment
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Y0, Y0
+	VADDPS (DX), Y1, Y1
+	VADDPS (DX), Y2, Y2
+	VADDPS (DX), Y3, Y3
+	VADDPS (DX), Y4, Y4
 
 biasDone:
 	CMPB   tileJob_relu+0(AX), $0x00
@@ -2996,20 +3021,20 @@ biasDone:
 	VMAXPS Y4, Y5, Y4
 
 reluDone:
-	MOVQ    tileJob_cTile+0(AX), R8
-	IMULQ   DI, R8
-	ADDQ    tileJob_c+0(AX), R8
-	VMOVUPS Y0, (R8)
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS Y1, (R8)
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS Y2, (R8)
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS Y3, (R8)
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS Y4, (R8)
-	INCQ    DI
-	CMPQ    DI, tileJob_tiles+0(AX)
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Y0, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y1, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y2, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y3, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y4, (DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
 	JL      tile
 	VZEROUPPER
 	RET
@@ -3018,12 +3043,7 @@ reluDone:
 // Requires: AVX, FMA3, MMX+
 TEXT ·tile6x1Float32AVX2(SB), NOSPLIT, $0-8
 	MOVQ job+0(FP), AX
-	MOVQ tileJob_aRow+0(AX), CX
-	LEAQ (CX)(CX*2), DX
-	LEAQ (CX)(CX*4), BX
-	MOVQ tileJob_aStep+0(AX), SI
-	MOVQ tileJob_bStep+0(AX), DI
-	MOVQ $0x00000000, R8
+	MOVQ $0x00000000, CX
 
 tile:
 	VXORPS  Y0, Y0, Y0
@@ -3034,80 +3054,90 @@ tile:
 	VXORPS  Y5, Y5, Y5
 	CMPB    tileJob_accumulate+0(AX), $0x00
 	JE      accumulateDone
-	MOVQ    tileJob_cTile+0(AX), R9
-	IMULQ   R8, R9
-	ADDQ    tileJob_c+0(AX), R9
-	VMOVUPS (R9), Y0
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Y1
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Y2
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Y3
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Y4
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Y5
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS (DX), Y0
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Y1
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Y2
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Y3
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Y4
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Y5
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), R9
-	IMULQ      R8, R9
-	ADDQ       tileJob_c+0(AX), R9
-	ADDQ       tileJob_cTile+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	MOVQ       tileJob_aTile+0(AX), R9
-	IMULQ      R8, R9
-	ADDQ       tileJob_a+0(AX), R9
-	MOVQ       tileJob_bTile+0(AX), R10
-	IMULQ      R8, R10
-	ADDQ       tileJob_b+0(AX), R10
+	MOVQ       tileJob_cTile+0(AX), DX
+	IMULQ      CX, DX
+	ADDQ       tileJob_c+0(AX), DX
+	ADDQ       tileJob_cTile+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), SI
+	MOVQ       tileJob_aTile+0(AX), DI
+	IMULQ      CX, DI
+	ADDQ       tileJob_a+0(AX), DI
+	MOVQ       tileJob_bTile+0(AX), R8
+	IMULQ      CX, R8
+	ADDQ       tileJob_b+0(AX), R8
+	MOVQ       tileJob_aStep+0(AX), R9
+	MOVQ       tileJob_bStep+0(AX), R10
 	MOVQ       tileJob_segments+0(AX), R11
 
 segment:
 	MOVQ tileJob_depth+0(AX), R12
+	CMPQ R12, $0x00000001
+	JL   stepDone
 
 step:
-	VMOVUPS      (R10), Y6
-	VBROADCASTSS (R9), Y7
+	VMOVUPS      (R8), Y6
+	VBROADCASTSS (DI), Y7
 	VFMADD231PS  Y6, Y7, Y0
-	VBROADCASTSS (R9)(CX*1), Y7
+	VBROADCASTSS (DI)(DX*1), Y7
 	VFMADD231PS  Y6, Y7, Y1
-	VBROADCASTSS (R9)(CX*2), Y7
+	VBROADCASTSS (DI)(DX*2), Y7
 	VFMADD231PS  Y6, Y7, Y2
-	VBROADCASTSS (R9)(DX*1), Y7
+	VBROADCASTSS (DI)(BX*1), Y7
 	VFMADD231PS  Y6, Y7, Y3
-	VBROADCASTSS (R9)(CX*4), Y7
+	VBROADCASTSS (DI)(DX*4), Y7
 	VFMADD231PS  Y6, Y7, Y4
-	VBROADCASTSS (R9)(BX*1), Y7
+	VBROADCASTSS (DI)(SI*1), Y7
 	VFMADD231PS  Y6, Y7, Y5
-	ADDQ         SI, R9
-	ADDQ         DI, R10
-	DECQ         R12
-	JNZ          step
-	ADDQ         tileJob_aSkip+0(AX), R9
-	DECQ         R11
-	JNZ          segment
-	CMPQ         tileJob_bias+0(AX), $0x00
-	JE           biasDone
-	MOVQ         tileJob_biasTile+0(AX), R9
-	IMULQ        R8, R9
-	ADDQ         tileJob_bias+0(AX), R9
-	VADDPS       (R9), Y0, Y0
-	VADDPS       (R9), Y1, Y1
-	VADDPS       (R9), Y2, Y2
-	VADDPS       (R9), Y3, Y3
-	VADDPS       (R9), Y4, Y4
-	VADDPS       (R9), Y5, Y5
+	ADDQ         R9, DI
+	ADDQ         R10, R8
+	SUBQ         $0x00000001, R12
+	CMPQ         R12, $0x00000001
+	JGE          step
+
+stepDone:
+	ADDQ   tileJob_aSkip+0(AX), DI
+	DECQ   R11
+	JNZ    segment
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Y0, Y0
+	VADDPS (DX), Y1, Y1
+	VADDPS (DX), Y2, Y2
+	VADDPS (DX), Y3, Y3
+	VADDPS (DX), Y4, Y4
+	VADDPS (DX), Y5, Y5
 
 biasDone:
 	CMPB   tileJob_relu+0(AX), $0x00
@@ -3121,22 +3151,22 @@ biasDone:
 	VMAXPS Y5, Y6, Y5
 
 reluDone:
-	MOVQ    tileJob_cTile+0(AX), R9
-	IMULQ   R8, R9
-	ADDQ    tileJob_c+0(AX), R9
-	VMOVUPS Y0, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Y1, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Y2, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Y3, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Y4, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Y5, (R9)
-	INCQ    R8
-	CMPQ    R8, tileJob_tiles+0(AX)
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Y0, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y1, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y2, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y3, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y4, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y5, (DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
 	JL      tile
 	VZEROUPPER
 	RET
@@ -3145,61 +3175,66 @@ reluDone:
 // Requires: AVX, FMA3, MMX+
 TEXT ·tile1x2Float32AVX2(SB), NOSPLIT, $0-8
 	MOVQ job+0(FP), AX
-	MOVQ tileJob_aRow+0(AX), CX
-	LEAQ (CX)(CX*2), DX
-	LEAQ (CX)(CX*4), CX
-	MOVQ tileJob_aStep+0(AX), CX
-	MOVQ tileJob_bStep+0(AX), DX
-	MOVQ $0x00000000, BX
+	MOVQ $0x00000000, CX
 
 tile:
 	VXORPS  Y0, Y0, Y0
 	VXORPS  Y1, Y1, Y1
 	CMPB    tileJob_accumulate+0(AX), $0x00
 	JE      accumulateDone
-	MOVQ    tileJob_cTile+0(AX), SI
-	IMULQ   BX, SI
-	ADDQ    tileJob_c+0(AX), SI
-	VMOVUPS (SI), Y0
-	VMOVUPS 32(SI), Y1
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS (DX), Y0
+	VMOVUPS 32(DX), Y1
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), SI
-	IMULQ      BX, SI
-	ADDQ       tileJob_c+0(AX), SI
-	ADDQ       tileJob_cTile+0(AX), SI
-	PREFETCHT0 (SI)
-	MOVQ       tileJob_aTile+0(AX), SI
-	IMULQ      BX, SI
-	ADDQ       tileJob_a+0(AX), SI
-	MOVQ       tileJob_bTile+0(AX), DI
-	IMULQ      BX, DI
-	ADDQ       tileJob_b+0(AX), DI
+	MOVQ       tileJob_cTile+0(AX), DX
+	IMULQ      CX, DX
+	ADDQ       tileJob_c+0(AX), DX
+	ADDQ       tileJob_cTile+0(AX), DX
+	PREFETCHT0 (DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), DX
+	MOVQ       tileJob_aTile+0(AX), DX
+	IMULQ      CX, DX
+	ADDQ       tileJob_a+0(AX), DX
+	MOVQ       tileJob_bTile+0(AX), BX
+	IMULQ      CX, BX
+	ADDQ       tileJob_b+0(AX), BX
+	MOVQ       tileJob_aStep+0(AX), SI
+	MOVQ       tileJob_bStep+0(AX), DI
 	MOVQ       tileJob_segments+0(AX), R8
 
 segment:
 	MOVQ tileJob_depth+0(AX), R9
+	CMPQ R9, $0x00000001
+	JL   stepDone
 
 step:
-	VMOVUPS      (DI), Y2
-	VMOVUPS      32(DI), Y3
-	VBROADCASTSS (SI), Y4
+	VMOVUPS      (BX), Y2
+	VMOVUPS      32(BX), Y3
+	VBROADCASTSS (DX), Y4
 	VFMADD231PS  Y2, Y4, Y0
 	VFMADD231PS  Y3, Y4, Y1
-	ADDQ         CX, SI
-	ADDQ         DX, DI
-	DECQ         R9
-	JNZ          step
-	ADDQ         tileJob_aSkip+0(AX), SI
-	DECQ         R8
-	JNZ          segment
-	CMPQ         tileJob_bias+0(AX), $0x00
-	JE           biasDone
-	MOVQ         tileJob_biasTile+0(AX), SI
-	IMULQ        BX, SI
-	ADDQ         tileJob_bias+0(AX), SI
-	VADDPS       (SI), Y0, Y0
-	VADDPS       32(SI), Y1, Y1
+	ADDQ         SI, DX
+	ADDQ         DI, BX
+	SUBQ         $0x00000001, R9
+	CMPQ         R9, $0x00000001
+	JGE          step
+
+stepDone:
+	ADDQ   tileJob_aSkip+0(AX), DX
+	DECQ   R8
+	JNZ    segment
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Y0, Y0
+	VADDPS 32(DX), Y1, Y1
 
 biasDone:
 	CMPB   tileJob_relu+0(AX), $0x00
@@ -3209,13 +3244,13 @@ biasDone:
 	VMAXPS Y1, Y2, Y1
 
 reluDone:
-	MOVQ    tileJob_cTile+0(AX), SI
-	IMULQ   BX, SI
-	ADDQ    tileJob_c+0(AX), SI
-	VMOVUPS Y0, (SI)
-	VMOVUPS Y1, 32(SI)
-	INCQ    BX
-	CMPQ    BX, tileJob_tiles+0(AX)
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Y0, (DX)
+	VMOVUPS Y1, 32(DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
 	JL      tile
 	VZEROUPPER
 	RET
@@ -3224,12 +3259,7 @@ reluDone:
 // Requires: AVX, FMA3, MMX+
 TEXT ·tile2x2Float32AVX2(SB), NOSPLIT, $0-8
 	MOVQ job+0(FP), AX
-	MOVQ tileJob_aRow+0(AX), CX
-	LEAQ (CX)(CX*2), DX
-	LEAQ (CX)(CX*4), DX
-	MOVQ tileJob_aStep+0(AX), DX
-	MOVQ tileJob_bStep+0(AX), BX
-	MOVQ $0x00000000, SI
+	MOVQ $0x00000000, CX
 
 tile:
 	VXORPS  Y0, Y0, Y0
@@ -3238,59 +3268,69 @@ tile:
 	VXORPS  Y3, Y3, Y3
 	CMPB    tileJob_accumulate+0(AX), $0x00
 	JE      accumulateDone
-	MOVQ    tileJob_cTile+0(AX), DI
-	IMULQ   SI, DI
-	ADDQ    tileJob_c+0(AX), DI
-	VMOVUPS (DI), Y0
-	VMOVUPS 32(DI), Y1
-	ADDQ    tileJob_cRow+0(AX), DI
-	VMOVUPS (DI), Y2
-	VMOVUPS 32(DI), Y3
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS (DX), Y0
+	VMOVUPS 32(DX), Y1
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Y2
+	VMOVUPS 32(DX), Y3
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), DI
-	IMULQ      SI, DI
-	ADDQ       tileJob_c+0(AX), DI
-	ADDQ       tileJob_cTile+0(AX), DI
-	PREFETCHT0 (DI)
-	ADDQ       tileJob_cRow+0(AX), DI
-	PREFETCHT0 (DI)
-	MOVQ       tileJob_aTile+0(AX), DI
-	IMULQ      SI, DI
-	ADDQ       tileJob_a+0(AX), DI
-	MOVQ       tileJob_bTile+0(AX), R8
-	IMULQ      SI, R8
-	ADDQ       tileJob_b+0(AX), R8
+	MOVQ       tileJob_cTile+0(AX), DX
+	IMULQ      CX, DX
+	ADDQ       tileJob_c+0(AX), DX
+	ADDQ       tileJob_cTile+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), BX
+	MOVQ       tileJob_aTile+0(AX), BX
+	IMULQ      CX, BX
+	ADDQ       tileJob_a+0(AX), BX
+	MOVQ       tileJob_bTile+0(AX), SI
+	IMULQ      CX, SI
+	ADDQ       tileJob_b+0(AX), SI
+	MOVQ       tileJob_aStep+0(AX), DI
+	MOVQ       tileJob_bStep+0(AX), R8
 	MOVQ       tileJob_segments+0(AX), R9
 
 segment:
 	MOVQ tileJob_depth+0(AX), R10
+	CMPQ R10, $0x00000001
+	JL   stepDone
 
 step:
-	VMOVUPS      (R8), Y4
-	VMOVUPS      32(R8), Y5
-	VBROADCASTSS (DI), Y6
+	VMOVUPS      (SI), Y4
+	VMOVUPS      32(SI), Y5
+	VBROADCASTSS (BX), Y6
 	VFMADD231PS  Y4, Y6, Y0
 	VFMADD231PS  Y5, Y6, Y1
-	VBROADCASTSS (DI)(CX*1), Y6
+	VBROADCASTSS (BX)(DX*1), Y6
 	VFMADD231PS  Y4, Y6, Y2
 	VFMADD231PS  Y5, Y6, Y3
-	ADDQ         DX, DI
-	ADDQ         BX, R8
-	DECQ         R10
-	JNZ          step
-	ADDQ         tileJob_aSkip+0(AX), DI
-	DECQ         R9
-	JNZ          segment
-	CMPQ         tileJob_bias+0(AX), $0x00
-	JE           biasDone
-	MOVQ         tileJob_biasTile+0(AX), DI
-	IMULQ        SI, DI
-	ADDQ         tileJob_bias+0(AX), DI
-	VADDPS       (DI), Y0, Y0
-	VADDPS       32(DI), Y1, Y1
-	VADDPS       (DI), Y2, Y2
-	VADDPS       32(DI), Y3, Y3
+	ADDQ         DI, BX
+	ADDQ         R8, SI
+	SUBQ         $0x00000001, R10
+	CMPQ         R10, $0x00000001
+	JGE          step
+
+stepDone:
+	ADDQ   tileJob_aSkip+0(AX), BX
+	DECQ   R9
+	JNZ    segment
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Y0, Y0
+	VADDPS 32(DX), Y1, Y1
+	VADDPS (DX), Y2, Y2
+	VADDPS 32(DX), Y3, Y3
 
 biasDone:
 	CMPB   tileJob_relu+0(AX), $0x00
@@ -3302,16 +3342,16 @@ biasDone:
 	VMAXPS Y3, Y4, Y3
 
 reluDone:
-	MOVQ    tileJob_cTile+0(AX), DI
-	IMULQ   SI, DI
-	ADDQ    tileJob_c+0(AX), DI
-	VMOVUPS Y0, (DI)
-	VMOVUPS Y1, 32(DI)
-	ADDQ    tileJob_cRow+0(AX), DI
-	VMOVUPS Y2, (DI)
-	VMOVUPS Y3, 32(DI)
-	INCQ    SI
-	CMPQ    SI, tileJob_tiles+0(AX)
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Y0, (DX)
+	VMOVUPS Y1, 32(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y2, (DX)
+	VMOVUPS Y3, 32(DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
 	JL      tile
 	VZEROUPPER
 	RET
@@ -3320,12 +3360,7 @@ reluDone:
 // Requires: AVX, FMA3, MMX+
 TEXT ·tile3x2Float32AVX2(SB), NOSPLIT, $0-8
 	MOVQ job+0(FP), AX
-	MOVQ tileJob_aRow+0(AX), CX
-	LEAQ (CX)(CX*2), DX
-	LEAQ (CX)(CX*4), DX
-	MOVQ tileJob_aStep+0(AX), DX
-	MOVQ tileJob_bStep+0(AX), BX
-	MOVQ $0x00000000, SI
+	MOVQ $0x00000000, CX
 
 tile:
 	VXORPS  Y0, Y0, Y0
@@ -3336,69 +3371,79 @@ tile:
 	VXORPS  Y5, Y5, Y5
 	CMPB    tileJob_accumulate+0(AX), $0x00
 	JE      accumulateDone
-	MOVQ    tileJob_cTile+0(AX), DI
-	IMULQ   SI, DI
-	ADDQ    tileJob_c+0(AX), DI
-	VMOVUPS (DI), Y0
-	VMOVUPS 32(DI), Y1
-	ADDQ    tileJob_cRow+0(AX), DI
-	VMOVUPS (DI), Y2
-	VMOVUPS 32(DI), Y3
-	ADDQ    tileJob_cRow+0(AX), DI
-	VMOVUPS (DI), Y4
-	VMOVUPS 32(DI), Y5
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS (DX), Y0
+	VMOVUPS 32(DX), Y1
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Y2
+	VMOVUPS 32(DX), Y3
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Y4
+	VMOVUPS 32(DX), Y5
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), DI
-	IMULQ      SI, DI
-	ADDQ       tileJob_c+0(AX), DI
-	ADDQ       tileJob_cTile+0(AX), DI
-	PREFETCHT0 (DI)
-	ADDQ       tileJob_cRow+0(AX), DI
-	PREFETCHT0 (DI)
-	ADDQ       tileJob_cRow+0(AX), DI
-	PREFETCHT0 (DI)
-	MOVQ       tileJob_aTile+0(AX), DI
-	IMULQ      SI, DI
-	ADDQ       tileJob_a+0(AX), DI
-	MOVQ       tileJob_bTile+0(AX), R8
-	IMULQ      SI, R8
-	ADDQ       tileJob_b+0(AX), R8
+	MOVQ       tileJob_cTile+0(AX), DX
+	IMULQ      CX, DX
+	ADDQ       tileJob_c+0(AX), DX
+	ADDQ       tileJob_cTile+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), BX
+	MOVQ       tileJob_aTile+0(AX), BX
+	IMULQ      CX, BX
+	ADDQ       tileJob_a+0(AX), BX
+	MOVQ       tileJob_bTile+0(AX), SI
+	IMULQ      CX, SI
+	ADDQ       tileJob_b+0(AX), SI
+	MOVQ       tileJob_aStep+0(AX), DI
+	MOVQ       tileJob_bStep+0(AX), R8
 	MOVQ       tileJob_segments+0(AX), R9
 
 segment:
 	MOVQ tileJob_depth+0(AX), R10
+	CMPQ R10, $0x00000001
+	JL   stepDone
 
 step:
-	VMOVUPS      (R8), Y6
-	VMOVUPS      32(R8), Y7
-	VBROADCASTSS (DI), Y8
+	VMOVUPS      (SI), Y6
+	VMOVUPS      32(SI), Y7
+	VBROADCASTSS (BX), Y8
 	VFMADD231PS  Y6, Y8, Y0
 	VFMADD231PS  Y7, Y8, Y1
-	VBROADCASTSS (DI)(CX*1), Y8
+	VBROADCASTSS (BX)(DX*1), Y8
 	VFMADD231PS  Y6, Y8, Y2
 	VFMADD231PS  Y7, Y8, Y3
-	VBROADCASTSS (DI)(CX*2), Y8
+	VBROADCASTSS (BX)(DX*2), Y8
 	VFMADD231PS  Y6, Y8, Y4
 	VFMADD231PS  Y7, Y8, Y5
-	ADDQ         DX, DI
-	ADDQ         BX, R8
-	DECQ         R10
-	JNZ          step
-	ADDQ         tileJob_aSkip+0(AX), DI
-	DECQ         R9
-	JNZ          segment
-	CMPQ         tileJob_bias+0(AX), $0x00
-	JE           biasDone
-	MOVQ         tileJob_biasTile+0(AX), DI
-	IMULQ        SI, DI
-	ADDQ         tileJob_bias+0(AX), DI
-	VADDPS       (DI), Y0, Y0
-	VADDPS       32(DI), Y1, Y1
-	VADDPS       (DI), Y2, Y2
-	VADDPS       32(DI), Y3, Y3
-	VADDPS       (DI), Y4, Y4
-	VADDPS       32(DI), Y5, Y5
+	ADDQ         DI, BX
+	ADDQ         R8, SI
+	SUBQ         $0x00000001, R10
+	CMPQ         R10, $0x00000001
+	JGE          step
+
+stepDone:
+	ADDQ   tileJob_aSkip+0(AX), BX
+	DECQ   R9
+	JNZ    segment
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Y0, Y0
+	VADDPS 32(DX), Y1, Y1
+	VADDPS (DX), Y2, Y2
+	VADDPS 32(DX), Y3, Y3
+	VADDPS (DX), Y4, Y4
+	VADDPS 32(DX), Y5, Y5
 
 biasDone:
 	CMPB   tileJob_relu+0(AX), $0x00
@@ -3412,19 +3457,19 @@ biasDone:
 	VMAXPS Y5, Y6, Y5
 
 reluDone:
-	MOVQ    tileJob_cTile+0(AX), DI
-	IMULQ   SI, DI
-	ADDQ    tileJob_c+0(AX), DI
-	VMOVUPS Y0, (DI)
-	VMOVUPS Y1, 32(DI)
-	ADDQ    tileJob_cRow+0(AX), DI
-	VMOVUPS Y2, (DI)
-	VMOVUPS Y3, 32(DI)
-	ADDQ    tileJob_cRow+0(AX), DI
-	VMOVUPS Y4, (DI)
-	VMOVUPS Y5, 32(DI)
-	INCQ    SI
-	CMPQ    SI, tileJob_tiles+0(AX)
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Y0, (DX)
+	VMOVUPS Y1, 32(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y2, (DX)
+	VMOVUPS Y3, 32(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y4, (DX)
+	VMOVUPS Y5, 32(DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
 	JL      tile
 	VZEROUPPER
 	RET
@@ -3433,12 +3478,7 @@ reluDone:
 // Requires: AVX, FMA3, MMX+
 TEXT ·tile4x2Float32AVX2(SB), NOSPLIT, $0-8
 	MOVQ job+0(FP), AX
-	MOVQ tileJob_aRow+0(AX), CX
-	LEAQ (CX)(CX*2), DX
-	LEAQ (CX)(CX*4), BX
-	MOVQ tileJob_aStep+0(AX), BX
-	MOVQ tileJob_bStep+0(AX), SI
-	MOVQ $0x00000000, DI
+	MOVQ $0x00000000, CX
 
 tile:
 	VXORPS  Y0, Y0, Y0
@@ -3451,79 +3491,164 @@ tile:
 	VXORPS  Y7, Y7, Y7
 	CMPB    tileJob_accumulate+0(AX), $0x00
 	JE      accumulateDone
-	MOVQ    tileJob_cTile+0(AX), R8
-	IMULQ   DI, R8
-	ADDQ    tileJob_c+0(AX), R8
-	VMOVUPS (R8), Y0
-	VMOVUPS 32(R8), Y1
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS (R8), Y2
-	VMOVUPS 32(R8), Y3
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS (R8), Y4
-	VMOVUPS 32(R8), Y5
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS (R8), Y6
-	VMOVUPS 32(R8), Y7
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS (DX), Y0
+	VMOVUPS 32(DX), Y1
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Y2
+	VMOVUPS 32(DX), Y3
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Y4
+	VMOVUPS 32(DX), Y5
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Y6
+	VMOVUPS 32(DX), Y7
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), R8
-	IMULQ      DI, R8
-	ADDQ       tileJob_c+0(AX), R8
-	ADDQ       tileJob_cTile+0(AX), R8
-	PREFETCHT0 (R8)
-	ADDQ       tileJob_cRow+0(AX), R8
-	PREFETCHT0 (R8)
-	ADDQ       tileJob_cRow+0(AX), R8
-	PREFETCHT0 (R8)
-	ADDQ       tileJob_cRow+0(AX), R8
-	PREFETCHT0 (R8)
-	MOVQ       tileJob_aTile+0(AX), R8
-	IMULQ      DI, R8
-	ADDQ       tileJob_a+0(AX), R8
-	MOVQ       tileJob_bTile+0(AX), R9
-	IMULQ      DI, R9
-	ADDQ       tileJob_b+0(AX), R9
+	MOVQ       tileJob_cTile+0(AX), DX
+	IMULQ      CX, DX
+	ADDQ       tileJob_c+0(AX), DX
+	ADDQ       tileJob_cTile+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), SI
+	MOVQ       tileJob_aTile+0(AX), SI
+	IMULQ      CX, SI
+	ADDQ       tileJob_a+0(AX), SI
+	MOVQ       tileJob_bTile+0(AX), DI
+	IMULQ      CX, DI
+	ADDQ       tileJob_b+0(AX), DI
+	MOVQ       tileJob_aStep+0(AX), R8
+	MOVQ       tileJob_bStep+0(AX), R9
 	MOVQ       tileJob_segments+0(AX), R10
 
 segment:
 	MOVQ tileJob_depth+0(AX), R11
+	CMPQ R8, $0x04
+	JNE  unrolledDone
+	CMPQ R9, $0x00000040
+	JNE  unrolledDone
+	CMPQ R11, $0x00000004
+	JL   unrolledDone
 
-step:
-	VMOVUPS      (R9), Y8
-	VMOVUPS      32(R9), Y9
-	VBROADCASTSS (R8), Y10
+unrolled:
+	PREFETCHT0   512(DI)
+	VMOVUPS      (DI), Y8
+	VMOVUPS      32(DI), Y9
+	VBROADCASTSS (SI), Y10
 	VFMADD231PS  Y8, Y10, Y0
 	VFMADD231PS  Y9, Y10, Y1
-	VBROADCASTSS (R8)(CX*1), Y10
+	VBROADCASTSS (SI)(DX*1), Y10
 	VFMADD231PS  Y8, Y10, Y2
 	VFMADD231PS  Y9, Y10, Y3
-	VBROADCASTSS (R8)(CX*2), Y10
+	VBROADCASTSS (SI)(DX*2), Y10
 	VFMADD231PS  Y8, Y10, Y4
 	VFMADD231PS  Y9, Y10, Y5
-	VBROADCASTSS (R8)(DX*1), Y10
+	VBROADCASTSS (SI)(BX*1), Y10
 	VFMADD231PS  Y8, Y10, Y6
 	VFMADD231PS  Y9, Y10, Y7
-	ADDQ         BX, R8
-	ADDQ         SI, R9
-	DECQ         R11
-	JNZ          step
-	ADDQ         tileJob_aSkip+0(AX), R8
-	DECQ         R10
-	JNZ          segment
-	CMPQ         tileJob_bias+0(AX), $0x00
-	JE           biasDone
-	MOVQ         tileJob_biasTile+0(AX), R8
-	IMULQ        DI, R8
-	ADDQ         tileJob_bias+0(AX), R8
-	VADDPS       (R8), Y0, Y0
-	VADDPS       32(R8), Y1, Y1
-	VADDPS       (R8), Y2, Y2
-	VADDPS       32(R8), Y3, Y3
-	VADDPS       (R8), Y4, Y4
-	VADDPS       32(R8), Y5, Y5
-	VADDPS       (R8), Y6, Y6
-	VADDPS       32(R8), Y7, Y7
+	PREFETCHT0   576(DI)
+	VMOVUPS      64(DI), Y8
+	VMOVUPS      96(DI), Y9
+	VBROADCASTSS 4(SI), Y10
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y9, Y10, Y1
+	VBROADCASTSS 4(SI)(DX*1), Y10
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y9, Y10, Y3
+	VBROADCASTSS 4(SI)(DX*2), Y10
+	VFMADD231PS  Y8, Y10, Y4
+	VFMADD231PS  Y9, Y10, Y5
+	VBROADCASTSS 4(SI)(BX*1), Y10
+	VFMADD231PS  Y8, Y10, Y6
+	VFMADD231PS  Y9, Y10, Y7
+	PREFETCHT0   640(DI)
+	VMOVUPS      128(DI), Y8
+	VMOVUPS      160(DI), Y9
+	VBROADCASTSS 8(SI), Y10
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y9, Y10, Y1
+	VBROADCASTSS 8(SI)(DX*1), Y10
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y9, Y10, Y3
+	VBROADCASTSS 8(SI)(DX*2), Y10
+	VFMADD231PS  Y8, Y10, Y4
+	VFMADD231PS  Y9, Y10, Y5
+	VBROADCASTSS 8(SI)(BX*1), Y10
+	VFMADD231PS  Y8, Y10, Y6
+	VFMADD231PS  Y9, Y10, Y7
+	PREFETCHT0   704(DI)
+	VMOVUPS      192(DI), Y8
+	VMOVUPS      224(DI), Y9
+	VBROADCASTSS 12(SI), Y10
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y9, Y10, Y1
+	VBROADCASTSS 12(SI)(DX*1), Y10
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y9, Y10, Y3
+	VBROADCASTSS 12(SI)(DX*2), Y10
+	VFMADD231PS  Y8, Y10, Y4
+	VFMADD231PS  Y9, Y10, Y5
+	VBROADCASTSS 12(SI)(BX*1), Y10
+	VFMADD231PS  Y8, Y10, Y6
+	VFMADD231PS  Y9, Y10, Y7
+	ADDQ         $0x10, SI
+	ADDQ         $0x00000100, DI
+	SUBQ         $0x00000004, R11
+	CMPQ         R11, $0x00000004
+	JGE          unrolled
+
+unrolledDone:
+	CMPQ R11, $0x00000001
+	JL   stepDone
+
+step:
+	VMOVUPS      (DI), Y8
+	VMOVUPS      32(DI), Y9
+	VBROADCASTSS (SI), Y10
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y9, Y10, Y1
+	VBROADCASTSS (SI)(DX*1), Y10
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y9, Y10, Y3
+	VBROADCASTSS (SI)(DX*2), Y10
+	VFMADD231PS  Y8, Y10, Y4
+	VFMADD231PS  Y9, Y10, Y5
+	VBROADCASTSS (SI)(BX*1), Y10
+	VFMADD231PS  Y8, Y10, Y6
+	VFMADD231PS  Y9, Y10, Y7
+	ADDQ         R8, SI
+	ADDQ         R9, DI
+	SUBQ         $0x00000001, R11
+	CMPQ         R11, $0x00000001
+	JGE          step
+
+stepDone:
+	ADDQ   tileJob_aSkip+0(AX), SI
+	DECQ   R10
+	JNZ    segment
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Y0, Y0
+	VADDPS 32(DX), Y1, Y1
+	VADDPS (DX), Y2, Y2
+	VADDPS 32(DX), Y3, Y3
+	VADDPS (DX), Y4, Y4
+	VADDPS 32(DX), Y5, Y5
+	VADDPS (DX), Y6, Y6
+	VADDPS 32(DX), Y7, Y7
 
 biasDone:
 	CMPB   tileJob_relu+0(AX), $0x00
@@ -3539,22 +3664,22 @@ biasDone:
 	VMAXPS Y7, Y8, Y7
 
 reluDone:
-	MOVQ    tileJob_cTile+0(AX), R8
-	IMULQ   DI, R8
-	ADDQ    tileJob_c+0(AX), R8
-	VMOVUPS Y0, (R8)
-	VMOVUPS Y1, 32(R8)
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS Y2, (R8)
-	VMOVUPS Y3, 32(R8)
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS Y4, (R8)
-	VMOVUPS Y5, 32(R8)
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS Y6, (R8)
-	VMOVUPS Y7, 32(R8)
-	INCQ    DI
-	CMPQ    DI, tileJob_tiles+0(AX)
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Y0, (DX)
+	VMOVUPS Y1, 32(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y2, (DX)
+	VMOVUPS Y3, 32(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y4, (DX)
+	VMOVUPS Y5, 32(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y6, (DX)
+	VMOVUPS Y7, 32(DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
 	JL      tile
 	VZEROUPPER
 	RET
@@ -3563,12 +3688,7 @@ reluDone:
 // Requires: AVX, FMA3, MMX+
 TEXT ·tile5x2Float32AVX2(SB), NOSPLIT, $0-8
 	MOVQ job+0(FP), AX
-	MOVQ tileJob_aRow+0(AX), CX
-	LEAQ (CX)(CX*2), DX
-	LEAQ (CX)(CX*4), BX
-	MOVQ tileJob_aStep+0(AX), BX
-	MOVQ tileJob_bStep+0(AX), SI
-	MOVQ $0x00000000, DI
+	MOVQ $0x00000000, CX
 
 tile:
 	VXORPS  Y0, Y0, Y0
@@ -3583,89 +3703,186 @@ tile:
 	VXORPS  Y9, Y9, Y9
 	CMPB    tileJob_accumulate+0(AX), $0x00
 	JE      accumulateDone
-	MOVQ    tileJob_cTile+0(AX), R8
-	IMULQ   DI, R8
-	ADDQ    tileJob_c+0(AX), R8
-	VMOVUPS (R8), Y0
-	VMOVUPS 32(R8), Y1
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS (R8), Y2
-	VMOVUPS 32(R8), Y3
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS (R8), Y4
-	VMOVUPS 32(R8), Y5
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS (R8), Y6
-	VMOVUPS 32(R8), Y7
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS (R8), Y8
-	VMOVUPS 32(R8), Y9
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS (DX), Y0
+	VMOVUPS 32(DX), Y1
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Y2
+	VMOVUPS 32(DX), Y3
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Y4
+	VMOVUPS 32(DX), Y5
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Y6
+	VMOVUPS 32(DX), Y7
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Y8
+	VMOVUPS 32(DX), Y9
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), R8
-	IMULQ      DI, R8
-	ADDQ       tileJob_c+0(AX), R8
-	ADDQ       tileJob_cTile+0(AX), R8
-	PREFETCHT0 (R8)
-	ADDQ       tileJob_cRow+0(AX), R8
-	PREFETCHT0 (R8)
-	ADDQ       tileJob_cRow+0(AX), R8
-	PREFETCHT0 (R8)
-	ADDQ       tileJob_cRow+0(AX), R8
-	PREFETCHT0 (R8)
-	ADDQ       tileJob_cRow+0(AX), R8
-	PREFETCHT0 (R8)
-	MOVQ       tileJob_aTile+0(AX), R8
-	IMULQ      DI, R8
-	ADDQ       tileJob_a+0(AX), R8
-	MOVQ       tileJob_bTile+0(AX), R9
-	IMULQ      DI, R9
-	ADDQ       tileJob_b+0(AX), R9
+	MOVQ       tileJob_cTile+0(AX), DX
+	IMULQ      CX, DX
+	ADDQ       tileJob_c+0(AX), DX
+	ADDQ       tileJob_cTile+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), SI
+	MOVQ       tileJob_aTile+0(AX), SI
+	IMULQ      CX, SI
+	ADDQ       tileJob_a+0(AX), SI
+	MOVQ       tileJob_bTile+0(AX), DI
+	IMULQ      CX, DI
+	ADDQ       tileJob_b+0(AX), DI
+	MOVQ       tileJob_aStep+0(AX), R8
+	MOVQ       tileJob_bStep+0(AX), R9
 	MOVQ       tileJob_segments+0(AX), R10
 
 segment:
 	MOVQ tileJob_depth+0(AX), R11
+	CMPQ R8, $0x04
+	JNE  unrolledDone
+	CMPQ R9, $0x00000040
+	JNE  unrolledDone
+	CMPQ R11, $0x00000004
+	JL   unrolledDone
 
-step:
-	VMOVUPS      (R9), Y10
-	VMOVUPS      32(R9), Y11
-	VBROADCASTSS (R8), Y12
+unrolled:
+	PREFETCHT0   512(DI)
+	VMOVUPS      (DI), Y10
+	VMOVUPS      32(DI), Y11
+	VBROADCASTSS (SI), Y12
 	VFMADD231PS  Y10, Y12, Y0
 	VFMADD231PS  Y11, Y12, Y1
-	VBROADCASTSS (R8)(CX*1), Y12
+	VBROADCASTSS (SI)(DX*1), Y12
 	VFMADD231PS  Y10, Y12, Y2
 	VFMADD231PS  Y11, Y12, Y3
-	VBROADCASTSS (R8)(CX*2), Y12
+	VBROADCASTSS (SI)(DX*2), Y12
 	VFMADD231PS  Y10, Y12, Y4
 	VFMADD231PS  Y11, Y12, Y5
-	VBROADCASTSS (R8)(DX*1), Y12
+	VBROADCASTSS (SI)(BX*1), Y12
 	VFMADD231PS  Y10, Y12, Y6
 	VFMADD231PS  Y11, Y12, Y7
-	VBROADCASTSS (R8)(CX*4), Y12
+	VBROADCASTSS (SI)(DX*4), Y12
 	VFMADD231PS  Y10, Y12, Y8
 	VFMADD231PS  Y11, Y12, Y9
-	ADDQ         BX, R8
-	ADDQ         SI, R9
-	DECQ         R11
-	JNZ          step
-	ADDQ         tileJob_aSkip+0(AX), R8
-	DECQ         R10
-	JNZ          segment
-	CMPQ         tileJob_bias+0(AX), $0x00
-	JE           biasDone
-	MOVQ         tileJob_biasTile+0(AX), R8
-	IMULQ        DI, R8
-	ADDQ         tileJob_bias+0(AX), R8
-	VADDPS       (R8), Y0, Y0
-	VADDPS       32(R8), Y1, Y1
-	VADDPS       (R8), Y2, Y2
-	VADDPS       32(R8), Y3, Y3
-	VADDPS       (R8), Y4, Y4
-	VADDPS       32(R8), Y5, Y5
-	VADDPS       (R8), Y6, Y6
-	VADDPS       32(R8), Y7, Y7
-	VADDPS       (R8), Y8, Y8
-	VADDPS       32(R8), Y9, Y9
+	PREFETCHT0   576(DI)
+	VMOVUPS      64(DI), Y10
+	VMOVUPS      96(DI), Y11
+	VBROADCASTSS 4(SI), Y12
+	VFMADD231PS  Y10, Y12, Y0
+	VFMADD231PS  Y11, Y12, Y1
+	VBROADCASTSS 4(SI)(DX*1), Y12
+	VFMADD231PS  Y10, Y12, Y2
+	VFMADD231PS  Y11, Y12, Y3
+	VBROADCASTSS 4(SI)(DX*2), Y12
+	VFMADD231PS  Y10, Y12, Y4
+	VFMADD231PS  Y11, Y12, Y5
+	VBROADCASTSS 4(SI)(BX*1), Y12
+	VFMADD231PS  Y10, Y12, Y6
+	VFMADD231PS  Y11, Y12, Y7
+	VBROADCASTSS 4(SI)(DX*4), Y12
+	VFMADD231PS  Y10, Y12, Y8
+	VFMADD231PS  Y11, Y12, Y9
+	PREFETCHT0   640(DI)
+	VMOVUPS      128(DI), Y10
+	VMOVUPS      160(DI), Y11
+	VBROADCASTSS 8(SI), Y12
+	VFMADD231PS  Y10, Y12, Y0
+	VFMADD231PS  Y11, Y12, Y1
+	VBROADCASTSS 8(SI)(DX*1), Y12
+	VFMADD231PS  Y10, Y12, Y2
+	VFMADD231PS  Y11, Y12, Y3
+	VBROADCASTSS 8(SI)(DX*2), Y12
+	VFMADD231PS  Y10, Y12, Y4
+	VFMADD231PS  Y11, Y12, Y5
+	VBROADCASTSS 8(SI)(BX*1), Y12
+	VFMADD231PS  Y10, Y12, Y6
+	VFMADD231PS  Y11, Y12, Y7
+	VBROADCASTSS 8(SI)(DX*4), Y12
+	VFMADD231PS  Y10, Y12, Y8
+	VFMADD231PS  Y11, Y12, Y9
+	PREFETCHT0   704(DI)
+	VMOVUPS      192(DI), Y10
+	VMOVUPS      224(DI), Y11
+	VBROADCASTSS 12(SI), Y12
+	VFMADD231PS  Y10, Y12, Y0
+	VFMADD231PS  Y11, Y12, Y1
+	VBROADCASTSS 12(SI)(DX*1), Y12
+	VFMADD231PS  Y10, Y12, Y2
+	VFMADD231PS  Y11, Y12, Y3
+	VBROADCASTSS 12(SI)(DX*2), Y12
+	VFMADD231PS  Y10, Y12, Y4
+	VFMADD231PS  Y11, Y12, Y5
+	VBROADCASTSS 12(SI)(BX*1), Y12
+	VFMADD231PS  Y10, Y12, Y6
+	VFMADD231PS  Y11, Y12, Y7
+	VBROADCASTSS 12(SI)(DX*4), Y12
+	VFMADD231PS  Y10, Y12, Y8
+	VFMADD231PS  Y11, Y12, Y9
+	ADDQ         $0x10, SI
+	ADDQ         $0x00000100, DI
+	SUBQ         $0x00000004, R11
+	CMPQ         R11, $0x00000004
+	JGE          unrolled
+
+unrolledDone:
+	CMPQ R11, $0x00000001
+	JL   stepDone
+
+step:
+	VMOVUPS      (DI), Y10
+	VMOVUPS      32(DI), Y11
+	VBROADCASTSS (SI), Y12
+	VFMADD231PS  Y10, Y12, Y0
+	VFMADD231PS  Y11, Y12, Y1
+	VBROADCASTSS (SI)(DX*1), Y12
+	VFMADD231PS  Y10, Y12, Y2
+	VFMADD231PS  Y11, Y12, Y3
+	VBROADCASTSS (SI)(DX*2), Y12
+	VFMADD231PS  Y10, Y12, Y4
+	VFMADD231PS  Y11, Y12, Y5
+	VBROADCASTSS (SI)(BX*1), Y12
+	VFMADD231PS  Y10, Y12, Y6
+	VFMADD231PS  Y11, Y12, Y7
+	VBROADCASTSS (SI)(DX*4), Y12
+	VFMADD231PS  Y10, Y12, Y8
+	VFMADD231PS  Y11, Y12, Y9
+	ADDQ         R8, SI
+	ADDQ         R9, DI
+	SUBQ         $0x00000001, R11
+	CMPQ         R11, $0x00000001
+	JGE          step
+
+stepDone:
+	ADDQ   tileJob_aSkip+0(AX), SI
+	DECQ   R10
+	JNZ    segment
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Y0, Y0
+	VADDPS 32(DX), Y1, Y1
+	VADDPS (DX), Y2, Y2
+	VADDPS 32(DX), Y3, Y3
+	VADDPS (DX), Y4, Y4
+	VADDPS 32(DX), Y5, Y5
+	VADDPS (DX), Y6, Y6
+	VADDPS 32(DX), Y7, Y7
+	VADDPS (DX), Y8, Y8
+	VADDPS 32(DX), Y9, Y9
 
 biasDone:
 	CMPB   tileJob_relu+0(AX), $0x00
@@ -3683,25 +3900,25 @@ biasDone:
 	VMAXPS Y9, Y10, Y9
 
 reluDone:
-	MOVQ    tileJob_cTile+0(AX), R8
-	IMULQ   DI, R8
-	ADDQ    tileJob_c+0(AX), R8
-	VMOVUPS Y0, (R8)
-	VMOVUPS Y1, 32(R8)
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS Y2, (R8)
-	VMOVUPS Y3, 32(R8)
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS Y4, (R8)
-	VMOVUPS Y5, 32(R8)
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS Y6, (R8)
-	VMOVUPS Y7, 32(R8)
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS Y8, (R8)
-	VMOVUPS Y9, 32(R8)
-	INCQ    DI
-	CMPQ    DI, tileJob_tiles+0(AX)
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Y0, (DX)
+	VMOVUPS Y1, 32(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y2, (DX)
+	VMOVUPS Y3, 32(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y4, (DX)
+	VMOVUPS Y5, 32(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y6, (DX)
+	VMOVUPS Y7, 32(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y8, (DX)
+	VMOVUPS Y9, 32(DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
 	JL      tile
 	VZEROUPPER
 	RET
@@ -3710,12 +3927,7 @@ reluDone:
 // Requires: AVX, FMA3, MMX+
 TEXT ·tile6x2Float32AVX2(SB), NOSPLIT, $0-8
 	MOVQ job+0(FP), AX
-	MOVQ tileJob_aRow+0(AX), CX
-	LEAQ (CX)(CX*2), DX
-	LEAQ (CX)(CX*4), BX
-	MOVQ tileJob_aStep+0(AX), SI
-	MOVQ tileJob_bStep+0(AX), DI
-	MOVQ $0x00000000, R8
+	MOVQ $0x00000000, CX
 
 tile:
 	VXORPS  Y0, Y0, Y0
@@ -3732,99 +3944,208 @@ tile:
 	VXORPS  Y11, Y11, Y11
 	CMPB    tileJob_accumulate+0(AX), $0x00
 	JE      accumulateDone
-	MOVQ    tileJob_cTile+0(AX), R9
-	IMULQ   R8, R9
-	ADDQ    tileJob_c+0(AX), R9
-	VMOVUPS (R9), Y0
-	VMOVUPS 32(R9), Y1
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Y2
-	VMOVUPS 32(R9), Y3
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Y4
-	VMOVUPS 32(R9), Y5
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Y6
-	VMOVUPS 32(R9), Y7
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Y8
-	VMOVUPS 32(R9), Y9
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Y10
-	VMOVUPS 32(R9), Y11
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS (DX), Y0
+	VMOVUPS 32(DX), Y1
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Y2
+	VMOVUPS 32(DX), Y3
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Y4
+	VMOVUPS 32(DX), Y5
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Y6
+	VMOVUPS 32(DX), Y7
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Y8
+	VMOVUPS 32(DX), Y9
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Y10
+	VMOVUPS 32(DX), Y11
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), R9
-	IMULQ      R8, R9
-	ADDQ       tileJob_c+0(AX), R9
-	ADDQ       tileJob_cTile+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	MOVQ       tileJob_aTile+0(AX), R9
-	IMULQ      R8, R9
-	ADDQ       tileJob_a+0(AX), R9
-	MOVQ       tileJob_bTile+0(AX), R10
-	IMULQ      R8, R10
-	ADDQ       tileJob_b+0(AX), R10
+	MOVQ       tileJob_cTile+0(AX), DX
+	IMULQ      CX, DX
+	ADDQ       tileJob_c+0(AX), DX
+	ADDQ       tileJob_cTile+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), SI
+	MOVQ       tileJob_aTile+0(AX), DI
+	IMULQ      CX, DI
+	ADDQ       tileJob_a+0(AX), DI
+	MOVQ       tileJob_bTile+0(AX), R8
+	IMULQ      CX, R8
+	ADDQ       tileJob_b+0(AX), R8
+	MOVQ       tileJob_aStep+0(AX), R9
+	MOVQ       tileJob_bStep+0(AX), R10
 	MOVQ       tileJob_segments+0(AX), R11
 
 segment:
 	MOVQ tileJob_depth+0(AX), R12
+	CMPQ R9, $0x04
+	JNE  unrolledDone
+	CMPQ R10, $0x00000040
+	JNE  unrolledDone
+	CMPQ R12, $0x00000004
+	JL   unrolledDone
 
-step:
-	VMOVUPS      (R10), Y12
-	VMOVUPS      32(R10), Y13
-	VBROADCASTSS (R9), Y14
+unrolled:
+	PREFETCHT0   512(R8)
+	VMOVUPS      (R8), Y12
+	VMOVUPS      32(R8), Y13
+	VBROADCASTSS (DI), Y14
 	VFMADD231PS  Y12, Y14, Y0
 	VFMADD231PS  Y13, Y14, Y1
-	VBROADCASTSS (R9)(CX*1), Y14
+	VBROADCASTSS (DI)(DX*1), Y14
 	VFMADD231PS  Y12, Y14, Y2
 	VFMADD231PS  Y13, Y14, Y3
-	VBROADCASTSS (R9)(CX*2), Y14
+	VBROADCASTSS (DI)(DX*2), Y14
 	VFMADD231PS  Y12, Y14, Y4
 	VFMADD231PS  Y13, Y14, Y5
-	VBROADCASTSS (R9)(DX*1), Y14
+	VBROADCASTSS (DI)(BX*1), Y14
 	VFMADD231PS  Y12, Y14, Y6
 	VFMADD231PS  Y13, Y14, Y7
-	VBROADCASTSS (R9)(CX*4), Y14
+	VBROADCASTSS (DI)(DX*4), Y14
 	VFMADD231PS  Y12, Y14, Y8
 	VFMADD231PS  Y13, Y14, Y9
-	VBROADCASTSS (R9)(BX*1), Y14
+	VBROADCASTSS (DI)(SI*1), Y14
 	VFMADD231PS  Y12, Y14, Y10
 	VFMADD231PS  Y13, Y14, Y11
-	ADDQ         SI, R9
-	ADDQ         DI, R10
-	DECQ         R12
-	JNZ          step
-	ADDQ         tileJob_aSkip+0(AX), R9
-	DECQ         R11
-	JNZ          segment
-	CMPQ         tileJob_bias+0(AX), $0x00
-	JE           biasDone
-	MOVQ         tileJob_biasTile+0(AX), R9
-	IMULQ        R8, R9
-	ADDQ         tileJob_bias+0(AX), R9
-	VADDPS       (R9), Y0, Y0
-	VADDPS       32(R9), Y1, Y1
-	VADDPS       (R9), Y2, Y2
-	VADDPS       32(R9), Y3, Y3
-	VADDPS       (R9), Y4, Y4
-	VADDPS       32(R9), Y5, Y5
-	VADDPS       (R9), Y6, Y6
-	VADDPS       32(R9), Y7, Y7
-	VADDPS       (R9), Y8, Y8
-	VADDPS       32(R9), Y9, Y9
-	VADDPS       (R9), Y10, Y10
-	VADDPS       32(R9), Y11, Y11
+	PREFETCHT0   576(R8)
+	VMOVUPS      64(R8), Y12
+	VMOVUPS      96(R8), Y13
+	VBROADCASTSS 4(DI), Y14
+	VFMADD231PS  Y12, Y14, Y0
+	VFMADD231PS  Y13, Y14, Y1
+	VBROADCASTSS 4(DI)(DX*1), Y14
+	VFMADD231PS  Y12, Y14, Y2
+	VFMADD231PS  Y13, Y14, Y3
+	VBROADCASTSS 4(DI)(DX*2), Y14
+	VFMADD231PS  Y12, Y14, Y4
+	VFMADD231PS  Y13, Y14, Y5
+	VBROADCASTSS 4(DI)(BX*1), Y14
+	VFMADD231PS  Y12, Y14, Y6
+	VFMADD231PS  Y13, Y14, Y7
+	VBROADCASTSS 4(DI)(DX*4), Y14
+	VFMADD231PS  Y12, Y14, Y8
+	VFMADD231PS  Y13, Y14, Y9
+	VBROADCASTSS 4(DI)(SI*1), Y14
+	VFMADD231PS  Y12, Y14, Y10
+	VFMADD231PS  Y13, Y14, Y11
+	PREFETCHT0   640(R8)
+	VMOVUPS      128(R8), Y12
+	VMOVUPS      160(R8), Y13
+	VBROADCASTSS 8(DI), Y14
+	VFMADD231PS  Y12, Y14, Y0
+	VFMADD231PS  Y13, Y14, Y1
+	VBROADCASTSS 8(DI)(DX*1), Y14
+	VFMADD231PS  Y12, Y14, Y2
+	VFMADD231PS  Y13, Y14, Y3
+	VBROADCASTSS 8(DI)(DX*2), Y14
+	VFMADD231PS  Y12, Y14, Y4
+	VFMADD231PS  Y13, Y14, Y5
+	VBROADCASTSS 8(DI)(BX*1), Y14
+	VFMADD231PS  Y12, Y14, Y6
+	VFMADD231PS  Y13, Y14, Y7
+	VBROADCASTSS 8(DI)(DX*4), Y14
+	VFMADD231PS  Y12, Y14, Y8
+	VFMADD231PS  Y13, Y14, Y9
+	VBROADCASTSS 8(DI)(SI*1), Y14
+	VFMADD231PS  Y12, Y14, Y10
+	VFMADD231PS  Y13, Y14, Y11
+	PREFETCHT0   704(R8)
+	VMOVUPS      192(R8), Y12
+	VMOVUPS      224(R8), Y13
+	VBROADCASTSS 12(DI), Y14
+	VFMADD231PS  Y12, Y14, Y0
+	VFMADD231PS  Y13, Y14, Y1
+	VBROADCASTSS 12(DI)(DX*1), Y14
+	VFMADD231PS  Y12, Y14, Y2
+	VFMADD231PS  Y13, Y14, Y3
+	VBROADCASTSS 12(DI)(DX*2), Y14
+	VFMADD231PS  Y12, Y14, Y4
+	VFMADD231PS  Y13, Y14, Y5
+	VBROADCASTSS 12(DI)(BX*1), Y14
+	VFMADD231PS  Y12, Y14, Y6
+	VFMADD231PS  Y13, Y14, Y7
+	VBROADCASTSS 12(DI)(DX*4), Y14
+	VFMADD231PS  Y12, Y14, Y8
+	VFMADD231PS  Y13, Y14, Y9
+	VBROADCASTSS 12(DI)(SI*1), Y14
+	VFMADD231PS  Y12, Y14, Y10
+	VFMADD231PS  Y13, Y14, Y11
+	ADDQ         $0x10, DI
+	ADDQ         $0x00000100, R8
+	SUBQ         $0x00000004, R12
+	CMPQ         R12, $0x00000004
+	JGE          unrolled
+
+unrolledDone:
+	CMPQ R12, $0x00000001
+	JL   stepDone
+
+step:
+	VMOVUPS      (R8), Y12
+	VMOVUPS      32(R8), Y13
+	VBROADCASTSS (DI), Y14
+	VFMADD231PS  Y12, Y14, Y0
+	VFMADD231PS  Y13, Y14, Y1
+	VBROADCASTSS (DI)(DX*1), Y14
+	VFMADD231PS  Y12, Y14, Y2
+	VFMADD231PS  Y13, Y14, Y3
+	VBROADCASTSS (DI)(DX*2), Y14
+	VFMADD231PS  Y12, Y14, Y4
+	VFMADD231PS  Y13, Y14, Y5
+	VBROADCASTSS (DI)(BX*1), Y14
+	VFMADD231PS  Y12, Y14, Y6
+	VFMADD231PS  Y13, Y14, Y7
+	VBROADCASTSS (DI)(DX*4), Y14
+	VFMADD231PS  Y12, Y14, Y8
+	VFMADD231PS  Y13, Y14, Y9
+	VBROADCASTSS (DI)(SI*1), Y14
+	VFMADD231PS  Y12, Y14, Y10
+	VFMADD231PS  Y13, Y14, Y11
+	ADDQ         R9, DI
+	ADDQ         R10, R8
+	SUBQ         $0x00000001, R12
+	CMPQ         R12, $0x00000001
+	JGE          step
+
+stepDone:
+	ADDQ   tileJob_aSkip+0(AX), DI
+	DECQ   R11
+	JNZ    segment
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Y0, Y0
+	VADDPS 32(DX), Y1, Y1
+	VADDPS (DX), Y2, Y2
+	VADDPS 32(DX), Y3, Y3
+	VADDPS (DX), Y4, Y4
+	VADDPS 32(DX), Y5, Y5
+	VADDPS (DX), Y6, Y6
+	VADDPS 32(DX), Y7, Y7
+	VADDPS (DX), Y8, Y8
+	VADDPS 32(DX), Y9, Y9
+	VADDPS (DX), Y10, Y10
+	VADDPS 32(DX), Y11, Y11
 
 biasDone:
 	CMPB   tileJob_relu+0(AX), $0x00
@@ -3844,28 +4165,28 @@ biasDone:
 	VMAXPS Y11, Y12, Y11
 
 reluDone:
-	MOVQ    tileJob_cTile+0(AX), R9
-	IMULQ   R8, R9
-	ADDQ    tileJob_c+0(AX), R9
-	VMOVUPS Y0, (R9)
-	VMOVUPS Y1, 32(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Y2, (R9)
-	VMOVUPS Y3, 32(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Y4, (R9)
-	VMOVUPS Y5, 32(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Y6, (R9)
-	VMOVUPS Y7, 32(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Y8, (R9)
-	VMOVUPS Y9, 32(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Y10, (R9)
-	VMOVUPS Y11, 32(R9)
-	INCQ    R8
-	CMPQ    R8, tileJob_tiles+0(AX)
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Y0, (DX)
+	VMOVUPS Y1, 32(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y2, (DX)
+	VMOVUPS Y3, 32(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y4, (DX)
+	VMOVUPS Y5, 32(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y6, (DX)
+	VMOVUPS Y7, 32(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y8, (DX)
+	VMOVUPS Y9, 32(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y10, (DX)
+	VMOVUPS Y11, 32(DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
 	JL      tile
 	VZEROUPPER
 	RET
@@ -3897,6 +4218,1702 @@ row:
 	ADDQ    $0x00000040, CX
 	DECQ    SI
 	JNZ     panel
+	VZEROUPPER
+	RET
+
+// func dots1AVX2(job *byte)
+// Requires: AVX, FMA3, MMX+
+TEXT ·dots1AVX2(SB), NOSPLIT, $0-8
+	MOVQ job+0(FP), AX
+	MOVQ $0x00000000, CX
+
+tile:
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS (DX), Y0
+	VMOVUPS 32(DX), Y1
+
+accumulateDone:
+	MOVQ       tileJob_cTile+0(AX), DX
+	IMULQ      CX, DX
+	ADDQ       tileJob_c+0(AX), DX
+	ADDQ       tileJob_cTile+0(AX), DX
+	PREFETCHT0 (DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), DX
+	MOVQ       tileJob_bStep+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), SI
+	MOVQ       tileJob_bTile+0(AX), DI
+	IMULQ      CX, DI
+	ADDQ       tileJob_b+0(AX), DI
+	MOVQ       tileJob_aTile+0(AX), R8
+	IMULQ      CX, R8
+	ADDQ       tileJob_a+0(AX), R8
+	LEAQ       (DI)(BX*2), R9
+	ADDQ       DX, R9
+	MOVQ       tileJob_depth+0(AX), R10
+	CMPQ       R10, $0x00000010
+	JL         line0Done
+
+line0:
+	PREFETCHT0     256(DI)
+	PREFETCHT0     256(DI)(DX*1)
+	PREFETCHT0     256(DI)(DX*2)
+	PREFETCHT0     256(DI)(BX*1)
+	PREFETCHT0     256(DI)(DX*4)
+	PREFETCHT0     256(DI)(SI*1)
+	PREFETCHT0     256(DI)(BX*2)
+	PREFETCHT0     256(R9)
+	VBROADCASTF128 (DI), Y2
+	VINSERTF128    $0x01, (DI)(DX*4), Y2, Y2
+	VBROADCASTF128 (DI)(DX*1), Y4
+	VINSERTF128    $0x01, (DI)(SI*1), Y4, Y4
+	VBROADCASTF128 (DI)(DX*2), Y5
+	VINSERTF128    $0x01, (DI)(BX*2), Y5, Y5
+	VBROADCASTF128 (DI)(BX*1), Y6
+	VINSERTF128    $0x01, (R9), Y6, Y6
+	VUNPCKLPS      Y4, Y2, Y3
+	VUNPCKHPS      Y4, Y2, Y4
+	VUNPCKLPS      Y6, Y5, Y2
+	VUNPCKHPS      Y6, Y5, Y5
+	VUNPCKLPD      Y2, Y3, Y6
+	VBROADCASTSS   (R8), Y7
+	VFMADD231PS    Y6, Y7, Y0
+	VUNPCKHPD      Y2, Y3, Y2
+	VBROADCASTSS   4(R8), Y3
+	VFMADD231PS    Y2, Y3, Y0
+	VUNPCKLPD      Y5, Y4, Y2
+	VBROADCASTSS   8(R8), Y3
+	VFMADD231PS    Y2, Y3, Y0
+	VUNPCKHPD      Y5, Y4, Y2
+	VBROADCASTSS   12(R8), Y3
+	VFMADD231PS    Y2, Y3, Y0
+	VBROADCASTF128 16(DI), Y2
+	VINSERTF128    $0x01, 16(DI)(DX*4), Y2, Y2
+	VBROADCASTF128 16(DI)(DX*1), Y4
+	VINSERTF128    $0x01, 16(DI)(SI*1), Y4, Y4
+	VBROADCASTF128 16(DI)(DX*2), Y5
+	VINSERTF128    $0x01, 16(DI)(BX*2), Y5, Y5
+	VBROADCASTF128 16(DI)(BX*1), Y6
+	VINSERTF128    $0x01, 16(R9), Y6, Y6
+	VUNPCKLPS      Y4, Y2, Y3
+	VUNPCKHPS      Y4, Y2, Y4
+	VUNPCKLPS      Y6, Y5, Y2
+	VUNPCKHPS      Y6, Y5, Y5
+	VUNPCKLPD      Y2, Y3, Y6
+	VBROADCASTSS   16(R8), Y7
+	VFMADD231PS    Y6, Y7, Y0
+	VUNPCKHPD      Y2, Y3, Y2
+	VBROADCASTSS   20(R8), Y3
+	VFMADD231PS    Y2, Y3, Y0
+	VUNPCKLPD      Y5, Y4, Y2
+	VBROADCASTSS   24(R8), Y3
+	VFMADD231PS    Y2, Y3, Y0
+	VUNPCKHPD      Y5, Y4, Y2
+	VBROADCASTSS   28(R8), Y3
+	VFMADD231PS    Y2, Y3, Y0
+	VBROADCASTF128 32(DI), Y2
+	VINSERTF128    $0x01, 32(DI)(DX*4), Y2, Y2
+	VBROADCASTF128 32(DI)(DX*1), Y4
+	VINSERTF128    $0x01, 32(DI)(SI*1), Y4, Y4
+	VBROADCASTF128 32(DI)(DX*2), Y5
+	VINSERTF128    $0x01, 32(DI)(BX*2), Y5, Y5
+	VBROADCASTF128 32(DI)(BX*1), Y6
+	VINSERTF128    $0x01, 32(R9), Y6, Y6
+	VUNPCKLPS      Y4, Y2, Y3
+	VUNPCKHPS      Y4, Y2, Y4
+	VUNPCKLPS      Y6, Y5, Y2
+	VUNPCKHPS      Y6, Y5, Y5
+	VUNPCKLPD      Y2, Y3, Y6
+	VBROADCASTSS   32(R8), Y7
+	VFMADD231PS    Y6, Y7, Y0
+	VUNPCKHPD      Y2, Y3, Y2
+	VBROADCASTSS   36(R8), Y3
+	VFMADD231PS    Y2, Y3, Y0
+	VUNPCKLPD      Y5, Y4, Y2
+	VBROADCASTSS   40(R8), Y3
+	VFMADD231PS    Y2, Y3, Y0
+	VUNPCKHPD      Y5, Y4, Y2
+	VBROADCASTSS   44(R8), Y3
+	VFMADD231PS    Y2, Y3, Y0
+	VBROADCASTF128 48(DI), Y2
+	VINSERTF128    $0x01, 48(DI)(DX*4), Y2, Y2
+	VBROADCASTF128 48(DI)(DX*1), Y4
+	VINSERTF128    $0x01, 48(DI)(SI*1), Y4, Y4
+	VBROADCASTF128 48(DI)(DX*2), Y5
+	VINSERTF128    $0x01, 48(DI)(BX*2), Y5, Y5
+	VBROADCASTF128 48(DI)(BX*1), Y6
+	VINSERTF128    $0x01, 48(R9), Y6, Y6
+	VUNPCKLPS      Y4, Y2, Y3
+	VUNPCKHPS      Y4, Y2, Y4
+	VUNPCKLPS      Y6, Y5, Y2
+	VUNPCKHPS      Y6, Y5, Y5
+	VUNPCKLPD      Y2, Y3, Y6
+	VBROADCASTSS   48(R8), Y7
+	VFMADD231PS    Y6, Y7, Y0
+	VUNPCKHPD      Y2, Y3, Y2
+	VBROADCASTSS   52(R8), Y3
+	VFMADD231PS    Y2, Y3, Y0
+	VUNPCKLPD      Y5, Y4, Y2
+	VBROADCASTSS   56(R8), Y3
+	VFMADD231PS    Y2, Y3, Y0
+	VUNPCKHPD      Y5, Y4, Y2
+	VBROADCASTSS   60(R8), Y3
+	VFMADD231PS    Y2, Y3, Y0
+	ADDQ           $0x40, R8
+	ADDQ           $0x40, DI
+	ADDQ           $0x40, R9
+	SUBQ           $0x00000010, R10
+	CMPQ           R10, $0x00000010
+	JGE            line0
+
+line0Done:
+	MOVQ  tileJob_bTile+0(AX), DI
+	IMULQ CX, DI
+	ADDQ  tileJob_b+0(AX), DI
+	LEAQ  (DI)(DX*8), DI
+	MOVQ  tileJob_aTile+0(AX), R8
+	IMULQ CX, R8
+	ADDQ  tileJob_a+0(AX), R8
+	LEAQ  (DI)(BX*2), R9
+	ADDQ  DX, R9
+	MOVQ  tileJob_depth+0(AX), R10
+	CMPQ  R10, $0x00000010
+	JL    line1Done
+
+line1:
+	PREFETCHT0     256(DI)
+	PREFETCHT0     256(DI)(DX*1)
+	PREFETCHT0     256(DI)(DX*2)
+	PREFETCHT0     256(DI)(BX*1)
+	PREFETCHT0     256(DI)(DX*4)
+	PREFETCHT0     256(DI)(SI*1)
+	PREFETCHT0     256(DI)(BX*2)
+	PREFETCHT0     256(R9)
+	VBROADCASTF128 (DI), Y2
+	VINSERTF128    $0x01, (DI)(DX*4), Y2, Y2
+	VBROADCASTF128 (DI)(DX*1), Y4
+	VINSERTF128    $0x01, (DI)(SI*1), Y4, Y4
+	VBROADCASTF128 (DI)(DX*2), Y5
+	VINSERTF128    $0x01, (DI)(BX*2), Y5, Y5
+	VBROADCASTF128 (DI)(BX*1), Y6
+	VINSERTF128    $0x01, (R9), Y6, Y6
+	VUNPCKLPS      Y4, Y2, Y3
+	VUNPCKHPS      Y4, Y2, Y4
+	VUNPCKLPS      Y6, Y5, Y2
+	VUNPCKHPS      Y6, Y5, Y5
+	VUNPCKLPD      Y2, Y3, Y6
+	VBROADCASTSS   (R8), Y7
+	VFMADD231PS    Y6, Y7, Y1
+	VUNPCKHPD      Y2, Y3, Y2
+	VBROADCASTSS   4(R8), Y3
+	VFMADD231PS    Y2, Y3, Y1
+	VUNPCKLPD      Y5, Y4, Y2
+	VBROADCASTSS   8(R8), Y3
+	VFMADD231PS    Y2, Y3, Y1
+	VUNPCKHPD      Y5, Y4, Y2
+	VBROADCASTSS   12(R8), Y3
+	VFMADD231PS    Y2, Y3, Y1
+	VBROADCASTF128 16(DI), Y2
+	VINSERTF128    $0x01, 16(DI)(DX*4), Y2, Y2
+	VBROADCASTF128 16(DI)(DX*1), Y4
+	VINSERTF128    $0x01, 16(DI)(SI*1), Y4, Y4
+	VBROADCASTF128 16(DI)(DX*2), Y5
+	VINSERTF128    $0x01, 16(DI)(BX*2), Y5, Y5
+	VBROADCASTF128 16(DI)(BX*1), Y6
+	VINSERTF128    $0x01, 16(R9), Y6, Y6
+	VUNPCKLPS      Y4, Y2, Y3
+	VUNPCKHPS      Y4, Y2, Y4
+	VUNPCKLPS      Y6, Y5, Y2
+	VUNPCKHPS      Y6, Y5, Y5
+	VUNPCKLPD      Y2, Y3, Y6
+	VBROADCASTSS   16(R8), Y7
+	VFMADD231PS    Y6, Y7, Y1
+	VUNPCKHPD      Y2, Y3, Y2
+	VBROADCASTSS   20(R8), Y3
+	VFMADD231PS    Y2, Y3, Y1
+	VUNPCKLPD      Y5, Y4, Y2
+	VBROADCASTSS   24(R8), Y3
+	VFMADD231PS    Y2, Y3, Y1
+	VUNPCKHPD      Y5, Y4, Y2
+	VBROADCASTSS   28(R8), Y3
+	VFMADD231PS    Y2, Y3, Y1
+	VBROADCASTF128 32(DI), Y2
+	VINSERTF128    $0x01, 32(DI)(DX*4), Y2, Y2
+	VBROADCASTF128 32(DI)(DX*1), Y4
+	VINSERTF128    $0x01, 32(DI)(SI*1), Y4, Y4
+	VBROADCASTF128 32(DI)(DX*2), Y5
+	VINSERTF128    $0x01, 32(DI)(BX*2), Y5, Y5
+	VBROADCASTF128 32(DI)(BX*1), Y6
+	VINSERTF128    $0x01, 32(R9), Y6, Y6
+	VUNPCKLPS      Y4, Y2, Y3
+	VUNPCKHPS      Y4, Y2, Y4
+	VUNPCKLPS      Y6, Y5, Y2
+	VUNPCKHPS      Y6, Y5, Y5
+	VUNPCKLPD      Y2, Y3, Y6
+	VBROADCASTSS   32(R8), Y7
+	VFMADD231PS    Y6, Y7, Y1
+	VUNPCKHPD      Y2, Y3, Y2
+	VBROADCASTSS   36(R8), Y3
+	VFMADD231PS    Y2, Y3, Y1
+	VUNPCKLPD      Y5, Y4, Y2
+	VBROADCASTSS   40(R8), Y3
+	VFMADD231PS    Y2, Y3, Y1
+	VUNPCKHPD      Y5, Y4, Y2
+	VBROADCASTSS   44(R8), Y3
+	VFMADD231PS    Y2, Y3, Y1
+	VBROADCASTF128 48(DI), Y2
+	VINSERTF128    $0x01, 48(DI)(DX*4), Y2, Y2
+	VBROADCASTF128 48(DI)(DX*1), Y4
+	VINSERTF128    $0x01, 48(DI)(SI*1), Y4, Y4
+	VBROADCASTF128 48(DI)(DX*2), Y5
+	VINSERTF128    $0x01, 48(DI)(BX*2), Y5, Y5
+	VBROADCASTF128 48(DI)(BX*1), Y6
+	VINSERTF128    $0x01, 48(R9), Y6, Y6
+	VUNPCKLPS      Y4, Y2, Y3
+	VUNPCKHPS      Y4, Y2, Y4
+	VUNPCKLPS      Y6, Y5, Y2
+	VUNPCKHPS      Y6, Y5, Y5
+	VUNPCKLPD      Y2, Y3, Y6
+	VBROADCASTSS   48(R8), Y7
+	VFMADD231PS    Y6, Y7, Y1
+	VUNPCKHPD      Y2, Y3, Y2
+	VBROADCASTSS   52(R8), Y3
+	VFMADD231PS    Y2, Y3, Y1
+	VUNPCKLPD      Y5, Y4, Y2
+	VBROADCASTSS   56(R8), Y3
+	VFMADD231PS    Y2, Y3, Y1
+	VUNPCKHPD      Y5, Y4, Y2
+	VBROADCASTSS   60(R8), Y3
+	VFMADD231PS    Y2, Y3, Y1
+	ADDQ           $0x40, R8
+	ADDQ           $0x40, DI
+	ADDQ           $0x40, R9
+	SUBQ           $0x00000010, R10
+	CMPQ           R10, $0x00000010
+	JGE            line1
+
+line1Done:
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Y0, Y0
+	VADDPS 32(DX), Y1, Y1
+
+biasDone:
+	CMPB   tileJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Y2, Y2, Y2
+	VMAXPS Y0, Y2, Y0
+	VMAXPS Y1, Y2, Y1
+
+reluDone:
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Y0, (DX)
+	VMOVUPS Y1, 32(DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
+	JL      tile
+	VZEROUPPER
+	RET
+
+// func dots2AVX2(job *byte)
+// Requires: AVX, FMA3, MMX+
+TEXT ·dots2AVX2(SB), NOSPLIT, $0-8
+	MOVQ job+0(FP), AX
+	MOVQ $0x00000000, CX
+
+tile:
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS (DX), Y0
+	VMOVUPS 32(DX), Y1
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Y2
+	VMOVUPS 32(DX), Y3
+
+accumulateDone:
+	MOVQ       tileJob_cTile+0(AX), DX
+	IMULQ      CX, DX
+	ADDQ       tileJob_c+0(AX), DX
+	ADDQ       tileJob_cTile+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), BX
+	MOVQ       tileJob_bStep+0(AX), BX
+	LEAQ       (BX)(BX*2), SI
+	LEAQ       (BX)(BX*4), DI
+	MOVQ       tileJob_bTile+0(AX), R8
+	IMULQ      CX, R8
+	ADDQ       tileJob_b+0(AX), R8
+	MOVQ       tileJob_aTile+0(AX), R9
+	IMULQ      CX, R9
+	ADDQ       tileJob_a+0(AX), R9
+	LEAQ       (R8)(SI*2), R10
+	ADDQ       BX, R10
+	MOVQ       tileJob_depth+0(AX), R11
+	CMPQ       R11, $0x00000010
+	JL         line0Done
+
+line0:
+	PREFETCHT0     256(R8)
+	PREFETCHT0     256(R8)(BX*1)
+	PREFETCHT0     256(R8)(BX*2)
+	PREFETCHT0     256(R8)(SI*1)
+	PREFETCHT0     256(R8)(BX*4)
+	PREFETCHT0     256(R8)(DI*1)
+	PREFETCHT0     256(R8)(SI*2)
+	PREFETCHT0     256(R10)
+	VBROADCASTF128 (R8), Y4
+	VINSERTF128    $0x01, (R8)(BX*4), Y4, Y4
+	VBROADCASTF128 (R8)(BX*1), Y6
+	VINSERTF128    $0x01, (R8)(DI*1), Y6, Y6
+	VBROADCASTF128 (R8)(BX*2), Y7
+	VINSERTF128    $0x01, (R8)(SI*2), Y7, Y7
+	VBROADCASTF128 (R8)(SI*1), Y8
+	VINSERTF128    $0x01, (R10), Y8, Y8
+	VUNPCKLPS      Y6, Y4, Y5
+	VUNPCKHPS      Y6, Y4, Y6
+	VUNPCKLPS      Y8, Y7, Y4
+	VUNPCKHPS      Y8, Y7, Y7
+	VUNPCKLPD      Y4, Y5, Y8
+	VBROADCASTSS   (R9), Y9
+	VFMADD231PS    Y8, Y9, Y0
+	VBROADCASTSS   (R9)(DX*1), Y9
+	VFMADD231PS    Y8, Y9, Y2
+	VUNPCKHPD      Y4, Y5, Y4
+	VBROADCASTSS   4(R9), Y5
+	VFMADD231PS    Y4, Y5, Y0
+	VBROADCASTSS   4(R9)(DX*1), Y5
+	VFMADD231PS    Y4, Y5, Y2
+	VUNPCKLPD      Y7, Y6, Y4
+	VBROADCASTSS   8(R9), Y5
+	VFMADD231PS    Y4, Y5, Y0
+	VBROADCASTSS   8(R9)(DX*1), Y5
+	VFMADD231PS    Y4, Y5, Y2
+	VUNPCKHPD      Y7, Y6, Y4
+	VBROADCASTSS   12(R9), Y5
+	VFMADD231PS    Y4, Y5, Y0
+	VBROADCASTSS   12(R9)(DX*1), Y5
+	VFMADD231PS    Y4, Y5, Y2
+	VBROADCASTF128 16(R8), Y4
+	VINSERTF128    $0x01, 16(R8)(BX*4), Y4, Y4
+	VBROADCASTF128 16(R8)(BX*1), Y6
+	VINSERTF128    $0x01, 16(R8)(DI*1), Y6, Y6
+	VBROADCASTF128 16(R8)(BX*2), Y7
+	VINSERTF128    $0x01, 16(R8)(SI*2), Y7, Y7
+	VBROADCASTF128 16(R8)(SI*1), Y8
+	VINSERTF128    $0x01, 16(R10), Y8, Y8
+	VUNPCKLPS      Y6, Y4, Y5
+	VUNPCKHPS      Y6, Y4, Y6
+	VUNPCKLPS      Y8, Y7, Y4
+	VUNPCKHPS      Y8, Y7, Y7
+	VUNPCKLPD      Y4, Y5, Y8
+	VBROADCASTSS   16(R9), Y9
+	VFMADD231PS    Y8, Y9, Y0
+	VBROADCASTSS   16(R9)(DX*1), Y9
+	VFMADD231PS    Y8, Y9, Y2
+	VUNPCKHPD      Y4, Y5, Y4
+	VBROADCASTSS   20(R9), Y5
+	VFMADD231PS    Y4, Y5, Y0
+	VBROADCASTSS   20(R9)(DX*1), Y5
+	VFMADD231PS    Y4, Y5, Y2
+	VUNPCKLPD      Y7, Y6, Y4
+	VBROADCASTSS   24(R9), Y5
+	VFMADD231PS    Y4, Y5, Y0
+	VBROADCASTSS   24(R9)(DX*1), Y5
+	VFMADD231PS    Y4, Y5, Y2
+	VUNPCKHPD      Y7, Y6, Y4
+	VBROADCASTSS   28(R9), Y5
+	VFMADD231PS    Y4, Y5, Y0
+	VBROADCASTSS   28(R9)(DX*1), Y5
+	VFMADD231PS    Y4, Y5, Y2
+	VBROADCASTF128 32(R8), Y4
+	VINSERTF128    $0x01, 32(R8)(BX*4), Y4, Y4
+	VBROADCASTF128 32(R8)(BX*1), Y6
+	VINSERTF128    $0x01, 32(R8)(DI*1), Y6, Y6
+	VBROADCASTF128 32(R8)(BX*2), Y7
+	VINSERTF128    $0x01, 32(R8)(SI*2), Y7, Y7
+	VBROADCASTF128 32(R8)(SI*1), Y8
+	VINSERTF128    $0x01, 32(R10), Y8, Y8
+	VUNPCKLPS      Y6, Y4, Y5
+	VUNPCKHPS      Y6, Y4, Y6
+	VUNPCKLPS      Y8, Y7, Y4
+	VUNPCKHPS      Y8, Y7, Y7
+	VUNPCKLPD      Y4, Y5, Y8
+	VBROADCASTSS   32(R9), Y9
+	VFMADD231PS    Y8, Y9, Y0
+	VBROADCASTSS   32(R9)(DX*1), Y9
+	VFMADD231PS    Y8, Y9, Y2
+	VUNPCKHPD      Y4, Y5, Y4
+	VBROADCASTSS   36(R9), Y5
+	VFMADD231PS    Y4, Y5, Y0
+	VBROADCASTSS   36(R9)(DX*1), Y5
+	VFMADD231PS    Y4, Y5, Y2
+	VUNPCKLPD      Y7, Y6, Y4
+	VBROADCASTSS   40(R9), Y5
+	VFMADD231PS    Y4, Y5, Y0
+	VBROADCASTSS   40(R9)(DX*1), Y5
+	VFMADD231PS    Y4, Y5, Y2
+	VUNPCKHPD      Y7, Y6, Y4
+	VBROADCASTSS   44(R9), Y5
+	VFMADD231PS    Y4, Y5, Y0
+	VBROADCASTSS   44(R9)(DX*1), Y5
+	VFMADD231PS    Y4, Y5, Y2
+	VBROADCASTF128 48(R8), Y4
+	VINSERTF128    $0x01, 48(R8)(BX*4), Y4, Y4
+	VBROADCASTF128 48(R8)(BX*1), Y6
+	VINSERTF128    $0x01, 48(R8)(DI*1), Y6, Y6
+	VBROADCASTF128 48(R8)(BX*2), Y7
+	VINSERTF128    $0x01, 48(R8)(SI*2), Y7, Y7
+	VBROADCASTF128 48(R8)(SI*1), Y8
+	VINSERTF128    $0x01, 48(R10), Y8, Y8
+	VUNPCKLPS      Y6, Y4, Y5
+	VUNPCKHPS      Y6, Y4, Y6
+	VUNPCKLPS      Y8, Y7, Y4
+	VUNPCKHPS      Y8, Y7, Y7
+	VUNPCKLPD      Y4, Y5, Y8
+	VBROADCASTSS   48(R9), Y9
+	VFMADD231PS    Y8, Y9, Y0
+	VBROADCASTSS   48(R9)(DX*1), Y9
+	VFMADD231PS    Y8, Y9, Y2
+	VUNPCKHPD      Y4, Y5, Y4
+	VBROADCASTSS   52(R9), Y5
+	VFMADD231PS    Y4, Y5, Y0
+	VBROADCASTSS   52(R9)(DX*1), Y5
+	VFMADD231PS    Y4, Y5, Y2
+	VUNPCKLPD      Y7, Y6, Y4
+	VBROADCASTSS   56(R9), Y5
+	VFMADD231PS    Y4, Y5, Y0
+	VBROADCASTSS   56(R9)(DX*1), Y5
+	VFMADD231PS    Y4, Y5, Y2
+	VUNPCKHPD      Y7, Y6, Y4
+	VBROADCASTSS   60(R9), Y5
+	VFMADD231PS    Y4, Y5, Y0
+	VBROADCASTSS   60(R9)(DX*1), Y5
+	VFMADD231PS    Y4, Y5, Y2
+	ADDQ           $0x40, R9
+	ADDQ           $0x40, R8
+	ADDQ           $0x40, R10
+	SUBQ           $0x00000010, R11
+	CMPQ           R11, $0x00000010
+	JGE            line0
+
+line0Done:
+	MOVQ  tileJob_bTile+0(AX), R8
+	IMULQ CX, R8
+	ADDQ  tileJob_b+0(AX), R8
+	LEAQ  (R8)(BX*8), R8
+	MOVQ  tileJob_aTile+0(AX), R9
+	IMULQ CX, R9
+	ADDQ  tileJob_a+0(AX), R9
+	LEAQ  (R8)(SI*2), R10
+	ADDQ  BX, R10
+	MOVQ  tileJob_depth+0(AX), R11
+	CMPQ  R11, $0x00000010
+	JL    line1Done
+
+line1:
+	PREFETCHT0     256(R8)
+	PREFETCHT0     256(R8)(BX*1)
+	PREFETCHT0     256(R8)(BX*2)
+	PREFETCHT0     256(R8)(SI*1)
+	PREFETCHT0     256(R8)(BX*4)
+	PREFETCHT0     256(R8)(DI*1)
+	PREFETCHT0     256(R8)(SI*2)
+	PREFETCHT0     256(R10)
+	VBROADCASTF128 (R8), Y4
+	VINSERTF128    $0x01, (R8)(BX*4), Y4, Y4
+	VBROADCASTF128 (R8)(BX*1), Y6
+	VINSERTF128    $0x01, (R8)(DI*1), Y6, Y6
+	VBROADCASTF128 (R8)(BX*2), Y7
+	VINSERTF128    $0x01, (R8)(SI*2), Y7, Y7
+	VBROADCASTF128 (R8)(SI*1), Y8
+	VINSERTF128    $0x01, (R10), Y8, Y8
+	VUNPCKLPS      Y6, Y4, Y5
+	VUNPCKHPS      Y6, Y4, Y6
+	VUNPCKLPS      Y8, Y7, Y4
+	VUNPCKHPS      Y8, Y7, Y7
+	VUNPCKLPD      Y4, Y5, Y8
+	VBROADCASTSS   (R9), Y9
+	VFMADD231PS    Y8, Y9, Y1
+	VBROADCASTSS   (R9)(DX*1), Y9
+	VFMADD231PS    Y8, Y9, Y3
+	VUNPCKHPD      Y4, Y5, Y4
+	VBROADCASTSS   4(R9), Y5
+	VFMADD231PS    Y4, Y5, Y1
+	VBROADCASTSS   4(R9)(DX*1), Y5
+	VFMADD231PS    Y4, Y5, Y3
+	VUNPCKLPD      Y7, Y6, Y4
+	VBROADCASTSS   8(R9), Y5
+	VFMADD231PS    Y4, Y5, Y1
+	VBROADCASTSS   8(R9)(DX*1), Y5
+	VFMADD231PS    Y4, Y5, Y3
+	VUNPCKHPD      Y7, Y6, Y4
+	VBROADCASTSS   12(R9), Y5
+	VFMADD231PS    Y4, Y5, Y1
+	VBROADCASTSS   12(R9)(DX*1), Y5
+	VFMADD231PS    Y4, Y5, Y3
+	VBROADCASTF128 16(R8), Y4
+	VINSERTF128    $0x01, 16(R8)(BX*4), Y4, Y4
+	VBROADCASTF128 16(R8)(BX*1), Y6
+	VINSERTF128    $0x01, 16(R8)(DI*1), Y6, Y6
+	VBROADCASTF128 16(R8)(BX*2), Y7
+	VINSERTF128    $0x01, 16(R8)(SI*2), Y7, Y7
+	VBROADCASTF128 16(R8)(SI*1), Y8
+	VINSERTF128    $0x01, 16(R10), Y8, Y8
+	VUNPCKLPS      Y6, Y4, Y5
+	VUNPCKHPS      Y6, Y4, Y6
+	VUNPCKLPS      Y8, Y7, Y4
+	VUNPCKHPS      Y8, Y7, Y7
+	VUNPCKLPD      Y4, Y5, Y8
+	VBROADCASTSS   16(R9), Y9
+	VFMADD231PS    Y8, Y9, Y1
+	VBROADCASTSS   16(R9)(DX*1), Y9
+	VFMADD231PS    Y8, Y9, Y3
+	VUNPCKHPD      Y4, Y5, Y4
+	VBROADCASTSS   20(R9), Y5
+	VFMADD231PS    Y4, Y5, Y1
+	VBROADCASTSS   20(R9)(DX*1), Y5
+	VFMADD231PS    Y4, Y5, Y3
+	VUNPCKLPD      Y7, Y6, Y4
+	VBROADCASTSS   24(R9), Y5
+	VFMADD231PS    Y4, Y5, Y1
+	VBROADCASTSS   24(R9)(DX*1), Y5
+	VFMADD231PS    Y4, Y5, Y3
+	VUNPCKHPD      Y7, Y6, Y4
+	VBROADCASTSS   28(R9), Y5
+	VFMADD231PS    Y4, Y5, Y1
+	VBROADCASTSS   28(R9)(DX*1), Y5
+	VFMADD231PS    Y4, Y5, Y3
+	VBROADCASTF128 32(R8), Y4
+	VINSERTF128    $0x01, 32(R8)(BX*4), Y4, Y4
+	VBROADCASTF128 32(R8)(BX*1), Y6
+	VINSERTF128    $0x01, 32(R8)(DI*1), Y6, Y6
+	VBROADCASTF128 32(R8)(BX*2), Y7
+	VINSERTF128    $0x01, 32(R8)(SI*2), Y7, Y7
+	VBROADCASTF128 32(R8)(SI*1), Y8
+	VINSERTF128    $0x01, 32(R10), Y8, Y8
+	VUNPCKLPS      Y6, Y4, Y5
+	VUNPCKHPS      Y6, Y4, Y6
+	VUNPCKLPS      Y8, Y7, Y4
+	VUNPCKHPS      Y8, Y7, Y7
+	VUNPCKLPD      Y4, Y5, Y8
+	VBROADCASTSS   32(R9), Y9
+	VFMADD231PS    Y8, Y9, Y1
+	VBROADCASTSS   32(R9)(DX*1), Y9
+	VFMADD231PS    Y8, Y9, Y3
+	VUNPCKHPD      Y4, Y5, Y4
+	VBROADCASTSS   36(R9), Y5
+	VFMADD231PS    Y4, Y5, Y1
+	VBROADCASTSS   36(R9)(DX*1), Y5
+	VFMADD231PS    Y4, Y5, Y3
+	VUNPCKLPD      Y7, Y6, Y4
+	VBROADCASTSS   40(R9), Y5
+	VFMADD231PS    Y4, Y5, Y1
+	VBROADCASTSS   40(R9)(DX*1), Y5
+	VFMADD231PS    Y4, Y5, Y3
+	VUNPCKHPD      Y7, Y6, Y4
+	VBROADCASTSS   44(R9), Y5
+	VFMADD231PS    Y4, Y5, Y1
+	VBROADCASTSS   44(R9)(DX*1), Y5
+	VFMADD231PS    Y4, Y5, Y3
+	VBROADCASTF128 48(R8), Y4
+	VINSERTF128    $0x01, 48(R8)(BX*4), Y4, Y4
+	VBROADCASTF128 48(R8)(BX*1), Y6
+	VINSERTF128    $0x01, 48(R8)(DI*1), Y6, Y6
+	VBROADCASTF128 48(R8)(BX*2), Y7
+	VINSERTF128    $0x01, 48(R8)(SI*2), Y7, Y7
+	VBROADCASTF128 48(R8)(SI*1), Y8
+	VINSERTF128    $0x01, 48(R10), Y8, Y8
+	VUNPCKLPS      Y6, Y4, Y5
+	VUNPCKHPS      Y6, Y4, Y6
+	VUNPCKLPS      Y8, Y7, Y4
+	VUNPCKHPS      Y8, Y7, Y7
+	VUNPCKLPD      Y4, Y5, Y8
+	VBROADCASTSS   48(R9), Y9
+	VFMADD231PS    Y8, Y9, Y1
+	VBROADCASTSS   48(R9)(DX*1), Y9
+	VFMADD231PS    Y8, Y9, Y3
+	VUNPCKHPD      Y4, Y5, Y4
+	VBROADCASTSS   52(R9), Y5
+	VFMADD231PS    Y4, Y5, Y1
+	VBROADCASTSS   52(R9)(DX*1), Y5
+	VFMADD231PS    Y4, Y5, Y3
+	VUNPCKLPD      Y7, Y6, Y4
+	VBROADCASTSS   56(R9), Y5
+	VFMADD231PS    Y4, Y5, Y1
+	VBROADCASTSS   56(R9)(DX*1), Y5
+	VFMADD231PS    Y4, Y5, Y3
+	VUNPCKHPD      Y7, Y6, Y4
+	VBROADCASTSS   60(R9), Y5
+	VFMADD231PS    Y4, Y5, Y1
+	VBROADCASTSS   60(R9)(DX*1), Y5
+	VFMADD231PS    Y4, Y5, Y3
+	ADDQ           $0x40, R9
+	ADDQ           $0x40, R8
+	ADDQ           $0x40, R10
+	SUBQ           $0x00000010, R11
+	CMPQ           R11, $0x00000010
+	JGE            line1
+
+line1Done:
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Y0, Y0
+	VADDPS 32(DX), Y1, Y1
+	VADDPS (DX), Y2, Y2
+	VADDPS 32(DX), Y3, Y3
+
+biasDone:
+	CMPB   tileJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Y4, Y4, Y4
+	VMAXPS Y0, Y4, Y0
+	VMAXPS Y1, Y4, Y1
+	VMAXPS Y2, Y4, Y2
+	VMAXPS Y3, Y4, Y3
+
+reluDone:
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Y0, (DX)
+	VMOVUPS Y1, 32(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y2, (DX)
+	VMOVUPS Y3, 32(DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
+	JL      tile
+	VZEROUPPER
+	RET
+
+// func dots3AVX2(job *byte)
+// Requires: AVX, FMA3, MMX+
+TEXT ·dots3AVX2(SB), NOSPLIT, $0-8
+	MOVQ job+0(FP), AX
+	MOVQ $0x00000000, CX
+
+tile:
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS (DX), Y0
+	VMOVUPS 32(DX), Y1
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Y2
+	VMOVUPS 32(DX), Y3
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Y4
+	VMOVUPS 32(DX), Y5
+
+accumulateDone:
+	MOVQ       tileJob_cTile+0(AX), DX
+	IMULQ      CX, DX
+	ADDQ       tileJob_c+0(AX), DX
+	ADDQ       tileJob_cTile+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), BX
+	MOVQ       tileJob_bStep+0(AX), BX
+	LEAQ       (BX)(BX*2), SI
+	LEAQ       (BX)(BX*4), DI
+	MOVQ       tileJob_bTile+0(AX), R8
+	IMULQ      CX, R8
+	ADDQ       tileJob_b+0(AX), R8
+	MOVQ       tileJob_aTile+0(AX), R9
+	IMULQ      CX, R9
+	ADDQ       tileJob_a+0(AX), R9
+	LEAQ       (R8)(SI*2), R10
+	ADDQ       BX, R10
+	MOVQ       tileJob_depth+0(AX), R11
+	CMPQ       R11, $0x00000010
+	JL         line0Done
+
+line0:
+	PREFETCHT0     256(R8)
+	PREFETCHT0     256(R8)(BX*1)
+	PREFETCHT0     256(R8)(BX*2)
+	PREFETCHT0     256(R8)(SI*1)
+	PREFETCHT0     256(R8)(BX*4)
+	PREFETCHT0     256(R8)(DI*1)
+	PREFETCHT0     256(R8)(SI*2)
+	PREFETCHT0     256(R10)
+	VBROADCASTF128 (R8), Y6
+	VINSERTF128    $0x01, (R8)(BX*4), Y6, Y6
+	VBROADCASTF128 (R8)(BX*1), Y8
+	VINSERTF128    $0x01, (R8)(DI*1), Y8, Y8
+	VBROADCASTF128 (R8)(BX*2), Y9
+	VINSERTF128    $0x01, (R8)(SI*2), Y9, Y9
+	VBROADCASTF128 (R8)(SI*1), Y10
+	VINSERTF128    $0x01, (R10), Y10, Y10
+	VUNPCKLPS      Y8, Y6, Y7
+	VUNPCKHPS      Y8, Y6, Y8
+	VUNPCKLPS      Y10, Y9, Y6
+	VUNPCKHPS      Y10, Y9, Y9
+	VUNPCKLPD      Y6, Y7, Y10
+	VBROADCASTSS   (R9), Y11
+	VFMADD231PS    Y10, Y11, Y0
+	VBROADCASTSS   (R9)(DX*1), Y11
+	VFMADD231PS    Y10, Y11, Y2
+	VBROADCASTSS   (R9)(DX*2), Y11
+	VFMADD231PS    Y10, Y11, Y4
+	VUNPCKHPD      Y6, Y7, Y6
+	VBROADCASTSS   4(R9), Y7
+	VFMADD231PS    Y6, Y7, Y0
+	VBROADCASTSS   4(R9)(DX*1), Y7
+	VFMADD231PS    Y6, Y7, Y2
+	VBROADCASTSS   4(R9)(DX*2), Y7
+	VFMADD231PS    Y6, Y7, Y4
+	VUNPCKLPD      Y9, Y8, Y6
+	VBROADCASTSS   8(R9), Y7
+	VFMADD231PS    Y6, Y7, Y0
+	VBROADCASTSS   8(R9)(DX*1), Y7
+	VFMADD231PS    Y6, Y7, Y2
+	VBROADCASTSS   8(R9)(DX*2), Y7
+	VFMADD231PS    Y6, Y7, Y4
+	VUNPCKHPD      Y9, Y8, Y6
+	VBROADCASTSS   12(R9), Y7
+	VFMADD231PS    Y6, Y7, Y0
+	VBROADCASTSS   12(R9)(DX*1), Y7
+	VFMADD231PS    Y6, Y7, Y2
+	VBROADCASTSS   12(R9)(DX*2), Y7
+	VFMADD231PS    Y6, Y7, Y4
+	VBROADCASTF128 16(R8), Y6
+	VINSERTF128    $0x01, 16(R8)(BX*4), Y6, Y6
+	VBROADCASTF128 16(R8)(BX*1), Y8
+	VINSERTF128    $0x01, 16(R8)(DI*1), Y8, Y8
+	VBROADCASTF128 16(R8)(BX*2), Y9
+	VINSERTF128    $0x01, 16(R8)(SI*2), Y9, Y9
+	VBROADCASTF128 16(R8)(SI*1), Y10
+	VINSERTF128    $0x01, 16(R10), Y10, Y10
+	VUNPCKLPS      Y8, Y6, Y7
+	VUNPCKHPS      Y8, Y6, Y8
+	VUNPCKLPS      Y10, Y9, Y6
+	VUNPCKHPS      Y10, Y9, Y9
+	VUNPCKLPD      Y6, Y7, Y10
+	VBROADCASTSS   16(R9), Y11
+	VFMADD231PS    Y10, Y11, Y0
+	VBROADCASTSS   16(R9)(DX*1), Y11
+	VFMADD231PS    Y10, Y11, Y2
+	VBROADCASTSS   16(R9)(DX*2), Y11
+	VFMADD231PS    Y10, Y11, Y4
+	VUNPCKHPD      Y6, Y7, Y6
+	VBROADCASTSS   20(R9), Y7
+	VFMADD231PS    Y6, Y7, Y0
+	VBROADCASTSS   20(R9)(DX*1), Y7
+	VFMADD231PS    Y6, Y7, Y2
+	VBROADCASTSS   20(R9)(DX*2), Y7
+	VFMADD231PS    Y6, Y7, Y4
+	VUNPCKLPD      Y9, Y8, Y6
+	VBROADCASTSS   24(R9), Y7
+	VFMADD231PS    Y6, Y7, Y0
+	VBROADCASTSS   24(R9)(DX*1), Y7
+	VFMADD231PS    Y6, Y7, Y2
+	VBROADCASTSS   24(R9)(DX*2), Y7
+	VFMADD231PS    Y6, Y7, Y4
+	VUNPCKHPD      Y9, Y8, Y6
+	VBROADCASTSS   28(R9), Y7
+	VFMADD231PS    Y6, Y7, Y0
+	VBROADCASTSS   28(R9)(DX*1), Y7
+	VFMADD231PS    Y6, Y7, Y2
+	VBROADCASTSS   28(R9)(DX*2), Y7
+	VFMADD231PS    Y6, Y7, Y4
+	VBROADCASTF128 32(R8), Y6
+	VINSERTF128    $0x01, 32(R8)(BX*4), Y6, Y6
+	VBROADCASTF128 32(R8)(BX*1), Y8
+	VINSERTF128    $0x01, 32(R8)(DI*1), Y8, Y8
+	VBROADCASTF128 32(R8)(BX*2), Y9
+	VINSERTF128    $0x01, 32(R8)(SI*2), Y9, Y9
+	VBROADCASTF128 32(R8)(SI*1), Y10
+	VINSERTF128    $0x01, 32(R10), Y10, Y10
+	VUNPCKLPS      Y8, Y6, Y7
+	VUNPCKHPS      Y8, Y6, Y8
+	VUNPCKLPS      Y10, Y9, Y6
+	VUNPCKHPS      Y10, Y9, Y9
+	VUNPCKLPD      Y6, Y7, Y10
+	VBROADCASTSS   32(R9), Y11
+	VFMADD231PS    Y10, Y11, Y0
+	VBROADCASTSS   32(R9)(DX*1), Y11
+	VFMADD231PS    Y10, Y11, Y2
+	VBROADCASTSS   32(R9)(DX*2), Y11
+	VFMADD231PS    Y10, Y11, Y4
+	VUNPCKHPD      Y6, Y7, Y6
+	VBROADCASTSS   36(R9), Y7
+	VFMADD231PS    Y6, Y7, Y0
+	VBROADCASTSS   36(R9)(DX*1), Y7
+	VFMADD231PS    Y6, Y7, Y2
+	VBROADCASTSS   36(R9)(DX*2), Y7
+	VFMADD231PS    Y6, Y7, Y4
+	VUNPCKLPD      Y9, Y8, Y6
+	VBROADCASTSS   40(R9), Y7
+	VFMADD231PS    Y6, Y7, Y0
+	VBROADCASTSS   40(R9)(DX*1), Y7
+	VFMADD231PS    Y6, Y7, Y2
+	VBROADCASTSS   40(R9)(DX*2), Y7
+	VFMADD231PS    Y6, Y7, Y4
+	VUNPCKHPD      Y9, Y8, Y6
+	VBROADCASTSS   44(R9), Y7
+	VFMADD231PS    Y6, Y7, Y0
+	VBROADCASTSS   44(R9)(DX*1), Y7
+	VFMADD231PS    Y6, Y7, Y2
+	VBROADCASTSS   44(R9)(DX*2), Y7
+	VFMADD231PS    Y6, Y7, Y4
+	VBROADCASTF128 48(R8), Y6
+	VINSERTF128    $0x01, 48(R8)(BX*4), Y6, Y6
+	VBROADCASTF128 48(R8)(BX*1), Y8
+	VINSERTF128    $0x01, 48(R8)(DI*1), Y8, Y8
+	VBROADCASTF128 48(R8)(BX*2), Y9
+	VINSERTF128    $0x01, 48(R8)(SI*2), Y9, Y9
+	VBROADCASTF128 48(R8)(SI*1), Y10
+	VINSERTF128    $0x01, 48(R10), Y10, Y10
+	VUNPCKLPS      Y8, Y6, Y7
+	VUNPCKHPS      Y8, Y6, Y8
+	VUNPCKLPS      Y10, Y9, Y6
+	VUNPCKHPS      Y10, Y9, Y9
+	VUNPCKLPD      Y6, Y7, Y10
+	VBROADCASTSS   48(R9), Y11
+	VFMADD231PS    Y10, Y11, Y0
+	VBROADCASTSS   48(R9)(DX*1), Y11
+	VFMADD231PS    Y10, Y11, Y2
+	VBROADCASTSS   48(R9)(DX*2), Y11
+	VFMADD231PS    Y10, Y11, Y4
+	VUNPCKHPD      Y6, Y7, Y6
+	VBROADCASTSS   52(R9), Y7
+	VFMADD231PS    Y6, Y7, Y0
+	VBROADCASTSS   52(R9)(DX*1), Y7
+	VFMADD231PS    Y6, Y7, Y2
+	VBROADCASTSS   52(R9)(DX*2), Y7
+	VFMADD231PS    Y6, Y7, Y4
+	VUNPCKLPD      Y9, Y8, Y6
+	VBROADCASTSS   56(R9), Y7
+	VFMADD231PS    Y6, Y7, Y0
+	VBROADCASTSS   56(R9)(DX*1), Y7
+	VFMADD231PS    Y6, Y7, Y2
+	VBROADCASTSS   56(R9)(DX*2), Y7
+	VFMADD231PS    Y6, Y7, Y4
+	VUNPCKHPD      Y9, Y8, Y6
+	VBROADCASTSS   60(R9), Y7
+	VFMADD231PS    Y6, Y7, Y0
+	VBROADCASTSS   60(R9)(DX*1), Y7
+	VFMADD231PS    Y6, Y7, Y2
+	VBROADCASTSS   60(R9)(DX*2), Y7
+	VFMADD231PS    Y6, Y7, Y4
+	ADDQ           $0x40, R9
+	ADDQ           $0x40, R8
+	ADDQ           $0x40, R10
+	SUBQ           $0x00000010, R11
+	CMPQ           R11, $0x00000010
+	JGE            line0
+
+line0Done:
+	MOVQ  tileJob_bTile+0(AX), R8
+	IMULQ CX, R8
+	ADDQ  tileJob_b+0(AX), R8
+	LEAQ  (R8)(BX*8), R8
+	MOVQ  tileJob_aTile+0(AX), R9
+	IMULQ CX, R9
+	ADDQ  tileJob_a+0(AX), R9
+	LEAQ  (R8)(SI*2), R10
+	ADDQ  BX, R10
+	MOVQ  tileJob_depth+0(AX), R11
+	CMPQ  R11, $0x00000010
+	JL    line1Done
+
+line1:
+	PREFETCHT0     256(R8)
+	PREFETCHT0     256(R8)(BX*1)
+	PREFETCHT0     256(R8)(BX*2)
+	PREFETCHT0     256(R8)(SI*1)
+	PREFETCHT0     256(R8)(BX*4)
+	PREFETCHT0     256(R8)(DI*1)
+	PREFETCHT0     256(R8)(SI*2)
+	PREFETCHT0     256(R10)
+	VBROADCASTF128 (R8), Y6
+	VINSERTF128    $0x01, (R8)(BX*4), Y6, Y6
+	VBROADCASTF128 (R8)(BX*1), Y8
+	VINSERTF128    $0x01, (R8)(DI*1), Y8, Y8
+	VBROADCASTF128 (R8)(BX*2), Y9
+	VINSERTF128    $0x01, (R8)(SI*2), Y9, Y9
+	VBROADCASTF128 (R8)(SI*1), Y10
+	VINSERTF128    $0x01, (R10), Y10, Y10
+	VUNPCKLPS      Y8, Y6, Y7
+	VUNPCKHPS      Y8, Y6, Y8
+	VUNPCKLPS      Y10, Y9, Y6
+	VUNPCKHPS      Y10, Y9, Y9
+	VUNPCKLPD      Y6, Y7, Y10
+	VBROADCASTSS   (R9), Y11
+	VFMADD231PS    Y10, Y11, Y1
+	VBROADCASTSS   (R9)(DX*1), Y11
+	VFMADD231PS    Y10, Y11, Y3
+	VBROADCASTSS   (R9)(DX*2), Y11
+	VFMADD231PS    Y10, Y11, Y5
+	VUNPCKHPD      Y6, Y7, Y6
+	VBROADCASTSS   4(R9), Y7
+	VFMADD231PS    Y6, Y7, Y1
+	VBROADCASTSS   4(R9)(DX*1), Y7
+	VFMADD231PS    Y6, Y7, Y3
+	VBROADCASTSS   4(R9)(DX*2), Y7
+	VFMADD231PS    Y6, Y7, Y5
+	VUNPCKLPD      Y9, Y8, Y6
+	VBROADCASTSS   8(R9), Y7
+	VFMADD231PS    Y6, Y7, Y1
+	VBROADCASTSS   8(R9)(DX*1), Y7
+	VFMADD231PS    Y6, Y7, Y3
+	VBROADCASTSS   8(R9)(DX*2), Y7
+	VFMADD231PS    Y6, Y7, Y5
+	VUNPCKHPD      Y9, Y8, Y6
+	VBROADCASTSS   12(R9), Y7
+	VFMADD231PS    Y6, Y7, Y1
+	VBROADCASTSS   12(R9)(DX*1), Y7
+	VFMADD231PS    Y6, Y7, Y3
+	VBROADCASTSS   12(R9)(DX*2), Y7
+	VFMADD231PS    Y6, Y7, Y5
+	VBROADCASTF128 16(R8), Y6
+	VINSERTF128    $0x01, 16(R8)(BX*4), Y6, Y6
+	VBROADCASTF128 16(R8)(BX*1), Y8
+	VINSERTF128    $0x01, 16(R8)(DI*1), Y8, Y8
+	VBROADCASTF128 16(R8)(BX*2), Y9
+	VINSERTF128    $0x01, 16(R8)(SI*2), Y9, Y9
+	VBROADCASTF128 16(R8)(SI*1), Y10
+	VINSERTF128    $0x01, 16(R10), Y10, Y10
+	VUNPCKLPS      Y8, Y6, Y7
+	VUNPCKHPS      Y8, Y6, Y8
+	VUNPCKLPS      Y10, Y9, Y6
+	VUNPCKHPS      Y10, Y9, Y9
+	VUNPCKLPD      Y6, Y7, Y10
+	VBROADCASTSS   16(R9), Y11
+	VFMADD231PS    Y10, Y11, Y1
+	VBROADCASTSS   16(R9)(DX*1), Y11
+	VFMADD231PS    Y10, Y11, Y3
+	VBROADCASTSS   16(R9)(DX*2), Y11
+	VFMADD231PS    Y10, Y11, Y5
+	VUNPCKHPD      Y6, Y7, Y6
+	VBROADCASTSS   20(R9), Y7
+	VFMADD231PS    Y6, Y7, Y1
+	VBROADCASTSS   20(R9)(DX*1), Y7
+	VFMADD231PS    Y6, Y7, Y3
+	VBROADCASTSS   20(R9)(DX*2), Y7
+	VFMADD231PS    Y6, Y7, Y5
+	VUNPCKLPD      Y9, Y8, Y6
+	VBROADCASTSS   24(R9), Y7
+	VFMADD231PS    Y6, Y7, Y1
+	VBROADCASTSS   24(R9)(DX*1), Y7
+	VFMADD231PS    Y6, Y7, Y3
+	VBROADCASTSS   24(R9)(DX*2), Y7
+	VFMADD231PS    Y6, Y7, Y5
+	VUNPCKHPD      Y9, Y8, Y6
+	VBROADCASTSS   28(R9), Y7
+	VFMADD231PS    Y6, Y7, Y1
+	VBROADCASTSS   28(R9)(DX*1), Y7
+	VFMADD231PS    Y6, Y7, Y3
+	VBROADCASTSS   28(R9)(DX*2), Y7
+	VFMADD231PS    Y6, Y7, Y5
+	VBROADCASTF128 32(R8), Y6
+	VINSERTF128    $0x01, 32(R8)(BX*4), Y6, Y6
+	VBROADCASTF128 32(R8)(BX*1), Y8
+	VINSERTF128    $0x01, 32(R8)(DI*1), Y8, Y8
+	VBROADCASTF128 32(R8)(BX*2), Y9
+	VINSERTF128    $0x01, 32(R8)(SI*2), Y9, Y9
+	VBROADCASTF128 32(R8)(SI*1), Y10
+	VINSERTF128    $0x01, 32(R10), Y10, Y10
+	VUNPCKLPS      Y8, Y6, Y7
+	VUNPCKHPS      Y8, Y6, Y8
+	VUNPCKLPS      Y10, Y9, Y6
+	VUNPCKHPS      Y10, Y9, Y9
+	VUNPCKLPD      Y6, Y7, Y10
+	VBROADCASTSS   32(R9), Y11
+	VFMADD231PS    Y10, Y11, Y1
+	VBROADCASTSS   32(R9)(DX*1), Y11
+	VFMADD231PS    Y10, Y11, Y3
+	VBROADCASTSS   32(R9)(DX*2), Y11
+	VFMADD231PS    Y10, Y11, Y5
+	VUNPCKHPD      Y6, Y7, Y6
+	VBROADCASTSS   36(R9), Y7
+	VFMADD231PS    Y6, Y7, Y1
+	VBROADCASTSS   36(R9)(DX*1), Y7
+	VFMADD231PS    Y6, Y7, Y3
+	VBROADCASTSS   36(R9)(DX*2), Y7
+	VFMADD231PS    Y6, Y7, Y5
+	VUNPCKLPD      Y9, Y8, Y6
+	VBROADCASTSS   40(R9), Y7
+	VFMADD231PS    Y6, Y7, Y1
+	VBROADCASTSS   40(R9)(DX*1), Y7
+	VFMADD231PS    Y6, Y7, Y3
+	VBROADCASTSS   40(R9)(DX*2), Y7
+	VFMADD231PS    Y6, Y7, Y5
+	VUNPCKHPD      Y9, Y8, Y6
+	VBROADCASTSS   44(R9), Y7
+	VFMADD231PS    Y6, Y7, Y1
+	VBROADCASTSS   44(R9)(DX*1), Y7
+	VFMADD231PS    Y6, Y7, Y3
+	VBROADCASTSS   44(R9)(DX*2), Y7
+	VFMADD231PS    Y6, Y7, Y5
+	VBROADCASTF128 48(R8), Y6
+	VINSERTF128    $0x01, 48(R8)(BX*4), Y6, Y6
+	VBROADCASTF128 48(R8)(BX*1), Y8
+	VINSERTF128    $0x01, 48(R8)(DI*1), Y8, Y8
+	VBROADCASTF128 48(R8)(BX*2), Y9
+	VINSERTF128    $0x01, 48(R8)(SI*2), Y9, Y9
+	VBROADCASTF128 48(R8)(SI*1), Y10
+	VINSERTF128    $0x01, 48(R10), Y10, Y10
+	VUNPCKLPS      Y8, Y6, Y7
+	VUNPCKHPS      Y8, Y6, Y8
+	VUNPCKLPS      Y10, Y9, Y6
+	VUNPCKHPS      Y10, Y9, Y9
+	VUNPCKLPD      Y6, Y7, Y10
+	VBROADCASTSS   48(R9), Y11
+	VFMADD231PS    Y10, Y11, Y1
+	VBROADCASTSS   48(R9)(DX*1), Y11
+	VFMADD231PS    Y10, Y11, Y3
+	VBROADCASTSS   48(R9)(DX*2), Y11
+	VFMADD231PS    Y10, Y11, Y5
+	VUNPCKHPD      Y6, Y7, Y6
+	VBROADCASTSS   52(R9), Y7
+	VFMADD231PS    Y6, Y7, Y1
+	VBROADCASTSS   52(R9)(DX*1), Y7
+	VFMADD231PS    Y6, Y7, Y3
+	VBROADCASTSS   52(R9)(DX*2), Y7
+	VFMADD231PS    Y6, Y7, Y5
+	VUNPCKLPD      Y9, Y8, Y6
+	VBROADCASTSS   56(R9), Y7
+	VFMADD231PS    Y6, Y7, Y1
+	VBROADCASTSS   56(R9)(DX*1), Y7
+	VFMADD231PS    Y6, Y7, Y3
+	VBROADCASTSS   56(R9)(DX*2), Y7
+	VFMADD231PS    Y6, Y7, Y5
+	VUNPCKHPD      Y9, Y8, Y6
+	VBROADCASTSS   60(R9), Y7
+	VFMADD231PS    Y6, Y7, Y1
+	VBROADCASTSS   60(R9)(DX*1), Y7
+	VFMADD231PS    Y6, Y7, Y3
+	VBROADCASTSS   60(R9)(DX*2), Y7
+	VFMADD231PS    Y6, Y7, Y5
+	ADDQ           $0x40, R9
+	ADDQ           $0x40, R8
+	ADDQ           $0x40, R10
+	SUBQ           $0x00000010, R11
+	CMPQ           R11, $0x00000010
+	JGE            line1
+
+line1Done:
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Y0, Y0
+	VADDPS 32(DX), Y1, Y1
+	VADDPS (DX), Y2, Y2
+	VADDPS 32(DX), Y3, Y3
+	VADDPS (DX), Y4, Y4
+	VADDPS 32(DX), Y5, Y5
+
+biasDone:
+	CMPB   tileJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Y6, Y6, Y6
+	VMAXPS Y0, Y6, Y0
+	VMAXPS Y1, Y6, Y1
+	VMAXPS Y2, Y6, Y2
+	VMAXPS Y3, Y6, Y3
+	VMAXPS Y4, Y6, Y4
+	VMAXPS Y5, Y6, Y5
+
+reluDone:
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Y0, (DX)
+	VMOVUPS Y1, 32(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y2, (DX)
+	VMOVUPS Y3, 32(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y4, (DX)
+	VMOVUPS Y5, 32(DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
+	JL      tile
+	VZEROUPPER
+	RET
+
+// func dots4AVX2(job *byte)
+// Requires: AVX, FMA3, MMX+
+TEXT ·dots4AVX2(SB), NOSPLIT, $0-8
+	MOVQ job+0(FP), AX
+	MOVQ $0x00000000, CX
+
+tile:
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	VXORPS  Y6, Y6, Y6
+	VXORPS  Y7, Y7, Y7
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS (DX), Y0
+	VMOVUPS 32(DX), Y1
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Y2
+	VMOVUPS 32(DX), Y3
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Y4
+	VMOVUPS 32(DX), Y5
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Y6
+	VMOVUPS 32(DX), Y7
+
+accumulateDone:
+	MOVQ       tileJob_cTile+0(AX), DX
+	IMULQ      CX, DX
+	ADDQ       tileJob_c+0(AX), DX
+	ADDQ       tileJob_cTile+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), SI
+	MOVQ       tileJob_bStep+0(AX), SI
+	LEAQ       (SI)(SI*2), DI
+	LEAQ       (SI)(SI*4), R8
+	MOVQ       tileJob_bTile+0(AX), R9
+	IMULQ      CX, R9
+	ADDQ       tileJob_b+0(AX), R9
+	MOVQ       tileJob_aTile+0(AX), R10
+	IMULQ      CX, R10
+	ADDQ       tileJob_a+0(AX), R10
+	LEAQ       (R9)(DI*2), R11
+	ADDQ       SI, R11
+	MOVQ       tileJob_depth+0(AX), R12
+	CMPQ       R12, $0x00000010
+	JL         line0Done
+
+line0:
+	PREFETCHT0     256(R9)
+	PREFETCHT0     256(R9)(SI*1)
+	PREFETCHT0     256(R9)(SI*2)
+	PREFETCHT0     256(R9)(DI*1)
+	PREFETCHT0     256(R9)(SI*4)
+	PREFETCHT0     256(R9)(R8*1)
+	PREFETCHT0     256(R9)(DI*2)
+	PREFETCHT0     256(R11)
+	VBROADCASTF128 (R9), Y8
+	VINSERTF128    $0x01, (R9)(SI*4), Y8, Y8
+	VBROADCASTF128 (R9)(SI*1), Y10
+	VINSERTF128    $0x01, (R9)(R8*1), Y10, Y10
+	VBROADCASTF128 (R9)(SI*2), Y11
+	VINSERTF128    $0x01, (R9)(DI*2), Y11, Y11
+	VBROADCASTF128 (R9)(DI*1), Y12
+	VINSERTF128    $0x01, (R11), Y12, Y12
+	VUNPCKLPS      Y10, Y8, Y9
+	VUNPCKHPS      Y10, Y8, Y10
+	VUNPCKLPS      Y12, Y11, Y8
+	VUNPCKHPS      Y12, Y11, Y11
+	VUNPCKLPD      Y8, Y9, Y12
+	VBROADCASTSS   (R10), Y13
+	VFMADD231PS    Y12, Y13, Y0
+	VBROADCASTSS   (R10)(DX*1), Y13
+	VFMADD231PS    Y12, Y13, Y2
+	VBROADCASTSS   (R10)(DX*2), Y13
+	VFMADD231PS    Y12, Y13, Y4
+	VBROADCASTSS   (R10)(BX*1), Y13
+	VFMADD231PS    Y12, Y13, Y6
+	VUNPCKHPD      Y8, Y9, Y8
+	VBROADCASTSS   4(R10), Y9
+	VFMADD231PS    Y8, Y9, Y0
+	VBROADCASTSS   4(R10)(DX*1), Y9
+	VFMADD231PS    Y8, Y9, Y2
+	VBROADCASTSS   4(R10)(DX*2), Y9
+	VFMADD231PS    Y8, Y9, Y4
+	VBROADCASTSS   4(R10)(BX*1), Y9
+	VFMADD231PS    Y8, Y9, Y6
+	VUNPCKLPD      Y11, Y10, Y8
+	VBROADCASTSS   8(R10), Y9
+	VFMADD231PS    Y8, Y9, Y0
+	VBROADCASTSS   8(R10)(DX*1), Y9
+	VFMADD231PS    Y8, Y9, Y2
+	VBROADCASTSS   8(R10)(DX*2), Y9
+	VFMADD231PS    Y8, Y9, Y4
+	VBROADCASTSS   8(R10)(BX*1), Y9
+	VFMADD231PS    Y8, Y9, Y6
+	VUNPCKHPD      Y11, Y10, Y8
+	VBROADCASTSS   12(R10), Y9
+	VFMADD231PS    Y8, Y9, Y0
+	VBROADCASTSS   12(R10)(DX*1), Y9
+	VFMADD231PS    Y8, Y9, Y2
+	VBROADCASTSS   12(R10)(DX*2), Y9
+	VFMADD231PS    Y8, Y9, Y4
+	VBROADCASTSS   12(R10)(BX*1), Y9
+	VFMADD231PS    Y8, Y9, Y6
+	VBROADCASTF128 16(R9), Y8
+	VINSERTF128    $0x01, 16(R9)(SI*4), Y8, Y8
+	VBROADCASTF128 16(R9)(SI*1), Y10
+	VINSERTF128    $0x01, 16(R9)(R8*1), Y10, Y10
+	VBROADCASTF128 16(R9)(SI*2), Y11
+	VINSERTF128    $0x01, 16(R9)(DI*2), Y11, Y11
+	VBROADCASTF128 16(R9)(DI*1), Y12
+	VINSERTF128    $0x01, 16(R11), Y12, Y12
+	VUNPCKLPS      Y10, Y8, Y9
+	VUNPCKHPS      Y10, Y8, Y10
+	VUNPCKLPS      Y12, Y11, Y8
+	VUNPCKHPS      Y12, Y11, Y11
+	VUNPCKLPD      Y8, Y9, Y12
+	VBROADCASTSS   16(R10), Y13
+	VFMADD231PS    Y12, Y13, Y0
+	VBROADCASTSS   16(R10)(DX*1), Y13
+	VFMADD231PS    Y12, Y13, Y2
+	VBROADCASTSS   16(R10)(DX*2), Y13
+	VFMADD231PS    Y12, Y13, Y4
+	VBROADCASTSS   16(R10)(BX*1), Y13
+	VFMADD231PS    Y12, Y13, Y6
+	VUNPCKHPD      Y8, Y9, Y8
+	VBROADCASTSS   20(R10), Y9
+	VFMADD231PS    Y8, Y9, Y0
+	VBROADCASTSS   20(R10)(DX*1), Y9
+	VFMADD231PS    Y8, Y9, Y2
+	VBROADCASTSS   20(R10)(DX*2), Y9
+	VFMADD231PS    Y8, Y9, Y4
+	VBROADCASTSS   20(R10)(BX*1), Y9
+	VFMADD231PS    Y8, Y9, Y6
+	VUNPCKLPD      Y11, Y10, Y8
+	VBROADCASTSS   24(R10), Y9
+	VFMADD231PS    Y8, Y9, Y0
+	VBROADCASTSS   24(R10)(DX*1), Y9
+	VFMADD231PS    Y8, Y9, Y2
+	VBROADCASTSS   24(R10)(DX*2), Y9
+	VFMADD231PS    Y8, Y9, Y4
+	VBROADCASTSS   24(R10)(BX*1), Y9
+	VFMADD231PS    Y8, Y9, Y6
+	VUNPCKHPD      Y11, Y10, Y8
+	VBROADCASTSS   28(R10), Y9
+	VFMADD231PS    Y8, Y9, Y0
+	VBROADCASTSS   28(R10)(DX*1), Y9
+	VFMADD231PS    Y8, Y9, Y2
+	VBROADCASTSS   28(R10)(DX*2), Y9
+	VFMADD231PS    Y8, Y9, Y4
+	VBROADCASTSS   28(R10)(BX*1), Y9
+	VFMADD231PS    Y8, Y9, Y6
+	VBROADCASTF128 32(R9), Y8
+	VINSERTF128    $0x01, 32(R9)(SI*4), Y8, Y8
+	VBROADCASTF128 32(R9)(SI*1), Y10
+	VINSERTF128    $0x01, 32(R9)(R8*1), Y10, Y10
+	VBROADCASTF128 32(R9)(SI*2), Y11
+	VINSERTF128    $0x01, 32(R9)(DI*2), Y11, Y11
+	VBROADCASTF128 32(R9)(DI*1), Y12
+	VINSERTF128    $0x01, 32(R11), Y12, Y12
+	VUNPCKLPS      Y10, Y8, Y9
+	VUNPCKHPS      Y10, Y8, Y10
+	VUNPCKLPS      Y12, Y11, Y8
+	VUNPCKHPS      Y12, Y11, Y11
+	VUNPCKLPD      Y8, Y9, Y12
+	VBROADCASTSS   32(R10), Y13
+	VFMADD231PS    Y12, Y13, Y0
+	VBROADCASTSS   32(R10)(DX*1), Y13
+	VFMADD231PS    Y12, Y13, Y2
+	VBROADCASTSS   32(R10)(DX*2), Y13
+	VFMADD231PS    Y12, Y13, Y4
+	VBROADCASTSS   32(R10)(BX*1), Y13
+	VFMADD231PS    Y12, Y13, Y6
+	VUNPCKHPD      Y8, Y9, Y8
+	VBROADCASTSS   36(R10), Y9
+	VFMADD231PS    Y8, Y9, Y0
+	VBROADCASTSS   36(R10)(DX*1), Y9
+	VFMADD231PS    Y8, Y9, Y2
+	VBROADCASTSS   36(R10)(DX*2), Y9
+	VFMADD231PS    Y8, Y9, Y4
+	VBROADCASTSS   36(R10)(BX*1), Y9
+	VFMADD231PS    Y8, Y9, Y6
+	VUNPCKLPD      Y11, Y10, Y8
+	VBROADCASTSS   40(R10), Y9
+	VFMADD231PS    Y8, Y9, Y0
+	VBROADCASTSS   40(R10)(DX*1), Y9
+	VFMADD231PS    Y8, Y9, Y2
+	VBROADCASTSS   40(R10)(DX*2), Y9
+	VFMADD231PS    Y8, Y9, Y4
+	VBROADCASTSS   40(R10)(BX*1), Y9
+	VFMADD231PS    Y8, Y9, Y6
+	VUNPCKHPD      Y11, Y10, Y8
+	VBROADCASTSS   44(R10), Y9
+	VFMADD231PS    Y8, Y9, Y0
+	VBROADCASTSS   44(R10)(DX*1), Y9
+	VFMADD231PS    Y8, Y9, Y2
+	VBROADCASTSS   44(R10)(DX*2), Y9
+	VFMADD231PS    Y8, Y9, Y4
+	VBROADCASTSS   44(R10)(BX*1), Y9
+	VFMADD231PS    Y8, Y9, Y6
+	VBROADCASTF128 48(R9), Y8
+	VINSERTF128    $0x01, 48(R9)(SI*4), Y8, Y8
+	VBROADCASTF128 48(R9)(SI*1), Y10
+	VINSERTF128    $0x01, 48(R9)(R8*1), Y10, Y10
+	VBROADCASTF128 48(R9)(SI*2), Y11
+	VINSERTF128    $0x01, 48(R9)(DI*2), Y11, Y11
+	VBROADCASTF128 48(R9)(DI*1), Y12
+	VINSERTF128    $0x01, 48(R11), Y12, Y12
+	VUNPCKLPS      Y10, Y8, Y9
+	VUNPCKHPS      Y10, Y8, Y10
+	VUNPCKLPS      Y12, Y11, Y8
+	VUNPCKHPS      Y12, Y11, Y11
+	VUNPCKLPD      Y8, Y9, Y12
+	VBROADCASTSS   48(R10), Y13
+	VFMADD231PS    Y12, Y13, Y0
+	VBROADCASTSS   48(R10)(DX*1), Y13
+	VFMADD231PS    Y12, Y13, Y2
+	VBROADCASTSS   48(R10)(DX*2), Y13
+	VFMADD231PS    Y12, Y13, Y4
+	VBROADCASTSS   48(R10)(BX*1), Y13
+	VFMADD231PS    Y12, Y13, Y6
+	VUNPCKHPD      Y8, Y9, Y8
+	VBROADCASTSS   52(R10), Y9
+	VFMADD231PS    Y8, Y9, Y0
+	VBROADCASTSS   52(R10)(DX*1), Y9
+	VFMADD231PS    Y8, Y9, Y2
+	VBROADCASTSS   52(R10)(DX*2), Y9
+	VFMADD231PS    Y8, Y9, Y4
+	VBROADCASTSS   52(R10)(BX*1), Y9
+	VFMADD231PS    Y8, Y9, Y6
+	VUNPCKLPD      Y11, Y10, Y8
+	VBROADCASTSS   56(R10), Y9
+	VFMADD231PS    Y8, Y9, Y0
+	VBROADCASTSS   56(R10)(DX*1), Y9
+	VFMADD231PS    Y8, Y9, Y2
+	VBROADCASTSS   56(R10)(DX*2), Y9
+	VFMADD231PS    Y8, Y9, Y4
+	VBROADCASTSS   56(R10)(BX*1), Y9
+	VFMADD231PS    Y8, Y9, Y6
+	VUNPCKHPD      Y11, Y10, Y8
+	VBROADCASTSS   60(R10), Y9
+	VFMADD231PS    Y8, Y9, Y0
+	VBROADCASTSS   60(R10)(DX*1), Y9
+	VFMADD231PS    Y8, Y9, Y2
+	VBROADCASTSS   60(R10)(DX*2), Y9
+	VFMADD231PS    Y8, Y9, Y4
+	VBROADCASTSS   60(R10)(BX*1), Y9
+	VFMADD231PS    Y8, Y9, Y6
+	ADDQ           $0x40, R10
+	ADDQ           $0x40, R9
+	ADDQ           $0x40, R11
+	SUBQ           $0x00000010, R12
+	CMPQ           R12, $0x00000010
+	JGE            line0
+
+line0Done:
+	MOVQ  tileJob_bTile+0(AX), R9
+	IMULQ CX, R9
+	ADDQ  tileJob_b+0(AX), R9
+	LEAQ  (R9)(SI*8), R9
+	MOVQ  tileJob_aTile+0(AX), R10
+	IMULQ CX, R10
+	ADDQ  tileJob_a+0(AX), R10
+	LEAQ  (R9)(DI*2), R11
+	ADDQ  SI, R11
+	MOVQ  tileJob_depth+0(AX), R12
+	CMPQ  R12, $0x00000010
+	JL    line1Done
+
+line1:
+	PREFETCHT0     256(R9)
+	PREFETCHT0     256(R9)(SI*1)
+	PREFETCHT0     256(R9)(SI*2)
+	PREFETCHT0     256(R9)(DI*1)
+	PREFETCHT0     256(R9)(SI*4)
+	PREFETCHT0     256(R9)(R8*1)
+	PREFETCHT0     256(R9)(DI*2)
+	PREFETCHT0     256(R11)
+	VBROADCASTF128 (R9), Y8
+	VINSERTF128    $0x01, (R9)(SI*4), Y8, Y8
+	VBROADCASTF128 (R9)(SI*1), Y10
+	VINSERTF128    $0x01, (R9)(R8*1), Y10, Y10
+	VBROADCASTF128 (R9)(SI*2), Y11
+	VINSERTF128    $0x01, (R9)(DI*2), Y11, Y11
+	VBROADCASTF128 (R9)(DI*1), Y12
+	VINSERTF128    $0x01, (R11), Y12, Y12
+	VUNPCKLPS      Y10, Y8, Y9
+	VUNPCKHPS      Y10, Y8, Y10
+	VUNPCKLPS      Y12, Y11, Y8
+	VUNPCKHPS      Y12, Y11, Y11
+	VUNPCKLPD      Y8, Y9, Y12
+	VBROADCASTSS   (R10), Y13
+	VFMADD231PS    Y12, Y13, Y1
+	VBROADCASTSS   (R10)(DX*1), Y13
+	VFMADD231PS    Y12, Y13, Y3
+	VBROADCASTSS   (R10)(DX*2), Y13
+	VFMADD231PS    Y12, Y13, Y5
+	VBROADCASTSS   (R10)(BX*1), Y13
+	VFMADD231PS    Y12, Y13, Y7
+	VUNPCKHPD      Y8, Y9, Y8
+	VBROADCASTSS   4(R10), Y9
+	VFMADD231PS    Y8, Y9, Y1
+	VBROADCASTSS   4(R10)(DX*1), Y9
+	VFMADD231PS    Y8, Y9, Y3
+	VBROADCASTSS   4(R10)(DX*2), Y9
+	VFMADD231PS    Y8, Y9, Y5
+	VBROADCASTSS   4(R10)(BX*1), Y9
+	VFMADD231PS    Y8, Y9, Y7
+	VUNPCKLPD      Y11, Y10, Y8
+	VBROADCASTSS   8(R10), Y9
+	VFMADD231PS    Y8, Y9, Y1
+	VBROADCASTSS   8(R10)(DX*1), Y9
+	VFMADD231PS    Y8, Y9, Y3
+	VBROADCASTSS   8(R10)(DX*2), Y9
+	VFMADD231PS    Y8, Y9, Y5
+	VBROADCASTSS   8(R10)(BX*1), Y9
+	VFMADD231PS    Y8, Y9, Y7
+	VUNPCKHPD      Y11, Y10, Y8
+	VBROADCASTSS   12(R10), Y9
+	VFMADD231PS    Y8, Y9, Y1
+	VBROADCASTSS   12(R10)(DX*1), Y9
+	VFMADD231PS    Y8, Y9, Y3
+	VBROADCASTSS   12(R10)(DX*2), Y9
+	VFMADD231PS    Y8, Y9, Y5
+	VBROADCASTSS   12(R10)(BX*1), Y9
+	VFMADD231PS    Y8, Y9, Y7
+	VBROADCASTF128 16(R9), Y8
+	VINSERTF128    $0x01, 16(R9)(SI*4), Y8, Y8
+	VBROADCASTF128 16(R9)(SI*1), Y10
+	VINSERTF128    $0x01, 16(R9)(R8*1), Y10, Y10
+	VBROADCASTF128 16(R9)(SI*2), Y11
+	VINSERTF128    $0x01, 16(R9)(DI*2), Y11, Y11
+	VBROADCASTF128 16(R9)(DI*1), Y12
+	VINSERTF128    $0x01, 16(R11), Y12, Y12
+	VUNPCKLPS      Y10, Y8, Y9
+	VUNPCKHPS      Y10, Y8, Y10
+	VUNPCKLPS      Y12, Y11, Y8
+	VUNPCKHPS      Y12, Y11, Y11
+	VUNPCKLPD      Y8, Y9, Y12
+	VBROADCASTSS   16(R10), Y13
+	VFMADD231PS    Y12, Y13, Y1
+	VBROADCASTSS   16(R10)(DX*1), Y13
+	VFMADD231PS    Y12, Y13, Y3
+	VBROADCASTSS   16(R10)(DX*2), Y13
+	VFMADD231PS    Y12, Y13, Y5
+	VBROADCASTSS   16(R10)(BX*1), Y13
+	VFMADD231PS    Y12, Y13, Y7
+	VUNPCKHPD      Y8, Y9, Y8
+	VBROADCASTSS   20(R10), Y9
+	VFMADD231PS    Y8, Y9, Y1
+	VBROADCASTSS   20(R10)(DX*1), Y9
+	VFMADD231PS    Y8, Y9, Y3
+	VBROADCASTSS   20(R10)(DX*2), Y9
+	VFMADD231PS    Y8, Y9, Y5
+	VBROADCASTSS   20(R10)(BX*1), Y9
+	VFMADD231PS    Y8, Y9, Y7
+	VUNPCKLPD      Y11, Y10, Y8
+	VBROADCASTSS   24(R10), Y9
+	VFMADD231PS    Y8, Y9, Y1
+	VBROADCASTSS   24(R10)(DX*1), Y9
+	VFMADD231PS    Y8, Y9, Y3
+	VBROADCASTSS   24(R10)(DX*2), Y9
+	VFMADD231PS    Y8, Y9, Y5
+	VBROADCASTSS   24(R10)(BX*1), Y9
+	VFMADD231PS    Y8, Y9, Y7
+	VUNPCKHPD      Y11, Y10, Y8
+	VBROADCASTSS   28(R10), Y9
+	VFMADD231PS    Y8, Y9, Y1
+	VBROADCASTSS   28(R10)(DX*1), Y9
+	VFMADD231PS    Y8, Y9, Y3
+	VBROADCASTSS   28(R10)(DX*2), Y9
+	VFMADD231PS    Y8, Y9, Y5
+	VBROADCASTSS   28(R10)(BX*1), Y9
+	VFMADD231PS    Y8, Y9, Y7
+	VBROADCASTF128 32(R9), Y8
+	VINSERTF128    $0x01, 32(R9)(SI*4), Y8, Y8
+	VBROADCASTF128 32(R9)(SI*1), Y10
+	VINSERTF128    $0x01, 32(R9)(R8*1), Y10, Y10
+	VBROADCASTF128 32(R9)(SI*2), Y11
+	VINSERTF128    $0x01, 32(R9)(DI*2), Y11, Y11
+	VBROADCASTF128 32(R9)(DI*1), Y12
+	VINSERTF128    $0x01, 32(R11), Y12, Y12
+	VUNPCKLPS      Y10, Y8, Y9
+	VUNPCKHPS      Y10, Y8, Y10
+	VUNPCKLPS      Y12, Y11, Y8
+	VUNPCKHPS      Y12, Y11, Y11
+	VUNPCKLPD      Y8, Y9, Y12
+	VBROADCASTSS   32(R10), Y13
+	VFMADD231PS    Y12, Y13, Y1
+	VBROADCASTSS   32(R10)(DX*1), Y13
+	VFMADD231PS    Y12, Y13, Y3
+	VBROADCASTSS   32(R10)(DX*2), Y13
+	VFMADD231PS    Y12, Y13, Y5
+	VBROADCASTSS   32(R10)(BX*1), Y13
+	VFMADD231PS    Y12, Y13, Y7
+	VUNPCKHPD      Y8, Y9, Y8
+	VBROADCASTSS   36(R10), Y9
+	VFMADD231PS    Y8, Y9, Y1
+	VBROADCASTSS   36(R10)(DX*1), Y9
+	VFMADD231PS    Y8, Y9, Y3
+	VBROADCASTSS   36(R10)(DX*2), Y9
+	VFMADD231PS    Y8, Y9, Y5
+	VBROADCASTSS   36(R10)(BX*1), Y9
+	VFMADD231PS    Y8, Y9, Y7
+	VUNPCKLPD      Y11, Y10, Y8
+	VBROADCASTSS   40(R10), Y9
+	VFMADD231PS    Y8, Y9, Y1
+	VBROADCASTSS   40(R10)(DX*1), Y9
+	VFMADD231PS    Y8, Y9, Y3
+	VBROADCASTSS   40(R10)(DX*2), Y9
+	VFMADD231PS    Y8, Y9, Y5
+	VBROADCASTSS   40(R10)(BX*1), Y9
+	VFMADD231PS    Y8, Y9, Y7
+	VUNPCKHPD      Y11, Y10, Y8
+	VBROADCASTSS   44(R10), Y9
+	VFMADD231PS    Y8, Y9, Y1
+	VBROADCASTSS   44(R10)(DX*1), Y9
+	VFMADD231PS    Y8, Y9, Y3
+	VBROADCASTSS   44(R10)(DX*2), Y9
+	VFMADD231PS    Y8, Y9, Y5
+	VBROADCASTSS   44(R10)(BX*1), Y9
+	VFMADD231PS    Y8, Y9, Y7
+	VBROADCASTF128 48(R9), Y8
+	VINSERTF128    $0x01, 48(R9)(SI*4), Y8, Y8
+	VBROADCASTF128 48(R9)(SI*1), Y10
+	VINSERTF128    $0x01, 48(R9)(R8*1), Y10, Y10
+	VBROADCASTF128 48(R9)(SI*2), Y11
+	VINSERTF128    $0x01, 48(R9)(DI*2), Y11, Y11
+	VBROADCASTF128 48(R9)(DI*1), Y12
+	VINSERTF128    $0x01, 48(R11), Y12, Y12
+	VUNPCKLPS      Y10, Y8, Y9
+	VUNPCKHPS      Y10, Y8, Y10
+	VUNPCKLPS      Y12, Y11, Y8
+	VUNPCKHPS      Y12, Y11, Y11
+	VUNPCKLPD      Y8, Y9, Y12
+	VBROADCASTSS   48(R10), Y13
+	VFMADD231PS    Y12, Y13, Y1
+	VBROADCASTSS   48(R10)(DX*1), Y13
+	VFMADD231PS    Y12, Y13, Y3
+	VBROADCASTSS   48(R10)(DX*2), Y13
+	VFMADD231PS    Y12, Y13, Y5
+	VBROADCASTSS   48(R10)(BX*1), Y13
+	VFMADD231PS    Y12, Y13, Y7
+	VUNPCKHPD      Y8, Y9, Y8
+	VBROADCASTSS   52(R10), Y9
+	VFMADD231PS    Y8, Y9, Y1
+	VBROADCASTSS   52(R10)(DX*1), Y9
+	VFMADD231PS    Y8, Y9, Y3
+	VBROADCASTSS   52(R10)(DX*2), Y9
+	VFMADD231PS    Y8, Y9, Y5
+	VBROADCASTSS   52(R10)(BX*1), Y9
+	VFMADD231PS    Y8, Y9, Y7
+	VUNPCKLPD      Y11, Y10, Y8
+	VBROADCASTSS   56(R10), Y9
+	VFMADD231PS    Y8, Y9, Y1
+	VBROADCASTSS   56(R10)(DX*1), Y9
+	VFMADD231PS    Y8, Y9, Y3
+	VBROADCASTSS   56(R10)(DX*2), Y9
+	VFMADD231PS    Y8, Y9, Y5
+	VBROADCASTSS   56(R10)(BX*1), Y9
+	VFMADD231PS    Y8, Y9, Y7
+	VUNPCKHPD      Y11, Y10, Y8
+	VBROADCASTSS   60(R10), Y9
+	VFMADD231PS    Y8, Y9, Y1
+	VBROADCASTSS   60(R10)(DX*1), Y9
+	VFMADD231PS    Y8, Y9, Y3
+	VBROADCASTSS   60(R10)(DX*2), Y9
+	VFMADD231PS    Y8, Y9, Y5
+	VBROADCASTSS   60(R10)(BX*1), Y9
+	VFMADD231PS    Y8, Y9, Y7
+	ADDQ           $0x40, R10
+	ADDQ           $0x40, R9
+	ADDQ           $0x40, R11
+	SUBQ           $0x00000010, R12
+	CMPQ           R12, $0x00000010
+	JGE            line1
+
+line1Done:
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Y0, Y0
+	VADDPS 32(DX), Y1, Y1
+	VADDPS (DX), Y2, Y2
+	VADDPS 32(DX), Y3, Y3
+	VADDPS (DX), Y4, Y4
+	VADDPS 32(DX), Y5, Y5
+	VADDPS (DX), Y6, Y6
+	VADDPS 32(DX), Y7, Y7
+
+biasDone:
+	CMPB   tileJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Y8, Y8, Y8
+	VMAXPS Y0, Y8, Y0
+	VMAXPS Y1, Y8, Y1
+	VMAXPS Y2, Y8, Y2
+	VMAXPS Y3, Y8, Y3
+	VMAXPS Y4, Y8, Y4
+	VMAXPS Y5, Y8, Y5
+	VMAXPS Y6, Y8, Y6
+	VMAXPS Y7, Y8, Y7
+
+reluDone:
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Y0, (DX)
+	VMOVUPS Y1, 32(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y2, (DX)
+	VMOVUPS Y3, 32(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y4, (DX)
+	VMOVUPS Y5, 32(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y6, (DX)
+	VMOVUPS Y7, 32(DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
+	JL      tile
 	VZEROUPPER
 	RET
 
@@ -4878,56 +6895,61 @@ GLOBL const10000000000000<>(SB), RODATA|NOPTR, $8
 // Requires: AVX, FMA3, MMX+
 TEXT ·tile1x1Float64AVX2(SB), NOSPLIT, $0-8
 	MOVQ job+0(FP), AX
-	MOVQ tileJob_aRow+0(AX), CX
-	LEAQ (CX)(CX*2), DX
-	LEAQ (CX)(CX*4), CX
-	MOVQ tileJob_aStep+0(AX), CX
-	MOVQ tileJob_bStep+0(AX), DX
-	MOVQ $0x00000000, BX
+	MOVQ $0x00000000, CX
 
 tile:
 	VXORPS  Y0, Y0, Y0
 	CMPB    tileJob_accumulate+0(AX), $0x00
 	JE      accumulateDone
-	MOVQ    tileJob_cTile+0(AX), SI
-	IMULQ   BX, SI
-	ADDQ    tileJob_c+0(AX), SI
-	VMOVUPS (SI), Y0
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS (DX), Y0
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), SI
-	IMULQ      BX, SI
-	ADDQ       tileJob_c+0(AX), SI
-	ADDQ       tileJob_cTile+0(AX), SI
-	PREFETCHT0 (SI)
-	MOVQ       tileJob_aTile+0(AX), SI
-	IMULQ      BX, SI
-	ADDQ       tileJob_a+0(AX), SI
-	MOVQ       tileJob_bTile+0(AX), DI
-	IMULQ      BX, DI
-	ADDQ       tileJob_b+0(AX), DI
+	MOVQ       tileJob_cTile+0(AX), DX
+	IMULQ      CX, DX
+	ADDQ       tileJob_c+0(AX), DX
+	ADDQ       tileJob_cTile+0(AX), DX
+	PREFETCHT0 (DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), DX
+	MOVQ       tileJob_aTile+0(AX), DX
+	IMULQ      CX, DX
+	ADDQ       tileJob_a+0(AX), DX
+	MOVQ       tileJob_bTile+0(AX), BX
+	IMULQ      CX, BX
+	ADDQ       tileJob_b+0(AX), BX
+	MOVQ       tileJob_aStep+0(AX), SI
+	MOVQ       tileJob_bStep+0(AX), DI
 	MOVQ       tileJob_segments+0(AX), R8
 
 segment:
 	MOVQ tileJob_depth+0(AX), R9
+	CMPQ R9, $0x00000001
+	JL   stepDone
 
 step:
-	VMOVUPS      (DI), Y1
-	VBROADCASTSD (SI), Y2
+	VMOVUPS      (BX), Y1
+	VBROADCASTSD (DX), Y2
 	VFMADD231PD  Y1, Y2, Y0
-	ADDQ         CX, SI
-	ADDQ         DX, DI
-	DECQ         R9
-	JNZ          step
-	ADDQ         tileJob_aSkip+0(AX), SI
-	DECQ         R8
-	JNZ          segment
-	CMPQ         tileJob_bias+0(AX), $0x00
-	JE           biasDone
-	MOVQ         tileJob_biasTile+0(AX), SI
-	IMULQ        BX, SI
-	ADDQ         tileJob_bias+0(AX), SI
-	VADDPD       (SI), Y0, Y0
+	ADDQ         SI, DX
+	ADDQ         DI, BX
+	SUBQ         $0x00000001, R9
+	CMPQ         R9, $0x00000001
+	JGE          step
+
+stepDone:
+	ADDQ   tileJob_aSkip+0(AX), DX
+	DECQ   R8
+	JNZ    segment
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPD (DX), Y0, Y0
 
 biasDone:
 	CMPB   tileJob_relu+0(AX), $0x00
@@ -4936,12 +6958,12 @@ biasDone:
 	VMAXPD Y0, Y1, Y0
 
 reluDone:
-	MOVQ    tileJob_cTile+0(AX), SI
-	IMULQ   BX, SI
-	ADDQ    tileJob_c+0(AX), SI
-	VMOVUPS Y0, (SI)
-	INCQ    BX
-	CMPQ    BX, tileJob_tiles+0(AX)
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Y0, (DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
 	JL      tile
 	VZEROUPPER
 	RET
@@ -4950,64 +6972,69 @@ reluDone:
 // Requires: AVX, FMA3, MMX+
 TEXT ·tile2x1Float64AVX2(SB), NOSPLIT, $0-8
 	MOVQ job+0(FP), AX
-	MOVQ tileJob_aRow+0(AX), CX
-	LEAQ (CX)(CX*2), DX
-	LEAQ (CX)(CX*4), DX
-	MOVQ tileJob_aStep+0(AX), DX
-	MOVQ tileJob_bStep+0(AX), BX
-	MOVQ $0x00000000, SI
+	MOVQ $0x00000000, CX
 
 tile:
 	VXORPS  Y0, Y0, Y0
 	VXORPS  Y1, Y1, Y1
 	CMPB    tileJob_accumulate+0(AX), $0x00
 	JE      accumulateDone
-	MOVQ    tileJob_cTile+0(AX), DI
-	IMULQ   SI, DI
-	ADDQ    tileJob_c+0(AX), DI
-	VMOVUPS (DI), Y0
-	ADDQ    tileJob_cRow+0(AX), DI
-	VMOVUPS (DI), Y1
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS (DX), Y0
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Y1
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), DI
-	IMULQ      SI, DI
-	ADDQ       tileJob_c+0(AX), DI
-	ADDQ       tileJob_cTile+0(AX), DI
-	PREFETCHT0 (DI)
-	ADDQ       tileJob_cRow+0(AX), DI
-	PREFETCHT0 (DI)
-	MOVQ       tileJob_aTile+0(AX), DI
-	IMULQ      SI, DI
-	ADDQ       tileJob_a+0(AX), DI
-	MOVQ       tileJob_bTile+0(AX), R8
-	IMULQ      SI, R8
-	ADDQ       tileJob_b+0(AX), R8
+	MOVQ       tileJob_cTile+0(AX), DX
+	IMULQ      CX, DX
+	ADDQ       tileJob_c+0(AX), DX
+	ADDQ       tileJob_cTile+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), BX
+	MOVQ       tileJob_aTile+0(AX), BX
+	IMULQ      CX, BX
+	ADDQ       tileJob_a+0(AX), BX
+	MOVQ       tileJob_bTile+0(AX), SI
+	IMULQ      CX, SI
+	ADDQ       tileJob_b+0(AX), SI
+	MOVQ       tileJob_aStep+0(AX), DI
+	MOVQ       tileJob_bStep+0(AX), R8
 	MOVQ       tileJob_segments+0(AX), R9
 
 segment:
 	MOVQ tileJob_depth+0(AX), R10
+	CMPQ R10, $0x00000001
+	JL   stepDone
 
 step:
-	VMOVUPS      (R8), Y2
-	VBROADCASTSD (DI), Y3
+	VMOVUPS      (SI), Y2
+	VBROADCASTSD (BX), Y3
 	VFMADD231PD  Y2, Y3, Y0
-	VBROADCASTSD (DI)(CX*1), Y3
+	VBROADCASTSD (BX)(DX*1), Y3
 	VFMADD231PD  Y2, Y3, Y1
-	ADDQ         DX, DI
-	ADDQ         BX, R8
-	DECQ         R10
-	JNZ          step
-	ADDQ         tileJob_aSkip+0(AX), DI
-	DECQ         R9
-	JNZ          segment
-	CMPQ         tileJob_bias+0(AX), $0x00
-	JE           biasDone
-	MOVQ         tileJob_biasTile+0(AX), DI
-	IMULQ        SI, DI
-	ADDQ         tileJob_bias+0(AX), DI
-	VADDPD       (DI), Y0, Y0
-	VADDPD       (DI), Y1, Y1
+	ADDQ         DI, BX
+	ADDQ         R8, SI
+	SUBQ         $0x00000001, R10
+	CMPQ         R10, $0x00000001
+	JGE          step
+
+stepDone:
+	ADDQ   tileJob_aSkip+0(AX), BX
+	DECQ   R9
+	JNZ    segment
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPD (DX), Y0, Y0
+	VADDPD (DX), Y1, Y1
 
 biasDone:
 	CMPB   tileJob_relu+0(AX), $0x00
@@ -5017,14 +7044,14 @@ biasDone:
 	VMAXPD Y1, Y2, Y1
 
 reluDone:
-	MOVQ    tileJob_cTile+0(AX), DI
-	IMULQ   SI, DI
-	ADDQ    tileJob_c+0(AX), DI
-	VMOVUPS Y0, (DI)
-	ADDQ    tileJob_cRow+0(AX), DI
-	VMOVUPS Y1, (DI)
-	INCQ    SI
-	CMPQ    SI, tileJob_tiles+0(AX)
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Y0, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y1, (DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
 	JL      tile
 	VZEROUPPER
 	RET
@@ -5033,12 +7060,7 @@ reluDone:
 // Requires: AVX, FMA3, MMX+
 TEXT ·tile3x1Float64AVX2(SB), NOSPLIT, $0-8
 	MOVQ job+0(FP), AX
-	MOVQ tileJob_aRow+0(AX), CX
-	LEAQ (CX)(CX*2), DX
-	LEAQ (CX)(CX*4), DX
-	MOVQ tileJob_aStep+0(AX), DX
-	MOVQ tileJob_bStep+0(AX), BX
-	MOVQ $0x00000000, SI
+	MOVQ $0x00000000, CX
 
 tile:
 	VXORPS  Y0, Y0, Y0
@@ -5046,59 +7068,69 @@ tile:
 	VXORPS  Y2, Y2, Y2
 	CMPB    tileJob_accumulate+0(AX), $0x00
 	JE      accumulateDone
-	MOVQ    tileJob_cTile+0(AX), DI
-	IMULQ   SI, DI
-	ADDQ    tileJob_c+0(AX), DI
-	VMOVUPS (DI), Y0
-	ADDQ    tileJob_cRow+0(AX), DI
-	VMOVUPS (DI), Y1
-	ADDQ    tileJob_cRow+0(AX), DI
-	VMOVUPS (DI), Y2
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS (DX), Y0
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Y1
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Y2
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), DI
-	IMULQ      SI, DI
-	ADDQ       tileJob_c+0(AX), DI
-	ADDQ       tileJob_cTile+0(AX), DI
-	PREFETCHT0 (DI)
-	ADDQ       tileJob_cRow+0(AX), DI
-	PREFETCHT0 (DI)
-	ADDQ       tileJob_cRow+0(AX), DI
-	PREFETCHT0 (DI)
-	MOVQ       tileJob_aTile+0(AX), DI
-	IMULQ      SI, DI
-	ADDQ       tileJob_a+0(AX), DI
-	MOVQ       tileJob_bTile+0(AX), R8
-	IMULQ      SI, R8
-	ADDQ       tileJob_b+0(AX), R8
+	MOVQ       tileJob_cTile+0(AX), DX
+	IMULQ      CX, DX
+	ADDQ       tileJob_c+0(AX), DX
+	ADDQ       tileJob_cTile+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), BX
+	MOVQ       tileJob_aTile+0(AX), BX
+	IMULQ      CX, BX
+	ADDQ       tileJob_a+0(AX), BX
+	MOVQ       tileJob_bTile+0(AX), SI
+	IMULQ      CX, SI
+	ADDQ       tileJob_b+0(AX), SI
+	MOVQ       tileJob_aStep+0(AX), DI
+	MOVQ       tileJob_bStep+0(AX), R8
 	MOVQ       tileJob_segments+0(AX), R9
 
 segment:
 	MOVQ tileJob_depth+0(AX), R10
+	CMPQ R10, $0x00000001
+	JL   stepDone
 
 step:
-	VMOVUPS      (R8), Y3
-	VBROADCASTSD (DI), Y4
+	VMOVUPS      (SI), Y3
+	VBROADCASTSD (BX), Y4
 	VFMADD231PD  Y3, Y4, Y0
-	VBROADCASTSD (DI)(CX*1), Y4
+	VBROADCASTSD (BX)(DX*1), Y4
 	VFMADD231PD  Y3, Y4, Y1
-	VBROADCASTSD (DI)(CX*2), Y4
+	VBROADCASTSD (BX)(DX*2), Y4
 	VFMADD231PD  Y3, Y4, Y2
-	ADDQ         DX, DI
-	ADDQ         BX, R8
-	DECQ         R10
-	JNZ          step
-	ADDQ         tileJob_aSkip+0(AX), DI
-	DECQ         R9
-	JNZ          segment
-	CMPQ         tileJob_bias+0(AX), $0x00
-	JE           biasDone
-	MOVQ         tileJob_biasTile+0(AX), DI
-	IMULQ        SI, DI
-	ADDQ         tileJob_bias+0(AX), DI
-	VADDPD       (DI), Y0, Y0
-	VADDPD       (DI), Y1, Y1
-	VADDPD       (DI), Y2, Y2
+	ADDQ         DI, BX
+	ADDQ         R8, SI
+	SUBQ         $0x00000001, R10
+	CMPQ         R10, $0x00000001
+	JGE          step
+
+stepDone:
+	ADDQ   tileJob_aSkip+0(AX), BX
+	DECQ   R9
+	JNZ    segment
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPD (DX), Y0, Y0
+	VADDPD (DX), Y1, Y1
+	VADDPD (DX), Y2, Y2
 
 biasDone:
 	CMPB   tileJob_relu+0(AX), $0x00
@@ -5109,16 +7141,16 @@ biasDone:
 	VMAXPD Y2, Y3, Y2
 
 reluDone:
-	MOVQ    tileJob_cTile+0(AX), DI
-	IMULQ   SI, DI
-	ADDQ    tileJob_c+0(AX), DI
-	VMOVUPS Y0, (DI)
-	ADDQ    tileJob_cRow+0(AX), DI
-	VMOVUPS Y1, (DI)
-	ADDQ    tileJob_cRow+0(AX), DI
-	VMOVUPS Y2, (DI)
-	INCQ    SI
-	CMPQ    SI, tileJob_tiles+0(AX)
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Y0, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y1, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y2, (DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
 	JL      tile
 	VZEROUPPER
 	RET
@@ -5127,12 +7159,7 @@ reluDone:
 // Requires: AVX, FMA3, MMX+
 TEXT ·tile4x1Float64AVX2(SB), NOSPLIT, $0-8
 	MOVQ job+0(FP), AX
-	MOVQ tileJob_aRow+0(AX), CX
-	LEAQ (CX)(CX*2), DX
-	LEAQ (CX)(CX*4), BX
-	MOVQ tileJob_aStep+0(AX), BX
-	MOVQ tileJob_bStep+0(AX), SI
-	MOVQ $0x00000000, DI
+	MOVQ $0x00000000, CX
 
 tile:
 	VXORPS  Y0, Y0, Y0
@@ -5141,66 +7168,76 @@ tile:
 	VXORPS  Y3, Y3, Y3
 	CMPB    tileJob_accumulate+0(AX), $0x00
 	JE      accumulateDone
-	MOVQ    tileJob_cTile+0(AX), R8
-	IMULQ   DI, R8
-	ADDQ    tileJob_c+0(AX), R8
-	VMOVUPS (R8), Y0
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS (R8), Y1
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS (R8), Y2
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS (R8), Y3
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS (DX), Y0
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Y1
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Y2
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Y3
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), R8
-	IMULQ      DI, R8
-	ADDQ       tileJob_c+0(AX), R8
-	ADDQ       tileJob_cTile+0(AX), R8
-	PREFETCHT0 (R8)
-	ADDQ       tileJob_cRow+0(AX), R8
-	PREFETCHT0 (R8)
-	ADDQ       tileJob_cRow+0(AX), R8
-	PREFETCHT0 (R8)
-	ADDQ       tileJob_cRow+0(AX), R8
-	PREFETCHT0 (R8)
-	MOVQ       tileJob_aTile+0(AX), R8
-	IMULQ      DI, R8
-	ADDQ       tileJob_a+0(AX), R8
-	MOVQ       tileJob_bTile+0(AX), R9
-	IMULQ      DI, R9
-	ADDQ       tileJob_b+0(AX), R9
+	MOVQ       tileJob_cTile+0(AX), DX
+	IMULQ      CX, DX
+	ADDQ       tileJob_c+0(AX), DX
+	ADDQ       tileJob_cTile+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), SI
+	MOVQ       tileJob_aTile+0(AX), SI
+	IMULQ      CX, SI
+	ADDQ       tileJob_a+0(AX), SI
+	MOVQ       tileJob_bTile+0(AX), DI
+	IMULQ      CX, DI
+	ADDQ       tileJob_b+0(AX), DI
+	MOVQ       tileJob_aStep+0(AX), R8
+	MOVQ       tileJob_bStep+0(AX), R9
 	MOVQ       tileJob_segments+0(AX), R10
 
 segment:
 	MOVQ tileJob_depth+0(AX), R11
+	CMPQ R11, $0x00000001
+	JL   stepDone
 
 step:
-	VMOVUPS      (R9), Y4
-	VBROADCASTSD (R8), Y5
+	VMOVUPS      (DI), Y4
+	VBROADCASTSD (SI), Y5
 	VFMADD231PD  Y4, Y5, Y0
-	VBROADCASTSD (R8)(CX*1), Y5
+	VBROADCASTSD (SI)(DX*1), Y5
 	VFMADD231PD  Y4, Y5, Y1
-	VBROADCASTSD (R8)(CX*2), Y5
+	VBROADCASTSD (SI)(DX*2), Y5
 	VFMADD231PD  Y4, Y5, Y2
-	VBROADCASTSD (R8)(DX*1), Y5
+	VBROADCASTSD (SI)(BX*1), Y5
 	VFMADD231PD  Y4, Y5, Y3
-	ADDQ         BX, R8
-	ADDQ         SI, R9
-	DECQ         R11
-	JNZ          step
-	ADDQ         tileJob_aSkip+0(AX), R8
-	DECQ         R10
-	JNZ          segment
-	CMPQ         tileJob_bias+0(AX), $0x00
-	JE           biasDone
-	MOVQ         tileJob_biasTile+0(AX), R8
-	IMULQ        DI, R8
-	ADDQ         tileJob_bias+0(AX), R8
-	VADDPD       (R8), Y0, Y0
-	VADDPD       (R8), Y1, Y1
-	VADDPD       (R8), Y2, Y2
-	VADDPD       (R8), Y3, Y3
+	ADDQ         R8, SI
+	ADDQ         R9, DI
+	SUBQ         $0x00000001, R11
+	CMPQ         R11, $0x00000001
+	JGE          step
+
+stepDone:
+	ADDQ   tileJob_aSkip+0(AX), SI
+	DECQ   R10
+	JNZ    segment
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPD (DX), Y0, Y0
+	VADDPD (DX), Y1, Y1
+	VADDPD (DX), Y2, Y2
+	VADDPD (DX), Y3, Y3
 
 biasDone:
 	CMPB   tileJob_relu+0(AX), $0x00
@@ -5212,18 +7249,18 @@ biasDone:
 	VMAXPD Y3, Y4, Y3
 
 reluDone:
-	MOVQ    tileJob_cTile+0(AX), R8
-	IMULQ   DI, R8
-	ADDQ    tileJob_c+0(AX), R8
-	VMOVUPS Y0, (R8)
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS Y1, (R8)
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS Y2, (R8)
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS Y3, (R8)
-	INCQ    DI
-	CMPQ    DI, tileJob_tiles+0(AX)
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Y0, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y1, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y2, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y3, (DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
 	JL      tile
 	VZEROUPPER
 	RET
@@ -5232,12 +7269,7 @@ reluDone:
 // Requires: AVX, FMA3, MMX+
 TEXT ·tile5x1Float64AVX2(SB), NOSPLIT, $0-8
 	MOVQ job+0(FP), AX
-	MOVQ tileJob_aRow+0(AX), CX
-	LEAQ (CX)(CX*2), DX
-	LEAQ (CX)(CX*4), BX
-	MOVQ tileJob_aStep+0(AX), BX
-	MOVQ tileJob_bStep+0(AX), SI
-	MOVQ $0x00000000, DI
+	MOVQ $0x00000000, CX
 
 tile:
 	VXORPS  Y0, Y0, Y0
@@ -5247,73 +7279,83 @@ tile:
 	VXORPS  Y4, Y4, Y4
 	CMPB    tileJob_accumulate+0(AX), $0x00
 	JE      accumulateDone
-	MOVQ    tileJob_cTile+0(AX), R8
-	IMULQ   DI, R8
-	ADDQ    tileJob_c+0(AX), R8
-	VMOVUPS (R8), Y0
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS (R8), Y1
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS (R8), Y2
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS (R8), Y3
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS (R8), Y4
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS (DX), Y0
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Y1
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Y2
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Y3
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Y4
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), R8
-	IMULQ      DI, R8
-	ADDQ       tileJob_c+0(AX), R8
-	ADDQ       tileJob_cTile+0(AX), R8
-	PREFETCHT0 (R8)
-	ADDQ       tileJob_cRow+0(AX), R8
-	PREFETCHT0 (R8)
-	ADDQ       tileJob_cRow+0(AX), R8
-	PREFETCHT0 (R8)
-	ADDQ       tileJob_cRow+0(AX), R8
-	PREFETCHT0 (R8)
-	ADDQ       tileJob_cRow+0(AX), R8
-	PREFETCHT0 (R8)
-	MOVQ       tileJob_aTile+0(AX), R8
-	IMULQ      DI, R8
-	ADDQ       tileJob_a+0(AX), R8
-	MOVQ       tileJob_bTile+0(AX), R9
-	IMULQ      DI, R9
-	ADDQ       tileJob_b+0(AX), R9
+	MOVQ       tileJob_cTile+0(AX), DX
+	IMULQ      CX, DX
+	ADDQ       tileJob_c+0(AX), DX
+	ADDQ       tileJob_cTile+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), SI
+	MOVQ       tileJob_aTile+0(AX), SI
+	IMULQ      CX, SI
+	ADDQ       tileJob_a+0(AX), SI
+	MOVQ       tileJob_bTile+0(AX), DI
+	IMULQ      CX, DI
+	ADDQ       tileJob_b+0(AX), DI
+	MOVQ       tileJob_aStep+0(AX), R8
+	MOVQ       tileJob_bStep+0(AX), R9
 	MOVQ       tileJob_segments+0(AX), R10
 
 segment:
 	MOVQ tileJob_depth+0(AX), R11
+	CMPQ R11, $0x00000001
+	JL   stepDone
 
 step:
-	VMOVUPS      (R9), Y5
-	VBROADCASTSD (R8), Y6
+	VMOVUPS      (DI), Y5
+	VBROADCASTSD (SI), Y6
 	VFMADD231PD  Y5, Y6, Y0
-	VBROADCASTSD (R8)(CX*1), Y6
+	VBROADCASTSD (SI)(DX*1), Y6
 	VFMADD231PD  Y5, Y6, Y1
-	VBROADCASTSD (R8)(CX*2), Y6
+	VBROADCASTSD (SI)(DX*2), Y6
 	VFMADD231PD  Y5, Y6, Y2
-	VBROADCASTSD (R8)(DX*1), Y6
+	VBROADCASTSD (SI)(BX*1), Y6
 	VFMADD231PD  Y5, Y6, Y3
-	VBROADCASTSD (R8)(CX*4), Y6
+	VBROADCASTSD (SI)(DX*4), Y6
 	VFMADD231PD  Y5, Y6, Y4
-	ADDQ         BX, R8
-	ADDQ         SI, R9
-	DECQ         R11
-	JNZ          step
-	ADDQ         tileJob_aSkip+0(AX), R8
-	DECQ         R10
-	JNZ          segment
-	CMPQ         tileJob_bias+0(AX), $0x00
-	JE           biasDone
-	MOVQ         tileJob_biasTile+0(AX), R8
-	IMULQ        DI, R8
-	ADDQ         tileJob_bias+0(AX), R8
-	VADDPD       (R8), Y0, Y0
-	VADDPD       (R8), Y1, Y1
-	VADDPD       (R8), Y2, Y2
-	VADDPD       (R8), Y3, Y3
-	VADDPD       (R8), Y4, Y4
+	ADDQ         R8, SI
+	ADDQ         R9, DI
+	SUBQ         $0x00000001, R11
+	CMPQ         R11, $0x00000001
+	JGE          step
+
+stepDone:
+	ADDQ   tileJob_aSkip+0(AX), SI
+	DECQ   R10
+	JNZ    segment
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPD (DX), Y0, Y0
+	VADDPD (DX), Y1, Y1
+	VADDPD (DX), Y2, Y2
+	VADDPD (DX), Y3, Y3
+	VADDPD (DX), Y4, Y4
 
 biasDone:
 	CMPB   tileJob_relu+0(AX), $0x00
@@ -5326,20 +7368,20 @@ biasDone:
 	VMAXPD Y4, Y5, Y4
 
 reluDone:
-	MOVQ    tileJob_cTile+0(AX), R8
-	IMULQ   DI, R8
-	ADDQ    tileJob_c+0(AX), R8
-	VMOVUPS Y0, (R8)
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS Y1, (R8)
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS Y2, (R8)
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS Y3, (R8)
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS Y4, (R8)
-	INCQ    DI
-	CMPQ    DI, tileJob_tiles+0(AX)
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Y0, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y1, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y2, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y3, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y4, (DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
 	JL      tile
 	VZEROUPPER
 	RET
@@ -5348,12 +7390,7 @@ reluDone:
 // Requires: AVX, FMA3, MMX+
 TEXT ·tile6x1Float64AVX2(SB), NOSPLIT, $0-8
 	MOVQ job+0(FP), AX
-	MOVQ tileJob_aRow+0(AX), CX
-	LEAQ (CX)(CX*2), DX
-	LEAQ (CX)(CX*4), BX
-	MOVQ tileJob_aStep+0(AX), SI
-	MOVQ tileJob_bStep+0(AX), DI
-	MOVQ $0x00000000, R8
+	MOVQ $0x00000000, CX
 
 tile:
 	VXORPS  Y0, Y0, Y0
@@ -5364,80 +7401,90 @@ tile:
 	VXORPS  Y5, Y5, Y5
 	CMPB    tileJob_accumulate+0(AX), $0x00
 	JE      accumulateDone
-	MOVQ    tileJob_cTile+0(AX), R9
-	IMULQ   R8, R9
-	ADDQ    tileJob_c+0(AX), R9
-	VMOVUPS (R9), Y0
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Y1
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Y2
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Y3
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Y4
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Y5
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS (DX), Y0
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Y1
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Y2
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Y3
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Y4
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Y5
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), R9
-	IMULQ      R8, R9
-	ADDQ       tileJob_c+0(AX), R9
-	ADDQ       tileJob_cTile+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	MOVQ       tileJob_aTile+0(AX), R9
-	IMULQ      R8, R9
-	ADDQ       tileJob_a+0(AX), R9
-	MOVQ       tileJob_bTile+0(AX), R10
-	IMULQ      R8, R10
-	ADDQ       tileJob_b+0(AX), R10
+	MOVQ       tileJob_cTile+0(AX), DX
+	IMULQ      CX, DX
+	ADDQ       tileJob_c+0(AX), DX
+	ADDQ       tileJob_cTile+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), SI
+	MOVQ       tileJob_aTile+0(AX), DI
+	IMULQ      CX, DI
+	ADDQ       tileJob_a+0(AX), DI
+	MOVQ       tileJob_bTile+0(AX), R8
+	IMULQ      CX, R8
+	ADDQ       tileJob_b+0(AX), R8
+	MOVQ       tileJob_aStep+0(AX), R9
+	MOVQ       tileJob_bStep+0(AX), R10
 	MOVQ       tileJob_segments+0(AX), R11
 
 segment:
 	MOVQ tileJob_depth+0(AX), R12
+	CMPQ R12, $0x00000001
+	JL   stepDone
 
 step:
-	VMOVUPS      (R10), Y6
-	VBROADCASTSD (R9), Y7
+	VMOVUPS      (R8), Y6
+	VBROADCASTSD (DI), Y7
 	VFMADD231PD  Y6, Y7, Y0
-	VBROADCASTSD (R9)(CX*1), Y7
+	VBROADCASTSD (DI)(DX*1), Y7
 	VFMADD231PD  Y6, Y7, Y1
-	VBROADCASTSD (R9)(CX*2), Y7
+	VBROADCASTSD (DI)(DX*2), Y7
 	VFMADD231PD  Y6, Y7, Y2
-	VBROADCASTSD (R9)(DX*1), Y7
+	VBROADCASTSD (DI)(BX*1), Y7
 	VFMADD231PD  Y6, Y7, Y3
-	VBROADCASTSD (R9)(CX*4), Y7
+	VBROADCASTSD (DI)(DX*4), Y7
 	VFMADD231PD  Y6, Y7, Y4
-	VBROADCASTSD (R9)(BX*1), Y7
+	VBROADCASTSD (DI)(SI*1), Y7
 	VFMADD231PD  Y6, Y7, Y5
-	ADDQ         SI, R9
-	ADDQ         DI, R10
-	DECQ         R12
-	JNZ          step
-	ADDQ         tileJob_aSkip+0(AX), R9
-	DECQ         R11
-	JNZ          segment
-	CMPQ         tileJob_bias+0(AX), $0x00
-	JE           biasDone
-	MOVQ         tileJob_biasTile+0(AX), R9
-	IMULQ        R8, R9
-	ADDQ         tileJob_bias+0(AX), R9
-	VADDPD       (R9), Y0, Y0
-	VADDPD       (R9), Y1, Y1
-	VADDPD       (R9), Y2, Y2
-	VADDPD       (R9), Y3, Y3
-	VADDPD       (R9), Y4, Y4
-	VADDPD       (R9), Y5, Y5
+	ADDQ         R9, DI
+	ADDQ         R10, R8
+	SUBQ         $0x00000001, R12
+	CMPQ         R12, $0x00000001
+	JGE          step
+
+stepDone:
+	ADDQ   tileJob_aSkip+0(AX), DI
+	DECQ   R11
+	JNZ    segment
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPD (DX), Y0, Y0
+	VADDPD (DX), Y1, Y1
+	VADDPD (DX), Y2, Y2
+	VADDPD (DX), Y3, Y3
+	VADDPD (DX), Y4, Y4
+	VADDPD (DX), Y5, Y5
 
 biasDone:
 	CMPB   tileJob_relu+0(AX), $0x00
@@ -5451,22 +7498,22 @@ biasDone:
 	VMAXPD Y5, Y6, Y5
 
 reluDone:
-	MOVQ    tileJob_cTile+0(AX), R9
-	IMULQ   R8, R9
-	ADDQ    tileJob_c+0(AX), R9
-	VMOVUPS Y0, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Y1, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Y2, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Y3, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Y4, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Y5, (R9)
-	INCQ    R8
-	CMPQ    R8, tileJob_tiles+0(AX)
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Y0, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y1, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y2, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y3, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y4, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y5, (DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
 	JL      tile
 	VZEROUPPER
 	RET
@@ -5475,61 +7522,66 @@ reluDone:
 // Requires: AVX, FMA3, MMX+
 TEXT ·tile1x2Float64AVX2(SB), NOSPLIT, $0-8
 	MOVQ job+0(FP), AX
-	MOVQ tileJob_aRow+0(AX), CX
-	LEAQ (CX)(CX*2), DX
-	LEAQ (CX)(CX*4), CX
-	MOVQ tileJob_aStep+0(AX), CX
-	MOVQ tileJob_bStep+0(AX), DX
-	MOVQ $0x00000000, BX
+	MOVQ $0x00000000, CX
 
 tile:
 	VXORPS  Y0, Y0, Y0
 	VXORPS  Y1, Y1, Y1
 	CMPB    tileJob_accumulate+0(AX), $0x00
 	JE      accumulateDone
-	MOVQ    tileJob_cTile+0(AX), SI
-	IMULQ   BX, SI
-	ADDQ    tileJob_c+0(AX), SI
-	VMOVUPS (SI), Y0
-	VMOVUPS 32(SI), Y1
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS (DX), Y0
+	VMOVUPS 32(DX), Y1
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), SI
-	IMULQ      BX, SI
-	ADDQ       tileJob_c+0(AX), SI
-	ADDQ       tileJob_cTile+0(AX), SI
-	PREFETCHT0 (SI)
-	MOVQ       tileJob_aTile+0(AX), SI
-	IMULQ      BX, SI
-	ADDQ       tileJob_a+0(AX), SI
-	MOVQ       tileJob_bTile+0(AX), DI
-	IMULQ      BX, DI
-	ADDQ       tileJob_b+0(AX), DI
+	MOVQ       tileJob_cTile+0(AX), DX
+	IMULQ      CX, DX
+	ADDQ       tileJob_c+0(AX), DX
+	ADDQ       tileJob_cTile+0(AX), DX
+	PREFETCHT0 (DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), DX
+	MOVQ       tileJob_aTile+0(AX), DX
+	IMULQ      CX, DX
+	ADDQ       tileJob_a+0(AX), DX
+	MOVQ       tileJob_bTile+0(AX), BX
+	IMULQ      CX, BX
+	ADDQ       tileJob_b+0(AX), BX
+	MOVQ       tileJob_aStep+0(AX), SI
+	MOVQ       tileJob_bStep+0(AX), DI
 	MOVQ       tileJob_segments+0(AX), R8
 
 segment:
 	MOVQ tileJob_depth+0(AX), R9
+	CMPQ R9, $0x00000001
+	JL   stepDone
 
 step:
-	VMOVUPS      (DI), Y2
-	VMOVUPS      32(DI), Y3
-	VBROADCASTSD (SI), Y4
+	VMOVUPS      (BX), Y2
+	VMOVUPS      32(BX), Y3
+	VBROADCASTSD (DX), Y4
 	VFMADD231PD  Y2, Y4, Y0
 	VFMADD231PD  Y3, Y4, Y1
-	ADDQ         CX, SI
-	ADDQ         DX, DI
-	DECQ         R9
-	JNZ          step
-	ADDQ         tileJob_aSkip+0(AX), SI
-	DECQ         R8
-	JNZ          segment
-	CMPQ         tileJob_bias+0(AX), $0x00
-	JE           biasDone
-	MOVQ         tileJob_biasTile+0(AX), SI
-	IMULQ        BX, SI
-	ADDQ         tileJob_bias+0(AX), SI
-	VADDPD       (SI), Y0, Y0
-	VADDPD       32(SI), Y1, Y1
+	ADDQ         SI, DX
+	ADDQ         DI, BX
+	SUBQ         $0x00000001, R9
+	CMPQ         R9, $0x00000001
+	JGE          step
+
+stepDone:
+	ADDQ   tileJob_aSkip+0(AX), DX
+	DECQ   R8
+	JNZ    segment
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPD (DX), Y0, Y0
+	VADDPD 32(DX), Y1, Y1
 
 biasDone:
 	CMPB   tileJob_relu+0(AX), $0x00
@@ -5539,13 +7591,13 @@ biasDone:
 	VMAXPD Y1, Y2, Y1
 
 reluDone:
-	MOVQ    tileJob_cTile+0(AX), SI
-	IMULQ   BX, SI
-	ADDQ    tileJob_c+0(AX), SI
-	VMOVUPS Y0, (SI)
-	VMOVUPS Y1, 32(SI)
-	INCQ    BX
-	CMPQ    BX, tileJob_tiles+0(AX)
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Y0, (DX)
+	VMOVUPS Y1, 32(DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
 	JL      tile
 	VZEROUPPER
 	RET
@@ -5554,12 +7606,7 @@ reluDone:
 // Requires: AVX, FMA3, MMX+
 TEXT ·tile2x2Float64AVX2(SB), NOSPLIT, $0-8
 	MOVQ job+0(FP), AX
-	MOVQ tileJob_aRow+0(AX), CX
-	LEAQ (CX)(CX*2), DX
-	LEAQ (CX)(CX*4), DX
-	MOVQ tileJob_aStep+0(AX), DX
-	MOVQ tileJob_bStep+0(AX), BX
-	MOVQ $0x00000000, SI
+	MOVQ $0x00000000, CX
 
 tile:
 	VXORPS  Y0, Y0, Y0
@@ -5568,59 +7615,69 @@ tile:
 	VXORPS  Y3, Y3, Y3
 	CMPB    tileJob_accumulate+0(AX), $0x00
 	JE      accumulateDone
-	MOVQ    tileJob_cTile+0(AX), DI
-	IMULQ   SI, DI
-	ADDQ    tileJob_c+0(AX), DI
-	VMOVUPS (DI), Y0
-	VMOVUPS 32(DI), Y1
-	ADDQ    tileJob_cRow+0(AX), DI
-	VMOVUPS (DI), Y2
-	VMOVUPS 32(DI), Y3
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS (DX), Y0
+	VMOVUPS 32(DX), Y1
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Y2
+	VMOVUPS 32(DX), Y3
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), DI
-	IMULQ      SI, DI
-	ADDQ       tileJob_c+0(AX), DI
-	ADDQ       tileJob_cTile+0(AX), DI
-	PREFETCHT0 (DI)
-	ADDQ       tileJob_cRow+0(AX), DI
-	PREFETCHT0 (DI)
-	MOVQ       tileJob_aTile+0(AX), DI
-	IMULQ      SI, DI
-	ADDQ       tileJob_a+0(AX), DI
-	MOVQ       tileJob_bTile+0(AX), R8
-	IMULQ      SI, R8
-	ADDQ       tileJob_b+0(AX), R8
+	MOVQ       tileJob_cTile+0(AX), DX
+	IMULQ      CX, DX
+	ADDQ       tileJob_c+0(AX), DX
+	ADDQ       tileJob_cTile+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), BX
+	MOVQ       tileJob_aTile+0(AX), BX
+	IMULQ      CX, BX
+	ADDQ       tileJob_a+0(AX), BX
+	MOVQ       tileJob_bTile+0(AX), SI
+	IMULQ      CX, SI
+	ADDQ       tileJob_b+0(AX), SI
+	MOVQ       tileJob_aStep+0(AX), DI
+	MOVQ       tileJob_bStep+0(AX), R8
 	MOVQ       tileJob_segments+0(AX), R9
 
 segment:
 	MOVQ tileJob_depth+0(AX), R10
+	CMPQ R10, $0x00000001
+	JL   stepDone
 
 step:
-	VMOVUPS      (R8), Y4
-	VMOVUPS      32(R8), Y5
-	VBROADCASTSD (DI), Y6
+	VMOVUPS      (SI), Y4
+	VMOVUPS      32(SI), Y5
+	VBROADCASTSD (BX), Y6
 	VFMADD231PD  Y4, Y6, Y0
 	VFMADD231PD  Y5, Y6, Y1
-	VBROADCASTSD (DI)(CX*1), Y6
+	VBROADCASTSD (BX)(DX*1), Y6
 	VFMADD231PD  Y4, Y6, Y2
 	VFMADD231PD  Y5, Y6, Y3
-	ADDQ         DX, DI
-	ADDQ         BX, R8
-	DECQ         R10
-	JNZ          step
-	ADDQ         tileJob_aSkip+0(AX), DI
-	DECQ         R9
-	JNZ          segment
-	CMPQ         tileJob_bias+0(AX), $0x00
-	JE           biasDone
-	MOVQ         tileJob_biasTile+0(AX), DI
-	IMULQ        SI, DI
-	ADDQ         tileJob_bias+0(AX), DI
-	VADDPD       (DI), Y0, Y0
-	VADDPD       32(DI), Y1, Y1
-	VADDPD       (DI), Y2, Y2
-	VADDPD       32(DI), Y3, Y3
+	ADDQ         DI, BX
+	ADDQ         R8, SI
+	SUBQ         $0x00000001, R10
+	CMPQ         R10, $0x00000001
+	JGE          step
+
+stepDone:
+	ADDQ   tileJob_aSkip+0(AX), BX
+	DECQ   R9
+	JNZ    segment
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPD (DX), Y0, Y0
+	VADDPD 32(DX), Y1, Y1
+	VADDPD (DX), Y2, Y2
+	VADDPD 32(DX), Y3, Y3
 
 biasDone:
 	CMPB   tileJob_relu+0(AX), $0x00
@@ -5632,16 +7689,16 @@ biasDone:
 	VMAXPD Y3, Y4, Y3
 
 reluDone:
-	MOVQ    tileJob_cTile+0(AX), DI
-	IMULQ   SI, DI
-	ADDQ    tileJob_c+0(AX), DI
-	VMOVUPS Y0, (DI)
-	VMOVUPS Y1, 32(DI)
-	ADDQ    tileJob_cRow+0(AX), DI
-	VMOVUPS Y2, (DI)
-	VMOVUPS Y3, 32(DI)
-	INCQ    SI
-	CMPQ    SI, tileJob_tiles+0(AX)
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Y0, (DX)
+	VMOVUPS Y1, 32(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y2, (DX)
+	VMOVUPS Y3, 32(DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
 	JL      tile
 	VZEROUPPER
 	RET
@@ -5650,12 +7707,7 @@ reluDone:
 // Requires: AVX, FMA3, MMX+
 TEXT ·tile3x2Float64AVX2(SB), NOSPLIT, $0-8
 	MOVQ job+0(FP), AX
-	MOVQ tileJob_aRow+0(AX), CX
-	LEAQ (CX)(CX*2), DX
-	LEAQ (CX)(CX*4), DX
-	MOVQ tileJob_aStep+0(AX), DX
-	MOVQ tileJob_bStep+0(AX), BX
-	MOVQ $0x00000000, SI
+	MOVQ $0x00000000, CX
 
 tile:
 	VXORPS  Y0, Y0, Y0
@@ -5666,69 +7718,79 @@ tile:
 	VXORPS  Y5, Y5, Y5
 	CMPB    tileJob_accumulate+0(AX), $0x00
 	JE      accumulateDone
-	MOVQ    tileJob_cTile+0(AX), DI
-	IMULQ   SI, DI
-	ADDQ    tileJob_c+0(AX), DI
-	VMOVUPS (DI), Y0
-	VMOVUPS 32(DI), Y1
-	ADDQ    tileJob_cRow+0(AX), DI
-	VMOVUPS (DI), Y2
-	VMOVUPS 32(DI), Y3
-	ADDQ    tileJob_cRow+0(AX), DI
-	VMOVUPS (DI), Y4
-	VMOVUPS 32(DI), Y5
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS (DX), Y0
+	VMOVUPS 32(DX), Y1
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Y2
+	VMOVUPS 32(DX), Y3
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Y4
+	VMOVUPS 32(DX), Y5
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), DI
-	IMULQ      SI, DI
-	ADDQ       tileJob_c+0(AX), DI
-	ADDQ       tileJob_cTile+0(AX), DI
-	PREFETCHT0 (DI)
-	ADDQ       tileJob_cRow+0(AX), DI
-	PREFETCHT0 (DI)
-	ADDQ       tileJob_cRow+0(AX), DI
-	PREFETCHT0 (DI)
-	MOVQ       tileJob_aTile+0(AX), DI
-	IMULQ      SI, DI
-	ADDQ       tileJob_a+0(AX), DI
-	MOVQ       tileJob_bTile+0(AX), R8
-	IMULQ      SI, R8
-	ADDQ       tileJob_b+0(AX), R8
+	MOVQ       tileJob_cTile+0(AX), DX
+	IMULQ      CX, DX
+	ADDQ       tileJob_c+0(AX), DX
+	ADDQ       tileJob_cTile+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), BX
+	MOVQ       tileJob_aTile+0(AX), BX
+	IMULQ      CX, BX
+	ADDQ       tileJob_a+0(AX), BX
+	MOVQ       tileJob_bTile+0(AX), SI
+	IMULQ      CX, SI
+	ADDQ       tileJob_b+0(AX), SI
+	MOVQ       tileJob_aStep+0(AX), DI
+	MOVQ       tileJob_bStep+0(AX), R8
 	MOVQ       tileJob_segments+0(AX), R9
 
 segment:
 	MOVQ tileJob_depth+0(AX), R10
+	CMPQ R10, $0x00000001
+	JL   stepDone
 
 step:
-	VMOVUPS      (R8), Y6
-	VMOVUPS      32(R8), Y7
-	VBROADCASTSD (DI), Y8
+	VMOVUPS      (SI), Y6
+	VMOVUPS      32(SI), Y7
+	VBROADCASTSD (BX), Y8
 	VFMADD231PD  Y6, Y8, Y0
 	VFMADD231PD  Y7, Y8, Y1
-	VBROADCASTSD (DI)(CX*1), Y8
+	VBROADCASTSD (BX)(DX*1), Y8
 	VFMADD231PD  Y6, Y8, Y2
 	VFMADD231PD  Y7, Y8, Y3
-	VBROADCASTSD (DI)(CX*2), Y8
+	VBROADCASTSD (BX)(DX*2), Y8
 	VFMADD231PD  Y6, Y8, Y4
 	VFMADD231PD  Y7, Y8, Y5
-	ADDQ         DX, DI
-	ADDQ         BX, R8
-	DECQ         R10
-	JNZ          step
-	ADDQ         tileJob_aSkip+0(AX), DI
-	DECQ         R9
-	JNZ          segment
-	CMPQ         tileJob_bias+0(AX), $0x00
-	JE           biasDone
-	MOVQ         tileJob_biasTile+0(AX), DI
-	IMULQ        SI, DI
-	ADDQ         tileJob_bias+0(AX), DI
-	VADDPD       (DI), Y0, Y0
-	VADDPD       32(DI), Y1, Y1
-	VADDPD       (DI), Y2, Y2
-	VADDPD       32(DI), Y3, Y3
-	VADDPD       (DI), Y4, Y4
-	VADDPD       32(DI), Y5, Y5
+	ADDQ         DI, BX
+	ADDQ         R8, SI
+	SUBQ         $0x00000001, R10
+	CMPQ         R10, $0x00000001
+	JGE          step
+
+stepDone:
+	ADDQ   tileJob_aSkip+0(AX), BX
+	DECQ   R9
+	JNZ    segment
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPD (DX), Y0, Y0
+	VADDPD 32(DX), Y1, Y1
+	VADDPD (DX), Y2, Y2
+	VADDPD 32(DX), Y3, Y3
+	VADDPD (DX), Y4, Y4
+	VADDPD 32(DX), Y5, Y5
 
 biasDone:
 	CMPB   tileJob_relu+0(AX), $0x00
@@ -5742,19 +7804,19 @@ biasDone:
 	VMAXPD Y5, Y6, Y5
 
 reluDone:
-	MOVQ    tileJob_cTile+0(AX), DI
-	IMULQ   SI, DI
-	ADDQ    tileJob_c+0(AX), DI
-	VMOVUPS Y0, (DI)
-	VMOVUPS Y1, 32(DI)
-	ADDQ    tileJob_cRow+0(AX), DI
-	VMOVUPS Y2, (DI)
-	VMOVUPS Y3, 32(DI)
-	ADDQ    tileJob_cRow+0(AX), DI
-	VMOVUPS Y4, (DI)
-	VMOVUPS Y5, 32(DI)
-	INCQ    SI
-	CMPQ    SI, tileJob_tiles+0(AX)
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Y0, (DX)
+	VMOVUPS Y1, 32(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y2, (DX)
+	VMOVUPS Y3, 32(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y4, (DX)
+	VMOVUPS Y5, 32(DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
 	JL      tile
 	VZEROUPPER
 	RET
@@ -5763,12 +7825,7 @@ reluDone:
 // Requires: AVX, FMA3, MMX+
 TEXT ·tile4x2Float64AVX2(SB), NOSPLIT, $0-8
 	MOVQ job+0(FP), AX
-	MOVQ tileJob_aRow+0(AX), CX
-	LEAQ (CX)(CX*2), DX
-	LEAQ (CX)(CX*4), BX
-	MOVQ tileJob_aStep+0(AX), BX
-	MOVQ tileJob_bStep+0(AX), SI
-	MOVQ $0x00000000, DI
+	MOVQ $0x00000000, CX
 
 tile:
 	VXORPS  Y0, Y0, Y0
@@ -5781,79 +7838,164 @@ tile:
 	VXORPS  Y7, Y7, Y7
 	CMPB    tileJob_accumulate+0(AX), $0x00
 	JE      accumulateDone
-	MOVQ    tileJob_cTile+0(AX), R8
-	IMULQ   DI, R8
-	ADDQ    tileJob_c+0(AX), R8
-	VMOVUPS (R8), Y0
-	VMOVUPS 32(R8), Y1
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS (R8), Y2
-	VMOVUPS 32(R8), Y3
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS (R8), Y4
-	VMOVUPS 32(R8), Y5
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS (R8), Y6
-	VMOVUPS 32(R8), Y7
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS (DX), Y0
+	VMOVUPS 32(DX), Y1
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Y2
+	VMOVUPS 32(DX), Y3
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Y4
+	VMOVUPS 32(DX), Y5
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Y6
+	VMOVUPS 32(DX), Y7
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), R8
-	IMULQ      DI, R8
-	ADDQ       tileJob_c+0(AX), R8
-	ADDQ       tileJob_cTile+0(AX), R8
-	PREFETCHT0 (R8)
-	ADDQ       tileJob_cRow+0(AX), R8
-	PREFETCHT0 (R8)
-	ADDQ       tileJob_cRow+0(AX), R8
-	PREFETCHT0 (R8)
-	ADDQ       tileJob_cRow+0(AX), R8
-	PREFETCHT0 (R8)
-	MOVQ       tileJob_aTile+0(AX), R8
-	IMULQ      DI, R8
-	ADDQ       tileJob_a+0(AX), R8
-	MOVQ       tileJob_bTile+0(AX), R9
-	IMULQ      DI, R9
-	ADDQ       tileJob_b+0(AX), R9
+	MOVQ       tileJob_cTile+0(AX), DX
+	IMULQ      CX, DX
+	ADDQ       tileJob_c+0(AX), DX
+	ADDQ       tileJob_cTile+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), SI
+	MOVQ       tileJob_aTile+0(AX), SI
+	IMULQ      CX, SI
+	ADDQ       tileJob_a+0(AX), SI
+	MOVQ       tileJob_bTile+0(AX), DI
+	IMULQ      CX, DI
+	ADDQ       tileJob_b+0(AX), DI
+	MOVQ       tileJob_aStep+0(AX), R8
+	MOVQ       tileJob_bStep+0(AX), R9
 	MOVQ       tileJob_segments+0(AX), R10
 
 segment:
 	MOVQ tileJob_depth+0(AX), R11
+	CMPQ R8, $0x08
+	JNE  unrolledDone
+	CMPQ R9, $0x00000040
+	JNE  unrolledDone
+	CMPQ R11, $0x00000004
+	JL   unrolledDone
 
-step:
-	VMOVUPS      (R9), Y8
-	VMOVUPS      32(R9), Y9
-	VBROADCASTSD (R8), Y10
+unrolled:
+	PREFETCHT0   512(DI)
+	VMOVUPS      (DI), Y8
+	VMOVUPS      32(DI), Y9
+	VBROADCASTSD (SI), Y10
 	VFMADD231PD  Y8, Y10, Y0
 	VFMADD231PD  Y9, Y10, Y1
-	VBROADCASTSD (R8)(CX*1), Y10
+	VBROADCASTSD (SI)(DX*1), Y10
 	VFMADD231PD  Y8, Y10, Y2
 	VFMADD231PD  Y9, Y10, Y3
-	VBROADCASTSD (R8)(CX*2), Y10
+	VBROADCASTSD (SI)(DX*2), Y10
 	VFMADD231PD  Y8, Y10, Y4
 	VFMADD231PD  Y9, Y10, Y5
-	VBROADCASTSD (R8)(DX*1), Y10
+	VBROADCASTSD (SI)(BX*1), Y10
 	VFMADD231PD  Y8, Y10, Y6
 	VFMADD231PD  Y9, Y10, Y7
-	ADDQ         BX, R8
-	ADDQ         SI, R9
-	DECQ         R11
-	JNZ          step
-	ADDQ         tileJob_aSkip+0(AX), R8
-	DECQ         R10
-	JNZ          segment
-	CMPQ         tileJob_bias+0(AX), $0x00
-	JE           biasDone
-	MOVQ         tileJob_biasTile+0(AX), R8
-	IMULQ        DI, R8
-	ADDQ         tileJob_bias+0(AX), R8
-	VADDPD       (R8), Y0, Y0
-	VADDPD       32(R8), Y1, Y1
-	VADDPD       (R8), Y2, Y2
-	VADDPD       32(R8), Y3, Y3
-	VADDPD       (R8), Y4, Y4
-	VADDPD       32(R8), Y5, Y5
-	VADDPD       (R8), Y6, Y6
-	VADDPD       32(R8), Y7, Y7
+	PREFETCHT0   576(DI)
+	VMOVUPS      64(DI), Y8
+	VMOVUPS      96(DI), Y9
+	VBROADCASTSD 8(SI), Y10
+	VFMADD231PD  Y8, Y10, Y0
+	VFMADD231PD  Y9, Y10, Y1
+	VBROADCASTSD 8(SI)(DX*1), Y10
+	VFMADD231PD  Y8, Y10, Y2
+	VFMADD231PD  Y9, Y10, Y3
+	VBROADCASTSD 8(SI)(DX*2), Y10
+	VFMADD231PD  Y8, Y10, Y4
+	VFMADD231PD  Y9, Y10, Y5
+	VBROADCASTSD 8(SI)(BX*1), Y10
+	VFMADD231PD  Y8, Y10, Y6
+	VFMADD231PD  Y9, Y10, Y7
+	PREFETCHT0   640(DI)
+	VMOVUPS      128(DI), Y8
+	VMOVUPS      160(DI), Y9
+	VBROADCASTSD 16(SI), Y10
+	VFMADD231PD  Y8, Y10, Y0
+	VFMADD231PD  Y9, Y10, Y1
+	VBROADCASTSD 16(SI)(DX*1), Y10
+	VFMADD231PD  Y8, Y10, Y2
+	VFMADD231PD  Y9, Y10, Y3
+	VBROADCASTSD 16(SI)(DX*2), Y10
+	VFMADD231PD  Y8, Y10, Y4
+	VFMADD231PD  Y9, Y10, Y5
+	VBROADCASTSD 16(SI)(BX*1), Y10
+	VFMADD231PD  Y8, Y10, Y6
+	VFMADD231PD  Y9, Y10, Y7
+	PREFETCHT0   704(DI)
+	VMOVUPS      192(DI), Y8
+	VMOVUPS      224(DI), Y9
+	VBROADCASTSD 24(SI), Y10
+	VFMADD231PD  Y8, Y10, Y0
+	VFMADD231PD  Y9, Y10, Y1
+	VBROADCASTSD 24(SI)(DX*1), Y10
+	VFMADD231PD  Y8, Y10, Y2
+	VFMADD231PD  Y9, Y10, Y3
+	VBROADCASTSD 24(SI)(DX*2), Y10
+	VFMADD231PD  Y8, Y10, Y4
+	VFMADD231PD  Y9, Y10, Y5
+	VBROADCASTSD 24(SI)(BX*1), Y10
+	VFMADD231PD  Y8, Y10, Y6
+	VFMADD231PD  Y9, Y10, Y7
+	ADDQ         $0x20, SI
+	ADDQ         $0x00000100, DI
+	SUBQ         $0x00000004, R11
+	CMPQ         R11, $0x00000004
+	JGE          unrolled
+
+unrolledDone:
+	CMPQ R11, $0x00000001
+	JL   stepDone
+
+step:
+	VMOVUPS      (DI), Y8
+	VMOVUPS      32(DI), Y9
+	VBROADCASTSD (SI), Y10
+	VFMADD231PD  Y8, Y10, Y0
+	VFMADD231PD  Y9, Y10, Y1
+	VBROADCASTSD (SI)(DX*1), Y10
+	VFMADD231PD  Y8, Y10, Y2
+	VFMADD231PD  Y9, Y10, Y3
+	VBROADCASTSD (SI)(DX*2), Y10
+	VFMADD231PD  Y8, Y10, Y4
+	VFMADD231PD  Y9, Y10, Y5
+	VBROADCASTSD (SI)(BX*1), Y10
+	VFMADD231PD  Y8, Y10, Y6
+	VFMADD231PD  Y9, Y10, Y7
+	ADDQ         R8, SI
+	ADDQ         R9, DI
+	SUBQ         $0x00000001, R11
+	CMPQ         R11, $0x00000001
+	JGE          step
+
+stepDone:
+	ADDQ   tileJob_aSkip+0(AX), SI
+	DECQ   R10
+	JNZ    segment
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPD (DX), Y0, Y0
+	VADDPD 32(DX), Y1, Y1
+	VADDPD (DX), Y2, Y2
+	VADDPD 32(DX), Y3, Y3
+	VADDPD (DX), Y4, Y4
+	VADDPD 32(DX), Y5, Y5
+	VADDPD (DX), Y6, Y6
+	VADDPD 32(DX), Y7, Y7
 
 biasDone:
 	CMPB   tileJob_relu+0(AX), $0x00
@@ -5869,22 +8011,22 @@ biasDone:
 	VMAXPD Y7, Y8, Y7
 
 reluDone:
-	MOVQ    tileJob_cTile+0(AX), R8
-	IMULQ   DI, R8
-	ADDQ    tileJob_c+0(AX), R8
-	VMOVUPS Y0, (R8)
-	VMOVUPS Y1, 32(R8)
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS Y2, (R8)
-	VMOVUPS Y3, 32(R8)
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS Y4, (R8)
-	VMOVUPS Y5, 32(R8)
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS Y6, (R8)
-	VMOVUPS Y7, 32(R8)
-	INCQ    DI
-	CMPQ    DI, tileJob_tiles+0(AX)
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Y0, (DX)
+	VMOVUPS Y1, 32(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y2, (DX)
+	VMOVUPS Y3, 32(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y4, (DX)
+	VMOVUPS Y5, 32(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y6, (DX)
+	VMOVUPS Y7, 32(DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
 	JL      tile
 	VZEROUPPER
 	RET
@@ -5893,12 +8035,7 @@ reluDone:
 // Requires: AVX, FMA3, MMX+
 TEXT ·tile5x2Float64AVX2(SB), NOSPLIT, $0-8
 	MOVQ job+0(FP), AX
-	MOVQ tileJob_aRow+0(AX), CX
-	LEAQ (CX)(CX*2), DX
-	LEAQ (CX)(CX*4), BX
-	MOVQ tileJob_aStep+0(AX), BX
-	MOVQ tileJob_bStep+0(AX), SI
-	MOVQ $0x00000000, DI
+	MOVQ $0x00000000, CX
 
 tile:
 	VXORPS  Y0, Y0, Y0
@@ -5913,89 +8050,186 @@ tile:
 	VXORPS  Y9, Y9, Y9
 	CMPB    tileJob_accumulate+0(AX), $0x00
 	JE      accumulateDone
-	MOVQ    tileJob_cTile+0(AX), R8
-	IMULQ   DI, R8
-	ADDQ    tileJob_c+0(AX), R8
-	VMOVUPS (R8), Y0
-	VMOVUPS 32(R8), Y1
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS (R8), Y2
-	VMOVUPS 32(R8), Y3
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS (R8), Y4
-	VMOVUPS 32(R8), Y5
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS (R8), Y6
-	VMOVUPS 32(R8), Y7
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS (R8), Y8
-	VMOVUPS 32(R8), Y9
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS (DX), Y0
+	VMOVUPS 32(DX), Y1
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Y2
+	VMOVUPS 32(DX), Y3
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Y4
+	VMOVUPS 32(DX), Y5
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Y6
+	VMOVUPS 32(DX), Y7
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Y8
+	VMOVUPS 32(DX), Y9
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), R8
-	IMULQ      DI, R8
-	ADDQ       tileJob_c+0(AX), R8
-	ADDQ       tileJob_cTile+0(AX), R8
-	PREFETCHT0 (R8)
-	ADDQ       tileJob_cRow+0(AX), R8
-	PREFETCHT0 (R8)
-	ADDQ       tileJob_cRow+0(AX), R8
-	PREFETCHT0 (R8)
-	ADDQ       tileJob_cRow+0(AX), R8
-	PREFETCHT0 (R8)
-	ADDQ       tileJob_cRow+0(AX), R8
-	PREFETCHT0 (R8)
-	MOVQ       tileJob_aTile+0(AX), R8
-	IMULQ      DI, R8
-	ADDQ       tileJob_a+0(AX), R8
-	MOVQ       tileJob_bTile+0(AX), R9
-	IMULQ      DI, R9
-	ADDQ       tileJob_b+0(AX), R9
+	MOVQ       tileJob_cTile+0(AX), DX
+	IMULQ      CX, DX
+	ADDQ       tileJob_c+0(AX), DX
+	ADDQ       tileJob_cTile+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), SI
+	MOVQ       tileJob_aTile+0(AX), SI
+	IMULQ      CX, SI
+	ADDQ       tileJob_a+0(AX), SI
+	MOVQ       tileJob_bTile+0(AX), DI
+	IMULQ      CX, DI
+	ADDQ       tileJob_b+0(AX), DI
+	MOVQ       tileJob_aStep+0(AX), R8
+	MOVQ       tileJob_bStep+0(AX), R9
 	MOVQ       tileJob_segments+0(AX), R10
 
 segment:
 	MOVQ tileJob_depth+0(AX), R11
+	CMPQ R8, $0x08
+	JNE  unrolledDone
+	CMPQ R9, $0x00000040
+	JNE  unrolledDone
+	CMPQ R11, $0x00000004
+	JL   unrolledDone
 
-step:
-	VMOVUPS      (R9), Y10
-	VMOVUPS      32(R9), Y11
-	VBROADCASTSD (R8), Y12
+unrolled:
+	PREFETCHT0   512(DI)
+	VMOVUPS      (DI), Y10
+	VMOVUPS      32(DI), Y11
+	VBROADCASTSD (SI), Y12
 	VFMADD231PD  Y10, Y12, Y0
 	VFMADD231PD  Y11, Y12, Y1
-	VBROADCASTSD (R8)(CX*1), Y12
+	VBROADCASTSD (SI)(DX*1), Y12
 	VFMADD231PD  Y10, Y12, Y2
 	VFMADD231PD  Y11, Y12, Y3
-	VBROADCASTSD (R8)(CX*2), Y12
+	VBROADCASTSD (SI)(DX*2), Y12
 	VFMADD231PD  Y10, Y12, Y4
 	VFMADD231PD  Y11, Y12, Y5
-	VBROADCASTSD (R8)(DX*1), Y12
+	VBROADCASTSD (SI)(BX*1), Y12
 	VFMADD231PD  Y10, Y12, Y6
 	VFMADD231PD  Y11, Y12, Y7
-	VBROADCASTSD (R8)(CX*4), Y12
+	VBROADCASTSD (SI)(DX*4), Y12
 	VFMADD231PD  Y10, Y12, Y8
 	VFMADD231PD  Y11, Y12, Y9
-	ADDQ         BX, R8
-	ADDQ         SI, R9
-	DECQ         R11
-	JNZ          step
-	ADDQ         tileJob_aSkip+0(AX), R8
-	DECQ         R10
-	JNZ          segment
-	CMPQ         tileJob_bias+0(AX), $0x00
-	JE           biasDone
-	MOVQ         tileJob_biasTile+0(AX), R8
-	IMULQ        DI, R8
-	ADDQ         tileJob_bias+0(AX), R8
-	VADDPD       (R8), Y0, Y0
-	VADDPD       32(R8), Y1, Y1
-	VADDPD       (R8), Y2, Y2
-	VADDPD       32(R8), Y3, Y3
-	VADDPD       (R8), Y4, Y4
-	VADDPD       32(R8), Y5, Y5
-	VADDPD       (R8), Y6, Y6
-	VADDPD       32(R8), Y7, Y7
-	VADDPD       (R8), Y8, Y8
-	VADDPD       32(R8), Y9, Y9
+	PREFETCHT0   576(DI)
+	VMOVUPS      64(DI), Y10
+	VMOVUPS      96(DI), Y11
+	VBROADCASTSD 8(SI), Y12
+	VFMADD231PD  Y10, Y12, Y0
+	VFMADD231PD  Y11, Y12, Y1
+	VBROADCASTSD 8(SI)(DX*1), Y12
+	VFMADD231PD  Y10, Y12, Y2
+	VFMADD231PD  Y11, Y12, Y3
+	VBROADCASTSD 8(SI)(DX*2), Y12
+	VFMADD231PD  Y10, Y12, Y4
+	VFMADD231PD  Y11, Y12, Y5
+	VBROADCASTSD 8(SI)(BX*1), Y12
+	VFMADD231PD  Y10, Y12, Y6
+	VFMADD231PD  Y11, Y12, Y7
+	VBROADCASTSD 8(SI)(DX*4), Y12
+	VFMADD231PD  Y10, Y12, Y8
+	VFMADD231PD  Y11, Y12, Y9
+	PREFETCHT0   640(DI)
+	VMOVUPS      128(DI), Y10
+	VMOVUPS      160(DI), Y11
+	VBROADCASTSD 16(SI), Y12
+	VFMADD231PD  Y10, Y12, Y0
+	VFMADD231PD  Y11, Y12, Y1
+	VBROADCASTSD 16(SI)(DX*1), Y12
+	VFMADD231PD  Y10, Y12, Y2
+	VFMADD231PD  Y11, Y12, Y3
+	VBROADCASTSD 16(SI)(DX*2), Y12
+	VFMADD231PD  Y10, Y12, Y4
+	VFMADD231PD  Y11, Y12, Y5
+	VBROADCASTSD 16(SI)(BX*1), Y12
+	VFMADD231PD  Y10, Y12, Y6
+	VFMADD231PD  Y11, Y12, Y7
+	VBROADCASTSD 16(SI)(DX*4), Y12
+	VFMADD231PD  Y10, Y12, Y8
+	VFMADD231PD  Y11, Y12, Y9
+	PREFETCHT0   704(DI)
+	VMOVUPS      192(DI), Y10
+	VMOVUPS      224(DI), Y11
+	VBROADCASTSD 24(SI), Y12
+	VFMADD231PD  Y10, Y12, Y0
+	VFMADD231PD  Y11, Y12, Y1
+	VBROADCASTSD 24(SI)(DX*1), Y12
+	VFMADD231PD  Y10, Y12, Y2
+	VFMADD231PD  Y11, Y12, Y3
+	VBROADCASTSD 24(SI)(DX*2), Y12
+	VFMADD231PD  Y10, Y12, Y4
+	VFMADD231PD  Y11, Y12, Y5
+	VBROADCASTSD 24(SI)(BX*1), Y12
+	VFMADD231PD  Y10, Y12, Y6
+	VFMADD231PD  Y11, Y12, Y7
+	VBROADCASTSD 24(SI)(DX*4), Y12
+	VFMADD231PD  Y10, Y12, Y8
+	VFMADD231PD  Y11, Y12, Y9
+	ADDQ         $0x20, SI
+	ADDQ         $0x00000100, DI
+	SUBQ         $0x00000004, R11
+	CMPQ         R11, $0x00000004
+	JGE          unrolled
+
+unrolledDone:
+	CMPQ R11, $0x00000001
+	JL   stepDone
+
+step:
+	VMOVUPS      (DI), Y10
+	VMOVUPS      32(DI), Y11
+	VBROADCASTSD (SI), Y12
+	VFMADD231PD  Y10, Y12, Y0
+	VFMADD231PD  Y11, Y12, Y1
+	VBROADCASTSD (SI)(DX*1), Y12
+	VFMADD231PD  Y10, Y12, Y2
+	VFMADD231PD  Y11, Y12, Y3
+	VBROADCASTSD (SI)(DX*2), Y12
+	VFMADD231PD  Y10, Y12, Y4
+	VFMADD231PD  Y11, Y12, Y5
+	VBROADCASTSD (SI)(BX*1), Y12
+	VFMADD231PD  Y10, Y12, Y6
+	VFMADD231PD  Y11, Y12, Y7
+	VBROADCASTSD (SI)(DX*4), Y12
+	VFMADD231PD  Y10, Y12, Y8
+	VFMADD231PD  Y11, Y12, Y9
+	ADDQ         R8, SI
+	ADDQ         R9, DI
+	SUBQ         $0x00000001, R11
+	CMPQ         R11, $0x00000001
+	JGE          step
+
+stepDone:
+	ADDQ   tileJob_aSkip+0(AX), SI
+	DECQ   R10
+	JNZ    segment
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPD (DX), Y0, Y0
+	VADDPD 32(DX), Y1, Y1
+	VADDPD (DX), Y2, Y2
+	VADDPD 32(DX), Y3, Y3
+	VADDPD (DX), Y4, Y4
+	VADDPD 32(DX), Y5, Y5
+	VADDPD (DX), Y6, Y6
+	VADDPD 32(DX), Y7, Y7
+	VADDPD (DX), Y8, Y8
+	VADDPD 32(DX), Y9, Y9
 
 biasDone:
 	CMPB   tileJob_relu+0(AX), $0x00
@@ -6013,25 +8247,25 @@ biasDone:
 	VMAXPD Y9, Y10, Y9
 
 reluDone:
-	MOVQ    tileJob_cTile+0(AX), R8
-	IMULQ   DI, R8
-	ADDQ    tileJob_c+0(AX), R8
-	VMOVUPS Y0, (R8)
-	VMOVUPS Y1, 32(R8)
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS Y2, (R8)
-	VMOVUPS Y3, 32(R8)
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS Y4, (R8)
-	VMOVUPS Y5, 32(R8)
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS Y6, (R8)
-	VMOVUPS Y7, 32(R8)
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS Y8, (R8)
-	VMOVUPS Y9, 32(R8)
-	INCQ    DI
-	CMPQ    DI, tileJob_tiles+0(AX)
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Y0, (DX)
+	VMOVUPS Y1, 32(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y2, (DX)
+	VMOVUPS Y3, 32(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y4, (DX)
+	VMOVUPS Y5, 32(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y6, (DX)
+	VMOVUPS Y7, 32(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y8, (DX)
+	VMOVUPS Y9, 32(DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
 	JL      tile
 	VZEROUPPER
 	RET
@@ -6040,12 +8274,7 @@ reluDone:
 // Requires: AVX, FMA3, MMX+
 TEXT ·tile6x2Float64AVX2(SB), NOSPLIT, $0-8
 	MOVQ job+0(FP), AX
-	MOVQ tileJob_aRow+0(AX), CX
-	LEAQ (CX)(CX*2), DX
-	LEAQ (CX)(CX*4), BX
-	MOVQ tileJob_aStep+0(AX), SI
-	MOVQ tileJob_bStep+0(AX), DI
-	MOVQ $0x00000000, R8
+	MOVQ $0x00000000, CX
 
 tile:
 	VXORPS  Y0, Y0, Y0
@@ -6062,99 +8291,208 @@ tile:
 	VXORPS  Y11, Y11, Y11
 	CMPB    tileJob_accumulate+0(AX), $0x00
 	JE      accumulateDone
-	MOVQ    tileJob_cTile+0(AX), R9
-	IMULQ   R8, R9
-	ADDQ    tileJob_c+0(AX), R9
-	VMOVUPS (R9), Y0
-	VMOVUPS 32(R9), Y1
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Y2
-	VMOVUPS 32(R9), Y3
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Y4
-	VMOVUPS 32(R9), Y5
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Y6
-	VMOVUPS 32(R9), Y7
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Y8
-	VMOVUPS 32(R9), Y9
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Y10
-	VMOVUPS 32(R9), Y11
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS (DX), Y0
+	VMOVUPS 32(DX), Y1
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Y2
+	VMOVUPS 32(DX), Y3
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Y4
+	VMOVUPS 32(DX), Y5
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Y6
+	VMOVUPS 32(DX), Y7
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Y8
+	VMOVUPS 32(DX), Y9
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Y10
+	VMOVUPS 32(DX), Y11
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), R9
-	IMULQ      R8, R9
-	ADDQ       tileJob_c+0(AX), R9
-	ADDQ       tileJob_cTile+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	MOVQ       tileJob_aTile+0(AX), R9
-	IMULQ      R8, R9
-	ADDQ       tileJob_a+0(AX), R9
-	MOVQ       tileJob_bTile+0(AX), R10
-	IMULQ      R8, R10
-	ADDQ       tileJob_b+0(AX), R10
+	MOVQ       tileJob_cTile+0(AX), DX
+	IMULQ      CX, DX
+	ADDQ       tileJob_c+0(AX), DX
+	ADDQ       tileJob_cTile+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), SI
+	MOVQ       tileJob_aTile+0(AX), DI
+	IMULQ      CX, DI
+	ADDQ       tileJob_a+0(AX), DI
+	MOVQ       tileJob_bTile+0(AX), R8
+	IMULQ      CX, R8
+	ADDQ       tileJob_b+0(AX), R8
+	MOVQ       tileJob_aStep+0(AX), R9
+	MOVQ       tileJob_bStep+0(AX), R10
 	MOVQ       tileJob_segments+0(AX), R11
 
 segment:
 	MOVQ tileJob_depth+0(AX), R12
+	CMPQ R9, $0x08
+	JNE  unrolledDone
+	CMPQ R10, $0x00000040
+	JNE  unrolledDone
+	CMPQ R12, $0x00000004
+	JL   unrolledDone
 
-step:
-	VMOVUPS      (R10), Y12
-	VMOVUPS      32(R10), Y13
-	VBROADCASTSD (R9), Y14
+unrolled:
+	PREFETCHT0   512(R8)
+	VMOVUPS      (R8), Y12
+	VMOVUPS      32(R8), Y13
+	VBROADCASTSD (DI), Y14
 	VFMADD231PD  Y12, Y14, Y0
 	VFMADD231PD  Y13, Y14, Y1
-	VBROADCASTSD (R9)(CX*1), Y14
+	VBROADCASTSD (DI)(DX*1), Y14
 	VFMADD231PD  Y12, Y14, Y2
 	VFMADD231PD  Y13, Y14, Y3
-	VBROADCASTSD (R9)(CX*2), Y14
+	VBROADCASTSD (DI)(DX*2), Y14
 	VFMADD231PD  Y12, Y14, Y4
 	VFMADD231PD  Y13, Y14, Y5
-	VBROADCASTSD (R9)(DX*1), Y14
+	VBROADCASTSD (DI)(BX*1), Y14
 	VFMADD231PD  Y12, Y14, Y6
 	VFMADD231PD  Y13, Y14, Y7
-	VBROADCASTSD (R9)(CX*4), Y14
+	VBROADCASTSD (DI)(DX*4), Y14
 	VFMADD231PD  Y12, Y14, Y8
 	VFMADD231PD  Y13, Y14, Y9
-	VBROADCASTSD (R9)(BX*1), Y14
+	VBROADCASTSD (DI)(SI*1), Y14
 	VFMADD231PD  Y12, Y14, Y10
 	VFMADD231PD  Y13, Y14, Y11
-	ADDQ         SI, R9
-	ADDQ         DI, R10
-	DECQ         R12
-	JNZ          step
-	ADDQ         tileJob_aSkip+0(AX), R9
-	DECQ         R11
-	JNZ          segment
-	CMPQ         tileJob_bias+0(AX), $0x00
-	JE           biasDone
-	MOVQ         tileJob_biasTile+0(AX), R9
-	IMULQ        R8, R9
-	ADDQ         tileJob_bias+0(AX), R9
-	VADDPD       (R9), Y0, Y0
-	VADDPD       32(R9), Y1, Y1
-	VADDPD       (R9), Y2, Y2
-	VADDPD       32(R9), Y3, Y3
-	VADDPD       (R9), Y4, Y4
-	VADDPD       32(R9), Y5, Y5
-	VADDPD       (R9), Y6, Y6
-	VADDPD       32(R9), Y7, Y7
-	VADDPD       (R9), Y8, Y8
-	VADDPD       32(R9), Y9, Y9
-	VADDPD       (R9), Y10, Y10
-	VADDPD       32(R9), Y11, Y11
+	PREFETCHT0   576(R8)
+	VMOVUPS      64(R8), Y12
+	VMOVUPS      96(R8), Y13
+	VBROADCASTSD 8(DI), Y14
+	VFMADD231PD  Y12, Y14, Y0
+	VFMADD231PD  Y13, Y14, Y1
+	VBROADCASTSD 8(DI)(DX*1), Y14
+	VFMADD231PD  Y12, Y14, Y2
+	VFMADD231PD  Y13, Y14, Y3
+	VBROADCASTSD 8(DI)(DX*2), Y14
+	VFMADD231PD  Y12, Y14, Y4
+	VFMADD231PD  Y13, Y14, Y5
+	VBROADCASTSD 8(DI)(BX*1), Y14
+	VFMADD231PD  Y12, Y14, Y6
+	VFMADD231PD  Y13, Y14, Y7
+	VBROADCASTSD 8(DI)(DX*4), Y14
+	VFMADD231PD  Y12, Y14, Y8
+	VFMADD231PD  Y13, Y14, Y9
+	VBROADCASTSD 8(DI)(SI*1), Y14
+	VFMADD231PD  Y12, Y14, Y10
+	VFMADD231PD  Y13, Y14, Y11
+	PREFETCHT0   640(R8)
+	VMOVUPS      128(R8), Y12
+	VMOVUPS      160(R8), Y13
+	VBROADCASTSD 16(DI), Y14
+	VFMADD231PD  Y12, Y14, Y0
+	VFMADD231PD  Y13, Y14, Y1
+	VBROADCASTSD 16(DI)(DX*1), Y14
+	VFMADD231PD  Y12, Y14, Y2
+	VFMADD231PD  Y13, Y14, Y3
+	VBROADCASTSD 16(DI)(DX*2), Y14
+	VFMADD231PD  Y12, Y14, Y4
+	VFMADD231PD  Y13, Y14, Y5
+	VBROADCASTSD 16(DI)(BX*1), Y14
+	VFMADD231PD  Y12, Y14, Y6
+	VFMADD231PD  Y13, Y14, Y7
+	VBROADCASTSD 16(DI)(DX*4), Y14
+	VFMADD231PD  Y12, Y14, Y8
+	VFMADD231PD  Y13, Y14, Y9
+	VBROADCASTSD 16(DI)(SI*1), Y14
+	VFMADD231PD  Y12, Y14, Y10
+	VFMADD231PD  Y13, Y14, Y11
+	PREFETCHT0   704(R8)
+	VMOVUPS      192(R8), Y12
+	VMOVUPS      224(R8), Y13
+	VBROADCASTSD 24(DI), Y14
+	VFMADD231PD  Y12, Y14, Y0
+	VFMADD231PD  Y13, Y14, Y1
+	VBROADCASTSD 24(DI)(DX*1), Y14
+	VFMADD231PD  Y12, Y14, Y2
+	VFMADD231PD  Y13, Y14, Y3
+	VBROADCASTSD 24(DI)(DX*2), Y14
+	VFMADD231PD  Y12, Y14, Y4
+	VFMADD231PD  Y13, Y14, Y5
+	VBROADCASTSD 24(DI)(BX*1), Y14
+	VFMADD231PD  Y12, Y14, Y6
+	VFMADD231PD  Y13, Y14, Y7
+	VBROADCASTSD 24(DI)(DX*4), Y14
+	VFMADD231PD  Y12, Y14, Y8
+	VFMADD231PD  Y13, Y14, Y9
+	VBROADCASTSD 24(DI)(SI*1), Y14
+	VFMADD231PD  Y12, Y14, Y10
+	VFMADD231PD  Y13, Y14, Y11
+	ADDQ         $0x20, DI
+	ADDQ         $0x00000100, R8
+	SUBQ         $0x00000004, R12
+	CMPQ         R12, $0x00000004
+	JGE          unrolled
+
+unrolledDone:
+	CMPQ R12, $0x00000001
+	JL   stepDone
+
+step:
+	VMOVUPS      (R8), Y12
+	VMOVUPS      32(R8), Y13
+	VBROADCASTSD (DI), Y14
+	VFMADD231PD  Y12, Y14, Y0
+	VFMADD231PD  Y13, Y14, Y1
+	VBROADCASTSD (DI)(DX*1), Y14
+	VFMADD231PD  Y12, Y14, Y2
+	VFMADD231PD  Y13, Y14, Y3
+	VBROADCASTSD (DI)(DX*2), Y14
+	VFMADD231PD  Y12, Y14, Y4
+	VFMADD231PD  Y13, Y14, Y5
+	VBROADCASTSD (DI)(BX*1), Y14
+	VFMADD231PD  Y12, Y14, Y6
+	VFMADD231PD  Y13, Y14, Y7
+	VBROADCASTSD (DI)(DX*4), Y14
+	VFMADD231PD  Y12, Y14, Y8
+	VFMADD231PD  Y13, Y14, Y9
+	VBROADCASTSD (DI)(SI*1), Y14
+	VFMADD231PD  Y12, Y14, Y10
+	VFMADD231PD  Y13, Y14, Y11
+	ADDQ         R9, DI
+	ADDQ         R10, R8
+	SUBQ         $0x00000001, R12
+	CMPQ         R12, $0x00000001
+	JGE          step
+
+stepDone:
+	ADDQ   tileJob_aSkip+0(AX), DI
+	DECQ   R11
+	JNZ    segment
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPD (DX), Y0, Y0
+	VADDPD 32(DX), Y1, Y1
+	VADDPD (DX), Y2, Y2
+	VADDPD 32(DX), Y3, Y3
+	VADDPD (DX), Y4, Y4
+	VADDPD 32(DX), Y5, Y5
+	VADDPD (DX), Y6, Y6
+	VADDPD 32(DX), Y7, Y7
+	VADDPD (DX), Y8, Y8
+	VADDPD 32(DX), Y9, Y9
+	VADDPD (DX), Y10, Y10
+	VADDPD 32(DX), Y11, Y11
 
 biasDone:
 	CMPB   tileJob_relu+0(AX), $0x00
@@ -6174,28 +8512,28 @@ biasDone:
 	VMAXPD Y11, Y12, Y11
 
 reluDone:
-	MOVQ    tileJob_cTile+0(AX), R9
-	IMULQ   R8, R9
-	ADDQ    tileJob_c+0(AX), R9
-	VMOVUPS Y0, (R9)
-	VMOVUPS Y1, 32(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Y2, (R9)
-	VMOVUPS Y3, 32(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Y4, (R9)
-	VMOVUPS Y5, 32(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Y6, (R9)
-	VMOVUPS Y7, 32(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Y8, (R9)
-	VMOVUPS Y9, 32(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Y10, (R9)
-	VMOVUPS Y11, 32(R9)
-	INCQ    R8
-	CMPQ    R8, tileJob_tiles+0(AX)
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Y0, (DX)
+	VMOVUPS Y1, 32(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y2, (DX)
+	VMOVUPS Y3, 32(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y4, (DX)
+	VMOVUPS Y5, 32(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y6, (DX)
+	VMOVUPS Y7, 32(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y8, (DX)
+	VMOVUPS Y9, 32(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y10, (DX)
+	VMOVUPS Y11, 32(DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
 	JL      tile
 	VZEROUPPER
 	RET
@@ -6274,35 +8612,35 @@ TEXT ·transposeStripAVX2(SB), NOSPLIT, $0-40
 	JL   blockDone
 
 block:
-	VMOVUPS     (DI), X0
-	VINSERTF128 $0x01, (DI)(DX*4), Y0, Y0
-	VMOVUPS     (DI)(DX*1), X2
-	VINSERTF128 $0x01, (DI)(SI*1), Y2, Y2
-	VMOVUPS     (DI)(DX*2), X4
-	VINSERTF128 $0x01, (DI)(BX*2), Y4, Y4
-	VMOVUPS     (DI)(BX*1), X6
-	VINSERTF128 $0x01, (R8), Y6, Y6
-	VUNPCKLPS   Y2, Y0, Y1
-	VUNPCKLPS   Y6, Y4, Y3
-	VUNPCKHPS   Y2, Y0, Y5
-	VUNPCKHPS   Y6, Y4, Y7
-	VUNPCKLPD   Y3, Y1, Y8
-	VMOVUPS     Y8, (AX)
-	ADDQ        CX, AX
-	VUNPCKHPD   Y3, Y1, Y1
-	VMOVUPS     Y1, (AX)
-	ADDQ        CX, AX
-	VUNPCKLPD   Y7, Y5, Y1
-	VMOVUPS     Y1, (AX)
-	ADDQ        CX, AX
-	VUNPCKHPD   Y7, Y5, Y1
-	VMOVUPS     Y1, (AX)
-	ADDQ        CX, AX
-	ADDQ        $0x10, DI
-	ADDQ        $0x10, R8
-	SUBQ        $0x00000004, R9
-	CMPQ        R9, $0x00000004
-	JGE         block
+	VBROADCASTF128 (DI), Y0
+	VINSERTF128    $0x01, (DI)(DX*4), Y0, Y0
+	VBROADCASTF128 (DI)(DX*1), Y2
+	VINSERTF128    $0x01, (DI)(SI*1), Y2, Y2
+	VBROADCASTF128 (DI)(DX*2), Y3
+	VINSERTF128    $0x01, (DI)(BX*2), Y3, Y3
+	VBROADCASTF128 (DI)(BX*1), Y4
+	VINSERTF128    $0x01, (R8), Y4, Y4
+	VUNPCKLPS      Y2, Y0, Y1
+	VUNPCKHPS      Y2, Y0, Y2
+	VUNPCKLPS      Y4, Y3, Y0
+	VUNPCKHPS      Y4, Y3, Y3
+	VUNPCKLPD      Y0, Y1, Y4
+	VMOVUPS        Y4, (AX)
+	ADDQ           CX, AX
+	VUNPCKHPD      Y0, Y1, Y0
+	VMOVUPS        Y0, (AX)
+	ADDQ           CX, AX
+	VUNPCKLPD      Y3, Y2, Y0
+	VMOVUPS        Y0, (AX)
+	ADDQ           CX, AX
+	VUNPCKHPD      Y3, Y2, Y0
+	VMOVUPS        Y0, (AX)
+	ADDQ           CX, AX
+	ADDQ           $0x10, DI
+	ADDQ           $0x10, R8
+	SUBQ           $0x00000004, R9
+	CMPQ           R9, $0x00000004
+	JGE            block
 
 blockDone:
 	VZEROUPPER
@@ -8834,56 +11172,61 @@ done:
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
 TEXT ·tile1x1Float32AVX512(SB), NOSPLIT, $0-8
 	MOVQ job+0(FP), AX
-	MOVQ tileJob_aRow+0(AX), CX
-	LEAQ (CX)(CX*2), DX
-	LEAQ (CX)(CX*4), CX
-	MOVQ tileJob_aStep+0(AX), CX
-	MOVQ tileJob_bStep+0(AX), DX
-	MOVQ $0x00000000, BX
+	MOVQ $0x00000000, CX
 
 tile:
 	VXORPS  Z0, Z0, Z0
 	CMPB    tileJob_accumulate+0(AX), $0x00
 	JE      accumulateDone
-	MOVQ    tileJob_cTile+0(AX), SI
-	IMULQ   BX, SI
-	ADDQ    tileJob_c+0(AX), SI
-	VMOVUPS (SI), Z0
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS (DX), Z0
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), SI
-	IMULQ      BX, SI
-	ADDQ       tileJob_c+0(AX), SI
-	ADDQ       tileJob_cTile+0(AX), SI
-	PREFETCHT0 (SI)
-	MOVQ       tileJob_aTile+0(AX), SI
-	IMULQ      BX, SI
-	ADDQ       tileJob_a+0(AX), SI
-	MOVQ       tileJob_bTile+0(AX), DI
-	IMULQ      BX, DI
-	ADDQ       tileJob_b+0(AX), DI
+	MOVQ       tileJob_cTile+0(AX), DX
+	IMULQ      CX, DX
+	ADDQ       tileJob_c+0(AX), DX
+	ADDQ       tileJob_cTile+0(AX), DX
+	PREFETCHT0 (DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), DX
+	MOVQ       tileJob_aTile+0(AX), DX
+	IMULQ      CX, DX
+	ADDQ       tileJob_a+0(AX), DX
+	MOVQ       tileJob_bTile+0(AX), BX
+	IMULQ      CX, BX
+	ADDQ       tileJob_b+0(AX), BX
+	MOVQ       tileJob_aStep+0(AX), SI
+	MOVQ       tileJob_bStep+0(AX), DI
 	MOVQ       tileJob_segments+0(AX), R8
 
 segment:
 	MOVQ tileJob_depth+0(AX), R9
+	CMPQ R9, $0x00000001
+	JL   stepDone
 
 step:
-	PREFETCHT0       (DI)(DX*8)
-	VMOVUPS          (DI), Z1
-	VFMADD231PS.BCST (SI), Z1, Z0
-	ADDQ             CX, SI
-	ADDQ             DX, DI
-	DECQ             R9
-	JNZ              step
-	ADDQ             tileJob_aSkip+0(AX), SI
-	DECQ             R8
-	JNZ              segment
-	CMPQ             tileJob_bias+0(AX), $0x00
-	JE               biasDone
-	MOVQ             tileJob_biasTile+0(AX), SI
-	IMULQ            BX, SI
-	ADDQ             tileJob_bias+0(AX), SI
-	VADDPS           (SI), Z0, Z0
+	PREFETCHT0       (BX)(DI*8)
+	VMOVUPS          (BX), Z1
+	VFMADD231PS.BCST (DX), Z1, Z0
+	ADDQ             SI, DX
+	ADDQ             DI, BX
+	SUBQ             $0x00000001, R9
+	CMPQ             R9, $0x00000001
+	JGE              step
+
+stepDone:
+	ADDQ   tileJob_aSkip+0(AX), DX
+	DECQ   R8
+	JNZ    segment
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Z0, Z0
 
 biasDone:
 	CMPB   tileJob_relu+0(AX), $0x00
@@ -8892,12 +11235,12 @@ biasDone:
 	VMAXPS Z0, Z1, Z0
 
 reluDone:
-	MOVQ    tileJob_cTile+0(AX), SI
-	IMULQ   BX, SI
-	ADDQ    tileJob_c+0(AX), SI
-	VMOVUPS Z0, (SI)
-	INCQ    BX
-	CMPQ    BX, tileJob_tiles+0(AX)
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Z0, (DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
 	JL      tile
 	VZEROUPPER
 	RET
@@ -8906,63 +11249,68 @@ reluDone:
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
 TEXT ·tile2x1Float32AVX512(SB), NOSPLIT, $0-8
 	MOVQ job+0(FP), AX
-	MOVQ tileJob_aRow+0(AX), CX
-	LEAQ (CX)(CX*2), DX
-	LEAQ (CX)(CX*4), DX
-	MOVQ tileJob_aStep+0(AX), DX
-	MOVQ tileJob_bStep+0(AX), BX
-	MOVQ $0x00000000, SI
+	MOVQ $0x00000000, CX
 
 tile:
 	VXORPS  Z0, Z0, Z0
 	VXORPS  Z1, Z1, Z1
 	CMPB    tileJob_accumulate+0(AX), $0x00
 	JE      accumulateDone
-	MOVQ    tileJob_cTile+0(AX), DI
-	IMULQ   SI, DI
-	ADDQ    tileJob_c+0(AX), DI
-	VMOVUPS (DI), Z0
-	ADDQ    tileJob_cRow+0(AX), DI
-	VMOVUPS (DI), Z1
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS (DX), Z0
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z1
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), DI
-	IMULQ      SI, DI
-	ADDQ       tileJob_c+0(AX), DI
-	ADDQ       tileJob_cTile+0(AX), DI
-	PREFETCHT0 (DI)
-	ADDQ       tileJob_cRow+0(AX), DI
-	PREFETCHT0 (DI)
-	MOVQ       tileJob_aTile+0(AX), DI
-	IMULQ      SI, DI
-	ADDQ       tileJob_a+0(AX), DI
-	MOVQ       tileJob_bTile+0(AX), R8
-	IMULQ      SI, R8
-	ADDQ       tileJob_b+0(AX), R8
+	MOVQ       tileJob_cTile+0(AX), DX
+	IMULQ      CX, DX
+	ADDQ       tileJob_c+0(AX), DX
+	ADDQ       tileJob_cTile+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), BX
+	MOVQ       tileJob_aTile+0(AX), BX
+	IMULQ      CX, BX
+	ADDQ       tileJob_a+0(AX), BX
+	MOVQ       tileJob_bTile+0(AX), SI
+	IMULQ      CX, SI
+	ADDQ       tileJob_b+0(AX), SI
+	MOVQ       tileJob_aStep+0(AX), DI
+	MOVQ       tileJob_bStep+0(AX), R8
 	MOVQ       tileJob_segments+0(AX), R9
 
 segment:
 	MOVQ tileJob_depth+0(AX), R10
+	CMPQ R10, $0x00000001
+	JL   stepDone
 
 step:
-	PREFETCHT0       (R8)(BX*8)
-	VMOVUPS          (R8), Z2
-	VFMADD231PS.BCST (DI), Z2, Z0
-	VFMADD231PS.BCST (DI)(CX*1), Z2, Z1
-	ADDQ             DX, DI
-	ADDQ             BX, R8
-	DECQ             R10
-	JNZ              step
-	ADDQ             tileJob_aSkip+0(AX), DI
-	DECQ             R9
-	JNZ              segment
-	CMPQ             tileJob_bias+0(AX), $0x00
-	JE               biasDone
-	MOVQ             tileJob_biasTile+0(AX), DI
-	IMULQ            SI, DI
-	ADDQ             tileJob_bias+0(AX), DI
-	VADDPS           (DI), Z0, Z0
-	VADDPS           (DI), Z1, Z1
+	PREFETCHT0       (SI)(R8*8)
+	VMOVUPS          (SI), Z2
+	VFMADD231PS.BCST (BX), Z2, Z0
+	VFMADD231PS.BCST (BX)(DX*1), Z2, Z1
+	ADDQ             DI, BX
+	ADDQ             R8, SI
+	SUBQ             $0x00000001, R10
+	CMPQ             R10, $0x00000001
+	JGE              step
+
+stepDone:
+	ADDQ   tileJob_aSkip+0(AX), BX
+	DECQ   R9
+	JNZ    segment
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	VADDPS (DX), Z1, Z1
 
 biasDone:
 	CMPB   tileJob_relu+0(AX), $0x00
@@ -8972,14 +11320,14 @@ biasDone:
 	VMAXPS Z1, Z2, Z1
 
 reluDone:
-	MOVQ    tileJob_cTile+0(AX), DI
-	IMULQ   SI, DI
-	ADDQ    tileJob_c+0(AX), DI
-	VMOVUPS Z0, (DI)
-	ADDQ    tileJob_cRow+0(AX), DI
-	VMOVUPS Z1, (DI)
-	INCQ    SI
-	CMPQ    SI, tileJob_tiles+0(AX)
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Z0, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z1, (DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
 	JL      tile
 	VZEROUPPER
 	RET
@@ -8988,12 +11336,7 @@ reluDone:
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
 TEXT ·tile3x1Float32AVX512(SB), NOSPLIT, $0-8
 	MOVQ job+0(FP), AX
-	MOVQ tileJob_aRow+0(AX), CX
-	LEAQ (CX)(CX*2), DX
-	LEAQ (CX)(CX*4), DX
-	MOVQ tileJob_aStep+0(AX), DX
-	MOVQ tileJob_bStep+0(AX), BX
-	MOVQ $0x00000000, SI
+	MOVQ $0x00000000, CX
 
 tile:
 	VXORPS  Z0, Z0, Z0
@@ -9001,57 +11344,67 @@ tile:
 	VXORPS  Z2, Z2, Z2
 	CMPB    tileJob_accumulate+0(AX), $0x00
 	JE      accumulateDone
-	MOVQ    tileJob_cTile+0(AX), DI
-	IMULQ   SI, DI
-	ADDQ    tileJob_c+0(AX), DI
-	VMOVUPS (DI), Z0
-	ADDQ    tileJob_cRow+0(AX), DI
-	VMOVUPS (DI), Z1
-	ADDQ    tileJob_cRow+0(AX), DI
-	VMOVUPS (DI), Z2
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS (DX), Z0
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z1
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z2
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), DI
-	IMULQ      SI, DI
-	ADDQ       tileJob_c+0(AX), DI
-	ADDQ       tileJob_cTile+0(AX), DI
-	PREFETCHT0 (DI)
-	ADDQ       tileJob_cRow+0(AX), DI
-	PREFETCHT0 (DI)
-	ADDQ       tileJob_cRow+0(AX), DI
-	PREFETCHT0 (DI)
-	MOVQ       tileJob_aTile+0(AX), DI
-	IMULQ      SI, DI
-	ADDQ       tileJob_a+0(AX), DI
-	MOVQ       tileJob_bTile+0(AX), R8
-	IMULQ      SI, R8
-	ADDQ       tileJob_b+0(AX), R8
+	MOVQ       tileJob_cTile+0(AX), DX
+	IMULQ      CX, DX
+	ADDQ       tileJob_c+0(AX), DX
+	ADDQ       tileJob_cTile+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), BX
+	MOVQ       tileJob_aTile+0(AX), BX
+	IMULQ      CX, BX
+	ADDQ       tileJob_a+0(AX), BX
+	MOVQ       tileJob_bTile+0(AX), SI
+	IMULQ      CX, SI
+	ADDQ       tileJob_b+0(AX), SI
+	MOVQ       tileJob_aStep+0(AX), DI
+	MOVQ       tileJob_bStep+0(AX), R8
 	MOVQ       tileJob_segments+0(AX), R9
 
 segment:
 	MOVQ tileJob_depth+0(AX), R10
+	CMPQ R10, $0x00000001
+	JL   stepDone
 
 step:
-	PREFETCHT0       (R8)(BX*8)
-	VMOVUPS          (R8), Z3
-	VFMADD231PS.BCST (DI), Z3, Z0
-	VFMADD231PS.BCST (DI)(CX*1), Z3, Z1
-	VFMADD231PS.BCST (DI)(CX*2), Z3, Z2
-	ADDQ             DX, DI
-	ADDQ             BX, R8
-	DECQ             R10
-	JNZ              step
-	ADDQ             tileJob_aSkip+0(AX), DI
-	DECQ             R9
-	JNZ              segment
-	CMPQ             tileJob_bias+0(AX), $0x00
-	JE               biasDone
-	MOVQ             tileJob_biasTile+0(AX), DI
-	IMULQ            SI, DI
-	ADDQ             tileJob_bias+0(AX), DI
-	VADDPS           (DI), Z0, Z0
-	VADDPS           (DI), Z1, Z1
-	VADDPS           (DI), Z2, Z2
+	PREFETCHT0       (SI)(R8*8)
+	VMOVUPS          (SI), Z3
+	VFMADD231PS.BCST (BX), Z3, Z0
+	VFMADD231PS.BCST (BX)(DX*1), Z3, Z1
+	VFMADD231PS.BCST (BX)(DX*2), Z3, Z2
+	ADDQ             DI, BX
+	ADDQ             R8, SI
+	SUBQ             $0x00000001, R10
+	CMPQ             R10, $0x00000001
+	JGE              step
+
+stepDone:
+	ADDQ   tileJob_aSkip+0(AX), BX
+	DECQ   R9
+	JNZ    segment
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	VADDPS (DX), Z1, Z1
+	VADDPS (DX), Z2, Z2
 
 biasDone:
 	CMPB   tileJob_relu+0(AX), $0x00
@@ -9062,16 +11415,16 @@ biasDone:
 	VMAXPS Z2, Z3, Z2
 
 reluDone:
-	MOVQ    tileJob_cTile+0(AX), DI
-	IMULQ   SI, DI
-	ADDQ    tileJob_c+0(AX), DI
-	VMOVUPS Z0, (DI)
-	ADDQ    tileJob_cRow+0(AX), DI
-	VMOVUPS Z1, (DI)
-	ADDQ    tileJob_cRow+0(AX), DI
-	VMOVUPS Z2, (DI)
-	INCQ    SI
-	CMPQ    SI, tileJob_tiles+0(AX)
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Z0, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z1, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z2, (DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
 	JL      tile
 	VZEROUPPER
 	RET
@@ -9080,12 +11433,7 @@ reluDone:
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
 TEXT ·tile4x1Float32AVX512(SB), NOSPLIT, $0-8
 	MOVQ job+0(FP), AX
-	MOVQ tileJob_aRow+0(AX), CX
-	LEAQ (CX)(CX*2), DX
-	LEAQ (CX)(CX*4), BX
-	MOVQ tileJob_aStep+0(AX), BX
-	MOVQ tileJob_bStep+0(AX), SI
-	MOVQ $0x00000000, DI
+	MOVQ $0x00000000, CX
 
 tile:
 	VXORPS  Z0, Z0, Z0
@@ -9094,63 +11442,73 @@ tile:
 	VXORPS  Z3, Z3, Z3
 	CMPB    tileJob_accumulate+0(AX), $0x00
 	JE      accumulateDone
-	MOVQ    tileJob_cTile+0(AX), R8
-	IMULQ   DI, R8
-	ADDQ    tileJob_c+0(AX), R8
-	VMOVUPS (R8), Z0
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS (R8), Z1
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS (R8), Z2
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS (R8), Z3
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS (DX), Z0
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z1
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z2
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z3
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), R8
-	IMULQ      DI, R8
-	ADDQ       tileJob_c+0(AX), R8
-	ADDQ       tileJob_cTile+0(AX), R8
-	PREFETCHT0 (R8)
-	ADDQ       tileJob_cRow+0(AX), R8
-	PREFETCHT0 (R8)
-	ADDQ       tileJob_cRow+0(AX), R8
-	PREFETCHT0 (R8)
-	ADDQ       tileJob_cRow+0(AX), R8
-	PREFETCHT0 (R8)
-	MOVQ       tileJob_aTile+0(AX), R8
-	IMULQ      DI, R8
-	ADDQ       tileJob_a+0(AX), R8
-	MOVQ       tileJob_bTile+0(AX), R9
-	IMULQ      DI, R9
-	ADDQ       tileJob_b+0(AX), R9
+	MOVQ       tileJob_cTile+0(AX), DX
+	IMULQ      CX, DX
+	ADDQ       tileJob_c+0(AX), DX
+	ADDQ       tileJob_cTile+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), SI
+	MOVQ       tileJob_aTile+0(AX), SI
+	IMULQ      CX, SI
+	ADDQ       tileJob_a+0(AX), SI
+	MOVQ       tileJob_bTile+0(AX), DI
+	IMULQ      CX, DI
+	ADDQ       tileJob_b+0(AX), DI
+	MOVQ       tileJob_aStep+0(AX), R8
+	MOVQ       tileJob_bStep+0(AX), R9
 	MOVQ       tileJob_segments+0(AX), R10
 
 segment:
 	MOVQ tileJob_depth+0(AX), R11
+	CMPQ R11, $0x00000001
+	JL   stepDone
 
 step:
-	PREFETCHT0       (R9)(SI*8)
-	VMOVUPS          (R9), Z4
-	VFMADD231PS.BCST (R8), Z4, Z0
-	VFMADD231PS.BCST (R8)(CX*1), Z4, Z1
-	VFMADD231PS.BCST (R8)(CX*2), Z4, Z2
-	VFMADD231PS.BCST (R8)(DX*1), Z4, Z3
-	ADDQ             BX, R8
-	ADDQ             SI, R9
-	DECQ             R11
-	JNZ              step
-	ADDQ             tileJob_aSkip+0(AX), R8
-	DECQ             R10
-	JNZ              segment
-	CMPQ             tileJob_bias+0(AX), $0x00
-	JE               biasDone
-	MOVQ             tileJob_biasTile+0(AX), R8
-	IMULQ            DI, R8
-	ADDQ             tileJob_bias+0(AX), R8
-	VADDPS           (R8), Z0, Z0
-	VADDPS           (R8), Z1, Z1
-	VADDPS           (R8), Z2, Z2
-	VADDPS           (R8), Z3, Z3
+	PREFETCHT0       (DI)(R9*8)
+	VMOVUPS          (DI), Z4
+	VFMADD231PS.BCST (SI), Z4, Z0
+	VFMADD231PS.BCST (SI)(DX*1), Z4, Z1
+	VFMADD231PS.BCST (SI)(DX*2), Z4, Z2
+	VFMADD231PS.BCST (SI)(BX*1), Z4, Z3
+	ADDQ             R8, SI
+	ADDQ             R9, DI
+	SUBQ             $0x00000001, R11
+	CMPQ             R11, $0x00000001
+	JGE              step
+
+stepDone:
+	ADDQ   tileJob_aSkip+0(AX), SI
+	DECQ   R10
+	JNZ    segment
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	VADDPS (DX), Z1, Z1
+	VADDPS (DX), Z2, Z2
+	VADDPS (DX), Z3, Z3
 
 biasDone:
 	CMPB   tileJob_relu+0(AX), $0x00
@@ -9162,18 +11520,18 @@ biasDone:
 	VMAXPS Z3, Z4, Z3
 
 reluDone:
-	MOVQ    tileJob_cTile+0(AX), R8
-	IMULQ   DI, R8
-	ADDQ    tileJob_c+0(AX), R8
-	VMOVUPS Z0, (R8)
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS Z1, (R8)
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS Z2, (R8)
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS Z3, (R8)
-	INCQ    DI
-	CMPQ    DI, tileJob_tiles+0(AX)
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Z0, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z1, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z2, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z3, (DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
 	JL      tile
 	VZEROUPPER
 	RET
@@ -9182,12 +11540,7 @@ reluDone:
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
 TEXT ·tile5x1Float32AVX512(SB), NOSPLIT, $0-8
 	MOVQ job+0(FP), AX
-	MOVQ tileJob_aRow+0(AX), CX
-	LEAQ (CX)(CX*2), DX
-	LEAQ (CX)(CX*4), BX
-	MOVQ tileJob_aStep+0(AX), BX
-	MOVQ tileJob_bStep+0(AX), SI
-	MOVQ $0x00000000, DI
+	MOVQ $0x00000000, CX
 
 tile:
 	VXORPS  Z0, Z0, Z0
@@ -9197,69 +11550,79 @@ tile:
 	VXORPS  Z4, Z4, Z4
 	CMPB    tileJob_accumulate+0(AX), $0x00
 	JE      accumulateDone
-	MOVQ    tileJob_cTile+0(AX), R8
-	IMULQ   DI, R8
-	ADDQ    tileJob_c+0(AX), R8
-	VMOVUPS (R8), Z0
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS (R8), Z1
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS (R8), Z2
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS (R8), Z3
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS (R8), Z4
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS (DX), Z0
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z1
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z2
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z3
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z4
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), R8
-	IMULQ      DI, R8
-	ADDQ       tileJob_c+0(AX), R8
-	ADDQ       tileJob_cTile+0(AX), R8
-	PREFETCHT0 (R8)
-	ADDQ       tileJob_cRow+0(AX), R8
-	PREFETCHT0 (R8)
-	ADDQ       tileJob_cRow+0(AX), R8
-	PREFETCHT0 (R8)
-	ADDQ       tileJob_cRow+0(AX), R8
-	PREFETCHT0 (R8)
-	ADDQ       tileJob_cRow+0(AX), R8
-	PREFETCHT0 (R8)
-	MOVQ       tileJob_aTile+0(AX), R8
-	IMULQ      DI, R8
-	ADDQ       tileJob_a+0(AX), R8
-	MOVQ       tileJob_bTile+0(AX), R9
-	IMULQ      DI, R9
-	ADDQ       tileJob_b+0(AX), R9
+	MOVQ       tileJob_cTile+0(AX), DX
+	IMULQ      CX, DX
+	ADDQ       tileJob_c+0(AX), DX
+	ADDQ       tileJob_cTile+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), SI
+	MOVQ       tileJob_aTile+0(AX), SI
+	IMULQ      CX, SI
+	ADDQ       tileJob_a+0(AX), SI
+	MOVQ       tileJob_bTile+0(AX), DI
+	IMULQ      CX, DI
+	ADDQ       tileJob_b+0(AX), DI
+	MOVQ       tileJob_aStep+0(AX), R8
+	MOVQ       tileJob_bStep+0(AX), R9
 	MOVQ       tileJob_segments+0(AX), R10
 
 segment:
 	MOVQ tileJob_depth+0(AX), R11
+	CMPQ R11, $0x00000001
+	JL   stepDone
 
 step:
-	PREFETCHT0       (R9)(SI*8)
-	VMOVUPS          (R9), Z5
-	VFMADD231PS.BCST (R8), Z5, Z0
-	VFMADD231PS.BCST (R8)(CX*1), Z5, Z1
-	VFMADD231PS.BCST (R8)(CX*2), Z5, Z2
-	VFMADD231PS.BCST (R8)(DX*1), Z5, Z3
-	VFMADD231PS.BCST (R8)(CX*4), Z5, Z4
-	ADDQ             BX, R8
-	ADDQ             SI, R9
-	DECQ             R11
-	JNZ              step
-	ADDQ             tileJob_aSkip+0(AX), R8
-	DECQ             R10
-	JNZ              segment
-	CMPQ             tileJob_bias+0(AX), $0x00
-	JE               biasDone
-	MOVQ             tileJob_biasTile+0(AX), R8
-	IMULQ            DI, R8
-	ADDQ             tileJob_bias+0(AX), R8
-	VADDPS           (R8), Z0, Z0
-	VADDPS           (R8), Z1, Z1
-	VADDPS           (R8), Z2, Z2
-	VADDPS           (R8), Z3, Z3
-	VADDPS           (R8), Z4, Z4
+	PREFETCHT0       (DI)(R9*8)
+	VMOVUPS          (DI), Z5
+	VFMADD231PS.BCST (SI), Z5, Z0
+	VFMADD231PS.BCST (SI)(DX*1), Z5, Z1
+	VFMADD231PS.BCST (SI)(DX*2), Z5, Z2
+	VFMADD231PS.BCST (SI)(BX*1), Z5, Z3
+	VFMADD231PS.BCST (SI)(DX*4), Z5, Z4
+	ADDQ             R8, SI
+	ADDQ             R9, DI
+	SUBQ             $0x00000001, R11
+	CMPQ             R11, $0x00000001
+	JGE              step
+
+stepDone:
+	ADDQ   tileJob_aSkip+0(AX), SI
+	DECQ   R10
+	JNZ    segment
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	VADDPS (DX), Z1, Z1
+	VADDPS (DX), Z2, Z2
+	VADDPS (DX), Z3, Z3
+	VADDPS (DX), Z4, Z4
 
 biasDone:
 	CMPB   tileJob_relu+0(AX), $0x00
@@ -9272,20 +11635,20 @@ biasDone:
 	VMAXPS Z4, Z5, Z4
 
 reluDone:
-	MOVQ    tileJob_cTile+0(AX), R8
-	IMULQ   DI, R8
-	ADDQ    tileJob_c+0(AX), R8
-	VMOVUPS Z0, (R8)
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS Z1, (R8)
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS Z2, (R8)
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS Z3, (R8)
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS Z4, (R8)
-	INCQ    DI
-	CMPQ    DI, tileJob_tiles+0(AX)
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Z0, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z1, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z2, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z3, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z4, (DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
 	JL      tile
 	VZEROUPPER
 	RET
@@ -9294,12 +11657,7 @@ reluDone:
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
 TEXT ·tile6x1Float32AVX512(SB), NOSPLIT, $0-8
 	MOVQ job+0(FP), AX
-	MOVQ tileJob_aRow+0(AX), CX
-	LEAQ (CX)(CX*2), DX
-	LEAQ (CX)(CX*4), BX
-	MOVQ tileJob_aStep+0(AX), SI
-	MOVQ tileJob_bStep+0(AX), DI
-	MOVQ $0x00000000, R8
+	MOVQ $0x00000000, CX
 
 tile:
 	VXORPS  Z0, Z0, Z0
@@ -9310,75 +11668,85 @@ tile:
 	VXORPS  Z5, Z5, Z5
 	CMPB    tileJob_accumulate+0(AX), $0x00
 	JE      accumulateDone
-	MOVQ    tileJob_cTile+0(AX), R9
-	IMULQ   R8, R9
-	ADDQ    tileJob_c+0(AX), R9
-	VMOVUPS (R9), Z0
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z1
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z2
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z3
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z4
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z5
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS (DX), Z0
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z1
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z2
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z3
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z4
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z5
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), R9
-	IMULQ      R8, R9
-	ADDQ       tileJob_c+0(AX), R9
-	ADDQ       tileJob_cTile+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	MOVQ       tileJob_aTile+0(AX), R9
-	IMULQ      R8, R9
-	ADDQ       tileJob_a+0(AX), R9
-	MOVQ       tileJob_bTile+0(AX), R10
-	IMULQ      R8, R10
-	ADDQ       tileJob_b+0(AX), R10
+	MOVQ       tileJob_cTile+0(AX), DX
+	IMULQ      CX, DX
+	ADDQ       tileJob_c+0(AX), DX
+	ADDQ       tileJob_cTile+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), SI
+	MOVQ       tileJob_aTile+0(AX), DI
+	IMULQ      CX, DI
+	ADDQ       tileJob_a+0(AX), DI
+	MOVQ       tileJob_bTile+0(AX), R8
+	IMULQ      CX, R8
+	ADDQ       tileJob_b+0(AX), R8
+	MOVQ       tileJob_aStep+0(AX), R9
+	MOVQ       tileJob_bStep+0(AX), R10
 	MOVQ       tileJob_segments+0(AX), R11
 
 segment:
 	MOVQ tileJob_depth+0(AX), R12
+	CMPQ R12, $0x00000001
+	JL   stepDone
 
 step:
-	PREFETCHT0       (R10)(DI*8)
-	VMOVUPS          (R10), Z6
-	VFMADD231PS.BCST (R9), Z6, Z0
-	VFMADD231PS.BCST (R9)(CX*1), Z6, Z1
-	VFMADD231PS.BCST (R9)(CX*2), Z6, Z2
-	VFMADD231PS.BCST (R9)(DX*1), Z6, Z3
-	VFMADD231PS.BCST (R9)(CX*4), Z6, Z4
-	VFMADD231PS.BCST (R9)(BX*1), Z6, Z5
-	ADDQ             SI, R9
-	ADDQ             DI, R10
-	DECQ             R12
-	JNZ              step
-	ADDQ             tileJob_aSkip+0(AX), R9
-	DECQ             R11
-	JNZ              segment
-	CMPQ             tileJob_bias+0(AX), $0x00
-	JE               biasDone
-	MOVQ             tileJob_biasTile+0(AX), R9
-	IMULQ            R8, R9
-	ADDQ             tileJob_bias+0(AX), R9
-	VADDPS           (R9), Z0, Z0
-	VADDPS           (R9), Z1, Z1
-	VADDPS           (R9), Z2, Z2
-	VADDPS           (R9), Z3, Z3
-	VADDPS           (R9), Z4, Z4
-	VADDPS           (R9), Z5, Z5
+	PREFETCHT0       (R8)(R10*8)
+	VMOVUPS          (R8), Z6
+	VFMADD231PS.BCST (DI), Z6, Z0
+	VFMADD231PS.BCST (DI)(DX*1), Z6, Z1
+	VFMADD231PS.BCST (DI)(DX*2), Z6, Z2
+	VFMADD231PS.BCST (DI)(BX*1), Z6, Z3
+	VFMADD231PS.BCST (DI)(DX*4), Z6, Z4
+	VFMADD231PS.BCST (DI)(SI*1), Z6, Z5
+	ADDQ             R9, DI
+	ADDQ             R10, R8
+	SUBQ             $0x00000001, R12
+	CMPQ             R12, $0x00000001
+	JGE              step
+
+stepDone:
+	ADDQ   tileJob_aSkip+0(AX), DI
+	DECQ   R11
+	JNZ    segment
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	VADDPS (DX), Z1, Z1
+	VADDPS (DX), Z2, Z2
+	VADDPS (DX), Z3, Z3
+	VADDPS (DX), Z4, Z4
+	VADDPS (DX), Z5, Z5
 
 biasDone:
 	CMPB   tileJob_relu+0(AX), $0x00
@@ -9392,22 +11760,22 @@ biasDone:
 	VMAXPS Z5, Z6, Z5
 
 reluDone:
-	MOVQ    tileJob_cTile+0(AX), R9
-	IMULQ   R8, R9
-	ADDQ    tileJob_c+0(AX), R9
-	VMOVUPS Z0, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z1, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z2, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z3, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z4, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z5, (R9)
-	INCQ    R8
-	CMPQ    R8, tileJob_tiles+0(AX)
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Z0, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z1, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z2, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z3, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z4, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z5, (DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
 	JL      tile
 	VZEROUPPER
 	RET
@@ -9416,12 +11784,7 @@ reluDone:
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
 TEXT ·tile7x1Float32AVX512(SB), NOSPLIT, $0-8
 	MOVQ job+0(FP), AX
-	MOVQ tileJob_aRow+0(AX), CX
-	LEAQ (CX)(CX*2), DX
-	LEAQ (CX)(CX*4), BX
-	MOVQ tileJob_aStep+0(AX), SI
-	MOVQ tileJob_bStep+0(AX), DI
-	MOVQ $0x00000000, R8
+	MOVQ $0x00000000, CX
 
 tile:
 	VXORPS  Z0, Z0, Z0
@@ -9433,81 +11796,91 @@ tile:
 	VXORPS  Z6, Z6, Z6
 	CMPB    tileJob_accumulate+0(AX), $0x00
 	JE      accumulateDone
-	MOVQ    tileJob_cTile+0(AX), R9
-	IMULQ   R8, R9
-	ADDQ    tileJob_c+0(AX), R9
-	VMOVUPS (R9), Z0
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z1
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z2
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z3
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z4
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z5
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z6
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS (DX), Z0
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z1
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z2
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z3
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z4
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z5
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z6
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), R9
-	IMULQ      R8, R9
-	ADDQ       tileJob_c+0(AX), R9
-	ADDQ       tileJob_cTile+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	MOVQ       tileJob_aTile+0(AX), R9
-	IMULQ      R8, R9
-	ADDQ       tileJob_a+0(AX), R9
-	MOVQ       tileJob_bTile+0(AX), R10
-	IMULQ      R8, R10
-	ADDQ       tileJob_b+0(AX), R10
+	MOVQ       tileJob_cTile+0(AX), DX
+	IMULQ      CX, DX
+	ADDQ       tileJob_c+0(AX), DX
+	ADDQ       tileJob_cTile+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), SI
+	MOVQ       tileJob_aTile+0(AX), DI
+	IMULQ      CX, DI
+	ADDQ       tileJob_a+0(AX), DI
+	MOVQ       tileJob_bTile+0(AX), R8
+	IMULQ      CX, R8
+	ADDQ       tileJob_b+0(AX), R8
+	MOVQ       tileJob_aStep+0(AX), R9
+	MOVQ       tileJob_bStep+0(AX), R10
 	MOVQ       tileJob_segments+0(AX), R11
 
 segment:
 	MOVQ tileJob_depth+0(AX), R12
+	CMPQ R12, $0x00000001
+	JL   stepDone
 
 step:
-	PREFETCHT0       (R10)(DI*8)
-	VMOVUPS          (R10), Z7
-	VFMADD231PS.BCST (R9), Z7, Z0
-	VFMADD231PS.BCST (R9)(CX*1), Z7, Z1
-	VFMADD231PS.BCST (R9)(CX*2), Z7, Z2
-	VFMADD231PS.BCST (R9)(DX*1), Z7, Z3
-	VFMADD231PS.BCST (R9)(CX*4), Z7, Z4
-	VFMADD231PS.BCST (R9)(BX*1), Z7, Z5
-	VFMADD231PS.BCST (R9)(DX*2), Z7, Z6
-	ADDQ             SI, R9
-	ADDQ             DI, R10
-	DECQ             R12
-	JNZ              step
-	ADDQ             tileJob_aSkip+0(AX), R9
-	DECQ             R11
-	JNZ              segment
-	CMPQ             tileJob_bias+0(AX), $0x00
-	JE               biasDone
-	MOVQ             tileJob_biasTile+0(AX), R9
-	IMULQ            R8, R9
-	ADDQ             tileJob_bias+0(AX), R9
-	VADDPS           (R9), Z0, Z0
-	VADDPS           (R9), Z1, Z1
-	VADDPS           (R9), Z2, Z2
-	VADDPS           (R9), Z3, Z3
-	VADDPS           (R9), Z4, Z4
-	VADDPS           (R9), Z5, Z5
-	VADDPS           (R9), Z6, Z6
+	PREFETCHT0       (R8)(R10*8)
+	VMOVUPS          (R8), Z7
+	VFMADD231PS.BCST (DI), Z7, Z0
+	VFMADD231PS.BCST (DI)(DX*1), Z7, Z1
+	VFMADD231PS.BCST (DI)(DX*2), Z7, Z2
+	VFMADD231PS.BCST (DI)(BX*1), Z7, Z3
+	VFMADD231PS.BCST (DI)(DX*4), Z7, Z4
+	VFMADD231PS.BCST (DI)(SI*1), Z7, Z5
+	VFMADD231PS.BCST (DI)(BX*2), Z7, Z6
+	ADDQ             R9, DI
+	ADDQ             R10, R8
+	SUBQ             $0x00000001, R12
+	CMPQ             R12, $0x00000001
+	JGE              step
+
+stepDone:
+	ADDQ   tileJob_aSkip+0(AX), DI
+	DECQ   R11
+	JNZ    segment
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	VADDPS (DX), Z1, Z1
+	VADDPS (DX), Z2, Z2
+	VADDPS (DX), Z3, Z3
+	VADDPS (DX), Z4, Z4
+	VADDPS (DX), Z5, Z5
+	VADDPS (DX), Z6, Z6
 
 biasDone:
 	CMPB   tileJob_relu+0(AX), $0x00
@@ -9522,24 +11895,24 @@ biasDone:
 	VMAXPS Z6, Z7, Z6
 
 reluDone:
-	MOVQ    tileJob_cTile+0(AX), R9
-	IMULQ   R8, R9
-	ADDQ    tileJob_c+0(AX), R9
-	VMOVUPS Z0, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z1, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z2, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z3, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z4, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z5, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z6, (R9)
-	INCQ    R8
-	CMPQ    R8, tileJob_tiles+0(AX)
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Z0, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z1, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z2, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z3, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z4, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z5, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z6, (DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
 	JL      tile
 	VZEROUPPER
 	RET
@@ -9548,12 +11921,7 @@ reluDone:
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
 TEXT ·tile8x1Float32AVX512(SB), NOSPLIT, $0-8
 	MOVQ job+0(FP), AX
-	MOVQ tileJob_aRow+0(AX), CX
-	LEAQ (CX)(CX*2), DX
-	LEAQ (CX)(CX*4), BX
-	MOVQ tileJob_aStep+0(AX), SI
-	MOVQ tileJob_bStep+0(AX), DI
-	MOVQ $0x00000000, R8
+	MOVQ $0x00000000, CX
 
 tile:
 	VXORPS  Z0, Z0, Z0
@@ -9566,91 +11934,101 @@ tile:
 	VXORPS  Z7, Z7, Z7
 	CMPB    tileJob_accumulate+0(AX), $0x00
 	JE      accumulateDone
-	MOVQ    tileJob_cTile+0(AX), R9
-	IMULQ   R8, R9
-	ADDQ    tileJob_c+0(AX), R9
-	VMOVUPS (R9), Z0
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z1
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z2
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z3
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z4
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z5
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z6
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z7
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS (DX), Z0
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z1
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z2
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z3
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z4
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z5
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z6
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z7
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), R9
-	IMULQ      R8, R9
-	ADDQ       tileJob_c+0(AX), R9
-	ADDQ       tileJob_cTile+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	MOVQ       tileJob_aTile+0(AX), R9
-	IMULQ      R8, R9
-	ADDQ       tileJob_a+0(AX), R9
-	LEAQ       (R9)(DX*2), R10
-	ADDQ       CX, R10
-	MOVQ       tileJob_bTile+0(AX), R11
-	IMULQ      R8, R11
-	ADDQ       tileJob_b+0(AX), R11
+	MOVQ       tileJob_cTile+0(AX), DX
+	IMULQ      CX, DX
+	ADDQ       tileJob_c+0(AX), DX
+	ADDQ       tileJob_cTile+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), SI
+	MOVQ       tileJob_aTile+0(AX), DI
+	IMULQ      CX, DI
+	ADDQ       tileJob_a+0(AX), DI
+	LEAQ       (DI)(BX*2), R8
+	ADDQ       DX, R8
+	MOVQ       tileJob_bTile+0(AX), R9
+	IMULQ      CX, R9
+	ADDQ       tileJob_b+0(AX), R9
+	MOVQ       tileJob_aStep+0(AX), R10
+	MOVQ       tileJob_bStep+0(AX), R11
 	MOVQ       tileJob_segments+0(AX), R12
 
 segment:
 	MOVQ tileJob_depth+0(AX), R13
+	CMPQ R13, $0x00000001
+	JL   stepDone
 
 step:
-	PREFETCHT0       (R11)(DI*8)
-	VMOVUPS          (R11), Z8
-	VFMADD231PS.BCST (R9), Z8, Z0
-	VFMADD231PS.BCST (R9)(CX*1), Z8, Z1
-	VFMADD231PS.BCST (R9)(CX*2), Z8, Z2
-	VFMADD231PS.BCST (R9)(DX*1), Z8, Z3
-	VFMADD231PS.BCST (R9)(CX*4), Z8, Z4
-	VFMADD231PS.BCST (R9)(BX*1), Z8, Z5
-	VFMADD231PS.BCST (R9)(DX*2), Z8, Z6
-	VFMADD231PS.BCST (R10), Z8, Z7
-	ADDQ             SI, R9
-	ADDQ             SI, R10
-	ADDQ             DI, R11
-	DECQ             R13
-	JNZ              step
-	ADDQ             tileJob_aSkip+0(AX), R9
-	ADDQ             tileJob_aSkip+0(AX), R10
-	DECQ             R12
-	JNZ              segment
-	CMPQ             tileJob_bias+0(AX), $0x00
-	JE               biasDone
-	MOVQ             tileJob_biasTile+0(AX), R9
-	IMULQ            R8, R9
-	ADDQ             tileJob_bias+0(AX), R9
-	VADDPS           (R9), Z0, Z0
-	VADDPS           (R9), Z1, Z1
-	VADDPS           (R9), Z2, Z2
-	VADDPS           (R9), Z3, Z3
-	VADDPS           (R9), Z4, Z4
-	VADDPS           (R9), Z5, Z5
-	VADDPS           (R9), Z6, Z6
-	VADDPS           (R9), Z7, Z7
+	PREFETCHT0       (R9)(R11*8)
+	VMOVUPS          (R9), Z8
+	VFMADD231PS.BCST (DI), Z8, Z0
+	VFMADD231PS.BCST (DI)(DX*1), Z8, Z1
+	VFMADD231PS.BCST (DI)(DX*2), Z8, Z2
+	VFMADD231PS.BCST (DI)(BX*1), Z8, Z3
+	VFMADD231PS.BCST (DI)(DX*4), Z8, Z4
+	VFMADD231PS.BCST (DI)(SI*1), Z8, Z5
+	VFMADD231PS.BCST (DI)(BX*2), Z8, Z6
+	VFMADD231PS.BCST (R8), Z8, Z7
+	ADDQ             R10, DI
+	ADDQ             R10, R8
+	ADDQ             R11, R9
+	SUBQ             $0x00000001, R13
+	CMPQ             R13, $0x00000001
+	JGE              step
+
+stepDone:
+	ADDQ   tileJob_aSkip+0(AX), DI
+	ADDQ   tileJob_aSkip+0(AX), R8
+	DECQ   R12
+	JNZ    segment
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	VADDPS (DX), Z1, Z1
+	VADDPS (DX), Z2, Z2
+	VADDPS (DX), Z3, Z3
+	VADDPS (DX), Z4, Z4
+	VADDPS (DX), Z5, Z5
+	VADDPS (DX), Z6, Z6
+	VADDPS (DX), Z7, Z7
 
 biasDone:
 	CMPB   tileJob_relu+0(AX), $0x00
@@ -9666,26 +12044,26 @@ biasDone:
 	VMAXPS Z7, Z8, Z7
 
 reluDone:
-	MOVQ    tileJob_cTile+0(AX), R9
-	IMULQ   R8, R9
-	ADDQ    tileJob_c+0(AX), R9
-	VMOVUPS Z0, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z1, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z2, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z3, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z4, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z5, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z6, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z7, (R9)
-	INCQ    R8
-	CMPQ    R8, tileJob_tiles+0(AX)
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Z0, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z1, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z2, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z3, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z4, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z5, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z6, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z7, (DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
 	JL      tile
 	VZEROUPPER
 	RET
@@ -9694,12 +12072,7 @@ reluDone:
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
 TEXT ·tile9x1Float32AVX512(SB), NOSPLIT, $0-8
 	MOVQ job+0(FP), AX
-	MOVQ tileJob_aRow+0(AX), CX
-	LEAQ (CX)(CX*2), DX
-	LEAQ (CX)(CX*4), BX
-	MOVQ tileJob_aStep+0(AX), SI
-	MOVQ tileJob_bStep+0(AX), DI
-	MOVQ $0x00000000, R8
+	MOVQ $0x00000000, CX
 
 tile:
 	VXORPS  Z0, Z0, Z0
@@ -9713,97 +12086,107 @@ tile:
 	VXORPS  Z8, Z8, Z8
 	CMPB    tileJob_accumulate+0(AX), $0x00
 	JE      accumulateDone
-	MOVQ    tileJob_cTile+0(AX), R9
-	IMULQ   R8, R9
-	ADDQ    tileJob_c+0(AX), R9
-	VMOVUPS (R9), Z0
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z1
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z2
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z3
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z4
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z5
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z6
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z7
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z8
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS (DX), Z0
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z1
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z2
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z3
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z4
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z5
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z6
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z7
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z8
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), R9
-	IMULQ      R8, R9
-	ADDQ       tileJob_c+0(AX), R9
-	ADDQ       tileJob_cTile+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	MOVQ       tileJob_aTile+0(AX), R9
-	IMULQ      R8, R9
-	ADDQ       tileJob_a+0(AX), R9
-	LEAQ       (R9)(DX*2), R10
-	ADDQ       CX, R10
-	MOVQ       tileJob_bTile+0(AX), R11
-	IMULQ      R8, R11
-	ADDQ       tileJob_b+0(AX), R11
+	MOVQ       tileJob_cTile+0(AX), DX
+	IMULQ      CX, DX
+	ADDQ       tileJob_c+0(AX), DX
+	ADDQ       tileJob_cTile+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), SI
+	MOVQ       tileJob_aTile+0(AX), DI
+	IMULQ      CX, DI
+	ADDQ       tileJob_a+0(AX), DI
+	LEAQ       (DI)(BX*2), R8
+	ADDQ       DX, R8
+	MOVQ       tileJob_bTile+0(AX), R9
+	IMULQ      CX, R9
+	ADDQ       tileJob_b+0(AX), R9
+	MOVQ       tileJob_aStep+0(AX), R10
+	MOVQ       tileJob_bStep+0(AX), R11
 	MOVQ       tileJob_segments+0(AX), R12
 
 segment:
 	MOVQ tileJob_depth+0(AX), R13
+	CMPQ R13, $0x00000001
+	JL   stepDone
 
 step:
-	PREFETCHT0       (R11)(DI*8)
-	VMOVUPS          (R11), Z9
-	VFMADD231PS.BCST (R9), Z9, Z0
-	VFMADD231PS.BCST (R9)(CX*1), Z9, Z1
-	VFMADD231PS.BCST (R9)(CX*2), Z9, Z2
-	VFMADD231PS.BCST (R9)(DX*1), Z9, Z3
-	VFMADD231PS.BCST (R9)(CX*4), Z9, Z4
-	VFMADD231PS.BCST (R9)(BX*1), Z9, Z5
-	VFMADD231PS.BCST (R9)(DX*2), Z9, Z6
-	VFMADD231PS.BCST (R10), Z9, Z7
-	VFMADD231PS.BCST (R10)(CX*1), Z9, Z8
-	ADDQ             SI, R9
-	ADDQ             SI, R10
-	ADDQ             DI, R11
-	DECQ             R13
-	JNZ              step
-	ADDQ             tileJob_aSkip+0(AX), R9
-	ADDQ             tileJob_aSkip+0(AX), R10
-	DECQ             R12
-	JNZ              segment
-	CMPQ             tileJob_bias+0(AX), $0x00
-	JE               biasDone
-	MOVQ             tileJob_biasTile+0(AX), R9
-	IMULQ            R8, R9
-	ADDQ             tileJob_bias+0(AX), R9
-	VADDPS           (R9), Z0, Z0
-	VADDPS           (R9), Z1, Z1
-	VADDPS           (R9), Z2, Z2
-	VADDPS           (R9), Z3, Z3
-	VADDPS           (R9), Z4, Z4
-	VADDPS           (R9), Z5, Z5
-	VADDPS           (R9), Z6, Z6
-	VADDPS           (R9), Z7, Z7
-	VADDPS           (R9), Z8, Z8
+	PREFETCHT0       (R9)(R11*8)
+	VMOVUPS          (R9), Z9
+	VFMADD231PS.BCST (DI), Z9, Z0
+	VFMADD231PS.BCST (DI)(DX*1), Z9, Z1
+	VFMADD231PS.BCST (DI)(DX*2), Z9, Z2
+	VFMADD231PS.BCST (DI)(BX*1), Z9, Z3
+	VFMADD231PS.BCST (DI)(DX*4), Z9, Z4
+	VFMADD231PS.BCST (DI)(SI*1), Z9, Z5
+	VFMADD231PS.BCST (DI)(BX*2), Z9, Z6
+	VFMADD231PS.BCST (R8), Z9, Z7
+	VFMADD231PS.BCST (R8)(DX*1), Z9, Z8
+	ADDQ             R10, DI
+	ADDQ             R10, R8
+	ADDQ             R11, R9
+	SUBQ             $0x00000001, R13
+	CMPQ             R13, $0x00000001
+	JGE              step
+
+stepDone:
+	ADDQ   tileJob_aSkip+0(AX), DI
+	ADDQ   tileJob_aSkip+0(AX), R8
+	DECQ   R12
+	JNZ    segment
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	VADDPS (DX), Z1, Z1
+	VADDPS (DX), Z2, Z2
+	VADDPS (DX), Z3, Z3
+	VADDPS (DX), Z4, Z4
+	VADDPS (DX), Z5, Z5
+	VADDPS (DX), Z6, Z6
+	VADDPS (DX), Z7, Z7
+	VADDPS (DX), Z8, Z8
 
 biasDone:
 	CMPB   tileJob_relu+0(AX), $0x00
@@ -9820,28 +12203,28 @@ biasDone:
 	VMAXPS Z8, Z9, Z8
 
 reluDone:
-	MOVQ    tileJob_cTile+0(AX), R9
-	IMULQ   R8, R9
-	ADDQ    tileJob_c+0(AX), R9
-	VMOVUPS Z0, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z1, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z2, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z3, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z4, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z5, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z6, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z7, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z8, (R9)
-	INCQ    R8
-	CMPQ    R8, tileJob_tiles+0(AX)
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Z0, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z1, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z2, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z3, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z4, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z5, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z6, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z7, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z8, (DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
 	JL      tile
 	VZEROUPPER
 	RET
@@ -9850,12 +12233,7 @@ reluDone:
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
 TEXT ·tile10x1Float32AVX512(SB), NOSPLIT, $0-8
 	MOVQ job+0(FP), AX
-	MOVQ tileJob_aRow+0(AX), CX
-	LEAQ (CX)(CX*2), DX
-	LEAQ (CX)(CX*4), BX
-	MOVQ tileJob_aStep+0(AX), SI
-	MOVQ tileJob_bStep+0(AX), DI
-	MOVQ $0x00000000, R8
+	MOVQ $0x00000000, CX
 
 tile:
 	VXORPS  Z0, Z0, Z0
@@ -9870,103 +12248,113 @@ tile:
 	VXORPS  Z9, Z9, Z9
 	CMPB    tileJob_accumulate+0(AX), $0x00
 	JE      accumulateDone
-	MOVQ    tileJob_cTile+0(AX), R9
-	IMULQ   R8, R9
-	ADDQ    tileJob_c+0(AX), R9
-	VMOVUPS (R9), Z0
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z1
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z2
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z3
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z4
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z5
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z6
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z7
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z8
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z9
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS (DX), Z0
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z1
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z2
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z3
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z4
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z5
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z6
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z7
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z8
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z9
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), R9
-	IMULQ      R8, R9
-	ADDQ       tileJob_c+0(AX), R9
-	ADDQ       tileJob_cTile+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	MOVQ       tileJob_aTile+0(AX), R9
-	IMULQ      R8, R9
-	ADDQ       tileJob_a+0(AX), R9
-	LEAQ       (R9)(DX*2), R10
-	ADDQ       CX, R10
-	MOVQ       tileJob_bTile+0(AX), R11
-	IMULQ      R8, R11
-	ADDQ       tileJob_b+0(AX), R11
+	MOVQ       tileJob_cTile+0(AX), DX
+	IMULQ      CX, DX
+	ADDQ       tileJob_c+0(AX), DX
+	ADDQ       tileJob_cTile+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), SI
+	MOVQ       tileJob_aTile+0(AX), DI
+	IMULQ      CX, DI
+	ADDQ       tileJob_a+0(AX), DI
+	LEAQ       (DI)(BX*2), R8
+	ADDQ       DX, R8
+	MOVQ       tileJob_bTile+0(AX), R9
+	IMULQ      CX, R9
+	ADDQ       tileJob_b+0(AX), R9
+	MOVQ       tileJob_aStep+0(AX), R10
+	MOVQ       tileJob_bStep+0(AX), R11
 	MOVQ       tileJob_segments+0(AX), R12
 
 segment:
 	MOVQ tileJob_depth+0(AX), R13
+	CMPQ R13, $0x00000001
+	JL   stepDone
 
 step:
-	PREFETCHT0       (R11)(DI*8)
-	VMOVUPS          (R11), Z10
-	VFMADD231PS.BCST (R9), Z10, Z0
-	VFMADD231PS.BCST (R9)(CX*1), Z10, Z1
-	VFMADD231PS.BCST (R9)(CX*2), Z10, Z2
-	VFMADD231PS.BCST (R9)(DX*1), Z10, Z3
-	VFMADD231PS.BCST (R9)(CX*4), Z10, Z4
-	VFMADD231PS.BCST (R9)(BX*1), Z10, Z5
-	VFMADD231PS.BCST (R9)(DX*2), Z10, Z6
-	VFMADD231PS.BCST (R10), Z10, Z7
-	VFMADD231PS.BCST (R10)(CX*1), Z10, Z8
-	VFMADD231PS.BCST (R10)(CX*2), Z10, Z9
-	ADDQ             SI, R9
-	ADDQ             SI, R10
-	ADDQ             DI, R11
-	DECQ             R13
-	JNZ              step
-	ADDQ             tileJob_aSkip+0(AX), R9
-	ADDQ             tileJob_aSkip+0(AX), R10
-	DECQ             R12
-	JNZ              segment
-	CMPQ             tileJob_bias+0(AX), $0x00
-	JE               biasDone
-	MOVQ             tileJob_biasTile+0(AX), R9
-	IMULQ            R8, R9
-	ADDQ             tileJob_bias+0(AX), R9
-	VADDPS           (R9), Z0, Z0
-	VADDPS           (R9), Z1, Z1
-	VADDPS           (R9), Z2, Z2
-	VADDPS           (R9), Z3, Z3
-	VADDPS           (R9), Z4, Z4
-	VADDPS           (R9), Z5, Z5
-	VADDPS           (R9), Z6, Z6
-	VADDPS           (R9), Z7, Z7
-	VADDPS           (R9), Z8, Z8
-	VADDPS           (R9), Z9, Z9
+	PREFETCHT0       (R9)(R11*8)
+	VMOVUPS          (R9), Z10
+	VFMADD231PS.BCST (DI), Z10, Z0
+	VFMADD231PS.BCST (DI)(DX*1), Z10, Z1
+	VFMADD231PS.BCST (DI)(DX*2), Z10, Z2
+	VFMADD231PS.BCST (DI)(BX*1), Z10, Z3
+	VFMADD231PS.BCST (DI)(DX*4), Z10, Z4
+	VFMADD231PS.BCST (DI)(SI*1), Z10, Z5
+	VFMADD231PS.BCST (DI)(BX*2), Z10, Z6
+	VFMADD231PS.BCST (R8), Z10, Z7
+	VFMADD231PS.BCST (R8)(DX*1), Z10, Z8
+	VFMADD231PS.BCST (R8)(DX*2), Z10, Z9
+	ADDQ             R10, DI
+	ADDQ             R10, R8
+	ADDQ             R11, R9
+	SUBQ             $0x00000001, R13
+	CMPQ             R13, $0x00000001
+	JGE              step
+
+stepDone:
+	ADDQ   tileJob_aSkip+0(AX), DI
+	ADDQ   tileJob_aSkip+0(AX), R8
+	DECQ   R12
+	JNZ    segment
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	VADDPS (DX), Z1, Z1
+	VADDPS (DX), Z2, Z2
+	VADDPS (DX), Z3, Z3
+	VADDPS (DX), Z4, Z4
+	VADDPS (DX), Z5, Z5
+	VADDPS (DX), Z6, Z6
+	VADDPS (DX), Z7, Z7
+	VADDPS (DX), Z8, Z8
+	VADDPS (DX), Z9, Z9
 
 biasDone:
 	CMPB   tileJob_relu+0(AX), $0x00
@@ -9984,30 +12372,30 @@ biasDone:
 	VMAXPS Z9, Z10, Z9
 
 reluDone:
-	MOVQ    tileJob_cTile+0(AX), R9
-	IMULQ   R8, R9
-	ADDQ    tileJob_c+0(AX), R9
-	VMOVUPS Z0, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z1, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z2, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z3, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z4, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z5, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z6, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z7, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z8, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z9, (R9)
-	INCQ    R8
-	CMPQ    R8, tileJob_tiles+0(AX)
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Z0, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z1, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z2, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z3, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z4, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z5, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z6, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z7, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z8, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z9, (DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
 	JL      tile
 	VZEROUPPER
 	RET
@@ -10016,12 +12404,7 @@ reluDone:
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
 TEXT ·tile11x1Float32AVX512(SB), NOSPLIT, $0-8
 	MOVQ job+0(FP), AX
-	MOVQ tileJob_aRow+0(AX), CX
-	LEAQ (CX)(CX*2), DX
-	LEAQ (CX)(CX*4), BX
-	MOVQ tileJob_aStep+0(AX), SI
-	MOVQ tileJob_bStep+0(AX), DI
-	MOVQ $0x00000000, R8
+	MOVQ $0x00000000, CX
 
 tile:
 	VXORPS  Z0, Z0, Z0
@@ -10037,109 +12420,119 @@ tile:
 	VXORPS  Z10, Z10, Z10
 	CMPB    tileJob_accumulate+0(AX), $0x00
 	JE      accumulateDone
-	MOVQ    tileJob_cTile+0(AX), R9
-	IMULQ   R8, R9
-	ADDQ    tileJob_c+0(AX), R9
-	VMOVUPS (R9), Z0
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z1
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z2
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z3
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z4
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z5
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z6
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z7
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z8
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z9
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z10
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS (DX), Z0
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z1
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z2
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z3
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z4
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z5
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z6
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z7
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z8
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z9
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z10
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), R9
-	IMULQ      R8, R9
-	ADDQ       tileJob_c+0(AX), R9
-	ADDQ       tileJob_cTile+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	MOVQ       tileJob_aTile+0(AX), R9
-	IMULQ      R8, R9
-	ADDQ       tileJob_a+0(AX), R9
-	LEAQ       (R9)(DX*2), R10
-	ADDQ       CX, R10
-	MOVQ       tileJob_bTile+0(AX), R11
-	IMULQ      R8, R11
-	ADDQ       tileJob_b+0(AX), R11
+	MOVQ       tileJob_cTile+0(AX), DX
+	IMULQ      CX, DX
+	ADDQ       tileJob_c+0(AX), DX
+	ADDQ       tileJob_cTile+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), SI
+	MOVQ       tileJob_aTile+0(AX), DI
+	IMULQ      CX, DI
+	ADDQ       tileJob_a+0(AX), DI
+	LEAQ       (DI)(BX*2), R8
+	ADDQ       DX, R8
+	MOVQ       tileJob_bTile+0(AX), R9
+	IMULQ      CX, R9
+	ADDQ       tileJob_b+0(AX), R9
+	MOVQ       tileJob_aStep+0(AX), R10
+	MOVQ       tileJob_bStep+0(AX), R11
 	MOVQ       tileJob_segments+0(AX), R12
 
 segment:
 	MOVQ tileJob_depth+0(AX), R13
+	CMPQ R13, $0x00000001
+	JL   stepDone
 
 step:
-	PREFETCHT0       (R11)(DI*8)
-	VMOVUPS          (R11), Z11
-	VFMADD231PS.BCST (R9), Z11, Z0
-	VFMADD231PS.BCST (R9)(CX*1), Z11, Z1
-	VFMADD231PS.BCST (R9)(CX*2), Z11, Z2
-	VFMADD231PS.BCST (R9)(DX*1), Z11, Z3
-	VFMADD231PS.BCST (R9)(CX*4), Z11, Z4
-	VFMADD231PS.BCST (R9)(BX*1), Z11, Z5
-	VFMADD231PS.BCST (R9)(DX*2), Z11, Z6
-	VFMADD231PS.BCST (R10), Z11, Z7
-	VFMADD231PS.BCST (R10)(CX*1), Z11, Z8
-	VFMADD231PS.BCST (R10)(CX*2), Z11, Z9
-	VFMADD231PS.BCST (R10)(DX*1), Z11, Z10
-	ADDQ             SI, R9
-	ADDQ             SI, R10
-	ADDQ             DI, R11
-	DECQ             R13
-	JNZ              step
-	ADDQ             tileJob_aSkip+0(AX), R9
-	ADDQ             tileJob_aSkip+0(AX), R10
-	DECQ             R12
-	JNZ              segment
-	CMPQ             tileJob_bias+0(AX), $0x00
-	JE               biasDone
-	MOVQ             tileJob_biasTile+0(AX), R9
-	IMULQ            R8, R9
-	ADDQ             tileJob_bias+0(AX), R9
-	VADDPS           (R9), Z0, Z0
-	VADDPS           (R9), Z1, Z1
-	VADDPS           (R9), Z2, Z2
-	VADDPS           (R9), Z3, Z3
-	VADDPS           (R9), Z4, Z4
-	VADDPS           (R9), Z5, Z5
-	VADDPS           (R9), Z6, Z6
-	VADDPS           (R9), Z7, Z7
-	VADDPS           (R9), Z8, Z8
-	VADDPS           (R9), Z9, Z9
-	VADDPS           (R9), Z10, Z10
+	PREFETCHT0       (R9)(R11*8)
+	VMOVUPS          (R9), Z11
+	VFMADD231PS.BCST (DI), Z11, Z0
+	VFMADD231PS.BCST (DI)(DX*1), Z11, Z1
+	VFMADD231PS.BCST (DI)(DX*2), Z11, Z2
+	VFMADD231PS.BCST (DI)(BX*1), Z11, Z3
+	VFMADD231PS.BCST (DI)(DX*4), Z11, Z4
+	VFMADD231PS.BCST (DI)(SI*1), Z11, Z5
+	VFMADD231PS.BCST (DI)(BX*2), Z11, Z6
+	VFMADD231PS.BCST (R8), Z11, Z7
+	VFMADD231PS.BCST (R8)(DX*1), Z11, Z8
+	VFMADD231PS.BCST (R8)(DX*2), Z11, Z9
+	VFMADD231PS.BCST (R8)(BX*1), Z11, Z10
+	ADDQ             R10, DI
+	ADDQ             R10, R8
+	ADDQ             R11, R9
+	SUBQ             $0x00000001, R13
+	CMPQ             R13, $0x00000001
+	JGE              step
+
+stepDone:
+	ADDQ   tileJob_aSkip+0(AX), DI
+	ADDQ   tileJob_aSkip+0(AX), R8
+	DECQ   R12
+	JNZ    segment
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	VADDPS (DX), Z1, Z1
+	VADDPS (DX), Z2, Z2
+	VADDPS (DX), Z3, Z3
+	VADDPS (DX), Z4, Z4
+	VADDPS (DX), Z5, Z5
+	VADDPS (DX), Z6, Z6
+	VADDPS (DX), Z7, Z7
+	VADDPS (DX), Z8, Z8
+	VADDPS (DX), Z9, Z9
+	VADDPS (DX), Z10, Z10
 
 biasDone:
 	CMPB   tileJob_relu+0(AX), $0x00
@@ -10158,32 +12551,32 @@ biasDone:
 	VMAXPS Z10, Z11, Z10
 
 reluDone:
-	MOVQ    tileJob_cTile+0(AX), R9
-	IMULQ   R8, R9
-	ADDQ    tileJob_c+0(AX), R9
-	VMOVUPS Z0, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z1, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z2, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z3, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z4, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z5, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z6, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z7, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z8, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z9, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z10, (R9)
-	INCQ    R8
-	CMPQ    R8, tileJob_tiles+0(AX)
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Z0, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z1, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z2, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z3, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z4, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z5, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z6, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z7, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z8, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z9, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z10, (DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
 	JL      tile
 	VZEROUPPER
 	RET
@@ -10192,12 +12585,7 @@ reluDone:
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
 TEXT ·tile12x1Float32AVX512(SB), NOSPLIT, $0-8
 	MOVQ job+0(FP), AX
-	MOVQ tileJob_aRow+0(AX), CX
-	LEAQ (CX)(CX*2), DX
-	LEAQ (CX)(CX*4), BX
-	MOVQ tileJob_aStep+0(AX), SI
-	MOVQ tileJob_bStep+0(AX), DI
-	MOVQ $0x00000000, R8
+	MOVQ $0x00000000, CX
 
 tile:
 	VXORPS  Z0, Z0, Z0
@@ -10214,115 +12602,125 @@ tile:
 	VXORPS  Z11, Z11, Z11
 	CMPB    tileJob_accumulate+0(AX), $0x00
 	JE      accumulateDone
-	MOVQ    tileJob_cTile+0(AX), R9
-	IMULQ   R8, R9
-	ADDQ    tileJob_c+0(AX), R9
-	VMOVUPS (R9), Z0
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z1
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z2
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z3
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z4
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z5
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z6
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z7
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z8
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z9
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z10
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z11
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS (DX), Z0
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z1
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z2
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z3
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z4
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z5
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z6
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z7
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z8
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z9
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z10
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z11
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), R9
-	IMULQ      R8, R9
-	ADDQ       tileJob_c+0(AX), R9
-	ADDQ       tileJob_cTile+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	MOVQ       tileJob_aTile+0(AX), R9
-	IMULQ      R8, R9
-	ADDQ       tileJob_a+0(AX), R9
-	LEAQ       (R9)(DX*2), R10
-	ADDQ       CX, R10
-	MOVQ       tileJob_bTile+0(AX), R11
-	IMULQ      R8, R11
-	ADDQ       tileJob_b+0(AX), R11
+	MOVQ       tileJob_cTile+0(AX), DX
+	IMULQ      CX, DX
+	ADDQ       tileJob_c+0(AX), DX
+	ADDQ       tileJob_cTile+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), SI
+	MOVQ       tileJob_aTile+0(AX), DI
+	IMULQ      CX, DI
+	ADDQ       tileJob_a+0(AX), DI
+	LEAQ       (DI)(BX*2), R8
+	ADDQ       DX, R8
+	MOVQ       tileJob_bTile+0(AX), R9
+	IMULQ      CX, R9
+	ADDQ       tileJob_b+0(AX), R9
+	MOVQ       tileJob_aStep+0(AX), R10
+	MOVQ       tileJob_bStep+0(AX), R11
 	MOVQ       tileJob_segments+0(AX), R12
 
 segment:
 	MOVQ tileJob_depth+0(AX), R13
+	CMPQ R13, $0x00000001
+	JL   stepDone
 
 step:
-	PREFETCHT0       (R11)(DI*8)
-	VMOVUPS          (R11), Z12
-	VFMADD231PS.BCST (R9), Z12, Z0
-	VFMADD231PS.BCST (R9)(CX*1), Z12, Z1
-	VFMADD231PS.BCST (R9)(CX*2), Z12, Z2
-	VFMADD231PS.BCST (R9)(DX*1), Z12, Z3
-	VFMADD231PS.BCST (R9)(CX*4), Z12, Z4
-	VFMADD231PS.BCST (R9)(BX*1), Z12, Z5
-	VFMADD231PS.BCST (R9)(DX*2), Z12, Z6
-	VFMADD231PS.BCST (R10), Z12, Z7
-	VFMADD231PS.BCST (R10)(CX*1), Z12, Z8
-	VFMADD231PS.BCST (R10)(CX*2), Z12, Z9
-	VFMADD231PS.BCST (R10)(DX*1), Z12, Z10
-	VFMADD231PS.BCST (R10)(CX*4), Z12, Z11
-	ADDQ             SI, R9
-	ADDQ             SI, R10
-	ADDQ             DI, R11
-	DECQ             R13
-	JNZ              step
-	ADDQ             tileJob_aSkip+0(AX), R9
-	ADDQ             tileJob_aSkip+0(AX), R10
-	DECQ             R12
-	JNZ              segment
-	CMPQ             tileJob_bias+0(AX), $0x00
-	JE               biasDone
-	MOVQ             tileJob_biasTile+0(AX), R9
-	IMULQ            R8, R9
-	ADDQ             tileJob_bias+0(AX), R9
-	VADDPS           (R9), Z0, Z0
-	VADDPS           (R9), Z1, Z1
-	VADDPS           (R9), Z2, Z2
-	VADDPS           (R9), Z3, Z3
-	VADDPS           (R9), Z4, Z4
-	VADDPS           (R9), Z5, Z5
-	VADDPS           (R9), Z6, Z6
-	VADDPS           (R9), Z7, Z7
-	VADDPS           (R9), Z8, Z8
-	VADDPS           (R9), Z9, Z9
-	VADDPS           (R9), Z10, Z10
-	VADDPS           (R9), Z11, Z11
+	PREFETCHT0       (R9)(R11*8)
+	VMOVUPS          (R9), Z12
+	VFMADD231PS.BCST (DI), Z12, Z0
+	VFMADD231PS.BCST (DI)(DX*1), Z12, Z1
+	VFMADD231PS.BCST (DI)(DX*2), Z12, Z2
+	VFMADD231PS.BCST (DI)(BX*1), Z12, Z3
+	VFMADD231PS.BCST (DI)(DX*4), Z12, Z4
+	VFMADD231PS.BCST (DI)(SI*1), Z12, Z5
+	VFMADD231PS.BCST (DI)(BX*2), Z12, Z6
+	VFMADD231PS.BCST (R8), Z12, Z7
+	VFMADD231PS.BCST (R8)(DX*1), Z12, Z8
+	VFMADD231PS.BCST (R8)(DX*2), Z12, Z9
+	VFMADD231PS.BCST (R8)(BX*1), Z12, Z10
+	VFMADD231PS.BCST (R8)(DX*4), Z12, Z11
+	ADDQ             R10, DI
+	ADDQ             R10, R8
+	ADDQ             R11, R9
+	SUBQ             $0x00000001, R13
+	CMPQ             R13, $0x00000001
+	JGE              step
+
+stepDone:
+	ADDQ   tileJob_aSkip+0(AX), DI
+	ADDQ   tileJob_aSkip+0(AX), R8
+	DECQ   R12
+	JNZ    segment
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	VADDPS (DX), Z1, Z1
+	VADDPS (DX), Z2, Z2
+	VADDPS (DX), Z3, Z3
+	VADDPS (DX), Z4, Z4
+	VADDPS (DX), Z5, Z5
+	VADDPS (DX), Z6, Z6
+	VADDPS (DX), Z7, Z7
+	VADDPS (DX), Z8, Z8
+	VADDPS (DX), Z9, Z9
+	VADDPS (DX), Z10, Z10
+	VADDPS (DX), Z11, Z11
 
 biasDone:
 	CMPB   tileJob_relu+0(AX), $0x00
@@ -10342,34 +12740,34 @@ biasDone:
 	VMAXPS Z11, Z12, Z11
 
 reluDone:
-	MOVQ    tileJob_cTile+0(AX), R9
-	IMULQ   R8, R9
-	ADDQ    tileJob_c+0(AX), R9
-	VMOVUPS Z0, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z1, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z2, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z3, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z4, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z5, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z6, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z7, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z8, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z9, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z10, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z11, (R9)
-	INCQ    R8
-	CMPQ    R8, tileJob_tiles+0(AX)
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Z0, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z1, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z2, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z3, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z4, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z5, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z6, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z7, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z8, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z9, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z10, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z11, (DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
 	JL      tile
 	VZEROUPPER
 	RET
@@ -10378,12 +12776,7 @@ reluDone:
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
 TEXT ·tile13x1Float32AVX512(SB), NOSPLIT, $0-8
 	MOVQ job+0(FP), AX
-	MOVQ tileJob_aRow+0(AX), CX
-	LEAQ (CX)(CX*2), DX
-	LEAQ (CX)(CX*4), BX
-	MOVQ tileJob_aStep+0(AX), SI
-	MOVQ tileJob_bStep+0(AX), DI
-	MOVQ $0x00000000, R8
+	MOVQ $0x00000000, CX
 
 tile:
 	VXORPS  Z0, Z0, Z0
@@ -10401,121 +12794,131 @@ tile:
 	VXORPS  Z12, Z12, Z12
 	CMPB    tileJob_accumulate+0(AX), $0x00
 	JE      accumulateDone
-	MOVQ    tileJob_cTile+0(AX), R9
-	IMULQ   R8, R9
-	ADDQ    tileJob_c+0(AX), R9
-	VMOVUPS (R9), Z0
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z1
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z2
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z3
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z4
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z5
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z6
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z7
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z8
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z9
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z10
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z11
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z12
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS (DX), Z0
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z1
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z2
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z3
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z4
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z5
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z6
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z7
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z8
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z9
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z10
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z11
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z12
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), R9
-	IMULQ      R8, R9
-	ADDQ       tileJob_c+0(AX), R9
-	ADDQ       tileJob_cTile+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	MOVQ       tileJob_aTile+0(AX), R9
-	IMULQ      R8, R9
-	ADDQ       tileJob_a+0(AX), R9
-	LEAQ       (R9)(DX*2), R10
-	ADDQ       CX, R10
-	MOVQ       tileJob_bTile+0(AX), R11
-	IMULQ      R8, R11
-	ADDQ       tileJob_b+0(AX), R11
+	MOVQ       tileJob_cTile+0(AX), DX
+	IMULQ      CX, DX
+	ADDQ       tileJob_c+0(AX), DX
+	ADDQ       tileJob_cTile+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), SI
+	MOVQ       tileJob_aTile+0(AX), DI
+	IMULQ      CX, DI
+	ADDQ       tileJob_a+0(AX), DI
+	LEAQ       (DI)(BX*2), R8
+	ADDQ       DX, R8
+	MOVQ       tileJob_bTile+0(AX), R9
+	IMULQ      CX, R9
+	ADDQ       tileJob_b+0(AX), R9
+	MOVQ       tileJob_aStep+0(AX), R10
+	MOVQ       tileJob_bStep+0(AX), R11
 	MOVQ       tileJob_segments+0(AX), R12
 
 segment:
 	MOVQ tileJob_depth+0(AX), R13
+	CMPQ R13, $0x00000001
+	JL   stepDone
 
 step:
-	PREFETCHT0       (R11)(DI*8)
-	VMOVUPS          (R11), Z13
-	VFMADD231PS.BCST (R9), Z13, Z0
-	VFMADD231PS.BCST (R9)(CX*1), Z13, Z1
-	VFMADD231PS.BCST (R9)(CX*2), Z13, Z2
-	VFMADD231PS.BCST (R9)(DX*1), Z13, Z3
-	VFMADD231PS.BCST (R9)(CX*4), Z13, Z4
-	VFMADD231PS.BCST (R9)(BX*1), Z13, Z5
-	VFMADD231PS.BCST (R9)(DX*2), Z13, Z6
-	VFMADD231PS.BCST (R10), Z13, Z7
-	VFMADD231PS.BCST (R10)(CX*1), Z13, Z8
-	VFMADD231PS.BCST (R10)(CX*2), Z13, Z9
-	VFMADD231PS.BCST (R10)(DX*1), Z13, Z10
-	VFMADD231PS.BCST (R10)(CX*4), Z13, Z11
-	VFMADD231PS.BCST (R10)(BX*1), Z13, Z12
-	ADDQ             SI, R9
-	ADDQ             SI, R10
-	ADDQ             DI, R11
-	DECQ             R13
-	JNZ              step
-	ADDQ             tileJob_aSkip+0(AX), R9
-	ADDQ             tileJob_aSkip+0(AX), R10
-	DECQ             R12
-	JNZ              segment
-	CMPQ             tileJob_bias+0(AX), $0x00
-	JE               biasDone
-	MOVQ             tileJob_biasTile+0(AX), R9
-	IMULQ            R8, R9
-	ADDQ             tileJob_bias+0(AX), R9
-	VADDPS           (R9), Z0, Z0
-	VADDPS           (R9), Z1, Z1
-	VADDPS           (R9), Z2, Z2
-	VADDPS           (R9), Z3, Z3
-	VADDPS           (R9), Z4, Z4
-	VADDPS           (R9), Z5, Z5
-	VADDPS           (R9), Z6, Z6
-	VADDPS           (R9), Z7, Z7
-	VADDPS           (R9), Z8, Z8
-	VADDPS           (R9), Z9, Z9
-	VADDPS           (R9), Z10, Z10
-	VADDPS           (R9), Z11, Z11
-	VADDPS           (R9), Z12, Z12
+	PREFETCHT0       (R9)(R11*8)
+	VMOVUPS          (R9), Z13
+	VFMADD231PS.BCST (DI), Z13, Z0
+	VFMADD231PS.BCST (DI)(DX*1), Z13, Z1
+	VFMADD231PS.BCST (DI)(DX*2), Z13, Z2
+	VFMADD231PS.BCST (DI)(BX*1), Z13, Z3
+	VFMADD231PS.BCST (DI)(DX*4), Z13, Z4
+	VFMADD231PS.BCST (DI)(SI*1), Z13, Z5
+	VFMADD231PS.BCST (DI)(BX*2), Z13, Z6
+	VFMADD231PS.BCST (R8), Z13, Z7
+	VFMADD231PS.BCST (R8)(DX*1), Z13, Z8
+	VFMADD231PS.BCST (R8)(DX*2), Z13, Z9
+	VFMADD231PS.BCST (R8)(BX*1), Z13, Z10
+	VFMADD231PS.BCST (R8)(DX*4), Z13, Z11
+	VFMADD231PS.BCST (R8)(SI*1), Z13, Z12
+	ADDQ             R10, DI
+	ADDQ             R10, R8
+	ADDQ             R11, R9
+	SUBQ             $0x00000001, R13
+	CMPQ             R13, $0x00000001
+	JGE              step
+
+stepDone:
+	ADDQ   tileJob_aSkip+0(AX), DI
+	ADDQ   tileJob_aSkip+0(AX), R8
+	DECQ   R12
+	JNZ    segment
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	VADDPS (DX), Z1, Z1
+	VADDPS (DX), Z2, Z2
+	VADDPS (DX), Z3, Z3
+	VADDPS (DX), Z4, Z4
+	VADDPS (DX), Z5, Z5
+	VADDPS (DX), Z6, Z6
+	VADDPS (DX), Z7, Z7
+	VADDPS (DX), Z8, Z8
+	VADDPS (DX), Z9, Z9
+	VADDPS (DX), Z10, Z10
+	VADDPS (DX), Z11, Z11
+	VADDPS (DX), Z12, Z12
 
 biasDone:
 	CMPB   tileJob_relu+0(AX), $0x00
@@ -10536,36 +12939,36 @@ biasDone:
 	VMAXPS Z12, Z13, Z12
 
 reluDone:
-	MOVQ    tileJob_cTile+0(AX), R9
-	IMULQ   R8, R9
-	ADDQ    tileJob_c+0(AX), R9
-	VMOVUPS Z0, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z1, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z2, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z3, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z4, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z5, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z6, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z7, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z8, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z9, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z10, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z11, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z12, (R9)
-	INCQ    R8
-	CMPQ    R8, tileJob_tiles+0(AX)
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Z0, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z1, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z2, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z3, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z4, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z5, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z6, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z7, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z8, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z9, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z10, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z11, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z12, (DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
 	JL      tile
 	VZEROUPPER
 	RET
@@ -10574,12 +12977,7 @@ reluDone:
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
 TEXT ·tile14x1Float32AVX512(SB), NOSPLIT, $0-8
 	MOVQ job+0(FP), AX
-	MOVQ tileJob_aRow+0(AX), CX
-	LEAQ (CX)(CX*2), DX
-	LEAQ (CX)(CX*4), BX
-	MOVQ tileJob_aStep+0(AX), SI
-	MOVQ tileJob_bStep+0(AX), DI
-	MOVQ $0x00000000, R8
+	MOVQ $0x00000000, CX
 
 tile:
 	VXORPS  Z0, Z0, Z0
@@ -10598,127 +12996,137 @@ tile:
 	VXORPS  Z13, Z13, Z13
 	CMPB    tileJob_accumulate+0(AX), $0x00
 	JE      accumulateDone
-	MOVQ    tileJob_cTile+0(AX), R9
-	IMULQ   R8, R9
-	ADDQ    tileJob_c+0(AX), R9
-	VMOVUPS (R9), Z0
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z1
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z2
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z3
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z4
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z5
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z6
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z7
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z8
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z9
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z10
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z11
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z12
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z13
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS (DX), Z0
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z1
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z2
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z3
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z4
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z5
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z6
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z7
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z8
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z9
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z10
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z11
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z12
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z13
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), R9
-	IMULQ      R8, R9
-	ADDQ       tileJob_c+0(AX), R9
-	ADDQ       tileJob_cTile+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	MOVQ       tileJob_aTile+0(AX), R9
-	IMULQ      R8, R9
-	ADDQ       tileJob_a+0(AX), R9
-	LEAQ       (R9)(DX*2), R10
-	ADDQ       CX, R10
-	MOVQ       tileJob_bTile+0(AX), R11
-	IMULQ      R8, R11
-	ADDQ       tileJob_b+0(AX), R11
+	MOVQ       tileJob_cTile+0(AX), DX
+	IMULQ      CX, DX
+	ADDQ       tileJob_c+0(AX), DX
+	ADDQ       tileJob_cTile+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), SI
+	MOVQ       tileJob_aTile+0(AX), DI
+	IMULQ      CX, DI
+	ADDQ       tileJob_a+0(AX), DI
+	LEAQ       (DI)(BX*2), R8
+	ADDQ       DX, R8
+	MOVQ       tileJob_bTile+0(AX), R9
+	IMULQ      CX, R9
+	ADDQ       tileJob_b+0(AX), R9
+	MOVQ       tileJob_aStep+0(AX), R10
+	MOVQ       tileJob_bStep+0(AX), R11
 	MOVQ       tileJob_segments+0(AX), R12
 
 segment:
 	MOVQ tileJob_depth+0(AX), R13
+	CMPQ R13, $0x00000001
+	JL   stepDone
 
 step:
-	PREFETCHT0       (R11)(DI*8)
-	VMOVUPS          (R11), Z14
-	VFMADD231PS.BCST (R9), Z14, Z0
-	VFMADD231PS.BCST (R9)(CX*1), Z14, Z1
-	VFMADD231PS.BCST (R9)(CX*2), Z14, Z2
-	VFMADD231PS.BCST (R9)(DX*1), Z14, Z3
-	VFMADD231PS.BCST (R9)(CX*4), Z14, Z4
-	VFMADD231PS.BCST (R9)(BX*1), Z14, Z5
-	VFMADD231PS.BCST (R9)(DX*2), Z14, Z6
-	VFMADD231PS.BCST (R10), Z14, Z7
-	VFMADD231PS.BCST (R10)(CX*1), Z14, Z8
-	VFMADD231PS.BCST (R10)(CX*2), Z14, Z9
-	VFMADD231PS.BCST (R10)(DX*1), Z14, Z10
-	VFMADD231PS.BCST (R10)(CX*4), Z14, Z11
-	VFMADD231PS.BCST (R10)(BX*1), Z14, Z12
-	VFMADD231PS.BCST (R10)(DX*2), Z14, Z13
-	ADDQ             SI, R9
-	ADDQ             SI, R10
-	ADDQ             DI, R11
-	DECQ             R13
-	JNZ              step
-	ADDQ             tileJob_aSkip+0(AX), R9
-	ADDQ             tileJob_aSkip+0(AX), R10
-	DECQ             R12
-	JNZ              segment
-	CMPQ             tileJob_bias+0(AX), $0x00
-	JE               biasDone
-	MOVQ             tileJob_biasTile+0(AX), R9
-	IMULQ            R8, R9
-	ADDQ             tileJob_bias+0(AX), R9
-	VADDPS           (R9), Z0, Z0
-	VADDPS           (R9), Z1, Z1
-	VADDPS           (R9), Z2, Z2
-	VADDPS           (R9), Z3, Z3
-	VADDPS           (R9), Z4, Z4
-	VADDPS           (R9), Z5, Z5
-	VADDPS           (R9), Z6, Z6
-	VADDPS           (R9), Z7, Z7
-	VADDPS           (R9), Z8, Z8
-	VADDPS           (R9), Z9, Z9
-	VADDPS           (R9), Z10, Z10
-	VADDPS           (R9), Z11, Z11
-	VADDPS           (R9), Z12, Z12
-	VADDPS           (R9), Z13, Z13
+	PREFETCHT0       (R9)(R11*8)
+	VMOVUPS          (R9), Z14
+	VFMADD231PS.BCST (DI), Z14, Z0
+	VFMADD231PS.BCST (DI)(DX*1), Z14, Z1
+	VFMADD231PS.BCST (DI)(DX*2), Z14, Z2
+	VFMADD231PS.BCST (DI)(BX*1), Z14, Z3
+	VFMADD231PS.BCST (DI)(DX*4), Z14, Z4
+	VFMADD231PS.BCST (DI)(SI*1), Z14, Z5
+	VFMADD231PS.BCST (DI)(BX*2), Z14, Z6
+	VFMADD231PS.BCST (R8), Z14, Z7
+	VFMADD231PS.BCST (R8)(DX*1), Z14, Z8
+	VFMADD231PS.BCST (R8)(DX*2), Z14, Z9
+	VFMADD231PS.BCST (R8)(BX*1), Z14, Z10
+	VFMADD231PS.BCST (R8)(DX*4), Z14, Z11
+	VFMADD231PS.BCST (R8)(SI*1), Z14, Z12
+	VFMADD231PS.BCST (R8)(BX*2), Z14, Z13
+	ADDQ             R10, DI
+	ADDQ             R10, R8
+	ADDQ             R11, R9
+	SUBQ             $0x00000001, R13
+	CMPQ             R13, $0x00000001
+	JGE              step
+
+stepDone:
+	ADDQ   tileJob_aSkip+0(AX), DI
+	ADDQ   tileJob_aSkip+0(AX), R8
+	DECQ   R12
+	JNZ    segment
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	VADDPS (DX), Z1, Z1
+	VADDPS (DX), Z2, Z2
+	VADDPS (DX), Z3, Z3
+	VADDPS (DX), Z4, Z4
+	VADDPS (DX), Z5, Z5
+	VADDPS (DX), Z6, Z6
+	VADDPS (DX), Z7, Z7
+	VADDPS (DX), Z8, Z8
+	VADDPS (DX), Z9, Z9
+	VADDPS (DX), Z10, Z10
+	VADDPS (DX), Z11, Z11
+	VADDPS (DX), Z12, Z12
+	VADDPS (DX), Z13, Z13
 
 biasDone:
 	CMPB   tileJob_relu+0(AX), $0x00
@@ -10740,38 +13148,38 @@ biasDone:
 	VMAXPS Z13, Z14, Z13
 
 reluDone:
-	MOVQ    tileJob_cTile+0(AX), R9
-	IMULQ   R8, R9
-	ADDQ    tileJob_c+0(AX), R9
-	VMOVUPS Z0, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z1, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z2, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z3, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z4, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z5, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z6, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z7, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z8, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z9, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z10, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z11, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z12, (R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z13, (R9)
-	INCQ    R8
-	CMPQ    R8, tileJob_tiles+0(AX)
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Z0, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z1, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z2, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z3, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z4, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z5, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z6, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z7, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z8, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z9, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z10, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z11, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z12, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z13, (DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
 	JL      tile
 	VZEROUPPER
 	RET
@@ -10780,64 +13188,69 @@ reluDone:
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
 TEXT ·tile1x2Float32AVX512(SB), NOSPLIT, $0-8
 	MOVQ job+0(FP), AX
-	MOVQ tileJob_aRow+0(AX), CX
-	LEAQ (CX)(CX*2), DX
-	LEAQ (CX)(CX*4), CX
-	MOVQ tileJob_aStep+0(AX), CX
-	MOVQ tileJob_bStep+0(AX), DX
-	MOVQ $0x00000000, BX
+	MOVQ $0x00000000, CX
 
 tile:
 	VXORPS  Z0, Z0, Z0
 	VXORPS  Z1, Z1, Z1
 	CMPB    tileJob_accumulate+0(AX), $0x00
 	JE      accumulateDone
-	MOVQ    tileJob_cTile+0(AX), SI
-	IMULQ   BX, SI
-	ADDQ    tileJob_c+0(AX), SI
-	VMOVUPS (SI), Z0
-	VMOVUPS 64(SI), Z1
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS (DX), Z0
+	VMOVUPS 64(DX), Z1
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), SI
-	IMULQ      BX, SI
-	ADDQ       tileJob_c+0(AX), SI
-	ADDQ       tileJob_cTile+0(AX), SI
-	PREFETCHT0 (SI)
-	PREFETCHT0 64(SI)
-	MOVQ       tileJob_aTile+0(AX), SI
-	IMULQ      BX, SI
-	ADDQ       tileJob_a+0(AX), SI
-	MOVQ       tileJob_bTile+0(AX), DI
-	IMULQ      BX, DI
-	ADDQ       tileJob_b+0(AX), DI
+	MOVQ       tileJob_cTile+0(AX), DX
+	IMULQ      CX, DX
+	ADDQ       tileJob_c+0(AX), DX
+	ADDQ       tileJob_cTile+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), DX
+	MOVQ       tileJob_aTile+0(AX), DX
+	IMULQ      CX, DX
+	ADDQ       tileJob_a+0(AX), DX
+	MOVQ       tileJob_bTile+0(AX), BX
+	IMULQ      CX, BX
+	ADDQ       tileJob_b+0(AX), BX
+	MOVQ       tileJob_aStep+0(AX), SI
+	MOVQ       tileJob_bStep+0(AX), DI
 	MOVQ       tileJob_segments+0(AX), R8
 
 segment:
 	MOVQ tileJob_depth+0(AX), R9
+	CMPQ R9, $0x00000001
+	JL   stepDone
 
 step:
-	PREFETCHT0   (DI)(DX*8)
-	PREFETCHT0   64(DI)(DX*8)
-	VMOVUPS      (DI), Z2
-	VMOVUPS      64(DI), Z3
-	VBROADCASTSS (SI), Z4
+	PREFETCHT0   (BX)(DI*8)
+	PREFETCHT0   64(BX)(DI*8)
+	VMOVUPS      (BX), Z2
+	VMOVUPS      64(BX), Z3
+	VBROADCASTSS (DX), Z4
 	VFMADD231PS  Z2, Z4, Z0
 	VFMADD231PS  Z3, Z4, Z1
-	ADDQ         CX, SI
-	ADDQ         DX, DI
-	DECQ         R9
-	JNZ          step
-	ADDQ         tileJob_aSkip+0(AX), SI
-	DECQ         R8
-	JNZ          segment
-	CMPQ         tileJob_bias+0(AX), $0x00
-	JE           biasDone
-	MOVQ         tileJob_biasTile+0(AX), SI
-	IMULQ        BX, SI
-	ADDQ         tileJob_bias+0(AX), SI
-	VADDPS       (SI), Z0, Z0
-	VADDPS       64(SI), Z1, Z1
+	ADDQ         SI, DX
+	ADDQ         DI, BX
+	SUBQ         $0x00000001, R9
+	CMPQ         R9, $0x00000001
+	JGE          step
+
+stepDone:
+	ADDQ   tileJob_aSkip+0(AX), DX
+	DECQ   R8
+	JNZ    segment
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	VADDPS 64(DX), Z1, Z1
 
 biasDone:
 	CMPB   tileJob_relu+0(AX), $0x00
@@ -10847,13 +13260,13 @@ biasDone:
 	VMAXPS Z1, Z2, Z1
 
 reluDone:
-	MOVQ    tileJob_cTile+0(AX), SI
-	IMULQ   BX, SI
-	ADDQ    tileJob_c+0(AX), SI
-	VMOVUPS Z0, (SI)
-	VMOVUPS Z1, 64(SI)
-	INCQ    BX
-	CMPQ    BX, tileJob_tiles+0(AX)
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Z0, (DX)
+	VMOVUPS Z1, 64(DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
 	JL      tile
 	VZEROUPPER
 	RET
@@ -10862,12 +13275,7 @@ reluDone:
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
 TEXT ·tile2x2Float32AVX512(SB), NOSPLIT, $0-8
 	MOVQ job+0(FP), AX
-	MOVQ tileJob_aRow+0(AX), CX
-	LEAQ (CX)(CX*2), DX
-	LEAQ (CX)(CX*4), DX
-	MOVQ tileJob_aStep+0(AX), DX
-	MOVQ tileJob_bStep+0(AX), BX
-	MOVQ $0x00000000, SI
+	MOVQ $0x00000000, CX
 
 tile:
 	VXORPS  Z0, Z0, Z0
@@ -10876,63 +13284,73 @@ tile:
 	VXORPS  Z3, Z3, Z3
 	CMPB    tileJob_accumulate+0(AX), $0x00
 	JE      accumulateDone
-	MOVQ    tileJob_cTile+0(AX), DI
-	IMULQ   SI, DI
-	ADDQ    tileJob_c+0(AX), DI
-	VMOVUPS (DI), Z0
-	VMOVUPS 64(DI), Z1
-	ADDQ    tileJob_cRow+0(AX), DI
-	VMOVUPS (DI), Z2
-	VMOVUPS 64(DI), Z3
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS (DX), Z0
+	VMOVUPS 64(DX), Z1
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z2
+	VMOVUPS 64(DX), Z3
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), DI
-	IMULQ      SI, DI
-	ADDQ       tileJob_c+0(AX), DI
-	ADDQ       tileJob_cTile+0(AX), DI
-	PREFETCHT0 (DI)
-	PREFETCHT0 64(DI)
-	ADDQ       tileJob_cRow+0(AX), DI
-	PREFETCHT0 (DI)
-	PREFETCHT0 64(DI)
-	MOVQ       tileJob_aTile+0(AX), DI
-	IMULQ      SI, DI
-	ADDQ       tileJob_a+0(AX), DI
-	MOVQ       tileJob_bTile+0(AX), R8
-	IMULQ      SI, R8
-	ADDQ       tileJob_b+0(AX), R8
+	MOVQ       tileJob_cTile+0(AX), DX
+	IMULQ      CX, DX
+	ADDQ       tileJob_c+0(AX), DX
+	ADDQ       tileJob_cTile+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), BX
+	MOVQ       tileJob_aTile+0(AX), BX
+	IMULQ      CX, BX
+	ADDQ       tileJob_a+0(AX), BX
+	MOVQ       tileJob_bTile+0(AX), SI
+	IMULQ      CX, SI
+	ADDQ       tileJob_b+0(AX), SI
+	MOVQ       tileJob_aStep+0(AX), DI
+	MOVQ       tileJob_bStep+0(AX), R8
 	MOVQ       tileJob_segments+0(AX), R9
 
 segment:
 	MOVQ tileJob_depth+0(AX), R10
+	CMPQ R10, $0x00000001
+	JL   stepDone
 
 step:
-	PREFETCHT0   (R8)(BX*8)
-	PREFETCHT0   64(R8)(BX*8)
-	VMOVUPS      (R8), Z4
-	VMOVUPS      64(R8), Z5
-	VBROADCASTSS (DI), Z6
+	PREFETCHT0   (SI)(R8*8)
+	PREFETCHT0   64(SI)(R8*8)
+	VMOVUPS      (SI), Z4
+	VMOVUPS      64(SI), Z5
+	VBROADCASTSS (BX), Z6
 	VFMADD231PS  Z4, Z6, Z0
 	VFMADD231PS  Z5, Z6, Z1
-	VBROADCASTSS (DI)(CX*1), Z6
+	VBROADCASTSS (BX)(DX*1), Z6
 	VFMADD231PS  Z4, Z6, Z2
 	VFMADD231PS  Z5, Z6, Z3
-	ADDQ         DX, DI
-	ADDQ         BX, R8
-	DECQ         R10
-	JNZ          step
-	ADDQ         tileJob_aSkip+0(AX), DI
-	DECQ         R9
-	JNZ          segment
-	CMPQ         tileJob_bias+0(AX), $0x00
-	JE           biasDone
-	MOVQ         tileJob_biasTile+0(AX), DI
-	IMULQ        SI, DI
-	ADDQ         tileJob_bias+0(AX), DI
-	VADDPS       (DI), Z0, Z0
-	VADDPS       64(DI), Z1, Z1
-	VADDPS       (DI), Z2, Z2
-	VADDPS       64(DI), Z3, Z3
+	ADDQ         DI, BX
+	ADDQ         R8, SI
+	SUBQ         $0x00000001, R10
+	CMPQ         R10, $0x00000001
+	JGE          step
+
+stepDone:
+	ADDQ   tileJob_aSkip+0(AX), BX
+	DECQ   R9
+	JNZ    segment
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	VADDPS 64(DX), Z1, Z1
+	VADDPS (DX), Z2, Z2
+	VADDPS 64(DX), Z3, Z3
 
 biasDone:
 	CMPB   tileJob_relu+0(AX), $0x00
@@ -10944,16 +13362,16 @@ biasDone:
 	VMAXPS Z3, Z4, Z3
 
 reluDone:
-	MOVQ    tileJob_cTile+0(AX), DI
-	IMULQ   SI, DI
-	ADDQ    tileJob_c+0(AX), DI
-	VMOVUPS Z0, (DI)
-	VMOVUPS Z1, 64(DI)
-	ADDQ    tileJob_cRow+0(AX), DI
-	VMOVUPS Z2, (DI)
-	VMOVUPS Z3, 64(DI)
-	INCQ    SI
-	CMPQ    SI, tileJob_tiles+0(AX)
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Z0, (DX)
+	VMOVUPS Z1, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z2, (DX)
+	VMOVUPS Z3, 64(DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
 	JL      tile
 	VZEROUPPER
 	RET
@@ -10962,12 +13380,7 @@ reluDone:
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
 TEXT ·tile3x2Float32AVX512(SB), NOSPLIT, $0-8
 	MOVQ job+0(FP), AX
-	MOVQ tileJob_aRow+0(AX), CX
-	LEAQ (CX)(CX*2), DX
-	LEAQ (CX)(CX*4), DX
-	MOVQ tileJob_aStep+0(AX), DX
-	MOVQ tileJob_bStep+0(AX), BX
-	MOVQ $0x00000000, SI
+	MOVQ $0x00000000, CX
 
 tile:
 	VXORPS  Z0, Z0, Z0
@@ -10978,74 +13391,84 @@ tile:
 	VXORPS  Z5, Z5, Z5
 	CMPB    tileJob_accumulate+0(AX), $0x00
 	JE      accumulateDone
-	MOVQ    tileJob_cTile+0(AX), DI
-	IMULQ   SI, DI
-	ADDQ    tileJob_c+0(AX), DI
-	VMOVUPS (DI), Z0
-	VMOVUPS 64(DI), Z1
-	ADDQ    tileJob_cRow+0(AX), DI
-	VMOVUPS (DI), Z2
-	VMOVUPS 64(DI), Z3
-	ADDQ    tileJob_cRow+0(AX), DI
-	VMOVUPS (DI), Z4
-	VMOVUPS 64(DI), Z5
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS (DX), Z0
+	VMOVUPS 64(DX), Z1
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z2
+	VMOVUPS 64(DX), Z3
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z4
+	VMOVUPS 64(DX), Z5
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), DI
-	IMULQ      SI, DI
-	ADDQ       tileJob_c+0(AX), DI
-	ADDQ       tileJob_cTile+0(AX), DI
-	PREFETCHT0 (DI)
-	PREFETCHT0 64(DI)
-	ADDQ       tileJob_cRow+0(AX), DI
-	PREFETCHT0 (DI)
-	PREFETCHT0 64(DI)
-	ADDQ       tileJob_cRow+0(AX), DI
-	PREFETCHT0 (DI)
-	PREFETCHT0 64(DI)
-	MOVQ       tileJob_aTile+0(AX), DI
-	IMULQ      SI, DI
-	ADDQ       tileJob_a+0(AX), DI
-	MOVQ       tileJob_bTile+0(AX), R8
-	IMULQ      SI, R8
-	ADDQ       tileJob_b+0(AX), R8
+	MOVQ       tileJob_cTile+0(AX), DX
+	IMULQ      CX, DX
+	ADDQ       tileJob_c+0(AX), DX
+	ADDQ       tileJob_cTile+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), BX
+	MOVQ       tileJob_aTile+0(AX), BX
+	IMULQ      CX, BX
+	ADDQ       tileJob_a+0(AX), BX
+	MOVQ       tileJob_bTile+0(AX), SI
+	IMULQ      CX, SI
+	ADDQ       tileJob_b+0(AX), SI
+	MOVQ       tileJob_aStep+0(AX), DI
+	MOVQ       tileJob_bStep+0(AX), R8
 	MOVQ       tileJob_segments+0(AX), R9
 
 segment:
 	MOVQ tileJob_depth+0(AX), R10
+	CMPQ R10, $0x00000001
+	JL   stepDone
 
 step:
-	PREFETCHT0   (R8)(BX*8)
-	PREFETCHT0   64(R8)(BX*8)
-	VMOVUPS      (R8), Z6
-	VMOVUPS      64(R8), Z7
-	VBROADCASTSS (DI), Z8
+	PREFETCHT0   (SI)(R8*8)
+	PREFETCHT0   64(SI)(R8*8)
+	VMOVUPS      (SI), Z6
+	VMOVUPS      64(SI), Z7
+	VBROADCASTSS (BX), Z8
 	VFMADD231PS  Z6, Z8, Z0
 	VFMADD231PS  Z7, Z8, Z1
-	VBROADCASTSS (DI)(CX*1), Z8
+	VBROADCASTSS (BX)(DX*1), Z8
 	VFMADD231PS  Z6, Z8, Z2
 	VFMADD231PS  Z7, Z8, Z3
-	VBROADCASTSS (DI)(CX*2), Z8
+	VBROADCASTSS (BX)(DX*2), Z8
 	VFMADD231PS  Z6, Z8, Z4
 	VFMADD231PS  Z7, Z8, Z5
-	ADDQ         DX, DI
-	ADDQ         BX, R8
-	DECQ         R10
-	JNZ          step
-	ADDQ         tileJob_aSkip+0(AX), DI
-	DECQ         R9
-	JNZ          segment
-	CMPQ         tileJob_bias+0(AX), $0x00
-	JE           biasDone
-	MOVQ         tileJob_biasTile+0(AX), DI
-	IMULQ        SI, DI
-	ADDQ         tileJob_bias+0(AX), DI
-	VADDPS       (DI), Z0, Z0
-	VADDPS       64(DI), Z1, Z1
-	VADDPS       (DI), Z2, Z2
-	VADDPS       64(DI), Z3, Z3
-	VADDPS       (DI), Z4, Z4
-	VADDPS       64(DI), Z5, Z5
+	ADDQ         DI, BX
+	ADDQ         R8, SI
+	SUBQ         $0x00000001, R10
+	CMPQ         R10, $0x00000001
+	JGE          step
+
+stepDone:
+	ADDQ   tileJob_aSkip+0(AX), BX
+	DECQ   R9
+	JNZ    segment
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	VADDPS 64(DX), Z1, Z1
+	VADDPS (DX), Z2, Z2
+	VADDPS 64(DX), Z3, Z3
+	VADDPS (DX), Z4, Z4
+	VADDPS 64(DX), Z5, Z5
 
 biasDone:
 	CMPB   tileJob_relu+0(AX), $0x00
@@ -11059,19 +13482,19 @@ biasDone:
 	VMAXPS Z5, Z6, Z5
 
 reluDone:
-	MOVQ    tileJob_cTile+0(AX), DI
-	IMULQ   SI, DI
-	ADDQ    tileJob_c+0(AX), DI
-	VMOVUPS Z0, (DI)
-	VMOVUPS Z1, 64(DI)
-	ADDQ    tileJob_cRow+0(AX), DI
-	VMOVUPS Z2, (DI)
-	VMOVUPS Z3, 64(DI)
-	ADDQ    tileJob_cRow+0(AX), DI
-	VMOVUPS Z4, (DI)
-	VMOVUPS Z5, 64(DI)
-	INCQ    SI
-	CMPQ    SI, tileJob_tiles+0(AX)
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Z0, (DX)
+	VMOVUPS Z1, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z2, (DX)
+	VMOVUPS Z3, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z4, (DX)
+	VMOVUPS Z5, 64(DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
 	JL      tile
 	VZEROUPPER
 	RET
@@ -11080,12 +13503,7 @@ reluDone:
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
 TEXT ·tile4x2Float32AVX512(SB), NOSPLIT, $0-8
 	MOVQ job+0(FP), AX
-	MOVQ tileJob_aRow+0(AX), CX
-	LEAQ (CX)(CX*2), DX
-	LEAQ (CX)(CX*4), BX
-	MOVQ tileJob_aStep+0(AX), BX
-	MOVQ tileJob_bStep+0(AX), SI
-	MOVQ $0x00000000, DI
+	MOVQ $0x00000000, CX
 
 tile:
 	VXORPS  Z0, Z0, Z0
@@ -11098,85 +13516,95 @@ tile:
 	VXORPS  Z7, Z7, Z7
 	CMPB    tileJob_accumulate+0(AX), $0x00
 	JE      accumulateDone
-	MOVQ    tileJob_cTile+0(AX), R8
-	IMULQ   DI, R8
-	ADDQ    tileJob_c+0(AX), R8
-	VMOVUPS (R8), Z0
-	VMOVUPS 64(R8), Z1
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS (R8), Z2
-	VMOVUPS 64(R8), Z3
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS (R8), Z4
-	VMOVUPS 64(R8), Z5
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS (R8), Z6
-	VMOVUPS 64(R8), Z7
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS (DX), Z0
+	VMOVUPS 64(DX), Z1
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z2
+	VMOVUPS 64(DX), Z3
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z4
+	VMOVUPS 64(DX), Z5
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z6
+	VMOVUPS 64(DX), Z7
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), R8
-	IMULQ      DI, R8
-	ADDQ       tileJob_c+0(AX), R8
-	ADDQ       tileJob_cTile+0(AX), R8
-	PREFETCHT0 (R8)
-	PREFETCHT0 64(R8)
-	ADDQ       tileJob_cRow+0(AX), R8
-	PREFETCHT0 (R8)
-	PREFETCHT0 64(R8)
-	ADDQ       tileJob_cRow+0(AX), R8
-	PREFETCHT0 (R8)
-	PREFETCHT0 64(R8)
-	ADDQ       tileJob_cRow+0(AX), R8
-	PREFETCHT0 (R8)
-	PREFETCHT0 64(R8)
-	MOVQ       tileJob_aTile+0(AX), R8
-	IMULQ      DI, R8
-	ADDQ       tileJob_a+0(AX), R8
-	MOVQ       tileJob_bTile+0(AX), R9
-	IMULQ      DI, R9
-	ADDQ       tileJob_b+0(AX), R9
+	MOVQ       tileJob_cTile+0(AX), DX
+	IMULQ      CX, DX
+	ADDQ       tileJob_c+0(AX), DX
+	ADDQ       tileJob_cTile+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), SI
+	MOVQ       tileJob_aTile+0(AX), SI
+	IMULQ      CX, SI
+	ADDQ       tileJob_a+0(AX), SI
+	MOVQ       tileJob_bTile+0(AX), DI
+	IMULQ      CX, DI
+	ADDQ       tileJob_b+0(AX), DI
+	MOVQ       tileJob_aStep+0(AX), R8
+	MOVQ       tileJob_bStep+0(AX), R9
 	MOVQ       tileJob_segments+0(AX), R10
 
 segment:
 	MOVQ tileJob_depth+0(AX), R11
+	CMPQ R11, $0x00000001
+	JL   stepDone
 
 step:
-	PREFETCHT0   (R9)(SI*8)
-	PREFETCHT0   64(R9)(SI*8)
-	VMOVUPS      (R9), Z8
-	VMOVUPS      64(R9), Z9
-	VBROADCASTSS (R8), Z10
+	PREFETCHT0   (DI)(R9*8)
+	PREFETCHT0   64(DI)(R9*8)
+	VMOVUPS      (DI), Z8
+	VMOVUPS      64(DI), Z9
+	VBROADCASTSS (SI), Z10
 	VFMADD231PS  Z8, Z10, Z0
 	VFMADD231PS  Z9, Z10, Z1
-	VBROADCASTSS (R8)(CX*1), Z10
+	VBROADCASTSS (SI)(DX*1), Z10
 	VFMADD231PS  Z8, Z10, Z2
 	VFMADD231PS  Z9, Z10, Z3
-	VBROADCASTSS (R8)(CX*2), Z10
+	VBROADCASTSS (SI)(DX*2), Z10
 	VFMADD231PS  Z8, Z10, Z4
 	VFMADD231PS  Z9, Z10, Z5
-	VBROADCASTSS (R8)(DX*1), Z10
+	VBROADCASTSS (SI)(BX*1), Z10
 	VFMADD231PS  Z8, Z10, Z6
 	VFMADD231PS  Z9, Z10, Z7
-	ADDQ         BX, R8
-	ADDQ         SI, R9
-	DECQ         R11
-	JNZ          step
-	ADDQ         tileJob_aSkip+0(AX), R8
-	DECQ         R10
-	JNZ          segment
-	CMPQ         tileJob_bias+0(AX), $0x00
-	JE           biasDone
-	MOVQ         tileJob_biasTile+0(AX), R8
-	IMULQ        DI, R8
-	ADDQ         tileJob_bias+0(AX), R8
-	VADDPS       (R8), Z0, Z0
-	VADDPS       64(R8), Z1, Z1
-	VADDPS       (R8), Z2, Z2
-	VADDPS       64(R8), Z3, Z3
-	VADDPS       (R8), Z4, Z4
-	VADDPS       64(R8), Z5, Z5
-	VADDPS       (R8), Z6, Z6
-	VADDPS       64(R8), Z7, Z7
+	ADDQ         R8, SI
+	ADDQ         R9, DI
+	SUBQ         $0x00000001, R11
+	CMPQ         R11, $0x00000001
+	JGE          step
+
+stepDone:
+	ADDQ   tileJob_aSkip+0(AX), SI
+	DECQ   R10
+	JNZ    segment
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	VADDPS 64(DX), Z1, Z1
+	VADDPS (DX), Z2, Z2
+	VADDPS 64(DX), Z3, Z3
+	VADDPS (DX), Z4, Z4
+	VADDPS 64(DX), Z5, Z5
+	VADDPS (DX), Z6, Z6
+	VADDPS 64(DX), Z7, Z7
 
 biasDone:
 	CMPB   tileJob_relu+0(AX), $0x00
@@ -11192,22 +13620,22 @@ biasDone:
 	VMAXPS Z7, Z8, Z7
 
 reluDone:
-	MOVQ    tileJob_cTile+0(AX), R8
-	IMULQ   DI, R8
-	ADDQ    tileJob_c+0(AX), R8
-	VMOVUPS Z0, (R8)
-	VMOVUPS Z1, 64(R8)
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS Z2, (R8)
-	VMOVUPS Z3, 64(R8)
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS Z4, (R8)
-	VMOVUPS Z5, 64(R8)
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS Z6, (R8)
-	VMOVUPS Z7, 64(R8)
-	INCQ    DI
-	CMPQ    DI, tileJob_tiles+0(AX)
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Z0, (DX)
+	VMOVUPS Z1, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z2, (DX)
+	VMOVUPS Z3, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z4, (DX)
+	VMOVUPS Z5, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z6, (DX)
+	VMOVUPS Z7, 64(DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
 	JL      tile
 	VZEROUPPER
 	RET
@@ -11216,12 +13644,7 @@ reluDone:
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
 TEXT ·tile5x2Float32AVX512(SB), NOSPLIT, $0-8
 	MOVQ job+0(FP), AX
-	MOVQ tileJob_aRow+0(AX), CX
-	LEAQ (CX)(CX*2), DX
-	LEAQ (CX)(CX*4), BX
-	MOVQ tileJob_aStep+0(AX), BX
-	MOVQ tileJob_bStep+0(AX), SI
-	MOVQ $0x00000000, DI
+	MOVQ $0x00000000, CX
 
 tile:
 	VXORPS  Z0, Z0, Z0
@@ -11236,96 +13659,106 @@ tile:
 	VXORPS  Z9, Z9, Z9
 	CMPB    tileJob_accumulate+0(AX), $0x00
 	JE      accumulateDone
-	MOVQ    tileJob_cTile+0(AX), R8
-	IMULQ   DI, R8
-	ADDQ    tileJob_c+0(AX), R8
-	VMOVUPS (R8), Z0
-	VMOVUPS 64(R8), Z1
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS (R8), Z2
-	VMOVUPS 64(R8), Z3
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS (R8), Z4
-	VMOVUPS 64(R8), Z5
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS (R8), Z6
-	VMOVUPS 64(R8), Z7
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS (R8), Z8
-	VMOVUPS 64(R8), Z9
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS (DX), Z0
+	VMOVUPS 64(DX), Z1
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z2
+	VMOVUPS 64(DX), Z3
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z4
+	VMOVUPS 64(DX), Z5
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z6
+	VMOVUPS 64(DX), Z7
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z8
+	VMOVUPS 64(DX), Z9
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), R8
-	IMULQ      DI, R8
-	ADDQ       tileJob_c+0(AX), R8
-	ADDQ       tileJob_cTile+0(AX), R8
-	PREFETCHT0 (R8)
-	PREFETCHT0 64(R8)
-	ADDQ       tileJob_cRow+0(AX), R8
-	PREFETCHT0 (R8)
-	PREFETCHT0 64(R8)
-	ADDQ       tileJob_cRow+0(AX), R8
-	PREFETCHT0 (R8)
-	PREFETCHT0 64(R8)
-	ADDQ       tileJob_cRow+0(AX), R8
-	PREFETCHT0 (R8)
-	PREFETCHT0 64(R8)
-	ADDQ       tileJob_cRow+0(AX), R8
-	PREFETCHT0 (R8)
-	PREFETCHT0 64(R8)
-	MOVQ       tileJob_aTile+0(AX), R8
-	IMULQ      DI, R8
-	ADDQ       tileJob_a+0(AX), R8
-	MOVQ       tileJob_bTile+0(AX), R9
-	IMULQ      DI, R9
-	ADDQ       tileJob_b+0(AX), R9
+	MOVQ       tileJob_cTile+0(AX), DX
+	IMULQ      CX, DX
+	ADDQ       tileJob_c+0(AX), DX
+	ADDQ       tileJob_cTile+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), SI
+	MOVQ       tileJob_aTile+0(AX), SI
+	IMULQ      CX, SI
+	ADDQ       tileJob_a+0(AX), SI
+	MOVQ       tileJob_bTile+0(AX), DI
+	IMULQ      CX, DI
+	ADDQ       tileJob_b+0(AX), DI
+	MOVQ       tileJob_aStep+0(AX), R8
+	MOVQ       tileJob_bStep+0(AX), R9
 	MOVQ       tileJob_segments+0(AX), R10
 
 segment:
 	MOVQ tileJob_depth+0(AX), R11
+	CMPQ R11, $0x00000001
+	JL   stepDone
 
 step:
-	PREFETCHT0   (R9)(SI*8)
-	PREFETCHT0   64(R9)(SI*8)
-	VMOVUPS      (R9), Z10
-	VMOVUPS      64(R9), Z11
-	VBROADCASTSS (R8), Z12
+	PREFETCHT0   (DI)(R9*8)
+	PREFETCHT0   64(DI)(R9*8)
+	VMOVUPS      (DI), Z10
+	VMOVUPS      64(DI), Z11
+	VBROADCASTSS (SI), Z12
 	VFMADD231PS  Z10, Z12, Z0
 	VFMADD231PS  Z11, Z12, Z1
-	VBROADCASTSS (R8)(CX*1), Z12
+	VBROADCASTSS (SI)(DX*1), Z12
 	VFMADD231PS  Z10, Z12, Z2
 	VFMADD231PS  Z11, Z12, Z3
-	VBROADCASTSS (R8)(CX*2), Z12
+	VBROADCASTSS (SI)(DX*2), Z12
 	VFMADD231PS  Z10, Z12, Z4
 	VFMADD231PS  Z11, Z12, Z5
-	VBROADCASTSS (R8)(DX*1), Z12
+	VBROADCASTSS (SI)(BX*1), Z12
 	VFMADD231PS  Z10, Z12, Z6
 	VFMADD231PS  Z11, Z12, Z7
-	VBROADCASTSS (R8)(CX*4), Z12
+	VBROADCASTSS (SI)(DX*4), Z12
 	VFMADD231PS  Z10, Z12, Z8
 	VFMADD231PS  Z11, Z12, Z9
-	ADDQ         BX, R8
-	ADDQ         SI, R9
-	DECQ         R11
-	JNZ          step
-	ADDQ         tileJob_aSkip+0(AX), R8
-	DECQ         R10
-	JNZ          segment
-	CMPQ         tileJob_bias+0(AX), $0x00
-	JE           biasDone
-	MOVQ         tileJob_biasTile+0(AX), R8
-	IMULQ        DI, R8
-	ADDQ         tileJob_bias+0(AX), R8
-	VADDPS       (R8), Z0, Z0
-	VADDPS       64(R8), Z1, Z1
-	VADDPS       (R8), Z2, Z2
-	VADDPS       64(R8), Z3, Z3
-	VADDPS       (R8), Z4, Z4
-	VADDPS       64(R8), Z5, Z5
-	VADDPS       (R8), Z6, Z6
-	VADDPS       64(R8), Z7, Z7
-	VADDPS       (R8), Z8, Z8
-	VADDPS       64(R8), Z9, Z9
+	ADDQ         R8, SI
+	ADDQ         R9, DI
+	SUBQ         $0x00000001, R11
+	CMPQ         R11, $0x00000001
+	JGE          step
+
+stepDone:
+	ADDQ   tileJob_aSkip+0(AX), SI
+	DECQ   R10
+	JNZ    segment
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	VADDPS 64(DX), Z1, Z1
+	VADDPS (DX), Z2, Z2
+	VADDPS 64(DX), Z3, Z3
+	VADDPS (DX), Z4, Z4
+	VADDPS 64(DX), Z5, Z5
+	VADDPS (DX), Z6, Z6
+	VADDPS 64(DX), Z7, Z7
+	VADDPS (DX), Z8, Z8
+	VADDPS 64(DX), Z9, Z9
 
 biasDone:
 	CMPB   tileJob_relu+0(AX), $0x00
@@ -11343,25 +13776,25 @@ biasDone:
 	VMAXPS Z9, Z10, Z9
 
 reluDone:
-	MOVQ    tileJob_cTile+0(AX), R8
-	IMULQ   DI, R8
-	ADDQ    tileJob_c+0(AX), R8
-	VMOVUPS Z0, (R8)
-	VMOVUPS Z1, 64(R8)
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS Z2, (R8)
-	VMOVUPS Z3, 64(R8)
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS Z4, (R8)
-	VMOVUPS Z5, 64(R8)
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS Z6, (R8)
-	VMOVUPS Z7, 64(R8)
-	ADDQ    tileJob_cRow+0(AX), R8
-	VMOVUPS Z8, (R8)
-	VMOVUPS Z9, 64(R8)
-	INCQ    DI
-	CMPQ    DI, tileJob_tiles+0(AX)
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Z0, (DX)
+	VMOVUPS Z1, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z2, (DX)
+	VMOVUPS Z3, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z4, (DX)
+	VMOVUPS Z5, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z6, (DX)
+	VMOVUPS Z7, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z8, (DX)
+	VMOVUPS Z9, 64(DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
 	JL      tile
 	VZEROUPPER
 	RET
@@ -11370,12 +13803,7 @@ reluDone:
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
 TEXT ·tile6x2Float32AVX512(SB), NOSPLIT, $0-8
 	MOVQ job+0(FP), AX
-	MOVQ tileJob_aRow+0(AX), CX
-	LEAQ (CX)(CX*2), DX
-	LEAQ (CX)(CX*4), BX
-	MOVQ tileJob_aStep+0(AX), SI
-	MOVQ tileJob_bStep+0(AX), DI
-	MOVQ $0x00000000, R8
+	MOVQ $0x00000000, CX
 
 tile:
 	VXORPS  Z0, Z0, Z0
@@ -11392,107 +13820,117 @@ tile:
 	VXORPS  Z11, Z11, Z11
 	CMPB    tileJob_accumulate+0(AX), $0x00
 	JE      accumulateDone
-	MOVQ    tileJob_cTile+0(AX), R9
-	IMULQ   R8, R9
-	ADDQ    tileJob_c+0(AX), R9
-	VMOVUPS (R9), Z0
-	VMOVUPS 64(R9), Z1
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z2
-	VMOVUPS 64(R9), Z3
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z4
-	VMOVUPS 64(R9), Z5
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z6
-	VMOVUPS 64(R9), Z7
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z8
-	VMOVUPS 64(R9), Z9
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z10
-	VMOVUPS 64(R9), Z11
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS (DX), Z0
+	VMOVUPS 64(DX), Z1
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z2
+	VMOVUPS 64(DX), Z3
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z4
+	VMOVUPS 64(DX), Z5
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z6
+	VMOVUPS 64(DX), Z7
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z8
+	VMOVUPS 64(DX), Z9
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z10
+	VMOVUPS 64(DX), Z11
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), R9
-	IMULQ      R8, R9
-	ADDQ       tileJob_c+0(AX), R9
-	ADDQ       tileJob_cTile+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	MOVQ       tileJob_aTile+0(AX), R9
-	IMULQ      R8, R9
-	ADDQ       tileJob_a+0(AX), R9
-	MOVQ       tileJob_bTile+0(AX), R10
-	IMULQ      R8, R10
-	ADDQ       tileJob_b+0(AX), R10
+	MOVQ       tileJob_cTile+0(AX), DX
+	IMULQ      CX, DX
+	ADDQ       tileJob_c+0(AX), DX
+	ADDQ       tileJob_cTile+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), SI
+	MOVQ       tileJob_aTile+0(AX), DI
+	IMULQ      CX, DI
+	ADDQ       tileJob_a+0(AX), DI
+	MOVQ       tileJob_bTile+0(AX), R8
+	IMULQ      CX, R8
+	ADDQ       tileJob_b+0(AX), R8
+	MOVQ       tileJob_aStep+0(AX), R9
+	MOVQ       tileJob_bStep+0(AX), R10
 	MOVQ       tileJob_segments+0(AX), R11
 
 segment:
 	MOVQ tileJob_depth+0(AX), R12
+	CMPQ R12, $0x00000001
+	JL   stepDone
 
 step:
-	PREFETCHT0   (R10)(DI*8)
-	PREFETCHT0   64(R10)(DI*8)
-	VMOVUPS      (R10), Z12
-	VMOVUPS      64(R10), Z13
-	VBROADCASTSS (R9), Z14
+	PREFETCHT0   (R8)(R10*8)
+	PREFETCHT0   64(R8)(R10*8)
+	VMOVUPS      (R8), Z12
+	VMOVUPS      64(R8), Z13
+	VBROADCASTSS (DI), Z14
 	VFMADD231PS  Z12, Z14, Z0
 	VFMADD231PS  Z13, Z14, Z1
-	VBROADCASTSS (R9)(CX*1), Z14
+	VBROADCASTSS (DI)(DX*1), Z14
 	VFMADD231PS  Z12, Z14, Z2
 	VFMADD231PS  Z13, Z14, Z3
-	VBROADCASTSS (R9)(CX*2), Z14
+	VBROADCASTSS (DI)(DX*2), Z14
 	VFMADD231PS  Z12, Z14, Z4
 	VFMADD231PS  Z13, Z14, Z5
-	VBROADCASTSS (R9)(DX*1), Z14
+	VBROADCASTSS (DI)(BX*1), Z14
 	VFMADD231PS  Z12, Z14, Z6
 	VFMADD231PS  Z13, Z14, Z7
-	VBROADCASTSS (R9)(CX*4), Z14
+	VBROADCASTSS (DI)(DX*4), Z14
 	VFMADD231PS  Z12, Z14, Z8
 	VFMADD231PS  Z13, Z14, Z9
-	VBROADCASTSS (R9)(BX*1), Z14
+	VBROADCASTSS (DI)(SI*1), Z14
 	VFMADD231PS  Z12, Z14, Z10
 	VFMADD231PS  Z13, Z14, Z11
-	ADDQ         SI, R9
-	ADDQ         DI, R10
-	DECQ         R12
-	JNZ          step
-	ADDQ         tileJob_aSkip+0(AX), R9
-	DECQ         R11
-	JNZ          segment
-	CMPQ         tileJob_bias+0(AX), $0x00
-	JE           biasDone
-	MOVQ         tileJob_biasTile+0(AX), R9
-	IMULQ        R8, R9
-	ADDQ         tileJob_bias+0(AX), R9
-	VADDPS       (R9), Z0, Z0
-	VADDPS       64(R9), Z1, Z1
-	VADDPS       (R9), Z2, Z2
-	VADDPS       64(R9), Z3, Z3
-	VADDPS       (R9), Z4, Z4
-	VADDPS       64(R9), Z5, Z5
-	VADDPS       (R9), Z6, Z6
-	VADDPS       64(R9), Z7, Z7
-	VADDPS       (R9), Z8, Z8
-	VADDPS       64(R9), Z9, Z9
-	VADDPS       (R9), Z10, Z10
-	VADDPS       64(R9), Z11, Z11
+	ADDQ         R9, DI
+	ADDQ         R10, R8
+	SUBQ         $0x00000001, R12
+	CMPQ         R12, $0x00000001
+	JGE          step
+
+stepDone:
+	ADDQ   tileJob_aSkip+0(AX), DI
+	DECQ   R11
+	JNZ    segment
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	VADDPS 64(DX), Z1, Z1
+	VADDPS (DX), Z2, Z2
+	VADDPS 64(DX), Z3, Z3
+	VADDPS (DX), Z4, Z4
+	VADDPS 64(DX), Z5, Z5
+	VADDPS (DX), Z6, Z6
+	VADDPS 64(DX), Z7, Z7
+	VADDPS (DX), Z8, Z8
+	VADDPS 64(DX), Z9, Z9
+	VADDPS (DX), Z10, Z10
+	VADDPS 64(DX), Z11, Z11
 
 biasDone:
 	CMPB   tileJob_relu+0(AX), $0x00
@@ -11512,28 +13950,28 @@ biasDone:
 	VMAXPS Z11, Z12, Z11
 
 reluDone:
-	MOVQ    tileJob_cTile+0(AX), R9
-	IMULQ   R8, R9
-	ADDQ    tileJob_c+0(AX), R9
-	VMOVUPS Z0, (R9)
-	VMOVUPS Z1, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z2, (R9)
-	VMOVUPS Z3, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z4, (R9)
-	VMOVUPS Z5, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z6, (R9)
-	VMOVUPS Z7, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z8, (R9)
-	VMOVUPS Z9, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z10, (R9)
-	VMOVUPS Z11, 64(R9)
-	INCQ    R8
-	CMPQ    R8, tileJob_tiles+0(AX)
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Z0, (DX)
+	VMOVUPS Z1, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z2, (DX)
+	VMOVUPS Z3, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z4, (DX)
+	VMOVUPS Z5, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z6, (DX)
+	VMOVUPS Z7, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z8, (DX)
+	VMOVUPS Z9, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z10, (DX)
+	VMOVUPS Z11, 64(DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
 	JL      tile
 	VZEROUPPER
 	RET
@@ -11542,12 +13980,7 @@ reluDone:
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
 TEXT ·tile7x2Float32AVX512(SB), NOSPLIT, $0-8
 	MOVQ job+0(FP), AX
-	MOVQ tileJob_aRow+0(AX), CX
-	LEAQ (CX)(CX*2), DX
-	LEAQ (CX)(CX*4), BX
-	MOVQ tileJob_aStep+0(AX), SI
-	MOVQ tileJob_bStep+0(AX), DI
-	MOVQ $0x00000000, R8
+	MOVQ $0x00000000, CX
 
 tile:
 	VXORPS  Z0, Z0, Z0
@@ -11566,118 +13999,128 @@ tile:
 	VXORPS  Z13, Z13, Z13
 	CMPB    tileJob_accumulate+0(AX), $0x00
 	JE      accumulateDone
-	MOVQ    tileJob_cTile+0(AX), R9
-	IMULQ   R8, R9
-	ADDQ    tileJob_c+0(AX), R9
-	VMOVUPS (R9), Z0
-	VMOVUPS 64(R9), Z1
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z2
-	VMOVUPS 64(R9), Z3
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z4
-	VMOVUPS 64(R9), Z5
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z6
-	VMOVUPS 64(R9), Z7
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z8
-	VMOVUPS 64(R9), Z9
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z10
-	VMOVUPS 64(R9), Z11
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z12
-	VMOVUPS 64(R9), Z13
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS (DX), Z0
+	VMOVUPS 64(DX), Z1
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z2
+	VMOVUPS 64(DX), Z3
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z4
+	VMOVUPS 64(DX), Z5
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z6
+	VMOVUPS 64(DX), Z7
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z8
+	VMOVUPS 64(DX), Z9
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z10
+	VMOVUPS 64(DX), Z11
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z12
+	VMOVUPS 64(DX), Z13
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), R9
-	IMULQ      R8, R9
-	ADDQ       tileJob_c+0(AX), R9
-	ADDQ       tileJob_cTile+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	MOVQ       tileJob_aTile+0(AX), R9
-	IMULQ      R8, R9
-	ADDQ       tileJob_a+0(AX), R9
-	MOVQ       tileJob_bTile+0(AX), R10
-	IMULQ      R8, R10
-	ADDQ       tileJob_b+0(AX), R10
+	MOVQ       tileJob_cTile+0(AX), DX
+	IMULQ      CX, DX
+	ADDQ       tileJob_c+0(AX), DX
+	ADDQ       tileJob_cTile+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), SI
+	MOVQ       tileJob_aTile+0(AX), DI
+	IMULQ      CX, DI
+	ADDQ       tileJob_a+0(AX), DI
+	MOVQ       tileJob_bTile+0(AX), R8
+	IMULQ      CX, R8
+	ADDQ       tileJob_b+0(AX), R8
+	MOVQ       tileJob_aStep+0(AX), R9
+	MOVQ       tileJob_bStep+0(AX), R10
 	MOVQ       tileJob_segments+0(AX), R11
 
 segment:
 	MOVQ tileJob_depth+0(AX), R12
+	CMPQ R12, $0x00000001
+	JL   stepDone
 
 step:
-	PREFETCHT0   (R10)(DI*8)
-	PREFETCHT0   64(R10)(DI*8)
-	VMOVUPS      (R10), Z14
-	VMOVUPS      64(R10), Z15
-	VBROADCASTSS (R9), Z16
+	PREFETCHT0   (R8)(R10*8)
+	PREFETCHT0   64(R8)(R10*8)
+	VMOVUPS      (R8), Z14
+	VMOVUPS      64(R8), Z15
+	VBROADCASTSS (DI), Z16
 	VFMADD231PS  Z14, Z16, Z0
 	VFMADD231PS  Z15, Z16, Z1
-	VBROADCASTSS (R9)(CX*1), Z16
+	VBROADCASTSS (DI)(DX*1), Z16
 	VFMADD231PS  Z14, Z16, Z2
 	VFMADD231PS  Z15, Z16, Z3
-	VBROADCASTSS (R9)(CX*2), Z16
+	VBROADCASTSS (DI)(DX*2), Z16
 	VFMADD231PS  Z14, Z16, Z4
 	VFMADD231PS  Z15, Z16, Z5
-	VBROADCASTSS (R9)(DX*1), Z16
+	VBROADCASTSS (DI)(BX*1), Z16
 	VFMADD231PS  Z14, Z16, Z6
 	VFMADD231PS  Z15, Z16, Z7
-	VBROADCASTSS (R9)(CX*4), Z16
+	VBROADCASTSS (DI)(DX*4), Z16
 	VFMADD231PS  Z14, Z16, Z8
 	VFMADD231PS  Z15, Z16, Z9
-	VBROADCASTSS (R9)(BX*1), Z16
+	VBROADCASTSS (DI)(SI*1), Z16
 	VFMADD231PS  Z14, Z16, Z10
 	VFMADD231PS  Z15, Z16, Z11
-	VBROADCASTSS (R9)(DX*2), Z16
+	VBROADCASTSS (DI)(BX*2), Z16
 	VFMADD231PS  Z14, Z16, Z12
 	VFMADD231PS  Z15, Z16, Z13
-	ADDQ         SI, R9
-	ADDQ         DI, R10
-	DECQ         R12
-	JNZ          step
-	ADDQ         tileJob_aSkip+0(AX), R9
-	DECQ         R11
-	JNZ          segment
-	CMPQ         tileJob_bias+0(AX), $0x00
-	JE           biasDone
-	MOVQ         tileJob_biasTile+0(AX), R9
-	IMULQ        R8, R9
-	ADDQ         tileJob_bias+0(AX), R9
-	VADDPS       (R9), Z0, Z0
-	VADDPS       64(R9), Z1, Z1
-	VADDPS       (R9), Z2, Z2
-	VADDPS       64(R9), Z3, Z3
-	VADDPS       (R9), Z4, Z4
-	VADDPS       64(R9), Z5, Z5
-	VADDPS       (R9), Z6, Z6
-	VADDPS       64(R9), Z7, Z7
-	VADDPS       (R9), Z8, Z8
-	VADDPS       64(R9), Z9, Z9
-	VADDPS       (R9), Z10, Z10
-	VADDPS       64(R9), Z11, Z11
-	VADDPS       (R9), Z12, Z12
-	VADDPS       64(R9), Z13, Z13
+	ADDQ         R9, DI
+	ADDQ         R10, R8
+	SUBQ         $0x00000001, R12
+	CMPQ         R12, $0x00000001
+	JGE          step
+
+stepDone:
+	ADDQ   tileJob_aSkip+0(AX), DI
+	DECQ   R11
+	JNZ    segment
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	VADDPS 64(DX), Z1, Z1
+	VADDPS (DX), Z2, Z2
+	VADDPS 64(DX), Z3, Z3
+	VADDPS (DX), Z4, Z4
+	VADDPS 64(DX), Z5, Z5
+	VADDPS (DX), Z6, Z6
+	VADDPS 64(DX), Z7, Z7
+	VADDPS (DX), Z8, Z8
+	VADDPS 64(DX), Z9, Z9
+	VADDPS (DX), Z10, Z10
+	VADDPS 64(DX), Z11, Z11
+	VADDPS (DX), Z12, Z12
+	VADDPS 64(DX), Z13, Z13
 
 biasDone:
 	CMPB   tileJob_relu+0(AX), $0x00
@@ -11699,31 +14142,31 @@ biasDone:
 	VMAXPS Z13, Z14, Z13
 
 reluDone:
-	MOVQ    tileJob_cTile+0(AX), R9
-	IMULQ   R8, R9
-	ADDQ    tileJob_c+0(AX), R9
-	VMOVUPS Z0, (R9)
-	VMOVUPS Z1, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z2, (R9)
-	VMOVUPS Z3, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z4, (R9)
-	VMOVUPS Z5, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z6, (R9)
-	VMOVUPS Z7, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z8, (R9)
-	VMOVUPS Z9, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z10, (R9)
-	VMOVUPS Z11, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z12, (R9)
-	VMOVUPS Z13, 64(R9)
-	INCQ    R8
-	CMPQ    R8, tileJob_tiles+0(AX)
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Z0, (DX)
+	VMOVUPS Z1, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z2, (DX)
+	VMOVUPS Z3, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z4, (DX)
+	VMOVUPS Z5, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z6, (DX)
+	VMOVUPS Z7, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z8, (DX)
+	VMOVUPS Z9, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z10, (DX)
+	VMOVUPS Z11, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z12, (DX)
+	VMOVUPS Z13, 64(DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
 	JL      tile
 	VZEROUPPER
 	RET
@@ -11732,12 +14175,7 @@ reluDone:
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
 TEXT ·tile8x2Float32AVX512(SB), NOSPLIT, $0-8
 	MOVQ job+0(FP), AX
-	MOVQ tileJob_aRow+0(AX), CX
-	LEAQ (CX)(CX*2), DX
-	LEAQ (CX)(CX*4), BX
-	MOVQ tileJob_aStep+0(AX), SI
-	MOVQ tileJob_bStep+0(AX), DI
-	MOVQ $0x00000000, R8
+	MOVQ $0x00000000, CX
 
 tile:
 	VXORPS  Z0, Z0, Z0
@@ -11758,133 +14196,271 @@ tile:
 	VXORPS  Z15, Z15, Z15
 	CMPB    tileJob_accumulate+0(AX), $0x00
 	JE      accumulateDone
-	MOVQ    tileJob_cTile+0(AX), R9
-	IMULQ   R8, R9
-	ADDQ    tileJob_c+0(AX), R9
-	VMOVUPS (R9), Z0
-	VMOVUPS 64(R9), Z1
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z2
-	VMOVUPS 64(R9), Z3
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z4
-	VMOVUPS 64(R9), Z5
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z6
-	VMOVUPS 64(R9), Z7
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z8
-	VMOVUPS 64(R9), Z9
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z10
-	VMOVUPS 64(R9), Z11
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z12
-	VMOVUPS 64(R9), Z13
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z14
-	VMOVUPS 64(R9), Z15
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS (DX), Z0
+	VMOVUPS 64(DX), Z1
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z2
+	VMOVUPS 64(DX), Z3
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z4
+	VMOVUPS 64(DX), Z5
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z6
+	VMOVUPS 64(DX), Z7
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z8
+	VMOVUPS 64(DX), Z9
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z10
+	VMOVUPS 64(DX), Z11
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z12
+	VMOVUPS 64(DX), Z13
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z14
+	VMOVUPS 64(DX), Z15
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), R9
-	IMULQ      R8, R9
-	ADDQ       tileJob_c+0(AX), R9
-	ADDQ       tileJob_cTile+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	MOVQ       tileJob_aTile+0(AX), R9
-	IMULQ      R8, R9
-	ADDQ       tileJob_a+0(AX), R9
-	LEAQ       (R9)(DX*2), R10
-	ADDQ       CX, R10
-	MOVQ       tileJob_bTile+0(AX), R11
-	IMULQ      R8, R11
-	ADDQ       tileJob_b+0(AX), R11
+	MOVQ       tileJob_cTile+0(AX), DX
+	IMULQ      CX, DX
+	ADDQ       tileJob_c+0(AX), DX
+	ADDQ       tileJob_cTile+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), SI
+	MOVQ       tileJob_aTile+0(AX), DI
+	IMULQ      CX, DI
+	ADDQ       tileJob_a+0(AX), DI
+	LEAQ       (DI)(BX*2), R8
+	ADDQ       DX, R8
+	MOVQ       tileJob_bTile+0(AX), R9
+	IMULQ      CX, R9
+	ADDQ       tileJob_b+0(AX), R9
+	MOVQ       tileJob_aStep+0(AX), R10
+	MOVQ       tileJob_bStep+0(AX), R11
 	MOVQ       tileJob_segments+0(AX), R12
 
 segment:
 	MOVQ tileJob_depth+0(AX), R13
+	CMPQ R10, $0x04
+	JNE  unrolledDone
+	CMPQ R11, $0x00000080
+	JNE  unrolledDone
+	CMPQ R13, $0x00000004
+	JL   unrolledDone
 
-step:
-	PREFETCHT0   (R11)(DI*8)
-	PREFETCHT0   64(R11)(DI*8)
-	VMOVUPS      (R11), Z16
-	VMOVUPS      64(R11), Z17
-	VBROADCASTSS (R9), Z18
+unrolled:
+	PREFETCHT0   1024(R9)
+	PREFETCHT0   1088(R9)
+	VMOVUPS      (R9), Z16
+	VMOVUPS      64(R9), Z17
+	VBROADCASTSS (DI), Z18
 	VFMADD231PS  Z16, Z18, Z0
 	VFMADD231PS  Z17, Z18, Z1
-	VBROADCASTSS (R9)(CX*1), Z18
+	VBROADCASTSS (DI)(DX*1), Z18
 	VFMADD231PS  Z16, Z18, Z2
 	VFMADD231PS  Z17, Z18, Z3
-	VBROADCASTSS (R9)(CX*2), Z18
+	VBROADCASTSS (DI)(DX*2), Z18
 	VFMADD231PS  Z16, Z18, Z4
 	VFMADD231PS  Z17, Z18, Z5
-	VBROADCASTSS (R9)(DX*1), Z18
+	VBROADCASTSS (DI)(BX*1), Z18
 	VFMADD231PS  Z16, Z18, Z6
 	VFMADD231PS  Z17, Z18, Z7
-	VBROADCASTSS (R9)(CX*4), Z18
+	VBROADCASTSS (DI)(DX*4), Z18
 	VFMADD231PS  Z16, Z18, Z8
 	VFMADD231PS  Z17, Z18, Z9
-	VBROADCASTSS (R9)(BX*1), Z18
+	VBROADCASTSS (DI)(SI*1), Z18
 	VFMADD231PS  Z16, Z18, Z10
 	VFMADD231PS  Z17, Z18, Z11
-	VBROADCASTSS (R9)(DX*2), Z18
+	VBROADCASTSS (DI)(BX*2), Z18
 	VFMADD231PS  Z16, Z18, Z12
 	VFMADD231PS  Z17, Z18, Z13
-	VBROADCASTSS (R10), Z18
+	VBROADCASTSS (R8), Z18
 	VFMADD231PS  Z16, Z18, Z14
 	VFMADD231PS  Z17, Z18, Z15
-	ADDQ         SI, R9
-	ADDQ         SI, R10
-	ADDQ         DI, R11
-	DECQ         R13
-	JNZ          step
-	ADDQ         tileJob_aSkip+0(AX), R9
-	ADDQ         tileJob_aSkip+0(AX), R10
-	DECQ         R12
-	JNZ          segment
-	CMPQ         tileJob_bias+0(AX), $0x00
-	JE           biasDone
-	MOVQ         tileJob_biasTile+0(AX), R9
-	IMULQ        R8, R9
-	ADDQ         tileJob_bias+0(AX), R9
-	VADDPS       (R9), Z0, Z0
-	VADDPS       64(R9), Z1, Z1
-	VADDPS       (R9), Z2, Z2
-	VADDPS       64(R9), Z3, Z3
-	VADDPS       (R9), Z4, Z4
-	VADDPS       64(R9), Z5, Z5
-	VADDPS       (R9), Z6, Z6
-	VADDPS       64(R9), Z7, Z7
-	VADDPS       (R9), Z8, Z8
-	VADDPS       64(R9), Z9, Z9
-	VADDPS       (R9), Z10, Z10
-	VADDPS       64(R9), Z11, Z11
-	VADDPS       (R9), Z12, Z12
-	VADDPS       64(R9), Z13, Z13
-	VADDPS       (R9), Z14, Z14
-	VADDPS       64(R9), Z15, Z15
+	PREFETCHT0   1152(R9)
+	PREFETCHT0   1216(R9)
+	VMOVUPS      128(R9), Z16
+	VMOVUPS      192(R9), Z17
+	VBROADCASTSS 4(DI), Z18
+	VFMADD231PS  Z16, Z18, Z0
+	VFMADD231PS  Z17, Z18, Z1
+	VBROADCASTSS 4(DI)(DX*1), Z18
+	VFMADD231PS  Z16, Z18, Z2
+	VFMADD231PS  Z17, Z18, Z3
+	VBROADCASTSS 4(DI)(DX*2), Z18
+	VFMADD231PS  Z16, Z18, Z4
+	VFMADD231PS  Z17, Z18, Z5
+	VBROADCASTSS 4(DI)(BX*1), Z18
+	VFMADD231PS  Z16, Z18, Z6
+	VFMADD231PS  Z17, Z18, Z7
+	VBROADCASTSS 4(DI)(DX*4), Z18
+	VFMADD231PS  Z16, Z18, Z8
+	VFMADD231PS  Z17, Z18, Z9
+	VBROADCASTSS 4(DI)(SI*1), Z18
+	VFMADD231PS  Z16, Z18, Z10
+	VFMADD231PS  Z17, Z18, Z11
+	VBROADCASTSS 4(DI)(BX*2), Z18
+	VFMADD231PS  Z16, Z18, Z12
+	VFMADD231PS  Z17, Z18, Z13
+	VBROADCASTSS 4(R8), Z18
+	VFMADD231PS  Z16, Z18, Z14
+	VFMADD231PS  Z17, Z18, Z15
+	PREFETCHT0   1280(R9)
+	PREFETCHT0   1344(R9)
+	VMOVUPS      256(R9), Z16
+	VMOVUPS      320(R9), Z17
+	VBROADCASTSS 8(DI), Z18
+	VFMADD231PS  Z16, Z18, Z0
+	VFMADD231PS  Z17, Z18, Z1
+	VBROADCASTSS 8(DI)(DX*1), Z18
+	VFMADD231PS  Z16, Z18, Z2
+	VFMADD231PS  Z17, Z18, Z3
+	VBROADCASTSS 8(DI)(DX*2), Z18
+	VFMADD231PS  Z16, Z18, Z4
+	VFMADD231PS  Z17, Z18, Z5
+	VBROADCASTSS 8(DI)(BX*1), Z18
+	VFMADD231PS  Z16, Z18, Z6
+	VFMADD231PS  Z17, Z18, Z7
+	VBROADCASTSS 8(DI)(DX*4), Z18
+	VFMADD231PS  Z16, Z18, Z8
+	VFMADD231PS  Z17, Z18, Z9
+	VBROADCASTSS 8(DI)(SI*1), Z18
+	VFMADD231PS  Z16, Z18, Z10
+	VFMADD231PS  Z17, Z18, Z11
+	VBROADCASTSS 8(DI)(BX*2), Z18
+	VFMADD231PS  Z16, Z18, Z12
+	VFMADD231PS  Z17, Z18, Z13
+	VBROADCASTSS 8(R8), Z18
+	VFMADD231PS  Z16, Z18, Z14
+	VFMADD231PS  Z17, Z18, Z15
+	PREFETCHT0   1408(R9)
+	PREFETCHT0   1472(R9)
+	VMOVUPS      384(R9), Z16
+	VMOVUPS      448(R9), Z17
+	VBROADCASTSS 12(DI), Z18
+	VFMADD231PS  Z16, Z18, Z0
+	VFMADD231PS  Z17, Z18, Z1
+	VBROADCASTSS 12(DI)(DX*1), Z18
+	VFMADD231PS  Z16, Z18, Z2
+	VFMADD231PS  Z17, Z18, Z3
+	VBROADCASTSS 12(DI)(DX*2), Z18
+	VFMADD231PS  Z16, Z18, Z4
+	VFMADD231PS  Z17, Z18, Z5
+	VBROADCASTSS 12(DI)(BX*1), Z18
+	VFMADD231PS  Z16, Z18, Z6
+	VFMADD231PS  Z17, Z18, Z7
+	VBROADCASTSS 12(DI)(DX*4), Z18
+	VFMADD231PS  Z16, Z18, Z8
+	VFMADD231PS  Z17, Z18, Z9
+	VBROADCASTSS 12(DI)(SI*1), Z18
+	VFMADD231PS  Z16, Z18, Z10
+	VFMADD231PS  Z17, Z18, Z11
+	VBROADCASTSS 12(DI)(BX*2), Z18
+	VFMADD231PS  Z16, Z18, Z12
+	VFMADD231PS  Z17, Z18, Z13
+	VBROADCASTSS 12(R8), Z18
+	VFMADD231PS  Z16, Z18, Z14
+	VFMADD231PS  Z17, Z18, Z15
+	ADDQ         $0x10, DI
+	ADDQ         $0x10, R8
+	ADDQ         $0x00000200, R9
+	SUBQ         $0x00000004, R13
+	CMPQ         R13, $0x00000004
+	JGE          unrolled
+
+unrolledDone:
+	CMPQ R13, $0x00000001
+	JL   stepDone
+
+step:
+	PREFETCHT0   (R9)(R11*8)
+	PREFETCHT0   64(R9)(R11*8)
+	VMOVUPS      (R9), Z16
+	VMOVUPS      64(R9), Z17
+	VBROADCASTSS (DI), Z18
+	VFMADD231PS  Z16, Z18, Z0
+	VFMADD231PS  Z17, Z18, Z1
+	VBROADCASTSS (DI)(DX*1), Z18
+	VFMADD231PS  Z16, Z18, Z2
+	VFMADD231PS  Z17, Z18, Z3
+	VBROADCASTSS (DI)(DX*2), Z18
+	VFMADD231PS  Z16, Z18, Z4
+	VFMADD231PS  Z17, Z18, Z5
+	VBROADCASTSS (DI)(BX*1), Z18
+	VFMADD231PS  Z16, Z18, Z6
+	VFMADD231PS  Z17, Z18, Z7
+	VBROADCASTSS (DI)(DX*4), Z18
+	VFMADD231PS  Z16, Z18, Z8
+	VFMADD231PS  Z17, Z18, Z9
+	VBROADCASTSS (DI)(SI*1), Z18
+	VFMADD231PS  Z16, Z18, Z10
+	VFMADD231PS  Z17, Z18, Z11
+	VBROADCASTSS (DI)(BX*2), Z18
+	VFMADD231PS  Z16, Z18, Z12
+	VFMADD231PS  Z17, Z18, Z13
+	VBROADCASTSS (R8), Z18
+	VFMADD231PS  Z16, Z18, Z14
+	VFMADD231PS  Z17, Z18, Z15
+	ADDQ         R10, DI
+	ADDQ         R10, R8
+	ADDQ         R11, R9
+	SUBQ         $0x00000001, R13
+	CMPQ         R13, $0x00000001
+	JGE          step
+
+stepDone:
+	ADDQ   tileJob_aSkip+0(AX), DI
+	ADDQ   tileJob_aSkip+0(AX), R8
+	DECQ   R12
+	JNZ    segment
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	VADDPS 64(DX), Z1, Z1
+	VADDPS (DX), Z2, Z2
+	VADDPS 64(DX), Z3, Z3
+	VADDPS (DX), Z4, Z4
+	VADDPS 64(DX), Z5, Z5
+	VADDPS (DX), Z6, Z6
+	VADDPS 64(DX), Z7, Z7
+	VADDPS (DX), Z8, Z8
+	VADDPS 64(DX), Z9, Z9
+	VADDPS (DX), Z10, Z10
+	VADDPS 64(DX), Z11, Z11
+	VADDPS (DX), Z12, Z12
+	VADDPS 64(DX), Z13, Z13
+	VADDPS (DX), Z14, Z14
+	VADDPS 64(DX), Z15, Z15
 
 biasDone:
 	CMPB   tileJob_relu+0(AX), $0x00
@@ -11908,34 +14484,34 @@ biasDone:
 	VMAXPS Z15, Z16, Z15
 
 reluDone:
-	MOVQ    tileJob_cTile+0(AX), R9
-	IMULQ   R8, R9
-	ADDQ    tileJob_c+0(AX), R9
-	VMOVUPS Z0, (R9)
-	VMOVUPS Z1, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z2, (R9)
-	VMOVUPS Z3, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z4, (R9)
-	VMOVUPS Z5, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z6, (R9)
-	VMOVUPS Z7, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z8, (R9)
-	VMOVUPS Z9, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z10, (R9)
-	VMOVUPS Z11, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z12, (R9)
-	VMOVUPS Z13, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z14, (R9)
-	VMOVUPS Z15, 64(R9)
-	INCQ    R8
-	CMPQ    R8, tileJob_tiles+0(AX)
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Z0, (DX)
+	VMOVUPS Z1, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z2, (DX)
+	VMOVUPS Z3, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z4, (DX)
+	VMOVUPS Z5, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z6, (DX)
+	VMOVUPS Z7, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z8, (DX)
+	VMOVUPS Z9, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z10, (DX)
+	VMOVUPS Z11, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z12, (DX)
+	VMOVUPS Z13, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z14, (DX)
+	VMOVUPS Z15, 64(DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
 	JL      tile
 	VZEROUPPER
 	RET
@@ -11944,12 +14520,7 @@ reluDone:
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
 TEXT ·tile9x2Float32AVX512(SB), NOSPLIT, $0-8
 	MOVQ job+0(FP), AX
-	MOVQ tileJob_aRow+0(AX), CX
-	LEAQ (CX)(CX*2), DX
-	LEAQ (CX)(CX*4), BX
-	MOVQ tileJob_aStep+0(AX), SI
-	MOVQ tileJob_bStep+0(AX), DI
-	MOVQ $0x00000000, R8
+	MOVQ $0x00000000, CX
 
 tile:
 	VXORPS  Z0, Z0, Z0
@@ -11972,144 +14543,294 @@ tile:
 	VXORPS  Z17, Z17, Z17
 	CMPB    tileJob_accumulate+0(AX), $0x00
 	JE      accumulateDone
-	MOVQ    tileJob_cTile+0(AX), R9
-	IMULQ   R8, R9
-	ADDQ    tileJob_c+0(AX), R9
-	VMOVUPS (R9), Z0
-	VMOVUPS 64(R9), Z1
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z2
-	VMOVUPS 64(R9), Z3
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z4
-	VMOVUPS 64(R9), Z5
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z6
-	VMOVUPS 64(R9), Z7
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z8
-	VMOVUPS 64(R9), Z9
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z10
-	VMOVUPS 64(R9), Z11
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z12
-	VMOVUPS 64(R9), Z13
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z14
-	VMOVUPS 64(R9), Z15
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z16
-	VMOVUPS 64(R9), Z17
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS (DX), Z0
+	VMOVUPS 64(DX), Z1
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z2
+	VMOVUPS 64(DX), Z3
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z4
+	VMOVUPS 64(DX), Z5
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z6
+	VMOVUPS 64(DX), Z7
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z8
+	VMOVUPS 64(DX), Z9
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z10
+	VMOVUPS 64(DX), Z11
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z12
+	VMOVUPS 64(DX), Z13
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z14
+	VMOVUPS 64(DX), Z15
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z16
+	VMOVUPS 64(DX), Z17
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), R9
-	IMULQ      R8, R9
-	ADDQ       tileJob_c+0(AX), R9
-	ADDQ       tileJob_cTile+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	MOVQ       tileJob_aTile+0(AX), R9
-	IMULQ      R8, R9
-	ADDQ       tileJob_a+0(AX), R9
-	LEAQ       (R9)(DX*2), R10
-	ADDQ       CX, R10
-	MOVQ       tileJob_bTile+0(AX), R11
-	IMULQ      R8, R11
-	ADDQ       tileJob_b+0(AX), R11
+	MOVQ       tileJob_cTile+0(AX), DX
+	IMULQ      CX, DX
+	ADDQ       tileJob_c+0(AX), DX
+	ADDQ       tileJob_cTile+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), SI
+	MOVQ       tileJob_aTile+0(AX), DI
+	IMULQ      CX, DI
+	ADDQ       tileJob_a+0(AX), DI
+	LEAQ       (DI)(BX*2), R8
+	ADDQ       DX, R8
+	MOVQ       tileJob_bTile+0(AX), R9
+	IMULQ      CX, R9
+	ADDQ       tileJob_b+0(AX), R9
+	MOVQ       tileJob_aStep+0(AX), R10
+	MOVQ       tileJob_bStep+0(AX), R11
 	MOVQ       tileJob_segments+0(AX), R12
 
 segment:
 	MOVQ tileJob_depth+0(AX), R13
+	CMPQ R10, $0x04
+	JNE  unrolledDone
+	CMPQ R11, $0x00000080
+	JNE  unrolledDone
+	CMPQ R13, $0x00000004
+	JL   unrolledDone
 
-step:
-	PREFETCHT0   (R11)(DI*8)
-	PREFETCHT0   64(R11)(DI*8)
-	VMOVUPS      (R11), Z18
-	VMOVUPS      64(R11), Z19
-	VBROADCASTSS (R9), Z20
+unrolled:
+	PREFETCHT0   1024(R9)
+	PREFETCHT0   1088(R9)
+	VMOVUPS      (R9), Z18
+	VMOVUPS      64(R9), Z19
+	VBROADCASTSS (DI), Z20
 	VFMADD231PS  Z18, Z20, Z0
 	VFMADD231PS  Z19, Z20, Z1
-	VBROADCASTSS (R9)(CX*1), Z20
+	VBROADCASTSS (DI)(DX*1), Z20
 	VFMADD231PS  Z18, Z20, Z2
 	VFMADD231PS  Z19, Z20, Z3
-	VBROADCASTSS (R9)(CX*2), Z20
+	VBROADCASTSS (DI)(DX*2), Z20
 	VFMADD231PS  Z18, Z20, Z4
 	VFMADD231PS  Z19, Z20, Z5
-	VBROADCASTSS (R9)(DX*1), Z20
+	VBROADCASTSS (DI)(BX*1), Z20
 	VFMADD231PS  Z18, Z20, Z6
 	VFMADD231PS  Z19, Z20, Z7
-	VBROADCASTSS (R9)(CX*4), Z20
+	VBROADCASTSS (DI)(DX*4), Z20
 	VFMADD231PS  Z18, Z20, Z8
 	VFMADD231PS  Z19, Z20, Z9
-	VBROADCASTSS (R9)(BX*1), Z20
+	VBROADCASTSS (DI)(SI*1), Z20
 	VFMADD231PS  Z18, Z20, Z10
 	VFMADD231PS  Z19, Z20, Z11
-	VBROADCASTSS (R9)(DX*2), Z20
+	VBROADCASTSS (DI)(BX*2), Z20
 	VFMADD231PS  Z18, Z20, Z12
 	VFMADD231PS  Z19, Z20, Z13
-	VBROADCASTSS (R10), Z20
+	VBROADCASTSS (R8), Z20
 	VFMADD231PS  Z18, Z20, Z14
 	VFMADD231PS  Z19, Z20, Z15
-	VBROADCASTSS (R10)(CX*1), Z20
+	VBROADCASTSS (R8)(DX*1), Z20
 	VFMADD231PS  Z18, Z20, Z16
 	VFMADD231PS  Z19, Z20, Z17
-	ADDQ         SI, R9
-	ADDQ         SI, R10
-	ADDQ         DI, R11
-	DECQ         R13
-	JNZ          step
-	ADDQ         tileJob_aSkip+0(AX), R9
-	ADDQ         tileJob_aSkip+0(AX), R10
-	DECQ         R12
-	JNZ          segment
-	CMPQ         tileJob_bias+0(AX), $0x00
-	JE           biasDone
-	MOVQ         tileJob_biasTile+0(AX), R9
-	IMULQ        R8, R9
-	ADDQ         tileJob_bias+0(AX), R9
-	VADDPS       (R9), Z0, Z0
-	VADDPS       64(R9), Z1, Z1
-	VADDPS       (R9), Z2, Z2
-	VADDPS       64(R9), Z3, Z3
-	VADDPS       (R9), Z4, Z4
-	VADDPS       64(R9), Z5, Z5
-	VADDPS       (R9), Z6, Z6
-	VADDPS       64(R9), Z7, Z7
-	VADDPS       (R9), Z8, Z8
-	VADDPS       64(R9), Z9, Z9
-	VADDPS       (R9), Z10, Z10
-	VADDPS       64(R9), Z11, Z11
-	VADDPS       (R9), Z12, Z12
-	VADDPS       64(R9), Z13, Z13
-	VADDPS       (R9), Z14, Z14
-	VADDPS       64(R9), Z15, Z15
-	VADDPS       (R9), Z16, Z16
-	VADDPS       64(R9), Z17, Z17
+	PREFETCHT0   1152(R9)
+	PREFETCHT0   1216(R9)
+	VMOVUPS      128(R9), Z18
+	VMOVUPS      192(R9), Z19
+	VBROADCASTSS 4(DI), Z20
+	VFMADD231PS  Z18, Z20, Z0
+	VFMADD231PS  Z19, Z20, Z1
+	VBROADCASTSS 4(DI)(DX*1), Z20
+	VFMADD231PS  Z18, Z20, Z2
+	VFMADD231PS  Z19, Z20, Z3
+	VBROADCASTSS 4(DI)(DX*2), Z20
+	VFMADD231PS  Z18, Z20, Z4
+	VFMADD231PS  Z19, Z20, Z5
+	VBROADCASTSS 4(DI)(BX*1), Z20
+	VFMADD231PS  Z18, Z20, Z6
+	VFMADD231PS  Z19, Z20, Z7
+	VBROADCASTSS 4(DI)(DX*4), Z20
+	VFMADD231PS  Z18, Z20, Z8
+	VFMADD231PS  Z19, Z20, Z9
+	VBROADCASTSS 4(DI)(SI*1), Z20
+	VFMADD231PS  Z18, Z20, Z10
+	VFMADD231PS  Z19, Z20, Z11
+	VBROADCASTSS 4(DI)(BX*2), Z20
+	VFMADD231PS  Z18, Z20, Z12
+	VFMADD231PS  Z19, Z20, Z13
+	VBROADCASTSS 4(R8), Z20
+	VFMADD231PS  Z18, Z20, Z14
+	VFMADD231PS  Z19, Z20, Z15
+	VBROADCASTSS 4(R8)(DX*1), Z20
+	VFMADD231PS  Z18, Z20, Z16
+	VFMADD231PS  Z19, Z20, Z17
+	PREFETCHT0   1280(R9)
+	PREFETCHT0   1344(R9)
+	VMOVUPS      256(R9), Z18
+	VMOVUPS      320(R9), Z19
+	VBROADCASTSS 8(DI), Z20
+	VFMADD231PS  Z18, Z20, Z0
+	VFMADD231PS  Z19, Z20, Z1
+	VBROADCASTSS 8(DI)(DX*1), Z20
+	VFMADD231PS  Z18, Z20, Z2
+	VFMADD231PS  Z19, Z20, Z3
+	VBROADCASTSS 8(DI)(DX*2), Z20
+	VFMADD231PS  Z18, Z20, Z4
+	VFMADD231PS  Z19, Z20, Z5
+	VBROADCASTSS 8(DI)(BX*1), Z20
+	VFMADD231PS  Z18, Z20, Z6
+	VFMADD231PS  Z19, Z20, Z7
+	VBROADCASTSS 8(DI)(DX*4), Z20
+	VFMADD231PS  Z18, Z20, Z8
+	VFMADD231PS  Z19, Z20, Z9
+	VBROADCASTSS 8(DI)(SI*1), Z20
+	VFMADD231PS  Z18, Z20, Z10
+	VFMADD231PS  Z19, Z20, Z11
+	VBROADCASTSS 8(DI)(BX*2), Z20
+	VFMADD231PS  Z18, Z20, Z12
+	VFMADD231PS  Z19, Z20, Z13
+	VBROADCASTSS 8(R8), Z20
+	VFMADD231PS  Z18, Z20, Z14
+	VFMADD231PS  Z19, Z20, Z15
+	VBROADCASTSS 8(R8)(DX*1), Z20
+	VFMADD231PS  Z18, Z20, Z16
+	VFMADD231PS  Z19, Z20, Z17
+	PREFETCHT0   1408(R9)
+	PREFETCHT0   1472(R9)
+	VMOVUPS      384(R9), Z18
+	VMOVUPS      448(R9), Z19
+	VBROADCASTSS 12(DI), Z20
+	VFMADD231PS  Z18, Z20, Z0
+	VFMADD231PS  Z19, Z20, Z1
+	VBROADCASTSS 12(DI)(DX*1), Z20
+	VFMADD231PS  Z18, Z20, Z2
+	VFMADD231PS  Z19, Z20, Z3
+	VBROADCASTSS 12(DI)(DX*2), Z20
+	VFMADD231PS  Z18, Z20, Z4
+	VFMADD231PS  Z19, Z20, Z5
+	VBROADCASTSS 12(DI)(BX*1), Z20
+	VFMADD231PS  Z18, Z20, Z6
+	VFMADD231PS  Z19, Z20, Z7
+	VBROADCASTSS 12(DI)(DX*4), Z20
+	VFMADD231PS  Z18, Z20, Z8
+	VFMADD231PS  Z19, Z20, Z9
+	VBROADCASTSS 12(DI)(SI*1), Z20
+	VFMADD231PS  Z18, Z20, Z10
+	VFMADD231PS  Z19, Z20, Z11
+	VBROADCASTSS 12(DI)(BX*2), Z20
+	VFMADD231PS  Z18, Z20, Z12
+	VFMADD231PS  Z19, Z20, Z13
+	VBROADCASTSS 12(R8), Z20
+	VFMADD231PS  Z18, Z20, Z14
+	VFMADD231PS  Z19, Z20, Z15
+	VBROADCASTSS 12(R8)(DX*1), Z20
+	VFMADD231PS  Z18, Z20, Z16
+	VFMADD231PS  Z19, Z20, Z17
+	ADDQ         $0x10, DI
+	ADDQ         $0x10, R8
+	ADDQ         $0x00000200, R9
+	SUBQ         $0x00000004, R13
+	CMPQ         R13, $0x00000004
+	JGE          unrolled
+
+unrolledDone:
+	CMPQ R13, $0x00000001
+	JL   stepDone
+
+step:
+	PREFETCHT0   (R9)(R11*8)
+	PREFETCHT0   64(R9)(R11*8)
+	VMOVUPS      (R9), Z18
+	VMOVUPS      64(R9), Z19
+	VBROADCASTSS (DI), Z20
+	VFMADD231PS  Z18, Z20, Z0
+	VFMADD231PS  Z19, Z20, Z1
+	VBROADCASTSS (DI)(DX*1), Z20
+	VFMADD231PS  Z18, Z20, Z2
+	VFMADD231PS  Z19, Z20, Z3
+	VBROADCASTSS (DI)(DX*2), Z20
+	VFMADD231PS  Z18, Z20, Z4
+	VFMADD231PS  Z19, Z20, Z5
+	VBROADCASTSS (DI)(BX*1), Z20
+	VFMADD231PS  Z18, Z20, Z6
+	VFMADD231PS  Z19, Z20, Z7
+	VBROADCASTSS (DI)(DX*4), Z20
+	VFMADD231PS  Z18, Z20, Z8
+	VFMADD231PS  Z19, Z20, Z9
+	VBROADCASTSS (DI)(SI*1), Z20
+	VFMADD231PS  Z18, Z20, Z10
+	VFMADD231PS  Z19, Z20, Z11
+	VBROADCASTSS (DI)(BX*2), Z20
+	VFMADD231PS  Z18, Z20, Z12
+	VFMADD231PS  Z19, Z20, Z13
+	VBROADCASTSS (R8), Z20
+	VFMADD231PS  Z18, Z20, Z14
+	VFMADD231PS  Z19, Z20, Z15
+	VBROADCASTSS (R8)(DX*1), Z20
+	VFMADD231PS  Z18, Z20, Z16
+	VFMADD231PS  Z19, Z20, Z17
+	ADDQ         R10, DI
+	ADDQ         R10, R8
+	ADDQ         R11, R9
+	SUBQ         $0x00000001, R13
+	CMPQ         R13, $0x00000001
+	JGE          step
+
+stepDone:
+	ADDQ   tileJob_aSkip+0(AX), DI
+	ADDQ   tileJob_aSkip+0(AX), R8
+	DECQ   R12
+	JNZ    segment
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	VADDPS 64(DX), Z1, Z1
+	VADDPS (DX), Z2, Z2
+	VADDPS 64(DX), Z3, Z3
+	VADDPS (DX), Z4, Z4
+	VADDPS 64(DX), Z5, Z5
+	VADDPS (DX), Z6, Z6
+	VADDPS 64(DX), Z7, Z7
+	VADDPS (DX), Z8, Z8
+	VADDPS 64(DX), Z9, Z9
+	VADDPS (DX), Z10, Z10
+	VADDPS 64(DX), Z11, Z11
+	VADDPS (DX), Z12, Z12
+	VADDPS 64(DX), Z13, Z13
+	VADDPS (DX), Z14, Z14
+	VADDPS 64(DX), Z15, Z15
+	VADDPS (DX), Z16, Z16
+	VADDPS 64(DX), Z17, Z17
 
 biasDone:
 	CMPB   tileJob_relu+0(AX), $0x00
@@ -12135,37 +14856,37 @@ biasDone:
 	VMAXPS Z17, Z18, Z17
 
 reluDone:
-	MOVQ    tileJob_cTile+0(AX), R9
-	IMULQ   R8, R9
-	ADDQ    tileJob_c+0(AX), R9
-	VMOVUPS Z0, (R9)
-	VMOVUPS Z1, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z2, (R9)
-	VMOVUPS Z3, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z4, (R9)
-	VMOVUPS Z5, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z6, (R9)
-	VMOVUPS Z7, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z8, (R9)
-	VMOVUPS Z9, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z10, (R9)
-	VMOVUPS Z11, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z12, (R9)
-	VMOVUPS Z13, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z14, (R9)
-	VMOVUPS Z15, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z16, (R9)
-	VMOVUPS Z17, 64(R9)
-	INCQ    R8
-	CMPQ    R8, tileJob_tiles+0(AX)
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Z0, (DX)
+	VMOVUPS Z1, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z2, (DX)
+	VMOVUPS Z3, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z4, (DX)
+	VMOVUPS Z5, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z6, (DX)
+	VMOVUPS Z7, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z8, (DX)
+	VMOVUPS Z9, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z10, (DX)
+	VMOVUPS Z11, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z12, (DX)
+	VMOVUPS Z13, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z14, (DX)
+	VMOVUPS Z15, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z16, (DX)
+	VMOVUPS Z17, 64(DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
 	JL      tile
 	VZEROUPPER
 	RET
@@ -12174,12 +14895,7 @@ reluDone:
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
 TEXT ·tile10x2Float32AVX512(SB), NOSPLIT, $0-8
 	MOVQ job+0(FP), AX
-	MOVQ tileJob_aRow+0(AX), CX
-	LEAQ (CX)(CX*2), DX
-	LEAQ (CX)(CX*4), BX
-	MOVQ tileJob_aStep+0(AX), SI
-	MOVQ tileJob_bStep+0(AX), DI
-	MOVQ $0x00000000, R8
+	MOVQ $0x00000000, CX
 
 tile:
 	VXORPS  Z0, Z0, Z0
@@ -12204,155 +14920,317 @@ tile:
 	VXORPS  Z19, Z19, Z19
 	CMPB    tileJob_accumulate+0(AX), $0x00
 	JE      accumulateDone
-	MOVQ    tileJob_cTile+0(AX), R9
-	IMULQ   R8, R9
-	ADDQ    tileJob_c+0(AX), R9
-	VMOVUPS (R9), Z0
-	VMOVUPS 64(R9), Z1
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z2
-	VMOVUPS 64(R9), Z3
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z4
-	VMOVUPS 64(R9), Z5
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z6
-	VMOVUPS 64(R9), Z7
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z8
-	VMOVUPS 64(R9), Z9
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z10
-	VMOVUPS 64(R9), Z11
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z12
-	VMOVUPS 64(R9), Z13
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z14
-	VMOVUPS 64(R9), Z15
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z16
-	VMOVUPS 64(R9), Z17
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z18
-	VMOVUPS 64(R9), Z19
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS (DX), Z0
+	VMOVUPS 64(DX), Z1
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z2
+	VMOVUPS 64(DX), Z3
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z4
+	VMOVUPS 64(DX), Z5
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z6
+	VMOVUPS 64(DX), Z7
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z8
+	VMOVUPS 64(DX), Z9
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z10
+	VMOVUPS 64(DX), Z11
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z12
+	VMOVUPS 64(DX), Z13
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z14
+	VMOVUPS 64(DX), Z15
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z16
+	VMOVUPS 64(DX), Z17
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z18
+	VMOVUPS 64(DX), Z19
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), R9
-	IMULQ      R8, R9
-	ADDQ       tileJob_c+0(AX), R9
-	ADDQ       tileJob_cTile+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	MOVQ       tileJob_aTile+0(AX), R9
-	IMULQ      R8, R9
-	ADDQ       tileJob_a+0(AX), R9
-	LEAQ       (R9)(DX*2), R10
-	ADDQ       CX, R10
-	MOVQ       tileJob_bTile+0(AX), R11
-	IMULQ      R8, R11
-	ADDQ       tileJob_b+0(AX), R11
+	MOVQ       tileJob_cTile+0(AX), DX
+	IMULQ      CX, DX
+	ADDQ       tileJob_c+0(AX), DX
+	ADDQ       tileJob_cTile+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), SI
+	MOVQ       tileJob_aTile+0(AX), DI
+	IMULQ      CX, DI
+	ADDQ       tileJob_a+0(AX), DI
+	LEAQ       (DI)(BX*2), R8
+	ADDQ       DX, R8
+	MOVQ       tileJob_bTile+0(AX), R9
+	IMULQ      CX, R9
+	ADDQ       tileJob_b+0(AX), R9
+	MOVQ       tileJob_aStep+0(AX), R10
+	MOVQ       tileJob_bStep+0(AX), R11
 	MOVQ       tileJob_segments+0(AX), R12
 
 segment:
 	MOVQ tileJob_depth+0(AX), R13
+	CMPQ R10, $0x04
+	JNE  unrolledDone
+	CMPQ R11, $0x00000080
+	JNE  unrolledDone
+	CMPQ R13, $0x00000004
+	JL   unrolledDone
 
-step:
-	PREFETCHT0   (R11)(DI*8)
-	PREFETCHT0   64(R11)(DI*8)
-	VMOVUPS      (R11), Z20
-	VMOVUPS      64(R11), Z21
-	VBROADCASTSS (R9), Z22
+unrolled:
+	PREFETCHT0   1024(R9)
+	PREFETCHT0   1088(R9)
+	VMOVUPS      (R9), Z20
+	VMOVUPS      64(R9), Z21
+	VBROADCASTSS (DI), Z22
 	VFMADD231PS  Z20, Z22, Z0
 	VFMADD231PS  Z21, Z22, Z1
-	VBROADCASTSS (R9)(CX*1), Z22
+	VBROADCASTSS (DI)(DX*1), Z22
 	VFMADD231PS  Z20, Z22, Z2
 	VFMADD231PS  Z21, Z22, Z3
-	VBROADCASTSS (R9)(CX*2), Z22
+	VBROADCASTSS (DI)(DX*2), Z22
 	VFMADD231PS  Z20, Z22, Z4
 	VFMADD231PS  Z21, Z22, Z5
-	VBROADCASTSS (R9)(DX*1), Z22
+	VBROADCASTSS (DI)(BX*1), Z22
 	VFMADD231PS  Z20, Z22, Z6
 	VFMADD231PS  Z21, Z22, Z7
-	VBROADCASTSS (R9)(CX*4), Z22
+	VBROADCASTSS (DI)(DX*4), Z22
 	VFMADD231PS  Z20, Z22, Z8
 	VFMADD231PS  Z21, Z22, Z9
-	VBROADCASTSS (R9)(BX*1), Z22
+	VBROADCASTSS (DI)(SI*1), Z22
 	VFMADD231PS  Z20, Z22, Z10
 	VFMADD231PS  Z21, Z22, Z11
-	VBROADCASTSS (R9)(DX*2), Z22
+	VBROADCASTSS (DI)(BX*2), Z22
 	VFMADD231PS  Z20, Z22, Z12
 	VFMADD231PS  Z21, Z22, Z13
-	VBROADCASTSS (R10), Z22
+	VBROADCASTSS (R8), Z22
 	VFMADD231PS  Z20, Z22, Z14
 	VFMADD231PS  Z21, Z22, Z15
-	VBROADCASTSS (R10)(CX*1), Z22
+	VBROADCASTSS (R8)(DX*1), Z22
 	VFMADD231PS  Z20, Z22, Z16
 	VFMADD231PS  Z21, Z22, Z17
-	VBROADCASTSS (R10)(CX*2), Z22
+	VBROADCASTSS (R8)(DX*2), Z22
 	VFMADD231PS  Z20, Z22, Z18
 	VFMADD231PS  Z21, Z22, Z19
-	ADDQ         SI, R9
-	ADDQ         SI, R10
-	ADDQ         DI, R11
-	DECQ         R13
-	JNZ          step
-	ADDQ         tileJob_aSkip+0(AX), R9
-	ADDQ         tileJob_aSkip+0(AX), R10
-	DECQ         R12
-	JNZ          segment
-	CMPQ         tileJob_bias+0(AX), $0x00
-	JE           biasDone
-	MOVQ         tileJob_biasTile+0(AX), R9
-	IMULQ        R8, R9
-	ADDQ         tileJob_bias+0(AX), R9
-	VADDPS       (R9), Z0, Z0
-	VADDPS       64(R9), Z1, Z1
-	VADDPS       (R9), Z2, Z2
-	VADDPS       64(R9), Z3, Z3
-	VADDPS       (R9), Z4, Z4
-	VADDPS       64(R9), Z5, Z5
-	VADDPS       (R9), Z6, Z6
-	VADDPS       64(R9), Z7, Z7
-	VADDPS       (R9), Z8, Z8
-	VADDPS       64(R9), Z9, Z9
-	VADDPS       (R9), Z10, Z10
-	VADDPS       64(R9), Z11, Z11
-	VADDPS       (R9), Z12, Z12
-	VADDPS       64(R9), Z13, Z13
-	VADDPS       (R9), Z14, Z14
-	VADDPS       64(R9), Z15, Z15
-	VADDPS       (R9), Z16, Z16
-	VADDPS       64(R9), Z17, Z17
-	VADDPS       (R9), Z18, Z18
-	VADDPS       64(R9), Z19, Z19
+	PREFETCHT0   1152(R9)
+	PREFETCHT0   1216(R9)
+	VMOVUPS      128(R9), Z20
+	VMOVUPS      192(R9), Z21
+	VBROADCASTSS 4(DI), Z22
+	VFMADD231PS  Z20, Z22, Z0
+	VFMADD231PS  Z21, Z22, Z1
+	VBROADCASTSS 4(DI)(DX*1), Z22
+	VFMADD231PS  Z20, Z22, Z2
+	VFMADD231PS  Z21, Z22, Z3
+	VBROADCASTSS 4(DI)(DX*2), Z22
+	VFMADD231PS  Z20, Z22, Z4
+	VFMADD231PS  Z21, Z22, Z5
+	VBROADCASTSS 4(DI)(BX*1), Z22
+	VFMADD231PS  Z20, Z22, Z6
+	VFMADD231PS  Z21, Z22, Z7
+	VBROADCASTSS 4(DI)(DX*4), Z22
+	VFMADD231PS  Z20, Z22, Z8
+	VFMADD231PS  Z21, Z22, Z9
+	VBROADCASTSS 4(DI)(SI*1), Z22
+	VFMADD231PS  Z20, Z22, Z10
+	VFMADD231PS  Z21, Z22, Z11
+	VBROADCASTSS 4(DI)(BX*2), Z22
+	VFMADD231PS  Z20, Z22, Z12
+	VFMADD231PS  Z21, Z22, Z13
+	VBROADCASTSS 4(R8), Z22
+	VFMADD231PS  Z20, Z22, Z14
+	VFMADD231PS  Z21, Z22, Z15
+	VBROADCASTSS 4(R8)(DX*1), Z22
+	VFMADD231PS  Z20, Z22, Z16
+	VFMADD231PS  Z21, Z22, Z17
+	VBROADCASTSS 4(R8)(DX*2), Z22
+	VFMADD231PS  Z20, Z22, Z18
+	VFMADD231PS  Z21, Z22, Z19
+	PREFETCHT0   1280(R9)
+	PREFETCHT0   1344(R9)
+	VMOVUPS      256(R9), Z20
+	VMOVUPS      320(R9), Z21
+	VBROADCASTSS 8(DI), Z22
+	VFMADD231PS  Z20, Z22, Z0
+	VFMADD231PS  Z21, Z22, Z1
+	VBROADCASTSS 8(DI)(DX*1), Z22
+	VFMADD231PS  Z20, Z22, Z2
+	VFMADD231PS  Z21, Z22, Z3
+	VBROADCASTSS 8(DI)(DX*2), Z22
+	VFMADD231PS  Z20, Z22, Z4
+	VFMADD231PS  Z21, Z22, Z5
+	VBROADCASTSS 8(DI)(BX*1), Z22
+	VFMADD231PS  Z20, Z22, Z6
+	VFMADD231PS  Z21, Z22, Z7
+	VBROADCASTSS 8(DI)(DX*4), Z22
+	VFMADD231PS  Z20, Z22, Z8
+	VFMADD231PS  Z21, Z22, Z9
+	VBROADCASTSS 8(DI)(SI*1), Z22
+	VFMADD231PS  Z20, Z22, Z10
+	VFMADD231PS  Z21, Z22, Z11
+	VBROADCASTSS 8(DI)(BX*2), Z22
+	VFMADD231PS  Z20, Z22, Z12
+	VFMADD231PS  Z21, Z22, Z13
+	VBROADCASTSS 8(R8), Z22
+	VFMADD231PS  Z20, Z22, Z14
+	VFMADD231PS  Z21, Z22, Z15
+	VBROADCASTSS 8(R8)(DX*1), Z22
+	VFMADD231PS  Z20, Z22, Z16
+	VFMADD231PS  Z21, Z22, Z17
+	VBROADCASTSS 8(R8)(DX*2), Z22
+	VFMADD231PS  Z20, Z22, Z18
+	VFMADD231PS  Z21, Z22, Z19
+	PREFETCHT0   1408(R9)
+	PREFETCHT0   1472(R9)
+	VMOVUPS      384(R9), Z20
+	VMOVUPS      448(R9), Z21
+	VBROADCASTSS 12(DI), Z22
+	VFMADD231PS  Z20, Z22, Z0
+	VFMADD231PS  Z21, Z22, Z1
+	VBROADCASTSS 12(DI)(DX*1), Z22
+	VFMADD231PS  Z20, Z22, Z2
+	VFMADD231PS  Z21, Z22, Z3
+	VBROADCASTSS 12(DI)(DX*2), Z22
+	VFMADD231PS  Z20, Z22, Z4
+	VFMADD231PS  Z21, Z22, Z5
+	VBROADCASTSS 12(DI)(BX*1), Z22
+	VFMADD231PS  Z20, Z22, Z6
+	VFMADD231PS  Z21, Z22, Z7
+	VBROADCASTSS 12(DI)(DX*4), Z22
+	VFMADD231PS  Z20, Z22, Z8
+	VFMADD231PS  Z21, Z22, Z9
+	VBROADCASTSS 12(DI)(SI*1), Z22
+	VFMADD231PS  Z20, Z22, Z10
+	VFMADD231PS  Z21, Z22, Z11
+	VBROADCASTSS 12(DI)(BX*2), Z22
+	VFMADD231PS  Z20, Z22, Z12
+	VFMADD231PS  Z21, Z22, Z13
+	VBROADCASTSS 12(R8), Z22
+	VFMADD231PS  Z20, Z22, Z14
+	VFMADD231PS  Z21, Z22, Z15
+	VBROADCASTSS 12(R8)(DX*1), Z22
+	VFMADD231PS  Z20, Z22, Z16
+	VFMADD231PS  Z21, Z22, Z17
+	VBROADCASTSS 12(R8)(DX*2), Z22
+	VFMADD231PS  Z20, Z22, Z18
+	VFMADD231PS  Z21, Z22, Z19
+	ADDQ         $0x10, DI
+	ADDQ         $0x10, R8
+	ADDQ         $0x00000200, R9
+	SUBQ         $0x00000004, R13
+	CMPQ         R13, $0x00000004
+	JGE          unrolled
+
+unrolledDone:
+	CMPQ R13, $0x00000001
+	JL   stepDone
+
+step:
+	PREFETCHT0   (R9)(R11*8)
+	PREFETCHT0   64(R9)(R11*8)
+	VMOVUPS      (R9), Z20
+	VMOVUPS      64(R9), Z21
+	VBROADCASTSS (DI), Z22
+	VFMADD231PS  Z20, Z22, Z0
+	VFMADD231PS  Z21, Z22, Z1
+	VBROADCASTSS (DI)(DX*1), Z22
+	VFMADD231PS  Z20, Z22, Z2
+	VFMADD231PS  Z21, Z22, Z3
+	VBROADCASTSS (DI)(DX*2), Z22
+	VFMADD231PS  Z20, Z22, Z4
+	VFMADD231PS  Z21, Z22, Z5
+	VBROADCASTSS (DI)(BX*1), Z22
+	VFMADD231PS  Z20, Z22, Z6
+	VFMADD231PS  Z21, Z22, Z7
+	VBROADCASTSS (DI)(DX*4), Z22
+	VFMADD231PS  Z20, Z22, Z8
+	VFMADD231PS  Z21, Z22, Z9
+	VBROADCASTSS (DI)(SI*1), Z22
+	VFMADD231PS  Z20, Z22, Z10
+	VFMADD231PS  Z21, Z22, Z11
+	VBROADCASTSS (DI)(BX*2), Z22
+	VFMADD231PS  Z20, Z22, Z12
+	VFMADD231PS  Z21, Z22, Z13
+	VBROADCASTSS (R8), Z22
+	VFMADD231PS  Z20, Z22, Z14
+	VFMADD231PS  Z21, Z22, Z15
+	VBROADCASTSS (R8)(DX*1), Z22
+	VFMADD231PS  Z20, Z22, Z16
+	VFMADD231PS  Z21, Z22, Z17
+	VBROADCASTSS (R8)(DX*2), Z22
+	VFMADD231PS  Z20, Z22, Z18
+	VFMADD231PS  Z21, Z22, Z19
+	ADDQ         R10, DI
+	ADDQ         R10, R8
+	ADDQ         R11, R9
+	SUBQ         $0x00000001, R13
+	CMPQ         R13, $0x00000001
+	JGE          step
+
+stepDone:
+	ADDQ   tileJob_aSkip+0(AX), DI
+	ADDQ   tileJob_aSkip+0(AX), R8
+	DECQ   R12
+	JNZ    segment
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	VADDPS 64(DX), Z1, Z1
+	VADDPS (DX), Z2, Z2
+	VADDPS 64(DX), Z3, Z3
+	VADDPS (DX), Z4, Z4
+	VADDPS 64(DX), Z5, Z5
+	VADDPS (DX), Z6, Z6
+	VADDPS 64(DX), Z7, Z7
+	VADDPS (DX), Z8, Z8
+	VADDPS 64(DX), Z9, Z9
+	VADDPS (DX), Z10, Z10
+	VADDPS 64(DX), Z11, Z11
+	VADDPS (DX), Z12, Z12
+	VADDPS 64(DX), Z13, Z13
+	VADDPS (DX), Z14, Z14
+	VADDPS 64(DX), Z15, Z15
+	VADDPS (DX), Z16, Z16
+	VADDPS 64(DX), Z17, Z17
+	VADDPS (DX), Z18, Z18
+	VADDPS 64(DX), Z19, Z19
 
 biasDone:
 	CMPB   tileJob_relu+0(AX), $0x00
@@ -12380,40 +15258,40 @@ biasDone:
 	VMAXPS Z19, Z20, Z19
 
 reluDone:
-	MOVQ    tileJob_cTile+0(AX), R9
-	IMULQ   R8, R9
-	ADDQ    tileJob_c+0(AX), R9
-	VMOVUPS Z0, (R9)
-	VMOVUPS Z1, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z2, (R9)
-	VMOVUPS Z3, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z4, (R9)
-	VMOVUPS Z5, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z6, (R9)
-	VMOVUPS Z7, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z8, (R9)
-	VMOVUPS Z9, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z10, (R9)
-	VMOVUPS Z11, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z12, (R9)
-	VMOVUPS Z13, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z14, (R9)
-	VMOVUPS Z15, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z16, (R9)
-	VMOVUPS Z17, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z18, (R9)
-	VMOVUPS Z19, 64(R9)
-	INCQ    R8
-	CMPQ    R8, tileJob_tiles+0(AX)
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Z0, (DX)
+	VMOVUPS Z1, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z2, (DX)
+	VMOVUPS Z3, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z4, (DX)
+	VMOVUPS Z5, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z6, (DX)
+	VMOVUPS Z7, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z8, (DX)
+	VMOVUPS Z9, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z10, (DX)
+	VMOVUPS Z11, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z12, (DX)
+	VMOVUPS Z13, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z14, (DX)
+	VMOVUPS Z15, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z16, (DX)
+	VMOVUPS Z17, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z18, (DX)
+	VMOVUPS Z19, 64(DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
 	JL      tile
 	VZEROUPPER
 	RET
@@ -12422,12 +15300,7 @@ reluDone:
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
 TEXT ·tile11x2Float32AVX512(SB), NOSPLIT, $0-8
 	MOVQ job+0(FP), AX
-	MOVQ tileJob_aRow+0(AX), CX
-	LEAQ (CX)(CX*2), DX
-	LEAQ (CX)(CX*4), BX
-	MOVQ tileJob_aStep+0(AX), SI
-	MOVQ tileJob_bStep+0(AX), DI
-	MOVQ $0x00000000, R8
+	MOVQ $0x00000000, CX
 
 tile:
 	VXORPS  Z0, Z0, Z0
@@ -12454,166 +15327,340 @@ tile:
 	VXORPS  Z21, Z21, Z21
 	CMPB    tileJob_accumulate+0(AX), $0x00
 	JE      accumulateDone
-	MOVQ    tileJob_cTile+0(AX), R9
-	IMULQ   R8, R9
-	ADDQ    tileJob_c+0(AX), R9
-	VMOVUPS (R9), Z0
-	VMOVUPS 64(R9), Z1
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z2
-	VMOVUPS 64(R9), Z3
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z4
-	VMOVUPS 64(R9), Z5
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z6
-	VMOVUPS 64(R9), Z7
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z8
-	VMOVUPS 64(R9), Z9
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z10
-	VMOVUPS 64(R9), Z11
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z12
-	VMOVUPS 64(R9), Z13
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z14
-	VMOVUPS 64(R9), Z15
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z16
-	VMOVUPS 64(R9), Z17
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z18
-	VMOVUPS 64(R9), Z19
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z20
-	VMOVUPS 64(R9), Z21
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS (DX), Z0
+	VMOVUPS 64(DX), Z1
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z2
+	VMOVUPS 64(DX), Z3
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z4
+	VMOVUPS 64(DX), Z5
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z6
+	VMOVUPS 64(DX), Z7
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z8
+	VMOVUPS 64(DX), Z9
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z10
+	VMOVUPS 64(DX), Z11
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z12
+	VMOVUPS 64(DX), Z13
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z14
+	VMOVUPS 64(DX), Z15
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z16
+	VMOVUPS 64(DX), Z17
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z18
+	VMOVUPS 64(DX), Z19
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z20
+	VMOVUPS 64(DX), Z21
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), R9
-	IMULQ      R8, R9
-	ADDQ       tileJob_c+0(AX), R9
-	ADDQ       tileJob_cTile+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	MOVQ       tileJob_aTile+0(AX), R9
-	IMULQ      R8, R9
-	ADDQ       tileJob_a+0(AX), R9
-	LEAQ       (R9)(DX*2), R10
-	ADDQ       CX, R10
-	MOVQ       tileJob_bTile+0(AX), R11
-	IMULQ      R8, R11
-	ADDQ       tileJob_b+0(AX), R11
+	MOVQ       tileJob_cTile+0(AX), DX
+	IMULQ      CX, DX
+	ADDQ       tileJob_c+0(AX), DX
+	ADDQ       tileJob_cTile+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), SI
+	MOVQ       tileJob_aTile+0(AX), DI
+	IMULQ      CX, DI
+	ADDQ       tileJob_a+0(AX), DI
+	LEAQ       (DI)(BX*2), R8
+	ADDQ       DX, R8
+	MOVQ       tileJob_bTile+0(AX), R9
+	IMULQ      CX, R9
+	ADDQ       tileJob_b+0(AX), R9
+	MOVQ       tileJob_aStep+0(AX), R10
+	MOVQ       tileJob_bStep+0(AX), R11
 	MOVQ       tileJob_segments+0(AX), R12
 
 segment:
 	MOVQ tileJob_depth+0(AX), R13
+	CMPQ R10, $0x04
+	JNE  unrolledDone
+	CMPQ R11, $0x00000080
+	JNE  unrolledDone
+	CMPQ R13, $0x00000004
+	JL   unrolledDone
 
-step:
-	PREFETCHT0   (R11)(DI*8)
-	PREFETCHT0   64(R11)(DI*8)
-	VMOVUPS      (R11), Z22
-	VMOVUPS      64(R11), Z23
-	VBROADCASTSS (R9), Z24
+unrolled:
+	PREFETCHT0   1024(R9)
+	PREFETCHT0   1088(R9)
+	VMOVUPS      (R9), Z22
+	VMOVUPS      64(R9), Z23
+	VBROADCASTSS (DI), Z24
 	VFMADD231PS  Z22, Z24, Z0
 	VFMADD231PS  Z23, Z24, Z1
-	VBROADCASTSS (R9)(CX*1), Z24
+	VBROADCASTSS (DI)(DX*1), Z24
 	VFMADD231PS  Z22, Z24, Z2
 	VFMADD231PS  Z23, Z24, Z3
-	VBROADCASTSS (R9)(CX*2), Z24
+	VBROADCASTSS (DI)(DX*2), Z24
 	VFMADD231PS  Z22, Z24, Z4
 	VFMADD231PS  Z23, Z24, Z5
-	VBROADCASTSS (R9)(DX*1), Z24
+	VBROADCASTSS (DI)(BX*1), Z24
 	VFMADD231PS  Z22, Z24, Z6
 	VFMADD231PS  Z23, Z24, Z7
-	VBROADCASTSS (R9)(CX*4), Z24
+	VBROADCASTSS (DI)(DX*4), Z24
 	VFMADD231PS  Z22, Z24, Z8
 	VFMADD231PS  Z23, Z24, Z9
-	VBROADCASTSS (R9)(BX*1), Z24
+	VBROADCASTSS (DI)(SI*1), Z24
 	VFMADD231PS  Z22, Z24, Z10
 	VFMADD231PS  Z23, Z24, Z11
-	VBROADCASTSS (R9)(DX*2), Z24
+	VBROADCASTSS (DI)(BX*2), Z24
 	VFMADD231PS  Z22, Z24, Z12
 	VFMADD231PS  Z23, Z24, Z13
-	VBROADCASTSS (R10), Z24
+	VBROADCASTSS (R8), Z24
 	VFMADD231PS  Z22, Z24, Z14
 	VFMADD231PS  Z23, Z24, Z15
-	VBROADCASTSS (R10)(CX*1), Z24
+	VBROADCASTSS (R8)(DX*1), Z24
 	VFMADD231PS  Z22, Z24, Z16
 	VFMADD231PS  Z23, Z24, Z17
-	VBROADCASTSS (R10)(CX*2), Z24
+	VBROADCASTSS (R8)(DX*2), Z24
 	VFMADD231PS  Z22, Z24, Z18
 	VFMADD231PS  Z23, Z24, Z19
-	VBROADCASTSS (R10)(DX*1), Z24
+	VBROADCASTSS (R8)(BX*1), Z24
 	VFMADD231PS  Z22, Z24, Z20
 	VFMADD231PS  Z23, Z24, Z21
-	ADDQ         SI, R9
-	ADDQ         SI, R10
-	ADDQ         DI, R11
-	DECQ         R13
-	JNZ          step
-	ADDQ         tileJob_aSkip+0(AX), R9
-	ADDQ         tileJob_aSkip+0(AX), R10
-	DECQ         R12
-	JNZ          segment
-	CMPQ         tileJob_bias+0(AX), $0x00
-	JE           biasDone
-	MOVQ         tileJob_biasTile+0(AX), R9
-	IMULQ        R8, R9
-	ADDQ         tileJob_bias+0(AX), R9
-	VADDPS       (R9), Z0, Z0
-	VADDPS       64(R9), Z1, Z1
-	VADDPS       (R9), Z2, Z2
-	VADDPS       64(R9), Z3, Z3
-	VADDPS       (R9), Z4, Z4
-	VADDPS       64(R9), Z5, Z5
-	VADDPS       (R9), Z6, Z6
-	VADDPS       64(R9), Z7, Z7
-	VADDPS       (R9), Z8, Z8
-	VADDPS       64(R9), Z9, Z9
-	VADDPS       (R9), Z10, Z10
-	VADDPS       64(R9), Z11, Z11
-	VADDPS       (R9), Z12, Z12
-	VADDPS       64(R9), Z13, Z13
-	VADDPS       (R9), Z14, Z14
-	VADDPS       64(R9), Z15, Z15
-	VADDPS       (R9), Z16, Z16
-	VADDPS       64(R9), Z17, Z17
-	VADDPS       (R9), Z18, Z18
-	VADDPS       64(R9), Z19, Z19
-	VADDPS       (R9), Z20, Z20
-	VADDPS       64(R9), Z21, Z21
+	PREFETCHT0   1152(R9)
+	PREFETCHT0   1216(R9)
+	VMOVUPS      128(R9), Z22
+	VMOVUPS      192(R9), Z23
+	VBROADCASTSS 4(DI), Z24
+	VFMADD231PS  Z22, Z24, Z0
+	VFMADD231PS  Z23, Z24, Z1
+	VBROADCASTSS 4(DI)(DX*1), Z24
+	VFMADD231PS  Z22, Z24, Z2
+	VFMADD231PS  Z23, Z24, Z3
+	VBROADCASTSS 4(DI)(DX*2), Z24
+	VFMADD231PS  Z22, Z24, Z4
+	VFMADD231PS  Z23, Z24, Z5
+	VBROADCASTSS 4(DI)(BX*1), Z24
+	VFMADD231PS  Z22, Z24, Z6
+	VFMADD231PS  Z23, Z24, Z7
+	VBROADCASTSS 4(DI)(DX*4), Z24
+	VFMADD231PS  Z22, Z24, Z8
+	VFMADD231PS  Z23, Z24, Z9
+	VBROADCASTSS 4(DI)(SI*1), Z24
+	VFMADD231PS  Z22, Z24, Z10
+	VFMADD231PS  Z23, Z24, Z11
+	VBROADCASTSS 4(DI)(BX*2), Z24
+	VFMADD231PS  Z22, Z24, Z12
+	VFMADD231PS  Z23, Z24, Z13
+	VBROADCASTSS 4(R8), Z24
+	VFMADD231PS  Z22, Z24, Z14
+	VFMADD231PS  Z23, Z24, Z15
+	VBROADCASTSS 4(R8)(DX*1), Z24
+	VFMADD231PS  Z22, Z24, Z16
+	VFMADD231PS  Z23, Z24, Z17
+	VBROADCASTSS 4(R8)(DX*2), Z24
+	VFMADD231PS  Z22, Z24, Z18
+	VFMADD231PS  Z23, Z24, Z19
+	VBROADCASTSS 4(R8)(BX*1), Z24
+	VFMADD231PS  Z22, Z24, Z20
+	VFMADD231PS  Z23, Z24, Z21
+	PREFETCHT0   1280(R9)
+	PREFETCHT0   1344(R9)
+	VMOVUPS      256(R9), Z22
+	VMOVUPS      320(R9), Z23
+	VBROADCASTSS 8(DI), Z24
+	VFMADD231PS  Z22, Z24, Z0
+	VFMADD231PS  Z23, Z24, Z1
+	VBROADCASTSS 8(DI)(DX*1), Z24
+	VFMADD231PS  Z22, Z24, Z2
+	VFMADD231PS  Z23, Z24, Z3
+	VBROADCASTSS 8(DI)(DX*2), Z24
+	VFMADD231PS  Z22, Z24, Z4
+	VFMADD231PS  Z23, Z24, Z5
+	VBROADCASTSS 8(DI)(BX*1), Z24
+	VFMADD231PS  Z22, Z24, Z6
+	VFMADD231PS  Z23, Z24, Z7
+	VBROADCASTSS 8(DI)(DX*4), Z24
+	VFMADD231PS  Z22, Z24, Z8
+	VFMADD231PS  Z23, Z24, Z9
+	VBROADCASTSS 8(DI)(SI*1), Z24
+	VFMADD231PS  Z22, Z24, Z10
+	VFMADD231PS  Z23, Z24, Z11
+	VBROADCASTSS 8(DI)(BX*2), Z24
+	VFMADD231PS  Z22, Z24, Z12
+	VFMADD231PS  Z23, Z24, Z13
+	VBROADCASTSS 8(R8), Z24
+	VFMADD231PS  Z22, Z24, Z14
+	VFMADD231PS  Z23, Z24, Z15
+	VBROADCASTSS 8(R8)(DX*1), Z24
+	VFMADD231PS  Z22, Z24, Z16
+	VFMADD231PS  Z23, Z24, Z17
+	VBROADCASTSS 8(R8)(DX*2), Z24
+	VFMADD231PS  Z22, Z24, Z18
+	VFMADD231PS  Z23, Z24, Z19
+	VBROADCASTSS 8(R8)(BX*1), Z24
+	VFMADD231PS  Z22, Z24, Z20
+	VFMADD231PS  Z23, Z24, Z21
+	PREFETCHT0   1408(R9)
+	PREFETCHT0   1472(R9)
+	VMOVUPS      384(R9), Z22
+	VMOVUPS      448(R9), Z23
+	VBROADCASTSS 12(DI), Z24
+	VFMADD231PS  Z22, Z24, Z0
+	VFMADD231PS  Z23, Z24, Z1
+	VBROADCASTSS 12(DI)(DX*1), Z24
+	VFMADD231PS  Z22, Z24, Z2
+	VFMADD231PS  Z23, Z24, Z3
+	VBROADCASTSS 12(DI)(DX*2), Z24
+	VFMADD231PS  Z22, Z24, Z4
+	VFMADD231PS  Z23, Z24, Z5
+	VBROADCASTSS 12(DI)(BX*1), Z24
+	VFMADD231PS  Z22, Z24, Z6
+	VFMADD231PS  Z23, Z24, Z7
+	VBROADCASTSS 12(DI)(DX*4), Z24
+	VFMADD231PS  Z22, Z24, Z8
+	VFMADD231PS  Z23, Z24, Z9
+	VBROADCASTSS 12(DI)(SI*1), Z24
+	VFMADD231PS  Z22, Z24, Z10
+	VFMADD231PS  Z23, Z24, Z11
+	VBROADCASTSS 12(DI)(BX*2), Z24
+	VFMADD231PS  Z22, Z24, Z12
+	VFMADD231PS  Z23, Z24, Z13
+	VBROADCASTSS 12(R8), Z24
+	VFMADD231PS  Z22, Z24, Z14
+	VFMADD231PS  Z23, Z24, Z15
+	VBROADCASTSS 12(R8)(DX*1), Z24
+	VFMADD231PS  Z22, Z24, Z16
+	VFMADD231PS  Z23, Z24, Z17
+	VBROADCASTSS 12(R8)(DX*2), Z24
+	VFMADD231PS  Z22, Z24, Z18
+	VFMADD231PS  Z23, Z24, Z19
+	VBROADCASTSS 12(R8)(BX*1), Z24
+	VFMADD231PS  Z22, Z24, Z20
+	VFMADD231PS  Z23, Z24, Z21
+	ADDQ         $0x10, DI
+	ADDQ         $0x10, R8
+	ADDQ         $0x00000200, R9
+	SUBQ         $0x00000004, R13
+	CMPQ         R13, $0x00000004
+	JGE          unrolled
+
+unrolledDone:
+	CMPQ R13, $0x00000001
+	JL   stepDone
+
+step:
+	PREFETCHT0   (R9)(R11*8)
+	PREFETCHT0   64(R9)(R11*8)
+	VMOVUPS      (R9), Z22
+	VMOVUPS      64(R9), Z23
+	VBROADCASTSS (DI), Z24
+	VFMADD231PS  Z22, Z24, Z0
+	VFMADD231PS  Z23, Z24, Z1
+	VBROADCASTSS (DI)(DX*1), Z24
+	VFMADD231PS  Z22, Z24, Z2
+	VFMADD231PS  Z23, Z24, Z3
+	VBROADCASTSS (DI)(DX*2), Z24
+	VFMADD231PS  Z22, Z24, Z4
+	VFMADD231PS  Z23, Z24, Z5
+	VBROADCASTSS (DI)(BX*1), Z24
+	VFMADD231PS  Z22, Z24, Z6
+	VFMADD231PS  Z23, Z24, Z7
+	VBROADCASTSS (DI)(DX*4), Z24
+	VFMADD231PS  Z22, Z24, Z8
+	VFMADD231PS  Z23, Z24, Z9
+	VBROADCASTSS (DI)(SI*1), Z24
+	VFMADD231PS  Z22, Z24, Z10
+	VFMADD231PS  Z23, Z24, Z11
+	VBROADCASTSS (DI)(BX*2), Z24
+	VFMADD231PS  Z22, Z24, Z12
+	VFMADD231PS  Z23, Z24, Z13
+	VBROADCASTSS (R8), Z24
+	VFMADD231PS  Z22, Z24, Z14
+	VFMADD231PS  Z23, Z24, Z15
+	VBROADCASTSS (R8)(DX*1), Z24
+	VFMADD231PS  Z22, Z24, Z16
+	VFMADD231PS  Z23, Z24, Z17
+	VBROADCASTSS (R8)(DX*2), Z24
+	VFMADD231PS  Z22, Z24, Z18
+	VFMADD231PS  Z23, Z24, Z19
+	VBROADCASTSS (R8)(BX*1), Z24
+	VFMADD231PS  Z22, Z24, Z20
+	VFMADD231PS  Z23, Z24, Z21
+	ADDQ         R10, DI
+	ADDQ         R10, R8
+	ADDQ         R11, R9
+	SUBQ         $0x00000001, R13
+	CMPQ         R13, $0x00000001
+	JGE          step
+
+stepDone:
+	ADDQ   tileJob_aSkip+0(AX), DI
+	ADDQ   tileJob_aSkip+0(AX), R8
+	DECQ   R12
+	JNZ    segment
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	VADDPS 64(DX), Z1, Z1
+	VADDPS (DX), Z2, Z2
+	VADDPS 64(DX), Z3, Z3
+	VADDPS (DX), Z4, Z4
+	VADDPS 64(DX), Z5, Z5
+	VADDPS (DX), Z6, Z6
+	VADDPS 64(DX), Z7, Z7
+	VADDPS (DX), Z8, Z8
+	VADDPS 64(DX), Z9, Z9
+	VADDPS (DX), Z10, Z10
+	VADDPS 64(DX), Z11, Z11
+	VADDPS (DX), Z12, Z12
+	VADDPS 64(DX), Z13, Z13
+	VADDPS (DX), Z14, Z14
+	VADDPS 64(DX), Z15, Z15
+	VADDPS (DX), Z16, Z16
+	VADDPS 64(DX), Z17, Z17
+	VADDPS (DX), Z18, Z18
+	VADDPS 64(DX), Z19, Z19
+	VADDPS (DX), Z20, Z20
+	VADDPS 64(DX), Z21, Z21
 
 biasDone:
 	CMPB   tileJob_relu+0(AX), $0x00
@@ -12643,43 +15690,43 @@ biasDone:
 	VMAXPS Z21, Z22, Z21
 
 reluDone:
-	MOVQ    tileJob_cTile+0(AX), R9
-	IMULQ   R8, R9
-	ADDQ    tileJob_c+0(AX), R9
-	VMOVUPS Z0, (R9)
-	VMOVUPS Z1, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z2, (R9)
-	VMOVUPS Z3, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z4, (R9)
-	VMOVUPS Z5, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z6, (R9)
-	VMOVUPS Z7, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z8, (R9)
-	VMOVUPS Z9, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z10, (R9)
-	VMOVUPS Z11, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z12, (R9)
-	VMOVUPS Z13, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z14, (R9)
-	VMOVUPS Z15, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z16, (R9)
-	VMOVUPS Z17, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z18, (R9)
-	VMOVUPS Z19, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z20, (R9)
-	VMOVUPS Z21, 64(R9)
-	INCQ    R8
-	CMPQ    R8, tileJob_tiles+0(AX)
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Z0, (DX)
+	VMOVUPS Z1, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z2, (DX)
+	VMOVUPS Z3, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z4, (DX)
+	VMOVUPS Z5, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z6, (DX)
+	VMOVUPS Z7, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z8, (DX)
+	VMOVUPS Z9, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z10, (DX)
+	VMOVUPS Z11, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z12, (DX)
+	VMOVUPS Z13, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z14, (DX)
+	VMOVUPS Z15, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z16, (DX)
+	VMOVUPS Z17, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z18, (DX)
+	VMOVUPS Z19, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z20, (DX)
+	VMOVUPS Z21, 64(DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
 	JL      tile
 	VZEROUPPER
 	RET
@@ -12688,12 +15735,7 @@ reluDone:
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
 TEXT ·tile12x2Float32AVX512(SB), NOSPLIT, $0-8
 	MOVQ job+0(FP), AX
-	MOVQ tileJob_aRow+0(AX), CX
-	LEAQ (CX)(CX*2), DX
-	LEAQ (CX)(CX*4), BX
-	MOVQ tileJob_aStep+0(AX), SI
-	MOVQ tileJob_bStep+0(AX), DI
-	MOVQ $0x00000000, R8
+	MOVQ $0x00000000, CX
 
 tile:
 	VXORPS  Z0, Z0, Z0
@@ -12722,177 +15764,363 @@ tile:
 	VXORPS  Z23, Z23, Z23
 	CMPB    tileJob_accumulate+0(AX), $0x00
 	JE      accumulateDone
-	MOVQ    tileJob_cTile+0(AX), R9
-	IMULQ   R8, R9
-	ADDQ    tileJob_c+0(AX), R9
-	VMOVUPS (R9), Z0
-	VMOVUPS 64(R9), Z1
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z2
-	VMOVUPS 64(R9), Z3
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z4
-	VMOVUPS 64(R9), Z5
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z6
-	VMOVUPS 64(R9), Z7
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z8
-	VMOVUPS 64(R9), Z9
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z10
-	VMOVUPS 64(R9), Z11
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z12
-	VMOVUPS 64(R9), Z13
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z14
-	VMOVUPS 64(R9), Z15
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z16
-	VMOVUPS 64(R9), Z17
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z18
-	VMOVUPS 64(R9), Z19
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z20
-	VMOVUPS 64(R9), Z21
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z22
-	VMOVUPS 64(R9), Z23
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS (DX), Z0
+	VMOVUPS 64(DX), Z1
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z2
+	VMOVUPS 64(DX), Z3
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z4
+	VMOVUPS 64(DX), Z5
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z6
+	VMOVUPS 64(DX), Z7
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z8
+	VMOVUPS 64(DX), Z9
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z10
+	VMOVUPS 64(DX), Z11
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z12
+	VMOVUPS 64(DX), Z13
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z14
+	VMOVUPS 64(DX), Z15
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z16
+	VMOVUPS 64(DX), Z17
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z18
+	VMOVUPS 64(DX), Z19
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z20
+	VMOVUPS 64(DX), Z21
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z22
+	VMOVUPS 64(DX), Z23
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), R9
-	IMULQ      R8, R9
-	ADDQ       tileJob_c+0(AX), R9
-	ADDQ       tileJob_cTile+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	MOVQ       tileJob_aTile+0(AX), R9
-	IMULQ      R8, R9
-	ADDQ       tileJob_a+0(AX), R9
-	LEAQ       (R9)(DX*2), R10
-	ADDQ       CX, R10
-	MOVQ       tileJob_bTile+0(AX), R11
-	IMULQ      R8, R11
-	ADDQ       tileJob_b+0(AX), R11
+	MOVQ       tileJob_cTile+0(AX), DX
+	IMULQ      CX, DX
+	ADDQ       tileJob_c+0(AX), DX
+	ADDQ       tileJob_cTile+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), SI
+	MOVQ       tileJob_aTile+0(AX), DI
+	IMULQ      CX, DI
+	ADDQ       tileJob_a+0(AX), DI
+	LEAQ       (DI)(BX*2), R8
+	ADDQ       DX, R8
+	MOVQ       tileJob_bTile+0(AX), R9
+	IMULQ      CX, R9
+	ADDQ       tileJob_b+0(AX), R9
+	MOVQ       tileJob_aStep+0(AX), R10
+	MOVQ       tileJob_bStep+0(AX), R11
 	MOVQ       tileJob_segments+0(AX), R12
 
 segment:
 	MOVQ tileJob_depth+0(AX), R13
+	CMPQ R10, $0x04
+	JNE  unrolledDone
+	CMPQ R11, $0x00000080
+	JNE  unrolledDone
+	CMPQ R13, $0x00000004
+	JL   unrolledDone
 
-step:
-	PREFETCHT0   (R11)(DI*8)
-	PREFETCHT0   64(R11)(DI*8)
-	VMOVUPS      (R11), Z24
-	VMOVUPS      64(R11), Z25
-	VBROADCASTSS (R9), Z26
+unrolled:
+	PREFETCHT0   1024(R9)
+	PREFETCHT0   1088(R9)
+	VMOVUPS      (R9), Z24
+	VMOVUPS      64(R9), Z25
+	VBROADCASTSS (DI), Z26
 	VFMADD231PS  Z24, Z26, Z0
 	VFMADD231PS  Z25, Z26, Z1
-	VBROADCASTSS (R9)(CX*1), Z26
+	VBROADCASTSS (DI)(DX*1), Z26
 	VFMADD231PS  Z24, Z26, Z2
 	VFMADD231PS  Z25, Z26, Z3
-	VBROADCASTSS (R9)(CX*2), Z26
+	VBROADCASTSS (DI)(DX*2), Z26
 	VFMADD231PS  Z24, Z26, Z4
 	VFMADD231PS  Z25, Z26, Z5
-	VBROADCASTSS (R9)(DX*1), Z26
+	VBROADCASTSS (DI)(BX*1), Z26
 	VFMADD231PS  Z24, Z26, Z6
 	VFMADD231PS  Z25, Z26, Z7
-	VBROADCASTSS (R9)(CX*4), Z26
+	VBROADCASTSS (DI)(DX*4), Z26
 	VFMADD231PS  Z24, Z26, Z8
 	VFMADD231PS  Z25, Z26, Z9
-	VBROADCASTSS (R9)(BX*1), Z26
+	VBROADCASTSS (DI)(SI*1), Z26
 	VFMADD231PS  Z24, Z26, Z10
 	VFMADD231PS  Z25, Z26, Z11
-	VBROADCASTSS (R9)(DX*2), Z26
+	VBROADCASTSS (DI)(BX*2), Z26
 	VFMADD231PS  Z24, Z26, Z12
 	VFMADD231PS  Z25, Z26, Z13
-	VBROADCASTSS (R10), Z26
+	VBROADCASTSS (R8), Z26
 	VFMADD231PS  Z24, Z26, Z14
 	VFMADD231PS  Z25, Z26, Z15
-	VBROADCASTSS (R10)(CX*1), Z26
+	VBROADCASTSS (R8)(DX*1), Z26
 	VFMADD231PS  Z24, Z26, Z16
 	VFMADD231PS  Z25, Z26, Z17
-	VBROADCASTSS (R10)(CX*2), Z26
+	VBROADCASTSS (R8)(DX*2), Z26
 	VFMADD231PS  Z24, Z26, Z18
 	VFMADD231PS  Z25, Z26, Z19
-	VBROADCASTSS (R10)(DX*1), Z26
+	VBROADCASTSS (R8)(BX*1), Z26
 	VFMADD231PS  Z24, Z26, Z20
 	VFMADD231PS  Z25, Z26, Z21
-	VBROADCASTSS (R10)(CX*4), Z26
+	VBROADCASTSS (R8)(DX*4), Z26
 	VFMADD231PS  Z24, Z26, Z22
 	VFMADD231PS  Z25, Z26, Z23
-	ADDQ         SI, R9
-	ADDQ         SI, R10
-	ADDQ         DI, R11
-	DECQ         R13
-	JNZ          step
-	ADDQ         tileJob_aSkip+0(AX), R9
-	ADDQ         tileJob_aSkip+0(AX), R10
-	DECQ         R12
-	JNZ          segment
-	CMPQ         tileJob_bias+0(AX), $0x00
-	JE           biasDone
-	MOVQ         tileJob_biasTile+0(AX), R9
-	IMULQ        R8, R9
-	ADDQ         tileJob_bias+0(AX), R9
-	VADDPS       (R9), Z0, Z0
-	VADDPS       64(R9), Z1, Z1
-	VADDPS       (R9), Z2, Z2
-	VADDPS       64(R9), Z3, Z3
-	VADDPS       (R9), Z4, Z4
-	VADDPS       64(R9), Z5, Z5
-	VADDPS       (R9), Z6, Z6
-	VADDPS       64(R9), Z7, Z7
-	VADDPS       (R9), Z8, Z8
-	VADDPS       64(R9), Z9, Z9
-	VADDPS       (R9), Z10, Z10
-	VADDPS       64(R9), Z11, Z11
-	VADDPS       (R9), Z12, Z12
-	VADDPS       64(R9), Z13, Z13
-	VADDPS       (R9), Z14, Z14
-	VADDPS       64(R9), Z15, Z15
-	VADDPS       (R9), Z16, Z16
-	VADDPS       64(R9), Z17, Z17
-	VADDPS       (R9), Z18, Z18
-	VADDPS       64(R9), Z19, Z19
-	VADDPS       (R9), Z20, Z20
-	VADDPS       64(R9), Z21, Z21
-	VADDPS       (R9), Z22, Z22
-	VADDPS       64(R9), Z23, Z23
+	PREFETCHT0   1152(R9)
+	PREFETCHT0   1216(R9)
+	VMOVUPS      128(R9), Z24
+	VMOVUPS      192(R9), Z25
+	VBROADCASTSS 4(DI), Z26
+	VFMADD231PS  Z24, Z26, Z0
+	VFMADD231PS  Z25, Z26, Z1
+	VBROADCASTSS 4(DI)(DX*1), Z26
+	VFMADD231PS  Z24, Z26, Z2
+	VFMADD231PS  Z25, Z26, Z3
+	VBROADCASTSS 4(DI)(DX*2), Z26
+	VFMADD231PS  Z24, Z26, Z4
+	VFMADD231PS  Z25, Z26, Z5
+	VBROADCASTSS 4(DI)(BX*1), Z26
+	VFMADD231PS  Z24, Z26, Z6
+	VFMADD231PS  Z25, Z26, Z7
+	VBROADCASTSS 4(DI)(DX*4), Z26
+	VFMADD231PS  Z24, Z26, Z8
+	VFMADD231PS  Z25, Z26, Z9
+	VBROADCASTSS 4(DI)(SI*1), Z26
+	VFMADD231PS  Z24, Z26, Z10
+	VFMADD231PS  Z25, Z26, Z11
+	VBROADCASTSS 4(DI)(BX*2), Z26
+	VFMADD231PS  Z24, Z26, Z12
+	VFMADD231PS  Z25, Z26, Z13
+	VBROADCASTSS 4(R8), Z26
+	VFMADD231PS  Z24, Z26, Z14
+	VFMADD231PS  Z25, Z26, Z15
+	VBROADCASTSS 4(R8)(DX*1), Z26
+	VFMADD231PS  Z24, Z26, Z16
+	VFMADD231PS  Z25, Z26, Z17
+	VBROADCASTSS 4(R8)(DX*2), Z26
+	VFMADD231PS  Z24, Z26, Z18
+	VFMADD231PS  Z25, Z26, Z19
+	VBROADCASTSS 4(R8)(BX*1), Z26
+	VFMADD231PS  Z24, Z26, Z20
+	VFMADD231PS  Z25, Z26, Z21
+	VBROADCASTSS 4(R8)(DX*4), Z26
+	VFMADD231PS  Z24, Z26, Z22
+	VFMADD231PS  Z25, Z26, Z23
+	PREFETCHT0   1280(R9)
+	PREFETCHT0   1344(R9)
+	VMOVUPS      256(R9), Z24
+	VMOVUPS      320(R9), Z25
+	VBROADCASTSS 8(DI), Z26
+	VFMADD231PS  Z24, Z26, Z0
+	VFMADD231PS  Z25, Z26, Z1
+	VBROADCASTSS 8(DI)(DX*1), Z26
+	VFMADD231PS  Z24, Z26, Z2
+	VFMADD231PS  Z25, Z26, Z3
+	VBROADCASTSS 8(DI)(DX*2), Z26
+	VFMADD231PS  Z24, Z26, Z4
+	VFMADD231PS  Z25, Z26, Z5
+	VBROADCASTSS 8(DI)(BX*1), Z26
+	VFMADD231PS  Z24, Z26, Z6
+	VFMADD231PS  Z25, Z26, Z7
+	VBROADCASTSS 8(DI)(DX*4), Z26
+	VFMADD231PS  Z24, Z26, Z8
+	VFMADD231PS  Z25, Z26, Z9
+	VBROADCASTSS 8(DI)(SI*1), Z26
+	VFMADD231PS  Z24, Z26, Z10
+	VFMADD231PS  Z25, Z26, Z11
+	VBROADCASTSS 8(DI)(BX*2), Z26
+	VFMADD231PS  Z24, Z26, Z12
+	VFMADD231PS  Z25, Z26, Z13
+	VBROADCASTSS 8(R8), Z26
+	VFMADD231PS  Z24, Z26, Z14
+	VFMADD231PS  Z25, Z26, Z15
+	VBROADCASTSS 8(R8)(DX*1), Z26
+	VFMADD231PS  Z24, Z26, Z16
+	VFMADD231PS  Z25, Z26, Z17
+	VBROADCASTSS 8(R8)(DX*2), Z26
+	VFMADD231PS  Z24, Z26, Z18
+	VFMADD231PS  Z25, Z26, Z19
+	VBROADCASTSS 8(R8)(BX*1), Z26
+	VFMADD231PS  Z24, Z26, Z20
+	VFMADD231PS  Z25, Z26, Z21
+	VBROADCASTSS 8(R8)(DX*4), Z26
+	VFMADD231PS  Z24, Z26, Z22
+	VFMADD231PS  Z25, Z26, Z23
+	PREFETCHT0   1408(R9)
+	PREFETCHT0   1472(R9)
+	VMOVUPS      384(R9), Z24
+	VMOVUPS      448(R9), Z25
+	VBROADCASTSS 12(DI), Z26
+	VFMADD231PS  Z24, Z26, Z0
+	VFMADD231PS  Z25, Z26, Z1
+	VBROADCASTSS 12(DI)(DX*1), Z26
+	VFMADD231PS  Z24, Z26, Z2
+	VFMADD231PS  Z25, Z26, Z3
+	VBROADCASTSS 12(DI)(DX*2), Z26
+	VFMADD231PS  Z24, Z26, Z4
+	VFMADD231PS  Z25, Z26, Z5
+	VBROADCASTSS 12(DI)(BX*1), Z26
+	VFMADD231PS  Z24, Z26, Z6
+	VFMADD231PS  Z25, Z26, Z7
+	VBROADCASTSS 12(DI)(DX*4), Z26
+	VFMADD231PS  Z24, Z26, Z8
+	VFMADD231PS  Z25, Z26, Z9
+	VBROADCASTSS 12(DI)(SI*1), Z26
+	VFMADD231PS  Z24, Z26, Z10
+	VFMADD231PS  Z25, Z26, Z11
+	VBROADCASTSS 12(DI)(BX*2), Z26
+	VFMADD231PS  Z24, Z26, Z12
+	VFMADD231PS  Z25, Z26, Z13
+	VBROADCASTSS 12(R8), Z26
+	VFMADD231PS  Z24, Z26, Z14
+	VFMADD231PS  Z25, Z26, Z15
+	VBROADCASTSS 12(R8)(DX*1), Z26
+	VFMADD231PS  Z24, Z26, Z16
+	VFMADD231PS  Z25, Z26, Z17
+	VBROADCASTSS 12(R8)(DX*2), Z26
+	VFMADD231PS  Z24, Z26, Z18
+	VFMADD231PS  Z25, Z26, Z19
+	VBROADCASTSS 12(R8)(BX*1), Z26
+	VFMADD231PS  Z24, Z26, Z20
+	VFMADD231PS  Z25, Z26, Z21
+	VBROADCASTSS 12(R8)(DX*4), Z26
+	VFMADD231PS  Z24, Z26, Z22
+	VFMADD231PS  Z25, Z26, Z23
+	ADDQ         $0x10, DI
+	ADDQ         $0x10, R8
+	ADDQ         $0x00000200, R9
+	SUBQ         $0x00000004, R13
+	CMPQ         R13, $0x00000004
+	JGE          unrolled
+
+unrolledDone:
+	CMPQ R13, $0x00000001
+	JL   stepDone
+
+step:
+	PREFETCHT0   (R9)(R11*8)
+	PREFETCHT0   64(R9)(R11*8)
+	VMOVUPS      (R9), Z24
+	VMOVUPS      64(R9), Z25
+	VBROADCASTSS (DI), Z26
+	VFMADD231PS  Z24, Z26, Z0
+	VFMADD231PS  Z25, Z26, Z1
+	VBROADCASTSS (DI)(DX*1), Z26
+	VFMADD231PS  Z24, Z26, Z2
+	VFMADD231PS  Z25, Z26, Z3
+	VBROADCASTSS (DI)(DX*2), Z26
+	VFMADD231PS  Z24, Z26, Z4
+	VFMADD231PS  Z25, Z26, Z5
+	VBROADCASTSS (DI)(BX*1), Z26
+	VFMADD231PS  Z24, Z26, Z6
+	VFMADD231PS  Z25, Z26, Z7
+	VBROADCASTSS (DI)(DX*4), Z26
+	VFMADD231PS  Z24, Z26, Z8
+	VFMADD231PS  Z25, Z26, Z9
+	VBROADCASTSS (DI)(SI*1), Z26
+	VFMADD231PS  Z24, Z26, Z10
+	VFMADD231PS  Z25, Z26, Z11
+	VBROADCASTSS (DI)(BX*2), Z26
+	VFMADD231PS  Z24, Z26, Z12
+	VFMADD231PS  Z25, Z26, Z13
+	VBROADCASTSS (R8), Z26
+	VFMADD231PS  Z24, Z26, Z14
+	VFMADD231PS  Z25, Z26, Z15
+	VBROADCASTSS (R8)(DX*1), Z26
+	VFMADD231PS  Z24, Z26, Z16
+	VFMADD231PS  Z25, Z26, Z17
+	VBROADCASTSS (R8)(DX*2), Z26
+	VFMADD231PS  Z24, Z26, Z18
+	VFMADD231PS  Z25, Z26, Z19
+	VBROADCASTSS (R8)(BX*1), Z26
+	VFMADD231PS  Z24, Z26, Z20
+	VFMADD231PS  Z25, Z26, Z21
+	VBROADCASTSS (R8)(DX*4), Z26
+	VFMADD231PS  Z24, Z26, Z22
+	VFMADD231PS  Z25, Z26, Z23
+	ADDQ         R10, DI
+	ADDQ         R10, R8
+	ADDQ         R11, R9
+	SUBQ         $0x00000001, R13
+	CMPQ         R13, $0x00000001
+	JGE          step
+
+stepDone:
+	ADDQ   tileJob_aSkip+0(AX), DI
+	ADDQ   tileJob_aSkip+0(AX), R8
+	DECQ   R12
+	JNZ    segment
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	VADDPS 64(DX), Z1, Z1
+	VADDPS (DX), Z2, Z2
+	VADDPS 64(DX), Z3, Z3
+	VADDPS (DX), Z4, Z4
+	VADDPS 64(DX), Z5, Z5
+	VADDPS (DX), Z6, Z6
+	VADDPS 64(DX), Z7, Z7
+	VADDPS (DX), Z8, Z8
+	VADDPS 64(DX), Z9, Z9
+	VADDPS (DX), Z10, Z10
+	VADDPS 64(DX), Z11, Z11
+	VADDPS (DX), Z12, Z12
+	VADDPS 64(DX), Z13, Z13
+	VADDPS (DX), Z14, Z14
+	VADDPS 64(DX), Z15, Z15
+	VADDPS (DX), Z16, Z16
+	VADDPS 64(DX), Z17, Z17
+	VADDPS (DX), Z18, Z18
+	VADDPS 64(DX), Z19, Z19
+	VADDPS (DX), Z20, Z20
+	VADDPS 64(DX), Z21, Z21
+	VADDPS (DX), Z22, Z22
+	VADDPS 64(DX), Z23, Z23
 
 biasDone:
 	CMPB   tileJob_relu+0(AX), $0x00
@@ -12924,46 +16152,46 @@ biasDone:
 	VMAXPS Z23, Z24, Z23
 
 reluDone:
-	MOVQ    tileJob_cTile+0(AX), R9
-	IMULQ   R8, R9
-	ADDQ    tileJob_c+0(AX), R9
-	VMOVUPS Z0, (R9)
-	VMOVUPS Z1, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z2, (R9)
-	VMOVUPS Z3, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z4, (R9)
-	VMOVUPS Z5, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z6, (R9)
-	VMOVUPS Z7, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z8, (R9)
-	VMOVUPS Z9, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z10, (R9)
-	VMOVUPS Z11, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z12, (R9)
-	VMOVUPS Z13, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z14, (R9)
-	VMOVUPS Z15, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z16, (R9)
-	VMOVUPS Z17, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z18, (R9)
-	VMOVUPS Z19, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z20, (R9)
-	VMOVUPS Z21, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z22, (R9)
-	VMOVUPS Z23, 64(R9)
-	INCQ    R8
-	CMPQ    R8, tileJob_tiles+0(AX)
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Z0, (DX)
+	VMOVUPS Z1, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z2, (DX)
+	VMOVUPS Z3, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z4, (DX)
+	VMOVUPS Z5, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z6, (DX)
+	VMOVUPS Z7, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z8, (DX)
+	VMOVUPS Z9, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z10, (DX)
+	VMOVUPS Z11, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z12, (DX)
+	VMOVUPS Z13, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z14, (DX)
+	VMOVUPS Z15, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z16, (DX)
+	VMOVUPS Z17, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z18, (DX)
+	VMOVUPS Z19, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z20, (DX)
+	VMOVUPS Z21, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z22, (DX)
+	VMOVUPS Z23, 64(DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
 	JL      tile
 	VZEROUPPER
 	RET
@@ -12972,12 +16200,7 @@ reluDone:
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
 TEXT ·tile13x2Float32AVX512(SB), NOSPLIT, $0-8
 	MOVQ job+0(FP), AX
-	MOVQ tileJob_aRow+0(AX), CX
-	LEAQ (CX)(CX*2), DX
-	LEAQ (CX)(CX*4), BX
-	MOVQ tileJob_aStep+0(AX), SI
-	MOVQ tileJob_bStep+0(AX), DI
-	MOVQ $0x00000000, R8
+	MOVQ $0x00000000, CX
 
 tile:
 	VXORPS  Z0, Z0, Z0
@@ -13008,188 +16231,386 @@ tile:
 	VXORPS  Z25, Z25, Z25
 	CMPB    tileJob_accumulate+0(AX), $0x00
 	JE      accumulateDone
-	MOVQ    tileJob_cTile+0(AX), R9
-	IMULQ   R8, R9
-	ADDQ    tileJob_c+0(AX), R9
-	VMOVUPS (R9), Z0
-	VMOVUPS 64(R9), Z1
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z2
-	VMOVUPS 64(R9), Z3
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z4
-	VMOVUPS 64(R9), Z5
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z6
-	VMOVUPS 64(R9), Z7
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z8
-	VMOVUPS 64(R9), Z9
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z10
-	VMOVUPS 64(R9), Z11
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z12
-	VMOVUPS 64(R9), Z13
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z14
-	VMOVUPS 64(R9), Z15
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z16
-	VMOVUPS 64(R9), Z17
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z18
-	VMOVUPS 64(R9), Z19
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z20
-	VMOVUPS 64(R9), Z21
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z22
-	VMOVUPS 64(R9), Z23
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z24
-	VMOVUPS 64(R9), Z25
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS (DX), Z0
+	VMOVUPS 64(DX), Z1
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z2
+	VMOVUPS 64(DX), Z3
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z4
+	VMOVUPS 64(DX), Z5
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z6
+	VMOVUPS 64(DX), Z7
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z8
+	VMOVUPS 64(DX), Z9
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z10
+	VMOVUPS 64(DX), Z11
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z12
+	VMOVUPS 64(DX), Z13
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z14
+	VMOVUPS 64(DX), Z15
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z16
+	VMOVUPS 64(DX), Z17
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z18
+	VMOVUPS 64(DX), Z19
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z20
+	VMOVUPS 64(DX), Z21
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z22
+	VMOVUPS 64(DX), Z23
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z24
+	VMOVUPS 64(DX), Z25
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), R9
-	IMULQ      R8, R9
-	ADDQ       tileJob_c+0(AX), R9
-	ADDQ       tileJob_cTile+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	MOVQ       tileJob_aTile+0(AX), R9
-	IMULQ      R8, R9
-	ADDQ       tileJob_a+0(AX), R9
-	LEAQ       (R9)(DX*2), R10
-	ADDQ       CX, R10
-	MOVQ       tileJob_bTile+0(AX), R11
-	IMULQ      R8, R11
-	ADDQ       tileJob_b+0(AX), R11
+	MOVQ       tileJob_cTile+0(AX), DX
+	IMULQ      CX, DX
+	ADDQ       tileJob_c+0(AX), DX
+	ADDQ       tileJob_cTile+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), SI
+	MOVQ       tileJob_aTile+0(AX), DI
+	IMULQ      CX, DI
+	ADDQ       tileJob_a+0(AX), DI
+	LEAQ       (DI)(BX*2), R8
+	ADDQ       DX, R8
+	MOVQ       tileJob_bTile+0(AX), R9
+	IMULQ      CX, R9
+	ADDQ       tileJob_b+0(AX), R9
+	MOVQ       tileJob_aStep+0(AX), R10
+	MOVQ       tileJob_bStep+0(AX), R11
 	MOVQ       tileJob_segments+0(AX), R12
 
 segment:
 	MOVQ tileJob_depth+0(AX), R13
+	CMPQ R10, $0x04
+	JNE  unrolledDone
+	CMPQ R11, $0x00000080
+	JNE  unrolledDone
+	CMPQ R13, $0x00000004
+	JL   unrolledDone
 
-step:
-	PREFETCHT0   (R11)(DI*8)
-	PREFETCHT0   64(R11)(DI*8)
-	VMOVUPS      (R11), Z26
-	VMOVUPS      64(R11), Z27
-	VBROADCASTSS (R9), Z28
+unrolled:
+	PREFETCHT0   1024(R9)
+	PREFETCHT0   1088(R9)
+	VMOVUPS      (R9), Z26
+	VMOVUPS      64(R9), Z27
+	VBROADCASTSS (DI), Z28
 	VFMADD231PS  Z26, Z28, Z0
 	VFMADD231PS  Z27, Z28, Z1
-	VBROADCASTSS (R9)(CX*1), Z28
+	VBROADCASTSS (DI)(DX*1), Z28
 	VFMADD231PS  Z26, Z28, Z2
 	VFMADD231PS  Z27, Z28, Z3
-	VBROADCASTSS (R9)(CX*2), Z28
+	VBROADCASTSS (DI)(DX*2), Z28
 	VFMADD231PS  Z26, Z28, Z4
 	VFMADD231PS  Z27, Z28, Z5
-	VBROADCASTSS (R9)(DX*1), Z28
+	VBROADCASTSS (DI)(BX*1), Z28
 	VFMADD231PS  Z26, Z28, Z6
 	VFMADD231PS  Z27, Z28, Z7
-	VBROADCASTSS (R9)(CX*4), Z28
+	VBROADCASTSS (DI)(DX*4), Z28
 	VFMADD231PS  Z26, Z28, Z8
 	VFMADD231PS  Z27, Z28, Z9
-	VBROADCASTSS (R9)(BX*1), Z28
+	VBROADCASTSS (DI)(SI*1), Z28
 	VFMADD231PS  Z26, Z28, Z10
 	VFMADD231PS  Z27, Z28, Z11
-	VBROADCASTSS (R9)(DX*2), Z28
+	VBROADCASTSS (DI)(BX*2), Z28
 	VFMADD231PS  Z26, Z28, Z12
 	VFMADD231PS  Z27, Z28, Z13
-	VBROADCASTSS (R10), Z28
+	VBROADCASTSS (R8), Z28
 	VFMADD231PS  Z26, Z28, Z14
 	VFMADD231PS  Z27, Z28, Z15
-	VBROADCASTSS (R10)(CX*1), Z28
+	VBROADCASTSS (R8)(DX*1), Z28
 	VFMADD231PS  Z26, Z28, Z16
 	VFMADD231PS  Z27, Z28, Z17
-	VBROADCASTSS (R10)(CX*2), Z28
+	VBROADCASTSS (R8)(DX*2), Z28
 	VFMADD231PS  Z26, Z28, Z18
 	VFMADD231PS  Z27, Z28, Z19
-	VBROADCASTSS (R10)(DX*1), Z28
+	VBROADCASTSS (R8)(BX*1), Z28
 	VFMADD231PS  Z26, Z28, Z20
 	VFMADD231PS  Z27, Z28, Z21
-	VBROADCASTSS (R10)(CX*4), Z28
+	VBROADCASTSS (R8)(DX*4), Z28
 	VFMADD231PS  Z26, Z28, Z22
 	VFMADD231PS  Z27, Z28, Z23
-	VBROADCASTSS (R10)(BX*1), Z28
+	VBROADCASTSS (R8)(SI*1), Z28
 	VFMADD231PS  Z26, Z28, Z24
 	VFMADD231PS  Z27, Z28, Z25
-	ADDQ         SI, R9
-	ADDQ         SI, R10
-	ADDQ         DI, R11
-	DECQ         R13
-	JNZ          step
-	ADDQ         tileJob_aSkip+0(AX), R9
-	ADDQ         tileJob_aSkip+0(AX), R10
-	DECQ         R12
-	JNZ          segment
-	CMPQ         tileJob_bias+0(AX), $0x00
-	JE           biasDone
-	MOVQ         tileJob_biasTile+0(AX), R9
-	IMULQ        R8, R9
-	ADDQ         tileJob_bias+0(AX), R9
-	VADDPS       (R9), Z0, Z0
-	VADDPS       64(R9), Z1, Z1
-	VADDPS       (R9), Z2, Z2
-	VADDPS       64(R9), Z3, Z3
-	VADDPS       (R9), Z4, Z4
-	VADDPS       64(R9), Z5, Z5
-	VADDPS       (R9), Z6, Z6
-	VADDPS       64(R9), Z7, Z7
-	VADDPS       (R9), Z8, Z8
-	VADDPS       64(R9), Z9, Z9
-	VADDPS       (R9), Z10, Z10
-	VADDPS       64(R9), Z11, Z11
-	VADDPS       (R9), Z12, Z12
-	VADDPS       64(R9), Z13, Z13
-	VADDPS       (R9), Z14, Z14
-	VADDPS       64(R9), Z15, Z15
-	VADDPS       (R9), Z16, Z16
-	VADDPS       64(R9), Z17, Z17
-	VADDPS       (R9), Z18, Z18
-	VADDPS       64(R9), Z19, Z19
-	VADDPS       (R9), Z20, Z20
-	VADDPS       64(R9), Z21, Z21
-	VADDPS       (R9), Z22, Z22
-	VADDPS       64(R9), Z23, Z23
-	VADDPS       (R9), Z24, Z24
-	VADDPS       64(R9), Z25, Z25
+	PREFETCHT0   1152(R9)
+	PREFETCHT0   1216(R9)
+	VMOVUPS      128(R9), Z26
+	VMOVUPS      192(R9), Z27
+	VBROADCASTSS 4(DI), Z28
+	VFMADD231PS  Z26, Z28, Z0
+	VFMADD231PS  Z27, Z28, Z1
+	VBROADCASTSS 4(DI)(DX*1), Z28
+	VFMADD231PS  Z26, Z28, Z2
+	VFMADD231PS  Z27, Z28, Z3
+	VBROADCASTSS 4(DI)(DX*2), Z28
+	VFMADD231PS  Z26, Z28, Z4
+	VFMADD231PS  Z27, Z28, Z5
+	VBROADCASTSS 4(DI)(BX*1), Z28
+	VFMADD231PS  Z26, Z28, Z6
+	VFMADD231PS  Z27, Z28, Z7
+	VBROADCASTSS 4(DI)(DX*4), Z28
+	VFMADD231PS  Z26, Z28, Z8
+	VFMADD231PS  Z27, Z28, Z9
+	VBROADCASTSS 4(DI)(SI*1), Z28
+	VFMADD231PS  Z26, Z28, Z10
+	VFMADD231PS  Z27, Z28, Z11
+	VBROADCASTSS 4(DI)(BX*2), Z28
+	VFMADD231PS  Z26, Z28, Z12
+	VFMADD231PS  Z27, Z28, Z13
+	VBROADCASTSS 4(R8), Z28
+	VFMADD231PS  Z26, Z28, Z14
+	VFMADD231PS  Z27, Z28, Z15
+	VBROADCASTSS 4(R8)(DX*1), Z28
+	VFMADD231PS  Z26, Z28, Z16
+	VFMADD231PS  Z27, Z28, Z17
+	VBROADCASTSS 4(R8)(DX*2), Z28
+	VFMADD231PS  Z26, Z28, Z18
+	VFMADD231PS  Z27, Z28, Z19
+	VBROADCASTSS 4(R8)(BX*1), Z28
+	VFMADD231PS  Z26, Z28, Z20
+	VFMADD231PS  Z27, Z28, Z21
+	VBROADCASTSS 4(R8)(DX*4), Z28
+	VFMADD231PS  Z26, Z28, Z22
+	VFMADD231PS  Z27, Z28, Z23
+	VBROADCASTSS 4(R8)(SI*1), Z28
+	VFMADD231PS  Z26, Z28, Z24
+	VFMADD231PS  Z27, Z28, Z25
+	PREFETCHT0   1280(R9)
+	PREFETCHT0   1344(R9)
+	VMOVUPS      256(R9), Z26
+	VMOVUPS      320(R9), Z27
+	VBROADCASTSS 8(DI), Z28
+	VFMADD231PS  Z26, Z28, Z0
+	VFMADD231PS  Z27, Z28, Z1
+	VBROADCASTSS 8(DI)(DX*1), Z28
+	VFMADD231PS  Z26, Z28, Z2
+	VFMADD231PS  Z27, Z28, Z3
+	VBROADCASTSS 8(DI)(DX*2), Z28
+	VFMADD231PS  Z26, Z28, Z4
+	VFMADD231PS  Z27, Z28, Z5
+	VBROADCASTSS 8(DI)(BX*1), Z28
+	VFMADD231PS  Z26, Z28, Z6
+	VFMADD231PS  Z27, Z28, Z7
+	VBROADCASTSS 8(DI)(DX*4), Z28
+	VFMADD231PS  Z26, Z28, Z8
+	VFMADD231PS  Z27, Z28, Z9
+	VBROADCASTSS 8(DI)(SI*1), Z28
+	VFMADD231PS  Z26, Z28, Z10
+	VFMADD231PS  Z27, Z28, Z11
+	VBROADCASTSS 8(DI)(BX*2), Z28
+	VFMADD231PS  Z26, Z28, Z12
+	VFMADD231PS  Z27, Z28, Z13
+	VBROADCASTSS 8(R8), Z28
+	VFMADD231PS  Z26, Z28, Z14
+	VFMADD231PS  Z27, Z28, Z15
+	VBROADCASTSS 8(R8)(DX*1), Z28
+	VFMADD231PS  Z26, Z28, Z16
+	VFMADD231PS  Z27, Z28, Z17
+	VBROADCASTSS 8(R8)(DX*2), Z28
+	VFMADD231PS  Z26, Z28, Z18
+	VFMADD231PS  Z27, Z28, Z19
+	VBROADCASTSS 8(R8)(BX*1), Z28
+	VFMADD231PS  Z26, Z28, Z20
+	VFMADD231PS  Z27, Z28, Z21
+	VBROADCASTSS 8(R8)(DX*4), Z28
+	VFMADD231PS  Z26, Z28, Z22
+	VFMADD231PS  Z27, Z28, Z23
+	VBROADCASTSS 8(R8)(SI*1), Z28
+	VFMADD231PS  Z26, Z28, Z24
+	VFMADD231PS  Z27, Z28, Z25
+	PREFETCHT0   1408(R9)
+	PREFETCHT0   1472(R9)
+	VMOVUPS      384(R9), Z26
+	VMOVUPS      448(R9), Z27
+	VBROADCASTSS 12(DI), Z28
+	VFMADD231PS  Z26, Z28, Z0
+	VFMADD231PS  Z27, Z28, Z1
+	VBROADCASTSS 12(DI)(DX*1), Z28
+	VFMADD231PS  Z26, Z28, Z2
+	VFMADD231PS  Z27, Z28, Z3
+	VBROADCASTSS 12(DI)(DX*2), Z28
+	VFMADD231PS  Z26, Z28, Z4
+	VFMADD231PS  Z27, Z28, Z5
+	VBROADCASTSS 12(DI)(BX*1), Z28
+	VFMADD231PS  Z26, Z28, Z6
+	VFMADD231PS  Z27, Z28, Z7
+	VBROADCASTSS 12(DI)(DX*4), Z28
+	VFMADD231PS  Z26, Z28, Z8
+	VFMADD231PS  Z27, Z28, Z9
+	VBROADCASTSS 12(DI)(SI*1), Z28
+	VFMADD231PS  Z26, Z28, Z10
+	VFMADD231PS  Z27, Z28, Z11
+	VBROADCASTSS 12(DI)(BX*2), Z28
+	VFMADD231PS  Z26, Z28, Z12
+	VFMADD231PS  Z27, Z28, Z13
+	VBROADCASTSS 12(R8), Z28
+	VFMADD231PS  Z26, Z28, Z14
+	VFMADD231PS  Z27, Z28, Z15
+	VBROADCASTSS 12(R8)(DX*1), Z28
+	VFMADD231PS  Z26, Z28, Z16
+	VFMADD231PS  Z27, Z28, Z17
+	VBROADCASTSS 12(R8)(DX*2), Z28
+	VFMADD231PS  Z26, Z28, Z18
+	VFMADD231PS  Z27, Z28, Z19
+	VBROADCASTSS 12(R8)(BX*1), Z28
+	VFMADD231PS  Z26, Z28, Z20
+	VFMADD231PS  Z27, Z28, Z21
+	VBROADCASTSS 12(R8)(DX*4), Z28
+	VFMADD231PS  Z26, Z28, Z22
+	VFMADD231PS  Z27, Z28, Z23
+	VBROADCASTSS 12(R8)(SI*1), Z28
+	VFMADD231PS  Z26, Z28, Z24
+	VFMADD231PS  Z27, Z28, Z25
+	ADDQ         $0x10, DI
+	ADDQ         $0x10, R8
+	ADDQ         $0x00000200, R9
+	SUBQ         $0x00000004, R13
+	CMPQ         R13, $0x00000004
+	JGE          unrolled
+
+unrolledDone:
+	CMPQ R13, $0x00000001
+	JL   stepDone
+
+step:
+	PREFETCHT0   (R9)(R11*8)
+	PREFETCHT0   64(R9)(R11*8)
+	VMOVUPS      (R9), Z26
+	VMOVUPS      64(R9), Z27
+	VBROADCASTSS (DI), Z28
+	VFMADD231PS  Z26, Z28, Z0
+	VFMADD231PS  Z27, Z28, Z1
+	VBROADCASTSS (DI)(DX*1), Z28
+	VFMADD231PS  Z26, Z28, Z2
+	VFMADD231PS  Z27, Z28, Z3
+	VBROADCASTSS (DI)(DX*2), Z28
+	VFMADD231PS  Z26, Z28, Z4
+	VFMADD231PS  Z27, Z28, Z5
+	VBROADCASTSS (DI)(BX*1), Z28
+	VFMADD231PS  Z26, Z28, Z6
+	VFMADD231PS  Z27, Z28, Z7
+	VBROADCASTSS (DI)(DX*4), Z28
+	VFMADD231PS  Z26, Z28, Z8
+	VFMADD231PS  Z27, Z28, Z9
+	VBROADCASTSS (DI)(SI*1), Z28
+	VFMADD231PS  Z26, Z28, Z10
+	VFMADD231PS  Z27, Z28, Z11
+	VBROADCASTSS (DI)(BX*2), Z28
+	VFMADD231PS  Z26, Z28, Z12
+	VFMADD231PS  Z27, Z28, Z13
+	VBROADCASTSS (R8), Z28
+	VFMADD231PS  Z26, Z28, Z14
+	VFMADD231PS  Z27, Z28, Z15
+	VBROADCASTSS (R8)(DX*1), Z28
+	VFMADD231PS  Z26, Z28, Z16
+	VFMADD231PS  Z27, Z28, Z17
+	VBROADCASTSS (R8)(DX*2), Z28
+	VFMADD231PS  Z26, Z28, Z18
+	VFMADD231PS  Z27, Z28, Z19
+	VBROADCASTSS (R8)(BX*1), Z28
+	VFMADD231PS  Z26, Z28, Z20
+	VFMADD231PS  Z27, Z28, Z21
+	VBROADCASTSS (R8)(DX*4), Z28
+	VFMADD231PS  Z26, Z28, Z22
+	VFMADD231PS  Z27, Z28, Z23
+	VBROADCASTSS (R8)(SI*1), Z28
+	VFMADD231PS  Z26, Z28, Z24
+	VFMADD231PS  Z27, Z28, Z25
+	ADDQ         R10, DI
+	ADDQ         R10, R8
+	ADDQ         R11, R9
+	SUBQ         $0x00000001, R13
+	CMPQ         R13, $0x00000001
+	JGE          step
+
+stepDone:
+	ADDQ   tileJob_aSkip+0(AX), DI
+	ADDQ   tileJob_aSkip+0(AX), R8
+	DECQ   R12
+	JNZ    segment
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	VADDPS 64(DX), Z1, Z1
+	VADDPS (DX), Z2, Z2
+	VADDPS 64(DX), Z3, Z3
+	VADDPS (DX), Z4, Z4
+	VADDPS 64(DX), Z5, Z5
+	VADDPS (DX), Z6, Z6
+	VADDPS 64(DX), Z7, Z7
+	VADDPS (DX), Z8, Z8
+	VADDPS 64(DX), Z9, Z9
+	VADDPS (DX), Z10, Z10
+	VADDPS 64(DX), Z11, Z11
+	VADDPS (DX), Z12, Z12
+	VADDPS 64(DX), Z13, Z13
+	VADDPS (DX), Z14, Z14
+	VADDPS 64(DX), Z15, Z15
+	VADDPS (DX), Z16, Z16
+	VADDPS 64(DX), Z17, Z17
+	VADDPS (DX), Z18, Z18
+	VADDPS 64(DX), Z19, Z19
+	VADDPS (DX), Z20, Z20
+	VADDPS 64(DX), Z21, Z21
+	VADDPS (DX), Z22, Z22
+	VADDPS 64(DX), Z23, Z23
+	VADDPS (DX), Z24, Z24
+	VADDPS 64(DX), Z25, Z25
 
 biasDone:
 	CMPB   tileJob_relu+0(AX), $0x00
@@ -13223,49 +16644,49 @@ biasDone:
 	VMAXPS Z25, Z26, Z25
 
 reluDone:
-	MOVQ    tileJob_cTile+0(AX), R9
-	IMULQ   R8, R9
-	ADDQ    tileJob_c+0(AX), R9
-	VMOVUPS Z0, (R9)
-	VMOVUPS Z1, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z2, (R9)
-	VMOVUPS Z3, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z4, (R9)
-	VMOVUPS Z5, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z6, (R9)
-	VMOVUPS Z7, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z8, (R9)
-	VMOVUPS Z9, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z10, (R9)
-	VMOVUPS Z11, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z12, (R9)
-	VMOVUPS Z13, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z14, (R9)
-	VMOVUPS Z15, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z16, (R9)
-	VMOVUPS Z17, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z18, (R9)
-	VMOVUPS Z19, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z20, (R9)
-	VMOVUPS Z21, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z22, (R9)
-	VMOVUPS Z23, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z24, (R9)
-	VMOVUPS Z25, 64(R9)
-	INCQ    R8
-	CMPQ    R8, tileJob_tiles+0(AX)
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Z0, (DX)
+	VMOVUPS Z1, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z2, (DX)
+	VMOVUPS Z3, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z4, (DX)
+	VMOVUPS Z5, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z6, (DX)
+	VMOVUPS Z7, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z8, (DX)
+	VMOVUPS Z9, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z10, (DX)
+	VMOVUPS Z11, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z12, (DX)
+	VMOVUPS Z13, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z14, (DX)
+	VMOVUPS Z15, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z16, (DX)
+	VMOVUPS Z17, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z18, (DX)
+	VMOVUPS Z19, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z20, (DX)
+	VMOVUPS Z21, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z22, (DX)
+	VMOVUPS Z23, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z24, (DX)
+	VMOVUPS Z25, 64(DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
 	JL      tile
 	VZEROUPPER
 	RET
@@ -13274,12 +16695,7 @@ reluDone:
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
 TEXT ·tile14x2Float32AVX512(SB), NOSPLIT, $0-8
 	MOVQ job+0(FP), AX
-	MOVQ tileJob_aRow+0(AX), CX
-	LEAQ (CX)(CX*2), DX
-	LEAQ (CX)(CX*4), BX
-	MOVQ tileJob_aStep+0(AX), SI
-	MOVQ tileJob_bStep+0(AX), DI
-	MOVQ $0x00000000, R8
+	MOVQ $0x00000000, CX
 
 tile:
 	VXORPS  Z0, Z0, Z0
@@ -13312,199 +16728,409 @@ tile:
 	VXORPS  Z27, Z27, Z27
 	CMPB    tileJob_accumulate+0(AX), $0x00
 	JE      accumulateDone
-	MOVQ    tileJob_cTile+0(AX), R9
-	IMULQ   R8, R9
-	ADDQ    tileJob_c+0(AX), R9
-	VMOVUPS (R9), Z0
-	VMOVUPS 64(R9), Z1
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z2
-	VMOVUPS 64(R9), Z3
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z4
-	VMOVUPS 64(R9), Z5
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z6
-	VMOVUPS 64(R9), Z7
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z8
-	VMOVUPS 64(R9), Z9
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z10
-	VMOVUPS 64(R9), Z11
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z12
-	VMOVUPS 64(R9), Z13
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z14
-	VMOVUPS 64(R9), Z15
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z16
-	VMOVUPS 64(R9), Z17
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z18
-	VMOVUPS 64(R9), Z19
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z20
-	VMOVUPS 64(R9), Z21
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z22
-	VMOVUPS 64(R9), Z23
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z24
-	VMOVUPS 64(R9), Z25
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS (R9), Z26
-	VMOVUPS 64(R9), Z27
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS (DX), Z0
+	VMOVUPS 64(DX), Z1
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z2
+	VMOVUPS 64(DX), Z3
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z4
+	VMOVUPS 64(DX), Z5
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z6
+	VMOVUPS 64(DX), Z7
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z8
+	VMOVUPS 64(DX), Z9
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z10
+	VMOVUPS 64(DX), Z11
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z12
+	VMOVUPS 64(DX), Z13
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z14
+	VMOVUPS 64(DX), Z15
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z16
+	VMOVUPS 64(DX), Z17
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z18
+	VMOVUPS 64(DX), Z19
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z20
+	VMOVUPS 64(DX), Z21
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z22
+	VMOVUPS 64(DX), Z23
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z24
+	VMOVUPS 64(DX), Z25
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS (DX), Z26
+	VMOVUPS 64(DX), Z27
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), R9
-	IMULQ      R8, R9
-	ADDQ       tileJob_c+0(AX), R9
-	ADDQ       tileJob_cTile+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	ADDQ       tileJob_cRow+0(AX), R9
-	PREFETCHT0 (R9)
-	PREFETCHT0 64(R9)
-	MOVQ       tileJob_aTile+0(AX), R9
-	IMULQ      R8, R9
-	ADDQ       tileJob_a+0(AX), R9
-	LEAQ       (R9)(DX*2), R10
-	ADDQ       CX, R10
-	MOVQ       tileJob_bTile+0(AX), R11
-	IMULQ      R8, R11
-	ADDQ       tileJob_b+0(AX), R11
+	MOVQ       tileJob_cTile+0(AX), DX
+	IMULQ      CX, DX
+	ADDQ       tileJob_c+0(AX), DX
+	ADDQ       tileJob_cTile+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	PREFETCHT0 (DX)
+	PREFETCHT0 64(DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), SI
+	MOVQ       tileJob_aTile+0(AX), DI
+	IMULQ      CX, DI
+	ADDQ       tileJob_a+0(AX), DI
+	LEAQ       (DI)(BX*2), R8
+	ADDQ       DX, R8
+	MOVQ       tileJob_bTile+0(AX), R9
+	IMULQ      CX, R9
+	ADDQ       tileJob_b+0(AX), R9
+	MOVQ       tileJob_aStep+0(AX), R10
+	MOVQ       tileJob_bStep+0(AX), R11
 	MOVQ       tileJob_segments+0(AX), R12
 
 segment:
 	MOVQ tileJob_depth+0(AX), R13
+	CMPQ R10, $0x04
+	JNE  unrolledDone
+	CMPQ R11, $0x00000080
+	JNE  unrolledDone
+	CMPQ R13, $0x00000004
+	JL   unrolledDone
 
-step:
-	PREFETCHT0   (R11)(DI*8)
-	PREFETCHT0   64(R11)(DI*8)
-	VMOVUPS      (R11), Z28
-	VMOVUPS      64(R11), Z29
-	VBROADCASTSS (R9), Z30
+unrolled:
+	PREFETCHT0   1024(R9)
+	PREFETCHT0   1088(R9)
+	VMOVUPS      (R9), Z28
+	VMOVUPS      64(R9), Z29
+	VBROADCASTSS (DI), Z30
 	VFMADD231PS  Z28, Z30, Z0
 	VFMADD231PS  Z29, Z30, Z1
-	VBROADCASTSS (R9)(CX*1), Z30
+	VBROADCASTSS (DI)(DX*1), Z30
 	VFMADD231PS  Z28, Z30, Z2
 	VFMADD231PS  Z29, Z30, Z3
-	VBROADCASTSS (R9)(CX*2), Z30
+	VBROADCASTSS (DI)(DX*2), Z30
 	VFMADD231PS  Z28, Z30, Z4
 	VFMADD231PS  Z29, Z30, Z5
-	VBROADCASTSS (R9)(DX*1), Z30
+	VBROADCASTSS (DI)(BX*1), Z30
 	VFMADD231PS  Z28, Z30, Z6
 	VFMADD231PS  Z29, Z30, Z7
-	VBROADCASTSS (R9)(CX*4), Z30
+	VBROADCASTSS (DI)(DX*4), Z30
 	VFMADD231PS  Z28, Z30, Z8
 	VFMADD231PS  Z29, Z30, Z9
-	VBROADCASTSS (R9)(BX*1), Z30
+	VBROADCASTSS (DI)(SI*1), Z30
 	VFMADD231PS  Z28, Z30, Z10
 	VFMADD231PS  Z29, Z30, Z11
-	VBROADCASTSS (R9)(DX*2), Z30
+	VBROADCASTSS (DI)(BX*2), Z30
 	VFMADD231PS  Z28, Z30, Z12
 	VFMADD231PS  Z29, Z30, Z13
-	VBROADCASTSS (R10), Z30
+	VBROADCASTSS (R8), Z30
 	VFMADD231PS  Z28, Z30, Z14
 	VFMADD231PS  Z29, Z30, Z15
-	VBROADCASTSS (R10)(CX*1), Z30
+	VBROADCASTSS (R8)(DX*1), Z30
 	VFMADD231PS  Z28, Z30, Z16
 	VFMADD231PS  Z29, Z30, Z17
-	VBROADCASTSS (R10)(CX*2), Z30
+	VBROADCASTSS (R8)(DX*2), Z30
 	VFMADD231PS  Z28, Z30, Z18
 	VFMADD231PS  Z29, Z30, Z19
-	VBROADCASTSS (R10)(DX*1), Z30
+	VBROADCASTSS (R8)(BX*1), Z30
 	VFMADD231PS  Z28, Z30, Z20
 	VFMADD231PS  Z29, Z30, Z21
-	VBROADCASTSS (R10)(CX*4), Z30
+	VBROADCASTSS (R8)(DX*4), Z30
 	VFMADD231PS  Z28, Z30, Z22
 	VFMADD231PS  Z29, Z30, Z23
-	VBROADCASTSS (R10)(BX*1), Z30
+	VBROADCASTSS (R8)(SI*1), Z30
 	VFMADD231PS  Z28, Z30, Z24
 	VFMADD231PS  Z29, Z30, Z25
-	VBROADCASTSS (R10)(DX*2), Z30
+	VBROADCASTSS (R8)(BX*2), Z30
 	VFMADD231PS  Z28, Z30, Z26
 	VFMADD231PS  Z29, Z30, Z27
-	ADDQ         SI, R9
-	ADDQ         SI, R10
-	ADDQ         DI, R11
-	DECQ         R13
-	JNZ          step
-	ADDQ         tileJob_aSkip+0(AX), R9
-	ADDQ         tileJob_aSkip+0(AX), R10
-	DECQ         R12
-	JNZ          segment
-	CMPQ         tileJob_bias+0(AX), $0x00
-	JE           biasDone
-	MOVQ         tileJob_biasTile+0(AX), R9
-	IMULQ        R8, R9
-	ADDQ         tileJob_bias+0(AX), R9
-	VADDPS       (R9), Z0, Z0
-	VADDPS       64(R9), Z1, Z1
-	VADDPS       (R9), Z2, Z2
-	VADDPS       64(R9), Z3, Z3
-	VADDPS       (R9), Z4, Z4
-	VADDPS       64(R9), Z5, Z5
-	VADDPS       (R9), Z6, Z6
-	VADDPS       64(R9), Z7, Z7
-	VADDPS       (R9), Z8, Z8
-	VADDPS       64(R9), Z9, Z9
-	VADDPS       (R9), Z10, Z10
-	VADDPS       64(R9), Z11, Z11
-	VADDPS       (R9), Z12, Z12
-	VADDPS       64(R9), Z13, Z13
-	VADDPS       (R9), Z14, Z14
-	VADDPS       64(R9), Z15, Z15
-	VADDPS       (R9), Z16, Z16
-	VADDPS       64(R9), Z17, Z17
-	VADDPS       (R9), Z18, Z18
-	VADDPS       64(R9), Z19, Z19
-	VADDPS       (R9), Z20, Z20
-	VADDPS       64(R9), Z21, Z21
-	VADDPS       (R9), Z22, Z22
-	VADDPS       64(R9), Z23, Z23
-	VADDPS       (R9), Z24, Z24
-	VADDPS       64(R9), Z25, Z25
-	VADDPS       (R9), Z26, Z26
-	VADDPS       64(R9), Z27, Z27
+	PREFETCHT0   1152(R9)
+	PREFETCHT0   1216(R9)
+	VMOVUPS      128(R9), Z28
+	VMOVUPS      192(R9), Z29
+	VBROADCASTSS 4(DI), Z30
+	VFMADD231PS  Z28, Z30, Z0
+	VFMADD231PS  Z29, Z30, Z1
+	VBROADCASTSS 4(DI)(DX*1), Z30
+	VFMADD231PS  Z28, Z30, Z2
+	VFMADD231PS  Z29, Z30, Z3
+	VBROADCASTSS 4(DI)(DX*2), Z30
+	VFMADD231PS  Z28, Z30, Z4
+	VFMADD231PS  Z29, Z30, Z5
+	VBROADCASTSS 4(DI)(BX*1), Z30
+	VFMADD231PS  Z28, Z30, Z6
+	VFMADD231PS  Z29, Z30, Z7
+	VBROADCASTSS 4(DI)(DX*4), Z30
+	VFMADD231PS  Z28, Z30, Z8
+	VFMADD231PS  Z29, Z30, Z9
+	VBROADCASTSS 4(DI)(SI*1), Z30
+	VFMADD231PS  Z28, Z30, Z10
+	VFMADD231PS  Z29, Z30, Z11
+	VBROADCASTSS 4(DI)(BX*2), Z30
+	VFMADD231PS  Z28, Z30, Z12
+	VFMADD231PS  Z29, Z30, Z13
+	VBROADCASTSS 4(R8), Z30
+	VFMADD231PS  Z28, Z30, Z14
+	VFMADD231PS  Z29, Z30, Z15
+	VBROADCASTSS 4(R8)(DX*1), Z30
+	VFMADD231PS  Z28, Z30, Z16
+	VFMADD231PS  Z29, Z30, Z17
+	VBROADCASTSS 4(R8)(DX*2), Z30
+	VFMADD231PS  Z28, Z30, Z18
+	VFMADD231PS  Z29, Z30, Z19
+	VBROADCASTSS 4(R8)(BX*1), Z30
+	VFMADD231PS  Z28, Z30, Z20
+	VFMADD231PS  Z29, Z30, Z21
+	VBROADCASTSS 4(R8)(DX*4), Z30
+	VFMADD231PS  Z28, Z30, Z22
+	VFMADD231PS  Z29, Z30, Z23
+	VBROADCASTSS 4(R8)(SI*1), Z30
+	VFMADD231PS  Z28, Z30, Z24
+	VFMADD231PS  Z29, Z30, Z25
+	VBROADCASTSS 4(R8)(BX*2), Z30
+	VFMADD231PS  Z28, Z30, Z26
+	VFMADD231PS  Z29, Z30, Z27
+	PREFETCHT0   1280(R9)
+	PREFETCHT0   1344(R9)
+	VMOVUPS      256(R9), Z28
+	VMOVUPS      320(R9), Z29
+	VBROADCASTSS 8(DI), Z30
+	VFMADD231PS  Z28, Z30, Z0
+	VFMADD231PS  Z29, Z30, Z1
+	VBROADCASTSS 8(DI)(DX*1), Z30
+	VFMADD231PS  Z28, Z30, Z2
+	VFMADD231PS  Z29, Z30, Z3
+	VBROADCASTSS 8(DI)(DX*2), Z30
+	VFMADD231PS  Z28, Z30, Z4
+	VFMADD231PS  Z29, Z30, Z5
+	VBROADCASTSS 8(DI)(BX*1), Z30
+	VFMADD231PS  Z28, Z30, Z6
+	VFMADD231PS  Z29, Z30, Z7
+	VBROADCASTSS 8(DI)(DX*4), Z30
+	VFMADD231PS  Z28, Z30, Z8
+	VFMADD231PS  Z29, Z30, Z9
+	VBROADCASTSS 8(DI)(SI*1), Z30
+	VFMADD231PS  Z28, Z30, Z10
+	VFMADD231PS  Z29, Z30, Z11
+	VBROADCASTSS 8(DI)(BX*2), Z30
+	VFMADD231PS  Z28, Z30, Z12
+	VFMADD231PS  Z29, Z30, Z13
+	VBROADCASTSS 8(R8), Z30
+	VFMADD231PS  Z28, Z30, Z14
+	VFMADD231PS  Z29, Z30, Z15
+	VBROADCASTSS 8(R8)(DX*1), Z30
+	VFMADD231PS  Z28, Z30, Z16
+	VFMADD231PS  Z29, Z30, Z17
+	VBROADCASTSS 8(R8)(DX*2), Z30
+	VFMADD231PS  Z28, Z30, Z18
+	VFMADD231PS  Z29, Z30, Z19
+	VBROADCASTSS 8(R8)(BX*1), Z30
+	VFMADD231PS  Z28, Z30, Z20
+	VFMADD231PS  Z29, Z30, Z21
+	VBROADCASTSS 8(R8)(DX*4), Z30
+	VFMADD231PS  Z28, Z30, Z22
+	VFMADD231PS  Z29, Z30, Z23
+	VBROADCASTSS 8(R8)(SI*1), Z30
+	VFMADD231PS  Z28, Z30, Z24
+	VFMADD231PS  Z29, Z30, Z25
+	VBROADCASTSS 8(R8)(BX*2), Z30
+	VFMADD231PS  Z28, Z30, Z26
+	VFMADD231PS  Z29, Z30, Z27
+	PREFETCHT0   1408(R9)
+	PREFETCHT0   1472(R9)
+	VMOVUPS      384(R9), Z28
+	VMOVUPS      448(R9), Z29
+	VBROADCASTSS 12(DI), Z30
+	VFMADD231PS  Z28, Z30, Z0
+	VFMADD231PS  Z29, Z30, Z1
+	VBROADCASTSS 12(DI)(DX*1), Z30
+	VFMADD231PS  Z28, Z30, Z2
+	VFMADD231PS  Z29, Z30, Z3
+	VBROADCASTSS 12(DI)(DX*2), Z30
+	VFMADD231PS  Z28, Z30, Z4
+	VFMADD231PS  Z29, Z30, Z5
+	VBROADCASTSS 12(DI)(BX*1), Z30
+	VFMADD231PS  Z28, Z30, Z6
+	VFMADD231PS  Z29, Z30, Z7
+	VBROADCASTSS 12(DI)(DX*4), Z30
+	VFMADD231PS  Z28, Z30, Z8
+	VFMADD231PS  Z29, Z30, Z9
+	VBROADCASTSS 12(DI)(SI*1), Z30
+	VFMADD231PS  Z28, Z30, Z10
+	VFMADD231PS  Z29, Z30, Z11
+	VBROADCASTSS 12(DI)(BX*2), Z30
+	VFMADD231PS  Z28, Z30, Z12
+	VFMADD231PS  Z29, Z30, Z13
+	VBROADCASTSS 12(R8), Z30
+	VFMADD231PS  Z28, Z30, Z14
+	VFMADD231PS  Z29, Z30, Z15
+	VBROADCASTSS 12(R8)(DX*1), Z30
+	VFMADD231PS  Z28, Z30, Z16
+	VFMADD231PS  Z29, Z30, Z17
+	VBROADCASTSS 12(R8)(DX*2), Z30
+	VFMADD231PS  Z28, Z30, Z18
+	VFMADD231PS  Z29, Z30, Z19
+	VBROADCASTSS 12(R8)(BX*1), Z30
+	VFMADD231PS  Z28, Z30, Z20
+	VFMADD231PS  Z29, Z30, Z21
+	VBROADCASTSS 12(R8)(DX*4), Z30
+	VFMADD231PS  Z28, Z30, Z22
+	VFMADD231PS  Z29, Z30, Z23
+	VBROADCASTSS 12(R8)(SI*1), Z30
+	VFMADD231PS  Z28, Z30, Z24
+	VFMADD231PS  Z29, Z30, Z25
+	VBROADCASTSS 12(R8)(BX*2), Z30
+	VFMADD231PS  Z28, Z30, Z26
+	VFMADD231PS  Z29, Z30, Z27
+	ADDQ         $0x10, DI
+	ADDQ         $0x10, R8
+	ADDQ         $0x00000200, R9
+	SUBQ         $0x00000004, R13
+	CMPQ         R13, $0x00000004
+	JGE          unrolled
+
+unrolledDone:
+	CMPQ R13, $0x00000001
+	JL   stepDone
+
+step:
+	PREFETCHT0   (R9)(R11*8)
+	PREFETCHT0   64(R9)(R11*8)
+	VMOVUPS      (R9), Z28
+	VMOVUPS      64(R9), Z29
+	VBROADCASTSS (DI), Z30
+	VFMADD231PS  Z28, Z30, Z0
+	VFMADD231PS  Z29, Z30, Z1
+	VBROADCASTSS (DI)(DX*1), Z30
+	VFMADD231PS  Z28, Z30, Z2
+	VFMADD231PS  Z29, Z30, Z3
+	VBROADCASTSS (DI)(DX*2), Z30
+	VFMADD231PS  Z28, Z30, Z4
+	VFMADD231PS  Z29, Z30, Z5
+	VBROADCASTSS (DI)(BX*1), Z30
+	VFMADD231PS  Z28, Z30, Z6
+	VFMADD231PS  Z29, Z30, Z7
+	VBROADCASTSS (DI)(DX*4), Z30
+	VFMADD231PS  Z28, Z30, Z8
+	VFMADD231PS  Z29, Z30, Z9
+	VBROADCASTSS (DI)(SI*1), Z30
+	VFMADD231PS  Z28, Z30, Z10
+	VFMADD231PS  Z29, Z30, Z11
+	VBROADCASTSS (DI)(BX*2), Z30
+	VFMADD231PS  Z28, Z30, Z12
+	VFMADD231PS  Z29, Z30, Z13
+	VBROADCASTSS (R8), Z30
+	VFMADD231PS  Z28, Z30, Z14
+	VFMADD231PS  Z29, Z30, Z15
+	VBROADCASTSS (R8)(DX*1), Z30
+	VFMADD231PS  Z28, Z30, Z16
+	VFMADD231PS  Z29, Z30, Z17
+	VBROADCASTSS (R8)(DX*2), Z30
+	VFMADD231PS  Z28, Z30, Z18
+	VFMADD231PS  Z29, Z30, Z19
+	VBROADCASTSS (R8)(BX*1), Z30
+	VFMADD231PS  Z28, Z30, Z20
+	VFMADD231PS  Z29, Z30, Z21
+	VBROADCASTSS (R8)(DX*4), Z30
+	VFMADD231PS  Z28, Z30, Z22
+	VFMADD231PS  Z29, Z30, Z23
+	VBROADCASTSS (R8)(SI*1), Z30
+	VFMADD231PS  Z28, Z30, Z24
+	VFMADD231PS  Z29, Z30, Z25
+	VBROADCASTSS (R8)(BX*2), Z30
+	VFMADD231PS  Z28, Z30, Z26
+	VFMADD231PS  Z29, Z30, Z27
+	ADDQ         R10, DI
+	ADDQ         R10, R8
+	ADDQ         R11, R9
+	SUBQ         $0x00000001, R13
+	CMPQ         R13, $0x00000001
+	JGE          step
+
+stepDone:
+	ADDQ   tileJob_aSkip+0(AX), DI
+	ADDQ   tileJob_aSkip+0(AX), R8
+	DECQ   R12
+	JNZ    segment
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	VADDPS 64(DX), Z1, Z1
+	VADDPS (DX), Z2, Z2
+	VADDPS 64(DX), Z3, Z3
+	VADDPS (DX), Z4, Z4
+	VADDPS 64(DX), Z5, Z5
+	VADDPS (DX), Z6, Z6
+	VADDPS 64(DX), Z7, Z7
+	VADDPS (DX), Z8, Z8
+	VADDPS 64(DX), Z9, Z9
+	VADDPS (DX), Z10, Z10
+	VADDPS 64(DX), Z11, Z11
+	VADDPS (DX), Z12, Z12
+	VADDPS 64(DX), Z13, Z13
+	VADDPS (DX), Z14, Z14
+	VADDPS 64(DX), Z15, Z15
+	VADDPS (DX), Z16, Z16
+	VADDPS 64(DX), Z17, Z17
+	VADDPS (DX), Z18, Z18
+	VADDPS 64(DX), Z19, Z19
+	VADDPS (DX), Z20, Z20
+	VADDPS 64(DX), Z21, Z21
+	VADDPS (DX), Z22, Z22
+	VADDPS 64(DX), Z23, Z23
+	VADDPS (DX), Z24, Z24
+	VADDPS 64(DX), Z25, Z25
+	VADDPS (DX), Z26, Z26
+	VADDPS 64(DX), Z27, Z27
 
 biasDone:
 	CMPB   tileJob_relu+0(AX), $0x00
@@ -13540,52 +17166,52 @@ biasDone:
 	VMAXPS Z27, Z28, Z27
 
 reluDone:
-	MOVQ    tileJob_cTile+0(AX), R9
-	IMULQ   R8, R9
-	ADDQ    tileJob_c+0(AX), R9
-	VMOVUPS Z0, (R9)
-	VMOVUPS Z1, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z2, (R9)
-	VMOVUPS Z3, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z4, (R9)
-	VMOVUPS Z5, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z6, (R9)
-	VMOVUPS Z7, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z8, (R9)
-	VMOVUPS Z9, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z10, (R9)
-	VMOVUPS Z11, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z12, (R9)
-	VMOVUPS Z13, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z14, (R9)
-	VMOVUPS Z15, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z16, (R9)
-	VMOVUPS Z17, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z18, (R9)
-	VMOVUPS Z19, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z20, (R9)
-	VMOVUPS Z21, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z22, (R9)
-	VMOVUPS Z23, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z24, (R9)
-	VMOVUPS Z25, 64(R9)
-	ADDQ    tileJob_cRow+0(AX), R9
-	VMOVUPS Z26, (R9)
-	VMOVUPS Z27, 64(R9)
-	INCQ    R8
-	CMPQ    R8, tileJob_tiles+0(AX)
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Z0, (DX)
+	VMOVUPS Z1, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z2, (DX)
+	VMOVUPS Z3, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z4, (DX)
+	VMOVUPS Z5, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z6, (DX)
+	VMOVUPS Z7, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z8, (DX)
+	VMOVUPS Z9, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z10, (DX)
+	VMOVUPS Z11, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z12, (DX)
+	VMOVUPS Z13, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z14, (DX)
+	VMOVUPS Z15, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z16, (DX)
+	VMOVUPS Z17, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z18, (DX)
+	VMOVUPS Z19, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z20, (DX)
+	VMOVUPS Z21, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z22, (DX)
+	VMOVUPS Z23, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z24, (DX)
+	VMOVUPS Z25, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z26, (DX)
+	VMOVUPS Z27, 64(DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
 	JL      tile
 	VZEROUPPER
 	RET
@@ -13646,28 +17272,28 @@ block:
 	VINSERTF32X4    $0x01, (DI)(SI*1), Z2, Z2
 	VINSERTF32X4    $0x02, (R8)(DX*2), Z2, Z2
 	VINSERTF32X4    $0x03, (R8)(BX*2), Z2, Z2
-	VBROADCASTF32X4 (DI)(DX*2), Z4
-	VINSERTF32X4    $0x01, (DI)(BX*2), Z4, Z4
-	VINSERTF32X4    $0x02, (R8)(BX*1), Z4, Z4
-	VINSERTF32X4    $0x03, (R9), Z4, Z4
-	VBROADCASTF32X4 (DI)(BX*1), Z5
-	VINSERTF32X4    $0x01, (R8), Z5, Z5
-	VINSERTF32X4    $0x02, (R8)(DX*4), Z5, Z5
-	VINSERTF32X4    $0x03, (R9)(DX*1), Z5, Z5
+	VBROADCASTF32X4 (DI)(DX*2), Z3
+	VINSERTF32X4    $0x01, (DI)(BX*2), Z3, Z3
+	VINSERTF32X4    $0x02, (R8)(BX*1), Z3, Z3
+	VINSERTF32X4    $0x03, (R9), Z3, Z3
+	VBROADCASTF32X4 (DI)(BX*1), Z4
+	VINSERTF32X4    $0x01, (R8), Z4, Z4
+	VINSERTF32X4    $0x02, (R8)(DX*4), Z4, Z4
+	VINSERTF32X4    $0x03, (R9)(DX*1), Z4, Z4
 	VUNPCKLPS       Z2, Z0, Z1
-	VUNPCKLPS       Z5, Z4, Z3
-	VUNPCKHPS       Z2, Z0, Z0
-	VUNPCKHPS       Z5, Z4, Z2
-	VUNPCKLPD       Z3, Z1, Z4
+	VUNPCKHPS       Z2, Z0, Z2
+	VUNPCKLPS       Z4, Z3, Z0
+	VUNPCKHPS       Z4, Z3, Z3
+	VUNPCKLPD       Z0, Z1, Z4
 	VMOVUPS         Z4, (AX)
 	ADDQ            CX, AX
-	VUNPCKHPD       Z3, Z1, Z1
-	VMOVUPS         Z1, (AX)
+	VUNPCKHPD       Z0, Z1, Z0
+	VMOVUPS         Z0, (AX)
 	ADDQ            CX, AX
-	VUNPCKLPD       Z2, Z0, Z1
-	VMOVUPS         Z1, (AX)
+	VUNPCKLPD       Z3, Z2, Z0
+	VMOVUPS         Z0, (AX)
 	ADDQ            CX, AX
-	VUNPCKHPD       Z2, Z0, Z0
+	VUNPCKHPD       Z3, Z2, Z0
 	VMOVUPS         Z0, (AX)
 	ADDQ            CX, AX
 	ADDQ            $0x10, DI

@@ -34,7 +34,13 @@ type tiler struct {
 	vector       int                                                            // in bytes
 	narrow, wide []tileLoop                                                     // for one and two vectors, by number of rows from 1
 	pack         func(dst, src *byte, panelStride, srcStride, rows, panels int) // optional
+
+	// Optional, by number of rows from 1: tiles that are dotColumns wide, over a b that is stored column by column, bStep
+	// apart. Their depth is a multiple of dotDepth, in one segment.
+	dots []tileLoop
 }
+
+const dotColumns, dotDepth = 16, 16
 
 // An Epilogue is what is done to a product before it is stored.
 type Epilogue struct {
@@ -42,7 +48,7 @@ type Epilogue struct {
 	Relu bool
 }
 
-// A product is c = a·b for each of some planes, which share b. Widths, steps and strides are in bytes.
+// A product is c = a·b for each of some planes. Widths, steps and strides are in bytes.
 // b and bias must be readable in whole vectors.
 type product struct {
 	c, a, b, bias []byte
@@ -54,6 +60,7 @@ type product struct {
 	bPanel                 int
 	bSegment               int // 0 if b's segments follow one another, as compute needs
 	planes, cPlane, aPlane int
+	bPlane int // 0 if the planes share b, as all but compute need
 
 	accumulate, relu bool
 }
@@ -92,9 +99,9 @@ func (w *workspace) compute(p *product) {
 func (w *workspace) aim(p *product, top, panel, plane int) *tileJob {
 	job, left := &w.tile, panel*2*w.tiler().vector
 	*job = tileJob{
-		c: &p.c[plane*p.cPlane+top*p.cRow+left], a: &p.a[plane*p.aPlane+top*p.aRow], b: &p.b[panel*p.bPanel],
+		c: &p.c[plane*p.cPlane+top*p.cRow+left], a: &p.a[plane*p.aPlane+top*p.aRow], b: &p.b[plane*p.bPlane+panel*p.bPanel],
 		cRow: p.cRow, aRow: p.aRow, aStep: p.aStep, bStep: p.bStep, depth: p.depth, segments: p.segments, aSkip: p.aSegment - p.depth*p.aStep,
-		tiles: p.planes - plane, cTile: p.cPlane, aTile: p.aPlane, accumulate: p.accumulate, relu: p.relu,
+		tiles: p.planes - plane, cTile: p.cPlane, aTile: p.aPlane, bTile: p.bPlane, accumulate: p.accumulate, relu: p.relu,
 	}
 	if p.bias != nil {
 		job.bias = &p.bias[left]
@@ -104,20 +111,23 @@ func (w *workspace) aim(p *product, top, panel, plane int) *tileJob {
 
 // overhang computes the last panel, where the result does not fill whole vectors, in scratch memory.
 func (w *workspace) overhang(p *product, top, height int) {
+	const together = 16 // planes
 	t := w.tiler()
 	panel := 2 * t.vector
-	rest, edge, loop := p.width%panel, w.area(forEdge, height*panel), t.wide[height-1]
+	rest, edge, loop := p.width%panel, w.area(forEdge, together*height*panel), t.wide[height-1]
 	if rest < t.vector {
 		loop = t.narrow[height-1]
 	}
-	for plane := range p.planes {
-		job, out := w.aim(p, top, p.width/panel, plane), p.c[plane*p.cPlane+top*p.cRow+p.width-rest:]
-		job.c, job.cRow, job.tiles, job.cTile = &edge[0], panel, 1, 0
-		if p.accumulate {
-			copyRows(edge, panel, out, p.cRow, height, rest)
+	for first := 0; first < p.planes; first += together {
+		job, out := w.aim(p, top, p.width/panel, first), p.c[first*p.cPlane+top*p.cRow+p.width-rest:]
+		job.c, job.cRow, job.tiles, job.cTile = &edge[0], panel, min(together, p.planes-first), height*panel
+		for plane := 0; p.accumulate && plane < job.tiles; plane++ {
+			copyRows(edge[plane*job.cTile:], panel, out[plane*p.cPlane:], p.cRow, height, rest)
 		}
 		loop(job)
-		copyRows(out, p.cRow, edge, panel, height, rest)
+		for plane := range job.tiles {
+			copyRows(out[plane*p.cPlane:], p.cRow, edge[plane*job.cTile:], panel, height, rest)
+		}
 	}
 }
 
@@ -126,7 +136,7 @@ func (p *product) checkBounds(vector, size int) {
 	last := roundUp(p.width, vector) - 1
 	_ = p.c[(p.planes-1)*p.cPlane+(p.rows-1)*p.cRow+p.width-1]
 	_ = p.a[(p.planes-1)*p.aPlane+(p.rows-1)*p.aRow+(p.segments-1)*p.aSegment+(p.depth-1)*p.aStep+size-1]
-	_ = p.b[last/(2*vector)*p.bPanel+(p.segments*p.depth-1)*p.bStep+last%(2*vector)]
+	_ = p.b[(p.planes-1)*p.bPlane+last/(2*vector)*p.bPanel+(p.segments*p.depth-1)*p.bStep+last%(2*vector)]
 	if p.bias != nil {
 		_ = p.bias[last]
 	}

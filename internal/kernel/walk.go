@@ -1,6 +1,13 @@
 package kernel
 
-import "github.com/lockstep/lockstep/tensor"
+import (
+	"cmp"
+	"context"
+	"slices"
+
+	"github.com/lockstep/lockstep/internal/cores"
+	"github.com/lockstep/lockstep/tensor"
+)
 
 // offsets holds one number for each array of a walk.
 type offsets [4]int
@@ -14,6 +21,7 @@ type walkAxis struct {
 type walk struct {
 	outer []walkAxis
 	row   walkAxis
+	start offsets
 }
 
 // newWalk takes a shape that is not empty, and the strides of each array, in elements.
@@ -39,7 +47,33 @@ func newWalk(shape tensor.Shape, strides ...[]int) walk {
 }
 
 // rows yields where each row starts, in row-major order.
-func (w walk) rows(yield func(offsets) bool) { visit(w.outer, offsets{}, yield) }
+func (w walk) rows(yield func(offsets) bool) { visit(w.outer, w.start, yield) }
+
+// share calls work for parts of the walk, on as many cores as so many elements are worth. It cuts the longest outer axis
+// or, if there is none, the row.
+func (w walk) share(ctx context.Context, elements int, work func(part walk)) {
+	parts := partsFor(ctx, elements*elementCost)
+	if parts == 1 {
+		work(w)
+		return
+	}
+	axes := append(slices.Clone(w.outer), w.row)
+	cut := 0
+	if len(w.outer) > 0 {
+		cut = slices.Index(axes, slices.MaxFunc(w.outer, func(a, b walkAxis) int { return cmp.Compare(a.length, b.length) }))
+	}
+	length := axes[cut].length
+	parts = min(parts, length)
+	cores.Share(ctx, parts, func(index int) {
+		own, first := slices.Clone(axes), length*index/parts
+		own[cut].length = length*(index+1)/parts - first
+		part := walk{own[:len(w.outer)], own[len(w.outer)], w.start}
+		for i, step := range own[cut].steps {
+			part.start[i] += first * step
+		}
+		work(part)
+	})
+}
 
 func visit(axes []walkAxis, start offsets, yield func(offsets) bool) bool {
 	if len(axes) == 0 {

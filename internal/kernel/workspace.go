@@ -1,10 +1,8 @@
 package kernel
 
 import (
-	"context"
 	"sync"
 
-	"github.com/lockstep/lockstep/internal/cores"
 	"github.com/lockstep/lockstep/internal/memory"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -25,6 +23,7 @@ type workspace struct {
 	large          memory.Scratch // holds the areas that are not kept from call to call
 	dtype          tensor.DType
 	size           int // of an element
+	ways           int // into which a large product is cut for other cores, or 0
 	tile           tileJob
 	pool           poolJob
 	links          []boundLink
@@ -36,7 +35,7 @@ var workspaces = sync.Pool{New: func() any { return new(workspace) }}
 
 func takeWorkspace(dtype tensor.DType) *workspace {
 	w := workspaces.Get().(*workspace)
-	w.dtype, w.size = dtype, dtype.Size()
+	w.dtype, w.size, w.ways = dtype, dtype.Size(), 0
 	return w
 }
 
@@ -82,24 +81,6 @@ func (w *workspace) newArea(size int) []byte {
 		panic(err)
 	}
 	return area
-}
-
-// sharedParts is how many parts of a large kernel are offered to idle replicas.
-const sharedParts = 8
-
-// inParts splits count items into runs that depend on nothing else, and gives each a workspace. Idle replicas may
-// take some.
-func inParts(ctx context.Context, dtype tensor.DType, count int, work func(w *workspace, part, start, stop int)) error {
-	return inSoManyParts(ctx, dtype, count, min(count, sharedParts), work)
-}
-
-func inSoManyParts(ctx context.Context, dtype tensor.DType, count, parts int, work func(w *workspace, part, start, stop int)) error {
-	cores.Share(ctx, parts, func(part int) {
-		w := takeWorkspace(dtype)
-		defer w.release()
-		work(w, part, count*part/parts, count*(part+1)/parts)
-	})
-	return ctx.Err()
 }
 
 func ceilDiv(a, b int) int { return (a + b - 1) / b }

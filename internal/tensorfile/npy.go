@@ -4,6 +4,7 @@ import (
 	"bufio"
 	"bytes"
 	"cmp"
+	"context"
 	"encoding/binary"
 	"io"
 	"regexp"
@@ -69,7 +70,7 @@ func (s *source) array() (*tensor.Tensor, error) {
 	}
 	t, err := tensor.Zeros(h.dtype, h.shape...)
 	if err == nil {
-		kernel.Transpose(t, reversed, axes)
+		kernel.Copy(context.Background(), kernel.ViewOf(t), kernel.View{Tensor: reversed, Layout: kernel.Dense(reversed.Shape()).Transpose(axes)})
 	}
 	return t, err
 }

@@ -44,8 +44,7 @@ func (x x86) stream() {
 	finish()
 }
 
-// transposeStrip emits a routine that turns as many rows of 4-byte elements as a vector has lanes into columns, four
-// at a time. Loading each 16 bytes straight into their place leaves only 4x4 blocks to shuffle.
+// transposeStrip emits a routine that turns as many rows of 4-byte elements as a vector has lanes into columns.
 func (x x86) transposeStrip() {
 	lanes := x.bytes / 4
 	x.install("set.transposers = append(set.transposers, transposer{%d, %s})", lanes,
@@ -53,30 +52,38 @@ func (x x86) transposeStrip() {
 	dst, dstStride := param("dst"), param("dstStride")
 	src := newStrided(param("srcStride")).from(param("src"), lanes)
 	repeat("block", param("columns"), 4, func() {
-		var rows, pairs [4]reg.VecVirtual
-		for i := range rows {
-			rows[i], pairs[i] = x.vector(), x.vector()
-			if !x.wide() {
-				VMOVUPS(src.row(i), rows[i].AsX())
-				VINSERTF128(U8(1), src.row(i+4), rows[i], rows[i])
-				continue
-			}
-			VBROADCASTF32X4(src.row(i), rows[i])
-			for quarter := 1; quarter < 4; quarter++ {
-				VINSERTF32X4(U8(quarter), src.row(i+4*quarter), rows[i], rows[i])
-			}
-		}
-		VUNPCKLPS(rows[1], rows[0], pairs[0])
-		VUNPCKLPS(rows[3], rows[2], pairs[1])
-		VUNPCKHPS(rows[1], rows[0], pairs[2])
-		VUNPCKHPS(rows[3], rows[2], pairs[3])
-		for i, interleave := range []func(...Op){VUNPCKLPD, VUNPCKHPD, VUNPCKLPD, VUNPCKHPD} {
-			column := x.vector()
-			interleave(pairs[i|1], pairs[i&^1], column)
+		x.turn(src.row, func(_ int, column reg.VecVirtual) {
 			VMOVUPS(column, Mem{Base: dst})
 			ADDQ(dstStride, dst)
-		}
+		})
 		src.advance(U8(16))
 	})
 	finish()
+}
+
+// turn takes four 4-byte elements from each of as many rows as a vector has lanes, and yields them as four columns.
+// Loading each 16 bytes straight into their place leaves only 4x4 blocks to shuffle.
+func (x x86) turn(row func(i int) Mem, yield func(i int, column reg.VecVirtual)) {
+	var rows, pairs [4]reg.VecVirtual
+	for i := range rows {
+		rows[i], pairs[i] = x.vector(), x.vector()
+		if !x.wide() {
+			VBROADCASTF128(row(i), rows[i])
+			VINSERTF128(U8(1), row(i+4), rows[i], rows[i])
+			continue
+		}
+		VBROADCASTF32X4(row(i), rows[i])
+		for quarter := 1; quarter < 4; quarter++ {
+			VINSERTF32X4(U8(quarter), row(i+4*quarter), rows[i], rows[i])
+		}
+	}
+	VUNPCKLPS(rows[1], rows[0], pairs[0])
+	VUNPCKHPS(rows[1], rows[0], pairs[2])
+	VUNPCKLPS(rows[3], rows[2], pairs[1])
+	VUNPCKHPS(rows[3], rows[2], pairs[3])
+	for i, interleave := range []func(...Op){VUNPCKLPD, VUNPCKHPD, VUNPCKLPD, VUNPCKHPD} {
+		column := x.vector()
+		interleave(pairs[i|1], pairs[i&^1], column)
+		yield(i, column)
+	}
 }

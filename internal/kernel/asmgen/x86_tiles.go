@@ -56,7 +56,7 @@ func (x x86) tiler(p precision) {
 	for i := range loops {
 		for rows := 1; rows <= x.tileRows; rows++ {
 			loops[i] = append(loops[i], x.begin(fmt.Sprintf("tile%dx%d%s", rows, i+1, p.name), "job *tileJob"))
-			x.tiles(p, rows, i+1)
+			x.tiles(p, rows, i+1, x.steps)
 		}
 	}
 	if p == single {
@@ -64,15 +64,26 @@ func (x x86) tiler(p precision) {
 	}
 	x.install("set.tilers[tensor.%s] = tiler{vector: %d, pack: packPanels%s,\nnarrow: []tileLoop{%s},\nwide: []tileLoop{%s},\n}",
 		p.name, x.bytes, x.name, strings.Join(loops[0], ", "), strings.Join(loops[1], ", "))
+	if p == single {
+		x.dots()
+	}
 }
 
-// tiles emits a kernel.tileLoop.
-func (x x86) tiles(p precision, rows, vectors int) {
-	job := fields("tileJob")
-	a, aStep, bStep, tile := newStrided(copyOf(job("aRow"))), copyOf(job("aStep")), copyOf(job("bStep")), copyOf(U32(0))
+// A tile is one that is being emitted.
+type tile struct {
+	precision
+	job           func(field string) Mem
+	start         func(operand string) reg.Register // returns a pointer to the tile's part of it
+	sums          []reg.VecVirtual                  // row by row
+	rows, vectors int
+}
+
+// tiles emits a kernel.tileLoop. addProducts emits what comes between loading a tile and its epilogue.
+func (x x86) tiles(p precision, rows, vectors int, addProducts func(tile)) {
+	job, index := fields("tileJob"), copyOf(U32(0))
 	start := func(operand string) reg.Register {
 		pointer := copyOf(job(operand + "Tile"))
-		IMULQ(tile, pointer)
+		IMULQ(index, pointer)
 		ADDQ(job(operand), pointer)
 		return pointer
 	}
@@ -105,18 +116,7 @@ func (x x86) tiles(p precision, rows, vectors int) {
 		}
 	})
 
-	a, b := a.from(start("a"), rows), start("b")
-	countDown("segment", copyOf(job("segments")), func() {
-		countDown("step", copyOf(job("depth")), func() {
-			for i := 0; x.wide() && i < vectors; i++ { // at a line for each vector, b outruns the hardware's own prefetching
-				PREFETCHT0(Mem{Base: b, Index: bStep, Scale: 8, Disp: i * x.bytes})
-			}
-			x.multiplyAdd(p, sums, vectors, a, b)
-			a.advance(aStep)
-			ADDQ(bStep, b)
-		})
-		a.advance(job("aSkip"))
-	})
+	addProducts(tile{p, job, start, sums, rows, vectors})
 
 	when("bias", CMPQ, func() {
 		bias := start("bias")
@@ -131,23 +131,70 @@ func (x x86) tiles(p precision, rows, vectors int) {
 		}
 	})
 	eachInC(start("c"), func(sum reg.VecVirtual, place Mem) { VMOVUPS(sum, place) })
-	INCQ(tile)
-	CMPQ(tile, job("tiles"))
+	INCQ(index)
+	CMPQ(index, job("tiles"))
 	JL(LabelRef("tile"))
 	finish()
 }
 
-func (x x86) multiplyAdd(p precision, sums []reg.VecVirtual, vectors int, a strided, b reg.Register) {
+// steps adds the products of a b that is stored row by row.
+func (x x86) steps(t tile) {
+	p, job, sums, vectors := t.precision, t.job, t.sums, t.vectors
+	a, b := newStrided(copyOf(job("aRow"))).from(t.start("a"), t.rows), t.start("b")
+	aStep, bStep := copyOf(job("aStep")), copyOf(job("bStep"))
+	countDown("segment", copyOf(job("segments")), func() {
+		depth := copyOf(job("depth"))
+		if vectors == 2 && t.rows > x.tileRows/2 {
+			x.unrolledSteps(p, sums, a, b, aStep, bStep, depth)
+		}
+		repeat("step", depth, 1, func() {
+			x.prefetchRight(Mem{Base: b, Index: bStep, Scale: 8}, vectors)
+			x.multiplyAdd(p, sums, vectors, a.row, Mem{Base: b})
+			a.advance(aStep)
+			ADDQ(bStep, b)
+		})
+		a.advance(job("aSkip"))
+	})
+}
+
+// prefetchRight is for AVX-512: at a line for each vector, b outruns the hardware's own prefetching.
+func (x x86) prefetchRight(ahead Mem, vectors int) {
+	for i := 0; x.wide() && i < vectors; i++ {
+		PREFETCHT0(ahead.Offset(i * x.bytes))
+	}
+}
+
+// unrolledSteps takes most of the depth in fewer instructions, if b is packed and a's rows are in order of depth.
+func (x x86) unrolledSteps(p precision, sums []reg.VecVirtual, a strided, b, aStep, bStep, depth reg.Register) {
+	const steps = 4
+	panel := 2 * x.bytes
+	CMPQ(aStep, U8(p.size))
+	JNE(LabelRef("unrolledDone"))
+	CMPQ(bStep, U32(panel))
+	JNE(LabelRef("unrolledDone"))
+	repeat("unrolled", depth, steps, func() {
+		for step := range steps {
+			for line := 0; line < panel; line += 64 {
+				PREFETCHT0(Mem{Base: b, Disp: (step+8)*panel + line})
+			}
+			x.multiplyAdd(p, sums, 2, func(row int) Mem { return a.row(row).Offset(step * p.size) }, Mem{Base: b, Disp: step * panel})
+		}
+		a.advance(U8(steps * p.size))
+		ADDQ(U32(steps*panel), b)
+	})
+}
+
+func (x x86) multiplyAdd(p precision, sums []reg.VecVirtual, vectors int, a func(row int) Mem, b Mem) {
 	right := make([]reg.VecVirtual, vectors)
 	for i := range right {
-		right[i] = x.load(Mem{Base: b, Disp: i * x.bytes})
+		right[i] = x.load(b.Offset(i * x.bytes))
 	}
 	for row := range len(sums) / vectors {
 		if x.wide() && vectors == 1 {
-			VFMADD231PS_BCST(a.row(row), right[0], sums[row])
+			VFMADD231PS_BCST(a(row), right[0], sums[row])
 			continue
 		}
-		element := x.broadcast(p, a.row(row))
+		element := x.broadcast(p, a(row))
 		for i := range right {
 			choose(p, VFMADD231PS, VFMADD231PD)(right[i], element, sums[row*vectors+i])
 		}
