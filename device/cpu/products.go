@@ -66,7 +66,7 @@ func (p *program) canStack(each []*instruction) bool {
 		return false
 	}
 	right := first.product.factors[1]
-	if len(right.Shape) != 2 || right.Shape.Len()*p.types[first.in[1]].DType.Size() < largeBytes {
+	if t := p.types[first.out[0]]; len(right.Shape) != 2 || !outweighs(t.DType, right.Shape, first.product.factors[0].Shape, t.Shape()) {
 		return false
 	}
 	for member, in := range each {
@@ -76,6 +76,12 @@ func (p *program) canStack(each []*instruction) bool {
 		}
 	}
 	return true
+}
+
+// outweighs reports whether a weight is so large that the cores had better divide it, and all read a member's activations
+// on both of its sides, than each read all of it.
+func outweighs(dtype tensor.DType, weight, one, other tensor.Shape) bool {
+	return weight.Len()*dtype.Size() >= largeBytes && weight.Len() > one.Len()+other.Len()
 }
 
 // multiply runs a product.

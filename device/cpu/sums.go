@@ -109,7 +109,8 @@ func (p *program) sumWhileMultiplying(s summand, makers map[int]*instruction, re
 		if in == nil || in.product == nil || in.member != member || len(in.nodes) > 1 || own.readers > 1 || own.output {
 			return false
 		}
-		if t := p.types[in.out[0]]; len(t.Shape()) != 2 || !t.DType.IsFloat() || !t.Fits(p.types[s.total]) || own.size < largeBytes {
+		if t := p.types[in.out[0]]; len(t.Shape()) != 2 || !t.DType.IsFloat() || !t.Fits(p.types[s.total]) ||
+			!outweighs(t.DType, t.Shape(), in.product.factors[0].Shape, in.product.factors[1].Shape) {
 			return false
 		}
 		each = append(each, in)

@@ -10,11 +10,11 @@ import (
 // A Job is work in parts.
 type Job struct {
 	// These never change.
-	work  func(part int)
-	crew  crew
-	spans []span
+	work   func(part int)
+	crew   crew
+	spans  []span
+	urgent bool // its owner is waiting
 
-	joined     atomic.Int32 // goroutines other than the owner
 	allTaken   atomic.Bool
 	left       atomic.Int64 // parts that are not done
 	parked     atomic.Bool  // the owner has stopped spinning
@@ -22,12 +22,13 @@ type Job struct {
 	unfinished sync.Mutex // locked until the last part is done
 }
 
-// A span is consecutive parts. Each goroutine begins with a span of its own, so from one kernel to the next it tends to
-// meet the data that it has in its cache.
+// A span is consecutive parts. Each goroutine begins with a span of its own, if it can that of its core. So from one kernel
+// to the next, and from step to step, a core tends to meet the data that it has in its cache.
 type span struct {
-	next atomic.Int64
-	stop int64
-	_    [48]byte
+	next  atomic.Int64
+	stop  int64
+	begun atomic.Bool
+	_     [44]byte
 }
 
 // open has the jobs of the whole process that are not finished, oldest first. The slice never changes.
@@ -68,7 +69,7 @@ func Share(ctx context.Context, parts int, work func(part int)) {
 func Offer(parts int, work func(part int)) *Job { return post(crew{}, parts, 1, work) }
 
 func post(c crew, parts, spans int, work func(part int)) *Job {
-	j := &Job{work: work, crew: c, spans: make([]span, spans)}
+	j := &Job{work: work, crew: c, spans: make([]span, spans), urgent: spans > 1}
 	for i := range j.spans {
 		j.spans[i].next.Store(int64(parts * i / spans))
 		j.spans[i].stop = int64(parts * (i + 1) / spans)
@@ -83,7 +84,7 @@ func post(c crew, parts, spans int, work func(part int)) *Job {
 
 // Finish does the parts that nobody has taken, and waits for the others. Call it once.
 func (j *Job) Finish() {
-	j.takeParts(0)
+	j.takeParts()
 	for j.left.Load() > 0 {
 		if !poll(ownerPatience, func() bool { return j.left.Load() == 0 || j.helpInner() }) {
 			j.parked.Store(true)
@@ -103,7 +104,7 @@ func (j *Job) helpInner() bool {
 			break
 		}
 		if other.crew == j.crew && other.crew.team != nil && !other.allTaken.Load() {
-			other.takeParts(int(other.joined.Add(1)))
+			other.takeParts()
 			return true
 		}
 	}
@@ -126,20 +127,47 @@ func (j *Job) admits() bool { return !j.allTaken.Load() && j.crew.limit.enter() 
 
 func (j *Job) help() {
 	defer j.crew.limit.leave()
-	j.takeParts(int(j.joined.Add(1)))
+	if j.urgent {
+		j.takeParts()
+	} else if !j.takePart(&j.spans[0]) { // only one, since the caller may soon have better things to do
+		j.allTaken.Store(true)
+	}
 }
 
-// takeParts does parts until none is untaken, beginning with those of one span.
-func (j *Job) takeParts(first int) {
+// chooseSpan returns one that nobody has begun, if there is any.
+func (j *Job) chooseSpan() int {
+	if len(j.spans) == 1 {
+		return 0
+	}
+	own := current()
 	for i := range j.spans {
-		s := &j.spans[(first+i)%len(j.spans)]
-		for s.next.Load() < s.stop {
-			if part := s.next.Add(1) - 1; part < s.stop {
-				j.do(int(part))
-			}
+		if !j.spans[(own+i)%len(j.spans)].begun.Swap(true) {
+			return own + i
+		}
+	}
+	return own
+}
+
+// takeParts does parts until none is untaken.
+func (j *Job) takeParts() {
+	first := j.chooseSpan()
+	for i := range j.spans {
+		for j.takePart(&j.spans[(first+i)%len(j.spans)]) {
 		}
 	}
 	j.allTaken.Store(true)
+}
+
+// takePart reports whether the span had one left.
+func (j *Job) takePart(s *span) bool {
+	if s.next.Load() >= s.stop {
+		return false
+	}
+	part := s.next.Add(1) - 1
+	if part < s.stop {
+		j.do(int(part))
+	}
+	return part < s.stop
 }
 
 func (j *Job) do(part int) {

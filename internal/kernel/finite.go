@@ -34,12 +34,19 @@ func Finite(dtype tensor.DType, data []byte) bool {
 	}
 	w := takeWorkspace(dtype)
 	defer w.release()
+	return w.finite(data, 1, len(data), 0)
+}
+
+// finite is [Finite] for rows of so many bytes, which lie stride bytes apart.
+func (w *workspace) finite(data []byte, rows, length, stride int) bool {
 	// Zero times a finite number is a zero, and times any other a NaN, which then sticks.
-	products, zero := w.area(forPartials, min(len(data), 4096)), w.area(forBias, w.size)
+	products, zero := w.area(forEdge, min(length, 4096)), w.area(forBias, w.size)
 	clear(products)
 	clear(zero)
-	for part := range slices.Chunk(data, 4096) {
-		active.loops[MulAdd][w.dtype](&products[0], &part[0], &zero[0], &products[0], len(part)/w.size, 0b10)
+	for row := range rows {
+		for part := range slices.Chunk(data[row*stride:][:length], 4096) {
+			active.loops[MulAdd][w.dtype](&products[0], &part[0], &zero[0], &products[0], len(part)/w.size, 0b10)
+		}
 	}
 	return bytes.Count(products, zero[:1]) == len(products)
 }

@@ -41,6 +41,7 @@ type multiplication struct {
 	m, n, k int
 	bias    []byte // in whole vectors, or nil
 	relu    bool
+	adds    bool // the product is added to what c holds, which takes a k of one block
 }
 
 // A Factor is an operand of a product: matrices in the last two axes of a view, which must hold them.
@@ -157,7 +158,7 @@ func (mul *multiplication) add(s strip) {
 
 // run computes the whole result, on as many cores as it is worth.
 func (mul *multiplication) run() {
-	g := mul.cut(mul.partsFor(mul.ctx))
+	g := mul.cut(threadsFor(mul.ctx, mul.cost()))
 	if g.count() == 1 {
 		mul.computePart(g.part(0))
 		return

@@ -4,19 +4,13 @@ import "slices"
 
 // The right operand is packed, a block at a time, into panels. A few rows of the left operand then stay in the
 // first-level cache while the block streams past them from the second.
-var (
-	blockDepth   = 256
-	blockBytes   = 4 << 10 // times those of a vector: 128 KiB with AVX2 and 256 KiB with AVX-512
-	worthPacking = 24      // rows of the left operand, up to which a right one in whole vectors is read where it lies
-	packLeft     = 1
-	knobX, knobY int
-	streamDepth  = 16
-)
-
 const (
-	packedRows = 8 // rows that one call packs; the hardware prefetches that many streams
+	leftBytes    = 24 << 10 // of a tile of the left operand
+	blockVectors = 8 << 10  // 256 KiB with AVX2 and 512 KiB with AVX-512, or half of a usual second-level cache
+	worthPacking = 24       // rows of the left operand, up to which a right one in whole vectors is read where it lies
+	streamDepth  = 16       // rows of a right operand that are read side by side
 
-	// Addresses that are a multiple of this apart compete for a few ways of the first-level cache.
+	// Addresses that are a multiple of this apart compete for the few ways of the first-level cache.
 	conflictingStride = 2048
 	cacheWays         = 8
 )
@@ -92,7 +86,7 @@ func (mul *multiplication) sumChains(w *workspace, strips []strip, r rectangle, 
 // sumChain computes the chain that starts at the given depth, and takes it through the epilogue's bias and ReLU.
 func (mul *multiplication) sumChain(w *workspace, strips []strip, r rectangle, start int, epilogue *product) {
 	stop := min(start+mul.chain(), mul.k)
-	p := product{width: r.columns * w.size, segments: 1, planes: 1}
+	p := product{width: r.columns * w.size, segments: 1, planes: 1, add: mul.adds}
 	front := start
 	if mul.dots() && r.columns%dotColumns == 0 && stop-start >= dotDepth {
 		p.depth = (stop - start) / dotDepth * dotDepth
@@ -131,7 +125,7 @@ func (mul *multiplication) placeRight(w *workspace, p *product, r rectangle, fro
 
 // dots reports whether there are so few rows that a transposed b is best turned in registers, and never stored.
 func (mul *multiplication) dots() bool {
-	return mul.m <= len(active.tilers[mul.dtype].dots) && mul.b.transposed && mul.packed == nil &&
+	return mul.m <= len(active.tilers[mul.dtype].dots) && mul.b.transposed && mul.packed == nil && !mul.adds &&
 		!slices.ContainsFunc(mul.strips, func(s strip) bool { return s.a.transposed })
 }
 
@@ -155,7 +149,7 @@ func (w *workspace) dotStrip(p *product, s *strip, front int) {
 // streams reports whether there are so few rows that b is best read row by row, as it lies.
 func (mul *multiplication) streams() bool {
 	t := &active.tilers[mul.dtype]
-	return mul.m <= 2*len(t.wide) && !mul.b.transposed && mul.n*mul.dtype.Size()%t.vector == 0 && mul.n*mul.k*mul.dtype.Size() > blockBytes*t.vector
+	return mul.m <= 2*len(t.wide) && !mul.b.transposed && mul.n*mul.dtype.Size()%t.vector == 0 && mul.n*mul.k*mul.dtype.Size() > blockVectors/2*t.vector
 }
 
 func (mul *multiplication) readsInPlace(rows int) bool {
@@ -168,7 +162,20 @@ func (mul *multiplication) blockDepth() int {
 	if mul.streams() {
 		return streamDepth
 	}
-	return evenly(min(mul.chain(), mul.k), blockDepth, 4)
+	t := &active.tilers[mul.dtype]
+	level := len(t.wide) * mul.dtype.Size()
+	if mul.strips[0].a.transposed { // it is packed in panels
+		level = 2 * t.vector
+	}
+	return evenly(min(mul.chain(), mul.k), leftBytes/level, 4)
+}
+
+// widest returns the most panels of a block.
+func (mul *multiplication) widest() int {
+	if mul.streams() {
+		return streamedBytes / 2 / active.tilers[mul.dtype].vector
+	}
+	return max(blockVectors/2/mul.blockDepth(), 1)
 }
 
 // multiplyStrip runs a strip's tiles past the block of b that p has.

@@ -2,6 +2,9 @@ package kernel
 
 import "context"
 
+// packedRows is how many one call packs, unless they are short. The hardware prefetches that many streams.
+const packedRows = 8
+
 // PackedSize returns the bytes that [Pack] makes of the right operand of a product with so many rows, or 0 if keeping them
 // would gain little: only turning a transposed matrix costs much, and only beside few rows.
 func PackedSize(rows int, b Factor) int {
@@ -43,8 +46,9 @@ func (w *workspace) packInto(packed []byte, b matrix, front, left, depth, column
 	done := 0
 	if whole := columns / width; !b.transposed && t.pack != nil && whole > 0 {
 		_ = b.from(front+depth-1, left+columns-1, w.size)[0] // for the assembly
-		for row := 0; row < depth; row += packedRows {
-			t.pack(&packed[row*panel], &b.from(front+row, left, w.size)[0], panelSize, b.stride*w.size, min(packedRows, depth-row), whole)
+		together := max(packedRows, packedRows*packedRows/whole)
+		for row := 0; row < depth; row += together {
+			t.pack(&packed[row*panel], &b.from(front+row, left, w.size)[0], panelSize, b.stride*w.size, min(together, depth-row), whole)
 		}
 		done = whole * width
 	}

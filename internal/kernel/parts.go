@@ -14,16 +14,21 @@ const (
 	partsPerCore  = 4       // so that a core that is slow or late can do fewer
 )
 
-// partsFor returns how many parts suit work of the given cost.
-func partsFor(ctx context.Context, cost int) int {
+// threadsFor returns how many cores work of the given cost is worth.
+func threadsFor(ctx context.Context, cost int) int {
 	if cost < 2*leastPartCost {
 		return 1
 	}
-	threads := cores.Threads(ctx)
+	return min(cost/leastPartCost, cores.Threads(ctx))
+}
+
+// partsFor returns how many parts suit work of the given cost: as many for each core.
+func partsFor(ctx context.Context, cost int) int {
+	threads := threadsFor(ctx, cost)
 	if threads == 1 {
 		return 1
 	}
-	return min(cost/leastPartCost, threads*partsPerCore)
+	return threads * min(cost/leastPartCost/threads, partsPerCore)
 }
 
 // inParts splits count items into runs that depend on nothing else, and gives each a workspace.

@@ -35,6 +35,31 @@ aReady:
 	XORQ         R8, R8
 
 bReady:
+	CMPQ CX, $0x00000010
+	JL   linesDone
+
+lines:
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y0
+	LEAQ       (BX)(SI*4), BX
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Y1
+	LEAQ       (DI)(R8*4), DI
+	VADDPS     Y1, Y0, Y0
+	VMOVUPS    Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS    (BX), Y0
+	LEAQ       (BX)(SI*4), BX
+	VMOVUPS    (DI), Y1
+	LEAQ       (DI)(R8*4), DI
+	VADDPS     Y1, Y0, Y0
+	VMOVUPS    Y0, 32(AX)
+	ADDQ       $0x40, AX
+	SUBQ       $0x00000010, CX
+	CMPQ       CX, $0x00000010
+	JGE        lines
+
+linesDone:
 	CMPQ CX, $0x00000008
 	JL   vectorsDone
 
@@ -47,7 +72,7 @@ vectors:
 	LEAQ       (DI)(R8*4), DI
 	VADDPS     Y1, Y0, Y0
 	VMOVUPS    Y0, (AX)
-	PREFETCHT0 4096(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ       $0x20, AX
 	SUBQ       $0x00000008, CX
 	CMPQ       CX, $0x00000008
@@ -105,6 +130,31 @@ aReady:
 	XORQ         R8, R8
 
 bReady:
+	CMPQ CX, $0x00000010
+	JL   linesDone
+
+lines:
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y0
+	LEAQ       (BX)(SI*4), BX
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Y1
+	LEAQ       (DI)(R8*4), DI
+	VSUBPS     Y1, Y0, Y0
+	VMOVUPS    Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS    (BX), Y0
+	LEAQ       (BX)(SI*4), BX
+	VMOVUPS    (DI), Y1
+	LEAQ       (DI)(R8*4), DI
+	VSUBPS     Y1, Y0, Y0
+	VMOVUPS    Y0, 32(AX)
+	ADDQ       $0x40, AX
+	SUBQ       $0x00000010, CX
+	CMPQ       CX, $0x00000010
+	JGE        lines
+
+linesDone:
 	CMPQ CX, $0x00000008
 	JL   vectorsDone
 
@@ -117,7 +167,7 @@ vectors:
 	LEAQ       (DI)(R8*4), DI
 	VSUBPS     Y1, Y0, Y0
 	VMOVUPS    Y0, (AX)
-	PREFETCHT0 4096(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ       $0x20, AX
 	SUBQ       $0x00000008, CX
 	CMPQ       CX, $0x00000008
@@ -175,6 +225,31 @@ aReady:
 	XORQ         R8, R8
 
 bReady:
+	CMPQ CX, $0x00000010
+	JL   linesDone
+
+lines:
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y0
+	LEAQ       (BX)(SI*4), BX
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Y1
+	LEAQ       (DI)(R8*4), DI
+	VMULPS     Y1, Y0, Y0
+	VMOVUPS    Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS    (BX), Y0
+	LEAQ       (BX)(SI*4), BX
+	VMOVUPS    (DI), Y1
+	LEAQ       (DI)(R8*4), DI
+	VMULPS     Y1, Y0, Y0
+	VMOVUPS    Y0, 32(AX)
+	ADDQ       $0x40, AX
+	SUBQ       $0x00000010, CX
+	CMPQ       CX, $0x00000010
+	JGE        lines
+
+linesDone:
 	CMPQ CX, $0x00000008
 	JL   vectorsDone
 
@@ -187,7 +262,7 @@ vectors:
 	LEAQ       (DI)(R8*4), DI
 	VMULPS     Y1, Y0, Y0
 	VMOVUPS    Y0, (AX)
-	PREFETCHT0 4096(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ       $0x20, AX
 	SUBQ       $0x00000008, CX
 	CMPQ       CX, $0x00000008
@@ -245,6 +320,31 @@ aReady:
 	XORQ         R8, R8
 
 bReady:
+	CMPQ CX, $0x00000010
+	JL   linesDone
+
+lines:
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y0
+	LEAQ       (BX)(SI*4), BX
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Y1
+	LEAQ       (DI)(R8*4), DI
+	VDIVPS     Y1, Y0, Y0
+	VMOVUPS    Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS    (BX), Y0
+	LEAQ       (BX)(SI*4), BX
+	VMOVUPS    (DI), Y1
+	LEAQ       (DI)(R8*4), DI
+	VDIVPS     Y1, Y0, Y0
+	VMOVUPS    Y0, 32(AX)
+	ADDQ       $0x40, AX
+	SUBQ       $0x00000010, CX
+	CMPQ       CX, $0x00000010
+	JGE        lines
+
+linesDone:
 	CMPQ CX, $0x00000008
 	JL   vectorsDone
 
@@ -257,7 +357,7 @@ vectors:
 	LEAQ       (DI)(R8*4), DI
 	VDIVPS     Y1, Y0, Y0
 	VMOVUPS    Y0, (AX)
-	PREFETCHT0 4096(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ       $0x20, AX
 	SUBQ       $0x00000008, CX
 	CMPQ       CX, $0x00000008
@@ -303,6 +403,26 @@ TEXT ·sqrtFloat32AVX2(SB), NOSPLIT, $32-48
 	XORQ         SI, SI
 
 aReady:
+	CMPQ CX, $0x00000010
+	JL   linesDone
+
+lines:
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y0
+	LEAQ       (BX)(SI*4), BX
+	VSQRTPS    Y0, Y0
+	VMOVUPS    Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS    (BX), Y0
+	LEAQ       (BX)(SI*4), BX
+	VSQRTPS    Y0, Y0
+	VMOVUPS    Y0, 32(AX)
+	ADDQ       $0x40, AX
+	SUBQ       $0x00000010, CX
+	CMPQ       CX, $0x00000010
+	JGE        lines
+
+linesDone:
 	CMPQ CX, $0x00000008
 	JL   vectorsDone
 
@@ -312,7 +432,7 @@ vectors:
 	LEAQ       (BX)(SI*4), BX
 	VSQRTPS    Y0, Y0
 	VMOVUPS    Y0, (AX)
-	PREFETCHT0 4096(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ       $0x20, AX
 	SUBQ       $0x00000008, CX
 	CMPQ       CX, $0x00000008
@@ -367,6 +487,31 @@ aReady:
 	XORQ         R8, R8
 
 bReady:
+	CMPQ CX, $0x00000010
+	JL   linesDone
+
+lines:
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y0
+	LEAQ       (BX)(SI*4), BX
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Y1
+	LEAQ       (DI)(R8*4), DI
+	VPADDD     Y1, Y0, Y0
+	VMOVUPS    Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS    (BX), Y0
+	LEAQ       (BX)(SI*4), BX
+	VMOVUPS    (DI), Y1
+	LEAQ       (DI)(R8*4), DI
+	VPADDD     Y1, Y0, Y0
+	VMOVUPS    Y0, 32(AX)
+	ADDQ       $0x40, AX
+	SUBQ       $0x00000010, CX
+	CMPQ       CX, $0x00000010
+	JGE        lines
+
+linesDone:
 	CMPQ CX, $0x00000008
 	JL   vectorsDone
 
@@ -379,7 +524,7 @@ vectors:
 	LEAQ       (DI)(R8*4), DI
 	VPADDD     Y1, Y0, Y0
 	VMOVUPS    Y0, (AX)
-	PREFETCHT0 4096(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ       $0x20, AX
 	SUBQ       $0x00000008, CX
 	CMPQ       CX, $0x00000008
@@ -437,6 +582,45 @@ aReady:
 	XORQ         R8, R8
 
 bReady:
+	CMPQ CX, $0x00000010
+	JL   linesDone
+
+lines:
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y0
+	LEAQ       (BX)(SI*4), BX
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Y1
+	LEAQ       (DI)(R8*4), DI
+	VCMPPS     $0x11, Y1, Y0, Y2
+	VCMPPS     $0x11, Y0, Y1, Y3
+	VCMPPS     $0x00, Y1, Y0, Y4
+	VANDPS     Y1, Y0, Y5
+	VADDPS     Y1, Y0, Y6
+	VBLENDVPS  Y4, Y5, Y6, Y4
+	VBLENDVPS  Y3, Y0, Y4, Y0
+	VBLENDVPS  Y2, Y1, Y0, Y0
+	VMOVUPS    Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS    (BX), Y0
+	LEAQ       (BX)(SI*4), BX
+	VMOVUPS    (DI), Y1
+	LEAQ       (DI)(R8*4), DI
+	VCMPPS     $0x11, Y1, Y0, Y2
+	VCMPPS     $0x11, Y0, Y1, Y3
+	VCMPPS     $0x00, Y1, Y0, Y4
+	VANDPS     Y1, Y0, Y5
+	VADDPS     Y1, Y0, Y6
+	VBLENDVPS  Y4, Y5, Y6, Y4
+	VBLENDVPS  Y3, Y0, Y4, Y0
+	VBLENDVPS  Y2, Y1, Y0, Y0
+	VMOVUPS    Y0, 32(AX)
+	ADDQ       $0x40, AX
+	SUBQ       $0x00000010, CX
+	CMPQ       CX, $0x00000010
+	JGE        lines
+
+linesDone:
 	CMPQ CX, $0x00000008
 	JL   vectorsDone
 
@@ -456,7 +640,7 @@ vectors:
 	VBLENDVPS  Y3, Y0, Y4, Y0
 	VBLENDVPS  Y2, Y1, Y0, Y0
 	VMOVUPS    Y0, (AX)
-	PREFETCHT0 4096(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ       $0x20, AX
 	SUBQ       $0x00000008, CX
 	CMPQ       CX, $0x00000008
@@ -521,6 +705,45 @@ aReady:
 	XORQ         R8, R8
 
 bReady:
+	CMPQ CX, $0x00000010
+	JL   linesDone
+
+lines:
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y0
+	LEAQ       (BX)(SI*4), BX
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Y1
+	LEAQ       (DI)(R8*4), DI
+	VCMPPS     $0x11, Y1, Y0, Y2
+	VCMPPS     $0x11, Y0, Y1, Y3
+	VCMPPS     $0x00, Y1, Y0, Y4
+	VORPS      Y1, Y0, Y5
+	VADDPS     Y1, Y0, Y6
+	VBLENDVPS  Y4, Y5, Y6, Y4
+	VBLENDVPS  Y3, Y1, Y4, Y1
+	VBLENDVPS  Y2, Y0, Y1, Y0
+	VMOVUPS    Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS    (BX), Y0
+	LEAQ       (BX)(SI*4), BX
+	VMOVUPS    (DI), Y1
+	LEAQ       (DI)(R8*4), DI
+	VCMPPS     $0x11, Y1, Y0, Y2
+	VCMPPS     $0x11, Y0, Y1, Y3
+	VCMPPS     $0x00, Y1, Y0, Y4
+	VORPS      Y1, Y0, Y5
+	VADDPS     Y1, Y0, Y6
+	VBLENDVPS  Y4, Y5, Y6, Y4
+	VBLENDVPS  Y3, Y1, Y4, Y1
+	VBLENDVPS  Y2, Y0, Y1, Y0
+	VMOVUPS    Y0, 32(AX)
+	ADDQ       $0x40, AX
+	SUBQ       $0x00000010, CX
+	CMPQ       CX, $0x00000010
+	JGE        lines
+
+linesDone:
 	CMPQ CX, $0x00000008
 	JL   vectorsDone
 
@@ -540,7 +763,7 @@ vectors:
 	VBLENDVPS  Y3, Y1, Y4, Y1
 	VBLENDVPS  Y2, Y0, Y1, Y0
 	VMOVUPS    Y0, (AX)
-	PREFETCHT0 4096(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ       $0x20, AX
 	SUBQ       $0x00000008, CX
 	CMPQ       CX, $0x00000008
@@ -617,6 +840,38 @@ bReady:
 	XORQ         R10, R10
 
 cReady:
+	CMPQ CX, $0x00000010
+	JL   linesDone
+
+lines:
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y0
+	LEAQ       (BX)(SI*4), BX
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Y1
+	LEAQ       (DI)(R8*4), DI
+	VMULPS     Y1, Y0, Y0
+	PREFETCHT0 4096(R9)
+	VMOVUPS    (R9), Y1
+	LEAQ       (R9)(R10*4), R9
+	VADDPS     Y1, Y0, Y0
+	VMOVUPS    Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS    (BX), Y0
+	LEAQ       (BX)(SI*4), BX
+	VMOVUPS    (DI), Y1
+	LEAQ       (DI)(R8*4), DI
+	VMULPS     Y1, Y0, Y0
+	VMOVUPS    (R9), Y1
+	LEAQ       (R9)(R10*4), R9
+	VADDPS     Y1, Y0, Y0
+	VMOVUPS    Y0, 32(AX)
+	ADDQ       $0x40, AX
+	SUBQ       $0x00000010, CX
+	CMPQ       CX, $0x00000010
+	JGE        lines
+
+linesDone:
 	CMPQ CX, $0x00000008
 	JL   vectorsDone
 
@@ -633,7 +888,7 @@ vectors:
 	LEAQ       (R9)(R10*4), R9
 	VADDPS     Y1, Y0, Y0
 	VMOVUPS    Y0, (AX)
-	PREFETCHT0 4096(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ       $0x20, AX
 	SUBQ       $0x00000008, CX
 	CMPQ       CX, $0x00000008
@@ -695,6 +950,37 @@ aReady:
 	XORQ         R8, R8
 
 bReady:
+	CMPQ CX, $0x00000010
+	JL   linesDone
+
+lines:
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Y0
+	LEAQ       (DI)(R8*4), DI
+	VXORPS     Y1, Y1, Y1
+	VCMPPS     $0x12, Y1, Y0, Y0
+	VXORPS     Y1, Y1, Y1
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y2
+	LEAQ       (BX)(SI*4), BX
+	VBLENDVPS  Y0, Y1, Y2, Y0
+	VMOVUPS    Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS    (DI), Y0
+	LEAQ       (DI)(R8*4), DI
+	VXORPS     Y1, Y1, Y1
+	VCMPPS     $0x12, Y1, Y0, Y0
+	VXORPS     Y1, Y1, Y1
+	VMOVUPS    (BX), Y2
+	LEAQ       (BX)(SI*4), BX
+	VBLENDVPS  Y0, Y1, Y2, Y0
+	VMOVUPS    Y0, 32(AX)
+	ADDQ       $0x40, AX
+	SUBQ       $0x00000010, CX
+	CMPQ       CX, $0x00000010
+	JGE        lines
+
+linesDone:
 	CMPQ CX, $0x00000008
 	JL   vectorsDone
 
@@ -710,7 +996,7 @@ vectors:
 	LEAQ       (BX)(SI*4), BX
 	VBLENDVPS  Y0, Y1, Y2, Y0
 	VMOVUPS    Y0, (AX)
-	PREFETCHT0 4096(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ       $0x20, AX
 	SUBQ       $0x00000008, CX
 	CMPQ       CX, $0x00000008
@@ -759,6 +1045,28 @@ TEXT ·negFloat32AVX2(SB), NOSPLIT, $32-48
 	XORQ         SI, SI
 
 aReady:
+	CMPQ CX, $0x00000010
+	JL   linesDone
+
+lines:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y0
+	LEAQ         (BX)(SI*4), BX
+	VBROADCASTSS const80000000<>+0(SB), Y1
+	VXORPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS      (BX), Y0
+	LEAQ         (BX)(SI*4), BX
+	VBROADCASTSS const80000000<>+0(SB), Y1
+	VXORPS       Y1, Y0, Y0
+	VMOVUPS      Y0, 32(AX)
+	ADDQ         $0x40, AX
+	SUBQ         $0x00000010, CX
+	CMPQ         CX, $0x00000010
+	JGE          lines
+
+linesDone:
 	CMPQ CX, $0x00000008
 	JL   vectorsDone
 
@@ -769,7 +1077,7 @@ vectors:
 	VBROADCASTSS const80000000<>+0(SB), Y1
 	VXORPS       Y1, Y0, Y0
 	VMOVUPS      Y0, (AX)
-	PREFETCHT0   4096(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ         $0x20, AX
 	SUBQ         $0x00000008, CX
 	CMPQ         CX, $0x00000008
@@ -816,6 +1124,30 @@ TEXT ·absFloat32AVX2(SB), NOSPLIT, $32-48
 	XORQ         SI, SI
 
 aReady:
+	CMPQ CX, $0x00000010
+	JL   linesDone
+
+lines:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y0
+	LEAQ         (BX)(SI*4), BX
+	VBROADCASTSS const80000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y1
+	VXORPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS      (BX), Y0
+	LEAQ         (BX)(SI*4), BX
+	VBROADCASTSS const80000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y1
+	VXORPS       Y1, Y0, Y0
+	VMOVUPS      Y0, 32(AX)
+	ADDQ         $0x40, AX
+	SUBQ         $0x00000010, CX
+	CMPQ         CX, $0x00000010
+	JGE          lines
+
+linesDone:
 	CMPQ CX, $0x00000008
 	JL   vectorsDone
 
@@ -827,7 +1159,7 @@ vectors:
 	VANDPS       Y1, Y0, Y1
 	VXORPS       Y1, Y0, Y0
 	VMOVUPS      Y0, (AX)
-	PREFETCHT0   4096(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ         $0x20, AX
 	SUBQ         $0x00000008, CX
 	CMPQ         CX, $0x00000008
@@ -872,6 +1204,32 @@ TEXT ·reluFloat32AVX2(SB), NOSPLIT, $32-48
 	XORQ         SI, SI
 
 aReady:
+	CMPQ CX, $0x00000010
+	JL   linesDone
+
+lines:
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y0
+	LEAQ       (BX)(SI*4), BX
+	VXORPS     Y1, Y1, Y1
+	VCMPPS     $0x11, Y1, Y0, Y1
+	VXORPS     Y2, Y2, Y2
+	VBLENDVPS  Y1, Y2, Y0, Y0
+	VMOVUPS    Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS    (BX), Y0
+	LEAQ       (BX)(SI*4), BX
+	VXORPS     Y1, Y1, Y1
+	VCMPPS     $0x11, Y1, Y0, Y1
+	VXORPS     Y2, Y2, Y2
+	VBLENDVPS  Y1, Y2, Y0, Y0
+	VMOVUPS    Y0, 32(AX)
+	ADDQ       $0x40, AX
+	SUBQ       $0x00000010, CX
+	CMPQ       CX, $0x00000010
+	JGE        lines
+
+linesDone:
 	CMPQ CX, $0x00000008
 	JL   vectorsDone
 
@@ -884,7 +1242,7 @@ vectors:
 	VXORPS     Y2, Y2, Y2
 	VBLENDVPS  Y1, Y2, Y0, Y0
 	VMOVUPS    Y0, (AX)
-	PREFETCHT0 4096(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ       $0x20, AX
 	SUBQ       $0x00000008, CX
 	CMPQ       CX, $0x00000008
@@ -930,6 +1288,38 @@ TEXT ·flushDenormalsFloat32AVX2(SB), NOSPLIT, $32-48
 	XORQ         SI, SI
 
 aReady:
+	CMPQ CX, $0x00000010
+	JL   linesDone
+
+lines:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y0
+	LEAQ         (BX)(SI*4), BX
+	VBROADCASTSS const80000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y1
+	VXORPS       Y1, Y0, Y1
+	VBROADCASTSS const800000<>+0(SB), Y2
+	VCMPPS       $0x11, Y2, Y1, Y1
+	VXORPS       Y2, Y2, Y2
+	VBLENDVPS    Y1, Y2, Y0, Y0
+	VMOVUPS      Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS      (BX), Y0
+	LEAQ         (BX)(SI*4), BX
+	VBROADCASTSS const80000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y1
+	VXORPS       Y1, Y0, Y1
+	VBROADCASTSS const800000<>+0(SB), Y2
+	VCMPPS       $0x11, Y2, Y1, Y1
+	VXORPS       Y2, Y2, Y2
+	VBLENDVPS    Y1, Y2, Y0, Y0
+	VMOVUPS      Y0, 32(AX)
+	ADDQ         $0x40, AX
+	SUBQ         $0x00000010, CX
+	CMPQ         CX, $0x00000010
+	JGE          lines
+
+linesDone:
 	CMPQ CX, $0x00000008
 	JL   vectorsDone
 
@@ -945,7 +1335,7 @@ vectors:
 	VXORPS       Y2, Y2, Y2
 	VBLENDVPS    Y1, Y2, Y0, Y0
 	VMOVUPS      Y0, (AX)
-	PREFETCHT0   4096(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ         $0x20, AX
 	SUBQ         $0x00000008, CX
 	CMPQ         CX, $0x00000008
@@ -1053,7 +1443,7 @@ vectors:
 	VPADDD       Y2, Y1, Y1
 	VMULPS       Y1, Y0, Y0
 	VMOVUPS      Y0, (AX)
-	PREFETCHT0   4096(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ         $0x20, AX
 	SUBQ         $0x00000008, CX
 	CMPQ         CX, $0x00000008
@@ -1246,7 +1636,7 @@ vectors:
 	VADDPS       Y0, Y2, Y0
 	VDIVPS       Y0, Y1, Y0
 	VMOVUPS      Y0, (AX)
-	PREFETCHT0   4096(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ         $0x20, AX
 	SUBQ         $0x00000008, CX
 	CMPQ         CX, $0x00000008
@@ -1436,7 +1826,7 @@ vectors:
 	VANDPS       Y2, Y0, Y0
 	VORPS        Y0, Y1, Y0
 	VMOVUPS      Y0, (AX)
-	PREFETCHT0   4096(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ         $0x20, AX
 	SUBQ         $0x00000008, CX
 	CMPQ         CX, $0x00000008
@@ -1696,7 +2086,7 @@ vectors:
 	VANDPS       Y2, Y0, Y0
 	VORPS        Y0, Y1, Y0
 	VMOVUPS      Y0, (AX)
-	PREFETCHT0   4096(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ         $0x20, AX
 	SUBQ         $0x00000008, CX
 	CMPQ         CX, $0x00000008
@@ -1954,7 +2344,7 @@ vectors:
 	VBLENDVPS    Y3, Y4, Y0, Y0
 	VBLENDVPS    Y1, Y2, Y0, Y0
 	VMOVUPS      Y0, (AX)
-	PREFETCHT0   4096(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ         $0x20, AX
 	SUBQ         $0x00000008, CX
 	CMPQ         CX, $0x00000008
@@ -2182,7 +2572,7 @@ vectors:
 	VBLENDVPS    Y1, Y3, Y2, Y1
 	VADDPS       Y1, Y0, Y0
 	VMOVUPS      Y0, (AX)
-	PREFETCHT0   4096(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ         $0x20, AX
 	SUBQ         $0x00000008, CX
 	CMPQ         CX, $0x00000008
@@ -2418,7 +2808,7 @@ vectors:
 	VADDPS       Y2, Y1, Y1
 	VMULPS       Y1, Y0, Y0
 	VMOVUPS      Y0, (AX)
-	PREFETCHT0   4096(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ         $0x20, AX
 	SUBQ         $0x00000008, CX
 	CMPQ         CX, $0x00000008
@@ -2564,7 +2954,7 @@ accumulateDone:
 	IMULQ      CX, DX
 	ADDQ       tileJob_c+0(AX), DX
 	ADDQ       tileJob_cTile+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	MOVQ       tileJob_aRow+0(AX), DX
 	LEAQ       (DX)(DX*2), BX
 	LEAQ       (DX)(DX*4), DX
@@ -2597,6 +2987,14 @@ stepDone:
 	ADDQ   tileJob_aSkip+0(AX), DX
 	DECQ   R8
 	JNZ    segment
+	CMPB   tileJob_add+0(AX), $0x00
+	JE     addDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VADDPS (DX), Y0, Y0
+
+addDone:
 	CMPQ   tileJob_bias+0(AX), $0x00
 	JE     biasDone
 	MOVQ   tileJob_biasTile+0(AX), DX
@@ -2644,9 +3042,9 @@ accumulateDone:
 	IMULQ      CX, DX
 	ADDQ       tileJob_c+0(AX), DX
 	ADDQ       tileJob_cTile+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	MOVQ       tileJob_aRow+0(AX), DX
 	LEAQ       (DX)(DX*2), BX
 	LEAQ       (DX)(DX*4), BX
@@ -2681,6 +3079,16 @@ stepDone:
 	ADDQ   tileJob_aSkip+0(AX), BX
 	DECQ   R9
 	JNZ    segment
+	CMPB   tileJob_add+0(AX), $0x00
+	JE     addDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VADDPS (DX), Y0, Y0
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Y1, Y1
+
+addDone:
 	CMPQ   tileJob_bias+0(AX), $0x00
 	JE     biasDone
 	MOVQ   tileJob_biasTile+0(AX), DX
@@ -2735,11 +3143,11 @@ accumulateDone:
 	IMULQ      CX, DX
 	ADDQ       tileJob_c+0(AX), DX
 	ADDQ       tileJob_cTile+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	MOVQ       tileJob_aRow+0(AX), DX
 	LEAQ       (DX)(DX*2), BX
 	LEAQ       (DX)(DX*4), BX
@@ -2776,6 +3184,18 @@ stepDone:
 	ADDQ   tileJob_aSkip+0(AX), BX
 	DECQ   R9
 	JNZ    segment
+	CMPB   tileJob_add+0(AX), $0x00
+	JE     addDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VADDPS (DX), Y0, Y0
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Y1, Y1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Y2, Y2
+
+addDone:
 	CMPQ   tileJob_bias+0(AX), $0x00
 	JE     biasDone
 	MOVQ   tileJob_biasTile+0(AX), DX
@@ -2837,13 +3257,13 @@ accumulateDone:
 	IMULQ      CX, DX
 	ADDQ       tileJob_c+0(AX), DX
 	ADDQ       tileJob_cTile+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	MOVQ       tileJob_aRow+0(AX), DX
 	LEAQ       (DX)(DX*2), BX
 	LEAQ       (DX)(DX*4), SI
@@ -2882,6 +3302,20 @@ stepDone:
 	ADDQ   tileJob_aSkip+0(AX), SI
 	DECQ   R10
 	JNZ    segment
+	CMPB   tileJob_add+0(AX), $0x00
+	JE     addDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VADDPS (DX), Y0, Y0
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Y1, Y1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Y2, Y2
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Y3, Y3
+
+addDone:
 	CMPQ   tileJob_bias+0(AX), $0x00
 	JE     biasDone
 	MOVQ   tileJob_biasTile+0(AX), DX
@@ -2950,15 +3384,15 @@ accumulateDone:
 	IMULQ      CX, DX
 	ADDQ       tileJob_c+0(AX), DX
 	ADDQ       tileJob_cTile+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	MOVQ       tileJob_aRow+0(AX), DX
 	LEAQ       (DX)(DX*2), BX
 	LEAQ       (DX)(DX*4), SI
@@ -2999,6 +3433,22 @@ stepDone:
 	ADDQ   tileJob_aSkip+0(AX), SI
 	DECQ   R10
 	JNZ    segment
+	CMPB   tileJob_add+0(AX), $0x00
+	JE     addDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VADDPS (DX), Y0, Y0
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Y1, Y1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Y2, Y2
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Y3, Y3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Y4, Y4
+
+addDone:
 	CMPQ   tileJob_bias+0(AX), $0x00
 	JE     biasDone
 	MOVQ   tileJob_biasTile+0(AX), DX
@@ -3074,17 +3524,17 @@ accumulateDone:
 	IMULQ      CX, DX
 	ADDQ       tileJob_c+0(AX), DX
 	ADDQ       tileJob_cTile+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	MOVQ       tileJob_aRow+0(AX), DX
 	LEAQ       (DX)(DX*2), BX
 	LEAQ       (DX)(DX*4), SI
@@ -3127,6 +3577,24 @@ stepDone:
 	ADDQ   tileJob_aSkip+0(AX), DI
 	DECQ   R11
 	JNZ    segment
+	CMPB   tileJob_add+0(AX), $0x00
+	JE     addDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VADDPS (DX), Y0, Y0
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Y1, Y1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Y2, Y2
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Y3, Y3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Y4, Y4
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Y5, Y5
+
+addDone:
 	CMPQ   tileJob_bias+0(AX), $0x00
 	JE     biasDone
 	MOVQ   tileJob_biasTile+0(AX), DX
@@ -3193,7 +3661,7 @@ accumulateDone:
 	IMULQ      CX, DX
 	ADDQ       tileJob_c+0(AX), DX
 	ADDQ       tileJob_cTile+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	MOVQ       tileJob_aRow+0(AX), DX
 	LEAQ       (DX)(DX*2), BX
 	LEAQ       (DX)(DX*4), DX
@@ -3228,6 +3696,15 @@ stepDone:
 	ADDQ   tileJob_aSkip+0(AX), DX
 	DECQ   R8
 	JNZ    segment
+	CMPB   tileJob_add+0(AX), $0x00
+	JE     addDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VADDPS (DX), Y0, Y0
+	VADDPS 32(DX), Y1, Y1
+
+addDone:
 	CMPQ   tileJob_bias+0(AX), $0x00
 	JE     biasDone
 	MOVQ   tileJob_biasTile+0(AX), DX
@@ -3282,9 +3759,9 @@ accumulateDone:
 	IMULQ      CX, DX
 	ADDQ       tileJob_c+0(AX), DX
 	ADDQ       tileJob_cTile+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	MOVQ       tileJob_aRow+0(AX), DX
 	LEAQ       (DX)(DX*2), BX
 	LEAQ       (DX)(DX*4), BX
@@ -3322,6 +3799,18 @@ stepDone:
 	ADDQ   tileJob_aSkip+0(AX), BX
 	DECQ   R9
 	JNZ    segment
+	CMPB   tileJob_add+0(AX), $0x00
+	JE     addDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VADDPS (DX), Y0, Y0
+	VADDPS 32(DX), Y1, Y1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Y2, Y2
+	VADDPS 32(DX), Y3, Y3
+
+addDone:
 	CMPQ   tileJob_bias+0(AX), $0x00
 	JE     biasDone
 	MOVQ   tileJob_biasTile+0(AX), DX
@@ -3388,11 +3877,11 @@ accumulateDone:
 	IMULQ      CX, DX
 	ADDQ       tileJob_c+0(AX), DX
 	ADDQ       tileJob_cTile+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	MOVQ       tileJob_aRow+0(AX), DX
 	LEAQ       (DX)(DX*2), BX
 	LEAQ       (DX)(DX*4), BX
@@ -3433,6 +3922,21 @@ stepDone:
 	ADDQ   tileJob_aSkip+0(AX), BX
 	DECQ   R9
 	JNZ    segment
+	CMPB   tileJob_add+0(AX), $0x00
+	JE     addDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VADDPS (DX), Y0, Y0
+	VADDPS 32(DX), Y1, Y1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Y2, Y2
+	VADDPS 32(DX), Y3, Y3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Y4, Y4
+	VADDPS 32(DX), Y5, Y5
+
+addDone:
 	CMPQ   tileJob_bias+0(AX), $0x00
 	JE     biasDone
 	MOVQ   tileJob_biasTile+0(AX), DX
@@ -3511,13 +4015,13 @@ accumulateDone:
 	IMULQ      CX, DX
 	ADDQ       tileJob_c+0(AX), DX
 	ADDQ       tileJob_cTile+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	MOVQ       tileJob_aRow+0(AX), DX
 	LEAQ       (DX)(DX*2), BX
 	LEAQ       (DX)(DX*4), SI
@@ -3533,14 +4037,14 @@ accumulateDone:
 
 segment:
 	MOVQ tileJob_depth+0(AX), R11
-	CMPQ R8, $0x04
-	JNE  unrolledDone
+	CMPQ R8, $0x00000004
+	JNE  unrolled4Done
 	CMPQ R9, $0x00000040
-	JNE  unrolledDone
+	JNE  unrolled4Done
 	CMPQ R11, $0x00000004
-	JL   unrolledDone
+	JL   unrolled4Done
 
-unrolled:
+unrolled4:
 	PREFETCHT0   512(DI)
 	VMOVUPS      (DI), Y8
 	VMOVUPS      32(DI), Y9
@@ -3601,13 +4105,88 @@ unrolled:
 	VBROADCASTSS 12(SI)(BX*1), Y10
 	VFMADD231PS  Y8, Y10, Y6
 	VFMADD231PS  Y9, Y10, Y7
-	ADDQ         $0x10, SI
+	ADDQ         $0x00000010, SI
 	ADDQ         $0x00000100, DI
 	SUBQ         $0x00000004, R11
 	CMPQ         R11, $0x00000004
-	JGE          unrolled
+	JGE          unrolled4
 
-unrolledDone:
+unrolled4Done:
+	CMPQ R8, $0x00000040
+	JNE  unrolled64Done
+	CMPQ R9, $0x00000040
+	JNE  unrolled64Done
+	CMPQ R11, $0x00000004
+	JL   unrolled64Done
+
+unrolled64:
+	PREFETCHT0   512(DI)
+	VMOVUPS      (DI), Y8
+	VMOVUPS      32(DI), Y9
+	VBROADCASTSS (SI), Y10
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y9, Y10, Y1
+	VBROADCASTSS (SI)(DX*1), Y10
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y9, Y10, Y3
+	VBROADCASTSS (SI)(DX*2), Y10
+	VFMADD231PS  Y8, Y10, Y4
+	VFMADD231PS  Y9, Y10, Y5
+	VBROADCASTSS (SI)(BX*1), Y10
+	VFMADD231PS  Y8, Y10, Y6
+	VFMADD231PS  Y9, Y10, Y7
+	PREFETCHT0   576(DI)
+	VMOVUPS      64(DI), Y8
+	VMOVUPS      96(DI), Y9
+	VBROADCASTSS 64(SI), Y10
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y9, Y10, Y1
+	VBROADCASTSS 64(SI)(DX*1), Y10
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y9, Y10, Y3
+	VBROADCASTSS 64(SI)(DX*2), Y10
+	VFMADD231PS  Y8, Y10, Y4
+	VFMADD231PS  Y9, Y10, Y5
+	VBROADCASTSS 64(SI)(BX*1), Y10
+	VFMADD231PS  Y8, Y10, Y6
+	VFMADD231PS  Y9, Y10, Y7
+	PREFETCHT0   640(DI)
+	VMOVUPS      128(DI), Y8
+	VMOVUPS      160(DI), Y9
+	VBROADCASTSS 128(SI), Y10
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y9, Y10, Y1
+	VBROADCASTSS 128(SI)(DX*1), Y10
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y9, Y10, Y3
+	VBROADCASTSS 128(SI)(DX*2), Y10
+	VFMADD231PS  Y8, Y10, Y4
+	VFMADD231PS  Y9, Y10, Y5
+	VBROADCASTSS 128(SI)(BX*1), Y10
+	VFMADD231PS  Y8, Y10, Y6
+	VFMADD231PS  Y9, Y10, Y7
+	PREFETCHT0   704(DI)
+	VMOVUPS      192(DI), Y8
+	VMOVUPS      224(DI), Y9
+	VBROADCASTSS 192(SI), Y10
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y9, Y10, Y1
+	VBROADCASTSS 192(SI)(DX*1), Y10
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y9, Y10, Y3
+	VBROADCASTSS 192(SI)(DX*2), Y10
+	VFMADD231PS  Y8, Y10, Y4
+	VFMADD231PS  Y9, Y10, Y5
+	VBROADCASTSS 192(SI)(BX*1), Y10
+	VFMADD231PS  Y8, Y10, Y6
+	VFMADD231PS  Y9, Y10, Y7
+	ADDQ         $0x00000100, SI
+	ADDQ         $0x00000100, DI
+	SUBQ         $0x00000004, R11
+	CMPQ         R11, $0x00000004
+	JGE          unrolled64
+
+unrolled64Done:
 	CMPQ R11, $0x00000001
 	JL   stepDone
 
@@ -3636,6 +4215,24 @@ stepDone:
 	ADDQ   tileJob_aSkip+0(AX), SI
 	DECQ   R10
 	JNZ    segment
+	CMPB   tileJob_add+0(AX), $0x00
+	JE     addDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VADDPS (DX), Y0, Y0
+	VADDPS 32(DX), Y1, Y1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Y2, Y2
+	VADDPS 32(DX), Y3, Y3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Y4, Y4
+	VADDPS 32(DX), Y5, Y5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Y6, Y6
+	VADDPS 32(DX), Y7, Y7
+
+addDone:
 	CMPQ   tileJob_bias+0(AX), $0x00
 	JE     biasDone
 	MOVQ   tileJob_biasTile+0(AX), DX
@@ -3726,15 +4323,15 @@ accumulateDone:
 	IMULQ      CX, DX
 	ADDQ       tileJob_c+0(AX), DX
 	ADDQ       tileJob_cTile+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	MOVQ       tileJob_aRow+0(AX), DX
 	LEAQ       (DX)(DX*2), BX
 	LEAQ       (DX)(DX*4), SI
@@ -3750,14 +4347,14 @@ accumulateDone:
 
 segment:
 	MOVQ tileJob_depth+0(AX), R11
-	CMPQ R8, $0x04
-	JNE  unrolledDone
+	CMPQ R8, $0x00000004
+	JNE  unrolled4Done
 	CMPQ R9, $0x00000040
-	JNE  unrolledDone
+	JNE  unrolled4Done
 	CMPQ R11, $0x00000004
-	JL   unrolledDone
+	JL   unrolled4Done
 
-unrolled:
+unrolled4:
 	PREFETCHT0   512(DI)
 	VMOVUPS      (DI), Y10
 	VMOVUPS      32(DI), Y11
@@ -3830,13 +4427,100 @@ unrolled:
 	VBROADCASTSS 12(SI)(DX*4), Y12
 	VFMADD231PS  Y10, Y12, Y8
 	VFMADD231PS  Y11, Y12, Y9
-	ADDQ         $0x10, SI
+	ADDQ         $0x00000010, SI
 	ADDQ         $0x00000100, DI
 	SUBQ         $0x00000004, R11
 	CMPQ         R11, $0x00000004
-	JGE          unrolled
+	JGE          unrolled4
 
-unrolledDone:
+unrolled4Done:
+	CMPQ R8, $0x00000040
+	JNE  unrolled64Done
+	CMPQ R9, $0x00000040
+	JNE  unrolled64Done
+	CMPQ R11, $0x00000004
+	JL   unrolled64Done
+
+unrolled64:
+	PREFETCHT0   512(DI)
+	VMOVUPS      (DI), Y10
+	VMOVUPS      32(DI), Y11
+	VBROADCASTSS (SI), Y12
+	VFMADD231PS  Y10, Y12, Y0
+	VFMADD231PS  Y11, Y12, Y1
+	VBROADCASTSS (SI)(DX*1), Y12
+	VFMADD231PS  Y10, Y12, Y2
+	VFMADD231PS  Y11, Y12, Y3
+	VBROADCASTSS (SI)(DX*2), Y12
+	VFMADD231PS  Y10, Y12, Y4
+	VFMADD231PS  Y11, Y12, Y5
+	VBROADCASTSS (SI)(BX*1), Y12
+	VFMADD231PS  Y10, Y12, Y6
+	VFMADD231PS  Y11, Y12, Y7
+	VBROADCASTSS (SI)(DX*4), Y12
+	VFMADD231PS  Y10, Y12, Y8
+	VFMADD231PS  Y11, Y12, Y9
+	PREFETCHT0   576(DI)
+	VMOVUPS      64(DI), Y10
+	VMOVUPS      96(DI), Y11
+	VBROADCASTSS 64(SI), Y12
+	VFMADD231PS  Y10, Y12, Y0
+	VFMADD231PS  Y11, Y12, Y1
+	VBROADCASTSS 64(SI)(DX*1), Y12
+	VFMADD231PS  Y10, Y12, Y2
+	VFMADD231PS  Y11, Y12, Y3
+	VBROADCASTSS 64(SI)(DX*2), Y12
+	VFMADD231PS  Y10, Y12, Y4
+	VFMADD231PS  Y11, Y12, Y5
+	VBROADCASTSS 64(SI)(BX*1), Y12
+	VFMADD231PS  Y10, Y12, Y6
+	VFMADD231PS  Y11, Y12, Y7
+	VBROADCASTSS 64(SI)(DX*4), Y12
+	VFMADD231PS  Y10, Y12, Y8
+	VFMADD231PS  Y11, Y12, Y9
+	PREFETCHT0   640(DI)
+	VMOVUPS      128(DI), Y10
+	VMOVUPS      160(DI), Y11
+	VBROADCASTSS 128(SI), Y12
+	VFMADD231PS  Y10, Y12, Y0
+	VFMADD231PS  Y11, Y12, Y1
+	VBROADCASTSS 128(SI)(DX*1), Y12
+	VFMADD231PS  Y10, Y12, Y2
+	VFMADD231PS  Y11, Y12, Y3
+	VBROADCASTSS 128(SI)(DX*2), Y12
+	VFMADD231PS  Y10, Y12, Y4
+	VFMADD231PS  Y11, Y12, Y5
+	VBROADCASTSS 128(SI)(BX*1), Y12
+	VFMADD231PS  Y10, Y12, Y6
+	VFMADD231PS  Y11, Y12, Y7
+	VBROADCASTSS 128(SI)(DX*4), Y12
+	VFMADD231PS  Y10, Y12, Y8
+	VFMADD231PS  Y11, Y12, Y9
+	PREFETCHT0   704(DI)
+	VMOVUPS      192(DI), Y10
+	VMOVUPS      224(DI), Y11
+	VBROADCASTSS 192(SI), Y12
+	VFMADD231PS  Y10, Y12, Y0
+	VFMADD231PS  Y11, Y12, Y1
+	VBROADCASTSS 192(SI)(DX*1), Y12
+	VFMADD231PS  Y10, Y12, Y2
+	VFMADD231PS  Y11, Y12, Y3
+	VBROADCASTSS 192(SI)(DX*2), Y12
+	VFMADD231PS  Y10, Y12, Y4
+	VFMADD231PS  Y11, Y12, Y5
+	VBROADCASTSS 192(SI)(BX*1), Y12
+	VFMADD231PS  Y10, Y12, Y6
+	VFMADD231PS  Y11, Y12, Y7
+	VBROADCASTSS 192(SI)(DX*4), Y12
+	VFMADD231PS  Y10, Y12, Y8
+	VFMADD231PS  Y11, Y12, Y9
+	ADDQ         $0x00000100, SI
+	ADDQ         $0x00000100, DI
+	SUBQ         $0x00000004, R11
+	CMPQ         R11, $0x00000004
+	JGE          unrolled64
+
+unrolled64Done:
 	CMPQ R11, $0x00000001
 	JL   stepDone
 
@@ -3868,6 +4552,27 @@ stepDone:
 	ADDQ   tileJob_aSkip+0(AX), SI
 	DECQ   R10
 	JNZ    segment
+	CMPB   tileJob_add+0(AX), $0x00
+	JE     addDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VADDPS (DX), Y0, Y0
+	VADDPS 32(DX), Y1, Y1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Y2, Y2
+	VADDPS 32(DX), Y3, Y3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Y4, Y4
+	VADDPS 32(DX), Y5, Y5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Y6, Y6
+	VADDPS 32(DX), Y7, Y7
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Y8, Y8
+	VADDPS 32(DX), Y9, Y9
+
+addDone:
 	CMPQ   tileJob_bias+0(AX), $0x00
 	JE     biasDone
 	MOVQ   tileJob_biasTile+0(AX), DX
@@ -3970,17 +4675,17 @@ accumulateDone:
 	IMULQ      CX, DX
 	ADDQ       tileJob_c+0(AX), DX
 	ADDQ       tileJob_cTile+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	MOVQ       tileJob_aRow+0(AX), DX
 	LEAQ       (DX)(DX*2), BX
 	LEAQ       (DX)(DX*4), SI
@@ -3996,14 +4701,14 @@ accumulateDone:
 
 segment:
 	MOVQ tileJob_depth+0(AX), R12
-	CMPQ R9, $0x04
-	JNE  unrolledDone
+	CMPQ R9, $0x00000004
+	JNE  unrolled4Done
 	CMPQ R10, $0x00000040
-	JNE  unrolledDone
+	JNE  unrolled4Done
 	CMPQ R12, $0x00000004
-	JL   unrolledDone
+	JL   unrolled4Done
 
-unrolled:
+unrolled4:
 	PREFETCHT0   512(R8)
 	VMOVUPS      (R8), Y12
 	VMOVUPS      32(R8), Y13
@@ -4088,13 +4793,112 @@ unrolled:
 	VBROADCASTSS 12(DI)(SI*1), Y14
 	VFMADD231PS  Y12, Y14, Y10
 	VFMADD231PS  Y13, Y14, Y11
-	ADDQ         $0x10, DI
+	ADDQ         $0x00000010, DI
 	ADDQ         $0x00000100, R8
 	SUBQ         $0x00000004, R12
 	CMPQ         R12, $0x00000004
-	JGE          unrolled
+	JGE          unrolled4
 
-unrolledDone:
+unrolled4Done:
+	CMPQ R9, $0x00000040
+	JNE  unrolled64Done
+	CMPQ R10, $0x00000040
+	JNE  unrolled64Done
+	CMPQ R12, $0x00000004
+	JL   unrolled64Done
+
+unrolled64:
+	PREFETCHT0   512(R8)
+	VMOVUPS      (R8), Y12
+	VMOVUPS      32(R8), Y13
+	VBROADCASTSS (DI), Y14
+	VFMADD231PS  Y12, Y14, Y0
+	VFMADD231PS  Y13, Y14, Y1
+	VBROADCASTSS (DI)(DX*1), Y14
+	VFMADD231PS  Y12, Y14, Y2
+	VFMADD231PS  Y13, Y14, Y3
+	VBROADCASTSS (DI)(DX*2), Y14
+	VFMADD231PS  Y12, Y14, Y4
+	VFMADD231PS  Y13, Y14, Y5
+	VBROADCASTSS (DI)(BX*1), Y14
+	VFMADD231PS  Y12, Y14, Y6
+	VFMADD231PS  Y13, Y14, Y7
+	VBROADCASTSS (DI)(DX*4), Y14
+	VFMADD231PS  Y12, Y14, Y8
+	VFMADD231PS  Y13, Y14, Y9
+	VBROADCASTSS (DI)(SI*1), Y14
+	VFMADD231PS  Y12, Y14, Y10
+	VFMADD231PS  Y13, Y14, Y11
+	PREFETCHT0   576(R8)
+	VMOVUPS      64(R8), Y12
+	VMOVUPS      96(R8), Y13
+	VBROADCASTSS 64(DI), Y14
+	VFMADD231PS  Y12, Y14, Y0
+	VFMADD231PS  Y13, Y14, Y1
+	VBROADCASTSS 64(DI)(DX*1), Y14
+	VFMADD231PS  Y12, Y14, Y2
+	VFMADD231PS  Y13, Y14, Y3
+	VBROADCASTSS 64(DI)(DX*2), Y14
+	VFMADD231PS  Y12, Y14, Y4
+	VFMADD231PS  Y13, Y14, Y5
+	VBROADCASTSS 64(DI)(BX*1), Y14
+	VFMADD231PS  Y12, Y14, Y6
+	VFMADD231PS  Y13, Y14, Y7
+	VBROADCASTSS 64(DI)(DX*4), Y14
+	VFMADD231PS  Y12, Y14, Y8
+	VFMADD231PS  Y13, Y14, Y9
+	VBROADCASTSS 64(DI)(SI*1), Y14
+	VFMADD231PS  Y12, Y14, Y10
+	VFMADD231PS  Y13, Y14, Y11
+	PREFETCHT0   640(R8)
+	VMOVUPS      128(R8), Y12
+	VMOVUPS      160(R8), Y13
+	VBROADCASTSS 128(DI), Y14
+	VFMADD231PS  Y12, Y14, Y0
+	VFMADD231PS  Y13, Y14, Y1
+	VBROADCASTSS 128(DI)(DX*1), Y14
+	VFMADD231PS  Y12, Y14, Y2
+	VFMADD231PS  Y13, Y14, Y3
+	VBROADCASTSS 128(DI)(DX*2), Y14
+	VFMADD231PS  Y12, Y14, Y4
+	VFMADD231PS  Y13, Y14, Y5
+	VBROADCASTSS 128(DI)(BX*1), Y14
+	VFMADD231PS  Y12, Y14, Y6
+	VFMADD231PS  Y13, Y14, Y7
+	VBROADCASTSS 128(DI)(DX*4), Y14
+	VFMADD231PS  Y12, Y14, Y8
+	VFMADD231PS  Y13, Y14, Y9
+	VBROADCASTSS 128(DI)(SI*1), Y14
+	VFMADD231PS  Y12, Y14, Y10
+	VFMADD231PS  Y13, Y14, Y11
+	PREFETCHT0   704(R8)
+	VMOVUPS      192(R8), Y12
+	VMOVUPS      224(R8), Y13
+	VBROADCASTSS 192(DI), Y14
+	VFMADD231PS  Y12, Y14, Y0
+	VFMADD231PS  Y13, Y14, Y1
+	VBROADCASTSS 192(DI)(DX*1), Y14
+	VFMADD231PS  Y12, Y14, Y2
+	VFMADD231PS  Y13, Y14, Y3
+	VBROADCASTSS 192(DI)(DX*2), Y14
+	VFMADD231PS  Y12, Y14, Y4
+	VFMADD231PS  Y13, Y14, Y5
+	VBROADCASTSS 192(DI)(BX*1), Y14
+	VFMADD231PS  Y12, Y14, Y6
+	VFMADD231PS  Y13, Y14, Y7
+	VBROADCASTSS 192(DI)(DX*4), Y14
+	VFMADD231PS  Y12, Y14, Y8
+	VFMADD231PS  Y13, Y14, Y9
+	VBROADCASTSS 192(DI)(SI*1), Y14
+	VFMADD231PS  Y12, Y14, Y10
+	VFMADD231PS  Y13, Y14, Y11
+	ADDQ         $0x00000100, DI
+	ADDQ         $0x00000100, R8
+	SUBQ         $0x00000004, R12
+	CMPQ         R12, $0x00000004
+	JGE          unrolled64
+
+unrolled64Done:
 	CMPQ R12, $0x00000001
 	JL   stepDone
 
@@ -4129,6 +4933,30 @@ stepDone:
 	ADDQ   tileJob_aSkip+0(AX), DI
 	DECQ   R11
 	JNZ    segment
+	CMPB   tileJob_add+0(AX), $0x00
+	JE     addDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VADDPS (DX), Y0, Y0
+	VADDPS 32(DX), Y1, Y1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Y2, Y2
+	VADDPS 32(DX), Y3, Y3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Y4, Y4
+	VADDPS 32(DX), Y5, Y5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Y6, Y6
+	VADDPS 32(DX), Y7, Y7
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Y8, Y8
+	VADDPS 32(DX), Y9, Y9
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Y10, Y10
+	VADDPS 32(DX), Y11, Y11
+
+addDone:
 	CMPQ   tileJob_bias+0(AX), $0x00
 	JE     biasDone
 	MOVQ   tileJob_biasTile+0(AX), DX
@@ -4243,7 +5071,7 @@ accumulateDone:
 	IMULQ      CX, DX
 	ADDQ       tileJob_c+0(AX), DX
 	ADDQ       tileJob_cTile+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	MOVQ       tileJob_aRow+0(AX), DX
 	LEAQ       (DX)(DX*2), BX
 	LEAQ       (DX)(DX*4), DX
@@ -4501,6 +5329,15 @@ line1:
 	JGE            line1
 
 line1Done:
+	CMPB   tileJob_add+0(AX), $0x00
+	JE     addDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VADDPS (DX), Y0, Y0
+	VADDPS 32(DX), Y1, Y1
+
+addDone:
 	CMPQ   tileJob_bias+0(AX), $0x00
 	JE     biasDone
 	MOVQ   tileJob_biasTile+0(AX), DX
@@ -4555,9 +5392,9 @@ accumulateDone:
 	IMULQ      CX, DX
 	ADDQ       tileJob_c+0(AX), DX
 	ADDQ       tileJob_cTile+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	MOVQ       tileJob_aRow+0(AX), DX
 	LEAQ       (DX)(DX*2), BX
 	LEAQ       (DX)(DX*4), BX
@@ -4879,6 +5716,18 @@ line1:
 	JGE            line1
 
 line1Done:
+	CMPB   tileJob_add+0(AX), $0x00
+	JE     addDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VADDPS (DX), Y0, Y0
+	VADDPS 32(DX), Y1, Y1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Y2, Y2
+	VADDPS 32(DX), Y3, Y3
+
+addDone:
 	CMPQ   tileJob_bias+0(AX), $0x00
 	JE     biasDone
 	MOVQ   tileJob_biasTile+0(AX), DX
@@ -4945,11 +5794,11 @@ accumulateDone:
 	IMULQ      CX, DX
 	ADDQ       tileJob_c+0(AX), DX
 	ADDQ       tileJob_cTile+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	MOVQ       tileJob_aRow+0(AX), DX
 	LEAQ       (DX)(DX*2), BX
 	LEAQ       (DX)(DX*4), BX
@@ -5335,6 +6184,21 @@ line1:
 	JGE            line1
 
 line1Done:
+	CMPB   tileJob_add+0(AX), $0x00
+	JE     addDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VADDPS (DX), Y0, Y0
+	VADDPS 32(DX), Y1, Y1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Y2, Y2
+	VADDPS 32(DX), Y3, Y3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Y4, Y4
+	VADDPS 32(DX), Y5, Y5
+
+addDone:
 	CMPQ   tileJob_bias+0(AX), $0x00
 	JE     biasDone
 	MOVQ   tileJob_biasTile+0(AX), DX
@@ -5413,13 +6277,13 @@ accumulateDone:
 	IMULQ      CX, DX
 	ADDQ       tileJob_c+0(AX), DX
 	ADDQ       tileJob_cTile+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	MOVQ       tileJob_aRow+0(AX), DX
 	LEAQ       (DX)(DX*2), BX
 	LEAQ       (DX)(DX*4), SI
@@ -5869,6 +6733,24 @@ line1:
 	JGE            line1
 
 line1Done:
+	CMPB   tileJob_add+0(AX), $0x00
+	JE     addDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VADDPS (DX), Y0, Y0
+	VADDPS 32(DX), Y1, Y1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Y2, Y2
+	VADDPS 32(DX), Y3, Y3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Y4, Y4
+	VADDPS 32(DX), Y5, Y5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Y6, Y6
+	VADDPS 32(DX), Y7, Y7
+
+addDone:
 	CMPQ   tileJob_bias+0(AX), $0x00
 	JE     biasDone
 	MOVQ   tileJob_biasTile+0(AX), DX
@@ -5947,6 +6829,31 @@ aReady:
 	XORQ         R8, R8
 
 bReady:
+	CMPQ CX, $0x00000008
+	JL   linesDone
+
+lines:
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y0
+	LEAQ       (BX)(SI*2), BX
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Y1
+	LEAQ       (DI)(R8*2), DI
+	VADDPD     Y1, Y0, Y0
+	VMOVUPS    Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS    (BX), Y0
+	LEAQ       (BX)(SI*2), BX
+	VMOVUPS    (DI), Y1
+	LEAQ       (DI)(R8*2), DI
+	VADDPD     Y1, Y0, Y0
+	VMOVUPS    Y0, 32(AX)
+	ADDQ       $0x40, AX
+	SUBQ       $0x00000008, CX
+	CMPQ       CX, $0x00000008
+	JGE        lines
+
+linesDone:
 	CMPQ CX, $0x00000004
 	JL   vectorsDone
 
@@ -5959,7 +6866,7 @@ vectors:
 	LEAQ       (DI)(R8*2), DI
 	VADDPD     Y1, Y0, Y0
 	VMOVUPS    Y0, (AX)
-	PREFETCHT0 4096(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ       $0x20, AX
 	SUBQ       $0x00000004, CX
 	CMPQ       CX, $0x00000004
@@ -6017,6 +6924,31 @@ aReady:
 	XORQ         R8, R8
 
 bReady:
+	CMPQ CX, $0x00000008
+	JL   linesDone
+
+lines:
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y0
+	LEAQ       (BX)(SI*2), BX
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Y1
+	LEAQ       (DI)(R8*2), DI
+	VSUBPD     Y1, Y0, Y0
+	VMOVUPS    Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS    (BX), Y0
+	LEAQ       (BX)(SI*2), BX
+	VMOVUPS    (DI), Y1
+	LEAQ       (DI)(R8*2), DI
+	VSUBPD     Y1, Y0, Y0
+	VMOVUPS    Y0, 32(AX)
+	ADDQ       $0x40, AX
+	SUBQ       $0x00000008, CX
+	CMPQ       CX, $0x00000008
+	JGE        lines
+
+linesDone:
 	CMPQ CX, $0x00000004
 	JL   vectorsDone
 
@@ -6029,7 +6961,7 @@ vectors:
 	LEAQ       (DI)(R8*2), DI
 	VSUBPD     Y1, Y0, Y0
 	VMOVUPS    Y0, (AX)
-	PREFETCHT0 4096(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ       $0x20, AX
 	SUBQ       $0x00000004, CX
 	CMPQ       CX, $0x00000004
@@ -6087,6 +7019,31 @@ aReady:
 	XORQ         R8, R8
 
 bReady:
+	CMPQ CX, $0x00000008
+	JL   linesDone
+
+lines:
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y0
+	LEAQ       (BX)(SI*2), BX
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Y1
+	LEAQ       (DI)(R8*2), DI
+	VMULPD     Y1, Y0, Y0
+	VMOVUPS    Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS    (BX), Y0
+	LEAQ       (BX)(SI*2), BX
+	VMOVUPS    (DI), Y1
+	LEAQ       (DI)(R8*2), DI
+	VMULPD     Y1, Y0, Y0
+	VMOVUPS    Y0, 32(AX)
+	ADDQ       $0x40, AX
+	SUBQ       $0x00000008, CX
+	CMPQ       CX, $0x00000008
+	JGE        lines
+
+linesDone:
 	CMPQ CX, $0x00000004
 	JL   vectorsDone
 
@@ -6099,7 +7056,7 @@ vectors:
 	LEAQ       (DI)(R8*2), DI
 	VMULPD     Y1, Y0, Y0
 	VMOVUPS    Y0, (AX)
-	PREFETCHT0 4096(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ       $0x20, AX
 	SUBQ       $0x00000004, CX
 	CMPQ       CX, $0x00000004
@@ -6157,6 +7114,31 @@ aReady:
 	XORQ         R8, R8
 
 bReady:
+	CMPQ CX, $0x00000008
+	JL   linesDone
+
+lines:
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y0
+	LEAQ       (BX)(SI*2), BX
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Y1
+	LEAQ       (DI)(R8*2), DI
+	VDIVPD     Y1, Y0, Y0
+	VMOVUPS    Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS    (BX), Y0
+	LEAQ       (BX)(SI*2), BX
+	VMOVUPS    (DI), Y1
+	LEAQ       (DI)(R8*2), DI
+	VDIVPD     Y1, Y0, Y0
+	VMOVUPS    Y0, 32(AX)
+	ADDQ       $0x40, AX
+	SUBQ       $0x00000008, CX
+	CMPQ       CX, $0x00000008
+	JGE        lines
+
+linesDone:
 	CMPQ CX, $0x00000004
 	JL   vectorsDone
 
@@ -6169,7 +7151,7 @@ vectors:
 	LEAQ       (DI)(R8*2), DI
 	VDIVPD     Y1, Y0, Y0
 	VMOVUPS    Y0, (AX)
-	PREFETCHT0 4096(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ       $0x20, AX
 	SUBQ       $0x00000004, CX
 	CMPQ       CX, $0x00000004
@@ -6215,6 +7197,26 @@ TEXT ·sqrtFloat64AVX2(SB), NOSPLIT, $32-48
 	XORQ         SI, SI
 
 aReady:
+	CMPQ CX, $0x00000008
+	JL   linesDone
+
+lines:
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y0
+	LEAQ       (BX)(SI*2), BX
+	VSQRTPD    Y0, Y0
+	VMOVUPS    Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS    (BX), Y0
+	LEAQ       (BX)(SI*2), BX
+	VSQRTPD    Y0, Y0
+	VMOVUPS    Y0, 32(AX)
+	ADDQ       $0x40, AX
+	SUBQ       $0x00000008, CX
+	CMPQ       CX, $0x00000008
+	JGE        lines
+
+linesDone:
 	CMPQ CX, $0x00000004
 	JL   vectorsDone
 
@@ -6224,7 +7226,7 @@ vectors:
 	LEAQ       (BX)(SI*2), BX
 	VSQRTPD    Y0, Y0
 	VMOVUPS    Y0, (AX)
-	PREFETCHT0 4096(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ       $0x20, AX
 	SUBQ       $0x00000004, CX
 	CMPQ       CX, $0x00000004
@@ -6279,6 +7281,31 @@ aReady:
 	XORQ         R8, R8
 
 bReady:
+	CMPQ CX, $0x00000008
+	JL   linesDone
+
+lines:
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y0
+	LEAQ       (BX)(SI*2), BX
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Y1
+	LEAQ       (DI)(R8*2), DI
+	VPADDQ     Y1, Y0, Y0
+	VMOVUPS    Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS    (BX), Y0
+	LEAQ       (BX)(SI*2), BX
+	VMOVUPS    (DI), Y1
+	LEAQ       (DI)(R8*2), DI
+	VPADDQ     Y1, Y0, Y0
+	VMOVUPS    Y0, 32(AX)
+	ADDQ       $0x40, AX
+	SUBQ       $0x00000008, CX
+	CMPQ       CX, $0x00000008
+	JGE        lines
+
+linesDone:
 	CMPQ CX, $0x00000004
 	JL   vectorsDone
 
@@ -6291,7 +7318,7 @@ vectors:
 	LEAQ       (DI)(R8*2), DI
 	VPADDQ     Y1, Y0, Y0
 	VMOVUPS    Y0, (AX)
-	PREFETCHT0 4096(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ       $0x20, AX
 	SUBQ       $0x00000004, CX
 	CMPQ       CX, $0x00000004
@@ -6349,6 +7376,45 @@ aReady:
 	XORQ         R8, R8
 
 bReady:
+	CMPQ CX, $0x00000008
+	JL   linesDone
+
+lines:
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y0
+	LEAQ       (BX)(SI*2), BX
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Y1
+	LEAQ       (DI)(R8*2), DI
+	VCMPPD     $0x11, Y1, Y0, Y2
+	VCMPPD     $0x11, Y0, Y1, Y3
+	VCMPPD     $0x00, Y1, Y0, Y4
+	VANDPS     Y1, Y0, Y5
+	VADDPD     Y1, Y0, Y6
+	VBLENDVPS  Y4, Y5, Y6, Y4
+	VBLENDVPS  Y3, Y0, Y4, Y0
+	VBLENDVPS  Y2, Y1, Y0, Y0
+	VMOVUPS    Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS    (BX), Y0
+	LEAQ       (BX)(SI*2), BX
+	VMOVUPS    (DI), Y1
+	LEAQ       (DI)(R8*2), DI
+	VCMPPD     $0x11, Y1, Y0, Y2
+	VCMPPD     $0x11, Y0, Y1, Y3
+	VCMPPD     $0x00, Y1, Y0, Y4
+	VANDPS     Y1, Y0, Y5
+	VADDPD     Y1, Y0, Y6
+	VBLENDVPS  Y4, Y5, Y6, Y4
+	VBLENDVPS  Y3, Y0, Y4, Y0
+	VBLENDVPS  Y2, Y1, Y0, Y0
+	VMOVUPS    Y0, 32(AX)
+	ADDQ       $0x40, AX
+	SUBQ       $0x00000008, CX
+	CMPQ       CX, $0x00000008
+	JGE        lines
+
+linesDone:
 	CMPQ CX, $0x00000004
 	JL   vectorsDone
 
@@ -6368,7 +7434,7 @@ vectors:
 	VBLENDVPS  Y3, Y0, Y4, Y0
 	VBLENDVPS  Y2, Y1, Y0, Y0
 	VMOVUPS    Y0, (AX)
-	PREFETCHT0 4096(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ       $0x20, AX
 	SUBQ       $0x00000004, CX
 	CMPQ       CX, $0x00000004
@@ -6433,6 +7499,45 @@ aReady:
 	XORQ         R8, R8
 
 bReady:
+	CMPQ CX, $0x00000008
+	JL   linesDone
+
+lines:
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y0
+	LEAQ       (BX)(SI*2), BX
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Y1
+	LEAQ       (DI)(R8*2), DI
+	VCMPPD     $0x11, Y1, Y0, Y2
+	VCMPPD     $0x11, Y0, Y1, Y3
+	VCMPPD     $0x00, Y1, Y0, Y4
+	VORPS      Y1, Y0, Y5
+	VADDPD     Y1, Y0, Y6
+	VBLENDVPS  Y4, Y5, Y6, Y4
+	VBLENDVPS  Y3, Y1, Y4, Y1
+	VBLENDVPS  Y2, Y0, Y1, Y0
+	VMOVUPS    Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS    (BX), Y0
+	LEAQ       (BX)(SI*2), BX
+	VMOVUPS    (DI), Y1
+	LEAQ       (DI)(R8*2), DI
+	VCMPPD     $0x11, Y1, Y0, Y2
+	VCMPPD     $0x11, Y0, Y1, Y3
+	VCMPPD     $0x00, Y1, Y0, Y4
+	VORPS      Y1, Y0, Y5
+	VADDPD     Y1, Y0, Y6
+	VBLENDVPS  Y4, Y5, Y6, Y4
+	VBLENDVPS  Y3, Y1, Y4, Y1
+	VBLENDVPS  Y2, Y0, Y1, Y0
+	VMOVUPS    Y0, 32(AX)
+	ADDQ       $0x40, AX
+	SUBQ       $0x00000008, CX
+	CMPQ       CX, $0x00000008
+	JGE        lines
+
+linesDone:
 	CMPQ CX, $0x00000004
 	JL   vectorsDone
 
@@ -6452,7 +7557,7 @@ vectors:
 	VBLENDVPS  Y3, Y1, Y4, Y1
 	VBLENDVPS  Y2, Y0, Y1, Y0
 	VMOVUPS    Y0, (AX)
-	PREFETCHT0 4096(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ       $0x20, AX
 	SUBQ       $0x00000004, CX
 	CMPQ       CX, $0x00000004
@@ -6529,6 +7634,38 @@ bReady:
 	XORQ         R10, R10
 
 cReady:
+	CMPQ CX, $0x00000008
+	JL   linesDone
+
+lines:
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y0
+	LEAQ       (BX)(SI*2), BX
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Y1
+	LEAQ       (DI)(R8*2), DI
+	VMULPD     Y1, Y0, Y0
+	PREFETCHT0 4096(R9)
+	VMOVUPS    (R9), Y1
+	LEAQ       (R9)(R10*2), R9
+	VADDPD     Y1, Y0, Y0
+	VMOVUPS    Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS    (BX), Y0
+	LEAQ       (BX)(SI*2), BX
+	VMOVUPS    (DI), Y1
+	LEAQ       (DI)(R8*2), DI
+	VMULPD     Y1, Y0, Y0
+	VMOVUPS    (R9), Y1
+	LEAQ       (R9)(R10*2), R9
+	VADDPD     Y1, Y0, Y0
+	VMOVUPS    Y0, 32(AX)
+	ADDQ       $0x40, AX
+	SUBQ       $0x00000008, CX
+	CMPQ       CX, $0x00000008
+	JGE        lines
+
+linesDone:
 	CMPQ CX, $0x00000004
 	JL   vectorsDone
 
@@ -6545,7 +7682,7 @@ vectors:
 	LEAQ       (R9)(R10*2), R9
 	VADDPD     Y1, Y0, Y0
 	VMOVUPS    Y0, (AX)
-	PREFETCHT0 4096(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ       $0x20, AX
 	SUBQ       $0x00000004, CX
 	CMPQ       CX, $0x00000004
@@ -6607,6 +7744,37 @@ aReady:
 	XORQ         R8, R8
 
 bReady:
+	CMPQ CX, $0x00000008
+	JL   linesDone
+
+lines:
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Y0
+	LEAQ       (DI)(R8*2), DI
+	VXORPS     Y1, Y1, Y1
+	VCMPPD     $0x12, Y1, Y0, Y0
+	VXORPS     Y1, Y1, Y1
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y2
+	LEAQ       (BX)(SI*2), BX
+	VBLENDVPS  Y0, Y1, Y2, Y0
+	VMOVUPS    Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS    (DI), Y0
+	LEAQ       (DI)(R8*2), DI
+	VXORPS     Y1, Y1, Y1
+	VCMPPD     $0x12, Y1, Y0, Y0
+	VXORPS     Y1, Y1, Y1
+	VMOVUPS    (BX), Y2
+	LEAQ       (BX)(SI*2), BX
+	VBLENDVPS  Y0, Y1, Y2, Y0
+	VMOVUPS    Y0, 32(AX)
+	ADDQ       $0x40, AX
+	SUBQ       $0x00000008, CX
+	CMPQ       CX, $0x00000008
+	JGE        lines
+
+linesDone:
 	CMPQ CX, $0x00000004
 	JL   vectorsDone
 
@@ -6622,7 +7790,7 @@ vectors:
 	LEAQ       (BX)(SI*2), BX
 	VBLENDVPS  Y0, Y1, Y2, Y0
 	VMOVUPS    Y0, (AX)
-	PREFETCHT0 4096(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ       $0x20, AX
 	SUBQ       $0x00000004, CX
 	CMPQ       CX, $0x00000004
@@ -6671,6 +7839,28 @@ TEXT ·negFloat64AVX2(SB), NOSPLIT, $32-48
 	XORQ         SI, SI
 
 aReady:
+	CMPQ CX, $0x00000008
+	JL   linesDone
+
+lines:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y0
+	LEAQ         (BX)(SI*2), BX
+	VBROADCASTSD const8000000000000000<>+0(SB), Y1
+	VXORPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS      (BX), Y0
+	LEAQ         (BX)(SI*2), BX
+	VBROADCASTSD const8000000000000000<>+0(SB), Y1
+	VXORPS       Y1, Y0, Y0
+	VMOVUPS      Y0, 32(AX)
+	ADDQ         $0x40, AX
+	SUBQ         $0x00000008, CX
+	CMPQ         CX, $0x00000008
+	JGE          lines
+
+linesDone:
 	CMPQ CX, $0x00000004
 	JL   vectorsDone
 
@@ -6681,7 +7871,7 @@ vectors:
 	VBROADCASTSD const8000000000000000<>+0(SB), Y1
 	VXORPS       Y1, Y0, Y0
 	VMOVUPS      Y0, (AX)
-	PREFETCHT0   4096(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ         $0x20, AX
 	SUBQ         $0x00000004, CX
 	CMPQ         CX, $0x00000004
@@ -6728,6 +7918,30 @@ TEXT ·absFloat64AVX2(SB), NOSPLIT, $32-48
 	XORQ         SI, SI
 
 aReady:
+	CMPQ CX, $0x00000008
+	JL   linesDone
+
+lines:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y0
+	LEAQ         (BX)(SI*2), BX
+	VBROADCASTSD const8000000000000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y1
+	VXORPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS      (BX), Y0
+	LEAQ         (BX)(SI*2), BX
+	VBROADCASTSD const8000000000000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y1
+	VXORPS       Y1, Y0, Y0
+	VMOVUPS      Y0, 32(AX)
+	ADDQ         $0x40, AX
+	SUBQ         $0x00000008, CX
+	CMPQ         CX, $0x00000008
+	JGE          lines
+
+linesDone:
 	CMPQ CX, $0x00000004
 	JL   vectorsDone
 
@@ -6739,7 +7953,7 @@ vectors:
 	VANDPS       Y1, Y0, Y1
 	VXORPS       Y1, Y0, Y0
 	VMOVUPS      Y0, (AX)
-	PREFETCHT0   4096(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ         $0x20, AX
 	SUBQ         $0x00000004, CX
 	CMPQ         CX, $0x00000004
@@ -6784,6 +7998,32 @@ TEXT ·reluFloat64AVX2(SB), NOSPLIT, $32-48
 	XORQ         SI, SI
 
 aReady:
+	CMPQ CX, $0x00000008
+	JL   linesDone
+
+lines:
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y0
+	LEAQ       (BX)(SI*2), BX
+	VXORPS     Y1, Y1, Y1
+	VCMPPD     $0x11, Y1, Y0, Y1
+	VXORPS     Y2, Y2, Y2
+	VBLENDVPS  Y1, Y2, Y0, Y0
+	VMOVUPS    Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS    (BX), Y0
+	LEAQ       (BX)(SI*2), BX
+	VXORPS     Y1, Y1, Y1
+	VCMPPD     $0x11, Y1, Y0, Y1
+	VXORPS     Y2, Y2, Y2
+	VBLENDVPS  Y1, Y2, Y0, Y0
+	VMOVUPS    Y0, 32(AX)
+	ADDQ       $0x40, AX
+	SUBQ       $0x00000008, CX
+	CMPQ       CX, $0x00000008
+	JGE        lines
+
+linesDone:
 	CMPQ CX, $0x00000004
 	JL   vectorsDone
 
@@ -6796,7 +8036,7 @@ vectors:
 	VXORPS     Y2, Y2, Y2
 	VBLENDVPS  Y1, Y2, Y0, Y0
 	VMOVUPS    Y0, (AX)
-	PREFETCHT0 4096(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ       $0x20, AX
 	SUBQ       $0x00000004, CX
 	CMPQ       CX, $0x00000004
@@ -6842,6 +8082,38 @@ TEXT ·flushDenormalsFloat64AVX2(SB), NOSPLIT, $32-48
 	XORQ         SI, SI
 
 aReady:
+	CMPQ CX, $0x00000008
+	JL   linesDone
+
+lines:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y0
+	LEAQ         (BX)(SI*2), BX
+	VBROADCASTSD const8000000000000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y1
+	VXORPS       Y1, Y0, Y1
+	VBROADCASTSD const10000000000000<>+0(SB), Y2
+	VCMPPD       $0x11, Y2, Y1, Y1
+	VXORPS       Y2, Y2, Y2
+	VBLENDVPS    Y1, Y2, Y0, Y0
+	VMOVUPS      Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS      (BX), Y0
+	LEAQ         (BX)(SI*2), BX
+	VBROADCASTSD const8000000000000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y1
+	VXORPS       Y1, Y0, Y1
+	VBROADCASTSD const10000000000000<>+0(SB), Y2
+	VCMPPD       $0x11, Y2, Y1, Y1
+	VXORPS       Y2, Y2, Y2
+	VBLENDVPS    Y1, Y2, Y0, Y0
+	VMOVUPS      Y0, 32(AX)
+	ADDQ         $0x40, AX
+	SUBQ         $0x00000008, CX
+	CMPQ         CX, $0x00000008
+	JGE          lines
+
+linesDone:
 	CMPQ CX, $0x00000004
 	JL   vectorsDone
 
@@ -6857,7 +8129,7 @@ vectors:
 	VXORPS       Y2, Y2, Y2
 	VBLENDVPS    Y1, Y2, Y0, Y0
 	VMOVUPS      Y0, (AX)
-	PREFETCHT0   4096(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ         $0x20, AX
 	SUBQ         $0x00000004, CX
 	CMPQ         CX, $0x00000004
@@ -6911,7 +8183,7 @@ accumulateDone:
 	IMULQ      CX, DX
 	ADDQ       tileJob_c+0(AX), DX
 	ADDQ       tileJob_cTile+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	MOVQ       tileJob_aRow+0(AX), DX
 	LEAQ       (DX)(DX*2), BX
 	LEAQ       (DX)(DX*4), DX
@@ -6944,6 +8216,14 @@ stepDone:
 	ADDQ   tileJob_aSkip+0(AX), DX
 	DECQ   R8
 	JNZ    segment
+	CMPB   tileJob_add+0(AX), $0x00
+	JE     addDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VADDPD (DX), Y0, Y0
+
+addDone:
 	CMPQ   tileJob_bias+0(AX), $0x00
 	JE     biasDone
 	MOVQ   tileJob_biasTile+0(AX), DX
@@ -6991,9 +8271,9 @@ accumulateDone:
 	IMULQ      CX, DX
 	ADDQ       tileJob_c+0(AX), DX
 	ADDQ       tileJob_cTile+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	MOVQ       tileJob_aRow+0(AX), DX
 	LEAQ       (DX)(DX*2), BX
 	LEAQ       (DX)(DX*4), BX
@@ -7028,6 +8308,16 @@ stepDone:
 	ADDQ   tileJob_aSkip+0(AX), BX
 	DECQ   R9
 	JNZ    segment
+	CMPB   tileJob_add+0(AX), $0x00
+	JE     addDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VADDPD (DX), Y0, Y0
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPD (DX), Y1, Y1
+
+addDone:
 	CMPQ   tileJob_bias+0(AX), $0x00
 	JE     biasDone
 	MOVQ   tileJob_biasTile+0(AX), DX
@@ -7082,11 +8372,11 @@ accumulateDone:
 	IMULQ      CX, DX
 	ADDQ       tileJob_c+0(AX), DX
 	ADDQ       tileJob_cTile+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	MOVQ       tileJob_aRow+0(AX), DX
 	LEAQ       (DX)(DX*2), BX
 	LEAQ       (DX)(DX*4), BX
@@ -7123,6 +8413,18 @@ stepDone:
 	ADDQ   tileJob_aSkip+0(AX), BX
 	DECQ   R9
 	JNZ    segment
+	CMPB   tileJob_add+0(AX), $0x00
+	JE     addDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VADDPD (DX), Y0, Y0
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPD (DX), Y1, Y1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPD (DX), Y2, Y2
+
+addDone:
 	CMPQ   tileJob_bias+0(AX), $0x00
 	JE     biasDone
 	MOVQ   tileJob_biasTile+0(AX), DX
@@ -7184,13 +8486,13 @@ accumulateDone:
 	IMULQ      CX, DX
 	ADDQ       tileJob_c+0(AX), DX
 	ADDQ       tileJob_cTile+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	MOVQ       tileJob_aRow+0(AX), DX
 	LEAQ       (DX)(DX*2), BX
 	LEAQ       (DX)(DX*4), SI
@@ -7229,6 +8531,20 @@ stepDone:
 	ADDQ   tileJob_aSkip+0(AX), SI
 	DECQ   R10
 	JNZ    segment
+	CMPB   tileJob_add+0(AX), $0x00
+	JE     addDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VADDPD (DX), Y0, Y0
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPD (DX), Y1, Y1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPD (DX), Y2, Y2
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPD (DX), Y3, Y3
+
+addDone:
 	CMPQ   tileJob_bias+0(AX), $0x00
 	JE     biasDone
 	MOVQ   tileJob_biasTile+0(AX), DX
@@ -7297,15 +8613,15 @@ accumulateDone:
 	IMULQ      CX, DX
 	ADDQ       tileJob_c+0(AX), DX
 	ADDQ       tileJob_cTile+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	MOVQ       tileJob_aRow+0(AX), DX
 	LEAQ       (DX)(DX*2), BX
 	LEAQ       (DX)(DX*4), SI
@@ -7346,6 +8662,22 @@ stepDone:
 	ADDQ   tileJob_aSkip+0(AX), SI
 	DECQ   R10
 	JNZ    segment
+	CMPB   tileJob_add+0(AX), $0x00
+	JE     addDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VADDPD (DX), Y0, Y0
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPD (DX), Y1, Y1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPD (DX), Y2, Y2
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPD (DX), Y3, Y3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPD (DX), Y4, Y4
+
+addDone:
 	CMPQ   tileJob_bias+0(AX), $0x00
 	JE     biasDone
 	MOVQ   tileJob_biasTile+0(AX), DX
@@ -7421,17 +8753,17 @@ accumulateDone:
 	IMULQ      CX, DX
 	ADDQ       tileJob_c+0(AX), DX
 	ADDQ       tileJob_cTile+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	MOVQ       tileJob_aRow+0(AX), DX
 	LEAQ       (DX)(DX*2), BX
 	LEAQ       (DX)(DX*4), SI
@@ -7474,6 +8806,24 @@ stepDone:
 	ADDQ   tileJob_aSkip+0(AX), DI
 	DECQ   R11
 	JNZ    segment
+	CMPB   tileJob_add+0(AX), $0x00
+	JE     addDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VADDPD (DX), Y0, Y0
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPD (DX), Y1, Y1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPD (DX), Y2, Y2
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPD (DX), Y3, Y3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPD (DX), Y4, Y4
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPD (DX), Y5, Y5
+
+addDone:
 	CMPQ   tileJob_bias+0(AX), $0x00
 	JE     biasDone
 	MOVQ   tileJob_biasTile+0(AX), DX
@@ -7540,7 +8890,7 @@ accumulateDone:
 	IMULQ      CX, DX
 	ADDQ       tileJob_c+0(AX), DX
 	ADDQ       tileJob_cTile+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	MOVQ       tileJob_aRow+0(AX), DX
 	LEAQ       (DX)(DX*2), BX
 	LEAQ       (DX)(DX*4), DX
@@ -7575,6 +8925,15 @@ stepDone:
 	ADDQ   tileJob_aSkip+0(AX), DX
 	DECQ   R8
 	JNZ    segment
+	CMPB   tileJob_add+0(AX), $0x00
+	JE     addDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VADDPD (DX), Y0, Y0
+	VADDPD 32(DX), Y1, Y1
+
+addDone:
 	CMPQ   tileJob_bias+0(AX), $0x00
 	JE     biasDone
 	MOVQ   tileJob_biasTile+0(AX), DX
@@ -7629,9 +8988,9 @@ accumulateDone:
 	IMULQ      CX, DX
 	ADDQ       tileJob_c+0(AX), DX
 	ADDQ       tileJob_cTile+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	MOVQ       tileJob_aRow+0(AX), DX
 	LEAQ       (DX)(DX*2), BX
 	LEAQ       (DX)(DX*4), BX
@@ -7669,6 +9028,18 @@ stepDone:
 	ADDQ   tileJob_aSkip+0(AX), BX
 	DECQ   R9
 	JNZ    segment
+	CMPB   tileJob_add+0(AX), $0x00
+	JE     addDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VADDPD (DX), Y0, Y0
+	VADDPD 32(DX), Y1, Y1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPD (DX), Y2, Y2
+	VADDPD 32(DX), Y3, Y3
+
+addDone:
 	CMPQ   tileJob_bias+0(AX), $0x00
 	JE     biasDone
 	MOVQ   tileJob_biasTile+0(AX), DX
@@ -7735,11 +9106,11 @@ accumulateDone:
 	IMULQ      CX, DX
 	ADDQ       tileJob_c+0(AX), DX
 	ADDQ       tileJob_cTile+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	MOVQ       tileJob_aRow+0(AX), DX
 	LEAQ       (DX)(DX*2), BX
 	LEAQ       (DX)(DX*4), BX
@@ -7780,6 +9151,21 @@ stepDone:
 	ADDQ   tileJob_aSkip+0(AX), BX
 	DECQ   R9
 	JNZ    segment
+	CMPB   tileJob_add+0(AX), $0x00
+	JE     addDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VADDPD (DX), Y0, Y0
+	VADDPD 32(DX), Y1, Y1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPD (DX), Y2, Y2
+	VADDPD 32(DX), Y3, Y3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPD (DX), Y4, Y4
+	VADDPD 32(DX), Y5, Y5
+
+addDone:
 	CMPQ   tileJob_bias+0(AX), $0x00
 	JE     biasDone
 	MOVQ   tileJob_biasTile+0(AX), DX
@@ -7858,13 +9244,13 @@ accumulateDone:
 	IMULQ      CX, DX
 	ADDQ       tileJob_c+0(AX), DX
 	ADDQ       tileJob_cTile+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	MOVQ       tileJob_aRow+0(AX), DX
 	LEAQ       (DX)(DX*2), BX
 	LEAQ       (DX)(DX*4), SI
@@ -7880,14 +9266,14 @@ accumulateDone:
 
 segment:
 	MOVQ tileJob_depth+0(AX), R11
-	CMPQ R8, $0x08
-	JNE  unrolledDone
+	CMPQ R8, $0x00000008
+	JNE  unrolled8Done
 	CMPQ R9, $0x00000040
-	JNE  unrolledDone
+	JNE  unrolled8Done
 	CMPQ R11, $0x00000004
-	JL   unrolledDone
+	JL   unrolled8Done
 
-unrolled:
+unrolled8:
 	PREFETCHT0   512(DI)
 	VMOVUPS      (DI), Y8
 	VMOVUPS      32(DI), Y9
@@ -7948,13 +9334,88 @@ unrolled:
 	VBROADCASTSD 24(SI)(BX*1), Y10
 	VFMADD231PD  Y8, Y10, Y6
 	VFMADD231PD  Y9, Y10, Y7
-	ADDQ         $0x20, SI
+	ADDQ         $0x00000020, SI
 	ADDQ         $0x00000100, DI
 	SUBQ         $0x00000004, R11
 	CMPQ         R11, $0x00000004
-	JGE          unrolled
+	JGE          unrolled8
 
-unrolledDone:
+unrolled8Done:
+	CMPQ R8, $0x00000040
+	JNE  unrolled64Done
+	CMPQ R9, $0x00000040
+	JNE  unrolled64Done
+	CMPQ R11, $0x00000004
+	JL   unrolled64Done
+
+unrolled64:
+	PREFETCHT0   512(DI)
+	VMOVUPS      (DI), Y8
+	VMOVUPS      32(DI), Y9
+	VBROADCASTSD (SI), Y10
+	VFMADD231PD  Y8, Y10, Y0
+	VFMADD231PD  Y9, Y10, Y1
+	VBROADCASTSD (SI)(DX*1), Y10
+	VFMADD231PD  Y8, Y10, Y2
+	VFMADD231PD  Y9, Y10, Y3
+	VBROADCASTSD (SI)(DX*2), Y10
+	VFMADD231PD  Y8, Y10, Y4
+	VFMADD231PD  Y9, Y10, Y5
+	VBROADCASTSD (SI)(BX*1), Y10
+	VFMADD231PD  Y8, Y10, Y6
+	VFMADD231PD  Y9, Y10, Y7
+	PREFETCHT0   576(DI)
+	VMOVUPS      64(DI), Y8
+	VMOVUPS      96(DI), Y9
+	VBROADCASTSD 64(SI), Y10
+	VFMADD231PD  Y8, Y10, Y0
+	VFMADD231PD  Y9, Y10, Y1
+	VBROADCASTSD 64(SI)(DX*1), Y10
+	VFMADD231PD  Y8, Y10, Y2
+	VFMADD231PD  Y9, Y10, Y3
+	VBROADCASTSD 64(SI)(DX*2), Y10
+	VFMADD231PD  Y8, Y10, Y4
+	VFMADD231PD  Y9, Y10, Y5
+	VBROADCASTSD 64(SI)(BX*1), Y10
+	VFMADD231PD  Y8, Y10, Y6
+	VFMADD231PD  Y9, Y10, Y7
+	PREFETCHT0   640(DI)
+	VMOVUPS      128(DI), Y8
+	VMOVUPS      160(DI), Y9
+	VBROADCASTSD 128(SI), Y10
+	VFMADD231PD  Y8, Y10, Y0
+	VFMADD231PD  Y9, Y10, Y1
+	VBROADCASTSD 128(SI)(DX*1), Y10
+	VFMADD231PD  Y8, Y10, Y2
+	VFMADD231PD  Y9, Y10, Y3
+	VBROADCASTSD 128(SI)(DX*2), Y10
+	VFMADD231PD  Y8, Y10, Y4
+	VFMADD231PD  Y9, Y10, Y5
+	VBROADCASTSD 128(SI)(BX*1), Y10
+	VFMADD231PD  Y8, Y10, Y6
+	VFMADD231PD  Y9, Y10, Y7
+	PREFETCHT0   704(DI)
+	VMOVUPS      192(DI), Y8
+	VMOVUPS      224(DI), Y9
+	VBROADCASTSD 192(SI), Y10
+	VFMADD231PD  Y8, Y10, Y0
+	VFMADD231PD  Y9, Y10, Y1
+	VBROADCASTSD 192(SI)(DX*1), Y10
+	VFMADD231PD  Y8, Y10, Y2
+	VFMADD231PD  Y9, Y10, Y3
+	VBROADCASTSD 192(SI)(DX*2), Y10
+	VFMADD231PD  Y8, Y10, Y4
+	VFMADD231PD  Y9, Y10, Y5
+	VBROADCASTSD 192(SI)(BX*1), Y10
+	VFMADD231PD  Y8, Y10, Y6
+	VFMADD231PD  Y9, Y10, Y7
+	ADDQ         $0x00000100, SI
+	ADDQ         $0x00000100, DI
+	SUBQ         $0x00000004, R11
+	CMPQ         R11, $0x00000004
+	JGE          unrolled64
+
+unrolled64Done:
 	CMPQ R11, $0x00000001
 	JL   stepDone
 
@@ -7983,6 +9444,24 @@ stepDone:
 	ADDQ   tileJob_aSkip+0(AX), SI
 	DECQ   R10
 	JNZ    segment
+	CMPB   tileJob_add+0(AX), $0x00
+	JE     addDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VADDPD (DX), Y0, Y0
+	VADDPD 32(DX), Y1, Y1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPD (DX), Y2, Y2
+	VADDPD 32(DX), Y3, Y3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPD (DX), Y4, Y4
+	VADDPD 32(DX), Y5, Y5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPD (DX), Y6, Y6
+	VADDPD 32(DX), Y7, Y7
+
+addDone:
 	CMPQ   tileJob_bias+0(AX), $0x00
 	JE     biasDone
 	MOVQ   tileJob_biasTile+0(AX), DX
@@ -8073,15 +9552,15 @@ accumulateDone:
 	IMULQ      CX, DX
 	ADDQ       tileJob_c+0(AX), DX
 	ADDQ       tileJob_cTile+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	MOVQ       tileJob_aRow+0(AX), DX
 	LEAQ       (DX)(DX*2), BX
 	LEAQ       (DX)(DX*4), SI
@@ -8097,14 +9576,14 @@ accumulateDone:
 
 segment:
 	MOVQ tileJob_depth+0(AX), R11
-	CMPQ R8, $0x08
-	JNE  unrolledDone
+	CMPQ R8, $0x00000008
+	JNE  unrolled8Done
 	CMPQ R9, $0x00000040
-	JNE  unrolledDone
+	JNE  unrolled8Done
 	CMPQ R11, $0x00000004
-	JL   unrolledDone
+	JL   unrolled8Done
 
-unrolled:
+unrolled8:
 	PREFETCHT0   512(DI)
 	VMOVUPS      (DI), Y10
 	VMOVUPS      32(DI), Y11
@@ -8177,13 +9656,100 @@ unrolled:
 	VBROADCASTSD 24(SI)(DX*4), Y12
 	VFMADD231PD  Y10, Y12, Y8
 	VFMADD231PD  Y11, Y12, Y9
-	ADDQ         $0x20, SI
+	ADDQ         $0x00000020, SI
 	ADDQ         $0x00000100, DI
 	SUBQ         $0x00000004, R11
 	CMPQ         R11, $0x00000004
-	JGE          unrolled
+	JGE          unrolled8
 
-unrolledDone:
+unrolled8Done:
+	CMPQ R8, $0x00000040
+	JNE  unrolled64Done
+	CMPQ R9, $0x00000040
+	JNE  unrolled64Done
+	CMPQ R11, $0x00000004
+	JL   unrolled64Done
+
+unrolled64:
+	PREFETCHT0   512(DI)
+	VMOVUPS      (DI), Y10
+	VMOVUPS      32(DI), Y11
+	VBROADCASTSD (SI), Y12
+	VFMADD231PD  Y10, Y12, Y0
+	VFMADD231PD  Y11, Y12, Y1
+	VBROADCASTSD (SI)(DX*1), Y12
+	VFMADD231PD  Y10, Y12, Y2
+	VFMADD231PD  Y11, Y12, Y3
+	VBROADCASTSD (SI)(DX*2), Y12
+	VFMADD231PD  Y10, Y12, Y4
+	VFMADD231PD  Y11, Y12, Y5
+	VBROADCASTSD (SI)(BX*1), Y12
+	VFMADD231PD  Y10, Y12, Y6
+	VFMADD231PD  Y11, Y12, Y7
+	VBROADCASTSD (SI)(DX*4), Y12
+	VFMADD231PD  Y10, Y12, Y8
+	VFMADD231PD  Y11, Y12, Y9
+	PREFETCHT0   576(DI)
+	VMOVUPS      64(DI), Y10
+	VMOVUPS      96(DI), Y11
+	VBROADCASTSD 64(SI), Y12
+	VFMADD231PD  Y10, Y12, Y0
+	VFMADD231PD  Y11, Y12, Y1
+	VBROADCASTSD 64(SI)(DX*1), Y12
+	VFMADD231PD  Y10, Y12, Y2
+	VFMADD231PD  Y11, Y12, Y3
+	VBROADCASTSD 64(SI)(DX*2), Y12
+	VFMADD231PD  Y10, Y12, Y4
+	VFMADD231PD  Y11, Y12, Y5
+	VBROADCASTSD 64(SI)(BX*1), Y12
+	VFMADD231PD  Y10, Y12, Y6
+	VFMADD231PD  Y11, Y12, Y7
+	VBROADCASTSD 64(SI)(DX*4), Y12
+	VFMADD231PD  Y10, Y12, Y8
+	VFMADD231PD  Y11, Y12, Y9
+	PREFETCHT0   640(DI)
+	VMOVUPS      128(DI), Y10
+	VMOVUPS      160(DI), Y11
+	VBROADCASTSD 128(SI), Y12
+	VFMADD231PD  Y10, Y12, Y0
+	VFMADD231PD  Y11, Y12, Y1
+	VBROADCASTSD 128(SI)(DX*1), Y12
+	VFMADD231PD  Y10, Y12, Y2
+	VFMADD231PD  Y11, Y12, Y3
+	VBROADCASTSD 128(SI)(DX*2), Y12
+	VFMADD231PD  Y10, Y12, Y4
+	VFMADD231PD  Y11, Y12, Y5
+	VBROADCASTSD 128(SI)(BX*1), Y12
+	VFMADD231PD  Y10, Y12, Y6
+	VFMADD231PD  Y11, Y12, Y7
+	VBROADCASTSD 128(SI)(DX*4), Y12
+	VFMADD231PD  Y10, Y12, Y8
+	VFMADD231PD  Y11, Y12, Y9
+	PREFETCHT0   704(DI)
+	VMOVUPS      192(DI), Y10
+	VMOVUPS      224(DI), Y11
+	VBROADCASTSD 192(SI), Y12
+	VFMADD231PD  Y10, Y12, Y0
+	VFMADD231PD  Y11, Y12, Y1
+	VBROADCASTSD 192(SI)(DX*1), Y12
+	VFMADD231PD  Y10, Y12, Y2
+	VFMADD231PD  Y11, Y12, Y3
+	VBROADCASTSD 192(SI)(DX*2), Y12
+	VFMADD231PD  Y10, Y12, Y4
+	VFMADD231PD  Y11, Y12, Y5
+	VBROADCASTSD 192(SI)(BX*1), Y12
+	VFMADD231PD  Y10, Y12, Y6
+	VFMADD231PD  Y11, Y12, Y7
+	VBROADCASTSD 192(SI)(DX*4), Y12
+	VFMADD231PD  Y10, Y12, Y8
+	VFMADD231PD  Y11, Y12, Y9
+	ADDQ         $0x00000100, SI
+	ADDQ         $0x00000100, DI
+	SUBQ         $0x00000004, R11
+	CMPQ         R11, $0x00000004
+	JGE          unrolled64
+
+unrolled64Done:
 	CMPQ R11, $0x00000001
 	JL   stepDone
 
@@ -8215,6 +9781,27 @@ stepDone:
 	ADDQ   tileJob_aSkip+0(AX), SI
 	DECQ   R10
 	JNZ    segment
+	CMPB   tileJob_add+0(AX), $0x00
+	JE     addDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VADDPD (DX), Y0, Y0
+	VADDPD 32(DX), Y1, Y1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPD (DX), Y2, Y2
+	VADDPD 32(DX), Y3, Y3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPD (DX), Y4, Y4
+	VADDPD 32(DX), Y5, Y5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPD (DX), Y6, Y6
+	VADDPD 32(DX), Y7, Y7
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPD (DX), Y8, Y8
+	VADDPD 32(DX), Y9, Y9
+
+addDone:
 	CMPQ   tileJob_bias+0(AX), $0x00
 	JE     biasDone
 	MOVQ   tileJob_biasTile+0(AX), DX
@@ -8317,17 +9904,17 @@ accumulateDone:
 	IMULQ      CX, DX
 	ADDQ       tileJob_c+0(AX), DX
 	ADDQ       tileJob_cTile+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	MOVQ       tileJob_aRow+0(AX), DX
 	LEAQ       (DX)(DX*2), BX
 	LEAQ       (DX)(DX*4), SI
@@ -8343,14 +9930,14 @@ accumulateDone:
 
 segment:
 	MOVQ tileJob_depth+0(AX), R12
-	CMPQ R9, $0x08
-	JNE  unrolledDone
+	CMPQ R9, $0x00000008
+	JNE  unrolled8Done
 	CMPQ R10, $0x00000040
-	JNE  unrolledDone
+	JNE  unrolled8Done
 	CMPQ R12, $0x00000004
-	JL   unrolledDone
+	JL   unrolled8Done
 
-unrolled:
+unrolled8:
 	PREFETCHT0   512(R8)
 	VMOVUPS      (R8), Y12
 	VMOVUPS      32(R8), Y13
@@ -8435,13 +10022,112 @@ unrolled:
 	VBROADCASTSD 24(DI)(SI*1), Y14
 	VFMADD231PD  Y12, Y14, Y10
 	VFMADD231PD  Y13, Y14, Y11
-	ADDQ         $0x20, DI
+	ADDQ         $0x00000020, DI
 	ADDQ         $0x00000100, R8
 	SUBQ         $0x00000004, R12
 	CMPQ         R12, $0x00000004
-	JGE          unrolled
+	JGE          unrolled8
 
-unrolledDone:
+unrolled8Done:
+	CMPQ R9, $0x00000040
+	JNE  unrolled64Done
+	CMPQ R10, $0x00000040
+	JNE  unrolled64Done
+	CMPQ R12, $0x00000004
+	JL   unrolled64Done
+
+unrolled64:
+	PREFETCHT0   512(R8)
+	VMOVUPS      (R8), Y12
+	VMOVUPS      32(R8), Y13
+	VBROADCASTSD (DI), Y14
+	VFMADD231PD  Y12, Y14, Y0
+	VFMADD231PD  Y13, Y14, Y1
+	VBROADCASTSD (DI)(DX*1), Y14
+	VFMADD231PD  Y12, Y14, Y2
+	VFMADD231PD  Y13, Y14, Y3
+	VBROADCASTSD (DI)(DX*2), Y14
+	VFMADD231PD  Y12, Y14, Y4
+	VFMADD231PD  Y13, Y14, Y5
+	VBROADCASTSD (DI)(BX*1), Y14
+	VFMADD231PD  Y12, Y14, Y6
+	VFMADD231PD  Y13, Y14, Y7
+	VBROADCASTSD (DI)(DX*4), Y14
+	VFMADD231PD  Y12, Y14, Y8
+	VFMADD231PD  Y13, Y14, Y9
+	VBROADCASTSD (DI)(SI*1), Y14
+	VFMADD231PD  Y12, Y14, Y10
+	VFMADD231PD  Y13, Y14, Y11
+	PREFETCHT0   576(R8)
+	VMOVUPS      64(R8), Y12
+	VMOVUPS      96(R8), Y13
+	VBROADCASTSD 64(DI), Y14
+	VFMADD231PD  Y12, Y14, Y0
+	VFMADD231PD  Y13, Y14, Y1
+	VBROADCASTSD 64(DI)(DX*1), Y14
+	VFMADD231PD  Y12, Y14, Y2
+	VFMADD231PD  Y13, Y14, Y3
+	VBROADCASTSD 64(DI)(DX*2), Y14
+	VFMADD231PD  Y12, Y14, Y4
+	VFMADD231PD  Y13, Y14, Y5
+	VBROADCASTSD 64(DI)(BX*1), Y14
+	VFMADD231PD  Y12, Y14, Y6
+	VFMADD231PD  Y13, Y14, Y7
+	VBROADCASTSD 64(DI)(DX*4), Y14
+	VFMADD231PD  Y12, Y14, Y8
+	VFMADD231PD  Y13, Y14, Y9
+	VBROADCASTSD 64(DI)(SI*1), Y14
+	VFMADD231PD  Y12, Y14, Y10
+	VFMADD231PD  Y13, Y14, Y11
+	PREFETCHT0   640(R8)
+	VMOVUPS      128(R8), Y12
+	VMOVUPS      160(R8), Y13
+	VBROADCASTSD 128(DI), Y14
+	VFMADD231PD  Y12, Y14, Y0
+	VFMADD231PD  Y13, Y14, Y1
+	VBROADCASTSD 128(DI)(DX*1), Y14
+	VFMADD231PD  Y12, Y14, Y2
+	VFMADD231PD  Y13, Y14, Y3
+	VBROADCASTSD 128(DI)(DX*2), Y14
+	VFMADD231PD  Y12, Y14, Y4
+	VFMADD231PD  Y13, Y14, Y5
+	VBROADCASTSD 128(DI)(BX*1), Y14
+	VFMADD231PD  Y12, Y14, Y6
+	VFMADD231PD  Y13, Y14, Y7
+	VBROADCASTSD 128(DI)(DX*4), Y14
+	VFMADD231PD  Y12, Y14, Y8
+	VFMADD231PD  Y13, Y14, Y9
+	VBROADCASTSD 128(DI)(SI*1), Y14
+	VFMADD231PD  Y12, Y14, Y10
+	VFMADD231PD  Y13, Y14, Y11
+	PREFETCHT0   704(R8)
+	VMOVUPS      192(R8), Y12
+	VMOVUPS      224(R8), Y13
+	VBROADCASTSD 192(DI), Y14
+	VFMADD231PD  Y12, Y14, Y0
+	VFMADD231PD  Y13, Y14, Y1
+	VBROADCASTSD 192(DI)(DX*1), Y14
+	VFMADD231PD  Y12, Y14, Y2
+	VFMADD231PD  Y13, Y14, Y3
+	VBROADCASTSD 192(DI)(DX*2), Y14
+	VFMADD231PD  Y12, Y14, Y4
+	VFMADD231PD  Y13, Y14, Y5
+	VBROADCASTSD 192(DI)(BX*1), Y14
+	VFMADD231PD  Y12, Y14, Y6
+	VFMADD231PD  Y13, Y14, Y7
+	VBROADCASTSD 192(DI)(DX*4), Y14
+	VFMADD231PD  Y12, Y14, Y8
+	VFMADD231PD  Y13, Y14, Y9
+	VBROADCASTSD 192(DI)(SI*1), Y14
+	VFMADD231PD  Y12, Y14, Y10
+	VFMADD231PD  Y13, Y14, Y11
+	ADDQ         $0x00000100, DI
+	ADDQ         $0x00000100, R8
+	SUBQ         $0x00000004, R12
+	CMPQ         R12, $0x00000004
+	JGE          unrolled64
+
+unrolled64Done:
 	CMPQ R12, $0x00000001
 	JL   stepDone
 
@@ -8476,6 +10162,30 @@ stepDone:
 	ADDQ   tileJob_aSkip+0(AX), DI
 	DECQ   R11
 	JNZ    segment
+	CMPB   tileJob_add+0(AX), $0x00
+	JE     addDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VADDPD (DX), Y0, Y0
+	VADDPD 32(DX), Y1, Y1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPD (DX), Y2, Y2
+	VADDPD 32(DX), Y3, Y3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPD (DX), Y4, Y4
+	VADDPD 32(DX), Y5, Y5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPD (DX), Y6, Y6
+	VADDPD 32(DX), Y7, Y7
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPD (DX), Y8, Y8
+	VADDPD 32(DX), Y9, Y9
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPD (DX), Y10, Y10
+	VADDPD 32(DX), Y11, Y11
+
+addDone:
 	CMPQ   tileJob_bias+0(AX), $0x00
 	JE     biasDone
 	MOVQ   tileJob_biasTile+0(AX), DX
@@ -8931,7 +10641,7 @@ vectors:
 	LEAQ       (DI)(R8*8), DI
 	VADDPS     Z1, Z0, Z0
 	VMOVUPS    Z0, (AX)
-	PREFETCHT0 4096(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ       $0x40, AX
 	SUBQ       $0x00000010, CX
 	CMPQ       CX, $0x00000010
@@ -8996,7 +10706,7 @@ vectors:
 	LEAQ       (DI)(R8*8), DI
 	VSUBPS     Z1, Z0, Z0
 	VMOVUPS    Z0, (AX)
-	PREFETCHT0 4096(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ       $0x40, AX
 	SUBQ       $0x00000010, CX
 	CMPQ       CX, $0x00000010
@@ -9061,7 +10771,7 @@ vectors:
 	LEAQ       (DI)(R8*8), DI
 	VMULPS     Z1, Z0, Z0
 	VMOVUPS    Z0, (AX)
-	PREFETCHT0 4096(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ       $0x40, AX
 	SUBQ       $0x00000010, CX
 	CMPQ       CX, $0x00000010
@@ -9126,7 +10836,7 @@ vectors:
 	LEAQ       (DI)(R8*8), DI
 	VDIVPS     Z1, Z0, Z0
 	VMOVUPS    Z0, (AX)
-	PREFETCHT0 4096(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ       $0x40, AX
 	SUBQ       $0x00000010, CX
 	CMPQ       CX, $0x00000010
@@ -9176,7 +10886,7 @@ vectors:
 	LEAQ       (BX)(SI*8), BX
 	VSQRTPS    Z0, Z0
 	VMOVUPS    Z0, (AX)
-	PREFETCHT0 4096(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ       $0x40, AX
 	SUBQ       $0x00000010, CX
 	CMPQ       CX, $0x00000010
@@ -9239,7 +10949,7 @@ vectors:
 	LEAQ       (DI)(R8*8), DI
 	VPADDD     Z1, Z0, Z0
 	VMOVUPS    Z0, (AX)
-	PREFETCHT0 4096(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ       $0x40, AX
 	SUBQ       $0x00000010, CX
 	CMPQ       CX, $0x00000010
@@ -9311,7 +11021,7 @@ vectors:
 	VBLENDMPS  Z0, Z1, K2, Z2
 	VBLENDMPS  Z7, Z2, K1, Z3
 	VMOVUPS    Z3, (AX)
-	PREFETCHT0 4096(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ       $0x40, AX
 	SUBQ       $0x00000010, CX
 	CMPQ       CX, $0x00000010
@@ -9390,7 +11100,7 @@ vectors:
 	VBLENDMPS  Z7, Z1, K2, Z2
 	VBLENDMPS  Z0, Z2, K1, Z3
 	VMOVUPS    Z3, (AX)
-	PREFETCHT0 4096(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ       $0x40, AX
 	SUBQ       $0x00000010, CX
 	CMPQ       CX, $0x00000010
@@ -9478,7 +11188,7 @@ vectors:
 	LEAQ       (R9)(R10*8), R9
 	VADDPS     Z1, Z0, Z0
 	VMOVUPS    Z0, (AX)
-	PREFETCHT0 4096(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ       $0x40, AX
 	SUBQ       $0x00000010, CX
 	CMPQ       CX, $0x00000010
@@ -9549,7 +11259,7 @@ vectors:
 	LEAQ       (BX)(SI*8), BX
 	VBLENDMPS  Z0, Z3, K1, Z1
 	VMOVUPS    Z1, (AX)
-	PREFETCHT0 4096(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ       $0x40, AX
 	SUBQ       $0x00000010, CX
 	CMPQ       CX, $0x00000010
@@ -9603,7 +11313,7 @@ vectors:
 	VBROADCASTSS const80000000<>+0(SB), Z1
 	VXORPS       Z1, Z0, Z0
 	VMOVUPS      Z0, (AX)
-	PREFETCHT0   4096(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ         $0x40, AX
 	SUBQ         $0x00000010, CX
 	CMPQ         CX, $0x00000010
@@ -9654,7 +11364,7 @@ vectors:
 	VANDPS       Z1, Z0, Z1
 	VXORPS       Z1, Z0, Z0
 	VMOVUPS      Z0, (AX)
-	PREFETCHT0   4096(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ         $0x40, AX
 	SUBQ         $0x00000010, CX
 	CMPQ         CX, $0x00000010
@@ -9707,7 +11417,7 @@ vectors:
 	VXORPS     Z3, Z3, Z3
 	VBLENDMPS  Z3, Z0, K1, Z1
 	VMOVUPS    Z1, (AX)
-	PREFETCHT0 4096(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ       $0x40, AX
 	SUBQ       $0x00000010, CX
 	CMPQ       CX, $0x00000010
@@ -9764,7 +11474,7 @@ vectors:
 	VXORPS       Z3, Z3, Z3
 	VBLENDMPS    Z3, Z0, K1, Z1
 	VMOVUPS      Z1, (AX)
-	PREFETCHT0   4096(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ         $0x40, AX
 	SUBQ         $0x00000010, CX
 	CMPQ         CX, $0x00000010
@@ -9865,7 +11575,7 @@ vectors:
 	VPADDD       Z6, Z5, Z5
 	VMULPS       Z5, Z0, Z0
 	VMOVUPS      Z0, (AX)
-	PREFETCHT0   4096(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ         $0x40, AX
 	SUBQ         $0x00000010, CX
 	CMPQ         CX, $0x00000010
@@ -10018,7 +11728,7 @@ vectors:
 	VADDPS       Z0, Z7, Z0
 	VDIVPS       Z0, Z3, Z0
 	VMOVUPS      Z0, (AX)
-	PREFETCHT0   4096(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ         $0x40, AX
 	SUBQ         $0x00000010, CX
 	CMPQ         CX, $0x00000010
@@ -10204,7 +11914,7 @@ vectors:
 	VANDPS       Z7, Z0, Z0
 	VORPS        Z0, Z3, Z0
 	VMOVUPS      Z0, (AX)
-	PREFETCHT0   4096(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ         $0x40, AX
 	SUBQ         $0x00000010, CX
 	CMPQ         CX, $0x00000010
@@ -10439,7 +12149,7 @@ vectors:
 	VANDPS       Z9, Z0, Z0
 	VORPS        Z0, Z4, Z0
 	VMOVUPS      Z0, (AX)
-	PREFETCHT0   4096(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ         $0x40, AX
 	SUBQ         $0x00000010, CX
 	CMPQ         CX, $0x00000010
@@ -10645,7 +12355,7 @@ vectors:
 	VBLENDMPS    Z12, Z3, K2, Z4
 	VBLENDMPS    Z11, Z4, K1, Z5
 	VMOVUPS      Z5, (AX)
-	PREFETCHT0   4096(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ         $0x40, AX
 	SUBQ         $0x00000010, CX
 	CMPQ         CX, $0x00000010
@@ -10839,7 +12549,7 @@ vectors:
 	VBLENDMPS    Z7, Z8, K1, Z3
 	VADDPS       Z3, Z0, Z0
 	VMOVUPS      Z0, (AX)
-	PREFETCHT0   4096(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ         $0x40, AX
 	SUBQ         $0x00000010, CX
 	CMPQ         CX, $0x00000010
@@ -11071,7 +12781,7 @@ vectors:
 	VADDPS       Z4, Z3, Z3
 	VMULPS       Z3, Z0, Z0
 	VMOVUPS      Z0, (AX)
-	PREFETCHT0   4096(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ         $0x40, AX
 	SUBQ         $0x00000010, CX
 	CMPQ         CX, $0x00000010
@@ -11188,7 +12898,7 @@ accumulateDone:
 	IMULQ      CX, DX
 	ADDQ       tileJob_c+0(AX), DX
 	ADDQ       tileJob_cTile+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	MOVQ       tileJob_aRow+0(AX), DX
 	LEAQ       (DX)(DX*2), BX
 	LEAQ       (DX)(DX*4), DX
@@ -11221,6 +12931,14 @@ stepDone:
 	ADDQ   tileJob_aSkip+0(AX), DX
 	DECQ   R8
 	JNZ    segment
+	CMPB   tileJob_add+0(AX), $0x00
+	JE     addDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VADDPS (DX), Z0, Z0
+
+addDone:
 	CMPQ   tileJob_bias+0(AX), $0x00
 	JE     biasDone
 	MOVQ   tileJob_biasTile+0(AX), DX
@@ -11268,9 +12986,9 @@ accumulateDone:
 	IMULQ      CX, DX
 	ADDQ       tileJob_c+0(AX), DX
 	ADDQ       tileJob_cTile+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	MOVQ       tileJob_aRow+0(AX), DX
 	LEAQ       (DX)(DX*2), BX
 	LEAQ       (DX)(DX*4), BX
@@ -11304,6 +13022,16 @@ stepDone:
 	ADDQ   tileJob_aSkip+0(AX), BX
 	DECQ   R9
 	JNZ    segment
+	CMPB   tileJob_add+0(AX), $0x00
+	JE     addDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z1, Z1
+
+addDone:
 	CMPQ   tileJob_bias+0(AX), $0x00
 	JE     biasDone
 	MOVQ   tileJob_biasTile+0(AX), DX
@@ -11358,11 +13086,11 @@ accumulateDone:
 	IMULQ      CX, DX
 	ADDQ       tileJob_c+0(AX), DX
 	ADDQ       tileJob_cTile+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	MOVQ       tileJob_aRow+0(AX), DX
 	LEAQ       (DX)(DX*2), BX
 	LEAQ       (DX)(DX*4), BX
@@ -11397,6 +13125,18 @@ stepDone:
 	ADDQ   tileJob_aSkip+0(AX), BX
 	DECQ   R9
 	JNZ    segment
+	CMPB   tileJob_add+0(AX), $0x00
+	JE     addDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z2, Z2
+
+addDone:
 	CMPQ   tileJob_bias+0(AX), $0x00
 	JE     biasDone
 	MOVQ   tileJob_biasTile+0(AX), DX
@@ -11458,13 +13198,13 @@ accumulateDone:
 	IMULQ      CX, DX
 	ADDQ       tileJob_c+0(AX), DX
 	ADDQ       tileJob_cTile+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	MOVQ       tileJob_aRow+0(AX), DX
 	LEAQ       (DX)(DX*2), BX
 	LEAQ       (DX)(DX*4), SI
@@ -11500,6 +13240,20 @@ stepDone:
 	ADDQ   tileJob_aSkip+0(AX), SI
 	DECQ   R10
 	JNZ    segment
+	CMPB   tileJob_add+0(AX), $0x00
+	JE     addDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z2, Z2
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z3, Z3
+
+addDone:
 	CMPQ   tileJob_bias+0(AX), $0x00
 	JE     biasDone
 	MOVQ   tileJob_biasTile+0(AX), DX
@@ -11568,15 +13322,15 @@ accumulateDone:
 	IMULQ      CX, DX
 	ADDQ       tileJob_c+0(AX), DX
 	ADDQ       tileJob_cTile+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	MOVQ       tileJob_aRow+0(AX), DX
 	LEAQ       (DX)(DX*2), BX
 	LEAQ       (DX)(DX*4), SI
@@ -11613,6 +13367,22 @@ stepDone:
 	ADDQ   tileJob_aSkip+0(AX), SI
 	DECQ   R10
 	JNZ    segment
+	CMPB   tileJob_add+0(AX), $0x00
+	JE     addDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z2, Z2
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z3, Z3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z4, Z4
+
+addDone:
 	CMPQ   tileJob_bias+0(AX), $0x00
 	JE     biasDone
 	MOVQ   tileJob_biasTile+0(AX), DX
@@ -11688,17 +13458,17 @@ accumulateDone:
 	IMULQ      CX, DX
 	ADDQ       tileJob_c+0(AX), DX
 	ADDQ       tileJob_cTile+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	MOVQ       tileJob_aRow+0(AX), DX
 	LEAQ       (DX)(DX*2), BX
 	LEAQ       (DX)(DX*4), SI
@@ -11736,6 +13506,24 @@ stepDone:
 	ADDQ   tileJob_aSkip+0(AX), DI
 	DECQ   R11
 	JNZ    segment
+	CMPB   tileJob_add+0(AX), $0x00
+	JE     addDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z2, Z2
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z3, Z3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z4, Z4
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z5, Z5
+
+addDone:
 	CMPQ   tileJob_bias+0(AX), $0x00
 	JE     biasDone
 	MOVQ   tileJob_biasTile+0(AX), DX
@@ -11818,19 +13606,19 @@ accumulateDone:
 	IMULQ      CX, DX
 	ADDQ       tileJob_c+0(AX), DX
 	ADDQ       tileJob_cTile+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	MOVQ       tileJob_aRow+0(AX), DX
 	LEAQ       (DX)(DX*2), BX
 	LEAQ       (DX)(DX*4), SI
@@ -11869,6 +13657,26 @@ stepDone:
 	ADDQ   tileJob_aSkip+0(AX), DI
 	DECQ   R11
 	JNZ    segment
+	CMPB   tileJob_add+0(AX), $0x00
+	JE     addDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z2, Z2
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z3, Z3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z4, Z4
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z5, Z5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z6, Z6
+
+addDone:
 	CMPQ   tileJob_bias+0(AX), $0x00
 	JE     biasDone
 	MOVQ   tileJob_biasTile+0(AX), DX
@@ -11958,21 +13766,21 @@ accumulateDone:
 	IMULQ      CX, DX
 	ADDQ       tileJob_c+0(AX), DX
 	ADDQ       tileJob_cTile+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	MOVQ       tileJob_aRow+0(AX), DX
 	LEAQ       (DX)(DX*2), BX
 	LEAQ       (DX)(DX*4), SI
@@ -12016,6 +13824,28 @@ stepDone:
 	ADDQ   tileJob_aSkip+0(AX), R8
 	DECQ   R12
 	JNZ    segment
+	CMPB   tileJob_add+0(AX), $0x00
+	JE     addDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z2, Z2
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z3, Z3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z4, Z4
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z5, Z5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z6, Z6
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z7, Z7
+
+addDone:
 	CMPQ   tileJob_bias+0(AX), $0x00
 	JE     biasDone
 	MOVQ   tileJob_biasTile+0(AX), DX
@@ -12112,23 +13942,23 @@ accumulateDone:
 	IMULQ      CX, DX
 	ADDQ       tileJob_c+0(AX), DX
 	ADDQ       tileJob_cTile+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	MOVQ       tileJob_aRow+0(AX), DX
 	LEAQ       (DX)(DX*2), BX
 	LEAQ       (DX)(DX*4), SI
@@ -12173,6 +14003,30 @@ stepDone:
 	ADDQ   tileJob_aSkip+0(AX), R8
 	DECQ   R12
 	JNZ    segment
+	CMPB   tileJob_add+0(AX), $0x00
+	JE     addDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z2, Z2
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z3, Z3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z4, Z4
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z5, Z5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z6, Z6
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z7, Z7
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z8, Z8
+
+addDone:
 	CMPQ   tileJob_bias+0(AX), $0x00
 	JE     biasDone
 	MOVQ   tileJob_biasTile+0(AX), DX
@@ -12276,25 +14130,25 @@ accumulateDone:
 	IMULQ      CX, DX
 	ADDQ       tileJob_c+0(AX), DX
 	ADDQ       tileJob_cTile+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	MOVQ       tileJob_aRow+0(AX), DX
 	LEAQ       (DX)(DX*2), BX
 	LEAQ       (DX)(DX*4), SI
@@ -12340,6 +14194,32 @@ stepDone:
 	ADDQ   tileJob_aSkip+0(AX), R8
 	DECQ   R12
 	JNZ    segment
+	CMPB   tileJob_add+0(AX), $0x00
+	JE     addDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z2, Z2
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z3, Z3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z4, Z4
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z5, Z5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z6, Z6
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z7, Z7
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z8, Z8
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z9, Z9
+
+addDone:
 	CMPQ   tileJob_bias+0(AX), $0x00
 	JE     biasDone
 	MOVQ   tileJob_biasTile+0(AX), DX
@@ -12450,27 +14330,27 @@ accumulateDone:
 	IMULQ      CX, DX
 	ADDQ       tileJob_c+0(AX), DX
 	ADDQ       tileJob_cTile+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	MOVQ       tileJob_aRow+0(AX), DX
 	LEAQ       (DX)(DX*2), BX
 	LEAQ       (DX)(DX*4), SI
@@ -12517,6 +14397,34 @@ stepDone:
 	ADDQ   tileJob_aSkip+0(AX), R8
 	DECQ   R12
 	JNZ    segment
+	CMPB   tileJob_add+0(AX), $0x00
+	JE     addDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z2, Z2
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z3, Z3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z4, Z4
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z5, Z5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z6, Z6
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z7, Z7
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z8, Z8
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z9, Z9
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z10, Z10
+
+addDone:
 	CMPQ   tileJob_bias+0(AX), $0x00
 	JE     biasDone
 	MOVQ   tileJob_biasTile+0(AX), DX
@@ -12634,29 +14542,29 @@ accumulateDone:
 	IMULQ      CX, DX
 	ADDQ       tileJob_c+0(AX), DX
 	ADDQ       tileJob_cTile+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	MOVQ       tileJob_aRow+0(AX), DX
 	LEAQ       (DX)(DX*2), BX
 	LEAQ       (DX)(DX*4), SI
@@ -12704,6 +14612,36 @@ stepDone:
 	ADDQ   tileJob_aSkip+0(AX), R8
 	DECQ   R12
 	JNZ    segment
+	CMPB   tileJob_add+0(AX), $0x00
+	JE     addDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z2, Z2
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z3, Z3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z4, Z4
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z5, Z5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z6, Z6
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z7, Z7
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z8, Z8
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z9, Z9
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z10, Z10
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z11, Z11
+
+addDone:
 	CMPQ   tileJob_bias+0(AX), $0x00
 	JE     biasDone
 	MOVQ   tileJob_biasTile+0(AX), DX
@@ -12828,31 +14766,31 @@ accumulateDone:
 	IMULQ      CX, DX
 	ADDQ       tileJob_c+0(AX), DX
 	ADDQ       tileJob_cTile+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	MOVQ       tileJob_aRow+0(AX), DX
 	LEAQ       (DX)(DX*2), BX
 	LEAQ       (DX)(DX*4), SI
@@ -12901,6 +14839,38 @@ stepDone:
 	ADDQ   tileJob_aSkip+0(AX), R8
 	DECQ   R12
 	JNZ    segment
+	CMPB   tileJob_add+0(AX), $0x00
+	JE     addDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z2, Z2
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z3, Z3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z4, Z4
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z5, Z5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z6, Z6
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z7, Z7
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z8, Z8
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z9, Z9
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z10, Z10
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z11, Z11
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z12, Z12
+
+addDone:
 	CMPQ   tileJob_bias+0(AX), $0x00
 	JE     biasDone
 	MOVQ   tileJob_biasTile+0(AX), DX
@@ -13032,33 +15002,33 @@ accumulateDone:
 	IMULQ      CX, DX
 	ADDQ       tileJob_c+0(AX), DX
 	ADDQ       tileJob_cTile+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	MOVQ       tileJob_aRow+0(AX), DX
 	LEAQ       (DX)(DX*2), BX
 	LEAQ       (DX)(DX*4), SI
@@ -13108,6 +15078,40 @@ stepDone:
 	ADDQ   tileJob_aSkip+0(AX), R8
 	DECQ   R12
 	JNZ    segment
+	CMPB   tileJob_add+0(AX), $0x00
+	JE     addDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z2, Z2
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z3, Z3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z4, Z4
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z5, Z5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z6, Z6
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z7, Z7
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z8, Z8
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z9, Z9
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z10, Z10
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z11, Z11
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z12, Z12
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z13, Z13
+
+addDone:
 	CMPQ   tileJob_bias+0(AX), $0x00
 	JE     biasDone
 	MOVQ   tileJob_biasTile+0(AX), DX
@@ -13206,8 +15210,8 @@ accumulateDone:
 	IMULQ      CX, DX
 	ADDQ       tileJob_c+0(AX), DX
 	ADDQ       tileJob_cTile+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	MOVQ       tileJob_aRow+0(AX), DX
 	LEAQ       (DX)(DX*2), BX
 	LEAQ       (DX)(DX*4), DX
@@ -13244,6 +15248,15 @@ stepDone:
 	ADDQ   tileJob_aSkip+0(AX), DX
 	DECQ   R8
 	JNZ    segment
+	CMPB   tileJob_add+0(AX), $0x00
+	JE     addDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	VADDPS 64(DX), Z1, Z1
+
+addDone:
 	CMPQ   tileJob_bias+0(AX), $0x00
 	JE     biasDone
 	MOVQ   tileJob_biasTile+0(AX), DX
@@ -13298,11 +15311,11 @@ accumulateDone:
 	IMULQ      CX, DX
 	ADDQ       tileJob_c+0(AX), DX
 	ADDQ       tileJob_cTile+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	MOVQ       tileJob_aRow+0(AX), DX
 	LEAQ       (DX)(DX*2), BX
 	LEAQ       (DX)(DX*4), BX
@@ -13342,6 +15355,18 @@ stepDone:
 	ADDQ   tileJob_aSkip+0(AX), BX
 	DECQ   R9
 	JNZ    segment
+	CMPB   tileJob_add+0(AX), $0x00
+	JE     addDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	VADDPS 64(DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z2, Z2
+	VADDPS 64(DX), Z3, Z3
+
+addDone:
 	CMPQ   tileJob_bias+0(AX), $0x00
 	JE     biasDone
 	MOVQ   tileJob_biasTile+0(AX), DX
@@ -13408,14 +15433,14 @@ accumulateDone:
 	IMULQ      CX, DX
 	ADDQ       tileJob_c+0(AX), DX
 	ADDQ       tileJob_cTile+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	MOVQ       tileJob_aRow+0(AX), DX
 	LEAQ       (DX)(DX*2), BX
 	LEAQ       (DX)(DX*4), BX
@@ -13458,6 +15483,21 @@ stepDone:
 	ADDQ   tileJob_aSkip+0(AX), BX
 	DECQ   R9
 	JNZ    segment
+	CMPB   tileJob_add+0(AX), $0x00
+	JE     addDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	VADDPS 64(DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z2, Z2
+	VADDPS 64(DX), Z3, Z3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z4, Z4
+	VADDPS 64(DX), Z5, Z5
+
+addDone:
 	CMPQ   tileJob_bias+0(AX), $0x00
 	JE     biasDone
 	MOVQ   tileJob_biasTile+0(AX), DX
@@ -13536,17 +15576,17 @@ accumulateDone:
 	IMULQ      CX, DX
 	ADDQ       tileJob_c+0(AX), DX
 	ADDQ       tileJob_cTile+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	MOVQ       tileJob_aRow+0(AX), DX
 	LEAQ       (DX)(DX*2), BX
 	LEAQ       (DX)(DX*4), SI
@@ -13592,6 +15632,24 @@ stepDone:
 	ADDQ   tileJob_aSkip+0(AX), SI
 	DECQ   R10
 	JNZ    segment
+	CMPB   tileJob_add+0(AX), $0x00
+	JE     addDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	VADDPS 64(DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z2, Z2
+	VADDPS 64(DX), Z3, Z3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z4, Z4
+	VADDPS 64(DX), Z5, Z5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z6, Z6
+	VADDPS 64(DX), Z7, Z7
+
+addDone:
 	CMPQ   tileJob_bias+0(AX), $0x00
 	JE     biasDone
 	MOVQ   tileJob_biasTile+0(AX), DX
@@ -13682,20 +15740,20 @@ accumulateDone:
 	IMULQ      CX, DX
 	ADDQ       tileJob_c+0(AX), DX
 	ADDQ       tileJob_cTile+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	MOVQ       tileJob_aRow+0(AX), DX
 	LEAQ       (DX)(DX*2), BX
 	LEAQ       (DX)(DX*4), SI
@@ -13744,6 +15802,27 @@ stepDone:
 	ADDQ   tileJob_aSkip+0(AX), SI
 	DECQ   R10
 	JNZ    segment
+	CMPB   tileJob_add+0(AX), $0x00
+	JE     addDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	VADDPS 64(DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z2, Z2
+	VADDPS 64(DX), Z3, Z3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z4, Z4
+	VADDPS 64(DX), Z5, Z5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z6, Z6
+	VADDPS 64(DX), Z7, Z7
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z8, Z8
+	VADDPS 64(DX), Z9, Z9
+
+addDone:
 	CMPQ   tileJob_bias+0(AX), $0x00
 	JE     biasDone
 	MOVQ   tileJob_biasTile+0(AX), DX
@@ -13846,23 +15925,23 @@ accumulateDone:
 	IMULQ      CX, DX
 	ADDQ       tileJob_c+0(AX), DX
 	ADDQ       tileJob_cTile+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	MOVQ       tileJob_aRow+0(AX), DX
 	LEAQ       (DX)(DX*2), BX
 	LEAQ       (DX)(DX*4), SI
@@ -13914,6 +15993,30 @@ stepDone:
 	ADDQ   tileJob_aSkip+0(AX), DI
 	DECQ   R11
 	JNZ    segment
+	CMPB   tileJob_add+0(AX), $0x00
+	JE     addDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	VADDPS 64(DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z2, Z2
+	VADDPS 64(DX), Z3, Z3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z4, Z4
+	VADDPS 64(DX), Z5, Z5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z6, Z6
+	VADDPS 64(DX), Z7, Z7
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z8, Z8
+	VADDPS 64(DX), Z9, Z9
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z10, Z10
+	VADDPS 64(DX), Z11, Z11
+
+addDone:
 	CMPQ   tileJob_bias+0(AX), $0x00
 	JE     biasDone
 	MOVQ   tileJob_biasTile+0(AX), DX
@@ -14028,26 +16131,26 @@ accumulateDone:
 	IMULQ      CX, DX
 	ADDQ       tileJob_c+0(AX), DX
 	ADDQ       tileJob_cTile+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	MOVQ       tileJob_aRow+0(AX), DX
 	LEAQ       (DX)(DX*2), BX
 	LEAQ       (DX)(DX*4), SI
@@ -14102,6 +16205,33 @@ stepDone:
 	ADDQ   tileJob_aSkip+0(AX), DI
 	DECQ   R11
 	JNZ    segment
+	CMPB   tileJob_add+0(AX), $0x00
+	JE     addDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	VADDPS 64(DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z2, Z2
+	VADDPS 64(DX), Z3, Z3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z4, Z4
+	VADDPS 64(DX), Z5, Z5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z6, Z6
+	VADDPS 64(DX), Z7, Z7
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z8, Z8
+	VADDPS 64(DX), Z9, Z9
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z10, Z10
+	VADDPS 64(DX), Z11, Z11
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z12, Z12
+	VADDPS 64(DX), Z13, Z13
+
+addDone:
 	CMPQ   tileJob_bias+0(AX), $0x00
 	JE     biasDone
 	MOVQ   tileJob_biasTile+0(AX), DX
@@ -14228,29 +16358,29 @@ accumulateDone:
 	IMULQ      CX, DX
 	ADDQ       tileJob_c+0(AX), DX
 	ADDQ       tileJob_cTile+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	MOVQ       tileJob_aRow+0(AX), DX
 	LEAQ       (DX)(DX*2), BX
 	LEAQ       (DX)(DX*4), SI
@@ -14268,14 +16398,14 @@ accumulateDone:
 
 segment:
 	MOVQ tileJob_depth+0(AX), R13
-	CMPQ R10, $0x04
-	JNE  unrolledDone
+	CMPQ R10, $0x00000004
+	JNE  unrolled4Done
 	CMPQ R11, $0x00000080
-	JNE  unrolledDone
+	JNE  unrolled4Done
 	CMPQ R13, $0x00000004
-	JL   unrolledDone
+	JL   unrolled4Done
 
-unrolled:
+unrolled4:
 	PREFETCHT0   1024(R9)
 	PREFETCHT0   1088(R9)
 	VMOVUPS      (R9), Z16
@@ -14388,14 +16518,142 @@ unrolled:
 	VBROADCASTSS 12(R8), Z18
 	VFMADD231PS  Z16, Z18, Z14
 	VFMADD231PS  Z17, Z18, Z15
-	ADDQ         $0x10, DI
-	ADDQ         $0x10, R8
+	ADDQ         $0x00000010, DI
+	ADDQ         $0x00000010, R8
 	ADDQ         $0x00000200, R9
 	SUBQ         $0x00000004, R13
 	CMPQ         R13, $0x00000004
-	JGE          unrolled
+	JGE          unrolled4
 
-unrolledDone:
+unrolled4Done:
+	CMPQ R10, $0x00000080
+	JNE  unrolled128Done
+	CMPQ R11, $0x00000080
+	JNE  unrolled128Done
+	CMPQ R13, $0x00000004
+	JL   unrolled128Done
+
+unrolled128:
+	PREFETCHT0   1024(R9)
+	PREFETCHT0   1088(R9)
+	VMOVUPS      (R9), Z16
+	VMOVUPS      64(R9), Z17
+	VBROADCASTSS (DI), Z18
+	VFMADD231PS  Z16, Z18, Z0
+	VFMADD231PS  Z17, Z18, Z1
+	VBROADCASTSS (DI)(DX*1), Z18
+	VFMADD231PS  Z16, Z18, Z2
+	VFMADD231PS  Z17, Z18, Z3
+	VBROADCASTSS (DI)(DX*2), Z18
+	VFMADD231PS  Z16, Z18, Z4
+	VFMADD231PS  Z17, Z18, Z5
+	VBROADCASTSS (DI)(BX*1), Z18
+	VFMADD231PS  Z16, Z18, Z6
+	VFMADD231PS  Z17, Z18, Z7
+	VBROADCASTSS (DI)(DX*4), Z18
+	VFMADD231PS  Z16, Z18, Z8
+	VFMADD231PS  Z17, Z18, Z9
+	VBROADCASTSS (DI)(SI*1), Z18
+	VFMADD231PS  Z16, Z18, Z10
+	VFMADD231PS  Z17, Z18, Z11
+	VBROADCASTSS (DI)(BX*2), Z18
+	VFMADD231PS  Z16, Z18, Z12
+	VFMADD231PS  Z17, Z18, Z13
+	VBROADCASTSS (R8), Z18
+	VFMADD231PS  Z16, Z18, Z14
+	VFMADD231PS  Z17, Z18, Z15
+	PREFETCHT0   1152(R9)
+	PREFETCHT0   1216(R9)
+	VMOVUPS      128(R9), Z16
+	VMOVUPS      192(R9), Z17
+	VBROADCASTSS 128(DI), Z18
+	VFMADD231PS  Z16, Z18, Z0
+	VFMADD231PS  Z17, Z18, Z1
+	VBROADCASTSS 128(DI)(DX*1), Z18
+	VFMADD231PS  Z16, Z18, Z2
+	VFMADD231PS  Z17, Z18, Z3
+	VBROADCASTSS 128(DI)(DX*2), Z18
+	VFMADD231PS  Z16, Z18, Z4
+	VFMADD231PS  Z17, Z18, Z5
+	VBROADCASTSS 128(DI)(BX*1), Z18
+	VFMADD231PS  Z16, Z18, Z6
+	VFMADD231PS  Z17, Z18, Z7
+	VBROADCASTSS 128(DI)(DX*4), Z18
+	VFMADD231PS  Z16, Z18, Z8
+	VFMADD231PS  Z17, Z18, Z9
+	VBROADCASTSS 128(DI)(SI*1), Z18
+	VFMADD231PS  Z16, Z18, Z10
+	VFMADD231PS  Z17, Z18, Z11
+	VBROADCASTSS 128(DI)(BX*2), Z18
+	VFMADD231PS  Z16, Z18, Z12
+	VFMADD231PS  Z17, Z18, Z13
+	VBROADCASTSS 128(R8), Z18
+	VFMADD231PS  Z16, Z18, Z14
+	VFMADD231PS  Z17, Z18, Z15
+	PREFETCHT0   1280(R9)
+	PREFETCHT0   1344(R9)
+	VMOVUPS      256(R9), Z16
+	VMOVUPS      320(R9), Z17
+	VBROADCASTSS 256(DI), Z18
+	VFMADD231PS  Z16, Z18, Z0
+	VFMADD231PS  Z17, Z18, Z1
+	VBROADCASTSS 256(DI)(DX*1), Z18
+	VFMADD231PS  Z16, Z18, Z2
+	VFMADD231PS  Z17, Z18, Z3
+	VBROADCASTSS 256(DI)(DX*2), Z18
+	VFMADD231PS  Z16, Z18, Z4
+	VFMADD231PS  Z17, Z18, Z5
+	VBROADCASTSS 256(DI)(BX*1), Z18
+	VFMADD231PS  Z16, Z18, Z6
+	VFMADD231PS  Z17, Z18, Z7
+	VBROADCASTSS 256(DI)(DX*4), Z18
+	VFMADD231PS  Z16, Z18, Z8
+	VFMADD231PS  Z17, Z18, Z9
+	VBROADCASTSS 256(DI)(SI*1), Z18
+	VFMADD231PS  Z16, Z18, Z10
+	VFMADD231PS  Z17, Z18, Z11
+	VBROADCASTSS 256(DI)(BX*2), Z18
+	VFMADD231PS  Z16, Z18, Z12
+	VFMADD231PS  Z17, Z18, Z13
+	VBROADCASTSS 256(R8), Z18
+	VFMADD231PS  Z16, Z18, Z14
+	VFMADD231PS  Z17, Z18, Z15
+	PREFETCHT0   1408(R9)
+	PREFETCHT0   1472(R9)
+	VMOVUPS      384(R9), Z16
+	VMOVUPS      448(R9), Z17
+	VBROADCASTSS 384(DI), Z18
+	VFMADD231PS  Z16, Z18, Z0
+	VFMADD231PS  Z17, Z18, Z1
+	VBROADCASTSS 384(DI)(DX*1), Z18
+	VFMADD231PS  Z16, Z18, Z2
+	VFMADD231PS  Z17, Z18, Z3
+	VBROADCASTSS 384(DI)(DX*2), Z18
+	VFMADD231PS  Z16, Z18, Z4
+	VFMADD231PS  Z17, Z18, Z5
+	VBROADCASTSS 384(DI)(BX*1), Z18
+	VFMADD231PS  Z16, Z18, Z6
+	VFMADD231PS  Z17, Z18, Z7
+	VBROADCASTSS 384(DI)(DX*4), Z18
+	VFMADD231PS  Z16, Z18, Z8
+	VFMADD231PS  Z17, Z18, Z9
+	VBROADCASTSS 384(DI)(SI*1), Z18
+	VFMADD231PS  Z16, Z18, Z10
+	VFMADD231PS  Z17, Z18, Z11
+	VBROADCASTSS 384(DI)(BX*2), Z18
+	VFMADD231PS  Z16, Z18, Z12
+	VFMADD231PS  Z17, Z18, Z13
+	VBROADCASTSS 384(R8), Z18
+	VFMADD231PS  Z16, Z18, Z14
+	VFMADD231PS  Z17, Z18, Z15
+	ADDQ         $0x00000200, DI
+	ADDQ         $0x00000200, R8
+	ADDQ         $0x00000200, R9
+	SUBQ         $0x00000004, R13
+	CMPQ         R13, $0x00000004
+	JGE          unrolled128
+
+unrolled128Done:
 	CMPQ R13, $0x00000001
 	JL   stepDone
 
@@ -14440,6 +16698,36 @@ stepDone:
 	ADDQ   tileJob_aSkip+0(AX), R8
 	DECQ   R12
 	JNZ    segment
+	CMPB   tileJob_add+0(AX), $0x00
+	JE     addDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	VADDPS 64(DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z2, Z2
+	VADDPS 64(DX), Z3, Z3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z4, Z4
+	VADDPS 64(DX), Z5, Z5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z6, Z6
+	VADDPS 64(DX), Z7, Z7
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z8, Z8
+	VADDPS 64(DX), Z9, Z9
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z10, Z10
+	VADDPS 64(DX), Z11, Z11
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z12, Z12
+	VADDPS 64(DX), Z13, Z13
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z14, Z14
+	VADDPS 64(DX), Z15, Z15
+
+addDone:
 	CMPQ   tileJob_bias+0(AX), $0x00
 	JE     biasDone
 	MOVQ   tileJob_biasTile+0(AX), DX
@@ -14578,32 +16866,32 @@ accumulateDone:
 	IMULQ      CX, DX
 	ADDQ       tileJob_c+0(AX), DX
 	ADDQ       tileJob_cTile+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	MOVQ       tileJob_aRow+0(AX), DX
 	LEAQ       (DX)(DX*2), BX
 	LEAQ       (DX)(DX*4), SI
@@ -14621,14 +16909,14 @@ accumulateDone:
 
 segment:
 	MOVQ tileJob_depth+0(AX), R13
-	CMPQ R10, $0x04
-	JNE  unrolledDone
+	CMPQ R10, $0x00000004
+	JNE  unrolled4Done
 	CMPQ R11, $0x00000080
-	JNE  unrolledDone
+	JNE  unrolled4Done
 	CMPQ R13, $0x00000004
-	JL   unrolledDone
+	JL   unrolled4Done
 
-unrolled:
+unrolled4:
 	PREFETCHT0   1024(R9)
 	PREFETCHT0   1088(R9)
 	VMOVUPS      (R9), Z18
@@ -14753,14 +17041,154 @@ unrolled:
 	VBROADCASTSS 12(R8)(DX*1), Z20
 	VFMADD231PS  Z18, Z20, Z16
 	VFMADD231PS  Z19, Z20, Z17
-	ADDQ         $0x10, DI
-	ADDQ         $0x10, R8
+	ADDQ         $0x00000010, DI
+	ADDQ         $0x00000010, R8
 	ADDQ         $0x00000200, R9
 	SUBQ         $0x00000004, R13
 	CMPQ         R13, $0x00000004
-	JGE          unrolled
+	JGE          unrolled4
 
-unrolledDone:
+unrolled4Done:
+	CMPQ R10, $0x00000080
+	JNE  unrolled128Done
+	CMPQ R11, $0x00000080
+	JNE  unrolled128Done
+	CMPQ R13, $0x00000004
+	JL   unrolled128Done
+
+unrolled128:
+	PREFETCHT0   1024(R9)
+	PREFETCHT0   1088(R9)
+	VMOVUPS      (R9), Z18
+	VMOVUPS      64(R9), Z19
+	VBROADCASTSS (DI), Z20
+	VFMADD231PS  Z18, Z20, Z0
+	VFMADD231PS  Z19, Z20, Z1
+	VBROADCASTSS (DI)(DX*1), Z20
+	VFMADD231PS  Z18, Z20, Z2
+	VFMADD231PS  Z19, Z20, Z3
+	VBROADCASTSS (DI)(DX*2), Z20
+	VFMADD231PS  Z18, Z20, Z4
+	VFMADD231PS  Z19, Z20, Z5
+	VBROADCASTSS (DI)(BX*1), Z20
+	VFMADD231PS  Z18, Z20, Z6
+	VFMADD231PS  Z19, Z20, Z7
+	VBROADCASTSS (DI)(DX*4), Z20
+	VFMADD231PS  Z18, Z20, Z8
+	VFMADD231PS  Z19, Z20, Z9
+	VBROADCASTSS (DI)(SI*1), Z20
+	VFMADD231PS  Z18, Z20, Z10
+	VFMADD231PS  Z19, Z20, Z11
+	VBROADCASTSS (DI)(BX*2), Z20
+	VFMADD231PS  Z18, Z20, Z12
+	VFMADD231PS  Z19, Z20, Z13
+	VBROADCASTSS (R8), Z20
+	VFMADD231PS  Z18, Z20, Z14
+	VFMADD231PS  Z19, Z20, Z15
+	VBROADCASTSS (R8)(DX*1), Z20
+	VFMADD231PS  Z18, Z20, Z16
+	VFMADD231PS  Z19, Z20, Z17
+	PREFETCHT0   1152(R9)
+	PREFETCHT0   1216(R9)
+	VMOVUPS      128(R9), Z18
+	VMOVUPS      192(R9), Z19
+	VBROADCASTSS 128(DI), Z20
+	VFMADD231PS  Z18, Z20, Z0
+	VFMADD231PS  Z19, Z20, Z1
+	VBROADCASTSS 128(DI)(DX*1), Z20
+	VFMADD231PS  Z18, Z20, Z2
+	VFMADD231PS  Z19, Z20, Z3
+	VBROADCASTSS 128(DI)(DX*2), Z20
+	VFMADD231PS  Z18, Z20, Z4
+	VFMADD231PS  Z19, Z20, Z5
+	VBROADCASTSS 128(DI)(BX*1), Z20
+	VFMADD231PS  Z18, Z20, Z6
+	VFMADD231PS  Z19, Z20, Z7
+	VBROADCASTSS 128(DI)(DX*4), Z20
+	VFMADD231PS  Z18, Z20, Z8
+	VFMADD231PS  Z19, Z20, Z9
+	VBROADCASTSS 128(DI)(SI*1), Z20
+	VFMADD231PS  Z18, Z20, Z10
+	VFMADD231PS  Z19, Z20, Z11
+	VBROADCASTSS 128(DI)(BX*2), Z20
+	VFMADD231PS  Z18, Z20, Z12
+	VFMADD231PS  Z19, Z20, Z13
+	VBROADCASTSS 128(R8), Z20
+	VFMADD231PS  Z18, Z20, Z14
+	VFMADD231PS  Z19, Z20, Z15
+	VBROADCASTSS 128(R8)(DX*1), Z20
+	VFMADD231PS  Z18, Z20, Z16
+	VFMADD231PS  Z19, Z20, Z17
+	PREFETCHT0   1280(R9)
+	PREFETCHT0   1344(R9)
+	VMOVUPS      256(R9), Z18
+	VMOVUPS      320(R9), Z19
+	VBROADCASTSS 256(DI), Z20
+	VFMADD231PS  Z18, Z20, Z0
+	VFMADD231PS  Z19, Z20, Z1
+	VBROADCASTSS 256(DI)(DX*1), Z20
+	VFMADD231PS  Z18, Z20, Z2
+	VFMADD231PS  Z19, Z20, Z3
+	VBROADCASTSS 256(DI)(DX*2), Z20
+	VFMADD231PS  Z18, Z20, Z4
+	VFMADD231PS  Z19, Z20, Z5
+	VBROADCASTSS 256(DI)(BX*1), Z20
+	VFMADD231PS  Z18, Z20, Z6
+	VFMADD231PS  Z19, Z20, Z7
+	VBROADCASTSS 256(DI)(DX*4), Z20
+	VFMADD231PS  Z18, Z20, Z8
+	VFMADD231PS  Z19, Z20, Z9
+	VBROADCASTSS 256(DI)(SI*1), Z20
+	VFMADD231PS  Z18, Z20, Z10
+	VFMADD231PS  Z19, Z20, Z11
+	VBROADCASTSS 256(DI)(BX*2), Z20
+	VFMADD231PS  Z18, Z20, Z12
+	VFMADD231PS  Z19, Z20, Z13
+	VBROADCASTSS 256(R8), Z20
+	VFMADD231PS  Z18, Z20, Z14
+	VFMADD231PS  Z19, Z20, Z15
+	VBROADCASTSS 256(R8)(DX*1), Z20
+	VFMADD231PS  Z18, Z20, Z16
+	VFMADD231PS  Z19, Z20, Z17
+	PREFETCHT0   1408(R9)
+	PREFETCHT0   1472(R9)
+	VMOVUPS      384(R9), Z18
+	VMOVUPS      448(R9), Z19
+	VBROADCASTSS 384(DI), Z20
+	VFMADD231PS  Z18, Z20, Z0
+	VFMADD231PS  Z19, Z20, Z1
+	VBROADCASTSS 384(DI)(DX*1), Z20
+	VFMADD231PS  Z18, Z20, Z2
+	VFMADD231PS  Z19, Z20, Z3
+	VBROADCASTSS 384(DI)(DX*2), Z20
+	VFMADD231PS  Z18, Z20, Z4
+	VFMADD231PS  Z19, Z20, Z5
+	VBROADCASTSS 384(DI)(BX*1), Z20
+	VFMADD231PS  Z18, Z20, Z6
+	VFMADD231PS  Z19, Z20, Z7
+	VBROADCASTSS 384(DI)(DX*4), Z20
+	VFMADD231PS  Z18, Z20, Z8
+	VFMADD231PS  Z19, Z20, Z9
+	VBROADCASTSS 384(DI)(SI*1), Z20
+	VFMADD231PS  Z18, Z20, Z10
+	VFMADD231PS  Z19, Z20, Z11
+	VBROADCASTSS 384(DI)(BX*2), Z20
+	VFMADD231PS  Z18, Z20, Z12
+	VFMADD231PS  Z19, Z20, Z13
+	VBROADCASTSS 384(R8), Z20
+	VFMADD231PS  Z18, Z20, Z14
+	VFMADD231PS  Z19, Z20, Z15
+	VBROADCASTSS 384(R8)(DX*1), Z20
+	VFMADD231PS  Z18, Z20, Z16
+	VFMADD231PS  Z19, Z20, Z17
+	ADDQ         $0x00000200, DI
+	ADDQ         $0x00000200, R8
+	ADDQ         $0x00000200, R9
+	SUBQ         $0x00000004, R13
+	CMPQ         R13, $0x00000004
+	JGE          unrolled128
+
+unrolled128Done:
 	CMPQ R13, $0x00000001
 	JL   stepDone
 
@@ -14808,6 +17236,39 @@ stepDone:
 	ADDQ   tileJob_aSkip+0(AX), R8
 	DECQ   R12
 	JNZ    segment
+	CMPB   tileJob_add+0(AX), $0x00
+	JE     addDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	VADDPS 64(DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z2, Z2
+	VADDPS 64(DX), Z3, Z3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z4, Z4
+	VADDPS 64(DX), Z5, Z5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z6, Z6
+	VADDPS 64(DX), Z7, Z7
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z8, Z8
+	VADDPS 64(DX), Z9, Z9
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z10, Z10
+	VADDPS 64(DX), Z11, Z11
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z12, Z12
+	VADDPS 64(DX), Z13, Z13
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z14, Z14
+	VADDPS 64(DX), Z15, Z15
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z16, Z16
+	VADDPS 64(DX), Z17, Z17
+
+addDone:
 	CMPQ   tileJob_bias+0(AX), $0x00
 	JE     biasDone
 	MOVQ   tileJob_biasTile+0(AX), DX
@@ -14958,35 +17419,35 @@ accumulateDone:
 	IMULQ      CX, DX
 	ADDQ       tileJob_c+0(AX), DX
 	ADDQ       tileJob_cTile+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	MOVQ       tileJob_aRow+0(AX), DX
 	LEAQ       (DX)(DX*2), BX
 	LEAQ       (DX)(DX*4), SI
@@ -15004,14 +17465,14 @@ accumulateDone:
 
 segment:
 	MOVQ tileJob_depth+0(AX), R13
-	CMPQ R10, $0x04
-	JNE  unrolledDone
+	CMPQ R10, $0x00000004
+	JNE  unrolled4Done
 	CMPQ R11, $0x00000080
-	JNE  unrolledDone
+	JNE  unrolled4Done
 	CMPQ R13, $0x00000004
-	JL   unrolledDone
+	JL   unrolled4Done
 
-unrolled:
+unrolled4:
 	PREFETCHT0   1024(R9)
 	PREFETCHT0   1088(R9)
 	VMOVUPS      (R9), Z20
@@ -15148,14 +17609,166 @@ unrolled:
 	VBROADCASTSS 12(R8)(DX*2), Z22
 	VFMADD231PS  Z20, Z22, Z18
 	VFMADD231PS  Z21, Z22, Z19
-	ADDQ         $0x10, DI
-	ADDQ         $0x10, R8
+	ADDQ         $0x00000010, DI
+	ADDQ         $0x00000010, R8
 	ADDQ         $0x00000200, R9
 	SUBQ         $0x00000004, R13
 	CMPQ         R13, $0x00000004
-	JGE          unrolled
+	JGE          unrolled4
 
-unrolledDone:
+unrolled4Done:
+	CMPQ R10, $0x00000080
+	JNE  unrolled128Done
+	CMPQ R11, $0x00000080
+	JNE  unrolled128Done
+	CMPQ R13, $0x00000004
+	JL   unrolled128Done
+
+unrolled128:
+	PREFETCHT0   1024(R9)
+	PREFETCHT0   1088(R9)
+	VMOVUPS      (R9), Z20
+	VMOVUPS      64(R9), Z21
+	VBROADCASTSS (DI), Z22
+	VFMADD231PS  Z20, Z22, Z0
+	VFMADD231PS  Z21, Z22, Z1
+	VBROADCASTSS (DI)(DX*1), Z22
+	VFMADD231PS  Z20, Z22, Z2
+	VFMADD231PS  Z21, Z22, Z3
+	VBROADCASTSS (DI)(DX*2), Z22
+	VFMADD231PS  Z20, Z22, Z4
+	VFMADD231PS  Z21, Z22, Z5
+	VBROADCASTSS (DI)(BX*1), Z22
+	VFMADD231PS  Z20, Z22, Z6
+	VFMADD231PS  Z21, Z22, Z7
+	VBROADCASTSS (DI)(DX*4), Z22
+	VFMADD231PS  Z20, Z22, Z8
+	VFMADD231PS  Z21, Z22, Z9
+	VBROADCASTSS (DI)(SI*1), Z22
+	VFMADD231PS  Z20, Z22, Z10
+	VFMADD231PS  Z21, Z22, Z11
+	VBROADCASTSS (DI)(BX*2), Z22
+	VFMADD231PS  Z20, Z22, Z12
+	VFMADD231PS  Z21, Z22, Z13
+	VBROADCASTSS (R8), Z22
+	VFMADD231PS  Z20, Z22, Z14
+	VFMADD231PS  Z21, Z22, Z15
+	VBROADCASTSS (R8)(DX*1), Z22
+	VFMADD231PS  Z20, Z22, Z16
+	VFMADD231PS  Z21, Z22, Z17
+	VBROADCASTSS (R8)(DX*2), Z22
+	VFMADD231PS  Z20, Z22, Z18
+	VFMADD231PS  Z21, Z22, Z19
+	PREFETCHT0   1152(R9)
+	PREFETCHT0   1216(R9)
+	VMOVUPS      128(R9), Z20
+	VMOVUPS      192(R9), Z21
+	VBROADCASTSS 128(DI), Z22
+	VFMADD231PS  Z20, Z22, Z0
+	VFMADD231PS  Z21, Z22, Z1
+	VBROADCASTSS 128(DI)(DX*1), Z22
+	VFMADD231PS  Z20, Z22, Z2
+	VFMADD231PS  Z21, Z22, Z3
+	VBROADCASTSS 128(DI)(DX*2), Z22
+	VFMADD231PS  Z20, Z22, Z4
+	VFMADD231PS  Z21, Z22, Z5
+	VBROADCASTSS 128(DI)(BX*1), Z22
+	VFMADD231PS  Z20, Z22, Z6
+	VFMADD231PS  Z21, Z22, Z7
+	VBROADCASTSS 128(DI)(DX*4), Z22
+	VFMADD231PS  Z20, Z22, Z8
+	VFMADD231PS  Z21, Z22, Z9
+	VBROADCASTSS 128(DI)(SI*1), Z22
+	VFMADD231PS  Z20, Z22, Z10
+	VFMADD231PS  Z21, Z22, Z11
+	VBROADCASTSS 128(DI)(BX*2), Z22
+	VFMADD231PS  Z20, Z22, Z12
+	VFMADD231PS  Z21, Z22, Z13
+	VBROADCASTSS 128(R8), Z22
+	VFMADD231PS  Z20, Z22, Z14
+	VFMADD231PS  Z21, Z22, Z15
+	VBROADCASTSS 128(R8)(DX*1), Z22
+	VFMADD231PS  Z20, Z22, Z16
+	VFMADD231PS  Z21, Z22, Z17
+	VBROADCASTSS 128(R8)(DX*2), Z22
+	VFMADD231PS  Z20, Z22, Z18
+	VFMADD231PS  Z21, Z22, Z19
+	PREFETCHT0   1280(R9)
+	PREFETCHT0   1344(R9)
+	VMOVUPS      256(R9), Z20
+	VMOVUPS      320(R9), Z21
+	VBROADCASTSS 256(DI), Z22
+	VFMADD231PS  Z20, Z22, Z0
+	VFMADD231PS  Z21, Z22, Z1
+	VBROADCASTSS 256(DI)(DX*1), Z22
+	VFMADD231PS  Z20, Z22, Z2
+	VFMADD231PS  Z21, Z22, Z3
+	VBROADCASTSS 256(DI)(DX*2), Z22
+	VFMADD231PS  Z20, Z22, Z4
+	VFMADD231PS  Z21, Z22, Z5
+	VBROADCASTSS 256(DI)(BX*1), Z22
+	VFMADD231PS  Z20, Z22, Z6
+	VFMADD231PS  Z21, Z22, Z7
+	VBROADCASTSS 256(DI)(DX*4), Z22
+	VFMADD231PS  Z20, Z22, Z8
+	VFMADD231PS  Z21, Z22, Z9
+	VBROADCASTSS 256(DI)(SI*1), Z22
+	VFMADD231PS  Z20, Z22, Z10
+	VFMADD231PS  Z21, Z22, Z11
+	VBROADCASTSS 256(DI)(BX*2), Z22
+	VFMADD231PS  Z20, Z22, Z12
+	VFMADD231PS  Z21, Z22, Z13
+	VBROADCASTSS 256(R8), Z22
+	VFMADD231PS  Z20, Z22, Z14
+	VFMADD231PS  Z21, Z22, Z15
+	VBROADCASTSS 256(R8)(DX*1), Z22
+	VFMADD231PS  Z20, Z22, Z16
+	VFMADD231PS  Z21, Z22, Z17
+	VBROADCASTSS 256(R8)(DX*2), Z22
+	VFMADD231PS  Z20, Z22, Z18
+	VFMADD231PS  Z21, Z22, Z19
+	PREFETCHT0   1408(R9)
+	PREFETCHT0   1472(R9)
+	VMOVUPS      384(R9), Z20
+	VMOVUPS      448(R9), Z21
+	VBROADCASTSS 384(DI), Z22
+	VFMADD231PS  Z20, Z22, Z0
+	VFMADD231PS  Z21, Z22, Z1
+	VBROADCASTSS 384(DI)(DX*1), Z22
+	VFMADD231PS  Z20, Z22, Z2
+	VFMADD231PS  Z21, Z22, Z3
+	VBROADCASTSS 384(DI)(DX*2), Z22
+	VFMADD231PS  Z20, Z22, Z4
+	VFMADD231PS  Z21, Z22, Z5
+	VBROADCASTSS 384(DI)(BX*1), Z22
+	VFMADD231PS  Z20, Z22, Z6
+	VFMADD231PS  Z21, Z22, Z7
+	VBROADCASTSS 384(DI)(DX*4), Z22
+	VFMADD231PS  Z20, Z22, Z8
+	VFMADD231PS  Z21, Z22, Z9
+	VBROADCASTSS 384(DI)(SI*1), Z22
+	VFMADD231PS  Z20, Z22, Z10
+	VFMADD231PS  Z21, Z22, Z11
+	VBROADCASTSS 384(DI)(BX*2), Z22
+	VFMADD231PS  Z20, Z22, Z12
+	VFMADD231PS  Z21, Z22, Z13
+	VBROADCASTSS 384(R8), Z22
+	VFMADD231PS  Z20, Z22, Z14
+	VFMADD231PS  Z21, Z22, Z15
+	VBROADCASTSS 384(R8)(DX*1), Z22
+	VFMADD231PS  Z20, Z22, Z16
+	VFMADD231PS  Z21, Z22, Z17
+	VBROADCASTSS 384(R8)(DX*2), Z22
+	VFMADD231PS  Z20, Z22, Z18
+	VFMADD231PS  Z21, Z22, Z19
+	ADDQ         $0x00000200, DI
+	ADDQ         $0x00000200, R8
+	ADDQ         $0x00000200, R9
+	SUBQ         $0x00000004, R13
+	CMPQ         R13, $0x00000004
+	JGE          unrolled128
+
+unrolled128Done:
 	CMPQ R13, $0x00000001
 	JL   stepDone
 
@@ -15206,6 +17819,42 @@ stepDone:
 	ADDQ   tileJob_aSkip+0(AX), R8
 	DECQ   R12
 	JNZ    segment
+	CMPB   tileJob_add+0(AX), $0x00
+	JE     addDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	VADDPS 64(DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z2, Z2
+	VADDPS 64(DX), Z3, Z3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z4, Z4
+	VADDPS 64(DX), Z5, Z5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z6, Z6
+	VADDPS 64(DX), Z7, Z7
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z8, Z8
+	VADDPS 64(DX), Z9, Z9
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z10, Z10
+	VADDPS 64(DX), Z11, Z11
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z12, Z12
+	VADDPS 64(DX), Z13, Z13
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z14, Z14
+	VADDPS 64(DX), Z15, Z15
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z16, Z16
+	VADDPS 64(DX), Z17, Z17
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z18, Z18
+	VADDPS 64(DX), Z19, Z19
+
+addDone:
 	CMPQ   tileJob_bias+0(AX), $0x00
 	JE     biasDone
 	MOVQ   tileJob_biasTile+0(AX), DX
@@ -15368,38 +18017,38 @@ accumulateDone:
 	IMULQ      CX, DX
 	ADDQ       tileJob_c+0(AX), DX
 	ADDQ       tileJob_cTile+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	MOVQ       tileJob_aRow+0(AX), DX
 	LEAQ       (DX)(DX*2), BX
 	LEAQ       (DX)(DX*4), SI
@@ -15417,14 +18066,14 @@ accumulateDone:
 
 segment:
 	MOVQ tileJob_depth+0(AX), R13
-	CMPQ R10, $0x04
-	JNE  unrolledDone
+	CMPQ R10, $0x00000004
+	JNE  unrolled4Done
 	CMPQ R11, $0x00000080
-	JNE  unrolledDone
+	JNE  unrolled4Done
 	CMPQ R13, $0x00000004
-	JL   unrolledDone
+	JL   unrolled4Done
 
-unrolled:
+unrolled4:
 	PREFETCHT0   1024(R9)
 	PREFETCHT0   1088(R9)
 	VMOVUPS      (R9), Z22
@@ -15573,14 +18222,178 @@ unrolled:
 	VBROADCASTSS 12(R8)(BX*1), Z24
 	VFMADD231PS  Z22, Z24, Z20
 	VFMADD231PS  Z23, Z24, Z21
-	ADDQ         $0x10, DI
-	ADDQ         $0x10, R8
+	ADDQ         $0x00000010, DI
+	ADDQ         $0x00000010, R8
 	ADDQ         $0x00000200, R9
 	SUBQ         $0x00000004, R13
 	CMPQ         R13, $0x00000004
-	JGE          unrolled
+	JGE          unrolled4
 
-unrolledDone:
+unrolled4Done:
+	CMPQ R10, $0x00000080
+	JNE  unrolled128Done
+	CMPQ R11, $0x00000080
+	JNE  unrolled128Done
+	CMPQ R13, $0x00000004
+	JL   unrolled128Done
+
+unrolled128:
+	PREFETCHT0   1024(R9)
+	PREFETCHT0   1088(R9)
+	VMOVUPS      (R9), Z22
+	VMOVUPS      64(R9), Z23
+	VBROADCASTSS (DI), Z24
+	VFMADD231PS  Z22, Z24, Z0
+	VFMADD231PS  Z23, Z24, Z1
+	VBROADCASTSS (DI)(DX*1), Z24
+	VFMADD231PS  Z22, Z24, Z2
+	VFMADD231PS  Z23, Z24, Z3
+	VBROADCASTSS (DI)(DX*2), Z24
+	VFMADD231PS  Z22, Z24, Z4
+	VFMADD231PS  Z23, Z24, Z5
+	VBROADCASTSS (DI)(BX*1), Z24
+	VFMADD231PS  Z22, Z24, Z6
+	VFMADD231PS  Z23, Z24, Z7
+	VBROADCASTSS (DI)(DX*4), Z24
+	VFMADD231PS  Z22, Z24, Z8
+	VFMADD231PS  Z23, Z24, Z9
+	VBROADCASTSS (DI)(SI*1), Z24
+	VFMADD231PS  Z22, Z24, Z10
+	VFMADD231PS  Z23, Z24, Z11
+	VBROADCASTSS (DI)(BX*2), Z24
+	VFMADD231PS  Z22, Z24, Z12
+	VFMADD231PS  Z23, Z24, Z13
+	VBROADCASTSS (R8), Z24
+	VFMADD231PS  Z22, Z24, Z14
+	VFMADD231PS  Z23, Z24, Z15
+	VBROADCASTSS (R8)(DX*1), Z24
+	VFMADD231PS  Z22, Z24, Z16
+	VFMADD231PS  Z23, Z24, Z17
+	VBROADCASTSS (R8)(DX*2), Z24
+	VFMADD231PS  Z22, Z24, Z18
+	VFMADD231PS  Z23, Z24, Z19
+	VBROADCASTSS (R8)(BX*1), Z24
+	VFMADD231PS  Z22, Z24, Z20
+	VFMADD231PS  Z23, Z24, Z21
+	PREFETCHT0   1152(R9)
+	PREFETCHT0   1216(R9)
+	VMOVUPS      128(R9), Z22
+	VMOVUPS      192(R9), Z23
+	VBROADCASTSS 128(DI), Z24
+	VFMADD231PS  Z22, Z24, Z0
+	VFMADD231PS  Z23, Z24, Z1
+	VBROADCASTSS 128(DI)(DX*1), Z24
+	VFMADD231PS  Z22, Z24, Z2
+	VFMADD231PS  Z23, Z24, Z3
+	VBROADCASTSS 128(DI)(DX*2), Z24
+	VFMADD231PS  Z22, Z24, Z4
+	VFMADD231PS  Z23, Z24, Z5
+	VBROADCASTSS 128(DI)(BX*1), Z24
+	VFMADD231PS  Z22, Z24, Z6
+	VFMADD231PS  Z23, Z24, Z7
+	VBROADCASTSS 128(DI)(DX*4), Z24
+	VFMADD231PS  Z22, Z24, Z8
+	VFMADD231PS  Z23, Z24, Z9
+	VBROADCASTSS 128(DI)(SI*1), Z24
+	VFMADD231PS  Z22, Z24, Z10
+	VFMADD231PS  Z23, Z24, Z11
+	VBROADCASTSS 128(DI)(BX*2), Z24
+	VFMADD231PS  Z22, Z24, Z12
+	VFMADD231PS  Z23, Z24, Z13
+	VBROADCASTSS 128(R8), Z24
+	VFMADD231PS  Z22, Z24, Z14
+	VFMADD231PS  Z23, Z24, Z15
+	VBROADCASTSS 128(R8)(DX*1), Z24
+	VFMADD231PS  Z22, Z24, Z16
+	VFMADD231PS  Z23, Z24, Z17
+	VBROADCASTSS 128(R8)(DX*2), Z24
+	VFMADD231PS  Z22, Z24, Z18
+	VFMADD231PS  Z23, Z24, Z19
+	VBROADCASTSS 128(R8)(BX*1), Z24
+	VFMADD231PS  Z22, Z24, Z20
+	VFMADD231PS  Z23, Z24, Z21
+	PREFETCHT0   1280(R9)
+	PREFETCHT0   1344(R9)
+	VMOVUPS      256(R9), Z22
+	VMOVUPS      320(R9), Z23
+	VBROADCASTSS 256(DI), Z24
+	VFMADD231PS  Z22, Z24, Z0
+	VFMADD231PS  Z23, Z24, Z1
+	VBROADCASTSS 256(DI)(DX*1), Z24
+	VFMADD231PS  Z22, Z24, Z2
+	VFMADD231PS  Z23, Z24, Z3
+	VBROADCASTSS 256(DI)(DX*2), Z24
+	VFMADD231PS  Z22, Z24, Z4
+	VFMADD231PS  Z23, Z24, Z5
+	VBROADCASTSS 256(DI)(BX*1), Z24
+	VFMADD231PS  Z22, Z24, Z6
+	VFMADD231PS  Z23, Z24, Z7
+	VBROADCASTSS 256(DI)(DX*4), Z24
+	VFMADD231PS  Z22, Z24, Z8
+	VFMADD231PS  Z23, Z24, Z9
+	VBROADCASTSS 256(DI)(SI*1), Z24
+	VFMADD231PS  Z22, Z24, Z10
+	VFMADD231PS  Z23, Z24, Z11
+	VBROADCASTSS 256(DI)(BX*2), Z24
+	VFMADD231PS  Z22, Z24, Z12
+	VFMADD231PS  Z23, Z24, Z13
+	VBROADCASTSS 256(R8), Z24
+	VFMADD231PS  Z22, Z24, Z14
+	VFMADD231PS  Z23, Z24, Z15
+	VBROADCASTSS 256(R8)(DX*1), Z24
+	VFMADD231PS  Z22, Z24, Z16
+	VFMADD231PS  Z23, Z24, Z17
+	VBROADCASTSS 256(R8)(DX*2), Z24
+	VFMADD231PS  Z22, Z24, Z18
+	VFMADD231PS  Z23, Z24, Z19
+	VBROADCASTSS 256(R8)(BX*1), Z24
+	VFMADD231PS  Z22, Z24, Z20
+	VFMADD231PS  Z23, Z24, Z21
+	PREFETCHT0   1408(R9)
+	PREFETCHT0   1472(R9)
+	VMOVUPS      384(R9), Z22
+	VMOVUPS      448(R9), Z23
+	VBROADCASTSS 384(DI), Z24
+	VFMADD231PS  Z22, Z24, Z0
+	VFMADD231PS  Z23, Z24, Z1
+	VBROADCASTSS 384(DI)(DX*1), Z24
+	VFMADD231PS  Z22, Z24, Z2
+	VFMADD231PS  Z23, Z24, Z3
+	VBROADCASTSS 384(DI)(DX*2), Z24
+	VFMADD231PS  Z22, Z24, Z4
+	VFMADD231PS  Z23, Z24, Z5
+	VBROADCASTSS 384(DI)(BX*1), Z24
+	VFMADD231PS  Z22, Z24, Z6
+	VFMADD231PS  Z23, Z24, Z7
+	VBROADCASTSS 384(DI)(DX*4), Z24
+	VFMADD231PS  Z22, Z24, Z8
+	VFMADD231PS  Z23, Z24, Z9
+	VBROADCASTSS 384(DI)(SI*1), Z24
+	VFMADD231PS  Z22, Z24, Z10
+	VFMADD231PS  Z23, Z24, Z11
+	VBROADCASTSS 384(DI)(BX*2), Z24
+	VFMADD231PS  Z22, Z24, Z12
+	VFMADD231PS  Z23, Z24, Z13
+	VBROADCASTSS 384(R8), Z24
+	VFMADD231PS  Z22, Z24, Z14
+	VFMADD231PS  Z23, Z24, Z15
+	VBROADCASTSS 384(R8)(DX*1), Z24
+	VFMADD231PS  Z22, Z24, Z16
+	VFMADD231PS  Z23, Z24, Z17
+	VBROADCASTSS 384(R8)(DX*2), Z24
+	VFMADD231PS  Z22, Z24, Z18
+	VFMADD231PS  Z23, Z24, Z19
+	VBROADCASTSS 384(R8)(BX*1), Z24
+	VFMADD231PS  Z22, Z24, Z20
+	VFMADD231PS  Z23, Z24, Z21
+	ADDQ         $0x00000200, DI
+	ADDQ         $0x00000200, R8
+	ADDQ         $0x00000200, R9
+	SUBQ         $0x00000004, R13
+	CMPQ         R13, $0x00000004
+	JGE          unrolled128
+
+unrolled128Done:
 	CMPQ R13, $0x00000001
 	JL   stepDone
 
@@ -15634,6 +18447,45 @@ stepDone:
 	ADDQ   tileJob_aSkip+0(AX), R8
 	DECQ   R12
 	JNZ    segment
+	CMPB   tileJob_add+0(AX), $0x00
+	JE     addDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	VADDPS 64(DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z2, Z2
+	VADDPS 64(DX), Z3, Z3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z4, Z4
+	VADDPS 64(DX), Z5, Z5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z6, Z6
+	VADDPS 64(DX), Z7, Z7
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z8, Z8
+	VADDPS 64(DX), Z9, Z9
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z10, Z10
+	VADDPS 64(DX), Z11, Z11
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z12, Z12
+	VADDPS 64(DX), Z13, Z13
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z14, Z14
+	VADDPS 64(DX), Z15, Z15
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z16, Z16
+	VADDPS 64(DX), Z17, Z17
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z18, Z18
+	VADDPS 64(DX), Z19, Z19
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z20, Z20
+	VADDPS 64(DX), Z21, Z21
+
+addDone:
 	CMPQ   tileJob_bias+0(AX), $0x00
 	JE     biasDone
 	MOVQ   tileJob_biasTile+0(AX), DX
@@ -15808,41 +18660,41 @@ accumulateDone:
 	IMULQ      CX, DX
 	ADDQ       tileJob_c+0(AX), DX
 	ADDQ       tileJob_cTile+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	MOVQ       tileJob_aRow+0(AX), DX
 	LEAQ       (DX)(DX*2), BX
 	LEAQ       (DX)(DX*4), SI
@@ -15860,14 +18712,14 @@ accumulateDone:
 
 segment:
 	MOVQ tileJob_depth+0(AX), R13
-	CMPQ R10, $0x04
-	JNE  unrolledDone
+	CMPQ R10, $0x00000004
+	JNE  unrolled4Done
 	CMPQ R11, $0x00000080
-	JNE  unrolledDone
+	JNE  unrolled4Done
 	CMPQ R13, $0x00000004
-	JL   unrolledDone
+	JL   unrolled4Done
 
-unrolled:
+unrolled4:
 	PREFETCHT0   1024(R9)
 	PREFETCHT0   1088(R9)
 	VMOVUPS      (R9), Z24
@@ -16028,14 +18880,190 @@ unrolled:
 	VBROADCASTSS 12(R8)(DX*4), Z26
 	VFMADD231PS  Z24, Z26, Z22
 	VFMADD231PS  Z25, Z26, Z23
-	ADDQ         $0x10, DI
-	ADDQ         $0x10, R8
+	ADDQ         $0x00000010, DI
+	ADDQ         $0x00000010, R8
 	ADDQ         $0x00000200, R9
 	SUBQ         $0x00000004, R13
 	CMPQ         R13, $0x00000004
-	JGE          unrolled
+	JGE          unrolled4
 
-unrolledDone:
+unrolled4Done:
+	CMPQ R10, $0x00000080
+	JNE  unrolled128Done
+	CMPQ R11, $0x00000080
+	JNE  unrolled128Done
+	CMPQ R13, $0x00000004
+	JL   unrolled128Done
+
+unrolled128:
+	PREFETCHT0   1024(R9)
+	PREFETCHT0   1088(R9)
+	VMOVUPS      (R9), Z24
+	VMOVUPS      64(R9), Z25
+	VBROADCASTSS (DI), Z26
+	VFMADD231PS  Z24, Z26, Z0
+	VFMADD231PS  Z25, Z26, Z1
+	VBROADCASTSS (DI)(DX*1), Z26
+	VFMADD231PS  Z24, Z26, Z2
+	VFMADD231PS  Z25, Z26, Z3
+	VBROADCASTSS (DI)(DX*2), Z26
+	VFMADD231PS  Z24, Z26, Z4
+	VFMADD231PS  Z25, Z26, Z5
+	VBROADCASTSS (DI)(BX*1), Z26
+	VFMADD231PS  Z24, Z26, Z6
+	VFMADD231PS  Z25, Z26, Z7
+	VBROADCASTSS (DI)(DX*4), Z26
+	VFMADD231PS  Z24, Z26, Z8
+	VFMADD231PS  Z25, Z26, Z9
+	VBROADCASTSS (DI)(SI*1), Z26
+	VFMADD231PS  Z24, Z26, Z10
+	VFMADD231PS  Z25, Z26, Z11
+	VBROADCASTSS (DI)(BX*2), Z26
+	VFMADD231PS  Z24, Z26, Z12
+	VFMADD231PS  Z25, Z26, Z13
+	VBROADCASTSS (R8), Z26
+	VFMADD231PS  Z24, Z26, Z14
+	VFMADD231PS  Z25, Z26, Z15
+	VBROADCASTSS (R8)(DX*1), Z26
+	VFMADD231PS  Z24, Z26, Z16
+	VFMADD231PS  Z25, Z26, Z17
+	VBROADCASTSS (R8)(DX*2), Z26
+	VFMADD231PS  Z24, Z26, Z18
+	VFMADD231PS  Z25, Z26, Z19
+	VBROADCASTSS (R8)(BX*1), Z26
+	VFMADD231PS  Z24, Z26, Z20
+	VFMADD231PS  Z25, Z26, Z21
+	VBROADCASTSS (R8)(DX*4), Z26
+	VFMADD231PS  Z24, Z26, Z22
+	VFMADD231PS  Z25, Z26, Z23
+	PREFETCHT0   1152(R9)
+	PREFETCHT0   1216(R9)
+	VMOVUPS      128(R9), Z24
+	VMOVUPS      192(R9), Z25
+	VBROADCASTSS 128(DI), Z26
+	VFMADD231PS  Z24, Z26, Z0
+	VFMADD231PS  Z25, Z26, Z1
+	VBROADCASTSS 128(DI)(DX*1), Z26
+	VFMADD231PS  Z24, Z26, Z2
+	VFMADD231PS  Z25, Z26, Z3
+	VBROADCASTSS 128(DI)(DX*2), Z26
+	VFMADD231PS  Z24, Z26, Z4
+	VFMADD231PS  Z25, Z26, Z5
+	VBROADCASTSS 128(DI)(BX*1), Z26
+	VFMADD231PS  Z24, Z26, Z6
+	VFMADD231PS  Z25, Z26, Z7
+	VBROADCASTSS 128(DI)(DX*4), Z26
+	VFMADD231PS  Z24, Z26, Z8
+	VFMADD231PS  Z25, Z26, Z9
+	VBROADCASTSS 128(DI)(SI*1), Z26
+	VFMADD231PS  Z24, Z26, Z10
+	VFMADD231PS  Z25, Z26, Z11
+	VBROADCASTSS 128(DI)(BX*2), Z26
+	VFMADD231PS  Z24, Z26, Z12
+	VFMADD231PS  Z25, Z26, Z13
+	VBROADCASTSS 128(R8), Z26
+	VFMADD231PS  Z24, Z26, Z14
+	VFMADD231PS  Z25, Z26, Z15
+	VBROADCASTSS 128(R8)(DX*1), Z26
+	VFMADD231PS  Z24, Z26, Z16
+	VFMADD231PS  Z25, Z26, Z17
+	VBROADCASTSS 128(R8)(DX*2), Z26
+	VFMADD231PS  Z24, Z26, Z18
+	VFMADD231PS  Z25, Z26, Z19
+	VBROADCASTSS 128(R8)(BX*1), Z26
+	VFMADD231PS  Z24, Z26, Z20
+	VFMADD231PS  Z25, Z26, Z21
+	VBROADCASTSS 128(R8)(DX*4), Z26
+	VFMADD231PS  Z24, Z26, Z22
+	VFMADD231PS  Z25, Z26, Z23
+	PREFETCHT0   1280(R9)
+	PREFETCHT0   1344(R9)
+	VMOVUPS      256(R9), Z24
+	VMOVUPS      320(R9), Z25
+	VBROADCASTSS 256(DI), Z26
+	VFMADD231PS  Z24, Z26, Z0
+	VFMADD231PS  Z25, Z26, Z1
+	VBROADCASTSS 256(DI)(DX*1), Z26
+	VFMADD231PS  Z24, Z26, Z2
+	VFMADD231PS  Z25, Z26, Z3
+	VBROADCASTSS 256(DI)(DX*2), Z26
+	VFMADD231PS  Z24, Z26, Z4
+	VFMADD231PS  Z25, Z26, Z5
+	VBROADCASTSS 256(DI)(BX*1), Z26
+	VFMADD231PS  Z24, Z26, Z6
+	VFMADD231PS  Z25, Z26, Z7
+	VBROADCASTSS 256(DI)(DX*4), Z26
+	VFMADD231PS  Z24, Z26, Z8
+	VFMADD231PS  Z25, Z26, Z9
+	VBROADCASTSS 256(DI)(SI*1), Z26
+	VFMADD231PS  Z24, Z26, Z10
+	VFMADD231PS  Z25, Z26, Z11
+	VBROADCASTSS 256(DI)(BX*2), Z26
+	VFMADD231PS  Z24, Z26, Z12
+	VFMADD231PS  Z25, Z26, Z13
+	VBROADCASTSS 256(R8), Z26
+	VFMADD231PS  Z24, Z26, Z14
+	VFMADD231PS  Z25, Z26, Z15
+	VBROADCASTSS 256(R8)(DX*1), Z26
+	VFMADD231PS  Z24, Z26, Z16
+	VFMADD231PS  Z25, Z26, Z17
+	VBROADCASTSS 256(R8)(DX*2), Z26
+	VFMADD231PS  Z24, Z26, Z18
+	VFMADD231PS  Z25, Z26, Z19
+	VBROADCASTSS 256(R8)(BX*1), Z26
+	VFMADD231PS  Z24, Z26, Z20
+	VFMADD231PS  Z25, Z26, Z21
+	VBROADCASTSS 256(R8)(DX*4), Z26
+	VFMADD231PS  Z24, Z26, Z22
+	VFMADD231PS  Z25, Z26, Z23
+	PREFETCHT0   1408(R9)
+	PREFETCHT0   1472(R9)
+	VMOVUPS      384(R9), Z24
+	VMOVUPS      448(R9), Z25
+	VBROADCASTSS 384(DI), Z26
+	VFMADD231PS  Z24, Z26, Z0
+	VFMADD231PS  Z25, Z26, Z1
+	VBROADCASTSS 384(DI)(DX*1), Z26
+	VFMADD231PS  Z24, Z26, Z2
+	VFMADD231PS  Z25, Z26, Z3
+	VBROADCASTSS 384(DI)(DX*2), Z26
+	VFMADD231PS  Z24, Z26, Z4
+	VFMADD231PS  Z25, Z26, Z5
+	VBROADCASTSS 384(DI)(BX*1), Z26
+	VFMADD231PS  Z24, Z26, Z6
+	VFMADD231PS  Z25, Z26, Z7
+	VBROADCASTSS 384(DI)(DX*4), Z26
+	VFMADD231PS  Z24, Z26, Z8
+	VFMADD231PS  Z25, Z26, Z9
+	VBROADCASTSS 384(DI)(SI*1), Z26
+	VFMADD231PS  Z24, Z26, Z10
+	VFMADD231PS  Z25, Z26, Z11
+	VBROADCASTSS 384(DI)(BX*2), Z26
+	VFMADD231PS  Z24, Z26, Z12
+	VFMADD231PS  Z25, Z26, Z13
+	VBROADCASTSS 384(R8), Z26
+	VFMADD231PS  Z24, Z26, Z14
+	VFMADD231PS  Z25, Z26, Z15
+	VBROADCASTSS 384(R8)(DX*1), Z26
+	VFMADD231PS  Z24, Z26, Z16
+	VFMADD231PS  Z25, Z26, Z17
+	VBROADCASTSS 384(R8)(DX*2), Z26
+	VFMADD231PS  Z24, Z26, Z18
+	VFMADD231PS  Z25, Z26, Z19
+	VBROADCASTSS 384(R8)(BX*1), Z26
+	VFMADD231PS  Z24, Z26, Z20
+	VFMADD231PS  Z25, Z26, Z21
+	VBROADCASTSS 384(R8)(DX*4), Z26
+	VFMADD231PS  Z24, Z26, Z22
+	VFMADD231PS  Z25, Z26, Z23
+	ADDQ         $0x00000200, DI
+	ADDQ         $0x00000200, R8
+	ADDQ         $0x00000200, R9
+	SUBQ         $0x00000004, R13
+	CMPQ         R13, $0x00000004
+	JGE          unrolled128
+
+unrolled128Done:
 	CMPQ R13, $0x00000001
 	JL   stepDone
 
@@ -16092,6 +19120,48 @@ stepDone:
 	ADDQ   tileJob_aSkip+0(AX), R8
 	DECQ   R12
 	JNZ    segment
+	CMPB   tileJob_add+0(AX), $0x00
+	JE     addDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	VADDPS 64(DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z2, Z2
+	VADDPS 64(DX), Z3, Z3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z4, Z4
+	VADDPS 64(DX), Z5, Z5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z6, Z6
+	VADDPS 64(DX), Z7, Z7
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z8, Z8
+	VADDPS 64(DX), Z9, Z9
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z10, Z10
+	VADDPS 64(DX), Z11, Z11
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z12, Z12
+	VADDPS 64(DX), Z13, Z13
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z14, Z14
+	VADDPS 64(DX), Z15, Z15
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z16, Z16
+	VADDPS 64(DX), Z17, Z17
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z18, Z18
+	VADDPS 64(DX), Z19, Z19
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z20, Z20
+	VADDPS 64(DX), Z21, Z21
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z22, Z22
+	VADDPS 64(DX), Z23, Z23
+
+addDone:
 	CMPQ   tileJob_bias+0(AX), $0x00
 	JE     biasDone
 	MOVQ   tileJob_biasTile+0(AX), DX
@@ -16278,44 +19348,44 @@ accumulateDone:
 	IMULQ      CX, DX
 	ADDQ       tileJob_c+0(AX), DX
 	ADDQ       tileJob_cTile+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	MOVQ       tileJob_aRow+0(AX), DX
 	LEAQ       (DX)(DX*2), BX
 	LEAQ       (DX)(DX*4), SI
@@ -16333,14 +19403,14 @@ accumulateDone:
 
 segment:
 	MOVQ tileJob_depth+0(AX), R13
-	CMPQ R10, $0x04
-	JNE  unrolledDone
+	CMPQ R10, $0x00000004
+	JNE  unrolled4Done
 	CMPQ R11, $0x00000080
-	JNE  unrolledDone
+	JNE  unrolled4Done
 	CMPQ R13, $0x00000004
-	JL   unrolledDone
+	JL   unrolled4Done
 
-unrolled:
+unrolled4:
 	PREFETCHT0   1024(R9)
 	PREFETCHT0   1088(R9)
 	VMOVUPS      (R9), Z26
@@ -16513,14 +19583,202 @@ unrolled:
 	VBROADCASTSS 12(R8)(SI*1), Z28
 	VFMADD231PS  Z26, Z28, Z24
 	VFMADD231PS  Z27, Z28, Z25
-	ADDQ         $0x10, DI
-	ADDQ         $0x10, R8
+	ADDQ         $0x00000010, DI
+	ADDQ         $0x00000010, R8
 	ADDQ         $0x00000200, R9
 	SUBQ         $0x00000004, R13
 	CMPQ         R13, $0x00000004
-	JGE          unrolled
+	JGE          unrolled4
 
-unrolledDone:
+unrolled4Done:
+	CMPQ R10, $0x00000080
+	JNE  unrolled128Done
+	CMPQ R11, $0x00000080
+	JNE  unrolled128Done
+	CMPQ R13, $0x00000004
+	JL   unrolled128Done
+
+unrolled128:
+	PREFETCHT0   1024(R9)
+	PREFETCHT0   1088(R9)
+	VMOVUPS      (R9), Z26
+	VMOVUPS      64(R9), Z27
+	VBROADCASTSS (DI), Z28
+	VFMADD231PS  Z26, Z28, Z0
+	VFMADD231PS  Z27, Z28, Z1
+	VBROADCASTSS (DI)(DX*1), Z28
+	VFMADD231PS  Z26, Z28, Z2
+	VFMADD231PS  Z27, Z28, Z3
+	VBROADCASTSS (DI)(DX*2), Z28
+	VFMADD231PS  Z26, Z28, Z4
+	VFMADD231PS  Z27, Z28, Z5
+	VBROADCASTSS (DI)(BX*1), Z28
+	VFMADD231PS  Z26, Z28, Z6
+	VFMADD231PS  Z27, Z28, Z7
+	VBROADCASTSS (DI)(DX*4), Z28
+	VFMADD231PS  Z26, Z28, Z8
+	VFMADD231PS  Z27, Z28, Z9
+	VBROADCASTSS (DI)(SI*1), Z28
+	VFMADD231PS  Z26, Z28, Z10
+	VFMADD231PS  Z27, Z28, Z11
+	VBROADCASTSS (DI)(BX*2), Z28
+	VFMADD231PS  Z26, Z28, Z12
+	VFMADD231PS  Z27, Z28, Z13
+	VBROADCASTSS (R8), Z28
+	VFMADD231PS  Z26, Z28, Z14
+	VFMADD231PS  Z27, Z28, Z15
+	VBROADCASTSS (R8)(DX*1), Z28
+	VFMADD231PS  Z26, Z28, Z16
+	VFMADD231PS  Z27, Z28, Z17
+	VBROADCASTSS (R8)(DX*2), Z28
+	VFMADD231PS  Z26, Z28, Z18
+	VFMADD231PS  Z27, Z28, Z19
+	VBROADCASTSS (R8)(BX*1), Z28
+	VFMADD231PS  Z26, Z28, Z20
+	VFMADD231PS  Z27, Z28, Z21
+	VBROADCASTSS (R8)(DX*4), Z28
+	VFMADD231PS  Z26, Z28, Z22
+	VFMADD231PS  Z27, Z28, Z23
+	VBROADCASTSS (R8)(SI*1), Z28
+	VFMADD231PS  Z26, Z28, Z24
+	VFMADD231PS  Z27, Z28, Z25
+	PREFETCHT0   1152(R9)
+	PREFETCHT0   1216(R9)
+	VMOVUPS      128(R9), Z26
+	VMOVUPS      192(R9), Z27
+	VBROADCASTSS 128(DI), Z28
+	VFMADD231PS  Z26, Z28, Z0
+	VFMADD231PS  Z27, Z28, Z1
+	VBROADCASTSS 128(DI)(DX*1), Z28
+	VFMADD231PS  Z26, Z28, Z2
+	VFMADD231PS  Z27, Z28, Z3
+	VBROADCASTSS 128(DI)(DX*2), Z28
+	VFMADD231PS  Z26, Z28, Z4
+	VFMADD231PS  Z27, Z28, Z5
+	VBROADCASTSS 128(DI)(BX*1), Z28
+	VFMADD231PS  Z26, Z28, Z6
+	VFMADD231PS  Z27, Z28, Z7
+	VBROADCASTSS 128(DI)(DX*4), Z28
+	VFMADD231PS  Z26, Z28, Z8
+	VFMADD231PS  Z27, Z28, Z9
+	VBROADCASTSS 128(DI)(SI*1), Z28
+	VFMADD231PS  Z26, Z28, Z10
+	VFMADD231PS  Z27, Z28, Z11
+	VBROADCASTSS 128(DI)(BX*2), Z28
+	VFMADD231PS  Z26, Z28, Z12
+	VFMADD231PS  Z27, Z28, Z13
+	VBROADCASTSS 128(R8), Z28
+	VFMADD231PS  Z26, Z28, Z14
+	VFMADD231PS  Z27, Z28, Z15
+	VBROADCASTSS 128(R8)(DX*1), Z28
+	VFMADD231PS  Z26, Z28, Z16
+	VFMADD231PS  Z27, Z28, Z17
+	VBROADCASTSS 128(R8)(DX*2), Z28
+	VFMADD231PS  Z26, Z28, Z18
+	VFMADD231PS  Z27, Z28, Z19
+	VBROADCASTSS 128(R8)(BX*1), Z28
+	VFMADD231PS  Z26, Z28, Z20
+	VFMADD231PS  Z27, Z28, Z21
+	VBROADCASTSS 128(R8)(DX*4), Z28
+	VFMADD231PS  Z26, Z28, Z22
+	VFMADD231PS  Z27, Z28, Z23
+	VBROADCASTSS 128(R8)(SI*1), Z28
+	VFMADD231PS  Z26, Z28, Z24
+	VFMADD231PS  Z27, Z28, Z25
+	PREFETCHT0   1280(R9)
+	PREFETCHT0   1344(R9)
+	VMOVUPS      256(R9), Z26
+	VMOVUPS      320(R9), Z27
+	VBROADCASTSS 256(DI), Z28
+	VFMADD231PS  Z26, Z28, Z0
+	VFMADD231PS  Z27, Z28, Z1
+	VBROADCASTSS 256(DI)(DX*1), Z28
+	VFMADD231PS  Z26, Z28, Z2
+	VFMADD231PS  Z27, Z28, Z3
+	VBROADCASTSS 256(DI)(DX*2), Z28
+	VFMADD231PS  Z26, Z28, Z4
+	VFMADD231PS  Z27, Z28, Z5
+	VBROADCASTSS 256(DI)(BX*1), Z28
+	VFMADD231PS  Z26, Z28, Z6
+	VFMADD231PS  Z27, Z28, Z7
+	VBROADCASTSS 256(DI)(DX*4), Z28
+	VFMADD231PS  Z26, Z28, Z8
+	VFMADD231PS  Z27, Z28, Z9
+	VBROADCASTSS 256(DI)(SI*1), Z28
+	VFMADD231PS  Z26, Z28, Z10
+	VFMADD231PS  Z27, Z28, Z11
+	VBROADCASTSS 256(DI)(BX*2), Z28
+	VFMADD231PS  Z26, Z28, Z12
+	VFMADD231PS  Z27, Z28, Z13
+	VBROADCASTSS 256(R8), Z28
+	VFMADD231PS  Z26, Z28, Z14
+	VFMADD231PS  Z27, Z28, Z15
+	VBROADCASTSS 256(R8)(DX*1), Z28
+	VFMADD231PS  Z26, Z28, Z16
+	VFMADD231PS  Z27, Z28, Z17
+	VBROADCASTSS 256(R8)(DX*2), Z28
+	VFMADD231PS  Z26, Z28, Z18
+	VFMADD231PS  Z27, Z28, Z19
+	VBROADCASTSS 256(R8)(BX*1), Z28
+	VFMADD231PS  Z26, Z28, Z20
+	VFMADD231PS  Z27, Z28, Z21
+	VBROADCASTSS 256(R8)(DX*4), Z28
+	VFMADD231PS  Z26, Z28, Z22
+	VFMADD231PS  Z27, Z28, Z23
+	VBROADCASTSS 256(R8)(SI*1), Z28
+	VFMADD231PS  Z26, Z28, Z24
+	VFMADD231PS  Z27, Z28, Z25
+	PREFETCHT0   1408(R9)
+	PREFETCHT0   1472(R9)
+	VMOVUPS      384(R9), Z26
+	VMOVUPS      448(R9), Z27
+	VBROADCASTSS 384(DI), Z28
+	VFMADD231PS  Z26, Z28, Z0
+	VFMADD231PS  Z27, Z28, Z1
+	VBROADCASTSS 384(DI)(DX*1), Z28
+	VFMADD231PS  Z26, Z28, Z2
+	VFMADD231PS  Z27, Z28, Z3
+	VBROADCASTSS 384(DI)(DX*2), Z28
+	VFMADD231PS  Z26, Z28, Z4
+	VFMADD231PS  Z27, Z28, Z5
+	VBROADCASTSS 384(DI)(BX*1), Z28
+	VFMADD231PS  Z26, Z28, Z6
+	VFMADD231PS  Z27, Z28, Z7
+	VBROADCASTSS 384(DI)(DX*4), Z28
+	VFMADD231PS  Z26, Z28, Z8
+	VFMADD231PS  Z27, Z28, Z9
+	VBROADCASTSS 384(DI)(SI*1), Z28
+	VFMADD231PS  Z26, Z28, Z10
+	VFMADD231PS  Z27, Z28, Z11
+	VBROADCASTSS 384(DI)(BX*2), Z28
+	VFMADD231PS  Z26, Z28, Z12
+	VFMADD231PS  Z27, Z28, Z13
+	VBROADCASTSS 384(R8), Z28
+	VFMADD231PS  Z26, Z28, Z14
+	VFMADD231PS  Z27, Z28, Z15
+	VBROADCASTSS 384(R8)(DX*1), Z28
+	VFMADD231PS  Z26, Z28, Z16
+	VFMADD231PS  Z27, Z28, Z17
+	VBROADCASTSS 384(R8)(DX*2), Z28
+	VFMADD231PS  Z26, Z28, Z18
+	VFMADD231PS  Z27, Z28, Z19
+	VBROADCASTSS 384(R8)(BX*1), Z28
+	VFMADD231PS  Z26, Z28, Z20
+	VFMADD231PS  Z27, Z28, Z21
+	VBROADCASTSS 384(R8)(DX*4), Z28
+	VFMADD231PS  Z26, Z28, Z22
+	VFMADD231PS  Z27, Z28, Z23
+	VBROADCASTSS 384(R8)(SI*1), Z28
+	VFMADD231PS  Z26, Z28, Z24
+	VFMADD231PS  Z27, Z28, Z25
+	ADDQ         $0x00000200, DI
+	ADDQ         $0x00000200, R8
+	ADDQ         $0x00000200, R9
+	SUBQ         $0x00000004, R13
+	CMPQ         R13, $0x00000004
+	JGE          unrolled128
+
+unrolled128Done:
 	CMPQ R13, $0x00000001
 	JL   stepDone
 
@@ -16580,6 +19838,51 @@ stepDone:
 	ADDQ   tileJob_aSkip+0(AX), R8
 	DECQ   R12
 	JNZ    segment
+	CMPB   tileJob_add+0(AX), $0x00
+	JE     addDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	VADDPS 64(DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z2, Z2
+	VADDPS 64(DX), Z3, Z3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z4, Z4
+	VADDPS 64(DX), Z5, Z5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z6, Z6
+	VADDPS 64(DX), Z7, Z7
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z8, Z8
+	VADDPS 64(DX), Z9, Z9
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z10, Z10
+	VADDPS 64(DX), Z11, Z11
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z12, Z12
+	VADDPS 64(DX), Z13, Z13
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z14, Z14
+	VADDPS 64(DX), Z15, Z15
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z16, Z16
+	VADDPS 64(DX), Z17, Z17
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z18, Z18
+	VADDPS 64(DX), Z19, Z19
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z20, Z20
+	VADDPS 64(DX), Z21, Z21
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z22, Z22
+	VADDPS 64(DX), Z23, Z23
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z24, Z24
+	VADDPS 64(DX), Z25, Z25
+
+addDone:
 	CMPQ   tileJob_bias+0(AX), $0x00
 	JE     biasDone
 	MOVQ   tileJob_biasTile+0(AX), DX
@@ -16778,47 +20081,47 @@ accumulateDone:
 	IMULQ      CX, DX
 	ADDQ       tileJob_c+0(AX), DX
 	ADDQ       tileJob_cTile+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
-	PREFETCHT0 (DX)
-	PREFETCHT0 64(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	MOVQ       tileJob_aRow+0(AX), DX
 	LEAQ       (DX)(DX*2), BX
 	LEAQ       (DX)(DX*4), SI
@@ -16836,14 +20139,14 @@ accumulateDone:
 
 segment:
 	MOVQ tileJob_depth+0(AX), R13
-	CMPQ R10, $0x04
-	JNE  unrolledDone
+	CMPQ R10, $0x00000004
+	JNE  unrolled4Done
 	CMPQ R11, $0x00000080
-	JNE  unrolledDone
+	JNE  unrolled4Done
 	CMPQ R13, $0x00000004
-	JL   unrolledDone
+	JL   unrolled4Done
 
-unrolled:
+unrolled4:
 	PREFETCHT0   1024(R9)
 	PREFETCHT0   1088(R9)
 	VMOVUPS      (R9), Z28
@@ -17028,14 +20331,214 @@ unrolled:
 	VBROADCASTSS 12(R8)(BX*2), Z30
 	VFMADD231PS  Z28, Z30, Z26
 	VFMADD231PS  Z29, Z30, Z27
-	ADDQ         $0x10, DI
-	ADDQ         $0x10, R8
+	ADDQ         $0x00000010, DI
+	ADDQ         $0x00000010, R8
 	ADDQ         $0x00000200, R9
 	SUBQ         $0x00000004, R13
 	CMPQ         R13, $0x00000004
-	JGE          unrolled
+	JGE          unrolled4
 
-unrolledDone:
+unrolled4Done:
+	CMPQ R10, $0x00000080
+	JNE  unrolled128Done
+	CMPQ R11, $0x00000080
+	JNE  unrolled128Done
+	CMPQ R13, $0x00000004
+	JL   unrolled128Done
+
+unrolled128:
+	PREFETCHT0   1024(R9)
+	PREFETCHT0   1088(R9)
+	VMOVUPS      (R9), Z28
+	VMOVUPS      64(R9), Z29
+	VBROADCASTSS (DI), Z30
+	VFMADD231PS  Z28, Z30, Z0
+	VFMADD231PS  Z29, Z30, Z1
+	VBROADCASTSS (DI)(DX*1), Z30
+	VFMADD231PS  Z28, Z30, Z2
+	VFMADD231PS  Z29, Z30, Z3
+	VBROADCASTSS (DI)(DX*2), Z30
+	VFMADD231PS  Z28, Z30, Z4
+	VFMADD231PS  Z29, Z30, Z5
+	VBROADCASTSS (DI)(BX*1), Z30
+	VFMADD231PS  Z28, Z30, Z6
+	VFMADD231PS  Z29, Z30, Z7
+	VBROADCASTSS (DI)(DX*4), Z30
+	VFMADD231PS  Z28, Z30, Z8
+	VFMADD231PS  Z29, Z30, Z9
+	VBROADCASTSS (DI)(SI*1), Z30
+	VFMADD231PS  Z28, Z30, Z10
+	VFMADD231PS  Z29, Z30, Z11
+	VBROADCASTSS (DI)(BX*2), Z30
+	VFMADD231PS  Z28, Z30, Z12
+	VFMADD231PS  Z29, Z30, Z13
+	VBROADCASTSS (R8), Z30
+	VFMADD231PS  Z28, Z30, Z14
+	VFMADD231PS  Z29, Z30, Z15
+	VBROADCASTSS (R8)(DX*1), Z30
+	VFMADD231PS  Z28, Z30, Z16
+	VFMADD231PS  Z29, Z30, Z17
+	VBROADCASTSS (R8)(DX*2), Z30
+	VFMADD231PS  Z28, Z30, Z18
+	VFMADD231PS  Z29, Z30, Z19
+	VBROADCASTSS (R8)(BX*1), Z30
+	VFMADD231PS  Z28, Z30, Z20
+	VFMADD231PS  Z29, Z30, Z21
+	VBROADCASTSS (R8)(DX*4), Z30
+	VFMADD231PS  Z28, Z30, Z22
+	VFMADD231PS  Z29, Z30, Z23
+	VBROADCASTSS (R8)(SI*1), Z30
+	VFMADD231PS  Z28, Z30, Z24
+	VFMADD231PS  Z29, Z30, Z25
+	VBROADCASTSS (R8)(BX*2), Z30
+	VFMADD231PS  Z28, Z30, Z26
+	VFMADD231PS  Z29, Z30, Z27
+	PREFETCHT0   1152(R9)
+	PREFETCHT0   1216(R9)
+	VMOVUPS      128(R9), Z28
+	VMOVUPS      192(R9), Z29
+	VBROADCASTSS 128(DI), Z30
+	VFMADD231PS  Z28, Z30, Z0
+	VFMADD231PS  Z29, Z30, Z1
+	VBROADCASTSS 128(DI)(DX*1), Z30
+	VFMADD231PS  Z28, Z30, Z2
+	VFMADD231PS  Z29, Z30, Z3
+	VBROADCASTSS 128(DI)(DX*2), Z30
+	VFMADD231PS  Z28, Z30, Z4
+	VFMADD231PS  Z29, Z30, Z5
+	VBROADCASTSS 128(DI)(BX*1), Z30
+	VFMADD231PS  Z28, Z30, Z6
+	VFMADD231PS  Z29, Z30, Z7
+	VBROADCASTSS 128(DI)(DX*4), Z30
+	VFMADD231PS  Z28, Z30, Z8
+	VFMADD231PS  Z29, Z30, Z9
+	VBROADCASTSS 128(DI)(SI*1), Z30
+	VFMADD231PS  Z28, Z30, Z10
+	VFMADD231PS  Z29, Z30, Z11
+	VBROADCASTSS 128(DI)(BX*2), Z30
+	VFMADD231PS  Z28, Z30, Z12
+	VFMADD231PS  Z29, Z30, Z13
+	VBROADCASTSS 128(R8), Z30
+	VFMADD231PS  Z28, Z30, Z14
+	VFMADD231PS  Z29, Z30, Z15
+	VBROADCASTSS 128(R8)(DX*1), Z30
+	VFMADD231PS  Z28, Z30, Z16
+	VFMADD231PS  Z29, Z30, Z17
+	VBROADCASTSS 128(R8)(DX*2), Z30
+	VFMADD231PS  Z28, Z30, Z18
+	VFMADD231PS  Z29, Z30, Z19
+	VBROADCASTSS 128(R8)(BX*1), Z30
+	VFMADD231PS  Z28, Z30, Z20
+	VFMADD231PS  Z29, Z30, Z21
+	VBROADCASTSS 128(R8)(DX*4), Z30
+	VFMADD231PS  Z28, Z30, Z22
+	VFMADD231PS  Z29, Z30, Z23
+	VBROADCASTSS 128(R8)(SI*1), Z30
+	VFMADD231PS  Z28, Z30, Z24
+	VFMADD231PS  Z29, Z30, Z25
+	VBROADCASTSS 128(R8)(BX*2), Z30
+	VFMADD231PS  Z28, Z30, Z26
+	VFMADD231PS  Z29, Z30, Z27
+	PREFETCHT0   1280(R9)
+	PREFETCHT0   1344(R9)
+	VMOVUPS      256(R9), Z28
+	VMOVUPS      320(R9), Z29
+	VBROADCASTSS 256(DI), Z30
+	VFMADD231PS  Z28, Z30, Z0
+	VFMADD231PS  Z29, Z30, Z1
+	VBROADCASTSS 256(DI)(DX*1), Z30
+	VFMADD231PS  Z28, Z30, Z2
+	VFMADD231PS  Z29, Z30, Z3
+	VBROADCASTSS 256(DI)(DX*2), Z30
+	VFMADD231PS  Z28, Z30, Z4
+	VFMADD231PS  Z29, Z30, Z5
+	VBROADCASTSS 256(DI)(BX*1), Z30
+	VFMADD231PS  Z28, Z30, Z6
+	VFMADD231PS  Z29, Z30, Z7
+	VBROADCASTSS 256(DI)(DX*4), Z30
+	VFMADD231PS  Z28, Z30, Z8
+	VFMADD231PS  Z29, Z30, Z9
+	VBROADCASTSS 256(DI)(SI*1), Z30
+	VFMADD231PS  Z28, Z30, Z10
+	VFMADD231PS  Z29, Z30, Z11
+	VBROADCASTSS 256(DI)(BX*2), Z30
+	VFMADD231PS  Z28, Z30, Z12
+	VFMADD231PS  Z29, Z30, Z13
+	VBROADCASTSS 256(R8), Z30
+	VFMADD231PS  Z28, Z30, Z14
+	VFMADD231PS  Z29, Z30, Z15
+	VBROADCASTSS 256(R8)(DX*1), Z30
+	VFMADD231PS  Z28, Z30, Z16
+	VFMADD231PS  Z29, Z30, Z17
+	VBROADCASTSS 256(R8)(DX*2), Z30
+	VFMADD231PS  Z28, Z30, Z18
+	VFMADD231PS  Z29, Z30, Z19
+	VBROADCASTSS 256(R8)(BX*1), Z30
+	VFMADD231PS  Z28, Z30, Z20
+	VFMADD231PS  Z29, Z30, Z21
+	VBROADCASTSS 256(R8)(DX*4), Z30
+	VFMADD231PS  Z28, Z30, Z22
+	VFMADD231PS  Z29, Z30, Z23
+	VBROADCASTSS 256(R8)(SI*1), Z30
+	VFMADD231PS  Z28, Z30, Z24
+	VFMADD231PS  Z29, Z30, Z25
+	VBROADCASTSS 256(R8)(BX*2), Z30
+	VFMADD231PS  Z28, Z30, Z26
+	VFMADD231PS  Z29, Z30, Z27
+	PREFETCHT0   1408(R9)
+	PREFETCHT0   1472(R9)
+	VMOVUPS      384(R9), Z28
+	VMOVUPS      448(R9), Z29
+	VBROADCASTSS 384(DI), Z30
+	VFMADD231PS  Z28, Z30, Z0
+	VFMADD231PS  Z29, Z30, Z1
+	VBROADCASTSS 384(DI)(DX*1), Z30
+	VFMADD231PS  Z28, Z30, Z2
+	VFMADD231PS  Z29, Z30, Z3
+	VBROADCASTSS 384(DI)(DX*2), Z30
+	VFMADD231PS  Z28, Z30, Z4
+	VFMADD231PS  Z29, Z30, Z5
+	VBROADCASTSS 384(DI)(BX*1), Z30
+	VFMADD231PS  Z28, Z30, Z6
+	VFMADD231PS  Z29, Z30, Z7
+	VBROADCASTSS 384(DI)(DX*4), Z30
+	VFMADD231PS  Z28, Z30, Z8
+	VFMADD231PS  Z29, Z30, Z9
+	VBROADCASTSS 384(DI)(SI*1), Z30
+	VFMADD231PS  Z28, Z30, Z10
+	VFMADD231PS  Z29, Z30, Z11
+	VBROADCASTSS 384(DI)(BX*2), Z30
+	VFMADD231PS  Z28, Z30, Z12
+	VFMADD231PS  Z29, Z30, Z13
+	VBROADCASTSS 384(R8), Z30
+	VFMADD231PS  Z28, Z30, Z14
+	VFMADD231PS  Z29, Z30, Z15
+	VBROADCASTSS 384(R8)(DX*1), Z30
+	VFMADD231PS  Z28, Z30, Z16
+	VFMADD231PS  Z29, Z30, Z17
+	VBROADCASTSS 384(R8)(DX*2), Z30
+	VFMADD231PS  Z28, Z30, Z18
+	VFMADD231PS  Z29, Z30, Z19
+	VBROADCASTSS 384(R8)(BX*1), Z30
+	VFMADD231PS  Z28, Z30, Z20
+	VFMADD231PS  Z29, Z30, Z21
+	VBROADCASTSS 384(R8)(DX*4), Z30
+	VFMADD231PS  Z28, Z30, Z22
+	VFMADD231PS  Z29, Z30, Z23
+	VBROADCASTSS 384(R8)(SI*1), Z30
+	VFMADD231PS  Z28, Z30, Z24
+	VFMADD231PS  Z29, Z30, Z25
+	VBROADCASTSS 384(R8)(BX*2), Z30
+	VFMADD231PS  Z28, Z30, Z26
+	VFMADD231PS  Z29, Z30, Z27
+	ADDQ         $0x00000200, DI
+	ADDQ         $0x00000200, R8
+	ADDQ         $0x00000200, R9
+	SUBQ         $0x00000004, R13
+	CMPQ         R13, $0x00000004
+	JGE          unrolled128
+
+unrolled128Done:
 	CMPQ R13, $0x00000001
 	JL   stepDone
 
@@ -17098,6 +20601,54 @@ stepDone:
 	ADDQ   tileJob_aSkip+0(AX), R8
 	DECQ   R12
 	JNZ    segment
+	CMPB   tileJob_add+0(AX), $0x00
+	JE     addDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	VADDPS 64(DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z2, Z2
+	VADDPS 64(DX), Z3, Z3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z4, Z4
+	VADDPS 64(DX), Z5, Z5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z6, Z6
+	VADDPS 64(DX), Z7, Z7
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z8, Z8
+	VADDPS 64(DX), Z9, Z9
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z10, Z10
+	VADDPS 64(DX), Z11, Z11
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z12, Z12
+	VADDPS 64(DX), Z13, Z13
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z14, Z14
+	VADDPS 64(DX), Z15, Z15
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z16, Z16
+	VADDPS 64(DX), Z17, Z17
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z18, Z18
+	VADDPS 64(DX), Z19, Z19
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z20, Z20
+	VADDPS 64(DX), Z21, Z21
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z22, Z22
+	VADDPS 64(DX), Z23, Z23
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z24, Z24
+	VADDPS 64(DX), Z25, Z25
+	ADDQ   tileJob_cRow+0(AX), DX
+	VADDPS (DX), Z26, Z26
+	VADDPS 64(DX), Z27, Z27
+
+addDone:
 	CMPQ   tileJob_bias+0(AX), $0x00
 	JE     biasDone
 	MOVQ   tileJob_biasTile+0(AX), DX

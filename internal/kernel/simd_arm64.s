@@ -1794,6 +1794,16 @@ step:
 	ADD R7, R10
 	SUBS $1, R5
 	BNE segment
+	MOVBU tileJob_add(R0), R7
+	CBZ R7, added
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e38d400 // fadd v0, v0, v24
+	WORD $0x4e39d421 // fadd v1, v1, v25
+added:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4
@@ -1866,6 +1876,19 @@ step:
 	ADD R7, R11
 	SUBS $1, R5
 	BNE segment
+	MOVBU tileJob_add(R0), R7
+	CBZ R7, added
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e38d400 // fadd v0, v0, v24
+	WORD $0x4e39d421 // fadd v1, v1, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e38d442 // fadd v2, v2, v24
+	WORD $0x4e39d463 // fadd v3, v3, v25
+added:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4
@@ -1953,6 +1976,22 @@ step:
 	ADD R7, R12
 	SUBS $1, R5
 	BNE segment
+	MOVBU tileJob_add(R0), R7
+	CBZ R7, added
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e38d400 // fadd v0, v0, v24
+	WORD $0x4e39d421 // fadd v1, v1, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e38d442 // fadd v2, v2, v24
+	WORD $0x4e39d463 // fadd v3, v3, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e38d484 // fadd v4, v4, v24
+	WORD $0x4e39d4a5 // fadd v5, v5, v25
+added:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4
@@ -2055,6 +2094,25 @@ step:
 	ADD R7, R13
 	SUBS $1, R5
 	BNE segment
+	MOVBU tileJob_add(R0), R7
+	CBZ R7, added
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e38d400 // fadd v0, v0, v24
+	WORD $0x4e39d421 // fadd v1, v1, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e38d442 // fadd v2, v2, v24
+	WORD $0x4e39d463 // fadd v3, v3, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e38d484 // fadd v4, v4, v24
+	WORD $0x4e39d4a5 // fadd v5, v5, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e38d4c6 // fadd v6, v6, v24
+	WORD $0x4e39d4e7 // fadd v7, v7, v25
+added:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4
@@ -2172,6 +2230,28 @@ step:
 	ADD R7, R14
 	SUBS $1, R5
 	BNE segment
+	MOVBU tileJob_add(R0), R7
+	CBZ R7, added
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e38d400 // fadd v0, v0, v24
+	WORD $0x4e39d421 // fadd v1, v1, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e38d442 // fadd v2, v2, v24
+	WORD $0x4e39d463 // fadd v3, v3, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e38d484 // fadd v4, v4, v24
+	WORD $0x4e39d4a5 // fadd v5, v5, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e38d4c6 // fadd v6, v6, v24
+	WORD $0x4e39d4e7 // fadd v7, v7, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e38d508 // fadd v8, v8, v24
+	WORD $0x4e39d529 // fadd v9, v9, v25
+added:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4
@@ -2304,6 +2384,31 @@ step:
 	ADD R7, R15
 	SUBS $1, R5
 	BNE segment
+	MOVBU tileJob_add(R0), R7
+	CBZ R7, added
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e38d400 // fadd v0, v0, v24
+	WORD $0x4e39d421 // fadd v1, v1, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e38d442 // fadd v2, v2, v24
+	WORD $0x4e39d463 // fadd v3, v3, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e38d484 // fadd v4, v4, v24
+	WORD $0x4e39d4a5 // fadd v5, v5, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e38d4c6 // fadd v6, v6, v24
+	WORD $0x4e39d4e7 // fadd v7, v7, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e38d508 // fadd v8, v8, v24
+	WORD $0x4e39d529 // fadd v9, v9, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e38d54a // fadd v10, v10, v24
+	WORD $0x4e39d56b // fadd v11, v11, v25
+added:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4
@@ -2407,6 +2512,18 @@ step:
 	ADD R7, R10
 	SUBS $1, R5
 	BNE segment
+	MOVBU tileJob_add(R0), R7
+	CBZ R7, added
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e38d400 // fadd v0, v0, v24
+	WORD $0x4e39d421 // fadd v1, v1, v25
+	WORD $0x4e3ad442 // fadd v2, v2, v26
+	WORD $0x4e3bd463 // fadd v3, v3, v27
+added:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4
@@ -2493,6 +2610,23 @@ step:
 	ADD R7, R11
 	SUBS $1, R5
 	BNE segment
+	MOVBU tileJob_add(R0), R7
+	CBZ R7, added
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e38d400 // fadd v0, v0, v24
+	WORD $0x4e39d421 // fadd v1, v1, v25
+	WORD $0x4e3ad442 // fadd v2, v2, v26
+	WORD $0x4e3bd463 // fadd v3, v3, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e38d484 // fadd v4, v4, v24
+	WORD $0x4e39d4a5 // fadd v5, v5, v25
+	WORD $0x4e3ad4c6 // fadd v6, v6, v26
+	WORD $0x4e3bd4e7 // fadd v7, v7, v27
+added:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4
@@ -2604,6 +2738,28 @@ step:
 	ADD R7, R12
 	SUBS $1, R5
 	BNE segment
+	MOVBU tileJob_add(R0), R7
+	CBZ R7, added
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e38d400 // fadd v0, v0, v24
+	WORD $0x4e39d421 // fadd v1, v1, v25
+	WORD $0x4e3ad442 // fadd v2, v2, v26
+	WORD $0x4e3bd463 // fadd v3, v3, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e38d484 // fadd v4, v4, v24
+	WORD $0x4e39d4a5 // fadd v5, v5, v25
+	WORD $0x4e3ad4c6 // fadd v6, v6, v26
+	WORD $0x4e3bd4e7 // fadd v7, v7, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e38d508 // fadd v8, v8, v24
+	WORD $0x4e39d529 // fadd v9, v9, v25
+	WORD $0x4e3ad54a // fadd v10, v10, v26
+	WORD $0x4e3bd56b // fadd v11, v11, v27
+added:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4
@@ -2740,6 +2896,33 @@ step:
 	ADD R7, R13
 	SUBS $1, R5
 	BNE segment
+	MOVBU tileJob_add(R0), R7
+	CBZ R7, added
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e38d400 // fadd v0, v0, v24
+	WORD $0x4e39d421 // fadd v1, v1, v25
+	WORD $0x4e3ad442 // fadd v2, v2, v26
+	WORD $0x4e3bd463 // fadd v3, v3, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e38d484 // fadd v4, v4, v24
+	WORD $0x4e39d4a5 // fadd v5, v5, v25
+	WORD $0x4e3ad4c6 // fadd v6, v6, v26
+	WORD $0x4e3bd4e7 // fadd v7, v7, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e38d508 // fadd v8, v8, v24
+	WORD $0x4e39d529 // fadd v9, v9, v25
+	WORD $0x4e3ad54a // fadd v10, v10, v26
+	WORD $0x4e3bd56b // fadd v11, v11, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e38d58c // fadd v12, v12, v24
+	WORD $0x4e39d5ad // fadd v13, v13, v25
+	WORD $0x4e3ad5ce // fadd v14, v14, v26
+	WORD $0x4e3bd5ef // fadd v15, v15, v27
+added:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4
@@ -2901,6 +3084,38 @@ step:
 	ADD R7, R14
 	SUBS $1, R5
 	BNE segment
+	MOVBU tileJob_add(R0), R7
+	CBZ R7, added
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e38d400 // fadd v0, v0, v24
+	WORD $0x4e39d421 // fadd v1, v1, v25
+	WORD $0x4e3ad442 // fadd v2, v2, v26
+	WORD $0x4e3bd463 // fadd v3, v3, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e38d484 // fadd v4, v4, v24
+	WORD $0x4e39d4a5 // fadd v5, v5, v25
+	WORD $0x4e3ad4c6 // fadd v6, v6, v26
+	WORD $0x4e3bd4e7 // fadd v7, v7, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e38d508 // fadd v8, v8, v24
+	WORD $0x4e39d529 // fadd v9, v9, v25
+	WORD $0x4e3ad54a // fadd v10, v10, v26
+	WORD $0x4e3bd56b // fadd v11, v11, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e38d58c // fadd v12, v12, v24
+	WORD $0x4e39d5ad // fadd v13, v13, v25
+	WORD $0x4e3ad5ce // fadd v14, v14, v26
+	WORD $0x4e3bd5ef // fadd v15, v15, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e38d610 // fadd v16, v16, v24
+	WORD $0x4e39d631 // fadd v17, v17, v25
+	WORD $0x4e3ad652 // fadd v18, v18, v26
+	WORD $0x4e3bd673 // fadd v19, v19, v27
+added:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4
@@ -3087,6 +3302,43 @@ step:
 	ADD R7, R15
 	SUBS $1, R5
 	BNE segment
+	MOVBU tileJob_add(R0), R7
+	CBZ R7, added
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e38d400 // fadd v0, v0, v24
+	WORD $0x4e39d421 // fadd v1, v1, v25
+	WORD $0x4e3ad442 // fadd v2, v2, v26
+	WORD $0x4e3bd463 // fadd v3, v3, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e38d484 // fadd v4, v4, v24
+	WORD $0x4e39d4a5 // fadd v5, v5, v25
+	WORD $0x4e3ad4c6 // fadd v6, v6, v26
+	WORD $0x4e3bd4e7 // fadd v7, v7, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e38d508 // fadd v8, v8, v24
+	WORD $0x4e39d529 // fadd v9, v9, v25
+	WORD $0x4e3ad54a // fadd v10, v10, v26
+	WORD $0x4e3bd56b // fadd v11, v11, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e38d58c // fadd v12, v12, v24
+	WORD $0x4e39d5ad // fadd v13, v13, v25
+	WORD $0x4e3ad5ce // fadd v14, v14, v26
+	WORD $0x4e3bd5ef // fadd v15, v15, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e38d610 // fadd v16, v16, v24
+	WORD $0x4e39d631 // fadd v17, v17, v25
+	WORD $0x4e3ad652 // fadd v18, v18, v26
+	WORD $0x4e3bd673 // fadd v19, v19, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e38d694 // fadd v20, v20, v24
+	WORD $0x4e39d6b5 // fadd v21, v21, v25
+	WORD $0x4e3ad6d6 // fadd v22, v22, v26
+	WORD $0x4e3bd6f7 // fadd v23, v23, v27
+added:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4
@@ -3748,6 +4000,16 @@ step:
 	ADD R7, R10
 	SUBS $1, R5
 	BNE segment
+	MOVBU tileJob_add(R0), R7
+	CBZ R7, added
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e78d400 // fadd v0, v0, v24
+	WORD $0x4e79d421 // fadd v1, v1, v25
+added:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4
@@ -3820,6 +4082,19 @@ step:
 	ADD R7, R11
 	SUBS $1, R5
 	BNE segment
+	MOVBU tileJob_add(R0), R7
+	CBZ R7, added
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e78d400 // fadd v0, v0, v24
+	WORD $0x4e79d421 // fadd v1, v1, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e78d442 // fadd v2, v2, v24
+	WORD $0x4e79d463 // fadd v3, v3, v25
+added:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4
@@ -3907,6 +4182,22 @@ step:
 	ADD R7, R12
 	SUBS $1, R5
 	BNE segment
+	MOVBU tileJob_add(R0), R7
+	CBZ R7, added
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e78d400 // fadd v0, v0, v24
+	WORD $0x4e79d421 // fadd v1, v1, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e78d442 // fadd v2, v2, v24
+	WORD $0x4e79d463 // fadd v3, v3, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e78d484 // fadd v4, v4, v24
+	WORD $0x4e79d4a5 // fadd v5, v5, v25
+added:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4
@@ -4009,6 +4300,25 @@ step:
 	ADD R7, R13
 	SUBS $1, R5
 	BNE segment
+	MOVBU tileJob_add(R0), R7
+	CBZ R7, added
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e78d400 // fadd v0, v0, v24
+	WORD $0x4e79d421 // fadd v1, v1, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e78d442 // fadd v2, v2, v24
+	WORD $0x4e79d463 // fadd v3, v3, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e78d484 // fadd v4, v4, v24
+	WORD $0x4e79d4a5 // fadd v5, v5, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e78d4c6 // fadd v6, v6, v24
+	WORD $0x4e79d4e7 // fadd v7, v7, v25
+added:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4
@@ -4126,6 +4436,28 @@ step:
 	ADD R7, R14
 	SUBS $1, R5
 	BNE segment
+	MOVBU tileJob_add(R0), R7
+	CBZ R7, added
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e78d400 // fadd v0, v0, v24
+	WORD $0x4e79d421 // fadd v1, v1, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e78d442 // fadd v2, v2, v24
+	WORD $0x4e79d463 // fadd v3, v3, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e78d484 // fadd v4, v4, v24
+	WORD $0x4e79d4a5 // fadd v5, v5, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e78d4c6 // fadd v6, v6, v24
+	WORD $0x4e79d4e7 // fadd v7, v7, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e78d508 // fadd v8, v8, v24
+	WORD $0x4e79d529 // fadd v9, v9, v25
+added:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4
@@ -4258,6 +4590,31 @@ step:
 	ADD R7, R15
 	SUBS $1, R5
 	BNE segment
+	MOVBU tileJob_add(R0), R7
+	CBZ R7, added
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e78d400 // fadd v0, v0, v24
+	WORD $0x4e79d421 // fadd v1, v1, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e78d442 // fadd v2, v2, v24
+	WORD $0x4e79d463 // fadd v3, v3, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e78d484 // fadd v4, v4, v24
+	WORD $0x4e79d4a5 // fadd v5, v5, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e78d4c6 // fadd v6, v6, v24
+	WORD $0x4e79d4e7 // fadd v7, v7, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e78d508 // fadd v8, v8, v24
+	WORD $0x4e79d529 // fadd v9, v9, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e78d54a // fadd v10, v10, v24
+	WORD $0x4e79d56b // fadd v11, v11, v25
+added:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4
@@ -4361,6 +4718,18 @@ step:
 	ADD R7, R10
 	SUBS $1, R5
 	BNE segment
+	MOVBU tileJob_add(R0), R7
+	CBZ R7, added
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e78d400 // fadd v0, v0, v24
+	WORD $0x4e79d421 // fadd v1, v1, v25
+	WORD $0x4e7ad442 // fadd v2, v2, v26
+	WORD $0x4e7bd463 // fadd v3, v3, v27
+added:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4
@@ -4447,6 +4816,23 @@ step:
 	ADD R7, R11
 	SUBS $1, R5
 	BNE segment
+	MOVBU tileJob_add(R0), R7
+	CBZ R7, added
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e78d400 // fadd v0, v0, v24
+	WORD $0x4e79d421 // fadd v1, v1, v25
+	WORD $0x4e7ad442 // fadd v2, v2, v26
+	WORD $0x4e7bd463 // fadd v3, v3, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e78d484 // fadd v4, v4, v24
+	WORD $0x4e79d4a5 // fadd v5, v5, v25
+	WORD $0x4e7ad4c6 // fadd v6, v6, v26
+	WORD $0x4e7bd4e7 // fadd v7, v7, v27
+added:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4
@@ -4558,6 +4944,28 @@ step:
 	ADD R7, R12
 	SUBS $1, R5
 	BNE segment
+	MOVBU tileJob_add(R0), R7
+	CBZ R7, added
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e78d400 // fadd v0, v0, v24
+	WORD $0x4e79d421 // fadd v1, v1, v25
+	WORD $0x4e7ad442 // fadd v2, v2, v26
+	WORD $0x4e7bd463 // fadd v3, v3, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e78d484 // fadd v4, v4, v24
+	WORD $0x4e79d4a5 // fadd v5, v5, v25
+	WORD $0x4e7ad4c6 // fadd v6, v6, v26
+	WORD $0x4e7bd4e7 // fadd v7, v7, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e78d508 // fadd v8, v8, v24
+	WORD $0x4e79d529 // fadd v9, v9, v25
+	WORD $0x4e7ad54a // fadd v10, v10, v26
+	WORD $0x4e7bd56b // fadd v11, v11, v27
+added:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4
@@ -4694,6 +5102,33 @@ step:
 	ADD R7, R13
 	SUBS $1, R5
 	BNE segment
+	MOVBU tileJob_add(R0), R7
+	CBZ R7, added
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e78d400 // fadd v0, v0, v24
+	WORD $0x4e79d421 // fadd v1, v1, v25
+	WORD $0x4e7ad442 // fadd v2, v2, v26
+	WORD $0x4e7bd463 // fadd v3, v3, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e78d484 // fadd v4, v4, v24
+	WORD $0x4e79d4a5 // fadd v5, v5, v25
+	WORD $0x4e7ad4c6 // fadd v6, v6, v26
+	WORD $0x4e7bd4e7 // fadd v7, v7, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e78d508 // fadd v8, v8, v24
+	WORD $0x4e79d529 // fadd v9, v9, v25
+	WORD $0x4e7ad54a // fadd v10, v10, v26
+	WORD $0x4e7bd56b // fadd v11, v11, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e78d58c // fadd v12, v12, v24
+	WORD $0x4e79d5ad // fadd v13, v13, v25
+	WORD $0x4e7ad5ce // fadd v14, v14, v26
+	WORD $0x4e7bd5ef // fadd v15, v15, v27
+added:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4
@@ -4855,6 +5290,38 @@ step:
 	ADD R7, R14
 	SUBS $1, R5
 	BNE segment
+	MOVBU tileJob_add(R0), R7
+	CBZ R7, added
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e78d400 // fadd v0, v0, v24
+	WORD $0x4e79d421 // fadd v1, v1, v25
+	WORD $0x4e7ad442 // fadd v2, v2, v26
+	WORD $0x4e7bd463 // fadd v3, v3, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e78d484 // fadd v4, v4, v24
+	WORD $0x4e79d4a5 // fadd v5, v5, v25
+	WORD $0x4e7ad4c6 // fadd v6, v6, v26
+	WORD $0x4e7bd4e7 // fadd v7, v7, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e78d508 // fadd v8, v8, v24
+	WORD $0x4e79d529 // fadd v9, v9, v25
+	WORD $0x4e7ad54a // fadd v10, v10, v26
+	WORD $0x4e7bd56b // fadd v11, v11, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e78d58c // fadd v12, v12, v24
+	WORD $0x4e79d5ad // fadd v13, v13, v25
+	WORD $0x4e7ad5ce // fadd v14, v14, v26
+	WORD $0x4e7bd5ef // fadd v15, v15, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e78d610 // fadd v16, v16, v24
+	WORD $0x4e79d631 // fadd v17, v17, v25
+	WORD $0x4e7ad652 // fadd v18, v18, v26
+	WORD $0x4e7bd673 // fadd v19, v19, v27
+added:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4
@@ -5041,6 +5508,43 @@ step:
 	ADD R7, R15
 	SUBS $1, R5
 	BNE segment
+	MOVBU tileJob_add(R0), R7
+	CBZ R7, added
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e78d400 // fadd v0, v0, v24
+	WORD $0x4e79d421 // fadd v1, v1, v25
+	WORD $0x4e7ad442 // fadd v2, v2, v26
+	WORD $0x4e7bd463 // fadd v3, v3, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e78d484 // fadd v4, v4, v24
+	WORD $0x4e79d4a5 // fadd v5, v5, v25
+	WORD $0x4e7ad4c6 // fadd v6, v6, v26
+	WORD $0x4e7bd4e7 // fadd v7, v7, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e78d508 // fadd v8, v8, v24
+	WORD $0x4e79d529 // fadd v9, v9, v25
+	WORD $0x4e7ad54a // fadd v10, v10, v26
+	WORD $0x4e7bd56b // fadd v11, v11, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e78d58c // fadd v12, v12, v24
+	WORD $0x4e79d5ad // fadd v13, v13, v25
+	WORD $0x4e7ad5ce // fadd v14, v14, v26
+	WORD $0x4e7bd5ef // fadd v15, v15, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e78d610 // fadd v16, v16, v24
+	WORD $0x4e79d631 // fadd v17, v17, v25
+	WORD $0x4e7ad652 // fadd v18, v18, v26
+	WORD $0x4e7bd673 // fadd v19, v19, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e78d694 // fadd v20, v20, v24
+	WORD $0x4e79d6b5 // fadd v21, v21, v25
+	WORD $0x4e7ad6d6 // fadd v22, v22, v26
+	WORD $0x4e7bd6f7 // fadd v23, v23, v27
+added:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4

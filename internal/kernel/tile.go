@@ -24,6 +24,7 @@ type tileJob struct {
 	cTile, aTile, bTile, biasTile int // from one tile to the next
 
 	accumulate bool // start from what c holds
+	add        bool // start from zero, and add what c holds at the end
 	relu       bool
 }
 
@@ -60,9 +61,9 @@ type product struct {
 	bPanel                 int
 	bSegment               int // 0 if b's segments follow one another, as compute needs
 	planes, cPlane, aPlane int
-	bPlane int // 0 if the planes share b, as all but compute need
+	bPlane                 int // 0 if the planes share b, as all but compute need
 
-	accumulate, relu bool
+	accumulate, add, relu bool
 }
 
 func (w *workspace) tiler() *tiler { return &active.tilers[w.dtype] }
@@ -101,7 +102,7 @@ func (w *workspace) aim(p *product, top, panel, plane int) *tileJob {
 	*job = tileJob{
 		c: &p.c[plane*p.cPlane+top*p.cRow+left], a: &p.a[plane*p.aPlane+top*p.aRow], b: &p.b[plane*p.bPlane+panel*p.bPanel],
 		cRow: p.cRow, aRow: p.aRow, aStep: p.aStep, bStep: p.bStep, depth: p.depth, segments: p.segments, aSkip: p.aSegment - p.depth*p.aStep,
-		tiles: p.planes - plane, cTile: p.cPlane, aTile: p.aPlane, bTile: p.bPlane, accumulate: p.accumulate, relu: p.relu,
+		tiles: p.planes - plane, cTile: p.cPlane, aTile: p.aPlane, bTile: p.bPlane, accumulate: p.accumulate, add: p.add, relu: p.relu,
 	}
 	if p.bias != nil {
 		job.bias = &p.bias[left]
@@ -121,7 +122,7 @@ func (w *workspace) overhang(p *product, top, height int) {
 	for first := 0; first < p.planes; first += together {
 		job, out := w.aim(p, top, p.width/panel, first), p.c[first*p.cPlane+top*p.cRow+p.width-rest:]
 		job.c, job.cRow, job.tiles, job.cTile = &edge[0], panel, min(together, p.planes-first), height*panel
-		for plane := 0; p.accumulate && plane < job.tiles; plane++ {
+		for plane := 0; (p.accumulate || p.add) && plane < job.tiles; plane++ {
 			copyRows(edge[plane*job.cTile:], panel, out[plane*p.cPlane:], p.cRow, height, rest)
 		}
 		loop(job)

@@ -23,10 +23,14 @@ func portableTiles[T number](job *tileJob, rows, vector, vectors int) {
 		for row := range rows {
 			for left := 0; left < vectors*vector; left += vector {
 				out := at[[portableLanes]T](job.c, tile*job.cTile+row*job.cRow+left)
+				old := *out
 				if !job.accumulate {
 					clear(out[:])
 				}
 				addProducts(out, job, tile*job.aTile+row*job.aRow, tile*job.bTile+left)
+				for i := 0; job.add && i < len(out); i++ {
+					out[i] += old[i]
+				}
 				for i := 0; job.bias != nil && i < len(out); i++ {
 					out[i] += at[[portableLanes]T](job.bias, tile*job.biasTile+left)[i]
 				}

@@ -66,7 +66,16 @@ func (n *neon) tiles(p precision, rows, width int) {
 	}
 	n.emit("SUBS $1, R5; BNE segment")
 
-	n.emit("MOVD tileJob_bias(R0), R7; CBZ R7, biased")
+	n.emit("MOVBU tileJob_add(R0), R7; CBZ R7, added")
+	start("c", 4)
+	n.emit("MOVD tileJob_cRow(R0), R7")
+	for row := range rows {
+		n.emit("VLD1.P (R4)(R7), %s", list(right))
+		for i := range width {
+			n.encode(encodings[add], p, row*width+i, row*width+i, right+i)
+		}
+	}
+	n.emit("added:; MOVD tileJob_bias(R0), R7; CBZ R7, biased")
 	start("bias", 4)
 	n.emit("VLD1 (R4), %s", list(right))
 	for sum := range rows * width {

@@ -59,7 +59,7 @@ func assemble() ([]byte, error) {
 		return nil, errors.New("an AVX2 routine needs more than its 16 registers")
 	}
 	_, assembly, _ = bytes.Cut(assembly, []byte("\n\n"))
-	return assembly, nil
+	return encodePrefetches(assembly), nil
 }
 
 // begin starts a routine, and returns its full name. avo need not know what a job points to.

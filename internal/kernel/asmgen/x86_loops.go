@@ -15,6 +15,9 @@ func (x x86) loops(p precision) {
 	}
 }
 
+// shortFormula is the most steps beside which a prefetch for each vector would take a noticeable time.
+const shortFormula = 12
+
 // loop sends the last few elements through the same formula, so a result never depends on its position.
 func (x x86) loop(f formula, p precision) {
 	dst, n, repeated := param("dst"), param("n"), param("repeated")
@@ -45,15 +48,29 @@ func (x x86) loop(f formula, p precision) {
 		return result.(reg.VecVirtual)
 	}
 	lanes := x.bytes / p.size
-	repeat("vectors", n, lanes, func() {
-		VMOVUPS(compute(func(i int) reg.VecVirtual {
-			defer LEAQ(Mem{Base: sources[i], Index: steps[i], Scale: uint8(lanes / 2)}, sources[i])
-			PREFETCHT0(Mem{Base: sources[i], Disp: lookAhead})
-			return x.load(Mem{Base: sources[i]})
-		}), Mem{Base: dst})
-		PREFETCHT0(Mem{Base: dst, Disp: lookAhead})
-		ADDQ(U8(x.bytes), dst)
-	})
+	vectors := func(name string, count int) {
+		repeat(name, n, count*lanes, func() {
+			for vector := range count {
+				startsLine := vector*x.bytes%64 == 0
+				result := Mem{Base: dst, Disp: vector * x.bytes}
+				VMOVUPS(compute(func(i int) reg.VecVirtual {
+					defer LEAQ(Mem{Base: sources[i], Index: steps[i], Scale: uint8(lanes / 2)}, sources[i])
+					if startsLine {
+						PREFETCHT0(Mem{Base: sources[i], Disp: lookAhead})
+					}
+					return x.load(Mem{Base: sources[i]})
+				}), result)
+				if startsLine {
+					prefetchToWrite(result.Offset(lookAhead))
+				}
+			}
+			ADDQ(U8(count*x.bytes), dst)
+		})
+	}
+	if !x.wide() && len(f.steps()) <= shortFormula {
+		vectors("lines", 64/x.bytes)
+	}
+	vectors("vectors", 1)
 	if x.wide() {
 		TESTQ(n, n)
 		JZ(LabelRef("done"))

@@ -112,12 +112,15 @@ func (x x86) tiles(p precision, rows, vectors int, addProducts func(tile)) {
 	ADDQ(job("cTile"), next)
 	eachInC(next, func(_ reg.VecVirtual, place Mem) {
 		if place.Disp%64 == 0 {
-			PREFETCHT0(place)
+			prefetchToWrite(place)
 		}
 	})
 
 	addProducts(tile{p, job, start, sums, rows, vectors})
 
+	when("add", CMPB, func() {
+		eachInC(start("c"), func(sum reg.VecVirtual, place Mem) { choose(p, VADDPS, VADDPD)(place, sum, sum) })
+	})
 	when("bias", CMPQ, func() {
 		bias := start("bias")
 		for i, sum := range sums {
@@ -145,7 +148,9 @@ func (x x86) steps(t tile) {
 	countDown("segment", copyOf(job("segments")), func() {
 		depth := copyOf(job("depth"))
 		if vectors == 2 && t.rows > x.tileRows/2 {
-			x.unrolledSteps(p, sums, a, b, aStep, bStep, depth)
+			for _, knownStep := range []int{p.size, 2 * x.bytes} { // a as it lies, and packed
+				x.unrolledSteps(t, a, b, [2]reg.Register{aStep, bStep}, knownStep, depth)
+			}
 		}
 		repeat("step", depth, 1, func() {
 			x.prefetchRight(Mem{Base: b, Index: bStep, Scale: 8}, vectors)
@@ -164,22 +169,22 @@ func (x x86) prefetchRight(ahead Mem, vectors int) {
 	}
 }
 
-// unrolledSteps takes most of the depth in fewer instructions, if b is packed and a's rows are in order of depth.
-func (x x86) unrolledSteps(p precision, sums []reg.VecVirtual, a strided, b, aStep, bStep, depth reg.Register) {
+// unrolledSteps takes most of the depth in fewer instructions, if b is packed and a has the given step.
+func (x x86) unrolledSteps(t tile, a strided, b reg.Register, actual [2]reg.Register, aStep int, depth reg.Register) {
 	const steps = 4
-	panel := 2 * x.bytes
-	CMPQ(aStep, U8(p.size))
-	JNE(LabelRef("unrolledDone"))
-	CMPQ(bStep, U32(panel))
-	JNE(LabelRef("unrolledDone"))
-	repeat("unrolled", depth, steps, func() {
+	name, panel := fmt.Sprint("unrolled", aStep), 2*x.bytes
+	for i, known := range []int{aStep, panel} {
+		CMPQ(actual[i], U32(known))
+		JNE(LabelRef(name + "Done"))
+	}
+	repeat(name, depth, steps, func() {
 		for step := range steps {
 			for line := 0; line < panel; line += 64 {
 				PREFETCHT0(Mem{Base: b, Disp: (step+8)*panel + line})
 			}
-			x.multiplyAdd(p, sums, 2, func(row int) Mem { return a.row(row).Offset(step * p.size) }, Mem{Base: b, Disp: step * panel})
+			x.multiplyAdd(t.precision, t.sums, 2, func(row int) Mem { return a.row(row).Offset(step * aStep) }, Mem{Base: b, Disp: step * panel})
 		}
-		a.advance(U8(steps * p.size))
+		a.advance(U32(steps * aStep))
 		ADDQ(U32(steps*panel), b)
 	})
 }
