@@ -68,7 +68,7 @@ func (d *Device) place(ctx context.Context, site *customdevice.Site, op customde
 	}
 	if !slices.ContainsFunc(parts, isNotHost) {
 		l.call.places = true
-		if d.union != nil && op.Name != customdevice.OpPack && op.Name != customdevice.OpShard && isLargeAndMirrored(nil, op.Results) {
+		if d.storesOnce(op) {
 			l.call.meeting = l.newMeeting()
 		}
 		l.futures = append(l.futures, l.stream.Literal(func(i int) customdevice.Buffer { return parts[i] }))
@@ -80,15 +80,46 @@ func (d *Device) place(ctx context.Context, site *customdevice.Site, op customde
 	}
 	results := l.newTensors(op.Results)
 	for i := range d.components {
-		made, err := d.components[i].receive(ctx, l.direct(i), op, parts[i])
-		if err != nil {
+		if err := l.fill(ctx, i, op, parts[i]); err != nil {
 			site.Step.Fail(err)
 			d.Free(results[0])
 			return nil, err
 		}
-		d.streams.Fill(l.futures[0], i, made[0])
 	}
 	return results, nil
+}
+
+// storesOnce reports whether the value that op places is one that the union shares.
+func (d *Device) storesOnce(op customdevice.Op) bool {
+	return d.union != nil && isLargeAndMirrored(nil, op.Results)
+}
+
+// fill gives the lane's new value its part on a component. The first member of the union does that for all, if they share it.
+func (l *lane) fill(ctx context.Context, i int, op customdevice.Op, part customdevice.Buffer) error {
+	d, c := l.device, &l.device.components[i]
+	shared := c.member >= 0 && d.storesOnce(op)
+	if shared && c.member > 0 {
+		return nil
+	}
+	made, err := c.receive(ctx, l.direct(i), op, part)
+	if err != nil {
+		return err
+	}
+	if !shared {
+		d.streams.Fill(l.futures[0], i, made[0])
+		return nil
+	}
+	defer c.Free(made[0])
+	each, err := d.union.Adopt(ctx, made[0])
+	if err != nil {
+		return l.Blame(i, &l.call, err)
+	}
+	for j, other := range d.components {
+		if other.member >= 0 {
+			d.streams.Fill(l.futures[0], j, each[other.member][0])
+		}
+	}
+	return nil
 }
 
 // receive brings a component its part of a value that op places.

@@ -27,7 +27,7 @@ func (r matMulRow) String() string {
 func benchMatMul(cmd *cobra.Command, _ []string) error {
 	for _, size := range [][3]int{{128, 784, 256}, {256, 256, 256}, {1024, 1024, 1024}} {
 		row := matMulRow{Peer: "lockstep", M: size[0], K: size[1], N: size[2]}
-		if err := ops.Run(cmd.Context(), cpu.New(0), row.measure, ops.WithSeed(0, 0)); err != nil {
+		if err := ops.Run(cmd.Context(), cpu.New(0, cpu.WithThreads(1)), row.measure, ops.WithSeed(0, 0)); err != nil {
 			return err
 		}
 		if err := printResult(cmd, row); err != nil {

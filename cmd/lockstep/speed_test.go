@@ -16,9 +16,9 @@ import (
 	"github.com/lockstep/lockstep/train"
 )
 
-// mlpTurn returns a function that trains one MLP for 60 more steps, with 128 examples on each replica.
-func mlpTurn(b *testing.B, cores int, replicas []customdevice.Device) func() float64 {
-	const steps, examples = 60, 128
+// mlpTurn returns a function that trains one MLP for 60 more steps, in batches of the given size.
+func mlpTurn(b *testing.B, cores, batch int, replicas []customdevice.Device) func() float64 {
+	const steps = 60
 	training, _, err := loadData("")
 	kit.OK(b, err)
 	for _, field := range []**tensor.Tensor{&training.images, &training.labels} { // whole batches only
@@ -31,7 +31,7 @@ func mlpTurn(b *testing.B, cores int, replicas []customdevice.Device) func() flo
 	network, parameters, err := nn.Build(b.Context(), device, 0, mlp)
 	kit.OK(b, err)
 	job := train.Job{
-		Device: device, Data: kit.Must(dataset.NewTable(training.fields(), examples*len(replicas), dataset.WithShuffle(0))),
+		Device: device, Data: kit.Must(dataset.NewTable(training.fields(), batch, dataset.WithShuffle(0))),
 		Optimizer: kit.Must(train.NewSGD(b.Context(), parameters, train.WithMomentum(0.9))), Schedule: train.Constant(0.01), Steps: 10 + steps,
 		Loss: func(s *ops.Scope, in []ops.Handle) ops.Handle {
 			return ops.CrossEntropy(s, network.Forward(s, in[0]), in[1])
@@ -39,17 +39,32 @@ func mlpTurn(b *testing.B, cores int, replicas []customdevice.Device) func() flo
 	}
 	return func() float64 {
 		defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(cores))
-		return kit.StepsPerSecond(b, job, 10) * float64(examples*len(replicas))
+		return kit.StepsPerSecond(b, job, 10) * float64(batch)
 	}
 }
 
 func BenchmarkScaling(b *testing.B) {
-	ratios := kit.Ratios(b, mlpTurn(b, 2, cpu.Devices(2)), mlpTurn(b, 1, cpu.Devices(1)), mlpTurn(b, 2, cpu.Devices(8)))
+	const each = 128 // examples on a replica
+	ratios := kit.Ratios(b,
+		mlpTurn(b, 2, 2*each, cpu.Devices(2)), mlpTurn(b, 1, each, cpu.Devices(1, cpu.WithThreads(1))), mlpTurn(b, 2, 8*each, cpu.Devices(8)))
 	b.ReportMetric(1/ratios[1], "2-replicas/1")
 	b.ReportMetric(ratios[2], "8-replicas/2")
 }
 
+func BenchmarkReplicasOfOneBatch(b *testing.B) {
+	ratios := kit.Ratios(b, mlpTurn(b, 2, 256, cpu.Devices(2)), mlpTurn(b, 2, 256, cpu.Devices(16)), mlpTurn(b, 2, 256, cpu.Devices(64)))
+	b.ReportMetric(ratios[1], "16-replicas/2")
+	b.ReportMetric(ratios[2], "64-replicas/2")
+}
+
+func BenchmarkCoresOfOneReplica(b *testing.B) {
+	b.ReportMetric(kit.Ratios(b, mlpTurn(b, 1, 256, cpu.Devices(1)), mlpTurn(b, 2, 256, cpu.Devices(1)))[1], "2-cores/1")
+}
+
 func BenchmarkRecording(b *testing.B) {
+	wrapped := []customdevice.Device{kit.Must(customdevice.NewFallback(cpu.New(0))), kit.Must(customdevice.NewFallback(cpu.New(1)))}
 	logged := []customdevice.Device{logging.New(cpu.New(0)), logging.New(cpu.New(1))}
-	b.ReportMetric(100*(1-kit.Ratios(b, mlpTurn(b, 2, cpu.Devices(2)), mlpTurn(b, 2, logged))[1]), "%-of-speed-lost")
+	ratios := kit.Ratios(b, mlpTurn(b, 2, 256, cpu.Devices(2)), mlpTurn(b, 2, 256, wrapped), mlpTurn(b, 2, 256, logged))
+	b.ReportMetric(ratios[1], "wrapped/plain")
+	b.ReportMetric(ratios[2], "logged/plain")
 }

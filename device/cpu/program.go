@@ -54,7 +54,7 @@ func (s *storage) external() bool { return s.input() || s.output || s.constant !
 // An instruction is one kernel call.
 type instruction struct {
 	nodes   []int       // those that it stands for; errors name the first
-	record  *catalog.Op // of the first
+	record  *catalog.Op // of the first; nil for a plain chain
 	member  int
 	blocks  bool // it may wait for other members
 	kernel  customdevice.Kernel
@@ -67,7 +67,7 @@ type instruction struct {
 	relu    bool                  // it is a product or a convolution that ends with one
 	sums    []summand             // of an all-reduce among the members
 	product *product              // in place of a kernel
-	chain   *kernel.Chain         // in place of a kernel, with storages as its arrays
+	chain   *kernel.Chain         // in place of a kernel, with storages as its arrays; with a record, that folds it
 	// overwrites lists, for each storage that it writes, those that it reads and that may have the same memory.
 	overwrites map[int][]int
 }
@@ -90,6 +90,7 @@ func compile(g *customdevice.Graph, members lineup) *program {
 		p.stackProducts()
 		p.fuseSums()
 	}
+	p.fuseFolds()
 	p.deferUpdates()
 	p.formStages()
 	for _, s := range p.stages {
@@ -106,7 +107,7 @@ func compile(g *customdevice.Graph, members lineup) *program {
 // forgetPlanning drops what only the compiler needs.
 func (p *program) forgetPlanning() {
 	for _, in := range p.staged() {
-		in.reads, in.writes, in.overwrites, in.sums, in.layouts = nil, nil, nil, nil, nil
+		in.reads, in.overwrites, in.sums, in.layouts = nil, nil, nil, nil
 	}
 }
 

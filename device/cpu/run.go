@@ -110,6 +110,9 @@ func (f *frame) blame(member int, in *instruction, err error) error {
 
 func (f *frame) execute(ctx context.Context, l *lane, site *customdevice.Site, in *instruction) (err error) {
 	defer guard.Recover(&err)
+	if in.chain != nil && in.record != nil {
+		return in.chain.Fold(ctx, *in.record.Folds, f.arrays[in.writes[0]], f.arrays)
+	}
 	if in.chain != nil {
 		return in.chain.Run(ctx, f.arrays)
 	}

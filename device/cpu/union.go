@@ -65,6 +65,16 @@ func (u *union) Upload(ctx context.Context, t *tensor.Tensor) ([][]customdevice.
 	return u.handOut([]*block{b}, []customdevice.Type{customdevice.TypeOf(t)}), nil
 }
 
+// Adopt implements [driver.Union].
+func (u *union) Adopt(ctx context.Context, b customdevice.Buffer) ([][]customdevice.Buffer, error) {
+	c, err := u.members[0].open(ctx, b)
+	if err != nil {
+		return nil, err
+	}
+	defer runtime.KeepAlive(c.block)
+	return u.Upload(ctx, c.tensor)
+}
+
 // Execute implements [driver.Union].
 func (u *union) Execute(ctx context.Context, op *driver.Op, calls []driver.Call, complete bool) ([][]customdevice.Buffer, error) {
 	defer runtime.KeepAlive(calls) // the operands keep their memory mapped

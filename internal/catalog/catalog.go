@@ -61,6 +61,7 @@ type Op struct {
 
 	// What compilers may assume.
 	Loop       *kernel.Op // the elementwise loop that is its kernel, and can join a chain
+	Folds      *kernel.Op // the loop by which it reduces axes
 	Product    Product    // its kernel, for a product that can take an epilogue
 	InPlace    bool       // each result may have the memory of the operand in its place
 	Infallible bool       // its kernel does not fail, so an empty result needs no operands

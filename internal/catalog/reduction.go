@@ -84,7 +84,7 @@ func reductionOps() []Op {
 func reduction(loop kernel.Op, op Op) Op {
 	op.Doc += " over the given axes, which are dropped. No axes means all."
 	op.Operands, op.Attrs, op.DTypes = 1, attrKinds{"axes": ir.Ints}, takes(numbers)
-	op.Shape = single(reducedShape)
+	op.Shape, op.Folds = single(reducedShape), &loop
 	op.Kernel = func(ctx context.Context, _ ir.Site, attrs Attrs, in, out []*tensor.Tensor) error {
 		reduced, _ := reducedAxes(attrs, in[0].Shape()) // the shape rule has accepted them
 		return kernel.Reduce(ctx, loop, out[0], in[0], reduced)

@@ -13,9 +13,10 @@ import (
 
 // sourceOps make values out of attributes and shapes.
 func sourceOps() []Op {
-	fill := total(func(attrs Attrs, out *tensor.Tensor, _ []*tensor.Tensor) {
-		kernel.Fill(out.Bytes(), kernel.Element(out.DType(), attrs.Float("value")))
-	})
+	fill := func(ctx context.Context, _ ir.Site, attrs Attrs, _, out []*tensor.Tensor) error {
+		kernel.FillTensor(ctx, out[0], attrs.Float("value"))
+		return nil
+	}
 	return []Op{
 		{
 			Name: "Fill", Doc: "A value with one number in every element.",

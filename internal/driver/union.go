@@ -12,6 +12,8 @@ import (
 type Union interface {
 	// Upload makes a mirrored value.
 	Upload(ctx context.Context, t *tensor.Tensor) ([][]customdevice.Buffer, error)
+	// Adopt makes a mirrored value from a buffer of the first member, which stays the caller's.
+	Adopt(ctx context.Context, b customdevice.Buffer) ([][]customdevice.Buffer, error)
 	// Execute runs a graph, or a built-in op whose results are mirrored. If the union is complete, no other replica takes
 	// part in collectives and nobody watches those: only then can the op be an all-reduce. It may decline.
 	Execute(ctx context.Context, op *Op, calls []Call, complete bool) ([][]customdevice.Buffer, error)

@@ -52,13 +52,13 @@ func (op Op) MayFail(result tensor.DType) bool { return op == Div && !result.IsF
 func (c *Chain) Run(ctx context.Context, arrays [][]byte) error {
 	stretch := MaxPeriod / max(c.Period, 1) * max(c.Period, 1)
 	if c.Length <= leastSpan {
-		c.runSpan(arrays, stretch, 0, c.Length)
+		c.runSpan(arrays, stretch, 0, c.Length, nil)
 		return nil
 	}
 	span := roundUp(spanOf(ctx, c.Length), stretch)
 	cores.Share(ctx, ceilDiv(c.Length, span), func(part int) {
 		if ctx.Err() == nil {
-			c.runSpan(arrays, stretch, part*span, min((part+1)*span, c.Length))
+			c.runSpan(arrays, stretch, part*span, min((part+1)*span, c.Length), nil)
 		}
 	})
 	return ctx.Err()
@@ -87,7 +87,8 @@ type boundLink struct {
 	repeated int
 }
 
-func (c *Chain) runSpan(arrays [][]byte, stretch, start, stop int) {
+// runSpan shows each stretch of the last link's result to seen, unless that is nil.
+func (c *Chain) runSpan(arrays [][]byte, stretch, start, stop int, seen func([]byte)) {
 	const room = MaxPeriod * 8 // for a stretch of any type
 	w := takeWorkspace(tensor.Uint8)
 	defer w.release()
@@ -126,6 +127,9 @@ func (c *Chain) runSpan(arrays [][]byte, stretch, start, stop int) {
 				continue
 			}
 			b.loop(b.cursors[0].at(start), b.cursors[1].at(start), b.cursors[2].at(start), b.cursors[3].at(start), n, b.repeated)
+		}
+		if last := len(c.Links) - 1; seen != nil {
+			seen(w.links[last].cursors[0].from(start)[:n*c.Links[last].Result.DType.Size()])
 		}
 	}
 }

@@ -39,14 +39,31 @@ func Finite(dtype tensor.DType, data []byte) bool {
 
 // finite is [Finite] for rows of so many bytes, which lie stride bytes apart.
 func (w *workspace) finite(data []byte, rows, length, stride int) bool {
+	for row := range rows {
+		for part := range slices.Chunk(data[row*stride:][:length], maxRun*w.size) {
+			if !w.finiteRun(part) {
+				return false
+			}
+		}
+	}
+	return true
+}
+
+const flawBytes = 128
+
+func (w *workspace) finiteRun(data []byte) bool {
+	if flaws := active.flaws[w.dtype]; flaws != nil && len(data) >= flawBytes {
+		w.flawed = false
+		flaws(&w.flawed, &data[0], len(data)/flawBytes)
+		flaws(&w.flawed, &data[len(data)-flawBytes], 1) // which may overlap the others
+		return !w.flawed
+	}
 	// Zero times a finite number is a zero, and times any other a NaN, which then sticks.
-	products, zero := w.area(forEdge, min(length, 4096)), w.area(forBias, w.size)
+	products, zero := w.area(forEdge, min(len(data), 4096)), w.area(forBias, w.size)
 	clear(products)
 	clear(zero)
-	for row := range rows {
-		for part := range slices.Chunk(data[row*stride:][:length], 4096) {
-			active.loops[MulAdd][w.dtype](&products[0], &part[0], &zero[0], &products[0], len(part)/w.size, 0b10)
-		}
+	for part := range slices.Chunk(data, 4096) {
+		active.loops[MulAdd][w.dtype](&products[0], &part[0], &zero[0], &products[0], len(part)/w.size, 0b10)
 	}
 	return bytes.Count(products, zero[:1]) == len(products)
 }

@@ -31,8 +31,9 @@ type instructionSet struct {
 
 	// The rest are optional.
 	stream      func(dst, src *byte, lines int)
-	transposers []transposer // narrowest first
-	poolers     []pooler     // likewise
+	flaws       [dtypeCount]func(found *bool, data *byte, blocks int) // sets found unless some blocks of flawBytes are finite
+	transposers []transposer                                          // narrowest first
+	poolers     []pooler                                              // likewise
 }
 
 var active *instructionSet

@@ -5,6 +5,7 @@ import (
 	"slices"
 	"unsafe"
 
+	"github.com/lockstep/lockstep/internal/cores"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -13,6 +14,19 @@ func Fill(dst, element []byte) {
 	for done := copy(dst, element); done < len(dst); {
 		done += copy(dst[done:], dst[:done])
 	}
+}
+
+// FillTensor sets every element of out to a number. Memory that is new costs a fault for each page, which other cores share.
+func FillTensor(ctx context.Context, out *tensor.Tensor, value float64) {
+	element, count := Element(out.DType(), value), out.Len()
+	parts := partsFor(ctx, count*elementCost)
+	if parts == 1 {
+		Fill(out.Bytes(), element)
+		return
+	}
+	cores.Share(ctx, parts, func(part int) {
+		Fill(out.Bytes()[count*part/parts*len(element):count*(part+1)/parts*len(element)], element)
+	})
 }
 
 // Stream is copy for a few kilobytes that would only push better things out of the cache.

@@ -36,9 +36,10 @@ func Reduce(ctx context.Context, op Op, out, x *tensor.Tensor, reduced []bool) e
 		}
 		width := len(result) / outer
 		err := inParts(ctx, w.dtype, outer, len(data)/w.size*elementCost, func(own *workspace, _, start, stop int) {
-			r := reducer{ctx, op, own}
+			r := reducer{ctx: ctx, op: op, workspace: own}
 			for i := start; i < stop && ctx.Err() == nil; i++ {
-				r.reduce(result[i*width:][:width], data[i*width*length:][:width*length])
+				r.data = data[i*width*length:]
+				r.reduce(result[i*width:][:width], width*length)
 			}
 		})
 		if err != nil {
@@ -67,46 +68,74 @@ func nextRun(shape tensor.Shape, reduced []bool) (next interval) {
 	return next
 }
 
+// Fold is [Reduce] over all elements of the last link's result, which is a temporary. The chain has no period.
+func (c *Chain) Fold(ctx context.Context, op Op, result []byte, arrays [][]byte) error {
+	cost := c.Length * len(c.Links) * elementCost
+	return inParts(ctx, c.Links[len(c.Links)-1].Result.DType, 1, cost, func(w *workspace, _, _, _ int) {
+		r := reducer{ctx: ctx, op: op, workspace: w, chain: c, arrays: arrays}
+		r.reduce(result, c.Length*w.size)
+	})
+}
+
 type reducer struct {
 	ctx context.Context
 	op  Op
 	*workspace
+
+	// The elements lie in data, or else a chain computes them.
+	data   []byte
+	chain  *Chain
+	arrays [][]byte
 }
 
-// reduce combines the rows of src, each as wide as dst.
-func (r *reducer) reduce(dst, src []byte) {
-	width := min(max(laneCount*r.size/len(dst), 1)*len(dst), len(src))
-	joined := len(src) / width
-	if width == len(dst) {
-		r.shareRows(dst, rows{src, width, joined})
-		return
-	}
-	lanes := r.area(forEdge, width)
-	r.shareRows(lanes, rows{src, width, joined})
-	r.into(lanes, src[joined*width:])
-	for len(lanes) > len(dst) {
-		half := (len(lanes)/len(dst) + 1) / 2 * len(dst)
-		r.into(lanes, lanes[half:])
-		lanes = lanes[:half]
-	}
-	copy(dst, lanes)
-}
-
-// rows lie stride bytes apart.
-type rows struct {
-	data          []byte
-	stride, count int
-}
+// rows are some of a reducer's, which lie stride bytes apart from start on.
+type rows struct{ start, stride, count int }
 
 func (s rows) halves() (first, second rows) {
 	middle := s.count / 2
-	return rows{s.data, s.stride, middle}, rows{s.data[middle*s.stride:], s.stride, s.count - middle}
+	return rows{s.start, s.stride, middle}, rows{s.start + middle*s.stride, s.stride, s.count - middle}
+}
+
+// each visits the rows in order. A chain's must follow one another, and divide a stretch.
+func (r *reducer) each(src rows, width int, visit func(row []byte)) {
+	if r.chain == nil {
+		for i := range src.count {
+			visit(r.data[src.start+i*src.stride:][:width])
+		}
+		return
+	}
+	r.chain.runSpan(r.arrays, MaxPeriod, src.start/r.size, (src.start+src.count*width)/r.size, func(stretch []byte) {
+		for row := range slices.Chunk(stretch, width) {
+			visit(row)
+		}
+	})
+}
+
+// reduce combines so many bytes of rows, each as wide as dst.
+func (r *reducer) reduce(dst []byte, bytes int) {
+	width := min(max(laneCount*r.size/len(dst), 1)*len(dst), bytes)
+	joined := rows{0, width, bytes / width}
+	if width == len(dst) {
+		r.shareRows(dst, joined)
+		return
+	}
+	lanes := r.area(forEdge, width)
+	r.shareRows(lanes, joined)
+	if rest := bytes % width; rest > 0 {
+		r.each(rows{bytes - rest, rest, 1}, rest, func(row []byte) { r.into(lanes, row) })
+	}
+	for half := len(lanes); half > len(dst); {
+		whole := half
+		half = (whole/len(dst) + 1) / 2 * len(dst)
+		r.into(lanes, lanes[half:whole])
+	}
+	copy(dst, lanes)
 }
 
 // shareRows is combineRows in as many ways as the workspace may. It cuts between the tree's branches, or between columns.
 func (r *reducer) shareRows(dst []byte, src rows) {
 	const leastColumns = 1024 // bytes
-	byColumns := len(dst) >= 2*leastColumns && (src.count <= sequentialRows || len(dst) > laneCount*r.size)
+	byColumns := r.chain == nil && len(dst) >= 2*leastColumns && (src.count <= sequentialRows || len(dst) > laneCount*r.size)
 	if r.ways < 2 || src.count <= sequentialRows && !byColumns {
 		r.combineRows(dst, src, r.area(forPartials, bits.Len(uint(src.count/sequentialRows))*len(dst)))
 		return
@@ -115,16 +144,17 @@ func (r *reducer) shareRows(dst []byte, src rows) {
 	var srcs [2]rows
 	if byColumns {
 		middle := len(dst) / 2 &^ 63
-		dsts, srcs = [2][]byte{dst[:middle], dst[middle:]}, [2]rows{src, {src.data[middle:], src.stride, src.count}}
+		dsts, srcs = [2][]byte{dst[:middle], dst[middle:]}, [2]rows{src, {src.start + middle, src.stride, src.count}}
 	} else {
 		dsts = [2][]byte{dst, r.area(forSums, len(dst))}
 		srcs[0], srcs[1] = src.halves()
 	}
-	ctx, op, dtype, ways := r.ctx, r.op, r.dtype, r.ways/2
-	cores.Share(ctx, 2, func(half int) {
-		own := reducer{ctx, op, takeWorkspace(dtype)}
+	shared := *r
+	cores.Share(r.ctx, 2, func(half int) {
+		own := shared
+		own.workspace = takeWorkspace(shared.dtype)
 		defer own.release()
-		own.ways = ways
+		own.ways = shared.ways / 2
 		own.shareRows(dsts[half], srcs[half])
 	})
 	if !byColumns {
@@ -144,46 +174,16 @@ func (r *reducer) combineRows(dst []byte, src rows, halves []byte) {
 		r.into(dst, halves[:len(dst)])
 		return
 	}
-	copy(dst, src.data)
-	for row := 1; row < src.count; row++ {
-		r.into(dst, src.data[row*src.stride:][:len(dst)])
-	}
+	begun := false
+	r.each(src, len(dst), func(row []byte) {
+		if begun {
+			r.into(dst, row)
+			return
+		}
+		copy(dst, row)
+		begun = true
+	})
 }
 
 // into combines src into the start of dst.
 func (r *reducer) into(dst, src []byte) { Combine(r.op, r.dtype, dst[:len(src)], dst, src) }
-
-var argMaxes = [dtypeCount]func(ctx context.Context, out []int64, x *tensor.Tensor, length, inner int){
-	tensor.Int8: argMax[int8], tensor.Int16: argMax[int16], tensor.Int32: argMax[int32], tensor.Int64: argMax[int64],
-	tensor.Uint8: argMax[uint8], tensor.Uint16: argMax[uint16], tensor.Uint32: argMax[uint32], tensor.Uint64: argMax[uint64],
-	tensor.Float32: argMax[float32], tensor.Float64: argMax[float64],
-}
-
-// ArgMax finds the first largest element along an axis. NaN is larger than any number.
-func ArgMax(ctx context.Context, out, x *tensor.Tensor, axis int) error {
-	if out.Len() > 0 {
-		_, length, inner := split(x.Shape(), axis)
-		argMaxes[x.DType()](ctx, elements[int64](out), x, length, inner)
-	}
-	return ctx.Err()
-}
-
-func argMax[T number](ctx context.Context, out []int64, x *tensor.Tensor, length, inner int) {
-	for block := range slices.Chunk(elements[T](x), length*inner) {
-		for column := range inner {
-			best := 0
-			for i := range length {
-				if i%maxRun == 0 && ctx.Err() != nil {
-					return
-				}
-				if value, largest := block[i*inner+column], block[best*inner+column]; !isNaN(largest) && (value > largest || isNaN(value)) {
-					best = i
-				}
-			}
-			out[column] = int64(best)
-		}
-		out = out[inner:]
-	}
-}
-
-func isNaN[T number](x T) bool { return math.IsNaN(float64(x)) }

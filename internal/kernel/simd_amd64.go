@@ -34,6 +34,7 @@ func (set *instructionSet) useAVX2() {
 		wide:   []tileLoop{tile1x2Float32AVX2, tile2x2Float32AVX2, tile3x2Float32AVX2, tile4x2Float32AVX2, tile5x2Float32AVX2, tile6x2Float32AVX2},
 	}
 	set.tilers[tensor.Float32].dots = []tileLoop{dots1AVX2, dots2AVX2, dots3AVX2, dots4AVX2}
+	set.flaws[tensor.Float32] = flawsFloat32AVX2
 	set.loops[Add][tensor.Float64] = addFloat64AVX2
 	set.loops[Sub][tensor.Float64] = subFloat64AVX2
 	set.loops[Mul][tensor.Float64] = mulFloat64AVX2
@@ -53,6 +54,7 @@ func (set *instructionSet) useAVX2() {
 		narrow: []tileLoop{tile1x1Float64AVX2, tile2x1Float64AVX2, tile3x1Float64AVX2, tile4x1Float64AVX2, tile5x1Float64AVX2, tile6x1Float64AVX2},
 		wide:   []tileLoop{tile1x2Float64AVX2, tile2x2Float64AVX2, tile3x2Float64AVX2, tile4x2Float64AVX2, tile5x2Float64AVX2, tile6x2Float64AVX2},
 	}
+	set.flaws[tensor.Float64] = flawsFloat64AVX2
 	set.uint8ToFloat32 = uint8ToFloat32AVX2
 	set.stream = streamAVX2
 	set.transposers = append(set.transposers, transposer{8, transposeStripAVX2})
@@ -133,6 +135,7 @@ func dots1AVX2(job *tileJob)
 func dots2AVX2(job *tileJob)
 func dots3AVX2(job *tileJob)
 func dots4AVX2(job *tileJob)
+func flawsFloat32AVX2(found *bool, data *byte, blocks int)
 func addFloat64AVX2(dst, a, b, c *byte, n, repeated int)
 func subFloat64AVX2(dst, a, b, c *byte, n, repeated int)
 func mulFloat64AVX2(dst, a, b, c *byte, n, repeated int)
@@ -159,6 +162,7 @@ func tile3x2Float64AVX2(job *tileJob)
 func tile4x2Float64AVX2(job *tileJob)
 func tile5x2Float64AVX2(job *tileJob)
 func tile6x2Float64AVX2(job *tileJob)
+func flawsFloat64AVX2(found *bool, data *byte, blocks int)
 func uint8ToFloat32AVX2(dst, a, b, c *byte, n, repeated int)
 func streamAVX2(dst, src *byte, lines int)
 func transposeStripAVX2(dst, src *byte, dstStride, srcStride, columns int)

@@ -6799,6 +6799,39 @@ reluDone:
 	VZEROUPPER
 	RET
 
+// func flawsFloat32AVX2(found *bool, data *byte, blocks int)
+// Requires: AVX, FMA3, MMX+
+TEXT ·flawsFloat32AVX2(SB), NOSPLIT, $0-24
+	MOVQ   data+8(FP), AX
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	VXORPS Y4, Y4, Y4
+	MOVQ   blocks+16(FP), CX
+
+block:
+	PREFETCHT0  4096(AX)
+	VFMADD231PS (AX), Y0, Y1
+	VFMADD231PS 32(AX), Y0, Y2
+	PREFETCHT0  4160(AX)
+	VFMADD231PS 64(AX), Y0, Y3
+	VFMADD231PS 96(AX), Y0, Y4
+	ADDQ        $0x00000080, AX
+	DECQ        CX
+	JNZ         block
+	VORPS       Y2, Y1, Y1
+	VORPS       Y3, Y1, Y1
+	VORPS       Y4, Y1, Y1
+	VPTEST      Y1, Y1
+	JZ          done
+	MOVQ        found+0(FP), AX
+	MOVB        $0x01, (AX)
+
+done:
+	VZEROUPPER
+	RET
+
 // func addFloat64AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
 // Requires: AVX, MMX+
 TEXT ·addFloat64AVX2(SB), NOSPLIT, $64-48
@@ -10245,6 +10278,39 @@ reluDone:
 	INCQ    CX
 	CMPQ    CX, tileJob_tiles+0(AX)
 	JL      tile
+	VZEROUPPER
+	RET
+
+// func flawsFloat64AVX2(found *bool, data *byte, blocks int)
+// Requires: AVX, FMA3, MMX+
+TEXT ·flawsFloat64AVX2(SB), NOSPLIT, $0-24
+	MOVQ   data+8(FP), AX
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	VXORPS Y4, Y4, Y4
+	MOVQ   blocks+16(FP), CX
+
+block:
+	PREFETCHT0  4096(AX)
+	VFMADD231PD (AX), Y0, Y1
+	VFMADD231PD 32(AX), Y0, Y2
+	PREFETCHT0  4160(AX)
+	VFMADD231PD 64(AX), Y0, Y3
+	VFMADD231PD 96(AX), Y0, Y4
+	ADDQ        $0x00000080, AX
+	DECQ        CX
+	JNZ         block
+	VORPS       Y2, Y1, Y1
+	VORPS       Y3, Y1, Y1
+	VORPS       Y4, Y1, Y1
+	VPTEST      Y1, Y1
+	JZ          done
+	MOVQ        found+0(FP), AX
+	MOVB        $0x01, (AX)
+
+done:
 	VZEROUPPER
 	RET
 

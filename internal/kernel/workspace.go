@@ -24,6 +24,7 @@ type workspace struct {
 	dtype          tensor.DType
 	size           int // of an element
 	ways           int // into which a large product is cut for other cores, or 0
+	flawed         bool
 	tile           tileJob
 	pool           poolJob
 	links          []boundLink

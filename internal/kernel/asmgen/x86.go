@@ -27,6 +27,7 @@ func writeAMD64() error {
 	for _, p := range []precision{single, double} {
 		avx2.loops(p)
 		avx2.tiler(p)
+		avx2.flaws(p)
 	}
 	avx2.widenBytes()
 	avx2.stream()
