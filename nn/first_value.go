@@ -11,6 +11,7 @@ import (
 	"github.com/lockstep/lockstep/device/cpu"
 	"github.com/lockstep/lockstep/internal/catalog"
 	"github.com/lockstep/lockstep/internal/clone"
+	"github.com/lockstep/lockstep/internal/driver"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -46,8 +47,18 @@ func (b *Builder) firstValue(name string, initialize Initializer, dtype tensor.D
 // checkRoom refuses a value that a CPU device at or beneath d would, before it is made.
 func checkRoom(d customdevice.Device, size int64) error {
 	if topology, ok := customdevice.Find[customdevice.Topology](d); ok {
+		sharing := int64(0)
 		for _, component := range topology.Components() {
-			if err := checkRoom(component, size); err != nil {
+			if driver.CanUnite(component) {
+				sharing++
+			}
+		}
+		for _, component := range topology.Components() {
+			part := size
+			if driver.CanUnite(component) {
+				part /= sharing
+			}
+			if err := checkRoom(component, part); err != nil {
 				return err
 			}
 		}

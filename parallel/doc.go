@@ -1,7 +1,8 @@
 // Package parallel runs one program on many devices.
 //
 // A parallel [Device] queues each op on all of its components, which run it on their own goroutines. Components
-// may be any devices, other parallel ones included; the leaves, depth first, are the replicas.
+// may be any devices, other parallel ones included; the leaves, depth first, are the replicas. CPU devices that
+// are not wrapped store and compute each large mirrored value once, with the same results.
 //
 // A value on a parallel device is either mirrored or per-device. Constants, [Replicate] and the results of
 // [AllReduce], [Broadcast] and [AllGather] are mirrored, as is the result of any op whose operands all are. A

@@ -42,7 +42,9 @@ func trainWide(t testing.TB, width, replicas int, clip float64) float64 {
 		}()
 		kit.Must(train.Fit(t.Context(), train.Job{
 			Data: data, Optimizer: optimizer, Schedule: train.Constant(1e-3), Steps: steps, MaxGradientNorm: clip,
-			Loss: func(s *ops.Scope, in []ops.Handle) ops.Handle { return nn.SquaredError(s, network.Forward(s, in[0]), in[0]) },
+			Loss: func(s *ops.Scope, in []ops.Handle) ops.Handle {
+				return nn.SquaredError(s, network.Forward(s, in[0]), in[0])
+			},
 		}))
 	})
 	return float64(growth) / float64(layers*width*width*4)

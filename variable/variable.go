@@ -3,7 +3,7 @@
 // A step is a transaction over all variables. It reads one snapshot of them, and sees its own assignments. Those
 // take effect together, on every replica, when [ops.Run] succeeds, and not at all if it fails. A step that assigns
 // fails with [tensor.Aborted] if a variable that it read has changed since; run it again. A step that only reads
-// never waits for another, and never aborts.
+// never aborts, and waits for no other step: at most for a CPU device to finish writing a value that is committed.
 package variable
 
 import (

@@ -15,7 +15,7 @@ type account struct {
 	limit int64
 	inUse atomic.Int64
 
-	mu    sync.Mutex // guards pools; never held with a pool's
+	mu    sync.Mutex // guards pools; taken before a pool's
 	pools []*pool    // its own, and then the shared ones; replaced, never changed
 }
 
@@ -84,10 +84,11 @@ func sharedPool(payers []*account) *pool {
 }
 
 func (a *account) join(p *pool) {
-	others := slices.DeleteFunc(slices.Clone(a.allPools()), func(other *pool) bool { return other == p || other.isClosed() })
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	a.pools = append(others, p)
+	if !slices.Contains(a.pools, p) { // a device may be listed twice
+		a.pools = append(slices.DeleteFunc(slices.Clone(a.pools), (*pool).isSpent), p)
+	}
 }
 
 func (a *account) allPools() []*pool {

@@ -2,25 +2,13 @@ package cpu
 
 import (
 	"context"
-	"slices"
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/driver"
 	"github.com/lockstep/lockstep/internal/invalid"
-	"github.com/lockstep/lockstep/tensor"
 )
 
-// A frame is a program bound to one arena. The arena's block keeps it, so that a steady call finds it ready.
-// Between calls it points only into the arena, so an idle block keeps no graph or constant alive.
-type frame struct {
-	invocation
-	madeFor programKey
-	arrays  [][]byte         // by storage
-	tensors []*tensor.Tensor // by slot
-	lanes   []lane
-}
-
-// An invocation is what a frame has only during a call.
+// An invocation is one call of a program.
 type invocation struct {
 	*program
 	union    *union
@@ -57,7 +45,7 @@ func (u *union) call(ctx context.Context, op *customdevice.Op, calls []driver.Ca
 	if err := v.compute(ctx); err != nil {
 		return nil, err
 	}
-	if err := v.deferUpdates(ctx); err != nil {
+	if err := v.promiseUpdates(ctx); err != nil {
 		return nil, err
 	}
 	return v.handOut(ctx)
@@ -127,147 +115,6 @@ func (v *invocation) compute(ctx context.Context) error {
 		return err
 	}
 	return f.run(ctx)
-}
-
-func frameIn(b *block, p *program) *frame {
-	if b.frame != nil && b.frame.madeFor == p.key {
-		return b.frame
-	}
-	b.frame = &frame{
-		madeFor: p.key,
-		arrays:  make([][]byte, len(p.storages)),
-		tensors: make([]*tensor.Tensor, len(p.storageOf)),
-		lanes:   make([]lane, p.members),
-	}
-	for i, s := range p.storages {
-		if s.offset >= 0 {
-			b.frame.arrays[i] = b.memory[s.offset:][:s.size]
-		}
-	}
-	return b.frame
-}
-
-// bind makes the arrays and tensors that the frame lacks.
-func (f *frame) bind() (err error) {
-	for i := range f.storages {
-		switch s := &f.storages[i]; {
-		case s.offset >= 0:
-		case s.home >= 0:
-			f.arrays[i] = f.external[s.home].tensor.Bytes()
-		case s.input() || s.output:
-			f.arrays[i] = f.external[i].tensor.Bytes()
-		default:
-			f.arrays[i] = s.constant.Bytes()
-		}
-	}
-	for _, v := range f.arguments {
-		i, t := f.storageOf[v], f.types[v]
-		switch s := &f.storages[i]; {
-		case f.tensors[v] != nil:
-		case f.external[i].tensor != nil && t.Fits(f.types[s.slot]):
-			f.tensors[v] = f.external[i].tensor
-		case s.constant != nil && s.slot == v:
-			f.tensors[v] = s.constant
-		default:
-			f.tensors[v], err = tensor.WrapBytes(t.DType, t.Shape(), f.arrays[i])
-			if err != nil {
-				return err
-			}
-		}
-	}
-	return nil
-}
-
-// unbind forgets all but the arena.
-func (f *frame) unbind() {
-	for _, v := range f.arguments {
-		if f.under(v).offset < 0 {
-			f.tensors[v] = nil
-		}
-	}
-	for i := range f.storages {
-		if f.storages[i].offset < 0 {
-			f.arrays[i] = nil
-		}
-	}
-	for i := range f.lanes {
-		f.lanes[i].reset()
-	}
-	f.invocation = invocation{}
-}
-
-// deferUpdates makes the promises. If it is plain by now that an update will need memory, it takes that: so a step that is
-// short of it fails, and not the step after.
-func (v *invocation) deferUpdates(ctx context.Context) error {
-	if len(v.updates) == 0 {
-		return nil
-	}
-	v.promises = map[int]*promise{}
-	var all []*pending
-	for _, u := range v.updates {
-		all = append(all, v.newPending(u))
-	}
-	for _, p := range all {
-		if err := p.setAside(p.assign(func(input int) bool { return v.willBeFree(p.update.inputs[input]) })); err != nil {
-			return err
-		}
-		if timer := v.calls[0].Site.Timer; timer != nil { // which is to see all the work
-			if err := p.run(ctx); err != nil {
-				return err
-			}
-			timer.Ran(v.graph, p.nodes...)
-		}
-	}
-	return nil
-}
-
-func (v *invocation) newPending(u *update) *pending {
-	p := &pending{update: u, pool: v.union.pool, threads: v.union.threads}
-	p.promises, p.spares = make([]promise, len(u.outputs)), make([]*block, len(u.outputs))
-	for _, i := range u.inputs {
-		c := v.external[i]
-		if c.block == nil {
-			c.tensor = v.storages[i].constant
-		} else {
-			c.block.references.Add(1)
-		}
-		p.inputs, p.arrays = append(p.inputs, c.block), append(p.arrays, c.tensor.Bytes())
-	}
-	for output, i := range u.outputs {
-		r := &p.promises[output]
-		r.pending, r.typ = p, v.types[v.storages[i].slot]
-		r.references.Store(1)
-		v.promises[i] = r
-	}
-	p.unfreed.Store(int32(len(u.outputs)))
-	return p
-}
-
-// willBeFree reports whether one update will hold the only reference to a storage's block, once the call's own and those of
-// its operands are gone.
-func (v *invocation) willBeFree(storage int) bool {
-	s, b := &v.storages[storage], v.external[storage].block
-	if !s.input() {
-		return b.references.Load() == 2 && !v.isResult(storage)
-	}
-	others := b.references.Load() - 1
-	var promises []*promise
-	for _, call := range v.calls {
-		switch operand := call.Operands[s.operand].(*buffer); {
-		case operand.block == b:
-			others--
-		case operand.promise != nil && operand.promise.block == b:
-			promises = append(promises, operand.promise)
-		}
-	}
-	if len(promises) > 0 && int(promises[0].references.Load()) == len(promises) {
-		others--
-	}
-	return others == 0 && !s.output
-}
-
-func (v *invocation) isResult(storage int) bool {
-	return slices.ContainsFunc(v.results[0], func(result slot) bool { return v.storageOf[result] == storage })
 }
 
 func (v *invocation) handOut(ctx context.Context) ([][]customdevice.Buffer, error) {

@@ -194,10 +194,11 @@ func (p *pool) idleBytes() int64 {
 	return p.idle()
 }
 
-func (p *pool) isClosed() bool {
+// isSpent reports whether the pool will never hold memory again.
+func (p *pool) isSpent() bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return p.closed
+	return p.closed && p.inUse == 0
 }
 
 // The methods below need the mutex.

@@ -135,6 +135,9 @@ func TestAnOwnerParksWhileItsLastPartIsSlow(t *testing.T) {
 	for !j.parked.Load() {
 		runtime.Gosched()
 	}
+	if j.left.Load() != 1 {
+		t.Error("the part is done before its release")
+	}
 	close(release)
 	both.Wait()
 }

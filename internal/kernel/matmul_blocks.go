@@ -1,7 +1,5 @@
 package kernel
 
-import "slices"
-
 // The right operand is packed, a block at a time, into panels. A few rows of the left operand then stay in the
 // first-level cache while the block streams past them from the second.
 const (
@@ -20,19 +18,10 @@ func (mul *multiplication) chain() int { return evenly(mul.k, longestChain, 16) 
 
 // compute computes a part of the result. If into is set, that takes the place of the rectangle in c.
 func (mul *multiplication) compute(w *workspace, r rectangle, into *matrix) {
-	if into != nil || !mul.dots() {
+	if into == nil && mul.dots() {
+		mul.computeDots(w, r)
+	} else {
 		mul.computeWhole(w, r, into)
-		return
-	}
-	// Each of b's columns is then read from end to end before the next, and only the last few need packing.
-	for stop := r.left + r.columns; r.left < stop; r.left += r.columns {
-		r.columns = stop - r.left
-		if mul.k > mul.chain() {
-			r.columns = min(r.columns, dotColumns)
-		} else if r.columns > dotColumns {
-			r.columns -= r.columns % dotColumns
-		}
-		mul.computeWhole(w, r, nil)
 	}
 }
 
@@ -66,7 +55,7 @@ func (mul *multiplication) computeWhole(w *workspace, r rectangle, into *matrix)
 
 // sumChains is for elements that have more terms than one chain may.
 func (mul *multiplication) sumChains(w *workspace, strips []strip, r rectangle, epilogue *product) {
-	w.strips = append(strips, strips...)
+	w.strips = append(w.strips, strips...)
 	partial := w.strips[len(strips):]
 	row := roundUp(epilogue.width, w.tiler().vector)
 	sums := w.area(forSums, r.rows*row)
@@ -121,29 +110,6 @@ func (mul *multiplication) placeRight(w *workspace, p *product, r rectangle, fro
 	default:
 		p.b, p.bStep, p.bPanel = w.pack(forRight, mul.b, front, r.left, p.depth, r.columns), panel, p.depth*panel
 	}
-}
-
-// dots reports whether there are so few rows that a transposed b is best turned in registers, and never stored.
-func (mul *multiplication) dots() bool {
-	return mul.m <= len(active.tilers[mul.dtype].dots) && mul.b.transposed && mul.packed == nil && !mul.adds &&
-		!slices.ContainsFunc(mul.strips, func(s strip) bool { return s.a.transposed })
-}
-
-// dotStrip starts a chain of each element with the tiles that turn b.
-func (w *workspace) dotStrip(p *product, s *strip, front int) {
-	const tile = dotColumns * 4
-	a, aRow, cRow := s.a.from(0, front, w.size), s.a.stride*w.size, s.c.stride*w.size
-	// For the assembly.
-	_, _ = a[(s.rows-1)*aRow+p.depth*w.size-1], s.c.data[(s.rows-1)*cRow+p.width-1]
-	_ = p.b[(p.width/w.size-1)*p.bStep+p.depth*w.size-1]
-	w.tile = tileJob{
-		c: &s.c.data[0], a: &a[0], b: &p.b[0], cRow: cRow, aRow: aRow, bStep: p.bStep, depth: p.depth,
-		tiles: p.width / tile, cTile: tile, bTile: dotColumns * p.bStep, biasTile: tile, relu: p.relu,
-	}
-	if p.bias != nil {
-		w.tile.bias = &p.bias[:p.width][0]
-	}
-	w.tiler().dots[s.rows-1](&w.tile)
 }
 
 // streams reports whether there are so few rows that b is best read row by row, as it lies.

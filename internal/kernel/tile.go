@@ -41,8 +41,6 @@ type tiler struct {
 	dots []tileLoop
 }
 
-const dotColumns, dotDepth = 16, 16
-
 // An Epilogue is what is done to a product before it is stored.
 type Epilogue struct {
 	Bias *tensor.Tensor // added along the last axis, if it is not nil

@@ -38,7 +38,7 @@ func (l Layout) Slice(axis, start, length int) Layout {
 // elements do not follow one another.
 func (l Layout) Reshape(shape tensor.Shape) (_ Layout, ok bool) {
 	w := newWalk(l.Shape, l.Strides)
-	runs, strides := append(w.outer, w.row), make([]int, len(shape))
+	runs, strides := w.axes(), make([]int, len(shape))
 	for axis, length := range slices.Backward(shape) {
 		if length == 1 {
 			continue

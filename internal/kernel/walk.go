@@ -46,6 +46,9 @@ func newWalk(shape tensor.Shape, strides ...[]int) walk {
 	return w
 }
 
+// axes returns a copy of all of them, the row last.
+func (w walk) axes() []walkAxis { return append(slices.Clone(w.outer), w.row) }
+
 // rows yields where each row starts, in row-major order.
 func (w walk) rows(yield func(offsets) bool) { visit(w.outer, w.start, yield) }
 
@@ -57,7 +60,7 @@ func (w walk) share(ctx context.Context, elements int, work func(part walk)) {
 		work(w)
 		return
 	}
-	axes := append(slices.Clone(w.outer), w.row)
+	axes := w.axes()
 	cut := 0
 	if len(w.outer) > 0 {
 		cut = slices.Index(axes, slices.MaxFunc(w.outer, func(a, b walkAxis) int { return cmp.Compare(a.length, b.length) }))

@@ -1,0 +1,80 @@
+package cpu
+
+import (
+	"context"
+	"slices"
+)
+
+// promiseUpdates makes the promises. If it is plain by now that an update will need memory, it takes that: so a step that is
+// short of it fails, and not the step after.
+func (v *invocation) promiseUpdates(ctx context.Context) error {
+	if len(v.updates) == 0 {
+		return nil
+	}
+	v.promises = map[int]*promise{}
+	var all []*pending
+	for _, u := range v.updates {
+		all = append(all, v.newPending(u))
+	}
+	for _, p := range all {
+		if err := p.setAside(p.assign(func(input int) bool { return v.willBeFree(p.update.inputs[input]) })); err != nil {
+			return err
+		}
+		if timer := v.calls[0].Site.Timer; timer != nil { // which is to see all the work
+			if err := p.run(ctx); err != nil {
+				return err
+			}
+			timer.Ran(v.graph, p.nodes...)
+		}
+	}
+	return nil
+}
+
+func (v *invocation) newPending(u *update) *pending {
+	p := &pending{update: u, pool: v.union.pool, threads: v.union.threads}
+	p.promises, p.spares = make([]promise, len(u.outputs)), make([]*block, len(u.outputs))
+	for _, i := range u.inputs {
+		c := v.external[i]
+		if c.block == nil {
+			c.tensor = v.storages[i].constant
+		} else {
+			c.block.references.Add(1)
+		}
+		p.inputs, p.arrays = append(p.inputs, c.block), append(p.arrays, c.tensor.Bytes())
+	}
+	for output, i := range u.outputs {
+		r := &p.promises[output]
+		r.pending, r.typ = p, v.types[v.storages[i].slot]
+		r.references.Store(1)
+		v.promises[i] = r
+	}
+	p.unfreed.Store(int32(len(u.outputs)))
+	return p
+}
+
+// willBeFree reports whether one update will hold the only reference to a storage's block, once the call's own and those of
+// its operands are gone.
+func (v *invocation) willBeFree(storage int) bool {
+	s, b := &v.storages[storage], v.external[storage].block
+	if !s.input() {
+		return b.references.Load() == 2 && !v.isResult(storage)
+	}
+	others := b.references.Load() - 1
+	var promises []*promise
+	for _, call := range v.calls {
+		switch operand := call.Operands[s.operand].(*buffer); {
+		case operand.block == b:
+			others--
+		case operand.promise != nil && operand.promise.block == b:
+			promises = append(promises, operand.promise)
+		}
+	}
+	if len(promises) > 0 && int(promises[0].references.Load()) == len(promises) {
+		others--
+	}
+	return others == 0 && !s.output
+}
+
+func (v *invocation) isResult(storage int) bool {
+	return slices.ContainsFunc(v.results[0], func(result slot) bool { return v.storageOf[result] == storage })
+}
