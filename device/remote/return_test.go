@@ -9,6 +9,7 @@ import (
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/device/remote"
+	"github.com/lockstep/lockstep/internal/driver"
 	kit "github.com/lockstep/lockstep/internal/testkit"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/parallel"
@@ -163,6 +164,33 @@ func TestAStepThatOutlivesAMoveFailsAlone(t *testing.T) {
 		})
 		kit.Error(t, err, tensor.Unavailable)
 		kit.Is(t, bystander, kit.M)
+	})
+}
+
+func TestAStepThatOutlivesAMoveDoesNotKeepTheReplicaFromGoingBack(t *testing.T) {
+	onNetwork(t, func(t *testing.T, n *network) {
+		a := n.start("a")
+		replicas := n.connect([]*host{a, n.start("b")}).Replicas(2)
+		d := kit.Over(t, replicas...)
+		retry := func() {
+			kit.OK(t, train.Retry(t.Context(), d, nil, unlogged, func() error { return sumOfIndices(t, d, 2) }))
+		}
+		ctx, step := customdevice.NewStep(t.Context())
+		site := step.NewLane()
+		site.Replicas = 2
+		site.Group = kit.Must(replicas[0].(driver.Rendezvous).NewGroup(ctx, replicas))
+		a.kill()
+		retry()
+		kit.OK(t, replicas[0].Wait(ctx, site)) // opens a lane, which cannot join the group
+		step.End()
+		kit.Equal(t, tasksOf(d), []int{1, 1})
+
+		n.start("a")
+		for range 2 { // one calls the worker, and the next finds it connected
+			time.Sleep(time.Second)
+			retry()
+		}
+		kit.Equal(t, tasksOf(d), []int{0, 1})
 	})
 }
 

@@ -70,12 +70,18 @@ func (p *placement) name() customdevice.Name {
 
 func (*device) Queues() bool { return true }
 
-func (d *device) Wait(ctx context.Context, site customdevice.Site) error {
+// laneAt returns nil unless the site's lane is open.
+func (d *device) laneAt(site *customdevice.Site) *lane {
 	d.mu.Lock()
-	l := d.lanes[site.Lane]
-	d.mu.Unlock()
+	defer d.mu.Unlock()
+	return d.lanes[site.Lane]
+}
+
+func (d *device) Wait(ctx context.Context, site customdevice.Site) error {
+	l := d.laneAt(&site)
 	if l == nil && site.Group != nil && site.Replicas > 1 && d.placement.Load().conn.cluster.groupOf(site.Group) != nil {
-		l, _ = d.open(&site) // so that the others see this member leave; if that fails, they see more
+		_, _ = d.open(&site) // so that the others see this member leave; if that fails, they see more
+		l = d.laneAt(&site)  // one that could not join is open all the same, and must end
 	}
 	if l == nil {
 		return nil

@@ -47,7 +47,8 @@ func (d *device) laneFor(ctx context.Context, site *customdevice.Site, bytes int
 	return l, cmp.Or(err, l.conn.err(), ctx.Err())
 }
 
-// open returns the site's lane, which it opens and puts in its group if need be.
+// open returns the site's lane, which it opens and puts in its group if need be. A lane that cannot join stays open
+// until Wait.
 func (d *device) open(site *customdevice.Site) (*lane, error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
