@@ -33,10 +33,18 @@ func AsFirstRelease(unknownOps ...string) Option {
 	return func(c *config) {
 		c.editHello = func(hello *protocol.Hello) {
 			hello.Arithmetic, hello.Redefines, hello.GroupsByPlace = 0, false, false
+			hello.Cores = nil
 			for _, op := range unknownOps {
 				delete(hello.Ops, op)
 			}
 		}
+	}
+}
+
+// OnMachine has a worker greet as if it ran on the machine of that name.
+func OnMachine(name string) Option {
+	return func(c *config) {
+		c.editHello = func(hello *protocol.Hello) { hello.Cores = []byte(name) }
 	}
 }
 

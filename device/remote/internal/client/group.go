@@ -18,7 +18,8 @@ import (
 type group struct {
 	// These do not change once the group is in the cluster's table.
 	description *protocol.Group
-	tasks       []*connection // by place; nil for the client
+	tasks       []*connection       // by place; nil for the client
+	replicas    map[*connection]int // how many each task has
 
 	mu   sync.Mutex           // guards told; held until a join is queued, so that the one with the description goes first
 	told map[*connection]bool // who has the description
@@ -55,7 +56,7 @@ func (d *device) NewGroup(ctx context.Context, leaves []customdevice.Device, opt
 
 // locate finds out where each leaf is, and has it stay there until ctx ends, unless its worker is lost.
 func (c *Cluster) locate(ctx context.Context, leaves []customdevice.Device) (*group, error) {
-	g := &group{description: &protocol.Group{ByPlace: true}, told: map[*connection]bool{}}
+	g := &group{description: &protocol.Group{ByPlace: true}, replicas: map[*connection]int{}, told: map[*connection]bool{}}
 	places := map[*connection]uint32{}
 	for _, leaf := range leaves {
 		var task *connection
@@ -76,6 +77,7 @@ func (c *Cluster) locate(ctx context.Context, leaves []customdevice.Device) (*gr
 			g.description.Places = append(g.description.Places, place)
 		}
 		g.description.Members = append(g.description.Members, places[task])
+		g.replicas[task]++
 	}
 	if _, hasLocal := places[nil]; hasLocal {
 		for _, task := range g.tasks {

@@ -67,6 +67,7 @@ func (d *device) open(site *customdevice.Site) (*lane, error) {
 		d.lanes[site.Lane] = l
 		l.conn.forgetIfExhausted()
 		open := &protocol.Open{Device: uint32(at.index), Replica: uint32(site.Replica), Replicas: uint32(max(site.Replicas, 1))}
+		open.Sharers = l.conn.sharers(site)
 		l.conn.outbox.PutLater(&protocol.Request{Lane: l.id, Kind: &protocol.Request_Open{Open: open}})
 		l.stopCancel = context.AfterFunc(site.Step.Context(), l.cancel)
 	}

@@ -10,12 +10,11 @@
 package protocol
 
 import (
+	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
+	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
 	reflect "reflect"
 	sync "sync"
 	unsafe "unsafe"
-
-	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
-	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
 )
 
 const (
@@ -639,6 +638,7 @@ type Hello struct {
 	Arithmetic    uint32                 `protobuf:"varint,7,opt,name=arithmetic,proto3" json:"arithmetic,omitempty"`                              // the revision of those; 0 stands for the first
 	Redefines     bool                   `protobuf:"varint,8,opt,name=redefines,proto3" json:"redefines,omitempty"`                                // the worker may drop a graph, and the client then sends it again
 	GroupsByPlace bool                   `protobuf:"varint,9,opt,name=groups_by_place,json=groupsByPlace,proto3" json:"groups_by_place,omitempty"` // the worker understands Group.by_place
+	Cores         []byte                 `protobuf:"bytes,10,opt,name=cores,proto3" json:"cores,omitempty"`                                        // a digest that is the same for workers that run on the same cores; none if that is not known
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -736,6 +736,13 @@ func (x *Hello) GetGroupsByPlace() bool {
 	return false
 }
 
+func (x *Hello) GetCores() []byte {
+	if x != nil {
+		return x.Cores
+	}
+	return nil
+}
+
 type Failure struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Code          uint32                 `protobuf:"varint,1,opt,name=code,proto3" json:"code,omitempty"`
@@ -809,6 +816,7 @@ type Open struct {
 	Device        uint32                 `protobuf:"varint,1,opt,name=device,proto3" json:"device,omitempty"`
 	Replica       uint32                 `protobuf:"varint,2,opt,name=replica,proto3" json:"replica,omitempty"`
 	Replicas      uint32                 `protobuf:"varint,3,opt,name=replicas,proto3" json:"replicas,omitempty"`
+	Sharers       uint64                 `protobuf:"varint,4,opt,name=sharers,proto3" json:"sharers,omitempty"` // the lane gets one of so many equal shares of the worker's cores; 0 stands for 1
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -860,6 +868,13 @@ func (x *Open) GetReplica() uint32 {
 func (x *Open) GetReplicas() uint32 {
 	if x != nil {
 		return x.Replicas
+	}
+	return 0
+}
+
+func (x *Open) GetSharers() uint64 {
+	if x != nil {
+		return x.Sharers
 	}
 	return 0
 }
@@ -1866,7 +1881,7 @@ const file_worker_proto_rawDesc = "" +
 	"\x06letter\x18\x06 \x01(\v2\x1a.lockstep.worker.v1.LetterR\x06letter\x12,\n" +
 	"\x04type\x18\a \x01(\v2\x18.lockstep.worker.v1.TypeR\x04type\x12\x18\n" +
 	"\amissing\x18\b \x01(\x04R\amissing\"\a\n" +
-	"\x05Empty\"\xea\x02\n" +
+	"\x05Empty\"\x80\x03\n" +
 	"\x05Hello\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12\x1a\n" +
 	"\bidentity\x18\x02 \x01(\fR\bidentity\x124\n" +
@@ -1878,7 +1893,9 @@ const file_worker_proto_rawDesc = "" +
 	"arithmetic\x18\a \x01(\rR\n" +
 	"arithmetic\x12\x1c\n" +
 	"\tredefines\x18\b \x01(\bR\tredefines\x12&\n" +
-	"\x0fgroups_by_place\x18\t \x01(\bR\rgroupsByPlace\x1a6\n" +
+	"\x0fgroups_by_place\x18\t \x01(\bR\rgroupsByPlace\x12\x14\n" +
+	"\x05cores\x18\n" +
+	" \x01(\fR\x05cores\x1a6\n" +
 	"\bOpsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\x06R\x05value:\x028\x01\"_\n" +
@@ -1886,11 +1903,12 @@ const file_worker_proto_rawDesc = "" +
 	"\x04code\x18\x01 \x01(\rR\x04code\x12\x18\n" +
 	"\amessage\x18\x02 \x01(\tR\amessage\x12\x12\n" +
 	"\x04call\x18\x03 \x01(\tR\x04call\x12\x12\n" +
-	"\x04line\x18\x04 \x01(\tR\x04line\"T\n" +
+	"\x04line\x18\x04 \x01(\tR\x04line\"n\n" +
 	"\x04Open\x12\x16\n" +
 	"\x06device\x18\x01 \x01(\rR\x06device\x12\x18\n" +
 	"\areplica\x18\x02 \x01(\rR\areplica\x12\x1a\n" +
-	"\breplicas\x18\x03 \x01(\rR\breplicas\"!\n" +
+	"\breplicas\x18\x03 \x01(\rR\breplicas\x12\x18\n" +
+	"\asharers\x18\x04 \x01(\x04R\asharers\"!\n" +
 	"\x05Shape\x12\x18\n" +
 	"\alengths\x18\x01 \x03(\x03R\alengths\"n\n" +
 	"\x04Type\x12\x14\n" +

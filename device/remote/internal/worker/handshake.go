@@ -36,6 +36,7 @@ func (s *session) handshake(request *protocol.Request) error {
 	answer := &protocol.Hello{
 		Version: wire.Version, Identity: []byte(w.identity), Ops: wire.OpHashes(),
 		Kernels: kernelsOf(w.devices), Arithmetic: arithmetic.Revision, Redefines: true, GroupsByPlace: true,
+		Cores: w.cores,
 	}
 	for _, d := range w.devices {
 		answer.Devices = append(answer.Devices, d.Name().Short())

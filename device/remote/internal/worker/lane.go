@@ -10,6 +10,7 @@ import (
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/device/remote/internal/protocol"
 	"github.com/lockstep/lockstep/device/remote/internal/wire"
+	"github.com/lockstep/lockstep/internal/cores"
 	"github.com/lockstep/lockstep/internal/guard"
 	"github.com/lockstep/lockstep/internal/invalid"
 )
@@ -67,7 +68,7 @@ func (s *session) openLane(id uint64, open *protocol.Open) error {
 		s.outbox.Put(&protocol.Reply{Lane: id, Failure: wire.EncodeFailure(wire.ErrTooManyLanes)})
 		return nil
 	}
-	ctx, step := customdevice.NewStep(s.ctx)
+	ctx, step := customdevice.NewStep(cores.WithSharers(s.ctx, open.Sharers))
 	l := &lane{session: s, id: id, device: s.worker.devices[open.Device], ctx: ctx, site: step.NewLane()}
 	l.site.Replica, l.site.Replicas = int(open.Replica), int(open.Replicas)
 	s.lanes[id] = l

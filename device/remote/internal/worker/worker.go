@@ -16,6 +16,7 @@ import (
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/device/remote/internal/protocol"
 	"github.com/lockstep/lockstep/device/remote/internal/transport"
+	"github.com/lockstep/lockstep/internal/cores"
 	"github.com/lockstep/lockstep/internal/driver"
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/spin"
@@ -36,6 +37,7 @@ type Worker struct {
 	// New sets these, and they do not change.
 	config    Config
 	identity  string // of this run, by which a client tells a restart from an outage
+	cores     []byte // their digest, by which a client tells which workers share them
 	devices   []*customdevice.Async
 	memory    *memoryQuota
 	published *publishedStore
@@ -59,7 +61,7 @@ func New(devices []customdevice.Device, config Config) (*Worker, error) {
 	if err := config.Transport.CheckCertificates(config.Logger); err != nil {
 		return nil, err
 	}
-	w := &Worker{config: config, identity: rand.Text(), sessions: map[string][]*session{}}
+	w := &Worker{config: config, identity: rand.Text(), cores: cores.Digest(), sessions: map[string][]*session{}}
 	w.cache = &graphCache{constants: map[constantKey]*constant{}}
 	w.memory = newMemoryQuota(config.MemoryLimit, w.cache.reclaim)
 	w.cache.memory = w.memory
