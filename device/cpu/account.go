@@ -19,13 +19,17 @@ type account struct {
 	pools []*pool    // its own, and then the shared ones; replaced, never changed
 }
 
+// charge never counts what it refuses, not even for a moment, since that would fail other steps too.
 func (a *account) charge(size int64) error {
-	inUse := a.inUse.Add(size) - size
-	if size > max(min(a.limit-inUse, math.MaxInt), 0) {
-		a.inUse.Add(-size)
-		return errPastTheLimit(uint64(size), inUse, a.limit)
+	for {
+		inUse := a.inUse.Load()
+		if size > max(min(a.limit-inUse, math.MaxInt), 0) {
+			return errPastTheLimit(uint64(size), inUse, a.limit)
+		}
+		if a.inUse.CompareAndSwap(inUse, inUse+size) {
+			return nil
+		}
 	}
-	return nil
 }
 
 func errPastTheLimit(size uint64, inUse, limit int64) error {
