@@ -55,7 +55,8 @@ func (p *pool) charge(size uint64) error {
 	for i, payer := range p.payers {
 		part := partOf(int64(size), i, len(p.payers))
 		err := payer.charge(part)
-		if err != nil && payer.dropPacked() {
+		if err != nil {
+			payer.dropPacked() // or wait for whoever is dropping them
 			err = payer.charge(part)
 		}
 		if err != nil {
@@ -101,12 +102,11 @@ func (a *account) allPools() []*pool {
 	return a.pools
 }
 
-// dropPacked gives up the packed copies that the account pays for, and reports whether there were any.
-func (a *account) dropPacked() (dropped bool) {
+// dropPacked gives up the packed copies that the account pays for.
+func (a *account) dropPacked() {
 	for _, p := range a.allPools() {
-		dropped = p.packed.dropAll() || dropped
+		p.packed.dropAll()
 	}
-	return dropped
 }
 
 // share returns the account's part of some bytes of each of its pools.

@@ -2,7 +2,6 @@ package cpu
 
 import (
 	"context"
-	"maps"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -28,7 +27,7 @@ type popularity struct {
 type packedCopies struct {
 	bytes atomic.Int64
 
-	mu     sync.Mutex // guards copies; never held with another
+	mu     sync.Mutex // guards copies; taken before the pool's
 	copies map[*block]packedCopy
 }
 
@@ -106,22 +105,23 @@ func (b *block) forgetPacked() {
 
 func (c *packedCopies) drop(of *block) {
 	c.mu.Lock()
-	known, ok := c.copies[of]
-	delete(c.copies, of)
-	c.mu.Unlock()
-	if ok {
-		c.bytes.Add(-int64(len(known.memory)))
-		known.release()
+	defer c.mu.Unlock()
+	c.remove(of)
+}
+
+func (c *packedCopies) dropAll() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for of := range c.copies {
+		c.remove(of)
 	}
 }
 
-// dropAll reports whether there were any.
-func (c *packedCopies) dropAll() bool {
-	c.mu.Lock()
-	all := slices.Collect(maps.Keys(c.copies))
-	c.mu.Unlock()
-	for _, of := range all {
-		c.drop(of)
+// remove needs the mutex, so that whoever finds a copy gone also finds its memory refunded.
+func (c *packedCopies) remove(of *block) {
+	if known, ok := c.copies[of]; ok {
+		delete(c.copies, of)
+		c.bytes.Add(-int64(len(known.memory)))
+		known.release()
 	}
-	return len(all) > 0
 }
