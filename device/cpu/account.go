@@ -74,8 +74,13 @@ func (p *pool) refund(size int64, payers int) {
 	}
 }
 
+// sharing is held while accounts look for a pool to share, and join it. It is taken before any other mutex.
+var sharing sync.Mutex
+
 // sharedPool returns the pool that exactly these accounts share.
 func sharedPool(payers []*account) *pool {
+	sharing.Lock()
+	defer sharing.Unlock()
 	known := payers[0].allPools()
 	if i := slices.IndexFunc(known, func(p *pool) bool { return slices.Equal(p.payers, payers) }); i >= 0 {
 		return known[i]
