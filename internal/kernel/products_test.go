@@ -42,6 +42,41 @@ func trialThreads() []int {
 	return []int{1, 2, 3, 8}
 }
 
+// forEachTileShape is forEachInstructionSet, and then once more with tiles as large as those of AVX-512. They take paths of
+// their own, which a processor that lacks them would otherwise leave untested.
+func forEachTileShape(t *testing.T, test func(*testing.T)) {
+	forEachInstructionSet(t, test)
+	defer func(before *instructionSet) { active = before }(active)
+	active = new(*active)
+	for _, dtype := range []tensor.DType{tensor.Float32, tensor.Float64} {
+		active.tilers[dtype] = enlarged(active.tilers[dtype])
+	}
+	t.Run("large tiles", test)
+}
+
+// enlarged makes tiles of up to 14 rows of 64-byte vectors out of a tiler's smallest.
+func enlarged(small tiler) tiler {
+	large := tiler{vector: 64, dots: small.dots}
+	loop := func(rows, width int) tileLoop {
+		return func(job *tileJob) {
+			for row := range rows {
+				for left := 0; left < width; left += small.vector {
+					part := *job
+					part.c, part.a, part.b = at[byte](job.c, row*job.cRow+left), at[byte](job.a, row*job.aRow), at[byte](job.b, left)
+					if job.bias != nil {
+						part.bias = at[byte](job.bias, left)
+					}
+					small.narrow[0](&part)
+				}
+			}
+		}
+	}
+	for rows := 1; rows <= 14; rows++ {
+		large.narrow, large.wide = append(large.narrow, loop(rows, large.vector)), append(large.wide, loop(rows, 2*large.vector))
+	}
+	return large
+}
+
 // An array is the elements of a shape in row-major order, each of which its type holds exactly.
 type array struct {
 	dtype  tensor.DType
@@ -203,7 +238,7 @@ var productSizes = []func(rng *rand.Rand) (m, k, n int){
 }
 
 func TestEveryPathOfAProductGivesThePlainBits(t *testing.T) {
-	forEachInstructionSet(t, func(t *testing.T) {
+	forEachTileShape(t, func(t *testing.T) {
 		for seed := range len(productSizes) * trials(8, 2) {
 			rng, turn := rand.New(rand.NewPCG(uint64(seed), 1)), seed/len(productSizes)
 			m, k, n := productSizes[seed%len(productSizes)](rng)
@@ -236,7 +271,7 @@ func TestHowAProductIsCutChangesNoBit(t *testing.T) {
 }
 
 func TestBatchesOfProductsGiveThePlainBits(t *testing.T) {
-	forEachInstructionSet(t, func(t *testing.T) {
+	forEachTileShape(t, func(t *testing.T) {
 		for seed := range trials(80, 12) {
 			rng := rand.New(rand.NewPCG(uint64(seed), 3))
 			m, k, n := 1+rng.IntN(12), 1+rng.IntN(36), oneOf(rng, 1+rng.IntN(40), 16, 32)
@@ -269,7 +304,7 @@ func TestBatchesOfProductsGiveThePlainBits(t *testing.T) {
 }
 
 func TestStackedAndPackedProductsGiveThePlainBits(t *testing.T) {
-	forEachInstructionSet(t, func(t *testing.T) {
+	forEachTileShape(t, func(t *testing.T) {
 		packings := 0
 		for seed := range trials(32, 6) {
 			rng := rand.New(rand.NewPCG(uint64(seed), 4))
@@ -322,7 +357,7 @@ func treeSum(terms []array) array {
 }
 
 func TestASumOfProductsFollowsTheTreeOfAnAllReduce(t *testing.T) {
-	forEachInstructionSet(t, func(t *testing.T) {
+	forEachTileShape(t, func(t *testing.T) {
 		for seed := range trials(36, 6) {
 			rng := rand.New(rand.NewPCG(uint64(seed), 5))
 			dtype, m, n, depths := randomFloatType(rng), 1+rng.IntN(120), 1+rng.IntN(150), []int{0, 1, 2, 5, 17}
@@ -353,7 +388,7 @@ func TestASumOfProductsFollowsTheTreeOfAnAllReduce(t *testing.T) {
 
 func TestASumOfProductsSeesOneElementOverflow(t *testing.T) {
 	const m, n = 300, 270
-	forEachInstructionSet(t, func(t *testing.T) {
+	forEachTileShape(t, func(t *testing.T) {
 		out := guarded(t, tensor.Float32, m, n)
 		for _, at := range [][2]int{{0, 0}, {m - 1, n - 1}, {m / 2, n - 1}, {m - 1, 3}} {
 			column, row := make([]float64, m), make([]float64, n)
