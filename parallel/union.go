@@ -5,9 +5,11 @@ import (
 	"errors"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/cores"
 	"github.com/lockstep/lockstep/internal/driver"
 	"github.com/lockstep/lockstep/internal/guard"
 	"github.com/lockstep/lockstep/tensor"
@@ -69,10 +71,11 @@ func isLargeAndMirrored(operands []customdevice.Buffer, results []customdevice.T
 }
 
 // A meeting is one call of the union. Each member comes to it on its own goroutine, once its operands are ready. The last
-// does the work for all, and the others park and leave their cores to its kernels.
+// does the work for all, and the others help with its kernels or park.
 type meeting struct {
 	complete bool
 	done     chan struct{} // closed once the rest is set
+	worked   atomic.Bool   // set after that, unless the meeting is off
 	results  [][]customdevice.Buffer
 	err      error
 
@@ -93,11 +96,15 @@ func (m *meeting) attend(ctx context.Context, d *Device, c *call, member int, ow
 	m.calls[member] = own
 	m.missing--
 	first, last := m.missing == len(m.calls)-1, m.missing == 0 && !m.off
+	soon := m.missing > 0 && m.missing < cores.Threads(ctx) // those to come have cores to do so on
 	m.mu.Unlock()
-	switch {
-	case last:
+	if last {
 		m.work(ctx, d.union, c)
-	case first:
+	}
+	if soon {
+		cores.Assist(ctx, m.worked.Load)
+	}
+	if first && !m.worked.Load() {
 		m.chair(ctx, d, c)
 	}
 	<-m.done
@@ -108,6 +115,7 @@ func (m *meeting) attend(ctx context.Context, d *Device, c *call, member int, ow
 }
 
 func (m *meeting) work(ctx context.Context, union driver.Union, c *call) {
+	defer m.worked.Store(true)
 	defer close(m.done)
 	defer guard.Recover(&m.err)
 	if c.places {

@@ -54,7 +54,7 @@ func WithMemoryLimit(bytes int64) Option { return func(d *settings) { d.account.
 
 // WithThreads sets the most cores that the device's kernels use at a time, in each step. With 1 they stay on the calling
 // goroutine. The default, and the meaning of 0 or less, is all that are idle: up to GOMAXPROCS, or to the process's share
-// of the machine if a launcher has started others there.
+// of a machine that has other ranks or workers of the job.
 func WithThreads(threads int) Option { return func(d *settings) { d.threads = max(threads, 0) } }
 
 // WithName replaces the device's name.

@@ -14,7 +14,7 @@ import (
 // have used unchanged, as in serving, keeps a packed copy. That is memory for reuse: it is made only where there is room,
 // and gives way to any buffer.
 
-// usesBeforePacking is more than the calls of a training step that see a weight, so that training keeps no copies.
+// usesBeforePacking is more than the calls of a training step that see a weight, unless that has micro-batches.
 const usesBeforePacking = 3
 
 // A popularity counts the calls that would have liked a block packed, since its elements were written.

@@ -1,7 +1,6 @@
 package cores
 
 import (
-	"os"
 	"runtime"
 	"sync"
 
@@ -27,7 +26,7 @@ var launched = sync.OnceValue(func() placement {
 		neighbours: launcher.Detect().LocalSize,
 		own:        runtime.NumCPU(),
 		all:        parentCores(),
-		chosen:     os.Getenv("GOMAXPROCS") != "",
+		chosen:     userHasChosen(),
 	}
 })
 

@@ -39,7 +39,7 @@ func init() { open.Store(new([]*Job)) }
 func updateOpen(change func([]*Job) []*Job) {
 	for {
 		old := open.Load()
-		if open.CompareAndSwap(old, new(change(slices.Clone(*old)))) {
+		if open.CompareAndSwap(old, new(change(append(make([]*Job, 0, len(*old)+1), *old...)))) {
 			return
 		}
 	}

@@ -1,6 +1,8 @@
 package cores
 
 import (
+	"context"
+	"runtime"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -46,6 +48,10 @@ func (t *Team) recruit(free, most int) {
 		if !t.enlist(most) {
 			break
 		}
+		if !t.start(t.serve) {
+			t.discharge()
+			break
+		}
 		started = true
 	}
 	// The scheduler saves the newest goroutine for the core that started it, and others take that one only after a nap.
@@ -54,12 +60,13 @@ func (t *Team) recruit(free, most int) {
 	}
 }
 
+// enlist counts one more helper if there is room, which must be discharged.
 func (t *Team) enlist(most int) bool {
 	if int(t.size.Load()) >= most {
 		return false
 	}
 	size, all := t.size.Add(1), helpers.Add(1)
-	if int(size) <= most && int(all) < Count() && t.start(t.serve) {
+	if int(size) <= most && int(all) < Count() {
 		return true
 	}
 	t.discharge()
@@ -82,13 +89,35 @@ func (t *Team) start(f func()) bool {
 	return true
 }
 
+// Assist has the caller take a helper's place, if the step of ctx has one free, until done is true or there has been no work
+// for a moment. It is for a goroutine that would otherwise park, and have another woken on its core.
+func Assist(ctx context.Context, done func() bool) {
+	c := crewOf(ctx)
+	if c.team != nil && c.team.enlist(c.threads()-1) {
+		c.team.serveUntil(done)
+	}
+}
+
 // serve is the life of a helper.
 func (t *Team) serve() {
+	growStack()
+	t.serveUntil(t.ended.Load)
+}
+
+// growStack does in one step what would otherwise take several, each slower, in the middle of a kernel.
+//
+//go:noinline
+func growStack() {
+	var room [12 << 10]byte
+	runtime.KeepAlive(&room)
+}
+
+func (t *Team) serveUntil(done func() bool) {
 	defer t.discharge()
 	var j *Job
 	look := func() bool {
 		j = t.find()
-		return j != nil || t.ended.Load()
+		return j != nil || done()
 	}
 	for poll(helperPatience, look) && j != nil {
 		t.working.Add(1)
