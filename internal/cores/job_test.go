@@ -69,8 +69,7 @@ func TestAnyNumberOfJobsCanBeOpen(t *testing.T) {
 	for range 100 {
 		jobs = append(jobs, Offer(3, func(int) { done.Add(1) }))
 	}
-	for range jobs {
-		Help()
+	for Help() {
 	}
 	if done.Load() != 300 {
 		t.Errorf("a spinning goroutine did %d parts of 300", done.Load())
