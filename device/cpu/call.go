@@ -14,7 +14,7 @@ type invocation struct {
 	union    *union
 	graph    *customdevice.Graph
 	calls    []driver.Call    // by member
-	external []contents       // by storage, for the inputs and outputs; it holds a reference to each output
+	contents []contents       // by port; it holds a reference to each output
 	promises map[int]*promise // by storage; it holds a reference to each
 }
 
@@ -32,7 +32,7 @@ func (u *union) call(ctx context.Context, op *customdevice.Op, calls []driver.Ca
 	if err != nil {
 		return nil, err
 	}
-	v := invocation{program: p, union: u, graph: g, calls: calls, external: make([]contents, len(p.storages))}
+	v := invocation{program: p, union: u, graph: g, calls: calls, contents: make([]contents, len(p.ports))}
 	defer v.release()
 	// The operands come first, since the updates that make them free their gradients. The outputs outlive the arena: if they
 	// came after a short one, they would lie where the next long one must.
@@ -51,15 +51,23 @@ func (u *union) call(ctx context.Context, op *customdevice.Op, calls []driver.Ca
 	return v.handOut(ctx)
 }
 
+// contentsOf returns those of an input or output, and none for any other storage.
+func (v *invocation) contentsOf(storage int) contents {
+	if port := v.storages[storage].port; port >= 0 {
+		return v.contents[port]
+	}
+	return contents{}
+}
+
 func (v *invocation) openOperands(ctx context.Context) (err error) {
-	for i := range v.storages {
+	for port, i := range v.ports {
 		s := &v.storages[i]
 		if !s.input() {
 			break // they come first
 		}
 		member := max(s.member, 0)
 		operand := v.calls[member].Operands[s.operand]
-		v.external[i], err = v.union.members[member].open(ctx, operand)
+		v.contents[port], err = v.union.members[member].open(ctx, operand)
 		if err != nil {
 			return err
 		}
@@ -71,9 +79,9 @@ func (v *invocation) openOperands(ctx context.Context) (err error) {
 }
 
 func (v *invocation) allocateOutputs() error {
-	for i := range v.storages {
+	for port, i := range v.ports {
 		s := &v.storages[i]
-		if !s.output || s.input() {
+		if s.input() {
 			continue
 		}
 		pool := v.union.pool
@@ -84,15 +92,15 @@ func (v *invocation) allocateOutputs() error {
 		if err != nil {
 			return err
 		}
-		v.external[i] = contents{b, b.tensor}
+		v.contents[port] = contents{b, b.tensor}
 		copy(b.tensor.Bytes(), s.constant.Bytes())
 	}
 	return nil
 }
 
 func (v *invocation) release() {
-	for i, c := range v.external {
-		if !v.storages[i].input() {
+	for port, c := range v.contents {
+		if !v.storages[v.ports[port]].input() {
 			c.block.release()
 		}
 	}
@@ -137,7 +145,7 @@ func (v *invocation) handOut(ctx context.Context) ([][]customdevice.Buffer, erro
 
 func (v *invocation) result(ctx context.Context, member int, result slot) (_ *buffer, err error) {
 	d, i, t := v.union.members[member], v.storageOf[result], v.types[result]
-	s, c := &v.storages[i], v.external[i]
+	s, c := &v.storages[i], v.contentsOf(i)
 	switch {
 	case s.deferred:
 		return d.referToPromise(v.promises[i], t), nil

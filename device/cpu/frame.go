@@ -36,9 +36,9 @@ func (f *frame) bind() (err error) {
 		switch s := &f.storages[i]; {
 		case s.offset >= 0:
 		case s.home >= 0:
-			f.arrays[i] = f.external[s.home].tensor.Bytes()
+			f.arrays[i] = f.contentsOf(s.home).tensor.Bytes()
 		case s.input() || s.output:
-			f.arrays[i] = f.external[i].tensor.Bytes()
+			f.arrays[i] = f.contentsOf(i).tensor.Bytes()
 		default:
 			f.arrays[i] = s.constant.Bytes()
 		}
@@ -47,8 +47,8 @@ func (f *frame) bind() (err error) {
 		i, t := f.storageOf[v], f.types[v]
 		switch s := &f.storages[i]; {
 		case f.tensors[v] != nil:
-		case f.external[i].tensor != nil && t.Fits(f.types[s.slot]):
-			f.tensors[v] = f.external[i].tensor
+		case f.contentsOf(i).tensor != nil && t.Fits(f.types[s.slot]):
+			f.tensors[v] = f.contentsOf(i).tensor
 		case s.constant != nil && s.slot == v:
 			f.tensors[v] = s.constant
 		default:

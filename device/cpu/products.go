@@ -99,7 +99,7 @@ func (f *frame) multiply(ctx context.Context, site *customdevice.Site, in *instr
 	}
 	var weight *block
 	if in.product.weight >= 0 {
-		weight = f.external[in.product.weight].block
+		weight = f.contentsOf(in.product.weight).block
 	}
 	return multiply(ctx, site, out, factors, weight, epilogueOf(operands[len(factors):], in.relu))
 }

@@ -16,6 +16,7 @@ type program struct {
 	types     []customdevice.Type // by slot
 	storageOf []int               // by slot
 	storages  []storage
+	ports     []int    // the storages that are inputs or outputs, in that order
 	results   [][]slot // by member, and by output of the graph
 	stages    []stage
 	updates   []*update
@@ -38,6 +39,7 @@ type storage struct {
 	size     int
 	member   int
 	operand  int // the input of the graph that it is, or -1
+	port     int // its place among the ports, or -1
 	constant *tensor.Tensor
 	output   bool // it outlives the call, in a block of its own
 	assigned bool // it is a variable's next value
@@ -100,8 +102,17 @@ func compile(g *customdevice.Graph, members lineup) *program {
 	}
 	p.planMemory()
 	p.listArguments()
+	p.listPorts()
 	p.forgetPlanning()
 	return p
+}
+
+func (p *program) listPorts() {
+	for i := range p.storages {
+		if s := &p.storages[i]; s.input() || s.output {
+			s.port, p.ports = len(p.ports), append(p.ports, i)
+		}
+	}
 }
 
 // forgetPlanning drops what only the compiler needs.
@@ -120,7 +131,7 @@ func (p *program) newSlot(t customdevice.Type, storage int) slot {
 // newStorage returns the first slot of a new storage.
 func (p *program) newStorage(t customdevice.Type, member int) slot {
 	v := p.newSlot(t, len(p.storages))
-	p.storages = append(p.storages, storage{slot: v, size: t.Shape().Len() * t.DType.Size(), member: member, operand: -1, offset: -1, home: -1})
+	p.storages = append(p.storages, storage{slot: v, size: t.Shape().Len() * t.DType.Size(), member: member, operand: -1, port: -1, offset: -1, home: -1})
 	return v
 }
 

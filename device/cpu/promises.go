@@ -34,7 +34,7 @@ func (v *invocation) newPending(u *update) *pending {
 	p := &pending{update: u, pool: v.union.pool, threads: v.union.threads}
 	p.promises, p.spares = make([]promise, len(u.outputs)), make([]*block, len(u.outputs))
 	for _, i := range u.inputs {
-		c := v.external[i]
+		c := v.contentsOf(i)
 		if c.block == nil {
 			c.tensor = v.storages[i].constant
 		} else {
@@ -55,7 +55,7 @@ func (v *invocation) newPending(u *update) *pending {
 // willBeFree reports whether one update will hold the only reference to a storage's block, once the call's own and those of
 // its operands are gone.
 func (v *invocation) willBeFree(storage int) bool {
-	s, b := &v.storages[storage], v.external[storage].block
+	s, b := &v.storages[storage], v.contentsOf(storage).block
 	if !s.input() {
 		return b.references.Load() == 2 && !v.isResult(storage)
 	}
