@@ -26,6 +26,8 @@ type call struct {
 	places   bool // its one operand comes from outside the device
 }
 
+func (c *call) name() string { return cmp.Or(c.Name, customdevice.MethodUpload.String()) }
+
 // A lane is one of the caller's. It derives one for each component, and is the runner of their stream.
 type lane struct {
 	// These never change, so the components' goroutines can read them.
@@ -197,7 +199,7 @@ func (l *lane) Wait(ctx context.Context, i int, c *call) error {
 
 // Blame implements [stream.Runner].
 func (l *lane) Blame(i int, c *call, err error) error {
-	return l.device.components[i].Blame(l.siteOn(i, c), cmp.Or(c.Name, customdevice.MethodUpload.String()), err)
+	return l.device.components[i].Blame(l.siteOn(i, c), c.name(), err)
 }
 
 // settled waits for the components, and leaves their lanes ready for more.

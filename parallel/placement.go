@@ -2,6 +2,7 @@ package parallel
 
 import (
 	"context"
+	"errors"
 	"slices"
 
 	"github.com/lockstep/lockstep/customdevice"
@@ -111,6 +112,9 @@ func (l *lane) fill(ctx context.Context, i int, op customdevice.Op, part customd
 	}
 	defer c.Free(made[0])
 	each, err := d.union.Adopt(ctx, made[0])
+	if due, ok := errors.AsType[*driver.MemberError](err); ok {
+		i = d.componentOf(due.Member)
+	}
 	if err != nil {
 		return l.Blame(i, &l.call, err)
 	}

@@ -35,6 +35,11 @@ func (d *Device) unite() {
 	}
 }
 
+// componentOf returns the index of the component that is a member of the union.
+func (d *Device) componentOf(member int) int {
+	return slices.IndexFunc(d.components, func(c component) bool { return c.member == member })
+}
+
 // isComplete reports whether the union's members are all that a call's collectives concern.
 func (l *lane) isComplete() bool {
 	d := l.device
@@ -99,7 +104,7 @@ func (m *meeting) attend(ctx context.Context, d *Device, c *call, member int, ow
 	soon := m.missing > 0 && m.missing < cores.Threads(ctx) // those to come have cores to do so on
 	m.mu.Unlock()
 	if last {
-		m.work(ctx, d.union, c)
+		m.work(ctx, d, c)
 	}
 	if soon {
 		cores.Assist(ctx, m.worked.Load)
@@ -114,14 +119,17 @@ func (m *meeting) attend(ctx context.Context, d *Device, c *call, member int, ow
 	return m.results[member], nil
 }
 
-func (m *meeting) work(ctx context.Context, union driver.Union, c *call) {
+func (m *meeting) work(ctx context.Context, d *Device, c *call) {
 	defer m.worked.Store(true)
 	defer close(m.done)
 	defer guard.Recover(&m.err)
 	if c.places {
-		m.results, m.err = union.Upload(ctx, m.calls[0].Operands[0].(customdevice.Host).Tensor)
+		m.results, m.err = d.union.Upload(ctx, m.calls[0].Operands[0].(customdevice.Host).Tensor)
 	} else {
-		m.results, m.err = union.Execute(ctx, &c.Op, m.calls, m.complete)
+		m.results, m.err = d.union.Execute(ctx, &c.Op, m.calls, m.complete)
+	}
+	if due, ok := errors.AsType[*driver.MemberError](m.err); ok {
+		m.err = d.components[d.componentOf(due.Member)].Blame(m.calls[due.Member].Site, c.name(), due.Err)
 	}
 }
 

@@ -33,7 +33,7 @@ var visitor atomic.Pointer[func(ctx context.Context, replica int) error]
 
 var registerVisit = sync.OnceValue(func() error {
 	return customdevice.Register(customdevice.OpDef{
-		Name: "Visit", Operands: 1,
+		Name: "Visit", Operands: 1, JointlyPure: true, // or the union would decline its graph
 		Shape: func(_ customdevice.Attrs, in []customdevice.Type) ([]customdevice.Type, error) { return in, nil },
 		Kernel: func(ctx context.Context, site customdevice.Site, _ customdevice.Attrs, in, out []*tensor.Tensor) error {
 			copy(out[0].Bytes(), in[0].Bytes())

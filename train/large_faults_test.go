@@ -32,7 +32,7 @@ var tripwire atomic.Pointer[func(context.Context) error]
 
 var registerTripwire = sync.OnceValue(func() error {
 	return errors.Join(customdevice.Register(customdevice.OpDef{
-		Name: "Tripwire", Operands: 1,
+		Name: "Tripwire", Operands: 1, JointlyPure: true, // or the union would decline its graph
 		Shape: func(_ customdevice.Attrs, in []customdevice.Type) ([]customdevice.Type, error) { return in, nil },
 		Kernel: func(ctx context.Context, _ customdevice.Site, _ customdevice.Attrs, in, out []*tensor.Tensor) error {
 			copy(out[0].Bytes(), in[0].Bytes())

@@ -1,11 +1,14 @@
 package cpu
 
 import (
+	"fmt"
+	"iter"
 	"math"
 	"slices"
 	"sync"
 	"sync/atomic"
 
+	"github.com/lockstep/lockstep/internal/driver"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -47,30 +50,57 @@ func partOf(size int64, payer, payers int) int64 {
 	return part
 }
 
+// A split says who pays for a block. It has the bytes that each payer alone needs, or is nil. They pay the rest equally.
+type split []int64
+
+// parts yields what each of some payers pays of a size.
+func (s split) parts(size int64, payers int) iter.Seq2[int, int64] {
+	return func(yield func(int, int64) bool) {
+		for _, own := range s {
+			size -= own
+		}
+		for i := range payers {
+			part := partOf(size, i, payers)
+			if s != nil {
+				part += s[i]
+			}
+			if !yield(i, part) {
+				return
+			}
+		}
+	}
+}
+
 // charge has each of the pool's payers pay its part, or none.
-func (p *pool) charge(size uint64) error {
+func (p *pool) charge(size uint64, s split) error {
 	if first := p.payers[0]; size > math.MaxInt64/2 {
 		return errPastTheLimit(size, first.inUse.Load(), first.limit)
 	}
-	for i, payer := range p.payers {
-		part := partOf(int64(size), i, len(p.payers))
+	for i, part := range s.parts(int64(size), len(p.payers)) {
+		payer := p.payers[i]
 		err := payer.charge(part)
 		if err != nil {
 			payer.dropPacked() // or wait for whoever is dropping them
 			err = payer.charge(part)
 		}
-		if err != nil {
-			p.refund(int64(size), i)
-			return err
+		if err == nil {
+			continue
 		}
+		p.refund(int64(size), s, i)
+		if len(p.payers) > 1 {
+			err = &driver.MemberError{Member: i, Err: fmt.Errorf("for its part of %d bytes that %d devices share, the device %w", size, len(p.payers), err)}
+		}
+		return err
 	}
 	return nil
 }
 
 // refund gives the first payers their parts back.
-func (p *pool) refund(size int64, payers int) {
-	for i, payer := range p.payers[:payers] {
-		payer.inUse.Add(-partOf(size, i, len(p.payers)))
+func (p *pool) refund(size int64, s split, payers int) {
+	for i, part := range s.parts(size, len(p.payers)) {
+		if i < payers {
+			p.payers[i].inUse.Add(-part)
+		}
 	}
 }
 
@@ -85,9 +115,9 @@ func sharedPool(payers []*account) *pool {
 	if i := slices.IndexFunc(known, func(p *pool) bool { return slices.Equal(p.payers, payers) }); i >= 0 {
 		return known[i]
 	}
-	p := &pool{payers: payers, limit: math.MaxInt64}
+	p := &pool{payers: payers}
 	for _, payer := range payers {
-		p.limit = min(p.limit, min(payer.limit, math.MaxInt64/int64(len(payers)))*int64(len(payers)))
+		p.limit += min(max(payer.limit, 0), math.MaxInt64/int64(len(payers)))
 		payer.join(p)
 	}
 	return p

@@ -11,6 +11,7 @@ import (
 // A block is memory from a pool, which it keeps mapped. Its elements never change while it has more than one reference.
 type block struct {
 	pool       *pool
+	split      split
 	memory     []byte
 	extent     *memory.Extent // that holds the memory, unless it is Go's or adopted
 	references atomic.Int32
@@ -31,7 +32,7 @@ func (p *pool) take(t customdevice.Type) (*block, error) {
 	if err != nil {
 		return nil, err
 	}
-	b, err := p.get(size)
+	b, err := p.get(size, nil)
 	if err != nil {
 		return nil, err
 	}

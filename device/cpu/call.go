@@ -89,6 +89,9 @@ func (v *invocation) allocateOutputs() error {
 			pool = &v.union.members[s.member].pool
 		}
 		b, err := pool.take(v.types[s.slot])
+		if err != nil && s.member != everyone {
+			return &driver.MemberError{Member: s.member, Err: err}
+		}
 		if err != nil {
 			return err
 		}
@@ -111,7 +114,7 @@ func (v *invocation) release() {
 
 // compute runs the stages in an arena.
 func (v *invocation) compute(ctx context.Context) error {
-	arena, err := v.union.pool.get(v.arena)
+	arena, err := v.union.pool.get(v.arena, v.regions)
 	if err != nil {
 		return err
 	}

@@ -12,7 +12,7 @@ import (
 const maxLinks = 16
 
 // fuseChains joins elementwise ops of one length. Any op between them that needs none of their results goes first.
-func (p *program) fuseChains(lane []*instruction) (order []*instruction) {
+func (p *program) fuseChains(sequence []*instruction) (order []*instruction) {
 	var open *instruction
 	ahead := map[int]bool{} // what has gone first
 	closeChain := func() {
@@ -22,7 +22,7 @@ func (p *program) fuseChains(lane []*instruction) (order []*instruction) {
 		}
 		clear(ahead)
 	}
-	for _, in := range lane {
+	for _, in := range sequence {
 		link, length, period := p.linkOf(in)
 		follows := open != nil && slices.ContainsFunc(in.reads, func(s int) bool { return slices.Contains(open.writes, s) })
 		if length == 0 {

@@ -41,7 +41,7 @@ func TestAnAllocationThatIsRefusedDoesNotFailAnother(t *testing.T) {
 	d := New(0, WithMemoryLimit(1<<20))
 	together(func(side int) {
 		for range rounds(100_000) {
-			b, err := d.pool.get([]int{64, 2 << 20}[side])
+			b, err := d.pool.get([]int{64, 2 << 20}[side], nil)
 			b.release()
 			if side == 0 && err != nil {
 				t.Error(err)
@@ -55,7 +55,7 @@ func TestAPackedCopyGivesWayToTwoAllocationsAtOnce(t *testing.T) {
 	const size = 4 << 10
 	d := New(0, WithMemoryLimit(3*size))
 	take := func(size int) *block {
-		b, err := d.pool.get(size)
+		b, err := d.pool.get(size, nil)
 		if err != nil {
 			t.Error(err)
 		}

@@ -55,6 +55,9 @@ func WithMemoryLimit(bytes int64) Option { return func(d *settings) { d.account.
 // WithThreads sets the most cores that the device's kernels use at a time, in each step. With 1 they stay on the calling
 // goroutine. The default, and the meaning of 0 or less, is all that are idle: up to GOMAXPROCS, or to the process's share
 // of a machine that has other ranks or workers of the job.
+//
+// The unwrapped devices of a parallel device work together, on the sum of their limits if all have one. What is done on
+// the host, such as drawing first values, is bounded only by GOMAXPROCS.
 func WithThreads(threads int) Option { return func(d *settings) { d.threads = max(threads, 0) } }
 
 // WithName replaces the device's name.

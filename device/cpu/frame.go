@@ -9,7 +9,7 @@ type frame struct {
 	madeFor programKey
 	arrays  [][]byte         // by storage
 	tensors []*tensor.Tensor // by slot
-	lanes   []lane
+	runners []runner
 }
 
 func frameIn(b *block, p *program) *frame {
@@ -20,7 +20,7 @@ func frameIn(b *block, p *program) *frame {
 		madeFor: p.key,
 		arrays:  make([][]byte, len(p.storages)),
 		tensors: make([]*tensor.Tensor, len(p.storageOf)),
-		lanes:   make([]lane, p.members),
+		runners: make([]runner, p.members),
 	}
 	for i, s := range p.storages {
 		if s.offset >= 0 {
@@ -73,8 +73,8 @@ func (f *frame) unbind() {
 			f.arrays[i] = nil
 		}
 	}
-	for i := range f.lanes {
-		f.lanes[i].reset()
+	for i := range f.runners {
+		f.runners[i].reset()
 	}
 	f.invocation = invocation{}
 }

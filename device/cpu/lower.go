@@ -18,13 +18,14 @@ type lineup struct {
 type lowering struct {
 	*program
 	lineup
-	graph *customdevice.Graph
-	slots [][]slot // by value: one for each member, or one for all
+	graph     *customdevice.Graph
+	slots     [][]slot          // by value: one for each member, or one for all
+	oldValues map[string][]slot // by variable: what has been read of it, and not yet replaced
 }
 
-// lower returns nil if an op has no kernel.
+// lower returns nil if an op has no kernel, or if the members must each go at their own pace.
 func lower(g *customdevice.Graph, members lineup) *program {
-	l := lowering{program: &program{members: len(members.replicas)}, lineup: members, graph: g}
+	l := lowering{program: &program{members: len(members.replicas)}, lineup: members, graph: g, oldValues: map[string][]slot{}}
 	for i := range g.Inputs() {
 		for _, v := range l.define(customdevice.Value(i)) {
 			l.under(v).operand = i
@@ -35,6 +36,10 @@ func lower(g *customdevice.Graph, members lineup) *program {
 		if err != nil || def.Kernel == nil && !def.View {
 			return nil
 		}
+		// The effect of a registered op may be to wait for another replica's later op, which would never come.
+		if l.members > 1 && !def.Pure && !def.JointlyPure && !def.Collective && !catalog.Of(def.Name).BuiltIn() {
+			return nil
+		}
 		l.lowerNode(i, &n, def)
 	}
 	l.results = make([][]slot, l.members)
@@ -42,7 +47,7 @@ func lower(g *customdevice.Graph, members lineup) *program {
 		for _, v := range g.Outputs() {
 			result := l.slotOf(v, member)
 			l.results[member] = append(l.results[member], result)
-			l.under(result).output = true
+			l.under(result).output, l.under(result).returned = true, true
 		}
 	}
 	return l.program
@@ -102,11 +107,27 @@ func (l *lowering) lowerNode(index int, n *customdevice.Node, def *customdevice.
 		}
 		l.addInstructions(instruction{nodes: []int{index}, record: record, kernel: def.Kernel, attrs: n.Op.Attrs}, n, def)
 	}
-	if record.Assigns {
-		for _, v := range l.slots[n.Results[0]] {
-			l.under(v).assigned = true
-		}
+	if record.Effect == catalog.Notice {
+		l.noteVariable(n, record)
 	}
+}
+
+// noteVariable takes an op that reads a variable, assigns it, or does both.
+func (l *lowering) noteVariable(n *customdevice.Node, record *catalog.Op) {
+	name := n.Op.Attrs.Text("name")
+	if !record.Assigns || !record.View {
+		l.oldValues[name] = append(l.oldValues[name], l.slots[n.Operands[0]]...)
+	}
+	if !record.Assigns {
+		return
+	}
+	for _, v := range l.slots[n.Results[0]] {
+		l.under(v).assigned = true
+	}
+	for _, v := range l.oldValues[name] {
+		l.under(v).retires = true
+	}
+	delete(l.oldValues, name)
 }
 
 func (l *lowering) defineView(v, of customdevice.Value) {
@@ -120,15 +141,15 @@ func (l *lowering) defineView(v, of customdevice.Value) {
 // addInstructions adds one for all members, or one for each.
 func (l *lowering) addInstructions(common instruction, n *customdevice.Node, def *customdevice.OpDef) {
 	// What a registered op does is not known, so each member runs it, as it would alone.
-	common.blocks = l.members > 1 && (def.Collective || !common.record.BuiltIn())
+	common.waits = l.members > 1 && (def.Collective || !common.record.BuiltIn())
 	deciding := n.Results
 	if len(deciding) == 0 {
 		deciding = n.Operands
 	}
 	switch allShared := !slices.ContainsFunc(deciding, func(v customdevice.Value) bool { return !l.isShared(v) }); {
-	case common.blocks && l.complete && common.record.Combines != nil:
+	case common.waits && l.complete && common.record.Combines != nil:
 		l.addSums(common, n)
-	case allShared && !common.blocks:
+	case allShared && !common.waits:
 		l.addInstruction(common, n, def, everyone)
 	default:
 		for member := range l.members {
@@ -174,7 +195,7 @@ func (in *instruction) allowInPlace() {
 
 // addSums adds an all-reduce that reads the members' operands where they lie.
 func (l *lowering) addSums(in instruction, n *customdevice.Node) {
-	in.member, in.blocks = everyone, false
+	in.member, in.waits = everyone, false
 	for i, v := range n.Operands {
 		s := summand{total: l.slotOf(n.Results[i], everyone), finite: -1}
 		for member := range l.members {

@@ -53,7 +53,7 @@ func (b *block) packedFor(ctx context.Context, site *customdevice.Site, rows int
 	if !b.pool.hasRoomToSpare(int64(size)) {
 		return nil
 	}
-	made, err := b.pool.get(size)
+	made, err := b.pool.get(size, nil)
 	if err != nil || kernel.Pack(ctx, made.memory[:size], right) != nil {
 		made.release()
 		return nil

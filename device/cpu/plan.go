@@ -3,7 +3,7 @@ package cpu
 import "slices"
 
 // A planner places the storages that live only during a call. Each member has a region of the arena, and so has what they
-// share. Only one lane of a stage takes memory from a region, so it can plan as if the lanes ran one after another.
+// share. Only one sequence of a stage takes memory from a region, so it can plan as if the sequences ran one after another.
 type planner struct {
 	*program
 	instructions []*instruction
@@ -23,6 +23,9 @@ func (p *program) planMemory() {
 	starts := make([]int, 1+p.members)
 	for region, size := range l.fillRegions() {
 		starts[region], p.arena = p.arena, p.arena+padded(size)
+		if region > 0 {
+			p.regions = append(p.regions, int64(size))
+		}
 	}
 	for i := range p.storages {
 		if s := &p.storages[i]; s.offset >= 0 {

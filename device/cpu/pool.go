@@ -53,19 +53,21 @@ func sizeClass(size int) (class int, rounded uint64) {
 	return 16*(shift-6) + int(last>>shift), (last>>shift + 1) << shift
 }
 
-func (p *pool) get(size int) (*block, error) {
+func (p *pool) get(size int, s split) (*block, error) {
 	class, rounded := sizeClass(size)
-	if err := p.charge(rounded); err != nil {
+	if err := p.charge(rounded, s); err != nil {
 		return nil, err
 	}
 	if b := p.getListed(class, int64(rounded)); b != nil {
+		b.split = s
 		return b, nil
 	}
 	b, err := p.getNew(int64(rounded))
 	if err != nil {
-		p.refund(int64(rounded), len(p.payers))
+		p.refund(int64(rounded), s, len(p.payers))
 		return nil, err
 	}
+	b.split = s
 	p.balance()
 	return b, nil
 }
@@ -125,7 +127,7 @@ func (p *pool) balance() {
 // adopt is get for memory that is filled already.
 func (p *pool) adopt(data []byte) (*block, error) {
 	_, rounded := sizeClass(len(data))
-	if err := p.charge(rounded); err != nil {
+	if err := p.charge(rounded, nil); err != nil {
 		return nil, err
 	}
 	defer p.balance()
@@ -142,7 +144,7 @@ func (p *pool) adopt(data []byte) (*block, error) {
 
 func (p *pool) put(b *block) {
 	class, size := sizeClass(len(b.memory))
-	p.refund(int64(size), len(p.payers))
+	p.refund(int64(size), b.split, len(p.payers))
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.inUse -= int64(size)

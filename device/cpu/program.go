@@ -21,6 +21,7 @@ type program struct {
 	stages    []stage
 	updates   []*update
 	arena     int    // its size
+	regions   split  // of the arena, by member
 	arguments []slot // those that kernels take as tensors
 	idle      []int  // the nodes that need no work
 
@@ -43,6 +44,8 @@ type storage struct {
 	constant *tensor.Tensor
 	output   bool // it outlives the call, in a block of its own
 	assigned bool // it is a variable's next value
+	retires  bool // it is the old value of a variable that the call assigns
+	returned bool // it is a result of the graph, and not only an operand of an update
 	deferred bool // an update computes it, after the call
 	readers  int  // reads of its elements by instructions
 	offset   int  // in the arena, or -1
@@ -58,7 +61,7 @@ type instruction struct {
 	nodes   []int       // those that it stands for; errors name the first
 	record  *catalog.Op // of the first; nil for a plain chain
 	member  int
-	blocks  bool // it may wait for other members
+	waits   bool // it may wait for other members
 	kernel  customdevice.Kernel
 	attrs   customdevice.Attrs
 	in, out []slot
@@ -79,7 +82,7 @@ func (in *instruction) is(loop kernel.Op) bool {
 	return in.record.Loop != nil && *in.record.Loop == loop && in.record.Effect == catalog.Pure
 }
 
-// compile returns nil if an op has no kernel.
+// compile returns nil for a graph that the members cannot run together.
 func compile(g *customdevice.Graph, members lineup) *program {
 	p := lower(g, members)
 	if p == nil {
@@ -96,8 +99,8 @@ func compile(g *customdevice.Graph, members lineup) *program {
 	p.deferUpdates()
 	p.formStages()
 	for _, s := range p.stages {
-		for i, lane := range s.lanes {
-			s.lanes[i] = p.fuseChains(lane)
+		for i, sequence := range s.sequences {
+			s.sequences[i] = p.fuseChains(sequence)
 		}
 	}
 	p.planMemory()

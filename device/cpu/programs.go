@@ -16,7 +16,7 @@ type programKey struct {
 }
 
 // programs has a *program by programKey, for as long as someone holds the graph. So whoever caches graphs decides how many
-// programs there are, and all devices share them. The program is nil if an op has no kernel.
+// programs there are, and all devices share them. The program is nil if the graph is declined.
 var programs sync.Map
 
 func (u *union) programOf(g *customdevice.Graph, complete bool) *program {

@@ -1,9 +1,6 @@
 package cpu
 
-import (
-	"context"
-	"slices"
-)
+import "context"
 
 // promiseUpdates makes the promises. If it is plain by now that an update will need memory, it takes that: so a step that is
 // short of it fails, and not the step after.
@@ -52,12 +49,12 @@ func (v *invocation) newPending(u *update) *pending {
 	return p
 }
 
-// willBeFree reports whether one update will hold the only reference to a storage's block, once the call's own and those of
-// its operands are gone.
+// willBeFree reports whether one update will hold the only reference to a storage's block, once the call has returned and
+// its step has committed. Of the operands, only a variable that is assigned lets go then.
 func (v *invocation) willBeFree(storage int) bool {
 	s, b := &v.storages[storage], v.contentsOf(storage).block
 	if !s.input() {
-		return b.references.Load() == 2 && !v.isResult(storage)
+		return b.references.Load() == 2 && !s.returned
 	}
 	others := b.references.Load() - 1
 	var promises []*promise
@@ -72,9 +69,5 @@ func (v *invocation) willBeFree(storage int) bool {
 	if len(promises) > 0 && int(promises[0].references.Load()) == len(promises) {
 		others--
 	}
-	return others == 0 && !s.output
-}
-
-func (v *invocation) isResult(storage int) bool {
-	return slices.ContainsFunc(v.results[0], func(result slot) bool { return v.storageOf[result] == storage })
+	return others == 0 && s.retires && !s.returned
 }

@@ -11,16 +11,16 @@ import (
 	"github.com/lockstep/lockstep/tensor"
 )
 
-// A lane is one member's state during a stage. The first member's also serves the stages that are for everyone.
-type lane struct {
+// A runner is one member's state during a stage. The first member's also serves the stages that are for everyone.
+type runner struct {
 	arguments []*tensor.Tensor // scratch
 	err       error
 	_         [64]byte
 }
 
-func (l *lane) reset() {
-	clear(l.arguments[:cap(l.arguments)])
-	l.err = nil
+func (r *runner) reset() {
+	clear(r.arguments[:cap(r.arguments)])
+	r.err = nil
 }
 
 func (f *frame) run(ctx context.Context) error {
@@ -28,44 +28,44 @@ func (f *frame) run(ctx context.Context) error {
 	for i := range f.stages {
 		s := &f.stages[i]
 		switch {
-		case s.blocks:
-			f.runBlocking(ctx, s)
-		case len(s.lanes) > 1 && s.bytes >= largeBytes:
-			cores.Share(ctx, len(s.lanes), func(member int) { f.runLane(ctx, member, s.lanes[member]) })
+		case s.waits:
+			f.runApart(ctx, s)
+		case len(s.sequences) > 1 && s.bytes >= largeBytes:
+			cores.Share(ctx, len(s.sequences), func(member int) { f.runSequence(ctx, member, s.sequences[member]) })
 		default:
-			for member, instructions := range s.lanes {
-				f.runLane(ctx, member, instructions)
+			for member, instructions := range s.sequences {
+				f.runSequence(ctx, member, instructions)
 			}
 		}
-		if err := f.failure(ctx, len(s.lanes)); err != nil {
+		if err := f.failure(ctx, len(s.sequences)); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-// runBlocking gives each lane a goroutine. One that fails cancels the step, since the others may be waiting for it.
-func (f *frame) runBlocking(ctx context.Context, s *stage) {
+// runApart gives each sequence a goroutine. One that fails cancels the step, since the others may be waiting for it.
+func (f *frame) runApart(ctx context.Context, s *stage) {
 	var all sync.WaitGroup
-	for member, instructions := range s.lanes {
+	for member, instructions := range s.sequences {
 		all.Go(func() {
-			l := &f.lanes[member]
-			l.err = f.blame(member, instructions[0], guard.ErrGoexit)
+			r := &f.runners[member]
+			r.err = f.blame(member, instructions[0], guard.ErrGoexit)
 			defer func() {
-				if !cancellation.Only(ctx, l.err) {
-					f.calls[member].Site.Step.Fail(l.err)
+				if !cancellation.Only(ctx, r.err) {
+					f.calls[member].Site.Step.Fail(r.err)
 				}
 			}()
-			f.runLane(ctx, member, instructions)
+			f.runSequence(ctx, member, instructions)
 		})
 	}
 	all.Wait()
 }
 
 // failure returns that of the lowest member that failed by itself, or else the first echo.
-func (f *frame) failure(ctx context.Context, lanes int) (echo error) {
-	for i := range lanes {
-		switch err := f.lanes[i].err; {
+func (f *frame) failure(ctx context.Context, members int) (echo error) {
+	for i := range members {
+		switch err := f.runners[i].err; {
 		case err == nil:
 		case !cancellation.Only(ctx, err) || err == context.Cause(ctx): //nolint:errorlint // the very error that ended it
 			return err
@@ -76,22 +76,22 @@ func (f *frame) failure(ctx context.Context, lanes int) (echo error) {
 	return echo
 }
 
-func (f *frame) runLane(ctx context.Context, member int, instructions []*instruction) {
-	l, site := &f.lanes[member], *f.calls[member].Site
+func (f *frame) runSequence(ctx context.Context, member int, instructions []*instruction) {
+	r, site := &f.runners[member], *f.calls[member].Site
 	for _, in := range instructions {
 		if err := ctx.Err(); err != nil {
-			l.err = err
+			r.err = err
 			return
 		}
 		site.Line = f.graph.Nodes()[in.nodes[0]].Line
-		if err := f.execute(ctx, l, &site, in); err != nil {
+		if err := f.execute(ctx, r, &site, in); err != nil {
 			f.ran(in.nodes[:1])
-			l.err = f.blame(member, in, err)
+			r.err = f.blame(member, in, err)
 			return
 		}
 		f.ran(in.nodes)
 	}
-	l.err = nil
+	r.err = nil
 }
 
 // ran tells the timer, which only a union of one can have.
@@ -108,7 +108,7 @@ func (f *frame) blame(member int, in *instruction, err error) error {
 	}
 }
 
-func (f *frame) execute(ctx context.Context, l *lane, site *customdevice.Site, in *instruction) (err error) {
+func (f *frame) execute(ctx context.Context, r *runner, site *customdevice.Site, in *instruction) (err error) {
 	defer guard.Recover(&err)
 	if in.chain != nil && in.record != nil {
 		return in.chain.Fold(ctx, *in.record.Folds, f.arrays[in.writes[0]], f.arrays)
@@ -116,16 +116,16 @@ func (f *frame) execute(ctx context.Context, l *lane, site *customdevice.Site, i
 	if in.chain != nil {
 		return in.chain.Run(ctx, f.arrays)
 	}
-	l.arguments = l.arguments[:0]
+	r.arguments = r.arguments[:0]
 	for _, v := range in.in {
-		l.arguments = append(l.arguments, f.tensors[v])
+		r.arguments = append(r.arguments, f.tensors[v])
 	}
 	for _, v := range in.out {
-		l.arguments = append(l.arguments, f.tensors[v])
+		r.arguments = append(r.arguments, f.tensors[v])
 	}
 	count := len(in.in)
 	if in.product != nil {
-		return f.multiply(ctx, site, in, l.arguments[:count], l.arguments[count:])
+		return f.multiply(ctx, site, in, r.arguments[:count], r.arguments[count:])
 	}
-	return in.kernel(ctx, *site, in.attrs, l.arguments[:count:count], l.arguments[count:])
+	return in.kernel(ctx, *site, in.attrs, r.arguments[:count:count], r.arguments[count:])
 }

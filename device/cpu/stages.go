@@ -2,12 +2,12 @@ package cpu
 
 import "slices"
 
-// A stage is instructions that need nothing more from the stages before it. It has one lane for everyone, or one for each
-// member. Lanes run side by side, and none reads what another writes.
+// A stage is instructions that need nothing more from the stages before it. It has one sequence for everyone, or one for each
+// member. Sequences run side by side, and none reads what another writes.
 type stage struct {
-	lanes  [][]*instruction
-	blocks bool // each lane needs a goroutine of its own, since they may wait for each other
-	bytes  int  // that its instructions touch
+	sequences [][]*instruction
+	waits     bool // each sequence needs a goroutine of its own, since they may wait for each other
+	bytes     int  // that its instructions touch
 }
 
 // largeBytes is the size from which a value is worth a wait for other cores.
@@ -24,12 +24,12 @@ func (p *program) formStages() {
 	for _, in := range p.instructions {
 		switch {
 		case in.member != everyone:
-			// The first member writes a mirrored result for all, so a stage that blocks has only one op.
-			if len(apart) > 0 && (in.blocks || apart[0].blocks) && in.nodes[0] != apart[0].nodes[0] {
+			// The first member writes a mirrored result for all, so a stage that waits has only one op.
+			if len(apart) > 0 && (in.waits || apart[0].waits) && in.nodes[0] != apart[0].nodes[0] {
 				flush()
 			}
 			apart = append(apart, in)
-		case len(apart) > 0 && (apart[0].blocks || !p.canGoFirst(in)):
+		case len(apart) > 0 && (apart[0].waits || !p.canGoFirst(in)):
 			flush()
 			fallthrough
 		default:
@@ -58,23 +58,23 @@ func (p *program) addStage(instructions []*instruction) {
 	if len(instructions) == 0 {
 		return
 	}
-	s := stage{lanes: make([][]*instruction, 1), blocks: instructions[0].blocks}
+	s := stage{sequences: make([][]*instruction, 1), waits: instructions[0].waits}
 	if instructions[0].member != everyone {
-		s.lanes = make([][]*instruction, p.members)
+		s.sequences = make([][]*instruction, p.members)
 	}
 	for _, in := range instructions {
-		lane := max(in.member, 0)
-		s.lanes[lane] = append(s.lanes[lane], in)
+		sequence := max(in.member, 0)
+		s.sequences[sequence] = append(s.sequences[sequence], in)
 		s.bytes += p.bytesOf(in.reads) + p.bytesOf(in.writes)
 	}
 	p.stages = append(p.stages, s)
 }
 
-// staged returns all instructions, stage by stage and lane by lane.
+// staged returns all instructions, stage by stage and sequence by sequence.
 func (p *program) staged() (all []*instruction) {
 	for _, s := range p.stages {
-		for _, lane := range s.lanes {
-			all = append(all, lane...)
+		for _, sequence := range s.sequences {
+			all = append(all, sequence...)
 		}
 	}
 	return all

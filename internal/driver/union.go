@@ -25,6 +25,16 @@ type Call struct {
 	Operands []customdevice.Buffer
 }
 
+// A MemberError is a union's failure that is due to one member.
+type MemberError struct {
+	Member int
+	Err    error
+}
+
+func (e *MemberError) Error() string { return e.Err.Error() }
+
+func (e *MemberError) Unwrap() error { return e.Err }
+
 // CanUnite reports whether d is one of ours that can be in a union. A wrapper is not, since it must see every call.
 func CanUnite(d customdevice.Device) bool { return shortcutsOf(d).Unite != nil }
 
