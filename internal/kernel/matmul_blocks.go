@@ -125,7 +125,10 @@ func (mul *multiplication) readsInPlace(rows int) bool {
 }
 
 func (mul *multiplication) blockDepth() int {
-	if mul.streams() {
+	switch {
+	case mul.streams() && mul.b.stride*mul.dtype.Size()%conflictingStride == 0:
+		return cacheWays
+	case mul.streams():
 		return streamDepth
 	}
 	t := &active.tilers[mul.dtype]

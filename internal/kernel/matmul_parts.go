@@ -6,7 +6,7 @@ const (
 	minPanels     = 4       // in a part, so that a tile of the left operand is worth loading
 	minBand       = 48      // rows in a part, so that a block of the right operand is worth packing
 	maxBand       = 2048    // which bounds the partial sums
-	streamedBytes = 8 << 10 // of a row of b that a part of few rows takes
+	streamedBytes = 16 << 10 // of a row of b that a part of few rows takes
 )
 
 // A rectangle is a part of a result.
@@ -45,8 +45,8 @@ func (mul *multiplication) cut(threads int) grid {
 	} else {
 		down = roundUp(down, threads)
 	}
-	// Each block across reads a again, and each band packs b again.
-	if threads > 1 {
+	// Each block across reads a again, and each band packs b again. Rows that stream must stay long.
+	if threads > 1 && !mul.streams() {
 		parts := min(mul.cost()/spareCost, threads*partsPerCore)
 		for across*down*2 <= parts && panels >= 2*across*minPanels {
 			across *= 2

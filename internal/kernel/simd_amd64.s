@@ -2942,18 +2942,20 @@ TEXT ·tile1x1Float32AVX2(SB), NOSPLIT, $0-8
 
 tile:
 	VXORPS  Y0, Y0, Y0
-	CMPB    tileJob_accumulate+0(AX), $0x00
-	JE      accumulateDone
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
-	VMOVUPS (DX), Y0
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Y0
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), DX
-	IMULQ      CX, DX
-	ADDQ       tileJob_c+0(AX), DX
-	ADDQ       tileJob_cTile+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	MOVQ       tileJob_aRow+0(AX), DX
 	LEAQ       (DX)(DX*2), BX
@@ -3028,20 +3030,22 @@ TEXT ·tile2x1Float32AVX2(SB), NOSPLIT, $0-8
 tile:
 	VXORPS  Y0, Y0, Y0
 	VXORPS  Y1, Y1, Y1
-	CMPB    tileJob_accumulate+0(AX), $0x00
-	JE      accumulateDone
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
-	VMOVUPS (DX), Y0
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Y1
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Y0
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y1
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), DX
-	IMULQ      CX, DX
-	ADDQ       tileJob_c+0(AX), DX
-	ADDQ       tileJob_cTile+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
@@ -3127,22 +3131,24 @@ tile:
 	VXORPS  Y0, Y0, Y0
 	VXORPS  Y1, Y1, Y1
 	VXORPS  Y2, Y2, Y2
-	CMPB    tileJob_accumulate+0(AX), $0x00
-	JE      accumulateDone
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
-	VMOVUPS (DX), Y0
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Y1
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Y2
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Y0
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y2
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), DX
-	IMULQ      CX, DX
-	ADDQ       tileJob_c+0(AX), DX
-	ADDQ       tileJob_cTile+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
@@ -3239,24 +3245,26 @@ tile:
 	VXORPS  Y1, Y1, Y1
 	VXORPS  Y2, Y2, Y2
 	VXORPS  Y3, Y3, Y3
-	CMPB    tileJob_accumulate+0(AX), $0x00
-	JE      accumulateDone
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
-	VMOVUPS (DX), Y0
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Y1
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Y2
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Y3
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Y0
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y2
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y3
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), DX
-	IMULQ      CX, DX
-	ADDQ       tileJob_c+0(AX), DX
-	ADDQ       tileJob_cTile+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
@@ -3364,26 +3372,28 @@ tile:
 	VXORPS  Y2, Y2, Y2
 	VXORPS  Y3, Y3, Y3
 	VXORPS  Y4, Y4, Y4
-	CMPB    tileJob_accumulate+0(AX), $0x00
-	JE      accumulateDone
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
-	VMOVUPS (DX), Y0
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Y1
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Y2
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Y3
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Y4
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Y0
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y2
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y3
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y4
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), DX
-	IMULQ      CX, DX
-	ADDQ       tileJob_c+0(AX), DX
-	ADDQ       tileJob_cTile+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
@@ -3502,28 +3512,30 @@ tile:
 	VXORPS  Y3, Y3, Y3
 	VXORPS  Y4, Y4, Y4
 	VXORPS  Y5, Y5, Y5
-	CMPB    tileJob_accumulate+0(AX), $0x00
-	JE      accumulateDone
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
-	VMOVUPS (DX), Y0
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Y1
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Y2
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Y3
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Y4
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Y5
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Y0
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y2
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y3
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y4
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y5
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), DX
-	IMULQ      CX, DX
-	ADDQ       tileJob_c+0(AX), DX
-	ADDQ       tileJob_cTile+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
@@ -3648,19 +3660,21 @@ TEXT ·tile1x2Float32AVX2(SB), NOSPLIT, $0-8
 tile:
 	VXORPS  Y0, Y0, Y0
 	VXORPS  Y1, Y1, Y1
-	CMPB    tileJob_accumulate+0(AX), $0x00
-	JE      accumulateDone
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
-	VMOVUPS (DX), Y0
-	VMOVUPS 32(DX), Y1
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Y0
+	VMOVUPS 32(BX), Y1
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), DX
-	IMULQ      CX, DX
-	ADDQ       tileJob_c+0(AX), DX
-	ADDQ       tileJob_cTile+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	MOVQ       tileJob_aRow+0(AX), DX
 	LEAQ       (DX)(DX*2), BX
@@ -3743,22 +3757,24 @@ tile:
 	VXORPS  Y1, Y1, Y1
 	VXORPS  Y2, Y2, Y2
 	VXORPS  Y3, Y3, Y3
-	CMPB    tileJob_accumulate+0(AX), $0x00
-	JE      accumulateDone
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
-	VMOVUPS (DX), Y0
-	VMOVUPS 32(DX), Y1
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Y2
-	VMOVUPS 32(DX), Y3
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Y0
+	VMOVUPS 32(BX), Y1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y2
+	VMOVUPS 32(BX), Y3
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), DX
-	IMULQ      CX, DX
-	ADDQ       tileJob_c+0(AX), DX
-	ADDQ       tileJob_cTile+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
@@ -3858,25 +3874,27 @@ tile:
 	VXORPS  Y3, Y3, Y3
 	VXORPS  Y4, Y4, Y4
 	VXORPS  Y5, Y5, Y5
-	CMPB    tileJob_accumulate+0(AX), $0x00
-	JE      accumulateDone
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
-	VMOVUPS (DX), Y0
-	VMOVUPS 32(DX), Y1
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Y2
-	VMOVUPS 32(DX), Y3
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Y4
-	VMOVUPS 32(DX), Y5
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Y0
+	VMOVUPS 32(BX), Y1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y2
+	VMOVUPS 32(BX), Y3
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y4
+	VMOVUPS 32(BX), Y5
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), DX
-	IMULQ      CX, DX
-	ADDQ       tileJob_c+0(AX), DX
-	ADDQ       tileJob_cTile+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
@@ -3993,28 +4011,30 @@ tile:
 	VXORPS  Y5, Y5, Y5
 	VXORPS  Y6, Y6, Y6
 	VXORPS  Y7, Y7, Y7
-	CMPB    tileJob_accumulate+0(AX), $0x00
-	JE      accumulateDone
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
-	VMOVUPS (DX), Y0
-	VMOVUPS 32(DX), Y1
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Y2
-	VMOVUPS 32(DX), Y3
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Y4
-	VMOVUPS 32(DX), Y5
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Y6
-	VMOVUPS 32(DX), Y7
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Y0
+	VMOVUPS 32(BX), Y1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y2
+	VMOVUPS 32(BX), Y3
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y4
+	VMOVUPS 32(BX), Y5
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y6
+	VMOVUPS 32(BX), Y7
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), DX
-	IMULQ      CX, DX
-	ADDQ       tileJob_c+0(AX), DX
-	ADDQ       tileJob_cTile+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
@@ -4298,31 +4318,33 @@ tile:
 	VXORPS  Y7, Y7, Y7
 	VXORPS  Y8, Y8, Y8
 	VXORPS  Y9, Y9, Y9
-	CMPB    tileJob_accumulate+0(AX), $0x00
-	JE      accumulateDone
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
-	VMOVUPS (DX), Y0
-	VMOVUPS 32(DX), Y1
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Y2
-	VMOVUPS 32(DX), Y3
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Y4
-	VMOVUPS 32(DX), Y5
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Y6
-	VMOVUPS 32(DX), Y7
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Y8
-	VMOVUPS 32(DX), Y9
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Y0
+	VMOVUPS 32(BX), Y1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y2
+	VMOVUPS 32(BX), Y3
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y4
+	VMOVUPS 32(BX), Y5
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y6
+	VMOVUPS 32(BX), Y7
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y8
+	VMOVUPS 32(BX), Y9
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), DX
-	IMULQ      CX, DX
-	ADDQ       tileJob_c+0(AX), DX
-	ADDQ       tileJob_cTile+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
@@ -4647,34 +4669,36 @@ tile:
 	VXORPS  Y9, Y9, Y9
 	VXORPS  Y10, Y10, Y10
 	VXORPS  Y11, Y11, Y11
-	CMPB    tileJob_accumulate+0(AX), $0x00
-	JE      accumulateDone
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
-	VMOVUPS (DX), Y0
-	VMOVUPS 32(DX), Y1
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Y2
-	VMOVUPS 32(DX), Y3
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Y4
-	VMOVUPS 32(DX), Y5
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Y6
-	VMOVUPS 32(DX), Y7
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Y8
-	VMOVUPS 32(DX), Y9
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Y10
-	VMOVUPS 32(DX), Y11
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Y0
+	VMOVUPS 32(BX), Y1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y2
+	VMOVUPS 32(BX), Y3
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y4
+	VMOVUPS 32(BX), Y5
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y6
+	VMOVUPS 32(BX), Y7
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y8
+	VMOVUPS 32(BX), Y9
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y10
+	VMOVUPS 32(BX), Y11
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), DX
-	IMULQ      CX, DX
-	ADDQ       tileJob_c+0(AX), DX
-	ADDQ       tileJob_cTile+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
@@ -5058,19 +5082,21 @@ TEXT ·dots1AVX2(SB), NOSPLIT, $0-8
 tile:
 	VXORPS  Y0, Y0, Y0
 	VXORPS  Y1, Y1, Y1
-	CMPB    tileJob_accumulate+0(AX), $0x00
-	JE      accumulateDone
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
-	VMOVUPS (DX), Y0
-	VMOVUPS 32(DX), Y1
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Y0
+	VMOVUPS 32(BX), Y1
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), DX
-	IMULQ      CX, DX
-	ADDQ       tileJob_c+0(AX), DX
-	ADDQ       tileJob_cTile+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	MOVQ       tileJob_aRow+0(AX), DX
 	LEAQ       (DX)(DX*2), BX
@@ -5376,22 +5402,24 @@ tile:
 	VXORPS  Y1, Y1, Y1
 	VXORPS  Y2, Y2, Y2
 	VXORPS  Y3, Y3, Y3
-	CMPB    tileJob_accumulate+0(AX), $0x00
-	JE      accumulateDone
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
-	VMOVUPS (DX), Y0
-	VMOVUPS 32(DX), Y1
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Y2
-	VMOVUPS 32(DX), Y3
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Y0
+	VMOVUPS 32(BX), Y1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y2
+	VMOVUPS 32(BX), Y3
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), DX
-	IMULQ      CX, DX
-	ADDQ       tileJob_c+0(AX), DX
-	ADDQ       tileJob_cTile+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
@@ -5775,25 +5803,27 @@ tile:
 	VXORPS  Y3, Y3, Y3
 	VXORPS  Y4, Y4, Y4
 	VXORPS  Y5, Y5, Y5
-	CMPB    tileJob_accumulate+0(AX), $0x00
-	JE      accumulateDone
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
-	VMOVUPS (DX), Y0
-	VMOVUPS 32(DX), Y1
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Y2
-	VMOVUPS 32(DX), Y3
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Y4
-	VMOVUPS 32(DX), Y5
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Y0
+	VMOVUPS 32(BX), Y1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y2
+	VMOVUPS 32(BX), Y3
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y4
+	VMOVUPS 32(BX), Y5
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), DX
-	IMULQ      CX, DX
-	ADDQ       tileJob_c+0(AX), DX
-	ADDQ       tileJob_cTile+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
@@ -6255,28 +6285,30 @@ tile:
 	VXORPS  Y5, Y5, Y5
 	VXORPS  Y6, Y6, Y6
 	VXORPS  Y7, Y7, Y7
-	CMPB    tileJob_accumulate+0(AX), $0x00
-	JE      accumulateDone
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
-	VMOVUPS (DX), Y0
-	VMOVUPS 32(DX), Y1
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Y2
-	VMOVUPS 32(DX), Y3
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Y4
-	VMOVUPS 32(DX), Y5
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Y6
-	VMOVUPS 32(DX), Y7
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Y0
+	VMOVUPS 32(BX), Y1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y2
+	VMOVUPS 32(BX), Y3
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y4
+	VMOVUPS 32(BX), Y5
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y6
+	VMOVUPS 32(BX), Y7
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), DX
-	IMULQ      CX, DX
-	ADDQ       tileJob_c+0(AX), DX
-	ADDQ       tileJob_cTile+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
@@ -8204,18 +8236,20 @@ TEXT ·tile1x1Float64AVX2(SB), NOSPLIT, $0-8
 
 tile:
 	VXORPS  Y0, Y0, Y0
-	CMPB    tileJob_accumulate+0(AX), $0x00
-	JE      accumulateDone
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
-	VMOVUPS (DX), Y0
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Y0
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), DX
-	IMULQ      CX, DX
-	ADDQ       tileJob_c+0(AX), DX
-	ADDQ       tileJob_cTile+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	MOVQ       tileJob_aRow+0(AX), DX
 	LEAQ       (DX)(DX*2), BX
@@ -8290,20 +8324,22 @@ TEXT ·tile2x1Float64AVX2(SB), NOSPLIT, $0-8
 tile:
 	VXORPS  Y0, Y0, Y0
 	VXORPS  Y1, Y1, Y1
-	CMPB    tileJob_accumulate+0(AX), $0x00
-	JE      accumulateDone
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
-	VMOVUPS (DX), Y0
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Y1
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Y0
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y1
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), DX
-	IMULQ      CX, DX
-	ADDQ       tileJob_c+0(AX), DX
-	ADDQ       tileJob_cTile+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
@@ -8389,22 +8425,24 @@ tile:
 	VXORPS  Y0, Y0, Y0
 	VXORPS  Y1, Y1, Y1
 	VXORPS  Y2, Y2, Y2
-	CMPB    tileJob_accumulate+0(AX), $0x00
-	JE      accumulateDone
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
-	VMOVUPS (DX), Y0
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Y1
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Y2
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Y0
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y2
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), DX
-	IMULQ      CX, DX
-	ADDQ       tileJob_c+0(AX), DX
-	ADDQ       tileJob_cTile+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
@@ -8501,24 +8539,26 @@ tile:
 	VXORPS  Y1, Y1, Y1
 	VXORPS  Y2, Y2, Y2
 	VXORPS  Y3, Y3, Y3
-	CMPB    tileJob_accumulate+0(AX), $0x00
-	JE      accumulateDone
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
-	VMOVUPS (DX), Y0
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Y1
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Y2
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Y3
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Y0
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y2
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y3
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), DX
-	IMULQ      CX, DX
-	ADDQ       tileJob_c+0(AX), DX
-	ADDQ       tileJob_cTile+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
@@ -8626,26 +8666,28 @@ tile:
 	VXORPS  Y2, Y2, Y2
 	VXORPS  Y3, Y3, Y3
 	VXORPS  Y4, Y4, Y4
-	CMPB    tileJob_accumulate+0(AX), $0x00
-	JE      accumulateDone
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
-	VMOVUPS (DX), Y0
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Y1
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Y2
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Y3
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Y4
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Y0
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y2
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y3
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y4
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), DX
-	IMULQ      CX, DX
-	ADDQ       tileJob_c+0(AX), DX
-	ADDQ       tileJob_cTile+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
@@ -8764,28 +8806,30 @@ tile:
 	VXORPS  Y3, Y3, Y3
 	VXORPS  Y4, Y4, Y4
 	VXORPS  Y5, Y5, Y5
-	CMPB    tileJob_accumulate+0(AX), $0x00
-	JE      accumulateDone
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
-	VMOVUPS (DX), Y0
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Y1
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Y2
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Y3
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Y4
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Y5
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Y0
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y2
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y3
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y4
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y5
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), DX
-	IMULQ      CX, DX
-	ADDQ       tileJob_c+0(AX), DX
-	ADDQ       tileJob_cTile+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
@@ -8910,19 +8954,21 @@ TEXT ·tile1x2Float64AVX2(SB), NOSPLIT, $0-8
 tile:
 	VXORPS  Y0, Y0, Y0
 	VXORPS  Y1, Y1, Y1
-	CMPB    tileJob_accumulate+0(AX), $0x00
-	JE      accumulateDone
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
-	VMOVUPS (DX), Y0
-	VMOVUPS 32(DX), Y1
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Y0
+	VMOVUPS 32(BX), Y1
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), DX
-	IMULQ      CX, DX
-	ADDQ       tileJob_c+0(AX), DX
-	ADDQ       tileJob_cTile+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	MOVQ       tileJob_aRow+0(AX), DX
 	LEAQ       (DX)(DX*2), BX
@@ -9005,22 +9051,24 @@ tile:
 	VXORPS  Y1, Y1, Y1
 	VXORPS  Y2, Y2, Y2
 	VXORPS  Y3, Y3, Y3
-	CMPB    tileJob_accumulate+0(AX), $0x00
-	JE      accumulateDone
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
-	VMOVUPS (DX), Y0
-	VMOVUPS 32(DX), Y1
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Y2
-	VMOVUPS 32(DX), Y3
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Y0
+	VMOVUPS 32(BX), Y1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y2
+	VMOVUPS 32(BX), Y3
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), DX
-	IMULQ      CX, DX
-	ADDQ       tileJob_c+0(AX), DX
-	ADDQ       tileJob_cTile+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
@@ -9120,25 +9168,27 @@ tile:
 	VXORPS  Y3, Y3, Y3
 	VXORPS  Y4, Y4, Y4
 	VXORPS  Y5, Y5, Y5
-	CMPB    tileJob_accumulate+0(AX), $0x00
-	JE      accumulateDone
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
-	VMOVUPS (DX), Y0
-	VMOVUPS 32(DX), Y1
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Y2
-	VMOVUPS 32(DX), Y3
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Y4
-	VMOVUPS 32(DX), Y5
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Y0
+	VMOVUPS 32(BX), Y1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y2
+	VMOVUPS 32(BX), Y3
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y4
+	VMOVUPS 32(BX), Y5
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), DX
-	IMULQ      CX, DX
-	ADDQ       tileJob_c+0(AX), DX
-	ADDQ       tileJob_cTile+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
@@ -9255,28 +9305,30 @@ tile:
 	VXORPS  Y5, Y5, Y5
 	VXORPS  Y6, Y6, Y6
 	VXORPS  Y7, Y7, Y7
-	CMPB    tileJob_accumulate+0(AX), $0x00
-	JE      accumulateDone
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
-	VMOVUPS (DX), Y0
-	VMOVUPS 32(DX), Y1
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Y2
-	VMOVUPS 32(DX), Y3
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Y4
-	VMOVUPS 32(DX), Y5
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Y6
-	VMOVUPS 32(DX), Y7
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Y0
+	VMOVUPS 32(BX), Y1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y2
+	VMOVUPS 32(BX), Y3
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y4
+	VMOVUPS 32(BX), Y5
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y6
+	VMOVUPS 32(BX), Y7
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), DX
-	IMULQ      CX, DX
-	ADDQ       tileJob_c+0(AX), DX
-	ADDQ       tileJob_cTile+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
@@ -9560,31 +9612,33 @@ tile:
 	VXORPS  Y7, Y7, Y7
 	VXORPS  Y8, Y8, Y8
 	VXORPS  Y9, Y9, Y9
-	CMPB    tileJob_accumulate+0(AX), $0x00
-	JE      accumulateDone
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
-	VMOVUPS (DX), Y0
-	VMOVUPS 32(DX), Y1
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Y2
-	VMOVUPS 32(DX), Y3
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Y4
-	VMOVUPS 32(DX), Y5
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Y6
-	VMOVUPS 32(DX), Y7
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Y8
-	VMOVUPS 32(DX), Y9
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Y0
+	VMOVUPS 32(BX), Y1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y2
+	VMOVUPS 32(BX), Y3
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y4
+	VMOVUPS 32(BX), Y5
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y6
+	VMOVUPS 32(BX), Y7
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y8
+	VMOVUPS 32(BX), Y9
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), DX
-	IMULQ      CX, DX
-	ADDQ       tileJob_c+0(AX), DX
-	ADDQ       tileJob_cTile+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
@@ -9909,34 +9963,36 @@ tile:
 	VXORPS  Y9, Y9, Y9
 	VXORPS  Y10, Y10, Y10
 	VXORPS  Y11, Y11, Y11
-	CMPB    tileJob_accumulate+0(AX), $0x00
-	JE      accumulateDone
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
-	VMOVUPS (DX), Y0
-	VMOVUPS 32(DX), Y1
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Y2
-	VMOVUPS 32(DX), Y3
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Y4
-	VMOVUPS 32(DX), Y5
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Y6
-	VMOVUPS 32(DX), Y7
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Y8
-	VMOVUPS 32(DX), Y9
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Y10
-	VMOVUPS 32(DX), Y11
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Y0
+	VMOVUPS 32(BX), Y1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y2
+	VMOVUPS 32(BX), Y3
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y4
+	VMOVUPS 32(BX), Y5
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y6
+	VMOVUPS 32(BX), Y7
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y8
+	VMOVUPS 32(BX), Y9
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y10
+	VMOVUPS 32(BX), Y11
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), DX
-	IMULQ      CX, DX
-	ADDQ       tileJob_c+0(AX), DX
-	ADDQ       tileJob_cTile+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
@@ -12952,18 +13008,20 @@ TEXT ·tile1x1Float32AVX512(SB), NOSPLIT, $0-8
 
 tile:
 	VXORPS  Z0, Z0, Z0
-	CMPB    tileJob_accumulate+0(AX), $0x00
-	JE      accumulateDone
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
-	VMOVUPS (DX), Z0
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Z0
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), DX
-	IMULQ      CX, DX
-	ADDQ       tileJob_c+0(AX), DX
-	ADDQ       tileJob_cTile+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	MOVQ       tileJob_aRow+0(AX), DX
 	LEAQ       (DX)(DX*2), BX
@@ -13038,20 +13096,22 @@ TEXT ·tile2x1Float32AVX512(SB), NOSPLIT, $0-8
 tile:
 	VXORPS  Z0, Z0, Z0
 	VXORPS  Z1, Z1, Z1
-	CMPB    tileJob_accumulate+0(AX), $0x00
-	JE      accumulateDone
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
-	VMOVUPS (DX), Z0
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z1
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Z0
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z1
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), DX
-	IMULQ      CX, DX
-	ADDQ       tileJob_c+0(AX), DX
-	ADDQ       tileJob_cTile+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
@@ -13136,22 +13196,24 @@ tile:
 	VXORPS  Z0, Z0, Z0
 	VXORPS  Z1, Z1, Z1
 	VXORPS  Z2, Z2, Z2
-	CMPB    tileJob_accumulate+0(AX), $0x00
-	JE      accumulateDone
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
-	VMOVUPS (DX), Z0
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z1
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z2
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Z0
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z2
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), DX
-	IMULQ      CX, DX
-	ADDQ       tileJob_c+0(AX), DX
-	ADDQ       tileJob_cTile+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
@@ -13246,24 +13308,26 @@ tile:
 	VXORPS  Z1, Z1, Z1
 	VXORPS  Z2, Z2, Z2
 	VXORPS  Z3, Z3, Z3
-	CMPB    tileJob_accumulate+0(AX), $0x00
-	JE      accumulateDone
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
-	VMOVUPS (DX), Z0
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z1
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z2
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z3
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Z0
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z2
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z3
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), DX
-	IMULQ      CX, DX
-	ADDQ       tileJob_c+0(AX), DX
-	ADDQ       tileJob_cTile+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
@@ -13368,26 +13432,28 @@ tile:
 	VXORPS  Z2, Z2, Z2
 	VXORPS  Z3, Z3, Z3
 	VXORPS  Z4, Z4, Z4
-	CMPB    tileJob_accumulate+0(AX), $0x00
-	JE      accumulateDone
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
-	VMOVUPS (DX), Z0
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z1
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z2
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z3
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z4
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Z0
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z2
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z3
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z4
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), DX
-	IMULQ      CX, DX
-	ADDQ       tileJob_c+0(AX), DX
-	ADDQ       tileJob_cTile+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
@@ -13502,28 +13568,30 @@ tile:
 	VXORPS  Z3, Z3, Z3
 	VXORPS  Z4, Z4, Z4
 	VXORPS  Z5, Z5, Z5
-	CMPB    tileJob_accumulate+0(AX), $0x00
-	JE      accumulateDone
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
-	VMOVUPS (DX), Z0
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z1
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z2
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z3
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z4
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z5
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Z0
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z2
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z3
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z4
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z5
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), DX
-	IMULQ      CX, DX
-	ADDQ       tileJob_c+0(AX), DX
-	ADDQ       tileJob_cTile+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
@@ -13648,30 +13716,32 @@ tile:
 	VXORPS  Z4, Z4, Z4
 	VXORPS  Z5, Z5, Z5
 	VXORPS  Z6, Z6, Z6
-	CMPB    tileJob_accumulate+0(AX), $0x00
-	JE      accumulateDone
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
-	VMOVUPS (DX), Z0
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z1
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z2
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z3
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z4
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z5
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z6
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Z0
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z2
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z3
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z4
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z5
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z6
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), DX
-	IMULQ      CX, DX
-	ADDQ       tileJob_c+0(AX), DX
-	ADDQ       tileJob_cTile+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
@@ -13806,32 +13876,34 @@ tile:
 	VXORPS  Z5, Z5, Z5
 	VXORPS  Z6, Z6, Z6
 	VXORPS  Z7, Z7, Z7
-	CMPB    tileJob_accumulate+0(AX), $0x00
-	JE      accumulateDone
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
-	VMOVUPS (DX), Z0
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z1
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z2
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z3
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z4
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z5
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z6
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z7
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Z0
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z2
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z3
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z4
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z5
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z6
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z7
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), DX
-	IMULQ      CX, DX
-	ADDQ       tileJob_c+0(AX), DX
-	ADDQ       tileJob_cTile+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
@@ -13980,34 +14052,36 @@ tile:
 	VXORPS  Z6, Z6, Z6
 	VXORPS  Z7, Z7, Z7
 	VXORPS  Z8, Z8, Z8
-	CMPB    tileJob_accumulate+0(AX), $0x00
-	JE      accumulateDone
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
-	VMOVUPS (DX), Z0
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z1
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z2
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z3
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z4
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z5
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z6
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z7
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z8
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Z0
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z2
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z3
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z4
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z5
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z6
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z7
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z8
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), DX
-	IMULQ      CX, DX
-	ADDQ       tileJob_c+0(AX), DX
-	ADDQ       tileJob_cTile+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
@@ -14166,36 +14240,38 @@ tile:
 	VXORPS  Z7, Z7, Z7
 	VXORPS  Z8, Z8, Z8
 	VXORPS  Z9, Z9, Z9
-	CMPB    tileJob_accumulate+0(AX), $0x00
-	JE      accumulateDone
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
-	VMOVUPS (DX), Z0
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z1
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z2
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z3
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z4
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z5
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z6
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z7
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z8
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z9
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Z0
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z2
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z3
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z4
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z5
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z6
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z7
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z8
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z9
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), DX
-	IMULQ      CX, DX
-	ADDQ       tileJob_c+0(AX), DX
-	ADDQ       tileJob_cTile+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
@@ -14364,38 +14440,40 @@ tile:
 	VXORPS  Z8, Z8, Z8
 	VXORPS  Z9, Z9, Z9
 	VXORPS  Z10, Z10, Z10
-	CMPB    tileJob_accumulate+0(AX), $0x00
-	JE      accumulateDone
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
-	VMOVUPS (DX), Z0
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z1
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z2
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z3
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z4
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z5
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z6
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z7
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z8
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z9
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z10
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Z0
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z2
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z3
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z4
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z5
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z6
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z7
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z8
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z9
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z10
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), DX
-	IMULQ      CX, DX
-	ADDQ       tileJob_c+0(AX), DX
-	ADDQ       tileJob_cTile+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
@@ -14574,40 +14652,42 @@ tile:
 	VXORPS  Z9, Z9, Z9
 	VXORPS  Z10, Z10, Z10
 	VXORPS  Z11, Z11, Z11
-	CMPB    tileJob_accumulate+0(AX), $0x00
-	JE      accumulateDone
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
-	VMOVUPS (DX), Z0
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z1
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z2
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z3
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z4
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z5
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z6
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z7
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z8
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z9
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z10
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z11
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Z0
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z2
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z3
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z4
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z5
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z6
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z7
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z8
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z9
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z10
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z11
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), DX
-	IMULQ      CX, DX
-	ADDQ       tileJob_c+0(AX), DX
-	ADDQ       tileJob_cTile+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
@@ -14796,42 +14876,44 @@ tile:
 	VXORPS  Z10, Z10, Z10
 	VXORPS  Z11, Z11, Z11
 	VXORPS  Z12, Z12, Z12
-	CMPB    tileJob_accumulate+0(AX), $0x00
-	JE      accumulateDone
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
-	VMOVUPS (DX), Z0
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z1
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z2
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z3
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z4
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z5
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z6
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z7
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z8
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z9
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z10
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z11
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z12
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Z0
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z2
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z3
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z4
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z5
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z6
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z7
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z8
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z9
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z10
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z11
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z12
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), DX
-	IMULQ      CX, DX
-	ADDQ       tileJob_c+0(AX), DX
-	ADDQ       tileJob_cTile+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
@@ -15030,44 +15112,46 @@ tile:
 	VXORPS  Z11, Z11, Z11
 	VXORPS  Z12, Z12, Z12
 	VXORPS  Z13, Z13, Z13
-	CMPB    tileJob_accumulate+0(AX), $0x00
-	JE      accumulateDone
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
-	VMOVUPS (DX), Z0
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z1
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z2
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z3
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z4
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z5
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z6
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z7
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z8
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z9
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z10
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z11
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z12
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z13
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Z0
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z2
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z3
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z4
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z5
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z6
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z7
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z8
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z9
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z10
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z11
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z12
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z13
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), DX
-	IMULQ      CX, DX
-	ADDQ       tileJob_c+0(AX), DX
-	ADDQ       tileJob_cTile+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
@@ -15263,19 +15347,21 @@ TEXT ·tile1x2Float32AVX512(SB), NOSPLIT, $0-8
 tile:
 	VXORPS  Z0, Z0, Z0
 	VXORPS  Z1, Z1, Z1
-	CMPB    tileJob_accumulate+0(AX), $0x00
-	JE      accumulateDone
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
-	VMOVUPS (DX), Z0
-	VMOVUPS 64(DX), Z1
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Z0
+	VMOVUPS 64(BX), Z1
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), DX
-	IMULQ      CX, DX
-	ADDQ       tileJob_c+0(AX), DX
-	ADDQ       tileJob_cTile+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	MOVQ       tileJob_aRow+0(AX), DX
@@ -15361,22 +15447,24 @@ tile:
 	VXORPS  Z1, Z1, Z1
 	VXORPS  Z2, Z2, Z2
 	VXORPS  Z3, Z3, Z3
-	CMPB    tileJob_accumulate+0(AX), $0x00
-	JE      accumulateDone
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
-	VMOVUPS (DX), Z0
-	VMOVUPS 64(DX), Z1
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z2
-	VMOVUPS 64(DX), Z3
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Z0
+	VMOVUPS 64(BX), Z1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z2
+	VMOVUPS 64(BX), Z3
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), DX
-	IMULQ      CX, DX
-	ADDQ       tileJob_c+0(AX), DX
-	ADDQ       tileJob_cTile+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
@@ -15480,25 +15568,27 @@ tile:
 	VXORPS  Z3, Z3, Z3
 	VXORPS  Z4, Z4, Z4
 	VXORPS  Z5, Z5, Z5
-	CMPB    tileJob_accumulate+0(AX), $0x00
-	JE      accumulateDone
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
-	VMOVUPS (DX), Z0
-	VMOVUPS 64(DX), Z1
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z2
-	VMOVUPS 64(DX), Z3
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z4
-	VMOVUPS 64(DX), Z5
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Z0
+	VMOVUPS 64(BX), Z1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z2
+	VMOVUPS 64(BX), Z3
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z4
+	VMOVUPS 64(BX), Z5
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), DX
-	IMULQ      CX, DX
-	ADDQ       tileJob_c+0(AX), DX
-	ADDQ       tileJob_cTile+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
@@ -15620,28 +15710,30 @@ tile:
 	VXORPS  Z5, Z5, Z5
 	VXORPS  Z6, Z6, Z6
 	VXORPS  Z7, Z7, Z7
-	CMPB    tileJob_accumulate+0(AX), $0x00
-	JE      accumulateDone
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
-	VMOVUPS (DX), Z0
-	VMOVUPS 64(DX), Z1
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z2
-	VMOVUPS 64(DX), Z3
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z4
-	VMOVUPS 64(DX), Z5
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z6
-	VMOVUPS 64(DX), Z7
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Z0
+	VMOVUPS 64(BX), Z1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z2
+	VMOVUPS 64(BX), Z3
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z4
+	VMOVUPS 64(BX), Z5
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z6
+	VMOVUPS 64(BX), Z7
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), DX
-	IMULQ      CX, DX
-	ADDQ       tileJob_c+0(AX), DX
-	ADDQ       tileJob_cTile+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
@@ -15781,31 +15873,33 @@ tile:
 	VXORPS  Z7, Z7, Z7
 	VXORPS  Z8, Z8, Z8
 	VXORPS  Z9, Z9, Z9
-	CMPB    tileJob_accumulate+0(AX), $0x00
-	JE      accumulateDone
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
-	VMOVUPS (DX), Z0
-	VMOVUPS 64(DX), Z1
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z2
-	VMOVUPS 64(DX), Z3
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z4
-	VMOVUPS 64(DX), Z5
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z6
-	VMOVUPS 64(DX), Z7
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z8
-	VMOVUPS 64(DX), Z9
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Z0
+	VMOVUPS 64(BX), Z1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z2
+	VMOVUPS 64(BX), Z3
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z4
+	VMOVUPS 64(BX), Z5
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z6
+	VMOVUPS 64(BX), Z7
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z8
+	VMOVUPS 64(BX), Z9
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), DX
-	IMULQ      CX, DX
-	ADDQ       tileJob_c+0(AX), DX
-	ADDQ       tileJob_cTile+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
@@ -15963,34 +16057,36 @@ tile:
 	VXORPS  Z9, Z9, Z9
 	VXORPS  Z10, Z10, Z10
 	VXORPS  Z11, Z11, Z11
-	CMPB    tileJob_accumulate+0(AX), $0x00
-	JE      accumulateDone
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
-	VMOVUPS (DX), Z0
-	VMOVUPS 64(DX), Z1
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z2
-	VMOVUPS 64(DX), Z3
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z4
-	VMOVUPS 64(DX), Z5
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z6
-	VMOVUPS 64(DX), Z7
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z8
-	VMOVUPS 64(DX), Z9
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z10
-	VMOVUPS 64(DX), Z11
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Z0
+	VMOVUPS 64(BX), Z1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z2
+	VMOVUPS 64(BX), Z3
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z4
+	VMOVUPS 64(BX), Z5
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z6
+	VMOVUPS 64(BX), Z7
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z8
+	VMOVUPS 64(BX), Z9
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z10
+	VMOVUPS 64(BX), Z11
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), DX
-	IMULQ      CX, DX
-	ADDQ       tileJob_c+0(AX), DX
-	ADDQ       tileJob_cTile+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
@@ -16166,37 +16262,39 @@ tile:
 	VXORPS  Z11, Z11, Z11
 	VXORPS  Z12, Z12, Z12
 	VXORPS  Z13, Z13, Z13
-	CMPB    tileJob_accumulate+0(AX), $0x00
-	JE      accumulateDone
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
-	VMOVUPS (DX), Z0
-	VMOVUPS 64(DX), Z1
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z2
-	VMOVUPS 64(DX), Z3
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z4
-	VMOVUPS 64(DX), Z5
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z6
-	VMOVUPS 64(DX), Z7
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z8
-	VMOVUPS 64(DX), Z9
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z10
-	VMOVUPS 64(DX), Z11
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z12
-	VMOVUPS 64(DX), Z13
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Z0
+	VMOVUPS 64(BX), Z1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z2
+	VMOVUPS 64(BX), Z3
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z4
+	VMOVUPS 64(BX), Z5
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z6
+	VMOVUPS 64(BX), Z7
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z8
+	VMOVUPS 64(BX), Z9
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z10
+	VMOVUPS 64(BX), Z11
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z12
+	VMOVUPS 64(BX), Z13
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), DX
-	IMULQ      CX, DX
-	ADDQ       tileJob_c+0(AX), DX
-	ADDQ       tileJob_cTile+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
@@ -16390,40 +16488,42 @@ tile:
 	VXORPS  Z13, Z13, Z13
 	VXORPS  Z14, Z14, Z14
 	VXORPS  Z15, Z15, Z15
-	CMPB    tileJob_accumulate+0(AX), $0x00
-	JE      accumulateDone
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
-	VMOVUPS (DX), Z0
-	VMOVUPS 64(DX), Z1
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z2
-	VMOVUPS 64(DX), Z3
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z4
-	VMOVUPS 64(DX), Z5
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z6
-	VMOVUPS 64(DX), Z7
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z8
-	VMOVUPS 64(DX), Z9
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z10
-	VMOVUPS 64(DX), Z11
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z12
-	VMOVUPS 64(DX), Z13
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z14
-	VMOVUPS 64(DX), Z15
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Z0
+	VMOVUPS 64(BX), Z1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z2
+	VMOVUPS 64(BX), Z3
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z4
+	VMOVUPS 64(BX), Z5
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z6
+	VMOVUPS 64(BX), Z7
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z8
+	VMOVUPS 64(BX), Z9
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z10
+	VMOVUPS 64(BX), Z11
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z12
+	VMOVUPS 64(BX), Z13
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z14
+	VMOVUPS 64(BX), Z15
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), DX
-	IMULQ      CX, DX
-	ADDQ       tileJob_c+0(AX), DX
-	ADDQ       tileJob_cTile+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
@@ -16895,43 +16995,45 @@ tile:
 	VXORPS  Z15, Z15, Z15
 	VXORPS  Z16, Z16, Z16
 	VXORPS  Z17, Z17, Z17
-	CMPB    tileJob_accumulate+0(AX), $0x00
-	JE      accumulateDone
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
-	VMOVUPS (DX), Z0
-	VMOVUPS 64(DX), Z1
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z2
-	VMOVUPS 64(DX), Z3
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z4
-	VMOVUPS 64(DX), Z5
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z6
-	VMOVUPS 64(DX), Z7
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z8
-	VMOVUPS 64(DX), Z9
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z10
-	VMOVUPS 64(DX), Z11
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z12
-	VMOVUPS 64(DX), Z13
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z14
-	VMOVUPS 64(DX), Z15
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z16
-	VMOVUPS 64(DX), Z17
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Z0
+	VMOVUPS 64(BX), Z1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z2
+	VMOVUPS 64(BX), Z3
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z4
+	VMOVUPS 64(BX), Z5
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z6
+	VMOVUPS 64(BX), Z7
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z8
+	VMOVUPS 64(BX), Z9
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z10
+	VMOVUPS 64(BX), Z11
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z12
+	VMOVUPS 64(BX), Z13
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z14
+	VMOVUPS 64(BX), Z15
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z16
+	VMOVUPS 64(BX), Z17
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), DX
-	IMULQ      CX, DX
-	ADDQ       tileJob_c+0(AX), DX
-	ADDQ       tileJob_cTile+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
@@ -17445,46 +17547,48 @@ tile:
 	VXORPS  Z17, Z17, Z17
 	VXORPS  Z18, Z18, Z18
 	VXORPS  Z19, Z19, Z19
-	CMPB    tileJob_accumulate+0(AX), $0x00
-	JE      accumulateDone
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
-	VMOVUPS (DX), Z0
-	VMOVUPS 64(DX), Z1
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z2
-	VMOVUPS 64(DX), Z3
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z4
-	VMOVUPS 64(DX), Z5
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z6
-	VMOVUPS 64(DX), Z7
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z8
-	VMOVUPS 64(DX), Z9
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z10
-	VMOVUPS 64(DX), Z11
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z12
-	VMOVUPS 64(DX), Z13
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z14
-	VMOVUPS 64(DX), Z15
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z16
-	VMOVUPS 64(DX), Z17
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z18
-	VMOVUPS 64(DX), Z19
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Z0
+	VMOVUPS 64(BX), Z1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z2
+	VMOVUPS 64(BX), Z3
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z4
+	VMOVUPS 64(BX), Z5
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z6
+	VMOVUPS 64(BX), Z7
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z8
+	VMOVUPS 64(BX), Z9
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z10
+	VMOVUPS 64(BX), Z11
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z12
+	VMOVUPS 64(BX), Z13
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z14
+	VMOVUPS 64(BX), Z15
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z16
+	VMOVUPS 64(BX), Z17
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z18
+	VMOVUPS 64(BX), Z19
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), DX
-	IMULQ      CX, DX
-	ADDQ       tileJob_c+0(AX), DX
-	ADDQ       tileJob_cTile+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
@@ -18040,49 +18144,51 @@ tile:
 	VXORPS  Z19, Z19, Z19
 	VXORPS  Z20, Z20, Z20
 	VXORPS  Z21, Z21, Z21
-	CMPB    tileJob_accumulate+0(AX), $0x00
-	JE      accumulateDone
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
-	VMOVUPS (DX), Z0
-	VMOVUPS 64(DX), Z1
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z2
-	VMOVUPS 64(DX), Z3
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z4
-	VMOVUPS 64(DX), Z5
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z6
-	VMOVUPS 64(DX), Z7
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z8
-	VMOVUPS 64(DX), Z9
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z10
-	VMOVUPS 64(DX), Z11
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z12
-	VMOVUPS 64(DX), Z13
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z14
-	VMOVUPS 64(DX), Z15
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z16
-	VMOVUPS 64(DX), Z17
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z18
-	VMOVUPS 64(DX), Z19
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z20
-	VMOVUPS 64(DX), Z21
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Z0
+	VMOVUPS 64(BX), Z1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z2
+	VMOVUPS 64(BX), Z3
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z4
+	VMOVUPS 64(BX), Z5
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z6
+	VMOVUPS 64(BX), Z7
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z8
+	VMOVUPS 64(BX), Z9
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z10
+	VMOVUPS 64(BX), Z11
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z12
+	VMOVUPS 64(BX), Z13
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z14
+	VMOVUPS 64(BX), Z15
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z16
+	VMOVUPS 64(BX), Z17
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z18
+	VMOVUPS 64(BX), Z19
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z20
+	VMOVUPS 64(BX), Z21
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), DX
-	IMULQ      CX, DX
-	ADDQ       tileJob_c+0(AX), DX
-	ADDQ       tileJob_cTile+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
@@ -18680,52 +18786,54 @@ tile:
 	VXORPS  Z21, Z21, Z21
 	VXORPS  Z22, Z22, Z22
 	VXORPS  Z23, Z23, Z23
-	CMPB    tileJob_accumulate+0(AX), $0x00
-	JE      accumulateDone
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
-	VMOVUPS (DX), Z0
-	VMOVUPS 64(DX), Z1
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z2
-	VMOVUPS 64(DX), Z3
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z4
-	VMOVUPS 64(DX), Z5
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z6
-	VMOVUPS 64(DX), Z7
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z8
-	VMOVUPS 64(DX), Z9
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z10
-	VMOVUPS 64(DX), Z11
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z12
-	VMOVUPS 64(DX), Z13
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z14
-	VMOVUPS 64(DX), Z15
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z16
-	VMOVUPS 64(DX), Z17
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z18
-	VMOVUPS 64(DX), Z19
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z20
-	VMOVUPS 64(DX), Z21
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z22
-	VMOVUPS 64(DX), Z23
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Z0
+	VMOVUPS 64(BX), Z1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z2
+	VMOVUPS 64(BX), Z3
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z4
+	VMOVUPS 64(BX), Z5
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z6
+	VMOVUPS 64(BX), Z7
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z8
+	VMOVUPS 64(BX), Z9
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z10
+	VMOVUPS 64(BX), Z11
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z12
+	VMOVUPS 64(BX), Z13
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z14
+	VMOVUPS 64(BX), Z15
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z16
+	VMOVUPS 64(BX), Z17
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z18
+	VMOVUPS 64(BX), Z19
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z20
+	VMOVUPS 64(BX), Z21
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z22
+	VMOVUPS 64(BX), Z23
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), DX
-	IMULQ      CX, DX
-	ADDQ       tileJob_c+0(AX), DX
-	ADDQ       tileJob_cTile+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
@@ -19365,55 +19473,57 @@ tile:
 	VXORPS  Z23, Z23, Z23
 	VXORPS  Z24, Z24, Z24
 	VXORPS  Z25, Z25, Z25
-	CMPB    tileJob_accumulate+0(AX), $0x00
-	JE      accumulateDone
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
-	VMOVUPS (DX), Z0
-	VMOVUPS 64(DX), Z1
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z2
-	VMOVUPS 64(DX), Z3
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z4
-	VMOVUPS 64(DX), Z5
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z6
-	VMOVUPS 64(DX), Z7
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z8
-	VMOVUPS 64(DX), Z9
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z10
-	VMOVUPS 64(DX), Z11
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z12
-	VMOVUPS 64(DX), Z13
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z14
-	VMOVUPS 64(DX), Z15
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z16
-	VMOVUPS 64(DX), Z17
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z18
-	VMOVUPS 64(DX), Z19
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z20
-	VMOVUPS 64(DX), Z21
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z22
-	VMOVUPS 64(DX), Z23
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z24
-	VMOVUPS 64(DX), Z25
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Z0
+	VMOVUPS 64(BX), Z1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z2
+	VMOVUPS 64(BX), Z3
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z4
+	VMOVUPS 64(BX), Z5
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z6
+	VMOVUPS 64(BX), Z7
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z8
+	VMOVUPS 64(BX), Z9
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z10
+	VMOVUPS 64(BX), Z11
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z12
+	VMOVUPS 64(BX), Z13
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z14
+	VMOVUPS 64(BX), Z15
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z16
+	VMOVUPS 64(BX), Z17
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z18
+	VMOVUPS 64(BX), Z19
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z20
+	VMOVUPS 64(BX), Z21
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z22
+	VMOVUPS 64(BX), Z23
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z24
+	VMOVUPS 64(BX), Z25
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), DX
-	IMULQ      CX, DX
-	ADDQ       tileJob_c+0(AX), DX
-	ADDQ       tileJob_cTile+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
@@ -20095,58 +20205,60 @@ tile:
 	VXORPS  Z25, Z25, Z25
 	VXORPS  Z26, Z26, Z26
 	VXORPS  Z27, Z27, Z27
-	CMPB    tileJob_accumulate+0(AX), $0x00
-	JE      accumulateDone
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
-	VMOVUPS (DX), Z0
-	VMOVUPS 64(DX), Z1
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z2
-	VMOVUPS 64(DX), Z3
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z4
-	VMOVUPS 64(DX), Z5
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z6
-	VMOVUPS 64(DX), Z7
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z8
-	VMOVUPS 64(DX), Z9
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z10
-	VMOVUPS 64(DX), Z11
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z12
-	VMOVUPS 64(DX), Z13
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z14
-	VMOVUPS 64(DX), Z15
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z16
-	VMOVUPS 64(DX), Z17
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z18
-	VMOVUPS 64(DX), Z19
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z20
-	VMOVUPS 64(DX), Z21
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z22
-	VMOVUPS 64(DX), Z23
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z24
-	VMOVUPS 64(DX), Z25
-	ADDQ    tileJob_cRow+0(AX), DX
-	VMOVUPS (DX), Z26
-	VMOVUPS 64(DX), Z27
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Z0
+	VMOVUPS 64(BX), Z1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z2
+	VMOVUPS 64(BX), Z3
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z4
+	VMOVUPS 64(BX), Z5
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z6
+	VMOVUPS 64(BX), Z7
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z8
+	VMOVUPS 64(BX), Z9
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z10
+	VMOVUPS 64(BX), Z11
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z12
+	VMOVUPS 64(BX), Z13
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z14
+	VMOVUPS 64(BX), Z15
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z16
+	VMOVUPS 64(BX), Z17
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z18
+	VMOVUPS 64(BX), Z19
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z20
+	VMOVUPS 64(BX), Z21
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z22
+	VMOVUPS 64(BX), Z23
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z24
+	VMOVUPS 64(BX), Z25
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z26
+	VMOVUPS 64(BX), Z27
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
 
 accumulateDone:
-	MOVQ       tileJob_cTile+0(AX), DX
-	IMULQ      CX, DX
-	ADDQ       tileJob_c+0(AX), DX
-	ADDQ       tileJob_cTile+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
 	ADDQ       tileJob_cRow+0(AX), DX

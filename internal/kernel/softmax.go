@@ -59,20 +59,29 @@ func lastAxis(t *tensor.Tensor) int {
 // longRow is the width above which a row's exponentials are not held in scratch memory.
 const longRow = 1 << 17
 
+// A softmaxVisitor is called for several rows at once.
+type softmaxVisitor[T float] = func(index int, row, exponentials []T, largest T, sum float64)
+
 // eachSoftmax calls f for each row of x, with the exponentials of its elements less the largest, which cannot
 // overflow. It computes those for many short rows at once. For a long row they lie in out, or with no out f has none.
-func eachSoftmax[T float](ctx context.Context, out, x []T, width int, f func(index int, row, exponentials []T, largest T, sum float64)) {
+func eachSoftmax[T float](ctx context.Context, out, x []T, width int, f softmaxVisitor[T]) {
 	if len(x) == 0 {
 		return
 	}
-	w := takeWorkspace(tensor.DTypeOf[T]())
-	defer w.release()
-	if width > longRow {
-		eachLongSoftmax(ctx, w, out, x, width, f)
-		return
-	}
+	const rowCost, costOfEach = 2000, 4 * elementCost
+	count := len(x) / width
+	_ = inParts(ctx, tensor.DTypeOf[T](), count, count*rowCost+len(x)*costOfEach, func(w *workspace, _, start, stop int) { // callers ask ctx
+		if width > longRow {
+			eachLongSoftmax(ctx, w, out, x[:stop*width], start, width, f)
+		} else {
+			eachShortSoftmax(ctx, w, x[start*width:stop*width], start, width, f)
+		}
+	})
+}
+
+// eachShortSoftmax takes rows whose first has the given index.
+func eachShortSoftmax[T float](ctx context.Context, w *workspace, x []T, index, width int, f softmaxVisitor[T]) {
 	var largest [64]T
-	index := 0
 	for rows := range slices.Chunk(x, min(ceilDiv(2048, width), len(largest))*width) {
 		scratch := w.area(forPartials, len(rows)*w.size)
 		exponentials := cast[T](scratch)
@@ -96,8 +105,8 @@ func eachSoftmax[T float](ctx context.Context, out, x []T, width int, f func(ind
 	}
 }
 
-func eachLongSoftmax[T float](ctx context.Context, w *workspace, out, x []T, width int, f func(index int, row, exponentials []T, largest T, sum float64)) {
-	for index := range len(x) / width {
+func eachLongSoftmax[T float](ctx context.Context, w *workspace, out, x []T, first, width int, f softmaxVisitor[T]) {
+	for index := first; index < len(x)/width; index++ {
 		row, sum := x[index*width:][:width], 0.0
 		largest := largestOf(row)
 		var exponentials []T

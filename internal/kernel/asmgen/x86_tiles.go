@@ -107,9 +107,16 @@ func (x x86) tiles(p precision, rows, vectors int, addProducts func(tile)) {
 	for i := range sums {
 		sums[i] = x.zero()
 	}
-	when("accumulate", CMPB, func() { eachInC(start("c"), func(sum reg.VecVirtual, place Mem) { VMOVUPS(place, sum) }) })
+	// A tile that starts from c needs it at once, so the one before asks for it. What follows the last may be another core's.
 	next := start("c")
-	ADDQ(job("cTile"), next)
+	when("accumulate", CMPB, func() {
+		eachInC(copyOf(next), func(sum reg.VecVirtual, place Mem) { VMOVUPS(place, sum) })
+		following := copyOf(index)
+		INCQ(following)
+		CMPQ(following, job("tiles"))
+		JGE(LabelRef("accumulateDone"))
+		ADDQ(job("cTile"), next)
+	})
 	eachInC(next, func(_ reg.VecVirtual, place Mem) {
 		if place.Disp%64 == 0 {
 			prefetchToWrite(place)
