@@ -2,10 +2,10 @@ package kernel
 
 // How a product is cut into parts has no bearing on its bits, so it may follow the number of cores.
 const (
-	spareCost     = 1 << 21 // of a part that is cut only so that a core that is slow or late can do fewer
-	minPanels     = 4       // in a part, so that a tile of the left operand is worth loading
-	minBand       = 48      // rows in a part, so that a block of the right operand is worth packing
-	maxBand       = 2048    // which bounds the partial sums
+	spareCost     = 1 << 21  // of a part that is cut only so that a core that is slow or late can do fewer
+	minPanels     = 4        // in a part, so that a tile of the left operand is worth loading
+	minBand       = 48       // rows in a part, so that a block of the right operand is worth packing
+	maxBand       = 2048     // which bounds the partial sums
 	streamedBytes = 16 << 10 // of a row of b that a part of few rows takes
 )
 
@@ -39,7 +39,9 @@ func (mul *multiplication) cut(threads int) grid {
 	panels := ceilDiv(mul.n, panel)
 	across, down := ceilDiv(panels, mul.widest()), ceilDiv(mul.m, maxBand)
 	// Each core has rows of its own or columns of its own, whichever leaves less that all must read. Caches are far apart.
-	byColumns := mul.m*(mul.k+mul.n) < 2*mul.k*mul.n || mul.m < threads*len(active.tilers[mul.dtype].wide)
+	// A transposed a usually makes a weight's gradient, whose update goes by rows.
+	sharesLess := mul.m*(mul.k+mul.n) < 2*mul.k*mul.n && (!mul.strips[0].a.transposed || mul.m < threads*minBand)
+	byColumns := sharesLess || mul.m < threads*len(active.tilers[mul.dtype].wide)
 	if byColumns {
 		across = min(roundUp(across, threads), panels)
 	} else {

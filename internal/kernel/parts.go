@@ -9,7 +9,7 @@ import (
 
 // Costs are in multiply-adds of a product, and say how finely work is cut for other cores. They have no bearing on a result.
 const (
-	leastPartCost = 1 << 18 // some microseconds
+	leastPartCost = 1 << 17 // some microseconds
 	elementCost   = 16      // of an element that is moved, or goes through a simple loop
 	partsPerCore  = 4       // so that a core that is slow or late can do fewer
 )
