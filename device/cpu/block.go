@@ -79,3 +79,9 @@ func (b *block) release() {
 		b.pool.put(b)
 	}
 }
+
+func releaseAll(blocks []*block) {
+	for _, b := range blocks {
+		b.release()
+	}
+}

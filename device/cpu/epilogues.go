@@ -26,16 +26,16 @@ func (p *program) soleReaders() map[int]*instruction {
 
 // fuseEpilogues has a product or a convolution add its bias and apply its ReLU while each tile is still in registers.
 func (p *program) fuseEpilogues() {
-	readers, absorbed := p.soleReaders(), map[*instruction]bool{}
+	readers, absorbed := p.soleReaders(), map[*instruction]*instruction{}
 	for _, product := range p.instructions {
-		if product.record.Product == nil || absorbed[product] || len(product.nodes) > 1 {
+		if _, gone := absorbed[product]; gone || product.record.Product == nil || len(product.nodes) > 1 {
 			continue
 		}
 		result := p.types[product.out[0]].Shape()
 		fused, last := *product, product
 		absorb := func(next *instruction) {
 			fused.nodes, fused.writes = append(fused.nodes, next.nodes...), next.writes
-			absorbed[last], last = true, next
+			absorbed[last], last = nil, next
 		}
 		if add := readers[last.writes[0]]; add != nil && add.is(kernel.Add) && len(add.nodes) == 1 {
 			bias := 1 - slices.Index(add.reads, last.writes[0])
@@ -54,7 +54,7 @@ func (p *program) fuseEpilogues() {
 			*last = fused // in the last one's place, where the bias is ready
 		}
 	}
-	p.instructions = slices.DeleteFunc(p.instructions, func(in *instruction) bool { return absorbed[in] })
+	p.replace(absorbed)
 }
 
 func withEpilogue(product catalog.Product, relu bool) customdevice.Kernel {

@@ -129,8 +129,7 @@ func (p *pending) run(ctx context.Context) error {
 
 // releaseOperands needs the mutex.
 func (p *pending) releaseOperands() {
-	for _, b := range slices.Concat(p.inputs, p.spares) {
-		b.release()
-	}
+	releaseAll(p.inputs)
+	releaseAll(p.spares)
 	p.arrays, p.inputs, p.spares = nil, nil, nil
 }

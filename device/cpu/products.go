@@ -78,8 +78,8 @@ func (p *program) canStack(each []*instruction) bool {
 	return true
 }
 
-// outweighs reports whether a weight is so large that the cores had better divide it, and all read a member's activations
-// on both of its sides, than each read all of it.
+// outweighs reports whether a weight is large, and larger than a member's input and output together. Then less passes between
+// the cores if they divide the weight than if they divide the rows.
 func outweighs(dtype tensor.DType, weight, one, other tensor.Shape) bool {
 	return weight.Len()*dtype.Size() >= largeBytes && weight.Len() > one.Len()+other.Len()
 }

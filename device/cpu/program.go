@@ -1,6 +1,8 @@
 package cpu
 
 import (
+	"slices"
+
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/catalog"
 	"github.com/lockstep/lockstep/internal/kernel"
@@ -145,4 +147,14 @@ func (p *program) under(v slot) *storage { return &p.storages[p.storageOf[v]] }
 func (p *program) read(in *instruction, v slot) {
 	in.reads = append(in.reads, p.storageOf[v])
 	p.under(v).readers++
+}
+
+// replace puts instructions in the places of others, and drops those that nil stands for.
+func (p *program) replace(replaced map[*instruction]*instruction) {
+	for i, in := range p.instructions {
+		if other, ok := replaced[in]; ok {
+			p.instructions[i] = other
+		}
+	}
+	p.instructions = slices.DeleteFunc(p.instructions, func(in *instruction) bool { return in == nil })
 }

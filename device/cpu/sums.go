@@ -128,13 +128,3 @@ func (p *program) sumWhileMultiplying(s summand, makers map[int]*instruction, re
 	replaced[last] = fused
 	return true
 }
-
-// replace puts instructions in the places of others, and drops those that nil stands for.
-func (p *program) replace(replaced map[*instruction]*instruction) {
-	for i, in := range p.instructions {
-		if other, ok := replaced[in]; ok {
-			p.instructions[i] = other
-		}
-	}
-	p.instructions = slices.DeleteFunc(p.instructions, func(in *instruction) bool { return in == nil })
-}

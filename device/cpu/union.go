@@ -141,9 +141,3 @@ func (u *union) handOut(blocks []*block, types []customdevice.Type) [][]customde
 	}
 	return results
 }
-
-func releaseAll(blocks []*block) {
-	for _, b := range blocks {
-		b.release()
-	}
-}

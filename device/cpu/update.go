@@ -56,8 +56,7 @@ func (p *program) tail() (tail []*instruction) {
 // deferrable returns the large elementwise instructions that follow from at most one large value that the call makes
 // otherwise, such as a gradient. That one has to outlive the call, as all terms of a long sum must not.
 func (p *program) deferrable() (found []*instruction) {
-	const none = -1
-	sources := map[int]int{} // of what has been found
+	sources := map[int][]int{} // of each result that has been found: that one value, if any
 	for _, in := range p.instructions {
 		link, length, period := p.linkOf(in)
 		if in.member != everyone || length == 0 || period != 0 || p.bytesOf(in.writes) < largeBytes {
@@ -65,18 +64,18 @@ func (p *program) deferrable() (found []*instruction) {
 		}
 		var own []int
 		for _, place := range link.Operands {
-			source, derived := sources[place.Index]
-			if s := &p.storages[place.Index]; !derived && !s.input() && s.constant == nil {
-				source = place.Index
-			} else if !derived {
-				source = none
-			}
-			if place.Spacing == kernel.Whole && source != none && !slices.Contains(own, source) {
-				own = append(own, source)
+			inherited, derived := sources[place.Index]
+			switch s := &p.storages[place.Index]; {
+			case place.Spacing != kernel.Whole:
+			case derived:
+				own = append(own, inherited...)
+			case !s.input() && s.constant == nil:
+				own = append(own, place.Index)
 			}
 		}
+		own = slices.Compact(own)
 		if len(own) <= 1 {
-			found, sources[in.writes[0]] = append(found, in), append(own, none)[0]
+			found, sources[in.writes[0]] = append(found, in), own
 		}
 	}
 	return found

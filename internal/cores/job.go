@@ -10,10 +10,9 @@ import (
 // A Job is work in parts.
 type Job struct {
 	// These never change.
-	work   func(part int)
-	crew   crew
-	spans  []span
-	urgent bool // its owner is waiting
+	work  func(part int)
+	crew  crew
+	spans []span
 
 	allTaken   atomic.Bool
 	left       atomic.Int64 // parts that are not done
@@ -69,7 +68,7 @@ func Share(ctx context.Context, parts int, work func(part int)) {
 func Offer(parts int, work func(part int)) *Job { return post(crew{}, parts, 1, work) }
 
 func post(c crew, parts, spans int, work func(part int)) *Job {
-	j := &Job{work: work, crew: c, spans: make([]span, spans), urgent: spans > 1}
+	j := &Job{work: work, crew: c, spans: make([]span, spans)}
 	for i := range j.spans {
 		j.spans[i].next.Store(int64(parts * i / spans))
 		j.spans[i].stop = int64(parts * (i + 1) / spans)
@@ -125,9 +124,12 @@ func Help() bool {
 // admits reports whether the job has work and room for one more goroutine, which must then call help.
 func (j *Job) admits() bool { return !j.allTaken.Load() && j.crew.limit.enter() }
 
+// isOffer reports whether the job is from [Offer]. One from [Share] has a span for each of several goroutines.
+func (j *Job) isOffer() bool { return len(j.spans) == 1 }
+
 func (j *Job) help() {
 	defer j.crew.limit.leave()
-	if j.urgent {
+	if !j.isOffer() {
 		j.takeParts()
 	} else if !j.takePart(&j.spans[0]) { // only one, since the caller may soon have better things to do
 		j.allTaken.Store(true)
@@ -136,7 +138,7 @@ func (j *Job) help() {
 
 // chooseSpan returns one that nobody has begun, if there is any.
 func (j *Job) chooseSpan() int {
-	if len(j.spans) == 1 {
+	if j.isOffer() {
 		return 0
 	}
 	own := current()

@@ -22,6 +22,14 @@ func (m matrix) from(row, column, size int) []byte {
 	return m.data[(row*m.stride+column)*size:]
 }
 
+// steps returns the bytes from one row to the next, and from one column to the next.
+func (m matrix) steps(size int) (row, column int) {
+	if m.transposed {
+		return size, m.stride * size
+	}
+	return m.stride * size, size
+}
+
 // turned returns the matrix's transpose.
 func (m matrix) turned() matrix { return matrix{m.data, m.stride, !m.transposed} }
 

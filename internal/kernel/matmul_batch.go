@@ -48,12 +48,10 @@ func (mul *multiplication) computeGroup(w *workspace, count, aPlane, bPlane int)
 	p := product{
 		c: s.c.data, a: s.a.data, b: mul.b.data, bias: mul.bias, relu: mul.relu,
 		rows: mul.m, width: width, depth: mul.k, segments: 1,
-		cRow: width, aRow: s.a.stride * w.size, aStep: w.size, bStep: mul.b.stride * w.size, bPanel: panel,
+		cRow: width, bStep: mul.b.stride * w.size, bPanel: panel,
 		planes: count, cPlane: mul.m * width, aPlane: aPlane, bPlane: bPlane,
 	}
-	if s.a.transposed {
-		p.aRow, p.aStep = p.aStep, p.aRow
-	}
+	p.aRow, p.aStep = s.a.steps(w.size)
 	if mul.b.transposed || width%w.tiler().vector != 0 {
 		p.bStep, p.bPanel, p.bPlane = panel, mul.k*panel, ceilDiv(width, panel)*mul.k*panel
 		p.b = w.area(forRight, count*p.bPlane)

@@ -161,10 +161,8 @@ func (w *workspace) multiplyStrip(p *product, s *strip, front int) {
 		}
 		return
 	}
-	p.a, p.aRow, p.aStep = s.a.from(0, front, w.size), s.a.stride*w.size, w.size
-	if s.a.transposed {
-		p.aRow, p.aStep = p.aStep, p.aRow
-	}
+	p.a = s.a.from(0, front, w.size)
+	p.aRow, p.aStep = s.a.steps(w.size)
 	if len(t.wide) <= cacheWays || p.aRow%conflictingStride != 0 || p.width <= panel || p.depth <= streamDepth {
 		p.rows, p.c = s.rows, s.c.data
 		w.compute(p)
