@@ -32,9 +32,9 @@ func Pack(ctx context.Context, packed []byte, b Factor) error {
 }
 
 // pack lays a block of b out as panels, and pads the last one with zeros.
-func (w *workspace) pack(purpose int, b matrix, front, left, depth, columns int) []byte {
+func (w *workspace) pack(b matrix, front, left, depth, columns int) []byte {
 	panel := 2 * w.tiler().vector
-	packed := w.area(purpose, ceilDiv(columns*w.size, panel)*depth*panel)
+	packed := w.area(forRight, ceilDiv(columns*w.size, panel)*depth*panel)
 	w.packInto(packed, b, front, left, depth, columns)
 	return packed
 }
@@ -63,4 +63,30 @@ func (w *workspace) packInto(packed []byte, b matrix, front, left, depth, column
 			copyRows(dst, panel, src, b.stride*w.size, depth, used*w.size)
 		}
 	}
+}
+
+// deferPacking points p at a block of b, stored row by row, whose whole panels the first tiles are to pack.
+func (w *workspace) deferPacking(p *product, b matrix, front, left int) {
+	panel := 2 * w.tiler().vector
+	p.bStep, p.bPanel = panel, p.depth*panel
+	p.b = w.area(forRight, ceilDiv(p.width, panel)*p.bPanel)
+	p.source, p.sourceStep = b.from(front, left, w.size), b.stride*w.size
+	if whole, rest := p.width/panel, p.width%panel; rest > 0 {
+		w.packInto(p.b[whole*p.bPanel:], b, front, left+whole*panel/w.size, p.depth, rest/w.size)
+	}
+}
+
+// computePacking runs the first row of tiles over a b that is not packed yet.
+func (w *workspace) computePacking(p *product, job *tileJob, height int) {
+	t := w.tiler()
+	panel := 2 * t.vector
+	if height == len(t.wide) && t.packing != nil {
+		_ = p.source[(p.depth-1)*p.sourceStep+job.tiles*panel-1] // for the assembly
+		job.source, job.sourceStep, job.sourceTile = &p.source[0], p.sourceStep, panel
+		t.packing(job)
+	} else {
+		w.packInto(p.b, matrix{data: p.source, stride: p.sourceStep / w.size}, 0, 0, p.depth, job.tiles*panel/w.size)
+		t.wide[height-1](job)
+	}
+	p.source = nil
 }

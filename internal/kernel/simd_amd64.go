@@ -29,7 +29,7 @@ func (set *instructionSet) useAVX2() {
 	set.loops[Log][tensor.Float32] = logFloat32AVX2
 	set.loops[Softplus][tensor.Float32] = softplusFloat32AVX2
 	set.loops[boxMuller][tensor.Float32] = boxMullerFloat32AVX2
-	set.tilers[tensor.Float32] = tiler{vector: 32, pack: packPanelsAVX2,
+	set.tilers[tensor.Float32] = tiler{vector: 32, pack: packPanelsAVX2, packing: tilePackingFloat32AVX2,
 		narrow: []tileLoop{tile1x1Float32AVX2, tile2x1Float32AVX2, tile3x1Float32AVX2, tile4x1Float32AVX2, tile5x1Float32AVX2, tile6x1Float32AVX2},
 		wide:   []tileLoop{tile1x2Float32AVX2, tile2x2Float32AVX2, tile3x2Float32AVX2, tile4x2Float32AVX2, tile5x2Float32AVX2, tile6x2Float32AVX2},
 	}
@@ -50,7 +50,7 @@ func (set *instructionSet) useAVX2() {
 	set.loops[Abs][tensor.Float64] = absFloat64AVX2
 	set.loops[Relu][tensor.Float64] = reluFloat64AVX2
 	set.loops[FlushDenormals][tensor.Float64] = flushDenormalsFloat64AVX2
-	set.tilers[tensor.Float64] = tiler{vector: 32, pack: packPanelsAVX2,
+	set.tilers[tensor.Float64] = tiler{vector: 32, pack: packPanelsAVX2, packing: tilePackingFloat64AVX2,
 		narrow: []tileLoop{tile1x1Float64AVX2, tile2x1Float64AVX2, tile3x1Float64AVX2, tile4x1Float64AVX2, tile5x1Float64AVX2, tile6x1Float64AVX2},
 		wide:   []tileLoop{tile1x2Float64AVX2, tile2x2Float64AVX2, tile3x2Float64AVX2, tile4x2Float64AVX2, tile5x2Float64AVX2, tile6x2Float64AVX2},
 	}
@@ -86,7 +86,7 @@ func (set *instructionSet) useAVX512() {
 	set.loops[Log][tensor.Float32] = logFloat32AVX512
 	set.loops[Softplus][tensor.Float32] = softplusFloat32AVX512
 	set.loops[boxMuller][tensor.Float32] = boxMullerFloat32AVX512
-	set.tilers[tensor.Float32] = tiler{vector: 64, pack: packPanelsAVX512,
+	set.tilers[tensor.Float32] = tiler{vector: 64, pack: packPanelsAVX512, packing: tilePackingFloat32AVX512,
 		narrow: []tileLoop{tile1x1Float32AVX512, tile2x1Float32AVX512, tile3x1Float32AVX512, tile4x1Float32AVX512, tile5x1Float32AVX512, tile6x1Float32AVX512, tile7x1Float32AVX512, tile8x1Float32AVX512, tile9x1Float32AVX512, tile10x1Float32AVX512, tile11x1Float32AVX512, tile12x1Float32AVX512, tile13x1Float32AVX512, tile14x1Float32AVX512},
 		wide:   []tileLoop{tile1x2Float32AVX512, tile2x2Float32AVX512, tile3x2Float32AVX512, tile4x2Float32AVX512, tile5x2Float32AVX512, tile6x2Float32AVX512, tile7x2Float32AVX512, tile8x2Float32AVX512, tile9x2Float32AVX512, tile10x2Float32AVX512, tile11x2Float32AVX512, tile12x2Float32AVX512, tile13x2Float32AVX512, tile14x2Float32AVX512},
 	}
@@ -130,6 +130,7 @@ func tile3x2Float32AVX2(job *tileJob)
 func tile4x2Float32AVX2(job *tileJob)
 func tile5x2Float32AVX2(job *tileJob)
 func tile6x2Float32AVX2(job *tileJob)
+func tilePackingFloat32AVX2(job *tileJob)
 func packPanelsAVX2(dst, src *byte, panelStride, srcStride, rows, panels int)
 func dots1AVX2(job *tileJob)
 func dots2AVX2(job *tileJob)
@@ -162,6 +163,7 @@ func tile3x2Float64AVX2(job *tileJob)
 func tile4x2Float64AVX2(job *tileJob)
 func tile5x2Float64AVX2(job *tileJob)
 func tile6x2Float64AVX2(job *tileJob)
+func tilePackingFloat64AVX2(job *tileJob)
 func flawsFloat64AVX2(found *bool, data *byte, blocks int)
 func uint8ToFloat32AVX2(dst, a, b, c *byte, n, repeated int)
 func streamAVX2(dst, src *byte, lines int)
@@ -220,6 +222,7 @@ func tile11x2Float32AVX512(job *tileJob)
 func tile12x2Float32AVX512(job *tileJob)
 func tile13x2Float32AVX512(job *tileJob)
 func tile14x2Float32AVX512(job *tileJob)
+func tilePackingFloat32AVX512(job *tileJob)
 func packPanelsAVX512(dst, src *byte, panelStride, srcStride, rows, panels int)
 func transposeStripAVX512(dst, src *byte, dstStride, srcStride, columns int)
 func largestAVX512(job *poolJob)

@@ -23,6 +23,10 @@ type tileJob struct {
 	tiles                         int
 	cTile, aTile, bTile, biasTile int // from one tile to the next
 
+	// Only for a tile that packs: where it finds b, which it then stores.
+	source                 *byte
+	sourceStep, sourceTile int
+
 	accumulate bool // start from what c holds
 	add        bool // start from zero, and add what c holds at the end
 	relu       bool
@@ -35,6 +39,9 @@ type tiler struct {
 	vector       int                                                            // in bytes
 	narrow, wide []tileLoop                                                     // for one and two vectors, by number of rows from 1
 	pack         func(dst, src *byte, panelStride, srcStride, rows, panels int) // optional
+
+	// Optional: the tallest wide tile, over a b that it packs as it goes. The copy then hides behind the arithmetic.
+	packing tileLoop
 
 	// Optional, by number of rows from 1: tiles that are dotColumns wide, over a b that is stored column by column, bStep
 	// apart. Their depth is a multiple of dotDepth, in one segment.
@@ -61,6 +68,10 @@ type product struct {
 	planes, cPlane, aPlane int
 	bPlane                 int // 0 if the planes share b, as all but compute need
 
+	// If source is set, b's whole panels are not filled yet. compute packs them from there, and clears it.
+	source     []byte
+	sourceStep int
+
 	accumulate, add, relu bool
 }
 
@@ -80,7 +91,11 @@ func (w *workspace) compute(p *product) {
 		if p.planes == 1 && whole > 0 {
 			job := w.aim(p, top, 0, 0)
 			job.tiles, job.cTile, job.aTile, job.bTile, job.biasTile = whole, panel, 0, p.bPanel, panel
-			t.wide[height-1](job)
+			if p.source != nil {
+				w.computePacking(p, job, height)
+			} else {
+				t.wide[height-1](job)
+			}
 		}
 		for index := 0; p.planes > 1 && index < whole; index++ {
 			t.wide[height-1](w.aim(p, top, index, 0))

@@ -59,11 +59,13 @@ func (x x86) tiler(p precision) {
 			x.tiles(p, rows, i+1, x.steps)
 		}
 	}
+	packing := x.begin("tilePacking"+p.name, "job *tileJob")
+	x.tiles(p, x.tileRows, 2, x.packingSteps)
 	if p == single {
 		x.packPanels()
 	}
-	x.install("set.tilers[tensor.%s] = tiler{vector: %d, pack: packPanels%s,\nnarrow: []tileLoop{%s},\nwide: []tileLoop{%s},\n}",
-		p.name, x.bytes, x.name, strings.Join(loops[0], ", "), strings.Join(loops[1], ", "))
+	x.install("set.tilers[tensor.%s] = tiler{vector: %d, pack: packPanels%s, packing: %s,\nnarrow: []tileLoop{%s},\nwide: []tileLoop{%s},\n}",
+		p.name, x.bytes, x.name, packing, strings.Join(loops[0], ", "), strings.Join(loops[1], ", "))
 	if p == single {
 		x.dots()
 	}
@@ -155,9 +157,7 @@ func (x x86) steps(t tile) {
 	countDown("segment", copyOf(job("segments")), func() {
 		depth := copyOf(job("depth"))
 		if vectors == 2 && t.rows > x.tileRows/2 {
-			for _, knownStep := range []int{p.size, 2 * x.bytes} { // a as it lies, and packed
-				x.unrolledSteps(t, a, b, [2]reg.Register{aStep, bStep}, knownStep, depth)
-			}
+			x.unrolledSteps(t, a, b, aStep, bStep, depth)
 		}
 		repeat("step", depth, 1, func() {
 			x.prefetchRight(Mem{Base: b, Index: bStep, Scale: 8}, vectors)
@@ -169,34 +169,53 @@ func (x x86) steps(t tile) {
 	})
 }
 
-// prefetchRight is for AVX-512: at a line for each vector, b outruns the hardware's own prefetching.
+// prefetchRight is for AVX-512: at a line for each vector, b outruns the hardware's own prefetching. With AVX2 it does
+// not, and the instruction is a loss on a core whose other thread is busy.
 func (x x86) prefetchRight(ahead Mem, vectors int) {
 	for i := 0; x.wide() && i < vectors; i++ {
 		PREFETCHT0(ahead.Offset(i * x.bytes))
 	}
 }
 
-// unrolledSteps takes most of the depth in fewer instructions, if b is packed and a has the given step.
-func (x x86) unrolledSteps(t tile, a strided, b reg.Register, actual [2]reg.Register, aStep int, depth reg.Register) {
+// unrolledSteps takes most of the depth in fewer instructions, if b is packed and a is stored row by row.
+func (x x86) unrolledSteps(t tile, a strided, b, aStep, bStep, depth reg.Register) {
 	const steps = 4
-	name, panel := fmt.Sprint("unrolled", aStep), 2*x.bytes
-	for i, known := range []int{aStep, panel} {
-		CMPQ(actual[i], U32(known))
-		JNE(LabelRef(name + "Done"))
-	}
-	repeat(name, depth, steps, func() {
+	panel := 2 * x.bytes
+	CMPQ(aStep, U32(t.size))
+	JNE(LabelRef("unrolledDone"))
+	CMPQ(bStep, U32(panel))
+	JNE(LabelRef("unrolledDone"))
+	repeat("unrolled", depth, steps, func() {
 		for step := range steps {
-			for line := 0; line < panel; line += 64 {
-				PREFETCHT0(Mem{Base: b, Disp: (step+8)*panel + line})
-			}
-			x.multiplyAdd(t.precision, t.sums, 2, func(row int) Mem { return a.row(row).Offset(step * aStep) }, Mem{Base: b, Disp: step * panel})
+			x.prefetchRight(Mem{Base: b, Disp: (step + 8) * panel}, 2)
+			x.multiplyAdd(t.precision, t.sums, 2, func(row int) Mem { return a.row(row).Offset(step * t.size) }, Mem{Base: b, Disp: step * panel})
 		}
-		a.advance(U32(steps * aStep))
+		a.advance(U32(steps * t.size))
 		ADDQ(U32(steps*panel), b)
 	})
 }
 
-func (x x86) multiplyAdd(p precision, sums []reg.VecVirtual, vectors int, a func(row int) Mem, b Mem) {
+// packingSteps adds the products of a b that is read at its source, and stored as a panel.
+func (x x86) packingSteps(t tile) {
+	const stepsAhead = 24
+	a, b, source := newStrided(copyOf(t.job("aRow"))).from(t.start("a"), t.rows), t.start("b"), t.start("source")
+	sourceStep, ahead := copyOf(t.job("sourceStep")), GP64()
+	IMUL3Q(U8(stepsAhead), sourceStep, ahead)
+	countDown("step", copyOf(t.job("depth")), func() {
+		for line := 0; line < 2*x.bytes; line += 64 {
+			PREFETCHT0(Mem{Base: source, Index: ahead, Scale: 1, Disp: line})
+		}
+		for i, vector := range x.multiplyAdd(t.precision, t.sums, 2, a.row, Mem{Base: source}) {
+			VMOVUPS(vector, Mem{Base: b, Disp: i * x.bytes})
+		}
+		a.advance(t.job("aStep"))
+		ADDQ(sourceStep, source)
+		ADDQ(U32(2*x.bytes), b)
+	})
+}
+
+// multiplyAdd emits one level of depth, and returns b's vectors.
+func (x x86) multiplyAdd(p precision, sums []reg.VecVirtual, vectors int, a func(row int) Mem, b Mem) []reg.VecVirtual {
 	right := make([]reg.VecVirtual, vectors)
 	for i := range right {
 		right[i] = x.load(b.Offset(i * x.bytes))
@@ -211,6 +230,7 @@ func (x x86) multiplyAdd(p precision, sums []reg.VecVirtual, vectors int, a func
 			choose(p, VFMADD231PS, VFMADD231PD)(right[i], element, sums[row*vectors+i])
 		}
 	}
+	return right
 }
 
 // packPanels emits a routine that copies a few rows of b into each of several panels.
