@@ -46,6 +46,7 @@ type multiplication struct {
 	m, n, k int
 	bias    []byte // in whole vectors, or nil
 	relu    bool
+	sparse  bool // a's zeros are worth skipping
 	adds    bool // the product is added to what c holds, which takes a k of one block
 }
 
@@ -163,6 +164,7 @@ func (mul *multiplication) add(s strip) {
 
 // run computes the whole result, on as many cores as it is worth.
 func (mul *multiplication) run() {
+	mul.sparse = mul.isSparse()
 	g := mul.cut(threadsFor(mul.ctx, mul.cost()))
 	if g.count() == 1 {
 		mul.computePart(g.part(0))

@@ -20,9 +20,12 @@ func (mul *multiplication) chain() int { return evenly(mul.k, longestChain, 16) 
 
 // compute computes a part of the result. If into is set, that takes the place of the rectangle in c.
 func (mul *multiplication) compute(w *workspace, r rectangle, into *matrix) {
-	if into == nil && mul.dots() {
+	switch {
+	case into == nil && mul.dots():
 		mul.computeDots(w, r)
-	} else {
+	case mul.sparse:
+		mul.computeSparse(w, r, into)
+	default:
 		mul.computeWhole(w, r, into)
 	}
 }
@@ -77,6 +80,10 @@ func (mul *multiplication) sumChains(w *workspace, strips []strip, r rectangle, 
 // sumChain computes the chain that starts at the given depth, and takes it through the epilogue's bias and ReLU.
 func (mul *multiplication) sumChain(w *workspace, strips []strip, r rectangle, start int, epilogue *product) {
 	stop := min(start+mul.chain(), mul.k)
+	if mul.sparse && stop-start >= sparseDepth && r.columns%w.lanes() == 0 {
+		mul.sumSparse(w, strips, r, start, stop, epilogue)
+		return
+	}
 	p := product{width: r.columns * w.size, segments: 1, planes: 1, add: mul.adds}
 	front := start
 	if mul.dots() && r.columns%dotColumns == 0 && stop-start >= dotDepth {
@@ -145,6 +152,9 @@ func (mul *multiplication) blockDepth() int {
 
 // widest returns the most panels of a block.
 func (mul *multiplication) widest() int {
+	if mul.sparse {
+		return sparsePanels
+	}
 	if mul.streams() {
 		return streamedBytes / 2 / active.tilers[mul.dtype].vector
 	}
@@ -161,8 +171,7 @@ func (w *workspace) multiplyStrip(p *product, s *strip, front int) {
 		w.compute(p)
 		return
 	}
-	const line = 64
-	p.aRow, p.aStep = roundUp(p.depth*w.size, line)|line, w.size // an odd number of lines, which spreads over the cache
+	p.aRow, p.aStep = spread(p.depth*w.size), w.size
 	for top := 0; top < s.rows; top += p.rows {
 		p.rows, p.c = min(together, s.rows-top), s.c.from(top, 0, w.size)
 		p.a = w.area(forLeft, p.rows*p.aRow)
@@ -173,6 +182,12 @@ func (w *workspace) multiplyStrip(p *product, s *strip, front int) {
 		}
 		w.compute(p)
 	}
+}
+
+// spread returns a stride for rows of so many bytes. As an odd number of lines, it spreads them over the whole cache.
+func spread(bytes int) int {
+	const line = 64
+	return roundUp(bytes, line) | line
 }
 
 // rowsToCopy returns how many rows of the left operand to copy at a time, or 0 unless a tile's lines would compete

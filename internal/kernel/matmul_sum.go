@@ -29,6 +29,7 @@ func SumOfMatMuls(ctx context.Context, out *tensor.Tensor, pairs []Factor, check
 		}
 		strips[i] = strip{a: a.matrix(), rows: m}
 		terms[i] = multiplication{ctx: ctx, dtype: out.DType(), strips: strips[i : i+1], b: b.matrix(), m: m, n: n, k: a.Shape[1]}
+		terms[i].sparse = terms[i].isSparse()
 		// The second of two leaves can be added to the first as it leaves the registers.
 		terms[i].adds = i%2 == 1 && terms[i].k <= terms[i].blockDepth()
 		cost, widest = cost+terms[i].cost(), min(widest, terms[i].widest())

@@ -34,6 +34,9 @@ func (set *instructionSet) useAVX2() {
 		wide:   []tileLoop{tile1x2Float32AVX2, tile2x2Float32AVX2, tile3x2Float32AVX2, tile4x2Float32AVX2, tile5x2Float32AVX2, tile6x2Float32AVX2},
 	}
 	set.tilers[tensor.Float32].dots = []tileLoop{dots1AVX2, dots2AVX2, dots3AVX2, dots4AVX2}
+	set.tilers[tensor.Float32].sparse = []sparseLoop{
+		sparse1AVX2, sparse2AVX2, sparse3AVX2, sparse4AVX2, sparse5AVX2, sparse6AVX2, sparse7AVX2, sparse8AVX2, sparse9AVX2, sparse10AVX2, sparse11AVX2, sparse12AVX2,
+	}
 	set.flaws[tensor.Float32] = flawsFloat32AVX2
 	set.loops[Add][tensor.Float64] = addFloat64AVX2
 	set.loops[Sub][tensor.Float64] = subFloat64AVX2
@@ -91,6 +94,9 @@ func (set *instructionSet) useAVX512() {
 		wide:   []tileLoop{tile1x2Float32AVX512, tile2x2Float32AVX512, tile3x2Float32AVX512, tile4x2Float32AVX512, tile5x2Float32AVX512, tile6x2Float32AVX512, tile7x2Float32AVX512, tile8x2Float32AVX512, tile9x2Float32AVX512, tile10x2Float32AVX512, tile11x2Float32AVX512, tile12x2Float32AVX512, tile13x2Float32AVX512, tile14x2Float32AVX512},
 	}
 	set.tilers[tensor.Float32].dots = []tileLoop{dots1AVX2, dots2AVX2, dots3AVX2, dots4AVX2}
+	set.tilers[tensor.Float32].sparse = []sparseLoop{
+		sparse1AVX512, sparse2AVX512, sparse3AVX512, sparse4AVX512, sparse5AVX512, sparse6AVX512,
+	}
 	set.transposers = append(set.transposers, transposer{16, transposeStripAVX512})
 	set.poolers = append(set.poolers, pooler{16, [poolKinds]poolLoop{
 		largest: largestAVX512, addToChosen: addToChosenAVX512, setChosen: setChosenAVX512, sumOfAll: sumOfAllAVX512, addToAll: addToAllAVX512,
@@ -136,6 +142,18 @@ func dots1AVX2(job *tileJob)
 func dots2AVX2(job *tileJob)
 func dots3AVX2(job *tileJob)
 func dots4AVX2(job *tileJob)
+func sparse1AVX2(job *sparseJob)
+func sparse2AVX2(job *sparseJob)
+func sparse3AVX2(job *sparseJob)
+func sparse4AVX2(job *sparseJob)
+func sparse5AVX2(job *sparseJob)
+func sparse6AVX2(job *sparseJob)
+func sparse7AVX2(job *sparseJob)
+func sparse8AVX2(job *sparseJob)
+func sparse9AVX2(job *sparseJob)
+func sparse10AVX2(job *sparseJob)
+func sparse11AVX2(job *sparseJob)
+func sparse12AVX2(job *sparseJob)
 func flawsFloat32AVX2(found *bool, data *byte, blocks int)
 func addFloat64AVX2(dst, a, b, c *byte, n, repeated int)
 func subFloat64AVX2(dst, a, b, c *byte, n, repeated int)
@@ -224,6 +242,12 @@ func tile13x2Float32AVX512(job *tileJob)
 func tile14x2Float32AVX512(job *tileJob)
 func tilePackingFloat32AVX512(job *tileJob)
 func packPanelsAVX512(dst, src *byte, panelStride, srcStride, rows, panels int)
+func sparse1AVX512(job *sparseJob)
+func sparse2AVX512(job *sparseJob)
+func sparse3AVX512(job *sparseJob)
+func sparse4AVX512(job *sparseJob)
+func sparse5AVX512(job *sparseJob)
+func sparse6AVX512(job *sparseJob)
 func transposeStripAVX512(dst, src *byte, dstStride, srcStride, columns int)
 func largestAVX512(job *poolJob)
 func addToChosenAVX512(job *poolJob)

@@ -6749,6 +6749,2001 @@ reluDone:
 	VZEROUPPER
 	RET
 
+// func sparse1AVX2(job *byte)
+// Requires: AVX, AVX2, BMI, FMA3, MMX+
+TEXT ·sparse1AVX2(SB), NOSPLIT, $0-8
+	MOVQ      job+0(FP), AX
+	MOVQ      sparseJob_a+0(AX), CX
+	MOVQ      sparseJob_b+0(AX), DX
+	MOVQ      sparseJob_c+0(AX), BX
+	MOVQ      sparseJob_start+0(AX), SI
+	MOVQ      sparseJob_aRow+0(AX), DI
+	MOVQ      sparseJob_cRow+0(AX), R8
+	MOVQ      sparseJob_rows+0(AX), R9
+	VXORPS    Y0, Y0, Y0
+	VCMPPS    $0x04, (CX), Y0, Y1
+	VCMPPS    $0x04, 64(CX), Y0, Y2
+	VCMPPS    $0x04, 32(CX), Y0, Y3
+	VPACKSSDW Y3, Y1, Y1
+	VCMPPS    $0x04, 96(CX), Y0, Y3
+	VPACKSSDW Y3, Y2, Y2
+	VPACKSSWB Y2, Y1, Y1
+	VPMOVZXBD const703060205010400<>+0(SB), Y2
+	VPERMD    Y1, Y2, Y1
+	VPMOVMSKB Y1, R10
+	VCMPPS    $0x04, 128(CX), Y0, Y1
+	VCMPPS    $0x04, 192(CX), Y0, Y2
+	VCMPPS    $0x04, 160(CX), Y0, Y3
+	VPACKSSDW Y3, Y1, Y1
+	VCMPPS    $0x04, 224(CX), Y0, Y0
+	VPACKSSDW Y0, Y2, Y2
+	VPACKSSWB Y2, Y1, Y1
+	VPMOVZXBD const703060205010400<>+0(SB), Y0
+	VPERMD    Y1, Y0, Y1
+	VPMOVMSKB Y1, R11
+	SHLQ      $0x20, R11
+	ORQ       R11, R10
+
+row:
+	MOVQ       R10, R11
+	ORQ        sparseJob_forced+0(AX), R11
+	ANDQ       sparseJob_levels+0(AX), R11
+	CMPQ       R9, $0x01
+	JE         sum
+	VXORPS     Y0, Y0, Y0
+	VCMPPS     $0x04, (CX)(DI*1), Y0, Y1
+	VCMPPS     $0x04, 64(CX)(DI*1), Y0, Y2
+	VCMPPS     $0x04, 32(CX)(DI*1), Y0, Y3
+	VPACKSSDW  Y3, Y1, Y1
+	VCMPPS     $0x04, 96(CX)(DI*1), Y0, Y3
+	VPACKSSDW  Y3, Y2, Y2
+	VPACKSSWB  Y2, Y1, Y1
+	VPMOVZXBD  const703060205010400<>+0(SB), Y2
+	VPERMD     Y1, Y2, Y1
+	VPMOVMSKB  Y1, R10
+	VCMPPS     $0x04, 128(CX)(DI*1), Y0, Y1
+	VCMPPS     $0x04, 192(CX)(DI*1), Y0, Y2
+	VCMPPS     $0x04, 160(CX)(DI*1), Y0, Y3
+	VPACKSSDW  Y3, Y1, Y1
+	VCMPPS     $0x04, 224(CX)(DI*1), Y0, Y0
+	VPACKSSDW  Y0, Y2, Y2
+	VPACKSSWB  Y2, Y1, Y1
+	VPMOVZXBD  const703060205010400<>+0(SB), Y0
+	VPERMD     Y1, Y0, Y1
+	VPMOVMSKB  Y1, R12
+	SHLQ       $0x20, R12
+	ORQ        R12, R10
+	PREFETCHT0 (CX)(DI*4)
+	PREFETCHT0 64(CX)(DI*4)
+	PREFETCHT0 128(CX)(DI*4)
+	PREFETCHT0 192(CX)(DI*4)
+	PREFETCHT0 256(CX)(DI*4)
+
+sum:
+	VMOVUPS (SI), Y0
+	MOVQ    R11, R12
+	TESTQ   R12, R12
+	JZ      termDone
+
+term:
+	TZCNTQ       R12, R13
+	VBROADCASTSS (CX)(R13*4), Y1
+	IMUL3Q       $0x00000040, R13, R13
+	ADDQ         DX, R13
+	VFMADD231PS  (R13), Y1, Y0
+	BLSRQ        R12, R12
+	JNZ          term
+
+termDone:
+	// A skipped term might have turned a negative zero positive. Such a row is done again, with all its terms.
+	VXORPS  Y1, Y1, Y1
+	VPMINSD Y0, Y1, Y1
+	VPABSD  Y1, Y1
+	VTESTPS Y1, Y1
+	JZ      exact
+	CMPQ    R11, sparseJob_levels+0(AX)
+	MOVQ    sparseJob_levels+0(AX), R11
+	JNE     sum
+
+exact:
+	CMPB   sparseJob_add+0(AX), $0x00
+	JE     addDone
+	VADDPS (BX), Y0, Y0
+
+addDone:
+	CMPQ   sparseJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   sparseJob_bias+0(AX), R11
+	VADDPS (R11), Y0, Y0
+
+biasDone:
+	CMPB   sparseJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Y1, Y1, Y1
+	VMAXPS Y0, Y1, Y0
+
+reluDone:
+	VMOVUPS    Y0, (BX)
+	ADDQ       DI, CX
+	ADDQ       R8, BX
+	ADDQ       sparseJob_startRow+0(AX), SI
+	LEAQ       (BX)(R8*2), R11
+	LONG $0x8c0d0f41; BYTE $0x23; LONG $0 // PREFETCHW 0(R11)
+	DECQ       R9
+	JNZ        row
+	VZEROUPPER
+	RET
+
+DATA const703060205010400<>+0(SB)/8, $0x0703060205010400
+GLOBL const703060205010400<>(SB), RODATA|NOPTR, $8
+
+// func sparse2AVX2(job *byte)
+// Requires: AVX, AVX2, BMI, FMA3, MMX+
+TEXT ·sparse2AVX2(SB), NOSPLIT, $0-8
+	MOVQ      job+0(FP), AX
+	MOVQ      sparseJob_a+0(AX), CX
+	MOVQ      sparseJob_b+0(AX), DX
+	MOVQ      sparseJob_c+0(AX), BX
+	MOVQ      sparseJob_start+0(AX), SI
+	MOVQ      sparseJob_aRow+0(AX), DI
+	MOVQ      sparseJob_cRow+0(AX), R8
+	MOVQ      sparseJob_rows+0(AX), R9
+	VXORPS    Y0, Y0, Y0
+	VCMPPS    $0x04, (CX), Y0, Y1
+	VCMPPS    $0x04, 64(CX), Y0, Y2
+	VCMPPS    $0x04, 32(CX), Y0, Y3
+	VPACKSSDW Y3, Y1, Y1
+	VCMPPS    $0x04, 96(CX), Y0, Y3
+	VPACKSSDW Y3, Y2, Y2
+	VPACKSSWB Y2, Y1, Y1
+	VPMOVZXBD const703060205010400<>+0(SB), Y2
+	VPERMD    Y1, Y2, Y1
+	VPMOVMSKB Y1, R10
+	VCMPPS    $0x04, 128(CX), Y0, Y1
+	VCMPPS    $0x04, 192(CX), Y0, Y2
+	VCMPPS    $0x04, 160(CX), Y0, Y3
+	VPACKSSDW Y3, Y1, Y1
+	VCMPPS    $0x04, 224(CX), Y0, Y0
+	VPACKSSDW Y0, Y2, Y2
+	VPACKSSWB Y2, Y1, Y1
+	VPMOVZXBD const703060205010400<>+0(SB), Y0
+	VPERMD    Y1, Y0, Y1
+	VPMOVMSKB Y1, R11
+	SHLQ      $0x20, R11
+	ORQ       R11, R10
+
+row:
+	MOVQ       R10, R11
+	ORQ        sparseJob_forced+0(AX), R11
+	ANDQ       sparseJob_levels+0(AX), R11
+	CMPQ       R9, $0x01
+	JE         sum
+	VXORPS     Y0, Y0, Y0
+	VCMPPS     $0x04, (CX)(DI*1), Y0, Y1
+	VCMPPS     $0x04, 64(CX)(DI*1), Y0, Y2
+	VCMPPS     $0x04, 32(CX)(DI*1), Y0, Y3
+	VPACKSSDW  Y3, Y1, Y1
+	VCMPPS     $0x04, 96(CX)(DI*1), Y0, Y3
+	VPACKSSDW  Y3, Y2, Y2
+	VPACKSSWB  Y2, Y1, Y1
+	VPMOVZXBD  const703060205010400<>+0(SB), Y2
+	VPERMD     Y1, Y2, Y1
+	VPMOVMSKB  Y1, R10
+	VCMPPS     $0x04, 128(CX)(DI*1), Y0, Y1
+	VCMPPS     $0x04, 192(CX)(DI*1), Y0, Y2
+	VCMPPS     $0x04, 160(CX)(DI*1), Y0, Y3
+	VPACKSSDW  Y3, Y1, Y1
+	VCMPPS     $0x04, 224(CX)(DI*1), Y0, Y0
+	VPACKSSDW  Y0, Y2, Y2
+	VPACKSSWB  Y2, Y1, Y1
+	VPMOVZXBD  const703060205010400<>+0(SB), Y0
+	VPERMD     Y1, Y0, Y1
+	VPMOVMSKB  Y1, R12
+	SHLQ       $0x20, R12
+	ORQ        R12, R10
+	PREFETCHT0 (CX)(DI*4)
+	PREFETCHT0 64(CX)(DI*4)
+	PREFETCHT0 128(CX)(DI*4)
+	PREFETCHT0 192(CX)(DI*4)
+	PREFETCHT0 256(CX)(DI*4)
+
+sum:
+	VMOVUPS (SI), Y0
+	VMOVUPS 32(SI), Y1
+	MOVQ    R11, R12
+	TESTQ   R12, R12
+	JZ      termDone
+
+term:
+	TZCNTQ       R12, R13
+	VBROADCASTSS (CX)(R13*4), Y2
+	IMUL3Q       $0x00000040, R13, R13
+	ADDQ         DX, R13
+	VFMADD231PS  (R13), Y2, Y0
+	VFMADD231PS  32(R13), Y2, Y1
+	BLSRQ        R12, R12
+	JNZ          term
+
+termDone:
+	// A skipped term might have turned a negative zero positive. Such a row is done again, with all its terms.
+	VXORPS  Y2, Y2, Y2
+	VPMINSD Y0, Y2, Y2
+	VPMINSD Y1, Y2, Y2
+	VPABSD  Y2, Y2
+	VTESTPS Y2, Y2
+	JZ      exact
+	CMPQ    R11, sparseJob_levels+0(AX)
+	MOVQ    sparseJob_levels+0(AX), R11
+	JNE     sum
+
+exact:
+	CMPB   sparseJob_add+0(AX), $0x00
+	JE     addDone
+	VADDPS (BX), Y0, Y0
+	VADDPS 32(BX), Y1, Y1
+
+addDone:
+	CMPQ   sparseJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   sparseJob_bias+0(AX), R11
+	VADDPS (R11), Y0, Y0
+	VADDPS 32(R11), Y1, Y1
+
+biasDone:
+	CMPB   sparseJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Y2, Y2, Y2
+	VMAXPS Y0, Y2, Y0
+	VMAXPS Y1, Y2, Y1
+
+reluDone:
+	VMOVUPS    Y0, (BX)
+	VMOVUPS    Y1, 32(BX)
+	ADDQ       DI, CX
+	ADDQ       R8, BX
+	ADDQ       sparseJob_startRow+0(AX), SI
+	LEAQ       (BX)(R8*2), R11
+	LONG $0x8c0d0f41; BYTE $0x23; LONG $0 // PREFETCHW 0(R11)
+	DECQ       R9
+	JNZ        row
+	VZEROUPPER
+	RET
+
+// func sparse3AVX2(job *byte)
+// Requires: AVX, AVX2, BMI, FMA3, MMX+
+TEXT ·sparse3AVX2(SB), NOSPLIT, $0-8
+	MOVQ      job+0(FP), AX
+	MOVQ      sparseJob_a+0(AX), CX
+	MOVQ      sparseJob_b+0(AX), DX
+	MOVQ      sparseJob_c+0(AX), BX
+	MOVQ      sparseJob_start+0(AX), SI
+	MOVQ      sparseJob_aRow+0(AX), DI
+	MOVQ      sparseJob_cRow+0(AX), R8
+	MOVQ      sparseJob_rows+0(AX), R9
+	VXORPS    Y0, Y0, Y0
+	VCMPPS    $0x04, (CX), Y0, Y1
+	VCMPPS    $0x04, 64(CX), Y0, Y2
+	VCMPPS    $0x04, 32(CX), Y0, Y3
+	VPACKSSDW Y3, Y1, Y1
+	VCMPPS    $0x04, 96(CX), Y0, Y3
+	VPACKSSDW Y3, Y2, Y2
+	VPACKSSWB Y2, Y1, Y1
+	VPMOVZXBD const703060205010400<>+0(SB), Y2
+	VPERMD    Y1, Y2, Y1
+	VPMOVMSKB Y1, R10
+	VCMPPS    $0x04, 128(CX), Y0, Y1
+	VCMPPS    $0x04, 192(CX), Y0, Y2
+	VCMPPS    $0x04, 160(CX), Y0, Y3
+	VPACKSSDW Y3, Y1, Y1
+	VCMPPS    $0x04, 224(CX), Y0, Y0
+	VPACKSSDW Y0, Y2, Y2
+	VPACKSSWB Y2, Y1, Y1
+	VPMOVZXBD const703060205010400<>+0(SB), Y0
+	VPERMD    Y1, Y0, Y1
+	VPMOVMSKB Y1, R11
+	SHLQ      $0x20, R11
+	ORQ       R11, R10
+
+row:
+	MOVQ       R10, R11
+	ORQ        sparseJob_forced+0(AX), R11
+	ANDQ       sparseJob_levels+0(AX), R11
+	CMPQ       R9, $0x01
+	JE         sum
+	VXORPS     Y0, Y0, Y0
+	VCMPPS     $0x04, (CX)(DI*1), Y0, Y1
+	VCMPPS     $0x04, 64(CX)(DI*1), Y0, Y2
+	VCMPPS     $0x04, 32(CX)(DI*1), Y0, Y3
+	VPACKSSDW  Y3, Y1, Y1
+	VCMPPS     $0x04, 96(CX)(DI*1), Y0, Y3
+	VPACKSSDW  Y3, Y2, Y2
+	VPACKSSWB  Y2, Y1, Y1
+	VPMOVZXBD  const703060205010400<>+0(SB), Y2
+	VPERMD     Y1, Y2, Y1
+	VPMOVMSKB  Y1, R10
+	VCMPPS     $0x04, 128(CX)(DI*1), Y0, Y1
+	VCMPPS     $0x04, 192(CX)(DI*1), Y0, Y2
+	VCMPPS     $0x04, 160(CX)(DI*1), Y0, Y3
+	VPACKSSDW  Y3, Y1, Y1
+	VCMPPS     $0x04, 224(CX)(DI*1), Y0, Y0
+	VPACKSSDW  Y0, Y2, Y2
+	VPACKSSWB  Y2, Y1, Y1
+	VPMOVZXBD  const703060205010400<>+0(SB), Y0
+	VPERMD     Y1, Y0, Y1
+	VPMOVMSKB  Y1, R12
+	SHLQ       $0x20, R12
+	ORQ        R12, R10
+	PREFETCHT0 (CX)(DI*4)
+	PREFETCHT0 64(CX)(DI*4)
+	PREFETCHT0 128(CX)(DI*4)
+	PREFETCHT0 192(CX)(DI*4)
+	PREFETCHT0 256(CX)(DI*4)
+
+sum:
+	VMOVUPS (SI), Y0
+	VMOVUPS 32(SI), Y1
+	VMOVUPS 64(SI), Y2
+	MOVQ    R11, R12
+	TESTQ   R12, R12
+	JZ      termDone
+
+term:
+	TZCNTQ       R12, R13
+	VBROADCASTSS (CX)(R13*4), Y3
+	IMUL3Q       $0x00000040, R13, R13
+	ADDQ         DX, R13
+	VFMADD231PS  (R13), Y3, Y0
+	VFMADD231PS  32(R13), Y3, Y1
+	VFMADD231PS  4096(R13), Y3, Y2
+	BLSRQ        R12, R12
+	JNZ          term
+
+termDone:
+	// A skipped term might have turned a negative zero positive. Such a row is done again, with all its terms.
+	VXORPS  Y3, Y3, Y3
+	VPMINSD Y0, Y3, Y3
+	VPMINSD Y1, Y3, Y3
+	VPMINSD Y2, Y3, Y3
+	VPABSD  Y3, Y3
+	VTESTPS Y3, Y3
+	JZ      exact
+	CMPQ    R11, sparseJob_levels+0(AX)
+	MOVQ    sparseJob_levels+0(AX), R11
+	JNE     sum
+
+exact:
+	CMPB   sparseJob_add+0(AX), $0x00
+	JE     addDone
+	VADDPS (BX), Y0, Y0
+	VADDPS 32(BX), Y1, Y1
+	VADDPS 64(BX), Y2, Y2
+
+addDone:
+	CMPQ   sparseJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   sparseJob_bias+0(AX), R11
+	VADDPS (R11), Y0, Y0
+	VADDPS 32(R11), Y1, Y1
+	VADDPS 64(R11), Y2, Y2
+
+biasDone:
+	CMPB   sparseJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Y3, Y3, Y3
+	VMAXPS Y0, Y3, Y0
+	VMAXPS Y1, Y3, Y1
+	VMAXPS Y2, Y3, Y2
+
+reluDone:
+	VMOVUPS    Y0, (BX)
+	VMOVUPS    Y1, 32(BX)
+	VMOVUPS    Y2, 64(BX)
+	ADDQ       DI, CX
+	ADDQ       R8, BX
+	ADDQ       sparseJob_startRow+0(AX), SI
+	LEAQ       (BX)(R8*2), R11
+	LONG $0x8c0d0f41; BYTE $0x23; LONG $0 // PREFETCHW 0(R11)
+	LONG $0x8c0d0f41; BYTE $0x23; LONG $64 // PREFETCHW 64(R11)
+	DECQ       R9
+	JNZ        row
+	VZEROUPPER
+	RET
+
+// func sparse4AVX2(job *byte)
+// Requires: AVX, AVX2, BMI, FMA3, MMX+
+TEXT ·sparse4AVX2(SB), NOSPLIT, $0-8
+	MOVQ      job+0(FP), AX
+	MOVQ      sparseJob_a+0(AX), CX
+	MOVQ      sparseJob_b+0(AX), DX
+	MOVQ      sparseJob_c+0(AX), BX
+	MOVQ      sparseJob_start+0(AX), SI
+	MOVQ      sparseJob_aRow+0(AX), DI
+	MOVQ      sparseJob_cRow+0(AX), R8
+	MOVQ      sparseJob_rows+0(AX), R9
+	VXORPS    Y0, Y0, Y0
+	VCMPPS    $0x04, (CX), Y0, Y1
+	VCMPPS    $0x04, 64(CX), Y0, Y2
+	VCMPPS    $0x04, 32(CX), Y0, Y3
+	VPACKSSDW Y3, Y1, Y1
+	VCMPPS    $0x04, 96(CX), Y0, Y3
+	VPACKSSDW Y3, Y2, Y2
+	VPACKSSWB Y2, Y1, Y1
+	VPMOVZXBD const703060205010400<>+0(SB), Y2
+	VPERMD    Y1, Y2, Y1
+	VPMOVMSKB Y1, R10
+	VCMPPS    $0x04, 128(CX), Y0, Y1
+	VCMPPS    $0x04, 192(CX), Y0, Y2
+	VCMPPS    $0x04, 160(CX), Y0, Y3
+	VPACKSSDW Y3, Y1, Y1
+	VCMPPS    $0x04, 224(CX), Y0, Y0
+	VPACKSSDW Y0, Y2, Y2
+	VPACKSSWB Y2, Y1, Y1
+	VPMOVZXBD const703060205010400<>+0(SB), Y0
+	VPERMD    Y1, Y0, Y1
+	VPMOVMSKB Y1, R11
+	SHLQ      $0x20, R11
+	ORQ       R11, R10
+
+row:
+	MOVQ       R10, R11
+	ORQ        sparseJob_forced+0(AX), R11
+	ANDQ       sparseJob_levels+0(AX), R11
+	CMPQ       R9, $0x01
+	JE         sum
+	VXORPS     Y0, Y0, Y0
+	VCMPPS     $0x04, (CX)(DI*1), Y0, Y1
+	VCMPPS     $0x04, 64(CX)(DI*1), Y0, Y2
+	VCMPPS     $0x04, 32(CX)(DI*1), Y0, Y3
+	VPACKSSDW  Y3, Y1, Y1
+	VCMPPS     $0x04, 96(CX)(DI*1), Y0, Y3
+	VPACKSSDW  Y3, Y2, Y2
+	VPACKSSWB  Y2, Y1, Y1
+	VPMOVZXBD  const703060205010400<>+0(SB), Y2
+	VPERMD     Y1, Y2, Y1
+	VPMOVMSKB  Y1, R10
+	VCMPPS     $0x04, 128(CX)(DI*1), Y0, Y1
+	VCMPPS     $0x04, 192(CX)(DI*1), Y0, Y2
+	VCMPPS     $0x04, 160(CX)(DI*1), Y0, Y3
+	VPACKSSDW  Y3, Y1, Y1
+	VCMPPS     $0x04, 224(CX)(DI*1), Y0, Y0
+	VPACKSSDW  Y0, Y2, Y2
+	VPACKSSWB  Y2, Y1, Y1
+	VPMOVZXBD  const703060205010400<>+0(SB), Y0
+	VPERMD     Y1, Y0, Y1
+	VPMOVMSKB  Y1, R12
+	SHLQ       $0x20, R12
+	ORQ        R12, R10
+	PREFETCHT0 (CX)(DI*4)
+	PREFETCHT0 64(CX)(DI*4)
+	PREFETCHT0 128(CX)(DI*4)
+	PREFETCHT0 192(CX)(DI*4)
+	PREFETCHT0 256(CX)(DI*4)
+
+sum:
+	VMOVUPS (SI), Y0
+	VMOVUPS 32(SI), Y1
+	VMOVUPS 64(SI), Y2
+	VMOVUPS 96(SI), Y3
+	MOVQ    R11, R12
+	TESTQ   R12, R12
+	JZ      termDone
+
+term:
+	TZCNTQ       R12, R13
+	VBROADCASTSS (CX)(R13*4), Y4
+	IMUL3Q       $0x00000040, R13, R13
+	ADDQ         DX, R13
+	VFMADD231PS  (R13), Y4, Y0
+	VFMADD231PS  32(R13), Y4, Y1
+	VFMADD231PS  4096(R13), Y4, Y2
+	VFMADD231PS  4128(R13), Y4, Y3
+	BLSRQ        R12, R12
+	JNZ          term
+
+termDone:
+	// A skipped term might have turned a negative zero positive. Such a row is done again, with all its terms.
+	VXORPS  Y4, Y4, Y4
+	VPMINSD Y0, Y4, Y4
+	VPMINSD Y1, Y4, Y4
+	VPMINSD Y2, Y4, Y4
+	VPMINSD Y3, Y4, Y4
+	VPABSD  Y4, Y4
+	VTESTPS Y4, Y4
+	JZ      exact
+	CMPQ    R11, sparseJob_levels+0(AX)
+	MOVQ    sparseJob_levels+0(AX), R11
+	JNE     sum
+
+exact:
+	CMPB   sparseJob_add+0(AX), $0x00
+	JE     addDone
+	VADDPS (BX), Y0, Y0
+	VADDPS 32(BX), Y1, Y1
+	VADDPS 64(BX), Y2, Y2
+	VADDPS 96(BX), Y3, Y3
+
+addDone:
+	CMPQ   sparseJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   sparseJob_bias+0(AX), R11
+	VADDPS (R11), Y0, Y0
+	VADDPS 32(R11), Y1, Y1
+	VADDPS 64(R11), Y2, Y2
+	VADDPS 96(R11), Y3, Y3
+
+biasDone:
+	CMPB   sparseJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Y4, Y4, Y4
+	VMAXPS Y0, Y4, Y0
+	VMAXPS Y1, Y4, Y1
+	VMAXPS Y2, Y4, Y2
+	VMAXPS Y3, Y4, Y3
+
+reluDone:
+	VMOVUPS    Y0, (BX)
+	VMOVUPS    Y1, 32(BX)
+	VMOVUPS    Y2, 64(BX)
+	VMOVUPS    Y3, 96(BX)
+	ADDQ       DI, CX
+	ADDQ       R8, BX
+	ADDQ       sparseJob_startRow+0(AX), SI
+	LEAQ       (BX)(R8*2), R11
+	LONG $0x8c0d0f41; BYTE $0x23; LONG $0 // PREFETCHW 0(R11)
+	LONG $0x8c0d0f41; BYTE $0x23; LONG $64 // PREFETCHW 64(R11)
+	DECQ       R9
+	JNZ        row
+	VZEROUPPER
+	RET
+
+// func sparse5AVX2(job *byte)
+// Requires: AVX, AVX2, BMI, FMA3, MMX+
+TEXT ·sparse5AVX2(SB), NOSPLIT, $0-8
+	MOVQ      job+0(FP), AX
+	MOVQ      sparseJob_a+0(AX), CX
+	MOVQ      sparseJob_b+0(AX), DX
+	MOVQ      sparseJob_c+0(AX), BX
+	MOVQ      sparseJob_start+0(AX), SI
+	MOVQ      sparseJob_aRow+0(AX), DI
+	MOVQ      sparseJob_cRow+0(AX), R8
+	MOVQ      sparseJob_rows+0(AX), R9
+	VXORPS    Y0, Y0, Y0
+	VCMPPS    $0x04, (CX), Y0, Y1
+	VCMPPS    $0x04, 64(CX), Y0, Y2
+	VCMPPS    $0x04, 32(CX), Y0, Y3
+	VPACKSSDW Y3, Y1, Y1
+	VCMPPS    $0x04, 96(CX), Y0, Y3
+	VPACKSSDW Y3, Y2, Y2
+	VPACKSSWB Y2, Y1, Y1
+	VPMOVZXBD const703060205010400<>+0(SB), Y2
+	VPERMD    Y1, Y2, Y1
+	VPMOVMSKB Y1, R10
+	VCMPPS    $0x04, 128(CX), Y0, Y1
+	VCMPPS    $0x04, 192(CX), Y0, Y2
+	VCMPPS    $0x04, 160(CX), Y0, Y3
+	VPACKSSDW Y3, Y1, Y1
+	VCMPPS    $0x04, 224(CX), Y0, Y0
+	VPACKSSDW Y0, Y2, Y2
+	VPACKSSWB Y2, Y1, Y1
+	VPMOVZXBD const703060205010400<>+0(SB), Y0
+	VPERMD    Y1, Y0, Y1
+	VPMOVMSKB Y1, R11
+	SHLQ      $0x20, R11
+	ORQ       R11, R10
+
+row:
+	MOVQ       R10, R11
+	ORQ        sparseJob_forced+0(AX), R11
+	ANDQ       sparseJob_levels+0(AX), R11
+	CMPQ       R9, $0x01
+	JE         sum
+	VXORPS     Y0, Y0, Y0
+	VCMPPS     $0x04, (CX)(DI*1), Y0, Y1
+	VCMPPS     $0x04, 64(CX)(DI*1), Y0, Y2
+	VCMPPS     $0x04, 32(CX)(DI*1), Y0, Y3
+	VPACKSSDW  Y3, Y1, Y1
+	VCMPPS     $0x04, 96(CX)(DI*1), Y0, Y3
+	VPACKSSDW  Y3, Y2, Y2
+	VPACKSSWB  Y2, Y1, Y1
+	VPMOVZXBD  const703060205010400<>+0(SB), Y2
+	VPERMD     Y1, Y2, Y1
+	VPMOVMSKB  Y1, R10
+	VCMPPS     $0x04, 128(CX)(DI*1), Y0, Y1
+	VCMPPS     $0x04, 192(CX)(DI*1), Y0, Y2
+	VCMPPS     $0x04, 160(CX)(DI*1), Y0, Y3
+	VPACKSSDW  Y3, Y1, Y1
+	VCMPPS     $0x04, 224(CX)(DI*1), Y0, Y0
+	VPACKSSDW  Y0, Y2, Y2
+	VPACKSSWB  Y2, Y1, Y1
+	VPMOVZXBD  const703060205010400<>+0(SB), Y0
+	VPERMD     Y1, Y0, Y1
+	VPMOVMSKB  Y1, R12
+	SHLQ       $0x20, R12
+	ORQ        R12, R10
+	PREFETCHT0 (CX)(DI*4)
+	PREFETCHT0 64(CX)(DI*4)
+	PREFETCHT0 128(CX)(DI*4)
+	PREFETCHT0 192(CX)(DI*4)
+	PREFETCHT0 256(CX)(DI*4)
+
+sum:
+	VMOVUPS (SI), Y0
+	VMOVUPS 32(SI), Y1
+	VMOVUPS 64(SI), Y2
+	VMOVUPS 96(SI), Y3
+	VMOVUPS 128(SI), Y4
+	MOVQ    R11, R12
+	TESTQ   R12, R12
+	JZ      termDone
+
+term:
+	TZCNTQ       R12, R13
+	VBROADCASTSS (CX)(R13*4), Y5
+	IMUL3Q       $0x00000040, R13, R13
+	ADDQ         DX, R13
+	VFMADD231PS  (R13), Y5, Y0
+	VFMADD231PS  32(R13), Y5, Y1
+	VFMADD231PS  4096(R13), Y5, Y2
+	VFMADD231PS  4128(R13), Y5, Y3
+	VFMADD231PS  8192(R13), Y5, Y4
+	BLSRQ        R12, R12
+	JNZ          term
+
+termDone:
+	// A skipped term might have turned a negative zero positive. Such a row is done again, with all its terms.
+	VXORPS  Y5, Y5, Y5
+	VPMINSD Y0, Y5, Y5
+	VPMINSD Y1, Y5, Y5
+	VPMINSD Y2, Y5, Y5
+	VPMINSD Y3, Y5, Y5
+	VPMINSD Y4, Y5, Y5
+	VPABSD  Y5, Y5
+	VTESTPS Y5, Y5
+	JZ      exact
+	CMPQ    R11, sparseJob_levels+0(AX)
+	MOVQ    sparseJob_levels+0(AX), R11
+	JNE     sum
+
+exact:
+	CMPB   sparseJob_add+0(AX), $0x00
+	JE     addDone
+	VADDPS (BX), Y0, Y0
+	VADDPS 32(BX), Y1, Y1
+	VADDPS 64(BX), Y2, Y2
+	VADDPS 96(BX), Y3, Y3
+	VADDPS 128(BX), Y4, Y4
+
+addDone:
+	CMPQ   sparseJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   sparseJob_bias+0(AX), R11
+	VADDPS (R11), Y0, Y0
+	VADDPS 32(R11), Y1, Y1
+	VADDPS 64(R11), Y2, Y2
+	VADDPS 96(R11), Y3, Y3
+	VADDPS 128(R11), Y4, Y4
+
+biasDone:
+	CMPB   sparseJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Y5, Y5, Y5
+	VMAXPS Y0, Y5, Y0
+	VMAXPS Y1, Y5, Y1
+	VMAXPS Y2, Y5, Y2
+	VMAXPS Y3, Y5, Y3
+	VMAXPS Y4, Y5, Y4
+
+reluDone:
+	VMOVUPS    Y0, (BX)
+	VMOVUPS    Y1, 32(BX)
+	VMOVUPS    Y2, 64(BX)
+	VMOVUPS    Y3, 96(BX)
+	VMOVUPS    Y4, 128(BX)
+	ADDQ       DI, CX
+	ADDQ       R8, BX
+	ADDQ       sparseJob_startRow+0(AX), SI
+	LEAQ       (BX)(R8*2), R11
+	LONG $0x8c0d0f41; BYTE $0x23; LONG $0 // PREFETCHW 0(R11)
+	LONG $0x8c0d0f41; BYTE $0x23; LONG $64 // PREFETCHW 64(R11)
+	LONG $0x8c0d0f41; BYTE $0x23; LONG $128 // PREFETCHW 128(R11)
+	DECQ       R9
+	JNZ        row
+	VZEROUPPER
+	RET
+
+// func sparse6AVX2(job *byte)
+// Requires: AVX, AVX2, BMI, FMA3, MMX+
+TEXT ·sparse6AVX2(SB), NOSPLIT, $0-8
+	MOVQ      job+0(FP), AX
+	MOVQ      sparseJob_a+0(AX), CX
+	MOVQ      sparseJob_b+0(AX), DX
+	MOVQ      sparseJob_c+0(AX), BX
+	MOVQ      sparseJob_start+0(AX), SI
+	MOVQ      sparseJob_aRow+0(AX), DI
+	MOVQ      sparseJob_cRow+0(AX), R8
+	MOVQ      sparseJob_rows+0(AX), R9
+	VXORPS    Y0, Y0, Y0
+	VCMPPS    $0x04, (CX), Y0, Y1
+	VCMPPS    $0x04, 64(CX), Y0, Y2
+	VCMPPS    $0x04, 32(CX), Y0, Y3
+	VPACKSSDW Y3, Y1, Y1
+	VCMPPS    $0x04, 96(CX), Y0, Y3
+	VPACKSSDW Y3, Y2, Y2
+	VPACKSSWB Y2, Y1, Y1
+	VPMOVZXBD const703060205010400<>+0(SB), Y2
+	VPERMD    Y1, Y2, Y1
+	VPMOVMSKB Y1, R10
+	VCMPPS    $0x04, 128(CX), Y0, Y1
+	VCMPPS    $0x04, 192(CX), Y0, Y2
+	VCMPPS    $0x04, 160(CX), Y0, Y3
+	VPACKSSDW Y3, Y1, Y1
+	VCMPPS    $0x04, 224(CX), Y0, Y0
+	VPACKSSDW Y0, Y2, Y2
+	VPACKSSWB Y2, Y1, Y1
+	VPMOVZXBD const703060205010400<>+0(SB), Y0
+	VPERMD    Y1, Y0, Y1
+	VPMOVMSKB Y1, R11
+	SHLQ      $0x20, R11
+	ORQ       R11, R10
+
+row:
+	MOVQ       R10, R11
+	ORQ        sparseJob_forced+0(AX), R11
+	ANDQ       sparseJob_levels+0(AX), R11
+	CMPQ       R9, $0x01
+	JE         sum
+	VXORPS     Y0, Y0, Y0
+	VCMPPS     $0x04, (CX)(DI*1), Y0, Y1
+	VCMPPS     $0x04, 64(CX)(DI*1), Y0, Y2
+	VCMPPS     $0x04, 32(CX)(DI*1), Y0, Y3
+	VPACKSSDW  Y3, Y1, Y1
+	VCMPPS     $0x04, 96(CX)(DI*1), Y0, Y3
+	VPACKSSDW  Y3, Y2, Y2
+	VPACKSSWB  Y2, Y1, Y1
+	VPMOVZXBD  const703060205010400<>+0(SB), Y2
+	VPERMD     Y1, Y2, Y1
+	VPMOVMSKB  Y1, R10
+	VCMPPS     $0x04, 128(CX)(DI*1), Y0, Y1
+	VCMPPS     $0x04, 192(CX)(DI*1), Y0, Y2
+	VCMPPS     $0x04, 160(CX)(DI*1), Y0, Y3
+	VPACKSSDW  Y3, Y1, Y1
+	VCMPPS     $0x04, 224(CX)(DI*1), Y0, Y0
+	VPACKSSDW  Y0, Y2, Y2
+	VPACKSSWB  Y2, Y1, Y1
+	VPMOVZXBD  const703060205010400<>+0(SB), Y0
+	VPERMD     Y1, Y0, Y1
+	VPMOVMSKB  Y1, R12
+	SHLQ       $0x20, R12
+	ORQ        R12, R10
+	PREFETCHT0 (CX)(DI*4)
+	PREFETCHT0 64(CX)(DI*4)
+	PREFETCHT0 128(CX)(DI*4)
+	PREFETCHT0 192(CX)(DI*4)
+	PREFETCHT0 256(CX)(DI*4)
+
+sum:
+	VMOVUPS (SI), Y0
+	VMOVUPS 32(SI), Y1
+	VMOVUPS 64(SI), Y2
+	VMOVUPS 96(SI), Y3
+	VMOVUPS 128(SI), Y4
+	VMOVUPS 160(SI), Y5
+	MOVQ    R11, R12
+	TESTQ   R12, R12
+	JZ      termDone
+
+term:
+	TZCNTQ       R12, R13
+	VBROADCASTSS (CX)(R13*4), Y6
+	IMUL3Q       $0x00000040, R13, R13
+	ADDQ         DX, R13
+	VFMADD231PS  (R13), Y6, Y0
+	VFMADD231PS  32(R13), Y6, Y1
+	VFMADD231PS  4096(R13), Y6, Y2
+	VFMADD231PS  4128(R13), Y6, Y3
+	VFMADD231PS  8192(R13), Y6, Y4
+	VFMADD231PS  8224(R13), Y6, Y5
+	BLSRQ        R12, R12
+	JNZ          term
+
+termDone:
+	// A skipped term might have turned a negative zero positive. Such a row is done again, with all its terms.
+	VXORPS  Y6, Y6, Y6
+	VPMINSD Y0, Y6, Y6
+	VPMINSD Y1, Y6, Y6
+	VPMINSD Y2, Y6, Y6
+	VPMINSD Y3, Y6, Y6
+	VPMINSD Y4, Y6, Y6
+	VPMINSD Y5, Y6, Y6
+	VPABSD  Y6, Y6
+	VTESTPS Y6, Y6
+	JZ      exact
+	CMPQ    R11, sparseJob_levels+0(AX)
+	MOVQ    sparseJob_levels+0(AX), R11
+	JNE     sum
+
+exact:
+	CMPB   sparseJob_add+0(AX), $0x00
+	JE     addDone
+	VADDPS (BX), Y0, Y0
+	VADDPS 32(BX), Y1, Y1
+	VADDPS 64(BX), Y2, Y2
+	VADDPS 96(BX), Y3, Y3
+	VADDPS 128(BX), Y4, Y4
+	VADDPS 160(BX), Y5, Y5
+
+addDone:
+	CMPQ   sparseJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   sparseJob_bias+0(AX), R11
+	VADDPS (R11), Y0, Y0
+	VADDPS 32(R11), Y1, Y1
+	VADDPS 64(R11), Y2, Y2
+	VADDPS 96(R11), Y3, Y3
+	VADDPS 128(R11), Y4, Y4
+	VADDPS 160(R11), Y5, Y5
+
+biasDone:
+	CMPB   sparseJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Y6, Y6, Y6
+	VMAXPS Y0, Y6, Y0
+	VMAXPS Y1, Y6, Y1
+	VMAXPS Y2, Y6, Y2
+	VMAXPS Y3, Y6, Y3
+	VMAXPS Y4, Y6, Y4
+	VMAXPS Y5, Y6, Y5
+
+reluDone:
+	VMOVUPS    Y0, (BX)
+	VMOVUPS    Y1, 32(BX)
+	VMOVUPS    Y2, 64(BX)
+	VMOVUPS    Y3, 96(BX)
+	VMOVUPS    Y4, 128(BX)
+	VMOVUPS    Y5, 160(BX)
+	ADDQ       DI, CX
+	ADDQ       R8, BX
+	ADDQ       sparseJob_startRow+0(AX), SI
+	LEAQ       (BX)(R8*2), R11
+	LONG $0x8c0d0f41; BYTE $0x23; LONG $0 // PREFETCHW 0(R11)
+	LONG $0x8c0d0f41; BYTE $0x23; LONG $64 // PREFETCHW 64(R11)
+	LONG $0x8c0d0f41; BYTE $0x23; LONG $128 // PREFETCHW 128(R11)
+	DECQ       R9
+	JNZ        row
+	VZEROUPPER
+	RET
+
+// func sparse7AVX2(job *byte)
+// Requires: AVX, AVX2, BMI, FMA3, MMX+
+TEXT ·sparse7AVX2(SB), NOSPLIT, $0-8
+	MOVQ      job+0(FP), AX
+	MOVQ      sparseJob_a+0(AX), CX
+	MOVQ      sparseJob_b+0(AX), DX
+	MOVQ      sparseJob_c+0(AX), BX
+	MOVQ      sparseJob_start+0(AX), SI
+	MOVQ      sparseJob_aRow+0(AX), DI
+	MOVQ      sparseJob_cRow+0(AX), R8
+	MOVQ      sparseJob_rows+0(AX), R9
+	VXORPS    Y0, Y0, Y0
+	VCMPPS    $0x04, (CX), Y0, Y1
+	VCMPPS    $0x04, 64(CX), Y0, Y2
+	VCMPPS    $0x04, 32(CX), Y0, Y3
+	VPACKSSDW Y3, Y1, Y1
+	VCMPPS    $0x04, 96(CX), Y0, Y3
+	VPACKSSDW Y3, Y2, Y2
+	VPACKSSWB Y2, Y1, Y1
+	VPMOVZXBD const703060205010400<>+0(SB), Y2
+	VPERMD    Y1, Y2, Y1
+	VPMOVMSKB Y1, R10
+	VCMPPS    $0x04, 128(CX), Y0, Y1
+	VCMPPS    $0x04, 192(CX), Y0, Y2
+	VCMPPS    $0x04, 160(CX), Y0, Y3
+	VPACKSSDW Y3, Y1, Y1
+	VCMPPS    $0x04, 224(CX), Y0, Y0
+	VPACKSSDW Y0, Y2, Y2
+	VPACKSSWB Y2, Y1, Y1
+	VPMOVZXBD const703060205010400<>+0(SB), Y0
+	VPERMD    Y1, Y0, Y1
+	VPMOVMSKB Y1, R11
+	SHLQ      $0x20, R11
+	ORQ       R11, R10
+
+row:
+	MOVQ       R10, R11
+	ORQ        sparseJob_forced+0(AX), R11
+	ANDQ       sparseJob_levels+0(AX), R11
+	CMPQ       R9, $0x01
+	JE         sum
+	VXORPS     Y0, Y0, Y0
+	VCMPPS     $0x04, (CX)(DI*1), Y0, Y1
+	VCMPPS     $0x04, 64(CX)(DI*1), Y0, Y2
+	VCMPPS     $0x04, 32(CX)(DI*1), Y0, Y3
+	VPACKSSDW  Y3, Y1, Y1
+	VCMPPS     $0x04, 96(CX)(DI*1), Y0, Y3
+	VPACKSSDW  Y3, Y2, Y2
+	VPACKSSWB  Y2, Y1, Y1
+	VPMOVZXBD  const703060205010400<>+0(SB), Y2
+	VPERMD     Y1, Y2, Y1
+	VPMOVMSKB  Y1, R10
+	VCMPPS     $0x04, 128(CX)(DI*1), Y0, Y1
+	VCMPPS     $0x04, 192(CX)(DI*1), Y0, Y2
+	VCMPPS     $0x04, 160(CX)(DI*1), Y0, Y3
+	VPACKSSDW  Y3, Y1, Y1
+	VCMPPS     $0x04, 224(CX)(DI*1), Y0, Y0
+	VPACKSSDW  Y0, Y2, Y2
+	VPACKSSWB  Y2, Y1, Y1
+	VPMOVZXBD  const703060205010400<>+0(SB), Y0
+	VPERMD     Y1, Y0, Y1
+	VPMOVMSKB  Y1, R12
+	SHLQ       $0x20, R12
+	ORQ        R12, R10
+	PREFETCHT0 (CX)(DI*4)
+	PREFETCHT0 64(CX)(DI*4)
+	PREFETCHT0 128(CX)(DI*4)
+	PREFETCHT0 192(CX)(DI*4)
+	PREFETCHT0 256(CX)(DI*4)
+
+sum:
+	VMOVUPS (SI), Y0
+	VMOVUPS 32(SI), Y1
+	VMOVUPS 64(SI), Y2
+	VMOVUPS 96(SI), Y3
+	VMOVUPS 128(SI), Y4
+	VMOVUPS 160(SI), Y5
+	VMOVUPS 192(SI), Y6
+	MOVQ    R11, R12
+	TESTQ   R12, R12
+	JZ      termDone
+
+term:
+	TZCNTQ       R12, R13
+	VBROADCASTSS (CX)(R13*4), Y7
+	IMUL3Q       $0x00000040, R13, R13
+	ADDQ         DX, R13
+	VFMADD231PS  (R13), Y7, Y0
+	VFMADD231PS  32(R13), Y7, Y1
+	VFMADD231PS  4096(R13), Y7, Y2
+	VFMADD231PS  4128(R13), Y7, Y3
+	VFMADD231PS  8192(R13), Y7, Y4
+	VFMADD231PS  8224(R13), Y7, Y5
+	VFMADD231PS  12288(R13), Y7, Y6
+	BLSRQ        R12, R12
+	JNZ          term
+
+termDone:
+	// A skipped term might have turned a negative zero positive. Such a row is done again, with all its terms.
+	VXORPS  Y7, Y7, Y7
+	VPMINSD Y0, Y7, Y7
+	VPMINSD Y1, Y7, Y7
+	VPMINSD Y2, Y7, Y7
+	VPMINSD Y3, Y7, Y7
+	VPMINSD Y4, Y7, Y7
+	VPMINSD Y5, Y7, Y7
+	VPMINSD Y6, Y7, Y7
+	VPABSD  Y7, Y7
+	VTESTPS Y7, Y7
+	JZ      exact
+	CMPQ    R11, sparseJob_levels+0(AX)
+	MOVQ    sparseJob_levels+0(AX), R11
+	JNE     sum
+
+exact:
+	CMPB   sparseJob_add+0(AX), $0x00
+	JE     addDone
+	VADDPS (BX), Y0, Y0
+	VADDPS 32(BX), Y1, Y1
+	VADDPS 64(BX), Y2, Y2
+	VADDPS 96(BX), Y3, Y3
+	VADDPS 128(BX), Y4, Y4
+	VADDPS 160(BX), Y5, Y5
+	VADDPS 192(BX), Y6, Y6
+
+addDone:
+	CMPQ   sparseJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   sparseJob_bias+0(AX), R11
+	VADDPS (R11), Y0, Y0
+	VADDPS 32(R11), Y1, Y1
+	VADDPS 64(R11), Y2, Y2
+	VADDPS 96(R11), Y3, Y3
+	VADDPS 128(R11), Y4, Y4
+	VADDPS 160(R11), Y5, Y5
+	VADDPS 192(R11), Y6, Y6
+
+biasDone:
+	CMPB   sparseJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Y7, Y7, Y7
+	VMAXPS Y0, Y7, Y0
+	VMAXPS Y1, Y7, Y1
+	VMAXPS Y2, Y7, Y2
+	VMAXPS Y3, Y7, Y3
+	VMAXPS Y4, Y7, Y4
+	VMAXPS Y5, Y7, Y5
+	VMAXPS Y6, Y7, Y6
+
+reluDone:
+	VMOVUPS    Y0, (BX)
+	VMOVUPS    Y1, 32(BX)
+	VMOVUPS    Y2, 64(BX)
+	VMOVUPS    Y3, 96(BX)
+	VMOVUPS    Y4, 128(BX)
+	VMOVUPS    Y5, 160(BX)
+	VMOVUPS    Y6, 192(BX)
+	ADDQ       DI, CX
+	ADDQ       R8, BX
+	ADDQ       sparseJob_startRow+0(AX), SI
+	LEAQ       (BX)(R8*2), R11
+	LONG $0x8c0d0f41; BYTE $0x23; LONG $0 // PREFETCHW 0(R11)
+	LONG $0x8c0d0f41; BYTE $0x23; LONG $64 // PREFETCHW 64(R11)
+	LONG $0x8c0d0f41; BYTE $0x23; LONG $128 // PREFETCHW 128(R11)
+	LONG $0x8c0d0f41; BYTE $0x23; LONG $192 // PREFETCHW 192(R11)
+	DECQ       R9
+	JNZ        row
+	VZEROUPPER
+	RET
+
+// func sparse8AVX2(job *byte)
+// Requires: AVX, AVX2, BMI, FMA3, MMX+
+TEXT ·sparse8AVX2(SB), NOSPLIT, $0-8
+	MOVQ      job+0(FP), AX
+	MOVQ      sparseJob_a+0(AX), CX
+	MOVQ      sparseJob_b+0(AX), DX
+	MOVQ      sparseJob_c+0(AX), BX
+	MOVQ      sparseJob_start+0(AX), SI
+	MOVQ      sparseJob_aRow+0(AX), DI
+	MOVQ      sparseJob_cRow+0(AX), R8
+	MOVQ      sparseJob_rows+0(AX), R9
+	VXORPS    Y0, Y0, Y0
+	VCMPPS    $0x04, (CX), Y0, Y1
+	VCMPPS    $0x04, 64(CX), Y0, Y2
+	VCMPPS    $0x04, 32(CX), Y0, Y3
+	VPACKSSDW Y3, Y1, Y1
+	VCMPPS    $0x04, 96(CX), Y0, Y3
+	VPACKSSDW Y3, Y2, Y2
+	VPACKSSWB Y2, Y1, Y1
+	VPMOVZXBD const703060205010400<>+0(SB), Y2
+	VPERMD    Y1, Y2, Y1
+	VPMOVMSKB Y1, R10
+	VCMPPS    $0x04, 128(CX), Y0, Y1
+	VCMPPS    $0x04, 192(CX), Y0, Y2
+	VCMPPS    $0x04, 160(CX), Y0, Y3
+	VPACKSSDW Y3, Y1, Y1
+	VCMPPS    $0x04, 224(CX), Y0, Y0
+	VPACKSSDW Y0, Y2, Y2
+	VPACKSSWB Y2, Y1, Y1
+	VPMOVZXBD const703060205010400<>+0(SB), Y0
+	VPERMD    Y1, Y0, Y1
+	VPMOVMSKB Y1, R11
+	SHLQ      $0x20, R11
+	ORQ       R11, R10
+
+row:
+	MOVQ       R10, R11
+	ORQ        sparseJob_forced+0(AX), R11
+	ANDQ       sparseJob_levels+0(AX), R11
+	CMPQ       R9, $0x01
+	JE         sum
+	VXORPS     Y0, Y0, Y0
+	VCMPPS     $0x04, (CX)(DI*1), Y0, Y1
+	VCMPPS     $0x04, 64(CX)(DI*1), Y0, Y2
+	VCMPPS     $0x04, 32(CX)(DI*1), Y0, Y3
+	VPACKSSDW  Y3, Y1, Y1
+	VCMPPS     $0x04, 96(CX)(DI*1), Y0, Y3
+	VPACKSSDW  Y3, Y2, Y2
+	VPACKSSWB  Y2, Y1, Y1
+	VPMOVZXBD  const703060205010400<>+0(SB), Y2
+	VPERMD     Y1, Y2, Y1
+	VPMOVMSKB  Y1, R10
+	VCMPPS     $0x04, 128(CX)(DI*1), Y0, Y1
+	VCMPPS     $0x04, 192(CX)(DI*1), Y0, Y2
+	VCMPPS     $0x04, 160(CX)(DI*1), Y0, Y3
+	VPACKSSDW  Y3, Y1, Y1
+	VCMPPS     $0x04, 224(CX)(DI*1), Y0, Y0
+	VPACKSSDW  Y0, Y2, Y2
+	VPACKSSWB  Y2, Y1, Y1
+	VPMOVZXBD  const703060205010400<>+0(SB), Y0
+	VPERMD     Y1, Y0, Y1
+	VPMOVMSKB  Y1, R12
+	SHLQ       $0x20, R12
+	ORQ        R12, R10
+	PREFETCHT0 (CX)(DI*4)
+	PREFETCHT0 64(CX)(DI*4)
+	PREFETCHT0 128(CX)(DI*4)
+	PREFETCHT0 192(CX)(DI*4)
+	PREFETCHT0 256(CX)(DI*4)
+
+sum:
+	VMOVUPS (SI), Y0
+	VMOVUPS 32(SI), Y1
+	VMOVUPS 64(SI), Y2
+	VMOVUPS 96(SI), Y3
+	VMOVUPS 128(SI), Y4
+	VMOVUPS 160(SI), Y5
+	VMOVUPS 192(SI), Y6
+	VMOVUPS 224(SI), Y7
+	MOVQ    R11, R12
+	TESTQ   R12, R12
+	JZ      termDone
+
+term:
+	TZCNTQ       R12, R13
+	VBROADCASTSS (CX)(R13*4), Y8
+	IMUL3Q       $0x00000040, R13, R13
+	ADDQ         DX, R13
+	VFMADD231PS  (R13), Y8, Y0
+	VFMADD231PS  32(R13), Y8, Y1
+	VFMADD231PS  4096(R13), Y8, Y2
+	VFMADD231PS  4128(R13), Y8, Y3
+	VFMADD231PS  8192(R13), Y8, Y4
+	VFMADD231PS  8224(R13), Y8, Y5
+	VFMADD231PS  12288(R13), Y8, Y6
+	VFMADD231PS  12320(R13), Y8, Y7
+	BLSRQ        R12, R12
+	JNZ          term
+
+termDone:
+	// A skipped term might have turned a negative zero positive. Such a row is done again, with all its terms.
+	VXORPS  Y8, Y8, Y8
+	VPMINSD Y0, Y8, Y8
+	VPMINSD Y1, Y8, Y8
+	VPMINSD Y2, Y8, Y8
+	VPMINSD Y3, Y8, Y8
+	VPMINSD Y4, Y8, Y8
+	VPMINSD Y5, Y8, Y8
+	VPMINSD Y6, Y8, Y8
+	VPMINSD Y7, Y8, Y8
+	VPABSD  Y8, Y8
+	VTESTPS Y8, Y8
+	JZ      exact
+	CMPQ    R11, sparseJob_levels+0(AX)
+	MOVQ    sparseJob_levels+0(AX), R11
+	JNE     sum
+
+exact:
+	CMPB   sparseJob_add+0(AX), $0x00
+	JE     addDone
+	VADDPS (BX), Y0, Y0
+	VADDPS 32(BX), Y1, Y1
+	VADDPS 64(BX), Y2, Y2
+	VADDPS 96(BX), Y3, Y3
+	VADDPS 128(BX), Y4, Y4
+	VADDPS 160(BX), Y5, Y5
+	VADDPS 192(BX), Y6, Y6
+	VADDPS 224(BX), Y7, Y7
+
+addDone:
+	CMPQ   sparseJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   sparseJob_bias+0(AX), R11
+	VADDPS (R11), Y0, Y0
+	VADDPS 32(R11), Y1, Y1
+	VADDPS 64(R11), Y2, Y2
+	VADDPS 96(R11), Y3, Y3
+	VADDPS 128(R11), Y4, Y4
+	VADDPS 160(R11), Y5, Y5
+	VADDPS 192(R11), Y6, Y6
+	VADDPS 224(R11), Y7, Y7
+
+biasDone:
+	CMPB   sparseJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Y8, Y8, Y8
+	VMAXPS Y0, Y8, Y0
+	VMAXPS Y1, Y8, Y1
+	VMAXPS Y2, Y8, Y2
+	VMAXPS Y3, Y8, Y3
+	VMAXPS Y4, Y8, Y4
+	VMAXPS Y5, Y8, Y5
+	VMAXPS Y6, Y8, Y6
+	VMAXPS Y7, Y8, Y7
+
+reluDone:
+	VMOVUPS    Y0, (BX)
+	VMOVUPS    Y1, 32(BX)
+	VMOVUPS    Y2, 64(BX)
+	VMOVUPS    Y3, 96(BX)
+	VMOVUPS    Y4, 128(BX)
+	VMOVUPS    Y5, 160(BX)
+	VMOVUPS    Y6, 192(BX)
+	VMOVUPS    Y7, 224(BX)
+	ADDQ       DI, CX
+	ADDQ       R8, BX
+	ADDQ       sparseJob_startRow+0(AX), SI
+	LEAQ       (BX)(R8*2), R11
+	LONG $0x8c0d0f41; BYTE $0x23; LONG $0 // PREFETCHW 0(R11)
+	LONG $0x8c0d0f41; BYTE $0x23; LONG $64 // PREFETCHW 64(R11)
+	LONG $0x8c0d0f41; BYTE $0x23; LONG $128 // PREFETCHW 128(R11)
+	LONG $0x8c0d0f41; BYTE $0x23; LONG $192 // PREFETCHW 192(R11)
+	DECQ       R9
+	JNZ        row
+	VZEROUPPER
+	RET
+
+// func sparse9AVX2(job *byte)
+// Requires: AVX, AVX2, BMI, FMA3, MMX+
+TEXT ·sparse9AVX2(SB), NOSPLIT, $0-8
+	MOVQ      job+0(FP), AX
+	MOVQ      sparseJob_a+0(AX), CX
+	MOVQ      sparseJob_b+0(AX), DX
+	MOVQ      sparseJob_c+0(AX), BX
+	MOVQ      sparseJob_start+0(AX), SI
+	MOVQ      sparseJob_aRow+0(AX), DI
+	MOVQ      sparseJob_cRow+0(AX), R8
+	MOVQ      sparseJob_rows+0(AX), R9
+	VXORPS    Y0, Y0, Y0
+	VCMPPS    $0x04, (CX), Y0, Y1
+	VCMPPS    $0x04, 64(CX), Y0, Y2
+	VCMPPS    $0x04, 32(CX), Y0, Y3
+	VPACKSSDW Y3, Y1, Y1
+	VCMPPS    $0x04, 96(CX), Y0, Y3
+	VPACKSSDW Y3, Y2, Y2
+	VPACKSSWB Y2, Y1, Y1
+	VPMOVZXBD const703060205010400<>+0(SB), Y2
+	VPERMD    Y1, Y2, Y1
+	VPMOVMSKB Y1, R10
+	VCMPPS    $0x04, 128(CX), Y0, Y1
+	VCMPPS    $0x04, 192(CX), Y0, Y2
+	VCMPPS    $0x04, 160(CX), Y0, Y3
+	VPACKSSDW Y3, Y1, Y1
+	VCMPPS    $0x04, 224(CX), Y0, Y0
+	VPACKSSDW Y0, Y2, Y2
+	VPACKSSWB Y2, Y1, Y1
+	VPMOVZXBD const703060205010400<>+0(SB), Y0
+	VPERMD    Y1, Y0, Y1
+	VPMOVMSKB Y1, R11
+	SHLQ      $0x20, R11
+	ORQ       R11, R10
+
+row:
+	MOVQ       R10, R11
+	ORQ        sparseJob_forced+0(AX), R11
+	ANDQ       sparseJob_levels+0(AX), R11
+	CMPQ       R9, $0x01
+	JE         sum
+	VXORPS     Y0, Y0, Y0
+	VCMPPS     $0x04, (CX)(DI*1), Y0, Y1
+	VCMPPS     $0x04, 64(CX)(DI*1), Y0, Y2
+	VCMPPS     $0x04, 32(CX)(DI*1), Y0, Y3
+	VPACKSSDW  Y3, Y1, Y1
+	VCMPPS     $0x04, 96(CX)(DI*1), Y0, Y3
+	VPACKSSDW  Y3, Y2, Y2
+	VPACKSSWB  Y2, Y1, Y1
+	VPMOVZXBD  const703060205010400<>+0(SB), Y2
+	VPERMD     Y1, Y2, Y1
+	VPMOVMSKB  Y1, R10
+	VCMPPS     $0x04, 128(CX)(DI*1), Y0, Y1
+	VCMPPS     $0x04, 192(CX)(DI*1), Y0, Y2
+	VCMPPS     $0x04, 160(CX)(DI*1), Y0, Y3
+	VPACKSSDW  Y3, Y1, Y1
+	VCMPPS     $0x04, 224(CX)(DI*1), Y0, Y0
+	VPACKSSDW  Y0, Y2, Y2
+	VPACKSSWB  Y2, Y1, Y1
+	VPMOVZXBD  const703060205010400<>+0(SB), Y0
+	VPERMD     Y1, Y0, Y1
+	VPMOVMSKB  Y1, R12
+	SHLQ       $0x20, R12
+	ORQ        R12, R10
+	PREFETCHT0 (CX)(DI*4)
+	PREFETCHT0 64(CX)(DI*4)
+	PREFETCHT0 128(CX)(DI*4)
+	PREFETCHT0 192(CX)(DI*4)
+	PREFETCHT0 256(CX)(DI*4)
+
+sum:
+	VMOVUPS (SI), Y0
+	VMOVUPS 32(SI), Y1
+	VMOVUPS 64(SI), Y2
+	VMOVUPS 96(SI), Y3
+	VMOVUPS 128(SI), Y4
+	VMOVUPS 160(SI), Y5
+	VMOVUPS 192(SI), Y6
+	VMOVUPS 224(SI), Y7
+	VMOVUPS 256(SI), Y8
+	MOVQ    R11, R12
+	TESTQ   R12, R12
+	JZ      termDone
+
+term:
+	TZCNTQ       R12, R13
+	VBROADCASTSS (CX)(R13*4), Y9
+	IMUL3Q       $0x00000040, R13, R13
+	ADDQ         DX, R13
+	VFMADD231PS  (R13), Y9, Y0
+	VFMADD231PS  32(R13), Y9, Y1
+	VFMADD231PS  4096(R13), Y9, Y2
+	VFMADD231PS  4128(R13), Y9, Y3
+	VFMADD231PS  8192(R13), Y9, Y4
+	VFMADD231PS  8224(R13), Y9, Y5
+	VFMADD231PS  12288(R13), Y9, Y6
+	VFMADD231PS  12320(R13), Y9, Y7
+	VFMADD231PS  16384(R13), Y9, Y8
+	BLSRQ        R12, R12
+	JNZ          term
+
+termDone:
+	// A skipped term might have turned a negative zero positive. Such a row is done again, with all its terms.
+	VXORPS  Y9, Y9, Y9
+	VPMINSD Y0, Y9, Y9
+	VPMINSD Y1, Y9, Y9
+	VPMINSD Y2, Y9, Y9
+	VPMINSD Y3, Y9, Y9
+	VPMINSD Y4, Y9, Y9
+	VPMINSD Y5, Y9, Y9
+	VPMINSD Y6, Y9, Y9
+	VPMINSD Y7, Y9, Y9
+	VPMINSD Y8, Y9, Y9
+	VPABSD  Y9, Y9
+	VTESTPS Y9, Y9
+	JZ      exact
+	CMPQ    R11, sparseJob_levels+0(AX)
+	MOVQ    sparseJob_levels+0(AX), R11
+	JNE     sum
+
+exact:
+	CMPB   sparseJob_add+0(AX), $0x00
+	JE     addDone
+	VADDPS (BX), Y0, Y0
+	VADDPS 32(BX), Y1, Y1
+	VADDPS 64(BX), Y2, Y2
+	VADDPS 96(BX), Y3, Y3
+	VADDPS 128(BX), Y4, Y4
+	VADDPS 160(BX), Y5, Y5
+	VADDPS 192(BX), Y6, Y6
+	VADDPS 224(BX), Y7, Y7
+	VADDPS 256(BX), Y8, Y8
+
+addDone:
+	CMPQ   sparseJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   sparseJob_bias+0(AX), R11
+	VADDPS (R11), Y0, Y0
+	VADDPS 32(R11), Y1, Y1
+	VADDPS 64(R11), Y2, Y2
+	VADDPS 96(R11), Y3, Y3
+	VADDPS 128(R11), Y4, Y4
+	VADDPS 160(R11), Y5, Y5
+	VADDPS 192(R11), Y6, Y6
+	VADDPS 224(R11), Y7, Y7
+	VADDPS 256(R11), Y8, Y8
+
+biasDone:
+	CMPB   sparseJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Y9, Y9, Y9
+	VMAXPS Y0, Y9, Y0
+	VMAXPS Y1, Y9, Y1
+	VMAXPS Y2, Y9, Y2
+	VMAXPS Y3, Y9, Y3
+	VMAXPS Y4, Y9, Y4
+	VMAXPS Y5, Y9, Y5
+	VMAXPS Y6, Y9, Y6
+	VMAXPS Y7, Y9, Y7
+	VMAXPS Y8, Y9, Y8
+
+reluDone:
+	VMOVUPS    Y0, (BX)
+	VMOVUPS    Y1, 32(BX)
+	VMOVUPS    Y2, 64(BX)
+	VMOVUPS    Y3, 96(BX)
+	VMOVUPS    Y4, 128(BX)
+	VMOVUPS    Y5, 160(BX)
+	VMOVUPS    Y6, 192(BX)
+	VMOVUPS    Y7, 224(BX)
+	VMOVUPS    Y8, 256(BX)
+	ADDQ       DI, CX
+	ADDQ       R8, BX
+	ADDQ       sparseJob_startRow+0(AX), SI
+	LEAQ       (BX)(R8*2), R11
+	LONG $0x8c0d0f41; BYTE $0x23; LONG $0 // PREFETCHW 0(R11)
+	LONG $0x8c0d0f41; BYTE $0x23; LONG $64 // PREFETCHW 64(R11)
+	LONG $0x8c0d0f41; BYTE $0x23; LONG $128 // PREFETCHW 128(R11)
+	LONG $0x8c0d0f41; BYTE $0x23; LONG $192 // PREFETCHW 192(R11)
+	LONG $0x8c0d0f41; BYTE $0x23; LONG $256 // PREFETCHW 256(R11)
+	DECQ       R9
+	JNZ        row
+	VZEROUPPER
+	RET
+
+// func sparse10AVX2(job *byte)
+// Requires: AVX, AVX2, BMI, FMA3, MMX+
+TEXT ·sparse10AVX2(SB), NOSPLIT, $0-8
+	MOVQ      job+0(FP), AX
+	MOVQ      sparseJob_a+0(AX), CX
+	MOVQ      sparseJob_b+0(AX), DX
+	MOVQ      sparseJob_c+0(AX), BX
+	MOVQ      sparseJob_start+0(AX), SI
+	MOVQ      sparseJob_aRow+0(AX), DI
+	MOVQ      sparseJob_cRow+0(AX), R8
+	MOVQ      sparseJob_rows+0(AX), R9
+	VXORPS    Y0, Y0, Y0
+	VCMPPS    $0x04, (CX), Y0, Y1
+	VCMPPS    $0x04, 64(CX), Y0, Y2
+	VCMPPS    $0x04, 32(CX), Y0, Y3
+	VPACKSSDW Y3, Y1, Y1
+	VCMPPS    $0x04, 96(CX), Y0, Y3
+	VPACKSSDW Y3, Y2, Y2
+	VPACKSSWB Y2, Y1, Y1
+	VPMOVZXBD const703060205010400<>+0(SB), Y2
+	VPERMD    Y1, Y2, Y1
+	VPMOVMSKB Y1, R10
+	VCMPPS    $0x04, 128(CX), Y0, Y1
+	VCMPPS    $0x04, 192(CX), Y0, Y2
+	VCMPPS    $0x04, 160(CX), Y0, Y3
+	VPACKSSDW Y3, Y1, Y1
+	VCMPPS    $0x04, 224(CX), Y0, Y0
+	VPACKSSDW Y0, Y2, Y2
+	VPACKSSWB Y2, Y1, Y1
+	VPMOVZXBD const703060205010400<>+0(SB), Y0
+	VPERMD    Y1, Y0, Y1
+	VPMOVMSKB Y1, R11
+	SHLQ      $0x20, R11
+	ORQ       R11, R10
+
+row:
+	MOVQ       R10, R11
+	ORQ        sparseJob_forced+0(AX), R11
+	ANDQ       sparseJob_levels+0(AX), R11
+	CMPQ       R9, $0x01
+	JE         sum
+	VXORPS     Y0, Y0, Y0
+	VCMPPS     $0x04, (CX)(DI*1), Y0, Y1
+	VCMPPS     $0x04, 64(CX)(DI*1), Y0, Y2
+	VCMPPS     $0x04, 32(CX)(DI*1), Y0, Y3
+	VPACKSSDW  Y3, Y1, Y1
+	VCMPPS     $0x04, 96(CX)(DI*1), Y0, Y3
+	VPACKSSDW  Y3, Y2, Y2
+	VPACKSSWB  Y2, Y1, Y1
+	VPMOVZXBD  const703060205010400<>+0(SB), Y2
+	VPERMD     Y1, Y2, Y1
+	VPMOVMSKB  Y1, R10
+	VCMPPS     $0x04, 128(CX)(DI*1), Y0, Y1
+	VCMPPS     $0x04, 192(CX)(DI*1), Y0, Y2
+	VCMPPS     $0x04, 160(CX)(DI*1), Y0, Y3
+	VPACKSSDW  Y3, Y1, Y1
+	VCMPPS     $0x04, 224(CX)(DI*1), Y0, Y0
+	VPACKSSDW  Y0, Y2, Y2
+	VPACKSSWB  Y2, Y1, Y1
+	VPMOVZXBD  const703060205010400<>+0(SB), Y0
+	VPERMD     Y1, Y0, Y1
+	VPMOVMSKB  Y1, R12
+	SHLQ       $0x20, R12
+	ORQ        R12, R10
+	PREFETCHT0 (CX)(DI*4)
+	PREFETCHT0 64(CX)(DI*4)
+	PREFETCHT0 128(CX)(DI*4)
+	PREFETCHT0 192(CX)(DI*4)
+	PREFETCHT0 256(CX)(DI*4)
+
+sum:
+	VMOVUPS (SI), Y0
+	VMOVUPS 32(SI), Y1
+	VMOVUPS 64(SI), Y2
+	VMOVUPS 96(SI), Y3
+	VMOVUPS 128(SI), Y4
+	VMOVUPS 160(SI), Y5
+	VMOVUPS 192(SI), Y6
+	VMOVUPS 224(SI), Y7
+	VMOVUPS 256(SI), Y8
+	VMOVUPS 288(SI), Y9
+	MOVQ    R11, R12
+	TESTQ   R12, R12
+	JZ      termDone
+
+term:
+	TZCNTQ       R12, R13
+	VBROADCASTSS (CX)(R13*4), Y10
+	IMUL3Q       $0x00000040, R13, R13
+	ADDQ         DX, R13
+	VFMADD231PS  (R13), Y10, Y0
+	VFMADD231PS  32(R13), Y10, Y1
+	VFMADD231PS  4096(R13), Y10, Y2
+	VFMADD231PS  4128(R13), Y10, Y3
+	VFMADD231PS  8192(R13), Y10, Y4
+	VFMADD231PS  8224(R13), Y10, Y5
+	VFMADD231PS  12288(R13), Y10, Y6
+	VFMADD231PS  12320(R13), Y10, Y7
+	VFMADD231PS  16384(R13), Y10, Y8
+	VFMADD231PS  16416(R13), Y10, Y9
+	BLSRQ        R12, R12
+	JNZ          term
+
+termDone:
+	// A skipped term might have turned a negative zero positive. Such a row is done again, with all its terms.
+	VXORPS  Y10, Y10, Y10
+	VPMINSD Y0, Y10, Y10
+	VPMINSD Y1, Y10, Y10
+	VPMINSD Y2, Y10, Y10
+	VPMINSD Y3, Y10, Y10
+	VPMINSD Y4, Y10, Y10
+	VPMINSD Y5, Y10, Y10
+	VPMINSD Y6, Y10, Y10
+	VPMINSD Y7, Y10, Y10
+	VPMINSD Y8, Y10, Y10
+	VPMINSD Y9, Y10, Y10
+	VPABSD  Y10, Y10
+	VTESTPS Y10, Y10
+	JZ      exact
+	CMPQ    R11, sparseJob_levels+0(AX)
+	MOVQ    sparseJob_levels+0(AX), R11
+	JNE     sum
+
+exact:
+	CMPB   sparseJob_add+0(AX), $0x00
+	JE     addDone
+	VADDPS (BX), Y0, Y0
+	VADDPS 32(BX), Y1, Y1
+	VADDPS 64(BX), Y2, Y2
+	VADDPS 96(BX), Y3, Y3
+	VADDPS 128(BX), Y4, Y4
+	VADDPS 160(BX), Y5, Y5
+	VADDPS 192(BX), Y6, Y6
+	VADDPS 224(BX), Y7, Y7
+	VADDPS 256(BX), Y8, Y8
+	VADDPS 288(BX), Y9, Y9
+
+addDone:
+	CMPQ   sparseJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   sparseJob_bias+0(AX), R11
+	VADDPS (R11), Y0, Y0
+	VADDPS 32(R11), Y1, Y1
+	VADDPS 64(R11), Y2, Y2
+	VADDPS 96(R11), Y3, Y3
+	VADDPS 128(R11), Y4, Y4
+	VADDPS 160(R11), Y5, Y5
+	VADDPS 192(R11), Y6, Y6
+	VADDPS 224(R11), Y7, Y7
+	VADDPS 256(R11), Y8, Y8
+	VADDPS 288(R11), Y9, Y9
+
+biasDone:
+	CMPB   sparseJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Y10, Y10, Y10
+	VMAXPS Y0, Y10, Y0
+	VMAXPS Y1, Y10, Y1
+	VMAXPS Y2, Y10, Y2
+	VMAXPS Y3, Y10, Y3
+	VMAXPS Y4, Y10, Y4
+	VMAXPS Y5, Y10, Y5
+	VMAXPS Y6, Y10, Y6
+	VMAXPS Y7, Y10, Y7
+	VMAXPS Y8, Y10, Y8
+	VMAXPS Y9, Y10, Y9
+
+reluDone:
+	VMOVUPS    Y0, (BX)
+	VMOVUPS    Y1, 32(BX)
+	VMOVUPS    Y2, 64(BX)
+	VMOVUPS    Y3, 96(BX)
+	VMOVUPS    Y4, 128(BX)
+	VMOVUPS    Y5, 160(BX)
+	VMOVUPS    Y6, 192(BX)
+	VMOVUPS    Y7, 224(BX)
+	VMOVUPS    Y8, 256(BX)
+	VMOVUPS    Y9, 288(BX)
+	ADDQ       DI, CX
+	ADDQ       R8, BX
+	ADDQ       sparseJob_startRow+0(AX), SI
+	LEAQ       (BX)(R8*2), R11
+	LONG $0x8c0d0f41; BYTE $0x23; LONG $0 // PREFETCHW 0(R11)
+	LONG $0x8c0d0f41; BYTE $0x23; LONG $64 // PREFETCHW 64(R11)
+	LONG $0x8c0d0f41; BYTE $0x23; LONG $128 // PREFETCHW 128(R11)
+	LONG $0x8c0d0f41; BYTE $0x23; LONG $192 // PREFETCHW 192(R11)
+	LONG $0x8c0d0f41; BYTE $0x23; LONG $256 // PREFETCHW 256(R11)
+	DECQ       R9
+	JNZ        row
+	VZEROUPPER
+	RET
+
+// func sparse11AVX2(job *byte)
+// Requires: AVX, AVX2, BMI, FMA3, MMX+
+TEXT ·sparse11AVX2(SB), NOSPLIT, $0-8
+	MOVQ      job+0(FP), AX
+	MOVQ      sparseJob_a+0(AX), CX
+	MOVQ      sparseJob_b+0(AX), DX
+	MOVQ      sparseJob_c+0(AX), BX
+	MOVQ      sparseJob_start+0(AX), SI
+	MOVQ      sparseJob_aRow+0(AX), DI
+	MOVQ      sparseJob_cRow+0(AX), R8
+	MOVQ      sparseJob_rows+0(AX), R9
+	VXORPS    Y0, Y0, Y0
+	VCMPPS    $0x04, (CX), Y0, Y1
+	VCMPPS    $0x04, 64(CX), Y0, Y2
+	VCMPPS    $0x04, 32(CX), Y0, Y3
+	VPACKSSDW Y3, Y1, Y1
+	VCMPPS    $0x04, 96(CX), Y0, Y3
+	VPACKSSDW Y3, Y2, Y2
+	VPACKSSWB Y2, Y1, Y1
+	VPMOVZXBD const703060205010400<>+0(SB), Y2
+	VPERMD    Y1, Y2, Y1
+	VPMOVMSKB Y1, R10
+	VCMPPS    $0x04, 128(CX), Y0, Y1
+	VCMPPS    $0x04, 192(CX), Y0, Y2
+	VCMPPS    $0x04, 160(CX), Y0, Y3
+	VPACKSSDW Y3, Y1, Y1
+	VCMPPS    $0x04, 224(CX), Y0, Y0
+	VPACKSSDW Y0, Y2, Y2
+	VPACKSSWB Y2, Y1, Y1
+	VPMOVZXBD const703060205010400<>+0(SB), Y0
+	VPERMD    Y1, Y0, Y1
+	VPMOVMSKB Y1, R11
+	SHLQ      $0x20, R11
+	ORQ       R11, R10
+
+row:
+	MOVQ       R10, R11
+	ORQ        sparseJob_forced+0(AX), R11
+	ANDQ       sparseJob_levels+0(AX), R11
+	CMPQ       R9, $0x01
+	JE         sum
+	VXORPS     Y0, Y0, Y0
+	VCMPPS     $0x04, (CX)(DI*1), Y0, Y1
+	VCMPPS     $0x04, 64(CX)(DI*1), Y0, Y2
+	VCMPPS     $0x04, 32(CX)(DI*1), Y0, Y3
+	VPACKSSDW  Y3, Y1, Y1
+	VCMPPS     $0x04, 96(CX)(DI*1), Y0, Y3
+	VPACKSSDW  Y3, Y2, Y2
+	VPACKSSWB  Y2, Y1, Y1
+	VPMOVZXBD  const703060205010400<>+0(SB), Y2
+	VPERMD     Y1, Y2, Y1
+	VPMOVMSKB  Y1, R10
+	VCMPPS     $0x04, 128(CX)(DI*1), Y0, Y1
+	VCMPPS     $0x04, 192(CX)(DI*1), Y0, Y2
+	VCMPPS     $0x04, 160(CX)(DI*1), Y0, Y3
+	VPACKSSDW  Y3, Y1, Y1
+	VCMPPS     $0x04, 224(CX)(DI*1), Y0, Y0
+	VPACKSSDW  Y0, Y2, Y2
+	VPACKSSWB  Y2, Y1, Y1
+	VPMOVZXBD  const703060205010400<>+0(SB), Y0
+	VPERMD     Y1, Y0, Y1
+	VPMOVMSKB  Y1, R12
+	SHLQ       $0x20, R12
+	ORQ        R12, R10
+	PREFETCHT0 (CX)(DI*4)
+	PREFETCHT0 64(CX)(DI*4)
+	PREFETCHT0 128(CX)(DI*4)
+	PREFETCHT0 192(CX)(DI*4)
+	PREFETCHT0 256(CX)(DI*4)
+
+sum:
+	VMOVUPS (SI), Y0
+	VMOVUPS 32(SI), Y1
+	VMOVUPS 64(SI), Y2
+	VMOVUPS 96(SI), Y3
+	VMOVUPS 128(SI), Y4
+	VMOVUPS 160(SI), Y5
+	VMOVUPS 192(SI), Y6
+	VMOVUPS 224(SI), Y7
+	VMOVUPS 256(SI), Y8
+	VMOVUPS 288(SI), Y9
+	VMOVUPS 320(SI), Y10
+	MOVQ    R11, R12
+	TESTQ   R12, R12
+	JZ      termDone
+
+term:
+	TZCNTQ       R12, R13
+	VBROADCASTSS (CX)(R13*4), Y11
+	IMUL3Q       $0x00000040, R13, R13
+	ADDQ         DX, R13
+	VFMADD231PS  (R13), Y11, Y0
+	VFMADD231PS  32(R13), Y11, Y1
+	VFMADD231PS  4096(R13), Y11, Y2
+	VFMADD231PS  4128(R13), Y11, Y3
+	VFMADD231PS  8192(R13), Y11, Y4
+	VFMADD231PS  8224(R13), Y11, Y5
+	VFMADD231PS  12288(R13), Y11, Y6
+	VFMADD231PS  12320(R13), Y11, Y7
+	VFMADD231PS  16384(R13), Y11, Y8
+	VFMADD231PS  16416(R13), Y11, Y9
+	VFMADD231PS  20480(R13), Y11, Y10
+	BLSRQ        R12, R12
+	JNZ          term
+
+termDone:
+	// A skipped term might have turned a negative zero positive. Such a row is done again, with all its terms.
+	VXORPS  Y11, Y11, Y11
+	VPMINSD Y0, Y11, Y11
+	VPMINSD Y1, Y11, Y11
+	VPMINSD Y2, Y11, Y11
+	VPMINSD Y3, Y11, Y11
+	VPMINSD Y4, Y11, Y11
+	VPMINSD Y5, Y11, Y11
+	VPMINSD Y6, Y11, Y11
+	VPMINSD Y7, Y11, Y11
+	VPMINSD Y8, Y11, Y11
+	VPMINSD Y9, Y11, Y11
+	VPMINSD Y10, Y11, Y11
+	VPABSD  Y11, Y11
+	VTESTPS Y11, Y11
+	JZ      exact
+	CMPQ    R11, sparseJob_levels+0(AX)
+	MOVQ    sparseJob_levels+0(AX), R11
+	JNE     sum
+
+exact:
+	CMPB   sparseJob_add+0(AX), $0x00
+	JE     addDone
+	VADDPS (BX), Y0, Y0
+	VADDPS 32(BX), Y1, Y1
+	VADDPS 64(BX), Y2, Y2
+	VADDPS 96(BX), Y3, Y3
+	VADDPS 128(BX), Y4, Y4
+	VADDPS 160(BX), Y5, Y5
+	VADDPS 192(BX), Y6, Y6
+	VADDPS 224(BX), Y7, Y7
+	VADDPS 256(BX), Y8, Y8
+	VADDPS 288(BX), Y9, Y9
+	VADDPS 320(BX), Y10, Y10
+
+addDone:
+	CMPQ   sparseJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   sparseJob_bias+0(AX), R11
+	VADDPS (R11), Y0, Y0
+	VADDPS 32(R11), Y1, Y1
+	VADDPS 64(R11), Y2, Y2
+	VADDPS 96(R11), Y3, Y3
+	VADDPS 128(R11), Y4, Y4
+	VADDPS 160(R11), Y5, Y5
+	VADDPS 192(R11), Y6, Y6
+	VADDPS 224(R11), Y7, Y7
+	VADDPS 256(R11), Y8, Y8
+	VADDPS 288(R11), Y9, Y9
+	VADDPS 320(R11), Y10, Y10
+
+biasDone:
+	CMPB   sparseJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Y11, Y11, Y11
+	VMAXPS Y0, Y11, Y0
+	VMAXPS Y1, Y11, Y1
+	VMAXPS Y2, Y11, Y2
+	VMAXPS Y3, Y11, Y3
+	VMAXPS Y4, Y11, Y4
+	VMAXPS Y5, Y11, Y5
+	VMAXPS Y6, Y11, Y6
+	VMAXPS Y7, Y11, Y7
+	VMAXPS Y8, Y11, Y8
+	VMAXPS Y9, Y11, Y9
+	VMAXPS Y10, Y11, Y10
+
+reluDone:
+	VMOVUPS    Y0, (BX)
+	VMOVUPS    Y1, 32(BX)
+	VMOVUPS    Y2, 64(BX)
+	VMOVUPS    Y3, 96(BX)
+	VMOVUPS    Y4, 128(BX)
+	VMOVUPS    Y5, 160(BX)
+	VMOVUPS    Y6, 192(BX)
+	VMOVUPS    Y7, 224(BX)
+	VMOVUPS    Y8, 256(BX)
+	VMOVUPS    Y9, 288(BX)
+	VMOVUPS    Y10, 320(BX)
+	ADDQ       DI, CX
+	ADDQ       R8, BX
+	ADDQ       sparseJob_startRow+0(AX), SI
+	LEAQ       (BX)(R8*2), R11
+	LONG $0x8c0d0f41; BYTE $0x23; LONG $0 // PREFETCHW 0(R11)
+	LONG $0x8c0d0f41; BYTE $0x23; LONG $64 // PREFETCHW 64(R11)
+	LONG $0x8c0d0f41; BYTE $0x23; LONG $128 // PREFETCHW 128(R11)
+	LONG $0x8c0d0f41; BYTE $0x23; LONG $192 // PREFETCHW 192(R11)
+	LONG $0x8c0d0f41; BYTE $0x23; LONG $256 // PREFETCHW 256(R11)
+	LONG $0x8c0d0f41; BYTE $0x23; LONG $320 // PREFETCHW 320(R11)
+	DECQ       R9
+	JNZ        row
+	VZEROUPPER
+	RET
+
+// func sparse12AVX2(job *byte)
+// Requires: AVX, AVX2, BMI, FMA3, MMX+
+TEXT ·sparse12AVX2(SB), NOSPLIT, $0-8
+	MOVQ      job+0(FP), AX
+	MOVQ      sparseJob_a+0(AX), CX
+	MOVQ      sparseJob_b+0(AX), DX
+	MOVQ      sparseJob_c+0(AX), BX
+	MOVQ      sparseJob_start+0(AX), SI
+	MOVQ      sparseJob_aRow+0(AX), DI
+	MOVQ      sparseJob_cRow+0(AX), R8
+	MOVQ      sparseJob_rows+0(AX), R9
+	VXORPS    Y0, Y0, Y0
+	VCMPPS    $0x04, (CX), Y0, Y1
+	VCMPPS    $0x04, 64(CX), Y0, Y2
+	VCMPPS    $0x04, 32(CX), Y0, Y3
+	VPACKSSDW Y3, Y1, Y1
+	VCMPPS    $0x04, 96(CX), Y0, Y3
+	VPACKSSDW Y3, Y2, Y2
+	VPACKSSWB Y2, Y1, Y1
+	VPMOVZXBD const703060205010400<>+0(SB), Y2
+	VPERMD    Y1, Y2, Y1
+	VPMOVMSKB Y1, R10
+	VCMPPS    $0x04, 128(CX), Y0, Y1
+	VCMPPS    $0x04, 192(CX), Y0, Y2
+	VCMPPS    $0x04, 160(CX), Y0, Y3
+	VPACKSSDW Y3, Y1, Y1
+	VCMPPS    $0x04, 224(CX), Y0, Y0
+	VPACKSSDW Y0, Y2, Y2
+	VPACKSSWB Y2, Y1, Y1
+	VPMOVZXBD const703060205010400<>+0(SB), Y0
+	VPERMD    Y1, Y0, Y1
+	VPMOVMSKB Y1, R11
+	SHLQ      $0x20, R11
+	ORQ       R11, R10
+
+row:
+	MOVQ       R10, R11
+	ORQ        sparseJob_forced+0(AX), R11
+	ANDQ       sparseJob_levels+0(AX), R11
+	CMPQ       R9, $0x01
+	JE         sum
+	VXORPS     Y0, Y0, Y0
+	VCMPPS     $0x04, (CX)(DI*1), Y0, Y1
+	VCMPPS     $0x04, 64(CX)(DI*1), Y0, Y2
+	VCMPPS     $0x04, 32(CX)(DI*1), Y0, Y3
+	VPACKSSDW  Y3, Y1, Y1
+	VCMPPS     $0x04, 96(CX)(DI*1), Y0, Y3
+	VPACKSSDW  Y3, Y2, Y2
+	VPACKSSWB  Y2, Y1, Y1
+	VPMOVZXBD  const703060205010400<>+0(SB), Y2
+	VPERMD     Y1, Y2, Y1
+	VPMOVMSKB  Y1, R10
+	VCMPPS     $0x04, 128(CX)(DI*1), Y0, Y1
+	VCMPPS     $0x04, 192(CX)(DI*1), Y0, Y2
+	VCMPPS     $0x04, 160(CX)(DI*1), Y0, Y3
+	VPACKSSDW  Y3, Y1, Y1
+	VCMPPS     $0x04, 224(CX)(DI*1), Y0, Y0
+	VPACKSSDW  Y0, Y2, Y2
+	VPACKSSWB  Y2, Y1, Y1
+	VPMOVZXBD  const703060205010400<>+0(SB), Y0
+	VPERMD     Y1, Y0, Y1
+	VPMOVMSKB  Y1, R12
+	SHLQ       $0x20, R12
+	ORQ        R12, R10
+	PREFETCHT0 (CX)(DI*4)
+	PREFETCHT0 64(CX)(DI*4)
+	PREFETCHT0 128(CX)(DI*4)
+	PREFETCHT0 192(CX)(DI*4)
+	PREFETCHT0 256(CX)(DI*4)
+
+sum:
+	VMOVUPS (SI), Y0
+	VMOVUPS 32(SI), Y1
+	VMOVUPS 64(SI), Y2
+	VMOVUPS 96(SI), Y3
+	VMOVUPS 128(SI), Y4
+	VMOVUPS 160(SI), Y5
+	VMOVUPS 192(SI), Y6
+	VMOVUPS 224(SI), Y7
+	VMOVUPS 256(SI), Y8
+	VMOVUPS 288(SI), Y9
+	VMOVUPS 320(SI), Y10
+	VMOVUPS 352(SI), Y11
+	MOVQ    R11, R12
+	TESTQ   R12, R12
+	JZ      termDone
+
+term:
+	TZCNTQ       R12, R13
+	VBROADCASTSS (CX)(R13*4), Y12
+	IMUL3Q       $0x00000040, R13, R13
+	ADDQ         DX, R13
+	VFMADD231PS  (R13), Y12, Y0
+	VFMADD231PS  32(R13), Y12, Y1
+	VFMADD231PS  4096(R13), Y12, Y2
+	VFMADD231PS  4128(R13), Y12, Y3
+	VFMADD231PS  8192(R13), Y12, Y4
+	VFMADD231PS  8224(R13), Y12, Y5
+	VFMADD231PS  12288(R13), Y12, Y6
+	VFMADD231PS  12320(R13), Y12, Y7
+	VFMADD231PS  16384(R13), Y12, Y8
+	VFMADD231PS  16416(R13), Y12, Y9
+	VFMADD231PS  20480(R13), Y12, Y10
+	VFMADD231PS  20512(R13), Y12, Y11
+	BLSRQ        R12, R12
+	JNZ          term
+
+termDone:
+	// A skipped term might have turned a negative zero positive. Such a row is done again, with all its terms.
+	VXORPS  Y12, Y12, Y12
+	VPMINSD Y0, Y12, Y12
+	VPMINSD Y1, Y12, Y12
+	VPMINSD Y2, Y12, Y12
+	VPMINSD Y3, Y12, Y12
+	VPMINSD Y4, Y12, Y12
+	VPMINSD Y5, Y12, Y12
+	VPMINSD Y6, Y12, Y12
+	VPMINSD Y7, Y12, Y12
+	VPMINSD Y8, Y12, Y12
+	VPMINSD Y9, Y12, Y12
+	VPMINSD Y10, Y12, Y12
+	VPMINSD Y11, Y12, Y12
+	VPABSD  Y12, Y12
+	VTESTPS Y12, Y12
+	JZ      exact
+	CMPQ    R11, sparseJob_levels+0(AX)
+	MOVQ    sparseJob_levels+0(AX), R11
+	JNE     sum
+
+exact:
+	CMPB   sparseJob_add+0(AX), $0x00
+	JE     addDone
+	VADDPS (BX), Y0, Y0
+	VADDPS 32(BX), Y1, Y1
+	VADDPS 64(BX), Y2, Y2
+	VADDPS 96(BX), Y3, Y3
+	VADDPS 128(BX), Y4, Y4
+	VADDPS 160(BX), Y5, Y5
+	VADDPS 192(BX), Y6, Y6
+	VADDPS 224(BX), Y7, Y7
+	VADDPS 256(BX), Y8, Y8
+	VADDPS 288(BX), Y9, Y9
+	VADDPS 320(BX), Y10, Y10
+	VADDPS 352(BX), Y11, Y11
+
+addDone:
+	CMPQ   sparseJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   sparseJob_bias+0(AX), R11
+	VADDPS (R11), Y0, Y0
+	VADDPS 32(R11), Y1, Y1
+	VADDPS 64(R11), Y2, Y2
+	VADDPS 96(R11), Y3, Y3
+	VADDPS 128(R11), Y4, Y4
+	VADDPS 160(R11), Y5, Y5
+	VADDPS 192(R11), Y6, Y6
+	VADDPS 224(R11), Y7, Y7
+	VADDPS 256(R11), Y8, Y8
+	VADDPS 288(R11), Y9, Y9
+	VADDPS 320(R11), Y10, Y10
+	VADDPS 352(R11), Y11, Y11
+
+biasDone:
+	CMPB   sparseJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Y12, Y12, Y12
+	VMAXPS Y0, Y12, Y0
+	VMAXPS Y1, Y12, Y1
+	VMAXPS Y2, Y12, Y2
+	VMAXPS Y3, Y12, Y3
+	VMAXPS Y4, Y12, Y4
+	VMAXPS Y5, Y12, Y5
+	VMAXPS Y6, Y12, Y6
+	VMAXPS Y7, Y12, Y7
+	VMAXPS Y8, Y12, Y8
+	VMAXPS Y9, Y12, Y9
+	VMAXPS Y10, Y12, Y10
+	VMAXPS Y11, Y12, Y11
+
+reluDone:
+	VMOVUPS    Y0, (BX)
+	VMOVUPS    Y1, 32(BX)
+	VMOVUPS    Y2, 64(BX)
+	VMOVUPS    Y3, 96(BX)
+	VMOVUPS    Y4, 128(BX)
+	VMOVUPS    Y5, 160(BX)
+	VMOVUPS    Y6, 192(BX)
+	VMOVUPS    Y7, 224(BX)
+	VMOVUPS    Y8, 256(BX)
+	VMOVUPS    Y9, 288(BX)
+	VMOVUPS    Y10, 320(BX)
+	VMOVUPS    Y11, 352(BX)
+	ADDQ       DI, CX
+	ADDQ       R8, BX
+	ADDQ       sparseJob_startRow+0(AX), SI
+	LEAQ       (BX)(R8*2), R11
+	LONG $0x8c0d0f41; BYTE $0x23; LONG $0 // PREFETCHW 0(R11)
+	LONG $0x8c0d0f41; BYTE $0x23; LONG $64 // PREFETCHW 64(R11)
+	LONG $0x8c0d0f41; BYTE $0x23; LONG $128 // PREFETCHW 128(R11)
+	LONG $0x8c0d0f41; BYTE $0x23; LONG $192 // PREFETCHW 192(R11)
+	LONG $0x8c0d0f41; BYTE $0x23; LONG $256 // PREFETCHW 256(R11)
+	LONG $0x8c0d0f41; BYTE $0x23; LONG $320 // PREFETCHW 320(R11)
+	DECQ       R9
+	JNZ        row
+	VZEROUPPER
+	RET
+
 // func flawsFloat32AVX2(found *bool, data *byte, blocks int)
 // Requires: AVX, FMA3, MMX+
 TEXT ·flawsFloat32AVX2(SB), NOSPLIT, $0-24
@@ -20029,6 +22024,738 @@ row:
 	ADDQ    $0x00000080, CX
 	DECQ    SI
 	JNZ     panel
+	VZEROUPPER
+	RET
+
+// func sparse1AVX512(job *byte)
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, BMI, MMX+
+TEXT ·sparse1AVX512(SB), NOSPLIT, $0-8
+	MOVQ     job+0(FP), AX
+	MOVQ     sparseJob_a+0(AX), CX
+	MOVQ     sparseJob_b+0(AX), DX
+	MOVQ     sparseJob_c+0(AX), BX
+	MOVQ     sparseJob_start+0(AX), SI
+	MOVQ     sparseJob_aRow+0(AX), DI
+	MOVQ     sparseJob_cRow+0(AX), R8
+	MOVQ     sparseJob_rows+0(AX), R9
+	VXORPS   Z0, Z0, Z0
+	VCMPPS   $0x04, (CX), Z0, K1
+	VCMPPS   $0x04, 64(CX), Z0, K2
+	KUNPCKWD K1, K2, K1
+	KMOVD    K1, R10
+	VCMPPS   $0x04, 128(CX), Z0, K1
+	VCMPPS   $0x04, 192(CX), Z0, K2
+	KUNPCKWD K1, K2, K1
+	KMOVD    K1, R11
+	SHLQ     $0x20, R11
+	ORQ      R11, R10
+
+row:
+	MOVQ       R10, R11
+	ORQ        sparseJob_forced+0(AX), R11
+	ANDQ       sparseJob_levels+0(AX), R11
+	CMPQ       R9, $0x01
+	JE         sum
+	VXORPS     Z0, Z0, Z0
+	VCMPPS     $0x04, (CX)(DI*1), Z0, K1
+	VCMPPS     $0x04, 64(CX)(DI*1), Z0, K2
+	KUNPCKWD   K1, K2, K1
+	KMOVD      K1, R10
+	VCMPPS     $0x04, 128(CX)(DI*1), Z0, K1
+	VCMPPS     $0x04, 192(CX)(DI*1), Z0, K2
+	KUNPCKWD   K1, K2, K1
+	KMOVD      K1, R12
+	SHLQ       $0x20, R12
+	ORQ        R12, R10
+	PREFETCHT0 (CX)(DI*4)
+	PREFETCHT0 64(CX)(DI*4)
+	PREFETCHT0 128(CX)(DI*4)
+	PREFETCHT0 192(CX)(DI*4)
+	PREFETCHT0 256(CX)(DI*4)
+
+sum:
+	VMOVUPS (SI), Z0
+	MOVQ    R11, R12
+	TESTQ   R12, R12
+	JZ      termDone
+
+term:
+	TZCNTQ       R12, R13
+	VBROADCASTSS (CX)(R13*4), Z1
+	IMUL3Q       $0x00000080, R13, R13
+	ADDQ         DX, R13
+	VFMADD231PS  (R13), Z1, Z0
+	BLSRQ        R12, R12
+	JNZ          term
+
+termDone:
+	// A skipped term might have turned a negative zero positive. Such a row is done again, with all its terms.
+	VXORPS   Z1, Z1, Z1
+	VPMINSD  Z0, Z1, Z1
+	VPABSD   Z1, Z1
+	VPMOVD2M Z1, K1
+	KORTESTW K1, K1
+	JZ       exact
+	CMPQ     R11, sparseJob_levels+0(AX)
+	MOVQ     sparseJob_levels+0(AX), R11
+	JNE      sum
+
+exact:
+	CMPB   sparseJob_add+0(AX), $0x00
+	JE     addDone
+	VADDPS (BX), Z0, Z0
+
+addDone:
+	CMPQ   sparseJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   sparseJob_bias+0(AX), R11
+	VADDPS (R11), Z0, Z0
+
+biasDone:
+	CMPB   sparseJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Z1, Z1, Z1
+	VMAXPS Z0, Z1, Z0
+
+reluDone:
+	VMOVUPS    Z0, (BX)
+	ADDQ       DI, CX
+	ADDQ       R8, BX
+	ADDQ       sparseJob_startRow+0(AX), SI
+	LEAQ       (BX)(R8*2), R11
+	LONG $0x8c0d0f41; BYTE $0x23; LONG $0 // PREFETCHW 0(R11)
+	DECQ       R9
+	JNZ        row
+	VZEROUPPER
+	RET
+
+// func sparse2AVX512(job *byte)
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, BMI, MMX+
+TEXT ·sparse2AVX512(SB), NOSPLIT, $0-8
+	MOVQ     job+0(FP), AX
+	MOVQ     sparseJob_a+0(AX), CX
+	MOVQ     sparseJob_b+0(AX), DX
+	MOVQ     sparseJob_c+0(AX), BX
+	MOVQ     sparseJob_start+0(AX), SI
+	MOVQ     sparseJob_aRow+0(AX), DI
+	MOVQ     sparseJob_cRow+0(AX), R8
+	MOVQ     sparseJob_rows+0(AX), R9
+	VXORPS   Z0, Z0, Z0
+	VCMPPS   $0x04, (CX), Z0, K1
+	VCMPPS   $0x04, 64(CX), Z0, K2
+	KUNPCKWD K1, K2, K1
+	KMOVD    K1, R10
+	VCMPPS   $0x04, 128(CX), Z0, K1
+	VCMPPS   $0x04, 192(CX), Z0, K2
+	KUNPCKWD K1, K2, K1
+	KMOVD    K1, R11
+	SHLQ     $0x20, R11
+	ORQ      R11, R10
+
+row:
+	MOVQ       R10, R11
+	ORQ        sparseJob_forced+0(AX), R11
+	ANDQ       sparseJob_levels+0(AX), R11
+	CMPQ       R9, $0x01
+	JE         sum
+	VXORPS     Z0, Z0, Z0
+	VCMPPS     $0x04, (CX)(DI*1), Z0, K1
+	VCMPPS     $0x04, 64(CX)(DI*1), Z0, K2
+	KUNPCKWD   K1, K2, K1
+	KMOVD      K1, R10
+	VCMPPS     $0x04, 128(CX)(DI*1), Z0, K1
+	VCMPPS     $0x04, 192(CX)(DI*1), Z0, K2
+	KUNPCKWD   K1, K2, K1
+	KMOVD      K1, R12
+	SHLQ       $0x20, R12
+	ORQ        R12, R10
+	PREFETCHT0 (CX)(DI*4)
+	PREFETCHT0 64(CX)(DI*4)
+	PREFETCHT0 128(CX)(DI*4)
+	PREFETCHT0 192(CX)(DI*4)
+	PREFETCHT0 256(CX)(DI*4)
+
+sum:
+	VMOVUPS (SI), Z0
+	VMOVUPS 64(SI), Z1
+	MOVQ    R11, R12
+	TESTQ   R12, R12
+	JZ      termDone
+
+term:
+	TZCNTQ       R12, R13
+	VBROADCASTSS (CX)(R13*4), Z2
+	IMUL3Q       $0x00000080, R13, R13
+	ADDQ         DX, R13
+	VFMADD231PS  (R13), Z2, Z0
+	VFMADD231PS  64(R13), Z2, Z1
+	BLSRQ        R12, R12
+	JNZ          term
+
+termDone:
+	// A skipped term might have turned a negative zero positive. Such a row is done again, with all its terms.
+	VXORPS   Z2, Z2, Z2
+	VPMINSD  Z0, Z2, Z2
+	VPMINSD  Z1, Z2, Z2
+	VPABSD   Z2, Z2
+	VPMOVD2M Z2, K1
+	KORTESTW K1, K1
+	JZ       exact
+	CMPQ     R11, sparseJob_levels+0(AX)
+	MOVQ     sparseJob_levels+0(AX), R11
+	JNE      sum
+
+exact:
+	CMPB   sparseJob_add+0(AX), $0x00
+	JE     addDone
+	VADDPS (BX), Z0, Z0
+	VADDPS 64(BX), Z1, Z1
+
+addDone:
+	CMPQ   sparseJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   sparseJob_bias+0(AX), R11
+	VADDPS (R11), Z0, Z0
+	VADDPS 64(R11), Z1, Z1
+
+biasDone:
+	CMPB   sparseJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Z2, Z2, Z2
+	VMAXPS Z0, Z2, Z0
+	VMAXPS Z1, Z2, Z1
+
+reluDone:
+	VMOVUPS    Z0, (BX)
+	VMOVUPS    Z1, 64(BX)
+	ADDQ       DI, CX
+	ADDQ       R8, BX
+	ADDQ       sparseJob_startRow+0(AX), SI
+	LEAQ       (BX)(R8*2), R11
+	LONG $0x8c0d0f41; BYTE $0x23; LONG $0 // PREFETCHW 0(R11)
+	LONG $0x8c0d0f41; BYTE $0x23; LONG $64 // PREFETCHW 64(R11)
+	DECQ       R9
+	JNZ        row
+	VZEROUPPER
+	RET
+
+// func sparse3AVX512(job *byte)
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, BMI, MMX+
+TEXT ·sparse3AVX512(SB), NOSPLIT, $0-8
+	MOVQ     job+0(FP), AX
+	MOVQ     sparseJob_a+0(AX), CX
+	MOVQ     sparseJob_b+0(AX), DX
+	MOVQ     sparseJob_c+0(AX), BX
+	MOVQ     sparseJob_start+0(AX), SI
+	MOVQ     sparseJob_aRow+0(AX), DI
+	MOVQ     sparseJob_cRow+0(AX), R8
+	MOVQ     sparseJob_rows+0(AX), R9
+	VXORPS   Z0, Z0, Z0
+	VCMPPS   $0x04, (CX), Z0, K1
+	VCMPPS   $0x04, 64(CX), Z0, K2
+	KUNPCKWD K1, K2, K1
+	KMOVD    K1, R10
+	VCMPPS   $0x04, 128(CX), Z0, K1
+	VCMPPS   $0x04, 192(CX), Z0, K2
+	KUNPCKWD K1, K2, K1
+	KMOVD    K1, R11
+	SHLQ     $0x20, R11
+	ORQ      R11, R10
+
+row:
+	MOVQ       R10, R11
+	ORQ        sparseJob_forced+0(AX), R11
+	ANDQ       sparseJob_levels+0(AX), R11
+	CMPQ       R9, $0x01
+	JE         sum
+	VXORPS     Z0, Z0, Z0
+	VCMPPS     $0x04, (CX)(DI*1), Z0, K1
+	VCMPPS     $0x04, 64(CX)(DI*1), Z0, K2
+	KUNPCKWD   K1, K2, K1
+	KMOVD      K1, R10
+	VCMPPS     $0x04, 128(CX)(DI*1), Z0, K1
+	VCMPPS     $0x04, 192(CX)(DI*1), Z0, K2
+	KUNPCKWD   K1, K2, K1
+	KMOVD      K1, R12
+	SHLQ       $0x20, R12
+	ORQ        R12, R10
+	PREFETCHT0 (CX)(DI*4)
+	PREFETCHT0 64(CX)(DI*4)
+	PREFETCHT0 128(CX)(DI*4)
+	PREFETCHT0 192(CX)(DI*4)
+	PREFETCHT0 256(CX)(DI*4)
+
+sum:
+	VMOVUPS (SI), Z0
+	VMOVUPS 64(SI), Z1
+	VMOVUPS 128(SI), Z2
+	MOVQ    R11, R12
+	TESTQ   R12, R12
+	JZ      termDone
+
+term:
+	TZCNTQ       R12, R13
+	VBROADCASTSS (CX)(R13*4), Z3
+	IMUL3Q       $0x00000080, R13, R13
+	ADDQ         DX, R13
+	VFMADD231PS  (R13), Z3, Z0
+	VFMADD231PS  64(R13), Z3, Z1
+	VFMADD231PS  8192(R13), Z3, Z2
+	BLSRQ        R12, R12
+	JNZ          term
+
+termDone:
+	// A skipped term might have turned a negative zero positive. Such a row is done again, with all its terms.
+	VXORPS   Z3, Z3, Z3
+	VPMINSD  Z0, Z3, Z3
+	VPMINSD  Z1, Z3, Z3
+	VPMINSD  Z2, Z3, Z3
+	VPABSD   Z3, Z3
+	VPMOVD2M Z3, K1
+	KORTESTW K1, K1
+	JZ       exact
+	CMPQ     R11, sparseJob_levels+0(AX)
+	MOVQ     sparseJob_levels+0(AX), R11
+	JNE      sum
+
+exact:
+	CMPB   sparseJob_add+0(AX), $0x00
+	JE     addDone
+	VADDPS (BX), Z0, Z0
+	VADDPS 64(BX), Z1, Z1
+	VADDPS 128(BX), Z2, Z2
+
+addDone:
+	CMPQ   sparseJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   sparseJob_bias+0(AX), R11
+	VADDPS (R11), Z0, Z0
+	VADDPS 64(R11), Z1, Z1
+	VADDPS 128(R11), Z2, Z2
+
+biasDone:
+	CMPB   sparseJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Z3, Z3, Z3
+	VMAXPS Z0, Z3, Z0
+	VMAXPS Z1, Z3, Z1
+	VMAXPS Z2, Z3, Z2
+
+reluDone:
+	VMOVUPS    Z0, (BX)
+	VMOVUPS    Z1, 64(BX)
+	VMOVUPS    Z2, 128(BX)
+	ADDQ       DI, CX
+	ADDQ       R8, BX
+	ADDQ       sparseJob_startRow+0(AX), SI
+	LEAQ       (BX)(R8*2), R11
+	LONG $0x8c0d0f41; BYTE $0x23; LONG $0 // PREFETCHW 0(R11)
+	LONG $0x8c0d0f41; BYTE $0x23; LONG $64 // PREFETCHW 64(R11)
+	LONG $0x8c0d0f41; BYTE $0x23; LONG $128 // PREFETCHW 128(R11)
+	DECQ       R9
+	JNZ        row
+	VZEROUPPER
+	RET
+
+// func sparse4AVX512(job *byte)
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, BMI, MMX+
+TEXT ·sparse4AVX512(SB), NOSPLIT, $0-8
+	MOVQ     job+0(FP), AX
+	MOVQ     sparseJob_a+0(AX), CX
+	MOVQ     sparseJob_b+0(AX), DX
+	MOVQ     sparseJob_c+0(AX), BX
+	MOVQ     sparseJob_start+0(AX), SI
+	MOVQ     sparseJob_aRow+0(AX), DI
+	MOVQ     sparseJob_cRow+0(AX), R8
+	MOVQ     sparseJob_rows+0(AX), R9
+	VXORPS   Z0, Z0, Z0
+	VCMPPS   $0x04, (CX), Z0, K1
+	VCMPPS   $0x04, 64(CX), Z0, K2
+	KUNPCKWD K1, K2, K1
+	KMOVD    K1, R10
+	VCMPPS   $0x04, 128(CX), Z0, K1
+	VCMPPS   $0x04, 192(CX), Z0, K2
+	KUNPCKWD K1, K2, K1
+	KMOVD    K1, R11
+	SHLQ     $0x20, R11
+	ORQ      R11, R10
+
+row:
+	MOVQ       R10, R11
+	ORQ        sparseJob_forced+0(AX), R11
+	ANDQ       sparseJob_levels+0(AX), R11
+	CMPQ       R9, $0x01
+	JE         sum
+	VXORPS     Z0, Z0, Z0
+	VCMPPS     $0x04, (CX)(DI*1), Z0, K1
+	VCMPPS     $0x04, 64(CX)(DI*1), Z0, K2
+	KUNPCKWD   K1, K2, K1
+	KMOVD      K1, R10
+	VCMPPS     $0x04, 128(CX)(DI*1), Z0, K1
+	VCMPPS     $0x04, 192(CX)(DI*1), Z0, K2
+	KUNPCKWD   K1, K2, K1
+	KMOVD      K1, R12
+	SHLQ       $0x20, R12
+	ORQ        R12, R10
+	PREFETCHT0 (CX)(DI*4)
+	PREFETCHT0 64(CX)(DI*4)
+	PREFETCHT0 128(CX)(DI*4)
+	PREFETCHT0 192(CX)(DI*4)
+	PREFETCHT0 256(CX)(DI*4)
+
+sum:
+	VMOVUPS (SI), Z0
+	VMOVUPS 64(SI), Z1
+	VMOVUPS 128(SI), Z2
+	VMOVUPS 192(SI), Z3
+	MOVQ    R11, R12
+	TESTQ   R12, R12
+	JZ      termDone
+
+term:
+	TZCNTQ       R12, R13
+	VBROADCASTSS (CX)(R13*4), Z4
+	IMUL3Q       $0x00000080, R13, R13
+	ADDQ         DX, R13
+	VFMADD231PS  (R13), Z4, Z0
+	VFMADD231PS  64(R13), Z4, Z1
+	VFMADD231PS  8192(R13), Z4, Z2
+	VFMADD231PS  8256(R13), Z4, Z3
+	BLSRQ        R12, R12
+	JNZ          term
+
+termDone:
+	// A skipped term might have turned a negative zero positive. Such a row is done again, with all its terms.
+	VXORPS   Z4, Z4, Z4
+	VPMINSD  Z0, Z4, Z4
+	VPMINSD  Z1, Z4, Z4
+	VPMINSD  Z2, Z4, Z4
+	VPMINSD  Z3, Z4, Z4
+	VPABSD   Z4, Z4
+	VPMOVD2M Z4, K1
+	KORTESTW K1, K1
+	JZ       exact
+	CMPQ     R11, sparseJob_levels+0(AX)
+	MOVQ     sparseJob_levels+0(AX), R11
+	JNE      sum
+
+exact:
+	CMPB   sparseJob_add+0(AX), $0x00
+	JE     addDone
+	VADDPS (BX), Z0, Z0
+	VADDPS 64(BX), Z1, Z1
+	VADDPS 128(BX), Z2, Z2
+	VADDPS 192(BX), Z3, Z3
+
+addDone:
+	CMPQ   sparseJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   sparseJob_bias+0(AX), R11
+	VADDPS (R11), Z0, Z0
+	VADDPS 64(R11), Z1, Z1
+	VADDPS 128(R11), Z2, Z2
+	VADDPS 192(R11), Z3, Z3
+
+biasDone:
+	CMPB   sparseJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Z4, Z4, Z4
+	VMAXPS Z0, Z4, Z0
+	VMAXPS Z1, Z4, Z1
+	VMAXPS Z2, Z4, Z2
+	VMAXPS Z3, Z4, Z3
+
+reluDone:
+	VMOVUPS    Z0, (BX)
+	VMOVUPS    Z1, 64(BX)
+	VMOVUPS    Z2, 128(BX)
+	VMOVUPS    Z3, 192(BX)
+	ADDQ       DI, CX
+	ADDQ       R8, BX
+	ADDQ       sparseJob_startRow+0(AX), SI
+	LEAQ       (BX)(R8*2), R11
+	LONG $0x8c0d0f41; BYTE $0x23; LONG $0 // PREFETCHW 0(R11)
+	LONG $0x8c0d0f41; BYTE $0x23; LONG $64 // PREFETCHW 64(R11)
+	LONG $0x8c0d0f41; BYTE $0x23; LONG $128 // PREFETCHW 128(R11)
+	LONG $0x8c0d0f41; BYTE $0x23; LONG $192 // PREFETCHW 192(R11)
+	DECQ       R9
+	JNZ        row
+	VZEROUPPER
+	RET
+
+// func sparse5AVX512(job *byte)
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, BMI, MMX+
+TEXT ·sparse5AVX512(SB), NOSPLIT, $0-8
+	MOVQ     job+0(FP), AX
+	MOVQ     sparseJob_a+0(AX), CX
+	MOVQ     sparseJob_b+0(AX), DX
+	MOVQ     sparseJob_c+0(AX), BX
+	MOVQ     sparseJob_start+0(AX), SI
+	MOVQ     sparseJob_aRow+0(AX), DI
+	MOVQ     sparseJob_cRow+0(AX), R8
+	MOVQ     sparseJob_rows+0(AX), R9
+	VXORPS   Z0, Z0, Z0
+	VCMPPS   $0x04, (CX), Z0, K1
+	VCMPPS   $0x04, 64(CX), Z0, K2
+	KUNPCKWD K1, K2, K1
+	KMOVD    K1, R10
+	VCMPPS   $0x04, 128(CX), Z0, K1
+	VCMPPS   $0x04, 192(CX), Z0, K2
+	KUNPCKWD K1, K2, K1
+	KMOVD    K1, R11
+	SHLQ     $0x20, R11
+	ORQ      R11, R10
+
+row:
+	MOVQ       R10, R11
+	ORQ        sparseJob_forced+0(AX), R11
+	ANDQ       sparseJob_levels+0(AX), R11
+	CMPQ       R9, $0x01
+	JE         sum
+	VXORPS     Z0, Z0, Z0
+	VCMPPS     $0x04, (CX)(DI*1), Z0, K1
+	VCMPPS     $0x04, 64(CX)(DI*1), Z0, K2
+	KUNPCKWD   K1, K2, K1
+	KMOVD      K1, R10
+	VCMPPS     $0x04, 128(CX)(DI*1), Z0, K1
+	VCMPPS     $0x04, 192(CX)(DI*1), Z0, K2
+	KUNPCKWD   K1, K2, K1
+	KMOVD      K1, R12
+	SHLQ       $0x20, R12
+	ORQ        R12, R10
+	PREFETCHT0 (CX)(DI*4)
+	PREFETCHT0 64(CX)(DI*4)
+	PREFETCHT0 128(CX)(DI*4)
+	PREFETCHT0 192(CX)(DI*4)
+	PREFETCHT0 256(CX)(DI*4)
+
+sum:
+	VMOVUPS (SI), Z0
+	VMOVUPS 64(SI), Z1
+	VMOVUPS 128(SI), Z2
+	VMOVUPS 192(SI), Z3
+	VMOVUPS 256(SI), Z4
+	MOVQ    R11, R12
+	TESTQ   R12, R12
+	JZ      termDone
+
+term:
+	TZCNTQ       R12, R13
+	VBROADCASTSS (CX)(R13*4), Z5
+	IMUL3Q       $0x00000080, R13, R13
+	ADDQ         DX, R13
+	VFMADD231PS  (R13), Z5, Z0
+	VFMADD231PS  64(R13), Z5, Z1
+	VFMADD231PS  8192(R13), Z5, Z2
+	VFMADD231PS  8256(R13), Z5, Z3
+	VFMADD231PS  16384(R13), Z5, Z4
+	BLSRQ        R12, R12
+	JNZ          term
+
+termDone:
+	// A skipped term might have turned a negative zero positive. Such a row is done again, with all its terms.
+	VXORPS   Z5, Z5, Z5
+	VPMINSD  Z0, Z5, Z5
+	VPMINSD  Z1, Z5, Z5
+	VPMINSD  Z2, Z5, Z5
+	VPMINSD  Z3, Z5, Z5
+	VPMINSD  Z4, Z5, Z5
+	VPABSD   Z5, Z5
+	VPMOVD2M Z5, K1
+	KORTESTW K1, K1
+	JZ       exact
+	CMPQ     R11, sparseJob_levels+0(AX)
+	MOVQ     sparseJob_levels+0(AX), R11
+	JNE      sum
+
+exact:
+	CMPB   sparseJob_add+0(AX), $0x00
+	JE     addDone
+	VADDPS (BX), Z0, Z0
+	VADDPS 64(BX), Z1, Z1
+	VADDPS 128(BX), Z2, Z2
+	VADDPS 192(BX), Z3, Z3
+	VADDPS 256(BX), Z4, Z4
+
+addDone:
+	CMPQ   sparseJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   sparseJob_bias+0(AX), R11
+	VADDPS (R11), Z0, Z0
+	VADDPS 64(R11), Z1, Z1
+	VADDPS 128(R11), Z2, Z2
+	VADDPS 192(R11), Z3, Z3
+	VADDPS 256(R11), Z4, Z4
+
+biasDone:
+	CMPB   sparseJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Z5, Z5, Z5
+	VMAXPS Z0, Z5, Z0
+	VMAXPS Z1, Z5, Z1
+	VMAXPS Z2, Z5, Z2
+	VMAXPS Z3, Z5, Z3
+	VMAXPS Z4, Z5, Z4
+
+reluDone:
+	VMOVUPS    Z0, (BX)
+	VMOVUPS    Z1, 64(BX)
+	VMOVUPS    Z2, 128(BX)
+	VMOVUPS    Z3, 192(BX)
+	VMOVUPS    Z4, 256(BX)
+	ADDQ       DI, CX
+	ADDQ       R8, BX
+	ADDQ       sparseJob_startRow+0(AX), SI
+	LEAQ       (BX)(R8*2), R11
+	LONG $0x8c0d0f41; BYTE $0x23; LONG $0 // PREFETCHW 0(R11)
+	LONG $0x8c0d0f41; BYTE $0x23; LONG $64 // PREFETCHW 64(R11)
+	LONG $0x8c0d0f41; BYTE $0x23; LONG $128 // PREFETCHW 128(R11)
+	LONG $0x8c0d0f41; BYTE $0x23; LONG $192 // PREFETCHW 192(R11)
+	LONG $0x8c0d0f41; BYTE $0x23; LONG $256 // PREFETCHW 256(R11)
+	DECQ       R9
+	JNZ        row
+	VZEROUPPER
+	RET
+
+// func sparse6AVX512(job *byte)
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, BMI, MMX+
+TEXT ·sparse6AVX512(SB), NOSPLIT, $0-8
+	MOVQ     job+0(FP), AX
+	MOVQ     sparseJob_a+0(AX), CX
+	MOVQ     sparseJob_b+0(AX), DX
+	MOVQ     sparseJob_c+0(AX), BX
+	MOVQ     sparseJob_start+0(AX), SI
+	MOVQ     sparseJob_aRow+0(AX), DI
+	MOVQ     sparseJob_cRow+0(AX), R8
+	MOVQ     sparseJob_rows+0(AX), R9
+	VXORPS   Z0, Z0, Z0
+	VCMPPS   $0x04, (CX), Z0, K1
+	VCMPPS   $0x04, 64(CX), Z0, K2
+	KUNPCKWD K1, K2, K1
+	KMOVD    K1, R10
+	VCMPPS   $0x04, 128(CX), Z0, K1
+	VCMPPS   $0x04, 192(CX), Z0, K2
+	KUNPCKWD K1, K2, K1
+	KMOVD    K1, R11
+	SHLQ     $0x20, R11
+	ORQ      R11, R10
+
+row:
+	MOVQ       R10, R11
+	ORQ        sparseJob_forced+0(AX), R11
+	ANDQ       sparseJob_levels+0(AX), R11
+	CMPQ       R9, $0x01
+	JE         sum
+	VXORPS     Z0, Z0, Z0
+	VCMPPS     $0x04, (CX)(DI*1), Z0, K1
+	VCMPPS     $0x04, 64(CX)(DI*1), Z0, K2
+	KUNPCKWD   K1, K2, K1
+	KMOVD      K1, R10
+	VCMPPS     $0x04, 128(CX)(DI*1), Z0, K1
+	VCMPPS     $0x04, 192(CX)(DI*1), Z0, K2
+	KUNPCKWD   K1, K2, K1
+	KMOVD      K1, R12
+	SHLQ       $0x20, R12
+	ORQ        R12, R10
+	PREFETCHT0 (CX)(DI*4)
+	PREFETCHT0 64(CX)(DI*4)
+	PREFETCHT0 128(CX)(DI*4)
+	PREFETCHT0 192(CX)(DI*4)
+	PREFETCHT0 256(CX)(DI*4)
+
+sum:
+	VMOVUPS (SI), Z0
+	VMOVUPS 64(SI), Z1
+	VMOVUPS 128(SI), Z2
+	VMOVUPS 192(SI), Z3
+	VMOVUPS 256(SI), Z4
+	VMOVUPS 320(SI), Z5
+	MOVQ    R11, R12
+	TESTQ   R12, R12
+	JZ      termDone
+
+term:
+	TZCNTQ       R12, R13
+	VBROADCASTSS (CX)(R13*4), Z6
+	IMUL3Q       $0x00000080, R13, R13
+	ADDQ         DX, R13
+	VFMADD231PS  (R13), Z6, Z0
+	VFMADD231PS  64(R13), Z6, Z1
+	VFMADD231PS  8192(R13), Z6, Z2
+	VFMADD231PS  8256(R13), Z6, Z3
+	VFMADD231PS  16384(R13), Z6, Z4
+	VFMADD231PS  16448(R13), Z6, Z5
+	BLSRQ        R12, R12
+	JNZ          term
+
+termDone:
+	// A skipped term might have turned a negative zero positive. Such a row is done again, with all its terms.
+	VXORPS   Z6, Z6, Z6
+	VPMINSD  Z0, Z6, Z6
+	VPMINSD  Z1, Z6, Z6
+	VPMINSD  Z2, Z6, Z6
+	VPMINSD  Z3, Z6, Z6
+	VPMINSD  Z4, Z6, Z6
+	VPMINSD  Z5, Z6, Z6
+	VPABSD   Z6, Z6
+	VPMOVD2M Z6, K1
+	KORTESTW K1, K1
+	JZ       exact
+	CMPQ     R11, sparseJob_levels+0(AX)
+	MOVQ     sparseJob_levels+0(AX), R11
+	JNE      sum
+
+exact:
+	CMPB   sparseJob_add+0(AX), $0x00
+	JE     addDone
+	VADDPS (BX), Z0, Z0
+	VADDPS 64(BX), Z1, Z1
+	VADDPS 128(BX), Z2, Z2
+	VADDPS 192(BX), Z3, Z3
+	VADDPS 256(BX), Z4, Z4
+	VADDPS 320(BX), Z5, Z5
+
+addDone:
+	CMPQ   sparseJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   sparseJob_bias+0(AX), R11
+	VADDPS (R11), Z0, Z0
+	VADDPS 64(R11), Z1, Z1
+	VADDPS 128(R11), Z2, Z2
+	VADDPS 192(R11), Z3, Z3
+	VADDPS 256(R11), Z4, Z4
+	VADDPS 320(R11), Z5, Z5
+
+biasDone:
+	CMPB   sparseJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Z6, Z6, Z6
+	VMAXPS Z0, Z6, Z0
+	VMAXPS Z1, Z6, Z1
+	VMAXPS Z2, Z6, Z2
+	VMAXPS Z3, Z6, Z3
+	VMAXPS Z4, Z6, Z4
+	VMAXPS Z5, Z6, Z5
+
+reluDone:
+	VMOVUPS    Z0, (BX)
+	VMOVUPS    Z1, 64(BX)
+	VMOVUPS    Z2, 128(BX)
+	VMOVUPS    Z3, 192(BX)
+	VMOVUPS    Z4, 256(BX)
+	VMOVUPS    Z5, 320(BX)
+	ADDQ       DI, CX
+	ADDQ       R8, BX
+	ADDQ       sparseJob_startRow+0(AX), SI
+	LEAQ       (BX)(R8*2), R11
+	LONG $0x8c0d0f41; BYTE $0x23; LONG $0 // PREFETCHW 0(R11)
+	LONG $0x8c0d0f41; BYTE $0x23; LONG $64 // PREFETCHW 64(R11)
+	LONG $0x8c0d0f41; BYTE $0x23; LONG $128 // PREFETCHW 128(R11)
+	LONG $0x8c0d0f41; BYTE $0x23; LONG $192 // PREFETCHW 192(R11)
+	LONG $0x8c0d0f41; BYTE $0x23; LONG $256 // PREFETCHW 256(R11)
+	LONG $0x8c0d0f41; BYTE $0x23; LONG $320 // PREFETCHW 320(R11)
+	DECQ       R9
+	JNZ        row
 	VZEROUPPER
 	RET
 

@@ -46,6 +46,8 @@ type tiler struct {
 	// Optional, by number of rows from 1: tiles that are dotColumns wide, over a b that is stored column by column, bStep
 	// apart. Their depth is a multiple of dotDepth, in one segment.
 	dots []tileLoop
+
+	sparse []sparseLoop // optional, by number of vectors from 1
 }
 
 // An Epilogue is what is done to a product before it is stored.
@@ -76,6 +78,9 @@ type product struct {
 }
 
 func (w *workspace) tiler() *tiler { return &active.tilers[w.dtype] }
+
+// lanes returns the elements of a vector.
+func (w *workspace) lanes() int { return w.tiler().vector / w.size }
 
 // tileHeight splits the remaining rows evenly, since a tile of few rows cannot keep the arithmetic units busy.
 func (t *tiler) tileHeight(rows int) int { return evenly(rows, len(t.wide), 1) }

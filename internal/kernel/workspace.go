@@ -14,6 +14,7 @@ const (
 	forEdge
 	forBias
 	forPartials
+	forCarried
 	purposes
 )
 
@@ -26,6 +27,7 @@ type workspace struct {
 	ways           int // into which a large product is cut for other cores, or 0
 	flawed         bool
 	tile           tileJob
+	sparse         sparseJob
 	pool           poolJob
 	links          []boundLink
 	strips         []strip
@@ -44,7 +46,7 @@ func (w *workspace) release() {
 	clear(w.links) // they and the jobs point into tensors
 	clear(w.strips[:cap(w.strips)])
 	clear(w.multiplication.strips)
-	w.tile, w.pool, w.links = tileJob{}, poolJob{}, w.links[:0]
+	w.tile, w.sparse, w.pool, w.links = tileJob{}, sparseJob{}, poolJob{}, w.links[:0]
 	w.multiplication = multiplication{strips: w.multiplication.strips[:0]}
 	if !w.large.Empty() {
 		w.dropLarge()

@@ -114,10 +114,28 @@ func (x x86) broadcast(p precision, from Mem) reg.VecVirtual {
 	return v
 }
 
+func (x x86) relu(p precision, vectors []reg.VecVirtual) {
+	zero := x.zero()
+	for _, v := range vectors {
+		choose(p, VMAXPS, VMAXPD)(v, zero, v) // a NaN or a tie gives the operand that is listed first
+	}
+}
+
 func param(name string) reg.Register { return Load(Param(name), GP64()) }
 
+// A jobFields gives the address of a field of a routine's job.
+type jobFields func(field string) Mem
+
+// when emits a body that runs unless the field is zero.
+func (job jobFields) when(field string, compare func(a, b Op), body func()) {
+	compare(job(field), U8(0))
+	JE(LabelRef(field + "Done"))
+	body()
+	Label(field + "Done")
+}
+
 // fields addresses the fields of the struct that the parameter "job" points to, by the offsets in go_asm.h.
-func fields(structName string) func(field string) Mem {
+func fields(structName string) jobFields {
 	job := param("job")
 	return func(field string) Mem { return Mem{Symbol: Symbol{Name: structName + "_" + field}, Base: job} }
 }

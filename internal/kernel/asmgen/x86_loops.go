@@ -107,11 +107,15 @@ func (x x86) constant(t *term, p precision) reg.VecVirtual {
 	if t.bits(p) == 0 {
 		return x.zero()
 	}
-	name := fmt.Sprintf("const%x", t.bits(p))
+	return x.broadcast(p, constantOf(t.bits(p)))
+}
+
+func constantOf(bits uint64) Mem {
+	name := fmt.Sprintf("const%x", bits)
 	if _, declared := constants[name]; !declared {
-		constants[name] = ConstData(name, U64(t.bits(p)))
+		constants[name] = ConstData(name, U64(bits))
 	}
-	return x.broadcast(p, constants[name])
+	return constants[name]
 }
 
 // emit computes a term from the registers of those that it takes. Go's syntax lists operands last to first.

@@ -68,13 +68,14 @@ func (x x86) tiler(p precision) {
 		p.name, x.bytes, x.name, packing, strings.Join(loops[0], ", "), strings.Join(loops[1], ", "))
 	if p == single {
 		x.dots()
+		x.sparse()
 	}
 }
 
 // A tile is one that is being emitted.
 type tile struct {
 	precision
-	job           func(field string) Mem
+	job           jobFields
 	start         func(operand string) reg.Register // returns a pointer to the tile's part of it
 	sums          []reg.VecVirtual                  // row by row
 	rows, vectors int
@@ -98,12 +99,6 @@ func (x x86) tiles(p precision, rows, vectors int, addProducts func(tile)) {
 			visit(sum, Mem{Base: c, Disp: i % vectors * x.bytes})
 		}
 	}
-	when := func(flag string, compare func(a, b Op), body func()) {
-		compare(job(flag), U8(0))
-		JE(LabelRef(flag + "Done"))
-		body()
-		Label(flag + "Done")
-	}
 
 	Label("tile")
 	for i := range sums {
@@ -111,7 +106,7 @@ func (x x86) tiles(p precision, rows, vectors int, addProducts func(tile)) {
 	}
 	// A tile that starts from c needs it at once, so the one before asks for it. What follows the last may be another core's.
 	next := start("c")
-	when("accumulate", CMPB, func() {
+	job.when("accumulate", CMPB, func() {
 		eachInC(copyOf(next), func(sum reg.VecVirtual, place Mem) { VMOVUPS(place, sum) })
 		following := copyOf(index)
 		INCQ(following)
@@ -127,21 +122,16 @@ func (x x86) tiles(p precision, rows, vectors int, addProducts func(tile)) {
 
 	addProducts(tile{p, job, start, sums, rows, vectors})
 
-	when("add", CMPB, func() {
+	job.when("add", CMPB, func() {
 		eachInC(start("c"), func(sum reg.VecVirtual, place Mem) { choose(p, VADDPS, VADDPD)(place, sum, sum) })
 	})
-	when("bias", CMPQ, func() {
+	job.when("bias", CMPQ, func() {
 		bias := start("bias")
 		for i, sum := range sums {
 			choose(p, VADDPS, VADDPD)(Mem{Base: bias, Disp: i % vectors * x.bytes}, sum, sum)
 		}
 	})
-	when("relu", CMPB, func() {
-		zero := x.zero()
-		for _, sum := range sums {
-			choose(p, VMAXPS, VMAXPD)(sum, zero, sum) // a NaN or a tie gives the operand that is listed first
-		}
-	})
+	job.when("relu", CMPB, func() { x.relu(p, sums) })
 	eachInC(start("c"), func(sum reg.VecVirtual, place Mem) { VMOVUPS(sum, place) })
 	INCQ(index)
 	CMPQ(index, job("tiles"))
