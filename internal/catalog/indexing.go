@@ -17,12 +17,9 @@ func indexingOps() []Op {
 	return []Op{
 		{
 			Name: "Slice", Operands: 1, Attrs: span,
-			Doc:   "The part of a from start up to stop. Negative bounds count from the end, and the largest int is the end.",
-			Shape: single(func(attrs Attrs, in []Type) (Type, error) { return slicedShape(attrs, in[0]) }),
-			Kernel: total(func(attrs Attrs, out *tensor.Tensor, in []*tensor.Tensor) {
-				axis := checkedAxis(attrs, out)
-				kernel.Extract(out, in[0], axis, bound(attrs.Int("start"), in[0].Shape()[axis]))
-			}),
+			Doc:        "The part of a from start up to stop. Negative bounds count from the end, and the largest int is the end.",
+			Shape:      single(func(attrs Attrs, in []Type) (Type, error) { return slicedShape(attrs, in[0]) }),
+			Kernel:     copying(sliced),
 			Gradient:   byOperand(func(b builder, c Backward, g Value) Value { return b.with("PadLike", c.Attrs, g, c.Operands[0]) }),
 			Infallible: true, Rearranges: sliced, Follow: alongOtherAxes,
 		},
@@ -48,9 +45,11 @@ func indexingOps() []Op {
 			Name: "Concat", Doc: "The operands one after another.", Operands: Variadic, Attrs: axisOnly,
 			Joins: func(attrs Attrs) int { return attrs.Int("axis") },
 			Shape: single(concatenatedShape),
-			Kernel: total(func(attrs Attrs, out *tensor.Tensor, in []*tensor.Tensor) {
-				eachPart(out, in, checkedAxis(attrs, out), kernel.Insert)
-			}),
+			Kernel: func(ctx context.Context, _ ir.Site, attrs Attrs, in, out []*tensor.Tensor) error {
+				axis := checkedAxis(attrs, out[0])
+				eachPart(in, axis, func(part *tensor.Tensor, start int) { kernel.Insert(ctx, out[0], part, axis, start) })
+				return nil
+			},
 			Gradient: func(b builder, c Backward) []Value {
 				return b.Emit(len(c.Operands), "SplitLike", c.Attrs, slices.Concat(c.Gradients, c.Operands)...)
 			},
@@ -59,10 +58,9 @@ func indexingOps() []Op {
 		{
 			Name: "SplitLike", Doc: "The first operand cut into parts with the shapes of the others.", Operands: Variadic, FirstLike: 2, Attrs: axisOnly,
 			Shape: splitShapes, Decompose: decomposeSplitLike,
-			Kernel: func(_ context.Context, _ ir.Site, attrs Attrs, in, out []*tensor.Tensor) error {
-				eachPart(in[0], out, checkedAxis(attrs, in[0]), func(whole, part *tensor.Tensor, axis, start int) {
-					kernel.Extract(part, whole, axis, start)
-				})
+			Kernel: func(ctx context.Context, _ ir.Site, attrs Attrs, in, out []*tensor.Tensor) error {
+				axis := checkedAxis(attrs, in[0])
+				eachPart(out, axis, func(part *tensor.Tensor, start int) { kernel.Extract(ctx, part, in[0], axis, start) })
 				return nil
 			},
 			Gradient: func(b builder, c Backward) []Value { return b.Emit(1, "Concat", c.Attrs, c.Gradients...) },
@@ -146,11 +144,12 @@ func paddedLikeShape(attrs Attrs, in []Type) (Type, error) {
 }
 
 func pad(startAttr string) Kernel {
-	return total(func(attrs Attrs, out *tensor.Tensor, in []*tensor.Tensor) {
-		axis := checkedAxis(attrs, out)
-		clear(out.Bytes())
-		kernel.Insert(out, in[0], axis, bound(attrs.Int(startAttr), out.Shape()[axis]))
-	})
+	return func(ctx context.Context, _ ir.Site, attrs Attrs, in, out []*tensor.Tensor) error {
+		axis := checkedAxis(attrs, out[0])
+		clear(out[0].Bytes())
+		kernel.Insert(ctx, out[0], in[0], axis, bound(attrs.Int(startAttr), out[0].Shape()[axis]))
+		return nil
+	}
 }
 
 func decomposePadLike(b builder, c Call) []Value {
@@ -189,10 +188,10 @@ func splitShapes(attrs Attrs, in []Type) ([]Type, error) {
 	return slices.Clone(in[1:]), err
 }
 
-func eachPart(whole *tensor.Tensor, parts []*tensor.Tensor, axis int, f func(whole, part *tensor.Tensor, axis, start int)) {
+func eachPart(parts []*tensor.Tensor, axis int, f func(part *tensor.Tensor, start int)) {
 	start := 0
 	for _, part := range parts {
-		f(whole, part, axis, start)
+		f(part, start)
 		start += part.Shape()[axis]
 	}
 }

@@ -48,25 +48,18 @@ func Broadcast(ctx context.Context, out, x *tensor.Tensor) {
 }
 
 // Extract copies the part of whole that begins at start along an axis.
-func Extract(part, whole *tensor.Tensor, axis, start int) {
-	eachPartRow(part, whole, axis, start, func(inPart, inWhole []byte) { copy(inPart, inWhole) })
+func Extract(ctx context.Context, part, whole *tensor.Tensor, axis, start int) {
+	Copy(ctx, ViewOf(part), placeOf(part, whole, axis, start))
 }
 
 // Insert is the reverse of Extract. It leaves the rest of whole as it is.
-func Insert(whole, part *tensor.Tensor, axis, start int) {
-	eachPartRow(part, whole, axis, start, func(inPart, inWhole []byte) { copy(inWhole, inPart) })
+func Insert(ctx context.Context, whole, part *tensor.Tensor, axis, start int) {
+	Copy(ctx, placeOf(part, whole, axis, start), ViewOf(part))
 }
 
-func eachPartRow(part, whole *tensor.Tensor, axis, start int, f func(inPart, inWhole []byte)) {
-	if part.Len() == 0 {
-		return
-	}
-	outer, length, inner := split(whole.Shape(), axis)
-	inner *= whole.DType().Size()
-	row := len(part.Bytes()) / outer
-	for i := range outer {
-		f(part.Bytes()[i*row:][:row], whole.Bytes()[(i*length+start)*inner:][:row])
-	}
+func placeOf(part, whole *tensor.Tensor, axis, start int) View {
+	strides := stridesOf(whole.Shape())
+	return View{whole, Layout{start * strides[axis], part.Shape(), strides}}
 }
 
 func copyStrided(ctx context.Context, size int, shape tensor.Shape, dst []byte, dstStrides []int, src []byte, srcStrides []int) {
