@@ -5,6 +5,7 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/lockstep/lockstep/internal/catalog"
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/ir"
 )
@@ -32,10 +33,14 @@ type Graph struct {
 	lastUse  []int // by value: the last node that needs it, or len(nodes) for an output
 
 	provenance
+	waits
 	parts sync.Map // the attributes of each part's call, by start and stop
 }
 
-type provenance = ir.Provenance[Graph]
+type (
+	provenance = ir.Provenance[Graph]
+	waits      = ir.Waits
+)
 
 // NewGraph checks a graph for a device of the given number of replicas. It fills in each node's results, and its op's.
 func NewGraph(name string, replicas int, inputs []Type, nodes []Node, outputs []Value) (*Graph, error) {
@@ -79,6 +84,7 @@ func (g *Graph) add(n Node) error {
 		g.types, g.lastUse = append(g.types, t), append(g.lastUse, len(g.nodes))
 	}
 	g.nodes = append(g.nodes, n)
+	g.waits |= catalog.Of(def.Name).Waits(def.Collective, def.Pure || def.JointlyPure)
 	return nil
 }
 
@@ -139,7 +145,7 @@ func (g *Graph) part(start, stop int) Attrs {
 	if !made {
 		part := &Graph{
 			name: g.name, replicas: stop - start, inputs: g.inputs, types: partsOf(g.types, start, stop),
-			nodes: slices.Clone(g.nodes), outputs: g.outputs, lastUse: g.lastUse,
+			nodes: slices.Clone(g.nodes), outputs: g.outputs, lastUse: g.lastUse, waits: g.waits,
 		}
 		whole, first := ir.WholeOf(g)
 		part.provenance = ir.PartOf(whole, first+start)
@@ -157,12 +163,7 @@ func (op Op) Graph() *Graph {
 	return g
 }
 
-func (g *Graph) hasCollective() bool {
-	return g != nil && slices.ContainsFunc(g.nodes, func(n Node) bool {
-		def, err := LookupOp(n.Op.Name)
-		return err == nil && def.Collective
-	})
-}
+func (g *Graph) hasCollective() bool { return g != nil && ir.MayWait(g, ir.InCollective) }
 
 // callDefinition is not in the catalog, which lies beneath Graph.
 func callDefinition() *OpDef {

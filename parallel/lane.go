@@ -42,6 +42,7 @@ type lane struct {
 	used      []bool    // the components that have had a call since their last wait
 	group     *collective.Group
 	outermost bool              // the group is this device's own
+	apart     bool              // an op may be waiting for another replica's later one, so none may be held up at a meeting
 	placed    customdevice.Site // scratch
 	tensors   slab.Slab[Tensor]
 }

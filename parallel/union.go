@@ -12,6 +12,7 @@ import (
 	"github.com/lockstep/lockstep/internal/cores"
 	"github.com/lockstep/lockstep/internal/driver"
 	"github.com/lockstep/lockstep/internal/guard"
+	"github.com/lockstep/lockstep/internal/ir"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -48,9 +49,13 @@ func (l *lane) isComplete() bool {
 
 // meetingFor returns one if the union is to do the lane's latest call, and otherwise nil.
 func (l *lane) meetingFor(operands []customdevice.Buffer) *meeting {
+	if l.device.union == nil {
+		return nil
+	}
 	c := &l.call
+	l.apart = l.apart || c.mayWaitForAnything()
 	switch record := c.Record; {
-	case l.device.union == nil || c.shared.Timer != nil:
+	case l.apart || c.shared.Timer != nil:
 		return nil
 	case c.Name == customdevice.OpCall:
 	case record.View || !record.BuiltIn() || !isLargeAndMirrored(operands, c.Results):
@@ -59,6 +64,17 @@ func (l *lane) meetingFor(operands []customdevice.Buffer) *meeting {
 		return nil
 	}
 	return l.newMeeting()
+}
+
+func (c *call) mayWaitForAnything() bool {
+	if c.Record.BuiltIn() {
+		return false
+	}
+	if g := c.Graph(); g != nil {
+		return ir.MayWait(g, ir.ForAnything)
+	}
+	def, err := customdevice.LookupOp(c.Name)
+	return err == nil && ir.MayWait(c.Record.Waits(def.Collective, def.Pure || def.JointlyPure), ir.ForAnything)
 }
 
 func isLargeAndMirrored(operands []customdevice.Buffer, results []customdevice.Type) bool {
@@ -151,7 +167,7 @@ func (m *meeting) chair(ctx context.Context, d *Device, c *call) {
 	case <-c.shared.Step.Context().Done():
 		err = c.shared.Step.Context().Err()
 	case <-expired:
-		if g := c.Graph(); g != nil && !slices.ContainsFunc(g.Nodes(), isCollective) {
+		if g := c.Graph(); g != nil && !ir.MayWait(g, ir.InCollective) {
 			m.chair(ctx, d, c)
 			return
 		}
@@ -166,11 +182,6 @@ func (m *meeting) chair(ctx context.Context, d *Device, c *call) {
 	}
 	m.off, m.err = true, err
 	close(m.done)
-}
-
-func isCollective(n customdevice.Node) bool {
-	def, err := customdevice.LookupOp(n.Op.Name)
-	return err == nil && def.Collective
 }
 
 // errTimedOut needs the mutex.

@@ -83,14 +83,32 @@ var registerPass = sync.OnceValue(func() error {
 
 func TestARegisteredOpMayWaitForAnotherReplicasLaterOne(t *testing.T) {
 	kit.OK(t, registerPass())
-	synctest.Test(t, func(t *testing.T) {
-		baton = make(chan struct{})
-		kit.Run(t, kit.Parallel(t, 2), func(s *ops.Scope) {
-			passed := inOneCall(func(s *ops.Scope, x ops.Handle) ops.Handle {
-				sent := ops.Apply(s, "Pass", customdevice.Attrs{"replica": 0}, x)
-				return ops.Apply(s, "Pass", customdevice.Attrs{"replica": 1}, sent)
-			})(s, kit.Scalar(s, 3))
-			kit.Is(t, passed, float32(3))
+	pass := func(replica int) func(*ops.Scope, ops.Handle) ops.Handle {
+		return func(s *ops.Scope, x ops.Handle) ops.Handle {
+			return ops.Apply(s, "Pass", customdevice.Attrs{"replica": replica}, x)
+		}
+	}
+	check := func(name string, steps ...func(*ops.Scope, ops.Handle) ops.Handle) {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				baton = make(chan struct{})
+				d := unionOf(t, 2)
+				kit.Run(t, d, func(s *ops.Scope) {
+					x := sharedOnes(s)
+					for _, step := range steps {
+						x = step(s, x)
+					}
+					kit.Is(t, ops.Max(s, ops.Sub(s, x, x)), float32(0))
+				})
+				stillShares(t, d)
+			})
 		})
-	})
+	}
+	check("in one call", inOneCall(func(s *ops.Scope, x ops.Handle) ops.Handle { return pass(1)(s, pass(0)(s, x)) }))
+	for _, work := range unitedWork {
+		if !work.collective {
+			check("around "+work.name, pass(0), work.do, pass(1))
+			check("in calls around "+work.name, inOneCall(pass(0)), work.do, inOneCall(pass(1)))
+		}
+	}
 }

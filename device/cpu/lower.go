@@ -23,7 +23,7 @@ type lowering struct {
 	oldValues map[string][]slot // by variable: what has been read of it, and not yet replaced
 }
 
-// lower returns nil if an op has no kernel, or if the members must each go at their own pace.
+// lower returns nil if an op has no kernel.
 func lower(g *customdevice.Graph, members lineup) *program {
 	l := lowering{program: &program{members: len(members.replicas)}, lineup: members, graph: g, oldValues: map[string][]slot{}}
 	for i := range g.Inputs() {
@@ -34,10 +34,6 @@ func lower(g *customdevice.Graph, members lineup) *program {
 	for i, n := range g.Nodes() {
 		def, err := customdevice.LookupOp(n.Op.Name)
 		if err != nil || def.Kernel == nil && !def.View {
-			return nil
-		}
-		// The effect of a registered op may be to wait for another replica's later op, which would never come.
-		if l.members > 1 && !def.Pure && !def.JointlyPure && !def.Collective && !catalog.Of(def.Name).BuiltIn() {
 			return nil
 		}
 		l.lowerNode(i, &n, def)

@@ -155,6 +155,17 @@ func (op *Op) Infer(attrs Attrs, in []Type, replicas int) (results []Type, err e
 // BuiltIn reports whether the record is not the blank one.
 func (op *Op) BuiltIn() bool { return op != &blank }
 
+// Waits returns how the op may wait for other replicas. It takes what the op's definition says, since the record may be blank.
+func (op *Op) Waits(collective, pure bool) ir.Waits {
+	switch {
+	case collective:
+		return ir.InCollective
+	case pure || op.BuiltIn():
+		return 0
+	}
+	return ir.ForAnything
+}
+
 // HasEffect reports whether the op keeps its place among the collectives and the other ops that have one.
 func (op *Op) HasEffect() bool { return op.Effect == Impure || op.Collective || !op.BuiltIn() }
 
