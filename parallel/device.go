@@ -212,7 +212,8 @@ func (d *Device) fanOut(ctx context.Context, site *customdevice.Site, op *driver
 		}
 		l.futures = append(l.futures, &t.future)
 	}
-	l.call.meeting = l.meetingFor(operands)
+	l.call.opaque = d.union != nil && isOpaque(op)
+	l.call.meeting, l.wary = l.meetingFor(operands), l.wary || l.call.opaque
 	return l.push(ctx)
 }
 

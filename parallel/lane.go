@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"slices"
+	"sync/atomic"
 
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/customdevice"
@@ -24,6 +25,7 @@ type call struct {
 
 	inferred bool
 	places   bool // its one operand comes from outside the device
+	opaque   bool // it may wait for anything, even for another replica's later call
 }
 
 func (c *call) name() string { return cmp.Or(c.Name, customdevice.MethodUpload.String()) }
@@ -35,6 +37,8 @@ type lane struct {
 	stream   *stream.Stream[call, customdevice.Buffer]
 	branches []branch
 
+	inOpaque atomic.Int32 // components that are running an opaque call
+
 	// The rest is the caller's. The goroutines read outermost only while the caller waits.
 	_         [64]byte
 	call      call      // the latest
@@ -42,7 +46,7 @@ type lane struct {
 	used      []bool    // the components that have had a call since their last wait
 	group     *collective.Group
 	outermost bool              // the group is this device's own
-	apart     bool              // an op may be waiting for another replica's later one, so none may be held up at a meeting
+	wary      bool              // it has had an opaque call
 	placed    customdevice.Site // scratch
 	tensors   slab.Slab[Tensor]
 }
@@ -92,7 +96,8 @@ func (d *Device) begin(site *customdevice.Site, op *driver.Op) (*lane, error) {
 		return nil, err
 	}
 	l.at(site)
-	l.call.Op, l.call.meeting, l.call.places, l.futures = *op, nil, false, l.futures[:0]
+	l.call.Op, l.futures = *op, l.futures[:0]
+	l.call.meeting, l.call.places, l.call.opaque = nil, false, false
 	return l, nil
 }
 
@@ -174,6 +179,10 @@ func (l *lane) Run(ctx context.Context, i int, c *call, operands []customdevice.
 		if results, done, err := l.runUnited(ctx, i, c, operands); done {
 			return results, err
 		}
+	}
+	if c.opaque {
+		l.inOpaque.Add(1)
+		defer l.inOpaque.Add(-1)
 	}
 	switch {
 	case c.places:

@@ -69,7 +69,7 @@ func (d *Device) place(ctx context.Context, site *customdevice.Site, op customde
 	}
 	if !slices.ContainsFunc(parts, isNotHost) {
 		l.call.places = true
-		if d.storesOnce(op) && !l.apart {
+		if d.storesOnce(op) {
 			l.call.meeting = l.newMeeting()
 		}
 		l.futures = append(l.futures, l.stream.Literal(func(i int) customdevice.Buffer { return parts[i] }))

@@ -49,13 +49,9 @@ func (l *lane) isComplete() bool {
 
 // meetingFor returns one if the union is to do the lane's latest call, and otherwise nil.
 func (l *lane) meetingFor(operands []customdevice.Buffer) *meeting {
-	if l.device.union == nil {
-		return nil
-	}
 	c := &l.call
-	l.apart = l.apart || c.mayWaitForAnything()
 	switch record := c.Record; {
-	case l.apart || c.shared.Timer != nil:
+	case l.device.union == nil || c.opaque || c.shared.Timer != nil:
 		return nil
 	case c.Name == customdevice.OpCall:
 	case record.View || !record.BuiltIn() || !isLargeAndMirrored(operands, c.Results):
@@ -66,15 +62,16 @@ func (l *lane) meetingFor(operands []customdevice.Buffer) *meeting {
 	return l.newMeeting()
 }
 
-func (c *call) mayWaitForAnything() bool {
-	if c.Record.BuiltIn() {
+// isOpaque reports whether an op, or one in its graph, may wait for anything.
+func isOpaque(op *driver.Op) bool {
+	if op.Record.BuiltIn() {
 		return false
 	}
-	if g := c.Graph(); g != nil {
+	if g := op.Graph(); g != nil {
 		return ir.MayWait(g, ir.ForAnything)
 	}
-	def, err := customdevice.LookupOp(c.Name)
-	return err == nil && ir.MayWait(c.Record.Waits(def.Collective, def.Pure || def.JointlyPure), ir.ForAnything)
+	def, err := customdevice.LookupOp(op.Name)
+	return err == nil && op.Record.Waits(def.Collective, def.Pure || def.JointlyPure) == ir.ForAnything
 }
 
 func isLargeAndMirrored(operands []customdevice.Buffer, results []customdevice.Type) bool {
@@ -95,6 +92,7 @@ func isLargeAndMirrored(operands []customdevice.Buffer, results []customdevice.T
 // does the work for all, and the others help with its kernels or park.
 type meeting struct {
 	complete bool
+	inOpaque *atomic.Int32 // the lane's, or nil if no opaque call has come before
 	done     chan struct{} // closed once the rest is set
 	worked   atomic.Bool   // set after that, unless the meeting is off
 	results  [][]customdevice.Buffer
@@ -108,7 +106,11 @@ type meeting struct {
 
 func (l *lane) newMeeting() *meeting {
 	members := len(l.device.members)
-	return &meeting{complete: l.isComplete(), done: make(chan struct{}), calls: make([]driver.Call, members), missing: members}
+	m := &meeting{complete: l.isComplete(), done: make(chan struct{}), calls: make([]driver.Call, members), missing: members}
+	if l.wary {
+		m.inOpaque = &l.inOpaque
+	}
+	return m
 }
 
 // attend returns a member's results.
@@ -149,39 +151,62 @@ func (m *meeting) work(ctx context.Context, d *Device, c *call) {
 	}
 }
 
-// chair is what the first member does. It calls the meeting off if the step fails before all have come, since one that has
-// failed never will. Like a collective, a call that has one does not wait past the group's timeout.
+// chair is what the first member does: it calls the meeting off if the others may never come.
 func (m *meeting) chair(ctx context.Context, d *Device, c *call) {
-	var expired <-chan time.Time
-	if c.Name == customdevice.OpCall || c.Record != nil && c.Record.Collective {
-		timer := time.NewTimer(d.groupConfig.Timeout())
-		defer timer.Stop()
-		expired = timer.C
-	}
-	var err error
-	select {
-	case <-m.done:
+	err := m.watch(ctx, d, c)
+	if err == nil {
 		return
-	case <-ctx.Done():
-		err = ctx.Err()
-	case <-c.shared.Step.Context().Done():
-		err = c.shared.Step.Context().Err()
-	case <-expired:
-		if g := c.Graph(); g != nil && !ir.MayWait(g, ir.InCollective) {
-			m.chair(ctx, d, c)
-			return
-		}
 	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if m.missing == 0 { // the work has begun, and uses every member's operands
 		return
 	}
-	if err == nil {
+	if errors.Is(err, errLate) {
 		err = m.errTimedOut(d)
 	}
 	m.off, m.err = true, err
 	close(m.done)
+}
+
+// opaquePatience is how long members wait for one that is in an opaque call, which may in turn be waiting for them.
+const opaquePatience = 50 * time.Millisecond
+
+var errLate = errors.New("a member is late")
+
+// watch returns why the meeting is to be called off, or nil once it is done. A member of a failed step never comes. Like a
+// collective, a call that has one does not wait past the group's timeout.
+func (m *meeting) watch(ctx context.Context, d *Device, c *call) error {
+	var expired, impatient <-chan time.Time
+	if c.hasCollective() {
+		expired = time.After(d.groupConfig.Timeout())
+	}
+	if m.inOpaque != nil {
+		impatient = time.Tick(opaquePatience)
+	}
+	for step := c.shared.Step.Context(); ; {
+		select {
+		case <-m.done:
+			return nil
+		case <-ctx.Done():
+			return ctx.Err()
+		case <-step.Done():
+			return step.Err()
+		case <-expired:
+			return errLate
+		case <-impatient:
+			if m.inOpaque.Load() > 0 {
+				return customdevice.ErrDeclined // so each does the call by itself
+			}
+		}
+	}
+}
+
+func (c *call) hasCollective() bool {
+	if g := c.Graph(); g != nil {
+		return ir.MayWait(g, ir.InCollective)
+	}
+	return c.Record != nil && c.Record.Collective
 }
 
 // errTimedOut needs the mutex.
@@ -196,7 +221,7 @@ func (m *meeting) errTimedOut(d *Device) error {
 		d.groupConfig.Timeout(), absent)
 }
 
-// runUnited is a member's part in a meeting. It reports false if the union has declined, and the member is on its own.
+// runUnited is a member's part in a meeting. It reports false if that was declined, and the member is on its own.
 func (l *lane) runUnited(ctx context.Context, i int, c *call, operands []customdevice.Buffer) (_ []customdevice.Buffer, done bool, _ error) {
 	site, component := l.siteOn(i, c), &l.device.components[i]
 	results, err := c.meeting.attend(ctx, l.device, c, component.member, driver.Call{Site: site, Operands: operands})

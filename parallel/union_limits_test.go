@@ -112,3 +112,14 @@ func TestARegisteredOpMayWaitForAnotherReplicasLaterOne(t *testing.T) {
 		}
 	}
 }
+
+func TestReplicasStillShareAfterARegisteredOpThatWaitsForNothing(t *testing.T) {
+	kit.OK(t, registerPass())
+	synctest.Test(t, func(t *testing.T) {
+		d := kit.Over(t, cpu.Devices(4, cpu.WithMemoryLimit(2*kit.MiB))...)
+		kit.Run(t, d, func(s *ops.Scope) {
+			ops.Apply(s, "Pass", customdevice.Attrs{"replica": -1}, kit.Scalar(s, 1))
+			kit.Is(t, ops.Max(s, ops.Fill(s, tensor.Float32, 1, kit.MiB)), float32(1)) // which no device could hold alone
+		})
+	})
+}

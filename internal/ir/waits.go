@@ -7,7 +7,7 @@ type Waits uint8
 const (
 	// InCollective is a wait for the same op on the other replicas.
 	InCollective Waits = 1 << iota
-	// ForAnything is that of a registered op that is not pure. It may wait even for another replica's later op.
+	// ForAnything is that of a registered op that is not pure. It may even be for another replica's later op.
 	ForAnything
 )
 
