@@ -49,17 +49,34 @@ func Broadcast(ctx context.Context, out, x *tensor.Tensor) {
 
 // Extract copies the part of whole that begins at start along an axis.
 func Extract(ctx context.Context, part, whole *tensor.Tensor, axis, start int) {
-	Copy(ctx, ViewOf(part), placeOf(part, whole, axis, start))
+	if part.Len() > 0 {
+		rows, length, stride, offset := placeOf(part, whole, axis, start)
+		shareRows(ctx, part.Bytes(), length, whole.Bytes()[offset:], stride, rows, length)
+	}
 }
 
 // Insert is the reverse of Extract. It leaves the rest of whole as it is.
 func Insert(ctx context.Context, whole, part *tensor.Tensor, axis, start int) {
-	Copy(ctx, placeOf(part, whole, axis, start), ViewOf(part))
+	if part.Len() > 0 {
+		rows, length, stride, offset := placeOf(part, whole, axis, start)
+		shareRows(ctx, whole.Bytes()[offset:], stride, part.Bytes(), length, rows, length)
+	}
 }
 
-func placeOf(part, whole *tensor.Tensor, axis, start int) View {
-	strides := stridesOf(whole.Shape())
-	return View{whole, Layout{start * strides[axis], part.Shape(), strides}}
+// placeOf returns the rows that a part has in whole. All but their number are in bytes.
+func placeOf(part, whole *tensor.Tensor, axis, start int) (rows, length, stride, offset int) {
+	rows, positions, inner := split(whole.Shape(), axis)
+	inner *= whole.DType().Size()
+	return rows, len(part.Bytes()) / rows, positions * inner, start * inner
+}
+
+// shareRows is copyRows on as many cores as it is worth. A join may have thousands of small parts, which allocate nothing.
+func shareRows(ctx context.Context, dst []byte, dstStride int, src []byte, srcStride, rows, length int) {
+	if threadsFor(ctx, rows*length*elementCost) == 1 {
+		copyRows(dst, dstStride, src, srcStride, rows, length)
+		return
+	}
+	copyStrided(ctx, 1, tensor.Shape{rows, length}, dst, []int{dstStride, 1}, src, []int{srcStride, 1})
 }
 
 func copyStrided(ctx context.Context, size int, shape tensor.Shape, dst []byte, dstStrides []int, src []byte, srcStrides []int) {
@@ -77,6 +94,14 @@ func copyWalk(size int, w walk, dst, src []byte) {
 		w.outer = w.outer[:last]
 		for start := range w.rows {
 			transpose(size, dst[start[0]*size:], columns.steps[0], src[start[1]*size:], step, length, columns.length)
+		}
+		return
+	}
+	if last := len(w.outer) - 1; step == 1 && last >= 0 { // short rows would take less time than the walk from one to the next
+		rows := w.outer[last]
+		w.outer = w.outer[:last]
+		for start := range w.rows {
+			copyRows(dst[start[0]*size:], rows.steps[0]*size, src[start[1]*size:], rows.steps[1]*size, rows.length, length*size)
 		}
 		return
 	}
