@@ -1,8 +1,8 @@
 // Package cpu provides the device that computes in host memory.
 //
-// It runs the host kernel of every op. The inner loops are SIMD assembly on amd64 with AVX2 and FMA or with AVX-512, and
-// on arm64; elsewhere, and under the purego build tag, they are plain Go. It compiles the graph of a traced function:
-// it fuses elementwise ops and the ends of products, and plans the memory, which changes no result.
+// It runs the host kernel of every op. The inner loops are SIMD assembly on amd64 with AVX2, FMA and BMI1 or with AVX-512
+// (F, DQ and BW), and on arm64; elsewhere, and under the purego build tag, they are plain Go. It compiles the graph of a
+// traced function: it fuses elementwise ops and the ends of products, and plans the memory, which changes no result.
 //
 // An op runs on the calling goroutine, and a large one on idle cores too. The goroutines that help end with their step.
 // The CPU devices that a parallel device holds unwrapped store and compute each mirrored value once. Neither changes a result.

@@ -30,6 +30,9 @@ func (m matrix) steps(size int) (row, column int) {
 	return m.stride * size, size
 }
 
+// turned returns the matrix's transpose.
+func (m matrix) turned() matrix { return matrix{m.data, m.stride, !m.transposed} }
+
 // A strip is some rows of a left operand, and of the result that they give.
 type strip struct {
 	a, c matrix

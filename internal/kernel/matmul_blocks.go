@@ -7,7 +7,6 @@ const (
 	blockVectors = 8 << 10  // 256 KiB with AVX2 and 512 KiB with AVX-512, or half of a usual second-level cache
 	worthPacking = 24       // rows of the left operand, up to which a right one in whole vectors is read where it lies
 	streamDepth  = 16       // rows of a right operand that are read side by side
-	turnedRows   = 48       // of a transposed left operand that are turned at once
 	cachedBytes  = 2 << 20  // of a right operand that is likely in a cache, where reading it down its columns is fast
 
 	// Addresses that are a multiple of this apart compete for the few ways of the first-level cache.
@@ -119,7 +118,7 @@ func (mul *multiplication) placeRight(w *workspace, p *product, r rectangle, fro
 	case !mul.b.transposed && mul.k*mul.n*w.size <= cachedBytes && p.width >= panel:
 		w.deferPacking(p, mul.b, front, r.left)
 	default:
-		p.b, p.bStep, p.bPanel = w.pack(mul.b, front, r.left, p.depth, r.columns), panel, p.depth*panel
+		p.b, p.bStep, p.bPanel = w.pack(forRight, mul.b, front, r.left, p.depth, r.columns), panel, p.depth*panel
 	}
 }
 
@@ -144,7 +143,7 @@ func (mul *multiplication) blockDepth() int {
 	}
 	t := &active.tilers[mul.dtype]
 	level := len(t.wide) * mul.dtype.Size()
-	if mul.strips[0].a.transposed { // it is turned again for each block across, so those are to be few
+	if mul.strips[0].a.transposed { // it is packed in panels
 		level = 2 * t.vector
 	}
 	return evenly(min(mul.chain(), mul.k), leftBytes/level, 4)
@@ -163,23 +162,31 @@ func (mul *multiplication) widest() int {
 
 // multiplyStrip runs a strip's tiles past the block of b that p has.
 func (w *workspace) multiplyStrip(p *product, s *strip, front int) {
+	t := w.tiler()
+	panel := 2 * t.vector
 	p.cRow = s.c.stride * w.size
-	together := w.rowsToCopy(p, s)
-	if together == 0 {
-		p.a, p.c, p.rows = s.a.from(0, front, w.size), s.c.data, s.rows
-		p.aRow, p.aStep = s.a.steps(w.size)
+	if s.a.transposed && p.width > 2*panel {
+		// A tile takes a few bytes from each of many lines, which may compete for the cache. A panel's lie together.
+		for top := 0; top < s.rows; top += p.rows {
+			p.rows, p.c = min(panel/w.size, s.rows-top), s.c.from(top, 0, w.size)
+			p.a, p.aRow, p.aStep = w.pack(forLeft, s.a.turned(), front, top, p.depth, p.rows), w.size, panel
+			w.compute(p)
+		}
+		return
+	}
+	p.a = s.a.from(0, front, w.size)
+	p.aRow, p.aStep = s.a.steps(w.size)
+	if len(t.wide) <= cacheWays || p.aRow%conflictingStride != 0 || p.width <= panel || p.depth <= streamDepth {
+		p.rows, p.c = s.rows, s.c.data
 		w.compute(p)
 		return
 	}
-	p.aRow, p.aStep = spread(p.depth*w.size), w.size
+	// The rows of a tile would compete for the cache.
+	stride := spread(p.depth * w.size)
 	for top := 0; top < s.rows; top += p.rows {
-		p.rows, p.c = min(together, s.rows-top), s.c.from(top, 0, w.size)
-		p.a = w.area(forLeft, p.rows*p.aRow)
-		if from := s.a.from(top, front, w.size); s.a.transposed {
-			transpose(w.size, p.a, p.aRow/w.size, from, s.a.stride, p.depth, p.rows)
-		} else {
-			copyRows(p.a, p.aRow, from, s.a.stride*w.size, p.rows, p.depth*w.size)
-		}
+		p.rows, p.c = t.tileHeight(s.rows-top), s.c.from(top, 0, w.size)
+		p.a, p.aRow = w.area(forLeft, p.rows*stride), stride
+		copyRows(p.a, stride, s.a.from(top, front, w.size), s.a.stride*w.size, p.rows, p.depth*w.size)
 		w.compute(p)
 	}
 }
@@ -188,18 +195,4 @@ func (w *workspace) multiplyStrip(p *product, s *strip, front int) {
 func spread(bytes int) int {
 	const line = 64
 	return roundUp(bytes, line) | line
-}
-
-// rowsToCopy returns how many rows of the left operand to copy at a time, or 0 unless a tile's lines would compete
-// for the cache.
-func (w *workspace) rowsToCopy(p *product, s *strip) int {
-	t, a := w.tiler(), s.a
-	panel := 2 * t.vector
-	switch {
-	case a.transposed && p.width > 2*panel: // a tile takes a few bytes from each of many lines
-		return turnedRows
-	case !a.transposed && len(t.wide) > cacheWays && a.stride*w.size%conflictingStride == 0 && p.width > panel && p.depth > streamDepth:
-		return t.tileHeight(s.rows)
-	}
-	return 0
 }

@@ -32,9 +32,9 @@ func Pack(ctx context.Context, packed []byte, b Factor) error {
 }
 
 // pack lays a block of b out as panels, and pads the last one with zeros.
-func (w *workspace) pack(b matrix, front, left, depth, columns int) []byte {
+func (w *workspace) pack(purpose int, b matrix, front, left, depth, columns int) []byte {
 	panel := 2 * w.tiler().vector
-	packed := w.area(forRight, ceilDiv(columns*w.size, panel)*depth*panel)
+	packed := w.area(purpose, ceilDiv(columns*w.size, panel)*depth*panel)
 	w.packInto(packed, b, front, left, depth, columns)
 	return packed
 }

@@ -48,11 +48,7 @@ func (mul *multiplication) isSparse() bool {
 	if mul.m < sparseRows || mul.n < sparseColumns || mul.k < sparseDepth {
 		return false
 	}
-	// With AVX-512 a row has too few sums to hide the latency of each.
-	if len(t.sparse) < 8 {
-		return mul.density() < 0.4
-	}
-	return mul.density() < 0.6
+	return mul.density() < t.sparseBelow
 }
 
 // density returns the share of a's elements that are not zero, in a sample of short runs.
@@ -67,7 +63,9 @@ func (mul *multiplication) density() float64 {
 			lines, each = each, lines
 		}
 		count := min(length, each)
-		first := i*lines/runs*s.a.stride + i*scatter%runs*(each-count)/(runs-1)
+		// A run lies anywhere in its share of the lines, or a period in those could mislead.
+		line, along := (i*lines+i*scatter%runs*lines/runs)/runs, i*scatter%runs*(each-count)/(runs-1)
+		first := line*s.a.stride + along
 		for _, bits := range cast[uint32](s.a.data)[first:][:count] {
 			nonzero += int(min(bits<<1, 1)) // without the sign
 		}
@@ -99,6 +97,7 @@ func (mul *multiplication) computeSparse(w *workspace, r rectangle, into *matrix
 
 // sumSparse is sumChain for whole vectors, and a chain of at least one block.
 func (mul *multiplication) sumSparse(w *workspace, strips []strip, r rectangle, start, stop int, epilogue *product) {
+	// The caller needs its strips again for the next chain, so a copy of them lies behind the workspace's.
 	others := len(w.strips)
 	w.strips = append(w.strips, strips...)
 	strips, w.strips = w.strips[others:], w.strips[:others]
@@ -110,7 +109,7 @@ func (mul *multiplication) sumSparse(w *workspace, strips []strip, r rectangle, 
 			// The last block overlaps the one before, so that no mask is made of what lies past a's rows.
 			front := min(done, stop-sparseDepth)
 			block := sparseBlock{front: front - start, left: left, columns: columns, first: done == start, last: done+sparseDepth >= stop}
-			b := w.pack(mul.b, front, r.left+left, sparseDepth, columns)
+			b := w.pack(forRight, mul.b, front, r.left+left, sparseDepth, columns)
 			w.sparse = sparseJob{b: &b[0], levels: math.MaxUint64 << (done - front)}
 			if !w.finiteRun(b) {
 				w.sparse.forced = math.MaxUint64

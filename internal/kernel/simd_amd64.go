@@ -37,6 +37,7 @@ func (set *instructionSet) useAVX2() {
 	set.tilers[tensor.Float32].sparse = []sparseLoop{
 		sparse1AVX2, sparse2AVX2, sparse3AVX2, sparse4AVX2, sparse5AVX2, sparse6AVX2, sparse7AVX2, sparse8AVX2, sparse9AVX2, sparse10AVX2, sparse11AVX2, sparse12AVX2,
 	}
+	set.tilers[tensor.Float32].sparseBelow = 0.6
 	set.flaws[tensor.Float32] = flawsFloat32AVX2
 	set.loops[Add][tensor.Float64] = addFloat64AVX2
 	set.loops[Sub][tensor.Float64] = subFloat64AVX2
@@ -97,6 +98,7 @@ func (set *instructionSet) useAVX512() {
 	set.tilers[tensor.Float32].sparse = []sparseLoop{
 		sparse1AVX512, sparse2AVX512, sparse3AVX512, sparse4AVX512, sparse5AVX512, sparse6AVX512,
 	}
+	set.tilers[tensor.Float32].sparseBelow = 0.4
 	set.transposers = append(set.transposers, transposer{16, transposeStripAVX512})
 	set.poolers = append(set.poolers, pooler{16, [poolKinds]poolLoop{
 		largest: largestAVX512, addToChosen: addToChosenAVX512, setChosen: setChosenAVX512, sumOfAll: sumOfAllAVX512, addToAll: addToAllAVX512,

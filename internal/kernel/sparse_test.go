@@ -177,7 +177,7 @@ func TestEverySparseLoopGivesThePlainSums(t *testing.T) {
 			const rows = 13
 			columns := (i + 1) * w.lanes()
 			a, b := sparseArray(rng, rows, sparseDepth), randomArray(rng, tensor.Float32, sparseDepth, columns)
-			packed := w.pack(matrix{data: b.tensor(t).Bytes(), stride: columns}, 0, 0, sparseDepth, columns)
+			packed := w.pack(forRight, matrix{data: b.tensor(t).Bytes(), stride: columns}, 0, 0, sparseDepth, columns)
 			out := guarded(t, tensor.Float32, rows, columns)
 			loop(&sparseJob{
 				c: &out.Bytes()[0], a: &a.tensor(t).Bytes()[0], b: &packed[0], start: &noSums[0],
@@ -205,6 +205,24 @@ func TestOnlyProductsWithManyZerosSkipThem(t *testing.T) {
 			var err error
 			if got := skipsZeros(func() { err = matMul(t.Context(), out, a.tensor(t), b, false, false, Epilogue{}) }); got != want || err != nil {
 				t.Errorf("with %d zeros in %d, skipping is %v, with error %v", zeros, size, got, err)
+			}
+		}
+	})
+}
+
+func TestRowsOfZerosAtRegularStepsDoNotMakeAMatrixSparse(t *testing.T) {
+	forEachSparseSet(t, func(t *testing.T) {
+		const m, k, n = 512, 64, 64
+		rng := rand.New(rand.NewPCG(1, 16))
+		b, out := randomArray(rng, tensor.Float32, k, n).tensor(t), guarded(t, tensor.Float32, m, n)
+		for _, period := range []int{4, 8, 16, 32} {
+			a := randomArray(rng, tensor.Float32, m, k)
+			for row := 0; row < m; row += period {
+				clear(a.values[row*k:][:k])
+			}
+			var err error
+			if skipsZeros(func() { err = matMul(t.Context(), out, a.tensor(t), b, false, false, Epilogue{}) }) || err != nil {
+				t.Errorf("with one row of zeros in %d, they were skipped, or the error is %v", period, err)
 			}
 		}
 	})

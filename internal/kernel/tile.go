@@ -47,7 +47,8 @@ type tiler struct {
 	// apart. Their depth is a multiple of dotDepth, in one segment.
 	dots []tileLoop
 
-	sparse []sparseLoop // optional, by number of vectors from 1
+	sparse      []sparseLoop // optional, by number of vectors from 1
+	sparseBelow float64      // the share of a that is not zeros, below which those are faster
 }
 
 // An Epilogue is what is done to a product before it is stored.

@@ -23,6 +23,11 @@ func (x x86) sparse() {
 		x.sparseRows(vectors)
 	}
 	x.install("set.tilers[tensor.Float32].sparse = []sparseLoop{\n%s,\n}", strings.Join(names, ", "))
+	density := 0.6
+	if x.wide() { // a row then has too few sums to hide the latency of each
+		density = 0.4
+	}
+	x.install("set.tilers[tensor.Float32].sparseBelow = %v", density)
 }
 
 // sparseRows emits a kernel.sparseLoop.

@@ -147,7 +147,9 @@ func (x x86) steps(t tile) {
 	countDown("segment", copyOf(job("segments")), func() {
 		depth := copyOf(job("depth"))
 		if vectors == 2 && t.rows > x.tileRows/2 {
-			x.unrolledSteps(t, a, b, aStep, bStep, depth)
+			for _, knownStep := range []int{p.size, 2 * x.bytes} { // a as it lies, and packed
+				x.unrolledSteps(t, a, b, [2]reg.Register{aStep, bStep}, knownStep, depth)
+			}
 		}
 		repeat("step", depth, 1, func() {
 			x.prefetchRight(Mem{Base: b, Index: bStep, Scale: 8}, vectors)
@@ -167,20 +169,20 @@ func (x x86) prefetchRight(ahead Mem, vectors int) {
 	}
 }
 
-// unrolledSteps takes most of the depth in fewer instructions, if b is packed and a is stored row by row.
-func (x x86) unrolledSteps(t tile, a strided, b, aStep, bStep, depth reg.Register) {
+// unrolledSteps takes most of the depth in fewer instructions, if b is packed and a has the given step.
+func (x x86) unrolledSteps(t tile, a strided, b reg.Register, actual [2]reg.Register, aStep int, depth reg.Register) {
 	const steps = 4
-	panel := 2 * x.bytes
-	CMPQ(aStep, U32(t.size))
-	JNE(LabelRef("unrolledDone"))
-	CMPQ(bStep, U32(panel))
-	JNE(LabelRef("unrolledDone"))
-	repeat("unrolled", depth, steps, func() {
+	name, panel := fmt.Sprint("unrolled", aStep), 2*x.bytes
+	for i, known := range []int{aStep, panel} {
+		CMPQ(actual[i], U32(known))
+		JNE(LabelRef(name + "Done"))
+	}
+	repeat(name, depth, steps, func() {
 		for step := range steps {
 			x.prefetchRight(Mem{Base: b, Disp: (step + 8) * panel}, 2)
-			x.multiplyAdd(t.precision, t.sums, 2, func(row int) Mem { return a.row(row).Offset(step * t.size) }, Mem{Base: b, Disp: step * panel})
+			x.multiplyAdd(t.precision, t.sums, 2, func(row int) Mem { return a.row(row).Offset(step * aStep) }, Mem{Base: b, Disp: step * panel})
 		}
-		a.advance(U32(steps * t.size))
+		a.advance(U32(steps * aStep))
 		ADDQ(U32(steps*panel), b)
 	})
 }
