@@ -88,27 +88,32 @@ func TestARegisteredOpMayWaitForAnotherReplicasLaterOne(t *testing.T) {
 			return ops.Apply(s, "Pass", customdevice.Attrs{"replica": replica}, x)
 		}
 	}
-	check := func(name string, steps ...func(*ops.Scope, ops.Handle) ops.Handle) {
+	run := func(name string, body func(*testing.T, *ops.Scope)) {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
 				baton = make(chan struct{})
 				d := unionOf(t, 2)
-				kit.Run(t, d, func(s *ops.Scope) {
-					x := sharedOnes(s)
-					for _, step := range steps {
-						x = step(s, x)
-					}
-					kit.Is(t, ops.Max(s, ops.Sub(s, x, x)), float32(0))
-				})
+				kit.Run(t, d, func(s *ops.Scope) { body(t, s) })
 				stillShares(t, d)
 			})
 		})
 	}
-	check("in one call", inOneCall(func(s *ops.Scope, x ops.Handle) ops.Handle { return pass(1)(s, pass(0)(s, x)) }))
+	send, receive := pass(0), pass(1)
+	run("in one call", func(t *testing.T, s *ops.Scope) {
+		both := inOneCall(func(s *ops.Scope, x ops.Handle) ops.Handle { return receive(s, send(s, x)) })
+		kit.Is(t, both(s, kit.Scalar(s, 3)), float32(3))
+	})
 	for _, work := range unitedWork {
+		around := func(send, receive func(*ops.Scope, ops.Handle) ops.Handle) func(*testing.T, *ops.Scope) {
+			return func(t *testing.T, s *ops.Scope) {
+				want := work.do(s, sharedOnes(s))
+				got := receive(s, work.do(s, send(s, sharedOnes(s))))
+				kit.Is(t, ops.Max(s, ops.Abs(s, ops.Sub(s, got, want))), float32(0))
+			}
+		}
 		if !work.collective {
-			check("around "+work.name, pass(0), work.do, pass(1))
-			check("in calls around "+work.name, inOneCall(pass(0)), work.do, inOneCall(pass(1)))
+			run("around "+work.name, around(send, receive))
+			run("in calls around "+work.name, around(inOneCall(send), inOneCall(receive)))
 		}
 	}
 }
