@@ -50,33 +50,34 @@ func Broadcast(ctx context.Context, out, x *tensor.Tensor) {
 // Extract copies the part of whole that begins at start along an axis.
 func Extract(ctx context.Context, part, whole *tensor.Tensor, axis, start int) {
 	if part.Len() > 0 {
-		rows, length, stride, offset := placeOf(part, whole, axis, start)
-		shareRows(ctx, part.Bytes(), length, whole.Bytes()[offset:], stride, rows, length)
+		inPart, inWhole, rows := asMatrices(part, whole, axis, start)
+		copyMatrix(ctx, part.DType().Size(), inPart, inWhole, rows, inPart.stride)
 	}
 }
 
 // Insert is the reverse of Extract. It leaves the rest of whole as it is.
 func Insert(ctx context.Context, whole, part *tensor.Tensor, axis, start int) {
 	if part.Len() > 0 {
-		rows, length, stride, offset := placeOf(part, whole, axis, start)
-		shareRows(ctx, whole.Bytes()[offset:], stride, part.Bytes(), length, rows, length)
+		inPart, inWhole, rows := asMatrices(part, whole, axis, start)
+		copyMatrix(ctx, part.DType().Size(), inWhole, inPart, rows, inPart.stride)
 	}
 }
 
-// placeOf returns the rows that a part has in whole. All but their number are in bytes.
-func placeOf(part, whole *tensor.Tensor, axis, start int) (rows, length, stride, offset int) {
-	rows, positions, inner := split(whole.Shape(), axis)
-	inner *= whole.DType().Size()
-	return rows, len(part.Bytes()) / rows, positions * inner, start * inner
+// asMatrices shows a part, and its place in whole, with a row for each index of the axes before the given one.
+func asMatrices(part, whole *tensor.Tensor, axis, start int) (inPart, inWhole matrix, rows int) {
+	rows, length, inner := split(whole.Shape(), axis)
+	inPart = matrix{data: part.Bytes(), stride: part.Len() / rows}
+	inWhole = matrix{data: whole.Bytes()[start*inner*whole.DType().Size():], stride: length * inner}
+	return inPart, inWhole, rows
 }
 
-// shareRows is copyRows on as many cores as it is worth. A join may have thousands of small parts, which allocate nothing.
-func shareRows(ctx context.Context, dst []byte, dstStride int, src []byte, srcStride, rows, length int) {
-	if threadsFor(ctx, rows*length*elementCost) == 1 {
-		copyRows(dst, dstStride, src, srcStride, rows, length)
+// copyMatrix allocates nothing unless the copy is worth other cores, since a Concat may have thousands of small parts.
+func copyMatrix(ctx context.Context, size int, dst, src matrix, rows, columns int) {
+	if threadsFor(ctx, rows*columns*elementCost) == 1 {
+		copyRows(dst.data, dst.stride*size, src.data, src.stride*size, rows, columns*size)
 		return
 	}
-	copyStrided(ctx, 1, tensor.Shape{rows, length}, dst, []int{dstStride, 1}, src, []int{srcStride, 1})
+	copyStrided(ctx, size, tensor.Shape{rows, columns}, dst.data, []int{dst.stride, 1}, src.data, []int{src.stride, 1})
 }
 
 func copyStrided(ctx context.Context, size int, shape tensor.Shape, dst []byte, dstStrides []int, src []byte, srcStrides []int) {

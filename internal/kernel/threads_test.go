@@ -208,3 +208,22 @@ func TestOneBadElementInAnyPartOfALargeTensorIsNotFinite(t *testing.T) {
 		}
 	})
 }
+
+func TestALargePartIsInsertedAndExtractedOnAnyThreads(t *testing.T) {
+	const rows, length = 20_000, 5
+	rng := rand.New(rand.NewPCG(1, 17))
+	for _, columns := range []int{1, 3} {
+		part, want := randomArray(rng, tensor.Float32, rows, columns), make([]float64, rows*length)
+		for row := range rows {
+			copy(want[row*length+1:], part.values[row*columns:][:columns])
+		}
+		whole, back := guarded(t, tensor.Float32, rows, length), guarded(t, tensor.Float32, rows, columns)
+		forEachThreadCount(t, func(ctx context.Context) {
+			clear(whole.Bytes())
+			Insert(ctx, whole, part.tensor(t), 1, 1)
+			Extract(ctx, back, whole, 1, 1)
+			checkBits(ctx, t, "the whole", nil, whole, filled(t, tensor.Float32, want, rows, length))
+			checkBits(ctx, t, "the part", nil, back, part.tensor(t))
+		})
+	}
+}
