@@ -38,8 +38,8 @@ type OpDef struct {
 	// Collective marks an op in which the replicas wait for each other. Its kernel meets them through [Site.Comm].
 	Collective bool `json:"collective,omitempty"`
 	// Pure marks an op whose results follow from its operands and attributes, and that has no other effect. A trace
-	// may then drop it, share it, or compute it early. With an op that is not pure in either way, each CPU device keeps its
-	// own copy of the mirrored values that a trace makes.
+	// may then drop it, share it, or compute it early. CPU devices store a trace's mirrored results once between
+	// them only if all its registered ops are Pure, JointlyPure or collectives.
 	Pure bool `json:"pure,omitempty"`
 	// JointlyPure marks an op that is pure only over all replicas together: its results also follow from the replica's
 	// index, or from the other replicas' operands. A trace may drop or share it on all alike, and never computes it early.

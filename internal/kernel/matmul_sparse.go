@@ -63,9 +63,10 @@ func (mul *multiplication) density() float64 {
 			lines, each = each, lines
 		}
 		count := min(length, each)
-		// A run lies anywhere in its share of the lines, or a period in those could mislead.
-		line, along := (i*lines+i*scatter%runs*lines/runs)/runs, i*scatter%runs*(each-count)/(runs-1)
-		first := line*s.a.stride + along
+		// Runs at even steps could all fall on lines of one kind, such as the first of each sequence.
+		shuffled := i * scatter % runs
+		line := (i*lines + shuffled*lines/runs) / runs
+		first := line*s.a.stride + shuffled*(each-count)/(runs-1)
 		for _, bits := range cast[uint32](s.a.data)[first:][:count] {
 			nonzero += int(min(bits<<1, 1)) // without the sign
 		}
