@@ -9,11 +9,10 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from safetensors.torch import save_file
+from layer_cases import Tensors, save
 from torch import Tensor, nn
 from torch.nn import functional
 
-Tensors = dict[str, Tensor]
 LayerCase = tuple[str, nn.Module, Tensor, Callable[..., Tensor]]
 
 
@@ -164,11 +163,6 @@ def arrays(folder: Path) -> None:
             np.lib.format.write_array(file, kinds["f4"], (version, 0))
     np.save(folder / "objects.npy", np.array([{}]))
     np.save(folder / "records.npy", np.zeros(2, [("descr", "<f4")]))
-
-
-def save(tensors: Tensors, path: Path) -> None:
-    path.parent.mkdir(exist_ok=True)
-    save_file({key: value.detach().clone().contiguous() for key, value in tensors.items()}, path)
 
 
 if __name__ == "__main__":

@@ -37,8 +37,8 @@ type Attention struct {
 func NewAttention(b *Builder, name string, features, heads int) *Attention {
 	xavier := Uniform(math.Sqrt(6 / float64(max(4*features, 1))))
 	return &Attention{
-		In:    &Dense{b.Parameter(name+".in_proj_weight", xavier, 3*features, features), b.Parameter(name+".in_proj_bias", nil, 3*features)},
-		Out:   &Dense{b.Parameter(name+".out_proj.weight", withinFanIn(features), features, features), b.Parameter(name+".out_proj.bias", nil, features)},
+		In:    &Dense{b.Parameter(name+".in_proj_weight", xavier, 3*features, features), b.bias(name+".in_proj_bias", nil, 3*features)},
+		Out:   &Dense{b.Parameter(name+".out_proj.weight", withinFanIn(features), features, features), b.bias(name+".out_proj.bias", nil, features)},
 		Heads: heads,
 	}
 }

@@ -18,6 +18,12 @@ import (
 
 // A Builder makes the parameters of one model. After a failure it makes no more, and [Build] returns the cause.
 type Builder struct {
+	*building
+	withoutBias bool
+}
+
+// building is what a Builder shares with those that derive from it.
+type building struct {
 	ctx        context.Context
 	device     customdevice.Device
 	seed       uint64
@@ -35,7 +41,7 @@ func Build[Model any](ctx context.Context, device customdevice.Device, seed uint
 	if define == nil {
 		return model, nil, invalid.Argument("nn.Build needs a function that defines the model")
 	}
-	b := &Builder{ctx: ctx, device: device, seed: seed, names: map[string]bool{}}
+	b := &Builder{building: &building{ctx: ctx, device: device, seed: seed, names: map[string]bool{}}}
 	if defined := define(b); b.err == nil {
 		return defined, b.parameters, nil
 	}
@@ -43,6 +49,21 @@ func Build[Model any](ctx context.Context, device customdevice.Device, seed uint
 		p.Destroy(ctx)
 	}
 	return model, nil, b.err
+}
+
+// WithoutBias returns a builder of the same model whose layers have no bias, as with PyTorch's bias=False.
+func (b *Builder) WithoutBias() *Builder {
+	derived := *b
+	derived.withoutBias = true
+	return &derived
+}
+
+// bias makes a layer's bias, or returns nil if it is to have none.
+func (b *Builder) bias(name string, initialize Initializer, features int) *variable.Variable {
+	if b.withoutBias {
+		return nil
+	}
+	return b.Parameter(name, initialize, features)
 }
 
 // An Initializer returns a parameter's first value, given zeros of its type and shape. It may draw random values.

@@ -19,7 +19,7 @@ type Conv2D struct {
 func NewConv2D(b *Builder, name string, inputs, outputs, size int, options ...ops.WindowOption) *Conv2D {
 	initialize := withinFanIn(inputs * size * size)
 	return &Conv2D{
-		b.Parameter(name+".weight", initialize, outputs, inputs, size, size), b.Parameter(name+".bias", initialize, outputs), slices.Clone(options),
+		b.Parameter(name+".weight", initialize, outputs, inputs, size, size), b.bias(name+".bias", initialize, outputs), slices.Clone(options),
 	}
 }
 
