@@ -20,6 +20,8 @@ import (
 type Builder struct {
 	*building
 	withoutBias bool
+	dtype       tensor.DType      // of its parameters
+	options     []variable.Option // of its parameters
 }
 
 // building is what a Builder shares with those that derive from it.
@@ -27,6 +29,7 @@ type building struct {
 	ctx        context.Context
 	device     customdevice.Device
 	seed       uint64
+	source     *source // of first values, or nil if initializers give them all
 	parameters []*variable.Variable
 	names      map[string]bool // of the parameters
 	err        error
@@ -35,20 +38,27 @@ type building struct {
 // Build calls define to make a model of any type, and returns it with its variables in the order they were made.
 // A parameter's first value depends only on the seed and its name, whatever the device and the rest of the model.
 //
-// To share parameters, use one layer twice. To freeze some, give the optimizer those that [Without] leaves.
+// [Load] takes the first values from files. To share parameters, use one layer twice. To freeze some, give the
+// optimizer those that [Without] leaves.
 func Build[Model any](ctx context.Context, device customdevice.Device, seed uint64, define func(*Builder) Model) (Model, []*variable.Variable, error) {
-	var model Model
+	return build(&building{ctx: ctx, device: device, seed: seed}, define)
+}
+
+func build[Model any](b *building, define func(*Builder) Model) (Model, []*variable.Variable, error) {
+	var none Model
 	if define == nil {
-		return model, nil, invalid.Argument("nn.Build needs a function that defines the model")
+		return none, nil, invalid.Argument("building a model needs a function that defines it")
 	}
-	b := &Builder{building: &building{ctx: ctx, device: device, seed: seed, names: map[string]bool{}}}
-	if defined := define(b); b.err == nil {
-		return defined, b.parameters, nil
+	b.names = map[string]bool{}
+	model := define(&Builder{building: b, dtype: tensor.Float32})
+	err := b.source.finish(b.ctx, b.err)
+	if err == nil {
+		return model, b.parameters, nil
 	}
 	for _, p := range b.parameters {
-		p.Destroy(ctx)
+		p.Destroy(b.ctx)
 	}
-	return model, nil, b.err
+	return none, nil, err
 }
 
 // WithoutBias returns a builder of the same model whose layers have no bias, as with PyTorch's bias=False.
@@ -93,7 +103,7 @@ func withinFanIn(inputs int) Initializer { return Uniform(1 / math.Sqrt(float64(
 // Parameter makes a float32 parameter, for a layer of your own. Its name must be new in the model.
 // With a nil initializer it starts as zeros.
 func (b *Builder) Parameter(name string, initialize Initializer, shape ...int) *variable.Variable {
-	return b.variable(name, initialize, tensor.Float32, shape)
+	return b.variable(name, initialize, b.dtype, shape, b.options...)
 }
 
 // State is [Builder.Parameter] for a variable that the layer assigns by itself, and that optimizers leave alone.
@@ -106,6 +116,7 @@ func (b *Builder) variable(name string, initialize Initializer, dtype tensor.DTy
 		b.err = tensor.Errorf(tensor.AlreadyExists, "the model already has a parameter named %q; rename one layer, or use one layer twice to share it", name)
 	}
 	if b.err != nil {
+		b.source.note(name, dtype, shape)
 		return nil
 	}
 	first, err := b.firstValue(name, initialize, dtype, shape)

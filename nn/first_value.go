@@ -16,14 +16,21 @@ import (
 	"github.com/lockstep/lockstep/tensor"
 )
 
-// firstValue runs an initializer on the host, so that the value is the same for any device.
+// firstValue takes a variable's value from the source or, if it is not there, from its initializer.
 func (b *Builder) firstValue(name string, initialize Initializer, dtype tensor.DType, shape tensor.Shape) (*tensor.Tensor, error) {
-	// A bad shape is left to Fill, whose error names the line.
-	if size, err := shape.Bytes(dtype); err == nil {
-		if err := checkRoom(b.device, int64(size)); err != nil {
-			return nil, err
-		}
+	size, err := shape.Bytes(dtype)
+	if err != nil { // it is left to Fill, whose error names the line
+		return b.initialized(name, initialize, dtype, shape)
 	}
+	first, err := b.source.read(b.ctx, name, dtype, shape, checkRoom(b.device, int64(size)))
+	if first != nil || err != nil {
+		return first, err
+	}
+	return b.initialized(name, initialize, dtype, shape)
+}
+
+// initialized runs an initializer on the host, so that the value is the same for any device.
+func (b *Builder) initialized(name string, initialize Initializer, dtype tensor.DType, shape tensor.Shape) (*tensor.Tensor, error) {
 	hash := fnv.New64a()
 	hash.Write([]byte(name))
 	host := &lazyHost{}

@@ -37,17 +37,26 @@ func opener(path string) func() (io.ReadCloser, error) {
 }
 
 // readPath reads one file, an index and its files, or a folder that has either.
-func (in *intake) readPath(path string) (err error) {
-	if info, statErr := os.Stat(path); statErr == nil && info.IsDir() {
-		path, err = weightsIn(path)
-		if err != nil {
-			return err
-		}
-	}
-	if strings.HasSuffix(path, ".json") && !isSafetensors(path) {
+func (in *intake) readPath(path string) error {
+	path, isIndex, err := locate(path)
+	switch {
+	case err != nil:
+		return err
+	case isIndex:
 		return in.readIndexed(path)
 	}
 	return in.readFile(opener(path))
+}
+
+// locate returns the file that a path stands for.
+func locate(path string) (file string, isIndex bool, err error) {
+	if info, statErr := os.Stat(path); statErr == nil && info.IsDir() {
+		path, err = weightsIn(path)
+		if err != nil {
+			return "", false, err
+		}
+	}
+	return path, strings.HasSuffix(path, ".json") && !isSafetensors(path), nil
 }
 
 // isSafetensors goes by the content, since SaveWeights takes any name.
@@ -90,23 +99,31 @@ func readIndex(path string) (x index, err error) {
 	return x, err
 }
 
-// readIndexed reads all the headers first, so that a misfit or a missing file is found before any data is read.
-func (in *intake) readIndexed(path string) error {
-	x, err := readIndex(path)
+// readShards reads an index, and has readHeader get the header of each file that it names.
+func readShards(path string, readHeader func(path string) (tensorfile.Header, error)) (x index, shards []*shard, err error) {
+	x, err = readIndex(path)
 	if err != nil {
-		return err
+		return x, nil, err
 	}
-	var shards []*shard
 	for _, name := range slices.Compact(slices.Sorted(maps.Values(x.WeightMap))) {
 		if !filepath.IsLocal(name) {
-			return invalid.Argument("the index names %q, which is not in its folder; put the files beside it", name)
+			return x, nil, invalid.Argument("the index names %q, which is not in its folder; put the files beside it", name)
 		}
-		s := &shard{intake: in, name: name, path: filepath.Join(filepath.Dir(path), name)}
-		s.header, err = headerOf(s.path)
+		s := &shard{name: name, path: filepath.Join(filepath.Dir(path), name)}
+		s.header, err = readHeader(s.path)
 		if err != nil {
-			return fmt.Errorf("%q: %w", name, err)
+			return x, nil, fmt.Errorf("%q: %w", name, err)
 		}
 		shards = append(shards, s)
+	}
+	return x, shards, nil
+}
+
+// readIndexed reads all the headers first, so that a misfit or a missing file is found before any data is read.
+func (in *intake) readIndexed(path string) error {
+	x, shards, err := readShards(path, headerOf)
+	if err != nil {
+		return err
 	}
 	whole, homes, err := x.join(shards)
 	if err != nil {
@@ -117,7 +134,7 @@ func (in *intake) readIndexed(path string) error {
 		return err
 	}
 	for _, s := range shards {
-		s.chosen = map[string]bool{}
+		s.intake, s.chosen = in, map[string]bool{}
 		for _, e := range s.header.Entries {
 			s.chosen[e.Name] = chosen[e.Name] && homes[e.Name] == s
 		}

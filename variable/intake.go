@@ -1,8 +1,7 @@
 package variable
 
 import (
-	"bytes"
-	"crypto/sha256"
+	"cmp"
 	"fmt"
 	"io"
 	"maps"
@@ -23,20 +22,30 @@ type intake struct {
 	name      string
 	restoring bool // the file must be a checkpoint, and of these very variables
 
-	checkpoint Checkpoint
-	refusal    error                         // of the loader's check
-	takers     map[string][]tensorfile.Entry // the variables' tensors, by the name that each has in the file
-	extras     []string                      // that no variable takes, but that may be copies of what one does
-	taken      map[string]*tensor.Tensor     // by their names in the file
-	prints     map[string]fingerprint        // of all that was read, if there are extras
+	checkpoint   Checkpoint
+	isCheckpoint bool
+	refusal      error                       // of the loader's check
+	stored       map[string]tensorfile.Entry // by their names in the file
+	sources      map[string]string           // for each name that a variable could have, that of its tensor in the file
+	skipped      map[string]bool             // names in the file that need no variable
 
-	values map[string]*tensor.Tensor // from finish, by the names of the variables' tensors
+	takers  map[string][]tensorfile.Entry // the variables' tensors, by the name that each has in the file
+	extras  []string                      // that no variable takes, but that may be copies of what one does
+	printed map[string]bool               // the extras' types: only a tensor of one of them needs a fingerprint
+	prints  map[string]fingerprint        // by their names in the file
+
+	// The ways in which the file does not fit. Conversions between kinds of number are none, but help to explain one.
+	problems, missing, conversions []string
+
+	values map[string]*tensor.Tensor // by the names of the variables' tensors
 }
 
 func (l *loader) newIntake(name string, restoring bool) *intake {
 	return &intake{
 		loader: l, name: name, restoring: restoring,
-		takers: map[string][]tensorfile.Entry{}, taken: map[string]*tensor.Tensor{}, prints: map[string]fingerprint{},
+		stored: map[string]tensorfile.Entry{}, sources: map[string]string{}, skipped: map[string]bool{},
+		takers: map[string][]tensorfile.Entry{}, printed: map[string]bool{}, prints: map[string]fingerprint{},
+		values: map[string]*tensor.Tensor{},
 	}
 }
 
@@ -54,39 +63,74 @@ func readWith(open func() (io.ReadCloser, error), read func(io.Reader) error) er
 }
 
 // Choose returns the names of the tensors to read, or every way in which the file does not fit the variables.
-func (in *intake) Choose(h tensorfile.Header) (_ map[string]bool, err error) {
-	_, isCheckpoint := h.Metadata[formatKey]
-	if isCheckpoint || in.restoring {
-		in.checkpoint, err = checkpointOf(in.name, h.Metadata)
-		if err != nil {
-			return nil, err
-		}
-		if in.check != nil {
-			in.refusal = in.check(in.checkpoint)
-		}
-		if in.refusal != nil {
-			return nil, nil // the checksum has the last word
-		}
+func (in *intake) Choose(h tensorfile.Header) (map[string]bool, error) {
+	if err := in.begin(h); err != nil || in.refusal != nil { // after a refusal, the checksum has the last word
+		return nil, err
 	}
-	stored := map[string]tensorfile.Entry{}
-	for _, e := range h.Entries {
-		stored[e.Name] = e
-	}
-	problems, conversions := in.match(stored, h.Metadata)
-	if !in.ignoreOthers {
-		in.extras = in.untaken(stored, isCheckpoint && !in.restoring)
-	}
-	if in.extras != nil && (problems != nil || isCheckpoint || !in.mayAllBeCopies(stored)) {
-		problems = append(problems, extrasProblem(in.extras))
-	}
-	if problems != nil {
-		return nil, errMisfit(append(problems, conversions...))
+	in.matchVariables()
+	in.findExtras()
+	if err := in.misfit(); err != nil {
+		return nil, err
 	}
 	chosen := map[string]bool{}
 	for _, name := range slices.AppendSeq(slices.Clone(in.extras), maps.Keys(in.takers)) {
 		chosen[name] = true
 	}
 	return chosen, nil
+}
+
+// begin takes in the header, and renames its tensors.
+func (in *intake) begin(h tensorfile.Header) (err error) {
+	_, in.isCheckpoint = h.Metadata[formatKey]
+	if in.isCheckpoint || in.restoring {
+		in.checkpoint, err = checkpointOf(in.name, h.Metadata)
+		if err != nil {
+			return err
+		}
+		if in.check != nil {
+			in.refusal = in.check(in.checkpoint)
+		}
+	}
+	for _, e := range h.Entries {
+		in.stored[e.Name] = e
+		switch name := in.renamed(e.Name); {
+		case name == "" && in.rename != nil:
+			in.skipped[e.Name] = true
+		case in.sources[name] != "":
+			return invalid.Argument("both %q and %q are renamed to %q; rename one of them to \"\", which skips it", in.sources[name], e.Name, name)
+		default:
+			in.sources[name] = e.Name
+		}
+	}
+	for _, alias := range slices.Sorted(maps.Keys(h.Metadata)) {
+		if _, tied := in.stored[h.Metadata[alias]]; tied && !in.restoring {
+			name := in.renamed(alias)
+			in.sources[name] = cmp.Or(in.sources[name], h.Metadata[alias])
+		}
+	}
+	return nil
+}
+
+func (in *intake) renamed(stored string) string {
+	if in.rename == nil {
+		return stored
+	}
+	return in.rename(stored)
+}
+
+// misfit returns every way in which the file has been found not to fit, or nil.
+func (in *intake) misfit() error {
+	problems := slices.Clone(in.problems)
+	if in.missing != nil {
+		problems = append(problems, fmt.Sprintf("it lacks %q, which variable.WithRenaming could find or variable.WithMissingAllowed allow", in.missing))
+	}
+	if len(in.extras) > 0 && (problems != nil || in.isCheckpoint || !in.mayAllBeCopies()) {
+		problems = append(problems, extrasProblem(in.extras))
+	}
+	if problems == nil {
+		return nil
+	}
+	return errMisfit(append(problems, in.conversions...))
 }
 
 func errMisfit(problems []string) error {
@@ -97,41 +141,43 @@ func extrasProblem(names []string) string {
 	return fmt.Sprintf("no variable takes %q, as if it were of another model or optimizer; variable.WithOthersIgnored would skip those", names)
 }
 
-// match finds each variable's tensors. Conversions between kinds of number are no problem, but help to explain one.
-func (in *intake) match(stored map[string]tensorfile.Entry, metadata map[string]string) (problems, conversions []string) {
-	names := map[string]bool{}
+func (in *intake) matchVariables() {
+	mirrored := map[string]bool{}
 	for _, v := range in.variables {
-		names[v.name] = v.typ.Kind == customdevice.Mirrored
+		mirrored[v.name] = v.typ.Kind == customdevice.Mirrored
 	}
+	for _, v := range in.variables {
+		if in.checkReplicas(v, mirrored) {
+			in.match(v.name, v.entries()...)
+		}
+	}
+}
+
+// match finds the tensors of one variable, or notes why it cannot.
+func (in *intake) match(variable string, entries ...tensorfile.Entry) {
 	var missing []string
-	for _, v := range in.variables {
-		if problem := v.replicaProblem(stored, names); problem != "" {
-			problems = append(problems, problem)
+	for _, want := range entries {
+		source, found := in.sources[want.Name]
+		e := in.stored[source]
+		switch {
+		case !found:
+			missing = append(missing, want.Name)
 			continue
+		case !in.fits(e, want):
+			in.problems = append(in.problems, fmt.Sprintf("%q is %s in the file, and must be %s", e.Name, e.Type(), want.Type()))
+		case e.DType.IsFloat() != want.DType.IsFloat():
+			in.conversions = append(in.conversions, fmt.Sprintf("%q is %s in the file, and would be converted to %v", e.Name, e.Type(), want.DType))
 		}
-		for _, want := range v.entries() {
-			e, found := stored[want.Name]
-			if tied, ok := metadata[want.Name]; ok && !found && !in.restoring {
-				e, found = stored[tied]
-			}
-			switch {
-			case !found && !in.restoring && strings.HasSuffix("."+want.Name, ".num_batches_tracked"):
-				continue
-			case !found:
-				missing = append(missing, want.Name)
-				continue
-			case !in.fits(e, want):
-				problems = append(problems, fmt.Sprintf("%q is %s in the file, and must be %s", e.Name, e.Type(), want.Type()))
-			case e.DType.IsFloat() != want.DType.IsFloat():
-				conversions = append(conversions, fmt.Sprintf("%q is %s in the file, and would be converted to %v", e.Name, e.Type(), want.DType))
-			}
-			in.takers[e.Name] = append(in.takers[e.Name], want)
-		}
+		in.takers[e.Name] = append(in.takers[e.Name], want)
 	}
-	if missing != nil {
-		problems = append(problems, fmt.Sprintf("it lacks %q", missing))
+	if len(missing) < len(entries) || !in.mayLack(variable) {
+		in.missing = append(in.missing, missing...)
 	}
-	return problems, conversions
+}
+
+func (in *intake) mayLack(variable string) bool {
+	allowed := in.allowMissing != nil && in.allowMissing(variable)
+	return allowed || !in.restoring && strings.HasSuffix("."+variable, ".num_batches_tracked")
 }
 
 func (in *intake) fits(e, want tensorfile.Entry) bool {
@@ -141,110 +187,87 @@ func (in *intake) fits(e, want tensorfile.Entry) bool {
 	return e.DType != 0 && (e.Shape.Equal(want.Shape) || len(want.Shape) == 0 && e.Shape.Equal(tensor.Shape{1}))
 }
 
-// replicaProblem explains a per-device variable that was saved by another number of replicas, and strikes it from stored.
+// checkReplicas refuses a per-device variable that was saved by another number of replicas.
 // A mirrored variable may have the name that one more replica would.
-func (v *Variable) replicaProblem(stored map[string]tensorfile.Entry, mirrored map[string]bool) string {
+func (in *intake) checkReplicas(v *Variable, mirrored map[string]bool) (ok bool) {
 	saved, replicas := 0, customdevice.Replicas(v.device)
-	for v.typ.Kind == customdevice.PerDevice && stored[v.replicaName(saved)].Name != "" && !mirrored[v.replicaName(saved)] {
+	for v.typ.Kind == customdevice.PerDevice && in.sources[v.replicaName(saved)] != "" && !mirrored[v.replicaName(saved)] {
 		saved++
 	}
 	if saved == 0 || saved == replicas {
-		return ""
+		return true
 	}
 	for replica := range saved {
-		delete(stored, v.replicaName(replica))
+		in.skipped[in.sources[v.replicaName(replica)]] = true
 	}
-	return fmt.Sprintf("%q is per-device, with a value for each of %d replicas, and there is no rule to spread those over %d, so restore it on %[2]d",
-		v.name, saved, replicas)
+	in.problems = append(in.problems, fmt.Sprintf(
+		"%q is per-device, with a value for each of %d replicas, and there is no rule to spread those over %d, so restore it on %[2]d", v.name, saved, replicas))
+	return false
 }
 
-func (in *intake) untaken(stored map[string]tensorfile.Entry, skipState bool) (names []string) {
-	for name := range stored {
+// findExtras comes after every variable has been matched.
+func (in *intake) findExtras() {
+	in.extras = nil
+	if in.ignoreOthers {
+		return
+	}
+	for _, name := range slices.Sorted(maps.Keys(in.stored)) {
 		parameter := ownerOf(name)
-		isState := in.takers[parameter] != nil || in.takers[parameter+"@0"] != nil
-		if in.takers[name] == nil && (!skipState || !isState) {
-			names = append(names, name)
+		isState := in.isCheckpoint && !in.restoring && (in.takers[parameter] != nil || in.takers[parameter+"@0"] != nil)
+		if in.takers[name] == nil && !in.skipped[name] && !isState {
+			in.extras = append(in.extras, name)
+			in.printed[in.stored[name].Type()] = true
 		}
 	}
-	slices.Sort(names)
-	return names
 }
 
 // ownerOf returns what comes before a name's last dot: a parameter's layer, or the parameter of an optimizer's state.
 func ownerOf(name string) string { return name[:max(strings.LastIndexByte(name, '.'), 0)] }
 
-// mayAllBeCopies reports whether each extra has the type and shape of something that a variable takes.
-func (in *intake) mayAllBeCopies(stored map[string]tensorfile.Entry) bool {
-	types := map[string]bool{}
-	for name := range in.takers {
-		types[stored[name].Type()] = true
-	}
-	return !slices.ContainsFunc(in.extras, func(name string) bool { return !types[stored[name].Type()] })
-}
-
 // Take keeps only a fingerprint of an extra, so that the file of a larger model is refused before it fills the memory.
-func (in *intake) Take(name string, t *tensor.Tensor) {
-	if in.extras != nil {
-		in.prints[name] = fingerprintOf(t)
-	}
-	if in.takers[name] != nil {
-		in.taken[name] = t
-	}
+func (in *intake) Take(e tensorfile.Entry, pieces tensorfile.Pieces) error {
+	return in.take(e, pieces, in.takers[e.Name])
 }
 
-type fingerprint struct {
-	typ     string
-	hash    [sha256.Size]byte
-	uniform bool // all its elements are the same
-}
-
-func fingerprintOf(t *tensor.Tensor) fingerprint {
-	data := t.Bytes()
-	rest := data[min(t.DType().Size(), len(data)):]
-	return fingerprint{fmt.Sprint(t.DType(), t.Shape()), sha256.Sum256(data), bytes.HasPrefix(data, rest)}
-}
-
-// notCopies returns the extras that are not tied to what a variable takes. Tensors of zeros or ones are often equal by
-// chance, so those count only in a layer that has a copy which is not uniform.
-func (in *intake) notCopies() []string {
-	originals, tiedLayers := map[fingerprint]bool{}, map[string]bool{}
-	for name := range in.takers {
-		originals[in.prints[name]] = true
-	}
-	for _, name := range in.extras {
-		layer := ownerOf(name)
-		if layer != "" && originals[in.prints[name]] && !in.prints[name].uniform {
-			tiedLayers[layer] = true
+// take converts each piece as it comes, so no tensor is ever whole in the file's type.
+func (in *intake) take(e tensorfile.Entry, pieces tensorfile.Pieces, takers []tensorfile.Entry) (err error) {
+	for _, want := range takers {
+		in.values[want.Name], err = tensor.Zeros(want.DType, want.Shape...)
+		if err != nil {
+			return err
 		}
 	}
-	return slices.DeleteFunc(slices.Clone(in.extras), func(name string) bool {
-		return originals[in.prints[name]] && (!in.prints[name].uniform || tiedLayers[ownerOf(name)])
+	printer, inexact := newFingerprinter(e), tensor.DType(0)
+	err = pieces(func(start int, piece *tensor.Tensor) {
+		if in.printed[printer.typ] {
+			printer.add(piece)
+		}
+		for _, want := range takers {
+			size := want.DType.Size()
+			value := in.values[want.Name].Bytes()[start*size:][:piece.Len()*size]
+			kernel.Convert(want.DType, value, e.DType, piece.Bytes())
+			if e.DType != want.DType && !want.DType.IsFloat() && !sameNumbers(want.DType, value, e.DType, piece.Bytes()) {
+				inexact = want.DType
+			}
+		}
 	})
+	if in.printed[printer.typ] {
+		in.prints[e.Name] = printer.fingerprint()
+	}
+	if inexact != 0 {
+		in.problems = append(in.problems, fmt.Sprintf("%q is %v in the file, with a value that %v cannot hold", e.Name, e.DType, inexact))
+	}
+	return err
 }
 
-// finish makes the variables' values, once the file is known to be sound.
+// finish returns what reading has shown to be wrong, once the file is known to be sound.
 func (in *intake) finish() error {
 	if in.refusal != nil {
 		return in.refusal
 	}
-	var problems []string
+	problems := slices.Clone(in.problems)
 	if others := in.notCopies(); len(others) > 0 {
 		problems = append(problems, extrasProblem(others))
-	}
-	in.values = map[string]*tensor.Tensor{}
-	for _, name := range slices.Sorted(maps.Keys(in.takers)) {
-		t := in.taken[name]
-		delete(in.taken, name)
-		for _, want := range in.takers[name] {
-			value, err := converted(t, want)
-			if err != nil {
-				return err
-			}
-			if t.DType() != want.DType && !want.DType.IsFloat() && !sameNumbers(t, value) {
-				problems = append(problems, fmt.Sprintf("%q is %v in the file, with a value that %v cannot hold", name, t.DType(), want.DType))
-			}
-			in.values[want.Name] = value
-		}
 	}
 	if problems != nil {
 		return errMisfit(problems)
@@ -252,27 +275,17 @@ func (in *intake) finish() error {
 	return nil
 }
 
-func converted(t *tensor.Tensor, want tensorfile.Entry) (*tensor.Tensor, error) {
-	if t.DType() == want.DType && t.Shape().Equal(want.Shape) {
-		return t, nil
-	}
-	value, err := tensor.Zeros(want.DType, want.Shape...)
-	if err == nil {
-		kernel.Convert(want.DType, value.Bytes(), t.DType(), t.Bytes())
-	}
-	return value, err
-}
-
-// sameNumbers compares tensors of one length and of different types.
-func sameNumbers(a, b *tensor.Tensor) bool {
-	widened := func(into []float64, t *tensor.Tensor, start int) []float64 {
-		count, size := min(len(into), t.Len()-start), t.DType().Size()
-		kernel.Convert(tensor.Float64, memory.Bytes(into[:count]), t.DType(), t.Bytes()[start*size:][:count*size])
+// sameNumbers compares equally many elements of different types.
+func sameNumbers(aType tensor.DType, a []byte, bType tensor.DType, b []byte) bool {
+	length := len(a) / aType.Size()
+	widened := func(into []float64, dtype tensor.DType, data []byte, start int) []float64 {
+		count, size := min(len(into), length-start), dtype.Size()
+		kernel.Convert(tensor.Float64, memory.Bytes(into[:count]), dtype, data[start*size:][:count*size])
 		return into[:count]
 	}
 	var left, right [512]float64
-	for start := 0; start < a.Len(); start += len(left) {
-		if !slices.Equal(widened(left[:], a, start), widened(right[:], b, start)) {
+	for start := 0; start < length; start += len(left) {
+		if !slices.Equal(widened(left[:], aType, a, start), widened(right[:], bType, b, start)) {
 			return false
 		}
 	}

@@ -17,12 +17,24 @@ import (
 	"github.com/lockstep/lockstep/tensor"
 )
 
-// A LoadOption adjusts [LoadWeights] and [Checkpoints.Restore].
+// A LoadOption adjusts [LoadWeights], [OpenWeights] and [Checkpoints.Restore].
 type LoadOption func(*loader)
 
 // WithOthersIgnored lets the file hold more than the given variables. So a checkpoint can give only its weights, or a
 // chosen part of them.
 func WithOthersIgnored() LoadOption { return func(l *loader) { l.ignoreOthers = true } }
+
+// WithRenaming gives each of the file's tensors the name that rename returns, which is the one that a variable must have
+// to take it. A tensor whose new name is "" is skipped.
+func WithRenaming(rename func(stored string) string) LoadOption {
+	return func(l *loader) { l.rename = rename }
+}
+
+// WithMissingAllowed lets the file lack the variables for whose names allow returns true. They stay as they are. In each
+// reading of a file, allow is called once for each variable that it lacks and for no other, so it also learns which those are.
+func WithMissingAllowed(allow func(name string) bool) LoadOption {
+	return func(l *loader) { l.allowMissing = allow }
+}
 
 // WithCheck has check look at a checkpoint before any variable changes. An error from it refuses the file.
 func WithCheck(check func(Checkpoint) error) LoadOption { return func(l *loader) { l.check = check } }
@@ -38,6 +50,8 @@ func WithCheck(check func(Checkpoint) error) LoadOption { return func(l *loader)
 //     does. They may also be there under several: a copy of what a variable takes is passed over.
 //
 // In a checkpoint, an optimizer's state for the variables, such as w.velocity for w, is passed over.
+//
+// The new values lie beside the old until all have been read. nn.Load makes a model that has no old ones.
 func LoadWeights(ctx context.Context, path string, variables []*Variable, options ...LoadOption) error {
 	l, err := newLoader(variables, options)
 	if err != nil {
@@ -53,7 +67,9 @@ func LoadWeights(ctx context.Context, path string, variables []*Variable, option
 type loader struct {
 	variables    []*Variable
 	ignoreOthers bool
-	check        func(Checkpoint) error
+	rename       func(stored string) string // or nil
+	allowMissing func(name string) bool     // or nil
+	check        func(Checkpoint) error     // or nil
 }
 
 func newLoader(variables []*Variable, options []LoadOption) (l *loader, err error) {

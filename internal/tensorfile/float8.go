@@ -1,6 +1,7 @@
 package tensorfile
 
 import (
+	"encoding/binary"
 	"math"
 
 	"github.com/lockstep/lockstep/tensor"
@@ -32,18 +33,12 @@ func signedFloat8(b byte, fractionBits, bias int) float64 {
 	return math.Copysign(magnitude, float64(int8(b)))
 }
 
-func widenFloat8(decode func(byte) float64, shape tensor.Shape, data []byte) (*tensor.Tensor, error) {
+func widenFloat8(decode func(byte) float64, wide, data []byte) {
 	var table [256]float32
 	for b := range table {
 		table[b] = float32(decode(byte(b)))
 	}
-	t, err := tensor.Zeros(tensor.Float32, shape...)
-	if err != nil {
-		return nil, err
+	for i, b := range data {
+		binary.LittleEndian.PutUint32(wide[4*i:], math.Float32bits(table[b]))
 	}
-	values, err := tensor.View[float32](t)
-	for i := range values {
-		values[i] = table[data[i]]
-	}
-	return t, err
 }

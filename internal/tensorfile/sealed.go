@@ -4,7 +4,6 @@ import (
 	"bufio"
 	"bytes"
 	"crypto/sha256"
-	"encoding/binary"
 	"hash"
 	"io"
 	"slices"
@@ -18,14 +17,27 @@ var seal = Entry{Name: "lockstep.sha256", DType: tensor.Uint8, Shape: tensor.Sha
 
 func isSeal(e Entry) bool { return e.Name == seal.Name }
 
+func (h Header) isSealed(mark string) bool {
+	_, marked := h.Metadata[mark]
+	return marked || slices.ContainsFunc(h.Entries, isSeal)
+}
+
+func (h Header) withoutSeal() Header {
+	return Header{h.Metadata, slices.DeleteFunc(slices.Clone(h.Entries), isSeal)}
+}
+
 // A sealChecker hashes all that is written to it but the last bytes, which it keeps.
 type sealChecker struct {
 	hash  hash.Hash
 	tail  []byte
 	marks [][]byte // until one has been seen
+	idle  bool     // once the file is known to have no seal
 }
 
 func (c *sealChecker) Write(p []byte) (int, error) {
+	if c.idle {
+		return len(p), nil
+	}
 	if slices.ContainsFunc(c.marks, func(mark []byte) bool { return bytes.Contains(p, mark) }) {
 		c.marks = nil
 	}
@@ -47,8 +59,8 @@ func (c *sealChecker) Write(p []byte) (int, error) {
 type Chooser interface {
 	// Choose names those that it wants, none of which has a DType of 0. It is trusted with their sizes.
 	Choose(Header) (map[string]bool, error)
-	// Take gets each in turn, before the file is known to be sound.
-	Take(name string, t *tensor.Tensor)
+	// Take gets each in turn, before the file is known to be sound. It must read the pieces, once.
+	Take(Entry, Pieces) error
 }
 
 // ReadChosen reads the tensors that c chooses, and skips the rest. It takes any header that [WriteSafetensors] can
@@ -75,8 +87,8 @@ func readChosen(in *input, sealed bool, mark string, c Chooser) error {
 	}
 	checker.marks = nil
 	if err == nil {
-		_, marked := h.Metadata[mark]
-		sealed = sealed || marked || slices.ContainsFunc(h.Entries, isSeal)
+		sealed = sealed || h.isSealed(mark)
+		checker.idle = !sealed
 		err = s.giveChosen(h, c)
 	}
 	if !sealed || tensor.CodeOf(err) == tensor.DataLoss {
@@ -92,7 +104,7 @@ func readChosen(in *input, sealed bool, mark string, c Chooser) error {
 }
 
 func (s *source) giveChosen(h Header, c Chooser) error {
-	chosen, err := c.Choose(Header{h.Metadata, slices.DeleteFunc(slices.Clone(h.Entries), isSeal)})
+	chosen, err := c.Choose(h.withoutSeal())
 	if err != nil {
 		return err
 	}
@@ -104,26 +116,9 @@ func (s *source) giveChosen(h Header, c Chooser) error {
 			}
 			continue
 		}
-		t, err := s.entry(e, expected)
-		if err != nil {
+		if err := c.Take(e, s.pieces(e, expected)); err != nil {
 			return err
 		}
-		c.Take(e.Name, t)
 	}
 	return s.end()
-}
-
-func (s *source) entry(e Entry, expected int64) (*tensor.Tensor, error) {
-	raw, err := tensor.Zeros(tensor.Uint8, e.size())
-	if err != nil {
-		return nil, err
-	}
-	data := raw.Bytes()
-	if err := s.fill(data, expected); err != nil {
-		return nil, err
-	}
-	if e.Foreign != "" {
-		return widenFloat8(float8s[e.Foreign], e.Shape, data)
-	}
-	return decoded(e.DType, e.Shape, data, binary.LittleEndian)
 }

@@ -28,6 +28,7 @@ type source struct {
 	offset int64
 	budget *budget
 	exact  *input // set if no byte may be taken from it before it is needed
+	room   []byte // for one piece of a tensor, and for that piece widened
 }
 
 // A budget counts the bytes of a file's tensors.
