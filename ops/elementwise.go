@@ -10,10 +10,15 @@ func Scalar(s *Scope, like Handle, value float64) Handle {
 	if err := like.Err(); err != nil {
 		return s.Fail("Fill", err)
 	}
+	return Fill(beside(s, like), like.DType(), value)
+}
+
+// beside returns a scope for ops that have no operands, and whose results are to be used with x.
+func beside(s *Scope, x Handle) *Scope {
 	if s.Device() == nil {
-		s = s.On(like.Device())
+		return s.On(x.Device())
 	}
-	return Fill(s, like.DType(), value)
+	return s
 }
 
 // Greater returns a > b, as bools. Devices see it as Less.

@@ -81,6 +81,49 @@ func Not(s *Scope, x Handle) Handle { return apply(s, "Not", nil, x) }
 // Where returns a where the condition is true, and b elsewhere.
 func Where(s *Scope, condition, a, b Handle) Handle { return apply(s, "Where", nil, condition, a, b) }
 
+// Pow returns a to the power b, with the special cases of [math.Pow]. Integers wrap, and with a negative exponent
+// give 0 unless a is 1 or -1.
+func Pow(s *Scope, a, b Handle) Handle { return apply(s, "Pow", nil, a, b) }
+
+// Rsqrt returns 1 / √x, with the bits of [Sqrt] followed by [Div].
+func Rsqrt(s *Scope, x Handle) Handle { return apply(s, "Rsqrt", nil, x) }
+
+// Log1p returns log(1 + x), and keeps its precision near 0.
+func Log1p(s *Scope, x Handle) Handle { return apply(s, "Log1p", nil, x) }
+
+// Expm1 returns eˣ - 1, and keeps its precision near 0.
+func Expm1(s *Scope, x Handle) Handle { return apply(s, "Expm1", nil, x) }
+
+// Sin returns the sine of x radians, however many those are.
+func Sin(s *Scope, x Handle) Handle { return apply(s, "Sin", nil, x) }
+
+// Cos returns the cosine of x radians, however many those are.
+func Cos(s *Scope, x Handle) Handle { return apply(s, "Cos", nil, x) }
+
+// Round returns the whole number nearest to x, and the even one in a tie. Its gradient is 0.
+func Round(s *Scope, x Handle) Handle { return apply(s, "Round", nil, x) }
+
+// Floor rounds x down to a whole number. Its gradient is 0.
+func Floor(s *Scope, x Handle) Handle { return apply(s, "Floor", nil, x) }
+
+// Ceil rounds x up to a whole number. Its gradient is 0.
+func Ceil(s *Scope, x Handle) Handle { return apply(s, "Ceil", nil, x) }
+
+// Trunc rounds x toward zero, to a whole number. Its gradient is 0.
+func Trunc(s *Scope, x Handle) Handle { return apply(s, "Trunc", nil, x) }
+
+// Sign returns 1 where x is positive, -1 where it is negative, and 0 for a zero or a NaN. Its gradient is 0.
+func Sign(s *Scope, x Handle) Handle { return apply(s, "Sign", nil, x) }
+
+// ClipBetween is [Clip] with bounds that are values, and get the gradient where they replace x.
+func ClipBetween(s *Scope, x, low, high Handle) Handle { return apply(s, "Clip", nil, x, low, high) }
+
+// Fmod returns the remainder of a / b that has the sign of a, as Go's % does. For integers a zero divisor is an error.
+func Fmod(s *Scope, a, b Handle) Handle { return apply(s, "Fmod", nil, a, b) }
+
+// Remainder is [Fmod] for the remainder that has the sign of b, as in Python.
+func Remainder(s *Scope, a, b Handle) Handle { return apply(s, "Remainder", nil, a, b) }
+
 // ReshapeLike returns the elements of x in the shape of like.
 func ReshapeLike(s *Scope, x, like Handle) Handle { return apply(s, "ReshapeLike", nil, x, like) }
 

@@ -1,5 +1,7 @@
 package ops
 
+import "github.com/lockstep/lockstep/internal/invalid"
+
 // WithSeed keys the step's random values. Give every step of a job the same seed, and its own number.
 func WithSeed(seed, stepNumber uint64) Option {
 	return func(o *settings) { o.Seeded, o.Seed, o.Number = true, seed, stepNumber }
@@ -28,4 +30,23 @@ func RandomUniform(s *Scope, like Handle) Handle {
 // RandomNormal is [RandomUniform] for the normal distribution with mean 0 and variance 1.
 func RandomNormal(s *Scope, like Handle) Handle {
 	return Handle(s.engine().Random(like.engine(), true))
+}
+
+// Categorical draws an int64 class for each row of logits, with the probabilities that [Softmax] gives. It drops the last
+// axis, and takes one draw as [RandomUniform] does, so a row gets the same class on any number of replicas.
+//
+// For a temperature, divide the logits by it. A class whose logit is -∞ is never drawn. A row that has no other, or that
+// holds a NaN or +∞, is an error.
+func Categorical(s *Scope, logits Handle) Handle {
+	if t := logits.Type(); t.DType != 0 && (!t.DType.IsFloat() || len(t.Shape()) == 0 || logits.Dim(-1) == 0) {
+		return s.Fail("Categorical", invalid.Argument("the logits are %v; they must be floats, with a last axis of one class or more", t))
+	}
+	logits = StopGradient(s, logits)
+	largest := Max(s, logits, -1)
+	Assert(s, AllFinite(s, largest), "each row of logits for Categorical has a finite one, and neither a NaN nor +Inf")
+	// The Gumbel-max trick. A draw of 0 would rule out its class, even if that were the only one.
+	uniform := Maximum(s, RandomUniform(s, logits), Scalar(s, logits, 0x1p-54))
+	noise := Log(s, Neg(s, Log(s, uniform)))
+	shifted := Sub(s, logits, ExpandDims(s, largest, -1)) // or large logits would swallow the noise
+	return ArgMax(s, Sub(s, shifted, noise), -1)
 }

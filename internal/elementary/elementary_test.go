@@ -17,6 +17,8 @@ var functions = map[string]struct {
 	"Exp":      {elementary.Exp, exp, "855427ef9c4c2ad3"},
 	"Log":      {elementary.Log, log, "fc84f8e7d9155cfb"},
 	"Softplus": {elementary.Softplus, func(x float64) float64 { return max(x, math.Log1p(exp(min(x, 700)))) }, "d71e896624e84e58"},
+	"Log1p":    {elementary.Log1p, math.Log1p, "ddaaf000efcd51a3"},
+	"Expm1":    {elementary.Expm1, math.Expm1, "252782d5e096bac1"},
 	"Tanh":     {elementary.Tanh, math.Tanh, "805d7044419c28ee"},
 	"Erf":      {elementary.Erf, math.Erf, "259e7e7c42066155"},
 	"CosPi":    {elementary.CosPi, cosPi, "030b62548e548870"},

@@ -13,6 +13,16 @@ func Exp(x float64) float64 {
 	return float64(float64((1+excess)*powerOfTwo(half)) * powerOfTwo(n-half))
 }
 
+// Expm1 returns eˣ - 1, which near 0 is more precise than the difference.
+func Expm1(x float64) float64 {
+	if math.IsNaN(x) || math.Abs(x) < 0x1p-54 {
+		return x
+	}
+	n, excess := splitExp(min(max(x, -40), 710)) // past these, the result is -1 or infinite
+	half := powerOfTwo(n - 1)                    // 2ⁿ itself may be out of range
+	return float64(2 * (float64(half*excess) + (half - 0.5)))
+}
+
 // splitExp writes eˣ as 2ⁿ·(1 + excess), by the Taylor series of the small x - n·ln 2.
 func splitExp(x float64) (n int, excess float64) {
 	whole := math.RoundToEven(x * math.Log2E)

@@ -31,6 +31,18 @@ func logOfScaled(x, scale float64) float64 {
 	return float64(whole*ln2High) + f + small
 }
 
+// Log1p returns log(1 + x), with what the sum's rounding lost.
+func Log1p(x float64) float64 {
+	sum := 1 + x
+	switch {
+	case sum == 1:
+		return x
+	case sum == 0 || math.IsInf(sum, 0):
+		return Log(sum)
+	}
+	return Log(sum) + (x-(sum-1))/sum
+}
+
 // Softplus returns log(1 + eˣ).
 func Softplus(x float64) float64 {
 	e := Exp(-math.Abs(x))

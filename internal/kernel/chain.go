@@ -46,7 +46,9 @@ const (
 const MaxPeriod = 1024
 
 // MayFail reports whether the op can fail with results of that type, which keeps it out of a chain.
-func (op Op) MayFail(result tensor.DType) bool { return op == Div && !result.IsFloat() }
+func (op Op) MayFail(result tensor.DType) bool { return op.divides() && !result.IsFloat() }
+
+func (op Op) divides() bool { return op == Div || op == Fmod || op == Remainder }
 
 // Run computes the chain on the arrays that its places name. It stops when ctx ends.
 func (c *Chain) Run(ctx context.Context, arrays [][]byte) error {

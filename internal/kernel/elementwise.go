@@ -10,7 +10,7 @@ import (
 	"github.com/lockstep/lockstep/tensor"
 )
 
-// An Op is an elementwise operation. ops.go defines them all.
+// An Op is an elementwise operation, as ops.go and math.go define them.
 type Op uint8
 
 // maxOps is the number of values that an Op can have.
@@ -44,7 +44,7 @@ func Elementwise(ctx context.Context, op Op, out *tensor.Tensor, in ...*tensor.T
 	if n == 0 {
 		return nil
 	}
-	if op == Div && last.DType().IsInteger() && hasZero(last) {
+	if op.divides() && last.DType().IsInteger() && hasZero(last) {
 		return invalid.Argument("integer division by zero; mask the divisor, or cast to a float type")
 	}
 	loop := active.loops[op][last.DType()]

@@ -30,12 +30,14 @@ func (set *instructionSet) add(dtype tensor.DType, loops map[Op]loop) {
 func addNumber[T number](set *instructionSet) {
 	dtype := tensor.DTypeOf[T]()
 	set.add(dtype, numberLoops[T]())
+	set.add(dtype, boundingLoops[T]())
 	set.tilers[dtype] = portableTiler[T]()
 }
 
 func addInteger[T integer](set *instructionSet) {
 	addNumber[T](set)
 	set.add(tensor.DTypeOf[T](), integerLoops[T]())
+	set.add(tensor.DTypeOf[T](), integerMathLoops[T]())
 }
 
 // onFloats gives the loops of a function that is computed in float64, and rounded once for float32. The

@@ -29,6 +29,17 @@ func (set *instructionSet) useAVX2() {
 	set.loops[Log][tensor.Float32] = logFloat32AVX2
 	set.loops[Softplus][tensor.Float32] = softplusFloat32AVX2
 	set.loops[boxMuller][tensor.Float32] = boxMullerFloat32AVX2
+	set.loops[Rsqrt][tensor.Float32] = rsqrtFloat32AVX2
+	set.loops[Sign][tensor.Float32] = signFloat32AVX2
+	set.loops[Round][tensor.Float32] = roundFloat32AVX2
+	set.loops[Trunc][tensor.Float32] = truncFloat32AVX2
+	set.loops[Floor][tensor.Float32] = floorFloat32AVX2
+	set.loops[Ceil][tensor.Float32] = ceilFloat32AVX2
+	set.loops[Clip][tensor.Float32] = clipFloat32AVX2
+	set.loops[Log1p][tensor.Float32] = log1pFloat32AVX2
+	set.loops[Expm1][tensor.Float32] = expm1Float32AVX2
+	set.loops[nearSin][tensor.Float32] = nearSinFloat32AVX2
+	set.loops[nearCos][tensor.Float32] = nearCosFloat32AVX2
 	set.tilers[tensor.Float32] = tiler{vector: 32, pack: packPanelsAVX2, packing: tilePackingFloat32AVX2,
 		narrow: []tileLoop{tile1x1Float32AVX2, tile2x1Float32AVX2, tile3x1Float32AVX2, tile4x1Float32AVX2, tile5x1Float32AVX2, tile6x1Float32AVX2},
 		wide:   []tileLoop{tile1x2Float32AVX2, tile2x2Float32AVX2, tile3x2Float32AVX2, tile4x2Float32AVX2, tile5x2Float32AVX2, tile6x2Float32AVX2},
@@ -54,6 +65,13 @@ func (set *instructionSet) useAVX2() {
 	set.loops[Abs][tensor.Float64] = absFloat64AVX2
 	set.loops[Relu][tensor.Float64] = reluFloat64AVX2
 	set.loops[FlushDenormals][tensor.Float64] = flushDenormalsFloat64AVX2
+	set.loops[Rsqrt][tensor.Float64] = rsqrtFloat64AVX2
+	set.loops[Sign][tensor.Float64] = signFloat64AVX2
+	set.loops[Round][tensor.Float64] = roundFloat64AVX2
+	set.loops[Trunc][tensor.Float64] = truncFloat64AVX2
+	set.loops[Floor][tensor.Float64] = floorFloat64AVX2
+	set.loops[Ceil][tensor.Float64] = ceilFloat64AVX2
+	set.loops[Clip][tensor.Float64] = clipFloat64AVX2
 	set.tilers[tensor.Float64] = tiler{vector: 32, pack: packPanelsAVX2, packing: tilePackingFloat64AVX2,
 		narrow: []tileLoop{tile1x1Float64AVX2, tile2x1Float64AVX2, tile3x1Float64AVX2, tile4x1Float64AVX2, tile5x1Float64AVX2, tile6x1Float64AVX2},
 		wide:   []tileLoop{tile1x2Float64AVX2, tile2x2Float64AVX2, tile3x2Float64AVX2, tile4x2Float64AVX2, tile5x2Float64AVX2, tile6x2Float64AVX2},
@@ -90,6 +108,17 @@ func (set *instructionSet) useAVX512() {
 	set.loops[Log][tensor.Float32] = logFloat32AVX512
 	set.loops[Softplus][tensor.Float32] = softplusFloat32AVX512
 	set.loops[boxMuller][tensor.Float32] = boxMullerFloat32AVX512
+	set.loops[Rsqrt][tensor.Float32] = rsqrtFloat32AVX512
+	set.loops[Sign][tensor.Float32] = signFloat32AVX512
+	set.loops[Round][tensor.Float32] = roundFloat32AVX512
+	set.loops[Trunc][tensor.Float32] = truncFloat32AVX512
+	set.loops[Floor][tensor.Float32] = floorFloat32AVX512
+	set.loops[Ceil][tensor.Float32] = ceilFloat32AVX512
+	set.loops[Clip][tensor.Float32] = clipFloat32AVX512
+	set.loops[Log1p][tensor.Float32] = log1pFloat32AVX512
+	set.loops[Expm1][tensor.Float32] = expm1Float32AVX512
+	set.loops[nearSin][tensor.Float32] = nearSinFloat32AVX512
+	set.loops[nearCos][tensor.Float32] = nearCosFloat32AVX512
 	set.tilers[tensor.Float32] = tiler{vector: 64, pack: packPanelsAVX512, packing: tilePackingFloat32AVX512,
 		narrow: []tileLoop{tile1x1Float32AVX512, tile2x1Float32AVX512, tile3x1Float32AVX512, tile4x1Float32AVX512, tile5x1Float32AVX512, tile6x1Float32AVX512, tile7x1Float32AVX512, tile8x1Float32AVX512, tile9x1Float32AVX512, tile10x1Float32AVX512, tile11x1Float32AVX512, tile12x1Float32AVX512, tile13x1Float32AVX512, tile14x1Float32AVX512},
 		wide:   []tileLoop{tile1x2Float32AVX512, tile2x2Float32AVX512, tile3x2Float32AVX512, tile4x2Float32AVX512, tile5x2Float32AVX512, tile6x2Float32AVX512, tile7x2Float32AVX512, tile8x2Float32AVX512, tile9x2Float32AVX512, tile10x2Float32AVX512, tile11x2Float32AVX512, tile12x2Float32AVX512, tile13x2Float32AVX512, tile14x2Float32AVX512},
@@ -126,6 +155,17 @@ func erfFloat32AVX2(dst, a, b, c *byte, n, repeated int)
 func logFloat32AVX2(dst, a, b, c *byte, n, repeated int)
 func softplusFloat32AVX2(dst, a, b, c *byte, n, repeated int)
 func boxMullerFloat32AVX2(dst, a, b, c *byte, n, repeated int)
+func rsqrtFloat32AVX2(dst, a, b, c *byte, n, repeated int)
+func signFloat32AVX2(dst, a, b, c *byte, n, repeated int)
+func roundFloat32AVX2(dst, a, b, c *byte, n, repeated int)
+func truncFloat32AVX2(dst, a, b, c *byte, n, repeated int)
+func floorFloat32AVX2(dst, a, b, c *byte, n, repeated int)
+func ceilFloat32AVX2(dst, a, b, c *byte, n, repeated int)
+func clipFloat32AVX2(dst, a, b, c *byte, n, repeated int)
+func log1pFloat32AVX2(dst, a, b, c *byte, n, repeated int)
+func expm1Float32AVX2(dst, a, b, c *byte, n, repeated int)
+func nearSinFloat32AVX2(dst, a, b, c *byte, n, repeated int)
+func nearCosFloat32AVX2(dst, a, b, c *byte, n, repeated int)
 func tile1x1Float32AVX2(job *tileJob)
 func tile2x1Float32AVX2(job *tileJob)
 func tile3x1Float32AVX2(job *tileJob)
@@ -171,6 +211,13 @@ func negFloat64AVX2(dst, a, b, c *byte, n, repeated int)
 func absFloat64AVX2(dst, a, b, c *byte, n, repeated int)
 func reluFloat64AVX2(dst, a, b, c *byte, n, repeated int)
 func flushDenormalsFloat64AVX2(dst, a, b, c *byte, n, repeated int)
+func rsqrtFloat64AVX2(dst, a, b, c *byte, n, repeated int)
+func signFloat64AVX2(dst, a, b, c *byte, n, repeated int)
+func roundFloat64AVX2(dst, a, b, c *byte, n, repeated int)
+func truncFloat64AVX2(dst, a, b, c *byte, n, repeated int)
+func floorFloat64AVX2(dst, a, b, c *byte, n, repeated int)
+func ceilFloat64AVX2(dst, a, b, c *byte, n, repeated int)
+func clipFloat64AVX2(dst, a, b, c *byte, n, repeated int)
 func tile1x1Float64AVX2(job *tileJob)
 func tile2x1Float64AVX2(job *tileJob)
 func tile3x1Float64AVX2(job *tileJob)
@@ -214,6 +261,17 @@ func erfFloat32AVX512(dst, a, b, c *byte, n, repeated int)
 func logFloat32AVX512(dst, a, b, c *byte, n, repeated int)
 func softplusFloat32AVX512(dst, a, b, c *byte, n, repeated int)
 func boxMullerFloat32AVX512(dst, a, b, c *byte, n, repeated int)
+func rsqrtFloat32AVX512(dst, a, b, c *byte, n, repeated int)
+func signFloat32AVX512(dst, a, b, c *byte, n, repeated int)
+func roundFloat32AVX512(dst, a, b, c *byte, n, repeated int)
+func truncFloat32AVX512(dst, a, b, c *byte, n, repeated int)
+func floorFloat32AVX512(dst, a, b, c *byte, n, repeated int)
+func ceilFloat32AVX512(dst, a, b, c *byte, n, repeated int)
+func clipFloat32AVX512(dst, a, b, c *byte, n, repeated int)
+func log1pFloat32AVX512(dst, a, b, c *byte, n, repeated int)
+func expm1Float32AVX512(dst, a, b, c *byte, n, repeated int)
+func nearSinFloat32AVX512(dst, a, b, c *byte, n, repeated int)
+func nearCosFloat32AVX512(dst, a, b, c *byte, n, repeated int)
 func tile1x1Float32AVX512(job *tileJob)
 func tile2x1Float32AVX512(job *tileJob)
 func tile3x1Float32AVX512(job *tileJob)

@@ -2934,6 +2934,1430 @@ GLOBL constb9500d01<>(SB), RODATA|NOPTR, $8
 DATA constbe2aaaab<>+0(SB)/8, $0x00000000be2aaaab
 GLOBL constbe2aaaab<>(SB), RODATA|NOPTR, $8
 
+// func rsqrtFloat32AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
+// Requires: AVX, MMX+
+TEXT ·rsqrtFloat32AVX2(SB), NOSPLIT, $32-48
+	MOVQ  dst+0(FP), AX
+	MOVQ  n+32(FP), CX
+	MOVQ  repeated+40(FP), DX
+	MOVQ  a+8(FP), BX
+	MOVQ  $0x00000008, SI
+	TESTQ $0x00000001, DX
+	JZ    aReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (BX), Y0
+	VMOVUPS      Y0, (SP)
+	LEAQ         (SP), BX
+	XORQ         SI, SI
+
+aReady:
+	CMPQ CX, $0x00000010
+	JL   linesDone
+
+lines:
+	VBROADCASTSS const3f800000<>+0(SB), Y0
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y1
+	LEAQ         (BX)(SI*4), BX
+	VSQRTPS      Y1, Y1
+	VDIVPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VBROADCASTSS const3f800000<>+0(SB), Y0
+	VMOVUPS      (BX), Y1
+	LEAQ         (BX)(SI*4), BX
+	VSQRTPS      Y1, Y1
+	VDIVPS       Y1, Y0, Y0
+	VMOVUPS      Y0, 32(AX)
+	ADDQ         $0x40, AX
+	SUBQ         $0x00000010, CX
+	CMPQ         CX, $0x00000010
+	JGE          lines
+
+linesDone:
+	CMPQ CX, $0x00000008
+	JL   vectorsDone
+
+vectors:
+	VBROADCASTSS const3f800000<>+0(SB), Y0
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y1
+	LEAQ         (BX)(SI*4), BX
+	VSQRTPS      Y1, Y1
+	VDIVPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	ADDQ         $0x20, AX
+	SUBQ         $0x00000008, CX
+	CMPQ         CX, $0x00000008
+	JGE          vectors
+
+vectorsDone:
+	SHRQ $0x01, SI
+	CMPQ CX, $0x00000001
+	JL   restDone
+
+rest:
+	VBROADCASTSS const3f800000<>+0(SB), Y0
+	VBROADCASTSS (BX), Y1
+	ADDQ         SI, BX
+	VSQRTPS      Y1, Y1
+	VDIVPS       Y1, Y0, Y0
+	VMOVSS       X0, (AX)
+	ADDQ         $0x04, AX
+	SUBQ         $0x00000001, CX
+	CMPQ         CX, $0x00000001
+	JGE          rest
+
+restDone:
+	VZEROUPPER
+	RET
+
+// func signFloat32AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
+// Requires: AVX, MMX+
+TEXT ·signFloat32AVX2(SB), NOSPLIT, $32-48
+	MOVQ  dst+0(FP), AX
+	MOVQ  n+32(FP), CX
+	MOVQ  repeated+40(FP), DX
+	MOVQ  a+8(FP), BX
+	MOVQ  $0x00000008, SI
+	TESTQ $0x00000001, DX
+	JZ    aReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (BX), Y0
+	VMOVUPS      Y0, (SP)
+	LEAQ         (SP), BX
+	XORQ         SI, SI
+
+aReady:
+	CMPQ CX, $0x00000010
+	JL   linesDone
+
+lines:
+	VXORPS       Y0, Y0, Y0
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y1
+	LEAQ         (BX)(SI*4), BX
+	VBROADCASTSS const80000000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y2
+	VXORPS       Y2, Y1, Y2
+	VCMPPS       $0x11, Y2, Y0, Y0
+	VBROADCASTSS const3f800000<>+0(SB), Y2
+	VBROADCASTSS const80000000<>+0(SB), Y3
+	VANDPS       Y3, Y1, Y1
+	VORPS        Y1, Y2, Y1
+	VXORPS       Y2, Y2, Y2
+	VBLENDVPS    Y0, Y1, Y2, Y0
+	VMOVUPS      Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VXORPS       Y0, Y0, Y0
+	VMOVUPS      (BX), Y1
+	LEAQ         (BX)(SI*4), BX
+	VBROADCASTSS const80000000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y2
+	VXORPS       Y2, Y1, Y2
+	VCMPPS       $0x11, Y2, Y0, Y0
+	VBROADCASTSS const3f800000<>+0(SB), Y2
+	VBROADCASTSS const80000000<>+0(SB), Y3
+	VANDPS       Y3, Y1, Y1
+	VORPS        Y1, Y2, Y1
+	VXORPS       Y2, Y2, Y2
+	VBLENDVPS    Y0, Y1, Y2, Y0
+	VMOVUPS      Y0, 32(AX)
+	ADDQ         $0x40, AX
+	SUBQ         $0x00000010, CX
+	CMPQ         CX, $0x00000010
+	JGE          lines
+
+linesDone:
+	CMPQ CX, $0x00000008
+	JL   vectorsDone
+
+vectors:
+	VXORPS       Y0, Y0, Y0
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y1
+	LEAQ         (BX)(SI*4), BX
+	VBROADCASTSS const80000000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y2
+	VXORPS       Y2, Y1, Y2
+	VCMPPS       $0x11, Y2, Y0, Y0
+	VBROADCASTSS const3f800000<>+0(SB), Y2
+	VBROADCASTSS const80000000<>+0(SB), Y3
+	VANDPS       Y3, Y1, Y1
+	VORPS        Y1, Y2, Y1
+	VXORPS       Y2, Y2, Y2
+	VBLENDVPS    Y0, Y1, Y2, Y0
+	VMOVUPS      Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	ADDQ         $0x20, AX
+	SUBQ         $0x00000008, CX
+	CMPQ         CX, $0x00000008
+	JGE          vectors
+
+vectorsDone:
+	SHRQ $0x01, SI
+	CMPQ CX, $0x00000001
+	JL   restDone
+
+rest:
+	VXORPS       Y0, Y0, Y0
+	VBROADCASTSS (BX), Y1
+	ADDQ         SI, BX
+	VBROADCASTSS const80000000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y2
+	VXORPS       Y2, Y1, Y2
+	VCMPPS       $0x11, Y2, Y0, Y0
+	VBROADCASTSS const3f800000<>+0(SB), Y2
+	VBROADCASTSS const80000000<>+0(SB), Y3
+	VANDPS       Y3, Y1, Y1
+	VORPS        Y1, Y2, Y1
+	VXORPS       Y2, Y2, Y2
+	VBLENDVPS    Y0, Y1, Y2, Y0
+	VMOVSS       X0, (AX)
+	ADDQ         $0x04, AX
+	SUBQ         $0x00000001, CX
+	CMPQ         CX, $0x00000001
+	JGE          rest
+
+restDone:
+	VZEROUPPER
+	RET
+
+// func roundFloat32AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
+// Requires: AVX, MMX+
+TEXT ·roundFloat32AVX2(SB), NOSPLIT, $32-48
+	MOVQ  dst+0(FP), AX
+	MOVQ  n+32(FP), CX
+	MOVQ  repeated+40(FP), DX
+	MOVQ  a+8(FP), BX
+	MOVQ  $0x00000008, SI
+	TESTQ $0x00000001, DX
+	JZ    aReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (BX), Y0
+	VMOVUPS      Y0, (SP)
+	LEAQ         (SP), BX
+	XORQ         SI, SI
+
+aReady:
+	CMPQ CX, $0x00000010
+	JL   linesDone
+
+lines:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y0
+	LEAQ         (BX)(SI*4), BX
+	VBROADCASTSS const80000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y1
+	VXORPS       Y1, Y0, Y1
+	VBROADCASTSS const4b000000<>+0(SB), Y2
+	VCMPPS       $0x11, Y2, Y1, Y3
+	VADDPS       Y2, Y1, Y4
+	VSUBPS       Y2, Y4, Y2
+	VBLENDVPS    Y3, Y2, Y1, Y1
+	VBROADCASTSS const80000000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y0
+	VORPS        Y0, Y1, Y0
+	VMOVUPS      Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS      (BX), Y0
+	LEAQ         (BX)(SI*4), BX
+	VBROADCASTSS const80000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y1
+	VXORPS       Y1, Y0, Y1
+	VBROADCASTSS const4b000000<>+0(SB), Y2
+	VCMPPS       $0x11, Y2, Y1, Y3
+	VADDPS       Y2, Y1, Y4
+	VSUBPS       Y2, Y4, Y2
+	VBLENDVPS    Y3, Y2, Y1, Y1
+	VBROADCASTSS const80000000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y0
+	VORPS        Y0, Y1, Y0
+	VMOVUPS      Y0, 32(AX)
+	ADDQ         $0x40, AX
+	SUBQ         $0x00000010, CX
+	CMPQ         CX, $0x00000010
+	JGE          lines
+
+linesDone:
+	CMPQ CX, $0x00000008
+	JL   vectorsDone
+
+vectors:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y0
+	LEAQ         (BX)(SI*4), BX
+	VBROADCASTSS const80000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y1
+	VXORPS       Y1, Y0, Y1
+	VBROADCASTSS const4b000000<>+0(SB), Y2
+	VCMPPS       $0x11, Y2, Y1, Y3
+	VADDPS       Y2, Y1, Y4
+	VSUBPS       Y2, Y4, Y2
+	VBLENDVPS    Y3, Y2, Y1, Y1
+	VBROADCASTSS const80000000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y0
+	VORPS        Y0, Y1, Y0
+	VMOVUPS      Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	ADDQ         $0x20, AX
+	SUBQ         $0x00000008, CX
+	CMPQ         CX, $0x00000008
+	JGE          vectors
+
+vectorsDone:
+	SHRQ $0x01, SI
+	CMPQ CX, $0x00000001
+	JL   restDone
+
+rest:
+	VBROADCASTSS (BX), Y0
+	ADDQ         SI, BX
+	VBROADCASTSS const80000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y1
+	VXORPS       Y1, Y0, Y1
+	VBROADCASTSS const4b000000<>+0(SB), Y2
+	VCMPPS       $0x11, Y2, Y1, Y3
+	VADDPS       Y2, Y1, Y4
+	VSUBPS       Y2, Y4, Y2
+	VBLENDVPS    Y3, Y2, Y1, Y1
+	VBROADCASTSS const80000000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y0
+	VORPS        Y0, Y1, Y0
+	VMOVSS       X0, (AX)
+	ADDQ         $0x04, AX
+	SUBQ         $0x00000001, CX
+	CMPQ         CX, $0x00000001
+	JGE          rest
+
+restDone:
+	VZEROUPPER
+	RET
+
+// func truncFloat32AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
+// Requires: AVX, MMX+
+TEXT ·truncFloat32AVX2(SB), NOSPLIT, $32-48
+	MOVQ  dst+0(FP), AX
+	MOVQ  n+32(FP), CX
+	MOVQ  repeated+40(FP), DX
+	MOVQ  a+8(FP), BX
+	MOVQ  $0x00000008, SI
+	TESTQ $0x00000001, DX
+	JZ    aReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (BX), Y0
+	VMOVUPS      Y0, (SP)
+	LEAQ         (SP), BX
+	XORQ         SI, SI
+
+aReady:
+	CMPQ CX, $0x00000008
+	JL   vectorsDone
+
+vectors:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y0
+	LEAQ         (BX)(SI*4), BX
+	VBROADCASTSS const80000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y1
+	VXORPS       Y1, Y0, Y1
+	VBROADCASTSS const80000000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y2
+	VXORPS       Y2, Y1, Y2
+	VBROADCASTSS const4b000000<>+0(SB), Y3
+	VCMPPS       $0x11, Y3, Y2, Y4
+	VADDPS       Y3, Y2, Y5
+	VSUBPS       Y3, Y5, Y3
+	VBLENDVPS    Y4, Y3, Y2, Y2
+	VBROADCASTSS const80000000<>+0(SB), Y3
+	VANDPS       Y3, Y1, Y3
+	VORPS        Y3, Y2, Y2
+	VCMPPS       $0x11, Y2, Y1, Y1
+	VBROADCASTSS const3f800000<>+0(SB), Y3
+	VSUBPS       Y3, Y2, Y3
+	VBLENDVPS    Y1, Y3, Y2, Y1
+	VBROADCASTSS const80000000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y0
+	VORPS        Y0, Y1, Y0
+	VMOVUPS      Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	ADDQ         $0x20, AX
+	SUBQ         $0x00000008, CX
+	CMPQ         CX, $0x00000008
+	JGE          vectors
+
+vectorsDone:
+	SHRQ $0x01, SI
+	CMPQ CX, $0x00000001
+	JL   restDone
+
+rest:
+	VBROADCASTSS (BX), Y0
+	ADDQ         SI, BX
+	VBROADCASTSS const80000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y1
+	VXORPS       Y1, Y0, Y1
+	VBROADCASTSS const80000000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y2
+	VXORPS       Y2, Y1, Y2
+	VBROADCASTSS const4b000000<>+0(SB), Y3
+	VCMPPS       $0x11, Y3, Y2, Y4
+	VADDPS       Y3, Y2, Y5
+	VSUBPS       Y3, Y5, Y3
+	VBLENDVPS    Y4, Y3, Y2, Y2
+	VBROADCASTSS const80000000<>+0(SB), Y3
+	VANDPS       Y3, Y1, Y3
+	VORPS        Y3, Y2, Y2
+	VCMPPS       $0x11, Y2, Y1, Y1
+	VBROADCASTSS const3f800000<>+0(SB), Y3
+	VSUBPS       Y3, Y2, Y3
+	VBLENDVPS    Y1, Y3, Y2, Y1
+	VBROADCASTSS const80000000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y0
+	VORPS        Y0, Y1, Y0
+	VMOVSS       X0, (AX)
+	ADDQ         $0x04, AX
+	SUBQ         $0x00000001, CX
+	CMPQ         CX, $0x00000001
+	JGE          rest
+
+restDone:
+	VZEROUPPER
+	RET
+
+// func floorFloat32AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
+// Requires: AVX, MMX+
+TEXT ·floorFloat32AVX2(SB), NOSPLIT, $32-48
+	MOVQ  dst+0(FP), AX
+	MOVQ  n+32(FP), CX
+	MOVQ  repeated+40(FP), DX
+	MOVQ  a+8(FP), BX
+	MOVQ  $0x00000008, SI
+	TESTQ $0x00000001, DX
+	JZ    aReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (BX), Y0
+	VMOVUPS      Y0, (SP)
+	LEAQ         (SP), BX
+	XORQ         SI, SI
+
+aReady:
+	CMPQ CX, $0x00000008
+	JL   vectorsDone
+
+vectors:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y0
+	LEAQ         (BX)(SI*4), BX
+	VBROADCASTSS const80000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y1
+	VXORPS       Y1, Y0, Y1
+	VBROADCASTSS const4b000000<>+0(SB), Y2
+	VCMPPS       $0x11, Y2, Y1, Y3
+	VADDPS       Y2, Y1, Y4
+	VSUBPS       Y2, Y4, Y2
+	VBLENDVPS    Y3, Y2, Y1, Y1
+	VBROADCASTSS const80000000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y2
+	VORPS        Y2, Y1, Y1
+	VCMPPS       $0x11, Y1, Y0, Y0
+	VBROADCASTSS const3f800000<>+0(SB), Y2
+	VSUBPS       Y2, Y1, Y2
+	VBLENDVPS    Y0, Y2, Y1, Y0
+	VMOVUPS      Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	ADDQ         $0x20, AX
+	SUBQ         $0x00000008, CX
+	CMPQ         CX, $0x00000008
+	JGE          vectors
+
+vectorsDone:
+	SHRQ $0x01, SI
+	CMPQ CX, $0x00000001
+	JL   restDone
+
+rest:
+	VBROADCASTSS (BX), Y0
+	ADDQ         SI, BX
+	VBROADCASTSS const80000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y1
+	VXORPS       Y1, Y0, Y1
+	VBROADCASTSS const4b000000<>+0(SB), Y2
+	VCMPPS       $0x11, Y2, Y1, Y3
+	VADDPS       Y2, Y1, Y4
+	VSUBPS       Y2, Y4, Y2
+	VBLENDVPS    Y3, Y2, Y1, Y1
+	VBROADCASTSS const80000000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y2
+	VORPS        Y2, Y1, Y1
+	VCMPPS       $0x11, Y1, Y0, Y0
+	VBROADCASTSS const3f800000<>+0(SB), Y2
+	VSUBPS       Y2, Y1, Y2
+	VBLENDVPS    Y0, Y2, Y1, Y0
+	VMOVSS       X0, (AX)
+	ADDQ         $0x04, AX
+	SUBQ         $0x00000001, CX
+	CMPQ         CX, $0x00000001
+	JGE          rest
+
+restDone:
+	VZEROUPPER
+	RET
+
+// func ceilFloat32AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
+// Requires: AVX, MMX+
+TEXT ·ceilFloat32AVX2(SB), NOSPLIT, $32-48
+	MOVQ  dst+0(FP), AX
+	MOVQ  n+32(FP), CX
+	MOVQ  repeated+40(FP), DX
+	MOVQ  a+8(FP), BX
+	MOVQ  $0x00000008, SI
+	TESTQ $0x00000001, DX
+	JZ    aReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (BX), Y0
+	VMOVUPS      Y0, (SP)
+	LEAQ         (SP), BX
+	XORQ         SI, SI
+
+aReady:
+	CMPQ CX, $0x00000008
+	JL   vectorsDone
+
+vectors:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y0
+	LEAQ         (BX)(SI*4), BX
+	VBROADCASTSS const80000000<>+0(SB), Y1
+	VXORPS       Y1, Y0, Y0
+	VBROADCASTSS const80000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y1
+	VXORPS       Y1, Y0, Y1
+	VBROADCASTSS const4b000000<>+0(SB), Y2
+	VCMPPS       $0x11, Y2, Y1, Y3
+	VADDPS       Y2, Y1, Y4
+	VSUBPS       Y2, Y4, Y2
+	VBLENDVPS    Y3, Y2, Y1, Y1
+	VBROADCASTSS const80000000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y2
+	VORPS        Y2, Y1, Y1
+	VCMPPS       $0x11, Y1, Y0, Y0
+	VBROADCASTSS const3f800000<>+0(SB), Y2
+	VSUBPS       Y2, Y1, Y2
+	VBLENDVPS    Y0, Y2, Y1, Y0
+	VBROADCASTSS const80000000<>+0(SB), Y1
+	VXORPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	ADDQ         $0x20, AX
+	SUBQ         $0x00000008, CX
+	CMPQ         CX, $0x00000008
+	JGE          vectors
+
+vectorsDone:
+	SHRQ $0x01, SI
+	CMPQ CX, $0x00000001
+	JL   restDone
+
+rest:
+	VBROADCASTSS (BX), Y0
+	ADDQ         SI, BX
+	VBROADCASTSS const80000000<>+0(SB), Y1
+	VXORPS       Y1, Y0, Y0
+	VBROADCASTSS const80000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y1
+	VXORPS       Y1, Y0, Y1
+	VBROADCASTSS const4b000000<>+0(SB), Y2
+	VCMPPS       $0x11, Y2, Y1, Y3
+	VADDPS       Y2, Y1, Y4
+	VSUBPS       Y2, Y4, Y2
+	VBLENDVPS    Y3, Y2, Y1, Y1
+	VBROADCASTSS const80000000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y2
+	VORPS        Y2, Y1, Y1
+	VCMPPS       $0x11, Y1, Y0, Y0
+	VBROADCASTSS const3f800000<>+0(SB), Y2
+	VSUBPS       Y2, Y1, Y2
+	VBLENDVPS    Y0, Y2, Y1, Y0
+	VBROADCASTSS const80000000<>+0(SB), Y1
+	VXORPS       Y1, Y0, Y0
+	VMOVSS       X0, (AX)
+	ADDQ         $0x04, AX
+	SUBQ         $0x00000001, CX
+	CMPQ         CX, $0x00000001
+	JGE          rest
+
+restDone:
+	VZEROUPPER
+	RET
+
+// func clipFloat32AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
+// Requires: AVX, MMX+
+TEXT ·clipFloat32AVX2(SB), NOSPLIT, $96-48
+	MOVQ  dst+0(FP), AX
+	MOVQ  n+32(FP), CX
+	MOVQ  repeated+40(FP), DX
+	MOVQ  a+8(FP), BX
+	MOVQ  $0x00000008, SI
+	TESTQ $0x00000001, DX
+	JZ    aReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (BX), Y0
+	VMOVUPS      Y0, (SP)
+	LEAQ         (SP), BX
+	XORQ         SI, SI
+
+aReady:
+	MOVQ  b+16(FP), DI
+	MOVQ  $0x00000008, R8
+	TESTQ $0x00000002, DX
+	JZ    bReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (DI), Y0
+	VMOVUPS      Y0, 32(SP)
+	LEAQ         32(SP), DI
+	XORQ         R8, R8
+
+bReady:
+	MOVQ  c+24(FP), R9
+	MOVQ  $0x00000008, R10
+	TESTQ $0x00000004, DX
+	JZ    cReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (R9), Y0
+	VMOVUPS      Y0, 64(SP)
+	LEAQ         64(SP), R9
+	XORQ         R10, R10
+
+cReady:
+	CMPQ CX, $0x00000008
+	JL   vectorsDone
+
+vectors:
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y0
+	LEAQ       (BX)(SI*4), BX
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Y1
+	LEAQ       (DI)(R8*4), DI
+	VCMPPS     $0x11, Y1, Y0, Y2
+	VCMPPS     $0x11, Y0, Y1, Y3
+	VCMPPS     $0x00, Y1, Y0, Y4
+	VANDPS     Y1, Y0, Y5
+	VADDPS     Y1, Y0, Y6
+	VBLENDVPS  Y4, Y5, Y6, Y4
+	VBLENDVPS  Y3, Y0, Y4, Y0
+	VBLENDVPS  Y2, Y1, Y0, Y0
+	PREFETCHT0 4096(R9)
+	VMOVUPS    (R9), Y1
+	LEAQ       (R9)(R10*4), R9
+	VCMPPS     $0x11, Y1, Y0, Y2
+	VCMPPS     $0x11, Y0, Y1, Y3
+	VCMPPS     $0x00, Y1, Y0, Y4
+	VORPS      Y1, Y0, Y5
+	VADDPS     Y1, Y0, Y6
+	VBLENDVPS  Y4, Y5, Y6, Y4
+	VBLENDVPS  Y3, Y1, Y4, Y1
+	VBLENDVPS  Y2, Y0, Y1, Y0
+	VMOVUPS    Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	ADDQ       $0x20, AX
+	SUBQ       $0x00000008, CX
+	CMPQ       CX, $0x00000008
+	JGE        vectors
+
+vectorsDone:
+	SHRQ $0x01, SI
+	SHRQ $0x01, R8
+	SHRQ $0x01, R10
+	CMPQ CX, $0x00000001
+	JL   restDone
+
+rest:
+	VBROADCASTSS (BX), Y0
+	ADDQ         SI, BX
+	VBROADCASTSS (DI), Y1
+	ADDQ         R8, DI
+	VCMPPS       $0x11, Y1, Y0, Y2
+	VCMPPS       $0x11, Y0, Y1, Y3
+	VCMPPS       $0x00, Y1, Y0, Y4
+	VANDPS       Y1, Y0, Y5
+	VADDPS       Y1, Y0, Y6
+	VBLENDVPS    Y4, Y5, Y6, Y4
+	VBLENDVPS    Y3, Y0, Y4, Y0
+	VBLENDVPS    Y2, Y1, Y0, Y0
+	VBROADCASTSS (R9), Y1
+	ADDQ         R10, R9
+	VCMPPS       $0x11, Y1, Y0, Y2
+	VCMPPS       $0x11, Y0, Y1, Y3
+	VCMPPS       $0x00, Y1, Y0, Y4
+	VORPS        Y1, Y0, Y5
+	VADDPS       Y1, Y0, Y6
+	VBLENDVPS    Y4, Y5, Y6, Y4
+	VBLENDVPS    Y3, Y1, Y4, Y1
+	VBLENDVPS    Y2, Y0, Y1, Y0
+	VMOVSS       X0, (AX)
+	ADDQ         $0x04, AX
+	SUBQ         $0x00000001, CX
+	CMPQ         CX, $0x00000001
+	JGE          rest
+
+restDone:
+	VZEROUPPER
+	RET
+
+// func log1pFloat32AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
+// Requires: AVX, AVX2, MMX+
+TEXT ·log1pFloat32AVX2(SB), NOSPLIT, $32-48
+	MOVQ  dst+0(FP), AX
+	MOVQ  n+32(FP), CX
+	MOVQ  repeated+40(FP), DX
+	MOVQ  a+8(FP), BX
+	MOVQ  $0x00000008, SI
+	TESTQ $0x00000001, DX
+	JZ    aReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (BX), Y0
+	VMOVUPS      Y0, (SP)
+	LEAQ         (SP), BX
+	XORQ         SI, SI
+
+aReady:
+	CMPQ CX, $0x00000008
+	JL   vectorsDone
+
+vectors:
+	VBROADCASTSS constbf800000<>+0(SB), Y0
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y1
+	LEAQ         (BX)(SI*4), BX
+	VCMPPS       $0x11, Y1, Y0, Y0
+	VBROADCASTSS const7f800000<>+0(SB), Y2
+	VCMPPS       $0x11, Y2, Y1, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y3
+	VADDPS       Y1, Y3, Y4
+	VSUBPS       Y3, Y4, Y3
+	VSUBPS       Y3, Y1, Y3
+	VDIVPS       Y4, Y3, Y3
+	VBROADCASTSS const3f3504f3<>+0(SB), Y5
+	VPSUBD       Y5, Y4, Y5
+	VPSRAD       $0x17, Y5, Y5
+	VCVTDQ2PS    Y5, Y6
+	VBROADCASTSS const3f318000<>+0(SB), Y7
+	VMULPS       Y7, Y6, Y7
+	VPSLLD       $0x17, Y5, Y5
+	VPSUBD       Y5, Y4, Y4
+	VBROADCASTSS const3f800000<>+0(SB), Y5
+	VSUBPS       Y5, Y4, Y4
+	VADDPS       Y4, Y7, Y5
+	VBROADCASTSS constb95e8083<>+0(SB), Y7
+	VMULPS       Y7, Y6, Y6
+	VBROADCASTSS const40000000<>+0(SB), Y7
+	VADDPS       Y7, Y4, Y7
+	VDIVPS       Y7, Y4, Y7
+	VMULPS       Y7, Y7, Y8
+	VBROADCASTSS const3e638e39<>+0(SB), Y9
+	VMULPS       Y8, Y9, Y9
+	VBROADCASTSS const3e924925<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VMULPS       Y8, Y9, Y9
+	VBROADCASTSS const3ecccccd<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VMULPS       Y8, Y9, Y9
+	VBROADCASTSS const3f2aaaab<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VMULPS       Y9, Y8, Y8
+	VSUBPS       Y8, Y4, Y4
+	VMULPS       Y4, Y7, Y4
+	VSUBPS       Y4, Y6, Y4
+	VADDPS       Y4, Y5, Y4
+	VADDPS       Y4, Y3, Y3
+	VBROADCASTSS const80000000<>+0(SB), Y4
+	VANDPS       Y4, Y1, Y4
+	VORPS        Y4, Y3, Y3
+	VBLENDVPS    Y2, Y3, Y1, Y2
+	VBROADCASTSS constbf800000<>+0(SB), Y3
+	VCMPPS       $0x00, Y3, Y1, Y1
+	VBROADCASTSS constff800000<>+0(SB), Y3
+	VBROADCASTSS const7fc00000<>+0(SB), Y4
+	VBLENDVPS    Y1, Y3, Y4, Y1
+	VBLENDVPS    Y0, Y2, Y1, Y0
+	VMOVUPS      Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	ADDQ         $0x20, AX
+	SUBQ         $0x00000008, CX
+	CMPQ         CX, $0x00000008
+	JGE          vectors
+
+vectorsDone:
+	SHRQ $0x01, SI
+	CMPQ CX, $0x00000001
+	JL   restDone
+
+rest:
+	VBROADCASTSS constbf800000<>+0(SB), Y0
+	VBROADCASTSS (BX), Y1
+	ADDQ         SI, BX
+	VCMPPS       $0x11, Y1, Y0, Y0
+	VBROADCASTSS const7f800000<>+0(SB), Y2
+	VCMPPS       $0x11, Y2, Y1, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y3
+	VADDPS       Y1, Y3, Y4
+	VSUBPS       Y3, Y4, Y3
+	VSUBPS       Y3, Y1, Y3
+	VDIVPS       Y4, Y3, Y3
+	VBROADCASTSS const3f3504f3<>+0(SB), Y5
+	VPSUBD       Y5, Y4, Y5
+	VPSRAD       $0x17, Y5, Y5
+	VCVTDQ2PS    Y5, Y6
+	VBROADCASTSS const3f318000<>+0(SB), Y7
+	VMULPS       Y7, Y6, Y7
+	VPSLLD       $0x17, Y5, Y5
+	VPSUBD       Y5, Y4, Y4
+	VBROADCASTSS const3f800000<>+0(SB), Y5
+	VSUBPS       Y5, Y4, Y4
+	VADDPS       Y4, Y7, Y5
+	VBROADCASTSS constb95e8083<>+0(SB), Y7
+	VMULPS       Y7, Y6, Y6
+	VBROADCASTSS const40000000<>+0(SB), Y7
+	VADDPS       Y7, Y4, Y7
+	VDIVPS       Y7, Y4, Y7
+	VMULPS       Y7, Y7, Y8
+	VBROADCASTSS const3e638e39<>+0(SB), Y9
+	VMULPS       Y8, Y9, Y9
+	VBROADCASTSS const3e924925<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VMULPS       Y8, Y9, Y9
+	VBROADCASTSS const3ecccccd<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VMULPS       Y8, Y9, Y9
+	VBROADCASTSS const3f2aaaab<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VMULPS       Y9, Y8, Y8
+	VSUBPS       Y8, Y4, Y4
+	VMULPS       Y4, Y7, Y4
+	VSUBPS       Y4, Y6, Y4
+	VADDPS       Y4, Y5, Y4
+	VADDPS       Y4, Y3, Y3
+	VBROADCASTSS const80000000<>+0(SB), Y4
+	VANDPS       Y4, Y1, Y4
+	VORPS        Y4, Y3, Y3
+	VBLENDVPS    Y2, Y3, Y1, Y2
+	VBROADCASTSS constbf800000<>+0(SB), Y3
+	VCMPPS       $0x00, Y3, Y1, Y1
+	VBROADCASTSS constff800000<>+0(SB), Y3
+	VBROADCASTSS const7fc00000<>+0(SB), Y4
+	VBLENDVPS    Y1, Y3, Y4, Y1
+	VBLENDVPS    Y0, Y2, Y1, Y0
+	VMOVSS       X0, (AX)
+	ADDQ         $0x04, AX
+	SUBQ         $0x00000001, CX
+	CMPQ         CX, $0x00000001
+	JGE          rest
+
+restDone:
+	VZEROUPPER
+	RET
+
+DATA constbf800000<>+0(SB)/8, $0x00000000bf800000
+GLOBL constbf800000<>(SB), RODATA|NOPTR, $8
+
+// func expm1Float32AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
+// Requires: AVX, AVX2, MMX+
+TEXT ·expm1Float32AVX2(SB), NOSPLIT, $32-48
+	MOVQ  dst+0(FP), AX
+	MOVQ  n+32(FP), CX
+	MOVQ  repeated+40(FP), DX
+	MOVQ  a+8(FP), BX
+	MOVQ  $0x00000008, SI
+	TESTQ $0x00000001, DX
+	JZ    aReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (BX), Y0
+	VMOVUPS      Y0, (SP)
+	LEAQ         (SP), BX
+	XORQ         SI, SI
+
+aReady:
+	CMPQ CX, $0x00000008
+	JL   vectorsDone
+
+vectors:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y0
+	LEAQ         (BX)(SI*4), BX
+	VBROADCASTSS const80000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y1
+	VXORPS       Y1, Y0, Y1
+	VBROADCASTSS const33000000<>+0(SB), Y2
+	VCMPPS       $0x11, Y2, Y1, Y1
+	VBROADCASTSS const42b20000<>+0(SB), Y2
+	VBROADCASTSS constc1a00000<>+0(SB), Y3
+	VCMPPS       $0x11, Y3, Y0, Y4
+	VBLENDVPS    Y4, Y3, Y0, Y3
+	VCMPPS       $0x11, Y3, Y2, Y4
+	VBLENDVPS    Y4, Y2, Y3, Y2
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y3
+	VMULPS       Y3, Y2, Y3
+	VCVTPS2DQ    Y3, Y3
+	VPSLLD       $0x17, Y3, Y4
+	VBROADCASTSS const3f000000<>+0(SB), Y5
+	VPADDD       Y5, Y4, Y4
+	VCVTDQ2PS    Y3, Y3
+	VBROADCASTSS const3f318000<>+0(SB), Y5
+	VMULPS       Y5, Y3, Y5
+	VSUBPS       Y5, Y2, Y2
+	VBROADCASTSS constb95e8083<>+0(SB), Y5
+	VMULPS       Y5, Y3, Y3
+	VSUBPS       Y3, Y2, Y2
+	VMULPS       Y2, Y2, Y3
+	VBROADCASTSS const37d00d01<>+0(SB), Y5
+	VMULPS       Y2, Y5, Y5
+	VBROADCASTSS const39500d01<>+0(SB), Y6
+	VADDPS       Y6, Y5, Y5
+	VMULPS       Y2, Y5, Y5
+	VBROADCASTSS const3ab60b61<>+0(SB), Y6
+	VADDPS       Y6, Y5, Y5
+	VMULPS       Y2, Y5, Y5
+	VBROADCASTSS const3c088889<>+0(SB), Y6
+	VADDPS       Y6, Y5, Y5
+	VMULPS       Y2, Y5, Y5
+	VBROADCASTSS const3d2aaaab<>+0(SB), Y6
+	VADDPS       Y6, Y5, Y5
+	VMULPS       Y2, Y5, Y5
+	VBROADCASTSS const3e2aaaab<>+0(SB), Y6
+	VADDPS       Y6, Y5, Y5
+	VMULPS       Y2, Y5, Y5
+	VBROADCASTSS const3f000000<>+0(SB), Y6
+	VADDPS       Y6, Y5, Y5
+	VMULPS       Y5, Y3, Y3
+	VADDPS       Y3, Y2, Y2
+	VMULPS       Y2, Y4, Y2
+	VBROADCASTSS const3f000000<>+0(SB), Y3
+	VSUBPS       Y3, Y4, Y3
+	VADDPS       Y3, Y2, Y2
+	VADDPS       Y2, Y2, Y2
+	VBLENDVPS    Y1, Y0, Y2, Y0
+	VMOVUPS      Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	ADDQ         $0x20, AX
+	SUBQ         $0x00000008, CX
+	CMPQ         CX, $0x00000008
+	JGE          vectors
+
+vectorsDone:
+	SHRQ $0x01, SI
+	CMPQ CX, $0x00000001
+	JL   restDone
+
+rest:
+	VBROADCASTSS (BX), Y0
+	ADDQ         SI, BX
+	VBROADCASTSS const80000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y1
+	VXORPS       Y1, Y0, Y1
+	VBROADCASTSS const33000000<>+0(SB), Y2
+	VCMPPS       $0x11, Y2, Y1, Y1
+	VBROADCASTSS const42b20000<>+0(SB), Y2
+	VBROADCASTSS constc1a00000<>+0(SB), Y3
+	VCMPPS       $0x11, Y3, Y0, Y4
+	VBLENDVPS    Y4, Y3, Y0, Y3
+	VCMPPS       $0x11, Y3, Y2, Y4
+	VBLENDVPS    Y4, Y2, Y3, Y2
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y3
+	VMULPS       Y3, Y2, Y3
+	VCVTPS2DQ    Y3, Y3
+	VPSLLD       $0x17, Y3, Y4
+	VBROADCASTSS const3f000000<>+0(SB), Y5
+	VPADDD       Y5, Y4, Y4
+	VCVTDQ2PS    Y3, Y3
+	VBROADCASTSS const3f318000<>+0(SB), Y5
+	VMULPS       Y5, Y3, Y5
+	VSUBPS       Y5, Y2, Y2
+	VBROADCASTSS constb95e8083<>+0(SB), Y5
+	VMULPS       Y5, Y3, Y3
+	VSUBPS       Y3, Y2, Y2
+	VMULPS       Y2, Y2, Y3
+	VBROADCASTSS const37d00d01<>+0(SB), Y5
+	VMULPS       Y2, Y5, Y5
+	VBROADCASTSS const39500d01<>+0(SB), Y6
+	VADDPS       Y6, Y5, Y5
+	VMULPS       Y2, Y5, Y5
+	VBROADCASTSS const3ab60b61<>+0(SB), Y6
+	VADDPS       Y6, Y5, Y5
+	VMULPS       Y2, Y5, Y5
+	VBROADCASTSS const3c088889<>+0(SB), Y6
+	VADDPS       Y6, Y5, Y5
+	VMULPS       Y2, Y5, Y5
+	VBROADCASTSS const3d2aaaab<>+0(SB), Y6
+	VADDPS       Y6, Y5, Y5
+	VMULPS       Y2, Y5, Y5
+	VBROADCASTSS const3e2aaaab<>+0(SB), Y6
+	VADDPS       Y6, Y5, Y5
+	VMULPS       Y2, Y5, Y5
+	VBROADCASTSS const3f000000<>+0(SB), Y6
+	VADDPS       Y6, Y5, Y5
+	VMULPS       Y5, Y3, Y3
+	VADDPS       Y3, Y2, Y2
+	VMULPS       Y2, Y4, Y2
+	VBROADCASTSS const3f000000<>+0(SB), Y3
+	VSUBPS       Y3, Y4, Y3
+	VADDPS       Y3, Y2, Y2
+	VADDPS       Y2, Y2, Y2
+	VBLENDVPS    Y1, Y0, Y2, Y0
+	VMOVSS       X0, (AX)
+	ADDQ         $0x04, AX
+	SUBQ         $0x00000001, CX
+	CMPQ         CX, $0x00000001
+	JGE          rest
+
+restDone:
+	VZEROUPPER
+	RET
+
+DATA const33000000<>+0(SB)/8, $0x0000000033000000
+GLOBL const33000000<>(SB), RODATA|NOPTR, $8
+
+DATA constc1a00000<>+0(SB)/8, $0x00000000c1a00000
+GLOBL constc1a00000<>(SB), RODATA|NOPTR, $8
+
+DATA const37d00d01<>+0(SB)/8, $0x0000000037d00d01
+GLOBL const37d00d01<>(SB), RODATA|NOPTR, $8
+
+// func nearSinFloat32AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
+// Requires: AVX, MMX+
+TEXT ·nearSinFloat32AVX2(SB), NOSPLIT, $32-48
+	MOVQ  dst+0(FP), AX
+	MOVQ  n+32(FP), CX
+	MOVQ  repeated+40(FP), DX
+	MOVQ  a+8(FP), BX
+	MOVQ  $0x00000008, SI
+	TESTQ $0x00000001, DX
+	JZ    aReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (BX), Y0
+	VMOVUPS      Y0, (SP)
+	LEAQ         (SP), BX
+	XORQ         SI, SI
+
+aReady:
+	CMPQ CX, $0x00000008
+	JL   vectorsDone
+
+vectors:
+	VBROADCASTSS const46c35000<>+0(SB), Y0
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y1
+	LEAQ         (BX)(SI*4), BX
+	VBROADCASTSS const80000000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y2
+	VXORPS       Y2, Y1, Y2
+	VCMPPS       $0x11, Y2, Y0, Y3
+	VBLENDVPS    Y3, Y0, Y2, Y0
+	VBROADCASTSS const3f22f983<>+0(SB), Y2
+	VMULPS       Y2, Y0, Y2
+	VCVTPS2DQ    Y2, Y2
+	VBROADCASTSS const2<>+0(SB), Y3
+	VANDPS       Y3, Y2, Y3
+	VCVTDQ2PS    Y3, Y3
+	VXORPS       Y4, Y4, Y4
+	VCMPPS       $0x00, Y4, Y3, Y3
+	VBROADCASTSS const1<>+0(SB), Y4
+	VANDPS       Y4, Y2, Y4
+	VCVTDQ2PS    Y4, Y4
+	VXORPS       Y5, Y5, Y5
+	VCMPPS       $0x00, Y5, Y4, Y4
+	VCVTDQ2PS    Y2, Y2
+	VBROADCASTSS const3fc90000<>+0(SB), Y5
+	VMULPS       Y5, Y2, Y5
+	VSUBPS       Y5, Y0, Y0
+	VBROADCASTSS const39fd8000<>+0(SB), Y5
+	VMULPS       Y5, Y2, Y5
+	VSUBPS       Y5, Y0, Y0
+	VBROADCASTSS const34a88000<>+0(SB), Y5
+	VMULPS       Y5, Y2, Y5
+	VSUBPS       Y5, Y0, Y0
+	VBROADCASTSS const2e858000<>+0(SB), Y5
+	VMULPS       Y5, Y2, Y5
+	VSUBPS       Y5, Y0, Y0
+	VBROADCASTSS const298c234c<>+0(SB), Y5
+	VMULPS       Y5, Y2, Y2
+	VSUBPS       Y2, Y0, Y0
+	VMULPS       Y0, Y0, Y2
+	VBROADCASTSS const3638ef1d<>+0(SB), Y5
+	VMULPS       Y2, Y5, Y5
+	VBROADCASTSS constb9500d01<>+0(SB), Y6
+	VADDPS       Y6, Y5, Y5
+	VMULPS       Y2, Y5, Y5
+	VBROADCASTSS const3c088889<>+0(SB), Y6
+	VADDPS       Y6, Y5, Y5
+	VMULPS       Y2, Y5, Y5
+	VBROADCASTSS constbe2aaaab<>+0(SB), Y6
+	VADDPS       Y6, Y5, Y5
+	VMULPS       Y5, Y2, Y5
+	VMULPS       Y5, Y0, Y5
+	VADDPS       Y5, Y0, Y0
+	VBROADCASTSS constb493f27e<>+0(SB), Y5
+	VMULPS       Y2, Y5, Y5
+	VBROADCASTSS const37d00d01<>+0(SB), Y6
+	VADDPS       Y6, Y5, Y5
+	VMULPS       Y2, Y5, Y5
+	VBROADCASTSS constbab60b61<>+0(SB), Y6
+	VADDPS       Y6, Y5, Y5
+	VMULPS       Y2, Y5, Y5
+	VBROADCASTSS const3d2aaaab<>+0(SB), Y6
+	VADDPS       Y6, Y5, Y5
+	VMULPS       Y2, Y5, Y5
+	VBROADCASTSS constbf000000<>+0(SB), Y6
+	VADDPS       Y6, Y5, Y5
+	VMULPS       Y2, Y5, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y5
+	VADDPS       Y5, Y2, Y2
+	VBLENDVPS    Y4, Y0, Y2, Y0
+	VBROADCASTSS const80000000<>+0(SB), Y2
+	VXORPS       Y2, Y0, Y2
+	VBLENDVPS    Y3, Y0, Y2, Y0
+	VBROADCASTSS const80000000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VXORPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	ADDQ         $0x20, AX
+	SUBQ         $0x00000008, CX
+	CMPQ         CX, $0x00000008
+	JGE          vectors
+
+vectorsDone:
+	SHRQ $0x01, SI
+	CMPQ CX, $0x00000001
+	JL   restDone
+
+rest:
+	VBROADCASTSS const46c35000<>+0(SB), Y0
+	VBROADCASTSS (BX), Y1
+	ADDQ         SI, BX
+	VBROADCASTSS const80000000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y2
+	VXORPS       Y2, Y1, Y2
+	VCMPPS       $0x11, Y2, Y0, Y3
+	VBLENDVPS    Y3, Y0, Y2, Y0
+	VBROADCASTSS const3f22f983<>+0(SB), Y2
+	VMULPS       Y2, Y0, Y2
+	VCVTPS2DQ    Y2, Y2
+	VBROADCASTSS const2<>+0(SB), Y3
+	VANDPS       Y3, Y2, Y3
+	VCVTDQ2PS    Y3, Y3
+	VXORPS       Y4, Y4, Y4
+	VCMPPS       $0x00, Y4, Y3, Y3
+	VBROADCASTSS const1<>+0(SB), Y4
+	VANDPS       Y4, Y2, Y4
+	VCVTDQ2PS    Y4, Y4
+	VXORPS       Y5, Y5, Y5
+	VCMPPS       $0x00, Y5, Y4, Y4
+	VCVTDQ2PS    Y2, Y2
+	VBROADCASTSS const3fc90000<>+0(SB), Y5
+	VMULPS       Y5, Y2, Y5
+	VSUBPS       Y5, Y0, Y0
+	VBROADCASTSS const39fd8000<>+0(SB), Y5
+	VMULPS       Y5, Y2, Y5
+	VSUBPS       Y5, Y0, Y0
+	VBROADCASTSS const34a88000<>+0(SB), Y5
+	VMULPS       Y5, Y2, Y5
+	VSUBPS       Y5, Y0, Y0
+	VBROADCASTSS const2e858000<>+0(SB), Y5
+	VMULPS       Y5, Y2, Y5
+	VSUBPS       Y5, Y0, Y0
+	VBROADCASTSS const298c234c<>+0(SB), Y5
+	VMULPS       Y5, Y2, Y2
+	VSUBPS       Y2, Y0, Y0
+	VMULPS       Y0, Y0, Y2
+	VBROADCASTSS const3638ef1d<>+0(SB), Y5
+	VMULPS       Y2, Y5, Y5
+	VBROADCASTSS constb9500d01<>+0(SB), Y6
+	VADDPS       Y6, Y5, Y5
+	VMULPS       Y2, Y5, Y5
+	VBROADCASTSS const3c088889<>+0(SB), Y6
+	VADDPS       Y6, Y5, Y5
+	VMULPS       Y2, Y5, Y5
+	VBROADCASTSS constbe2aaaab<>+0(SB), Y6
+	VADDPS       Y6, Y5, Y5
+	VMULPS       Y5, Y2, Y5
+	VMULPS       Y5, Y0, Y5
+	VADDPS       Y5, Y0, Y0
+	VBROADCASTSS constb493f27e<>+0(SB), Y5
+	VMULPS       Y2, Y5, Y5
+	VBROADCASTSS const37d00d01<>+0(SB), Y6
+	VADDPS       Y6, Y5, Y5
+	VMULPS       Y2, Y5, Y5
+	VBROADCASTSS constbab60b61<>+0(SB), Y6
+	VADDPS       Y6, Y5, Y5
+	VMULPS       Y2, Y5, Y5
+	VBROADCASTSS const3d2aaaab<>+0(SB), Y6
+	VADDPS       Y6, Y5, Y5
+	VMULPS       Y2, Y5, Y5
+	VBROADCASTSS constbf000000<>+0(SB), Y6
+	VADDPS       Y6, Y5, Y5
+	VMULPS       Y2, Y5, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y5
+	VADDPS       Y5, Y2, Y2
+	VBLENDVPS    Y4, Y0, Y2, Y0
+	VBROADCASTSS const80000000<>+0(SB), Y2
+	VXORPS       Y2, Y0, Y2
+	VBLENDVPS    Y3, Y0, Y2, Y0
+	VBROADCASTSS const80000000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VXORPS       Y1, Y0, Y0
+	VMOVSS       X0, (AX)
+	ADDQ         $0x04, AX
+	SUBQ         $0x00000001, CX
+	CMPQ         CX, $0x00000001
+	JGE          rest
+
+restDone:
+	VZEROUPPER
+	RET
+
+DATA const46c35000<>+0(SB)/8, $0x0000000046c35000
+GLOBL const46c35000<>(SB), RODATA|NOPTR, $8
+
+DATA const3f22f983<>+0(SB)/8, $0x000000003f22f983
+GLOBL const3f22f983<>(SB), RODATA|NOPTR, $8
+
+DATA const2<>+0(SB)/8, $0x0000000000000002
+GLOBL const2<>(SB), RODATA|NOPTR, $8
+
+DATA const1<>+0(SB)/8, $0x0000000000000001
+GLOBL const1<>(SB), RODATA|NOPTR, $8
+
+DATA const3fc90000<>+0(SB)/8, $0x000000003fc90000
+GLOBL const3fc90000<>(SB), RODATA|NOPTR, $8
+
+DATA const39fd8000<>+0(SB)/8, $0x0000000039fd8000
+GLOBL const39fd8000<>(SB), RODATA|NOPTR, $8
+
+DATA const34a88000<>+0(SB)/8, $0x0000000034a88000
+GLOBL const34a88000<>(SB), RODATA|NOPTR, $8
+
+DATA const2e858000<>+0(SB)/8, $0x000000002e858000
+GLOBL const2e858000<>(SB), RODATA|NOPTR, $8
+
+DATA const298c234c<>+0(SB)/8, $0x00000000298c234c
+GLOBL const298c234c<>(SB), RODATA|NOPTR, $8
+
+DATA constb493f27e<>+0(SB)/8, $0x00000000b493f27e
+GLOBL constb493f27e<>(SB), RODATA|NOPTR, $8
+
+DATA constbab60b61<>+0(SB)/8, $0x00000000bab60b61
+GLOBL constbab60b61<>(SB), RODATA|NOPTR, $8
+
+DATA constbf000000<>+0(SB)/8, $0x00000000bf000000
+GLOBL constbf000000<>(SB), RODATA|NOPTR, $8
+
+// func nearCosFloat32AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
+// Requires: AVX, AVX2, MMX+
+TEXT ·nearCosFloat32AVX2(SB), NOSPLIT, $32-48
+	MOVQ  dst+0(FP), AX
+	MOVQ  n+32(FP), CX
+	MOVQ  repeated+40(FP), DX
+	MOVQ  a+8(FP), BX
+	MOVQ  $0x00000008, SI
+	TESTQ $0x00000001, DX
+	JZ    aReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (BX), Y0
+	VMOVUPS      Y0, (SP)
+	LEAQ         (SP), BX
+	XORQ         SI, SI
+
+aReady:
+	CMPQ CX, $0x00000008
+	JL   vectorsDone
+
+vectors:
+	VBROADCASTSS const46c35000<>+0(SB), Y0
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y1
+	LEAQ         (BX)(SI*4), BX
+	VBROADCASTSS const80000000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y2
+	VXORPS       Y2, Y1, Y1
+	VCMPPS       $0x11, Y1, Y0, Y2
+	VBLENDVPS    Y2, Y0, Y1, Y0
+	VBROADCASTSS const3f22f983<>+0(SB), Y1
+	VMULPS       Y1, Y0, Y1
+	VCVTPS2DQ    Y1, Y1
+	VBROADCASTSS const1<>+0(SB), Y2
+	VPADDD       Y2, Y1, Y2
+	VBROADCASTSS const2<>+0(SB), Y3
+	VANDPS       Y3, Y2, Y3
+	VCVTDQ2PS    Y3, Y3
+	VXORPS       Y4, Y4, Y4
+	VCMPPS       $0x00, Y4, Y3, Y3
+	VBROADCASTSS const1<>+0(SB), Y4
+	VANDPS       Y4, Y2, Y2
+	VCVTDQ2PS    Y2, Y2
+	VXORPS       Y4, Y4, Y4
+	VCMPPS       $0x00, Y4, Y2, Y2
+	VCVTDQ2PS    Y1, Y1
+	VBROADCASTSS const3fc90000<>+0(SB), Y4
+	VMULPS       Y4, Y1, Y4
+	VSUBPS       Y4, Y0, Y0
+	VBROADCASTSS const39fd8000<>+0(SB), Y4
+	VMULPS       Y4, Y1, Y4
+	VSUBPS       Y4, Y0, Y0
+	VBROADCASTSS const34a88000<>+0(SB), Y4
+	VMULPS       Y4, Y1, Y4
+	VSUBPS       Y4, Y0, Y0
+	VBROADCASTSS const2e858000<>+0(SB), Y4
+	VMULPS       Y4, Y1, Y4
+	VSUBPS       Y4, Y0, Y0
+	VBROADCASTSS const298c234c<>+0(SB), Y4
+	VMULPS       Y4, Y1, Y1
+	VSUBPS       Y1, Y0, Y0
+	VMULPS       Y0, Y0, Y1
+	VBROADCASTSS const3638ef1d<>+0(SB), Y4
+	VMULPS       Y1, Y4, Y4
+	VBROADCASTSS constb9500d01<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y1, Y4, Y4
+	VBROADCASTSS const3c088889<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y1, Y4, Y4
+	VBROADCASTSS constbe2aaaab<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y4, Y1, Y4
+	VMULPS       Y4, Y0, Y4
+	VADDPS       Y4, Y0, Y0
+	VBROADCASTSS constb493f27e<>+0(SB), Y4
+	VMULPS       Y1, Y4, Y4
+	VBROADCASTSS const37d00d01<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y1, Y4, Y4
+	VBROADCASTSS constbab60b61<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y1, Y4, Y4
+	VBROADCASTSS const3d2aaaab<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y1, Y4, Y4
+	VBROADCASTSS constbf000000<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y1, Y4, Y1
+	VBROADCASTSS const3f800000<>+0(SB), Y4
+	VADDPS       Y4, Y1, Y1
+	VBLENDVPS    Y2, Y0, Y1, Y0
+	VBROADCASTSS const80000000<>+0(SB), Y1
+	VXORPS       Y1, Y0, Y1
+	VBLENDVPS    Y3, Y0, Y1, Y0
+	VMOVUPS      Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	ADDQ         $0x20, AX
+	SUBQ         $0x00000008, CX
+	CMPQ         CX, $0x00000008
+	JGE          vectors
+
+vectorsDone:
+	SHRQ $0x01, SI
+	CMPQ CX, $0x00000001
+	JL   restDone
+
+rest:
+	VBROADCASTSS const46c35000<>+0(SB), Y0
+	VBROADCASTSS (BX), Y1
+	ADDQ         SI, BX
+	VBROADCASTSS const80000000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y2
+	VXORPS       Y2, Y1, Y1
+	VCMPPS       $0x11, Y1, Y0, Y2
+	VBLENDVPS    Y2, Y0, Y1, Y0
+	VBROADCASTSS const3f22f983<>+0(SB), Y1
+	VMULPS       Y1, Y0, Y1
+	VCVTPS2DQ    Y1, Y1
+	VBROADCASTSS const1<>+0(SB), Y2
+	VPADDD       Y2, Y1, Y2
+	VBROADCASTSS const2<>+0(SB), Y3
+	VANDPS       Y3, Y2, Y3
+	VCVTDQ2PS    Y3, Y3
+	VXORPS       Y4, Y4, Y4
+	VCMPPS       $0x00, Y4, Y3, Y3
+	VBROADCASTSS const1<>+0(SB), Y4
+	VANDPS       Y4, Y2, Y2
+	VCVTDQ2PS    Y2, Y2
+	VXORPS       Y4, Y4, Y4
+	VCMPPS       $0x00, Y4, Y2, Y2
+	VCVTDQ2PS    Y1, Y1
+	VBROADCASTSS const3fc90000<>+0(SB), Y4
+	VMULPS       Y4, Y1, Y4
+	VSUBPS       Y4, Y0, Y0
+	VBROADCASTSS const39fd8000<>+0(SB), Y4
+	VMULPS       Y4, Y1, Y4
+	VSUBPS       Y4, Y0, Y0
+	VBROADCASTSS const34a88000<>+0(SB), Y4
+	VMULPS       Y4, Y1, Y4
+	VSUBPS       Y4, Y0, Y0
+	VBROADCASTSS const2e858000<>+0(SB), Y4
+	VMULPS       Y4, Y1, Y4
+	VSUBPS       Y4, Y0, Y0
+	VBROADCASTSS const298c234c<>+0(SB), Y4
+	VMULPS       Y4, Y1, Y1
+	VSUBPS       Y1, Y0, Y0
+	VMULPS       Y0, Y0, Y1
+	VBROADCASTSS const3638ef1d<>+0(SB), Y4
+	VMULPS       Y1, Y4, Y4
+	VBROADCASTSS constb9500d01<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y1, Y4, Y4
+	VBROADCASTSS const3c088889<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y1, Y4, Y4
+	VBROADCASTSS constbe2aaaab<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y4, Y1, Y4
+	VMULPS       Y4, Y0, Y4
+	VADDPS       Y4, Y0, Y0
+	VBROADCASTSS constb493f27e<>+0(SB), Y4
+	VMULPS       Y1, Y4, Y4
+	VBROADCASTSS const37d00d01<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y1, Y4, Y4
+	VBROADCASTSS constbab60b61<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y1, Y4, Y4
+	VBROADCASTSS const3d2aaaab<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y1, Y4, Y4
+	VBROADCASTSS constbf000000<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y1, Y4, Y1
+	VBROADCASTSS const3f800000<>+0(SB), Y4
+	VADDPS       Y4, Y1, Y1
+	VBLENDVPS    Y2, Y0, Y1, Y0
+	VBROADCASTSS const80000000<>+0(SB), Y1
+	VXORPS       Y1, Y0, Y1
+	VBLENDVPS    Y3, Y0, Y1, Y0
+	VMOVSS       X0, (AX)
+	ADDQ         $0x04, AX
+	SUBQ         $0x00000001, CX
+	CMPQ         CX, $0x00000001
+	JGE          rest
+
+restDone:
+	VZEROUPPER
+	RET
+
 // func tile1x1Float32AVX2(job *byte)
 // Requires: AVX, FMA3, MMX+
 TEXT ·tile1x1Float32AVX2(SB), NOSPLIT, $0-8
@@ -10390,6 +11814,694 @@ restDone:
 DATA const10000000000000<>+0(SB)/8, $0x0010000000000000
 GLOBL const10000000000000<>(SB), RODATA|NOPTR, $8
 
+// func rsqrtFloat64AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
+// Requires: AVX, MMX+
+TEXT ·rsqrtFloat64AVX2(SB), NOSPLIT, $32-48
+	MOVQ  dst+0(FP), AX
+	MOVQ  n+32(FP), CX
+	MOVQ  repeated+40(FP), DX
+	MOVQ  a+8(FP), BX
+	MOVQ  $0x00000010, SI
+	TESTQ $0x00000001, DX
+	JZ    aReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSD (BX), Y0
+	VMOVUPS      Y0, (SP)
+	LEAQ         (SP), BX
+	XORQ         SI, SI
+
+aReady:
+	CMPQ CX, $0x00000008
+	JL   linesDone
+
+lines:
+	VBROADCASTSD const3ff0000000000000<>+0(SB), Y0
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y1
+	LEAQ         (BX)(SI*2), BX
+	VSQRTPD      Y1, Y1
+	VDIVPD       Y1, Y0, Y0
+	VMOVUPS      Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VBROADCASTSD const3ff0000000000000<>+0(SB), Y0
+	VMOVUPS      (BX), Y1
+	LEAQ         (BX)(SI*2), BX
+	VSQRTPD      Y1, Y1
+	VDIVPD       Y1, Y0, Y0
+	VMOVUPS      Y0, 32(AX)
+	ADDQ         $0x40, AX
+	SUBQ         $0x00000008, CX
+	CMPQ         CX, $0x00000008
+	JGE          lines
+
+linesDone:
+	CMPQ CX, $0x00000004
+	JL   vectorsDone
+
+vectors:
+	VBROADCASTSD const3ff0000000000000<>+0(SB), Y0
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y1
+	LEAQ         (BX)(SI*2), BX
+	VSQRTPD      Y1, Y1
+	VDIVPD       Y1, Y0, Y0
+	VMOVUPS      Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	ADDQ         $0x20, AX
+	SUBQ         $0x00000004, CX
+	CMPQ         CX, $0x00000004
+	JGE          vectors
+
+vectorsDone:
+	SHRQ $0x01, SI
+	CMPQ CX, $0x00000001
+	JL   restDone
+
+rest:
+	VBROADCASTSD const3ff0000000000000<>+0(SB), Y0
+	VBROADCASTSD (BX), Y1
+	ADDQ         SI, BX
+	VSQRTPD      Y1, Y1
+	VDIVPD       Y1, Y0, Y0
+	VMOVSD       X0, (AX)
+	ADDQ         $0x08, AX
+	SUBQ         $0x00000001, CX
+	CMPQ         CX, $0x00000001
+	JGE          rest
+
+restDone:
+	VZEROUPPER
+	RET
+
+DATA const3ff0000000000000<>+0(SB)/8, $0x3ff0000000000000
+GLOBL const3ff0000000000000<>(SB), RODATA|NOPTR, $8
+
+// func signFloat64AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
+// Requires: AVX, MMX+
+TEXT ·signFloat64AVX2(SB), NOSPLIT, $32-48
+	MOVQ  dst+0(FP), AX
+	MOVQ  n+32(FP), CX
+	MOVQ  repeated+40(FP), DX
+	MOVQ  a+8(FP), BX
+	MOVQ  $0x00000010, SI
+	TESTQ $0x00000001, DX
+	JZ    aReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSD (BX), Y0
+	VMOVUPS      Y0, (SP)
+	LEAQ         (SP), BX
+	XORQ         SI, SI
+
+aReady:
+	CMPQ CX, $0x00000008
+	JL   linesDone
+
+lines:
+	VXORPS       Y0, Y0, Y0
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y1
+	LEAQ         (BX)(SI*2), BX
+	VBROADCASTSD const8000000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y2
+	VXORPS       Y2, Y1, Y2
+	VCMPPD       $0x11, Y2, Y0, Y0
+	VBROADCASTSD const3ff0000000000000<>+0(SB), Y2
+	VBROADCASTSD const8000000000000000<>+0(SB), Y3
+	VANDPS       Y3, Y1, Y1
+	VORPS        Y1, Y2, Y1
+	VXORPS       Y2, Y2, Y2
+	VBLENDVPS    Y0, Y1, Y2, Y0
+	VMOVUPS      Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VXORPS       Y0, Y0, Y0
+	VMOVUPS      (BX), Y1
+	LEAQ         (BX)(SI*2), BX
+	VBROADCASTSD const8000000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y2
+	VXORPS       Y2, Y1, Y2
+	VCMPPD       $0x11, Y2, Y0, Y0
+	VBROADCASTSD const3ff0000000000000<>+0(SB), Y2
+	VBROADCASTSD const8000000000000000<>+0(SB), Y3
+	VANDPS       Y3, Y1, Y1
+	VORPS        Y1, Y2, Y1
+	VXORPS       Y2, Y2, Y2
+	VBLENDVPS    Y0, Y1, Y2, Y0
+	VMOVUPS      Y0, 32(AX)
+	ADDQ         $0x40, AX
+	SUBQ         $0x00000008, CX
+	CMPQ         CX, $0x00000008
+	JGE          lines
+
+linesDone:
+	CMPQ CX, $0x00000004
+	JL   vectorsDone
+
+vectors:
+	VXORPS       Y0, Y0, Y0
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y1
+	LEAQ         (BX)(SI*2), BX
+	VBROADCASTSD const8000000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y2
+	VXORPS       Y2, Y1, Y2
+	VCMPPD       $0x11, Y2, Y0, Y0
+	VBROADCASTSD const3ff0000000000000<>+0(SB), Y2
+	VBROADCASTSD const8000000000000000<>+0(SB), Y3
+	VANDPS       Y3, Y1, Y1
+	VORPS        Y1, Y2, Y1
+	VXORPS       Y2, Y2, Y2
+	VBLENDVPS    Y0, Y1, Y2, Y0
+	VMOVUPS      Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	ADDQ         $0x20, AX
+	SUBQ         $0x00000004, CX
+	CMPQ         CX, $0x00000004
+	JGE          vectors
+
+vectorsDone:
+	SHRQ $0x01, SI
+	CMPQ CX, $0x00000001
+	JL   restDone
+
+rest:
+	VXORPS       Y0, Y0, Y0
+	VBROADCASTSD (BX), Y1
+	ADDQ         SI, BX
+	VBROADCASTSD const8000000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y2
+	VXORPS       Y2, Y1, Y2
+	VCMPPD       $0x11, Y2, Y0, Y0
+	VBROADCASTSD const3ff0000000000000<>+0(SB), Y2
+	VBROADCASTSD const8000000000000000<>+0(SB), Y3
+	VANDPS       Y3, Y1, Y1
+	VORPS        Y1, Y2, Y1
+	VXORPS       Y2, Y2, Y2
+	VBLENDVPS    Y0, Y1, Y2, Y0
+	VMOVSD       X0, (AX)
+	ADDQ         $0x08, AX
+	SUBQ         $0x00000001, CX
+	CMPQ         CX, $0x00000001
+	JGE          rest
+
+restDone:
+	VZEROUPPER
+	RET
+
+// func roundFloat64AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
+// Requires: AVX, MMX+
+TEXT ·roundFloat64AVX2(SB), NOSPLIT, $32-48
+	MOVQ  dst+0(FP), AX
+	MOVQ  n+32(FP), CX
+	MOVQ  repeated+40(FP), DX
+	MOVQ  a+8(FP), BX
+	MOVQ  $0x00000010, SI
+	TESTQ $0x00000001, DX
+	JZ    aReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSD (BX), Y0
+	VMOVUPS      Y0, (SP)
+	LEAQ         (SP), BX
+	XORQ         SI, SI
+
+aReady:
+	CMPQ CX, $0x00000008
+	JL   linesDone
+
+lines:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y0
+	LEAQ         (BX)(SI*2), BX
+	VBROADCASTSD const8000000000000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y1
+	VXORPS       Y1, Y0, Y1
+	VBROADCASTSD const4330000000000000<>+0(SB), Y2
+	VCMPPD       $0x11, Y2, Y1, Y3
+	VADDPD       Y2, Y1, Y4
+	VSUBPD       Y2, Y4, Y2
+	VBLENDVPS    Y3, Y2, Y1, Y1
+	VBROADCASTSD const8000000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y0
+	VORPS        Y0, Y1, Y0
+	VMOVUPS      Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS      (BX), Y0
+	LEAQ         (BX)(SI*2), BX
+	VBROADCASTSD const8000000000000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y1
+	VXORPS       Y1, Y0, Y1
+	VBROADCASTSD const4330000000000000<>+0(SB), Y2
+	VCMPPD       $0x11, Y2, Y1, Y3
+	VADDPD       Y2, Y1, Y4
+	VSUBPD       Y2, Y4, Y2
+	VBLENDVPS    Y3, Y2, Y1, Y1
+	VBROADCASTSD const8000000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y0
+	VORPS        Y0, Y1, Y0
+	VMOVUPS      Y0, 32(AX)
+	ADDQ         $0x40, AX
+	SUBQ         $0x00000008, CX
+	CMPQ         CX, $0x00000008
+	JGE          lines
+
+linesDone:
+	CMPQ CX, $0x00000004
+	JL   vectorsDone
+
+vectors:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y0
+	LEAQ         (BX)(SI*2), BX
+	VBROADCASTSD const8000000000000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y1
+	VXORPS       Y1, Y0, Y1
+	VBROADCASTSD const4330000000000000<>+0(SB), Y2
+	VCMPPD       $0x11, Y2, Y1, Y3
+	VADDPD       Y2, Y1, Y4
+	VSUBPD       Y2, Y4, Y2
+	VBLENDVPS    Y3, Y2, Y1, Y1
+	VBROADCASTSD const8000000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y0
+	VORPS        Y0, Y1, Y0
+	VMOVUPS      Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	ADDQ         $0x20, AX
+	SUBQ         $0x00000004, CX
+	CMPQ         CX, $0x00000004
+	JGE          vectors
+
+vectorsDone:
+	SHRQ $0x01, SI
+	CMPQ CX, $0x00000001
+	JL   restDone
+
+rest:
+	VBROADCASTSD (BX), Y0
+	ADDQ         SI, BX
+	VBROADCASTSD const8000000000000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y1
+	VXORPS       Y1, Y0, Y1
+	VBROADCASTSD const4330000000000000<>+0(SB), Y2
+	VCMPPD       $0x11, Y2, Y1, Y3
+	VADDPD       Y2, Y1, Y4
+	VSUBPD       Y2, Y4, Y2
+	VBLENDVPS    Y3, Y2, Y1, Y1
+	VBROADCASTSD const8000000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y0
+	VORPS        Y0, Y1, Y0
+	VMOVSD       X0, (AX)
+	ADDQ         $0x08, AX
+	SUBQ         $0x00000001, CX
+	CMPQ         CX, $0x00000001
+	JGE          rest
+
+restDone:
+	VZEROUPPER
+	RET
+
+DATA const4330000000000000<>+0(SB)/8, $0x4330000000000000
+GLOBL const4330000000000000<>(SB), RODATA|NOPTR, $8
+
+// func truncFloat64AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
+// Requires: AVX, MMX+
+TEXT ·truncFloat64AVX2(SB), NOSPLIT, $32-48
+	MOVQ  dst+0(FP), AX
+	MOVQ  n+32(FP), CX
+	MOVQ  repeated+40(FP), DX
+	MOVQ  a+8(FP), BX
+	MOVQ  $0x00000010, SI
+	TESTQ $0x00000001, DX
+	JZ    aReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSD (BX), Y0
+	VMOVUPS      Y0, (SP)
+	LEAQ         (SP), BX
+	XORQ         SI, SI
+
+aReady:
+	CMPQ CX, $0x00000004
+	JL   vectorsDone
+
+vectors:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y0
+	LEAQ         (BX)(SI*2), BX
+	VBROADCASTSD const8000000000000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y1
+	VXORPS       Y1, Y0, Y1
+	VBROADCASTSD const8000000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y2
+	VXORPS       Y2, Y1, Y2
+	VBROADCASTSD const4330000000000000<>+0(SB), Y3
+	VCMPPD       $0x11, Y3, Y2, Y4
+	VADDPD       Y3, Y2, Y5
+	VSUBPD       Y3, Y5, Y3
+	VBLENDVPS    Y4, Y3, Y2, Y2
+	VBROADCASTSD const8000000000000000<>+0(SB), Y3
+	VANDPS       Y3, Y1, Y3
+	VORPS        Y3, Y2, Y2
+	VCMPPD       $0x11, Y2, Y1, Y1
+	VBROADCASTSD const3ff0000000000000<>+0(SB), Y3
+	VSUBPD       Y3, Y2, Y3
+	VBLENDVPS    Y1, Y3, Y2, Y1
+	VBROADCASTSD const8000000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y0
+	VORPS        Y0, Y1, Y0
+	VMOVUPS      Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	ADDQ         $0x20, AX
+	SUBQ         $0x00000004, CX
+	CMPQ         CX, $0x00000004
+	JGE          vectors
+
+vectorsDone:
+	SHRQ $0x01, SI
+	CMPQ CX, $0x00000001
+	JL   restDone
+
+rest:
+	VBROADCASTSD (BX), Y0
+	ADDQ         SI, BX
+	VBROADCASTSD const8000000000000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y1
+	VXORPS       Y1, Y0, Y1
+	VBROADCASTSD const8000000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y2
+	VXORPS       Y2, Y1, Y2
+	VBROADCASTSD const4330000000000000<>+0(SB), Y3
+	VCMPPD       $0x11, Y3, Y2, Y4
+	VADDPD       Y3, Y2, Y5
+	VSUBPD       Y3, Y5, Y3
+	VBLENDVPS    Y4, Y3, Y2, Y2
+	VBROADCASTSD const8000000000000000<>+0(SB), Y3
+	VANDPS       Y3, Y1, Y3
+	VORPS        Y3, Y2, Y2
+	VCMPPD       $0x11, Y2, Y1, Y1
+	VBROADCASTSD const3ff0000000000000<>+0(SB), Y3
+	VSUBPD       Y3, Y2, Y3
+	VBLENDVPS    Y1, Y3, Y2, Y1
+	VBROADCASTSD const8000000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y0
+	VORPS        Y0, Y1, Y0
+	VMOVSD       X0, (AX)
+	ADDQ         $0x08, AX
+	SUBQ         $0x00000001, CX
+	CMPQ         CX, $0x00000001
+	JGE          rest
+
+restDone:
+	VZEROUPPER
+	RET
+
+// func floorFloat64AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
+// Requires: AVX, MMX+
+TEXT ·floorFloat64AVX2(SB), NOSPLIT, $32-48
+	MOVQ  dst+0(FP), AX
+	MOVQ  n+32(FP), CX
+	MOVQ  repeated+40(FP), DX
+	MOVQ  a+8(FP), BX
+	MOVQ  $0x00000010, SI
+	TESTQ $0x00000001, DX
+	JZ    aReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSD (BX), Y0
+	VMOVUPS      Y0, (SP)
+	LEAQ         (SP), BX
+	XORQ         SI, SI
+
+aReady:
+	CMPQ CX, $0x00000004
+	JL   vectorsDone
+
+vectors:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y0
+	LEAQ         (BX)(SI*2), BX
+	VBROADCASTSD const8000000000000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y1
+	VXORPS       Y1, Y0, Y1
+	VBROADCASTSD const4330000000000000<>+0(SB), Y2
+	VCMPPD       $0x11, Y2, Y1, Y3
+	VADDPD       Y2, Y1, Y4
+	VSUBPD       Y2, Y4, Y2
+	VBLENDVPS    Y3, Y2, Y1, Y1
+	VBROADCASTSD const8000000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y2
+	VORPS        Y2, Y1, Y1
+	VCMPPD       $0x11, Y1, Y0, Y0
+	VBROADCASTSD const3ff0000000000000<>+0(SB), Y2
+	VSUBPD       Y2, Y1, Y2
+	VBLENDVPS    Y0, Y2, Y1, Y0
+	VMOVUPS      Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	ADDQ         $0x20, AX
+	SUBQ         $0x00000004, CX
+	CMPQ         CX, $0x00000004
+	JGE          vectors
+
+vectorsDone:
+	SHRQ $0x01, SI
+	CMPQ CX, $0x00000001
+	JL   restDone
+
+rest:
+	VBROADCASTSD (BX), Y0
+	ADDQ         SI, BX
+	VBROADCASTSD const8000000000000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y1
+	VXORPS       Y1, Y0, Y1
+	VBROADCASTSD const4330000000000000<>+0(SB), Y2
+	VCMPPD       $0x11, Y2, Y1, Y3
+	VADDPD       Y2, Y1, Y4
+	VSUBPD       Y2, Y4, Y2
+	VBLENDVPS    Y3, Y2, Y1, Y1
+	VBROADCASTSD const8000000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y2
+	VORPS        Y2, Y1, Y1
+	VCMPPD       $0x11, Y1, Y0, Y0
+	VBROADCASTSD const3ff0000000000000<>+0(SB), Y2
+	VSUBPD       Y2, Y1, Y2
+	VBLENDVPS    Y0, Y2, Y1, Y0
+	VMOVSD       X0, (AX)
+	ADDQ         $0x08, AX
+	SUBQ         $0x00000001, CX
+	CMPQ         CX, $0x00000001
+	JGE          rest
+
+restDone:
+	VZEROUPPER
+	RET
+
+// func ceilFloat64AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
+// Requires: AVX, MMX+
+TEXT ·ceilFloat64AVX2(SB), NOSPLIT, $32-48
+	MOVQ  dst+0(FP), AX
+	MOVQ  n+32(FP), CX
+	MOVQ  repeated+40(FP), DX
+	MOVQ  a+8(FP), BX
+	MOVQ  $0x00000010, SI
+	TESTQ $0x00000001, DX
+	JZ    aReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSD (BX), Y0
+	VMOVUPS      Y0, (SP)
+	LEAQ         (SP), BX
+	XORQ         SI, SI
+
+aReady:
+	CMPQ CX, $0x00000004
+	JL   vectorsDone
+
+vectors:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y0
+	LEAQ         (BX)(SI*2), BX
+	VBROADCASTSD const8000000000000000<>+0(SB), Y1
+	VXORPS       Y1, Y0, Y0
+	VBROADCASTSD const8000000000000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y1
+	VXORPS       Y1, Y0, Y1
+	VBROADCASTSD const4330000000000000<>+0(SB), Y2
+	VCMPPD       $0x11, Y2, Y1, Y3
+	VADDPD       Y2, Y1, Y4
+	VSUBPD       Y2, Y4, Y2
+	VBLENDVPS    Y3, Y2, Y1, Y1
+	VBROADCASTSD const8000000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y2
+	VORPS        Y2, Y1, Y1
+	VCMPPD       $0x11, Y1, Y0, Y0
+	VBROADCASTSD const3ff0000000000000<>+0(SB), Y2
+	VSUBPD       Y2, Y1, Y2
+	VBLENDVPS    Y0, Y2, Y1, Y0
+	VBROADCASTSD const8000000000000000<>+0(SB), Y1
+	VXORPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	ADDQ         $0x20, AX
+	SUBQ         $0x00000004, CX
+	CMPQ         CX, $0x00000004
+	JGE          vectors
+
+vectorsDone:
+	SHRQ $0x01, SI
+	CMPQ CX, $0x00000001
+	JL   restDone
+
+rest:
+	VBROADCASTSD (BX), Y0
+	ADDQ         SI, BX
+	VBROADCASTSD const8000000000000000<>+0(SB), Y1
+	VXORPS       Y1, Y0, Y0
+	VBROADCASTSD const8000000000000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y1
+	VXORPS       Y1, Y0, Y1
+	VBROADCASTSD const4330000000000000<>+0(SB), Y2
+	VCMPPD       $0x11, Y2, Y1, Y3
+	VADDPD       Y2, Y1, Y4
+	VSUBPD       Y2, Y4, Y2
+	VBLENDVPS    Y3, Y2, Y1, Y1
+	VBROADCASTSD const8000000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y2
+	VORPS        Y2, Y1, Y1
+	VCMPPD       $0x11, Y1, Y0, Y0
+	VBROADCASTSD const3ff0000000000000<>+0(SB), Y2
+	VSUBPD       Y2, Y1, Y2
+	VBLENDVPS    Y0, Y2, Y1, Y0
+	VBROADCASTSD const8000000000000000<>+0(SB), Y1
+	VXORPS       Y1, Y0, Y0
+	VMOVSD       X0, (AX)
+	ADDQ         $0x08, AX
+	SUBQ         $0x00000001, CX
+	CMPQ         CX, $0x00000001
+	JGE          rest
+
+restDone:
+	VZEROUPPER
+	RET
+
+// func clipFloat64AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
+// Requires: AVX, MMX+
+TEXT ·clipFloat64AVX2(SB), NOSPLIT, $96-48
+	MOVQ  dst+0(FP), AX
+	MOVQ  n+32(FP), CX
+	MOVQ  repeated+40(FP), DX
+	MOVQ  a+8(FP), BX
+	MOVQ  $0x00000010, SI
+	TESTQ $0x00000001, DX
+	JZ    aReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSD (BX), Y0
+	VMOVUPS      Y0, (SP)
+	LEAQ         (SP), BX
+	XORQ         SI, SI
+
+aReady:
+	MOVQ  b+16(FP), DI
+	MOVQ  $0x00000010, R8
+	TESTQ $0x00000002, DX
+	JZ    bReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSD (DI), Y0
+	VMOVUPS      Y0, 32(SP)
+	LEAQ         32(SP), DI
+	XORQ         R8, R8
+
+bReady:
+	MOVQ  c+24(FP), R9
+	MOVQ  $0x00000010, R10
+	TESTQ $0x00000004, DX
+	JZ    cReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSD (R9), Y0
+	VMOVUPS      Y0, 64(SP)
+	LEAQ         64(SP), R9
+	XORQ         R10, R10
+
+cReady:
+	CMPQ CX, $0x00000004
+	JL   vectorsDone
+
+vectors:
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y0
+	LEAQ       (BX)(SI*2), BX
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Y1
+	LEAQ       (DI)(R8*2), DI
+	VCMPPD     $0x11, Y1, Y0, Y2
+	VCMPPD     $0x11, Y0, Y1, Y3
+	VCMPPD     $0x00, Y1, Y0, Y4
+	VANDPS     Y1, Y0, Y5
+	VADDPD     Y1, Y0, Y6
+	VBLENDVPS  Y4, Y5, Y6, Y4
+	VBLENDVPS  Y3, Y0, Y4, Y0
+	VBLENDVPS  Y2, Y1, Y0, Y0
+	PREFETCHT0 4096(R9)
+	VMOVUPS    (R9), Y1
+	LEAQ       (R9)(R10*2), R9
+	VCMPPD     $0x11, Y1, Y0, Y2
+	VCMPPD     $0x11, Y0, Y1, Y3
+	VCMPPD     $0x00, Y1, Y0, Y4
+	VORPS      Y1, Y0, Y5
+	VADDPD     Y1, Y0, Y6
+	VBLENDVPS  Y4, Y5, Y6, Y4
+	VBLENDVPS  Y3, Y1, Y4, Y1
+	VBLENDVPS  Y2, Y0, Y1, Y0
+	VMOVUPS    Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	ADDQ       $0x20, AX
+	SUBQ       $0x00000004, CX
+	CMPQ       CX, $0x00000004
+	JGE        vectors
+
+vectorsDone:
+	SHRQ $0x01, SI
+	SHRQ $0x01, R8
+	SHRQ $0x01, R10
+	CMPQ CX, $0x00000001
+	JL   restDone
+
+rest:
+	VBROADCASTSD (BX), Y0
+	ADDQ         SI, BX
+	VBROADCASTSD (DI), Y1
+	ADDQ         R8, DI
+	VCMPPD       $0x11, Y1, Y0, Y2
+	VCMPPD       $0x11, Y0, Y1, Y3
+	VCMPPD       $0x00, Y1, Y0, Y4
+	VANDPS       Y1, Y0, Y5
+	VADDPD       Y1, Y0, Y6
+	VBLENDVPS    Y4, Y5, Y6, Y4
+	VBLENDVPS    Y3, Y0, Y4, Y0
+	VBLENDVPS    Y2, Y1, Y0, Y0
+	VBROADCASTSD (R9), Y1
+	ADDQ         R10, R9
+	VCMPPD       $0x11, Y1, Y0, Y2
+	VCMPPD       $0x11, Y0, Y1, Y3
+	VCMPPD       $0x00, Y1, Y0, Y4
+	VORPS        Y1, Y0, Y5
+	VADDPD       Y1, Y0, Y6
+	VBLENDVPS    Y4, Y5, Y6, Y4
+	VBLENDVPS    Y3, Y1, Y4, Y1
+	VBLENDVPS    Y2, Y0, Y1, Y0
+	VMOVSD       X0, (AX)
+	ADDQ         $0x08, AX
+	SUBQ         $0x00000001, CX
+	CMPQ         CX, $0x00000001
+	JGE          rest
+
+restDone:
+	VZEROUPPER
+	RET
+
 // func tile1x1Float64AVX2(job *byte)
 // Requires: AVX, FMA3, MMX+
 TEXT ·tile1x1Float64AVX2(SB), NOSPLIT, $0-8
@@ -12859,9 +14971,6 @@ tap:
 	VZEROUPPER
 	RET
 
-DATA const1<>+0(SB)/8, $0x0000000000000001
-GLOBL const1<>(SB), RODATA|NOPTR, $8
-
 // func addToChosenAVX2(job *byte)
 // Requires: AVX, AVX2, MMX+
 TEXT ·addToChosenAVX2(SB), NOSPLIT, $0-8
@@ -15324,6 +17433,1232 @@ vectorsDone:
 	VADDPS       Z2, Z1, Z1
 	VMULPS       Z1, Z0, Z0
 	VMOVUPS      Z0, K1, (AX)
+
+done:
+	VZEROUPPER
+	RET
+
+// func rsqrtFloat32AVX512(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·rsqrtFloat32AVX512(SB), NOSPLIT, $64-48
+	MOVQ  dst+0(FP), AX
+	MOVQ  n+32(FP), CX
+	MOVQ  repeated+40(FP), DX
+	MOVQ  a+8(FP), BX
+	MOVQ  $0x00000008, SI
+	TESTQ $0x00000001, DX
+	JZ    aReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (BX), Z0
+	VMOVUPS      Z0, (SP)
+	LEAQ         (SP), BX
+	XORQ         SI, SI
+
+aReady:
+	CMPQ CX, $0x00000010
+	JL   vectorsDone
+
+vectors:
+	VBROADCASTSS const3f800000<>+0(SB), Z0
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z1
+	LEAQ         (BX)(SI*8), BX
+	VSQRTPS      Z1, Z1
+	VDIVPS       Z1, Z0, Z0
+	VMOVUPS      Z0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	ADDQ         $0x40, AX
+	SUBQ         $0x00000010, CX
+	CMPQ         CX, $0x00000010
+	JGE          vectors
+
+vectorsDone:
+	TESTQ        CX, CX
+	JZ           done
+	MOVQ         $-1, DX
+	BZHIQ        CX, DX, DX
+	KMOVW        DX, K1
+	VBROADCASTSS const3f800000<>+0(SB), Z0
+	VXORPS       Z1, Z1, Z1
+	VMOVUPS      (BX), K1, Z1
+	VSQRTPS      Z1, Z1
+	VDIVPS       Z1, Z0, Z0
+	VMOVUPS      Z0, K1, (AX)
+
+done:
+	VZEROUPPER
+	RET
+
+// func signFloat32AVX512(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·signFloat32AVX512(SB), NOSPLIT, $64-48
+	MOVQ  dst+0(FP), AX
+	MOVQ  n+32(FP), CX
+	MOVQ  repeated+40(FP), DX
+	MOVQ  a+8(FP), BX
+	MOVQ  $0x00000008, SI
+	TESTQ $0x00000001, DX
+	JZ    aReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (BX), Z0
+	VMOVUPS      Z0, (SP)
+	LEAQ         (SP), BX
+	XORQ         SI, SI
+
+aReady:
+	CMPQ CX, $0x00000010
+	JL   vectorsDone
+
+vectors:
+	VXORPS       Z0, Z0, Z0
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z3
+	LEAQ         (BX)(SI*8), BX
+	VBROADCASTSS const80000000<>+0(SB), Z4
+	VANDPS       Z4, Z3, Z4
+	VXORPS       Z4, Z3, Z4
+	VCMPPS       $0x11, Z4, Z0, K1
+	VBROADCASTSS const3f800000<>+0(SB), Z0
+	VBROADCASTSS const80000000<>+0(SB), Z4
+	VANDPS       Z4, Z3, Z3
+	VORPS        Z3, Z0, Z0
+	VXORPS       Z3, Z3, Z3
+	VBLENDMPS    Z0, Z3, K1, Z1
+	VMOVUPS      Z1, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	ADDQ         $0x40, AX
+	SUBQ         $0x00000010, CX
+	CMPQ         CX, $0x00000010
+	JGE          vectors
+
+vectorsDone:
+	TESTQ        CX, CX
+	JZ           done
+	MOVQ         $-1, DX
+	BZHIQ        CX, DX, DX
+	KMOVW        DX, K1
+	VXORPS       Z0, Z0, Z0
+	VXORPS       Z1, Z1, Z1
+	VMOVUPS      (BX), K1, Z1
+	VBROADCASTSS const80000000<>+0(SB), Z3
+	VANDPS       Z3, Z1, Z3
+	VXORPS       Z3, Z1, Z3
+	VCMPPS       $0x11, Z3, Z0, K2
+	VBROADCASTSS const3f800000<>+0(SB), Z0
+	VBROADCASTSS const80000000<>+0(SB), Z3
+	VANDPS       Z3, Z1, Z1
+	VORPS        Z1, Z0, Z0
+	VXORPS       Z1, Z1, Z1
+	VBLENDMPS    Z0, Z1, K2, Z2
+	VMOVUPS      Z2, K1, (AX)
+
+done:
+	VZEROUPPER
+	RET
+
+// func roundFloat32AVX512(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·roundFloat32AVX512(SB), NOSPLIT, $64-48
+	MOVQ  dst+0(FP), AX
+	MOVQ  n+32(FP), CX
+	MOVQ  repeated+40(FP), DX
+	MOVQ  a+8(FP), BX
+	MOVQ  $0x00000008, SI
+	TESTQ $0x00000001, DX
+	JZ    aReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (BX), Z0
+	VMOVUPS      Z0, (SP)
+	LEAQ         (SP), BX
+	XORQ         SI, SI
+
+aReady:
+	CMPQ CX, $0x00000010
+	JL   vectorsDone
+
+vectors:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z0
+	LEAQ         (BX)(SI*8), BX
+	VBROADCASTSS const80000000<>+0(SB), Z3
+	VANDPS       Z3, Z0, Z3
+	VXORPS       Z3, Z0, Z3
+	VBROADCASTSS const4b000000<>+0(SB), Z4
+	VCMPPS       $0x11, Z4, Z3, K1
+	VADDPS       Z4, Z3, Z5
+	VSUBPS       Z4, Z5, Z4
+	VBLENDMPS    Z4, Z3, K1, Z1
+	VBROADCASTSS const80000000<>+0(SB), Z3
+	VANDPS       Z3, Z0, Z0
+	VORPS        Z0, Z1, Z0
+	VMOVUPS      Z0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	ADDQ         $0x40, AX
+	SUBQ         $0x00000010, CX
+	CMPQ         CX, $0x00000010
+	JGE          vectors
+
+vectorsDone:
+	TESTQ        CX, CX
+	JZ           done
+	MOVQ         $-1, DX
+	BZHIQ        CX, DX, DX
+	KMOVW        DX, K1
+	VXORPS       Z0, Z0, Z0
+	VMOVUPS      (BX), K1, Z0
+	VBROADCASTSS const80000000<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z1
+	VXORPS       Z1, Z0, Z1
+	VBROADCASTSS const4b000000<>+0(SB), Z3
+	VCMPPS       $0x11, Z3, Z1, K2
+	VADDPS       Z3, Z1, Z4
+	VSUBPS       Z3, Z4, Z3
+	VBLENDMPS    Z3, Z1, K2, Z2
+	VBROADCASTSS const80000000<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z0
+	VORPS        Z0, Z2, Z0
+	VMOVUPS      Z0, K1, (AX)
+
+done:
+	VZEROUPPER
+	RET
+
+// func truncFloat32AVX512(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·truncFloat32AVX512(SB), NOSPLIT, $64-48
+	MOVQ  dst+0(FP), AX
+	MOVQ  n+32(FP), CX
+	MOVQ  repeated+40(FP), DX
+	MOVQ  a+8(FP), BX
+	MOVQ  $0x00000008, SI
+	TESTQ $0x00000001, DX
+	JZ    aReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (BX), Z0
+	VMOVUPS      Z0, (SP)
+	LEAQ         (SP), BX
+	XORQ         SI, SI
+
+aReady:
+	CMPQ CX, $0x00000010
+	JL   vectorsDone
+
+vectors:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z0
+	LEAQ         (BX)(SI*8), BX
+	VBROADCASTSS const80000000<>+0(SB), Z5
+	VANDPS       Z5, Z0, Z5
+	VXORPS       Z5, Z0, Z5
+	VBROADCASTSS const80000000<>+0(SB), Z6
+	VANDPS       Z6, Z5, Z6
+	VXORPS       Z6, Z5, Z6
+	VBROADCASTSS const4b000000<>+0(SB), Z7
+	VCMPPS       $0x11, Z7, Z6, K1
+	VADDPS       Z7, Z6, Z8
+	VSUBPS       Z7, Z8, Z7
+	VBLENDMPS    Z7, Z6, K1, Z1
+	VBROADCASTSS const80000000<>+0(SB), Z6
+	VANDPS       Z6, Z5, Z6
+	VORPS        Z6, Z1, Z6
+	VCMPPS       $0x11, Z6, Z5, K1
+	VBROADCASTSS const3f800000<>+0(SB), Z5
+	VSUBPS       Z5, Z6, Z5
+	VBLENDMPS    Z5, Z6, K1, Z2
+	VBROADCASTSS const80000000<>+0(SB), Z5
+	VANDPS       Z5, Z0, Z0
+	VORPS        Z0, Z2, Z0
+	VMOVUPS      Z0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	ADDQ         $0x40, AX
+	SUBQ         $0x00000010, CX
+	CMPQ         CX, $0x00000010
+	JGE          vectors
+
+vectorsDone:
+	TESTQ        CX, CX
+	JZ           done
+	MOVQ         $-1, DX
+	BZHIQ        CX, DX, DX
+	KMOVW        DX, K1
+	VXORPS       Z0, Z0, Z0
+	VMOVUPS      (BX), K1, Z0
+	VBROADCASTSS const80000000<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z1
+	VXORPS       Z1, Z0, Z1
+	VBROADCASTSS const80000000<>+0(SB), Z2
+	VANDPS       Z2, Z1, Z2
+	VXORPS       Z2, Z1, Z2
+	VBROADCASTSS const4b000000<>+0(SB), Z5
+	VCMPPS       $0x11, Z5, Z2, K2
+	VADDPS       Z5, Z2, Z6
+	VSUBPS       Z5, Z6, Z5
+	VBLENDMPS    Z5, Z2, K2, Z3
+	VBROADCASTSS const80000000<>+0(SB), Z2
+	VANDPS       Z2, Z1, Z2
+	VORPS        Z2, Z3, Z2
+	VCMPPS       $0x11, Z2, Z1, K2
+	VBROADCASTSS const3f800000<>+0(SB), Z1
+	VSUBPS       Z1, Z2, Z1
+	VBLENDMPS    Z1, Z2, K2, Z4
+	VBROADCASTSS const80000000<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z0
+	VORPS        Z0, Z4, Z0
+	VMOVUPS      Z0, K1, (AX)
+
+done:
+	VZEROUPPER
+	RET
+
+// func floorFloat32AVX512(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·floorFloat32AVX512(SB), NOSPLIT, $64-48
+	MOVQ  dst+0(FP), AX
+	MOVQ  n+32(FP), CX
+	MOVQ  repeated+40(FP), DX
+	MOVQ  a+8(FP), BX
+	MOVQ  $0x00000008, SI
+	TESTQ $0x00000001, DX
+	JZ    aReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (BX), Z0
+	VMOVUPS      Z0, (SP)
+	LEAQ         (SP), BX
+	XORQ         SI, SI
+
+aReady:
+	CMPQ CX, $0x00000010
+	JL   vectorsDone
+
+vectors:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z0
+	LEAQ         (BX)(SI*8), BX
+	VBROADCASTSS const80000000<>+0(SB), Z5
+	VANDPS       Z5, Z0, Z5
+	VXORPS       Z5, Z0, Z5
+	VBROADCASTSS const4b000000<>+0(SB), Z6
+	VCMPPS       $0x11, Z6, Z5, K1
+	VADDPS       Z6, Z5, Z7
+	VSUBPS       Z6, Z7, Z6
+	VBLENDMPS    Z6, Z5, K1, Z1
+	VBROADCASTSS const80000000<>+0(SB), Z5
+	VANDPS       Z5, Z0, Z5
+	VORPS        Z5, Z1, Z5
+	VCMPPS       $0x11, Z5, Z0, K1
+	VBROADCASTSS const3f800000<>+0(SB), Z0
+	VSUBPS       Z0, Z5, Z0
+	VBLENDMPS    Z0, Z5, K1, Z2
+	VMOVUPS      Z2, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	ADDQ         $0x40, AX
+	SUBQ         $0x00000010, CX
+	CMPQ         CX, $0x00000010
+	JGE          vectors
+
+vectorsDone:
+	TESTQ        CX, CX
+	JZ           done
+	MOVQ         $-1, DX
+	BZHIQ        CX, DX, DX
+	KMOVW        DX, K1
+	VXORPS       Z0, Z0, Z0
+	VMOVUPS      (BX), K1, Z0
+	VBROADCASTSS const80000000<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z1
+	VXORPS       Z1, Z0, Z1
+	VBROADCASTSS const4b000000<>+0(SB), Z2
+	VCMPPS       $0x11, Z2, Z1, K2
+	VADDPS       Z2, Z1, Z5
+	VSUBPS       Z2, Z5, Z2
+	VBLENDMPS    Z2, Z1, K2, Z3
+	VBROADCASTSS const80000000<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z1
+	VORPS        Z1, Z3, Z1
+	VCMPPS       $0x11, Z1, Z0, K2
+	VBROADCASTSS const3f800000<>+0(SB), Z0
+	VSUBPS       Z0, Z1, Z0
+	VBLENDMPS    Z0, Z1, K2, Z4
+	VMOVUPS      Z4, K1, (AX)
+
+done:
+	VZEROUPPER
+	RET
+
+// func ceilFloat32AVX512(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·ceilFloat32AVX512(SB), NOSPLIT, $64-48
+	MOVQ  dst+0(FP), AX
+	MOVQ  n+32(FP), CX
+	MOVQ  repeated+40(FP), DX
+	MOVQ  a+8(FP), BX
+	MOVQ  $0x00000008, SI
+	TESTQ $0x00000001, DX
+	JZ    aReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (BX), Z0
+	VMOVUPS      Z0, (SP)
+	LEAQ         (SP), BX
+	XORQ         SI, SI
+
+aReady:
+	CMPQ CX, $0x00000010
+	JL   vectorsDone
+
+vectors:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z0
+	LEAQ         (BX)(SI*8), BX
+	VBROADCASTSS const80000000<>+0(SB), Z5
+	VXORPS       Z5, Z0, Z0
+	VBROADCASTSS const80000000<>+0(SB), Z5
+	VANDPS       Z5, Z0, Z5
+	VXORPS       Z5, Z0, Z5
+	VBROADCASTSS const4b000000<>+0(SB), Z6
+	VCMPPS       $0x11, Z6, Z5, K1
+	VADDPS       Z6, Z5, Z7
+	VSUBPS       Z6, Z7, Z6
+	VBLENDMPS    Z6, Z5, K1, Z1
+	VBROADCASTSS const80000000<>+0(SB), Z5
+	VANDPS       Z5, Z0, Z5
+	VORPS        Z5, Z1, Z5
+	VCMPPS       $0x11, Z5, Z0, K1
+	VBROADCASTSS const3f800000<>+0(SB), Z0
+	VSUBPS       Z0, Z5, Z0
+	VBLENDMPS    Z0, Z5, K1, Z2
+	VBROADCASTSS const80000000<>+0(SB), Z0
+	VXORPS       Z0, Z2, Z0
+	VMOVUPS      Z0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	ADDQ         $0x40, AX
+	SUBQ         $0x00000010, CX
+	CMPQ         CX, $0x00000010
+	JGE          vectors
+
+vectorsDone:
+	TESTQ        CX, CX
+	JZ           done
+	MOVQ         $-1, DX
+	BZHIQ        CX, DX, DX
+	KMOVW        DX, K1
+	VXORPS       Z0, Z0, Z0
+	VMOVUPS      (BX), K1, Z0
+	VBROADCASTSS const80000000<>+0(SB), Z1
+	VXORPS       Z1, Z0, Z0
+	VBROADCASTSS const80000000<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z1
+	VXORPS       Z1, Z0, Z1
+	VBROADCASTSS const4b000000<>+0(SB), Z2
+	VCMPPS       $0x11, Z2, Z1, K2
+	VADDPS       Z2, Z1, Z5
+	VSUBPS       Z2, Z5, Z2
+	VBLENDMPS    Z2, Z1, K2, Z3
+	VBROADCASTSS const80000000<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z1
+	VORPS        Z1, Z3, Z1
+	VCMPPS       $0x11, Z1, Z0, K2
+	VBROADCASTSS const3f800000<>+0(SB), Z0
+	VSUBPS       Z0, Z1, Z0
+	VBLENDMPS    Z0, Z1, K2, Z4
+	VBROADCASTSS const80000000<>+0(SB), Z0
+	VXORPS       Z0, Z4, Z0
+	VMOVUPS      Z0, K1, (AX)
+
+done:
+	VZEROUPPER
+	RET
+
+// func clipFloat32AVX512(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·clipFloat32AVX512(SB), NOSPLIT, $192-48
+	MOVQ  dst+0(FP), AX
+	MOVQ  n+32(FP), CX
+	MOVQ  repeated+40(FP), DX
+	MOVQ  a+8(FP), BX
+	MOVQ  $0x00000008, SI
+	TESTQ $0x00000001, DX
+	JZ    aReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (BX), Z0
+	VMOVUPS      Z0, (SP)
+	LEAQ         (SP), BX
+	XORQ         SI, SI
+
+aReady:
+	MOVQ  b+16(FP), DI
+	MOVQ  $0x00000008, R8
+	TESTQ $0x00000002, DX
+	JZ    bReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (DI), Z0
+	VMOVUPS      Z0, 64(SP)
+	LEAQ         64(SP), DI
+	XORQ         R8, R8
+
+bReady:
+	MOVQ  c+24(FP), R9
+	MOVQ  $0x00000008, R10
+	TESTQ $0x00000004, DX
+	JZ    cReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (R9), Z0
+	VMOVUPS      Z0, 128(SP)
+	LEAQ         128(SP), R9
+	XORQ         R10, R10
+
+cReady:
+	CMPQ CX, $0x00000010
+	JL   vectorsDone
+
+vectors:
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Z0
+	LEAQ       (BX)(SI*8), BX
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Z13
+	LEAQ       (DI)(R8*8), DI
+	VCMPPS     $0x11, Z13, Z0, K1
+	VCMPPS     $0x11, Z0, Z13, K2
+	VCMPPS     $0x00, Z13, Z0, K3
+	VANDPS     Z13, Z0, Z14
+	VADDPS     Z13, Z0, Z15
+	VBLENDMPS  Z14, Z15, K3, Z1
+	VBLENDMPS  Z0, Z1, K2, Z2
+	VBLENDMPS  Z13, Z2, K1, Z3
+	PREFETCHT0 4096(R9)
+	VMOVUPS    (R9), Z0
+	LEAQ       (R9)(R10*8), R9
+	VCMPPS     $0x11, Z0, Z3, K1
+	VCMPPS     $0x11, Z3, Z0, K2
+	VCMPPS     $0x00, Z0, Z3, K3
+	VORPS      Z0, Z3, Z13
+	VADDPS     Z0, Z3, Z14
+	VBLENDMPS  Z13, Z14, K3, Z4
+	VBLENDMPS  Z0, Z4, K2, Z5
+	VBLENDMPS  Z3, Z5, K1, Z6
+	VMOVUPS    Z6, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	ADDQ       $0x40, AX
+	SUBQ       $0x00000010, CX
+	CMPQ       CX, $0x00000010
+	JGE        vectors
+
+vectorsDone:
+	TESTQ     CX, CX
+	JZ        done
+	MOVQ      $-1, DX
+	BZHIQ     CX, DX, DX
+	KMOVW     DX, K1
+	VXORPS    Z0, Z0, Z0
+	VMOVUPS   (BX), K1, Z0
+	VXORPS    Z1, Z1, Z1
+	VMOVUPS   (DI), K1, Z1
+	VCMPPS    $0x11, Z1, Z0, K2
+	VCMPPS    $0x11, Z0, Z1, K3
+	VCMPPS    $0x00, Z1, Z0, K4
+	VANDPS    Z1, Z0, Z2
+	VADDPS    Z1, Z0, Z3
+	VBLENDMPS Z2, Z3, K4, Z7
+	VBLENDMPS Z0, Z7, K3, Z8
+	VBLENDMPS Z1, Z8, K2, Z9
+	VXORPS    Z0, Z0, Z0
+	VMOVUPS   (R9), K1, Z0
+	VCMPPS    $0x11, Z0, Z9, K2
+	VCMPPS    $0x11, Z9, Z0, K3
+	VCMPPS    $0x00, Z0, Z9, K4
+	VORPS     Z0, Z9, Z1
+	VADDPS    Z0, Z9, Z2
+	VBLENDMPS Z1, Z2, K4, Z10
+	VBLENDMPS Z0, Z10, K3, Z11
+	VBLENDMPS Z9, Z11, K2, Z12
+	VMOVUPS   Z12, K1, (AX)
+
+done:
+	VZEROUPPER
+	RET
+
+// func log1pFloat32AVX512(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·log1pFloat32AVX512(SB), NOSPLIT, $64-48
+	MOVQ  dst+0(FP), AX
+	MOVQ  n+32(FP), CX
+	MOVQ  repeated+40(FP), DX
+	MOVQ  a+8(FP), BX
+	MOVQ  $0x00000008, SI
+	TESTQ $0x00000001, DX
+	JZ    aReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (BX), Z0
+	VMOVUPS      Z0, (SP)
+	LEAQ         (SP), BX
+	XORQ         SI, SI
+
+aReady:
+	CMPQ CX, $0x00000010
+	JL   vectorsDone
+
+vectors:
+	VBROADCASTSS constbf800000<>+0(SB), Z0
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z7
+	LEAQ         (BX)(SI*8), BX
+	VCMPPS       $0x11, Z7, Z0, K1
+	VBROADCASTSS const7f800000<>+0(SB), Z0
+	VCMPPS       $0x11, Z0, Z7, K2
+	VBROADCASTSS const3f800000<>+0(SB), Z0
+	VADDPS       Z7, Z0, Z8
+	VSUBPS       Z0, Z8, Z0
+	VSUBPS       Z0, Z7, Z0
+	VDIVPS       Z8, Z0, Z0
+	VBROADCASTSS const3f3504f3<>+0(SB), Z9
+	VPSUBD       Z9, Z8, Z9
+	VPSRAD       $0x17, Z9, Z9
+	VCVTDQ2PS    Z9, Z10
+	VBROADCASTSS const3f318000<>+0(SB), Z11
+	VMULPS       Z11, Z10, Z11
+	VPSLLD       $0x17, Z9, Z9
+	VPSUBD       Z9, Z8, Z8
+	VBROADCASTSS const3f800000<>+0(SB), Z9
+	VSUBPS       Z9, Z8, Z8
+	VADDPS       Z8, Z11, Z9
+	VBROADCASTSS constb95e8083<>+0(SB), Z11
+	VMULPS       Z11, Z10, Z10
+	VBROADCASTSS const40000000<>+0(SB), Z11
+	VADDPS       Z11, Z8, Z11
+	VDIVPS       Z11, Z8, Z11
+	VMULPS       Z11, Z11, Z12
+	VBROADCASTSS const3e638e39<>+0(SB), Z13
+	VMULPS       Z12, Z13, Z13
+	VBROADCASTSS const3e924925<>+0(SB), Z14
+	VADDPS       Z14, Z13, Z13
+	VMULPS       Z12, Z13, Z13
+	VBROADCASTSS const3ecccccd<>+0(SB), Z14
+	VADDPS       Z14, Z13, Z13
+	VMULPS       Z12, Z13, Z13
+	VBROADCASTSS const3f2aaaab<>+0(SB), Z14
+	VADDPS       Z14, Z13, Z13
+	VMULPS       Z13, Z12, Z12
+	VSUBPS       Z12, Z8, Z8
+	VMULPS       Z8, Z11, Z8
+	VSUBPS       Z8, Z10, Z8
+	VADDPS       Z8, Z9, Z8
+	VADDPS       Z8, Z0, Z0
+	VBROADCASTSS const80000000<>+0(SB), Z8
+	VANDPS       Z8, Z7, Z8
+	VORPS        Z8, Z0, Z0
+	VBLENDMPS    Z0, Z7, K2, Z1
+	VBROADCASTSS constbf800000<>+0(SB), Z0
+	VCMPPS       $0x00, Z0, Z7, K2
+	VBROADCASTSS constff800000<>+0(SB), Z0
+	VBROADCASTSS const7fc00000<>+0(SB), Z7
+	VBLENDMPS    Z0, Z7, K2, Z2
+	VBLENDMPS    Z1, Z2, K1, Z3
+	VMOVUPS      Z3, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	ADDQ         $0x40, AX
+	SUBQ         $0x00000010, CX
+	CMPQ         CX, $0x00000010
+	JGE          vectors
+
+vectorsDone:
+	TESTQ        CX, CX
+	JZ           done
+	MOVQ         $-1, DX
+	BZHIQ        CX, DX, DX
+	KMOVW        DX, K1
+	VBROADCASTSS constbf800000<>+0(SB), Z0
+	VXORPS       Z1, Z1, Z1
+	VMOVUPS      (BX), K1, Z1
+	VCMPPS       $0x11, Z1, Z0, K2
+	VBROADCASTSS const7f800000<>+0(SB), Z0
+	VCMPPS       $0x11, Z0, Z1, K3
+	VBROADCASTSS const3f800000<>+0(SB), Z0
+	VADDPS       Z1, Z0, Z2
+	VSUBPS       Z0, Z2, Z0
+	VSUBPS       Z0, Z1, Z0
+	VDIVPS       Z2, Z0, Z0
+	VBROADCASTSS const3f3504f3<>+0(SB), Z3
+	VPSUBD       Z3, Z2, Z3
+	VPSRAD       $0x17, Z3, Z3
+	VCVTDQ2PS    Z3, Z7
+	VBROADCASTSS const3f318000<>+0(SB), Z8
+	VMULPS       Z8, Z7, Z8
+	VPSLLD       $0x17, Z3, Z3
+	VPSUBD       Z3, Z2, Z2
+	VBROADCASTSS const3f800000<>+0(SB), Z3
+	VSUBPS       Z3, Z2, Z2
+	VADDPS       Z2, Z8, Z3
+	VBROADCASTSS constb95e8083<>+0(SB), Z8
+	VMULPS       Z8, Z7, Z7
+	VBROADCASTSS const40000000<>+0(SB), Z8
+	VADDPS       Z8, Z2, Z8
+	VDIVPS       Z8, Z2, Z8
+	VMULPS       Z8, Z8, Z9
+	VBROADCASTSS const3e638e39<>+0(SB), Z10
+	VMULPS       Z9, Z10, Z10
+	VBROADCASTSS const3e924925<>+0(SB), Z11
+	VADDPS       Z11, Z10, Z10
+	VMULPS       Z9, Z10, Z10
+	VBROADCASTSS const3ecccccd<>+0(SB), Z11
+	VADDPS       Z11, Z10, Z10
+	VMULPS       Z9, Z10, Z10
+	VBROADCASTSS const3f2aaaab<>+0(SB), Z11
+	VADDPS       Z11, Z10, Z10
+	VMULPS       Z10, Z9, Z9
+	VSUBPS       Z9, Z2, Z2
+	VMULPS       Z2, Z8, Z2
+	VSUBPS       Z2, Z7, Z2
+	VADDPS       Z2, Z3, Z2
+	VADDPS       Z2, Z0, Z0
+	VBROADCASTSS const80000000<>+0(SB), Z2
+	VANDPS       Z2, Z1, Z2
+	VORPS        Z2, Z0, Z0
+	VBLENDMPS    Z0, Z1, K3, Z4
+	VBROADCASTSS constbf800000<>+0(SB), Z0
+	VCMPPS       $0x00, Z0, Z1, K3
+	VBROADCASTSS constff800000<>+0(SB), Z0
+	VBROADCASTSS const7fc00000<>+0(SB), Z1
+	VBLENDMPS    Z0, Z1, K3, Z5
+	VBLENDMPS    Z4, Z5, K2, Z6
+	VMOVUPS      Z6, K1, (AX)
+
+done:
+	VZEROUPPER
+	RET
+
+// func expm1Float32AVX512(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·expm1Float32AVX512(SB), NOSPLIT, $64-48
+	MOVQ  dst+0(FP), AX
+	MOVQ  n+32(FP), CX
+	MOVQ  repeated+40(FP), DX
+	MOVQ  a+8(FP), BX
+	MOVQ  $0x00000008, SI
+	TESTQ $0x00000001, DX
+	JZ    aReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (BX), Z0
+	VMOVUPS      Z0, (SP)
+	LEAQ         (SP), BX
+	XORQ         SI, SI
+
+aReady:
+	CMPQ CX, $0x00000010
+	JL   vectorsDone
+
+vectors:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z0
+	LEAQ         (BX)(SI*8), BX
+	VBROADCASTSS const80000000<>+0(SB), Z7
+	VANDPS       Z7, Z0, Z7
+	VXORPS       Z7, Z0, Z7
+	VBROADCASTSS const33000000<>+0(SB), Z8
+	VCMPPS       $0x11, Z8, Z7, K1
+	VBROADCASTSS const42b20000<>+0(SB), Z7
+	VBROADCASTSS constc1a00000<>+0(SB), Z8
+	VCMPPS       $0x11, Z8, Z0, K2
+	VBLENDMPS    Z8, Z0, K2, Z1
+	VCMPPS       $0x11, Z1, Z7, K2
+	VBLENDMPS    Z7, Z1, K2, Z2
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z7
+	VMULPS       Z7, Z2, Z7
+	VCVTPS2DQ    Z7, Z7
+	VPSLLD       $0x17, Z7, Z8
+	VBROADCASTSS const3f000000<>+0(SB), Z9
+	VPADDD       Z9, Z8, Z8
+	VCVTDQ2PS    Z7, Z7
+	VBROADCASTSS const3f318000<>+0(SB), Z9
+	VMULPS       Z9, Z7, Z9
+	VSUBPS       Z9, Z2, Z9
+	VBROADCASTSS constb95e8083<>+0(SB), Z10
+	VMULPS       Z10, Z7, Z7
+	VSUBPS       Z7, Z9, Z7
+	VMULPS       Z7, Z7, Z9
+	VBROADCASTSS const37d00d01<>+0(SB), Z10
+	VMULPS       Z7, Z10, Z10
+	VBROADCASTSS const39500d01<>+0(SB), Z11
+	VADDPS       Z11, Z10, Z10
+	VMULPS       Z7, Z10, Z10
+	VBROADCASTSS const3ab60b61<>+0(SB), Z11
+	VADDPS       Z11, Z10, Z10
+	VMULPS       Z7, Z10, Z10
+	VBROADCASTSS const3c088889<>+0(SB), Z11
+	VADDPS       Z11, Z10, Z10
+	VMULPS       Z7, Z10, Z10
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z11
+	VADDPS       Z11, Z10, Z10
+	VMULPS       Z7, Z10, Z10
+	VBROADCASTSS const3e2aaaab<>+0(SB), Z11
+	VADDPS       Z11, Z10, Z10
+	VMULPS       Z7, Z10, Z10
+	VBROADCASTSS const3f000000<>+0(SB), Z11
+	VADDPS       Z11, Z10, Z10
+	VMULPS       Z10, Z9, Z9
+	VADDPS       Z9, Z7, Z7
+	VMULPS       Z7, Z8, Z7
+	VBROADCASTSS const3f000000<>+0(SB), Z9
+	VSUBPS       Z9, Z8, Z8
+	VADDPS       Z8, Z7, Z7
+	VADDPS       Z7, Z7, Z7
+	VBLENDMPS    Z0, Z7, K1, Z3
+	VMOVUPS      Z3, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	ADDQ         $0x40, AX
+	SUBQ         $0x00000010, CX
+	CMPQ         CX, $0x00000010
+	JGE          vectors
+
+vectorsDone:
+	TESTQ        CX, CX
+	JZ           done
+	MOVQ         $-1, DX
+	BZHIQ        CX, DX, DX
+	KMOVW        DX, K1
+	VXORPS       Z0, Z0, Z0
+	VMOVUPS      (BX), K1, Z0
+	VBROADCASTSS const80000000<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z1
+	VXORPS       Z1, Z0, Z1
+	VBROADCASTSS const33000000<>+0(SB), Z2
+	VCMPPS       $0x11, Z2, Z1, K2
+	VBROADCASTSS const42b20000<>+0(SB), Z1
+	VBROADCASTSS constc1a00000<>+0(SB), Z2
+	VCMPPS       $0x11, Z2, Z0, K3
+	VBLENDMPS    Z2, Z0, K3, Z4
+	VCMPPS       $0x11, Z4, Z1, K3
+	VBLENDMPS    Z1, Z4, K3, Z5
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z1
+	VMULPS       Z1, Z5, Z1
+	VCVTPS2DQ    Z1, Z1
+	VPSLLD       $0x17, Z1, Z2
+	VBROADCASTSS const3f000000<>+0(SB), Z3
+	VPADDD       Z3, Z2, Z2
+	VCVTDQ2PS    Z1, Z1
+	VBROADCASTSS const3f318000<>+0(SB), Z3
+	VMULPS       Z3, Z1, Z3
+	VSUBPS       Z3, Z5, Z3
+	VBROADCASTSS constb95e8083<>+0(SB), Z4
+	VMULPS       Z4, Z1, Z1
+	VSUBPS       Z1, Z3, Z1
+	VMULPS       Z1, Z1, Z3
+	VBROADCASTSS const37d00d01<>+0(SB), Z4
+	VMULPS       Z1, Z4, Z4
+	VBROADCASTSS const39500d01<>+0(SB), Z5
+	VADDPS       Z5, Z4, Z4
+	VMULPS       Z1, Z4, Z4
+	VBROADCASTSS const3ab60b61<>+0(SB), Z5
+	VADDPS       Z5, Z4, Z4
+	VMULPS       Z1, Z4, Z4
+	VBROADCASTSS const3c088889<>+0(SB), Z5
+	VADDPS       Z5, Z4, Z4
+	VMULPS       Z1, Z4, Z4
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z5
+	VADDPS       Z5, Z4, Z4
+	VMULPS       Z1, Z4, Z4
+	VBROADCASTSS const3e2aaaab<>+0(SB), Z5
+	VADDPS       Z5, Z4, Z4
+	VMULPS       Z1, Z4, Z4
+	VBROADCASTSS const3f000000<>+0(SB), Z5
+	VADDPS       Z5, Z4, Z4
+	VMULPS       Z4, Z3, Z3
+	VADDPS       Z3, Z1, Z1
+	VMULPS       Z1, Z2, Z1
+	VBROADCASTSS const3f000000<>+0(SB), Z3
+	VSUBPS       Z3, Z2, Z2
+	VADDPS       Z2, Z1, Z1
+	VADDPS       Z1, Z1, Z1
+	VBLENDMPS    Z0, Z1, K2, Z6
+	VMOVUPS      Z6, K1, (AX)
+
+done:
+	VZEROUPPER
+	RET
+
+// func nearSinFloat32AVX512(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·nearSinFloat32AVX512(SB), NOSPLIT, $64-48
+	MOVQ  dst+0(FP), AX
+	MOVQ  n+32(FP), CX
+	MOVQ  repeated+40(FP), DX
+	MOVQ  a+8(FP), BX
+	MOVQ  $0x00000008, SI
+	TESTQ $0x00000001, DX
+	JZ    aReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (BX), Z0
+	VMOVUPS      Z0, (SP)
+	LEAQ         (SP), BX
+	XORQ         SI, SI
+
+aReady:
+	CMPQ CX, $0x00000010
+	JL   vectorsDone
+
+vectors:
+	VBROADCASTSS const46c35000<>+0(SB), Z0
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z7
+	LEAQ         (BX)(SI*8), BX
+	VBROADCASTSS const80000000<>+0(SB), Z8
+	VANDPS       Z8, Z7, Z8
+	VXORPS       Z8, Z7, Z8
+	VCMPPS       $0x11, Z8, Z0, K1
+	VBLENDMPS    Z0, Z8, K1, Z1
+	VBROADCASTSS const3f22f983<>+0(SB), Z0
+	VMULPS       Z0, Z1, Z0
+	VCVTPS2DQ    Z0, Z0
+	VBROADCASTSS const2<>+0(SB), Z8
+	VANDPS       Z8, Z0, Z8
+	VCVTDQ2PS    Z8, Z8
+	VXORPS       Z9, Z9, Z9
+	VCMPPS       $0x00, Z9, Z8, K1
+	VBROADCASTSS const1<>+0(SB), Z8
+	VANDPS       Z8, Z0, Z8
+	VCVTDQ2PS    Z8, Z8
+	VXORPS       Z9, Z9, Z9
+	VCMPPS       $0x00, Z9, Z8, K2
+	VCVTDQ2PS    Z0, Z0
+	VBROADCASTSS const3fc90000<>+0(SB), Z8
+	VMULPS       Z8, Z0, Z8
+	VSUBPS       Z8, Z1, Z8
+	VBROADCASTSS const39fd8000<>+0(SB), Z9
+	VMULPS       Z9, Z0, Z9
+	VSUBPS       Z9, Z8, Z8
+	VBROADCASTSS const34a88000<>+0(SB), Z9
+	VMULPS       Z9, Z0, Z9
+	VSUBPS       Z9, Z8, Z8
+	VBROADCASTSS const2e858000<>+0(SB), Z9
+	VMULPS       Z9, Z0, Z9
+	VSUBPS       Z9, Z8, Z8
+	VBROADCASTSS const298c234c<>+0(SB), Z9
+	VMULPS       Z9, Z0, Z0
+	VSUBPS       Z0, Z8, Z0
+	VMULPS       Z0, Z0, Z8
+	VBROADCASTSS const3638ef1d<>+0(SB), Z9
+	VMULPS       Z8, Z9, Z9
+	VBROADCASTSS constb9500d01<>+0(SB), Z10
+	VADDPS       Z10, Z9, Z9
+	VMULPS       Z8, Z9, Z9
+	VBROADCASTSS const3c088889<>+0(SB), Z10
+	VADDPS       Z10, Z9, Z9
+	VMULPS       Z8, Z9, Z9
+	VBROADCASTSS constbe2aaaab<>+0(SB), Z10
+	VADDPS       Z10, Z9, Z9
+	VMULPS       Z9, Z8, Z9
+	VMULPS       Z9, Z0, Z9
+	VADDPS       Z9, Z0, Z0
+	VBROADCASTSS constb493f27e<>+0(SB), Z9
+	VMULPS       Z8, Z9, Z9
+	VBROADCASTSS const37d00d01<>+0(SB), Z10
+	VADDPS       Z10, Z9, Z9
+	VMULPS       Z8, Z9, Z9
+	VBROADCASTSS constbab60b61<>+0(SB), Z10
+	VADDPS       Z10, Z9, Z9
+	VMULPS       Z8, Z9, Z9
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z10
+	VADDPS       Z10, Z9, Z9
+	VMULPS       Z8, Z9, Z9
+	VBROADCASTSS constbf000000<>+0(SB), Z10
+	VADDPS       Z10, Z9, Z9
+	VMULPS       Z8, Z9, Z8
+	VBROADCASTSS const3f800000<>+0(SB), Z9
+	VADDPS       Z9, Z8, Z8
+	VBLENDMPS    Z0, Z8, K2, Z2
+	VBROADCASTSS const80000000<>+0(SB), Z0
+	VXORPS       Z0, Z2, Z0
+	VBLENDMPS    Z2, Z0, K1, Z3
+	VBROADCASTSS const80000000<>+0(SB), Z0
+	VANDPS       Z0, Z7, Z0
+	VXORPS       Z0, Z3, Z0
+	VMOVUPS      Z0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	ADDQ         $0x40, AX
+	SUBQ         $0x00000010, CX
+	CMPQ         CX, $0x00000010
+	JGE          vectors
+
+vectorsDone:
+	TESTQ        CX, CX
+	JZ           done
+	MOVQ         $-1, DX
+	BZHIQ        CX, DX, DX
+	KMOVW        DX, K1
+	VBROADCASTSS const46c35000<>+0(SB), Z0
+	VXORPS       Z1, Z1, Z1
+	VMOVUPS      (BX), K1, Z1
+	VBROADCASTSS const80000000<>+0(SB), Z2
+	VANDPS       Z2, Z1, Z2
+	VXORPS       Z2, Z1, Z2
+	VCMPPS       $0x11, Z2, Z0, K2
+	VBLENDMPS    Z0, Z2, K2, Z4
+	VBROADCASTSS const3f22f983<>+0(SB), Z0
+	VMULPS       Z0, Z4, Z0
+	VCVTPS2DQ    Z0, Z0
+	VBROADCASTSS const2<>+0(SB), Z2
+	VANDPS       Z2, Z0, Z2
+	VCVTDQ2PS    Z2, Z2
+	VXORPS       Z3, Z3, Z3
+	VCMPPS       $0x00, Z3, Z2, K2
+	VBROADCASTSS const1<>+0(SB), Z2
+	VANDPS       Z2, Z0, Z2
+	VCVTDQ2PS    Z2, Z2
+	VXORPS       Z3, Z3, Z3
+	VCMPPS       $0x00, Z3, Z2, K3
+	VCVTDQ2PS    Z0, Z0
+	VBROADCASTSS const3fc90000<>+0(SB), Z2
+	VMULPS       Z2, Z0, Z2
+	VSUBPS       Z2, Z4, Z2
+	VBROADCASTSS const39fd8000<>+0(SB), Z3
+	VMULPS       Z3, Z0, Z3
+	VSUBPS       Z3, Z2, Z2
+	VBROADCASTSS const34a88000<>+0(SB), Z3
+	VMULPS       Z3, Z0, Z3
+	VSUBPS       Z3, Z2, Z2
+	VBROADCASTSS const2e858000<>+0(SB), Z3
+	VMULPS       Z3, Z0, Z3
+	VSUBPS       Z3, Z2, Z2
+	VBROADCASTSS const298c234c<>+0(SB), Z3
+	VMULPS       Z3, Z0, Z0
+	VSUBPS       Z0, Z2, Z0
+	VMULPS       Z0, Z0, Z2
+	VBROADCASTSS const3638ef1d<>+0(SB), Z3
+	VMULPS       Z2, Z3, Z3
+	VBROADCASTSS constb9500d01<>+0(SB), Z4
+	VADDPS       Z4, Z3, Z3
+	VMULPS       Z2, Z3, Z3
+	VBROADCASTSS const3c088889<>+0(SB), Z4
+	VADDPS       Z4, Z3, Z3
+	VMULPS       Z2, Z3, Z3
+	VBROADCASTSS constbe2aaaab<>+0(SB), Z4
+	VADDPS       Z4, Z3, Z3
+	VMULPS       Z3, Z2, Z3
+	VMULPS       Z3, Z0, Z3
+	VADDPS       Z3, Z0, Z0
+	VBROADCASTSS constb493f27e<>+0(SB), Z3
+	VMULPS       Z2, Z3, Z3
+	VBROADCASTSS const37d00d01<>+0(SB), Z4
+	VADDPS       Z4, Z3, Z3
+	VMULPS       Z2, Z3, Z3
+	VBROADCASTSS constbab60b61<>+0(SB), Z4
+	VADDPS       Z4, Z3, Z3
+	VMULPS       Z2, Z3, Z3
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z4
+	VADDPS       Z4, Z3, Z3
+	VMULPS       Z2, Z3, Z3
+	VBROADCASTSS constbf000000<>+0(SB), Z4
+	VADDPS       Z4, Z3, Z3
+	VMULPS       Z2, Z3, Z2
+	VBROADCASTSS const3f800000<>+0(SB), Z3
+	VADDPS       Z3, Z2, Z2
+	VBLENDMPS    Z0, Z2, K3, Z5
+	VBROADCASTSS const80000000<>+0(SB), Z0
+	VXORPS       Z0, Z5, Z0
+	VBLENDMPS    Z5, Z0, K2, Z6
+	VBROADCASTSS const80000000<>+0(SB), Z0
+	VANDPS       Z0, Z1, Z0
+	VXORPS       Z0, Z6, Z0
+	VMOVUPS      Z0, K1, (AX)
+
+done:
+	VZEROUPPER
+	RET
+
+// func nearCosFloat32AVX512(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·nearCosFloat32AVX512(SB), NOSPLIT, $64-48
+	MOVQ  dst+0(FP), AX
+	MOVQ  n+32(FP), CX
+	MOVQ  repeated+40(FP), DX
+	MOVQ  a+8(FP), BX
+	MOVQ  $0x00000008, SI
+	TESTQ $0x00000001, DX
+	JZ    aReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (BX), Z0
+	VMOVUPS      Z0, (SP)
+	LEAQ         (SP), BX
+	XORQ         SI, SI
+
+aReady:
+	CMPQ CX, $0x00000010
+	JL   vectorsDone
+
+vectors:
+	VBROADCASTSS const46c35000<>+0(SB), Z0
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z7
+	LEAQ         (BX)(SI*8), BX
+	VBROADCASTSS const80000000<>+0(SB), Z8
+	VANDPS       Z8, Z7, Z8
+	VXORPS       Z8, Z7, Z7
+	VCMPPS       $0x11, Z7, Z0, K1
+	VBLENDMPS    Z0, Z7, K1, Z1
+	VBROADCASTSS const3f22f983<>+0(SB), Z0
+	VMULPS       Z0, Z1, Z0
+	VCVTPS2DQ    Z0, Z0
+	VBROADCASTSS const1<>+0(SB), Z7
+	VPADDD       Z7, Z0, Z7
+	VBROADCASTSS const2<>+0(SB), Z8
+	VANDPS       Z8, Z7, Z8
+	VCVTDQ2PS    Z8, Z8
+	VXORPS       Z9, Z9, Z9
+	VCMPPS       $0x00, Z9, Z8, K1
+	VBROADCASTSS const1<>+0(SB), Z8
+	VANDPS       Z8, Z7, Z7
+	VCVTDQ2PS    Z7, Z7
+	VXORPS       Z8, Z8, Z8
+	VCMPPS       $0x00, Z8, Z7, K2
+	VCVTDQ2PS    Z0, Z0
+	VBROADCASTSS const3fc90000<>+0(SB), Z7
+	VMULPS       Z7, Z0, Z7
+	VSUBPS       Z7, Z1, Z7
+	VBROADCASTSS const39fd8000<>+0(SB), Z8
+	VMULPS       Z8, Z0, Z8
+	VSUBPS       Z8, Z7, Z7
+	VBROADCASTSS const34a88000<>+0(SB), Z8
+	VMULPS       Z8, Z0, Z8
+	VSUBPS       Z8, Z7, Z7
+	VBROADCASTSS const2e858000<>+0(SB), Z8
+	VMULPS       Z8, Z0, Z8
+	VSUBPS       Z8, Z7, Z7
+	VBROADCASTSS const298c234c<>+0(SB), Z8
+	VMULPS       Z8, Z0, Z0
+	VSUBPS       Z0, Z7, Z0
+	VMULPS       Z0, Z0, Z7
+	VBROADCASTSS const3638ef1d<>+0(SB), Z8
+	VMULPS       Z7, Z8, Z8
+	VBROADCASTSS constb9500d01<>+0(SB), Z9
+	VADDPS       Z9, Z8, Z8
+	VMULPS       Z7, Z8, Z8
+	VBROADCASTSS const3c088889<>+0(SB), Z9
+	VADDPS       Z9, Z8, Z8
+	VMULPS       Z7, Z8, Z8
+	VBROADCASTSS constbe2aaaab<>+0(SB), Z9
+	VADDPS       Z9, Z8, Z8
+	VMULPS       Z8, Z7, Z8
+	VMULPS       Z8, Z0, Z8
+	VADDPS       Z8, Z0, Z0
+	VBROADCASTSS constb493f27e<>+0(SB), Z8
+	VMULPS       Z7, Z8, Z8
+	VBROADCASTSS const37d00d01<>+0(SB), Z9
+	VADDPS       Z9, Z8, Z8
+	VMULPS       Z7, Z8, Z8
+	VBROADCASTSS constbab60b61<>+0(SB), Z9
+	VADDPS       Z9, Z8, Z8
+	VMULPS       Z7, Z8, Z8
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z9
+	VADDPS       Z9, Z8, Z8
+	VMULPS       Z7, Z8, Z8
+	VBROADCASTSS constbf000000<>+0(SB), Z9
+	VADDPS       Z9, Z8, Z8
+	VMULPS       Z7, Z8, Z7
+	VBROADCASTSS const3f800000<>+0(SB), Z8
+	VADDPS       Z8, Z7, Z7
+	VBLENDMPS    Z0, Z7, K2, Z2
+	VBROADCASTSS const80000000<>+0(SB), Z0
+	VXORPS       Z0, Z2, Z0
+	VBLENDMPS    Z2, Z0, K1, Z3
+	VMOVUPS      Z3, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	ADDQ         $0x40, AX
+	SUBQ         $0x00000010, CX
+	CMPQ         CX, $0x00000010
+	JGE          vectors
+
+vectorsDone:
+	TESTQ        CX, CX
+	JZ           done
+	MOVQ         $-1, DX
+	BZHIQ        CX, DX, DX
+	KMOVW        DX, K1
+	VBROADCASTSS const46c35000<>+0(SB), Z0
+	VXORPS       Z1, Z1, Z1
+	VMOVUPS      (BX), K1, Z1
+	VBROADCASTSS const80000000<>+0(SB), Z2
+	VANDPS       Z2, Z1, Z2
+	VXORPS       Z2, Z1, Z1
+	VCMPPS       $0x11, Z1, Z0, K2
+	VBLENDMPS    Z0, Z1, K2, Z4
+	VBROADCASTSS const3f22f983<>+0(SB), Z0
+	VMULPS       Z0, Z4, Z0
+	VCVTPS2DQ    Z0, Z0
+	VBROADCASTSS const1<>+0(SB), Z1
+	VPADDD       Z1, Z0, Z1
+	VBROADCASTSS const2<>+0(SB), Z2
+	VANDPS       Z2, Z1, Z2
+	VCVTDQ2PS    Z2, Z2
+	VXORPS       Z3, Z3, Z3
+	VCMPPS       $0x00, Z3, Z2, K2
+	VBROADCASTSS const1<>+0(SB), Z2
+	VANDPS       Z2, Z1, Z1
+	VCVTDQ2PS    Z1, Z1
+	VXORPS       Z2, Z2, Z2
+	VCMPPS       $0x00, Z2, Z1, K3
+	VCVTDQ2PS    Z0, Z0
+	VBROADCASTSS const3fc90000<>+0(SB), Z1
+	VMULPS       Z1, Z0, Z1
+	VSUBPS       Z1, Z4, Z1
+	VBROADCASTSS const39fd8000<>+0(SB), Z2
+	VMULPS       Z2, Z0, Z2
+	VSUBPS       Z2, Z1, Z1
+	VBROADCASTSS const34a88000<>+0(SB), Z2
+	VMULPS       Z2, Z0, Z2
+	VSUBPS       Z2, Z1, Z1
+	VBROADCASTSS const2e858000<>+0(SB), Z2
+	VMULPS       Z2, Z0, Z2
+	VSUBPS       Z2, Z1, Z1
+	VBROADCASTSS const298c234c<>+0(SB), Z2
+	VMULPS       Z2, Z0, Z0
+	VSUBPS       Z0, Z1, Z0
+	VMULPS       Z0, Z0, Z1
+	VBROADCASTSS const3638ef1d<>+0(SB), Z2
+	VMULPS       Z1, Z2, Z2
+	VBROADCASTSS constb9500d01<>+0(SB), Z3
+	VADDPS       Z3, Z2, Z2
+	VMULPS       Z1, Z2, Z2
+	VBROADCASTSS const3c088889<>+0(SB), Z3
+	VADDPS       Z3, Z2, Z2
+	VMULPS       Z1, Z2, Z2
+	VBROADCASTSS constbe2aaaab<>+0(SB), Z3
+	VADDPS       Z3, Z2, Z2
+	VMULPS       Z2, Z1, Z2
+	VMULPS       Z2, Z0, Z2
+	VADDPS       Z2, Z0, Z0
+	VBROADCASTSS constb493f27e<>+0(SB), Z2
+	VMULPS       Z1, Z2, Z2
+	VBROADCASTSS const37d00d01<>+0(SB), Z3
+	VADDPS       Z3, Z2, Z2
+	VMULPS       Z1, Z2, Z2
+	VBROADCASTSS constbab60b61<>+0(SB), Z3
+	VADDPS       Z3, Z2, Z2
+	VMULPS       Z1, Z2, Z2
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z3
+	VADDPS       Z3, Z2, Z2
+	VMULPS       Z1, Z2, Z2
+	VBROADCASTSS constbf000000<>+0(SB), Z3
+	VADDPS       Z3, Z2, Z2
+	VMULPS       Z1, Z2, Z1
+	VBROADCASTSS const3f800000<>+0(SB), Z2
+	VADDPS       Z2, Z1, Z1
+	VBLENDMPS    Z0, Z1, K3, Z5
+	VBROADCASTSS const80000000<>+0(SB), Z0
+	VXORPS       Z0, Z5, Z0
+	VBLENDMPS    Z5, Z0, K2, Z6
+	VMOVUPS      Z6, K1, (AX)
 
 done:
 	VZEROUPPER

@@ -29,6 +29,17 @@ func (set *instructionSet) useNEON() {
 	set.loops[Log][tensor.Float32] = logFloat32NEON
 	set.loops[Softplus][tensor.Float32] = softplusFloat32NEON
 	set.loops[boxMuller][tensor.Float32] = boxMullerFloat32NEON
+	set.loops[Rsqrt][tensor.Float32] = rsqrtFloat32NEON
+	set.loops[Sign][tensor.Float32] = signFloat32NEON
+	set.loops[Round][tensor.Float32] = roundFloat32NEON
+	set.loops[Trunc][tensor.Float32] = truncFloat32NEON
+	set.loops[Floor][tensor.Float32] = floorFloat32NEON
+	set.loops[Ceil][tensor.Float32] = ceilFloat32NEON
+	set.loops[Clip][tensor.Float32] = clipFloat32NEON
+	set.loops[Log1p][tensor.Float32] = log1pFloat32NEON
+	set.loops[Expm1][tensor.Float32] = expm1Float32NEON
+	set.loops[nearSin][tensor.Float32] = nearSinFloat32NEON
+	set.loops[nearCos][tensor.Float32] = nearCosFloat32NEON
 	set.tilers[tensor.Float32] = tiler{vector: 32,
 		narrow: []tileLoop{tile1x1Float32NEON, tile2x1Float32NEON, tile3x1Float32NEON, tile4x1Float32NEON, tile5x1Float32NEON, tile6x1Float32NEON},
 		wide:   []tileLoop{tile1x2Float32NEON, tile2x2Float32NEON, tile3x2Float32NEON, tile4x2Float32NEON, tile5x2Float32NEON, tile6x2Float32NEON},
@@ -48,6 +59,13 @@ func (set *instructionSet) useNEON() {
 	set.loops[Abs][tensor.Float64] = absFloat64NEON
 	set.loops[Relu][tensor.Float64] = reluFloat64NEON
 	set.loops[FlushDenormals][tensor.Float64] = flushDenormalsFloat64NEON
+	set.loops[Rsqrt][tensor.Float64] = rsqrtFloat64NEON
+	set.loops[Sign][tensor.Float64] = signFloat64NEON
+	set.loops[Round][tensor.Float64] = roundFloat64NEON
+	set.loops[Trunc][tensor.Float64] = truncFloat64NEON
+	set.loops[Floor][tensor.Float64] = floorFloat64NEON
+	set.loops[Ceil][tensor.Float64] = ceilFloat64NEON
+	set.loops[Clip][tensor.Float64] = clipFloat64NEON
 	set.tilers[tensor.Float64] = tiler{vector: 32,
 		narrow: []tileLoop{tile1x1Float64NEON, tile2x1Float64NEON, tile3x1Float64NEON, tile4x1Float64NEON, tile5x1Float64NEON, tile6x1Float64NEON},
 		wide:   []tileLoop{tile1x2Float64NEON, tile2x2Float64NEON, tile3x2Float64NEON, tile4x2Float64NEON, tile5x2Float64NEON, tile6x2Float64NEON},
@@ -76,6 +94,17 @@ func erfFloat32NEON(dst, a, b, c *byte, n, repeated int)
 func logFloat32NEON(dst, a, b, c *byte, n, repeated int)
 func softplusFloat32NEON(dst, a, b, c *byte, n, repeated int)
 func boxMullerFloat32NEON(dst, a, b, c *byte, n, repeated int)
+func rsqrtFloat32NEON(dst, a, b, c *byte, n, repeated int)
+func signFloat32NEON(dst, a, b, c *byte, n, repeated int)
+func roundFloat32NEON(dst, a, b, c *byte, n, repeated int)
+func truncFloat32NEON(dst, a, b, c *byte, n, repeated int)
+func floorFloat32NEON(dst, a, b, c *byte, n, repeated int)
+func ceilFloat32NEON(dst, a, b, c *byte, n, repeated int)
+func clipFloat32NEON(dst, a, b, c *byte, n, repeated int)
+func log1pFloat32NEON(dst, a, b, c *byte, n, repeated int)
+func expm1Float32NEON(dst, a, b, c *byte, n, repeated int)
+func nearSinFloat32NEON(dst, a, b, c *byte, n, repeated int)
+func nearCosFloat32NEON(dst, a, b, c *byte, n, repeated int)
 func tile1x1Float32NEON(job *tileJob)
 func tile2x1Float32NEON(job *tileJob)
 func tile3x1Float32NEON(job *tileJob)
@@ -102,6 +131,13 @@ func negFloat64NEON(dst, a, b, c *byte, n, repeated int)
 func absFloat64NEON(dst, a, b, c *byte, n, repeated int)
 func reluFloat64NEON(dst, a, b, c *byte, n, repeated int)
 func flushDenormalsFloat64NEON(dst, a, b, c *byte, n, repeated int)
+func rsqrtFloat64NEON(dst, a, b, c *byte, n, repeated int)
+func signFloat64NEON(dst, a, b, c *byte, n, repeated int)
+func roundFloat64NEON(dst, a, b, c *byte, n, repeated int)
+func truncFloat64NEON(dst, a, b, c *byte, n, repeated int)
+func floorFloat64NEON(dst, a, b, c *byte, n, repeated int)
+func ceilFloat64NEON(dst, a, b, c *byte, n, repeated int)
+func clipFloat64NEON(dst, a, b, c *byte, n, repeated int)
 func tile1x1Float64NEON(job *tileJob)
 func tile2x1Float64NEON(job *tileJob)
 func tile3x1Float64NEON(job *tileJob)

@@ -1757,6 +1757,1010 @@ rest:
 restDone:
 	RET
 
+TEXT ·rsqrtFloat32NEON(SB), NOSPLIT, $0-48
+	MOVD dst+0(FP), R0
+	MOVD n+32(FP), R4
+	MOVD repeated+40(FP), R5
+	MOVD a+8(FP), R1
+	VLD1R (R1), [V29.S4]
+	MOVD $0x3f800000, R9
+	VDUP R9, V10.S4
+vectors:
+	CMP $4, R4
+	BLT vectorsDone
+	TBNZ $0, R5, 2(PC)
+	VLD1.P 16(R1), [V29.B16]
+	WORD $0x6ea1fba0 // fsqrt v0, v29
+	WORD $0x6e20fd41 // fdiv v1, v10, v0
+	VST1.P [V1.B16], 16(R0)
+	SUB $4, R4
+	B vectors
+vectorsDone:
+rest:
+	CMP $1, R4
+	BLT restDone
+	TBNZ $0, R5, 2(PC)
+	VLD1R.P 4(R1), [V29.S4]
+	WORD $0x6ea1fba0 // fsqrt v0, v29
+	WORD $0x6e20fd41 // fdiv v1, v10, v0
+	FMOVS.P F1, 4(R0)
+	SUB $1, R4
+	B rest
+restDone:
+	RET
+
+TEXT ·signFloat32NEON(SB), NOSPLIT, $0-48
+	MOVD dst+0(FP), R0
+	MOVD n+32(FP), R4
+	MOVD repeated+40(FP), R5
+	MOVD a+8(FP), R1
+	VLD1R (R1), [V29.S4]
+	MOVD $0x0, R9
+	VDUP R9, V10.S4
+	MOVD $0x80000000, R9
+	VDUP R9, V11.S4
+	MOVD $0x3f800000, R9
+	VDUP R9, V12.S4
+vectors:
+	CMP $4, R4
+	BLT vectorsDone
+	TBNZ $0, R5, 2(PC)
+	VLD1.P 16(R1), [V29.B16]
+	VAND V29.B16, V11.B16, V0.B16
+	VEOR V29.B16, V0.B16, V1.B16
+	WORD $0x6eaae420 // fcmgt v0, v1, v10
+	VAND V29.B16, V11.B16, V1.B16
+	VORR V12.B16, V1.B16, V2.B16
+	VMOV V0.B16, V1.B16
+	VBSL V10.B16, V2.B16, V1.B16
+	VST1.P [V1.B16], 16(R0)
+	SUB $4, R4
+	B vectors
+vectorsDone:
+rest:
+	CMP $1, R4
+	BLT restDone
+	TBNZ $0, R5, 2(PC)
+	VLD1R.P 4(R1), [V29.S4]
+	VAND V29.B16, V11.B16, V0.B16
+	VEOR V29.B16, V0.B16, V1.B16
+	WORD $0x6eaae420 // fcmgt v0, v1, v10
+	VAND V29.B16, V11.B16, V1.B16
+	VORR V12.B16, V1.B16, V2.B16
+	VMOV V0.B16, V1.B16
+	VBSL V10.B16, V2.B16, V1.B16
+	FMOVS.P F1, 4(R0)
+	SUB $1, R4
+	B rest
+restDone:
+	RET
+
+TEXT ·roundFloat32NEON(SB), NOSPLIT, $0-48
+	MOVD dst+0(FP), R0
+	MOVD n+32(FP), R4
+	MOVD repeated+40(FP), R5
+	MOVD a+8(FP), R1
+	VLD1R (R1), [V29.S4]
+	MOVD $0x80000000, R9
+	VDUP R9, V10.S4
+	MOVD $0x4b000000, R9
+	VDUP R9, V11.S4
+vectors:
+	CMP $4, R4
+	BLT vectorsDone
+	TBNZ $0, R5, 2(PC)
+	VLD1.P 16(R1), [V29.B16]
+	VAND V29.B16, V10.B16, V0.B16
+	VEOR V29.B16, V0.B16, V1.B16
+	WORD $0x6ea1e560 // fcmgt v0, v11, v1
+	WORD $0x4e2bd422 // fadd v2, v1, v11
+	WORD $0x4eabd443 // fsub v3, v2, v11
+	VMOV V0.B16, V2.B16
+	VBSL V1.B16, V3.B16, V2.B16
+	VAND V29.B16, V10.B16, V0.B16
+	VORR V2.B16, V0.B16, V1.B16
+	VST1.P [V1.B16], 16(R0)
+	SUB $4, R4
+	B vectors
+vectorsDone:
+rest:
+	CMP $1, R4
+	BLT restDone
+	TBNZ $0, R5, 2(PC)
+	VLD1R.P 4(R1), [V29.S4]
+	VAND V29.B16, V10.B16, V0.B16
+	VEOR V29.B16, V0.B16, V1.B16
+	WORD $0x6ea1e560 // fcmgt v0, v11, v1
+	WORD $0x4e2bd422 // fadd v2, v1, v11
+	WORD $0x4eabd443 // fsub v3, v2, v11
+	VMOV V0.B16, V2.B16
+	VBSL V1.B16, V3.B16, V2.B16
+	VAND V29.B16, V10.B16, V0.B16
+	VORR V2.B16, V0.B16, V1.B16
+	FMOVS.P F1, 4(R0)
+	SUB $1, R4
+	B rest
+restDone:
+	RET
+
+TEXT ·truncFloat32NEON(SB), NOSPLIT, $0-48
+	MOVD dst+0(FP), R0
+	MOVD n+32(FP), R4
+	MOVD repeated+40(FP), R5
+	MOVD a+8(FP), R1
+	VLD1R (R1), [V29.S4]
+	MOVD $0x80000000, R9
+	VDUP R9, V10.S4
+	MOVD $0x4b000000, R9
+	VDUP R9, V11.S4
+	MOVD $0x3f800000, R9
+	VDUP R9, V12.S4
+vectors:
+	CMP $4, R4
+	BLT vectorsDone
+	TBNZ $0, R5, 2(PC)
+	VLD1.P 16(R1), [V29.B16]
+	VAND V29.B16, V10.B16, V0.B16
+	VEOR V29.B16, V0.B16, V1.B16
+	VAND V1.B16, V10.B16, V0.B16
+	VEOR V1.B16, V0.B16, V2.B16
+	WORD $0x6ea2e560 // fcmgt v0, v11, v2
+	WORD $0x4e2bd443 // fadd v3, v2, v11
+	WORD $0x4eabd464 // fsub v4, v3, v11
+	VMOV V0.B16, V3.B16
+	VBSL V2.B16, V4.B16, V3.B16
+	VAND V1.B16, V10.B16, V0.B16
+	VORR V3.B16, V0.B16, V2.B16
+	WORD $0x6ea1e440 // fcmgt v0, v2, v1
+	WORD $0x4eacd441 // fsub v1, v2, v12
+	VMOV V0.B16, V3.B16
+	VBSL V2.B16, V1.B16, V3.B16
+	VAND V29.B16, V10.B16, V0.B16
+	VORR V3.B16, V0.B16, V1.B16
+	VST1.P [V1.B16], 16(R0)
+	SUB $4, R4
+	B vectors
+vectorsDone:
+rest:
+	CMP $1, R4
+	BLT restDone
+	TBNZ $0, R5, 2(PC)
+	VLD1R.P 4(R1), [V29.S4]
+	VAND V29.B16, V10.B16, V0.B16
+	VEOR V29.B16, V0.B16, V1.B16
+	VAND V1.B16, V10.B16, V0.B16
+	VEOR V1.B16, V0.B16, V2.B16
+	WORD $0x6ea2e560 // fcmgt v0, v11, v2
+	WORD $0x4e2bd443 // fadd v3, v2, v11
+	WORD $0x4eabd464 // fsub v4, v3, v11
+	VMOV V0.B16, V3.B16
+	VBSL V2.B16, V4.B16, V3.B16
+	VAND V1.B16, V10.B16, V0.B16
+	VORR V3.B16, V0.B16, V2.B16
+	WORD $0x6ea1e440 // fcmgt v0, v2, v1
+	WORD $0x4eacd441 // fsub v1, v2, v12
+	VMOV V0.B16, V3.B16
+	VBSL V2.B16, V1.B16, V3.B16
+	VAND V29.B16, V10.B16, V0.B16
+	VORR V3.B16, V0.B16, V1.B16
+	FMOVS.P F1, 4(R0)
+	SUB $1, R4
+	B rest
+restDone:
+	RET
+
+TEXT ·floorFloat32NEON(SB), NOSPLIT, $0-48
+	MOVD dst+0(FP), R0
+	MOVD n+32(FP), R4
+	MOVD repeated+40(FP), R5
+	MOVD a+8(FP), R1
+	VLD1R (R1), [V29.S4]
+	MOVD $0x80000000, R9
+	VDUP R9, V10.S4
+	MOVD $0x4b000000, R9
+	VDUP R9, V11.S4
+	MOVD $0x3f800000, R9
+	VDUP R9, V12.S4
+vectors:
+	CMP $4, R4
+	BLT vectorsDone
+	TBNZ $0, R5, 2(PC)
+	VLD1.P 16(R1), [V29.B16]
+	VAND V29.B16, V10.B16, V0.B16
+	VEOR V29.B16, V0.B16, V1.B16
+	WORD $0x6ea1e560 // fcmgt v0, v11, v1
+	WORD $0x4e2bd422 // fadd v2, v1, v11
+	WORD $0x4eabd443 // fsub v3, v2, v11
+	VMOV V0.B16, V2.B16
+	VBSL V1.B16, V3.B16, V2.B16
+	VAND V29.B16, V10.B16, V0.B16
+	VORR V2.B16, V0.B16, V1.B16
+	WORD $0x6ebde420 // fcmgt v0, v1, v29
+	WORD $0x4eacd422 // fsub v2, v1, v12
+	VMOV V0.B16, V3.B16
+	VBSL V1.B16, V2.B16, V3.B16
+	VST1.P [V3.B16], 16(R0)
+	SUB $4, R4
+	B vectors
+vectorsDone:
+rest:
+	CMP $1, R4
+	BLT restDone
+	TBNZ $0, R5, 2(PC)
+	VLD1R.P 4(R1), [V29.S4]
+	VAND V29.B16, V10.B16, V0.B16
+	VEOR V29.B16, V0.B16, V1.B16
+	WORD $0x6ea1e560 // fcmgt v0, v11, v1
+	WORD $0x4e2bd422 // fadd v2, v1, v11
+	WORD $0x4eabd443 // fsub v3, v2, v11
+	VMOV V0.B16, V2.B16
+	VBSL V1.B16, V3.B16, V2.B16
+	VAND V29.B16, V10.B16, V0.B16
+	VORR V2.B16, V0.B16, V1.B16
+	WORD $0x6ebde420 // fcmgt v0, v1, v29
+	WORD $0x4eacd422 // fsub v2, v1, v12
+	VMOV V0.B16, V3.B16
+	VBSL V1.B16, V2.B16, V3.B16
+	FMOVS.P F3, 4(R0)
+	SUB $1, R4
+	B rest
+restDone:
+	RET
+
+TEXT ·ceilFloat32NEON(SB), NOSPLIT, $0-48
+	MOVD dst+0(FP), R0
+	MOVD n+32(FP), R4
+	MOVD repeated+40(FP), R5
+	MOVD a+8(FP), R1
+	VLD1R (R1), [V29.S4]
+	MOVD $0x80000000, R9
+	VDUP R9, V10.S4
+	MOVD $0x4b000000, R9
+	VDUP R9, V11.S4
+	MOVD $0x3f800000, R9
+	VDUP R9, V12.S4
+vectors:
+	CMP $4, R4
+	BLT vectorsDone
+	TBNZ $0, R5, 2(PC)
+	VLD1.P 16(R1), [V29.B16]
+	VEOR V29.B16, V10.B16, V0.B16
+	VAND V0.B16, V10.B16, V1.B16
+	VEOR V0.B16, V1.B16, V2.B16
+	WORD $0x6ea2e561 // fcmgt v1, v11, v2
+	WORD $0x4e2bd443 // fadd v3, v2, v11
+	WORD $0x4eabd464 // fsub v4, v3, v11
+	VMOV V1.B16, V3.B16
+	VBSL V2.B16, V4.B16, V3.B16
+	VAND V0.B16, V10.B16, V1.B16
+	VORR V3.B16, V1.B16, V2.B16
+	WORD $0x6ea0e441 // fcmgt v1, v2, v0
+	WORD $0x4eacd440 // fsub v0, v2, v12
+	VMOV V1.B16, V3.B16
+	VBSL V2.B16, V0.B16, V3.B16
+	VEOR V3.B16, V10.B16, V0.B16
+	VST1.P [V0.B16], 16(R0)
+	SUB $4, R4
+	B vectors
+vectorsDone:
+rest:
+	CMP $1, R4
+	BLT restDone
+	TBNZ $0, R5, 2(PC)
+	VLD1R.P 4(R1), [V29.S4]
+	VEOR V29.B16, V10.B16, V0.B16
+	VAND V0.B16, V10.B16, V1.B16
+	VEOR V0.B16, V1.B16, V2.B16
+	WORD $0x6ea2e561 // fcmgt v1, v11, v2
+	WORD $0x4e2bd443 // fadd v3, v2, v11
+	WORD $0x4eabd464 // fsub v4, v3, v11
+	VMOV V1.B16, V3.B16
+	VBSL V2.B16, V4.B16, V3.B16
+	VAND V0.B16, V10.B16, V1.B16
+	VORR V3.B16, V1.B16, V2.B16
+	WORD $0x6ea0e441 // fcmgt v1, v2, v0
+	WORD $0x4eacd440 // fsub v0, v2, v12
+	VMOV V1.B16, V3.B16
+	VBSL V2.B16, V0.B16, V3.B16
+	VEOR V3.B16, V10.B16, V0.B16
+	FMOVS.P F0, 4(R0)
+	SUB $1, R4
+	B rest
+restDone:
+	RET
+
+TEXT ·clipFloat32NEON(SB), NOSPLIT, $0-48
+	MOVD dst+0(FP), R0
+	MOVD n+32(FP), R4
+	MOVD repeated+40(FP), R5
+	MOVD a+8(FP), R1
+	VLD1R (R1), [V29.S4]
+	MOVD b+16(FP), R2
+	VLD1R (R2), [V30.S4]
+	MOVD c+24(FP), R3
+	VLD1R (R3), [V31.S4]
+vectors:
+	CMP $4, R4
+	BLT vectorsDone
+	TBNZ $0, R5, 2(PC)
+	VLD1.P 16(R1), [V29.B16]
+	TBNZ $1, R5, 2(PC)
+	VLD1.P 16(R2), [V30.B16]
+	TBNZ $2, R5, 2(PC)
+	VLD1.P 16(R3), [V31.B16]
+	WORD $0x6ebde7c0 // fcmgt v0, v30, v29
+	WORD $0x6ebee7a1 // fcmgt v1, v29, v30
+	WORD $0x4e3ee7a2 // fcmeq v2, v29, v30
+	VAND V29.B16, V30.B16, V3.B16
+	WORD $0x4e3ed7a4 // fadd v4, v29, v30
+	VMOV V2.B16, V5.B16
+	VBSL V4.B16, V3.B16, V5.B16
+	VMOV V1.B16, V2.B16
+	VBSL V5.B16, V29.B16, V2.B16
+	VMOV V0.B16, V1.B16
+	VBSL V2.B16, V30.B16, V1.B16
+	WORD $0x6ea1e7e0 // fcmgt v0, v31, v1
+	WORD $0x6ebfe422 // fcmgt v2, v1, v31
+	WORD $0x4e3fe423 // fcmeq v3, v1, v31
+	VORR V1.B16, V31.B16, V4.B16
+	WORD $0x4e3fd425 // fadd v5, v1, v31
+	VMOV V3.B16, V6.B16
+	VBSL V5.B16, V4.B16, V6.B16
+	VMOV V2.B16, V3.B16
+	VBSL V6.B16, V31.B16, V3.B16
+	VMOV V0.B16, V2.B16
+	VBSL V3.B16, V1.B16, V2.B16
+	VST1.P [V2.B16], 16(R0)
+	SUB $4, R4
+	B vectors
+vectorsDone:
+rest:
+	CMP $1, R4
+	BLT restDone
+	TBNZ $0, R5, 2(PC)
+	VLD1R.P 4(R1), [V29.S4]
+	TBNZ $1, R5, 2(PC)
+	VLD1R.P 4(R2), [V30.S4]
+	TBNZ $2, R5, 2(PC)
+	VLD1R.P 4(R3), [V31.S4]
+	WORD $0x6ebde7c0 // fcmgt v0, v30, v29
+	WORD $0x6ebee7a1 // fcmgt v1, v29, v30
+	WORD $0x4e3ee7a2 // fcmeq v2, v29, v30
+	VAND V29.B16, V30.B16, V3.B16
+	WORD $0x4e3ed7a4 // fadd v4, v29, v30
+	VMOV V2.B16, V5.B16
+	VBSL V4.B16, V3.B16, V5.B16
+	VMOV V1.B16, V2.B16
+	VBSL V5.B16, V29.B16, V2.B16
+	VMOV V0.B16, V1.B16
+	VBSL V2.B16, V30.B16, V1.B16
+	WORD $0x6ea1e7e0 // fcmgt v0, v31, v1
+	WORD $0x6ebfe422 // fcmgt v2, v1, v31
+	WORD $0x4e3fe423 // fcmeq v3, v1, v31
+	VORR V1.B16, V31.B16, V4.B16
+	WORD $0x4e3fd425 // fadd v5, v1, v31
+	VMOV V3.B16, V6.B16
+	VBSL V5.B16, V4.B16, V6.B16
+	VMOV V2.B16, V3.B16
+	VBSL V6.B16, V31.B16, V3.B16
+	VMOV V0.B16, V2.B16
+	VBSL V3.B16, V1.B16, V2.B16
+	FMOVS.P F2, 4(R0)
+	SUB $1, R4
+	B rest
+restDone:
+	RET
+
+TEXT ·log1pFloat32NEON(SB), NOSPLIT, $0-48
+	MOVD dst+0(FP), R0
+	MOVD n+32(FP), R4
+	MOVD repeated+40(FP), R5
+	MOVD a+8(FP), R1
+	VLD1R (R1), [V29.S4]
+	MOVD $0xbf800000, R9
+	VDUP R9, V10.S4
+	MOVD $0x7f800000, R9
+	VDUP R9, V11.S4
+	MOVD $0x3f800000, R9
+	VDUP R9, V12.S4
+	MOVD $0x3f3504f3, R9
+	VDUP R9, V13.S4
+	MOVD $0x3f318000, R9
+	VDUP R9, V14.S4
+	MOVD $0xb95e8083, R9
+	VDUP R9, V15.S4
+	MOVD $0x40000000, R9
+	VDUP R9, V16.S4
+	MOVD $0x3e638e39, R9
+	VDUP R9, V17.S4
+	MOVD $0x3e924925, R9
+	VDUP R9, V18.S4
+	MOVD $0x3ecccccd, R9
+	VDUP R9, V19.S4
+	MOVD $0x3f2aaaab, R9
+	VDUP R9, V20.S4
+	MOVD $0x80000000, R9
+	VDUP R9, V21.S4
+	MOVD $0xff800000, R9
+	VDUP R9, V22.S4
+	MOVD $0x7fc00000, R9
+	VDUP R9, V23.S4
+vectors:
+	CMP $4, R4
+	BLT vectorsDone
+	TBNZ $0, R5, 2(PC)
+	VLD1.P 16(R1), [V29.B16]
+	WORD $0x6eaae7a0 // fcmgt v0, v29, v10
+	WORD $0x6ebde561 // fcmgt v1, v11, v29
+	WORD $0x4e3dd582 // fadd v2, v12, v29
+	WORD $0x4eacd443 // fsub v3, v2, v12
+	WORD $0x4ea3d7a4 // fsub v4, v29, v3
+	WORD $0x6e22fc83 // fdiv v3, v4, v2
+	WORD $0x6ead8444 // sub v4, v2, v13
+	WORD $0x4f290485 // sshr #23 v5, v4
+	WORD $0x4e21d8a4 // scvtf v4, v5
+	WORD $0x6e2edc86 // fmul v6, v4, v14
+	WORD $0x4f3754a7 // shl #23 v7, v5
+	WORD $0x6ea78445 // sub v5, v2, v7
+	WORD $0x4eacd4a2 // fsub v2, v5, v12
+	WORD $0x4e22d4c5 // fadd v5, v6, v2
+	WORD $0x6e2fdc86 // fmul v6, v4, v15
+	WORD $0x4e30d444 // fadd v4, v2, v16
+	WORD $0x6e24fc47 // fdiv v7, v2, v4
+	WORD $0x6e27dce4 // fmul v4, v7, v7
+	WORD $0x6e24de28 // fmul v8, v17, v4
+	WORD $0x4e32d509 // fadd v9, v8, v18
+	WORD $0x6e24dd28 // fmul v8, v9, v4
+	WORD $0x4e33d509 // fadd v9, v8, v19
+	WORD $0x6e24dd28 // fmul v8, v9, v4
+	WORD $0x4e34d509 // fadd v9, v8, v20
+	WORD $0x6e29dc88 // fmul v8, v4, v9
+	WORD $0x4ea8d444 // fsub v4, v2, v8
+	WORD $0x6e24dce2 // fmul v2, v7, v4
+	WORD $0x4ea2d4c4 // fsub v4, v6, v2
+	WORD $0x4e24d4a2 // fadd v2, v5, v4
+	WORD $0x4e22d464 // fadd v4, v3, v2
+	VAND V29.B16, V21.B16, V2.B16
+	VORR V4.B16, V2.B16, V3.B16
+	VMOV V1.B16, V2.B16
+	VBSL V29.B16, V3.B16, V2.B16
+	WORD $0x4e2ae7a1 // fcmeq v1, v29, v10
+	VMOV V1.B16, V3.B16
+	VBSL V23.B16, V22.B16, V3.B16
+	VMOV V0.B16, V1.B16
+	VBSL V3.B16, V2.B16, V1.B16
+	VST1.P [V1.B16], 16(R0)
+	SUB $4, R4
+	B vectors
+vectorsDone:
+rest:
+	CMP $1, R4
+	BLT restDone
+	TBNZ $0, R5, 2(PC)
+	VLD1R.P 4(R1), [V29.S4]
+	WORD $0x6eaae7a0 // fcmgt v0, v29, v10
+	WORD $0x6ebde561 // fcmgt v1, v11, v29
+	WORD $0x4e3dd582 // fadd v2, v12, v29
+	WORD $0x4eacd443 // fsub v3, v2, v12
+	WORD $0x4ea3d7a4 // fsub v4, v29, v3
+	WORD $0x6e22fc83 // fdiv v3, v4, v2
+	WORD $0x6ead8444 // sub v4, v2, v13
+	WORD $0x4f290485 // sshr #23 v5, v4
+	WORD $0x4e21d8a4 // scvtf v4, v5
+	WORD $0x6e2edc86 // fmul v6, v4, v14
+	WORD $0x4f3754a7 // shl #23 v7, v5
+	WORD $0x6ea78445 // sub v5, v2, v7
+	WORD $0x4eacd4a2 // fsub v2, v5, v12
+	WORD $0x4e22d4c5 // fadd v5, v6, v2
+	WORD $0x6e2fdc86 // fmul v6, v4, v15
+	WORD $0x4e30d444 // fadd v4, v2, v16
+	WORD $0x6e24fc47 // fdiv v7, v2, v4
+	WORD $0x6e27dce4 // fmul v4, v7, v7
+	WORD $0x6e24de28 // fmul v8, v17, v4
+	WORD $0x4e32d509 // fadd v9, v8, v18
+	WORD $0x6e24dd28 // fmul v8, v9, v4
+	WORD $0x4e33d509 // fadd v9, v8, v19
+	WORD $0x6e24dd28 // fmul v8, v9, v4
+	WORD $0x4e34d509 // fadd v9, v8, v20
+	WORD $0x6e29dc88 // fmul v8, v4, v9
+	WORD $0x4ea8d444 // fsub v4, v2, v8
+	WORD $0x6e24dce2 // fmul v2, v7, v4
+	WORD $0x4ea2d4c4 // fsub v4, v6, v2
+	WORD $0x4e24d4a2 // fadd v2, v5, v4
+	WORD $0x4e22d464 // fadd v4, v3, v2
+	VAND V29.B16, V21.B16, V2.B16
+	VORR V4.B16, V2.B16, V3.B16
+	VMOV V1.B16, V2.B16
+	VBSL V29.B16, V3.B16, V2.B16
+	WORD $0x4e2ae7a1 // fcmeq v1, v29, v10
+	VMOV V1.B16, V3.B16
+	VBSL V23.B16, V22.B16, V3.B16
+	VMOV V0.B16, V1.B16
+	VBSL V3.B16, V2.B16, V1.B16
+	FMOVS.P F1, 4(R0)
+	SUB $1, R4
+	B rest
+restDone:
+	RET
+
+TEXT ·expm1Float32NEON(SB), NOSPLIT, $0-48
+	MOVD dst+0(FP), R0
+	MOVD n+32(FP), R4
+	MOVD repeated+40(FP), R5
+	MOVD a+8(FP), R1
+	VLD1R (R1), [V29.S4]
+	MOVD $0x80000000, R9
+	VDUP R9, V10.S4
+	MOVD $0x33000000, R9
+	VDUP R9, V11.S4
+	MOVD $0x42b20000, R9
+	VDUP R9, V12.S4
+	MOVD $0xc1a00000, R9
+	VDUP R9, V13.S4
+	MOVD $0x3fb8aa3b, R9
+	VDUP R9, V14.S4
+	MOVD $0x3f000000, R9
+	VDUP R9, V15.S4
+	MOVD $0x3f318000, R9
+	VDUP R9, V16.S4
+	MOVD $0xb95e8083, R9
+	VDUP R9, V17.S4
+	MOVD $0x37d00d01, R9
+	VDUP R9, V18.S4
+	MOVD $0x39500d01, R9
+	VDUP R9, V19.S4
+	MOVD $0x3ab60b61, R9
+	VDUP R9, V20.S4
+	MOVD $0x3c088889, R9
+	VDUP R9, V21.S4
+	MOVD $0x3d2aaaab, R9
+	VDUP R9, V22.S4
+	MOVD $0x3e2aaaab, R9
+	VDUP R9, V23.S4
+vectors:
+	CMP $4, R4
+	BLT vectorsDone
+	TBNZ $0, R5, 2(PC)
+	VLD1.P 16(R1), [V29.B16]
+	VAND V29.B16, V10.B16, V0.B16
+	VEOR V29.B16, V0.B16, V1.B16
+	WORD $0x6ea1e560 // fcmgt v0, v11, v1
+	WORD $0x6ebde5a1 // fcmgt v1, v13, v29
+	VMOV V1.B16, V2.B16
+	VBSL V29.B16, V13.B16, V2.B16
+	WORD $0x6eace441 // fcmgt v1, v2, v12
+	VMOV V1.B16, V3.B16
+	VBSL V2.B16, V12.B16, V3.B16
+	WORD $0x6e2edc61 // fmul v1, v3, v14
+	WORD $0x4e21a822 // fcvtns v2, v1
+	WORD $0x4f375441 // shl #23 v1, v2
+	WORD $0x4eaf8424 // add v4, v1, v15
+	WORD $0x4e21d841 // scvtf v1, v2
+	WORD $0x6e30dc22 // fmul v2, v1, v16
+	WORD $0x4ea2d465 // fsub v5, v3, v2
+	WORD $0x6e31dc22 // fmul v2, v1, v17
+	WORD $0x4ea2d4a1 // fsub v1, v5, v2
+	WORD $0x6e21dc22 // fmul v2, v1, v1
+	WORD $0x6e21de43 // fmul v3, v18, v1
+	WORD $0x4e33d465 // fadd v5, v3, v19
+	WORD $0x6e21dca3 // fmul v3, v5, v1
+	WORD $0x4e34d465 // fadd v5, v3, v20
+	WORD $0x6e21dca3 // fmul v3, v5, v1
+	WORD $0x4e35d465 // fadd v5, v3, v21
+	WORD $0x6e21dca3 // fmul v3, v5, v1
+	WORD $0x4e36d465 // fadd v5, v3, v22
+	WORD $0x6e21dca3 // fmul v3, v5, v1
+	WORD $0x4e37d465 // fadd v5, v3, v23
+	WORD $0x6e21dca3 // fmul v3, v5, v1
+	WORD $0x4e2fd465 // fadd v5, v3, v15
+	WORD $0x6e25dc43 // fmul v3, v2, v5
+	WORD $0x4e23d422 // fadd v2, v1, v3
+	WORD $0x6e22dc81 // fmul v1, v4, v2
+	WORD $0x4eafd482 // fsub v2, v4, v15
+	WORD $0x4e22d423 // fadd v3, v1, v2
+	WORD $0x4e23d461 // fadd v1, v3, v3
+	VMOV V0.B16, V2.B16
+	VBSL V1.B16, V29.B16, V2.B16
+	VST1.P [V2.B16], 16(R0)
+	SUB $4, R4
+	B vectors
+vectorsDone:
+rest:
+	CMP $1, R4
+	BLT restDone
+	TBNZ $0, R5, 2(PC)
+	VLD1R.P 4(R1), [V29.S4]
+	VAND V29.B16, V10.B16, V0.B16
+	VEOR V29.B16, V0.B16, V1.B16
+	WORD $0x6ea1e560 // fcmgt v0, v11, v1
+	WORD $0x6ebde5a1 // fcmgt v1, v13, v29
+	VMOV V1.B16, V2.B16
+	VBSL V29.B16, V13.B16, V2.B16
+	WORD $0x6eace441 // fcmgt v1, v2, v12
+	VMOV V1.B16, V3.B16
+	VBSL V2.B16, V12.B16, V3.B16
+	WORD $0x6e2edc61 // fmul v1, v3, v14
+	WORD $0x4e21a822 // fcvtns v2, v1
+	WORD $0x4f375441 // shl #23 v1, v2
+	WORD $0x4eaf8424 // add v4, v1, v15
+	WORD $0x4e21d841 // scvtf v1, v2
+	WORD $0x6e30dc22 // fmul v2, v1, v16
+	WORD $0x4ea2d465 // fsub v5, v3, v2
+	WORD $0x6e31dc22 // fmul v2, v1, v17
+	WORD $0x4ea2d4a1 // fsub v1, v5, v2
+	WORD $0x6e21dc22 // fmul v2, v1, v1
+	WORD $0x6e21de43 // fmul v3, v18, v1
+	WORD $0x4e33d465 // fadd v5, v3, v19
+	WORD $0x6e21dca3 // fmul v3, v5, v1
+	WORD $0x4e34d465 // fadd v5, v3, v20
+	WORD $0x6e21dca3 // fmul v3, v5, v1
+	WORD $0x4e35d465 // fadd v5, v3, v21
+	WORD $0x6e21dca3 // fmul v3, v5, v1
+	WORD $0x4e36d465 // fadd v5, v3, v22
+	WORD $0x6e21dca3 // fmul v3, v5, v1
+	WORD $0x4e37d465 // fadd v5, v3, v23
+	WORD $0x6e21dca3 // fmul v3, v5, v1
+	WORD $0x4e2fd465 // fadd v5, v3, v15
+	WORD $0x6e25dc43 // fmul v3, v2, v5
+	WORD $0x4e23d422 // fadd v2, v1, v3
+	WORD $0x6e22dc81 // fmul v1, v4, v2
+	WORD $0x4eafd482 // fsub v2, v4, v15
+	WORD $0x4e22d423 // fadd v3, v1, v2
+	WORD $0x4e23d461 // fadd v1, v3, v3
+	VMOV V0.B16, V2.B16
+	VBSL V1.B16, V29.B16, V2.B16
+	FMOVS.P F2, 4(R0)
+	SUB $1, R4
+	B rest
+restDone:
+	RET
+
+TEXT ·nearSinFloat32NEON(SB), NOSPLIT, $0-48
+	MOVD dst+0(FP), R0
+	MOVD n+32(FP), R4
+	MOVD repeated+40(FP), R5
+	MOVD a+8(FP), R1
+	VLD1R (R1), [V29.S4]
+	MOVD $0x46c35000, R9
+	VDUP R9, V10.S4
+	MOVD $0x80000000, R9
+	VDUP R9, V11.S4
+	MOVD $0x3f22f983, R9
+	VDUP R9, V12.S4
+	MOVD $0x2, R9
+	VDUP R9, V13.S4
+	MOVD $0x0, R9
+	VDUP R9, V14.S4
+	MOVD $0x1, R9
+	VDUP R9, V15.S4
+	MOVD $0x3fc90000, R9
+	VDUP R9, V16.S4
+	MOVD $0x39fd8000, R9
+	VDUP R9, V17.S4
+	MOVD $0x34a88000, R9
+	VDUP R9, V18.S4
+	MOVD $0x2e858000, R9
+	VDUP R9, V19.S4
+	MOVD $0x298c234c, R9
+	VDUP R9, V20.S4
+	MOVD $0x3638ef1d, R9
+	VDUP R9, V21.S4
+	MOVD $0xb9500d01, R9
+	VDUP R9, V22.S4
+	MOVD $0x3c088889, R9
+	VDUP R9, V23.S4
+	MOVD $0xbe2aaaab, R9
+	VDUP R9, V24.S4
+	MOVD $0xb493f27e, R9
+	VDUP R9, V25.S4
+	MOVD $0x37d00d01, R9
+	VDUP R9, V26.S4
+	MOVD $0xbab60b61, R9
+	VDUP R9, V27.S4
+	MOVD $0x3d2aaaab, R9
+	VDUP R9, V28.S4
+vectors:
+	CMP $4, R4
+	BLT vectorsDone
+	TBNZ $0, R5, 2(PC)
+	VLD1.P 16(R1), [V29.B16]
+	VAND V29.B16, V11.B16, V0.B16
+	VEOR V29.B16, V0.B16, V1.B16
+	WORD $0x6eaae420 // fcmgt v0, v1, v10
+	VMOV V0.B16, V2.B16
+	VBSL V1.B16, V10.B16, V2.B16
+	WORD $0x6e2cdc40 // fmul v0, v2, v12
+	WORD $0x4e21a801 // fcvtns v1, v0
+	VAND V1.B16, V13.B16, V0.B16
+	WORD $0x4e21d803 // scvtf v3, v0
+	WORD $0x4e2ee460 // fcmeq v0, v3, v14
+	VAND V1.B16, V15.B16, V3.B16
+	WORD $0x4e21d864 // scvtf v4, v3
+	WORD $0x4e2ee483 // fcmeq v3, v4, v14
+	WORD $0x4e21d824 // scvtf v4, v1
+	WORD $0x6e30dc81 // fmul v1, v4, v16
+	WORD $0x4ea1d445 // fsub v5, v2, v1
+	WORD $0x6e31dc81 // fmul v1, v4, v17
+	WORD $0x4ea1d4a2 // fsub v2, v5, v1
+	WORD $0x6e32dc81 // fmul v1, v4, v18
+	WORD $0x4ea1d445 // fsub v5, v2, v1
+	WORD $0x6e33dc81 // fmul v1, v4, v19
+	WORD $0x4ea1d4a2 // fsub v2, v5, v1
+	WORD $0x6e34dc81 // fmul v1, v4, v20
+	WORD $0x4ea1d444 // fsub v4, v2, v1
+	WORD $0x6e24dc81 // fmul v1, v4, v4
+	WORD $0x6e21dea2 // fmul v2, v21, v1
+	WORD $0x4e36d445 // fadd v5, v2, v22
+	WORD $0x6e21dca2 // fmul v2, v5, v1
+	WORD $0x4e37d445 // fadd v5, v2, v23
+	WORD $0x6e21dca2 // fmul v2, v5, v1
+	WORD $0x4e38d445 // fadd v5, v2, v24
+	WORD $0x6e25dc22 // fmul v2, v1, v5
+	WORD $0x6e22dc85 // fmul v5, v4, v2
+	WORD $0x4e25d482 // fadd v2, v4, v5
+	WORD $0x6e21df24 // fmul v4, v25, v1
+	WORD $0x4e3ad485 // fadd v5, v4, v26
+	WORD $0x6e21dca4 // fmul v4, v5, v1
+	WORD $0x4e3bd485 // fadd v5, v4, v27
+	WORD $0x6e21dca4 // fmul v4, v5, v1
+	WORD $0x4e3cd485 // fadd v5, v4, v28
+	WORD $0x6e21dca4 // fmul v4, v5, v1
+	MOVD $0xbf000000, R9
+	VDUP R9, V5.S4
+	WORD $0x4e25d486 // fadd v6, v4, v5
+	WORD $0x6e21dcc4 // fmul v4, v6, v1
+	MOVD $0x3f800000, R9
+	VDUP R9, V1.S4
+	WORD $0x4e21d485 // fadd v5, v4, v1
+	VMOV V3.B16, V1.B16
+	VBSL V5.B16, V2.B16, V1.B16
+	VEOR V1.B16, V11.B16, V2.B16
+	VMOV V0.B16, V3.B16
+	VBSL V2.B16, V1.B16, V3.B16
+	VAND V29.B16, V11.B16, V0.B16
+	VEOR V3.B16, V0.B16, V1.B16
+	VST1.P [V1.B16], 16(R0)
+	SUB $4, R4
+	B vectors
+vectorsDone:
+rest:
+	CMP $1, R4
+	BLT restDone
+	TBNZ $0, R5, 2(PC)
+	VLD1R.P 4(R1), [V29.S4]
+	VAND V29.B16, V11.B16, V0.B16
+	VEOR V29.B16, V0.B16, V1.B16
+	WORD $0x6eaae420 // fcmgt v0, v1, v10
+	VMOV V0.B16, V2.B16
+	VBSL V1.B16, V10.B16, V2.B16
+	WORD $0x6e2cdc40 // fmul v0, v2, v12
+	WORD $0x4e21a801 // fcvtns v1, v0
+	VAND V1.B16, V13.B16, V0.B16
+	WORD $0x4e21d803 // scvtf v3, v0
+	WORD $0x4e2ee460 // fcmeq v0, v3, v14
+	VAND V1.B16, V15.B16, V3.B16
+	WORD $0x4e21d864 // scvtf v4, v3
+	WORD $0x4e2ee483 // fcmeq v3, v4, v14
+	WORD $0x4e21d824 // scvtf v4, v1
+	WORD $0x6e30dc81 // fmul v1, v4, v16
+	WORD $0x4ea1d445 // fsub v5, v2, v1
+	WORD $0x6e31dc81 // fmul v1, v4, v17
+	WORD $0x4ea1d4a2 // fsub v2, v5, v1
+	WORD $0x6e32dc81 // fmul v1, v4, v18
+	WORD $0x4ea1d445 // fsub v5, v2, v1
+	WORD $0x6e33dc81 // fmul v1, v4, v19
+	WORD $0x4ea1d4a2 // fsub v2, v5, v1
+	WORD $0x6e34dc81 // fmul v1, v4, v20
+	WORD $0x4ea1d444 // fsub v4, v2, v1
+	WORD $0x6e24dc81 // fmul v1, v4, v4
+	WORD $0x6e21dea2 // fmul v2, v21, v1
+	WORD $0x4e36d445 // fadd v5, v2, v22
+	WORD $0x6e21dca2 // fmul v2, v5, v1
+	WORD $0x4e37d445 // fadd v5, v2, v23
+	WORD $0x6e21dca2 // fmul v2, v5, v1
+	WORD $0x4e38d445 // fadd v5, v2, v24
+	WORD $0x6e25dc22 // fmul v2, v1, v5
+	WORD $0x6e22dc85 // fmul v5, v4, v2
+	WORD $0x4e25d482 // fadd v2, v4, v5
+	WORD $0x6e21df24 // fmul v4, v25, v1
+	WORD $0x4e3ad485 // fadd v5, v4, v26
+	WORD $0x6e21dca4 // fmul v4, v5, v1
+	WORD $0x4e3bd485 // fadd v5, v4, v27
+	WORD $0x6e21dca4 // fmul v4, v5, v1
+	WORD $0x4e3cd485 // fadd v5, v4, v28
+	WORD $0x6e21dca4 // fmul v4, v5, v1
+	MOVD $0xbf000000, R9
+	VDUP R9, V5.S4
+	WORD $0x4e25d486 // fadd v6, v4, v5
+	WORD $0x6e21dcc4 // fmul v4, v6, v1
+	MOVD $0x3f800000, R9
+	VDUP R9, V1.S4
+	WORD $0x4e21d485 // fadd v5, v4, v1
+	VMOV V3.B16, V1.B16
+	VBSL V5.B16, V2.B16, V1.B16
+	VEOR V1.B16, V11.B16, V2.B16
+	VMOV V0.B16, V3.B16
+	VBSL V2.B16, V1.B16, V3.B16
+	VAND V29.B16, V11.B16, V0.B16
+	VEOR V3.B16, V0.B16, V1.B16
+	FMOVS.P F1, 4(R0)
+	SUB $1, R4
+	B rest
+restDone:
+	RET
+
+TEXT ·nearCosFloat32NEON(SB), NOSPLIT, $0-48
+	MOVD dst+0(FP), R0
+	MOVD n+32(FP), R4
+	MOVD repeated+40(FP), R5
+	MOVD a+8(FP), R1
+	VLD1R (R1), [V29.S4]
+	MOVD $0x46c35000, R9
+	VDUP R9, V10.S4
+	MOVD $0x80000000, R9
+	VDUP R9, V11.S4
+	MOVD $0x3f22f983, R9
+	VDUP R9, V12.S4
+	MOVD $0x1, R9
+	VDUP R9, V13.S4
+	MOVD $0x2, R9
+	VDUP R9, V14.S4
+	MOVD $0x0, R9
+	VDUP R9, V15.S4
+	MOVD $0x3fc90000, R9
+	VDUP R9, V16.S4
+	MOVD $0x39fd8000, R9
+	VDUP R9, V17.S4
+	MOVD $0x34a88000, R9
+	VDUP R9, V18.S4
+	MOVD $0x2e858000, R9
+	VDUP R9, V19.S4
+	MOVD $0x298c234c, R9
+	VDUP R9, V20.S4
+	MOVD $0x3638ef1d, R9
+	VDUP R9, V21.S4
+	MOVD $0xb9500d01, R9
+	VDUP R9, V22.S4
+	MOVD $0x3c088889, R9
+	VDUP R9, V23.S4
+	MOVD $0xbe2aaaab, R9
+	VDUP R9, V24.S4
+	MOVD $0xb493f27e, R9
+	VDUP R9, V25.S4
+	MOVD $0x37d00d01, R9
+	VDUP R9, V26.S4
+	MOVD $0xbab60b61, R9
+	VDUP R9, V27.S4
+	MOVD $0x3d2aaaab, R9
+	VDUP R9, V28.S4
+vectors:
+	CMP $4, R4
+	BLT vectorsDone
+	TBNZ $0, R5, 2(PC)
+	VLD1.P 16(R1), [V29.B16]
+	VAND V29.B16, V11.B16, V0.B16
+	VEOR V29.B16, V0.B16, V1.B16
+	WORD $0x6eaae420 // fcmgt v0, v1, v10
+	VMOV V0.B16, V2.B16
+	VBSL V1.B16, V10.B16, V2.B16
+	WORD $0x6e2cdc40 // fmul v0, v2, v12
+	WORD $0x4e21a801 // fcvtns v1, v0
+	WORD $0x4ead8420 // add v0, v1, v13
+	VAND V0.B16, V14.B16, V3.B16
+	WORD $0x4e21d864 // scvtf v4, v3
+	WORD $0x4e2fe483 // fcmeq v3, v4, v15
+	VAND V0.B16, V13.B16, V4.B16
+	WORD $0x4e21d880 // scvtf v0, v4
+	WORD $0x4e2fe404 // fcmeq v4, v0, v15
+	WORD $0x4e21d820 // scvtf v0, v1
+	WORD $0x6e30dc01 // fmul v1, v0, v16
+	WORD $0x4ea1d445 // fsub v5, v2, v1
+	WORD $0x6e31dc01 // fmul v1, v0, v17
+	WORD $0x4ea1d4a2 // fsub v2, v5, v1
+	WORD $0x6e32dc01 // fmul v1, v0, v18
+	WORD $0x4ea1d445 // fsub v5, v2, v1
+	WORD $0x6e33dc01 // fmul v1, v0, v19
+	WORD $0x4ea1d4a2 // fsub v2, v5, v1
+	WORD $0x6e34dc01 // fmul v1, v0, v20
+	WORD $0x4ea1d440 // fsub v0, v2, v1
+	WORD $0x6e20dc01 // fmul v1, v0, v0
+	WORD $0x6e21dea2 // fmul v2, v21, v1
+	WORD $0x4e36d445 // fadd v5, v2, v22
+	WORD $0x6e21dca2 // fmul v2, v5, v1
+	WORD $0x4e37d445 // fadd v5, v2, v23
+	WORD $0x6e21dca2 // fmul v2, v5, v1
+	WORD $0x4e38d445 // fadd v5, v2, v24
+	WORD $0x6e25dc22 // fmul v2, v1, v5
+	WORD $0x6e22dc05 // fmul v5, v0, v2
+	WORD $0x4e25d402 // fadd v2, v0, v5
+	WORD $0x6e21df20 // fmul v0, v25, v1
+	WORD $0x4e3ad405 // fadd v5, v0, v26
+	WORD $0x6e21dca0 // fmul v0, v5, v1
+	WORD $0x4e3bd405 // fadd v5, v0, v27
+	WORD $0x6e21dca0 // fmul v0, v5, v1
+	WORD $0x4e3cd405 // fadd v5, v0, v28
+	WORD $0x6e21dca0 // fmul v0, v5, v1
+	MOVD $0xbf000000, R9
+	VDUP R9, V5.S4
+	WORD $0x4e25d406 // fadd v6, v0, v5
+	WORD $0x6e21dcc0 // fmul v0, v6, v1
+	MOVD $0x3f800000, R9
+	VDUP R9, V1.S4
+	WORD $0x4e21d405 // fadd v5, v0, v1
+	VMOV V4.B16, V0.B16
+	VBSL V5.B16, V2.B16, V0.B16
+	VEOR V0.B16, V11.B16, V1.B16
+	VMOV V3.B16, V2.B16
+	VBSL V1.B16, V0.B16, V2.B16
+	VST1.P [V2.B16], 16(R0)
+	SUB $4, R4
+	B vectors
+vectorsDone:
+rest:
+	CMP $1, R4
+	BLT restDone
+	TBNZ $0, R5, 2(PC)
+	VLD1R.P 4(R1), [V29.S4]
+	VAND V29.B16, V11.B16, V0.B16
+	VEOR V29.B16, V0.B16, V1.B16
+	WORD $0x6eaae420 // fcmgt v0, v1, v10
+	VMOV V0.B16, V2.B16
+	VBSL V1.B16, V10.B16, V2.B16
+	WORD $0x6e2cdc40 // fmul v0, v2, v12
+	WORD $0x4e21a801 // fcvtns v1, v0
+	WORD $0x4ead8420 // add v0, v1, v13
+	VAND V0.B16, V14.B16, V3.B16
+	WORD $0x4e21d864 // scvtf v4, v3
+	WORD $0x4e2fe483 // fcmeq v3, v4, v15
+	VAND V0.B16, V13.B16, V4.B16
+	WORD $0x4e21d880 // scvtf v0, v4
+	WORD $0x4e2fe404 // fcmeq v4, v0, v15
+	WORD $0x4e21d820 // scvtf v0, v1
+	WORD $0x6e30dc01 // fmul v1, v0, v16
+	WORD $0x4ea1d445 // fsub v5, v2, v1
+	WORD $0x6e31dc01 // fmul v1, v0, v17
+	WORD $0x4ea1d4a2 // fsub v2, v5, v1
+	WORD $0x6e32dc01 // fmul v1, v0, v18
+	WORD $0x4ea1d445 // fsub v5, v2, v1
+	WORD $0x6e33dc01 // fmul v1, v0, v19
+	WORD $0x4ea1d4a2 // fsub v2, v5, v1
+	WORD $0x6e34dc01 // fmul v1, v0, v20
+	WORD $0x4ea1d440 // fsub v0, v2, v1
+	WORD $0x6e20dc01 // fmul v1, v0, v0
+	WORD $0x6e21dea2 // fmul v2, v21, v1
+	WORD $0x4e36d445 // fadd v5, v2, v22
+	WORD $0x6e21dca2 // fmul v2, v5, v1
+	WORD $0x4e37d445 // fadd v5, v2, v23
+	WORD $0x6e21dca2 // fmul v2, v5, v1
+	WORD $0x4e38d445 // fadd v5, v2, v24
+	WORD $0x6e25dc22 // fmul v2, v1, v5
+	WORD $0x6e22dc05 // fmul v5, v0, v2
+	WORD $0x4e25d402 // fadd v2, v0, v5
+	WORD $0x6e21df20 // fmul v0, v25, v1
+	WORD $0x4e3ad405 // fadd v5, v0, v26
+	WORD $0x6e21dca0 // fmul v0, v5, v1
+	WORD $0x4e3bd405 // fadd v5, v0, v27
+	WORD $0x6e21dca0 // fmul v0, v5, v1
+	WORD $0x4e3cd405 // fadd v5, v0, v28
+	WORD $0x6e21dca0 // fmul v0, v5, v1
+	MOVD $0xbf000000, R9
+	VDUP R9, V5.S4
+	WORD $0x4e25d406 // fadd v6, v0, v5
+	WORD $0x6e21dcc0 // fmul v0, v6, v1
+	MOVD $0x3f800000, R9
+	VDUP R9, V1.S4
+	WORD $0x4e21d405 // fadd v5, v0, v1
+	VMOV V4.B16, V0.B16
+	VBSL V5.B16, V2.B16, V0.B16
+	VEOR V0.B16, V11.B16, V1.B16
+	VMOV V3.B16, V2.B16
+	VBSL V1.B16, V0.B16, V2.B16
+	FMOVS.P F2, 4(R0)
+	SUB $1, R4
+	B rest
+restDone:
+	RET
+
 TEXT ·tile1x1Float32NEON(SB), NOSPLIT, $0-8
 	MOVD job+0(FP), R0
 	MOVD $0, R1
@@ -3958,6 +4962,400 @@ rest:
 	VMOV V0.B16, V1.B16
 	VBSL V29.B16, V12.B16, V1.B16
 	FMOVD.P F1, 8(R0)
+	SUB $1, R4
+	B rest
+restDone:
+	RET
+
+TEXT ·rsqrtFloat64NEON(SB), NOSPLIT, $0-48
+	MOVD dst+0(FP), R0
+	MOVD n+32(FP), R4
+	MOVD repeated+40(FP), R5
+	MOVD a+8(FP), R1
+	VLD1R (R1), [V29.D2]
+	MOVD $0x3ff0000000000000, R9
+	VDUP R9, V10.D2
+vectors:
+	CMP $2, R4
+	BLT vectorsDone
+	TBNZ $0, R5, 2(PC)
+	VLD1.P 16(R1), [V29.B16]
+	WORD $0x6ee1fba0 // fsqrt v0, v29
+	WORD $0x6e60fd41 // fdiv v1, v10, v0
+	VST1.P [V1.B16], 16(R0)
+	SUB $2, R4
+	B vectors
+vectorsDone:
+rest:
+	CMP $1, R4
+	BLT restDone
+	TBNZ $0, R5, 2(PC)
+	VLD1R.P 8(R1), [V29.D2]
+	WORD $0x6ee1fba0 // fsqrt v0, v29
+	WORD $0x6e60fd41 // fdiv v1, v10, v0
+	FMOVD.P F1, 8(R0)
+	SUB $1, R4
+	B rest
+restDone:
+	RET
+
+TEXT ·signFloat64NEON(SB), NOSPLIT, $0-48
+	MOVD dst+0(FP), R0
+	MOVD n+32(FP), R4
+	MOVD repeated+40(FP), R5
+	MOVD a+8(FP), R1
+	VLD1R (R1), [V29.D2]
+	MOVD $0x0, R9
+	VDUP R9, V10.D2
+	MOVD $0x8000000000000000, R9
+	VDUP R9, V11.D2
+	MOVD $0x3ff0000000000000, R9
+	VDUP R9, V12.D2
+vectors:
+	CMP $2, R4
+	BLT vectorsDone
+	TBNZ $0, R5, 2(PC)
+	VLD1.P 16(R1), [V29.B16]
+	VAND V29.B16, V11.B16, V0.B16
+	VEOR V29.B16, V0.B16, V1.B16
+	WORD $0x6eeae420 // fcmgt v0, v1, v10
+	VAND V29.B16, V11.B16, V1.B16
+	VORR V12.B16, V1.B16, V2.B16
+	VMOV V0.B16, V1.B16
+	VBSL V10.B16, V2.B16, V1.B16
+	VST1.P [V1.B16], 16(R0)
+	SUB $2, R4
+	B vectors
+vectorsDone:
+rest:
+	CMP $1, R4
+	BLT restDone
+	TBNZ $0, R5, 2(PC)
+	VLD1R.P 8(R1), [V29.D2]
+	VAND V29.B16, V11.B16, V0.B16
+	VEOR V29.B16, V0.B16, V1.B16
+	WORD $0x6eeae420 // fcmgt v0, v1, v10
+	VAND V29.B16, V11.B16, V1.B16
+	VORR V12.B16, V1.B16, V2.B16
+	VMOV V0.B16, V1.B16
+	VBSL V10.B16, V2.B16, V1.B16
+	FMOVD.P F1, 8(R0)
+	SUB $1, R4
+	B rest
+restDone:
+	RET
+
+TEXT ·roundFloat64NEON(SB), NOSPLIT, $0-48
+	MOVD dst+0(FP), R0
+	MOVD n+32(FP), R4
+	MOVD repeated+40(FP), R5
+	MOVD a+8(FP), R1
+	VLD1R (R1), [V29.D2]
+	MOVD $0x8000000000000000, R9
+	VDUP R9, V10.D2
+	MOVD $0x4330000000000000, R9
+	VDUP R9, V11.D2
+vectors:
+	CMP $2, R4
+	BLT vectorsDone
+	TBNZ $0, R5, 2(PC)
+	VLD1.P 16(R1), [V29.B16]
+	VAND V29.B16, V10.B16, V0.B16
+	VEOR V29.B16, V0.B16, V1.B16
+	WORD $0x6ee1e560 // fcmgt v0, v11, v1
+	WORD $0x4e6bd422 // fadd v2, v1, v11
+	WORD $0x4eebd443 // fsub v3, v2, v11
+	VMOV V0.B16, V2.B16
+	VBSL V1.B16, V3.B16, V2.B16
+	VAND V29.B16, V10.B16, V0.B16
+	VORR V2.B16, V0.B16, V1.B16
+	VST1.P [V1.B16], 16(R0)
+	SUB $2, R4
+	B vectors
+vectorsDone:
+rest:
+	CMP $1, R4
+	BLT restDone
+	TBNZ $0, R5, 2(PC)
+	VLD1R.P 8(R1), [V29.D2]
+	VAND V29.B16, V10.B16, V0.B16
+	VEOR V29.B16, V0.B16, V1.B16
+	WORD $0x6ee1e560 // fcmgt v0, v11, v1
+	WORD $0x4e6bd422 // fadd v2, v1, v11
+	WORD $0x4eebd443 // fsub v3, v2, v11
+	VMOV V0.B16, V2.B16
+	VBSL V1.B16, V3.B16, V2.B16
+	VAND V29.B16, V10.B16, V0.B16
+	VORR V2.B16, V0.B16, V1.B16
+	FMOVD.P F1, 8(R0)
+	SUB $1, R4
+	B rest
+restDone:
+	RET
+
+TEXT ·truncFloat64NEON(SB), NOSPLIT, $0-48
+	MOVD dst+0(FP), R0
+	MOVD n+32(FP), R4
+	MOVD repeated+40(FP), R5
+	MOVD a+8(FP), R1
+	VLD1R (R1), [V29.D2]
+	MOVD $0x8000000000000000, R9
+	VDUP R9, V10.D2
+	MOVD $0x4330000000000000, R9
+	VDUP R9, V11.D2
+	MOVD $0x3ff0000000000000, R9
+	VDUP R9, V12.D2
+vectors:
+	CMP $2, R4
+	BLT vectorsDone
+	TBNZ $0, R5, 2(PC)
+	VLD1.P 16(R1), [V29.B16]
+	VAND V29.B16, V10.B16, V0.B16
+	VEOR V29.B16, V0.B16, V1.B16
+	VAND V1.B16, V10.B16, V0.B16
+	VEOR V1.B16, V0.B16, V2.B16
+	WORD $0x6ee2e560 // fcmgt v0, v11, v2
+	WORD $0x4e6bd443 // fadd v3, v2, v11
+	WORD $0x4eebd464 // fsub v4, v3, v11
+	VMOV V0.B16, V3.B16
+	VBSL V2.B16, V4.B16, V3.B16
+	VAND V1.B16, V10.B16, V0.B16
+	VORR V3.B16, V0.B16, V2.B16
+	WORD $0x6ee1e440 // fcmgt v0, v2, v1
+	WORD $0x4eecd441 // fsub v1, v2, v12
+	VMOV V0.B16, V3.B16
+	VBSL V2.B16, V1.B16, V3.B16
+	VAND V29.B16, V10.B16, V0.B16
+	VORR V3.B16, V0.B16, V1.B16
+	VST1.P [V1.B16], 16(R0)
+	SUB $2, R4
+	B vectors
+vectorsDone:
+rest:
+	CMP $1, R4
+	BLT restDone
+	TBNZ $0, R5, 2(PC)
+	VLD1R.P 8(R1), [V29.D2]
+	VAND V29.B16, V10.B16, V0.B16
+	VEOR V29.B16, V0.B16, V1.B16
+	VAND V1.B16, V10.B16, V0.B16
+	VEOR V1.B16, V0.B16, V2.B16
+	WORD $0x6ee2e560 // fcmgt v0, v11, v2
+	WORD $0x4e6bd443 // fadd v3, v2, v11
+	WORD $0x4eebd464 // fsub v4, v3, v11
+	VMOV V0.B16, V3.B16
+	VBSL V2.B16, V4.B16, V3.B16
+	VAND V1.B16, V10.B16, V0.B16
+	VORR V3.B16, V0.B16, V2.B16
+	WORD $0x6ee1e440 // fcmgt v0, v2, v1
+	WORD $0x4eecd441 // fsub v1, v2, v12
+	VMOV V0.B16, V3.B16
+	VBSL V2.B16, V1.B16, V3.B16
+	VAND V29.B16, V10.B16, V0.B16
+	VORR V3.B16, V0.B16, V1.B16
+	FMOVD.P F1, 8(R0)
+	SUB $1, R4
+	B rest
+restDone:
+	RET
+
+TEXT ·floorFloat64NEON(SB), NOSPLIT, $0-48
+	MOVD dst+0(FP), R0
+	MOVD n+32(FP), R4
+	MOVD repeated+40(FP), R5
+	MOVD a+8(FP), R1
+	VLD1R (R1), [V29.D2]
+	MOVD $0x8000000000000000, R9
+	VDUP R9, V10.D2
+	MOVD $0x4330000000000000, R9
+	VDUP R9, V11.D2
+	MOVD $0x3ff0000000000000, R9
+	VDUP R9, V12.D2
+vectors:
+	CMP $2, R4
+	BLT vectorsDone
+	TBNZ $0, R5, 2(PC)
+	VLD1.P 16(R1), [V29.B16]
+	VAND V29.B16, V10.B16, V0.B16
+	VEOR V29.B16, V0.B16, V1.B16
+	WORD $0x6ee1e560 // fcmgt v0, v11, v1
+	WORD $0x4e6bd422 // fadd v2, v1, v11
+	WORD $0x4eebd443 // fsub v3, v2, v11
+	VMOV V0.B16, V2.B16
+	VBSL V1.B16, V3.B16, V2.B16
+	VAND V29.B16, V10.B16, V0.B16
+	VORR V2.B16, V0.B16, V1.B16
+	WORD $0x6efde420 // fcmgt v0, v1, v29
+	WORD $0x4eecd422 // fsub v2, v1, v12
+	VMOV V0.B16, V3.B16
+	VBSL V1.B16, V2.B16, V3.B16
+	VST1.P [V3.B16], 16(R0)
+	SUB $2, R4
+	B vectors
+vectorsDone:
+rest:
+	CMP $1, R4
+	BLT restDone
+	TBNZ $0, R5, 2(PC)
+	VLD1R.P 8(R1), [V29.D2]
+	VAND V29.B16, V10.B16, V0.B16
+	VEOR V29.B16, V0.B16, V1.B16
+	WORD $0x6ee1e560 // fcmgt v0, v11, v1
+	WORD $0x4e6bd422 // fadd v2, v1, v11
+	WORD $0x4eebd443 // fsub v3, v2, v11
+	VMOV V0.B16, V2.B16
+	VBSL V1.B16, V3.B16, V2.B16
+	VAND V29.B16, V10.B16, V0.B16
+	VORR V2.B16, V0.B16, V1.B16
+	WORD $0x6efde420 // fcmgt v0, v1, v29
+	WORD $0x4eecd422 // fsub v2, v1, v12
+	VMOV V0.B16, V3.B16
+	VBSL V1.B16, V2.B16, V3.B16
+	FMOVD.P F3, 8(R0)
+	SUB $1, R4
+	B rest
+restDone:
+	RET
+
+TEXT ·ceilFloat64NEON(SB), NOSPLIT, $0-48
+	MOVD dst+0(FP), R0
+	MOVD n+32(FP), R4
+	MOVD repeated+40(FP), R5
+	MOVD a+8(FP), R1
+	VLD1R (R1), [V29.D2]
+	MOVD $0x8000000000000000, R9
+	VDUP R9, V10.D2
+	MOVD $0x4330000000000000, R9
+	VDUP R9, V11.D2
+	MOVD $0x3ff0000000000000, R9
+	VDUP R9, V12.D2
+vectors:
+	CMP $2, R4
+	BLT vectorsDone
+	TBNZ $0, R5, 2(PC)
+	VLD1.P 16(R1), [V29.B16]
+	VEOR V29.B16, V10.B16, V0.B16
+	VAND V0.B16, V10.B16, V1.B16
+	VEOR V0.B16, V1.B16, V2.B16
+	WORD $0x6ee2e561 // fcmgt v1, v11, v2
+	WORD $0x4e6bd443 // fadd v3, v2, v11
+	WORD $0x4eebd464 // fsub v4, v3, v11
+	VMOV V1.B16, V3.B16
+	VBSL V2.B16, V4.B16, V3.B16
+	VAND V0.B16, V10.B16, V1.B16
+	VORR V3.B16, V1.B16, V2.B16
+	WORD $0x6ee0e441 // fcmgt v1, v2, v0
+	WORD $0x4eecd440 // fsub v0, v2, v12
+	VMOV V1.B16, V3.B16
+	VBSL V2.B16, V0.B16, V3.B16
+	VEOR V3.B16, V10.B16, V0.B16
+	VST1.P [V0.B16], 16(R0)
+	SUB $2, R4
+	B vectors
+vectorsDone:
+rest:
+	CMP $1, R4
+	BLT restDone
+	TBNZ $0, R5, 2(PC)
+	VLD1R.P 8(R1), [V29.D2]
+	VEOR V29.B16, V10.B16, V0.B16
+	VAND V0.B16, V10.B16, V1.B16
+	VEOR V0.B16, V1.B16, V2.B16
+	WORD $0x6ee2e561 // fcmgt v1, v11, v2
+	WORD $0x4e6bd443 // fadd v3, v2, v11
+	WORD $0x4eebd464 // fsub v4, v3, v11
+	VMOV V1.B16, V3.B16
+	VBSL V2.B16, V4.B16, V3.B16
+	VAND V0.B16, V10.B16, V1.B16
+	VORR V3.B16, V1.B16, V2.B16
+	WORD $0x6ee0e441 // fcmgt v1, v2, v0
+	WORD $0x4eecd440 // fsub v0, v2, v12
+	VMOV V1.B16, V3.B16
+	VBSL V2.B16, V0.B16, V3.B16
+	VEOR V3.B16, V10.B16, V0.B16
+	FMOVD.P F0, 8(R0)
+	SUB $1, R4
+	B rest
+restDone:
+	RET
+
+TEXT ·clipFloat64NEON(SB), NOSPLIT, $0-48
+	MOVD dst+0(FP), R0
+	MOVD n+32(FP), R4
+	MOVD repeated+40(FP), R5
+	MOVD a+8(FP), R1
+	VLD1R (R1), [V29.D2]
+	MOVD b+16(FP), R2
+	VLD1R (R2), [V30.D2]
+	MOVD c+24(FP), R3
+	VLD1R (R3), [V31.D2]
+vectors:
+	CMP $2, R4
+	BLT vectorsDone
+	TBNZ $0, R5, 2(PC)
+	VLD1.P 16(R1), [V29.B16]
+	TBNZ $1, R5, 2(PC)
+	VLD1.P 16(R2), [V30.B16]
+	TBNZ $2, R5, 2(PC)
+	VLD1.P 16(R3), [V31.B16]
+	WORD $0x6efde7c0 // fcmgt v0, v30, v29
+	WORD $0x6efee7a1 // fcmgt v1, v29, v30
+	WORD $0x4e7ee7a2 // fcmeq v2, v29, v30
+	VAND V29.B16, V30.B16, V3.B16
+	WORD $0x4e7ed7a4 // fadd v4, v29, v30
+	VMOV V2.B16, V5.B16
+	VBSL V4.B16, V3.B16, V5.B16
+	VMOV V1.B16, V2.B16
+	VBSL V5.B16, V29.B16, V2.B16
+	VMOV V0.B16, V1.B16
+	VBSL V2.B16, V30.B16, V1.B16
+	WORD $0x6ee1e7e0 // fcmgt v0, v31, v1
+	WORD $0x6effe422 // fcmgt v2, v1, v31
+	WORD $0x4e7fe423 // fcmeq v3, v1, v31
+	VORR V1.B16, V31.B16, V4.B16
+	WORD $0x4e7fd425 // fadd v5, v1, v31
+	VMOV V3.B16, V6.B16
+	VBSL V5.B16, V4.B16, V6.B16
+	VMOV V2.B16, V3.B16
+	VBSL V6.B16, V31.B16, V3.B16
+	VMOV V0.B16, V2.B16
+	VBSL V3.B16, V1.B16, V2.B16
+	VST1.P [V2.B16], 16(R0)
+	SUB $2, R4
+	B vectors
+vectorsDone:
+rest:
+	CMP $1, R4
+	BLT restDone
+	TBNZ $0, R5, 2(PC)
+	VLD1R.P 8(R1), [V29.D2]
+	TBNZ $1, R5, 2(PC)
+	VLD1R.P 8(R2), [V30.D2]
+	TBNZ $2, R5, 2(PC)
+	VLD1R.P 8(R3), [V31.D2]
+	WORD $0x6efde7c0 // fcmgt v0, v30, v29
+	WORD $0x6efee7a1 // fcmgt v1, v29, v30
+	WORD $0x4e7ee7a2 // fcmeq v2, v29, v30
+	VAND V29.B16, V30.B16, V3.B16
+	WORD $0x4e7ed7a4 // fadd v4, v29, v30
+	VMOV V2.B16, V5.B16
+	VBSL V4.B16, V3.B16, V5.B16
+	VMOV V1.B16, V2.B16
+	VBSL V5.B16, V29.B16, V2.B16
+	VMOV V0.B16, V1.B16
+	VBSL V2.B16, V30.B16, V1.B16
+	WORD $0x6ee1e7e0 // fcmgt v0, v31, v1
+	WORD $0x6effe422 // fcmgt v2, v1, v31
+	WORD $0x4e7fe423 // fcmeq v3, v1, v31
+	VORR V1.B16, V31.B16, V4.B16
+	WORD $0x4e7fd425 // fadd v5, v1, v31
+	VMOV V3.B16, V6.B16
+	VBSL V5.B16, V4.B16, V6.B16
+	VMOV V2.B16, V3.B16
+	VBSL V6.B16, V31.B16, V3.B16
+	VMOV V0.B16, V2.B16
+	VBSL V3.B16, V1.B16, V2.B16
+	FMOVD.P F2, 8(R0)
 	SUB $1, R4
 	B rest
 restDone:

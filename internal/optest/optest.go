@@ -53,7 +53,7 @@ type Op struct {
 func All() []*Op { return all() }
 
 var all = sync.OnceValue(func() []*Op {
-	local := slices.Concat(elementwiseOps(), sourceOps(), placementOps(), variableOps(), layoutOps(), indexingOps(),
+	local := slices.Concat(elementwiseOps(), mathOps(), sourceOps(), placementOps(), variableOps(), layoutOps(), indexingOps(),
 		reductionOps(), matMulOps(), windowOps(), softmaxOps())
 	together := slices.Concat(collectiveOps(), exchangeOps())
 	for _, op := range together {

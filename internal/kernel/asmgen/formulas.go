@@ -114,7 +114,7 @@ func formulas(p precision) (all []formula) {
 			all = append(all, f)
 		}
 	}
-	return all
+	return append(all, mathFormulas(p)...)
 }
 
 func signOf(x *term) *term { return and.of(x, number(math.Copysign(0, -1))) }
