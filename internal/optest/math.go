@@ -3,6 +3,7 @@ package optest
 import (
 	"math"
 	"math/big"
+	"sync"
 
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/tensor"
@@ -17,8 +18,8 @@ func mathOps() []*Op {
 		unaryOp("Rsqrt", floats, function(func(x float64) float64 { return 1 / math.Sqrt(x) }), positive),
 		unaryOp("Log1p", floats, function(math.Log1p), positive),
 		unaryOp("Expm1", floats, function(math.Expm1), anyReal),
-		unaryOp("Sin", floats, function(math.Sin), anyReal),
-		unaryOp("Cos", floats, function(math.Cos), anyReal),
+		unaryOp("Sin", floats, function(func(x float64) float64 { return sine(x, 0) }), anyReal),
+		unaryOp("Cos", floats, function(func(x float64) float64 { return sine(x, 1) }), anyReal),
 
 		unaryOp("Round", numbers, rounding(math.RoundToEven), anyReal),
 		unaryOp("Floor", numbers, rounding(math.Floor), anyReal),
@@ -77,6 +78,32 @@ func floatPow(x, y float64) float64 {
 	result, _ := power.Float64()
 	return result
 }
+
+// sine returns that of x plus so many right angles. It reduces x in wide floats, since near the zeros of a large angle
+// package math keeps only its absolute error small.
+func sine(x float64, quarters int64) float64 {
+	if math.Abs(x) > 1 && !math.IsInf(x, 0) {
+		angle := big.NewFloat(x).SetPrec(widest)
+		whole, _ := new(big.Float).Add(new(big.Float).Quo(angle, halfPi()), big.NewFloat(math.Copysign(0.5, x))).Int(nil)
+		x, _ = angle.Sub(angle, new(big.Float).Mul(new(big.Float).SetInt(whole), halfPi())).Float64()
+		quarters += whole.Mod(whole, big.NewInt(4)).Int64()
+	}
+	return []float64{math.Sin(x), math.Cos(x), -math.Sin(x), -math.Cos(x)}[quarters%4]
+}
+
+// widest is enough bits to subtract angles as large as any float64.
+const widest = 1280
+
+// halfPi sums the series 1 + 1/3 + (1·2)/(3·5) + ..., each of whose terms adds a bit.
+var halfPi = sync.OnceValue(func() *big.Float {
+	sum, term := new(big.Float), big.NewFloat(1).SetPrec(widest)
+	for k := 1.0; k <= widest; k++ {
+		sum.Add(sum, term)
+		term.Mul(term, big.NewFloat(k))
+		term.Quo(term, big.NewFloat(2*k+1))
+	}
+	return sum
+})
 
 func sign(dtype tensor.DType, a, _ uint64) uint64 {
 	return pick(less(dtype, 0, a), FromFloat(dtype, 1), pick(less(dtype, a, 0), FromFloat(dtype, -1), 0))
