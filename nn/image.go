@@ -1,32 +1,9 @@
 package nn
 
 import (
-	"slices"
-
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/ops"
-	"github.com/lockstep/lockstep/variable"
 )
-
-// Conv2D is a convolution of images whose channels come last: [examples, height, width, channels].
-type Conv2D struct {
-	Weight *variable.Variable // [outputs, inputs, height, width]
-	Bias   *variable.Variable // [outputs], or nil for none
-	Window []ops.WindowOption
-}
-
-// NewConv2D makes the parameters name.weight and name.bias for square filters, with the layouts and the first values
-// of PyTorch's Conv2d. The options are [ops.WithStride] and [ops.WithPadding].
-func NewConv2D(b *Builder, name string, inputs, outputs, size int, options ...ops.WindowOption) *Conv2D {
-	initialize := withinFanIn(inputs * size * size)
-	return &Conv2D{
-		b.Parameter(name+".weight", initialize, outputs, inputs, size, size), b.bias(name+".bias", initialize, outputs), slices.Clone(options),
-	}
-}
-
-// Forward implements [Layer].
-func (c *Conv2D) Forward(s *ops.Scope, images ops.Handle) ops.Handle {
-	return biased(s, ops.Conv2D(s, images, c.Weight.Read(s), c.Window...), c.Bias)
-}
 
 // MaxPool2D returns the layer of [ops.MaxPool2D] with a square window.
 func MaxPool2D(size int, options ...ops.WindowOption) Layer {
@@ -39,6 +16,26 @@ func MaxPool2D(size int, options ...ops.WindowOption) Layer {
 func AveragePool2D(size int, options ...ops.WindowOption) Layer {
 	return Func(func(s *ops.Scope, images ops.Handle) ops.Handle {
 		return ops.AveragePool2D(s, images, size, size, options...)
+	})
+}
+
+// GlobalAveragePool returns the layer that gives the mean of each channel of each example. It turns images, or sequences
+// of shape [examples, length, channels], into [examples, channels].
+func GlobalAveragePool() Layer { return globalPool("GlobalAveragePool", ops.Mean) }
+
+// GlobalMaxPool is [GlobalAveragePool] for the largest element. Those that tie share the gradient, as in PyTorch's amax.
+func GlobalMaxPool() Layer { return globalPool("GlobalMaxPool", ops.Max) }
+
+func globalPool(name string, reduce func(*ops.Scope, ops.Handle, ...int) ops.Handle) Layer {
+	return Func(func(s *ops.Scope, x ops.Handle) ops.Handle {
+		var axes []int
+		for axis := 1; axis < len(x.Type().Shape())-1; axis++ {
+			axes = append(axes, axis)
+		}
+		if axes == nil && x.Err() == nil {
+			return s.Fail(name, invalid.Argument("the input is %v; it needs axes to pool between those of the examples and the channels", x.Type()))
+		}
+		return reduce(s, x, axes...)
 	})
 }
 

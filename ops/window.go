@@ -6,8 +6,8 @@ import (
 	"github.com/lockstep/lockstep/internal/option"
 )
 
-// A WindowOption says how the window of a convolution or a pooling slides. Each takes one number, or one for the
-// height and one for the width.
+// A WindowOption says how the window of a convolution or a pooling slides. Those of pixels take one number,
+// or in two dimensions one for the height and one for the width.
 type WindowOption func(attrs)
 
 // WithStride sets how far the window moves at a time. The default is 1 for a convolution, and its own size for a pooling.
@@ -15,6 +15,17 @@ func WithStride(pixels ...int) WindowOption { return pairOption("stride", pixels
 
 // WithPadding sets how far the window may reach past each edge of the images. The default is 0.
 func WithPadding(pixels ...int) WindowOption { return pairOption("padding", pixels) }
+
+// WithDilation sets how far apart the taps of a convolution lie. The default is 1.
+func WithDilation(pixels ...int) WindowOption { return pairOption("dilation", pixels) }
+
+// WithGroups cuts the channels and the outputs of a convolution into equal runs, and joins each run only to its own. With a
+// group for each channel, the convolution is depthwise. The default is 1.
+func WithGroups(groups int) WindowOption { return func(a attrs) { a["groups"] = groups } }
+
+// WithOutputPadding adds rows and columns to the end of a transposed convolution's result. With a stride, images of several
+// sizes convolve to one size, and this chooses among them. It must be less than the stride or the dilation. The default is 0.
+func WithOutputPadding(pixels ...int) WindowOption { return pairOption("output_padding", pixels) }
 
 func pairOption(name string, pixels []int) WindowOption {
 	pair := slices.Clone(pixels)
@@ -28,12 +39,6 @@ func sliding(a attrs, options []WindowOption) attrs {
 	a["padding"] = []int{0, 0}
 	option.Apply(a, options)
 	return a
-}
-
-// Conv2D correlates images of shape [examples, height, width, channels], padded with zeros, with filters of
-// PyTorch's shape [outputs, channels, height, width]. The result has its channels last too.
-func Conv2D(s *Scope, images, filters Handle, options ...WindowOption) Handle {
-	return apply(s, "Conv2D", sliding(attrs{"stride": []int{1, 1}}, options), images, filters)
 }
 
 // MaxPool2D gives the largest element in each window of images whose channels come last. NaN is the largest.

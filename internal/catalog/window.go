@@ -13,54 +13,11 @@ import (
 
 // windowOps slide over images of shape [examples, height, width, channels]. An operand that only gives the images'
 // shape may have any number of examples, such as none, so that it keeps no memory alive.
-func windowOps() []Op {
-	sliding := attrKinds{"stride": ir.Ints, "padding": ir.Ints}
+func windowOps() []Op { return slices.Concat(convolutionOps(), poolingOps()) }
+
+func poolingOps() []Op {
 	pooling := attrKinds{"size": ir.Ints, "stride": ir.Ints, "padding": ir.Ints}
 	return []Op{
-		// A convolution and its two gradients are each linear in both operands, so they are each other's gradients.
-		product(conv2D, Op{
-			Name: "Conv2D", Operands: 2, Attrs: sliding, DTypes: takes(floats),
-			Doc:   "The images a, padded with zeros and correlated with the filters b of shape [outputs, channels, height, width].",
-			Shape: single(func(attrs Attrs, in []Type) (Type, error) { return convolvedShape(attrs, in[0], in[1]) }),
-			Gradient: byOperand(
-				func(b builder, c Backward, g Value) Value {
-					return b.ofImages(c.Attrs, g, c.Operands[1], c.Operands[0])
-				},
-				func(b builder, c Backward, g Value) Value {
-					return b.ofFilters(c.Attrs, g, c.Operands[0], c.Operands[1])
-				}),
-		}),
-		{
-			Name: "Conv2DInputGradient", Operands: 3, FirstLike: 3, Attrs: sliding, DTypes: takes(floats),
-			Doc: "The gradient of images like c, given the gradient a of their Conv2D with b.",
-			Shape: single(func(attrs Attrs, in []Type) (Type, error) {
-				return imageGradientShape(in[0], in[2], func(images Type) (Type, error) { return convolvedShape(attrs, images, in[1]) })
-			}),
-			Kernel: func(ctx context.Context, _ ir.Site, attrs Attrs, in, out []*tensor.Tensor) error {
-				return kernel.Conv2DInputGradient(ctx, out[0], in[0], in[1], windowOf(attrs, in[1].Shape()[2:]))
-			},
-			Gradient: byOperand(
-				func(b builder, c Backward, g Value) Value { return b.with("Conv2D", c.Attrs, g, c.Operands[1]) },
-				func(b builder, c Backward, g Value) Value {
-					return b.ofFilters(c.Attrs, c.Operands[0], g, c.Operands[1])
-				}),
-		},
-		{
-			Name: "Conv2DFilterGradient", Operands: 3, FirstLike: 3, Attrs: sliding, DTypes: takes(floats),
-			Doc: "The gradient of filters like c, given the gradient a of their Conv2D of b.",
-			Shape: single(func(attrs Attrs, in []Type) (Type, error) {
-				result, err := convolvedShape(attrs, in[1], in[2])
-				return in[2], cmp.Or(err, checkGradient(in[0], result))
-			}),
-			Kernel: func(ctx context.Context, _ ir.Site, attrs Attrs, in, out []*tensor.Tensor) error {
-				return kernel.Conv2DFilterGradient(ctx, out[0], in[0], in[1], windowOf(attrs, in[2].Shape()[2:]))
-			},
-			Gradient: byOperand(
-				func(b builder, c Backward, g Value) Value { return b.with("Conv2D", c.Attrs, c.Operands[1], g) },
-				func(b builder, c Backward, g Value) Value {
-					return b.ofImages(c.Attrs, c.Operands[0], g, c.Operands[1])
-				}),
-		},
 		{
 			Name: "MaxPool2D", Operands: 1, Attrs: pooling, DTypes: takes(floats),
 			Doc: "The largest element or NaN in each window of the images a, padded with -∞; " +
@@ -108,18 +65,6 @@ func windowOps() []Op {
 	}
 }
 
-func conv2D(ctx context.Context, attrs Attrs, out, images, filters *tensor.Tensor, epilogue kernel.Epilogue) error {
-	return kernel.Conv2D(ctx, out, images, filters, windowOf(attrs, filters.Shape()[2:]), epilogue)
-}
-
-func (b builder) ofImages(attrs Attrs, g, filters, images Value) Value {
-	return b.with("Conv2DInputGradient", attrs, g, filters, b.noExamples(images))
-}
-
-func (b builder) ofFilters(attrs Attrs, g, images, filters Value) Value {
-	return b.with("Conv2DFilterGradient", attrs, g, images, filters)
-}
-
 // noExamples gives the shape of images without keeping their memory in use.
 func (b builder) noExamples(images Value) Value { return b.slice(images, 0, 0, 0) }
 
@@ -139,48 +84,48 @@ func averaging(average func(ctx context.Context, out, x *tensor.Tensor, window k
 const maxWindow = 1 << 15
 
 // slidShape gives the images with one pixel for each place of the window.
-func slidShape(attrs Attrs, images Type, size []int) (tensor.Shape, error) {
+func slidShape(attrs Attrs, images Type, size, dilation []int) (tensor.Shape, error) {
+	extent, err := windowExtent(attrs, images, size, dilation)
+	if err != nil {
+		return nil, err
+	}
 	shape, stride, padding := slices.Clone(images.Shape()), attrs.Ints("stride"), attrs.Ints("padding")
-	if len(shape) != 4 {
-		return nil, invalid.Argument("the images have shape %v; they must be [examples, height, width, channels]", shape)
-	}
-	if len(size) != 2 || len(stride) != 2 || len(padding) != 2 {
-		return nil, invalid.Argument("size %v, stride %v and padding %v must each be for the height and the width", size, stride, padding)
-	}
 	for i, length := range shape[1:3] {
-		switch {
-		case min(size[i], stride[i]) < 1 || max(size[i], stride[i]) > maxWindow:
-			return nil, invalid.Argument("size %v and stride %v must be from 1 to %d", size, stride, maxWindow)
-		case padding[i] < 0 || padding[i] > size[i]:
-			return nil, invalid.Argument("padding %v must be from 0 to the window's size %v; for more, use ops.Pad", padding, size)
-		case length == 0 || length < size[i]-2*padding[i]:
-			return nil, invalid.Argument("a window of %v does not fit images of shape %v with padding %v; the channels must come last", size, images.Shape(), padding)
+		if length == 0 || length < extent[i]-2*padding[i] {
+			return nil, invalid.Argument("a window of %v does not fit images of shape %v with padding %v; the channels must come last", extent, images.Shape(), padding)
 		}
-		shape[1+i] = (length+2*padding[i]-size[i])/stride[i] + 1
+		shape[1+i] = (length+2*padding[i]-extent[i])/stride[i] + 1
 	}
 	return shape, nil
 }
 
-func convolvedShape(attrs Attrs, images, filters Type) (Type, error) {
-	f := filters.Shape()
-	if len(f) != 4 {
-		return Type{}, invalid.Argument("the filters have shape %v; they must be [outputs, channels, height, width]", f)
+var undilated = []int{1, 1}
+
+// windowExtent checks a window, and returns the pixels from its first tap to its last.
+func windowExtent(attrs Attrs, images Type, size, dilation []int) (extent [2]int, err error) {
+	stride, padding := attrs.Ints("stride"), attrs.Ints("padding")
+	switch {
+	case images.Rank() != 4:
+		return extent, invalid.Argument("the images have shape %v; they must be [examples, height, width, channels]", images.Shape())
+	case len(size) != 2 || len(stride) != 2 || len(padding) != 2:
+		return extent, invalid.Argument("size %v, stride %v and padding %v must each be for the height and the width", size, stride, padding)
+	case min(slices.Min(size), slices.Min(stride)) < 1 || max(slices.Max(size), slices.Max(stride)) > maxWindow:
+		return extent, invalid.Argument("size %v and stride %v must be from 1 to %d", size, stride, maxWindow)
+	case len(dilation) != 2 || slices.Min(dilation) < 1 || slices.Max(dilation) > maxWindow:
+		return extent, invalid.Argument("dilation %v must be for the height and the width, and from 1 to %d", dilation, maxWindow)
 	}
-	shape, err := slidShape(attrs, images, f[2:])
-	if err != nil {
-		return Type{}, err
+	for i := range extent {
+		extent[i] = (size[i]-1)*dilation[i] + 1
 	}
-	if shape[3] != f[1] {
-		return Type{}, invalid.Argument("filters of shape %v take %d channels, but images of shape %v have %d; the channels must come last",
-			f, f[1], images.Shape(), shape[3])
+	if slices.Min(padding) < 0 || padding[0] > extent[0] || padding[1] > extent[1] {
+		return extent, invalid.Argument("padding %v must be from 0 to the window's size %v; for more, use ops.Pad", padding, extent)
 	}
-	shape[3] = f[0]
-	return ir.NewType(images.DType, shape), sameDType([]Type{images, filters})
+	return extent, nil
 }
 
 func pooledShape(attrs Attrs, images Type) (Type, error) {
 	size, padding := attrs.Ints("size"), attrs.Ints("padding")
-	shape, err := slidShape(attrs, images, size)
+	shape, err := slidShape(attrs, images, size, undilated)
 	if err == nil && (padding[0] > size[0]/2 || padding[1] > size[1]/2) {
 		err = invalid.Argument("padding %v must be at most half of the window's size %v", padding, size)
 	}

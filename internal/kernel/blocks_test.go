@@ -12,7 +12,7 @@ import (
 )
 
 func convolutionOf(x tensor.Shape, outputs int, size, stride, padding [2]int) convolution {
-	c := convolution{Window{size, stride, padding}, x, tensor.Shape{outputs, x[3], size[0], size[1]}, tensor.Shape{x[0], 0, 0, outputs}}
+	c := convolution{Window{Size: size, Stride: stride, Padding: padding}, x, tensor.Shape{outputs, x[3], size[0], size[1]}, tensor.Shape{x[0], 0, 0, outputs}}
 	for axis := range 2 {
 		c.out[1+axis] = (x[1+axis]+2*padding[axis]-size[axis])/stride[axis] + 1
 	}

@@ -45,6 +45,15 @@ func (o overlap) runs(yield func(results, terms interval) bool) {
 	}
 }
 
+// computeOver is computeInside if the border has to be minded, and else computeInPieces.
+func (w *workspace) computeOver(ctx context.Context, p *product, y, x overlap, mindBorder bool) {
+	if mindBorder {
+		w.computeInside(ctx, p, y, x)
+	} else {
+		w.computeInPieces(ctx, p)
+	}
+}
+
 // computeInside is computeInPieces without the terms that lie in the border. y describes p's planes and segments, and x
 // its rows and depth, either of which may hold several channels for each position.
 func (w *workspace) computeInside(ctx context.Context, p *product, y, x overlap) {

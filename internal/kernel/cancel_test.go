@@ -46,10 +46,9 @@ func TestKernelsStopSoonAfterACancellationWithinOneExample(t *testing.T) {
 	}
 	of := func(shape ...int) *tensor.Tensor { return zeros(tensor.Float32, shape...) }
 	image, result, chosen := of(1, 256, 256, 32), of(1, 256, 256, 32), zeros(tensor.Int32, 1, 256, 256, 32)
-	same := func(size int) Window { return Window{[2]int{size, size}, [2]int{1, 1}, [2]int{size / 2, size / 2}} }
 	shallow, deep, nans := of(32, 32, 5, 5), of(32, 32, 9, 9), of(32, 32, 5, 5)
 	Fill(nans.Bytes(), []byte{0xff})
-	line, pooledLine, along := of(1, 1, 1<<16, 32), of(1, 1, 1<<16, 32), Window{[2]int{1, 1001}, [2]int{1, 1}, [2]int{0, 500}}
+	line, pooledLine, along := of(1, 1, 1<<16, 32), of(1, 1, 1<<16, 32), Window{Size: [2]int{1, 1001}, Stride: [2]int{1, 1}, Padding: [2]int{0, 500}}
 	tall, wide, labels := of(1<<16, 32), of(32, 1<<16), zeros(tensor.Int32, 1<<16)
 	type ctx = context.Context
 	for name, kernel := range map[string]func(ctx) error{

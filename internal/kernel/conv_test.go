@@ -3,6 +3,7 @@ package kernel
 import (
 	"crypto/sha256"
 	"fmt"
+	"math"
 	"math/rand/v2"
 	"slices"
 	"testing"
@@ -33,12 +34,32 @@ func randomConvolution(rng *rand.Rand) convolution {
 	return c
 }
 
+// randomGroups returns a convolution with dilation, or groups, or both. Many are depthwise.
+func randomGroups(rng *rand.Rand) convolution {
+	groups, inputs, outputs := []int{1, 2, 3, 8, 19, 32}[rng.IntN(6)], 1, 1
+	if groups < 8 || rng.IntN(4) == 0 {
+		inputs, outputs = 1+rng.IntN(3), []int{1, 2, 8, 17}[rng.IntN(4)]
+	}
+	c := convolution{x: tensor.Shape{1 + rng.IntN(3), 0, 0, groups * inputs}}
+	c.out = tensor.Shape{c.x[0], 0, 0, groups * outputs}
+	for axis := range 2 {
+		size, stride, gaps := 1+rng.IntN(4), 1+rng.IntN(4), rng.IntN(2)*rng.IntN(6)
+		extent := size + (size-1)*gaps
+		padding := rng.IntN(extent + 1)
+		c.window.Size[axis], c.window.Stride[axis], c.window.Padding[axis], c.window.Gaps[axis] = size, stride, padding, gaps
+		c.x[1+axis] = max(extent-2*padding, 1) + rng.IntN(4+13*axis)
+		c.out[1+axis] = (c.x[1+axis]+2*padding-extent)/stride + 1
+	}
+	c.filters = tensor.Shape{c.out[3], inputs, c.window.Size[0], c.window.Size[1]}
+	return c
+}
+
 // eachTap visits every pair of a result's pixel and an image's pixel in its window.
 func (c convolution) eachTap(visit func(outPixel, pixel, tap int)) {
 	for outPixel := range c.out[:3].Len() {
 		for tap := range c.window.Size[0] * c.window.Size[1] {
-			y := outPixel/c.out[2]%c.out[1]*c.window.Stride[0] - c.window.Padding[0] + tap/c.window.Size[1]
-			x := outPixel%c.out[2]*c.window.Stride[1] - c.window.Padding[1] + tap%c.window.Size[1]
+			y := outPixel/c.out[2]%c.out[1]*c.window.Stride[0] - c.window.Padding[0] + tap/c.window.Size[1]*(c.window.Gaps[0]+1)
+			x := outPixel%c.out[2]*c.window.Stride[1] - c.window.Padding[1] + tap%c.window.Size[1]*(c.window.Gaps[1]+1)
 			if 0 <= y && y < c.x[1] && 0 <= x && x < c.x[2] {
 				visit(outPixel, (outPixel/c.out[2]/c.out[1]*c.x[1]+y)*c.x[2]+x, tap)
 			}
@@ -65,11 +86,12 @@ func check(t *testing.T, what any, err error, got *tensor.Tensor, want []float64
 func (c convolution) check(t *testing.T, dtype tensor.DType, x, w, g, bias []float64) {
 	t.Helper()
 	y, dx, dw := make([]float64, len(g)), make([]float64, len(x)), make([]float64, len(w))
-	taps := c.filters[2:].Len()
+	taps, inputs := c.filters[2:].Len(), c.filters[1]
+	outputs := c.out[3] / (c.x[3] / inputs) // of a group
 	c.eachTap(func(outPixel, pixel, tap int) {
 		for output := range c.out[3] {
-			for input := range c.x[3] {
-				inY, inX, inW := outPixel*c.out[3]+output, pixel*c.x[3]+input, (output*c.x[3]+input)*taps+tap
+			for input := range inputs {
+				inY, inX, inW := outPixel*c.out[3]+output, pixel*c.x[3]+output/outputs*inputs+input, (output*inputs+input)*taps+tap
 				y[inY], dx[inX], dw[inW] = y[inY]+x[inX]*w[inW], dx[inX]+g[inY]*w[inW], dw[inW]+g[inY]*x[inX]
 			}
 		}
@@ -104,6 +126,34 @@ func TestConvolutionsAgreeWithTheirDefinition(t *testing.T) {
 		}
 		c.check(t, dtype, x, w, g, bias)
 	}
+}
+
+func TestGroupsAndDilationAgreeWithTheirDefinition(t *testing.T) {
+	rng := rand.New(rand.NewPCG(7, 8))
+	// The first has several patches, the second a sum of several blocks, and the third a product that is cut for other cores.
+	cases := []convolution{
+		{same(3), tensor.Shape{1, 21, 40, 83}, tensor.Shape{83, 1, 3, 3}, tensor.Shape{1, 21, 40, 83}},
+		{same(3), tensor.Shape{1, 40, 40, 3}, tensor.Shape{3, 1, 3, 3}, tensor.Shape{1, 40, 40, 3}},
+		{same(7), tensor.Shape{1, 12, 12, 72}, tensor.Shape{72, 1, 7, 7}, tensor.Shape{1, 12, 12, 72}},
+	}
+	for range 120 {
+		cases = append(cases, randomGroups(rng))
+	}
+	for trial, c := range cases {
+		x, w, g, bias := smallIntegers(rng, c.x), smallIntegers(rng, c.filters), smallIntegers(rng, c.out), smallIntegers(rng, c.out[3:])
+		if trial%2 != 0 {
+			bias = nil
+		}
+		if trial%5 == 4 { // which must not meet the padding
+			w[rng.IntN(len(w))], g[rng.IntN(len(g))] = math.Inf(1), math.NaN()
+		}
+		c.check(t, []tensor.DType{tensor.Float32, tensor.Float32, tensor.Float64}[trial%3], x, w, g, bias)
+	}
+}
+
+// same is a square window that keeps the size of the images.
+func same(size int) Window {
+	return Window{Size: [2]int{size, size}, Stride: [2]int{1, 1}, Padding: [2]int{size / 2, size / 2}}
 }
 
 // resultsBySet runs a kernel with each usable instruction set.
@@ -157,7 +207,7 @@ func TestEveryVectorWidthGivesTheSameProducts(t *testing.T) {
 		}
 		return filled(t, tensor.Float32, values, shape...)
 	}
-	window := Window{[2]int{3, 3}, [2]int{1, 1}, [2]int{1, 1}}
+	window := same(3)
 	a, b, c, x, w, y := normal(31, 600), normal(600, 45), normal(31, 45), normal(11, 5, 17, 6), normal(20, 6, 3, 3), normal(11, 5, 17, 20)
 	dx, dw, out := x.Clone(), w.Clone(), y.Clone()
 	hash := sha256.New()
@@ -183,7 +233,7 @@ func TestEveryVectorWidthGivesTheSameProducts(t *testing.T) {
 }
 
 func BenchmarkConvolution(b *testing.B) {
-	window := Window{[2]int{3, 3}, [2]int{1, 1}, [2]int{1, 1}}
+	window := same(3)
 	for _, size := range [][4]int{{128, 28, 1, 16}, {128, 14, 16, 32}, {16, 32, 64, 64}} {
 		rng := rand.New(rand.NewPCG(1, 2))
 		random := func(shape ...int) *tensor.Tensor {

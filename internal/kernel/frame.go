@@ -11,7 +11,7 @@ type frame struct {
 	down, across int // results in a whole patch
 	patches      int // in an image
 
-	data   []byte      // nil if no window reaches the border
+	data   []byte      // nil if the image will do as it lies
 	row    int         // in bytes
 	border []byte      // its element, or nil for zero
 	shown  [2]interval // the rows and pixels of data that are not border
@@ -24,15 +24,20 @@ type patch struct {
 }
 
 func (w *workspace) framed(of images, y, x overlap) frame {
+	return w.framedWithin(of, y, x, patchPixels, 0)
+}
+
+// framedWithin returns a frame that shows about so many pixels, after the last of which spare bytes may be read.
+func (w *workspace) framedWithin(of images, y, x overlap, pixels, spare int) frame {
 	f := frame{of: of, y: y, x: x, row: of.row, shown: [2]interval{{first: -1}}}
-	pixels := max(patchPixels, 4*y.terms*x.terms) // so that neighbours do not share most of theirs
+	pixels = max(pixels, 4*y.terms*x.terms) // so that neighbours do not share most of theirs
 	f.across = x.resultsIn(pixels / min(y.span(), 2*y.terms))
 	width := x.part(0, f.across).span()
 	f.down = y.resultsIn(pixels / width)
 	f.patches = ceilDiv(y.results, f.down) * ceilDiv(x.results, f.across)
-	if y.reachesBorder() || x.reachesBorder() {
+	if y.reachesBorder() || x.reachesBorder() || of.step != of.pixel || spare > 0 {
 		f.row = width * of.pixel
-		f.data = w.area(forLeft, y.part(0, f.down).span()*f.row)
+		f.data = w.area(forLeft, y.part(0, f.down).span()*f.row+spare)
 	}
 	return f
 }
@@ -66,7 +71,7 @@ func (f *frame) show(i int, p *patch) []byte {
 		}
 	}
 	if inFrame, inImage := f.inside(i, p); inFrame != nil {
-		copyRows(inFrame, f.row, inImage, f.of.row, f.shown[0].count, f.shown[1].count*f.of.pixel)
+		f.of.gather(inFrame, f.row, inImage, f.shown[0].count, f.shown[1].count)
 	}
 	return f.data
 }

@@ -64,7 +64,7 @@ func (p *product) halves(panel int) (first, second product) {
 	case p.width > panel:
 		panels := ceilDiv(p.width, panel) / 2
 		first.width, second.width = panels*panel, p.width-panels*panel
-		second.c, second.b = p.c[first.width:], p.b[panels*p.bPanel:]
+		second.c, second.a, second.b = p.c[first.width:], p.a[p.aOffset(first.width):], p.b[panels*p.bPanel:]
 		if p.bias != nil {
 			second.bias = p.bias[first.width:]
 		}

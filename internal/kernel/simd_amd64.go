@@ -44,6 +44,8 @@ func (set *instructionSet) useAVX2() {
 		narrow: []tileLoop{tile1x1Float32AVX2, tile2x1Float32AVX2, tile3x1Float32AVX2, tile4x1Float32AVX2, tile5x1Float32AVX2, tile6x1Float32AVX2},
 		wide:   []tileLoop{tile1x2Float32AVX2, tile2x2Float32AVX2, tile3x2Float32AVX2, tile4x2Float32AVX2, tile5x2Float32AVX2, tile6x2Float32AVX2},
 	}
+	set.tilers[tensor.Float32].lanewise[0] = []tileLoop{lanewise1x1Float32AVX2, lanewise2x1Float32AVX2, lanewise3x1Float32AVX2, lanewise4x1Float32AVX2, lanewise5x1Float32AVX2, lanewise6x1Float32AVX2}
+	set.tilers[tensor.Float32].lanewise[1] = []tileLoop{lanewise1x2Float32AVX2, lanewise2x2Float32AVX2, lanewise3x2Float32AVX2, lanewise4x2Float32AVX2, lanewise5x2Float32AVX2, lanewise6x2Float32AVX2}
 	set.tilers[tensor.Float32].dots = []tileLoop{dots1AVX2, dots2AVX2, dots3AVX2, dots4AVX2}
 	set.tilers[tensor.Float32].sparse = []sparseLoop{
 		sparse1AVX2, sparse2AVX2, sparse3AVX2, sparse4AVX2, sparse5AVX2, sparse6AVX2, sparse7AVX2, sparse8AVX2, sparse9AVX2, sparse10AVX2, sparse11AVX2, sparse12AVX2,
@@ -76,6 +78,8 @@ func (set *instructionSet) useAVX2() {
 		narrow: []tileLoop{tile1x1Float64AVX2, tile2x1Float64AVX2, tile3x1Float64AVX2, tile4x1Float64AVX2, tile5x1Float64AVX2, tile6x1Float64AVX2},
 		wide:   []tileLoop{tile1x2Float64AVX2, tile2x2Float64AVX2, tile3x2Float64AVX2, tile4x2Float64AVX2, tile5x2Float64AVX2, tile6x2Float64AVX2},
 	}
+	set.tilers[tensor.Float64].lanewise[0] = []tileLoop{lanewise1x1Float64AVX2, lanewise2x1Float64AVX2, lanewise3x1Float64AVX2, lanewise4x1Float64AVX2, lanewise5x1Float64AVX2, lanewise6x1Float64AVX2}
+	set.tilers[tensor.Float64].lanewise[1] = []tileLoop{lanewise1x2Float64AVX2, lanewise2x2Float64AVX2, lanewise3x2Float64AVX2, lanewise4x2Float64AVX2, lanewise5x2Float64AVX2, lanewise6x2Float64AVX2}
 	set.flaws[tensor.Float64] = flawsFloat64AVX2
 	set.uint8ToFloat32 = uint8ToFloat32AVX2
 	set.stream = streamAVX2
@@ -123,6 +127,8 @@ func (set *instructionSet) useAVX512() {
 		narrow: []tileLoop{tile1x1Float32AVX512, tile2x1Float32AVX512, tile3x1Float32AVX512, tile4x1Float32AVX512, tile5x1Float32AVX512, tile6x1Float32AVX512, tile7x1Float32AVX512, tile8x1Float32AVX512, tile9x1Float32AVX512, tile10x1Float32AVX512, tile11x1Float32AVX512, tile12x1Float32AVX512, tile13x1Float32AVX512, tile14x1Float32AVX512},
 		wide:   []tileLoop{tile1x2Float32AVX512, tile2x2Float32AVX512, tile3x2Float32AVX512, tile4x2Float32AVX512, tile5x2Float32AVX512, tile6x2Float32AVX512, tile7x2Float32AVX512, tile8x2Float32AVX512, tile9x2Float32AVX512, tile10x2Float32AVX512, tile11x2Float32AVX512, tile12x2Float32AVX512, tile13x2Float32AVX512, tile14x2Float32AVX512},
 	}
+	set.tilers[tensor.Float32].lanewise[0] = []tileLoop{lanewise1x1Float32AVX512, lanewise2x1Float32AVX512, lanewise3x1Float32AVX512, lanewise4x1Float32AVX512, lanewise5x1Float32AVX512, lanewise6x1Float32AVX512, lanewise7x1Float32AVX512, lanewise8x1Float32AVX512, lanewise9x1Float32AVX512, lanewise10x1Float32AVX512, lanewise11x1Float32AVX512, lanewise12x1Float32AVX512, lanewise13x1Float32AVX512, lanewise14x1Float32AVX512}
+	set.tilers[tensor.Float32].lanewise[1] = []tileLoop{lanewise1x2Float32AVX512, lanewise2x2Float32AVX512, lanewise3x2Float32AVX512, lanewise4x2Float32AVX512, lanewise5x2Float32AVX512, lanewise6x2Float32AVX512, lanewise7x2Float32AVX512, lanewise8x2Float32AVX512, lanewise9x2Float32AVX512, lanewise10x2Float32AVX512, lanewise11x2Float32AVX512, lanewise12x2Float32AVX512, lanewise13x2Float32AVX512, lanewise14x2Float32AVX512}
 	set.tilers[tensor.Float32].dots = []tileLoop{dots1AVX2, dots2AVX2, dots3AVX2, dots4AVX2}
 	set.tilers[tensor.Float32].sparse = []sparseLoop{
 		sparse1AVX512, sparse2AVX512, sparse3AVX512, sparse4AVX512, sparse5AVX512, sparse6AVX512,
@@ -180,6 +186,18 @@ func tile5x2Float32AVX2(job *tileJob)
 func tile6x2Float32AVX2(job *tileJob)
 func tilePackingFloat32AVX2(job *tileJob)
 func packPanelsAVX2(dst, src *byte, panelStride, srcStride, rows, panels int)
+func lanewise1x1Float32AVX2(job *tileJob)
+func lanewise2x1Float32AVX2(job *tileJob)
+func lanewise3x1Float32AVX2(job *tileJob)
+func lanewise4x1Float32AVX2(job *tileJob)
+func lanewise5x1Float32AVX2(job *tileJob)
+func lanewise6x1Float32AVX2(job *tileJob)
+func lanewise1x2Float32AVX2(job *tileJob)
+func lanewise2x2Float32AVX2(job *tileJob)
+func lanewise3x2Float32AVX2(job *tileJob)
+func lanewise4x2Float32AVX2(job *tileJob)
+func lanewise5x2Float32AVX2(job *tileJob)
+func lanewise6x2Float32AVX2(job *tileJob)
 func dots1AVX2(job *tileJob)
 func dots2AVX2(job *tileJob)
 func dots3AVX2(job *tileJob)
@@ -231,6 +249,18 @@ func tile4x2Float64AVX2(job *tileJob)
 func tile5x2Float64AVX2(job *tileJob)
 func tile6x2Float64AVX2(job *tileJob)
 func tilePackingFloat64AVX2(job *tileJob)
+func lanewise1x1Float64AVX2(job *tileJob)
+func lanewise2x1Float64AVX2(job *tileJob)
+func lanewise3x1Float64AVX2(job *tileJob)
+func lanewise4x1Float64AVX2(job *tileJob)
+func lanewise5x1Float64AVX2(job *tileJob)
+func lanewise6x1Float64AVX2(job *tileJob)
+func lanewise1x2Float64AVX2(job *tileJob)
+func lanewise2x2Float64AVX2(job *tileJob)
+func lanewise3x2Float64AVX2(job *tileJob)
+func lanewise4x2Float64AVX2(job *tileJob)
+func lanewise5x2Float64AVX2(job *tileJob)
+func lanewise6x2Float64AVX2(job *tileJob)
 func flawsFloat64AVX2(found *bool, data *byte, blocks int)
 func uint8ToFloat32AVX2(dst, a, b, c *byte, n, repeated int)
 func streamAVX2(dst, src *byte, lines int)
@@ -302,6 +332,34 @@ func tile13x2Float32AVX512(job *tileJob)
 func tile14x2Float32AVX512(job *tileJob)
 func tilePackingFloat32AVX512(job *tileJob)
 func packPanelsAVX512(dst, src *byte, panelStride, srcStride, rows, panels int)
+func lanewise1x1Float32AVX512(job *tileJob)
+func lanewise2x1Float32AVX512(job *tileJob)
+func lanewise3x1Float32AVX512(job *tileJob)
+func lanewise4x1Float32AVX512(job *tileJob)
+func lanewise5x1Float32AVX512(job *tileJob)
+func lanewise6x1Float32AVX512(job *tileJob)
+func lanewise7x1Float32AVX512(job *tileJob)
+func lanewise8x1Float32AVX512(job *tileJob)
+func lanewise9x1Float32AVX512(job *tileJob)
+func lanewise10x1Float32AVX512(job *tileJob)
+func lanewise11x1Float32AVX512(job *tileJob)
+func lanewise12x1Float32AVX512(job *tileJob)
+func lanewise13x1Float32AVX512(job *tileJob)
+func lanewise14x1Float32AVX512(job *tileJob)
+func lanewise1x2Float32AVX512(job *tileJob)
+func lanewise2x2Float32AVX512(job *tileJob)
+func lanewise3x2Float32AVX512(job *tileJob)
+func lanewise4x2Float32AVX512(job *tileJob)
+func lanewise5x2Float32AVX512(job *tileJob)
+func lanewise6x2Float32AVX512(job *tileJob)
+func lanewise7x2Float32AVX512(job *tileJob)
+func lanewise8x2Float32AVX512(job *tileJob)
+func lanewise9x2Float32AVX512(job *tileJob)
+func lanewise10x2Float32AVX512(job *tileJob)
+func lanewise11x2Float32AVX512(job *tileJob)
+func lanewise12x2Float32AVX512(job *tileJob)
+func lanewise13x2Float32AVX512(job *tileJob)
+func lanewise14x2Float32AVX512(job *tileJob)
 func sparse1AVX512(job *sparseJob)
 func sparse2AVX512(job *sparseJob)
 func sparse3AVX512(job *sparseJob)

@@ -6664,6 +6664,1491 @@ row:
 	VZEROUPPER
 	RET
 
+// func lanewise1x1Float32AVX2(job *byte)
+// Requires: AVX, FMA3, MMX+
+TEXT ·lanewise1x1Float32AVX2(SB), NOSPLIT, $0-8
+	MOVQ job+0(FP), AX
+	MOVQ $0x00000000, CX
+
+tile:
+	VXORPS  Y0, Y0, Y0
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Y0
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
+
+accumulateDone:
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), DX
+	MOVQ       tileJob_aTile+0(AX), DX
+	IMULQ      CX, DX
+	ADDQ       tileJob_a+0(AX), DX
+	MOVQ       tileJob_bTile+0(AX), BX
+	IMULQ      CX, BX
+	ADDQ       tileJob_b+0(AX), BX
+	MOVQ       tileJob_aStep+0(AX), SI
+	MOVQ       tileJob_bStep+0(AX), DI
+	MOVQ       tileJob_segments+0(AX), R8
+
+segment:
+	MOVQ tileJob_depth+0(AX), R9
+
+step:
+	VMOVUPS     (BX), Y1
+	VFMADD231PS (DX), Y1, Y0
+	ADDQ        SI, DX
+	ADDQ        DI, BX
+	DECQ        R9
+	JNZ         step
+	ADDQ        tileJob_aSkip+0(AX), DX
+	DECQ        R8
+	JNZ         segment
+	CMPB        tileJob_add+0(AX), $0x00
+	JE          addDone
+	MOVQ        tileJob_cTile+0(AX), DX
+	IMULQ       CX, DX
+	ADDQ        tileJob_c+0(AX), DX
+	VADDPS      (DX), Y0, Y0
+
+addDone:
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Y0, Y0
+
+biasDone:
+	CMPB   tileJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Y1, Y1, Y1
+	VMAXPS Y0, Y1, Y0
+
+reluDone:
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Y0, (DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
+	JL      tile
+	VZEROUPPER
+	RET
+
+// func lanewise2x1Float32AVX2(job *byte)
+// Requires: AVX, FMA3, MMX+
+TEXT ·lanewise2x1Float32AVX2(SB), NOSPLIT, $0-8
+	MOVQ job+0(FP), AX
+	MOVQ $0x00000000, CX
+
+tile:
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Y0
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y1
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
+
+accumulateDone:
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), BX
+	MOVQ       tileJob_aTile+0(AX), BX
+	IMULQ      CX, BX
+	ADDQ       tileJob_a+0(AX), BX
+	MOVQ       tileJob_bTile+0(AX), SI
+	IMULQ      CX, SI
+	ADDQ       tileJob_b+0(AX), SI
+	MOVQ       tileJob_aStep+0(AX), DI
+	MOVQ       tileJob_bStep+0(AX), R8
+	MOVQ       tileJob_segments+0(AX), R9
+
+segment:
+	MOVQ tileJob_depth+0(AX), R10
+
+step:
+	VMOVUPS     (SI), Y2
+	VFMADD231PS (BX), Y2, Y0
+	VFMADD231PS (BX)(DX*1), Y2, Y1
+	ADDQ        DI, BX
+	ADDQ        R8, SI
+	DECQ        R10
+	JNZ         step
+	ADDQ        tileJob_aSkip+0(AX), BX
+	DECQ        R9
+	JNZ         segment
+	CMPB        tileJob_add+0(AX), $0x00
+	JE          addDone
+	MOVQ        tileJob_cTile+0(AX), DX
+	IMULQ       CX, DX
+	ADDQ        tileJob_c+0(AX), DX
+	VADDPS      (DX), Y0, Y0
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Y1, Y1
+
+addDone:
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Y0, Y0
+	VADDPS (DX), Y1, Y1
+
+biasDone:
+	CMPB   tileJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Y2, Y2, Y2
+	VMAXPS Y0, Y2, Y0
+	VMAXPS Y1, Y2, Y1
+
+reluDone:
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Y0, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y1, (DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
+	JL      tile
+	VZEROUPPER
+	RET
+
+// func lanewise3x1Float32AVX2(job *byte)
+// Requires: AVX, FMA3, MMX+
+TEXT ·lanewise3x1Float32AVX2(SB), NOSPLIT, $0-8
+	MOVQ job+0(FP), AX
+	MOVQ $0x00000000, CX
+
+tile:
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Y0
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y2
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
+
+accumulateDone:
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), BX
+	MOVQ       tileJob_aTile+0(AX), BX
+	IMULQ      CX, BX
+	ADDQ       tileJob_a+0(AX), BX
+	MOVQ       tileJob_bTile+0(AX), SI
+	IMULQ      CX, SI
+	ADDQ       tileJob_b+0(AX), SI
+	MOVQ       tileJob_aStep+0(AX), DI
+	MOVQ       tileJob_bStep+0(AX), R8
+	MOVQ       tileJob_segments+0(AX), R9
+
+segment:
+	MOVQ tileJob_depth+0(AX), R10
+
+step:
+	VMOVUPS     (SI), Y3
+	VFMADD231PS (BX), Y3, Y0
+	VFMADD231PS (BX)(DX*1), Y3, Y1
+	VFMADD231PS (BX)(DX*2), Y3, Y2
+	ADDQ        DI, BX
+	ADDQ        R8, SI
+	DECQ        R10
+	JNZ         step
+	ADDQ        tileJob_aSkip+0(AX), BX
+	DECQ        R9
+	JNZ         segment
+	CMPB        tileJob_add+0(AX), $0x00
+	JE          addDone
+	MOVQ        tileJob_cTile+0(AX), DX
+	IMULQ       CX, DX
+	ADDQ        tileJob_c+0(AX), DX
+	VADDPS      (DX), Y0, Y0
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Y1, Y1
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Y2, Y2
+
+addDone:
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Y0, Y0
+	VADDPS (DX), Y1, Y1
+	VADDPS (DX), Y2, Y2
+
+biasDone:
+	CMPB   tileJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Y3, Y3, Y3
+	VMAXPS Y0, Y3, Y0
+	VMAXPS Y1, Y3, Y1
+	VMAXPS Y2, Y3, Y2
+
+reluDone:
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Y0, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y1, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y2, (DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
+	JL      tile
+	VZEROUPPER
+	RET
+
+// func lanewise4x1Float32AVX2(job *byte)
+// Requires: AVX, FMA3, MMX+
+TEXT ·lanewise4x1Float32AVX2(SB), NOSPLIT, $0-8
+	MOVQ job+0(FP), AX
+	MOVQ $0x00000000, CX
+
+tile:
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Y0
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y2
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y3
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
+
+accumulateDone:
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), SI
+	MOVQ       tileJob_aTile+0(AX), SI
+	IMULQ      CX, SI
+	ADDQ       tileJob_a+0(AX), SI
+	MOVQ       tileJob_bTile+0(AX), DI
+	IMULQ      CX, DI
+	ADDQ       tileJob_b+0(AX), DI
+	MOVQ       tileJob_aStep+0(AX), R8
+	MOVQ       tileJob_bStep+0(AX), R9
+	MOVQ       tileJob_segments+0(AX), R10
+
+segment:
+	MOVQ tileJob_depth+0(AX), R11
+
+step:
+	VMOVUPS     (DI), Y4
+	VFMADD231PS (SI), Y4, Y0
+	VFMADD231PS (SI)(DX*1), Y4, Y1
+	VFMADD231PS (SI)(DX*2), Y4, Y2
+	VFMADD231PS (SI)(BX*1), Y4, Y3
+	ADDQ        R8, SI
+	ADDQ        R9, DI
+	DECQ        R11
+	JNZ         step
+	ADDQ        tileJob_aSkip+0(AX), SI
+	DECQ        R10
+	JNZ         segment
+	CMPB        tileJob_add+0(AX), $0x00
+	JE          addDone
+	MOVQ        tileJob_cTile+0(AX), DX
+	IMULQ       CX, DX
+	ADDQ        tileJob_c+0(AX), DX
+	VADDPS      (DX), Y0, Y0
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Y1, Y1
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Y2, Y2
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Y3, Y3
+
+addDone:
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Y0, Y0
+	VADDPS (DX), Y1, Y1
+	VADDPS (DX), Y2, Y2
+	VADDPS (DX), Y3, Y3
+
+biasDone:
+	CMPB   tileJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Y4, Y4, Y4
+	VMAXPS Y0, Y4, Y0
+	VMAXPS Y1, Y4, Y1
+	VMAXPS Y2, Y4, Y2
+	VMAXPS Y3, Y4, Y3
+
+reluDone:
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Y0, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y1, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y2, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y3, (DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
+	JL      tile
+	VZEROUPPER
+	RET
+
+// func lanewise5x1Float32AVX2(job *byte)
+// Requires: AVX, FMA3, MMX+
+TEXT ·lanewise5x1Float32AVX2(SB), NOSPLIT, $0-8
+	MOVQ job+0(FP), AX
+	MOVQ $0x00000000, CX
+
+tile:
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Y0
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y2
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y3
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y4
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
+
+accumulateDone:
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), SI
+	MOVQ       tileJob_aTile+0(AX), SI
+	IMULQ      CX, SI
+	ADDQ       tileJob_a+0(AX), SI
+	MOVQ       tileJob_bTile+0(AX), DI
+	IMULQ      CX, DI
+	ADDQ       tileJob_b+0(AX), DI
+	MOVQ       tileJob_aStep+0(AX), R8
+	MOVQ       tileJob_bStep+0(AX), R9
+	MOVQ       tileJob_segments+0(AX), R10
+
+segment:
+	MOVQ tileJob_depth+0(AX), R11
+
+step:
+	VMOVUPS     (DI), Y5
+	VFMADD231PS (SI), Y5, Y0
+	VFMADD231PS (SI)(DX*1), Y5, Y1
+	VFMADD231PS (SI)(DX*2), Y5, Y2
+	VFMADD231PS (SI)(BX*1), Y5, Y3
+	VFMADD231PS (SI)(DX*4), Y5, Y4
+	ADDQ        R8, SI
+	ADDQ        R9, DI
+	DECQ        R11
+	JNZ         step
+	ADDQ        tileJob_aSkip+0(AX), SI
+	DECQ        R10
+	JNZ         segment
+	CMPB        tileJob_add+0(AX), $0x00
+	JE          addDone
+	MOVQ        tileJob_cTile+0(AX), DX
+	IMULQ       CX, DX
+	ADDQ        tileJob_c+0(AX), DX
+	VADDPS      (DX), Y0, Y0
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Y1, Y1
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Y2, Y2
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Y3, Y3
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Y4, Y4
+
+addDone:
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Y0, Y0
+	VADDPS (DX), Y1, Y1
+	VADDPS (DX), Y2, Y2
+	VADDPS (DX), Y3, Y3
+	VADDPS (DX), Y4, Y4
+
+biasDone:
+	CMPB   tileJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Y5, Y5, Y5
+	VMAXPS Y0, Y5, Y0
+	VMAXPS Y1, Y5, Y1
+	VMAXPS Y2, Y5, Y2
+	VMAXPS Y3, Y5, Y3
+	VMAXPS Y4, Y5, Y4
+
+reluDone:
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Y0, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y1, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y2, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y3, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y4, (DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
+	JL      tile
+	VZEROUPPER
+	RET
+
+// func lanewise6x1Float32AVX2(job *byte)
+// Requires: AVX, FMA3, MMX+
+TEXT ·lanewise6x1Float32AVX2(SB), NOSPLIT, $0-8
+	MOVQ job+0(FP), AX
+	MOVQ $0x00000000, CX
+
+tile:
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Y0
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y2
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y3
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y4
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y5
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
+
+accumulateDone:
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), SI
+	MOVQ       tileJob_aTile+0(AX), DI
+	IMULQ      CX, DI
+	ADDQ       tileJob_a+0(AX), DI
+	MOVQ       tileJob_bTile+0(AX), R8
+	IMULQ      CX, R8
+	ADDQ       tileJob_b+0(AX), R8
+	MOVQ       tileJob_aStep+0(AX), R9
+	MOVQ       tileJob_bStep+0(AX), R10
+	MOVQ       tileJob_segments+0(AX), R11
+
+segment:
+	MOVQ tileJob_depth+0(AX), R12
+
+step:
+	VMOVUPS     (R8), Y6
+	VFMADD231PS (DI), Y6, Y0
+	VFMADD231PS (DI)(DX*1), Y6, Y1
+	VFMADD231PS (DI)(DX*2), Y6, Y2
+	VFMADD231PS (DI)(BX*1), Y6, Y3
+	VFMADD231PS (DI)(DX*4), Y6, Y4
+	VFMADD231PS (DI)(SI*1), Y6, Y5
+	ADDQ        R9, DI
+	ADDQ        R10, R8
+	DECQ        R12
+	JNZ         step
+	ADDQ        tileJob_aSkip+0(AX), DI
+	DECQ        R11
+	JNZ         segment
+	CMPB        tileJob_add+0(AX), $0x00
+	JE          addDone
+	MOVQ        tileJob_cTile+0(AX), DX
+	IMULQ       CX, DX
+	ADDQ        tileJob_c+0(AX), DX
+	VADDPS      (DX), Y0, Y0
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Y1, Y1
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Y2, Y2
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Y3, Y3
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Y4, Y4
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Y5, Y5
+
+addDone:
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Y0, Y0
+	VADDPS (DX), Y1, Y1
+	VADDPS (DX), Y2, Y2
+	VADDPS (DX), Y3, Y3
+	VADDPS (DX), Y4, Y4
+	VADDPS (DX), Y5, Y5
+
+biasDone:
+	CMPB   tileJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Y6, Y6, Y6
+	VMAXPS Y0, Y6, Y0
+	VMAXPS Y1, Y6, Y1
+	VMAXPS Y2, Y6, Y2
+	VMAXPS Y3, Y6, Y3
+	VMAXPS Y4, Y6, Y4
+	VMAXPS Y5, Y6, Y5
+
+reluDone:
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Y0, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y1, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y2, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y3, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y4, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y5, (DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
+	JL      tile
+	VZEROUPPER
+	RET
+
+// func lanewise1x2Float32AVX2(job *byte)
+// Requires: AVX, FMA3, MMX+
+TEXT ·lanewise1x2Float32AVX2(SB), NOSPLIT, $0-8
+	MOVQ job+0(FP), AX
+	MOVQ $0x00000000, CX
+
+tile:
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Y0
+	VMOVUPS 32(BX), Y1
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
+
+accumulateDone:
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), DX
+	MOVQ       tileJob_aTile+0(AX), DX
+	IMULQ      CX, DX
+	ADDQ       tileJob_a+0(AX), DX
+	MOVQ       tileJob_bTile+0(AX), BX
+	IMULQ      CX, BX
+	ADDQ       tileJob_b+0(AX), BX
+	MOVQ       tileJob_aStep+0(AX), SI
+	MOVQ       tileJob_bStep+0(AX), DI
+	MOVQ       tileJob_segments+0(AX), R8
+
+segment:
+	MOVQ tileJob_depth+0(AX), R9
+
+step:
+	VMOVUPS     (BX), Y2
+	VFMADD231PS (DX), Y2, Y0
+	VMOVUPS     32(BX), Y2
+	VFMADD231PS 32(DX), Y2, Y1
+	ADDQ        SI, DX
+	ADDQ        DI, BX
+	DECQ        R9
+	JNZ         step
+	ADDQ        tileJob_aSkip+0(AX), DX
+	DECQ        R8
+	JNZ         segment
+	CMPB        tileJob_add+0(AX), $0x00
+	JE          addDone
+	MOVQ        tileJob_cTile+0(AX), DX
+	IMULQ       CX, DX
+	ADDQ        tileJob_c+0(AX), DX
+	VADDPS      (DX), Y0, Y0
+	VADDPS      32(DX), Y1, Y1
+
+addDone:
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Y0, Y0
+	VADDPS 32(DX), Y1, Y1
+
+biasDone:
+	CMPB   tileJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Y2, Y2, Y2
+	VMAXPS Y0, Y2, Y0
+	VMAXPS Y1, Y2, Y1
+
+reluDone:
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Y0, (DX)
+	VMOVUPS Y1, 32(DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
+	JL      tile
+	VZEROUPPER
+	RET
+
+// func lanewise2x2Float32AVX2(job *byte)
+// Requires: AVX, FMA3, MMX+
+TEXT ·lanewise2x2Float32AVX2(SB), NOSPLIT, $0-8
+	MOVQ job+0(FP), AX
+	MOVQ $0x00000000, CX
+
+tile:
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Y0
+	VMOVUPS 32(BX), Y1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y2
+	VMOVUPS 32(BX), Y3
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
+
+accumulateDone:
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), BX
+	MOVQ       tileJob_aTile+0(AX), BX
+	IMULQ      CX, BX
+	ADDQ       tileJob_a+0(AX), BX
+	MOVQ       tileJob_bTile+0(AX), SI
+	IMULQ      CX, SI
+	ADDQ       tileJob_b+0(AX), SI
+	MOVQ       tileJob_aStep+0(AX), DI
+	MOVQ       tileJob_bStep+0(AX), R8
+	MOVQ       tileJob_segments+0(AX), R9
+
+segment:
+	MOVQ tileJob_depth+0(AX), R10
+
+step:
+	VMOVUPS     (SI), Y4
+	VFMADD231PS (BX), Y4, Y0
+	VFMADD231PS (BX)(DX*1), Y4, Y2
+	VMOVUPS     32(SI), Y4
+	VFMADD231PS 32(BX), Y4, Y1
+	VFMADD231PS 32(BX)(DX*1), Y4, Y3
+	ADDQ        DI, BX
+	ADDQ        R8, SI
+	DECQ        R10
+	JNZ         step
+	ADDQ        tileJob_aSkip+0(AX), BX
+	DECQ        R9
+	JNZ         segment
+	CMPB        tileJob_add+0(AX), $0x00
+	JE          addDone
+	MOVQ        tileJob_cTile+0(AX), DX
+	IMULQ       CX, DX
+	ADDQ        tileJob_c+0(AX), DX
+	VADDPS      (DX), Y0, Y0
+	VADDPS      32(DX), Y1, Y1
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Y2, Y2
+	VADDPS      32(DX), Y3, Y3
+
+addDone:
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Y0, Y0
+	VADDPS 32(DX), Y1, Y1
+	VADDPS (DX), Y2, Y2
+	VADDPS 32(DX), Y3, Y3
+
+biasDone:
+	CMPB   tileJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Y4, Y4, Y4
+	VMAXPS Y0, Y4, Y0
+	VMAXPS Y1, Y4, Y1
+	VMAXPS Y2, Y4, Y2
+	VMAXPS Y3, Y4, Y3
+
+reluDone:
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Y0, (DX)
+	VMOVUPS Y1, 32(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y2, (DX)
+	VMOVUPS Y3, 32(DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
+	JL      tile
+	VZEROUPPER
+	RET
+
+// func lanewise3x2Float32AVX2(job *byte)
+// Requires: AVX, FMA3, MMX+
+TEXT ·lanewise3x2Float32AVX2(SB), NOSPLIT, $0-8
+	MOVQ job+0(FP), AX
+	MOVQ $0x00000000, CX
+
+tile:
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Y0
+	VMOVUPS 32(BX), Y1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y2
+	VMOVUPS 32(BX), Y3
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y4
+	VMOVUPS 32(BX), Y5
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
+
+accumulateDone:
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), BX
+	MOVQ       tileJob_aTile+0(AX), BX
+	IMULQ      CX, BX
+	ADDQ       tileJob_a+0(AX), BX
+	MOVQ       tileJob_bTile+0(AX), SI
+	IMULQ      CX, SI
+	ADDQ       tileJob_b+0(AX), SI
+	MOVQ       tileJob_aStep+0(AX), DI
+	MOVQ       tileJob_bStep+0(AX), R8
+	MOVQ       tileJob_segments+0(AX), R9
+
+segment:
+	MOVQ tileJob_depth+0(AX), R10
+
+step:
+	VMOVUPS     (SI), Y6
+	VFMADD231PS (BX), Y6, Y0
+	VFMADD231PS (BX)(DX*1), Y6, Y2
+	VFMADD231PS (BX)(DX*2), Y6, Y4
+	VMOVUPS     32(SI), Y6
+	VFMADD231PS 32(BX), Y6, Y1
+	VFMADD231PS 32(BX)(DX*1), Y6, Y3
+	VFMADD231PS 32(BX)(DX*2), Y6, Y5
+	ADDQ        DI, BX
+	ADDQ        R8, SI
+	DECQ        R10
+	JNZ         step
+	ADDQ        tileJob_aSkip+0(AX), BX
+	DECQ        R9
+	JNZ         segment
+	CMPB        tileJob_add+0(AX), $0x00
+	JE          addDone
+	MOVQ        tileJob_cTile+0(AX), DX
+	IMULQ       CX, DX
+	ADDQ        tileJob_c+0(AX), DX
+	VADDPS      (DX), Y0, Y0
+	VADDPS      32(DX), Y1, Y1
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Y2, Y2
+	VADDPS      32(DX), Y3, Y3
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Y4, Y4
+	VADDPS      32(DX), Y5, Y5
+
+addDone:
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Y0, Y0
+	VADDPS 32(DX), Y1, Y1
+	VADDPS (DX), Y2, Y2
+	VADDPS 32(DX), Y3, Y3
+	VADDPS (DX), Y4, Y4
+	VADDPS 32(DX), Y5, Y5
+
+biasDone:
+	CMPB   tileJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Y6, Y6, Y6
+	VMAXPS Y0, Y6, Y0
+	VMAXPS Y1, Y6, Y1
+	VMAXPS Y2, Y6, Y2
+	VMAXPS Y3, Y6, Y3
+	VMAXPS Y4, Y6, Y4
+	VMAXPS Y5, Y6, Y5
+
+reluDone:
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Y0, (DX)
+	VMOVUPS Y1, 32(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y2, (DX)
+	VMOVUPS Y3, 32(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y4, (DX)
+	VMOVUPS Y5, 32(DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
+	JL      tile
+	VZEROUPPER
+	RET
+
+// func lanewise4x2Float32AVX2(job *byte)
+// Requires: AVX, FMA3, MMX+
+TEXT ·lanewise4x2Float32AVX2(SB), NOSPLIT, $0-8
+	MOVQ job+0(FP), AX
+	MOVQ $0x00000000, CX
+
+tile:
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	VXORPS  Y6, Y6, Y6
+	VXORPS  Y7, Y7, Y7
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Y0
+	VMOVUPS 32(BX), Y1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y2
+	VMOVUPS 32(BX), Y3
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y4
+	VMOVUPS 32(BX), Y5
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y6
+	VMOVUPS 32(BX), Y7
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
+
+accumulateDone:
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), SI
+	MOVQ       tileJob_aTile+0(AX), SI
+	IMULQ      CX, SI
+	ADDQ       tileJob_a+0(AX), SI
+	MOVQ       tileJob_bTile+0(AX), DI
+	IMULQ      CX, DI
+	ADDQ       tileJob_b+0(AX), DI
+	MOVQ       tileJob_aStep+0(AX), R8
+	MOVQ       tileJob_bStep+0(AX), R9
+	MOVQ       tileJob_segments+0(AX), R10
+
+segment:
+	MOVQ tileJob_depth+0(AX), R11
+
+step:
+	VMOVUPS     (DI), Y8
+	VFMADD231PS (SI), Y8, Y0
+	VFMADD231PS (SI)(DX*1), Y8, Y2
+	VFMADD231PS (SI)(DX*2), Y8, Y4
+	VFMADD231PS (SI)(BX*1), Y8, Y6
+	VMOVUPS     32(DI), Y8
+	VFMADD231PS 32(SI), Y8, Y1
+	VFMADD231PS 32(SI)(DX*1), Y8, Y3
+	VFMADD231PS 32(SI)(DX*2), Y8, Y5
+	VFMADD231PS 32(SI)(BX*1), Y8, Y7
+	ADDQ        R8, SI
+	ADDQ        R9, DI
+	DECQ        R11
+	JNZ         step
+	ADDQ        tileJob_aSkip+0(AX), SI
+	DECQ        R10
+	JNZ         segment
+	CMPB        tileJob_add+0(AX), $0x00
+	JE          addDone
+	MOVQ        tileJob_cTile+0(AX), DX
+	IMULQ       CX, DX
+	ADDQ        tileJob_c+0(AX), DX
+	VADDPS      (DX), Y0, Y0
+	VADDPS      32(DX), Y1, Y1
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Y2, Y2
+	VADDPS      32(DX), Y3, Y3
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Y4, Y4
+	VADDPS      32(DX), Y5, Y5
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Y6, Y6
+	VADDPS      32(DX), Y7, Y7
+
+addDone:
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Y0, Y0
+	VADDPS 32(DX), Y1, Y1
+	VADDPS (DX), Y2, Y2
+	VADDPS 32(DX), Y3, Y3
+	VADDPS (DX), Y4, Y4
+	VADDPS 32(DX), Y5, Y5
+	VADDPS (DX), Y6, Y6
+	VADDPS 32(DX), Y7, Y7
+
+biasDone:
+	CMPB   tileJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Y8, Y8, Y8
+	VMAXPS Y0, Y8, Y0
+	VMAXPS Y1, Y8, Y1
+	VMAXPS Y2, Y8, Y2
+	VMAXPS Y3, Y8, Y3
+	VMAXPS Y4, Y8, Y4
+	VMAXPS Y5, Y8, Y5
+	VMAXPS Y6, Y8, Y6
+	VMAXPS Y7, Y8, Y7
+
+reluDone:
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Y0, (DX)
+	VMOVUPS Y1, 32(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y2, (DX)
+	VMOVUPS Y3, 32(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y4, (DX)
+	VMOVUPS Y5, 32(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y6, (DX)
+	VMOVUPS Y7, 32(DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
+	JL      tile
+	VZEROUPPER
+	RET
+
+// func lanewise5x2Float32AVX2(job *byte)
+// Requires: AVX, FMA3, MMX+
+TEXT ·lanewise5x2Float32AVX2(SB), NOSPLIT, $0-8
+	MOVQ job+0(FP), AX
+	MOVQ $0x00000000, CX
+
+tile:
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	VXORPS  Y6, Y6, Y6
+	VXORPS  Y7, Y7, Y7
+	VXORPS  Y8, Y8, Y8
+	VXORPS  Y9, Y9, Y9
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Y0
+	VMOVUPS 32(BX), Y1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y2
+	VMOVUPS 32(BX), Y3
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y4
+	VMOVUPS 32(BX), Y5
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y6
+	VMOVUPS 32(BX), Y7
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y8
+	VMOVUPS 32(BX), Y9
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
+
+accumulateDone:
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), SI
+	MOVQ       tileJob_aTile+0(AX), SI
+	IMULQ      CX, SI
+	ADDQ       tileJob_a+0(AX), SI
+	MOVQ       tileJob_bTile+0(AX), DI
+	IMULQ      CX, DI
+	ADDQ       tileJob_b+0(AX), DI
+	MOVQ       tileJob_aStep+0(AX), R8
+	MOVQ       tileJob_bStep+0(AX), R9
+	MOVQ       tileJob_segments+0(AX), R10
+
+segment:
+	MOVQ tileJob_depth+0(AX), R11
+
+step:
+	VMOVUPS     (DI), Y10
+	VFMADD231PS (SI), Y10, Y0
+	VFMADD231PS (SI)(DX*1), Y10, Y2
+	VFMADD231PS (SI)(DX*2), Y10, Y4
+	VFMADD231PS (SI)(BX*1), Y10, Y6
+	VFMADD231PS (SI)(DX*4), Y10, Y8
+	VMOVUPS     32(DI), Y10
+	VFMADD231PS 32(SI), Y10, Y1
+	VFMADD231PS 32(SI)(DX*1), Y10, Y3
+	VFMADD231PS 32(SI)(DX*2), Y10, Y5
+	VFMADD231PS 32(SI)(BX*1), Y10, Y7
+	VFMADD231PS 32(SI)(DX*4), Y10, Y9
+	ADDQ        R8, SI
+	ADDQ        R9, DI
+	DECQ        R11
+	JNZ         step
+	ADDQ        tileJob_aSkip+0(AX), SI
+	DECQ        R10
+	JNZ         segment
+	CMPB        tileJob_add+0(AX), $0x00
+	JE          addDone
+	MOVQ        tileJob_cTile+0(AX), DX
+	IMULQ       CX, DX
+	ADDQ        tileJob_c+0(AX), DX
+	VADDPS      (DX), Y0, Y0
+	VADDPS      32(DX), Y1, Y1
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Y2, Y2
+	VADDPS      32(DX), Y3, Y3
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Y4, Y4
+	VADDPS      32(DX), Y5, Y5
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Y6, Y6
+	VADDPS      32(DX), Y7, Y7
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Y8, Y8
+	VADDPS      32(DX), Y9, Y9
+
+addDone:
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Y0, Y0
+	VADDPS 32(DX), Y1, Y1
+	VADDPS (DX), Y2, Y2
+	VADDPS 32(DX), Y3, Y3
+	VADDPS (DX), Y4, Y4
+	VADDPS 32(DX), Y5, Y5
+	VADDPS (DX), Y6, Y6
+	VADDPS 32(DX), Y7, Y7
+	VADDPS (DX), Y8, Y8
+	VADDPS 32(DX), Y9, Y9
+
+biasDone:
+	CMPB   tileJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Y10, Y10, Y10
+	VMAXPS Y0, Y10, Y0
+	VMAXPS Y1, Y10, Y1
+	VMAXPS Y2, Y10, Y2
+	VMAXPS Y3, Y10, Y3
+	VMAXPS Y4, Y10, Y4
+	VMAXPS Y5, Y10, Y5
+	VMAXPS Y6, Y10, Y6
+	VMAXPS Y7, Y10, Y7
+	VMAXPS Y8, Y10, Y8
+	VMAXPS Y9, Y10, Y9
+
+reluDone:
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Y0, (DX)
+	VMOVUPS Y1, 32(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y2, (DX)
+	VMOVUPS Y3, 32(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y4, (DX)
+	VMOVUPS Y5, 32(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y6, (DX)
+	VMOVUPS Y7, 32(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y8, (DX)
+	VMOVUPS Y9, 32(DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
+	JL      tile
+	VZEROUPPER
+	RET
+
+// func lanewise6x2Float32AVX2(job *byte)
+// Requires: AVX, FMA3, MMX+
+TEXT ·lanewise6x2Float32AVX2(SB), NOSPLIT, $0-8
+	MOVQ job+0(FP), AX
+	MOVQ $0x00000000, CX
+
+tile:
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	VXORPS  Y6, Y6, Y6
+	VXORPS  Y7, Y7, Y7
+	VXORPS  Y8, Y8, Y8
+	VXORPS  Y9, Y9, Y9
+	VXORPS  Y10, Y10, Y10
+	VXORPS  Y11, Y11, Y11
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Y0
+	VMOVUPS 32(BX), Y1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y2
+	VMOVUPS 32(BX), Y3
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y4
+	VMOVUPS 32(BX), Y5
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y6
+	VMOVUPS 32(BX), Y7
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y8
+	VMOVUPS 32(BX), Y9
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y10
+	VMOVUPS 32(BX), Y11
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
+
+accumulateDone:
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), SI
+	MOVQ       tileJob_aTile+0(AX), DI
+	IMULQ      CX, DI
+	ADDQ       tileJob_a+0(AX), DI
+	MOVQ       tileJob_bTile+0(AX), R8
+	IMULQ      CX, R8
+	ADDQ       tileJob_b+0(AX), R8
+	MOVQ       tileJob_aStep+0(AX), R9
+	MOVQ       tileJob_bStep+0(AX), R10
+	MOVQ       tileJob_segments+0(AX), R11
+
+segment:
+	MOVQ tileJob_depth+0(AX), R12
+
+step:
+	VMOVUPS     (R8), Y12
+	VFMADD231PS (DI), Y12, Y0
+	VFMADD231PS (DI)(DX*1), Y12, Y2
+	VFMADD231PS (DI)(DX*2), Y12, Y4
+	VFMADD231PS (DI)(BX*1), Y12, Y6
+	VFMADD231PS (DI)(DX*4), Y12, Y8
+	VFMADD231PS (DI)(SI*1), Y12, Y10
+	VMOVUPS     32(R8), Y12
+	VFMADD231PS 32(DI), Y12, Y1
+	VFMADD231PS 32(DI)(DX*1), Y12, Y3
+	VFMADD231PS 32(DI)(DX*2), Y12, Y5
+	VFMADD231PS 32(DI)(BX*1), Y12, Y7
+	VFMADD231PS 32(DI)(DX*4), Y12, Y9
+	VFMADD231PS 32(DI)(SI*1), Y12, Y11
+	ADDQ        R9, DI
+	ADDQ        R10, R8
+	DECQ        R12
+	JNZ         step
+	ADDQ        tileJob_aSkip+0(AX), DI
+	DECQ        R11
+	JNZ         segment
+	CMPB        tileJob_add+0(AX), $0x00
+	JE          addDone
+	MOVQ        tileJob_cTile+0(AX), DX
+	IMULQ       CX, DX
+	ADDQ        tileJob_c+0(AX), DX
+	VADDPS      (DX), Y0, Y0
+	VADDPS      32(DX), Y1, Y1
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Y2, Y2
+	VADDPS      32(DX), Y3, Y3
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Y4, Y4
+	VADDPS      32(DX), Y5, Y5
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Y6, Y6
+	VADDPS      32(DX), Y7, Y7
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Y8, Y8
+	VADDPS      32(DX), Y9, Y9
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Y10, Y10
+	VADDPS      32(DX), Y11, Y11
+
+addDone:
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Y0, Y0
+	VADDPS 32(DX), Y1, Y1
+	VADDPS (DX), Y2, Y2
+	VADDPS 32(DX), Y3, Y3
+	VADDPS (DX), Y4, Y4
+	VADDPS 32(DX), Y5, Y5
+	VADDPS (DX), Y6, Y6
+	VADDPS 32(DX), Y7, Y7
+	VADDPS (DX), Y8, Y8
+	VADDPS 32(DX), Y9, Y9
+	VADDPS (DX), Y10, Y10
+	VADDPS 32(DX), Y11, Y11
+
+biasDone:
+	CMPB   tileJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Y12, Y12, Y12
+	VMAXPS Y0, Y12, Y0
+	VMAXPS Y1, Y12, Y1
+	VMAXPS Y2, Y12, Y2
+	VMAXPS Y3, Y12, Y3
+	VMAXPS Y4, Y12, Y4
+	VMAXPS Y5, Y12, Y5
+	VMAXPS Y6, Y12, Y6
+	VMAXPS Y7, Y12, Y7
+	VMAXPS Y8, Y12, Y8
+	VMAXPS Y9, Y12, Y9
+	VMAXPS Y10, Y12, Y10
+	VMAXPS Y11, Y12, Y11
+
+reluDone:
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Y0, (DX)
+	VMOVUPS Y1, 32(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y2, (DX)
+	VMOVUPS Y3, 32(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y4, (DX)
+	VMOVUPS Y5, 32(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y6, (DX)
+	VMOVUPS Y7, 32(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y8, (DX)
+	VMOVUPS Y9, 32(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y10, (DX)
+	VMOVUPS Y11, 32(DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
+	JL      tile
+	VZEROUPPER
+	RET
+
 // func dots1AVX2(job *byte)
 // Requires: AVX, FMA3, MMX+
 TEXT ·dots1AVX2(SB), NOSPLIT, $0-8
@@ -14714,6 +16199,1491 @@ step:
 	ADDQ         tileJob_cRow+0(AX), DX
 	VADDPD       (DX), Y10, Y10
 	VADDPD       32(DX), Y11, Y11
+
+addDone:
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPD (DX), Y0, Y0
+	VADDPD 32(DX), Y1, Y1
+	VADDPD (DX), Y2, Y2
+	VADDPD 32(DX), Y3, Y3
+	VADDPD (DX), Y4, Y4
+	VADDPD 32(DX), Y5, Y5
+	VADDPD (DX), Y6, Y6
+	VADDPD 32(DX), Y7, Y7
+	VADDPD (DX), Y8, Y8
+	VADDPD 32(DX), Y9, Y9
+	VADDPD (DX), Y10, Y10
+	VADDPD 32(DX), Y11, Y11
+
+biasDone:
+	CMPB   tileJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Y12, Y12, Y12
+	VMAXPD Y0, Y12, Y0
+	VMAXPD Y1, Y12, Y1
+	VMAXPD Y2, Y12, Y2
+	VMAXPD Y3, Y12, Y3
+	VMAXPD Y4, Y12, Y4
+	VMAXPD Y5, Y12, Y5
+	VMAXPD Y6, Y12, Y6
+	VMAXPD Y7, Y12, Y7
+	VMAXPD Y8, Y12, Y8
+	VMAXPD Y9, Y12, Y9
+	VMAXPD Y10, Y12, Y10
+	VMAXPD Y11, Y12, Y11
+
+reluDone:
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Y0, (DX)
+	VMOVUPS Y1, 32(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y2, (DX)
+	VMOVUPS Y3, 32(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y4, (DX)
+	VMOVUPS Y5, 32(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y6, (DX)
+	VMOVUPS Y7, 32(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y8, (DX)
+	VMOVUPS Y9, 32(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y10, (DX)
+	VMOVUPS Y11, 32(DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
+	JL      tile
+	VZEROUPPER
+	RET
+
+// func lanewise1x1Float64AVX2(job *byte)
+// Requires: AVX, FMA3, MMX+
+TEXT ·lanewise1x1Float64AVX2(SB), NOSPLIT, $0-8
+	MOVQ job+0(FP), AX
+	MOVQ $0x00000000, CX
+
+tile:
+	VXORPS  Y0, Y0, Y0
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Y0
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
+
+accumulateDone:
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), DX
+	MOVQ       tileJob_aTile+0(AX), DX
+	IMULQ      CX, DX
+	ADDQ       tileJob_a+0(AX), DX
+	MOVQ       tileJob_bTile+0(AX), BX
+	IMULQ      CX, BX
+	ADDQ       tileJob_b+0(AX), BX
+	MOVQ       tileJob_aStep+0(AX), SI
+	MOVQ       tileJob_bStep+0(AX), DI
+	MOVQ       tileJob_segments+0(AX), R8
+
+segment:
+	MOVQ tileJob_depth+0(AX), R9
+
+step:
+	VMOVUPS     (BX), Y1
+	VFMADD231PD (DX), Y1, Y0
+	ADDQ        SI, DX
+	ADDQ        DI, BX
+	DECQ        R9
+	JNZ         step
+	ADDQ        tileJob_aSkip+0(AX), DX
+	DECQ        R8
+	JNZ         segment
+	CMPB        tileJob_add+0(AX), $0x00
+	JE          addDone
+	MOVQ        tileJob_cTile+0(AX), DX
+	IMULQ       CX, DX
+	ADDQ        tileJob_c+0(AX), DX
+	VADDPD      (DX), Y0, Y0
+
+addDone:
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPD (DX), Y0, Y0
+
+biasDone:
+	CMPB   tileJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Y1, Y1, Y1
+	VMAXPD Y0, Y1, Y0
+
+reluDone:
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Y0, (DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
+	JL      tile
+	VZEROUPPER
+	RET
+
+// func lanewise2x1Float64AVX2(job *byte)
+// Requires: AVX, FMA3, MMX+
+TEXT ·lanewise2x1Float64AVX2(SB), NOSPLIT, $0-8
+	MOVQ job+0(FP), AX
+	MOVQ $0x00000000, CX
+
+tile:
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Y0
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y1
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
+
+accumulateDone:
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), BX
+	MOVQ       tileJob_aTile+0(AX), BX
+	IMULQ      CX, BX
+	ADDQ       tileJob_a+0(AX), BX
+	MOVQ       tileJob_bTile+0(AX), SI
+	IMULQ      CX, SI
+	ADDQ       tileJob_b+0(AX), SI
+	MOVQ       tileJob_aStep+0(AX), DI
+	MOVQ       tileJob_bStep+0(AX), R8
+	MOVQ       tileJob_segments+0(AX), R9
+
+segment:
+	MOVQ tileJob_depth+0(AX), R10
+
+step:
+	VMOVUPS     (SI), Y2
+	VFMADD231PD (BX), Y2, Y0
+	VFMADD231PD (BX)(DX*1), Y2, Y1
+	ADDQ        DI, BX
+	ADDQ        R8, SI
+	DECQ        R10
+	JNZ         step
+	ADDQ        tileJob_aSkip+0(AX), BX
+	DECQ        R9
+	JNZ         segment
+	CMPB        tileJob_add+0(AX), $0x00
+	JE          addDone
+	MOVQ        tileJob_cTile+0(AX), DX
+	IMULQ       CX, DX
+	ADDQ        tileJob_c+0(AX), DX
+	VADDPD      (DX), Y0, Y0
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPD      (DX), Y1, Y1
+
+addDone:
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPD (DX), Y0, Y0
+	VADDPD (DX), Y1, Y1
+
+biasDone:
+	CMPB   tileJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Y2, Y2, Y2
+	VMAXPD Y0, Y2, Y0
+	VMAXPD Y1, Y2, Y1
+
+reluDone:
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Y0, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y1, (DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
+	JL      tile
+	VZEROUPPER
+	RET
+
+// func lanewise3x1Float64AVX2(job *byte)
+// Requires: AVX, FMA3, MMX+
+TEXT ·lanewise3x1Float64AVX2(SB), NOSPLIT, $0-8
+	MOVQ job+0(FP), AX
+	MOVQ $0x00000000, CX
+
+tile:
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Y0
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y2
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
+
+accumulateDone:
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), BX
+	MOVQ       tileJob_aTile+0(AX), BX
+	IMULQ      CX, BX
+	ADDQ       tileJob_a+0(AX), BX
+	MOVQ       tileJob_bTile+0(AX), SI
+	IMULQ      CX, SI
+	ADDQ       tileJob_b+0(AX), SI
+	MOVQ       tileJob_aStep+0(AX), DI
+	MOVQ       tileJob_bStep+0(AX), R8
+	MOVQ       tileJob_segments+0(AX), R9
+
+segment:
+	MOVQ tileJob_depth+0(AX), R10
+
+step:
+	VMOVUPS     (SI), Y3
+	VFMADD231PD (BX), Y3, Y0
+	VFMADD231PD (BX)(DX*1), Y3, Y1
+	VFMADD231PD (BX)(DX*2), Y3, Y2
+	ADDQ        DI, BX
+	ADDQ        R8, SI
+	DECQ        R10
+	JNZ         step
+	ADDQ        tileJob_aSkip+0(AX), BX
+	DECQ        R9
+	JNZ         segment
+	CMPB        tileJob_add+0(AX), $0x00
+	JE          addDone
+	MOVQ        tileJob_cTile+0(AX), DX
+	IMULQ       CX, DX
+	ADDQ        tileJob_c+0(AX), DX
+	VADDPD      (DX), Y0, Y0
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPD      (DX), Y1, Y1
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPD      (DX), Y2, Y2
+
+addDone:
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPD (DX), Y0, Y0
+	VADDPD (DX), Y1, Y1
+	VADDPD (DX), Y2, Y2
+
+biasDone:
+	CMPB   tileJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Y3, Y3, Y3
+	VMAXPD Y0, Y3, Y0
+	VMAXPD Y1, Y3, Y1
+	VMAXPD Y2, Y3, Y2
+
+reluDone:
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Y0, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y1, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y2, (DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
+	JL      tile
+	VZEROUPPER
+	RET
+
+// func lanewise4x1Float64AVX2(job *byte)
+// Requires: AVX, FMA3, MMX+
+TEXT ·lanewise4x1Float64AVX2(SB), NOSPLIT, $0-8
+	MOVQ job+0(FP), AX
+	MOVQ $0x00000000, CX
+
+tile:
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Y0
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y2
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y3
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
+
+accumulateDone:
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), SI
+	MOVQ       tileJob_aTile+0(AX), SI
+	IMULQ      CX, SI
+	ADDQ       tileJob_a+0(AX), SI
+	MOVQ       tileJob_bTile+0(AX), DI
+	IMULQ      CX, DI
+	ADDQ       tileJob_b+0(AX), DI
+	MOVQ       tileJob_aStep+0(AX), R8
+	MOVQ       tileJob_bStep+0(AX), R9
+	MOVQ       tileJob_segments+0(AX), R10
+
+segment:
+	MOVQ tileJob_depth+0(AX), R11
+
+step:
+	VMOVUPS     (DI), Y4
+	VFMADD231PD (SI), Y4, Y0
+	VFMADD231PD (SI)(DX*1), Y4, Y1
+	VFMADD231PD (SI)(DX*2), Y4, Y2
+	VFMADD231PD (SI)(BX*1), Y4, Y3
+	ADDQ        R8, SI
+	ADDQ        R9, DI
+	DECQ        R11
+	JNZ         step
+	ADDQ        tileJob_aSkip+0(AX), SI
+	DECQ        R10
+	JNZ         segment
+	CMPB        tileJob_add+0(AX), $0x00
+	JE          addDone
+	MOVQ        tileJob_cTile+0(AX), DX
+	IMULQ       CX, DX
+	ADDQ        tileJob_c+0(AX), DX
+	VADDPD      (DX), Y0, Y0
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPD      (DX), Y1, Y1
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPD      (DX), Y2, Y2
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPD      (DX), Y3, Y3
+
+addDone:
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPD (DX), Y0, Y0
+	VADDPD (DX), Y1, Y1
+	VADDPD (DX), Y2, Y2
+	VADDPD (DX), Y3, Y3
+
+biasDone:
+	CMPB   tileJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Y4, Y4, Y4
+	VMAXPD Y0, Y4, Y0
+	VMAXPD Y1, Y4, Y1
+	VMAXPD Y2, Y4, Y2
+	VMAXPD Y3, Y4, Y3
+
+reluDone:
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Y0, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y1, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y2, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y3, (DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
+	JL      tile
+	VZEROUPPER
+	RET
+
+// func lanewise5x1Float64AVX2(job *byte)
+// Requires: AVX, FMA3, MMX+
+TEXT ·lanewise5x1Float64AVX2(SB), NOSPLIT, $0-8
+	MOVQ job+0(FP), AX
+	MOVQ $0x00000000, CX
+
+tile:
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Y0
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y2
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y3
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y4
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
+
+accumulateDone:
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), SI
+	MOVQ       tileJob_aTile+0(AX), SI
+	IMULQ      CX, SI
+	ADDQ       tileJob_a+0(AX), SI
+	MOVQ       tileJob_bTile+0(AX), DI
+	IMULQ      CX, DI
+	ADDQ       tileJob_b+0(AX), DI
+	MOVQ       tileJob_aStep+0(AX), R8
+	MOVQ       tileJob_bStep+0(AX), R9
+	MOVQ       tileJob_segments+0(AX), R10
+
+segment:
+	MOVQ tileJob_depth+0(AX), R11
+
+step:
+	VMOVUPS     (DI), Y5
+	VFMADD231PD (SI), Y5, Y0
+	VFMADD231PD (SI)(DX*1), Y5, Y1
+	VFMADD231PD (SI)(DX*2), Y5, Y2
+	VFMADD231PD (SI)(BX*1), Y5, Y3
+	VFMADD231PD (SI)(DX*4), Y5, Y4
+	ADDQ        R8, SI
+	ADDQ        R9, DI
+	DECQ        R11
+	JNZ         step
+	ADDQ        tileJob_aSkip+0(AX), SI
+	DECQ        R10
+	JNZ         segment
+	CMPB        tileJob_add+0(AX), $0x00
+	JE          addDone
+	MOVQ        tileJob_cTile+0(AX), DX
+	IMULQ       CX, DX
+	ADDQ        tileJob_c+0(AX), DX
+	VADDPD      (DX), Y0, Y0
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPD      (DX), Y1, Y1
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPD      (DX), Y2, Y2
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPD      (DX), Y3, Y3
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPD      (DX), Y4, Y4
+
+addDone:
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPD (DX), Y0, Y0
+	VADDPD (DX), Y1, Y1
+	VADDPD (DX), Y2, Y2
+	VADDPD (DX), Y3, Y3
+	VADDPD (DX), Y4, Y4
+
+biasDone:
+	CMPB   tileJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Y5, Y5, Y5
+	VMAXPD Y0, Y5, Y0
+	VMAXPD Y1, Y5, Y1
+	VMAXPD Y2, Y5, Y2
+	VMAXPD Y3, Y5, Y3
+	VMAXPD Y4, Y5, Y4
+
+reluDone:
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Y0, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y1, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y2, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y3, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y4, (DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
+	JL      tile
+	VZEROUPPER
+	RET
+
+// func lanewise6x1Float64AVX2(job *byte)
+// Requires: AVX, FMA3, MMX+
+TEXT ·lanewise6x1Float64AVX2(SB), NOSPLIT, $0-8
+	MOVQ job+0(FP), AX
+	MOVQ $0x00000000, CX
+
+tile:
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Y0
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y2
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y3
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y4
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y5
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
+
+accumulateDone:
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), SI
+	MOVQ       tileJob_aTile+0(AX), DI
+	IMULQ      CX, DI
+	ADDQ       tileJob_a+0(AX), DI
+	MOVQ       tileJob_bTile+0(AX), R8
+	IMULQ      CX, R8
+	ADDQ       tileJob_b+0(AX), R8
+	MOVQ       tileJob_aStep+0(AX), R9
+	MOVQ       tileJob_bStep+0(AX), R10
+	MOVQ       tileJob_segments+0(AX), R11
+
+segment:
+	MOVQ tileJob_depth+0(AX), R12
+
+step:
+	VMOVUPS     (R8), Y6
+	VFMADD231PD (DI), Y6, Y0
+	VFMADD231PD (DI)(DX*1), Y6, Y1
+	VFMADD231PD (DI)(DX*2), Y6, Y2
+	VFMADD231PD (DI)(BX*1), Y6, Y3
+	VFMADD231PD (DI)(DX*4), Y6, Y4
+	VFMADD231PD (DI)(SI*1), Y6, Y5
+	ADDQ        R9, DI
+	ADDQ        R10, R8
+	DECQ        R12
+	JNZ         step
+	ADDQ        tileJob_aSkip+0(AX), DI
+	DECQ        R11
+	JNZ         segment
+	CMPB        tileJob_add+0(AX), $0x00
+	JE          addDone
+	MOVQ        tileJob_cTile+0(AX), DX
+	IMULQ       CX, DX
+	ADDQ        tileJob_c+0(AX), DX
+	VADDPD      (DX), Y0, Y0
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPD      (DX), Y1, Y1
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPD      (DX), Y2, Y2
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPD      (DX), Y3, Y3
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPD      (DX), Y4, Y4
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPD      (DX), Y5, Y5
+
+addDone:
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPD (DX), Y0, Y0
+	VADDPD (DX), Y1, Y1
+	VADDPD (DX), Y2, Y2
+	VADDPD (DX), Y3, Y3
+	VADDPD (DX), Y4, Y4
+	VADDPD (DX), Y5, Y5
+
+biasDone:
+	CMPB   tileJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Y6, Y6, Y6
+	VMAXPD Y0, Y6, Y0
+	VMAXPD Y1, Y6, Y1
+	VMAXPD Y2, Y6, Y2
+	VMAXPD Y3, Y6, Y3
+	VMAXPD Y4, Y6, Y4
+	VMAXPD Y5, Y6, Y5
+
+reluDone:
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Y0, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y1, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y2, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y3, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y4, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y5, (DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
+	JL      tile
+	VZEROUPPER
+	RET
+
+// func lanewise1x2Float64AVX2(job *byte)
+// Requires: AVX, FMA3, MMX+
+TEXT ·lanewise1x2Float64AVX2(SB), NOSPLIT, $0-8
+	MOVQ job+0(FP), AX
+	MOVQ $0x00000000, CX
+
+tile:
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Y0
+	VMOVUPS 32(BX), Y1
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
+
+accumulateDone:
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), DX
+	MOVQ       tileJob_aTile+0(AX), DX
+	IMULQ      CX, DX
+	ADDQ       tileJob_a+0(AX), DX
+	MOVQ       tileJob_bTile+0(AX), BX
+	IMULQ      CX, BX
+	ADDQ       tileJob_b+0(AX), BX
+	MOVQ       tileJob_aStep+0(AX), SI
+	MOVQ       tileJob_bStep+0(AX), DI
+	MOVQ       tileJob_segments+0(AX), R8
+
+segment:
+	MOVQ tileJob_depth+0(AX), R9
+
+step:
+	VMOVUPS     (BX), Y2
+	VFMADD231PD (DX), Y2, Y0
+	VMOVUPS     32(BX), Y2
+	VFMADD231PD 32(DX), Y2, Y1
+	ADDQ        SI, DX
+	ADDQ        DI, BX
+	DECQ        R9
+	JNZ         step
+	ADDQ        tileJob_aSkip+0(AX), DX
+	DECQ        R8
+	JNZ         segment
+	CMPB        tileJob_add+0(AX), $0x00
+	JE          addDone
+	MOVQ        tileJob_cTile+0(AX), DX
+	IMULQ       CX, DX
+	ADDQ        tileJob_c+0(AX), DX
+	VADDPD      (DX), Y0, Y0
+	VADDPD      32(DX), Y1, Y1
+
+addDone:
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPD (DX), Y0, Y0
+	VADDPD 32(DX), Y1, Y1
+
+biasDone:
+	CMPB   tileJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Y2, Y2, Y2
+	VMAXPD Y0, Y2, Y0
+	VMAXPD Y1, Y2, Y1
+
+reluDone:
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Y0, (DX)
+	VMOVUPS Y1, 32(DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
+	JL      tile
+	VZEROUPPER
+	RET
+
+// func lanewise2x2Float64AVX2(job *byte)
+// Requires: AVX, FMA3, MMX+
+TEXT ·lanewise2x2Float64AVX2(SB), NOSPLIT, $0-8
+	MOVQ job+0(FP), AX
+	MOVQ $0x00000000, CX
+
+tile:
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Y0
+	VMOVUPS 32(BX), Y1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y2
+	VMOVUPS 32(BX), Y3
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
+
+accumulateDone:
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), BX
+	MOVQ       tileJob_aTile+0(AX), BX
+	IMULQ      CX, BX
+	ADDQ       tileJob_a+0(AX), BX
+	MOVQ       tileJob_bTile+0(AX), SI
+	IMULQ      CX, SI
+	ADDQ       tileJob_b+0(AX), SI
+	MOVQ       tileJob_aStep+0(AX), DI
+	MOVQ       tileJob_bStep+0(AX), R8
+	MOVQ       tileJob_segments+0(AX), R9
+
+segment:
+	MOVQ tileJob_depth+0(AX), R10
+
+step:
+	VMOVUPS     (SI), Y4
+	VFMADD231PD (BX), Y4, Y0
+	VFMADD231PD (BX)(DX*1), Y4, Y2
+	VMOVUPS     32(SI), Y4
+	VFMADD231PD 32(BX), Y4, Y1
+	VFMADD231PD 32(BX)(DX*1), Y4, Y3
+	ADDQ        DI, BX
+	ADDQ        R8, SI
+	DECQ        R10
+	JNZ         step
+	ADDQ        tileJob_aSkip+0(AX), BX
+	DECQ        R9
+	JNZ         segment
+	CMPB        tileJob_add+0(AX), $0x00
+	JE          addDone
+	MOVQ        tileJob_cTile+0(AX), DX
+	IMULQ       CX, DX
+	ADDQ        tileJob_c+0(AX), DX
+	VADDPD      (DX), Y0, Y0
+	VADDPD      32(DX), Y1, Y1
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPD      (DX), Y2, Y2
+	VADDPD      32(DX), Y3, Y3
+
+addDone:
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPD (DX), Y0, Y0
+	VADDPD 32(DX), Y1, Y1
+	VADDPD (DX), Y2, Y2
+	VADDPD 32(DX), Y3, Y3
+
+biasDone:
+	CMPB   tileJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Y4, Y4, Y4
+	VMAXPD Y0, Y4, Y0
+	VMAXPD Y1, Y4, Y1
+	VMAXPD Y2, Y4, Y2
+	VMAXPD Y3, Y4, Y3
+
+reluDone:
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Y0, (DX)
+	VMOVUPS Y1, 32(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y2, (DX)
+	VMOVUPS Y3, 32(DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
+	JL      tile
+	VZEROUPPER
+	RET
+
+// func lanewise3x2Float64AVX2(job *byte)
+// Requires: AVX, FMA3, MMX+
+TEXT ·lanewise3x2Float64AVX2(SB), NOSPLIT, $0-8
+	MOVQ job+0(FP), AX
+	MOVQ $0x00000000, CX
+
+tile:
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Y0
+	VMOVUPS 32(BX), Y1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y2
+	VMOVUPS 32(BX), Y3
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y4
+	VMOVUPS 32(BX), Y5
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
+
+accumulateDone:
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), BX
+	MOVQ       tileJob_aTile+0(AX), BX
+	IMULQ      CX, BX
+	ADDQ       tileJob_a+0(AX), BX
+	MOVQ       tileJob_bTile+0(AX), SI
+	IMULQ      CX, SI
+	ADDQ       tileJob_b+0(AX), SI
+	MOVQ       tileJob_aStep+0(AX), DI
+	MOVQ       tileJob_bStep+0(AX), R8
+	MOVQ       tileJob_segments+0(AX), R9
+
+segment:
+	MOVQ tileJob_depth+0(AX), R10
+
+step:
+	VMOVUPS     (SI), Y6
+	VFMADD231PD (BX), Y6, Y0
+	VFMADD231PD (BX)(DX*1), Y6, Y2
+	VFMADD231PD (BX)(DX*2), Y6, Y4
+	VMOVUPS     32(SI), Y6
+	VFMADD231PD 32(BX), Y6, Y1
+	VFMADD231PD 32(BX)(DX*1), Y6, Y3
+	VFMADD231PD 32(BX)(DX*2), Y6, Y5
+	ADDQ        DI, BX
+	ADDQ        R8, SI
+	DECQ        R10
+	JNZ         step
+	ADDQ        tileJob_aSkip+0(AX), BX
+	DECQ        R9
+	JNZ         segment
+	CMPB        tileJob_add+0(AX), $0x00
+	JE          addDone
+	MOVQ        tileJob_cTile+0(AX), DX
+	IMULQ       CX, DX
+	ADDQ        tileJob_c+0(AX), DX
+	VADDPD      (DX), Y0, Y0
+	VADDPD      32(DX), Y1, Y1
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPD      (DX), Y2, Y2
+	VADDPD      32(DX), Y3, Y3
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPD      (DX), Y4, Y4
+	VADDPD      32(DX), Y5, Y5
+
+addDone:
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPD (DX), Y0, Y0
+	VADDPD 32(DX), Y1, Y1
+	VADDPD (DX), Y2, Y2
+	VADDPD 32(DX), Y3, Y3
+	VADDPD (DX), Y4, Y4
+	VADDPD 32(DX), Y5, Y5
+
+biasDone:
+	CMPB   tileJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Y6, Y6, Y6
+	VMAXPD Y0, Y6, Y0
+	VMAXPD Y1, Y6, Y1
+	VMAXPD Y2, Y6, Y2
+	VMAXPD Y3, Y6, Y3
+	VMAXPD Y4, Y6, Y4
+	VMAXPD Y5, Y6, Y5
+
+reluDone:
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Y0, (DX)
+	VMOVUPS Y1, 32(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y2, (DX)
+	VMOVUPS Y3, 32(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y4, (DX)
+	VMOVUPS Y5, 32(DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
+	JL      tile
+	VZEROUPPER
+	RET
+
+// func lanewise4x2Float64AVX2(job *byte)
+// Requires: AVX, FMA3, MMX+
+TEXT ·lanewise4x2Float64AVX2(SB), NOSPLIT, $0-8
+	MOVQ job+0(FP), AX
+	MOVQ $0x00000000, CX
+
+tile:
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	VXORPS  Y6, Y6, Y6
+	VXORPS  Y7, Y7, Y7
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Y0
+	VMOVUPS 32(BX), Y1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y2
+	VMOVUPS 32(BX), Y3
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y4
+	VMOVUPS 32(BX), Y5
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y6
+	VMOVUPS 32(BX), Y7
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
+
+accumulateDone:
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), SI
+	MOVQ       tileJob_aTile+0(AX), SI
+	IMULQ      CX, SI
+	ADDQ       tileJob_a+0(AX), SI
+	MOVQ       tileJob_bTile+0(AX), DI
+	IMULQ      CX, DI
+	ADDQ       tileJob_b+0(AX), DI
+	MOVQ       tileJob_aStep+0(AX), R8
+	MOVQ       tileJob_bStep+0(AX), R9
+	MOVQ       tileJob_segments+0(AX), R10
+
+segment:
+	MOVQ tileJob_depth+0(AX), R11
+
+step:
+	VMOVUPS     (DI), Y8
+	VFMADD231PD (SI), Y8, Y0
+	VFMADD231PD (SI)(DX*1), Y8, Y2
+	VFMADD231PD (SI)(DX*2), Y8, Y4
+	VFMADD231PD (SI)(BX*1), Y8, Y6
+	VMOVUPS     32(DI), Y8
+	VFMADD231PD 32(SI), Y8, Y1
+	VFMADD231PD 32(SI)(DX*1), Y8, Y3
+	VFMADD231PD 32(SI)(DX*2), Y8, Y5
+	VFMADD231PD 32(SI)(BX*1), Y8, Y7
+	ADDQ        R8, SI
+	ADDQ        R9, DI
+	DECQ        R11
+	JNZ         step
+	ADDQ        tileJob_aSkip+0(AX), SI
+	DECQ        R10
+	JNZ         segment
+	CMPB        tileJob_add+0(AX), $0x00
+	JE          addDone
+	MOVQ        tileJob_cTile+0(AX), DX
+	IMULQ       CX, DX
+	ADDQ        tileJob_c+0(AX), DX
+	VADDPD      (DX), Y0, Y0
+	VADDPD      32(DX), Y1, Y1
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPD      (DX), Y2, Y2
+	VADDPD      32(DX), Y3, Y3
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPD      (DX), Y4, Y4
+	VADDPD      32(DX), Y5, Y5
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPD      (DX), Y6, Y6
+	VADDPD      32(DX), Y7, Y7
+
+addDone:
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPD (DX), Y0, Y0
+	VADDPD 32(DX), Y1, Y1
+	VADDPD (DX), Y2, Y2
+	VADDPD 32(DX), Y3, Y3
+	VADDPD (DX), Y4, Y4
+	VADDPD 32(DX), Y5, Y5
+	VADDPD (DX), Y6, Y6
+	VADDPD 32(DX), Y7, Y7
+
+biasDone:
+	CMPB   tileJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Y8, Y8, Y8
+	VMAXPD Y0, Y8, Y0
+	VMAXPD Y1, Y8, Y1
+	VMAXPD Y2, Y8, Y2
+	VMAXPD Y3, Y8, Y3
+	VMAXPD Y4, Y8, Y4
+	VMAXPD Y5, Y8, Y5
+	VMAXPD Y6, Y8, Y6
+	VMAXPD Y7, Y8, Y7
+
+reluDone:
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Y0, (DX)
+	VMOVUPS Y1, 32(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y2, (DX)
+	VMOVUPS Y3, 32(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y4, (DX)
+	VMOVUPS Y5, 32(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y6, (DX)
+	VMOVUPS Y7, 32(DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
+	JL      tile
+	VZEROUPPER
+	RET
+
+// func lanewise5x2Float64AVX2(job *byte)
+// Requires: AVX, FMA3, MMX+
+TEXT ·lanewise5x2Float64AVX2(SB), NOSPLIT, $0-8
+	MOVQ job+0(FP), AX
+	MOVQ $0x00000000, CX
+
+tile:
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	VXORPS  Y6, Y6, Y6
+	VXORPS  Y7, Y7, Y7
+	VXORPS  Y8, Y8, Y8
+	VXORPS  Y9, Y9, Y9
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Y0
+	VMOVUPS 32(BX), Y1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y2
+	VMOVUPS 32(BX), Y3
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y4
+	VMOVUPS 32(BX), Y5
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y6
+	VMOVUPS 32(BX), Y7
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y8
+	VMOVUPS 32(BX), Y9
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
+
+accumulateDone:
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), SI
+	MOVQ       tileJob_aTile+0(AX), SI
+	IMULQ      CX, SI
+	ADDQ       tileJob_a+0(AX), SI
+	MOVQ       tileJob_bTile+0(AX), DI
+	IMULQ      CX, DI
+	ADDQ       tileJob_b+0(AX), DI
+	MOVQ       tileJob_aStep+0(AX), R8
+	MOVQ       tileJob_bStep+0(AX), R9
+	MOVQ       tileJob_segments+0(AX), R10
+
+segment:
+	MOVQ tileJob_depth+0(AX), R11
+
+step:
+	VMOVUPS     (DI), Y10
+	VFMADD231PD (SI), Y10, Y0
+	VFMADD231PD (SI)(DX*1), Y10, Y2
+	VFMADD231PD (SI)(DX*2), Y10, Y4
+	VFMADD231PD (SI)(BX*1), Y10, Y6
+	VFMADD231PD (SI)(DX*4), Y10, Y8
+	VMOVUPS     32(DI), Y10
+	VFMADD231PD 32(SI), Y10, Y1
+	VFMADD231PD 32(SI)(DX*1), Y10, Y3
+	VFMADD231PD 32(SI)(DX*2), Y10, Y5
+	VFMADD231PD 32(SI)(BX*1), Y10, Y7
+	VFMADD231PD 32(SI)(DX*4), Y10, Y9
+	ADDQ        R8, SI
+	ADDQ        R9, DI
+	DECQ        R11
+	JNZ         step
+	ADDQ        tileJob_aSkip+0(AX), SI
+	DECQ        R10
+	JNZ         segment
+	CMPB        tileJob_add+0(AX), $0x00
+	JE          addDone
+	MOVQ        tileJob_cTile+0(AX), DX
+	IMULQ       CX, DX
+	ADDQ        tileJob_c+0(AX), DX
+	VADDPD      (DX), Y0, Y0
+	VADDPD      32(DX), Y1, Y1
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPD      (DX), Y2, Y2
+	VADDPD      32(DX), Y3, Y3
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPD      (DX), Y4, Y4
+	VADDPD      32(DX), Y5, Y5
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPD      (DX), Y6, Y6
+	VADDPD      32(DX), Y7, Y7
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPD      (DX), Y8, Y8
+	VADDPD      32(DX), Y9, Y9
+
+addDone:
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPD (DX), Y0, Y0
+	VADDPD 32(DX), Y1, Y1
+	VADDPD (DX), Y2, Y2
+	VADDPD 32(DX), Y3, Y3
+	VADDPD (DX), Y4, Y4
+	VADDPD 32(DX), Y5, Y5
+	VADDPD (DX), Y6, Y6
+	VADDPD 32(DX), Y7, Y7
+	VADDPD (DX), Y8, Y8
+	VADDPD 32(DX), Y9, Y9
+
+biasDone:
+	CMPB   tileJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Y10, Y10, Y10
+	VMAXPD Y0, Y10, Y0
+	VMAXPD Y1, Y10, Y1
+	VMAXPD Y2, Y10, Y2
+	VMAXPD Y3, Y10, Y3
+	VMAXPD Y4, Y10, Y4
+	VMAXPD Y5, Y10, Y5
+	VMAXPD Y6, Y10, Y6
+	VMAXPD Y7, Y10, Y7
+	VMAXPD Y8, Y10, Y8
+	VMAXPD Y9, Y10, Y9
+
+reluDone:
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Y0, (DX)
+	VMOVUPS Y1, 32(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y2, (DX)
+	VMOVUPS Y3, 32(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y4, (DX)
+	VMOVUPS Y5, 32(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y6, (DX)
+	VMOVUPS Y7, 32(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Y8, (DX)
+	VMOVUPS Y9, 32(DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
+	JL      tile
+	VZEROUPPER
+	RET
+
+// func lanewise6x2Float64AVX2(job *byte)
+// Requires: AVX, FMA3, MMX+
+TEXT ·lanewise6x2Float64AVX2(SB), NOSPLIT, $0-8
+	MOVQ job+0(FP), AX
+	MOVQ $0x00000000, CX
+
+tile:
+	VXORPS  Y0, Y0, Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	VXORPS  Y6, Y6, Y6
+	VXORPS  Y7, Y7, Y7
+	VXORPS  Y8, Y8, Y8
+	VXORPS  Y9, Y9, Y9
+	VXORPS  Y10, Y10, Y10
+	VXORPS  Y11, Y11, Y11
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Y0
+	VMOVUPS 32(BX), Y1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y2
+	VMOVUPS 32(BX), Y3
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y4
+	VMOVUPS 32(BX), Y5
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y6
+	VMOVUPS 32(BX), Y7
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y8
+	VMOVUPS 32(BX), Y9
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Y10
+	VMOVUPS 32(BX), Y11
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
+
+accumulateDone:
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), SI
+	MOVQ       tileJob_aTile+0(AX), DI
+	IMULQ      CX, DI
+	ADDQ       tileJob_a+0(AX), DI
+	MOVQ       tileJob_bTile+0(AX), R8
+	IMULQ      CX, R8
+	ADDQ       tileJob_b+0(AX), R8
+	MOVQ       tileJob_aStep+0(AX), R9
+	MOVQ       tileJob_bStep+0(AX), R10
+	MOVQ       tileJob_segments+0(AX), R11
+
+segment:
+	MOVQ tileJob_depth+0(AX), R12
+
+step:
+	VMOVUPS     (R8), Y12
+	VFMADD231PD (DI), Y12, Y0
+	VFMADD231PD (DI)(DX*1), Y12, Y2
+	VFMADD231PD (DI)(DX*2), Y12, Y4
+	VFMADD231PD (DI)(BX*1), Y12, Y6
+	VFMADD231PD (DI)(DX*4), Y12, Y8
+	VFMADD231PD (DI)(SI*1), Y12, Y10
+	VMOVUPS     32(R8), Y12
+	VFMADD231PD 32(DI), Y12, Y1
+	VFMADD231PD 32(DI)(DX*1), Y12, Y3
+	VFMADD231PD 32(DI)(DX*2), Y12, Y5
+	VFMADD231PD 32(DI)(BX*1), Y12, Y7
+	VFMADD231PD 32(DI)(DX*4), Y12, Y9
+	VFMADD231PD 32(DI)(SI*1), Y12, Y11
+	ADDQ        R9, DI
+	ADDQ        R10, R8
+	DECQ        R12
+	JNZ         step
+	ADDQ        tileJob_aSkip+0(AX), DI
+	DECQ        R11
+	JNZ         segment
+	CMPB        tileJob_add+0(AX), $0x00
+	JE          addDone
+	MOVQ        tileJob_cTile+0(AX), DX
+	IMULQ       CX, DX
+	ADDQ        tileJob_c+0(AX), DX
+	VADDPD      (DX), Y0, Y0
+	VADDPD      32(DX), Y1, Y1
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPD      (DX), Y2, Y2
+	VADDPD      32(DX), Y3, Y3
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPD      (DX), Y4, Y4
+	VADDPD      32(DX), Y5, Y5
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPD      (DX), Y6, Y6
+	VADDPD      32(DX), Y7, Y7
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPD      (DX), Y8, Y8
+	VADDPD      32(DX), Y9, Y9
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPD      (DX), Y10, Y10
+	VADDPD      32(DX), Y11, Y11
 
 addDone:
 	CMPQ   tileJob_bias+0(AX), $0x00
@@ -27005,6 +29975,5368 @@ row:
 	ADDQ    $0x00000080, CX
 	DECQ    SI
 	JNZ     panel
+	VZEROUPPER
+	RET
+
+// func lanewise1x1Float32AVX512(job *byte)
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·lanewise1x1Float32AVX512(SB), NOSPLIT, $0-8
+	MOVQ job+0(FP), AX
+	MOVQ $0x00000000, CX
+
+tile:
+	VXORPS  Z0, Z0, Z0
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Z0
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
+
+accumulateDone:
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), DX
+	MOVQ       tileJob_aTile+0(AX), DX
+	IMULQ      CX, DX
+	ADDQ       tileJob_a+0(AX), DX
+	MOVQ       tileJob_bTile+0(AX), BX
+	IMULQ      CX, BX
+	ADDQ       tileJob_b+0(AX), BX
+	MOVQ       tileJob_aStep+0(AX), SI
+	MOVQ       tileJob_bStep+0(AX), DI
+	MOVQ       tileJob_segments+0(AX), R8
+
+segment:
+	MOVQ tileJob_depth+0(AX), R9
+
+step:
+	VMOVUPS     (BX), Z1
+	VFMADD231PS (DX), Z1, Z0
+	ADDQ        SI, DX
+	ADDQ        DI, BX
+	DECQ        R9
+	JNZ         step
+	ADDQ        tileJob_aSkip+0(AX), DX
+	DECQ        R8
+	JNZ         segment
+	CMPB        tileJob_add+0(AX), $0x00
+	JE          addDone
+	MOVQ        tileJob_cTile+0(AX), DX
+	IMULQ       CX, DX
+	ADDQ        tileJob_c+0(AX), DX
+	VADDPS      (DX), Z0, Z0
+
+addDone:
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Z0, Z0
+
+biasDone:
+	CMPB   tileJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Z1, Z1, Z1
+	VMAXPS Z0, Z1, Z0
+
+reluDone:
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Z0, (DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
+	JL      tile
+	VZEROUPPER
+	RET
+
+// func lanewise2x1Float32AVX512(job *byte)
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·lanewise2x1Float32AVX512(SB), NOSPLIT, $0-8
+	MOVQ job+0(FP), AX
+	MOVQ $0x00000000, CX
+
+tile:
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Z0
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z1
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
+
+accumulateDone:
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), BX
+	MOVQ       tileJob_aTile+0(AX), BX
+	IMULQ      CX, BX
+	ADDQ       tileJob_a+0(AX), BX
+	MOVQ       tileJob_bTile+0(AX), SI
+	IMULQ      CX, SI
+	ADDQ       tileJob_b+0(AX), SI
+	MOVQ       tileJob_aStep+0(AX), DI
+	MOVQ       tileJob_bStep+0(AX), R8
+	MOVQ       tileJob_segments+0(AX), R9
+
+segment:
+	MOVQ tileJob_depth+0(AX), R10
+
+step:
+	VMOVUPS     (SI), Z2
+	VFMADD231PS (BX), Z2, Z0
+	VFMADD231PS (BX)(DX*1), Z2, Z1
+	ADDQ        DI, BX
+	ADDQ        R8, SI
+	DECQ        R10
+	JNZ         step
+	ADDQ        tileJob_aSkip+0(AX), BX
+	DECQ        R9
+	JNZ         segment
+	CMPB        tileJob_add+0(AX), $0x00
+	JE          addDone
+	MOVQ        tileJob_cTile+0(AX), DX
+	IMULQ       CX, DX
+	ADDQ        tileJob_c+0(AX), DX
+	VADDPS      (DX), Z0, Z0
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z1, Z1
+
+addDone:
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	VADDPS (DX), Z1, Z1
+
+biasDone:
+	CMPB   tileJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Z2, Z2, Z2
+	VMAXPS Z0, Z2, Z0
+	VMAXPS Z1, Z2, Z1
+
+reluDone:
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Z0, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z1, (DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
+	JL      tile
+	VZEROUPPER
+	RET
+
+// func lanewise3x1Float32AVX512(job *byte)
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·lanewise3x1Float32AVX512(SB), NOSPLIT, $0-8
+	MOVQ job+0(FP), AX
+	MOVQ $0x00000000, CX
+
+tile:
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	VXORPS  Z2, Z2, Z2
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Z0
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z2
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
+
+accumulateDone:
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), BX
+	MOVQ       tileJob_aTile+0(AX), BX
+	IMULQ      CX, BX
+	ADDQ       tileJob_a+0(AX), BX
+	MOVQ       tileJob_bTile+0(AX), SI
+	IMULQ      CX, SI
+	ADDQ       tileJob_b+0(AX), SI
+	MOVQ       tileJob_aStep+0(AX), DI
+	MOVQ       tileJob_bStep+0(AX), R8
+	MOVQ       tileJob_segments+0(AX), R9
+
+segment:
+	MOVQ tileJob_depth+0(AX), R10
+
+step:
+	VMOVUPS     (SI), Z3
+	VFMADD231PS (BX), Z3, Z0
+	VFMADD231PS (BX)(DX*1), Z3, Z1
+	VFMADD231PS (BX)(DX*2), Z3, Z2
+	ADDQ        DI, BX
+	ADDQ        R8, SI
+	DECQ        R10
+	JNZ         step
+	ADDQ        tileJob_aSkip+0(AX), BX
+	DECQ        R9
+	JNZ         segment
+	CMPB        tileJob_add+0(AX), $0x00
+	JE          addDone
+	MOVQ        tileJob_cTile+0(AX), DX
+	IMULQ       CX, DX
+	ADDQ        tileJob_c+0(AX), DX
+	VADDPS      (DX), Z0, Z0
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z1, Z1
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z2, Z2
+
+addDone:
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	VADDPS (DX), Z1, Z1
+	VADDPS (DX), Z2, Z2
+
+biasDone:
+	CMPB   tileJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Z3, Z3, Z3
+	VMAXPS Z0, Z3, Z0
+	VMAXPS Z1, Z3, Z1
+	VMAXPS Z2, Z3, Z2
+
+reluDone:
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Z0, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z1, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z2, (DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
+	JL      tile
+	VZEROUPPER
+	RET
+
+// func lanewise4x1Float32AVX512(job *byte)
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·lanewise4x1Float32AVX512(SB), NOSPLIT, $0-8
+	MOVQ job+0(FP), AX
+	MOVQ $0x00000000, CX
+
+tile:
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	VXORPS  Z2, Z2, Z2
+	VXORPS  Z3, Z3, Z3
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Z0
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z2
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z3
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
+
+accumulateDone:
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), SI
+	MOVQ       tileJob_aTile+0(AX), SI
+	IMULQ      CX, SI
+	ADDQ       tileJob_a+0(AX), SI
+	MOVQ       tileJob_bTile+0(AX), DI
+	IMULQ      CX, DI
+	ADDQ       tileJob_b+0(AX), DI
+	MOVQ       tileJob_aStep+0(AX), R8
+	MOVQ       tileJob_bStep+0(AX), R9
+	MOVQ       tileJob_segments+0(AX), R10
+
+segment:
+	MOVQ tileJob_depth+0(AX), R11
+
+step:
+	VMOVUPS     (DI), Z4
+	VFMADD231PS (SI), Z4, Z0
+	VFMADD231PS (SI)(DX*1), Z4, Z1
+	VFMADD231PS (SI)(DX*2), Z4, Z2
+	VFMADD231PS (SI)(BX*1), Z4, Z3
+	ADDQ        R8, SI
+	ADDQ        R9, DI
+	DECQ        R11
+	JNZ         step
+	ADDQ        tileJob_aSkip+0(AX), SI
+	DECQ        R10
+	JNZ         segment
+	CMPB        tileJob_add+0(AX), $0x00
+	JE          addDone
+	MOVQ        tileJob_cTile+0(AX), DX
+	IMULQ       CX, DX
+	ADDQ        tileJob_c+0(AX), DX
+	VADDPS      (DX), Z0, Z0
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z1, Z1
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z2, Z2
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z3, Z3
+
+addDone:
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	VADDPS (DX), Z1, Z1
+	VADDPS (DX), Z2, Z2
+	VADDPS (DX), Z3, Z3
+
+biasDone:
+	CMPB   tileJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Z4, Z4, Z4
+	VMAXPS Z0, Z4, Z0
+	VMAXPS Z1, Z4, Z1
+	VMAXPS Z2, Z4, Z2
+	VMAXPS Z3, Z4, Z3
+
+reluDone:
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Z0, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z1, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z2, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z3, (DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
+	JL      tile
+	VZEROUPPER
+	RET
+
+// func lanewise5x1Float32AVX512(job *byte)
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·lanewise5x1Float32AVX512(SB), NOSPLIT, $0-8
+	MOVQ job+0(FP), AX
+	MOVQ $0x00000000, CX
+
+tile:
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	VXORPS  Z2, Z2, Z2
+	VXORPS  Z3, Z3, Z3
+	VXORPS  Z4, Z4, Z4
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Z0
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z2
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z3
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z4
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
+
+accumulateDone:
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), SI
+	MOVQ       tileJob_aTile+0(AX), SI
+	IMULQ      CX, SI
+	ADDQ       tileJob_a+0(AX), SI
+	MOVQ       tileJob_bTile+0(AX), DI
+	IMULQ      CX, DI
+	ADDQ       tileJob_b+0(AX), DI
+	MOVQ       tileJob_aStep+0(AX), R8
+	MOVQ       tileJob_bStep+0(AX), R9
+	MOVQ       tileJob_segments+0(AX), R10
+
+segment:
+	MOVQ tileJob_depth+0(AX), R11
+
+step:
+	VMOVUPS     (DI), Z5
+	VFMADD231PS (SI), Z5, Z0
+	VFMADD231PS (SI)(DX*1), Z5, Z1
+	VFMADD231PS (SI)(DX*2), Z5, Z2
+	VFMADD231PS (SI)(BX*1), Z5, Z3
+	VFMADD231PS (SI)(DX*4), Z5, Z4
+	ADDQ        R8, SI
+	ADDQ        R9, DI
+	DECQ        R11
+	JNZ         step
+	ADDQ        tileJob_aSkip+0(AX), SI
+	DECQ        R10
+	JNZ         segment
+	CMPB        tileJob_add+0(AX), $0x00
+	JE          addDone
+	MOVQ        tileJob_cTile+0(AX), DX
+	IMULQ       CX, DX
+	ADDQ        tileJob_c+0(AX), DX
+	VADDPS      (DX), Z0, Z0
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z1, Z1
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z2, Z2
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z3, Z3
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z4, Z4
+
+addDone:
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	VADDPS (DX), Z1, Z1
+	VADDPS (DX), Z2, Z2
+	VADDPS (DX), Z3, Z3
+	VADDPS (DX), Z4, Z4
+
+biasDone:
+	CMPB   tileJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Z5, Z5, Z5
+	VMAXPS Z0, Z5, Z0
+	VMAXPS Z1, Z5, Z1
+	VMAXPS Z2, Z5, Z2
+	VMAXPS Z3, Z5, Z3
+	VMAXPS Z4, Z5, Z4
+
+reluDone:
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Z0, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z1, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z2, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z3, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z4, (DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
+	JL      tile
+	VZEROUPPER
+	RET
+
+// func lanewise6x1Float32AVX512(job *byte)
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·lanewise6x1Float32AVX512(SB), NOSPLIT, $0-8
+	MOVQ job+0(FP), AX
+	MOVQ $0x00000000, CX
+
+tile:
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	VXORPS  Z2, Z2, Z2
+	VXORPS  Z3, Z3, Z3
+	VXORPS  Z4, Z4, Z4
+	VXORPS  Z5, Z5, Z5
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Z0
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z2
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z3
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z4
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z5
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
+
+accumulateDone:
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), SI
+	MOVQ       tileJob_aTile+0(AX), DI
+	IMULQ      CX, DI
+	ADDQ       tileJob_a+0(AX), DI
+	MOVQ       tileJob_bTile+0(AX), R8
+	IMULQ      CX, R8
+	ADDQ       tileJob_b+0(AX), R8
+	MOVQ       tileJob_aStep+0(AX), R9
+	MOVQ       tileJob_bStep+0(AX), R10
+	MOVQ       tileJob_segments+0(AX), R11
+
+segment:
+	MOVQ tileJob_depth+0(AX), R12
+
+step:
+	VMOVUPS     (R8), Z6
+	VFMADD231PS (DI), Z6, Z0
+	VFMADD231PS (DI)(DX*1), Z6, Z1
+	VFMADD231PS (DI)(DX*2), Z6, Z2
+	VFMADD231PS (DI)(BX*1), Z6, Z3
+	VFMADD231PS (DI)(DX*4), Z6, Z4
+	VFMADD231PS (DI)(SI*1), Z6, Z5
+	ADDQ        R9, DI
+	ADDQ        R10, R8
+	DECQ        R12
+	JNZ         step
+	ADDQ        tileJob_aSkip+0(AX), DI
+	DECQ        R11
+	JNZ         segment
+	CMPB        tileJob_add+0(AX), $0x00
+	JE          addDone
+	MOVQ        tileJob_cTile+0(AX), DX
+	IMULQ       CX, DX
+	ADDQ        tileJob_c+0(AX), DX
+	VADDPS      (DX), Z0, Z0
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z1, Z1
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z2, Z2
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z3, Z3
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z4, Z4
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z5, Z5
+
+addDone:
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	VADDPS (DX), Z1, Z1
+	VADDPS (DX), Z2, Z2
+	VADDPS (DX), Z3, Z3
+	VADDPS (DX), Z4, Z4
+	VADDPS (DX), Z5, Z5
+
+biasDone:
+	CMPB   tileJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Z6, Z6, Z6
+	VMAXPS Z0, Z6, Z0
+	VMAXPS Z1, Z6, Z1
+	VMAXPS Z2, Z6, Z2
+	VMAXPS Z3, Z6, Z3
+	VMAXPS Z4, Z6, Z4
+	VMAXPS Z5, Z6, Z5
+
+reluDone:
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Z0, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z1, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z2, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z3, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z4, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z5, (DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
+	JL      tile
+	VZEROUPPER
+	RET
+
+// func lanewise7x1Float32AVX512(job *byte)
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·lanewise7x1Float32AVX512(SB), NOSPLIT, $0-8
+	MOVQ job+0(FP), AX
+	MOVQ $0x00000000, CX
+
+tile:
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	VXORPS  Z2, Z2, Z2
+	VXORPS  Z3, Z3, Z3
+	VXORPS  Z4, Z4, Z4
+	VXORPS  Z5, Z5, Z5
+	VXORPS  Z6, Z6, Z6
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Z0
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z2
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z3
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z4
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z5
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z6
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
+
+accumulateDone:
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), SI
+	MOVQ       tileJob_aTile+0(AX), DI
+	IMULQ      CX, DI
+	ADDQ       tileJob_a+0(AX), DI
+	MOVQ       tileJob_bTile+0(AX), R8
+	IMULQ      CX, R8
+	ADDQ       tileJob_b+0(AX), R8
+	MOVQ       tileJob_aStep+0(AX), R9
+	MOVQ       tileJob_bStep+0(AX), R10
+	MOVQ       tileJob_segments+0(AX), R11
+
+segment:
+	MOVQ tileJob_depth+0(AX), R12
+
+step:
+	VMOVUPS     (R8), Z7
+	VFMADD231PS (DI), Z7, Z0
+	VFMADD231PS (DI)(DX*1), Z7, Z1
+	VFMADD231PS (DI)(DX*2), Z7, Z2
+	VFMADD231PS (DI)(BX*1), Z7, Z3
+	VFMADD231PS (DI)(DX*4), Z7, Z4
+	VFMADD231PS (DI)(SI*1), Z7, Z5
+	VFMADD231PS (DI)(BX*2), Z7, Z6
+	ADDQ        R9, DI
+	ADDQ        R10, R8
+	DECQ        R12
+	JNZ         step
+	ADDQ        tileJob_aSkip+0(AX), DI
+	DECQ        R11
+	JNZ         segment
+	CMPB        tileJob_add+0(AX), $0x00
+	JE          addDone
+	MOVQ        tileJob_cTile+0(AX), DX
+	IMULQ       CX, DX
+	ADDQ        tileJob_c+0(AX), DX
+	VADDPS      (DX), Z0, Z0
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z1, Z1
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z2, Z2
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z3, Z3
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z4, Z4
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z5, Z5
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z6, Z6
+
+addDone:
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	VADDPS (DX), Z1, Z1
+	VADDPS (DX), Z2, Z2
+	VADDPS (DX), Z3, Z3
+	VADDPS (DX), Z4, Z4
+	VADDPS (DX), Z5, Z5
+	VADDPS (DX), Z6, Z6
+
+biasDone:
+	CMPB   tileJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Z7, Z7, Z7
+	VMAXPS Z0, Z7, Z0
+	VMAXPS Z1, Z7, Z1
+	VMAXPS Z2, Z7, Z2
+	VMAXPS Z3, Z7, Z3
+	VMAXPS Z4, Z7, Z4
+	VMAXPS Z5, Z7, Z5
+	VMAXPS Z6, Z7, Z6
+
+reluDone:
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Z0, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z1, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z2, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z3, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z4, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z5, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z6, (DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
+	JL      tile
+	VZEROUPPER
+	RET
+
+// func lanewise8x1Float32AVX512(job *byte)
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·lanewise8x1Float32AVX512(SB), NOSPLIT, $0-8
+	MOVQ job+0(FP), AX
+	MOVQ $0x00000000, CX
+
+tile:
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	VXORPS  Z2, Z2, Z2
+	VXORPS  Z3, Z3, Z3
+	VXORPS  Z4, Z4, Z4
+	VXORPS  Z5, Z5, Z5
+	VXORPS  Z6, Z6, Z6
+	VXORPS  Z7, Z7, Z7
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Z0
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z2
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z3
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z4
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z5
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z6
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z7
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
+
+accumulateDone:
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), SI
+	MOVQ       tileJob_aTile+0(AX), DI
+	IMULQ      CX, DI
+	ADDQ       tileJob_a+0(AX), DI
+	LEAQ       (DI)(BX*2), R8
+	ADDQ       DX, R8
+	MOVQ       tileJob_bTile+0(AX), R9
+	IMULQ      CX, R9
+	ADDQ       tileJob_b+0(AX), R9
+	MOVQ       tileJob_aStep+0(AX), R10
+	MOVQ       tileJob_bStep+0(AX), R11
+	MOVQ       tileJob_segments+0(AX), R12
+
+segment:
+	MOVQ tileJob_depth+0(AX), R13
+
+step:
+	VMOVUPS     (R9), Z8
+	VFMADD231PS (DI), Z8, Z0
+	VFMADD231PS (DI)(DX*1), Z8, Z1
+	VFMADD231PS (DI)(DX*2), Z8, Z2
+	VFMADD231PS (DI)(BX*1), Z8, Z3
+	VFMADD231PS (DI)(DX*4), Z8, Z4
+	VFMADD231PS (DI)(SI*1), Z8, Z5
+	VFMADD231PS (DI)(BX*2), Z8, Z6
+	VFMADD231PS (R8), Z8, Z7
+	ADDQ        R10, DI
+	ADDQ        R10, R8
+	ADDQ        R11, R9
+	DECQ        R13
+	JNZ         step
+	ADDQ        tileJob_aSkip+0(AX), DI
+	ADDQ        tileJob_aSkip+0(AX), R8
+	DECQ        R12
+	JNZ         segment
+	CMPB        tileJob_add+0(AX), $0x00
+	JE          addDone
+	MOVQ        tileJob_cTile+0(AX), DX
+	IMULQ       CX, DX
+	ADDQ        tileJob_c+0(AX), DX
+	VADDPS      (DX), Z0, Z0
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z1, Z1
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z2, Z2
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z3, Z3
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z4, Z4
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z5, Z5
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z6, Z6
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z7, Z7
+
+addDone:
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	VADDPS (DX), Z1, Z1
+	VADDPS (DX), Z2, Z2
+	VADDPS (DX), Z3, Z3
+	VADDPS (DX), Z4, Z4
+	VADDPS (DX), Z5, Z5
+	VADDPS (DX), Z6, Z6
+	VADDPS (DX), Z7, Z7
+
+biasDone:
+	CMPB   tileJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Z8, Z8, Z8
+	VMAXPS Z0, Z8, Z0
+	VMAXPS Z1, Z8, Z1
+	VMAXPS Z2, Z8, Z2
+	VMAXPS Z3, Z8, Z3
+	VMAXPS Z4, Z8, Z4
+	VMAXPS Z5, Z8, Z5
+	VMAXPS Z6, Z8, Z6
+	VMAXPS Z7, Z8, Z7
+
+reluDone:
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Z0, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z1, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z2, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z3, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z4, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z5, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z6, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z7, (DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
+	JL      tile
+	VZEROUPPER
+	RET
+
+// func lanewise9x1Float32AVX512(job *byte)
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·lanewise9x1Float32AVX512(SB), NOSPLIT, $0-8
+	MOVQ job+0(FP), AX
+	MOVQ $0x00000000, CX
+
+tile:
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	VXORPS  Z2, Z2, Z2
+	VXORPS  Z3, Z3, Z3
+	VXORPS  Z4, Z4, Z4
+	VXORPS  Z5, Z5, Z5
+	VXORPS  Z6, Z6, Z6
+	VXORPS  Z7, Z7, Z7
+	VXORPS  Z8, Z8, Z8
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Z0
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z2
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z3
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z4
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z5
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z6
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z7
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z8
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
+
+accumulateDone:
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), SI
+	MOVQ       tileJob_aTile+0(AX), DI
+	IMULQ      CX, DI
+	ADDQ       tileJob_a+0(AX), DI
+	LEAQ       (DI)(BX*2), R8
+	ADDQ       DX, R8
+	MOVQ       tileJob_bTile+0(AX), R9
+	IMULQ      CX, R9
+	ADDQ       tileJob_b+0(AX), R9
+	MOVQ       tileJob_aStep+0(AX), R10
+	MOVQ       tileJob_bStep+0(AX), R11
+	MOVQ       tileJob_segments+0(AX), R12
+
+segment:
+	MOVQ tileJob_depth+0(AX), R13
+
+step:
+	VMOVUPS     (R9), Z9
+	VFMADD231PS (DI), Z9, Z0
+	VFMADD231PS (DI)(DX*1), Z9, Z1
+	VFMADD231PS (DI)(DX*2), Z9, Z2
+	VFMADD231PS (DI)(BX*1), Z9, Z3
+	VFMADD231PS (DI)(DX*4), Z9, Z4
+	VFMADD231PS (DI)(SI*1), Z9, Z5
+	VFMADD231PS (DI)(BX*2), Z9, Z6
+	VFMADD231PS (R8), Z9, Z7
+	VFMADD231PS (R8)(DX*1), Z9, Z8
+	ADDQ        R10, DI
+	ADDQ        R10, R8
+	ADDQ        R11, R9
+	DECQ        R13
+	JNZ         step
+	ADDQ        tileJob_aSkip+0(AX), DI
+	ADDQ        tileJob_aSkip+0(AX), R8
+	DECQ        R12
+	JNZ         segment
+	CMPB        tileJob_add+0(AX), $0x00
+	JE          addDone
+	MOVQ        tileJob_cTile+0(AX), DX
+	IMULQ       CX, DX
+	ADDQ        tileJob_c+0(AX), DX
+	VADDPS      (DX), Z0, Z0
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z1, Z1
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z2, Z2
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z3, Z3
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z4, Z4
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z5, Z5
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z6, Z6
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z7, Z7
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z8, Z8
+
+addDone:
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	VADDPS (DX), Z1, Z1
+	VADDPS (DX), Z2, Z2
+	VADDPS (DX), Z3, Z3
+	VADDPS (DX), Z4, Z4
+	VADDPS (DX), Z5, Z5
+	VADDPS (DX), Z6, Z6
+	VADDPS (DX), Z7, Z7
+	VADDPS (DX), Z8, Z8
+
+biasDone:
+	CMPB   tileJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Z9, Z9, Z9
+	VMAXPS Z0, Z9, Z0
+	VMAXPS Z1, Z9, Z1
+	VMAXPS Z2, Z9, Z2
+	VMAXPS Z3, Z9, Z3
+	VMAXPS Z4, Z9, Z4
+	VMAXPS Z5, Z9, Z5
+	VMAXPS Z6, Z9, Z6
+	VMAXPS Z7, Z9, Z7
+	VMAXPS Z8, Z9, Z8
+
+reluDone:
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Z0, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z1, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z2, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z3, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z4, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z5, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z6, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z7, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z8, (DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
+	JL      tile
+	VZEROUPPER
+	RET
+
+// func lanewise10x1Float32AVX512(job *byte)
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·lanewise10x1Float32AVX512(SB), NOSPLIT, $0-8
+	MOVQ job+0(FP), AX
+	MOVQ $0x00000000, CX
+
+tile:
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	VXORPS  Z2, Z2, Z2
+	VXORPS  Z3, Z3, Z3
+	VXORPS  Z4, Z4, Z4
+	VXORPS  Z5, Z5, Z5
+	VXORPS  Z6, Z6, Z6
+	VXORPS  Z7, Z7, Z7
+	VXORPS  Z8, Z8, Z8
+	VXORPS  Z9, Z9, Z9
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Z0
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z2
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z3
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z4
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z5
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z6
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z7
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z8
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z9
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
+
+accumulateDone:
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), SI
+	MOVQ       tileJob_aTile+0(AX), DI
+	IMULQ      CX, DI
+	ADDQ       tileJob_a+0(AX), DI
+	LEAQ       (DI)(BX*2), R8
+	ADDQ       DX, R8
+	MOVQ       tileJob_bTile+0(AX), R9
+	IMULQ      CX, R9
+	ADDQ       tileJob_b+0(AX), R9
+	MOVQ       tileJob_aStep+0(AX), R10
+	MOVQ       tileJob_bStep+0(AX), R11
+	MOVQ       tileJob_segments+0(AX), R12
+
+segment:
+	MOVQ tileJob_depth+0(AX), R13
+
+step:
+	VMOVUPS     (R9), Z10
+	VFMADD231PS (DI), Z10, Z0
+	VFMADD231PS (DI)(DX*1), Z10, Z1
+	VFMADD231PS (DI)(DX*2), Z10, Z2
+	VFMADD231PS (DI)(BX*1), Z10, Z3
+	VFMADD231PS (DI)(DX*4), Z10, Z4
+	VFMADD231PS (DI)(SI*1), Z10, Z5
+	VFMADD231PS (DI)(BX*2), Z10, Z6
+	VFMADD231PS (R8), Z10, Z7
+	VFMADD231PS (R8)(DX*1), Z10, Z8
+	VFMADD231PS (R8)(DX*2), Z10, Z9
+	ADDQ        R10, DI
+	ADDQ        R10, R8
+	ADDQ        R11, R9
+	DECQ        R13
+	JNZ         step
+	ADDQ        tileJob_aSkip+0(AX), DI
+	ADDQ        tileJob_aSkip+0(AX), R8
+	DECQ        R12
+	JNZ         segment
+	CMPB        tileJob_add+0(AX), $0x00
+	JE          addDone
+	MOVQ        tileJob_cTile+0(AX), DX
+	IMULQ       CX, DX
+	ADDQ        tileJob_c+0(AX), DX
+	VADDPS      (DX), Z0, Z0
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z1, Z1
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z2, Z2
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z3, Z3
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z4, Z4
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z5, Z5
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z6, Z6
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z7, Z7
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z8, Z8
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z9, Z9
+
+addDone:
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	VADDPS (DX), Z1, Z1
+	VADDPS (DX), Z2, Z2
+	VADDPS (DX), Z3, Z3
+	VADDPS (DX), Z4, Z4
+	VADDPS (DX), Z5, Z5
+	VADDPS (DX), Z6, Z6
+	VADDPS (DX), Z7, Z7
+	VADDPS (DX), Z8, Z8
+	VADDPS (DX), Z9, Z9
+
+biasDone:
+	CMPB   tileJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Z10, Z10, Z10
+	VMAXPS Z0, Z10, Z0
+	VMAXPS Z1, Z10, Z1
+	VMAXPS Z2, Z10, Z2
+	VMAXPS Z3, Z10, Z3
+	VMAXPS Z4, Z10, Z4
+	VMAXPS Z5, Z10, Z5
+	VMAXPS Z6, Z10, Z6
+	VMAXPS Z7, Z10, Z7
+	VMAXPS Z8, Z10, Z8
+	VMAXPS Z9, Z10, Z9
+
+reluDone:
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Z0, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z1, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z2, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z3, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z4, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z5, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z6, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z7, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z8, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z9, (DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
+	JL      tile
+	VZEROUPPER
+	RET
+
+// func lanewise11x1Float32AVX512(job *byte)
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·lanewise11x1Float32AVX512(SB), NOSPLIT, $0-8
+	MOVQ job+0(FP), AX
+	MOVQ $0x00000000, CX
+
+tile:
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	VXORPS  Z2, Z2, Z2
+	VXORPS  Z3, Z3, Z3
+	VXORPS  Z4, Z4, Z4
+	VXORPS  Z5, Z5, Z5
+	VXORPS  Z6, Z6, Z6
+	VXORPS  Z7, Z7, Z7
+	VXORPS  Z8, Z8, Z8
+	VXORPS  Z9, Z9, Z9
+	VXORPS  Z10, Z10, Z10
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Z0
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z2
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z3
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z4
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z5
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z6
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z7
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z8
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z9
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z10
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
+
+accumulateDone:
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), SI
+	MOVQ       tileJob_aTile+0(AX), DI
+	IMULQ      CX, DI
+	ADDQ       tileJob_a+0(AX), DI
+	LEAQ       (DI)(BX*2), R8
+	ADDQ       DX, R8
+	MOVQ       tileJob_bTile+0(AX), R9
+	IMULQ      CX, R9
+	ADDQ       tileJob_b+0(AX), R9
+	MOVQ       tileJob_aStep+0(AX), R10
+	MOVQ       tileJob_bStep+0(AX), R11
+	MOVQ       tileJob_segments+0(AX), R12
+
+segment:
+	MOVQ tileJob_depth+0(AX), R13
+
+step:
+	VMOVUPS     (R9), Z11
+	VFMADD231PS (DI), Z11, Z0
+	VFMADD231PS (DI)(DX*1), Z11, Z1
+	VFMADD231PS (DI)(DX*2), Z11, Z2
+	VFMADD231PS (DI)(BX*1), Z11, Z3
+	VFMADD231PS (DI)(DX*4), Z11, Z4
+	VFMADD231PS (DI)(SI*1), Z11, Z5
+	VFMADD231PS (DI)(BX*2), Z11, Z6
+	VFMADD231PS (R8), Z11, Z7
+	VFMADD231PS (R8)(DX*1), Z11, Z8
+	VFMADD231PS (R8)(DX*2), Z11, Z9
+	VFMADD231PS (R8)(BX*1), Z11, Z10
+	ADDQ        R10, DI
+	ADDQ        R10, R8
+	ADDQ        R11, R9
+	DECQ        R13
+	JNZ         step
+	ADDQ        tileJob_aSkip+0(AX), DI
+	ADDQ        tileJob_aSkip+0(AX), R8
+	DECQ        R12
+	JNZ         segment
+	CMPB        tileJob_add+0(AX), $0x00
+	JE          addDone
+	MOVQ        tileJob_cTile+0(AX), DX
+	IMULQ       CX, DX
+	ADDQ        tileJob_c+0(AX), DX
+	VADDPS      (DX), Z0, Z0
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z1, Z1
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z2, Z2
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z3, Z3
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z4, Z4
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z5, Z5
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z6, Z6
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z7, Z7
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z8, Z8
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z9, Z9
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z10, Z10
+
+addDone:
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	VADDPS (DX), Z1, Z1
+	VADDPS (DX), Z2, Z2
+	VADDPS (DX), Z3, Z3
+	VADDPS (DX), Z4, Z4
+	VADDPS (DX), Z5, Z5
+	VADDPS (DX), Z6, Z6
+	VADDPS (DX), Z7, Z7
+	VADDPS (DX), Z8, Z8
+	VADDPS (DX), Z9, Z9
+	VADDPS (DX), Z10, Z10
+
+biasDone:
+	CMPB   tileJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Z11, Z11, Z11
+	VMAXPS Z0, Z11, Z0
+	VMAXPS Z1, Z11, Z1
+	VMAXPS Z2, Z11, Z2
+	VMAXPS Z3, Z11, Z3
+	VMAXPS Z4, Z11, Z4
+	VMAXPS Z5, Z11, Z5
+	VMAXPS Z6, Z11, Z6
+	VMAXPS Z7, Z11, Z7
+	VMAXPS Z8, Z11, Z8
+	VMAXPS Z9, Z11, Z9
+	VMAXPS Z10, Z11, Z10
+
+reluDone:
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Z0, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z1, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z2, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z3, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z4, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z5, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z6, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z7, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z8, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z9, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z10, (DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
+	JL      tile
+	VZEROUPPER
+	RET
+
+// func lanewise12x1Float32AVX512(job *byte)
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·lanewise12x1Float32AVX512(SB), NOSPLIT, $0-8
+	MOVQ job+0(FP), AX
+	MOVQ $0x00000000, CX
+
+tile:
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	VXORPS  Z2, Z2, Z2
+	VXORPS  Z3, Z3, Z3
+	VXORPS  Z4, Z4, Z4
+	VXORPS  Z5, Z5, Z5
+	VXORPS  Z6, Z6, Z6
+	VXORPS  Z7, Z7, Z7
+	VXORPS  Z8, Z8, Z8
+	VXORPS  Z9, Z9, Z9
+	VXORPS  Z10, Z10, Z10
+	VXORPS  Z11, Z11, Z11
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Z0
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z2
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z3
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z4
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z5
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z6
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z7
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z8
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z9
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z10
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z11
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
+
+accumulateDone:
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), SI
+	MOVQ       tileJob_aTile+0(AX), DI
+	IMULQ      CX, DI
+	ADDQ       tileJob_a+0(AX), DI
+	LEAQ       (DI)(BX*2), R8
+	ADDQ       DX, R8
+	MOVQ       tileJob_bTile+0(AX), R9
+	IMULQ      CX, R9
+	ADDQ       tileJob_b+0(AX), R9
+	MOVQ       tileJob_aStep+0(AX), R10
+	MOVQ       tileJob_bStep+0(AX), R11
+	MOVQ       tileJob_segments+0(AX), R12
+
+segment:
+	MOVQ tileJob_depth+0(AX), R13
+
+step:
+	VMOVUPS     (R9), Z12
+	VFMADD231PS (DI), Z12, Z0
+	VFMADD231PS (DI)(DX*1), Z12, Z1
+	VFMADD231PS (DI)(DX*2), Z12, Z2
+	VFMADD231PS (DI)(BX*1), Z12, Z3
+	VFMADD231PS (DI)(DX*4), Z12, Z4
+	VFMADD231PS (DI)(SI*1), Z12, Z5
+	VFMADD231PS (DI)(BX*2), Z12, Z6
+	VFMADD231PS (R8), Z12, Z7
+	VFMADD231PS (R8)(DX*1), Z12, Z8
+	VFMADD231PS (R8)(DX*2), Z12, Z9
+	VFMADD231PS (R8)(BX*1), Z12, Z10
+	VFMADD231PS (R8)(DX*4), Z12, Z11
+	ADDQ        R10, DI
+	ADDQ        R10, R8
+	ADDQ        R11, R9
+	DECQ        R13
+	JNZ         step
+	ADDQ        tileJob_aSkip+0(AX), DI
+	ADDQ        tileJob_aSkip+0(AX), R8
+	DECQ        R12
+	JNZ         segment
+	CMPB        tileJob_add+0(AX), $0x00
+	JE          addDone
+	MOVQ        tileJob_cTile+0(AX), DX
+	IMULQ       CX, DX
+	ADDQ        tileJob_c+0(AX), DX
+	VADDPS      (DX), Z0, Z0
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z1, Z1
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z2, Z2
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z3, Z3
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z4, Z4
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z5, Z5
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z6, Z6
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z7, Z7
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z8, Z8
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z9, Z9
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z10, Z10
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z11, Z11
+
+addDone:
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	VADDPS (DX), Z1, Z1
+	VADDPS (DX), Z2, Z2
+	VADDPS (DX), Z3, Z3
+	VADDPS (DX), Z4, Z4
+	VADDPS (DX), Z5, Z5
+	VADDPS (DX), Z6, Z6
+	VADDPS (DX), Z7, Z7
+	VADDPS (DX), Z8, Z8
+	VADDPS (DX), Z9, Z9
+	VADDPS (DX), Z10, Z10
+	VADDPS (DX), Z11, Z11
+
+biasDone:
+	CMPB   tileJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Z12, Z12, Z12
+	VMAXPS Z0, Z12, Z0
+	VMAXPS Z1, Z12, Z1
+	VMAXPS Z2, Z12, Z2
+	VMAXPS Z3, Z12, Z3
+	VMAXPS Z4, Z12, Z4
+	VMAXPS Z5, Z12, Z5
+	VMAXPS Z6, Z12, Z6
+	VMAXPS Z7, Z12, Z7
+	VMAXPS Z8, Z12, Z8
+	VMAXPS Z9, Z12, Z9
+	VMAXPS Z10, Z12, Z10
+	VMAXPS Z11, Z12, Z11
+
+reluDone:
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Z0, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z1, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z2, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z3, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z4, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z5, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z6, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z7, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z8, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z9, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z10, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z11, (DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
+	JL      tile
+	VZEROUPPER
+	RET
+
+// func lanewise13x1Float32AVX512(job *byte)
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·lanewise13x1Float32AVX512(SB), NOSPLIT, $0-8
+	MOVQ job+0(FP), AX
+	MOVQ $0x00000000, CX
+
+tile:
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	VXORPS  Z2, Z2, Z2
+	VXORPS  Z3, Z3, Z3
+	VXORPS  Z4, Z4, Z4
+	VXORPS  Z5, Z5, Z5
+	VXORPS  Z6, Z6, Z6
+	VXORPS  Z7, Z7, Z7
+	VXORPS  Z8, Z8, Z8
+	VXORPS  Z9, Z9, Z9
+	VXORPS  Z10, Z10, Z10
+	VXORPS  Z11, Z11, Z11
+	VXORPS  Z12, Z12, Z12
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Z0
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z2
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z3
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z4
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z5
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z6
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z7
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z8
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z9
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z10
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z11
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z12
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
+
+accumulateDone:
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), SI
+	MOVQ       tileJob_aTile+0(AX), DI
+	IMULQ      CX, DI
+	ADDQ       tileJob_a+0(AX), DI
+	LEAQ       (DI)(BX*2), R8
+	ADDQ       DX, R8
+	MOVQ       tileJob_bTile+0(AX), R9
+	IMULQ      CX, R9
+	ADDQ       tileJob_b+0(AX), R9
+	MOVQ       tileJob_aStep+0(AX), R10
+	MOVQ       tileJob_bStep+0(AX), R11
+	MOVQ       tileJob_segments+0(AX), R12
+
+segment:
+	MOVQ tileJob_depth+0(AX), R13
+
+step:
+	VMOVUPS     (R9), Z13
+	VFMADD231PS (DI), Z13, Z0
+	VFMADD231PS (DI)(DX*1), Z13, Z1
+	VFMADD231PS (DI)(DX*2), Z13, Z2
+	VFMADD231PS (DI)(BX*1), Z13, Z3
+	VFMADD231PS (DI)(DX*4), Z13, Z4
+	VFMADD231PS (DI)(SI*1), Z13, Z5
+	VFMADD231PS (DI)(BX*2), Z13, Z6
+	VFMADD231PS (R8), Z13, Z7
+	VFMADD231PS (R8)(DX*1), Z13, Z8
+	VFMADD231PS (R8)(DX*2), Z13, Z9
+	VFMADD231PS (R8)(BX*1), Z13, Z10
+	VFMADD231PS (R8)(DX*4), Z13, Z11
+	VFMADD231PS (R8)(SI*1), Z13, Z12
+	ADDQ        R10, DI
+	ADDQ        R10, R8
+	ADDQ        R11, R9
+	DECQ        R13
+	JNZ         step
+	ADDQ        tileJob_aSkip+0(AX), DI
+	ADDQ        tileJob_aSkip+0(AX), R8
+	DECQ        R12
+	JNZ         segment
+	CMPB        tileJob_add+0(AX), $0x00
+	JE          addDone
+	MOVQ        tileJob_cTile+0(AX), DX
+	IMULQ       CX, DX
+	ADDQ        tileJob_c+0(AX), DX
+	VADDPS      (DX), Z0, Z0
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z1, Z1
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z2, Z2
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z3, Z3
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z4, Z4
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z5, Z5
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z6, Z6
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z7, Z7
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z8, Z8
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z9, Z9
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z10, Z10
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z11, Z11
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z12, Z12
+
+addDone:
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	VADDPS (DX), Z1, Z1
+	VADDPS (DX), Z2, Z2
+	VADDPS (DX), Z3, Z3
+	VADDPS (DX), Z4, Z4
+	VADDPS (DX), Z5, Z5
+	VADDPS (DX), Z6, Z6
+	VADDPS (DX), Z7, Z7
+	VADDPS (DX), Z8, Z8
+	VADDPS (DX), Z9, Z9
+	VADDPS (DX), Z10, Z10
+	VADDPS (DX), Z11, Z11
+	VADDPS (DX), Z12, Z12
+
+biasDone:
+	CMPB   tileJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Z13, Z13, Z13
+	VMAXPS Z0, Z13, Z0
+	VMAXPS Z1, Z13, Z1
+	VMAXPS Z2, Z13, Z2
+	VMAXPS Z3, Z13, Z3
+	VMAXPS Z4, Z13, Z4
+	VMAXPS Z5, Z13, Z5
+	VMAXPS Z6, Z13, Z6
+	VMAXPS Z7, Z13, Z7
+	VMAXPS Z8, Z13, Z8
+	VMAXPS Z9, Z13, Z9
+	VMAXPS Z10, Z13, Z10
+	VMAXPS Z11, Z13, Z11
+	VMAXPS Z12, Z13, Z12
+
+reluDone:
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Z0, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z1, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z2, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z3, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z4, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z5, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z6, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z7, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z8, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z9, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z10, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z11, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z12, (DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
+	JL      tile
+	VZEROUPPER
+	RET
+
+// func lanewise14x1Float32AVX512(job *byte)
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·lanewise14x1Float32AVX512(SB), NOSPLIT, $0-8
+	MOVQ job+0(FP), AX
+	MOVQ $0x00000000, CX
+
+tile:
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	VXORPS  Z2, Z2, Z2
+	VXORPS  Z3, Z3, Z3
+	VXORPS  Z4, Z4, Z4
+	VXORPS  Z5, Z5, Z5
+	VXORPS  Z6, Z6, Z6
+	VXORPS  Z7, Z7, Z7
+	VXORPS  Z8, Z8, Z8
+	VXORPS  Z9, Z9, Z9
+	VXORPS  Z10, Z10, Z10
+	VXORPS  Z11, Z11, Z11
+	VXORPS  Z12, Z12, Z12
+	VXORPS  Z13, Z13, Z13
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Z0
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z2
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z3
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z4
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z5
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z6
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z7
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z8
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z9
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z10
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z11
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z12
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z13
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
+
+accumulateDone:
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), SI
+	MOVQ       tileJob_aTile+0(AX), DI
+	IMULQ      CX, DI
+	ADDQ       tileJob_a+0(AX), DI
+	LEAQ       (DI)(BX*2), R8
+	ADDQ       DX, R8
+	MOVQ       tileJob_bTile+0(AX), R9
+	IMULQ      CX, R9
+	ADDQ       tileJob_b+0(AX), R9
+	MOVQ       tileJob_aStep+0(AX), R10
+	MOVQ       tileJob_bStep+0(AX), R11
+	MOVQ       tileJob_segments+0(AX), R12
+
+segment:
+	MOVQ tileJob_depth+0(AX), R13
+
+step:
+	VMOVUPS     (R9), Z14
+	VFMADD231PS (DI), Z14, Z0
+	VFMADD231PS (DI)(DX*1), Z14, Z1
+	VFMADD231PS (DI)(DX*2), Z14, Z2
+	VFMADD231PS (DI)(BX*1), Z14, Z3
+	VFMADD231PS (DI)(DX*4), Z14, Z4
+	VFMADD231PS (DI)(SI*1), Z14, Z5
+	VFMADD231PS (DI)(BX*2), Z14, Z6
+	VFMADD231PS (R8), Z14, Z7
+	VFMADD231PS (R8)(DX*1), Z14, Z8
+	VFMADD231PS (R8)(DX*2), Z14, Z9
+	VFMADD231PS (R8)(BX*1), Z14, Z10
+	VFMADD231PS (R8)(DX*4), Z14, Z11
+	VFMADD231PS (R8)(SI*1), Z14, Z12
+	VFMADD231PS (R8)(BX*2), Z14, Z13
+	ADDQ        R10, DI
+	ADDQ        R10, R8
+	ADDQ        R11, R9
+	DECQ        R13
+	JNZ         step
+	ADDQ        tileJob_aSkip+0(AX), DI
+	ADDQ        tileJob_aSkip+0(AX), R8
+	DECQ        R12
+	JNZ         segment
+	CMPB        tileJob_add+0(AX), $0x00
+	JE          addDone
+	MOVQ        tileJob_cTile+0(AX), DX
+	IMULQ       CX, DX
+	ADDQ        tileJob_c+0(AX), DX
+	VADDPS      (DX), Z0, Z0
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z1, Z1
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z2, Z2
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z3, Z3
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z4, Z4
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z5, Z5
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z6, Z6
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z7, Z7
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z8, Z8
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z9, Z9
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z10, Z10
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z11, Z11
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z12, Z12
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z13, Z13
+
+addDone:
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	VADDPS (DX), Z1, Z1
+	VADDPS (DX), Z2, Z2
+	VADDPS (DX), Z3, Z3
+	VADDPS (DX), Z4, Z4
+	VADDPS (DX), Z5, Z5
+	VADDPS (DX), Z6, Z6
+	VADDPS (DX), Z7, Z7
+	VADDPS (DX), Z8, Z8
+	VADDPS (DX), Z9, Z9
+	VADDPS (DX), Z10, Z10
+	VADDPS (DX), Z11, Z11
+	VADDPS (DX), Z12, Z12
+	VADDPS (DX), Z13, Z13
+
+biasDone:
+	CMPB   tileJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Z14, Z14, Z14
+	VMAXPS Z0, Z14, Z0
+	VMAXPS Z1, Z14, Z1
+	VMAXPS Z2, Z14, Z2
+	VMAXPS Z3, Z14, Z3
+	VMAXPS Z4, Z14, Z4
+	VMAXPS Z5, Z14, Z5
+	VMAXPS Z6, Z14, Z6
+	VMAXPS Z7, Z14, Z7
+	VMAXPS Z8, Z14, Z8
+	VMAXPS Z9, Z14, Z9
+	VMAXPS Z10, Z14, Z10
+	VMAXPS Z11, Z14, Z11
+	VMAXPS Z12, Z14, Z12
+	VMAXPS Z13, Z14, Z13
+
+reluDone:
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Z0, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z1, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z2, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z3, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z4, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z5, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z6, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z7, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z8, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z9, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z10, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z11, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z12, (DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z13, (DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
+	JL      tile
+	VZEROUPPER
+	RET
+
+// func lanewise1x2Float32AVX512(job *byte)
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·lanewise1x2Float32AVX512(SB), NOSPLIT, $0-8
+	MOVQ job+0(FP), AX
+	MOVQ $0x00000000, CX
+
+tile:
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Z0
+	VMOVUPS 64(BX), Z1
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
+
+accumulateDone:
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), DX
+	MOVQ       tileJob_aTile+0(AX), DX
+	IMULQ      CX, DX
+	ADDQ       tileJob_a+0(AX), DX
+	MOVQ       tileJob_bTile+0(AX), BX
+	IMULQ      CX, BX
+	ADDQ       tileJob_b+0(AX), BX
+	MOVQ       tileJob_aStep+0(AX), SI
+	MOVQ       tileJob_bStep+0(AX), DI
+	MOVQ       tileJob_segments+0(AX), R8
+
+segment:
+	MOVQ tileJob_depth+0(AX), R9
+
+step:
+	VMOVUPS     (BX), Z2
+	VFMADD231PS (DX), Z2, Z0
+	VMOVUPS     64(BX), Z2
+	VFMADD231PS 64(DX), Z2, Z1
+	ADDQ        SI, DX
+	ADDQ        DI, BX
+	DECQ        R9
+	JNZ         step
+	ADDQ        tileJob_aSkip+0(AX), DX
+	DECQ        R8
+	JNZ         segment
+	CMPB        tileJob_add+0(AX), $0x00
+	JE          addDone
+	MOVQ        tileJob_cTile+0(AX), DX
+	IMULQ       CX, DX
+	ADDQ        tileJob_c+0(AX), DX
+	VADDPS      (DX), Z0, Z0
+	VADDPS      64(DX), Z1, Z1
+
+addDone:
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	VADDPS 64(DX), Z1, Z1
+
+biasDone:
+	CMPB   tileJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Z2, Z2, Z2
+	VMAXPS Z0, Z2, Z0
+	VMAXPS Z1, Z2, Z1
+
+reluDone:
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Z0, (DX)
+	VMOVUPS Z1, 64(DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
+	JL      tile
+	VZEROUPPER
+	RET
+
+// func lanewise2x2Float32AVX512(job *byte)
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·lanewise2x2Float32AVX512(SB), NOSPLIT, $0-8
+	MOVQ job+0(FP), AX
+	MOVQ $0x00000000, CX
+
+tile:
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	VXORPS  Z2, Z2, Z2
+	VXORPS  Z3, Z3, Z3
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Z0
+	VMOVUPS 64(BX), Z1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z2
+	VMOVUPS 64(BX), Z3
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
+
+accumulateDone:
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), BX
+	MOVQ       tileJob_aTile+0(AX), BX
+	IMULQ      CX, BX
+	ADDQ       tileJob_a+0(AX), BX
+	MOVQ       tileJob_bTile+0(AX), SI
+	IMULQ      CX, SI
+	ADDQ       tileJob_b+0(AX), SI
+	MOVQ       tileJob_aStep+0(AX), DI
+	MOVQ       tileJob_bStep+0(AX), R8
+	MOVQ       tileJob_segments+0(AX), R9
+
+segment:
+	MOVQ tileJob_depth+0(AX), R10
+
+step:
+	VMOVUPS     (SI), Z4
+	VFMADD231PS (BX), Z4, Z0
+	VFMADD231PS (BX)(DX*1), Z4, Z2
+	VMOVUPS     64(SI), Z4
+	VFMADD231PS 64(BX), Z4, Z1
+	VFMADD231PS 64(BX)(DX*1), Z4, Z3
+	ADDQ        DI, BX
+	ADDQ        R8, SI
+	DECQ        R10
+	JNZ         step
+	ADDQ        tileJob_aSkip+0(AX), BX
+	DECQ        R9
+	JNZ         segment
+	CMPB        tileJob_add+0(AX), $0x00
+	JE          addDone
+	MOVQ        tileJob_cTile+0(AX), DX
+	IMULQ       CX, DX
+	ADDQ        tileJob_c+0(AX), DX
+	VADDPS      (DX), Z0, Z0
+	VADDPS      64(DX), Z1, Z1
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z2, Z2
+	VADDPS      64(DX), Z3, Z3
+
+addDone:
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	VADDPS 64(DX), Z1, Z1
+	VADDPS (DX), Z2, Z2
+	VADDPS 64(DX), Z3, Z3
+
+biasDone:
+	CMPB   tileJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Z4, Z4, Z4
+	VMAXPS Z0, Z4, Z0
+	VMAXPS Z1, Z4, Z1
+	VMAXPS Z2, Z4, Z2
+	VMAXPS Z3, Z4, Z3
+
+reluDone:
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Z0, (DX)
+	VMOVUPS Z1, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z2, (DX)
+	VMOVUPS Z3, 64(DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
+	JL      tile
+	VZEROUPPER
+	RET
+
+// func lanewise3x2Float32AVX512(job *byte)
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·lanewise3x2Float32AVX512(SB), NOSPLIT, $0-8
+	MOVQ job+0(FP), AX
+	MOVQ $0x00000000, CX
+
+tile:
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	VXORPS  Z2, Z2, Z2
+	VXORPS  Z3, Z3, Z3
+	VXORPS  Z4, Z4, Z4
+	VXORPS  Z5, Z5, Z5
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Z0
+	VMOVUPS 64(BX), Z1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z2
+	VMOVUPS 64(BX), Z3
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z4
+	VMOVUPS 64(BX), Z5
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
+
+accumulateDone:
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), BX
+	MOVQ       tileJob_aTile+0(AX), BX
+	IMULQ      CX, BX
+	ADDQ       tileJob_a+0(AX), BX
+	MOVQ       tileJob_bTile+0(AX), SI
+	IMULQ      CX, SI
+	ADDQ       tileJob_b+0(AX), SI
+	MOVQ       tileJob_aStep+0(AX), DI
+	MOVQ       tileJob_bStep+0(AX), R8
+	MOVQ       tileJob_segments+0(AX), R9
+
+segment:
+	MOVQ tileJob_depth+0(AX), R10
+
+step:
+	VMOVUPS     (SI), Z6
+	VFMADD231PS (BX), Z6, Z0
+	VFMADD231PS (BX)(DX*1), Z6, Z2
+	VFMADD231PS (BX)(DX*2), Z6, Z4
+	VMOVUPS     64(SI), Z6
+	VFMADD231PS 64(BX), Z6, Z1
+	VFMADD231PS 64(BX)(DX*1), Z6, Z3
+	VFMADD231PS 64(BX)(DX*2), Z6, Z5
+	ADDQ        DI, BX
+	ADDQ        R8, SI
+	DECQ        R10
+	JNZ         step
+	ADDQ        tileJob_aSkip+0(AX), BX
+	DECQ        R9
+	JNZ         segment
+	CMPB        tileJob_add+0(AX), $0x00
+	JE          addDone
+	MOVQ        tileJob_cTile+0(AX), DX
+	IMULQ       CX, DX
+	ADDQ        tileJob_c+0(AX), DX
+	VADDPS      (DX), Z0, Z0
+	VADDPS      64(DX), Z1, Z1
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z2, Z2
+	VADDPS      64(DX), Z3, Z3
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z4, Z4
+	VADDPS      64(DX), Z5, Z5
+
+addDone:
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	VADDPS 64(DX), Z1, Z1
+	VADDPS (DX), Z2, Z2
+	VADDPS 64(DX), Z3, Z3
+	VADDPS (DX), Z4, Z4
+	VADDPS 64(DX), Z5, Z5
+
+biasDone:
+	CMPB   tileJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Z6, Z6, Z6
+	VMAXPS Z0, Z6, Z0
+	VMAXPS Z1, Z6, Z1
+	VMAXPS Z2, Z6, Z2
+	VMAXPS Z3, Z6, Z3
+	VMAXPS Z4, Z6, Z4
+	VMAXPS Z5, Z6, Z5
+
+reluDone:
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Z0, (DX)
+	VMOVUPS Z1, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z2, (DX)
+	VMOVUPS Z3, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z4, (DX)
+	VMOVUPS Z5, 64(DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
+	JL      tile
+	VZEROUPPER
+	RET
+
+// func lanewise4x2Float32AVX512(job *byte)
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·lanewise4x2Float32AVX512(SB), NOSPLIT, $0-8
+	MOVQ job+0(FP), AX
+	MOVQ $0x00000000, CX
+
+tile:
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	VXORPS  Z2, Z2, Z2
+	VXORPS  Z3, Z3, Z3
+	VXORPS  Z4, Z4, Z4
+	VXORPS  Z5, Z5, Z5
+	VXORPS  Z6, Z6, Z6
+	VXORPS  Z7, Z7, Z7
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Z0
+	VMOVUPS 64(BX), Z1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z2
+	VMOVUPS 64(BX), Z3
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z4
+	VMOVUPS 64(BX), Z5
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z6
+	VMOVUPS 64(BX), Z7
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
+
+accumulateDone:
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), SI
+	MOVQ       tileJob_aTile+0(AX), SI
+	IMULQ      CX, SI
+	ADDQ       tileJob_a+0(AX), SI
+	MOVQ       tileJob_bTile+0(AX), DI
+	IMULQ      CX, DI
+	ADDQ       tileJob_b+0(AX), DI
+	MOVQ       tileJob_aStep+0(AX), R8
+	MOVQ       tileJob_bStep+0(AX), R9
+	MOVQ       tileJob_segments+0(AX), R10
+
+segment:
+	MOVQ tileJob_depth+0(AX), R11
+
+step:
+	VMOVUPS     (DI), Z8
+	VFMADD231PS (SI), Z8, Z0
+	VFMADD231PS (SI)(DX*1), Z8, Z2
+	VFMADD231PS (SI)(DX*2), Z8, Z4
+	VFMADD231PS (SI)(BX*1), Z8, Z6
+	VMOVUPS     64(DI), Z8
+	VFMADD231PS 64(SI), Z8, Z1
+	VFMADD231PS 64(SI)(DX*1), Z8, Z3
+	VFMADD231PS 64(SI)(DX*2), Z8, Z5
+	VFMADD231PS 64(SI)(BX*1), Z8, Z7
+	ADDQ        R8, SI
+	ADDQ        R9, DI
+	DECQ        R11
+	JNZ         step
+	ADDQ        tileJob_aSkip+0(AX), SI
+	DECQ        R10
+	JNZ         segment
+	CMPB        tileJob_add+0(AX), $0x00
+	JE          addDone
+	MOVQ        tileJob_cTile+0(AX), DX
+	IMULQ       CX, DX
+	ADDQ        tileJob_c+0(AX), DX
+	VADDPS      (DX), Z0, Z0
+	VADDPS      64(DX), Z1, Z1
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z2, Z2
+	VADDPS      64(DX), Z3, Z3
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z4, Z4
+	VADDPS      64(DX), Z5, Z5
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z6, Z6
+	VADDPS      64(DX), Z7, Z7
+
+addDone:
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	VADDPS 64(DX), Z1, Z1
+	VADDPS (DX), Z2, Z2
+	VADDPS 64(DX), Z3, Z3
+	VADDPS (DX), Z4, Z4
+	VADDPS 64(DX), Z5, Z5
+	VADDPS (DX), Z6, Z6
+	VADDPS 64(DX), Z7, Z7
+
+biasDone:
+	CMPB   tileJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Z8, Z8, Z8
+	VMAXPS Z0, Z8, Z0
+	VMAXPS Z1, Z8, Z1
+	VMAXPS Z2, Z8, Z2
+	VMAXPS Z3, Z8, Z3
+	VMAXPS Z4, Z8, Z4
+	VMAXPS Z5, Z8, Z5
+	VMAXPS Z6, Z8, Z6
+	VMAXPS Z7, Z8, Z7
+
+reluDone:
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Z0, (DX)
+	VMOVUPS Z1, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z2, (DX)
+	VMOVUPS Z3, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z4, (DX)
+	VMOVUPS Z5, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z6, (DX)
+	VMOVUPS Z7, 64(DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
+	JL      tile
+	VZEROUPPER
+	RET
+
+// func lanewise5x2Float32AVX512(job *byte)
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·lanewise5x2Float32AVX512(SB), NOSPLIT, $0-8
+	MOVQ job+0(FP), AX
+	MOVQ $0x00000000, CX
+
+tile:
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	VXORPS  Z2, Z2, Z2
+	VXORPS  Z3, Z3, Z3
+	VXORPS  Z4, Z4, Z4
+	VXORPS  Z5, Z5, Z5
+	VXORPS  Z6, Z6, Z6
+	VXORPS  Z7, Z7, Z7
+	VXORPS  Z8, Z8, Z8
+	VXORPS  Z9, Z9, Z9
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Z0
+	VMOVUPS 64(BX), Z1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z2
+	VMOVUPS 64(BX), Z3
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z4
+	VMOVUPS 64(BX), Z5
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z6
+	VMOVUPS 64(BX), Z7
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z8
+	VMOVUPS 64(BX), Z9
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
+
+accumulateDone:
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), SI
+	MOVQ       tileJob_aTile+0(AX), SI
+	IMULQ      CX, SI
+	ADDQ       tileJob_a+0(AX), SI
+	MOVQ       tileJob_bTile+0(AX), DI
+	IMULQ      CX, DI
+	ADDQ       tileJob_b+0(AX), DI
+	MOVQ       tileJob_aStep+0(AX), R8
+	MOVQ       tileJob_bStep+0(AX), R9
+	MOVQ       tileJob_segments+0(AX), R10
+
+segment:
+	MOVQ tileJob_depth+0(AX), R11
+
+step:
+	VMOVUPS     (DI), Z10
+	VFMADD231PS (SI), Z10, Z0
+	VFMADD231PS (SI)(DX*1), Z10, Z2
+	VFMADD231PS (SI)(DX*2), Z10, Z4
+	VFMADD231PS (SI)(BX*1), Z10, Z6
+	VFMADD231PS (SI)(DX*4), Z10, Z8
+	VMOVUPS     64(DI), Z10
+	VFMADD231PS 64(SI), Z10, Z1
+	VFMADD231PS 64(SI)(DX*1), Z10, Z3
+	VFMADD231PS 64(SI)(DX*2), Z10, Z5
+	VFMADD231PS 64(SI)(BX*1), Z10, Z7
+	VFMADD231PS 64(SI)(DX*4), Z10, Z9
+	ADDQ        R8, SI
+	ADDQ        R9, DI
+	DECQ        R11
+	JNZ         step
+	ADDQ        tileJob_aSkip+0(AX), SI
+	DECQ        R10
+	JNZ         segment
+	CMPB        tileJob_add+0(AX), $0x00
+	JE          addDone
+	MOVQ        tileJob_cTile+0(AX), DX
+	IMULQ       CX, DX
+	ADDQ        tileJob_c+0(AX), DX
+	VADDPS      (DX), Z0, Z0
+	VADDPS      64(DX), Z1, Z1
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z2, Z2
+	VADDPS      64(DX), Z3, Z3
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z4, Z4
+	VADDPS      64(DX), Z5, Z5
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z6, Z6
+	VADDPS      64(DX), Z7, Z7
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z8, Z8
+	VADDPS      64(DX), Z9, Z9
+
+addDone:
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	VADDPS 64(DX), Z1, Z1
+	VADDPS (DX), Z2, Z2
+	VADDPS 64(DX), Z3, Z3
+	VADDPS (DX), Z4, Z4
+	VADDPS 64(DX), Z5, Z5
+	VADDPS (DX), Z6, Z6
+	VADDPS 64(DX), Z7, Z7
+	VADDPS (DX), Z8, Z8
+	VADDPS 64(DX), Z9, Z9
+
+biasDone:
+	CMPB   tileJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Z10, Z10, Z10
+	VMAXPS Z0, Z10, Z0
+	VMAXPS Z1, Z10, Z1
+	VMAXPS Z2, Z10, Z2
+	VMAXPS Z3, Z10, Z3
+	VMAXPS Z4, Z10, Z4
+	VMAXPS Z5, Z10, Z5
+	VMAXPS Z6, Z10, Z6
+	VMAXPS Z7, Z10, Z7
+	VMAXPS Z8, Z10, Z8
+	VMAXPS Z9, Z10, Z9
+
+reluDone:
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Z0, (DX)
+	VMOVUPS Z1, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z2, (DX)
+	VMOVUPS Z3, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z4, (DX)
+	VMOVUPS Z5, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z6, (DX)
+	VMOVUPS Z7, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z8, (DX)
+	VMOVUPS Z9, 64(DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
+	JL      tile
+	VZEROUPPER
+	RET
+
+// func lanewise6x2Float32AVX512(job *byte)
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·lanewise6x2Float32AVX512(SB), NOSPLIT, $0-8
+	MOVQ job+0(FP), AX
+	MOVQ $0x00000000, CX
+
+tile:
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	VXORPS  Z2, Z2, Z2
+	VXORPS  Z3, Z3, Z3
+	VXORPS  Z4, Z4, Z4
+	VXORPS  Z5, Z5, Z5
+	VXORPS  Z6, Z6, Z6
+	VXORPS  Z7, Z7, Z7
+	VXORPS  Z8, Z8, Z8
+	VXORPS  Z9, Z9, Z9
+	VXORPS  Z10, Z10, Z10
+	VXORPS  Z11, Z11, Z11
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Z0
+	VMOVUPS 64(BX), Z1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z2
+	VMOVUPS 64(BX), Z3
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z4
+	VMOVUPS 64(BX), Z5
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z6
+	VMOVUPS 64(BX), Z7
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z8
+	VMOVUPS 64(BX), Z9
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z10
+	VMOVUPS 64(BX), Z11
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
+
+accumulateDone:
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), SI
+	MOVQ       tileJob_aTile+0(AX), DI
+	IMULQ      CX, DI
+	ADDQ       tileJob_a+0(AX), DI
+	MOVQ       tileJob_bTile+0(AX), R8
+	IMULQ      CX, R8
+	ADDQ       tileJob_b+0(AX), R8
+	MOVQ       tileJob_aStep+0(AX), R9
+	MOVQ       tileJob_bStep+0(AX), R10
+	MOVQ       tileJob_segments+0(AX), R11
+
+segment:
+	MOVQ tileJob_depth+0(AX), R12
+
+step:
+	VMOVUPS     (R8), Z12
+	VFMADD231PS (DI), Z12, Z0
+	VFMADD231PS (DI)(DX*1), Z12, Z2
+	VFMADD231PS (DI)(DX*2), Z12, Z4
+	VFMADD231PS (DI)(BX*1), Z12, Z6
+	VFMADD231PS (DI)(DX*4), Z12, Z8
+	VFMADD231PS (DI)(SI*1), Z12, Z10
+	VMOVUPS     64(R8), Z12
+	VFMADD231PS 64(DI), Z12, Z1
+	VFMADD231PS 64(DI)(DX*1), Z12, Z3
+	VFMADD231PS 64(DI)(DX*2), Z12, Z5
+	VFMADD231PS 64(DI)(BX*1), Z12, Z7
+	VFMADD231PS 64(DI)(DX*4), Z12, Z9
+	VFMADD231PS 64(DI)(SI*1), Z12, Z11
+	ADDQ        R9, DI
+	ADDQ        R10, R8
+	DECQ        R12
+	JNZ         step
+	ADDQ        tileJob_aSkip+0(AX), DI
+	DECQ        R11
+	JNZ         segment
+	CMPB        tileJob_add+0(AX), $0x00
+	JE          addDone
+	MOVQ        tileJob_cTile+0(AX), DX
+	IMULQ       CX, DX
+	ADDQ        tileJob_c+0(AX), DX
+	VADDPS      (DX), Z0, Z0
+	VADDPS      64(DX), Z1, Z1
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z2, Z2
+	VADDPS      64(DX), Z3, Z3
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z4, Z4
+	VADDPS      64(DX), Z5, Z5
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z6, Z6
+	VADDPS      64(DX), Z7, Z7
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z8, Z8
+	VADDPS      64(DX), Z9, Z9
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z10, Z10
+	VADDPS      64(DX), Z11, Z11
+
+addDone:
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	VADDPS 64(DX), Z1, Z1
+	VADDPS (DX), Z2, Z2
+	VADDPS 64(DX), Z3, Z3
+	VADDPS (DX), Z4, Z4
+	VADDPS 64(DX), Z5, Z5
+	VADDPS (DX), Z6, Z6
+	VADDPS 64(DX), Z7, Z7
+	VADDPS (DX), Z8, Z8
+	VADDPS 64(DX), Z9, Z9
+	VADDPS (DX), Z10, Z10
+	VADDPS 64(DX), Z11, Z11
+
+biasDone:
+	CMPB   tileJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Z12, Z12, Z12
+	VMAXPS Z0, Z12, Z0
+	VMAXPS Z1, Z12, Z1
+	VMAXPS Z2, Z12, Z2
+	VMAXPS Z3, Z12, Z3
+	VMAXPS Z4, Z12, Z4
+	VMAXPS Z5, Z12, Z5
+	VMAXPS Z6, Z12, Z6
+	VMAXPS Z7, Z12, Z7
+	VMAXPS Z8, Z12, Z8
+	VMAXPS Z9, Z12, Z9
+	VMAXPS Z10, Z12, Z10
+	VMAXPS Z11, Z12, Z11
+
+reluDone:
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Z0, (DX)
+	VMOVUPS Z1, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z2, (DX)
+	VMOVUPS Z3, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z4, (DX)
+	VMOVUPS Z5, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z6, (DX)
+	VMOVUPS Z7, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z8, (DX)
+	VMOVUPS Z9, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z10, (DX)
+	VMOVUPS Z11, 64(DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
+	JL      tile
+	VZEROUPPER
+	RET
+
+// func lanewise7x2Float32AVX512(job *byte)
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·lanewise7x2Float32AVX512(SB), NOSPLIT, $0-8
+	MOVQ job+0(FP), AX
+	MOVQ $0x00000000, CX
+
+tile:
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	VXORPS  Z2, Z2, Z2
+	VXORPS  Z3, Z3, Z3
+	VXORPS  Z4, Z4, Z4
+	VXORPS  Z5, Z5, Z5
+	VXORPS  Z6, Z6, Z6
+	VXORPS  Z7, Z7, Z7
+	VXORPS  Z8, Z8, Z8
+	VXORPS  Z9, Z9, Z9
+	VXORPS  Z10, Z10, Z10
+	VXORPS  Z11, Z11, Z11
+	VXORPS  Z12, Z12, Z12
+	VXORPS  Z13, Z13, Z13
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Z0
+	VMOVUPS 64(BX), Z1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z2
+	VMOVUPS 64(BX), Z3
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z4
+	VMOVUPS 64(BX), Z5
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z6
+	VMOVUPS 64(BX), Z7
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z8
+	VMOVUPS 64(BX), Z9
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z10
+	VMOVUPS 64(BX), Z11
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z12
+	VMOVUPS 64(BX), Z13
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
+
+accumulateDone:
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), SI
+	MOVQ       tileJob_aTile+0(AX), DI
+	IMULQ      CX, DI
+	ADDQ       tileJob_a+0(AX), DI
+	MOVQ       tileJob_bTile+0(AX), R8
+	IMULQ      CX, R8
+	ADDQ       tileJob_b+0(AX), R8
+	MOVQ       tileJob_aStep+0(AX), R9
+	MOVQ       tileJob_bStep+0(AX), R10
+	MOVQ       tileJob_segments+0(AX), R11
+
+segment:
+	MOVQ tileJob_depth+0(AX), R12
+
+step:
+	VMOVUPS     (R8), Z14
+	VFMADD231PS (DI), Z14, Z0
+	VFMADD231PS (DI)(DX*1), Z14, Z2
+	VFMADD231PS (DI)(DX*2), Z14, Z4
+	VFMADD231PS (DI)(BX*1), Z14, Z6
+	VFMADD231PS (DI)(DX*4), Z14, Z8
+	VFMADD231PS (DI)(SI*1), Z14, Z10
+	VFMADD231PS (DI)(BX*2), Z14, Z12
+	VMOVUPS     64(R8), Z14
+	VFMADD231PS 64(DI), Z14, Z1
+	VFMADD231PS 64(DI)(DX*1), Z14, Z3
+	VFMADD231PS 64(DI)(DX*2), Z14, Z5
+	VFMADD231PS 64(DI)(BX*1), Z14, Z7
+	VFMADD231PS 64(DI)(DX*4), Z14, Z9
+	VFMADD231PS 64(DI)(SI*1), Z14, Z11
+	VFMADD231PS 64(DI)(BX*2), Z14, Z13
+	ADDQ        R9, DI
+	ADDQ        R10, R8
+	DECQ        R12
+	JNZ         step
+	ADDQ        tileJob_aSkip+0(AX), DI
+	DECQ        R11
+	JNZ         segment
+	CMPB        tileJob_add+0(AX), $0x00
+	JE          addDone
+	MOVQ        tileJob_cTile+0(AX), DX
+	IMULQ       CX, DX
+	ADDQ        tileJob_c+0(AX), DX
+	VADDPS      (DX), Z0, Z0
+	VADDPS      64(DX), Z1, Z1
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z2, Z2
+	VADDPS      64(DX), Z3, Z3
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z4, Z4
+	VADDPS      64(DX), Z5, Z5
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z6, Z6
+	VADDPS      64(DX), Z7, Z7
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z8, Z8
+	VADDPS      64(DX), Z9, Z9
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z10, Z10
+	VADDPS      64(DX), Z11, Z11
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z12, Z12
+	VADDPS      64(DX), Z13, Z13
+
+addDone:
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	VADDPS 64(DX), Z1, Z1
+	VADDPS (DX), Z2, Z2
+	VADDPS 64(DX), Z3, Z3
+	VADDPS (DX), Z4, Z4
+	VADDPS 64(DX), Z5, Z5
+	VADDPS (DX), Z6, Z6
+	VADDPS 64(DX), Z7, Z7
+	VADDPS (DX), Z8, Z8
+	VADDPS 64(DX), Z9, Z9
+	VADDPS (DX), Z10, Z10
+	VADDPS 64(DX), Z11, Z11
+	VADDPS (DX), Z12, Z12
+	VADDPS 64(DX), Z13, Z13
+
+biasDone:
+	CMPB   tileJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Z14, Z14, Z14
+	VMAXPS Z0, Z14, Z0
+	VMAXPS Z1, Z14, Z1
+	VMAXPS Z2, Z14, Z2
+	VMAXPS Z3, Z14, Z3
+	VMAXPS Z4, Z14, Z4
+	VMAXPS Z5, Z14, Z5
+	VMAXPS Z6, Z14, Z6
+	VMAXPS Z7, Z14, Z7
+	VMAXPS Z8, Z14, Z8
+	VMAXPS Z9, Z14, Z9
+	VMAXPS Z10, Z14, Z10
+	VMAXPS Z11, Z14, Z11
+	VMAXPS Z12, Z14, Z12
+	VMAXPS Z13, Z14, Z13
+
+reluDone:
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Z0, (DX)
+	VMOVUPS Z1, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z2, (DX)
+	VMOVUPS Z3, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z4, (DX)
+	VMOVUPS Z5, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z6, (DX)
+	VMOVUPS Z7, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z8, (DX)
+	VMOVUPS Z9, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z10, (DX)
+	VMOVUPS Z11, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z12, (DX)
+	VMOVUPS Z13, 64(DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
+	JL      tile
+	VZEROUPPER
+	RET
+
+// func lanewise8x2Float32AVX512(job *byte)
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·lanewise8x2Float32AVX512(SB), NOSPLIT, $0-8
+	MOVQ job+0(FP), AX
+	MOVQ $0x00000000, CX
+
+tile:
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	VXORPS  Z2, Z2, Z2
+	VXORPS  Z3, Z3, Z3
+	VXORPS  Z4, Z4, Z4
+	VXORPS  Z5, Z5, Z5
+	VXORPS  Z6, Z6, Z6
+	VXORPS  Z7, Z7, Z7
+	VXORPS  Z8, Z8, Z8
+	VXORPS  Z9, Z9, Z9
+	VXORPS  Z10, Z10, Z10
+	VXORPS  Z11, Z11, Z11
+	VXORPS  Z12, Z12, Z12
+	VXORPS  Z13, Z13, Z13
+	VXORPS  Z14, Z14, Z14
+	VXORPS  Z15, Z15, Z15
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Z0
+	VMOVUPS 64(BX), Z1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z2
+	VMOVUPS 64(BX), Z3
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z4
+	VMOVUPS 64(BX), Z5
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z6
+	VMOVUPS 64(BX), Z7
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z8
+	VMOVUPS 64(BX), Z9
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z10
+	VMOVUPS 64(BX), Z11
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z12
+	VMOVUPS 64(BX), Z13
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z14
+	VMOVUPS 64(BX), Z15
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
+
+accumulateDone:
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), SI
+	MOVQ       tileJob_aTile+0(AX), DI
+	IMULQ      CX, DI
+	ADDQ       tileJob_a+0(AX), DI
+	LEAQ       (DI)(BX*2), R8
+	ADDQ       DX, R8
+	MOVQ       tileJob_bTile+0(AX), R9
+	IMULQ      CX, R9
+	ADDQ       tileJob_b+0(AX), R9
+	MOVQ       tileJob_aStep+0(AX), R10
+	MOVQ       tileJob_bStep+0(AX), R11
+	MOVQ       tileJob_segments+0(AX), R12
+
+segment:
+	MOVQ tileJob_depth+0(AX), R13
+
+step:
+	VMOVUPS     (R9), Z16
+	VFMADD231PS (DI), Z16, Z0
+	VFMADD231PS (DI)(DX*1), Z16, Z2
+	VFMADD231PS (DI)(DX*2), Z16, Z4
+	VFMADD231PS (DI)(BX*1), Z16, Z6
+	VFMADD231PS (DI)(DX*4), Z16, Z8
+	VFMADD231PS (DI)(SI*1), Z16, Z10
+	VFMADD231PS (DI)(BX*2), Z16, Z12
+	VFMADD231PS (R8), Z16, Z14
+	VMOVUPS     64(R9), Z16
+	VFMADD231PS 64(DI), Z16, Z1
+	VFMADD231PS 64(DI)(DX*1), Z16, Z3
+	VFMADD231PS 64(DI)(DX*2), Z16, Z5
+	VFMADD231PS 64(DI)(BX*1), Z16, Z7
+	VFMADD231PS 64(DI)(DX*4), Z16, Z9
+	VFMADD231PS 64(DI)(SI*1), Z16, Z11
+	VFMADD231PS 64(DI)(BX*2), Z16, Z13
+	VFMADD231PS 64(R8), Z16, Z15
+	ADDQ        R10, DI
+	ADDQ        R10, R8
+	ADDQ        R11, R9
+	DECQ        R13
+	JNZ         step
+	ADDQ        tileJob_aSkip+0(AX), DI
+	ADDQ        tileJob_aSkip+0(AX), R8
+	DECQ        R12
+	JNZ         segment
+	CMPB        tileJob_add+0(AX), $0x00
+	JE          addDone
+	MOVQ        tileJob_cTile+0(AX), DX
+	IMULQ       CX, DX
+	ADDQ        tileJob_c+0(AX), DX
+	VADDPS      (DX), Z0, Z0
+	VADDPS      64(DX), Z1, Z1
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z2, Z2
+	VADDPS      64(DX), Z3, Z3
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z4, Z4
+	VADDPS      64(DX), Z5, Z5
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z6, Z6
+	VADDPS      64(DX), Z7, Z7
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z8, Z8
+	VADDPS      64(DX), Z9, Z9
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z10, Z10
+	VADDPS      64(DX), Z11, Z11
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z12, Z12
+	VADDPS      64(DX), Z13, Z13
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z14, Z14
+	VADDPS      64(DX), Z15, Z15
+
+addDone:
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	VADDPS 64(DX), Z1, Z1
+	VADDPS (DX), Z2, Z2
+	VADDPS 64(DX), Z3, Z3
+	VADDPS (DX), Z4, Z4
+	VADDPS 64(DX), Z5, Z5
+	VADDPS (DX), Z6, Z6
+	VADDPS 64(DX), Z7, Z7
+	VADDPS (DX), Z8, Z8
+	VADDPS 64(DX), Z9, Z9
+	VADDPS (DX), Z10, Z10
+	VADDPS 64(DX), Z11, Z11
+	VADDPS (DX), Z12, Z12
+	VADDPS 64(DX), Z13, Z13
+	VADDPS (DX), Z14, Z14
+	VADDPS 64(DX), Z15, Z15
+
+biasDone:
+	CMPB   tileJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Z16, Z16, Z16
+	VMAXPS Z0, Z16, Z0
+	VMAXPS Z1, Z16, Z1
+	VMAXPS Z2, Z16, Z2
+	VMAXPS Z3, Z16, Z3
+	VMAXPS Z4, Z16, Z4
+	VMAXPS Z5, Z16, Z5
+	VMAXPS Z6, Z16, Z6
+	VMAXPS Z7, Z16, Z7
+	VMAXPS Z8, Z16, Z8
+	VMAXPS Z9, Z16, Z9
+	VMAXPS Z10, Z16, Z10
+	VMAXPS Z11, Z16, Z11
+	VMAXPS Z12, Z16, Z12
+	VMAXPS Z13, Z16, Z13
+	VMAXPS Z14, Z16, Z14
+	VMAXPS Z15, Z16, Z15
+
+reluDone:
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Z0, (DX)
+	VMOVUPS Z1, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z2, (DX)
+	VMOVUPS Z3, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z4, (DX)
+	VMOVUPS Z5, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z6, (DX)
+	VMOVUPS Z7, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z8, (DX)
+	VMOVUPS Z9, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z10, (DX)
+	VMOVUPS Z11, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z12, (DX)
+	VMOVUPS Z13, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z14, (DX)
+	VMOVUPS Z15, 64(DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
+	JL      tile
+	VZEROUPPER
+	RET
+
+// func lanewise9x2Float32AVX512(job *byte)
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·lanewise9x2Float32AVX512(SB), NOSPLIT, $0-8
+	MOVQ job+0(FP), AX
+	MOVQ $0x00000000, CX
+
+tile:
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	VXORPS  Z2, Z2, Z2
+	VXORPS  Z3, Z3, Z3
+	VXORPS  Z4, Z4, Z4
+	VXORPS  Z5, Z5, Z5
+	VXORPS  Z6, Z6, Z6
+	VXORPS  Z7, Z7, Z7
+	VXORPS  Z8, Z8, Z8
+	VXORPS  Z9, Z9, Z9
+	VXORPS  Z10, Z10, Z10
+	VXORPS  Z11, Z11, Z11
+	VXORPS  Z12, Z12, Z12
+	VXORPS  Z13, Z13, Z13
+	VXORPS  Z14, Z14, Z14
+	VXORPS  Z15, Z15, Z15
+	VXORPS  Z16, Z16, Z16
+	VXORPS  Z17, Z17, Z17
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Z0
+	VMOVUPS 64(BX), Z1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z2
+	VMOVUPS 64(BX), Z3
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z4
+	VMOVUPS 64(BX), Z5
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z6
+	VMOVUPS 64(BX), Z7
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z8
+	VMOVUPS 64(BX), Z9
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z10
+	VMOVUPS 64(BX), Z11
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z12
+	VMOVUPS 64(BX), Z13
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z14
+	VMOVUPS 64(BX), Z15
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z16
+	VMOVUPS 64(BX), Z17
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
+
+accumulateDone:
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), SI
+	MOVQ       tileJob_aTile+0(AX), DI
+	IMULQ      CX, DI
+	ADDQ       tileJob_a+0(AX), DI
+	LEAQ       (DI)(BX*2), R8
+	ADDQ       DX, R8
+	MOVQ       tileJob_bTile+0(AX), R9
+	IMULQ      CX, R9
+	ADDQ       tileJob_b+0(AX), R9
+	MOVQ       tileJob_aStep+0(AX), R10
+	MOVQ       tileJob_bStep+0(AX), R11
+	MOVQ       tileJob_segments+0(AX), R12
+
+segment:
+	MOVQ tileJob_depth+0(AX), R13
+
+step:
+	VMOVUPS     (R9), Z18
+	VFMADD231PS (DI), Z18, Z0
+	VFMADD231PS (DI)(DX*1), Z18, Z2
+	VFMADD231PS (DI)(DX*2), Z18, Z4
+	VFMADD231PS (DI)(BX*1), Z18, Z6
+	VFMADD231PS (DI)(DX*4), Z18, Z8
+	VFMADD231PS (DI)(SI*1), Z18, Z10
+	VFMADD231PS (DI)(BX*2), Z18, Z12
+	VFMADD231PS (R8), Z18, Z14
+	VFMADD231PS (R8)(DX*1), Z18, Z16
+	VMOVUPS     64(R9), Z18
+	VFMADD231PS 64(DI), Z18, Z1
+	VFMADD231PS 64(DI)(DX*1), Z18, Z3
+	VFMADD231PS 64(DI)(DX*2), Z18, Z5
+	VFMADD231PS 64(DI)(BX*1), Z18, Z7
+	VFMADD231PS 64(DI)(DX*4), Z18, Z9
+	VFMADD231PS 64(DI)(SI*1), Z18, Z11
+	VFMADD231PS 64(DI)(BX*2), Z18, Z13
+	VFMADD231PS 64(R8), Z18, Z15
+	VFMADD231PS 64(R8)(DX*1), Z18, Z17
+	ADDQ        R10, DI
+	ADDQ        R10, R8
+	ADDQ        R11, R9
+	DECQ        R13
+	JNZ         step
+	ADDQ        tileJob_aSkip+0(AX), DI
+	ADDQ        tileJob_aSkip+0(AX), R8
+	DECQ        R12
+	JNZ         segment
+	CMPB        tileJob_add+0(AX), $0x00
+	JE          addDone
+	MOVQ        tileJob_cTile+0(AX), DX
+	IMULQ       CX, DX
+	ADDQ        tileJob_c+0(AX), DX
+	VADDPS      (DX), Z0, Z0
+	VADDPS      64(DX), Z1, Z1
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z2, Z2
+	VADDPS      64(DX), Z3, Z3
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z4, Z4
+	VADDPS      64(DX), Z5, Z5
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z6, Z6
+	VADDPS      64(DX), Z7, Z7
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z8, Z8
+	VADDPS      64(DX), Z9, Z9
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z10, Z10
+	VADDPS      64(DX), Z11, Z11
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z12, Z12
+	VADDPS      64(DX), Z13, Z13
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z14, Z14
+	VADDPS      64(DX), Z15, Z15
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z16, Z16
+	VADDPS      64(DX), Z17, Z17
+
+addDone:
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	VADDPS 64(DX), Z1, Z1
+	VADDPS (DX), Z2, Z2
+	VADDPS 64(DX), Z3, Z3
+	VADDPS (DX), Z4, Z4
+	VADDPS 64(DX), Z5, Z5
+	VADDPS (DX), Z6, Z6
+	VADDPS 64(DX), Z7, Z7
+	VADDPS (DX), Z8, Z8
+	VADDPS 64(DX), Z9, Z9
+	VADDPS (DX), Z10, Z10
+	VADDPS 64(DX), Z11, Z11
+	VADDPS (DX), Z12, Z12
+	VADDPS 64(DX), Z13, Z13
+	VADDPS (DX), Z14, Z14
+	VADDPS 64(DX), Z15, Z15
+	VADDPS (DX), Z16, Z16
+	VADDPS 64(DX), Z17, Z17
+
+biasDone:
+	CMPB   tileJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Z18, Z18, Z18
+	VMAXPS Z0, Z18, Z0
+	VMAXPS Z1, Z18, Z1
+	VMAXPS Z2, Z18, Z2
+	VMAXPS Z3, Z18, Z3
+	VMAXPS Z4, Z18, Z4
+	VMAXPS Z5, Z18, Z5
+	VMAXPS Z6, Z18, Z6
+	VMAXPS Z7, Z18, Z7
+	VMAXPS Z8, Z18, Z8
+	VMAXPS Z9, Z18, Z9
+	VMAXPS Z10, Z18, Z10
+	VMAXPS Z11, Z18, Z11
+	VMAXPS Z12, Z18, Z12
+	VMAXPS Z13, Z18, Z13
+	VMAXPS Z14, Z18, Z14
+	VMAXPS Z15, Z18, Z15
+	VMAXPS Z16, Z18, Z16
+	VMAXPS Z17, Z18, Z17
+
+reluDone:
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Z0, (DX)
+	VMOVUPS Z1, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z2, (DX)
+	VMOVUPS Z3, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z4, (DX)
+	VMOVUPS Z5, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z6, (DX)
+	VMOVUPS Z7, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z8, (DX)
+	VMOVUPS Z9, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z10, (DX)
+	VMOVUPS Z11, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z12, (DX)
+	VMOVUPS Z13, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z14, (DX)
+	VMOVUPS Z15, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z16, (DX)
+	VMOVUPS Z17, 64(DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
+	JL      tile
+	VZEROUPPER
+	RET
+
+// func lanewise10x2Float32AVX512(job *byte)
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·lanewise10x2Float32AVX512(SB), NOSPLIT, $0-8
+	MOVQ job+0(FP), AX
+	MOVQ $0x00000000, CX
+
+tile:
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	VXORPS  Z2, Z2, Z2
+	VXORPS  Z3, Z3, Z3
+	VXORPS  Z4, Z4, Z4
+	VXORPS  Z5, Z5, Z5
+	VXORPS  Z6, Z6, Z6
+	VXORPS  Z7, Z7, Z7
+	VXORPS  Z8, Z8, Z8
+	VXORPS  Z9, Z9, Z9
+	VXORPS  Z10, Z10, Z10
+	VXORPS  Z11, Z11, Z11
+	VXORPS  Z12, Z12, Z12
+	VXORPS  Z13, Z13, Z13
+	VXORPS  Z14, Z14, Z14
+	VXORPS  Z15, Z15, Z15
+	VXORPS  Z16, Z16, Z16
+	VXORPS  Z17, Z17, Z17
+	VXORPS  Z18, Z18, Z18
+	VXORPS  Z19, Z19, Z19
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Z0
+	VMOVUPS 64(BX), Z1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z2
+	VMOVUPS 64(BX), Z3
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z4
+	VMOVUPS 64(BX), Z5
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z6
+	VMOVUPS 64(BX), Z7
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z8
+	VMOVUPS 64(BX), Z9
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z10
+	VMOVUPS 64(BX), Z11
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z12
+	VMOVUPS 64(BX), Z13
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z14
+	VMOVUPS 64(BX), Z15
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z16
+	VMOVUPS 64(BX), Z17
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z18
+	VMOVUPS 64(BX), Z19
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
+
+accumulateDone:
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), SI
+	MOVQ       tileJob_aTile+0(AX), DI
+	IMULQ      CX, DI
+	ADDQ       tileJob_a+0(AX), DI
+	LEAQ       (DI)(BX*2), R8
+	ADDQ       DX, R8
+	MOVQ       tileJob_bTile+0(AX), R9
+	IMULQ      CX, R9
+	ADDQ       tileJob_b+0(AX), R9
+	MOVQ       tileJob_aStep+0(AX), R10
+	MOVQ       tileJob_bStep+0(AX), R11
+	MOVQ       tileJob_segments+0(AX), R12
+
+segment:
+	MOVQ tileJob_depth+0(AX), R13
+
+step:
+	VMOVUPS     (R9), Z20
+	VFMADD231PS (DI), Z20, Z0
+	VFMADD231PS (DI)(DX*1), Z20, Z2
+	VFMADD231PS (DI)(DX*2), Z20, Z4
+	VFMADD231PS (DI)(BX*1), Z20, Z6
+	VFMADD231PS (DI)(DX*4), Z20, Z8
+	VFMADD231PS (DI)(SI*1), Z20, Z10
+	VFMADD231PS (DI)(BX*2), Z20, Z12
+	VFMADD231PS (R8), Z20, Z14
+	VFMADD231PS (R8)(DX*1), Z20, Z16
+	VFMADD231PS (R8)(DX*2), Z20, Z18
+	VMOVUPS     64(R9), Z20
+	VFMADD231PS 64(DI), Z20, Z1
+	VFMADD231PS 64(DI)(DX*1), Z20, Z3
+	VFMADD231PS 64(DI)(DX*2), Z20, Z5
+	VFMADD231PS 64(DI)(BX*1), Z20, Z7
+	VFMADD231PS 64(DI)(DX*4), Z20, Z9
+	VFMADD231PS 64(DI)(SI*1), Z20, Z11
+	VFMADD231PS 64(DI)(BX*2), Z20, Z13
+	VFMADD231PS 64(R8), Z20, Z15
+	VFMADD231PS 64(R8)(DX*1), Z20, Z17
+	VFMADD231PS 64(R8)(DX*2), Z20, Z19
+	ADDQ        R10, DI
+	ADDQ        R10, R8
+	ADDQ        R11, R9
+	DECQ        R13
+	JNZ         step
+	ADDQ        tileJob_aSkip+0(AX), DI
+	ADDQ        tileJob_aSkip+0(AX), R8
+	DECQ        R12
+	JNZ         segment
+	CMPB        tileJob_add+0(AX), $0x00
+	JE          addDone
+	MOVQ        tileJob_cTile+0(AX), DX
+	IMULQ       CX, DX
+	ADDQ        tileJob_c+0(AX), DX
+	VADDPS      (DX), Z0, Z0
+	VADDPS      64(DX), Z1, Z1
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z2, Z2
+	VADDPS      64(DX), Z3, Z3
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z4, Z4
+	VADDPS      64(DX), Z5, Z5
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z6, Z6
+	VADDPS      64(DX), Z7, Z7
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z8, Z8
+	VADDPS      64(DX), Z9, Z9
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z10, Z10
+	VADDPS      64(DX), Z11, Z11
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z12, Z12
+	VADDPS      64(DX), Z13, Z13
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z14, Z14
+	VADDPS      64(DX), Z15, Z15
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z16, Z16
+	VADDPS      64(DX), Z17, Z17
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z18, Z18
+	VADDPS      64(DX), Z19, Z19
+
+addDone:
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	VADDPS 64(DX), Z1, Z1
+	VADDPS (DX), Z2, Z2
+	VADDPS 64(DX), Z3, Z3
+	VADDPS (DX), Z4, Z4
+	VADDPS 64(DX), Z5, Z5
+	VADDPS (DX), Z6, Z6
+	VADDPS 64(DX), Z7, Z7
+	VADDPS (DX), Z8, Z8
+	VADDPS 64(DX), Z9, Z9
+	VADDPS (DX), Z10, Z10
+	VADDPS 64(DX), Z11, Z11
+	VADDPS (DX), Z12, Z12
+	VADDPS 64(DX), Z13, Z13
+	VADDPS (DX), Z14, Z14
+	VADDPS 64(DX), Z15, Z15
+	VADDPS (DX), Z16, Z16
+	VADDPS 64(DX), Z17, Z17
+	VADDPS (DX), Z18, Z18
+	VADDPS 64(DX), Z19, Z19
+
+biasDone:
+	CMPB   tileJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Z20, Z20, Z20
+	VMAXPS Z0, Z20, Z0
+	VMAXPS Z1, Z20, Z1
+	VMAXPS Z2, Z20, Z2
+	VMAXPS Z3, Z20, Z3
+	VMAXPS Z4, Z20, Z4
+	VMAXPS Z5, Z20, Z5
+	VMAXPS Z6, Z20, Z6
+	VMAXPS Z7, Z20, Z7
+	VMAXPS Z8, Z20, Z8
+	VMAXPS Z9, Z20, Z9
+	VMAXPS Z10, Z20, Z10
+	VMAXPS Z11, Z20, Z11
+	VMAXPS Z12, Z20, Z12
+	VMAXPS Z13, Z20, Z13
+	VMAXPS Z14, Z20, Z14
+	VMAXPS Z15, Z20, Z15
+	VMAXPS Z16, Z20, Z16
+	VMAXPS Z17, Z20, Z17
+	VMAXPS Z18, Z20, Z18
+	VMAXPS Z19, Z20, Z19
+
+reluDone:
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Z0, (DX)
+	VMOVUPS Z1, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z2, (DX)
+	VMOVUPS Z3, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z4, (DX)
+	VMOVUPS Z5, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z6, (DX)
+	VMOVUPS Z7, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z8, (DX)
+	VMOVUPS Z9, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z10, (DX)
+	VMOVUPS Z11, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z12, (DX)
+	VMOVUPS Z13, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z14, (DX)
+	VMOVUPS Z15, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z16, (DX)
+	VMOVUPS Z17, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z18, (DX)
+	VMOVUPS Z19, 64(DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
+	JL      tile
+	VZEROUPPER
+	RET
+
+// func lanewise11x2Float32AVX512(job *byte)
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·lanewise11x2Float32AVX512(SB), NOSPLIT, $0-8
+	MOVQ job+0(FP), AX
+	MOVQ $0x00000000, CX
+
+tile:
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	VXORPS  Z2, Z2, Z2
+	VXORPS  Z3, Z3, Z3
+	VXORPS  Z4, Z4, Z4
+	VXORPS  Z5, Z5, Z5
+	VXORPS  Z6, Z6, Z6
+	VXORPS  Z7, Z7, Z7
+	VXORPS  Z8, Z8, Z8
+	VXORPS  Z9, Z9, Z9
+	VXORPS  Z10, Z10, Z10
+	VXORPS  Z11, Z11, Z11
+	VXORPS  Z12, Z12, Z12
+	VXORPS  Z13, Z13, Z13
+	VXORPS  Z14, Z14, Z14
+	VXORPS  Z15, Z15, Z15
+	VXORPS  Z16, Z16, Z16
+	VXORPS  Z17, Z17, Z17
+	VXORPS  Z18, Z18, Z18
+	VXORPS  Z19, Z19, Z19
+	VXORPS  Z20, Z20, Z20
+	VXORPS  Z21, Z21, Z21
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Z0
+	VMOVUPS 64(BX), Z1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z2
+	VMOVUPS 64(BX), Z3
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z4
+	VMOVUPS 64(BX), Z5
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z6
+	VMOVUPS 64(BX), Z7
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z8
+	VMOVUPS 64(BX), Z9
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z10
+	VMOVUPS 64(BX), Z11
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z12
+	VMOVUPS 64(BX), Z13
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z14
+	VMOVUPS 64(BX), Z15
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z16
+	VMOVUPS 64(BX), Z17
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z18
+	VMOVUPS 64(BX), Z19
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z20
+	VMOVUPS 64(BX), Z21
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
+
+accumulateDone:
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), SI
+	MOVQ       tileJob_aTile+0(AX), DI
+	IMULQ      CX, DI
+	ADDQ       tileJob_a+0(AX), DI
+	LEAQ       (DI)(BX*2), R8
+	ADDQ       DX, R8
+	MOVQ       tileJob_bTile+0(AX), R9
+	IMULQ      CX, R9
+	ADDQ       tileJob_b+0(AX), R9
+	MOVQ       tileJob_aStep+0(AX), R10
+	MOVQ       tileJob_bStep+0(AX), R11
+	MOVQ       tileJob_segments+0(AX), R12
+
+segment:
+	MOVQ tileJob_depth+0(AX), R13
+
+step:
+	VMOVUPS     (R9), Z22
+	VFMADD231PS (DI), Z22, Z0
+	VFMADD231PS (DI)(DX*1), Z22, Z2
+	VFMADD231PS (DI)(DX*2), Z22, Z4
+	VFMADD231PS (DI)(BX*1), Z22, Z6
+	VFMADD231PS (DI)(DX*4), Z22, Z8
+	VFMADD231PS (DI)(SI*1), Z22, Z10
+	VFMADD231PS (DI)(BX*2), Z22, Z12
+	VFMADD231PS (R8), Z22, Z14
+	VFMADD231PS (R8)(DX*1), Z22, Z16
+	VFMADD231PS (R8)(DX*2), Z22, Z18
+	VFMADD231PS (R8)(BX*1), Z22, Z20
+	VMOVUPS     64(R9), Z22
+	VFMADD231PS 64(DI), Z22, Z1
+	VFMADD231PS 64(DI)(DX*1), Z22, Z3
+	VFMADD231PS 64(DI)(DX*2), Z22, Z5
+	VFMADD231PS 64(DI)(BX*1), Z22, Z7
+	VFMADD231PS 64(DI)(DX*4), Z22, Z9
+	VFMADD231PS 64(DI)(SI*1), Z22, Z11
+	VFMADD231PS 64(DI)(BX*2), Z22, Z13
+	VFMADD231PS 64(R8), Z22, Z15
+	VFMADD231PS 64(R8)(DX*1), Z22, Z17
+	VFMADD231PS 64(R8)(DX*2), Z22, Z19
+	VFMADD231PS 64(R8)(BX*1), Z22, Z21
+	ADDQ        R10, DI
+	ADDQ        R10, R8
+	ADDQ        R11, R9
+	DECQ        R13
+	JNZ         step
+	ADDQ        tileJob_aSkip+0(AX), DI
+	ADDQ        tileJob_aSkip+0(AX), R8
+	DECQ        R12
+	JNZ         segment
+	CMPB        tileJob_add+0(AX), $0x00
+	JE          addDone
+	MOVQ        tileJob_cTile+0(AX), DX
+	IMULQ       CX, DX
+	ADDQ        tileJob_c+0(AX), DX
+	VADDPS      (DX), Z0, Z0
+	VADDPS      64(DX), Z1, Z1
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z2, Z2
+	VADDPS      64(DX), Z3, Z3
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z4, Z4
+	VADDPS      64(DX), Z5, Z5
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z6, Z6
+	VADDPS      64(DX), Z7, Z7
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z8, Z8
+	VADDPS      64(DX), Z9, Z9
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z10, Z10
+	VADDPS      64(DX), Z11, Z11
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z12, Z12
+	VADDPS      64(DX), Z13, Z13
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z14, Z14
+	VADDPS      64(DX), Z15, Z15
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z16, Z16
+	VADDPS      64(DX), Z17, Z17
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z18, Z18
+	VADDPS      64(DX), Z19, Z19
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z20, Z20
+	VADDPS      64(DX), Z21, Z21
+
+addDone:
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	VADDPS 64(DX), Z1, Z1
+	VADDPS (DX), Z2, Z2
+	VADDPS 64(DX), Z3, Z3
+	VADDPS (DX), Z4, Z4
+	VADDPS 64(DX), Z5, Z5
+	VADDPS (DX), Z6, Z6
+	VADDPS 64(DX), Z7, Z7
+	VADDPS (DX), Z8, Z8
+	VADDPS 64(DX), Z9, Z9
+	VADDPS (DX), Z10, Z10
+	VADDPS 64(DX), Z11, Z11
+	VADDPS (DX), Z12, Z12
+	VADDPS 64(DX), Z13, Z13
+	VADDPS (DX), Z14, Z14
+	VADDPS 64(DX), Z15, Z15
+	VADDPS (DX), Z16, Z16
+	VADDPS 64(DX), Z17, Z17
+	VADDPS (DX), Z18, Z18
+	VADDPS 64(DX), Z19, Z19
+	VADDPS (DX), Z20, Z20
+	VADDPS 64(DX), Z21, Z21
+
+biasDone:
+	CMPB   tileJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Z22, Z22, Z22
+	VMAXPS Z0, Z22, Z0
+	VMAXPS Z1, Z22, Z1
+	VMAXPS Z2, Z22, Z2
+	VMAXPS Z3, Z22, Z3
+	VMAXPS Z4, Z22, Z4
+	VMAXPS Z5, Z22, Z5
+	VMAXPS Z6, Z22, Z6
+	VMAXPS Z7, Z22, Z7
+	VMAXPS Z8, Z22, Z8
+	VMAXPS Z9, Z22, Z9
+	VMAXPS Z10, Z22, Z10
+	VMAXPS Z11, Z22, Z11
+	VMAXPS Z12, Z22, Z12
+	VMAXPS Z13, Z22, Z13
+	VMAXPS Z14, Z22, Z14
+	VMAXPS Z15, Z22, Z15
+	VMAXPS Z16, Z22, Z16
+	VMAXPS Z17, Z22, Z17
+	VMAXPS Z18, Z22, Z18
+	VMAXPS Z19, Z22, Z19
+	VMAXPS Z20, Z22, Z20
+	VMAXPS Z21, Z22, Z21
+
+reluDone:
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Z0, (DX)
+	VMOVUPS Z1, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z2, (DX)
+	VMOVUPS Z3, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z4, (DX)
+	VMOVUPS Z5, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z6, (DX)
+	VMOVUPS Z7, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z8, (DX)
+	VMOVUPS Z9, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z10, (DX)
+	VMOVUPS Z11, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z12, (DX)
+	VMOVUPS Z13, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z14, (DX)
+	VMOVUPS Z15, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z16, (DX)
+	VMOVUPS Z17, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z18, (DX)
+	VMOVUPS Z19, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z20, (DX)
+	VMOVUPS Z21, 64(DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
+	JL      tile
+	VZEROUPPER
+	RET
+
+// func lanewise12x2Float32AVX512(job *byte)
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·lanewise12x2Float32AVX512(SB), NOSPLIT, $0-8
+	MOVQ job+0(FP), AX
+	MOVQ $0x00000000, CX
+
+tile:
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	VXORPS  Z2, Z2, Z2
+	VXORPS  Z3, Z3, Z3
+	VXORPS  Z4, Z4, Z4
+	VXORPS  Z5, Z5, Z5
+	VXORPS  Z6, Z6, Z6
+	VXORPS  Z7, Z7, Z7
+	VXORPS  Z8, Z8, Z8
+	VXORPS  Z9, Z9, Z9
+	VXORPS  Z10, Z10, Z10
+	VXORPS  Z11, Z11, Z11
+	VXORPS  Z12, Z12, Z12
+	VXORPS  Z13, Z13, Z13
+	VXORPS  Z14, Z14, Z14
+	VXORPS  Z15, Z15, Z15
+	VXORPS  Z16, Z16, Z16
+	VXORPS  Z17, Z17, Z17
+	VXORPS  Z18, Z18, Z18
+	VXORPS  Z19, Z19, Z19
+	VXORPS  Z20, Z20, Z20
+	VXORPS  Z21, Z21, Z21
+	VXORPS  Z22, Z22, Z22
+	VXORPS  Z23, Z23, Z23
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Z0
+	VMOVUPS 64(BX), Z1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z2
+	VMOVUPS 64(BX), Z3
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z4
+	VMOVUPS 64(BX), Z5
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z6
+	VMOVUPS 64(BX), Z7
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z8
+	VMOVUPS 64(BX), Z9
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z10
+	VMOVUPS 64(BX), Z11
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z12
+	VMOVUPS 64(BX), Z13
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z14
+	VMOVUPS 64(BX), Z15
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z16
+	VMOVUPS 64(BX), Z17
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z18
+	VMOVUPS 64(BX), Z19
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z20
+	VMOVUPS 64(BX), Z21
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z22
+	VMOVUPS 64(BX), Z23
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
+
+accumulateDone:
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), SI
+	MOVQ       tileJob_aTile+0(AX), DI
+	IMULQ      CX, DI
+	ADDQ       tileJob_a+0(AX), DI
+	LEAQ       (DI)(BX*2), R8
+	ADDQ       DX, R8
+	MOVQ       tileJob_bTile+0(AX), R9
+	IMULQ      CX, R9
+	ADDQ       tileJob_b+0(AX), R9
+	MOVQ       tileJob_aStep+0(AX), R10
+	MOVQ       tileJob_bStep+0(AX), R11
+	MOVQ       tileJob_segments+0(AX), R12
+
+segment:
+	MOVQ tileJob_depth+0(AX), R13
+
+step:
+	VMOVUPS     (R9), Z24
+	VFMADD231PS (DI), Z24, Z0
+	VFMADD231PS (DI)(DX*1), Z24, Z2
+	VFMADD231PS (DI)(DX*2), Z24, Z4
+	VFMADD231PS (DI)(BX*1), Z24, Z6
+	VFMADD231PS (DI)(DX*4), Z24, Z8
+	VFMADD231PS (DI)(SI*1), Z24, Z10
+	VFMADD231PS (DI)(BX*2), Z24, Z12
+	VFMADD231PS (R8), Z24, Z14
+	VFMADD231PS (R8)(DX*1), Z24, Z16
+	VFMADD231PS (R8)(DX*2), Z24, Z18
+	VFMADD231PS (R8)(BX*1), Z24, Z20
+	VFMADD231PS (R8)(DX*4), Z24, Z22
+	VMOVUPS     64(R9), Z24
+	VFMADD231PS 64(DI), Z24, Z1
+	VFMADD231PS 64(DI)(DX*1), Z24, Z3
+	VFMADD231PS 64(DI)(DX*2), Z24, Z5
+	VFMADD231PS 64(DI)(BX*1), Z24, Z7
+	VFMADD231PS 64(DI)(DX*4), Z24, Z9
+	VFMADD231PS 64(DI)(SI*1), Z24, Z11
+	VFMADD231PS 64(DI)(BX*2), Z24, Z13
+	VFMADD231PS 64(R8), Z24, Z15
+	VFMADD231PS 64(R8)(DX*1), Z24, Z17
+	VFMADD231PS 64(R8)(DX*2), Z24, Z19
+	VFMADD231PS 64(R8)(BX*1), Z24, Z21
+	VFMADD231PS 64(R8)(DX*4), Z24, Z23
+	ADDQ        R10, DI
+	ADDQ        R10, R8
+	ADDQ        R11, R9
+	DECQ        R13
+	JNZ         step
+	ADDQ        tileJob_aSkip+0(AX), DI
+	ADDQ        tileJob_aSkip+0(AX), R8
+	DECQ        R12
+	JNZ         segment
+	CMPB        tileJob_add+0(AX), $0x00
+	JE          addDone
+	MOVQ        tileJob_cTile+0(AX), DX
+	IMULQ       CX, DX
+	ADDQ        tileJob_c+0(AX), DX
+	VADDPS      (DX), Z0, Z0
+	VADDPS      64(DX), Z1, Z1
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z2, Z2
+	VADDPS      64(DX), Z3, Z3
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z4, Z4
+	VADDPS      64(DX), Z5, Z5
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z6, Z6
+	VADDPS      64(DX), Z7, Z7
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z8, Z8
+	VADDPS      64(DX), Z9, Z9
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z10, Z10
+	VADDPS      64(DX), Z11, Z11
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z12, Z12
+	VADDPS      64(DX), Z13, Z13
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z14, Z14
+	VADDPS      64(DX), Z15, Z15
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z16, Z16
+	VADDPS      64(DX), Z17, Z17
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z18, Z18
+	VADDPS      64(DX), Z19, Z19
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z20, Z20
+	VADDPS      64(DX), Z21, Z21
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z22, Z22
+	VADDPS      64(DX), Z23, Z23
+
+addDone:
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	VADDPS 64(DX), Z1, Z1
+	VADDPS (DX), Z2, Z2
+	VADDPS 64(DX), Z3, Z3
+	VADDPS (DX), Z4, Z4
+	VADDPS 64(DX), Z5, Z5
+	VADDPS (DX), Z6, Z6
+	VADDPS 64(DX), Z7, Z7
+	VADDPS (DX), Z8, Z8
+	VADDPS 64(DX), Z9, Z9
+	VADDPS (DX), Z10, Z10
+	VADDPS 64(DX), Z11, Z11
+	VADDPS (DX), Z12, Z12
+	VADDPS 64(DX), Z13, Z13
+	VADDPS (DX), Z14, Z14
+	VADDPS 64(DX), Z15, Z15
+	VADDPS (DX), Z16, Z16
+	VADDPS 64(DX), Z17, Z17
+	VADDPS (DX), Z18, Z18
+	VADDPS 64(DX), Z19, Z19
+	VADDPS (DX), Z20, Z20
+	VADDPS 64(DX), Z21, Z21
+	VADDPS (DX), Z22, Z22
+	VADDPS 64(DX), Z23, Z23
+
+biasDone:
+	CMPB   tileJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Z24, Z24, Z24
+	VMAXPS Z0, Z24, Z0
+	VMAXPS Z1, Z24, Z1
+	VMAXPS Z2, Z24, Z2
+	VMAXPS Z3, Z24, Z3
+	VMAXPS Z4, Z24, Z4
+	VMAXPS Z5, Z24, Z5
+	VMAXPS Z6, Z24, Z6
+	VMAXPS Z7, Z24, Z7
+	VMAXPS Z8, Z24, Z8
+	VMAXPS Z9, Z24, Z9
+	VMAXPS Z10, Z24, Z10
+	VMAXPS Z11, Z24, Z11
+	VMAXPS Z12, Z24, Z12
+	VMAXPS Z13, Z24, Z13
+	VMAXPS Z14, Z24, Z14
+	VMAXPS Z15, Z24, Z15
+	VMAXPS Z16, Z24, Z16
+	VMAXPS Z17, Z24, Z17
+	VMAXPS Z18, Z24, Z18
+	VMAXPS Z19, Z24, Z19
+	VMAXPS Z20, Z24, Z20
+	VMAXPS Z21, Z24, Z21
+	VMAXPS Z22, Z24, Z22
+	VMAXPS Z23, Z24, Z23
+
+reluDone:
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Z0, (DX)
+	VMOVUPS Z1, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z2, (DX)
+	VMOVUPS Z3, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z4, (DX)
+	VMOVUPS Z5, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z6, (DX)
+	VMOVUPS Z7, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z8, (DX)
+	VMOVUPS Z9, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z10, (DX)
+	VMOVUPS Z11, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z12, (DX)
+	VMOVUPS Z13, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z14, (DX)
+	VMOVUPS Z15, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z16, (DX)
+	VMOVUPS Z17, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z18, (DX)
+	VMOVUPS Z19, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z20, (DX)
+	VMOVUPS Z21, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z22, (DX)
+	VMOVUPS Z23, 64(DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
+	JL      tile
+	VZEROUPPER
+	RET
+
+// func lanewise13x2Float32AVX512(job *byte)
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·lanewise13x2Float32AVX512(SB), NOSPLIT, $0-8
+	MOVQ job+0(FP), AX
+	MOVQ $0x00000000, CX
+
+tile:
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	VXORPS  Z2, Z2, Z2
+	VXORPS  Z3, Z3, Z3
+	VXORPS  Z4, Z4, Z4
+	VXORPS  Z5, Z5, Z5
+	VXORPS  Z6, Z6, Z6
+	VXORPS  Z7, Z7, Z7
+	VXORPS  Z8, Z8, Z8
+	VXORPS  Z9, Z9, Z9
+	VXORPS  Z10, Z10, Z10
+	VXORPS  Z11, Z11, Z11
+	VXORPS  Z12, Z12, Z12
+	VXORPS  Z13, Z13, Z13
+	VXORPS  Z14, Z14, Z14
+	VXORPS  Z15, Z15, Z15
+	VXORPS  Z16, Z16, Z16
+	VXORPS  Z17, Z17, Z17
+	VXORPS  Z18, Z18, Z18
+	VXORPS  Z19, Z19, Z19
+	VXORPS  Z20, Z20, Z20
+	VXORPS  Z21, Z21, Z21
+	VXORPS  Z22, Z22, Z22
+	VXORPS  Z23, Z23, Z23
+	VXORPS  Z24, Z24, Z24
+	VXORPS  Z25, Z25, Z25
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Z0
+	VMOVUPS 64(BX), Z1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z2
+	VMOVUPS 64(BX), Z3
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z4
+	VMOVUPS 64(BX), Z5
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z6
+	VMOVUPS 64(BX), Z7
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z8
+	VMOVUPS 64(BX), Z9
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z10
+	VMOVUPS 64(BX), Z11
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z12
+	VMOVUPS 64(BX), Z13
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z14
+	VMOVUPS 64(BX), Z15
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z16
+	VMOVUPS 64(BX), Z17
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z18
+	VMOVUPS 64(BX), Z19
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z20
+	VMOVUPS 64(BX), Z21
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z22
+	VMOVUPS 64(BX), Z23
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z24
+	VMOVUPS 64(BX), Z25
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
+
+accumulateDone:
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), SI
+	MOVQ       tileJob_aTile+0(AX), DI
+	IMULQ      CX, DI
+	ADDQ       tileJob_a+0(AX), DI
+	LEAQ       (DI)(BX*2), R8
+	ADDQ       DX, R8
+	MOVQ       tileJob_bTile+0(AX), R9
+	IMULQ      CX, R9
+	ADDQ       tileJob_b+0(AX), R9
+	MOVQ       tileJob_aStep+0(AX), R10
+	MOVQ       tileJob_bStep+0(AX), R11
+	MOVQ       tileJob_segments+0(AX), R12
+
+segment:
+	MOVQ tileJob_depth+0(AX), R13
+
+step:
+	VMOVUPS     (R9), Z26
+	VFMADD231PS (DI), Z26, Z0
+	VFMADD231PS (DI)(DX*1), Z26, Z2
+	VFMADD231PS (DI)(DX*2), Z26, Z4
+	VFMADD231PS (DI)(BX*1), Z26, Z6
+	VFMADD231PS (DI)(DX*4), Z26, Z8
+	VFMADD231PS (DI)(SI*1), Z26, Z10
+	VFMADD231PS (DI)(BX*2), Z26, Z12
+	VFMADD231PS (R8), Z26, Z14
+	VFMADD231PS (R8)(DX*1), Z26, Z16
+	VFMADD231PS (R8)(DX*2), Z26, Z18
+	VFMADD231PS (R8)(BX*1), Z26, Z20
+	VFMADD231PS (R8)(DX*4), Z26, Z22
+	VFMADD231PS (R8)(SI*1), Z26, Z24
+	VMOVUPS     64(R9), Z26
+	VFMADD231PS 64(DI), Z26, Z1
+	VFMADD231PS 64(DI)(DX*1), Z26, Z3
+	VFMADD231PS 64(DI)(DX*2), Z26, Z5
+	VFMADD231PS 64(DI)(BX*1), Z26, Z7
+	VFMADD231PS 64(DI)(DX*4), Z26, Z9
+	VFMADD231PS 64(DI)(SI*1), Z26, Z11
+	VFMADD231PS 64(DI)(BX*2), Z26, Z13
+	VFMADD231PS 64(R8), Z26, Z15
+	VFMADD231PS 64(R8)(DX*1), Z26, Z17
+	VFMADD231PS 64(R8)(DX*2), Z26, Z19
+	VFMADD231PS 64(R8)(BX*1), Z26, Z21
+	VFMADD231PS 64(R8)(DX*4), Z26, Z23
+	VFMADD231PS 64(R8)(SI*1), Z26, Z25
+	ADDQ        R10, DI
+	ADDQ        R10, R8
+	ADDQ        R11, R9
+	DECQ        R13
+	JNZ         step
+	ADDQ        tileJob_aSkip+0(AX), DI
+	ADDQ        tileJob_aSkip+0(AX), R8
+	DECQ        R12
+	JNZ         segment
+	CMPB        tileJob_add+0(AX), $0x00
+	JE          addDone
+	MOVQ        tileJob_cTile+0(AX), DX
+	IMULQ       CX, DX
+	ADDQ        tileJob_c+0(AX), DX
+	VADDPS      (DX), Z0, Z0
+	VADDPS      64(DX), Z1, Z1
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z2, Z2
+	VADDPS      64(DX), Z3, Z3
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z4, Z4
+	VADDPS      64(DX), Z5, Z5
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z6, Z6
+	VADDPS      64(DX), Z7, Z7
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z8, Z8
+	VADDPS      64(DX), Z9, Z9
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z10, Z10
+	VADDPS      64(DX), Z11, Z11
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z12, Z12
+	VADDPS      64(DX), Z13, Z13
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z14, Z14
+	VADDPS      64(DX), Z15, Z15
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z16, Z16
+	VADDPS      64(DX), Z17, Z17
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z18, Z18
+	VADDPS      64(DX), Z19, Z19
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z20, Z20
+	VADDPS      64(DX), Z21, Z21
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z22, Z22
+	VADDPS      64(DX), Z23, Z23
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z24, Z24
+	VADDPS      64(DX), Z25, Z25
+
+addDone:
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	VADDPS 64(DX), Z1, Z1
+	VADDPS (DX), Z2, Z2
+	VADDPS 64(DX), Z3, Z3
+	VADDPS (DX), Z4, Z4
+	VADDPS 64(DX), Z5, Z5
+	VADDPS (DX), Z6, Z6
+	VADDPS 64(DX), Z7, Z7
+	VADDPS (DX), Z8, Z8
+	VADDPS 64(DX), Z9, Z9
+	VADDPS (DX), Z10, Z10
+	VADDPS 64(DX), Z11, Z11
+	VADDPS (DX), Z12, Z12
+	VADDPS 64(DX), Z13, Z13
+	VADDPS (DX), Z14, Z14
+	VADDPS 64(DX), Z15, Z15
+	VADDPS (DX), Z16, Z16
+	VADDPS 64(DX), Z17, Z17
+	VADDPS (DX), Z18, Z18
+	VADDPS 64(DX), Z19, Z19
+	VADDPS (DX), Z20, Z20
+	VADDPS 64(DX), Z21, Z21
+	VADDPS (DX), Z22, Z22
+	VADDPS 64(DX), Z23, Z23
+	VADDPS (DX), Z24, Z24
+	VADDPS 64(DX), Z25, Z25
+
+biasDone:
+	CMPB   tileJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Z26, Z26, Z26
+	VMAXPS Z0, Z26, Z0
+	VMAXPS Z1, Z26, Z1
+	VMAXPS Z2, Z26, Z2
+	VMAXPS Z3, Z26, Z3
+	VMAXPS Z4, Z26, Z4
+	VMAXPS Z5, Z26, Z5
+	VMAXPS Z6, Z26, Z6
+	VMAXPS Z7, Z26, Z7
+	VMAXPS Z8, Z26, Z8
+	VMAXPS Z9, Z26, Z9
+	VMAXPS Z10, Z26, Z10
+	VMAXPS Z11, Z26, Z11
+	VMAXPS Z12, Z26, Z12
+	VMAXPS Z13, Z26, Z13
+	VMAXPS Z14, Z26, Z14
+	VMAXPS Z15, Z26, Z15
+	VMAXPS Z16, Z26, Z16
+	VMAXPS Z17, Z26, Z17
+	VMAXPS Z18, Z26, Z18
+	VMAXPS Z19, Z26, Z19
+	VMAXPS Z20, Z26, Z20
+	VMAXPS Z21, Z26, Z21
+	VMAXPS Z22, Z26, Z22
+	VMAXPS Z23, Z26, Z23
+	VMAXPS Z24, Z26, Z24
+	VMAXPS Z25, Z26, Z25
+
+reluDone:
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Z0, (DX)
+	VMOVUPS Z1, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z2, (DX)
+	VMOVUPS Z3, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z4, (DX)
+	VMOVUPS Z5, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z6, (DX)
+	VMOVUPS Z7, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z8, (DX)
+	VMOVUPS Z9, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z10, (DX)
+	VMOVUPS Z11, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z12, (DX)
+	VMOVUPS Z13, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z14, (DX)
+	VMOVUPS Z15, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z16, (DX)
+	VMOVUPS Z17, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z18, (DX)
+	VMOVUPS Z19, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z20, (DX)
+	VMOVUPS Z21, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z22, (DX)
+	VMOVUPS Z23, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z24, (DX)
+	VMOVUPS Z25, 64(DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
+	JL      tile
+	VZEROUPPER
+	RET
+
+// func lanewise14x2Float32AVX512(job *byte)
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·lanewise14x2Float32AVX512(SB), NOSPLIT, $0-8
+	MOVQ job+0(FP), AX
+	MOVQ $0x00000000, CX
+
+tile:
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	VXORPS  Z2, Z2, Z2
+	VXORPS  Z3, Z3, Z3
+	VXORPS  Z4, Z4, Z4
+	VXORPS  Z5, Z5, Z5
+	VXORPS  Z6, Z6, Z6
+	VXORPS  Z7, Z7, Z7
+	VXORPS  Z8, Z8, Z8
+	VXORPS  Z9, Z9, Z9
+	VXORPS  Z10, Z10, Z10
+	VXORPS  Z11, Z11, Z11
+	VXORPS  Z12, Z12, Z12
+	VXORPS  Z13, Z13, Z13
+	VXORPS  Z14, Z14, Z14
+	VXORPS  Z15, Z15, Z15
+	VXORPS  Z16, Z16, Z16
+	VXORPS  Z17, Z17, Z17
+	VXORPS  Z18, Z18, Z18
+	VXORPS  Z19, Z19, Z19
+	VXORPS  Z20, Z20, Z20
+	VXORPS  Z21, Z21, Z21
+	VXORPS  Z22, Z22, Z22
+	VXORPS  Z23, Z23, Z23
+	VXORPS  Z24, Z24, Z24
+	VXORPS  Z25, Z25, Z25
+	VXORPS  Z26, Z26, Z26
+	VXORPS  Z27, Z27, Z27
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	CMPB    tileJob_accumulate+0(AX), $0x00
+	JE      accumulateDone
+	MOVQ    DX, BX
+	VMOVUPS (BX), Z0
+	VMOVUPS 64(BX), Z1
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z2
+	VMOVUPS 64(BX), Z3
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z4
+	VMOVUPS 64(BX), Z5
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z6
+	VMOVUPS 64(BX), Z7
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z8
+	VMOVUPS 64(BX), Z9
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z10
+	VMOVUPS 64(BX), Z11
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z12
+	VMOVUPS 64(BX), Z13
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z14
+	VMOVUPS 64(BX), Z15
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z16
+	VMOVUPS 64(BX), Z17
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z18
+	VMOVUPS 64(BX), Z19
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z20
+	VMOVUPS 64(BX), Z21
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z22
+	VMOVUPS 64(BX), Z23
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z24
+	VMOVUPS 64(BX), Z25
+	ADDQ    tileJob_cRow+0(AX), BX
+	VMOVUPS (BX), Z26
+	VMOVUPS 64(BX), Z27
+	MOVQ    CX, BX
+	INCQ    BX
+	CMPQ    BX, tileJob_tiles+0(AX)
+	JGE     accumulateDone
+	ADDQ    tileJob_cTile+0(AX), DX
+
+accumulateDone:
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	ADDQ       tileJob_cRow+0(AX), DX
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
+	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
+	MOVQ       tileJob_aRow+0(AX), DX
+	LEAQ       (DX)(DX*2), BX
+	LEAQ       (DX)(DX*4), SI
+	MOVQ       tileJob_aTile+0(AX), DI
+	IMULQ      CX, DI
+	ADDQ       tileJob_a+0(AX), DI
+	LEAQ       (DI)(BX*2), R8
+	ADDQ       DX, R8
+	MOVQ       tileJob_bTile+0(AX), R9
+	IMULQ      CX, R9
+	ADDQ       tileJob_b+0(AX), R9
+	MOVQ       tileJob_aStep+0(AX), R10
+	MOVQ       tileJob_bStep+0(AX), R11
+	MOVQ       tileJob_segments+0(AX), R12
+
+segment:
+	MOVQ tileJob_depth+0(AX), R13
+
+step:
+	VMOVUPS     (R9), Z28
+	VFMADD231PS (DI), Z28, Z0
+	VFMADD231PS (DI)(DX*1), Z28, Z2
+	VFMADD231PS (DI)(DX*2), Z28, Z4
+	VFMADD231PS (DI)(BX*1), Z28, Z6
+	VFMADD231PS (DI)(DX*4), Z28, Z8
+	VFMADD231PS (DI)(SI*1), Z28, Z10
+	VFMADD231PS (DI)(BX*2), Z28, Z12
+	VFMADD231PS (R8), Z28, Z14
+	VFMADD231PS (R8)(DX*1), Z28, Z16
+	VFMADD231PS (R8)(DX*2), Z28, Z18
+	VFMADD231PS (R8)(BX*1), Z28, Z20
+	VFMADD231PS (R8)(DX*4), Z28, Z22
+	VFMADD231PS (R8)(SI*1), Z28, Z24
+	VFMADD231PS (R8)(BX*2), Z28, Z26
+	VMOVUPS     64(R9), Z28
+	VFMADD231PS 64(DI), Z28, Z1
+	VFMADD231PS 64(DI)(DX*1), Z28, Z3
+	VFMADD231PS 64(DI)(DX*2), Z28, Z5
+	VFMADD231PS 64(DI)(BX*1), Z28, Z7
+	VFMADD231PS 64(DI)(DX*4), Z28, Z9
+	VFMADD231PS 64(DI)(SI*1), Z28, Z11
+	VFMADD231PS 64(DI)(BX*2), Z28, Z13
+	VFMADD231PS 64(R8), Z28, Z15
+	VFMADD231PS 64(R8)(DX*1), Z28, Z17
+	VFMADD231PS 64(R8)(DX*2), Z28, Z19
+	VFMADD231PS 64(R8)(BX*1), Z28, Z21
+	VFMADD231PS 64(R8)(DX*4), Z28, Z23
+	VFMADD231PS 64(R8)(SI*1), Z28, Z25
+	VFMADD231PS 64(R8)(BX*2), Z28, Z27
+	ADDQ        R10, DI
+	ADDQ        R10, R8
+	ADDQ        R11, R9
+	DECQ        R13
+	JNZ         step
+	ADDQ        tileJob_aSkip+0(AX), DI
+	ADDQ        tileJob_aSkip+0(AX), R8
+	DECQ        R12
+	JNZ         segment
+	CMPB        tileJob_add+0(AX), $0x00
+	JE          addDone
+	MOVQ        tileJob_cTile+0(AX), DX
+	IMULQ       CX, DX
+	ADDQ        tileJob_c+0(AX), DX
+	VADDPS      (DX), Z0, Z0
+	VADDPS      64(DX), Z1, Z1
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z2, Z2
+	VADDPS      64(DX), Z3, Z3
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z4, Z4
+	VADDPS      64(DX), Z5, Z5
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z6, Z6
+	VADDPS      64(DX), Z7, Z7
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z8, Z8
+	VADDPS      64(DX), Z9, Z9
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z10, Z10
+	VADDPS      64(DX), Z11, Z11
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z12, Z12
+	VADDPS      64(DX), Z13, Z13
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z14, Z14
+	VADDPS      64(DX), Z15, Z15
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z16, Z16
+	VADDPS      64(DX), Z17, Z17
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z18, Z18
+	VADDPS      64(DX), Z19, Z19
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z20, Z20
+	VADDPS      64(DX), Z21, Z21
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z22, Z22
+	VADDPS      64(DX), Z23, Z23
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z24, Z24
+	VADDPS      64(DX), Z25, Z25
+	ADDQ        tileJob_cRow+0(AX), DX
+	VADDPS      (DX), Z26, Z26
+	VADDPS      64(DX), Z27, Z27
+
+addDone:
+	CMPQ   tileJob_bias+0(AX), $0x00
+	JE     biasDone
+	MOVQ   tileJob_biasTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_bias+0(AX), DX
+	VADDPS (DX), Z0, Z0
+	VADDPS 64(DX), Z1, Z1
+	VADDPS (DX), Z2, Z2
+	VADDPS 64(DX), Z3, Z3
+	VADDPS (DX), Z4, Z4
+	VADDPS 64(DX), Z5, Z5
+	VADDPS (DX), Z6, Z6
+	VADDPS 64(DX), Z7, Z7
+	VADDPS (DX), Z8, Z8
+	VADDPS 64(DX), Z9, Z9
+	VADDPS (DX), Z10, Z10
+	VADDPS 64(DX), Z11, Z11
+	VADDPS (DX), Z12, Z12
+	VADDPS 64(DX), Z13, Z13
+	VADDPS (DX), Z14, Z14
+	VADDPS 64(DX), Z15, Z15
+	VADDPS (DX), Z16, Z16
+	VADDPS 64(DX), Z17, Z17
+	VADDPS (DX), Z18, Z18
+	VADDPS 64(DX), Z19, Z19
+	VADDPS (DX), Z20, Z20
+	VADDPS 64(DX), Z21, Z21
+	VADDPS (DX), Z22, Z22
+	VADDPS 64(DX), Z23, Z23
+	VADDPS (DX), Z24, Z24
+	VADDPS 64(DX), Z25, Z25
+	VADDPS (DX), Z26, Z26
+	VADDPS 64(DX), Z27, Z27
+
+biasDone:
+	CMPB   tileJob_relu+0(AX), $0x00
+	JE     reluDone
+	VXORPS Z28, Z28, Z28
+	VMAXPS Z0, Z28, Z0
+	VMAXPS Z1, Z28, Z1
+	VMAXPS Z2, Z28, Z2
+	VMAXPS Z3, Z28, Z3
+	VMAXPS Z4, Z28, Z4
+	VMAXPS Z5, Z28, Z5
+	VMAXPS Z6, Z28, Z6
+	VMAXPS Z7, Z28, Z7
+	VMAXPS Z8, Z28, Z8
+	VMAXPS Z9, Z28, Z9
+	VMAXPS Z10, Z28, Z10
+	VMAXPS Z11, Z28, Z11
+	VMAXPS Z12, Z28, Z12
+	VMAXPS Z13, Z28, Z13
+	VMAXPS Z14, Z28, Z14
+	VMAXPS Z15, Z28, Z15
+	VMAXPS Z16, Z28, Z16
+	VMAXPS Z17, Z28, Z17
+	VMAXPS Z18, Z28, Z18
+	VMAXPS Z19, Z28, Z19
+	VMAXPS Z20, Z28, Z20
+	VMAXPS Z21, Z28, Z21
+	VMAXPS Z22, Z28, Z22
+	VMAXPS Z23, Z28, Z23
+	VMAXPS Z24, Z28, Z24
+	VMAXPS Z25, Z28, Z25
+	VMAXPS Z26, Z28, Z26
+	VMAXPS Z27, Z28, Z27
+
+reluDone:
+	MOVQ    tileJob_cTile+0(AX), DX
+	IMULQ   CX, DX
+	ADDQ    tileJob_c+0(AX), DX
+	VMOVUPS Z0, (DX)
+	VMOVUPS Z1, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z2, (DX)
+	VMOVUPS Z3, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z4, (DX)
+	VMOVUPS Z5, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z6, (DX)
+	VMOVUPS Z7, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z8, (DX)
+	VMOVUPS Z9, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z10, (DX)
+	VMOVUPS Z11, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z12, (DX)
+	VMOVUPS Z13, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z14, (DX)
+	VMOVUPS Z15, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z16, (DX)
+	VMOVUPS Z17, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z18, (DX)
+	VMOVUPS Z19, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z20, (DX)
+	VMOVUPS Z21, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z22, (DX)
+	VMOVUPS Z23, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z24, (DX)
+	VMOVUPS Z25, 64(DX)
+	ADDQ    tileJob_cRow+0(AX), DX
+	VMOVUPS Z26, (DX)
+	VMOVUPS Z27, 64(DX)
+	INCQ    CX
+	CMPQ    CX, tileJob_tiles+0(AX)
+	JL      tile
 	VZEROUPPER
 	RET
 

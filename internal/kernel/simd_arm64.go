@@ -44,6 +44,8 @@ func (set *instructionSet) useNEON() {
 		narrow: []tileLoop{tile1x1Float32NEON, tile2x1Float32NEON, tile3x1Float32NEON, tile4x1Float32NEON, tile5x1Float32NEON, tile6x1Float32NEON},
 		wide:   []tileLoop{tile1x2Float32NEON, tile2x2Float32NEON, tile3x2Float32NEON, tile4x2Float32NEON, tile5x2Float32NEON, tile6x2Float32NEON},
 	}
+	set.tilers[tensor.Float32].lanewise[0] = []tileLoop{lanewise1x1Float32NEON, lanewise2x1Float32NEON, lanewise3x1Float32NEON, lanewise4x1Float32NEON, lanewise5x1Float32NEON, lanewise6x1Float32NEON}
+	set.tilers[tensor.Float32].lanewise[1] = []tileLoop{lanewise1x2Float32NEON, lanewise2x2Float32NEON, lanewise3x2Float32NEON, lanewise4x2Float32NEON, lanewise5x2Float32NEON, lanewise6x2Float32NEON}
 	set.loops[Add][tensor.Float64] = addFloat64NEON
 	set.loops[Sub][tensor.Float64] = subFloat64NEON
 	set.loops[Mul][tensor.Float64] = mulFloat64NEON
@@ -70,6 +72,8 @@ func (set *instructionSet) useNEON() {
 		narrow: []tileLoop{tile1x1Float64NEON, tile2x1Float64NEON, tile3x1Float64NEON, tile4x1Float64NEON, tile5x1Float64NEON, tile6x1Float64NEON},
 		wide:   []tileLoop{tile1x2Float64NEON, tile2x2Float64NEON, tile3x2Float64NEON, tile4x2Float64NEON, tile5x2Float64NEON, tile6x2Float64NEON},
 	}
+	set.tilers[tensor.Float64].lanewise[0] = []tileLoop{lanewise1x1Float64NEON, lanewise2x1Float64NEON, lanewise3x1Float64NEON, lanewise4x1Float64NEON, lanewise5x1Float64NEON, lanewise6x1Float64NEON}
+	set.tilers[tensor.Float64].lanewise[1] = []tileLoop{lanewise1x2Float64NEON, lanewise2x2Float64NEON, lanewise3x2Float64NEON, lanewise4x2Float64NEON, lanewise5x2Float64NEON, lanewise6x2Float64NEON}
 	set.transposers = append(set.transposers, transposer{4, transposeStripNEON})
 }
 
@@ -117,6 +121,18 @@ func tile3x2Float32NEON(job *tileJob)
 func tile4x2Float32NEON(job *tileJob)
 func tile5x2Float32NEON(job *tileJob)
 func tile6x2Float32NEON(job *tileJob)
+func lanewise1x1Float32NEON(job *tileJob)
+func lanewise2x1Float32NEON(job *tileJob)
+func lanewise3x1Float32NEON(job *tileJob)
+func lanewise4x1Float32NEON(job *tileJob)
+func lanewise5x1Float32NEON(job *tileJob)
+func lanewise6x1Float32NEON(job *tileJob)
+func lanewise1x2Float32NEON(job *tileJob)
+func lanewise2x2Float32NEON(job *tileJob)
+func lanewise3x2Float32NEON(job *tileJob)
+func lanewise4x2Float32NEON(job *tileJob)
+func lanewise5x2Float32NEON(job *tileJob)
+func lanewise6x2Float32NEON(job *tileJob)
 func addFloat64NEON(dst, a, b, c *byte, n, repeated int)
 func subFloat64NEON(dst, a, b, c *byte, n, repeated int)
 func mulFloat64NEON(dst, a, b, c *byte, n, repeated int)
@@ -150,4 +166,16 @@ func tile3x2Float64NEON(job *tileJob)
 func tile4x2Float64NEON(job *tileJob)
 func tile5x2Float64NEON(job *tileJob)
 func tile6x2Float64NEON(job *tileJob)
+func lanewise1x1Float64NEON(job *tileJob)
+func lanewise2x1Float64NEON(job *tileJob)
+func lanewise3x1Float64NEON(job *tileJob)
+func lanewise4x1Float64NEON(job *tileJob)
+func lanewise5x1Float64NEON(job *tileJob)
+func lanewise6x1Float64NEON(job *tileJob)
+func lanewise1x2Float64NEON(job *tileJob)
+func lanewise2x2Float64NEON(job *tileJob)
+func lanewise3x2Float64NEON(job *tileJob)
+func lanewise4x2Float64NEON(job *tileJob)
+func lanewise5x2Float64NEON(job *tileJob)
+func lanewise6x2Float64NEON(job *tileJob)
 func transposeStripNEON(dst, src *byte, dstStride, srcStride, columns int)

@@ -4441,6 +4441,1686 @@ store:
 	BLT tile
 	RET
 
+TEXT ·lanewise1x1Float32NEON(SB), NOSPLIT, $0-8
+	MOVD job+0(FP), R0
+	MOVD $0, R1
+	MOVD tileJob_aStep(R0), R2
+	MOVD tileJob_bStep(R0), R3
+tile:
+	VEOR V0.B16, V0.B16, V0.B16
+	VEOR V1.B16, V1.B16, V1.B16
+	MOVBU tileJob_accumulate(R0), R7
+	CBZ R7, started
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V0.B16, V1.B16]
+started:
+	MOVD tileJob_b(R0), R4
+	MOVD tileJob_bTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_a(R0), R10
+	MOVD tileJob_aTile(R0), R7
+	MADD R1, R10, R7, R10
+	MOVD tileJob_aRow(R0), R7
+	MOVD tileJob_aSkip(R0), R7
+	MOVD tileJob_segments(R0), R5
+segment:
+	MOVD tileJob_depth(R0), R6
+step:
+	VLD1.P (R4)(R3), [V24.B16, V25.B16]
+	VLD1.P (R10)(R2), [V28.B16, V29.B16]
+	WORD $0x4e3ccf00 // fmla v0, v24, v28
+	WORD $0x4e3dcf21 // fmla v1, v25, v29
+	SUBS $1, R6
+	BNE step
+	ADD R7, R10
+	SUBS $1, R5
+	BNE segment
+	MOVBU tileJob_add(R0), R7
+	CBZ R7, added
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e38d400 // fadd v0, v0, v24
+	WORD $0x4e39d421 // fadd v1, v1, v25
+added:
+	MOVD tileJob_bias(R0), R7
+	CBZ R7, biased
+	MOVD tileJob_bias(R0), R4
+	MOVD tileJob_biasTile(R0), R7
+	MADD R1, R4, R7, R4
+	VLD1 (R4), [V24.B16, V25.B16]
+	WORD $0x4e38d400 // fadd v0, v0, v24
+	WORD $0x4e39d421 // fadd v1, v1, v25
+biased:
+	MOVBU tileJob_relu(R0), R7
+	CBZ R7, store
+	WORD $0x4ea0e81c // fcmlt #0 v28, v0
+	WORD $0x4e7c1c00 // bic v0, v0, v28
+	WORD $0x4ea0e83d // fcmlt #0 v29, v1
+	WORD $0x4e7d1c21 // bic v1, v1, v29
+store:
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VST1.P [V0.B16, V1.B16], (R4)(R7)
+	ADD $1, R1
+	MOVD tileJob_tiles(R0), R7
+	CMP R7, R1
+	BLT tile
+	RET
+
+TEXT ·lanewise2x1Float32NEON(SB), NOSPLIT, $0-8
+	MOVD job+0(FP), R0
+	MOVD $0, R1
+	MOVD tileJob_aStep(R0), R2
+	MOVD tileJob_bStep(R0), R3
+tile:
+	VEOR V0.B16, V0.B16, V0.B16
+	VEOR V1.B16, V1.B16, V1.B16
+	VEOR V2.B16, V2.B16, V2.B16
+	VEOR V3.B16, V3.B16, V3.B16
+	MOVBU tileJob_accumulate(R0), R7
+	CBZ R7, started
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V0.B16, V1.B16]
+	VLD1.P (R4)(R7), [V2.B16, V3.B16]
+started:
+	MOVD tileJob_b(R0), R4
+	MOVD tileJob_bTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_a(R0), R10
+	MOVD tileJob_aTile(R0), R7
+	MADD R1, R10, R7, R10
+	MOVD tileJob_aRow(R0), R7
+	ADD R7, R10, R11
+	MOVD tileJob_aSkip(R0), R7
+	MOVD tileJob_segments(R0), R5
+segment:
+	MOVD tileJob_depth(R0), R6
+step:
+	VLD1.P (R4)(R3), [V24.B16, V25.B16]
+	VLD1.P (R10)(R2), [V28.B16, V29.B16]
+	WORD $0x4e3ccf00 // fmla v0, v24, v28
+	WORD $0x4e3dcf21 // fmla v1, v25, v29
+	VLD1.P (R11)(R2), [V28.B16, V29.B16]
+	WORD $0x4e3ccf02 // fmla v2, v24, v28
+	WORD $0x4e3dcf23 // fmla v3, v25, v29
+	SUBS $1, R6
+	BNE step
+	ADD R7, R10
+	ADD R7, R11
+	SUBS $1, R5
+	BNE segment
+	MOVBU tileJob_add(R0), R7
+	CBZ R7, added
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e38d400 // fadd v0, v0, v24
+	WORD $0x4e39d421 // fadd v1, v1, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e38d442 // fadd v2, v2, v24
+	WORD $0x4e39d463 // fadd v3, v3, v25
+added:
+	MOVD tileJob_bias(R0), R7
+	CBZ R7, biased
+	MOVD tileJob_bias(R0), R4
+	MOVD tileJob_biasTile(R0), R7
+	MADD R1, R4, R7, R4
+	VLD1 (R4), [V24.B16, V25.B16]
+	WORD $0x4e38d400 // fadd v0, v0, v24
+	WORD $0x4e39d421 // fadd v1, v1, v25
+	WORD $0x4e38d442 // fadd v2, v2, v24
+	WORD $0x4e39d463 // fadd v3, v3, v25
+biased:
+	MOVBU tileJob_relu(R0), R7
+	CBZ R7, store
+	WORD $0x4ea0e81c // fcmlt #0 v28, v0
+	WORD $0x4e7c1c00 // bic v0, v0, v28
+	WORD $0x4ea0e83d // fcmlt #0 v29, v1
+	WORD $0x4e7d1c21 // bic v1, v1, v29
+	WORD $0x4ea0e85e // fcmlt #0 v30, v2
+	WORD $0x4e7e1c42 // bic v2, v2, v30
+	WORD $0x4ea0e87f // fcmlt #0 v31, v3
+	WORD $0x4e7f1c63 // bic v3, v3, v31
+store:
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VST1.P [V0.B16, V1.B16], (R4)(R7)
+	VST1.P [V2.B16, V3.B16], (R4)(R7)
+	ADD $1, R1
+	MOVD tileJob_tiles(R0), R7
+	CMP R7, R1
+	BLT tile
+	RET
+
+TEXT ·lanewise3x1Float32NEON(SB), NOSPLIT, $0-8
+	MOVD job+0(FP), R0
+	MOVD $0, R1
+	MOVD tileJob_aStep(R0), R2
+	MOVD tileJob_bStep(R0), R3
+tile:
+	VEOR V0.B16, V0.B16, V0.B16
+	VEOR V1.B16, V1.B16, V1.B16
+	VEOR V2.B16, V2.B16, V2.B16
+	VEOR V3.B16, V3.B16, V3.B16
+	VEOR V4.B16, V4.B16, V4.B16
+	VEOR V5.B16, V5.B16, V5.B16
+	MOVBU tileJob_accumulate(R0), R7
+	CBZ R7, started
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V0.B16, V1.B16]
+	VLD1.P (R4)(R7), [V2.B16, V3.B16]
+	VLD1.P (R4)(R7), [V4.B16, V5.B16]
+started:
+	MOVD tileJob_b(R0), R4
+	MOVD tileJob_bTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_a(R0), R10
+	MOVD tileJob_aTile(R0), R7
+	MADD R1, R10, R7, R10
+	MOVD tileJob_aRow(R0), R7
+	ADD R7, R10, R11
+	ADD R7, R11, R12
+	MOVD tileJob_aSkip(R0), R7
+	MOVD tileJob_segments(R0), R5
+segment:
+	MOVD tileJob_depth(R0), R6
+step:
+	VLD1.P (R4)(R3), [V24.B16, V25.B16]
+	VLD1.P (R10)(R2), [V28.B16, V29.B16]
+	WORD $0x4e3ccf00 // fmla v0, v24, v28
+	WORD $0x4e3dcf21 // fmla v1, v25, v29
+	VLD1.P (R11)(R2), [V28.B16, V29.B16]
+	WORD $0x4e3ccf02 // fmla v2, v24, v28
+	WORD $0x4e3dcf23 // fmla v3, v25, v29
+	VLD1.P (R12)(R2), [V28.B16, V29.B16]
+	WORD $0x4e3ccf04 // fmla v4, v24, v28
+	WORD $0x4e3dcf25 // fmla v5, v25, v29
+	SUBS $1, R6
+	BNE step
+	ADD R7, R10
+	ADD R7, R11
+	ADD R7, R12
+	SUBS $1, R5
+	BNE segment
+	MOVBU tileJob_add(R0), R7
+	CBZ R7, added
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e38d400 // fadd v0, v0, v24
+	WORD $0x4e39d421 // fadd v1, v1, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e38d442 // fadd v2, v2, v24
+	WORD $0x4e39d463 // fadd v3, v3, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e38d484 // fadd v4, v4, v24
+	WORD $0x4e39d4a5 // fadd v5, v5, v25
+added:
+	MOVD tileJob_bias(R0), R7
+	CBZ R7, biased
+	MOVD tileJob_bias(R0), R4
+	MOVD tileJob_biasTile(R0), R7
+	MADD R1, R4, R7, R4
+	VLD1 (R4), [V24.B16, V25.B16]
+	WORD $0x4e38d400 // fadd v0, v0, v24
+	WORD $0x4e39d421 // fadd v1, v1, v25
+	WORD $0x4e38d442 // fadd v2, v2, v24
+	WORD $0x4e39d463 // fadd v3, v3, v25
+	WORD $0x4e38d484 // fadd v4, v4, v24
+	WORD $0x4e39d4a5 // fadd v5, v5, v25
+biased:
+	MOVBU tileJob_relu(R0), R7
+	CBZ R7, store
+	WORD $0x4ea0e81c // fcmlt #0 v28, v0
+	WORD $0x4e7c1c00 // bic v0, v0, v28
+	WORD $0x4ea0e83d // fcmlt #0 v29, v1
+	WORD $0x4e7d1c21 // bic v1, v1, v29
+	WORD $0x4ea0e85e // fcmlt #0 v30, v2
+	WORD $0x4e7e1c42 // bic v2, v2, v30
+	WORD $0x4ea0e87f // fcmlt #0 v31, v3
+	WORD $0x4e7f1c63 // bic v3, v3, v31
+	WORD $0x4ea0e89c // fcmlt #0 v28, v4
+	WORD $0x4e7c1c84 // bic v4, v4, v28
+	WORD $0x4ea0e8bd // fcmlt #0 v29, v5
+	WORD $0x4e7d1ca5 // bic v5, v5, v29
+store:
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VST1.P [V0.B16, V1.B16], (R4)(R7)
+	VST1.P [V2.B16, V3.B16], (R4)(R7)
+	VST1.P [V4.B16, V5.B16], (R4)(R7)
+	ADD $1, R1
+	MOVD tileJob_tiles(R0), R7
+	CMP R7, R1
+	BLT tile
+	RET
+
+TEXT ·lanewise4x1Float32NEON(SB), NOSPLIT, $0-8
+	MOVD job+0(FP), R0
+	MOVD $0, R1
+	MOVD tileJob_aStep(R0), R2
+	MOVD tileJob_bStep(R0), R3
+tile:
+	VEOR V0.B16, V0.B16, V0.B16
+	VEOR V1.B16, V1.B16, V1.B16
+	VEOR V2.B16, V2.B16, V2.B16
+	VEOR V3.B16, V3.B16, V3.B16
+	VEOR V4.B16, V4.B16, V4.B16
+	VEOR V5.B16, V5.B16, V5.B16
+	VEOR V6.B16, V6.B16, V6.B16
+	VEOR V7.B16, V7.B16, V7.B16
+	MOVBU tileJob_accumulate(R0), R7
+	CBZ R7, started
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V0.B16, V1.B16]
+	VLD1.P (R4)(R7), [V2.B16, V3.B16]
+	VLD1.P (R4)(R7), [V4.B16, V5.B16]
+	VLD1.P (R4)(R7), [V6.B16, V7.B16]
+started:
+	MOVD tileJob_b(R0), R4
+	MOVD tileJob_bTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_a(R0), R10
+	MOVD tileJob_aTile(R0), R7
+	MADD R1, R10, R7, R10
+	MOVD tileJob_aRow(R0), R7
+	ADD R7, R10, R11
+	ADD R7, R11, R12
+	ADD R7, R12, R13
+	MOVD tileJob_aSkip(R0), R7
+	MOVD tileJob_segments(R0), R5
+segment:
+	MOVD tileJob_depth(R0), R6
+step:
+	VLD1.P (R4)(R3), [V24.B16, V25.B16]
+	VLD1.P (R10)(R2), [V28.B16, V29.B16]
+	WORD $0x4e3ccf00 // fmla v0, v24, v28
+	WORD $0x4e3dcf21 // fmla v1, v25, v29
+	VLD1.P (R11)(R2), [V28.B16, V29.B16]
+	WORD $0x4e3ccf02 // fmla v2, v24, v28
+	WORD $0x4e3dcf23 // fmla v3, v25, v29
+	VLD1.P (R12)(R2), [V28.B16, V29.B16]
+	WORD $0x4e3ccf04 // fmla v4, v24, v28
+	WORD $0x4e3dcf25 // fmla v5, v25, v29
+	VLD1.P (R13)(R2), [V28.B16, V29.B16]
+	WORD $0x4e3ccf06 // fmla v6, v24, v28
+	WORD $0x4e3dcf27 // fmla v7, v25, v29
+	SUBS $1, R6
+	BNE step
+	ADD R7, R10
+	ADD R7, R11
+	ADD R7, R12
+	ADD R7, R13
+	SUBS $1, R5
+	BNE segment
+	MOVBU tileJob_add(R0), R7
+	CBZ R7, added
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e38d400 // fadd v0, v0, v24
+	WORD $0x4e39d421 // fadd v1, v1, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e38d442 // fadd v2, v2, v24
+	WORD $0x4e39d463 // fadd v3, v3, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e38d484 // fadd v4, v4, v24
+	WORD $0x4e39d4a5 // fadd v5, v5, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e38d4c6 // fadd v6, v6, v24
+	WORD $0x4e39d4e7 // fadd v7, v7, v25
+added:
+	MOVD tileJob_bias(R0), R7
+	CBZ R7, biased
+	MOVD tileJob_bias(R0), R4
+	MOVD tileJob_biasTile(R0), R7
+	MADD R1, R4, R7, R4
+	VLD1 (R4), [V24.B16, V25.B16]
+	WORD $0x4e38d400 // fadd v0, v0, v24
+	WORD $0x4e39d421 // fadd v1, v1, v25
+	WORD $0x4e38d442 // fadd v2, v2, v24
+	WORD $0x4e39d463 // fadd v3, v3, v25
+	WORD $0x4e38d484 // fadd v4, v4, v24
+	WORD $0x4e39d4a5 // fadd v5, v5, v25
+	WORD $0x4e38d4c6 // fadd v6, v6, v24
+	WORD $0x4e39d4e7 // fadd v7, v7, v25
+biased:
+	MOVBU tileJob_relu(R0), R7
+	CBZ R7, store
+	WORD $0x4ea0e81c // fcmlt #0 v28, v0
+	WORD $0x4e7c1c00 // bic v0, v0, v28
+	WORD $0x4ea0e83d // fcmlt #0 v29, v1
+	WORD $0x4e7d1c21 // bic v1, v1, v29
+	WORD $0x4ea0e85e // fcmlt #0 v30, v2
+	WORD $0x4e7e1c42 // bic v2, v2, v30
+	WORD $0x4ea0e87f // fcmlt #0 v31, v3
+	WORD $0x4e7f1c63 // bic v3, v3, v31
+	WORD $0x4ea0e89c // fcmlt #0 v28, v4
+	WORD $0x4e7c1c84 // bic v4, v4, v28
+	WORD $0x4ea0e8bd // fcmlt #0 v29, v5
+	WORD $0x4e7d1ca5 // bic v5, v5, v29
+	WORD $0x4ea0e8de // fcmlt #0 v30, v6
+	WORD $0x4e7e1cc6 // bic v6, v6, v30
+	WORD $0x4ea0e8ff // fcmlt #0 v31, v7
+	WORD $0x4e7f1ce7 // bic v7, v7, v31
+store:
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VST1.P [V0.B16, V1.B16], (R4)(R7)
+	VST1.P [V2.B16, V3.B16], (R4)(R7)
+	VST1.P [V4.B16, V5.B16], (R4)(R7)
+	VST1.P [V6.B16, V7.B16], (R4)(R7)
+	ADD $1, R1
+	MOVD tileJob_tiles(R0), R7
+	CMP R7, R1
+	BLT tile
+	RET
+
+TEXT ·lanewise5x1Float32NEON(SB), NOSPLIT, $0-8
+	MOVD job+0(FP), R0
+	MOVD $0, R1
+	MOVD tileJob_aStep(R0), R2
+	MOVD tileJob_bStep(R0), R3
+tile:
+	VEOR V0.B16, V0.B16, V0.B16
+	VEOR V1.B16, V1.B16, V1.B16
+	VEOR V2.B16, V2.B16, V2.B16
+	VEOR V3.B16, V3.B16, V3.B16
+	VEOR V4.B16, V4.B16, V4.B16
+	VEOR V5.B16, V5.B16, V5.B16
+	VEOR V6.B16, V6.B16, V6.B16
+	VEOR V7.B16, V7.B16, V7.B16
+	VEOR V8.B16, V8.B16, V8.B16
+	VEOR V9.B16, V9.B16, V9.B16
+	MOVBU tileJob_accumulate(R0), R7
+	CBZ R7, started
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V0.B16, V1.B16]
+	VLD1.P (R4)(R7), [V2.B16, V3.B16]
+	VLD1.P (R4)(R7), [V4.B16, V5.B16]
+	VLD1.P (R4)(R7), [V6.B16, V7.B16]
+	VLD1.P (R4)(R7), [V8.B16, V9.B16]
+started:
+	MOVD tileJob_b(R0), R4
+	MOVD tileJob_bTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_a(R0), R10
+	MOVD tileJob_aTile(R0), R7
+	MADD R1, R10, R7, R10
+	MOVD tileJob_aRow(R0), R7
+	ADD R7, R10, R11
+	ADD R7, R11, R12
+	ADD R7, R12, R13
+	ADD R7, R13, R14
+	MOVD tileJob_aSkip(R0), R7
+	MOVD tileJob_segments(R0), R5
+segment:
+	MOVD tileJob_depth(R0), R6
+step:
+	VLD1.P (R4)(R3), [V24.B16, V25.B16]
+	VLD1.P (R10)(R2), [V28.B16, V29.B16]
+	WORD $0x4e3ccf00 // fmla v0, v24, v28
+	WORD $0x4e3dcf21 // fmla v1, v25, v29
+	VLD1.P (R11)(R2), [V28.B16, V29.B16]
+	WORD $0x4e3ccf02 // fmla v2, v24, v28
+	WORD $0x4e3dcf23 // fmla v3, v25, v29
+	VLD1.P (R12)(R2), [V28.B16, V29.B16]
+	WORD $0x4e3ccf04 // fmla v4, v24, v28
+	WORD $0x4e3dcf25 // fmla v5, v25, v29
+	VLD1.P (R13)(R2), [V28.B16, V29.B16]
+	WORD $0x4e3ccf06 // fmla v6, v24, v28
+	WORD $0x4e3dcf27 // fmla v7, v25, v29
+	VLD1.P (R14)(R2), [V28.B16, V29.B16]
+	WORD $0x4e3ccf08 // fmla v8, v24, v28
+	WORD $0x4e3dcf29 // fmla v9, v25, v29
+	SUBS $1, R6
+	BNE step
+	ADD R7, R10
+	ADD R7, R11
+	ADD R7, R12
+	ADD R7, R13
+	ADD R7, R14
+	SUBS $1, R5
+	BNE segment
+	MOVBU tileJob_add(R0), R7
+	CBZ R7, added
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e38d400 // fadd v0, v0, v24
+	WORD $0x4e39d421 // fadd v1, v1, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e38d442 // fadd v2, v2, v24
+	WORD $0x4e39d463 // fadd v3, v3, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e38d484 // fadd v4, v4, v24
+	WORD $0x4e39d4a5 // fadd v5, v5, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e38d4c6 // fadd v6, v6, v24
+	WORD $0x4e39d4e7 // fadd v7, v7, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e38d508 // fadd v8, v8, v24
+	WORD $0x4e39d529 // fadd v9, v9, v25
+added:
+	MOVD tileJob_bias(R0), R7
+	CBZ R7, biased
+	MOVD tileJob_bias(R0), R4
+	MOVD tileJob_biasTile(R0), R7
+	MADD R1, R4, R7, R4
+	VLD1 (R4), [V24.B16, V25.B16]
+	WORD $0x4e38d400 // fadd v0, v0, v24
+	WORD $0x4e39d421 // fadd v1, v1, v25
+	WORD $0x4e38d442 // fadd v2, v2, v24
+	WORD $0x4e39d463 // fadd v3, v3, v25
+	WORD $0x4e38d484 // fadd v4, v4, v24
+	WORD $0x4e39d4a5 // fadd v5, v5, v25
+	WORD $0x4e38d4c6 // fadd v6, v6, v24
+	WORD $0x4e39d4e7 // fadd v7, v7, v25
+	WORD $0x4e38d508 // fadd v8, v8, v24
+	WORD $0x4e39d529 // fadd v9, v9, v25
+biased:
+	MOVBU tileJob_relu(R0), R7
+	CBZ R7, store
+	WORD $0x4ea0e81c // fcmlt #0 v28, v0
+	WORD $0x4e7c1c00 // bic v0, v0, v28
+	WORD $0x4ea0e83d // fcmlt #0 v29, v1
+	WORD $0x4e7d1c21 // bic v1, v1, v29
+	WORD $0x4ea0e85e // fcmlt #0 v30, v2
+	WORD $0x4e7e1c42 // bic v2, v2, v30
+	WORD $0x4ea0e87f // fcmlt #0 v31, v3
+	WORD $0x4e7f1c63 // bic v3, v3, v31
+	WORD $0x4ea0e89c // fcmlt #0 v28, v4
+	WORD $0x4e7c1c84 // bic v4, v4, v28
+	WORD $0x4ea0e8bd // fcmlt #0 v29, v5
+	WORD $0x4e7d1ca5 // bic v5, v5, v29
+	WORD $0x4ea0e8de // fcmlt #0 v30, v6
+	WORD $0x4e7e1cc6 // bic v6, v6, v30
+	WORD $0x4ea0e8ff // fcmlt #0 v31, v7
+	WORD $0x4e7f1ce7 // bic v7, v7, v31
+	WORD $0x4ea0e91c // fcmlt #0 v28, v8
+	WORD $0x4e7c1d08 // bic v8, v8, v28
+	WORD $0x4ea0e93d // fcmlt #0 v29, v9
+	WORD $0x4e7d1d29 // bic v9, v9, v29
+store:
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VST1.P [V0.B16, V1.B16], (R4)(R7)
+	VST1.P [V2.B16, V3.B16], (R4)(R7)
+	VST1.P [V4.B16, V5.B16], (R4)(R7)
+	VST1.P [V6.B16, V7.B16], (R4)(R7)
+	VST1.P [V8.B16, V9.B16], (R4)(R7)
+	ADD $1, R1
+	MOVD tileJob_tiles(R0), R7
+	CMP R7, R1
+	BLT tile
+	RET
+
+TEXT ·lanewise6x1Float32NEON(SB), NOSPLIT, $0-8
+	MOVD job+0(FP), R0
+	MOVD $0, R1
+	MOVD tileJob_aStep(R0), R2
+	MOVD tileJob_bStep(R0), R3
+tile:
+	VEOR V0.B16, V0.B16, V0.B16
+	VEOR V1.B16, V1.B16, V1.B16
+	VEOR V2.B16, V2.B16, V2.B16
+	VEOR V3.B16, V3.B16, V3.B16
+	VEOR V4.B16, V4.B16, V4.B16
+	VEOR V5.B16, V5.B16, V5.B16
+	VEOR V6.B16, V6.B16, V6.B16
+	VEOR V7.B16, V7.B16, V7.B16
+	VEOR V8.B16, V8.B16, V8.B16
+	VEOR V9.B16, V9.B16, V9.B16
+	VEOR V10.B16, V10.B16, V10.B16
+	VEOR V11.B16, V11.B16, V11.B16
+	MOVBU tileJob_accumulate(R0), R7
+	CBZ R7, started
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V0.B16, V1.B16]
+	VLD1.P (R4)(R7), [V2.B16, V3.B16]
+	VLD1.P (R4)(R7), [V4.B16, V5.B16]
+	VLD1.P (R4)(R7), [V6.B16, V7.B16]
+	VLD1.P (R4)(R7), [V8.B16, V9.B16]
+	VLD1.P (R4)(R7), [V10.B16, V11.B16]
+started:
+	MOVD tileJob_b(R0), R4
+	MOVD tileJob_bTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_a(R0), R10
+	MOVD tileJob_aTile(R0), R7
+	MADD R1, R10, R7, R10
+	MOVD tileJob_aRow(R0), R7
+	ADD R7, R10, R11
+	ADD R7, R11, R12
+	ADD R7, R12, R13
+	ADD R7, R13, R14
+	ADD R7, R14, R15
+	MOVD tileJob_aSkip(R0), R7
+	MOVD tileJob_segments(R0), R5
+segment:
+	MOVD tileJob_depth(R0), R6
+step:
+	VLD1.P (R4)(R3), [V24.B16, V25.B16]
+	VLD1.P (R10)(R2), [V28.B16, V29.B16]
+	WORD $0x4e3ccf00 // fmla v0, v24, v28
+	WORD $0x4e3dcf21 // fmla v1, v25, v29
+	VLD1.P (R11)(R2), [V28.B16, V29.B16]
+	WORD $0x4e3ccf02 // fmla v2, v24, v28
+	WORD $0x4e3dcf23 // fmla v3, v25, v29
+	VLD1.P (R12)(R2), [V28.B16, V29.B16]
+	WORD $0x4e3ccf04 // fmla v4, v24, v28
+	WORD $0x4e3dcf25 // fmla v5, v25, v29
+	VLD1.P (R13)(R2), [V28.B16, V29.B16]
+	WORD $0x4e3ccf06 // fmla v6, v24, v28
+	WORD $0x4e3dcf27 // fmla v7, v25, v29
+	VLD1.P (R14)(R2), [V28.B16, V29.B16]
+	WORD $0x4e3ccf08 // fmla v8, v24, v28
+	WORD $0x4e3dcf29 // fmla v9, v25, v29
+	VLD1.P (R15)(R2), [V28.B16, V29.B16]
+	WORD $0x4e3ccf0a // fmla v10, v24, v28
+	WORD $0x4e3dcf2b // fmla v11, v25, v29
+	SUBS $1, R6
+	BNE step
+	ADD R7, R10
+	ADD R7, R11
+	ADD R7, R12
+	ADD R7, R13
+	ADD R7, R14
+	ADD R7, R15
+	SUBS $1, R5
+	BNE segment
+	MOVBU tileJob_add(R0), R7
+	CBZ R7, added
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e38d400 // fadd v0, v0, v24
+	WORD $0x4e39d421 // fadd v1, v1, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e38d442 // fadd v2, v2, v24
+	WORD $0x4e39d463 // fadd v3, v3, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e38d484 // fadd v4, v4, v24
+	WORD $0x4e39d4a5 // fadd v5, v5, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e38d4c6 // fadd v6, v6, v24
+	WORD $0x4e39d4e7 // fadd v7, v7, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e38d508 // fadd v8, v8, v24
+	WORD $0x4e39d529 // fadd v9, v9, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e38d54a // fadd v10, v10, v24
+	WORD $0x4e39d56b // fadd v11, v11, v25
+added:
+	MOVD tileJob_bias(R0), R7
+	CBZ R7, biased
+	MOVD tileJob_bias(R0), R4
+	MOVD tileJob_biasTile(R0), R7
+	MADD R1, R4, R7, R4
+	VLD1 (R4), [V24.B16, V25.B16]
+	WORD $0x4e38d400 // fadd v0, v0, v24
+	WORD $0x4e39d421 // fadd v1, v1, v25
+	WORD $0x4e38d442 // fadd v2, v2, v24
+	WORD $0x4e39d463 // fadd v3, v3, v25
+	WORD $0x4e38d484 // fadd v4, v4, v24
+	WORD $0x4e39d4a5 // fadd v5, v5, v25
+	WORD $0x4e38d4c6 // fadd v6, v6, v24
+	WORD $0x4e39d4e7 // fadd v7, v7, v25
+	WORD $0x4e38d508 // fadd v8, v8, v24
+	WORD $0x4e39d529 // fadd v9, v9, v25
+	WORD $0x4e38d54a // fadd v10, v10, v24
+	WORD $0x4e39d56b // fadd v11, v11, v25
+biased:
+	MOVBU tileJob_relu(R0), R7
+	CBZ R7, store
+	WORD $0x4ea0e81c // fcmlt #0 v28, v0
+	WORD $0x4e7c1c00 // bic v0, v0, v28
+	WORD $0x4ea0e83d // fcmlt #0 v29, v1
+	WORD $0x4e7d1c21 // bic v1, v1, v29
+	WORD $0x4ea0e85e // fcmlt #0 v30, v2
+	WORD $0x4e7e1c42 // bic v2, v2, v30
+	WORD $0x4ea0e87f // fcmlt #0 v31, v3
+	WORD $0x4e7f1c63 // bic v3, v3, v31
+	WORD $0x4ea0e89c // fcmlt #0 v28, v4
+	WORD $0x4e7c1c84 // bic v4, v4, v28
+	WORD $0x4ea0e8bd // fcmlt #0 v29, v5
+	WORD $0x4e7d1ca5 // bic v5, v5, v29
+	WORD $0x4ea0e8de // fcmlt #0 v30, v6
+	WORD $0x4e7e1cc6 // bic v6, v6, v30
+	WORD $0x4ea0e8ff // fcmlt #0 v31, v7
+	WORD $0x4e7f1ce7 // bic v7, v7, v31
+	WORD $0x4ea0e91c // fcmlt #0 v28, v8
+	WORD $0x4e7c1d08 // bic v8, v8, v28
+	WORD $0x4ea0e93d // fcmlt #0 v29, v9
+	WORD $0x4e7d1d29 // bic v9, v9, v29
+	WORD $0x4ea0e95e // fcmlt #0 v30, v10
+	WORD $0x4e7e1d4a // bic v10, v10, v30
+	WORD $0x4ea0e97f // fcmlt #0 v31, v11
+	WORD $0x4e7f1d6b // bic v11, v11, v31
+store:
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VST1.P [V0.B16, V1.B16], (R4)(R7)
+	VST1.P [V2.B16, V3.B16], (R4)(R7)
+	VST1.P [V4.B16, V5.B16], (R4)(R7)
+	VST1.P [V6.B16, V7.B16], (R4)(R7)
+	VST1.P [V8.B16, V9.B16], (R4)(R7)
+	VST1.P [V10.B16, V11.B16], (R4)(R7)
+	ADD $1, R1
+	MOVD tileJob_tiles(R0), R7
+	CMP R7, R1
+	BLT tile
+	RET
+
+TEXT ·lanewise1x2Float32NEON(SB), NOSPLIT, $0-8
+	MOVD job+0(FP), R0
+	MOVD $0, R1
+	MOVD tileJob_aStep(R0), R2
+	MOVD tileJob_bStep(R0), R3
+tile:
+	VEOR V0.B16, V0.B16, V0.B16
+	VEOR V1.B16, V1.B16, V1.B16
+	VEOR V2.B16, V2.B16, V2.B16
+	VEOR V3.B16, V3.B16, V3.B16
+	MOVBU tileJob_accumulate(R0), R7
+	CBZ R7, started
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V0.B16, V1.B16, V2.B16, V3.B16]
+started:
+	MOVD tileJob_b(R0), R4
+	MOVD tileJob_bTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_a(R0), R10
+	MOVD tileJob_aTile(R0), R7
+	MADD R1, R10, R7, R10
+	MOVD tileJob_aRow(R0), R7
+	MOVD tileJob_aSkip(R0), R7
+	MOVD tileJob_segments(R0), R5
+segment:
+	MOVD tileJob_depth(R0), R6
+step:
+	VLD1.P (R4)(R3), [V24.B16, V25.B16, V26.B16, V27.B16]
+	VLD1.P (R10)(R2), [V28.B16, V29.B16, V30.B16, V31.B16]
+	WORD $0x4e3ccf00 // fmla v0, v24, v28
+	WORD $0x4e3dcf21 // fmla v1, v25, v29
+	WORD $0x4e3ecf42 // fmla v2, v26, v30
+	WORD $0x4e3fcf63 // fmla v3, v27, v31
+	SUBS $1, R6
+	BNE step
+	ADD R7, R10
+	SUBS $1, R5
+	BNE segment
+	MOVBU tileJob_add(R0), R7
+	CBZ R7, added
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e38d400 // fadd v0, v0, v24
+	WORD $0x4e39d421 // fadd v1, v1, v25
+	WORD $0x4e3ad442 // fadd v2, v2, v26
+	WORD $0x4e3bd463 // fadd v3, v3, v27
+added:
+	MOVD tileJob_bias(R0), R7
+	CBZ R7, biased
+	MOVD tileJob_bias(R0), R4
+	MOVD tileJob_biasTile(R0), R7
+	MADD R1, R4, R7, R4
+	VLD1 (R4), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e38d400 // fadd v0, v0, v24
+	WORD $0x4e39d421 // fadd v1, v1, v25
+	WORD $0x4e3ad442 // fadd v2, v2, v26
+	WORD $0x4e3bd463 // fadd v3, v3, v27
+biased:
+	MOVBU tileJob_relu(R0), R7
+	CBZ R7, store
+	WORD $0x4ea0e81c // fcmlt #0 v28, v0
+	WORD $0x4e7c1c00 // bic v0, v0, v28
+	WORD $0x4ea0e83d // fcmlt #0 v29, v1
+	WORD $0x4e7d1c21 // bic v1, v1, v29
+	WORD $0x4ea0e85e // fcmlt #0 v30, v2
+	WORD $0x4e7e1c42 // bic v2, v2, v30
+	WORD $0x4ea0e87f // fcmlt #0 v31, v3
+	WORD $0x4e7f1c63 // bic v3, v3, v31
+store:
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VST1.P [V0.B16, V1.B16, V2.B16, V3.B16], (R4)(R7)
+	ADD $1, R1
+	MOVD tileJob_tiles(R0), R7
+	CMP R7, R1
+	BLT tile
+	RET
+
+TEXT ·lanewise2x2Float32NEON(SB), NOSPLIT, $0-8
+	MOVD job+0(FP), R0
+	MOVD $0, R1
+	MOVD tileJob_aStep(R0), R2
+	MOVD tileJob_bStep(R0), R3
+tile:
+	VEOR V0.B16, V0.B16, V0.B16
+	VEOR V1.B16, V1.B16, V1.B16
+	VEOR V2.B16, V2.B16, V2.B16
+	VEOR V3.B16, V3.B16, V3.B16
+	VEOR V4.B16, V4.B16, V4.B16
+	VEOR V5.B16, V5.B16, V5.B16
+	VEOR V6.B16, V6.B16, V6.B16
+	VEOR V7.B16, V7.B16, V7.B16
+	MOVBU tileJob_accumulate(R0), R7
+	CBZ R7, started
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V0.B16, V1.B16, V2.B16, V3.B16]
+	VLD1.P (R4)(R7), [V4.B16, V5.B16, V6.B16, V7.B16]
+started:
+	MOVD tileJob_b(R0), R4
+	MOVD tileJob_bTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_a(R0), R10
+	MOVD tileJob_aTile(R0), R7
+	MADD R1, R10, R7, R10
+	MOVD tileJob_aRow(R0), R7
+	ADD R7, R10, R11
+	MOVD tileJob_aSkip(R0), R7
+	MOVD tileJob_segments(R0), R5
+segment:
+	MOVD tileJob_depth(R0), R6
+step:
+	VLD1.P (R4)(R3), [V24.B16, V25.B16, V26.B16, V27.B16]
+	VLD1.P (R10)(R2), [V28.B16, V29.B16, V30.B16, V31.B16]
+	WORD $0x4e3ccf00 // fmla v0, v24, v28
+	WORD $0x4e3dcf21 // fmla v1, v25, v29
+	WORD $0x4e3ecf42 // fmla v2, v26, v30
+	WORD $0x4e3fcf63 // fmla v3, v27, v31
+	VLD1.P (R11)(R2), [V28.B16, V29.B16, V30.B16, V31.B16]
+	WORD $0x4e3ccf04 // fmla v4, v24, v28
+	WORD $0x4e3dcf25 // fmla v5, v25, v29
+	WORD $0x4e3ecf46 // fmla v6, v26, v30
+	WORD $0x4e3fcf67 // fmla v7, v27, v31
+	SUBS $1, R6
+	BNE step
+	ADD R7, R10
+	ADD R7, R11
+	SUBS $1, R5
+	BNE segment
+	MOVBU tileJob_add(R0), R7
+	CBZ R7, added
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e38d400 // fadd v0, v0, v24
+	WORD $0x4e39d421 // fadd v1, v1, v25
+	WORD $0x4e3ad442 // fadd v2, v2, v26
+	WORD $0x4e3bd463 // fadd v3, v3, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e38d484 // fadd v4, v4, v24
+	WORD $0x4e39d4a5 // fadd v5, v5, v25
+	WORD $0x4e3ad4c6 // fadd v6, v6, v26
+	WORD $0x4e3bd4e7 // fadd v7, v7, v27
+added:
+	MOVD tileJob_bias(R0), R7
+	CBZ R7, biased
+	MOVD tileJob_bias(R0), R4
+	MOVD tileJob_biasTile(R0), R7
+	MADD R1, R4, R7, R4
+	VLD1 (R4), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e38d400 // fadd v0, v0, v24
+	WORD $0x4e39d421 // fadd v1, v1, v25
+	WORD $0x4e3ad442 // fadd v2, v2, v26
+	WORD $0x4e3bd463 // fadd v3, v3, v27
+	WORD $0x4e38d484 // fadd v4, v4, v24
+	WORD $0x4e39d4a5 // fadd v5, v5, v25
+	WORD $0x4e3ad4c6 // fadd v6, v6, v26
+	WORD $0x4e3bd4e7 // fadd v7, v7, v27
+biased:
+	MOVBU tileJob_relu(R0), R7
+	CBZ R7, store
+	WORD $0x4ea0e81c // fcmlt #0 v28, v0
+	WORD $0x4e7c1c00 // bic v0, v0, v28
+	WORD $0x4ea0e83d // fcmlt #0 v29, v1
+	WORD $0x4e7d1c21 // bic v1, v1, v29
+	WORD $0x4ea0e85e // fcmlt #0 v30, v2
+	WORD $0x4e7e1c42 // bic v2, v2, v30
+	WORD $0x4ea0e87f // fcmlt #0 v31, v3
+	WORD $0x4e7f1c63 // bic v3, v3, v31
+	WORD $0x4ea0e89c // fcmlt #0 v28, v4
+	WORD $0x4e7c1c84 // bic v4, v4, v28
+	WORD $0x4ea0e8bd // fcmlt #0 v29, v5
+	WORD $0x4e7d1ca5 // bic v5, v5, v29
+	WORD $0x4ea0e8de // fcmlt #0 v30, v6
+	WORD $0x4e7e1cc6 // bic v6, v6, v30
+	WORD $0x4ea0e8ff // fcmlt #0 v31, v7
+	WORD $0x4e7f1ce7 // bic v7, v7, v31
+store:
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VST1.P [V0.B16, V1.B16, V2.B16, V3.B16], (R4)(R7)
+	VST1.P [V4.B16, V5.B16, V6.B16, V7.B16], (R4)(R7)
+	ADD $1, R1
+	MOVD tileJob_tiles(R0), R7
+	CMP R7, R1
+	BLT tile
+	RET
+
+TEXT ·lanewise3x2Float32NEON(SB), NOSPLIT, $0-8
+	MOVD job+0(FP), R0
+	MOVD $0, R1
+	MOVD tileJob_aStep(R0), R2
+	MOVD tileJob_bStep(R0), R3
+tile:
+	VEOR V0.B16, V0.B16, V0.B16
+	VEOR V1.B16, V1.B16, V1.B16
+	VEOR V2.B16, V2.B16, V2.B16
+	VEOR V3.B16, V3.B16, V3.B16
+	VEOR V4.B16, V4.B16, V4.B16
+	VEOR V5.B16, V5.B16, V5.B16
+	VEOR V6.B16, V6.B16, V6.B16
+	VEOR V7.B16, V7.B16, V7.B16
+	VEOR V8.B16, V8.B16, V8.B16
+	VEOR V9.B16, V9.B16, V9.B16
+	VEOR V10.B16, V10.B16, V10.B16
+	VEOR V11.B16, V11.B16, V11.B16
+	MOVBU tileJob_accumulate(R0), R7
+	CBZ R7, started
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V0.B16, V1.B16, V2.B16, V3.B16]
+	VLD1.P (R4)(R7), [V4.B16, V5.B16, V6.B16, V7.B16]
+	VLD1.P (R4)(R7), [V8.B16, V9.B16, V10.B16, V11.B16]
+started:
+	MOVD tileJob_b(R0), R4
+	MOVD tileJob_bTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_a(R0), R10
+	MOVD tileJob_aTile(R0), R7
+	MADD R1, R10, R7, R10
+	MOVD tileJob_aRow(R0), R7
+	ADD R7, R10, R11
+	ADD R7, R11, R12
+	MOVD tileJob_aSkip(R0), R7
+	MOVD tileJob_segments(R0), R5
+segment:
+	MOVD tileJob_depth(R0), R6
+step:
+	VLD1.P (R4)(R3), [V24.B16, V25.B16, V26.B16, V27.B16]
+	VLD1.P (R10)(R2), [V28.B16, V29.B16, V30.B16, V31.B16]
+	WORD $0x4e3ccf00 // fmla v0, v24, v28
+	WORD $0x4e3dcf21 // fmla v1, v25, v29
+	WORD $0x4e3ecf42 // fmla v2, v26, v30
+	WORD $0x4e3fcf63 // fmla v3, v27, v31
+	VLD1.P (R11)(R2), [V28.B16, V29.B16, V30.B16, V31.B16]
+	WORD $0x4e3ccf04 // fmla v4, v24, v28
+	WORD $0x4e3dcf25 // fmla v5, v25, v29
+	WORD $0x4e3ecf46 // fmla v6, v26, v30
+	WORD $0x4e3fcf67 // fmla v7, v27, v31
+	VLD1.P (R12)(R2), [V28.B16, V29.B16, V30.B16, V31.B16]
+	WORD $0x4e3ccf08 // fmla v8, v24, v28
+	WORD $0x4e3dcf29 // fmla v9, v25, v29
+	WORD $0x4e3ecf4a // fmla v10, v26, v30
+	WORD $0x4e3fcf6b // fmla v11, v27, v31
+	SUBS $1, R6
+	BNE step
+	ADD R7, R10
+	ADD R7, R11
+	ADD R7, R12
+	SUBS $1, R5
+	BNE segment
+	MOVBU tileJob_add(R0), R7
+	CBZ R7, added
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e38d400 // fadd v0, v0, v24
+	WORD $0x4e39d421 // fadd v1, v1, v25
+	WORD $0x4e3ad442 // fadd v2, v2, v26
+	WORD $0x4e3bd463 // fadd v3, v3, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e38d484 // fadd v4, v4, v24
+	WORD $0x4e39d4a5 // fadd v5, v5, v25
+	WORD $0x4e3ad4c6 // fadd v6, v6, v26
+	WORD $0x4e3bd4e7 // fadd v7, v7, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e38d508 // fadd v8, v8, v24
+	WORD $0x4e39d529 // fadd v9, v9, v25
+	WORD $0x4e3ad54a // fadd v10, v10, v26
+	WORD $0x4e3bd56b // fadd v11, v11, v27
+added:
+	MOVD tileJob_bias(R0), R7
+	CBZ R7, biased
+	MOVD tileJob_bias(R0), R4
+	MOVD tileJob_biasTile(R0), R7
+	MADD R1, R4, R7, R4
+	VLD1 (R4), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e38d400 // fadd v0, v0, v24
+	WORD $0x4e39d421 // fadd v1, v1, v25
+	WORD $0x4e3ad442 // fadd v2, v2, v26
+	WORD $0x4e3bd463 // fadd v3, v3, v27
+	WORD $0x4e38d484 // fadd v4, v4, v24
+	WORD $0x4e39d4a5 // fadd v5, v5, v25
+	WORD $0x4e3ad4c6 // fadd v6, v6, v26
+	WORD $0x4e3bd4e7 // fadd v7, v7, v27
+	WORD $0x4e38d508 // fadd v8, v8, v24
+	WORD $0x4e39d529 // fadd v9, v9, v25
+	WORD $0x4e3ad54a // fadd v10, v10, v26
+	WORD $0x4e3bd56b // fadd v11, v11, v27
+biased:
+	MOVBU tileJob_relu(R0), R7
+	CBZ R7, store
+	WORD $0x4ea0e81c // fcmlt #0 v28, v0
+	WORD $0x4e7c1c00 // bic v0, v0, v28
+	WORD $0x4ea0e83d // fcmlt #0 v29, v1
+	WORD $0x4e7d1c21 // bic v1, v1, v29
+	WORD $0x4ea0e85e // fcmlt #0 v30, v2
+	WORD $0x4e7e1c42 // bic v2, v2, v30
+	WORD $0x4ea0e87f // fcmlt #0 v31, v3
+	WORD $0x4e7f1c63 // bic v3, v3, v31
+	WORD $0x4ea0e89c // fcmlt #0 v28, v4
+	WORD $0x4e7c1c84 // bic v4, v4, v28
+	WORD $0x4ea0e8bd // fcmlt #0 v29, v5
+	WORD $0x4e7d1ca5 // bic v5, v5, v29
+	WORD $0x4ea0e8de // fcmlt #0 v30, v6
+	WORD $0x4e7e1cc6 // bic v6, v6, v30
+	WORD $0x4ea0e8ff // fcmlt #0 v31, v7
+	WORD $0x4e7f1ce7 // bic v7, v7, v31
+	WORD $0x4ea0e91c // fcmlt #0 v28, v8
+	WORD $0x4e7c1d08 // bic v8, v8, v28
+	WORD $0x4ea0e93d // fcmlt #0 v29, v9
+	WORD $0x4e7d1d29 // bic v9, v9, v29
+	WORD $0x4ea0e95e // fcmlt #0 v30, v10
+	WORD $0x4e7e1d4a // bic v10, v10, v30
+	WORD $0x4ea0e97f // fcmlt #0 v31, v11
+	WORD $0x4e7f1d6b // bic v11, v11, v31
+store:
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VST1.P [V0.B16, V1.B16, V2.B16, V3.B16], (R4)(R7)
+	VST1.P [V4.B16, V5.B16, V6.B16, V7.B16], (R4)(R7)
+	VST1.P [V8.B16, V9.B16, V10.B16, V11.B16], (R4)(R7)
+	ADD $1, R1
+	MOVD tileJob_tiles(R0), R7
+	CMP R7, R1
+	BLT tile
+	RET
+
+TEXT ·lanewise4x2Float32NEON(SB), NOSPLIT, $0-8
+	MOVD job+0(FP), R0
+	MOVD $0, R1
+	MOVD tileJob_aStep(R0), R2
+	MOVD tileJob_bStep(R0), R3
+tile:
+	VEOR V0.B16, V0.B16, V0.B16
+	VEOR V1.B16, V1.B16, V1.B16
+	VEOR V2.B16, V2.B16, V2.B16
+	VEOR V3.B16, V3.B16, V3.B16
+	VEOR V4.B16, V4.B16, V4.B16
+	VEOR V5.B16, V5.B16, V5.B16
+	VEOR V6.B16, V6.B16, V6.B16
+	VEOR V7.B16, V7.B16, V7.B16
+	VEOR V8.B16, V8.B16, V8.B16
+	VEOR V9.B16, V9.B16, V9.B16
+	VEOR V10.B16, V10.B16, V10.B16
+	VEOR V11.B16, V11.B16, V11.B16
+	VEOR V12.B16, V12.B16, V12.B16
+	VEOR V13.B16, V13.B16, V13.B16
+	VEOR V14.B16, V14.B16, V14.B16
+	VEOR V15.B16, V15.B16, V15.B16
+	MOVBU tileJob_accumulate(R0), R7
+	CBZ R7, started
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V0.B16, V1.B16, V2.B16, V3.B16]
+	VLD1.P (R4)(R7), [V4.B16, V5.B16, V6.B16, V7.B16]
+	VLD1.P (R4)(R7), [V8.B16, V9.B16, V10.B16, V11.B16]
+	VLD1.P (R4)(R7), [V12.B16, V13.B16, V14.B16, V15.B16]
+started:
+	MOVD tileJob_b(R0), R4
+	MOVD tileJob_bTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_a(R0), R10
+	MOVD tileJob_aTile(R0), R7
+	MADD R1, R10, R7, R10
+	MOVD tileJob_aRow(R0), R7
+	ADD R7, R10, R11
+	ADD R7, R11, R12
+	ADD R7, R12, R13
+	MOVD tileJob_aSkip(R0), R7
+	MOVD tileJob_segments(R0), R5
+segment:
+	MOVD tileJob_depth(R0), R6
+step:
+	VLD1.P (R4)(R3), [V24.B16, V25.B16, V26.B16, V27.B16]
+	VLD1.P (R10)(R2), [V28.B16, V29.B16, V30.B16, V31.B16]
+	WORD $0x4e3ccf00 // fmla v0, v24, v28
+	WORD $0x4e3dcf21 // fmla v1, v25, v29
+	WORD $0x4e3ecf42 // fmla v2, v26, v30
+	WORD $0x4e3fcf63 // fmla v3, v27, v31
+	VLD1.P (R11)(R2), [V28.B16, V29.B16, V30.B16, V31.B16]
+	WORD $0x4e3ccf04 // fmla v4, v24, v28
+	WORD $0x4e3dcf25 // fmla v5, v25, v29
+	WORD $0x4e3ecf46 // fmla v6, v26, v30
+	WORD $0x4e3fcf67 // fmla v7, v27, v31
+	VLD1.P (R12)(R2), [V28.B16, V29.B16, V30.B16, V31.B16]
+	WORD $0x4e3ccf08 // fmla v8, v24, v28
+	WORD $0x4e3dcf29 // fmla v9, v25, v29
+	WORD $0x4e3ecf4a // fmla v10, v26, v30
+	WORD $0x4e3fcf6b // fmla v11, v27, v31
+	VLD1.P (R13)(R2), [V28.B16, V29.B16, V30.B16, V31.B16]
+	WORD $0x4e3ccf0c // fmla v12, v24, v28
+	WORD $0x4e3dcf2d // fmla v13, v25, v29
+	WORD $0x4e3ecf4e // fmla v14, v26, v30
+	WORD $0x4e3fcf6f // fmla v15, v27, v31
+	SUBS $1, R6
+	BNE step
+	ADD R7, R10
+	ADD R7, R11
+	ADD R7, R12
+	ADD R7, R13
+	SUBS $1, R5
+	BNE segment
+	MOVBU tileJob_add(R0), R7
+	CBZ R7, added
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e38d400 // fadd v0, v0, v24
+	WORD $0x4e39d421 // fadd v1, v1, v25
+	WORD $0x4e3ad442 // fadd v2, v2, v26
+	WORD $0x4e3bd463 // fadd v3, v3, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e38d484 // fadd v4, v4, v24
+	WORD $0x4e39d4a5 // fadd v5, v5, v25
+	WORD $0x4e3ad4c6 // fadd v6, v6, v26
+	WORD $0x4e3bd4e7 // fadd v7, v7, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e38d508 // fadd v8, v8, v24
+	WORD $0x4e39d529 // fadd v9, v9, v25
+	WORD $0x4e3ad54a // fadd v10, v10, v26
+	WORD $0x4e3bd56b // fadd v11, v11, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e38d58c // fadd v12, v12, v24
+	WORD $0x4e39d5ad // fadd v13, v13, v25
+	WORD $0x4e3ad5ce // fadd v14, v14, v26
+	WORD $0x4e3bd5ef // fadd v15, v15, v27
+added:
+	MOVD tileJob_bias(R0), R7
+	CBZ R7, biased
+	MOVD tileJob_bias(R0), R4
+	MOVD tileJob_biasTile(R0), R7
+	MADD R1, R4, R7, R4
+	VLD1 (R4), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e38d400 // fadd v0, v0, v24
+	WORD $0x4e39d421 // fadd v1, v1, v25
+	WORD $0x4e3ad442 // fadd v2, v2, v26
+	WORD $0x4e3bd463 // fadd v3, v3, v27
+	WORD $0x4e38d484 // fadd v4, v4, v24
+	WORD $0x4e39d4a5 // fadd v5, v5, v25
+	WORD $0x4e3ad4c6 // fadd v6, v6, v26
+	WORD $0x4e3bd4e7 // fadd v7, v7, v27
+	WORD $0x4e38d508 // fadd v8, v8, v24
+	WORD $0x4e39d529 // fadd v9, v9, v25
+	WORD $0x4e3ad54a // fadd v10, v10, v26
+	WORD $0x4e3bd56b // fadd v11, v11, v27
+	WORD $0x4e38d58c // fadd v12, v12, v24
+	WORD $0x4e39d5ad // fadd v13, v13, v25
+	WORD $0x4e3ad5ce // fadd v14, v14, v26
+	WORD $0x4e3bd5ef // fadd v15, v15, v27
+biased:
+	MOVBU tileJob_relu(R0), R7
+	CBZ R7, store
+	WORD $0x4ea0e81c // fcmlt #0 v28, v0
+	WORD $0x4e7c1c00 // bic v0, v0, v28
+	WORD $0x4ea0e83d // fcmlt #0 v29, v1
+	WORD $0x4e7d1c21 // bic v1, v1, v29
+	WORD $0x4ea0e85e // fcmlt #0 v30, v2
+	WORD $0x4e7e1c42 // bic v2, v2, v30
+	WORD $0x4ea0e87f // fcmlt #0 v31, v3
+	WORD $0x4e7f1c63 // bic v3, v3, v31
+	WORD $0x4ea0e89c // fcmlt #0 v28, v4
+	WORD $0x4e7c1c84 // bic v4, v4, v28
+	WORD $0x4ea0e8bd // fcmlt #0 v29, v5
+	WORD $0x4e7d1ca5 // bic v5, v5, v29
+	WORD $0x4ea0e8de // fcmlt #0 v30, v6
+	WORD $0x4e7e1cc6 // bic v6, v6, v30
+	WORD $0x4ea0e8ff // fcmlt #0 v31, v7
+	WORD $0x4e7f1ce7 // bic v7, v7, v31
+	WORD $0x4ea0e91c // fcmlt #0 v28, v8
+	WORD $0x4e7c1d08 // bic v8, v8, v28
+	WORD $0x4ea0e93d // fcmlt #0 v29, v9
+	WORD $0x4e7d1d29 // bic v9, v9, v29
+	WORD $0x4ea0e95e // fcmlt #0 v30, v10
+	WORD $0x4e7e1d4a // bic v10, v10, v30
+	WORD $0x4ea0e97f // fcmlt #0 v31, v11
+	WORD $0x4e7f1d6b // bic v11, v11, v31
+	WORD $0x4ea0e99c // fcmlt #0 v28, v12
+	WORD $0x4e7c1d8c // bic v12, v12, v28
+	WORD $0x4ea0e9bd // fcmlt #0 v29, v13
+	WORD $0x4e7d1dad // bic v13, v13, v29
+	WORD $0x4ea0e9de // fcmlt #0 v30, v14
+	WORD $0x4e7e1dce // bic v14, v14, v30
+	WORD $0x4ea0e9ff // fcmlt #0 v31, v15
+	WORD $0x4e7f1def // bic v15, v15, v31
+store:
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VST1.P [V0.B16, V1.B16, V2.B16, V3.B16], (R4)(R7)
+	VST1.P [V4.B16, V5.B16, V6.B16, V7.B16], (R4)(R7)
+	VST1.P [V8.B16, V9.B16, V10.B16, V11.B16], (R4)(R7)
+	VST1.P [V12.B16, V13.B16, V14.B16, V15.B16], (R4)(R7)
+	ADD $1, R1
+	MOVD tileJob_tiles(R0), R7
+	CMP R7, R1
+	BLT tile
+	RET
+
+TEXT ·lanewise5x2Float32NEON(SB), NOSPLIT, $0-8
+	MOVD job+0(FP), R0
+	MOVD $0, R1
+	MOVD tileJob_aStep(R0), R2
+	MOVD tileJob_bStep(R0), R3
+tile:
+	VEOR V0.B16, V0.B16, V0.B16
+	VEOR V1.B16, V1.B16, V1.B16
+	VEOR V2.B16, V2.B16, V2.B16
+	VEOR V3.B16, V3.B16, V3.B16
+	VEOR V4.B16, V4.B16, V4.B16
+	VEOR V5.B16, V5.B16, V5.B16
+	VEOR V6.B16, V6.B16, V6.B16
+	VEOR V7.B16, V7.B16, V7.B16
+	VEOR V8.B16, V8.B16, V8.B16
+	VEOR V9.B16, V9.B16, V9.B16
+	VEOR V10.B16, V10.B16, V10.B16
+	VEOR V11.B16, V11.B16, V11.B16
+	VEOR V12.B16, V12.B16, V12.B16
+	VEOR V13.B16, V13.B16, V13.B16
+	VEOR V14.B16, V14.B16, V14.B16
+	VEOR V15.B16, V15.B16, V15.B16
+	VEOR V16.B16, V16.B16, V16.B16
+	VEOR V17.B16, V17.B16, V17.B16
+	VEOR V18.B16, V18.B16, V18.B16
+	VEOR V19.B16, V19.B16, V19.B16
+	MOVBU tileJob_accumulate(R0), R7
+	CBZ R7, started
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V0.B16, V1.B16, V2.B16, V3.B16]
+	VLD1.P (R4)(R7), [V4.B16, V5.B16, V6.B16, V7.B16]
+	VLD1.P (R4)(R7), [V8.B16, V9.B16, V10.B16, V11.B16]
+	VLD1.P (R4)(R7), [V12.B16, V13.B16, V14.B16, V15.B16]
+	VLD1.P (R4)(R7), [V16.B16, V17.B16, V18.B16, V19.B16]
+started:
+	MOVD tileJob_b(R0), R4
+	MOVD tileJob_bTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_a(R0), R10
+	MOVD tileJob_aTile(R0), R7
+	MADD R1, R10, R7, R10
+	MOVD tileJob_aRow(R0), R7
+	ADD R7, R10, R11
+	ADD R7, R11, R12
+	ADD R7, R12, R13
+	ADD R7, R13, R14
+	MOVD tileJob_aSkip(R0), R7
+	MOVD tileJob_segments(R0), R5
+segment:
+	MOVD tileJob_depth(R0), R6
+step:
+	VLD1.P (R4)(R3), [V24.B16, V25.B16, V26.B16, V27.B16]
+	VLD1.P (R10)(R2), [V28.B16, V29.B16, V30.B16, V31.B16]
+	WORD $0x4e3ccf00 // fmla v0, v24, v28
+	WORD $0x4e3dcf21 // fmla v1, v25, v29
+	WORD $0x4e3ecf42 // fmla v2, v26, v30
+	WORD $0x4e3fcf63 // fmla v3, v27, v31
+	VLD1.P (R11)(R2), [V28.B16, V29.B16, V30.B16, V31.B16]
+	WORD $0x4e3ccf04 // fmla v4, v24, v28
+	WORD $0x4e3dcf25 // fmla v5, v25, v29
+	WORD $0x4e3ecf46 // fmla v6, v26, v30
+	WORD $0x4e3fcf67 // fmla v7, v27, v31
+	VLD1.P (R12)(R2), [V28.B16, V29.B16, V30.B16, V31.B16]
+	WORD $0x4e3ccf08 // fmla v8, v24, v28
+	WORD $0x4e3dcf29 // fmla v9, v25, v29
+	WORD $0x4e3ecf4a // fmla v10, v26, v30
+	WORD $0x4e3fcf6b // fmla v11, v27, v31
+	VLD1.P (R13)(R2), [V28.B16, V29.B16, V30.B16, V31.B16]
+	WORD $0x4e3ccf0c // fmla v12, v24, v28
+	WORD $0x4e3dcf2d // fmla v13, v25, v29
+	WORD $0x4e3ecf4e // fmla v14, v26, v30
+	WORD $0x4e3fcf6f // fmla v15, v27, v31
+	VLD1.P (R14)(R2), [V28.B16, V29.B16, V30.B16, V31.B16]
+	WORD $0x4e3ccf10 // fmla v16, v24, v28
+	WORD $0x4e3dcf31 // fmla v17, v25, v29
+	WORD $0x4e3ecf52 // fmla v18, v26, v30
+	WORD $0x4e3fcf73 // fmla v19, v27, v31
+	SUBS $1, R6
+	BNE step
+	ADD R7, R10
+	ADD R7, R11
+	ADD R7, R12
+	ADD R7, R13
+	ADD R7, R14
+	SUBS $1, R5
+	BNE segment
+	MOVBU tileJob_add(R0), R7
+	CBZ R7, added
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e38d400 // fadd v0, v0, v24
+	WORD $0x4e39d421 // fadd v1, v1, v25
+	WORD $0x4e3ad442 // fadd v2, v2, v26
+	WORD $0x4e3bd463 // fadd v3, v3, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e38d484 // fadd v4, v4, v24
+	WORD $0x4e39d4a5 // fadd v5, v5, v25
+	WORD $0x4e3ad4c6 // fadd v6, v6, v26
+	WORD $0x4e3bd4e7 // fadd v7, v7, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e38d508 // fadd v8, v8, v24
+	WORD $0x4e39d529 // fadd v9, v9, v25
+	WORD $0x4e3ad54a // fadd v10, v10, v26
+	WORD $0x4e3bd56b // fadd v11, v11, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e38d58c // fadd v12, v12, v24
+	WORD $0x4e39d5ad // fadd v13, v13, v25
+	WORD $0x4e3ad5ce // fadd v14, v14, v26
+	WORD $0x4e3bd5ef // fadd v15, v15, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e38d610 // fadd v16, v16, v24
+	WORD $0x4e39d631 // fadd v17, v17, v25
+	WORD $0x4e3ad652 // fadd v18, v18, v26
+	WORD $0x4e3bd673 // fadd v19, v19, v27
+added:
+	MOVD tileJob_bias(R0), R7
+	CBZ R7, biased
+	MOVD tileJob_bias(R0), R4
+	MOVD tileJob_biasTile(R0), R7
+	MADD R1, R4, R7, R4
+	VLD1 (R4), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e38d400 // fadd v0, v0, v24
+	WORD $0x4e39d421 // fadd v1, v1, v25
+	WORD $0x4e3ad442 // fadd v2, v2, v26
+	WORD $0x4e3bd463 // fadd v3, v3, v27
+	WORD $0x4e38d484 // fadd v4, v4, v24
+	WORD $0x4e39d4a5 // fadd v5, v5, v25
+	WORD $0x4e3ad4c6 // fadd v6, v6, v26
+	WORD $0x4e3bd4e7 // fadd v7, v7, v27
+	WORD $0x4e38d508 // fadd v8, v8, v24
+	WORD $0x4e39d529 // fadd v9, v9, v25
+	WORD $0x4e3ad54a // fadd v10, v10, v26
+	WORD $0x4e3bd56b // fadd v11, v11, v27
+	WORD $0x4e38d58c // fadd v12, v12, v24
+	WORD $0x4e39d5ad // fadd v13, v13, v25
+	WORD $0x4e3ad5ce // fadd v14, v14, v26
+	WORD $0x4e3bd5ef // fadd v15, v15, v27
+	WORD $0x4e38d610 // fadd v16, v16, v24
+	WORD $0x4e39d631 // fadd v17, v17, v25
+	WORD $0x4e3ad652 // fadd v18, v18, v26
+	WORD $0x4e3bd673 // fadd v19, v19, v27
+biased:
+	MOVBU tileJob_relu(R0), R7
+	CBZ R7, store
+	WORD $0x4ea0e81c // fcmlt #0 v28, v0
+	WORD $0x4e7c1c00 // bic v0, v0, v28
+	WORD $0x4ea0e83d // fcmlt #0 v29, v1
+	WORD $0x4e7d1c21 // bic v1, v1, v29
+	WORD $0x4ea0e85e // fcmlt #0 v30, v2
+	WORD $0x4e7e1c42 // bic v2, v2, v30
+	WORD $0x4ea0e87f // fcmlt #0 v31, v3
+	WORD $0x4e7f1c63 // bic v3, v3, v31
+	WORD $0x4ea0e89c // fcmlt #0 v28, v4
+	WORD $0x4e7c1c84 // bic v4, v4, v28
+	WORD $0x4ea0e8bd // fcmlt #0 v29, v5
+	WORD $0x4e7d1ca5 // bic v5, v5, v29
+	WORD $0x4ea0e8de // fcmlt #0 v30, v6
+	WORD $0x4e7e1cc6 // bic v6, v6, v30
+	WORD $0x4ea0e8ff // fcmlt #0 v31, v7
+	WORD $0x4e7f1ce7 // bic v7, v7, v31
+	WORD $0x4ea0e91c // fcmlt #0 v28, v8
+	WORD $0x4e7c1d08 // bic v8, v8, v28
+	WORD $0x4ea0e93d // fcmlt #0 v29, v9
+	WORD $0x4e7d1d29 // bic v9, v9, v29
+	WORD $0x4ea0e95e // fcmlt #0 v30, v10
+	WORD $0x4e7e1d4a // bic v10, v10, v30
+	WORD $0x4ea0e97f // fcmlt #0 v31, v11
+	WORD $0x4e7f1d6b // bic v11, v11, v31
+	WORD $0x4ea0e99c // fcmlt #0 v28, v12
+	WORD $0x4e7c1d8c // bic v12, v12, v28
+	WORD $0x4ea0e9bd // fcmlt #0 v29, v13
+	WORD $0x4e7d1dad // bic v13, v13, v29
+	WORD $0x4ea0e9de // fcmlt #0 v30, v14
+	WORD $0x4e7e1dce // bic v14, v14, v30
+	WORD $0x4ea0e9ff // fcmlt #0 v31, v15
+	WORD $0x4e7f1def // bic v15, v15, v31
+	WORD $0x4ea0ea1c // fcmlt #0 v28, v16
+	WORD $0x4e7c1e10 // bic v16, v16, v28
+	WORD $0x4ea0ea3d // fcmlt #0 v29, v17
+	WORD $0x4e7d1e31 // bic v17, v17, v29
+	WORD $0x4ea0ea5e // fcmlt #0 v30, v18
+	WORD $0x4e7e1e52 // bic v18, v18, v30
+	WORD $0x4ea0ea7f // fcmlt #0 v31, v19
+	WORD $0x4e7f1e73 // bic v19, v19, v31
+store:
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VST1.P [V0.B16, V1.B16, V2.B16, V3.B16], (R4)(R7)
+	VST1.P [V4.B16, V5.B16, V6.B16, V7.B16], (R4)(R7)
+	VST1.P [V8.B16, V9.B16, V10.B16, V11.B16], (R4)(R7)
+	VST1.P [V12.B16, V13.B16, V14.B16, V15.B16], (R4)(R7)
+	VST1.P [V16.B16, V17.B16, V18.B16, V19.B16], (R4)(R7)
+	ADD $1, R1
+	MOVD tileJob_tiles(R0), R7
+	CMP R7, R1
+	BLT tile
+	RET
+
+TEXT ·lanewise6x2Float32NEON(SB), NOSPLIT, $0-8
+	MOVD job+0(FP), R0
+	MOVD $0, R1
+	MOVD tileJob_aStep(R0), R2
+	MOVD tileJob_bStep(R0), R3
+tile:
+	VEOR V0.B16, V0.B16, V0.B16
+	VEOR V1.B16, V1.B16, V1.B16
+	VEOR V2.B16, V2.B16, V2.B16
+	VEOR V3.B16, V3.B16, V3.B16
+	VEOR V4.B16, V4.B16, V4.B16
+	VEOR V5.B16, V5.B16, V5.B16
+	VEOR V6.B16, V6.B16, V6.B16
+	VEOR V7.B16, V7.B16, V7.B16
+	VEOR V8.B16, V8.B16, V8.B16
+	VEOR V9.B16, V9.B16, V9.B16
+	VEOR V10.B16, V10.B16, V10.B16
+	VEOR V11.B16, V11.B16, V11.B16
+	VEOR V12.B16, V12.B16, V12.B16
+	VEOR V13.B16, V13.B16, V13.B16
+	VEOR V14.B16, V14.B16, V14.B16
+	VEOR V15.B16, V15.B16, V15.B16
+	VEOR V16.B16, V16.B16, V16.B16
+	VEOR V17.B16, V17.B16, V17.B16
+	VEOR V18.B16, V18.B16, V18.B16
+	VEOR V19.B16, V19.B16, V19.B16
+	VEOR V20.B16, V20.B16, V20.B16
+	VEOR V21.B16, V21.B16, V21.B16
+	VEOR V22.B16, V22.B16, V22.B16
+	VEOR V23.B16, V23.B16, V23.B16
+	MOVBU tileJob_accumulate(R0), R7
+	CBZ R7, started
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V0.B16, V1.B16, V2.B16, V3.B16]
+	VLD1.P (R4)(R7), [V4.B16, V5.B16, V6.B16, V7.B16]
+	VLD1.P (R4)(R7), [V8.B16, V9.B16, V10.B16, V11.B16]
+	VLD1.P (R4)(R7), [V12.B16, V13.B16, V14.B16, V15.B16]
+	VLD1.P (R4)(R7), [V16.B16, V17.B16, V18.B16, V19.B16]
+	VLD1.P (R4)(R7), [V20.B16, V21.B16, V22.B16, V23.B16]
+started:
+	MOVD tileJob_b(R0), R4
+	MOVD tileJob_bTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_a(R0), R10
+	MOVD tileJob_aTile(R0), R7
+	MADD R1, R10, R7, R10
+	MOVD tileJob_aRow(R0), R7
+	ADD R7, R10, R11
+	ADD R7, R11, R12
+	ADD R7, R12, R13
+	ADD R7, R13, R14
+	ADD R7, R14, R15
+	MOVD tileJob_aSkip(R0), R7
+	MOVD tileJob_segments(R0), R5
+segment:
+	MOVD tileJob_depth(R0), R6
+step:
+	VLD1.P (R4)(R3), [V24.B16, V25.B16, V26.B16, V27.B16]
+	VLD1.P (R10)(R2), [V28.B16, V29.B16, V30.B16, V31.B16]
+	WORD $0x4e3ccf00 // fmla v0, v24, v28
+	WORD $0x4e3dcf21 // fmla v1, v25, v29
+	WORD $0x4e3ecf42 // fmla v2, v26, v30
+	WORD $0x4e3fcf63 // fmla v3, v27, v31
+	VLD1.P (R11)(R2), [V28.B16, V29.B16, V30.B16, V31.B16]
+	WORD $0x4e3ccf04 // fmla v4, v24, v28
+	WORD $0x4e3dcf25 // fmla v5, v25, v29
+	WORD $0x4e3ecf46 // fmla v6, v26, v30
+	WORD $0x4e3fcf67 // fmla v7, v27, v31
+	VLD1.P (R12)(R2), [V28.B16, V29.B16, V30.B16, V31.B16]
+	WORD $0x4e3ccf08 // fmla v8, v24, v28
+	WORD $0x4e3dcf29 // fmla v9, v25, v29
+	WORD $0x4e3ecf4a // fmla v10, v26, v30
+	WORD $0x4e3fcf6b // fmla v11, v27, v31
+	VLD1.P (R13)(R2), [V28.B16, V29.B16, V30.B16, V31.B16]
+	WORD $0x4e3ccf0c // fmla v12, v24, v28
+	WORD $0x4e3dcf2d // fmla v13, v25, v29
+	WORD $0x4e3ecf4e // fmla v14, v26, v30
+	WORD $0x4e3fcf6f // fmla v15, v27, v31
+	VLD1.P (R14)(R2), [V28.B16, V29.B16, V30.B16, V31.B16]
+	WORD $0x4e3ccf10 // fmla v16, v24, v28
+	WORD $0x4e3dcf31 // fmla v17, v25, v29
+	WORD $0x4e3ecf52 // fmla v18, v26, v30
+	WORD $0x4e3fcf73 // fmla v19, v27, v31
+	VLD1.P (R15)(R2), [V28.B16, V29.B16, V30.B16, V31.B16]
+	WORD $0x4e3ccf14 // fmla v20, v24, v28
+	WORD $0x4e3dcf35 // fmla v21, v25, v29
+	WORD $0x4e3ecf56 // fmla v22, v26, v30
+	WORD $0x4e3fcf77 // fmla v23, v27, v31
+	SUBS $1, R6
+	BNE step
+	ADD R7, R10
+	ADD R7, R11
+	ADD R7, R12
+	ADD R7, R13
+	ADD R7, R14
+	ADD R7, R15
+	SUBS $1, R5
+	BNE segment
+	MOVBU tileJob_add(R0), R7
+	CBZ R7, added
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e38d400 // fadd v0, v0, v24
+	WORD $0x4e39d421 // fadd v1, v1, v25
+	WORD $0x4e3ad442 // fadd v2, v2, v26
+	WORD $0x4e3bd463 // fadd v3, v3, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e38d484 // fadd v4, v4, v24
+	WORD $0x4e39d4a5 // fadd v5, v5, v25
+	WORD $0x4e3ad4c6 // fadd v6, v6, v26
+	WORD $0x4e3bd4e7 // fadd v7, v7, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e38d508 // fadd v8, v8, v24
+	WORD $0x4e39d529 // fadd v9, v9, v25
+	WORD $0x4e3ad54a // fadd v10, v10, v26
+	WORD $0x4e3bd56b // fadd v11, v11, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e38d58c // fadd v12, v12, v24
+	WORD $0x4e39d5ad // fadd v13, v13, v25
+	WORD $0x4e3ad5ce // fadd v14, v14, v26
+	WORD $0x4e3bd5ef // fadd v15, v15, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e38d610 // fadd v16, v16, v24
+	WORD $0x4e39d631 // fadd v17, v17, v25
+	WORD $0x4e3ad652 // fadd v18, v18, v26
+	WORD $0x4e3bd673 // fadd v19, v19, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e38d694 // fadd v20, v20, v24
+	WORD $0x4e39d6b5 // fadd v21, v21, v25
+	WORD $0x4e3ad6d6 // fadd v22, v22, v26
+	WORD $0x4e3bd6f7 // fadd v23, v23, v27
+added:
+	MOVD tileJob_bias(R0), R7
+	CBZ R7, biased
+	MOVD tileJob_bias(R0), R4
+	MOVD tileJob_biasTile(R0), R7
+	MADD R1, R4, R7, R4
+	VLD1 (R4), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e38d400 // fadd v0, v0, v24
+	WORD $0x4e39d421 // fadd v1, v1, v25
+	WORD $0x4e3ad442 // fadd v2, v2, v26
+	WORD $0x4e3bd463 // fadd v3, v3, v27
+	WORD $0x4e38d484 // fadd v4, v4, v24
+	WORD $0x4e39d4a5 // fadd v5, v5, v25
+	WORD $0x4e3ad4c6 // fadd v6, v6, v26
+	WORD $0x4e3bd4e7 // fadd v7, v7, v27
+	WORD $0x4e38d508 // fadd v8, v8, v24
+	WORD $0x4e39d529 // fadd v9, v9, v25
+	WORD $0x4e3ad54a // fadd v10, v10, v26
+	WORD $0x4e3bd56b // fadd v11, v11, v27
+	WORD $0x4e38d58c // fadd v12, v12, v24
+	WORD $0x4e39d5ad // fadd v13, v13, v25
+	WORD $0x4e3ad5ce // fadd v14, v14, v26
+	WORD $0x4e3bd5ef // fadd v15, v15, v27
+	WORD $0x4e38d610 // fadd v16, v16, v24
+	WORD $0x4e39d631 // fadd v17, v17, v25
+	WORD $0x4e3ad652 // fadd v18, v18, v26
+	WORD $0x4e3bd673 // fadd v19, v19, v27
+	WORD $0x4e38d694 // fadd v20, v20, v24
+	WORD $0x4e39d6b5 // fadd v21, v21, v25
+	WORD $0x4e3ad6d6 // fadd v22, v22, v26
+	WORD $0x4e3bd6f7 // fadd v23, v23, v27
+biased:
+	MOVBU tileJob_relu(R0), R7
+	CBZ R7, store
+	WORD $0x4ea0e81c // fcmlt #0 v28, v0
+	WORD $0x4e7c1c00 // bic v0, v0, v28
+	WORD $0x4ea0e83d // fcmlt #0 v29, v1
+	WORD $0x4e7d1c21 // bic v1, v1, v29
+	WORD $0x4ea0e85e // fcmlt #0 v30, v2
+	WORD $0x4e7e1c42 // bic v2, v2, v30
+	WORD $0x4ea0e87f // fcmlt #0 v31, v3
+	WORD $0x4e7f1c63 // bic v3, v3, v31
+	WORD $0x4ea0e89c // fcmlt #0 v28, v4
+	WORD $0x4e7c1c84 // bic v4, v4, v28
+	WORD $0x4ea0e8bd // fcmlt #0 v29, v5
+	WORD $0x4e7d1ca5 // bic v5, v5, v29
+	WORD $0x4ea0e8de // fcmlt #0 v30, v6
+	WORD $0x4e7e1cc6 // bic v6, v6, v30
+	WORD $0x4ea0e8ff // fcmlt #0 v31, v7
+	WORD $0x4e7f1ce7 // bic v7, v7, v31
+	WORD $0x4ea0e91c // fcmlt #0 v28, v8
+	WORD $0x4e7c1d08 // bic v8, v8, v28
+	WORD $0x4ea0e93d // fcmlt #0 v29, v9
+	WORD $0x4e7d1d29 // bic v9, v9, v29
+	WORD $0x4ea0e95e // fcmlt #0 v30, v10
+	WORD $0x4e7e1d4a // bic v10, v10, v30
+	WORD $0x4ea0e97f // fcmlt #0 v31, v11
+	WORD $0x4e7f1d6b // bic v11, v11, v31
+	WORD $0x4ea0e99c // fcmlt #0 v28, v12
+	WORD $0x4e7c1d8c // bic v12, v12, v28
+	WORD $0x4ea0e9bd // fcmlt #0 v29, v13
+	WORD $0x4e7d1dad // bic v13, v13, v29
+	WORD $0x4ea0e9de // fcmlt #0 v30, v14
+	WORD $0x4e7e1dce // bic v14, v14, v30
+	WORD $0x4ea0e9ff // fcmlt #0 v31, v15
+	WORD $0x4e7f1def // bic v15, v15, v31
+	WORD $0x4ea0ea1c // fcmlt #0 v28, v16
+	WORD $0x4e7c1e10 // bic v16, v16, v28
+	WORD $0x4ea0ea3d // fcmlt #0 v29, v17
+	WORD $0x4e7d1e31 // bic v17, v17, v29
+	WORD $0x4ea0ea5e // fcmlt #0 v30, v18
+	WORD $0x4e7e1e52 // bic v18, v18, v30
+	WORD $0x4ea0ea7f // fcmlt #0 v31, v19
+	WORD $0x4e7f1e73 // bic v19, v19, v31
+	WORD $0x4ea0ea9c // fcmlt #0 v28, v20
+	WORD $0x4e7c1e94 // bic v20, v20, v28
+	WORD $0x4ea0eabd // fcmlt #0 v29, v21
+	WORD $0x4e7d1eb5 // bic v21, v21, v29
+	WORD $0x4ea0eade // fcmlt #0 v30, v22
+	WORD $0x4e7e1ed6 // bic v22, v22, v30
+	WORD $0x4ea0eaff // fcmlt #0 v31, v23
+	WORD $0x4e7f1ef7 // bic v23, v23, v31
+store:
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VST1.P [V0.B16, V1.B16, V2.B16, V3.B16], (R4)(R7)
+	VST1.P [V4.B16, V5.B16, V6.B16, V7.B16], (R4)(R7)
+	VST1.P [V8.B16, V9.B16, V10.B16, V11.B16], (R4)(R7)
+	VST1.P [V12.B16, V13.B16, V14.B16, V15.B16], (R4)(R7)
+	VST1.P [V16.B16, V17.B16, V18.B16, V19.B16], (R4)(R7)
+	VST1.P [V20.B16, V21.B16, V22.B16, V23.B16], (R4)(R7)
+	ADD $1, R1
+	MOVD tileJob_tiles(R0), R7
+	CMP R7, R1
+	BLT tile
+	RET
+
 TEXT ·addFloat64NEON(SB), NOSPLIT, $0-48
 	MOVD dst+0(FP), R0
 	MOVD n+32(FP), R4
@@ -6896,6 +8576,1686 @@ step:
 	WORD $0x4e7dcf35 // fmla v21, v25, v29
 	WORD $0x4e7dcf56 // fmla v22, v26, v29
 	WORD $0x4e7dcf77 // fmla v23, v27, v29
+	SUBS $1, R6
+	BNE step
+	ADD R7, R10
+	ADD R7, R11
+	ADD R7, R12
+	ADD R7, R13
+	ADD R7, R14
+	ADD R7, R15
+	SUBS $1, R5
+	BNE segment
+	MOVBU tileJob_add(R0), R7
+	CBZ R7, added
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e78d400 // fadd v0, v0, v24
+	WORD $0x4e79d421 // fadd v1, v1, v25
+	WORD $0x4e7ad442 // fadd v2, v2, v26
+	WORD $0x4e7bd463 // fadd v3, v3, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e78d484 // fadd v4, v4, v24
+	WORD $0x4e79d4a5 // fadd v5, v5, v25
+	WORD $0x4e7ad4c6 // fadd v6, v6, v26
+	WORD $0x4e7bd4e7 // fadd v7, v7, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e78d508 // fadd v8, v8, v24
+	WORD $0x4e79d529 // fadd v9, v9, v25
+	WORD $0x4e7ad54a // fadd v10, v10, v26
+	WORD $0x4e7bd56b // fadd v11, v11, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e78d58c // fadd v12, v12, v24
+	WORD $0x4e79d5ad // fadd v13, v13, v25
+	WORD $0x4e7ad5ce // fadd v14, v14, v26
+	WORD $0x4e7bd5ef // fadd v15, v15, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e78d610 // fadd v16, v16, v24
+	WORD $0x4e79d631 // fadd v17, v17, v25
+	WORD $0x4e7ad652 // fadd v18, v18, v26
+	WORD $0x4e7bd673 // fadd v19, v19, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e78d694 // fadd v20, v20, v24
+	WORD $0x4e79d6b5 // fadd v21, v21, v25
+	WORD $0x4e7ad6d6 // fadd v22, v22, v26
+	WORD $0x4e7bd6f7 // fadd v23, v23, v27
+added:
+	MOVD tileJob_bias(R0), R7
+	CBZ R7, biased
+	MOVD tileJob_bias(R0), R4
+	MOVD tileJob_biasTile(R0), R7
+	MADD R1, R4, R7, R4
+	VLD1 (R4), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e78d400 // fadd v0, v0, v24
+	WORD $0x4e79d421 // fadd v1, v1, v25
+	WORD $0x4e7ad442 // fadd v2, v2, v26
+	WORD $0x4e7bd463 // fadd v3, v3, v27
+	WORD $0x4e78d484 // fadd v4, v4, v24
+	WORD $0x4e79d4a5 // fadd v5, v5, v25
+	WORD $0x4e7ad4c6 // fadd v6, v6, v26
+	WORD $0x4e7bd4e7 // fadd v7, v7, v27
+	WORD $0x4e78d508 // fadd v8, v8, v24
+	WORD $0x4e79d529 // fadd v9, v9, v25
+	WORD $0x4e7ad54a // fadd v10, v10, v26
+	WORD $0x4e7bd56b // fadd v11, v11, v27
+	WORD $0x4e78d58c // fadd v12, v12, v24
+	WORD $0x4e79d5ad // fadd v13, v13, v25
+	WORD $0x4e7ad5ce // fadd v14, v14, v26
+	WORD $0x4e7bd5ef // fadd v15, v15, v27
+	WORD $0x4e78d610 // fadd v16, v16, v24
+	WORD $0x4e79d631 // fadd v17, v17, v25
+	WORD $0x4e7ad652 // fadd v18, v18, v26
+	WORD $0x4e7bd673 // fadd v19, v19, v27
+	WORD $0x4e78d694 // fadd v20, v20, v24
+	WORD $0x4e79d6b5 // fadd v21, v21, v25
+	WORD $0x4e7ad6d6 // fadd v22, v22, v26
+	WORD $0x4e7bd6f7 // fadd v23, v23, v27
+biased:
+	MOVBU tileJob_relu(R0), R7
+	CBZ R7, store
+	WORD $0x4ee0e81c // fcmlt #0 v28, v0
+	WORD $0x4e7c1c00 // bic v0, v0, v28
+	WORD $0x4ee0e83d // fcmlt #0 v29, v1
+	WORD $0x4e7d1c21 // bic v1, v1, v29
+	WORD $0x4ee0e85e // fcmlt #0 v30, v2
+	WORD $0x4e7e1c42 // bic v2, v2, v30
+	WORD $0x4ee0e87f // fcmlt #0 v31, v3
+	WORD $0x4e7f1c63 // bic v3, v3, v31
+	WORD $0x4ee0e89c // fcmlt #0 v28, v4
+	WORD $0x4e7c1c84 // bic v4, v4, v28
+	WORD $0x4ee0e8bd // fcmlt #0 v29, v5
+	WORD $0x4e7d1ca5 // bic v5, v5, v29
+	WORD $0x4ee0e8de // fcmlt #0 v30, v6
+	WORD $0x4e7e1cc6 // bic v6, v6, v30
+	WORD $0x4ee0e8ff // fcmlt #0 v31, v7
+	WORD $0x4e7f1ce7 // bic v7, v7, v31
+	WORD $0x4ee0e91c // fcmlt #0 v28, v8
+	WORD $0x4e7c1d08 // bic v8, v8, v28
+	WORD $0x4ee0e93d // fcmlt #0 v29, v9
+	WORD $0x4e7d1d29 // bic v9, v9, v29
+	WORD $0x4ee0e95e // fcmlt #0 v30, v10
+	WORD $0x4e7e1d4a // bic v10, v10, v30
+	WORD $0x4ee0e97f // fcmlt #0 v31, v11
+	WORD $0x4e7f1d6b // bic v11, v11, v31
+	WORD $0x4ee0e99c // fcmlt #0 v28, v12
+	WORD $0x4e7c1d8c // bic v12, v12, v28
+	WORD $0x4ee0e9bd // fcmlt #0 v29, v13
+	WORD $0x4e7d1dad // bic v13, v13, v29
+	WORD $0x4ee0e9de // fcmlt #0 v30, v14
+	WORD $0x4e7e1dce // bic v14, v14, v30
+	WORD $0x4ee0e9ff // fcmlt #0 v31, v15
+	WORD $0x4e7f1def // bic v15, v15, v31
+	WORD $0x4ee0ea1c // fcmlt #0 v28, v16
+	WORD $0x4e7c1e10 // bic v16, v16, v28
+	WORD $0x4ee0ea3d // fcmlt #0 v29, v17
+	WORD $0x4e7d1e31 // bic v17, v17, v29
+	WORD $0x4ee0ea5e // fcmlt #0 v30, v18
+	WORD $0x4e7e1e52 // bic v18, v18, v30
+	WORD $0x4ee0ea7f // fcmlt #0 v31, v19
+	WORD $0x4e7f1e73 // bic v19, v19, v31
+	WORD $0x4ee0ea9c // fcmlt #0 v28, v20
+	WORD $0x4e7c1e94 // bic v20, v20, v28
+	WORD $0x4ee0eabd // fcmlt #0 v29, v21
+	WORD $0x4e7d1eb5 // bic v21, v21, v29
+	WORD $0x4ee0eade // fcmlt #0 v30, v22
+	WORD $0x4e7e1ed6 // bic v22, v22, v30
+	WORD $0x4ee0eaff // fcmlt #0 v31, v23
+	WORD $0x4e7f1ef7 // bic v23, v23, v31
+store:
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VST1.P [V0.B16, V1.B16, V2.B16, V3.B16], (R4)(R7)
+	VST1.P [V4.B16, V5.B16, V6.B16, V7.B16], (R4)(R7)
+	VST1.P [V8.B16, V9.B16, V10.B16, V11.B16], (R4)(R7)
+	VST1.P [V12.B16, V13.B16, V14.B16, V15.B16], (R4)(R7)
+	VST1.P [V16.B16, V17.B16, V18.B16, V19.B16], (R4)(R7)
+	VST1.P [V20.B16, V21.B16, V22.B16, V23.B16], (R4)(R7)
+	ADD $1, R1
+	MOVD tileJob_tiles(R0), R7
+	CMP R7, R1
+	BLT tile
+	RET
+
+TEXT ·lanewise1x1Float64NEON(SB), NOSPLIT, $0-8
+	MOVD job+0(FP), R0
+	MOVD $0, R1
+	MOVD tileJob_aStep(R0), R2
+	MOVD tileJob_bStep(R0), R3
+tile:
+	VEOR V0.B16, V0.B16, V0.B16
+	VEOR V1.B16, V1.B16, V1.B16
+	MOVBU tileJob_accumulate(R0), R7
+	CBZ R7, started
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V0.B16, V1.B16]
+started:
+	MOVD tileJob_b(R0), R4
+	MOVD tileJob_bTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_a(R0), R10
+	MOVD tileJob_aTile(R0), R7
+	MADD R1, R10, R7, R10
+	MOVD tileJob_aRow(R0), R7
+	MOVD tileJob_aSkip(R0), R7
+	MOVD tileJob_segments(R0), R5
+segment:
+	MOVD tileJob_depth(R0), R6
+step:
+	VLD1.P (R4)(R3), [V24.B16, V25.B16]
+	VLD1.P (R10)(R2), [V28.B16, V29.B16]
+	WORD $0x4e7ccf00 // fmla v0, v24, v28
+	WORD $0x4e7dcf21 // fmla v1, v25, v29
+	SUBS $1, R6
+	BNE step
+	ADD R7, R10
+	SUBS $1, R5
+	BNE segment
+	MOVBU tileJob_add(R0), R7
+	CBZ R7, added
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e78d400 // fadd v0, v0, v24
+	WORD $0x4e79d421 // fadd v1, v1, v25
+added:
+	MOVD tileJob_bias(R0), R7
+	CBZ R7, biased
+	MOVD tileJob_bias(R0), R4
+	MOVD tileJob_biasTile(R0), R7
+	MADD R1, R4, R7, R4
+	VLD1 (R4), [V24.B16, V25.B16]
+	WORD $0x4e78d400 // fadd v0, v0, v24
+	WORD $0x4e79d421 // fadd v1, v1, v25
+biased:
+	MOVBU tileJob_relu(R0), R7
+	CBZ R7, store
+	WORD $0x4ee0e81c // fcmlt #0 v28, v0
+	WORD $0x4e7c1c00 // bic v0, v0, v28
+	WORD $0x4ee0e83d // fcmlt #0 v29, v1
+	WORD $0x4e7d1c21 // bic v1, v1, v29
+store:
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VST1.P [V0.B16, V1.B16], (R4)(R7)
+	ADD $1, R1
+	MOVD tileJob_tiles(R0), R7
+	CMP R7, R1
+	BLT tile
+	RET
+
+TEXT ·lanewise2x1Float64NEON(SB), NOSPLIT, $0-8
+	MOVD job+0(FP), R0
+	MOVD $0, R1
+	MOVD tileJob_aStep(R0), R2
+	MOVD tileJob_bStep(R0), R3
+tile:
+	VEOR V0.B16, V0.B16, V0.B16
+	VEOR V1.B16, V1.B16, V1.B16
+	VEOR V2.B16, V2.B16, V2.B16
+	VEOR V3.B16, V3.B16, V3.B16
+	MOVBU tileJob_accumulate(R0), R7
+	CBZ R7, started
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V0.B16, V1.B16]
+	VLD1.P (R4)(R7), [V2.B16, V3.B16]
+started:
+	MOVD tileJob_b(R0), R4
+	MOVD tileJob_bTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_a(R0), R10
+	MOVD tileJob_aTile(R0), R7
+	MADD R1, R10, R7, R10
+	MOVD tileJob_aRow(R0), R7
+	ADD R7, R10, R11
+	MOVD tileJob_aSkip(R0), R7
+	MOVD tileJob_segments(R0), R5
+segment:
+	MOVD tileJob_depth(R0), R6
+step:
+	VLD1.P (R4)(R3), [V24.B16, V25.B16]
+	VLD1.P (R10)(R2), [V28.B16, V29.B16]
+	WORD $0x4e7ccf00 // fmla v0, v24, v28
+	WORD $0x4e7dcf21 // fmla v1, v25, v29
+	VLD1.P (R11)(R2), [V28.B16, V29.B16]
+	WORD $0x4e7ccf02 // fmla v2, v24, v28
+	WORD $0x4e7dcf23 // fmla v3, v25, v29
+	SUBS $1, R6
+	BNE step
+	ADD R7, R10
+	ADD R7, R11
+	SUBS $1, R5
+	BNE segment
+	MOVBU tileJob_add(R0), R7
+	CBZ R7, added
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e78d400 // fadd v0, v0, v24
+	WORD $0x4e79d421 // fadd v1, v1, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e78d442 // fadd v2, v2, v24
+	WORD $0x4e79d463 // fadd v3, v3, v25
+added:
+	MOVD tileJob_bias(R0), R7
+	CBZ R7, biased
+	MOVD tileJob_bias(R0), R4
+	MOVD tileJob_biasTile(R0), R7
+	MADD R1, R4, R7, R4
+	VLD1 (R4), [V24.B16, V25.B16]
+	WORD $0x4e78d400 // fadd v0, v0, v24
+	WORD $0x4e79d421 // fadd v1, v1, v25
+	WORD $0x4e78d442 // fadd v2, v2, v24
+	WORD $0x4e79d463 // fadd v3, v3, v25
+biased:
+	MOVBU tileJob_relu(R0), R7
+	CBZ R7, store
+	WORD $0x4ee0e81c // fcmlt #0 v28, v0
+	WORD $0x4e7c1c00 // bic v0, v0, v28
+	WORD $0x4ee0e83d // fcmlt #0 v29, v1
+	WORD $0x4e7d1c21 // bic v1, v1, v29
+	WORD $0x4ee0e85e // fcmlt #0 v30, v2
+	WORD $0x4e7e1c42 // bic v2, v2, v30
+	WORD $0x4ee0e87f // fcmlt #0 v31, v3
+	WORD $0x4e7f1c63 // bic v3, v3, v31
+store:
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VST1.P [V0.B16, V1.B16], (R4)(R7)
+	VST1.P [V2.B16, V3.B16], (R4)(R7)
+	ADD $1, R1
+	MOVD tileJob_tiles(R0), R7
+	CMP R7, R1
+	BLT tile
+	RET
+
+TEXT ·lanewise3x1Float64NEON(SB), NOSPLIT, $0-8
+	MOVD job+0(FP), R0
+	MOVD $0, R1
+	MOVD tileJob_aStep(R0), R2
+	MOVD tileJob_bStep(R0), R3
+tile:
+	VEOR V0.B16, V0.B16, V0.B16
+	VEOR V1.B16, V1.B16, V1.B16
+	VEOR V2.B16, V2.B16, V2.B16
+	VEOR V3.B16, V3.B16, V3.B16
+	VEOR V4.B16, V4.B16, V4.B16
+	VEOR V5.B16, V5.B16, V5.B16
+	MOVBU tileJob_accumulate(R0), R7
+	CBZ R7, started
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V0.B16, V1.B16]
+	VLD1.P (R4)(R7), [V2.B16, V3.B16]
+	VLD1.P (R4)(R7), [V4.B16, V5.B16]
+started:
+	MOVD tileJob_b(R0), R4
+	MOVD tileJob_bTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_a(R0), R10
+	MOVD tileJob_aTile(R0), R7
+	MADD R1, R10, R7, R10
+	MOVD tileJob_aRow(R0), R7
+	ADD R7, R10, R11
+	ADD R7, R11, R12
+	MOVD tileJob_aSkip(R0), R7
+	MOVD tileJob_segments(R0), R5
+segment:
+	MOVD tileJob_depth(R0), R6
+step:
+	VLD1.P (R4)(R3), [V24.B16, V25.B16]
+	VLD1.P (R10)(R2), [V28.B16, V29.B16]
+	WORD $0x4e7ccf00 // fmla v0, v24, v28
+	WORD $0x4e7dcf21 // fmla v1, v25, v29
+	VLD1.P (R11)(R2), [V28.B16, V29.B16]
+	WORD $0x4e7ccf02 // fmla v2, v24, v28
+	WORD $0x4e7dcf23 // fmla v3, v25, v29
+	VLD1.P (R12)(R2), [V28.B16, V29.B16]
+	WORD $0x4e7ccf04 // fmla v4, v24, v28
+	WORD $0x4e7dcf25 // fmla v5, v25, v29
+	SUBS $1, R6
+	BNE step
+	ADD R7, R10
+	ADD R7, R11
+	ADD R7, R12
+	SUBS $1, R5
+	BNE segment
+	MOVBU tileJob_add(R0), R7
+	CBZ R7, added
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e78d400 // fadd v0, v0, v24
+	WORD $0x4e79d421 // fadd v1, v1, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e78d442 // fadd v2, v2, v24
+	WORD $0x4e79d463 // fadd v3, v3, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e78d484 // fadd v4, v4, v24
+	WORD $0x4e79d4a5 // fadd v5, v5, v25
+added:
+	MOVD tileJob_bias(R0), R7
+	CBZ R7, biased
+	MOVD tileJob_bias(R0), R4
+	MOVD tileJob_biasTile(R0), R7
+	MADD R1, R4, R7, R4
+	VLD1 (R4), [V24.B16, V25.B16]
+	WORD $0x4e78d400 // fadd v0, v0, v24
+	WORD $0x4e79d421 // fadd v1, v1, v25
+	WORD $0x4e78d442 // fadd v2, v2, v24
+	WORD $0x4e79d463 // fadd v3, v3, v25
+	WORD $0x4e78d484 // fadd v4, v4, v24
+	WORD $0x4e79d4a5 // fadd v5, v5, v25
+biased:
+	MOVBU tileJob_relu(R0), R7
+	CBZ R7, store
+	WORD $0x4ee0e81c // fcmlt #0 v28, v0
+	WORD $0x4e7c1c00 // bic v0, v0, v28
+	WORD $0x4ee0e83d // fcmlt #0 v29, v1
+	WORD $0x4e7d1c21 // bic v1, v1, v29
+	WORD $0x4ee0e85e // fcmlt #0 v30, v2
+	WORD $0x4e7e1c42 // bic v2, v2, v30
+	WORD $0x4ee0e87f // fcmlt #0 v31, v3
+	WORD $0x4e7f1c63 // bic v3, v3, v31
+	WORD $0x4ee0e89c // fcmlt #0 v28, v4
+	WORD $0x4e7c1c84 // bic v4, v4, v28
+	WORD $0x4ee0e8bd // fcmlt #0 v29, v5
+	WORD $0x4e7d1ca5 // bic v5, v5, v29
+store:
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VST1.P [V0.B16, V1.B16], (R4)(R7)
+	VST1.P [V2.B16, V3.B16], (R4)(R7)
+	VST1.P [V4.B16, V5.B16], (R4)(R7)
+	ADD $1, R1
+	MOVD tileJob_tiles(R0), R7
+	CMP R7, R1
+	BLT tile
+	RET
+
+TEXT ·lanewise4x1Float64NEON(SB), NOSPLIT, $0-8
+	MOVD job+0(FP), R0
+	MOVD $0, R1
+	MOVD tileJob_aStep(R0), R2
+	MOVD tileJob_bStep(R0), R3
+tile:
+	VEOR V0.B16, V0.B16, V0.B16
+	VEOR V1.B16, V1.B16, V1.B16
+	VEOR V2.B16, V2.B16, V2.B16
+	VEOR V3.B16, V3.B16, V3.B16
+	VEOR V4.B16, V4.B16, V4.B16
+	VEOR V5.B16, V5.B16, V5.B16
+	VEOR V6.B16, V6.B16, V6.B16
+	VEOR V7.B16, V7.B16, V7.B16
+	MOVBU tileJob_accumulate(R0), R7
+	CBZ R7, started
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V0.B16, V1.B16]
+	VLD1.P (R4)(R7), [V2.B16, V3.B16]
+	VLD1.P (R4)(R7), [V4.B16, V5.B16]
+	VLD1.P (R4)(R7), [V6.B16, V7.B16]
+started:
+	MOVD tileJob_b(R0), R4
+	MOVD tileJob_bTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_a(R0), R10
+	MOVD tileJob_aTile(R0), R7
+	MADD R1, R10, R7, R10
+	MOVD tileJob_aRow(R0), R7
+	ADD R7, R10, R11
+	ADD R7, R11, R12
+	ADD R7, R12, R13
+	MOVD tileJob_aSkip(R0), R7
+	MOVD tileJob_segments(R0), R5
+segment:
+	MOVD tileJob_depth(R0), R6
+step:
+	VLD1.P (R4)(R3), [V24.B16, V25.B16]
+	VLD1.P (R10)(R2), [V28.B16, V29.B16]
+	WORD $0x4e7ccf00 // fmla v0, v24, v28
+	WORD $0x4e7dcf21 // fmla v1, v25, v29
+	VLD1.P (R11)(R2), [V28.B16, V29.B16]
+	WORD $0x4e7ccf02 // fmla v2, v24, v28
+	WORD $0x4e7dcf23 // fmla v3, v25, v29
+	VLD1.P (R12)(R2), [V28.B16, V29.B16]
+	WORD $0x4e7ccf04 // fmla v4, v24, v28
+	WORD $0x4e7dcf25 // fmla v5, v25, v29
+	VLD1.P (R13)(R2), [V28.B16, V29.B16]
+	WORD $0x4e7ccf06 // fmla v6, v24, v28
+	WORD $0x4e7dcf27 // fmla v7, v25, v29
+	SUBS $1, R6
+	BNE step
+	ADD R7, R10
+	ADD R7, R11
+	ADD R7, R12
+	ADD R7, R13
+	SUBS $1, R5
+	BNE segment
+	MOVBU tileJob_add(R0), R7
+	CBZ R7, added
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e78d400 // fadd v0, v0, v24
+	WORD $0x4e79d421 // fadd v1, v1, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e78d442 // fadd v2, v2, v24
+	WORD $0x4e79d463 // fadd v3, v3, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e78d484 // fadd v4, v4, v24
+	WORD $0x4e79d4a5 // fadd v5, v5, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e78d4c6 // fadd v6, v6, v24
+	WORD $0x4e79d4e7 // fadd v7, v7, v25
+added:
+	MOVD tileJob_bias(R0), R7
+	CBZ R7, biased
+	MOVD tileJob_bias(R0), R4
+	MOVD tileJob_biasTile(R0), R7
+	MADD R1, R4, R7, R4
+	VLD1 (R4), [V24.B16, V25.B16]
+	WORD $0x4e78d400 // fadd v0, v0, v24
+	WORD $0x4e79d421 // fadd v1, v1, v25
+	WORD $0x4e78d442 // fadd v2, v2, v24
+	WORD $0x4e79d463 // fadd v3, v3, v25
+	WORD $0x4e78d484 // fadd v4, v4, v24
+	WORD $0x4e79d4a5 // fadd v5, v5, v25
+	WORD $0x4e78d4c6 // fadd v6, v6, v24
+	WORD $0x4e79d4e7 // fadd v7, v7, v25
+biased:
+	MOVBU tileJob_relu(R0), R7
+	CBZ R7, store
+	WORD $0x4ee0e81c // fcmlt #0 v28, v0
+	WORD $0x4e7c1c00 // bic v0, v0, v28
+	WORD $0x4ee0e83d // fcmlt #0 v29, v1
+	WORD $0x4e7d1c21 // bic v1, v1, v29
+	WORD $0x4ee0e85e // fcmlt #0 v30, v2
+	WORD $0x4e7e1c42 // bic v2, v2, v30
+	WORD $0x4ee0e87f // fcmlt #0 v31, v3
+	WORD $0x4e7f1c63 // bic v3, v3, v31
+	WORD $0x4ee0e89c // fcmlt #0 v28, v4
+	WORD $0x4e7c1c84 // bic v4, v4, v28
+	WORD $0x4ee0e8bd // fcmlt #0 v29, v5
+	WORD $0x4e7d1ca5 // bic v5, v5, v29
+	WORD $0x4ee0e8de // fcmlt #0 v30, v6
+	WORD $0x4e7e1cc6 // bic v6, v6, v30
+	WORD $0x4ee0e8ff // fcmlt #0 v31, v7
+	WORD $0x4e7f1ce7 // bic v7, v7, v31
+store:
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VST1.P [V0.B16, V1.B16], (R4)(R7)
+	VST1.P [V2.B16, V3.B16], (R4)(R7)
+	VST1.P [V4.B16, V5.B16], (R4)(R7)
+	VST1.P [V6.B16, V7.B16], (R4)(R7)
+	ADD $1, R1
+	MOVD tileJob_tiles(R0), R7
+	CMP R7, R1
+	BLT tile
+	RET
+
+TEXT ·lanewise5x1Float64NEON(SB), NOSPLIT, $0-8
+	MOVD job+0(FP), R0
+	MOVD $0, R1
+	MOVD tileJob_aStep(R0), R2
+	MOVD tileJob_bStep(R0), R3
+tile:
+	VEOR V0.B16, V0.B16, V0.B16
+	VEOR V1.B16, V1.B16, V1.B16
+	VEOR V2.B16, V2.B16, V2.B16
+	VEOR V3.B16, V3.B16, V3.B16
+	VEOR V4.B16, V4.B16, V4.B16
+	VEOR V5.B16, V5.B16, V5.B16
+	VEOR V6.B16, V6.B16, V6.B16
+	VEOR V7.B16, V7.B16, V7.B16
+	VEOR V8.B16, V8.B16, V8.B16
+	VEOR V9.B16, V9.B16, V9.B16
+	MOVBU tileJob_accumulate(R0), R7
+	CBZ R7, started
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V0.B16, V1.B16]
+	VLD1.P (R4)(R7), [V2.B16, V3.B16]
+	VLD1.P (R4)(R7), [V4.B16, V5.B16]
+	VLD1.P (R4)(R7), [V6.B16, V7.B16]
+	VLD1.P (R4)(R7), [V8.B16, V9.B16]
+started:
+	MOVD tileJob_b(R0), R4
+	MOVD tileJob_bTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_a(R0), R10
+	MOVD tileJob_aTile(R0), R7
+	MADD R1, R10, R7, R10
+	MOVD tileJob_aRow(R0), R7
+	ADD R7, R10, R11
+	ADD R7, R11, R12
+	ADD R7, R12, R13
+	ADD R7, R13, R14
+	MOVD tileJob_aSkip(R0), R7
+	MOVD tileJob_segments(R0), R5
+segment:
+	MOVD tileJob_depth(R0), R6
+step:
+	VLD1.P (R4)(R3), [V24.B16, V25.B16]
+	VLD1.P (R10)(R2), [V28.B16, V29.B16]
+	WORD $0x4e7ccf00 // fmla v0, v24, v28
+	WORD $0x4e7dcf21 // fmla v1, v25, v29
+	VLD1.P (R11)(R2), [V28.B16, V29.B16]
+	WORD $0x4e7ccf02 // fmla v2, v24, v28
+	WORD $0x4e7dcf23 // fmla v3, v25, v29
+	VLD1.P (R12)(R2), [V28.B16, V29.B16]
+	WORD $0x4e7ccf04 // fmla v4, v24, v28
+	WORD $0x4e7dcf25 // fmla v5, v25, v29
+	VLD1.P (R13)(R2), [V28.B16, V29.B16]
+	WORD $0x4e7ccf06 // fmla v6, v24, v28
+	WORD $0x4e7dcf27 // fmla v7, v25, v29
+	VLD1.P (R14)(R2), [V28.B16, V29.B16]
+	WORD $0x4e7ccf08 // fmla v8, v24, v28
+	WORD $0x4e7dcf29 // fmla v9, v25, v29
+	SUBS $1, R6
+	BNE step
+	ADD R7, R10
+	ADD R7, R11
+	ADD R7, R12
+	ADD R7, R13
+	ADD R7, R14
+	SUBS $1, R5
+	BNE segment
+	MOVBU tileJob_add(R0), R7
+	CBZ R7, added
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e78d400 // fadd v0, v0, v24
+	WORD $0x4e79d421 // fadd v1, v1, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e78d442 // fadd v2, v2, v24
+	WORD $0x4e79d463 // fadd v3, v3, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e78d484 // fadd v4, v4, v24
+	WORD $0x4e79d4a5 // fadd v5, v5, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e78d4c6 // fadd v6, v6, v24
+	WORD $0x4e79d4e7 // fadd v7, v7, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e78d508 // fadd v8, v8, v24
+	WORD $0x4e79d529 // fadd v9, v9, v25
+added:
+	MOVD tileJob_bias(R0), R7
+	CBZ R7, biased
+	MOVD tileJob_bias(R0), R4
+	MOVD tileJob_biasTile(R0), R7
+	MADD R1, R4, R7, R4
+	VLD1 (R4), [V24.B16, V25.B16]
+	WORD $0x4e78d400 // fadd v0, v0, v24
+	WORD $0x4e79d421 // fadd v1, v1, v25
+	WORD $0x4e78d442 // fadd v2, v2, v24
+	WORD $0x4e79d463 // fadd v3, v3, v25
+	WORD $0x4e78d484 // fadd v4, v4, v24
+	WORD $0x4e79d4a5 // fadd v5, v5, v25
+	WORD $0x4e78d4c6 // fadd v6, v6, v24
+	WORD $0x4e79d4e7 // fadd v7, v7, v25
+	WORD $0x4e78d508 // fadd v8, v8, v24
+	WORD $0x4e79d529 // fadd v9, v9, v25
+biased:
+	MOVBU tileJob_relu(R0), R7
+	CBZ R7, store
+	WORD $0x4ee0e81c // fcmlt #0 v28, v0
+	WORD $0x4e7c1c00 // bic v0, v0, v28
+	WORD $0x4ee0e83d // fcmlt #0 v29, v1
+	WORD $0x4e7d1c21 // bic v1, v1, v29
+	WORD $0x4ee0e85e // fcmlt #0 v30, v2
+	WORD $0x4e7e1c42 // bic v2, v2, v30
+	WORD $0x4ee0e87f // fcmlt #0 v31, v3
+	WORD $0x4e7f1c63 // bic v3, v3, v31
+	WORD $0x4ee0e89c // fcmlt #0 v28, v4
+	WORD $0x4e7c1c84 // bic v4, v4, v28
+	WORD $0x4ee0e8bd // fcmlt #0 v29, v5
+	WORD $0x4e7d1ca5 // bic v5, v5, v29
+	WORD $0x4ee0e8de // fcmlt #0 v30, v6
+	WORD $0x4e7e1cc6 // bic v6, v6, v30
+	WORD $0x4ee0e8ff // fcmlt #0 v31, v7
+	WORD $0x4e7f1ce7 // bic v7, v7, v31
+	WORD $0x4ee0e91c // fcmlt #0 v28, v8
+	WORD $0x4e7c1d08 // bic v8, v8, v28
+	WORD $0x4ee0e93d // fcmlt #0 v29, v9
+	WORD $0x4e7d1d29 // bic v9, v9, v29
+store:
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VST1.P [V0.B16, V1.B16], (R4)(R7)
+	VST1.P [V2.B16, V3.B16], (R4)(R7)
+	VST1.P [V4.B16, V5.B16], (R4)(R7)
+	VST1.P [V6.B16, V7.B16], (R4)(R7)
+	VST1.P [V8.B16, V9.B16], (R4)(R7)
+	ADD $1, R1
+	MOVD tileJob_tiles(R0), R7
+	CMP R7, R1
+	BLT tile
+	RET
+
+TEXT ·lanewise6x1Float64NEON(SB), NOSPLIT, $0-8
+	MOVD job+0(FP), R0
+	MOVD $0, R1
+	MOVD tileJob_aStep(R0), R2
+	MOVD tileJob_bStep(R0), R3
+tile:
+	VEOR V0.B16, V0.B16, V0.B16
+	VEOR V1.B16, V1.B16, V1.B16
+	VEOR V2.B16, V2.B16, V2.B16
+	VEOR V3.B16, V3.B16, V3.B16
+	VEOR V4.B16, V4.B16, V4.B16
+	VEOR V5.B16, V5.B16, V5.B16
+	VEOR V6.B16, V6.B16, V6.B16
+	VEOR V7.B16, V7.B16, V7.B16
+	VEOR V8.B16, V8.B16, V8.B16
+	VEOR V9.B16, V9.B16, V9.B16
+	VEOR V10.B16, V10.B16, V10.B16
+	VEOR V11.B16, V11.B16, V11.B16
+	MOVBU tileJob_accumulate(R0), R7
+	CBZ R7, started
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V0.B16, V1.B16]
+	VLD1.P (R4)(R7), [V2.B16, V3.B16]
+	VLD1.P (R4)(R7), [V4.B16, V5.B16]
+	VLD1.P (R4)(R7), [V6.B16, V7.B16]
+	VLD1.P (R4)(R7), [V8.B16, V9.B16]
+	VLD1.P (R4)(R7), [V10.B16, V11.B16]
+started:
+	MOVD tileJob_b(R0), R4
+	MOVD tileJob_bTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_a(R0), R10
+	MOVD tileJob_aTile(R0), R7
+	MADD R1, R10, R7, R10
+	MOVD tileJob_aRow(R0), R7
+	ADD R7, R10, R11
+	ADD R7, R11, R12
+	ADD R7, R12, R13
+	ADD R7, R13, R14
+	ADD R7, R14, R15
+	MOVD tileJob_aSkip(R0), R7
+	MOVD tileJob_segments(R0), R5
+segment:
+	MOVD tileJob_depth(R0), R6
+step:
+	VLD1.P (R4)(R3), [V24.B16, V25.B16]
+	VLD1.P (R10)(R2), [V28.B16, V29.B16]
+	WORD $0x4e7ccf00 // fmla v0, v24, v28
+	WORD $0x4e7dcf21 // fmla v1, v25, v29
+	VLD1.P (R11)(R2), [V28.B16, V29.B16]
+	WORD $0x4e7ccf02 // fmla v2, v24, v28
+	WORD $0x4e7dcf23 // fmla v3, v25, v29
+	VLD1.P (R12)(R2), [V28.B16, V29.B16]
+	WORD $0x4e7ccf04 // fmla v4, v24, v28
+	WORD $0x4e7dcf25 // fmla v5, v25, v29
+	VLD1.P (R13)(R2), [V28.B16, V29.B16]
+	WORD $0x4e7ccf06 // fmla v6, v24, v28
+	WORD $0x4e7dcf27 // fmla v7, v25, v29
+	VLD1.P (R14)(R2), [V28.B16, V29.B16]
+	WORD $0x4e7ccf08 // fmla v8, v24, v28
+	WORD $0x4e7dcf29 // fmla v9, v25, v29
+	VLD1.P (R15)(R2), [V28.B16, V29.B16]
+	WORD $0x4e7ccf0a // fmla v10, v24, v28
+	WORD $0x4e7dcf2b // fmla v11, v25, v29
+	SUBS $1, R6
+	BNE step
+	ADD R7, R10
+	ADD R7, R11
+	ADD R7, R12
+	ADD R7, R13
+	ADD R7, R14
+	ADD R7, R15
+	SUBS $1, R5
+	BNE segment
+	MOVBU tileJob_add(R0), R7
+	CBZ R7, added
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e78d400 // fadd v0, v0, v24
+	WORD $0x4e79d421 // fadd v1, v1, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e78d442 // fadd v2, v2, v24
+	WORD $0x4e79d463 // fadd v3, v3, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e78d484 // fadd v4, v4, v24
+	WORD $0x4e79d4a5 // fadd v5, v5, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e78d4c6 // fadd v6, v6, v24
+	WORD $0x4e79d4e7 // fadd v7, v7, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e78d508 // fadd v8, v8, v24
+	WORD $0x4e79d529 // fadd v9, v9, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x4e78d54a // fadd v10, v10, v24
+	WORD $0x4e79d56b // fadd v11, v11, v25
+added:
+	MOVD tileJob_bias(R0), R7
+	CBZ R7, biased
+	MOVD tileJob_bias(R0), R4
+	MOVD tileJob_biasTile(R0), R7
+	MADD R1, R4, R7, R4
+	VLD1 (R4), [V24.B16, V25.B16]
+	WORD $0x4e78d400 // fadd v0, v0, v24
+	WORD $0x4e79d421 // fadd v1, v1, v25
+	WORD $0x4e78d442 // fadd v2, v2, v24
+	WORD $0x4e79d463 // fadd v3, v3, v25
+	WORD $0x4e78d484 // fadd v4, v4, v24
+	WORD $0x4e79d4a5 // fadd v5, v5, v25
+	WORD $0x4e78d4c6 // fadd v6, v6, v24
+	WORD $0x4e79d4e7 // fadd v7, v7, v25
+	WORD $0x4e78d508 // fadd v8, v8, v24
+	WORD $0x4e79d529 // fadd v9, v9, v25
+	WORD $0x4e78d54a // fadd v10, v10, v24
+	WORD $0x4e79d56b // fadd v11, v11, v25
+biased:
+	MOVBU tileJob_relu(R0), R7
+	CBZ R7, store
+	WORD $0x4ee0e81c // fcmlt #0 v28, v0
+	WORD $0x4e7c1c00 // bic v0, v0, v28
+	WORD $0x4ee0e83d // fcmlt #0 v29, v1
+	WORD $0x4e7d1c21 // bic v1, v1, v29
+	WORD $0x4ee0e85e // fcmlt #0 v30, v2
+	WORD $0x4e7e1c42 // bic v2, v2, v30
+	WORD $0x4ee0e87f // fcmlt #0 v31, v3
+	WORD $0x4e7f1c63 // bic v3, v3, v31
+	WORD $0x4ee0e89c // fcmlt #0 v28, v4
+	WORD $0x4e7c1c84 // bic v4, v4, v28
+	WORD $0x4ee0e8bd // fcmlt #0 v29, v5
+	WORD $0x4e7d1ca5 // bic v5, v5, v29
+	WORD $0x4ee0e8de // fcmlt #0 v30, v6
+	WORD $0x4e7e1cc6 // bic v6, v6, v30
+	WORD $0x4ee0e8ff // fcmlt #0 v31, v7
+	WORD $0x4e7f1ce7 // bic v7, v7, v31
+	WORD $0x4ee0e91c // fcmlt #0 v28, v8
+	WORD $0x4e7c1d08 // bic v8, v8, v28
+	WORD $0x4ee0e93d // fcmlt #0 v29, v9
+	WORD $0x4e7d1d29 // bic v9, v9, v29
+	WORD $0x4ee0e95e // fcmlt #0 v30, v10
+	WORD $0x4e7e1d4a // bic v10, v10, v30
+	WORD $0x4ee0e97f // fcmlt #0 v31, v11
+	WORD $0x4e7f1d6b // bic v11, v11, v31
+store:
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VST1.P [V0.B16, V1.B16], (R4)(R7)
+	VST1.P [V2.B16, V3.B16], (R4)(R7)
+	VST1.P [V4.B16, V5.B16], (R4)(R7)
+	VST1.P [V6.B16, V7.B16], (R4)(R7)
+	VST1.P [V8.B16, V9.B16], (R4)(R7)
+	VST1.P [V10.B16, V11.B16], (R4)(R7)
+	ADD $1, R1
+	MOVD tileJob_tiles(R0), R7
+	CMP R7, R1
+	BLT tile
+	RET
+
+TEXT ·lanewise1x2Float64NEON(SB), NOSPLIT, $0-8
+	MOVD job+0(FP), R0
+	MOVD $0, R1
+	MOVD tileJob_aStep(R0), R2
+	MOVD tileJob_bStep(R0), R3
+tile:
+	VEOR V0.B16, V0.B16, V0.B16
+	VEOR V1.B16, V1.B16, V1.B16
+	VEOR V2.B16, V2.B16, V2.B16
+	VEOR V3.B16, V3.B16, V3.B16
+	MOVBU tileJob_accumulate(R0), R7
+	CBZ R7, started
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V0.B16, V1.B16, V2.B16, V3.B16]
+started:
+	MOVD tileJob_b(R0), R4
+	MOVD tileJob_bTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_a(R0), R10
+	MOVD tileJob_aTile(R0), R7
+	MADD R1, R10, R7, R10
+	MOVD tileJob_aRow(R0), R7
+	MOVD tileJob_aSkip(R0), R7
+	MOVD tileJob_segments(R0), R5
+segment:
+	MOVD tileJob_depth(R0), R6
+step:
+	VLD1.P (R4)(R3), [V24.B16, V25.B16, V26.B16, V27.B16]
+	VLD1.P (R10)(R2), [V28.B16, V29.B16, V30.B16, V31.B16]
+	WORD $0x4e7ccf00 // fmla v0, v24, v28
+	WORD $0x4e7dcf21 // fmla v1, v25, v29
+	WORD $0x4e7ecf42 // fmla v2, v26, v30
+	WORD $0x4e7fcf63 // fmla v3, v27, v31
+	SUBS $1, R6
+	BNE step
+	ADD R7, R10
+	SUBS $1, R5
+	BNE segment
+	MOVBU tileJob_add(R0), R7
+	CBZ R7, added
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e78d400 // fadd v0, v0, v24
+	WORD $0x4e79d421 // fadd v1, v1, v25
+	WORD $0x4e7ad442 // fadd v2, v2, v26
+	WORD $0x4e7bd463 // fadd v3, v3, v27
+added:
+	MOVD tileJob_bias(R0), R7
+	CBZ R7, biased
+	MOVD tileJob_bias(R0), R4
+	MOVD tileJob_biasTile(R0), R7
+	MADD R1, R4, R7, R4
+	VLD1 (R4), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e78d400 // fadd v0, v0, v24
+	WORD $0x4e79d421 // fadd v1, v1, v25
+	WORD $0x4e7ad442 // fadd v2, v2, v26
+	WORD $0x4e7bd463 // fadd v3, v3, v27
+biased:
+	MOVBU tileJob_relu(R0), R7
+	CBZ R7, store
+	WORD $0x4ee0e81c // fcmlt #0 v28, v0
+	WORD $0x4e7c1c00 // bic v0, v0, v28
+	WORD $0x4ee0e83d // fcmlt #0 v29, v1
+	WORD $0x4e7d1c21 // bic v1, v1, v29
+	WORD $0x4ee0e85e // fcmlt #0 v30, v2
+	WORD $0x4e7e1c42 // bic v2, v2, v30
+	WORD $0x4ee0e87f // fcmlt #0 v31, v3
+	WORD $0x4e7f1c63 // bic v3, v3, v31
+store:
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VST1.P [V0.B16, V1.B16, V2.B16, V3.B16], (R4)(R7)
+	ADD $1, R1
+	MOVD tileJob_tiles(R0), R7
+	CMP R7, R1
+	BLT tile
+	RET
+
+TEXT ·lanewise2x2Float64NEON(SB), NOSPLIT, $0-8
+	MOVD job+0(FP), R0
+	MOVD $0, R1
+	MOVD tileJob_aStep(R0), R2
+	MOVD tileJob_bStep(R0), R3
+tile:
+	VEOR V0.B16, V0.B16, V0.B16
+	VEOR V1.B16, V1.B16, V1.B16
+	VEOR V2.B16, V2.B16, V2.B16
+	VEOR V3.B16, V3.B16, V3.B16
+	VEOR V4.B16, V4.B16, V4.B16
+	VEOR V5.B16, V5.B16, V5.B16
+	VEOR V6.B16, V6.B16, V6.B16
+	VEOR V7.B16, V7.B16, V7.B16
+	MOVBU tileJob_accumulate(R0), R7
+	CBZ R7, started
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V0.B16, V1.B16, V2.B16, V3.B16]
+	VLD1.P (R4)(R7), [V4.B16, V5.B16, V6.B16, V7.B16]
+started:
+	MOVD tileJob_b(R0), R4
+	MOVD tileJob_bTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_a(R0), R10
+	MOVD tileJob_aTile(R0), R7
+	MADD R1, R10, R7, R10
+	MOVD tileJob_aRow(R0), R7
+	ADD R7, R10, R11
+	MOVD tileJob_aSkip(R0), R7
+	MOVD tileJob_segments(R0), R5
+segment:
+	MOVD tileJob_depth(R0), R6
+step:
+	VLD1.P (R4)(R3), [V24.B16, V25.B16, V26.B16, V27.B16]
+	VLD1.P (R10)(R2), [V28.B16, V29.B16, V30.B16, V31.B16]
+	WORD $0x4e7ccf00 // fmla v0, v24, v28
+	WORD $0x4e7dcf21 // fmla v1, v25, v29
+	WORD $0x4e7ecf42 // fmla v2, v26, v30
+	WORD $0x4e7fcf63 // fmla v3, v27, v31
+	VLD1.P (R11)(R2), [V28.B16, V29.B16, V30.B16, V31.B16]
+	WORD $0x4e7ccf04 // fmla v4, v24, v28
+	WORD $0x4e7dcf25 // fmla v5, v25, v29
+	WORD $0x4e7ecf46 // fmla v6, v26, v30
+	WORD $0x4e7fcf67 // fmla v7, v27, v31
+	SUBS $1, R6
+	BNE step
+	ADD R7, R10
+	ADD R7, R11
+	SUBS $1, R5
+	BNE segment
+	MOVBU tileJob_add(R0), R7
+	CBZ R7, added
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e78d400 // fadd v0, v0, v24
+	WORD $0x4e79d421 // fadd v1, v1, v25
+	WORD $0x4e7ad442 // fadd v2, v2, v26
+	WORD $0x4e7bd463 // fadd v3, v3, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e78d484 // fadd v4, v4, v24
+	WORD $0x4e79d4a5 // fadd v5, v5, v25
+	WORD $0x4e7ad4c6 // fadd v6, v6, v26
+	WORD $0x4e7bd4e7 // fadd v7, v7, v27
+added:
+	MOVD tileJob_bias(R0), R7
+	CBZ R7, biased
+	MOVD tileJob_bias(R0), R4
+	MOVD tileJob_biasTile(R0), R7
+	MADD R1, R4, R7, R4
+	VLD1 (R4), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e78d400 // fadd v0, v0, v24
+	WORD $0x4e79d421 // fadd v1, v1, v25
+	WORD $0x4e7ad442 // fadd v2, v2, v26
+	WORD $0x4e7bd463 // fadd v3, v3, v27
+	WORD $0x4e78d484 // fadd v4, v4, v24
+	WORD $0x4e79d4a5 // fadd v5, v5, v25
+	WORD $0x4e7ad4c6 // fadd v6, v6, v26
+	WORD $0x4e7bd4e7 // fadd v7, v7, v27
+biased:
+	MOVBU tileJob_relu(R0), R7
+	CBZ R7, store
+	WORD $0x4ee0e81c // fcmlt #0 v28, v0
+	WORD $0x4e7c1c00 // bic v0, v0, v28
+	WORD $0x4ee0e83d // fcmlt #0 v29, v1
+	WORD $0x4e7d1c21 // bic v1, v1, v29
+	WORD $0x4ee0e85e // fcmlt #0 v30, v2
+	WORD $0x4e7e1c42 // bic v2, v2, v30
+	WORD $0x4ee0e87f // fcmlt #0 v31, v3
+	WORD $0x4e7f1c63 // bic v3, v3, v31
+	WORD $0x4ee0e89c // fcmlt #0 v28, v4
+	WORD $0x4e7c1c84 // bic v4, v4, v28
+	WORD $0x4ee0e8bd // fcmlt #0 v29, v5
+	WORD $0x4e7d1ca5 // bic v5, v5, v29
+	WORD $0x4ee0e8de // fcmlt #0 v30, v6
+	WORD $0x4e7e1cc6 // bic v6, v6, v30
+	WORD $0x4ee0e8ff // fcmlt #0 v31, v7
+	WORD $0x4e7f1ce7 // bic v7, v7, v31
+store:
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VST1.P [V0.B16, V1.B16, V2.B16, V3.B16], (R4)(R7)
+	VST1.P [V4.B16, V5.B16, V6.B16, V7.B16], (R4)(R7)
+	ADD $1, R1
+	MOVD tileJob_tiles(R0), R7
+	CMP R7, R1
+	BLT tile
+	RET
+
+TEXT ·lanewise3x2Float64NEON(SB), NOSPLIT, $0-8
+	MOVD job+0(FP), R0
+	MOVD $0, R1
+	MOVD tileJob_aStep(R0), R2
+	MOVD tileJob_bStep(R0), R3
+tile:
+	VEOR V0.B16, V0.B16, V0.B16
+	VEOR V1.B16, V1.B16, V1.B16
+	VEOR V2.B16, V2.B16, V2.B16
+	VEOR V3.B16, V3.B16, V3.B16
+	VEOR V4.B16, V4.B16, V4.B16
+	VEOR V5.B16, V5.B16, V5.B16
+	VEOR V6.B16, V6.B16, V6.B16
+	VEOR V7.B16, V7.B16, V7.B16
+	VEOR V8.B16, V8.B16, V8.B16
+	VEOR V9.B16, V9.B16, V9.B16
+	VEOR V10.B16, V10.B16, V10.B16
+	VEOR V11.B16, V11.B16, V11.B16
+	MOVBU tileJob_accumulate(R0), R7
+	CBZ R7, started
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V0.B16, V1.B16, V2.B16, V3.B16]
+	VLD1.P (R4)(R7), [V4.B16, V5.B16, V6.B16, V7.B16]
+	VLD1.P (R4)(R7), [V8.B16, V9.B16, V10.B16, V11.B16]
+started:
+	MOVD tileJob_b(R0), R4
+	MOVD tileJob_bTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_a(R0), R10
+	MOVD tileJob_aTile(R0), R7
+	MADD R1, R10, R7, R10
+	MOVD tileJob_aRow(R0), R7
+	ADD R7, R10, R11
+	ADD R7, R11, R12
+	MOVD tileJob_aSkip(R0), R7
+	MOVD tileJob_segments(R0), R5
+segment:
+	MOVD tileJob_depth(R0), R6
+step:
+	VLD1.P (R4)(R3), [V24.B16, V25.B16, V26.B16, V27.B16]
+	VLD1.P (R10)(R2), [V28.B16, V29.B16, V30.B16, V31.B16]
+	WORD $0x4e7ccf00 // fmla v0, v24, v28
+	WORD $0x4e7dcf21 // fmla v1, v25, v29
+	WORD $0x4e7ecf42 // fmla v2, v26, v30
+	WORD $0x4e7fcf63 // fmla v3, v27, v31
+	VLD1.P (R11)(R2), [V28.B16, V29.B16, V30.B16, V31.B16]
+	WORD $0x4e7ccf04 // fmla v4, v24, v28
+	WORD $0x4e7dcf25 // fmla v5, v25, v29
+	WORD $0x4e7ecf46 // fmla v6, v26, v30
+	WORD $0x4e7fcf67 // fmla v7, v27, v31
+	VLD1.P (R12)(R2), [V28.B16, V29.B16, V30.B16, V31.B16]
+	WORD $0x4e7ccf08 // fmla v8, v24, v28
+	WORD $0x4e7dcf29 // fmla v9, v25, v29
+	WORD $0x4e7ecf4a // fmla v10, v26, v30
+	WORD $0x4e7fcf6b // fmla v11, v27, v31
+	SUBS $1, R6
+	BNE step
+	ADD R7, R10
+	ADD R7, R11
+	ADD R7, R12
+	SUBS $1, R5
+	BNE segment
+	MOVBU tileJob_add(R0), R7
+	CBZ R7, added
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e78d400 // fadd v0, v0, v24
+	WORD $0x4e79d421 // fadd v1, v1, v25
+	WORD $0x4e7ad442 // fadd v2, v2, v26
+	WORD $0x4e7bd463 // fadd v3, v3, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e78d484 // fadd v4, v4, v24
+	WORD $0x4e79d4a5 // fadd v5, v5, v25
+	WORD $0x4e7ad4c6 // fadd v6, v6, v26
+	WORD $0x4e7bd4e7 // fadd v7, v7, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e78d508 // fadd v8, v8, v24
+	WORD $0x4e79d529 // fadd v9, v9, v25
+	WORD $0x4e7ad54a // fadd v10, v10, v26
+	WORD $0x4e7bd56b // fadd v11, v11, v27
+added:
+	MOVD tileJob_bias(R0), R7
+	CBZ R7, biased
+	MOVD tileJob_bias(R0), R4
+	MOVD tileJob_biasTile(R0), R7
+	MADD R1, R4, R7, R4
+	VLD1 (R4), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e78d400 // fadd v0, v0, v24
+	WORD $0x4e79d421 // fadd v1, v1, v25
+	WORD $0x4e7ad442 // fadd v2, v2, v26
+	WORD $0x4e7bd463 // fadd v3, v3, v27
+	WORD $0x4e78d484 // fadd v4, v4, v24
+	WORD $0x4e79d4a5 // fadd v5, v5, v25
+	WORD $0x4e7ad4c6 // fadd v6, v6, v26
+	WORD $0x4e7bd4e7 // fadd v7, v7, v27
+	WORD $0x4e78d508 // fadd v8, v8, v24
+	WORD $0x4e79d529 // fadd v9, v9, v25
+	WORD $0x4e7ad54a // fadd v10, v10, v26
+	WORD $0x4e7bd56b // fadd v11, v11, v27
+biased:
+	MOVBU tileJob_relu(R0), R7
+	CBZ R7, store
+	WORD $0x4ee0e81c // fcmlt #0 v28, v0
+	WORD $0x4e7c1c00 // bic v0, v0, v28
+	WORD $0x4ee0e83d // fcmlt #0 v29, v1
+	WORD $0x4e7d1c21 // bic v1, v1, v29
+	WORD $0x4ee0e85e // fcmlt #0 v30, v2
+	WORD $0x4e7e1c42 // bic v2, v2, v30
+	WORD $0x4ee0e87f // fcmlt #0 v31, v3
+	WORD $0x4e7f1c63 // bic v3, v3, v31
+	WORD $0x4ee0e89c // fcmlt #0 v28, v4
+	WORD $0x4e7c1c84 // bic v4, v4, v28
+	WORD $0x4ee0e8bd // fcmlt #0 v29, v5
+	WORD $0x4e7d1ca5 // bic v5, v5, v29
+	WORD $0x4ee0e8de // fcmlt #0 v30, v6
+	WORD $0x4e7e1cc6 // bic v6, v6, v30
+	WORD $0x4ee0e8ff // fcmlt #0 v31, v7
+	WORD $0x4e7f1ce7 // bic v7, v7, v31
+	WORD $0x4ee0e91c // fcmlt #0 v28, v8
+	WORD $0x4e7c1d08 // bic v8, v8, v28
+	WORD $0x4ee0e93d // fcmlt #0 v29, v9
+	WORD $0x4e7d1d29 // bic v9, v9, v29
+	WORD $0x4ee0e95e // fcmlt #0 v30, v10
+	WORD $0x4e7e1d4a // bic v10, v10, v30
+	WORD $0x4ee0e97f // fcmlt #0 v31, v11
+	WORD $0x4e7f1d6b // bic v11, v11, v31
+store:
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VST1.P [V0.B16, V1.B16, V2.B16, V3.B16], (R4)(R7)
+	VST1.P [V4.B16, V5.B16, V6.B16, V7.B16], (R4)(R7)
+	VST1.P [V8.B16, V9.B16, V10.B16, V11.B16], (R4)(R7)
+	ADD $1, R1
+	MOVD tileJob_tiles(R0), R7
+	CMP R7, R1
+	BLT tile
+	RET
+
+TEXT ·lanewise4x2Float64NEON(SB), NOSPLIT, $0-8
+	MOVD job+0(FP), R0
+	MOVD $0, R1
+	MOVD tileJob_aStep(R0), R2
+	MOVD tileJob_bStep(R0), R3
+tile:
+	VEOR V0.B16, V0.B16, V0.B16
+	VEOR V1.B16, V1.B16, V1.B16
+	VEOR V2.B16, V2.B16, V2.B16
+	VEOR V3.B16, V3.B16, V3.B16
+	VEOR V4.B16, V4.B16, V4.B16
+	VEOR V5.B16, V5.B16, V5.B16
+	VEOR V6.B16, V6.B16, V6.B16
+	VEOR V7.B16, V7.B16, V7.B16
+	VEOR V8.B16, V8.B16, V8.B16
+	VEOR V9.B16, V9.B16, V9.B16
+	VEOR V10.B16, V10.B16, V10.B16
+	VEOR V11.B16, V11.B16, V11.B16
+	VEOR V12.B16, V12.B16, V12.B16
+	VEOR V13.B16, V13.B16, V13.B16
+	VEOR V14.B16, V14.B16, V14.B16
+	VEOR V15.B16, V15.B16, V15.B16
+	MOVBU tileJob_accumulate(R0), R7
+	CBZ R7, started
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V0.B16, V1.B16, V2.B16, V3.B16]
+	VLD1.P (R4)(R7), [V4.B16, V5.B16, V6.B16, V7.B16]
+	VLD1.P (R4)(R7), [V8.B16, V9.B16, V10.B16, V11.B16]
+	VLD1.P (R4)(R7), [V12.B16, V13.B16, V14.B16, V15.B16]
+started:
+	MOVD tileJob_b(R0), R4
+	MOVD tileJob_bTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_a(R0), R10
+	MOVD tileJob_aTile(R0), R7
+	MADD R1, R10, R7, R10
+	MOVD tileJob_aRow(R0), R7
+	ADD R7, R10, R11
+	ADD R7, R11, R12
+	ADD R7, R12, R13
+	MOVD tileJob_aSkip(R0), R7
+	MOVD tileJob_segments(R0), R5
+segment:
+	MOVD tileJob_depth(R0), R6
+step:
+	VLD1.P (R4)(R3), [V24.B16, V25.B16, V26.B16, V27.B16]
+	VLD1.P (R10)(R2), [V28.B16, V29.B16, V30.B16, V31.B16]
+	WORD $0x4e7ccf00 // fmla v0, v24, v28
+	WORD $0x4e7dcf21 // fmla v1, v25, v29
+	WORD $0x4e7ecf42 // fmla v2, v26, v30
+	WORD $0x4e7fcf63 // fmla v3, v27, v31
+	VLD1.P (R11)(R2), [V28.B16, V29.B16, V30.B16, V31.B16]
+	WORD $0x4e7ccf04 // fmla v4, v24, v28
+	WORD $0x4e7dcf25 // fmla v5, v25, v29
+	WORD $0x4e7ecf46 // fmla v6, v26, v30
+	WORD $0x4e7fcf67 // fmla v7, v27, v31
+	VLD1.P (R12)(R2), [V28.B16, V29.B16, V30.B16, V31.B16]
+	WORD $0x4e7ccf08 // fmla v8, v24, v28
+	WORD $0x4e7dcf29 // fmla v9, v25, v29
+	WORD $0x4e7ecf4a // fmla v10, v26, v30
+	WORD $0x4e7fcf6b // fmla v11, v27, v31
+	VLD1.P (R13)(R2), [V28.B16, V29.B16, V30.B16, V31.B16]
+	WORD $0x4e7ccf0c // fmla v12, v24, v28
+	WORD $0x4e7dcf2d // fmla v13, v25, v29
+	WORD $0x4e7ecf4e // fmla v14, v26, v30
+	WORD $0x4e7fcf6f // fmla v15, v27, v31
+	SUBS $1, R6
+	BNE step
+	ADD R7, R10
+	ADD R7, R11
+	ADD R7, R12
+	ADD R7, R13
+	SUBS $1, R5
+	BNE segment
+	MOVBU tileJob_add(R0), R7
+	CBZ R7, added
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e78d400 // fadd v0, v0, v24
+	WORD $0x4e79d421 // fadd v1, v1, v25
+	WORD $0x4e7ad442 // fadd v2, v2, v26
+	WORD $0x4e7bd463 // fadd v3, v3, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e78d484 // fadd v4, v4, v24
+	WORD $0x4e79d4a5 // fadd v5, v5, v25
+	WORD $0x4e7ad4c6 // fadd v6, v6, v26
+	WORD $0x4e7bd4e7 // fadd v7, v7, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e78d508 // fadd v8, v8, v24
+	WORD $0x4e79d529 // fadd v9, v9, v25
+	WORD $0x4e7ad54a // fadd v10, v10, v26
+	WORD $0x4e7bd56b // fadd v11, v11, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e78d58c // fadd v12, v12, v24
+	WORD $0x4e79d5ad // fadd v13, v13, v25
+	WORD $0x4e7ad5ce // fadd v14, v14, v26
+	WORD $0x4e7bd5ef // fadd v15, v15, v27
+added:
+	MOVD tileJob_bias(R0), R7
+	CBZ R7, biased
+	MOVD tileJob_bias(R0), R4
+	MOVD tileJob_biasTile(R0), R7
+	MADD R1, R4, R7, R4
+	VLD1 (R4), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e78d400 // fadd v0, v0, v24
+	WORD $0x4e79d421 // fadd v1, v1, v25
+	WORD $0x4e7ad442 // fadd v2, v2, v26
+	WORD $0x4e7bd463 // fadd v3, v3, v27
+	WORD $0x4e78d484 // fadd v4, v4, v24
+	WORD $0x4e79d4a5 // fadd v5, v5, v25
+	WORD $0x4e7ad4c6 // fadd v6, v6, v26
+	WORD $0x4e7bd4e7 // fadd v7, v7, v27
+	WORD $0x4e78d508 // fadd v8, v8, v24
+	WORD $0x4e79d529 // fadd v9, v9, v25
+	WORD $0x4e7ad54a // fadd v10, v10, v26
+	WORD $0x4e7bd56b // fadd v11, v11, v27
+	WORD $0x4e78d58c // fadd v12, v12, v24
+	WORD $0x4e79d5ad // fadd v13, v13, v25
+	WORD $0x4e7ad5ce // fadd v14, v14, v26
+	WORD $0x4e7bd5ef // fadd v15, v15, v27
+biased:
+	MOVBU tileJob_relu(R0), R7
+	CBZ R7, store
+	WORD $0x4ee0e81c // fcmlt #0 v28, v0
+	WORD $0x4e7c1c00 // bic v0, v0, v28
+	WORD $0x4ee0e83d // fcmlt #0 v29, v1
+	WORD $0x4e7d1c21 // bic v1, v1, v29
+	WORD $0x4ee0e85e // fcmlt #0 v30, v2
+	WORD $0x4e7e1c42 // bic v2, v2, v30
+	WORD $0x4ee0e87f // fcmlt #0 v31, v3
+	WORD $0x4e7f1c63 // bic v3, v3, v31
+	WORD $0x4ee0e89c // fcmlt #0 v28, v4
+	WORD $0x4e7c1c84 // bic v4, v4, v28
+	WORD $0x4ee0e8bd // fcmlt #0 v29, v5
+	WORD $0x4e7d1ca5 // bic v5, v5, v29
+	WORD $0x4ee0e8de // fcmlt #0 v30, v6
+	WORD $0x4e7e1cc6 // bic v6, v6, v30
+	WORD $0x4ee0e8ff // fcmlt #0 v31, v7
+	WORD $0x4e7f1ce7 // bic v7, v7, v31
+	WORD $0x4ee0e91c // fcmlt #0 v28, v8
+	WORD $0x4e7c1d08 // bic v8, v8, v28
+	WORD $0x4ee0e93d // fcmlt #0 v29, v9
+	WORD $0x4e7d1d29 // bic v9, v9, v29
+	WORD $0x4ee0e95e // fcmlt #0 v30, v10
+	WORD $0x4e7e1d4a // bic v10, v10, v30
+	WORD $0x4ee0e97f // fcmlt #0 v31, v11
+	WORD $0x4e7f1d6b // bic v11, v11, v31
+	WORD $0x4ee0e99c // fcmlt #0 v28, v12
+	WORD $0x4e7c1d8c // bic v12, v12, v28
+	WORD $0x4ee0e9bd // fcmlt #0 v29, v13
+	WORD $0x4e7d1dad // bic v13, v13, v29
+	WORD $0x4ee0e9de // fcmlt #0 v30, v14
+	WORD $0x4e7e1dce // bic v14, v14, v30
+	WORD $0x4ee0e9ff // fcmlt #0 v31, v15
+	WORD $0x4e7f1def // bic v15, v15, v31
+store:
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VST1.P [V0.B16, V1.B16, V2.B16, V3.B16], (R4)(R7)
+	VST1.P [V4.B16, V5.B16, V6.B16, V7.B16], (R4)(R7)
+	VST1.P [V8.B16, V9.B16, V10.B16, V11.B16], (R4)(R7)
+	VST1.P [V12.B16, V13.B16, V14.B16, V15.B16], (R4)(R7)
+	ADD $1, R1
+	MOVD tileJob_tiles(R0), R7
+	CMP R7, R1
+	BLT tile
+	RET
+
+TEXT ·lanewise5x2Float64NEON(SB), NOSPLIT, $0-8
+	MOVD job+0(FP), R0
+	MOVD $0, R1
+	MOVD tileJob_aStep(R0), R2
+	MOVD tileJob_bStep(R0), R3
+tile:
+	VEOR V0.B16, V0.B16, V0.B16
+	VEOR V1.B16, V1.B16, V1.B16
+	VEOR V2.B16, V2.B16, V2.B16
+	VEOR V3.B16, V3.B16, V3.B16
+	VEOR V4.B16, V4.B16, V4.B16
+	VEOR V5.B16, V5.B16, V5.B16
+	VEOR V6.B16, V6.B16, V6.B16
+	VEOR V7.B16, V7.B16, V7.B16
+	VEOR V8.B16, V8.B16, V8.B16
+	VEOR V9.B16, V9.B16, V9.B16
+	VEOR V10.B16, V10.B16, V10.B16
+	VEOR V11.B16, V11.B16, V11.B16
+	VEOR V12.B16, V12.B16, V12.B16
+	VEOR V13.B16, V13.B16, V13.B16
+	VEOR V14.B16, V14.B16, V14.B16
+	VEOR V15.B16, V15.B16, V15.B16
+	VEOR V16.B16, V16.B16, V16.B16
+	VEOR V17.B16, V17.B16, V17.B16
+	VEOR V18.B16, V18.B16, V18.B16
+	VEOR V19.B16, V19.B16, V19.B16
+	MOVBU tileJob_accumulate(R0), R7
+	CBZ R7, started
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V0.B16, V1.B16, V2.B16, V3.B16]
+	VLD1.P (R4)(R7), [V4.B16, V5.B16, V6.B16, V7.B16]
+	VLD1.P (R4)(R7), [V8.B16, V9.B16, V10.B16, V11.B16]
+	VLD1.P (R4)(R7), [V12.B16, V13.B16, V14.B16, V15.B16]
+	VLD1.P (R4)(R7), [V16.B16, V17.B16, V18.B16, V19.B16]
+started:
+	MOVD tileJob_b(R0), R4
+	MOVD tileJob_bTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_a(R0), R10
+	MOVD tileJob_aTile(R0), R7
+	MADD R1, R10, R7, R10
+	MOVD tileJob_aRow(R0), R7
+	ADD R7, R10, R11
+	ADD R7, R11, R12
+	ADD R7, R12, R13
+	ADD R7, R13, R14
+	MOVD tileJob_aSkip(R0), R7
+	MOVD tileJob_segments(R0), R5
+segment:
+	MOVD tileJob_depth(R0), R6
+step:
+	VLD1.P (R4)(R3), [V24.B16, V25.B16, V26.B16, V27.B16]
+	VLD1.P (R10)(R2), [V28.B16, V29.B16, V30.B16, V31.B16]
+	WORD $0x4e7ccf00 // fmla v0, v24, v28
+	WORD $0x4e7dcf21 // fmla v1, v25, v29
+	WORD $0x4e7ecf42 // fmla v2, v26, v30
+	WORD $0x4e7fcf63 // fmla v3, v27, v31
+	VLD1.P (R11)(R2), [V28.B16, V29.B16, V30.B16, V31.B16]
+	WORD $0x4e7ccf04 // fmla v4, v24, v28
+	WORD $0x4e7dcf25 // fmla v5, v25, v29
+	WORD $0x4e7ecf46 // fmla v6, v26, v30
+	WORD $0x4e7fcf67 // fmla v7, v27, v31
+	VLD1.P (R12)(R2), [V28.B16, V29.B16, V30.B16, V31.B16]
+	WORD $0x4e7ccf08 // fmla v8, v24, v28
+	WORD $0x4e7dcf29 // fmla v9, v25, v29
+	WORD $0x4e7ecf4a // fmla v10, v26, v30
+	WORD $0x4e7fcf6b // fmla v11, v27, v31
+	VLD1.P (R13)(R2), [V28.B16, V29.B16, V30.B16, V31.B16]
+	WORD $0x4e7ccf0c // fmla v12, v24, v28
+	WORD $0x4e7dcf2d // fmla v13, v25, v29
+	WORD $0x4e7ecf4e // fmla v14, v26, v30
+	WORD $0x4e7fcf6f // fmla v15, v27, v31
+	VLD1.P (R14)(R2), [V28.B16, V29.B16, V30.B16, V31.B16]
+	WORD $0x4e7ccf10 // fmla v16, v24, v28
+	WORD $0x4e7dcf31 // fmla v17, v25, v29
+	WORD $0x4e7ecf52 // fmla v18, v26, v30
+	WORD $0x4e7fcf73 // fmla v19, v27, v31
+	SUBS $1, R6
+	BNE step
+	ADD R7, R10
+	ADD R7, R11
+	ADD R7, R12
+	ADD R7, R13
+	ADD R7, R14
+	SUBS $1, R5
+	BNE segment
+	MOVBU tileJob_add(R0), R7
+	CBZ R7, added
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e78d400 // fadd v0, v0, v24
+	WORD $0x4e79d421 // fadd v1, v1, v25
+	WORD $0x4e7ad442 // fadd v2, v2, v26
+	WORD $0x4e7bd463 // fadd v3, v3, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e78d484 // fadd v4, v4, v24
+	WORD $0x4e79d4a5 // fadd v5, v5, v25
+	WORD $0x4e7ad4c6 // fadd v6, v6, v26
+	WORD $0x4e7bd4e7 // fadd v7, v7, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e78d508 // fadd v8, v8, v24
+	WORD $0x4e79d529 // fadd v9, v9, v25
+	WORD $0x4e7ad54a // fadd v10, v10, v26
+	WORD $0x4e7bd56b // fadd v11, v11, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e78d58c // fadd v12, v12, v24
+	WORD $0x4e79d5ad // fadd v13, v13, v25
+	WORD $0x4e7ad5ce // fadd v14, v14, v26
+	WORD $0x4e7bd5ef // fadd v15, v15, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e78d610 // fadd v16, v16, v24
+	WORD $0x4e79d631 // fadd v17, v17, v25
+	WORD $0x4e7ad652 // fadd v18, v18, v26
+	WORD $0x4e7bd673 // fadd v19, v19, v27
+added:
+	MOVD tileJob_bias(R0), R7
+	CBZ R7, biased
+	MOVD tileJob_bias(R0), R4
+	MOVD tileJob_biasTile(R0), R7
+	MADD R1, R4, R7, R4
+	VLD1 (R4), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x4e78d400 // fadd v0, v0, v24
+	WORD $0x4e79d421 // fadd v1, v1, v25
+	WORD $0x4e7ad442 // fadd v2, v2, v26
+	WORD $0x4e7bd463 // fadd v3, v3, v27
+	WORD $0x4e78d484 // fadd v4, v4, v24
+	WORD $0x4e79d4a5 // fadd v5, v5, v25
+	WORD $0x4e7ad4c6 // fadd v6, v6, v26
+	WORD $0x4e7bd4e7 // fadd v7, v7, v27
+	WORD $0x4e78d508 // fadd v8, v8, v24
+	WORD $0x4e79d529 // fadd v9, v9, v25
+	WORD $0x4e7ad54a // fadd v10, v10, v26
+	WORD $0x4e7bd56b // fadd v11, v11, v27
+	WORD $0x4e78d58c // fadd v12, v12, v24
+	WORD $0x4e79d5ad // fadd v13, v13, v25
+	WORD $0x4e7ad5ce // fadd v14, v14, v26
+	WORD $0x4e7bd5ef // fadd v15, v15, v27
+	WORD $0x4e78d610 // fadd v16, v16, v24
+	WORD $0x4e79d631 // fadd v17, v17, v25
+	WORD $0x4e7ad652 // fadd v18, v18, v26
+	WORD $0x4e7bd673 // fadd v19, v19, v27
+biased:
+	MOVBU tileJob_relu(R0), R7
+	CBZ R7, store
+	WORD $0x4ee0e81c // fcmlt #0 v28, v0
+	WORD $0x4e7c1c00 // bic v0, v0, v28
+	WORD $0x4ee0e83d // fcmlt #0 v29, v1
+	WORD $0x4e7d1c21 // bic v1, v1, v29
+	WORD $0x4ee0e85e // fcmlt #0 v30, v2
+	WORD $0x4e7e1c42 // bic v2, v2, v30
+	WORD $0x4ee0e87f // fcmlt #0 v31, v3
+	WORD $0x4e7f1c63 // bic v3, v3, v31
+	WORD $0x4ee0e89c // fcmlt #0 v28, v4
+	WORD $0x4e7c1c84 // bic v4, v4, v28
+	WORD $0x4ee0e8bd // fcmlt #0 v29, v5
+	WORD $0x4e7d1ca5 // bic v5, v5, v29
+	WORD $0x4ee0e8de // fcmlt #0 v30, v6
+	WORD $0x4e7e1cc6 // bic v6, v6, v30
+	WORD $0x4ee0e8ff // fcmlt #0 v31, v7
+	WORD $0x4e7f1ce7 // bic v7, v7, v31
+	WORD $0x4ee0e91c // fcmlt #0 v28, v8
+	WORD $0x4e7c1d08 // bic v8, v8, v28
+	WORD $0x4ee0e93d // fcmlt #0 v29, v9
+	WORD $0x4e7d1d29 // bic v9, v9, v29
+	WORD $0x4ee0e95e // fcmlt #0 v30, v10
+	WORD $0x4e7e1d4a // bic v10, v10, v30
+	WORD $0x4ee0e97f // fcmlt #0 v31, v11
+	WORD $0x4e7f1d6b // bic v11, v11, v31
+	WORD $0x4ee0e99c // fcmlt #0 v28, v12
+	WORD $0x4e7c1d8c // bic v12, v12, v28
+	WORD $0x4ee0e9bd // fcmlt #0 v29, v13
+	WORD $0x4e7d1dad // bic v13, v13, v29
+	WORD $0x4ee0e9de // fcmlt #0 v30, v14
+	WORD $0x4e7e1dce // bic v14, v14, v30
+	WORD $0x4ee0e9ff // fcmlt #0 v31, v15
+	WORD $0x4e7f1def // bic v15, v15, v31
+	WORD $0x4ee0ea1c // fcmlt #0 v28, v16
+	WORD $0x4e7c1e10 // bic v16, v16, v28
+	WORD $0x4ee0ea3d // fcmlt #0 v29, v17
+	WORD $0x4e7d1e31 // bic v17, v17, v29
+	WORD $0x4ee0ea5e // fcmlt #0 v30, v18
+	WORD $0x4e7e1e52 // bic v18, v18, v30
+	WORD $0x4ee0ea7f // fcmlt #0 v31, v19
+	WORD $0x4e7f1e73 // bic v19, v19, v31
+store:
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VST1.P [V0.B16, V1.B16, V2.B16, V3.B16], (R4)(R7)
+	VST1.P [V4.B16, V5.B16, V6.B16, V7.B16], (R4)(R7)
+	VST1.P [V8.B16, V9.B16, V10.B16, V11.B16], (R4)(R7)
+	VST1.P [V12.B16, V13.B16, V14.B16, V15.B16], (R4)(R7)
+	VST1.P [V16.B16, V17.B16, V18.B16, V19.B16], (R4)(R7)
+	ADD $1, R1
+	MOVD tileJob_tiles(R0), R7
+	CMP R7, R1
+	BLT tile
+	RET
+
+TEXT ·lanewise6x2Float64NEON(SB), NOSPLIT, $0-8
+	MOVD job+0(FP), R0
+	MOVD $0, R1
+	MOVD tileJob_aStep(R0), R2
+	MOVD tileJob_bStep(R0), R3
+tile:
+	VEOR V0.B16, V0.B16, V0.B16
+	VEOR V1.B16, V1.B16, V1.B16
+	VEOR V2.B16, V2.B16, V2.B16
+	VEOR V3.B16, V3.B16, V3.B16
+	VEOR V4.B16, V4.B16, V4.B16
+	VEOR V5.B16, V5.B16, V5.B16
+	VEOR V6.B16, V6.B16, V6.B16
+	VEOR V7.B16, V7.B16, V7.B16
+	VEOR V8.B16, V8.B16, V8.B16
+	VEOR V9.B16, V9.B16, V9.B16
+	VEOR V10.B16, V10.B16, V10.B16
+	VEOR V11.B16, V11.B16, V11.B16
+	VEOR V12.B16, V12.B16, V12.B16
+	VEOR V13.B16, V13.B16, V13.B16
+	VEOR V14.B16, V14.B16, V14.B16
+	VEOR V15.B16, V15.B16, V15.B16
+	VEOR V16.B16, V16.B16, V16.B16
+	VEOR V17.B16, V17.B16, V17.B16
+	VEOR V18.B16, V18.B16, V18.B16
+	VEOR V19.B16, V19.B16, V19.B16
+	VEOR V20.B16, V20.B16, V20.B16
+	VEOR V21.B16, V21.B16, V21.B16
+	VEOR V22.B16, V22.B16, V22.B16
+	VEOR V23.B16, V23.B16, V23.B16
+	MOVBU tileJob_accumulate(R0), R7
+	CBZ R7, started
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V0.B16, V1.B16, V2.B16, V3.B16]
+	VLD1.P (R4)(R7), [V4.B16, V5.B16, V6.B16, V7.B16]
+	VLD1.P (R4)(R7), [V8.B16, V9.B16, V10.B16, V11.B16]
+	VLD1.P (R4)(R7), [V12.B16, V13.B16, V14.B16, V15.B16]
+	VLD1.P (R4)(R7), [V16.B16, V17.B16, V18.B16, V19.B16]
+	VLD1.P (R4)(R7), [V20.B16, V21.B16, V22.B16, V23.B16]
+started:
+	MOVD tileJob_b(R0), R4
+	MOVD tileJob_bTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_a(R0), R10
+	MOVD tileJob_aTile(R0), R7
+	MADD R1, R10, R7, R10
+	MOVD tileJob_aRow(R0), R7
+	ADD R7, R10, R11
+	ADD R7, R11, R12
+	ADD R7, R12, R13
+	ADD R7, R13, R14
+	ADD R7, R14, R15
+	MOVD tileJob_aSkip(R0), R7
+	MOVD tileJob_segments(R0), R5
+segment:
+	MOVD tileJob_depth(R0), R6
+step:
+	VLD1.P (R4)(R3), [V24.B16, V25.B16, V26.B16, V27.B16]
+	VLD1.P (R10)(R2), [V28.B16, V29.B16, V30.B16, V31.B16]
+	WORD $0x4e7ccf00 // fmla v0, v24, v28
+	WORD $0x4e7dcf21 // fmla v1, v25, v29
+	WORD $0x4e7ecf42 // fmla v2, v26, v30
+	WORD $0x4e7fcf63 // fmla v3, v27, v31
+	VLD1.P (R11)(R2), [V28.B16, V29.B16, V30.B16, V31.B16]
+	WORD $0x4e7ccf04 // fmla v4, v24, v28
+	WORD $0x4e7dcf25 // fmla v5, v25, v29
+	WORD $0x4e7ecf46 // fmla v6, v26, v30
+	WORD $0x4e7fcf67 // fmla v7, v27, v31
+	VLD1.P (R12)(R2), [V28.B16, V29.B16, V30.B16, V31.B16]
+	WORD $0x4e7ccf08 // fmla v8, v24, v28
+	WORD $0x4e7dcf29 // fmla v9, v25, v29
+	WORD $0x4e7ecf4a // fmla v10, v26, v30
+	WORD $0x4e7fcf6b // fmla v11, v27, v31
+	VLD1.P (R13)(R2), [V28.B16, V29.B16, V30.B16, V31.B16]
+	WORD $0x4e7ccf0c // fmla v12, v24, v28
+	WORD $0x4e7dcf2d // fmla v13, v25, v29
+	WORD $0x4e7ecf4e // fmla v14, v26, v30
+	WORD $0x4e7fcf6f // fmla v15, v27, v31
+	VLD1.P (R14)(R2), [V28.B16, V29.B16, V30.B16, V31.B16]
+	WORD $0x4e7ccf10 // fmla v16, v24, v28
+	WORD $0x4e7dcf31 // fmla v17, v25, v29
+	WORD $0x4e7ecf52 // fmla v18, v26, v30
+	WORD $0x4e7fcf73 // fmla v19, v27, v31
+	VLD1.P (R15)(R2), [V28.B16, V29.B16, V30.B16, V31.B16]
+	WORD $0x4e7ccf14 // fmla v20, v24, v28
+	WORD $0x4e7dcf35 // fmla v21, v25, v29
+	WORD $0x4e7ecf56 // fmla v22, v26, v30
+	WORD $0x4e7fcf77 // fmla v23, v27, v31
 	SUBS $1, R6
 	BNE step
 	ADD R7, R10

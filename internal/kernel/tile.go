@@ -40,6 +40,9 @@ type tiler struct {
 	narrow, wide []tileLoop                                                     // for one and two vectors, by number of rows from 1
 	pack         func(dst, src *byte, panelStride, srcStride, rows, panels int) // optional
 
+	// Like narrow and wide, but each lane has its own element of a, which lies beside those of the others.
+	lanewise [2][]tileLoop
+
 	// Optional: the tallest wide tile, over a b that it packs as it goes. The copy then hides behind the arithmetic.
 	packing tileLoop
 
@@ -76,6 +79,25 @@ type product struct {
 	sourceStep int
 
 	accumulate, add, relu bool
+
+	// Each column of c has an a of its own, one element after that of the last. Then a too must be readable in whole vectors.
+	lanewise bool
+}
+
+// loops returns those for one and two vectors.
+func (t *tiler) loops(p *product) (narrow, wide []tileLoop) {
+	if p.lanewise {
+		return t.lanewise[0], t.lanewise[1]
+	}
+	return t.narrow, t.wide
+}
+
+// aOffset returns how far the a of a column of c, which is given in bytes, lies from that of the first.
+func (p *product) aOffset(column int) int {
+	if p.lanewise {
+		return column
+	}
+	return 0
 }
 
 func (w *workspace) tiler() *tiler { return &active.tilers[w.dtype] }
@@ -92,22 +114,23 @@ func (w *workspace) compute(p *product) {
 	p.checkBounds(t.vector, w.size)
 	panel := 2 * t.vector
 	whole, rest := p.width/panel, p.width%panel
+	narrow, wide := t.loops(p)
 	for top := 0; top < p.rows; {
 		height := t.tileHeight(p.rows - top)
 		if p.planes == 1 && whole > 0 {
 			job := w.aim(p, top, 0, 0)
-			job.tiles, job.cTile, job.aTile, job.bTile, job.biasTile = whole, panel, 0, p.bPanel, panel
+			job.tiles, job.cTile, job.aTile, job.bTile, job.biasTile = whole, panel, p.aOffset(panel), p.bPanel, panel
 			if p.source != nil {
 				w.computePacking(p, job, height)
 			} else {
-				t.wide[height-1](job)
+				wide[height-1](job)
 			}
 		}
 		for index := 0; p.planes > 1 && index < whole; index++ {
-			t.wide[height-1](w.aim(p, top, index, 0))
+			wide[height-1](w.aim(p, top, index, 0))
 		}
 		if rest == t.vector {
-			t.narrow[height-1](w.aim(p, top, whole, 0))
+			narrow[height-1](w.aim(p, top, whole, 0))
 		} else if rest > 0 {
 			w.overhang(p, top, height)
 		}
@@ -119,7 +142,7 @@ func (w *workspace) compute(p *product) {
 func (w *workspace) aim(p *product, top, panel, plane int) *tileJob {
 	job, left := &w.tile, panel*2*w.tiler().vector
 	*job = tileJob{
-		c: &p.c[plane*p.cPlane+top*p.cRow+left], a: &p.a[plane*p.aPlane+top*p.aRow], b: &p.b[plane*p.bPlane+panel*p.bPanel],
+		c: &p.c[plane*p.cPlane+top*p.cRow+left], a: &p.a[plane*p.aPlane+top*p.aRow+p.aOffset(left)], b: &p.b[plane*p.bPlane+panel*p.bPanel],
 		cRow: p.cRow, aRow: p.aRow, aStep: p.aStep, bStep: p.bStep, depth: p.depth, segments: p.segments, aSkip: p.aSegment - p.depth*p.aStep,
 		tiles: p.planes - plane, cTile: p.cPlane, aTile: p.aPlane, bTile: p.bPlane, accumulate: p.accumulate, add: p.add, relu: p.relu,
 	}
@@ -134,9 +157,10 @@ func (w *workspace) overhang(p *product, top, height int) {
 	const together = 16 // planes
 	t := w.tiler()
 	panel := 2 * t.vector
-	rest, edge, loop := p.width%panel, w.area(forEdge, together*height*panel), t.wide[height-1]
+	narrow, wide := t.loops(p)
+	rest, edge, loop := p.width%panel, w.area(forEdge, together*height*panel), wide[height-1]
 	if rest < t.vector {
-		loop = t.narrow[height-1]
+		loop = narrow[height-1]
 	}
 	for first := 0; first < p.planes; first += together {
 		job, out := w.aim(p, top, p.width/panel, first), p.c[first*p.cPlane+top*p.cRow+p.width-rest:]
@@ -155,7 +179,7 @@ func (w *workspace) overhang(p *product, top, height int) {
 func (p *product) checkBounds(vector, size int) {
 	last := roundUp(p.width, vector) - 1
 	_ = p.c[(p.planes-1)*p.cPlane+(p.rows-1)*p.cRow+p.width-1]
-	_ = p.a[(p.planes-1)*p.aPlane+(p.rows-1)*p.aRow+(p.segments-1)*p.aSegment+(p.depth-1)*p.aStep+size-1]
+	_ = p.a[(p.planes-1)*p.aPlane+(p.rows-1)*p.aRow+(p.segments-1)*p.aSegment+(p.depth-1)*p.aStep+max(p.aOffset(last), size-1)]
 	_ = p.b[(p.planes-1)*p.bPlane+last/(2*vector)*p.bPanel+(p.segments*p.depth-1)*p.bStep+last%(2*vector)]
 	if p.bias != nil {
 		_ = p.bias[last]

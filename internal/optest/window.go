@@ -8,63 +8,10 @@ import (
 	"github.com/lockstep/lockstep/tensor"
 )
 
-func windowOps() []*Op {
+func windowOps() []*Op { return slices.Concat(convolutionOps(), poolingOps()) }
+
+func poolingOps() []*Op {
 	return []*Op{
-		{
-			Name: "Conv2D", types: floats,
-			reference: one(func(c call) Array {
-				x, w := c.in[0], c.in[1]
-				return overTerms(c, x.Shape, w.Shape, with(slid(c, x.Shape, w.Shape[2:]), 3, w.Shape[0]), func(inX, inW, inY []int) ([]int, float64) {
-					return inY, x.floatAt(inX...) * w.floatAt(inW...)
-				})
-			}),
-			cases: forGeometries(func(l *caseList, g geometry) { l.add(g.sliding(), Summed, of(g.images...), of(g.filters()...)) }),
-			extremes: func(l *extremeList) {
-				n, side, g := l.terms, squareSide(l), gapped()
-				l.add(unitStride(), positives(1, 1, 1, n), positives(1, n, 1, 1))
-				l.add(unitStride(), positives(1, side, side, 1), positives(1, 1, side, side))
-				l.add(g.sliding(), positives(g.images...), positives(g.filters()...))
-			},
-			Gradients: gradientOf(func(s scope, x, w handle) handle {
-				return ops.Conv2D(s, ops.ExpandDims(s, x, -1), ops.Reshape(s, w, 3, 1, 1, 2), ops.WithStride(1, 2), ops.WithPadding(1))
-			}),
-		},
-		{
-			Name: "Conv2DInputGradient", types: floats,
-			reference: one(func(c call) Array {
-				g, w := c.in[0], c.in[1]
-				images := with(c.in[2].Shape, 0, g.Shape[0])
-				return overTerms(c, images, w.Shape, images, func(inX, inW, inY []int) ([]int, float64) {
-					return inX, g.floatAt(inY...) * w.floatAt(inW...)
-				})
-			}),
-			cases: forGeometries(func(l *caseList, g geometry) {
-				l.add(g.sliding(), Summed, of(g.result...), of(g.filters()...), of(g.noImages()...))
-			}),
-			extremes: func(l *extremeList) {
-				n, g := l.terms, gapped()
-				l.add(unitStride(), positives(1, 1, 1, n), positives(n, 1, 1, 1), positives(0, 1, 1, 1))
-				l.add(g.sliding(), positives(g.result...), positives(g.filters()...), positives(g.noImages()...))
-			},
-		},
-		{
-			Name: "Conv2DFilterGradient", types: floats,
-			reference: one(func(c call) Array {
-				g, x := c.in[0], c.in[1]
-				return overTerms(c, x.Shape, c.in[2].Shape, c.in[2].Shape, func(inX, inW, inY []int) ([]int, float64) {
-					return inW, g.floatAt(inY...) * x.floatAt(inX...)
-				})
-			}),
-			cases: forGeometries(func(l *caseList, g geometry) {
-				l.add(g.sliding(), Summed, of(g.result...), of(g.images...), of(g.filters()...))
-			}),
-			extremes: func(l *extremeList) {
-				n, side, g := l.terms, squareSide(l), gapped()
-				l.add(unitStride(), positives(1, side, side, 1), positives(1, side, side, 1), positives(1, 1, 1, 1))
-				l.add(unitStride(), positives(n, 1, 1, 1), positives(n, 1, 1, 1), positives(1, 1, 1, 1))
-				l.add(g.sliding(), positives(g.result...), positives(g.images...), positives(g.filters()...))
-			},
-		},
 		{
 			Name: "MaxPool2D", types: floats, reference: maxPool, extremes: poolingExtremes,
 			cases: forGeometries(func(l *caseList, g geometry) { l.add(g.pooling(), Exact, spikesOf(g.images...)) }),
@@ -115,11 +62,9 @@ func windowOps() []*Op {
 // A geometry is a window over some images, with the shape of their convolution.
 type geometry struct{ images, result, size, stride, padding []int }
 
-func (g geometry) sliding() attrs { return attrs{"stride": g.stride, "padding": g.padding} }
 func (g geometry) pooling() attrs {
 	return attrs{"size": g.size, "stride": g.stride, "padding": g.padding}
 }
-func (g geometry) filters() []int  { return []int{g.result[3], g.images[3], g.size[0], g.size[1]} }
 func (g geometry) pooled() []int   { return with(g.result, 3, g.images[3]) }
 func (g geometry) noImages() []int { return with(g.images, 0, 0) }
 
@@ -129,14 +74,18 @@ func (g geometry) chosenTaps() Operand {
 
 func forGeometries(addCase func(*caseList, geometry)) func(*caseList) {
 	return func(l *caseList) {
-		for _, g := range []geometry{
-			{[]int{2, 4, 5, 3}, []int{2, 4, 5, 5}, []int{3, 3}, []int{1, 1}, []int{1, 1}},
-			{[]int{1, 7, 5, 9}, []int{1, 2, 3, 2}, []int{2, 3}, []int{3, 2}, []int{0, 1}},
-			{[]int{1, 4, 6, 8}, []int{1, 2, 3, 1}, []int{2, 2}, []int{2, 2}, []int{0, 0}},
-			{[]int{0, 2, 2, 1}, []int{0, 2, 2, 2}, []int{1, 1}, []int{1, 1}, []int{0, 0}},
-		} {
+		for _, g := range geometries() {
 			addCase(l, g)
 		}
+	}
+}
+
+func geometries() []geometry {
+	return []geometry{
+		{[]int{2, 4, 5, 3}, []int{2, 4, 5, 5}, []int{3, 3}, []int{1, 1}, []int{1, 1}},
+		{[]int{1, 7, 5, 9}, []int{1, 2, 3, 2}, []int{2, 3}, []int{3, 2}, []int{0, 1}},
+		{[]int{1, 4, 6, 8}, []int{1, 2, 3, 1}, []int{2, 2}, []int{2, 2}, []int{0, 0}},
+		{[]int{0, 2, 2, 1}, []int{0, 2, 2, 2}, []int{1, 1}, []int{1, 1}, []int{0, 0}},
 	}
 }
 
@@ -145,7 +94,6 @@ func gapped() geometry {
 	return geometry{[]int{2, 4, 8, 9}, []int{2, 4, 3, 9}, []int{3, 2}, []int{1, 3}, []int{1, 1}}
 }
 
-func unitStride() attrs             { return attrs{"stride": []int{1, 1}, "padding": []int{0, 0}} }
 func squareSide(l *extremeList) int { return int(math.Sqrt(float64(l.terms))) }
 
 func poolingExtremes(l *extremeList) {
@@ -154,11 +102,18 @@ func poolingExtremes(l *extremeList) {
 	l.add(g.pooling(), positives(g.images...))
 }
 
+func dilation(c call, axis int) int {
+	if dilations := c.Ints("dilation"); dilations != nil {
+		return dilations[axis]
+	}
+	return 1
+}
+
 func slid(c call, images tensor.Shape, size []int) tensor.Shape {
 	shape := slices.Clone(images)
 	for i := range 2 {
 		shape[1+i] = 0
-		for start := -c.Ints("padding")[i]; start+size[i] <= images[1+i]+c.Ints("padding")[i]; start += c.Ints("stride")[i] {
+		for start := -c.Ints("padding")[i]; start+(size[i]-1)*dilation(c, i) < images[1+i]+c.Ints("padding")[i]; start += c.Ints("stride")[i] {
 			shape[1+i]++
 		}
 	}
@@ -169,27 +124,12 @@ func slid(c call, images tensor.Shape, size []int) tensor.Shape {
 func under(c call, images tensor.Shape, inY []int, tap ...int) []int {
 	inX := slices.Clone(inY)
 	for i := range 2 {
-		inX[1+i] = inY[1+i]*c.Ints("stride")[i] - c.Ints("padding")[i] + tap[i]
+		inX[1+i] = inY[1+i]*c.Ints("stride")[i] - c.Ints("padding")[i] + tap[i]*dilation(c, i)
 		if inX[1+i] < 0 || inX[1+i] >= images[1+i] {
 			return nil
 		}
 	}
 	return inX
-}
-
-// overTerms visits the elements of images, filters and result that meet in a convolution, and sums what term says
-// where it says.
-func overTerms(c call, images, filters, shape tensor.Shape, term func(inX, inW, inY []int) ([]int, float64)) Array {
-	sums := fill(tensor.Float64, shape, 0)
-	Build(tensor.Bool, slices.Concat(slid(c, images, filters[2:])[:3], filters), func(index []int) uint64 {
-		inY, inW := index[:4], index[3:]
-		if inX := under(c, images, inY, inW[2:]...); inX != nil {
-			inX[3] = inW[1]
-			sums.addAt(term(inX, inW, inY))
-		}
-		return 0
-	})
-	return cast(sums, c.in[0].DType)
 }
 
 func (a Array) addAt(index []int, term float64) {

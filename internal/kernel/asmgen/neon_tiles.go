@@ -10,16 +10,24 @@ func (n *neon) tiler(p precision) {
 	for i := range loops {
 		for rows := 1; rows <= neonTileRows; rows++ {
 			loops[i] = append(loops[i], n.begin(fmt.Sprintf("tile%dx%d%s", rows, i+1, p.name), "job *tileJob", 8))
-			n.tiles(p, rows, 2*(i+1))
+			n.tiles(p, rows, 2*(i+1), false)
 		}
 	}
 	n.install("set.tilers[tensor.%s] = tiler{vector: %d,\nnarrow: []tileLoop{%s},\nwide: []tileLoop{%s},\n}",
 		p.name, neonTileVector, strings.Join(loops[0], ", "), strings.Join(loops[1], ", "))
+	for i := range 2 {
+		var lanewise []string
+		for rows := 1; rows <= neonTileRows; rows++ {
+			lanewise = append(lanewise, n.begin(fmt.Sprintf("lanewise%dx%d%s", rows, i+1, p.name), "job *tileJob", 8))
+			n.tiles(p, rows, 2*(i+1), true)
+		}
+		n.install("set.tilers[tensor.%s].lanewise[%d] = []tileLoop{%s}", p.name, i, strings.Join(lanewise, ", "))
+	}
 }
 
 // tiles emits a kernel.tileLoop whose rows are width registers wide. The sums start at V0, b is at V24 and a's elements
 // at V28. R0 is the job, R1 the tile's number, R2 and R3 the steps, R4 points at b or c, and R10 on at a's rows.
-func (n *neon) tiles(p precision, rows, width int) {
+func (n *neon) tiles(p precision, rows, width int, lanewise bool) {
 	const right, elements = 24, 28
 	list := func(first int) string {
 		names := make([]string, width)
@@ -55,6 +63,13 @@ func (n *neon) tiles(p precision, rows, width int) {
 	n.emit("MOVD tileJob_aSkip(R0), R7; MOVD tileJob_segments(R0), R5; segment:; MOVD tileJob_depth(R0), R6; step:")
 	n.emit("VLD1.P (R4)(R3), %s", list(right))
 	for row := range rows {
+		if lanewise {
+			n.emit("VLD1.P (R%d)(R2), %s", 10+row, list(elements))
+			for i := range width {
+				n.encode(fmla, p, row*width+i, right+i, elements+i)
+			}
+			continue
+		}
 		n.emit("VLD1R.P (R%d)(R2), [V%d.%s]", 10+row, elements+row%4, lanesOf(p))
 		for i := range width {
 			n.encode(fmla, p, row*width+i, right+i, elements+row%4)

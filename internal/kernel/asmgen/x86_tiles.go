@@ -66,9 +66,22 @@ func (x x86) tiler(p precision) {
 	}
 	x.install("set.tilers[tensor.%s] = tiler{vector: %d, pack: packPanels%s, packing: %s,\nnarrow: []tileLoop{%s},\nwide: []tileLoop{%s},\n}",
 		p.name, x.bytes, x.name, packing, strings.Join(loops[0], ", "), strings.Join(loops[1], ", "))
+	x.lanewiseTiler(p)
 	if p == single {
 		x.dots()
 		x.sparse()
+	}
+}
+
+// lanewiseTiler emits the tiles of a depthwise convolution.
+func (x x86) lanewiseTiler(p precision) {
+	for i := range 2 {
+		var loops []string
+		for rows := 1; rows <= x.tileRows; rows++ {
+			loops = append(loops, x.begin(fmt.Sprintf("lanewise%dx%d%s", rows, i+1, p.name), "job *tileJob"))
+			x.tiles(p, rows, i+1, x.lanewiseSteps)
+		}
+		x.install("set.tilers[tensor.%s].lanewise[%d] = []tileLoop{%s}", p.name, i, strings.Join(loops, ", "))
 	}
 }
 
@@ -158,6 +171,25 @@ func (x x86) steps(t tile) {
 			ADDQ(bStep, b)
 		})
 		a.advance(job("aSkip"))
+	})
+}
+
+// lanewiseSteps adds the products of a's vectors with b's.
+func (x x86) lanewiseSteps(t tile) {
+	a, b := newStrided(copyOf(t.job("aRow"))).from(t.start("a"), t.rows), t.start("b")
+	aStep, bStep := copyOf(t.job("aStep")), copyOf(t.job("bStep"))
+	countDown("segment", copyOf(t.job("segments")), func() {
+		countDown("step", copyOf(t.job("depth")), func() {
+			for i := range t.vectors {
+				right := x.load(Mem{Base: b, Disp: i * x.bytes})
+				for row := range t.rows {
+					choose(t.precision, VFMADD231PS, VFMADD231PD)(a.row(row).Offset(i*x.bytes), right, t.sums[row*t.vectors+i])
+				}
+			}
+			a.advance(aStep)
+			ADDQ(bStep, b)
+		})
+		a.advance(t.job("aSkip"))
 	})
 }
 

@@ -1,0 +1,100 @@
+package kernel
+
+import "github.com/lockstep/lockstep/tensor"
+
+// A dilated window that moves on by a multiple of its dilation meets the same lattice of pixels again. So the results fall
+// into sections, each an ordinary convolution of one lattice. With a stride of 1 and a dilation of 2, the even results
+// are the convolution of the even pixels, and the odd ones that of the odd.
+
+// A section is a convolution whose window has no gaps. Its padding is what lies before the images: what lies after them
+// follows from the number of results.
+type section struct {
+	x, y   images // the operand and the result
+	window Window
+}
+
+// A convolver is a convolution or one of its gradients, in the terms that all three share.
+type convolver struct {
+	whole  section // but for the gaps in its window
+	filter filter  // of the first group
+	groups int
+
+	// In a depthwise convolution each channel is a group with one output. A tile then takes a vector of channels where it
+	// otherwise takes an element, and they all count as one group.
+	depthwise bool
+}
+
+func newConvolver(x, y, filters *tensor.Tensor, window Window) convolver {
+	c := convolver{whole: section{imagesOf(x), imagesOf(y), window}, filter: filterOf(filters)}
+	c.groups = c.whole.x.channels / c.filter.inputs
+	if c.groups > 1 && c.filter.inputs == 1 && c.filter.outputs == c.groups {
+		c.groups, c.depthwise = 1, true
+	}
+	c.filter.outputs /= c.groups
+	return c
+}
+
+// period returns how far apart the results of a section lie along an axis, and the stride within it.
+func (window Window) period(axis int) (period, stride int) {
+	dilation := window.Gaps[axis] + 1
+	common := gcd(dilation, window.Stride[axis])
+	return dilation / common, window.Stride[axis] / common
+}
+
+func (c *convolver) sectionsAlong(axis int) int {
+	period, _ := c.whole.window.period(axis)
+	return min(period, [2]int{c.whole.y.height, c.whole.y.width}[axis])
+}
+
+func (c *convolver) sections() int { return c.sectionsAlong(0) * c.sectionsAlong(1) }
+
+func (c *convolver) section(index int) section {
+	s, window, across := c.whole, c.whole.window, c.sectionsAlong(1)
+	for axis, first := range [2]int{index / across, index % across} {
+		period, stride := window.period(axis)
+		dilation, origin := window.Gaps[axis]+1, first*window.Stride[axis]-window.Padding[axis]
+		padding := ceilDiv(max(-origin, 0), dilation)
+		s.x, s.y = s.x.sampled(axis, origin+padding*dilation, dilation), s.y.sampled(axis, first, period)
+		s.window.Stride[axis], s.window.Padding[axis], s.window.Gaps[axis] = stride, padding, 0
+	}
+	return s
+}
+
+// terms returns the multiply-adds of the convolution, which each gradient has too.
+func (c *convolver) terms() int {
+	y := c.whole.y
+	return y.count * y.height * y.width * y.channels * c.filter.inputs * c.filter.taps()
+}
+
+// cost is [convolver.terms], but that a depthwise tile has to load an operand for each.
+func (c *convolver) cost() int {
+	if c.depthwise {
+		return 4 * c.terms()
+	}
+	return c.terms()
+}
+
+// depthwisePatch is about the most elements that a depthwise frame shows. They are read once for each tap and there is
+// little else to do, so they must stay in the cache. A change to it changes results.
+const depthwisePatch = 32 << 10
+
+// frame returns one over the first group of some images. Its term is the bytes from one term of a product to the next.
+func (c *convolver) frame(w *workspace, of images, y, x overlap) (_ frame, term int) {
+	if !c.depthwise {
+		return w.framed(of.group(0, c.groups), y, x), w.size
+	}
+	spare := roundUp(of.pixel, w.tiler().vector) - of.pixel
+	return w.framedWithin(of, y, x, depthwisePatch/of.channels, spare), of.pixel
+}
+
+// padded returns the frame that a section's window slides over.
+func (c *convolver) padded(w *workspace, s section) (_ frame, term int) {
+	return c.frame(w, s.x, s.window.overlap(0, s.x.height, s.y.height), s.window.overlap(1, s.x.width, s.y.width))
+}
+
+func gcd(a, b int) int {
+	for b != 0 {
+		a, b = b, a%b
+	}
+	return a
+}

@@ -1,0 +1,99 @@
+package nn_test
+
+import (
+	"math"
+	"slices"
+	"testing"
+
+	"github.com/lockstep/lockstep/function"
+	kit "github.com/lockstep/lockstep/internal/testkit"
+	"github.com/lockstep/lockstep/nn"
+	"github.com/lockstep/lockstep/ops"
+	"github.com/lockstep/lockstep/parallel"
+	"github.com/lockstep/lockstep/tensor"
+	"github.com/lockstep/lockstep/variable"
+)
+
+func convnetLayer(b *nn.Builder, name string) nn.Layer {
+	stride, padding, dilation, groups, more := ops.WithStride, ops.WithPadding, ops.WithDilation, ops.WithGroups, ops.WithOutputPadding
+	switch name {
+	case "grouped":
+		return nn.NewRectangularConv2D(b, name, 4, 6, 1, 3, stride(2, 1), padding(0, 1), groups(2))
+	case "depthwise":
+		return nn.NewConv2D(b.WithoutBias(), name, 9, 9, 3, stride(2), padding(1), groups(9))
+	case "multiplied":
+		return nn.NewConv2D(b, name, 2, 4, 2, groups(2))
+	case "dilated":
+		return nn.NewConv2D(b, name, 2, 3, 3, stride(1, 2), padding(2, 3), dilation(2, 3))
+	case "transposed":
+		return nn.NewConvTranspose2D(b, name, 2, 3, 3, stride(2), padding(1), more(1))
+	case "transposed groups":
+		return nn.NewRectangularConvTranspose2D(b.WithoutBias(), name, 4, 2, 2, 3, stride(1, 2), padding(1), more(1, 2), groups(2), dilation(2, 3))
+	case "sequence":
+		return nn.NewConv1D(b, name, 4, 2, 3, stride(2), padding(2), dilation(2), groups(2))
+	case "transposed sequence":
+		return nn.NewConvTranspose1D(b, name, 3, 3, 4, stride(3), padding(1), more(2), groups(3))
+	case "global average":
+		return nn.GlobalAveragePool()
+	case "global max":
+		return nn.GlobalMaxPool()
+	}
+	return nil
+}
+
+func TestTheLayersOfConvnetsAgreeWithPyTorch(t *testing.T) {
+	checkReferences(t, "testdata/convnet.safetensors", func(b *nn.Builder, name string) function.Body { return forward(convnetLayer(b, name)) })
+}
+
+func TestFiltersStartWithinTheFanInOfTheirGroup(t *testing.T) {
+	d := kit.CPU(t, 0)
+	for fanIn, define := range map[float64]func(*nn.Builder) *variable.Variable{
+		4 * 9: func(b *nn.Builder) *variable.Variable {
+			return nn.NewConv2D(b, "c", 16, 32, 3, ops.WithGroups(4)).Weight
+		},
+		8 * 9: func(b *nn.Builder) *variable.Variable {
+			return nn.NewConvTranspose2D(b, "c", 16, 32, 3, ops.WithGroups(4)).Weight
+		},
+	} {
+		weight := build(t, d, define)
+		kit.Run(t, d, func(s *ops.Scope) {
+			if largest := slices.Max(values(t, s, weight.Read(s))) * math.Sqrt(fanIn); largest > 1 || largest < 0.98 {
+				t.Errorf("the largest weight is %v of the bound for a fan-in of %v", largest, fanIn)
+			}
+		})
+	}
+}
+
+func TestReplicasMayConvolveSequencesOfTheirOwnLengths(t *testing.T) {
+	kit.Run(t, kit.Parallel(t, 2), func(s *ops.Scope) {
+		x, filters := parallel.Pack(s, [][][]float32{{{1}, {2}, {3}}}, [][][]float32{{{4}, {5}}}), ops.Const(s, [][][]float32{{{1, 10}}})
+		narrowed, widened := parallel.Unpack(s, ops.Conv1D(s, x, filters)), parallel.Unpack(s, ops.ConvTranspose1D(s, x, filters))
+		kit.Is(t, narrowed[0], [][][]float32{{{21}, {32}}})
+		kit.Is(t, narrowed[1], [][][]float32{{{54}}})
+		kit.Is(t, widened[1], [][][]float32{{{4}, {45}, {50}}})
+	})
+}
+
+func TestMisusedConvnetLayersSayWhatIsWrong(t *testing.T) {
+	d := kit.CPU(t, 0)
+	flat := func(layer nn.Layer) nn.Layer { return nn.Sequential{nn.Func(firstRow), layer} }
+	for words, layer := range build(t, d, func(b *nn.Builder) map[string]nn.Layer {
+		return map[string]nn.Layer{
+			"3 groups do not divide":     nn.NewConv2D(b, "a", 3, 3, 1, ops.WithGroups(3)),
+			"each of 2 groups has 2":     nn.NewConv2D(b, "b", 2, 2, 1, ops.WithGroups(2)),
+			"a window of [5 5] does not": nn.NewConv2D(b, "c", 4, 1, 3, ops.WithDilation(2)),
+			"dilation [0 0] must":        nn.NewConv2D(b, "d", 4, 1, 1, ops.WithDilation(0)),
+			"less than the stride":       nn.NewConvTranspose2D(b, "e", 4, 1, 1, ops.WithOutputPadding(1)),
+			"give no result":             nn.NewConvTranspose2D(b, "f", 4, 1, 3, ops.WithPadding(3)),
+			"each needs 3 axes":          nn.NewConv1D(b, "g", 4, 1, 1),
+			"it is one number":           flat(nn.NewConv1D(b, "h", 4, 1, 1, ops.WithStride(1, 2))),
+			"output_padding":             nn.NewConv2D(b, "i", 4, 1, 1, ops.WithOutputPadding(1)),
+			"dilation":                   nn.MaxPool2D(2, ops.WithDilation(2)),
+			"needs axes to pool":         flat(flat(nn.GlobalMaxPool())),
+		}
+	}) {
+		kit.Refused(t, d, func(s *ops.Scope) { layer.Forward(s, ops.Const(s, [1][3][3][4]float32{})) }, words)
+	}
+	_, _, err := nn.Build(t.Context(), d, 0, func(b *nn.Builder) nn.Layer { return nn.NewConv1D(b, "c", 4, 6, 1, ops.WithGroups(4)) })
+	kit.Error(t, err, tensor.InvalidArgument, `"c" has 4 groups`)
+}
