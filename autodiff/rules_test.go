@@ -138,7 +138,7 @@ func (c *coverage) demand(t *testing.T, ruled []string) {
 			if def.Operands != 0 && def.Decompose == nil && !autodiff.IsConstantIn(def.Name, 0) && !kit.Must(optest.Lookup(def.Name)).NoGradientRule {
 				t.Errorf("%s has no gradient rule; give it one, or set NoGradientRule in its entry in internal/optest", def.Name)
 			}
-		case c.wanted[def.Name] == nil:
+		case c.wanted[def.Name] == nil && !kit.Must(optest.Lookup(def.Name)).GradientsTestedElsewhere:
 			t.Errorf("no check uses the rule of %s; %s", def.Name, remedy)
 		}
 		for operand, wanted := range c.wanted[def.Name] {

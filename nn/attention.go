@@ -21,7 +21,7 @@ func NewEmbedding(b *Builder, name string, count, features int) *Embedding {
 
 // Forward implements [Layer].
 func (e *Embedding) Forward(s *ops.Scope, indices ops.Handle) ops.Handle {
-	return ops.Gather(s, e.Weight.Read(s), 0, indices)
+	return lookUp(s, e.Weight, indices)
 }
 
 // Attention is multi-head attention over sequences of shape [examples, positions, features].

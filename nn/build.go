@@ -100,10 +100,10 @@ func Constant(value float64) Initializer {
 
 func withinFanIn(inputs int) Initializer { return Uniform(1 / math.Sqrt(float64(max(inputs, 1)))) }
 
-// Parameter makes a float32 parameter, for a layer of your own. Its name must be new in the model.
-// With a nil initializer it starts as zeros.
+// Parameter makes a parameter for a layer of your own: of float32, unless the builder is [Builder.Frozen]. Its name must
+// be new in the model. With a nil initializer it starts as zeros.
 func (b *Builder) Parameter(name string, initialize Initializer, shape ...int) *variable.Variable {
-	return b.variable(name, initialize, b.dtype, shape, b.options...)
+	return b.variable(name, inFloat32(initialize), b.dtype, shape, b.options...)
 }
 
 // State is [Builder.Parameter] for a variable that the layer assigns by itself, and that optimizers leave alone.

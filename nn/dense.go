@@ -24,12 +24,12 @@ func (d *Dense) Forward(s *ops.Scope, x ops.Handle) ops.Handle {
 	if want, shape := d.Weight.Type().Shape(), x.Type().Shape(); len(want) == 2 && len(shape) > 0 && shape[len(shape)-1] != want[1] {
 		return s.Fail("Dense", invalid.Argument("%q takes %d features along the last axis, not %d; reshape the input, or resize the layer", d.Weight.Name(), want[1], shape[len(shape)-1]))
 	}
-	return biased(s, ops.MatMul(s, x, d.Weight.Read(s), ops.TransposeB), d.Bias)
+	return biased(s, project(s, x, d.Weight.Read(s)), d.Bias)
 }
 
 func biased(s *ops.Scope, x ops.Handle, bias *variable.Variable) ops.Handle {
 	if bias == nil {
 		return x
 	}
-	return ops.Add(s, x, bias.Read(s))
+	return ops.Add(s, x, readFor(s, bias, x))
 }

@@ -9,9 +9,9 @@
 // [Scope.Keep].
 //
 // The operands of an op have one element type; nothing is converted silently. Elementwise ops broadcast as NumPy
-// does. Arithmetic works on all integer types, float32 and float64; the half-precision types can be stored, moved
-// and cast. Axes may be negative, to count from the end. On a parallel device each op runs on every replica, on
-// that replica's part of the operands.
+// does. Arithmetic works on all integer and float types. On float16 and bfloat16, each op computes in float32 and
+// rounds its result. Axes may be negative, to count from the end. On a parallel device each op runs on every replica,
+// on that replica's part of the operands.
 package ops
 
 //go:generate go run ./internal/opsgen

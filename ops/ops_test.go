@@ -146,7 +146,7 @@ func TestOpsRefuseOperandsThatMakeNoSense(t *testing.T) {
 		for words, op := range map[string]func(*ops.Scope, ops.Handle) ops.Handle{
 			"[2,2] and [3] do not broadcast": func(s *ops.Scope, m ops.Handle) ops.Handle { return ops.Add(s, m, ops.Fill(s, m.DType(), 0, 3)) },
 			"does not take int64":            func(s *ops.Scope, _ ops.Handle) ops.Handle { return ops.Exp(s, ops.Iota(s, 1)) },
-			"does not take float16":          func(s *ops.Scope, m ops.Handle) ops.Handle { return ops.Neg(s, ops.Cast(s, m, tensor.Float16)) },
+			"are float16 and float":          func(s *ops.Scope, m ops.Handle) ops.Handle { return ops.Add(s, ops.Cast(s, m, tensor.Float16), m) },
 			"int64 cannot hold 0.5":          func(s *ops.Scope, _ ops.Handle) ops.Handle { return ops.Scale(s, ops.Iota(s, 1), 0.5) },
 			"would be rounded":               func(s *ops.Scope, _ ops.Handle) ops.Handle { return ops.Mean(s, ops.Iota(s, 1)) },
 			"must be bool":                   func(s *ops.Scope, m ops.Handle) ops.Handle { return ops.Where(s, m, m, m) },

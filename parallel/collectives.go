@@ -6,11 +6,13 @@ import (
 
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/catalog"
 	"github.com/lockstep/lockstep/internal/even"
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/span"
 	"github.com/lockstep/lockstep/internal/step"
 	"github.com/lockstep/lockstep/ops"
+	"github.com/lockstep/lockstep/tensor"
 )
 
 // AllReduce combines the replicas' parts of x, element by element, into a mirrored value. They must have one shape.
@@ -103,6 +105,9 @@ func ownSum(s *ops.Scope, name string, x ops.Handle, axes []int) ops.Handle {
 func Mean(s *ops.Scope, x ops.Handle, axes ...int) ops.Handle {
 	if x.DType().IsInteger() {
 		return s.Fail("Mean", invalid.Argument("the mean of %v values would be rounded; cast them to a float type", x.DType()))
+	}
+	if catalog.IsHalf(x.DType()) { // which cannot hold the count
+		return ops.Cast(s, Mean(s, ops.Cast(s, x, tensor.Float32), axes...), x.DType())
 	}
 	// Where the sum overflows, that of the terms scaled down by a power of two stands in. One collective carries both.
 	const shrink = 0x1p-40

@@ -113,7 +113,7 @@ var (
 
 func init() {
 	define(slices.Concat(elementwiseOps(), sourceOps(), layoutOps(), indexingOps(), reductionOps(),
-		matMulOps(), windowOps(), softmaxOps(), placementOps(), collectiveOps(), exchangeOps(), variableOps())...)
+		matMulOps(), wideningOps(), windowOps(), softmaxOps(), placementOps(), collectiveOps(), exchangeOps(), variableOps())...)
 }
 
 func define(ops ...Op) {

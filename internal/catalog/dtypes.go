@@ -8,7 +8,7 @@ import (
 // DTypes is a set of element types.
 type DTypes uint32
 
-// The 16-bit floats are only stored, moved and cast.
+// Devices only store, move and cast the 16-bit floats. A step widens them for any op that refuses them.
 const (
 	bools    DTypes = 1 << tensor.Bool
 	floats   DTypes = 1<<tensor.Float32 | 1<<tensor.Float64

@@ -17,8 +17,18 @@ func Convert(to tensor.DType, dst []byte, from tensor.DType, src []byte) {
 	case to == tensor.Float32 && (from == tensor.Uint8 || from == tensor.Bool):
 		r := run{loop: active.uint8ToFloat32, data: [4][]byte{dst, src}, sizes: offsets{4, 1}}
 		r.apply(offsets{}, len(src))
+	case to == tensor.Float32 && from == tensor.BFloat16:
+		r := run{loop: active.bfloat16ToFloat32, data: [4][]byte{dst, src}, sizes: offsets{4, 2}}
+		r.apply(offsets{}, len(src)/2)
 	default:
 		convertAny(to, dst, from, src)
+	}
+}
+
+func widenBFloat16(dst, a, _, _ *byte, n, _ int) {
+	wide := sliceAt[uint32](dst, n)
+	for i, bits := range sliceAt[uint16](a, n) {
+		wide[i] = uint32(bits) << 16
 	}
 }
 

@@ -24,10 +24,11 @@ const dtypeCount = tensor.Float64 + 1
 
 // An instructionSet is one implementation of the inner loops.
 type instructionSet struct {
-	name           string
-	loops          [maxOps][dtypeCount]loop
-	tilers         [dtypeCount]tiler
-	uint8ToFloat32 loop
+	name              string
+	loops             [maxOps][dtypeCount]loop
+	tilers            [dtypeCount]tiler
+	uint8ToFloat32    loop
+	bfloat16ToFloat32 loop
 
 	// The rest are optional.
 	stream      func(dst, src *byte, lines int)

@@ -6,6 +6,7 @@ import "github.com/lockstep/lockstep/tensor"
 // from fusing the two on some architectures and not on others.
 func portable() *instructionSet {
 	set := &instructionSet{name: "go", uint8ToFloat32: unary(func(a uint8) float32 { return float32(a) })}
+	set.bfloat16ToFloat32 = widenBFloat16
 	for op, loops := range definitions {
 		for dtype, l := range loops {
 			set.loops[op][dtype] = l

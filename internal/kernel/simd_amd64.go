@@ -82,6 +82,7 @@ func (set *instructionSet) useAVX2() {
 	set.tilers[tensor.Float64].lanewise[1] = []tileLoop{lanewise1x2Float64AVX2, lanewise2x2Float64AVX2, lanewise3x2Float64AVX2, lanewise4x2Float64AVX2, lanewise5x2Float64AVX2, lanewise6x2Float64AVX2}
 	set.flaws[tensor.Float64] = flawsFloat64AVX2
 	set.uint8ToFloat32 = uint8ToFloat32AVX2
+	set.bfloat16ToFloat32 = bfloat16ToFloat32AVX2
 	set.stream = streamAVX2
 	set.transposers = append(set.transposers, transposer{8, transposeStripAVX2})
 	set.poolers = append(set.poolers, pooler{8, [poolKinds]poolLoop{
@@ -263,6 +264,7 @@ func lanewise5x2Float64AVX2(job *tileJob)
 func lanewise6x2Float64AVX2(job *tileJob)
 func flawsFloat64AVX2(found *bool, data *byte, blocks int)
 func uint8ToFloat32AVX2(dst, a, b, c *byte, n, repeated int)
+func bfloat16ToFloat32AVX2(dst, a, b, c *byte, n, repeated int)
 func streamAVX2(dst, src *byte, lines int)
 func transposeStripAVX2(dst, src *byte, dstStride, srcStride, columns int)
 func largestAVX2(job *poolJob)

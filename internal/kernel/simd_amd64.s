@@ -17819,6 +17819,53 @@ restDone:
 	VZEROUPPER
 	RET
 
+// func bfloat16ToFloat32AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
+// Requires: AVX, AVX2, MMX+
+TEXT ·bfloat16ToFloat32AVX2(SB), NOSPLIT, $0-48
+	MOVQ dst+0(FP), AX
+	MOVQ a+8(FP), CX
+	MOVQ n+32(FP), DX
+	CMPQ DX, $0x00000020
+	JL   linesDone
+
+lines:
+	PREFETCHT0 4096(CX)
+	VPMOVZXWD  (CX), Y0
+	VPSLLD     $0x10, Y0, Y0
+	VMOVUPS    Y0, (AX)
+	VPMOVZXWD  16(CX), Y0
+	VPSLLD     $0x10, Y0, Y0
+	VMOVUPS    Y0, 32(AX)
+	VPMOVZXWD  32(CX), Y0
+	VPSLLD     $0x10, Y0, Y0
+	VMOVUPS    Y0, 64(AX)
+	VPMOVZXWD  48(CX), Y0
+	VPSLLD     $0x10, Y0, Y0
+	VMOVUPS    Y0, 96(AX)
+	ADDQ       $0x40, CX
+	ADDQ       $0x00000080, AX
+	SUBQ       $0x00000020, DX
+	CMPQ       DX, $0x00000020
+	JGE        lines
+
+linesDone:
+	CMPQ DX, $0x00000001
+	JL   restDone
+
+rest:
+	MOVWLZX (CX), BX
+	SHLL    $0x10, BX
+	MOVL    BX, (AX)
+	ADDQ    $0x02, CX
+	ADDQ    $0x04, AX
+	SUBQ    $0x00000001, DX
+	CMPQ    DX, $0x00000001
+	JGE     rest
+
+restDone:
+	VZEROUPPER
+	RET
+
 // func streamAVX2(dst *byte, src *byte, lines int)
 // Requires: AVX, MMX+
 TEXT ·streamAVX2(SB), NOSPLIT, $0-24

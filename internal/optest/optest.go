@@ -30,6 +30,8 @@ type Op struct {
 	// Gradients may be empty if the op stops gradients, or if another op's second derivative uses its rule.
 	// The ops that move values between devices are checked together, in autodiff/rules_test.go.
 	Gradients []Gradient
+	// GradientsTestedElsewhere marks an op that takes no float64 values, which finite differences need.
+	GradientsTestedElsewhere bool
 	// NoGradientRule marks an op that reads an operand and does not stop gradients, but has no rule. Most give no floats.
 	NoGradientRule bool
 
@@ -54,7 +56,7 @@ func All() []*Op { return all() }
 
 var all = sync.OnceValue(func() []*Op {
 	local := slices.Concat(elementwiseOps(), mathOps(), sourceOps(), placementOps(), variableOps(), layoutOps(), indexingOps(),
-		reductionOps(), matMulOps(), windowOps(), softmaxOps())
+		reductionOps(), matMulOps(), windowOps(), wideningOps(), softmaxOps())
 	together := slices.Concat(collectiveOps(), exchangeOps())
 	for _, op := range together {
 		op.Collective = true

@@ -10,7 +10,7 @@ type typeSet func(attrs, tensor.DType) bool
 
 func bools(_ attrs, dtype tensor.DType) bool { return dtype == tensor.Bool }
 
-// floats leaves out the half types, which are only stored, moved and cast.
+// floats leaves out the half types, which devices only store, move and cast.
 func floats(_ attrs, dtype tensor.DType) bool {
 	return dtype == tensor.Float32 || dtype == tensor.Float64
 }

@@ -1,6 +1,8 @@
 package step
 
 import (
+	"slices"
+
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/callsite"
 	"github.com/lockstep/lockstep/internal/invalid"
@@ -44,6 +46,13 @@ func (s *Scope) tryIssue(results []Handle, name string, attrs customdevice.Attrs
 	}
 	if err != nil {
 		return st.reject(s.target, name, line, err)
+	}
+	if slices.ContainsFunc(operands, Handle.isHalf) {
+		types, widens := op.narrowTypes(attrs, operands, s.target.site.Replicas)
+		if widens && len(types) == len(results) {
+			copy(results, s.issueWidened(types, op.record, attrs, slices.Clone(operands)))
+			return s.Err()
+		}
 	}
 	observers, err := s.execute(&op, attrs, operands, results, line, inferred)
 	if len(observers) > 0 {

@@ -78,6 +78,14 @@ func (s *Scope) Part(start, stop int, skipped []int) *Scope {
 
 // Random takes the step's next draw, for uniform or normal values with the type of like.
 func (s *Scope) Random(like Handle, normal bool) Handle {
+	values := s.draw(like, normal)
+	if !normal && values.isHalf() {
+		return s.belowOne(values)
+	}
+	return values
+}
+
+func (s *Scope) draw(like Handle, normal bool) Handle {
 	name := "RandomUniform"
 	if normal {
 		name = "RandomNormal"

@@ -30,6 +30,7 @@ func writeAMD64() error {
 		avx2.flaws(p)
 	}
 	avx2.widenBytes()
+	avx2.widenBFloat16()
 	avx2.stream()
 	avx2.transposeStrip()
 	avx2.pools()

@@ -29,6 +29,31 @@ func (x x86) widenBytes() {
 	finish()
 }
 
+func (x x86) widenBFloat16() {
+	x.install("set.bfloat16ToFloat32 = %s", x.begin("bfloat16ToFloat32", loopParameters))
+	dst, a, n := param("dst"), param("a"), param("n")
+	repeat("lines", n, 32, func() {
+		PREFETCHT0(Mem{Base: a, Disp: lookAhead})
+		for vector := range 4 {
+			v := YMM()
+			VPMOVZXWD(Mem{Base: a, Disp: vector * x.bytes / 2}, v)
+			VPSLLD(U8(16), v, v)
+			VMOVUPS(v, Mem{Base: dst, Disp: vector * x.bytes})
+		}
+		ADDQ(U8(64), a)
+		ADDQ(U32(128), dst)
+	})
+	repeat("rest", n, 1, func() {
+		element := GP32()
+		MOVWLZX(Mem{Base: a}, element)
+		SHLL(U8(16), element)
+		MOVL(element, Mem{Base: dst})
+		ADDQ(U8(2), a)
+		ADDQ(U8(4), dst)
+	})
+	finish()
+}
+
 // stream emits a copy of whole cache lines, to an aligned dst, that bypasses the cache.
 func (x x86) stream() {
 	x.install("set.stream = %s", x.begin("stream", "dst, src *byte, lines int"))
