@@ -10,6 +10,7 @@ import (
 // The losses are not reduced: train.Fit and parallel.Mean do that over the whole batch.
 
 // CrossEntropy returns each example's loss, from logits of shape [..., classes] and integer labels of shape [...].
+// A label that is no class is an error: [WeightedCrossEntropy] can ignore one, and takes weights and soft labels.
 func CrossEntropy(s *ops.Scope, logits, labels ops.Handle) ops.Handle {
 	return ops.CrossEntropy(s, logits, labels)
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"slices"
 
+	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/dataset"
 	"github.com/lockstep/lockstep/internal/invalid"
@@ -16,7 +17,8 @@ import (
 // example exactly once, whatever the batch size and the number of replicas.
 func Evaluate(ctx context.Context, device customdevice.Device, data dataset.Source, m Measure) (float64, error) {
 	total, count := 0.0, 0
-	err := infer(ctx, device, data, m, func(s *ops.Scope, values ops.Handle, _ batch) error {
+	err := infer(ctx, device, data, m != nil, func(s *ops.Scope, fields []ops.Handle, _ batch) error {
+		values := measure(s, m, fields)
 		sum, err := readNumbers(s.Context(), parallel.Sum(s, ops.Cast(s, values, tensor.Float64)))
 		if err == nil {
 			total, count = total+sum[0], count+values.Len()
@@ -32,11 +34,33 @@ func Evaluate(ctx context.Context, device customdevice.Device, data dataset.Sour
 	return total / float64(count), nil
 }
 
+// EvaluateWeighted is [Evaluate] for a mean over weights, which has one denominator for the whole epoch.
+func EvaluateWeighted(ctx context.Context, device customdevice.Device, data dataset.Source, m WeightedMeasure) (float64, error) {
+	total, weight := 0.0, 0.0
+	err := infer(ctx, device, data, m != nil, func(s *ops.Scope, fields []ops.Handle, _ batch) error {
+		values := measureWeighted(s, m, fields)
+		own := ops.Concat(s, 0, ops.Reshape(s, ownTotal(s, values.Terms()), 1), ops.Reshape(s, ownTotal(s, values.Weights()), 1))
+		sums, err := readNumbers(s.Context(), parallel.AllReduce(s, own, collective.Sum))
+		if err == nil {
+			total, weight = total+sums[0], weight+sums[1]
+		}
+		return err
+	})
+	if err == nil && weight == 0 {
+		err = invalid.Argument("no value has any weight, so there is no mean; check the mask and the ignored label")
+	}
+	if err != nil {
+		return 0, err
+	}
+	return total / weight, nil
+}
+
 // Predict returns what predict gives for every example of one epoch of the data, in the data's order along axis 0.
 func Predict(ctx context.Context, device customdevice.Device, data dataset.Source, predict Measure) (*tensor.Tensor, error) {
 	var parts []*tensor.Tensor
 	rows := 0
-	err := infer(ctx, device, data, predict, func(s *ops.Scope, values ops.Handle, batch batch) error {
+	err := infer(ctx, device, data, predict != nil, func(s *ops.Scope, fields []ops.Handle, batch batch) error {
+		values := measure(s, predict, fields)
 		if batch.Next.Order != "" {
 			return invalid.Argument("the data is %s, so the predictions would not be in the examples' order; leave out dataset.WithShuffle", batch.Next.Order)
 		}
@@ -62,8 +86,8 @@ func Predict(ctx context.Context, device customdevice.Device, data dataset.Sourc
 }
 
 // infer runs a step in inference mode for each batch of the first epoch.
-func infer(ctx context.Context, device customdevice.Device, data dataset.Source, m Measure, use func(*ops.Scope, ops.Handle, batch) error) error {
-	if ctx == nil || data == nil || m == nil {
+func infer(ctx context.Context, device customdevice.Device, data dataset.Source, hasMeasure bool, use func(*ops.Scope, []ops.Handle, batch) error) error {
+	if ctx == nil || data == nil || !hasMeasure {
 		return invalid.Argument("evaluating and predicting need a context, data and a function")
 	}
 	steps := 0
@@ -75,7 +99,7 @@ func infer(ctx context.Context, device customdevice.Device, data dataset.Source,
 			return invalid.Argument("the data may leave out its last examples; make a source without dataset.WithoutShortBatch for this")
 		}
 		err = ops.Run(steady(ctx, device), device, func(s *ops.Scope) error {
-			return use(s, measure(s.In(ops.Inference), m, batch.shard(s)), batch)
+			return use(s.In(ops.Inference), batch.shard(s), batch)
 		}, ops.WithSeed(0, uint64(steps)))
 		if err != nil {
 			return err
@@ -87,7 +111,8 @@ func infer(ctx context.Context, device customdevice.Device, data dataset.Source,
 	return nil
 }
 
-// Correct reports for each example whether its largest logit is at its label. Its mean is the accuracy.
+// Correct reports for each example whether its largest logit is at its label. Its mean is the accuracy. An ignored
+// label is never correct, so leave those out with [nn.Weigh].
 func Correct(s *ops.Scope, logits, labels ops.Handle) ops.Handle {
 	predicted, wanted := ops.ArgMax(s, logits, -1), ops.Cast(s, labels, tensor.Int64)
 	if s.Err() == nil && (!labels.DType().IsInteger() || !predicted.Type().Fits(wanted.Type())) {

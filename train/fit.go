@@ -23,6 +23,7 @@ import (
 	"github.com/lockstep/lockstep/internal/invalid"
 	jobs "github.com/lockstep/lockstep/internal/job"
 	"github.com/lockstep/lockstep/internal/txn"
+	"github.com/lockstep/lockstep/nn"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/tensor"
 	"github.com/lockstep/lockstep/variable"
@@ -31,6 +32,9 @@ import (
 // A Measure gives a number for each example, such as its loss, from the sharded fields of a batch. It may give
 // several for each, as for the tokens of a text. It must not reduce over the examples: that is done for it.
 type Measure func(s *ops.Scope, fields []ops.Handle) ops.Handle
+
+// A WeightedMeasure is a [Measure] whose mean is over weights, as when some tokens are padding.
+type WeightedMeasure func(s *ops.Scope, fields []ops.Handle) nn.Weighted
 
 // A Job says what [Fit] is to do. Set at least one of Epochs and Steps; the job ends at whichever comes first.
 type Job struct {
@@ -41,6 +45,11 @@ type Job struct {
 	Epochs    int
 	Steps     int
 	Seed      uint64 // of the random values that the model draws
+
+	// WeightedLoss takes the place of Loss, and all that is said of that holds for it. Its mean has one denominator, over
+	// all replicas and micro-batches. A batch with no weight at all has a loss and a gradient of 0, which the optimizer
+	// takes like any other: momentum and weight decay go on.
+	WeightedLoss WeightedMeasure
 
 	// The rest are optional.
 
@@ -100,8 +109,9 @@ type Progress struct {
 	Epoch        int // from 0
 	BatchSize    int
 	Loss         float64            // before the update
+	Weight       float64            // the loss's denominator, if the job has a WeightedLoss
 	GradientNorm float64            // before clipping, if the job clips
-	Metrics      map[string]float64 // from [Report]
+	Metrics      map[string]float64 // from [Report] and [ReportWeighted]
 }
 
 // Fit trains, and returns how far it came. After an error the variables are as the last good step left them.
@@ -169,8 +179,10 @@ func (job *Job) check(ctx context.Context) error {
 		return invalid.Argument("a job needs a context")
 	case job.Data == nil:
 		return invalid.Argument("the job has no Data; make some with dataset.NewTable")
-	case job.Loss == nil:
+	case job.Loss == nil && job.WeightedLoss == nil:
 		return invalid.Argument("the job has no Loss; give a function that returns each example's")
+	case job.Loss != nil && job.WeightedLoss != nil:
+		return invalid.Argument("the job has both a Loss and a WeightedLoss; give one")
 	case job.Optimizer == nil || len(job.Optimizer.Parameters()) == 0:
 		return invalid.Argument("the job has no Optimizer, or that has no parameters; make one with train.NewSGD")
 	case job.Schedule == nil:

@@ -9,18 +9,19 @@ import (
 	"github.com/lockstep/lockstep/ops"
 )
 
-// measureWatched gives a part's losses, unless they or the metrics depend on an op that spans its examples.
-func (w *work) measureWatched(s *ops.Scope, reports *reports, fields []ops.Handle) (ops.Handle, *span.Doubt) {
+// measureWatched is measureLoss, but fails if the results or the metrics depend on an op that spans the part's examples.
+func (w *work) measureWatched(s *ops.Scope, reports *reports, fields []ops.Handle) (losses, weights ops.Handle, _ *span.Doubt) {
 	watch := span.Start((*step.Scope)(s), step.Handles(fields))
 	defer watch.Stop()
 	reports.watch = watch
-	losses := measure(s, w.job.Loss, fields)
+	losses, weights = w.measureLoss(s, fields)
 	watch.Use(step.Handle(losses))
+	watch.Use(step.Handle(weights))
 	cause, doubt := watch.Result()
 	if cause != "" {
-		return s.Fail("MicroBatch", errSpans(cause)), nil
+		return s.Fail("MicroBatch", errSpans(cause)), weights, nil
 	}
-	return losses, doubt
+	return losses, weights, doubt
 }
 
 // doubts are those that Go has made constants of what it learned about a part.
@@ -78,7 +79,7 @@ func (w *work) doubtForMoreRows(s *ops.Scope, fields []ops.Handle) (doubt *span.
 		for i, field := range fields {
 			fields[i] = ops.Concat(s, 0, field, field)
 		}
-		_, doubt = w.measureWatched(s, w.metrics.collect(s, fields[0]), fields)
+		_, _, doubt = w.measureWatched(s, w.metrics.collect(s, fields[0]), fields)
 		return nil
 	}).Graph(s, fields...)
 	return doubt, err
@@ -86,5 +87,6 @@ func (w *work) doubtForMoreRows(s *ops.Scope, fields []ops.Handle) (doubt *span.
 
 func errSpans(cause string) error {
 	return invalid.Argument("the loss or a metric depends on %s, which spans one micro-batch and not the whole batch; "+
-		"put such weights in a field of the data, raise MicroBatch to the batch's size, or set AllowPartStatistics if that is meant", cause)
+		"for a mean over weights or a mask, give nn.Weigh of them to the job's WeightedLoss or to train.ReportWeighted; "+
+		"otherwise put such values in a field of the data, raise MicroBatch to the batch's size, or set AllowPartStatistics if that is meant", cause)
 }

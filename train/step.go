@@ -6,10 +6,8 @@ import (
 	"errors"
 	"fmt"
 	"math"
-	"slices"
 	"strings"
 
-	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/dataset"
 	"github.com/lockstep/lockstep/function"
 	"github.com/lockstep/lockstep/internal/invalid"
@@ -56,7 +54,7 @@ func (r *run) step(ctx context.Context, batch batch) error {
 	}
 	r.taken++
 	r.Steps, r.Examples, r.Epoch, r.BatchSize, r.cursor = r.Steps+1, r.Examples+batch.examples, r.cursor.Epoch, batch.examples, batch.Next
-	r.Loss, r.GradientNorm, r.Metrics = outcome[lossAt], outcome[normAt], r.work.metrics.means(outcome[metricsAt:])
+	r.Loss, r.Weight, r.GradientNorm, r.Metrics = outcome[lossAt], outcome[weightAt], outcome[normAt], r.work.metrics.means(outcome[metricsAt:])
 	return nil
 }
 
@@ -114,37 +112,6 @@ func (r *run) checkFinite(outcome []float64) error {
 		return tensor.Errorf(tensor.OutOfRange, "a gradient is not finite; "+remedy)
 	}
 	return tensor.Errorf(tensor.OutOfRange, "the loss is %v; "+remedy, loss)
-}
-
-// measure refuses a value that has been reduced already, which would weigh replicas and not examples.
-func measure(s *ops.Scope, m Measure, fields []ops.Handle) ops.Handle {
-	if s.Err() != nil {
-		return s.Fail("Measure", s.Err())
-	}
-	return unreduced(s, "Measure", m(s, slices.Clone(fields)), fields[0])
-}
-
-// unreduced checks that each replica has the same number of values for each of its rows of the field.
-func unreduced(s *ops.Scope, name string, values, field ops.Handle) ops.Handle {
-	t := values.Type()
-	fits, each := len(t.Shape()) > 0 && t.Kind == customdevice.PerDevice, values.Len()/rowsOf(field)
-	for replica := range customdevice.Replicas(field.Device()) {
-		fits = fits && t.ShapeOn(replica).Len() == each*field.Type().ShapeOn(replica)[0]
-	}
-	if values.Err() == nil && !fits {
-		return s.Fail(name, invalid.Argument("the values are a %v %v for %d examples; give the same number for each example, without reducing them", t.Kind, t, rowsOf(field)))
-	}
-	return values
-}
-
-// rowsOf is parallel.Rows of a field. That would count as the loss's own use of the batch's size.
-func rowsOf(field ops.Handle) (rows int) {
-	for replica := range customdevice.Replicas(field.Device()) {
-		if shape := field.Type().ShapeOn(replica); len(shape) > 0 {
-			rows += shape[0]
-		}
-	}
-	return rows
 }
 
 func readNumbers(ctx context.Context, x ops.Handle) ([]float64, error) {

@@ -17,6 +17,7 @@ import (
 // What a step says of itself, in this order. The metrics follow.
 const (
 	lossAt = iota
+	weightAt
 	finiteAt
 	normAt
 	metricsAt
@@ -48,7 +49,7 @@ func (st stage) call(s *ops.Scope, args ...ops.Handle) []ops.Handle {
 }
 
 func newWork(job *Job) *work {
-	w := &work{job: job, doubts: doubts{cleared: map[string]bool{}}}
+	w := &work{job: job, metrics: metrics{weightedOnly: job.WeightedLoss != nil}, doubts: doubts{cleared: map[string]bool{}}}
 	traced := func(name string, body function.Body) stage {
 		return stage{body, function.New(name, body, function.WithRechecks())}
 	}
@@ -101,7 +102,7 @@ func (w *work) issue(s *ops.Scope, b batch, parts int, rate float64) ops.Handle 
 // takes the memory of the gradients once more.
 const partsInBlock = 4096
 
-// accumulate returns the sums over all parts: an autodiff.Partial, and then a tally.
+// accumulate returns the sums over all parts: those that splitSums takes apart.
 func (w *work) accumulate(s *ops.Scope, b batch, count int) []ops.Handle {
 	b, parts, err := b.split(s, count)
 	if err != nil {
@@ -163,10 +164,14 @@ func addSums(s *ops.Scope, total, block []ops.Handle) []ops.Handle {
 	return total
 }
 
-// splitSums takes apart what doPart returns. Before the first part there is neither.
-func (w *work) splitSums(sums []ops.Handle) (autodiff.Partial, tally) {
-	length := min(2*(1+len(w.job.Optimizer.Parameters())), len(sums))
-	return sums[:length], sums[length:]
+// splitSums takes apart what doPart returns. The weight is each replica's, and a zero Handle unless the loss is weighted.
+// Before the first part there is none of them.
+func (w *work) splitSums(sums []ops.Handle) (_ autodiff.Partial, weight ops.Handle, _ tally) {
+	length := 2 * (1 + len(w.job.Optimizer.Parameters()))
+	if len(sums) <= length {
+		return nil, ops.Handle{}, nil
+	}
+	return sums[:length], sums[length], sums[length+1:]
 }
 
 // doWhole takes the fields and then the learning rate.
@@ -176,34 +181,64 @@ func (w *work) doWhole(s *ops.Scope, args []ops.Handle) []ops.Handle {
 		return []ops.Handle{rate}
 	}
 	reports := w.metrics.collect(s, fields[0])
+	var kept ops.Handle // each replica's weight, which outlives the scope of the loss
+	defer func() { kept.Release() }()
 	loss, gradients := autodiff.Accumulate(s, 1, func(s *ops.Scope, _ int) ops.Handle {
+		if w.job.WeightedLoss != nil {
+			weighted := measureWeighted(s, w.job.WeightedLoss, fields)
+			kept = s.Keep(ownTotal(s, weighted.Weights()))
+			return weighted.Mean(s)
+		}
 		losses := measure(s, w.job.Loss, fields)
 		sum := parallel.Sum(s, losses)
 		return ops.Div(s, sum, ops.Scalar(s, sum, float64(losses.Len())))
 	}, w.job.Optimizer.Parameters()...)
-	return w.conclude(s, loss, gradients, reports.addTo(s, nil), rate)
+	return w.conclude(s, loss, totalWeight(s, kept), gradients, reports.addTo(s, nil), rate)
 }
 
 // doPart takes the fields, a zero Handle, the size of the whole batch and the sums so far. It returns the next sums.
+// The whole batch's weight is known only after its last part, so a weighted loss is left undivided.
 func (w *work) doPart(s *ops.Scope, args []ops.Handle) []ops.Handle {
 	if s.Err() != nil {
 		return nil
 	}
 	end := slices.IndexFunc(args, ops.Handle.IsZero)
 	fields, examples := args[:end], args[end+1]
-	partial, tally := w.splitSums(args[end+2:])
+	partial, weight, tally := w.splitSums(args[end+2:])
 	reports := w.metrics.collect(s, fields[0])
+	var kept ops.Handle // as in doWhole
+	defer func() { kept.Release() }()
 	partial = autodiff.AddPart(s, partial, func(s *ops.Scope) ops.Handle {
-		var losses ops.Handle
+		var losses, weights ops.Handle
 		if w.job.AllowPartStatistics {
-			losses = measure(s, w.job.Loss, fields)
+			losses, weights = w.measureLoss(s, fields)
 		} else {
-			losses, w.doubts.latest = w.measureWatched(s, reports, fields)
+			losses, weights, w.doubts.latest = w.measureWatched(s, reports, fields)
+		}
+		if w.job.WeightedLoss != nil {
+			kept = s.Keep(ownTotal(s, weights))
+			return ops.Sum(s, losses)
 		}
 		each := ops.Fill(s, tensor.Float64, float64(losses.Len()/rowsOf(fields[0])))
 		return ops.Div(s, ops.Sum(s, losses), ops.Cast(s, ops.Mul(s, examples, each), losses.DType()))
 	}, w.job.Optimizer.Parameters()...)
-	return append(partial, reports.addTo(s, tally)...)
+	switch {
+	case kept.IsZero():
+	case weight.IsZero():
+		weight = ops.Copy(s, kept)
+	default:
+		weight = ops.Add(s, weight, kept)
+	}
+	return append(append(partial, weight), reports.addTo(s, tally)...)
+}
+
+// measureLoss returns the losses and a zero Handle, or the terms and the weights of a weighted loss.
+func (w *work) measureLoss(s *ops.Scope, fields []ops.Handle) (losses, weights ops.Handle) {
+	if w.job.WeightedLoss == nil {
+		return measure(s, w.job.Loss, fields), ops.Handle{}
+	}
+	weighted := measureWeighted(s, w.job.WeightedLoss, fields)
+	return weighted.Terms(), weighted.Weights()
 }
 
 // doUpdate takes the sums over all parts and then the learning rate.
@@ -212,13 +247,26 @@ func (w *work) doUpdate(s *ops.Scope, args []ops.Handle) []ops.Handle {
 	if s.Err() != nil {
 		return []ops.Handle{rate}
 	}
-	partial, tally := w.splitSums(sums)
+	partial, own, tally := w.splitSums(sums)
 	loss, gradients := partial.Total(s)
-	return w.conclude(s, loss, gradients, tally, rate)
+	weight := totalWeight(s, own)
+	if w.job.WeightedLoss != nil {
+		means := perWeight(s, weight, append(gradients, loss))
+		gradients, loss = means[:len(gradients)], means[len(gradients)]
+	}
+	return w.conclude(s, loss, weight, gradients, tally, rate)
+}
+
+// totalWeight adds up the replicas' weights. Of a zero Handle it gives 0.
+func totalWeight(s *ops.Scope, own ops.Handle) ops.Handle {
+	if own.IsZero() {
+		return ops.Fill(s, tensor.Float64, 0)
+	}
+	return parallel.AllReduce(s, own, collective.Sum)
 }
 
 // conclude applies the whole batch's gradients, and returns the outcome.
-func (w *work) conclude(s *ops.Scope, loss ops.Handle, gradients []ops.Handle, t tally, rate ops.Handle) []ops.Handle {
+func (w *work) conclude(s *ops.Scope, loss, weight ops.Handle, gradients []ops.Handle, t tally, rate ops.Handle) []ops.Handle {
 	totals := t.totals(s) // here, so that its all-reduce can join that of the gradients
 	checked := slices.DeleteFunc(slices.Clone(gradients), ops.Handle.IsZero)
 	if len(checked) == 0 {
@@ -235,7 +283,7 @@ func (w *work) conclude(s *ops.Scope, loss ops.Handle, gradients []ops.Handle, t
 	}
 	w.job.Optimizer.Update(s, gradients, rate)
 
-	outcome := append([]ops.Handle{lossAt: ops.Cast(s, loss, tensor.Float64), finiteAt: finite, normAt: norm}, totals...)
+	outcome := append([]ops.Handle{lossAt: ops.Cast(s, loss, tensor.Float64), weightAt: weight, finiteAt: finite, normAt: norm}, totals...)
 	for i, h := range outcome {
 		outcome[i] = ops.Reshape(s, h, 1)
 	}

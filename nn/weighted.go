@@ -1,0 +1,128 @@
+package nn
+
+import (
+	"math"
+
+	"github.com/lockstep/lockstep/internal/invalid"
+	"github.com/lockstep/lockstep/ops"
+	"github.com/lockstep/lockstep/parallel"
+	"github.com/lockstep/lockstep/tensor"
+)
+
+// Weighted is a loss or a metric whose mean is over weights: the sum of its terms over the sum of its weights, each over
+// the whole batch. It is no Handle, so that it cannot be taken for values whose plain mean is wanted. Return it from a
+// train.Job's WeightedLoss, or take its [Weighted.Mean].
+type Weighted struct{ terms, weights ops.Handle }
+
+// Weigh gives each value a weight. Values and weights may be of any type, with true as 1 and false as 0.
+//
+// The weights' axes are the values' first ones, so those of shape [examples] hold for all the tokens of each, and an axis
+// of length 1 is repeated. A weight is never negative, and has no gradient.
+//
+// A value whose weight is 0 does not count, even if it is not finite. But what made it so may have such a gradient too,
+// which [Masked] keeps out.
+func Weigh(s *ops.Scope, values, weights ops.Handle) Weighted {
+	values = widened(s, values)
+	weights = weightsFor(s, values, weights)
+	return Weighted{weighed(s, values, weights), weights}
+}
+
+// Masked is [Weigh] for loss(s, predictions, targets). Where a weight is 0 the loss is given zeros for both, so whatever
+// they hold there, such as an ignored label or a NaN, does no harm, and their gradient there is 0.
+func Masked(s *ops.Scope, loss func(s *ops.Scope, predictions, targets ops.Handle) ops.Handle, predictions, targets, weights ops.Handle) Weighted {
+	if loss == nil {
+		return failedWeighted(s, "Masked", invalid.Argument("the loss is nil; give one such as nn.SquaredError"))
+	}
+	return Weigh(s, loss(s, masked(s, predictions, weights), masked(s, targets, weights)), weights)
+}
+
+// Terms returns what each position adds to the mean's numerator: its value times its weight.
+func (w Weighted) Terms() ops.Handle { return w.terms }
+
+// Weights returns what each position adds to the mean's denominator, in the terms' type and shape.
+func (w Weighted) Weights() ops.Handle { return w.weights }
+
+// Add adds values with the same weights: one for each position, or a scalar such as a penalty, by which the mean then grows.
+func (w Weighted) Add(s *ops.Scope, values ops.Handle) Weighted {
+	values = spread(s, "values", ops.Cast(s, values, w.terms.DType()), w.terms)
+	return Weighted{ops.Add(s, w.terms, weighed(s, values, w.weights)), w.weights}
+}
+
+// Mean returns the mean over all replicas, as a mirrored scalar. If there is no weight at all it is 0, as is its gradient.
+func (w Weighted) Mean(s *ops.Scope) ops.Handle {
+	weight := parallel.Sum(s, ops.Cast(s, w.weights, tensor.Float64)) // a float32 would stop counting at 2²⁴
+	divisor := ops.Where(s, isNotZero(s, weight), weight, ops.Scalar(s, weight, math.Inf(1)))
+	return ops.Div(s, parallel.Sum(s, w.terms), ops.Cast(s, divisor, w.terms.DType()))
+}
+
+func failedWeighted(s *ops.Scope, name string, cause error) Weighted {
+	failed := s.Fail(name, cause)
+	return Weighted{failed, failed}
+}
+
+// widened returns x in a type that can hold its weights and its sum.
+func widened(s *ops.Scope, x ops.Handle) ops.Handle {
+	switch dtype := x.DType(); {
+	case dtype == tensor.Float32 || dtype == tensor.Float64:
+		return x
+	case dtype.IsInteger():
+		return ops.Cast(s, x, tensor.Float64)
+	}
+	return ops.Cast(s, x, tensor.Float32)
+}
+
+// weightsFor returns the user's weights in the type and shape of the values.
+func weightsFor(s *ops.Scope, values, weights ops.Handle) ops.Handle {
+	return spread(s, "weights", checkedWeights(s, weights, values.DType()), values)
+}
+
+func checkedWeights(s *ops.Scope, weights ops.Handle, dtype tensor.DType) ops.Handle {
+	cast := ops.StopGradient(s, ops.Cast(s, weights, dtype))
+	if weights.DType() != tensor.Bool {
+		ops.Assert(s, ops.GreaterEqual(s, cast, ops.Scalar(s, cast, 0)),
+			"a weight is negative or NaN; the mean is over the weights, so multiply the values by any other factor")
+	}
+	return cast
+}
+
+// spread repeats x, whose axes are the first ones of like, to that shape.
+func spread(s *ops.Scope, what string, x, like ops.Handle) ops.Handle {
+	return ops.BroadcastLike(s, alongFirstAxes(s, what, x, like), like)
+}
+
+// alongFirstAxes gives x the rank of like, by adding axes at its end.
+func alongFirstAxes(s *ops.Scope, what string, x, like ops.Handle) ops.Handle {
+	shape, want := x.Type().Shape(), like.Type().Shape()
+	fits := len(shape) <= len(want)
+	var added []int
+	for axis, length := range want {
+		if axis >= len(shape) {
+			added = append(added, axis)
+		} else if shape[axis] != length && shape[axis] != 1 {
+			fits = false
+		}
+	}
+	if !fits && s.Err() == nil {
+		return s.Fail("Weigh", invalid.Argument("the %s are %v, which are not the first axes of %v; reshape them, or shard them with the batch", what, x.Type(), like.Type()))
+	}
+	if added == nil {
+		return x
+	}
+	return ops.ExpandDims(s, x, added...)
+}
+
+// masked returns x with zeros wherever the weights along its first axes are 0.
+func masked(s *ops.Scope, x, weights ops.Handle) ops.Handle {
+	return ops.Where(s, alongFirstAxes(s, "weights", isNotZero(s, weights), x), x, ops.Scalar(s, x, 0))
+}
+
+func weighed(s *ops.Scope, values, weights ops.Handle) ops.Handle {
+	return ops.Mul(s, masked(s, values, weights), weights)
+}
+
+func isNotZero(s *ops.Scope, x ops.Handle) ops.Handle {
+	if x.DType() == tensor.Bool {
+		return x
+	}
+	return ops.NotEqual(s, x, ops.Scalar(s, x, 0))
+}

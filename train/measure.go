@@ -1,0 +1,72 @@
+package train
+
+import (
+	"math"
+	"slices"
+
+	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/invalid"
+	"github.com/lockstep/lockstep/nn"
+	"github.com/lockstep/lockstep/ops"
+	"github.com/lockstep/lockstep/tensor"
+)
+
+// measure refuses a value that has been reduced already, which would weigh replicas and not examples.
+func measure(s *ops.Scope, m Measure, fields []ops.Handle) ops.Handle {
+	if s.Err() != nil {
+		return s.Fail("Measure", s.Err())
+	}
+	return unreduced(s, "Measure", m(s, slices.Clone(fields)), fields[0])
+}
+
+// measureWeighted is measure for a WeightedMeasure. If the step has failed, the result may be zero.
+func measureWeighted(s *ops.Scope, m WeightedMeasure, fields []ops.Handle) nn.Weighted {
+	if s.Err() != nil {
+		return nn.Weighted{}
+	}
+	weighted := m(s, slices.Clone(fields))
+	unreduced(s, "Measure", weighted.Terms(), fields[0])
+	return weighted
+}
+
+// ownTotal returns each replica's sum of x, in a type that counts exactly.
+func ownTotal(s *ops.Scope, x ops.Handle) ops.Handle {
+	return ops.Sum(s, ops.Cast(s, x, tensor.Float64))
+}
+
+// perWeight divides each sum by the whole batch's weight. If that is 0, so are the results, as with [nn.Weighted.Mean].
+func perWeight(s *ops.Scope, weight ops.Handle, sums []ops.Handle) []ops.Handle {
+	none := ops.Equal(s, weight, ops.Scalar(s, weight, 0))
+	divisor := ops.Where(s, none, ops.Scalar(s, weight, math.Inf(1)), weight)
+	means := make([]ops.Handle, len(sums))
+	for i, sum := range sums {
+		if !sum.IsZero() {
+			own := s.On(sum.Device())
+			means[i] = ops.Div(own, sum, ops.Cast(own, divisor, sum.DType()))
+		}
+	}
+	return means
+}
+
+// unreduced checks that each replica has the same number of values for each of its rows of the field.
+func unreduced(s *ops.Scope, name string, values, field ops.Handle) ops.Handle {
+	t := values.Type()
+	fits, each := len(t.Shape()) > 0 && t.Kind == customdevice.PerDevice, values.Len()/rowsOf(field)
+	for replica := range customdevice.Replicas(field.Device()) {
+		fits = fits && t.ShapeOn(replica).Len() == each*field.Type().ShapeOn(replica)[0]
+	}
+	if values.Err() == nil && !fits {
+		return s.Fail(name, invalid.Argument("the values are a %v %v for %d examples; give the same number for each example, without reducing them", t.Kind, t, rowsOf(field)))
+	}
+	return values
+}
+
+// rowsOf is parallel.Rows of a field. That would count as the loss's own use of the batch's size.
+func rowsOf(field ops.Handle) (rows int) {
+	for replica := range customdevice.Replicas(field.Device()) {
+		if shape := field.Type().ShapeOn(replica); len(shape) > 0 {
+			rows += shape[0]
+		}
+	}
+	return rows
+}
