@@ -23,6 +23,7 @@ type sum struct {
 	total    ops.Handle
 	unshared ops.Handle
 	pieces   []*pieces // not yet in either
+	ofSource bool
 }
 
 func on(s *ops.Scope, h ops.Handle) *ops.Scope {
@@ -37,7 +38,7 @@ func (p *pass) run(records []*Call, target ops.Handle) error {
 	if s := p.sums[target]; s != nil {
 		s.total = ops.FillLike(on(p.scope, target), target, 1)
 	}
-	if err := p.backAlong(path); err != nil {
+	if err := p.backThroughSegments(path, nil); err != nil {
 		return err
 	}
 	return p.joinPieces(p.cut)

@@ -6,6 +6,7 @@ import (
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/catalog"
 	"github.com/lockstep/lockstep/internal/invalid"
+	"github.com/lockstep/lockstep/internal/step"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -19,6 +20,8 @@ type Call struct {
 
 	Gradients []ops.Handle // zeros for a result that the target does not depend on
 	Wanted    []bool       // for each operand, whether its gradient is
+
+	segment *step.Segment // the innermost Recompute that it is in, or nil
 }
 
 // A Rule returns the gradients of an op's operands, in order, each with its operand's type and shape. A zero or

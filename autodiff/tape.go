@@ -29,6 +29,7 @@ func Record(s *ops.Scope) *Tape {
 	t := &Tape{scope: s}
 	t.missed = (*step.Scope)(s).Observe(func(e step.Event) {
 		call := &Call{Name: e.Op, Attrs: e.Attrs, Operands: step.As[ops.Handle](e.Operands), Results: step.As[ops.Handle](e.Results), Line: e.Line}
+		call.segment = e.Segment
 		t.mu.Lock()
 		defer t.mu.Unlock()
 		t.records = append(t.records, call)
@@ -109,7 +110,7 @@ func (t *Tape) walkBack(target ops.Handle, reads [][]ops.Handle, summed bool) (*
 				return nil, invalid.Argument("the target is per-device and the source is mirrored; reduce the batch with parallel.Mean or " +
 					"parallel.Sum in place of ops.Mean or ops.Sum, or differentiate with respect to parallel.Vary of the source for each replica's own gradient")
 			}
-			p.sums[h] = &sum{}
+			p.sums[h] = &sum{ofSource: true}
 		}
 	}
 	if p.sums[target] == nil && t.missed != nil && t.missed(step.Handle(target)) {

@@ -153,7 +153,7 @@ func commonSubexpressions() rule {
 		if !n.removable() {
 			return nil
 		}
-		key := []byte(n.def.Name)
+		key := binary.AppendUvarint([]byte(n.def.Name), uint64(n.round))
 		switch constant := n.constant(); {
 		case isLarge(constant): // equal ones are one already
 			key = fmt.Appendf(key, "%p", constant)
@@ -166,7 +166,7 @@ func commonSubexpressions() rule {
 			key = binary.AppendUvarint(key, uint64(v.id))
 		}
 		for _, earlier := range seen[string(key)] {
-			if earlier.def == n.def && earlier.attrs.Equal(n.attrs) && slices.Equal(earlier.operands, n.operands) {
+			if earlier.def == n.def && earlier.round == n.round && earlier.attrs.Equal(n.attrs) && slices.Equal(earlier.operands, n.operands) {
 				return earlier.results
 			}
 		}

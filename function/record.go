@@ -32,6 +32,7 @@ type node struct {
 	attrs             customdevice.Attrs
 	operands, results []*value
 	line              string
+	round             int // not 0 if it repeats an op to save memory, and so is shared only within that round
 }
 
 // A program is a graph that can still be changed.
@@ -59,6 +60,7 @@ type recorder struct {
 	program
 	form     form
 	imported map[any]*value
+	round    int // of the next node
 
 	draws    uint64
 	returned []bool // which of the body's results are not zero Handles
@@ -75,6 +77,8 @@ func (r *recorder) Import(key any, t customdevice.Type) customdevice.Buffer {
 	}
 	return r.imported[key]
 }
+
+func (r *recorder) Repeat(round int) { r.round = round }
 
 func (r *recorder) Upload(ctx context.Context, site customdevice.Site, t *tensor.Tensor) (customdevice.Buffer, error) {
 	own, err := constantCopy(t)
@@ -96,6 +100,7 @@ func (r *recorder) Execute(_ context.Context, site customdevice.Site, op customd
 		in[i] = operand.(*value)
 	}
 	n := r.newNode(op.Name, op.Attrs, site.Line, in, op.Results...)
+	n.round, r.round = r.round, 0
 	r.nodes = append(r.nodes, n)
 	for _, v := range n.results {
 		results = append(results, v)

@@ -41,7 +41,7 @@ func (s *Scope) constant(t *tensor.Tensor) Handle {
 	line := callsite.User()
 	h, observers := s.upload(t, line)
 	if len(observers) > 0 && h.Err() == nil {
-		notify(observers, customdevice.OpConst, customdevice.Attrs{"value": t}, nil, []Handle{h}, line)
+		s.notify(observers, customdevice.OpConst, customdevice.Attrs{"value": t}, nil, []Handle{h}, line)
 	}
 	return h
 }

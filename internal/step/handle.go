@@ -24,9 +24,10 @@ func As[H ~struct{ value *value }](handles []Handle) []H { return *(*[]H)(unsafe
 // A value is what a handle refers to. Its buffer is freed with the last reference. The mutex of its own step keeps it
 // from being released, so only another step has to take one.
 type value struct {
-	step    *step   // nil on the host, or if the op failed
-	target  *target // nil on the host
-	buffer  customdevice.Buffer
+	step    *step               // nil on the host, or if the op failed
+	target  *target             // nil on the host
+	buffer  customdevice.Buffer // nil while it is evicted
+	origin  *origin             // nil unless it can be evicted
 	typ     customdevice.Type
 	err     error
 	lineage digest.Digest // of a mirrored value on a device that spans processes
@@ -54,7 +55,7 @@ func (v *value) hold() bool {
 }
 
 func (v *value) drop() {
-	if v.references.Add(-1) == 0 && v.target != nil {
+	if v.references.Add(-1) == 0 && v.target != nil && v.buffer != nil {
 		v.target.whole.Free(v.buffer)
 		v.buffer = nil
 	}
@@ -62,6 +63,7 @@ func (v *value) drop() {
 
 func (v *value) release() {
 	if !v.released.Swap(true) {
+		v.origin = nil
 		v.drop()
 	}
 }

@@ -56,7 +56,7 @@ func (s *Scope) tryIssue(results []Handle, name string, attrs customdevice.Attrs
 	}
 	observers, err := s.execute(&op, attrs, operands, results, line, inferred)
 	if len(observers) > 0 {
-		notify(observers, op.def.Name, attrs, operands, results, line)
+		s.notify(observers, op.def.Name, attrs, operands, results, line)
 	}
 	return err
 }
@@ -138,16 +138,20 @@ func (s *Scope) execute(op *resolved, attrs customdevice.Attrs, operands, result
 	st.types, st.buffers = st.types[:0], st.buffers[:0]
 	defer func() {
 		for _, h := range operands[:len(st.buffers)] {
-			if h.value.step != st {
+			if st.mustHold(h.value) {
 				h.value.drop()
 			}
 		}
 		clear(st.buffers)
 	}()
 	for _, h := range operands {
-		// The mutex keeps the step's own values from being released.
-		if v := h.value; v.step == st && v.released.Load() || v.step != st && !v.hold() {
+		v := h.value
+		if v.step == st && v.released.Load() || st.mustHold(v) && !v.hold() {
 			return nil, st.reject(t, def.Name, line, errReleased)
+		}
+		if err := st.restore(v); err != nil {
+			v.drop()
+			return nil, err
 		}
 		st.types = append(st.types, h.value.typ)
 		st.buffers = append(st.buffers, st.bufferOf(h))
@@ -172,11 +176,18 @@ func (s *Scope) execute(op *resolved, attrs customdevice.Attrs, operands, result
 	for i, b := range buffers {
 		results[i] = s.adopt(b, types[i], line)
 	}
+	if s.segment != nil && op.repeatable() {
+		s.remember(line, operands, results)
+	}
 	if t.joint != nil {
 		t.joint.derive(def, st.op.Op, operands, results)
 	}
 	return st.observers, nil
 }
+
+// mustHold reports whether an operand could lose its buffer while an op is being issued. The mutex keeps the step's own
+// values from being released, but restoring one operand may evict another.
+func (st *step) mustHold(v *value) bool { return v.step != st || v.origin != nil }
 
 // markForeign completes the operands in st.buffers, and says whose they are.
 func (st *step) markForeign(operands []Handle) error {

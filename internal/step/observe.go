@@ -12,6 +12,7 @@ type Event struct {
 	Attrs             customdevice.Attrs
 	Operands, Results []Handle
 	Line              string
+	Segment           *Segment // the innermost that it is in, or nil
 }
 
 type observer struct {
@@ -41,8 +42,8 @@ func (s *Scope) Observed() bool {
 }
 
 // notify is called without the mutex. It copies the slices, which may be on the caller's stack.
-func notify(observers []observer, op string, attrs customdevice.Attrs, operands, results []Handle, line string) {
-	e := Event{op, attrs, slices.Concat(operands), slices.Concat(results), line}
+func (s *Scope) notify(observers []observer, op string, attrs customdevice.Attrs, operands, results []Handle, line string) {
+	e := Event{op, attrs, slices.Concat(operands), slices.Concat(results), line, s.segment}
 	for _, o := range observers {
 		o.notify(e)
 	}

@@ -54,6 +54,9 @@ func (st *step) download(t *target, v *value) (*tensor.Tensor, error) {
 		return nil, errReleased
 	}
 	defer v.drop()
+	if err := st.restore(v); err != nil {
+		return nil, err
+	}
 	result, err := t.whole.Download(st.ctx, *st.nextSite(t, line, false), v.buffer)
 	err = st.rootCause(err)
 	if err != nil {
@@ -89,7 +92,7 @@ func (h Handle) Inspect(look func(*Scope, Handle) error) error {
 	}
 	defer v.drop()
 	if v.step != nil {
-		if err := v.step.waitFor(v.target); err != nil {
+		if err := v.step.waitFor(v); err != nil {
 			return err
 		}
 	}
@@ -100,11 +103,14 @@ func (h Handle) Inspect(look func(*Scope, Handle) error) error {
 	})
 }
 
-func (st *step) waitFor(t *target) error {
+func (st *step) waitFor(v *value) error {
 	st.mu.Lock()
 	defer st.mu.Unlock()
 	if st.ended.Load() {
 		return nil
 	}
-	return st.fail(t.whole.Wait(st.ctx, t.site))
+	if err := st.restore(v); err != nil {
+		return err
+	}
+	return st.fail(v.target.whole.Wait(st.ctx, v.target.site))
 }

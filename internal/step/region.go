@@ -29,6 +29,9 @@ func (s *Scope) Tidy(body func(*Scope) []Handle) []Handle {
 	returned := map[*value]bool{}
 	for _, h := range results {
 		returned[h.value] = true
+		if len(st.observers) == 0 { // what it would be restored from may go now
+			st.pin(h.value)
+		}
 	}
 	for _, v := range r.values {
 		if returned[v] || len(st.observers) > 0 {

@@ -14,9 +14,10 @@ type Scope struct {
 	step   *step
 	target *target // nil if ops run where their operands are
 
-	mode   uint8
-	part   *part
-	region *region
+	mode    uint8
+	part    *part
+	region  *region
+	segment *Segment
 }
 
 var errNoScope = invalid.Argument("the scope is nil or zero; use the one that ops.Run passes")
@@ -91,6 +92,7 @@ func (s *Scope) Keep(h Handle) Handle {
 	s.step.mu.Lock()
 	defer s.step.mu.Unlock()
 	if h.value.step == s.step {
+		s.step.pin(h.value)
 		h.value.keep = true
 	}
 	return h

@@ -57,6 +57,8 @@ type step struct {
 	spare        slab.Slab[value]
 	random       randomness
 	calls        int
+	evictions    int        // so far
+	restored     []*value   // since they were last evicted
 	observers    []observer // replaced or appended to, never changed, so a copy can be used without the mutex
 	participants []Participant
 	op           driver.Op             // scratch

@@ -1,0 +1,20 @@
+package nn
+
+import (
+	"cmp"
+
+	"github.com/lockstep/lockstep/autodiff"
+	"github.com/lockstep/lockstep/internal/invalid"
+	"github.com/lockstep/lockstep/ops"
+)
+
+// Recompute returns a layer that gives the bits of the given one, but holds only its input and output until the backward
+// pass. Wrap each block of a deep model. For several inputs or outputs, use [autodiff.Recompute].
+func Recompute(layer Layer) Layer {
+	return Func(func(s *ops.Scope, x ops.Handle) ops.Handle {
+		if layer == nil || s.Err() != nil {
+			return s.Fail("Recompute", cmp.Or(s.Err(), invalid.Argument("the layer is nil")))
+		}
+		return autodiff.Recompute(s, func(s *ops.Scope) []ops.Handle { return []ops.Handle{layer.Forward(s, x)} })[0]
+	})
+}
