@@ -1,8 +1,6 @@
 package nn
 
 import (
-	"math"
-
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/tensor"
@@ -18,16 +16,17 @@ func Tanh() Layer { return Func(ops.Tanh) }
 func Sigmoid() Layer { return Func(ops.Sigmoid) }
 
 // GELU returns the layer x·Φ(x), where Φ is the normal distribution function. Like PyTorch's default, it uses erf.
-func GELU() Layer {
-	return Func(func(s *ops.Scope, x ops.Handle) ops.Handle {
-		// Far out, Φ is 0 or 1 even in float64. The formula would multiply a zero by x, or by an overflow of x times the
-		// gradient, so ReLU takes over there.
-		const far = 40
-		room := ops.Sub(s, ops.Scalar(s, x, far), ops.Abs(s, ops.StopGradient(s, x)))
-		near, half := ops.Apply(s, "ReluGradient", nil, x, room), ops.Scalar(s, x, 0.5) // x where there is room, and else 0
-		probability := ops.MulAdd(s, ops.Erf(s, ops.Scale(s, near, 1/math.Sqrt2)), half, half)
-		return ops.MulAdd(s, near, probability, ops.ReLU(s, ops.Sub(s, x, near)))
-	})
+func GELU() Layer { return Func(ops.GELU) }
+
+// GELUTanh returns the layer of PyTorch's GELU with approximate="tanh".
+func GELUTanh() Layer { return Func(ops.GELUTanh) }
+
+// SiLU returns the layer x·σ(x), where σ is the logistic function.
+func SiLU() Layer { return Func(ops.SiLU) }
+
+// LeakyReLU returns the layer that multiplies negative values by the slope. PyTorch's default is 0.01.
+func LeakyReLU(slope float64) Layer {
+	return Func(func(s *ops.Scope, x ops.Handle) ops.Handle { return ops.LeakyReLU(s, x, slope) })
 }
 
 // Dropout returns the layer that in training sets each element to 0 with the given probability, and scales the others

@@ -22,14 +22,27 @@ func NewLayerNorm(b *Builder, name string, features int) *LayerNorm {
 // Forward implements [Layer].
 func (n *LayerNorm) Forward(s *ops.Scope, x ops.Handle) ops.Handle {
 	weight := featureWeight(s, "LayerNorm", x, n.Weight)
-	column := func(x ops.Handle) ops.Handle { return ops.ExpandDims(s, x, -1) }
-	features := ops.Scalar(s, x, float64(weight.Dim(-1)))
-	m := grouping{
-		mean:     func(x ops.Handle) ops.Handle { return column(ops.Div(s, ops.Sum(s, x, -1), features)) },
-		extremes: func(x ops.Handle) (low, high ops.Handle) { return column(ops.Min(s, x, -1)), column(ops.Max(s, x, -1)) },
-	}.moments(s, x, n.Epsilon)
-	normal := ops.Mul(s, m.centered, inverseDeviation(s, m.variance, m.epsilon))
-	return biased(s, ops.Mul(s, normal, weight), n.Bias)
+	var bias ops.Handle
+	if n.Bias != nil {
+		bias = readFor(s, n.Bias, x)
+	}
+	return ops.LayerNorm(s, x, weight, bias, n.Epsilon)
+}
+
+// RMSNorm gives the last axis a mean square of 1, and then scales it.
+type RMSNorm struct {
+	Weight  *variable.Variable // [features]
+	Epsilon float64
+}
+
+// NewRMSNorm makes the parameter name.weight, as PyTorch's RMSNorm does. Models differ in epsilon: most have 1e-5 or 1e-6.
+func NewRMSNorm(b *Builder, name string, features int, epsilon float64) *RMSNorm {
+	return &RMSNorm{b.Parameter(name+".weight", Constant(1), features), epsilon}
+}
+
+// Forward implements [Layer].
+func (n *RMSNorm) Forward(s *ops.Scope, x ops.Handle) ops.Handle {
+	return ops.RMSNorm(s, x, featureWeight(s, "RMSNorm", x, n.Weight), n.Epsilon)
 }
 
 // featureWeight reads a weight that must match the last axis of x, and not just broadcast against it.

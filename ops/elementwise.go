@@ -38,3 +38,8 @@ func Cast(s *Scope, x Handle, dtype tensor.DType) Handle {
 func Assert(s *Scope, condition Handle, message string) {
 	s.issue(nil, "Assert", attrs{"message": message}, []Handle{condition})
 }
+
+// LeakyReLU returns x where it is positive, and x times the slope elsewhere.
+func LeakyReLU(s *Scope, x Handle, slope float64) Handle {
+	return apply(s, "Leak", nil, x, x, Scalar(s, x, slope))
+}

@@ -147,3 +147,24 @@ func CrossEntropy(s *Scope, logits, labels Handle) Handle {
 
 // StopGradient returns x as a constant: no gradient flows back through it.
 func StopGradient(s *Scope, x Handle) Handle { return apply(s, "StopGradient", nil, x) }
+
+// SiLU returns x·σ(x), where σ is [Sigmoid].
+func SiLU(s *Scope, x Handle) Handle { return apply(s, "Silu", nil, x) }
+
+// GELU returns x·Φ(x), where Φ is the standard normal distribution function.
+func GELU(s *Scope, x Handle) Handle { return apply(s, "Gelu", nil, x) }
+
+// GELUTanh returns the approximation of [GELU] by tanh, which GPT-2 uses.
+func GELUTanh(s *Scope, x Handle) Handle { return apply(s, "GeluTanh", nil, x) }
+
+// Rotate turns pairs of elements by angles, as rotary positions do. A pair has an element from each half of the last axis.
+// The cosines and the sines have one shape, which is that of a half or broadcasts to it along the other axes.
+func Rotate(s *Scope, x, cosines, sines Handle) Handle {
+	return apply(s, "Rotate", nil, x, cosines, sines)
+}
+
+// LinearCrossEntropy returns the [CrossEntropy] of the logits x·weightᵀ, for x of shape [..., features] and a weight
+// of shape [classes, features]. Neither it nor its gradient holds the logits of more than a few hundred rows at a time.
+func LinearCrossEntropy(s *Scope, x, weight, labels Handle) Handle {
+	return apply(s, "LinearCrossEntropy", nil, x, weight, labels)
+}

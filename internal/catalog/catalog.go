@@ -69,6 +69,9 @@ type Op struct {
 	Literal    bool       // its elements are in its attributes
 	Assigns    bool       // its result is a variable's next value
 
+	// Repeats names an op whose result this one gives as its first, from its first operands and with the same bits.
+	Repeats string
+
 	ChecksFinite bool                                     // it asks only whether all elements of its operands are finite
 	Transposes   func(Attrs) (left, right bool)           // set for a product of matrices
 	Rearranges   func(Attrs, kernel.Layout) kernel.Layout // set if its result is some of its one operand's elements
@@ -113,7 +116,8 @@ var (
 
 func init() {
 	define(slices.Concat(elementwiseOps(), sourceOps(), layoutOps(), indexingOps(), reductionOps(),
-		matMulOps(), wideningOps(), windowOps(), softmaxOps(), placementOps(), collectiveOps(), exchangeOps(), variableOps())...)
+		matMulOps(), wideningOps(), windowOps(), softmaxOps(), placementOps(), collectiveOps(), exchangeOps(), variableOps(),
+		activationOps(), rowNormOps(), attentionOps(), rotaryOps(), linearLossOps())...)
 }
 
 func define(ops ...Op) {

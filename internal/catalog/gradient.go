@@ -30,7 +30,7 @@ func byOperand(partials ...partial) func(builder, Backward) []Value {
 	return func(b builder, c Backward) []Value {
 		gradients := make([]Value, len(partials))
 		for i, p := range partials {
-			if !c.Wanted[i] {
+			if p == nil || !c.Wanted[i] {
 				continue
 			}
 			gradients[i] = p(b, c, c.Gradients[0])

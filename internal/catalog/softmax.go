@@ -80,8 +80,13 @@ func softmax(logarithm bool, op Op) Op {
 	op.Kernel = func(ctx context.Context, _ ir.Site, _ Attrs, in, out []*tensor.Tensor) error {
 		return kernel.Softmax(ctx, out[0], in[0], logarithm)
 	}
-	op.Follow = func(f Flow) (int, bool) { return f.Operands[0].Axis, f.Operands[0].Axis == -1 }
+	op.Follow = withinRows
 	return op
+}
+
+// withinRows is the Follow of an op that combines the elements along the last axis, and keeps that.
+func withinRows(f Flow) (axis int, combines bool) {
+	return f.Operands[0].Axis, f.Operands[0].Axis == -1
 }
 
 func checkLogits(t Type) error {

@@ -50,7 +50,7 @@ type multiplication struct {
 	bias    []byte // in whole vectors, or nil
 	relu    bool
 	sparse  bool // a's zeros are worth skipping
-	adds    bool // the product is added to what c holds, which takes a k of one block
+	adds    bool // the product is added to what c holds, which takes a k of one chain, in one block
 }
 
 // A Factor is an operand of a product: matrices in the last two axes of a view, which must hold them.

@@ -136,6 +136,8 @@ func (mul *multiplication) readsInPlace(rows int) bool {
 
 func (mul *multiplication) blockDepth() int {
 	switch {
+	case mul.adds:
+		return mul.k
 	case mul.streams() && mul.b.stride*mul.dtype.Size()%conflictingStride == 0:
 		return cacheWays
 	case mul.streams():

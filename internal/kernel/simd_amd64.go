@@ -40,6 +40,15 @@ func (set *instructionSet) useAVX2() {
 	set.loops[Expm1][tensor.Float32] = expm1Float32AVX2
 	set.loops[nearSin][tensor.Float32] = nearSinFloat32AVX2
 	set.loops[nearCos][tensor.Float32] = nearCosFloat32AVX2
+	set.loops[Silu][tensor.Float32] = siluFloat32AVX2
+	set.loops[SiluGradient][tensor.Float32] = siluGradientFloat32AVX2
+	set.loops[GeluTanh][tensor.Float32] = geluTanhFloat32AVX2
+	set.loops[GeluTanhGradient][tensor.Float32] = geluTanhGradientFloat32AVX2
+	set.loops[Gelu][tensor.Float32] = geluFloat32AVX2
+	set.loops[GeluGradient][tensor.Float32] = geluGradientFloat32AVX2
+	set.loops[Leak][tensor.Float32] = leakFloat32AVX2
+	set.loops[larger][tensor.Float32] = largerFloat32AVX2
+	set.loops[expBelow][tensor.Float32] = expBelowFloat32AVX2
 	set.tilers[tensor.Float32] = tiler{vector: 32, pack: packPanelsAVX2, packing: tilePackingFloat32AVX2,
 		narrow: []tileLoop{tile1x1Float32AVX2, tile2x1Float32AVX2, tile3x1Float32AVX2, tile4x1Float32AVX2, tile5x1Float32AVX2, tile6x1Float32AVX2},
 		wide:   []tileLoop{tile1x2Float32AVX2, tile2x2Float32AVX2, tile3x2Float32AVX2, tile4x2Float32AVX2, tile5x2Float32AVX2, tile6x2Float32AVX2},
@@ -74,6 +83,8 @@ func (set *instructionSet) useAVX2() {
 	set.loops[Floor][tensor.Float64] = floorFloat64AVX2
 	set.loops[Ceil][tensor.Float64] = ceilFloat64AVX2
 	set.loops[Clip][tensor.Float64] = clipFloat64AVX2
+	set.loops[Leak][tensor.Float64] = leakFloat64AVX2
+	set.loops[larger][tensor.Float64] = largerFloat64AVX2
 	set.tilers[tensor.Float64] = tiler{vector: 32, pack: packPanelsAVX2, packing: tilePackingFloat64AVX2,
 		narrow: []tileLoop{tile1x1Float64AVX2, tile2x1Float64AVX2, tile3x1Float64AVX2, tile4x1Float64AVX2, tile5x1Float64AVX2, tile6x1Float64AVX2},
 		wide:   []tileLoop{tile1x2Float64AVX2, tile2x2Float64AVX2, tile3x2Float64AVX2, tile4x2Float64AVX2, tile5x2Float64AVX2, tile6x2Float64AVX2},
@@ -124,6 +135,15 @@ func (set *instructionSet) useAVX512() {
 	set.loops[Expm1][tensor.Float32] = expm1Float32AVX512
 	set.loops[nearSin][tensor.Float32] = nearSinFloat32AVX512
 	set.loops[nearCos][tensor.Float32] = nearCosFloat32AVX512
+	set.loops[Silu][tensor.Float32] = siluFloat32AVX512
+	set.loops[SiluGradient][tensor.Float32] = siluGradientFloat32AVX512
+	set.loops[GeluTanh][tensor.Float32] = geluTanhFloat32AVX512
+	set.loops[GeluTanhGradient][tensor.Float32] = geluTanhGradientFloat32AVX512
+	set.loops[Gelu][tensor.Float32] = geluFloat32AVX512
+	set.loops[GeluGradient][tensor.Float32] = geluGradientFloat32AVX512
+	set.loops[Leak][tensor.Float32] = leakFloat32AVX512
+	set.loops[larger][tensor.Float32] = largerFloat32AVX512
+	set.loops[expBelow][tensor.Float32] = expBelowFloat32AVX512
 	set.tilers[tensor.Float32] = tiler{vector: 64, pack: packPanelsAVX512, packing: tilePackingFloat32AVX512,
 		narrow: []tileLoop{tile1x1Float32AVX512, tile2x1Float32AVX512, tile3x1Float32AVX512, tile4x1Float32AVX512, tile5x1Float32AVX512, tile6x1Float32AVX512, tile7x1Float32AVX512, tile8x1Float32AVX512, tile9x1Float32AVX512, tile10x1Float32AVX512, tile11x1Float32AVX512, tile12x1Float32AVX512, tile13x1Float32AVX512, tile14x1Float32AVX512},
 		wide:   []tileLoop{tile1x2Float32AVX512, tile2x2Float32AVX512, tile3x2Float32AVX512, tile4x2Float32AVX512, tile5x2Float32AVX512, tile6x2Float32AVX512, tile7x2Float32AVX512, tile8x2Float32AVX512, tile9x2Float32AVX512, tile10x2Float32AVX512, tile11x2Float32AVX512, tile12x2Float32AVX512, tile13x2Float32AVX512, tile14x2Float32AVX512},
@@ -173,6 +193,15 @@ func log1pFloat32AVX2(dst, a, b, c *byte, n, repeated int)
 func expm1Float32AVX2(dst, a, b, c *byte, n, repeated int)
 func nearSinFloat32AVX2(dst, a, b, c *byte, n, repeated int)
 func nearCosFloat32AVX2(dst, a, b, c *byte, n, repeated int)
+func siluFloat32AVX2(dst, a, b, c *byte, n, repeated int)
+func siluGradientFloat32AVX2(dst, a, b, c *byte, n, repeated int)
+func geluTanhFloat32AVX2(dst, a, b, c *byte, n, repeated int)
+func geluTanhGradientFloat32AVX2(dst, a, b, c *byte, n, repeated int)
+func geluFloat32AVX2(dst, a, b, c *byte, n, repeated int)
+func geluGradientFloat32AVX2(dst, a, b, c *byte, n, repeated int)
+func leakFloat32AVX2(dst, a, b, c *byte, n, repeated int)
+func largerFloat32AVX2(dst, a, b, c *byte, n, repeated int)
+func expBelowFloat32AVX2(dst, a, b, c *byte, n, repeated int)
 func tile1x1Float32AVX2(job *tileJob)
 func tile2x1Float32AVX2(job *tileJob)
 func tile3x1Float32AVX2(job *tileJob)
@@ -237,6 +266,8 @@ func truncFloat64AVX2(dst, a, b, c *byte, n, repeated int)
 func floorFloat64AVX2(dst, a, b, c *byte, n, repeated int)
 func ceilFloat64AVX2(dst, a, b, c *byte, n, repeated int)
 func clipFloat64AVX2(dst, a, b, c *byte, n, repeated int)
+func leakFloat64AVX2(dst, a, b, c *byte, n, repeated int)
+func largerFloat64AVX2(dst, a, b, c *byte, n, repeated int)
 func tile1x1Float64AVX2(job *tileJob)
 func tile2x1Float64AVX2(job *tileJob)
 func tile3x1Float64AVX2(job *tileJob)
@@ -304,6 +335,15 @@ func log1pFloat32AVX512(dst, a, b, c *byte, n, repeated int)
 func expm1Float32AVX512(dst, a, b, c *byte, n, repeated int)
 func nearSinFloat32AVX512(dst, a, b, c *byte, n, repeated int)
 func nearCosFloat32AVX512(dst, a, b, c *byte, n, repeated int)
+func siluFloat32AVX512(dst, a, b, c *byte, n, repeated int)
+func siluGradientFloat32AVX512(dst, a, b, c *byte, n, repeated int)
+func geluTanhFloat32AVX512(dst, a, b, c *byte, n, repeated int)
+func geluTanhGradientFloat32AVX512(dst, a, b, c *byte, n, repeated int)
+func geluFloat32AVX512(dst, a, b, c *byte, n, repeated int)
+func geluGradientFloat32AVX512(dst, a, b, c *byte, n, repeated int)
+func leakFloat32AVX512(dst, a, b, c *byte, n, repeated int)
+func largerFloat32AVX512(dst, a, b, c *byte, n, repeated int)
+func expBelowFloat32AVX512(dst, a, b, c *byte, n, repeated int)
 func tile1x1Float32AVX512(job *tileJob)
 func tile2x1Float32AVX512(job *tileJob)
 func tile3x1Float32AVX512(job *tileJob)

@@ -35,31 +35,46 @@ aReady:
 	XORQ         R8, R8
 
 bReady:
-	CMPQ CX, $0x00000010
-	JL   linesDone
+	CMPQ CX, $0x00000020
+	JL   severalDone
 
-lines:
+several:
 	PREFETCHT0 4096(BX)
 	VMOVUPS    (BX), Y0
 	LEAQ       (BX)(SI*4), BX
+	VMOVUPS    (BX), Y1
+	LEAQ       (BX)(SI*4), BX
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y2
+	LEAQ       (BX)(SI*4), BX
+	VMOVUPS    (BX), Y3
+	LEAQ       (BX)(SI*4), BX
 	PREFETCHT0 4096(DI)
-	VMOVUPS    (DI), Y1
+	VMOVUPS    (DI), Y4
 	LEAQ       (DI)(R8*4), DI
-	VADDPS     Y1, Y0, Y0
+	VMOVUPS    (DI), Y5
+	LEAQ       (DI)(R8*4), DI
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Y6
+	LEAQ       (DI)(R8*4), DI
+	VMOVUPS    (DI), Y7
+	LEAQ       (DI)(R8*4), DI
+	VADDPS     Y4, Y0, Y0
+	VADDPS     Y5, Y1, Y1
+	VADDPS     Y6, Y2, Y2
+	VADDPS     Y7, Y3, Y3
 	VMOVUPS    Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	VMOVUPS    (BX), Y0
-	LEAQ       (BX)(SI*4), BX
-	VMOVUPS    (DI), Y1
-	LEAQ       (DI)(R8*4), DI
-	VADDPS     Y1, Y0, Y0
-	VMOVUPS    Y0, 32(AX)
-	ADDQ       $0x40, AX
-	SUBQ       $0x00000010, CX
-	CMPQ       CX, $0x00000010
-	JGE        lines
+	VMOVUPS    Y1, 32(AX)
+	VMOVUPS    Y2, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	VMOVUPS    Y3, 96(AX)
+	ADDQ       $0x00000080, AX
+	SUBQ       $0x00000020, CX
+	CMPQ       CX, $0x00000020
+	JGE        several
 
-linesDone:
+severalDone:
 	CMPQ CX, $0x00000008
 	JL   vectorsDone
 
@@ -73,7 +88,7 @@ vectors:
 	VADDPS     Y1, Y0, Y0
 	VMOVUPS    Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ       $0x20, AX
+	ADDQ       $0x00000020, AX
 	SUBQ       $0x00000008, CX
 	CMPQ       CX, $0x00000008
 	JGE        vectors
@@ -130,31 +145,46 @@ aReady:
 	XORQ         R8, R8
 
 bReady:
-	CMPQ CX, $0x00000010
-	JL   linesDone
+	CMPQ CX, $0x00000020
+	JL   severalDone
 
-lines:
+several:
 	PREFETCHT0 4096(BX)
 	VMOVUPS    (BX), Y0
 	LEAQ       (BX)(SI*4), BX
+	VMOVUPS    (BX), Y1
+	LEAQ       (BX)(SI*4), BX
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y2
+	LEAQ       (BX)(SI*4), BX
+	VMOVUPS    (BX), Y3
+	LEAQ       (BX)(SI*4), BX
 	PREFETCHT0 4096(DI)
-	VMOVUPS    (DI), Y1
+	VMOVUPS    (DI), Y4
 	LEAQ       (DI)(R8*4), DI
-	VSUBPS     Y1, Y0, Y0
+	VMOVUPS    (DI), Y5
+	LEAQ       (DI)(R8*4), DI
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Y6
+	LEAQ       (DI)(R8*4), DI
+	VMOVUPS    (DI), Y7
+	LEAQ       (DI)(R8*4), DI
+	VSUBPS     Y4, Y0, Y0
+	VSUBPS     Y5, Y1, Y1
+	VSUBPS     Y6, Y2, Y2
+	VSUBPS     Y7, Y3, Y3
 	VMOVUPS    Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	VMOVUPS    (BX), Y0
-	LEAQ       (BX)(SI*4), BX
-	VMOVUPS    (DI), Y1
-	LEAQ       (DI)(R8*4), DI
-	VSUBPS     Y1, Y0, Y0
-	VMOVUPS    Y0, 32(AX)
-	ADDQ       $0x40, AX
-	SUBQ       $0x00000010, CX
-	CMPQ       CX, $0x00000010
-	JGE        lines
+	VMOVUPS    Y1, 32(AX)
+	VMOVUPS    Y2, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	VMOVUPS    Y3, 96(AX)
+	ADDQ       $0x00000080, AX
+	SUBQ       $0x00000020, CX
+	CMPQ       CX, $0x00000020
+	JGE        several
 
-linesDone:
+severalDone:
 	CMPQ CX, $0x00000008
 	JL   vectorsDone
 
@@ -168,7 +198,7 @@ vectors:
 	VSUBPS     Y1, Y0, Y0
 	VMOVUPS    Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ       $0x20, AX
+	ADDQ       $0x00000020, AX
 	SUBQ       $0x00000008, CX
 	CMPQ       CX, $0x00000008
 	JGE        vectors
@@ -225,31 +255,46 @@ aReady:
 	XORQ         R8, R8
 
 bReady:
-	CMPQ CX, $0x00000010
-	JL   linesDone
+	CMPQ CX, $0x00000020
+	JL   severalDone
 
-lines:
+several:
 	PREFETCHT0 4096(BX)
 	VMOVUPS    (BX), Y0
 	LEAQ       (BX)(SI*4), BX
+	VMOVUPS    (BX), Y1
+	LEAQ       (BX)(SI*4), BX
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y2
+	LEAQ       (BX)(SI*4), BX
+	VMOVUPS    (BX), Y3
+	LEAQ       (BX)(SI*4), BX
 	PREFETCHT0 4096(DI)
-	VMOVUPS    (DI), Y1
+	VMOVUPS    (DI), Y4
 	LEAQ       (DI)(R8*4), DI
-	VMULPS     Y1, Y0, Y0
+	VMOVUPS    (DI), Y5
+	LEAQ       (DI)(R8*4), DI
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Y6
+	LEAQ       (DI)(R8*4), DI
+	VMOVUPS    (DI), Y7
+	LEAQ       (DI)(R8*4), DI
+	VMULPS     Y4, Y0, Y0
+	VMULPS     Y5, Y1, Y1
+	VMULPS     Y6, Y2, Y2
+	VMULPS     Y7, Y3, Y3
 	VMOVUPS    Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	VMOVUPS    (BX), Y0
-	LEAQ       (BX)(SI*4), BX
-	VMOVUPS    (DI), Y1
-	LEAQ       (DI)(R8*4), DI
-	VMULPS     Y1, Y0, Y0
-	VMOVUPS    Y0, 32(AX)
-	ADDQ       $0x40, AX
-	SUBQ       $0x00000010, CX
-	CMPQ       CX, $0x00000010
-	JGE        lines
+	VMOVUPS    Y1, 32(AX)
+	VMOVUPS    Y2, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	VMOVUPS    Y3, 96(AX)
+	ADDQ       $0x00000080, AX
+	SUBQ       $0x00000020, CX
+	CMPQ       CX, $0x00000020
+	JGE        several
 
-linesDone:
+severalDone:
 	CMPQ CX, $0x00000008
 	JL   vectorsDone
 
@@ -263,7 +308,7 @@ vectors:
 	VMULPS     Y1, Y0, Y0
 	VMOVUPS    Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ       $0x20, AX
+	ADDQ       $0x00000020, AX
 	SUBQ       $0x00000008, CX
 	CMPQ       CX, $0x00000008
 	JGE        vectors
@@ -320,31 +365,46 @@ aReady:
 	XORQ         R8, R8
 
 bReady:
-	CMPQ CX, $0x00000010
-	JL   linesDone
+	CMPQ CX, $0x00000020
+	JL   severalDone
 
-lines:
+several:
 	PREFETCHT0 4096(BX)
 	VMOVUPS    (BX), Y0
 	LEAQ       (BX)(SI*4), BX
+	VMOVUPS    (BX), Y1
+	LEAQ       (BX)(SI*4), BX
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y2
+	LEAQ       (BX)(SI*4), BX
+	VMOVUPS    (BX), Y3
+	LEAQ       (BX)(SI*4), BX
 	PREFETCHT0 4096(DI)
-	VMOVUPS    (DI), Y1
+	VMOVUPS    (DI), Y4
 	LEAQ       (DI)(R8*4), DI
-	VDIVPS     Y1, Y0, Y0
+	VMOVUPS    (DI), Y5
+	LEAQ       (DI)(R8*4), DI
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Y6
+	LEAQ       (DI)(R8*4), DI
+	VMOVUPS    (DI), Y7
+	LEAQ       (DI)(R8*4), DI
+	VDIVPS     Y4, Y0, Y0
+	VDIVPS     Y5, Y1, Y1
+	VDIVPS     Y6, Y2, Y2
+	VDIVPS     Y7, Y3, Y3
 	VMOVUPS    Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	VMOVUPS    (BX), Y0
-	LEAQ       (BX)(SI*4), BX
-	VMOVUPS    (DI), Y1
-	LEAQ       (DI)(R8*4), DI
-	VDIVPS     Y1, Y0, Y0
-	VMOVUPS    Y0, 32(AX)
-	ADDQ       $0x40, AX
-	SUBQ       $0x00000010, CX
-	CMPQ       CX, $0x00000010
-	JGE        lines
+	VMOVUPS    Y1, 32(AX)
+	VMOVUPS    Y2, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	VMOVUPS    Y3, 96(AX)
+	ADDQ       $0x00000080, AX
+	SUBQ       $0x00000020, CX
+	CMPQ       CX, $0x00000020
+	JGE        several
 
-linesDone:
+severalDone:
 	CMPQ CX, $0x00000008
 	JL   vectorsDone
 
@@ -358,7 +418,7 @@ vectors:
 	VDIVPS     Y1, Y0, Y0
 	VMOVUPS    Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ       $0x20, AX
+	ADDQ       $0x00000020, AX
 	SUBQ       $0x00000008, CX
 	CMPQ       CX, $0x00000008
 	JGE        vectors
@@ -403,26 +463,36 @@ TEXT ·sqrtFloat32AVX2(SB), NOSPLIT, $32-48
 	XORQ         SI, SI
 
 aReady:
-	CMPQ CX, $0x00000010
-	JL   linesDone
+	CMPQ CX, $0x00000020
+	JL   severalDone
 
-lines:
+several:
 	PREFETCHT0 4096(BX)
 	VMOVUPS    (BX), Y0
 	LEAQ       (BX)(SI*4), BX
-	VSQRTPS    Y0, Y0
-	VMOVUPS    Y0, (AX)
-	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	VMOVUPS    (BX), Y0
+	VMOVUPS    (BX), Y1
+	LEAQ       (BX)(SI*4), BX
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y2
+	LEAQ       (BX)(SI*4), BX
+	VMOVUPS    (BX), Y3
 	LEAQ       (BX)(SI*4), BX
 	VSQRTPS    Y0, Y0
-	VMOVUPS    Y0, 32(AX)
-	ADDQ       $0x40, AX
-	SUBQ       $0x00000010, CX
-	CMPQ       CX, $0x00000010
-	JGE        lines
+	VSQRTPS    Y1, Y1
+	VSQRTPS    Y2, Y2
+	VSQRTPS    Y3, Y3
+	VMOVUPS    Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS    Y1, 32(AX)
+	VMOVUPS    Y2, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	VMOVUPS    Y3, 96(AX)
+	ADDQ       $0x00000080, AX
+	SUBQ       $0x00000020, CX
+	CMPQ       CX, $0x00000020
+	JGE        several
 
-linesDone:
+severalDone:
 	CMPQ CX, $0x00000008
 	JL   vectorsDone
 
@@ -433,7 +503,7 @@ vectors:
 	VSQRTPS    Y0, Y0
 	VMOVUPS    Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ       $0x20, AX
+	ADDQ       $0x00000020, AX
 	SUBQ       $0x00000008, CX
 	CMPQ       CX, $0x00000008
 	JGE        vectors
@@ -487,31 +557,46 @@ aReady:
 	XORQ         R8, R8
 
 bReady:
-	CMPQ CX, $0x00000010
-	JL   linesDone
+	CMPQ CX, $0x00000020
+	JL   severalDone
 
-lines:
+several:
 	PREFETCHT0 4096(BX)
 	VMOVUPS    (BX), Y0
 	LEAQ       (BX)(SI*4), BX
+	VMOVUPS    (BX), Y1
+	LEAQ       (BX)(SI*4), BX
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y2
+	LEAQ       (BX)(SI*4), BX
+	VMOVUPS    (BX), Y3
+	LEAQ       (BX)(SI*4), BX
 	PREFETCHT0 4096(DI)
-	VMOVUPS    (DI), Y1
+	VMOVUPS    (DI), Y4
 	LEAQ       (DI)(R8*4), DI
-	VPADDD     Y1, Y0, Y0
+	VMOVUPS    (DI), Y5
+	LEAQ       (DI)(R8*4), DI
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Y6
+	LEAQ       (DI)(R8*4), DI
+	VMOVUPS    (DI), Y7
+	LEAQ       (DI)(R8*4), DI
+	VPADDD     Y4, Y0, Y0
+	VPADDD     Y5, Y1, Y1
+	VPADDD     Y6, Y2, Y2
+	VPADDD     Y7, Y3, Y3
 	VMOVUPS    Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	VMOVUPS    (BX), Y0
-	LEAQ       (BX)(SI*4), BX
-	VMOVUPS    (DI), Y1
-	LEAQ       (DI)(R8*4), DI
-	VPADDD     Y1, Y0, Y0
-	VMOVUPS    Y0, 32(AX)
-	ADDQ       $0x40, AX
-	SUBQ       $0x00000010, CX
-	CMPQ       CX, $0x00000010
-	JGE        lines
+	VMOVUPS    Y1, 32(AX)
+	VMOVUPS    Y2, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	VMOVUPS    Y3, 96(AX)
+	ADDQ       $0x00000080, AX
+	SUBQ       $0x00000020, CX
+	CMPQ       CX, $0x00000020
+	JGE        several
 
-linesDone:
+severalDone:
 	CMPQ CX, $0x00000008
 	JL   vectorsDone
 
@@ -525,7 +610,7 @@ vectors:
 	VPADDD     Y1, Y0, Y0
 	VMOVUPS    Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ       $0x20, AX
+	ADDQ       $0x00000020, AX
 	SUBQ       $0x00000008, CX
 	CMPQ       CX, $0x00000008
 	JGE        vectors
@@ -583,44 +668,44 @@ aReady:
 
 bReady:
 	CMPQ CX, $0x00000010
-	JL   linesDone
+	JL   severalDone
 
-lines:
+several:
 	PREFETCHT0 4096(BX)
 	VMOVUPS    (BX), Y0
 	LEAQ       (BX)(SI*4), BX
+	VMOVUPS    (BX), Y1
+	LEAQ       (BX)(SI*4), BX
 	PREFETCHT0 4096(DI)
-	VMOVUPS    (DI), Y1
+	VMOVUPS    (DI), Y2
 	LEAQ       (DI)(R8*4), DI
-	VCMPPS     $0x11, Y1, Y0, Y2
-	VCMPPS     $0x11, Y0, Y1, Y3
-	VCMPPS     $0x00, Y1, Y0, Y4
-	VANDPS     Y1, Y0, Y5
-	VADDPS     Y1, Y0, Y6
-	VBLENDVPS  Y4, Y5, Y6, Y4
-	VBLENDVPS  Y3, Y0, Y4, Y0
-	VBLENDVPS  Y2, Y1, Y0, Y0
+	VMOVUPS    (DI), Y3
+	LEAQ       (DI)(R8*4), DI
+	VCMPPS     $0x11, Y2, Y0, Y4
+	VCMPPS     $0x11, Y3, Y1, Y5
+	VCMPPS     $0x11, Y0, Y2, Y6
+	VCMPPS     $0x11, Y1, Y3, Y7
+	VCMPPS     $0x00, Y2, Y0, Y8
+	VCMPPS     $0x00, Y3, Y1, Y9
+	VANDPS     Y2, Y0, Y10
+	VANDPS     Y3, Y1, Y11
+	VADDPS     Y2, Y0, Y12
+	VADDPS     Y3, Y1, Y13
+	VBLENDVPS  Y8, Y10, Y12, Y8
+	VBLENDVPS  Y9, Y11, Y13, Y9
+	VBLENDVPS  Y6, Y0, Y8, Y0
+	VBLENDVPS  Y7, Y1, Y9, Y1
+	VBLENDVPS  Y4, Y2, Y0, Y0
+	VBLENDVPS  Y5, Y3, Y1, Y1
 	VMOVUPS    Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	VMOVUPS    (BX), Y0
-	LEAQ       (BX)(SI*4), BX
-	VMOVUPS    (DI), Y1
-	LEAQ       (DI)(R8*4), DI
-	VCMPPS     $0x11, Y1, Y0, Y2
-	VCMPPS     $0x11, Y0, Y1, Y3
-	VCMPPS     $0x00, Y1, Y0, Y4
-	VANDPS     Y1, Y0, Y5
-	VADDPS     Y1, Y0, Y6
-	VBLENDVPS  Y4, Y5, Y6, Y4
-	VBLENDVPS  Y3, Y0, Y4, Y0
-	VBLENDVPS  Y2, Y1, Y0, Y0
-	VMOVUPS    Y0, 32(AX)
-	ADDQ       $0x40, AX
+	VMOVUPS    Y1, 32(AX)
+	ADDQ       $0x00000040, AX
 	SUBQ       $0x00000010, CX
 	CMPQ       CX, $0x00000010
-	JGE        lines
+	JGE        several
 
-linesDone:
+severalDone:
 	CMPQ CX, $0x00000008
 	JL   vectorsDone
 
@@ -641,7 +726,7 @@ vectors:
 	VBLENDVPS  Y2, Y1, Y0, Y0
 	VMOVUPS    Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ       $0x20, AX
+	ADDQ       $0x00000020, AX
 	SUBQ       $0x00000008, CX
 	CMPQ       CX, $0x00000008
 	JGE        vectors
@@ -706,44 +791,44 @@ aReady:
 
 bReady:
 	CMPQ CX, $0x00000010
-	JL   linesDone
+	JL   severalDone
 
-lines:
+several:
 	PREFETCHT0 4096(BX)
 	VMOVUPS    (BX), Y0
 	LEAQ       (BX)(SI*4), BX
+	VMOVUPS    (BX), Y1
+	LEAQ       (BX)(SI*4), BX
 	PREFETCHT0 4096(DI)
-	VMOVUPS    (DI), Y1
+	VMOVUPS    (DI), Y2
 	LEAQ       (DI)(R8*4), DI
-	VCMPPS     $0x11, Y1, Y0, Y2
-	VCMPPS     $0x11, Y0, Y1, Y3
-	VCMPPS     $0x00, Y1, Y0, Y4
-	VORPS      Y1, Y0, Y5
-	VADDPS     Y1, Y0, Y6
-	VBLENDVPS  Y4, Y5, Y6, Y4
-	VBLENDVPS  Y3, Y1, Y4, Y1
-	VBLENDVPS  Y2, Y0, Y1, Y0
+	VMOVUPS    (DI), Y3
+	LEAQ       (DI)(R8*4), DI
+	VCMPPS     $0x11, Y2, Y0, Y4
+	VCMPPS     $0x11, Y3, Y1, Y5
+	VCMPPS     $0x11, Y0, Y2, Y6
+	VCMPPS     $0x11, Y1, Y3, Y7
+	VCMPPS     $0x00, Y2, Y0, Y8
+	VCMPPS     $0x00, Y3, Y1, Y9
+	VORPS      Y2, Y0, Y10
+	VORPS      Y3, Y1, Y11
+	VADDPS     Y2, Y0, Y12
+	VADDPS     Y3, Y1, Y13
+	VBLENDVPS  Y8, Y10, Y12, Y8
+	VBLENDVPS  Y9, Y11, Y13, Y9
+	VBLENDVPS  Y6, Y2, Y8, Y2
+	VBLENDVPS  Y7, Y3, Y9, Y3
+	VBLENDVPS  Y4, Y0, Y2, Y0
+	VBLENDVPS  Y5, Y1, Y3, Y1
 	VMOVUPS    Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	VMOVUPS    (BX), Y0
-	LEAQ       (BX)(SI*4), BX
-	VMOVUPS    (DI), Y1
-	LEAQ       (DI)(R8*4), DI
-	VCMPPS     $0x11, Y1, Y0, Y2
-	VCMPPS     $0x11, Y0, Y1, Y3
-	VCMPPS     $0x00, Y1, Y0, Y4
-	VORPS      Y1, Y0, Y5
-	VADDPS     Y1, Y0, Y6
-	VBLENDVPS  Y4, Y5, Y6, Y4
-	VBLENDVPS  Y3, Y1, Y4, Y1
-	VBLENDVPS  Y2, Y0, Y1, Y0
-	VMOVUPS    Y0, 32(AX)
-	ADDQ       $0x40, AX
+	VMOVUPS    Y1, 32(AX)
+	ADDQ       $0x00000040, AX
 	SUBQ       $0x00000010, CX
 	CMPQ       CX, $0x00000010
-	JGE        lines
+	JGE        several
 
-linesDone:
+severalDone:
 	CMPQ CX, $0x00000008
 	JL   vectorsDone
 
@@ -764,7 +849,7 @@ vectors:
 	VBLENDVPS  Y2, Y0, Y1, Y0
 	VMOVUPS    Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ       $0x20, AX
+	ADDQ       $0x00000020, AX
 	SUBQ       $0x00000008, CX
 	CMPQ       CX, $0x00000008
 	JGE        vectors
@@ -840,38 +925,60 @@ bReady:
 	XORQ         R10, R10
 
 cReady:
-	CMPQ CX, $0x00000010
-	JL   linesDone
+	CMPQ CX, $0x00000020
+	JL   severalDone
 
-lines:
+several:
 	PREFETCHT0 4096(BX)
 	VMOVUPS    (BX), Y0
 	LEAQ       (BX)(SI*4), BX
+	VMOVUPS    (BX), Y1
+	LEAQ       (BX)(SI*4), BX
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y2
+	LEAQ       (BX)(SI*4), BX
+	VMOVUPS    (BX), Y3
+	LEAQ       (BX)(SI*4), BX
 	PREFETCHT0 4096(DI)
-	VMOVUPS    (DI), Y1
+	VMOVUPS    (DI), Y4
 	LEAQ       (DI)(R8*4), DI
-	VMULPS     Y1, Y0, Y0
+	VMOVUPS    (DI), Y5
+	LEAQ       (DI)(R8*4), DI
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Y6
+	LEAQ       (DI)(R8*4), DI
+	VMOVUPS    (DI), Y7
+	LEAQ       (DI)(R8*4), DI
+	VMULPS     Y4, Y0, Y0
+	VMULPS     Y5, Y1, Y1
+	VMULPS     Y6, Y2, Y2
+	VMULPS     Y7, Y3, Y3
 	PREFETCHT0 4096(R9)
-	VMOVUPS    (R9), Y1
+	VMOVUPS    (R9), Y4
 	LEAQ       (R9)(R10*4), R9
-	VADDPS     Y1, Y0, Y0
+	VMOVUPS    (R9), Y5
+	LEAQ       (R9)(R10*4), R9
+	PREFETCHT0 4096(R9)
+	VMOVUPS    (R9), Y6
+	LEAQ       (R9)(R10*4), R9
+	VMOVUPS    (R9), Y7
+	LEAQ       (R9)(R10*4), R9
+	VADDPS     Y4, Y0, Y0
+	VADDPS     Y5, Y1, Y1
+	VADDPS     Y6, Y2, Y2
+	VADDPS     Y7, Y3, Y3
 	VMOVUPS    Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	VMOVUPS    (BX), Y0
-	LEAQ       (BX)(SI*4), BX
-	VMOVUPS    (DI), Y1
-	LEAQ       (DI)(R8*4), DI
-	VMULPS     Y1, Y0, Y0
-	VMOVUPS    (R9), Y1
-	LEAQ       (R9)(R10*4), R9
-	VADDPS     Y1, Y0, Y0
-	VMOVUPS    Y0, 32(AX)
-	ADDQ       $0x40, AX
-	SUBQ       $0x00000010, CX
-	CMPQ       CX, $0x00000010
-	JGE        lines
+	VMOVUPS    Y1, 32(AX)
+	VMOVUPS    Y2, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	VMOVUPS    Y3, 96(AX)
+	ADDQ       $0x00000080, AX
+	SUBQ       $0x00000020, CX
+	CMPQ       CX, $0x00000020
+	JGE        several
 
-linesDone:
+severalDone:
 	CMPQ CX, $0x00000008
 	JL   vectorsDone
 
@@ -889,7 +996,7 @@ vectors:
 	VADDPS     Y1, Y0, Y0
 	VMOVUPS    Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ       $0x20, AX
+	ADDQ       $0x00000020, AX
 	SUBQ       $0x00000008, CX
 	CMPQ       CX, $0x00000008
 	JGE        vectors
@@ -950,37 +1057,52 @@ aReady:
 	XORQ         R8, R8
 
 bReady:
-	CMPQ CX, $0x00000010
-	JL   linesDone
+	CMPQ CX, $0x00000020
+	JL   severalDone
 
-lines:
+several:
 	PREFETCHT0 4096(DI)
 	VMOVUPS    (DI), Y0
 	LEAQ       (DI)(R8*4), DI
-	VXORPS     Y1, Y1, Y1
-	VCMPPS     $0x12, Y1, Y0, Y0
-	VXORPS     Y1, Y1, Y1
+	VMOVUPS    (DI), Y1
+	LEAQ       (DI)(R8*4), DI
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Y2
+	LEAQ       (DI)(R8*4), DI
+	VMOVUPS    (DI), Y3
+	LEAQ       (DI)(R8*4), DI
+	VXORPS     Y4, Y4, Y4
+	VCMPPS     $0x12, Y4, Y0, Y0
+	VCMPPS     $0x12, Y4, Y1, Y1
+	VCMPPS     $0x12, Y4, Y2, Y2
+	VCMPPS     $0x12, Y4, Y3, Y3
+	VXORPS     Y4, Y4, Y4
 	PREFETCHT0 4096(BX)
-	VMOVUPS    (BX), Y2
+	VMOVUPS    (BX), Y5
 	LEAQ       (BX)(SI*4), BX
-	VBLENDVPS  Y0, Y1, Y2, Y0
+	VMOVUPS    (BX), Y6
+	LEAQ       (BX)(SI*4), BX
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y7
+	LEAQ       (BX)(SI*4), BX
+	VMOVUPS    (BX), Y8
+	LEAQ       (BX)(SI*4), BX
+	VBLENDVPS  Y0, Y4, Y5, Y0
+	VBLENDVPS  Y1, Y4, Y6, Y1
+	VBLENDVPS  Y2, Y4, Y7, Y2
+	VBLENDVPS  Y3, Y4, Y8, Y3
 	VMOVUPS    Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	VMOVUPS    (DI), Y0
-	LEAQ       (DI)(R8*4), DI
-	VXORPS     Y1, Y1, Y1
-	VCMPPS     $0x12, Y1, Y0, Y0
-	VXORPS     Y1, Y1, Y1
-	VMOVUPS    (BX), Y2
-	LEAQ       (BX)(SI*4), BX
-	VBLENDVPS  Y0, Y1, Y2, Y0
-	VMOVUPS    Y0, 32(AX)
-	ADDQ       $0x40, AX
-	SUBQ       $0x00000010, CX
-	CMPQ       CX, $0x00000010
-	JGE        lines
+	VMOVUPS    Y1, 32(AX)
+	VMOVUPS    Y2, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	VMOVUPS    Y3, 96(AX)
+	ADDQ       $0x00000080, AX
+	SUBQ       $0x00000020, CX
+	CMPQ       CX, $0x00000020
+	JGE        several
 
-linesDone:
+severalDone:
 	CMPQ CX, $0x00000008
 	JL   vectorsDone
 
@@ -997,7 +1119,7 @@ vectors:
 	VBLENDVPS  Y0, Y1, Y2, Y0
 	VMOVUPS    Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ       $0x20, AX
+	ADDQ       $0x00000020, AX
 	SUBQ       $0x00000008, CX
 	CMPQ       CX, $0x00000008
 	JGE        vectors
@@ -1045,28 +1167,37 @@ TEXT ·negFloat32AVX2(SB), NOSPLIT, $32-48
 	XORQ         SI, SI
 
 aReady:
-	CMPQ CX, $0x00000010
-	JL   linesDone
+	CMPQ CX, $0x00000020
+	JL   severalDone
 
-lines:
+several:
 	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Y0
 	LEAQ         (BX)(SI*4), BX
-	VBROADCASTSS const80000000<>+0(SB), Y1
-	VXORPS       Y1, Y0, Y0
+	VMOVUPS      (BX), Y1
+	LEAQ         (BX)(SI*4), BX
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y2
+	LEAQ         (BX)(SI*4), BX
+	VMOVUPS      (BX), Y3
+	LEAQ         (BX)(SI*4), BX
+	VBROADCASTSS const80000000<>+0(SB), Y4
+	VXORPS       Y4, Y0, Y0
+	VXORPS       Y4, Y1, Y1
+	VXORPS       Y4, Y2, Y2
+	VXORPS       Y4, Y3, Y3
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	VMOVUPS      (BX), Y0
-	LEAQ         (BX)(SI*4), BX
-	VBROADCASTSS const80000000<>+0(SB), Y1
-	VXORPS       Y1, Y0, Y0
-	VMOVUPS      Y0, 32(AX)
-	ADDQ         $0x40, AX
-	SUBQ         $0x00000010, CX
-	CMPQ         CX, $0x00000010
-	JGE          lines
+	VMOVUPS      Y1, 32(AX)
+	VMOVUPS      Y2, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	VMOVUPS      Y3, 96(AX)
+	ADDQ         $0x00000080, AX
+	SUBQ         $0x00000020, CX
+	CMPQ         CX, $0x00000020
+	JGE          several
 
-linesDone:
+severalDone:
 	CMPQ CX, $0x00000008
 	JL   vectorsDone
 
@@ -1078,7 +1209,7 @@ vectors:
 	VXORPS       Y1, Y0, Y0
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ         $0x20, AX
+	ADDQ         $0x00000020, AX
 	SUBQ         $0x00000008, CX
 	CMPQ         CX, $0x00000008
 	JGE          vectors
@@ -1124,30 +1255,41 @@ TEXT ·absFloat32AVX2(SB), NOSPLIT, $32-48
 	XORQ         SI, SI
 
 aReady:
-	CMPQ CX, $0x00000010
-	JL   linesDone
+	CMPQ CX, $0x00000020
+	JL   severalDone
 
-lines:
+several:
 	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Y0
 	LEAQ         (BX)(SI*4), BX
-	VBROADCASTSS const80000000<>+0(SB), Y1
-	VANDPS       Y1, Y0, Y1
-	VXORPS       Y1, Y0, Y0
+	VMOVUPS      (BX), Y1
+	LEAQ         (BX)(SI*4), BX
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y2
+	LEAQ         (BX)(SI*4), BX
+	VMOVUPS      (BX), Y3
+	LEAQ         (BX)(SI*4), BX
+	VBROADCASTSS const80000000<>+0(SB), Y4
+	VANDPS       Y4, Y0, Y5
+	VANDPS       Y4, Y1, Y6
+	VANDPS       Y4, Y2, Y7
+	VANDPS       Y4, Y3, Y4
+	VXORPS       Y5, Y0, Y0
+	VXORPS       Y6, Y1, Y1
+	VXORPS       Y7, Y2, Y2
+	VXORPS       Y4, Y3, Y3
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	VMOVUPS      (BX), Y0
-	LEAQ         (BX)(SI*4), BX
-	VBROADCASTSS const80000000<>+0(SB), Y1
-	VANDPS       Y1, Y0, Y1
-	VXORPS       Y1, Y0, Y0
-	VMOVUPS      Y0, 32(AX)
-	ADDQ         $0x40, AX
-	SUBQ         $0x00000010, CX
-	CMPQ         CX, $0x00000010
-	JGE          lines
+	VMOVUPS      Y1, 32(AX)
+	VMOVUPS      Y2, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	VMOVUPS      Y3, 96(AX)
+	ADDQ         $0x00000080, AX
+	SUBQ         $0x00000020, CX
+	CMPQ         CX, $0x00000020
+	JGE          several
 
-linesDone:
+severalDone:
 	CMPQ CX, $0x00000008
 	JL   vectorsDone
 
@@ -1160,7 +1302,7 @@ vectors:
 	VXORPS       Y1, Y0, Y0
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ         $0x20, AX
+	ADDQ         $0x00000020, AX
 	SUBQ         $0x00000008, CX
 	CMPQ         CX, $0x00000008
 	JGE          vectors
@@ -1204,32 +1346,42 @@ TEXT ·reluFloat32AVX2(SB), NOSPLIT, $32-48
 	XORQ         SI, SI
 
 aReady:
-	CMPQ CX, $0x00000010
-	JL   linesDone
+	CMPQ CX, $0x00000020
+	JL   severalDone
 
-lines:
+several:
 	PREFETCHT0 4096(BX)
 	VMOVUPS    (BX), Y0
 	LEAQ       (BX)(SI*4), BX
-	VXORPS     Y1, Y1, Y1
-	VCMPPS     $0x11, Y1, Y0, Y1
-	VXORPS     Y2, Y2, Y2
-	VBLENDVPS  Y1, Y2, Y0, Y0
+	VMOVUPS    (BX), Y1
+	LEAQ       (BX)(SI*4), BX
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y2
+	LEAQ       (BX)(SI*4), BX
+	VMOVUPS    (BX), Y3
+	LEAQ       (BX)(SI*4), BX
+	VXORPS     Y4, Y4, Y4
+	VCMPPS     $0x11, Y4, Y0, Y5
+	VCMPPS     $0x11, Y4, Y1, Y6
+	VCMPPS     $0x11, Y4, Y2, Y7
+	VCMPPS     $0x11, Y4, Y3, Y4
+	VXORPS     Y8, Y8, Y8
+	VBLENDVPS  Y5, Y8, Y0, Y0
+	VBLENDVPS  Y6, Y8, Y1, Y1
+	VBLENDVPS  Y7, Y8, Y2, Y2
+	VBLENDVPS  Y4, Y8, Y3, Y3
 	VMOVUPS    Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	VMOVUPS    (BX), Y0
-	LEAQ       (BX)(SI*4), BX
-	VXORPS     Y1, Y1, Y1
-	VCMPPS     $0x11, Y1, Y0, Y1
-	VXORPS     Y2, Y2, Y2
-	VBLENDVPS  Y1, Y2, Y0, Y0
-	VMOVUPS    Y0, 32(AX)
-	ADDQ       $0x40, AX
-	SUBQ       $0x00000010, CX
-	CMPQ       CX, $0x00000010
-	JGE        lines
+	VMOVUPS    Y1, 32(AX)
+	VMOVUPS    Y2, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	VMOVUPS    Y3, 96(AX)
+	ADDQ       $0x00000080, AX
+	SUBQ       $0x00000020, CX
+	CMPQ       CX, $0x00000020
+	JGE        several
 
-linesDone:
+severalDone:
 	CMPQ CX, $0x00000008
 	JL   vectorsDone
 
@@ -1243,7 +1395,7 @@ vectors:
 	VBLENDVPS  Y1, Y2, Y0, Y0
 	VMOVUPS    Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ       $0x20, AX
+	ADDQ       $0x00000020, AX
 	SUBQ       $0x00000008, CX
 	CMPQ       CX, $0x00000008
 	JGE        vectors
@@ -1288,38 +1440,51 @@ TEXT ·flushDenormalsFloat32AVX2(SB), NOSPLIT, $32-48
 	XORQ         SI, SI
 
 aReady:
-	CMPQ CX, $0x00000010
-	JL   linesDone
+	CMPQ CX, $0x00000020
+	JL   severalDone
 
-lines:
+several:
 	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Y0
 	LEAQ         (BX)(SI*4), BX
-	VBROADCASTSS const80000000<>+0(SB), Y1
-	VANDPS       Y1, Y0, Y1
-	VXORPS       Y1, Y0, Y1
-	VBROADCASTSS const800000<>+0(SB), Y2
-	VCMPPS       $0x11, Y2, Y1, Y1
-	VXORPS       Y2, Y2, Y2
-	VBLENDVPS    Y1, Y2, Y0, Y0
+	VMOVUPS      (BX), Y1
+	LEAQ         (BX)(SI*4), BX
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y2
+	LEAQ         (BX)(SI*4), BX
+	VMOVUPS      (BX), Y3
+	LEAQ         (BX)(SI*4), BX
+	VBROADCASTSS const80000000<>+0(SB), Y4
+	VANDPS       Y4, Y0, Y5
+	VANDPS       Y4, Y1, Y6
+	VANDPS       Y4, Y2, Y7
+	VANDPS       Y4, Y3, Y4
+	VXORPS       Y5, Y0, Y5
+	VXORPS       Y6, Y1, Y6
+	VXORPS       Y7, Y2, Y7
+	VXORPS       Y4, Y3, Y4
+	VBROADCASTSS const800000<>+0(SB), Y8
+	VCMPPS       $0x11, Y8, Y5, Y5
+	VCMPPS       $0x11, Y8, Y6, Y6
+	VCMPPS       $0x11, Y8, Y7, Y7
+	VCMPPS       $0x11, Y8, Y4, Y4
+	VXORPS       Y8, Y8, Y8
+	VBLENDVPS    Y5, Y8, Y0, Y0
+	VBLENDVPS    Y6, Y8, Y1, Y1
+	VBLENDVPS    Y7, Y8, Y2, Y2
+	VBLENDVPS    Y4, Y8, Y3, Y3
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	VMOVUPS      (BX), Y0
-	LEAQ         (BX)(SI*4), BX
-	VBROADCASTSS const80000000<>+0(SB), Y1
-	VANDPS       Y1, Y0, Y1
-	VXORPS       Y1, Y0, Y1
-	VBROADCASTSS const800000<>+0(SB), Y2
-	VCMPPS       $0x11, Y2, Y1, Y1
-	VXORPS       Y2, Y2, Y2
-	VBLENDVPS    Y1, Y2, Y0, Y0
-	VMOVUPS      Y0, 32(AX)
-	ADDQ         $0x40, AX
-	SUBQ         $0x00000010, CX
-	CMPQ         CX, $0x00000010
-	JGE          lines
+	VMOVUPS      Y1, 32(AX)
+	VMOVUPS      Y2, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	VMOVUPS      Y3, 96(AX)
+	ADDQ         $0x00000080, AX
+	SUBQ         $0x00000020, CX
+	CMPQ         CX, $0x00000020
+	JGE          several
 
-linesDone:
+severalDone:
 	CMPQ CX, $0x00000008
 	JL   vectorsDone
 
@@ -1336,7 +1501,7 @@ vectors:
 	VBLENDVPS    Y1, Y2, Y0, Y0
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ         $0x20, AX
+	ADDQ         $0x00000020, AX
 	SUBQ         $0x00000008, CX
 	CMPQ         CX, $0x00000008
 	JGE          vectors
@@ -1387,6 +1552,143 @@ TEXT ·expFloat32AVX2(SB), NOSPLIT, $32-48
 	XORQ         SI, SI
 
 aReady:
+	CMPQ CX, $0x00000018
+	JL   severalDone
+
+several:
+	VBROADCASTSS const39500d01<>+0(SB), Y0
+	VBROADCASTSS const42b20000<>+0(SB), Y1
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y2
+	LEAQ         (BX)(SI*4), BX
+	VMOVUPS      (BX), Y3
+	LEAQ         (BX)(SI*4), BX
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y4
+	LEAQ         (BX)(SI*4), BX
+	VBROADCASTSS constc2d00000<>+0(SB), Y5
+	VCMPPS       $0x11, Y5, Y2, Y6
+	VCMPPS       $0x11, Y5, Y3, Y7
+	VCMPPS       $0x11, Y5, Y4, Y8
+	VBLENDVPS    Y6, Y5, Y2, Y2
+	VBLENDVPS    Y7, Y5, Y3, Y3
+	VBLENDVPS    Y8, Y5, Y4, Y4
+	VCMPPS       $0x11, Y2, Y1, Y5
+	VCMPPS       $0x11, Y3, Y1, Y6
+	VCMPPS       $0x11, Y4, Y1, Y7
+	VBLENDVPS    Y5, Y1, Y2, Y2
+	VBLENDVPS    Y6, Y1, Y3, Y3
+	VBLENDVPS    Y7, Y1, Y4, Y1
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y4
+	VMULPS       Y4, Y2, Y5
+	VMULPS       Y4, Y3, Y6
+	VMULPS       Y4, Y1, Y4
+	VCVTPS2DQ    Y5, Y5
+	VCVTPS2DQ    Y6, Y6
+	VCVTPS2DQ    Y4, Y4
+	VCVTDQ2PS    Y5, Y7
+	VCVTDQ2PS    Y6, Y8
+	VCVTDQ2PS    Y4, Y9
+	VBROADCASTSS const3f318000<>+0(SB), Y10
+	VMULPS       Y10, Y7, Y11
+	VMULPS       Y10, Y8, Y12
+	VMULPS       Y10, Y9, Y10
+	VSUBPS       Y11, Y2, Y2
+	VSUBPS       Y12, Y3, Y3
+	VSUBPS       Y10, Y1, Y1
+	VBROADCASTSS constb95e8083<>+0(SB), Y10
+	VMULPS       Y10, Y7, Y7
+	VMULPS       Y10, Y8, Y8
+	VMULPS       Y10, Y9, Y9
+	VSUBPS       Y7, Y2, Y2
+	VSUBPS       Y8, Y3, Y3
+	VSUBPS       Y9, Y1, Y1
+	VMULPS       Y2, Y0, Y7
+	VMULPS       Y3, Y0, Y8
+	VMULPS       Y1, Y0, Y0
+	VBROADCASTSS const3ab60b61<>+0(SB), Y9
+	VADDPS       Y9, Y7, Y7
+	VADDPS       Y9, Y8, Y8
+	VADDPS       Y9, Y0, Y0
+	VMULPS       Y2, Y7, Y7
+	VMULPS       Y3, Y8, Y8
+	VMULPS       Y1, Y0, Y0
+	VBROADCASTSS const3c088889<>+0(SB), Y9
+	VADDPS       Y9, Y7, Y7
+	VADDPS       Y9, Y8, Y8
+	VADDPS       Y9, Y0, Y0
+	VMULPS       Y2, Y7, Y7
+	VMULPS       Y3, Y8, Y8
+	VMULPS       Y1, Y0, Y0
+	VBROADCASTSS const3d2aaaab<>+0(SB), Y9
+	VADDPS       Y9, Y7, Y7
+	VADDPS       Y9, Y8, Y8
+	VADDPS       Y9, Y0, Y0
+	VMULPS       Y2, Y7, Y7
+	VMULPS       Y3, Y8, Y8
+	VMULPS       Y1, Y0, Y0
+	VBROADCASTSS const3e2aaaab<>+0(SB), Y9
+	VADDPS       Y9, Y7, Y7
+	VADDPS       Y9, Y8, Y8
+	VADDPS       Y9, Y0, Y0
+	VMULPS       Y2, Y7, Y7
+	VMULPS       Y3, Y8, Y8
+	VMULPS       Y1, Y0, Y0
+	VBROADCASTSS const3f000000<>+0(SB), Y9
+	VADDPS       Y9, Y7, Y7
+	VADDPS       Y9, Y8, Y8
+	VADDPS       Y9, Y0, Y0
+	VMULPS       Y2, Y7, Y7
+	VMULPS       Y3, Y8, Y8
+	VMULPS       Y1, Y0, Y0
+	VBROADCASTSS const3f800000<>+0(SB), Y9
+	VADDPS       Y9, Y7, Y7
+	VADDPS       Y9, Y8, Y8
+	VADDPS       Y9, Y0, Y0
+	VMULPS       Y2, Y7, Y2
+	VMULPS       Y3, Y8, Y3
+	VMULPS       Y1, Y0, Y0
+	VBROADCASTSS const3f800000<>+0(SB), Y1
+	VADDPS       Y1, Y2, Y2
+	VADDPS       Y1, Y3, Y3
+	VADDPS       Y1, Y0, Y0
+	VPSRAD       $0x01, Y5, Y1
+	VPSRAD       $0x01, Y6, Y7
+	VPSRAD       $0x01, Y4, Y8
+	VPSLLD       $0x17, Y1, Y9
+	VPSLLD       $0x17, Y7, Y10
+	VPSLLD       $0x17, Y8, Y11
+	VBROADCASTSS const3f800000<>+0(SB), Y12
+	VPADDD       Y12, Y9, Y9
+	VPADDD       Y12, Y10, Y10
+	VPADDD       Y12, Y11, Y11
+	VMULPS       Y9, Y2, Y2
+	VMULPS       Y10, Y3, Y3
+	VMULPS       Y11, Y0, Y0
+	VPSUBD       Y1, Y5, Y1
+	VPSUBD       Y7, Y6, Y5
+	VPSUBD       Y8, Y4, Y4
+	VPSLLD       $0x17, Y1, Y1
+	VPSLLD       $0x17, Y5, Y5
+	VPSLLD       $0x17, Y4, Y4
+	VBROADCASTSS const3f800000<>+0(SB), Y6
+	VPADDD       Y6, Y1, Y1
+	VPADDD       Y6, Y5, Y5
+	VPADDD       Y6, Y4, Y4
+	VMULPS       Y1, Y2, Y1
+	VMULPS       Y5, Y3, Y2
+	VMULPS       Y4, Y0, Y0
+	VMOVUPS      Y1, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS      Y2, 32(AX)
+	VMOVUPS      Y0, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	ADDQ         $0x00000060, AX
+	SUBQ         $0x00000018, CX
+	CMPQ         CX, $0x00000018
+	JGE          several
+
+severalDone:
 	CMPQ CX, $0x00000008
 	JL   vectorsDone
 
@@ -1444,7 +1746,7 @@ vectors:
 	VMULPS       Y1, Y0, Y0
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ         $0x20, AX
+	ADDQ         $0x00000020, AX
 	SUBQ         $0x00000008, CX
 	CMPQ         CX, $0x00000008
 	JGE          vectors
@@ -1569,6 +1871,123 @@ TEXT ·sigmoidFloat32AVX2(SB), NOSPLIT, $32-48
 	XORQ         SI, SI
 
 aReady:
+	CMPQ CX, $0x00000010
+	JL   severalDone
+
+several:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y0
+	LEAQ         (BX)(SI*4), BX
+	VMOVUPS      (BX), Y1
+	LEAQ         (BX)(SI*4), BX
+	VXORPS       Y2, Y2, Y2
+	VCMPPS       $0x11, Y2, Y0, Y3
+	VCMPPS       $0x11, Y2, Y1, Y2
+	VBROADCASTSS const39500d01<>+0(SB), Y4
+	VBROADCASTSS const42b20000<>+0(SB), Y5
+	VBROADCASTSS const80000000<>+0(SB), Y6
+	VANDPS       Y6, Y0, Y7
+	VANDPS       Y6, Y1, Y6
+	VXORPS       Y7, Y0, Y0
+	VXORPS       Y6, Y1, Y1
+	VBROADCASTSS const80000000<>+0(SB), Y6
+	VXORPS       Y6, Y0, Y0
+	VXORPS       Y6, Y1, Y1
+	VBROADCASTSS constc2d00000<>+0(SB), Y6
+	VCMPPS       $0x11, Y6, Y0, Y7
+	VCMPPS       $0x11, Y6, Y1, Y8
+	VBLENDVPS    Y7, Y6, Y0, Y0
+	VBLENDVPS    Y8, Y6, Y1, Y1
+	VCMPPS       $0x11, Y0, Y5, Y6
+	VCMPPS       $0x11, Y1, Y5, Y7
+	VBLENDVPS    Y6, Y5, Y0, Y0
+	VBLENDVPS    Y7, Y5, Y1, Y1
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y5
+	VMULPS       Y5, Y0, Y6
+	VMULPS       Y5, Y1, Y5
+	VCVTPS2DQ    Y6, Y6
+	VCVTPS2DQ    Y5, Y5
+	VCVTDQ2PS    Y6, Y7
+	VCVTDQ2PS    Y5, Y8
+	VBROADCASTSS const3f318000<>+0(SB), Y9
+	VMULPS       Y9, Y7, Y10
+	VMULPS       Y9, Y8, Y9
+	VSUBPS       Y10, Y0, Y0
+	VSUBPS       Y9, Y1, Y1
+	VBROADCASTSS constb95e8083<>+0(SB), Y9
+	VMULPS       Y9, Y7, Y7
+	VMULPS       Y9, Y8, Y8
+	VSUBPS       Y7, Y0, Y0
+	VSUBPS       Y8, Y1, Y1
+	VMULPS       Y0, Y4, Y7
+	VMULPS       Y1, Y4, Y4
+	VBROADCASTSS const3ab60b61<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y8, Y4, Y4
+	VMULPS       Y0, Y7, Y7
+	VMULPS       Y1, Y4, Y4
+	VBROADCASTSS const3c088889<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y8, Y4, Y4
+	VMULPS       Y0, Y7, Y7
+	VMULPS       Y1, Y4, Y4
+	VBROADCASTSS const3d2aaaab<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y8, Y4, Y4
+	VMULPS       Y0, Y7, Y7
+	VMULPS       Y1, Y4, Y4
+	VBROADCASTSS const3e2aaaab<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y8, Y4, Y4
+	VMULPS       Y0, Y7, Y7
+	VMULPS       Y1, Y4, Y4
+	VBROADCASTSS const3f000000<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y8, Y4, Y4
+	VMULPS       Y0, Y7, Y7
+	VMULPS       Y1, Y4, Y4
+	VBROADCASTSS const3f800000<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y8, Y4, Y4
+	VMULPS       Y0, Y7, Y0
+	VMULPS       Y1, Y4, Y1
+	VBROADCASTSS const3f800000<>+0(SB), Y4
+	VADDPS       Y4, Y0, Y0
+	VADDPS       Y4, Y1, Y1
+	VPSRAD       $0x01, Y6, Y4
+	VPSRAD       $0x01, Y5, Y7
+	VPSLLD       $0x17, Y4, Y8
+	VPSLLD       $0x17, Y7, Y9
+	VBROADCASTSS const3f800000<>+0(SB), Y10
+	VPADDD       Y10, Y8, Y8
+	VPADDD       Y10, Y9, Y9
+	VMULPS       Y8, Y0, Y0
+	VMULPS       Y9, Y1, Y1
+	VPSUBD       Y4, Y6, Y4
+	VPSUBD       Y7, Y5, Y5
+	VPSLLD       $0x17, Y4, Y4
+	VPSLLD       $0x17, Y5, Y5
+	VBROADCASTSS const3f800000<>+0(SB), Y6
+	VPADDD       Y6, Y4, Y4
+	VPADDD       Y6, Y5, Y5
+	VMULPS       Y4, Y0, Y0
+	VMULPS       Y5, Y1, Y1
+	VBROADCASTSS const3f800000<>+0(SB), Y4
+	VBLENDVPS    Y3, Y0, Y4, Y3
+	VBLENDVPS    Y2, Y1, Y4, Y2
+	VADDPS       Y0, Y4, Y0
+	VADDPS       Y1, Y4, Y1
+	VDIVPS       Y0, Y3, Y0
+	VDIVPS       Y1, Y2, Y1
+	VMOVUPS      Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS      Y1, 32(AX)
+	ADDQ         $0x00000040, AX
+	SUBQ         $0x00000010, CX
+	CMPQ         CX, $0x00000010
+	JGE          several
+
+severalDone:
 	CMPQ CX, $0x00000008
 	JL   vectorsDone
 
@@ -1637,7 +2056,7 @@ vectors:
 	VDIVPS       Y0, Y1, Y0
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ         $0x20, AX
+	ADDQ         $0x00000020, AX
 	SUBQ         $0x00000008, CX
 	CMPQ         CX, $0x00000008
 	JGE          vectors
@@ -1827,7 +2246,7 @@ vectors:
 	VORPS        Y0, Y1, Y0
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ         $0x20, AX
+	ADDQ         $0x00000020, AX
 	SUBQ         $0x00000008, CX
 	CMPQ         CX, $0x00000008
 	JGE          vectors
@@ -2087,7 +2506,7 @@ vectors:
 	VORPS        Y0, Y1, Y0
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ         $0x20, AX
+	ADDQ         $0x00000020, AX
 	SUBQ         $0x00000008, CX
 	CMPQ         CX, $0x00000008
 	JGE          vectors
@@ -2345,7 +2764,7 @@ vectors:
 	VBLENDVPS    Y1, Y2, Y0, Y0
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ         $0x20, AX
+	ADDQ         $0x00000020, AX
 	SUBQ         $0x00000008, CX
 	CMPQ         CX, $0x00000008
 	JGE          vectors
@@ -2573,7 +2992,7 @@ vectors:
 	VADDPS       Y1, Y0, Y0
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ         $0x20, AX
+	ADDQ         $0x00000020, AX
 	SUBQ         $0x00000008, CX
 	CMPQ         CX, $0x00000008
 	JGE          vectors
@@ -2722,6 +3141,157 @@ aReady:
 	XORQ         R8, R8
 
 bReady:
+	CMPQ CX, $0x00000010
+	JL   severalDone
+
+several:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y0
+	LEAQ         (BX)(SI*4), BX
+	VMOVUPS      (BX), Y1
+	LEAQ         (BX)(SI*4), BX
+	VBROADCASTSS consta5000000<>+0(SB), Y2
+	VMULPS       Y2, Y0, Y0
+	VMULPS       Y2, Y1, Y1
+	VXORPS       Y2, Y2, Y2
+	VCMPPS       $0x11, Y0, Y2, Y3
+	VCMPPS       $0x11, Y1, Y2, Y2
+	VXORPS       Y4, Y4, Y4
+	VBROADCASTSS const3f800000<>+0(SB), Y5
+	VBLENDVPS    Y3, Y4, Y5, Y3
+	VBLENDVPS    Y2, Y4, Y5, Y2
+	VADDPS       Y0, Y3, Y4
+	VADDPS       Y1, Y2, Y5
+	VSUBPS       Y3, Y4, Y3
+	VSUBPS       Y2, Y5, Y2
+	VSUBPS       Y3, Y0, Y0
+	VSUBPS       Y2, Y1, Y1
+	VDIVPS       Y4, Y0, Y0
+	VDIVPS       Y5, Y1, Y1
+	VBROADCASTSS const3f3504f3<>+0(SB), Y2
+	VPSUBD       Y2, Y4, Y3
+	VPSUBD       Y2, Y5, Y2
+	VPSRAD       $0x17, Y3, Y3
+	VPSRAD       $0x17, Y2, Y2
+	VCVTDQ2PS    Y3, Y6
+	VCVTDQ2PS    Y2, Y7
+	VBROADCASTSS const3f318000<>+0(SB), Y8
+	VMULPS       Y8, Y6, Y9
+	VMULPS       Y8, Y7, Y8
+	VPSLLD       $0x17, Y3, Y3
+	VPSLLD       $0x17, Y2, Y2
+	VPSUBD       Y3, Y4, Y3
+	VPSUBD       Y2, Y5, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y4
+	VSUBPS       Y4, Y3, Y3
+	VSUBPS       Y4, Y2, Y2
+	VADDPS       Y3, Y9, Y4
+	VADDPS       Y2, Y8, Y5
+	VBROADCASTSS constb95e8083<>+0(SB), Y8
+	VMULPS       Y8, Y6, Y6
+	VMULPS       Y8, Y7, Y7
+	VBROADCASTSS const40000000<>+0(SB), Y8
+	VADDPS       Y8, Y3, Y9
+	VADDPS       Y8, Y2, Y8
+	VDIVPS       Y9, Y3, Y9
+	VDIVPS       Y8, Y2, Y8
+	VMULPS       Y9, Y9, Y10
+	VMULPS       Y8, Y8, Y11
+	VBROADCASTSS const3e638e39<>+0(SB), Y12
+	VMULPS       Y10, Y12, Y13
+	VMULPS       Y11, Y12, Y12
+	VBROADCASTSS const3e924925<>+0(SB), Y14
+	VADDPS       Y14, Y13, Y13
+	VADDPS       Y14, Y12, Y12
+	VMULPS       Y10, Y13, Y13
+	VMULPS       Y11, Y12, Y12
+	VBROADCASTSS const3ecccccd<>+0(SB), Y14
+	VADDPS       Y14, Y13, Y13
+	VADDPS       Y14, Y12, Y12
+	VMULPS       Y10, Y13, Y13
+	VMULPS       Y11, Y12, Y12
+	VBROADCASTSS const3f2aaaab<>+0(SB), Y14
+	VADDPS       Y14, Y13, Y13
+	VADDPS       Y14, Y12, Y12
+	VMULPS       Y13, Y10, Y10
+	VMULPS       Y12, Y11, Y11
+	VSUBPS       Y10, Y3, Y3
+	VSUBPS       Y11, Y2, Y2
+	VMULPS       Y3, Y9, Y3
+	VMULPS       Y2, Y8, Y2
+	VSUBPS       Y3, Y6, Y3
+	VSUBPS       Y2, Y7, Y2
+	VADDPS       Y3, Y4, Y3
+	VADDPS       Y2, Y5, Y2
+	VADDPS       Y3, Y0, Y0
+	VADDPS       Y2, Y1, Y1
+	VBROADCASTSS constc0000000<>+0(SB), Y2
+	VMULPS       Y2, Y0, Y0
+	VMULPS       Y2, Y1, Y1
+	VSQRTPS      Y0, Y0
+	VSQRTPS      Y1, Y1
+	VBROADCASTSS const40000000<>+0(SB), Y2
+	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Y3
+	LEAQ         (DI)(R8*4), DI
+	VMOVUPS      (DI), Y4
+	LEAQ         (DI)(R8*4), DI
+	VPSRAD       $0x1f, Y3, Y5
+	VPSRAD       $0x1f, Y4, Y6
+	VXORPS       Y5, Y3, Y3
+	VXORPS       Y6, Y4, Y4
+	VPSUBD       Y3, Y2, Y3
+	VPSUBD       Y4, Y2, Y2
+	VCVTDQ2PS    Y3, Y3
+	VCVTDQ2PS    Y2, Y2
+	VBROADCASTSS const30c90fdb<>+0(SB), Y4
+	VMULPS       Y4, Y3, Y3
+	VMULPS       Y4, Y2, Y2
+	VMULPS       Y3, Y3, Y4
+	VMULPS       Y2, Y2, Y5
+	VBROADCASTSS const2f309231<>+0(SB), Y6
+	VMULPS       Y4, Y6, Y7
+	VMULPS       Y5, Y6, Y6
+	VBROADCASTSS constb2d7322b<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y8, Y6, Y6
+	VMULPS       Y4, Y7, Y7
+	VMULPS       Y5, Y6, Y6
+	VBROADCASTSS const3638ef1d<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y8, Y6, Y6
+	VMULPS       Y4, Y7, Y7
+	VMULPS       Y5, Y6, Y6
+	VBROADCASTSS constb9500d01<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y8, Y6, Y6
+	VMULPS       Y4, Y7, Y7
+	VMULPS       Y5, Y6, Y6
+	VBROADCASTSS const3c088889<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y8, Y6, Y6
+	VMULPS       Y4, Y7, Y7
+	VMULPS       Y5, Y6, Y6
+	VBROADCASTSS constbe2aaaab<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y8, Y6, Y6
+	VMULPS       Y7, Y4, Y4
+	VMULPS       Y6, Y5, Y5
+	VMULPS       Y4, Y3, Y4
+	VMULPS       Y5, Y2, Y5
+	VADDPS       Y4, Y3, Y3
+	VADDPS       Y5, Y2, Y2
+	VMULPS       Y3, Y0, Y0
+	VMULPS       Y2, Y1, Y1
+	VMOVUPS      Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS      Y1, 32(AX)
+	ADDQ         $0x00000040, AX
+	SUBQ         $0x00000010, CX
+	CMPQ         CX, $0x00000010
+	JGE          several
+
+severalDone:
 	CMPQ CX, $0x00000008
 	JL   vectorsDone
 
@@ -2809,7 +3379,7 @@ vectors:
 	VMULPS       Y1, Y0, Y0
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ         $0x20, AX
+	ADDQ         $0x00000020, AX
 	SUBQ         $0x00000008, CX
 	CMPQ         CX, $0x00000008
 	JGE          vectors
@@ -2952,30 +3522,41 @@ TEXT ·rsqrtFloat32AVX2(SB), NOSPLIT, $32-48
 	XORQ         SI, SI
 
 aReady:
-	CMPQ CX, $0x00000010
-	JL   linesDone
+	CMPQ CX, $0x00000020
+	JL   severalDone
 
-lines:
+several:
 	VBROADCASTSS const3f800000<>+0(SB), Y0
 	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Y1
 	LEAQ         (BX)(SI*4), BX
-	VSQRTPS      Y1, Y1
-	VDIVPS       Y1, Y0, Y0
-	VMOVUPS      Y0, (AX)
-	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	VBROADCASTSS const3f800000<>+0(SB), Y0
-	VMOVUPS      (BX), Y1
+	VMOVUPS      (BX), Y2
+	LEAQ         (BX)(SI*4), BX
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y3
+	LEAQ         (BX)(SI*4), BX
+	VMOVUPS      (BX), Y4
 	LEAQ         (BX)(SI*4), BX
 	VSQRTPS      Y1, Y1
-	VDIVPS       Y1, Y0, Y0
-	VMOVUPS      Y0, 32(AX)
-	ADDQ         $0x40, AX
-	SUBQ         $0x00000010, CX
-	CMPQ         CX, $0x00000010
-	JGE          lines
+	VSQRTPS      Y2, Y2
+	VSQRTPS      Y3, Y3
+	VSQRTPS      Y4, Y4
+	VDIVPS       Y1, Y0, Y1
+	VDIVPS       Y2, Y0, Y2
+	VDIVPS       Y3, Y0, Y3
+	VDIVPS       Y4, Y0, Y0
+	VMOVUPS      Y1, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS      Y2, 32(AX)
+	VMOVUPS      Y3, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	VMOVUPS      Y0, 96(AX)
+	ADDQ         $0x00000080, AX
+	SUBQ         $0x00000020, CX
+	CMPQ         CX, $0x00000020
+	JGE          several
 
-linesDone:
+severalDone:
 	CMPQ CX, $0x00000008
 	JL   vectorsDone
 
@@ -2988,7 +3569,7 @@ vectors:
 	VDIVPS       Y1, Y0, Y0
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ         $0x20, AX
+	ADDQ         $0x00000020, AX
 	SUBQ         $0x00000008, CX
 	CMPQ         CX, $0x00000008
 	JGE          vectors
@@ -3032,46 +3613,61 @@ TEXT ·signFloat32AVX2(SB), NOSPLIT, $32-48
 	XORQ         SI, SI
 
 aReady:
-	CMPQ CX, $0x00000010
-	JL   linesDone
+	CMPQ CX, $0x00000020
+	JL   severalDone
 
-lines:
+several:
 	VXORPS       Y0, Y0, Y0
 	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Y1
 	LEAQ         (BX)(SI*4), BX
-	VBROADCASTSS const80000000<>+0(SB), Y2
-	VANDPS       Y2, Y1, Y2
-	VXORPS       Y2, Y1, Y2
-	VCMPPS       $0x11, Y2, Y0, Y0
-	VBROADCASTSS const3f800000<>+0(SB), Y2
-	VBROADCASTSS const80000000<>+0(SB), Y3
-	VANDPS       Y3, Y1, Y1
-	VORPS        Y1, Y2, Y1
-	VXORPS       Y2, Y2, Y2
-	VBLENDVPS    Y0, Y1, Y2, Y0
-	VMOVUPS      Y0, (AX)
-	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	VXORPS       Y0, Y0, Y0
-	VMOVUPS      (BX), Y1
+	VMOVUPS      (BX), Y2
 	LEAQ         (BX)(SI*4), BX
-	VBROADCASTSS const80000000<>+0(SB), Y2
-	VANDPS       Y2, Y1, Y2
-	VXORPS       Y2, Y1, Y2
-	VCMPPS       $0x11, Y2, Y0, Y0
-	VBROADCASTSS const3f800000<>+0(SB), Y2
-	VBROADCASTSS const80000000<>+0(SB), Y3
-	VANDPS       Y3, Y1, Y1
-	VORPS        Y1, Y2, Y1
-	VXORPS       Y2, Y2, Y2
-	VBLENDVPS    Y0, Y1, Y2, Y0
-	VMOVUPS      Y0, 32(AX)
-	ADDQ         $0x40, AX
-	SUBQ         $0x00000010, CX
-	CMPQ         CX, $0x00000010
-	JGE          lines
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y3
+	LEAQ         (BX)(SI*4), BX
+	VMOVUPS      (BX), Y4
+	LEAQ         (BX)(SI*4), BX
+	VBROADCASTSS const80000000<>+0(SB), Y5
+	VANDPS       Y5, Y1, Y6
+	VANDPS       Y5, Y2, Y7
+	VANDPS       Y5, Y3, Y8
+	VANDPS       Y5, Y4, Y5
+	VXORPS       Y6, Y1, Y6
+	VXORPS       Y7, Y2, Y7
+	VXORPS       Y8, Y3, Y8
+	VXORPS       Y5, Y4, Y5
+	VCMPPS       $0x11, Y6, Y0, Y6
+	VCMPPS       $0x11, Y7, Y0, Y7
+	VCMPPS       $0x11, Y8, Y0, Y8
+	VCMPPS       $0x11, Y5, Y0, Y0
+	VBROADCASTSS const3f800000<>+0(SB), Y5
+	VBROADCASTSS const80000000<>+0(SB), Y9
+	VANDPS       Y9, Y1, Y1
+	VANDPS       Y9, Y2, Y2
+	VANDPS       Y9, Y3, Y3
+	VANDPS       Y9, Y4, Y4
+	VORPS        Y1, Y5, Y1
+	VORPS        Y2, Y5, Y2
+	VORPS        Y3, Y5, Y3
+	VORPS        Y4, Y5, Y4
+	VXORPS       Y5, Y5, Y5
+	VBLENDVPS    Y6, Y1, Y5, Y1
+	VBLENDVPS    Y7, Y2, Y5, Y2
+	VBLENDVPS    Y8, Y3, Y5, Y3
+	VBLENDVPS    Y0, Y4, Y5, Y0
+	VMOVUPS      Y1, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS      Y2, 32(AX)
+	VMOVUPS      Y3, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	VMOVUPS      Y0, 96(AX)
+	ADDQ         $0x00000080, AX
+	SUBQ         $0x00000020, CX
+	CMPQ         CX, $0x00000020
+	JGE          several
 
-linesDone:
+severalDone:
 	CMPQ CX, $0x00000008
 	JL   vectorsDone
 
@@ -3092,7 +3688,7 @@ vectors:
 	VBLENDVPS    Y0, Y1, Y2, Y0
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ         $0x20, AX
+	ADDQ         $0x00000020, AX
 	SUBQ         $0x00000008, CX
 	CMPQ         CX, $0x00000008
 	JGE          vectors
@@ -3144,46 +3740,56 @@ TEXT ·roundFloat32AVX2(SB), NOSPLIT, $32-48
 	XORQ         SI, SI
 
 aReady:
-	CMPQ CX, $0x00000010
-	JL   linesDone
+	CMPQ CX, $0x00000018
+	JL   severalDone
 
-lines:
+several:
 	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Y0
 	LEAQ         (BX)(SI*4), BX
-	VBROADCASTSS const80000000<>+0(SB), Y1
-	VANDPS       Y1, Y0, Y1
-	VXORPS       Y1, Y0, Y1
-	VBROADCASTSS const4b000000<>+0(SB), Y2
-	VCMPPS       $0x11, Y2, Y1, Y3
-	VADDPS       Y2, Y1, Y4
-	VSUBPS       Y2, Y4, Y2
-	VBLENDVPS    Y3, Y2, Y1, Y1
-	VBROADCASTSS const80000000<>+0(SB), Y2
-	VANDPS       Y2, Y0, Y0
-	VORPS        Y0, Y1, Y0
+	VMOVUPS      (BX), Y1
+	LEAQ         (BX)(SI*4), BX
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y2
+	LEAQ         (BX)(SI*4), BX
+	VBROADCASTSS const80000000<>+0(SB), Y3
+	VANDPS       Y3, Y0, Y4
+	VANDPS       Y3, Y1, Y5
+	VANDPS       Y3, Y2, Y3
+	VXORPS       Y4, Y0, Y4
+	VXORPS       Y5, Y1, Y5
+	VXORPS       Y3, Y2, Y3
+	VBROADCASTSS const4b000000<>+0(SB), Y6
+	VCMPPS       $0x11, Y6, Y4, Y7
+	VCMPPS       $0x11, Y6, Y5, Y8
+	VCMPPS       $0x11, Y6, Y3, Y9
+	VADDPS       Y6, Y4, Y10
+	VADDPS       Y6, Y5, Y11
+	VADDPS       Y6, Y3, Y12
+	VSUBPS       Y6, Y10, Y10
+	VSUBPS       Y6, Y11, Y11
+	VSUBPS       Y6, Y12, Y6
+	VBLENDVPS    Y7, Y10, Y4, Y4
+	VBLENDVPS    Y8, Y11, Y5, Y5
+	VBLENDVPS    Y9, Y6, Y3, Y3
+	VBROADCASTSS const80000000<>+0(SB), Y6
+	VANDPS       Y6, Y0, Y0
+	VANDPS       Y6, Y1, Y1
+	VANDPS       Y6, Y2, Y2
+	VORPS        Y0, Y4, Y0
+	VORPS        Y1, Y5, Y1
+	VORPS        Y2, Y3, Y2
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	VMOVUPS      (BX), Y0
-	LEAQ         (BX)(SI*4), BX
-	VBROADCASTSS const80000000<>+0(SB), Y1
-	VANDPS       Y1, Y0, Y1
-	VXORPS       Y1, Y0, Y1
-	VBROADCASTSS const4b000000<>+0(SB), Y2
-	VCMPPS       $0x11, Y2, Y1, Y3
-	VADDPS       Y2, Y1, Y4
-	VSUBPS       Y2, Y4, Y2
-	VBLENDVPS    Y3, Y2, Y1, Y1
-	VBROADCASTSS const80000000<>+0(SB), Y2
-	VANDPS       Y2, Y0, Y0
-	VORPS        Y0, Y1, Y0
-	VMOVUPS      Y0, 32(AX)
-	ADDQ         $0x40, AX
-	SUBQ         $0x00000010, CX
-	CMPQ         CX, $0x00000010
-	JGE          lines
+	VMOVUPS      Y1, 32(AX)
+	VMOVUPS      Y2, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	ADDQ         $0x00000060, AX
+	SUBQ         $0x00000018, CX
+	CMPQ         CX, $0x00000018
+	JGE          several
 
-linesDone:
+severalDone:
 	CMPQ CX, $0x00000008
 	JL   vectorsDone
 
@@ -3204,7 +3810,7 @@ vectors:
 	VORPS        Y0, Y1, Y0
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ         $0x20, AX
+	ADDQ         $0x00000020, AX
 	SUBQ         $0x00000008, CX
 	CMPQ         CX, $0x00000008
 	JGE          vectors
@@ -3256,6 +3862,60 @@ TEXT ·truncFloat32AVX2(SB), NOSPLIT, $32-48
 	XORQ         SI, SI
 
 aReady:
+	CMPQ CX, $0x00000010
+	JL   severalDone
+
+several:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y0
+	LEAQ         (BX)(SI*4), BX
+	VMOVUPS      (BX), Y1
+	LEAQ         (BX)(SI*4), BX
+	VBROADCASTSS const80000000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y3
+	VANDPS       Y2, Y1, Y2
+	VXORPS       Y3, Y0, Y3
+	VXORPS       Y2, Y1, Y2
+	VBROADCASTSS const80000000<>+0(SB), Y4
+	VANDPS       Y4, Y3, Y5
+	VANDPS       Y4, Y2, Y4
+	VXORPS       Y5, Y3, Y5
+	VXORPS       Y4, Y2, Y4
+	VBROADCASTSS const4b000000<>+0(SB), Y6
+	VCMPPS       $0x11, Y6, Y5, Y7
+	VCMPPS       $0x11, Y6, Y4, Y8
+	VADDPS       Y6, Y5, Y9
+	VADDPS       Y6, Y4, Y10
+	VSUBPS       Y6, Y9, Y9
+	VSUBPS       Y6, Y10, Y6
+	VBLENDVPS    Y7, Y9, Y5, Y5
+	VBLENDVPS    Y8, Y6, Y4, Y4
+	VBROADCASTSS const80000000<>+0(SB), Y6
+	VANDPS       Y6, Y3, Y7
+	VANDPS       Y6, Y2, Y6
+	VORPS        Y7, Y5, Y5
+	VORPS        Y6, Y4, Y4
+	VCMPPS       $0x11, Y5, Y3, Y3
+	VCMPPS       $0x11, Y4, Y2, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y6
+	VSUBPS       Y6, Y5, Y7
+	VSUBPS       Y6, Y4, Y6
+	VBLENDVPS    Y3, Y7, Y5, Y3
+	VBLENDVPS    Y2, Y6, Y4, Y2
+	VBROADCASTSS const80000000<>+0(SB), Y4
+	VANDPS       Y4, Y0, Y0
+	VANDPS       Y4, Y1, Y1
+	VORPS        Y0, Y3, Y0
+	VORPS        Y1, Y2, Y1
+	VMOVUPS      Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS      Y1, 32(AX)
+	ADDQ         $0x00000040, AX
+	SUBQ         $0x00000010, CX
+	CMPQ         CX, $0x00000010
+	JGE          several
+
+severalDone:
 	CMPQ CX, $0x00000008
 	JL   vectorsDone
 
@@ -3286,7 +3946,7 @@ vectors:
 	VORPS        Y0, Y1, Y0
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ         $0x20, AX
+	ADDQ         $0x00000020, AX
 	SUBQ         $0x00000008, CX
 	CMPQ         CX, $0x00000008
 	JGE          vectors
@@ -3348,6 +4008,66 @@ TEXT ·floorFloat32AVX2(SB), NOSPLIT, $32-48
 	XORQ         SI, SI
 
 aReady:
+	CMPQ CX, $0x00000018
+	JL   severalDone
+
+several:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y0
+	LEAQ         (BX)(SI*4), BX
+	VMOVUPS      (BX), Y1
+	LEAQ         (BX)(SI*4), BX
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y2
+	LEAQ         (BX)(SI*4), BX
+	VBROADCASTSS const80000000<>+0(SB), Y3
+	VANDPS       Y3, Y0, Y4
+	VANDPS       Y3, Y1, Y5
+	VANDPS       Y3, Y2, Y3
+	VXORPS       Y4, Y0, Y4
+	VXORPS       Y5, Y1, Y5
+	VXORPS       Y3, Y2, Y3
+	VBROADCASTSS const4b000000<>+0(SB), Y6
+	VCMPPS       $0x11, Y6, Y4, Y7
+	VCMPPS       $0x11, Y6, Y5, Y8
+	VCMPPS       $0x11, Y6, Y3, Y9
+	VADDPS       Y6, Y4, Y10
+	VADDPS       Y6, Y5, Y11
+	VADDPS       Y6, Y3, Y12
+	VSUBPS       Y6, Y10, Y10
+	VSUBPS       Y6, Y11, Y11
+	VSUBPS       Y6, Y12, Y6
+	VBLENDVPS    Y7, Y10, Y4, Y4
+	VBLENDVPS    Y8, Y11, Y5, Y5
+	VBLENDVPS    Y9, Y6, Y3, Y3
+	VBROADCASTSS const80000000<>+0(SB), Y6
+	VANDPS       Y6, Y0, Y7
+	VANDPS       Y6, Y1, Y8
+	VANDPS       Y6, Y2, Y6
+	VORPS        Y7, Y4, Y4
+	VORPS        Y8, Y5, Y5
+	VORPS        Y6, Y3, Y3
+	VCMPPS       $0x11, Y4, Y0, Y0
+	VCMPPS       $0x11, Y5, Y1, Y1
+	VCMPPS       $0x11, Y3, Y2, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y6
+	VSUBPS       Y6, Y4, Y7
+	VSUBPS       Y6, Y5, Y8
+	VSUBPS       Y6, Y3, Y6
+	VBLENDVPS    Y0, Y7, Y4, Y0
+	VBLENDVPS    Y1, Y8, Y5, Y1
+	VBLENDVPS    Y2, Y6, Y3, Y2
+	VMOVUPS      Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS      Y1, 32(AX)
+	VMOVUPS      Y2, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	ADDQ         $0x00000060, AX
+	SUBQ         $0x00000018, CX
+	CMPQ         CX, $0x00000018
+	JGE          several
+
+severalDone:
 	CMPQ CX, $0x00000008
 	JL   vectorsDone
 
@@ -3372,7 +4092,7 @@ vectors:
 	VBLENDVPS    Y0, Y2, Y1, Y0
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ         $0x20, AX
+	ADDQ         $0x00000020, AX
 	SUBQ         $0x00000008, CX
 	CMPQ         CX, $0x00000008
 	JGE          vectors
@@ -3428,6 +4148,74 @@ TEXT ·ceilFloat32AVX2(SB), NOSPLIT, $32-48
 	XORQ         SI, SI
 
 aReady:
+	CMPQ CX, $0x00000018
+	JL   severalDone
+
+several:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y0
+	LEAQ         (BX)(SI*4), BX
+	VMOVUPS      (BX), Y1
+	LEAQ         (BX)(SI*4), BX
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y2
+	LEAQ         (BX)(SI*4), BX
+	VBROADCASTSS const80000000<>+0(SB), Y3
+	VXORPS       Y3, Y0, Y0
+	VXORPS       Y3, Y1, Y1
+	VXORPS       Y3, Y2, Y2
+	VBROADCASTSS const80000000<>+0(SB), Y3
+	VANDPS       Y3, Y0, Y4
+	VANDPS       Y3, Y1, Y5
+	VANDPS       Y3, Y2, Y3
+	VXORPS       Y4, Y0, Y4
+	VXORPS       Y5, Y1, Y5
+	VXORPS       Y3, Y2, Y3
+	VBROADCASTSS const4b000000<>+0(SB), Y6
+	VCMPPS       $0x11, Y6, Y4, Y7
+	VCMPPS       $0x11, Y6, Y5, Y8
+	VCMPPS       $0x11, Y6, Y3, Y9
+	VADDPS       Y6, Y4, Y10
+	VADDPS       Y6, Y5, Y11
+	VADDPS       Y6, Y3, Y12
+	VSUBPS       Y6, Y10, Y10
+	VSUBPS       Y6, Y11, Y11
+	VSUBPS       Y6, Y12, Y6
+	VBLENDVPS    Y7, Y10, Y4, Y4
+	VBLENDVPS    Y8, Y11, Y5, Y5
+	VBLENDVPS    Y9, Y6, Y3, Y3
+	VBROADCASTSS const80000000<>+0(SB), Y6
+	VANDPS       Y6, Y0, Y7
+	VANDPS       Y6, Y1, Y8
+	VANDPS       Y6, Y2, Y6
+	VORPS        Y7, Y4, Y4
+	VORPS        Y8, Y5, Y5
+	VORPS        Y6, Y3, Y3
+	VCMPPS       $0x11, Y4, Y0, Y0
+	VCMPPS       $0x11, Y5, Y1, Y1
+	VCMPPS       $0x11, Y3, Y2, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y6
+	VSUBPS       Y6, Y4, Y7
+	VSUBPS       Y6, Y5, Y8
+	VSUBPS       Y6, Y3, Y6
+	VBLENDVPS    Y0, Y7, Y4, Y0
+	VBLENDVPS    Y1, Y8, Y5, Y1
+	VBLENDVPS    Y2, Y6, Y3, Y2
+	VBROADCASTSS const80000000<>+0(SB), Y3
+	VXORPS       Y3, Y0, Y0
+	VXORPS       Y3, Y1, Y1
+	VXORPS       Y3, Y2, Y2
+	VMOVUPS      Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS      Y1, 32(AX)
+	VMOVUPS      Y2, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	ADDQ         $0x00000060, AX
+	SUBQ         $0x00000018, CX
+	CMPQ         CX, $0x00000018
+	JGE          several
+
+severalDone:
 	CMPQ CX, $0x00000008
 	JL   vectorsDone
 
@@ -3456,7 +4244,7 @@ vectors:
 	VXORPS       Y1, Y0, Y0
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ         $0x20, AX
+	ADDQ         $0x00000020, AX
 	SUBQ         $0x00000008, CX
 	CMPQ         CX, $0x00000008
 	JGE          vectors
@@ -3540,6 +4328,66 @@ bReady:
 	XORQ         R10, R10
 
 cReady:
+	CMPQ CX, $0x00000010
+	JL   severalDone
+
+several:
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y0
+	LEAQ       (BX)(SI*4), BX
+	VMOVUPS    (BX), Y1
+	LEAQ       (BX)(SI*4), BX
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Y2
+	LEAQ       (DI)(R8*4), DI
+	VMOVUPS    (DI), Y3
+	LEAQ       (DI)(R8*4), DI
+	VCMPPS     $0x11, Y2, Y0, Y4
+	VCMPPS     $0x11, Y3, Y1, Y5
+	VCMPPS     $0x11, Y0, Y2, Y6
+	VCMPPS     $0x11, Y1, Y3, Y7
+	VCMPPS     $0x00, Y2, Y0, Y8
+	VCMPPS     $0x00, Y3, Y1, Y9
+	VANDPS     Y2, Y0, Y10
+	VANDPS     Y3, Y1, Y11
+	VADDPS     Y2, Y0, Y12
+	VADDPS     Y3, Y1, Y13
+	VBLENDVPS  Y8, Y10, Y12, Y8
+	VBLENDVPS  Y9, Y11, Y13, Y9
+	VBLENDVPS  Y6, Y0, Y8, Y0
+	VBLENDVPS  Y7, Y1, Y9, Y1
+	VBLENDVPS  Y4, Y2, Y0, Y0
+	VBLENDVPS  Y5, Y3, Y1, Y1
+	PREFETCHT0 4096(R9)
+	VMOVUPS    (R9), Y2
+	LEAQ       (R9)(R10*4), R9
+	VMOVUPS    (R9), Y3
+	LEAQ       (R9)(R10*4), R9
+	VCMPPS     $0x11, Y2, Y0, Y4
+	VCMPPS     $0x11, Y3, Y1, Y5
+	VCMPPS     $0x11, Y0, Y2, Y6
+	VCMPPS     $0x11, Y1, Y3, Y7
+	VCMPPS     $0x00, Y2, Y0, Y8
+	VCMPPS     $0x00, Y3, Y1, Y9
+	VORPS      Y2, Y0, Y10
+	VORPS      Y3, Y1, Y11
+	VADDPS     Y2, Y0, Y12
+	VADDPS     Y3, Y1, Y13
+	VBLENDVPS  Y8, Y10, Y12, Y8
+	VBLENDVPS  Y9, Y11, Y13, Y9
+	VBLENDVPS  Y6, Y2, Y8, Y2
+	VBLENDVPS  Y7, Y3, Y9, Y3
+	VBLENDVPS  Y4, Y0, Y2, Y0
+	VBLENDVPS  Y5, Y1, Y3, Y1
+	VMOVUPS    Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS    Y1, 32(AX)
+	ADDQ       $0x00000040, AX
+	SUBQ       $0x00000010, CX
+	CMPQ       CX, $0x00000010
+	JGE        several
+
+severalDone:
 	CMPQ CX, $0x00000008
 	JL   vectorsDone
 
@@ -3571,7 +4419,7 @@ vectors:
 	VBLENDVPS  Y2, Y0, Y1, Y0
 	VMOVUPS    Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ       $0x20, AX
+	ADDQ       $0x00000020, AX
 	SUBQ       $0x00000008, CX
 	CMPQ       CX, $0x00000008
 	JGE        vectors
@@ -3695,7 +4543,7 @@ vectors:
 	VBLENDVPS    Y0, Y2, Y1, Y0
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ         $0x20, AX
+	ADDQ         $0x00000020, AX
 	SUBQ         $0x00000008, CX
 	CMPQ         CX, $0x00000008
 	JGE          vectors
@@ -3791,6 +4639,112 @@ TEXT ·expm1Float32AVX2(SB), NOSPLIT, $32-48
 	XORQ         SI, SI
 
 aReady:
+	CMPQ CX, $0x00000010
+	JL   severalDone
+
+several:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y0
+	LEAQ         (BX)(SI*4), BX
+	VMOVUPS      (BX), Y1
+	LEAQ         (BX)(SI*4), BX
+	VBROADCASTSS const80000000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y3
+	VANDPS       Y2, Y1, Y2
+	VXORPS       Y3, Y0, Y3
+	VXORPS       Y2, Y1, Y2
+	VBROADCASTSS const33000000<>+0(SB), Y4
+	VCMPPS       $0x11, Y4, Y3, Y3
+	VCMPPS       $0x11, Y4, Y2, Y2
+	VBROADCASTSS const42b20000<>+0(SB), Y4
+	VBROADCASTSS constc1a00000<>+0(SB), Y5
+	VCMPPS       $0x11, Y5, Y0, Y6
+	VCMPPS       $0x11, Y5, Y1, Y7
+	VBLENDVPS    Y6, Y5, Y0, Y6
+	VBLENDVPS    Y7, Y5, Y1, Y5
+	VCMPPS       $0x11, Y6, Y4, Y7
+	VCMPPS       $0x11, Y5, Y4, Y8
+	VBLENDVPS    Y7, Y4, Y6, Y6
+	VBLENDVPS    Y8, Y4, Y5, Y4
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y5
+	VMULPS       Y5, Y6, Y7
+	VMULPS       Y5, Y4, Y5
+	VCVTPS2DQ    Y7, Y7
+	VCVTPS2DQ    Y5, Y5
+	VPSLLD       $0x17, Y7, Y8
+	VPSLLD       $0x17, Y5, Y9
+	VBROADCASTSS const3f000000<>+0(SB), Y10
+	VPADDD       Y10, Y8, Y8
+	VPADDD       Y10, Y9, Y9
+	VCVTDQ2PS    Y7, Y7
+	VCVTDQ2PS    Y5, Y5
+	VBROADCASTSS const3f318000<>+0(SB), Y10
+	VMULPS       Y10, Y7, Y11
+	VMULPS       Y10, Y5, Y10
+	VSUBPS       Y11, Y6, Y6
+	VSUBPS       Y10, Y4, Y4
+	VBROADCASTSS constb95e8083<>+0(SB), Y10
+	VMULPS       Y10, Y7, Y7
+	VMULPS       Y10, Y5, Y5
+	VSUBPS       Y7, Y6, Y6
+	VSUBPS       Y5, Y4, Y4
+	VMULPS       Y6, Y6, Y5
+	VMULPS       Y4, Y4, Y7
+	VBROADCASTSS const37d00d01<>+0(SB), Y10
+	VMULPS       Y6, Y10, Y11
+	VMULPS       Y4, Y10, Y10
+	VBROADCASTSS const39500d01<>+0(SB), Y12
+	VADDPS       Y12, Y11, Y11
+	VADDPS       Y12, Y10, Y10
+	VMULPS       Y6, Y11, Y11
+	VMULPS       Y4, Y10, Y10
+	VBROADCASTSS const3ab60b61<>+0(SB), Y12
+	VADDPS       Y12, Y11, Y11
+	VADDPS       Y12, Y10, Y10
+	VMULPS       Y6, Y11, Y11
+	VMULPS       Y4, Y10, Y10
+	VBROADCASTSS const3c088889<>+0(SB), Y12
+	VADDPS       Y12, Y11, Y11
+	VADDPS       Y12, Y10, Y10
+	VMULPS       Y6, Y11, Y11
+	VMULPS       Y4, Y10, Y10
+	VBROADCASTSS const3d2aaaab<>+0(SB), Y12
+	VADDPS       Y12, Y11, Y11
+	VADDPS       Y12, Y10, Y10
+	VMULPS       Y6, Y11, Y11
+	VMULPS       Y4, Y10, Y10
+	VBROADCASTSS const3e2aaaab<>+0(SB), Y12
+	VADDPS       Y12, Y11, Y11
+	VADDPS       Y12, Y10, Y10
+	VMULPS       Y6, Y11, Y11
+	VMULPS       Y4, Y10, Y10
+	VBROADCASTSS const3f000000<>+0(SB), Y12
+	VADDPS       Y12, Y11, Y11
+	VADDPS       Y12, Y10, Y10
+	VMULPS       Y11, Y5, Y5
+	VMULPS       Y10, Y7, Y7
+	VADDPS       Y5, Y6, Y5
+	VADDPS       Y7, Y4, Y4
+	VMULPS       Y5, Y8, Y5
+	VMULPS       Y4, Y9, Y4
+	VBROADCASTSS const3f000000<>+0(SB), Y6
+	VSUBPS       Y6, Y8, Y7
+	VSUBPS       Y6, Y9, Y6
+	VADDPS       Y7, Y5, Y5
+	VADDPS       Y6, Y4, Y4
+	VADDPS       Y5, Y5, Y5
+	VADDPS       Y4, Y4, Y4
+	VBLENDVPS    Y3, Y0, Y5, Y0
+	VBLENDVPS    Y2, Y1, Y4, Y1
+	VMOVUPS      Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS      Y1, 32(AX)
+	ADDQ         $0x00000040, AX
+	SUBQ         $0x00000010, CX
+	CMPQ         CX, $0x00000010
+	JGE          several
+
+severalDone:
 	CMPQ CX, $0x00000008
 	JL   vectorsDone
 
@@ -3852,7 +4806,7 @@ vectors:
 	VBLENDVPS    Y1, Y0, Y2, Y0
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ         $0x20, AX
+	ADDQ         $0x00000020, AX
 	SUBQ         $0x00000008, CX
 	CMPQ         CX, $0x00000008
 	JGE          vectors
@@ -3954,6 +4908,144 @@ TEXT ·nearSinFloat32AVX2(SB), NOSPLIT, $32-48
 	XORQ         SI, SI
 
 aReady:
+	CMPQ CX, $0x00000010
+	JL   severalDone
+
+several:
+	VBROADCASTSS const46c35000<>+0(SB), Y0
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y1
+	LEAQ         (BX)(SI*4), BX
+	VMOVUPS      (BX), Y2
+	LEAQ         (BX)(SI*4), BX
+	VBROADCASTSS const80000000<>+0(SB), Y3
+	VANDPS       Y3, Y1, Y4
+	VANDPS       Y3, Y2, Y3
+	VXORPS       Y4, Y1, Y4
+	VXORPS       Y3, Y2, Y3
+	VCMPPS       $0x11, Y4, Y0, Y5
+	VCMPPS       $0x11, Y3, Y0, Y6
+	VBLENDVPS    Y5, Y0, Y4, Y4
+	VBLENDVPS    Y6, Y0, Y3, Y0
+	VBROADCASTSS const3f22f983<>+0(SB), Y3
+	VMULPS       Y3, Y4, Y5
+	VMULPS       Y3, Y0, Y3
+	VCVTPS2DQ    Y5, Y5
+	VCVTPS2DQ    Y3, Y3
+	VBROADCASTSS const2<>+0(SB), Y6
+	VANDPS       Y6, Y5, Y7
+	VANDPS       Y6, Y3, Y6
+	VCVTDQ2PS    Y7, Y7
+	VCVTDQ2PS    Y6, Y6
+	VXORPS       Y8, Y8, Y8
+	VCMPPS       $0x00, Y8, Y7, Y7
+	VCMPPS       $0x00, Y8, Y6, Y6
+	VBROADCASTSS const1<>+0(SB), Y8
+	VANDPS       Y8, Y5, Y9
+	VANDPS       Y8, Y3, Y8
+	VCVTDQ2PS    Y9, Y9
+	VCVTDQ2PS    Y8, Y8
+	VXORPS       Y10, Y10, Y10
+	VCMPPS       $0x00, Y10, Y9, Y9
+	VCMPPS       $0x00, Y10, Y8, Y8
+	VCVTDQ2PS    Y5, Y5
+	VCVTDQ2PS    Y3, Y3
+	VBROADCASTSS const3fc90000<>+0(SB), Y10
+	VMULPS       Y10, Y5, Y11
+	VMULPS       Y10, Y3, Y10
+	VSUBPS       Y11, Y4, Y4
+	VSUBPS       Y10, Y0, Y0
+	VBROADCASTSS const39fd8000<>+0(SB), Y10
+	VMULPS       Y10, Y5, Y11
+	VMULPS       Y10, Y3, Y10
+	VSUBPS       Y11, Y4, Y4
+	VSUBPS       Y10, Y0, Y0
+	VBROADCASTSS const34a88000<>+0(SB), Y10
+	VMULPS       Y10, Y5, Y11
+	VMULPS       Y10, Y3, Y10
+	VSUBPS       Y11, Y4, Y4
+	VSUBPS       Y10, Y0, Y0
+	VBROADCASTSS const2e858000<>+0(SB), Y10
+	VMULPS       Y10, Y5, Y11
+	VMULPS       Y10, Y3, Y10
+	VSUBPS       Y11, Y4, Y4
+	VSUBPS       Y10, Y0, Y0
+	VBROADCASTSS const298c234c<>+0(SB), Y10
+	VMULPS       Y10, Y5, Y5
+	VMULPS       Y10, Y3, Y3
+	VSUBPS       Y5, Y4, Y4
+	VSUBPS       Y3, Y0, Y0
+	VMULPS       Y4, Y4, Y3
+	VMULPS       Y0, Y0, Y5
+	VBROADCASTSS const3638ef1d<>+0(SB), Y10
+	VMULPS       Y3, Y10, Y11
+	VMULPS       Y5, Y10, Y10
+	VBROADCASTSS constb9500d01<>+0(SB), Y12
+	VADDPS       Y12, Y11, Y11
+	VADDPS       Y12, Y10, Y10
+	VMULPS       Y3, Y11, Y11
+	VMULPS       Y5, Y10, Y10
+	VBROADCASTSS const3c088889<>+0(SB), Y12
+	VADDPS       Y12, Y11, Y11
+	VADDPS       Y12, Y10, Y10
+	VMULPS       Y3, Y11, Y11
+	VMULPS       Y5, Y10, Y10
+	VBROADCASTSS constbe2aaaab<>+0(SB), Y12
+	VADDPS       Y12, Y11, Y11
+	VADDPS       Y12, Y10, Y10
+	VMULPS       Y11, Y3, Y11
+	VMULPS       Y10, Y5, Y10
+	VMULPS       Y11, Y4, Y11
+	VMULPS       Y10, Y0, Y10
+	VADDPS       Y11, Y4, Y4
+	VADDPS       Y10, Y0, Y0
+	VBROADCASTSS constb493f27e<>+0(SB), Y10
+	VMULPS       Y3, Y10, Y11
+	VMULPS       Y5, Y10, Y10
+	VBROADCASTSS const37d00d01<>+0(SB), Y12
+	VADDPS       Y12, Y11, Y11
+	VADDPS       Y12, Y10, Y10
+	VMULPS       Y3, Y11, Y11
+	VMULPS       Y5, Y10, Y10
+	VBROADCASTSS constbab60b61<>+0(SB), Y12
+	VADDPS       Y12, Y11, Y11
+	VADDPS       Y12, Y10, Y10
+	VMULPS       Y3, Y11, Y11
+	VMULPS       Y5, Y10, Y10
+	VBROADCASTSS const3d2aaaab<>+0(SB), Y12
+	VADDPS       Y12, Y11, Y11
+	VADDPS       Y12, Y10, Y10
+	VMULPS       Y3, Y11, Y11
+	VMULPS       Y5, Y10, Y10
+	VBROADCASTSS constbf000000<>+0(SB), Y12
+	VADDPS       Y12, Y11, Y11
+	VADDPS       Y12, Y10, Y10
+	VMULPS       Y3, Y11, Y3
+	VMULPS       Y5, Y10, Y5
+	VBROADCASTSS const3f800000<>+0(SB), Y10
+	VADDPS       Y10, Y3, Y3
+	VADDPS       Y10, Y5, Y5
+	VBLENDVPS    Y9, Y4, Y3, Y3
+	VBLENDVPS    Y8, Y0, Y5, Y0
+	VBROADCASTSS const80000000<>+0(SB), Y4
+	VXORPS       Y4, Y3, Y5
+	VXORPS       Y4, Y0, Y4
+	VBLENDVPS    Y7, Y3, Y5, Y3
+	VBLENDVPS    Y6, Y0, Y4, Y0
+	VBROADCASTSS const80000000<>+0(SB), Y4
+	VANDPS       Y4, Y1, Y1
+	VANDPS       Y4, Y2, Y2
+	VXORPS       Y1, Y3, Y1
+	VXORPS       Y2, Y0, Y0
+	VMOVUPS      Y1, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS      Y0, 32(AX)
+	ADDQ         $0x00000040, AX
+	SUBQ         $0x00000010, CX
+	CMPQ         CX, $0x00000010
+	JGE          several
+
+severalDone:
 	CMPQ CX, $0x00000008
 	JL   vectorsDone
 
@@ -4035,7 +5127,7 @@ vectors:
 	VXORPS       Y1, Y0, Y0
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ         $0x20, AX
+	ADDQ         $0x00000020, AX
 	SUBQ         $0x00000008, CX
 	CMPQ         CX, $0x00000008
 	JGE          vectors
@@ -4184,6 +5276,142 @@ TEXT ·nearCosFloat32AVX2(SB), NOSPLIT, $32-48
 	XORQ         SI, SI
 
 aReady:
+	CMPQ CX, $0x00000010
+	JL   severalDone
+
+several:
+	VBROADCASTSS const46c35000<>+0(SB), Y0
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y1
+	LEAQ         (BX)(SI*4), BX
+	VMOVUPS      (BX), Y2
+	LEAQ         (BX)(SI*4), BX
+	VBROADCASTSS const80000000<>+0(SB), Y3
+	VANDPS       Y3, Y1, Y4
+	VANDPS       Y3, Y2, Y3
+	VXORPS       Y4, Y1, Y1
+	VXORPS       Y3, Y2, Y2
+	VCMPPS       $0x11, Y1, Y0, Y3
+	VCMPPS       $0x11, Y2, Y0, Y4
+	VBLENDVPS    Y3, Y0, Y1, Y1
+	VBLENDVPS    Y4, Y0, Y2, Y0
+	VBROADCASTSS const3f22f983<>+0(SB), Y2
+	VMULPS       Y2, Y1, Y3
+	VMULPS       Y2, Y0, Y2
+	VCVTPS2DQ    Y3, Y3
+	VCVTPS2DQ    Y2, Y2
+	VBROADCASTSS const1<>+0(SB), Y4
+	VPADDD       Y4, Y3, Y5
+	VPADDD       Y4, Y2, Y4
+	VBROADCASTSS const2<>+0(SB), Y6
+	VANDPS       Y6, Y5, Y7
+	VANDPS       Y6, Y4, Y6
+	VCVTDQ2PS    Y7, Y7
+	VCVTDQ2PS    Y6, Y6
+	VXORPS       Y8, Y8, Y8
+	VCMPPS       $0x00, Y8, Y7, Y7
+	VCMPPS       $0x00, Y8, Y6, Y6
+	VBROADCASTSS const1<>+0(SB), Y8
+	VANDPS       Y8, Y5, Y5
+	VANDPS       Y8, Y4, Y4
+	VCVTDQ2PS    Y5, Y5
+	VCVTDQ2PS    Y4, Y4
+	VXORPS       Y8, Y8, Y8
+	VCMPPS       $0x00, Y8, Y5, Y5
+	VCMPPS       $0x00, Y8, Y4, Y4
+	VCVTDQ2PS    Y3, Y3
+	VCVTDQ2PS    Y2, Y2
+	VBROADCASTSS const3fc90000<>+0(SB), Y8
+	VMULPS       Y8, Y3, Y9
+	VMULPS       Y8, Y2, Y8
+	VSUBPS       Y9, Y1, Y1
+	VSUBPS       Y8, Y0, Y0
+	VBROADCASTSS const39fd8000<>+0(SB), Y8
+	VMULPS       Y8, Y3, Y9
+	VMULPS       Y8, Y2, Y8
+	VSUBPS       Y9, Y1, Y1
+	VSUBPS       Y8, Y0, Y0
+	VBROADCASTSS const34a88000<>+0(SB), Y8
+	VMULPS       Y8, Y3, Y9
+	VMULPS       Y8, Y2, Y8
+	VSUBPS       Y9, Y1, Y1
+	VSUBPS       Y8, Y0, Y0
+	VBROADCASTSS const2e858000<>+0(SB), Y8
+	VMULPS       Y8, Y3, Y9
+	VMULPS       Y8, Y2, Y8
+	VSUBPS       Y9, Y1, Y1
+	VSUBPS       Y8, Y0, Y0
+	VBROADCASTSS const298c234c<>+0(SB), Y8
+	VMULPS       Y8, Y3, Y3
+	VMULPS       Y8, Y2, Y2
+	VSUBPS       Y3, Y1, Y1
+	VSUBPS       Y2, Y0, Y0
+	VMULPS       Y1, Y1, Y2
+	VMULPS       Y0, Y0, Y3
+	VBROADCASTSS const3638ef1d<>+0(SB), Y8
+	VMULPS       Y2, Y8, Y9
+	VMULPS       Y3, Y8, Y8
+	VBROADCASTSS constb9500d01<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y2, Y9, Y9
+	VMULPS       Y3, Y8, Y8
+	VBROADCASTSS const3c088889<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y2, Y9, Y9
+	VMULPS       Y3, Y8, Y8
+	VBROADCASTSS constbe2aaaab<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y9, Y2, Y9
+	VMULPS       Y8, Y3, Y8
+	VMULPS       Y9, Y1, Y9
+	VMULPS       Y8, Y0, Y8
+	VADDPS       Y9, Y1, Y1
+	VADDPS       Y8, Y0, Y0
+	VBROADCASTSS constb493f27e<>+0(SB), Y8
+	VMULPS       Y2, Y8, Y9
+	VMULPS       Y3, Y8, Y8
+	VBROADCASTSS const37d00d01<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y2, Y9, Y9
+	VMULPS       Y3, Y8, Y8
+	VBROADCASTSS constbab60b61<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y2, Y9, Y9
+	VMULPS       Y3, Y8, Y8
+	VBROADCASTSS const3d2aaaab<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y2, Y9, Y9
+	VMULPS       Y3, Y8, Y8
+	VBROADCASTSS constbf000000<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y2, Y9, Y2
+	VMULPS       Y3, Y8, Y3
+	VBROADCASTSS const3f800000<>+0(SB), Y8
+	VADDPS       Y8, Y2, Y2
+	VADDPS       Y8, Y3, Y3
+	VBLENDVPS    Y5, Y1, Y2, Y1
+	VBLENDVPS    Y4, Y0, Y3, Y0
+	VBROADCASTSS const80000000<>+0(SB), Y2
+	VXORPS       Y2, Y1, Y3
+	VXORPS       Y2, Y0, Y2
+	VBLENDVPS    Y7, Y1, Y3, Y1
+	VBLENDVPS    Y6, Y0, Y2, Y0
+	VMOVUPS      Y1, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS      Y0, 32(AX)
+	ADDQ         $0x00000040, AX
+	SUBQ         $0x00000010, CX
+	CMPQ         CX, $0x00000010
+	JGE          several
+
+severalDone:
 	CMPQ CX, $0x00000008
 	JL   vectorsDone
 
@@ -4264,7 +5492,7 @@ vectors:
 	VBLENDVPS    Y3, Y0, Y1, Y0
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ         $0x20, AX
+	ADDQ         $0x00000020, AX
 	SUBQ         $0x00000008, CX
 	CMPQ         CX, $0x00000008
 	JGE          vectors
@@ -4357,6 +5585,2649 @@ rest:
 restDone:
 	VZEROUPPER
 	RET
+
+// func siluFloat32AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
+// Requires: AVX, AVX2, MMX+
+TEXT ·siluFloat32AVX2(SB), NOSPLIT, $32-48
+	MOVQ  dst+0(FP), AX
+	MOVQ  n+32(FP), CX
+	MOVQ  repeated+40(FP), DX
+	MOVQ  a+8(FP), BX
+	MOVQ  $0x00000008, SI
+	TESTQ $0x00000001, DX
+	JZ    aReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (BX), Y0
+	VMOVUPS      Y0, (SP)
+	LEAQ         (SP), BX
+	XORQ         SI, SI
+
+aReady:
+	CMPQ CX, $0x00000010
+	JL   severalDone
+
+several:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y0
+	LEAQ         (BX)(SI*4), BX
+	VMOVUPS      (BX), Y1
+	LEAQ         (BX)(SI*4), BX
+	VBROADCASTSS constc4480000<>+0(SB), Y2
+	VCMPPS       $0x11, Y2, Y0, Y3
+	VCMPPS       $0x11, Y2, Y1, Y4
+	VBLENDVPS    Y3, Y2, Y0, Y0
+	VBLENDVPS    Y4, Y2, Y1, Y1
+	VBROADCASTSS const44480000<>+0(SB), Y2
+	VCMPPS       $0x11, Y0, Y2, Y3
+	VCMPPS       $0x11, Y1, Y2, Y4
+	VBLENDVPS    Y3, Y2, Y0, Y3
+	VBLENDVPS    Y4, Y2, Y1, Y2
+	VXORPS       Y4, Y4, Y4
+	VCMPPS       $0x11, Y4, Y3, Y5
+	VCMPPS       $0x11, Y4, Y2, Y4
+	VBROADCASTSS const39500d01<>+0(SB), Y6
+	VBROADCASTSS const42b20000<>+0(SB), Y7
+	VBROADCASTSS const80000000<>+0(SB), Y8
+	VANDPS       Y8, Y3, Y9
+	VANDPS       Y8, Y2, Y8
+	VXORPS       Y9, Y3, Y3
+	VXORPS       Y8, Y2, Y2
+	VBROADCASTSS const80000000<>+0(SB), Y8
+	VXORPS       Y8, Y3, Y3
+	VXORPS       Y8, Y2, Y2
+	VBROADCASTSS constc2d00000<>+0(SB), Y8
+	VCMPPS       $0x11, Y8, Y3, Y9
+	VCMPPS       $0x11, Y8, Y2, Y10
+	VBLENDVPS    Y9, Y8, Y3, Y3
+	VBLENDVPS    Y10, Y8, Y2, Y2
+	VCMPPS       $0x11, Y3, Y7, Y8
+	VCMPPS       $0x11, Y2, Y7, Y9
+	VBLENDVPS    Y8, Y7, Y3, Y3
+	VBLENDVPS    Y9, Y7, Y2, Y2
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y7
+	VMULPS       Y7, Y3, Y8
+	VMULPS       Y7, Y2, Y7
+	VCVTPS2DQ    Y8, Y8
+	VCVTPS2DQ    Y7, Y7
+	VCVTDQ2PS    Y8, Y9
+	VCVTDQ2PS    Y7, Y10
+	VBROADCASTSS const3f318000<>+0(SB), Y11
+	VMULPS       Y11, Y9, Y12
+	VMULPS       Y11, Y10, Y11
+	VSUBPS       Y12, Y3, Y3
+	VSUBPS       Y11, Y2, Y2
+	VBROADCASTSS constb95e8083<>+0(SB), Y11
+	VMULPS       Y11, Y9, Y9
+	VMULPS       Y11, Y10, Y10
+	VSUBPS       Y9, Y3, Y3
+	VSUBPS       Y10, Y2, Y2
+	VMULPS       Y3, Y6, Y9
+	VMULPS       Y2, Y6, Y6
+	VBROADCASTSS const3ab60b61<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y6, Y6
+	VMULPS       Y3, Y9, Y9
+	VMULPS       Y2, Y6, Y6
+	VBROADCASTSS const3c088889<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y6, Y6
+	VMULPS       Y3, Y9, Y9
+	VMULPS       Y2, Y6, Y6
+	VBROADCASTSS const3d2aaaab<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y6, Y6
+	VMULPS       Y3, Y9, Y9
+	VMULPS       Y2, Y6, Y6
+	VBROADCASTSS const3e2aaaab<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y6, Y6
+	VMULPS       Y3, Y9, Y9
+	VMULPS       Y2, Y6, Y6
+	VBROADCASTSS const3f000000<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y6, Y6
+	VMULPS       Y3, Y9, Y9
+	VMULPS       Y2, Y6, Y6
+	VBROADCASTSS const3f800000<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y6, Y6
+	VMULPS       Y3, Y9, Y3
+	VMULPS       Y2, Y6, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y6
+	VADDPS       Y6, Y3, Y3
+	VADDPS       Y6, Y2, Y2
+	VPSRAD       $0x01, Y8, Y6
+	VPSRAD       $0x01, Y7, Y9
+	VPSLLD       $0x17, Y6, Y10
+	VPSLLD       $0x17, Y9, Y11
+	VBROADCASTSS const3f800000<>+0(SB), Y12
+	VPADDD       Y12, Y10, Y10
+	VPADDD       Y12, Y11, Y11
+	VMULPS       Y10, Y3, Y3
+	VMULPS       Y11, Y2, Y2
+	VPSUBD       Y6, Y8, Y6
+	VPSUBD       Y9, Y7, Y7
+	VPSLLD       $0x17, Y6, Y6
+	VPSLLD       $0x17, Y7, Y7
+	VBROADCASTSS const3f800000<>+0(SB), Y8
+	VPADDD       Y8, Y6, Y6
+	VPADDD       Y8, Y7, Y7
+	VMULPS       Y6, Y3, Y3
+	VMULPS       Y7, Y2, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y6
+	VBLENDVPS    Y5, Y3, Y6, Y5
+	VBLENDVPS    Y4, Y2, Y6, Y4
+	VADDPS       Y3, Y6, Y3
+	VADDPS       Y2, Y6, Y2
+	VDIVPS       Y3, Y5, Y3
+	VDIVPS       Y2, Y4, Y2
+	VMULPS       Y3, Y0, Y0
+	VMULPS       Y2, Y1, Y1
+	VMOVUPS      Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS      Y1, 32(AX)
+	ADDQ         $0x00000040, AX
+	SUBQ         $0x00000010, CX
+	CMPQ         CX, $0x00000010
+	JGE          several
+
+severalDone:
+	CMPQ CX, $0x00000008
+	JL   vectorsDone
+
+vectors:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y0
+	LEAQ         (BX)(SI*4), BX
+	VBROADCASTSS constc4480000<>+0(SB), Y1
+	VCMPPS       $0x11, Y1, Y0, Y2
+	VBLENDVPS    Y2, Y1, Y0, Y0
+	VBROADCASTSS const44480000<>+0(SB), Y1
+	VCMPPS       $0x11, Y0, Y1, Y2
+	VBLENDVPS    Y2, Y1, Y0, Y1
+	VXORPS       Y2, Y2, Y2
+	VCMPPS       $0x11, Y2, Y1, Y2
+	VBROADCASTSS const39500d01<>+0(SB), Y3
+	VBROADCASTSS const42b20000<>+0(SB), Y4
+	VBROADCASTSS const80000000<>+0(SB), Y5
+	VANDPS       Y5, Y1, Y5
+	VXORPS       Y5, Y1, Y1
+	VBROADCASTSS const80000000<>+0(SB), Y5
+	VXORPS       Y5, Y1, Y1
+	VBROADCASTSS constc2d00000<>+0(SB), Y5
+	VCMPPS       $0x11, Y5, Y1, Y6
+	VBLENDVPS    Y6, Y5, Y1, Y1
+	VCMPPS       $0x11, Y1, Y4, Y5
+	VBLENDVPS    Y5, Y4, Y1, Y1
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y4
+	VMULPS       Y4, Y1, Y4
+	VCVTPS2DQ    Y4, Y4
+	VCVTDQ2PS    Y4, Y5
+	VBROADCASTSS const3f318000<>+0(SB), Y6
+	VMULPS       Y6, Y5, Y6
+	VSUBPS       Y6, Y1, Y1
+	VBROADCASTSS constb95e8083<>+0(SB), Y6
+	VMULPS       Y6, Y5, Y5
+	VSUBPS       Y5, Y1, Y1
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3ab60b61<>+0(SB), Y5
+	VADDPS       Y5, Y3, Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3c088889<>+0(SB), Y5
+	VADDPS       Y5, Y3, Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3d2aaaab<>+0(SB), Y5
+	VADDPS       Y5, Y3, Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3e2aaaab<>+0(SB), Y5
+	VADDPS       Y5, Y3, Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3f000000<>+0(SB), Y5
+	VADDPS       Y5, Y3, Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3f800000<>+0(SB), Y5
+	VADDPS       Y5, Y3, Y3
+	VMULPS       Y1, Y3, Y1
+	VBROADCASTSS const3f800000<>+0(SB), Y3
+	VADDPS       Y3, Y1, Y1
+	VPSRAD       $0x01, Y4, Y3
+	VPSLLD       $0x17, Y3, Y5
+	VBROADCASTSS const3f800000<>+0(SB), Y6
+	VPADDD       Y6, Y5, Y5
+	VMULPS       Y5, Y1, Y1
+	VPSUBD       Y3, Y4, Y3
+	VPSLLD       $0x17, Y3, Y3
+	VBROADCASTSS const3f800000<>+0(SB), Y4
+	VPADDD       Y4, Y3, Y3
+	VMULPS       Y3, Y1, Y1
+	VBROADCASTSS const3f800000<>+0(SB), Y3
+	VBLENDVPS    Y2, Y1, Y3, Y2
+	VADDPS       Y1, Y3, Y1
+	VDIVPS       Y1, Y2, Y1
+	VMULPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	ADDQ         $0x00000020, AX
+	SUBQ         $0x00000008, CX
+	CMPQ         CX, $0x00000008
+	JGE          vectors
+
+vectorsDone:
+	SHRQ $0x01, SI
+	CMPQ CX, $0x00000001
+	JL   restDone
+
+rest:
+	VBROADCASTSS (BX), Y0
+	ADDQ         SI, BX
+	VBROADCASTSS constc4480000<>+0(SB), Y1
+	VCMPPS       $0x11, Y1, Y0, Y2
+	VBLENDVPS    Y2, Y1, Y0, Y0
+	VBROADCASTSS const44480000<>+0(SB), Y1
+	VCMPPS       $0x11, Y0, Y1, Y2
+	VBLENDVPS    Y2, Y1, Y0, Y1
+	VXORPS       Y2, Y2, Y2
+	VCMPPS       $0x11, Y2, Y1, Y2
+	VBROADCASTSS const39500d01<>+0(SB), Y3
+	VBROADCASTSS const42b20000<>+0(SB), Y4
+	VBROADCASTSS const80000000<>+0(SB), Y5
+	VANDPS       Y5, Y1, Y5
+	VXORPS       Y5, Y1, Y1
+	VBROADCASTSS const80000000<>+0(SB), Y5
+	VXORPS       Y5, Y1, Y1
+	VBROADCASTSS constc2d00000<>+0(SB), Y5
+	VCMPPS       $0x11, Y5, Y1, Y6
+	VBLENDVPS    Y6, Y5, Y1, Y1
+	VCMPPS       $0x11, Y1, Y4, Y5
+	VBLENDVPS    Y5, Y4, Y1, Y1
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y4
+	VMULPS       Y4, Y1, Y4
+	VCVTPS2DQ    Y4, Y4
+	VCVTDQ2PS    Y4, Y5
+	VBROADCASTSS const3f318000<>+0(SB), Y6
+	VMULPS       Y6, Y5, Y6
+	VSUBPS       Y6, Y1, Y1
+	VBROADCASTSS constb95e8083<>+0(SB), Y6
+	VMULPS       Y6, Y5, Y5
+	VSUBPS       Y5, Y1, Y1
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3ab60b61<>+0(SB), Y5
+	VADDPS       Y5, Y3, Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3c088889<>+0(SB), Y5
+	VADDPS       Y5, Y3, Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3d2aaaab<>+0(SB), Y5
+	VADDPS       Y5, Y3, Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3e2aaaab<>+0(SB), Y5
+	VADDPS       Y5, Y3, Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3f000000<>+0(SB), Y5
+	VADDPS       Y5, Y3, Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3f800000<>+0(SB), Y5
+	VADDPS       Y5, Y3, Y3
+	VMULPS       Y1, Y3, Y1
+	VBROADCASTSS const3f800000<>+0(SB), Y3
+	VADDPS       Y3, Y1, Y1
+	VPSRAD       $0x01, Y4, Y3
+	VPSLLD       $0x17, Y3, Y5
+	VBROADCASTSS const3f800000<>+0(SB), Y6
+	VPADDD       Y6, Y5, Y5
+	VMULPS       Y5, Y1, Y1
+	VPSUBD       Y3, Y4, Y3
+	VPSLLD       $0x17, Y3, Y3
+	VBROADCASTSS const3f800000<>+0(SB), Y4
+	VPADDD       Y4, Y3, Y3
+	VMULPS       Y3, Y1, Y1
+	VBROADCASTSS const3f800000<>+0(SB), Y3
+	VBLENDVPS    Y2, Y1, Y3, Y2
+	VADDPS       Y1, Y3, Y1
+	VDIVPS       Y1, Y2, Y1
+	VMULPS       Y1, Y0, Y0
+	VMOVSS       X0, (AX)
+	ADDQ         $0x04, AX
+	SUBQ         $0x00000001, CX
+	CMPQ         CX, $0x00000001
+	JGE          rest
+
+restDone:
+	VZEROUPPER
+	RET
+
+DATA constc4480000<>+0(SB)/8, $0x00000000c4480000
+GLOBL constc4480000<>(SB), RODATA|NOPTR, $8
+
+DATA const44480000<>+0(SB)/8, $0x0000000044480000
+GLOBL const44480000<>(SB), RODATA|NOPTR, $8
+
+// func siluGradientFloat32AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
+// Requires: AVX, AVX2, MMX+
+TEXT ·siluGradientFloat32AVX2(SB), NOSPLIT, $64-48
+	MOVQ  dst+0(FP), AX
+	MOVQ  n+32(FP), CX
+	MOVQ  repeated+40(FP), DX
+	MOVQ  a+8(FP), BX
+	MOVQ  $0x00000008, SI
+	TESTQ $0x00000001, DX
+	JZ    aReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (BX), Y0
+	VMOVUPS      Y0, (SP)
+	LEAQ         (SP), BX
+	XORQ         SI, SI
+
+aReady:
+	MOVQ  b+16(FP), DI
+	MOVQ  $0x00000008, R8
+	TESTQ $0x00000002, DX
+	JZ    bReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (DI), Y0
+	VMOVUPS      Y0, 32(SP)
+	LEAQ         32(SP), DI
+	XORQ         R8, R8
+
+bReady:
+	CMPQ CX, $0x00000010
+	JL   severalDone
+
+several:
+	VBROADCASTSS const44480000<>+0(SB), Y0
+	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Y1
+	LEAQ         (DI)(R8*4), DI
+	VMOVUPS      (DI), Y2
+	LEAQ         (DI)(R8*4), DI
+	VBROADCASTSS constc4480000<>+0(SB), Y3
+	VCMPPS       $0x11, Y3, Y1, Y4
+	VCMPPS       $0x11, Y3, Y2, Y5
+	VBLENDVPS    Y4, Y3, Y1, Y1
+	VBLENDVPS    Y5, Y3, Y2, Y2
+	VCMPPS       $0x11, Y1, Y0, Y3
+	VCMPPS       $0x11, Y2, Y0, Y4
+	VBLENDVPS    Y3, Y0, Y1, Y1
+	VBLENDVPS    Y4, Y0, Y2, Y0
+	VXORPS       Y2, Y2, Y2
+	VCMPPS       $0x11, Y2, Y1, Y3
+	VCMPPS       $0x11, Y2, Y0, Y2
+	VBROADCASTSS const39500d01<>+0(SB), Y4
+	VBROADCASTSS const42b20000<>+0(SB), Y5
+	VBROADCASTSS const80000000<>+0(SB), Y6
+	VANDPS       Y6, Y1, Y7
+	VANDPS       Y6, Y0, Y6
+	VXORPS       Y7, Y1, Y7
+	VXORPS       Y6, Y0, Y6
+	VBROADCASTSS const80000000<>+0(SB), Y8
+	VXORPS       Y8, Y7, Y7
+	VXORPS       Y8, Y6, Y6
+	VBROADCASTSS constc2d00000<>+0(SB), Y8
+	VCMPPS       $0x11, Y8, Y7, Y9
+	VCMPPS       $0x11, Y8, Y6, Y10
+	VBLENDVPS    Y9, Y8, Y7, Y7
+	VBLENDVPS    Y10, Y8, Y6, Y6
+	VCMPPS       $0x11, Y7, Y5, Y8
+	VCMPPS       $0x11, Y6, Y5, Y9
+	VBLENDVPS    Y8, Y5, Y7, Y7
+	VBLENDVPS    Y9, Y5, Y6, Y5
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y6
+	VMULPS       Y6, Y7, Y8
+	VMULPS       Y6, Y5, Y6
+	VCVTPS2DQ    Y8, Y8
+	VCVTPS2DQ    Y6, Y6
+	VCVTDQ2PS    Y8, Y9
+	VCVTDQ2PS    Y6, Y10
+	VBROADCASTSS const3f318000<>+0(SB), Y11
+	VMULPS       Y11, Y9, Y12
+	VMULPS       Y11, Y10, Y11
+	VSUBPS       Y12, Y7, Y7
+	VSUBPS       Y11, Y5, Y5
+	VBROADCASTSS constb95e8083<>+0(SB), Y11
+	VMULPS       Y11, Y9, Y9
+	VMULPS       Y11, Y10, Y10
+	VSUBPS       Y9, Y7, Y7
+	VSUBPS       Y10, Y5, Y5
+	VMULPS       Y7, Y4, Y9
+	VMULPS       Y5, Y4, Y4
+	VBROADCASTSS const3ab60b61<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y4, Y4
+	VMULPS       Y7, Y9, Y9
+	VMULPS       Y5, Y4, Y4
+	VBROADCASTSS const3c088889<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y4, Y4
+	VMULPS       Y7, Y9, Y9
+	VMULPS       Y5, Y4, Y4
+	VBROADCASTSS const3d2aaaab<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y4, Y4
+	VMULPS       Y7, Y9, Y9
+	VMULPS       Y5, Y4, Y4
+	VBROADCASTSS const3e2aaaab<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y4, Y4
+	VMULPS       Y7, Y9, Y9
+	VMULPS       Y5, Y4, Y4
+	VBROADCASTSS const3f000000<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y4, Y4
+	VMULPS       Y7, Y9, Y9
+	VMULPS       Y5, Y4, Y4
+	VBROADCASTSS const3f800000<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y4, Y4
+	VMULPS       Y7, Y9, Y7
+	VMULPS       Y5, Y4, Y4
+	VBROADCASTSS const3f800000<>+0(SB), Y5
+	VADDPS       Y5, Y7, Y7
+	VADDPS       Y5, Y4, Y4
+	VPSRAD       $0x01, Y8, Y5
+	VPSRAD       $0x01, Y6, Y9
+	VPSLLD       $0x17, Y5, Y10
+	VPSLLD       $0x17, Y9, Y11
+	VBROADCASTSS const3f800000<>+0(SB), Y12
+	VPADDD       Y12, Y10, Y10
+	VPADDD       Y12, Y11, Y11
+	VMULPS       Y10, Y7, Y7
+	VMULPS       Y11, Y4, Y4
+	VPSUBD       Y5, Y8, Y5
+	VPSUBD       Y9, Y6, Y6
+	VPSLLD       $0x17, Y5, Y5
+	VPSLLD       $0x17, Y6, Y6
+	VBROADCASTSS const3f800000<>+0(SB), Y8
+	VPADDD       Y8, Y5, Y5
+	VPADDD       Y8, Y6, Y6
+	VMULPS       Y5, Y7, Y5
+	VMULPS       Y6, Y4, Y4
+	VBROADCASTSS const3f800000<>+0(SB), Y6
+	VBLENDVPS    Y3, Y5, Y6, Y3
+	VBLENDVPS    Y2, Y4, Y6, Y2
+	VADDPS       Y5, Y6, Y5
+	VADDPS       Y4, Y6, Y4
+	VDIVPS       Y5, Y3, Y3
+	VDIVPS       Y4, Y2, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y4
+	VSUBPS       Y3, Y4, Y5
+	VSUBPS       Y2, Y4, Y4
+	VMULPS       Y5, Y3, Y5
+	VMULPS       Y4, Y2, Y4
+	VMULPS       Y5, Y1, Y1
+	VMULPS       Y4, Y0, Y0
+	VADDPS       Y1, Y3, Y1
+	VADDPS       Y0, Y2, Y0
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y2
+	LEAQ         (BX)(SI*4), BX
+	VMOVUPS      (BX), Y3
+	LEAQ         (BX)(SI*4), BX
+	VMULPS       Y2, Y1, Y1
+	VMULPS       Y3, Y0, Y0
+	VMOVUPS      Y1, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS      Y0, 32(AX)
+	ADDQ         $0x00000040, AX
+	SUBQ         $0x00000010, CX
+	CMPQ         CX, $0x00000010
+	JGE          several
+
+severalDone:
+	CMPQ CX, $0x00000008
+	JL   vectorsDone
+
+vectors:
+	VBROADCASTSS const44480000<>+0(SB), Y0
+	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Y1
+	LEAQ         (DI)(R8*4), DI
+	VBROADCASTSS constc4480000<>+0(SB), Y2
+	VCMPPS       $0x11, Y2, Y1, Y3
+	VBLENDVPS    Y3, Y2, Y1, Y1
+	VCMPPS       $0x11, Y1, Y0, Y2
+	VBLENDVPS    Y2, Y0, Y1, Y0
+	VXORPS       Y1, Y1, Y1
+	VCMPPS       $0x11, Y1, Y0, Y1
+	VBROADCASTSS const39500d01<>+0(SB), Y2
+	VBROADCASTSS const42b20000<>+0(SB), Y3
+	VBROADCASTSS const80000000<>+0(SB), Y4
+	VANDPS       Y4, Y0, Y4
+	VXORPS       Y4, Y0, Y4
+	VBROADCASTSS const80000000<>+0(SB), Y5
+	VXORPS       Y5, Y4, Y4
+	VBROADCASTSS constc2d00000<>+0(SB), Y5
+	VCMPPS       $0x11, Y5, Y4, Y6
+	VBLENDVPS    Y6, Y5, Y4, Y4
+	VCMPPS       $0x11, Y4, Y3, Y5
+	VBLENDVPS    Y5, Y3, Y4, Y3
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y4
+	VMULPS       Y4, Y3, Y4
+	VCVTPS2DQ    Y4, Y4
+	VCVTDQ2PS    Y4, Y5
+	VBROADCASTSS const3f318000<>+0(SB), Y6
+	VMULPS       Y6, Y5, Y6
+	VSUBPS       Y6, Y3, Y3
+	VBROADCASTSS constb95e8083<>+0(SB), Y6
+	VMULPS       Y6, Y5, Y5
+	VSUBPS       Y5, Y3, Y3
+	VMULPS       Y3, Y2, Y2
+	VBROADCASTSS const3ab60b61<>+0(SB), Y5
+	VADDPS       Y5, Y2, Y2
+	VMULPS       Y3, Y2, Y2
+	VBROADCASTSS const3c088889<>+0(SB), Y5
+	VADDPS       Y5, Y2, Y2
+	VMULPS       Y3, Y2, Y2
+	VBROADCASTSS const3d2aaaab<>+0(SB), Y5
+	VADDPS       Y5, Y2, Y2
+	VMULPS       Y3, Y2, Y2
+	VBROADCASTSS const3e2aaaab<>+0(SB), Y5
+	VADDPS       Y5, Y2, Y2
+	VMULPS       Y3, Y2, Y2
+	VBROADCASTSS const3f000000<>+0(SB), Y5
+	VADDPS       Y5, Y2, Y2
+	VMULPS       Y3, Y2, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y5
+	VADDPS       Y5, Y2, Y2
+	VMULPS       Y3, Y2, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y3
+	VADDPS       Y3, Y2, Y2
+	VPSRAD       $0x01, Y4, Y3
+	VPSLLD       $0x17, Y3, Y5
+	VBROADCASTSS const3f800000<>+0(SB), Y6
+	VPADDD       Y6, Y5, Y5
+	VMULPS       Y5, Y2, Y2
+	VPSUBD       Y3, Y4, Y3
+	VPSLLD       $0x17, Y3, Y3
+	VBROADCASTSS const3f800000<>+0(SB), Y4
+	VPADDD       Y4, Y3, Y3
+	VMULPS       Y3, Y2, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y3
+	VBLENDVPS    Y1, Y2, Y3, Y1
+	VADDPS       Y2, Y3, Y2
+	VDIVPS       Y2, Y1, Y1
+	VBROADCASTSS const3f800000<>+0(SB), Y2
+	VSUBPS       Y1, Y2, Y2
+	VMULPS       Y2, Y1, Y2
+	VMULPS       Y2, Y0, Y0
+	VADDPS       Y0, Y1, Y0
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y1
+	LEAQ         (BX)(SI*4), BX
+	VMULPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	ADDQ         $0x00000020, AX
+	SUBQ         $0x00000008, CX
+	CMPQ         CX, $0x00000008
+	JGE          vectors
+
+vectorsDone:
+	SHRQ $0x01, SI
+	SHRQ $0x01, R8
+	CMPQ CX, $0x00000001
+	JL   restDone
+
+rest:
+	VBROADCASTSS const44480000<>+0(SB), Y0
+	VBROADCASTSS (DI), Y1
+	ADDQ         R8, DI
+	VBROADCASTSS constc4480000<>+0(SB), Y2
+	VCMPPS       $0x11, Y2, Y1, Y3
+	VBLENDVPS    Y3, Y2, Y1, Y1
+	VCMPPS       $0x11, Y1, Y0, Y2
+	VBLENDVPS    Y2, Y0, Y1, Y0
+	VXORPS       Y1, Y1, Y1
+	VCMPPS       $0x11, Y1, Y0, Y1
+	VBROADCASTSS const39500d01<>+0(SB), Y2
+	VBROADCASTSS const42b20000<>+0(SB), Y3
+	VBROADCASTSS const80000000<>+0(SB), Y4
+	VANDPS       Y4, Y0, Y4
+	VXORPS       Y4, Y0, Y4
+	VBROADCASTSS const80000000<>+0(SB), Y5
+	VXORPS       Y5, Y4, Y4
+	VBROADCASTSS constc2d00000<>+0(SB), Y5
+	VCMPPS       $0x11, Y5, Y4, Y6
+	VBLENDVPS    Y6, Y5, Y4, Y4
+	VCMPPS       $0x11, Y4, Y3, Y5
+	VBLENDVPS    Y5, Y3, Y4, Y3
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y4
+	VMULPS       Y4, Y3, Y4
+	VCVTPS2DQ    Y4, Y4
+	VCVTDQ2PS    Y4, Y5
+	VBROADCASTSS const3f318000<>+0(SB), Y6
+	VMULPS       Y6, Y5, Y6
+	VSUBPS       Y6, Y3, Y3
+	VBROADCASTSS constb95e8083<>+0(SB), Y6
+	VMULPS       Y6, Y5, Y5
+	VSUBPS       Y5, Y3, Y3
+	VMULPS       Y3, Y2, Y2
+	VBROADCASTSS const3ab60b61<>+0(SB), Y5
+	VADDPS       Y5, Y2, Y2
+	VMULPS       Y3, Y2, Y2
+	VBROADCASTSS const3c088889<>+0(SB), Y5
+	VADDPS       Y5, Y2, Y2
+	VMULPS       Y3, Y2, Y2
+	VBROADCASTSS const3d2aaaab<>+0(SB), Y5
+	VADDPS       Y5, Y2, Y2
+	VMULPS       Y3, Y2, Y2
+	VBROADCASTSS const3e2aaaab<>+0(SB), Y5
+	VADDPS       Y5, Y2, Y2
+	VMULPS       Y3, Y2, Y2
+	VBROADCASTSS const3f000000<>+0(SB), Y5
+	VADDPS       Y5, Y2, Y2
+	VMULPS       Y3, Y2, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y5
+	VADDPS       Y5, Y2, Y2
+	VMULPS       Y3, Y2, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y3
+	VADDPS       Y3, Y2, Y2
+	VPSRAD       $0x01, Y4, Y3
+	VPSLLD       $0x17, Y3, Y5
+	VBROADCASTSS const3f800000<>+0(SB), Y6
+	VPADDD       Y6, Y5, Y5
+	VMULPS       Y5, Y2, Y2
+	VPSUBD       Y3, Y4, Y3
+	VPSLLD       $0x17, Y3, Y3
+	VBROADCASTSS const3f800000<>+0(SB), Y4
+	VPADDD       Y4, Y3, Y3
+	VMULPS       Y3, Y2, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y3
+	VBLENDVPS    Y1, Y2, Y3, Y1
+	VADDPS       Y2, Y3, Y2
+	VDIVPS       Y2, Y1, Y1
+	VBROADCASTSS const3f800000<>+0(SB), Y2
+	VSUBPS       Y1, Y2, Y2
+	VMULPS       Y2, Y1, Y2
+	VMULPS       Y2, Y0, Y0
+	VADDPS       Y0, Y1, Y0
+	VBROADCASTSS (BX), Y1
+	ADDQ         SI, BX
+	VMULPS       Y1, Y0, Y0
+	VMOVSS       X0, (AX)
+	ADDQ         $0x04, AX
+	SUBQ         $0x00000001, CX
+	CMPQ         CX, $0x00000001
+	JGE          rest
+
+restDone:
+	VZEROUPPER
+	RET
+
+// func geluTanhFloat32AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
+// Requires: AVX, AVX2, MMX+
+TEXT ·geluTanhFloat32AVX2(SB), NOSPLIT, $32-48
+	MOVQ  dst+0(FP), AX
+	MOVQ  n+32(FP), CX
+	MOVQ  repeated+40(FP), DX
+	MOVQ  a+8(FP), BX
+	MOVQ  $0x00000008, SI
+	TESTQ $0x00000001, DX
+	JZ    aReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (BX), Y0
+	VMOVUPS      Y0, (SP)
+	LEAQ         (SP), BX
+	XORQ         SI, SI
+
+aReady:
+	CMPQ CX, $0x00000010
+	JL   severalDone
+
+several:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y0
+	LEAQ         (BX)(SI*4), BX
+	VMOVUPS      (BX), Y1
+	LEAQ         (BX)(SI*4), BX
+	VBROADCASTSS constc4480000<>+0(SB), Y2
+	VCMPPS       $0x11, Y2, Y0, Y3
+	VCMPPS       $0x11, Y2, Y1, Y4
+	VBLENDVPS    Y3, Y2, Y0, Y0
+	VBLENDVPS    Y4, Y2, Y1, Y1
+	VBROADCASTSS const44480000<>+0(SB), Y2
+	VCMPPS       $0x11, Y0, Y2, Y3
+	VCMPPS       $0x11, Y1, Y2, Y4
+	VBLENDVPS    Y3, Y2, Y0, Y3
+	VBLENDVPS    Y4, Y2, Y1, Y2
+	VBROADCASTSS const3d922279<>+0(SB), Y4
+	VMULPS       Y3, Y3, Y5
+	VMULPS       Y2, Y2, Y6
+	VMULPS       Y5, Y4, Y5
+	VMULPS       Y6, Y4, Y4
+	VBROADCASTSS const3fcc422a<>+0(SB), Y6
+	VADDPS       Y6, Y5, Y5
+	VADDPS       Y6, Y4, Y4
+	VMULPS       Y5, Y3, Y3
+	VMULPS       Y4, Y2, Y2
+	VXORPS       Y4, Y4, Y4
+	VCMPPS       $0x11, Y4, Y3, Y5
+	VCMPPS       $0x11, Y4, Y2, Y4
+	VBROADCASTSS const39500d01<>+0(SB), Y6
+	VBROADCASTSS const42b20000<>+0(SB), Y7
+	VBROADCASTSS const80000000<>+0(SB), Y8
+	VANDPS       Y8, Y3, Y9
+	VANDPS       Y8, Y2, Y8
+	VXORPS       Y9, Y3, Y3
+	VXORPS       Y8, Y2, Y2
+	VBROADCASTSS const80000000<>+0(SB), Y8
+	VXORPS       Y8, Y3, Y3
+	VXORPS       Y8, Y2, Y2
+	VBROADCASTSS constc2d00000<>+0(SB), Y8
+	VCMPPS       $0x11, Y8, Y3, Y9
+	VCMPPS       $0x11, Y8, Y2, Y10
+	VBLENDVPS    Y9, Y8, Y3, Y3
+	VBLENDVPS    Y10, Y8, Y2, Y2
+	VCMPPS       $0x11, Y3, Y7, Y8
+	VCMPPS       $0x11, Y2, Y7, Y9
+	VBLENDVPS    Y8, Y7, Y3, Y3
+	VBLENDVPS    Y9, Y7, Y2, Y2
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y7
+	VMULPS       Y7, Y3, Y8
+	VMULPS       Y7, Y2, Y7
+	VCVTPS2DQ    Y8, Y8
+	VCVTPS2DQ    Y7, Y7
+	VCVTDQ2PS    Y8, Y9
+	VCVTDQ2PS    Y7, Y10
+	VBROADCASTSS const3f318000<>+0(SB), Y11
+	VMULPS       Y11, Y9, Y12
+	VMULPS       Y11, Y10, Y11
+	VSUBPS       Y12, Y3, Y3
+	VSUBPS       Y11, Y2, Y2
+	VBROADCASTSS constb95e8083<>+0(SB), Y11
+	VMULPS       Y11, Y9, Y9
+	VMULPS       Y11, Y10, Y10
+	VSUBPS       Y9, Y3, Y3
+	VSUBPS       Y10, Y2, Y2
+	VMULPS       Y3, Y6, Y9
+	VMULPS       Y2, Y6, Y6
+	VBROADCASTSS const3ab60b61<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y6, Y6
+	VMULPS       Y3, Y9, Y9
+	VMULPS       Y2, Y6, Y6
+	VBROADCASTSS const3c088889<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y6, Y6
+	VMULPS       Y3, Y9, Y9
+	VMULPS       Y2, Y6, Y6
+	VBROADCASTSS const3d2aaaab<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y6, Y6
+	VMULPS       Y3, Y9, Y9
+	VMULPS       Y2, Y6, Y6
+	VBROADCASTSS const3e2aaaab<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y6, Y6
+	VMULPS       Y3, Y9, Y9
+	VMULPS       Y2, Y6, Y6
+	VBROADCASTSS const3f000000<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y6, Y6
+	VMULPS       Y3, Y9, Y9
+	VMULPS       Y2, Y6, Y6
+	VBROADCASTSS const3f800000<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y6, Y6
+	VMULPS       Y3, Y9, Y3
+	VMULPS       Y2, Y6, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y6
+	VADDPS       Y6, Y3, Y3
+	VADDPS       Y6, Y2, Y2
+	VPSRAD       $0x01, Y8, Y6
+	VPSRAD       $0x01, Y7, Y9
+	VPSLLD       $0x17, Y6, Y10
+	VPSLLD       $0x17, Y9, Y11
+	VBROADCASTSS const3f800000<>+0(SB), Y12
+	VPADDD       Y12, Y10, Y10
+	VPADDD       Y12, Y11, Y11
+	VMULPS       Y10, Y3, Y3
+	VMULPS       Y11, Y2, Y2
+	VPSUBD       Y6, Y8, Y6
+	VPSUBD       Y9, Y7, Y7
+	VPSLLD       $0x17, Y6, Y6
+	VPSLLD       $0x17, Y7, Y7
+	VBROADCASTSS const3f800000<>+0(SB), Y8
+	VPADDD       Y8, Y6, Y6
+	VPADDD       Y8, Y7, Y7
+	VMULPS       Y6, Y3, Y3
+	VMULPS       Y7, Y2, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y6
+	VBLENDVPS    Y5, Y3, Y6, Y5
+	VBLENDVPS    Y4, Y2, Y6, Y4
+	VADDPS       Y3, Y6, Y3
+	VADDPS       Y2, Y6, Y2
+	VDIVPS       Y3, Y5, Y3
+	VDIVPS       Y2, Y4, Y2
+	VMULPS       Y3, Y0, Y0
+	VMULPS       Y2, Y1, Y1
+	VMOVUPS      Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS      Y1, 32(AX)
+	ADDQ         $0x00000040, AX
+	SUBQ         $0x00000010, CX
+	CMPQ         CX, $0x00000010
+	JGE          several
+
+severalDone:
+	CMPQ CX, $0x00000008
+	JL   vectorsDone
+
+vectors:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y0
+	LEAQ         (BX)(SI*4), BX
+	VBROADCASTSS constc4480000<>+0(SB), Y1
+	VCMPPS       $0x11, Y1, Y0, Y2
+	VBLENDVPS    Y2, Y1, Y0, Y0
+	VBROADCASTSS const44480000<>+0(SB), Y1
+	VCMPPS       $0x11, Y0, Y1, Y2
+	VBLENDVPS    Y2, Y1, Y0, Y1
+	VBROADCASTSS const3d922279<>+0(SB), Y2
+	VMULPS       Y1, Y1, Y3
+	VMULPS       Y3, Y2, Y2
+	VBROADCASTSS const3fcc422a<>+0(SB), Y3
+	VADDPS       Y3, Y2, Y2
+	VMULPS       Y2, Y1, Y1
+	VXORPS       Y2, Y2, Y2
+	VCMPPS       $0x11, Y2, Y1, Y2
+	VBROADCASTSS const39500d01<>+0(SB), Y3
+	VBROADCASTSS const42b20000<>+0(SB), Y4
+	VBROADCASTSS const80000000<>+0(SB), Y5
+	VANDPS       Y5, Y1, Y5
+	VXORPS       Y5, Y1, Y1
+	VBROADCASTSS const80000000<>+0(SB), Y5
+	VXORPS       Y5, Y1, Y1
+	VBROADCASTSS constc2d00000<>+0(SB), Y5
+	VCMPPS       $0x11, Y5, Y1, Y6
+	VBLENDVPS    Y6, Y5, Y1, Y1
+	VCMPPS       $0x11, Y1, Y4, Y5
+	VBLENDVPS    Y5, Y4, Y1, Y1
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y4
+	VMULPS       Y4, Y1, Y4
+	VCVTPS2DQ    Y4, Y4
+	VCVTDQ2PS    Y4, Y5
+	VBROADCASTSS const3f318000<>+0(SB), Y6
+	VMULPS       Y6, Y5, Y6
+	VSUBPS       Y6, Y1, Y1
+	VBROADCASTSS constb95e8083<>+0(SB), Y6
+	VMULPS       Y6, Y5, Y5
+	VSUBPS       Y5, Y1, Y1
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3ab60b61<>+0(SB), Y5
+	VADDPS       Y5, Y3, Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3c088889<>+0(SB), Y5
+	VADDPS       Y5, Y3, Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3d2aaaab<>+0(SB), Y5
+	VADDPS       Y5, Y3, Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3e2aaaab<>+0(SB), Y5
+	VADDPS       Y5, Y3, Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3f000000<>+0(SB), Y5
+	VADDPS       Y5, Y3, Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3f800000<>+0(SB), Y5
+	VADDPS       Y5, Y3, Y3
+	VMULPS       Y1, Y3, Y1
+	VBROADCASTSS const3f800000<>+0(SB), Y3
+	VADDPS       Y3, Y1, Y1
+	VPSRAD       $0x01, Y4, Y3
+	VPSLLD       $0x17, Y3, Y5
+	VBROADCASTSS const3f800000<>+0(SB), Y6
+	VPADDD       Y6, Y5, Y5
+	VMULPS       Y5, Y1, Y1
+	VPSUBD       Y3, Y4, Y3
+	VPSLLD       $0x17, Y3, Y3
+	VBROADCASTSS const3f800000<>+0(SB), Y4
+	VPADDD       Y4, Y3, Y3
+	VMULPS       Y3, Y1, Y1
+	VBROADCASTSS const3f800000<>+0(SB), Y3
+	VBLENDVPS    Y2, Y1, Y3, Y2
+	VADDPS       Y1, Y3, Y1
+	VDIVPS       Y1, Y2, Y1
+	VMULPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	ADDQ         $0x00000020, AX
+	SUBQ         $0x00000008, CX
+	CMPQ         CX, $0x00000008
+	JGE          vectors
+
+vectorsDone:
+	SHRQ $0x01, SI
+	CMPQ CX, $0x00000001
+	JL   restDone
+
+rest:
+	VBROADCASTSS (BX), Y0
+	ADDQ         SI, BX
+	VBROADCASTSS constc4480000<>+0(SB), Y1
+	VCMPPS       $0x11, Y1, Y0, Y2
+	VBLENDVPS    Y2, Y1, Y0, Y0
+	VBROADCASTSS const44480000<>+0(SB), Y1
+	VCMPPS       $0x11, Y0, Y1, Y2
+	VBLENDVPS    Y2, Y1, Y0, Y1
+	VBROADCASTSS const3d922279<>+0(SB), Y2
+	VMULPS       Y1, Y1, Y3
+	VMULPS       Y3, Y2, Y2
+	VBROADCASTSS const3fcc422a<>+0(SB), Y3
+	VADDPS       Y3, Y2, Y2
+	VMULPS       Y2, Y1, Y1
+	VXORPS       Y2, Y2, Y2
+	VCMPPS       $0x11, Y2, Y1, Y2
+	VBROADCASTSS const39500d01<>+0(SB), Y3
+	VBROADCASTSS const42b20000<>+0(SB), Y4
+	VBROADCASTSS const80000000<>+0(SB), Y5
+	VANDPS       Y5, Y1, Y5
+	VXORPS       Y5, Y1, Y1
+	VBROADCASTSS const80000000<>+0(SB), Y5
+	VXORPS       Y5, Y1, Y1
+	VBROADCASTSS constc2d00000<>+0(SB), Y5
+	VCMPPS       $0x11, Y5, Y1, Y6
+	VBLENDVPS    Y6, Y5, Y1, Y1
+	VCMPPS       $0x11, Y1, Y4, Y5
+	VBLENDVPS    Y5, Y4, Y1, Y1
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y4
+	VMULPS       Y4, Y1, Y4
+	VCVTPS2DQ    Y4, Y4
+	VCVTDQ2PS    Y4, Y5
+	VBROADCASTSS const3f318000<>+0(SB), Y6
+	VMULPS       Y6, Y5, Y6
+	VSUBPS       Y6, Y1, Y1
+	VBROADCASTSS constb95e8083<>+0(SB), Y6
+	VMULPS       Y6, Y5, Y5
+	VSUBPS       Y5, Y1, Y1
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3ab60b61<>+0(SB), Y5
+	VADDPS       Y5, Y3, Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3c088889<>+0(SB), Y5
+	VADDPS       Y5, Y3, Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3d2aaaab<>+0(SB), Y5
+	VADDPS       Y5, Y3, Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3e2aaaab<>+0(SB), Y5
+	VADDPS       Y5, Y3, Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3f000000<>+0(SB), Y5
+	VADDPS       Y5, Y3, Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3f800000<>+0(SB), Y5
+	VADDPS       Y5, Y3, Y3
+	VMULPS       Y1, Y3, Y1
+	VBROADCASTSS const3f800000<>+0(SB), Y3
+	VADDPS       Y3, Y1, Y1
+	VPSRAD       $0x01, Y4, Y3
+	VPSLLD       $0x17, Y3, Y5
+	VBROADCASTSS const3f800000<>+0(SB), Y6
+	VPADDD       Y6, Y5, Y5
+	VMULPS       Y5, Y1, Y1
+	VPSUBD       Y3, Y4, Y3
+	VPSLLD       $0x17, Y3, Y3
+	VBROADCASTSS const3f800000<>+0(SB), Y4
+	VPADDD       Y4, Y3, Y3
+	VMULPS       Y3, Y1, Y1
+	VBROADCASTSS const3f800000<>+0(SB), Y3
+	VBLENDVPS    Y2, Y1, Y3, Y2
+	VADDPS       Y1, Y3, Y1
+	VDIVPS       Y1, Y2, Y1
+	VMULPS       Y1, Y0, Y0
+	VMOVSS       X0, (AX)
+	ADDQ         $0x04, AX
+	SUBQ         $0x00000001, CX
+	CMPQ         CX, $0x00000001
+	JGE          rest
+
+restDone:
+	VZEROUPPER
+	RET
+
+DATA const3d922279<>+0(SB)/8, $0x000000003d922279
+GLOBL const3d922279<>(SB), RODATA|NOPTR, $8
+
+DATA const3fcc422a<>+0(SB)/8, $0x000000003fcc422a
+GLOBL const3fcc422a<>(SB), RODATA|NOPTR, $8
+
+// func geluTanhGradientFloat32AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
+// Requires: AVX, AVX2, MMX+
+TEXT ·geluTanhGradientFloat32AVX2(SB), NOSPLIT, $64-48
+	MOVQ  dst+0(FP), AX
+	MOVQ  n+32(FP), CX
+	MOVQ  repeated+40(FP), DX
+	MOVQ  a+8(FP), BX
+	MOVQ  $0x00000008, SI
+	TESTQ $0x00000001, DX
+	JZ    aReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (BX), Y0
+	VMOVUPS      Y0, (SP)
+	LEAQ         (SP), BX
+	XORQ         SI, SI
+
+aReady:
+	MOVQ  b+16(FP), DI
+	MOVQ  $0x00000008, R8
+	TESTQ $0x00000002, DX
+	JZ    bReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (DI), Y0
+	VMOVUPS      Y0, 32(SP)
+	LEAQ         32(SP), DI
+	XORQ         R8, R8
+
+bReady:
+	CMPQ CX, $0x00000010
+	JL   severalDone
+
+several:
+	VBROADCASTSS const44480000<>+0(SB), Y0
+	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Y1
+	LEAQ         (DI)(R8*4), DI
+	VMOVUPS      (DI), Y2
+	LEAQ         (DI)(R8*4), DI
+	VBROADCASTSS constc4480000<>+0(SB), Y3
+	VCMPPS       $0x11, Y3, Y1, Y4
+	VCMPPS       $0x11, Y3, Y2, Y5
+	VBLENDVPS    Y4, Y3, Y1, Y1
+	VBLENDVPS    Y5, Y3, Y2, Y2
+	VCMPPS       $0x11, Y1, Y0, Y3
+	VCMPPS       $0x11, Y2, Y0, Y4
+	VBLENDVPS    Y3, Y0, Y1, Y1
+	VBLENDVPS    Y4, Y0, Y2, Y0
+	VBROADCASTSS const3d922279<>+0(SB), Y2
+	VMULPS       Y1, Y1, Y3
+	VMULPS       Y0, Y0, Y4
+	VMULPS       Y3, Y2, Y3
+	VMULPS       Y4, Y2, Y2
+	VBROADCASTSS const3fcc422a<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VADDPS       Y4, Y2, Y2
+	VMULPS       Y3, Y1, Y3
+	VMULPS       Y2, Y0, Y2
+	VXORPS       Y4, Y4, Y4
+	VCMPPS       $0x11, Y4, Y3, Y5
+	VCMPPS       $0x11, Y4, Y2, Y4
+	VBROADCASTSS const39500d01<>+0(SB), Y6
+	VBROADCASTSS const42b20000<>+0(SB), Y7
+	VBROADCASTSS const80000000<>+0(SB), Y8
+	VANDPS       Y8, Y3, Y9
+	VANDPS       Y8, Y2, Y8
+	VXORPS       Y9, Y3, Y3
+	VXORPS       Y8, Y2, Y2
+	VBROADCASTSS const80000000<>+0(SB), Y8
+	VXORPS       Y8, Y3, Y3
+	VXORPS       Y8, Y2, Y2
+	VBROADCASTSS constc2d00000<>+0(SB), Y8
+	VCMPPS       $0x11, Y8, Y3, Y9
+	VCMPPS       $0x11, Y8, Y2, Y10
+	VBLENDVPS    Y9, Y8, Y3, Y3
+	VBLENDVPS    Y10, Y8, Y2, Y2
+	VCMPPS       $0x11, Y3, Y7, Y8
+	VCMPPS       $0x11, Y2, Y7, Y9
+	VBLENDVPS    Y8, Y7, Y3, Y3
+	VBLENDVPS    Y9, Y7, Y2, Y2
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y7
+	VMULPS       Y7, Y3, Y8
+	VMULPS       Y7, Y2, Y7
+	VCVTPS2DQ    Y8, Y8
+	VCVTPS2DQ    Y7, Y7
+	VCVTDQ2PS    Y8, Y9
+	VCVTDQ2PS    Y7, Y10
+	VBROADCASTSS const3f318000<>+0(SB), Y11
+	VMULPS       Y11, Y9, Y12
+	VMULPS       Y11, Y10, Y11
+	VSUBPS       Y12, Y3, Y3
+	VSUBPS       Y11, Y2, Y2
+	VBROADCASTSS constb95e8083<>+0(SB), Y11
+	VMULPS       Y11, Y9, Y9
+	VMULPS       Y11, Y10, Y10
+	VSUBPS       Y9, Y3, Y3
+	VSUBPS       Y10, Y2, Y2
+	VMULPS       Y3, Y6, Y9
+	VMULPS       Y2, Y6, Y6
+	VBROADCASTSS const3ab60b61<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y6, Y6
+	VMULPS       Y3, Y9, Y9
+	VMULPS       Y2, Y6, Y6
+	VBROADCASTSS const3c088889<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y6, Y6
+	VMULPS       Y3, Y9, Y9
+	VMULPS       Y2, Y6, Y6
+	VBROADCASTSS const3d2aaaab<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y6, Y6
+	VMULPS       Y3, Y9, Y9
+	VMULPS       Y2, Y6, Y6
+	VBROADCASTSS const3e2aaaab<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y6, Y6
+	VMULPS       Y3, Y9, Y9
+	VMULPS       Y2, Y6, Y6
+	VBROADCASTSS const3f000000<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y6, Y6
+	VMULPS       Y3, Y9, Y9
+	VMULPS       Y2, Y6, Y6
+	VBROADCASTSS const3f800000<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y6, Y6
+	VMULPS       Y3, Y9, Y3
+	VMULPS       Y2, Y6, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y6
+	VADDPS       Y6, Y3, Y3
+	VADDPS       Y6, Y2, Y2
+	VPSRAD       $0x01, Y8, Y6
+	VPSRAD       $0x01, Y7, Y9
+	VPSLLD       $0x17, Y6, Y10
+	VPSLLD       $0x17, Y9, Y11
+	VBROADCASTSS const3f800000<>+0(SB), Y12
+	VPADDD       Y12, Y10, Y10
+	VPADDD       Y12, Y11, Y11
+	VMULPS       Y10, Y3, Y3
+	VMULPS       Y11, Y2, Y2
+	VPSUBD       Y6, Y8, Y6
+	VPSUBD       Y9, Y7, Y7
+	VPSLLD       $0x17, Y6, Y6
+	VPSLLD       $0x17, Y7, Y7
+	VBROADCASTSS const3f800000<>+0(SB), Y8
+	VPADDD       Y8, Y6, Y6
+	VPADDD       Y8, Y7, Y7
+	VMULPS       Y6, Y3, Y3
+	VMULPS       Y7, Y2, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y6
+	VBLENDVPS    Y5, Y3, Y6, Y5
+	VBLENDVPS    Y4, Y2, Y6, Y4
+	VADDPS       Y3, Y6, Y3
+	VADDPS       Y2, Y6, Y2
+	VDIVPS       Y3, Y5, Y3
+	VDIVPS       Y2, Y4, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y4
+	VSUBPS       Y3, Y4, Y5
+	VSUBPS       Y2, Y4, Y4
+	VMULPS       Y5, Y3, Y5
+	VMULPS       Y4, Y2, Y4
+	VBROADCASTSS const3e5b33b6<>+0(SB), Y6
+	VMULPS       Y1, Y1, Y7
+	VMULPS       Y0, Y0, Y8
+	VMULPS       Y7, Y6, Y7
+	VMULPS       Y8, Y6, Y6
+	VBROADCASTSS const3fcc422a<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y8, Y6, Y6
+	VMULPS       Y7, Y5, Y5
+	VMULPS       Y6, Y4, Y4
+	VMULPS       Y5, Y1, Y1
+	VMULPS       Y4, Y0, Y0
+	VADDPS       Y1, Y3, Y1
+	VADDPS       Y0, Y2, Y0
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y2
+	LEAQ         (BX)(SI*4), BX
+	VMOVUPS      (BX), Y3
+	LEAQ         (BX)(SI*4), BX
+	VMULPS       Y2, Y1, Y1
+	VMULPS       Y3, Y0, Y0
+	VMOVUPS      Y1, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS      Y0, 32(AX)
+	ADDQ         $0x00000040, AX
+	SUBQ         $0x00000010, CX
+	CMPQ         CX, $0x00000010
+	JGE          several
+
+severalDone:
+	CMPQ CX, $0x00000008
+	JL   vectorsDone
+
+vectors:
+	VBROADCASTSS const44480000<>+0(SB), Y0
+	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Y1
+	LEAQ         (DI)(R8*4), DI
+	VBROADCASTSS constc4480000<>+0(SB), Y2
+	VCMPPS       $0x11, Y2, Y1, Y3
+	VBLENDVPS    Y3, Y2, Y1, Y1
+	VCMPPS       $0x11, Y1, Y0, Y2
+	VBLENDVPS    Y2, Y0, Y1, Y0
+	VBROADCASTSS const3d922279<>+0(SB), Y1
+	VMULPS       Y0, Y0, Y2
+	VMULPS       Y2, Y1, Y1
+	VBROADCASTSS const3fcc422a<>+0(SB), Y2
+	VADDPS       Y2, Y1, Y1
+	VMULPS       Y1, Y0, Y1
+	VXORPS       Y2, Y2, Y2
+	VCMPPS       $0x11, Y2, Y1, Y2
+	VBROADCASTSS const39500d01<>+0(SB), Y3
+	VBROADCASTSS const42b20000<>+0(SB), Y4
+	VBROADCASTSS const80000000<>+0(SB), Y5
+	VANDPS       Y5, Y1, Y5
+	VXORPS       Y5, Y1, Y1
+	VBROADCASTSS const80000000<>+0(SB), Y5
+	VXORPS       Y5, Y1, Y1
+	VBROADCASTSS constc2d00000<>+0(SB), Y5
+	VCMPPS       $0x11, Y5, Y1, Y6
+	VBLENDVPS    Y6, Y5, Y1, Y1
+	VCMPPS       $0x11, Y1, Y4, Y5
+	VBLENDVPS    Y5, Y4, Y1, Y1
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y4
+	VMULPS       Y4, Y1, Y4
+	VCVTPS2DQ    Y4, Y4
+	VCVTDQ2PS    Y4, Y5
+	VBROADCASTSS const3f318000<>+0(SB), Y6
+	VMULPS       Y6, Y5, Y6
+	VSUBPS       Y6, Y1, Y1
+	VBROADCASTSS constb95e8083<>+0(SB), Y6
+	VMULPS       Y6, Y5, Y5
+	VSUBPS       Y5, Y1, Y1
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3ab60b61<>+0(SB), Y5
+	VADDPS       Y5, Y3, Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3c088889<>+0(SB), Y5
+	VADDPS       Y5, Y3, Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3d2aaaab<>+0(SB), Y5
+	VADDPS       Y5, Y3, Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3e2aaaab<>+0(SB), Y5
+	VADDPS       Y5, Y3, Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3f000000<>+0(SB), Y5
+	VADDPS       Y5, Y3, Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3f800000<>+0(SB), Y5
+	VADDPS       Y5, Y3, Y3
+	VMULPS       Y1, Y3, Y1
+	VBROADCASTSS const3f800000<>+0(SB), Y3
+	VADDPS       Y3, Y1, Y1
+	VPSRAD       $0x01, Y4, Y3
+	VPSLLD       $0x17, Y3, Y5
+	VBROADCASTSS const3f800000<>+0(SB), Y6
+	VPADDD       Y6, Y5, Y5
+	VMULPS       Y5, Y1, Y1
+	VPSUBD       Y3, Y4, Y3
+	VPSLLD       $0x17, Y3, Y3
+	VBROADCASTSS const3f800000<>+0(SB), Y4
+	VPADDD       Y4, Y3, Y3
+	VMULPS       Y3, Y1, Y1
+	VBROADCASTSS const3f800000<>+0(SB), Y3
+	VBLENDVPS    Y2, Y1, Y3, Y2
+	VADDPS       Y1, Y3, Y1
+	VDIVPS       Y1, Y2, Y1
+	VBROADCASTSS const3f800000<>+0(SB), Y2
+	VSUBPS       Y1, Y2, Y2
+	VMULPS       Y2, Y1, Y2
+	VBROADCASTSS const3e5b33b6<>+0(SB), Y3
+	VMULPS       Y0, Y0, Y4
+	VMULPS       Y4, Y3, Y3
+	VBROADCASTSS const3fcc422a<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y3, Y2, Y2
+	VMULPS       Y2, Y0, Y0
+	VADDPS       Y0, Y1, Y0
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y1
+	LEAQ         (BX)(SI*4), BX
+	VMULPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	ADDQ         $0x00000020, AX
+	SUBQ         $0x00000008, CX
+	CMPQ         CX, $0x00000008
+	JGE          vectors
+
+vectorsDone:
+	SHRQ $0x01, SI
+	SHRQ $0x01, R8
+	CMPQ CX, $0x00000001
+	JL   restDone
+
+rest:
+	VBROADCASTSS const44480000<>+0(SB), Y0
+	VBROADCASTSS (DI), Y1
+	ADDQ         R8, DI
+	VBROADCASTSS constc4480000<>+0(SB), Y2
+	VCMPPS       $0x11, Y2, Y1, Y3
+	VBLENDVPS    Y3, Y2, Y1, Y1
+	VCMPPS       $0x11, Y1, Y0, Y2
+	VBLENDVPS    Y2, Y0, Y1, Y0
+	VBROADCASTSS const3d922279<>+0(SB), Y1
+	VMULPS       Y0, Y0, Y2
+	VMULPS       Y2, Y1, Y1
+	VBROADCASTSS const3fcc422a<>+0(SB), Y2
+	VADDPS       Y2, Y1, Y1
+	VMULPS       Y1, Y0, Y1
+	VXORPS       Y2, Y2, Y2
+	VCMPPS       $0x11, Y2, Y1, Y2
+	VBROADCASTSS const39500d01<>+0(SB), Y3
+	VBROADCASTSS const42b20000<>+0(SB), Y4
+	VBROADCASTSS const80000000<>+0(SB), Y5
+	VANDPS       Y5, Y1, Y5
+	VXORPS       Y5, Y1, Y1
+	VBROADCASTSS const80000000<>+0(SB), Y5
+	VXORPS       Y5, Y1, Y1
+	VBROADCASTSS constc2d00000<>+0(SB), Y5
+	VCMPPS       $0x11, Y5, Y1, Y6
+	VBLENDVPS    Y6, Y5, Y1, Y1
+	VCMPPS       $0x11, Y1, Y4, Y5
+	VBLENDVPS    Y5, Y4, Y1, Y1
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y4
+	VMULPS       Y4, Y1, Y4
+	VCVTPS2DQ    Y4, Y4
+	VCVTDQ2PS    Y4, Y5
+	VBROADCASTSS const3f318000<>+0(SB), Y6
+	VMULPS       Y6, Y5, Y6
+	VSUBPS       Y6, Y1, Y1
+	VBROADCASTSS constb95e8083<>+0(SB), Y6
+	VMULPS       Y6, Y5, Y5
+	VSUBPS       Y5, Y1, Y1
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3ab60b61<>+0(SB), Y5
+	VADDPS       Y5, Y3, Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3c088889<>+0(SB), Y5
+	VADDPS       Y5, Y3, Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3d2aaaab<>+0(SB), Y5
+	VADDPS       Y5, Y3, Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3e2aaaab<>+0(SB), Y5
+	VADDPS       Y5, Y3, Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3f000000<>+0(SB), Y5
+	VADDPS       Y5, Y3, Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3f800000<>+0(SB), Y5
+	VADDPS       Y5, Y3, Y3
+	VMULPS       Y1, Y3, Y1
+	VBROADCASTSS const3f800000<>+0(SB), Y3
+	VADDPS       Y3, Y1, Y1
+	VPSRAD       $0x01, Y4, Y3
+	VPSLLD       $0x17, Y3, Y5
+	VBROADCASTSS const3f800000<>+0(SB), Y6
+	VPADDD       Y6, Y5, Y5
+	VMULPS       Y5, Y1, Y1
+	VPSUBD       Y3, Y4, Y3
+	VPSLLD       $0x17, Y3, Y3
+	VBROADCASTSS const3f800000<>+0(SB), Y4
+	VPADDD       Y4, Y3, Y3
+	VMULPS       Y3, Y1, Y1
+	VBROADCASTSS const3f800000<>+0(SB), Y3
+	VBLENDVPS    Y2, Y1, Y3, Y2
+	VADDPS       Y1, Y3, Y1
+	VDIVPS       Y1, Y2, Y1
+	VBROADCASTSS const3f800000<>+0(SB), Y2
+	VSUBPS       Y1, Y2, Y2
+	VMULPS       Y2, Y1, Y2
+	VBROADCASTSS const3e5b33b6<>+0(SB), Y3
+	VMULPS       Y0, Y0, Y4
+	VMULPS       Y4, Y3, Y3
+	VBROADCASTSS const3fcc422a<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y3, Y2, Y2
+	VMULPS       Y2, Y0, Y0
+	VADDPS       Y0, Y1, Y0
+	VBROADCASTSS (BX), Y1
+	ADDQ         SI, BX
+	VMULPS       Y1, Y0, Y0
+	VMOVSS       X0, (AX)
+	ADDQ         $0x04, AX
+	SUBQ         $0x00000001, CX
+	CMPQ         CX, $0x00000001
+	JGE          rest
+
+restDone:
+	VZEROUPPER
+	RET
+
+DATA const3e5b33b6<>+0(SB)/8, $0x000000003e5b33b6
+GLOBL const3e5b33b6<>(SB), RODATA|NOPTR, $8
+
+// func geluFloat32AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
+// Requires: AVX, AVX2, MMX+
+TEXT ·geluFloat32AVX2(SB), NOSPLIT, $32-48
+	MOVQ  dst+0(FP), AX
+	MOVQ  n+32(FP), CX
+	MOVQ  repeated+40(FP), DX
+	MOVQ  a+8(FP), BX
+	MOVQ  $0x00000008, SI
+	TESTQ $0x00000001, DX
+	JZ    aReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (BX), Y0
+	VMOVUPS      Y0, (SP)
+	LEAQ         (SP), BX
+	XORQ         SI, SI
+
+aReady:
+	CMPQ CX, $0x00000008
+	JL   vectorsDone
+
+vectors:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y0
+	LEAQ         (BX)(SI*4), BX
+	VBROADCASTSS constc4480000<>+0(SB), Y1
+	VCMPPS       $0x11, Y1, Y0, Y2
+	VBLENDVPS    Y2, Y1, Y0, Y0
+	VBROADCASTSS const3f000000<>+0(SB), Y1
+	VBROADCASTSS const44480000<>+0(SB), Y2
+	VCMPPS       $0x11, Y0, Y2, Y3
+	VBLENDVPS    Y3, Y2, Y0, Y2
+	VBROADCASTSS const3f3504f3<>+0(SB), Y3
+	VMULPS       Y3, Y2, Y2
+	VBROADCASTSS const80000000<>+0(SB), Y3
+	VANDPS       Y3, Y2, Y3
+	VXORPS       Y3, Y2, Y3
+	VBROADCASTSS const3f800000<>+0(SB), Y4
+	VCMPPS       $0x11, Y4, Y3, Y4
+	VBROADCASTSS const38a4b4a0<>+0(SB), Y5
+	VMULPS       Y3, Y3, Y6
+	VMULPS       Y6, Y5, Y5
+	VBROADCASTSS constba51fb55<>+0(SB), Y7
+	VADDPS       Y7, Y5, Y5
+	VMULPS       Y6, Y5, Y5
+	VBROADCASTSS const3baa02d3<>+0(SB), Y7
+	VADDPS       Y7, Y5, Y5
+	VMULPS       Y6, Y5, Y5
+	VBROADCASTSS constbcdbfc86<>+0(SB), Y7
+	VADDPS       Y7, Y5, Y5
+	VMULPS       Y6, Y5, Y5
+	VBROADCASTSS const3de7167c<>+0(SB), Y7
+	VADDPS       Y7, Y5, Y5
+	VMULPS       Y6, Y5, Y5
+	VBROADCASTSS constbec0939f<>+0(SB), Y7
+	VADDPS       Y7, Y5, Y5
+	VMULPS       Y6, Y5, Y5
+	VBROADCASTSS const3e0375d4<>+0(SB), Y6
+	VADDPS       Y6, Y5, Y5
+	VMULPS       Y5, Y3, Y5
+	VADDPS       Y5, Y3, Y5
+	VBROADCASTSS const3f800000<>+0(SB), Y6
+	VBROADCASTSS const39500d01<>+0(SB), Y7
+	VBROADCASTSS const42b20000<>+0(SB), Y8
+	VBROADCASTSS constb7b5ebf7<>+0(SB), Y9
+	VBROADCASTSS const40800000<>+0(SB), Y10
+	VCMPPS       $0x11, Y3, Y10, Y11
+	VBLENDVPS    Y11, Y10, Y3, Y3
+	VBROADCASTSS const3f800000<>+0(SB), Y10
+	VSUBPS       Y10, Y3, Y3
+	VMULPS       Y3, Y9, Y9
+	VBROADCASTSS const3997cbc8<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VMULPS       Y3, Y9, Y9
+	VBROADCASTSS constbb03db32<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VMULPS       Y3, Y9, Y9
+	VBROADCASTSS const3c2499e0<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VMULPS       Y3, Y9, Y9
+	VBROADCASTSS constbd2a3e78<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VMULPS       Y3, Y9, Y9
+	VBROADCASTSS constbf57d5de<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VMULPS       Y3, Y9, Y9
+	VBROADCASTSS constc028e4d8<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VMULPS       Y3, Y9, Y3
+	VBROADCASTSS constbfecbfe0<>+0(SB), Y9
+	VADDPS       Y9, Y3, Y3
+	VBROADCASTSS constc2d00000<>+0(SB), Y9
+	VCMPPS       $0x11, Y9, Y3, Y10
+	VBLENDVPS    Y10, Y9, Y3, Y3
+	VCMPPS       $0x11, Y3, Y8, Y9
+	VBLENDVPS    Y9, Y8, Y3, Y3
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y8
+	VMULPS       Y8, Y3, Y8
+	VCVTPS2DQ    Y8, Y8
+	VCVTDQ2PS    Y8, Y9
+	VBROADCASTSS const3f318000<>+0(SB), Y10
+	VMULPS       Y10, Y9, Y10
+	VSUBPS       Y10, Y3, Y3
+	VBROADCASTSS constb95e8083<>+0(SB), Y10
+	VMULPS       Y10, Y9, Y9
+	VSUBPS       Y9, Y3, Y3
+	VMULPS       Y3, Y7, Y7
+	VBROADCASTSS const3ab60b61<>+0(SB), Y9
+	VADDPS       Y9, Y7, Y7
+	VMULPS       Y3, Y7, Y7
+	VBROADCASTSS const3c088889<>+0(SB), Y9
+	VADDPS       Y9, Y7, Y7
+	VMULPS       Y3, Y7, Y7
+	VBROADCASTSS const3d2aaaab<>+0(SB), Y9
+	VADDPS       Y9, Y7, Y7
+	VMULPS       Y3, Y7, Y7
+	VBROADCASTSS const3e2aaaab<>+0(SB), Y9
+	VADDPS       Y9, Y7, Y7
+	VMULPS       Y3, Y7, Y7
+	VBROADCASTSS const3f000000<>+0(SB), Y9
+	VADDPS       Y9, Y7, Y7
+	VMULPS       Y3, Y7, Y7
+	VBROADCASTSS const3f800000<>+0(SB), Y9
+	VADDPS       Y9, Y7, Y7
+	VMULPS       Y3, Y7, Y3
+	VBROADCASTSS const3f800000<>+0(SB), Y7
+	VADDPS       Y7, Y3, Y3
+	VPSRAD       $0x01, Y8, Y7
+	VPSLLD       $0x17, Y7, Y9
+	VBROADCASTSS const3f800000<>+0(SB), Y10
+	VPADDD       Y10, Y9, Y9
+	VMULPS       Y9, Y3, Y3
+	VPSUBD       Y7, Y8, Y7
+	VPSLLD       $0x17, Y7, Y7
+	VBROADCASTSS const3f800000<>+0(SB), Y8
+	VPADDD       Y8, Y7, Y7
+	VMULPS       Y7, Y3, Y3
+	VSUBPS       Y3, Y6, Y3
+	VBLENDVPS    Y4, Y5, Y3, Y3
+	VBROADCASTSS const80000000<>+0(SB), Y4
+	VANDPS       Y4, Y2, Y2
+	VORPS        Y2, Y3, Y2
+	VMULPS       Y2, Y1, Y1
+	VBROADCASTSS const3f000000<>+0(SB), Y2
+	VADDPS       Y2, Y1, Y1
+	VMULPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	ADDQ         $0x00000020, AX
+	SUBQ         $0x00000008, CX
+	CMPQ         CX, $0x00000008
+	JGE          vectors
+
+vectorsDone:
+	SHRQ $0x01, SI
+	CMPQ CX, $0x00000001
+	JL   restDone
+
+rest:
+	VBROADCASTSS (BX), Y0
+	ADDQ         SI, BX
+	VBROADCASTSS constc4480000<>+0(SB), Y1
+	VCMPPS       $0x11, Y1, Y0, Y2
+	VBLENDVPS    Y2, Y1, Y0, Y0
+	VBROADCASTSS const3f000000<>+0(SB), Y1
+	VBROADCASTSS const44480000<>+0(SB), Y2
+	VCMPPS       $0x11, Y0, Y2, Y3
+	VBLENDVPS    Y3, Y2, Y0, Y2
+	VBROADCASTSS const3f3504f3<>+0(SB), Y3
+	VMULPS       Y3, Y2, Y2
+	VBROADCASTSS const80000000<>+0(SB), Y3
+	VANDPS       Y3, Y2, Y3
+	VXORPS       Y3, Y2, Y3
+	VBROADCASTSS const3f800000<>+0(SB), Y4
+	VCMPPS       $0x11, Y4, Y3, Y4
+	VBROADCASTSS const38a4b4a0<>+0(SB), Y5
+	VMULPS       Y3, Y3, Y6
+	VMULPS       Y6, Y5, Y5
+	VBROADCASTSS constba51fb55<>+0(SB), Y7
+	VADDPS       Y7, Y5, Y5
+	VMULPS       Y6, Y5, Y5
+	VBROADCASTSS const3baa02d3<>+0(SB), Y7
+	VADDPS       Y7, Y5, Y5
+	VMULPS       Y6, Y5, Y5
+	VBROADCASTSS constbcdbfc86<>+0(SB), Y7
+	VADDPS       Y7, Y5, Y5
+	VMULPS       Y6, Y5, Y5
+	VBROADCASTSS const3de7167c<>+0(SB), Y7
+	VADDPS       Y7, Y5, Y5
+	VMULPS       Y6, Y5, Y5
+	VBROADCASTSS constbec0939f<>+0(SB), Y7
+	VADDPS       Y7, Y5, Y5
+	VMULPS       Y6, Y5, Y5
+	VBROADCASTSS const3e0375d4<>+0(SB), Y6
+	VADDPS       Y6, Y5, Y5
+	VMULPS       Y5, Y3, Y5
+	VADDPS       Y5, Y3, Y5
+	VBROADCASTSS const3f800000<>+0(SB), Y6
+	VBROADCASTSS const39500d01<>+0(SB), Y7
+	VBROADCASTSS const42b20000<>+0(SB), Y8
+	VBROADCASTSS constb7b5ebf7<>+0(SB), Y9
+	VBROADCASTSS const40800000<>+0(SB), Y10
+	VCMPPS       $0x11, Y3, Y10, Y11
+	VBLENDVPS    Y11, Y10, Y3, Y3
+	VBROADCASTSS const3f800000<>+0(SB), Y10
+	VSUBPS       Y10, Y3, Y3
+	VMULPS       Y3, Y9, Y9
+	VBROADCASTSS const3997cbc8<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VMULPS       Y3, Y9, Y9
+	VBROADCASTSS constbb03db32<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VMULPS       Y3, Y9, Y9
+	VBROADCASTSS const3c2499e0<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VMULPS       Y3, Y9, Y9
+	VBROADCASTSS constbd2a3e78<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VMULPS       Y3, Y9, Y9
+	VBROADCASTSS constbf57d5de<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VMULPS       Y3, Y9, Y9
+	VBROADCASTSS constc028e4d8<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VMULPS       Y3, Y9, Y3
+	VBROADCASTSS constbfecbfe0<>+0(SB), Y9
+	VADDPS       Y9, Y3, Y3
+	VBROADCASTSS constc2d00000<>+0(SB), Y9
+	VCMPPS       $0x11, Y9, Y3, Y10
+	VBLENDVPS    Y10, Y9, Y3, Y3
+	VCMPPS       $0x11, Y3, Y8, Y9
+	VBLENDVPS    Y9, Y8, Y3, Y3
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y8
+	VMULPS       Y8, Y3, Y8
+	VCVTPS2DQ    Y8, Y8
+	VCVTDQ2PS    Y8, Y9
+	VBROADCASTSS const3f318000<>+0(SB), Y10
+	VMULPS       Y10, Y9, Y10
+	VSUBPS       Y10, Y3, Y3
+	VBROADCASTSS constb95e8083<>+0(SB), Y10
+	VMULPS       Y10, Y9, Y9
+	VSUBPS       Y9, Y3, Y3
+	VMULPS       Y3, Y7, Y7
+	VBROADCASTSS const3ab60b61<>+0(SB), Y9
+	VADDPS       Y9, Y7, Y7
+	VMULPS       Y3, Y7, Y7
+	VBROADCASTSS const3c088889<>+0(SB), Y9
+	VADDPS       Y9, Y7, Y7
+	VMULPS       Y3, Y7, Y7
+	VBROADCASTSS const3d2aaaab<>+0(SB), Y9
+	VADDPS       Y9, Y7, Y7
+	VMULPS       Y3, Y7, Y7
+	VBROADCASTSS const3e2aaaab<>+0(SB), Y9
+	VADDPS       Y9, Y7, Y7
+	VMULPS       Y3, Y7, Y7
+	VBROADCASTSS const3f000000<>+0(SB), Y9
+	VADDPS       Y9, Y7, Y7
+	VMULPS       Y3, Y7, Y7
+	VBROADCASTSS const3f800000<>+0(SB), Y9
+	VADDPS       Y9, Y7, Y7
+	VMULPS       Y3, Y7, Y3
+	VBROADCASTSS const3f800000<>+0(SB), Y7
+	VADDPS       Y7, Y3, Y3
+	VPSRAD       $0x01, Y8, Y7
+	VPSLLD       $0x17, Y7, Y9
+	VBROADCASTSS const3f800000<>+0(SB), Y10
+	VPADDD       Y10, Y9, Y9
+	VMULPS       Y9, Y3, Y3
+	VPSUBD       Y7, Y8, Y7
+	VPSLLD       $0x17, Y7, Y7
+	VBROADCASTSS const3f800000<>+0(SB), Y8
+	VPADDD       Y8, Y7, Y7
+	VMULPS       Y7, Y3, Y3
+	VSUBPS       Y3, Y6, Y3
+	VBLENDVPS    Y4, Y5, Y3, Y3
+	VBROADCASTSS const80000000<>+0(SB), Y4
+	VANDPS       Y4, Y2, Y2
+	VORPS        Y2, Y3, Y2
+	VMULPS       Y2, Y1, Y1
+	VBROADCASTSS const3f000000<>+0(SB), Y2
+	VADDPS       Y2, Y1, Y1
+	VMULPS       Y1, Y0, Y0
+	VMOVSS       X0, (AX)
+	ADDQ         $0x04, AX
+	SUBQ         $0x00000001, CX
+	CMPQ         CX, $0x00000001
+	JGE          rest
+
+restDone:
+	VZEROUPPER
+	RET
+
+// func geluGradientFloat32AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
+// Requires: AVX, AVX2, MMX+
+TEXT ·geluGradientFloat32AVX2(SB), NOSPLIT, $64-48
+	MOVQ  dst+0(FP), AX
+	MOVQ  n+32(FP), CX
+	MOVQ  repeated+40(FP), DX
+	MOVQ  a+8(FP), BX
+	MOVQ  $0x00000008, SI
+	TESTQ $0x00000001, DX
+	JZ    aReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (BX), Y0
+	VMOVUPS      Y0, (SP)
+	LEAQ         (SP), BX
+	XORQ         SI, SI
+
+aReady:
+	MOVQ  b+16(FP), DI
+	MOVQ  $0x00000008, R8
+	TESTQ $0x00000002, DX
+	JZ    bReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (DI), Y0
+	VMOVUPS      Y0, 32(SP)
+	LEAQ         32(SP), DI
+	XORQ         R8, R8
+
+bReady:
+	CMPQ CX, $0x00000008
+	JL   vectorsDone
+
+vectors:
+	VBROADCASTSS const3f000000<>+0(SB), Y0
+	VBROADCASTSS const44480000<>+0(SB), Y1
+	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Y2
+	LEAQ         (DI)(R8*4), DI
+	VBROADCASTSS constc4480000<>+0(SB), Y3
+	VCMPPS       $0x11, Y3, Y2, Y4
+	VBLENDVPS    Y4, Y3, Y2, Y2
+	VCMPPS       $0x11, Y2, Y1, Y3
+	VBLENDVPS    Y3, Y1, Y2, Y1
+	VBROADCASTSS const3f3504f3<>+0(SB), Y2
+	VMULPS       Y2, Y1, Y2
+	VBROADCASTSS const80000000<>+0(SB), Y3
+	VANDPS       Y3, Y2, Y3
+	VXORPS       Y3, Y2, Y3
+	VBROADCASTSS const3f800000<>+0(SB), Y4
+	VCMPPS       $0x11, Y4, Y3, Y4
+	VBROADCASTSS const38a4b4a0<>+0(SB), Y5
+	VMULPS       Y3, Y3, Y6
+	VMULPS       Y6, Y5, Y5
+	VBROADCASTSS constba51fb55<>+0(SB), Y7
+	VADDPS       Y7, Y5, Y5
+	VMULPS       Y6, Y5, Y5
+	VBROADCASTSS const3baa02d3<>+0(SB), Y7
+	VADDPS       Y7, Y5, Y5
+	VMULPS       Y6, Y5, Y5
+	VBROADCASTSS constbcdbfc86<>+0(SB), Y7
+	VADDPS       Y7, Y5, Y5
+	VMULPS       Y6, Y5, Y5
+	VBROADCASTSS const3de7167c<>+0(SB), Y7
+	VADDPS       Y7, Y5, Y5
+	VMULPS       Y6, Y5, Y5
+	VBROADCASTSS constbec0939f<>+0(SB), Y7
+	VADDPS       Y7, Y5, Y5
+	VMULPS       Y6, Y5, Y5
+	VBROADCASTSS const3e0375d4<>+0(SB), Y6
+	VADDPS       Y6, Y5, Y5
+	VMULPS       Y5, Y3, Y5
+	VADDPS       Y5, Y3, Y5
+	VBROADCASTSS const3f800000<>+0(SB), Y6
+	VBROADCASTSS const39500d01<>+0(SB), Y7
+	VBROADCASTSS const42b20000<>+0(SB), Y8
+	VBROADCASTSS constb7b5ebf7<>+0(SB), Y9
+	VBROADCASTSS const40800000<>+0(SB), Y10
+	VCMPPS       $0x11, Y3, Y10, Y11
+	VBLENDVPS    Y11, Y10, Y3, Y3
+	VBROADCASTSS const3f800000<>+0(SB), Y10
+	VSUBPS       Y10, Y3, Y3
+	VMULPS       Y3, Y9, Y9
+	VBROADCASTSS const3997cbc8<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VMULPS       Y3, Y9, Y9
+	VBROADCASTSS constbb03db32<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VMULPS       Y3, Y9, Y9
+	VBROADCASTSS const3c2499e0<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VMULPS       Y3, Y9, Y9
+	VBROADCASTSS constbd2a3e78<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VMULPS       Y3, Y9, Y9
+	VBROADCASTSS constbf57d5de<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VMULPS       Y3, Y9, Y9
+	VBROADCASTSS constc028e4d8<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VMULPS       Y3, Y9, Y3
+	VBROADCASTSS constbfecbfe0<>+0(SB), Y9
+	VADDPS       Y9, Y3, Y3
+	VBROADCASTSS constc2d00000<>+0(SB), Y9
+	VCMPPS       $0x11, Y9, Y3, Y10
+	VBLENDVPS    Y10, Y9, Y3, Y3
+	VCMPPS       $0x11, Y3, Y8, Y9
+	VBLENDVPS    Y9, Y8, Y3, Y3
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y8
+	VMULPS       Y8, Y3, Y8
+	VCVTPS2DQ    Y8, Y8
+	VCVTDQ2PS    Y8, Y9
+	VBROADCASTSS const3f318000<>+0(SB), Y10
+	VMULPS       Y10, Y9, Y10
+	VSUBPS       Y10, Y3, Y3
+	VBROADCASTSS constb95e8083<>+0(SB), Y10
+	VMULPS       Y10, Y9, Y9
+	VSUBPS       Y9, Y3, Y3
+	VMULPS       Y3, Y7, Y7
+	VBROADCASTSS const3ab60b61<>+0(SB), Y9
+	VADDPS       Y9, Y7, Y7
+	VMULPS       Y3, Y7, Y7
+	VBROADCASTSS const3c088889<>+0(SB), Y9
+	VADDPS       Y9, Y7, Y7
+	VMULPS       Y3, Y7, Y7
+	VBROADCASTSS const3d2aaaab<>+0(SB), Y9
+	VADDPS       Y9, Y7, Y7
+	VMULPS       Y3, Y7, Y7
+	VBROADCASTSS const3e2aaaab<>+0(SB), Y9
+	VADDPS       Y9, Y7, Y7
+	VMULPS       Y3, Y7, Y7
+	VBROADCASTSS const3f000000<>+0(SB), Y9
+	VADDPS       Y9, Y7, Y7
+	VMULPS       Y3, Y7, Y7
+	VBROADCASTSS const3f800000<>+0(SB), Y9
+	VADDPS       Y9, Y7, Y7
+	VMULPS       Y3, Y7, Y3
+	VBROADCASTSS const3f800000<>+0(SB), Y7
+	VADDPS       Y7, Y3, Y3
+	VPSRAD       $0x01, Y8, Y7
+	VPSLLD       $0x17, Y7, Y9
+	VBROADCASTSS const3f800000<>+0(SB), Y10
+	VPADDD       Y10, Y9, Y9
+	VMULPS       Y9, Y3, Y3
+	VPSUBD       Y7, Y8, Y7
+	VPSLLD       $0x17, Y7, Y7
+	VBROADCASTSS const3f800000<>+0(SB), Y8
+	VPADDD       Y8, Y7, Y7
+	VMULPS       Y7, Y3, Y3
+	VSUBPS       Y3, Y6, Y3
+	VBLENDVPS    Y4, Y5, Y3, Y3
+	VBROADCASTSS const80000000<>+0(SB), Y4
+	VANDPS       Y4, Y2, Y2
+	VORPS        Y2, Y3, Y2
+	VMULPS       Y2, Y0, Y0
+	VBROADCASTSS const3f000000<>+0(SB), Y2
+	VADDPS       Y2, Y0, Y0
+	VBROADCASTSS const39500d01<>+0(SB), Y2
+	VBROADCASTSS const42b20000<>+0(SB), Y3
+	VMULPS       Y1, Y1, Y4
+	VBROADCASTSS constbf000000<>+0(SB), Y5
+	VMULPS       Y5, Y4, Y4
+	VBROADCASTSS constc2d00000<>+0(SB), Y5
+	VCMPPS       $0x11, Y5, Y4, Y6
+	VBLENDVPS    Y6, Y5, Y4, Y4
+	VCMPPS       $0x11, Y4, Y3, Y5
+	VBLENDVPS    Y5, Y3, Y4, Y3
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y4
+	VMULPS       Y4, Y3, Y4
+	VCVTPS2DQ    Y4, Y4
+	VCVTDQ2PS    Y4, Y5
+	VBROADCASTSS const3f318000<>+0(SB), Y6
+	VMULPS       Y6, Y5, Y6
+	VSUBPS       Y6, Y3, Y3
+	VBROADCASTSS constb95e8083<>+0(SB), Y6
+	VMULPS       Y6, Y5, Y5
+	VSUBPS       Y5, Y3, Y3
+	VMULPS       Y3, Y2, Y2
+	VBROADCASTSS const3ab60b61<>+0(SB), Y5
+	VADDPS       Y5, Y2, Y2
+	VMULPS       Y3, Y2, Y2
+	VBROADCASTSS const3c088889<>+0(SB), Y5
+	VADDPS       Y5, Y2, Y2
+	VMULPS       Y3, Y2, Y2
+	VBROADCASTSS const3d2aaaab<>+0(SB), Y5
+	VADDPS       Y5, Y2, Y2
+	VMULPS       Y3, Y2, Y2
+	VBROADCASTSS const3e2aaaab<>+0(SB), Y5
+	VADDPS       Y5, Y2, Y2
+	VMULPS       Y3, Y2, Y2
+	VBROADCASTSS const3f000000<>+0(SB), Y5
+	VADDPS       Y5, Y2, Y2
+	VMULPS       Y3, Y2, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y5
+	VADDPS       Y5, Y2, Y2
+	VMULPS       Y3, Y2, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y3
+	VADDPS       Y3, Y2, Y2
+	VPSRAD       $0x01, Y4, Y3
+	VPSLLD       $0x17, Y3, Y5
+	VBROADCASTSS const3f800000<>+0(SB), Y6
+	VPADDD       Y6, Y5, Y5
+	VMULPS       Y5, Y2, Y2
+	VPSUBD       Y3, Y4, Y3
+	VPSLLD       $0x17, Y3, Y3
+	VBROADCASTSS const3f800000<>+0(SB), Y4
+	VPADDD       Y4, Y3, Y3
+	VMULPS       Y3, Y2, Y2
+	VBROADCASTSS const3ecc422a<>+0(SB), Y3
+	VMULPS       Y3, Y2, Y2
+	VMULPS       Y2, Y1, Y1
+	VADDPS       Y1, Y0, Y0
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y1
+	LEAQ         (BX)(SI*4), BX
+	VMULPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	ADDQ         $0x00000020, AX
+	SUBQ         $0x00000008, CX
+	CMPQ         CX, $0x00000008
+	JGE          vectors
+
+vectorsDone:
+	SHRQ $0x01, SI
+	SHRQ $0x01, R8
+	CMPQ CX, $0x00000001
+	JL   restDone
+
+rest:
+	VBROADCASTSS const3f000000<>+0(SB), Y0
+	VBROADCASTSS const44480000<>+0(SB), Y1
+	VBROADCASTSS (DI), Y2
+	ADDQ         R8, DI
+	VBROADCASTSS constc4480000<>+0(SB), Y3
+	VCMPPS       $0x11, Y3, Y2, Y4
+	VBLENDVPS    Y4, Y3, Y2, Y2
+	VCMPPS       $0x11, Y2, Y1, Y3
+	VBLENDVPS    Y3, Y1, Y2, Y1
+	VBROADCASTSS const3f3504f3<>+0(SB), Y2
+	VMULPS       Y2, Y1, Y2
+	VBROADCASTSS const80000000<>+0(SB), Y3
+	VANDPS       Y3, Y2, Y3
+	VXORPS       Y3, Y2, Y3
+	VBROADCASTSS const3f800000<>+0(SB), Y4
+	VCMPPS       $0x11, Y4, Y3, Y4
+	VBROADCASTSS const38a4b4a0<>+0(SB), Y5
+	VMULPS       Y3, Y3, Y6
+	VMULPS       Y6, Y5, Y5
+	VBROADCASTSS constba51fb55<>+0(SB), Y7
+	VADDPS       Y7, Y5, Y5
+	VMULPS       Y6, Y5, Y5
+	VBROADCASTSS const3baa02d3<>+0(SB), Y7
+	VADDPS       Y7, Y5, Y5
+	VMULPS       Y6, Y5, Y5
+	VBROADCASTSS constbcdbfc86<>+0(SB), Y7
+	VADDPS       Y7, Y5, Y5
+	VMULPS       Y6, Y5, Y5
+	VBROADCASTSS const3de7167c<>+0(SB), Y7
+	VADDPS       Y7, Y5, Y5
+	VMULPS       Y6, Y5, Y5
+	VBROADCASTSS constbec0939f<>+0(SB), Y7
+	VADDPS       Y7, Y5, Y5
+	VMULPS       Y6, Y5, Y5
+	VBROADCASTSS const3e0375d4<>+0(SB), Y6
+	VADDPS       Y6, Y5, Y5
+	VMULPS       Y5, Y3, Y5
+	VADDPS       Y5, Y3, Y5
+	VBROADCASTSS const3f800000<>+0(SB), Y6
+	VBROADCASTSS const39500d01<>+0(SB), Y7
+	VBROADCASTSS const42b20000<>+0(SB), Y8
+	VBROADCASTSS constb7b5ebf7<>+0(SB), Y9
+	VBROADCASTSS const40800000<>+0(SB), Y10
+	VCMPPS       $0x11, Y3, Y10, Y11
+	VBLENDVPS    Y11, Y10, Y3, Y3
+	VBROADCASTSS const3f800000<>+0(SB), Y10
+	VSUBPS       Y10, Y3, Y3
+	VMULPS       Y3, Y9, Y9
+	VBROADCASTSS const3997cbc8<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VMULPS       Y3, Y9, Y9
+	VBROADCASTSS constbb03db32<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VMULPS       Y3, Y9, Y9
+	VBROADCASTSS const3c2499e0<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VMULPS       Y3, Y9, Y9
+	VBROADCASTSS constbd2a3e78<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VMULPS       Y3, Y9, Y9
+	VBROADCASTSS constbf57d5de<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VMULPS       Y3, Y9, Y9
+	VBROADCASTSS constc028e4d8<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VMULPS       Y3, Y9, Y3
+	VBROADCASTSS constbfecbfe0<>+0(SB), Y9
+	VADDPS       Y9, Y3, Y3
+	VBROADCASTSS constc2d00000<>+0(SB), Y9
+	VCMPPS       $0x11, Y9, Y3, Y10
+	VBLENDVPS    Y10, Y9, Y3, Y3
+	VCMPPS       $0x11, Y3, Y8, Y9
+	VBLENDVPS    Y9, Y8, Y3, Y3
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y8
+	VMULPS       Y8, Y3, Y8
+	VCVTPS2DQ    Y8, Y8
+	VCVTDQ2PS    Y8, Y9
+	VBROADCASTSS const3f318000<>+0(SB), Y10
+	VMULPS       Y10, Y9, Y10
+	VSUBPS       Y10, Y3, Y3
+	VBROADCASTSS constb95e8083<>+0(SB), Y10
+	VMULPS       Y10, Y9, Y9
+	VSUBPS       Y9, Y3, Y3
+	VMULPS       Y3, Y7, Y7
+	VBROADCASTSS const3ab60b61<>+0(SB), Y9
+	VADDPS       Y9, Y7, Y7
+	VMULPS       Y3, Y7, Y7
+	VBROADCASTSS const3c088889<>+0(SB), Y9
+	VADDPS       Y9, Y7, Y7
+	VMULPS       Y3, Y7, Y7
+	VBROADCASTSS const3d2aaaab<>+0(SB), Y9
+	VADDPS       Y9, Y7, Y7
+	VMULPS       Y3, Y7, Y7
+	VBROADCASTSS const3e2aaaab<>+0(SB), Y9
+	VADDPS       Y9, Y7, Y7
+	VMULPS       Y3, Y7, Y7
+	VBROADCASTSS const3f000000<>+0(SB), Y9
+	VADDPS       Y9, Y7, Y7
+	VMULPS       Y3, Y7, Y7
+	VBROADCASTSS const3f800000<>+0(SB), Y9
+	VADDPS       Y9, Y7, Y7
+	VMULPS       Y3, Y7, Y3
+	VBROADCASTSS const3f800000<>+0(SB), Y7
+	VADDPS       Y7, Y3, Y3
+	VPSRAD       $0x01, Y8, Y7
+	VPSLLD       $0x17, Y7, Y9
+	VBROADCASTSS const3f800000<>+0(SB), Y10
+	VPADDD       Y10, Y9, Y9
+	VMULPS       Y9, Y3, Y3
+	VPSUBD       Y7, Y8, Y7
+	VPSLLD       $0x17, Y7, Y7
+	VBROADCASTSS const3f800000<>+0(SB), Y8
+	VPADDD       Y8, Y7, Y7
+	VMULPS       Y7, Y3, Y3
+	VSUBPS       Y3, Y6, Y3
+	VBLENDVPS    Y4, Y5, Y3, Y3
+	VBROADCASTSS const80000000<>+0(SB), Y4
+	VANDPS       Y4, Y2, Y2
+	VORPS        Y2, Y3, Y2
+	VMULPS       Y2, Y0, Y0
+	VBROADCASTSS const3f000000<>+0(SB), Y2
+	VADDPS       Y2, Y0, Y0
+	VBROADCASTSS const39500d01<>+0(SB), Y2
+	VBROADCASTSS const42b20000<>+0(SB), Y3
+	VMULPS       Y1, Y1, Y4
+	VBROADCASTSS constbf000000<>+0(SB), Y5
+	VMULPS       Y5, Y4, Y4
+	VBROADCASTSS constc2d00000<>+0(SB), Y5
+	VCMPPS       $0x11, Y5, Y4, Y6
+	VBLENDVPS    Y6, Y5, Y4, Y4
+	VCMPPS       $0x11, Y4, Y3, Y5
+	VBLENDVPS    Y5, Y3, Y4, Y3
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y4
+	VMULPS       Y4, Y3, Y4
+	VCVTPS2DQ    Y4, Y4
+	VCVTDQ2PS    Y4, Y5
+	VBROADCASTSS const3f318000<>+0(SB), Y6
+	VMULPS       Y6, Y5, Y6
+	VSUBPS       Y6, Y3, Y3
+	VBROADCASTSS constb95e8083<>+0(SB), Y6
+	VMULPS       Y6, Y5, Y5
+	VSUBPS       Y5, Y3, Y3
+	VMULPS       Y3, Y2, Y2
+	VBROADCASTSS const3ab60b61<>+0(SB), Y5
+	VADDPS       Y5, Y2, Y2
+	VMULPS       Y3, Y2, Y2
+	VBROADCASTSS const3c088889<>+0(SB), Y5
+	VADDPS       Y5, Y2, Y2
+	VMULPS       Y3, Y2, Y2
+	VBROADCASTSS const3d2aaaab<>+0(SB), Y5
+	VADDPS       Y5, Y2, Y2
+	VMULPS       Y3, Y2, Y2
+	VBROADCASTSS const3e2aaaab<>+0(SB), Y5
+	VADDPS       Y5, Y2, Y2
+	VMULPS       Y3, Y2, Y2
+	VBROADCASTSS const3f000000<>+0(SB), Y5
+	VADDPS       Y5, Y2, Y2
+	VMULPS       Y3, Y2, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y5
+	VADDPS       Y5, Y2, Y2
+	VMULPS       Y3, Y2, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y3
+	VADDPS       Y3, Y2, Y2
+	VPSRAD       $0x01, Y4, Y3
+	VPSLLD       $0x17, Y3, Y5
+	VBROADCASTSS const3f800000<>+0(SB), Y6
+	VPADDD       Y6, Y5, Y5
+	VMULPS       Y5, Y2, Y2
+	VPSUBD       Y3, Y4, Y3
+	VPSLLD       $0x17, Y3, Y3
+	VBROADCASTSS const3f800000<>+0(SB), Y4
+	VPADDD       Y4, Y3, Y3
+	VMULPS       Y3, Y2, Y2
+	VBROADCASTSS const3ecc422a<>+0(SB), Y3
+	VMULPS       Y3, Y2, Y2
+	VMULPS       Y2, Y1, Y1
+	VADDPS       Y1, Y0, Y0
+	VBROADCASTSS (BX), Y1
+	ADDQ         SI, BX
+	VMULPS       Y1, Y0, Y0
+	VMOVSS       X0, (AX)
+	ADDQ         $0x04, AX
+	SUBQ         $0x00000001, CX
+	CMPQ         CX, $0x00000001
+	JGE          rest
+
+restDone:
+	VZEROUPPER
+	RET
+
+DATA const3ecc422a<>+0(SB)/8, $0x000000003ecc422a
+GLOBL const3ecc422a<>(SB), RODATA|NOPTR, $8
+
+// func leakFloat32AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
+// Requires: AVX, MMX+
+TEXT ·leakFloat32AVX2(SB), NOSPLIT, $96-48
+	MOVQ  dst+0(FP), AX
+	MOVQ  n+32(FP), CX
+	MOVQ  repeated+40(FP), DX
+	MOVQ  a+8(FP), BX
+	MOVQ  $0x00000008, SI
+	TESTQ $0x00000001, DX
+	JZ    aReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (BX), Y0
+	VMOVUPS      Y0, (SP)
+	LEAQ         (SP), BX
+	XORQ         SI, SI
+
+aReady:
+	MOVQ  b+16(FP), DI
+	MOVQ  $0x00000008, R8
+	TESTQ $0x00000002, DX
+	JZ    bReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (DI), Y0
+	VMOVUPS      Y0, 32(SP)
+	LEAQ         32(SP), DI
+	XORQ         R8, R8
+
+bReady:
+	MOVQ  c+24(FP), R9
+	MOVQ  $0x00000008, R10
+	TESTQ $0x00000004, DX
+	JZ    cReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (R9), Y0
+	VMOVUPS      Y0, 64(SP)
+	LEAQ         64(SP), R9
+	XORQ         R10, R10
+
+cReady:
+	CMPQ CX, $0x00000020
+	JL   severalDone
+
+several:
+	VXORPS     Y0, Y0, Y0
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Y1
+	LEAQ       (DI)(R8*4), DI
+	VMOVUPS    (DI), Y2
+	LEAQ       (DI)(R8*4), DI
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Y3
+	LEAQ       (DI)(R8*4), DI
+	VMOVUPS    (DI), Y4
+	LEAQ       (DI)(R8*4), DI
+	VCMPPS     $0x11, Y1, Y0, Y1
+	VCMPPS     $0x11, Y2, Y0, Y2
+	VCMPPS     $0x11, Y3, Y0, Y3
+	VCMPPS     $0x11, Y4, Y0, Y0
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y4
+	LEAQ       (BX)(SI*4), BX
+	VMOVUPS    (BX), Y5
+	LEAQ       (BX)(SI*4), BX
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y6
+	LEAQ       (BX)(SI*4), BX
+	VMOVUPS    (BX), Y7
+	LEAQ       (BX)(SI*4), BX
+	PREFETCHT0 4096(R9)
+	VMOVUPS    (R9), Y8
+	LEAQ       (R9)(R10*4), R9
+	VMOVUPS    (R9), Y9
+	LEAQ       (R9)(R10*4), R9
+	PREFETCHT0 4096(R9)
+	VMOVUPS    (R9), Y10
+	LEAQ       (R9)(R10*4), R9
+	VMOVUPS    (R9), Y11
+	LEAQ       (R9)(R10*4), R9
+	VMULPS     Y8, Y4, Y8
+	VMULPS     Y9, Y5, Y9
+	VMULPS     Y10, Y6, Y10
+	VMULPS     Y11, Y7, Y11
+	VBLENDVPS  Y1, Y4, Y8, Y1
+	VBLENDVPS  Y2, Y5, Y9, Y2
+	VBLENDVPS  Y3, Y6, Y10, Y3
+	VBLENDVPS  Y0, Y7, Y11, Y0
+	VMOVUPS    Y1, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS    Y2, 32(AX)
+	VMOVUPS    Y3, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	VMOVUPS    Y0, 96(AX)
+	ADDQ       $0x00000080, AX
+	SUBQ       $0x00000020, CX
+	CMPQ       CX, $0x00000020
+	JGE        several
+
+severalDone:
+	CMPQ CX, $0x00000008
+	JL   vectorsDone
+
+vectors:
+	VXORPS     Y0, Y0, Y0
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Y1
+	LEAQ       (DI)(R8*4), DI
+	VCMPPS     $0x11, Y1, Y0, Y0
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y1
+	LEAQ       (BX)(SI*4), BX
+	PREFETCHT0 4096(R9)
+	VMOVUPS    (R9), Y2
+	LEAQ       (R9)(R10*4), R9
+	VMULPS     Y2, Y1, Y2
+	VBLENDVPS  Y0, Y1, Y2, Y0
+	VMOVUPS    Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	ADDQ       $0x00000020, AX
+	SUBQ       $0x00000008, CX
+	CMPQ       CX, $0x00000008
+	JGE        vectors
+
+vectorsDone:
+	SHRQ $0x01, SI
+	SHRQ $0x01, R8
+	SHRQ $0x01, R10
+	CMPQ CX, $0x00000001
+	JL   restDone
+
+rest:
+	VXORPS       Y0, Y0, Y0
+	VBROADCASTSS (DI), Y1
+	ADDQ         R8, DI
+	VCMPPS       $0x11, Y1, Y0, Y0
+	VBROADCASTSS (BX), Y1
+	ADDQ         SI, BX
+	VBROADCASTSS (R9), Y2
+	ADDQ         R10, R9
+	VMULPS       Y2, Y1, Y2
+	VBLENDVPS    Y0, Y1, Y2, Y0
+	VMOVSS       X0, (AX)
+	ADDQ         $0x04, AX
+	SUBQ         $0x00000001, CX
+	CMPQ         CX, $0x00000001
+	JGE          rest
+
+restDone:
+	VZEROUPPER
+	RET
+
+// func largerFloat32AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
+// Requires: AVX, MMX+
+TEXT ·largerFloat32AVX2(SB), NOSPLIT, $64-48
+	MOVQ  dst+0(FP), AX
+	MOVQ  n+32(FP), CX
+	MOVQ  repeated+40(FP), DX
+	MOVQ  a+8(FP), BX
+	MOVQ  $0x00000008, SI
+	TESTQ $0x00000001, DX
+	JZ    aReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (BX), Y0
+	VMOVUPS      Y0, (SP)
+	LEAQ         (SP), BX
+	XORQ         SI, SI
+
+aReady:
+	MOVQ  b+16(FP), DI
+	MOVQ  $0x00000008, R8
+	TESTQ $0x00000002, DX
+	JZ    bReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (DI), Y0
+	VMOVUPS      Y0, 32(SP)
+	LEAQ         32(SP), DI
+	XORQ         R8, R8
+
+bReady:
+	CMPQ CX, $0x00000020
+	JL   severalDone
+
+several:
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y0
+	LEAQ       (BX)(SI*4), BX
+	VMOVUPS    (BX), Y1
+	LEAQ       (BX)(SI*4), BX
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y2
+	LEAQ       (BX)(SI*4), BX
+	VMOVUPS    (BX), Y3
+	LEAQ       (BX)(SI*4), BX
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Y4
+	LEAQ       (DI)(R8*4), DI
+	VMOVUPS    (DI), Y5
+	LEAQ       (DI)(R8*4), DI
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Y6
+	LEAQ       (DI)(R8*4), DI
+	VMOVUPS    (DI), Y7
+	LEAQ       (DI)(R8*4), DI
+	VCMPPS     $0x11, Y4, Y0, Y8
+	VCMPPS     $0x11, Y5, Y1, Y9
+	VCMPPS     $0x11, Y6, Y2, Y10
+	VCMPPS     $0x11, Y7, Y3, Y11
+	VBLENDVPS  Y8, Y4, Y0, Y0
+	VBLENDVPS  Y9, Y5, Y1, Y1
+	VBLENDVPS  Y10, Y6, Y2, Y2
+	VBLENDVPS  Y11, Y7, Y3, Y3
+	VMOVUPS    Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS    Y1, 32(AX)
+	VMOVUPS    Y2, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	VMOVUPS    Y3, 96(AX)
+	ADDQ       $0x00000080, AX
+	SUBQ       $0x00000020, CX
+	CMPQ       CX, $0x00000020
+	JGE        several
+
+severalDone:
+	CMPQ CX, $0x00000008
+	JL   vectorsDone
+
+vectors:
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y0
+	LEAQ       (BX)(SI*4), BX
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Y1
+	LEAQ       (DI)(R8*4), DI
+	VCMPPS     $0x11, Y1, Y0, Y2
+	VBLENDVPS  Y2, Y1, Y0, Y0
+	VMOVUPS    Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	ADDQ       $0x00000020, AX
+	SUBQ       $0x00000008, CX
+	CMPQ       CX, $0x00000008
+	JGE        vectors
+
+vectorsDone:
+	SHRQ $0x01, SI
+	SHRQ $0x01, R8
+	CMPQ CX, $0x00000001
+	JL   restDone
+
+rest:
+	VBROADCASTSS (BX), Y0
+	ADDQ         SI, BX
+	VBROADCASTSS (DI), Y1
+	ADDQ         R8, DI
+	VCMPPS       $0x11, Y1, Y0, Y2
+	VBLENDVPS    Y2, Y1, Y0, Y0
+	VMOVSS       X0, (AX)
+	ADDQ         $0x04, AX
+	SUBQ         $0x00000001, CX
+	CMPQ         CX, $0x00000001
+	JGE          rest
+
+restDone:
+	VZEROUPPER
+	RET
+
+// func expBelowFloat32AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
+// Requires: AVX, AVX2, MMX+
+TEXT ·expBelowFloat32AVX2(SB), NOSPLIT, $64-48
+	MOVQ  dst+0(FP), AX
+	MOVQ  n+32(FP), CX
+	MOVQ  repeated+40(FP), DX
+	MOVQ  a+8(FP), BX
+	MOVQ  $0x00000008, SI
+	TESTQ $0x00000001, DX
+	JZ    aReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (BX), Y0
+	VMOVUPS      Y0, (SP)
+	LEAQ         (SP), BX
+	XORQ         SI, SI
+
+aReady:
+	MOVQ  b+16(FP), DI
+	MOVQ  $0x00000008, R8
+	TESTQ $0x00000002, DX
+	JZ    bReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (DI), Y0
+	VMOVUPS      Y0, 32(SP)
+	LEAQ         32(SP), DI
+	XORQ         R8, R8
+
+bReady:
+	CMPQ CX, $0x00000010
+	JL   severalDone
+
+several:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y0
+	LEAQ         (BX)(SI*4), BX
+	VMOVUPS      (BX), Y1
+	LEAQ         (BX)(SI*4), BX
+	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Y2
+	LEAQ         (DI)(R8*4), DI
+	VMOVUPS      (DI), Y3
+	LEAQ         (DI)(R8*4), DI
+	VSUBPS       Y2, Y0, Y0
+	VSUBPS       Y3, Y1, Y1
+	VBROADCASTSS constc28aa123<>+0(SB), Y2
+	VCMPPS       $0x11, Y2, Y0, Y3
+	VCMPPS       $0x11, Y2, Y1, Y2
+	VXORPS       Y4, Y4, Y4
+	VBROADCASTSS const3ab5121a<>+0(SB), Y5
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y6
+	VMULPS       Y6, Y0, Y7
+	VMULPS       Y6, Y1, Y6
+	VBROADCASTSS const4b40007f<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y8, Y6, Y6
+	VBROADCASTSS const4b40007f<>+0(SB), Y8
+	VSUBPS       Y8, Y7, Y9
+	VSUBPS       Y8, Y6, Y8
+	VBROADCASTSS const3f318000<>+0(SB), Y10
+	VMULPS       Y10, Y9, Y11
+	VMULPS       Y10, Y8, Y10
+	VSUBPS       Y11, Y0, Y0
+	VSUBPS       Y10, Y1, Y1
+	VBROADCASTSS constb95e8083<>+0(SB), Y10
+	VMULPS       Y10, Y9, Y9
+	VMULPS       Y10, Y8, Y8
+	VSUBPS       Y9, Y0, Y0
+	VSUBPS       Y8, Y1, Y1
+	VMULPS       Y0, Y5, Y8
+	VMULPS       Y1, Y5, Y5
+	VBROADCASTSS const3c091cf1<>+0(SB), Y9
+	VADDPS       Y9, Y8, Y8
+	VADDPS       Y9, Y5, Y5
+	VMULPS       Y0, Y8, Y8
+	VMULPS       Y1, Y5, Y5
+	VBROADCASTSS const3d2aac79<>+0(SB), Y9
+	VADDPS       Y9, Y8, Y8
+	VADDPS       Y9, Y5, Y5
+	VMULPS       Y0, Y8, Y8
+	VMULPS       Y1, Y5, Y5
+	VBROADCASTSS const3e2aaa49<>+0(SB), Y9
+	VADDPS       Y9, Y8, Y8
+	VADDPS       Y9, Y5, Y5
+	VMULPS       Y0, Y8, Y8
+	VMULPS       Y1, Y5, Y5
+	VBROADCASTSS const3efffffe<>+0(SB), Y9
+	VADDPS       Y9, Y8, Y8
+	VADDPS       Y9, Y5, Y5
+	VMULPS       Y0, Y8, Y8
+	VMULPS       Y1, Y5, Y5
+	VBROADCASTSS const3f800000<>+0(SB), Y9
+	VADDPS       Y9, Y8, Y8
+	VADDPS       Y9, Y5, Y5
+	VMULPS       Y0, Y8, Y0
+	VMULPS       Y1, Y5, Y1
+	VBROADCASTSS const3f800000<>+0(SB), Y5
+	VADDPS       Y5, Y0, Y0
+	VADDPS       Y5, Y1, Y1
+	VPSLLD       $0x17, Y7, Y5
+	VPSLLD       $0x17, Y6, Y6
+	VMULPS       Y5, Y0, Y0
+	VMULPS       Y6, Y1, Y1
+	VBLENDVPS    Y3, Y4, Y0, Y0
+	VBLENDVPS    Y2, Y4, Y1, Y1
+	VMOVUPS      Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS      Y1, 32(AX)
+	ADDQ         $0x00000040, AX
+	SUBQ         $0x00000010, CX
+	CMPQ         CX, $0x00000010
+	JGE          several
+
+severalDone:
+	CMPQ CX, $0x00000008
+	JL   vectorsDone
+
+vectors:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y0
+	LEAQ         (BX)(SI*4), BX
+	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Y1
+	LEAQ         (DI)(R8*4), DI
+	VSUBPS       Y1, Y0, Y0
+	VBROADCASTSS constc28aa123<>+0(SB), Y1
+	VCMPPS       $0x11, Y1, Y0, Y1
+	VXORPS       Y2, Y2, Y2
+	VBROADCASTSS const3ab5121a<>+0(SB), Y3
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y4
+	VMULPS       Y4, Y0, Y4
+	VBROADCASTSS const4b40007f<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VBROADCASTSS const4b40007f<>+0(SB), Y5
+	VSUBPS       Y5, Y4, Y5
+	VBROADCASTSS const3f318000<>+0(SB), Y6
+	VMULPS       Y6, Y5, Y6
+	VSUBPS       Y6, Y0, Y0
+	VBROADCASTSS constb95e8083<>+0(SB), Y6
+	VMULPS       Y6, Y5, Y5
+	VSUBPS       Y5, Y0, Y0
+	VMULPS       Y0, Y3, Y3
+	VBROADCASTSS const3c091cf1<>+0(SB), Y5
+	VADDPS       Y5, Y3, Y3
+	VMULPS       Y0, Y3, Y3
+	VBROADCASTSS const3d2aac79<>+0(SB), Y5
+	VADDPS       Y5, Y3, Y3
+	VMULPS       Y0, Y3, Y3
+	VBROADCASTSS const3e2aaa49<>+0(SB), Y5
+	VADDPS       Y5, Y3, Y3
+	VMULPS       Y0, Y3, Y3
+	VBROADCASTSS const3efffffe<>+0(SB), Y5
+	VADDPS       Y5, Y3, Y3
+	VMULPS       Y0, Y3, Y3
+	VBROADCASTSS const3f800000<>+0(SB), Y5
+	VADDPS       Y5, Y3, Y3
+	VMULPS       Y0, Y3, Y0
+	VBROADCASTSS const3f800000<>+0(SB), Y3
+	VADDPS       Y3, Y0, Y0
+	VPSLLD       $0x17, Y4, Y3
+	VMULPS       Y3, Y0, Y0
+	VBLENDVPS    Y1, Y2, Y0, Y0
+	VMOVUPS      Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	ADDQ         $0x00000020, AX
+	SUBQ         $0x00000008, CX
+	CMPQ         CX, $0x00000008
+	JGE          vectors
+
+vectorsDone:
+	SHRQ $0x01, SI
+	SHRQ $0x01, R8
+	CMPQ CX, $0x00000001
+	JL   restDone
+
+rest:
+	VBROADCASTSS (BX), Y0
+	ADDQ         SI, BX
+	VBROADCASTSS (DI), Y1
+	ADDQ         R8, DI
+	VSUBPS       Y1, Y0, Y0
+	VBROADCASTSS constc28aa123<>+0(SB), Y1
+	VCMPPS       $0x11, Y1, Y0, Y1
+	VXORPS       Y2, Y2, Y2
+	VBROADCASTSS const3ab5121a<>+0(SB), Y3
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y4
+	VMULPS       Y4, Y0, Y4
+	VBROADCASTSS const4b40007f<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VBROADCASTSS const4b40007f<>+0(SB), Y5
+	VSUBPS       Y5, Y4, Y5
+	VBROADCASTSS const3f318000<>+0(SB), Y6
+	VMULPS       Y6, Y5, Y6
+	VSUBPS       Y6, Y0, Y0
+	VBROADCASTSS constb95e8083<>+0(SB), Y6
+	VMULPS       Y6, Y5, Y5
+	VSUBPS       Y5, Y0, Y0
+	VMULPS       Y0, Y3, Y3
+	VBROADCASTSS const3c091cf1<>+0(SB), Y5
+	VADDPS       Y5, Y3, Y3
+	VMULPS       Y0, Y3, Y3
+	VBROADCASTSS const3d2aac79<>+0(SB), Y5
+	VADDPS       Y5, Y3, Y3
+	VMULPS       Y0, Y3, Y3
+	VBROADCASTSS const3e2aaa49<>+0(SB), Y5
+	VADDPS       Y5, Y3, Y3
+	VMULPS       Y0, Y3, Y3
+	VBROADCASTSS const3efffffe<>+0(SB), Y5
+	VADDPS       Y5, Y3, Y3
+	VMULPS       Y0, Y3, Y3
+	VBROADCASTSS const3f800000<>+0(SB), Y5
+	VADDPS       Y5, Y3, Y3
+	VMULPS       Y0, Y3, Y0
+	VBROADCASTSS const3f800000<>+0(SB), Y3
+	VADDPS       Y3, Y0, Y0
+	VPSLLD       $0x17, Y4, Y3
+	VMULPS       Y3, Y0, Y0
+	VBLENDVPS    Y1, Y2, Y0, Y0
+	VMOVSS       X0, (AX)
+	ADDQ         $0x04, AX
+	SUBQ         $0x00000001, CX
+	CMPQ         CX, $0x00000001
+	JGE          rest
+
+restDone:
+	VZEROUPPER
+	RET
+
+DATA constc28aa123<>+0(SB)/8, $0x00000000c28aa123
+GLOBL constc28aa123<>(SB), RODATA|NOPTR, $8
+
+DATA const3ab5121a<>+0(SB)/8, $0x000000003ab5121a
+GLOBL const3ab5121a<>(SB), RODATA|NOPTR, $8
+
+DATA const4b40007f<>+0(SB)/8, $0x000000004b40007f
+GLOBL const4b40007f<>(SB), RODATA|NOPTR, $8
+
+DATA const3c091cf1<>+0(SB)/8, $0x000000003c091cf1
+GLOBL const3c091cf1<>(SB), RODATA|NOPTR, $8
+
+DATA const3d2aac79<>+0(SB)/8, $0x000000003d2aac79
+GLOBL const3d2aac79<>(SB), RODATA|NOPTR, $8
+
+DATA const3e2aaa49<>+0(SB)/8, $0x000000003e2aaa49
+GLOBL const3e2aaa49<>(SB), RODATA|NOPTR, $8
+
+DATA const3efffffe<>+0(SB)/8, $0x000000003efffffe
+GLOBL const3efffffe<>(SB), RODATA|NOPTR, $8
 
 // func tile1x1Float32AVX2(job *byte)
 // Requires: AVX, FMA3, MMX+
@@ -11965,31 +15836,46 @@ aReady:
 	XORQ         R8, R8
 
 bReady:
-	CMPQ CX, $0x00000008
-	JL   linesDone
+	CMPQ CX, $0x00000010
+	JL   severalDone
 
-lines:
+several:
 	PREFETCHT0 4096(BX)
 	VMOVUPS    (BX), Y0
 	LEAQ       (BX)(SI*2), BX
+	VMOVUPS    (BX), Y1
+	LEAQ       (BX)(SI*2), BX
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y2
+	LEAQ       (BX)(SI*2), BX
+	VMOVUPS    (BX), Y3
+	LEAQ       (BX)(SI*2), BX
 	PREFETCHT0 4096(DI)
-	VMOVUPS    (DI), Y1
+	VMOVUPS    (DI), Y4
 	LEAQ       (DI)(R8*2), DI
-	VADDPD     Y1, Y0, Y0
+	VMOVUPS    (DI), Y5
+	LEAQ       (DI)(R8*2), DI
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Y6
+	LEAQ       (DI)(R8*2), DI
+	VMOVUPS    (DI), Y7
+	LEAQ       (DI)(R8*2), DI
+	VADDPD     Y4, Y0, Y0
+	VADDPD     Y5, Y1, Y1
+	VADDPD     Y6, Y2, Y2
+	VADDPD     Y7, Y3, Y3
 	VMOVUPS    Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	VMOVUPS    (BX), Y0
-	LEAQ       (BX)(SI*2), BX
-	VMOVUPS    (DI), Y1
-	LEAQ       (DI)(R8*2), DI
-	VADDPD     Y1, Y0, Y0
-	VMOVUPS    Y0, 32(AX)
-	ADDQ       $0x40, AX
-	SUBQ       $0x00000008, CX
-	CMPQ       CX, $0x00000008
-	JGE        lines
+	VMOVUPS    Y1, 32(AX)
+	VMOVUPS    Y2, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	VMOVUPS    Y3, 96(AX)
+	ADDQ       $0x00000080, AX
+	SUBQ       $0x00000010, CX
+	CMPQ       CX, $0x00000010
+	JGE        several
 
-linesDone:
+severalDone:
 	CMPQ CX, $0x00000004
 	JL   vectorsDone
 
@@ -12003,7 +15889,7 @@ vectors:
 	VADDPD     Y1, Y0, Y0
 	VMOVUPS    Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ       $0x20, AX
+	ADDQ       $0x00000020, AX
 	SUBQ       $0x00000004, CX
 	CMPQ       CX, $0x00000004
 	JGE        vectors
@@ -12060,31 +15946,46 @@ aReady:
 	XORQ         R8, R8
 
 bReady:
-	CMPQ CX, $0x00000008
-	JL   linesDone
+	CMPQ CX, $0x00000010
+	JL   severalDone
 
-lines:
+several:
 	PREFETCHT0 4096(BX)
 	VMOVUPS    (BX), Y0
 	LEAQ       (BX)(SI*2), BX
+	VMOVUPS    (BX), Y1
+	LEAQ       (BX)(SI*2), BX
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y2
+	LEAQ       (BX)(SI*2), BX
+	VMOVUPS    (BX), Y3
+	LEAQ       (BX)(SI*2), BX
 	PREFETCHT0 4096(DI)
-	VMOVUPS    (DI), Y1
+	VMOVUPS    (DI), Y4
 	LEAQ       (DI)(R8*2), DI
-	VSUBPD     Y1, Y0, Y0
+	VMOVUPS    (DI), Y5
+	LEAQ       (DI)(R8*2), DI
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Y6
+	LEAQ       (DI)(R8*2), DI
+	VMOVUPS    (DI), Y7
+	LEAQ       (DI)(R8*2), DI
+	VSUBPD     Y4, Y0, Y0
+	VSUBPD     Y5, Y1, Y1
+	VSUBPD     Y6, Y2, Y2
+	VSUBPD     Y7, Y3, Y3
 	VMOVUPS    Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	VMOVUPS    (BX), Y0
-	LEAQ       (BX)(SI*2), BX
-	VMOVUPS    (DI), Y1
-	LEAQ       (DI)(R8*2), DI
-	VSUBPD     Y1, Y0, Y0
-	VMOVUPS    Y0, 32(AX)
-	ADDQ       $0x40, AX
-	SUBQ       $0x00000008, CX
-	CMPQ       CX, $0x00000008
-	JGE        lines
+	VMOVUPS    Y1, 32(AX)
+	VMOVUPS    Y2, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	VMOVUPS    Y3, 96(AX)
+	ADDQ       $0x00000080, AX
+	SUBQ       $0x00000010, CX
+	CMPQ       CX, $0x00000010
+	JGE        several
 
-linesDone:
+severalDone:
 	CMPQ CX, $0x00000004
 	JL   vectorsDone
 
@@ -12098,7 +15999,7 @@ vectors:
 	VSUBPD     Y1, Y0, Y0
 	VMOVUPS    Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ       $0x20, AX
+	ADDQ       $0x00000020, AX
 	SUBQ       $0x00000004, CX
 	CMPQ       CX, $0x00000004
 	JGE        vectors
@@ -12155,31 +16056,46 @@ aReady:
 	XORQ         R8, R8
 
 bReady:
-	CMPQ CX, $0x00000008
-	JL   linesDone
+	CMPQ CX, $0x00000010
+	JL   severalDone
 
-lines:
+several:
 	PREFETCHT0 4096(BX)
 	VMOVUPS    (BX), Y0
 	LEAQ       (BX)(SI*2), BX
+	VMOVUPS    (BX), Y1
+	LEAQ       (BX)(SI*2), BX
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y2
+	LEAQ       (BX)(SI*2), BX
+	VMOVUPS    (BX), Y3
+	LEAQ       (BX)(SI*2), BX
 	PREFETCHT0 4096(DI)
-	VMOVUPS    (DI), Y1
+	VMOVUPS    (DI), Y4
 	LEAQ       (DI)(R8*2), DI
-	VMULPD     Y1, Y0, Y0
+	VMOVUPS    (DI), Y5
+	LEAQ       (DI)(R8*2), DI
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Y6
+	LEAQ       (DI)(R8*2), DI
+	VMOVUPS    (DI), Y7
+	LEAQ       (DI)(R8*2), DI
+	VMULPD     Y4, Y0, Y0
+	VMULPD     Y5, Y1, Y1
+	VMULPD     Y6, Y2, Y2
+	VMULPD     Y7, Y3, Y3
 	VMOVUPS    Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	VMOVUPS    (BX), Y0
-	LEAQ       (BX)(SI*2), BX
-	VMOVUPS    (DI), Y1
-	LEAQ       (DI)(R8*2), DI
-	VMULPD     Y1, Y0, Y0
-	VMOVUPS    Y0, 32(AX)
-	ADDQ       $0x40, AX
-	SUBQ       $0x00000008, CX
-	CMPQ       CX, $0x00000008
-	JGE        lines
+	VMOVUPS    Y1, 32(AX)
+	VMOVUPS    Y2, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	VMOVUPS    Y3, 96(AX)
+	ADDQ       $0x00000080, AX
+	SUBQ       $0x00000010, CX
+	CMPQ       CX, $0x00000010
+	JGE        several
 
-linesDone:
+severalDone:
 	CMPQ CX, $0x00000004
 	JL   vectorsDone
 
@@ -12193,7 +16109,7 @@ vectors:
 	VMULPD     Y1, Y0, Y0
 	VMOVUPS    Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ       $0x20, AX
+	ADDQ       $0x00000020, AX
 	SUBQ       $0x00000004, CX
 	CMPQ       CX, $0x00000004
 	JGE        vectors
@@ -12250,31 +16166,46 @@ aReady:
 	XORQ         R8, R8
 
 bReady:
-	CMPQ CX, $0x00000008
-	JL   linesDone
+	CMPQ CX, $0x00000010
+	JL   severalDone
 
-lines:
+several:
 	PREFETCHT0 4096(BX)
 	VMOVUPS    (BX), Y0
 	LEAQ       (BX)(SI*2), BX
+	VMOVUPS    (BX), Y1
+	LEAQ       (BX)(SI*2), BX
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y2
+	LEAQ       (BX)(SI*2), BX
+	VMOVUPS    (BX), Y3
+	LEAQ       (BX)(SI*2), BX
 	PREFETCHT0 4096(DI)
-	VMOVUPS    (DI), Y1
+	VMOVUPS    (DI), Y4
 	LEAQ       (DI)(R8*2), DI
-	VDIVPD     Y1, Y0, Y0
+	VMOVUPS    (DI), Y5
+	LEAQ       (DI)(R8*2), DI
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Y6
+	LEAQ       (DI)(R8*2), DI
+	VMOVUPS    (DI), Y7
+	LEAQ       (DI)(R8*2), DI
+	VDIVPD     Y4, Y0, Y0
+	VDIVPD     Y5, Y1, Y1
+	VDIVPD     Y6, Y2, Y2
+	VDIVPD     Y7, Y3, Y3
 	VMOVUPS    Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	VMOVUPS    (BX), Y0
-	LEAQ       (BX)(SI*2), BX
-	VMOVUPS    (DI), Y1
-	LEAQ       (DI)(R8*2), DI
-	VDIVPD     Y1, Y0, Y0
-	VMOVUPS    Y0, 32(AX)
-	ADDQ       $0x40, AX
-	SUBQ       $0x00000008, CX
-	CMPQ       CX, $0x00000008
-	JGE        lines
+	VMOVUPS    Y1, 32(AX)
+	VMOVUPS    Y2, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	VMOVUPS    Y3, 96(AX)
+	ADDQ       $0x00000080, AX
+	SUBQ       $0x00000010, CX
+	CMPQ       CX, $0x00000010
+	JGE        several
 
-linesDone:
+severalDone:
 	CMPQ CX, $0x00000004
 	JL   vectorsDone
 
@@ -12288,7 +16219,7 @@ vectors:
 	VDIVPD     Y1, Y0, Y0
 	VMOVUPS    Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ       $0x20, AX
+	ADDQ       $0x00000020, AX
 	SUBQ       $0x00000004, CX
 	CMPQ       CX, $0x00000004
 	JGE        vectors
@@ -12333,26 +16264,36 @@ TEXT ·sqrtFloat64AVX2(SB), NOSPLIT, $32-48
 	XORQ         SI, SI
 
 aReady:
-	CMPQ CX, $0x00000008
-	JL   linesDone
+	CMPQ CX, $0x00000010
+	JL   severalDone
 
-lines:
+several:
 	PREFETCHT0 4096(BX)
 	VMOVUPS    (BX), Y0
 	LEAQ       (BX)(SI*2), BX
-	VSQRTPD    Y0, Y0
-	VMOVUPS    Y0, (AX)
-	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	VMOVUPS    (BX), Y0
+	VMOVUPS    (BX), Y1
+	LEAQ       (BX)(SI*2), BX
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y2
+	LEAQ       (BX)(SI*2), BX
+	VMOVUPS    (BX), Y3
 	LEAQ       (BX)(SI*2), BX
 	VSQRTPD    Y0, Y0
-	VMOVUPS    Y0, 32(AX)
-	ADDQ       $0x40, AX
-	SUBQ       $0x00000008, CX
-	CMPQ       CX, $0x00000008
-	JGE        lines
+	VSQRTPD    Y1, Y1
+	VSQRTPD    Y2, Y2
+	VSQRTPD    Y3, Y3
+	VMOVUPS    Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS    Y1, 32(AX)
+	VMOVUPS    Y2, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	VMOVUPS    Y3, 96(AX)
+	ADDQ       $0x00000080, AX
+	SUBQ       $0x00000010, CX
+	CMPQ       CX, $0x00000010
+	JGE        several
 
-linesDone:
+severalDone:
 	CMPQ CX, $0x00000004
 	JL   vectorsDone
 
@@ -12363,7 +16304,7 @@ vectors:
 	VSQRTPD    Y0, Y0
 	VMOVUPS    Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ       $0x20, AX
+	ADDQ       $0x00000020, AX
 	SUBQ       $0x00000004, CX
 	CMPQ       CX, $0x00000004
 	JGE        vectors
@@ -12417,31 +16358,46 @@ aReady:
 	XORQ         R8, R8
 
 bReady:
-	CMPQ CX, $0x00000008
-	JL   linesDone
+	CMPQ CX, $0x00000010
+	JL   severalDone
 
-lines:
+several:
 	PREFETCHT0 4096(BX)
 	VMOVUPS    (BX), Y0
 	LEAQ       (BX)(SI*2), BX
+	VMOVUPS    (BX), Y1
+	LEAQ       (BX)(SI*2), BX
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y2
+	LEAQ       (BX)(SI*2), BX
+	VMOVUPS    (BX), Y3
+	LEAQ       (BX)(SI*2), BX
 	PREFETCHT0 4096(DI)
-	VMOVUPS    (DI), Y1
+	VMOVUPS    (DI), Y4
 	LEAQ       (DI)(R8*2), DI
-	VPADDQ     Y1, Y0, Y0
+	VMOVUPS    (DI), Y5
+	LEAQ       (DI)(R8*2), DI
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Y6
+	LEAQ       (DI)(R8*2), DI
+	VMOVUPS    (DI), Y7
+	LEAQ       (DI)(R8*2), DI
+	VPADDQ     Y4, Y0, Y0
+	VPADDQ     Y5, Y1, Y1
+	VPADDQ     Y6, Y2, Y2
+	VPADDQ     Y7, Y3, Y3
 	VMOVUPS    Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	VMOVUPS    (BX), Y0
-	LEAQ       (BX)(SI*2), BX
-	VMOVUPS    (DI), Y1
-	LEAQ       (DI)(R8*2), DI
-	VPADDQ     Y1, Y0, Y0
-	VMOVUPS    Y0, 32(AX)
-	ADDQ       $0x40, AX
-	SUBQ       $0x00000008, CX
-	CMPQ       CX, $0x00000008
-	JGE        lines
+	VMOVUPS    Y1, 32(AX)
+	VMOVUPS    Y2, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	VMOVUPS    Y3, 96(AX)
+	ADDQ       $0x00000080, AX
+	SUBQ       $0x00000010, CX
+	CMPQ       CX, $0x00000010
+	JGE        several
 
-linesDone:
+severalDone:
 	CMPQ CX, $0x00000004
 	JL   vectorsDone
 
@@ -12455,7 +16411,7 @@ vectors:
 	VPADDQ     Y1, Y0, Y0
 	VMOVUPS    Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ       $0x20, AX
+	ADDQ       $0x00000020, AX
 	SUBQ       $0x00000004, CX
 	CMPQ       CX, $0x00000004
 	JGE        vectors
@@ -12513,44 +16469,44 @@ aReady:
 
 bReady:
 	CMPQ CX, $0x00000008
-	JL   linesDone
+	JL   severalDone
 
-lines:
+several:
 	PREFETCHT0 4096(BX)
 	VMOVUPS    (BX), Y0
 	LEAQ       (BX)(SI*2), BX
+	VMOVUPS    (BX), Y1
+	LEAQ       (BX)(SI*2), BX
 	PREFETCHT0 4096(DI)
-	VMOVUPS    (DI), Y1
+	VMOVUPS    (DI), Y2
 	LEAQ       (DI)(R8*2), DI
-	VCMPPD     $0x11, Y1, Y0, Y2
-	VCMPPD     $0x11, Y0, Y1, Y3
-	VCMPPD     $0x00, Y1, Y0, Y4
-	VANDPS     Y1, Y0, Y5
-	VADDPD     Y1, Y0, Y6
-	VBLENDVPS  Y4, Y5, Y6, Y4
-	VBLENDVPS  Y3, Y0, Y4, Y0
-	VBLENDVPS  Y2, Y1, Y0, Y0
+	VMOVUPS    (DI), Y3
+	LEAQ       (DI)(R8*2), DI
+	VCMPPD     $0x11, Y2, Y0, Y4
+	VCMPPD     $0x11, Y3, Y1, Y5
+	VCMPPD     $0x11, Y0, Y2, Y6
+	VCMPPD     $0x11, Y1, Y3, Y7
+	VCMPPD     $0x00, Y2, Y0, Y8
+	VCMPPD     $0x00, Y3, Y1, Y9
+	VANDPS     Y2, Y0, Y10
+	VANDPS     Y3, Y1, Y11
+	VADDPD     Y2, Y0, Y12
+	VADDPD     Y3, Y1, Y13
+	VBLENDVPS  Y8, Y10, Y12, Y8
+	VBLENDVPS  Y9, Y11, Y13, Y9
+	VBLENDVPS  Y6, Y0, Y8, Y0
+	VBLENDVPS  Y7, Y1, Y9, Y1
+	VBLENDVPS  Y4, Y2, Y0, Y0
+	VBLENDVPS  Y5, Y3, Y1, Y1
 	VMOVUPS    Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	VMOVUPS    (BX), Y0
-	LEAQ       (BX)(SI*2), BX
-	VMOVUPS    (DI), Y1
-	LEAQ       (DI)(R8*2), DI
-	VCMPPD     $0x11, Y1, Y0, Y2
-	VCMPPD     $0x11, Y0, Y1, Y3
-	VCMPPD     $0x00, Y1, Y0, Y4
-	VANDPS     Y1, Y0, Y5
-	VADDPD     Y1, Y0, Y6
-	VBLENDVPS  Y4, Y5, Y6, Y4
-	VBLENDVPS  Y3, Y0, Y4, Y0
-	VBLENDVPS  Y2, Y1, Y0, Y0
-	VMOVUPS    Y0, 32(AX)
-	ADDQ       $0x40, AX
+	VMOVUPS    Y1, 32(AX)
+	ADDQ       $0x00000040, AX
 	SUBQ       $0x00000008, CX
 	CMPQ       CX, $0x00000008
-	JGE        lines
+	JGE        several
 
-linesDone:
+severalDone:
 	CMPQ CX, $0x00000004
 	JL   vectorsDone
 
@@ -12571,7 +16527,7 @@ vectors:
 	VBLENDVPS  Y2, Y1, Y0, Y0
 	VMOVUPS    Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ       $0x20, AX
+	ADDQ       $0x00000020, AX
 	SUBQ       $0x00000004, CX
 	CMPQ       CX, $0x00000004
 	JGE        vectors
@@ -12636,44 +16592,44 @@ aReady:
 
 bReady:
 	CMPQ CX, $0x00000008
-	JL   linesDone
+	JL   severalDone
 
-lines:
+several:
 	PREFETCHT0 4096(BX)
 	VMOVUPS    (BX), Y0
 	LEAQ       (BX)(SI*2), BX
+	VMOVUPS    (BX), Y1
+	LEAQ       (BX)(SI*2), BX
 	PREFETCHT0 4096(DI)
-	VMOVUPS    (DI), Y1
+	VMOVUPS    (DI), Y2
 	LEAQ       (DI)(R8*2), DI
-	VCMPPD     $0x11, Y1, Y0, Y2
-	VCMPPD     $0x11, Y0, Y1, Y3
-	VCMPPD     $0x00, Y1, Y0, Y4
-	VORPS      Y1, Y0, Y5
-	VADDPD     Y1, Y0, Y6
-	VBLENDVPS  Y4, Y5, Y6, Y4
-	VBLENDVPS  Y3, Y1, Y4, Y1
-	VBLENDVPS  Y2, Y0, Y1, Y0
+	VMOVUPS    (DI), Y3
+	LEAQ       (DI)(R8*2), DI
+	VCMPPD     $0x11, Y2, Y0, Y4
+	VCMPPD     $0x11, Y3, Y1, Y5
+	VCMPPD     $0x11, Y0, Y2, Y6
+	VCMPPD     $0x11, Y1, Y3, Y7
+	VCMPPD     $0x00, Y2, Y0, Y8
+	VCMPPD     $0x00, Y3, Y1, Y9
+	VORPS      Y2, Y0, Y10
+	VORPS      Y3, Y1, Y11
+	VADDPD     Y2, Y0, Y12
+	VADDPD     Y3, Y1, Y13
+	VBLENDVPS  Y8, Y10, Y12, Y8
+	VBLENDVPS  Y9, Y11, Y13, Y9
+	VBLENDVPS  Y6, Y2, Y8, Y2
+	VBLENDVPS  Y7, Y3, Y9, Y3
+	VBLENDVPS  Y4, Y0, Y2, Y0
+	VBLENDVPS  Y5, Y1, Y3, Y1
 	VMOVUPS    Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	VMOVUPS    (BX), Y0
-	LEAQ       (BX)(SI*2), BX
-	VMOVUPS    (DI), Y1
-	LEAQ       (DI)(R8*2), DI
-	VCMPPD     $0x11, Y1, Y0, Y2
-	VCMPPD     $0x11, Y0, Y1, Y3
-	VCMPPD     $0x00, Y1, Y0, Y4
-	VORPS      Y1, Y0, Y5
-	VADDPD     Y1, Y0, Y6
-	VBLENDVPS  Y4, Y5, Y6, Y4
-	VBLENDVPS  Y3, Y1, Y4, Y1
-	VBLENDVPS  Y2, Y0, Y1, Y0
-	VMOVUPS    Y0, 32(AX)
-	ADDQ       $0x40, AX
+	VMOVUPS    Y1, 32(AX)
+	ADDQ       $0x00000040, AX
 	SUBQ       $0x00000008, CX
 	CMPQ       CX, $0x00000008
-	JGE        lines
+	JGE        several
 
-linesDone:
+severalDone:
 	CMPQ CX, $0x00000004
 	JL   vectorsDone
 
@@ -12694,7 +16650,7 @@ vectors:
 	VBLENDVPS  Y2, Y0, Y1, Y0
 	VMOVUPS    Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ       $0x20, AX
+	ADDQ       $0x00000020, AX
 	SUBQ       $0x00000004, CX
 	CMPQ       CX, $0x00000004
 	JGE        vectors
@@ -12770,38 +16726,60 @@ bReady:
 	XORQ         R10, R10
 
 cReady:
-	CMPQ CX, $0x00000008
-	JL   linesDone
+	CMPQ CX, $0x00000010
+	JL   severalDone
 
-lines:
+several:
 	PREFETCHT0 4096(BX)
 	VMOVUPS    (BX), Y0
 	LEAQ       (BX)(SI*2), BX
+	VMOVUPS    (BX), Y1
+	LEAQ       (BX)(SI*2), BX
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y2
+	LEAQ       (BX)(SI*2), BX
+	VMOVUPS    (BX), Y3
+	LEAQ       (BX)(SI*2), BX
 	PREFETCHT0 4096(DI)
-	VMOVUPS    (DI), Y1
+	VMOVUPS    (DI), Y4
 	LEAQ       (DI)(R8*2), DI
-	VMULPD     Y1, Y0, Y0
+	VMOVUPS    (DI), Y5
+	LEAQ       (DI)(R8*2), DI
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Y6
+	LEAQ       (DI)(R8*2), DI
+	VMOVUPS    (DI), Y7
+	LEAQ       (DI)(R8*2), DI
+	VMULPD     Y4, Y0, Y0
+	VMULPD     Y5, Y1, Y1
+	VMULPD     Y6, Y2, Y2
+	VMULPD     Y7, Y3, Y3
 	PREFETCHT0 4096(R9)
-	VMOVUPS    (R9), Y1
+	VMOVUPS    (R9), Y4
 	LEAQ       (R9)(R10*2), R9
-	VADDPD     Y1, Y0, Y0
+	VMOVUPS    (R9), Y5
+	LEAQ       (R9)(R10*2), R9
+	PREFETCHT0 4096(R9)
+	VMOVUPS    (R9), Y6
+	LEAQ       (R9)(R10*2), R9
+	VMOVUPS    (R9), Y7
+	LEAQ       (R9)(R10*2), R9
+	VADDPD     Y4, Y0, Y0
+	VADDPD     Y5, Y1, Y1
+	VADDPD     Y6, Y2, Y2
+	VADDPD     Y7, Y3, Y3
 	VMOVUPS    Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	VMOVUPS    (BX), Y0
-	LEAQ       (BX)(SI*2), BX
-	VMOVUPS    (DI), Y1
-	LEAQ       (DI)(R8*2), DI
-	VMULPD     Y1, Y0, Y0
-	VMOVUPS    (R9), Y1
-	LEAQ       (R9)(R10*2), R9
-	VADDPD     Y1, Y0, Y0
-	VMOVUPS    Y0, 32(AX)
-	ADDQ       $0x40, AX
-	SUBQ       $0x00000008, CX
-	CMPQ       CX, $0x00000008
-	JGE        lines
+	VMOVUPS    Y1, 32(AX)
+	VMOVUPS    Y2, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	VMOVUPS    Y3, 96(AX)
+	ADDQ       $0x00000080, AX
+	SUBQ       $0x00000010, CX
+	CMPQ       CX, $0x00000010
+	JGE        several
 
-linesDone:
+severalDone:
 	CMPQ CX, $0x00000004
 	JL   vectorsDone
 
@@ -12819,7 +16797,7 @@ vectors:
 	VADDPD     Y1, Y0, Y0
 	VMOVUPS    Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ       $0x20, AX
+	ADDQ       $0x00000020, AX
 	SUBQ       $0x00000004, CX
 	CMPQ       CX, $0x00000004
 	JGE        vectors
@@ -12880,37 +16858,52 @@ aReady:
 	XORQ         R8, R8
 
 bReady:
-	CMPQ CX, $0x00000008
-	JL   linesDone
+	CMPQ CX, $0x00000010
+	JL   severalDone
 
-lines:
+several:
 	PREFETCHT0 4096(DI)
 	VMOVUPS    (DI), Y0
 	LEAQ       (DI)(R8*2), DI
-	VXORPS     Y1, Y1, Y1
-	VCMPPD     $0x12, Y1, Y0, Y0
-	VXORPS     Y1, Y1, Y1
+	VMOVUPS    (DI), Y1
+	LEAQ       (DI)(R8*2), DI
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Y2
+	LEAQ       (DI)(R8*2), DI
+	VMOVUPS    (DI), Y3
+	LEAQ       (DI)(R8*2), DI
+	VXORPS     Y4, Y4, Y4
+	VCMPPD     $0x12, Y4, Y0, Y0
+	VCMPPD     $0x12, Y4, Y1, Y1
+	VCMPPD     $0x12, Y4, Y2, Y2
+	VCMPPD     $0x12, Y4, Y3, Y3
+	VXORPS     Y4, Y4, Y4
 	PREFETCHT0 4096(BX)
-	VMOVUPS    (BX), Y2
+	VMOVUPS    (BX), Y5
 	LEAQ       (BX)(SI*2), BX
-	VBLENDVPS  Y0, Y1, Y2, Y0
+	VMOVUPS    (BX), Y6
+	LEAQ       (BX)(SI*2), BX
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y7
+	LEAQ       (BX)(SI*2), BX
+	VMOVUPS    (BX), Y8
+	LEAQ       (BX)(SI*2), BX
+	VBLENDVPS  Y0, Y4, Y5, Y0
+	VBLENDVPS  Y1, Y4, Y6, Y1
+	VBLENDVPS  Y2, Y4, Y7, Y2
+	VBLENDVPS  Y3, Y4, Y8, Y3
 	VMOVUPS    Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	VMOVUPS    (DI), Y0
-	LEAQ       (DI)(R8*2), DI
-	VXORPS     Y1, Y1, Y1
-	VCMPPD     $0x12, Y1, Y0, Y0
-	VXORPS     Y1, Y1, Y1
-	VMOVUPS    (BX), Y2
-	LEAQ       (BX)(SI*2), BX
-	VBLENDVPS  Y0, Y1, Y2, Y0
-	VMOVUPS    Y0, 32(AX)
-	ADDQ       $0x40, AX
-	SUBQ       $0x00000008, CX
-	CMPQ       CX, $0x00000008
-	JGE        lines
+	VMOVUPS    Y1, 32(AX)
+	VMOVUPS    Y2, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	VMOVUPS    Y3, 96(AX)
+	ADDQ       $0x00000080, AX
+	SUBQ       $0x00000010, CX
+	CMPQ       CX, $0x00000010
+	JGE        several
 
-linesDone:
+severalDone:
 	CMPQ CX, $0x00000004
 	JL   vectorsDone
 
@@ -12927,7 +16920,7 @@ vectors:
 	VBLENDVPS  Y0, Y1, Y2, Y0
 	VMOVUPS    Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ       $0x20, AX
+	ADDQ       $0x00000020, AX
 	SUBQ       $0x00000004, CX
 	CMPQ       CX, $0x00000004
 	JGE        vectors
@@ -12975,28 +16968,37 @@ TEXT ·negFloat64AVX2(SB), NOSPLIT, $32-48
 	XORQ         SI, SI
 
 aReady:
-	CMPQ CX, $0x00000008
-	JL   linesDone
+	CMPQ CX, $0x00000010
+	JL   severalDone
 
-lines:
+several:
 	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Y0
 	LEAQ         (BX)(SI*2), BX
-	VBROADCASTSD const8000000000000000<>+0(SB), Y1
-	VXORPS       Y1, Y0, Y0
+	VMOVUPS      (BX), Y1
+	LEAQ         (BX)(SI*2), BX
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y2
+	LEAQ         (BX)(SI*2), BX
+	VMOVUPS      (BX), Y3
+	LEAQ         (BX)(SI*2), BX
+	VBROADCASTSD const8000000000000000<>+0(SB), Y4
+	VXORPS       Y4, Y0, Y0
+	VXORPS       Y4, Y1, Y1
+	VXORPS       Y4, Y2, Y2
+	VXORPS       Y4, Y3, Y3
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	VMOVUPS      (BX), Y0
-	LEAQ         (BX)(SI*2), BX
-	VBROADCASTSD const8000000000000000<>+0(SB), Y1
-	VXORPS       Y1, Y0, Y0
-	VMOVUPS      Y0, 32(AX)
-	ADDQ         $0x40, AX
-	SUBQ         $0x00000008, CX
-	CMPQ         CX, $0x00000008
-	JGE          lines
+	VMOVUPS      Y1, 32(AX)
+	VMOVUPS      Y2, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	VMOVUPS      Y3, 96(AX)
+	ADDQ         $0x00000080, AX
+	SUBQ         $0x00000010, CX
+	CMPQ         CX, $0x00000010
+	JGE          several
 
-linesDone:
+severalDone:
 	CMPQ CX, $0x00000004
 	JL   vectorsDone
 
@@ -13008,7 +17010,7 @@ vectors:
 	VXORPS       Y1, Y0, Y0
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ         $0x20, AX
+	ADDQ         $0x00000020, AX
 	SUBQ         $0x00000004, CX
 	CMPQ         CX, $0x00000004
 	JGE          vectors
@@ -13054,30 +17056,41 @@ TEXT ·absFloat64AVX2(SB), NOSPLIT, $32-48
 	XORQ         SI, SI
 
 aReady:
-	CMPQ CX, $0x00000008
-	JL   linesDone
+	CMPQ CX, $0x00000010
+	JL   severalDone
 
-lines:
+several:
 	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Y0
 	LEAQ         (BX)(SI*2), BX
-	VBROADCASTSD const8000000000000000<>+0(SB), Y1
-	VANDPS       Y1, Y0, Y1
-	VXORPS       Y1, Y0, Y0
+	VMOVUPS      (BX), Y1
+	LEAQ         (BX)(SI*2), BX
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y2
+	LEAQ         (BX)(SI*2), BX
+	VMOVUPS      (BX), Y3
+	LEAQ         (BX)(SI*2), BX
+	VBROADCASTSD const8000000000000000<>+0(SB), Y4
+	VANDPS       Y4, Y0, Y5
+	VANDPS       Y4, Y1, Y6
+	VANDPS       Y4, Y2, Y7
+	VANDPS       Y4, Y3, Y4
+	VXORPS       Y5, Y0, Y0
+	VXORPS       Y6, Y1, Y1
+	VXORPS       Y7, Y2, Y2
+	VXORPS       Y4, Y3, Y3
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	VMOVUPS      (BX), Y0
-	LEAQ         (BX)(SI*2), BX
-	VBROADCASTSD const8000000000000000<>+0(SB), Y1
-	VANDPS       Y1, Y0, Y1
-	VXORPS       Y1, Y0, Y0
-	VMOVUPS      Y0, 32(AX)
-	ADDQ         $0x40, AX
-	SUBQ         $0x00000008, CX
-	CMPQ         CX, $0x00000008
-	JGE          lines
+	VMOVUPS      Y1, 32(AX)
+	VMOVUPS      Y2, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	VMOVUPS      Y3, 96(AX)
+	ADDQ         $0x00000080, AX
+	SUBQ         $0x00000010, CX
+	CMPQ         CX, $0x00000010
+	JGE          several
 
-linesDone:
+severalDone:
 	CMPQ CX, $0x00000004
 	JL   vectorsDone
 
@@ -13090,7 +17103,7 @@ vectors:
 	VXORPS       Y1, Y0, Y0
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ         $0x20, AX
+	ADDQ         $0x00000020, AX
 	SUBQ         $0x00000004, CX
 	CMPQ         CX, $0x00000004
 	JGE          vectors
@@ -13134,32 +17147,42 @@ TEXT ·reluFloat64AVX2(SB), NOSPLIT, $32-48
 	XORQ         SI, SI
 
 aReady:
-	CMPQ CX, $0x00000008
-	JL   linesDone
+	CMPQ CX, $0x00000010
+	JL   severalDone
 
-lines:
+several:
 	PREFETCHT0 4096(BX)
 	VMOVUPS    (BX), Y0
 	LEAQ       (BX)(SI*2), BX
-	VXORPS     Y1, Y1, Y1
-	VCMPPD     $0x11, Y1, Y0, Y1
-	VXORPS     Y2, Y2, Y2
-	VBLENDVPS  Y1, Y2, Y0, Y0
+	VMOVUPS    (BX), Y1
+	LEAQ       (BX)(SI*2), BX
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y2
+	LEAQ       (BX)(SI*2), BX
+	VMOVUPS    (BX), Y3
+	LEAQ       (BX)(SI*2), BX
+	VXORPS     Y4, Y4, Y4
+	VCMPPD     $0x11, Y4, Y0, Y5
+	VCMPPD     $0x11, Y4, Y1, Y6
+	VCMPPD     $0x11, Y4, Y2, Y7
+	VCMPPD     $0x11, Y4, Y3, Y4
+	VXORPS     Y8, Y8, Y8
+	VBLENDVPS  Y5, Y8, Y0, Y0
+	VBLENDVPS  Y6, Y8, Y1, Y1
+	VBLENDVPS  Y7, Y8, Y2, Y2
+	VBLENDVPS  Y4, Y8, Y3, Y3
 	VMOVUPS    Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	VMOVUPS    (BX), Y0
-	LEAQ       (BX)(SI*2), BX
-	VXORPS     Y1, Y1, Y1
-	VCMPPD     $0x11, Y1, Y0, Y1
-	VXORPS     Y2, Y2, Y2
-	VBLENDVPS  Y1, Y2, Y0, Y0
-	VMOVUPS    Y0, 32(AX)
-	ADDQ       $0x40, AX
-	SUBQ       $0x00000008, CX
-	CMPQ       CX, $0x00000008
-	JGE        lines
+	VMOVUPS    Y1, 32(AX)
+	VMOVUPS    Y2, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	VMOVUPS    Y3, 96(AX)
+	ADDQ       $0x00000080, AX
+	SUBQ       $0x00000010, CX
+	CMPQ       CX, $0x00000010
+	JGE        several
 
-linesDone:
+severalDone:
 	CMPQ CX, $0x00000004
 	JL   vectorsDone
 
@@ -13173,7 +17196,7 @@ vectors:
 	VBLENDVPS  Y1, Y2, Y0, Y0
 	VMOVUPS    Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ       $0x20, AX
+	ADDQ       $0x00000020, AX
 	SUBQ       $0x00000004, CX
 	CMPQ       CX, $0x00000004
 	JGE        vectors
@@ -13218,38 +17241,51 @@ TEXT ·flushDenormalsFloat64AVX2(SB), NOSPLIT, $32-48
 	XORQ         SI, SI
 
 aReady:
-	CMPQ CX, $0x00000008
-	JL   linesDone
+	CMPQ CX, $0x00000010
+	JL   severalDone
 
-lines:
+several:
 	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Y0
 	LEAQ         (BX)(SI*2), BX
-	VBROADCASTSD const8000000000000000<>+0(SB), Y1
-	VANDPS       Y1, Y0, Y1
-	VXORPS       Y1, Y0, Y1
-	VBROADCASTSD const10000000000000<>+0(SB), Y2
-	VCMPPD       $0x11, Y2, Y1, Y1
-	VXORPS       Y2, Y2, Y2
-	VBLENDVPS    Y1, Y2, Y0, Y0
+	VMOVUPS      (BX), Y1
+	LEAQ         (BX)(SI*2), BX
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y2
+	LEAQ         (BX)(SI*2), BX
+	VMOVUPS      (BX), Y3
+	LEAQ         (BX)(SI*2), BX
+	VBROADCASTSD const8000000000000000<>+0(SB), Y4
+	VANDPS       Y4, Y0, Y5
+	VANDPS       Y4, Y1, Y6
+	VANDPS       Y4, Y2, Y7
+	VANDPS       Y4, Y3, Y4
+	VXORPS       Y5, Y0, Y5
+	VXORPS       Y6, Y1, Y6
+	VXORPS       Y7, Y2, Y7
+	VXORPS       Y4, Y3, Y4
+	VBROADCASTSD const10000000000000<>+0(SB), Y8
+	VCMPPD       $0x11, Y8, Y5, Y5
+	VCMPPD       $0x11, Y8, Y6, Y6
+	VCMPPD       $0x11, Y8, Y7, Y7
+	VCMPPD       $0x11, Y8, Y4, Y4
+	VXORPS       Y8, Y8, Y8
+	VBLENDVPS    Y5, Y8, Y0, Y0
+	VBLENDVPS    Y6, Y8, Y1, Y1
+	VBLENDVPS    Y7, Y8, Y2, Y2
+	VBLENDVPS    Y4, Y8, Y3, Y3
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	VMOVUPS      (BX), Y0
-	LEAQ         (BX)(SI*2), BX
-	VBROADCASTSD const8000000000000000<>+0(SB), Y1
-	VANDPS       Y1, Y0, Y1
-	VXORPS       Y1, Y0, Y1
-	VBROADCASTSD const10000000000000<>+0(SB), Y2
-	VCMPPD       $0x11, Y2, Y1, Y1
-	VXORPS       Y2, Y2, Y2
-	VBLENDVPS    Y1, Y2, Y0, Y0
-	VMOVUPS      Y0, 32(AX)
-	ADDQ         $0x40, AX
-	SUBQ         $0x00000008, CX
-	CMPQ         CX, $0x00000008
-	JGE          lines
+	VMOVUPS      Y1, 32(AX)
+	VMOVUPS      Y2, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	VMOVUPS      Y3, 96(AX)
+	ADDQ         $0x00000080, AX
+	SUBQ         $0x00000010, CX
+	CMPQ         CX, $0x00000010
+	JGE          several
 
-linesDone:
+severalDone:
 	CMPQ CX, $0x00000004
 	JL   vectorsDone
 
@@ -13266,7 +17302,7 @@ vectors:
 	VBLENDVPS    Y1, Y2, Y0, Y0
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ         $0x20, AX
+	ADDQ         $0x00000020, AX
 	SUBQ         $0x00000004, CX
 	CMPQ         CX, $0x00000004
 	JGE          vectors
@@ -13317,30 +17353,41 @@ TEXT ·rsqrtFloat64AVX2(SB), NOSPLIT, $32-48
 	XORQ         SI, SI
 
 aReady:
-	CMPQ CX, $0x00000008
-	JL   linesDone
+	CMPQ CX, $0x00000010
+	JL   severalDone
 
-lines:
+several:
 	VBROADCASTSD const3ff0000000000000<>+0(SB), Y0
 	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Y1
 	LEAQ         (BX)(SI*2), BX
-	VSQRTPD      Y1, Y1
-	VDIVPD       Y1, Y0, Y0
-	VMOVUPS      Y0, (AX)
-	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	VBROADCASTSD const3ff0000000000000<>+0(SB), Y0
-	VMOVUPS      (BX), Y1
+	VMOVUPS      (BX), Y2
+	LEAQ         (BX)(SI*2), BX
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y3
+	LEAQ         (BX)(SI*2), BX
+	VMOVUPS      (BX), Y4
 	LEAQ         (BX)(SI*2), BX
 	VSQRTPD      Y1, Y1
-	VDIVPD       Y1, Y0, Y0
-	VMOVUPS      Y0, 32(AX)
-	ADDQ         $0x40, AX
-	SUBQ         $0x00000008, CX
-	CMPQ         CX, $0x00000008
-	JGE          lines
+	VSQRTPD      Y2, Y2
+	VSQRTPD      Y3, Y3
+	VSQRTPD      Y4, Y4
+	VDIVPD       Y1, Y0, Y1
+	VDIVPD       Y2, Y0, Y2
+	VDIVPD       Y3, Y0, Y3
+	VDIVPD       Y4, Y0, Y0
+	VMOVUPS      Y1, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS      Y2, 32(AX)
+	VMOVUPS      Y3, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	VMOVUPS      Y0, 96(AX)
+	ADDQ         $0x00000080, AX
+	SUBQ         $0x00000010, CX
+	CMPQ         CX, $0x00000010
+	JGE          several
 
-linesDone:
+severalDone:
 	CMPQ CX, $0x00000004
 	JL   vectorsDone
 
@@ -13353,7 +17400,7 @@ vectors:
 	VDIVPD       Y1, Y0, Y0
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ         $0x20, AX
+	ADDQ         $0x00000020, AX
 	SUBQ         $0x00000004, CX
 	CMPQ         CX, $0x00000004
 	JGE          vectors
@@ -13400,46 +17447,61 @@ TEXT ·signFloat64AVX2(SB), NOSPLIT, $32-48
 	XORQ         SI, SI
 
 aReady:
-	CMPQ CX, $0x00000008
-	JL   linesDone
+	CMPQ CX, $0x00000010
+	JL   severalDone
 
-lines:
+several:
 	VXORPS       Y0, Y0, Y0
 	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Y1
 	LEAQ         (BX)(SI*2), BX
-	VBROADCASTSD const8000000000000000<>+0(SB), Y2
-	VANDPS       Y2, Y1, Y2
-	VXORPS       Y2, Y1, Y2
-	VCMPPD       $0x11, Y2, Y0, Y0
-	VBROADCASTSD const3ff0000000000000<>+0(SB), Y2
-	VBROADCASTSD const8000000000000000<>+0(SB), Y3
-	VANDPS       Y3, Y1, Y1
-	VORPS        Y1, Y2, Y1
-	VXORPS       Y2, Y2, Y2
-	VBLENDVPS    Y0, Y1, Y2, Y0
-	VMOVUPS      Y0, (AX)
-	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	VXORPS       Y0, Y0, Y0
-	VMOVUPS      (BX), Y1
+	VMOVUPS      (BX), Y2
 	LEAQ         (BX)(SI*2), BX
-	VBROADCASTSD const8000000000000000<>+0(SB), Y2
-	VANDPS       Y2, Y1, Y2
-	VXORPS       Y2, Y1, Y2
-	VCMPPD       $0x11, Y2, Y0, Y0
-	VBROADCASTSD const3ff0000000000000<>+0(SB), Y2
-	VBROADCASTSD const8000000000000000<>+0(SB), Y3
-	VANDPS       Y3, Y1, Y1
-	VORPS        Y1, Y2, Y1
-	VXORPS       Y2, Y2, Y2
-	VBLENDVPS    Y0, Y1, Y2, Y0
-	VMOVUPS      Y0, 32(AX)
-	ADDQ         $0x40, AX
-	SUBQ         $0x00000008, CX
-	CMPQ         CX, $0x00000008
-	JGE          lines
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y3
+	LEAQ         (BX)(SI*2), BX
+	VMOVUPS      (BX), Y4
+	LEAQ         (BX)(SI*2), BX
+	VBROADCASTSD const8000000000000000<>+0(SB), Y5
+	VANDPS       Y5, Y1, Y6
+	VANDPS       Y5, Y2, Y7
+	VANDPS       Y5, Y3, Y8
+	VANDPS       Y5, Y4, Y5
+	VXORPS       Y6, Y1, Y6
+	VXORPS       Y7, Y2, Y7
+	VXORPS       Y8, Y3, Y8
+	VXORPS       Y5, Y4, Y5
+	VCMPPD       $0x11, Y6, Y0, Y6
+	VCMPPD       $0x11, Y7, Y0, Y7
+	VCMPPD       $0x11, Y8, Y0, Y8
+	VCMPPD       $0x11, Y5, Y0, Y0
+	VBROADCASTSD const3ff0000000000000<>+0(SB), Y5
+	VBROADCASTSD const8000000000000000<>+0(SB), Y9
+	VANDPS       Y9, Y1, Y1
+	VANDPS       Y9, Y2, Y2
+	VANDPS       Y9, Y3, Y3
+	VANDPS       Y9, Y4, Y4
+	VORPS        Y1, Y5, Y1
+	VORPS        Y2, Y5, Y2
+	VORPS        Y3, Y5, Y3
+	VORPS        Y4, Y5, Y4
+	VXORPS       Y5, Y5, Y5
+	VBLENDVPS    Y6, Y1, Y5, Y1
+	VBLENDVPS    Y7, Y2, Y5, Y2
+	VBLENDVPS    Y8, Y3, Y5, Y3
+	VBLENDVPS    Y0, Y4, Y5, Y0
+	VMOVUPS      Y1, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS      Y2, 32(AX)
+	VMOVUPS      Y3, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	VMOVUPS      Y0, 96(AX)
+	ADDQ         $0x00000080, AX
+	SUBQ         $0x00000010, CX
+	CMPQ         CX, $0x00000010
+	JGE          several
 
-linesDone:
+severalDone:
 	CMPQ CX, $0x00000004
 	JL   vectorsDone
 
@@ -13460,7 +17522,7 @@ vectors:
 	VBLENDVPS    Y0, Y1, Y2, Y0
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ         $0x20, AX
+	ADDQ         $0x00000020, AX
 	SUBQ         $0x00000004, CX
 	CMPQ         CX, $0x00000004
 	JGE          vectors
@@ -13512,46 +17574,56 @@ TEXT ·roundFloat64AVX2(SB), NOSPLIT, $32-48
 	XORQ         SI, SI
 
 aReady:
-	CMPQ CX, $0x00000008
-	JL   linesDone
+	CMPQ CX, $0x0000000c
+	JL   severalDone
 
-lines:
+several:
 	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Y0
 	LEAQ         (BX)(SI*2), BX
-	VBROADCASTSD const8000000000000000<>+0(SB), Y1
-	VANDPS       Y1, Y0, Y1
-	VXORPS       Y1, Y0, Y1
-	VBROADCASTSD const4330000000000000<>+0(SB), Y2
-	VCMPPD       $0x11, Y2, Y1, Y3
-	VADDPD       Y2, Y1, Y4
-	VSUBPD       Y2, Y4, Y2
-	VBLENDVPS    Y3, Y2, Y1, Y1
-	VBROADCASTSD const8000000000000000<>+0(SB), Y2
-	VANDPS       Y2, Y0, Y0
-	VORPS        Y0, Y1, Y0
+	VMOVUPS      (BX), Y1
+	LEAQ         (BX)(SI*2), BX
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y2
+	LEAQ         (BX)(SI*2), BX
+	VBROADCASTSD const8000000000000000<>+0(SB), Y3
+	VANDPS       Y3, Y0, Y4
+	VANDPS       Y3, Y1, Y5
+	VANDPS       Y3, Y2, Y3
+	VXORPS       Y4, Y0, Y4
+	VXORPS       Y5, Y1, Y5
+	VXORPS       Y3, Y2, Y3
+	VBROADCASTSD const4330000000000000<>+0(SB), Y6
+	VCMPPD       $0x11, Y6, Y4, Y7
+	VCMPPD       $0x11, Y6, Y5, Y8
+	VCMPPD       $0x11, Y6, Y3, Y9
+	VADDPD       Y6, Y4, Y10
+	VADDPD       Y6, Y5, Y11
+	VADDPD       Y6, Y3, Y12
+	VSUBPD       Y6, Y10, Y10
+	VSUBPD       Y6, Y11, Y11
+	VSUBPD       Y6, Y12, Y6
+	VBLENDVPS    Y7, Y10, Y4, Y4
+	VBLENDVPS    Y8, Y11, Y5, Y5
+	VBLENDVPS    Y9, Y6, Y3, Y3
+	VBROADCASTSD const8000000000000000<>+0(SB), Y6
+	VANDPS       Y6, Y0, Y0
+	VANDPS       Y6, Y1, Y1
+	VANDPS       Y6, Y2, Y2
+	VORPS        Y0, Y4, Y0
+	VORPS        Y1, Y5, Y1
+	VORPS        Y2, Y3, Y2
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	VMOVUPS      (BX), Y0
-	LEAQ         (BX)(SI*2), BX
-	VBROADCASTSD const8000000000000000<>+0(SB), Y1
-	VANDPS       Y1, Y0, Y1
-	VXORPS       Y1, Y0, Y1
-	VBROADCASTSD const4330000000000000<>+0(SB), Y2
-	VCMPPD       $0x11, Y2, Y1, Y3
-	VADDPD       Y2, Y1, Y4
-	VSUBPD       Y2, Y4, Y2
-	VBLENDVPS    Y3, Y2, Y1, Y1
-	VBROADCASTSD const8000000000000000<>+0(SB), Y2
-	VANDPS       Y2, Y0, Y0
-	VORPS        Y0, Y1, Y0
-	VMOVUPS      Y0, 32(AX)
-	ADDQ         $0x40, AX
-	SUBQ         $0x00000008, CX
-	CMPQ         CX, $0x00000008
-	JGE          lines
+	VMOVUPS      Y1, 32(AX)
+	VMOVUPS      Y2, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	ADDQ         $0x00000060, AX
+	SUBQ         $0x0000000c, CX
+	CMPQ         CX, $0x0000000c
+	JGE          several
 
-linesDone:
+severalDone:
 	CMPQ CX, $0x00000004
 	JL   vectorsDone
 
@@ -13572,7 +17644,7 @@ vectors:
 	VORPS        Y0, Y1, Y0
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ         $0x20, AX
+	ADDQ         $0x00000020, AX
 	SUBQ         $0x00000004, CX
 	CMPQ         CX, $0x00000004
 	JGE          vectors
@@ -13627,6 +17699,60 @@ TEXT ·truncFloat64AVX2(SB), NOSPLIT, $32-48
 	XORQ         SI, SI
 
 aReady:
+	CMPQ CX, $0x00000008
+	JL   severalDone
+
+several:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y0
+	LEAQ         (BX)(SI*2), BX
+	VMOVUPS      (BX), Y1
+	LEAQ         (BX)(SI*2), BX
+	VBROADCASTSD const8000000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y3
+	VANDPS       Y2, Y1, Y2
+	VXORPS       Y3, Y0, Y3
+	VXORPS       Y2, Y1, Y2
+	VBROADCASTSD const8000000000000000<>+0(SB), Y4
+	VANDPS       Y4, Y3, Y5
+	VANDPS       Y4, Y2, Y4
+	VXORPS       Y5, Y3, Y5
+	VXORPS       Y4, Y2, Y4
+	VBROADCASTSD const4330000000000000<>+0(SB), Y6
+	VCMPPD       $0x11, Y6, Y5, Y7
+	VCMPPD       $0x11, Y6, Y4, Y8
+	VADDPD       Y6, Y5, Y9
+	VADDPD       Y6, Y4, Y10
+	VSUBPD       Y6, Y9, Y9
+	VSUBPD       Y6, Y10, Y6
+	VBLENDVPS    Y7, Y9, Y5, Y5
+	VBLENDVPS    Y8, Y6, Y4, Y4
+	VBROADCASTSD const8000000000000000<>+0(SB), Y6
+	VANDPS       Y6, Y3, Y7
+	VANDPS       Y6, Y2, Y6
+	VORPS        Y7, Y5, Y5
+	VORPS        Y6, Y4, Y4
+	VCMPPD       $0x11, Y5, Y3, Y3
+	VCMPPD       $0x11, Y4, Y2, Y2
+	VBROADCASTSD const3ff0000000000000<>+0(SB), Y6
+	VSUBPD       Y6, Y5, Y7
+	VSUBPD       Y6, Y4, Y6
+	VBLENDVPS    Y3, Y7, Y5, Y3
+	VBLENDVPS    Y2, Y6, Y4, Y2
+	VBROADCASTSD const8000000000000000<>+0(SB), Y4
+	VANDPS       Y4, Y0, Y0
+	VANDPS       Y4, Y1, Y1
+	VORPS        Y0, Y3, Y0
+	VORPS        Y1, Y2, Y1
+	VMOVUPS      Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS      Y1, 32(AX)
+	ADDQ         $0x00000040, AX
+	SUBQ         $0x00000008, CX
+	CMPQ         CX, $0x00000008
+	JGE          several
+
+severalDone:
 	CMPQ CX, $0x00000004
 	JL   vectorsDone
 
@@ -13657,7 +17783,7 @@ vectors:
 	VORPS        Y0, Y1, Y0
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ         $0x20, AX
+	ADDQ         $0x00000020, AX
 	SUBQ         $0x00000004, CX
 	CMPQ         CX, $0x00000004
 	JGE          vectors
@@ -13719,6 +17845,66 @@ TEXT ·floorFloat64AVX2(SB), NOSPLIT, $32-48
 	XORQ         SI, SI
 
 aReady:
+	CMPQ CX, $0x0000000c
+	JL   severalDone
+
+several:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y0
+	LEAQ         (BX)(SI*2), BX
+	VMOVUPS      (BX), Y1
+	LEAQ         (BX)(SI*2), BX
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y2
+	LEAQ         (BX)(SI*2), BX
+	VBROADCASTSD const8000000000000000<>+0(SB), Y3
+	VANDPS       Y3, Y0, Y4
+	VANDPS       Y3, Y1, Y5
+	VANDPS       Y3, Y2, Y3
+	VXORPS       Y4, Y0, Y4
+	VXORPS       Y5, Y1, Y5
+	VXORPS       Y3, Y2, Y3
+	VBROADCASTSD const4330000000000000<>+0(SB), Y6
+	VCMPPD       $0x11, Y6, Y4, Y7
+	VCMPPD       $0x11, Y6, Y5, Y8
+	VCMPPD       $0x11, Y6, Y3, Y9
+	VADDPD       Y6, Y4, Y10
+	VADDPD       Y6, Y5, Y11
+	VADDPD       Y6, Y3, Y12
+	VSUBPD       Y6, Y10, Y10
+	VSUBPD       Y6, Y11, Y11
+	VSUBPD       Y6, Y12, Y6
+	VBLENDVPS    Y7, Y10, Y4, Y4
+	VBLENDVPS    Y8, Y11, Y5, Y5
+	VBLENDVPS    Y9, Y6, Y3, Y3
+	VBROADCASTSD const8000000000000000<>+0(SB), Y6
+	VANDPS       Y6, Y0, Y7
+	VANDPS       Y6, Y1, Y8
+	VANDPS       Y6, Y2, Y6
+	VORPS        Y7, Y4, Y4
+	VORPS        Y8, Y5, Y5
+	VORPS        Y6, Y3, Y3
+	VCMPPD       $0x11, Y4, Y0, Y0
+	VCMPPD       $0x11, Y5, Y1, Y1
+	VCMPPD       $0x11, Y3, Y2, Y2
+	VBROADCASTSD const3ff0000000000000<>+0(SB), Y6
+	VSUBPD       Y6, Y4, Y7
+	VSUBPD       Y6, Y5, Y8
+	VSUBPD       Y6, Y3, Y6
+	VBLENDVPS    Y0, Y7, Y4, Y0
+	VBLENDVPS    Y1, Y8, Y5, Y1
+	VBLENDVPS    Y2, Y6, Y3, Y2
+	VMOVUPS      Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS      Y1, 32(AX)
+	VMOVUPS      Y2, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	ADDQ         $0x00000060, AX
+	SUBQ         $0x0000000c, CX
+	CMPQ         CX, $0x0000000c
+	JGE          several
+
+severalDone:
 	CMPQ CX, $0x00000004
 	JL   vectorsDone
 
@@ -13743,7 +17929,7 @@ vectors:
 	VBLENDVPS    Y0, Y2, Y1, Y0
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ         $0x20, AX
+	ADDQ         $0x00000020, AX
 	SUBQ         $0x00000004, CX
 	CMPQ         CX, $0x00000004
 	JGE          vectors
@@ -13799,6 +17985,74 @@ TEXT ·ceilFloat64AVX2(SB), NOSPLIT, $32-48
 	XORQ         SI, SI
 
 aReady:
+	CMPQ CX, $0x0000000c
+	JL   severalDone
+
+several:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y0
+	LEAQ         (BX)(SI*2), BX
+	VMOVUPS      (BX), Y1
+	LEAQ         (BX)(SI*2), BX
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y2
+	LEAQ         (BX)(SI*2), BX
+	VBROADCASTSD const8000000000000000<>+0(SB), Y3
+	VXORPS       Y3, Y0, Y0
+	VXORPS       Y3, Y1, Y1
+	VXORPS       Y3, Y2, Y2
+	VBROADCASTSD const8000000000000000<>+0(SB), Y3
+	VANDPS       Y3, Y0, Y4
+	VANDPS       Y3, Y1, Y5
+	VANDPS       Y3, Y2, Y3
+	VXORPS       Y4, Y0, Y4
+	VXORPS       Y5, Y1, Y5
+	VXORPS       Y3, Y2, Y3
+	VBROADCASTSD const4330000000000000<>+0(SB), Y6
+	VCMPPD       $0x11, Y6, Y4, Y7
+	VCMPPD       $0x11, Y6, Y5, Y8
+	VCMPPD       $0x11, Y6, Y3, Y9
+	VADDPD       Y6, Y4, Y10
+	VADDPD       Y6, Y5, Y11
+	VADDPD       Y6, Y3, Y12
+	VSUBPD       Y6, Y10, Y10
+	VSUBPD       Y6, Y11, Y11
+	VSUBPD       Y6, Y12, Y6
+	VBLENDVPS    Y7, Y10, Y4, Y4
+	VBLENDVPS    Y8, Y11, Y5, Y5
+	VBLENDVPS    Y9, Y6, Y3, Y3
+	VBROADCASTSD const8000000000000000<>+0(SB), Y6
+	VANDPS       Y6, Y0, Y7
+	VANDPS       Y6, Y1, Y8
+	VANDPS       Y6, Y2, Y6
+	VORPS        Y7, Y4, Y4
+	VORPS        Y8, Y5, Y5
+	VORPS        Y6, Y3, Y3
+	VCMPPD       $0x11, Y4, Y0, Y0
+	VCMPPD       $0x11, Y5, Y1, Y1
+	VCMPPD       $0x11, Y3, Y2, Y2
+	VBROADCASTSD const3ff0000000000000<>+0(SB), Y6
+	VSUBPD       Y6, Y4, Y7
+	VSUBPD       Y6, Y5, Y8
+	VSUBPD       Y6, Y3, Y6
+	VBLENDVPS    Y0, Y7, Y4, Y0
+	VBLENDVPS    Y1, Y8, Y5, Y1
+	VBLENDVPS    Y2, Y6, Y3, Y2
+	VBROADCASTSD const8000000000000000<>+0(SB), Y3
+	VXORPS       Y3, Y0, Y0
+	VXORPS       Y3, Y1, Y1
+	VXORPS       Y3, Y2, Y2
+	VMOVUPS      Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS      Y1, 32(AX)
+	VMOVUPS      Y2, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	ADDQ         $0x00000060, AX
+	SUBQ         $0x0000000c, CX
+	CMPQ         CX, $0x0000000c
+	JGE          several
+
+severalDone:
 	CMPQ CX, $0x00000004
 	JL   vectorsDone
 
@@ -13827,7 +18081,7 @@ vectors:
 	VXORPS       Y1, Y0, Y0
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ         $0x20, AX
+	ADDQ         $0x00000020, AX
 	SUBQ         $0x00000004, CX
 	CMPQ         CX, $0x00000004
 	JGE          vectors
@@ -13911,6 +18165,66 @@ bReady:
 	XORQ         R10, R10
 
 cReady:
+	CMPQ CX, $0x00000008
+	JL   severalDone
+
+several:
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y0
+	LEAQ       (BX)(SI*2), BX
+	VMOVUPS    (BX), Y1
+	LEAQ       (BX)(SI*2), BX
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Y2
+	LEAQ       (DI)(R8*2), DI
+	VMOVUPS    (DI), Y3
+	LEAQ       (DI)(R8*2), DI
+	VCMPPD     $0x11, Y2, Y0, Y4
+	VCMPPD     $0x11, Y3, Y1, Y5
+	VCMPPD     $0x11, Y0, Y2, Y6
+	VCMPPD     $0x11, Y1, Y3, Y7
+	VCMPPD     $0x00, Y2, Y0, Y8
+	VCMPPD     $0x00, Y3, Y1, Y9
+	VANDPS     Y2, Y0, Y10
+	VANDPS     Y3, Y1, Y11
+	VADDPD     Y2, Y0, Y12
+	VADDPD     Y3, Y1, Y13
+	VBLENDVPS  Y8, Y10, Y12, Y8
+	VBLENDVPS  Y9, Y11, Y13, Y9
+	VBLENDVPS  Y6, Y0, Y8, Y0
+	VBLENDVPS  Y7, Y1, Y9, Y1
+	VBLENDVPS  Y4, Y2, Y0, Y0
+	VBLENDVPS  Y5, Y3, Y1, Y1
+	PREFETCHT0 4096(R9)
+	VMOVUPS    (R9), Y2
+	LEAQ       (R9)(R10*2), R9
+	VMOVUPS    (R9), Y3
+	LEAQ       (R9)(R10*2), R9
+	VCMPPD     $0x11, Y2, Y0, Y4
+	VCMPPD     $0x11, Y3, Y1, Y5
+	VCMPPD     $0x11, Y0, Y2, Y6
+	VCMPPD     $0x11, Y1, Y3, Y7
+	VCMPPD     $0x00, Y2, Y0, Y8
+	VCMPPD     $0x00, Y3, Y1, Y9
+	VORPS      Y2, Y0, Y10
+	VORPS      Y3, Y1, Y11
+	VADDPD     Y2, Y0, Y12
+	VADDPD     Y3, Y1, Y13
+	VBLENDVPS  Y8, Y10, Y12, Y8
+	VBLENDVPS  Y9, Y11, Y13, Y9
+	VBLENDVPS  Y6, Y2, Y8, Y2
+	VBLENDVPS  Y7, Y3, Y9, Y3
+	VBLENDVPS  Y4, Y0, Y2, Y0
+	VBLENDVPS  Y5, Y1, Y3, Y1
+	VMOVUPS    Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS    Y1, 32(AX)
+	ADDQ       $0x00000040, AX
+	SUBQ       $0x00000008, CX
+	CMPQ       CX, $0x00000008
+	JGE        several
+
+severalDone:
 	CMPQ CX, $0x00000004
 	JL   vectorsDone
 
@@ -13942,7 +18256,7 @@ vectors:
 	VBLENDVPS  Y2, Y0, Y1, Y0
 	VMOVUPS    Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ       $0x20, AX
+	ADDQ       $0x00000020, AX
 	SUBQ       $0x00000004, CX
 	CMPQ       CX, $0x00000004
 	JGE        vectors
@@ -13977,6 +18291,275 @@ rest:
 	VBLENDVPS    Y4, Y5, Y6, Y4
 	VBLENDVPS    Y3, Y1, Y4, Y1
 	VBLENDVPS    Y2, Y0, Y1, Y0
+	VMOVSD       X0, (AX)
+	ADDQ         $0x08, AX
+	SUBQ         $0x00000001, CX
+	CMPQ         CX, $0x00000001
+	JGE          rest
+
+restDone:
+	VZEROUPPER
+	RET
+
+// func leakFloat64AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
+// Requires: AVX, MMX+
+TEXT ·leakFloat64AVX2(SB), NOSPLIT, $96-48
+	MOVQ  dst+0(FP), AX
+	MOVQ  n+32(FP), CX
+	MOVQ  repeated+40(FP), DX
+	MOVQ  a+8(FP), BX
+	MOVQ  $0x00000010, SI
+	TESTQ $0x00000001, DX
+	JZ    aReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSD (BX), Y0
+	VMOVUPS      Y0, (SP)
+	LEAQ         (SP), BX
+	XORQ         SI, SI
+
+aReady:
+	MOVQ  b+16(FP), DI
+	MOVQ  $0x00000010, R8
+	TESTQ $0x00000002, DX
+	JZ    bReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSD (DI), Y0
+	VMOVUPS      Y0, 32(SP)
+	LEAQ         32(SP), DI
+	XORQ         R8, R8
+
+bReady:
+	MOVQ  c+24(FP), R9
+	MOVQ  $0x00000010, R10
+	TESTQ $0x00000004, DX
+	JZ    cReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSD (R9), Y0
+	VMOVUPS      Y0, 64(SP)
+	LEAQ         64(SP), R9
+	XORQ         R10, R10
+
+cReady:
+	CMPQ CX, $0x00000010
+	JL   severalDone
+
+several:
+	VXORPS     Y0, Y0, Y0
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Y1
+	LEAQ       (DI)(R8*2), DI
+	VMOVUPS    (DI), Y2
+	LEAQ       (DI)(R8*2), DI
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Y3
+	LEAQ       (DI)(R8*2), DI
+	VMOVUPS    (DI), Y4
+	LEAQ       (DI)(R8*2), DI
+	VCMPPD     $0x11, Y1, Y0, Y1
+	VCMPPD     $0x11, Y2, Y0, Y2
+	VCMPPD     $0x11, Y3, Y0, Y3
+	VCMPPD     $0x11, Y4, Y0, Y0
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y4
+	LEAQ       (BX)(SI*2), BX
+	VMOVUPS    (BX), Y5
+	LEAQ       (BX)(SI*2), BX
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y6
+	LEAQ       (BX)(SI*2), BX
+	VMOVUPS    (BX), Y7
+	LEAQ       (BX)(SI*2), BX
+	PREFETCHT0 4096(R9)
+	VMOVUPS    (R9), Y8
+	LEAQ       (R9)(R10*2), R9
+	VMOVUPS    (R9), Y9
+	LEAQ       (R9)(R10*2), R9
+	PREFETCHT0 4096(R9)
+	VMOVUPS    (R9), Y10
+	LEAQ       (R9)(R10*2), R9
+	VMOVUPS    (R9), Y11
+	LEAQ       (R9)(R10*2), R9
+	VMULPD     Y8, Y4, Y8
+	VMULPD     Y9, Y5, Y9
+	VMULPD     Y10, Y6, Y10
+	VMULPD     Y11, Y7, Y11
+	VBLENDVPS  Y1, Y4, Y8, Y1
+	VBLENDVPS  Y2, Y5, Y9, Y2
+	VBLENDVPS  Y3, Y6, Y10, Y3
+	VBLENDVPS  Y0, Y7, Y11, Y0
+	VMOVUPS    Y1, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS    Y2, 32(AX)
+	VMOVUPS    Y3, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	VMOVUPS    Y0, 96(AX)
+	ADDQ       $0x00000080, AX
+	SUBQ       $0x00000010, CX
+	CMPQ       CX, $0x00000010
+	JGE        several
+
+severalDone:
+	CMPQ CX, $0x00000004
+	JL   vectorsDone
+
+vectors:
+	VXORPS     Y0, Y0, Y0
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Y1
+	LEAQ       (DI)(R8*2), DI
+	VCMPPD     $0x11, Y1, Y0, Y0
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y1
+	LEAQ       (BX)(SI*2), BX
+	PREFETCHT0 4096(R9)
+	VMOVUPS    (R9), Y2
+	LEAQ       (R9)(R10*2), R9
+	VMULPD     Y2, Y1, Y2
+	VBLENDVPS  Y0, Y1, Y2, Y0
+	VMOVUPS    Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	ADDQ       $0x00000020, AX
+	SUBQ       $0x00000004, CX
+	CMPQ       CX, $0x00000004
+	JGE        vectors
+
+vectorsDone:
+	SHRQ $0x01, SI
+	SHRQ $0x01, R8
+	SHRQ $0x01, R10
+	CMPQ CX, $0x00000001
+	JL   restDone
+
+rest:
+	VXORPS       Y0, Y0, Y0
+	VBROADCASTSD (DI), Y1
+	ADDQ         R8, DI
+	VCMPPD       $0x11, Y1, Y0, Y0
+	VBROADCASTSD (BX), Y1
+	ADDQ         SI, BX
+	VBROADCASTSD (R9), Y2
+	ADDQ         R10, R9
+	VMULPD       Y2, Y1, Y2
+	VBLENDVPS    Y0, Y1, Y2, Y0
+	VMOVSD       X0, (AX)
+	ADDQ         $0x08, AX
+	SUBQ         $0x00000001, CX
+	CMPQ         CX, $0x00000001
+	JGE          rest
+
+restDone:
+	VZEROUPPER
+	RET
+
+// func largerFloat64AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
+// Requires: AVX, MMX+
+TEXT ·largerFloat64AVX2(SB), NOSPLIT, $64-48
+	MOVQ  dst+0(FP), AX
+	MOVQ  n+32(FP), CX
+	MOVQ  repeated+40(FP), DX
+	MOVQ  a+8(FP), BX
+	MOVQ  $0x00000010, SI
+	TESTQ $0x00000001, DX
+	JZ    aReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSD (BX), Y0
+	VMOVUPS      Y0, (SP)
+	LEAQ         (SP), BX
+	XORQ         SI, SI
+
+aReady:
+	MOVQ  b+16(FP), DI
+	MOVQ  $0x00000010, R8
+	TESTQ $0x00000002, DX
+	JZ    bReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSD (DI), Y0
+	VMOVUPS      Y0, 32(SP)
+	LEAQ         32(SP), DI
+	XORQ         R8, R8
+
+bReady:
+	CMPQ CX, $0x00000010
+	JL   severalDone
+
+several:
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y0
+	LEAQ       (BX)(SI*2), BX
+	VMOVUPS    (BX), Y1
+	LEAQ       (BX)(SI*2), BX
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y2
+	LEAQ       (BX)(SI*2), BX
+	VMOVUPS    (BX), Y3
+	LEAQ       (BX)(SI*2), BX
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Y4
+	LEAQ       (DI)(R8*2), DI
+	VMOVUPS    (DI), Y5
+	LEAQ       (DI)(R8*2), DI
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Y6
+	LEAQ       (DI)(R8*2), DI
+	VMOVUPS    (DI), Y7
+	LEAQ       (DI)(R8*2), DI
+	VCMPPD     $0x11, Y4, Y0, Y8
+	VCMPPD     $0x11, Y5, Y1, Y9
+	VCMPPD     $0x11, Y6, Y2, Y10
+	VCMPPD     $0x11, Y7, Y3, Y11
+	VBLENDVPS  Y8, Y4, Y0, Y0
+	VBLENDVPS  Y9, Y5, Y1, Y1
+	VBLENDVPS  Y10, Y6, Y2, Y2
+	VBLENDVPS  Y11, Y7, Y3, Y3
+	VMOVUPS    Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS    Y1, 32(AX)
+	VMOVUPS    Y2, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	VMOVUPS    Y3, 96(AX)
+	ADDQ       $0x00000080, AX
+	SUBQ       $0x00000010, CX
+	CMPQ       CX, $0x00000010
+	JGE        several
+
+severalDone:
+	CMPQ CX, $0x00000004
+	JL   vectorsDone
+
+vectors:
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y0
+	LEAQ       (BX)(SI*2), BX
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Y1
+	LEAQ       (DI)(R8*2), DI
+	VCMPPD     $0x11, Y1, Y0, Y2
+	VBLENDVPS  Y2, Y1, Y0, Y0
+	VMOVUPS    Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	ADDQ       $0x00000020, AX
+	SUBQ       $0x00000004, CX
+	CMPQ       CX, $0x00000004
+	JGE        vectors
+
+vectorsDone:
+	SHRQ $0x01, SI
+	SHRQ $0x01, R8
+	CMPQ CX, $0x00000001
+	JL   restDone
+
+rest:
+	VBROADCASTSD (BX), Y0
+	ADDQ         SI, BX
+	VBROADCASTSD (DI), Y1
+	ADDQ         R8, DI
+	VCMPPD       $0x11, Y1, Y0, Y2
+	VBLENDVPS    Y2, Y1, Y0, Y0
 	VMOVSD       X0, (AX)
 	ADDQ         $0x08, AX
 	SUBQ         $0x00000001, CX
@@ -18206,6 +22789,34 @@ aReady:
 	XORQ         R8, R8
 
 bReady:
+	CMPQ CX, $0x00000020
+	JL   severalDone
+
+several:
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Z0
+	LEAQ       (BX)(SI*8), BX
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Z1
+	LEAQ       (BX)(SI*8), BX
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Z2
+	LEAQ       (DI)(R8*8), DI
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Z3
+	LEAQ       (DI)(R8*8), DI
+	VADDPS     Z2, Z0, Z0
+	VADDPS     Z3, Z1, Z1
+	VMOVUPS    Z0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS    Z1, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	ADDQ       $0x00000080, AX
+	SUBQ       $0x00000020, CX
+	CMPQ       CX, $0x00000020
+	JGE        several
+
+severalDone:
 	CMPQ CX, $0x00000010
 	JL   vectorsDone
 
@@ -18219,7 +22830,7 @@ vectors:
 	VADDPS     Z1, Z0, Z0
 	VMOVUPS    Z0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ       $0x40, AX
+	ADDQ       $0x00000040, AX
 	SUBQ       $0x00000010, CX
 	CMPQ       CX, $0x00000010
 	JGE        vectors
@@ -18271,6 +22882,34 @@ aReady:
 	XORQ         R8, R8
 
 bReady:
+	CMPQ CX, $0x00000020
+	JL   severalDone
+
+several:
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Z0
+	LEAQ       (BX)(SI*8), BX
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Z1
+	LEAQ       (BX)(SI*8), BX
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Z2
+	LEAQ       (DI)(R8*8), DI
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Z3
+	LEAQ       (DI)(R8*8), DI
+	VSUBPS     Z2, Z0, Z0
+	VSUBPS     Z3, Z1, Z1
+	VMOVUPS    Z0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS    Z1, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	ADDQ       $0x00000080, AX
+	SUBQ       $0x00000020, CX
+	CMPQ       CX, $0x00000020
+	JGE        several
+
+severalDone:
 	CMPQ CX, $0x00000010
 	JL   vectorsDone
 
@@ -18284,7 +22923,7 @@ vectors:
 	VSUBPS     Z1, Z0, Z0
 	VMOVUPS    Z0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ       $0x40, AX
+	ADDQ       $0x00000040, AX
 	SUBQ       $0x00000010, CX
 	CMPQ       CX, $0x00000010
 	JGE        vectors
@@ -18336,6 +22975,34 @@ aReady:
 	XORQ         R8, R8
 
 bReady:
+	CMPQ CX, $0x00000020
+	JL   severalDone
+
+several:
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Z0
+	LEAQ       (BX)(SI*8), BX
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Z1
+	LEAQ       (BX)(SI*8), BX
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Z2
+	LEAQ       (DI)(R8*8), DI
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Z3
+	LEAQ       (DI)(R8*8), DI
+	VMULPS     Z2, Z0, Z0
+	VMULPS     Z3, Z1, Z1
+	VMOVUPS    Z0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS    Z1, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	ADDQ       $0x00000080, AX
+	SUBQ       $0x00000020, CX
+	CMPQ       CX, $0x00000020
+	JGE        several
+
+severalDone:
 	CMPQ CX, $0x00000010
 	JL   vectorsDone
 
@@ -18349,7 +23016,7 @@ vectors:
 	VMULPS     Z1, Z0, Z0
 	VMOVUPS    Z0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ       $0x40, AX
+	ADDQ       $0x00000040, AX
 	SUBQ       $0x00000010, CX
 	CMPQ       CX, $0x00000010
 	JGE        vectors
@@ -18401,6 +23068,34 @@ aReady:
 	XORQ         R8, R8
 
 bReady:
+	CMPQ CX, $0x00000020
+	JL   severalDone
+
+several:
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Z0
+	LEAQ       (BX)(SI*8), BX
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Z1
+	LEAQ       (BX)(SI*8), BX
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Z2
+	LEAQ       (DI)(R8*8), DI
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Z3
+	LEAQ       (DI)(R8*8), DI
+	VDIVPS     Z2, Z0, Z0
+	VDIVPS     Z3, Z1, Z1
+	VMOVUPS    Z0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS    Z1, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	ADDQ       $0x00000080, AX
+	SUBQ       $0x00000020, CX
+	CMPQ       CX, $0x00000020
+	JGE        several
+
+severalDone:
 	CMPQ CX, $0x00000010
 	JL   vectorsDone
 
@@ -18414,7 +23109,7 @@ vectors:
 	VDIVPS     Z1, Z0, Z0
 	VMOVUPS    Z0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ       $0x40, AX
+	ADDQ       $0x00000040, AX
 	SUBQ       $0x00000010, CX
 	CMPQ       CX, $0x00000010
 	JGE        vectors
@@ -18454,6 +23149,28 @@ TEXT ·sqrtFloat32AVX512(SB), NOSPLIT, $64-48
 	XORQ         SI, SI
 
 aReady:
+	CMPQ CX, $0x00000020
+	JL   severalDone
+
+several:
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Z0
+	LEAQ       (BX)(SI*8), BX
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Z1
+	LEAQ       (BX)(SI*8), BX
+	VSQRTPS    Z0, Z0
+	VSQRTPS    Z1, Z1
+	VMOVUPS    Z0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS    Z1, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	ADDQ       $0x00000080, AX
+	SUBQ       $0x00000020, CX
+	CMPQ       CX, $0x00000020
+	JGE        several
+
+severalDone:
 	CMPQ CX, $0x00000010
 	JL   vectorsDone
 
@@ -18464,7 +23181,7 @@ vectors:
 	VSQRTPS    Z0, Z0
 	VMOVUPS    Z0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ       $0x40, AX
+	ADDQ       $0x00000040, AX
 	SUBQ       $0x00000010, CX
 	CMPQ       CX, $0x00000010
 	JGE        vectors
@@ -18514,6 +23231,34 @@ aReady:
 	XORQ         R8, R8
 
 bReady:
+	CMPQ CX, $0x00000020
+	JL   severalDone
+
+several:
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Z0
+	LEAQ       (BX)(SI*8), BX
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Z1
+	LEAQ       (BX)(SI*8), BX
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Z2
+	LEAQ       (DI)(R8*8), DI
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Z3
+	LEAQ       (DI)(R8*8), DI
+	VPADDD     Z2, Z0, Z0
+	VPADDD     Z3, Z1, Z1
+	VMOVUPS    Z0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS    Z1, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	ADDQ       $0x00000080, AX
+	SUBQ       $0x00000020, CX
+	CMPQ       CX, $0x00000020
+	JGE        several
+
+severalDone:
 	CMPQ CX, $0x00000010
 	JL   vectorsDone
 
@@ -18527,7 +23272,7 @@ vectors:
 	VPADDD     Z1, Z0, Z0
 	VMOVUPS    Z0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ       $0x40, AX
+	ADDQ       $0x00000040, AX
 	SUBQ       $0x00000010, CX
 	CMPQ       CX, $0x00000010
 	JGE        vectors
@@ -18579,6 +23324,48 @@ aReady:
 	XORQ         R8, R8
 
 bReady:
+	CMPQ CX, $0x00000020
+	JL   severalDone
+
+several:
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Z0
+	LEAQ       (BX)(SI*8), BX
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Z13
+	LEAQ       (BX)(SI*8), BX
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Z14
+	LEAQ       (DI)(R8*8), DI
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Z15
+	LEAQ       (DI)(R8*8), DI
+	VCMPPS     $0x11, Z14, Z0, K1
+	VCMPPS     $0x11, Z15, Z13, K2
+	VCMPPS     $0x11, Z0, Z14, K3
+	VCMPPS     $0x11, Z13, Z15, K4
+	VCMPPS     $0x00, Z14, Z0, K5
+	VCMPPS     $0x00, Z15, Z13, K6
+	VANDPS     Z14, Z0, Z16
+	VANDPS     Z15, Z13, Z17
+	VADDPS     Z14, Z0, Z18
+	VADDPS     Z15, Z13, Z19
+	VBLENDMPS  Z16, Z18, K5, Z1
+	VBLENDMPS  Z17, Z19, K6, Z2
+	VBLENDMPS  Z0, Z1, K3, Z3
+	VBLENDMPS  Z13, Z2, K4, Z4
+	VBLENDMPS  Z14, Z3, K1, Z5
+	VBLENDMPS  Z15, Z4, K2, Z6
+	VMOVUPS    Z5, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS    Z6, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	ADDQ       $0x00000080, AX
+	SUBQ       $0x00000020, CX
+	CMPQ       CX, $0x00000020
+	JGE        several
+
+severalDone:
 	CMPQ CX, $0x00000010
 	JL   vectorsDone
 
@@ -18587,19 +23374,19 @@ vectors:
 	VMOVUPS    (BX), Z0
 	LEAQ       (BX)(SI*8), BX
 	PREFETCHT0 4096(DI)
-	VMOVUPS    (DI), Z7
+	VMOVUPS    (DI), Z1
 	LEAQ       (DI)(R8*8), DI
-	VCMPPS     $0x11, Z7, Z0, K1
-	VCMPPS     $0x11, Z0, Z7, K2
-	VCMPPS     $0x00, Z7, Z0, K3
-	VANDPS     Z7, Z0, Z8
-	VADDPS     Z7, Z0, Z9
-	VBLENDMPS  Z8, Z9, K3, Z1
-	VBLENDMPS  Z0, Z1, K2, Z2
-	VBLENDMPS  Z7, Z2, K1, Z3
-	VMOVUPS    Z3, (AX)
+	VCMPPS     $0x11, Z1, Z0, K1
+	VCMPPS     $0x11, Z0, Z1, K2
+	VCMPPS     $0x00, Z1, Z0, K3
+	VANDPS     Z1, Z0, Z2
+	VADDPS     Z1, Z0, Z3
+	VBLENDMPS  Z2, Z3, K3, Z7
+	VBLENDMPS  Z0, Z7, K2, Z8
+	VBLENDMPS  Z1, Z8, K1, Z9
+	VMOVUPS    Z9, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ       $0x40, AX
+	ADDQ       $0x00000040, AX
 	SUBQ       $0x00000010, CX
 	CMPQ       CX, $0x00000010
 	JGE        vectors
@@ -18619,10 +23406,10 @@ vectorsDone:
 	VCMPPS    $0x00, Z1, Z0, K4
 	VANDPS    Z1, Z0, Z2
 	VADDPS    Z1, Z0, Z3
-	VBLENDMPS Z2, Z3, K4, Z4
-	VBLENDMPS Z0, Z4, K3, Z5
-	VBLENDMPS Z1, Z5, K2, Z6
-	VMOVUPS   Z6, K1, (AX)
+	VBLENDMPS Z2, Z3, K4, Z10
+	VBLENDMPS Z0, Z10, K3, Z11
+	VBLENDMPS Z1, Z11, K2, Z12
+	VMOVUPS   Z12, K1, (AX)
 
 done:
 	VZEROUPPER
@@ -18658,6 +23445,48 @@ aReady:
 	XORQ         R8, R8
 
 bReady:
+	CMPQ CX, $0x00000020
+	JL   severalDone
+
+several:
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Z0
+	LEAQ       (BX)(SI*8), BX
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Z13
+	LEAQ       (BX)(SI*8), BX
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Z14
+	LEAQ       (DI)(R8*8), DI
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Z15
+	LEAQ       (DI)(R8*8), DI
+	VCMPPS     $0x11, Z14, Z0, K1
+	VCMPPS     $0x11, Z15, Z13, K2
+	VCMPPS     $0x11, Z0, Z14, K3
+	VCMPPS     $0x11, Z13, Z15, K4
+	VCMPPS     $0x00, Z14, Z0, K5
+	VCMPPS     $0x00, Z15, Z13, K6
+	VORPS      Z14, Z0, Z16
+	VORPS      Z15, Z13, Z17
+	VADDPS     Z14, Z0, Z18
+	VADDPS     Z15, Z13, Z19
+	VBLENDMPS  Z16, Z18, K5, Z1
+	VBLENDMPS  Z17, Z19, K6, Z2
+	VBLENDMPS  Z14, Z1, K3, Z3
+	VBLENDMPS  Z15, Z2, K4, Z4
+	VBLENDMPS  Z0, Z3, K1, Z5
+	VBLENDMPS  Z13, Z4, K2, Z6
+	VMOVUPS    Z5, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS    Z6, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	ADDQ       $0x00000080, AX
+	SUBQ       $0x00000020, CX
+	CMPQ       CX, $0x00000020
+	JGE        several
+
+severalDone:
 	CMPQ CX, $0x00000010
 	JL   vectorsDone
 
@@ -18666,19 +23495,19 @@ vectors:
 	VMOVUPS    (BX), Z0
 	LEAQ       (BX)(SI*8), BX
 	PREFETCHT0 4096(DI)
-	VMOVUPS    (DI), Z7
+	VMOVUPS    (DI), Z1
 	LEAQ       (DI)(R8*8), DI
-	VCMPPS     $0x11, Z7, Z0, K1
-	VCMPPS     $0x11, Z0, Z7, K2
-	VCMPPS     $0x00, Z7, Z0, K3
-	VORPS      Z7, Z0, Z8
-	VADDPS     Z7, Z0, Z9
-	VBLENDMPS  Z8, Z9, K3, Z1
-	VBLENDMPS  Z7, Z1, K2, Z2
-	VBLENDMPS  Z0, Z2, K1, Z3
-	VMOVUPS    Z3, (AX)
+	VCMPPS     $0x11, Z1, Z0, K1
+	VCMPPS     $0x11, Z0, Z1, K2
+	VCMPPS     $0x00, Z1, Z0, K3
+	VORPS      Z1, Z0, Z2
+	VADDPS     Z1, Z0, Z3
+	VBLENDMPS  Z2, Z3, K3, Z7
+	VBLENDMPS  Z1, Z7, K2, Z8
+	VBLENDMPS  Z0, Z8, K1, Z9
+	VMOVUPS    Z9, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ       $0x40, AX
+	ADDQ       $0x00000040, AX
 	SUBQ       $0x00000010, CX
 	CMPQ       CX, $0x00000010
 	JGE        vectors
@@ -18698,10 +23527,10 @@ vectorsDone:
 	VCMPPS    $0x00, Z1, Z0, K4
 	VORPS     Z1, Z0, Z2
 	VADDPS    Z1, Z0, Z3
-	VBLENDMPS Z2, Z3, K4, Z4
-	VBLENDMPS Z1, Z4, K3, Z5
-	VBLENDMPS Z0, Z5, K2, Z6
-	VMOVUPS   Z6, K1, (AX)
+	VBLENDMPS Z2, Z3, K4, Z10
+	VBLENDMPS Z1, Z10, K3, Z11
+	VBLENDMPS Z0, Z11, K2, Z12
+	VMOVUPS   Z12, K1, (AX)
 
 done:
 	VZEROUPPER
@@ -18749,6 +23578,42 @@ bReady:
 	XORQ         R10, R10
 
 cReady:
+	CMPQ CX, $0x00000020
+	JL   severalDone
+
+several:
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Z0
+	LEAQ       (BX)(SI*8), BX
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Z1
+	LEAQ       (BX)(SI*8), BX
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Z2
+	LEAQ       (DI)(R8*8), DI
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Z3
+	LEAQ       (DI)(R8*8), DI
+	VMULPS     Z2, Z0, Z0
+	VMULPS     Z3, Z1, Z1
+	PREFETCHT0 4096(R9)
+	VMOVUPS    (R9), Z2
+	LEAQ       (R9)(R10*8), R9
+	PREFETCHT0 4096(R9)
+	VMOVUPS    (R9), Z3
+	LEAQ       (R9)(R10*8), R9
+	VADDPS     Z2, Z0, Z0
+	VADDPS     Z3, Z1, Z1
+	VMOVUPS    Z0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS    Z1, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	ADDQ       $0x00000080, AX
+	SUBQ       $0x00000020, CX
+	CMPQ       CX, $0x00000020
+	JGE        several
+
+severalDone:
 	CMPQ CX, $0x00000010
 	JL   vectorsDone
 
@@ -18766,7 +23631,7 @@ vectors:
 	VADDPS     Z1, Z0, Z0
 	VMOVUPS    Z0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ       $0x40, AX
+	ADDQ       $0x00000040, AX
 	SUBQ       $0x00000010, CX
 	CMPQ       CX, $0x00000010
 	JGE        vectors
@@ -18821,6 +23686,38 @@ aReady:
 	XORQ         R8, R8
 
 bReady:
+	CMPQ CX, $0x00000020
+	JL   severalDone
+
+several:
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Z0
+	LEAQ       (DI)(R8*8), DI
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Z5
+	LEAQ       (DI)(R8*8), DI
+	VXORPS     Z6, Z6, Z6
+	VCMPPS     $0x12, Z6, Z0, K1
+	VCMPPS     $0x12, Z6, Z5, K2
+	VXORPS     Z0, Z0, Z0
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Z5
+	LEAQ       (BX)(SI*8), BX
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Z6
+	LEAQ       (BX)(SI*8), BX
+	VBLENDMPS  Z0, Z5, K1, Z1
+	VBLENDMPS  Z0, Z6, K2, Z2
+	VMOVUPS    Z1, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS    Z2, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	ADDQ       $0x00000080, AX
+	SUBQ       $0x00000020, CX
+	CMPQ       CX, $0x00000020
+	JGE        several
+
+severalDone:
 	CMPQ CX, $0x00000010
 	JL   vectorsDone
 
@@ -18828,16 +23725,16 @@ vectors:
 	PREFETCHT0 4096(DI)
 	VMOVUPS    (DI), Z0
 	LEAQ       (DI)(R8*8), DI
-	VXORPS     Z3, Z3, Z3
-	VCMPPS     $0x12, Z3, Z0, K1
+	VXORPS     Z1, Z1, Z1
+	VCMPPS     $0x12, Z1, Z0, K1
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 4096(BX)
-	VMOVUPS    (BX), Z3
+	VMOVUPS    (BX), Z1
 	LEAQ       (BX)(SI*8), BX
-	VBLENDMPS  Z0, Z3, K1, Z1
-	VMOVUPS    Z1, (AX)
+	VBLENDMPS  Z0, Z1, K1, Z3
+	VMOVUPS    Z3, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ       $0x40, AX
+	ADDQ       $0x00000040, AX
 	SUBQ       $0x00000010, CX
 	CMPQ       CX, $0x00000010
 	JGE        vectors
@@ -18855,8 +23752,8 @@ vectorsDone:
 	VXORPS    Z0, Z0, Z0
 	VXORPS    Z1, Z1, Z1
 	VMOVUPS   (BX), K1, Z1
-	VBLENDMPS Z0, Z1, K2, Z2
-	VMOVUPS   Z2, K1, (AX)
+	VBLENDMPS Z0, Z1, K2, Z4
+	VMOVUPS   Z4, K1, (AX)
 
 done:
 	VZEROUPPER
@@ -18880,6 +23777,29 @@ TEXT ·negFloat32AVX512(SB), NOSPLIT, $64-48
 	XORQ         SI, SI
 
 aReady:
+	CMPQ CX, $0x00000020
+	JL   severalDone
+
+several:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z0
+	LEAQ         (BX)(SI*8), BX
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z1
+	LEAQ         (BX)(SI*8), BX
+	VBROADCASTSS const80000000<>+0(SB), Z2
+	VXORPS       Z2, Z0, Z0
+	VXORPS       Z2, Z1, Z1
+	VMOVUPS      Z0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS      Z1, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	ADDQ         $0x00000080, AX
+	SUBQ         $0x00000020, CX
+	CMPQ         CX, $0x00000020
+	JGE          several
+
+severalDone:
 	CMPQ CX, $0x00000010
 	JL   vectorsDone
 
@@ -18891,7 +23811,7 @@ vectors:
 	VXORPS       Z1, Z0, Z0
 	VMOVUPS      Z0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ         $0x40, AX
+	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, CX
 	CMPQ         CX, $0x00000010
 	JGE          vectors
@@ -18930,6 +23850,31 @@ TEXT ·absFloat32AVX512(SB), NOSPLIT, $64-48
 	XORQ         SI, SI
 
 aReady:
+	CMPQ CX, $0x00000020
+	JL   severalDone
+
+several:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z0
+	LEAQ         (BX)(SI*8), BX
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z1
+	LEAQ         (BX)(SI*8), BX
+	VBROADCASTSS const80000000<>+0(SB), Z2
+	VANDPS       Z2, Z0, Z3
+	VANDPS       Z2, Z1, Z2
+	VXORPS       Z3, Z0, Z0
+	VXORPS       Z2, Z1, Z1
+	VMOVUPS      Z0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS      Z1, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	ADDQ         $0x00000080, AX
+	SUBQ         $0x00000020, CX
+	CMPQ         CX, $0x00000020
+	JGE          several
+
+severalDone:
 	CMPQ CX, $0x00000010
 	JL   vectorsDone
 
@@ -18942,7 +23887,7 @@ vectors:
 	VXORPS       Z1, Z0, Z0
 	VMOVUPS      Z0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ         $0x40, AX
+	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, CX
 	CMPQ         CX, $0x00000010
 	JGE          vectors
@@ -18982,6 +23927,32 @@ TEXT ·reluFloat32AVX512(SB), NOSPLIT, $64-48
 	XORQ         SI, SI
 
 aReady:
+	CMPQ CX, $0x00000020
+	JL   severalDone
+
+several:
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Z0
+	LEAQ       (BX)(SI*8), BX
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Z5
+	LEAQ       (BX)(SI*8), BX
+	VXORPS     Z6, Z6, Z6
+	VCMPPS     $0x11, Z6, Z0, K1
+	VCMPPS     $0x11, Z6, Z5, K2
+	VXORPS     Z6, Z6, Z6
+	VBLENDMPS  Z6, Z0, K1, Z1
+	VBLENDMPS  Z6, Z5, K2, Z2
+	VMOVUPS    Z1, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS    Z2, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	ADDQ       $0x00000080, AX
+	SUBQ       $0x00000020, CX
+	CMPQ       CX, $0x00000020
+	JGE        several
+
+severalDone:
 	CMPQ CX, $0x00000010
 	JL   vectorsDone
 
@@ -18989,13 +23960,13 @@ vectors:
 	PREFETCHT0 4096(BX)
 	VMOVUPS    (BX), Z0
 	LEAQ       (BX)(SI*8), BX
-	VXORPS     Z3, Z3, Z3
-	VCMPPS     $0x11, Z3, Z0, K1
-	VXORPS     Z3, Z3, Z3
-	VBLENDMPS  Z3, Z0, K1, Z1
-	VMOVUPS    Z1, (AX)
+	VXORPS     Z1, Z1, Z1
+	VCMPPS     $0x11, Z1, Z0, K1
+	VXORPS     Z1, Z1, Z1
+	VBLENDMPS  Z1, Z0, K1, Z3
+	VMOVUPS    Z3, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ       $0x40, AX
+	ADDQ       $0x00000040, AX
 	SUBQ       $0x00000010, CX
 	CMPQ       CX, $0x00000010
 	JGE        vectors
@@ -19011,8 +23982,8 @@ vectorsDone:
 	VXORPS    Z1, Z1, Z1
 	VCMPPS    $0x11, Z1, Z0, K2
 	VXORPS    Z1, Z1, Z1
-	VBLENDMPS Z1, Z0, K2, Z2
-	VMOVUPS   Z2, K1, (AX)
+	VBLENDMPS Z1, Z0, K2, Z4
+	VMOVUPS   Z4, K1, (AX)
 
 done:
 	VZEROUPPER
@@ -19036,6 +24007,37 @@ TEXT ·flushDenormalsFloat32AVX512(SB), NOSPLIT, $64-48
 	XORQ         SI, SI
 
 aReady:
+	CMPQ CX, $0x00000020
+	JL   severalDone
+
+several:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z0
+	LEAQ         (BX)(SI*8), BX
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z5
+	LEAQ         (BX)(SI*8), BX
+	VBROADCASTSS const80000000<>+0(SB), Z6
+	VANDPS       Z6, Z0, Z7
+	VANDPS       Z6, Z5, Z6
+	VXORPS       Z7, Z0, Z7
+	VXORPS       Z6, Z5, Z6
+	VBROADCASTSS const800000<>+0(SB), Z8
+	VCMPPS       $0x11, Z8, Z7, K1
+	VCMPPS       $0x11, Z8, Z6, K2
+	VXORPS       Z6, Z6, Z6
+	VBLENDMPS    Z6, Z0, K1, Z1
+	VBLENDMPS    Z6, Z5, K2, Z2
+	VMOVUPS      Z1, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS      Z2, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	ADDQ         $0x00000080, AX
+	SUBQ         $0x00000020, CX
+	CMPQ         CX, $0x00000020
+	JGE          several
+
+severalDone:
 	CMPQ CX, $0x00000010
 	JL   vectorsDone
 
@@ -19043,16 +24045,16 @@ vectors:
 	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Z0
 	LEAQ         (BX)(SI*8), BX
-	VBROADCASTSS const80000000<>+0(SB), Z3
-	VANDPS       Z3, Z0, Z3
-	VXORPS       Z3, Z0, Z3
-	VBROADCASTSS const800000<>+0(SB), Z4
-	VCMPPS       $0x11, Z4, Z3, K1
-	VXORPS       Z3, Z3, Z3
-	VBLENDMPS    Z3, Z0, K1, Z1
-	VMOVUPS      Z1, (AX)
+	VBROADCASTSS const80000000<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z1
+	VXORPS       Z1, Z0, Z1
+	VBROADCASTSS const800000<>+0(SB), Z2
+	VCMPPS       $0x11, Z2, Z1, K1
+	VXORPS       Z1, Z1, Z1
+	VBLENDMPS    Z1, Z0, K1, Z3
+	VMOVUPS      Z3, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ         $0x40, AX
+	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, CX
 	CMPQ         CX, $0x00000010
 	JGE          vectors
@@ -19068,11 +24070,11 @@ vectorsDone:
 	VBROADCASTSS const80000000<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z1
 	VXORPS       Z1, Z0, Z1
-	VBROADCASTSS const800000<>+0(SB), Z3
-	VCMPPS       $0x11, Z3, Z1, K2
+	VBROADCASTSS const800000<>+0(SB), Z2
+	VCMPPS       $0x11, Z2, Z1, K2
 	VXORPS       Z1, Z1, Z1
-	VBLENDMPS    Z1, Z0, K2, Z2
-	VMOVUPS      Z2, K1, (AX)
+	VBLENDMPS    Z1, Z0, K2, Z4
+	VMOVUPS      Z4, K1, (AX)
 
 done:
 	VZEROUPPER
@@ -19096,64 +24098,165 @@ TEXT ·expFloat32AVX512(SB), NOSPLIT, $64-48
 	XORQ         SI, SI
 
 aReady:
+	CMPQ CX, $0x00000020
+	JL   severalDone
+
+several:
+	VBROADCASTSS const39500d01<>+0(SB), Z0
+	VBROADCASTSS const42b20000<>+0(SB), Z9
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z10
+	LEAQ         (BX)(SI*8), BX
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z11
+	LEAQ         (BX)(SI*8), BX
+	VBROADCASTSS constc2d00000<>+0(SB), Z12
+	VCMPPS       $0x11, Z12, Z10, K1
+	VCMPPS       $0x11, Z12, Z11, K2
+	VBLENDMPS    Z12, Z10, K1, Z1
+	VBLENDMPS    Z12, Z11, K2, Z2
+	VCMPPS       $0x11, Z1, Z9, K1
+	VCMPPS       $0x11, Z2, Z9, K2
+	VBLENDMPS    Z9, Z1, K1, Z3
+	VBLENDMPS    Z9, Z2, K2, Z4
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z9
+	VMULPS       Z9, Z3, Z10
+	VMULPS       Z9, Z4, Z9
+	VCVTPS2DQ    Z10, Z10
+	VCVTPS2DQ    Z9, Z9
+	VCVTDQ2PS    Z10, Z11
+	VCVTDQ2PS    Z9, Z12
+	VBROADCASTSS const3f318000<>+0(SB), Z13
+	VMULPS       Z13, Z11, Z14
+	VMULPS       Z13, Z12, Z13
+	VSUBPS       Z14, Z3, Z14
+	VSUBPS       Z13, Z4, Z13
+	VBROADCASTSS constb95e8083<>+0(SB), Z15
+	VMULPS       Z15, Z11, Z11
+	VMULPS       Z15, Z12, Z12
+	VSUBPS       Z11, Z14, Z11
+	VSUBPS       Z12, Z13, Z12
+	VMULPS       Z11, Z0, Z13
+	VMULPS       Z12, Z0, Z0
+	VBROADCASTSS const3ab60b61<>+0(SB), Z14
+	VADDPS       Z14, Z13, Z13
+	VADDPS       Z14, Z0, Z0
+	VMULPS       Z11, Z13, Z13
+	VMULPS       Z12, Z0, Z0
+	VBROADCASTSS const3c088889<>+0(SB), Z14
+	VADDPS       Z14, Z13, Z13
+	VADDPS       Z14, Z0, Z0
+	VMULPS       Z11, Z13, Z13
+	VMULPS       Z12, Z0, Z0
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z14
+	VADDPS       Z14, Z13, Z13
+	VADDPS       Z14, Z0, Z0
+	VMULPS       Z11, Z13, Z13
+	VMULPS       Z12, Z0, Z0
+	VBROADCASTSS const3e2aaaab<>+0(SB), Z14
+	VADDPS       Z14, Z13, Z13
+	VADDPS       Z14, Z0, Z0
+	VMULPS       Z11, Z13, Z13
+	VMULPS       Z12, Z0, Z0
+	VBROADCASTSS const3f000000<>+0(SB), Z14
+	VADDPS       Z14, Z13, Z13
+	VADDPS       Z14, Z0, Z0
+	VMULPS       Z11, Z13, Z13
+	VMULPS       Z12, Z0, Z0
+	VBROADCASTSS const3f800000<>+0(SB), Z14
+	VADDPS       Z14, Z13, Z13
+	VADDPS       Z14, Z0, Z0
+	VMULPS       Z11, Z13, Z11
+	VMULPS       Z12, Z0, Z0
+	VBROADCASTSS const3f800000<>+0(SB), Z12
+	VADDPS       Z12, Z11, Z11
+	VADDPS       Z12, Z0, Z0
+	VPSRAD       $0x01, Z10, Z12
+	VPSRAD       $0x01, Z9, Z13
+	VPSLLD       $0x17, Z12, Z14
+	VPSLLD       $0x17, Z13, Z15
+	VBROADCASTSS const3f800000<>+0(SB), Z16
+	VPADDD       Z16, Z14, Z14
+	VPADDD       Z16, Z15, Z15
+	VMULPS       Z14, Z11, Z11
+	VMULPS       Z15, Z0, Z0
+	VPSUBD       Z12, Z10, Z10
+	VPSUBD       Z13, Z9, Z9
+	VPSLLD       $0x17, Z10, Z10
+	VPSLLD       $0x17, Z9, Z9
+	VBROADCASTSS const3f800000<>+0(SB), Z12
+	VPADDD       Z12, Z10, Z10
+	VPADDD       Z12, Z9, Z9
+	VMULPS       Z10, Z11, Z10
+	VMULPS       Z9, Z0, Z0
+	VMOVUPS      Z10, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS      Z0, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	ADDQ         $0x00000080, AX
+	SUBQ         $0x00000020, CX
+	CMPQ         CX, $0x00000020
+	JGE          several
+
+severalDone:
 	CMPQ CX, $0x00000010
 	JL   vectorsDone
 
 vectors:
 	VBROADCASTSS const39500d01<>+0(SB), Z0
-	VBROADCASTSS const42b20000<>+0(SB), Z5
+	VBROADCASTSS const42b20000<>+0(SB), Z1
 	PREFETCHT0   4096(BX)
-	VMOVUPS      (BX), Z6
+	VMOVUPS      (BX), Z2
 	LEAQ         (BX)(SI*8), BX
-	VBROADCASTSS constc2d00000<>+0(SB), Z7
-	VCMPPS       $0x11, Z7, Z6, K1
-	VBLENDMPS    Z7, Z6, K1, Z1
-	VCMPPS       $0x11, Z1, Z5, K1
-	VBLENDMPS    Z5, Z1, K1, Z2
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Z5
-	VMULPS       Z5, Z2, Z5
-	VCVTPS2DQ    Z5, Z5
-	VCVTDQ2PS    Z5, Z6
-	VBROADCASTSS const3f318000<>+0(SB), Z7
-	VMULPS       Z7, Z6, Z7
-	VSUBPS       Z7, Z2, Z7
-	VBROADCASTSS constb95e8083<>+0(SB), Z8
-	VMULPS       Z8, Z6, Z6
-	VSUBPS       Z6, Z7, Z6
-	VMULPS       Z6, Z0, Z0
-	VBROADCASTSS const3ab60b61<>+0(SB), Z7
-	VADDPS       Z7, Z0, Z0
-	VMULPS       Z6, Z0, Z0
-	VBROADCASTSS const3c088889<>+0(SB), Z7
-	VADDPS       Z7, Z0, Z0
-	VMULPS       Z6, Z0, Z0
-	VBROADCASTSS const3d2aaaab<>+0(SB), Z7
-	VADDPS       Z7, Z0, Z0
-	VMULPS       Z6, Z0, Z0
-	VBROADCASTSS const3e2aaaab<>+0(SB), Z7
-	VADDPS       Z7, Z0, Z0
-	VMULPS       Z6, Z0, Z0
-	VBROADCASTSS const3f000000<>+0(SB), Z7
-	VADDPS       Z7, Z0, Z0
-	VMULPS       Z6, Z0, Z0
-	VBROADCASTSS const3f800000<>+0(SB), Z7
-	VADDPS       Z7, Z0, Z0
-	VMULPS       Z6, Z0, Z0
-	VBROADCASTSS const3f800000<>+0(SB), Z6
-	VADDPS       Z6, Z0, Z0
-	VPSRAD       $0x01, Z5, Z6
-	VPSLLD       $0x17, Z6, Z7
-	VBROADCASTSS const3f800000<>+0(SB), Z8
-	VPADDD       Z8, Z7, Z7
-	VMULPS       Z7, Z0, Z0
-	VPSUBD       Z6, Z5, Z5
-	VPSLLD       $0x17, Z5, Z5
-	VBROADCASTSS const3f800000<>+0(SB), Z6
-	VPADDD       Z6, Z5, Z5
-	VMULPS       Z5, Z0, Z0
+	VBROADCASTSS constc2d00000<>+0(SB), Z3
+	VCMPPS       $0x11, Z3, Z2, K1
+	VBLENDMPS    Z3, Z2, K1, Z5
+	VCMPPS       $0x11, Z5, Z1, K1
+	VBLENDMPS    Z1, Z5, K1, Z6
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z1
+	VMULPS       Z1, Z6, Z1
+	VCVTPS2DQ    Z1, Z1
+	VCVTDQ2PS    Z1, Z2
+	VBROADCASTSS const3f318000<>+0(SB), Z3
+	VMULPS       Z3, Z2, Z3
+	VSUBPS       Z3, Z6, Z3
+	VBROADCASTSS constb95e8083<>+0(SB), Z4
+	VMULPS       Z4, Z2, Z2
+	VSUBPS       Z2, Z3, Z2
+	VMULPS       Z2, Z0, Z0
+	VBROADCASTSS const3ab60b61<>+0(SB), Z3
+	VADDPS       Z3, Z0, Z0
+	VMULPS       Z2, Z0, Z0
+	VBROADCASTSS const3c088889<>+0(SB), Z3
+	VADDPS       Z3, Z0, Z0
+	VMULPS       Z2, Z0, Z0
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z3
+	VADDPS       Z3, Z0, Z0
+	VMULPS       Z2, Z0, Z0
+	VBROADCASTSS const3e2aaaab<>+0(SB), Z3
+	VADDPS       Z3, Z0, Z0
+	VMULPS       Z2, Z0, Z0
+	VBROADCASTSS const3f000000<>+0(SB), Z3
+	VADDPS       Z3, Z0, Z0
+	VMULPS       Z2, Z0, Z0
+	VBROADCASTSS const3f800000<>+0(SB), Z3
+	VADDPS       Z3, Z0, Z0
+	VMULPS       Z2, Z0, Z0
+	VBROADCASTSS const3f800000<>+0(SB), Z2
+	VADDPS       Z2, Z0, Z0
+	VPSRAD       $0x01, Z1, Z2
+	VPSLLD       $0x17, Z2, Z3
+	VBROADCASTSS const3f800000<>+0(SB), Z4
+	VPADDD       Z4, Z3, Z3
+	VMULPS       Z3, Z0, Z0
+	VPSUBD       Z2, Z1, Z1
+	VPSLLD       $0x17, Z1, Z1
+	VBROADCASTSS const3f800000<>+0(SB), Z2
+	VPADDD       Z2, Z1, Z1
+	VMULPS       Z1, Z0, Z0
 	VMOVUPS      Z0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ         $0x40, AX
+	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, CX
 	CMPQ         CX, $0x00000010
 	JGE          vectors
@@ -19168,18 +24271,18 @@ vectorsDone:
 	VBROADCASTSS const42b20000<>+0(SB), Z1
 	VXORPS       Z2, Z2, Z2
 	VMOVUPS      (BX), K1, Z2
-	VBROADCASTSS constc2d00000<>+0(SB), Z5
-	VCMPPS       $0x11, Z5, Z2, K2
-	VBLENDMPS    Z5, Z2, K2, Z3
-	VCMPPS       $0x11, Z3, Z1, K2
-	VBLENDMPS    Z1, Z3, K2, Z4
+	VBROADCASTSS constc2d00000<>+0(SB), Z3
+	VCMPPS       $0x11, Z3, Z2, K2
+	VBLENDMPS    Z3, Z2, K2, Z7
+	VCMPPS       $0x11, Z7, Z1, K2
+	VBLENDMPS    Z1, Z7, K2, Z8
 	VBROADCASTSS const3fb8aa3b<>+0(SB), Z1
-	VMULPS       Z1, Z4, Z1
+	VMULPS       Z1, Z8, Z1
 	VCVTPS2DQ    Z1, Z1
 	VCVTDQ2PS    Z1, Z2
 	VBROADCASTSS const3f318000<>+0(SB), Z3
 	VMULPS       Z3, Z2, Z3
-	VSUBPS       Z3, Z4, Z3
+	VSUBPS       Z3, Z8, Z3
 	VBROADCASTSS constb95e8083<>+0(SB), Z4
 	VMULPS       Z4, Z2, Z2
 	VSUBPS       Z2, Z3, Z2
@@ -19238,6 +24341,125 @@ TEXT ·sigmoidFloat32AVX512(SB), NOSPLIT, $64-48
 	XORQ         SI, SI
 
 aReady:
+	CMPQ CX, $0x00000020
+	JL   severalDone
+
+several:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z0
+	LEAQ         (BX)(SI*8), BX
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z13
+	LEAQ         (BX)(SI*8), BX
+	VXORPS       Z14, Z14, Z14
+	VCMPPS       $0x11, Z14, Z0, K1
+	VCMPPS       $0x11, Z14, Z13, K2
+	VBROADCASTSS const39500d01<>+0(SB), Z14
+	VBROADCASTSS const42b20000<>+0(SB), Z15
+	VBROADCASTSS const80000000<>+0(SB), Z16
+	VANDPS       Z16, Z0, Z17
+	VANDPS       Z16, Z13, Z16
+	VXORPS       Z17, Z0, Z0
+	VXORPS       Z16, Z13, Z13
+	VBROADCASTSS const80000000<>+0(SB), Z16
+	VXORPS       Z16, Z0, Z0
+	VXORPS       Z16, Z13, Z13
+	VBROADCASTSS constc2d00000<>+0(SB), Z16
+	VCMPPS       $0x11, Z16, Z0, K3
+	VCMPPS       $0x11, Z16, Z13, K4
+	VBLENDMPS    Z16, Z0, K3, Z1
+	VBLENDMPS    Z16, Z13, K4, Z2
+	VCMPPS       $0x11, Z1, Z15, K3
+	VCMPPS       $0x11, Z2, Z15, K4
+	VBLENDMPS    Z15, Z1, K3, Z3
+	VBLENDMPS    Z15, Z2, K4, Z4
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z0
+	VMULPS       Z0, Z3, Z13
+	VMULPS       Z0, Z4, Z0
+	VCVTPS2DQ    Z13, Z13
+	VCVTPS2DQ    Z0, Z0
+	VCVTDQ2PS    Z13, Z15
+	VCVTDQ2PS    Z0, Z16
+	VBROADCASTSS const3f318000<>+0(SB), Z17
+	VMULPS       Z17, Z15, Z18
+	VMULPS       Z17, Z16, Z17
+	VSUBPS       Z18, Z3, Z18
+	VSUBPS       Z17, Z4, Z17
+	VBROADCASTSS constb95e8083<>+0(SB), Z19
+	VMULPS       Z19, Z15, Z15
+	VMULPS       Z19, Z16, Z16
+	VSUBPS       Z15, Z18, Z15
+	VSUBPS       Z16, Z17, Z16
+	VMULPS       Z15, Z14, Z17
+	VMULPS       Z16, Z14, Z14
+	VBROADCASTSS const3ab60b61<>+0(SB), Z18
+	VADDPS       Z18, Z17, Z17
+	VADDPS       Z18, Z14, Z14
+	VMULPS       Z15, Z17, Z17
+	VMULPS       Z16, Z14, Z14
+	VBROADCASTSS const3c088889<>+0(SB), Z18
+	VADDPS       Z18, Z17, Z17
+	VADDPS       Z18, Z14, Z14
+	VMULPS       Z15, Z17, Z17
+	VMULPS       Z16, Z14, Z14
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z18
+	VADDPS       Z18, Z17, Z17
+	VADDPS       Z18, Z14, Z14
+	VMULPS       Z15, Z17, Z17
+	VMULPS       Z16, Z14, Z14
+	VBROADCASTSS const3e2aaaab<>+0(SB), Z18
+	VADDPS       Z18, Z17, Z17
+	VADDPS       Z18, Z14, Z14
+	VMULPS       Z15, Z17, Z17
+	VMULPS       Z16, Z14, Z14
+	VBROADCASTSS const3f000000<>+0(SB), Z18
+	VADDPS       Z18, Z17, Z17
+	VADDPS       Z18, Z14, Z14
+	VMULPS       Z15, Z17, Z17
+	VMULPS       Z16, Z14, Z14
+	VBROADCASTSS const3f800000<>+0(SB), Z18
+	VADDPS       Z18, Z17, Z17
+	VADDPS       Z18, Z14, Z14
+	VMULPS       Z15, Z17, Z15
+	VMULPS       Z16, Z14, Z14
+	VBROADCASTSS const3f800000<>+0(SB), Z16
+	VADDPS       Z16, Z15, Z15
+	VADDPS       Z16, Z14, Z14
+	VPSRAD       $0x01, Z13, Z16
+	VPSRAD       $0x01, Z0, Z17
+	VPSLLD       $0x17, Z16, Z18
+	VPSLLD       $0x17, Z17, Z19
+	VBROADCASTSS const3f800000<>+0(SB), Z20
+	VPADDD       Z20, Z18, Z18
+	VPADDD       Z20, Z19, Z19
+	VMULPS       Z18, Z15, Z15
+	VMULPS       Z19, Z14, Z14
+	VPSUBD       Z16, Z13, Z13
+	VPSUBD       Z17, Z0, Z0
+	VPSLLD       $0x17, Z13, Z13
+	VPSLLD       $0x17, Z0, Z0
+	VBROADCASTSS const3f800000<>+0(SB), Z16
+	VPADDD       Z16, Z13, Z13
+	VPADDD       Z16, Z0, Z0
+	VMULPS       Z13, Z15, Z13
+	VMULPS       Z0, Z14, Z0
+	VBROADCASTSS const3f800000<>+0(SB), Z14
+	VBLENDMPS    Z13, Z14, K1, Z5
+	VBLENDMPS    Z0, Z14, K2, Z6
+	VADDPS       Z13, Z14, Z13
+	VADDPS       Z0, Z14, Z0
+	VDIVPS       Z13, Z5, Z13
+	VDIVPS       Z0, Z6, Z0
+	VMOVUPS      Z13, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS      Z0, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	ADDQ         $0x00000080, AX
+	SUBQ         $0x00000020, CX
+	CMPQ         CX, $0x00000020
+	JGE          several
+
+severalDone:
 	CMPQ CX, $0x00000010
 	JL   vectorsDone
 
@@ -19245,82 +24467,8 @@ vectors:
 	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Z0
 	LEAQ         (BX)(SI*8), BX
-	VXORPS       Z7, Z7, Z7
-	VCMPPS       $0x11, Z7, Z0, K1
-	VBROADCASTSS const39500d01<>+0(SB), Z7
-	VBROADCASTSS const42b20000<>+0(SB), Z8
-	VBROADCASTSS const80000000<>+0(SB), Z9
-	VANDPS       Z9, Z0, Z9
-	VXORPS       Z9, Z0, Z0
-	VBROADCASTSS const80000000<>+0(SB), Z9
-	VXORPS       Z9, Z0, Z0
-	VBROADCASTSS constc2d00000<>+0(SB), Z9
-	VCMPPS       $0x11, Z9, Z0, K2
-	VBLENDMPS    Z9, Z0, K2, Z1
-	VCMPPS       $0x11, Z1, Z8, K2
-	VBLENDMPS    Z8, Z1, K2, Z2
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Z0
-	VMULPS       Z0, Z2, Z0
-	VCVTPS2DQ    Z0, Z0
-	VCVTDQ2PS    Z0, Z8
-	VBROADCASTSS const3f318000<>+0(SB), Z9
-	VMULPS       Z9, Z8, Z9
-	VSUBPS       Z9, Z2, Z9
-	VBROADCASTSS constb95e8083<>+0(SB), Z10
-	VMULPS       Z10, Z8, Z8
-	VSUBPS       Z8, Z9, Z8
-	VMULPS       Z8, Z7, Z7
-	VBROADCASTSS const3ab60b61<>+0(SB), Z9
-	VADDPS       Z9, Z7, Z7
-	VMULPS       Z8, Z7, Z7
-	VBROADCASTSS const3c088889<>+0(SB), Z9
-	VADDPS       Z9, Z7, Z7
-	VMULPS       Z8, Z7, Z7
-	VBROADCASTSS const3d2aaaab<>+0(SB), Z9
-	VADDPS       Z9, Z7, Z7
-	VMULPS       Z8, Z7, Z7
-	VBROADCASTSS const3e2aaaab<>+0(SB), Z9
-	VADDPS       Z9, Z7, Z7
-	VMULPS       Z8, Z7, Z7
-	VBROADCASTSS const3f000000<>+0(SB), Z9
-	VADDPS       Z9, Z7, Z7
-	VMULPS       Z8, Z7, Z7
-	VBROADCASTSS const3f800000<>+0(SB), Z9
-	VADDPS       Z9, Z7, Z7
-	VMULPS       Z8, Z7, Z7
-	VBROADCASTSS const3f800000<>+0(SB), Z8
-	VADDPS       Z8, Z7, Z7
-	VPSRAD       $0x01, Z0, Z8
-	VPSLLD       $0x17, Z8, Z9
-	VBROADCASTSS const3f800000<>+0(SB), Z10
-	VPADDD       Z10, Z9, Z9
-	VMULPS       Z9, Z7, Z7
-	VPSUBD       Z8, Z0, Z0
-	VPSLLD       $0x17, Z0, Z0
-	VBROADCASTSS const3f800000<>+0(SB), Z8
-	VPADDD       Z8, Z0, Z0
-	VMULPS       Z0, Z7, Z0
-	VBROADCASTSS const3f800000<>+0(SB), Z7
-	VBLENDMPS    Z0, Z7, K1, Z3
-	VADDPS       Z0, Z7, Z0
-	VDIVPS       Z0, Z3, Z0
-	VMOVUPS      Z0, (AX)
-	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ         $0x40, AX
-	SUBQ         $0x00000010, CX
-	CMPQ         CX, $0x00000010
-	JGE          vectors
-
-vectorsDone:
-	TESTQ        CX, CX
-	JZ           done
-	MOVQ         $-1, DX
-	BZHIQ        CX, DX, DX
-	KMOVW        DX, K1
-	VXORPS       Z0, Z0, Z0
-	VMOVUPS      (BX), K1, Z0
 	VXORPS       Z1, Z1, Z1
-	VCMPPS       $0x11, Z1, Z0, K2
+	VCMPPS       $0x11, Z1, Z0, K1
 	VBROADCASTSS const39500d01<>+0(SB), Z1
 	VBROADCASTSS const42b20000<>+0(SB), Z2
 	VBROADCASTSS const80000000<>+0(SB), Z3
@@ -19329,17 +24477,17 @@ vectorsDone:
 	VBROADCASTSS const80000000<>+0(SB), Z3
 	VXORPS       Z3, Z0, Z0
 	VBROADCASTSS constc2d00000<>+0(SB), Z3
-	VCMPPS       $0x11, Z3, Z0, K3
-	VBLENDMPS    Z3, Z0, K3, Z4
-	VCMPPS       $0x11, Z4, Z2, K3
-	VBLENDMPS    Z2, Z4, K3, Z5
+	VCMPPS       $0x11, Z3, Z0, K2
+	VBLENDMPS    Z3, Z0, K2, Z7
+	VCMPPS       $0x11, Z7, Z2, K2
+	VBLENDMPS    Z2, Z7, K2, Z8
 	VBROADCASTSS const3fb8aa3b<>+0(SB), Z0
-	VMULPS       Z0, Z5, Z0
+	VMULPS       Z0, Z8, Z0
 	VCVTPS2DQ    Z0, Z0
 	VCVTDQ2PS    Z0, Z2
 	VBROADCASTSS const3f318000<>+0(SB), Z3
 	VMULPS       Z3, Z2, Z3
-	VSUBPS       Z3, Z5, Z3
+	VSUBPS       Z3, Z8, Z3
 	VBROADCASTSS constb95e8083<>+0(SB), Z4
 	VMULPS       Z4, Z2, Z2
 	VSUBPS       Z2, Z3, Z2
@@ -19375,9 +24523,83 @@ vectorsDone:
 	VPADDD       Z2, Z0, Z0
 	VMULPS       Z0, Z1, Z0
 	VBROADCASTSS const3f800000<>+0(SB), Z1
-	VBLENDMPS    Z0, Z1, K2, Z6
+	VBLENDMPS    Z0, Z1, K1, Z9
 	VADDPS       Z0, Z1, Z0
-	VDIVPS       Z0, Z6, Z0
+	VDIVPS       Z0, Z9, Z0
+	VMOVUPS      Z0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	ADDQ         $0x00000040, AX
+	SUBQ         $0x00000010, CX
+	CMPQ         CX, $0x00000010
+	JGE          vectors
+
+vectorsDone:
+	TESTQ        CX, CX
+	JZ           done
+	MOVQ         $-1, DX
+	BZHIQ        CX, DX, DX
+	KMOVW        DX, K1
+	VXORPS       Z0, Z0, Z0
+	VMOVUPS      (BX), K1, Z0
+	VXORPS       Z1, Z1, Z1
+	VCMPPS       $0x11, Z1, Z0, K2
+	VBROADCASTSS const39500d01<>+0(SB), Z1
+	VBROADCASTSS const42b20000<>+0(SB), Z2
+	VBROADCASTSS const80000000<>+0(SB), Z3
+	VANDPS       Z3, Z0, Z3
+	VXORPS       Z3, Z0, Z0
+	VBROADCASTSS const80000000<>+0(SB), Z3
+	VXORPS       Z3, Z0, Z0
+	VBROADCASTSS constc2d00000<>+0(SB), Z3
+	VCMPPS       $0x11, Z3, Z0, K3
+	VBLENDMPS    Z3, Z0, K3, Z10
+	VCMPPS       $0x11, Z10, Z2, K3
+	VBLENDMPS    Z2, Z10, K3, Z11
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z0
+	VMULPS       Z0, Z11, Z0
+	VCVTPS2DQ    Z0, Z0
+	VCVTDQ2PS    Z0, Z2
+	VBROADCASTSS const3f318000<>+0(SB), Z3
+	VMULPS       Z3, Z2, Z3
+	VSUBPS       Z3, Z11, Z3
+	VBROADCASTSS constb95e8083<>+0(SB), Z4
+	VMULPS       Z4, Z2, Z2
+	VSUBPS       Z2, Z3, Z2
+	VMULPS       Z2, Z1, Z1
+	VBROADCASTSS const3ab60b61<>+0(SB), Z3
+	VADDPS       Z3, Z1, Z1
+	VMULPS       Z2, Z1, Z1
+	VBROADCASTSS const3c088889<>+0(SB), Z3
+	VADDPS       Z3, Z1, Z1
+	VMULPS       Z2, Z1, Z1
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z3
+	VADDPS       Z3, Z1, Z1
+	VMULPS       Z2, Z1, Z1
+	VBROADCASTSS const3e2aaaab<>+0(SB), Z3
+	VADDPS       Z3, Z1, Z1
+	VMULPS       Z2, Z1, Z1
+	VBROADCASTSS const3f000000<>+0(SB), Z3
+	VADDPS       Z3, Z1, Z1
+	VMULPS       Z2, Z1, Z1
+	VBROADCASTSS const3f800000<>+0(SB), Z3
+	VADDPS       Z3, Z1, Z1
+	VMULPS       Z2, Z1, Z1
+	VBROADCASTSS const3f800000<>+0(SB), Z2
+	VADDPS       Z2, Z1, Z1
+	VPSRAD       $0x01, Z0, Z2
+	VPSLLD       $0x17, Z2, Z3
+	VBROADCASTSS const3f800000<>+0(SB), Z4
+	VPADDD       Z4, Z3, Z3
+	VMULPS       Z3, Z1, Z1
+	VPSUBD       Z2, Z0, Z0
+	VPSLLD       $0x17, Z0, Z0
+	VBROADCASTSS const3f800000<>+0(SB), Z2
+	VPADDD       Z2, Z0, Z0
+	VMULPS       Z0, Z1, Z0
+	VBROADCASTSS const3f800000<>+0(SB), Z1
+	VBLENDMPS    Z0, Z1, K2, Z12
+	VADDPS       Z0, Z1, Z0
+	VDIVPS       Z0, Z12, Z0
 	VMOVUPS      Z0, K1, (AX)
 
 done:
@@ -19492,7 +24714,7 @@ vectors:
 	VORPS        Z0, Z3, Z0
 	VMOVUPS      Z0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ         $0x40, AX
+	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, CX
 	CMPQ         CX, $0x00000010
 	JGE          vectors
@@ -19727,7 +24949,7 @@ vectors:
 	VORPS        Z0, Z4, Z0
 	VMOVUPS      Z0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ         $0x40, AX
+	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, CX
 	CMPQ         CX, $0x00000010
 	JGE          vectors
@@ -19933,7 +25155,7 @@ vectors:
 	VBLENDMPS    Z11, Z4, K1, Z5
 	VMOVUPS      Z5, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ         $0x40, AX
+	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, CX
 	CMPQ         CX, $0x00000010
 	JGE          vectors
@@ -20127,7 +25349,7 @@ vectors:
 	VADDPS       Z3, Z0, Z0
 	VMOVUPS      Z0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ         $0x40, AX
+	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, CX
 	CMPQ         CX, $0x00000010
 	JGE          vectors
@@ -20272,6 +25494,160 @@ aReady:
 	XORQ         R8, R8
 
 bReady:
+	CMPQ CX, $0x00000020
+	JL   severalDone
+
+several:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z0
+	LEAQ         (BX)(SI*8), BX
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z5
+	LEAQ         (BX)(SI*8), BX
+	VBROADCASTSS consta5000000<>+0(SB), Z6
+	VMULPS       Z6, Z0, Z0
+	VMULPS       Z6, Z5, Z5
+	VXORPS       Z6, Z6, Z6
+	VCMPPS       $0x11, Z0, Z6, K1
+	VCMPPS       $0x11, Z5, Z6, K2
+	VXORPS       Z6, Z6, Z6
+	VBROADCASTSS const3f800000<>+0(SB), Z7
+	VBLENDMPS    Z6, Z7, K1, Z1
+	VBLENDMPS    Z6, Z7, K2, Z2
+	VADDPS       Z0, Z1, Z6
+	VADDPS       Z5, Z2, Z7
+	VSUBPS       Z1, Z6, Z8
+	VSUBPS       Z2, Z7, Z9
+	VSUBPS       Z8, Z0, Z0
+	VSUBPS       Z9, Z5, Z5
+	VDIVPS       Z6, Z0, Z0
+	VDIVPS       Z7, Z5, Z5
+	VBROADCASTSS const3f3504f3<>+0(SB), Z8
+	VPSUBD       Z8, Z6, Z9
+	VPSUBD       Z8, Z7, Z8
+	VPSRAD       $0x17, Z9, Z9
+	VPSRAD       $0x17, Z8, Z8
+	VCVTDQ2PS    Z9, Z10
+	VCVTDQ2PS    Z8, Z11
+	VBROADCASTSS const3f318000<>+0(SB), Z12
+	VMULPS       Z12, Z10, Z13
+	VMULPS       Z12, Z11, Z12
+	VPSLLD       $0x17, Z9, Z9
+	VPSLLD       $0x17, Z8, Z8
+	VPSUBD       Z9, Z6, Z6
+	VPSUBD       Z8, Z7, Z7
+	VBROADCASTSS const3f800000<>+0(SB), Z8
+	VSUBPS       Z8, Z6, Z6
+	VSUBPS       Z8, Z7, Z7
+	VADDPS       Z6, Z13, Z8
+	VADDPS       Z7, Z12, Z9
+	VBROADCASTSS constb95e8083<>+0(SB), Z12
+	VMULPS       Z12, Z10, Z10
+	VMULPS       Z12, Z11, Z11
+	VBROADCASTSS const40000000<>+0(SB), Z12
+	VADDPS       Z12, Z6, Z13
+	VADDPS       Z12, Z7, Z12
+	VDIVPS       Z13, Z6, Z13
+	VDIVPS       Z12, Z7, Z12
+	VMULPS       Z13, Z13, Z14
+	VMULPS       Z12, Z12, Z15
+	VBROADCASTSS const3e638e39<>+0(SB), Z16
+	VMULPS       Z14, Z16, Z17
+	VMULPS       Z15, Z16, Z16
+	VBROADCASTSS const3e924925<>+0(SB), Z18
+	VADDPS       Z18, Z17, Z17
+	VADDPS       Z18, Z16, Z16
+	VMULPS       Z14, Z17, Z17
+	VMULPS       Z15, Z16, Z16
+	VBROADCASTSS const3ecccccd<>+0(SB), Z18
+	VADDPS       Z18, Z17, Z17
+	VADDPS       Z18, Z16, Z16
+	VMULPS       Z14, Z17, Z17
+	VMULPS       Z15, Z16, Z16
+	VBROADCASTSS const3f2aaaab<>+0(SB), Z18
+	VADDPS       Z18, Z17, Z17
+	VADDPS       Z18, Z16, Z16
+	VMULPS       Z17, Z14, Z14
+	VMULPS       Z16, Z15, Z15
+	VSUBPS       Z14, Z6, Z6
+	VSUBPS       Z15, Z7, Z7
+	VMULPS       Z6, Z13, Z6
+	VMULPS       Z7, Z12, Z7
+	VSUBPS       Z6, Z10, Z6
+	VSUBPS       Z7, Z11, Z7
+	VADDPS       Z6, Z8, Z6
+	VADDPS       Z7, Z9, Z7
+	VADDPS       Z6, Z0, Z0
+	VADDPS       Z7, Z5, Z5
+	VBROADCASTSS constc0000000<>+0(SB), Z6
+	VMULPS       Z6, Z0, Z0
+	VMULPS       Z6, Z5, Z5
+	VSQRTPS      Z0, Z0
+	VSQRTPS      Z5, Z5
+	VBROADCASTSS const40000000<>+0(SB), Z6
+	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Z7
+	LEAQ         (DI)(R8*8), DI
+	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Z8
+	LEAQ         (DI)(R8*8), DI
+	VPSRAD       $0x1f, Z7, Z9
+	VPSRAD       $0x1f, Z8, Z10
+	VXORPS       Z9, Z7, Z7
+	VXORPS       Z10, Z8, Z8
+	VPSUBD       Z7, Z6, Z7
+	VPSUBD       Z8, Z6, Z6
+	VCVTDQ2PS    Z7, Z7
+	VCVTDQ2PS    Z6, Z6
+	VBROADCASTSS const30c90fdb<>+0(SB), Z8
+	VMULPS       Z8, Z7, Z7
+	VMULPS       Z8, Z6, Z6
+	VMULPS       Z7, Z7, Z8
+	VMULPS       Z6, Z6, Z9
+	VBROADCASTSS const2f309231<>+0(SB), Z10
+	VMULPS       Z8, Z10, Z11
+	VMULPS       Z9, Z10, Z10
+	VBROADCASTSS constb2d7322b<>+0(SB), Z12
+	VADDPS       Z12, Z11, Z11
+	VADDPS       Z12, Z10, Z10
+	VMULPS       Z8, Z11, Z11
+	VMULPS       Z9, Z10, Z10
+	VBROADCASTSS const3638ef1d<>+0(SB), Z12
+	VADDPS       Z12, Z11, Z11
+	VADDPS       Z12, Z10, Z10
+	VMULPS       Z8, Z11, Z11
+	VMULPS       Z9, Z10, Z10
+	VBROADCASTSS constb9500d01<>+0(SB), Z12
+	VADDPS       Z12, Z11, Z11
+	VADDPS       Z12, Z10, Z10
+	VMULPS       Z8, Z11, Z11
+	VMULPS       Z9, Z10, Z10
+	VBROADCASTSS const3c088889<>+0(SB), Z12
+	VADDPS       Z12, Z11, Z11
+	VADDPS       Z12, Z10, Z10
+	VMULPS       Z8, Z11, Z11
+	VMULPS       Z9, Z10, Z10
+	VBROADCASTSS constbe2aaaab<>+0(SB), Z12
+	VADDPS       Z12, Z11, Z11
+	VADDPS       Z12, Z10, Z10
+	VMULPS       Z11, Z8, Z8
+	VMULPS       Z10, Z9, Z9
+	VMULPS       Z8, Z7, Z8
+	VMULPS       Z9, Z6, Z9
+	VADDPS       Z8, Z7, Z7
+	VADDPS       Z9, Z6, Z6
+	VMULPS       Z7, Z0, Z0
+	VMULPS       Z6, Z5, Z5
+	VMOVUPS      Z0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS      Z5, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	ADDQ         $0x00000080, AX
+	SUBQ         $0x00000020, CX
+	CMPQ         CX, $0x00000020
+	JGE          several
+
+severalDone:
 	CMPQ CX, $0x00000010
 	JL   vectorsDone
 
@@ -20279,33 +25655,33 @@ vectors:
 	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Z0
 	LEAQ         (BX)(SI*8), BX
-	VBROADCASTSS consta5000000<>+0(SB), Z3
-	VMULPS       Z3, Z0, Z0
-	VXORPS       Z3, Z3, Z3
-	VCMPPS       $0x11, Z0, Z3, K1
-	VXORPS       Z3, Z3, Z3
-	VBROADCASTSS const3f800000<>+0(SB), Z4
-	VBLENDMPS    Z3, Z4, K1, Z1
-	VADDPS       Z0, Z1, Z3
-	VSUBPS       Z1, Z3, Z4
-	VSUBPS       Z4, Z0, Z0
-	VDIVPS       Z3, Z0, Z0
-	VBROADCASTSS const3f3504f3<>+0(SB), Z4
-	VPSUBD       Z4, Z3, Z4
-	VPSRAD       $0x17, Z4, Z4
-	VCVTDQ2PS    Z4, Z5
+	VBROADCASTSS consta5000000<>+0(SB), Z1
+	VMULPS       Z1, Z0, Z0
+	VXORPS       Z1, Z1, Z1
+	VCMPPS       $0x11, Z0, Z1, K1
+	VXORPS       Z1, Z1, Z1
+	VBROADCASTSS const3f800000<>+0(SB), Z2
+	VBLENDMPS    Z1, Z2, K1, Z3
+	VADDPS       Z0, Z3, Z1
+	VSUBPS       Z3, Z1, Z2
+	VSUBPS       Z2, Z0, Z0
+	VDIVPS       Z1, Z0, Z0
+	VBROADCASTSS const3f3504f3<>+0(SB), Z2
+	VPSUBD       Z2, Z1, Z2
+	VPSRAD       $0x17, Z2, Z2
+	VCVTDQ2PS    Z2, Z5
 	VBROADCASTSS const3f318000<>+0(SB), Z6
 	VMULPS       Z6, Z5, Z6
-	VPSLLD       $0x17, Z4, Z4
-	VPSUBD       Z4, Z3, Z3
-	VBROADCASTSS const3f800000<>+0(SB), Z4
-	VSUBPS       Z4, Z3, Z3
-	VADDPS       Z3, Z6, Z4
+	VPSLLD       $0x17, Z2, Z2
+	VPSUBD       Z2, Z1, Z1
+	VBROADCASTSS const3f800000<>+0(SB), Z2
+	VSUBPS       Z2, Z1, Z1
+	VADDPS       Z1, Z6, Z2
 	VBROADCASTSS constb95e8083<>+0(SB), Z6
 	VMULPS       Z6, Z5, Z5
 	VBROADCASTSS const40000000<>+0(SB), Z6
-	VADDPS       Z6, Z3, Z6
-	VDIVPS       Z6, Z3, Z6
+	VADDPS       Z6, Z1, Z6
+	VDIVPS       Z6, Z1, Z6
 	VMULPS       Z6, Z6, Z7
 	VBROADCASTSS const3e638e39<>+0(SB), Z8
 	VMULPS       Z7, Z8, Z8
@@ -20318,48 +25694,48 @@ vectors:
 	VBROADCASTSS const3f2aaaab<>+0(SB), Z9
 	VADDPS       Z9, Z8, Z8
 	VMULPS       Z8, Z7, Z7
-	VSUBPS       Z7, Z3, Z3
-	VMULPS       Z3, Z6, Z3
-	VSUBPS       Z3, Z5, Z3
-	VADDPS       Z3, Z4, Z3
-	VADDPS       Z3, Z0, Z0
-	VBROADCASTSS constc0000000<>+0(SB), Z3
-	VMULPS       Z3, Z0, Z0
+	VSUBPS       Z7, Z1, Z1
+	VMULPS       Z1, Z6, Z1
+	VSUBPS       Z1, Z5, Z1
+	VADDPS       Z1, Z2, Z1
+	VADDPS       Z1, Z0, Z0
+	VBROADCASTSS constc0000000<>+0(SB), Z1
+	VMULPS       Z1, Z0, Z0
 	VSQRTPS      Z0, Z0
-	VBROADCASTSS const40000000<>+0(SB), Z3
+	VBROADCASTSS const40000000<>+0(SB), Z1
 	PREFETCHT0   4096(DI)
-	VMOVUPS      (DI), Z4
+	VMOVUPS      (DI), Z2
 	LEAQ         (DI)(R8*8), DI
-	VPSRAD       $0x1f, Z4, Z5
-	VXORPS       Z5, Z4, Z4
-	VPSUBD       Z4, Z3, Z3
-	VCVTDQ2PS    Z3, Z3
-	VBROADCASTSS const30c90fdb<>+0(SB), Z4
-	VMULPS       Z4, Z3, Z3
-	VMULPS       Z3, Z3, Z4
+	VPSRAD       $0x1f, Z2, Z5
+	VXORPS       Z5, Z2, Z2
+	VPSUBD       Z2, Z1, Z1
+	VCVTDQ2PS    Z1, Z1
+	VBROADCASTSS const30c90fdb<>+0(SB), Z2
+	VMULPS       Z2, Z1, Z1
+	VMULPS       Z1, Z1, Z2
 	VBROADCASTSS const2f309231<>+0(SB), Z5
-	VMULPS       Z4, Z5, Z5
+	VMULPS       Z2, Z5, Z5
 	VBROADCASTSS constb2d7322b<>+0(SB), Z6
 	VADDPS       Z6, Z5, Z5
-	VMULPS       Z4, Z5, Z5
+	VMULPS       Z2, Z5, Z5
 	VBROADCASTSS const3638ef1d<>+0(SB), Z6
 	VADDPS       Z6, Z5, Z5
-	VMULPS       Z4, Z5, Z5
+	VMULPS       Z2, Z5, Z5
 	VBROADCASTSS constb9500d01<>+0(SB), Z6
 	VADDPS       Z6, Z5, Z5
-	VMULPS       Z4, Z5, Z5
+	VMULPS       Z2, Z5, Z5
 	VBROADCASTSS const3c088889<>+0(SB), Z6
 	VADDPS       Z6, Z5, Z5
-	VMULPS       Z4, Z5, Z5
+	VMULPS       Z2, Z5, Z5
 	VBROADCASTSS constbe2aaaab<>+0(SB), Z6
 	VADDPS       Z6, Z5, Z5
-	VMULPS       Z5, Z4, Z4
-	VMULPS       Z4, Z3, Z4
-	VADDPS       Z4, Z3, Z3
-	VMULPS       Z3, Z0, Z0
+	VMULPS       Z5, Z2, Z2
+	VMULPS       Z2, Z1, Z2
+	VADDPS       Z2, Z1, Z1
+	VMULPS       Z1, Z0, Z0
 	VMOVUPS      Z0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ         $0x40, AX
+	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, CX
 	CMPQ         CX, $0x00000010
 	JGE          vectors
@@ -20377,10 +25753,10 @@ vectorsDone:
 	VXORPS       Z1, Z1, Z1
 	VCMPPS       $0x11, Z0, Z1, K2
 	VXORPS       Z1, Z1, Z1
-	VBROADCASTSS const3f800000<>+0(SB), Z3
-	VBLENDMPS    Z1, Z3, K2, Z2
-	VADDPS       Z0, Z2, Z1
-	VSUBPS       Z2, Z1, Z2
+	VBROADCASTSS const3f800000<>+0(SB), Z2
+	VBLENDMPS    Z1, Z2, K2, Z4
+	VADDPS       Z0, Z4, Z1
+	VSUBPS       Z4, Z1, Z2
 	VSUBPS       Z2, Z0, Z0
 	VDIVPS       Z1, Z0, Z0
 	VBROADCASTSS const3f3504f3<>+0(SB), Z2
@@ -20473,6 +25849,31 @@ TEXT ·rsqrtFloat32AVX512(SB), NOSPLIT, $64-48
 	XORQ         SI, SI
 
 aReady:
+	CMPQ CX, $0x00000020
+	JL   severalDone
+
+several:
+	VBROADCASTSS const3f800000<>+0(SB), Z0
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z1
+	LEAQ         (BX)(SI*8), BX
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z2
+	LEAQ         (BX)(SI*8), BX
+	VSQRTPS      Z1, Z1
+	VSQRTPS      Z2, Z2
+	VDIVPS       Z1, Z0, Z1
+	VDIVPS       Z2, Z0, Z0
+	VMOVUPS      Z1, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS      Z0, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	ADDQ         $0x00000080, AX
+	SUBQ         $0x00000020, CX
+	CMPQ         CX, $0x00000020
+	JGE          several
+
+severalDone:
 	CMPQ CX, $0x00000010
 	JL   vectorsDone
 
@@ -20485,7 +25886,7 @@ vectors:
 	VDIVPS       Z1, Z0, Z0
 	VMOVUPS      Z0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ         $0x40, AX
+	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, CX
 	CMPQ         CX, $0x00000010
 	JGE          vectors
@@ -20525,27 +25926,64 @@ TEXT ·signFloat32AVX512(SB), NOSPLIT, $64-48
 	XORQ         SI, SI
 
 aReady:
+	CMPQ CX, $0x00000020
+	JL   severalDone
+
+several:
+	VXORPS       Z0, Z0, Z0
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z5
+	LEAQ         (BX)(SI*8), BX
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z6
+	LEAQ         (BX)(SI*8), BX
+	VBROADCASTSS const80000000<>+0(SB), Z7
+	VANDPS       Z7, Z5, Z8
+	VANDPS       Z7, Z6, Z7
+	VXORPS       Z8, Z5, Z8
+	VXORPS       Z7, Z6, Z7
+	VCMPPS       $0x11, Z8, Z0, K1
+	VCMPPS       $0x11, Z7, Z0, K2
+	VBROADCASTSS const3f800000<>+0(SB), Z0
+	VBROADCASTSS const80000000<>+0(SB), Z7
+	VANDPS       Z7, Z5, Z5
+	VANDPS       Z7, Z6, Z6
+	VORPS        Z5, Z0, Z5
+	VORPS        Z6, Z0, Z0
+	VXORPS       Z6, Z6, Z6
+	VBLENDMPS    Z5, Z6, K1, Z1
+	VBLENDMPS    Z0, Z6, K2, Z2
+	VMOVUPS      Z1, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS      Z2, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	ADDQ         $0x00000080, AX
+	SUBQ         $0x00000020, CX
+	CMPQ         CX, $0x00000020
+	JGE          several
+
+severalDone:
 	CMPQ CX, $0x00000010
 	JL   vectorsDone
 
 vectors:
 	VXORPS       Z0, Z0, Z0
 	PREFETCHT0   4096(BX)
-	VMOVUPS      (BX), Z3
+	VMOVUPS      (BX), Z1
 	LEAQ         (BX)(SI*8), BX
-	VBROADCASTSS const80000000<>+0(SB), Z4
-	VANDPS       Z4, Z3, Z4
-	VXORPS       Z4, Z3, Z4
-	VCMPPS       $0x11, Z4, Z0, K1
+	VBROADCASTSS const80000000<>+0(SB), Z2
+	VANDPS       Z2, Z1, Z2
+	VXORPS       Z2, Z1, Z2
+	VCMPPS       $0x11, Z2, Z0, K1
 	VBROADCASTSS const3f800000<>+0(SB), Z0
-	VBROADCASTSS const80000000<>+0(SB), Z4
-	VANDPS       Z4, Z3, Z3
-	VORPS        Z3, Z0, Z0
-	VXORPS       Z3, Z3, Z3
-	VBLENDMPS    Z0, Z3, K1, Z1
-	VMOVUPS      Z1, (AX)
+	VBROADCASTSS const80000000<>+0(SB), Z2
+	VANDPS       Z2, Z1, Z1
+	VORPS        Z1, Z0, Z0
+	VXORPS       Z1, Z1, Z1
+	VBLENDMPS    Z0, Z1, K1, Z3
+	VMOVUPS      Z3, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ         $0x40, AX
+	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, CX
 	CMPQ         CX, $0x00000010
 	JGE          vectors
@@ -20559,17 +25997,17 @@ vectorsDone:
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VMOVUPS      (BX), K1, Z1
-	VBROADCASTSS const80000000<>+0(SB), Z3
-	VANDPS       Z3, Z1, Z3
-	VXORPS       Z3, Z1, Z3
-	VCMPPS       $0x11, Z3, Z0, K2
+	VBROADCASTSS const80000000<>+0(SB), Z2
+	VANDPS       Z2, Z1, Z2
+	VXORPS       Z2, Z1, Z2
+	VCMPPS       $0x11, Z2, Z0, K2
 	VBROADCASTSS const3f800000<>+0(SB), Z0
-	VBROADCASTSS const80000000<>+0(SB), Z3
-	VANDPS       Z3, Z1, Z1
+	VBROADCASTSS const80000000<>+0(SB), Z2
+	VANDPS       Z2, Z1, Z1
 	VORPS        Z1, Z0, Z0
 	VXORPS       Z1, Z1, Z1
-	VBLENDMPS    Z0, Z1, K2, Z2
-	VMOVUPS      Z2, K1, (AX)
+	VBLENDMPS    Z0, Z1, K2, Z4
+	VMOVUPS      Z4, K1, (AX)
 
 done:
 	VZEROUPPER
@@ -20593,6 +26031,45 @@ TEXT ·roundFloat32AVX512(SB), NOSPLIT, $64-48
 	XORQ         SI, SI
 
 aReady:
+	CMPQ CX, $0x00000020
+	JL   severalDone
+
+several:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z0
+	LEAQ         (BX)(SI*8), BX
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z5
+	LEAQ         (BX)(SI*8), BX
+	VBROADCASTSS const80000000<>+0(SB), Z6
+	VANDPS       Z6, Z0, Z7
+	VANDPS       Z6, Z5, Z6
+	VXORPS       Z7, Z0, Z7
+	VXORPS       Z6, Z5, Z6
+	VBROADCASTSS const4b000000<>+0(SB), Z8
+	VCMPPS       $0x11, Z8, Z7, K1
+	VCMPPS       $0x11, Z8, Z6, K2
+	VADDPS       Z8, Z7, Z9
+	VADDPS       Z8, Z6, Z10
+	VSUBPS       Z8, Z9, Z9
+	VSUBPS       Z8, Z10, Z8
+	VBLENDMPS    Z9, Z7, K1, Z1
+	VBLENDMPS    Z8, Z6, K2, Z2
+	VBROADCASTSS const80000000<>+0(SB), Z6
+	VANDPS       Z6, Z0, Z0
+	VANDPS       Z6, Z5, Z5
+	VORPS        Z0, Z1, Z0
+	VORPS        Z5, Z2, Z5
+	VMOVUPS      Z0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS      Z5, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	ADDQ         $0x00000080, AX
+	SUBQ         $0x00000020, CX
+	CMPQ         CX, $0x00000020
+	JGE          several
+
+severalDone:
 	CMPQ CX, $0x00000010
 	JL   vectorsDone
 
@@ -20600,20 +26077,20 @@ vectors:
 	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Z0
 	LEAQ         (BX)(SI*8), BX
-	VBROADCASTSS const80000000<>+0(SB), Z3
-	VANDPS       Z3, Z0, Z3
-	VXORPS       Z3, Z0, Z3
-	VBROADCASTSS const4b000000<>+0(SB), Z4
-	VCMPPS       $0x11, Z4, Z3, K1
-	VADDPS       Z4, Z3, Z5
-	VSUBPS       Z4, Z5, Z4
-	VBLENDMPS    Z4, Z3, K1, Z1
-	VBROADCASTSS const80000000<>+0(SB), Z3
-	VANDPS       Z3, Z0, Z0
-	VORPS        Z0, Z1, Z0
+	VBROADCASTSS const80000000<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z1
+	VXORPS       Z1, Z0, Z1
+	VBROADCASTSS const4b000000<>+0(SB), Z2
+	VCMPPS       $0x11, Z2, Z1, K1
+	VADDPS       Z2, Z1, Z5
+	VSUBPS       Z2, Z5, Z2
+	VBLENDMPS    Z2, Z1, K1, Z3
+	VBROADCASTSS const80000000<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z0
+	VORPS        Z0, Z3, Z0
 	VMOVUPS      Z0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ         $0x40, AX
+	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, CX
 	CMPQ         CX, $0x00000010
 	JGE          vectors
@@ -20629,14 +26106,14 @@ vectorsDone:
 	VBROADCASTSS const80000000<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z1
 	VXORPS       Z1, Z0, Z1
-	VBROADCASTSS const4b000000<>+0(SB), Z3
-	VCMPPS       $0x11, Z3, Z1, K2
-	VADDPS       Z3, Z1, Z4
-	VSUBPS       Z3, Z4, Z3
-	VBLENDMPS    Z3, Z1, K2, Z2
+	VBROADCASTSS const4b000000<>+0(SB), Z2
+	VCMPPS       $0x11, Z2, Z1, K2
+	VADDPS       Z2, Z1, Z3
+	VSUBPS       Z2, Z3, Z2
+	VBLENDMPS    Z2, Z1, K2, Z4
 	VBROADCASTSS const80000000<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z0
-	VORPS        Z0, Z2, Z0
+	VORPS        Z0, Z4, Z0
 	VMOVUPS      Z0, K1, (AX)
 
 done:
@@ -20661,6 +26138,62 @@ TEXT ·truncFloat32AVX512(SB), NOSPLIT, $64-48
 	XORQ         SI, SI
 
 aReady:
+	CMPQ CX, $0x00000020
+	JL   severalDone
+
+several:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z0
+	LEAQ         (BX)(SI*8), BX
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z9
+	LEAQ         (BX)(SI*8), BX
+	VBROADCASTSS const80000000<>+0(SB), Z10
+	VANDPS       Z10, Z0, Z11
+	VANDPS       Z10, Z9, Z10
+	VXORPS       Z11, Z0, Z11
+	VXORPS       Z10, Z9, Z10
+	VBROADCASTSS const80000000<>+0(SB), Z12
+	VANDPS       Z12, Z11, Z13
+	VANDPS       Z12, Z10, Z12
+	VXORPS       Z13, Z11, Z13
+	VXORPS       Z12, Z10, Z12
+	VBROADCASTSS const4b000000<>+0(SB), Z14
+	VCMPPS       $0x11, Z14, Z13, K1
+	VCMPPS       $0x11, Z14, Z12, K2
+	VADDPS       Z14, Z13, Z15
+	VADDPS       Z14, Z12, Z16
+	VSUBPS       Z14, Z15, Z15
+	VSUBPS       Z14, Z16, Z14
+	VBLENDMPS    Z15, Z13, K1, Z1
+	VBLENDMPS    Z14, Z12, K2, Z2
+	VBROADCASTSS const80000000<>+0(SB), Z12
+	VANDPS       Z12, Z11, Z13
+	VANDPS       Z12, Z10, Z12
+	VORPS        Z13, Z1, Z13
+	VORPS        Z12, Z2, Z12
+	VCMPPS       $0x11, Z13, Z11, K1
+	VCMPPS       $0x11, Z12, Z10, K2
+	VBROADCASTSS const3f800000<>+0(SB), Z10
+	VSUBPS       Z10, Z13, Z11
+	VSUBPS       Z10, Z12, Z10
+	VBLENDMPS    Z11, Z13, K1, Z3
+	VBLENDMPS    Z10, Z12, K2, Z4
+	VBROADCASTSS const80000000<>+0(SB), Z10
+	VANDPS       Z10, Z0, Z0
+	VANDPS       Z10, Z9, Z9
+	VORPS        Z0, Z3, Z0
+	VORPS        Z9, Z4, Z9
+	VMOVUPS      Z0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS      Z9, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	ADDQ         $0x00000080, AX
+	SUBQ         $0x00000020, CX
+	CMPQ         CX, $0x00000020
+	JGE          several
+
+severalDone:
 	CMPQ CX, $0x00000010
 	JL   vectorsDone
 
@@ -20668,30 +26201,30 @@ vectors:
 	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Z0
 	LEAQ         (BX)(SI*8), BX
-	VBROADCASTSS const80000000<>+0(SB), Z5
-	VANDPS       Z5, Z0, Z5
-	VXORPS       Z5, Z0, Z5
-	VBROADCASTSS const80000000<>+0(SB), Z6
-	VANDPS       Z6, Z5, Z6
-	VXORPS       Z6, Z5, Z6
-	VBROADCASTSS const4b000000<>+0(SB), Z7
-	VCMPPS       $0x11, Z7, Z6, K1
-	VADDPS       Z7, Z6, Z8
-	VSUBPS       Z7, Z8, Z7
-	VBLENDMPS    Z7, Z6, K1, Z1
-	VBROADCASTSS const80000000<>+0(SB), Z6
-	VANDPS       Z6, Z5, Z6
-	VORPS        Z6, Z1, Z6
-	VCMPPS       $0x11, Z6, Z5, K1
-	VBROADCASTSS const3f800000<>+0(SB), Z5
-	VSUBPS       Z5, Z6, Z5
-	VBLENDMPS    Z5, Z6, K1, Z2
-	VBROADCASTSS const80000000<>+0(SB), Z5
-	VANDPS       Z5, Z0, Z0
-	VORPS        Z0, Z2, Z0
+	VBROADCASTSS const80000000<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z1
+	VXORPS       Z1, Z0, Z1
+	VBROADCASTSS const80000000<>+0(SB), Z2
+	VANDPS       Z2, Z1, Z2
+	VXORPS       Z2, Z1, Z2
+	VBROADCASTSS const4b000000<>+0(SB), Z3
+	VCMPPS       $0x11, Z3, Z2, K1
+	VADDPS       Z3, Z2, Z4
+	VSUBPS       Z3, Z4, Z3
+	VBLENDMPS    Z3, Z2, K1, Z5
+	VBROADCASTSS const80000000<>+0(SB), Z2
+	VANDPS       Z2, Z1, Z2
+	VORPS        Z2, Z5, Z2
+	VCMPPS       $0x11, Z2, Z1, K1
+	VBROADCASTSS const3f800000<>+0(SB), Z1
+	VSUBPS       Z1, Z2, Z1
+	VBLENDMPS    Z1, Z2, K1, Z6
+	VBROADCASTSS const80000000<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z0
+	VORPS        Z0, Z6, Z0
 	VMOVUPS      Z0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ         $0x40, AX
+	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, CX
 	CMPQ         CX, $0x00000010
 	JGE          vectors
@@ -20710,21 +26243,21 @@ vectorsDone:
 	VBROADCASTSS const80000000<>+0(SB), Z2
 	VANDPS       Z2, Z1, Z2
 	VXORPS       Z2, Z1, Z2
-	VBROADCASTSS const4b000000<>+0(SB), Z5
-	VCMPPS       $0x11, Z5, Z2, K2
-	VADDPS       Z5, Z2, Z6
-	VSUBPS       Z5, Z6, Z5
-	VBLENDMPS    Z5, Z2, K2, Z3
+	VBROADCASTSS const4b000000<>+0(SB), Z3
+	VCMPPS       $0x11, Z3, Z2, K2
+	VADDPS       Z3, Z2, Z4
+	VSUBPS       Z3, Z4, Z3
+	VBLENDMPS    Z3, Z2, K2, Z7
 	VBROADCASTSS const80000000<>+0(SB), Z2
 	VANDPS       Z2, Z1, Z2
-	VORPS        Z2, Z3, Z2
+	VORPS        Z2, Z7, Z2
 	VCMPPS       $0x11, Z2, Z1, K2
 	VBROADCASTSS const3f800000<>+0(SB), Z1
 	VSUBPS       Z1, Z2, Z1
-	VBLENDMPS    Z1, Z2, K2, Z4
+	VBLENDMPS    Z1, Z2, K2, Z8
 	VBROADCASTSS const80000000<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z0
-	VORPS        Z0, Z4, Z0
+	VORPS        Z0, Z8, Z0
 	VMOVUPS      Z0, K1, (AX)
 
 done:
@@ -20749,6 +26282,52 @@ TEXT ·floorFloat32AVX512(SB), NOSPLIT, $64-48
 	XORQ         SI, SI
 
 aReady:
+	CMPQ CX, $0x00000020
+	JL   severalDone
+
+several:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z0
+	LEAQ         (BX)(SI*8), BX
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z9
+	LEAQ         (BX)(SI*8), BX
+	VBROADCASTSS const80000000<>+0(SB), Z10
+	VANDPS       Z10, Z0, Z11
+	VANDPS       Z10, Z9, Z10
+	VXORPS       Z11, Z0, Z11
+	VXORPS       Z10, Z9, Z10
+	VBROADCASTSS const4b000000<>+0(SB), Z12
+	VCMPPS       $0x11, Z12, Z11, K1
+	VCMPPS       $0x11, Z12, Z10, K2
+	VADDPS       Z12, Z11, Z13
+	VADDPS       Z12, Z10, Z14
+	VSUBPS       Z12, Z13, Z13
+	VSUBPS       Z12, Z14, Z12
+	VBLENDMPS    Z13, Z11, K1, Z1
+	VBLENDMPS    Z12, Z10, K2, Z2
+	VBROADCASTSS const80000000<>+0(SB), Z10
+	VANDPS       Z10, Z0, Z11
+	VANDPS       Z10, Z9, Z10
+	VORPS        Z11, Z1, Z11
+	VORPS        Z10, Z2, Z10
+	VCMPPS       $0x11, Z11, Z0, K1
+	VCMPPS       $0x11, Z10, Z9, K2
+	VBROADCASTSS const3f800000<>+0(SB), Z0
+	VSUBPS       Z0, Z11, Z9
+	VSUBPS       Z0, Z10, Z0
+	VBLENDMPS    Z9, Z11, K1, Z3
+	VBLENDMPS    Z0, Z10, K2, Z4
+	VMOVUPS      Z3, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS      Z4, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	ADDQ         $0x00000080, AX
+	SUBQ         $0x00000020, CX
+	CMPQ         CX, $0x00000020
+	JGE          several
+
+severalDone:
 	CMPQ CX, $0x00000010
 	JL   vectorsDone
 
@@ -20756,24 +26335,24 @@ vectors:
 	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Z0
 	LEAQ         (BX)(SI*8), BX
-	VBROADCASTSS const80000000<>+0(SB), Z5
-	VANDPS       Z5, Z0, Z5
-	VXORPS       Z5, Z0, Z5
-	VBROADCASTSS const4b000000<>+0(SB), Z6
-	VCMPPS       $0x11, Z6, Z5, K1
-	VADDPS       Z6, Z5, Z7
-	VSUBPS       Z6, Z7, Z6
-	VBLENDMPS    Z6, Z5, K1, Z1
-	VBROADCASTSS const80000000<>+0(SB), Z5
-	VANDPS       Z5, Z0, Z5
-	VORPS        Z5, Z1, Z5
-	VCMPPS       $0x11, Z5, Z0, K1
+	VBROADCASTSS const80000000<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z1
+	VXORPS       Z1, Z0, Z1
+	VBROADCASTSS const4b000000<>+0(SB), Z2
+	VCMPPS       $0x11, Z2, Z1, K1
+	VADDPS       Z2, Z1, Z3
+	VSUBPS       Z2, Z3, Z2
+	VBLENDMPS    Z2, Z1, K1, Z5
+	VBROADCASTSS const80000000<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z1
+	VORPS        Z1, Z5, Z1
+	VCMPPS       $0x11, Z1, Z0, K1
 	VBROADCASTSS const3f800000<>+0(SB), Z0
-	VSUBPS       Z0, Z5, Z0
-	VBLENDMPS    Z0, Z5, K1, Z2
-	VMOVUPS      Z2, (AX)
+	VSUBPS       Z0, Z1, Z0
+	VBLENDMPS    Z0, Z1, K1, Z6
+	VMOVUPS      Z6, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ         $0x40, AX
+	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, CX
 	CMPQ         CX, $0x00000010
 	JGE          vectors
@@ -20791,17 +26370,17 @@ vectorsDone:
 	VXORPS       Z1, Z0, Z1
 	VBROADCASTSS const4b000000<>+0(SB), Z2
 	VCMPPS       $0x11, Z2, Z1, K2
-	VADDPS       Z2, Z1, Z5
-	VSUBPS       Z2, Z5, Z2
-	VBLENDMPS    Z2, Z1, K2, Z3
+	VADDPS       Z2, Z1, Z3
+	VSUBPS       Z2, Z3, Z2
+	VBLENDMPS    Z2, Z1, K2, Z7
 	VBROADCASTSS const80000000<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z1
-	VORPS        Z1, Z3, Z1
+	VORPS        Z1, Z7, Z1
 	VCMPPS       $0x11, Z1, Z0, K2
 	VBROADCASTSS const3f800000<>+0(SB), Z0
 	VSUBPS       Z0, Z1, Z0
-	VBLENDMPS    Z0, Z1, K2, Z4
-	VMOVUPS      Z4, K1, (AX)
+	VBLENDMPS    Z0, Z1, K2, Z8
+	VMOVUPS      Z8, K1, (AX)
 
 done:
 	VZEROUPPER
@@ -20825,6 +26404,58 @@ TEXT ·ceilFloat32AVX512(SB), NOSPLIT, $64-48
 	XORQ         SI, SI
 
 aReady:
+	CMPQ CX, $0x00000020
+	JL   severalDone
+
+several:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z0
+	LEAQ         (BX)(SI*8), BX
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z9
+	LEAQ         (BX)(SI*8), BX
+	VBROADCASTSS const80000000<>+0(SB), Z10
+	VXORPS       Z10, Z0, Z0
+	VXORPS       Z10, Z9, Z9
+	VBROADCASTSS const80000000<>+0(SB), Z10
+	VANDPS       Z10, Z0, Z11
+	VANDPS       Z10, Z9, Z10
+	VXORPS       Z11, Z0, Z11
+	VXORPS       Z10, Z9, Z10
+	VBROADCASTSS const4b000000<>+0(SB), Z12
+	VCMPPS       $0x11, Z12, Z11, K1
+	VCMPPS       $0x11, Z12, Z10, K2
+	VADDPS       Z12, Z11, Z13
+	VADDPS       Z12, Z10, Z14
+	VSUBPS       Z12, Z13, Z13
+	VSUBPS       Z12, Z14, Z12
+	VBLENDMPS    Z13, Z11, K1, Z1
+	VBLENDMPS    Z12, Z10, K2, Z2
+	VBROADCASTSS const80000000<>+0(SB), Z10
+	VANDPS       Z10, Z0, Z11
+	VANDPS       Z10, Z9, Z10
+	VORPS        Z11, Z1, Z11
+	VORPS        Z10, Z2, Z10
+	VCMPPS       $0x11, Z11, Z0, K1
+	VCMPPS       $0x11, Z10, Z9, K2
+	VBROADCASTSS const3f800000<>+0(SB), Z0
+	VSUBPS       Z0, Z11, Z9
+	VSUBPS       Z0, Z10, Z0
+	VBLENDMPS    Z9, Z11, K1, Z3
+	VBLENDMPS    Z0, Z10, K2, Z4
+	VBROADCASTSS const80000000<>+0(SB), Z0
+	VXORPS       Z0, Z3, Z9
+	VXORPS       Z0, Z4, Z0
+	VMOVUPS      Z9, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS      Z0, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	ADDQ         $0x00000080, AX
+	SUBQ         $0x00000020, CX
+	CMPQ         CX, $0x00000020
+	JGE          several
+
+severalDone:
 	CMPQ CX, $0x00000010
 	JL   vectorsDone
 
@@ -20832,28 +26463,28 @@ vectors:
 	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Z0
 	LEAQ         (BX)(SI*8), BX
-	VBROADCASTSS const80000000<>+0(SB), Z5
-	VXORPS       Z5, Z0, Z0
-	VBROADCASTSS const80000000<>+0(SB), Z5
-	VANDPS       Z5, Z0, Z5
-	VXORPS       Z5, Z0, Z5
-	VBROADCASTSS const4b000000<>+0(SB), Z6
-	VCMPPS       $0x11, Z6, Z5, K1
-	VADDPS       Z6, Z5, Z7
-	VSUBPS       Z6, Z7, Z6
-	VBLENDMPS    Z6, Z5, K1, Z1
-	VBROADCASTSS const80000000<>+0(SB), Z5
-	VANDPS       Z5, Z0, Z5
-	VORPS        Z5, Z1, Z5
-	VCMPPS       $0x11, Z5, Z0, K1
+	VBROADCASTSS const80000000<>+0(SB), Z1
+	VXORPS       Z1, Z0, Z0
+	VBROADCASTSS const80000000<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z1
+	VXORPS       Z1, Z0, Z1
+	VBROADCASTSS const4b000000<>+0(SB), Z2
+	VCMPPS       $0x11, Z2, Z1, K1
+	VADDPS       Z2, Z1, Z3
+	VSUBPS       Z2, Z3, Z2
+	VBLENDMPS    Z2, Z1, K1, Z5
+	VBROADCASTSS const80000000<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z1
+	VORPS        Z1, Z5, Z1
+	VCMPPS       $0x11, Z1, Z0, K1
 	VBROADCASTSS const3f800000<>+0(SB), Z0
-	VSUBPS       Z0, Z5, Z0
-	VBLENDMPS    Z0, Z5, K1, Z2
+	VSUBPS       Z0, Z1, Z0
+	VBLENDMPS    Z0, Z1, K1, Z6
 	VBROADCASTSS const80000000<>+0(SB), Z0
-	VXORPS       Z0, Z2, Z0
+	VXORPS       Z0, Z6, Z0
 	VMOVUPS      Z0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ         $0x40, AX
+	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, CX
 	CMPQ         CX, $0x00000010
 	JGE          vectors
@@ -20873,18 +26504,18 @@ vectorsDone:
 	VXORPS       Z1, Z0, Z1
 	VBROADCASTSS const4b000000<>+0(SB), Z2
 	VCMPPS       $0x11, Z2, Z1, K2
-	VADDPS       Z2, Z1, Z5
-	VSUBPS       Z2, Z5, Z2
-	VBLENDMPS    Z2, Z1, K2, Z3
+	VADDPS       Z2, Z1, Z3
+	VSUBPS       Z2, Z3, Z2
+	VBLENDMPS    Z2, Z1, K2, Z7
 	VBROADCASTSS const80000000<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z1
-	VORPS        Z1, Z3, Z1
+	VORPS        Z1, Z7, Z1
 	VCMPPS       $0x11, Z1, Z0, K2
 	VBROADCASTSS const3f800000<>+0(SB), Z0
 	VSUBPS       Z0, Z1, Z0
-	VBLENDMPS    Z0, Z1, K2, Z4
+	VBLENDMPS    Z0, Z1, K2, Z8
 	VBROADCASTSS const80000000<>+0(SB), Z0
-	VXORPS       Z0, Z4, Z0
+	VXORPS       Z0, Z8, Z0
 	VMOVUPS      Z0, K1, (AX)
 
 done:
@@ -20933,6 +26564,70 @@ bReady:
 	XORQ         R10, R10
 
 cReady:
+	CMPQ CX, $0x00000020
+	JL   severalDone
+
+several:
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Z0
+	LEAQ       (BX)(SI*8), BX
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Z25
+	LEAQ       (BX)(SI*8), BX
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Z26
+	LEAQ       (DI)(R8*8), DI
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Z27
+	LEAQ       (DI)(R8*8), DI
+	VCMPPS     $0x11, Z26, Z0, K1
+	VCMPPS     $0x11, Z27, Z25, K2
+	VCMPPS     $0x11, Z0, Z26, K3
+	VCMPPS     $0x11, Z25, Z27, K4
+	VCMPPS     $0x00, Z26, Z0, K5
+	VCMPPS     $0x00, Z27, Z25, K6
+	VANDPS     Z26, Z0, Z28
+	VANDPS     Z27, Z25, Z29
+	VADDPS     Z26, Z0, Z30
+	VADDPS     Z27, Z25, Z31
+	VBLENDMPS  Z28, Z30, K5, Z1
+	VBLENDMPS  Z29, Z31, K6, Z2
+	VBLENDMPS  Z0, Z1, K3, Z3
+	VBLENDMPS  Z25, Z2, K4, Z4
+	VBLENDMPS  Z26, Z3, K1, Z5
+	VBLENDMPS  Z27, Z4, K2, Z6
+	PREFETCHT0 4096(R9)
+	VMOVUPS    (R9), Z0
+	LEAQ       (R9)(R10*8), R9
+	PREFETCHT0 4096(R9)
+	VMOVUPS    (R9), Z25
+	LEAQ       (R9)(R10*8), R9
+	VCMPPS     $0x11, Z0, Z5, K1
+	VCMPPS     $0x11, Z25, Z6, K2
+	VCMPPS     $0x11, Z5, Z0, K3
+	VCMPPS     $0x11, Z6, Z25, K4
+	VCMPPS     $0x00, Z0, Z5, K5
+	VCMPPS     $0x00, Z25, Z6, K6
+	VORPS      Z0, Z5, Z26
+	VORPS      Z25, Z6, Z27
+	VADDPS     Z0, Z5, Z28
+	VADDPS     Z25, Z6, Z29
+	VBLENDMPS  Z26, Z28, K5, Z7
+	VBLENDMPS  Z27, Z29, K6, Z8
+	VBLENDMPS  Z0, Z7, K3, Z9
+	VBLENDMPS  Z25, Z8, K4, Z10
+	VBLENDMPS  Z5, Z9, K1, Z11
+	VBLENDMPS  Z6, Z10, K2, Z12
+	VMOVUPS    Z11, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS    Z12, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	ADDQ       $0x00000080, AX
+	SUBQ       $0x00000020, CX
+	CMPQ       CX, $0x00000020
+	JGE        several
+
+severalDone:
 	CMPQ CX, $0x00000010
 	JL   vectorsDone
 
@@ -20941,30 +26636,30 @@ vectors:
 	VMOVUPS    (BX), Z0
 	LEAQ       (BX)(SI*8), BX
 	PREFETCHT0 4096(DI)
-	VMOVUPS    (DI), Z13
+	VMOVUPS    (DI), Z1
 	LEAQ       (DI)(R8*8), DI
-	VCMPPS     $0x11, Z13, Z0, K1
-	VCMPPS     $0x11, Z0, Z13, K2
-	VCMPPS     $0x00, Z13, Z0, K3
-	VANDPS     Z13, Z0, Z14
-	VADDPS     Z13, Z0, Z15
-	VBLENDMPS  Z14, Z15, K3, Z1
-	VBLENDMPS  Z0, Z1, K2, Z2
-	VBLENDMPS  Z13, Z2, K1, Z3
+	VCMPPS     $0x11, Z1, Z0, K1
+	VCMPPS     $0x11, Z0, Z1, K2
+	VCMPPS     $0x00, Z1, Z0, K3
+	VANDPS     Z1, Z0, Z2
+	VADDPS     Z1, Z0, Z3
+	VBLENDMPS  Z2, Z3, K3, Z13
+	VBLENDMPS  Z0, Z13, K2, Z14
+	VBLENDMPS  Z1, Z14, K1, Z15
 	PREFETCHT0 4096(R9)
 	VMOVUPS    (R9), Z0
 	LEAQ       (R9)(R10*8), R9
-	VCMPPS     $0x11, Z0, Z3, K1
-	VCMPPS     $0x11, Z3, Z0, K2
-	VCMPPS     $0x00, Z0, Z3, K3
-	VORPS      Z0, Z3, Z13
-	VADDPS     Z0, Z3, Z14
-	VBLENDMPS  Z13, Z14, K3, Z4
-	VBLENDMPS  Z0, Z4, K2, Z5
-	VBLENDMPS  Z3, Z5, K1, Z6
-	VMOVUPS    Z6, (AX)
+	VCMPPS     $0x11, Z0, Z15, K1
+	VCMPPS     $0x11, Z15, Z0, K2
+	VCMPPS     $0x00, Z0, Z15, K3
+	VORPS      Z0, Z15, Z1
+	VADDPS     Z0, Z15, Z2
+	VBLENDMPS  Z1, Z2, K3, Z16
+	VBLENDMPS  Z0, Z16, K2, Z17
+	VBLENDMPS  Z15, Z17, K1, Z18
+	VMOVUPS    Z18, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ       $0x40, AX
+	ADDQ       $0x00000040, AX
 	SUBQ       $0x00000010, CX
 	CMPQ       CX, $0x00000010
 	JGE        vectors
@@ -20984,20 +26679,20 @@ vectorsDone:
 	VCMPPS    $0x00, Z1, Z0, K4
 	VANDPS    Z1, Z0, Z2
 	VADDPS    Z1, Z0, Z3
-	VBLENDMPS Z2, Z3, K4, Z7
-	VBLENDMPS Z0, Z7, K3, Z8
-	VBLENDMPS Z1, Z8, K2, Z9
+	VBLENDMPS Z2, Z3, K4, Z19
+	VBLENDMPS Z0, Z19, K3, Z20
+	VBLENDMPS Z1, Z20, K2, Z21
 	VXORPS    Z0, Z0, Z0
 	VMOVUPS   (R9), K1, Z0
-	VCMPPS    $0x11, Z0, Z9, K2
-	VCMPPS    $0x11, Z9, Z0, K3
-	VCMPPS    $0x00, Z0, Z9, K4
-	VORPS     Z0, Z9, Z1
-	VADDPS    Z0, Z9, Z2
-	VBLENDMPS Z1, Z2, K4, Z10
-	VBLENDMPS Z0, Z10, K3, Z11
-	VBLENDMPS Z9, Z11, K2, Z12
-	VMOVUPS   Z12, K1, (AX)
+	VCMPPS    $0x11, Z0, Z21, K2
+	VCMPPS    $0x11, Z21, Z0, K3
+	VCMPPS    $0x00, Z0, Z21, K4
+	VORPS     Z0, Z21, Z1
+	VADDPS    Z0, Z21, Z2
+	VBLENDMPS Z1, Z2, K4, Z22
+	VBLENDMPS Z0, Z22, K3, Z23
+	VBLENDMPS Z21, Z23, K2, Z24
+	VMOVUPS   Z24, K1, (AX)
 
 done:
 	VZEROUPPER
@@ -21082,7 +26777,7 @@ vectors:
 	VBLENDMPS    Z1, Z2, K1, Z3
 	VMOVUPS      Z3, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ         $0x40, AX
+	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, CX
 	CMPQ         CX, $0x00000010
 	JGE          vectors
@@ -21171,6 +26866,114 @@ TEXT ·expm1Float32AVX512(SB), NOSPLIT, $64-48
 	XORQ         SI, SI
 
 aReady:
+	CMPQ CX, $0x00000020
+	JL   severalDone
+
+several:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z0
+	LEAQ         (BX)(SI*8), BX
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z13
+	LEAQ         (BX)(SI*8), BX
+	VBROADCASTSS const80000000<>+0(SB), Z14
+	VANDPS       Z14, Z0, Z15
+	VANDPS       Z14, Z13, Z14
+	VXORPS       Z15, Z0, Z15
+	VXORPS       Z14, Z13, Z14
+	VBROADCASTSS const33000000<>+0(SB), Z16
+	VCMPPS       $0x11, Z16, Z15, K1
+	VCMPPS       $0x11, Z16, Z14, K2
+	VBROADCASTSS const42b20000<>+0(SB), Z14
+	VBROADCASTSS constc1a00000<>+0(SB), Z15
+	VCMPPS       $0x11, Z15, Z0, K3
+	VCMPPS       $0x11, Z15, Z13, K4
+	VBLENDMPS    Z15, Z0, K3, Z1
+	VBLENDMPS    Z15, Z13, K4, Z2
+	VCMPPS       $0x11, Z1, Z14, K3
+	VCMPPS       $0x11, Z2, Z14, K4
+	VBLENDMPS    Z14, Z1, K3, Z3
+	VBLENDMPS    Z14, Z2, K4, Z4
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z14
+	VMULPS       Z14, Z3, Z15
+	VMULPS       Z14, Z4, Z14
+	VCVTPS2DQ    Z15, Z15
+	VCVTPS2DQ    Z14, Z14
+	VPSLLD       $0x17, Z15, Z16
+	VPSLLD       $0x17, Z14, Z17
+	VBROADCASTSS const3f000000<>+0(SB), Z18
+	VPADDD       Z18, Z16, Z16
+	VPADDD       Z18, Z17, Z17
+	VCVTDQ2PS    Z15, Z15
+	VCVTDQ2PS    Z14, Z14
+	VBROADCASTSS const3f318000<>+0(SB), Z18
+	VMULPS       Z18, Z15, Z19
+	VMULPS       Z18, Z14, Z18
+	VSUBPS       Z19, Z3, Z19
+	VSUBPS       Z18, Z4, Z18
+	VBROADCASTSS constb95e8083<>+0(SB), Z20
+	VMULPS       Z20, Z15, Z15
+	VMULPS       Z20, Z14, Z14
+	VSUBPS       Z15, Z19, Z15
+	VSUBPS       Z14, Z18, Z14
+	VMULPS       Z15, Z15, Z18
+	VMULPS       Z14, Z14, Z19
+	VBROADCASTSS const37d00d01<>+0(SB), Z20
+	VMULPS       Z15, Z20, Z21
+	VMULPS       Z14, Z20, Z20
+	VBROADCASTSS const39500d01<>+0(SB), Z22
+	VADDPS       Z22, Z21, Z21
+	VADDPS       Z22, Z20, Z20
+	VMULPS       Z15, Z21, Z21
+	VMULPS       Z14, Z20, Z20
+	VBROADCASTSS const3ab60b61<>+0(SB), Z22
+	VADDPS       Z22, Z21, Z21
+	VADDPS       Z22, Z20, Z20
+	VMULPS       Z15, Z21, Z21
+	VMULPS       Z14, Z20, Z20
+	VBROADCASTSS const3c088889<>+0(SB), Z22
+	VADDPS       Z22, Z21, Z21
+	VADDPS       Z22, Z20, Z20
+	VMULPS       Z15, Z21, Z21
+	VMULPS       Z14, Z20, Z20
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z22
+	VADDPS       Z22, Z21, Z21
+	VADDPS       Z22, Z20, Z20
+	VMULPS       Z15, Z21, Z21
+	VMULPS       Z14, Z20, Z20
+	VBROADCASTSS const3e2aaaab<>+0(SB), Z22
+	VADDPS       Z22, Z21, Z21
+	VADDPS       Z22, Z20, Z20
+	VMULPS       Z15, Z21, Z21
+	VMULPS       Z14, Z20, Z20
+	VBROADCASTSS const3f000000<>+0(SB), Z22
+	VADDPS       Z22, Z21, Z21
+	VADDPS       Z22, Z20, Z20
+	VMULPS       Z21, Z18, Z18
+	VMULPS       Z20, Z19, Z19
+	VADDPS       Z18, Z15, Z15
+	VADDPS       Z19, Z14, Z14
+	VMULPS       Z15, Z16, Z15
+	VMULPS       Z14, Z17, Z14
+	VBROADCASTSS const3f000000<>+0(SB), Z18
+	VSUBPS       Z18, Z16, Z16
+	VSUBPS       Z18, Z17, Z17
+	VADDPS       Z16, Z15, Z15
+	VADDPS       Z17, Z14, Z14
+	VADDPS       Z15, Z15, Z15
+	VADDPS       Z14, Z14, Z14
+	VBLENDMPS    Z0, Z15, K1, Z5
+	VBLENDMPS    Z13, Z14, K2, Z6
+	VMOVUPS      Z5, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS      Z6, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	ADDQ         $0x00000080, AX
+	SUBQ         $0x00000020, CX
+	CMPQ         CX, $0x00000020
+	JGE          several
+
+severalDone:
 	CMPQ CX, $0x00000010
 	JL   vectorsDone
 
@@ -21178,86 +26981,19 @@ vectors:
 	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Z0
 	LEAQ         (BX)(SI*8), BX
-	VBROADCASTSS const80000000<>+0(SB), Z7
-	VANDPS       Z7, Z0, Z7
-	VXORPS       Z7, Z0, Z7
-	VBROADCASTSS const33000000<>+0(SB), Z8
-	VCMPPS       $0x11, Z8, Z7, K1
-	VBROADCASTSS const42b20000<>+0(SB), Z7
-	VBROADCASTSS constc1a00000<>+0(SB), Z8
-	VCMPPS       $0x11, Z8, Z0, K2
-	VBLENDMPS    Z8, Z0, K2, Z1
-	VCMPPS       $0x11, Z1, Z7, K2
-	VBLENDMPS    Z7, Z1, K2, Z2
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Z7
-	VMULPS       Z7, Z2, Z7
-	VCVTPS2DQ    Z7, Z7
-	VPSLLD       $0x17, Z7, Z8
-	VBROADCASTSS const3f000000<>+0(SB), Z9
-	VPADDD       Z9, Z8, Z8
-	VCVTDQ2PS    Z7, Z7
-	VBROADCASTSS const3f318000<>+0(SB), Z9
-	VMULPS       Z9, Z7, Z9
-	VSUBPS       Z9, Z2, Z9
-	VBROADCASTSS constb95e8083<>+0(SB), Z10
-	VMULPS       Z10, Z7, Z7
-	VSUBPS       Z7, Z9, Z7
-	VMULPS       Z7, Z7, Z9
-	VBROADCASTSS const37d00d01<>+0(SB), Z10
-	VMULPS       Z7, Z10, Z10
-	VBROADCASTSS const39500d01<>+0(SB), Z11
-	VADDPS       Z11, Z10, Z10
-	VMULPS       Z7, Z10, Z10
-	VBROADCASTSS const3ab60b61<>+0(SB), Z11
-	VADDPS       Z11, Z10, Z10
-	VMULPS       Z7, Z10, Z10
-	VBROADCASTSS const3c088889<>+0(SB), Z11
-	VADDPS       Z11, Z10, Z10
-	VMULPS       Z7, Z10, Z10
-	VBROADCASTSS const3d2aaaab<>+0(SB), Z11
-	VADDPS       Z11, Z10, Z10
-	VMULPS       Z7, Z10, Z10
-	VBROADCASTSS const3e2aaaab<>+0(SB), Z11
-	VADDPS       Z11, Z10, Z10
-	VMULPS       Z7, Z10, Z10
-	VBROADCASTSS const3f000000<>+0(SB), Z11
-	VADDPS       Z11, Z10, Z10
-	VMULPS       Z10, Z9, Z9
-	VADDPS       Z9, Z7, Z7
-	VMULPS       Z7, Z8, Z7
-	VBROADCASTSS const3f000000<>+0(SB), Z9
-	VSUBPS       Z9, Z8, Z8
-	VADDPS       Z8, Z7, Z7
-	VADDPS       Z7, Z7, Z7
-	VBLENDMPS    Z0, Z7, K1, Z3
-	VMOVUPS      Z3, (AX)
-	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ         $0x40, AX
-	SUBQ         $0x00000010, CX
-	CMPQ         CX, $0x00000010
-	JGE          vectors
-
-vectorsDone:
-	TESTQ        CX, CX
-	JZ           done
-	MOVQ         $-1, DX
-	BZHIQ        CX, DX, DX
-	KMOVW        DX, K1
-	VXORPS       Z0, Z0, Z0
-	VMOVUPS      (BX), K1, Z0
 	VBROADCASTSS const80000000<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z1
 	VXORPS       Z1, Z0, Z1
 	VBROADCASTSS const33000000<>+0(SB), Z2
-	VCMPPS       $0x11, Z2, Z1, K2
+	VCMPPS       $0x11, Z2, Z1, K1
 	VBROADCASTSS const42b20000<>+0(SB), Z1
 	VBROADCASTSS constc1a00000<>+0(SB), Z2
-	VCMPPS       $0x11, Z2, Z0, K3
-	VBLENDMPS    Z2, Z0, K3, Z4
-	VCMPPS       $0x11, Z4, Z1, K3
-	VBLENDMPS    Z1, Z4, K3, Z5
+	VCMPPS       $0x11, Z2, Z0, K2
+	VBLENDMPS    Z2, Z0, K2, Z7
+	VCMPPS       $0x11, Z7, Z1, K2
+	VBLENDMPS    Z1, Z7, K2, Z8
 	VBROADCASTSS const3fb8aa3b<>+0(SB), Z1
-	VMULPS       Z1, Z5, Z1
+	VMULPS       Z1, Z8, Z1
 	VCVTPS2DQ    Z1, Z1
 	VPSLLD       $0x17, Z1, Z2
 	VBROADCASTSS const3f000000<>+0(SB), Z3
@@ -21265,7 +27001,7 @@ vectorsDone:
 	VCVTDQ2PS    Z1, Z1
 	VBROADCASTSS const3f318000<>+0(SB), Z3
 	VMULPS       Z3, Z1, Z3
-	VSUBPS       Z3, Z5, Z3
+	VSUBPS       Z3, Z8, Z3
 	VBROADCASTSS constb95e8083<>+0(SB), Z4
 	VMULPS       Z4, Z1, Z1
 	VSUBPS       Z1, Z3, Z1
@@ -21296,8 +27032,75 @@ vectorsDone:
 	VSUBPS       Z3, Z2, Z2
 	VADDPS       Z2, Z1, Z1
 	VADDPS       Z1, Z1, Z1
-	VBLENDMPS    Z0, Z1, K2, Z6
-	VMOVUPS      Z6, K1, (AX)
+	VBLENDMPS    Z0, Z1, K1, Z9
+	VMOVUPS      Z9, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	ADDQ         $0x00000040, AX
+	SUBQ         $0x00000010, CX
+	CMPQ         CX, $0x00000010
+	JGE          vectors
+
+vectorsDone:
+	TESTQ        CX, CX
+	JZ           done
+	MOVQ         $-1, DX
+	BZHIQ        CX, DX, DX
+	KMOVW        DX, K1
+	VXORPS       Z0, Z0, Z0
+	VMOVUPS      (BX), K1, Z0
+	VBROADCASTSS const80000000<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z1
+	VXORPS       Z1, Z0, Z1
+	VBROADCASTSS const33000000<>+0(SB), Z2
+	VCMPPS       $0x11, Z2, Z1, K2
+	VBROADCASTSS const42b20000<>+0(SB), Z1
+	VBROADCASTSS constc1a00000<>+0(SB), Z2
+	VCMPPS       $0x11, Z2, Z0, K3
+	VBLENDMPS    Z2, Z0, K3, Z10
+	VCMPPS       $0x11, Z10, Z1, K3
+	VBLENDMPS    Z1, Z10, K3, Z11
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z1
+	VMULPS       Z1, Z11, Z1
+	VCVTPS2DQ    Z1, Z1
+	VPSLLD       $0x17, Z1, Z2
+	VBROADCASTSS const3f000000<>+0(SB), Z3
+	VPADDD       Z3, Z2, Z2
+	VCVTDQ2PS    Z1, Z1
+	VBROADCASTSS const3f318000<>+0(SB), Z3
+	VMULPS       Z3, Z1, Z3
+	VSUBPS       Z3, Z11, Z3
+	VBROADCASTSS constb95e8083<>+0(SB), Z4
+	VMULPS       Z4, Z1, Z1
+	VSUBPS       Z1, Z3, Z1
+	VMULPS       Z1, Z1, Z3
+	VBROADCASTSS const37d00d01<>+0(SB), Z4
+	VMULPS       Z1, Z4, Z4
+	VBROADCASTSS const39500d01<>+0(SB), Z5
+	VADDPS       Z5, Z4, Z4
+	VMULPS       Z1, Z4, Z4
+	VBROADCASTSS const3ab60b61<>+0(SB), Z5
+	VADDPS       Z5, Z4, Z4
+	VMULPS       Z1, Z4, Z4
+	VBROADCASTSS const3c088889<>+0(SB), Z5
+	VADDPS       Z5, Z4, Z4
+	VMULPS       Z1, Z4, Z4
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z5
+	VADDPS       Z5, Z4, Z4
+	VMULPS       Z1, Z4, Z4
+	VBROADCASTSS const3e2aaaab<>+0(SB), Z5
+	VADDPS       Z5, Z4, Z4
+	VMULPS       Z1, Z4, Z4
+	VBROADCASTSS const3f000000<>+0(SB), Z5
+	VADDPS       Z5, Z4, Z4
+	VMULPS       Z4, Z3, Z3
+	VADDPS       Z3, Z1, Z1
+	VMULPS       Z1, Z2, Z1
+	VBROADCASTSS const3f000000<>+0(SB), Z3
+	VSUBPS       Z3, Z2, Z2
+	VADDPS       Z2, Z1, Z1
+	VADDPS       Z1, Z1, Z1
+	VBLENDMPS    Z0, Z1, K2, Z12
+	VMOVUPS      Z12, K1, (AX)
 
 done:
 	VZEROUPPER
@@ -21321,123 +27124,176 @@ TEXT ·nearSinFloat32AVX512(SB), NOSPLIT, $64-48
 	XORQ         SI, SI
 
 aReady:
+	CMPQ CX, $0x00000020
+	JL   severalDone
+
+several:
+	VBROADCASTSS const46c35000<>+0(SB), Z0
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z13
+	LEAQ         (BX)(SI*8), BX
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z14
+	LEAQ         (BX)(SI*8), BX
+	VBROADCASTSS const80000000<>+0(SB), Z15
+	VANDPS       Z15, Z13, Z16
+	VANDPS       Z15, Z14, Z15
+	VXORPS       Z16, Z13, Z16
+	VXORPS       Z15, Z14, Z15
+	VCMPPS       $0x11, Z16, Z0, K1
+	VCMPPS       $0x11, Z15, Z0, K2
+	VBLENDMPS    Z0, Z16, K1, Z1
+	VBLENDMPS    Z0, Z15, K2, Z2
+	VBROADCASTSS const3f22f983<>+0(SB), Z0
+	VMULPS       Z0, Z1, Z15
+	VMULPS       Z0, Z2, Z0
+	VCVTPS2DQ    Z15, Z15
+	VCVTPS2DQ    Z0, Z0
+	VBROADCASTSS const2<>+0(SB), Z16
+	VANDPS       Z16, Z15, Z17
+	VANDPS       Z16, Z0, Z16
+	VCVTDQ2PS    Z17, Z17
+	VCVTDQ2PS    Z16, Z16
+	VXORPS       Z18, Z18, Z18
+	VCMPPS       $0x00, Z18, Z17, K1
+	VCMPPS       $0x00, Z18, Z16, K2
+	VBROADCASTSS const1<>+0(SB), Z16
+	VANDPS       Z16, Z15, Z17
+	VANDPS       Z16, Z0, Z16
+	VCVTDQ2PS    Z17, Z17
+	VCVTDQ2PS    Z16, Z16
+	VXORPS       Z18, Z18, Z18
+	VCMPPS       $0x00, Z18, Z17, K3
+	VCMPPS       $0x00, Z18, Z16, K4
+	VCVTDQ2PS    Z15, Z15
+	VCVTDQ2PS    Z0, Z0
+	VBROADCASTSS const3fc90000<>+0(SB), Z16
+	VMULPS       Z16, Z15, Z17
+	VMULPS       Z16, Z0, Z16
+	VSUBPS       Z17, Z1, Z17
+	VSUBPS       Z16, Z2, Z16
+	VBROADCASTSS const39fd8000<>+0(SB), Z18
+	VMULPS       Z18, Z15, Z19
+	VMULPS       Z18, Z0, Z18
+	VSUBPS       Z19, Z17, Z17
+	VSUBPS       Z18, Z16, Z16
+	VBROADCASTSS const34a88000<>+0(SB), Z18
+	VMULPS       Z18, Z15, Z19
+	VMULPS       Z18, Z0, Z18
+	VSUBPS       Z19, Z17, Z17
+	VSUBPS       Z18, Z16, Z16
+	VBROADCASTSS const2e858000<>+0(SB), Z18
+	VMULPS       Z18, Z15, Z19
+	VMULPS       Z18, Z0, Z18
+	VSUBPS       Z19, Z17, Z17
+	VSUBPS       Z18, Z16, Z16
+	VBROADCASTSS const298c234c<>+0(SB), Z18
+	VMULPS       Z18, Z15, Z15
+	VMULPS       Z18, Z0, Z0
+	VSUBPS       Z15, Z17, Z15
+	VSUBPS       Z0, Z16, Z0
+	VMULPS       Z15, Z15, Z16
+	VMULPS       Z0, Z0, Z17
+	VBROADCASTSS const3638ef1d<>+0(SB), Z18
+	VMULPS       Z16, Z18, Z19
+	VMULPS       Z17, Z18, Z18
+	VBROADCASTSS constb9500d01<>+0(SB), Z20
+	VADDPS       Z20, Z19, Z19
+	VADDPS       Z20, Z18, Z18
+	VMULPS       Z16, Z19, Z19
+	VMULPS       Z17, Z18, Z18
+	VBROADCASTSS const3c088889<>+0(SB), Z20
+	VADDPS       Z20, Z19, Z19
+	VADDPS       Z20, Z18, Z18
+	VMULPS       Z16, Z19, Z19
+	VMULPS       Z17, Z18, Z18
+	VBROADCASTSS constbe2aaaab<>+0(SB), Z20
+	VADDPS       Z20, Z19, Z19
+	VADDPS       Z20, Z18, Z18
+	VMULPS       Z19, Z16, Z19
+	VMULPS       Z18, Z17, Z18
+	VMULPS       Z19, Z15, Z19
+	VMULPS       Z18, Z0, Z18
+	VADDPS       Z19, Z15, Z15
+	VADDPS       Z18, Z0, Z0
+	VBROADCASTSS constb493f27e<>+0(SB), Z18
+	VMULPS       Z16, Z18, Z19
+	VMULPS       Z17, Z18, Z18
+	VBROADCASTSS const37d00d01<>+0(SB), Z20
+	VADDPS       Z20, Z19, Z19
+	VADDPS       Z20, Z18, Z18
+	VMULPS       Z16, Z19, Z19
+	VMULPS       Z17, Z18, Z18
+	VBROADCASTSS constbab60b61<>+0(SB), Z20
+	VADDPS       Z20, Z19, Z19
+	VADDPS       Z20, Z18, Z18
+	VMULPS       Z16, Z19, Z19
+	VMULPS       Z17, Z18, Z18
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z20
+	VADDPS       Z20, Z19, Z19
+	VADDPS       Z20, Z18, Z18
+	VMULPS       Z16, Z19, Z19
+	VMULPS       Z17, Z18, Z18
+	VBROADCASTSS constbf000000<>+0(SB), Z20
+	VADDPS       Z20, Z19, Z19
+	VADDPS       Z20, Z18, Z18
+	VMULPS       Z16, Z19, Z16
+	VMULPS       Z17, Z18, Z17
+	VBROADCASTSS const3f800000<>+0(SB), Z18
+	VADDPS       Z18, Z16, Z16
+	VADDPS       Z18, Z17, Z17
+	VBLENDMPS    Z15, Z16, K3, Z3
+	VBLENDMPS    Z0, Z17, K4, Z4
+	VBROADCASTSS const80000000<>+0(SB), Z0
+	VXORPS       Z0, Z3, Z15
+	VXORPS       Z0, Z4, Z0
+	VBLENDMPS    Z3, Z15, K1, Z5
+	VBLENDMPS    Z4, Z0, K2, Z6
+	VBROADCASTSS const80000000<>+0(SB), Z0
+	VANDPS       Z0, Z13, Z13
+	VANDPS       Z0, Z14, Z0
+	VXORPS       Z13, Z5, Z13
+	VXORPS       Z0, Z6, Z0
+	VMOVUPS      Z13, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS      Z0, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	ADDQ         $0x00000080, AX
+	SUBQ         $0x00000020, CX
+	CMPQ         CX, $0x00000020
+	JGE          several
+
+severalDone:
 	CMPQ CX, $0x00000010
 	JL   vectorsDone
 
 vectors:
 	VBROADCASTSS const46c35000<>+0(SB), Z0
 	PREFETCHT0   4096(BX)
-	VMOVUPS      (BX), Z7
+	VMOVUPS      (BX), Z1
 	LEAQ         (BX)(SI*8), BX
-	VBROADCASTSS const80000000<>+0(SB), Z8
-	VANDPS       Z8, Z7, Z8
-	VXORPS       Z8, Z7, Z8
-	VCMPPS       $0x11, Z8, Z0, K1
-	VBLENDMPS    Z0, Z8, K1, Z1
-	VBROADCASTSS const3f22f983<>+0(SB), Z0
-	VMULPS       Z0, Z1, Z0
-	VCVTPS2DQ    Z0, Z0
-	VBROADCASTSS const2<>+0(SB), Z8
-	VANDPS       Z8, Z0, Z8
-	VCVTDQ2PS    Z8, Z8
-	VXORPS       Z9, Z9, Z9
-	VCMPPS       $0x00, Z9, Z8, K1
-	VBROADCASTSS const1<>+0(SB), Z8
-	VANDPS       Z8, Z0, Z8
-	VCVTDQ2PS    Z8, Z8
-	VXORPS       Z9, Z9, Z9
-	VCMPPS       $0x00, Z9, Z8, K2
-	VCVTDQ2PS    Z0, Z0
-	VBROADCASTSS const3fc90000<>+0(SB), Z8
-	VMULPS       Z8, Z0, Z8
-	VSUBPS       Z8, Z1, Z8
-	VBROADCASTSS const39fd8000<>+0(SB), Z9
-	VMULPS       Z9, Z0, Z9
-	VSUBPS       Z9, Z8, Z8
-	VBROADCASTSS const34a88000<>+0(SB), Z9
-	VMULPS       Z9, Z0, Z9
-	VSUBPS       Z9, Z8, Z8
-	VBROADCASTSS const2e858000<>+0(SB), Z9
-	VMULPS       Z9, Z0, Z9
-	VSUBPS       Z9, Z8, Z8
-	VBROADCASTSS const298c234c<>+0(SB), Z9
-	VMULPS       Z9, Z0, Z0
-	VSUBPS       Z0, Z8, Z0
-	VMULPS       Z0, Z0, Z8
-	VBROADCASTSS const3638ef1d<>+0(SB), Z9
-	VMULPS       Z8, Z9, Z9
-	VBROADCASTSS constb9500d01<>+0(SB), Z10
-	VADDPS       Z10, Z9, Z9
-	VMULPS       Z8, Z9, Z9
-	VBROADCASTSS const3c088889<>+0(SB), Z10
-	VADDPS       Z10, Z9, Z9
-	VMULPS       Z8, Z9, Z9
-	VBROADCASTSS constbe2aaaab<>+0(SB), Z10
-	VADDPS       Z10, Z9, Z9
-	VMULPS       Z9, Z8, Z9
-	VMULPS       Z9, Z0, Z9
-	VADDPS       Z9, Z0, Z0
-	VBROADCASTSS constb493f27e<>+0(SB), Z9
-	VMULPS       Z8, Z9, Z9
-	VBROADCASTSS const37d00d01<>+0(SB), Z10
-	VADDPS       Z10, Z9, Z9
-	VMULPS       Z8, Z9, Z9
-	VBROADCASTSS constbab60b61<>+0(SB), Z10
-	VADDPS       Z10, Z9, Z9
-	VMULPS       Z8, Z9, Z9
-	VBROADCASTSS const3d2aaaab<>+0(SB), Z10
-	VADDPS       Z10, Z9, Z9
-	VMULPS       Z8, Z9, Z9
-	VBROADCASTSS constbf000000<>+0(SB), Z10
-	VADDPS       Z10, Z9, Z9
-	VMULPS       Z8, Z9, Z8
-	VBROADCASTSS const3f800000<>+0(SB), Z9
-	VADDPS       Z9, Z8, Z8
-	VBLENDMPS    Z0, Z8, K2, Z2
-	VBROADCASTSS const80000000<>+0(SB), Z0
-	VXORPS       Z0, Z2, Z0
-	VBLENDMPS    Z2, Z0, K1, Z3
-	VBROADCASTSS const80000000<>+0(SB), Z0
-	VANDPS       Z0, Z7, Z0
-	VXORPS       Z0, Z3, Z0
-	VMOVUPS      Z0, (AX)
-	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ         $0x40, AX
-	SUBQ         $0x00000010, CX
-	CMPQ         CX, $0x00000010
-	JGE          vectors
-
-vectorsDone:
-	TESTQ        CX, CX
-	JZ           done
-	MOVQ         $-1, DX
-	BZHIQ        CX, DX, DX
-	KMOVW        DX, K1
-	VBROADCASTSS const46c35000<>+0(SB), Z0
-	VXORPS       Z1, Z1, Z1
-	VMOVUPS      (BX), K1, Z1
 	VBROADCASTSS const80000000<>+0(SB), Z2
 	VANDPS       Z2, Z1, Z2
 	VXORPS       Z2, Z1, Z2
-	VCMPPS       $0x11, Z2, Z0, K2
-	VBLENDMPS    Z0, Z2, K2, Z4
+	VCMPPS       $0x11, Z2, Z0, K1
+	VBLENDMPS    Z0, Z2, K1, Z7
 	VBROADCASTSS const3f22f983<>+0(SB), Z0
-	VMULPS       Z0, Z4, Z0
+	VMULPS       Z0, Z7, Z0
 	VCVTPS2DQ    Z0, Z0
 	VBROADCASTSS const2<>+0(SB), Z2
 	VANDPS       Z2, Z0, Z2
 	VCVTDQ2PS    Z2, Z2
 	VXORPS       Z3, Z3, Z3
-	VCMPPS       $0x00, Z3, Z2, K2
+	VCMPPS       $0x00, Z3, Z2, K1
 	VBROADCASTSS const1<>+0(SB), Z2
 	VANDPS       Z2, Z0, Z2
 	VCVTDQ2PS    Z2, Z2
 	VXORPS       Z3, Z3, Z3
-	VCMPPS       $0x00, Z3, Z2, K3
+	VCMPPS       $0x00, Z3, Z2, K2
 	VCVTDQ2PS    Z0, Z0
 	VBROADCASTSS const3fc90000<>+0(SB), Z2
 	VMULPS       Z2, Z0, Z2
-	VSUBPS       Z2, Z4, Z2
+	VSUBPS       Z2, Z7, Z2
 	VBROADCASTSS const39fd8000<>+0(SB), Z3
 	VMULPS       Z3, Z0, Z3
 	VSUBPS       Z3, Z2, Z2
@@ -21480,13 +27336,100 @@ vectorsDone:
 	VMULPS       Z2, Z3, Z2
 	VBROADCASTSS const3f800000<>+0(SB), Z3
 	VADDPS       Z3, Z2, Z2
-	VBLENDMPS    Z0, Z2, K3, Z5
+	VBLENDMPS    Z0, Z2, K2, Z8
 	VBROADCASTSS const80000000<>+0(SB), Z0
-	VXORPS       Z0, Z5, Z0
-	VBLENDMPS    Z5, Z0, K2, Z6
+	VXORPS       Z0, Z8, Z0
+	VBLENDMPS    Z8, Z0, K1, Z9
 	VBROADCASTSS const80000000<>+0(SB), Z0
 	VANDPS       Z0, Z1, Z0
-	VXORPS       Z0, Z6, Z0
+	VXORPS       Z0, Z9, Z0
+	VMOVUPS      Z0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	ADDQ         $0x00000040, AX
+	SUBQ         $0x00000010, CX
+	CMPQ         CX, $0x00000010
+	JGE          vectors
+
+vectorsDone:
+	TESTQ        CX, CX
+	JZ           done
+	MOVQ         $-1, DX
+	BZHIQ        CX, DX, DX
+	KMOVW        DX, K1
+	VBROADCASTSS const46c35000<>+0(SB), Z0
+	VXORPS       Z1, Z1, Z1
+	VMOVUPS      (BX), K1, Z1
+	VBROADCASTSS const80000000<>+0(SB), Z2
+	VANDPS       Z2, Z1, Z2
+	VXORPS       Z2, Z1, Z2
+	VCMPPS       $0x11, Z2, Z0, K2
+	VBLENDMPS    Z0, Z2, K2, Z10
+	VBROADCASTSS const3f22f983<>+0(SB), Z0
+	VMULPS       Z0, Z10, Z0
+	VCVTPS2DQ    Z0, Z0
+	VBROADCASTSS const2<>+0(SB), Z2
+	VANDPS       Z2, Z0, Z2
+	VCVTDQ2PS    Z2, Z2
+	VXORPS       Z3, Z3, Z3
+	VCMPPS       $0x00, Z3, Z2, K2
+	VBROADCASTSS const1<>+0(SB), Z2
+	VANDPS       Z2, Z0, Z2
+	VCVTDQ2PS    Z2, Z2
+	VXORPS       Z3, Z3, Z3
+	VCMPPS       $0x00, Z3, Z2, K3
+	VCVTDQ2PS    Z0, Z0
+	VBROADCASTSS const3fc90000<>+0(SB), Z2
+	VMULPS       Z2, Z0, Z2
+	VSUBPS       Z2, Z10, Z2
+	VBROADCASTSS const39fd8000<>+0(SB), Z3
+	VMULPS       Z3, Z0, Z3
+	VSUBPS       Z3, Z2, Z2
+	VBROADCASTSS const34a88000<>+0(SB), Z3
+	VMULPS       Z3, Z0, Z3
+	VSUBPS       Z3, Z2, Z2
+	VBROADCASTSS const2e858000<>+0(SB), Z3
+	VMULPS       Z3, Z0, Z3
+	VSUBPS       Z3, Z2, Z2
+	VBROADCASTSS const298c234c<>+0(SB), Z3
+	VMULPS       Z3, Z0, Z0
+	VSUBPS       Z0, Z2, Z0
+	VMULPS       Z0, Z0, Z2
+	VBROADCASTSS const3638ef1d<>+0(SB), Z3
+	VMULPS       Z2, Z3, Z3
+	VBROADCASTSS constb9500d01<>+0(SB), Z4
+	VADDPS       Z4, Z3, Z3
+	VMULPS       Z2, Z3, Z3
+	VBROADCASTSS const3c088889<>+0(SB), Z4
+	VADDPS       Z4, Z3, Z3
+	VMULPS       Z2, Z3, Z3
+	VBROADCASTSS constbe2aaaab<>+0(SB), Z4
+	VADDPS       Z4, Z3, Z3
+	VMULPS       Z3, Z2, Z3
+	VMULPS       Z3, Z0, Z3
+	VADDPS       Z3, Z0, Z0
+	VBROADCASTSS constb493f27e<>+0(SB), Z3
+	VMULPS       Z2, Z3, Z3
+	VBROADCASTSS const37d00d01<>+0(SB), Z4
+	VADDPS       Z4, Z3, Z3
+	VMULPS       Z2, Z3, Z3
+	VBROADCASTSS constbab60b61<>+0(SB), Z4
+	VADDPS       Z4, Z3, Z3
+	VMULPS       Z2, Z3, Z3
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z4
+	VADDPS       Z4, Z3, Z3
+	VMULPS       Z2, Z3, Z3
+	VBROADCASTSS constbf000000<>+0(SB), Z4
+	VADDPS       Z4, Z3, Z3
+	VMULPS       Z2, Z3, Z2
+	VBROADCASTSS const3f800000<>+0(SB), Z3
+	VADDPS       Z3, Z2, Z2
+	VBLENDMPS    Z0, Z2, K3, Z11
+	VBROADCASTSS const80000000<>+0(SB), Z0
+	VXORPS       Z0, Z11, Z0
+	VBLENDMPS    Z11, Z0, K2, Z12
+	VBROADCASTSS const80000000<>+0(SB), Z0
+	VANDPS       Z0, Z1, Z0
+	VXORPS       Z0, Z12, Z0
 	VMOVUPS      Z0, K1, (AX)
 
 done:
@@ -21511,107 +27454,159 @@ TEXT ·nearCosFloat32AVX512(SB), NOSPLIT, $64-48
 	XORQ         SI, SI
 
 aReady:
+	CMPQ CX, $0x00000020
+	JL   severalDone
+
+several:
+	VBROADCASTSS const46c35000<>+0(SB), Z0
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z13
+	LEAQ         (BX)(SI*8), BX
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z14
+	LEAQ         (BX)(SI*8), BX
+	VBROADCASTSS const80000000<>+0(SB), Z15
+	VANDPS       Z15, Z13, Z16
+	VANDPS       Z15, Z14, Z15
+	VXORPS       Z16, Z13, Z13
+	VXORPS       Z15, Z14, Z14
+	VCMPPS       $0x11, Z13, Z0, K1
+	VCMPPS       $0x11, Z14, Z0, K2
+	VBLENDMPS    Z0, Z13, K1, Z1
+	VBLENDMPS    Z0, Z14, K2, Z2
+	VBROADCASTSS const3f22f983<>+0(SB), Z0
+	VMULPS       Z0, Z1, Z13
+	VMULPS       Z0, Z2, Z0
+	VCVTPS2DQ    Z13, Z13
+	VCVTPS2DQ    Z0, Z0
+	VBROADCASTSS const1<>+0(SB), Z14
+	VPADDD       Z14, Z13, Z15
+	VPADDD       Z14, Z0, Z14
+	VBROADCASTSS const2<>+0(SB), Z16
+	VANDPS       Z16, Z15, Z17
+	VANDPS       Z16, Z14, Z16
+	VCVTDQ2PS    Z17, Z17
+	VCVTDQ2PS    Z16, Z16
+	VXORPS       Z18, Z18, Z18
+	VCMPPS       $0x00, Z18, Z17, K1
+	VCMPPS       $0x00, Z18, Z16, K2
+	VBROADCASTSS const1<>+0(SB), Z16
+	VANDPS       Z16, Z15, Z15
+	VANDPS       Z16, Z14, Z14
+	VCVTDQ2PS    Z15, Z15
+	VCVTDQ2PS    Z14, Z14
+	VXORPS       Z16, Z16, Z16
+	VCMPPS       $0x00, Z16, Z15, K3
+	VCMPPS       $0x00, Z16, Z14, K4
+	VCVTDQ2PS    Z13, Z13
+	VCVTDQ2PS    Z0, Z0
+	VBROADCASTSS const3fc90000<>+0(SB), Z14
+	VMULPS       Z14, Z13, Z15
+	VMULPS       Z14, Z0, Z14
+	VSUBPS       Z15, Z1, Z15
+	VSUBPS       Z14, Z2, Z14
+	VBROADCASTSS const39fd8000<>+0(SB), Z16
+	VMULPS       Z16, Z13, Z17
+	VMULPS       Z16, Z0, Z16
+	VSUBPS       Z17, Z15, Z15
+	VSUBPS       Z16, Z14, Z14
+	VBROADCASTSS const34a88000<>+0(SB), Z16
+	VMULPS       Z16, Z13, Z17
+	VMULPS       Z16, Z0, Z16
+	VSUBPS       Z17, Z15, Z15
+	VSUBPS       Z16, Z14, Z14
+	VBROADCASTSS const2e858000<>+0(SB), Z16
+	VMULPS       Z16, Z13, Z17
+	VMULPS       Z16, Z0, Z16
+	VSUBPS       Z17, Z15, Z15
+	VSUBPS       Z16, Z14, Z14
+	VBROADCASTSS const298c234c<>+0(SB), Z16
+	VMULPS       Z16, Z13, Z13
+	VMULPS       Z16, Z0, Z0
+	VSUBPS       Z13, Z15, Z13
+	VSUBPS       Z0, Z14, Z0
+	VMULPS       Z13, Z13, Z14
+	VMULPS       Z0, Z0, Z15
+	VBROADCASTSS const3638ef1d<>+0(SB), Z16
+	VMULPS       Z14, Z16, Z17
+	VMULPS       Z15, Z16, Z16
+	VBROADCASTSS constb9500d01<>+0(SB), Z18
+	VADDPS       Z18, Z17, Z17
+	VADDPS       Z18, Z16, Z16
+	VMULPS       Z14, Z17, Z17
+	VMULPS       Z15, Z16, Z16
+	VBROADCASTSS const3c088889<>+0(SB), Z18
+	VADDPS       Z18, Z17, Z17
+	VADDPS       Z18, Z16, Z16
+	VMULPS       Z14, Z17, Z17
+	VMULPS       Z15, Z16, Z16
+	VBROADCASTSS constbe2aaaab<>+0(SB), Z18
+	VADDPS       Z18, Z17, Z17
+	VADDPS       Z18, Z16, Z16
+	VMULPS       Z17, Z14, Z17
+	VMULPS       Z16, Z15, Z16
+	VMULPS       Z17, Z13, Z17
+	VMULPS       Z16, Z0, Z16
+	VADDPS       Z17, Z13, Z13
+	VADDPS       Z16, Z0, Z0
+	VBROADCASTSS constb493f27e<>+0(SB), Z16
+	VMULPS       Z14, Z16, Z17
+	VMULPS       Z15, Z16, Z16
+	VBROADCASTSS const37d00d01<>+0(SB), Z18
+	VADDPS       Z18, Z17, Z17
+	VADDPS       Z18, Z16, Z16
+	VMULPS       Z14, Z17, Z17
+	VMULPS       Z15, Z16, Z16
+	VBROADCASTSS constbab60b61<>+0(SB), Z18
+	VADDPS       Z18, Z17, Z17
+	VADDPS       Z18, Z16, Z16
+	VMULPS       Z14, Z17, Z17
+	VMULPS       Z15, Z16, Z16
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z18
+	VADDPS       Z18, Z17, Z17
+	VADDPS       Z18, Z16, Z16
+	VMULPS       Z14, Z17, Z17
+	VMULPS       Z15, Z16, Z16
+	VBROADCASTSS constbf000000<>+0(SB), Z18
+	VADDPS       Z18, Z17, Z17
+	VADDPS       Z18, Z16, Z16
+	VMULPS       Z14, Z17, Z14
+	VMULPS       Z15, Z16, Z15
+	VBROADCASTSS const3f800000<>+0(SB), Z16
+	VADDPS       Z16, Z14, Z14
+	VADDPS       Z16, Z15, Z15
+	VBLENDMPS    Z13, Z14, K3, Z3
+	VBLENDMPS    Z0, Z15, K4, Z4
+	VBROADCASTSS const80000000<>+0(SB), Z0
+	VXORPS       Z0, Z3, Z13
+	VXORPS       Z0, Z4, Z0
+	VBLENDMPS    Z3, Z13, K1, Z5
+	VBLENDMPS    Z4, Z0, K2, Z6
+	VMOVUPS      Z5, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS      Z6, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	ADDQ         $0x00000080, AX
+	SUBQ         $0x00000020, CX
+	CMPQ         CX, $0x00000020
+	JGE          several
+
+severalDone:
 	CMPQ CX, $0x00000010
 	JL   vectorsDone
 
 vectors:
 	VBROADCASTSS const46c35000<>+0(SB), Z0
 	PREFETCHT0   4096(BX)
-	VMOVUPS      (BX), Z7
+	VMOVUPS      (BX), Z1
 	LEAQ         (BX)(SI*8), BX
-	VBROADCASTSS const80000000<>+0(SB), Z8
-	VANDPS       Z8, Z7, Z8
-	VXORPS       Z8, Z7, Z7
-	VCMPPS       $0x11, Z7, Z0, K1
-	VBLENDMPS    Z0, Z7, K1, Z1
-	VBROADCASTSS const3f22f983<>+0(SB), Z0
-	VMULPS       Z0, Z1, Z0
-	VCVTPS2DQ    Z0, Z0
-	VBROADCASTSS const1<>+0(SB), Z7
-	VPADDD       Z7, Z0, Z7
-	VBROADCASTSS const2<>+0(SB), Z8
-	VANDPS       Z8, Z7, Z8
-	VCVTDQ2PS    Z8, Z8
-	VXORPS       Z9, Z9, Z9
-	VCMPPS       $0x00, Z9, Z8, K1
-	VBROADCASTSS const1<>+0(SB), Z8
-	VANDPS       Z8, Z7, Z7
-	VCVTDQ2PS    Z7, Z7
-	VXORPS       Z8, Z8, Z8
-	VCMPPS       $0x00, Z8, Z7, K2
-	VCVTDQ2PS    Z0, Z0
-	VBROADCASTSS const3fc90000<>+0(SB), Z7
-	VMULPS       Z7, Z0, Z7
-	VSUBPS       Z7, Z1, Z7
-	VBROADCASTSS const39fd8000<>+0(SB), Z8
-	VMULPS       Z8, Z0, Z8
-	VSUBPS       Z8, Z7, Z7
-	VBROADCASTSS const34a88000<>+0(SB), Z8
-	VMULPS       Z8, Z0, Z8
-	VSUBPS       Z8, Z7, Z7
-	VBROADCASTSS const2e858000<>+0(SB), Z8
-	VMULPS       Z8, Z0, Z8
-	VSUBPS       Z8, Z7, Z7
-	VBROADCASTSS const298c234c<>+0(SB), Z8
-	VMULPS       Z8, Z0, Z0
-	VSUBPS       Z0, Z7, Z0
-	VMULPS       Z0, Z0, Z7
-	VBROADCASTSS const3638ef1d<>+0(SB), Z8
-	VMULPS       Z7, Z8, Z8
-	VBROADCASTSS constb9500d01<>+0(SB), Z9
-	VADDPS       Z9, Z8, Z8
-	VMULPS       Z7, Z8, Z8
-	VBROADCASTSS const3c088889<>+0(SB), Z9
-	VADDPS       Z9, Z8, Z8
-	VMULPS       Z7, Z8, Z8
-	VBROADCASTSS constbe2aaaab<>+0(SB), Z9
-	VADDPS       Z9, Z8, Z8
-	VMULPS       Z8, Z7, Z8
-	VMULPS       Z8, Z0, Z8
-	VADDPS       Z8, Z0, Z0
-	VBROADCASTSS constb493f27e<>+0(SB), Z8
-	VMULPS       Z7, Z8, Z8
-	VBROADCASTSS const37d00d01<>+0(SB), Z9
-	VADDPS       Z9, Z8, Z8
-	VMULPS       Z7, Z8, Z8
-	VBROADCASTSS constbab60b61<>+0(SB), Z9
-	VADDPS       Z9, Z8, Z8
-	VMULPS       Z7, Z8, Z8
-	VBROADCASTSS const3d2aaaab<>+0(SB), Z9
-	VADDPS       Z9, Z8, Z8
-	VMULPS       Z7, Z8, Z8
-	VBROADCASTSS constbf000000<>+0(SB), Z9
-	VADDPS       Z9, Z8, Z8
-	VMULPS       Z7, Z8, Z7
-	VBROADCASTSS const3f800000<>+0(SB), Z8
-	VADDPS       Z8, Z7, Z7
-	VBLENDMPS    Z0, Z7, K2, Z2
-	VBROADCASTSS const80000000<>+0(SB), Z0
-	VXORPS       Z0, Z2, Z0
-	VBLENDMPS    Z2, Z0, K1, Z3
-	VMOVUPS      Z3, (AX)
-	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	ADDQ         $0x40, AX
-	SUBQ         $0x00000010, CX
-	CMPQ         CX, $0x00000010
-	JGE          vectors
-
-vectorsDone:
-	TESTQ        CX, CX
-	JZ           done
-	MOVQ         $-1, DX
-	BZHIQ        CX, DX, DX
-	KMOVW        DX, K1
-	VBROADCASTSS const46c35000<>+0(SB), Z0
-	VXORPS       Z1, Z1, Z1
-	VMOVUPS      (BX), K1, Z1
 	VBROADCASTSS const80000000<>+0(SB), Z2
 	VANDPS       Z2, Z1, Z2
 	VXORPS       Z2, Z1, Z1
-	VCMPPS       $0x11, Z1, Z0, K2
-	VBLENDMPS    Z0, Z1, K2, Z4
+	VCMPPS       $0x11, Z1, Z0, K1
+	VBLENDMPS    Z0, Z1, K1, Z7
 	VBROADCASTSS const3f22f983<>+0(SB), Z0
-	VMULPS       Z0, Z4, Z0
+	VMULPS       Z0, Z7, Z0
 	VCVTPS2DQ    Z0, Z0
 	VBROADCASTSS const1<>+0(SB), Z1
 	VPADDD       Z1, Z0, Z1
@@ -21619,16 +27614,16 @@ vectorsDone:
 	VANDPS       Z2, Z1, Z2
 	VCVTDQ2PS    Z2, Z2
 	VXORPS       Z3, Z3, Z3
-	VCMPPS       $0x00, Z3, Z2, K2
+	VCMPPS       $0x00, Z3, Z2, K1
 	VBROADCASTSS const1<>+0(SB), Z2
 	VANDPS       Z2, Z1, Z1
 	VCVTDQ2PS    Z1, Z1
 	VXORPS       Z2, Z2, Z2
-	VCMPPS       $0x00, Z2, Z1, K3
+	VCMPPS       $0x00, Z2, Z1, K2
 	VCVTDQ2PS    Z0, Z0
 	VBROADCASTSS const3fc90000<>+0(SB), Z1
 	VMULPS       Z1, Z0, Z1
-	VSUBPS       Z1, Z4, Z1
+	VSUBPS       Z1, Z7, Z1
 	VBROADCASTSS const39fd8000<>+0(SB), Z2
 	VMULPS       Z2, Z0, Z2
 	VSUBPS       Z2, Z1, Z1
@@ -21671,11 +27666,2637 @@ vectorsDone:
 	VMULPS       Z1, Z2, Z1
 	VBROADCASTSS const3f800000<>+0(SB), Z2
 	VADDPS       Z2, Z1, Z1
-	VBLENDMPS    Z0, Z1, K3, Z5
+	VBLENDMPS    Z0, Z1, K2, Z8
 	VBROADCASTSS const80000000<>+0(SB), Z0
-	VXORPS       Z0, Z5, Z0
-	VBLENDMPS    Z5, Z0, K2, Z6
-	VMOVUPS      Z6, K1, (AX)
+	VXORPS       Z0, Z8, Z0
+	VBLENDMPS    Z8, Z0, K1, Z9
+	VMOVUPS      Z9, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	ADDQ         $0x00000040, AX
+	SUBQ         $0x00000010, CX
+	CMPQ         CX, $0x00000010
+	JGE          vectors
+
+vectorsDone:
+	TESTQ        CX, CX
+	JZ           done
+	MOVQ         $-1, DX
+	BZHIQ        CX, DX, DX
+	KMOVW        DX, K1
+	VBROADCASTSS const46c35000<>+0(SB), Z0
+	VXORPS       Z1, Z1, Z1
+	VMOVUPS      (BX), K1, Z1
+	VBROADCASTSS const80000000<>+0(SB), Z2
+	VANDPS       Z2, Z1, Z2
+	VXORPS       Z2, Z1, Z1
+	VCMPPS       $0x11, Z1, Z0, K2
+	VBLENDMPS    Z0, Z1, K2, Z10
+	VBROADCASTSS const3f22f983<>+0(SB), Z0
+	VMULPS       Z0, Z10, Z0
+	VCVTPS2DQ    Z0, Z0
+	VBROADCASTSS const1<>+0(SB), Z1
+	VPADDD       Z1, Z0, Z1
+	VBROADCASTSS const2<>+0(SB), Z2
+	VANDPS       Z2, Z1, Z2
+	VCVTDQ2PS    Z2, Z2
+	VXORPS       Z3, Z3, Z3
+	VCMPPS       $0x00, Z3, Z2, K2
+	VBROADCASTSS const1<>+0(SB), Z2
+	VANDPS       Z2, Z1, Z1
+	VCVTDQ2PS    Z1, Z1
+	VXORPS       Z2, Z2, Z2
+	VCMPPS       $0x00, Z2, Z1, K3
+	VCVTDQ2PS    Z0, Z0
+	VBROADCASTSS const3fc90000<>+0(SB), Z1
+	VMULPS       Z1, Z0, Z1
+	VSUBPS       Z1, Z10, Z1
+	VBROADCASTSS const39fd8000<>+0(SB), Z2
+	VMULPS       Z2, Z0, Z2
+	VSUBPS       Z2, Z1, Z1
+	VBROADCASTSS const34a88000<>+0(SB), Z2
+	VMULPS       Z2, Z0, Z2
+	VSUBPS       Z2, Z1, Z1
+	VBROADCASTSS const2e858000<>+0(SB), Z2
+	VMULPS       Z2, Z0, Z2
+	VSUBPS       Z2, Z1, Z1
+	VBROADCASTSS const298c234c<>+0(SB), Z2
+	VMULPS       Z2, Z0, Z0
+	VSUBPS       Z0, Z1, Z0
+	VMULPS       Z0, Z0, Z1
+	VBROADCASTSS const3638ef1d<>+0(SB), Z2
+	VMULPS       Z1, Z2, Z2
+	VBROADCASTSS constb9500d01<>+0(SB), Z3
+	VADDPS       Z3, Z2, Z2
+	VMULPS       Z1, Z2, Z2
+	VBROADCASTSS const3c088889<>+0(SB), Z3
+	VADDPS       Z3, Z2, Z2
+	VMULPS       Z1, Z2, Z2
+	VBROADCASTSS constbe2aaaab<>+0(SB), Z3
+	VADDPS       Z3, Z2, Z2
+	VMULPS       Z2, Z1, Z2
+	VMULPS       Z2, Z0, Z2
+	VADDPS       Z2, Z0, Z0
+	VBROADCASTSS constb493f27e<>+0(SB), Z2
+	VMULPS       Z1, Z2, Z2
+	VBROADCASTSS const37d00d01<>+0(SB), Z3
+	VADDPS       Z3, Z2, Z2
+	VMULPS       Z1, Z2, Z2
+	VBROADCASTSS constbab60b61<>+0(SB), Z3
+	VADDPS       Z3, Z2, Z2
+	VMULPS       Z1, Z2, Z2
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z3
+	VADDPS       Z3, Z2, Z2
+	VMULPS       Z1, Z2, Z2
+	VBROADCASTSS constbf000000<>+0(SB), Z3
+	VADDPS       Z3, Z2, Z2
+	VMULPS       Z1, Z2, Z1
+	VBROADCASTSS const3f800000<>+0(SB), Z2
+	VADDPS       Z2, Z1, Z1
+	VBLENDMPS    Z0, Z1, K3, Z11
+	VBROADCASTSS const80000000<>+0(SB), Z0
+	VXORPS       Z0, Z11, Z0
+	VBLENDMPS    Z11, Z0, K2, Z12
+	VMOVUPS      Z12, K1, (AX)
+
+done:
+	VZEROUPPER
+	RET
+
+// func siluFloat32AVX512(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·siluFloat32AVX512(SB), NOSPLIT, $64-48
+	MOVQ  dst+0(FP), AX
+	MOVQ  n+32(FP), CX
+	MOVQ  repeated+40(FP), DX
+	MOVQ  a+8(FP), BX
+	MOVQ  $0x00000008, SI
+	TESTQ $0x00000001, DX
+	JZ    aReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (BX), Z0
+	VMOVUPS      Z0, (SP)
+	LEAQ         (SP), BX
+	XORQ         SI, SI
+
+aReady:
+	CMPQ CX, $0x00000020
+	JL   severalDone
+
+several:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z0
+	LEAQ         (BX)(SI*8), BX
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z21
+	LEAQ         (BX)(SI*8), BX
+	VBROADCASTSS constc4480000<>+0(SB), Z22
+	VCMPPS       $0x11, Z22, Z0, K1
+	VCMPPS       $0x11, Z22, Z21, K2
+	VBLENDMPS    Z22, Z0, K1, Z1
+	VBLENDMPS    Z22, Z21, K2, Z2
+	VBROADCASTSS const44480000<>+0(SB), Z0
+	VCMPPS       $0x11, Z1, Z0, K1
+	VCMPPS       $0x11, Z2, Z0, K2
+	VBLENDMPS    Z0, Z1, K1, Z3
+	VBLENDMPS    Z0, Z2, K2, Z4
+	VXORPS       Z0, Z0, Z0
+	VCMPPS       $0x11, Z0, Z3, K1
+	VCMPPS       $0x11, Z0, Z4, K2
+	VBROADCASTSS const39500d01<>+0(SB), Z0
+	VBROADCASTSS const42b20000<>+0(SB), Z21
+	VBROADCASTSS const80000000<>+0(SB), Z22
+	VANDPS       Z22, Z3, Z23
+	VANDPS       Z22, Z4, Z22
+	VXORPS       Z23, Z3, Z23
+	VXORPS       Z22, Z4, Z22
+	VBROADCASTSS const80000000<>+0(SB), Z24
+	VXORPS       Z24, Z23, Z23
+	VXORPS       Z24, Z22, Z22
+	VBROADCASTSS constc2d00000<>+0(SB), Z24
+	VCMPPS       $0x11, Z24, Z23, K3
+	VCMPPS       $0x11, Z24, Z22, K4
+	VBLENDMPS    Z24, Z23, K3, Z5
+	VBLENDMPS    Z24, Z22, K4, Z6
+	VCMPPS       $0x11, Z5, Z21, K3
+	VCMPPS       $0x11, Z6, Z21, K4
+	VBLENDMPS    Z21, Z5, K3, Z7
+	VBLENDMPS    Z21, Z6, K4, Z8
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z21
+	VMULPS       Z21, Z7, Z22
+	VMULPS       Z21, Z8, Z21
+	VCVTPS2DQ    Z22, Z22
+	VCVTPS2DQ    Z21, Z21
+	VCVTDQ2PS    Z22, Z23
+	VCVTDQ2PS    Z21, Z24
+	VBROADCASTSS const3f318000<>+0(SB), Z25
+	VMULPS       Z25, Z23, Z26
+	VMULPS       Z25, Z24, Z25
+	VSUBPS       Z26, Z7, Z26
+	VSUBPS       Z25, Z8, Z25
+	VBROADCASTSS constb95e8083<>+0(SB), Z27
+	VMULPS       Z27, Z23, Z23
+	VMULPS       Z27, Z24, Z24
+	VSUBPS       Z23, Z26, Z23
+	VSUBPS       Z24, Z25, Z24
+	VMULPS       Z23, Z0, Z25
+	VMULPS       Z24, Z0, Z0
+	VBROADCASTSS const3ab60b61<>+0(SB), Z26
+	VADDPS       Z26, Z25, Z25
+	VADDPS       Z26, Z0, Z0
+	VMULPS       Z23, Z25, Z25
+	VMULPS       Z24, Z0, Z0
+	VBROADCASTSS const3c088889<>+0(SB), Z26
+	VADDPS       Z26, Z25, Z25
+	VADDPS       Z26, Z0, Z0
+	VMULPS       Z23, Z25, Z25
+	VMULPS       Z24, Z0, Z0
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z26
+	VADDPS       Z26, Z25, Z25
+	VADDPS       Z26, Z0, Z0
+	VMULPS       Z23, Z25, Z25
+	VMULPS       Z24, Z0, Z0
+	VBROADCASTSS const3e2aaaab<>+0(SB), Z26
+	VADDPS       Z26, Z25, Z25
+	VADDPS       Z26, Z0, Z0
+	VMULPS       Z23, Z25, Z25
+	VMULPS       Z24, Z0, Z0
+	VBROADCASTSS const3f000000<>+0(SB), Z26
+	VADDPS       Z26, Z25, Z25
+	VADDPS       Z26, Z0, Z0
+	VMULPS       Z23, Z25, Z25
+	VMULPS       Z24, Z0, Z0
+	VBROADCASTSS const3f800000<>+0(SB), Z26
+	VADDPS       Z26, Z25, Z25
+	VADDPS       Z26, Z0, Z0
+	VMULPS       Z23, Z25, Z23
+	VMULPS       Z24, Z0, Z0
+	VBROADCASTSS const3f800000<>+0(SB), Z24
+	VADDPS       Z24, Z23, Z23
+	VADDPS       Z24, Z0, Z0
+	VPSRAD       $0x01, Z22, Z24
+	VPSRAD       $0x01, Z21, Z25
+	VPSLLD       $0x17, Z24, Z26
+	VPSLLD       $0x17, Z25, Z27
+	VBROADCASTSS const3f800000<>+0(SB), Z28
+	VPADDD       Z28, Z26, Z26
+	VPADDD       Z28, Z27, Z27
+	VMULPS       Z26, Z23, Z23
+	VMULPS       Z27, Z0, Z0
+	VPSUBD       Z24, Z22, Z22
+	VPSUBD       Z25, Z21, Z21
+	VPSLLD       $0x17, Z22, Z22
+	VPSLLD       $0x17, Z21, Z21
+	VBROADCASTSS const3f800000<>+0(SB), Z24
+	VPADDD       Z24, Z22, Z22
+	VPADDD       Z24, Z21, Z21
+	VMULPS       Z22, Z23, Z22
+	VMULPS       Z21, Z0, Z0
+	VBROADCASTSS const3f800000<>+0(SB), Z21
+	VBLENDMPS    Z22, Z21, K1, Z9
+	VBLENDMPS    Z0, Z21, K2, Z10
+	VADDPS       Z22, Z21, Z22
+	VADDPS       Z0, Z21, Z0
+	VDIVPS       Z22, Z9, Z21
+	VDIVPS       Z0, Z10, Z0
+	VMULPS       Z21, Z1, Z21
+	VMULPS       Z0, Z2, Z0
+	VMOVUPS      Z21, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS      Z0, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	ADDQ         $0x00000080, AX
+	SUBQ         $0x00000020, CX
+	CMPQ         CX, $0x00000020
+	JGE          several
+
+severalDone:
+	CMPQ CX, $0x00000010
+	JL   vectorsDone
+
+vectors:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z0
+	LEAQ         (BX)(SI*8), BX
+	VBROADCASTSS constc4480000<>+0(SB), Z1
+	VCMPPS       $0x11, Z1, Z0, K1
+	VBLENDMPS    Z1, Z0, K1, Z11
+	VBROADCASTSS const44480000<>+0(SB), Z0
+	VCMPPS       $0x11, Z11, Z0, K1
+	VBLENDMPS    Z0, Z11, K1, Z12
+	VXORPS       Z0, Z0, Z0
+	VCMPPS       $0x11, Z0, Z12, K1
+	VBROADCASTSS const39500d01<>+0(SB), Z0
+	VBROADCASTSS const42b20000<>+0(SB), Z1
+	VBROADCASTSS const80000000<>+0(SB), Z2
+	VANDPS       Z2, Z12, Z2
+	VXORPS       Z2, Z12, Z2
+	VBROADCASTSS const80000000<>+0(SB), Z3
+	VXORPS       Z3, Z2, Z2
+	VBROADCASTSS constc2d00000<>+0(SB), Z3
+	VCMPPS       $0x11, Z3, Z2, K2
+	VBLENDMPS    Z3, Z2, K2, Z13
+	VCMPPS       $0x11, Z13, Z1, K2
+	VBLENDMPS    Z1, Z13, K2, Z14
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z1
+	VMULPS       Z1, Z14, Z1
+	VCVTPS2DQ    Z1, Z1
+	VCVTDQ2PS    Z1, Z2
+	VBROADCASTSS const3f318000<>+0(SB), Z3
+	VMULPS       Z3, Z2, Z3
+	VSUBPS       Z3, Z14, Z3
+	VBROADCASTSS constb95e8083<>+0(SB), Z4
+	VMULPS       Z4, Z2, Z2
+	VSUBPS       Z2, Z3, Z2
+	VMULPS       Z2, Z0, Z0
+	VBROADCASTSS const3ab60b61<>+0(SB), Z3
+	VADDPS       Z3, Z0, Z0
+	VMULPS       Z2, Z0, Z0
+	VBROADCASTSS const3c088889<>+0(SB), Z3
+	VADDPS       Z3, Z0, Z0
+	VMULPS       Z2, Z0, Z0
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z3
+	VADDPS       Z3, Z0, Z0
+	VMULPS       Z2, Z0, Z0
+	VBROADCASTSS const3e2aaaab<>+0(SB), Z3
+	VADDPS       Z3, Z0, Z0
+	VMULPS       Z2, Z0, Z0
+	VBROADCASTSS const3f000000<>+0(SB), Z3
+	VADDPS       Z3, Z0, Z0
+	VMULPS       Z2, Z0, Z0
+	VBROADCASTSS const3f800000<>+0(SB), Z3
+	VADDPS       Z3, Z0, Z0
+	VMULPS       Z2, Z0, Z0
+	VBROADCASTSS const3f800000<>+0(SB), Z2
+	VADDPS       Z2, Z0, Z0
+	VPSRAD       $0x01, Z1, Z2
+	VPSLLD       $0x17, Z2, Z3
+	VBROADCASTSS const3f800000<>+0(SB), Z4
+	VPADDD       Z4, Z3, Z3
+	VMULPS       Z3, Z0, Z0
+	VPSUBD       Z2, Z1, Z1
+	VPSLLD       $0x17, Z1, Z1
+	VBROADCASTSS const3f800000<>+0(SB), Z2
+	VPADDD       Z2, Z1, Z1
+	VMULPS       Z1, Z0, Z0
+	VBROADCASTSS const3f800000<>+0(SB), Z1
+	VBLENDMPS    Z0, Z1, K1, Z15
+	VADDPS       Z0, Z1, Z0
+	VDIVPS       Z0, Z15, Z0
+	VMULPS       Z0, Z11, Z0
+	VMOVUPS      Z0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	ADDQ         $0x00000040, AX
+	SUBQ         $0x00000010, CX
+	CMPQ         CX, $0x00000010
+	JGE          vectors
+
+vectorsDone:
+	TESTQ        CX, CX
+	JZ           done
+	MOVQ         $-1, DX
+	BZHIQ        CX, DX, DX
+	KMOVW        DX, K1
+	VXORPS       Z0, Z0, Z0
+	VMOVUPS      (BX), K1, Z0
+	VBROADCASTSS constc4480000<>+0(SB), Z1
+	VCMPPS       $0x11, Z1, Z0, K2
+	VBLENDMPS    Z1, Z0, K2, Z16
+	VBROADCASTSS const44480000<>+0(SB), Z0
+	VCMPPS       $0x11, Z16, Z0, K2
+	VBLENDMPS    Z0, Z16, K2, Z17
+	VXORPS       Z0, Z0, Z0
+	VCMPPS       $0x11, Z0, Z17, K2
+	VBROADCASTSS const39500d01<>+0(SB), Z0
+	VBROADCASTSS const42b20000<>+0(SB), Z1
+	VBROADCASTSS const80000000<>+0(SB), Z2
+	VANDPS       Z2, Z17, Z2
+	VXORPS       Z2, Z17, Z2
+	VBROADCASTSS const80000000<>+0(SB), Z3
+	VXORPS       Z3, Z2, Z2
+	VBROADCASTSS constc2d00000<>+0(SB), Z3
+	VCMPPS       $0x11, Z3, Z2, K3
+	VBLENDMPS    Z3, Z2, K3, Z18
+	VCMPPS       $0x11, Z18, Z1, K3
+	VBLENDMPS    Z1, Z18, K3, Z19
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z1
+	VMULPS       Z1, Z19, Z1
+	VCVTPS2DQ    Z1, Z1
+	VCVTDQ2PS    Z1, Z2
+	VBROADCASTSS const3f318000<>+0(SB), Z3
+	VMULPS       Z3, Z2, Z3
+	VSUBPS       Z3, Z19, Z3
+	VBROADCASTSS constb95e8083<>+0(SB), Z4
+	VMULPS       Z4, Z2, Z2
+	VSUBPS       Z2, Z3, Z2
+	VMULPS       Z2, Z0, Z0
+	VBROADCASTSS const3ab60b61<>+0(SB), Z3
+	VADDPS       Z3, Z0, Z0
+	VMULPS       Z2, Z0, Z0
+	VBROADCASTSS const3c088889<>+0(SB), Z3
+	VADDPS       Z3, Z0, Z0
+	VMULPS       Z2, Z0, Z0
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z3
+	VADDPS       Z3, Z0, Z0
+	VMULPS       Z2, Z0, Z0
+	VBROADCASTSS const3e2aaaab<>+0(SB), Z3
+	VADDPS       Z3, Z0, Z0
+	VMULPS       Z2, Z0, Z0
+	VBROADCASTSS const3f000000<>+0(SB), Z3
+	VADDPS       Z3, Z0, Z0
+	VMULPS       Z2, Z0, Z0
+	VBROADCASTSS const3f800000<>+0(SB), Z3
+	VADDPS       Z3, Z0, Z0
+	VMULPS       Z2, Z0, Z0
+	VBROADCASTSS const3f800000<>+0(SB), Z2
+	VADDPS       Z2, Z0, Z0
+	VPSRAD       $0x01, Z1, Z2
+	VPSLLD       $0x17, Z2, Z3
+	VBROADCASTSS const3f800000<>+0(SB), Z4
+	VPADDD       Z4, Z3, Z3
+	VMULPS       Z3, Z0, Z0
+	VPSUBD       Z2, Z1, Z1
+	VPSLLD       $0x17, Z1, Z1
+	VBROADCASTSS const3f800000<>+0(SB), Z2
+	VPADDD       Z2, Z1, Z1
+	VMULPS       Z1, Z0, Z0
+	VBROADCASTSS const3f800000<>+0(SB), Z1
+	VBLENDMPS    Z0, Z1, K2, Z20
+	VADDPS       Z0, Z1, Z0
+	VDIVPS       Z0, Z20, Z0
+	VMULPS       Z0, Z16, Z0
+	VMOVUPS      Z0, K1, (AX)
+
+done:
+	VZEROUPPER
+	RET
+
+// func siluGradientFloat32AVX512(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·siluGradientFloat32AVX512(SB), NOSPLIT, $128-48
+	MOVQ  dst+0(FP), AX
+	MOVQ  n+32(FP), CX
+	MOVQ  repeated+40(FP), DX
+	MOVQ  a+8(FP), BX
+	MOVQ  $0x00000008, SI
+	TESTQ $0x00000001, DX
+	JZ    aReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (BX), Z0
+	VMOVUPS      Z0, (SP)
+	LEAQ         (SP), BX
+	XORQ         SI, SI
+
+aReady:
+	MOVQ  b+16(FP), DI
+	MOVQ  $0x00000008, R8
+	TESTQ $0x00000002, DX
+	JZ    bReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (DI), Z0
+	VMOVUPS      Z0, 64(SP)
+	LEAQ         64(SP), DI
+	XORQ         R8, R8
+
+bReady:
+	CMPQ CX, $0x00000020
+	JL   severalDone
+
+several:
+	VBROADCASTSS const44480000<>+0(SB), Z0
+	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Z21
+	LEAQ         (DI)(R8*8), DI
+	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Z22
+	LEAQ         (DI)(R8*8), DI
+	VBROADCASTSS constc4480000<>+0(SB), Z23
+	VCMPPS       $0x11, Z23, Z21, K1
+	VCMPPS       $0x11, Z23, Z22, K2
+	VBLENDMPS    Z23, Z21, K1, Z1
+	VBLENDMPS    Z23, Z22, K2, Z2
+	VCMPPS       $0x11, Z1, Z0, K1
+	VCMPPS       $0x11, Z2, Z0, K2
+	VBLENDMPS    Z0, Z1, K1, Z3
+	VBLENDMPS    Z0, Z2, K2, Z4
+	VXORPS       Z0, Z0, Z0
+	VCMPPS       $0x11, Z0, Z3, K1
+	VCMPPS       $0x11, Z0, Z4, K2
+	VBROADCASTSS const39500d01<>+0(SB), Z0
+	VBROADCASTSS const42b20000<>+0(SB), Z21
+	VBROADCASTSS const80000000<>+0(SB), Z22
+	VANDPS       Z22, Z3, Z23
+	VANDPS       Z22, Z4, Z22
+	VXORPS       Z23, Z3, Z23
+	VXORPS       Z22, Z4, Z22
+	VBROADCASTSS const80000000<>+0(SB), Z24
+	VXORPS       Z24, Z23, Z23
+	VXORPS       Z24, Z22, Z22
+	VBROADCASTSS constc2d00000<>+0(SB), Z24
+	VCMPPS       $0x11, Z24, Z23, K3
+	VCMPPS       $0x11, Z24, Z22, K4
+	VBLENDMPS    Z24, Z23, K3, Z5
+	VBLENDMPS    Z24, Z22, K4, Z6
+	VCMPPS       $0x11, Z5, Z21, K3
+	VCMPPS       $0x11, Z6, Z21, K4
+	VBLENDMPS    Z21, Z5, K3, Z7
+	VBLENDMPS    Z21, Z6, K4, Z8
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z21
+	VMULPS       Z21, Z7, Z22
+	VMULPS       Z21, Z8, Z21
+	VCVTPS2DQ    Z22, Z22
+	VCVTPS2DQ    Z21, Z21
+	VCVTDQ2PS    Z22, Z23
+	VCVTDQ2PS    Z21, Z24
+	VBROADCASTSS const3f318000<>+0(SB), Z25
+	VMULPS       Z25, Z23, Z26
+	VMULPS       Z25, Z24, Z25
+	VSUBPS       Z26, Z7, Z26
+	VSUBPS       Z25, Z8, Z25
+	VBROADCASTSS constb95e8083<>+0(SB), Z27
+	VMULPS       Z27, Z23, Z23
+	VMULPS       Z27, Z24, Z24
+	VSUBPS       Z23, Z26, Z23
+	VSUBPS       Z24, Z25, Z24
+	VMULPS       Z23, Z0, Z25
+	VMULPS       Z24, Z0, Z0
+	VBROADCASTSS const3ab60b61<>+0(SB), Z26
+	VADDPS       Z26, Z25, Z25
+	VADDPS       Z26, Z0, Z0
+	VMULPS       Z23, Z25, Z25
+	VMULPS       Z24, Z0, Z0
+	VBROADCASTSS const3c088889<>+0(SB), Z26
+	VADDPS       Z26, Z25, Z25
+	VADDPS       Z26, Z0, Z0
+	VMULPS       Z23, Z25, Z25
+	VMULPS       Z24, Z0, Z0
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z26
+	VADDPS       Z26, Z25, Z25
+	VADDPS       Z26, Z0, Z0
+	VMULPS       Z23, Z25, Z25
+	VMULPS       Z24, Z0, Z0
+	VBROADCASTSS const3e2aaaab<>+0(SB), Z26
+	VADDPS       Z26, Z25, Z25
+	VADDPS       Z26, Z0, Z0
+	VMULPS       Z23, Z25, Z25
+	VMULPS       Z24, Z0, Z0
+	VBROADCASTSS const3f000000<>+0(SB), Z26
+	VADDPS       Z26, Z25, Z25
+	VADDPS       Z26, Z0, Z0
+	VMULPS       Z23, Z25, Z25
+	VMULPS       Z24, Z0, Z0
+	VBROADCASTSS const3f800000<>+0(SB), Z26
+	VADDPS       Z26, Z25, Z25
+	VADDPS       Z26, Z0, Z0
+	VMULPS       Z23, Z25, Z23
+	VMULPS       Z24, Z0, Z0
+	VBROADCASTSS const3f800000<>+0(SB), Z24
+	VADDPS       Z24, Z23, Z23
+	VADDPS       Z24, Z0, Z0
+	VPSRAD       $0x01, Z22, Z24
+	VPSRAD       $0x01, Z21, Z25
+	VPSLLD       $0x17, Z24, Z26
+	VPSLLD       $0x17, Z25, Z27
+	VBROADCASTSS const3f800000<>+0(SB), Z28
+	VPADDD       Z28, Z26, Z26
+	VPADDD       Z28, Z27, Z27
+	VMULPS       Z26, Z23, Z23
+	VMULPS       Z27, Z0, Z0
+	VPSUBD       Z24, Z22, Z22
+	VPSUBD       Z25, Z21, Z21
+	VPSLLD       $0x17, Z22, Z22
+	VPSLLD       $0x17, Z21, Z21
+	VBROADCASTSS const3f800000<>+0(SB), Z24
+	VPADDD       Z24, Z22, Z22
+	VPADDD       Z24, Z21, Z21
+	VMULPS       Z22, Z23, Z22
+	VMULPS       Z21, Z0, Z0
+	VBROADCASTSS const3f800000<>+0(SB), Z21
+	VBLENDMPS    Z22, Z21, K1, Z9
+	VBLENDMPS    Z0, Z21, K2, Z10
+	VADDPS       Z22, Z21, Z22
+	VADDPS       Z0, Z21, Z0
+	VDIVPS       Z22, Z9, Z21
+	VDIVPS       Z0, Z10, Z0
+	VBROADCASTSS const3f800000<>+0(SB), Z22
+	VSUBPS       Z21, Z22, Z23
+	VSUBPS       Z0, Z22, Z22
+	VMULPS       Z23, Z21, Z23
+	VMULPS       Z22, Z0, Z22
+	VMULPS       Z23, Z3, Z23
+	VMULPS       Z22, Z4, Z22
+	VADDPS       Z23, Z21, Z21
+	VADDPS       Z22, Z0, Z0
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z22
+	LEAQ         (BX)(SI*8), BX
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z23
+	LEAQ         (BX)(SI*8), BX
+	VMULPS       Z22, Z21, Z21
+	VMULPS       Z23, Z0, Z0
+	VMOVUPS      Z21, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS      Z0, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	ADDQ         $0x00000080, AX
+	SUBQ         $0x00000020, CX
+	CMPQ         CX, $0x00000020
+	JGE          several
+
+severalDone:
+	CMPQ CX, $0x00000010
+	JL   vectorsDone
+
+vectors:
+	VBROADCASTSS const44480000<>+0(SB), Z0
+	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Z1
+	LEAQ         (DI)(R8*8), DI
+	VBROADCASTSS constc4480000<>+0(SB), Z2
+	VCMPPS       $0x11, Z2, Z1, K1
+	VBLENDMPS    Z2, Z1, K1, Z11
+	VCMPPS       $0x11, Z11, Z0, K1
+	VBLENDMPS    Z0, Z11, K1, Z12
+	VXORPS       Z0, Z0, Z0
+	VCMPPS       $0x11, Z0, Z12, K1
+	VBROADCASTSS const39500d01<>+0(SB), Z0
+	VBROADCASTSS const42b20000<>+0(SB), Z1
+	VBROADCASTSS const80000000<>+0(SB), Z2
+	VANDPS       Z2, Z12, Z2
+	VXORPS       Z2, Z12, Z2
+	VBROADCASTSS const80000000<>+0(SB), Z3
+	VXORPS       Z3, Z2, Z2
+	VBROADCASTSS constc2d00000<>+0(SB), Z3
+	VCMPPS       $0x11, Z3, Z2, K2
+	VBLENDMPS    Z3, Z2, K2, Z13
+	VCMPPS       $0x11, Z13, Z1, K2
+	VBLENDMPS    Z1, Z13, K2, Z14
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z1
+	VMULPS       Z1, Z14, Z1
+	VCVTPS2DQ    Z1, Z1
+	VCVTDQ2PS    Z1, Z2
+	VBROADCASTSS const3f318000<>+0(SB), Z3
+	VMULPS       Z3, Z2, Z3
+	VSUBPS       Z3, Z14, Z3
+	VBROADCASTSS constb95e8083<>+0(SB), Z4
+	VMULPS       Z4, Z2, Z2
+	VSUBPS       Z2, Z3, Z2
+	VMULPS       Z2, Z0, Z0
+	VBROADCASTSS const3ab60b61<>+0(SB), Z3
+	VADDPS       Z3, Z0, Z0
+	VMULPS       Z2, Z0, Z0
+	VBROADCASTSS const3c088889<>+0(SB), Z3
+	VADDPS       Z3, Z0, Z0
+	VMULPS       Z2, Z0, Z0
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z3
+	VADDPS       Z3, Z0, Z0
+	VMULPS       Z2, Z0, Z0
+	VBROADCASTSS const3e2aaaab<>+0(SB), Z3
+	VADDPS       Z3, Z0, Z0
+	VMULPS       Z2, Z0, Z0
+	VBROADCASTSS const3f000000<>+0(SB), Z3
+	VADDPS       Z3, Z0, Z0
+	VMULPS       Z2, Z0, Z0
+	VBROADCASTSS const3f800000<>+0(SB), Z3
+	VADDPS       Z3, Z0, Z0
+	VMULPS       Z2, Z0, Z0
+	VBROADCASTSS const3f800000<>+0(SB), Z2
+	VADDPS       Z2, Z0, Z0
+	VPSRAD       $0x01, Z1, Z2
+	VPSLLD       $0x17, Z2, Z3
+	VBROADCASTSS const3f800000<>+0(SB), Z4
+	VPADDD       Z4, Z3, Z3
+	VMULPS       Z3, Z0, Z0
+	VPSUBD       Z2, Z1, Z1
+	VPSLLD       $0x17, Z1, Z1
+	VBROADCASTSS const3f800000<>+0(SB), Z2
+	VPADDD       Z2, Z1, Z1
+	VMULPS       Z1, Z0, Z0
+	VBROADCASTSS const3f800000<>+0(SB), Z1
+	VBLENDMPS    Z0, Z1, K1, Z15
+	VADDPS       Z0, Z1, Z0
+	VDIVPS       Z0, Z15, Z0
+	VBROADCASTSS const3f800000<>+0(SB), Z1
+	VSUBPS       Z0, Z1, Z1
+	VMULPS       Z1, Z0, Z1
+	VMULPS       Z1, Z12, Z1
+	VADDPS       Z1, Z0, Z0
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z1
+	LEAQ         (BX)(SI*8), BX
+	VMULPS       Z1, Z0, Z0
+	VMOVUPS      Z0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	ADDQ         $0x00000040, AX
+	SUBQ         $0x00000010, CX
+	CMPQ         CX, $0x00000010
+	JGE          vectors
+
+vectorsDone:
+	TESTQ        CX, CX
+	JZ           done
+	MOVQ         $-1, DX
+	BZHIQ        CX, DX, DX
+	KMOVW        DX, K1
+	VBROADCASTSS const44480000<>+0(SB), Z0
+	VXORPS       Z1, Z1, Z1
+	VMOVUPS      (DI), K1, Z1
+	VBROADCASTSS constc4480000<>+0(SB), Z2
+	VCMPPS       $0x11, Z2, Z1, K2
+	VBLENDMPS    Z2, Z1, K2, Z16
+	VCMPPS       $0x11, Z16, Z0, K2
+	VBLENDMPS    Z0, Z16, K2, Z17
+	VXORPS       Z0, Z0, Z0
+	VCMPPS       $0x11, Z0, Z17, K2
+	VBROADCASTSS const39500d01<>+0(SB), Z0
+	VBROADCASTSS const42b20000<>+0(SB), Z1
+	VBROADCASTSS const80000000<>+0(SB), Z2
+	VANDPS       Z2, Z17, Z2
+	VXORPS       Z2, Z17, Z2
+	VBROADCASTSS const80000000<>+0(SB), Z3
+	VXORPS       Z3, Z2, Z2
+	VBROADCASTSS constc2d00000<>+0(SB), Z3
+	VCMPPS       $0x11, Z3, Z2, K3
+	VBLENDMPS    Z3, Z2, K3, Z18
+	VCMPPS       $0x11, Z18, Z1, K3
+	VBLENDMPS    Z1, Z18, K3, Z19
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z1
+	VMULPS       Z1, Z19, Z1
+	VCVTPS2DQ    Z1, Z1
+	VCVTDQ2PS    Z1, Z2
+	VBROADCASTSS const3f318000<>+0(SB), Z3
+	VMULPS       Z3, Z2, Z3
+	VSUBPS       Z3, Z19, Z3
+	VBROADCASTSS constb95e8083<>+0(SB), Z4
+	VMULPS       Z4, Z2, Z2
+	VSUBPS       Z2, Z3, Z2
+	VMULPS       Z2, Z0, Z0
+	VBROADCASTSS const3ab60b61<>+0(SB), Z3
+	VADDPS       Z3, Z0, Z0
+	VMULPS       Z2, Z0, Z0
+	VBROADCASTSS const3c088889<>+0(SB), Z3
+	VADDPS       Z3, Z0, Z0
+	VMULPS       Z2, Z0, Z0
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z3
+	VADDPS       Z3, Z0, Z0
+	VMULPS       Z2, Z0, Z0
+	VBROADCASTSS const3e2aaaab<>+0(SB), Z3
+	VADDPS       Z3, Z0, Z0
+	VMULPS       Z2, Z0, Z0
+	VBROADCASTSS const3f000000<>+0(SB), Z3
+	VADDPS       Z3, Z0, Z0
+	VMULPS       Z2, Z0, Z0
+	VBROADCASTSS const3f800000<>+0(SB), Z3
+	VADDPS       Z3, Z0, Z0
+	VMULPS       Z2, Z0, Z0
+	VBROADCASTSS const3f800000<>+0(SB), Z2
+	VADDPS       Z2, Z0, Z0
+	VPSRAD       $0x01, Z1, Z2
+	VPSLLD       $0x17, Z2, Z3
+	VBROADCASTSS const3f800000<>+0(SB), Z4
+	VPADDD       Z4, Z3, Z3
+	VMULPS       Z3, Z0, Z0
+	VPSUBD       Z2, Z1, Z1
+	VPSLLD       $0x17, Z1, Z1
+	VBROADCASTSS const3f800000<>+0(SB), Z2
+	VPADDD       Z2, Z1, Z1
+	VMULPS       Z1, Z0, Z0
+	VBROADCASTSS const3f800000<>+0(SB), Z1
+	VBLENDMPS    Z0, Z1, K2, Z20
+	VADDPS       Z0, Z1, Z0
+	VDIVPS       Z0, Z20, Z0
+	VBROADCASTSS const3f800000<>+0(SB), Z1
+	VSUBPS       Z0, Z1, Z1
+	VMULPS       Z1, Z0, Z1
+	VMULPS       Z1, Z17, Z1
+	VADDPS       Z1, Z0, Z0
+	VXORPS       Z1, Z1, Z1
+	VMOVUPS      (BX), K1, Z1
+	VMULPS       Z1, Z0, Z0
+	VMOVUPS      Z0, K1, (AX)
+
+done:
+	VZEROUPPER
+	RET
+
+// func geluTanhFloat32AVX512(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·geluTanhFloat32AVX512(SB), NOSPLIT, $64-48
+	MOVQ  dst+0(FP), AX
+	MOVQ  n+32(FP), CX
+	MOVQ  repeated+40(FP), DX
+	MOVQ  a+8(FP), BX
+	MOVQ  $0x00000008, SI
+	TESTQ $0x00000001, DX
+	JZ    aReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (BX), Z0
+	VMOVUPS      Z0, (SP)
+	LEAQ         (SP), BX
+	XORQ         SI, SI
+
+aReady:
+	CMPQ CX, $0x00000020
+	JL   severalDone
+
+several:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z0
+	LEAQ         (BX)(SI*8), BX
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z21
+	LEAQ         (BX)(SI*8), BX
+	VBROADCASTSS constc4480000<>+0(SB), Z22
+	VCMPPS       $0x11, Z22, Z0, K1
+	VCMPPS       $0x11, Z22, Z21, K2
+	VBLENDMPS    Z22, Z0, K1, Z1
+	VBLENDMPS    Z22, Z21, K2, Z2
+	VBROADCASTSS const44480000<>+0(SB), Z0
+	VCMPPS       $0x11, Z1, Z0, K1
+	VCMPPS       $0x11, Z2, Z0, K2
+	VBLENDMPS    Z0, Z1, K1, Z3
+	VBLENDMPS    Z0, Z2, K2, Z4
+	VBROADCASTSS const3d922279<>+0(SB), Z0
+	VMULPS       Z3, Z3, Z21
+	VMULPS       Z4, Z4, Z22
+	VMULPS       Z21, Z0, Z21
+	VMULPS       Z22, Z0, Z0
+	VBROADCASTSS const3fcc422a<>+0(SB), Z22
+	VADDPS       Z22, Z21, Z21
+	VADDPS       Z22, Z0, Z0
+	VMULPS       Z21, Z3, Z21
+	VMULPS       Z0, Z4, Z0
+	VXORPS       Z22, Z22, Z22
+	VCMPPS       $0x11, Z22, Z21, K1
+	VCMPPS       $0x11, Z22, Z0, K2
+	VBROADCASTSS const39500d01<>+0(SB), Z22
+	VBROADCASTSS const42b20000<>+0(SB), Z23
+	VBROADCASTSS const80000000<>+0(SB), Z24
+	VANDPS       Z24, Z21, Z25
+	VANDPS       Z24, Z0, Z24
+	VXORPS       Z25, Z21, Z21
+	VXORPS       Z24, Z0, Z0
+	VBROADCASTSS const80000000<>+0(SB), Z24
+	VXORPS       Z24, Z21, Z21
+	VXORPS       Z24, Z0, Z0
+	VBROADCASTSS constc2d00000<>+0(SB), Z24
+	VCMPPS       $0x11, Z24, Z21, K3
+	VCMPPS       $0x11, Z24, Z0, K4
+	VBLENDMPS    Z24, Z21, K3, Z5
+	VBLENDMPS    Z24, Z0, K4, Z6
+	VCMPPS       $0x11, Z5, Z23, K3
+	VCMPPS       $0x11, Z6, Z23, K4
+	VBLENDMPS    Z23, Z5, K3, Z7
+	VBLENDMPS    Z23, Z6, K4, Z8
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z0
+	VMULPS       Z0, Z7, Z21
+	VMULPS       Z0, Z8, Z0
+	VCVTPS2DQ    Z21, Z21
+	VCVTPS2DQ    Z0, Z0
+	VCVTDQ2PS    Z21, Z23
+	VCVTDQ2PS    Z0, Z24
+	VBROADCASTSS const3f318000<>+0(SB), Z25
+	VMULPS       Z25, Z23, Z26
+	VMULPS       Z25, Z24, Z25
+	VSUBPS       Z26, Z7, Z26
+	VSUBPS       Z25, Z8, Z25
+	VBROADCASTSS constb95e8083<>+0(SB), Z27
+	VMULPS       Z27, Z23, Z23
+	VMULPS       Z27, Z24, Z24
+	VSUBPS       Z23, Z26, Z23
+	VSUBPS       Z24, Z25, Z24
+	VMULPS       Z23, Z22, Z25
+	VMULPS       Z24, Z22, Z22
+	VBROADCASTSS const3ab60b61<>+0(SB), Z26
+	VADDPS       Z26, Z25, Z25
+	VADDPS       Z26, Z22, Z22
+	VMULPS       Z23, Z25, Z25
+	VMULPS       Z24, Z22, Z22
+	VBROADCASTSS const3c088889<>+0(SB), Z26
+	VADDPS       Z26, Z25, Z25
+	VADDPS       Z26, Z22, Z22
+	VMULPS       Z23, Z25, Z25
+	VMULPS       Z24, Z22, Z22
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z26
+	VADDPS       Z26, Z25, Z25
+	VADDPS       Z26, Z22, Z22
+	VMULPS       Z23, Z25, Z25
+	VMULPS       Z24, Z22, Z22
+	VBROADCASTSS const3e2aaaab<>+0(SB), Z26
+	VADDPS       Z26, Z25, Z25
+	VADDPS       Z26, Z22, Z22
+	VMULPS       Z23, Z25, Z25
+	VMULPS       Z24, Z22, Z22
+	VBROADCASTSS const3f000000<>+0(SB), Z26
+	VADDPS       Z26, Z25, Z25
+	VADDPS       Z26, Z22, Z22
+	VMULPS       Z23, Z25, Z25
+	VMULPS       Z24, Z22, Z22
+	VBROADCASTSS const3f800000<>+0(SB), Z26
+	VADDPS       Z26, Z25, Z25
+	VADDPS       Z26, Z22, Z22
+	VMULPS       Z23, Z25, Z23
+	VMULPS       Z24, Z22, Z22
+	VBROADCASTSS const3f800000<>+0(SB), Z24
+	VADDPS       Z24, Z23, Z23
+	VADDPS       Z24, Z22, Z22
+	VPSRAD       $0x01, Z21, Z24
+	VPSRAD       $0x01, Z0, Z25
+	VPSLLD       $0x17, Z24, Z26
+	VPSLLD       $0x17, Z25, Z27
+	VBROADCASTSS const3f800000<>+0(SB), Z28
+	VPADDD       Z28, Z26, Z26
+	VPADDD       Z28, Z27, Z27
+	VMULPS       Z26, Z23, Z23
+	VMULPS       Z27, Z22, Z22
+	VPSUBD       Z24, Z21, Z21
+	VPSUBD       Z25, Z0, Z0
+	VPSLLD       $0x17, Z21, Z21
+	VPSLLD       $0x17, Z0, Z0
+	VBROADCASTSS const3f800000<>+0(SB), Z24
+	VPADDD       Z24, Z21, Z21
+	VPADDD       Z24, Z0, Z0
+	VMULPS       Z21, Z23, Z21
+	VMULPS       Z0, Z22, Z0
+	VBROADCASTSS const3f800000<>+0(SB), Z22
+	VBLENDMPS    Z21, Z22, K1, Z9
+	VBLENDMPS    Z0, Z22, K2, Z10
+	VADDPS       Z21, Z22, Z21
+	VADDPS       Z0, Z22, Z0
+	VDIVPS       Z21, Z9, Z21
+	VDIVPS       Z0, Z10, Z0
+	VMULPS       Z21, Z1, Z21
+	VMULPS       Z0, Z2, Z0
+	VMOVUPS      Z21, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS      Z0, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	ADDQ         $0x00000080, AX
+	SUBQ         $0x00000020, CX
+	CMPQ         CX, $0x00000020
+	JGE          several
+
+severalDone:
+	CMPQ CX, $0x00000010
+	JL   vectorsDone
+
+vectors:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z0
+	LEAQ         (BX)(SI*8), BX
+	VBROADCASTSS constc4480000<>+0(SB), Z1
+	VCMPPS       $0x11, Z1, Z0, K1
+	VBLENDMPS    Z1, Z0, K1, Z11
+	VBROADCASTSS const44480000<>+0(SB), Z0
+	VCMPPS       $0x11, Z11, Z0, K1
+	VBLENDMPS    Z0, Z11, K1, Z12
+	VBROADCASTSS const3d922279<>+0(SB), Z0
+	VMULPS       Z12, Z12, Z1
+	VMULPS       Z1, Z0, Z0
+	VBROADCASTSS const3fcc422a<>+0(SB), Z1
+	VADDPS       Z1, Z0, Z0
+	VMULPS       Z0, Z12, Z0
+	VXORPS       Z1, Z1, Z1
+	VCMPPS       $0x11, Z1, Z0, K1
+	VBROADCASTSS const39500d01<>+0(SB), Z1
+	VBROADCASTSS const42b20000<>+0(SB), Z2
+	VBROADCASTSS const80000000<>+0(SB), Z3
+	VANDPS       Z3, Z0, Z3
+	VXORPS       Z3, Z0, Z0
+	VBROADCASTSS const80000000<>+0(SB), Z3
+	VXORPS       Z3, Z0, Z0
+	VBROADCASTSS constc2d00000<>+0(SB), Z3
+	VCMPPS       $0x11, Z3, Z0, K2
+	VBLENDMPS    Z3, Z0, K2, Z13
+	VCMPPS       $0x11, Z13, Z2, K2
+	VBLENDMPS    Z2, Z13, K2, Z14
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z0
+	VMULPS       Z0, Z14, Z0
+	VCVTPS2DQ    Z0, Z0
+	VCVTDQ2PS    Z0, Z2
+	VBROADCASTSS const3f318000<>+0(SB), Z3
+	VMULPS       Z3, Z2, Z3
+	VSUBPS       Z3, Z14, Z3
+	VBROADCASTSS constb95e8083<>+0(SB), Z4
+	VMULPS       Z4, Z2, Z2
+	VSUBPS       Z2, Z3, Z2
+	VMULPS       Z2, Z1, Z1
+	VBROADCASTSS const3ab60b61<>+0(SB), Z3
+	VADDPS       Z3, Z1, Z1
+	VMULPS       Z2, Z1, Z1
+	VBROADCASTSS const3c088889<>+0(SB), Z3
+	VADDPS       Z3, Z1, Z1
+	VMULPS       Z2, Z1, Z1
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z3
+	VADDPS       Z3, Z1, Z1
+	VMULPS       Z2, Z1, Z1
+	VBROADCASTSS const3e2aaaab<>+0(SB), Z3
+	VADDPS       Z3, Z1, Z1
+	VMULPS       Z2, Z1, Z1
+	VBROADCASTSS const3f000000<>+0(SB), Z3
+	VADDPS       Z3, Z1, Z1
+	VMULPS       Z2, Z1, Z1
+	VBROADCASTSS const3f800000<>+0(SB), Z3
+	VADDPS       Z3, Z1, Z1
+	VMULPS       Z2, Z1, Z1
+	VBROADCASTSS const3f800000<>+0(SB), Z2
+	VADDPS       Z2, Z1, Z1
+	VPSRAD       $0x01, Z0, Z2
+	VPSLLD       $0x17, Z2, Z3
+	VBROADCASTSS const3f800000<>+0(SB), Z4
+	VPADDD       Z4, Z3, Z3
+	VMULPS       Z3, Z1, Z1
+	VPSUBD       Z2, Z0, Z0
+	VPSLLD       $0x17, Z0, Z0
+	VBROADCASTSS const3f800000<>+0(SB), Z2
+	VPADDD       Z2, Z0, Z0
+	VMULPS       Z0, Z1, Z0
+	VBROADCASTSS const3f800000<>+0(SB), Z1
+	VBLENDMPS    Z0, Z1, K1, Z15
+	VADDPS       Z0, Z1, Z0
+	VDIVPS       Z0, Z15, Z0
+	VMULPS       Z0, Z11, Z0
+	VMOVUPS      Z0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	ADDQ         $0x00000040, AX
+	SUBQ         $0x00000010, CX
+	CMPQ         CX, $0x00000010
+	JGE          vectors
+
+vectorsDone:
+	TESTQ        CX, CX
+	JZ           done
+	MOVQ         $-1, DX
+	BZHIQ        CX, DX, DX
+	KMOVW        DX, K1
+	VXORPS       Z0, Z0, Z0
+	VMOVUPS      (BX), K1, Z0
+	VBROADCASTSS constc4480000<>+0(SB), Z1
+	VCMPPS       $0x11, Z1, Z0, K2
+	VBLENDMPS    Z1, Z0, K2, Z16
+	VBROADCASTSS const44480000<>+0(SB), Z0
+	VCMPPS       $0x11, Z16, Z0, K2
+	VBLENDMPS    Z0, Z16, K2, Z17
+	VBROADCASTSS const3d922279<>+0(SB), Z0
+	VMULPS       Z17, Z17, Z1
+	VMULPS       Z1, Z0, Z0
+	VBROADCASTSS const3fcc422a<>+0(SB), Z1
+	VADDPS       Z1, Z0, Z0
+	VMULPS       Z0, Z17, Z0
+	VXORPS       Z1, Z1, Z1
+	VCMPPS       $0x11, Z1, Z0, K2
+	VBROADCASTSS const39500d01<>+0(SB), Z1
+	VBROADCASTSS const42b20000<>+0(SB), Z2
+	VBROADCASTSS const80000000<>+0(SB), Z3
+	VANDPS       Z3, Z0, Z3
+	VXORPS       Z3, Z0, Z0
+	VBROADCASTSS const80000000<>+0(SB), Z3
+	VXORPS       Z3, Z0, Z0
+	VBROADCASTSS constc2d00000<>+0(SB), Z3
+	VCMPPS       $0x11, Z3, Z0, K3
+	VBLENDMPS    Z3, Z0, K3, Z18
+	VCMPPS       $0x11, Z18, Z2, K3
+	VBLENDMPS    Z2, Z18, K3, Z19
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z0
+	VMULPS       Z0, Z19, Z0
+	VCVTPS2DQ    Z0, Z0
+	VCVTDQ2PS    Z0, Z2
+	VBROADCASTSS const3f318000<>+0(SB), Z3
+	VMULPS       Z3, Z2, Z3
+	VSUBPS       Z3, Z19, Z3
+	VBROADCASTSS constb95e8083<>+0(SB), Z4
+	VMULPS       Z4, Z2, Z2
+	VSUBPS       Z2, Z3, Z2
+	VMULPS       Z2, Z1, Z1
+	VBROADCASTSS const3ab60b61<>+0(SB), Z3
+	VADDPS       Z3, Z1, Z1
+	VMULPS       Z2, Z1, Z1
+	VBROADCASTSS const3c088889<>+0(SB), Z3
+	VADDPS       Z3, Z1, Z1
+	VMULPS       Z2, Z1, Z1
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z3
+	VADDPS       Z3, Z1, Z1
+	VMULPS       Z2, Z1, Z1
+	VBROADCASTSS const3e2aaaab<>+0(SB), Z3
+	VADDPS       Z3, Z1, Z1
+	VMULPS       Z2, Z1, Z1
+	VBROADCASTSS const3f000000<>+0(SB), Z3
+	VADDPS       Z3, Z1, Z1
+	VMULPS       Z2, Z1, Z1
+	VBROADCASTSS const3f800000<>+0(SB), Z3
+	VADDPS       Z3, Z1, Z1
+	VMULPS       Z2, Z1, Z1
+	VBROADCASTSS const3f800000<>+0(SB), Z2
+	VADDPS       Z2, Z1, Z1
+	VPSRAD       $0x01, Z0, Z2
+	VPSLLD       $0x17, Z2, Z3
+	VBROADCASTSS const3f800000<>+0(SB), Z4
+	VPADDD       Z4, Z3, Z3
+	VMULPS       Z3, Z1, Z1
+	VPSUBD       Z2, Z0, Z0
+	VPSLLD       $0x17, Z0, Z0
+	VBROADCASTSS const3f800000<>+0(SB), Z2
+	VPADDD       Z2, Z0, Z0
+	VMULPS       Z0, Z1, Z0
+	VBROADCASTSS const3f800000<>+0(SB), Z1
+	VBLENDMPS    Z0, Z1, K2, Z20
+	VADDPS       Z0, Z1, Z0
+	VDIVPS       Z0, Z20, Z0
+	VMULPS       Z0, Z16, Z0
+	VMOVUPS      Z0, K1, (AX)
+
+done:
+	VZEROUPPER
+	RET
+
+// func geluTanhGradientFloat32AVX512(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·geluTanhGradientFloat32AVX512(SB), NOSPLIT, $128-48
+	MOVQ  dst+0(FP), AX
+	MOVQ  n+32(FP), CX
+	MOVQ  repeated+40(FP), DX
+	MOVQ  a+8(FP), BX
+	MOVQ  $0x00000008, SI
+	TESTQ $0x00000001, DX
+	JZ    aReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (BX), Z0
+	VMOVUPS      Z0, (SP)
+	LEAQ         (SP), BX
+	XORQ         SI, SI
+
+aReady:
+	MOVQ  b+16(FP), DI
+	MOVQ  $0x00000008, R8
+	TESTQ $0x00000002, DX
+	JZ    bReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (DI), Z0
+	VMOVUPS      Z0, 64(SP)
+	LEAQ         64(SP), DI
+	XORQ         R8, R8
+
+bReady:
+	CMPQ CX, $0x00000020
+	JL   severalDone
+
+several:
+	VBROADCASTSS const44480000<>+0(SB), Z0
+	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Z21
+	LEAQ         (DI)(R8*8), DI
+	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Z22
+	LEAQ         (DI)(R8*8), DI
+	VBROADCASTSS constc4480000<>+0(SB), Z23
+	VCMPPS       $0x11, Z23, Z21, K1
+	VCMPPS       $0x11, Z23, Z22, K2
+	VBLENDMPS    Z23, Z21, K1, Z1
+	VBLENDMPS    Z23, Z22, K2, Z2
+	VCMPPS       $0x11, Z1, Z0, K1
+	VCMPPS       $0x11, Z2, Z0, K2
+	VBLENDMPS    Z0, Z1, K1, Z3
+	VBLENDMPS    Z0, Z2, K2, Z4
+	VBROADCASTSS const3d922279<>+0(SB), Z0
+	VMULPS       Z3, Z3, Z21
+	VMULPS       Z4, Z4, Z22
+	VMULPS       Z21, Z0, Z21
+	VMULPS       Z22, Z0, Z0
+	VBROADCASTSS const3fcc422a<>+0(SB), Z22
+	VADDPS       Z22, Z21, Z21
+	VADDPS       Z22, Z0, Z0
+	VMULPS       Z21, Z3, Z21
+	VMULPS       Z0, Z4, Z0
+	VXORPS       Z22, Z22, Z22
+	VCMPPS       $0x11, Z22, Z21, K1
+	VCMPPS       $0x11, Z22, Z0, K2
+	VBROADCASTSS const39500d01<>+0(SB), Z22
+	VBROADCASTSS const42b20000<>+0(SB), Z23
+	VBROADCASTSS const80000000<>+0(SB), Z24
+	VANDPS       Z24, Z21, Z25
+	VANDPS       Z24, Z0, Z24
+	VXORPS       Z25, Z21, Z21
+	VXORPS       Z24, Z0, Z0
+	VBROADCASTSS const80000000<>+0(SB), Z24
+	VXORPS       Z24, Z21, Z21
+	VXORPS       Z24, Z0, Z0
+	VBROADCASTSS constc2d00000<>+0(SB), Z24
+	VCMPPS       $0x11, Z24, Z21, K3
+	VCMPPS       $0x11, Z24, Z0, K4
+	VBLENDMPS    Z24, Z21, K3, Z5
+	VBLENDMPS    Z24, Z0, K4, Z6
+	VCMPPS       $0x11, Z5, Z23, K3
+	VCMPPS       $0x11, Z6, Z23, K4
+	VBLENDMPS    Z23, Z5, K3, Z7
+	VBLENDMPS    Z23, Z6, K4, Z8
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z0
+	VMULPS       Z0, Z7, Z21
+	VMULPS       Z0, Z8, Z0
+	VCVTPS2DQ    Z21, Z21
+	VCVTPS2DQ    Z0, Z0
+	VCVTDQ2PS    Z21, Z23
+	VCVTDQ2PS    Z0, Z24
+	VBROADCASTSS const3f318000<>+0(SB), Z25
+	VMULPS       Z25, Z23, Z26
+	VMULPS       Z25, Z24, Z25
+	VSUBPS       Z26, Z7, Z26
+	VSUBPS       Z25, Z8, Z25
+	VBROADCASTSS constb95e8083<>+0(SB), Z27
+	VMULPS       Z27, Z23, Z23
+	VMULPS       Z27, Z24, Z24
+	VSUBPS       Z23, Z26, Z23
+	VSUBPS       Z24, Z25, Z24
+	VMULPS       Z23, Z22, Z25
+	VMULPS       Z24, Z22, Z22
+	VBROADCASTSS const3ab60b61<>+0(SB), Z26
+	VADDPS       Z26, Z25, Z25
+	VADDPS       Z26, Z22, Z22
+	VMULPS       Z23, Z25, Z25
+	VMULPS       Z24, Z22, Z22
+	VBROADCASTSS const3c088889<>+0(SB), Z26
+	VADDPS       Z26, Z25, Z25
+	VADDPS       Z26, Z22, Z22
+	VMULPS       Z23, Z25, Z25
+	VMULPS       Z24, Z22, Z22
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z26
+	VADDPS       Z26, Z25, Z25
+	VADDPS       Z26, Z22, Z22
+	VMULPS       Z23, Z25, Z25
+	VMULPS       Z24, Z22, Z22
+	VBROADCASTSS const3e2aaaab<>+0(SB), Z26
+	VADDPS       Z26, Z25, Z25
+	VADDPS       Z26, Z22, Z22
+	VMULPS       Z23, Z25, Z25
+	VMULPS       Z24, Z22, Z22
+	VBROADCASTSS const3f000000<>+0(SB), Z26
+	VADDPS       Z26, Z25, Z25
+	VADDPS       Z26, Z22, Z22
+	VMULPS       Z23, Z25, Z25
+	VMULPS       Z24, Z22, Z22
+	VBROADCASTSS const3f800000<>+0(SB), Z26
+	VADDPS       Z26, Z25, Z25
+	VADDPS       Z26, Z22, Z22
+	VMULPS       Z23, Z25, Z23
+	VMULPS       Z24, Z22, Z22
+	VBROADCASTSS const3f800000<>+0(SB), Z24
+	VADDPS       Z24, Z23, Z23
+	VADDPS       Z24, Z22, Z22
+	VPSRAD       $0x01, Z21, Z24
+	VPSRAD       $0x01, Z0, Z25
+	VPSLLD       $0x17, Z24, Z26
+	VPSLLD       $0x17, Z25, Z27
+	VBROADCASTSS const3f800000<>+0(SB), Z28
+	VPADDD       Z28, Z26, Z26
+	VPADDD       Z28, Z27, Z27
+	VMULPS       Z26, Z23, Z23
+	VMULPS       Z27, Z22, Z22
+	VPSUBD       Z24, Z21, Z21
+	VPSUBD       Z25, Z0, Z0
+	VPSLLD       $0x17, Z21, Z21
+	VPSLLD       $0x17, Z0, Z0
+	VBROADCASTSS const3f800000<>+0(SB), Z24
+	VPADDD       Z24, Z21, Z21
+	VPADDD       Z24, Z0, Z0
+	VMULPS       Z21, Z23, Z21
+	VMULPS       Z0, Z22, Z0
+	VBROADCASTSS const3f800000<>+0(SB), Z22
+	VBLENDMPS    Z21, Z22, K1, Z9
+	VBLENDMPS    Z0, Z22, K2, Z10
+	VADDPS       Z21, Z22, Z21
+	VADDPS       Z0, Z22, Z0
+	VDIVPS       Z21, Z9, Z21
+	VDIVPS       Z0, Z10, Z0
+	VBROADCASTSS const3f800000<>+0(SB), Z22
+	VSUBPS       Z21, Z22, Z23
+	VSUBPS       Z0, Z22, Z22
+	VMULPS       Z23, Z21, Z23
+	VMULPS       Z22, Z0, Z22
+	VBROADCASTSS const3e5b33b6<>+0(SB), Z24
+	VMULPS       Z3, Z3, Z25
+	VMULPS       Z4, Z4, Z26
+	VMULPS       Z25, Z24, Z25
+	VMULPS       Z26, Z24, Z24
+	VBROADCASTSS const3fcc422a<>+0(SB), Z26
+	VADDPS       Z26, Z25, Z25
+	VADDPS       Z26, Z24, Z24
+	VMULPS       Z25, Z23, Z23
+	VMULPS       Z24, Z22, Z22
+	VMULPS       Z23, Z3, Z23
+	VMULPS       Z22, Z4, Z22
+	VADDPS       Z23, Z21, Z21
+	VADDPS       Z22, Z0, Z0
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z22
+	LEAQ         (BX)(SI*8), BX
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z23
+	LEAQ         (BX)(SI*8), BX
+	VMULPS       Z22, Z21, Z21
+	VMULPS       Z23, Z0, Z0
+	VMOVUPS      Z21, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS      Z0, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	ADDQ         $0x00000080, AX
+	SUBQ         $0x00000020, CX
+	CMPQ         CX, $0x00000020
+	JGE          several
+
+severalDone:
+	CMPQ CX, $0x00000010
+	JL   vectorsDone
+
+vectors:
+	VBROADCASTSS const44480000<>+0(SB), Z0
+	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Z1
+	LEAQ         (DI)(R8*8), DI
+	VBROADCASTSS constc4480000<>+0(SB), Z2
+	VCMPPS       $0x11, Z2, Z1, K1
+	VBLENDMPS    Z2, Z1, K1, Z11
+	VCMPPS       $0x11, Z11, Z0, K1
+	VBLENDMPS    Z0, Z11, K1, Z12
+	VBROADCASTSS const3d922279<>+0(SB), Z0
+	VMULPS       Z12, Z12, Z1
+	VMULPS       Z1, Z0, Z0
+	VBROADCASTSS const3fcc422a<>+0(SB), Z1
+	VADDPS       Z1, Z0, Z0
+	VMULPS       Z0, Z12, Z0
+	VXORPS       Z1, Z1, Z1
+	VCMPPS       $0x11, Z1, Z0, K1
+	VBROADCASTSS const39500d01<>+0(SB), Z1
+	VBROADCASTSS const42b20000<>+0(SB), Z2
+	VBROADCASTSS const80000000<>+0(SB), Z3
+	VANDPS       Z3, Z0, Z3
+	VXORPS       Z3, Z0, Z0
+	VBROADCASTSS const80000000<>+0(SB), Z3
+	VXORPS       Z3, Z0, Z0
+	VBROADCASTSS constc2d00000<>+0(SB), Z3
+	VCMPPS       $0x11, Z3, Z0, K2
+	VBLENDMPS    Z3, Z0, K2, Z13
+	VCMPPS       $0x11, Z13, Z2, K2
+	VBLENDMPS    Z2, Z13, K2, Z14
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z0
+	VMULPS       Z0, Z14, Z0
+	VCVTPS2DQ    Z0, Z0
+	VCVTDQ2PS    Z0, Z2
+	VBROADCASTSS const3f318000<>+0(SB), Z3
+	VMULPS       Z3, Z2, Z3
+	VSUBPS       Z3, Z14, Z3
+	VBROADCASTSS constb95e8083<>+0(SB), Z4
+	VMULPS       Z4, Z2, Z2
+	VSUBPS       Z2, Z3, Z2
+	VMULPS       Z2, Z1, Z1
+	VBROADCASTSS const3ab60b61<>+0(SB), Z3
+	VADDPS       Z3, Z1, Z1
+	VMULPS       Z2, Z1, Z1
+	VBROADCASTSS const3c088889<>+0(SB), Z3
+	VADDPS       Z3, Z1, Z1
+	VMULPS       Z2, Z1, Z1
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z3
+	VADDPS       Z3, Z1, Z1
+	VMULPS       Z2, Z1, Z1
+	VBROADCASTSS const3e2aaaab<>+0(SB), Z3
+	VADDPS       Z3, Z1, Z1
+	VMULPS       Z2, Z1, Z1
+	VBROADCASTSS const3f000000<>+0(SB), Z3
+	VADDPS       Z3, Z1, Z1
+	VMULPS       Z2, Z1, Z1
+	VBROADCASTSS const3f800000<>+0(SB), Z3
+	VADDPS       Z3, Z1, Z1
+	VMULPS       Z2, Z1, Z1
+	VBROADCASTSS const3f800000<>+0(SB), Z2
+	VADDPS       Z2, Z1, Z1
+	VPSRAD       $0x01, Z0, Z2
+	VPSLLD       $0x17, Z2, Z3
+	VBROADCASTSS const3f800000<>+0(SB), Z4
+	VPADDD       Z4, Z3, Z3
+	VMULPS       Z3, Z1, Z1
+	VPSUBD       Z2, Z0, Z0
+	VPSLLD       $0x17, Z0, Z0
+	VBROADCASTSS const3f800000<>+0(SB), Z2
+	VPADDD       Z2, Z0, Z0
+	VMULPS       Z0, Z1, Z0
+	VBROADCASTSS const3f800000<>+0(SB), Z1
+	VBLENDMPS    Z0, Z1, K1, Z15
+	VADDPS       Z0, Z1, Z0
+	VDIVPS       Z0, Z15, Z0
+	VBROADCASTSS const3f800000<>+0(SB), Z1
+	VSUBPS       Z0, Z1, Z1
+	VMULPS       Z1, Z0, Z1
+	VBROADCASTSS const3e5b33b6<>+0(SB), Z2
+	VMULPS       Z12, Z12, Z3
+	VMULPS       Z3, Z2, Z2
+	VBROADCASTSS const3fcc422a<>+0(SB), Z3
+	VADDPS       Z3, Z2, Z2
+	VMULPS       Z2, Z1, Z1
+	VMULPS       Z1, Z12, Z1
+	VADDPS       Z1, Z0, Z0
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z1
+	LEAQ         (BX)(SI*8), BX
+	VMULPS       Z1, Z0, Z0
+	VMOVUPS      Z0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	ADDQ         $0x00000040, AX
+	SUBQ         $0x00000010, CX
+	CMPQ         CX, $0x00000010
+	JGE          vectors
+
+vectorsDone:
+	TESTQ        CX, CX
+	JZ           done
+	MOVQ         $-1, DX
+	BZHIQ        CX, DX, DX
+	KMOVW        DX, K1
+	VBROADCASTSS const44480000<>+0(SB), Z0
+	VXORPS       Z1, Z1, Z1
+	VMOVUPS      (DI), K1, Z1
+	VBROADCASTSS constc4480000<>+0(SB), Z2
+	VCMPPS       $0x11, Z2, Z1, K2
+	VBLENDMPS    Z2, Z1, K2, Z16
+	VCMPPS       $0x11, Z16, Z0, K2
+	VBLENDMPS    Z0, Z16, K2, Z17
+	VBROADCASTSS const3d922279<>+0(SB), Z0
+	VMULPS       Z17, Z17, Z1
+	VMULPS       Z1, Z0, Z0
+	VBROADCASTSS const3fcc422a<>+0(SB), Z1
+	VADDPS       Z1, Z0, Z0
+	VMULPS       Z0, Z17, Z0
+	VXORPS       Z1, Z1, Z1
+	VCMPPS       $0x11, Z1, Z0, K2
+	VBROADCASTSS const39500d01<>+0(SB), Z1
+	VBROADCASTSS const42b20000<>+0(SB), Z2
+	VBROADCASTSS const80000000<>+0(SB), Z3
+	VANDPS       Z3, Z0, Z3
+	VXORPS       Z3, Z0, Z0
+	VBROADCASTSS const80000000<>+0(SB), Z3
+	VXORPS       Z3, Z0, Z0
+	VBROADCASTSS constc2d00000<>+0(SB), Z3
+	VCMPPS       $0x11, Z3, Z0, K3
+	VBLENDMPS    Z3, Z0, K3, Z18
+	VCMPPS       $0x11, Z18, Z2, K3
+	VBLENDMPS    Z2, Z18, K3, Z19
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z0
+	VMULPS       Z0, Z19, Z0
+	VCVTPS2DQ    Z0, Z0
+	VCVTDQ2PS    Z0, Z2
+	VBROADCASTSS const3f318000<>+0(SB), Z3
+	VMULPS       Z3, Z2, Z3
+	VSUBPS       Z3, Z19, Z3
+	VBROADCASTSS constb95e8083<>+0(SB), Z4
+	VMULPS       Z4, Z2, Z2
+	VSUBPS       Z2, Z3, Z2
+	VMULPS       Z2, Z1, Z1
+	VBROADCASTSS const3ab60b61<>+0(SB), Z3
+	VADDPS       Z3, Z1, Z1
+	VMULPS       Z2, Z1, Z1
+	VBROADCASTSS const3c088889<>+0(SB), Z3
+	VADDPS       Z3, Z1, Z1
+	VMULPS       Z2, Z1, Z1
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z3
+	VADDPS       Z3, Z1, Z1
+	VMULPS       Z2, Z1, Z1
+	VBROADCASTSS const3e2aaaab<>+0(SB), Z3
+	VADDPS       Z3, Z1, Z1
+	VMULPS       Z2, Z1, Z1
+	VBROADCASTSS const3f000000<>+0(SB), Z3
+	VADDPS       Z3, Z1, Z1
+	VMULPS       Z2, Z1, Z1
+	VBROADCASTSS const3f800000<>+0(SB), Z3
+	VADDPS       Z3, Z1, Z1
+	VMULPS       Z2, Z1, Z1
+	VBROADCASTSS const3f800000<>+0(SB), Z2
+	VADDPS       Z2, Z1, Z1
+	VPSRAD       $0x01, Z0, Z2
+	VPSLLD       $0x17, Z2, Z3
+	VBROADCASTSS const3f800000<>+0(SB), Z4
+	VPADDD       Z4, Z3, Z3
+	VMULPS       Z3, Z1, Z1
+	VPSUBD       Z2, Z0, Z0
+	VPSLLD       $0x17, Z0, Z0
+	VBROADCASTSS const3f800000<>+0(SB), Z2
+	VPADDD       Z2, Z0, Z0
+	VMULPS       Z0, Z1, Z0
+	VBROADCASTSS const3f800000<>+0(SB), Z1
+	VBLENDMPS    Z0, Z1, K2, Z20
+	VADDPS       Z0, Z1, Z0
+	VDIVPS       Z0, Z20, Z0
+	VBROADCASTSS const3f800000<>+0(SB), Z1
+	VSUBPS       Z0, Z1, Z1
+	VMULPS       Z1, Z0, Z1
+	VBROADCASTSS const3e5b33b6<>+0(SB), Z2
+	VMULPS       Z17, Z17, Z3
+	VMULPS       Z3, Z2, Z2
+	VBROADCASTSS const3fcc422a<>+0(SB), Z3
+	VADDPS       Z3, Z2, Z2
+	VMULPS       Z2, Z1, Z1
+	VMULPS       Z1, Z17, Z1
+	VADDPS       Z1, Z0, Z0
+	VXORPS       Z1, Z1, Z1
+	VMOVUPS      (BX), K1, Z1
+	VMULPS       Z1, Z0, Z0
+	VMOVUPS      Z0, K1, (AX)
+
+done:
+	VZEROUPPER
+	RET
+
+// func geluFloat32AVX512(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·geluFloat32AVX512(SB), NOSPLIT, $64-48
+	MOVQ  dst+0(FP), AX
+	MOVQ  n+32(FP), CX
+	MOVQ  repeated+40(FP), DX
+	MOVQ  a+8(FP), BX
+	MOVQ  $0x00000008, SI
+	TESTQ $0x00000001, DX
+	JZ    aReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (BX), Z0
+	VMOVUPS      Z0, (SP)
+	LEAQ         (SP), BX
+	XORQ         SI, SI
+
+aReady:
+	CMPQ CX, $0x00000010
+	JL   vectorsDone
+
+vectors:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z0
+	LEAQ         (BX)(SI*8), BX
+	VBROADCASTSS constc4480000<>+0(SB), Z13
+	VCMPPS       $0x11, Z13, Z0, K1
+	VBLENDMPS    Z13, Z0, K1, Z1
+	VBROADCASTSS const3f000000<>+0(SB), Z0
+	VBROADCASTSS const44480000<>+0(SB), Z13
+	VCMPPS       $0x11, Z1, Z13, K1
+	VBLENDMPS    Z13, Z1, K1, Z2
+	VBROADCASTSS const3f3504f3<>+0(SB), Z13
+	VMULPS       Z13, Z2, Z13
+	VBROADCASTSS const80000000<>+0(SB), Z14
+	VANDPS       Z14, Z13, Z14
+	VXORPS       Z14, Z13, Z14
+	VBROADCASTSS const3f800000<>+0(SB), Z15
+	VCMPPS       $0x11, Z15, Z14, K1
+	VBROADCASTSS const38a4b4a0<>+0(SB), Z15
+	VMULPS       Z14, Z14, Z16
+	VMULPS       Z16, Z15, Z15
+	VBROADCASTSS constba51fb55<>+0(SB), Z17
+	VADDPS       Z17, Z15, Z15
+	VMULPS       Z16, Z15, Z15
+	VBROADCASTSS const3baa02d3<>+0(SB), Z17
+	VADDPS       Z17, Z15, Z15
+	VMULPS       Z16, Z15, Z15
+	VBROADCASTSS constbcdbfc86<>+0(SB), Z17
+	VADDPS       Z17, Z15, Z15
+	VMULPS       Z16, Z15, Z15
+	VBROADCASTSS const3de7167c<>+0(SB), Z17
+	VADDPS       Z17, Z15, Z15
+	VMULPS       Z16, Z15, Z15
+	VBROADCASTSS constbec0939f<>+0(SB), Z17
+	VADDPS       Z17, Z15, Z15
+	VMULPS       Z16, Z15, Z15
+	VBROADCASTSS const3e0375d4<>+0(SB), Z16
+	VADDPS       Z16, Z15, Z15
+	VMULPS       Z15, Z14, Z15
+	VADDPS       Z15, Z14, Z15
+	VBROADCASTSS const3f800000<>+0(SB), Z16
+	VBROADCASTSS const39500d01<>+0(SB), Z17
+	VBROADCASTSS const42b20000<>+0(SB), Z18
+	VBROADCASTSS constb7b5ebf7<>+0(SB), Z19
+	VBROADCASTSS const40800000<>+0(SB), Z20
+	VCMPPS       $0x11, Z14, Z20, K2
+	VBLENDMPS    Z20, Z14, K2, Z3
+	VBROADCASTSS const3f800000<>+0(SB), Z14
+	VSUBPS       Z14, Z3, Z14
+	VMULPS       Z14, Z19, Z19
+	VBROADCASTSS const3997cbc8<>+0(SB), Z20
+	VADDPS       Z20, Z19, Z19
+	VMULPS       Z14, Z19, Z19
+	VBROADCASTSS constbb03db32<>+0(SB), Z20
+	VADDPS       Z20, Z19, Z19
+	VMULPS       Z14, Z19, Z19
+	VBROADCASTSS const3c2499e0<>+0(SB), Z20
+	VADDPS       Z20, Z19, Z19
+	VMULPS       Z14, Z19, Z19
+	VBROADCASTSS constbd2a3e78<>+0(SB), Z20
+	VADDPS       Z20, Z19, Z19
+	VMULPS       Z14, Z19, Z19
+	VBROADCASTSS constbf57d5de<>+0(SB), Z20
+	VADDPS       Z20, Z19, Z19
+	VMULPS       Z14, Z19, Z19
+	VBROADCASTSS constc028e4d8<>+0(SB), Z20
+	VADDPS       Z20, Z19, Z19
+	VMULPS       Z14, Z19, Z14
+	VBROADCASTSS constbfecbfe0<>+0(SB), Z19
+	VADDPS       Z19, Z14, Z14
+	VBROADCASTSS constc2d00000<>+0(SB), Z19
+	VCMPPS       $0x11, Z19, Z14, K2
+	VBLENDMPS    Z19, Z14, K2, Z4
+	VCMPPS       $0x11, Z4, Z18, K2
+	VBLENDMPS    Z18, Z4, K2, Z5
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z14
+	VMULPS       Z14, Z5, Z14
+	VCVTPS2DQ    Z14, Z14
+	VCVTDQ2PS    Z14, Z18
+	VBROADCASTSS const3f318000<>+0(SB), Z19
+	VMULPS       Z19, Z18, Z19
+	VSUBPS       Z19, Z5, Z19
+	VBROADCASTSS constb95e8083<>+0(SB), Z20
+	VMULPS       Z20, Z18, Z18
+	VSUBPS       Z18, Z19, Z18
+	VMULPS       Z18, Z17, Z17
+	VBROADCASTSS const3ab60b61<>+0(SB), Z19
+	VADDPS       Z19, Z17, Z17
+	VMULPS       Z18, Z17, Z17
+	VBROADCASTSS const3c088889<>+0(SB), Z19
+	VADDPS       Z19, Z17, Z17
+	VMULPS       Z18, Z17, Z17
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z19
+	VADDPS       Z19, Z17, Z17
+	VMULPS       Z18, Z17, Z17
+	VBROADCASTSS const3e2aaaab<>+0(SB), Z19
+	VADDPS       Z19, Z17, Z17
+	VMULPS       Z18, Z17, Z17
+	VBROADCASTSS const3f000000<>+0(SB), Z19
+	VADDPS       Z19, Z17, Z17
+	VMULPS       Z18, Z17, Z17
+	VBROADCASTSS const3f800000<>+0(SB), Z19
+	VADDPS       Z19, Z17, Z17
+	VMULPS       Z18, Z17, Z17
+	VBROADCASTSS const3f800000<>+0(SB), Z18
+	VADDPS       Z18, Z17, Z17
+	VPSRAD       $0x01, Z14, Z18
+	VPSLLD       $0x17, Z18, Z19
+	VBROADCASTSS const3f800000<>+0(SB), Z20
+	VPADDD       Z20, Z19, Z19
+	VMULPS       Z19, Z17, Z17
+	VPSUBD       Z18, Z14, Z14
+	VPSLLD       $0x17, Z14, Z14
+	VBROADCASTSS const3f800000<>+0(SB), Z18
+	VPADDD       Z18, Z14, Z14
+	VMULPS       Z14, Z17, Z14
+	VSUBPS       Z14, Z16, Z14
+	VBLENDMPS    Z15, Z14, K1, Z6
+	VBROADCASTSS const80000000<>+0(SB), Z14
+	VANDPS       Z14, Z13, Z13
+	VORPS        Z13, Z6, Z13
+	VMULPS       Z13, Z0, Z0
+	VBROADCASTSS const3f000000<>+0(SB), Z13
+	VADDPS       Z13, Z0, Z0
+	VMULPS       Z0, Z1, Z0
+	VMOVUPS      Z0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	ADDQ         $0x00000040, AX
+	SUBQ         $0x00000010, CX
+	CMPQ         CX, $0x00000010
+	JGE          vectors
+
+vectorsDone:
+	TESTQ        CX, CX
+	JZ           done
+	MOVQ         $-1, DX
+	BZHIQ        CX, DX, DX
+	KMOVW        DX, K1
+	VXORPS       Z0, Z0, Z0
+	VMOVUPS      (BX), K1, Z0
+	VBROADCASTSS constc4480000<>+0(SB), Z1
+	VCMPPS       $0x11, Z1, Z0, K2
+	VBLENDMPS    Z1, Z0, K2, Z7
+	VBROADCASTSS const3f000000<>+0(SB), Z0
+	VBROADCASTSS const44480000<>+0(SB), Z1
+	VCMPPS       $0x11, Z7, Z1, K2
+	VBLENDMPS    Z1, Z7, K2, Z8
+	VBROADCASTSS const3f3504f3<>+0(SB), Z1
+	VMULPS       Z1, Z8, Z1
+	VBROADCASTSS const80000000<>+0(SB), Z2
+	VANDPS       Z2, Z1, Z2
+	VXORPS       Z2, Z1, Z2
+	VBROADCASTSS const3f800000<>+0(SB), Z3
+	VCMPPS       $0x11, Z3, Z2, K2
+	VBROADCASTSS const38a4b4a0<>+0(SB), Z3
+	VMULPS       Z2, Z2, Z4
+	VMULPS       Z4, Z3, Z3
+	VBROADCASTSS constba51fb55<>+0(SB), Z5
+	VADDPS       Z5, Z3, Z3
+	VMULPS       Z4, Z3, Z3
+	VBROADCASTSS const3baa02d3<>+0(SB), Z5
+	VADDPS       Z5, Z3, Z3
+	VMULPS       Z4, Z3, Z3
+	VBROADCASTSS constbcdbfc86<>+0(SB), Z5
+	VADDPS       Z5, Z3, Z3
+	VMULPS       Z4, Z3, Z3
+	VBROADCASTSS const3de7167c<>+0(SB), Z5
+	VADDPS       Z5, Z3, Z3
+	VMULPS       Z4, Z3, Z3
+	VBROADCASTSS constbec0939f<>+0(SB), Z5
+	VADDPS       Z5, Z3, Z3
+	VMULPS       Z4, Z3, Z3
+	VBROADCASTSS const3e0375d4<>+0(SB), Z4
+	VADDPS       Z4, Z3, Z3
+	VMULPS       Z3, Z2, Z3
+	VADDPS       Z3, Z2, Z3
+	VBROADCASTSS const3f800000<>+0(SB), Z4
+	VBROADCASTSS const39500d01<>+0(SB), Z5
+	VBROADCASTSS const42b20000<>+0(SB), Z6
+	VBROADCASTSS constb7b5ebf7<>+0(SB), Z8
+	VBROADCASTSS const40800000<>+0(SB), Z13
+	VCMPPS       $0x11, Z2, Z13, K3
+	VBLENDMPS    Z13, Z2, K3, Z9
+	VBROADCASTSS const3f800000<>+0(SB), Z2
+	VSUBPS       Z2, Z9, Z2
+	VMULPS       Z2, Z8, Z8
+	VBROADCASTSS const3997cbc8<>+0(SB), Z9
+	VADDPS       Z9, Z8, Z8
+	VMULPS       Z2, Z8, Z8
+	VBROADCASTSS constbb03db32<>+0(SB), Z9
+	VADDPS       Z9, Z8, Z8
+	VMULPS       Z2, Z8, Z8
+	VBROADCASTSS const3c2499e0<>+0(SB), Z9
+	VADDPS       Z9, Z8, Z8
+	VMULPS       Z2, Z8, Z8
+	VBROADCASTSS constbd2a3e78<>+0(SB), Z9
+	VADDPS       Z9, Z8, Z8
+	VMULPS       Z2, Z8, Z8
+	VBROADCASTSS constbf57d5de<>+0(SB), Z9
+	VADDPS       Z9, Z8, Z8
+	VMULPS       Z2, Z8, Z8
+	VBROADCASTSS constc028e4d8<>+0(SB), Z9
+	VADDPS       Z9, Z8, Z8
+	VMULPS       Z2, Z8, Z2
+	VBROADCASTSS constbfecbfe0<>+0(SB), Z8
+	VADDPS       Z8, Z2, Z2
+	VBROADCASTSS constc2d00000<>+0(SB), Z8
+	VCMPPS       $0x11, Z8, Z2, K3
+	VBLENDMPS    Z8, Z2, K3, Z10
+	VCMPPS       $0x11, Z10, Z6, K3
+	VBLENDMPS    Z6, Z10, K3, Z11
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z2
+	VMULPS       Z2, Z11, Z2
+	VCVTPS2DQ    Z2, Z2
+	VCVTDQ2PS    Z2, Z6
+	VBROADCASTSS const3f318000<>+0(SB), Z8
+	VMULPS       Z8, Z6, Z8
+	VSUBPS       Z8, Z11, Z8
+	VBROADCASTSS constb95e8083<>+0(SB), Z9
+	VMULPS       Z9, Z6, Z6
+	VSUBPS       Z6, Z8, Z6
+	VMULPS       Z6, Z5, Z5
+	VBROADCASTSS const3ab60b61<>+0(SB), Z8
+	VADDPS       Z8, Z5, Z5
+	VMULPS       Z6, Z5, Z5
+	VBROADCASTSS const3c088889<>+0(SB), Z8
+	VADDPS       Z8, Z5, Z5
+	VMULPS       Z6, Z5, Z5
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z8
+	VADDPS       Z8, Z5, Z5
+	VMULPS       Z6, Z5, Z5
+	VBROADCASTSS const3e2aaaab<>+0(SB), Z8
+	VADDPS       Z8, Z5, Z5
+	VMULPS       Z6, Z5, Z5
+	VBROADCASTSS const3f000000<>+0(SB), Z8
+	VADDPS       Z8, Z5, Z5
+	VMULPS       Z6, Z5, Z5
+	VBROADCASTSS const3f800000<>+0(SB), Z8
+	VADDPS       Z8, Z5, Z5
+	VMULPS       Z6, Z5, Z5
+	VBROADCASTSS const3f800000<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VPSRAD       $0x01, Z2, Z6
+	VPSLLD       $0x17, Z6, Z8
+	VBROADCASTSS const3f800000<>+0(SB), Z9
+	VPADDD       Z9, Z8, Z8
+	VMULPS       Z8, Z5, Z5
+	VPSUBD       Z6, Z2, Z2
+	VPSLLD       $0x17, Z2, Z2
+	VBROADCASTSS const3f800000<>+0(SB), Z6
+	VPADDD       Z6, Z2, Z2
+	VMULPS       Z2, Z5, Z2
+	VSUBPS       Z2, Z4, Z2
+	VBLENDMPS    Z3, Z2, K2, Z12
+	VBROADCASTSS const80000000<>+0(SB), Z2
+	VANDPS       Z2, Z1, Z1
+	VORPS        Z1, Z12, Z1
+	VMULPS       Z1, Z0, Z0
+	VBROADCASTSS const3f000000<>+0(SB), Z1
+	VADDPS       Z1, Z0, Z0
+	VMULPS       Z0, Z7, Z0
+	VMOVUPS      Z0, K1, (AX)
+
+done:
+	VZEROUPPER
+	RET
+
+// func geluGradientFloat32AVX512(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·geluGradientFloat32AVX512(SB), NOSPLIT, $128-48
+	MOVQ  dst+0(FP), AX
+	MOVQ  n+32(FP), CX
+	MOVQ  repeated+40(FP), DX
+	MOVQ  a+8(FP), BX
+	MOVQ  $0x00000008, SI
+	TESTQ $0x00000001, DX
+	JZ    aReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (BX), Z0
+	VMOVUPS      Z0, (SP)
+	LEAQ         (SP), BX
+	XORQ         SI, SI
+
+aReady:
+	MOVQ  b+16(FP), DI
+	MOVQ  $0x00000008, R8
+	TESTQ $0x00000002, DX
+	JZ    bReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (DI), Z0
+	VMOVUPS      Z0, 64(SP)
+	LEAQ         64(SP), DI
+	XORQ         R8, R8
+
+bReady:
+	CMPQ CX, $0x00000010
+	JL   vectorsDone
+
+vectors:
+	VBROADCASTSS const3f000000<>+0(SB), Z0
+	VBROADCASTSS const44480000<>+0(SB), Z17
+	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Z18
+	LEAQ         (DI)(R8*8), DI
+	VBROADCASTSS constc4480000<>+0(SB), Z19
+	VCMPPS       $0x11, Z19, Z18, K1
+	VBLENDMPS    Z19, Z18, K1, Z1
+	VCMPPS       $0x11, Z1, Z17, K1
+	VBLENDMPS    Z17, Z1, K1, Z2
+	VBROADCASTSS const3f3504f3<>+0(SB), Z17
+	VMULPS       Z17, Z2, Z17
+	VBROADCASTSS const80000000<>+0(SB), Z18
+	VANDPS       Z18, Z17, Z18
+	VXORPS       Z18, Z17, Z18
+	VBROADCASTSS const3f800000<>+0(SB), Z19
+	VCMPPS       $0x11, Z19, Z18, K1
+	VBROADCASTSS const38a4b4a0<>+0(SB), Z19
+	VMULPS       Z18, Z18, Z20
+	VMULPS       Z20, Z19, Z19
+	VBROADCASTSS constba51fb55<>+0(SB), Z21
+	VADDPS       Z21, Z19, Z19
+	VMULPS       Z20, Z19, Z19
+	VBROADCASTSS const3baa02d3<>+0(SB), Z21
+	VADDPS       Z21, Z19, Z19
+	VMULPS       Z20, Z19, Z19
+	VBROADCASTSS constbcdbfc86<>+0(SB), Z21
+	VADDPS       Z21, Z19, Z19
+	VMULPS       Z20, Z19, Z19
+	VBROADCASTSS const3de7167c<>+0(SB), Z21
+	VADDPS       Z21, Z19, Z19
+	VMULPS       Z20, Z19, Z19
+	VBROADCASTSS constbec0939f<>+0(SB), Z21
+	VADDPS       Z21, Z19, Z19
+	VMULPS       Z20, Z19, Z19
+	VBROADCASTSS const3e0375d4<>+0(SB), Z20
+	VADDPS       Z20, Z19, Z19
+	VMULPS       Z19, Z18, Z19
+	VADDPS       Z19, Z18, Z19
+	VBROADCASTSS const3f800000<>+0(SB), Z20
+	VBROADCASTSS const39500d01<>+0(SB), Z21
+	VBROADCASTSS const42b20000<>+0(SB), Z22
+	VBROADCASTSS constb7b5ebf7<>+0(SB), Z23
+	VBROADCASTSS const40800000<>+0(SB), Z24
+	VCMPPS       $0x11, Z18, Z24, K2
+	VBLENDMPS    Z24, Z18, K2, Z3
+	VBROADCASTSS const3f800000<>+0(SB), Z18
+	VSUBPS       Z18, Z3, Z18
+	VMULPS       Z18, Z23, Z23
+	VBROADCASTSS const3997cbc8<>+0(SB), Z24
+	VADDPS       Z24, Z23, Z23
+	VMULPS       Z18, Z23, Z23
+	VBROADCASTSS constbb03db32<>+0(SB), Z24
+	VADDPS       Z24, Z23, Z23
+	VMULPS       Z18, Z23, Z23
+	VBROADCASTSS const3c2499e0<>+0(SB), Z24
+	VADDPS       Z24, Z23, Z23
+	VMULPS       Z18, Z23, Z23
+	VBROADCASTSS constbd2a3e78<>+0(SB), Z24
+	VADDPS       Z24, Z23, Z23
+	VMULPS       Z18, Z23, Z23
+	VBROADCASTSS constbf57d5de<>+0(SB), Z24
+	VADDPS       Z24, Z23, Z23
+	VMULPS       Z18, Z23, Z23
+	VBROADCASTSS constc028e4d8<>+0(SB), Z24
+	VADDPS       Z24, Z23, Z23
+	VMULPS       Z18, Z23, Z18
+	VBROADCASTSS constbfecbfe0<>+0(SB), Z23
+	VADDPS       Z23, Z18, Z18
+	VBROADCASTSS constc2d00000<>+0(SB), Z23
+	VCMPPS       $0x11, Z23, Z18, K2
+	VBLENDMPS    Z23, Z18, K2, Z4
+	VCMPPS       $0x11, Z4, Z22, K2
+	VBLENDMPS    Z22, Z4, K2, Z5
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z18
+	VMULPS       Z18, Z5, Z18
+	VCVTPS2DQ    Z18, Z18
+	VCVTDQ2PS    Z18, Z22
+	VBROADCASTSS const3f318000<>+0(SB), Z23
+	VMULPS       Z23, Z22, Z23
+	VSUBPS       Z23, Z5, Z23
+	VBROADCASTSS constb95e8083<>+0(SB), Z24
+	VMULPS       Z24, Z22, Z22
+	VSUBPS       Z22, Z23, Z22
+	VMULPS       Z22, Z21, Z21
+	VBROADCASTSS const3ab60b61<>+0(SB), Z23
+	VADDPS       Z23, Z21, Z21
+	VMULPS       Z22, Z21, Z21
+	VBROADCASTSS const3c088889<>+0(SB), Z23
+	VADDPS       Z23, Z21, Z21
+	VMULPS       Z22, Z21, Z21
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z23
+	VADDPS       Z23, Z21, Z21
+	VMULPS       Z22, Z21, Z21
+	VBROADCASTSS const3e2aaaab<>+0(SB), Z23
+	VADDPS       Z23, Z21, Z21
+	VMULPS       Z22, Z21, Z21
+	VBROADCASTSS const3f000000<>+0(SB), Z23
+	VADDPS       Z23, Z21, Z21
+	VMULPS       Z22, Z21, Z21
+	VBROADCASTSS const3f800000<>+0(SB), Z23
+	VADDPS       Z23, Z21, Z21
+	VMULPS       Z22, Z21, Z21
+	VBROADCASTSS const3f800000<>+0(SB), Z22
+	VADDPS       Z22, Z21, Z21
+	VPSRAD       $0x01, Z18, Z22
+	VPSLLD       $0x17, Z22, Z23
+	VBROADCASTSS const3f800000<>+0(SB), Z24
+	VPADDD       Z24, Z23, Z23
+	VMULPS       Z23, Z21, Z21
+	VPSUBD       Z22, Z18, Z18
+	VPSLLD       $0x17, Z18, Z18
+	VBROADCASTSS const3f800000<>+0(SB), Z22
+	VPADDD       Z22, Z18, Z18
+	VMULPS       Z18, Z21, Z18
+	VSUBPS       Z18, Z20, Z18
+	VBLENDMPS    Z19, Z18, K1, Z6
+	VBROADCASTSS const80000000<>+0(SB), Z18
+	VANDPS       Z18, Z17, Z17
+	VORPS        Z17, Z6, Z17
+	VMULPS       Z17, Z0, Z0
+	VBROADCASTSS const3f000000<>+0(SB), Z17
+	VADDPS       Z17, Z0, Z0
+	VBROADCASTSS const39500d01<>+0(SB), Z17
+	VBROADCASTSS const42b20000<>+0(SB), Z18
+	VMULPS       Z2, Z2, Z19
+	VBROADCASTSS constbf000000<>+0(SB), Z20
+	VMULPS       Z20, Z19, Z19
+	VBROADCASTSS constc2d00000<>+0(SB), Z20
+	VCMPPS       $0x11, Z20, Z19, K1
+	VBLENDMPS    Z20, Z19, K1, Z7
+	VCMPPS       $0x11, Z7, Z18, K1
+	VBLENDMPS    Z18, Z7, K1, Z8
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z18
+	VMULPS       Z18, Z8, Z18
+	VCVTPS2DQ    Z18, Z18
+	VCVTDQ2PS    Z18, Z19
+	VBROADCASTSS const3f318000<>+0(SB), Z20
+	VMULPS       Z20, Z19, Z20
+	VSUBPS       Z20, Z8, Z20
+	VBROADCASTSS constb95e8083<>+0(SB), Z21
+	VMULPS       Z21, Z19, Z19
+	VSUBPS       Z19, Z20, Z19
+	VMULPS       Z19, Z17, Z17
+	VBROADCASTSS const3ab60b61<>+0(SB), Z20
+	VADDPS       Z20, Z17, Z17
+	VMULPS       Z19, Z17, Z17
+	VBROADCASTSS const3c088889<>+0(SB), Z20
+	VADDPS       Z20, Z17, Z17
+	VMULPS       Z19, Z17, Z17
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z20
+	VADDPS       Z20, Z17, Z17
+	VMULPS       Z19, Z17, Z17
+	VBROADCASTSS const3e2aaaab<>+0(SB), Z20
+	VADDPS       Z20, Z17, Z17
+	VMULPS       Z19, Z17, Z17
+	VBROADCASTSS const3f000000<>+0(SB), Z20
+	VADDPS       Z20, Z17, Z17
+	VMULPS       Z19, Z17, Z17
+	VBROADCASTSS const3f800000<>+0(SB), Z20
+	VADDPS       Z20, Z17, Z17
+	VMULPS       Z19, Z17, Z17
+	VBROADCASTSS const3f800000<>+0(SB), Z19
+	VADDPS       Z19, Z17, Z17
+	VPSRAD       $0x01, Z18, Z19
+	VPSLLD       $0x17, Z19, Z20
+	VBROADCASTSS const3f800000<>+0(SB), Z21
+	VPADDD       Z21, Z20, Z20
+	VMULPS       Z20, Z17, Z17
+	VPSUBD       Z19, Z18, Z18
+	VPSLLD       $0x17, Z18, Z18
+	VBROADCASTSS const3f800000<>+0(SB), Z19
+	VPADDD       Z19, Z18, Z18
+	VMULPS       Z18, Z17, Z17
+	VBROADCASTSS const3ecc422a<>+0(SB), Z18
+	VMULPS       Z18, Z17, Z17
+	VMULPS       Z17, Z2, Z17
+	VADDPS       Z17, Z0, Z0
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z17
+	LEAQ         (BX)(SI*8), BX
+	VMULPS       Z17, Z0, Z0
+	VMOVUPS      Z0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	ADDQ         $0x00000040, AX
+	SUBQ         $0x00000010, CX
+	CMPQ         CX, $0x00000010
+	JGE          vectors
+
+vectorsDone:
+	TESTQ        CX, CX
+	JZ           done
+	MOVQ         $-1, DX
+	BZHIQ        CX, DX, DX
+	KMOVW        DX, K1
+	VBROADCASTSS const3f000000<>+0(SB), Z0
+	VBROADCASTSS const44480000<>+0(SB), Z1
+	VXORPS       Z2, Z2, Z2
+	VMOVUPS      (DI), K1, Z2
+	VBROADCASTSS constc4480000<>+0(SB), Z3
+	VCMPPS       $0x11, Z3, Z2, K2
+	VBLENDMPS    Z3, Z2, K2, Z9
+	VCMPPS       $0x11, Z9, Z1, K2
+	VBLENDMPS    Z1, Z9, K2, Z10
+	VBROADCASTSS const3f3504f3<>+0(SB), Z1
+	VMULPS       Z1, Z10, Z1
+	VBROADCASTSS const80000000<>+0(SB), Z2
+	VANDPS       Z2, Z1, Z2
+	VXORPS       Z2, Z1, Z2
+	VBROADCASTSS const3f800000<>+0(SB), Z3
+	VCMPPS       $0x11, Z3, Z2, K2
+	VBROADCASTSS const38a4b4a0<>+0(SB), Z3
+	VMULPS       Z2, Z2, Z4
+	VMULPS       Z4, Z3, Z3
+	VBROADCASTSS constba51fb55<>+0(SB), Z5
+	VADDPS       Z5, Z3, Z3
+	VMULPS       Z4, Z3, Z3
+	VBROADCASTSS const3baa02d3<>+0(SB), Z5
+	VADDPS       Z5, Z3, Z3
+	VMULPS       Z4, Z3, Z3
+	VBROADCASTSS constbcdbfc86<>+0(SB), Z5
+	VADDPS       Z5, Z3, Z3
+	VMULPS       Z4, Z3, Z3
+	VBROADCASTSS const3de7167c<>+0(SB), Z5
+	VADDPS       Z5, Z3, Z3
+	VMULPS       Z4, Z3, Z3
+	VBROADCASTSS constbec0939f<>+0(SB), Z5
+	VADDPS       Z5, Z3, Z3
+	VMULPS       Z4, Z3, Z3
+	VBROADCASTSS const3e0375d4<>+0(SB), Z4
+	VADDPS       Z4, Z3, Z3
+	VMULPS       Z3, Z2, Z3
+	VADDPS       Z3, Z2, Z3
+	VBROADCASTSS const3f800000<>+0(SB), Z4
+	VBROADCASTSS const39500d01<>+0(SB), Z5
+	VBROADCASTSS const42b20000<>+0(SB), Z6
+	VBROADCASTSS constb7b5ebf7<>+0(SB), Z7
+	VBROADCASTSS const40800000<>+0(SB), Z8
+	VCMPPS       $0x11, Z2, Z8, K3
+	VBLENDMPS    Z8, Z2, K3, Z11
+	VBROADCASTSS const3f800000<>+0(SB), Z2
+	VSUBPS       Z2, Z11, Z2
+	VMULPS       Z2, Z7, Z7
+	VBROADCASTSS const3997cbc8<>+0(SB), Z8
+	VADDPS       Z8, Z7, Z7
+	VMULPS       Z2, Z7, Z7
+	VBROADCASTSS constbb03db32<>+0(SB), Z8
+	VADDPS       Z8, Z7, Z7
+	VMULPS       Z2, Z7, Z7
+	VBROADCASTSS const3c2499e0<>+0(SB), Z8
+	VADDPS       Z8, Z7, Z7
+	VMULPS       Z2, Z7, Z7
+	VBROADCASTSS constbd2a3e78<>+0(SB), Z8
+	VADDPS       Z8, Z7, Z7
+	VMULPS       Z2, Z7, Z7
+	VBROADCASTSS constbf57d5de<>+0(SB), Z8
+	VADDPS       Z8, Z7, Z7
+	VMULPS       Z2, Z7, Z7
+	VBROADCASTSS constc028e4d8<>+0(SB), Z8
+	VADDPS       Z8, Z7, Z7
+	VMULPS       Z2, Z7, Z2
+	VBROADCASTSS constbfecbfe0<>+0(SB), Z7
+	VADDPS       Z7, Z2, Z2
+	VBROADCASTSS constc2d00000<>+0(SB), Z7
+	VCMPPS       $0x11, Z7, Z2, K3
+	VBLENDMPS    Z7, Z2, K3, Z12
+	VCMPPS       $0x11, Z12, Z6, K3
+	VBLENDMPS    Z6, Z12, K3, Z13
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z2
+	VMULPS       Z2, Z13, Z2
+	VCVTPS2DQ    Z2, Z2
+	VCVTDQ2PS    Z2, Z6
+	VBROADCASTSS const3f318000<>+0(SB), Z7
+	VMULPS       Z7, Z6, Z7
+	VSUBPS       Z7, Z13, Z7
+	VBROADCASTSS constb95e8083<>+0(SB), Z8
+	VMULPS       Z8, Z6, Z6
+	VSUBPS       Z6, Z7, Z6
+	VMULPS       Z6, Z5, Z5
+	VBROADCASTSS const3ab60b61<>+0(SB), Z7
+	VADDPS       Z7, Z5, Z5
+	VMULPS       Z6, Z5, Z5
+	VBROADCASTSS const3c088889<>+0(SB), Z7
+	VADDPS       Z7, Z5, Z5
+	VMULPS       Z6, Z5, Z5
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z7
+	VADDPS       Z7, Z5, Z5
+	VMULPS       Z6, Z5, Z5
+	VBROADCASTSS const3e2aaaab<>+0(SB), Z7
+	VADDPS       Z7, Z5, Z5
+	VMULPS       Z6, Z5, Z5
+	VBROADCASTSS const3f000000<>+0(SB), Z7
+	VADDPS       Z7, Z5, Z5
+	VMULPS       Z6, Z5, Z5
+	VBROADCASTSS const3f800000<>+0(SB), Z7
+	VADDPS       Z7, Z5, Z5
+	VMULPS       Z6, Z5, Z5
+	VBROADCASTSS const3f800000<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VPSRAD       $0x01, Z2, Z6
+	VPSLLD       $0x17, Z6, Z7
+	VBROADCASTSS const3f800000<>+0(SB), Z8
+	VPADDD       Z8, Z7, Z7
+	VMULPS       Z7, Z5, Z5
+	VPSUBD       Z6, Z2, Z2
+	VPSLLD       $0x17, Z2, Z2
+	VBROADCASTSS const3f800000<>+0(SB), Z6
+	VPADDD       Z6, Z2, Z2
+	VMULPS       Z2, Z5, Z2
+	VSUBPS       Z2, Z4, Z2
+	VBLENDMPS    Z3, Z2, K2, Z14
+	VBROADCASTSS const80000000<>+0(SB), Z2
+	VANDPS       Z2, Z1, Z1
+	VORPS        Z1, Z14, Z1
+	VMULPS       Z1, Z0, Z0
+	VBROADCASTSS const3f000000<>+0(SB), Z1
+	VADDPS       Z1, Z0, Z0
+	VBROADCASTSS const39500d01<>+0(SB), Z1
+	VBROADCASTSS const42b20000<>+0(SB), Z2
+	VMULPS       Z10, Z10, Z3
+	VBROADCASTSS constbf000000<>+0(SB), Z4
+	VMULPS       Z4, Z3, Z3
+	VBROADCASTSS constc2d00000<>+0(SB), Z4
+	VCMPPS       $0x11, Z4, Z3, K2
+	VBLENDMPS    Z4, Z3, K2, Z15
+	VCMPPS       $0x11, Z15, Z2, K2
+	VBLENDMPS    Z2, Z15, K2, Z16
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z2
+	VMULPS       Z2, Z16, Z2
+	VCVTPS2DQ    Z2, Z2
+	VCVTDQ2PS    Z2, Z3
+	VBROADCASTSS const3f318000<>+0(SB), Z4
+	VMULPS       Z4, Z3, Z4
+	VSUBPS       Z4, Z16, Z4
+	VBROADCASTSS constb95e8083<>+0(SB), Z5
+	VMULPS       Z5, Z3, Z3
+	VSUBPS       Z3, Z4, Z3
+	VMULPS       Z3, Z1, Z1
+	VBROADCASTSS const3ab60b61<>+0(SB), Z4
+	VADDPS       Z4, Z1, Z1
+	VMULPS       Z3, Z1, Z1
+	VBROADCASTSS const3c088889<>+0(SB), Z4
+	VADDPS       Z4, Z1, Z1
+	VMULPS       Z3, Z1, Z1
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z4
+	VADDPS       Z4, Z1, Z1
+	VMULPS       Z3, Z1, Z1
+	VBROADCASTSS const3e2aaaab<>+0(SB), Z4
+	VADDPS       Z4, Z1, Z1
+	VMULPS       Z3, Z1, Z1
+	VBROADCASTSS const3f000000<>+0(SB), Z4
+	VADDPS       Z4, Z1, Z1
+	VMULPS       Z3, Z1, Z1
+	VBROADCASTSS const3f800000<>+0(SB), Z4
+	VADDPS       Z4, Z1, Z1
+	VMULPS       Z3, Z1, Z1
+	VBROADCASTSS const3f800000<>+0(SB), Z3
+	VADDPS       Z3, Z1, Z1
+	VPSRAD       $0x01, Z2, Z3
+	VPSLLD       $0x17, Z3, Z4
+	VBROADCASTSS const3f800000<>+0(SB), Z5
+	VPADDD       Z5, Z4, Z4
+	VMULPS       Z4, Z1, Z1
+	VPSUBD       Z3, Z2, Z2
+	VPSLLD       $0x17, Z2, Z2
+	VBROADCASTSS const3f800000<>+0(SB), Z3
+	VPADDD       Z3, Z2, Z2
+	VMULPS       Z2, Z1, Z1
+	VBROADCASTSS const3ecc422a<>+0(SB), Z2
+	VMULPS       Z2, Z1, Z1
+	VMULPS       Z1, Z10, Z1
+	VADDPS       Z1, Z0, Z0
+	VXORPS       Z1, Z1, Z1
+	VMOVUPS      (BX), K1, Z1
+	VMULPS       Z1, Z0, Z0
+	VMOVUPS      Z0, K1, (AX)
+
+done:
+	VZEROUPPER
+	RET
+
+// func leakFloat32AVX512(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·leakFloat32AVX512(SB), NOSPLIT, $192-48
+	MOVQ  dst+0(FP), AX
+	MOVQ  n+32(FP), CX
+	MOVQ  repeated+40(FP), DX
+	MOVQ  a+8(FP), BX
+	MOVQ  $0x00000008, SI
+	TESTQ $0x00000001, DX
+	JZ    aReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (BX), Z0
+	VMOVUPS      Z0, (SP)
+	LEAQ         (SP), BX
+	XORQ         SI, SI
+
+aReady:
+	MOVQ  b+16(FP), DI
+	MOVQ  $0x00000008, R8
+	TESTQ $0x00000002, DX
+	JZ    bReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (DI), Z0
+	VMOVUPS      Z0, 64(SP)
+	LEAQ         64(SP), DI
+	XORQ         R8, R8
+
+bReady:
+	MOVQ  c+24(FP), R9
+	MOVQ  $0x00000008, R10
+	TESTQ $0x00000004, DX
+	JZ    cReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (R9), Z0
+	VMOVUPS      Z0, 128(SP)
+	LEAQ         128(SP), R9
+	XORQ         R10, R10
+
+cReady:
+	CMPQ CX, $0x00000020
+	JL   severalDone
+
+several:
+	VXORPS     Z0, Z0, Z0
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Z5
+	LEAQ       (DI)(R8*8), DI
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Z6
+	LEAQ       (DI)(R8*8), DI
+	VCMPPS     $0x11, Z5, Z0, K1
+	VCMPPS     $0x11, Z6, Z0, K2
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Z0
+	LEAQ       (BX)(SI*8), BX
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Z5
+	LEAQ       (BX)(SI*8), BX
+	PREFETCHT0 4096(R9)
+	VMOVUPS    (R9), Z6
+	LEAQ       (R9)(R10*8), R9
+	PREFETCHT0 4096(R9)
+	VMOVUPS    (R9), Z7
+	LEAQ       (R9)(R10*8), R9
+	VMULPS     Z6, Z0, Z6
+	VMULPS     Z7, Z5, Z7
+	VBLENDMPS  Z0, Z6, K1, Z1
+	VBLENDMPS  Z5, Z7, K2, Z2
+	VMOVUPS    Z1, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS    Z2, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	ADDQ       $0x00000080, AX
+	SUBQ       $0x00000020, CX
+	CMPQ       CX, $0x00000020
+	JGE        several
+
+severalDone:
+	CMPQ CX, $0x00000010
+	JL   vectorsDone
+
+vectors:
+	VXORPS     Z0, Z0, Z0
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Z1
+	LEAQ       (DI)(R8*8), DI
+	VCMPPS     $0x11, Z1, Z0, K1
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Z0
+	LEAQ       (BX)(SI*8), BX
+	PREFETCHT0 4096(R9)
+	VMOVUPS    (R9), Z1
+	LEAQ       (R9)(R10*8), R9
+	VMULPS     Z1, Z0, Z1
+	VBLENDMPS  Z0, Z1, K1, Z3
+	VMOVUPS    Z3, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	ADDQ       $0x00000040, AX
+	SUBQ       $0x00000010, CX
+	CMPQ       CX, $0x00000010
+	JGE        vectors
+
+vectorsDone:
+	TESTQ     CX, CX
+	JZ        done
+	MOVQ      $-1, DX
+	BZHIQ     CX, DX, DX
+	KMOVW     DX, K1
+	VXORPS    Z0, Z0, Z0
+	VXORPS    Z1, Z1, Z1
+	VMOVUPS   (DI), K1, Z1
+	VCMPPS    $0x11, Z1, Z0, K2
+	VXORPS    Z0, Z0, Z0
+	VMOVUPS   (BX), K1, Z0
+	VXORPS    Z1, Z1, Z1
+	VMOVUPS   (R9), K1, Z1
+	VMULPS    Z1, Z0, Z1
+	VBLENDMPS Z0, Z1, K2, Z4
+	VMOVUPS   Z4, K1, (AX)
+
+done:
+	VZEROUPPER
+	RET
+
+// func largerFloat32AVX512(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·largerFloat32AVX512(SB), NOSPLIT, $128-48
+	MOVQ  dst+0(FP), AX
+	MOVQ  n+32(FP), CX
+	MOVQ  repeated+40(FP), DX
+	MOVQ  a+8(FP), BX
+	MOVQ  $0x00000008, SI
+	TESTQ $0x00000001, DX
+	JZ    aReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (BX), Z0
+	VMOVUPS      Z0, (SP)
+	LEAQ         (SP), BX
+	XORQ         SI, SI
+
+aReady:
+	MOVQ  b+16(FP), DI
+	MOVQ  $0x00000008, R8
+	TESTQ $0x00000002, DX
+	JZ    bReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (DI), Z0
+	VMOVUPS      Z0, 64(SP)
+	LEAQ         64(SP), DI
+	XORQ         R8, R8
+
+bReady:
+	CMPQ CX, $0x00000020
+	JL   severalDone
+
+several:
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Z0
+	LEAQ       (BX)(SI*8), BX
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Z5
+	LEAQ       (BX)(SI*8), BX
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Z6
+	LEAQ       (DI)(R8*8), DI
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Z7
+	LEAQ       (DI)(R8*8), DI
+	VCMPPS     $0x11, Z6, Z0, K1
+	VCMPPS     $0x11, Z7, Z5, K2
+	VBLENDMPS  Z6, Z0, K1, Z1
+	VBLENDMPS  Z7, Z5, K2, Z2
+	VMOVUPS    Z1, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS    Z2, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	ADDQ       $0x00000080, AX
+	SUBQ       $0x00000020, CX
+	CMPQ       CX, $0x00000020
+	JGE        several
+
+severalDone:
+	CMPQ CX, $0x00000010
+	JL   vectorsDone
+
+vectors:
+	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Z0
+	LEAQ       (BX)(SI*8), BX
+	PREFETCHT0 4096(DI)
+	VMOVUPS    (DI), Z1
+	LEAQ       (DI)(R8*8), DI
+	VCMPPS     $0x11, Z1, Z0, K1
+	VBLENDMPS  Z1, Z0, K1, Z3
+	VMOVUPS    Z3, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	ADDQ       $0x00000040, AX
+	SUBQ       $0x00000010, CX
+	CMPQ       CX, $0x00000010
+	JGE        vectors
+
+vectorsDone:
+	TESTQ     CX, CX
+	JZ        done
+	MOVQ      $-1, DX
+	BZHIQ     CX, DX, DX
+	KMOVW     DX, K1
+	VXORPS    Z0, Z0, Z0
+	VMOVUPS   (BX), K1, Z0
+	VXORPS    Z1, Z1, Z1
+	VMOVUPS   (DI), K1, Z1
+	VCMPPS    $0x11, Z1, Z0, K2
+	VBLENDMPS Z1, Z0, K2, Z4
+	VMOVUPS   Z4, K1, (AX)
+
+done:
+	VZEROUPPER
+	RET
+
+// func expBelowFloat32AVX512(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·expBelowFloat32AVX512(SB), NOSPLIT, $128-48
+	MOVQ  dst+0(FP), AX
+	MOVQ  n+32(FP), CX
+	MOVQ  repeated+40(FP), DX
+	MOVQ  a+8(FP), BX
+	MOVQ  $0x00000008, SI
+	TESTQ $0x00000001, DX
+	JZ    aReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (BX), Z0
+	VMOVUPS      Z0, (SP)
+	LEAQ         (SP), BX
+	XORQ         SI, SI
+
+aReady:
+	MOVQ  b+16(FP), DI
+	MOVQ  $0x00000008, R8
+	TESTQ $0x00000002, DX
+	JZ    bReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (DI), Z0
+	VMOVUPS      Z0, 64(SP)
+	LEAQ         64(SP), DI
+	XORQ         R8, R8
+
+bReady:
+	CMPQ CX, $0x00000020
+	JL   severalDone
+
+several:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z0
+	LEAQ         (BX)(SI*8), BX
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z5
+	LEAQ         (BX)(SI*8), BX
+	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Z6
+	LEAQ         (DI)(R8*8), DI
+	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Z7
+	LEAQ         (DI)(R8*8), DI
+	VSUBPS       Z6, Z0, Z0
+	VSUBPS       Z7, Z5, Z5
+	VBROADCASTSS constc28aa123<>+0(SB), Z6
+	VCMPPS       $0x11, Z6, Z0, K1
+	VCMPPS       $0x11, Z6, Z5, K2
+	VXORPS       Z6, Z6, Z6
+	VBROADCASTSS const3ab5121a<>+0(SB), Z7
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z8
+	VMULPS       Z8, Z0, Z9
+	VMULPS       Z8, Z5, Z8
+	VBROADCASTSS const4b40007f<>+0(SB), Z10
+	VADDPS       Z10, Z9, Z9
+	VADDPS       Z10, Z8, Z8
+	VBROADCASTSS const4b40007f<>+0(SB), Z10
+	VSUBPS       Z10, Z9, Z11
+	VSUBPS       Z10, Z8, Z10
+	VBROADCASTSS const3f318000<>+0(SB), Z12
+	VMULPS       Z12, Z11, Z13
+	VMULPS       Z12, Z10, Z12
+	VSUBPS       Z13, Z0, Z0
+	VSUBPS       Z12, Z5, Z5
+	VBROADCASTSS constb95e8083<>+0(SB), Z12
+	VMULPS       Z12, Z11, Z11
+	VMULPS       Z12, Z10, Z10
+	VSUBPS       Z11, Z0, Z0
+	VSUBPS       Z10, Z5, Z5
+	VMULPS       Z0, Z7, Z10
+	VMULPS       Z5, Z7, Z7
+	VBROADCASTSS const3c091cf1<>+0(SB), Z11
+	VADDPS       Z11, Z10, Z10
+	VADDPS       Z11, Z7, Z7
+	VMULPS       Z0, Z10, Z10
+	VMULPS       Z5, Z7, Z7
+	VBROADCASTSS const3d2aac79<>+0(SB), Z11
+	VADDPS       Z11, Z10, Z10
+	VADDPS       Z11, Z7, Z7
+	VMULPS       Z0, Z10, Z10
+	VMULPS       Z5, Z7, Z7
+	VBROADCASTSS const3e2aaa49<>+0(SB), Z11
+	VADDPS       Z11, Z10, Z10
+	VADDPS       Z11, Z7, Z7
+	VMULPS       Z0, Z10, Z10
+	VMULPS       Z5, Z7, Z7
+	VBROADCASTSS const3efffffe<>+0(SB), Z11
+	VADDPS       Z11, Z10, Z10
+	VADDPS       Z11, Z7, Z7
+	VMULPS       Z0, Z10, Z10
+	VMULPS       Z5, Z7, Z7
+	VBROADCASTSS const3f800000<>+0(SB), Z11
+	VADDPS       Z11, Z10, Z10
+	VADDPS       Z11, Z7, Z7
+	VMULPS       Z0, Z10, Z0
+	VMULPS       Z5, Z7, Z5
+	VBROADCASTSS const3f800000<>+0(SB), Z7
+	VADDPS       Z7, Z0, Z0
+	VADDPS       Z7, Z5, Z5
+	VPSLLD       $0x17, Z9, Z7
+	VPSLLD       $0x17, Z8, Z8
+	VMULPS       Z7, Z0, Z0
+	VMULPS       Z8, Z5, Z5
+	VBLENDMPS    Z6, Z0, K1, Z1
+	VBLENDMPS    Z6, Z5, K2, Z2
+	VMOVUPS      Z1, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS      Z2, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	ADDQ         $0x00000080, AX
+	SUBQ         $0x00000020, CX
+	CMPQ         CX, $0x00000020
+	JGE          several
+
+severalDone:
+	CMPQ CX, $0x00000010
+	JL   vectorsDone
+
+vectors:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z0
+	LEAQ         (BX)(SI*8), BX
+	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Z1
+	LEAQ         (DI)(R8*8), DI
+	VSUBPS       Z1, Z0, Z0
+	VBROADCASTSS constc28aa123<>+0(SB), Z1
+	VCMPPS       $0x11, Z1, Z0, K1
+	VXORPS       Z1, Z1, Z1
+	VBROADCASTSS const3ab5121a<>+0(SB), Z2
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z5
+	VMULPS       Z5, Z0, Z5
+	VBROADCASTSS const4b40007f<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VBROADCASTSS const4b40007f<>+0(SB), Z6
+	VSUBPS       Z6, Z5, Z6
+	VBROADCASTSS const3f318000<>+0(SB), Z7
+	VMULPS       Z7, Z6, Z7
+	VSUBPS       Z7, Z0, Z0
+	VBROADCASTSS constb95e8083<>+0(SB), Z7
+	VMULPS       Z7, Z6, Z6
+	VSUBPS       Z6, Z0, Z0
+	VMULPS       Z0, Z2, Z2
+	VBROADCASTSS const3c091cf1<>+0(SB), Z6
+	VADDPS       Z6, Z2, Z2
+	VMULPS       Z0, Z2, Z2
+	VBROADCASTSS const3d2aac79<>+0(SB), Z6
+	VADDPS       Z6, Z2, Z2
+	VMULPS       Z0, Z2, Z2
+	VBROADCASTSS const3e2aaa49<>+0(SB), Z6
+	VADDPS       Z6, Z2, Z2
+	VMULPS       Z0, Z2, Z2
+	VBROADCASTSS const3efffffe<>+0(SB), Z6
+	VADDPS       Z6, Z2, Z2
+	VMULPS       Z0, Z2, Z2
+	VBROADCASTSS const3f800000<>+0(SB), Z6
+	VADDPS       Z6, Z2, Z2
+	VMULPS       Z0, Z2, Z0
+	VBROADCASTSS const3f800000<>+0(SB), Z2
+	VADDPS       Z2, Z0, Z0
+	VPSLLD       $0x17, Z5, Z2
+	VMULPS       Z2, Z0, Z0
+	VBLENDMPS    Z1, Z0, K1, Z3
+	VMOVUPS      Z3, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	ADDQ         $0x00000040, AX
+	SUBQ         $0x00000010, CX
+	CMPQ         CX, $0x00000010
+	JGE          vectors
+
+vectorsDone:
+	TESTQ        CX, CX
+	JZ           done
+	MOVQ         $-1, DX
+	BZHIQ        CX, DX, DX
+	KMOVW        DX, K1
+	VXORPS       Z0, Z0, Z0
+	VMOVUPS      (BX), K1, Z0
+	VXORPS       Z1, Z1, Z1
+	VMOVUPS      (DI), K1, Z1
+	VSUBPS       Z1, Z0, Z0
+	VBROADCASTSS constc28aa123<>+0(SB), Z1
+	VCMPPS       $0x11, Z1, Z0, K2
+	VXORPS       Z1, Z1, Z1
+	VBROADCASTSS const3ab5121a<>+0(SB), Z2
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z3
+	VMULPS       Z3, Z0, Z3
+	VBROADCASTSS const4b40007f<>+0(SB), Z5
+	VADDPS       Z5, Z3, Z3
+	VBROADCASTSS const4b40007f<>+0(SB), Z5
+	VSUBPS       Z5, Z3, Z5
+	VBROADCASTSS const3f318000<>+0(SB), Z6
+	VMULPS       Z6, Z5, Z6
+	VSUBPS       Z6, Z0, Z0
+	VBROADCASTSS constb95e8083<>+0(SB), Z6
+	VMULPS       Z6, Z5, Z5
+	VSUBPS       Z5, Z0, Z0
+	VMULPS       Z0, Z2, Z2
+	VBROADCASTSS const3c091cf1<>+0(SB), Z5
+	VADDPS       Z5, Z2, Z2
+	VMULPS       Z0, Z2, Z2
+	VBROADCASTSS const3d2aac79<>+0(SB), Z5
+	VADDPS       Z5, Z2, Z2
+	VMULPS       Z0, Z2, Z2
+	VBROADCASTSS const3e2aaa49<>+0(SB), Z5
+	VADDPS       Z5, Z2, Z2
+	VMULPS       Z0, Z2, Z2
+	VBROADCASTSS const3efffffe<>+0(SB), Z5
+	VADDPS       Z5, Z2, Z2
+	VMULPS       Z0, Z2, Z2
+	VBROADCASTSS const3f800000<>+0(SB), Z5
+	VADDPS       Z5, Z2, Z2
+	VMULPS       Z0, Z2, Z0
+	VBROADCASTSS const3f800000<>+0(SB), Z2
+	VADDPS       Z2, Z0, Z0
+	VPSLLD       $0x17, Z3, Z2
+	VMULPS       Z2, Z0, Z0
+	VBLENDMPS    Z1, Z0, K2, Z4
+	VMOVUPS      Z4, K1, (AX)
 
 done:
 	VZEROUPPER

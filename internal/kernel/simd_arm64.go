@@ -40,6 +40,15 @@ func (set *instructionSet) useNEON() {
 	set.loops[Expm1][tensor.Float32] = expm1Float32NEON
 	set.loops[nearSin][tensor.Float32] = nearSinFloat32NEON
 	set.loops[nearCos][tensor.Float32] = nearCosFloat32NEON
+	set.loops[Silu][tensor.Float32] = siluFloat32NEON
+	set.loops[SiluGradient][tensor.Float32] = siluGradientFloat32NEON
+	set.loops[GeluTanh][tensor.Float32] = geluTanhFloat32NEON
+	set.loops[GeluTanhGradient][tensor.Float32] = geluTanhGradientFloat32NEON
+	set.loops[Gelu][tensor.Float32] = geluFloat32NEON
+	set.loops[GeluGradient][tensor.Float32] = geluGradientFloat32NEON
+	set.loops[Leak][tensor.Float32] = leakFloat32NEON
+	set.loops[larger][tensor.Float32] = largerFloat32NEON
+	set.loops[expBelow][tensor.Float32] = expBelowFloat32NEON
 	set.tilers[tensor.Float32] = tiler{vector: 32,
 		narrow: []tileLoop{tile1x1Float32NEON, tile2x1Float32NEON, tile3x1Float32NEON, tile4x1Float32NEON, tile5x1Float32NEON, tile6x1Float32NEON},
 		wide:   []tileLoop{tile1x2Float32NEON, tile2x2Float32NEON, tile3x2Float32NEON, tile4x2Float32NEON, tile5x2Float32NEON, tile6x2Float32NEON},
@@ -68,6 +77,8 @@ func (set *instructionSet) useNEON() {
 	set.loops[Floor][tensor.Float64] = floorFloat64NEON
 	set.loops[Ceil][tensor.Float64] = ceilFloat64NEON
 	set.loops[Clip][tensor.Float64] = clipFloat64NEON
+	set.loops[Leak][tensor.Float64] = leakFloat64NEON
+	set.loops[larger][tensor.Float64] = largerFloat64NEON
 	set.tilers[tensor.Float64] = tiler{vector: 32,
 		narrow: []tileLoop{tile1x1Float64NEON, tile2x1Float64NEON, tile3x1Float64NEON, tile4x1Float64NEON, tile5x1Float64NEON, tile6x1Float64NEON},
 		wide:   []tileLoop{tile1x2Float64NEON, tile2x2Float64NEON, tile3x2Float64NEON, tile4x2Float64NEON, tile5x2Float64NEON, tile6x2Float64NEON},
@@ -109,6 +120,15 @@ func log1pFloat32NEON(dst, a, b, c *byte, n, repeated int)
 func expm1Float32NEON(dst, a, b, c *byte, n, repeated int)
 func nearSinFloat32NEON(dst, a, b, c *byte, n, repeated int)
 func nearCosFloat32NEON(dst, a, b, c *byte, n, repeated int)
+func siluFloat32NEON(dst, a, b, c *byte, n, repeated int)
+func siluGradientFloat32NEON(dst, a, b, c *byte, n, repeated int)
+func geluTanhFloat32NEON(dst, a, b, c *byte, n, repeated int)
+func geluTanhGradientFloat32NEON(dst, a, b, c *byte, n, repeated int)
+func geluFloat32NEON(dst, a, b, c *byte, n, repeated int)
+func geluGradientFloat32NEON(dst, a, b, c *byte, n, repeated int)
+func leakFloat32NEON(dst, a, b, c *byte, n, repeated int)
+func largerFloat32NEON(dst, a, b, c *byte, n, repeated int)
+func expBelowFloat32NEON(dst, a, b, c *byte, n, repeated int)
 func tile1x1Float32NEON(job *tileJob)
 func tile2x1Float32NEON(job *tileJob)
 func tile3x1Float32NEON(job *tileJob)
@@ -154,6 +174,8 @@ func truncFloat64NEON(dst, a, b, c *byte, n, repeated int)
 func floorFloat64NEON(dst, a, b, c *byte, n, repeated int)
 func ceilFloat64NEON(dst, a, b, c *byte, n, repeated int)
 func clipFloat64NEON(dst, a, b, c *byte, n, repeated int)
+func leakFloat64NEON(dst, a, b, c *byte, n, repeated int)
+func largerFloat64NEON(dst, a, b, c *byte, n, repeated int)
 func tile1x1Float64NEON(job *tileJob)
 func tile2x1Float64NEON(job *tileJob)
 func tile3x1Float64NEON(job *tileJob)

@@ -2761,6 +2761,1594 @@ rest:
 restDone:
 	RET
 
+TEXT ·siluFloat32NEON(SB), NOSPLIT, $0-48
+	MOVD dst+0(FP), R0
+	MOVD n+32(FP), R4
+	MOVD repeated+40(FP), R5
+	MOVD a+8(FP), R1
+	VLD1R (R1), [V29.S4]
+	MOVD $0xc4480000, R9
+	VDUP R9, V10.S4
+	MOVD $0x44480000, R9
+	VDUP R9, V11.S4
+	MOVD $0x0, R9
+	VDUP R9, V12.S4
+	MOVD $0x39500d01, R9
+	VDUP R9, V13.S4
+	MOVD $0x42b20000, R9
+	VDUP R9, V14.S4
+	MOVD $0x80000000, R9
+	VDUP R9, V15.S4
+	MOVD $0xc2d00000, R9
+	VDUP R9, V16.S4
+	MOVD $0x3fb8aa3b, R9
+	VDUP R9, V17.S4
+	MOVD $0x3f318000, R9
+	VDUP R9, V18.S4
+	MOVD $0xb95e8083, R9
+	VDUP R9, V19.S4
+	MOVD $0x3ab60b61, R9
+	VDUP R9, V20.S4
+	MOVD $0x3c088889, R9
+	VDUP R9, V21.S4
+	MOVD $0x3d2aaaab, R9
+	VDUP R9, V22.S4
+	MOVD $0x3e2aaaab, R9
+	VDUP R9, V23.S4
+	MOVD $0x3f000000, R9
+	VDUP R9, V24.S4
+	MOVD $0x3f800000, R9
+	VDUP R9, V25.S4
+vectors:
+	CMP $4, R4
+	BLT vectorsDone
+	TBNZ $0, R5, 2(PC)
+	VLD1.P 16(R1), [V29.B16]
+	WORD $0x6ebde540 // fcmgt v0, v10, v29
+	VMOV V0.B16, V1.B16
+	VBSL V29.B16, V10.B16, V1.B16
+	WORD $0x6eabe420 // fcmgt v0, v1, v11
+	VMOV V0.B16, V2.B16
+	VBSL V1.B16, V11.B16, V2.B16
+	WORD $0x6ea2e580 // fcmgt v0, v12, v2
+	VAND V2.B16, V15.B16, V3.B16
+	VEOR V2.B16, V3.B16, V4.B16
+	VEOR V4.B16, V15.B16, V2.B16
+	WORD $0x6ea2e603 // fcmgt v3, v16, v2
+	VMOV V3.B16, V4.B16
+	VBSL V2.B16, V16.B16, V4.B16
+	WORD $0x6eaee482 // fcmgt v2, v4, v14
+	VMOV V2.B16, V3.B16
+	VBSL V4.B16, V14.B16, V3.B16
+	WORD $0x6e31dc62 // fmul v2, v3, v17
+	WORD $0x4e21a844 // fcvtns v4, v2
+	WORD $0x4e21d882 // scvtf v2, v4
+	WORD $0x6e32dc45 // fmul v5, v2, v18
+	WORD $0x4ea5d466 // fsub v6, v3, v5
+	WORD $0x6e33dc43 // fmul v3, v2, v19
+	WORD $0x4ea3d4c2 // fsub v2, v6, v3
+	WORD $0x6e22dda3 // fmul v3, v13, v2
+	WORD $0x4e34d465 // fadd v5, v3, v20
+	WORD $0x6e22dca3 // fmul v3, v5, v2
+	WORD $0x4e35d465 // fadd v5, v3, v21
+	WORD $0x6e22dca3 // fmul v3, v5, v2
+	WORD $0x4e36d465 // fadd v5, v3, v22
+	WORD $0x6e22dca3 // fmul v3, v5, v2
+	WORD $0x4e37d465 // fadd v5, v3, v23
+	WORD $0x6e22dca3 // fmul v3, v5, v2
+	WORD $0x4e38d465 // fadd v5, v3, v24
+	WORD $0x6e22dca3 // fmul v3, v5, v2
+	WORD $0x4e39d465 // fadd v5, v3, v25
+	WORD $0x6e22dca3 // fmul v3, v5, v2
+	WORD $0x4e39d462 // fadd v2, v3, v25
+	WORD $0x4f3f0483 // sshr #1 v3, v4
+	WORD $0x4f375465 // shl #23 v5, v3
+	WORD $0x4eb984a6 // add v6, v5, v25
+	WORD $0x6e26dc45 // fmul v5, v2, v6
+	WORD $0x6ea38482 // sub v2, v4, v3
+	WORD $0x4f375443 // shl #23 v3, v2
+	WORD $0x4eb98462 // add v2, v3, v25
+	WORD $0x6e22dca3 // fmul v3, v5, v2
+	VMOV V0.B16, V2.B16
+	VBSL V25.B16, V3.B16, V2.B16
+	WORD $0x4e23d720 // fadd v0, v25, v3
+	WORD $0x6e20fc43 // fdiv v3, v2, v0
+	WORD $0x6e23dc20 // fmul v0, v1, v3
+	VST1.P [V0.B16], 16(R0)
+	SUB $4, R4
+	B vectors
+vectorsDone:
+rest:
+	CMP $1, R4
+	BLT restDone
+	TBNZ $0, R5, 2(PC)
+	VLD1R.P 4(R1), [V29.S4]
+	WORD $0x6ebde540 // fcmgt v0, v10, v29
+	VMOV V0.B16, V1.B16
+	VBSL V29.B16, V10.B16, V1.B16
+	WORD $0x6eabe420 // fcmgt v0, v1, v11
+	VMOV V0.B16, V2.B16
+	VBSL V1.B16, V11.B16, V2.B16
+	WORD $0x6ea2e580 // fcmgt v0, v12, v2
+	VAND V2.B16, V15.B16, V3.B16
+	VEOR V2.B16, V3.B16, V4.B16
+	VEOR V4.B16, V15.B16, V2.B16
+	WORD $0x6ea2e603 // fcmgt v3, v16, v2
+	VMOV V3.B16, V4.B16
+	VBSL V2.B16, V16.B16, V4.B16
+	WORD $0x6eaee482 // fcmgt v2, v4, v14
+	VMOV V2.B16, V3.B16
+	VBSL V4.B16, V14.B16, V3.B16
+	WORD $0x6e31dc62 // fmul v2, v3, v17
+	WORD $0x4e21a844 // fcvtns v4, v2
+	WORD $0x4e21d882 // scvtf v2, v4
+	WORD $0x6e32dc45 // fmul v5, v2, v18
+	WORD $0x4ea5d466 // fsub v6, v3, v5
+	WORD $0x6e33dc43 // fmul v3, v2, v19
+	WORD $0x4ea3d4c2 // fsub v2, v6, v3
+	WORD $0x6e22dda3 // fmul v3, v13, v2
+	WORD $0x4e34d465 // fadd v5, v3, v20
+	WORD $0x6e22dca3 // fmul v3, v5, v2
+	WORD $0x4e35d465 // fadd v5, v3, v21
+	WORD $0x6e22dca3 // fmul v3, v5, v2
+	WORD $0x4e36d465 // fadd v5, v3, v22
+	WORD $0x6e22dca3 // fmul v3, v5, v2
+	WORD $0x4e37d465 // fadd v5, v3, v23
+	WORD $0x6e22dca3 // fmul v3, v5, v2
+	WORD $0x4e38d465 // fadd v5, v3, v24
+	WORD $0x6e22dca3 // fmul v3, v5, v2
+	WORD $0x4e39d465 // fadd v5, v3, v25
+	WORD $0x6e22dca3 // fmul v3, v5, v2
+	WORD $0x4e39d462 // fadd v2, v3, v25
+	WORD $0x4f3f0483 // sshr #1 v3, v4
+	WORD $0x4f375465 // shl #23 v5, v3
+	WORD $0x4eb984a6 // add v6, v5, v25
+	WORD $0x6e26dc45 // fmul v5, v2, v6
+	WORD $0x6ea38482 // sub v2, v4, v3
+	WORD $0x4f375443 // shl #23 v3, v2
+	WORD $0x4eb98462 // add v2, v3, v25
+	WORD $0x6e22dca3 // fmul v3, v5, v2
+	VMOV V0.B16, V2.B16
+	VBSL V25.B16, V3.B16, V2.B16
+	WORD $0x4e23d720 // fadd v0, v25, v3
+	WORD $0x6e20fc43 // fdiv v3, v2, v0
+	WORD $0x6e23dc20 // fmul v0, v1, v3
+	FMOVS.P F0, 4(R0)
+	SUB $1, R4
+	B rest
+restDone:
+	RET
+
+TEXT ·siluGradientFloat32NEON(SB), NOSPLIT, $0-48
+	MOVD dst+0(FP), R0
+	MOVD n+32(FP), R4
+	MOVD repeated+40(FP), R5
+	MOVD a+8(FP), R1
+	VLD1R (R1), [V29.S4]
+	MOVD b+16(FP), R2
+	VLD1R (R2), [V30.S4]
+	MOVD $0x44480000, R9
+	VDUP R9, V10.S4
+	MOVD $0xc4480000, R9
+	VDUP R9, V11.S4
+	MOVD $0x0, R9
+	VDUP R9, V12.S4
+	MOVD $0x39500d01, R9
+	VDUP R9, V13.S4
+	MOVD $0x42b20000, R9
+	VDUP R9, V14.S4
+	MOVD $0x80000000, R9
+	VDUP R9, V15.S4
+	MOVD $0xc2d00000, R9
+	VDUP R9, V16.S4
+	MOVD $0x3fb8aa3b, R9
+	VDUP R9, V17.S4
+	MOVD $0x3f318000, R9
+	VDUP R9, V18.S4
+	MOVD $0xb95e8083, R9
+	VDUP R9, V19.S4
+	MOVD $0x3ab60b61, R9
+	VDUP R9, V20.S4
+	MOVD $0x3c088889, R9
+	VDUP R9, V21.S4
+	MOVD $0x3d2aaaab, R9
+	VDUP R9, V22.S4
+	MOVD $0x3e2aaaab, R9
+	VDUP R9, V23.S4
+	MOVD $0x3f000000, R9
+	VDUP R9, V24.S4
+	MOVD $0x3f800000, R9
+	VDUP R9, V25.S4
+vectors:
+	CMP $4, R4
+	BLT vectorsDone
+	TBNZ $0, R5, 2(PC)
+	VLD1.P 16(R1), [V29.B16]
+	TBNZ $1, R5, 2(PC)
+	VLD1.P 16(R2), [V30.B16]
+	WORD $0x6ebee560 // fcmgt v0, v11, v30
+	VMOV V0.B16, V1.B16
+	VBSL V30.B16, V11.B16, V1.B16
+	WORD $0x6eaae420 // fcmgt v0, v1, v10
+	VMOV V0.B16, V2.B16
+	VBSL V1.B16, V10.B16, V2.B16
+	WORD $0x6ea2e580 // fcmgt v0, v12, v2
+	VAND V2.B16, V15.B16, V1.B16
+	VEOR V2.B16, V1.B16, V3.B16
+	VEOR V3.B16, V15.B16, V1.B16
+	WORD $0x6ea1e603 // fcmgt v3, v16, v1
+	VMOV V3.B16, V4.B16
+	VBSL V1.B16, V16.B16, V4.B16
+	WORD $0x6eaee481 // fcmgt v1, v4, v14
+	VMOV V1.B16, V3.B16
+	VBSL V4.B16, V14.B16, V3.B16
+	WORD $0x6e31dc61 // fmul v1, v3, v17
+	WORD $0x4e21a824 // fcvtns v4, v1
+	WORD $0x4e21d881 // scvtf v1, v4
+	WORD $0x6e32dc25 // fmul v5, v1, v18
+	WORD $0x4ea5d466 // fsub v6, v3, v5
+	WORD $0x6e33dc23 // fmul v3, v1, v19
+	WORD $0x4ea3d4c1 // fsub v1, v6, v3
+	WORD $0x6e21dda3 // fmul v3, v13, v1
+	WORD $0x4e34d465 // fadd v5, v3, v20
+	WORD $0x6e21dca3 // fmul v3, v5, v1
+	WORD $0x4e35d465 // fadd v5, v3, v21
+	WORD $0x6e21dca3 // fmul v3, v5, v1
+	WORD $0x4e36d465 // fadd v5, v3, v22
+	WORD $0x6e21dca3 // fmul v3, v5, v1
+	WORD $0x4e37d465 // fadd v5, v3, v23
+	WORD $0x6e21dca3 // fmul v3, v5, v1
+	WORD $0x4e38d465 // fadd v5, v3, v24
+	WORD $0x6e21dca3 // fmul v3, v5, v1
+	WORD $0x4e39d465 // fadd v5, v3, v25
+	WORD $0x6e21dca3 // fmul v3, v5, v1
+	WORD $0x4e39d461 // fadd v1, v3, v25
+	WORD $0x4f3f0483 // sshr #1 v3, v4
+	WORD $0x4f375465 // shl #23 v5, v3
+	WORD $0x4eb984a6 // add v6, v5, v25
+	WORD $0x6e26dc25 // fmul v5, v1, v6
+	WORD $0x6ea38481 // sub v1, v4, v3
+	WORD $0x4f375423 // shl #23 v3, v1
+	WORD $0x4eb98461 // add v1, v3, v25
+	WORD $0x6e21dca3 // fmul v3, v5, v1
+	VMOV V0.B16, V1.B16
+	VBSL V25.B16, V3.B16, V1.B16
+	WORD $0x4e23d720 // fadd v0, v25, v3
+	WORD $0x6e20fc23 // fdiv v3, v1, v0
+	WORD $0x4ea3d720 // fsub v0, v25, v3
+	WORD $0x6e20dc61 // fmul v1, v3, v0
+	WORD $0x6e21dc40 // fmul v0, v2, v1
+	WORD $0x4e20d461 // fadd v1, v3, v0
+	WORD $0x6e3ddc20 // fmul v0, v1, v29
+	VST1.P [V0.B16], 16(R0)
+	SUB $4, R4
+	B vectors
+vectorsDone:
+rest:
+	CMP $1, R4
+	BLT restDone
+	TBNZ $0, R5, 2(PC)
+	VLD1R.P 4(R1), [V29.S4]
+	TBNZ $1, R5, 2(PC)
+	VLD1R.P 4(R2), [V30.S4]
+	WORD $0x6ebee560 // fcmgt v0, v11, v30
+	VMOV V0.B16, V1.B16
+	VBSL V30.B16, V11.B16, V1.B16
+	WORD $0x6eaae420 // fcmgt v0, v1, v10
+	VMOV V0.B16, V2.B16
+	VBSL V1.B16, V10.B16, V2.B16
+	WORD $0x6ea2e580 // fcmgt v0, v12, v2
+	VAND V2.B16, V15.B16, V1.B16
+	VEOR V2.B16, V1.B16, V3.B16
+	VEOR V3.B16, V15.B16, V1.B16
+	WORD $0x6ea1e603 // fcmgt v3, v16, v1
+	VMOV V3.B16, V4.B16
+	VBSL V1.B16, V16.B16, V4.B16
+	WORD $0x6eaee481 // fcmgt v1, v4, v14
+	VMOV V1.B16, V3.B16
+	VBSL V4.B16, V14.B16, V3.B16
+	WORD $0x6e31dc61 // fmul v1, v3, v17
+	WORD $0x4e21a824 // fcvtns v4, v1
+	WORD $0x4e21d881 // scvtf v1, v4
+	WORD $0x6e32dc25 // fmul v5, v1, v18
+	WORD $0x4ea5d466 // fsub v6, v3, v5
+	WORD $0x6e33dc23 // fmul v3, v1, v19
+	WORD $0x4ea3d4c1 // fsub v1, v6, v3
+	WORD $0x6e21dda3 // fmul v3, v13, v1
+	WORD $0x4e34d465 // fadd v5, v3, v20
+	WORD $0x6e21dca3 // fmul v3, v5, v1
+	WORD $0x4e35d465 // fadd v5, v3, v21
+	WORD $0x6e21dca3 // fmul v3, v5, v1
+	WORD $0x4e36d465 // fadd v5, v3, v22
+	WORD $0x6e21dca3 // fmul v3, v5, v1
+	WORD $0x4e37d465 // fadd v5, v3, v23
+	WORD $0x6e21dca3 // fmul v3, v5, v1
+	WORD $0x4e38d465 // fadd v5, v3, v24
+	WORD $0x6e21dca3 // fmul v3, v5, v1
+	WORD $0x4e39d465 // fadd v5, v3, v25
+	WORD $0x6e21dca3 // fmul v3, v5, v1
+	WORD $0x4e39d461 // fadd v1, v3, v25
+	WORD $0x4f3f0483 // sshr #1 v3, v4
+	WORD $0x4f375465 // shl #23 v5, v3
+	WORD $0x4eb984a6 // add v6, v5, v25
+	WORD $0x6e26dc25 // fmul v5, v1, v6
+	WORD $0x6ea38481 // sub v1, v4, v3
+	WORD $0x4f375423 // shl #23 v3, v1
+	WORD $0x4eb98461 // add v1, v3, v25
+	WORD $0x6e21dca3 // fmul v3, v5, v1
+	VMOV V0.B16, V1.B16
+	VBSL V25.B16, V3.B16, V1.B16
+	WORD $0x4e23d720 // fadd v0, v25, v3
+	WORD $0x6e20fc23 // fdiv v3, v1, v0
+	WORD $0x4ea3d720 // fsub v0, v25, v3
+	WORD $0x6e20dc61 // fmul v1, v3, v0
+	WORD $0x6e21dc40 // fmul v0, v2, v1
+	WORD $0x4e20d461 // fadd v1, v3, v0
+	WORD $0x6e3ddc20 // fmul v0, v1, v29
+	FMOVS.P F0, 4(R0)
+	SUB $1, R4
+	B rest
+restDone:
+	RET
+
+TEXT ·geluTanhFloat32NEON(SB), NOSPLIT, $0-48
+	MOVD dst+0(FP), R0
+	MOVD n+32(FP), R4
+	MOVD repeated+40(FP), R5
+	MOVD a+8(FP), R1
+	VLD1R (R1), [V29.S4]
+	MOVD $0xc4480000, R9
+	VDUP R9, V10.S4
+	MOVD $0x44480000, R9
+	VDUP R9, V11.S4
+	MOVD $0x3d922279, R9
+	VDUP R9, V12.S4
+	MOVD $0x3fcc422a, R9
+	VDUP R9, V13.S4
+	MOVD $0x0, R9
+	VDUP R9, V14.S4
+	MOVD $0x39500d01, R9
+	VDUP R9, V15.S4
+	MOVD $0x42b20000, R9
+	VDUP R9, V16.S4
+	MOVD $0x80000000, R9
+	VDUP R9, V17.S4
+	MOVD $0xc2d00000, R9
+	VDUP R9, V18.S4
+	MOVD $0x3fb8aa3b, R9
+	VDUP R9, V19.S4
+	MOVD $0x3f318000, R9
+	VDUP R9, V20.S4
+	MOVD $0xb95e8083, R9
+	VDUP R9, V21.S4
+	MOVD $0x3ab60b61, R9
+	VDUP R9, V22.S4
+	MOVD $0x3c088889, R9
+	VDUP R9, V23.S4
+	MOVD $0x3d2aaaab, R9
+	VDUP R9, V24.S4
+	MOVD $0x3e2aaaab, R9
+	VDUP R9, V25.S4
+	MOVD $0x3f000000, R9
+	VDUP R9, V26.S4
+	MOVD $0x3f800000, R9
+	VDUP R9, V27.S4
+vectors:
+	CMP $4, R4
+	BLT vectorsDone
+	TBNZ $0, R5, 2(PC)
+	VLD1.P 16(R1), [V29.B16]
+	WORD $0x6ebde540 // fcmgt v0, v10, v29
+	VMOV V0.B16, V1.B16
+	VBSL V29.B16, V10.B16, V1.B16
+	WORD $0x6eabe420 // fcmgt v0, v1, v11
+	VMOV V0.B16, V2.B16
+	VBSL V1.B16, V11.B16, V2.B16
+	WORD $0x6e22dc40 // fmul v0, v2, v2
+	WORD $0x6e20dd83 // fmul v3, v12, v0
+	WORD $0x4e2dd460 // fadd v0, v3, v13
+	WORD $0x6e20dc43 // fmul v3, v2, v0
+	WORD $0x6ea3e5c0 // fcmgt v0, v14, v3
+	VAND V3.B16, V17.B16, V2.B16
+	VEOR V3.B16, V2.B16, V4.B16
+	VEOR V4.B16, V17.B16, V2.B16
+	WORD $0x6ea2e643 // fcmgt v3, v18, v2
+	VMOV V3.B16, V4.B16
+	VBSL V2.B16, V18.B16, V4.B16
+	WORD $0x6eb0e482 // fcmgt v2, v4, v16
+	VMOV V2.B16, V3.B16
+	VBSL V4.B16, V16.B16, V3.B16
+	WORD $0x6e33dc62 // fmul v2, v3, v19
+	WORD $0x4e21a844 // fcvtns v4, v2
+	WORD $0x4e21d882 // scvtf v2, v4
+	WORD $0x6e34dc45 // fmul v5, v2, v20
+	WORD $0x4ea5d466 // fsub v6, v3, v5
+	WORD $0x6e35dc43 // fmul v3, v2, v21
+	WORD $0x4ea3d4c2 // fsub v2, v6, v3
+	WORD $0x6e22dde3 // fmul v3, v15, v2
+	WORD $0x4e36d465 // fadd v5, v3, v22
+	WORD $0x6e22dca3 // fmul v3, v5, v2
+	WORD $0x4e37d465 // fadd v5, v3, v23
+	WORD $0x6e22dca3 // fmul v3, v5, v2
+	WORD $0x4e38d465 // fadd v5, v3, v24
+	WORD $0x6e22dca3 // fmul v3, v5, v2
+	WORD $0x4e39d465 // fadd v5, v3, v25
+	WORD $0x6e22dca3 // fmul v3, v5, v2
+	WORD $0x4e3ad465 // fadd v5, v3, v26
+	WORD $0x6e22dca3 // fmul v3, v5, v2
+	WORD $0x4e3bd465 // fadd v5, v3, v27
+	WORD $0x6e22dca3 // fmul v3, v5, v2
+	WORD $0x4e3bd462 // fadd v2, v3, v27
+	WORD $0x4f3f0483 // sshr #1 v3, v4
+	WORD $0x4f375465 // shl #23 v5, v3
+	WORD $0x4ebb84a6 // add v6, v5, v27
+	WORD $0x6e26dc45 // fmul v5, v2, v6
+	WORD $0x6ea38482 // sub v2, v4, v3
+	WORD $0x4f375443 // shl #23 v3, v2
+	WORD $0x4ebb8462 // add v2, v3, v27
+	WORD $0x6e22dca3 // fmul v3, v5, v2
+	VMOV V0.B16, V2.B16
+	VBSL V27.B16, V3.B16, V2.B16
+	WORD $0x4e23d760 // fadd v0, v27, v3
+	WORD $0x6e20fc43 // fdiv v3, v2, v0
+	WORD $0x6e23dc20 // fmul v0, v1, v3
+	VST1.P [V0.B16], 16(R0)
+	SUB $4, R4
+	B vectors
+vectorsDone:
+rest:
+	CMP $1, R4
+	BLT restDone
+	TBNZ $0, R5, 2(PC)
+	VLD1R.P 4(R1), [V29.S4]
+	WORD $0x6ebde540 // fcmgt v0, v10, v29
+	VMOV V0.B16, V1.B16
+	VBSL V29.B16, V10.B16, V1.B16
+	WORD $0x6eabe420 // fcmgt v0, v1, v11
+	VMOV V0.B16, V2.B16
+	VBSL V1.B16, V11.B16, V2.B16
+	WORD $0x6e22dc40 // fmul v0, v2, v2
+	WORD $0x6e20dd83 // fmul v3, v12, v0
+	WORD $0x4e2dd460 // fadd v0, v3, v13
+	WORD $0x6e20dc43 // fmul v3, v2, v0
+	WORD $0x6ea3e5c0 // fcmgt v0, v14, v3
+	VAND V3.B16, V17.B16, V2.B16
+	VEOR V3.B16, V2.B16, V4.B16
+	VEOR V4.B16, V17.B16, V2.B16
+	WORD $0x6ea2e643 // fcmgt v3, v18, v2
+	VMOV V3.B16, V4.B16
+	VBSL V2.B16, V18.B16, V4.B16
+	WORD $0x6eb0e482 // fcmgt v2, v4, v16
+	VMOV V2.B16, V3.B16
+	VBSL V4.B16, V16.B16, V3.B16
+	WORD $0x6e33dc62 // fmul v2, v3, v19
+	WORD $0x4e21a844 // fcvtns v4, v2
+	WORD $0x4e21d882 // scvtf v2, v4
+	WORD $0x6e34dc45 // fmul v5, v2, v20
+	WORD $0x4ea5d466 // fsub v6, v3, v5
+	WORD $0x6e35dc43 // fmul v3, v2, v21
+	WORD $0x4ea3d4c2 // fsub v2, v6, v3
+	WORD $0x6e22dde3 // fmul v3, v15, v2
+	WORD $0x4e36d465 // fadd v5, v3, v22
+	WORD $0x6e22dca3 // fmul v3, v5, v2
+	WORD $0x4e37d465 // fadd v5, v3, v23
+	WORD $0x6e22dca3 // fmul v3, v5, v2
+	WORD $0x4e38d465 // fadd v5, v3, v24
+	WORD $0x6e22dca3 // fmul v3, v5, v2
+	WORD $0x4e39d465 // fadd v5, v3, v25
+	WORD $0x6e22dca3 // fmul v3, v5, v2
+	WORD $0x4e3ad465 // fadd v5, v3, v26
+	WORD $0x6e22dca3 // fmul v3, v5, v2
+	WORD $0x4e3bd465 // fadd v5, v3, v27
+	WORD $0x6e22dca3 // fmul v3, v5, v2
+	WORD $0x4e3bd462 // fadd v2, v3, v27
+	WORD $0x4f3f0483 // sshr #1 v3, v4
+	WORD $0x4f375465 // shl #23 v5, v3
+	WORD $0x4ebb84a6 // add v6, v5, v27
+	WORD $0x6e26dc45 // fmul v5, v2, v6
+	WORD $0x6ea38482 // sub v2, v4, v3
+	WORD $0x4f375443 // shl #23 v3, v2
+	WORD $0x4ebb8462 // add v2, v3, v27
+	WORD $0x6e22dca3 // fmul v3, v5, v2
+	VMOV V0.B16, V2.B16
+	VBSL V27.B16, V3.B16, V2.B16
+	WORD $0x4e23d760 // fadd v0, v27, v3
+	WORD $0x6e20fc43 // fdiv v3, v2, v0
+	WORD $0x6e23dc20 // fmul v0, v1, v3
+	FMOVS.P F0, 4(R0)
+	SUB $1, R4
+	B rest
+restDone:
+	RET
+
+TEXT ·geluTanhGradientFloat32NEON(SB), NOSPLIT, $0-48
+	MOVD dst+0(FP), R0
+	MOVD n+32(FP), R4
+	MOVD repeated+40(FP), R5
+	MOVD a+8(FP), R1
+	VLD1R (R1), [V29.S4]
+	MOVD b+16(FP), R2
+	VLD1R (R2), [V30.S4]
+	MOVD $0x44480000, R9
+	VDUP R9, V10.S4
+	MOVD $0xc4480000, R9
+	VDUP R9, V11.S4
+	MOVD $0x3d922279, R9
+	VDUP R9, V12.S4
+	MOVD $0x3fcc422a, R9
+	VDUP R9, V13.S4
+	MOVD $0x0, R9
+	VDUP R9, V14.S4
+	MOVD $0x39500d01, R9
+	VDUP R9, V15.S4
+	MOVD $0x42b20000, R9
+	VDUP R9, V16.S4
+	MOVD $0x80000000, R9
+	VDUP R9, V17.S4
+	MOVD $0xc2d00000, R9
+	VDUP R9, V18.S4
+	MOVD $0x3fb8aa3b, R9
+	VDUP R9, V19.S4
+	MOVD $0x3f318000, R9
+	VDUP R9, V20.S4
+	MOVD $0xb95e8083, R9
+	VDUP R9, V21.S4
+	MOVD $0x3ab60b61, R9
+	VDUP R9, V22.S4
+	MOVD $0x3c088889, R9
+	VDUP R9, V23.S4
+	MOVD $0x3d2aaaab, R9
+	VDUP R9, V24.S4
+	MOVD $0x3e2aaaab, R9
+	VDUP R9, V25.S4
+	MOVD $0x3f000000, R9
+	VDUP R9, V26.S4
+	MOVD $0x3f800000, R9
+	VDUP R9, V27.S4
+	MOVD $0x3e5b33b6, R9
+	VDUP R9, V28.S4
+vectors:
+	CMP $4, R4
+	BLT vectorsDone
+	TBNZ $0, R5, 2(PC)
+	VLD1.P 16(R1), [V29.B16]
+	TBNZ $1, R5, 2(PC)
+	VLD1.P 16(R2), [V30.B16]
+	WORD $0x6ebee560 // fcmgt v0, v11, v30
+	VMOV V0.B16, V1.B16
+	VBSL V30.B16, V11.B16, V1.B16
+	WORD $0x6eaae420 // fcmgt v0, v1, v10
+	VMOV V0.B16, V2.B16
+	VBSL V1.B16, V10.B16, V2.B16
+	WORD $0x6e22dc40 // fmul v0, v2, v2
+	WORD $0x6e20dd81 // fmul v1, v12, v0
+	WORD $0x4e2dd420 // fadd v0, v1, v13
+	WORD $0x6e20dc41 // fmul v1, v2, v0
+	WORD $0x6ea1e5c0 // fcmgt v0, v14, v1
+	VAND V1.B16, V17.B16, V3.B16
+	VEOR V1.B16, V3.B16, V4.B16
+	VEOR V4.B16, V17.B16, V1.B16
+	WORD $0x6ea1e643 // fcmgt v3, v18, v1
+	VMOV V3.B16, V4.B16
+	VBSL V1.B16, V18.B16, V4.B16
+	WORD $0x6eb0e481 // fcmgt v1, v4, v16
+	VMOV V1.B16, V3.B16
+	VBSL V4.B16, V16.B16, V3.B16
+	WORD $0x6e33dc61 // fmul v1, v3, v19
+	WORD $0x4e21a824 // fcvtns v4, v1
+	WORD $0x4e21d881 // scvtf v1, v4
+	WORD $0x6e34dc25 // fmul v5, v1, v20
+	WORD $0x4ea5d466 // fsub v6, v3, v5
+	WORD $0x6e35dc23 // fmul v3, v1, v21
+	WORD $0x4ea3d4c1 // fsub v1, v6, v3
+	WORD $0x6e21dde3 // fmul v3, v15, v1
+	WORD $0x4e36d465 // fadd v5, v3, v22
+	WORD $0x6e21dca3 // fmul v3, v5, v1
+	WORD $0x4e37d465 // fadd v5, v3, v23
+	WORD $0x6e21dca3 // fmul v3, v5, v1
+	WORD $0x4e38d465 // fadd v5, v3, v24
+	WORD $0x6e21dca3 // fmul v3, v5, v1
+	WORD $0x4e39d465 // fadd v5, v3, v25
+	WORD $0x6e21dca3 // fmul v3, v5, v1
+	WORD $0x4e3ad465 // fadd v5, v3, v26
+	WORD $0x6e21dca3 // fmul v3, v5, v1
+	WORD $0x4e3bd465 // fadd v5, v3, v27
+	WORD $0x6e21dca3 // fmul v3, v5, v1
+	WORD $0x4e3bd461 // fadd v1, v3, v27
+	WORD $0x4f3f0483 // sshr #1 v3, v4
+	WORD $0x4f375465 // shl #23 v5, v3
+	WORD $0x4ebb84a6 // add v6, v5, v27
+	WORD $0x6e26dc25 // fmul v5, v1, v6
+	WORD $0x6ea38481 // sub v1, v4, v3
+	WORD $0x4f375423 // shl #23 v3, v1
+	WORD $0x4ebb8461 // add v1, v3, v27
+	WORD $0x6e21dca3 // fmul v3, v5, v1
+	VMOV V0.B16, V1.B16
+	VBSL V27.B16, V3.B16, V1.B16
+	WORD $0x4e23d760 // fadd v0, v27, v3
+	WORD $0x6e20fc23 // fdiv v3, v1, v0
+	WORD $0x4ea3d760 // fsub v0, v27, v3
+	WORD $0x6e20dc61 // fmul v1, v3, v0
+	WORD $0x6e22dc40 // fmul v0, v2, v2
+	WORD $0x6e20df84 // fmul v4, v28, v0
+	WORD $0x4e2dd480 // fadd v0, v4, v13
+	WORD $0x6e20dc24 // fmul v4, v1, v0
+	WORD $0x6e24dc40 // fmul v0, v2, v4
+	WORD $0x4e20d461 // fadd v1, v3, v0
+	WORD $0x6e3ddc20 // fmul v0, v1, v29
+	VST1.P [V0.B16], 16(R0)
+	SUB $4, R4
+	B vectors
+vectorsDone:
+rest:
+	CMP $1, R4
+	BLT restDone
+	TBNZ $0, R5, 2(PC)
+	VLD1R.P 4(R1), [V29.S4]
+	TBNZ $1, R5, 2(PC)
+	VLD1R.P 4(R2), [V30.S4]
+	WORD $0x6ebee560 // fcmgt v0, v11, v30
+	VMOV V0.B16, V1.B16
+	VBSL V30.B16, V11.B16, V1.B16
+	WORD $0x6eaae420 // fcmgt v0, v1, v10
+	VMOV V0.B16, V2.B16
+	VBSL V1.B16, V10.B16, V2.B16
+	WORD $0x6e22dc40 // fmul v0, v2, v2
+	WORD $0x6e20dd81 // fmul v1, v12, v0
+	WORD $0x4e2dd420 // fadd v0, v1, v13
+	WORD $0x6e20dc41 // fmul v1, v2, v0
+	WORD $0x6ea1e5c0 // fcmgt v0, v14, v1
+	VAND V1.B16, V17.B16, V3.B16
+	VEOR V1.B16, V3.B16, V4.B16
+	VEOR V4.B16, V17.B16, V1.B16
+	WORD $0x6ea1e643 // fcmgt v3, v18, v1
+	VMOV V3.B16, V4.B16
+	VBSL V1.B16, V18.B16, V4.B16
+	WORD $0x6eb0e481 // fcmgt v1, v4, v16
+	VMOV V1.B16, V3.B16
+	VBSL V4.B16, V16.B16, V3.B16
+	WORD $0x6e33dc61 // fmul v1, v3, v19
+	WORD $0x4e21a824 // fcvtns v4, v1
+	WORD $0x4e21d881 // scvtf v1, v4
+	WORD $0x6e34dc25 // fmul v5, v1, v20
+	WORD $0x4ea5d466 // fsub v6, v3, v5
+	WORD $0x6e35dc23 // fmul v3, v1, v21
+	WORD $0x4ea3d4c1 // fsub v1, v6, v3
+	WORD $0x6e21dde3 // fmul v3, v15, v1
+	WORD $0x4e36d465 // fadd v5, v3, v22
+	WORD $0x6e21dca3 // fmul v3, v5, v1
+	WORD $0x4e37d465 // fadd v5, v3, v23
+	WORD $0x6e21dca3 // fmul v3, v5, v1
+	WORD $0x4e38d465 // fadd v5, v3, v24
+	WORD $0x6e21dca3 // fmul v3, v5, v1
+	WORD $0x4e39d465 // fadd v5, v3, v25
+	WORD $0x6e21dca3 // fmul v3, v5, v1
+	WORD $0x4e3ad465 // fadd v5, v3, v26
+	WORD $0x6e21dca3 // fmul v3, v5, v1
+	WORD $0x4e3bd465 // fadd v5, v3, v27
+	WORD $0x6e21dca3 // fmul v3, v5, v1
+	WORD $0x4e3bd461 // fadd v1, v3, v27
+	WORD $0x4f3f0483 // sshr #1 v3, v4
+	WORD $0x4f375465 // shl #23 v5, v3
+	WORD $0x4ebb84a6 // add v6, v5, v27
+	WORD $0x6e26dc25 // fmul v5, v1, v6
+	WORD $0x6ea38481 // sub v1, v4, v3
+	WORD $0x4f375423 // shl #23 v3, v1
+	WORD $0x4ebb8461 // add v1, v3, v27
+	WORD $0x6e21dca3 // fmul v3, v5, v1
+	VMOV V0.B16, V1.B16
+	VBSL V27.B16, V3.B16, V1.B16
+	WORD $0x4e23d760 // fadd v0, v27, v3
+	WORD $0x6e20fc23 // fdiv v3, v1, v0
+	WORD $0x4ea3d760 // fsub v0, v27, v3
+	WORD $0x6e20dc61 // fmul v1, v3, v0
+	WORD $0x6e22dc40 // fmul v0, v2, v2
+	WORD $0x6e20df84 // fmul v4, v28, v0
+	WORD $0x4e2dd480 // fadd v0, v4, v13
+	WORD $0x6e20dc24 // fmul v4, v1, v0
+	WORD $0x6e24dc40 // fmul v0, v2, v4
+	WORD $0x4e20d461 // fadd v1, v3, v0
+	WORD $0x6e3ddc20 // fmul v0, v1, v29
+	FMOVS.P F0, 4(R0)
+	SUB $1, R4
+	B rest
+restDone:
+	RET
+
+TEXT ·geluFloat32NEON(SB), NOSPLIT, $0-48
+	MOVD dst+0(FP), R0
+	MOVD n+32(FP), R4
+	MOVD repeated+40(FP), R5
+	MOVD a+8(FP), R1
+	VLD1R (R1), [V29.S4]
+	MOVD $0xc4480000, R9
+	VDUP R9, V10.S4
+	MOVD $0x3f000000, R9
+	VDUP R9, V11.S4
+	MOVD $0x44480000, R9
+	VDUP R9, V12.S4
+	MOVD $0x3f3504f3, R9
+	VDUP R9, V13.S4
+	MOVD $0x80000000, R9
+	VDUP R9, V14.S4
+	MOVD $0x3f800000, R9
+	VDUP R9, V15.S4
+	MOVD $0x38a4b4a0, R9
+	VDUP R9, V16.S4
+	MOVD $0xba51fb55, R9
+	VDUP R9, V17.S4
+	MOVD $0x3baa02d3, R9
+	VDUP R9, V18.S4
+	MOVD $0xbcdbfc86, R9
+	VDUP R9, V19.S4
+	MOVD $0x3de7167c, R9
+	VDUP R9, V20.S4
+	MOVD $0xbec0939f, R9
+	VDUP R9, V21.S4
+	MOVD $0x3e0375d4, R9
+	VDUP R9, V22.S4
+	MOVD $0x39500d01, R9
+	VDUP R9, V23.S4
+	MOVD $0x42b20000, R9
+	VDUP R9, V24.S4
+	MOVD $0xb7b5ebf7, R9
+	VDUP R9, V25.S4
+	MOVD $0x40800000, R9
+	VDUP R9, V26.S4
+	MOVD $0x3997cbc8, R9
+	VDUP R9, V27.S4
+	MOVD $0xbb03db32, R9
+	VDUP R9, V28.S4
+vectors:
+	CMP $4, R4
+	BLT vectorsDone
+	TBNZ $0, R5, 2(PC)
+	VLD1.P 16(R1), [V29.B16]
+	WORD $0x6ebde540 // fcmgt v0, v10, v29
+	VMOV V0.B16, V1.B16
+	VBSL V29.B16, V10.B16, V1.B16
+	WORD $0x6eace420 // fcmgt v0, v1, v12
+	VMOV V0.B16, V2.B16
+	VBSL V1.B16, V12.B16, V2.B16
+	WORD $0x6e2ddc40 // fmul v0, v2, v13
+	VAND V0.B16, V14.B16, V2.B16
+	VEOR V0.B16, V2.B16, V3.B16
+	WORD $0x6ea3e5e2 // fcmgt v2, v15, v3
+	WORD $0x6e23dc64 // fmul v4, v3, v3
+	WORD $0x6e24de05 // fmul v5, v16, v4
+	WORD $0x4e31d4a6 // fadd v6, v5, v17
+	WORD $0x6e24dcc5 // fmul v5, v6, v4
+	WORD $0x4e32d4a6 // fadd v6, v5, v18
+	WORD $0x6e24dcc5 // fmul v5, v6, v4
+	WORD $0x4e33d4a6 // fadd v6, v5, v19
+	WORD $0x6e24dcc5 // fmul v5, v6, v4
+	WORD $0x4e34d4a6 // fadd v6, v5, v20
+	WORD $0x6e24dcc5 // fmul v5, v6, v4
+	WORD $0x4e35d4a6 // fadd v6, v5, v21
+	WORD $0x6e24dcc5 // fmul v5, v6, v4
+	WORD $0x4e36d4a4 // fadd v4, v5, v22
+	WORD $0x6e24dc65 // fmul v5, v3, v4
+	WORD $0x4e25d464 // fadd v4, v3, v5
+	WORD $0x6ebae465 // fcmgt v5, v3, v26
+	VMOV V5.B16, V6.B16
+	VBSL V3.B16, V26.B16, V6.B16
+	WORD $0x4eafd4c3 // fsub v3, v6, v15
+	WORD $0x6e23df25 // fmul v5, v25, v3
+	WORD $0x4e3bd4a6 // fadd v6, v5, v27
+	WORD $0x6e23dcc5 // fmul v5, v6, v3
+	WORD $0x4e3cd4a6 // fadd v6, v5, v28
+	WORD $0x6e23dcc5 // fmul v5, v6, v3
+	MOVD $0x3c2499e0, R9
+	VDUP R9, V6.S4
+	WORD $0x4e26d4a7 // fadd v7, v5, v6
+	WORD $0x6e23dce5 // fmul v5, v7, v3
+	MOVD $0xbd2a3e78, R9
+	VDUP R9, V6.S4
+	WORD $0x4e26d4a7 // fadd v7, v5, v6
+	WORD $0x6e23dce5 // fmul v5, v7, v3
+	MOVD $0xbf57d5de, R9
+	VDUP R9, V6.S4
+	WORD $0x4e26d4a7 // fadd v7, v5, v6
+	WORD $0x6e23dce5 // fmul v5, v7, v3
+	MOVD $0xc028e4d8, R9
+	VDUP R9, V6.S4
+	WORD $0x4e26d4a7 // fadd v7, v5, v6
+	WORD $0x6e23dce5 // fmul v5, v7, v3
+	MOVD $0xbfecbfe0, R9
+	VDUP R9, V3.S4
+	WORD $0x4e23d4a6 // fadd v6, v5, v3
+	MOVD $0xc2d00000, R9
+	VDUP R9, V3.S4
+	WORD $0x6ea6e465 // fcmgt v5, v3, v6
+	VMOV V5.B16, V7.B16
+	VBSL V6.B16, V3.B16, V7.B16
+	WORD $0x6eb8e4e3 // fcmgt v3, v7, v24
+	VMOV V3.B16, V5.B16
+	VBSL V7.B16, V24.B16, V5.B16
+	MOVD $0x3fb8aa3b, R9
+	VDUP R9, V3.S4
+	WORD $0x6e23dca6 // fmul v6, v5, v3
+	WORD $0x4e21a8c3 // fcvtns v3, v6
+	WORD $0x4e21d866 // scvtf v6, v3
+	MOVD $0x3f318000, R9
+	VDUP R9, V7.S4
+	WORD $0x6e27dcc8 // fmul v8, v6, v7
+	WORD $0x4ea8d4a7 // fsub v7, v5, v8
+	MOVD $0xb95e8083, R9
+	VDUP R9, V5.S4
+	WORD $0x6e25dcc8 // fmul v8, v6, v5
+	WORD $0x4ea8d4e5 // fsub v5, v7, v8
+	WORD $0x6e25dee6 // fmul v6, v23, v5
+	MOVD $0x3ab60b61, R9
+	VDUP R9, V7.S4
+	WORD $0x4e27d4c8 // fadd v8, v6, v7
+	WORD $0x6e25dd06 // fmul v6, v8, v5
+	MOVD $0x3c088889, R9
+	VDUP R9, V7.S4
+	WORD $0x4e27d4c8 // fadd v8, v6, v7
+	WORD $0x6e25dd06 // fmul v6, v8, v5
+	MOVD $0x3d2aaaab, R9
+	VDUP R9, V7.S4
+	WORD $0x4e27d4c8 // fadd v8, v6, v7
+	WORD $0x6e25dd06 // fmul v6, v8, v5
+	MOVD $0x3e2aaaab, R9
+	VDUP R9, V7.S4
+	WORD $0x4e27d4c8 // fadd v8, v6, v7
+	WORD $0x6e25dd06 // fmul v6, v8, v5
+	WORD $0x4e2bd4c7 // fadd v7, v6, v11
+	WORD $0x6e25dce6 // fmul v6, v7, v5
+	WORD $0x4e2fd4c7 // fadd v7, v6, v15
+	WORD $0x6e25dce6 // fmul v6, v7, v5
+	WORD $0x4e2fd4c5 // fadd v5, v6, v15
+	WORD $0x4f3f0466 // sshr #1 v6, v3
+	WORD $0x4f3754c7 // shl #23 v7, v6
+	WORD $0x4eaf84e8 // add v8, v7, v15
+	WORD $0x6e28dca7 // fmul v7, v5, v8
+	WORD $0x6ea68465 // sub v5, v3, v6
+	WORD $0x4f3754a3 // shl #23 v3, v5
+	WORD $0x4eaf8465 // add v5, v3, v15
+	WORD $0x6e25dce3 // fmul v3, v7, v5
+	WORD $0x4ea3d5e5 // fsub v5, v15, v3
+	VMOV V2.B16, V3.B16
+	VBSL V5.B16, V4.B16, V3.B16
+	VAND V0.B16, V14.B16, V2.B16
+	VORR V3.B16, V2.B16, V0.B16
+	WORD $0x6e20dd62 // fmul v2, v11, v0
+	WORD $0x4e2bd440 // fadd v0, v2, v11
+	WORD $0x6e20dc22 // fmul v2, v1, v0
+	VST1.P [V2.B16], 16(R0)
+	SUB $4, R4
+	B vectors
+vectorsDone:
+rest:
+	CMP $1, R4
+	BLT restDone
+	TBNZ $0, R5, 2(PC)
+	VLD1R.P 4(R1), [V29.S4]
+	WORD $0x6ebde540 // fcmgt v0, v10, v29
+	VMOV V0.B16, V1.B16
+	VBSL V29.B16, V10.B16, V1.B16
+	WORD $0x6eace420 // fcmgt v0, v1, v12
+	VMOV V0.B16, V2.B16
+	VBSL V1.B16, V12.B16, V2.B16
+	WORD $0x6e2ddc40 // fmul v0, v2, v13
+	VAND V0.B16, V14.B16, V2.B16
+	VEOR V0.B16, V2.B16, V3.B16
+	WORD $0x6ea3e5e2 // fcmgt v2, v15, v3
+	WORD $0x6e23dc64 // fmul v4, v3, v3
+	WORD $0x6e24de05 // fmul v5, v16, v4
+	WORD $0x4e31d4a6 // fadd v6, v5, v17
+	WORD $0x6e24dcc5 // fmul v5, v6, v4
+	WORD $0x4e32d4a6 // fadd v6, v5, v18
+	WORD $0x6e24dcc5 // fmul v5, v6, v4
+	WORD $0x4e33d4a6 // fadd v6, v5, v19
+	WORD $0x6e24dcc5 // fmul v5, v6, v4
+	WORD $0x4e34d4a6 // fadd v6, v5, v20
+	WORD $0x6e24dcc5 // fmul v5, v6, v4
+	WORD $0x4e35d4a6 // fadd v6, v5, v21
+	WORD $0x6e24dcc5 // fmul v5, v6, v4
+	WORD $0x4e36d4a4 // fadd v4, v5, v22
+	WORD $0x6e24dc65 // fmul v5, v3, v4
+	WORD $0x4e25d464 // fadd v4, v3, v5
+	WORD $0x6ebae465 // fcmgt v5, v3, v26
+	VMOV V5.B16, V6.B16
+	VBSL V3.B16, V26.B16, V6.B16
+	WORD $0x4eafd4c3 // fsub v3, v6, v15
+	WORD $0x6e23df25 // fmul v5, v25, v3
+	WORD $0x4e3bd4a6 // fadd v6, v5, v27
+	WORD $0x6e23dcc5 // fmul v5, v6, v3
+	WORD $0x4e3cd4a6 // fadd v6, v5, v28
+	WORD $0x6e23dcc5 // fmul v5, v6, v3
+	MOVD $0x3c2499e0, R9
+	VDUP R9, V6.S4
+	WORD $0x4e26d4a7 // fadd v7, v5, v6
+	WORD $0x6e23dce5 // fmul v5, v7, v3
+	MOVD $0xbd2a3e78, R9
+	VDUP R9, V6.S4
+	WORD $0x4e26d4a7 // fadd v7, v5, v6
+	WORD $0x6e23dce5 // fmul v5, v7, v3
+	MOVD $0xbf57d5de, R9
+	VDUP R9, V6.S4
+	WORD $0x4e26d4a7 // fadd v7, v5, v6
+	WORD $0x6e23dce5 // fmul v5, v7, v3
+	MOVD $0xc028e4d8, R9
+	VDUP R9, V6.S4
+	WORD $0x4e26d4a7 // fadd v7, v5, v6
+	WORD $0x6e23dce5 // fmul v5, v7, v3
+	MOVD $0xbfecbfe0, R9
+	VDUP R9, V3.S4
+	WORD $0x4e23d4a6 // fadd v6, v5, v3
+	MOVD $0xc2d00000, R9
+	VDUP R9, V3.S4
+	WORD $0x6ea6e465 // fcmgt v5, v3, v6
+	VMOV V5.B16, V7.B16
+	VBSL V6.B16, V3.B16, V7.B16
+	WORD $0x6eb8e4e3 // fcmgt v3, v7, v24
+	VMOV V3.B16, V5.B16
+	VBSL V7.B16, V24.B16, V5.B16
+	MOVD $0x3fb8aa3b, R9
+	VDUP R9, V3.S4
+	WORD $0x6e23dca6 // fmul v6, v5, v3
+	WORD $0x4e21a8c3 // fcvtns v3, v6
+	WORD $0x4e21d866 // scvtf v6, v3
+	MOVD $0x3f318000, R9
+	VDUP R9, V7.S4
+	WORD $0x6e27dcc8 // fmul v8, v6, v7
+	WORD $0x4ea8d4a7 // fsub v7, v5, v8
+	MOVD $0xb95e8083, R9
+	VDUP R9, V5.S4
+	WORD $0x6e25dcc8 // fmul v8, v6, v5
+	WORD $0x4ea8d4e5 // fsub v5, v7, v8
+	WORD $0x6e25dee6 // fmul v6, v23, v5
+	MOVD $0x3ab60b61, R9
+	VDUP R9, V7.S4
+	WORD $0x4e27d4c8 // fadd v8, v6, v7
+	WORD $0x6e25dd06 // fmul v6, v8, v5
+	MOVD $0x3c088889, R9
+	VDUP R9, V7.S4
+	WORD $0x4e27d4c8 // fadd v8, v6, v7
+	WORD $0x6e25dd06 // fmul v6, v8, v5
+	MOVD $0x3d2aaaab, R9
+	VDUP R9, V7.S4
+	WORD $0x4e27d4c8 // fadd v8, v6, v7
+	WORD $0x6e25dd06 // fmul v6, v8, v5
+	MOVD $0x3e2aaaab, R9
+	VDUP R9, V7.S4
+	WORD $0x4e27d4c8 // fadd v8, v6, v7
+	WORD $0x6e25dd06 // fmul v6, v8, v5
+	WORD $0x4e2bd4c7 // fadd v7, v6, v11
+	WORD $0x6e25dce6 // fmul v6, v7, v5
+	WORD $0x4e2fd4c7 // fadd v7, v6, v15
+	WORD $0x6e25dce6 // fmul v6, v7, v5
+	WORD $0x4e2fd4c5 // fadd v5, v6, v15
+	WORD $0x4f3f0466 // sshr #1 v6, v3
+	WORD $0x4f3754c7 // shl #23 v7, v6
+	WORD $0x4eaf84e8 // add v8, v7, v15
+	WORD $0x6e28dca7 // fmul v7, v5, v8
+	WORD $0x6ea68465 // sub v5, v3, v6
+	WORD $0x4f3754a3 // shl #23 v3, v5
+	WORD $0x4eaf8465 // add v5, v3, v15
+	WORD $0x6e25dce3 // fmul v3, v7, v5
+	WORD $0x4ea3d5e5 // fsub v5, v15, v3
+	VMOV V2.B16, V3.B16
+	VBSL V5.B16, V4.B16, V3.B16
+	VAND V0.B16, V14.B16, V2.B16
+	VORR V3.B16, V2.B16, V0.B16
+	WORD $0x6e20dd62 // fmul v2, v11, v0
+	WORD $0x4e2bd440 // fadd v0, v2, v11
+	WORD $0x6e20dc22 // fmul v2, v1, v0
+	FMOVS.P F2, 4(R0)
+	SUB $1, R4
+	B rest
+restDone:
+	RET
+
+TEXT ·geluGradientFloat32NEON(SB), NOSPLIT, $0-48
+	MOVD dst+0(FP), R0
+	MOVD n+32(FP), R4
+	MOVD repeated+40(FP), R5
+	MOVD a+8(FP), R1
+	VLD1R (R1), [V29.S4]
+	MOVD b+16(FP), R2
+	VLD1R (R2), [V30.S4]
+	MOVD $0x3f000000, R9
+	VDUP R9, V10.S4
+	MOVD $0x44480000, R9
+	VDUP R9, V11.S4
+	MOVD $0xc4480000, R9
+	VDUP R9, V12.S4
+	MOVD $0x3f3504f3, R9
+	VDUP R9, V13.S4
+	MOVD $0x80000000, R9
+	VDUP R9, V14.S4
+	MOVD $0x3f800000, R9
+	VDUP R9, V15.S4
+	MOVD $0x38a4b4a0, R9
+	VDUP R9, V16.S4
+	MOVD $0xba51fb55, R9
+	VDUP R9, V17.S4
+	MOVD $0x3baa02d3, R9
+	VDUP R9, V18.S4
+	MOVD $0xbcdbfc86, R9
+	VDUP R9, V19.S4
+	MOVD $0x3de7167c, R9
+	VDUP R9, V20.S4
+	MOVD $0xbec0939f, R9
+	VDUP R9, V21.S4
+	MOVD $0x3e0375d4, R9
+	VDUP R9, V22.S4
+	MOVD $0x39500d01, R9
+	VDUP R9, V23.S4
+	MOVD $0x42b20000, R9
+	VDUP R9, V24.S4
+	MOVD $0xb7b5ebf7, R9
+	VDUP R9, V25.S4
+	MOVD $0x40800000, R9
+	VDUP R9, V26.S4
+	MOVD $0x3997cbc8, R9
+	VDUP R9, V27.S4
+	MOVD $0xbb03db32, R9
+	VDUP R9, V28.S4
+vectors:
+	CMP $4, R4
+	BLT vectorsDone
+	TBNZ $0, R5, 2(PC)
+	VLD1.P 16(R1), [V29.B16]
+	TBNZ $1, R5, 2(PC)
+	VLD1.P 16(R2), [V30.B16]
+	WORD $0x6ebee580 // fcmgt v0, v12, v30
+	VMOV V0.B16, V1.B16
+	VBSL V30.B16, V12.B16, V1.B16
+	WORD $0x6eabe420 // fcmgt v0, v1, v11
+	VMOV V0.B16, V2.B16
+	VBSL V1.B16, V11.B16, V2.B16
+	WORD $0x6e2ddc40 // fmul v0, v2, v13
+	VAND V0.B16, V14.B16, V1.B16
+	VEOR V0.B16, V1.B16, V3.B16
+	WORD $0x6ea3e5e1 // fcmgt v1, v15, v3
+	WORD $0x6e23dc64 // fmul v4, v3, v3
+	WORD $0x6e24de05 // fmul v5, v16, v4
+	WORD $0x4e31d4a6 // fadd v6, v5, v17
+	WORD $0x6e24dcc5 // fmul v5, v6, v4
+	WORD $0x4e32d4a6 // fadd v6, v5, v18
+	WORD $0x6e24dcc5 // fmul v5, v6, v4
+	WORD $0x4e33d4a6 // fadd v6, v5, v19
+	WORD $0x6e24dcc5 // fmul v5, v6, v4
+	WORD $0x4e34d4a6 // fadd v6, v5, v20
+	WORD $0x6e24dcc5 // fmul v5, v6, v4
+	WORD $0x4e35d4a6 // fadd v6, v5, v21
+	WORD $0x6e24dcc5 // fmul v5, v6, v4
+	WORD $0x4e36d4a4 // fadd v4, v5, v22
+	WORD $0x6e24dc65 // fmul v5, v3, v4
+	WORD $0x4e25d464 // fadd v4, v3, v5
+	WORD $0x6ebae465 // fcmgt v5, v3, v26
+	VMOV V5.B16, V6.B16
+	VBSL V3.B16, V26.B16, V6.B16
+	WORD $0x4eafd4c3 // fsub v3, v6, v15
+	WORD $0x6e23df25 // fmul v5, v25, v3
+	WORD $0x4e3bd4a6 // fadd v6, v5, v27
+	WORD $0x6e23dcc5 // fmul v5, v6, v3
+	WORD $0x4e3cd4a6 // fadd v6, v5, v28
+	WORD $0x6e23dcc5 // fmul v5, v6, v3
+	MOVD $0x3c2499e0, R9
+	VDUP R9, V6.S4
+	WORD $0x4e26d4a7 // fadd v7, v5, v6
+	WORD $0x6e23dce5 // fmul v5, v7, v3
+	MOVD $0xbd2a3e78, R9
+	VDUP R9, V6.S4
+	WORD $0x4e26d4a7 // fadd v7, v5, v6
+	WORD $0x6e23dce5 // fmul v5, v7, v3
+	MOVD $0xbf57d5de, R9
+	VDUP R9, V6.S4
+	WORD $0x4e26d4a7 // fadd v7, v5, v6
+	WORD $0x6e23dce5 // fmul v5, v7, v3
+	MOVD $0xc028e4d8, R9
+	VDUP R9, V6.S4
+	WORD $0x4e26d4a7 // fadd v7, v5, v6
+	WORD $0x6e23dce5 // fmul v5, v7, v3
+	MOVD $0xbfecbfe0, R9
+	VDUP R9, V3.S4
+	WORD $0x4e23d4a6 // fadd v6, v5, v3
+	MOVD $0xc2d00000, R9
+	VDUP R9, V3.S4
+	WORD $0x6ea6e465 // fcmgt v5, v3, v6
+	VMOV V5.B16, V7.B16
+	VBSL V6.B16, V3.B16, V7.B16
+	WORD $0x6eb8e4e3 // fcmgt v3, v7, v24
+	VMOV V3.B16, V5.B16
+	VBSL V7.B16, V24.B16, V5.B16
+	MOVD $0x3fb8aa3b, R9
+	VDUP R9, V3.S4
+	WORD $0x6e23dca6 // fmul v6, v5, v3
+	WORD $0x4e21a8c3 // fcvtns v3, v6
+	WORD $0x4e21d866 // scvtf v6, v3
+	MOVD $0x3f318000, R9
+	VDUP R9, V7.S4
+	WORD $0x6e27dcc8 // fmul v8, v6, v7
+	WORD $0x4ea8d4a7 // fsub v7, v5, v8
+	MOVD $0xb95e8083, R9
+	VDUP R9, V5.S4
+	WORD $0x6e25dcc8 // fmul v8, v6, v5
+	WORD $0x4ea8d4e5 // fsub v5, v7, v8
+	WORD $0x6e25dee6 // fmul v6, v23, v5
+	MOVD $0x3ab60b61, R9
+	VDUP R9, V7.S4
+	WORD $0x4e27d4c8 // fadd v8, v6, v7
+	WORD $0x6e25dd06 // fmul v6, v8, v5
+	MOVD $0x3c088889, R9
+	VDUP R9, V7.S4
+	WORD $0x4e27d4c8 // fadd v8, v6, v7
+	WORD $0x6e25dd06 // fmul v6, v8, v5
+	MOVD $0x3d2aaaab, R9
+	VDUP R9, V7.S4
+	WORD $0x4e27d4c8 // fadd v8, v6, v7
+	WORD $0x6e25dd06 // fmul v6, v8, v5
+	MOVD $0x3e2aaaab, R9
+	VDUP R9, V7.S4
+	WORD $0x4e27d4c8 // fadd v8, v6, v7
+	WORD $0x6e25dd06 // fmul v6, v8, v5
+	WORD $0x4e2ad4c7 // fadd v7, v6, v10
+	WORD $0x6e25dce6 // fmul v6, v7, v5
+	WORD $0x4e2fd4c7 // fadd v7, v6, v15
+	WORD $0x6e25dce6 // fmul v6, v7, v5
+	WORD $0x4e2fd4c5 // fadd v5, v6, v15
+	WORD $0x4f3f0466 // sshr #1 v6, v3
+	WORD $0x4f3754c7 // shl #23 v7, v6
+	WORD $0x4eaf84e8 // add v8, v7, v15
+	WORD $0x6e28dca7 // fmul v7, v5, v8
+	WORD $0x6ea68465 // sub v5, v3, v6
+	WORD $0x4f3754a3 // shl #23 v3, v5
+	WORD $0x4eaf8465 // add v5, v3, v15
+	WORD $0x6e25dce3 // fmul v3, v7, v5
+	WORD $0x4ea3d5e5 // fsub v5, v15, v3
+	VMOV V1.B16, V3.B16
+	VBSL V5.B16, V4.B16, V3.B16
+	VAND V0.B16, V14.B16, V1.B16
+	VORR V3.B16, V1.B16, V0.B16
+	WORD $0x6e20dd41 // fmul v1, v10, v0
+	WORD $0x4e2ad420 // fadd v0, v1, v10
+	WORD $0x6e22dc41 // fmul v1, v2, v2
+	MOVD $0xbf000000, R9
+	VDUP R9, V3.S4
+	WORD $0x6e23dc24 // fmul v4, v1, v3
+	MOVD $0xc2d00000, R9
+	VDUP R9, V1.S4
+	WORD $0x6ea4e423 // fcmgt v3, v1, v4
+	VMOV V3.B16, V5.B16
+	VBSL V4.B16, V1.B16, V5.B16
+	WORD $0x6eb8e4a1 // fcmgt v1, v5, v24
+	VMOV V1.B16, V3.B16
+	VBSL V5.B16, V24.B16, V3.B16
+	MOVD $0x3fb8aa3b, R9
+	VDUP R9, V1.S4
+	WORD $0x6e21dc64 // fmul v4, v3, v1
+	WORD $0x4e21a881 // fcvtns v1, v4
+	WORD $0x4e21d824 // scvtf v4, v1
+	MOVD $0x3f318000, R9
+	VDUP R9, V5.S4
+	WORD $0x6e25dc86 // fmul v6, v4, v5
+	WORD $0x4ea6d465 // fsub v5, v3, v6
+	MOVD $0xb95e8083, R9
+	VDUP R9, V3.S4
+	WORD $0x6e23dc86 // fmul v6, v4, v3
+	WORD $0x4ea6d4a3 // fsub v3, v5, v6
+	WORD $0x6e23dee4 // fmul v4, v23, v3
+	MOVD $0x3ab60b61, R9
+	VDUP R9, V5.S4
+	WORD $0x4e25d486 // fadd v6, v4, v5
+	WORD $0x6e23dcc4 // fmul v4, v6, v3
+	MOVD $0x3c088889, R9
+	VDUP R9, V5.S4
+	WORD $0x4e25d486 // fadd v6, v4, v5
+	WORD $0x6e23dcc4 // fmul v4, v6, v3
+	MOVD $0x3d2aaaab, R9
+	VDUP R9, V5.S4
+	WORD $0x4e25d486 // fadd v6, v4, v5
+	WORD $0x6e23dcc4 // fmul v4, v6, v3
+	MOVD $0x3e2aaaab, R9
+	VDUP R9, V5.S4
+	WORD $0x4e25d486 // fadd v6, v4, v5
+	WORD $0x6e23dcc4 // fmul v4, v6, v3
+	WORD $0x4e2ad485 // fadd v5, v4, v10
+	WORD $0x6e23dca4 // fmul v4, v5, v3
+	WORD $0x4e2fd485 // fadd v5, v4, v15
+	WORD $0x6e23dca4 // fmul v4, v5, v3
+	WORD $0x4e2fd483 // fadd v3, v4, v15
+	WORD $0x4f3f0424 // sshr #1 v4, v1
+	WORD $0x4f375485 // shl #23 v5, v4
+	WORD $0x4eaf84a6 // add v6, v5, v15
+	WORD $0x6e26dc65 // fmul v5, v3, v6
+	WORD $0x6ea48423 // sub v3, v1, v4
+	WORD $0x4f375461 // shl #23 v1, v3
+	WORD $0x4eaf8423 // add v3, v1, v15
+	WORD $0x6e23dca1 // fmul v1, v5, v3
+	MOVD $0x3ecc422a, R9
+	VDUP R9, V3.S4
+	WORD $0x6e23dc24 // fmul v4, v1, v3
+	WORD $0x6e24dc41 // fmul v1, v2, v4
+	WORD $0x4e21d402 // fadd v2, v0, v1
+	WORD $0x6e3ddc40 // fmul v0, v2, v29
+	VST1.P [V0.B16], 16(R0)
+	SUB $4, R4
+	B vectors
+vectorsDone:
+rest:
+	CMP $1, R4
+	BLT restDone
+	TBNZ $0, R5, 2(PC)
+	VLD1R.P 4(R1), [V29.S4]
+	TBNZ $1, R5, 2(PC)
+	VLD1R.P 4(R2), [V30.S4]
+	WORD $0x6ebee580 // fcmgt v0, v12, v30
+	VMOV V0.B16, V1.B16
+	VBSL V30.B16, V12.B16, V1.B16
+	WORD $0x6eabe420 // fcmgt v0, v1, v11
+	VMOV V0.B16, V2.B16
+	VBSL V1.B16, V11.B16, V2.B16
+	WORD $0x6e2ddc40 // fmul v0, v2, v13
+	VAND V0.B16, V14.B16, V1.B16
+	VEOR V0.B16, V1.B16, V3.B16
+	WORD $0x6ea3e5e1 // fcmgt v1, v15, v3
+	WORD $0x6e23dc64 // fmul v4, v3, v3
+	WORD $0x6e24de05 // fmul v5, v16, v4
+	WORD $0x4e31d4a6 // fadd v6, v5, v17
+	WORD $0x6e24dcc5 // fmul v5, v6, v4
+	WORD $0x4e32d4a6 // fadd v6, v5, v18
+	WORD $0x6e24dcc5 // fmul v5, v6, v4
+	WORD $0x4e33d4a6 // fadd v6, v5, v19
+	WORD $0x6e24dcc5 // fmul v5, v6, v4
+	WORD $0x4e34d4a6 // fadd v6, v5, v20
+	WORD $0x6e24dcc5 // fmul v5, v6, v4
+	WORD $0x4e35d4a6 // fadd v6, v5, v21
+	WORD $0x6e24dcc5 // fmul v5, v6, v4
+	WORD $0x4e36d4a4 // fadd v4, v5, v22
+	WORD $0x6e24dc65 // fmul v5, v3, v4
+	WORD $0x4e25d464 // fadd v4, v3, v5
+	WORD $0x6ebae465 // fcmgt v5, v3, v26
+	VMOV V5.B16, V6.B16
+	VBSL V3.B16, V26.B16, V6.B16
+	WORD $0x4eafd4c3 // fsub v3, v6, v15
+	WORD $0x6e23df25 // fmul v5, v25, v3
+	WORD $0x4e3bd4a6 // fadd v6, v5, v27
+	WORD $0x6e23dcc5 // fmul v5, v6, v3
+	WORD $0x4e3cd4a6 // fadd v6, v5, v28
+	WORD $0x6e23dcc5 // fmul v5, v6, v3
+	MOVD $0x3c2499e0, R9
+	VDUP R9, V6.S4
+	WORD $0x4e26d4a7 // fadd v7, v5, v6
+	WORD $0x6e23dce5 // fmul v5, v7, v3
+	MOVD $0xbd2a3e78, R9
+	VDUP R9, V6.S4
+	WORD $0x4e26d4a7 // fadd v7, v5, v6
+	WORD $0x6e23dce5 // fmul v5, v7, v3
+	MOVD $0xbf57d5de, R9
+	VDUP R9, V6.S4
+	WORD $0x4e26d4a7 // fadd v7, v5, v6
+	WORD $0x6e23dce5 // fmul v5, v7, v3
+	MOVD $0xc028e4d8, R9
+	VDUP R9, V6.S4
+	WORD $0x4e26d4a7 // fadd v7, v5, v6
+	WORD $0x6e23dce5 // fmul v5, v7, v3
+	MOVD $0xbfecbfe0, R9
+	VDUP R9, V3.S4
+	WORD $0x4e23d4a6 // fadd v6, v5, v3
+	MOVD $0xc2d00000, R9
+	VDUP R9, V3.S4
+	WORD $0x6ea6e465 // fcmgt v5, v3, v6
+	VMOV V5.B16, V7.B16
+	VBSL V6.B16, V3.B16, V7.B16
+	WORD $0x6eb8e4e3 // fcmgt v3, v7, v24
+	VMOV V3.B16, V5.B16
+	VBSL V7.B16, V24.B16, V5.B16
+	MOVD $0x3fb8aa3b, R9
+	VDUP R9, V3.S4
+	WORD $0x6e23dca6 // fmul v6, v5, v3
+	WORD $0x4e21a8c3 // fcvtns v3, v6
+	WORD $0x4e21d866 // scvtf v6, v3
+	MOVD $0x3f318000, R9
+	VDUP R9, V7.S4
+	WORD $0x6e27dcc8 // fmul v8, v6, v7
+	WORD $0x4ea8d4a7 // fsub v7, v5, v8
+	MOVD $0xb95e8083, R9
+	VDUP R9, V5.S4
+	WORD $0x6e25dcc8 // fmul v8, v6, v5
+	WORD $0x4ea8d4e5 // fsub v5, v7, v8
+	WORD $0x6e25dee6 // fmul v6, v23, v5
+	MOVD $0x3ab60b61, R9
+	VDUP R9, V7.S4
+	WORD $0x4e27d4c8 // fadd v8, v6, v7
+	WORD $0x6e25dd06 // fmul v6, v8, v5
+	MOVD $0x3c088889, R9
+	VDUP R9, V7.S4
+	WORD $0x4e27d4c8 // fadd v8, v6, v7
+	WORD $0x6e25dd06 // fmul v6, v8, v5
+	MOVD $0x3d2aaaab, R9
+	VDUP R9, V7.S4
+	WORD $0x4e27d4c8 // fadd v8, v6, v7
+	WORD $0x6e25dd06 // fmul v6, v8, v5
+	MOVD $0x3e2aaaab, R9
+	VDUP R9, V7.S4
+	WORD $0x4e27d4c8 // fadd v8, v6, v7
+	WORD $0x6e25dd06 // fmul v6, v8, v5
+	WORD $0x4e2ad4c7 // fadd v7, v6, v10
+	WORD $0x6e25dce6 // fmul v6, v7, v5
+	WORD $0x4e2fd4c7 // fadd v7, v6, v15
+	WORD $0x6e25dce6 // fmul v6, v7, v5
+	WORD $0x4e2fd4c5 // fadd v5, v6, v15
+	WORD $0x4f3f0466 // sshr #1 v6, v3
+	WORD $0x4f3754c7 // shl #23 v7, v6
+	WORD $0x4eaf84e8 // add v8, v7, v15
+	WORD $0x6e28dca7 // fmul v7, v5, v8
+	WORD $0x6ea68465 // sub v5, v3, v6
+	WORD $0x4f3754a3 // shl #23 v3, v5
+	WORD $0x4eaf8465 // add v5, v3, v15
+	WORD $0x6e25dce3 // fmul v3, v7, v5
+	WORD $0x4ea3d5e5 // fsub v5, v15, v3
+	VMOV V1.B16, V3.B16
+	VBSL V5.B16, V4.B16, V3.B16
+	VAND V0.B16, V14.B16, V1.B16
+	VORR V3.B16, V1.B16, V0.B16
+	WORD $0x6e20dd41 // fmul v1, v10, v0
+	WORD $0x4e2ad420 // fadd v0, v1, v10
+	WORD $0x6e22dc41 // fmul v1, v2, v2
+	MOVD $0xbf000000, R9
+	VDUP R9, V3.S4
+	WORD $0x6e23dc24 // fmul v4, v1, v3
+	MOVD $0xc2d00000, R9
+	VDUP R9, V1.S4
+	WORD $0x6ea4e423 // fcmgt v3, v1, v4
+	VMOV V3.B16, V5.B16
+	VBSL V4.B16, V1.B16, V5.B16
+	WORD $0x6eb8e4a1 // fcmgt v1, v5, v24
+	VMOV V1.B16, V3.B16
+	VBSL V5.B16, V24.B16, V3.B16
+	MOVD $0x3fb8aa3b, R9
+	VDUP R9, V1.S4
+	WORD $0x6e21dc64 // fmul v4, v3, v1
+	WORD $0x4e21a881 // fcvtns v1, v4
+	WORD $0x4e21d824 // scvtf v4, v1
+	MOVD $0x3f318000, R9
+	VDUP R9, V5.S4
+	WORD $0x6e25dc86 // fmul v6, v4, v5
+	WORD $0x4ea6d465 // fsub v5, v3, v6
+	MOVD $0xb95e8083, R9
+	VDUP R9, V3.S4
+	WORD $0x6e23dc86 // fmul v6, v4, v3
+	WORD $0x4ea6d4a3 // fsub v3, v5, v6
+	WORD $0x6e23dee4 // fmul v4, v23, v3
+	MOVD $0x3ab60b61, R9
+	VDUP R9, V5.S4
+	WORD $0x4e25d486 // fadd v6, v4, v5
+	WORD $0x6e23dcc4 // fmul v4, v6, v3
+	MOVD $0x3c088889, R9
+	VDUP R9, V5.S4
+	WORD $0x4e25d486 // fadd v6, v4, v5
+	WORD $0x6e23dcc4 // fmul v4, v6, v3
+	MOVD $0x3d2aaaab, R9
+	VDUP R9, V5.S4
+	WORD $0x4e25d486 // fadd v6, v4, v5
+	WORD $0x6e23dcc4 // fmul v4, v6, v3
+	MOVD $0x3e2aaaab, R9
+	VDUP R9, V5.S4
+	WORD $0x4e25d486 // fadd v6, v4, v5
+	WORD $0x6e23dcc4 // fmul v4, v6, v3
+	WORD $0x4e2ad485 // fadd v5, v4, v10
+	WORD $0x6e23dca4 // fmul v4, v5, v3
+	WORD $0x4e2fd485 // fadd v5, v4, v15
+	WORD $0x6e23dca4 // fmul v4, v5, v3
+	WORD $0x4e2fd483 // fadd v3, v4, v15
+	WORD $0x4f3f0424 // sshr #1 v4, v1
+	WORD $0x4f375485 // shl #23 v5, v4
+	WORD $0x4eaf84a6 // add v6, v5, v15
+	WORD $0x6e26dc65 // fmul v5, v3, v6
+	WORD $0x6ea48423 // sub v3, v1, v4
+	WORD $0x4f375461 // shl #23 v1, v3
+	WORD $0x4eaf8423 // add v3, v1, v15
+	WORD $0x6e23dca1 // fmul v1, v5, v3
+	MOVD $0x3ecc422a, R9
+	VDUP R9, V3.S4
+	WORD $0x6e23dc24 // fmul v4, v1, v3
+	WORD $0x6e24dc41 // fmul v1, v2, v4
+	WORD $0x4e21d402 // fadd v2, v0, v1
+	WORD $0x6e3ddc40 // fmul v0, v2, v29
+	FMOVS.P F0, 4(R0)
+	SUB $1, R4
+	B rest
+restDone:
+	RET
+
+TEXT ·leakFloat32NEON(SB), NOSPLIT, $0-48
+	MOVD dst+0(FP), R0
+	MOVD n+32(FP), R4
+	MOVD repeated+40(FP), R5
+	MOVD a+8(FP), R1
+	VLD1R (R1), [V29.S4]
+	MOVD b+16(FP), R2
+	VLD1R (R2), [V30.S4]
+	MOVD c+24(FP), R3
+	VLD1R (R3), [V31.S4]
+	MOVD $0x0, R9
+	VDUP R9, V10.S4
+vectors:
+	CMP $4, R4
+	BLT vectorsDone
+	TBNZ $0, R5, 2(PC)
+	VLD1.P 16(R1), [V29.B16]
+	TBNZ $1, R5, 2(PC)
+	VLD1.P 16(R2), [V30.B16]
+	TBNZ $2, R5, 2(PC)
+	VLD1.P 16(R3), [V31.B16]
+	WORD $0x6eaae7c0 // fcmgt v0, v30, v10
+	WORD $0x6e3fdfa1 // fmul v1, v29, v31
+	VMOV V0.B16, V2.B16
+	VBSL V1.B16, V29.B16, V2.B16
+	VST1.P [V2.B16], 16(R0)
+	SUB $4, R4
+	B vectors
+vectorsDone:
+rest:
+	CMP $1, R4
+	BLT restDone
+	TBNZ $0, R5, 2(PC)
+	VLD1R.P 4(R1), [V29.S4]
+	TBNZ $1, R5, 2(PC)
+	VLD1R.P 4(R2), [V30.S4]
+	TBNZ $2, R5, 2(PC)
+	VLD1R.P 4(R3), [V31.S4]
+	WORD $0x6eaae7c0 // fcmgt v0, v30, v10
+	WORD $0x6e3fdfa1 // fmul v1, v29, v31
+	VMOV V0.B16, V2.B16
+	VBSL V1.B16, V29.B16, V2.B16
+	FMOVS.P F2, 4(R0)
+	SUB $1, R4
+	B rest
+restDone:
+	RET
+
+TEXT ·largerFloat32NEON(SB), NOSPLIT, $0-48
+	MOVD dst+0(FP), R0
+	MOVD n+32(FP), R4
+	MOVD repeated+40(FP), R5
+	MOVD a+8(FP), R1
+	VLD1R (R1), [V29.S4]
+	MOVD b+16(FP), R2
+	VLD1R (R2), [V30.S4]
+vectors:
+	CMP $4, R4
+	BLT vectorsDone
+	TBNZ $0, R5, 2(PC)
+	VLD1.P 16(R1), [V29.B16]
+	TBNZ $1, R5, 2(PC)
+	VLD1.P 16(R2), [V30.B16]
+	WORD $0x6ebde7c0 // fcmgt v0, v30, v29
+	VMOV V0.B16, V1.B16
+	VBSL V29.B16, V30.B16, V1.B16
+	VST1.P [V1.B16], 16(R0)
+	SUB $4, R4
+	B vectors
+vectorsDone:
+rest:
+	CMP $1, R4
+	BLT restDone
+	TBNZ $0, R5, 2(PC)
+	VLD1R.P 4(R1), [V29.S4]
+	TBNZ $1, R5, 2(PC)
+	VLD1R.P 4(R2), [V30.S4]
+	WORD $0x6ebde7c0 // fcmgt v0, v30, v29
+	VMOV V0.B16, V1.B16
+	VBSL V29.B16, V30.B16, V1.B16
+	FMOVS.P F1, 4(R0)
+	SUB $1, R4
+	B rest
+restDone:
+	RET
+
+TEXT ·expBelowFloat32NEON(SB), NOSPLIT, $0-48
+	MOVD dst+0(FP), R0
+	MOVD n+32(FP), R4
+	MOVD repeated+40(FP), R5
+	MOVD a+8(FP), R1
+	VLD1R (R1), [V29.S4]
+	MOVD b+16(FP), R2
+	VLD1R (R2), [V30.S4]
+	MOVD $0xc28aa123, R9
+	VDUP R9, V10.S4
+	MOVD $0x0, R9
+	VDUP R9, V11.S4
+	MOVD $0x3ab5121a, R9
+	VDUP R9, V12.S4
+	MOVD $0x3fb8aa3b, R9
+	VDUP R9, V13.S4
+	MOVD $0x4b40007f, R9
+	VDUP R9, V14.S4
+	MOVD $0x3f318000, R9
+	VDUP R9, V15.S4
+	MOVD $0xb95e8083, R9
+	VDUP R9, V16.S4
+	MOVD $0x3c091cf1, R9
+	VDUP R9, V17.S4
+	MOVD $0x3d2aac79, R9
+	VDUP R9, V18.S4
+	MOVD $0x3e2aaa49, R9
+	VDUP R9, V19.S4
+	MOVD $0x3efffffe, R9
+	VDUP R9, V20.S4
+	MOVD $0x3f800000, R9
+	VDUP R9, V21.S4
+vectors:
+	CMP $4, R4
+	BLT vectorsDone
+	TBNZ $0, R5, 2(PC)
+	VLD1.P 16(R1), [V29.B16]
+	TBNZ $1, R5, 2(PC)
+	VLD1.P 16(R2), [V30.B16]
+	WORD $0x4ebed7a0 // fsub v0, v29, v30
+	WORD $0x6ea0e541 // fcmgt v1, v10, v0
+	WORD $0x6e2ddc02 // fmul v2, v0, v13
+	WORD $0x4e2ed443 // fadd v3, v2, v14
+	WORD $0x4eaed462 // fsub v2, v3, v14
+	WORD $0x6e2fdc44 // fmul v4, v2, v15
+	WORD $0x4ea4d405 // fsub v5, v0, v4
+	WORD $0x6e30dc40 // fmul v0, v2, v16
+	WORD $0x4ea0d4a2 // fsub v2, v5, v0
+	WORD $0x6e22dd80 // fmul v0, v12, v2
+	WORD $0x4e31d404 // fadd v4, v0, v17
+	WORD $0x6e22dc80 // fmul v0, v4, v2
+	WORD $0x4e32d404 // fadd v4, v0, v18
+	WORD $0x6e22dc80 // fmul v0, v4, v2
+	WORD $0x4e33d404 // fadd v4, v0, v19
+	WORD $0x6e22dc80 // fmul v0, v4, v2
+	WORD $0x4e34d404 // fadd v4, v0, v20
+	WORD $0x6e22dc80 // fmul v0, v4, v2
+	WORD $0x4e35d404 // fadd v4, v0, v21
+	WORD $0x6e22dc80 // fmul v0, v4, v2
+	WORD $0x4e35d402 // fadd v2, v0, v21
+	WORD $0x4f375460 // shl #23 v0, v3
+	WORD $0x6e20dc43 // fmul v3, v2, v0
+	VMOV V1.B16, V0.B16
+	VBSL V3.B16, V11.B16, V0.B16
+	VST1.P [V0.B16], 16(R0)
+	SUB $4, R4
+	B vectors
+vectorsDone:
+rest:
+	CMP $1, R4
+	BLT restDone
+	TBNZ $0, R5, 2(PC)
+	VLD1R.P 4(R1), [V29.S4]
+	TBNZ $1, R5, 2(PC)
+	VLD1R.P 4(R2), [V30.S4]
+	WORD $0x4ebed7a0 // fsub v0, v29, v30
+	WORD $0x6ea0e541 // fcmgt v1, v10, v0
+	WORD $0x6e2ddc02 // fmul v2, v0, v13
+	WORD $0x4e2ed443 // fadd v3, v2, v14
+	WORD $0x4eaed462 // fsub v2, v3, v14
+	WORD $0x6e2fdc44 // fmul v4, v2, v15
+	WORD $0x4ea4d405 // fsub v5, v0, v4
+	WORD $0x6e30dc40 // fmul v0, v2, v16
+	WORD $0x4ea0d4a2 // fsub v2, v5, v0
+	WORD $0x6e22dd80 // fmul v0, v12, v2
+	WORD $0x4e31d404 // fadd v4, v0, v17
+	WORD $0x6e22dc80 // fmul v0, v4, v2
+	WORD $0x4e32d404 // fadd v4, v0, v18
+	WORD $0x6e22dc80 // fmul v0, v4, v2
+	WORD $0x4e33d404 // fadd v4, v0, v19
+	WORD $0x6e22dc80 // fmul v0, v4, v2
+	WORD $0x4e34d404 // fadd v4, v0, v20
+	WORD $0x6e22dc80 // fmul v0, v4, v2
+	WORD $0x4e35d404 // fadd v4, v0, v21
+	WORD $0x6e22dc80 // fmul v0, v4, v2
+	WORD $0x4e35d402 // fadd v2, v0, v21
+	WORD $0x4f375460 // shl #23 v0, v3
+	WORD $0x6e20dc43 // fmul v3, v2, v0
+	VMOV V1.B16, V0.B16
+	VBSL V3.B16, V11.B16, V0.B16
+	FMOVS.P F0, 4(R0)
+	SUB $1, R4
+	B rest
+restDone:
+	RET
+
 TEXT ·tile1x1Float32NEON(SB), NOSPLIT, $0-8
 	MOVD job+0(FP), R0
 	MOVD $0, R1
@@ -7036,6 +8624,92 @@ rest:
 	VMOV V0.B16, V2.B16
 	VBSL V3.B16, V1.B16, V2.B16
 	FMOVD.P F2, 8(R0)
+	SUB $1, R4
+	B rest
+restDone:
+	RET
+
+TEXT ·leakFloat64NEON(SB), NOSPLIT, $0-48
+	MOVD dst+0(FP), R0
+	MOVD n+32(FP), R4
+	MOVD repeated+40(FP), R5
+	MOVD a+8(FP), R1
+	VLD1R (R1), [V29.D2]
+	MOVD b+16(FP), R2
+	VLD1R (R2), [V30.D2]
+	MOVD c+24(FP), R3
+	VLD1R (R3), [V31.D2]
+	MOVD $0x0, R9
+	VDUP R9, V10.D2
+vectors:
+	CMP $2, R4
+	BLT vectorsDone
+	TBNZ $0, R5, 2(PC)
+	VLD1.P 16(R1), [V29.B16]
+	TBNZ $1, R5, 2(PC)
+	VLD1.P 16(R2), [V30.B16]
+	TBNZ $2, R5, 2(PC)
+	VLD1.P 16(R3), [V31.B16]
+	WORD $0x6eeae7c0 // fcmgt v0, v30, v10
+	WORD $0x6e7fdfa1 // fmul v1, v29, v31
+	VMOV V0.B16, V2.B16
+	VBSL V1.B16, V29.B16, V2.B16
+	VST1.P [V2.B16], 16(R0)
+	SUB $2, R4
+	B vectors
+vectorsDone:
+rest:
+	CMP $1, R4
+	BLT restDone
+	TBNZ $0, R5, 2(PC)
+	VLD1R.P 8(R1), [V29.D2]
+	TBNZ $1, R5, 2(PC)
+	VLD1R.P 8(R2), [V30.D2]
+	TBNZ $2, R5, 2(PC)
+	VLD1R.P 8(R3), [V31.D2]
+	WORD $0x6eeae7c0 // fcmgt v0, v30, v10
+	WORD $0x6e7fdfa1 // fmul v1, v29, v31
+	VMOV V0.B16, V2.B16
+	VBSL V1.B16, V29.B16, V2.B16
+	FMOVD.P F2, 8(R0)
+	SUB $1, R4
+	B rest
+restDone:
+	RET
+
+TEXT ·largerFloat64NEON(SB), NOSPLIT, $0-48
+	MOVD dst+0(FP), R0
+	MOVD n+32(FP), R4
+	MOVD repeated+40(FP), R5
+	MOVD a+8(FP), R1
+	VLD1R (R1), [V29.D2]
+	MOVD b+16(FP), R2
+	VLD1R (R2), [V30.D2]
+vectors:
+	CMP $2, R4
+	BLT vectorsDone
+	TBNZ $0, R5, 2(PC)
+	VLD1.P 16(R1), [V29.B16]
+	TBNZ $1, R5, 2(PC)
+	VLD1.P 16(R2), [V30.B16]
+	WORD $0x6efde7c0 // fcmgt v0, v30, v29
+	VMOV V0.B16, V1.B16
+	VBSL V29.B16, V30.B16, V1.B16
+	VST1.P [V1.B16], 16(R0)
+	SUB $2, R4
+	B vectors
+vectorsDone:
+rest:
+	CMP $1, R4
+	BLT restDone
+	TBNZ $0, R5, 2(PC)
+	VLD1R.P 8(R1), [V29.D2]
+	TBNZ $1, R5, 2(PC)
+	VLD1R.P 8(R2), [V30.D2]
+	WORD $0x6efde7c0 // fcmgt v0, v30, v29
+	VMOV V0.B16, V1.B16
+	VBSL V29.B16, V30.B16, V1.B16
+	FMOVD.P F1, 8(R0)
 	SUB $1, R4
 	B rest
 restDone:

@@ -26,6 +26,7 @@ type workspace struct {
 	size           int // of an element
 	ways           int // into which a large product is cut for other cores, or 0
 	flawed         bool
+	scalars        [2]float64 // for a rowMath
 	tile           tileJob
 	sparse         sparseJob
 	pool           poolJob

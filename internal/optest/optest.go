@@ -56,7 +56,8 @@ func All() []*Op { return all() }
 
 var all = sync.OnceValue(func() []*Op {
 	local := slices.Concat(elementwiseOps(), mathOps(), sourceOps(), placementOps(), variableOps(), layoutOps(), indexingOps(),
-		reductionOps(), matMulOps(), windowOps(), wideningOps(), softmaxOps())
+		reductionOps(), matMulOps(), windowOps(), wideningOps(), softmaxOps(),
+		activationOps(), rowNormOps(), attentionOps(), rotaryOps(), linearLossOps())
 	together := slices.Concat(collectiveOps(), exchangeOps())
 	for _, op := range together {
 		op.Collective = true

@@ -2,6 +2,7 @@ package main
 
 import (
 	"math"
+	"slices"
 	"strings"
 )
 
@@ -90,14 +91,14 @@ func (f formula) steps() (steps []*term) {
 	return steps
 }
 
-func formulas(p precision) (all []formula) {
+func formulas(p precision) []formula {
 	plain := func(name string, operands int, op opcode) formula {
 		return formula{op: name, operands: operands, integer: op == addInt, compute: func(x []*term) *term { return op.of(x[:operands]...) }}
 	}
 	unary := func(name string, singleOnly bool, f func(*term) *term) formula {
 		return formula{op: name, operands: 1, singleOnly: singleOnly, compute: func(x []*term) *term { return f(x[0]) }}
 	}
-	for _, f := range []formula{
+	all := []formula{
 		plain("Add", 2, add), plain("Sub", 2, sub), plain("Mul", 2, mul), plain("Div", 2, div), plain("Sqrt", 1, sqrt), plain("Add", 2, addInt),
 		{op: "Maximum", operands: 2, compute: func(x []*term) *term { return extreme(x[0], x[1], x[1], x[0], and) }},
 		{op: "Minimum", operands: 2, compute: func(x []*term) *term { return extreme(x[0], x[1], x[0], x[1], or) }},
@@ -109,12 +110,9 @@ func formulas(p precision) (all []formula) {
 		unary("Exp", true, exp), unary("Sigmoid", true, sigmoid), unary("Tanh", true, tanh), unary("Erf", true, erf),
 		unary("Log", true, logarithm), unary("Softplus", true, softplus),
 		{op: "boxMuller", operands: 2, singleOnly: true, compute: func(x []*term) *term { return normal(x[0], x[1]) }},
-	} {
-		if p == single || !f.singleOnly {
-			all = append(all, f)
-		}
 	}
-	return append(all, mathFormulas(p)...)
+	all = slices.Concat(all, mathFormulas(p), activationFormulas())
+	return slices.DeleteFunc(all, func(f formula) bool { return f.singleOnly && p != single })
 }
 
 func signOf(x *term) *term { return and.of(x, number(math.Copysign(0, -1))) }
@@ -151,8 +149,7 @@ const (
 )
 
 func exp(x *term) *term {
-	lowest := number(-104)
-	r := atMost(pick.of(less.of(x, lowest), lowest, x), 89)
+	r := atMost(atLeast(x, -104), 89)
 	n := toInt.of(mul.of(r, number(math.Log2E)))
 	whole, half := toFloat.of(n), halveInt.of(n)
 	r = sub.of(sub.of(r, mul.of(whole, number(ln2High))), mul.of(whole, number(ln2Low)))

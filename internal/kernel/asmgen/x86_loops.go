@@ -15,8 +15,59 @@ func (x x86) loops(p precision) {
 	}
 }
 
-// shortFormula is the most steps beside which a prefetch for each vector would take a noticeable time.
-const shortFormula = 12
+// ways returns how many vectors go through a formula side by side. The steps of one wait for each other, and a processor
+// does not look far enough ahead to fill the time with the next one's.
+func (x x86) ways(f formula) int {
+	const registers, most = 16, 4
+	steps, lastUse := f.steps(), map[*term]int{}
+	for i, t := range steps {
+		for _, in := range t.in {
+			lastUse[in] = i
+		}
+	}
+	ways := most
+	for i := range steps {
+		varying, constants := 0, 0
+		for _, t := range steps[:i+1] {
+			switch {
+			case t.op == constant && lastUse[t] >= i:
+				constants++
+			case t.op != constant && (lastUse[t] > i || t == steps[i]):
+				varying++
+			}
+		}
+		ways = min(ways, (registers-1-constants)/max(varying, 1))
+	}
+	if x.wide() {
+		return min(ways, 2) // which leaves enough mask registers
+	}
+	return ways
+}
+
+// compute emits a formula for so many vectors, step by step.
+func (x x86) compute(f formula, p precision, count int, load func(operand, vector int) reg.VecVirtual) (results []reg.VecVirtual) {
+	values := make([]map[*term]reg.Register, count)
+	for vector := range values {
+		values[vector] = map[*term]reg.Register{}
+	}
+	steps := f.steps()
+	for _, t := range steps {
+		for vector, own := range values {
+			switch {
+			case t.op == operand:
+				own[t] = load(t.index, vector)
+			case t.op == constant && vector > 0:
+				own[t] = values[0][t]
+			default:
+				own[t] = x.emit(t, p, own)
+			}
+		}
+	}
+	for _, own := range values {
+		results = append(results, own[steps[len(steps)-1]].(reg.VecVirtual))
+	}
+	return results
+}
 
 // loop sends the last few elements through the same formula, so a result never depends on its position.
 func (x x86) loop(f formula, p precision) {
@@ -35,40 +86,31 @@ func (x x86) loop(f formula, p precision) {
 		sources, steps = append(sources, source), append(steps, step)
 	}
 	compute := func(load func(i int) reg.VecVirtual) reg.VecVirtual {
-		var result reg.Register
-		values := map[*term]reg.Register{}
-		for _, t := range f.steps() {
-			if t.op == operand {
-				result = load(t.index)
-			} else {
-				result = x.emit(t, p, values)
-			}
-			values[t] = result
-		}
-		return result.(reg.VecVirtual)
+		return x.compute(f, p, 1, func(i, _ int) reg.VecVirtual { return load(i) })[0]
 	}
 	lanes := x.bytes / p.size
 	vectors := func(name string, count int) {
+		startsLine := func(vector int) bool { return vector*x.bytes%64 == 0 }
 		repeat(name, n, count*lanes, func() {
-			for vector := range count {
-				startsLine := vector*x.bytes%64 == 0
-				result := Mem{Base: dst, Disp: vector * x.bytes}
-				VMOVUPS(compute(func(i int) reg.VecVirtual {
-					defer LEAQ(Mem{Base: sources[i], Index: steps[i], Scale: uint8(lanes / 2)}, sources[i])
-					if startsLine {
-						PREFETCHT0(Mem{Base: sources[i], Disp: lookAhead})
-					}
-					return x.load(Mem{Base: sources[i]})
-				}), result)
-				if startsLine {
-					prefetchToWrite(result.Offset(lookAhead))
+			results := x.compute(f, p, count, func(i, vector int) reg.VecVirtual {
+				defer LEAQ(Mem{Base: sources[i], Index: steps[i], Scale: uint8(lanes / 2)}, sources[i])
+				if startsLine(vector) {
+					PREFETCHT0(Mem{Base: sources[i], Disp: lookAhead})
+				}
+				return x.load(Mem{Base: sources[i]})
+			})
+			for vector, result := range results {
+				place := Mem{Base: dst, Disp: vector * x.bytes}
+				VMOVUPS(result, place)
+				if startsLine(vector) {
+					prefetchToWrite(place.Offset(lookAhead))
 				}
 			}
-			ADDQ(U8(count*x.bytes), dst)
+			ADDQ(U32(count*x.bytes), dst)
 		})
 	}
-	if !x.wide() && len(f.steps()) <= shortFormula {
-		vectors("lines", 64/x.bytes)
+	if ways := x.ways(f); ways > 1 {
+		vectors("several", ways)
 	}
 	vectors("vectors", 1)
 	if x.wide() {

@@ -1,0 +1,82 @@
+package kernel
+
+import (
+	"math"
+
+	"github.com/lockstep/lockstep/internal/elementary"
+	"github.com/lockstep/lockstep/tensor"
+)
+
+// The activations x·F(x), for a distribution function F. The gradient of each takes that of the result, and then x.
+var (
+	Silu, SiluGradient         = defineGated(logisticGate(exp32), logisticGate(elementary.Exp))
+	GeluTanh, GeluTanhGradient = defineGated(cubicGate(exp32), cubicGate(elementary.Exp))
+	Gelu, GeluGradient         = defineGated(normalGate(exp32, odd(erfOfMagnitude)), normalGate(elementary.Exp, elementary.Erf))
+
+	// Leak gives a where b is positive, and a*c elsewhere.
+	Leak = define(loopsByType{tensor.Float32: leak[float32], tensor.Float64: leak[float64]})
+)
+
+// The constants of the gates, which their decompositions share.
+const (
+	// GateRange is where every gate is 0 or 1, even in float64. Holding x within it keeps a zero from meeting an infinity.
+	GateRange = 800
+	// The tanh form of GELU has the gate σ(x·(CubicGateLinear + CubicGateCubic·x²)).
+	CubicGateLinear = 2 * math.Sqrt2 / math.SqrtPi
+	CubicGateCubic  = CubicGateLinear * 0.044715
+)
+
+// A gate is a distribution function, and its density given its value.
+type gate[T float] struct {
+	value   func(x T) T
+	density func(x, value T) T
+}
+
+func defineGated(single gate[float32], double gate[float64]) (activation, gradient Op) {
+	return define(loopsByType{tensor.Float32: unary(single.activation), tensor.Float64: unary(double.activation)}),
+		define(loopsByType{tensor.Float32: binary(single.gradient), tensor.Float64: binary(double.gradient)})
+}
+
+func (g gate[T]) activation(x T) T {
+	x = max(x, -GateRange)
+	return x * g.value(min(x, GateRange))
+}
+
+func (g gate[T]) gradient(outer, x T) T {
+	x = min(max(x, -GateRange), GateRange)
+	value := g.value(x)
+	return outer * (value + T(x*g.density(x, value)))
+}
+
+func logisticGate[T float](exp func(T) T) gate[T] {
+	return gate[T]{sigmoid(exp), func(_, value T) T { return value * (1 - value) }}
+}
+
+func cubicGate[T float](exp func(T) T) gate[T] {
+	logistic := sigmoid(exp)
+	return gate[T]{
+		func(x T) T { return logistic(x * (T(T(x*x)*CubicGateCubic) + CubicGateLinear)) },
+		func(x, value T) T { return T(value*(1-value)) * (T(T(x*x)*(3*CubicGateCubic)) + CubicGateLinear) },
+	}
+}
+
+func normalGate[T float](exp, erf func(T) T) gate[T] {
+	return gate[T]{
+		func(x T) T { return T(erf(x*(1/math.Sqrt2))*0.5) + 0.5 },
+		func(x, _ T) T { return exp(T(x*x)*-0.5) * (1 / math.Sqrt2 / math.SqrtPi) },
+	}
+}
+
+func leak[T float](dst, a, b, c *byte, n, repeated int) {
+	out := sliceAt[T](dst, n)
+	x, xMask := operand[T](a, n, repeated)
+	sign, signMask := operand[T](b, n, repeated>>1)
+	slope, slopeMask := operand[T](c, n, repeated>>2)
+	for i := range out {
+		if sign[i&signMask] > 0 {
+			out[i] = x[i&xMask]
+		} else {
+			out[i] = x[i&xMask] * slope[i&slopeMask]
+		}
+	}
+}
