@@ -26,6 +26,9 @@ type Batch struct {
 	Partial bool
 	// Lossy says that the epoch may leave out some examples, which is no way to evaluate. See [WithoutShortBatch].
 	Lossy bool
+	// Padding is nil, or has for each field the scalar with which its axis 1 has been padded, or nil. It lets processes
+	// that have data of their own pad further, to one length. See [WithPadding].
+	Padding []*tensor.Tensor
 }
 
 // Len returns the number of examples.
@@ -54,6 +57,7 @@ type Source interface {
 const (
 	defaultWindow = 10_000
 	maxPrefetch   = 1024
+	maxMultiple   = 1 << 30
 )
 
 // settings are what a Table and a Stream share.
@@ -62,6 +66,10 @@ type settings struct {
 	shuffled, dropsShort, local bool
 	seed                        uint64
 	start, stop, replicas       int // of the partition
+
+	padding  map[int]float64 // by field
+	multiple int             // of padded lengths
+	masks    []int           // the fields that get one
 }
 
 // An Option configures a Table or a Stream.
@@ -94,7 +102,7 @@ func WithPartition(start, stop, replicas int) Option {
 }
 
 func newSettings(batchSize int, options []Option) (settings, error) {
-	s := settings{batchSize: batchSize, window: defaultWindow, prefetch: 2, stop: 1, replicas: 1}
+	s := settings{batchSize: batchSize, window: defaultWindow, prefetch: 2, stop: 1, replicas: 1, multiple: 1}
 	option.Apply(&s, options)
 	switch {
 	case s.batchSize < 1 || s.window < 1:
@@ -106,7 +114,7 @@ func newSettings(batchSize int, options []Option) (settings, error) {
 	case s.start < 0 || s.start >= s.stop || s.stop > s.replicas:
 		return s, invalid.Argument("replicas %d up to %d are no part of %d; count them from 0", s.start, s.stop, s.replicas)
 	}
-	return s, nil
+	return s, s.checkPadding()
 }
 
 // own returns the rows of a batch that belong to this process.

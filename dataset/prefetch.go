@@ -118,19 +118,26 @@ type column struct {
 
 func (c column) size() int { return c.shape.Len() * c.dtype.Size() }
 
-// grow makes room in each field's data for so many more rows, and keeps it aligned for any type.
+// grow makes room in each field's data for so many more rows.
 func grow(data [][]byte, columns []column, rows int) error {
 	for i, c := range columns {
-		size := len(data[i]) + rows*c.size()
-		if size <= cap(data[i]) {
-			continue
+		if err := reserve(data, i, len(data[i])+rows*c.size()); err != nil {
+			return err
 		}
-		grown, err := memory.TryNew(max(size, 2*len(data[i])))
-		if err != nil {
-			return tensor.Errorf(tensor.ResourceExhausted, "field %d of a batch: %w", i, err)
-		}
-		data[i] = append(grown[:0], data[i]...)
 	}
+	return nil
+}
+
+// reserve makes room in one field's data for so many bytes in all, and keeps it aligned for any type.
+func reserve(data [][]byte, field, size int) error {
+	if size <= cap(data[field]) {
+		return nil
+	}
+	grown, err := memory.TryNew(max(size, 2*len(data[field])))
+	if err != nil {
+		return tensor.Errorf(tensor.ResourceExhausted, "field %d of a batch: %w", field, err)
+	}
+	data[field] = append(grown[:0], data[field]...)
 	return nil
 }
 

@@ -35,7 +35,8 @@ type Stream struct {
 	open func(ctx context.Context, epoch int) (Reader, error)
 }
 
-// NewStream batches the examples of the readers that open returns. A field has one type and shape in all examples.
+// NewStream batches the examples of the readers that open returns. A field has one type and shape in all examples,
+// unless it is padded: see [WithPadding].
 func NewStream(open func(ctx context.Context, epoch int) (Reader, error), batchSize int, options ...Option) (*Stream, error) {
 	s, err := newSettings(batchSize, options)
 	if open == nil {
@@ -69,7 +70,10 @@ func (s *Stream) Epoch(ctx context.Context, from Cursor) iter.Seq2[Batch, error]
 				}
 			}()
 		}
-		b := &batcher{settings: &s.settings, reader: reader, epoch: from.Epoch}
+		b := &batcher{settings: &s.settings, reader: reader, epoch: from.Epoch, held: &evenWindow{}}
+		if s.padding != nil {
+			b.held = &raggedWindow{}
+		}
 		defer b.held.release()
 		if err := b.seek(ctx, from); err != nil {
 			return err
@@ -89,9 +93,10 @@ type batcher struct {
 	*settings
 	reader  Reader
 	epoch   int
-	columns []column
+	columns []column // of the first example
+	padder  *padder  // nil unless fields are padded
 	ended   bool
-	example [][]byte // scratch, by field
+	example [][]byte // scratch: the parts of a row
 
 	held               window
 	first, count, used int    // examples before the window, in it, and handed out from it
@@ -176,7 +181,12 @@ func (b *batcher) refill(ctx context.Context) error {
 }
 
 func (b *batcher) store(fields []any) error {
-	if b.columns != nil && len(fields) != len(b.columns) {
+	if b.columns == nil {
+		if err := b.adopt(fields); err != nil {
+			return err
+		}
+	}
+	if len(fields) != len(b.columns) {
 		return invalid.Argument("it has %d fields, and those before it %d; give all the same", len(fields), len(b.columns))
 	}
 	b.example = b.example[:0]
@@ -185,15 +195,50 @@ func (b *batcher) store(fields []any) error {
 		if err != nil {
 			return fmt.Errorf("field %d: %w", i, err)
 		}
-		if i == len(b.columns) {
-			b.columns = append(b.columns, column{t.DType(), t.Shape()})
-		}
-		if c := b.columns[i]; t.DType() != c.dtype || !t.Shape().Equal(c.shape) {
-			return invalid.Argument("field %d is %v%v, but was %v%v before; pad or cut it to one shape", i, t.DType(), t.Shape(), c.dtype, c.shape)
+		if b.padder.pads(i) {
+			prefix, err := b.padder.prefix(i, t)
+			if err != nil {
+				return err
+			}
+			b.example = append(b.example, prefix)
+		} else if c := b.columns[i]; t.DType() != c.dtype || !t.Shape().Equal(c.shape) {
+			return invalid.Argument("field %d is %v%v, but was %v%v before; give it one shape, or let its length vary with dataset.WithPadding",
+				i, t.DType(), t.Shape(), c.dtype, c.shape)
 		}
 		b.example = append(b.example, t.Bytes())
 	}
-	return b.held.put(b.count, b.example)
+	return b.put(b.example)
+}
+
+// adopt takes the fields' types and shapes from the first example.
+func (b *batcher) adopt(fields []any) (err error) {
+	for i, field := range fields {
+		t, err := tensor.From(field)
+		if err != nil {
+			return fmt.Errorf("field %d: %w", i, err)
+		}
+		b.columns = append(b.columns, column{t.DType(), t.Shape()})
+	}
+	if b.padding != nil {
+		b.padder, err = newPadder(b.settings, b.columns)
+	}
+	return err
+}
+
+// put makes the window's next row.
+func (b *batcher) put(parts [][]byte) error {
+	size := 0
+	for _, part := range parts {
+		size += len(part)
+	}
+	rest, err := b.held.place(b.count, size)
+	if err != nil {
+		return tensor.Errorf(tensor.ResourceExhausted, "a window of %d examples is too large, so lower dataset.WithShuffleWindow or the batch size: %w", b.count+1, err)
+	}
+	for _, part := range parts {
+		rest = rest[copy(rest, part):]
+	}
+	return nil
 }
 
 func (b *batcher) batch(ctx context.Context, ring *bufferRing) (batch Batch, more bool, err error) {
@@ -209,18 +254,11 @@ func (b *batcher) batch(ctx context.Context, ring *bufferRing) (batch Batch, mor
 			break
 		}
 		if rows == 0 {
-			data = ring.next(len(b.columns))
+			data = ring.next(len(b.columns) + len(b.masks))
 		}
 		taken := min(b.batchSize-rows, b.count-b.used)
-		if err := grow(data, b.columns, taken); err != nil {
+		if err := b.gather(data, taken); err != nil {
 			return batch, false, err
-		}
-		for index := b.used; index < b.used+taken; index++ {
-			rest := b.held.row(index)
-			for i, c := range b.columns {
-				data[i] = append(data[i], rest[:c.size()]...)
-				rest = rest[c.size():]
-			}
 		}
 		b.used += taken
 		rows += taken
@@ -228,9 +266,41 @@ func (b *batcher) batch(ctx context.Context, ring *bufferRing) (batch Batch, mor
 	if rows == 0 || b.dropsShort && rows < b.batchSize {
 		return batch, false, nil
 	}
-	batch = Batch{tensorsOf(b.columns, data, rows), Cursor{b.epoch, b.first + b.used, b.orderName(), b.bookmark}, b.partial(), b.dropsShort}
+	batch = Batch{Next: Cursor{b.epoch, b.first + b.used, b.orderName(), b.bookmark}, Partial: b.partial(), Lossy: b.dropsShort}
+	columns := b.columns
+	if b.padder != nil { // before the rows are divided, so that all processes come to one length
+		batch.Padding = b.padder.values
+		columns, err = b.padder.finish(data)
+		if err != nil {
+			return Batch{}, false, err
+		}
+	}
+	batch.Fields = tensorsOf(columns, data, rows)
 	for i, field := range batch.Fields {
 		batch.Fields[i], _ = field.Rows(b.own(rows)) // which lie within the batch
 	}
 	return batch, true, nil
+}
+
+// gather appends the window's next rows to a batch's data.
+func (b *batcher) gather(data [][]byte, rows int) error {
+	if b.padder != nil {
+		for index := b.used; index < b.used+rows; index++ {
+			if err := b.padder.gather(data, b.held.row(index)); err != nil {
+				return err
+			}
+		}
+		return nil
+	}
+	if err := grow(data, b.columns, rows); err != nil {
+		return err
+	}
+	for index := b.used; index < b.used+rows; index++ {
+		rest := b.held.row(index)
+		for i, c := range b.columns {
+			data[i] = append(data[i], rest[:c.size()]...)
+			rest = rest[c.size():]
+		}
+	}
+	return nil
 }

@@ -40,6 +40,9 @@ func NewTable(fields []any, batchSize int, options ...Option) (*Table, error) {
 	if err != nil {
 		return nil, err
 	}
+	if s.padding != nil {
+		return nil, invalid.Argument("a table's examples have one shape, so it pads none; give dataset.NewStream a reader of them")
+	}
 	t, size := &Table{settings: s}, 0
 	for i, field := range fields {
 		values, err := tensor.From(field)

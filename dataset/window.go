@@ -9,64 +9,41 @@ import (
 // chunkSize is about how much a window grows by.
 const chunkSize = 64 << 10
 
-// A window holds examples of one size, each as a row of its fields' bytes. It grows by chunks, which never move.
-//
-// All but the first lie outside Go's heap: there they would let as much garbage again pile up, which every reader makes.
-// So a row must not be kept, and the window must be released.
-type window struct {
-	rowSize, chunkRows int
-	chunks             [][]byte
-	heap               *memory.Heap
-	extents            []*memory.Extent
+// A window holds examples, each as a row of its fields' bytes. A row must not be kept, and the window must be released.
+type window interface {
+	// place returns the memory for a row. The indices count up from 0, and going back to 0 forgets all rows.
+	place(index, size int) ([]byte, error)
+	row(index int) []byte
+	swap(i, j int)
+	release()
 }
 
-func (w *window) row(index int) []byte {
+// An evenWindow is a window of rows of one size.
+type evenWindow struct {
+	arena
+	rowSize, chunkRows int
+	chunks             [][]byte
+}
+
+func (w *evenWindow) place(index, size int) ([]byte, error) {
+	if w.chunkRows == 0 {
+		w.rowSize, w.chunkRows = size, max(chunkSize/max(size, 1), 1)
+	}
+	if index == len(w.chunks)*w.chunkRows {
+		chunk, err := w.take(w.chunkRows * w.rowSize)
+		if err != nil {
+			return nil, err
+		}
+		w.chunks = append(w.chunks, chunk)
+	}
+	return w.row(index), nil
+}
+
+func (w *evenWindow) row(index int) []byte {
 	return w.chunks[index/w.chunkRows][index%w.chunkRows*w.rowSize:][:w.rowSize]
 }
 
-// put sets a row that the window has, or the next one.
-func (w *window) put(index int, fields [][]byte) error {
-	if w.chunkRows == 0 {
-		for _, field := range fields {
-			w.rowSize += len(field)
-		}
-		w.chunkRows = max(chunkSize/max(w.rowSize, 1), 1)
-	}
-	if index == len(w.chunks)*w.chunkRows {
-		if err := w.grow(); err != nil {
-			return tensor.Errorf(tensor.ResourceExhausted, "a window of %d examples is too large, so lower dataset.WithShuffleWindow or the batch size: %w", index+1, err)
-		}
-	}
-	rest := w.row(index)
-	for _, field := range fields {
-		rest = rest[copy(rest, field):]
-	}
-	return nil
-}
-
-func (w *window) grow() error {
-	size := w.chunkRows * w.rowSize
-	if size == 0 || len(w.chunks) == 0 && size <= chunkSize {
-		w.chunks = append(w.chunks, make([]byte, size))
-		return nil
-	}
-	limit := machine.Memory() / 4 * 3
-	if int64(len(w.chunks)+1)*int64(size) > limit {
-		return tensor.Errorf(tensor.ResourceExhausted, "it would take more than %d bytes, three quarters of this machine's memory", limit)
-	}
-	if w.heap == nil {
-		w.heap = memory.NewHeap(w, limit, nil)
-	}
-	extent, err := w.heap.Take(size)
-	if err != nil {
-		return err
-	}
-	w.extents = append(w.extents, extent)
-	w.chunks = append(w.chunks, extent.Bytes())
-	return nil
-}
-
-func (w *window) swap(i, j int) {
+func (w *evenWindow) swap(i, j int) {
 	if i == j {
 		return
 	}
@@ -79,13 +56,85 @@ func (w *window) swap(i, j int) {
 	}
 }
 
-// release returns the window's memory to the system.
-func (w *window) release() {
-	for _, extent := range w.extents {
-		w.heap.Free(extent)
+// A raggedWindow is a window of rows of any size, each of which takes only that.
+type raggedWindow struct {
+	arena
+	rows [][]byte
+	rest []byte // of the last chunk
+}
+
+func (w *raggedWindow) place(index, size int) (row []byte, err error) {
+	if index == 0 {
+		w.rows, w.rest = w.rows[:0], nil
+		w.reset()
 	}
-	if w.heap != nil {
-		w.heap.Trim(0)
+	if size > len(w.rest) {
+		const leastRows = 4 // of a chunk that is shared, so that at most a quarter of it is wasted
+		if size > chunkSize/leastRows {
+			row, err = w.take(size)
+			w.rows = append(w.rows, row)
+			return row, err
+		}
+		w.rest, err = w.take(chunkSize)
+		if err != nil {
+			return nil, err
+		}
 	}
-	*w = window{}
+	row, w.rest = w.rest[:size], w.rest[size:]
+	w.rows = append(w.rows, row)
+	return row, nil
+}
+
+func (w *raggedWindow) row(index int) []byte { return w.rows[index] }
+
+func (w *raggedWindow) swap(i, j int) { w.rows[i], w.rows[j] = w.rows[j], w.rows[i] }
+
+// An arena gives a window its chunks, which never move.
+//
+// All but the first lie outside Go's heap: there they would let as much garbage again pile up, which every reader makes.
+type arena struct {
+	first   []byte
+	taken   int64 // bytes
+	heap    *memory.Heap
+	extents []*memory.Extent
+}
+
+func (a *arena) take(size int) ([]byte, error) {
+	isFirst := a.taken == 0
+	a.taken += int64(size)
+	if size == 0 || isFirst && size <= chunkSize {
+		if len(a.first) < size {
+			a.first = make([]byte, size)
+		}
+		return a.first[:size], nil
+	}
+	limit := machine.Memory() / 4 * 3
+	if a.taken > limit {
+		return nil, tensor.Errorf(tensor.ResourceExhausted, "it would take more than %d bytes, three quarters of this machine's memory", limit)
+	}
+	if a.heap == nil {
+		a.heap = memory.NewHeap(a, limit, nil)
+	}
+	extent, err := a.heap.Take(size)
+	if err != nil {
+		return nil, err
+	}
+	a.extents = append(a.extents, extent)
+	return extent.Bytes()[:size], nil
+}
+
+// reset takes all chunks back, for use in later ones.
+func (a *arena) reset() {
+	for _, extent := range a.extents {
+		a.heap.Free(extent)
+	}
+	a.taken, a.extents = 0, a.extents[:0]
+}
+
+// release returns the memory to the system.
+func (a *arena) release() {
+	a.reset()
+	if a.heap != nil {
+		a.heap.Trim(0)
+	}
 }

@@ -32,6 +32,7 @@ type offer struct {
 	Done        bool
 	DTypes      []tensor.DType
 	Shapes      []tensor.Shape // of a row
+	Padded      []int          // the fields whose rows may be made longer
 }
 
 // epochOf yields a source's batches. Across processes, it fails in all if it fails in one, and gives one that has run
@@ -72,6 +73,9 @@ func offerOf(b dataset.Batch, done bool) offer {
 	o := offer{Rows: b.Len(), Partial: b.Partial, Lossy: b.Lossy, Done: done}
 	for i := 0; !done && i < len(b.Fields); i++ {
 		o.DTypes, o.Shapes = append(o.DTypes, b.Fields[i].DType()), append(o.Shapes, b.Fields[i].Shape()[1:])
+		if b.Padding != nil && b.Padding[i] != nil {
+			o.Padded = append(o.Padded, i)
+		}
 	}
 	return o
 }
@@ -89,6 +93,14 @@ func combined(own dataset.Batch, done bool, offers []offer) (batch, error) {
 	}
 	if b.examples == 0 {
 		return b, invalid.Argument("the batch has no examples")
+	}
+	if b.Partial && len(offers) > 1 {
+		if err := agreeOnLengths(offers, model); err != nil {
+			return b, err
+		}
+		if err := b.padTo(model); err != nil {
+			return b, err
+		}
 	}
 	for i := 0; done && i < len(model.DTypes); i++ {
 		empty, err := tensor.Zeros(model.DTypes[i], slices.Concat([]int{0}, model.Shapes[i])...)
@@ -112,7 +124,7 @@ func checkBatch(b dataset.Batch, spansProcesses bool) error {
 			return invalid.Argument("field %d has shape %v, but field 0 has %d rows; a batch has one for each example", i, shape, b.Len())
 		}
 	}
-	return nil
+	return checkPadding(b.Fields, b.Padding)
 }
 
 // shard returns the batch's fields on the scope's device.
