@@ -116,6 +116,7 @@ var (
 
 func init() {
 	define(slices.Concat(elementwiseOps(), sourceOps(), layoutOps(), indexingOps(), reductionOps(),
+		rearrangingOps(), elementOps(), orderedOps(), resizeOps(),
 		matMulOps(), wideningOps(), windowOps(), softmaxOps(), placementOps(), collectiveOps(), exchangeOps(), variableOps(),
 		activationOps(), rowNormOps(), attentionOps(), rotaryOps(), linearLossOps())...)
 }

@@ -12,7 +12,9 @@ import (
 )
 
 // elementwiseOps compute each element from those of the operands in its place, once those have been broadcast.
-func elementwiseOps() []Op { return slices.Concat(arithmeticOps(), functionOps(), logicOps(), mathOps()) }
+func elementwiseOps() []Op {
+	return slices.Concat(arithmeticOps(), functionOps(), logicOps(), mathOps())
+}
 
 func arithmeticOps() []Op {
 	negated := func(b builder, _ Backward, g Value) Value { return b.op("Neg", g) }

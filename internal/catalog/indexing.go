@@ -57,12 +57,7 @@ func indexingOps() []Op {
 		},
 		{
 			Name: "SplitLike", Doc: "The first operand cut into parts with the shapes of the others.", Operands: Variadic, FirstLike: 2, Attrs: axisOnly,
-			Shape: splitShapes, Decompose: decomposeSplitLike,
-			Kernel: func(ctx context.Context, _ ir.Site, attrs Attrs, in, out []*tensor.Tensor) error {
-				axis := checkedAxis(attrs, in[0])
-				eachPart(out, axis, func(part *tensor.Tensor, start int) { kernel.Extract(ctx, part, in[0], axis, start) })
-				return nil
-			},
+			Shape: splitShapes, Kernel: extractParts, Decompose: decomposeSplitLike,
 			Gradient: func(b builder, c Backward) []Value { return b.Emit(1, "Concat", c.Attrs, c.Gradients...) },
 		},
 		{
@@ -196,6 +191,12 @@ func eachPart(parts []*tensor.Tensor, axis int, f func(part *tensor.Tensor, star
 	}
 }
 
+func extractParts(ctx context.Context, _ ir.Site, attrs Attrs, in, out []*tensor.Tensor) error {
+	axis := checkedAxis(attrs, in[0])
+	eachPart(out, axis, func(part *tensor.Tensor, start int) { kernel.Extract(ctx, part, in[0], axis, start) })
+	return nil
+}
+
 func decomposeSplitLike(b builder, c Call) (parts []Value) {
 	axis, _ := axisOf(c.Attrs, c.Results[0]) // the shape rule has accepted it
 	start := 0
@@ -212,10 +213,14 @@ func gatheredShape(attrs Attrs, in []Type) (Type, error) {
 	if err != nil {
 		return Type{}, err
 	}
-	if !in[1].DType.IsInteger() {
-		return Type{}, invalid.Argument("the indices are %v; cast them to an integer type", in[1].DType)
+	return replaceAxis(in[0], axis, in[1].Shape()...), checkIndices(in[1])
+}
+
+func checkIndices(t Type) error {
+	if !t.DType.IsInteger() {
+		return invalid.Argument("the indices are %v; cast them to an integer type", t.DType)
 	}
-	return replaceAxis(in[0], axis, in[1].Shape()...), nil
+	return nil
 }
 
 func scatteredShape(attrs Attrs, in []Type) (Type, error) {

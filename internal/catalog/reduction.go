@@ -28,6 +28,7 @@ func reductionOps() []Op {
 			Name: "Min", Doc: "The smallest element, NaN if there is one, or the type's highest value if there are none,",
 			Gradient: byOperand(amongWinners),
 		}),
+		reduction(kernel.Mul, Op{Name: "Prod", Doc: "The product", Gradient: byOperand(timesTheOthers)}),
 		{
 			Name: "Count", Doc: "How many elements of a go into each result of Sum, as a scalar of a's float type.",
 			Operands: 1, FirstLike: 1, Attrs: attrKinds{"axes": ir.Ints}, DTypes: takes(floats),
@@ -113,6 +114,21 @@ func amongWinners(b builder, c Backward, g Value) Value {
 	wins := b.op("Equal", x, b.unreduced(c.Attrs, c.Results[0]))
 	winners := b.with("Sum", c.Attrs, b.cast(wins, x.DType))
 	return b.masked(wins, b.unreduced(c.Attrs, b.op("Div", g, winners)))
+}
+
+// timesTheOthers gives each factor the product of the others, and divides by no zero to find it. Where just one of the
+// others is a zero, that takes part as itself, so that the second derivative is right too.
+func timesTheOthers(b builder, c Backward, g Value) Value {
+	x := c.Operands[0]
+	zero, one := b.scalar(x, 0), b.scalar(x, 1)
+	whole := func(op string, v Value) Value { return b.unreduced(c.Attrs, b.with(op, c.Attrs, v)) }
+	sumOfOthers := func(v Value) Value { return b.op("Sub", whole("Sum", v), v) }
+	isZero := b.op("Equal", x, zero)
+	nonzero := b.op("Where", isZero, one, x)
+	otherZeros := sumOfOthers(b.cast(isZero, x.DType))
+	onlyZero := b.masked(b.op("Equal", otherZeros, one), sumOfOthers(b.masked(isZero, x)))
+	ofZeros := b.op("Where", b.op("Equal", otherZeros, zero), one, onlyZero)
+	return b.op("Mul", b.unreduced(c.Attrs, g), b.op("Mul", b.op("Div", whole("Prod", nonzero), nonzero), ofZeros))
 }
 
 // unreduced makes a reduction's result broadcast against its operand.

@@ -13,11 +13,11 @@ import (
 // laneCount is the width of the rows into which narrower ones are joined, and from which they are folded back.
 const laneCount = 512
 
-// Reduce combines the elements of x over the marked axes with Add, Maximum or Minimum. Nothing at all
+// Reduce combines the elements of x over the marked axes with Add, Mul, Maximum or Minimum. Nothing at all
 // combines to the op's identity.
 func Reduce(ctx context.Context, op Op, out, x *tensor.Tensor, reduced []bool) error {
 	if x.Len() == 0 {
-		identity := map[Op]float64{Add: 0, Maximum: math.Inf(-1), Minimum: math.Inf(1)}[op]
+		identity := map[Op]float64{Add: 0, Mul: 1, Maximum: math.Inf(-1), Minimum: math.Inf(1)}[op]
 		Fill(out.Bytes(), Element(out.DType(), identity))
 		return nil
 	}

@@ -56,6 +56,7 @@ func All() []*Op { return all() }
 
 var all = sync.OnceValue(func() []*Op {
 	local := slices.Concat(elementwiseOps(), mathOps(), sourceOps(), placementOps(), variableOps(), layoutOps(), indexingOps(),
+		rearrangingOps(), orderedOps(), elementOps(), resizeOps(),
 		reductionOps(), matMulOps(), windowOps(), wideningOps(), softmaxOps(),
 		activationOps(), rowNormOps(), attentionOps(), rotaryOps(), linearLossOps())
 	together := slices.Concat(collectiveOps(), exchangeOps())

@@ -29,6 +29,15 @@ func reductionOps() []*Op {
 			extremes:  func(l *extremeList) { l.add(attrs{"axes": []int{0}}, signed(l.terms)) },
 			Gradients: gradientOf(func(s scope, x, _ handle) handle { return ops.Min(s, x, -1) }),
 		},
+		{
+			Name: "Prod", types: numbers, reference: overAxes(mul, 1),
+			cases: func(l *caseList) {
+				l.add(attrs{"axes": []int{0, -1}}, Summed, spikesOf(2, 9, 3))
+				l.add(attrs{"axes": []int{}}, Summed, of(0, 2))
+			},
+			extremes:  func(l *extremeList) { l.add(attrs{"axes": []int{1}}, signed(l.few, 2)) },
+			Gradients: gradientOf(func(s scope, x, w handle) handle { return ops.Add(s, ops.Prod(s, x, 0), ops.Prod(s, w)) }),
+		},
 		{Name: "Count", types: floats, reference: one(count), cases: casesOverAxes, readsNoFloats: true},
 		{
 			Name: "AllFinite", types: floats, reference: one(allFinite), NoGradientRule: true,

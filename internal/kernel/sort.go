@@ -1,0 +1,123 @@
+package kernel
+
+import (
+	"cmp"
+	"context"
+	"math"
+	"slices"
+	"unsafe"
+
+	"github.com/lockstep/lockstep/tensor"
+)
+
+var argSorts = [dtypeCount]func(ctx context.Context, out, x *tensor.Tensor, axis int, descending bool) error{
+	tensor.Int8: argSort[int8], tensor.Int16: argSort[int16], tensor.Int32: argSort[int32], tensor.Int64: argSort[int64],
+	tensor.Uint8: argSort[uint8], tensor.Uint16: argSort[uint16], tensor.Uint32: argSort[uint32], tensor.Uint64: argSort[uint64],
+	tensor.Float32: argSort[float32], tensor.Float64: argSort[float64],
+}
+
+// ArgSort gives the positions along an axis of the elements of x in sorted order, or of as many of the first as out has
+// room for. Equal elements keep their order, and NaN is larger than any number. It takes linear time.
+func ArgSort(ctx context.Context, out, x *tensor.Tensor, axis int, descending bool) error {
+	if out.Len() == 0 {
+		return nil
+	}
+	return argSorts[x.DType()](ctx, out, x, axis, descending)
+}
+
+// An entry stands for an element. Keys compare as the elements do.
+type entry struct {
+	key      uint64
+	position int
+}
+
+func sortKey[T number](value T) uint64 {
+	switch {
+	case T(1)/2 == 0 && T(0)-T(1) > 0: // unsigned
+		return uint64(value)
+	case T(1)/2 == 0:
+		return uint64(value) + 1<<63
+	case isNaN(value):
+		return 0xfff8 << 48
+	}
+	// Both zeros get one key, and a float32 keeps its low bytes at 0, which spares their passes.
+	bits := math.Float64bits(float64(value))
+	negative := uint64(int64(bits) >> 63)
+	return (bits&math.MaxInt64 ^ negative) - negative + 1<<63
+}
+
+// argSort keeps twice as many candidates as are wanted. When those are full, it sorts them and drops the rest, and from
+// then on takes only elements that come before the last that it has kept.
+func argSort[T number](ctx context.Context, out, x *tensor.Tensor, axis int, descending bool) error {
+	const sortCost = 8 * elementCost
+	outer, length, inner := split(x.Shape(), axis)
+	count := out.Shape()[axis]
+	capacity := min(2*count+8, length)
+	var flip uint64
+	if descending {
+		flip = math.MaxUint64
+	}
+	return inParts(ctx, x.DType(), outer*inner, x.Len()*sortCost, func(w *workspace, _, start, stop int) {
+		bytes := capacity * int(unsafe.Sizeof(entry{}))
+		room, spare := cast[entry](w.area(forLeft, bytes)), cast[entry](w.area(forRight, bytes))
+		for lane := start; lane < stop; lane++ {
+			values := elements[T](x)[lane/inner*length*inner+lane%inner:]
+			kept, last := room[:0], uint64(0)
+			for position := range length {
+				if position%maxRun == 0 && ctx.Err() != nil {
+					return
+				}
+				if len(kept) == capacity {
+					sortEntries(ctx, kept, spare)
+					kept, last = kept[:count], kept[count-1].key
+				}
+				if key := sortKey(values[position*inner]) ^ flip; position < capacity || key < last {
+					kept = append(kept, entry{key, position})
+				}
+			}
+			sortEntries(ctx, kept, spare)
+			positions := elements[int64](out)[lane/inner*count*inner+lane%inner:]
+			for i, e := range kept[:count] {
+				positions[i*inner] = int64(e.position)
+			}
+		}
+	})
+}
+
+// sortEntries is a stable sort. It takes a pass for each byte in which the keys differ, from the lowest on.
+func sortEntries(ctx context.Context, entries, spare []entry) {
+	const fewest = 48 // that are worth a table of counts
+	if len(entries) < fewest {
+		slices.SortStableFunc(entries, func(a, b entry) int { return cmp.Compare(a.key, b.key) })
+		return
+	}
+	var differing uint64
+	for _, e := range entries {
+		differing |= e.key ^ entries[0].key
+	}
+	from, to := entries, spare[:len(entries)]
+	for shift := 0; shift < 64 && ctx.Err() == nil; shift += 8 {
+		if byte(differing>>shift) != 0 {
+			sortByByte(to, from, shift)
+			from, to = to, from
+		}
+	}
+	copy(entries, from)
+}
+
+func sortByByte(dst, src []entry, shift int) {
+	var next [256]int
+	for _, e := range src {
+		next[byte(e.key>>shift)]++
+	}
+	start := 0
+	for digit, count := range next {
+		next[digit] = start
+		start += count
+	}
+	for _, e := range src {
+		digit := byte(e.key >> shift)
+		dst[next[digit]] = e
+		next[digit]++
+	}
+}
