@@ -6,30 +6,15 @@ import (
 
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/ops"
-	"github.com/lockstep/lockstep/variable"
 )
-
-// Embedding looks up a vector for each integer of its input. An index out of range is an error.
-type Embedding struct {
-	Weight *variable.Variable // [count, features]
-}
-
-// NewEmbedding makes the parameter name.weight, and like PyTorch draws it from the standard normal distribution.
-func NewEmbedding(b *Builder, name string, count, features int) *Embedding {
-	return &Embedding{b.Parameter(name+".weight", Normal(1), count, features)}
-}
-
-// Forward implements [Layer].
-func (e *Embedding) Forward(s *ops.Scope, indices ops.Handle) ops.Handle {
-	return lookUp(s, e.Weight, indices)
-}
 
 // Attention is multi-head attention over sequences of shape [examples, positions, features].
 type Attention struct {
-	In     *Dense // gives the queries, keys and values, one after another
-	Out    *Dense
-	Heads  int
-	Causal bool // a position sees none after it
+	In      *Dense // gives the queries, keys and values, one after another
+	Out     *Dense
+	Heads   int
+	Causal  bool    // a position sees none after it
+	Dropout float64 // of the weights, in training
 }
 
 // NewAttention makes name.in_proj_weight, name.in_proj_bias, name.out_proj.weight and name.out_proj.bias, as
@@ -37,8 +22,14 @@ type Attention struct {
 func NewAttention(b *Builder, name string, features, heads int) *Attention {
 	xavier := Uniform(math.Sqrt(6 / float64(max(4*features, 1))))
 	return &Attention{
-		In:    &Dense{b.Parameter(name+".in_proj_weight", xavier, 3*features, features), b.bias(name+".in_proj_bias", nil, 3*features)},
-		Out:   &Dense{b.Parameter(name+".out_proj.weight", withinFanIn(features), features, features), b.bias(name+".out_proj.bias", nil, features)},
+		In: &Dense{
+			Weight: b.Parameter(name+".in_proj_weight", xavier, 3*features, features),
+			Bias:   b.bias(name+".in_proj_bias", nil, 3*features),
+		},
+		Out: &Dense{
+			Weight: b.Parameter(name+".out_proj.weight", withinFanIn(features), features, features),
+			Bias:   b.bias(name+".out_proj.bias", nil, features),
+		},
 		Heads: heads,
 	}
 }
@@ -51,44 +42,80 @@ func NewCausalAttention(b *Builder, name string, features, heads int) *Attention
 }
 
 // Forward implements [Layer]: x attends to itself.
-func (a *Attention) Forward(s *ops.Scope, x ops.Handle) ops.Handle { return a.Attend(s, x, x) }
+func (a *Attention) Forward(s *ops.Scope, x ops.Handle) ops.Handle { return a.AttendWith(s, x, x) }
 
 // Attend takes the queries from x, and the keys and values from memory, which may have another length.
 func (a *Attention) Attend(s *ops.Scope, x, memory ops.Handle) ops.Handle {
-	if err := cmp.Or(s.Err(), a.check(x), a.check(memory)); err != nil {
+	return a.AttendWith(s, x, memory)
+}
+
+// AttendWith is [Attention.Attend] with masks or a cache.
+func (a *Attention) AttendWith(s *ops.Scope, x, memory ops.Handle, options ...AttendOption) ops.Handle {
+	if err := cmp.Or(s.Err(), checkSequences(x), checkSequences(memory)); err != nil {
 		return s.Fail("Attention", err)
 	}
 	features := x.Dim(2)
-	byHead := func(from ops.Handle, third int) ops.Handle {
-		part := func(v *variable.Variable) ops.Handle {
-			return ops.Slice(s, v.Read(s), 0, third*features, (third+1)*features)
-		}
-		projected := ops.MatMul(s, from, part(a.In.Weight), ops.TransposeB)
-		if a.In.Bias != nil {
-			projected = ops.Add(s, projected, part(a.In.Bias))
-		}
-		return ops.Transpose(s, ops.Reshape(s, projected, -1, from.Dim(1), a.Heads, features/a.Heads), 0, 2, 1, 3)
+	third := func(from ops.Handle, i int) ops.Handle {
+		rows := func(all ops.Handle) ops.Handle { return ops.Slice(s, all, 0, i*features, (i+1)*features) }
+		return byHead(s, a.In.forwardRows(s, from, rows), a.Heads)
 	}
-	queries := ops.Scale(s, byHead(x, 0), 1/math.Sqrt(float64(features/a.Heads)))
-	scores := ops.MatMul(s, queries, byHead(memory, 1), ops.TransposeB)
-	if a.Causal {
-		later := ops.Less(s, ops.ExpandDims(s, ops.Iota(s, x.Dim(1)), 1), ops.Iota(s, memory.Dim(1)))
-		scores = ops.Where(s, later, ops.Scalar(s, scores, math.Inf(-1)), scores) // adding -∞ would not hide a score that overflowed
-	}
-	mixed := ops.Transpose(s, ops.MatMul(s, ops.Softmax(s, scores), byHead(memory, 2)), 0, 2, 1, 3)
-	return a.Out.Forward(s, ops.Reshape(s, mixed, -1, x.Dim(1), features))
+	m := newMixing(a.Causal, a.Dropout, nil, options)
+	return a.Out.Forward(s, m.mix(s, third(x, 0), third(memory, 1), third(memory, 2)))
 }
 
-func (a *Attention) check(x ops.Handle) error {
-	switch shape, err := x.Shape(); {
-	case err != nil:
-		return err
-	case a.In == nil || a.Out == nil:
-		return invalid.Argument("the layer has no projections; make it with nn.NewAttention")
-	case len(shape) != 3 || shape[1] < 1 || shape[2] < 1:
-		return invalid.Argument("the input is %v; it must be [examples, positions, features], with sequences of one length", x.Type())
-	case a.Heads < 1 || shape[2]%a.Heads != 0:
-		return invalid.Argument("%d heads do not divide %d features; choose a number that does", a.Heads, shape[2])
+// GroupedAttention is the attention of today's language models. It has a projection for each part, and may have fewer heads of
+// keys and values than of queries.
+type GroupedAttention struct {
+	Query, Key, Value, Out *Dense
+	Heads, KeyHeads        int
+	Rotary                 *Rotary // or nil
+	Causal                 bool    // a position sees none after it
+	Dropout                float64 // of the weights, in training
+}
+
+// NewGroupedAttention makes the dense layers name.q_proj, name.k_proj, name.v_proj and name.o_proj, as transformers does, for
+// heads of the given size. The heads of keys must divide those of queries.
+func NewGroupedAttention(b *Builder, name string, features, heads, keyHeads, size int) *GroupedAttention {
+	return &GroupedAttention{
+		Query: NewDense(b, name+".q_proj", features, heads*size),
+		Key:   NewDense(b, name+".k_proj", features, keyHeads*size),
+		Value: NewDense(b, name+".v_proj", features, keyHeads*size),
+		Out:   NewDense(b, name+".o_proj", heads*size, features),
+		Heads: heads, KeyHeads: keyHeads,
 	}
-	return nil
+}
+
+// Forward implements [Layer]: x attends to itself.
+func (a *GroupedAttention) Forward(s *ops.Scope, x ops.Handle) ops.Handle {
+	return a.AttendWith(s, x, x)
+}
+
+// AttendWith takes the queries from x, and the keys and values from memory. Both are [examples, positions, features].
+func (a *GroupedAttention) AttendWith(s *ops.Scope, x, memory ops.Handle, options ...AttendOption) ops.Handle {
+	if err := cmp.Or(s.Err(), checkSequences(x), checkSequences(memory)); err != nil {
+		return s.Fail("Attention", err)
+	}
+	queries := byHead(s, a.Query.Forward(s, x), a.Heads)
+	keys := byHead(s, a.Key.Forward(s, memory), a.KeyHeads)
+	values := byHead(s, a.Value.Forward(s, memory), a.KeyHeads)
+	return a.Out.Forward(s, newMixing(a.Causal, a.Dropout, a.Rotary, options).mix(s, queries, keys, values))
+}
+
+func checkSequences(x ops.Handle) error {
+	shape, err := x.Shape()
+	if err == nil && (len(shape) != 3 || shape[1] < 1 || shape[2] < 1) {
+		return invalid.Argument("the input is %v; it must be [examples, positions, features], with sequences of one length", x.Type())
+	}
+	return err
+}
+
+// byHead divides the features among the heads.
+func byHead(s *ops.Scope, x ops.Handle, heads int) ops.Handle {
+	if x.Err() != nil {
+		return x
+	}
+	if heads < 1 || x.Dim(2)%heads != 0 {
+		return s.Fail("Attention", invalid.Argument("%d heads do not divide %d features; choose a number that does", heads, x.Dim(2)))
+	}
+	return ops.Reshape(s, x, -1, x.Dim(1), heads, x.Dim(2)/heads)
 }

@@ -112,10 +112,7 @@ func (b *Builder) State(name string, initialize Initializer, dtype tensor.DType,
 }
 
 func (b *Builder) variable(name string, initialize Initializer, dtype tensor.DType, shape []int, options ...variable.Option) *variable.Variable {
-	if b.err == nil && b.names[name] {
-		b.err = tensor.Errorf(tensor.AlreadyExists, "the model already has a parameter named %q; rename one layer, or use one layer twice to share it", name)
-	}
-	if b.err != nil {
+	if !b.claim(name) {
 		b.source.note(name, dtype, shape)
 		return nil
 	}
@@ -125,6 +122,18 @@ func (b *Builder) variable(name string, initialize Initializer, dtype tensor.DTy
 		return nil
 	}
 	memory.Donate(first, len(first.Bytes()))
+	return b.add(name, first, options...)
+}
+
+// claim reports whether a variable of that name can be made.
+func (b *Builder) claim(name string) bool {
+	if b.err == nil && b.names[name] {
+		b.err = tensor.Errorf(tensor.AlreadyExists, "the model already has a parameter named %q; rename one layer, or use one layer twice to share it", name)
+	}
+	return b.err == nil
+}
+
+func (b *Builder) add(name string, first any, options ...variable.Option) *variable.Variable {
 	p, err := variable.New(b.ctx, b.device, name, first, options...)
 	if err != nil {
 		b.err = err

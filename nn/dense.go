@@ -10,21 +10,66 @@ import (
 type Dense struct {
 	Weight *variable.Variable // [outputs, inputs]
 	Bias   *variable.Variable // [outputs], or nil for none
+	LoRA   *LoRA              // or nil for none
 }
 
 // NewDense makes the parameters name.weight and name.bias, with the layouts of PyTorch's Linear, and like it draws
 // them uniformly within ±1/√inputs.
 func NewDense(b *Builder, name string, inputs, outputs int) *Dense {
 	initialize := withinFanIn(inputs)
-	return &Dense{b.Parameter(name+".weight", initialize, outputs, inputs), b.bias(name+".bias", initialize, outputs)}
+	return &Dense{Weight: b.Parameter(name+".weight", initialize, outputs, inputs), Bias: b.bias(name+".bias", initialize, outputs)}
 }
 
 // Forward implements [Layer].
 func (d *Dense) Forward(s *ops.Scope, x ops.Handle) ops.Handle {
-	if want, shape := d.Weight.Type().Shape(), x.Type().Shape(); len(want) == 2 && len(shape) > 0 && shape[len(shape)-1] != want[1] {
-		return s.Fail("Dense", invalid.Argument("%q takes %d features along the last axis, not %d; reshape the input, or resize the layer", d.Weight.Name(), want[1], shape[len(shape)-1]))
+	return d.forwardRows(s, x, func(all ops.Handle) ops.Handle { return all })
+}
+
+// forwardRows gives only some outputs. rows picks theirs from a parameter that has a row for each.
+func (d *Dense) forwardRows(s *ops.Scope, x ops.Handle, rows func(all ops.Handle) ops.Handle) ops.Handle {
+	if err := d.check(x); err != nil {
+		return s.Fail("Dense", err)
 	}
-	return biased(s, project(s, x, d.Weight.Read(s)), d.Bias)
+	y := project(s, x, rows(d.Weight.Read(s)))
+	if d.Bias != nil {
+		y = ops.Add(s, y, rows(readFor(s, d.Bias, x)))
+	}
+	if d.LoRA != nil {
+		y = ops.Add(s, y, project(s, d.LoRA.reduce(s, x), rows(d.LoRA.B.Read(s))))
+	}
+	return y
+}
+
+// CrossEntropy is [CrossEntropy] of the layer's outputs, without ever holding all of them. They are the largest value of a
+// language model. To ignore some labels, pass it to [Masked].
+func (d *Dense) CrossEntropy(s *ops.Scope, x, labels ops.Handle) ops.Handle {
+	if err := d.check(x); err != nil {
+		return s.Fail("Dense", err)
+	}
+	// A bias and an adapter are further inputs, with further columns of the weight.
+	inputs, columns := []ops.Handle{x}, []ops.Handle{readFor(s, d.Weight, x)}
+	if d.Bias != nil {
+		inputs = append(inputs, ops.FillLike(s, ops.Slice(s, x, -1, 0, 1), 1))
+		columns = append(columns, ops.ExpandDims(s, readFor(s, d.Bias, x), 1))
+	}
+	if d.LoRA != nil {
+		inputs = append(inputs, d.LoRA.reduce(s, x))
+		columns = append(columns, readFor(s, d.LoRA.B, x))
+	}
+	if len(inputs) == 1 {
+		return ops.LinearCrossEntropy(s, x, columns[0], labels)
+	}
+	return ops.LinearCrossEntropy(s, ops.Concat(s, -1, inputs...), ops.Concat(s, 1, columns...), labels)
+}
+
+func (d *Dense) check(x ops.Handle) error {
+	if d == nil || d.Weight == nil {
+		return invalid.Argument("the layer has no weight; make it with nn.NewDense")
+	}
+	if want, shape := d.Weight.Type().Shape(), x.Type().Shape(); len(want) == 2 && len(shape) > 0 && shape[len(shape)-1] != want[1] {
+		return invalid.Argument("%q takes %d features along the last axis, not %d; reshape the input, or resize the layer", d.Weight.Name(), want[1], shape[len(shape)-1])
+	}
+	return nil
 }
 
 func biased(s *ops.Scope, x ops.Handle, bias *variable.Variable) ops.Handle {

@@ -51,8 +51,8 @@ func Attention(s *Scope, queries, keys, values Handle, options ...AttentionOptio
 		a.mask = Fill(s, tensor.Bool, 1)
 	}
 	seeds := Fill(s, tensor.Uint64, 0)
-	if a.dropout > 0 {
-		each := Cast(s, Sum(s, FillLike(s, Slice(s, queries, -1, 0, 0), 0), -1), tensor.Float64)
+	if a.dropout > 0 && len(queries.Type().Shape()) > 0 {
+		each := Cast(s, Sum(s, Slice(s, StopGradient(s, queries), -1, 0, 0), -1), tensor.Float64)
 		seeds = Cast(s, Scale(s, RandomUniform(s, each), 1<<53), tensor.Uint64)
 	}
 	var results [3]Handle

@@ -1,0 +1,116 @@
+// Llama fine-tunes a model from a Hugging Face folder, in full or with LoRA, and generates with it.
+//
+//	llama train --model DIR --data tokens.npy [--batch N] [--steps N] [--lr X] [--replicas N] [--lora RANK] [--out DIR] [--json]
+//	llama generate --model DIR --prompt 1,2,3 [--tokens N] [--temperature X] [--seed N] [--json]
+//
+// It takes and gives the numbers of tokens, and leaves text to the model's tokenizer.
+package main
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"flag"
+	"fmt"
+	"io"
+	"log"
+	"os"
+
+	"github.com/lockstep/lockstep/device/cpu"
+	"github.com/lockstep/lockstep/parallel"
+)
+
+func main() {
+	log.SetFlags(0)
+	if err := run(context.Background(), os.Args[1:], os.Stdout); err != nil {
+		log.Fatal("llama: ", err)
+	}
+}
+
+// A command adds its flags, and returns its work. That gives one result, and its name.
+type command func(flags *flag.FlagSet) func(ctx context.Context, folder string) (string, any, error)
+
+func run(ctx context.Context, args []string, out io.Writer) error {
+	commands := map[string]command{"train": trainCommand, "generate": generateCommand}
+	if len(args) == 0 || commands[args[0]] == nil {
+		return errors.New("the commands are train and generate; add --help to either for its flags")
+	}
+	flags := flag.NewFlagSet("llama "+args[0], flag.ExitOnError)
+	folder := flags.String("model", "", "a Hugging Face folder")
+	device := flags.String("device", "cpu", "the kind of device")
+	asJSON := flags.Bool("json", false, "print the result as JSON")
+	work := commands[args[0]](flags)
+	_ = flags.Parse(args[1:]) // which exits on an error
+	switch {
+	case flags.NArg() > 0:
+		return fmt.Errorf("%q is not a flag; see --help", flags.Arg(0))
+	case *device != "cpu":
+		return fmt.Errorf("there is no device %q; use cpu", *device)
+	}
+	name, result, err := work(ctx, *folder)
+	if err != nil {
+		return err
+	}
+	if *asJSON {
+		return json.NewEncoder(out).Encode(map[string]any{name: result})
+	}
+	_, err = fmt.Fprintln(out, name, result)
+	return err
+}
+
+func trainCommand(flags *flag.FlagSet) func(context.Context, string) (string, any, error) {
+	path := flags.String("data", "", "an .npy file with a row of tokens for each sequence")
+	batch := flags.Int("batch", 8, "sequences in a step")
+	steps := flags.Int("steps", 100, "steps to take")
+	rate := flags.Float64("lr", 1e-4, "Adam's learning rate")
+	replicas := flags.Int("replicas", 1, "devices that share each batch")
+	rank := flags.Int("lora", 0, "train only adapters of this rank")
+	out := flags.String("out", "", "a folder to write the model to")
+	return func(ctx context.Context, folder string) (string, any, error) {
+		data, err := readTokens(*path, *batch)
+		if err == nil && *out != "" {
+			err = os.MkdirAll(*out, 0o755)
+		}
+		if err != nil {
+			return "", nil, err
+		}
+		device, err := parallel.New(cpu.Devices(*replicas))
+		if err != nil {
+			return "", nil, err
+		}
+		defer device.Close()
+		m, err := load(ctx, device, folder, *rank)
+		if err != nil {
+			return "", nil, err
+		}
+		loss, err := m.fineTune(ctx, data, *steps, *rate)
+		if err == nil && *out != "" {
+			err = m.save(ctx, device, *out)
+		}
+		return "loss", loss, err
+	}
+}
+
+func generateCommand(flags *flag.FlagSet) func(context.Context, string) (string, any, error) {
+	text := flags.String("prompt", "", "tokens to begin with, such as 1,2,3")
+	count := flags.Int("tokens", 100, "tokens to generate")
+	temperature := flags.Float64("temperature", 0, "of the sampling; 0 takes the likeliest token")
+	seed := flags.Uint64("seed", 0, "of the sampling")
+	return func(ctx context.Context, folder string) (string, any, error) {
+		var prompt []int64
+		if json.Unmarshal([]byte("["+*text+"]"), &prompt) != nil || len(prompt) == 0 {
+			return "", nil, fmt.Errorf("--prompt is %q; give the numbers of some tokens, such as 1,2,3", *text)
+		}
+		if *count < 0 || !(*temperature >= 0) {
+			return "", nil, errors.New("--tokens and --temperature must be 0 or more")
+		}
+		device := cpu.New(0)
+		defer device.Close()
+		m, err := load(ctx, device, folder, 0)
+		if err != nil {
+			return "", nil, err
+		}
+		tokens, err := m.generate(ctx, device, prompt, *count, *temperature, *seed)
+		return "tokens", tokens, err
+	}
+}

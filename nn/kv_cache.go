@@ -1,0 +1,79 @@
+package nn
+
+import (
+	"fmt"
+
+	"github.com/lockstep/lockstep/internal/invalid"
+	"github.com/lockstep/lockstep/ops"
+	"github.com/lockstep/lockstep/parallel"
+	"github.com/lockstep/lockstep/tensor"
+	"github.com/lockstep/lockstep/variable"
+)
+
+// A KVCache holds the keys and values that one attention layer has made so far, so that decoding takes only the new positions.
+// Its size is fixed and its length is a variable, so all steps with as many new positions share one trace.
+type KVCache struct {
+	Keys, Values *variable.Variable // [examples, capacity, heads, size], with zeros from the length on
+	Length       *variable.Variable // an int64
+}
+
+// NewKVCache makes the empty state name.keys, name.values and name.length, for so many heads of keys. The examples are divided
+// among the replicas as parallel.Shard divides them. It is no part of a model's weights, so give it a [Build] of its own.
+func NewKVCache(b *Builder, name string, examples, capacity, heads, size int) *KVCache {
+	return &KVCache{
+		Keys:   b.shardedState(name+".keys", examples, capacity, heads, size),
+		Values: b.shardedState(name+".values", examples, capacity, heads, size),
+		Length: b.State(name+".length", nil, tensor.Int64),
+	}
+}
+
+// shardedState makes a per-device variable of float32 zeros, with a row of the given shape for each example.
+func (b *Builder) shardedState(name string, examples int, row ...int) *variable.Variable {
+	if !b.claim(name) {
+		return nil
+	}
+	var zeros ops.Handle
+	err := ops.Run(b.ctx, b.device, func(s *ops.Scope) error {
+		rows, err := tensor.Zeros(tensor.Float32, examples, 1, 1, 1)
+		if err == nil {
+			zeros = s.Keep(ops.Add(s, parallel.Shard(s, rows), ops.Fill(s, tensor.Float32, 0, row...)))
+		}
+		return err
+	})
+	if err != nil {
+		b.err = fmt.Errorf("state %q: %w", name, err)
+		return nil
+	}
+	defer zeros.Release()
+	return b.add(name, zeros, variable.WithValuePerDevice(), variable.WithoutTraining())
+}
+
+// Positions returns the positions that the next so many keys will have.
+func (c *KVCache) Positions(s *ops.Scope, count int) ops.Handle {
+	return ops.Add(s, c.Length.Read(s), ops.Iota(s, count))
+}
+
+// Append stores keys and values of shape [examples, positions, heads, size] after those so far, and returns all of the cache.
+// The step fails if they do not fit.
+func (c *KVCache) Append(s *ops.Scope, keys, values ops.Handle) (allKeys, allValues ops.Handle) {
+	allKeys, allValues = c.Keys.Read(s), c.Values.Read(s)
+	if s.Err() == nil && (!ops.Slice(s, keys, 1, 0, 0).Type().Fits(ops.Slice(s, allKeys, 1, 0, 0).Type()) || keys.Dim(1) < 0) {
+		s.Fail("KVCache", invalid.Argument("the keys are %v and the cache %v; they may differ only in their positions, so size it for this layer, "+
+			"and shard the input if there are several replicas", keys.Type(), allKeys.Type()))
+	}
+	positions, capacity := c.Positions(s, keys.Dim(1)), allKeys.Dim(1)
+	ops.Assert(s, ops.Less(s, positions, ops.Scalar(s, positions, float64(capacity))),
+		fmt.Sprintf("the cache has room for the new positions; make it for more than %d, or Reset it", capacity))
+	allKeys, allValues = ops.ScatterAdd(s, allKeys, 1, positions, keys), ops.ScatterAdd(s, allValues, 1, positions, values)
+	c.Keys.Assign(s, allKeys)
+	c.Values.Assign(s, allValues)
+	c.Length.AssignAdd(s, ops.Fill(s, tensor.Int64, float64(keys.Dim(1))))
+	return allKeys, allValues
+}
+
+// Reset empties the cache, for new sequences.
+func (c *KVCache) Reset(s *ops.Scope) {
+	for _, v := range []*variable.Variable{c.Keys, c.Values, c.Length} {
+		v.Assign(s, ops.FillLike(s, v.Read(s), 0))
+	}
+}

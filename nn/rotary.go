@@ -1,0 +1,61 @@
+package nn
+
+import (
+	"math"
+
+	"github.com/lockstep/lockstep/internal/elementary"
+	"github.com/lockstep/lockstep/internal/invalid"
+	"github.com/lockstep/lockstep/ops"
+	"github.com/lockstep/lockstep/tensor"
+)
+
+// Rotary gives queries and keys their positions, by turning pairs of their elements. Element i pairs with element
+// i + len(Frequencies), as in the Llama of transformers, and any elements after the pairs stay as they are.
+type Rotary struct {
+	Frequencies []float64 // in radians for each position
+}
+
+// NewRotary returns the rotation of so many elements of each head, whose frequencies fall from 1 towards 1/base.
+func NewRotary(size int, base float64) *Rotary {
+	r := &Rotary{}
+	for i := range size / 2 {
+		r.Frequencies = append(r.Frequencies, elementary.Exp(-elementary.Log(base)*float64(2*i)/float64(size)))
+	}
+	return r
+}
+
+// Stretched returns the rotation for a longer context, as Llama 3 scales it. A frequency that turns fewer than low times within
+// the original context is divided by the factor, one that turns more than high times stays, and those between are blended.
+func (r *Rotary) Stretched(factor, low, high float64, originalContext int) *Rotary {
+	stretched := &Rotary{}
+	for _, frequency := range r.Frequencies {
+		turns := float64(originalContext) * frequency / (2 * math.Pi)
+		kept := min(max((turns-low)/(high-low), 0), 1)
+		stretched.Frequencies = append(stretched.Frequencies, frequency*(kept+(1-kept)/factor))
+	}
+	return stretched
+}
+
+// Forward implements [Layer] for x of shape [examples, positions, heads, size], whose positions count from 0.
+func (r *Rotary) Forward(s *ops.Scope, x ops.Handle) ops.Handle {
+	return r.At(s, x, ops.Iota(s, max(x.Dim(1), 0)))
+}
+
+// At is Forward at the given positions, of shape [positions] or [examples, positions].
+func (r *Rotary) At(s *ops.Scope, x, positions ops.Handle) ops.Handle {
+	turned := 2 * len(r.Frequencies)
+	if x.Err() == nil && (len(x.Type().Shape()) != 4 || turned == 0 || turned > x.Dim(3)) {
+		return s.Fail("Rotary", invalid.Argument("the input is %v, and there are %d frequencies; it must be [examples, positions, heads, size], "+
+			"with two elements in a head for each", x.Type(), len(r.Frequencies)))
+	}
+	precise := tensor.Float32 // even for half types, which could not count the positions
+	if x.DType() == tensor.Float64 {
+		precise = tensor.Float64
+	}
+	angles := ops.Mul(s, ops.ExpandDims(s, ops.Cast(s, positions, precise), -2, -1), ops.Cast(s, ops.Const(s, r.Frequencies), precise))
+	cos, sin := ops.Cast(s, ops.Cos(s, angles), x.DType()), ops.Cast(s, ops.Sin(s, angles), x.DType())
+	if turned == x.Dim(3) {
+		return ops.Rotate(s, x, cos, sin)
+	}
+	return ops.Concat(s, 3, ops.Rotate(s, ops.Slice(s, x, 3, 0, turned), cos, sin), ops.Slice(s, x, 3, turned, ops.End))
+}
