@@ -24,11 +24,16 @@ def cases() -> Tensors:
         "transposed sequence": (nn.ConvTranspose1d(3, 3, 4, 3, 1, 2, 3), (3, 3)),
         "global average": (nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten()), (2, 3, 2)),
         "global max": (nn.Sequential(nn.AdaptiveMaxPool1d(1), nn.Flatten()), (5, 2)),
+        "batch norm": (nn.Sequential(nn.BatchNorm1d(19), nn.ReLU()), (3, 19)),
+        "batch norm of vectors": (nn.BatchNorm1d(3), (3,)),
+        "group norm": (nn.Sequential(nn.GroupNorm(2, 6), nn.ReLU6()), (3, 3, 6)),
+        "group norm of vectors": (nn.GroupNorm(2, 8), (8,)),
+        "instance norm": (nn.GroupNorm(3, 3), (5, 3)),
     }
     tensors: Tensors = {}
     for name, (layer, shape) in layers.items():
         tensors |= case(name, layer, [torch.randn(3, *shape)], channels_last)
-    return tensors
+    return tensors | case("relu6", nn.ReLU6(), [torch.randn(3, 9)], lambda layer, x: layer(6 * x))
 
 
 if __name__ == "__main__":

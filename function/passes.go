@@ -25,6 +25,7 @@ func (p *program) optimize() {
 	p.rewrite(commonSubexpressions())
 	p.dropDeadCode()
 	p.rewrite(p.earlyMasks())
+	p.rewrite(p.activatedNorms)
 	p.dropDeadCode()
 	p.groupCollectives()
 	p.bucketCollectives()

@@ -123,6 +123,17 @@ func TestIndependentAllReducesBecomeOne(t *testing.T) {
 	}), strings.Fields("Sum Exp AllReduce Neg Mul Sum AllReduce"))
 }
 
+func TestANormAndItsGradientsTakeInTheActivation(t *testing.T) {
+	names := opsOf(t, func(s scope, in handles) handles {
+		tape, ones := autodiff.Record(s), ops.Fill(s, tensor.Float32, 1, 3)
+		moments := ops.ApplyN(s, 2, "ChannelMoments", customdevice.Attrs{"per_example": true}, in[0])
+		y := ops.Apply(s, "ChannelNorm", customdevice.Attrs{"groups": 3, "activation": ""}, in[0], ones, ones, moments[0], moments[1])
+		return handles{tape.Gradient(parallel.Sum(s, ops.Exp(s, ops.ReLU6(s, y))), in[0])}
+	})
+	names = slices.DeleteFunc(names, func(name string) bool { return !strings.HasPrefix(name, "Channel") && !strings.HasPrefix(name, "Relu") })
+	kit.Equal(t, names, strings.Fields("ChannelMoments ChannelNorm ChannelNormWeightGradient ChannelNormInputGradient"))
+}
+
 func TestAnOpThatIsNotPureIsNeitherDroppedSharedNorFolded(t *testing.T) {
 	kit.OK(t, registerNoisy())
 	kit.Equal(t, opsOf(t, func(s scope, _ handles) handles {

@@ -9,6 +9,9 @@ import (
 // ReLU returns the layer that replaces negative values with 0.
 func ReLU() Layer { return Func(ops.ReLU) }
 
+// ReLU6 returns the layer that holds values between 0 and 6.
+func ReLU6() Layer { return Func(ops.ReLU6) }
+
 // Tanh returns the layer of the hyperbolic tangent.
 func Tanh() Layer { return Func(ops.Tanh) }
 

@@ -1,7 +1,8 @@
 package nn
 
 import (
-	"github.com/lockstep/lockstep/collective"
+	"cmp"
+
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/span"
@@ -34,52 +35,56 @@ func NewBatchNorm(b *Builder, name string, features int) *BatchNorm {
 // Forward implements [Layer].
 func (n *BatchNorm) Forward(s *ops.Scope, x ops.Handle) ops.Handle {
 	weight := featureWeight(s, "BatchNorm", x, n.Weight)
-	var centered, variance, epsilon ops.Handle
-	if isTraining(s, "BatchNorm") {
-		m := n.measure(s, x, weight)
-		centered, variance, epsilon = m.centered, m.variance, m.epsilon
-	} else {
-		centered, variance, epsilon = ops.Sub(s, x, n.RunningMean.Read(s)), n.RunningVariance.Read(s), ops.Scalar(s, x, n.Epsilon)
+	if !isTraining(s, "BatchNorm") {
+		deviation := ops.Sqrt(s, ops.Add(s, n.RunningVariance.Read(s), ops.Scalar(s, x, n.Epsilon)))
+		factor := ops.Mul(s, weight, ops.Div(s, ops.Scalar(s, x, 1), deviation))
+		return biased(s, ops.Mul(s, ops.Sub(s, x, n.RunningMean.Read(s)), factor), n.Bias)
 	}
-	return biased(s, ops.Mul(s, centered, ops.Mul(s, weight, inverseDeviation(s, variance, epsilon))), n.Bias)
+	if err := cmp.Or(x.Err(), weight.Err()); err != nil {
+		return s.Fail("BatchNorm", err)
+	}
+	count := x.Len() / max(weight.Len(), 1)
+	if count < 2 {
+		return s.Fail("BatchNorm", invalid.Argument("the batch is %v, and a variance needs more than one value for each feature; leave out a last batch of one with dataset.WithoutShortBatch, "+
+			"and choose a MicroBatch that leaves no part of one", x.Type()))
+	}
+	if len(x.Type().Shape()) == 1 { // each replica has one example
+		return ops.ReshapeLike(s, n.Forward(s, ops.ExpandDims(s, x, 0)), x)
+	}
+	m := n.measure(s, x, float64(count))
+	return channelNorm(s, x, weight, n.Bias, ops.Reshape(s, m.mean, -1), ops.Reshape(s, m.deviation, -1), 0)
 }
 
 // measure returns the moments of the whole batch, and blends them into the running averages.
-func (n *BatchNorm) measure(s *ops.Scope, x, weight ops.Handle) moments {
+func (n *BatchNorm) measure(s *ops.Scope, x ops.Handle, count float64) pooledMoments {
 	defer span.Intend((*step.Scope)(s))() // the statistics of a micro-batch are its own
-	count := float64(x.Len() / max(weight.Len(), 1))
-	if count < 2 && s.Err() == nil && x.Err() == nil {
-		s.Fail("BatchNorm", invalid.Argument("the batch is %v, and a variance needs more than one value for each feature; leave out a last batch of one with dataset.WithoutShortBatch, "+
-			"and choose a MicroBatch that leaves no part of one", x.Type()))
-	}
-	sharded := x.Type().Kind == customdevice.PerDevice
-	var axes []int
-	for axis := range len(x.Type().Shape()) - 1 {
-		axes = append(axes, axis)
-	}
-	m := grouping{
-		mean: func(x ops.Handle) ops.Handle {
-			sum := ops.SumLike(s, x, weight)
-			if sharded {
-				sum = parallel.AllReduce(s, sum, collective.Sum)
-			}
-			return ops.Div(s, sum, ops.Scalar(s, sum, count))
-		},
-		extremes: func(x ops.Handle) (low, high ops.Handle) {
-			low, high = ops.Min(s, x, axes...), ops.Max(s, x, axes...)
-			if !sharded {
-				return low, high
-			}
-			both := parallel.AllReduceAll(s, []ops.Handle{ops.Neg(s, low), high}, collective.Max)
-			return ops.Neg(s, both[0]), both[1]
-		},
-	}.moments(s, x, n.Epsilon)
-
+	means, deviations, shares := replicaMoments(s, x)
+	m := poolMoments(s, means, deviations, shares, 0, n.Epsilon)
 	blend := func(running *variable.Variable, share ops.Handle) {
-		running.Assign(s, ops.Add(s, ops.Scale(s, running.Read(s), 1-n.Momentum), share))
+		old := running.Read(s)
+		running.Assign(s, ops.Add(s, ops.Scale(s, old, 1-n.Momentum), ops.Cast(s, ops.Reshape(s, share, -1), old.DType())))
 	}
-	blend(n.RunningMean, m.meanOfInput(s, n.Momentum))
-	blend(n.RunningVariance, m.varianceOfInput(s, n.Momentum*count/(count-1)))
+	blend(n.RunningMean, ops.Scale(s, m.mean, n.Momentum))
+	blend(n.RunningVariance, m.varianceTimes(s, n.Momentum*count/(count-1)))
 	n.Batches.AssignAdd(s, ops.Fill(s, tensor.Int64, 1))
 	return m
+}
+
+// replicaMoments returns, along axis 0, the moments of each replica that has a part of x, and its share of the elements.
+// That takes one collective.
+func replicaMoments(s *ops.Scope, x ops.Handle) (means, deviations, shares ops.Handle) {
+	mean, deviation := channelMoments(s, x, false)
+	if x.Type().Kind == customdevice.Mirrored {
+		return ops.ExpandDims(s, mean, 0), ops.ExpandDims(s, deviation, 0), ops.Scalar(s, mean, 1)
+	}
+	var meanRows, deviationRows []int32
+	var parts [][1]float64
+	for replica := range customdevice.Replicas(x.Device()) {
+		if length := x.Type().ShapeOn(replica).Len(); length > 0 {
+			meanRows, deviationRows = append(meanRows, int32(2*replica)), append(deviationRows, int32(2*replica+1))
+			parts = append(parts, [1]float64{float64(length) / float64(x.Len())})
+		}
+	}
+	all := parallel.AllGather(s, ops.Reshape(s, ops.Concat(s, 0, mean, deviation), 2, -1))
+	return ops.Gather(s, all, 0, ops.Const(s, meanRows)), ops.Gather(s, all, 0, ops.Const(s, deviationRows)), ops.Const(s, parts)
 }

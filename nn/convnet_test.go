@@ -5,12 +5,14 @@ import (
 	"slices"
 	"testing"
 
+	"github.com/lockstep/lockstep/autodiff"
 	"github.com/lockstep/lockstep/function"
 	kit "github.com/lockstep/lockstep/internal/testkit"
 	"github.com/lockstep/lockstep/nn"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/parallel"
 	"github.com/lockstep/lockstep/tensor"
+	"github.com/lockstep/lockstep/testutil"
 	"github.com/lockstep/lockstep/variable"
 )
 
@@ -37,6 +39,18 @@ func convnetLayer(b *nn.Builder, name string) nn.Layer {
 		return nn.GlobalAveragePool()
 	case "global max":
 		return nn.GlobalMaxPool()
+	case "relu6":
+		return nn.Sequential{nn.Func(func(s *ops.Scope, x ops.Handle) ops.Handle { return ops.Scale(s, x, 6) }), nn.ReLU6()}
+	case "batch norm":
+		return nn.Sequential{nn.NewBatchNorm(b, name+".0", 19), nn.ReLU()}
+	case "batch norm of vectors":
+		return nn.NewBatchNorm(b, name, 3)
+	case "group norm":
+		return nn.Sequential{nn.NewGroupNorm(b, name+".0", 2, 6), nn.ReLU6()}
+	case "group norm of vectors":
+		return nn.NewGroupNorm(b, name, 2, 8)
+	case "instance norm":
+		return nn.NewGroupNorm(b, name, 3, 3)
 	}
 	return nil
 }
@@ -64,6 +78,34 @@ func TestFiltersStartWithinTheFanInOfTheirGroup(t *testing.T) {
 	}
 }
 
+// The first derivative of a norm takes a short cut past its moments, which the second must not.
+func TestNormsHaveSecondDerivatives(t *testing.T) {
+	d := kit.Parallel(t, 3)
+	weight, bias := kit.Variable(t, d, "weight", []float64{1, -2, 3, 0.5}), kit.Variable(t, d, "bias", []float64{0, 1, 2, -1})
+	x := [2][2][4]float64{{{1, 2, 7, 3}, {-1, 2, 0, 1}}, {{0.5, 2, 1, -2}, {2, 2, -3, 0}}} // with a constant channel
+	for _, norm := range []nn.Layer{
+		&nn.GroupNorm{Weight: weight, Groups: 2, Epsilon: 0.1},
+		&nn.BatchNorm{
+			Weight: weight, Bias: bias, Batches: kit.Variable(t, d, "batches", int64(0)), Epsilon: 0.1,
+			RunningMean: kit.Variable(t, d, "mean", [4]float64{}), RunningVariance: kit.Variable(t, d, "variance", [4]float64{}),
+		},
+	} {
+		kit.OK(t, testutil.CheckGradient(t.Context(), d, func(s *ops.Scope, in []ops.Handle) ops.Handle {
+			tape := autodiff.Record(s)
+			return tape.Gradient(parallel.Sum(s, ops.Tanh(s, norm.Forward(s.In(ops.Training), in[0]))), in[0])
+		}, testutil.Sharded{Data: x}))
+	}
+}
+
+func TestAGroupNormNeedsNoSquareToBeInRange(t *testing.T) {
+	d, third := kit.CPU(t, 0), 1/math.Sqrt(3)
+	norm := build(t, d, func(b *nn.Builder) *nn.GroupNorm { return nn.NewGroupNorm(b, "n", 1, 2) })
+	kit.Run(t, d, func(s *ops.Scope) {
+		x := ops.Const(s, [][][]float32{{{-3e38, 3e38}, {3e38, 3e38}}, {{7.7e19, 7.7e19}, {7.7e19, 7.7e19}}, {{1 << 30, 1<<30 + 128}, {1 << 30, 1<<30 + 128}}})
+		kit.Equal(t, values(t, s, norm.Forward(s, x)), []float64{-3 * third, third, third, third, 0, 0, 0, 0, -1, 1, -1, 1}, testutil.TensorsWithin(1e-5, 0))
+	})
+}
+
 func TestReplicasMayConvolveSequencesOfTheirOwnLengths(t *testing.T) {
 	kit.Run(t, kit.Parallel(t, 2), func(s *ops.Scope) {
 		x, filters := parallel.Pack(s, [][][]float32{{{1}, {2}, {3}}}, [][][]float32{{{4}, {5}}}), ops.Const(s, [][][]float32{{{1, 10}}})
@@ -89,6 +131,8 @@ func TestMisusedConvnetLayersSayWhatIsWrong(t *testing.T) {
 			"it is one number":           flat(nn.NewConv1D(b, "h", 4, 1, 1, ops.WithStride(1, 2))),
 			"output_padding":             nn.NewConv2D(b, "i", 4, 1, 1, ops.WithOutputPadding(1)),
 			"dilation":                   nn.MaxPool2D(2, ops.WithDilation(2)),
+			"5 groups must divide":       &nn.GroupNorm{Weight: b.Parameter("j", nil, 4), Groups: 5},
+			"the layer's 2 features":     nn.NewGroupNorm(b, "k", 1, 2),
 			"needs axes to pool":         flat(flat(nn.GlobalMaxPool())),
 		}
 	}) {

@@ -3,53 +3,62 @@ package nn
 import (
 	"math"
 
+	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/ops"
+	"github.com/lockstep/lockstep/variable"
 )
 
-// A grouping says which elements a norm takes together. Its results broadcast against their operand.
-type grouping struct {
-	mean     func(x ops.Handle) ops.Handle
-	extremes func(x ops.Handle) (low, high ops.Handle)
+// channelMoments returns the float64 mean and standard deviation of each channel, within each replica.
+func channelMoments(s *ops.Scope, x ops.Handle, perExample bool) (mean, deviation ops.Handle) {
+	both := ops.ApplyN(s, 2, "ChannelMoments", customdevice.Attrs{"per_example": perExample}, x)
+	return both[0], both[1]
 }
 
-// moments are those of (x/2 - origin) / unit, which lies between -1 and 1 wherever x lies and however far it spreads. So
-// no sum or square overflows, and a constant group is exactly 0. A normalized value depends on neither origin nor unit,
-// so they need no gradient.
-type moments struct {
-	origin, unit   ops.Handle
-	mean, variance ops.Handle
-	centered       ops.Handle
-	epsilon        ops.Handle // in the units of variance
+// pooledMoments are those of several parts together.
+type pooledMoments struct {
+	mean      ops.Handle
+	deviation ops.Handle // √(variance + ε)
+
+	unit, variance ops.Handle // the variance is that of x/2 / unit
 }
 
-func (g grouping) moments(s *ops.Scope, x ops.Handle, epsilon float64) moments {
-	// Halves, because the difference of two floats may be twice the largest.
-	half, fixed := ops.Scalar(s, x, 0.5), ops.StopGradient(s, x)
-	low, high := g.extremes(fixed)
-	low, high = ops.Mul(s, low, half), ops.Mul(s, high, half)
-	guess := ops.Mul(s, g.mean(fixed), half) // which rounding may put outside the extremes, and overflow may make NaN
+// poolMoments combines the moments of parts that lie along an axis, which it leaves with a length of 1. Their shares of
+// the elements add up to 1. It measures halves from the largest mean, in a unit that keeps every square in range, so a
+// constant stays exact and nothing overflows. The results depend on neither origin nor unit, so those need no gradient.
+func poolMoments(s *ops.Scope, means, deviations, shares ops.Handle, axis int, epsilon float64) pooledMoments {
+	average := func(x ops.Handle) ops.Handle { return ops.ExpandDims(s, ops.Sum(s, ops.Mul(s, x, shares), axis), axis) }
+	largest := func(x ops.Handle) ops.Handle {
+		return ops.ExpandDims(s, ops.Max(s, ops.StopGradient(s, x), axis), axis)
+	}
 
-	var m moments
-	m.origin = ops.Where(s, ops.Less(s, low, guess), ops.Minimum(s, guess, high), low)
-	m.unit = ops.Maximum(s, ops.Sub(s, high, low), ops.Scalar(s, x, math.Sqrt(math.Abs(epsilon))/2))
-	m.epsilon = ops.Div(s, ops.Div(s, ops.Scalar(s, x, epsilon/4), m.unit), m.unit)
-	scaled := ops.Div(s, ops.MulAdd(s, x, half, ops.Neg(s, m.origin)), m.unit)
-	m.mean = g.mean(scaled)
-	m.centered = ops.Sub(s, scaled, m.mean)
-	m.variance = g.mean(ops.Mul(s, m.centered, m.centered))
+	means, deviations = ops.Scale(s, means, 0.5), ops.Scale(s, deviations, 0.5)
+	origin := largest(means)
+	means = ops.Sub(s, means, origin)
+	offset := average(means)
+	distances := ops.Sub(s, means, offset)
+
+	var m pooledMoments
+	m.mean = ops.Scale(s, ops.Add(s, origin, offset), 2)
+	m.unit = ops.Maximum(s, largest(ops.Maximum(s, ops.Abs(s, distances), deviations)), ops.Scalar(s, means, math.Sqrt(math.Abs(epsilon))/2))
+	distances, deviations = ops.Div(s, distances, m.unit), ops.Div(s, deviations, m.unit)
+	m.variance = average(ops.MulAdd(s, distances, distances, ops.Mul(s, deviations, deviations)))
+	scaledEpsilon := ops.Div(s, ops.Div(s, ops.Scalar(s, means, epsilon/4), m.unit), m.unit)
+	m.deviation = ops.Scale(s, ops.Mul(s, ops.Sqrt(s, ops.Add(s, m.variance, scaledEpsilon)), m.unit), 2)
 	return m
 }
 
-// meanOfInput returns the mean of x itself, times a factor.
-func (m moments) meanOfInput(s *ops.Scope, factor float64) ops.Handle {
-	return ops.Scale(s, ops.MulAdd(s, m.mean, m.unit, m.origin), 2*factor)
-}
-
-// varianceOfInput returns the variance of x itself, times a factor. It overflows only if that product does.
-func (m moments) varianceOfInput(s *ops.Scope, factor float64) ops.Handle {
+// varianceTimes returns the variance of x itself, times a factor. It overflows only if that product does.
+func (m pooledMoments) varianceTimes(s *ops.Scope, factor float64) ops.Handle {
 	return ops.Mul(s, ops.Mul(s, ops.Scale(s, m.variance, 4*factor), m.unit), m.unit)
 }
 
-func inverseDeviation(s *ops.Scope, variance, epsilon ops.Handle) ops.Handle {
-	return ops.Div(s, ops.Scalar(s, variance, 1), ops.Sqrt(s, ops.Add(s, variance, epsilon)))
+// channelNorm normalizes x by its own moments: those of the batch if there are 0 groups.
+func channelNorm(s *ops.Scope, x, weight ops.Handle, bias *variable.Variable, mean, deviation ops.Handle, groups int) ops.Handle {
+	var shift ops.Handle
+	if bias == nil {
+		shift = ops.FillLike(s, weight, 0)
+	} else {
+		shift = bias.Read(s)
+	}
+	return ops.Apply(s, "ChannelNorm", customdevice.Attrs{"groups": groups, "activation": ""}, x, weight, shift, mean, deviation)
 }

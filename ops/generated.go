@@ -57,6 +57,9 @@ func FlushDenormals(s *Scope, x Handle) Handle { return apply(s, "FlushDenormals
 // ReLU returns 0 where x is negative, and x elsewhere.
 func ReLU(s *Scope, x Handle) Handle { return apply(s, "Relu", nil, x) }
 
+// ReLU6 returns [ReLU] of x, but at most 6.
+func ReLU6(s *Scope, x Handle) Handle { return apply(s, "Relu6", nil, x) }
+
 // Equal returns a == b, as bools.
 func Equal(s *Scope, a, b Handle) Handle { return apply(s, "Equal", nil, a, b) }
 

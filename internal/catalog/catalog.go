@@ -118,7 +118,7 @@ func init() {
 	define(slices.Concat(elementwiseOps(), sourceOps(), layoutOps(), indexingOps(), reductionOps(),
 		rearrangingOps(), elementOps(), orderedOps(), resizeOps(),
 		matMulOps(), wideningOps(), windowOps(), softmaxOps(), placementOps(), collectiveOps(), exchangeOps(), variableOps(),
-		activationOps(), rowNormOps(), attentionOps(), rotaryOps(), linearLossOps())...)
+		activationOps(), rowNormOps(), channelNormOps(), attentionOps(), rotaryOps(), linearLossOps())...)
 }
 
 func define(ops ...Op) {

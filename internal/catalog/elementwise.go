@@ -145,6 +145,18 @@ func functionOps() []Op {
 			zero := b.scalar(in[0], 0)
 			return b.op("Where", b.op("LessEqual", in[1], zero), zero, in[0])
 		}),
+		fused(unary(kernel.Relu6, floats, Op{
+			Name: "Relu6", Doc: "6 where a > 6, and its Relu elsewhere.", Func: "ReLU6(x) returns [ReLU] of x, but at most 6.",
+			Gradient: byOperand(func(b builder, c Backward, g Value) Value { return b.op("Relu6Gradient", g, c.Results[0]) }),
+		}), func(b builder, in []Value) Value {
+			return b.op("Minimum", b.op("Relu", in[0]), b.scalar(in[0], 6))
+		}),
+		fused(binary(kernel.Relu6Gradient, floats, Op{
+			Name: "Relu6Gradient", Doc: "0 where b <= 0 or b >= 6, and a elsewhere.", FirstConstant: 2,
+			Gradient: byOperand(func(b builder, c Backward, g Value) Value { return b.op("Relu6Gradient", g, c.Operands[1]) }),
+		}), func(b builder, in []Value) Value {
+			return b.op("ReluGradient", b.op("ReluGradient", in[0], in[1]), b.op("Sub", b.scalar(in[1], 6), in[1]))
+		}),
 	}
 }
 

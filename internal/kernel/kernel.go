@@ -35,6 +35,7 @@ type instructionSet struct {
 	flaws       [dtypeCount]func(found *bool, data *byte, blocks int) // sets found unless some blocks of flawBytes are finite
 	transposers []transposer                                          // narrowest first
 	poolers     []pooler                                              // likewise
+	columns     [columnKinds]columnLoop                               // for float32
 }
 
 var active *instructionSet

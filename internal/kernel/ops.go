@@ -19,6 +19,9 @@ var (
 	Softplus       = define(loopsByType{tensor.Float32: unary(softplus32), tensor.Float64: unary(elementary.Softplus)})
 	FlushDenormals = define(loopsByType{tensor.Float32: flushBelow[float32](0x1p-126), tensor.Float64: flushBelow[float64](0x1p-1022)})
 
+	Relu6         = define(loopsByType{tensor.Float32: unary(relu6[float32]), tensor.Float64: unary(relu6[float64])})
+	Relu6Gradient = define(loopsByType{tensor.Float32: binary(relu6Gradient[float32]), tensor.Float64: binary(relu6Gradient[float64])})
+
 	And   = define(loopsByType{tensor.Bool: binary(func(a, b bool) bool { return a && b })})
 	Or    = define(loopsByType{tensor.Bool: binary(func(a, b bool) bool { return a || b })})
 	Not   = define(loopsByType{tensor.Bool: unary(func(a bool) bool { return !a })})
@@ -85,6 +88,15 @@ func relu[T number](a T) T {
 		return 0
 	}
 	return a
+}
+
+func relu6[T float](a T) T { return clamped(a, 0, 6) }
+
+func relu6Gradient[T float](gradient, a T) T {
+	if a <= 0 || a >= 6 {
+		return 0
+	}
+	return gradient
 }
 
 func flushBelow[T float](smallest T) loop {

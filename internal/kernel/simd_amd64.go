@@ -21,6 +21,8 @@ func (set *instructionSet) useAVX2() {
 	set.loops[Neg][tensor.Float32] = negFloat32AVX2
 	set.loops[Abs][tensor.Float32] = absFloat32AVX2
 	set.loops[Relu][tensor.Float32] = reluFloat32AVX2
+	set.loops[Relu6][tensor.Float32] = relu6Float32AVX2
+	set.loops[Relu6Gradient][tensor.Float32] = relu6GradientFloat32AVX2
 	set.loops[FlushDenormals][tensor.Float32] = flushDenormalsFloat32AVX2
 	set.loops[Exp][tensor.Float32] = expFloat32AVX2
 	set.loops[Sigmoid][tensor.Float32] = sigmoidFloat32AVX2
@@ -75,6 +77,8 @@ func (set *instructionSet) useAVX2() {
 	set.loops[Neg][tensor.Float64] = negFloat64AVX2
 	set.loops[Abs][tensor.Float64] = absFloat64AVX2
 	set.loops[Relu][tensor.Float64] = reluFloat64AVX2
+	set.loops[Relu6][tensor.Float64] = relu6Float64AVX2
+	set.loops[Relu6Gradient][tensor.Float64] = relu6GradientFloat64AVX2
 	set.loops[FlushDenormals][tensor.Float64] = flushDenormalsFloat64AVX2
 	set.loops[Rsqrt][tensor.Float64] = rsqrtFloat64AVX2
 	set.loops[Sign][tensor.Float64] = signFloat64AVX2
@@ -99,6 +103,10 @@ func (set *instructionSet) useAVX2() {
 	set.poolers = append(set.poolers, pooler{8, [poolKinds]poolLoop{
 		largest: largestAVX2, addToChosen: addToChosenAVX2, setChosen: setChosenAVX2, sumOfAll: sumOfAllAVX2, addToAll: addToAllAVX2,
 	}})
+	set.columns[sumPowers] = sumPowersAVX2
+	set.columns[scaleColumns] = scaleColumnsAVX2
+	set.columns[sumGradients] = sumGradientsAVX2
+	set.columns[inputGradient] = inputGradientAVX2
 }
 
 func (set *instructionSet) useAVX512() {
@@ -116,6 +124,8 @@ func (set *instructionSet) useAVX512() {
 	set.loops[Neg][tensor.Float32] = negFloat32AVX512
 	set.loops[Abs][tensor.Float32] = absFloat32AVX512
 	set.loops[Relu][tensor.Float32] = reluFloat32AVX512
+	set.loops[Relu6][tensor.Float32] = relu6Float32AVX512
+	set.loops[Relu6Gradient][tensor.Float32] = relu6GradientFloat32AVX512
 	set.loops[FlushDenormals][tensor.Float32] = flushDenormalsFloat32AVX512
 	set.loops[Exp][tensor.Float32] = expFloat32AVX512
 	set.loops[Sigmoid][tensor.Float32] = sigmoidFloat32AVX512
@@ -159,6 +169,10 @@ func (set *instructionSet) useAVX512() {
 	set.poolers = append(set.poolers, pooler{16, [poolKinds]poolLoop{
 		largest: largestAVX512, addToChosen: addToChosenAVX512, setChosen: setChosenAVX512, sumOfAll: sumOfAllAVX512, addToAll: addToAllAVX512,
 	}})
+	set.columns[sumPowers] = sumPowersAVX512
+	set.columns[scaleColumns] = scaleColumnsAVX512
+	set.columns[sumGradients] = sumGradientsAVX512
+	set.columns[inputGradient] = inputGradientAVX512
 }
 
 func addFloat32AVX2(dst, a, b, c *byte, n, repeated int)
@@ -174,6 +188,8 @@ func reluGradientFloat32AVX2(dst, a, b, c *byte, n, repeated int)
 func negFloat32AVX2(dst, a, b, c *byte, n, repeated int)
 func absFloat32AVX2(dst, a, b, c *byte, n, repeated int)
 func reluFloat32AVX2(dst, a, b, c *byte, n, repeated int)
+func relu6Float32AVX2(dst, a, b, c *byte, n, repeated int)
+func relu6GradientFloat32AVX2(dst, a, b, c *byte, n, repeated int)
 func flushDenormalsFloat32AVX2(dst, a, b, c *byte, n, repeated int)
 func expFloat32AVX2(dst, a, b, c *byte, n, repeated int)
 func sigmoidFloat32AVX2(dst, a, b, c *byte, n, repeated int)
@@ -258,6 +274,8 @@ func reluGradientFloat64AVX2(dst, a, b, c *byte, n, repeated int)
 func negFloat64AVX2(dst, a, b, c *byte, n, repeated int)
 func absFloat64AVX2(dst, a, b, c *byte, n, repeated int)
 func reluFloat64AVX2(dst, a, b, c *byte, n, repeated int)
+func relu6Float64AVX2(dst, a, b, c *byte, n, repeated int)
+func relu6GradientFloat64AVX2(dst, a, b, c *byte, n, repeated int)
 func flushDenormalsFloat64AVX2(dst, a, b, c *byte, n, repeated int)
 func rsqrtFloat64AVX2(dst, a, b, c *byte, n, repeated int)
 func signFloat64AVX2(dst, a, b, c *byte, n, repeated int)
@@ -303,6 +321,10 @@ func addToChosenAVX2(job *poolJob)
 func setChosenAVX2(job *poolJob)
 func sumOfAllAVX2(job *poolJob)
 func addToAllAVX2(job *poolJob)
+func sumPowersAVX2(job *columnJob)
+func scaleColumnsAVX2(job *columnJob)
+func sumGradientsAVX2(job *columnJob)
+func inputGradientAVX2(job *columnJob)
 func addFloat32AVX512(dst, a, b, c *byte, n, repeated int)
 func subFloat32AVX512(dst, a, b, c *byte, n, repeated int)
 func mulFloat32AVX512(dst, a, b, c *byte, n, repeated int)
@@ -316,6 +338,8 @@ func reluGradientFloat32AVX512(dst, a, b, c *byte, n, repeated int)
 func negFloat32AVX512(dst, a, b, c *byte, n, repeated int)
 func absFloat32AVX512(dst, a, b, c *byte, n, repeated int)
 func reluFloat32AVX512(dst, a, b, c *byte, n, repeated int)
+func relu6Float32AVX512(dst, a, b, c *byte, n, repeated int)
+func relu6GradientFloat32AVX512(dst, a, b, c *byte, n, repeated int)
 func flushDenormalsFloat32AVX512(dst, a, b, c *byte, n, repeated int)
 func expFloat32AVX512(dst, a, b, c *byte, n, repeated int)
 func sigmoidFloat32AVX512(dst, a, b, c *byte, n, repeated int)
@@ -414,3 +438,7 @@ func addToChosenAVX512(job *poolJob)
 func setChosenAVX512(job *poolJob)
 func sumOfAllAVX512(job *poolJob)
 func addToAllAVX512(job *poolJob)
+func sumPowersAVX512(job *columnJob)
+func scaleColumnsAVX512(job *columnJob)
+func sumGradientsAVX512(job *columnJob)
+func inputGradientAVX512(job *columnJob)

@@ -1422,6 +1422,258 @@ restDone:
 	VZEROUPPER
 	RET
 
+// func relu6Float32AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
+// Requires: AVX, MMX+
+TEXT ·relu6Float32AVX2(SB), NOSPLIT, $32-48
+	MOVQ  dst+0(FP), AX
+	MOVQ  n+32(FP), CX
+	MOVQ  repeated+40(FP), DX
+	MOVQ  a+8(FP), BX
+	MOVQ  $0x00000008, SI
+	TESTQ $0x00000001, DX
+	JZ    aReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (BX), Y0
+	VMOVUPS      Y0, (SP)
+	LEAQ         (SP), BX
+	XORQ         SI, SI
+
+aReady:
+	CMPQ CX, $0x00000020
+	JL   severalDone
+
+several:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y0
+	LEAQ         (BX)(SI*4), BX
+	VMOVUPS      (BX), Y1
+	LEAQ         (BX)(SI*4), BX
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y2
+	LEAQ         (BX)(SI*4), BX
+	VMOVUPS      (BX), Y3
+	LEAQ         (BX)(SI*4), BX
+	VXORPS       Y4, Y4, Y4
+	VCMPPS       $0x11, Y4, Y0, Y5
+	VCMPPS       $0x11, Y4, Y1, Y6
+	VCMPPS       $0x11, Y4, Y2, Y7
+	VCMPPS       $0x11, Y4, Y3, Y4
+	VXORPS       Y8, Y8, Y8
+	VBROADCASTSS const40c00000<>+0(SB), Y9
+	VCMPPS       $0x11, Y0, Y9, Y10
+	VCMPPS       $0x11, Y1, Y9, Y11
+	VCMPPS       $0x11, Y2, Y9, Y12
+	VCMPPS       $0x11, Y3, Y9, Y13
+	VBLENDVPS    Y10, Y9, Y0, Y0
+	VBLENDVPS    Y11, Y9, Y1, Y1
+	VBLENDVPS    Y12, Y9, Y2, Y2
+	VBLENDVPS    Y13, Y9, Y3, Y3
+	VBLENDVPS    Y5, Y8, Y0, Y0
+	VBLENDVPS    Y6, Y8, Y1, Y1
+	VBLENDVPS    Y7, Y8, Y2, Y2
+	VBLENDVPS    Y4, Y8, Y3, Y3
+	VMOVUPS      Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS      Y1, 32(AX)
+	VMOVUPS      Y2, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	VMOVUPS      Y3, 96(AX)
+	ADDQ         $0x00000080, AX
+	SUBQ         $0x00000020, CX
+	CMPQ         CX, $0x00000020
+	JGE          several
+
+severalDone:
+	CMPQ CX, $0x00000008
+	JL   vectorsDone
+
+vectors:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y0
+	LEAQ         (BX)(SI*4), BX
+	VXORPS       Y1, Y1, Y1
+	VCMPPS       $0x11, Y1, Y0, Y1
+	VXORPS       Y2, Y2, Y2
+	VBROADCASTSS const40c00000<>+0(SB), Y3
+	VCMPPS       $0x11, Y0, Y3, Y4
+	VBLENDVPS    Y4, Y3, Y0, Y0
+	VBLENDVPS    Y1, Y2, Y0, Y0
+	VMOVUPS      Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	ADDQ         $0x00000020, AX
+	SUBQ         $0x00000008, CX
+	CMPQ         CX, $0x00000008
+	JGE          vectors
+
+vectorsDone:
+	SHRQ $0x01, SI
+	CMPQ CX, $0x00000001
+	JL   restDone
+
+rest:
+	VBROADCASTSS (BX), Y0
+	ADDQ         SI, BX
+	VXORPS       Y1, Y1, Y1
+	VCMPPS       $0x11, Y1, Y0, Y1
+	VXORPS       Y2, Y2, Y2
+	VBROADCASTSS const40c00000<>+0(SB), Y3
+	VCMPPS       $0x11, Y0, Y3, Y4
+	VBLENDVPS    Y4, Y3, Y0, Y0
+	VBLENDVPS    Y1, Y2, Y0, Y0
+	VMOVSS       X0, (AX)
+	ADDQ         $0x04, AX
+	SUBQ         $0x00000001, CX
+	CMPQ         CX, $0x00000001
+	JGE          rest
+
+restDone:
+	VZEROUPPER
+	RET
+
+DATA const40c00000<>+0(SB)/8, $0x0000000040c00000
+GLOBL const40c00000<>(SB), RODATA|NOPTR, $8
+
+// func relu6GradientFloat32AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
+// Requires: AVX, MMX+
+TEXT ·relu6GradientFloat32AVX2(SB), NOSPLIT, $64-48
+	MOVQ  dst+0(FP), AX
+	MOVQ  n+32(FP), CX
+	MOVQ  repeated+40(FP), DX
+	MOVQ  a+8(FP), BX
+	MOVQ  $0x00000008, SI
+	TESTQ $0x00000001, DX
+	JZ    aReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (BX), Y0
+	VMOVUPS      Y0, (SP)
+	LEAQ         (SP), BX
+	XORQ         SI, SI
+
+aReady:
+	MOVQ  b+16(FP), DI
+	MOVQ  $0x00000008, R8
+	TESTQ $0x00000002, DX
+	JZ    bReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (DI), Y0
+	VMOVUPS      Y0, 32(SP)
+	LEAQ         32(SP), DI
+	XORQ         R8, R8
+
+bReady:
+	CMPQ CX, $0x00000020
+	JL   severalDone
+
+several:
+	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Y0
+	LEAQ         (DI)(R8*4), DI
+	VMOVUPS      (DI), Y1
+	LEAQ         (DI)(R8*4), DI
+	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Y2
+	LEAQ         (DI)(R8*4), DI
+	VMOVUPS      (DI), Y3
+	LEAQ         (DI)(R8*4), DI
+	VXORPS       Y4, Y4, Y4
+	VCMPPS       $0x12, Y4, Y0, Y5
+	VCMPPS       $0x12, Y4, Y1, Y6
+	VCMPPS       $0x12, Y4, Y2, Y7
+	VCMPPS       $0x12, Y4, Y3, Y4
+	VXORPS       Y8, Y8, Y8
+	VBROADCASTSS const40c00000<>+0(SB), Y9
+	VCMPPS       $0x12, Y0, Y9, Y0
+	VCMPPS       $0x12, Y1, Y9, Y1
+	VCMPPS       $0x12, Y2, Y9, Y2
+	VCMPPS       $0x12, Y3, Y9, Y3
+	VXORPS       Y9, Y9, Y9
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y10
+	LEAQ         (BX)(SI*4), BX
+	VMOVUPS      (BX), Y11
+	LEAQ         (BX)(SI*4), BX
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y12
+	LEAQ         (BX)(SI*4), BX
+	VMOVUPS      (BX), Y13
+	LEAQ         (BX)(SI*4), BX
+	VBLENDVPS    Y0, Y9, Y10, Y0
+	VBLENDVPS    Y1, Y9, Y11, Y1
+	VBLENDVPS    Y2, Y9, Y12, Y2
+	VBLENDVPS    Y3, Y9, Y13, Y3
+	VBLENDVPS    Y5, Y8, Y0, Y0
+	VBLENDVPS    Y6, Y8, Y1, Y1
+	VBLENDVPS    Y7, Y8, Y2, Y2
+	VBLENDVPS    Y4, Y8, Y3, Y3
+	VMOVUPS      Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS      Y1, 32(AX)
+	VMOVUPS      Y2, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	VMOVUPS      Y3, 96(AX)
+	ADDQ         $0x00000080, AX
+	SUBQ         $0x00000020, CX
+	CMPQ         CX, $0x00000020
+	JGE          several
+
+severalDone:
+	CMPQ CX, $0x00000008
+	JL   vectorsDone
+
+vectors:
+	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Y0
+	LEAQ         (DI)(R8*4), DI
+	VXORPS       Y1, Y1, Y1
+	VCMPPS       $0x12, Y1, Y0, Y1
+	VXORPS       Y2, Y2, Y2
+	VBROADCASTSS const40c00000<>+0(SB), Y3
+	VCMPPS       $0x12, Y0, Y3, Y0
+	VXORPS       Y3, Y3, Y3
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y4
+	LEAQ         (BX)(SI*4), BX
+	VBLENDVPS    Y0, Y3, Y4, Y0
+	VBLENDVPS    Y1, Y2, Y0, Y0
+	VMOVUPS      Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	ADDQ         $0x00000020, AX
+	SUBQ         $0x00000008, CX
+	CMPQ         CX, $0x00000008
+	JGE          vectors
+
+vectorsDone:
+	SHRQ $0x01, SI
+	SHRQ $0x01, R8
+	CMPQ CX, $0x00000001
+	JL   restDone
+
+rest:
+	VBROADCASTSS (DI), Y0
+	ADDQ         R8, DI
+	VXORPS       Y1, Y1, Y1
+	VCMPPS       $0x12, Y1, Y0, Y1
+	VXORPS       Y2, Y2, Y2
+	VBROADCASTSS const40c00000<>+0(SB), Y3
+	VCMPPS       $0x12, Y0, Y3, Y0
+	VXORPS       Y3, Y3, Y3
+	VBROADCASTSS (BX), Y4
+	ADDQ         SI, BX
+	VBLENDVPS    Y0, Y3, Y4, Y0
+	VBLENDVPS    Y1, Y2, Y0, Y0
+	VMOVSS       X0, (AX)
+	ADDQ         $0x04, AX
+	SUBQ         $0x00000001, CX
+	CMPQ         CX, $0x00000001
+	JGE          rest
+
+restDone:
+	VZEROUPPER
+	RET
+
 // func flushDenormalsFloat32AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
 // Requires: AVX, MMX+
 TEXT ·flushDenormalsFloat32AVX2(SB), NOSPLIT, $32-48
@@ -17223,6 +17475,258 @@ restDone:
 	VZEROUPPER
 	RET
 
+// func relu6Float64AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
+// Requires: AVX, MMX+
+TEXT ·relu6Float64AVX2(SB), NOSPLIT, $32-48
+	MOVQ  dst+0(FP), AX
+	MOVQ  n+32(FP), CX
+	MOVQ  repeated+40(FP), DX
+	MOVQ  a+8(FP), BX
+	MOVQ  $0x00000010, SI
+	TESTQ $0x00000001, DX
+	JZ    aReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSD (BX), Y0
+	VMOVUPS      Y0, (SP)
+	LEAQ         (SP), BX
+	XORQ         SI, SI
+
+aReady:
+	CMPQ CX, $0x00000010
+	JL   severalDone
+
+several:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y0
+	LEAQ         (BX)(SI*2), BX
+	VMOVUPS      (BX), Y1
+	LEAQ         (BX)(SI*2), BX
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y2
+	LEAQ         (BX)(SI*2), BX
+	VMOVUPS      (BX), Y3
+	LEAQ         (BX)(SI*2), BX
+	VXORPS       Y4, Y4, Y4
+	VCMPPD       $0x11, Y4, Y0, Y5
+	VCMPPD       $0x11, Y4, Y1, Y6
+	VCMPPD       $0x11, Y4, Y2, Y7
+	VCMPPD       $0x11, Y4, Y3, Y4
+	VXORPS       Y8, Y8, Y8
+	VBROADCASTSD const4018000000000000<>+0(SB), Y9
+	VCMPPD       $0x11, Y0, Y9, Y10
+	VCMPPD       $0x11, Y1, Y9, Y11
+	VCMPPD       $0x11, Y2, Y9, Y12
+	VCMPPD       $0x11, Y3, Y9, Y13
+	VBLENDVPS    Y10, Y9, Y0, Y0
+	VBLENDVPS    Y11, Y9, Y1, Y1
+	VBLENDVPS    Y12, Y9, Y2, Y2
+	VBLENDVPS    Y13, Y9, Y3, Y3
+	VBLENDVPS    Y5, Y8, Y0, Y0
+	VBLENDVPS    Y6, Y8, Y1, Y1
+	VBLENDVPS    Y7, Y8, Y2, Y2
+	VBLENDVPS    Y4, Y8, Y3, Y3
+	VMOVUPS      Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS      Y1, 32(AX)
+	VMOVUPS      Y2, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	VMOVUPS      Y3, 96(AX)
+	ADDQ         $0x00000080, AX
+	SUBQ         $0x00000010, CX
+	CMPQ         CX, $0x00000010
+	JGE          several
+
+severalDone:
+	CMPQ CX, $0x00000004
+	JL   vectorsDone
+
+vectors:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y0
+	LEAQ         (BX)(SI*2), BX
+	VXORPS       Y1, Y1, Y1
+	VCMPPD       $0x11, Y1, Y0, Y1
+	VXORPS       Y2, Y2, Y2
+	VBROADCASTSD const4018000000000000<>+0(SB), Y3
+	VCMPPD       $0x11, Y0, Y3, Y4
+	VBLENDVPS    Y4, Y3, Y0, Y0
+	VBLENDVPS    Y1, Y2, Y0, Y0
+	VMOVUPS      Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	ADDQ         $0x00000020, AX
+	SUBQ         $0x00000004, CX
+	CMPQ         CX, $0x00000004
+	JGE          vectors
+
+vectorsDone:
+	SHRQ $0x01, SI
+	CMPQ CX, $0x00000001
+	JL   restDone
+
+rest:
+	VBROADCASTSD (BX), Y0
+	ADDQ         SI, BX
+	VXORPS       Y1, Y1, Y1
+	VCMPPD       $0x11, Y1, Y0, Y1
+	VXORPS       Y2, Y2, Y2
+	VBROADCASTSD const4018000000000000<>+0(SB), Y3
+	VCMPPD       $0x11, Y0, Y3, Y4
+	VBLENDVPS    Y4, Y3, Y0, Y0
+	VBLENDVPS    Y1, Y2, Y0, Y0
+	VMOVSD       X0, (AX)
+	ADDQ         $0x08, AX
+	SUBQ         $0x00000001, CX
+	CMPQ         CX, $0x00000001
+	JGE          rest
+
+restDone:
+	VZEROUPPER
+	RET
+
+DATA const4018000000000000<>+0(SB)/8, $0x4018000000000000
+GLOBL const4018000000000000<>(SB), RODATA|NOPTR, $8
+
+// func relu6GradientFloat64AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
+// Requires: AVX, MMX+
+TEXT ·relu6GradientFloat64AVX2(SB), NOSPLIT, $64-48
+	MOVQ  dst+0(FP), AX
+	MOVQ  n+32(FP), CX
+	MOVQ  repeated+40(FP), DX
+	MOVQ  a+8(FP), BX
+	MOVQ  $0x00000010, SI
+	TESTQ $0x00000001, DX
+	JZ    aReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSD (BX), Y0
+	VMOVUPS      Y0, (SP)
+	LEAQ         (SP), BX
+	XORQ         SI, SI
+
+aReady:
+	MOVQ  b+16(FP), DI
+	MOVQ  $0x00000010, R8
+	TESTQ $0x00000002, DX
+	JZ    bReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSD (DI), Y0
+	VMOVUPS      Y0, 32(SP)
+	LEAQ         32(SP), DI
+	XORQ         R8, R8
+
+bReady:
+	CMPQ CX, $0x00000010
+	JL   severalDone
+
+several:
+	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Y0
+	LEAQ         (DI)(R8*2), DI
+	VMOVUPS      (DI), Y1
+	LEAQ         (DI)(R8*2), DI
+	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Y2
+	LEAQ         (DI)(R8*2), DI
+	VMOVUPS      (DI), Y3
+	LEAQ         (DI)(R8*2), DI
+	VXORPS       Y4, Y4, Y4
+	VCMPPD       $0x12, Y4, Y0, Y5
+	VCMPPD       $0x12, Y4, Y1, Y6
+	VCMPPD       $0x12, Y4, Y2, Y7
+	VCMPPD       $0x12, Y4, Y3, Y4
+	VXORPS       Y8, Y8, Y8
+	VBROADCASTSD const4018000000000000<>+0(SB), Y9
+	VCMPPD       $0x12, Y0, Y9, Y0
+	VCMPPD       $0x12, Y1, Y9, Y1
+	VCMPPD       $0x12, Y2, Y9, Y2
+	VCMPPD       $0x12, Y3, Y9, Y3
+	VXORPS       Y9, Y9, Y9
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y10
+	LEAQ         (BX)(SI*2), BX
+	VMOVUPS      (BX), Y11
+	LEAQ         (BX)(SI*2), BX
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y12
+	LEAQ         (BX)(SI*2), BX
+	VMOVUPS      (BX), Y13
+	LEAQ         (BX)(SI*2), BX
+	VBLENDVPS    Y0, Y9, Y10, Y0
+	VBLENDVPS    Y1, Y9, Y11, Y1
+	VBLENDVPS    Y2, Y9, Y12, Y2
+	VBLENDVPS    Y3, Y9, Y13, Y3
+	VBLENDVPS    Y5, Y8, Y0, Y0
+	VBLENDVPS    Y6, Y8, Y1, Y1
+	VBLENDVPS    Y7, Y8, Y2, Y2
+	VBLENDVPS    Y4, Y8, Y3, Y3
+	VMOVUPS      Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS      Y1, 32(AX)
+	VMOVUPS      Y2, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	VMOVUPS      Y3, 96(AX)
+	ADDQ         $0x00000080, AX
+	SUBQ         $0x00000010, CX
+	CMPQ         CX, $0x00000010
+	JGE          several
+
+severalDone:
+	CMPQ CX, $0x00000004
+	JL   vectorsDone
+
+vectors:
+	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Y0
+	LEAQ         (DI)(R8*2), DI
+	VXORPS       Y1, Y1, Y1
+	VCMPPD       $0x12, Y1, Y0, Y1
+	VXORPS       Y2, Y2, Y2
+	VBROADCASTSD const4018000000000000<>+0(SB), Y3
+	VCMPPD       $0x12, Y0, Y3, Y0
+	VXORPS       Y3, Y3, Y3
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y4
+	LEAQ         (BX)(SI*2), BX
+	VBLENDVPS    Y0, Y3, Y4, Y0
+	VBLENDVPS    Y1, Y2, Y0, Y0
+	VMOVUPS      Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	ADDQ         $0x00000020, AX
+	SUBQ         $0x00000004, CX
+	CMPQ         CX, $0x00000004
+	JGE          vectors
+
+vectorsDone:
+	SHRQ $0x01, SI
+	SHRQ $0x01, R8
+	CMPQ CX, $0x00000001
+	JL   restDone
+
+rest:
+	VBROADCASTSD (DI), Y0
+	ADDQ         R8, DI
+	VXORPS       Y1, Y1, Y1
+	VCMPPD       $0x12, Y1, Y0, Y1
+	VXORPS       Y2, Y2, Y2
+	VBROADCASTSD const4018000000000000<>+0(SB), Y3
+	VCMPPD       $0x12, Y0, Y3, Y0
+	VXORPS       Y3, Y3, Y3
+	VBROADCASTSD (BX), Y4
+	ADDQ         SI, BX
+	VBLENDVPS    Y0, Y3, Y4, Y0
+	VBLENDVPS    Y1, Y2, Y0, Y0
+	VMOVSD       X0, (AX)
+	ADDQ         $0x08, AX
+	SUBQ         $0x00000001, CX
+	CMPQ         CX, $0x00000001
+	JGE          rest
+
+restDone:
+	VZEROUPPER
+	RET
+
 // func flushDenormalsFloat64AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
 // Requires: AVX, MMX+
 TEXT ·flushDenormalsFloat64AVX2(SB), NOSPLIT, $32-48
@@ -22759,6 +23263,328 @@ tap:
 	VZEROUPPER
 	RET
 
+// func sumPowersAVX2(job *byte)
+// Requires: AVX, MMX+
+TEXT ·sumPowersAVX2(SB), NOSPLIT, $0-8
+	MOVQ  job+0(FP), AX
+	MOVQ  columnJob_width+0(AX), CX
+	MOVQ  columnJob_first+0(AX), DX
+	MOVQ  columnJob_rows+0(AX), BX
+	IMULQ CX, BX
+	MOVQ  columnJob_x+0(AX), SI
+
+columns:
+	IMUL3Q  $0x00, CX, DI
+	ADDQ    DX, DI
+	MOVQ    columnJob_factors+0(AX), R8
+	VMOVUPS (R8)(DI*8), Y0
+	VMOVUPS 32(R8)(DI*8), Y1
+	IMUL3Q  $0x01, CX, DI
+	ADDQ    DX, DI
+	MOVQ    columnJob_factors+0(AX), R8
+	VMOVUPS (R8)(DI*8), Y2
+	VMOVUPS 32(R8)(DI*8), Y3
+	IMUL3Q  $0x00, CX, DI
+	ADDQ    DX, DI
+	MOVQ    columnJob_sums+0(AX), R8
+	VMOVUPS (R8)(DI*8), Y4
+	VMOVUPS 32(R8)(DI*8), Y5
+	IMUL3Q  $0x01, CX, DI
+	ADDQ    DX, DI
+	MOVQ    columnJob_sums+0(AX), R8
+	VMOVUPS (R8)(DI*8), Y6
+	VMOVUPS 32(R8)(DI*8), Y7
+	MOVQ    DX, DI
+	MOVQ    columnJob_rows+0(AX), R8
+
+row:
+	PREFETCHT0 (SI)(BX*4)
+	VCVTPS2PD  (SI)(DI*4), Y8
+	VMULPD     Y0, Y8, Y8
+	VSUBPD     Y2, Y8, Y8
+	VADDPD     Y8, Y4, Y4
+	VMOVAPS    Y4, Y4
+	VMULPD     Y8, Y8, Y8
+	VADDPD     Y8, Y6, Y6
+	VMOVAPS    Y6, Y6
+	VCVTPS2PD  16(SI)(DI*4), Y8
+	VMULPD     Y1, Y8, Y8
+	VSUBPD     Y3, Y8, Y8
+	VADDPD     Y8, Y5, Y5
+	VMOVAPS    Y5, Y5
+	VMULPD     Y8, Y8, Y8
+	VADDPD     Y8, Y7, Y7
+	VMOVAPS    Y7, Y7
+	ADDQ       CX, DI
+	ADDQ       $0x08, BX
+	DECQ       R8
+	JNZ        row
+	IMUL3Q     $0x00, CX, DI
+	ADDQ       DX, DI
+	MOVQ       columnJob_sums+0(AX), R8
+	VMOVUPS    Y4, (R8)(DI*8)
+	VMOVUPS    Y5, 32(R8)(DI*8)
+	IMUL3Q     $0x01, CX, DI
+	ADDQ       DX, DI
+	MOVQ       columnJob_sums+0(AX), R8
+	VMOVUPS    Y6, (R8)(DI*8)
+	VMOVUPS    Y7, 32(R8)(DI*8)
+	ADDQ       $0x08, DX
+	CMPQ       DX, columnJob_stop+0(AX)
+	JL         columns
+	VZEROUPPER
+	RET
+
+// func scaleColumnsAVX2(job *byte)
+// Requires: AVX, MMX+
+TEXT ·scaleColumnsAVX2(SB), NOSPLIT, $0-8
+	MOVQ  job+0(FP), AX
+	MOVQ  columnJob_width+0(AX), CX
+	MOVQ  columnJob_first+0(AX), DX
+	MOVQ  columnJob_rows+0(AX), BX
+	IMULQ CX, BX
+	MOVQ  columnJob_x+0(AX), SI
+	MOVQ  columnJob_out+0(AX), DI
+
+columns:
+	IMUL3Q  $0x00, CX, R8
+	ADDQ    DX, R8
+	MOVQ    columnJob_factors+0(AX), R9
+	VMOVUPS (R9)(R8*4), Y0
+	IMUL3Q  $0x01, CX, R8
+	ADDQ    DX, R8
+	MOVQ    columnJob_factors+0(AX), R9
+	VMOVUPS (R9)(R8*4), Y1
+	IMUL3Q  $0x02, CX, R8
+	ADDQ    DX, R8
+	MOVQ    columnJob_factors+0(AX), R9
+	VMOVUPS (R9)(R8*4), Y2
+	IMUL3Q  $0x03, CX, R8
+	ADDQ    DX, R8
+	MOVQ    columnJob_factors+0(AX), R9
+	VMOVUPS (R9)(R8*4), Y3
+	IMUL3Q  $0x04, CX, R8
+	ADDQ    DX, R8
+	MOVQ    columnJob_factors+0(AX), R9
+	VMOVUPS (R9)(R8*4), Y4
+	IMUL3Q  $0x05, CX, R8
+	ADDQ    DX, R8
+	MOVQ    columnJob_factors+0(AX), R9
+	VMOVUPS (R9)(R8*4), Y5
+	IMUL3Q  $0x06, CX, R8
+	ADDQ    DX, R8
+	MOVQ    columnJob_factors+0(AX), R9
+	VMOVUPS (R9)(R8*4), Y6
+	MOVQ    DX, R8
+	MOVQ    columnJob_rows+0(AX), R9
+
+row:
+	PREFETCHT0   (SI)(BX*4)
+	PREFETCHT0   (DI)(BX*4)
+	VMOVUPS      (SI)(R8*4), Y7
+	VBROADCASTSS const3f000000<>+0(SB), Y8
+	VMULPS       Y8, Y7, Y7
+	VSUBPS       Y0, Y7, Y7
+	VSUBPS       Y1, Y7, Y7
+	VMULPS       Y2, Y7, Y7
+	VMULPS       Y3, Y7, Y7
+	VADDPS       Y4, Y7, Y7
+	VCMPPS       $0x11, Y5, Y7, Y8
+	VCMPPS       $0x11, Y7, Y6, Y9
+	VBLENDVPS    Y9, Y6, Y7, Y7
+	VBLENDVPS    Y8, Y5, Y7, Y7
+	VMOVUPS      Y7, (DI)(R8*4)
+	ADDQ         CX, R8
+	ADDQ         $0x08, BX
+	DECQ         R9
+	JNZ          row
+	ADDQ         $0x08, DX
+	CMPQ         DX, columnJob_stop+0(AX)
+	JL           columns
+	VZEROUPPER
+	RET
+
+// func sumGradientsAVX2(job *byte)
+// Requires: AVX, MMX+
+TEXT ·sumGradientsAVX2(SB), NOSPLIT, $0-8
+	MOVQ  job+0(FP), AX
+	MOVQ  columnJob_width+0(AX), CX
+	MOVQ  columnJob_first+0(AX), DX
+	MOVQ  columnJob_rows+0(AX), BX
+	IMULQ CX, BX
+	MOVQ  columnJob_x+0(AX), SI
+	MOVQ  columnJob_g+0(AX), DI
+
+columns:
+	IMUL3Q  $0x00, CX, R8
+	ADDQ    DX, R8
+	MOVQ    columnJob_factors+0(AX), R9
+	VMOVUPS (R9)(R8*4), Y0
+	IMUL3Q  $0x01, CX, R8
+	ADDQ    DX, R8
+	MOVQ    columnJob_factors+0(AX), R9
+	VMOVUPS (R9)(R8*4), Y1
+	IMUL3Q  $0x02, CX, R8
+	ADDQ    DX, R8
+	MOVQ    columnJob_factors+0(AX), R9
+	VMOVUPS (R9)(R8*4), Y2
+	IMUL3Q  $0x03, CX, R8
+	ADDQ    DX, R8
+	MOVQ    columnJob_factors+0(AX), R9
+	VMOVUPS (R9)(R8*4), Y3
+	IMUL3Q  $0x04, CX, R8
+	ADDQ    DX, R8
+	MOVQ    columnJob_factors+0(AX), R9
+	VMOVUPS (R9)(R8*4), Y4
+	IMUL3Q  $0x05, CX, R8
+	ADDQ    DX, R8
+	MOVQ    columnJob_factors+0(AX), R9
+	VMOVUPS (R9)(R8*4), Y5
+	IMUL3Q  $0x06, CX, R8
+	ADDQ    DX, R8
+	MOVQ    columnJob_factors+0(AX), R9
+	VMOVUPS (R9)(R8*4), Y6
+	IMUL3Q  $0x00, CX, R8
+	ADDQ    DX, R8
+	MOVQ    columnJob_sums+0(AX), R9
+	VMOVUPS (R9)(R8*4), Y7
+	IMUL3Q  $0x01, CX, R8
+	ADDQ    DX, R8
+	MOVQ    columnJob_sums+0(AX), R9
+	VMOVUPS (R9)(R8*4), Y8
+	MOVQ    DX, R8
+	MOVQ    columnJob_rows+0(AX), R9
+
+row:
+	PREFETCHT0   (SI)(BX*4)
+	PREFETCHT0   (DI)(BX*4)
+	VMOVUPS      (SI)(R8*4), Y9
+	VMOVUPS      (DI)(R8*4), Y10
+	VBROADCASTSS const3f000000<>+0(SB), Y11
+	VMULPS       Y11, Y9, Y9
+	VSUBPS       Y0, Y9, Y9
+	VSUBPS       Y1, Y9, Y9
+	VMULPS       Y2, Y9, Y9
+	VMULPS       Y3, Y9, Y11
+	VADDPS       Y4, Y11, Y11
+	VCMPPS       $0x12, Y5, Y11, Y12
+	VXORPS       Y13, Y13, Y13
+	VCMPPS       $0x12, Y11, Y6, Y11
+	VXORPS       Y14, Y14, Y14
+	VBLENDVPS    Y11, Y14, Y10, Y10
+	VBLENDVPS    Y12, Y13, Y10, Y10
+	VMULPS       Y9, Y10, Y9
+	VADDPS       Y9, Y7, Y7
+	VMOVAPS      Y7, Y7
+	VADDPS       Y10, Y8, Y8
+	VMOVAPS      Y8, Y8
+	ADDQ         CX, R8
+	ADDQ         $0x08, BX
+	DECQ         R9
+	JNZ          row
+	IMUL3Q       $0x00, CX, R8
+	ADDQ         DX, R8
+	MOVQ         columnJob_sums+0(AX), R9
+	VMOVUPS      Y7, (R9)(R8*4)
+	IMUL3Q       $0x01, CX, R8
+	ADDQ         DX, R8
+	MOVQ         columnJob_sums+0(AX), R9
+	VMOVUPS      Y8, (R9)(R8*4)
+	ADDQ         $0x08, DX
+	CMPQ         DX, columnJob_stop+0(AX)
+	JL           columns
+	VZEROUPPER
+	RET
+
+// func inputGradientAVX2(job *byte)
+// Requires: AVX, MMX+
+TEXT ·inputGradientAVX2(SB), NOSPLIT, $0-8
+	MOVQ  job+0(FP), AX
+	MOVQ  columnJob_width+0(AX), CX
+	MOVQ  columnJob_first+0(AX), DX
+	MOVQ  columnJob_rows+0(AX), BX
+	IMULQ CX, BX
+	MOVQ  columnJob_x+0(AX), SI
+	MOVQ  columnJob_g+0(AX), DI
+	MOVQ  columnJob_out+0(AX), R8
+
+columns:
+	IMUL3Q  $0x00, CX, R9
+	ADDQ    DX, R9
+	MOVQ    columnJob_factors+0(AX), R10
+	VMOVUPS (R10)(R9*4), Y0
+	IMUL3Q  $0x01, CX, R9
+	ADDQ    DX, R9
+	MOVQ    columnJob_factors+0(AX), R10
+	VMOVUPS (R10)(R9*4), Y1
+	IMUL3Q  $0x02, CX, R9
+	ADDQ    DX, R9
+	MOVQ    columnJob_factors+0(AX), R10
+	VMOVUPS (R10)(R9*4), Y2
+	IMUL3Q  $0x03, CX, R9
+	ADDQ    DX, R9
+	MOVQ    columnJob_factors+0(AX), R10
+	VMOVUPS (R10)(R9*4), Y3
+	IMUL3Q  $0x04, CX, R9
+	ADDQ    DX, R9
+	MOVQ    columnJob_factors+0(AX), R10
+	VMOVUPS (R10)(R9*4), Y4
+	IMUL3Q  $0x05, CX, R9
+	ADDQ    DX, R9
+	MOVQ    columnJob_factors+0(AX), R10
+	VMOVUPS (R10)(R9*4), Y5
+	IMUL3Q  $0x06, CX, R9
+	ADDQ    DX, R9
+	MOVQ    columnJob_factors+0(AX), R10
+	VMOVUPS (R10)(R9*4), Y6
+	IMUL3Q  $0x07, CX, R9
+	ADDQ    DX, R9
+	MOVQ    columnJob_factors+0(AX), R10
+	VMOVUPS (R10)(R9*4), Y7
+	IMUL3Q  $0x08, CX, R9
+	ADDQ    DX, R9
+	MOVQ    columnJob_factors+0(AX), R10
+	VMOVUPS (R10)(R9*4), Y8
+	MOVQ    DX, R9
+	MOVQ    columnJob_rows+0(AX), R10
+
+row:
+	PREFETCHT0   (SI)(BX*4)
+	PREFETCHT0   (DI)(BX*4)
+	PREFETCHT0   (R8)(BX*4)
+	VMOVUPS      (SI)(R9*4), Y9
+	VMOVUPS      (DI)(R9*4), Y10
+	VBROADCASTSS const3f000000<>+0(SB), Y11
+	VMULPS       Y11, Y9, Y9
+	VSUBPS       Y0, Y9, Y9
+	VSUBPS       Y1, Y9, Y9
+	VMULPS       Y2, Y9, Y9
+	VMULPS       Y3, Y9, Y11
+	VADDPS       Y4, Y11, Y11
+	VCMPPS       $0x12, Y5, Y11, Y12
+	VXORPS       Y13, Y13, Y13
+	VCMPPS       $0x12, Y11, Y6, Y11
+	VXORPS       Y14, Y14, Y14
+	VBLENDVPS    Y11, Y14, Y10, Y10
+	VBLENDVPS    Y12, Y13, Y10, Y10
+	VMULPS       Y3, Y10, Y10
+	VSUBPS       Y8, Y10, Y10
+	VMULPS       Y7, Y9, Y9
+	VSUBPS       Y9, Y10, Y9
+	VBROADCASTSS const3f000000<>+0(SB), Y10
+	VMULPS       Y10, Y9, Y9
+	VMULPS       Y2, Y9, Y9
+	VMOVUPS      Y9, (R8)(R9*4)
+	ADDQ         CX, R9
+	ADDQ         $0x08, BX
+	DECQ         R10
+	JNZ          row
+	ADDQ         $0x08, DX
+	CMPQ         DX, columnJob_stop+0(AX)
+	JL           columns
+	VZEROUPPER
+	RET
+
 // func addFloat32AVX512(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
 // Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
 TEXT ·addFloat32AVX512(SB), NOSPLIT, $128-48
@@ -23984,6 +24810,214 @@ vectorsDone:
 	VXORPS    Z1, Z1, Z1
 	VBLENDMPS Z1, Z0, K2, Z4
 	VMOVUPS   Z4, K1, (AX)
+
+done:
+	VZEROUPPER
+	RET
+
+// func relu6Float32AVX512(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·relu6Float32AVX512(SB), NOSPLIT, $64-48
+	MOVQ  dst+0(FP), AX
+	MOVQ  n+32(FP), CX
+	MOVQ  repeated+40(FP), DX
+	MOVQ  a+8(FP), BX
+	MOVQ  $0x00000008, SI
+	TESTQ $0x00000001, DX
+	JZ    aReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (BX), Z0
+	VMOVUPS      Z0, (SP)
+	LEAQ         (SP), BX
+	XORQ         SI, SI
+
+aReady:
+	CMPQ CX, $0x00000020
+	JL   severalDone
+
+several:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z0
+	LEAQ         (BX)(SI*8), BX
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z9
+	LEAQ         (BX)(SI*8), BX
+	VXORPS       Z10, Z10, Z10
+	VCMPPS       $0x11, Z10, Z0, K1
+	VCMPPS       $0x11, Z10, Z9, K2
+	VXORPS       Z10, Z10, Z10
+	VBROADCASTSS const40c00000<>+0(SB), Z11
+	VCMPPS       $0x11, Z0, Z11, K3
+	VCMPPS       $0x11, Z9, Z11, K4
+	VBLENDMPS    Z11, Z0, K3, Z1
+	VBLENDMPS    Z11, Z9, K4, Z2
+	VBLENDMPS    Z10, Z1, K1, Z3
+	VBLENDMPS    Z10, Z2, K2, Z4
+	VMOVUPS      Z3, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS      Z4, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	ADDQ         $0x00000080, AX
+	SUBQ         $0x00000020, CX
+	CMPQ         CX, $0x00000020
+	JGE          several
+
+severalDone:
+	CMPQ CX, $0x00000010
+	JL   vectorsDone
+
+vectors:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z0
+	LEAQ         (BX)(SI*8), BX
+	VXORPS       Z1, Z1, Z1
+	VCMPPS       $0x11, Z1, Z0, K1
+	VXORPS       Z1, Z1, Z1
+	VBROADCASTSS const40c00000<>+0(SB), Z2
+	VCMPPS       $0x11, Z0, Z2, K2
+	VBLENDMPS    Z2, Z0, K2, Z5
+	VBLENDMPS    Z1, Z5, K1, Z6
+	VMOVUPS      Z6, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	ADDQ         $0x00000040, AX
+	SUBQ         $0x00000010, CX
+	CMPQ         CX, $0x00000010
+	JGE          vectors
+
+vectorsDone:
+	TESTQ        CX, CX
+	JZ           done
+	MOVQ         $-1, DX
+	BZHIQ        CX, DX, DX
+	KMOVW        DX, K1
+	VXORPS       Z0, Z0, Z0
+	VMOVUPS      (BX), K1, Z0
+	VXORPS       Z1, Z1, Z1
+	VCMPPS       $0x11, Z1, Z0, K2
+	VXORPS       Z1, Z1, Z1
+	VBROADCASTSS const40c00000<>+0(SB), Z2
+	VCMPPS       $0x11, Z0, Z2, K3
+	VBLENDMPS    Z2, Z0, K3, Z7
+	VBLENDMPS    Z1, Z7, K2, Z8
+	VMOVUPS      Z8, K1, (AX)
+
+done:
+	VZEROUPPER
+	RET
+
+// func relu6GradientFloat32AVX512(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·relu6GradientFloat32AVX512(SB), NOSPLIT, $128-48
+	MOVQ  dst+0(FP), AX
+	MOVQ  n+32(FP), CX
+	MOVQ  repeated+40(FP), DX
+	MOVQ  a+8(FP), BX
+	MOVQ  $0x00000008, SI
+	TESTQ $0x00000001, DX
+	JZ    aReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (BX), Z0
+	VMOVUPS      Z0, (SP)
+	LEAQ         (SP), BX
+	XORQ         SI, SI
+
+aReady:
+	MOVQ  b+16(FP), DI
+	MOVQ  $0x00000008, R8
+	TESTQ $0x00000002, DX
+	JZ    bReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (DI), Z0
+	VMOVUPS      Z0, 64(SP)
+	LEAQ         64(SP), DI
+	XORQ         R8, R8
+
+bReady:
+	CMPQ CX, $0x00000020
+	JL   severalDone
+
+several:
+	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Z0
+	LEAQ         (DI)(R8*8), DI
+	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Z9
+	LEAQ         (DI)(R8*8), DI
+	VXORPS       Z10, Z10, Z10
+	VCMPPS       $0x12, Z10, Z0, K1
+	VCMPPS       $0x12, Z10, Z9, K2
+	VXORPS       Z10, Z10, Z10
+	VBROADCASTSS const40c00000<>+0(SB), Z11
+	VCMPPS       $0x12, Z0, Z11, K3
+	VCMPPS       $0x12, Z9, Z11, K4
+	VXORPS       Z0, Z0, Z0
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z9
+	LEAQ         (BX)(SI*8), BX
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z11
+	LEAQ         (BX)(SI*8), BX
+	VBLENDMPS    Z0, Z9, K3, Z1
+	VBLENDMPS    Z0, Z11, K4, Z2
+	VBLENDMPS    Z10, Z1, K1, Z3
+	VBLENDMPS    Z10, Z2, K2, Z4
+	VMOVUPS      Z3, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS      Z4, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	ADDQ         $0x00000080, AX
+	SUBQ         $0x00000020, CX
+	CMPQ         CX, $0x00000020
+	JGE          several
+
+severalDone:
+	CMPQ CX, $0x00000010
+	JL   vectorsDone
+
+vectors:
+	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Z0
+	LEAQ         (DI)(R8*8), DI
+	VXORPS       Z1, Z1, Z1
+	VCMPPS       $0x12, Z1, Z0, K1
+	VXORPS       Z1, Z1, Z1
+	VBROADCASTSS const40c00000<>+0(SB), Z2
+	VCMPPS       $0x12, Z0, Z2, K2
+	VXORPS       Z0, Z0, Z0
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z2
+	LEAQ         (BX)(SI*8), BX
+	VBLENDMPS    Z0, Z2, K2, Z5
+	VBLENDMPS    Z1, Z5, K1, Z6
+	VMOVUPS      Z6, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	ADDQ         $0x00000040, AX
+	SUBQ         $0x00000010, CX
+	CMPQ         CX, $0x00000010
+	JGE          vectors
+
+vectorsDone:
+	TESTQ        CX, CX
+	JZ           done
+	MOVQ         $-1, DX
+	BZHIQ        CX, DX, DX
+	KMOVW        DX, K1
+	VXORPS       Z0, Z0, Z0
+	VMOVUPS      (DI), K1, Z0
+	VXORPS       Z1, Z1, Z1
+	VCMPPS       $0x12, Z1, Z0, K2
+	VXORPS       Z1, Z1, Z1
+	VBROADCASTSS const40c00000<>+0(SB), Z2
+	VCMPPS       $0x12, Z0, Z2, K3
+	VXORPS       Z0, Z0, Z0
+	VXORPS       Z2, Z2, Z2
+	VMOVUPS      (BX), K1, Z2
+	VBLENDMPS    Z0, Z2, K3, Z7
+	VBLENDMPS    Z1, Z7, K2, Z8
+	VMOVUPS      Z8, K1, (AX)
 
 done:
 	VZEROUPPER
@@ -45038,5 +46072,327 @@ tap:
 	LEAQ       (BX)(R8*4), BX
 	DECQ       DI
 	JNZ        pixel
+	VZEROUPPER
+	RET
+
+// func sumPowersAVX512(job *byte)
+// Requires: AVX, AVX512F, MMX+
+TEXT ·sumPowersAVX512(SB), NOSPLIT, $0-8
+	MOVQ  job+0(FP), AX
+	MOVQ  columnJob_width+0(AX), CX
+	MOVQ  columnJob_first+0(AX), DX
+	MOVQ  columnJob_rows+0(AX), BX
+	IMULQ CX, BX
+	MOVQ  columnJob_x+0(AX), SI
+
+columns:
+	IMUL3Q  $0x00, CX, DI
+	ADDQ    DX, DI
+	MOVQ    columnJob_factors+0(AX), R8
+	VMOVUPS (R8)(DI*8), Z0
+	VMOVUPS 64(R8)(DI*8), Z1
+	IMUL3Q  $0x01, CX, DI
+	ADDQ    DX, DI
+	MOVQ    columnJob_factors+0(AX), R8
+	VMOVUPS (R8)(DI*8), Z2
+	VMOVUPS 64(R8)(DI*8), Z3
+	IMUL3Q  $0x00, CX, DI
+	ADDQ    DX, DI
+	MOVQ    columnJob_sums+0(AX), R8
+	VMOVUPS (R8)(DI*8), Z4
+	VMOVUPS 64(R8)(DI*8), Z5
+	IMUL3Q  $0x01, CX, DI
+	ADDQ    DX, DI
+	MOVQ    columnJob_sums+0(AX), R8
+	VMOVUPS (R8)(DI*8), Z6
+	VMOVUPS 64(R8)(DI*8), Z7
+	MOVQ    DX, DI
+	MOVQ    columnJob_rows+0(AX), R8
+
+row:
+	PREFETCHT0 (SI)(BX*4)
+	VCVTPS2PD  (SI)(DI*4), Z8
+	VMULPD     Z0, Z8, Z8
+	VSUBPD     Z2, Z8, Z8
+	VADDPD     Z8, Z4, Z4
+	VMOVAPS    Z4, Z4
+	VMULPD     Z8, Z8, Z8
+	VADDPD     Z8, Z6, Z6
+	VMOVAPS    Z6, Z6
+	VCVTPS2PD  32(SI)(DI*4), Z8
+	VMULPD     Z1, Z8, Z8
+	VSUBPD     Z3, Z8, Z8
+	VADDPD     Z8, Z5, Z5
+	VMOVAPS    Z5, Z5
+	VMULPD     Z8, Z8, Z8
+	VADDPD     Z8, Z7, Z7
+	VMOVAPS    Z7, Z7
+	ADDQ       CX, DI
+	ADDQ       $0x10, BX
+	DECQ       R8
+	JNZ        row
+	IMUL3Q     $0x00, CX, DI
+	ADDQ       DX, DI
+	MOVQ       columnJob_sums+0(AX), R8
+	VMOVUPS    Z4, (R8)(DI*8)
+	VMOVUPS    Z5, 64(R8)(DI*8)
+	IMUL3Q     $0x01, CX, DI
+	ADDQ       DX, DI
+	MOVQ       columnJob_sums+0(AX), R8
+	VMOVUPS    Z6, (R8)(DI*8)
+	VMOVUPS    Z7, 64(R8)(DI*8)
+	ADDQ       $0x10, DX
+	CMPQ       DX, columnJob_stop+0(AX)
+	JL         columns
+	VZEROUPPER
+	RET
+
+// func scaleColumnsAVX512(job *byte)
+// Requires: AVX, AVX512F, MMX+
+TEXT ·scaleColumnsAVX512(SB), NOSPLIT, $0-8
+	MOVQ  job+0(FP), AX
+	MOVQ  columnJob_width+0(AX), CX
+	MOVQ  columnJob_first+0(AX), DX
+	MOVQ  columnJob_rows+0(AX), BX
+	IMULQ CX, BX
+	MOVQ  columnJob_x+0(AX), SI
+	MOVQ  columnJob_out+0(AX), DI
+
+columns:
+	IMUL3Q  $0x00, CX, R8
+	ADDQ    DX, R8
+	MOVQ    columnJob_factors+0(AX), R9
+	VMOVUPS (R9)(R8*4), Z0
+	IMUL3Q  $0x01, CX, R8
+	ADDQ    DX, R8
+	MOVQ    columnJob_factors+0(AX), R9
+	VMOVUPS (R9)(R8*4), Z1
+	IMUL3Q  $0x02, CX, R8
+	ADDQ    DX, R8
+	MOVQ    columnJob_factors+0(AX), R9
+	VMOVUPS (R9)(R8*4), Z2
+	IMUL3Q  $0x03, CX, R8
+	ADDQ    DX, R8
+	MOVQ    columnJob_factors+0(AX), R9
+	VMOVUPS (R9)(R8*4), Z3
+	IMUL3Q  $0x04, CX, R8
+	ADDQ    DX, R8
+	MOVQ    columnJob_factors+0(AX), R9
+	VMOVUPS (R9)(R8*4), Z4
+	IMUL3Q  $0x05, CX, R8
+	ADDQ    DX, R8
+	MOVQ    columnJob_factors+0(AX), R9
+	VMOVUPS (R9)(R8*4), Z5
+	IMUL3Q  $0x06, CX, R8
+	ADDQ    DX, R8
+	MOVQ    columnJob_factors+0(AX), R9
+	VMOVUPS (R9)(R8*4), Z6
+	MOVQ    DX, R8
+	MOVQ    columnJob_rows+0(AX), R9
+
+row:
+	PREFETCHT0   (SI)(BX*4)
+	PREFETCHT0   (DI)(BX*4)
+	VMOVUPS      (SI)(R8*4), Z7
+	VBROADCASTSS const3f000000<>+0(SB), Z8
+	VMULPS       Z8, Z7, Z7
+	VSUBPS       Z0, Z7, Z7
+	VSUBPS       Z1, Z7, Z7
+	VMULPS       Z2, Z7, Z7
+	VMULPS       Z3, Z7, Z7
+	VADDPS       Z4, Z7, Z7
+	VCMPPS       $0x11, Z5, Z7, K1
+	VCMPPS       $0x11, Z7, Z6, K2
+	VBLENDMPS    Z6, Z7, K2, Z9
+	VBLENDMPS    Z5, Z9, K1, Z10
+	VMOVUPS      Z10, (DI)(R8*4)
+	ADDQ         CX, R8
+	ADDQ         $0x10, BX
+	DECQ         R9
+	JNZ          row
+	ADDQ         $0x10, DX
+	CMPQ         DX, columnJob_stop+0(AX)
+	JL           columns
+	VZEROUPPER
+	RET
+
+// func sumGradientsAVX512(job *byte)
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·sumGradientsAVX512(SB), NOSPLIT, $0-8
+	MOVQ  job+0(FP), AX
+	MOVQ  columnJob_width+0(AX), CX
+	MOVQ  columnJob_first+0(AX), DX
+	MOVQ  columnJob_rows+0(AX), BX
+	IMULQ CX, BX
+	MOVQ  columnJob_x+0(AX), SI
+	MOVQ  columnJob_g+0(AX), DI
+
+columns:
+	IMUL3Q  $0x00, CX, R8
+	ADDQ    DX, R8
+	MOVQ    columnJob_factors+0(AX), R9
+	VMOVUPS (R9)(R8*4), Z0
+	IMUL3Q  $0x01, CX, R8
+	ADDQ    DX, R8
+	MOVQ    columnJob_factors+0(AX), R9
+	VMOVUPS (R9)(R8*4), Z1
+	IMUL3Q  $0x02, CX, R8
+	ADDQ    DX, R8
+	MOVQ    columnJob_factors+0(AX), R9
+	VMOVUPS (R9)(R8*4), Z2
+	IMUL3Q  $0x03, CX, R8
+	ADDQ    DX, R8
+	MOVQ    columnJob_factors+0(AX), R9
+	VMOVUPS (R9)(R8*4), Z3
+	IMUL3Q  $0x04, CX, R8
+	ADDQ    DX, R8
+	MOVQ    columnJob_factors+0(AX), R9
+	VMOVUPS (R9)(R8*4), Z4
+	IMUL3Q  $0x05, CX, R8
+	ADDQ    DX, R8
+	MOVQ    columnJob_factors+0(AX), R9
+	VMOVUPS (R9)(R8*4), Z5
+	IMUL3Q  $0x06, CX, R8
+	ADDQ    DX, R8
+	MOVQ    columnJob_factors+0(AX), R9
+	VMOVUPS (R9)(R8*4), Z6
+	IMUL3Q  $0x00, CX, R8
+	ADDQ    DX, R8
+	MOVQ    columnJob_sums+0(AX), R9
+	VMOVUPS (R9)(R8*4), Z7
+	IMUL3Q  $0x01, CX, R8
+	ADDQ    DX, R8
+	MOVQ    columnJob_sums+0(AX), R9
+	VMOVUPS (R9)(R8*4), Z8
+	MOVQ    DX, R8
+	MOVQ    columnJob_rows+0(AX), R9
+
+row:
+	PREFETCHT0   (SI)(BX*4)
+	PREFETCHT0   (DI)(BX*4)
+	VMOVUPS      (SI)(R8*4), Z9
+	VMOVUPS      (DI)(R8*4), Z10
+	VBROADCASTSS const3f000000<>+0(SB), Z11
+	VMULPS       Z11, Z9, Z9
+	VSUBPS       Z0, Z9, Z9
+	VSUBPS       Z1, Z9, Z9
+	VMULPS       Z2, Z9, Z9
+	VMULPS       Z3, Z9, Z11
+	VADDPS       Z4, Z11, Z11
+	VCMPPS       $0x12, Z5, Z11, K1
+	VXORPS       Z14, Z14, Z14
+	VCMPPS       $0x12, Z11, Z6, K2
+	VXORPS       Z11, Z11, Z11
+	VBLENDMPS    Z11, Z10, K2, Z12
+	VBLENDMPS    Z14, Z12, K1, Z13
+	VMULPS       Z9, Z13, Z9
+	VADDPS       Z9, Z7, Z7
+	VMOVAPS      Z7, Z7
+	VADDPS       Z13, Z8, Z8
+	VMOVAPS      Z8, Z8
+	ADDQ         CX, R8
+	ADDQ         $0x10, BX
+	DECQ         R9
+	JNZ          row
+	IMUL3Q       $0x00, CX, R8
+	ADDQ         DX, R8
+	MOVQ         columnJob_sums+0(AX), R9
+	VMOVUPS      Z7, (R9)(R8*4)
+	IMUL3Q       $0x01, CX, R8
+	ADDQ         DX, R8
+	MOVQ         columnJob_sums+0(AX), R9
+	VMOVUPS      Z8, (R9)(R8*4)
+	ADDQ         $0x10, DX
+	CMPQ         DX, columnJob_stop+0(AX)
+	JL           columns
+	VZEROUPPER
+	RET
+
+// func inputGradientAVX512(job *byte)
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·inputGradientAVX512(SB), NOSPLIT, $0-8
+	MOVQ  job+0(FP), AX
+	MOVQ  columnJob_width+0(AX), CX
+	MOVQ  columnJob_first+0(AX), DX
+	MOVQ  columnJob_rows+0(AX), BX
+	IMULQ CX, BX
+	MOVQ  columnJob_x+0(AX), SI
+	MOVQ  columnJob_g+0(AX), DI
+	MOVQ  columnJob_out+0(AX), R8
+
+columns:
+	IMUL3Q  $0x00, CX, R9
+	ADDQ    DX, R9
+	MOVQ    columnJob_factors+0(AX), R10
+	VMOVUPS (R10)(R9*4), Z0
+	IMUL3Q  $0x01, CX, R9
+	ADDQ    DX, R9
+	MOVQ    columnJob_factors+0(AX), R10
+	VMOVUPS (R10)(R9*4), Z1
+	IMUL3Q  $0x02, CX, R9
+	ADDQ    DX, R9
+	MOVQ    columnJob_factors+0(AX), R10
+	VMOVUPS (R10)(R9*4), Z2
+	IMUL3Q  $0x03, CX, R9
+	ADDQ    DX, R9
+	MOVQ    columnJob_factors+0(AX), R10
+	VMOVUPS (R10)(R9*4), Z3
+	IMUL3Q  $0x04, CX, R9
+	ADDQ    DX, R9
+	MOVQ    columnJob_factors+0(AX), R10
+	VMOVUPS (R10)(R9*4), Z4
+	IMUL3Q  $0x05, CX, R9
+	ADDQ    DX, R9
+	MOVQ    columnJob_factors+0(AX), R10
+	VMOVUPS (R10)(R9*4), Z5
+	IMUL3Q  $0x06, CX, R9
+	ADDQ    DX, R9
+	MOVQ    columnJob_factors+0(AX), R10
+	VMOVUPS (R10)(R9*4), Z6
+	IMUL3Q  $0x07, CX, R9
+	ADDQ    DX, R9
+	MOVQ    columnJob_factors+0(AX), R10
+	VMOVUPS (R10)(R9*4), Z7
+	IMUL3Q  $0x08, CX, R9
+	ADDQ    DX, R9
+	MOVQ    columnJob_factors+0(AX), R10
+	VMOVUPS (R10)(R9*4), Z8
+	MOVQ    DX, R9
+	MOVQ    columnJob_rows+0(AX), R10
+
+row:
+	PREFETCHT0   (SI)(BX*4)
+	PREFETCHT0   (DI)(BX*4)
+	PREFETCHT0   (R8)(BX*4)
+	VMOVUPS      (SI)(R9*4), Z9
+	VMOVUPS      (DI)(R9*4), Z10
+	VBROADCASTSS const3f000000<>+0(SB), Z11
+	VMULPS       Z11, Z9, Z9
+	VSUBPS       Z0, Z9, Z9
+	VSUBPS       Z1, Z9, Z9
+	VMULPS       Z2, Z9, Z9
+	VMULPS       Z3, Z9, Z11
+	VADDPS       Z4, Z11, Z11
+	VCMPPS       $0x12, Z5, Z11, K1
+	VXORPS       Z14, Z14, Z14
+	VCMPPS       $0x12, Z11, Z6, K2
+	VXORPS       Z11, Z11, Z11
+	VBLENDMPS    Z11, Z10, K2, Z12
+	VBLENDMPS    Z14, Z12, K1, Z13
+	VMULPS       Z3, Z13, Z10
+	VSUBPS       Z8, Z10, Z10
+	VMULPS       Z7, Z9, Z9
+	VSUBPS       Z9, Z10, Z9
+	VBROADCASTSS const3f000000<>+0(SB), Z10
+	VMULPS       Z10, Z9, Z9
+	VMULPS       Z2, Z9, Z9
+	VMOVUPS      Z9, (R8)(R9*4)
+	ADDQ         CX, R9
+	ADDQ         $0x10, BX
+	DECQ         R10
+	JNZ          row
+	ADDQ         $0x10, DX
+	CMPQ         DX, columnJob_stop+0(AX)
+	JL           columns
 	VZEROUPPER
 	RET

@@ -21,6 +21,8 @@ func (set *instructionSet) useNEON() {
 	set.loops[Neg][tensor.Float32] = negFloat32NEON
 	set.loops[Abs][tensor.Float32] = absFloat32NEON
 	set.loops[Relu][tensor.Float32] = reluFloat32NEON
+	set.loops[Relu6][tensor.Float32] = relu6Float32NEON
+	set.loops[Relu6Gradient][tensor.Float32] = relu6GradientFloat32NEON
 	set.loops[FlushDenormals][tensor.Float32] = flushDenormalsFloat32NEON
 	set.loops[Exp][tensor.Float32] = expFloat32NEON
 	set.loops[Sigmoid][tensor.Float32] = sigmoidFloat32NEON
@@ -69,6 +71,8 @@ func (set *instructionSet) useNEON() {
 	set.loops[Neg][tensor.Float64] = negFloat64NEON
 	set.loops[Abs][tensor.Float64] = absFloat64NEON
 	set.loops[Relu][tensor.Float64] = reluFloat64NEON
+	set.loops[Relu6][tensor.Float64] = relu6Float64NEON
+	set.loops[Relu6Gradient][tensor.Float64] = relu6GradientFloat64NEON
 	set.loops[FlushDenormals][tensor.Float64] = flushDenormalsFloat64NEON
 	set.loops[Rsqrt][tensor.Float64] = rsqrtFloat64NEON
 	set.loops[Sign][tensor.Float64] = signFloat64NEON
@@ -86,6 +90,10 @@ func (set *instructionSet) useNEON() {
 	set.tilers[tensor.Float64].lanewise[0] = []tileLoop{lanewise1x1Float64NEON, lanewise2x1Float64NEON, lanewise3x1Float64NEON, lanewise4x1Float64NEON, lanewise5x1Float64NEON, lanewise6x1Float64NEON}
 	set.tilers[tensor.Float64].lanewise[1] = []tileLoop{lanewise1x2Float64NEON, lanewise2x2Float64NEON, lanewise3x2Float64NEON, lanewise4x2Float64NEON, lanewise5x2Float64NEON, lanewise6x2Float64NEON}
 	set.transposers = append(set.transposers, transposer{4, transposeStripNEON})
+	set.columns[sumPowers] = sumPowersNEON
+	set.columns[scaleColumns] = scaleColumnsNEON
+	set.columns[sumGradients] = sumGradientsNEON
+	set.columns[inputGradient] = inputGradientNEON
 }
 
 func addFloat32NEON(dst, a, b, c *byte, n, repeated int)
@@ -101,6 +109,8 @@ func reluGradientFloat32NEON(dst, a, b, c *byte, n, repeated int)
 func negFloat32NEON(dst, a, b, c *byte, n, repeated int)
 func absFloat32NEON(dst, a, b, c *byte, n, repeated int)
 func reluFloat32NEON(dst, a, b, c *byte, n, repeated int)
+func relu6Float32NEON(dst, a, b, c *byte, n, repeated int)
+func relu6GradientFloat32NEON(dst, a, b, c *byte, n, repeated int)
 func flushDenormalsFloat32NEON(dst, a, b, c *byte, n, repeated int)
 func expFloat32NEON(dst, a, b, c *byte, n, repeated int)
 func sigmoidFloat32NEON(dst, a, b, c *byte, n, repeated int)
@@ -166,6 +176,8 @@ func reluGradientFloat64NEON(dst, a, b, c *byte, n, repeated int)
 func negFloat64NEON(dst, a, b, c *byte, n, repeated int)
 func absFloat64NEON(dst, a, b, c *byte, n, repeated int)
 func reluFloat64NEON(dst, a, b, c *byte, n, repeated int)
+func relu6Float64NEON(dst, a, b, c *byte, n, repeated int)
+func relu6GradientFloat64NEON(dst, a, b, c *byte, n, repeated int)
 func flushDenormalsFloat64NEON(dst, a, b, c *byte, n, repeated int)
 func rsqrtFloat64NEON(dst, a, b, c *byte, n, repeated int)
 func signFloat64NEON(dst, a, b, c *byte, n, repeated int)
@@ -201,3 +213,7 @@ func lanewise4x2Float64NEON(job *tileJob)
 func lanewise5x2Float64NEON(job *tileJob)
 func lanewise6x2Float64NEON(job *tileJob)
 func transposeStripNEON(dst, src *byte, dstStride, srcStride, columns int)
+func sumPowersNEON(job *columnJob)
+func scaleColumnsNEON(job *columnJob)
+func sumGradientsNEON(job *columnJob)
+func inputGradientNEON(job *columnJob)

@@ -489,6 +489,96 @@ rest:
 restDone:
 	RET
 
+TEXT ·relu6Float32NEON(SB), NOSPLIT, $0-48
+	MOVD dst+0(FP), R0
+	MOVD n+32(FP), R4
+	MOVD repeated+40(FP), R5
+	MOVD a+8(FP), R1
+	VLD1R (R1), [V29.S4]
+	MOVD $0x0, R9
+	VDUP R9, V10.S4
+	MOVD $0x40c00000, R9
+	VDUP R9, V11.S4
+vectors:
+	CMP $4, R4
+	BLT vectorsDone
+	TBNZ $0, R5, 2(PC)
+	VLD1.P 16(R1), [V29.B16]
+	WORD $0x6ebde540 // fcmgt v0, v10, v29
+	WORD $0x6eabe7a1 // fcmgt v1, v29, v11
+	VMOV V1.B16, V2.B16
+	VBSL V29.B16, V11.B16, V2.B16
+	VMOV V0.B16, V1.B16
+	VBSL V2.B16, V10.B16, V1.B16
+	VST1.P [V1.B16], 16(R0)
+	SUB $4, R4
+	B vectors
+vectorsDone:
+rest:
+	CMP $1, R4
+	BLT restDone
+	TBNZ $0, R5, 2(PC)
+	VLD1R.P 4(R1), [V29.S4]
+	WORD $0x6ebde540 // fcmgt v0, v10, v29
+	WORD $0x6eabe7a1 // fcmgt v1, v29, v11
+	VMOV V1.B16, V2.B16
+	VBSL V29.B16, V11.B16, V2.B16
+	VMOV V0.B16, V1.B16
+	VBSL V2.B16, V10.B16, V1.B16
+	FMOVS.P F1, 4(R0)
+	SUB $1, R4
+	B rest
+restDone:
+	RET
+
+TEXT ·relu6GradientFloat32NEON(SB), NOSPLIT, $0-48
+	MOVD dst+0(FP), R0
+	MOVD n+32(FP), R4
+	MOVD repeated+40(FP), R5
+	MOVD a+8(FP), R1
+	VLD1R (R1), [V29.S4]
+	MOVD b+16(FP), R2
+	VLD1R (R2), [V30.S4]
+	MOVD $0x0, R9
+	VDUP R9, V10.S4
+	MOVD $0x40c00000, R9
+	VDUP R9, V11.S4
+vectors:
+	CMP $4, R4
+	BLT vectorsDone
+	TBNZ $0, R5, 2(PC)
+	VLD1.P 16(R1), [V29.B16]
+	TBNZ $1, R5, 2(PC)
+	VLD1.P 16(R2), [V30.B16]
+	WORD $0x6e3ee540 // fcmge v0, v10, v30
+	WORD $0x6e2be7c1 // fcmge v1, v30, v11
+	VMOV V1.B16, V2.B16
+	VBSL V29.B16, V10.B16, V2.B16
+	VMOV V0.B16, V1.B16
+	VBSL V2.B16, V10.B16, V1.B16
+	VST1.P [V1.B16], 16(R0)
+	SUB $4, R4
+	B vectors
+vectorsDone:
+rest:
+	CMP $1, R4
+	BLT restDone
+	TBNZ $0, R5, 2(PC)
+	VLD1R.P 4(R1), [V29.S4]
+	TBNZ $1, R5, 2(PC)
+	VLD1R.P 4(R2), [V30.S4]
+	WORD $0x6e3ee540 // fcmge v0, v10, v30
+	WORD $0x6e2be7c1 // fcmge v1, v30, v11
+	VMOV V1.B16, V2.B16
+	VBSL V29.B16, V10.B16, V2.B16
+	VMOV V0.B16, V1.B16
+	VBSL V2.B16, V10.B16, V1.B16
+	FMOVS.P F1, 4(R0)
+	SUB $1, R4
+	B rest
+restDone:
+	RET
+
 TEXT ·flushDenormalsFloat32NEON(SB), NOSPLIT, $0-48
 	MOVD dst+0(FP), R0
 	MOVD n+32(FP), R4
@@ -8193,6 +8283,96 @@ rest:
 restDone:
 	RET
 
+TEXT ·relu6Float64NEON(SB), NOSPLIT, $0-48
+	MOVD dst+0(FP), R0
+	MOVD n+32(FP), R4
+	MOVD repeated+40(FP), R5
+	MOVD a+8(FP), R1
+	VLD1R (R1), [V29.D2]
+	MOVD $0x0, R9
+	VDUP R9, V10.D2
+	MOVD $0x4018000000000000, R9
+	VDUP R9, V11.D2
+vectors:
+	CMP $2, R4
+	BLT vectorsDone
+	TBNZ $0, R5, 2(PC)
+	VLD1.P 16(R1), [V29.B16]
+	WORD $0x6efde540 // fcmgt v0, v10, v29
+	WORD $0x6eebe7a1 // fcmgt v1, v29, v11
+	VMOV V1.B16, V2.B16
+	VBSL V29.B16, V11.B16, V2.B16
+	VMOV V0.B16, V1.B16
+	VBSL V2.B16, V10.B16, V1.B16
+	VST1.P [V1.B16], 16(R0)
+	SUB $2, R4
+	B vectors
+vectorsDone:
+rest:
+	CMP $1, R4
+	BLT restDone
+	TBNZ $0, R5, 2(PC)
+	VLD1R.P 8(R1), [V29.D2]
+	WORD $0x6efde540 // fcmgt v0, v10, v29
+	WORD $0x6eebe7a1 // fcmgt v1, v29, v11
+	VMOV V1.B16, V2.B16
+	VBSL V29.B16, V11.B16, V2.B16
+	VMOV V0.B16, V1.B16
+	VBSL V2.B16, V10.B16, V1.B16
+	FMOVD.P F1, 8(R0)
+	SUB $1, R4
+	B rest
+restDone:
+	RET
+
+TEXT ·relu6GradientFloat64NEON(SB), NOSPLIT, $0-48
+	MOVD dst+0(FP), R0
+	MOVD n+32(FP), R4
+	MOVD repeated+40(FP), R5
+	MOVD a+8(FP), R1
+	VLD1R (R1), [V29.D2]
+	MOVD b+16(FP), R2
+	VLD1R (R2), [V30.D2]
+	MOVD $0x0, R9
+	VDUP R9, V10.D2
+	MOVD $0x4018000000000000, R9
+	VDUP R9, V11.D2
+vectors:
+	CMP $2, R4
+	BLT vectorsDone
+	TBNZ $0, R5, 2(PC)
+	VLD1.P 16(R1), [V29.B16]
+	TBNZ $1, R5, 2(PC)
+	VLD1.P 16(R2), [V30.B16]
+	WORD $0x6e7ee540 // fcmge v0, v10, v30
+	WORD $0x6e6be7c1 // fcmge v1, v30, v11
+	VMOV V1.B16, V2.B16
+	VBSL V29.B16, V10.B16, V2.B16
+	VMOV V0.B16, V1.B16
+	VBSL V2.B16, V10.B16, V1.B16
+	VST1.P [V1.B16], 16(R0)
+	SUB $2, R4
+	B vectors
+vectorsDone:
+rest:
+	CMP $1, R4
+	BLT restDone
+	TBNZ $0, R5, 2(PC)
+	VLD1R.P 8(R1), [V29.D2]
+	TBNZ $1, R5, 2(PC)
+	VLD1R.P 8(R2), [V30.D2]
+	WORD $0x6e7ee540 // fcmge v0, v10, v30
+	WORD $0x6e6be7c1 // fcmge v1, v30, v11
+	VMOV V1.B16, V2.B16
+	VBSL V29.B16, V10.B16, V2.B16
+	VMOV V0.B16, V1.B16
+	VBSL V2.B16, V10.B16, V1.B16
+	FMOVD.P F1, 8(R0)
+	SUB $1, R4
+	B rest
+restDone:
+	RET
+
 TEXT ·flushDenormalsFloat64NEON(SB), NOSPLIT, $0-48
 	MOVD dst+0(FP), R0
 	MOVD n+32(FP), R4
@@ -12105,4 +12285,315 @@ block:
 	SUB $4, R4
 	B block
 done:
+	RET
+
+TEXT ·sumPowersNEON(SB), NOSPLIT, $0-8
+	MOVD job+0(FP), R0
+	MOVD columnJob_first(R0), R1
+	MOVD columnJob_width(R0), R2
+	LSL $2, R2, R5
+	MOVD columnJob_rows(R0), R3
+	MOVD $0x3fe0000000000000, R9
+	VDUP R9, V30.D2
+	MOVD $0x0, R9
+	VDUP R9, V31.D2
+	MOVD columnJob_x(R0), R4
+	MADD R3, R4, R5, R13
+columns:
+	MOVD columnJob_factors(R0), R4
+	ADD R1<<3, R4
+	FMOVQ 0(R4), F15
+	FMOVQ 16(R4), F24
+	ADD R2<<3, R4
+	FMOVQ 0(R4), F16
+	FMOVQ 16(R4), F25
+	ADD R2<<3, R4
+	MOVD columnJob_sums(R0), R4
+	ADD R1<<3, R4
+	FMOVQ 0(R4), F13
+	FMOVQ 16(R4), F22
+	ADD R2<<3, R4
+	FMOVQ 0(R4), F14
+	FMOVQ 16(R4), F23
+	ADD R2<<3, R4
+	MOVD columnJob_x(R0), R10
+	ADD R1<<2, R10
+	MOVD columnJob_rows(R0), R3
+row:
+	PRFM (R13), PLDL1KEEP
+	ADD $16, R13
+	VLD1.P (R10)(R5), [V8.B16]
+	WORD $0x4e617911 // fcvtl2 v17, v8
+	WORD $0x0e617908 // fcvtl v8, v8
+	WORD $0x6e6fdd00 // fmul v0, v8, v15
+	WORD $0x4ef0d401 // fsub v1, v0, v16
+	VMOV V1.B16, V12.B16
+	WORD $0x4e6cd5a0 // fadd v0, v13, v12
+	VMOV V0.B16, V13.B16
+	WORD $0x6e6cdd80 // fmul v0, v12, v12
+	WORD $0x4e60d5c1 // fadd v1, v14, v0
+	VMOV V1.B16, V14.B16
+	WORD $0x6e78de20 // fmul v0, v17, v24
+	WORD $0x4ef9d401 // fsub v1, v0, v25
+	VMOV V1.B16, V21.B16
+	WORD $0x4e75d6c0 // fadd v0, v22, v21
+	VMOV V0.B16, V22.B16
+	WORD $0x6e75dea0 // fmul v0, v21, v21
+	WORD $0x4e60d6e1 // fadd v1, v23, v0
+	VMOV V1.B16, V23.B16
+	SUBS $1, R3
+	BNE row
+	MOVD columnJob_sums(R0), R4
+	ADD R1<<3, R4
+	FMOVQ F13, 0(R4)
+	FMOVQ F22, 16(R4)
+	ADD R2<<3, R4
+	FMOVQ F14, 0(R4)
+	FMOVQ F23, 16(R4)
+	ADD R2<<3, R4
+	ADD $4, R1
+	MOVD columnJob_stop(R0), R4
+	CMP R4, R1
+	BLT columns
+	RET
+
+TEXT ·scaleColumnsNEON(SB), NOSPLIT, $0-8
+	MOVD job+0(FP), R0
+	MOVD columnJob_first(R0), R1
+	MOVD columnJob_width(R0), R2
+	LSL $2, R2, R5
+	MOVD columnJob_rows(R0), R3
+	MOVD $0x3f000000, R9
+	VDUP R9, V30.S4
+	MOVD $0x0, R9
+	VDUP R9, V31.S4
+	MOVD columnJob_x(R0), R4
+	MADD R3, R4, R5, R13
+	MOVD columnJob_out(R0), R4
+	MADD R3, R4, R5, R15
+columns:
+	MOVD columnJob_factors(R0), R4
+	ADD R1<<2, R4
+	FMOVQ 0(R4), F15
+	ADD R2<<2, R4
+	FMOVQ 0(R4), F16
+	ADD R2<<2, R4
+	FMOVQ 0(R4), F17
+	ADD R2<<2, R4
+	FMOVQ 0(R4), F18
+	ADD R2<<2, R4
+	FMOVQ 0(R4), F19
+	ADD R2<<2, R4
+	FMOVQ 0(R4), F20
+	ADD R2<<2, R4
+	FMOVQ 0(R4), F21
+	ADD R2<<2, R4
+	MOVD columnJob_sums(R0), R4
+	ADD R1<<2, R4
+	MOVD columnJob_x(R0), R10
+	ADD R1<<2, R10
+	MOVD columnJob_out(R0), R12
+	ADD R1<<2, R12
+	MOVD columnJob_rows(R0), R3
+row:
+	PRFM (R13), PLDL1KEEP
+	ADD $16, R13
+	VLD1.P (R10)(R5), [V8.B16]
+	PRFM (R15), PLDL1KEEP
+	ADD $16, R15
+	WORD $0x6e3edd00 // fmul v0, v8, v30
+	WORD $0x4eafd401 // fsub v1, v0, v15
+	WORD $0x4eb0d420 // fsub v0, v1, v16
+	WORD $0x6e31dc01 // fmul v1, v0, v17
+	VMOV V1.B16, V11.B16
+	WORD $0x6e32dd60 // fmul v0, v11, v18
+	WORD $0x4e33d401 // fadd v1, v0, v19
+	VMOV V1.B16, V12.B16
+	WORD $0x6eace680 // fcmgt v0, v20, v12
+	WORD $0x6eb5e581 // fcmgt v1, v12, v21
+	VMOV V1.B16, V2.B16
+	VBSL V12.B16, V21.B16, V2.B16
+	VMOV V0.B16, V1.B16
+	VBSL V2.B16, V20.B16, V1.B16
+	VMOV V1.B16, V10.B16
+	VST1.P [V10.B16], (R12)(R5)
+	SUBS $1, R3
+	BNE row
+	MOVD columnJob_sums(R0), R4
+	ADD R1<<2, R4
+	ADD $4, R1
+	MOVD columnJob_stop(R0), R4
+	CMP R4, R1
+	BLT columns
+	RET
+
+TEXT ·sumGradientsNEON(SB), NOSPLIT, $0-8
+	MOVD job+0(FP), R0
+	MOVD columnJob_first(R0), R1
+	MOVD columnJob_width(R0), R2
+	LSL $2, R2, R5
+	MOVD columnJob_rows(R0), R3
+	MOVD $0x3f000000, R9
+	VDUP R9, V30.S4
+	MOVD $0x0, R9
+	VDUP R9, V31.S4
+	MOVD columnJob_x(R0), R4
+	MADD R3, R4, R5, R13
+	MOVD columnJob_g(R0), R4
+	MADD R3, R4, R5, R14
+columns:
+	MOVD columnJob_factors(R0), R4
+	ADD R1<<2, R4
+	FMOVQ 0(R4), F15
+	ADD R2<<2, R4
+	FMOVQ 0(R4), F16
+	ADD R2<<2, R4
+	FMOVQ 0(R4), F17
+	ADD R2<<2, R4
+	FMOVQ 0(R4), F18
+	ADD R2<<2, R4
+	FMOVQ 0(R4), F19
+	ADD R2<<2, R4
+	FMOVQ 0(R4), F20
+	ADD R2<<2, R4
+	FMOVQ 0(R4), F21
+	ADD R2<<2, R4
+	MOVD columnJob_sums(R0), R4
+	ADD R1<<2, R4
+	FMOVQ 0(R4), F13
+	ADD R2<<2, R4
+	FMOVQ 0(R4), F14
+	ADD R2<<2, R4
+	MOVD columnJob_x(R0), R10
+	ADD R1<<2, R10
+	MOVD columnJob_g(R0), R11
+	ADD R1<<2, R11
+	MOVD columnJob_rows(R0), R3
+row:
+	PRFM (R13), PLDL1KEEP
+	ADD $16, R13
+	VLD1.P (R10)(R5), [V8.B16]
+	PRFM (R14), PLDL1KEEP
+	ADD $16, R14
+	VLD1.P (R11)(R5), [V9.B16]
+	WORD $0x6e3edd00 // fmul v0, v8, v30
+	WORD $0x4eafd401 // fsub v1, v0, v15
+	WORD $0x4eb0d420 // fsub v0, v1, v16
+	WORD $0x6e31dc01 // fmul v1, v0, v17
+	VMOV V1.B16, V11.B16
+	WORD $0x6e32dd60 // fmul v0, v11, v18
+	WORD $0x4e33d401 // fadd v1, v0, v19
+	VMOV V1.B16, V12.B16
+	WORD $0x6e2ce680 // fcmge v0, v20, v12
+	WORD $0x6e35e581 // fcmge v1, v12, v21
+	VMOV V1.B16, V2.B16
+	VBSL V9.B16, V31.B16, V2.B16
+	VMOV V0.B16, V1.B16
+	VBSL V2.B16, V31.B16, V1.B16
+	VMOV V1.B16, V9.B16
+	WORD $0x6e2bdd20 // fmul v0, v9, v11
+	WORD $0x4e20d5a1 // fadd v1, v13, v0
+	VMOV V1.B16, V13.B16
+	WORD $0x4e29d5c0 // fadd v0, v14, v9
+	VMOV V0.B16, V14.B16
+	SUBS $1, R3
+	BNE row
+	MOVD columnJob_sums(R0), R4
+	ADD R1<<2, R4
+	FMOVQ F13, 0(R4)
+	ADD R2<<2, R4
+	FMOVQ F14, 0(R4)
+	ADD R2<<2, R4
+	ADD $4, R1
+	MOVD columnJob_stop(R0), R4
+	CMP R4, R1
+	BLT columns
+	RET
+
+TEXT ·inputGradientNEON(SB), NOSPLIT, $0-8
+	MOVD job+0(FP), R0
+	MOVD columnJob_first(R0), R1
+	MOVD columnJob_width(R0), R2
+	LSL $2, R2, R5
+	MOVD columnJob_rows(R0), R3
+	MOVD $0x3f000000, R9
+	VDUP R9, V30.S4
+	MOVD $0x0, R9
+	VDUP R9, V31.S4
+	MOVD columnJob_x(R0), R4
+	MADD R3, R4, R5, R13
+	MOVD columnJob_g(R0), R4
+	MADD R3, R4, R5, R14
+	MOVD columnJob_out(R0), R4
+	MADD R3, R4, R5, R15
+columns:
+	MOVD columnJob_factors(R0), R4
+	ADD R1<<2, R4
+	FMOVQ 0(R4), F15
+	ADD R2<<2, R4
+	FMOVQ 0(R4), F16
+	ADD R2<<2, R4
+	FMOVQ 0(R4), F17
+	ADD R2<<2, R4
+	FMOVQ 0(R4), F18
+	ADD R2<<2, R4
+	FMOVQ 0(R4), F19
+	ADD R2<<2, R4
+	FMOVQ 0(R4), F20
+	ADD R2<<2, R4
+	FMOVQ 0(R4), F21
+	ADD R2<<2, R4
+	FMOVQ 0(R4), F22
+	ADD R2<<2, R4
+	FMOVQ 0(R4), F23
+	ADD R2<<2, R4
+	MOVD columnJob_sums(R0), R4
+	ADD R1<<2, R4
+	MOVD columnJob_x(R0), R10
+	ADD R1<<2, R10
+	MOVD columnJob_g(R0), R11
+	ADD R1<<2, R11
+	MOVD columnJob_out(R0), R12
+	ADD R1<<2, R12
+	MOVD columnJob_rows(R0), R3
+row:
+	PRFM (R13), PLDL1KEEP
+	ADD $16, R13
+	VLD1.P (R10)(R5), [V8.B16]
+	PRFM (R14), PLDL1KEEP
+	ADD $16, R14
+	VLD1.P (R11)(R5), [V9.B16]
+	PRFM (R15), PLDL1KEEP
+	ADD $16, R15
+	WORD $0x6e3edd00 // fmul v0, v8, v30
+	WORD $0x4eafd401 // fsub v1, v0, v15
+	WORD $0x4eb0d420 // fsub v0, v1, v16
+	WORD $0x6e31dc01 // fmul v1, v0, v17
+	VMOV V1.B16, V11.B16
+	WORD $0x6e32dd60 // fmul v0, v11, v18
+	WORD $0x4e33d401 // fadd v1, v0, v19
+	VMOV V1.B16, V12.B16
+	WORD $0x6e2ce680 // fcmge v0, v20, v12
+	WORD $0x6e35e581 // fcmge v1, v12, v21
+	VMOV V1.B16, V2.B16
+	VBSL V9.B16, V31.B16, V2.B16
+	VMOV V0.B16, V1.B16
+	VBSL V2.B16, V31.B16, V1.B16
+	VMOV V1.B16, V9.B16
+	WORD $0x6e32dd20 // fmul v0, v9, v18
+	WORD $0x4eb7d401 // fsub v1, v0, v23
+	WORD $0x6e36dd60 // fmul v0, v11, v22
+	WORD $0x4ea0d422 // fsub v2, v1, v0
+	WORD $0x6e3edc40 // fmul v0, v2, v30
+	WORD $0x6e31dc01 // fmul v1, v0, v17
+	VMOV V1.B16, V10.B16
+	VST1.P [V10.B16], (R12)(R5)
+	SUBS $1, R3
+	BNE row
+	MOVD columnJob_sums(R0), R4
+	ADD R1<<2, R4
+	ADD $4, R1
+	MOVD columnJob_stop(R0), R4
+	CMP R4, R1
+	BLT columns
 	RET

@@ -30,6 +30,7 @@ type workspace struct {
 	tile           tileJob
 	sparse         sparseJob
 	pool           poolJob
+	column         columnJob
 	links          []boundLink
 	strips         []strip
 	multiplication multiplication
@@ -48,6 +49,7 @@ func (w *workspace) release() {
 	clear(w.strips[:cap(w.strips)])
 	clear(w.multiplication.strips)
 	w.tile, w.sparse, w.pool, w.links = tileJob{}, sparseJob{}, poolJob{}, w.links[:0]
+	w.column = columnJob{}
 	w.multiplication = multiplication{strips: w.multiplication.strips[:0]}
 	if !w.large.Empty() {
 		w.dropLarge()

@@ -22,6 +22,7 @@ func elementwiseOps() []*Op {
 		unaryOp("Softplus", floats, function(func(x float64) float64 { return max(x, math.Log1p(math.Exp(min(x, 700)))) }), anyReal),
 		unaryOp("FlushDenormals", floats, flushDenormal, anyReal),
 		unaryOp("Relu", numbers, relu, anyReal),
+		unaryOp("Relu6", floats, function(func(x float64) float64 { return min(max(x, 0), 6) }), pastSix),
 		unaryOp("Not", bools, func(_ tensor.DType, a, _ uint64) uint64 { return 1 - a }, noGradient),
 
 		binaryOp("Add", numbers, add, anyReal, anyReal),
@@ -31,6 +32,7 @@ func elementwiseOps() []*Op {
 		binaryOp("Maximum", numbers, maximum, anyReal, anyReal),
 		binaryOp("Minimum", numbers, minimum, anyReal, anyReal),
 		binaryOp("ReluGradient", numbers, reluGradient, anyReal, anyReal),
+		binaryOp("Relu6Gradient", floats, relu6Gradient, anyReal, pastSix),
 		binaryOp("And", bools, func(_ tensor.DType, a, b uint64) uint64 { return a & b }, noGradient, noGradient),
 		binaryOp("Or", bools, func(_ tensor.DType, a, b uint64) uint64 { return a | b }, noGradient, noGradient),
 
@@ -187,6 +189,13 @@ func div(dtype tensor.DType, a, b uint64) uint64 {
 
 func abs(dtype tensor.DType, a, _ uint64) uint64  { return pick(less(dtype, a, 0), neg(dtype, a, 0), a) }
 func relu(dtype tensor.DType, a, _ uint64) uint64 { return pick(less(dtype, a, 0), 0, a) }
+
+// pastSix spreads values beyond both ends of a ReLU6.
+func pastSix(s scope, x handle) handle { return ops.Scale(s, x, 7) }
+
+func relu6Gradient(dtype tensor.DType, gradient, x uint64) uint64 {
+	return pick(toFloat(dtype, x) >= 6, 0, reluGradient(dtype, gradient, x))
+}
 
 func reluGradient(dtype tensor.DType, a, b uint64) uint64 { return pick(lessEqual(dtype, b, 0), 0, a) }
 

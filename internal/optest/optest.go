@@ -58,7 +58,7 @@ var all = sync.OnceValue(func() []*Op {
 	local := slices.Concat(elementwiseOps(), mathOps(), sourceOps(), placementOps(), variableOps(), layoutOps(), indexingOps(),
 		rearrangingOps(), orderedOps(), elementOps(), resizeOps(),
 		reductionOps(), matMulOps(), windowOps(), wideningOps(), softmaxOps(),
-		activationOps(), rowNormOps(), attentionOps(), rotaryOps(), linearLossOps())
+		activationOps(), rowNormOps(), channelNormOps(), attentionOps(), rotaryOps(), linearLossOps())
 	together := slices.Concat(collectiveOps(), exchangeOps())
 	for _, op := range together {
 		op.Collective = true

@@ -106,6 +106,10 @@ func formulas(p precision) []formula {
 		{op: "ReluGradient", operands: 2, compute: func(x []*term) *term { return zeroWhere(lessEqual, x[1], 0, x[0]) }},
 		unary("Neg", false, neg), unary("Abs", false, abs),
 		unary("Relu", false, func(x *term) *term { return zeroWhere(less, x, 0, x) }),
+		unary("Relu6", false, func(x *term) *term { return zeroWhere(less, x, 0, atMost(x, 6)) }),
+		{op: "Relu6Gradient", operands: 2, compute: func(x []*term) *term {
+			return zeroWhere(lessEqual, x[1], 0, pick.of(lessEqual.of(number(6), x[1]), number(0), x[0]))
+		}},
 		unary("FlushDenormals", false, func(x *term) *term { return zeroWhere(less, abs(x), choose(p, 0x1p-126, 0x1p-1022), x) }),
 		unary("Exp", true, exp), unary("Sigmoid", true, sigmoid), unary("Tanh", true, tanh), unary("Erf", true, erf),
 		unary("Log", true, logarithm), unary("Softplus", true, softplus),

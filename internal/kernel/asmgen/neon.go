@@ -31,6 +31,7 @@ func writeARM64() error {
 		n.tiler(p)
 	}
 	n.transposeStrip()
+	n.columns()
 	n.install("}")
 	return n.write("arm64", n.text.Bytes())
 }

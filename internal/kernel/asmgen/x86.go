@@ -34,11 +34,13 @@ func writeAMD64() error {
 	avx2.stream()
 	avx2.transposeStrip()
 	avx2.pools()
+	avx2.columns()
 	s.install("}\n\nfunc (set *instructionSet) useAVX512() {")
 	avx512.loops(single)
 	avx512.tiler(single)
 	avx512.transposeStrip()
 	avx512.pools()
+	avx512.columns()
 	s.install("}")
 
 	assembly, err := assemble()

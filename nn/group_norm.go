@@ -1,0 +1,52 @@
+package nn
+
+import (
+	"cmp"
+
+	"github.com/lockstep/lockstep/internal/invalid"
+	"github.com/lockstep/lockstep/ops"
+	"github.com/lockstep/lockstep/variable"
+)
+
+// GroupNorm cuts the last axis of each example into equal runs of channels, gives each run a mean of 0 and a variance of 1
+// over all pixels, and then scales and shifts each channel. With a group for each channel, it is an instance norm.
+type GroupNorm struct {
+	Weight, Bias *variable.Variable // [channels]; Bias may be nil
+	Groups       int
+	Epsilon      float64
+}
+
+// NewGroupNorm makes the parameters name.weight and name.bias, as PyTorch's GroupNorm does.
+func NewGroupNorm(b *Builder, name string, groups, channels int) *GroupNorm {
+	b.err = cmp.Or(b.err, checkNormGroups(groups, channels))
+	return &GroupNorm{b.Parameter(name+".weight", Constant(1), channels), b.bias(name+".bias", nil, channels), groups, normEpsilon}
+}
+
+func checkNormGroups(groups, channels int) error {
+	if groups < 1 || channels < 1 || channels%groups != 0 {
+		return invalid.Argument("a group norm's %d groups must divide its %d channels", groups, channels)
+	}
+	return nil
+}
+
+// Forward implements [Layer].
+func (n *GroupNorm) Forward(s *ops.Scope, x ops.Handle) ops.Handle {
+	weight, rank := featureWeight(s, "GroupNorm", x, n.Weight), len(x.Type().Shape())
+	if err := cmp.Or(x.Err(), weight.Err(), checkNormGroups(n.Groups, weight.Dim(-1))); err != nil {
+		return s.Fail("GroupNorm", err)
+	}
+	switch rank {
+	case 1:
+		return s.Fail("GroupNorm", invalid.Argument("the input is %v; it must be [examples, ..., channels]", x.Type()))
+	case 2:
+		return ops.ReshapeLike(s, n.Forward(s, ops.ExpandDims(s, x, 1)), x)
+	}
+	size := weight.Dim(-1) / n.Groups
+	mean, deviation := channelMoments(s, x, true)
+	means, deviations := ops.Reshape(s, mean, -1, n.Groups, size), ops.Reshape(s, deviation, -1, n.Groups, size)
+	m := poolMoments(s, means, deviations, ops.Scalar(s, mean, 1/float64(size)), 2, n.Epsilon)
+	byChannel := func(moment ops.Handle) ops.Handle {
+		return ops.ReshapeLike(s, ops.BroadcastLike(s, moment, means), mean)
+	}
+	return channelNorm(s, x, weight, n.Bias, byChannel(m.mean), byChannel(m.deviation), n.Groups)
+}
