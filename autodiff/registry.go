@@ -32,14 +32,19 @@ type Call struct {
 type Rule func(s *ops.Scope, call *Call) []ops.Handle
 
 var (
-	rulesMu sync.RWMutex
-	rules   = map[string]Rule{}
+	rulesMu    sync.RWMutex
+	rules      = map[string]Rule{} // of the built-in ops
+	registered = map[string]Rule{}
 )
 
 func init() {
 	for _, op := range catalog.All() {
-		if op.Gradient != nil {
-			rules[op.Name] = builtInRule(op)
+		if op.Gradient == nil {
+			continue
+		}
+		rules[op.Name] = builtInRule(op)
+		for _, twin := range op.Twins() {
+			rules[twin.Name] = builtInRule(twin)
 		}
 	}
 }
@@ -54,17 +59,25 @@ func Register(op string, rule Rule) error {
 	}
 	rulesMu.Lock()
 	defer rulesMu.Unlock()
-	if rules[op] != nil || isConstantIn(op, 0) {
+	if lockedRuleOf(op) != nil || isConstantIn(op, 0) {
 		return tensor.Errorf(tensor.AlreadyExists, "op %s already has a gradient rule; define an op of your own for another", op)
 	}
-	rules[op] = rule
+	registered[op] = rule
 	return nil
 }
 
 func ruleOf(op string) Rule {
 	rulesMu.RLock()
 	defer rulesMu.RUnlock()
-	return rules[op]
+	return lockedRuleOf(op)
+}
+
+// lockedRuleOf passes over the rule of a built-in op whose name a registered one has taken.
+func lockedRuleOf(op string) Rule {
+	if rule := rules[op]; rule != nil && catalog.Of(op).BuiltIn() {
+		return rule
+	}
+	return registered[op]
 }
 
 func isConstantIn(op string, operand int) bool {

@@ -84,6 +84,9 @@ func init() {
 }
 
 // Register defines an op for the whole process. It needs a name, either Shape or Types, and usually a Kernel.
+//
+// The name may be that of an op which has been built in since the first release, unless a step has used that. The name
+// then means the new op, and the functions of package ops call theirs with a prefix, as in "lockstep.Sin".
 func Register(def OpDef) error {
 	if def.Name == "" || (def.Shape == nil) == (def.Types == nil) || def.Operands < AnyOperands {
 		return invalid.Argument("op %q needs a Name, a count of Operands, and either Shape or Types", def.Name)
@@ -113,10 +116,31 @@ func Register(def OpDef) error {
 	defer registering.Unlock()
 	table := maps.Clone(*definitions.Load())
 	if table[def.Name] != nil {
-		return tensor.Errorf(tensor.AlreadyExists, "op %q is already defined; choose another name", def.Name)
+		if err := makeRoom(table, def.Name); err != nil {
+			return err
+		}
 	}
 	table[def.Name] = &def
 	definitions.Store(&table)
+	return nil
+}
+
+// makeRoom has the op that has a name yield it, and adds to the table what that is called instead.
+func makeRoom(table map[string]*OpDef, name string) error {
+	record := catalog.Of(name)
+	if record.Twins() == nil {
+		return tensor.Errorf(tensor.AlreadyExists, "op %q is already defined; choose another name", name)
+	}
+	for _, twin := range record.Twins() {
+		table[twin.Name] = definitionOf(twin)
+	}
+	// Steps that are running may ask for a twin as soon as the name is yielded.
+	before, withTwins := definitions.Load(), maps.Clone(table)
+	definitions.Store(&withTwins)
+	if !record.Yield() {
+		definitions.Store(before)
+		return tensor.Errorf(tensor.AlreadyExists, "a step has used the built-in op %q; register yours before that, or choose another name", name)
+	}
 	return nil
 }
 

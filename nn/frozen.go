@@ -52,7 +52,7 @@ func readFor(s *ops.Scope, v *variable.Variable, x ops.Handle) ops.Handle {
 // project returns x·weightᵀ, and leaves no wide copy of a weight that is stored in a half type.
 func project(s *ops.Scope, x, weight ops.Handle) ops.Handle {
 	if widens(weight, x) {
-		return ops.Apply(s, "WideningMatMul", customdevice.Attrs{"transpose_b": true}, x, weight)
+		return ops.Apply(s, catalog.Own("WideningMatMul"), customdevice.Attrs{"transpose_b": true}, x, weight)
 	}
 	return ops.MatMul(s, x, weight, ops.TransposeB)
 }

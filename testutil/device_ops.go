@@ -10,6 +10,7 @@ import (
 	"slices"
 
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/catalog"
 	"github.com/lockstep/lockstep/internal/optest"
 	"github.com/lockstep/lockstep/logging"
 	"github.com/lockstep/lockstep/ops"
@@ -94,7 +95,7 @@ func (t *trial) check(ctx context.Context, d customdevice.Device) error {
 		}
 		return err
 	}
-	def, err := customdevice.LookupOp(t.op.Name)
+	def, err := customdevice.LookupOp(catalog.Own(t.op.Name))
 	if err != nil {
 		return err
 	}
@@ -130,7 +131,7 @@ func (t *trial) run(s *ops.Scope) error {
 		}
 	}
 	want := t.op.Apply(t.Attrs, t.parts)
-	results := ops.ApplyN(s, len(want[0]), t.op.Name, t.Attrs, operands...)
+	results := ops.ApplyN(s, len(want[0]), catalog.Own(t.op.Name), t.Attrs, operands...)
 	if err := t.compare(s, "result", results, want, t.Accuracy); err != nil {
 		return err
 	}

@@ -8,6 +8,11 @@ import (
 // A builder adds shorthands to the emitter of a decomposition or a gradient.
 type builder struct{ ir.Emitter }
 
+// Emit applies a built-in op.
+func (b builder) Emit(results int, name string, attrs Attrs, operands ...Value) []Value {
+	return b.Emitter.Emit(results, Own(name), attrs, operands...)
+}
+
 // op applies an op that has no attributes, and one result.
 func (b builder) op(name string, operands ...Value) Value { return b.with(name, nil, operands...) }
 

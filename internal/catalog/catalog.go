@@ -82,8 +82,9 @@ type Op struct {
 	Follow func(f Flow) (axis int, combines bool)
 	Linear func(f Flow, operand int) bool
 
-	defaults Attrs // of the optional attributes that this revision does not have
-	versions []*Op // all of its revisions, from the first
+	defaults Attrs  // of the optional attributes that this revision does not have
+	versions []*Op  // all of its revisions, from the first
+	claim    *claim // nil if its name is reserved
 }
 
 type attrKinds = map[string]ir.AttrKind
@@ -127,6 +128,7 @@ func define(ops ...Op) {
 			records[revision.Name] = revision
 			ordered = append(ordered, revision)
 		}
+		defineTwin(op)
 	}
 }
 
@@ -137,7 +139,7 @@ var blank Op
 
 // Of returns an op's record. For one that a program has registered it is blank, which assumes nothing.
 func Of(name string) *Op {
-	if op := records[name]; op != nil {
+	if op := records[name]; op != nil && !op.hasYielded() {
 		return op
 	}
 	return &blank

@@ -32,9 +32,10 @@ var builtIn = func() map[string]*resolved {
 // resolve returns the op and the attributes that devices are to get.
 func resolve(name string, attrs customdevice.Attrs) (resolved, customdevice.Attrs, error) {
 	op := builtIn[name]
-	if op == nil {
+	if op == nil || !op.record.Keep() {
+		name, revised := catalog.Revise(name, ir.Attrs(attrs)) // for a twin
 		def, err := customdevice.LookupOp(name)
-		return resolved{def: def, record: catalog.Of(name)}, attrs, err
+		return resolved{def: def, record: catalog.Of(name)}, customdevice.Attrs(revised), err
 	}
 	if len(op.record.Optional) > 0 {
 		name, revised := catalog.Revise(name, ir.Attrs(attrs))

@@ -20,7 +20,7 @@ const MiB = 1 << 20
 
 const aloneVariable = "LOCKSTEP_TEST_ALONE"
 
-// Alone runs body in a process of its own, for a test of the process's memory. All that the test does must be in body.
+// Alone runs body in a process of its own, for a test of the process's memory or of what it registers. All that the test does must be in body.
 //
 // It needs Linux, and skips the test under the race detector, whose own memory is several times the program's.
 // It also skips it under -short.
