@@ -97,6 +97,13 @@ func TestALossThatSpansTheBatchIsRefusedInParts(t *testing.T) {
 		"a moved axis": {"Max", func(s *ops.Scope, each, mask ops.Handle, _ *variable.Variable) ops.Handle {
 			return ops.Mul(s, each, ops.Max(s, ops.Sum(s, ops.Transpose(s, ops.ExpandDims(s, mask, 0, -1)), 0, 3), 1))
 		}},
+		"a running sum of rearranged examples": {"CumSum", func(s *ops.Scope, each, mask ops.Handle, _ *variable.Variable) ops.Handle {
+			sorted, _ := ops.TopK(s, ops.Tile(s, ops.Flip(s, ops.PadReflect(s, mask, 1, 1, 1), 1), 2), 1, 6)
+			return ops.Mul(s, each, ops.CumSum(s, ops.StridedSlice(s, sorted, 1, 0, ops.End, 2), 0))
+		}},
+		"ranks among the examples": {"ArgSort", func(s *ops.Scope, each, _ ops.Handle, _ *variable.Variable) ops.Handle {
+			return ops.Mul(s, each, ops.Cast(s, ops.ArgSort(s, each, 0, ops.Ascending), each.DType()))
+		}},
 		"pairs of examples": {"MatMul", func(s *ops.Scope, each, _ ops.Handle, _ *variable.Variable) ops.Handle {
 			return ops.Sum(s, ops.MatMul(s, each, each, ops.TransposeB), 1)
 		}},

@@ -129,5 +129,6 @@ func remainderByDivisor(b builder, c Backward, g Value) Value {
 	rest := b.op("Fmod", c.Operands...)
 	truncated := b.op("Round", b.op("Div", b.op("Sub", c.Operands[0], rest), c.Operands[1]))
 	moved := b.cast(b.op("NotEqual", rest, c.Results[0]), g.DType)
-	return b.op("Mul", g, b.op("Sub", moved, truncated))
+	quotient := b.op("Where", b.op("Equal", c.Operands[1], b.scalar(g, 0)), b.op("Div", c.Operands...), b.op("Sub", truncated, moved))
+	return b.op("Mul", b.op("Neg", g), quotient)
 }
