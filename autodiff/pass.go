@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/catalog"
 	"github.com/lockstep/lockstep/internal/guard"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/tensor"
@@ -94,18 +95,30 @@ func (p *pass) back(call *Call) error {
 			call.Gradients[i] = s.total
 		}
 	}
-	if !slices.ContainsFunc(call.Gradients, func(g ops.Handle) bool { return !g.IsZero() }) {
+	if !hasAny(call.Gradients) {
 		return nil
 	}
-	for i, result := range call.Results {
+	proper := len(call.Results) - catalog.Of(call.Name).Residuals
+	throughResiduals := hasAny(call.Gradients[proper:])
+	if throughResiduals {
+		proper = len(call.Results)
+	}
+	for i, result := range call.Results[:proper] {
 		if call.Gradients[i].IsZero() {
 			call.Gradients[i] = ops.FillLike(on(p.scope, result), result, 0)
 		}
+	}
+	if throughResiduals {
+		return p.backThroughDecomposition(call)
 	}
 	if axis, ok := pieceAxis(call); ok {
 		return p.addPiece(call, axis)
 	}
 	return p.passOn(call)
+}
+
+func hasAny(gradients []ops.Handle) bool {
+	return slices.ContainsFunc(gradients, func(g ops.Handle) bool { return !g.IsZero() })
 }
 
 // passOn adds an op's share to the gradients of its operands.

@@ -58,6 +58,9 @@ type Op struct {
 	Kernel    Kernel
 	Decompose func(b builder, c Call) []Value
 	Gradient  func(b builder, c Backward) []Value
+	// Residuals counts the last results, which are saved for the Gradient. It is given none of theirs: where one of them has a
+	// gradient, as on the way to a second derivative, the decomposition is differentiated instead.
+	Residuals int
 
 	// What compilers may assume.
 	Loop       *kernel.Op // the elementwise loop that is its kernel, and can join a chain
@@ -118,7 +121,7 @@ var (
 func init() {
 	define(slices.Concat(elementwiseOps(), sourceOps(), layoutOps(), indexingOps(), reductionOps(),
 		rearrangingOps(), elementOps(), orderedOps(), resizeOps(),
-		matMulOps(), wideningOps(), windowOps(), softmaxOps(), placementOps(), collectiveOps(), exchangeOps(), variableOps(),
+		matMulOps(), wideningOps(), windowOps(), recurrentOps(), softmaxOps(), placementOps(), collectiveOps(), exchangeOps(), variableOps(),
 		activationOps(), rowNormOps(), channelNormOps(), attentionOps(), rotaryOps(), linearLossOps())...)
 }
 

@@ -17,6 +17,8 @@ func (set *instructionSet) useAVX2() {
 	set.loops[Maximum][tensor.Float32] = maximumFloat32AVX2
 	set.loops[Minimum][tensor.Float32] = minimumFloat32AVX2
 	set.loops[MulAdd][tensor.Float32] = mulAddFloat32AVX2
+	set.loops[throughSigmoid][tensor.Float32] = throughSigmoidFloat32AVX2
+	set.loops[throughTanh][tensor.Float32] = throughTanhFloat32AVX2
 	set.loops[ReluGradient][tensor.Float32] = reluGradientFloat32AVX2
 	set.loops[Neg][tensor.Float32] = negFloat32AVX2
 	set.loops[Abs][tensor.Float32] = absFloat32AVX2
@@ -73,6 +75,8 @@ func (set *instructionSet) useAVX2() {
 	set.loops[Maximum][tensor.Float64] = maximumFloat64AVX2
 	set.loops[Minimum][tensor.Float64] = minimumFloat64AVX2
 	set.loops[MulAdd][tensor.Float64] = mulAddFloat64AVX2
+	set.loops[throughSigmoid][tensor.Float64] = throughSigmoidFloat64AVX2
+	set.loops[throughTanh][tensor.Float64] = throughTanhFloat64AVX2
 	set.loops[ReluGradient][tensor.Float64] = reluGradientFloat64AVX2
 	set.loops[Neg][tensor.Float64] = negFloat64AVX2
 	set.loops[Abs][tensor.Float64] = absFloat64AVX2
@@ -120,6 +124,8 @@ func (set *instructionSet) useAVX512() {
 	set.loops[Maximum][tensor.Float32] = maximumFloat32AVX512
 	set.loops[Minimum][tensor.Float32] = minimumFloat32AVX512
 	set.loops[MulAdd][tensor.Float32] = mulAddFloat32AVX512
+	set.loops[throughSigmoid][tensor.Float32] = throughSigmoidFloat32AVX512
+	set.loops[throughTanh][tensor.Float32] = throughTanhFloat32AVX512
 	set.loops[ReluGradient][tensor.Float32] = reluGradientFloat32AVX512
 	set.loops[Neg][tensor.Float32] = negFloat32AVX512
 	set.loops[Abs][tensor.Float32] = absFloat32AVX512
@@ -184,6 +190,8 @@ func addInt32AVX2(dst, a, b, c *byte, n, repeated int)
 func maximumFloat32AVX2(dst, a, b, c *byte, n, repeated int)
 func minimumFloat32AVX2(dst, a, b, c *byte, n, repeated int)
 func mulAddFloat32AVX2(dst, a, b, c *byte, n, repeated int)
+func throughSigmoidFloat32AVX2(dst, a, b, c *byte, n, repeated int)
+func throughTanhFloat32AVX2(dst, a, b, c *byte, n, repeated int)
 func reluGradientFloat32AVX2(dst, a, b, c *byte, n, repeated int)
 func negFloat32AVX2(dst, a, b, c *byte, n, repeated int)
 func absFloat32AVX2(dst, a, b, c *byte, n, repeated int)
@@ -270,6 +278,8 @@ func addInt64AVX2(dst, a, b, c *byte, n, repeated int)
 func maximumFloat64AVX2(dst, a, b, c *byte, n, repeated int)
 func minimumFloat64AVX2(dst, a, b, c *byte, n, repeated int)
 func mulAddFloat64AVX2(dst, a, b, c *byte, n, repeated int)
+func throughSigmoidFloat64AVX2(dst, a, b, c *byte, n, repeated int)
+func throughTanhFloat64AVX2(dst, a, b, c *byte, n, repeated int)
 func reluGradientFloat64AVX2(dst, a, b, c *byte, n, repeated int)
 func negFloat64AVX2(dst, a, b, c *byte, n, repeated int)
 func absFloat64AVX2(dst, a, b, c *byte, n, repeated int)
@@ -334,6 +344,8 @@ func addInt32AVX512(dst, a, b, c *byte, n, repeated int)
 func maximumFloat32AVX512(dst, a, b, c *byte, n, repeated int)
 func minimumFloat32AVX512(dst, a, b, c *byte, n, repeated int)
 func mulAddFloat32AVX512(dst, a, b, c *byte, n, repeated int)
+func throughSigmoidFloat32AVX512(dst, a, b, c *byte, n, repeated int)
+func throughTanhFloat32AVX512(dst, a, b, c *byte, n, repeated int)
 func reluGradientFloat32AVX512(dst, a, b, c *byte, n, repeated int)
 func negFloat32AVX512(dst, a, b, c *byte, n, repeated int)
 func absFloat32AVX512(dst, a, b, c *byte, n, repeated int)

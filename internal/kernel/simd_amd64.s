@@ -1027,6 +1027,327 @@ restDone:
 	VZEROUPPER
 	RET
 
+// func throughSigmoidFloat32AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
+// Requires: AVX, MMX+
+TEXT ·throughSigmoidFloat32AVX2(SB), NOSPLIT, $96-48
+	MOVQ  dst+0(FP), AX
+	MOVQ  n+32(FP), CX
+	MOVQ  repeated+40(FP), DX
+	MOVQ  a+8(FP), BX
+	MOVQ  $0x00000008, SI
+	TESTQ $0x00000001, DX
+	JZ    aReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (BX), Y0
+	VMOVUPS      Y0, (SP)
+	LEAQ         (SP), BX
+	XORQ         SI, SI
+
+aReady:
+	MOVQ  b+16(FP), DI
+	MOVQ  $0x00000008, R8
+	TESTQ $0x00000002, DX
+	JZ    bReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (DI), Y0
+	VMOVUPS      Y0, 32(SP)
+	LEAQ         32(SP), DI
+	XORQ         R8, R8
+
+bReady:
+	MOVQ  c+24(FP), R9
+	MOVQ  $0x00000008, R10
+	TESTQ $0x00000004, DX
+	JZ    cReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (R9), Y0
+	VMOVUPS      Y0, 64(SP)
+	LEAQ         64(SP), R9
+	XORQ         R10, R10
+
+cReady:
+	CMPQ CX, $0x00000020
+	JL   severalDone
+
+several:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y0
+	LEAQ         (BX)(SI*4), BX
+	VMOVUPS      (BX), Y1
+	LEAQ         (BX)(SI*4), BX
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y2
+	LEAQ         (BX)(SI*4), BX
+	VMOVUPS      (BX), Y3
+	LEAQ         (BX)(SI*4), BX
+	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Y4
+	LEAQ         (DI)(R8*4), DI
+	VMOVUPS      (DI), Y5
+	LEAQ         (DI)(R8*4), DI
+	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Y6
+	LEAQ         (DI)(R8*4), DI
+	VMOVUPS      (DI), Y7
+	LEAQ         (DI)(R8*4), DI
+	VMULPS       Y4, Y0, Y0
+	VMULPS       Y5, Y1, Y1
+	VMULPS       Y6, Y2, Y2
+	VMULPS       Y7, Y3, Y3
+	PREFETCHT0   4096(R9)
+	VMOVUPS      (R9), Y4
+	LEAQ         (R9)(R10*4), R9
+	VMOVUPS      (R9), Y5
+	LEAQ         (R9)(R10*4), R9
+	PREFETCHT0   4096(R9)
+	VMOVUPS      (R9), Y6
+	LEAQ         (R9)(R10*4), R9
+	VMOVUPS      (R9), Y7
+	LEAQ         (R9)(R10*4), R9
+	VBROADCASTSS const3f800000<>+0(SB), Y8
+	VSUBPS       Y4, Y8, Y9
+	VSUBPS       Y5, Y8, Y10
+	VSUBPS       Y6, Y8, Y11
+	VSUBPS       Y7, Y8, Y8
+	VMULPS       Y9, Y4, Y4
+	VMULPS       Y10, Y5, Y5
+	VMULPS       Y11, Y6, Y6
+	VMULPS       Y8, Y7, Y7
+	VMULPS       Y4, Y0, Y0
+	VMULPS       Y5, Y1, Y1
+	VMULPS       Y6, Y2, Y2
+	VMULPS       Y7, Y3, Y3
+	VMOVUPS      Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS      Y1, 32(AX)
+	VMOVUPS      Y2, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	VMOVUPS      Y3, 96(AX)
+	ADDQ         $0x00000080, AX
+	SUBQ         $0x00000020, CX
+	CMPQ         CX, $0x00000020
+	JGE          several
+
+severalDone:
+	CMPQ CX, $0x00000008
+	JL   vectorsDone
+
+vectors:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y0
+	LEAQ         (BX)(SI*4), BX
+	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Y1
+	LEAQ         (DI)(R8*4), DI
+	VMULPS       Y1, Y0, Y0
+	PREFETCHT0   4096(R9)
+	VMOVUPS      (R9), Y1
+	LEAQ         (R9)(R10*4), R9
+	VBROADCASTSS const3f800000<>+0(SB), Y2
+	VSUBPS       Y1, Y2, Y2
+	VMULPS       Y2, Y1, Y1
+	VMULPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	ADDQ         $0x00000020, AX
+	SUBQ         $0x00000008, CX
+	CMPQ         CX, $0x00000008
+	JGE          vectors
+
+vectorsDone:
+	SHRQ $0x01, SI
+	SHRQ $0x01, R8
+	SHRQ $0x01, R10
+	CMPQ CX, $0x00000001
+	JL   restDone
+
+rest:
+	VBROADCASTSS (BX), Y0
+	ADDQ         SI, BX
+	VBROADCASTSS (DI), Y1
+	ADDQ         R8, DI
+	VMULPS       Y1, Y0, Y0
+	VBROADCASTSS (R9), Y1
+	ADDQ         R10, R9
+	VBROADCASTSS const3f800000<>+0(SB), Y2
+	VSUBPS       Y1, Y2, Y2
+	VMULPS       Y2, Y1, Y1
+	VMULPS       Y1, Y0, Y0
+	VMOVSS       X0, (AX)
+	ADDQ         $0x04, AX
+	SUBQ         $0x00000001, CX
+	CMPQ         CX, $0x00000001
+	JGE          rest
+
+restDone:
+	VZEROUPPER
+	RET
+
+DATA const3f800000<>+0(SB)/8, $0x000000003f800000
+GLOBL const3f800000<>(SB), RODATA|NOPTR, $8
+
+// func throughTanhFloat32AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
+// Requires: AVX, MMX+
+TEXT ·throughTanhFloat32AVX2(SB), NOSPLIT, $96-48
+	MOVQ  dst+0(FP), AX
+	MOVQ  n+32(FP), CX
+	MOVQ  repeated+40(FP), DX
+	MOVQ  a+8(FP), BX
+	MOVQ  $0x00000008, SI
+	TESTQ $0x00000001, DX
+	JZ    aReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (BX), Y0
+	VMOVUPS      Y0, (SP)
+	LEAQ         (SP), BX
+	XORQ         SI, SI
+
+aReady:
+	MOVQ  b+16(FP), DI
+	MOVQ  $0x00000008, R8
+	TESTQ $0x00000002, DX
+	JZ    bReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (DI), Y0
+	VMOVUPS      Y0, 32(SP)
+	LEAQ         32(SP), DI
+	XORQ         R8, R8
+
+bReady:
+	MOVQ  c+24(FP), R9
+	MOVQ  $0x00000008, R10
+	TESTQ $0x00000004, DX
+	JZ    cReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (R9), Y0
+	VMOVUPS      Y0, 64(SP)
+	LEAQ         64(SP), R9
+	XORQ         R10, R10
+
+cReady:
+	CMPQ CX, $0x00000020
+	JL   severalDone
+
+several:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y0
+	LEAQ         (BX)(SI*4), BX
+	VMOVUPS      (BX), Y1
+	LEAQ         (BX)(SI*4), BX
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y2
+	LEAQ         (BX)(SI*4), BX
+	VMOVUPS      (BX), Y3
+	LEAQ         (BX)(SI*4), BX
+	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Y4
+	LEAQ         (DI)(R8*4), DI
+	VMOVUPS      (DI), Y5
+	LEAQ         (DI)(R8*4), DI
+	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Y6
+	LEAQ         (DI)(R8*4), DI
+	VMOVUPS      (DI), Y7
+	LEAQ         (DI)(R8*4), DI
+	VMULPS       Y4, Y0, Y0
+	VMULPS       Y5, Y1, Y1
+	VMULPS       Y6, Y2, Y2
+	VMULPS       Y7, Y3, Y3
+	VBROADCASTSS const3f800000<>+0(SB), Y4
+	PREFETCHT0   4096(R9)
+	VMOVUPS      (R9), Y5
+	LEAQ         (R9)(R10*4), R9
+	VMOVUPS      (R9), Y6
+	LEAQ         (R9)(R10*4), R9
+	PREFETCHT0   4096(R9)
+	VMOVUPS      (R9), Y7
+	LEAQ         (R9)(R10*4), R9
+	VMOVUPS      (R9), Y8
+	LEAQ         (R9)(R10*4), R9
+	VMULPS       Y5, Y5, Y5
+	VMULPS       Y6, Y6, Y6
+	VMULPS       Y7, Y7, Y7
+	VMULPS       Y8, Y8, Y8
+	VSUBPS       Y5, Y4, Y5
+	VSUBPS       Y6, Y4, Y6
+	VSUBPS       Y7, Y4, Y7
+	VSUBPS       Y8, Y4, Y4
+	VMULPS       Y5, Y0, Y0
+	VMULPS       Y6, Y1, Y1
+	VMULPS       Y7, Y2, Y2
+	VMULPS       Y4, Y3, Y3
+	VMOVUPS      Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS      Y1, 32(AX)
+	VMOVUPS      Y2, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	VMOVUPS      Y3, 96(AX)
+	ADDQ         $0x00000080, AX
+	SUBQ         $0x00000020, CX
+	CMPQ         CX, $0x00000020
+	JGE          several
+
+severalDone:
+	CMPQ CX, $0x00000008
+	JL   vectorsDone
+
+vectors:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y0
+	LEAQ         (BX)(SI*4), BX
+	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Y1
+	LEAQ         (DI)(R8*4), DI
+	VMULPS       Y1, Y0, Y0
+	VBROADCASTSS const3f800000<>+0(SB), Y1
+	PREFETCHT0   4096(R9)
+	VMOVUPS      (R9), Y2
+	LEAQ         (R9)(R10*4), R9
+	VMULPS       Y2, Y2, Y2
+	VSUBPS       Y2, Y1, Y1
+	VMULPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	ADDQ         $0x00000020, AX
+	SUBQ         $0x00000008, CX
+	CMPQ         CX, $0x00000008
+	JGE          vectors
+
+vectorsDone:
+	SHRQ $0x01, SI
+	SHRQ $0x01, R8
+	SHRQ $0x01, R10
+	CMPQ CX, $0x00000001
+	JL   restDone
+
+rest:
+	VBROADCASTSS (BX), Y0
+	ADDQ         SI, BX
+	VBROADCASTSS (DI), Y1
+	ADDQ         R8, DI
+	VMULPS       Y1, Y0, Y0
+	VBROADCASTSS const3f800000<>+0(SB), Y1
+	VBROADCASTSS (R9), Y2
+	ADDQ         R10, R9
+	VMULPS       Y2, Y2, Y2
+	VSUBPS       Y2, Y1, Y1
+	VMULPS       Y1, Y0, Y0
+	VMOVSS       X0, (AX)
+	ADDQ         $0x04, AX
+	SUBQ         $0x00000001, CX
+	CMPQ         CX, $0x00000001
+	JGE          rest
+
+restDone:
+	VZEROUPPER
+	RET
+
 // func reluGradientFloat32AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
 // Requires: AVX, MMX+
 TEXT ·reluGradientFloat32AVX2(SB), NOSPLIT, $64-48
@@ -2101,9 +2422,6 @@ GLOBL const3e2aaaab<>(SB), RODATA|NOPTR, $8
 
 DATA const3f000000<>+0(SB)/8, $0x000000003f000000
 GLOBL const3f000000<>(SB), RODATA|NOPTR, $8
-
-DATA const3f800000<>+0(SB)/8, $0x000000003f800000
-GLOBL const3f800000<>(SB), RODATA|NOPTR, $8
 
 // func sigmoidFloat32AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
 // Requires: AVX, AVX2, MMX+
@@ -17080,6 +17398,327 @@ restDone:
 	VZEROUPPER
 	RET
 
+// func throughSigmoidFloat64AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
+// Requires: AVX, MMX+
+TEXT ·throughSigmoidFloat64AVX2(SB), NOSPLIT, $96-48
+	MOVQ  dst+0(FP), AX
+	MOVQ  n+32(FP), CX
+	MOVQ  repeated+40(FP), DX
+	MOVQ  a+8(FP), BX
+	MOVQ  $0x00000010, SI
+	TESTQ $0x00000001, DX
+	JZ    aReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSD (BX), Y0
+	VMOVUPS      Y0, (SP)
+	LEAQ         (SP), BX
+	XORQ         SI, SI
+
+aReady:
+	MOVQ  b+16(FP), DI
+	MOVQ  $0x00000010, R8
+	TESTQ $0x00000002, DX
+	JZ    bReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSD (DI), Y0
+	VMOVUPS      Y0, 32(SP)
+	LEAQ         32(SP), DI
+	XORQ         R8, R8
+
+bReady:
+	MOVQ  c+24(FP), R9
+	MOVQ  $0x00000010, R10
+	TESTQ $0x00000004, DX
+	JZ    cReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSD (R9), Y0
+	VMOVUPS      Y0, 64(SP)
+	LEAQ         64(SP), R9
+	XORQ         R10, R10
+
+cReady:
+	CMPQ CX, $0x00000010
+	JL   severalDone
+
+several:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y0
+	LEAQ         (BX)(SI*2), BX
+	VMOVUPS      (BX), Y1
+	LEAQ         (BX)(SI*2), BX
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y2
+	LEAQ         (BX)(SI*2), BX
+	VMOVUPS      (BX), Y3
+	LEAQ         (BX)(SI*2), BX
+	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Y4
+	LEAQ         (DI)(R8*2), DI
+	VMOVUPS      (DI), Y5
+	LEAQ         (DI)(R8*2), DI
+	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Y6
+	LEAQ         (DI)(R8*2), DI
+	VMOVUPS      (DI), Y7
+	LEAQ         (DI)(R8*2), DI
+	VMULPD       Y4, Y0, Y0
+	VMULPD       Y5, Y1, Y1
+	VMULPD       Y6, Y2, Y2
+	VMULPD       Y7, Y3, Y3
+	PREFETCHT0   4096(R9)
+	VMOVUPS      (R9), Y4
+	LEAQ         (R9)(R10*2), R9
+	VMOVUPS      (R9), Y5
+	LEAQ         (R9)(R10*2), R9
+	PREFETCHT0   4096(R9)
+	VMOVUPS      (R9), Y6
+	LEAQ         (R9)(R10*2), R9
+	VMOVUPS      (R9), Y7
+	LEAQ         (R9)(R10*2), R9
+	VBROADCASTSD const3ff0000000000000<>+0(SB), Y8
+	VSUBPD       Y4, Y8, Y9
+	VSUBPD       Y5, Y8, Y10
+	VSUBPD       Y6, Y8, Y11
+	VSUBPD       Y7, Y8, Y8
+	VMULPD       Y9, Y4, Y4
+	VMULPD       Y10, Y5, Y5
+	VMULPD       Y11, Y6, Y6
+	VMULPD       Y8, Y7, Y7
+	VMULPD       Y4, Y0, Y0
+	VMULPD       Y5, Y1, Y1
+	VMULPD       Y6, Y2, Y2
+	VMULPD       Y7, Y3, Y3
+	VMOVUPS      Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS      Y1, 32(AX)
+	VMOVUPS      Y2, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	VMOVUPS      Y3, 96(AX)
+	ADDQ         $0x00000080, AX
+	SUBQ         $0x00000010, CX
+	CMPQ         CX, $0x00000010
+	JGE          several
+
+severalDone:
+	CMPQ CX, $0x00000004
+	JL   vectorsDone
+
+vectors:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y0
+	LEAQ         (BX)(SI*2), BX
+	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Y1
+	LEAQ         (DI)(R8*2), DI
+	VMULPD       Y1, Y0, Y0
+	PREFETCHT0   4096(R9)
+	VMOVUPS      (R9), Y1
+	LEAQ         (R9)(R10*2), R9
+	VBROADCASTSD const3ff0000000000000<>+0(SB), Y2
+	VSUBPD       Y1, Y2, Y2
+	VMULPD       Y2, Y1, Y1
+	VMULPD       Y1, Y0, Y0
+	VMOVUPS      Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	ADDQ         $0x00000020, AX
+	SUBQ         $0x00000004, CX
+	CMPQ         CX, $0x00000004
+	JGE          vectors
+
+vectorsDone:
+	SHRQ $0x01, SI
+	SHRQ $0x01, R8
+	SHRQ $0x01, R10
+	CMPQ CX, $0x00000001
+	JL   restDone
+
+rest:
+	VBROADCASTSD (BX), Y0
+	ADDQ         SI, BX
+	VBROADCASTSD (DI), Y1
+	ADDQ         R8, DI
+	VMULPD       Y1, Y0, Y0
+	VBROADCASTSD (R9), Y1
+	ADDQ         R10, R9
+	VBROADCASTSD const3ff0000000000000<>+0(SB), Y2
+	VSUBPD       Y1, Y2, Y2
+	VMULPD       Y2, Y1, Y1
+	VMULPD       Y1, Y0, Y0
+	VMOVSD       X0, (AX)
+	ADDQ         $0x08, AX
+	SUBQ         $0x00000001, CX
+	CMPQ         CX, $0x00000001
+	JGE          rest
+
+restDone:
+	VZEROUPPER
+	RET
+
+DATA const3ff0000000000000<>+0(SB)/8, $0x3ff0000000000000
+GLOBL const3ff0000000000000<>(SB), RODATA|NOPTR, $8
+
+// func throughTanhFloat64AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
+// Requires: AVX, MMX+
+TEXT ·throughTanhFloat64AVX2(SB), NOSPLIT, $96-48
+	MOVQ  dst+0(FP), AX
+	MOVQ  n+32(FP), CX
+	MOVQ  repeated+40(FP), DX
+	MOVQ  a+8(FP), BX
+	MOVQ  $0x00000010, SI
+	TESTQ $0x00000001, DX
+	JZ    aReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSD (BX), Y0
+	VMOVUPS      Y0, (SP)
+	LEAQ         (SP), BX
+	XORQ         SI, SI
+
+aReady:
+	MOVQ  b+16(FP), DI
+	MOVQ  $0x00000010, R8
+	TESTQ $0x00000002, DX
+	JZ    bReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSD (DI), Y0
+	VMOVUPS      Y0, 32(SP)
+	LEAQ         32(SP), DI
+	XORQ         R8, R8
+
+bReady:
+	MOVQ  c+24(FP), R9
+	MOVQ  $0x00000010, R10
+	TESTQ $0x00000004, DX
+	JZ    cReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSD (R9), Y0
+	VMOVUPS      Y0, 64(SP)
+	LEAQ         64(SP), R9
+	XORQ         R10, R10
+
+cReady:
+	CMPQ CX, $0x00000010
+	JL   severalDone
+
+several:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y0
+	LEAQ         (BX)(SI*2), BX
+	VMOVUPS      (BX), Y1
+	LEAQ         (BX)(SI*2), BX
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y2
+	LEAQ         (BX)(SI*2), BX
+	VMOVUPS      (BX), Y3
+	LEAQ         (BX)(SI*2), BX
+	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Y4
+	LEAQ         (DI)(R8*2), DI
+	VMOVUPS      (DI), Y5
+	LEAQ         (DI)(R8*2), DI
+	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Y6
+	LEAQ         (DI)(R8*2), DI
+	VMOVUPS      (DI), Y7
+	LEAQ         (DI)(R8*2), DI
+	VMULPD       Y4, Y0, Y0
+	VMULPD       Y5, Y1, Y1
+	VMULPD       Y6, Y2, Y2
+	VMULPD       Y7, Y3, Y3
+	VBROADCASTSD const3ff0000000000000<>+0(SB), Y4
+	PREFETCHT0   4096(R9)
+	VMOVUPS      (R9), Y5
+	LEAQ         (R9)(R10*2), R9
+	VMOVUPS      (R9), Y6
+	LEAQ         (R9)(R10*2), R9
+	PREFETCHT0   4096(R9)
+	VMOVUPS      (R9), Y7
+	LEAQ         (R9)(R10*2), R9
+	VMOVUPS      (R9), Y8
+	LEAQ         (R9)(R10*2), R9
+	VMULPD       Y5, Y5, Y5
+	VMULPD       Y6, Y6, Y6
+	VMULPD       Y7, Y7, Y7
+	VMULPD       Y8, Y8, Y8
+	VSUBPD       Y5, Y4, Y5
+	VSUBPD       Y6, Y4, Y6
+	VSUBPD       Y7, Y4, Y7
+	VSUBPD       Y8, Y4, Y4
+	VMULPD       Y5, Y0, Y0
+	VMULPD       Y6, Y1, Y1
+	VMULPD       Y7, Y2, Y2
+	VMULPD       Y4, Y3, Y3
+	VMOVUPS      Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS      Y1, 32(AX)
+	VMOVUPS      Y2, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	VMOVUPS      Y3, 96(AX)
+	ADDQ         $0x00000080, AX
+	SUBQ         $0x00000010, CX
+	CMPQ         CX, $0x00000010
+	JGE          several
+
+severalDone:
+	CMPQ CX, $0x00000004
+	JL   vectorsDone
+
+vectors:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y0
+	LEAQ         (BX)(SI*2), BX
+	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Y1
+	LEAQ         (DI)(R8*2), DI
+	VMULPD       Y1, Y0, Y0
+	VBROADCASTSD const3ff0000000000000<>+0(SB), Y1
+	PREFETCHT0   4096(R9)
+	VMOVUPS      (R9), Y2
+	LEAQ         (R9)(R10*2), R9
+	VMULPD       Y2, Y2, Y2
+	VSUBPD       Y2, Y1, Y1
+	VMULPD       Y1, Y0, Y0
+	VMOVUPS      Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	ADDQ         $0x00000020, AX
+	SUBQ         $0x00000004, CX
+	CMPQ         CX, $0x00000004
+	JGE          vectors
+
+vectorsDone:
+	SHRQ $0x01, SI
+	SHRQ $0x01, R8
+	SHRQ $0x01, R10
+	CMPQ CX, $0x00000001
+	JL   restDone
+
+rest:
+	VBROADCASTSD (BX), Y0
+	ADDQ         SI, BX
+	VBROADCASTSD (DI), Y1
+	ADDQ         R8, DI
+	VMULPD       Y1, Y0, Y0
+	VBROADCASTSD const3ff0000000000000<>+0(SB), Y1
+	VBROADCASTSD (R9), Y2
+	ADDQ         R10, R9
+	VMULPD       Y2, Y2, Y2
+	VSUBPD       Y2, Y1, Y1
+	VMULPD       Y1, Y0, Y0
+	VMOVSD       X0, (AX)
+	ADDQ         $0x08, AX
+	SUBQ         $0x00000001, CX
+	CMPQ         CX, $0x00000001
+	JGE          rest
+
+restDone:
+	VZEROUPPER
+	RET
+
 // func reluGradientFloat64AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
 // Requires: AVX, MMX+
 TEXT ·reluGradientFloat64AVX2(SB), NOSPLIT, $64-48
@@ -17929,9 +18568,6 @@ rest:
 restDone:
 	VZEROUPPER
 	RET
-
-DATA const3ff0000000000000<>+0(SB)/8, $0x3ff0000000000000
-GLOBL const3ff0000000000000<>(SB), RODATA|NOPTR, $8
 
 // func signFloat64AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
 // Requires: AVX, MMX+
@@ -24477,6 +25113,268 @@ vectorsDone:
 	VMOVUPS (R9), K1, Z1
 	VADDPS  Z1, Z0, Z0
 	VMOVUPS Z0, K1, (AX)
+
+done:
+	VZEROUPPER
+	RET
+
+// func throughSigmoidFloat32AVX512(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·throughSigmoidFloat32AVX512(SB), NOSPLIT, $192-48
+	MOVQ  dst+0(FP), AX
+	MOVQ  n+32(FP), CX
+	MOVQ  repeated+40(FP), DX
+	MOVQ  a+8(FP), BX
+	MOVQ  $0x00000008, SI
+	TESTQ $0x00000001, DX
+	JZ    aReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (BX), Z0
+	VMOVUPS      Z0, (SP)
+	LEAQ         (SP), BX
+	XORQ         SI, SI
+
+aReady:
+	MOVQ  b+16(FP), DI
+	MOVQ  $0x00000008, R8
+	TESTQ $0x00000002, DX
+	JZ    bReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (DI), Z0
+	VMOVUPS      Z0, 64(SP)
+	LEAQ         64(SP), DI
+	XORQ         R8, R8
+
+bReady:
+	MOVQ  c+24(FP), R9
+	MOVQ  $0x00000008, R10
+	TESTQ $0x00000004, DX
+	JZ    cReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (R9), Z0
+	VMOVUPS      Z0, 128(SP)
+	LEAQ         128(SP), R9
+	XORQ         R10, R10
+
+cReady:
+	CMPQ CX, $0x00000020
+	JL   severalDone
+
+several:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z0
+	LEAQ         (BX)(SI*8), BX
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z1
+	LEAQ         (BX)(SI*8), BX
+	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Z2
+	LEAQ         (DI)(R8*8), DI
+	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Z3
+	LEAQ         (DI)(R8*8), DI
+	VMULPS       Z2, Z0, Z0
+	VMULPS       Z3, Z1, Z1
+	PREFETCHT0   4096(R9)
+	VMOVUPS      (R9), Z2
+	LEAQ         (R9)(R10*8), R9
+	PREFETCHT0   4096(R9)
+	VMOVUPS      (R9), Z3
+	LEAQ         (R9)(R10*8), R9
+	VBROADCASTSS const3f800000<>+0(SB), Z4
+	VSUBPS       Z2, Z4, Z5
+	VSUBPS       Z3, Z4, Z4
+	VMULPS       Z5, Z2, Z2
+	VMULPS       Z4, Z3, Z3
+	VMULPS       Z2, Z0, Z0
+	VMULPS       Z3, Z1, Z1
+	VMOVUPS      Z0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS      Z1, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	ADDQ         $0x00000080, AX
+	SUBQ         $0x00000020, CX
+	CMPQ         CX, $0x00000020
+	JGE          several
+
+severalDone:
+	CMPQ CX, $0x00000010
+	JL   vectorsDone
+
+vectors:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z0
+	LEAQ         (BX)(SI*8), BX
+	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Z1
+	LEAQ         (DI)(R8*8), DI
+	VMULPS       Z1, Z0, Z0
+	PREFETCHT0   4096(R9)
+	VMOVUPS      (R9), Z1
+	LEAQ         (R9)(R10*8), R9
+	VBROADCASTSS const3f800000<>+0(SB), Z2
+	VSUBPS       Z1, Z2, Z2
+	VMULPS       Z2, Z1, Z1
+	VMULPS       Z1, Z0, Z0
+	VMOVUPS      Z0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	ADDQ         $0x00000040, AX
+	SUBQ         $0x00000010, CX
+	CMPQ         CX, $0x00000010
+	JGE          vectors
+
+vectorsDone:
+	TESTQ        CX, CX
+	JZ           done
+	MOVQ         $-1, DX
+	BZHIQ        CX, DX, DX
+	KMOVW        DX, K1
+	VXORPS       Z0, Z0, Z0
+	VMOVUPS      (BX), K1, Z0
+	VXORPS       Z1, Z1, Z1
+	VMOVUPS      (DI), K1, Z1
+	VMULPS       Z1, Z0, Z0
+	VXORPS       Z1, Z1, Z1
+	VMOVUPS      (R9), K1, Z1
+	VBROADCASTSS const3f800000<>+0(SB), Z2
+	VSUBPS       Z1, Z2, Z2
+	VMULPS       Z2, Z1, Z1
+	VMULPS       Z1, Z0, Z0
+	VMOVUPS      Z0, K1, (AX)
+
+done:
+	VZEROUPPER
+	RET
+
+// func throughTanhFloat32AVX512(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·throughTanhFloat32AVX512(SB), NOSPLIT, $192-48
+	MOVQ  dst+0(FP), AX
+	MOVQ  n+32(FP), CX
+	MOVQ  repeated+40(FP), DX
+	MOVQ  a+8(FP), BX
+	MOVQ  $0x00000008, SI
+	TESTQ $0x00000001, DX
+	JZ    aReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (BX), Z0
+	VMOVUPS      Z0, (SP)
+	LEAQ         (SP), BX
+	XORQ         SI, SI
+
+aReady:
+	MOVQ  b+16(FP), DI
+	MOVQ  $0x00000008, R8
+	TESTQ $0x00000002, DX
+	JZ    bReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (DI), Z0
+	VMOVUPS      Z0, 64(SP)
+	LEAQ         64(SP), DI
+	XORQ         R8, R8
+
+bReady:
+	MOVQ  c+24(FP), R9
+	MOVQ  $0x00000008, R10
+	TESTQ $0x00000004, DX
+	JZ    cReady
+
+	// A repeated element is read from a vector of copies, with no step.
+	VBROADCASTSS (R9), Z0
+	VMOVUPS      Z0, 128(SP)
+	LEAQ         128(SP), R9
+	XORQ         R10, R10
+
+cReady:
+	CMPQ CX, $0x00000020
+	JL   severalDone
+
+several:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z0
+	LEAQ         (BX)(SI*8), BX
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z1
+	LEAQ         (BX)(SI*8), BX
+	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Z2
+	LEAQ         (DI)(R8*8), DI
+	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Z3
+	LEAQ         (DI)(R8*8), DI
+	VMULPS       Z2, Z0, Z0
+	VMULPS       Z3, Z1, Z1
+	VBROADCASTSS const3f800000<>+0(SB), Z2
+	PREFETCHT0   4096(R9)
+	VMOVUPS      (R9), Z3
+	LEAQ         (R9)(R10*8), R9
+	PREFETCHT0   4096(R9)
+	VMOVUPS      (R9), Z4
+	LEAQ         (R9)(R10*8), R9
+	VMULPS       Z3, Z3, Z3
+	VMULPS       Z4, Z4, Z4
+	VSUBPS       Z3, Z2, Z3
+	VSUBPS       Z4, Z2, Z2
+	VMULPS       Z3, Z0, Z0
+	VMULPS       Z2, Z1, Z1
+	VMOVUPS      Z0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS      Z1, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	ADDQ         $0x00000080, AX
+	SUBQ         $0x00000020, CX
+	CMPQ         CX, $0x00000020
+	JGE          several
+
+severalDone:
+	CMPQ CX, $0x00000010
+	JL   vectorsDone
+
+vectors:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z0
+	LEAQ         (BX)(SI*8), BX
+	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Z1
+	LEAQ         (DI)(R8*8), DI
+	VMULPS       Z1, Z0, Z0
+	VBROADCASTSS const3f800000<>+0(SB), Z1
+	PREFETCHT0   4096(R9)
+	VMOVUPS      (R9), Z2
+	LEAQ         (R9)(R10*8), R9
+	VMULPS       Z2, Z2, Z2
+	VSUBPS       Z2, Z1, Z1
+	VMULPS       Z1, Z0, Z0
+	VMOVUPS      Z0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	ADDQ         $0x00000040, AX
+	SUBQ         $0x00000010, CX
+	CMPQ         CX, $0x00000010
+	JGE          vectors
+
+vectorsDone:
+	TESTQ        CX, CX
+	JZ           done
+	MOVQ         $-1, DX
+	BZHIQ        CX, DX, DX
+	KMOVW        DX, K1
+	VXORPS       Z0, Z0, Z0
+	VMOVUPS      (BX), K1, Z0
+	VXORPS       Z1, Z1, Z1
+	VMOVUPS      (DI), K1, Z1
+	VMULPS       Z1, Z0, Z0
+	VBROADCASTSS const3f800000<>+0(SB), Z1
+	VXORPS       Z2, Z2, Z2
+	VMOVUPS      (R9), K1, Z2
+	VMULPS       Z2, Z2, Z2
+	VSUBPS       Z2, Z1, Z1
+	VMULPS       Z1, Z0, Z0
+	VMOVUPS      Z0, K1, (AX)
 
 done:
 	VZEROUPPER

@@ -17,6 +17,8 @@ func (set *instructionSet) useNEON() {
 	set.loops[Maximum][tensor.Float32] = maximumFloat32NEON
 	set.loops[Minimum][tensor.Float32] = minimumFloat32NEON
 	set.loops[MulAdd][tensor.Float32] = mulAddFloat32NEON
+	set.loops[throughSigmoid][tensor.Float32] = throughSigmoidFloat32NEON
+	set.loops[throughTanh][tensor.Float32] = throughTanhFloat32NEON
 	set.loops[ReluGradient][tensor.Float32] = reluGradientFloat32NEON
 	set.loops[Neg][tensor.Float32] = negFloat32NEON
 	set.loops[Abs][tensor.Float32] = absFloat32NEON
@@ -67,6 +69,8 @@ func (set *instructionSet) useNEON() {
 	set.loops[Maximum][tensor.Float64] = maximumFloat64NEON
 	set.loops[Minimum][tensor.Float64] = minimumFloat64NEON
 	set.loops[MulAdd][tensor.Float64] = mulAddFloat64NEON
+	set.loops[throughSigmoid][tensor.Float64] = throughSigmoidFloat64NEON
+	set.loops[throughTanh][tensor.Float64] = throughTanhFloat64NEON
 	set.loops[ReluGradient][tensor.Float64] = reluGradientFloat64NEON
 	set.loops[Neg][tensor.Float64] = negFloat64NEON
 	set.loops[Abs][tensor.Float64] = absFloat64NEON
@@ -105,6 +109,8 @@ func addInt32NEON(dst, a, b, c *byte, n, repeated int)
 func maximumFloat32NEON(dst, a, b, c *byte, n, repeated int)
 func minimumFloat32NEON(dst, a, b, c *byte, n, repeated int)
 func mulAddFloat32NEON(dst, a, b, c *byte, n, repeated int)
+func throughSigmoidFloat32NEON(dst, a, b, c *byte, n, repeated int)
+func throughTanhFloat32NEON(dst, a, b, c *byte, n, repeated int)
 func reluGradientFloat32NEON(dst, a, b, c *byte, n, repeated int)
 func negFloat32NEON(dst, a, b, c *byte, n, repeated int)
 func absFloat32NEON(dst, a, b, c *byte, n, repeated int)
@@ -172,6 +178,8 @@ func addInt64NEON(dst, a, b, c *byte, n, repeated int)
 func maximumFloat64NEON(dst, a, b, c *byte, n, repeated int)
 func minimumFloat64NEON(dst, a, b, c *byte, n, repeated int)
 func mulAddFloat64NEON(dst, a, b, c *byte, n, repeated int)
+func throughSigmoidFloat64NEON(dst, a, b, c *byte, n, repeated int)
+func throughTanhFloat64NEON(dst, a, b, c *byte, n, repeated int)
 func reluGradientFloat64NEON(dst, a, b, c *byte, n, repeated int)
 func negFloat64NEON(dst, a, b, c *byte, n, repeated int)
 func absFloat64NEON(dst, a, b, c *byte, n, repeated int)

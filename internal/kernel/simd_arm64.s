@@ -353,6 +353,102 @@ rest:
 restDone:
 	RET
 
+TEXT ·throughSigmoidFloat32NEON(SB), NOSPLIT, $0-48
+	MOVD dst+0(FP), R0
+	MOVD n+32(FP), R4
+	MOVD repeated+40(FP), R5
+	MOVD a+8(FP), R1
+	VLD1R (R1), [V29.S4]
+	MOVD b+16(FP), R2
+	VLD1R (R2), [V30.S4]
+	MOVD c+24(FP), R3
+	VLD1R (R3), [V31.S4]
+	MOVD $0x3f800000, R9
+	VDUP R9, V10.S4
+vectors:
+	CMP $4, R4
+	BLT vectorsDone
+	TBNZ $0, R5, 2(PC)
+	VLD1.P 16(R1), [V29.B16]
+	TBNZ $1, R5, 2(PC)
+	VLD1.P 16(R2), [V30.B16]
+	TBNZ $2, R5, 2(PC)
+	VLD1.P 16(R3), [V31.B16]
+	WORD $0x6e3edfa0 // fmul v0, v29, v30
+	WORD $0x4ebfd541 // fsub v1, v10, v31
+	WORD $0x6e21dfe2 // fmul v2, v31, v1
+	WORD $0x6e22dc01 // fmul v1, v0, v2
+	VST1.P [V1.B16], 16(R0)
+	SUB $4, R4
+	B vectors
+vectorsDone:
+rest:
+	CMP $1, R4
+	BLT restDone
+	TBNZ $0, R5, 2(PC)
+	VLD1R.P 4(R1), [V29.S4]
+	TBNZ $1, R5, 2(PC)
+	VLD1R.P 4(R2), [V30.S4]
+	TBNZ $2, R5, 2(PC)
+	VLD1R.P 4(R3), [V31.S4]
+	WORD $0x6e3edfa0 // fmul v0, v29, v30
+	WORD $0x4ebfd541 // fsub v1, v10, v31
+	WORD $0x6e21dfe2 // fmul v2, v31, v1
+	WORD $0x6e22dc01 // fmul v1, v0, v2
+	FMOVS.P F1, 4(R0)
+	SUB $1, R4
+	B rest
+restDone:
+	RET
+
+TEXT ·throughTanhFloat32NEON(SB), NOSPLIT, $0-48
+	MOVD dst+0(FP), R0
+	MOVD n+32(FP), R4
+	MOVD repeated+40(FP), R5
+	MOVD a+8(FP), R1
+	VLD1R (R1), [V29.S4]
+	MOVD b+16(FP), R2
+	VLD1R (R2), [V30.S4]
+	MOVD c+24(FP), R3
+	VLD1R (R3), [V31.S4]
+	MOVD $0x3f800000, R9
+	VDUP R9, V10.S4
+vectors:
+	CMP $4, R4
+	BLT vectorsDone
+	TBNZ $0, R5, 2(PC)
+	VLD1.P 16(R1), [V29.B16]
+	TBNZ $1, R5, 2(PC)
+	VLD1.P 16(R2), [V30.B16]
+	TBNZ $2, R5, 2(PC)
+	VLD1.P 16(R3), [V31.B16]
+	WORD $0x6e3edfa0 // fmul v0, v29, v30
+	WORD $0x6e3fdfe1 // fmul v1, v31, v31
+	WORD $0x4ea1d542 // fsub v2, v10, v1
+	WORD $0x6e22dc01 // fmul v1, v0, v2
+	VST1.P [V1.B16], 16(R0)
+	SUB $4, R4
+	B vectors
+vectorsDone:
+rest:
+	CMP $1, R4
+	BLT restDone
+	TBNZ $0, R5, 2(PC)
+	VLD1R.P 4(R1), [V29.S4]
+	TBNZ $1, R5, 2(PC)
+	VLD1R.P 4(R2), [V30.S4]
+	TBNZ $2, R5, 2(PC)
+	VLD1R.P 4(R3), [V31.S4]
+	WORD $0x6e3edfa0 // fmul v0, v29, v30
+	WORD $0x6e3fdfe1 // fmul v1, v31, v31
+	WORD $0x4ea1d542 // fsub v2, v10, v1
+	WORD $0x6e22dc01 // fmul v1, v0, v2
+	FMOVS.P F1, 4(R0)
+	SUB $1, R4
+	B rest
+restDone:
+	RET
+
 TEXT ·reluGradientFloat32NEON(SB), NOSPLIT, $0-48
 	MOVD dst+0(FP), R0
 	MOVD n+32(FP), R4
@@ -8141,6 +8237,102 @@ rest:
 	VLD1R.P 8(R3), [V31.D2]
 	WORD $0x6e7edfa0 // fmul v0, v29, v30
 	WORD $0x4e7fd401 // fadd v1, v0, v31
+	FMOVD.P F1, 8(R0)
+	SUB $1, R4
+	B rest
+restDone:
+	RET
+
+TEXT ·throughSigmoidFloat64NEON(SB), NOSPLIT, $0-48
+	MOVD dst+0(FP), R0
+	MOVD n+32(FP), R4
+	MOVD repeated+40(FP), R5
+	MOVD a+8(FP), R1
+	VLD1R (R1), [V29.D2]
+	MOVD b+16(FP), R2
+	VLD1R (R2), [V30.D2]
+	MOVD c+24(FP), R3
+	VLD1R (R3), [V31.D2]
+	MOVD $0x3ff0000000000000, R9
+	VDUP R9, V10.D2
+vectors:
+	CMP $2, R4
+	BLT vectorsDone
+	TBNZ $0, R5, 2(PC)
+	VLD1.P 16(R1), [V29.B16]
+	TBNZ $1, R5, 2(PC)
+	VLD1.P 16(R2), [V30.B16]
+	TBNZ $2, R5, 2(PC)
+	VLD1.P 16(R3), [V31.B16]
+	WORD $0x6e7edfa0 // fmul v0, v29, v30
+	WORD $0x4effd541 // fsub v1, v10, v31
+	WORD $0x6e61dfe2 // fmul v2, v31, v1
+	WORD $0x6e62dc01 // fmul v1, v0, v2
+	VST1.P [V1.B16], 16(R0)
+	SUB $2, R4
+	B vectors
+vectorsDone:
+rest:
+	CMP $1, R4
+	BLT restDone
+	TBNZ $0, R5, 2(PC)
+	VLD1R.P 8(R1), [V29.D2]
+	TBNZ $1, R5, 2(PC)
+	VLD1R.P 8(R2), [V30.D2]
+	TBNZ $2, R5, 2(PC)
+	VLD1R.P 8(R3), [V31.D2]
+	WORD $0x6e7edfa0 // fmul v0, v29, v30
+	WORD $0x4effd541 // fsub v1, v10, v31
+	WORD $0x6e61dfe2 // fmul v2, v31, v1
+	WORD $0x6e62dc01 // fmul v1, v0, v2
+	FMOVD.P F1, 8(R0)
+	SUB $1, R4
+	B rest
+restDone:
+	RET
+
+TEXT ·throughTanhFloat64NEON(SB), NOSPLIT, $0-48
+	MOVD dst+0(FP), R0
+	MOVD n+32(FP), R4
+	MOVD repeated+40(FP), R5
+	MOVD a+8(FP), R1
+	VLD1R (R1), [V29.D2]
+	MOVD b+16(FP), R2
+	VLD1R (R2), [V30.D2]
+	MOVD c+24(FP), R3
+	VLD1R (R3), [V31.D2]
+	MOVD $0x3ff0000000000000, R9
+	VDUP R9, V10.D2
+vectors:
+	CMP $2, R4
+	BLT vectorsDone
+	TBNZ $0, R5, 2(PC)
+	VLD1.P 16(R1), [V29.B16]
+	TBNZ $1, R5, 2(PC)
+	VLD1.P 16(R2), [V30.B16]
+	TBNZ $2, R5, 2(PC)
+	VLD1.P 16(R3), [V31.B16]
+	WORD $0x6e7edfa0 // fmul v0, v29, v30
+	WORD $0x6e7fdfe1 // fmul v1, v31, v31
+	WORD $0x4ee1d542 // fsub v2, v10, v1
+	WORD $0x6e62dc01 // fmul v1, v0, v2
+	VST1.P [V1.B16], 16(R0)
+	SUB $2, R4
+	B vectors
+vectorsDone:
+rest:
+	CMP $1, R4
+	BLT restDone
+	TBNZ $0, R5, 2(PC)
+	VLD1R.P 8(R1), [V29.D2]
+	TBNZ $1, R5, 2(PC)
+	VLD1R.P 8(R2), [V30.D2]
+	TBNZ $2, R5, 2(PC)
+	VLD1R.P 8(R3), [V31.D2]
+	WORD $0x6e7edfa0 // fmul v0, v29, v30
+	WORD $0x6e7fdfe1 // fmul v1, v31, v31
+	WORD $0x4ee1d542 // fsub v2, v10, v1
+	WORD $0x6e62dc01 // fmul v1, v0, v2
 	FMOVD.P F1, 8(R0)
 	SUB $1, R4
 	B rest

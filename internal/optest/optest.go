@@ -57,7 +57,7 @@ func All() []*Op { return all() }
 var all = sync.OnceValue(func() []*Op {
 	local := slices.Concat(elementwiseOps(), mathOps(), sourceOps(), placementOps(), variableOps(), layoutOps(), indexingOps(),
 		rearrangingOps(), orderedOps(), elementOps(), resizeOps(),
-		reductionOps(), matMulOps(), windowOps(), wideningOps(), softmaxOps(),
+		reductionOps(), matMulOps(), windowOps(), wideningOps(), recurrentOps(), softmaxOps(),
 		activationOps(), rowNormOps(), channelNormOps(), attentionOps(), rotaryOps(), linearLossOps())
 	together := slices.Concat(collectiveOps(), exchangeOps())
 	for _, op := range together {

@@ -103,6 +103,7 @@ func formulas(p precision) []formula {
 		{op: "Maximum", operands: 2, compute: func(x []*term) *term { return extreme(x[0], x[1], x[1], x[0], and) }},
 		{op: "Minimum", operands: 2, compute: func(x []*term) *term { return extreme(x[0], x[1], x[0], x[1], or) }},
 		{op: "MulAdd", operands: 3, compute: func(x []*term) *term { return add.of(mul.of(x[0], x[1]), x[2]) }},
+		{op: "throughSigmoid", operands: 3, compute: throughSigmoid}, {op: "throughTanh", operands: 3, compute: throughTanh},
 		{op: "ReluGradient", operands: 2, compute: func(x []*term) *term { return zeroWhere(lessEqual, x[1], 0, x[0]) }},
 		unary("Neg", false, neg), unary("Abs", false, abs),
 		unary("Relu", false, func(x *term) *term { return zeroWhere(less, x, 0, x) }),
@@ -130,6 +131,13 @@ func zeroWhere(compare opcode, x *term, bound float64, otherwise *term) *term {
 // extreme follows Go's max and min: merging equal values settles the sign of zero, and a sum hands on a NaN.
 func extreme(a, b, ifLess, ifGreater *term, merge opcode) *term {
 	return pick.of(less.of(a, b), ifLess, pick.of(less.of(b, a), ifGreater, pick.of(equal.of(a, b), merge.of(a, b), add.of(a, b))))
+}
+
+func throughSigmoid(x []*term) *term {
+	return mul.of(mul.of(x[0], x[1]), mul.of(x[2], sub.of(number(1), x[2])))
+}
+func throughTanh(x []*term) *term {
+	return mul.of(mul.of(x[0], x[1]), sub.of(number(1), mul.of(x[2], x[2])))
 }
 
 func atMost(x *term, bound float64) *term {

@@ -1,0 +1,130 @@
+package kernel
+
+import (
+	"context"
+
+	"github.com/lockstep/lockstep/tensor"
+)
+
+const (
+	// The rows that go through all positions together: enough to fill the tiles of a product, and few enough that their
+	// gates stay in the cache.
+	leastScanRows = 12
+	mostScanRows  = 96
+)
+
+// A Scan is a walk along a batch of sequences, with a product by one weight at each position.
+type Scan struct {
+	Weight  *tensor.Tensor
+	Mask    *tensor.Tensor // bools [rows, positions]; a row skips the positions at which it is false
+	Reverse bool           // the forward pass starts at the last position
+}
+
+// A cell is what a scan does with a row at a position. Its functions take the row's index, and that of the position
+// among those of all rows.
+type cell struct {
+	backward  bool
+	sequences []*tensor.Tensor // the results [rows, positions, features], which are zeros where a row skips
+
+	before func(u *unit, row, at int, factor []byte)  // writes the row of the left operand
+	after  func(u *unit, row, at int, product []byte) // takes the row of the product
+}
+
+// A unit computes on vectors that have an element for each hidden feature.
+type unit struct {
+	dtype tensor.DType
+	size  int // of an element
+	width int // of a vector, in bytes
+	ones  []byte
+	spare []byte
+}
+
+// part returns some consecutive vectors of a row.
+func (u *unit) part(row []byte, first, count int) []byte { return row[first*u.width:][:count*u.width] }
+
+// of returns a tensor's row of so many vectors.
+func (u *unit) of(t *tensor.Tensor, index, count int) []byte {
+	return u.part(t.Bytes(), index*count, count)
+}
+
+// gates cuts a row of four vectors.
+func (u *unit) gates(row []byte) (a, b, c, d []byte) {
+	return u.part(row, 0, 1), u.part(row, 1, 1), u.part(row, 2, 1), u.part(row, 3, 1)
+}
+
+// apply runs an elementwise loop. The weight's size, which is their square, keeps the vectors short enough for one call.
+func (u *unit) apply(op Op, dst []byte, operands ...[]byte) {
+	var first [3]*byte
+	for i, operand := range operands {
+		first[i] = &operand[:len(dst)][0]
+	}
+	active.loops[op][u.dtype](&dst[0], first[0], first[1], first[2], len(dst)/u.size, 0)
+}
+
+// run multiplies by the weight's transpose on the way forward, and by the weight on the way back. No row has a bearing on
+// another, so blocks of them go to different cores, which need not meet at each position.
+func (s Scan) run(ctx context.Context, c cell) error {
+	rows := s.Mask.Shape()[0]
+	if rows == 0 {
+		return nil
+	}
+	w := takeWorkspace(s.Weight.DType())
+	defer w.release()
+	right := FactorOf(ViewOf(s.Weight), !c.backward)
+	_, k, n := right.sizes()
+	right.Packed = w.area(forRight, roundUp(n*w.size, 2*w.tiler().vector)*k)
+	if err := Pack(ctx, right.Packed, right); err != nil {
+		return err
+	}
+	cost := s.Mask.Len() * k * n
+	threads := min(threadsFor(ctx, cost), max(rows/leastScanRows, 1))
+	blocks := roundUp(ceilDiv(rows, mostScanRows), threads)
+	return inSoManyParts(ctx, w.dtype, rows, cost, blocks, func(w *workspace, _, start, stop int) {
+		s.runBlock(ctx, w, c, right, start, stop, cost/s.Mask.Len() >= sharedStep && blocks < threadsFor(ctx, cost))
+	})
+}
+
+// sharedStep is the size of a weight from which the cores gain by dividing each product of a few rows.
+const sharedStep = 1 << 17
+
+func (s Scan) runBlock(ctx context.Context, w *workspace, c cell, right Factor, start, stop int, shares bool) {
+	_, k, n := right.sizes()
+	u := &unit{dtype: w.dtype, size: w.size, width: s.Weight.Shape()[1] * w.size}
+	u.ones, u.spare = w.area(forBias, u.width), w.area(forCarried, u.width)
+	Fill(u.ones, Element(w.dtype, 1))
+	factors := matrix{data: w.area(forLeft, (stop-start)*spread(k*w.size)), stride: spread(k*w.size) / w.size}
+	products := matrix{data: w.area(forPartials, (stop-start)*spread(n*w.size)), stride: spread(n*w.size) / w.size}
+	length, live := s.Mask.Shape()[1], make([]int, 0, stop-start)
+	for i := 0; i < length && ctx.Err() == nil; i++ {
+		position := i
+		if s.Reverse != c.backward {
+			position = length - 1 - i
+		}
+		live = live[:0]
+		for row := start; row < stop; row++ {
+			at := row*length + position
+			if s.Mask.Bytes()[at] == 0 {
+				c.skip(at)
+				continue
+			}
+			c.before(u, row, at, factors.from(len(live), 0, w.size)[:k*w.size])
+			live = append(live, row)
+		}
+		if len(live) == 0 {
+			continue
+		}
+		mul := w.multiply(ctx, right.matrix(), n, k, strip{factors, products, len(live)})
+		mul.packed = right.Packed
+		mul.runAlone(!shares)
+		for place, row := range live {
+			c.after(u, row, row*length+position, products.from(place, 0, w.size)[:n*w.size])
+		}
+	}
+}
+
+func (c cell) skip(at int) {
+	for _, t := range c.sequences {
+		size := t.Shape()[2] * t.DType().Size()
+		clear(t.Bytes()[at*size:][:size])
+	}
+}

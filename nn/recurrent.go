@@ -1,0 +1,222 @@
+package nn
+
+import (
+	"cmp"
+	"fmt"
+
+	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/invalid"
+	"github.com/lockstep/lockstep/internal/option"
+	"github.com/lockstep/lockstep/ops"
+	"github.com/lockstep/lockstep/tensor"
+)
+
+// Recurrent is a stack of LSTM or GRU layers over sequences of shape [examples, positions, features].
+type Recurrent struct {
+	// Cells are in PyTorch's order: layer by layer, and in each the forward direction and then any reverse one.
+	Cells         []Cell
+	Bidirectional bool
+	Dropout       float64 // in training, of the outputs of each layer but the last
+
+	kind cellKind
+}
+
+// A Cell holds the parameters of one direction of one layer. Each gives the gates one after another: i, f, g and o for an
+// LSTM, and r, z and n for a GRU.
+type Cell struct{ Input, Hidden Dense }
+
+// A State is what one of the Cells carries from position to position. Each handle is [examples, hidden], or zero for zeros.
+// Only an LSTM has a Cell.
+type State struct{ Hidden, Cell ops.Handle }
+
+type cellKind struct {
+	name  string
+	gates int
+}
+
+var (
+	lstmKind = cellKind{"LSTM", 4}
+	gruKind  = cellKind{"GRU", 3}
+)
+
+// A RecurrentOption configures an LSTM or a GRU.
+type RecurrentOption func(*recurrentSettings)
+
+type recurrentSettings struct {
+	layers        int
+	bidirectional bool
+	dropout       float64
+}
+
+// WithLayers stacks so many layers, as PyTorch's num_layers does. The default is 1.
+func WithLayers(count int) RecurrentOption { return func(c *recurrentSettings) { c.layers = count } }
+
+// WithBothDirections has each layer also read the sequences from their ends. That direction's features follow the other's.
+func WithBothDirections() RecurrentOption {
+	return func(c *recurrentSettings) { c.bidirectional = true }
+}
+
+// WithLayerDropout puts a [Dropout] between the layers.
+func WithLayerDropout(probability float64) RecurrentOption {
+	return func(c *recurrentSettings) { c.dropout = probability }
+}
+
+// NewLSTM makes the parameters of PyTorch's LSTM, from name.weight_ih_l0 to such as name.bias_hh_l1_reverse, and like it
+// draws them uniformly within ±1/√hidden.
+func NewLSTM(b *Builder, name string, inputs, hidden int, options ...RecurrentOption) *Recurrent {
+	return newRecurrent(b, lstmKind, name, inputs, hidden, options)
+}
+
+// NewGRU is [NewLSTM] for PyTorch's GRU.
+func NewGRU(b *Builder, name string, inputs, hidden int, options ...RecurrentOption) *Recurrent {
+	return newRecurrent(b, gruKind, name, inputs, hidden, options)
+}
+
+func newRecurrent(b *Builder, kind cellKind, name string, inputs, hidden int, options []RecurrentOption) *Recurrent {
+	c := recurrentSettings{layers: 1}
+	option.Apply(&c, options)
+	r := &Recurrent{Bidirectional: c.bidirectional, Dropout: c.dropout, kind: kind}
+	if c.layers < 1 || inputs < 1 || hidden < 1 || !(0 <= c.dropout && c.dropout <= 1) {
+		b.err = cmp.Or(b.err, invalid.Argument("%s %q has %d layers, %d inputs, %d hidden features and a dropout of %v; the counts must be "+
+			"at least 1, and the dropout from 0 to 1", kind.name, name, c.layers, inputs, hidden, c.dropout))
+		return r
+	}
+	initialize, gates := withinFanIn(hidden), kind.gates*hidden
+	for layer := range c.layers {
+		for _, direction := range []string{"", "_reverse"}[:r.directions()] {
+			named := func(what string) string { return fmt.Sprintf("%s.%s_l%d%s", name, what, layer, direction) }
+			var cell Cell
+			cell.Input.Weight = b.Parameter(named("weight_ih"), initialize, gates, inputs)
+			cell.Hidden.Weight = b.Parameter(named("weight_hh"), initialize, gates, hidden)
+			cell.Input.Bias = b.bias(named("bias_ih"), initialize, gates)
+			cell.Hidden.Bias = b.bias(named("bias_hh"), initialize, gates)
+			r.Cells = append(r.Cells, cell)
+		}
+		inputs = r.directions() * hidden
+	}
+	return r
+}
+
+func (r *Recurrent) directions() int {
+	if r.Bidirectional {
+		return 2
+	}
+	return 1
+}
+
+// Forward implements [Layer]. It gives the last layer's hidden state at each position of whole sequences, from states of zeros.
+func (r *Recurrent) Forward(s *ops.Scope, x ops.Handle) ops.Handle {
+	y, _ := r.Run(s, x, ops.Handle{}, nil)
+	return y
+}
+
+// Run is Forward for sequences that may be padded, and that may go on from earlier ones. It also returns the last state of
+// each of the Cells, as PyTorch's h_n[i] and c_n[i]. The first states are such a list, or nil for zeros.
+//
+// The mask is [examples, positions], and false or 0 for padding. Or it is [examples], with each sequence's length as an
+// integer; or the zero Handle, for no padding. As with PyTorch's packed sequences, padding has no bearing on a state or a
+// gradient, and its outputs are zeros. It may lie anywhere.
+func (r *Recurrent) Run(s *ops.Scope, x, mask ops.Handle, first []State) (ops.Handle, []State) {
+	last := make([]State, len(r.Cells))
+	if err := cmp.Or(s.Err(), x.Err(), r.check(x, mask, first)); err != nil {
+		failed := s.Fail(cmp.Or(r.kind.name, "Recurrent"), err)
+		for i := range last {
+			last[i] = State{failed, failed}
+		}
+		return failed, last
+	}
+	copy(last, first)
+	zeros := ops.FillLike(s, ops.Slice(s, x, 2, 0, 1), 0) // replicas may differ in shape
+	live := livePositions(s, mask, ops.Sum(s, zeros, 2))
+	if !mask.IsZero() { // a NaN in the padding would reach the weights' gradient
+		x = ops.Where(s, ops.ExpandDims(s, live, 2), x, zeros)
+	}
+	column := ops.Sum(s, zeros, 1)
+	for i := 0; i < len(r.Cells); i += r.directions() {
+		if i > 0 && r.Dropout != 0 {
+			x = Dropout(r.Dropout).Forward(s, x)
+		}
+		y := r.scan(s, &r.Cells[i], x, live, column, &last[i], false)
+		if r.Bidirectional {
+			y = ops.Concat(s, 2, y, r.scan(s, &r.Cells[i+1], x, live, column, &last[i+1], true))
+		}
+		x = y
+	}
+	return x, last
+}
+
+// livePositions returns a mask as bools, given zeros of shape [examples, positions].
+func livePositions(s *ops.Scope, mask, zeros ops.Handle) ops.Handle {
+	switch {
+	case mask.IsZero():
+		return ops.Equal(s, zeros, zeros)
+	case len(mask.Type().Shape()) == 2:
+		return ops.Cast(s, mask, tensor.Bool)
+	}
+	lengths, positions := ops.Cast(s, mask, tensor.Int64), zeros.Dim(1)
+	fits := ops.And(s, ops.LessEqual(s, ops.Scalar(s, lengths, 0), lengths), ops.LessEqual(s, lengths, ops.Scalar(s, lengths, float64(positions))))
+	ops.Assert(s, fits, "each length is from 0 to the number of positions")
+	return ops.Less(s, ops.Iota(s, positions), ops.ExpandDims(s, lengths, 1))
+}
+
+// scan takes one cell along the sequences, and turns its first state into its last. The column is zeros, [examples, 1].
+func (r *Recurrent) scan(s *ops.Scope, c *Cell, x, live, column ops.Handle, state *State, reverse bool) ops.Handle {
+	weight, attrs := readFor(s, c.Hidden.Weight, x), customdevice.Attrs{"reverse": reverse}
+	orZeros := func(first ops.Handle) ops.Handle {
+		if !first.IsZero() {
+			return first
+		}
+		return ops.Add(s, column, ops.Fill(s, x.DType(), 0, weight.Dim(1)))
+	}
+	if r.kind == gruKind {
+		bias := biased(s, ops.Fill(s, x.DType(), 0, weight.Dim(0)), c.Hidden.Bias)
+		out := ops.ApplyN(s, 4, "GRU", attrs, c.Input.Forward(s, x), weight, live, orZeros(state.Hidden), bias)
+		*state = State{Hidden: out[1]}
+		return out[0]
+	}
+	// The biases are added to each other first, so that the product can add them, and one sum gives their gradients.
+	inputs := project(s, x, c.Input.Weight.Read(s))
+	if bias := cmp.Or(c.Input.Bias, c.Hidden.Bias); bias == c.Hidden.Bias {
+		inputs = biased(s, inputs, bias)
+	} else {
+		inputs = ops.Add(s, inputs, biased(s, readFor(s, bias, x), c.Hidden.Bias))
+	}
+	out := ops.ApplyN(s, 6, "LSTM", attrs, inputs, weight, live, orZeros(state.Hidden), orZeros(state.Cell))
+	*state = State{out[1], out[2]}
+	return out[0]
+}
+
+func (r *Recurrent) check(x, mask ops.Handle, first []State) error {
+	if r.kind.gates == 0 || len(r.Cells) == 0 || len(r.Cells)%r.directions() != 0 || r.Cells[0].Input.Weight == nil {
+		return invalid.Argument("the layer lacks cells; make it with nn.NewLSTM or nn.NewGRU")
+	}
+	shape, weight := x.Type().Shape(), r.Cells[0].Input.Weight.Type().Shape()
+	if len(shape) != 3 || len(weight) != 2 || shape[2] != weight[1] {
+		return invalid.Argument("the input is %v; it must be [examples, positions, features], with the features of a weight of shape %v", x.Type(), weight)
+	}
+	if len(first) != 0 && len(first) != len(r.Cells) {
+		return invalid.Argument("there are %d first states; give one for each layer and direction, which makes %d, or none", len(first), len(r.Cells))
+	}
+	for _, state := range first {
+		if r.kind == gruKind && !state.Cell.IsZero() {
+			return invalid.Argument("a GRU has no cell state; give only the hidden one")
+		}
+	}
+	if mask.IsZero() || mask.Err() != nil {
+		return nil
+	}
+	return checkPadding(x, mask)
+}
+
+func checkPadding(x, mask ops.Handle) error {
+	rank := len(mask.Type().Shape())
+	valid := rank == 2 || rank == 1 && mask.DType().IsInteger() && x.Dim(1) >= 0
+	for replica := 0; valid && replica < customdevice.Replicas(x.Device()); replica++ {
+		valid = mask.Type().ShapeOn(replica).Equal(x.Type().ShapeOn(replica)[:rank])
+	}
+	if !valid {
+		return invalid.Argument("the mask is %v and the input is %v; give [examples, positions], or integer lengths [examples] if all "+
+			"replicas have as many positions, and shard it like the input", mask.Type(), x.Type())
+	}
+	return nil
+}
