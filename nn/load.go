@@ -26,7 +26,9 @@ func Load[Model any](ctx context.Context, device customdevice.Device, seed uint6
 		return none, nil, invalid.Argument("loading needs a context")
 	}
 	weights, err := variable.OpenWeights(path, options...)
-	defer weights.Close()
+	if err == nil {
+		defer weights.Close()
+	}
 	from := &source{weights: weights, processes: job.Processes(device)}
 	if err := from.agree(ctx, "the files open", err); err != nil {
 		return none, nil, err

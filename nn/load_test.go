@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"compress/gzip"
 	"fmt"
+	"io"
 	"os"
 	"path/filepath"
 	"slices"
@@ -134,6 +135,15 @@ func TestLoadNamesEveryMisfitAndKeepsNothing(t *testing.T) {
 	kit.Error(t, load(zipped.Bytes(), "a"), tensor.InvalidArgument, "unzip it")
 	_, _, err := nn.Load(t.Context(), d, 0, filepath.Join(t.TempDir(), "none"), vectors(2, "a"))
 	kit.Error(t, err, tensor.NotFound, "none")
+	_, _, err = nn.Load(t.Context(), nil, 0, weightsFile(t, content), vectors(2, "a"))
+	kit.Error(t, err, tensor.InvalidArgument, "device")
+}
+
+func TestLoadConvertsToTheTypeOfFrozenParameters(t *testing.T) {
+	path := weightsFile(t, kit.Safetensors(tensors{"a": ramp(tensor.Float32, 9), "b": ramp(tensor.BFloat16, 9)}))
+	_, loaded, err := nn.Load(t.Context(), cpu.New(0), 0, path, func(b *nn.Builder) any { return vectors(9, "a", "b")(b.Frozen(tensor.BFloat16)) })
+	kit.OK(t, err)
+	kit.Equal(t, valuesOf(t, loaded), tensors{"a": ramp(tensor.BFloat16, 9), "b": ramp(tensor.BFloat16, 9)})
 }
 
 func TestLoadVerifiesACheckpointAndPassesOverTheOptimizersState(t *testing.T) {
@@ -177,20 +187,27 @@ func TestLoadFailsInAllProcessesIfItFailsInOne(t *testing.T) {
 }
 
 func TestLoadingAndSavingHoldTheModelOnce(t *testing.T) {
-	kit.Alone(t, func() {
-		const length, size = 1 << 20, 48 * kit.MiB
-		stored, weight := tensors{}, ramp(tensor.BFloat16, length)
-		var names []string
-		for i := range size / (4 * length) {
-			names = append(names, fmt.Sprint("layer", i))
-			stored[names[i]] = weight
-		}
-		path, d := weightsFile(t, kit.Safetensors(stored)), kit.Over(t, cpu.Devices(2)...)
-		kit.GrowsAtMost(t, size+size/8, func() {
-			_, variables, err := nn.Load(t.Context(), d, 0, path, vectors(length, names...))
-			kit.OK(t, err)
-			kit.Destroy(t, variables...)
-			kit.OK(t, variable.SaveWeights(t.Context(), path, variables))
+	const length, size = 1 << 20, 64 * kit.MiB
+	for name, spare := range map[string]int{"shared": 6 * kit.MiB, "wrapped": 32 * kit.MiB} {
+		t.Run(name, func(t *testing.T) {
+			kit.Alone(t, func() {
+				stored, weight := tensors{}, ramp(tensor.BFloat16, length)
+				var names []string
+				for i := range size / (4 * length) {
+					names = append(names, fmt.Sprint("layer", i))
+					stored[names[i]] = weight
+				}
+				path, d := weightsFile(t, kit.Safetensors(stored)), kit.Failing(cpu.New(0), "none", nil)
+				if name == "shared" {
+					d = kit.Over(t, cpu.Devices(2)...)
+				}
+				kit.GrowsAtMost(t, size+spare, func() {
+					_, variables, err := nn.Load(t.Context(), d, 0, path, vectors(length, names...))
+					kit.OK(t, err)
+					kit.Destroy(t, variables...)
+					kit.OK(t, variable.WriteWeights(t.Context(), io.Discard, variables))
+				})
+			})
 		})
-	})
+	}
 }

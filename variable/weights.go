@@ -4,8 +4,10 @@ import (
 	"context"
 	"io"
 	"maps"
+	"runtime"
 	"slices"
 	"strconv"
+	"sync/atomic"
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/atomicfile"
@@ -61,11 +63,40 @@ func save(ctx context.Context, variables []*Variable, metadata map[string]string
 			h.Release()
 		}
 	}()
+	reader := newReader(header)
 	read := func(e tensorfile.Entry) (*tensor.Tensor, error) {
 		at := places[e.Name]
-		return step.Handle(parts[at.variable][at.replica]).View(ctx) // which saves a copy of a large variable
+		return reader.read(ctx, parts[at.variable][at.replica])
 	}
 	return publish(func(w io.Writer) error { return tensorfile.WriteSafetensors(w, header, metadata != nil, read) })
+}
+
+// A reader gives the values of a save, one at a time, and in place where the device allows. Other devices give copies,
+// which it has collected as it goes: beside a model on Go's heap they would pile up to its size.
+type reader struct {
+	limit   int64
+	garbage atomic.Int64 // a store may call write on any goroutine
+}
+
+func newReader(h tensorfile.Header) *reader {
+	const least, share = 16 << 20, 16
+	size := 0
+	for _, e := range h.Entries {
+		size += e.Shape.Len() * e.DType.Size()
+	}
+	return &reader{limit: int64(max(least, size/share))}
+}
+
+func (r *reader) read(ctx context.Context, h ops.Handle) (*tensor.Tensor, error) {
+	if t := step.Handle(h).InPlace(); t != nil {
+		return t, ctx.Err()
+	}
+	if r.garbage.Load() > r.limit {
+		r.garbage.Store(0)
+		runtime.GC()
+	}
+	r.garbage.Add(int64(h.Len() * h.DType().Size()))
+	return h.Read(ctx)
 }
 
 // snapshot returns a kept handle for each of the variables' entries.

@@ -68,13 +68,21 @@ func (st *step) download(t *target, v *value) (*tensor.Tensor, error) {
 // View is Read for a caller that changes nothing, and holds the handle for as long as it uses the tensor. Where it can,
 // it returns the device's own memory.
 func (h Handle) View(ctx context.Context) (*tensor.Tensor, error) {
-	complete := h.Err() == nil && h.Device() != nil && h.value.step.ended.Load()
-	if complete && h.Parts() == 1 && ctx != nil && ctx.Err() == nil {
-		if t := driver.View(h.Device(), h.value.buffer); t != nil {
+	if ctx != nil && ctx.Err() == nil {
+		if t := h.InPlace(); t != nil {
 			return t, nil
 		}
 	}
 	return h.Read(ctx)
+}
+
+// InPlace returns the device's own memory, on the terms of View, or nil if the value would have to be copied.
+func (h Handle) InPlace() *tensor.Tensor {
+	complete := h.Err() == nil && h.Device() != nil && h.value.step.ended.Load()
+	if !complete || h.Parts() != 1 {
+		return nil
+	}
+	return driver.View(h.Device(), h.value.buffer)
 }
 
 // Inspect lends the finished value to a step of its own, so that printing can neither fail the handle's step nor
