@@ -6,9 +6,10 @@ A case's name lists its options. Its outputs are each position's loss, and the b
 from pathlib import Path
 
 import torch
-from layer_cases import Tensors, case, save
 from torch import Tensor, nn
 from torch.nn import functional
+
+from layer_cases import Tensors, case, save
 
 CLASSES = 4
 
@@ -20,11 +21,13 @@ class Loss(nn.Module):
         super().__init__()
         self.options = options
         self.register_buffer("classes", torch.tensor([0.5, 0.0, 2.0, 1.25]))
+        self.head = nn.Linear(CLASSES, CLASSES, bias=False) if "linear" in options else nn.Identity()
 
     def forward(self, logits: Tensor, targets: Tensor, examples: Tensor) -> tuple[Tensor, Tensor]:
         weight = self.classes if "classes" in self.options else None
         ignored = 2 if "two" in self.options else -100
         smoothing = 0.2 if "smooth" in self.options else 0.0
+        logits = self.head(logits)
         rows, labels = logits.flatten(0, 1), targets.flatten(0, 1)
 
         def reduced(how: str) -> Tensor:
@@ -55,5 +58,8 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     names = ["labels", "labels_two", "labels_classes", "labels_smooth", "labels_classes_smooth_two"]
     names += ["labels_examples", "labels_classes_smooth_examples"]
+    names += ["linear", "linear_smooth", "linear_classes_smooth_examples"]
     names += ["soft", "soft_classes_smooth", "soft_classes_examples"]
-    save({key: value for name in names for key, value in loss_case(name).items()}, Path("nn/testdata/losses.safetensors"))
+    save(
+        {key: value for name in names for key, value in loss_case(name).items()}, Path("nn/testdata/losses.safetensors")
+    )

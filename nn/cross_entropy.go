@@ -1,6 +1,7 @@
 package nn
 
 import (
+	"cmp"
 	"math"
 
 	"github.com/lockstep/lockstep/internal/invalid"
@@ -12,11 +13,11 @@ import (
 // IgnoredLabel is the label that [WeightedCrossEntropy] ignores unless it is told another, as PyTorch does.
 const IgnoredLabel = -100
 
-// A CrossEntropyOption adjusts [WeightedCrossEntropy].
+// A CrossEntropyOption adjusts [WeightedCrossEntropy] and [WeightedLinearCrossEntropy].
 type CrossEntropyOption func(*crossEntropy)
 
 type crossEntropy struct {
-	ignored                      int
+	classes, ignored             int
 	smoothing                    float64
 	classWeights, exampleWeights *ops.Handle // nil if not given, since a zero Handle is a mistake
 }
@@ -47,79 +48,92 @@ func WithLabelSmoothing(share float64) CrossEntropyOption {
 // As in PyTorch, a label's weight is that of its class, or 0 if it is ignored, and a row of probabilities has a weight
 // of 1 whatever the classes' are. The logits and targets of a position that is ignored, or whose example weight is 0, may be anything.
 func WeightedCrossEntropy(s *ops.Scope, logits, targets ops.Handle, options ...CrossEntropyOption) Weighted {
-	c := newCrossEntropy(options)
+	const name = "WeightedCrossEntropy"
 	logits = widened(s, logits)
-	if err := c.check(s, logits, targets); err != nil {
-		return failedWeighted(s, "WeightedCrossEntropy", err)
+	if err := cmp.Or(s.Err(), targets.Err()); err != nil {
+		return failedWeighted(s, name, err)
 	}
-	if targets.DType().IsFloat() {
+	shape := logits.Type().Shape()
+	if len(shape) == 0 {
+		return failedWeighted(s, name, invalid.Argument("the logits are a scalar; they need a last axis of classes"))
+	}
+	c, err := newCrossEntropy(shape[len(shape)-1], options)
+	switch soft := targets.DType().IsFloat() && targets.Type().Shape().Equal(shape); {
+	case err != nil:
+	case areLabelsOf(logits, targets):
+		return c.ofLabels(s, logits, targets, givenLogits{})
+	case !soft:
+		err = invalid.Argument("the targets are %v, but logits %v need integer labels of shape %v, or probabilities of their own shape",
+			targets.Type(), logits.Type(), shape[:len(shape)-1])
+	case c.ignored != IgnoredLabel:
+		err = invalid.Argument("the targets are probabilities, so none is the ignored label %d; give a mask to nn.WithExampleWeights", c.ignored)
+	default:
 		return c.ofProbabilities(s, logits, ops.Cast(s, targets, logits.DType()))
 	}
-	return c.ofLabels(s, logits, targets)
+	return failedWeighted(s, name, err)
 }
 
-func newCrossEntropy(options []CrossEntropyOption) *crossEntropy {
-	c := &crossEntropy{ignored: IgnoredLabel}
+// WeightedLinearCrossEntropy is [WeightedCrossEntropy] for integer labels and the logits x·weightᵀ. Like
+// [ops.LinearCrossEntropy], it never holds them all.
+func WeightedLinearCrossEntropy(s *ops.Scope, x, weight, labels ops.Handle, options ...CrossEntropyOption) Weighted {
+	const name = "WeightedLinearCrossEntropy"
+	x, weight = widened(s, x), widened(s, weight)
+	if err := cmp.Or(s.Err(), labels.Err()); err != nil {
+		return failedWeighted(s, name, err)
+	}
+	if len(weight.Type().Shape()) != 2 || !areLabelsOf(x, labels) {
+		return failedWeighted(s, name, invalid.Argument("the input is %v, the weight %v and the labels %v; they must be [..., features], [classes, features] and integers of shape [...]",
+			x.Type(), weight.Type(), labels.Type()))
+	}
+	c, err := newCrossEntropy(weight.Type().Shape()[0], options)
+	if err != nil {
+		return failedWeighted(s, name, err)
+	}
+	return c.ofLabels(s, x, labels, linearLogits{weight})
+}
+
+func areLabelsOf(x, labels ops.Handle) bool {
+	shape := x.Type().Shape()
+	return len(shape) > 0 && labels.DType().IsInteger() && labels.Type().Shape().Equal(shape[:len(shape)-1])
+}
+
+func newCrossEntropy(classes int, options []CrossEntropyOption) (*crossEntropy, error) {
+	c := &crossEntropy{classes: classes, ignored: IgnoredLabel}
 	option.Apply(c, options)
-	return c
-}
-
-func (c *crossEntropy) check(s *ops.Scope, logits, targets ops.Handle) error {
-	if s.Err() != nil {
-		return s.Err()
-	}
-	if targets.Err() != nil {
-		return targets.Err()
-	}
-	shape, soft := logits.Type().Shape(), targets.DType().IsFloat()
-	if len(shape) == 0 {
-		return invalid.Argument("the logits are a scalar; they need a last axis of classes")
-	}
-	rows, classes := shape[:len(shape)-1], shape[len(shape)-1]
-	switch {
-	case soft && !targets.Type().Shape().Equal(shape) || !soft && (!targets.DType().IsInteger() || !targets.Type().Shape().Equal(rows)):
-		return invalid.Argument("the targets are %v, but logits %v need integer labels of shape %v, or probabilities of their own shape", targets.Type(), logits.Type(), rows)
-	case soft && c.ignored != IgnoredLabel:
-		return invalid.Argument("the targets are probabilities, so none is the ignored label %d; give a mask to nn.WithExampleWeights", c.ignored)
-	}
-	return c.checkOptions(classes)
-}
-
-func (c *crossEntropy) checkOptions(classes int) error {
 	switch {
 	case !(c.smoothing >= 0 && c.smoothing <= 1):
-		return invalid.Argument("the label smoothing is %v; it must be from 0 to 1", c.smoothing)
+		return nil, invalid.Argument("the label smoothing is %v; it must be from 0 to 1", c.smoothing)
 	case c.classWeights != nil && c.classWeights.Err() == nil && !c.classWeights.Type().Shape().Equal(tensor.Shape{classes}):
-		return invalid.Argument("the class weights are %v; give one for each of the %d classes", c.classWeights.Type(), classes)
+		return nil, invalid.Argument("the class weights are %v; give one for each of the %d classes", c.classWeights.Type(), classes)
 	}
-	return nil
+	return c, nil
 }
 
-// ofLabels takes the loss as a mixture of the label's and a uniform target's. Only the first is weighed by the label's class.
-func (c *crossEntropy) ofLabels(s *ops.Scope, logits, labels ops.Handle) Weighted {
+// ofLabels takes the loss as a mixture of the label's and an even target's. Only the first is weighed by the label's class.
+func (c *crossEntropy) ofLabels(s *ops.Scope, x, labels ops.Handle, logits logitsOf) Weighted {
 	wide := ops.Cast(s, labels, tensor.Int64) // which can hold the ignored label
-	counted := ops.Cast(s, ops.NotEqual(s, wide, ops.Const(s, int64(c.ignored))), logits.DType())
+	counted := ops.Cast(s, ops.NotEqual(s, wide, ops.Const(s, int64(c.ignored))), x.DType())
 	if c.exampleWeights != nil {
 		counted = ops.Mul(s, counted, weightsFor(s, counted, *c.exampleWeights))
 	}
 	labels = masked(s, wide, counted)
-	weights, classWeights := counted, c.weightsOfClasses(s, logits)
+	weights, classWeights := counted, c.weightsOfClasses(s, x)
 	if c.classWeights != nil {
 		weights = ops.Mul(s, counted, ops.Gather(s, classWeights, 0, labels))
 	}
 	if c.smoothing == 0 {
-		return Weighted{weighed(s, ops.CrossEntropy(s, masked(s, logits, weights), labels), weights), weights}
+		return Weighted{weighed(s, logits.loss(s, masked(s, x, weights), labels), weights), weights}
 	}
-	logits = masked(s, logits, counted)
-	own := weighed(s, ops.CrossEntropy(s, logits, labels), ops.Scale(s, weights, 1-c.smoothing))
-	even := surprise(s, logits, ops.Scale(s, classWeights, c.evenShare(logits)))
-	return Weighted{ops.Add(s, own, weighed(s, even, counted)), weights}
+	x = masked(s, x, counted)
+	own := logits.loss(s, x, labels)
+	even := logits.surprise(s, x, labels, own, ops.Scale(s, classWeights, c.evenShare()))
+	return Weighted{ops.Add(s, weighed(s, own, ops.Scale(s, weights, 1-c.smoothing)), weighed(s, even, counted)), weights}
 }
 
 func (c *crossEntropy) ofProbabilities(s *ops.Scope, logits, targets ops.Handle) Weighted {
 	loss := func(s *ops.Scope, logits, targets ops.Handle) ops.Handle {
 		if c.smoothing > 0 {
-			targets = ops.MulAdd(s, targets, ops.Scalar(s, targets, 1-c.smoothing), ops.Scalar(s, targets, c.evenShare(logits)))
+			targets = ops.MulAdd(s, targets, ops.Scalar(s, targets, 1-c.smoothing), ops.Scalar(s, targets, c.evenShare()))
 		}
 		if c.classWeights != nil {
 			targets = ops.Mul(s, targets, c.weightsOfClasses(s, logits))
@@ -134,18 +148,12 @@ func (c *crossEntropy) ofProbabilities(s *ops.Scope, logits, targets ops.Handle)
 }
 
 // evenShare returns the probability that smoothing gives each class.
-func (c *crossEntropy) evenShare(logits ops.Handle) float64 {
-	shape := logits.Type().Shape()
-	if len(shape) == 0 { // the step has failed
-		return 0
-	}
-	return c.smoothing / float64(shape[len(shape)-1])
-}
+func (c *crossEntropy) evenShare() float64 { return c.smoothing / float64(c.classes) }
 
-// weightsOfClasses returns a vector of the type of like, or a scalar 1 if none was given.
+// weightsOfClasses returns a vector of the type of like.
 func (c *crossEntropy) weightsOfClasses(s *ops.Scope, like ops.Handle) ops.Handle {
 	if c.classWeights == nil {
-		return ops.Scalar(s, like, 1)
+		return ops.Fill(s, like.DType(), 1, c.classes)
 	}
 	return checkedWeights(s, *c.classWeights, like.DType())
 }
@@ -156,4 +164,39 @@ func surprise(s *ops.Scope, logits, factors ops.Handle) ops.Handle {
 	logs := ops.LogSoftmax(s, logits)
 	defined := ops.Or(s, isNotZero(s, factors), ops.NotEqual(s, logs, ops.Scalar(s, logs, math.Inf(-1))))
 	return ops.Neg(s, ops.Sum(s, ops.Mul(s, factors, ops.Where(s, defined, logs, ops.Scalar(s, logs, 0))), -1))
+}
+
+// logitsOf is a way to get logits from an input x.
+type logitsOf interface {
+	// loss returns the cross-entropy with labels that are all classes.
+	loss(s *ops.Scope, x, labels ops.Handle) ops.Handle
+	// surprise is the function of that name, for a factor for each class. It is given what loss returned.
+	surprise(s *ops.Scope, x, labels, loss, factors ops.Handle) ops.Handle
+}
+
+// givenLogits are x itself.
+type givenLogits struct{}
+
+func (givenLogits) loss(s *ops.Scope, x, labels ops.Handle) ops.Handle {
+	return ops.CrossEntropy(s, x, labels)
+}
+
+func (givenLogits) surprise(s *ops.Scope, x, _, _, factors ops.Handle) ops.Handle {
+	return surprise(s, x, factors)
+}
+
+// linearLogits are x·weightᵀ.
+type linearLogits struct{ weight ops.Handle }
+
+func (l linearLogits) loss(s *ops.Scope, x, labels ops.Handle) ops.Handle {
+	return ops.LinearCrossEntropy(s, x, l.weight, labels)
+}
+
+// surprise needs no logits. Minus a class's log-probability is the label's loss, plus the label's logit less its own, and
+// the sum of those differences is one product with x.
+func (l linearLogits) surprise(s *ops.Scope, x, labels, loss, factors ops.Handle) ops.Handle {
+	total := ops.Sum(s, factors)
+	mixed := ops.Reshape(s, ops.MatMul(s, ops.Reshape(s, factors, 1, -1), l.weight), -1)
+	difference := ops.Sub(s, ops.Mul(s, total, ops.Gather(s, l.weight, 0, labels)), mixed)
+	return ops.MulAdd(s, total, loss, ops.Sum(s, ops.Mul(s, x, difference), -1))
 }

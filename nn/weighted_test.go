@@ -17,6 +17,13 @@ import (
 func TestWeightedCrossEntropyAgreesWithPyTorch(t *testing.T) {
 	checkReferences(t, "testdata/losses.safetensors", func(b *nn.Builder, name string) function.Body {
 		classes := b.State(name+".classes", nil, tensor.Float32, 4)
+		crossEntropy := nn.WeightedCrossEntropy
+		if strings.HasPrefix(name, "linear") {
+			head := b.Parameter(name+".head.weight", nil, 4, 4)
+			crossEntropy = func(s *ops.Scope, x, labels ops.Handle, options ...nn.CrossEntropyOption) nn.Weighted {
+				return nn.WeightedLinearCrossEntropy(s, x, head.Read(s), labels, options...)
+			}
+		}
 		return func(s *ops.Scope, in []ops.Handle) []ops.Handle {
 			known := map[string]nn.CrossEntropyOption{
 				"two": nn.WithIgnoredLabel(2), "smooth": nn.WithLabelSmoothing(0.2),
@@ -26,7 +33,7 @@ func TestWeightedCrossEntropyAgreesWithPyTorch(t *testing.T) {
 			for word := range strings.SplitSeq(name, "_") {
 				options = append(options, known[word])
 			}
-			loss := nn.WeightedCrossEntropy(s, in[0], in[1], options...)
+			loss := crossEntropy(s, in[0], in[1], options...)
 			return []ops.Handle{loss.Terms(), ops.BroadcastLike(s, loss.Mean(s), in[2])}
 		}
 	})
@@ -63,6 +70,9 @@ func TestWhatHasNoWeightDoesNoHarm(t *testing.T) {
 		})
 	}
 	meanAndGradient(t, [][]float32{{1, 1, -inf}}, math.Ln2, [][]float32{{-0.5, 0.5, 0}}, crossEntropy([][]float32{{1, 0, 0}}))
+	meanAndGradient(t, logits, math.Ln2, gradient, func(s *ops.Scope, x ops.Handle) nn.Weighted {
+		return nn.WeightedLinearCrossEntropy(s, x, ops.Const(s, [][]float32{{1, 0}, {0, 1}}), parallel.Shard(s, []int{0, nn.IgnoredLabel}))
+	})
 	meanAndGradient(t, logits, 0, [2][2]float32{}, crossEntropy([]int{nn.IgnoredLabel, nn.IgnoredLabel}))
 
 	meanAndGradient(t, []float32{3, inf, 1, 2}, 1.75, []float32{1, 0, 0, 1.5}, func(s *ops.Scope, x ops.Handle) nn.Weighted {
@@ -109,6 +119,9 @@ func TestMistakesInWeightsAreExplained(t *testing.T) {
 	refused(labels, "negative", of(nn.WithClassWeights, []float32{1, -2}))
 	refused(labels, "negative or NaN", of(nn.WithExampleWeights, math.NaN()))
 	refused(labels, "shard them", of(nn.WithExampleWeights, []float32{1, 1, 1}))
+	kit.Refused(t, d, func(s *ops.Scope) {
+		nn.WeightedLinearCrossEntropy(s, parallel.Shard(s, [3][2]float32{}), ops.Const(s, [2]float32{}), parallel.Shard(s, labels))
+	}, "[classes, features]")
 	kit.Refused(t, d, func(s *ops.Scope) { nn.Weighted{}.Mean(s) }, "the handle is zero")
 	kit.Refused(t, d, func(s *ops.Scope) { nn.Masked(s, nil, ops.Handle{}, ops.Handle{}, ops.Handle{}) }, "the loss is nil")
 }

@@ -95,6 +95,35 @@ func TestAWeightedLossIsTheSameForAnySplitAndInALoopOfYourOwn(t *testing.T) {
 	}
 }
 
+func TestEveryKindOfWeightedLossCanBeDoneInParts(t *testing.T) {
+	type inputs struct{ x, table, labels, mask, examples ops.Handle }
+	smooth := nn.WithLabelSmoothing(0.2)
+	for name, loss := range map[string]func(*ops.Scope, inputs) nn.Weighted{
+		"soft": func(s *ops.Scope, in inputs) nn.Weighted {
+			return nn.WeightedCrossEntropy(s, in.x, ops.Softmax(s, ops.Neg(s, in.x)), smooth, nn.WithExampleWeights(in.mask))
+		},
+		"linear": func(s *ops.Scope, in inputs) nn.Weighted {
+			return nn.WeightedLinearCrossEntropy(s, in.x, in.table, in.labels, smooth, nn.WithExampleWeights(in.examples))
+		},
+		"masked": func(s *ops.Scope, in inputs) nn.Weighted {
+			return nn.Masked(s, nn.SquaredError, in.x, ops.FillLike(s, in.x, 1), in.examples)
+		},
+		"constant": func(s *ops.Scope, in inputs) nn.Weighted { return nn.Weigh(s, ops.Tanh(s, in.x), ops.Const(s, 1)) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			run := func(d customdevice.Device, microBatch int) ending {
+				job := taggingJob(d, kit.Must(dataset.NewTable([]any{tokens, tags, []float32{1, 0, 0, 0.5, 2, 1, 3}}, 7)))
+				job.Epochs, job.MicroBatch, job.WeightedLoss = 2, microBatch, func(s *ops.Scope, in []ops.Handle) nn.Weighted {
+					table := job.Variables[0].Read(s)
+					return loss(s, inputs{ops.Gather(s, table, 0, in[0]), table, in[1], ops.NotEqual(s, in[1], ops.Const(s, skip)), in[2]})
+				}
+				return endingOf(job)
+			}
+			kit.Equal(t, run(kit.Over(t, cpu.Devices(3)...), 2), run(cpu.New(0), 0), toRounding)
+		})
+	}
+}
+
 func TestAWeightedJobTracesOnceAndResumesToTheSameBits(t *testing.T) {
 	folder, calls := t.TempDir(), 0
 	run := func(steps int, checkpoints *variable.Checkpoints) ending {
@@ -162,6 +191,9 @@ func TestMistakesWithAWeightedLossAreExplained(t *testing.T) {
 			return loss
 		},
 		"spans one micro-batch": func(s *ops.Scope, _ []ops.Handle, loss nn.Weighted) nn.Weighted { return loss.Add(s, loss.Mean(s)) },
+		"AllowPartStatistics": func(s *ops.Scope, in []ops.Handle, loss nn.Weighted) nn.Weighted { // parts do not weigh what their sizes do
+			return nn.Weigh(s, ops.Add(s, loss.Terms(), parallel.Mean(s, loss.Terms())), in[0])
+		},
 		"the job's WeightedLoss": func(s *ops.Scope, _ []ops.Handle, loss nn.Weighted) nn.Weighted {
 			return nn.Weigh(s, loss.Terms(), parallel.Sum(s, loss.Weights()))
 		},
