@@ -3,6 +3,7 @@ package nn_test
 import (
 	"context"
 	"fmt"
+	"strings"
 
 	"github.com/lockstep/lockstep/device/cpu"
 	"github.com/lockstep/lockstep/nn"
@@ -37,4 +38,23 @@ func Example() {
 	// Output:
 	// mirrored variable "centred.gain", float32[2] on CPU:0
 	// [[0, 4], [2, 0]] <nil>
+}
+
+func ExampleLoad() {
+	ctx, device, folder := context.Background(), cpu.New(0), "../variable/testdata/pytorch/sharded"
+	define := func(b *nn.Builder) nn.Layer {
+		return nn.Sequential{nn.NewDense(b, "body", 2, 2), nn.NewDense(b, "classifier", 2, 3)}
+	}
+	model, variables, err := nn.Load(ctx, device, 0, folder, define,
+		variable.WithRenaming(func(stored string) string { return strings.Replace(stored, "embed.", "body.", 1) }),
+		variable.WithMissingAllowed(func(name string) bool { return strings.HasPrefix(name, "classifier.") }),
+		variable.WithOthersIgnored())
+	if err != nil {
+		panic(err)
+	}
+	fmt.Println(len(variables))
+	fmt.Println(ops.Eval(ctx, device, model.(nn.Sequential)[0].(*nn.Dense).Weight.Read))
+	// Output:
+	// 4
+	// [[1, 2], [3, 4]] <nil>
 }

@@ -3,6 +3,7 @@ package train_test
 import (
 	"context"
 	"fmt"
+	"io"
 	"os"
 
 	"github.com/lockstep/lockstep/autodiff"
@@ -76,4 +77,40 @@ func Example_ownLoop() {
 	}
 	fmt.Printf("%.2f\n", must(tensor.Item[float32](must(ops.Eval(ctx, nil, w.Read)))))
 	// Output: 2.00
+}
+
+// A tagReader gives sentences of any length, with a tag for each token.
+type tagReader struct{ tokens, tags [][]int }
+
+func (r *tagReader) Read(context.Context) ([]any, error) {
+	if len(r.tokens) == 0 {
+		return nil, io.EOF
+	}
+	example := []any{r.tokens[0], r.tags[0]}
+	r.tokens, r.tags = r.tokens[1:], r.tags[1:]
+	return example, nil
+}
+
+func Example_padded() {
+	ctx, device := context.Background(), must(parallel.New(cpu.Devices(2)))
+	defer device.Close()
+	model, variables, err := nn.Build(ctx, device, 0, func(b *nn.Builder) nn.Layer { return nn.NewEmbedding(b, "tags", 4, 2) })
+	if err != nil {
+		panic(err)
+	}
+	open := func(context.Context, int) (dataset.Reader, error) {
+		return &tagReader{[][]int{{1, 2, 3}, {2}, {3, 1}}, [][]int{{0, 1, 0}, {1}, {0, 0}}}, nil
+	}
+	job := train.Job{Optimizer: must(train.NewAdam(ctx, variables)), Schedule: train.Constant(0.1), Epochs: 40}
+
+	job.Data = must(dataset.NewStream(open, 32, // of tokens and labels; the mask is field 2
+		dataset.WithPadding(0, 0), dataset.WithPadding(1, nn.IgnoredLabel), dataset.WithMask(0), dataset.WithPaddingToMultiple(8)))
+	job.WeightedLoss = func(s *ops.Scope, fields []ops.Handle) nn.Weighted {
+		logits, labels, mask := model.Forward(s, fields[0]), fields[1], fields[2]
+		train.ReportWeighted(s, "accuracy", nn.Weigh(s, train.Correct(s, logits, labels), mask))
+		return nn.WeightedCrossEntropy(s, logits, labels, nn.WithLabelSmoothing(0.1))
+	}
+	done := must(train.Fit(ctx, job))
+	fmt.Println(done.Weight, done.Metrics)
+	// Output: 6 map[accuracy:1]
 }
