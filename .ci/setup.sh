@@ -43,3 +43,6 @@ export RAPID_SEED=${RAPID_SEED:-1} # the property tests draw the same cases in e
 # With trimmed paths, a checkout in another folder finds the same builds in the cache.
 export GOFLAGS="${GOFLAGS:-$(go env GOFLAGS)} -p=4 -count=1 -vet=off -trimpath"
 export CGO_ENABLED=0 # users need none, and steps that agree on it share their builds
+
+# The tests skip the real Llama where there is none.
+[[ ! -d ../shared/stories260K ]] || export LOCKSTEP_TEST_LLAMA=${LOCKSTEP_TEST_LLAMA:-$PWD/../shared/stories260K}

@@ -26,6 +26,7 @@ func (p *program) optimize() {
 	p.dropDeadCode()
 	p.rewrite(p.earlyMasks())
 	p.rewrite(p.activatedNorms)
+	p.dropRepeats()
 	p.dropDeadCode()
 	p.groupCollectives()
 	p.bucketCollectives()

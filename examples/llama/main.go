@@ -85,7 +85,7 @@ func trainCommand(flags *flag.FlagSet) func(context.Context, string) (string, an
 		}
 		loss, err := m.fineTune(ctx, data, *steps, *rate)
 		if err == nil && *out != "" {
-			err = m.save(ctx, device, *out)
+			err = m.save(ctx, folder, *out)
 		}
 		return "loss", loss, err
 	}

@@ -2,18 +2,13 @@ package main
 
 import (
 	"context"
-	"encoding/json"
 	"fmt"
 	"log"
 	"os"
-	"path/filepath"
-	"slices"
 
-	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/dataset"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/train"
-	"github.com/lockstep/lockstep/variable"
 )
 
 // losses gives that of predicting each token of a sequence but the first.
@@ -52,23 +47,4 @@ func readTokens(path string, batch int) (dataset.Source, error) {
 		return nil, fmt.Errorf("%s holds %v%v; it must have a row of at least two integers for each sequence", path, tokens.DType(), shape)
 	}
 	return dataset.NewTable([]any{tokens}, batch)
-}
-
-// save writes a folder that transformers loads, with any adapters merged into the weights.
-func (m *llama) save(ctx context.Context, device customdevice.Device, folder string) error {
-	for _, layer := range m.projections() { // a step for each, so that only one weight is ever there twice
-		if err := ops.Run(ctx, device, func(s *ops.Scope) error { layer.MergeLoRA(s); return nil }); err != nil {
-			return err
-		}
-	}
-	weights := slices.DeleteFunc(slices.Clone(m.variables), func(v *variable.Variable) bool { return isAdapter(v.Name()) })
-	if err := variable.SaveWeights(ctx, filepath.Join(folder, "model.safetensors"), weights); err != nil {
-		return err
-	}
-	m.fields["dtype"], m.fields["torch_dtype"] = json.RawMessage(`"float32"`), json.RawMessage(`"float32"`)
-	text, err := json.MarshalIndent(m.fields, "", "  ")
-	if err != nil {
-		return err
-	}
-	return os.WriteFile(filepath.Join(folder, "config.json"), text, 0o644)
 }

@@ -1,0 +1,88 @@
+package function
+
+import (
+	"slices"
+
+	"github.com/lockstep/lockstep/customdevice"
+)
+
+// dropRepeats drops each op whose result a later one gives again, as the gradient of a fused loss gives the loss. What needs
+// that result then comes after the later op, which must not be among it.
+func (p *program) dropRepeats() {
+	for _, repeat := range slices.Clone(p.nodes) {
+		if repeat.record.Repeats == "" {
+			continue
+		}
+		stop := slices.Index(p.nodes, repeat)
+		start := slices.IndexFunc(p.nodes[:stop], func(n *node) bool {
+			return n.def.Name == repeat.record.Repeats && slices.Equal(n.operands, repeat.operands[:len(n.operands)])
+		})
+		if start >= 0 && p.nodes[start].results[0].typ.Equal(repeat.results[0].typ) {
+			p.dropRepeated(start, stop)
+		}
+	}
+}
+
+// dropRepeated takes the places of the op and of its repeat.
+func (p *program) dropRepeated(start, stop int) {
+	first, repeat := p.nodes[start], p.nodes[stop]
+	result := first.results[0]
+	// The gradient of a mean takes its shape from the losses. An operand of that shape can lend it as well.
+	shaped := slices.IndexFunc(first.operands, func(v *value) bool {
+		cast := v.typ
+		cast.DType = result.typ.DType
+		return cast.Equal(result.typ)
+	})
+	if shaped < 0 {
+		return
+	}
+	standIn := p.newNode("Cast", customdevice.Attrs{"dtype": result.typ.DType}, first.line, []*value{first.operands[shaped]}, result.typ)
+
+	waiting := map[*value]bool{result: true}
+	early, late := []*node{standIn}, []*node(nil)
+	effectWaits := false // then so must every later one, to keep their order
+	for _, n := range p.nodes[start+1 : stop+1] {
+		waits := effectWaits && !n.removable()
+		for i, v := range n.operands {
+			if waiting[v] && !n.def.Reads(i) && v.typ.Equal(result.typ) {
+				continue
+			}
+			waits = waits || waiting[v]
+		}
+		if !waits {
+			early = append(early, n)
+			continue
+		}
+		late, effectWaits = append(late, n), effectWaits || !n.removable()
+		for _, v := range n.results {
+			waiting[v] = true
+		}
+	}
+	if early[len(early)-1] != repeat {
+		return
+	}
+	for _, n := range early {
+		for i, v := range n.operands {
+			if waiting[v] {
+				n.operands[i] = standIn.results[0]
+			}
+		}
+	}
+	p.nodes = slices.Concat(p.nodes[:start], early, late, p.nodes[stop+1:])
+	p.substitute(result, repeat.results[0])
+}
+
+// substitute has whatever uses one value use another.
+func (p *program) substitute(old, other *value) {
+	replace := func(values []*value) {
+		for i, v := range values {
+			if v == old {
+				values[i] = other
+			}
+		}
+	}
+	for _, n := range p.nodes {
+		replace(n.operands)
+	}
+	replace(p.outputs)
+}
