@@ -52,6 +52,22 @@ func TestPowersThatAFloatHoldsAreExactAndTheOthersWithinOneUnit(t *testing.T) {
 	}
 }
 
+func TestPow32IsPowRoundedToWithinOneUnit(t *testing.T) {
+	values := sweep()[:9000]
+	for i, value := range values[1:] {
+		x, y := float32(value), float32(values[i])
+		got, want := elementary.Pow32(x, y), float32(elementary.Pow(float64(x), float64(y)))
+		if !within(float64(got), float64(want), 0) && math.Nextafter32(got, want) != want {
+			t.Fatalf("Pow32(%v, %v) = %v, want %v", x, y, got, want)
+		}
+	}
+	for exponent, want := float32(0), float32(1); exponent <= 10; exponent, want = exponent+1, want*10 {
+		if got := elementary.Pow32(10, exponent); got != want {
+			t.Errorf("10 to the power %v is %v", exponent, got)
+		}
+	}
+}
+
 func TestPowHasTheSpecialCasesOfPackageMath(t *testing.T) {
 	special := []float64{math.NaN()}
 	for _, x := range []float64{0, 0.5, 1, 2, 3, 0x1p60, math.Inf(1)} {

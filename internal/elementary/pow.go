@@ -13,10 +13,37 @@ func Pow(x, y float64) float64 {
 	})
 }
 
-// Pow32 is Pow for float32, to which a float64's logarithm is precise enough.
+// Pow32 is Pow for float32.
 func Pow32(x, y float32) float32 {
-	return float32(signedPow(float64(x), float64(y), func(a, y float64) float64 { return Exp(y * Log(a)) }))
+	if 0 < x && x <= math.MaxFloat32 && -math.MaxFloat32 <= y && y <= math.MaxFloat32 {
+		return float32(roughPow(float64(x), float64(y)))
+	}
+	return float32(signedPow(float64(x), float64(y), roughPow))
 }
+
+// roughPow takes the steps of Log and Exp with series that give 32 bits, for a result within a float32's range. They are
+// summed in pairs of terms, which a processor can work on at once.
+func roughPow(a, y float64) float64 {
+	bits := int64(math.Float64bits(a))
+	n := (bits - int64(math.Float64bits(math.Sqrt2/2))) >> 52
+	fraction := math.Float64frombits(uint64(bits - n<<52))
+	s := (fraction - 1) / (fraction + 1)
+	s2 := s * s
+	s4 := s2 * s2
+	series := line(s4*s4, line(s4, line(s2, 2.0/15, 2.0/13), line(s2, 2.0/11, 2.0/9)), line(s4, line(s2, 2.0/7, 2.0/5), line(s2, 2.0/3, 2)))
+	logarithm := float64(y * line(s, series, float64(float64(n)*math.Ln2)))
+	if math.Abs(logarithm) > 110 {
+		return Exp(logarithm) // 0 or infinite as a float32
+	}
+	const shift = 0x3p51 // a sum with this has no bits left for a fraction
+	whole := line(logarithm, math.Log2E, shift) - shift
+	r := line(whole, -math.Ln2, logarithm)
+	r2 := r * r
+	high := line(r2, line(r2, line(r, 1.0/362880, 1.0/40320), line(r, 1.0/5040, 1.0/720)), line(r, 1.0/120, 1.0/24))
+	return line(r2*r2, high, line(r2, line(r, 1.0/6, 1.0/2), r+1)) * powerOfTwo(int(whole))
+}
+
+func line(x, slope, intercept float64) float64 { return float64(x*slope) + intercept }
 
 // signedPow extends a power of the positive numbers other than 1, to finite exponents, to all arguments.
 func signedPow(x, y float64, ofPositive func(a, y float64) float64) float64 {

@@ -27,18 +27,35 @@ func argMax[T number](ctx context.Context, out []int64, x *tensor.Tensor, length
 	for block := range slices.Chunk(elements[T](x), length*inner) {
 		for column := range inner {
 			best := 0
-			for i := range length {
-				if i%maxRun == 0 && ctx.Err() != nil {
+			for start := 0; start < length; start += maxRun {
+				if ctx.Err() != nil {
 					return
 				}
-				if value, largest := block[i*inner+column], block[best*inner+column]; !isNaN(largest) && (value > largest || isNaN(value)) {
-					best = i
-				}
+				best = firstLargest(block[column:], inner, best, start, min(start+maxRun, length))
 			}
 			out[column] = int64(best)
 		}
 		out = out[inner:]
 	}
+}
+
+// firstLargest goes on from the best position so far, through those from start up to stop.
+func firstLargest[T number](values []T, stride, best, start, stop int) int {
+	largest := values[best*stride]
+	if isNaN(largest) {
+		return best
+	}
+	for i := start; i < stop; i++ {
+		value := values[i*stride]
+		if value <= largest {
+			continue
+		}
+		if isNaN(value) {
+			return i
+		}
+		best, largest = i, value
+	}
+	return best
 }
 
 func isNaN[T number](x T) bool { return math.IsNaN(float64(x)) }

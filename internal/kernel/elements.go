@@ -104,26 +104,35 @@ func eachOffset(ctx context.Context, whole, indices *tensor.Tensor, axis int, f 
 	strides[axis] = 0
 	places := newWalk(indices.Shape(), strides)
 	room := cast[int](w.area(forLeft, 8*min(indices.Len(), roundIndices)))
-	first, offsets := 0, room[:0]
+	var positions []int64 // of this round, whose first few have their offsets
+	first, filled := 0, 0
 	for start := range places.rows {
-		for i := range places.row.length {
-			offsets = append(offsets, start[0]+i*places.row.steps[0])
-			if len(offsets) < min(indices.Len()-first, roundIndices) {
+		for done := 0; done < places.row.length; {
+			if filled == 0 {
+				var err error
+				if positions, err = w.checkedIndices(indices, first, length, "index", "an axis of that length"); err != nil {
+					return err
+				}
+			}
+			n, step := min(places.row.length-done, len(positions)-filled), places.row.steps[0]
+			locate(room[filled:][:n], positions[filled:], start[0]+done*step, step, stride)
+			done, filled = done+n, filled+n
+			if filled < len(positions) {
 				continue
 			}
-			positions, err := w.checkedIndices(indices, first, length, "index", "an axis of that length")
-			if err != nil {
-				return err
-			}
-			for k, position := range positions {
-				offsets[k] += int(position) * stride
-			}
-			f(first, offsets)
+			f(first, room[:filled])
 			if err := ctx.Err(); err != nil {
 				return err
 			}
-			first, offsets = first+len(offsets), room[:0]
+			first, filled = first+filled, 0
 		}
 	}
 	return nil
+}
+
+// locate gives the offsets of places that lie a step apart, each moved to its position along an axis of the given stride.
+func locate(offsets []int, positions []int64, start, step, stride int) {
+	for i, position := range positions[:len(offsets)] {
+		offsets[i] = start + i*step + int(position)*stride
+	}
 }

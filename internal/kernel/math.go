@@ -75,7 +75,7 @@ func floored[T number](truncated func(a, b T) T) loop {
 	})
 }
 
-// power takes the common exponents by plain arithmetic. One that is repeated may go to another op's loop, for the same bits.
+// power takes the common exponents by plain arithmetic. One that is repeated may have a faster loop, for the same bits.
 func power[T float](general func(a, b T) T) loop {
 	each := binary(func(a, b T) T {
 		switch {
@@ -101,6 +101,11 @@ func power[T float](general func(a, b T) T) loop {
 			copy(sliceAt[T](dst, n), sliceAt[T](a, n))
 		case repeated&0b11 == 0b10 && exponent == 2:
 			active.loops[Mul][dtype](dst, a, a, nil, n, 0)
+		case repeated&0b11 == 0b10 && exponent == 3:
+			cubes := sliceAt[T](dst, n)
+			for i, x := range sliceAt[T](a, n) {
+				cubes[i] = x * x * x
+			}
 		default:
 			each(dst, a, b, nil, n, repeated)
 		}

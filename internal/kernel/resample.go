@@ -72,22 +72,29 @@ func blendInBlocks[T float](ctx context.Context, w *workspace, dst, src []T, ter
 // blend gives the same bits in both of its ways.
 func blend[T float](w *workspace, dst, src []T, terms []term[T]) {
 	const fewest = 8 // elements that are worth the call of a loop
-	if len(dst) < fewest {
-		for i := range dst {
-			var sum T
-			for _, t := range terms {
-				sum += T(src[t.offset+i] * t.weight)
+	switch {
+	case len(terms) == 0:
+		clear(dst)
+	case len(dst) < fewest:
+		blendShort(dst, src, terms)
+	default:
+		for start := 0; start < len(dst); start += MaxPeriod {
+			sums, n, op := address(&dst[start]), min(len(dst)-start, MaxPeriod), Mul
+			for i := range terms {
+				active.loops[op][w.dtype](sums, address(&src[terms[i].offset+start:][:n][0]), address(&terms[i].weight), sums, n, 0b010)
+				op = MulAdd
 			}
-			dst[i] = sum
 		}
-		return
 	}
-	for start := 0; start < len(dst); start += MaxPeriod {
-		sums := dst[start:min(start+MaxPeriod, len(dst))]
-		clear(sums)
-		for i := range terms {
-			factors := src[terms[i].offset+start:][:len(sums)]
-			active.loops[MulAdd][w.dtype](address(&sums[0]), address(&factors[0]), address(&terms[i].weight), address(&sums[0]), len(sums), 0b010)
+}
+
+func blendShort[T float](dst, src []T, terms []term[T]) {
+	for i, value := range src[terms[0].offset:][:len(dst)] {
+		dst[i] = value * terms[0].weight
+	}
+	for _, t := range terms[1:] {
+		for i, value := range src[t.offset:][:len(dst)] {
+			dst[i] += T(value * t.weight)
 		}
 	}
 }

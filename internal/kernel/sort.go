@@ -1,10 +1,8 @@
 package kernel
 
 import (
-	"cmp"
 	"context"
 	"math"
-	"slices"
 	"unsafe"
 
 	"github.com/lockstep/lockstep/tensor"
@@ -53,6 +51,7 @@ func argSort[T number](ctx context.Context, out, x *tensor.Tensor, axis int, des
 	outer, length, inner := split(x.Shape(), axis)
 	count := out.Shape()[axis]
 	capacity := min(2*count+8, length)
+	all, results := elements[T](x), elements[int64](out)
 	var flip uint64
 	if descending {
 		flip = math.MaxUint64
@@ -61,22 +60,24 @@ func argSort[T number](ctx context.Context, out, x *tensor.Tensor, axis int, des
 		bytes := capacity * int(unsafe.Sizeof(entry{}))
 		room, spare := cast[entry](w.area(forLeft, bytes)), cast[entry](w.area(forRight, bytes))
 		for lane := start; lane < stop; lane++ {
-			values := elements[T](x)[lane/inner*length*inner+lane%inner:]
-			kept, last := room[:0], uint64(0)
-			for position := range length {
-				if position%maxRun == 0 && ctx.Err() != nil {
+			values := all[lane/inner*length*inner+lane%inner:]
+			kept, limit := room[:0], uint64(math.MaxUint64)
+			for position := 0; position < length; {
+				if ctx.Err() != nil {
 					return
 				}
-				if len(kept) == capacity {
-					sortEntries(ctx, kept, spare)
-					kept, last = kept[:count], kept[count-1].key
+				kept, position = admit(kept, values, inner, position, min(position+maxRun, length), flip, limit)
+				if len(kept) < capacity && position < length {
+					continue
 				}
-				if key := sortKey(values[position*inner]) ^ flip; position < capacity || key < last {
-					kept = append(kept, entry{key, position})
+				sortEntries(ctx, kept, spare)
+				kept = kept[:count]
+				if kept[count-1].key == 0 { // nothing can come before it
+					break
 				}
+				limit = kept[count-1].key - 1
 			}
-			sortEntries(ctx, kept, spare)
-			positions := elements[int64](out)[lane/inner*count*inner+lane%inner:]
+			positions := results[lane/inner*count*inner+lane%inner:]
 			for i, e := range kept[:count] {
 				positions[i*inner] = int64(e.position)
 			}
@@ -84,11 +85,24 @@ func argSort[T number](ctx context.Context, out, x *tensor.Tensor, axis int, des
 	})
 }
 
+// admit adds the elements from start on whose keys are within a limit, until kept is full. It returns where to go on.
+func admit[T number](kept []entry, values []T, stride, start, stop int, flip, limit uint64) ([]entry, int) {
+	for position := start; position < stop; position++ {
+		if key := sortKey(values[position*stride]) ^ flip; key <= limit {
+			kept = append(kept, entry{key, position})
+			if len(kept) == cap(kept) {
+				return kept, position + 1
+			}
+		}
+	}
+	return kept, stop
+}
+
 // sortEntries is a stable sort. It takes a pass for each byte in which the keys differ, from the lowest on.
 func sortEntries(ctx context.Context, entries, spare []entry) {
 	const fewest = 48 // that are worth a table of counts
 	if len(entries) < fewest {
-		slices.SortStableFunc(entries, func(a, b entry) int { return cmp.Compare(a.key, b.key) })
+		insertionSort(entries)
 		return
 	}
 	var differing uint64
@@ -103,6 +117,15 @@ func sortEntries(ctx context.Context, entries, spare []entry) {
 		}
 	}
 	copy(entries, from)
+}
+
+func insertionSort(entries []entry) {
+	for i, e := range entries {
+		for ; i > 0 && e.key < entries[i-1].key; i-- {
+			entries[i] = entries[i-1]
+		}
+		entries[i] = e
+	}
 }
 
 func sortByByte(dst, src []entry, shift int) {
