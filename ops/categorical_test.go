@@ -17,9 +17,7 @@ import (
 
 // Each row gets one of its two likeliest classes, at a temperature of 0.8.
 func ExampleCategorical() {
-	device := cpu.New(0)
-	defer device.Close()
-	fmt.Println(ops.Eval(context.Background(), device, func(s *ops.Scope) ops.Handle {
+	fmt.Println(ops.Eval(context.Background(), cpu.New(0), func(s *ops.Scope) ops.Handle {
 		logits := ops.Const(s, [][]float32{{0, 3, 2.9, 3}, {5, 5, 1, 0}})
 		best, classes := ops.TopK(s, logits, -1, 2)
 		drawn := ops.Categorical(s, ops.Scale(s, best, 1/0.8))

@@ -98,11 +98,13 @@ func TestModIsExact(t *testing.T) {
 
 // A new hash needs a new arithmetic.Revision.
 func TestSineCosineAndPowHaveTheSameBitsOnEveryArchitecture(t *testing.T) {
-	values, hash := sweep()[:9000], sha256.New()
+	values := sweep()[:9000]
+	var text []byte
 	for i, x := range values[1:] {
-		fmt.Fprintf(hash, "%b %b %b %b ", elementary.Sin(x), elementary.Cos(x), elementary.Pow(x, values[i]), elementary.Pow32(float32(x), float32(values[i])))
+		text = fmt.Appendf(text, "%b %b %b %b ", elementary.Sin(x), elementary.Cos(x),
+			elementary.Pow(x, values[i]), elementary.Pow32(float32(x), float32(values[i])))
 	}
-	if got := fmt.Sprintf("%.8x", hash.Sum(nil)); got != "aa500833c4787389" {
+	if got := fmt.Sprintf("%.8x", sha256.Sum256(text)); got != "aa500833c4787389" {
 		t.Errorf("they hash to %s", got)
 	}
 }

@@ -30,7 +30,9 @@ var kernelsAlongAxis = map[string]alongAxis{
 		}, tensor.Float64,
 	},
 	"running sum": {
-		func(ctx context.Context, out, x *tensor.Tensor, axis int) error { return CumSum(ctx, out, x, axis, false) },
+		func(ctx context.Context, out, x *tensor.Tensor, axis int) error {
+			return CumSum(ctx, out, x, axis, false)
+		},
 		func(run []float64) []float64 {
 			for i := 1; i < len(run); i++ {
 				run[i] += run[i-1]
@@ -39,7 +41,9 @@ var kernelsAlongAxis = map[string]alongAxis{
 		}, tensor.Float64,
 	},
 	"sort": {
-		func(ctx context.Context, out, x *tensor.Tensor, axis int) error { return ArgSort(ctx, out, x, axis, true) },
+		func(ctx context.Context, out, x *tensor.Tensor, axis int) error {
+			return ArgSort(ctx, out, x, axis, true)
+		},
 		func(run []float64) (order []float64) {
 			for i := range run {
 				order = append(order, float64(i))
