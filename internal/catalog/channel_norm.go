@@ -86,9 +86,8 @@ func channelNormOps() []Op {
 			Decompose: func(b builder, c Call) []Value {
 				normal, inverse, y := b.channelNorm(c.Operands[1:])
 				g := b.op("Mul", b.beforeActivation(c.Attrs, c.Operands[0], y), c.Operands[2])
-				g = b.op("Sub", g, b.overPixels(c.Operands[7], y))
-				g = b.op("Sub", g, b.op("Mul", normal, b.overPixels(c.Operands[6], y)))
-				return []Value{b.op("Mul", b.scale(g, 0.5), inverse)}
+				throughMoments := b.op("MulAdd", normal, b.overPixels(c.Operands[6], y), b.overPixels(c.Operands[7], y))
+				return []Value{b.op("Mul", b.op("Sub", g, throughMoments), b.scale(inverse, 0.5))}
 			},
 		},
 	}

@@ -45,11 +45,14 @@ func (o overlap) runs(yield func(results, terms interval) bool) {
 	}
 }
 
-// computeOver is computeInside if the border has to be minded, and else computeInPieces.
+// computeOver is computeInside if the border has to be minded, and else takes all terms.
 func (w *workspace) computeOver(ctx context.Context, p *product, y, x overlap, mindBorder bool) {
-	if mindBorder {
+	switch {
+	case mindBorder:
 		w.computeInside(ctx, p, y, x)
-	} else {
+	case p.planes == 1:
+		w.computeTall(ctx, p)
+	default:
 		w.computeInPieces(ctx, p)
 	}
 }

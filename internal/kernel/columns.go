@@ -230,7 +230,7 @@ func portableColumns[T float](kind int, job *columnJob) {
 				sums[column] += T(g * normal)
 				sums[job.width+column] += g
 			} else {
-				*element(job.out, i) = (T(g*f[weightRow]) - f[meanGradientRow] - T(normal*f[meanProductRow])) * 0.5 * f[inverseRow]
+				*element(job.out, i) = (T(g*f[weightRow]) - (T(normal*f[meanProductRow]) + f[meanGradientRow])) * (f[inverseRow] * 0.5)
 			}
 		}
 	}

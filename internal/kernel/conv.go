@@ -29,6 +29,13 @@ func (f filter) from(group, output, size int) []byte {
 	return f.data[(group*f.outputs+output)*f.inputs*f.taps()*size:]
 }
 
+// setGroup takes a group's elements from the layout [height, width, inputs, outputs], whose last axis has so many bytes.
+func (f filter) setGroup(group, size int, src []byte, row int) {
+	for output := range f.outputs {
+		scatter(size, f.from(group, output, size), f.taps(), 1, src[output*size:], row/size, f.inputs*row/size, f.inputs, f.taps())
+	}
+}
+
 // Conv2D correlates the images x with the filters.
 func Conv2D(ctx context.Context, out, x, filters *tensor.Tensor, window Window, epilogue Epilogue) error {
 	if x.Len() == 0 || out.Len() == 0 {
@@ -39,6 +46,11 @@ func Conv2D(ctx context.Context, out, x, filters *tensor.Tensor, window Window, 
 	defer shared.release()
 	f, panel := c.filter, 2*shared.tiler().vector
 	packed, bias := shared.packOutputs(f, c.groups), shared.groupedBias(epilogue)
+	if c.suitsWinograd(x.DType()) {
+		if finite, err := winograd(ctx, c.whole.y, c.whole.x, packed, window.Padding, epilogue); finite || err != nil {
+			return err
+		}
+	}
 	mindBorder := window.Padding != [2]int{} && !AllFinite(ctx, filters)
 
 	convolve := func(w *workspace, s section, start, stop int) {
@@ -47,7 +59,7 @@ func Conv2D(ctx context.Context, out, x, filters *tensor.Tensor, window Window, 
 			width: f.outputs * w.size, cRow: s.y.step, aRow: s.window.Stride[1] * frame.of.pixel,
 			depth: f.width * f.inputs, aStep: term, segments: f.height, aSegment: frame.row,
 			cPlane: s.y.row, aPlane: s.window.Stride[0] * frame.row,
-			bStep: panel, bPanel: f.taps() * f.inputs * panel, relu: epilogue.Relu, lanewise: c.depthwise,
+			bStep: panel, bPanel: f.taps() * f.inputs * panel, relu: epilogue.Relu, lanewise: c.depthwise, streaming: c.streaming(rowsStream),
 		}
 		for index := start * frame.patches; index < stop*frame.patches && ctx.Err() == nil; index++ {
 			i, patch := frame.patch(index)

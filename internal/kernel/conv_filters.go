@@ -21,16 +21,21 @@ func Conv2DFilterGradient(ctx context.Context, out, gradient, x *tensor.Tensor, 
 		return nil
 	}
 	// The result is far smaller than the gradient, and is not finite if the gradient is not.
-	err := filterGradient(ctx, out, gradient, x, window, false)
-	if err != nil || window.Padding == [2]int{} || AllFinite(ctx, out) {
+	c := newConvolver(x, gradient, out, window)
+	var err error
+	if c.suitsWinograd(x.DType()) {
+		err = c.winogradFilterGradient(ctx)
+	} else if err = c.filterGradient(ctx, x.DType(), false); window.Padding == [2]int{} {
+		return err
+	}
+	if err != nil || AllFinite(ctx, out) {
 		return cmp.Or(err, ctx.Err())
 	}
-	return filterGradient(ctx, out, gradient, x, window, true)
+	return c.filterGradient(ctx, x.DType(), true)
 }
 
-func filterGradient(ctx context.Context, out, gradient, x *tensor.Tensor, window Window, mindBorder bool) error {
-	c := newConvolver(x, gradient, out, window)
-	shared := takeWorkspace(x.DType())
+func (c *convolver) filterGradient(ctx context.Context, dtype tensor.DType, mindBorder bool) error {
+	shared := takeWorkspace(dtype)
 	defer shared.release()
 	// Each part sums its images' gradients as [groups, height, width, inputs, outputs], with the last in whole vectors.
 	f, size, count := c.filter, shared.size, c.whole.x.count
@@ -47,7 +52,7 @@ func filterGradient(ctx context.Context, out, gradient, x *tensor.Tensor, window
 			rows: f.width * f.inputs, width: pixel, cRow: pixel, aRow: term,
 			aStep: s.window.Stride[1] * frame.of.pixel, aSegment: s.window.Stride[0] * frame.row,
 			planes: f.height, cPlane: f.width * f.inputs * pixel, aPlane: frame.row,
-			bStep: f.outputs * size, bPanel: 2 * w.tiler().vector, lanewise: c.depthwise,
+			bStep: f.outputs * size, bPanel: 2 * w.tiler().vector, lanewise: c.depthwise, streaming: c.streaming(depthStreams),
 		}
 		overPatches.sumRows(ctx, sum, (stop-start)*frame.patches, func(room []byte, index int) []byte {
 			i, patch := frame.patch(start*frame.patches + index)
@@ -60,7 +65,7 @@ func filterGradient(ctx context.Context, out, gradient, x *tensor.Tensor, window
 			return room
 		})
 	}
-	err := inSoManyParts(ctx, x.DType(), count, c.cost(), parts, func(w *workspace, part, start, stop int) {
+	err := inSoManyParts(ctx, dtype, count, c.cost(), parts, func(w *workspace, part, start, stop int) {
 		overSections := takeWorkspace(w.dtype)
 		defer overSections.release()
 		overSections.sumRows(ctx, sums[part*sumSize:][:sumSize], c.sections(), func(room []byte, index int) []byte {
@@ -73,13 +78,10 @@ func filterGradient(ctx context.Context, out, gradient, x *tensor.Tensor, window
 	}
 	total := sums[:sumSize]
 	for sum := range slices.Chunk(sums[sumSize:], sumSize) {
-		Combine(Add, x.DType(), total, total, sum)
+		Combine(Add, dtype, total, total, sum)
 	}
 	for group := range c.groups {
-		for output := range f.outputs {
-			column := total[group*groupSize+output*size:]
-			scatter(size, f.from(group, output, size), f.taps(), 1, column, pixel/size, f.inputs*pixel/size, f.inputs, f.taps())
-		}
+		f.setGroup(group, size, total[group*groupSize:], pixel)
 	}
 	return nil
 }

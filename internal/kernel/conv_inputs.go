@@ -51,6 +51,12 @@ func Conv2DInputGradient(ctx context.Context, out, gradient, filters *tensor.Ten
 	shared := takeWorkspace(out.DType())
 	defer shared.release()
 	packed := shared.packPhases(f, c.groups, c.section(0).window.Stride)
+	if c.suitsWinograd(out.DType()) { // whose one phase is a convolution with the filters reversed
+		padding := [2]int{2 - window.Padding[0], 2 - window.Padding[1]}
+		if finite, err := winograd(ctx, c.whole.x, c.whole.y, packed.panels, padding, Epilogue{}); finite || err != nil {
+			return err
+		}
+	}
 	mindBorder := !AllFinite(ctx, filters)
 
 	return inParts(ctx, out.DType(), c.whole.x.count, c.cost(), func(w *workspace, _, start, stop int) {
@@ -71,7 +77,7 @@ func (c *convolver) spreadBack(ctx context.Context, w *workspace, s section, f *
 	frame, term := c.frame(w, g, reach(rows, g.height), reach(columns, g.width))
 	p := product{
 		width: f.inputs * w.size, cRow: stride[1] * to.step, aRow: frame.of.pixel, aStep: term, aSegment: frame.row,
-		cPlane: stride[0] * to.row, aPlane: frame.row, bStep: 2 * w.tiler().vector, lanewise: c.depthwise,
+		cPlane: stride[0] * to.row, aPlane: frame.row, bStep: 2 * w.tiler().vector, lanewise: c.depthwise, streaming: c.streaming(rowsStream),
 	}
 	for index := start * frame.patches * c.groups; index < stop*frame.patches*c.groups && ctx.Err() == nil; index++ {
 		i, patch := frame.patch(index / c.groups)

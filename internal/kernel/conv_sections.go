@@ -31,6 +31,9 @@ func newConvolver(x, y, filters *tensor.Tensor, window Window) convolver {
 		c.groups, c.depthwise = 1, true
 	}
 	c.filter.outputs /= c.groups
+	if window.Size == [2]int{1, 1} && window.Stride == [2]int{1, 1} && window.Padding == [2]int{} {
+		c.whole.x, c.whole.y = c.whole.x.inOneRow(), c.whole.y.inOneRow()
+	}
 	return c
 }
 
@@ -74,9 +77,17 @@ func (c *convolver) cost() int {
 	return c.terms()
 }
 
-// depthwisePatch is about the most elements that a depthwise frame shows. They are read once for each tap and there is
-// little else to do, so they must stay in the cache. A change to it changes results.
-const depthwisePatch = 32 << 10
+// streaming returns the given side if each image is one row of pixels that a product takes in order, as a sequence is.
+func (c *convolver) streaming(side streaming) streaming {
+	if c.whole.y.height == 1 && c.groups == 1 && c.whole.window.Gaps == [2]int{} {
+		return side
+	}
+	return nothingStreams
+}
+
+// cachedPatch is about the most elements that a frame shows, where so little is done with each that they must stay in the
+// cache. A change to it changes results.
+const cachedPatch = 32 << 10
 
 // frame returns one over the first group of some images. Its term is the bytes from one term of a product to the next.
 func (c *convolver) frame(w *workspace, of images, y, x overlap) (_ frame, term int) {
@@ -84,7 +95,7 @@ func (c *convolver) frame(w *workspace, of images, y, x overlap) (_ frame, term 
 		return w.framed(of.group(0, c.groups), y, x), w.size
 	}
 	spare := roundUp(of.pixel, w.tiler().vector) - of.pixel
-	return w.framedWithin(of, y, x, depthwisePatch/of.channels, spare), of.pixel
+	return w.framedWithin(of, y, x, cachedPatch/of.channels, spare), of.pixel
 }
 
 // padded returns the frame that a section's window slides over.

@@ -151,6 +151,28 @@ func TestGroupsAndDilationAgreeWithTheirDefinition(t *testing.T) {
 	}
 }
 
+func TestWinogradAgreesWithTheDefinition(t *testing.T) {
+	rng := rand.New(rand.NewPCG(9, 10))
+	// Sizes are even and odd, with patches and sums of several blocks. The last two have to be computed again.
+	for trial, size := range [][6]int{{2, 16, 16, 16, 1, 1}, {9, 7, 9, 32, 0, 2}, {1, 95, 47, 16, 1, 0}, {3, 9, 13, 16, 3, 3}, {2, 15, 16, 16, 1, 1}, {2, 18, 19, 16, 0, 0}} {
+		c := convolutionOf(tensor.Shape(size[:4]), 16+16*(trial&3/3), [2]int{3, 3}, [2]int{1, 1}, [2]int(size[4:]))
+		x, w, g, bias := smallIntegers(rng, c.x), smallIntegers(rng, c.filters), smallIntegers(rng, c.out), smallIntegers(rng, c.out[3:])
+		images, results := filled(t, tensor.Float32, x, c.x...), filled(t, tensor.Float32, g, c.out...)
+		if chosen := newConvolver(images, results, filled(t, tensor.Float32, w, c.filters...), c.window); !chosen.suitsWinograd(tensor.Float32) {
+			t.Errorf("%+v is left to the definition", c)
+		}
+		switch trial {
+		case 0:
+			bias = nil
+		case 4:
+			w[5], g[0] = math.Inf(1), math.Inf(-1)
+		case 5:
+			x[1000] = math.Inf(-1) // which the ReLU would hide
+		}
+		c.check(t, tensor.Float32, x, w, g, bias)
+	}
+}
+
 // same is a square window that keeps the size of the images.
 func same(size int) Window {
 	return Window{Size: [2]int{size, size}, Stride: [2]int{1, 1}, Padding: [2]int{size / 2, size / 2}}

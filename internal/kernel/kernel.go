@@ -36,6 +36,7 @@ type instructionSet struct {
 	transposers []transposer                                          // narrowest first
 	poolers     []pooler                                              // likewise
 	columns     [columnKinds]columnLoop                               // for float32
+	transforms  [transformKinds]func(*transformJob)
 }
 
 var active *instructionSet

@@ -111,6 +111,11 @@ func (set *instructionSet) useAVX2() {
 	set.columns[scaleColumns] = scaleColumnsAVX2
 	set.columns[sumGradients] = sumGradientsAVX2
 	set.columns[inputGradient] = inputGradientAVX2
+	set.transforms[fromPixels] = fromPixelsAVX2
+	set.transforms[fromFilter] = fromFilterAVX2
+	set.transforms[toResults] = toResultsAVX2
+	set.transforms[fromResults] = fromResultsAVX2
+	set.transforms[toFilter] = toFilterAVX2
 }
 
 func (set *instructionSet) useAVX512() {
@@ -179,6 +184,11 @@ func (set *instructionSet) useAVX512() {
 	set.columns[scaleColumns] = scaleColumnsAVX512
 	set.columns[sumGradients] = sumGradientsAVX512
 	set.columns[inputGradient] = inputGradientAVX512
+	set.transforms[fromPixels] = fromPixelsAVX512
+	set.transforms[fromFilter] = fromFilterAVX512
+	set.transforms[toResults] = toResultsAVX512
+	set.transforms[fromResults] = fromResultsAVX512
+	set.transforms[toFilter] = toFilterAVX512
 }
 
 func addFloat32AVX2(dst, a, b, c *byte, n, repeated int)
@@ -335,6 +345,11 @@ func sumPowersAVX2(job *columnJob)
 func scaleColumnsAVX2(job *columnJob)
 func sumGradientsAVX2(job *columnJob)
 func inputGradientAVX2(job *columnJob)
+func fromPixelsAVX2(job *transformJob)
+func fromFilterAVX2(job *transformJob)
+func toResultsAVX2(job *transformJob)
+func fromResultsAVX2(job *transformJob)
+func toFilterAVX2(job *transformJob)
 func addFloat32AVX512(dst, a, b, c *byte, n, repeated int)
 func subFloat32AVX512(dst, a, b, c *byte, n, repeated int)
 func mulFloat32AVX512(dst, a, b, c *byte, n, repeated int)
@@ -454,3 +469,8 @@ func sumPowersAVX512(job *columnJob)
 func scaleColumnsAVX512(job *columnJob)
 func sumGradientsAVX512(job *columnJob)
 func inputGradientAVX512(job *columnJob)
+func fromPixelsAVX512(job *transformJob)
+func fromFilterAVX512(job *transformJob)
+func toResultsAVX512(job *transformJob)
+func fromResultsAVX512(job *transformJob)
+func toFilterAVX512(job *transformJob)

@@ -1399,19 +1399,19 @@ several:
 	VCMPPS     $0x12, Y4, Y3, Y3
 	VXORPS     Y4, Y4, Y4
 	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y4
+	LEAQ       (BX)(SI*4), BX
 	VMOVUPS    (BX), Y5
 	LEAQ       (BX)(SI*4), BX
+	PREFETCHT0 4096(BX)
 	VMOVUPS    (BX), Y6
 	LEAQ       (BX)(SI*4), BX
-	PREFETCHT0 4096(BX)
 	VMOVUPS    (BX), Y7
 	LEAQ       (BX)(SI*4), BX
-	VMOVUPS    (BX), Y8
-	LEAQ       (BX)(SI*4), BX
-	VBLENDVPS  Y0, Y4, Y5, Y0
-	VBLENDVPS  Y1, Y4, Y6, Y1
-	VBLENDVPS  Y2, Y4, Y7, Y2
-	VBLENDVPS  Y3, Y4, Y8, Y3
+	VANDNPS    Y4, Y0, Y0
+	VANDNPS    Y5, Y1, Y1
+	VANDNPS    Y6, Y2, Y2
+	VANDNPS    Y7, Y3, Y3
 	VMOVUPS    Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	VMOVUPS    Y1, 32(AX)
@@ -1435,9 +1435,9 @@ vectors:
 	VCMPPS     $0x12, Y1, Y0, Y0
 	VXORPS     Y1, Y1, Y1
 	PREFETCHT0 4096(BX)
-	VMOVUPS    (BX), Y2
+	VMOVUPS    (BX), Y1
 	LEAQ       (BX)(SI*4), BX
-	VBLENDVPS  Y0, Y1, Y2, Y0
+	VANDNPS    Y1, Y0, Y0
 	VMOVUPS    Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ       $0x00000020, AX
@@ -1457,9 +1457,9 @@ rest:
 	VXORPS       Y1, Y1, Y1
 	VCMPPS       $0x12, Y1, Y0, Y0
 	VXORPS       Y1, Y1, Y1
-	VBROADCASTSS (BX), Y2
+	VBROADCASTSS (BX), Y1
 	ADDQ         SI, BX
-	VBLENDVPS    Y0, Y1, Y2, Y0
+	VANDNPS      Y1, Y0, Y0
 	VMOVSS       X0, (AX)
 	ADDQ         $0x04, AX
 	SUBQ         $0x00000001, CX
@@ -1687,10 +1687,10 @@ several:
 	VCMPPS     $0x11, Y4, Y2, Y7
 	VCMPPS     $0x11, Y4, Y3, Y4
 	VXORPS     Y8, Y8, Y8
-	VBLENDVPS  Y5, Y8, Y0, Y0
-	VBLENDVPS  Y6, Y8, Y1, Y1
-	VBLENDVPS  Y7, Y8, Y2, Y2
-	VBLENDVPS  Y4, Y8, Y3, Y3
+	VANDNPS    Y0, Y5, Y0
+	VANDNPS    Y1, Y6, Y1
+	VANDNPS    Y2, Y7, Y2
+	VANDNPS    Y3, Y4, Y3
 	VMOVUPS    Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	VMOVUPS    Y1, 32(AX)
@@ -1713,7 +1713,7 @@ vectors:
 	VXORPS     Y1, Y1, Y1
 	VCMPPS     $0x11, Y1, Y0, Y1
 	VXORPS     Y2, Y2, Y2
-	VBLENDVPS  Y1, Y2, Y0, Y0
+	VANDNPS    Y0, Y1, Y0
 	VMOVUPS    Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ       $0x00000020, AX
@@ -1732,7 +1732,7 @@ rest:
 	VXORPS       Y1, Y1, Y1
 	VCMPPS       $0x11, Y1, Y0, Y1
 	VXORPS       Y2, Y2, Y2
-	VBLENDVPS    Y1, Y2, Y0, Y0
+	VANDNPS      Y0, Y1, Y0
 	VMOVSS       X0, (AX)
 	ADDQ         $0x04, AX
 	SUBQ         $0x00000001, CX
@@ -1781,19 +1781,19 @@ several:
 	VCMPPS       $0x11, Y4, Y2, Y7
 	VCMPPS       $0x11, Y4, Y3, Y4
 	VXORPS       Y8, Y8, Y8
-	VBROADCASTSS const40c00000<>+0(SB), Y9
-	VCMPPS       $0x11, Y0, Y9, Y10
-	VCMPPS       $0x11, Y1, Y9, Y11
-	VCMPPS       $0x11, Y2, Y9, Y12
-	VCMPPS       $0x11, Y3, Y9, Y13
-	VBLENDVPS    Y10, Y9, Y0, Y0
-	VBLENDVPS    Y11, Y9, Y1, Y1
-	VBLENDVPS    Y12, Y9, Y2, Y2
-	VBLENDVPS    Y13, Y9, Y3, Y3
-	VBLENDVPS    Y5, Y8, Y0, Y0
-	VBLENDVPS    Y6, Y8, Y1, Y1
-	VBLENDVPS    Y7, Y8, Y2, Y2
-	VBLENDVPS    Y4, Y8, Y3, Y3
+	VBROADCASTSS const40c00000<>+0(SB), Y8
+	VCMPPS       $0x11, Y0, Y8, Y9
+	VCMPPS       $0x11, Y1, Y8, Y10
+	VCMPPS       $0x11, Y2, Y8, Y11
+	VCMPPS       $0x11, Y3, Y8, Y12
+	VBLENDVPS    Y9, Y8, Y0, Y0
+	VBLENDVPS    Y10, Y8, Y1, Y1
+	VBLENDVPS    Y11, Y8, Y2, Y2
+	VBLENDVPS    Y12, Y8, Y3, Y3
+	VANDNPS      Y0, Y5, Y0
+	VANDNPS      Y1, Y6, Y1
+	VANDNPS      Y2, Y7, Y2
+	VANDNPS      Y3, Y4, Y3
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	VMOVUPS      Y1, 32(AX)
@@ -1816,10 +1816,10 @@ vectors:
 	VXORPS       Y1, Y1, Y1
 	VCMPPS       $0x11, Y1, Y0, Y1
 	VXORPS       Y2, Y2, Y2
-	VBROADCASTSS const40c00000<>+0(SB), Y3
-	VCMPPS       $0x11, Y0, Y3, Y4
-	VBLENDVPS    Y4, Y3, Y0, Y0
-	VBLENDVPS    Y1, Y2, Y0, Y0
+	VBROADCASTSS const40c00000<>+0(SB), Y2
+	VCMPPS       $0x11, Y0, Y2, Y3
+	VBLENDVPS    Y3, Y2, Y0, Y0
+	VANDNPS      Y0, Y1, Y0
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ         $0x00000020, AX
@@ -1838,10 +1838,10 @@ rest:
 	VXORPS       Y1, Y1, Y1
 	VCMPPS       $0x11, Y1, Y0, Y1
 	VXORPS       Y2, Y2, Y2
-	VBROADCASTSS const40c00000<>+0(SB), Y3
-	VCMPPS       $0x11, Y0, Y3, Y4
-	VBLENDVPS    Y4, Y3, Y0, Y0
-	VBLENDVPS    Y1, Y2, Y0, Y0
+	VBROADCASTSS const40c00000<>+0(SB), Y2
+	VCMPPS       $0x11, Y0, Y2, Y3
+	VBLENDVPS    Y3, Y2, Y0, Y0
+	VANDNPS      Y0, Y1, Y0
 	VMOVSS       X0, (AX)
 	ADDQ         $0x04, AX
 	SUBQ         $0x00000001, CX
@@ -1905,30 +1905,30 @@ several:
 	VCMPPS       $0x12, Y4, Y2, Y7
 	VCMPPS       $0x12, Y4, Y3, Y4
 	VXORPS       Y8, Y8, Y8
-	VBROADCASTSS const40c00000<>+0(SB), Y9
-	VCMPPS       $0x12, Y0, Y9, Y0
-	VCMPPS       $0x12, Y1, Y9, Y1
-	VCMPPS       $0x12, Y2, Y9, Y2
-	VCMPPS       $0x12, Y3, Y9, Y3
-	VXORPS       Y9, Y9, Y9
+	VBROADCASTSS const40c00000<>+0(SB), Y8
+	VCMPPS       $0x12, Y0, Y8, Y0
+	VCMPPS       $0x12, Y1, Y8, Y1
+	VCMPPS       $0x12, Y2, Y8, Y2
+	VCMPPS       $0x12, Y3, Y8, Y3
+	VXORPS       Y8, Y8, Y8
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y8
+	LEAQ         (BX)(SI*4), BX
+	VMOVUPS      (BX), Y9
+	LEAQ         (BX)(SI*4), BX
 	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Y10
 	LEAQ         (BX)(SI*4), BX
 	VMOVUPS      (BX), Y11
 	LEAQ         (BX)(SI*4), BX
-	PREFETCHT0   4096(BX)
-	VMOVUPS      (BX), Y12
-	LEAQ         (BX)(SI*4), BX
-	VMOVUPS      (BX), Y13
-	LEAQ         (BX)(SI*4), BX
-	VBLENDVPS    Y0, Y9, Y10, Y0
-	VBLENDVPS    Y1, Y9, Y11, Y1
-	VBLENDVPS    Y2, Y9, Y12, Y2
-	VBLENDVPS    Y3, Y9, Y13, Y3
-	VBLENDVPS    Y5, Y8, Y0, Y0
-	VBLENDVPS    Y6, Y8, Y1, Y1
-	VBLENDVPS    Y7, Y8, Y2, Y2
-	VBLENDVPS    Y4, Y8, Y3, Y3
+	VANDNPS      Y8, Y0, Y0
+	VANDNPS      Y9, Y1, Y1
+	VANDNPS      Y10, Y2, Y2
+	VANDNPS      Y11, Y3, Y3
+	VANDNPS      Y0, Y5, Y0
+	VANDNPS      Y1, Y6, Y1
+	VANDNPS      Y2, Y7, Y2
+	VANDNPS      Y3, Y4, Y3
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	VMOVUPS      Y1, 32(AX)
@@ -1951,14 +1951,14 @@ vectors:
 	VXORPS       Y1, Y1, Y1
 	VCMPPS       $0x12, Y1, Y0, Y1
 	VXORPS       Y2, Y2, Y2
-	VBROADCASTSS const40c00000<>+0(SB), Y3
-	VCMPPS       $0x12, Y0, Y3, Y0
-	VXORPS       Y3, Y3, Y3
+	VBROADCASTSS const40c00000<>+0(SB), Y2
+	VCMPPS       $0x12, Y0, Y2, Y0
+	VXORPS       Y2, Y2, Y2
 	PREFETCHT0   4096(BX)
-	VMOVUPS      (BX), Y4
+	VMOVUPS      (BX), Y2
 	LEAQ         (BX)(SI*4), BX
-	VBLENDVPS    Y0, Y3, Y4, Y0
-	VBLENDVPS    Y1, Y2, Y0, Y0
+	VANDNPS      Y2, Y0, Y0
+	VANDNPS      Y0, Y1, Y0
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ         $0x00000020, AX
@@ -1978,13 +1978,13 @@ rest:
 	VXORPS       Y1, Y1, Y1
 	VCMPPS       $0x12, Y1, Y0, Y1
 	VXORPS       Y2, Y2, Y2
-	VBROADCASTSS const40c00000<>+0(SB), Y3
-	VCMPPS       $0x12, Y0, Y3, Y0
-	VXORPS       Y3, Y3, Y3
-	VBROADCASTSS (BX), Y4
+	VBROADCASTSS const40c00000<>+0(SB), Y2
+	VCMPPS       $0x12, Y0, Y2, Y0
+	VXORPS       Y2, Y2, Y2
+	VBROADCASTSS (BX), Y2
 	ADDQ         SI, BX
-	VBLENDVPS    Y0, Y3, Y4, Y0
-	VBLENDVPS    Y1, Y2, Y0, Y0
+	VANDNPS      Y2, Y0, Y0
+	VANDNPS      Y0, Y1, Y0
 	VMOVSS       X0, (AX)
 	ADDQ         $0x04, AX
 	SUBQ         $0x00000001, CX
@@ -2042,10 +2042,10 @@ several:
 	VCMPPS       $0x11, Y8, Y7, Y7
 	VCMPPS       $0x11, Y8, Y4, Y4
 	VXORPS       Y8, Y8, Y8
-	VBLENDVPS    Y5, Y8, Y0, Y0
-	VBLENDVPS    Y6, Y8, Y1, Y1
-	VBLENDVPS    Y7, Y8, Y2, Y2
-	VBLENDVPS    Y4, Y8, Y3, Y3
+	VANDNPS      Y0, Y5, Y0
+	VANDNPS      Y1, Y6, Y1
+	VANDNPS      Y2, Y7, Y2
+	VANDNPS      Y3, Y4, Y3
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	VMOVUPS      Y1, 32(AX)
@@ -2071,7 +2071,7 @@ vectors:
 	VBROADCASTSS const800000<>+0(SB), Y2
 	VCMPPS       $0x11, Y2, Y1, Y1
 	VXORPS       Y2, Y2, Y2
-	VBLENDVPS    Y1, Y2, Y0, Y0
+	VANDNPS      Y0, Y1, Y0
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ         $0x00000020, AX
@@ -2093,7 +2093,7 @@ rest:
 	VBROADCASTSS const800000<>+0(SB), Y2
 	VCMPPS       $0x11, Y2, Y1, Y1
 	VXORPS       Y2, Y2, Y2
-	VBLENDVPS    Y1, Y2, Y0, Y0
+	VANDNPS      Y0, Y1, Y0
 	VMOVSS       X0, (AX)
 	ADDQ         $0x04, AX
 	SUBQ         $0x00000001, CX
@@ -3558,7 +3558,7 @@ vectors:
 	VXORPS       Y1, Y1, Y1
 	VCMPPS       $0x11, Y1, Y2, Y1
 	VXORPS       Y3, Y3, Y3
-	VBLENDVPS    Y1, Y3, Y2, Y1
+	VANDNPS      Y2, Y1, Y1
 	VADDPS       Y1, Y0, Y0
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
@@ -3669,7 +3669,7 @@ rest:
 	VXORPS       Y1, Y1, Y1
 	VCMPPS       $0x11, Y1, Y2, Y1
 	VXORPS       Y3, Y3, Y3
-	VBLENDVPS    Y1, Y3, Y2, Y1
+	VANDNPS      Y2, Y1, Y1
 	VADDPS       Y1, Y0, Y0
 	VMOVSS       X0, (AX)
 	ADDQ         $0x04, AX
@@ -3727,9 +3727,9 @@ several:
 	VCMPPS       $0x11, Y0, Y2, Y3
 	VCMPPS       $0x11, Y1, Y2, Y2
 	VXORPS       Y4, Y4, Y4
-	VBROADCASTSS const3f800000<>+0(SB), Y5
-	VBLENDVPS    Y3, Y4, Y5, Y3
-	VBLENDVPS    Y2, Y4, Y5, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y4
+	VANDNPS      Y4, Y3, Y3
+	VANDNPS      Y4, Y2, Y2
 	VADDPS       Y0, Y3, Y4
 	VADDPS       Y1, Y2, Y5
 	VSUBPS       Y3, Y4, Y3
@@ -3874,8 +3874,8 @@ vectors:
 	VXORPS       Y1, Y1, Y1
 	VCMPPS       $0x11, Y0, Y1, Y1
 	VXORPS       Y2, Y2, Y2
-	VBROADCASTSS const3f800000<>+0(SB), Y3
-	VBLENDVPS    Y1, Y2, Y3, Y1
+	VBROADCASTSS const3f800000<>+0(SB), Y2
+	VANDNPS      Y2, Y1, Y1
 	VADDPS       Y0, Y1, Y2
 	VSUBPS       Y1, Y2, Y1
 	VSUBPS       Y1, Y0, Y0
@@ -3968,8 +3968,8 @@ rest:
 	VXORPS       Y1, Y1, Y1
 	VCMPPS       $0x11, Y0, Y1, Y1
 	VXORPS       Y2, Y2, Y2
-	VBROADCASTSS const3f800000<>+0(SB), Y3
-	VBLENDVPS    Y1, Y2, Y3, Y1
+	VBROADCASTSS const3f800000<>+0(SB), Y2
+	VANDNPS      Y2, Y1, Y1
 	VADDPS       Y0, Y1, Y2
 	VSUBPS       Y1, Y2, Y1
 	VSUBPS       Y1, Y0, Y0
@@ -8599,62 +8599,62 @@ several:
 	VCMPPS       $0x11, Y2, Y0, Y3
 	VCMPPS       $0x11, Y2, Y1, Y2
 	VXORPS       Y4, Y4, Y4
-	VBROADCASTSS const3ab5121a<>+0(SB), Y5
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Y6
-	VMULPS       Y6, Y0, Y7
-	VMULPS       Y6, Y1, Y6
-	VBROADCASTSS const4b40007f<>+0(SB), Y8
+	VBROADCASTSS const3ab5121a<>+0(SB), Y4
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y5
+	VMULPS       Y5, Y0, Y6
+	VMULPS       Y5, Y1, Y5
+	VBROADCASTSS const4b40007f<>+0(SB), Y7
+	VADDPS       Y7, Y6, Y6
+	VADDPS       Y7, Y5, Y5
+	VBROADCASTSS const4b40007f<>+0(SB), Y7
+	VSUBPS       Y7, Y6, Y8
+	VSUBPS       Y7, Y5, Y7
+	VBROADCASTSS const3f318000<>+0(SB), Y9
+	VMULPS       Y9, Y8, Y10
+	VMULPS       Y9, Y7, Y9
+	VSUBPS       Y10, Y0, Y0
+	VSUBPS       Y9, Y1, Y1
+	VBROADCASTSS constb95e8083<>+0(SB), Y9
+	VMULPS       Y9, Y8, Y8
+	VMULPS       Y9, Y7, Y7
+	VSUBPS       Y8, Y0, Y0
+	VSUBPS       Y7, Y1, Y1
+	VMULPS       Y0, Y4, Y7
+	VMULPS       Y1, Y4, Y4
+	VBROADCASTSS const3c091cf1<>+0(SB), Y8
 	VADDPS       Y8, Y7, Y7
-	VADDPS       Y8, Y6, Y6
-	VBROADCASTSS const4b40007f<>+0(SB), Y8
-	VSUBPS       Y8, Y7, Y9
-	VSUBPS       Y8, Y6, Y8
-	VBROADCASTSS const3f318000<>+0(SB), Y10
-	VMULPS       Y10, Y9, Y11
-	VMULPS       Y10, Y8, Y10
-	VSUBPS       Y11, Y0, Y0
-	VSUBPS       Y10, Y1, Y1
-	VBROADCASTSS constb95e8083<>+0(SB), Y10
-	VMULPS       Y10, Y9, Y9
-	VMULPS       Y10, Y8, Y8
-	VSUBPS       Y9, Y0, Y0
-	VSUBPS       Y8, Y1, Y1
-	VMULPS       Y0, Y5, Y8
-	VMULPS       Y1, Y5, Y5
-	VBROADCASTSS const3c091cf1<>+0(SB), Y9
-	VADDPS       Y9, Y8, Y8
-	VADDPS       Y9, Y5, Y5
-	VMULPS       Y0, Y8, Y8
-	VMULPS       Y1, Y5, Y5
-	VBROADCASTSS const3d2aac79<>+0(SB), Y9
-	VADDPS       Y9, Y8, Y8
-	VADDPS       Y9, Y5, Y5
-	VMULPS       Y0, Y8, Y8
-	VMULPS       Y1, Y5, Y5
-	VBROADCASTSS const3e2aaa49<>+0(SB), Y9
-	VADDPS       Y9, Y8, Y8
-	VADDPS       Y9, Y5, Y5
-	VMULPS       Y0, Y8, Y8
-	VMULPS       Y1, Y5, Y5
-	VBROADCASTSS const3efffffe<>+0(SB), Y9
-	VADDPS       Y9, Y8, Y8
-	VADDPS       Y9, Y5, Y5
-	VMULPS       Y0, Y8, Y8
-	VMULPS       Y1, Y5, Y5
-	VBROADCASTSS const3f800000<>+0(SB), Y9
-	VADDPS       Y9, Y8, Y8
-	VADDPS       Y9, Y5, Y5
-	VMULPS       Y0, Y8, Y0
-	VMULPS       Y1, Y5, Y1
-	VBROADCASTSS const3f800000<>+0(SB), Y5
-	VADDPS       Y5, Y0, Y0
-	VADDPS       Y5, Y1, Y1
-	VPSLLD       $0x17, Y7, Y5
-	VPSLLD       $0x17, Y6, Y6
-	VMULPS       Y5, Y0, Y0
-	VMULPS       Y6, Y1, Y1
-	VBLENDVPS    Y3, Y4, Y0, Y0
-	VBLENDVPS    Y2, Y4, Y1, Y1
+	VADDPS       Y8, Y4, Y4
+	VMULPS       Y0, Y7, Y7
+	VMULPS       Y1, Y4, Y4
+	VBROADCASTSS const3d2aac79<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y8, Y4, Y4
+	VMULPS       Y0, Y7, Y7
+	VMULPS       Y1, Y4, Y4
+	VBROADCASTSS const3e2aaa49<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y8, Y4, Y4
+	VMULPS       Y0, Y7, Y7
+	VMULPS       Y1, Y4, Y4
+	VBROADCASTSS const3efffffe<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y8, Y4, Y4
+	VMULPS       Y0, Y7, Y7
+	VMULPS       Y1, Y4, Y4
+	VBROADCASTSS const3f800000<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y8, Y4, Y4
+	VMULPS       Y0, Y7, Y0
+	VMULPS       Y1, Y4, Y1
+	VBROADCASTSS const3f800000<>+0(SB), Y4
+	VADDPS       Y4, Y0, Y0
+	VADDPS       Y4, Y1, Y1
+	VPSLLD       $0x17, Y6, Y4
+	VPSLLD       $0x17, Y5, Y5
+	VMULPS       Y4, Y0, Y0
+	VMULPS       Y5, Y1, Y1
+	VANDNPS      Y0, Y3, Y0
+	VANDNPS      Y1, Y2, Y1
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	VMOVUPS      Y1, 32(AX)
@@ -8678,40 +8678,40 @@ vectors:
 	VBROADCASTSS constc28aa123<>+0(SB), Y1
 	VCMPPS       $0x11, Y1, Y0, Y1
 	VXORPS       Y2, Y2, Y2
-	VBROADCASTSS const3ab5121a<>+0(SB), Y3
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Y4
-	VMULPS       Y4, Y0, Y4
-	VBROADCASTSS const4b40007f<>+0(SB), Y5
-	VADDPS       Y5, Y4, Y4
-	VBROADCASTSS const4b40007f<>+0(SB), Y5
-	VSUBPS       Y5, Y4, Y5
-	VBROADCASTSS const3f318000<>+0(SB), Y6
-	VMULPS       Y6, Y5, Y6
-	VSUBPS       Y6, Y0, Y0
-	VBROADCASTSS constb95e8083<>+0(SB), Y6
-	VMULPS       Y6, Y5, Y5
+	VBROADCASTSS const3ab5121a<>+0(SB), Y2
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y3
+	VMULPS       Y3, Y0, Y3
+	VBROADCASTSS const4b40007f<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VBROADCASTSS const4b40007f<>+0(SB), Y4
+	VSUBPS       Y4, Y3, Y4
+	VBROADCASTSS const3f318000<>+0(SB), Y5
+	VMULPS       Y5, Y4, Y5
 	VSUBPS       Y5, Y0, Y0
-	VMULPS       Y0, Y3, Y3
-	VBROADCASTSS const3c091cf1<>+0(SB), Y5
-	VADDPS       Y5, Y3, Y3
-	VMULPS       Y0, Y3, Y3
-	VBROADCASTSS const3d2aac79<>+0(SB), Y5
-	VADDPS       Y5, Y3, Y3
-	VMULPS       Y0, Y3, Y3
-	VBROADCASTSS const3e2aaa49<>+0(SB), Y5
-	VADDPS       Y5, Y3, Y3
-	VMULPS       Y0, Y3, Y3
-	VBROADCASTSS const3efffffe<>+0(SB), Y5
-	VADDPS       Y5, Y3, Y3
-	VMULPS       Y0, Y3, Y3
-	VBROADCASTSS const3f800000<>+0(SB), Y5
-	VADDPS       Y5, Y3, Y3
-	VMULPS       Y0, Y3, Y0
-	VBROADCASTSS const3f800000<>+0(SB), Y3
-	VADDPS       Y3, Y0, Y0
-	VPSLLD       $0x17, Y4, Y3
-	VMULPS       Y3, Y0, Y0
-	VBLENDVPS    Y1, Y2, Y0, Y0
+	VBROADCASTSS constb95e8083<>+0(SB), Y5
+	VMULPS       Y5, Y4, Y4
+	VSUBPS       Y4, Y0, Y0
+	VMULPS       Y0, Y2, Y2
+	VBROADCASTSS const3c091cf1<>+0(SB), Y4
+	VADDPS       Y4, Y2, Y2
+	VMULPS       Y0, Y2, Y2
+	VBROADCASTSS const3d2aac79<>+0(SB), Y4
+	VADDPS       Y4, Y2, Y2
+	VMULPS       Y0, Y2, Y2
+	VBROADCASTSS const3e2aaa49<>+0(SB), Y4
+	VADDPS       Y4, Y2, Y2
+	VMULPS       Y0, Y2, Y2
+	VBROADCASTSS const3efffffe<>+0(SB), Y4
+	VADDPS       Y4, Y2, Y2
+	VMULPS       Y0, Y2, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y4
+	VADDPS       Y4, Y2, Y2
+	VMULPS       Y0, Y2, Y0
+	VBROADCASTSS const3f800000<>+0(SB), Y2
+	VADDPS       Y2, Y0, Y0
+	VPSLLD       $0x17, Y3, Y2
+	VMULPS       Y2, Y0, Y0
+	VANDNPS      Y0, Y1, Y0
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ         $0x00000020, AX
@@ -8734,40 +8734,40 @@ rest:
 	VBROADCASTSS constc28aa123<>+0(SB), Y1
 	VCMPPS       $0x11, Y1, Y0, Y1
 	VXORPS       Y2, Y2, Y2
-	VBROADCASTSS const3ab5121a<>+0(SB), Y3
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Y4
-	VMULPS       Y4, Y0, Y4
-	VBROADCASTSS const4b40007f<>+0(SB), Y5
-	VADDPS       Y5, Y4, Y4
-	VBROADCASTSS const4b40007f<>+0(SB), Y5
-	VSUBPS       Y5, Y4, Y5
-	VBROADCASTSS const3f318000<>+0(SB), Y6
-	VMULPS       Y6, Y5, Y6
-	VSUBPS       Y6, Y0, Y0
-	VBROADCASTSS constb95e8083<>+0(SB), Y6
-	VMULPS       Y6, Y5, Y5
+	VBROADCASTSS const3ab5121a<>+0(SB), Y2
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y3
+	VMULPS       Y3, Y0, Y3
+	VBROADCASTSS const4b40007f<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VBROADCASTSS const4b40007f<>+0(SB), Y4
+	VSUBPS       Y4, Y3, Y4
+	VBROADCASTSS const3f318000<>+0(SB), Y5
+	VMULPS       Y5, Y4, Y5
 	VSUBPS       Y5, Y0, Y0
-	VMULPS       Y0, Y3, Y3
-	VBROADCASTSS const3c091cf1<>+0(SB), Y5
-	VADDPS       Y5, Y3, Y3
-	VMULPS       Y0, Y3, Y3
-	VBROADCASTSS const3d2aac79<>+0(SB), Y5
-	VADDPS       Y5, Y3, Y3
-	VMULPS       Y0, Y3, Y3
-	VBROADCASTSS const3e2aaa49<>+0(SB), Y5
-	VADDPS       Y5, Y3, Y3
-	VMULPS       Y0, Y3, Y3
-	VBROADCASTSS const3efffffe<>+0(SB), Y5
-	VADDPS       Y5, Y3, Y3
-	VMULPS       Y0, Y3, Y3
-	VBROADCASTSS const3f800000<>+0(SB), Y5
-	VADDPS       Y5, Y3, Y3
-	VMULPS       Y0, Y3, Y0
-	VBROADCASTSS const3f800000<>+0(SB), Y3
-	VADDPS       Y3, Y0, Y0
-	VPSLLD       $0x17, Y4, Y3
-	VMULPS       Y3, Y0, Y0
-	VBLENDVPS    Y1, Y2, Y0, Y0
+	VBROADCASTSS constb95e8083<>+0(SB), Y5
+	VMULPS       Y5, Y4, Y4
+	VSUBPS       Y4, Y0, Y0
+	VMULPS       Y0, Y2, Y2
+	VBROADCASTSS const3c091cf1<>+0(SB), Y4
+	VADDPS       Y4, Y2, Y2
+	VMULPS       Y0, Y2, Y2
+	VBROADCASTSS const3d2aac79<>+0(SB), Y4
+	VADDPS       Y4, Y2, Y2
+	VMULPS       Y0, Y2, Y2
+	VBROADCASTSS const3e2aaa49<>+0(SB), Y4
+	VADDPS       Y4, Y2, Y2
+	VMULPS       Y0, Y2, Y2
+	VBROADCASTSS const3efffffe<>+0(SB), Y4
+	VADDPS       Y4, Y2, Y2
+	VMULPS       Y0, Y2, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y4
+	VADDPS       Y4, Y2, Y2
+	VMULPS       Y0, Y2, Y0
+	VBROADCASTSS const3f800000<>+0(SB), Y2
+	VADDPS       Y2, Y0, Y0
+	VPSLLD       $0x17, Y3, Y2
+	VMULPS       Y2, Y0, Y0
+	VANDNPS      Y0, Y1, Y0
 	VMOVSS       X0, (AX)
 	ADDQ         $0x04, AX
 	SUBQ         $0x00000001, CX
@@ -8822,18 +8822,51 @@ tile:
 
 accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), DX
-	MOVQ       tileJob_aTile+0(AX), DX
-	IMULQ      CX, DX
-	ADDQ       tileJob_a+0(AX), DX
-	MOVQ       tileJob_bTile+0(AX), BX
-	IMULQ      CX, BX
-	ADDQ       tileJob_b+0(AX), BX
-	MOVQ       tileJob_aStep+0(AX), SI
-	MOVQ       tileJob_bStep+0(AX), DI
-	MOVQ       tileJob_segments+0(AX), R8
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), DX
+	MOVQ  tileJob_aTile+0(AX), DX
+	IMULQ CX, DX
+	ADDQ  tileJob_a+0(AX), DX
+	MOVQ  tileJob_bTile+0(AX), BX
+	IMULQ CX, BX
+	ADDQ  tileJob_b+0(AX), BX
+	MOVQ  tileJob_aStep+0(AX), SI
+	MOVQ  tileJob_bStep+0(AX), DI
+	MOVQ  tileJob_segments+0(AX), R8
 
 segment:
 	MOVQ tileJob_depth+0(AX), R9
@@ -8914,18 +8947,51 @@ accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), BX
-	MOVQ       tileJob_aTile+0(AX), BX
-	IMULQ      CX, BX
-	ADDQ       tileJob_a+0(AX), BX
-	MOVQ       tileJob_bTile+0(AX), SI
-	IMULQ      CX, SI
-	ADDQ       tileJob_b+0(AX), SI
-	MOVQ       tileJob_aStep+0(AX), DI
-	MOVQ       tileJob_bStep+0(AX), R8
-	MOVQ       tileJob_segments+0(AX), R9
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), BX
+	MOVQ  tileJob_aTile+0(AX), BX
+	IMULQ CX, BX
+	ADDQ  tileJob_a+0(AX), BX
+	MOVQ  tileJob_bTile+0(AX), SI
+	IMULQ CX, SI
+	ADDQ  tileJob_b+0(AX), SI
+	MOVQ  tileJob_aStep+0(AX), DI
+	MOVQ  tileJob_bStep+0(AX), R8
+	MOVQ  tileJob_segments+0(AX), R9
 
 segment:
 	MOVQ tileJob_depth+0(AX), R10
@@ -9019,18 +9085,51 @@ accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), BX
-	MOVQ       tileJob_aTile+0(AX), BX
-	IMULQ      CX, BX
-	ADDQ       tileJob_a+0(AX), BX
-	MOVQ       tileJob_bTile+0(AX), SI
-	IMULQ      CX, SI
-	ADDQ       tileJob_b+0(AX), SI
-	MOVQ       tileJob_aStep+0(AX), DI
-	MOVQ       tileJob_bStep+0(AX), R8
-	MOVQ       tileJob_segments+0(AX), R9
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), BX
+	MOVQ  tileJob_aTile+0(AX), BX
+	IMULQ CX, BX
+	ADDQ  tileJob_a+0(AX), BX
+	MOVQ  tileJob_bTile+0(AX), SI
+	IMULQ CX, SI
+	ADDQ  tileJob_b+0(AX), SI
+	MOVQ  tileJob_aStep+0(AX), DI
+	MOVQ  tileJob_bStep+0(AX), R8
+	MOVQ  tileJob_segments+0(AX), R9
 
 segment:
 	MOVQ tileJob_depth+0(AX), R10
@@ -9137,18 +9236,51 @@ accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_aTile+0(AX), SI
-	IMULQ      CX, SI
-	ADDQ       tileJob_a+0(AX), SI
-	MOVQ       tileJob_bTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_b+0(AX), DI
-	MOVQ       tileJob_aStep+0(AX), R8
-	MOVQ       tileJob_bStep+0(AX), R9
-	MOVQ       tileJob_segments+0(AX), R10
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), SI
+	MOVQ  tileJob_aTile+0(AX), SI
+	IMULQ CX, SI
+	ADDQ  tileJob_a+0(AX), SI
+	MOVQ  tileJob_bTile+0(AX), DI
+	IMULQ CX, DI
+	ADDQ  tileJob_b+0(AX), DI
+	MOVQ  tileJob_aStep+0(AX), R8
+	MOVQ  tileJob_bStep+0(AX), R9
+	MOVQ  tileJob_segments+0(AX), R10
 
 segment:
 	MOVQ tileJob_depth+0(AX), R11
@@ -9268,18 +9400,51 @@ accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_aTile+0(AX), SI
-	IMULQ      CX, SI
-	ADDQ       tileJob_a+0(AX), SI
-	MOVQ       tileJob_bTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_b+0(AX), DI
-	MOVQ       tileJob_aStep+0(AX), R8
-	MOVQ       tileJob_bStep+0(AX), R9
-	MOVQ       tileJob_segments+0(AX), R10
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), SI
+	MOVQ  tileJob_aTile+0(AX), SI
+	IMULQ CX, SI
+	ADDQ  tileJob_a+0(AX), SI
+	MOVQ  tileJob_bTile+0(AX), DI
+	IMULQ CX, DI
+	ADDQ  tileJob_b+0(AX), DI
+	MOVQ  tileJob_aStep+0(AX), R8
+	MOVQ  tileJob_bStep+0(AX), R9
+	MOVQ  tileJob_segments+0(AX), R10
 
 segment:
 	MOVQ tileJob_depth+0(AX), R11
@@ -9412,18 +9577,51 @@ accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_aTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_a+0(AX), DI
-	MOVQ       tileJob_bTile+0(AX), R8
-	IMULQ      CX, R8
-	ADDQ       tileJob_b+0(AX), R8
-	MOVQ       tileJob_aStep+0(AX), R9
-	MOVQ       tileJob_bStep+0(AX), R10
-	MOVQ       tileJob_segments+0(AX), R11
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), SI
+	MOVQ  tileJob_aTile+0(AX), DI
+	IMULQ CX, DI
+	ADDQ  tileJob_a+0(AX), DI
+	MOVQ  tileJob_bTile+0(AX), R8
+	IMULQ CX, R8
+	ADDQ  tileJob_b+0(AX), R8
+	MOVQ  tileJob_aStep+0(AX), R9
+	MOVQ  tileJob_bStep+0(AX), R10
+	MOVQ  tileJob_segments+0(AX), R11
 
 segment:
 	MOVQ tileJob_depth+0(AX), R12
@@ -9541,18 +9739,51 @@ tile:
 
 accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), DX
-	MOVQ       tileJob_aTile+0(AX), DX
-	IMULQ      CX, DX
-	ADDQ       tileJob_a+0(AX), DX
-	MOVQ       tileJob_bTile+0(AX), BX
-	IMULQ      CX, BX
-	ADDQ       tileJob_b+0(AX), BX
-	MOVQ       tileJob_aStep+0(AX), SI
-	MOVQ       tileJob_bStep+0(AX), DI
-	MOVQ       tileJob_segments+0(AX), R8
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), DX
+	MOVQ  tileJob_aTile+0(AX), DX
+	IMULQ CX, DX
+	ADDQ  tileJob_a+0(AX), DX
+	MOVQ  tileJob_bTile+0(AX), BX
+	IMULQ CX, BX
+	ADDQ  tileJob_b+0(AX), BX
+	MOVQ  tileJob_aStep+0(AX), SI
+	MOVQ  tileJob_bStep+0(AX), DI
+	MOVQ  tileJob_segments+0(AX), R8
 
 segment:
 	MOVQ tileJob_depth+0(AX), R9
@@ -9643,18 +9874,51 @@ accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), BX
-	MOVQ       tileJob_aTile+0(AX), BX
-	IMULQ      CX, BX
-	ADDQ       tileJob_a+0(AX), BX
-	MOVQ       tileJob_bTile+0(AX), SI
-	IMULQ      CX, SI
-	ADDQ       tileJob_b+0(AX), SI
-	MOVQ       tileJob_aStep+0(AX), DI
-	MOVQ       tileJob_bStep+0(AX), R8
-	MOVQ       tileJob_segments+0(AX), R9
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), BX
+	MOVQ  tileJob_aTile+0(AX), BX
+	IMULQ CX, BX
+	ADDQ  tileJob_a+0(AX), BX
+	MOVQ  tileJob_bTile+0(AX), SI
+	IMULQ CX, SI
+	ADDQ  tileJob_b+0(AX), SI
+	MOVQ  tileJob_aStep+0(AX), DI
+	MOVQ  tileJob_bStep+0(AX), R8
+	MOVQ  tileJob_segments+0(AX), R9
 
 segment:
 	MOVQ tileJob_depth+0(AX), R10
@@ -9765,18 +10029,51 @@ accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), BX
-	MOVQ       tileJob_aTile+0(AX), BX
-	IMULQ      CX, BX
-	ADDQ       tileJob_a+0(AX), BX
-	MOVQ       tileJob_bTile+0(AX), SI
-	IMULQ      CX, SI
-	ADDQ       tileJob_b+0(AX), SI
-	MOVQ       tileJob_aStep+0(AX), DI
-	MOVQ       tileJob_bStep+0(AX), R8
-	MOVQ       tileJob_segments+0(AX), R9
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), BX
+	MOVQ  tileJob_aTile+0(AX), BX
+	IMULQ CX, BX
+	ADDQ  tileJob_a+0(AX), BX
+	MOVQ  tileJob_bTile+0(AX), SI
+	IMULQ CX, SI
+	ADDQ  tileJob_b+0(AX), SI
+	MOVQ  tileJob_aStep+0(AX), DI
+	MOVQ  tileJob_bStep+0(AX), R8
+	MOVQ  tileJob_segments+0(AX), R9
 
 segment:
 	MOVQ tileJob_depth+0(AX), R10
@@ -9907,18 +10204,51 @@ accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_aTile+0(AX), SI
-	IMULQ      CX, SI
-	ADDQ       tileJob_a+0(AX), SI
-	MOVQ       tileJob_bTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_b+0(AX), DI
-	MOVQ       tileJob_aStep+0(AX), R8
-	MOVQ       tileJob_bStep+0(AX), R9
-	MOVQ       tileJob_segments+0(AX), R10
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), SI
+	MOVQ  tileJob_aTile+0(AX), SI
+	IMULQ CX, SI
+	ADDQ  tileJob_a+0(AX), SI
+	MOVQ  tileJob_bTile+0(AX), DI
+	IMULQ CX, DI
+	ADDQ  tileJob_b+0(AX), DI
+	MOVQ  tileJob_aStep+0(AX), R8
+	MOVQ  tileJob_bStep+0(AX), R9
+	MOVQ  tileJob_segments+0(AX), R10
 
 segment:
 	MOVQ tileJob_depth+0(AX), R11
@@ -10211,18 +10541,51 @@ accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_aTile+0(AX), SI
-	IMULQ      CX, SI
-	ADDQ       tileJob_a+0(AX), SI
-	MOVQ       tileJob_bTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_b+0(AX), DI
-	MOVQ       tileJob_aStep+0(AX), R8
-	MOVQ       tileJob_bStep+0(AX), R9
-	MOVQ       tileJob_segments+0(AX), R10
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), SI
+	MOVQ  tileJob_aTile+0(AX), SI
+	IMULQ CX, SI
+	ADDQ  tileJob_a+0(AX), SI
+	MOVQ  tileJob_bTile+0(AX), DI
+	IMULQ CX, DI
+	ADDQ  tileJob_b+0(AX), DI
+	MOVQ  tileJob_aStep+0(AX), R8
+	MOVQ  tileJob_bStep+0(AX), R9
+	MOVQ  tileJob_segments+0(AX), R10
 
 segment:
 	MOVQ tileJob_depth+0(AX), R11
@@ -10559,18 +10922,51 @@ accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_aTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_a+0(AX), DI
-	MOVQ       tileJob_bTile+0(AX), R8
-	IMULQ      CX, R8
-	ADDQ       tileJob_b+0(AX), R8
-	MOVQ       tileJob_aStep+0(AX), R9
-	MOVQ       tileJob_bStep+0(AX), R10
-	MOVQ       tileJob_segments+0(AX), R11
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), SI
+	MOVQ  tileJob_aTile+0(AX), DI
+	IMULQ CX, DI
+	ADDQ  tileJob_a+0(AX), DI
+	MOVQ  tileJob_bTile+0(AX), R8
+	IMULQ CX, R8
+	ADDQ  tileJob_b+0(AX), R8
+	MOVQ  tileJob_aStep+0(AX), R9
+	MOVQ  tileJob_bStep+0(AX), R10
+	MOVQ  tileJob_segments+0(AX), R11
 
 segment:
 	MOVQ tileJob_depth+0(AX), R12
@@ -10944,21 +11340,54 @@ accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_aTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_a+0(AX), DI
-	MOVQ       tileJob_bTile+0(AX), R8
-	IMULQ      CX, R8
-	ADDQ       tileJob_b+0(AX), R8
-	MOVQ       tileJob_sourceTile+0(AX), R9
-	IMULQ      CX, R9
-	ADDQ       tileJob_source+0(AX), R9
-	MOVQ       tileJob_sourceStep+0(AX), R10
-	IMUL3Q     $0x18, R10, R11
-	MOVQ       tileJob_depth+0(AX), R12
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ   tileJob_aRow+0(AX), DX
+	LEAQ   (DX)(DX*2), BX
+	LEAQ   (DX)(DX*4), SI
+	MOVQ   tileJob_aTile+0(AX), DI
+	IMULQ  CX, DI
+	ADDQ   tileJob_a+0(AX), DI
+	MOVQ   tileJob_bTile+0(AX), R8
+	IMULQ  CX, R8
+	ADDQ   tileJob_b+0(AX), R8
+	MOVQ   tileJob_sourceTile+0(AX), R9
+	IMULQ  CX, R9
+	ADDQ   tileJob_source+0(AX), R9
+	MOVQ   tileJob_sourceStep+0(AX), R10
+	IMUL3Q $0x18, R10, R11
+	MOVQ   tileJob_depth+0(AX), R12
 
 step:
 	PREFETCHT0   (R9)(R11*1)
@@ -11128,18 +11557,51 @@ tile:
 
 accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), DX
-	MOVQ       tileJob_aTile+0(AX), DX
-	IMULQ      CX, DX
-	ADDQ       tileJob_a+0(AX), DX
-	MOVQ       tileJob_bTile+0(AX), BX
-	IMULQ      CX, BX
-	ADDQ       tileJob_b+0(AX), BX
-	MOVQ       tileJob_aStep+0(AX), SI
-	MOVQ       tileJob_bStep+0(AX), DI
-	MOVQ       tileJob_segments+0(AX), R8
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), DX
+	MOVQ  tileJob_aTile+0(AX), DX
+	IMULQ CX, DX
+	ADDQ  tileJob_a+0(AX), DX
+	MOVQ  tileJob_bTile+0(AX), BX
+	IMULQ CX, BX
+	ADDQ  tileJob_b+0(AX), BX
+	MOVQ  tileJob_aStep+0(AX), SI
+	MOVQ  tileJob_bStep+0(AX), DI
+	MOVQ  tileJob_segments+0(AX), R8
 
 segment:
 	MOVQ tileJob_depth+0(AX), R9
@@ -11214,18 +11676,51 @@ accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), BX
-	MOVQ       tileJob_aTile+0(AX), BX
-	IMULQ      CX, BX
-	ADDQ       tileJob_a+0(AX), BX
-	MOVQ       tileJob_bTile+0(AX), SI
-	IMULQ      CX, SI
-	ADDQ       tileJob_b+0(AX), SI
-	MOVQ       tileJob_aStep+0(AX), DI
-	MOVQ       tileJob_bStep+0(AX), R8
-	MOVQ       tileJob_segments+0(AX), R9
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), BX
+	MOVQ  tileJob_aTile+0(AX), BX
+	IMULQ CX, BX
+	ADDQ  tileJob_a+0(AX), BX
+	MOVQ  tileJob_bTile+0(AX), SI
+	IMULQ CX, SI
+	ADDQ  tileJob_b+0(AX), SI
+	MOVQ  tileJob_aStep+0(AX), DI
+	MOVQ  tileJob_bStep+0(AX), R8
+	MOVQ  tileJob_segments+0(AX), R9
 
 segment:
 	MOVQ tileJob_depth+0(AX), R10
@@ -11312,18 +11807,51 @@ accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), BX
-	MOVQ       tileJob_aTile+0(AX), BX
-	IMULQ      CX, BX
-	ADDQ       tileJob_a+0(AX), BX
-	MOVQ       tileJob_bTile+0(AX), SI
-	IMULQ      CX, SI
-	ADDQ       tileJob_b+0(AX), SI
-	MOVQ       tileJob_aStep+0(AX), DI
-	MOVQ       tileJob_bStep+0(AX), R8
-	MOVQ       tileJob_segments+0(AX), R9
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), BX
+	MOVQ  tileJob_aTile+0(AX), BX
+	IMULQ CX, BX
+	ADDQ  tileJob_a+0(AX), BX
+	MOVQ  tileJob_bTile+0(AX), SI
+	IMULQ CX, SI
+	ADDQ  tileJob_b+0(AX), SI
+	MOVQ  tileJob_aStep+0(AX), DI
+	MOVQ  tileJob_bStep+0(AX), R8
+	MOVQ  tileJob_segments+0(AX), R9
 
 segment:
 	MOVQ tileJob_depth+0(AX), R10
@@ -11422,18 +11950,51 @@ accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_aTile+0(AX), SI
-	IMULQ      CX, SI
-	ADDQ       tileJob_a+0(AX), SI
-	MOVQ       tileJob_bTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_b+0(AX), DI
-	MOVQ       tileJob_aStep+0(AX), R8
-	MOVQ       tileJob_bStep+0(AX), R9
-	MOVQ       tileJob_segments+0(AX), R10
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), SI
+	MOVQ  tileJob_aTile+0(AX), SI
+	IMULQ CX, SI
+	ADDQ  tileJob_a+0(AX), SI
+	MOVQ  tileJob_bTile+0(AX), DI
+	IMULQ CX, DI
+	ADDQ  tileJob_b+0(AX), DI
+	MOVQ  tileJob_aStep+0(AX), R8
+	MOVQ  tileJob_bStep+0(AX), R9
+	MOVQ  tileJob_segments+0(AX), R10
 
 segment:
 	MOVQ tileJob_depth+0(AX), R11
@@ -11544,18 +12105,51 @@ accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_aTile+0(AX), SI
-	IMULQ      CX, SI
-	ADDQ       tileJob_a+0(AX), SI
-	MOVQ       tileJob_bTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_b+0(AX), DI
-	MOVQ       tileJob_aStep+0(AX), R8
-	MOVQ       tileJob_bStep+0(AX), R9
-	MOVQ       tileJob_segments+0(AX), R10
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), SI
+	MOVQ  tileJob_aTile+0(AX), SI
+	IMULQ CX, SI
+	ADDQ  tileJob_a+0(AX), SI
+	MOVQ  tileJob_bTile+0(AX), DI
+	IMULQ CX, DI
+	ADDQ  tileJob_b+0(AX), DI
+	MOVQ  tileJob_aStep+0(AX), R8
+	MOVQ  tileJob_bStep+0(AX), R9
+	MOVQ  tileJob_segments+0(AX), R10
 
 segment:
 	MOVQ tileJob_depth+0(AX), R11
@@ -11678,18 +12272,51 @@ accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_aTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_a+0(AX), DI
-	MOVQ       tileJob_bTile+0(AX), R8
-	IMULQ      CX, R8
-	ADDQ       tileJob_b+0(AX), R8
-	MOVQ       tileJob_aStep+0(AX), R9
-	MOVQ       tileJob_bStep+0(AX), R10
-	MOVQ       tileJob_segments+0(AX), R11
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), SI
+	MOVQ  tileJob_aTile+0(AX), DI
+	IMULQ CX, DI
+	ADDQ  tileJob_a+0(AX), DI
+	MOVQ  tileJob_bTile+0(AX), R8
+	IMULQ CX, R8
+	ADDQ  tileJob_b+0(AX), R8
+	MOVQ  tileJob_aStep+0(AX), R9
+	MOVQ  tileJob_bStep+0(AX), R10
+	MOVQ  tileJob_segments+0(AX), R11
 
 segment:
 	MOVQ tileJob_depth+0(AX), R12
@@ -11796,18 +12423,51 @@ tile:
 
 accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), DX
-	MOVQ       tileJob_aTile+0(AX), DX
-	IMULQ      CX, DX
-	ADDQ       tileJob_a+0(AX), DX
-	MOVQ       tileJob_bTile+0(AX), BX
-	IMULQ      CX, BX
-	ADDQ       tileJob_b+0(AX), BX
-	MOVQ       tileJob_aStep+0(AX), SI
-	MOVQ       tileJob_bStep+0(AX), DI
-	MOVQ       tileJob_segments+0(AX), R8
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), DX
+	MOVQ  tileJob_aTile+0(AX), DX
+	IMULQ CX, DX
+	ADDQ  tileJob_a+0(AX), DX
+	MOVQ  tileJob_bTile+0(AX), BX
+	IMULQ CX, BX
+	ADDQ  tileJob_b+0(AX), BX
+	MOVQ  tileJob_aStep+0(AX), SI
+	MOVQ  tileJob_bStep+0(AX), DI
+	MOVQ  tileJob_segments+0(AX), R8
 
 segment:
 	MOVQ tileJob_depth+0(AX), R9
@@ -11892,18 +12552,51 @@ accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), BX
-	MOVQ       tileJob_aTile+0(AX), BX
-	IMULQ      CX, BX
-	ADDQ       tileJob_a+0(AX), BX
-	MOVQ       tileJob_bTile+0(AX), SI
-	IMULQ      CX, SI
-	ADDQ       tileJob_b+0(AX), SI
-	MOVQ       tileJob_aStep+0(AX), DI
-	MOVQ       tileJob_bStep+0(AX), R8
-	MOVQ       tileJob_segments+0(AX), R9
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), BX
+	MOVQ  tileJob_aTile+0(AX), BX
+	IMULQ CX, BX
+	ADDQ  tileJob_a+0(AX), BX
+	MOVQ  tileJob_bTile+0(AX), SI
+	IMULQ CX, SI
+	ADDQ  tileJob_b+0(AX), SI
+	MOVQ  tileJob_aStep+0(AX), DI
+	MOVQ  tileJob_bStep+0(AX), R8
+	MOVQ  tileJob_segments+0(AX), R9
 
 segment:
 	MOVQ tileJob_depth+0(AX), R10
@@ -12007,18 +12700,51 @@ accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), BX
-	MOVQ       tileJob_aTile+0(AX), BX
-	IMULQ      CX, BX
-	ADDQ       tileJob_a+0(AX), BX
-	MOVQ       tileJob_bTile+0(AX), SI
-	IMULQ      CX, SI
-	ADDQ       tileJob_b+0(AX), SI
-	MOVQ       tileJob_aStep+0(AX), DI
-	MOVQ       tileJob_bStep+0(AX), R8
-	MOVQ       tileJob_segments+0(AX), R9
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), BX
+	MOVQ  tileJob_aTile+0(AX), BX
+	IMULQ CX, BX
+	ADDQ  tileJob_a+0(AX), BX
+	MOVQ  tileJob_bTile+0(AX), SI
+	IMULQ CX, SI
+	ADDQ  tileJob_b+0(AX), SI
+	MOVQ  tileJob_aStep+0(AX), DI
+	MOVQ  tileJob_bStep+0(AX), R8
+	MOVQ  tileJob_segments+0(AX), R9
 
 segment:
 	MOVQ tileJob_depth+0(AX), R10
@@ -12141,18 +12867,51 @@ accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_aTile+0(AX), SI
-	IMULQ      CX, SI
-	ADDQ       tileJob_a+0(AX), SI
-	MOVQ       tileJob_bTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_b+0(AX), DI
-	MOVQ       tileJob_aStep+0(AX), R8
-	MOVQ       tileJob_bStep+0(AX), R9
-	MOVQ       tileJob_segments+0(AX), R10
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), SI
+	MOVQ  tileJob_aTile+0(AX), SI
+	IMULQ CX, SI
+	ADDQ  tileJob_a+0(AX), SI
+	MOVQ  tileJob_bTile+0(AX), DI
+	IMULQ CX, DI
+	ADDQ  tileJob_b+0(AX), DI
+	MOVQ  tileJob_aStep+0(AX), R8
+	MOVQ  tileJob_bStep+0(AX), R9
+	MOVQ  tileJob_segments+0(AX), R10
 
 segment:
 	MOVQ tileJob_depth+0(AX), R11
@@ -12294,18 +13053,51 @@ accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_aTile+0(AX), SI
-	IMULQ      CX, SI
-	ADDQ       tileJob_a+0(AX), SI
-	MOVQ       tileJob_bTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_b+0(AX), DI
-	MOVQ       tileJob_aStep+0(AX), R8
-	MOVQ       tileJob_bStep+0(AX), R9
-	MOVQ       tileJob_segments+0(AX), R10
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), SI
+	MOVQ  tileJob_aTile+0(AX), SI
+	IMULQ CX, SI
+	ADDQ  tileJob_a+0(AX), SI
+	MOVQ  tileJob_bTile+0(AX), DI
+	IMULQ CX, DI
+	ADDQ  tileJob_b+0(AX), DI
+	MOVQ  tileJob_aStep+0(AX), R8
+	MOVQ  tileJob_bStep+0(AX), R9
+	MOVQ  tileJob_segments+0(AX), R10
 
 segment:
 	MOVQ tileJob_depth+0(AX), R11
@@ -12466,18 +13258,51 @@ accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_aTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_a+0(AX), DI
-	MOVQ       tileJob_bTile+0(AX), R8
-	IMULQ      CX, R8
-	ADDQ       tileJob_b+0(AX), R8
-	MOVQ       tileJob_aStep+0(AX), R9
-	MOVQ       tileJob_bStep+0(AX), R10
-	MOVQ       tileJob_segments+0(AX), R11
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), SI
+	MOVQ  tileJob_aTile+0(AX), DI
+	IMULQ CX, DI
+	ADDQ  tileJob_a+0(AX), DI
+	MOVQ  tileJob_bTile+0(AX), R8
+	IMULQ CX, R8
+	ADDQ  tileJob_b+0(AX), R8
+	MOVQ  tileJob_aStep+0(AX), R9
+	MOVQ  tileJob_bStep+0(AX), R10
+	MOVQ  tileJob_segments+0(AX), R11
 
 segment:
 	MOVQ tileJob_depth+0(AX), R12
@@ -12615,23 +13440,56 @@ tile:
 
 accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), DX
-	MOVQ       tileJob_bStep+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_bTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_b+0(AX), DI
-	MOVQ       tileJob_aTile+0(AX), R8
-	IMULQ      CX, R8
-	ADDQ       tileJob_a+0(AX), R8
-	LEAQ       (DI)(BX*2), R9
-	ADDQ       DX, R9
-	MOVQ       tileJob_depth+0(AX), R10
-	CMPQ       R10, $0x00000010
-	JL         line0Done
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), DX
+	MOVQ  tileJob_bStep+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), SI
+	MOVQ  tileJob_bTile+0(AX), DI
+	IMULQ CX, DI
+	ADDQ  tileJob_b+0(AX), DI
+	MOVQ  tileJob_aTile+0(AX), R8
+	IMULQ CX, R8
+	ADDQ  tileJob_a+0(AX), R8
+	LEAQ  (DI)(BX*2), R9
+	ADDQ  DX, R9
+	MOVQ  tileJob_depth+0(AX), R10
+	CMPQ  R10, $0x00000010
+	JL    line0Done
 
 line0:
 	PREFETCHT0     256(DI)
@@ -12940,23 +13798,56 @@ accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), BX
-	MOVQ       tileJob_bStep+0(AX), BX
-	LEAQ       (BX)(BX*2), SI
-	LEAQ       (BX)(BX*4), DI
-	MOVQ       tileJob_bTile+0(AX), R8
-	IMULQ      CX, R8
-	ADDQ       tileJob_b+0(AX), R8
-	MOVQ       tileJob_aTile+0(AX), R9
-	IMULQ      CX, R9
-	ADDQ       tileJob_a+0(AX), R9
-	LEAQ       (R8)(SI*2), R10
-	ADDQ       BX, R10
-	MOVQ       tileJob_depth+0(AX), R11
-	CMPQ       R11, $0x00000010
-	JL         line0Done
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), BX
+	MOVQ  tileJob_bStep+0(AX), BX
+	LEAQ  (BX)(BX*2), SI
+	LEAQ  (BX)(BX*4), DI
+	MOVQ  tileJob_bTile+0(AX), R8
+	IMULQ CX, R8
+	ADDQ  tileJob_b+0(AX), R8
+	MOVQ  tileJob_aTile+0(AX), R9
+	IMULQ CX, R9
+	ADDQ  tileJob_a+0(AX), R9
+	LEAQ  (R8)(SI*2), R10
+	ADDQ  BX, R10
+	MOVQ  tileJob_depth+0(AX), R11
+	CMPQ  R11, $0x00000010
+	JL    line0Done
 
 line0:
 	PREFETCHT0     256(R8)
@@ -13346,23 +14237,56 @@ accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), BX
-	MOVQ       tileJob_bStep+0(AX), BX
-	LEAQ       (BX)(BX*2), SI
-	LEAQ       (BX)(BX*4), DI
-	MOVQ       tileJob_bTile+0(AX), R8
-	IMULQ      CX, R8
-	ADDQ       tileJob_b+0(AX), R8
-	MOVQ       tileJob_aTile+0(AX), R9
-	IMULQ      CX, R9
-	ADDQ       tileJob_a+0(AX), R9
-	LEAQ       (R8)(SI*2), R10
-	ADDQ       BX, R10
-	MOVQ       tileJob_depth+0(AX), R11
-	CMPQ       R11, $0x00000010
-	JL         line0Done
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), BX
+	MOVQ  tileJob_bStep+0(AX), BX
+	LEAQ  (BX)(BX*2), SI
+	LEAQ  (BX)(BX*4), DI
+	MOVQ  tileJob_bTile+0(AX), R8
+	IMULQ CX, R8
+	ADDQ  tileJob_b+0(AX), R8
+	MOVQ  tileJob_aTile+0(AX), R9
+	IMULQ CX, R9
+	ADDQ  tileJob_a+0(AX), R9
+	LEAQ  (R8)(SI*2), R10
+	ADDQ  BX, R10
+	MOVQ  tileJob_depth+0(AX), R11
+	CMPQ  R11, $0x00000010
+	JL    line0Done
 
 line0:
 	PREFETCHT0     256(R8)
@@ -13833,23 +14757,56 @@ accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_bStep+0(AX), SI
-	LEAQ       (SI)(SI*2), DI
-	LEAQ       (SI)(SI*4), R8
-	MOVQ       tileJob_bTile+0(AX), R9
-	IMULQ      CX, R9
-	ADDQ       tileJob_b+0(AX), R9
-	MOVQ       tileJob_aTile+0(AX), R10
-	IMULQ      CX, R10
-	ADDQ       tileJob_a+0(AX), R10
-	LEAQ       (R9)(DI*2), R11
-	ADDQ       SI, R11
-	MOVQ       tileJob_depth+0(AX), R12
-	CMPQ       R12, $0x00000010
-	JL         line0Done
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), SI
+	MOVQ  tileJob_bStep+0(AX), SI
+	LEAQ  (SI)(SI*2), DI
+	LEAQ  (SI)(SI*4), R8
+	MOVQ  tileJob_bTile+0(AX), R9
+	IMULQ CX, R9
+	ADDQ  tileJob_b+0(AX), R9
+	MOVQ  tileJob_aTile+0(AX), R10
+	IMULQ CX, R10
+	ADDQ  tileJob_a+0(AX), R10
+	LEAQ  (R9)(DI*2), R11
+	ADDQ  SI, R11
+	MOVQ  tileJob_depth+0(AX), R12
+	CMPQ  R12, $0x00000010
+	JL    line0Done
 
 line0:
 	PREFETCHT0     256(R9)
@@ -17770,19 +18727,19 @@ several:
 	VCMPPD     $0x12, Y4, Y3, Y3
 	VXORPS     Y4, Y4, Y4
 	PREFETCHT0 4096(BX)
+	VMOVUPS    (BX), Y4
+	LEAQ       (BX)(SI*2), BX
 	VMOVUPS    (BX), Y5
 	LEAQ       (BX)(SI*2), BX
+	PREFETCHT0 4096(BX)
 	VMOVUPS    (BX), Y6
 	LEAQ       (BX)(SI*2), BX
-	PREFETCHT0 4096(BX)
 	VMOVUPS    (BX), Y7
 	LEAQ       (BX)(SI*2), BX
-	VMOVUPS    (BX), Y8
-	LEAQ       (BX)(SI*2), BX
-	VBLENDVPS  Y0, Y4, Y5, Y0
-	VBLENDVPS  Y1, Y4, Y6, Y1
-	VBLENDVPS  Y2, Y4, Y7, Y2
-	VBLENDVPS  Y3, Y4, Y8, Y3
+	VANDNPS    Y4, Y0, Y0
+	VANDNPS    Y5, Y1, Y1
+	VANDNPS    Y6, Y2, Y2
+	VANDNPS    Y7, Y3, Y3
 	VMOVUPS    Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	VMOVUPS    Y1, 32(AX)
@@ -17806,9 +18763,9 @@ vectors:
 	VCMPPD     $0x12, Y1, Y0, Y0
 	VXORPS     Y1, Y1, Y1
 	PREFETCHT0 4096(BX)
-	VMOVUPS    (BX), Y2
+	VMOVUPS    (BX), Y1
 	LEAQ       (BX)(SI*2), BX
-	VBLENDVPS  Y0, Y1, Y2, Y0
+	VANDNPS    Y1, Y0, Y0
 	VMOVUPS    Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ       $0x00000020, AX
@@ -17828,9 +18785,9 @@ rest:
 	VXORPS       Y1, Y1, Y1
 	VCMPPD       $0x12, Y1, Y0, Y0
 	VXORPS       Y1, Y1, Y1
-	VBROADCASTSD (BX), Y2
+	VBROADCASTSD (BX), Y1
 	ADDQ         SI, BX
-	VBLENDVPS    Y0, Y1, Y2, Y0
+	VANDNPS      Y1, Y0, Y0
 	VMOVSD       X0, (AX)
 	ADDQ         $0x08, AX
 	SUBQ         $0x00000001, CX
@@ -18058,10 +19015,10 @@ several:
 	VCMPPD     $0x11, Y4, Y2, Y7
 	VCMPPD     $0x11, Y4, Y3, Y4
 	VXORPS     Y8, Y8, Y8
-	VBLENDVPS  Y5, Y8, Y0, Y0
-	VBLENDVPS  Y6, Y8, Y1, Y1
-	VBLENDVPS  Y7, Y8, Y2, Y2
-	VBLENDVPS  Y4, Y8, Y3, Y3
+	VANDNPS    Y0, Y5, Y0
+	VANDNPS    Y1, Y6, Y1
+	VANDNPS    Y2, Y7, Y2
+	VANDNPS    Y3, Y4, Y3
 	VMOVUPS    Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	VMOVUPS    Y1, 32(AX)
@@ -18084,7 +19041,7 @@ vectors:
 	VXORPS     Y1, Y1, Y1
 	VCMPPD     $0x11, Y1, Y0, Y1
 	VXORPS     Y2, Y2, Y2
-	VBLENDVPS  Y1, Y2, Y0, Y0
+	VANDNPS    Y0, Y1, Y0
 	VMOVUPS    Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ       $0x00000020, AX
@@ -18103,7 +19060,7 @@ rest:
 	VXORPS       Y1, Y1, Y1
 	VCMPPD       $0x11, Y1, Y0, Y1
 	VXORPS       Y2, Y2, Y2
-	VBLENDVPS    Y1, Y2, Y0, Y0
+	VANDNPS      Y0, Y1, Y0
 	VMOVSD       X0, (AX)
 	ADDQ         $0x08, AX
 	SUBQ         $0x00000001, CX
@@ -18152,19 +19109,19 @@ several:
 	VCMPPD       $0x11, Y4, Y2, Y7
 	VCMPPD       $0x11, Y4, Y3, Y4
 	VXORPS       Y8, Y8, Y8
-	VBROADCASTSD const4018000000000000<>+0(SB), Y9
-	VCMPPD       $0x11, Y0, Y9, Y10
-	VCMPPD       $0x11, Y1, Y9, Y11
-	VCMPPD       $0x11, Y2, Y9, Y12
-	VCMPPD       $0x11, Y3, Y9, Y13
-	VBLENDVPS    Y10, Y9, Y0, Y0
-	VBLENDVPS    Y11, Y9, Y1, Y1
-	VBLENDVPS    Y12, Y9, Y2, Y2
-	VBLENDVPS    Y13, Y9, Y3, Y3
-	VBLENDVPS    Y5, Y8, Y0, Y0
-	VBLENDVPS    Y6, Y8, Y1, Y1
-	VBLENDVPS    Y7, Y8, Y2, Y2
-	VBLENDVPS    Y4, Y8, Y3, Y3
+	VBROADCASTSD const4018000000000000<>+0(SB), Y8
+	VCMPPD       $0x11, Y0, Y8, Y9
+	VCMPPD       $0x11, Y1, Y8, Y10
+	VCMPPD       $0x11, Y2, Y8, Y11
+	VCMPPD       $0x11, Y3, Y8, Y12
+	VBLENDVPS    Y9, Y8, Y0, Y0
+	VBLENDVPS    Y10, Y8, Y1, Y1
+	VBLENDVPS    Y11, Y8, Y2, Y2
+	VBLENDVPS    Y12, Y8, Y3, Y3
+	VANDNPS      Y0, Y5, Y0
+	VANDNPS      Y1, Y6, Y1
+	VANDNPS      Y2, Y7, Y2
+	VANDNPS      Y3, Y4, Y3
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	VMOVUPS      Y1, 32(AX)
@@ -18187,10 +19144,10 @@ vectors:
 	VXORPS       Y1, Y1, Y1
 	VCMPPD       $0x11, Y1, Y0, Y1
 	VXORPS       Y2, Y2, Y2
-	VBROADCASTSD const4018000000000000<>+0(SB), Y3
-	VCMPPD       $0x11, Y0, Y3, Y4
-	VBLENDVPS    Y4, Y3, Y0, Y0
-	VBLENDVPS    Y1, Y2, Y0, Y0
+	VBROADCASTSD const4018000000000000<>+0(SB), Y2
+	VCMPPD       $0x11, Y0, Y2, Y3
+	VBLENDVPS    Y3, Y2, Y0, Y0
+	VANDNPS      Y0, Y1, Y0
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ         $0x00000020, AX
@@ -18209,10 +19166,10 @@ rest:
 	VXORPS       Y1, Y1, Y1
 	VCMPPD       $0x11, Y1, Y0, Y1
 	VXORPS       Y2, Y2, Y2
-	VBROADCASTSD const4018000000000000<>+0(SB), Y3
-	VCMPPD       $0x11, Y0, Y3, Y4
-	VBLENDVPS    Y4, Y3, Y0, Y0
-	VBLENDVPS    Y1, Y2, Y0, Y0
+	VBROADCASTSD const4018000000000000<>+0(SB), Y2
+	VCMPPD       $0x11, Y0, Y2, Y3
+	VBLENDVPS    Y3, Y2, Y0, Y0
+	VANDNPS      Y0, Y1, Y0
 	VMOVSD       X0, (AX)
 	ADDQ         $0x08, AX
 	SUBQ         $0x00000001, CX
@@ -18276,30 +19233,30 @@ several:
 	VCMPPD       $0x12, Y4, Y2, Y7
 	VCMPPD       $0x12, Y4, Y3, Y4
 	VXORPS       Y8, Y8, Y8
-	VBROADCASTSD const4018000000000000<>+0(SB), Y9
-	VCMPPD       $0x12, Y0, Y9, Y0
-	VCMPPD       $0x12, Y1, Y9, Y1
-	VCMPPD       $0x12, Y2, Y9, Y2
-	VCMPPD       $0x12, Y3, Y9, Y3
-	VXORPS       Y9, Y9, Y9
+	VBROADCASTSD const4018000000000000<>+0(SB), Y8
+	VCMPPD       $0x12, Y0, Y8, Y0
+	VCMPPD       $0x12, Y1, Y8, Y1
+	VCMPPD       $0x12, Y2, Y8, Y2
+	VCMPPD       $0x12, Y3, Y8, Y3
+	VXORPS       Y8, Y8, Y8
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y8
+	LEAQ         (BX)(SI*2), BX
+	VMOVUPS      (BX), Y9
+	LEAQ         (BX)(SI*2), BX
 	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Y10
 	LEAQ         (BX)(SI*2), BX
 	VMOVUPS      (BX), Y11
 	LEAQ         (BX)(SI*2), BX
-	PREFETCHT0   4096(BX)
-	VMOVUPS      (BX), Y12
-	LEAQ         (BX)(SI*2), BX
-	VMOVUPS      (BX), Y13
-	LEAQ         (BX)(SI*2), BX
-	VBLENDVPS    Y0, Y9, Y10, Y0
-	VBLENDVPS    Y1, Y9, Y11, Y1
-	VBLENDVPS    Y2, Y9, Y12, Y2
-	VBLENDVPS    Y3, Y9, Y13, Y3
-	VBLENDVPS    Y5, Y8, Y0, Y0
-	VBLENDVPS    Y6, Y8, Y1, Y1
-	VBLENDVPS    Y7, Y8, Y2, Y2
-	VBLENDVPS    Y4, Y8, Y3, Y3
+	VANDNPS      Y8, Y0, Y0
+	VANDNPS      Y9, Y1, Y1
+	VANDNPS      Y10, Y2, Y2
+	VANDNPS      Y11, Y3, Y3
+	VANDNPS      Y0, Y5, Y0
+	VANDNPS      Y1, Y6, Y1
+	VANDNPS      Y2, Y7, Y2
+	VANDNPS      Y3, Y4, Y3
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	VMOVUPS      Y1, 32(AX)
@@ -18322,14 +19279,14 @@ vectors:
 	VXORPS       Y1, Y1, Y1
 	VCMPPD       $0x12, Y1, Y0, Y1
 	VXORPS       Y2, Y2, Y2
-	VBROADCASTSD const4018000000000000<>+0(SB), Y3
-	VCMPPD       $0x12, Y0, Y3, Y0
-	VXORPS       Y3, Y3, Y3
+	VBROADCASTSD const4018000000000000<>+0(SB), Y2
+	VCMPPD       $0x12, Y0, Y2, Y0
+	VXORPS       Y2, Y2, Y2
 	PREFETCHT0   4096(BX)
-	VMOVUPS      (BX), Y4
+	VMOVUPS      (BX), Y2
 	LEAQ         (BX)(SI*2), BX
-	VBLENDVPS    Y0, Y3, Y4, Y0
-	VBLENDVPS    Y1, Y2, Y0, Y0
+	VANDNPS      Y2, Y0, Y0
+	VANDNPS      Y0, Y1, Y0
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ         $0x00000020, AX
@@ -18349,13 +19306,13 @@ rest:
 	VXORPS       Y1, Y1, Y1
 	VCMPPD       $0x12, Y1, Y0, Y1
 	VXORPS       Y2, Y2, Y2
-	VBROADCASTSD const4018000000000000<>+0(SB), Y3
-	VCMPPD       $0x12, Y0, Y3, Y0
-	VXORPS       Y3, Y3, Y3
-	VBROADCASTSD (BX), Y4
+	VBROADCASTSD const4018000000000000<>+0(SB), Y2
+	VCMPPD       $0x12, Y0, Y2, Y0
+	VXORPS       Y2, Y2, Y2
+	VBROADCASTSD (BX), Y2
 	ADDQ         SI, BX
-	VBLENDVPS    Y0, Y3, Y4, Y0
-	VBLENDVPS    Y1, Y2, Y0, Y0
+	VANDNPS      Y2, Y0, Y0
+	VANDNPS      Y0, Y1, Y0
 	VMOVSD       X0, (AX)
 	ADDQ         $0x08, AX
 	SUBQ         $0x00000001, CX
@@ -18413,10 +19370,10 @@ several:
 	VCMPPD       $0x11, Y8, Y7, Y7
 	VCMPPD       $0x11, Y8, Y4, Y4
 	VXORPS       Y8, Y8, Y8
-	VBLENDVPS    Y5, Y8, Y0, Y0
-	VBLENDVPS    Y6, Y8, Y1, Y1
-	VBLENDVPS    Y7, Y8, Y2, Y2
-	VBLENDVPS    Y4, Y8, Y3, Y3
+	VANDNPS      Y0, Y5, Y0
+	VANDNPS      Y1, Y6, Y1
+	VANDNPS      Y2, Y7, Y2
+	VANDNPS      Y3, Y4, Y3
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	VMOVUPS      Y1, 32(AX)
@@ -18442,7 +19399,7 @@ vectors:
 	VBROADCASTSD const10000000000000<>+0(SB), Y2
 	VCMPPD       $0x11, Y2, Y1, Y1
 	VXORPS       Y2, Y2, Y2
-	VBLENDVPS    Y1, Y2, Y0, Y0
+	VANDNPS      Y0, Y1, Y0
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ         $0x00000020, AX
@@ -18464,7 +19421,7 @@ rest:
 	VBROADCASTSD const10000000000000<>+0(SB), Y2
 	VCMPPD       $0x11, Y2, Y1, Y1
 	VXORPS       Y2, Y2, Y2
-	VBLENDVPS    Y1, Y2, Y0, Y0
+	VANDNPS      Y0, Y1, Y0
 	VMOVSD       X0, (AX)
 	ADDQ         $0x08, AX
 	SUBQ         $0x00000001, CX
@@ -19733,18 +20690,51 @@ tile:
 
 accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), DX
-	MOVQ       tileJob_aTile+0(AX), DX
-	IMULQ      CX, DX
-	ADDQ       tileJob_a+0(AX), DX
-	MOVQ       tileJob_bTile+0(AX), BX
-	IMULQ      CX, BX
-	ADDQ       tileJob_b+0(AX), BX
-	MOVQ       tileJob_aStep+0(AX), SI
-	MOVQ       tileJob_bStep+0(AX), DI
-	MOVQ       tileJob_segments+0(AX), R8
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), DX
+	MOVQ  tileJob_aTile+0(AX), DX
+	IMULQ CX, DX
+	ADDQ  tileJob_a+0(AX), DX
+	MOVQ  tileJob_bTile+0(AX), BX
+	IMULQ CX, BX
+	ADDQ  tileJob_b+0(AX), BX
+	MOVQ  tileJob_aStep+0(AX), SI
+	MOVQ  tileJob_bStep+0(AX), DI
+	MOVQ  tileJob_segments+0(AX), R8
 
 segment:
 	MOVQ tileJob_depth+0(AX), R9
@@ -19825,18 +20815,51 @@ accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), BX
-	MOVQ       tileJob_aTile+0(AX), BX
-	IMULQ      CX, BX
-	ADDQ       tileJob_a+0(AX), BX
-	MOVQ       tileJob_bTile+0(AX), SI
-	IMULQ      CX, SI
-	ADDQ       tileJob_b+0(AX), SI
-	MOVQ       tileJob_aStep+0(AX), DI
-	MOVQ       tileJob_bStep+0(AX), R8
-	MOVQ       tileJob_segments+0(AX), R9
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), BX
+	MOVQ  tileJob_aTile+0(AX), BX
+	IMULQ CX, BX
+	ADDQ  tileJob_a+0(AX), BX
+	MOVQ  tileJob_bTile+0(AX), SI
+	IMULQ CX, SI
+	ADDQ  tileJob_b+0(AX), SI
+	MOVQ  tileJob_aStep+0(AX), DI
+	MOVQ  tileJob_bStep+0(AX), R8
+	MOVQ  tileJob_segments+0(AX), R9
 
 segment:
 	MOVQ tileJob_depth+0(AX), R10
@@ -19930,18 +20953,51 @@ accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), BX
-	MOVQ       tileJob_aTile+0(AX), BX
-	IMULQ      CX, BX
-	ADDQ       tileJob_a+0(AX), BX
-	MOVQ       tileJob_bTile+0(AX), SI
-	IMULQ      CX, SI
-	ADDQ       tileJob_b+0(AX), SI
-	MOVQ       tileJob_aStep+0(AX), DI
-	MOVQ       tileJob_bStep+0(AX), R8
-	MOVQ       tileJob_segments+0(AX), R9
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), BX
+	MOVQ  tileJob_aTile+0(AX), BX
+	IMULQ CX, BX
+	ADDQ  tileJob_a+0(AX), BX
+	MOVQ  tileJob_bTile+0(AX), SI
+	IMULQ CX, SI
+	ADDQ  tileJob_b+0(AX), SI
+	MOVQ  tileJob_aStep+0(AX), DI
+	MOVQ  tileJob_bStep+0(AX), R8
+	MOVQ  tileJob_segments+0(AX), R9
 
 segment:
 	MOVQ tileJob_depth+0(AX), R10
@@ -20048,18 +21104,51 @@ accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_aTile+0(AX), SI
-	IMULQ      CX, SI
-	ADDQ       tileJob_a+0(AX), SI
-	MOVQ       tileJob_bTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_b+0(AX), DI
-	MOVQ       tileJob_aStep+0(AX), R8
-	MOVQ       tileJob_bStep+0(AX), R9
-	MOVQ       tileJob_segments+0(AX), R10
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), SI
+	MOVQ  tileJob_aTile+0(AX), SI
+	IMULQ CX, SI
+	ADDQ  tileJob_a+0(AX), SI
+	MOVQ  tileJob_bTile+0(AX), DI
+	IMULQ CX, DI
+	ADDQ  tileJob_b+0(AX), DI
+	MOVQ  tileJob_aStep+0(AX), R8
+	MOVQ  tileJob_bStep+0(AX), R9
+	MOVQ  tileJob_segments+0(AX), R10
 
 segment:
 	MOVQ tileJob_depth+0(AX), R11
@@ -20179,18 +21268,51 @@ accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_aTile+0(AX), SI
-	IMULQ      CX, SI
-	ADDQ       tileJob_a+0(AX), SI
-	MOVQ       tileJob_bTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_b+0(AX), DI
-	MOVQ       tileJob_aStep+0(AX), R8
-	MOVQ       tileJob_bStep+0(AX), R9
-	MOVQ       tileJob_segments+0(AX), R10
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), SI
+	MOVQ  tileJob_aTile+0(AX), SI
+	IMULQ CX, SI
+	ADDQ  tileJob_a+0(AX), SI
+	MOVQ  tileJob_bTile+0(AX), DI
+	IMULQ CX, DI
+	ADDQ  tileJob_b+0(AX), DI
+	MOVQ  tileJob_aStep+0(AX), R8
+	MOVQ  tileJob_bStep+0(AX), R9
+	MOVQ  tileJob_segments+0(AX), R10
 
 segment:
 	MOVQ tileJob_depth+0(AX), R11
@@ -20323,18 +21445,51 @@ accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_aTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_a+0(AX), DI
-	MOVQ       tileJob_bTile+0(AX), R8
-	IMULQ      CX, R8
-	ADDQ       tileJob_b+0(AX), R8
-	MOVQ       tileJob_aStep+0(AX), R9
-	MOVQ       tileJob_bStep+0(AX), R10
-	MOVQ       tileJob_segments+0(AX), R11
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), SI
+	MOVQ  tileJob_aTile+0(AX), DI
+	IMULQ CX, DI
+	ADDQ  tileJob_a+0(AX), DI
+	MOVQ  tileJob_bTile+0(AX), R8
+	IMULQ CX, R8
+	ADDQ  tileJob_b+0(AX), R8
+	MOVQ  tileJob_aStep+0(AX), R9
+	MOVQ  tileJob_bStep+0(AX), R10
+	MOVQ  tileJob_segments+0(AX), R11
 
 segment:
 	MOVQ tileJob_depth+0(AX), R12
@@ -20452,18 +21607,51 @@ tile:
 
 accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), DX
-	MOVQ       tileJob_aTile+0(AX), DX
-	IMULQ      CX, DX
-	ADDQ       tileJob_a+0(AX), DX
-	MOVQ       tileJob_bTile+0(AX), BX
-	IMULQ      CX, BX
-	ADDQ       tileJob_b+0(AX), BX
-	MOVQ       tileJob_aStep+0(AX), SI
-	MOVQ       tileJob_bStep+0(AX), DI
-	MOVQ       tileJob_segments+0(AX), R8
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), DX
+	MOVQ  tileJob_aTile+0(AX), DX
+	IMULQ CX, DX
+	ADDQ  tileJob_a+0(AX), DX
+	MOVQ  tileJob_bTile+0(AX), BX
+	IMULQ CX, BX
+	ADDQ  tileJob_b+0(AX), BX
+	MOVQ  tileJob_aStep+0(AX), SI
+	MOVQ  tileJob_bStep+0(AX), DI
+	MOVQ  tileJob_segments+0(AX), R8
 
 segment:
 	MOVQ tileJob_depth+0(AX), R9
@@ -20554,18 +21742,51 @@ accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), BX
-	MOVQ       tileJob_aTile+0(AX), BX
-	IMULQ      CX, BX
-	ADDQ       tileJob_a+0(AX), BX
-	MOVQ       tileJob_bTile+0(AX), SI
-	IMULQ      CX, SI
-	ADDQ       tileJob_b+0(AX), SI
-	MOVQ       tileJob_aStep+0(AX), DI
-	MOVQ       tileJob_bStep+0(AX), R8
-	MOVQ       tileJob_segments+0(AX), R9
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), BX
+	MOVQ  tileJob_aTile+0(AX), BX
+	IMULQ CX, BX
+	ADDQ  tileJob_a+0(AX), BX
+	MOVQ  tileJob_bTile+0(AX), SI
+	IMULQ CX, SI
+	ADDQ  tileJob_b+0(AX), SI
+	MOVQ  tileJob_aStep+0(AX), DI
+	MOVQ  tileJob_bStep+0(AX), R8
+	MOVQ  tileJob_segments+0(AX), R9
 
 segment:
 	MOVQ tileJob_depth+0(AX), R10
@@ -20676,18 +21897,51 @@ accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), BX
-	MOVQ       tileJob_aTile+0(AX), BX
-	IMULQ      CX, BX
-	ADDQ       tileJob_a+0(AX), BX
-	MOVQ       tileJob_bTile+0(AX), SI
-	IMULQ      CX, SI
-	ADDQ       tileJob_b+0(AX), SI
-	MOVQ       tileJob_aStep+0(AX), DI
-	MOVQ       tileJob_bStep+0(AX), R8
-	MOVQ       tileJob_segments+0(AX), R9
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), BX
+	MOVQ  tileJob_aTile+0(AX), BX
+	IMULQ CX, BX
+	ADDQ  tileJob_a+0(AX), BX
+	MOVQ  tileJob_bTile+0(AX), SI
+	IMULQ CX, SI
+	ADDQ  tileJob_b+0(AX), SI
+	MOVQ  tileJob_aStep+0(AX), DI
+	MOVQ  tileJob_bStep+0(AX), R8
+	MOVQ  tileJob_segments+0(AX), R9
 
 segment:
 	MOVQ tileJob_depth+0(AX), R10
@@ -20818,18 +22072,51 @@ accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_aTile+0(AX), SI
-	IMULQ      CX, SI
-	ADDQ       tileJob_a+0(AX), SI
-	MOVQ       tileJob_bTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_b+0(AX), DI
-	MOVQ       tileJob_aStep+0(AX), R8
-	MOVQ       tileJob_bStep+0(AX), R9
-	MOVQ       tileJob_segments+0(AX), R10
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), SI
+	MOVQ  tileJob_aTile+0(AX), SI
+	IMULQ CX, SI
+	ADDQ  tileJob_a+0(AX), SI
+	MOVQ  tileJob_bTile+0(AX), DI
+	IMULQ CX, DI
+	ADDQ  tileJob_b+0(AX), DI
+	MOVQ  tileJob_aStep+0(AX), R8
+	MOVQ  tileJob_bStep+0(AX), R9
+	MOVQ  tileJob_segments+0(AX), R10
 
 segment:
 	MOVQ tileJob_depth+0(AX), R11
@@ -21122,18 +22409,51 @@ accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_aTile+0(AX), SI
-	IMULQ      CX, SI
-	ADDQ       tileJob_a+0(AX), SI
-	MOVQ       tileJob_bTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_b+0(AX), DI
-	MOVQ       tileJob_aStep+0(AX), R8
-	MOVQ       tileJob_bStep+0(AX), R9
-	MOVQ       tileJob_segments+0(AX), R10
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), SI
+	MOVQ  tileJob_aTile+0(AX), SI
+	IMULQ CX, SI
+	ADDQ  tileJob_a+0(AX), SI
+	MOVQ  tileJob_bTile+0(AX), DI
+	IMULQ CX, DI
+	ADDQ  tileJob_b+0(AX), DI
+	MOVQ  tileJob_aStep+0(AX), R8
+	MOVQ  tileJob_bStep+0(AX), R9
+	MOVQ  tileJob_segments+0(AX), R10
 
 segment:
 	MOVQ tileJob_depth+0(AX), R11
@@ -21470,18 +22790,51 @@ accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_aTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_a+0(AX), DI
-	MOVQ       tileJob_bTile+0(AX), R8
-	IMULQ      CX, R8
-	ADDQ       tileJob_b+0(AX), R8
-	MOVQ       tileJob_aStep+0(AX), R9
-	MOVQ       tileJob_bStep+0(AX), R10
-	MOVQ       tileJob_segments+0(AX), R11
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), SI
+	MOVQ  tileJob_aTile+0(AX), DI
+	IMULQ CX, DI
+	ADDQ  tileJob_a+0(AX), DI
+	MOVQ  tileJob_bTile+0(AX), R8
+	IMULQ CX, R8
+	ADDQ  tileJob_b+0(AX), R8
+	MOVQ  tileJob_aStep+0(AX), R9
+	MOVQ  tileJob_bStep+0(AX), R10
+	MOVQ  tileJob_segments+0(AX), R11
 
 segment:
 	MOVQ tileJob_depth+0(AX), R12
@@ -21855,21 +23208,54 @@ accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_aTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_a+0(AX), DI
-	MOVQ       tileJob_bTile+0(AX), R8
-	IMULQ      CX, R8
-	ADDQ       tileJob_b+0(AX), R8
-	MOVQ       tileJob_sourceTile+0(AX), R9
-	IMULQ      CX, R9
-	ADDQ       tileJob_source+0(AX), R9
-	MOVQ       tileJob_sourceStep+0(AX), R10
-	IMUL3Q     $0x18, R10, R11
-	MOVQ       tileJob_depth+0(AX), R12
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ   tileJob_aRow+0(AX), DX
+	LEAQ   (DX)(DX*2), BX
+	LEAQ   (DX)(DX*4), SI
+	MOVQ   tileJob_aTile+0(AX), DI
+	IMULQ  CX, DI
+	ADDQ   tileJob_a+0(AX), DI
+	MOVQ   tileJob_bTile+0(AX), R8
+	IMULQ  CX, R8
+	ADDQ   tileJob_b+0(AX), R8
+	MOVQ   tileJob_sourceTile+0(AX), R9
+	IMULQ  CX, R9
+	ADDQ   tileJob_source+0(AX), R9
+	MOVQ   tileJob_sourceStep+0(AX), R10
+	IMUL3Q $0x18, R10, R11
+	MOVQ   tileJob_depth+0(AX), R12
 
 step:
 	PREFETCHT0   (R9)(R11*1)
@@ -22009,18 +23395,51 @@ tile:
 
 accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), DX
-	MOVQ       tileJob_aTile+0(AX), DX
-	IMULQ      CX, DX
-	ADDQ       tileJob_a+0(AX), DX
-	MOVQ       tileJob_bTile+0(AX), BX
-	IMULQ      CX, BX
-	ADDQ       tileJob_b+0(AX), BX
-	MOVQ       tileJob_aStep+0(AX), SI
-	MOVQ       tileJob_bStep+0(AX), DI
-	MOVQ       tileJob_segments+0(AX), R8
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), DX
+	MOVQ  tileJob_aTile+0(AX), DX
+	IMULQ CX, DX
+	ADDQ  tileJob_a+0(AX), DX
+	MOVQ  tileJob_bTile+0(AX), BX
+	IMULQ CX, BX
+	ADDQ  tileJob_b+0(AX), BX
+	MOVQ  tileJob_aStep+0(AX), SI
+	MOVQ  tileJob_bStep+0(AX), DI
+	MOVQ  tileJob_segments+0(AX), R8
 
 segment:
 	MOVQ tileJob_depth+0(AX), R9
@@ -22095,18 +23514,51 @@ accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), BX
-	MOVQ       tileJob_aTile+0(AX), BX
-	IMULQ      CX, BX
-	ADDQ       tileJob_a+0(AX), BX
-	MOVQ       tileJob_bTile+0(AX), SI
-	IMULQ      CX, SI
-	ADDQ       tileJob_b+0(AX), SI
-	MOVQ       tileJob_aStep+0(AX), DI
-	MOVQ       tileJob_bStep+0(AX), R8
-	MOVQ       tileJob_segments+0(AX), R9
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), BX
+	MOVQ  tileJob_aTile+0(AX), BX
+	IMULQ CX, BX
+	ADDQ  tileJob_a+0(AX), BX
+	MOVQ  tileJob_bTile+0(AX), SI
+	IMULQ CX, SI
+	ADDQ  tileJob_b+0(AX), SI
+	MOVQ  tileJob_aStep+0(AX), DI
+	MOVQ  tileJob_bStep+0(AX), R8
+	MOVQ  tileJob_segments+0(AX), R9
 
 segment:
 	MOVQ tileJob_depth+0(AX), R10
@@ -22193,18 +23645,51 @@ accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), BX
-	MOVQ       tileJob_aTile+0(AX), BX
-	IMULQ      CX, BX
-	ADDQ       tileJob_a+0(AX), BX
-	MOVQ       tileJob_bTile+0(AX), SI
-	IMULQ      CX, SI
-	ADDQ       tileJob_b+0(AX), SI
-	MOVQ       tileJob_aStep+0(AX), DI
-	MOVQ       tileJob_bStep+0(AX), R8
-	MOVQ       tileJob_segments+0(AX), R9
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), BX
+	MOVQ  tileJob_aTile+0(AX), BX
+	IMULQ CX, BX
+	ADDQ  tileJob_a+0(AX), BX
+	MOVQ  tileJob_bTile+0(AX), SI
+	IMULQ CX, SI
+	ADDQ  tileJob_b+0(AX), SI
+	MOVQ  tileJob_aStep+0(AX), DI
+	MOVQ  tileJob_bStep+0(AX), R8
+	MOVQ  tileJob_segments+0(AX), R9
 
 segment:
 	MOVQ tileJob_depth+0(AX), R10
@@ -22303,18 +23788,51 @@ accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_aTile+0(AX), SI
-	IMULQ      CX, SI
-	ADDQ       tileJob_a+0(AX), SI
-	MOVQ       tileJob_bTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_b+0(AX), DI
-	MOVQ       tileJob_aStep+0(AX), R8
-	MOVQ       tileJob_bStep+0(AX), R9
-	MOVQ       tileJob_segments+0(AX), R10
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), SI
+	MOVQ  tileJob_aTile+0(AX), SI
+	IMULQ CX, SI
+	ADDQ  tileJob_a+0(AX), SI
+	MOVQ  tileJob_bTile+0(AX), DI
+	IMULQ CX, DI
+	ADDQ  tileJob_b+0(AX), DI
+	MOVQ  tileJob_aStep+0(AX), R8
+	MOVQ  tileJob_bStep+0(AX), R9
+	MOVQ  tileJob_segments+0(AX), R10
 
 segment:
 	MOVQ tileJob_depth+0(AX), R11
@@ -22425,18 +23943,51 @@ accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_aTile+0(AX), SI
-	IMULQ      CX, SI
-	ADDQ       tileJob_a+0(AX), SI
-	MOVQ       tileJob_bTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_b+0(AX), DI
-	MOVQ       tileJob_aStep+0(AX), R8
-	MOVQ       tileJob_bStep+0(AX), R9
-	MOVQ       tileJob_segments+0(AX), R10
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), SI
+	MOVQ  tileJob_aTile+0(AX), SI
+	IMULQ CX, SI
+	ADDQ  tileJob_a+0(AX), SI
+	MOVQ  tileJob_bTile+0(AX), DI
+	IMULQ CX, DI
+	ADDQ  tileJob_b+0(AX), DI
+	MOVQ  tileJob_aStep+0(AX), R8
+	MOVQ  tileJob_bStep+0(AX), R9
+	MOVQ  tileJob_segments+0(AX), R10
 
 segment:
 	MOVQ tileJob_depth+0(AX), R11
@@ -22559,18 +24110,51 @@ accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_aTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_a+0(AX), DI
-	MOVQ       tileJob_bTile+0(AX), R8
-	IMULQ      CX, R8
-	ADDQ       tileJob_b+0(AX), R8
-	MOVQ       tileJob_aStep+0(AX), R9
-	MOVQ       tileJob_bStep+0(AX), R10
-	MOVQ       tileJob_segments+0(AX), R11
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), SI
+	MOVQ  tileJob_aTile+0(AX), DI
+	IMULQ CX, DI
+	ADDQ  tileJob_a+0(AX), DI
+	MOVQ  tileJob_bTile+0(AX), R8
+	IMULQ CX, R8
+	ADDQ  tileJob_b+0(AX), R8
+	MOVQ  tileJob_aStep+0(AX), R9
+	MOVQ  tileJob_bStep+0(AX), R10
+	MOVQ  tileJob_segments+0(AX), R11
 
 segment:
 	MOVQ tileJob_depth+0(AX), R12
@@ -22677,18 +24261,51 @@ tile:
 
 accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), DX
-	MOVQ       tileJob_aTile+0(AX), DX
-	IMULQ      CX, DX
-	ADDQ       tileJob_a+0(AX), DX
-	MOVQ       tileJob_bTile+0(AX), BX
-	IMULQ      CX, BX
-	ADDQ       tileJob_b+0(AX), BX
-	MOVQ       tileJob_aStep+0(AX), SI
-	MOVQ       tileJob_bStep+0(AX), DI
-	MOVQ       tileJob_segments+0(AX), R8
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), DX
+	MOVQ  tileJob_aTile+0(AX), DX
+	IMULQ CX, DX
+	ADDQ  tileJob_a+0(AX), DX
+	MOVQ  tileJob_bTile+0(AX), BX
+	IMULQ CX, BX
+	ADDQ  tileJob_b+0(AX), BX
+	MOVQ  tileJob_aStep+0(AX), SI
+	MOVQ  tileJob_bStep+0(AX), DI
+	MOVQ  tileJob_segments+0(AX), R8
 
 segment:
 	MOVQ tileJob_depth+0(AX), R9
@@ -22773,18 +24390,51 @@ accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), BX
-	MOVQ       tileJob_aTile+0(AX), BX
-	IMULQ      CX, BX
-	ADDQ       tileJob_a+0(AX), BX
-	MOVQ       tileJob_bTile+0(AX), SI
-	IMULQ      CX, SI
-	ADDQ       tileJob_b+0(AX), SI
-	MOVQ       tileJob_aStep+0(AX), DI
-	MOVQ       tileJob_bStep+0(AX), R8
-	MOVQ       tileJob_segments+0(AX), R9
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), BX
+	MOVQ  tileJob_aTile+0(AX), BX
+	IMULQ CX, BX
+	ADDQ  tileJob_a+0(AX), BX
+	MOVQ  tileJob_bTile+0(AX), SI
+	IMULQ CX, SI
+	ADDQ  tileJob_b+0(AX), SI
+	MOVQ  tileJob_aStep+0(AX), DI
+	MOVQ  tileJob_bStep+0(AX), R8
+	MOVQ  tileJob_segments+0(AX), R9
 
 segment:
 	MOVQ tileJob_depth+0(AX), R10
@@ -22888,18 +24538,51 @@ accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), BX
-	MOVQ       tileJob_aTile+0(AX), BX
-	IMULQ      CX, BX
-	ADDQ       tileJob_a+0(AX), BX
-	MOVQ       tileJob_bTile+0(AX), SI
-	IMULQ      CX, SI
-	ADDQ       tileJob_b+0(AX), SI
-	MOVQ       tileJob_aStep+0(AX), DI
-	MOVQ       tileJob_bStep+0(AX), R8
-	MOVQ       tileJob_segments+0(AX), R9
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), BX
+	MOVQ  tileJob_aTile+0(AX), BX
+	IMULQ CX, BX
+	ADDQ  tileJob_a+0(AX), BX
+	MOVQ  tileJob_bTile+0(AX), SI
+	IMULQ CX, SI
+	ADDQ  tileJob_b+0(AX), SI
+	MOVQ  tileJob_aStep+0(AX), DI
+	MOVQ  tileJob_bStep+0(AX), R8
+	MOVQ  tileJob_segments+0(AX), R9
 
 segment:
 	MOVQ tileJob_depth+0(AX), R10
@@ -23022,18 +24705,51 @@ accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_aTile+0(AX), SI
-	IMULQ      CX, SI
-	ADDQ       tileJob_a+0(AX), SI
-	MOVQ       tileJob_bTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_b+0(AX), DI
-	MOVQ       tileJob_aStep+0(AX), R8
-	MOVQ       tileJob_bStep+0(AX), R9
-	MOVQ       tileJob_segments+0(AX), R10
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), SI
+	MOVQ  tileJob_aTile+0(AX), SI
+	IMULQ CX, SI
+	ADDQ  tileJob_a+0(AX), SI
+	MOVQ  tileJob_bTile+0(AX), DI
+	IMULQ CX, DI
+	ADDQ  tileJob_b+0(AX), DI
+	MOVQ  tileJob_aStep+0(AX), R8
+	MOVQ  tileJob_bStep+0(AX), R9
+	MOVQ  tileJob_segments+0(AX), R10
 
 segment:
 	MOVQ tileJob_depth+0(AX), R11
@@ -23175,18 +24891,51 @@ accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_aTile+0(AX), SI
-	IMULQ      CX, SI
-	ADDQ       tileJob_a+0(AX), SI
-	MOVQ       tileJob_bTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_b+0(AX), DI
-	MOVQ       tileJob_aStep+0(AX), R8
-	MOVQ       tileJob_bStep+0(AX), R9
-	MOVQ       tileJob_segments+0(AX), R10
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), SI
+	MOVQ  tileJob_aTile+0(AX), SI
+	IMULQ CX, SI
+	ADDQ  tileJob_a+0(AX), SI
+	MOVQ  tileJob_bTile+0(AX), DI
+	IMULQ CX, DI
+	ADDQ  tileJob_b+0(AX), DI
+	MOVQ  tileJob_aStep+0(AX), R8
+	MOVQ  tileJob_bStep+0(AX), R9
+	MOVQ  tileJob_segments+0(AX), R10
 
 segment:
 	MOVQ tileJob_depth+0(AX), R11
@@ -23347,18 +25096,51 @@ accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_aTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_a+0(AX), DI
-	MOVQ       tileJob_bTile+0(AX), R8
-	IMULQ      CX, R8
-	ADDQ       tileJob_b+0(AX), R8
-	MOVQ       tileJob_aStep+0(AX), R9
-	MOVQ       tileJob_bStep+0(AX), R10
-	MOVQ       tileJob_segments+0(AX), R11
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), SI
+	MOVQ  tileJob_aTile+0(AX), DI
+	IMULQ CX, DI
+	ADDQ  tileJob_a+0(AX), DI
+	MOVQ  tileJob_bTile+0(AX), R8
+	IMULQ CX, R8
+	ADDQ  tileJob_b+0(AX), R8
+	MOVQ  tileJob_aStep+0(AX), R9
+	MOVQ  tileJob_bStep+0(AX), R10
+	MOVQ  tileJob_segments+0(AX), R11
 
 segment:
 	MOVQ tileJob_depth+0(AX), R12
@@ -24106,9 +25888,9 @@ row:
 	VCMPPS       $0x12, Y5, Y11, Y12
 	VXORPS       Y13, Y13, Y13
 	VCMPPS       $0x12, Y11, Y6, Y11
-	VXORPS       Y14, Y14, Y14
-	VBLENDVPS    Y11, Y14, Y10, Y10
-	VBLENDVPS    Y12, Y13, Y10, Y10
+	VXORPS       Y13, Y13, Y13
+	VANDNPS      Y10, Y11, Y10
+	VANDNPS      Y10, Y12, Y10
 	VMULPS       Y9, Y10, Y9
 	VADDPS       Y9, Y7, Y7
 	VMOVAPS      Y7, Y7
@@ -24200,16 +25982,16 @@ row:
 	VCMPPS       $0x12, Y5, Y11, Y12
 	VXORPS       Y13, Y13, Y13
 	VCMPPS       $0x12, Y11, Y6, Y11
-	VXORPS       Y14, Y14, Y14
-	VBLENDVPS    Y11, Y14, Y10, Y10
-	VBLENDVPS    Y12, Y13, Y10, Y10
+	VXORPS       Y13, Y13, Y13
+	VANDNPS      Y10, Y11, Y10
+	VANDNPS      Y10, Y12, Y10
 	VMULPS       Y3, Y10, Y10
-	VSUBPS       Y8, Y10, Y10
 	VMULPS       Y7, Y9, Y9
+	VADDPS       Y8, Y9, Y9
 	VSUBPS       Y9, Y10, Y9
 	VBROADCASTSS const3f000000<>+0(SB), Y10
+	VMULPS       Y10, Y2, Y10
 	VMULPS       Y10, Y9, Y9
-	VMULPS       Y2, Y9, Y9
 	VMOVUPS      Y9, (R8)(R9*4)
 	ADDQ         CX, R9
 	ADDQ         $0x08, BX
@@ -24218,6 +26000,503 @@ row:
 	ADDQ         $0x08, DX
 	CMPQ         DX, columnJob_stop+0(AX)
 	JL           columns
+	VZEROUPPER
+	RET
+
+// func fromPixelsAVX2(job *byte)
+// Requires: AVX
+TEXT ·fromPixelsAVX2(SB), NOSPLIT, $0-8
+	MOVQ job+0(FP), AX
+	MOVQ transformJob_src+0(AX), CX
+	MOVQ transformJob_dst+0(AX), DX
+	MOVQ transformJob_srcColumn+0(AX), BX
+	LEAQ (BX)(BX*2), SI
+	LEAQ (BX)(BX*4), DI
+	MOVQ transformJob_dstColumn+0(AX), DI
+	LEAQ (DI)(DI*2), R8
+	LEAQ (DI)(DI*4), R9
+	MOVQ transformJob_squares+0(AX), R9
+
+square:
+	MOVQ transformJob_run+0(AX), R10
+	CMPQ R10, $0x00000020
+	JL   vectorDone
+
+vector:
+	MOVQ    DX, R11
+	MOVQ    CX, R12
+	VMOVUPS (R12), Y0
+	VMOVUPS (R12)(BX*1), Y1
+	VMOVUPS (R12)(BX*2), Y2
+	VMOVUPS (R12)(SI*1), Y3
+	ADDQ    transformJob_srcRow+0(AX), R12
+	ADDQ    transformJob_srcRow+0(AX), R12
+	VSUBPS  (R12), Y0, Y0
+	VSUBPS  (R12)(BX*1), Y1, Y1
+	VSUBPS  (R12)(BX*2), Y2, Y2
+	VSUBPS  (R12)(SI*1), Y3, Y3
+	VSUBPS  Y2, Y0, Y0
+	VMOVUPS Y0, (R11)
+	VADDPS  Y2, Y1, Y0
+	VMOVUPS Y0, (R11)(DI*1)
+	VSUBPS  Y2, Y1, Y0
+	VMOVUPS Y0, (R11)(DI*2)
+	VSUBPS  Y3, Y1, Y0
+	VMOVUPS Y0, (R11)(R8*1)
+	ADDQ    transformJob_dstRow+0(AX), R11
+	MOVQ    CX, R12
+	ADDQ    transformJob_srcRow+0(AX), R12
+	VMOVUPS (R12), Y0
+	VMOVUPS (R12)(BX*1), Y1
+	VMOVUPS (R12)(BX*2), Y2
+	VMOVUPS (R12)(SI*1), Y3
+	ADDQ    transformJob_srcRow+0(AX), R12
+	VADDPS  (R12), Y0, Y0
+	VADDPS  (R12)(BX*1), Y1, Y1
+	VADDPS  (R12)(BX*2), Y2, Y2
+	VADDPS  (R12)(SI*1), Y3, Y3
+	VSUBPS  Y2, Y0, Y0
+	VMOVUPS Y0, (R11)
+	VADDPS  Y2, Y1, Y0
+	VMOVUPS Y0, (R11)(DI*1)
+	VSUBPS  Y2, Y1, Y0
+	VMOVUPS Y0, (R11)(DI*2)
+	VSUBPS  Y3, Y1, Y0
+	VMOVUPS Y0, (R11)(R8*1)
+	ADDQ    transformJob_dstRow+0(AX), R11
+	MOVQ    CX, R12
+	ADDQ    transformJob_srcRow+0(AX), R12
+	VMOVUPS (R12), Y0
+	VMOVUPS (R12)(BX*1), Y1
+	VMOVUPS (R12)(BX*2), Y2
+	VMOVUPS (R12)(SI*1), Y3
+	ADDQ    transformJob_srcRow+0(AX), R12
+	VSUBPS  (R12), Y0, Y0
+	VSUBPS  (R12)(BX*1), Y1, Y1
+	VSUBPS  (R12)(BX*2), Y2, Y2
+	VSUBPS  (R12)(SI*1), Y3, Y3
+	VSUBPS  Y2, Y0, Y0
+	VMOVUPS Y0, (R11)
+	VADDPS  Y2, Y1, Y0
+	VMOVUPS Y0, (R11)(DI*1)
+	VSUBPS  Y2, Y1, Y0
+	VMOVUPS Y0, (R11)(DI*2)
+	VSUBPS  Y3, Y1, Y0
+	VMOVUPS Y0, (R11)(R8*1)
+	ADDQ    transformJob_dstRow+0(AX), R11
+	MOVQ    CX, R12
+	ADDQ    transformJob_srcRow+0(AX), R12
+	VMOVUPS (R12), Y0
+	VMOVUPS (R12)(BX*1), Y1
+	VMOVUPS (R12)(BX*2), Y2
+	VMOVUPS (R12)(SI*1), Y3
+	ADDQ    transformJob_srcRow+0(AX), R12
+	ADDQ    transformJob_srcRow+0(AX), R12
+	VSUBPS  (R12), Y0, Y0
+	VSUBPS  (R12)(BX*1), Y1, Y1
+	VSUBPS  (R12)(BX*2), Y2, Y2
+	VSUBPS  (R12)(SI*1), Y3, Y3
+	VSUBPS  Y2, Y0, Y0
+	VMOVUPS Y0, (R11)
+	VADDPS  Y2, Y1, Y0
+	VMOVUPS Y0, (R11)(DI*1)
+	VSUBPS  Y2, Y1, Y0
+	VMOVUPS Y0, (R11)(DI*2)
+	VSUBPS  Y3, Y1, Y0
+	VMOVUPS Y0, (R11)(R8*1)
+	ADDQ    transformJob_dstRow+0(AX), R11
+	ADDQ    $0x20, CX
+	ADDQ    $0x20, DX
+	SUBQ    $0x00000020, R10
+	CMPQ    R10, $0x00000020
+	JGE     vector
+
+vectorDone:
+	SUBQ transformJob_run+0(AX), CX
+	SUBQ transformJob_run+0(AX), DX
+	ADDQ transformJob_srcSquare+0(AX), CX
+	ADDQ transformJob_dstSquare+0(AX), DX
+	DECQ R9
+	JNZ  square
+	VZEROUPPER
+	RET
+
+// func fromFilterAVX2(job *byte)
+// Requires: AVX
+TEXT ·fromFilterAVX2(SB), NOSPLIT, $0-8
+	MOVQ job+0(FP), AX
+	MOVQ transformJob_src+0(AX), CX
+	MOVQ transformJob_dst+0(AX), DX
+	MOVQ transformJob_srcColumn+0(AX), BX
+	LEAQ (BX)(BX*2), SI
+	LEAQ (BX)(BX*4), SI
+	MOVQ transformJob_dstColumn+0(AX), SI
+	LEAQ (SI)(SI*2), DI
+	LEAQ (SI)(SI*4), R8
+	MOVQ transformJob_squares+0(AX), R8
+
+square:
+	MOVQ transformJob_run+0(AX), R9
+	CMPQ R9, $0x00000020
+	JL   vectorDone
+
+vector:
+	MOVQ    DX, R10
+	MOVQ    CX, R11
+	VMOVUPS (R11), Y0
+	VMOVUPS (R11)(BX*1), Y1
+	VMOVUPS (R11)(BX*2), Y2
+	VMOVUPS Y0, (R10)
+	VADDPS  Y1, Y0, Y3
+	VADDPS  Y2, Y3, Y3
+	VMOVUPS Y3, (R10)(SI*1)
+	VSUBPS  Y1, Y0, Y0
+	VADDPS  Y2, Y0, Y0
+	VMOVUPS Y0, (R10)(SI*2)
+	VMOVUPS Y2, (R10)(DI*1)
+	ADDQ    transformJob_dstRow+0(AX), R10
+	MOVQ    CX, R11
+	VMOVUPS (R11), Y0
+	VMOVUPS (R11)(BX*1), Y1
+	VMOVUPS (R11)(BX*2), Y2
+	ADDQ    transformJob_srcRow+0(AX), R11
+	VADDPS  (R11), Y0, Y0
+	VADDPS  (R11)(BX*1), Y1, Y1
+	VADDPS  (R11)(BX*2), Y2, Y2
+	ADDQ    transformJob_srcRow+0(AX), R11
+	VADDPS  (R11), Y0, Y0
+	VADDPS  (R11)(BX*1), Y1, Y1
+	VADDPS  (R11)(BX*2), Y2, Y2
+	VMOVUPS Y0, (R10)
+	VADDPS  Y1, Y0, Y3
+	VADDPS  Y2, Y3, Y3
+	VMOVUPS Y3, (R10)(SI*1)
+	VSUBPS  Y1, Y0, Y0
+	VADDPS  Y2, Y0, Y0
+	VMOVUPS Y0, (R10)(SI*2)
+	VMOVUPS Y2, (R10)(DI*1)
+	ADDQ    transformJob_dstRow+0(AX), R10
+	MOVQ    CX, R11
+	VMOVUPS (R11), Y0
+	VMOVUPS (R11)(BX*1), Y1
+	VMOVUPS (R11)(BX*2), Y2
+	ADDQ    transformJob_srcRow+0(AX), R11
+	VSUBPS  (R11), Y0, Y0
+	VSUBPS  (R11)(BX*1), Y1, Y1
+	VSUBPS  (R11)(BX*2), Y2, Y2
+	ADDQ    transformJob_srcRow+0(AX), R11
+	VADDPS  (R11), Y0, Y0
+	VADDPS  (R11)(BX*1), Y1, Y1
+	VADDPS  (R11)(BX*2), Y2, Y2
+	VMOVUPS Y0, (R10)
+	VADDPS  Y1, Y0, Y3
+	VADDPS  Y2, Y3, Y3
+	VMOVUPS Y3, (R10)(SI*1)
+	VSUBPS  Y1, Y0, Y0
+	VADDPS  Y2, Y0, Y0
+	VMOVUPS Y0, (R10)(SI*2)
+	VMOVUPS Y2, (R10)(DI*1)
+	ADDQ    transformJob_dstRow+0(AX), R10
+	MOVQ    CX, R11
+	ADDQ    transformJob_srcRow+0(AX), R11
+	ADDQ    transformJob_srcRow+0(AX), R11
+	VMOVUPS (R11), Y0
+	VMOVUPS (R11)(BX*1), Y1
+	VMOVUPS (R11)(BX*2), Y2
+	VMOVUPS Y0, (R10)
+	VADDPS  Y1, Y0, Y3
+	VADDPS  Y2, Y3, Y3
+	VMOVUPS Y3, (R10)(SI*1)
+	VSUBPS  Y1, Y0, Y0
+	VADDPS  Y2, Y0, Y0
+	VMOVUPS Y0, (R10)(SI*2)
+	VMOVUPS Y2, (R10)(DI*1)
+	ADDQ    transformJob_dstRow+0(AX), R10
+	ADDQ    $0x20, CX
+	ADDQ    $0x20, DX
+	SUBQ    $0x00000020, R9
+	CMPQ    R9, $0x00000020
+	JGE     vector
+
+vectorDone:
+	SUBQ transformJob_run+0(AX), CX
+	SUBQ transformJob_run+0(AX), DX
+	ADDQ transformJob_srcSquare+0(AX), CX
+	ADDQ transformJob_dstSquare+0(AX), DX
+	DECQ R8
+	JNZ  square
+	VZEROUPPER
+	RET
+
+// func toResultsAVX2(job *byte)
+// Requires: AVX
+TEXT ·toResultsAVX2(SB), NOSPLIT, $0-8
+	MOVQ job+0(FP), AX
+	MOVQ transformJob_src+0(AX), CX
+	MOVQ transformJob_dst+0(AX), DX
+	MOVQ transformJob_srcColumn+0(AX), BX
+	LEAQ (BX)(BX*2), SI
+	LEAQ (BX)(BX*4), DI
+	MOVQ transformJob_dstColumn+0(AX), DI
+	LEAQ (DI)(DI*2), R8
+	LEAQ (DI)(DI*4), R8
+	MOVQ transformJob_squares+0(AX), R8
+
+square:
+	MOVQ transformJob_run+0(AX), R9
+	CMPQ R9, $0x00000020
+	JL   vectorDone
+
+vector:
+	MOVQ    DX, R10
+	MOVQ    CX, R11
+	VMOVUPS (R11), Y0
+	VMOVUPS (R11)(BX*1), Y1
+	VMOVUPS (R11)(BX*2), Y2
+	VMOVUPS (R11)(SI*1), Y3
+	ADDQ    transformJob_srcRow+0(AX), R11
+	VADDPS  (R11), Y0, Y0
+	VADDPS  (R11)(BX*1), Y1, Y1
+	VADDPS  (R11)(BX*2), Y2, Y2
+	VADDPS  (R11)(SI*1), Y3, Y3
+	ADDQ    transformJob_srcRow+0(AX), R11
+	VADDPS  (R11), Y0, Y0
+	VADDPS  (R11)(BX*1), Y1, Y1
+	VADDPS  (R11)(BX*2), Y2, Y2
+	VADDPS  (R11)(SI*1), Y3, Y3
+	VADDPS  Y1, Y0, Y0
+	VADDPS  Y2, Y0, Y0
+	VMOVUPS Y0, (R10)
+	VSUBPS  Y2, Y1, Y0
+	VADDPS  Y3, Y0, Y0
+	VMOVUPS Y0, (R10)(DI*1)
+	ADDQ    transformJob_dstRow+0(AX), R10
+	MOVQ    CX, R11
+	ADDQ    transformJob_srcRow+0(AX), R11
+	VMOVUPS (R11), Y0
+	VMOVUPS (R11)(BX*1), Y1
+	VMOVUPS (R11)(BX*2), Y2
+	VMOVUPS (R11)(SI*1), Y3
+	ADDQ    transformJob_srcRow+0(AX), R11
+	VSUBPS  (R11), Y0, Y0
+	VSUBPS  (R11)(BX*1), Y1, Y1
+	VSUBPS  (R11)(BX*2), Y2, Y2
+	VSUBPS  (R11)(SI*1), Y3, Y3
+	ADDQ    transformJob_srcRow+0(AX), R11
+	VADDPS  (R11), Y0, Y0
+	VADDPS  (R11)(BX*1), Y1, Y1
+	VADDPS  (R11)(BX*2), Y2, Y2
+	VADDPS  (R11)(SI*1), Y3, Y3
+	VADDPS  Y1, Y0, Y0
+	VADDPS  Y2, Y0, Y0
+	VMOVUPS Y0, (R10)
+	VSUBPS  Y2, Y1, Y0
+	VADDPS  Y3, Y0, Y0
+	VMOVUPS Y0, (R10)(DI*1)
+	ADDQ    transformJob_dstRow+0(AX), R10
+	ADDQ    $0x20, CX
+	ADDQ    $0x20, DX
+	SUBQ    $0x00000020, R9
+	CMPQ    R9, $0x00000020
+	JGE     vector
+
+vectorDone:
+	SUBQ transformJob_run+0(AX), CX
+	SUBQ transformJob_run+0(AX), DX
+	ADDQ transformJob_srcSquare+0(AX), CX
+	ADDQ transformJob_dstSquare+0(AX), DX
+	DECQ R8
+	JNZ  square
+	VZEROUPPER
+	RET
+
+// func fromResultsAVX2(job *byte)
+// Requires: AVX
+TEXT ·fromResultsAVX2(SB), NOSPLIT, $0-8
+	MOVQ job+0(FP), AX
+	MOVQ transformJob_src+0(AX), CX
+	MOVQ transformJob_dst+0(AX), DX
+	MOVQ transformJob_srcColumn+0(AX), BX
+	LEAQ (BX)(BX*2), SI
+	LEAQ (BX)(BX*4), SI
+	MOVQ transformJob_dstColumn+0(AX), SI
+	LEAQ (SI)(SI*2), DI
+	LEAQ (SI)(SI*4), R8
+	MOVQ transformJob_squares+0(AX), R8
+
+square:
+	MOVQ transformJob_run+0(AX), R9
+	CMPQ R9, $0x00000020
+	JL   vectorDone
+
+vector:
+	MOVQ    DX, R10
+	MOVQ    CX, R11
+	VMOVUPS (R11), Y0
+	VMOVUPS (R11)(BX*1), Y1
+	VMOVUPS Y0, (R10)
+	VADDPS  Y1, Y0, Y2
+	VMOVUPS Y2, (R10)(SI*1)
+	VSUBPS  Y1, Y0, Y0
+	VMOVUPS Y0, (R10)(SI*2)
+	VMOVUPS Y1, (R10)(DI*1)
+	ADDQ    transformJob_dstRow+0(AX), R10
+	MOVQ    CX, R11
+	VMOVUPS (R11), Y0
+	VMOVUPS (R11)(BX*1), Y1
+	ADDQ    transformJob_srcRow+0(AX), R11
+	VADDPS  (R11), Y0, Y0
+	VADDPS  (R11)(BX*1), Y1, Y1
+	VMOVUPS Y0, (R10)
+	VADDPS  Y1, Y0, Y2
+	VMOVUPS Y2, (R10)(SI*1)
+	VSUBPS  Y1, Y0, Y0
+	VMOVUPS Y0, (R10)(SI*2)
+	VMOVUPS Y1, (R10)(DI*1)
+	ADDQ    transformJob_dstRow+0(AX), R10
+	MOVQ    CX, R11
+	VMOVUPS (R11), Y0
+	VMOVUPS (R11)(BX*1), Y1
+	ADDQ    transformJob_srcRow+0(AX), R11
+	VSUBPS  (R11), Y0, Y0
+	VSUBPS  (R11)(BX*1), Y1, Y1
+	VMOVUPS Y0, (R10)
+	VADDPS  Y1, Y0, Y2
+	VMOVUPS Y2, (R10)(SI*1)
+	VSUBPS  Y1, Y0, Y0
+	VMOVUPS Y0, (R10)(SI*2)
+	VMOVUPS Y1, (R10)(DI*1)
+	ADDQ    transformJob_dstRow+0(AX), R10
+	MOVQ    CX, R11
+	ADDQ    transformJob_srcRow+0(AX), R11
+	VMOVUPS (R11), Y0
+	VMOVUPS (R11)(BX*1), Y1
+	VMOVUPS Y0, (R10)
+	VADDPS  Y1, Y0, Y2
+	VMOVUPS Y2, (R10)(SI*1)
+	VSUBPS  Y1, Y0, Y0
+	VMOVUPS Y0, (R10)(SI*2)
+	VMOVUPS Y1, (R10)(DI*1)
+	ADDQ    transformJob_dstRow+0(AX), R10
+	ADDQ    $0x20, CX
+	ADDQ    $0x20, DX
+	SUBQ    $0x00000020, R9
+	CMPQ    R9, $0x00000020
+	JGE     vector
+
+vectorDone:
+	SUBQ transformJob_run+0(AX), CX
+	SUBQ transformJob_run+0(AX), DX
+	ADDQ transformJob_srcSquare+0(AX), CX
+	ADDQ transformJob_dstSquare+0(AX), DX
+	DECQ R8
+	JNZ  square
+	VZEROUPPER
+	RET
+
+// func toFilterAVX2(job *byte)
+// Requires: AVX
+TEXT ·toFilterAVX2(SB), NOSPLIT, $0-8
+	MOVQ job+0(FP), AX
+	MOVQ transformJob_src+0(AX), CX
+	MOVQ transformJob_dst+0(AX), DX
+	MOVQ transformJob_srcColumn+0(AX), BX
+	LEAQ (BX)(BX*2), SI
+	LEAQ (BX)(BX*4), DI
+	MOVQ transformJob_dstColumn+0(AX), DI
+	LEAQ (DI)(DI*2), R8
+	LEAQ (DI)(DI*4), R8
+	MOVQ transformJob_squares+0(AX), R8
+
+square:
+	MOVQ transformJob_run+0(AX), R9
+	CMPQ R9, $0x00000020
+	JL   vectorDone
+
+vector:
+	MOVQ    DX, R10
+	MOVQ    CX, R11
+	VMOVUPS (R11), Y0
+	VMOVUPS (R11)(BX*1), Y1
+	VMOVUPS (R11)(BX*2), Y2
+	VMOVUPS (R11)(SI*1), Y3
+	ADDQ    transformJob_srcRow+0(AX), R11
+	VADDPS  (R11), Y0, Y0
+	VADDPS  (R11)(BX*1), Y1, Y1
+	VADDPS  (R11)(BX*2), Y2, Y2
+	VADDPS  (R11)(SI*1), Y3, Y3
+	ADDQ    transformJob_srcRow+0(AX), R11
+	VADDPS  (R11), Y0, Y0
+	VADDPS  (R11)(BX*1), Y1, Y1
+	VADDPS  (R11)(BX*2), Y2, Y2
+	VADDPS  (R11)(SI*1), Y3, Y3
+	VADDPS  Y1, Y0, Y0
+	VADDPS  Y2, Y0, Y0
+	VMOVUPS Y0, (R10)
+	VSUBPS  Y2, Y1, Y0
+	VMOVUPS Y0, (R10)(DI*1)
+	VADDPS  Y2, Y1, Y0
+	VADDPS  Y3, Y0, Y0
+	VMOVUPS Y0, (R10)(DI*2)
+	ADDQ    transformJob_dstRow+0(AX), R10
+	MOVQ    CX, R11
+	ADDQ    transformJob_srcRow+0(AX), R11
+	VMOVUPS (R11), Y0
+	VMOVUPS (R11)(BX*1), Y1
+	VMOVUPS (R11)(BX*2), Y2
+	VMOVUPS (R11)(SI*1), Y3
+	ADDQ    transformJob_srcRow+0(AX), R11
+	VSUBPS  (R11), Y0, Y0
+	VSUBPS  (R11)(BX*1), Y1, Y1
+	VSUBPS  (R11)(BX*2), Y2, Y2
+	VSUBPS  (R11)(SI*1), Y3, Y3
+	VADDPS  Y1, Y0, Y0
+	VADDPS  Y2, Y0, Y0
+	VMOVUPS Y0, (R10)
+	VSUBPS  Y2, Y1, Y0
+	VMOVUPS Y0, (R10)(DI*1)
+	VADDPS  Y2, Y1, Y0
+	VADDPS  Y3, Y0, Y0
+	VMOVUPS Y0, (R10)(DI*2)
+	ADDQ    transformJob_dstRow+0(AX), R10
+	MOVQ    CX, R11
+	ADDQ    transformJob_srcRow+0(AX), R11
+	VMOVUPS (R11), Y0
+	VMOVUPS (R11)(BX*1), Y1
+	VMOVUPS (R11)(BX*2), Y2
+	VMOVUPS (R11)(SI*1), Y3
+	ADDQ    transformJob_srcRow+0(AX), R11
+	VADDPS  (R11), Y0, Y0
+	VADDPS  (R11)(BX*1), Y1, Y1
+	VADDPS  (R11)(BX*2), Y2, Y2
+	VADDPS  (R11)(SI*1), Y3, Y3
+	ADDQ    transformJob_srcRow+0(AX), R11
+	VADDPS  (R11), Y0, Y0
+	VADDPS  (R11)(BX*1), Y1, Y1
+	VADDPS  (R11)(BX*2), Y2, Y2
+	VADDPS  (R11)(SI*1), Y3, Y3
+	VADDPS  Y1, Y0, Y0
+	VADDPS  Y2, Y0, Y0
+	VMOVUPS Y0, (R10)
+	VSUBPS  Y2, Y1, Y0
+	VMOVUPS Y0, (R10)(DI*1)
+	VADDPS  Y2, Y1, Y0
+	VADDPS  Y3, Y0, Y0
+	VMOVUPS Y0, (R10)(DI*2)
+	ADDQ    transformJob_dstRow+0(AX), R10
+	ADDQ    $0x20, CX
+	ADDQ    $0x20, DX
+	SUBQ    $0x00000020, R9
+	CMPQ    R9, $0x00000020
+	JGE     vector
+
+vectorDone:
+	SUBQ transformJob_run+0(AX), CX
+	SUBQ transformJob_run+0(AX), DX
+	ADDQ transformJob_srcSquare+0(AX), CX
+	ADDQ transformJob_dstSquare+0(AX), DX
+	DECQ R8
+	JNZ  square
 	VZEROUPPER
 	RET
 
@@ -32257,18 +34536,51 @@ tile:
 
 accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), DX
-	MOVQ       tileJob_aTile+0(AX), DX
-	IMULQ      CX, DX
-	ADDQ       tileJob_a+0(AX), DX
-	MOVQ       tileJob_bTile+0(AX), BX
-	IMULQ      CX, BX
-	ADDQ       tileJob_b+0(AX), BX
-	MOVQ       tileJob_aStep+0(AX), SI
-	MOVQ       tileJob_bStep+0(AX), DI
-	MOVQ       tileJob_segments+0(AX), R8
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), DX
+	MOVQ  tileJob_aTile+0(AX), DX
+	IMULQ CX, DX
+	ADDQ  tileJob_a+0(AX), DX
+	MOVQ  tileJob_bTile+0(AX), BX
+	IMULQ CX, BX
+	ADDQ  tileJob_b+0(AX), BX
+	MOVQ  tileJob_aStep+0(AX), SI
+	MOVQ  tileJob_bStep+0(AX), DI
+	MOVQ  tileJob_segments+0(AX), R8
 
 segment:
 	MOVQ tileJob_depth+0(AX), R9
@@ -32349,18 +34661,51 @@ accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), BX
-	MOVQ       tileJob_aTile+0(AX), BX
-	IMULQ      CX, BX
-	ADDQ       tileJob_a+0(AX), BX
-	MOVQ       tileJob_bTile+0(AX), SI
-	IMULQ      CX, SI
-	ADDQ       tileJob_b+0(AX), SI
-	MOVQ       tileJob_aStep+0(AX), DI
-	MOVQ       tileJob_bStep+0(AX), R8
-	MOVQ       tileJob_segments+0(AX), R9
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), BX
+	MOVQ  tileJob_aTile+0(AX), BX
+	IMULQ CX, BX
+	ADDQ  tileJob_a+0(AX), BX
+	MOVQ  tileJob_bTile+0(AX), SI
+	IMULQ CX, SI
+	ADDQ  tileJob_b+0(AX), SI
+	MOVQ  tileJob_aStep+0(AX), DI
+	MOVQ  tileJob_bStep+0(AX), R8
+	MOVQ  tileJob_segments+0(AX), R9
 
 segment:
 	MOVQ tileJob_depth+0(AX), R10
@@ -32453,18 +34798,51 @@ accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), BX
-	MOVQ       tileJob_aTile+0(AX), BX
-	IMULQ      CX, BX
-	ADDQ       tileJob_a+0(AX), BX
-	MOVQ       tileJob_bTile+0(AX), SI
-	IMULQ      CX, SI
-	ADDQ       tileJob_b+0(AX), SI
-	MOVQ       tileJob_aStep+0(AX), DI
-	MOVQ       tileJob_bStep+0(AX), R8
-	MOVQ       tileJob_segments+0(AX), R9
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), BX
+	MOVQ  tileJob_aTile+0(AX), BX
+	IMULQ CX, BX
+	ADDQ  tileJob_a+0(AX), BX
+	MOVQ  tileJob_bTile+0(AX), SI
+	IMULQ CX, SI
+	ADDQ  tileJob_b+0(AX), SI
+	MOVQ  tileJob_aStep+0(AX), DI
+	MOVQ  tileJob_bStep+0(AX), R8
+	MOVQ  tileJob_segments+0(AX), R9
 
 segment:
 	MOVQ tileJob_depth+0(AX), R10
@@ -32569,18 +34947,51 @@ accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_aTile+0(AX), SI
-	IMULQ      CX, SI
-	ADDQ       tileJob_a+0(AX), SI
-	MOVQ       tileJob_bTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_b+0(AX), DI
-	MOVQ       tileJob_aStep+0(AX), R8
-	MOVQ       tileJob_bStep+0(AX), R9
-	MOVQ       tileJob_segments+0(AX), R10
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), SI
+	MOVQ  tileJob_aTile+0(AX), SI
+	IMULQ CX, SI
+	ADDQ  tileJob_a+0(AX), SI
+	MOVQ  tileJob_bTile+0(AX), DI
+	IMULQ CX, DI
+	ADDQ  tileJob_b+0(AX), DI
+	MOVQ  tileJob_aStep+0(AX), R8
+	MOVQ  tileJob_bStep+0(AX), R9
+	MOVQ  tileJob_segments+0(AX), R10
 
 segment:
 	MOVQ tileJob_depth+0(AX), R11
@@ -32697,18 +35108,51 @@ accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_aTile+0(AX), SI
-	IMULQ      CX, SI
-	ADDQ       tileJob_a+0(AX), SI
-	MOVQ       tileJob_bTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_b+0(AX), DI
-	MOVQ       tileJob_aStep+0(AX), R8
-	MOVQ       tileJob_bStep+0(AX), R9
-	MOVQ       tileJob_segments+0(AX), R10
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), SI
+	MOVQ  tileJob_aTile+0(AX), SI
+	IMULQ CX, SI
+	ADDQ  tileJob_a+0(AX), SI
+	MOVQ  tileJob_bTile+0(AX), DI
+	IMULQ CX, DI
+	ADDQ  tileJob_b+0(AX), DI
+	MOVQ  tileJob_aStep+0(AX), R8
+	MOVQ  tileJob_bStep+0(AX), R9
+	MOVQ  tileJob_segments+0(AX), R10
 
 segment:
 	MOVQ tileJob_depth+0(AX), R11
@@ -32837,18 +35281,51 @@ accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_aTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_a+0(AX), DI
-	MOVQ       tileJob_bTile+0(AX), R8
-	IMULQ      CX, R8
-	ADDQ       tileJob_b+0(AX), R8
-	MOVQ       tileJob_aStep+0(AX), R9
-	MOVQ       tileJob_bStep+0(AX), R10
-	MOVQ       tileJob_segments+0(AX), R11
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), SI
+	MOVQ  tileJob_aTile+0(AX), DI
+	IMULQ CX, DI
+	ADDQ  tileJob_a+0(AX), DI
+	MOVQ  tileJob_bTile+0(AX), R8
+	IMULQ CX, R8
+	ADDQ  tileJob_b+0(AX), R8
+	MOVQ  tileJob_aStep+0(AX), R9
+	MOVQ  tileJob_bStep+0(AX), R10
+	MOVQ  tileJob_segments+0(AX), R11
 
 segment:
 	MOVQ tileJob_depth+0(AX), R12
@@ -32989,18 +35466,51 @@ accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_aTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_a+0(AX), DI
-	MOVQ       tileJob_bTile+0(AX), R8
-	IMULQ      CX, R8
-	ADDQ       tileJob_b+0(AX), R8
-	MOVQ       tileJob_aStep+0(AX), R9
-	MOVQ       tileJob_bStep+0(AX), R10
-	MOVQ       tileJob_segments+0(AX), R11
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), SI
+	MOVQ  tileJob_aTile+0(AX), DI
+	IMULQ CX, DI
+	ADDQ  tileJob_a+0(AX), DI
+	MOVQ  tileJob_bTile+0(AX), R8
+	IMULQ CX, R8
+	ADDQ  tileJob_b+0(AX), R8
+	MOVQ  tileJob_aStep+0(AX), R9
+	MOVQ  tileJob_bStep+0(AX), R10
+	MOVQ  tileJob_segments+0(AX), R11
 
 segment:
 	MOVQ tileJob_depth+0(AX), R12
@@ -33153,20 +35663,53 @@ accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_aTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_a+0(AX), DI
-	LEAQ       (DI)(BX*2), R8
-	ADDQ       DX, R8
-	MOVQ       tileJob_bTile+0(AX), R9
-	IMULQ      CX, R9
-	ADDQ       tileJob_b+0(AX), R9
-	MOVQ       tileJob_aStep+0(AX), R10
-	MOVQ       tileJob_bStep+0(AX), R11
-	MOVQ       tileJob_segments+0(AX), R12
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), SI
+	MOVQ  tileJob_aTile+0(AX), DI
+	IMULQ CX, DI
+	ADDQ  tileJob_a+0(AX), DI
+	LEAQ  (DI)(BX*2), R8
+	ADDQ  DX, R8
+	MOVQ  tileJob_bTile+0(AX), R9
+	IMULQ CX, R9
+	ADDQ  tileJob_b+0(AX), R9
+	MOVQ  tileJob_aStep+0(AX), R10
+	MOVQ  tileJob_bStep+0(AX), R11
+	MOVQ  tileJob_segments+0(AX), R12
 
 segment:
 	MOVQ tileJob_depth+0(AX), R13
@@ -33333,20 +35876,53 @@ accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_aTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_a+0(AX), DI
-	LEAQ       (DI)(BX*2), R8
-	ADDQ       DX, R8
-	MOVQ       tileJob_bTile+0(AX), R9
-	IMULQ      CX, R9
-	ADDQ       tileJob_b+0(AX), R9
-	MOVQ       tileJob_aStep+0(AX), R10
-	MOVQ       tileJob_bStep+0(AX), R11
-	MOVQ       tileJob_segments+0(AX), R12
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), SI
+	MOVQ  tileJob_aTile+0(AX), DI
+	IMULQ CX, DI
+	ADDQ  tileJob_a+0(AX), DI
+	LEAQ  (DI)(BX*2), R8
+	ADDQ  DX, R8
+	MOVQ  tileJob_bTile+0(AX), R9
+	IMULQ CX, R9
+	ADDQ  tileJob_b+0(AX), R9
+	MOVQ  tileJob_aStep+0(AX), R10
+	MOVQ  tileJob_bStep+0(AX), R11
+	MOVQ  tileJob_segments+0(AX), R12
 
 segment:
 	MOVQ tileJob_depth+0(AX), R13
@@ -33525,20 +36101,53 @@ accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_aTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_a+0(AX), DI
-	LEAQ       (DI)(BX*2), R8
-	ADDQ       DX, R8
-	MOVQ       tileJob_bTile+0(AX), R9
-	IMULQ      CX, R9
-	ADDQ       tileJob_b+0(AX), R9
-	MOVQ       tileJob_aStep+0(AX), R10
-	MOVQ       tileJob_bStep+0(AX), R11
-	MOVQ       tileJob_segments+0(AX), R12
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), SI
+	MOVQ  tileJob_aTile+0(AX), DI
+	IMULQ CX, DI
+	ADDQ  tileJob_a+0(AX), DI
+	LEAQ  (DI)(BX*2), R8
+	ADDQ  DX, R8
+	MOVQ  tileJob_bTile+0(AX), R9
+	IMULQ CX, R9
+	ADDQ  tileJob_b+0(AX), R9
+	MOVQ  tileJob_aStep+0(AX), R10
+	MOVQ  tileJob_bStep+0(AX), R11
+	MOVQ  tileJob_segments+0(AX), R12
 
 segment:
 	MOVQ tileJob_depth+0(AX), R13
@@ -33729,20 +36338,53 @@ accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_aTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_a+0(AX), DI
-	LEAQ       (DI)(BX*2), R8
-	ADDQ       DX, R8
-	MOVQ       tileJob_bTile+0(AX), R9
-	IMULQ      CX, R9
-	ADDQ       tileJob_b+0(AX), R9
-	MOVQ       tileJob_aStep+0(AX), R10
-	MOVQ       tileJob_bStep+0(AX), R11
-	MOVQ       tileJob_segments+0(AX), R12
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), SI
+	MOVQ  tileJob_aTile+0(AX), DI
+	IMULQ CX, DI
+	ADDQ  tileJob_a+0(AX), DI
+	LEAQ  (DI)(BX*2), R8
+	ADDQ  DX, R8
+	MOVQ  tileJob_bTile+0(AX), R9
+	IMULQ CX, R9
+	ADDQ  tileJob_b+0(AX), R9
+	MOVQ  tileJob_aStep+0(AX), R10
+	MOVQ  tileJob_bStep+0(AX), R11
+	MOVQ  tileJob_segments+0(AX), R12
 
 segment:
 	MOVQ tileJob_depth+0(AX), R13
@@ -33945,20 +36587,53 @@ accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_aTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_a+0(AX), DI
-	LEAQ       (DI)(BX*2), R8
-	ADDQ       DX, R8
-	MOVQ       tileJob_bTile+0(AX), R9
-	IMULQ      CX, R9
-	ADDQ       tileJob_b+0(AX), R9
-	MOVQ       tileJob_aStep+0(AX), R10
-	MOVQ       tileJob_bStep+0(AX), R11
-	MOVQ       tileJob_segments+0(AX), R12
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), SI
+	MOVQ  tileJob_aTile+0(AX), DI
+	IMULQ CX, DI
+	ADDQ  tileJob_a+0(AX), DI
+	LEAQ  (DI)(BX*2), R8
+	ADDQ  DX, R8
+	MOVQ  tileJob_bTile+0(AX), R9
+	IMULQ CX, R9
+	ADDQ  tileJob_b+0(AX), R9
+	MOVQ  tileJob_aStep+0(AX), R10
+	MOVQ  tileJob_bStep+0(AX), R11
+	MOVQ  tileJob_segments+0(AX), R12
 
 segment:
 	MOVQ tileJob_depth+0(AX), R13
@@ -34173,20 +36848,53 @@ accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_aTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_a+0(AX), DI
-	LEAQ       (DI)(BX*2), R8
-	ADDQ       DX, R8
-	MOVQ       tileJob_bTile+0(AX), R9
-	IMULQ      CX, R9
-	ADDQ       tileJob_b+0(AX), R9
-	MOVQ       tileJob_aStep+0(AX), R10
-	MOVQ       tileJob_bStep+0(AX), R11
-	MOVQ       tileJob_segments+0(AX), R12
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), SI
+	MOVQ  tileJob_aTile+0(AX), DI
+	IMULQ CX, DI
+	ADDQ  tileJob_a+0(AX), DI
+	LEAQ  (DI)(BX*2), R8
+	ADDQ  DX, R8
+	MOVQ  tileJob_bTile+0(AX), R9
+	IMULQ CX, R9
+	ADDQ  tileJob_b+0(AX), R9
+	MOVQ  tileJob_aStep+0(AX), R10
+	MOVQ  tileJob_bStep+0(AX), R11
+	MOVQ  tileJob_segments+0(AX), R12
 
 segment:
 	MOVQ tileJob_depth+0(AX), R13
@@ -34413,20 +37121,53 @@ accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_aTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_a+0(AX), DI
-	LEAQ       (DI)(BX*2), R8
-	ADDQ       DX, R8
-	MOVQ       tileJob_bTile+0(AX), R9
-	IMULQ      CX, R9
-	ADDQ       tileJob_b+0(AX), R9
-	MOVQ       tileJob_aStep+0(AX), R10
-	MOVQ       tileJob_bStep+0(AX), R11
-	MOVQ       tileJob_segments+0(AX), R12
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), SI
+	MOVQ  tileJob_aTile+0(AX), DI
+	IMULQ CX, DI
+	ADDQ  tileJob_a+0(AX), DI
+	LEAQ  (DI)(BX*2), R8
+	ADDQ  DX, R8
+	MOVQ  tileJob_bTile+0(AX), R9
+	IMULQ CX, R9
+	ADDQ  tileJob_b+0(AX), R9
+	MOVQ  tileJob_aStep+0(AX), R10
+	MOVQ  tileJob_bStep+0(AX), R11
+	MOVQ  tileJob_segments+0(AX), R12
 
 segment:
 	MOVQ tileJob_depth+0(AX), R13
@@ -34598,18 +37339,51 @@ tile:
 accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), DX
-	MOVQ       tileJob_aTile+0(AX), DX
-	IMULQ      CX, DX
-	ADDQ       tileJob_a+0(AX), DX
-	MOVQ       tileJob_bTile+0(AX), BX
-	IMULQ      CX, BX
-	ADDQ       tileJob_b+0(AX), BX
-	MOVQ       tileJob_aStep+0(AX), SI
-	MOVQ       tileJob_bStep+0(AX), DI
-	MOVQ       tileJob_segments+0(AX), R8
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), DX
+	MOVQ  tileJob_aTile+0(AX), DX
+	IMULQ CX, DX
+	ADDQ  tileJob_a+0(AX), DX
+	MOVQ  tileJob_bTile+0(AX), BX
+	IMULQ CX, BX
+	ADDQ  tileJob_b+0(AX), BX
+	MOVQ  tileJob_aStep+0(AX), SI
+	MOVQ  tileJob_bStep+0(AX), DI
+	MOVQ  tileJob_segments+0(AX), R8
 
 segment:
 	MOVQ tileJob_depth+0(AX), R9
@@ -34704,18 +37478,51 @@ accumulateDone:
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), BX
-	MOVQ       tileJob_aTile+0(AX), BX
-	IMULQ      CX, BX
-	ADDQ       tileJob_a+0(AX), BX
-	MOVQ       tileJob_bTile+0(AX), SI
-	IMULQ      CX, SI
-	ADDQ       tileJob_b+0(AX), SI
-	MOVQ       tileJob_aStep+0(AX), DI
-	MOVQ       tileJob_bStep+0(AX), R8
-	MOVQ       tileJob_segments+0(AX), R9
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), BX
+	MOVQ  tileJob_aTile+0(AX), BX
+	IMULQ CX, BX
+	ADDQ  tileJob_a+0(AX), BX
+	MOVQ  tileJob_bTile+0(AX), SI
+	IMULQ CX, SI
+	ADDQ  tileJob_b+0(AX), SI
+	MOVQ  tileJob_aStep+0(AX), DI
+	MOVQ  tileJob_bStep+0(AX), R8
+	MOVQ  tileJob_segments+0(AX), R9
 
 segment:
 	MOVQ tileJob_depth+0(AX), R10
@@ -34831,18 +37638,51 @@ accumulateDone:
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), BX
-	MOVQ       tileJob_aTile+0(AX), BX
-	IMULQ      CX, BX
-	ADDQ       tileJob_a+0(AX), BX
-	MOVQ       tileJob_bTile+0(AX), SI
-	IMULQ      CX, SI
-	ADDQ       tileJob_b+0(AX), SI
-	MOVQ       tileJob_aStep+0(AX), DI
-	MOVQ       tileJob_bStep+0(AX), R8
-	MOVQ       tileJob_segments+0(AX), R9
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), BX
+	MOVQ  tileJob_aTile+0(AX), BX
+	IMULQ CX, BX
+	ADDQ  tileJob_a+0(AX), BX
+	MOVQ  tileJob_bTile+0(AX), SI
+	IMULQ CX, SI
+	ADDQ  tileJob_b+0(AX), SI
+	MOVQ  tileJob_aStep+0(AX), DI
+	MOVQ  tileJob_bStep+0(AX), R8
+	MOVQ  tileJob_segments+0(AX), R9
 
 segment:
 	MOVQ tileJob_depth+0(AX), R10
@@ -34979,18 +37819,51 @@ accumulateDone:
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_aTile+0(AX), SI
-	IMULQ      CX, SI
-	ADDQ       tileJob_a+0(AX), SI
-	MOVQ       tileJob_bTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_b+0(AX), DI
-	MOVQ       tileJob_aStep+0(AX), R8
-	MOVQ       tileJob_bStep+0(AX), R9
-	MOVQ       tileJob_segments+0(AX), R10
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), SI
+	MOVQ  tileJob_aTile+0(AX), SI
+	IMULQ CX, SI
+	ADDQ  tileJob_a+0(AX), SI
+	MOVQ  tileJob_bTile+0(AX), DI
+	IMULQ CX, DI
+	ADDQ  tileJob_b+0(AX), DI
+	MOVQ  tileJob_aStep+0(AX), R8
+	MOVQ  tileJob_bStep+0(AX), R9
+	MOVQ  tileJob_segments+0(AX), R10
 
 segment:
 	MOVQ tileJob_depth+0(AX), R11
@@ -35148,18 +38021,51 @@ accumulateDone:
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_aTile+0(AX), SI
-	IMULQ      CX, SI
-	ADDQ       tileJob_a+0(AX), SI
-	MOVQ       tileJob_bTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_b+0(AX), DI
-	MOVQ       tileJob_aStep+0(AX), R8
-	MOVQ       tileJob_bStep+0(AX), R9
-	MOVQ       tileJob_segments+0(AX), R10
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), SI
+	MOVQ  tileJob_aTile+0(AX), SI
+	IMULQ CX, SI
+	ADDQ  tileJob_a+0(AX), SI
+	MOVQ  tileJob_bTile+0(AX), DI
+	IMULQ CX, DI
+	ADDQ  tileJob_b+0(AX), DI
+	MOVQ  tileJob_aStep+0(AX), R8
+	MOVQ  tileJob_bStep+0(AX), R9
+	MOVQ  tileJob_segments+0(AX), R10
 
 segment:
 	MOVQ tileJob_depth+0(AX), R11
@@ -35338,18 +38244,51 @@ accumulateDone:
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_aTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_a+0(AX), DI
-	MOVQ       tileJob_bTile+0(AX), R8
-	IMULQ      CX, R8
-	ADDQ       tileJob_b+0(AX), R8
-	MOVQ       tileJob_aStep+0(AX), R9
-	MOVQ       tileJob_bStep+0(AX), R10
-	MOVQ       tileJob_segments+0(AX), R11
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), SI
+	MOVQ  tileJob_aTile+0(AX), DI
+	IMULQ CX, DI
+	ADDQ  tileJob_a+0(AX), DI
+	MOVQ  tileJob_bTile+0(AX), R8
+	IMULQ CX, R8
+	ADDQ  tileJob_b+0(AX), R8
+	MOVQ  tileJob_aStep+0(AX), R9
+	MOVQ  tileJob_bStep+0(AX), R10
+	MOVQ  tileJob_segments+0(AX), R11
 
 segment:
 	MOVQ tileJob_depth+0(AX), R12
@@ -35549,18 +38488,51 @@ accumulateDone:
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_aTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_a+0(AX), DI
-	MOVQ       tileJob_bTile+0(AX), R8
-	IMULQ      CX, R8
-	ADDQ       tileJob_b+0(AX), R8
-	MOVQ       tileJob_aStep+0(AX), R9
-	MOVQ       tileJob_bStep+0(AX), R10
-	MOVQ       tileJob_segments+0(AX), R11
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), SI
+	MOVQ  tileJob_aTile+0(AX), DI
+	IMULQ CX, DI
+	ADDQ  tileJob_a+0(AX), DI
+	MOVQ  tileJob_bTile+0(AX), R8
+	IMULQ CX, R8
+	ADDQ  tileJob_b+0(AX), R8
+	MOVQ  tileJob_aStep+0(AX), R9
+	MOVQ  tileJob_bStep+0(AX), R10
+	MOVQ  tileJob_segments+0(AX), R11
 
 segment:
 	MOVQ tileJob_depth+0(AX), R12
@@ -35781,20 +38753,53 @@ accumulateDone:
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_aTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_a+0(AX), DI
-	LEAQ       (DI)(BX*2), R8
-	ADDQ       DX, R8
-	MOVQ       tileJob_bTile+0(AX), R9
-	IMULQ      CX, R9
-	ADDQ       tileJob_b+0(AX), R9
-	MOVQ       tileJob_aStep+0(AX), R10
-	MOVQ       tileJob_bStep+0(AX), R11
-	MOVQ       tileJob_segments+0(AX), R12
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), SI
+	MOVQ  tileJob_aTile+0(AX), DI
+	IMULQ CX, DI
+	ADDQ  tileJob_a+0(AX), DI
+	LEAQ  (DI)(BX*2), R8
+	ADDQ  DX, R8
+	MOVQ  tileJob_bTile+0(AX), R9
+	IMULQ CX, R9
+	ADDQ  tileJob_b+0(AX), R9
+	MOVQ  tileJob_aStep+0(AX), R10
+	MOVQ  tileJob_bStep+0(AX), R11
+	MOVQ  tileJob_segments+0(AX), R12
 
 segment:
 	MOVQ tileJob_depth+0(AX), R13
@@ -36294,20 +39299,53 @@ accumulateDone:
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_aTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_a+0(AX), DI
-	LEAQ       (DI)(BX*2), R8
-	ADDQ       DX, R8
-	MOVQ       tileJob_bTile+0(AX), R9
-	IMULQ      CX, R9
-	ADDQ       tileJob_b+0(AX), R9
-	MOVQ       tileJob_aStep+0(AX), R10
-	MOVQ       tileJob_bStep+0(AX), R11
-	MOVQ       tileJob_segments+0(AX), R12
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), SI
+	MOVQ  tileJob_aTile+0(AX), DI
+	IMULQ CX, DI
+	ADDQ  tileJob_a+0(AX), DI
+	LEAQ  (DI)(BX*2), R8
+	ADDQ  DX, R8
+	MOVQ  tileJob_bTile+0(AX), R9
+	IMULQ CX, R9
+	ADDQ  tileJob_b+0(AX), R9
+	MOVQ  tileJob_aStep+0(AX), R10
+	MOVQ  tileJob_bStep+0(AX), R11
+	MOVQ  tileJob_segments+0(AX), R12
 
 segment:
 	MOVQ tileJob_depth+0(AX), R13
@@ -36852,20 +39890,53 @@ accumulateDone:
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_aTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_a+0(AX), DI
-	LEAQ       (DI)(BX*2), R8
-	ADDQ       DX, R8
-	MOVQ       tileJob_bTile+0(AX), R9
-	IMULQ      CX, R9
-	ADDQ       tileJob_b+0(AX), R9
-	MOVQ       tileJob_aStep+0(AX), R10
-	MOVQ       tileJob_bStep+0(AX), R11
-	MOVQ       tileJob_segments+0(AX), R12
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), SI
+	MOVQ  tileJob_aTile+0(AX), DI
+	IMULQ CX, DI
+	ADDQ  tileJob_a+0(AX), DI
+	LEAQ  (DI)(BX*2), R8
+	ADDQ  DX, R8
+	MOVQ  tileJob_bTile+0(AX), R9
+	IMULQ CX, R9
+	ADDQ  tileJob_b+0(AX), R9
+	MOVQ  tileJob_aStep+0(AX), R10
+	MOVQ  tileJob_bStep+0(AX), R11
+	MOVQ  tileJob_segments+0(AX), R12
 
 segment:
 	MOVQ tileJob_depth+0(AX), R13
@@ -37455,20 +40526,53 @@ accumulateDone:
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_aTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_a+0(AX), DI
-	LEAQ       (DI)(BX*2), R8
-	ADDQ       DX, R8
-	MOVQ       tileJob_bTile+0(AX), R9
-	IMULQ      CX, R9
-	ADDQ       tileJob_b+0(AX), R9
-	MOVQ       tileJob_aStep+0(AX), R10
-	MOVQ       tileJob_bStep+0(AX), R11
-	MOVQ       tileJob_segments+0(AX), R12
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), SI
+	MOVQ  tileJob_aTile+0(AX), DI
+	IMULQ CX, DI
+	ADDQ  tileJob_a+0(AX), DI
+	LEAQ  (DI)(BX*2), R8
+	ADDQ  DX, R8
+	MOVQ  tileJob_bTile+0(AX), R9
+	IMULQ CX, R9
+	ADDQ  tileJob_b+0(AX), R9
+	MOVQ  tileJob_aStep+0(AX), R10
+	MOVQ  tileJob_bStep+0(AX), R11
+	MOVQ  tileJob_segments+0(AX), R12
 
 segment:
 	MOVQ tileJob_depth+0(AX), R13
@@ -38103,20 +41207,53 @@ accumulateDone:
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_aTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_a+0(AX), DI
-	LEAQ       (DI)(BX*2), R8
-	ADDQ       DX, R8
-	MOVQ       tileJob_bTile+0(AX), R9
-	IMULQ      CX, R9
-	ADDQ       tileJob_b+0(AX), R9
-	MOVQ       tileJob_aStep+0(AX), R10
-	MOVQ       tileJob_bStep+0(AX), R11
-	MOVQ       tileJob_segments+0(AX), R12
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), SI
+	MOVQ  tileJob_aTile+0(AX), DI
+	IMULQ CX, DI
+	ADDQ  tileJob_a+0(AX), DI
+	LEAQ  (DI)(BX*2), R8
+	ADDQ  DX, R8
+	MOVQ  tileJob_bTile+0(AX), R9
+	IMULQ CX, R9
+	ADDQ  tileJob_b+0(AX), R9
+	MOVQ  tileJob_aStep+0(AX), R10
+	MOVQ  tileJob_bStep+0(AX), R11
+	MOVQ  tileJob_segments+0(AX), R12
 
 segment:
 	MOVQ tileJob_depth+0(AX), R13
@@ -38796,20 +41933,53 @@ accumulateDone:
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_aTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_a+0(AX), DI
-	LEAQ       (DI)(BX*2), R8
-	ADDQ       DX, R8
-	MOVQ       tileJob_bTile+0(AX), R9
-	IMULQ      CX, R9
-	ADDQ       tileJob_b+0(AX), R9
-	MOVQ       tileJob_aStep+0(AX), R10
-	MOVQ       tileJob_bStep+0(AX), R11
-	MOVQ       tileJob_segments+0(AX), R12
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), SI
+	MOVQ  tileJob_aTile+0(AX), DI
+	IMULQ CX, DI
+	ADDQ  tileJob_a+0(AX), DI
+	LEAQ  (DI)(BX*2), R8
+	ADDQ  DX, R8
+	MOVQ  tileJob_bTile+0(AX), R9
+	IMULQ CX, R9
+	ADDQ  tileJob_b+0(AX), R9
+	MOVQ  tileJob_aStep+0(AX), R10
+	MOVQ  tileJob_bStep+0(AX), R11
+	MOVQ  tileJob_segments+0(AX), R12
 
 segment:
 	MOVQ tileJob_depth+0(AX), R13
@@ -39534,20 +42704,53 @@ accumulateDone:
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_aTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_a+0(AX), DI
-	LEAQ       (DI)(BX*2), R8
-	ADDQ       DX, R8
-	MOVQ       tileJob_bTile+0(AX), R9
-	IMULQ      CX, R9
-	ADDQ       tileJob_b+0(AX), R9
-	MOVQ       tileJob_aStep+0(AX), R10
-	MOVQ       tileJob_bStep+0(AX), R11
-	MOVQ       tileJob_segments+0(AX), R12
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), SI
+	MOVQ  tileJob_aTile+0(AX), DI
+	IMULQ CX, DI
+	ADDQ  tileJob_a+0(AX), DI
+	LEAQ  (DI)(BX*2), R8
+	ADDQ  DX, R8
+	MOVQ  tileJob_bTile+0(AX), R9
+	IMULQ CX, R9
+	ADDQ  tileJob_b+0(AX), R9
+	MOVQ  tileJob_aStep+0(AX), R10
+	MOVQ  tileJob_bStep+0(AX), R11
+	MOVQ  tileJob_segments+0(AX), R12
 
 segment:
 	MOVQ tileJob_depth+0(AX), R13
@@ -40309,23 +43512,56 @@ accumulateDone:
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_aTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_a+0(AX), DI
-	LEAQ       (DI)(BX*2), R8
-	ADDQ       DX, R8
-	MOVQ       tileJob_bTile+0(AX), R9
-	IMULQ      CX, R9
-	ADDQ       tileJob_b+0(AX), R9
-	MOVQ       tileJob_sourceTile+0(AX), R10
-	IMULQ      CX, R10
-	ADDQ       tileJob_source+0(AX), R10
-	MOVQ       tileJob_sourceStep+0(AX), R11
-	IMUL3Q     $0x18, R11, R12
-	MOVQ       tileJob_depth+0(AX), R13
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ   tileJob_aRow+0(AX), DX
+	LEAQ   (DX)(DX*2), BX
+	LEAQ   (DX)(DX*4), SI
+	MOVQ   tileJob_aTile+0(AX), DI
+	IMULQ  CX, DI
+	ADDQ   tileJob_a+0(AX), DI
+	LEAQ   (DI)(BX*2), R8
+	ADDQ   DX, R8
+	MOVQ   tileJob_bTile+0(AX), R9
+	IMULQ  CX, R9
+	ADDQ   tileJob_b+0(AX), R9
+	MOVQ   tileJob_sourceTile+0(AX), R10
+	IMULQ  CX, R10
+	ADDQ   tileJob_source+0(AX), R10
+	MOVQ   tileJob_sourceStep+0(AX), R11
+	IMUL3Q $0x18, R11, R12
+	MOVQ   tileJob_depth+0(AX), R13
 
 step:
 	PREFETCHT0   (R10)(R12*1)
@@ -40601,18 +43837,51 @@ tile:
 
 accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), DX
-	MOVQ       tileJob_aTile+0(AX), DX
-	IMULQ      CX, DX
-	ADDQ       tileJob_a+0(AX), DX
-	MOVQ       tileJob_bTile+0(AX), BX
-	IMULQ      CX, BX
-	ADDQ       tileJob_b+0(AX), BX
-	MOVQ       tileJob_aStep+0(AX), SI
-	MOVQ       tileJob_bStep+0(AX), DI
-	MOVQ       tileJob_segments+0(AX), R8
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), DX
+	MOVQ  tileJob_aTile+0(AX), DX
+	IMULQ CX, DX
+	ADDQ  tileJob_a+0(AX), DX
+	MOVQ  tileJob_bTile+0(AX), BX
+	IMULQ CX, BX
+	ADDQ  tileJob_b+0(AX), BX
+	MOVQ  tileJob_aStep+0(AX), SI
+	MOVQ  tileJob_bStep+0(AX), DI
+	MOVQ  tileJob_segments+0(AX), R8
 
 segment:
 	MOVQ tileJob_depth+0(AX), R9
@@ -40687,18 +43956,51 @@ accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), BX
-	MOVQ       tileJob_aTile+0(AX), BX
-	IMULQ      CX, BX
-	ADDQ       tileJob_a+0(AX), BX
-	MOVQ       tileJob_bTile+0(AX), SI
-	IMULQ      CX, SI
-	ADDQ       tileJob_b+0(AX), SI
-	MOVQ       tileJob_aStep+0(AX), DI
-	MOVQ       tileJob_bStep+0(AX), R8
-	MOVQ       tileJob_segments+0(AX), R9
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), BX
+	MOVQ  tileJob_aTile+0(AX), BX
+	IMULQ CX, BX
+	ADDQ  tileJob_a+0(AX), BX
+	MOVQ  tileJob_bTile+0(AX), SI
+	IMULQ CX, SI
+	ADDQ  tileJob_b+0(AX), SI
+	MOVQ  tileJob_aStep+0(AX), DI
+	MOVQ  tileJob_bStep+0(AX), R8
+	MOVQ  tileJob_segments+0(AX), R9
 
 segment:
 	MOVQ tileJob_depth+0(AX), R10
@@ -40785,18 +44087,51 @@ accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), BX
-	MOVQ       tileJob_aTile+0(AX), BX
-	IMULQ      CX, BX
-	ADDQ       tileJob_a+0(AX), BX
-	MOVQ       tileJob_bTile+0(AX), SI
-	IMULQ      CX, SI
-	ADDQ       tileJob_b+0(AX), SI
-	MOVQ       tileJob_aStep+0(AX), DI
-	MOVQ       tileJob_bStep+0(AX), R8
-	MOVQ       tileJob_segments+0(AX), R9
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), BX
+	MOVQ  tileJob_aTile+0(AX), BX
+	IMULQ CX, BX
+	ADDQ  tileJob_a+0(AX), BX
+	MOVQ  tileJob_bTile+0(AX), SI
+	IMULQ CX, SI
+	ADDQ  tileJob_b+0(AX), SI
+	MOVQ  tileJob_aStep+0(AX), DI
+	MOVQ  tileJob_bStep+0(AX), R8
+	MOVQ  tileJob_segments+0(AX), R9
 
 segment:
 	MOVQ tileJob_depth+0(AX), R10
@@ -40895,18 +44230,51 @@ accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_aTile+0(AX), SI
-	IMULQ      CX, SI
-	ADDQ       tileJob_a+0(AX), SI
-	MOVQ       tileJob_bTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_b+0(AX), DI
-	MOVQ       tileJob_aStep+0(AX), R8
-	MOVQ       tileJob_bStep+0(AX), R9
-	MOVQ       tileJob_segments+0(AX), R10
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), SI
+	MOVQ  tileJob_aTile+0(AX), SI
+	IMULQ CX, SI
+	ADDQ  tileJob_a+0(AX), SI
+	MOVQ  tileJob_bTile+0(AX), DI
+	IMULQ CX, DI
+	ADDQ  tileJob_b+0(AX), DI
+	MOVQ  tileJob_aStep+0(AX), R8
+	MOVQ  tileJob_bStep+0(AX), R9
+	MOVQ  tileJob_segments+0(AX), R10
 
 segment:
 	MOVQ tileJob_depth+0(AX), R11
@@ -41017,18 +44385,51 @@ accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_aTile+0(AX), SI
-	IMULQ      CX, SI
-	ADDQ       tileJob_a+0(AX), SI
-	MOVQ       tileJob_bTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_b+0(AX), DI
-	MOVQ       tileJob_aStep+0(AX), R8
-	MOVQ       tileJob_bStep+0(AX), R9
-	MOVQ       tileJob_segments+0(AX), R10
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), SI
+	MOVQ  tileJob_aTile+0(AX), SI
+	IMULQ CX, SI
+	ADDQ  tileJob_a+0(AX), SI
+	MOVQ  tileJob_bTile+0(AX), DI
+	IMULQ CX, DI
+	ADDQ  tileJob_b+0(AX), DI
+	MOVQ  tileJob_aStep+0(AX), R8
+	MOVQ  tileJob_bStep+0(AX), R9
+	MOVQ  tileJob_segments+0(AX), R10
 
 segment:
 	MOVQ tileJob_depth+0(AX), R11
@@ -41151,18 +44552,51 @@ accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_aTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_a+0(AX), DI
-	MOVQ       tileJob_bTile+0(AX), R8
-	IMULQ      CX, R8
-	ADDQ       tileJob_b+0(AX), R8
-	MOVQ       tileJob_aStep+0(AX), R9
-	MOVQ       tileJob_bStep+0(AX), R10
-	MOVQ       tileJob_segments+0(AX), R11
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), SI
+	MOVQ  tileJob_aTile+0(AX), DI
+	IMULQ CX, DI
+	ADDQ  tileJob_a+0(AX), DI
+	MOVQ  tileJob_bTile+0(AX), R8
+	IMULQ CX, R8
+	ADDQ  tileJob_b+0(AX), R8
+	MOVQ  tileJob_aStep+0(AX), R9
+	MOVQ  tileJob_bStep+0(AX), R10
+	MOVQ  tileJob_segments+0(AX), R11
 
 segment:
 	MOVQ tileJob_depth+0(AX), R12
@@ -41297,18 +44731,51 @@ accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_aTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_a+0(AX), DI
-	MOVQ       tileJob_bTile+0(AX), R8
-	IMULQ      CX, R8
-	ADDQ       tileJob_b+0(AX), R8
-	MOVQ       tileJob_aStep+0(AX), R9
-	MOVQ       tileJob_bStep+0(AX), R10
-	MOVQ       tileJob_segments+0(AX), R11
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), SI
+	MOVQ  tileJob_aTile+0(AX), DI
+	IMULQ CX, DI
+	ADDQ  tileJob_a+0(AX), DI
+	MOVQ  tileJob_bTile+0(AX), R8
+	IMULQ CX, R8
+	ADDQ  tileJob_b+0(AX), R8
+	MOVQ  tileJob_aStep+0(AX), R9
+	MOVQ  tileJob_bStep+0(AX), R10
+	MOVQ  tileJob_segments+0(AX), R11
 
 segment:
 	MOVQ tileJob_depth+0(AX), R12
@@ -41455,20 +44922,53 @@ accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_aTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_a+0(AX), DI
-	LEAQ       (DI)(BX*2), R8
-	ADDQ       DX, R8
-	MOVQ       tileJob_bTile+0(AX), R9
-	IMULQ      CX, R9
-	ADDQ       tileJob_b+0(AX), R9
-	MOVQ       tileJob_aStep+0(AX), R10
-	MOVQ       tileJob_bStep+0(AX), R11
-	MOVQ       tileJob_segments+0(AX), R12
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), SI
+	MOVQ  tileJob_aTile+0(AX), DI
+	IMULQ CX, DI
+	ADDQ  tileJob_a+0(AX), DI
+	LEAQ  (DI)(BX*2), R8
+	ADDQ  DX, R8
+	MOVQ  tileJob_bTile+0(AX), R9
+	IMULQ CX, R9
+	ADDQ  tileJob_b+0(AX), R9
+	MOVQ  tileJob_aStep+0(AX), R10
+	MOVQ  tileJob_bStep+0(AX), R11
+	MOVQ  tileJob_segments+0(AX), R12
 
 segment:
 	MOVQ tileJob_depth+0(AX), R13
@@ -41629,20 +45129,53 @@ accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_aTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_a+0(AX), DI
-	LEAQ       (DI)(BX*2), R8
-	ADDQ       DX, R8
-	MOVQ       tileJob_bTile+0(AX), R9
-	IMULQ      CX, R9
-	ADDQ       tileJob_b+0(AX), R9
-	MOVQ       tileJob_aStep+0(AX), R10
-	MOVQ       tileJob_bStep+0(AX), R11
-	MOVQ       tileJob_segments+0(AX), R12
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), SI
+	MOVQ  tileJob_aTile+0(AX), DI
+	IMULQ CX, DI
+	ADDQ  tileJob_a+0(AX), DI
+	LEAQ  (DI)(BX*2), R8
+	ADDQ  DX, R8
+	MOVQ  tileJob_bTile+0(AX), R9
+	IMULQ CX, R9
+	ADDQ  tileJob_b+0(AX), R9
+	MOVQ  tileJob_aStep+0(AX), R10
+	MOVQ  tileJob_bStep+0(AX), R11
+	MOVQ  tileJob_segments+0(AX), R12
 
 segment:
 	MOVQ tileJob_depth+0(AX), R13
@@ -41815,20 +45348,53 @@ accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_aTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_a+0(AX), DI
-	LEAQ       (DI)(BX*2), R8
-	ADDQ       DX, R8
-	MOVQ       tileJob_bTile+0(AX), R9
-	IMULQ      CX, R9
-	ADDQ       tileJob_b+0(AX), R9
-	MOVQ       tileJob_aStep+0(AX), R10
-	MOVQ       tileJob_bStep+0(AX), R11
-	MOVQ       tileJob_segments+0(AX), R12
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), SI
+	MOVQ  tileJob_aTile+0(AX), DI
+	IMULQ CX, DI
+	ADDQ  tileJob_a+0(AX), DI
+	LEAQ  (DI)(BX*2), R8
+	ADDQ  DX, R8
+	MOVQ  tileJob_bTile+0(AX), R9
+	IMULQ CX, R9
+	ADDQ  tileJob_b+0(AX), R9
+	MOVQ  tileJob_aStep+0(AX), R10
+	MOVQ  tileJob_bStep+0(AX), R11
+	MOVQ  tileJob_segments+0(AX), R12
 
 segment:
 	MOVQ tileJob_depth+0(AX), R13
@@ -42013,20 +45579,53 @@ accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_aTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_a+0(AX), DI
-	LEAQ       (DI)(BX*2), R8
-	ADDQ       DX, R8
-	MOVQ       tileJob_bTile+0(AX), R9
-	IMULQ      CX, R9
-	ADDQ       tileJob_b+0(AX), R9
-	MOVQ       tileJob_aStep+0(AX), R10
-	MOVQ       tileJob_bStep+0(AX), R11
-	MOVQ       tileJob_segments+0(AX), R12
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), SI
+	MOVQ  tileJob_aTile+0(AX), DI
+	IMULQ CX, DI
+	ADDQ  tileJob_a+0(AX), DI
+	LEAQ  (DI)(BX*2), R8
+	ADDQ  DX, R8
+	MOVQ  tileJob_bTile+0(AX), R9
+	IMULQ CX, R9
+	ADDQ  tileJob_b+0(AX), R9
+	MOVQ  tileJob_aStep+0(AX), R10
+	MOVQ  tileJob_bStep+0(AX), R11
+	MOVQ  tileJob_segments+0(AX), R12
 
 segment:
 	MOVQ tileJob_depth+0(AX), R13
@@ -42223,20 +45822,53 @@ accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_aTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_a+0(AX), DI
-	LEAQ       (DI)(BX*2), R8
-	ADDQ       DX, R8
-	MOVQ       tileJob_bTile+0(AX), R9
-	IMULQ      CX, R9
-	ADDQ       tileJob_b+0(AX), R9
-	MOVQ       tileJob_aStep+0(AX), R10
-	MOVQ       tileJob_bStep+0(AX), R11
-	MOVQ       tileJob_segments+0(AX), R12
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), SI
+	MOVQ  tileJob_aTile+0(AX), DI
+	IMULQ CX, DI
+	ADDQ  tileJob_a+0(AX), DI
+	LEAQ  (DI)(BX*2), R8
+	ADDQ  DX, R8
+	MOVQ  tileJob_bTile+0(AX), R9
+	IMULQ CX, R9
+	ADDQ  tileJob_b+0(AX), R9
+	MOVQ  tileJob_aStep+0(AX), R10
+	MOVQ  tileJob_bStep+0(AX), R11
+	MOVQ  tileJob_segments+0(AX), R12
 
 segment:
 	MOVQ tileJob_depth+0(AX), R13
@@ -42445,20 +46077,53 @@ accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_aTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_a+0(AX), DI
-	LEAQ       (DI)(BX*2), R8
-	ADDQ       DX, R8
-	MOVQ       tileJob_bTile+0(AX), R9
-	IMULQ      CX, R9
-	ADDQ       tileJob_b+0(AX), R9
-	MOVQ       tileJob_aStep+0(AX), R10
-	MOVQ       tileJob_bStep+0(AX), R11
-	MOVQ       tileJob_segments+0(AX), R12
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), SI
+	MOVQ  tileJob_aTile+0(AX), DI
+	IMULQ CX, DI
+	ADDQ  tileJob_a+0(AX), DI
+	LEAQ  (DI)(BX*2), R8
+	ADDQ  DX, R8
+	MOVQ  tileJob_bTile+0(AX), R9
+	IMULQ CX, R9
+	ADDQ  tileJob_b+0(AX), R9
+	MOVQ  tileJob_aStep+0(AX), R10
+	MOVQ  tileJob_bStep+0(AX), R11
+	MOVQ  tileJob_segments+0(AX), R12
 
 segment:
 	MOVQ tileJob_depth+0(AX), R13
@@ -42679,20 +46344,53 @@ accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_aTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_a+0(AX), DI
-	LEAQ       (DI)(BX*2), R8
-	ADDQ       DX, R8
-	MOVQ       tileJob_bTile+0(AX), R9
-	IMULQ      CX, R9
-	ADDQ       tileJob_b+0(AX), R9
-	MOVQ       tileJob_aStep+0(AX), R10
-	MOVQ       tileJob_bStep+0(AX), R11
-	MOVQ       tileJob_segments+0(AX), R12
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), SI
+	MOVQ  tileJob_aTile+0(AX), DI
+	IMULQ CX, DI
+	ADDQ  tileJob_a+0(AX), DI
+	LEAQ  (DI)(BX*2), R8
+	ADDQ  DX, R8
+	MOVQ  tileJob_bTile+0(AX), R9
+	IMULQ CX, R9
+	ADDQ  tileJob_b+0(AX), R9
+	MOVQ  tileJob_aStep+0(AX), R10
+	MOVQ  tileJob_bStep+0(AX), R11
+	MOVQ  tileJob_segments+0(AX), R12
 
 segment:
 	MOVQ tileJob_depth+0(AX), R13
@@ -42858,18 +46556,51 @@ tile:
 accumulateDone:
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), DX
-	MOVQ       tileJob_aTile+0(AX), DX
-	IMULQ      CX, DX
-	ADDQ       tileJob_a+0(AX), DX
-	MOVQ       tileJob_bTile+0(AX), BX
-	IMULQ      CX, BX
-	ADDQ       tileJob_b+0(AX), BX
-	MOVQ       tileJob_aStep+0(AX), SI
-	MOVQ       tileJob_bStep+0(AX), DI
-	MOVQ       tileJob_segments+0(AX), R8
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), DX
+	MOVQ  tileJob_aTile+0(AX), DX
+	IMULQ CX, DX
+	ADDQ  tileJob_a+0(AX), DX
+	MOVQ  tileJob_bTile+0(AX), BX
+	IMULQ CX, BX
+	ADDQ  tileJob_b+0(AX), BX
+	MOVQ  tileJob_aStep+0(AX), SI
+	MOVQ  tileJob_bStep+0(AX), DI
+	MOVQ  tileJob_segments+0(AX), R8
 
 segment:
 	MOVQ tileJob_depth+0(AX), R9
@@ -42956,18 +46687,51 @@ accumulateDone:
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), BX
-	MOVQ       tileJob_aTile+0(AX), BX
-	IMULQ      CX, BX
-	ADDQ       tileJob_a+0(AX), BX
-	MOVQ       tileJob_bTile+0(AX), SI
-	IMULQ      CX, SI
-	ADDQ       tileJob_b+0(AX), SI
-	MOVQ       tileJob_aStep+0(AX), DI
-	MOVQ       tileJob_bStep+0(AX), R8
-	MOVQ       tileJob_segments+0(AX), R9
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), BX
+	MOVQ  tileJob_aTile+0(AX), BX
+	IMULQ CX, BX
+	ADDQ  tileJob_a+0(AX), BX
+	MOVQ  tileJob_bTile+0(AX), SI
+	IMULQ CX, SI
+	ADDQ  tileJob_b+0(AX), SI
+	MOVQ  tileJob_aStep+0(AX), DI
+	MOVQ  tileJob_bStep+0(AX), R8
+	MOVQ  tileJob_segments+0(AX), R9
 
 segment:
 	MOVQ tileJob_depth+0(AX), R10
@@ -43074,18 +46838,51 @@ accumulateDone:
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), BX
-	MOVQ       tileJob_aTile+0(AX), BX
-	IMULQ      CX, BX
-	ADDQ       tileJob_a+0(AX), BX
-	MOVQ       tileJob_bTile+0(AX), SI
-	IMULQ      CX, SI
-	ADDQ       tileJob_b+0(AX), SI
-	MOVQ       tileJob_aStep+0(AX), DI
-	MOVQ       tileJob_bStep+0(AX), R8
-	MOVQ       tileJob_segments+0(AX), R9
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), BX
+	MOVQ  tileJob_aTile+0(AX), BX
+	IMULQ CX, BX
+	ADDQ  tileJob_a+0(AX), BX
+	MOVQ  tileJob_bTile+0(AX), SI
+	IMULQ CX, SI
+	ADDQ  tileJob_b+0(AX), SI
+	MOVQ  tileJob_aStep+0(AX), DI
+	MOVQ  tileJob_bStep+0(AX), R8
+	MOVQ  tileJob_segments+0(AX), R9
 
 segment:
 	MOVQ tileJob_depth+0(AX), R10
@@ -43212,18 +47009,51 @@ accumulateDone:
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_aTile+0(AX), SI
-	IMULQ      CX, SI
-	ADDQ       tileJob_a+0(AX), SI
-	MOVQ       tileJob_bTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_b+0(AX), DI
-	MOVQ       tileJob_aStep+0(AX), R8
-	MOVQ       tileJob_bStep+0(AX), R9
-	MOVQ       tileJob_segments+0(AX), R10
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), SI
+	MOVQ  tileJob_aTile+0(AX), SI
+	IMULQ CX, SI
+	ADDQ  tileJob_a+0(AX), SI
+	MOVQ  tileJob_bTile+0(AX), DI
+	IMULQ CX, DI
+	ADDQ  tileJob_b+0(AX), DI
+	MOVQ  tileJob_aStep+0(AX), R8
+	MOVQ  tileJob_bStep+0(AX), R9
+	MOVQ  tileJob_segments+0(AX), R10
 
 segment:
 	MOVQ tileJob_depth+0(AX), R11
@@ -43370,18 +47200,51 @@ accumulateDone:
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_aTile+0(AX), SI
-	IMULQ      CX, SI
-	ADDQ       tileJob_a+0(AX), SI
-	MOVQ       tileJob_bTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_b+0(AX), DI
-	MOVQ       tileJob_aStep+0(AX), R8
-	MOVQ       tileJob_bStep+0(AX), R9
-	MOVQ       tileJob_segments+0(AX), R10
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), SI
+	MOVQ  tileJob_aTile+0(AX), SI
+	IMULQ CX, SI
+	ADDQ  tileJob_a+0(AX), SI
+	MOVQ  tileJob_bTile+0(AX), DI
+	IMULQ CX, DI
+	ADDQ  tileJob_b+0(AX), DI
+	MOVQ  tileJob_aStep+0(AX), R8
+	MOVQ  tileJob_bStep+0(AX), R9
+	MOVQ  tileJob_segments+0(AX), R10
 
 segment:
 	MOVQ tileJob_depth+0(AX), R11
@@ -43548,18 +47411,51 @@ accumulateDone:
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_aTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_a+0(AX), DI
-	MOVQ       tileJob_bTile+0(AX), R8
-	IMULQ      CX, R8
-	ADDQ       tileJob_b+0(AX), R8
-	MOVQ       tileJob_aStep+0(AX), R9
-	MOVQ       tileJob_bStep+0(AX), R10
-	MOVQ       tileJob_segments+0(AX), R11
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), SI
+	MOVQ  tileJob_aTile+0(AX), DI
+	IMULQ CX, DI
+	ADDQ  tileJob_a+0(AX), DI
+	MOVQ  tileJob_bTile+0(AX), R8
+	IMULQ CX, R8
+	ADDQ  tileJob_b+0(AX), R8
+	MOVQ  tileJob_aStep+0(AX), R9
+	MOVQ  tileJob_bStep+0(AX), R10
+	MOVQ  tileJob_segments+0(AX), R11
 
 segment:
 	MOVQ tileJob_depth+0(AX), R12
@@ -43746,18 +47642,51 @@ accumulateDone:
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_aTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_a+0(AX), DI
-	MOVQ       tileJob_bTile+0(AX), R8
-	IMULQ      CX, R8
-	ADDQ       tileJob_b+0(AX), R8
-	MOVQ       tileJob_aStep+0(AX), R9
-	MOVQ       tileJob_bStep+0(AX), R10
-	MOVQ       tileJob_segments+0(AX), R11
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), SI
+	MOVQ  tileJob_aTile+0(AX), DI
+	IMULQ CX, DI
+	ADDQ  tileJob_a+0(AX), DI
+	MOVQ  tileJob_bTile+0(AX), R8
+	IMULQ CX, R8
+	ADDQ  tileJob_b+0(AX), R8
+	MOVQ  tileJob_aStep+0(AX), R9
+	MOVQ  tileJob_bStep+0(AX), R10
+	MOVQ  tileJob_segments+0(AX), R11
 
 segment:
 	MOVQ tileJob_depth+0(AX), R12
@@ -43964,20 +47893,53 @@ accumulateDone:
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_aTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_a+0(AX), DI
-	LEAQ       (DI)(BX*2), R8
-	ADDQ       DX, R8
-	MOVQ       tileJob_bTile+0(AX), R9
-	IMULQ      CX, R9
-	ADDQ       tileJob_b+0(AX), R9
-	MOVQ       tileJob_aStep+0(AX), R10
-	MOVQ       tileJob_bStep+0(AX), R11
-	MOVQ       tileJob_segments+0(AX), R12
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), SI
+	MOVQ  tileJob_aTile+0(AX), DI
+	IMULQ CX, DI
+	ADDQ  tileJob_a+0(AX), DI
+	LEAQ  (DI)(BX*2), R8
+	ADDQ  DX, R8
+	MOVQ  tileJob_bTile+0(AX), R9
+	IMULQ CX, R9
+	ADDQ  tileJob_b+0(AX), R9
+	MOVQ  tileJob_aStep+0(AX), R10
+	MOVQ  tileJob_bStep+0(AX), R11
+	MOVQ  tileJob_segments+0(AX), R12
 
 segment:
 	MOVQ tileJob_depth+0(AX), R13
@@ -44206,20 +48168,53 @@ accumulateDone:
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_aTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_a+0(AX), DI
-	LEAQ       (DI)(BX*2), R8
-	ADDQ       DX, R8
-	MOVQ       tileJob_bTile+0(AX), R9
-	IMULQ      CX, R9
-	ADDQ       tileJob_b+0(AX), R9
-	MOVQ       tileJob_aStep+0(AX), R10
-	MOVQ       tileJob_bStep+0(AX), R11
-	MOVQ       tileJob_segments+0(AX), R12
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), SI
+	MOVQ  tileJob_aTile+0(AX), DI
+	IMULQ CX, DI
+	ADDQ  tileJob_a+0(AX), DI
+	LEAQ  (DI)(BX*2), R8
+	ADDQ  DX, R8
+	MOVQ  tileJob_bTile+0(AX), R9
+	IMULQ CX, R9
+	ADDQ  tileJob_b+0(AX), R9
+	MOVQ  tileJob_aStep+0(AX), R10
+	MOVQ  tileJob_bStep+0(AX), R11
+	MOVQ  tileJob_segments+0(AX), R12
 
 segment:
 	MOVQ tileJob_depth+0(AX), R13
@@ -44468,20 +48463,53 @@ accumulateDone:
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_aTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_a+0(AX), DI
-	LEAQ       (DI)(BX*2), R8
-	ADDQ       DX, R8
-	MOVQ       tileJob_bTile+0(AX), R9
-	IMULQ      CX, R9
-	ADDQ       tileJob_b+0(AX), R9
-	MOVQ       tileJob_aStep+0(AX), R10
-	MOVQ       tileJob_bStep+0(AX), R11
-	MOVQ       tileJob_segments+0(AX), R12
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), SI
+	MOVQ  tileJob_aTile+0(AX), DI
+	IMULQ CX, DI
+	ADDQ  tileJob_a+0(AX), DI
+	LEAQ  (DI)(BX*2), R8
+	ADDQ  DX, R8
+	MOVQ  tileJob_bTile+0(AX), R9
+	IMULQ CX, R9
+	ADDQ  tileJob_b+0(AX), R9
+	MOVQ  tileJob_aStep+0(AX), R10
+	MOVQ  tileJob_bStep+0(AX), R11
+	MOVQ  tileJob_segments+0(AX), R12
 
 segment:
 	MOVQ tileJob_depth+0(AX), R13
@@ -44750,20 +48778,53 @@ accumulateDone:
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_aTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_a+0(AX), DI
-	LEAQ       (DI)(BX*2), R8
-	ADDQ       DX, R8
-	MOVQ       tileJob_bTile+0(AX), R9
-	IMULQ      CX, R9
-	ADDQ       tileJob_b+0(AX), R9
-	MOVQ       tileJob_aStep+0(AX), R10
-	MOVQ       tileJob_bStep+0(AX), R11
-	MOVQ       tileJob_segments+0(AX), R12
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), SI
+	MOVQ  tileJob_aTile+0(AX), DI
+	IMULQ CX, DI
+	ADDQ  tileJob_a+0(AX), DI
+	LEAQ  (DI)(BX*2), R8
+	ADDQ  DX, R8
+	MOVQ  tileJob_bTile+0(AX), R9
+	IMULQ CX, R9
+	ADDQ  tileJob_b+0(AX), R9
+	MOVQ  tileJob_aStep+0(AX), R10
+	MOVQ  tileJob_bStep+0(AX), R11
+	MOVQ  tileJob_segments+0(AX), R12
 
 segment:
 	MOVQ tileJob_depth+0(AX), R13
@@ -45052,20 +49113,53 @@ accumulateDone:
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_aTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_a+0(AX), DI
-	LEAQ       (DI)(BX*2), R8
-	ADDQ       DX, R8
-	MOVQ       tileJob_bTile+0(AX), R9
-	IMULQ      CX, R9
-	ADDQ       tileJob_b+0(AX), R9
-	MOVQ       tileJob_aStep+0(AX), R10
-	MOVQ       tileJob_bStep+0(AX), R11
-	MOVQ       tileJob_segments+0(AX), R12
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), SI
+	MOVQ  tileJob_aTile+0(AX), DI
+	IMULQ CX, DI
+	ADDQ  tileJob_a+0(AX), DI
+	LEAQ  (DI)(BX*2), R8
+	ADDQ  DX, R8
+	MOVQ  tileJob_bTile+0(AX), R9
+	IMULQ CX, R9
+	ADDQ  tileJob_b+0(AX), R9
+	MOVQ  tileJob_aStep+0(AX), R10
+	MOVQ  tileJob_bStep+0(AX), R11
+	MOVQ  tileJob_segments+0(AX), R12
 
 segment:
 	MOVQ tileJob_depth+0(AX), R13
@@ -45374,20 +49468,53 @@ accumulateDone:
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_aTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_a+0(AX), DI
-	LEAQ       (DI)(BX*2), R8
-	ADDQ       DX, R8
-	MOVQ       tileJob_bTile+0(AX), R9
-	IMULQ      CX, R9
-	ADDQ       tileJob_b+0(AX), R9
-	MOVQ       tileJob_aStep+0(AX), R10
-	MOVQ       tileJob_bStep+0(AX), R11
-	MOVQ       tileJob_segments+0(AX), R12
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), SI
+	MOVQ  tileJob_aTile+0(AX), DI
+	IMULQ CX, DI
+	ADDQ  tileJob_a+0(AX), DI
+	LEAQ  (DI)(BX*2), R8
+	ADDQ  DX, R8
+	MOVQ  tileJob_bTile+0(AX), R9
+	IMULQ CX, R9
+	ADDQ  tileJob_b+0(AX), R9
+	MOVQ  tileJob_aStep+0(AX), R10
+	MOVQ  tileJob_bStep+0(AX), R11
+	MOVQ  tileJob_segments+0(AX), R12
 
 segment:
 	MOVQ tileJob_depth+0(AX), R13
@@ -45716,20 +49843,53 @@ accumulateDone:
 	ADDQ       tileJob_cRow+0(AX), DX
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $0 // PREFETCHW 0(DX)
 	LONG $0x8c0d0f40; BYTE $0x22; LONG $64 // PREFETCHW 64(DX)
-	MOVQ       tileJob_aRow+0(AX), DX
-	LEAQ       (DX)(DX*2), BX
-	LEAQ       (DX)(DX*4), SI
-	MOVQ       tileJob_aTile+0(AX), DI
-	IMULQ      CX, DI
-	ADDQ       tileJob_a+0(AX), DI
-	LEAQ       (DI)(BX*2), R8
-	ADDQ       DX, R8
-	MOVQ       tileJob_bTile+0(AX), R9
-	IMULQ      CX, R9
-	ADDQ       tileJob_b+0(AX), R9
-	MOVQ       tileJob_aStep+0(AX), R10
-	MOVQ       tileJob_bStep+0(AX), R11
-	MOVQ       tileJob_segments+0(AX), R12
+	CMPQ       tileJob_ahead+0(AX), $0x00
+	JE         aheadDone
+	MOVQ       tileJob_ahead+0(AX), DX
+	MOVQ       prefetch_next+0(DX), BX
+	MOVQ       prefetch_step+0(DX), SI
+	ADDQ       BX, SI
+	CMPQ       BX, prefetch_end+0(DX)
+	JAE        ahead0Done
+
+ahead0:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead0
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead0Done:
+	LEAQ prefetch__size+0(DX), DX
+	MOVQ prefetch_next+0(DX), BX
+	MOVQ prefetch_step+0(DX), SI
+	ADDQ BX, SI
+	CMPQ BX, prefetch_end+0(DX)
+	JAE  ahead1Done
+
+ahead1:
+	PREFETCHT0 (BX)
+	ADDQ       $0x40, BX
+	CMPQ       BX, SI
+	JB         ahead1
+	MOVQ       BX, prefetch_next+0(DX)
+
+ahead1Done:
+aheadDone:
+	MOVQ  tileJob_aRow+0(AX), DX
+	LEAQ  (DX)(DX*2), BX
+	LEAQ  (DX)(DX*4), SI
+	MOVQ  tileJob_aTile+0(AX), DI
+	IMULQ CX, DI
+	ADDQ  tileJob_a+0(AX), DI
+	LEAQ  (DI)(BX*2), R8
+	ADDQ  DX, R8
+	MOVQ  tileJob_bTile+0(AX), R9
+	IMULQ CX, R9
+	ADDQ  tileJob_b+0(AX), R9
+	MOVQ  tileJob_aStep+0(AX), R10
+	MOVQ  tileJob_bStep+0(AX), R11
+	MOVQ  tileJob_segments+0(AX), R12
 
 segment:
 	MOVQ tileJob_depth+0(AX), R13
@@ -47278,12 +51438,12 @@ row:
 	VBLENDMPS    Z11, Z10, K2, Z12
 	VBLENDMPS    Z14, Z12, K1, Z13
 	VMULPS       Z3, Z13, Z10
-	VSUBPS       Z8, Z10, Z10
 	VMULPS       Z7, Z9, Z9
+	VADDPS       Z8, Z9, Z9
 	VSUBPS       Z9, Z10, Z9
 	VBROADCASTSS const3f000000<>+0(SB), Z10
+	VMULPS       Z10, Z2, Z10
 	VMULPS       Z10, Z9, Z9
-	VMULPS       Z2, Z9, Z9
 	VMOVUPS      Z9, (R8)(R9*4)
 	ADDQ         CX, R9
 	ADDQ         $0x10, BX
@@ -47292,5 +51452,502 @@ row:
 	ADDQ         $0x10, DX
 	CMPQ         DX, columnJob_stop+0(AX)
 	JL           columns
+	VZEROUPPER
+	RET
+
+// func fromPixelsAVX512(job *byte)
+// Requires: AVX, AVX512F
+TEXT ·fromPixelsAVX512(SB), NOSPLIT, $0-8
+	MOVQ job+0(FP), AX
+	MOVQ transformJob_src+0(AX), CX
+	MOVQ transformJob_dst+0(AX), DX
+	MOVQ transformJob_srcColumn+0(AX), BX
+	LEAQ (BX)(BX*2), SI
+	LEAQ (BX)(BX*4), DI
+	MOVQ transformJob_dstColumn+0(AX), DI
+	LEAQ (DI)(DI*2), R8
+	LEAQ (DI)(DI*4), R9
+	MOVQ transformJob_squares+0(AX), R9
+
+square:
+	MOVQ transformJob_run+0(AX), R10
+	CMPQ R10, $0x00000040
+	JL   vectorDone
+
+vector:
+	MOVQ    DX, R11
+	MOVQ    CX, R12
+	VMOVUPS (R12), Z0
+	VMOVUPS (R12)(BX*1), Z1
+	VMOVUPS (R12)(BX*2), Z2
+	VMOVUPS (R12)(SI*1), Z3
+	ADDQ    transformJob_srcRow+0(AX), R12
+	ADDQ    transformJob_srcRow+0(AX), R12
+	VSUBPS  (R12), Z0, Z0
+	VSUBPS  (R12)(BX*1), Z1, Z1
+	VSUBPS  (R12)(BX*2), Z2, Z2
+	VSUBPS  (R12)(SI*1), Z3, Z3
+	VSUBPS  Z2, Z0, Z0
+	VMOVUPS Z0, (R11)
+	VADDPS  Z2, Z1, Z0
+	VMOVUPS Z0, (R11)(DI*1)
+	VSUBPS  Z2, Z1, Z0
+	VMOVUPS Z0, (R11)(DI*2)
+	VSUBPS  Z3, Z1, Z0
+	VMOVUPS Z0, (R11)(R8*1)
+	ADDQ    transformJob_dstRow+0(AX), R11
+	MOVQ    CX, R12
+	ADDQ    transformJob_srcRow+0(AX), R12
+	VMOVUPS (R12), Z0
+	VMOVUPS (R12)(BX*1), Z1
+	VMOVUPS (R12)(BX*2), Z2
+	VMOVUPS (R12)(SI*1), Z3
+	ADDQ    transformJob_srcRow+0(AX), R12
+	VADDPS  (R12), Z0, Z0
+	VADDPS  (R12)(BX*1), Z1, Z1
+	VADDPS  (R12)(BX*2), Z2, Z2
+	VADDPS  (R12)(SI*1), Z3, Z3
+	VSUBPS  Z2, Z0, Z0
+	VMOVUPS Z0, (R11)
+	VADDPS  Z2, Z1, Z0
+	VMOVUPS Z0, (R11)(DI*1)
+	VSUBPS  Z2, Z1, Z0
+	VMOVUPS Z0, (R11)(DI*2)
+	VSUBPS  Z3, Z1, Z0
+	VMOVUPS Z0, (R11)(R8*1)
+	ADDQ    transformJob_dstRow+0(AX), R11
+	MOVQ    CX, R12
+	ADDQ    transformJob_srcRow+0(AX), R12
+	VMOVUPS (R12), Z0
+	VMOVUPS (R12)(BX*1), Z1
+	VMOVUPS (R12)(BX*2), Z2
+	VMOVUPS (R12)(SI*1), Z3
+	ADDQ    transformJob_srcRow+0(AX), R12
+	VSUBPS  (R12), Z0, Z0
+	VSUBPS  (R12)(BX*1), Z1, Z1
+	VSUBPS  (R12)(BX*2), Z2, Z2
+	VSUBPS  (R12)(SI*1), Z3, Z3
+	VSUBPS  Z2, Z0, Z0
+	VMOVUPS Z0, (R11)
+	VADDPS  Z2, Z1, Z0
+	VMOVUPS Z0, (R11)(DI*1)
+	VSUBPS  Z2, Z1, Z0
+	VMOVUPS Z0, (R11)(DI*2)
+	VSUBPS  Z3, Z1, Z0
+	VMOVUPS Z0, (R11)(R8*1)
+	ADDQ    transformJob_dstRow+0(AX), R11
+	MOVQ    CX, R12
+	ADDQ    transformJob_srcRow+0(AX), R12
+	VMOVUPS (R12), Z0
+	VMOVUPS (R12)(BX*1), Z1
+	VMOVUPS (R12)(BX*2), Z2
+	VMOVUPS (R12)(SI*1), Z3
+	ADDQ    transformJob_srcRow+0(AX), R12
+	ADDQ    transformJob_srcRow+0(AX), R12
+	VSUBPS  (R12), Z0, Z0
+	VSUBPS  (R12)(BX*1), Z1, Z1
+	VSUBPS  (R12)(BX*2), Z2, Z2
+	VSUBPS  (R12)(SI*1), Z3, Z3
+	VSUBPS  Z2, Z0, Z0
+	VMOVUPS Z0, (R11)
+	VADDPS  Z2, Z1, Z0
+	VMOVUPS Z0, (R11)(DI*1)
+	VSUBPS  Z2, Z1, Z0
+	VMOVUPS Z0, (R11)(DI*2)
+	VSUBPS  Z3, Z1, Z0
+	VMOVUPS Z0, (R11)(R8*1)
+	ADDQ    transformJob_dstRow+0(AX), R11
+	ADDQ    $0x40, CX
+	ADDQ    $0x40, DX
+	SUBQ    $0x00000040, R10
+	CMPQ    R10, $0x00000040
+	JGE     vector
+
+vectorDone:
+	SUBQ transformJob_run+0(AX), CX
+	SUBQ transformJob_run+0(AX), DX
+	ADDQ transformJob_srcSquare+0(AX), CX
+	ADDQ transformJob_dstSquare+0(AX), DX
+	DECQ R9
+	JNZ  square
+	VZEROUPPER
+	RET
+
+// func fromFilterAVX512(job *byte)
+// Requires: AVX, AVX512F
+TEXT ·fromFilterAVX512(SB), NOSPLIT, $0-8
+	MOVQ job+0(FP), AX
+	MOVQ transformJob_src+0(AX), CX
+	MOVQ transformJob_dst+0(AX), DX
+	MOVQ transformJob_srcColumn+0(AX), BX
+	LEAQ (BX)(BX*2), SI
+	LEAQ (BX)(BX*4), SI
+	MOVQ transformJob_dstColumn+0(AX), SI
+	LEAQ (SI)(SI*2), DI
+	LEAQ (SI)(SI*4), R8
+	MOVQ transformJob_squares+0(AX), R8
+
+square:
+	MOVQ transformJob_run+0(AX), R9
+	CMPQ R9, $0x00000040
+	JL   vectorDone
+
+vector:
+	MOVQ    DX, R10
+	MOVQ    CX, R11
+	VMOVUPS (R11), Z0
+	VMOVUPS (R11)(BX*1), Z1
+	VMOVUPS (R11)(BX*2), Z2
+	VMOVUPS Z0, (R10)
+	VADDPS  Z1, Z0, Z3
+	VADDPS  Z2, Z3, Z3
+	VMOVUPS Z3, (R10)(SI*1)
+	VSUBPS  Z1, Z0, Z0
+	VADDPS  Z2, Z0, Z0
+	VMOVUPS Z0, (R10)(SI*2)
+	VMOVUPS Z2, (R10)(DI*1)
+	ADDQ    transformJob_dstRow+0(AX), R10
+	MOVQ    CX, R11
+	VMOVUPS (R11), Z0
+	VMOVUPS (R11)(BX*1), Z1
+	VMOVUPS (R11)(BX*2), Z2
+	ADDQ    transformJob_srcRow+0(AX), R11
+	VADDPS  (R11), Z0, Z0
+	VADDPS  (R11)(BX*1), Z1, Z1
+	VADDPS  (R11)(BX*2), Z2, Z2
+	ADDQ    transformJob_srcRow+0(AX), R11
+	VADDPS  (R11), Z0, Z0
+	VADDPS  (R11)(BX*1), Z1, Z1
+	VADDPS  (R11)(BX*2), Z2, Z2
+	VMOVUPS Z0, (R10)
+	VADDPS  Z1, Z0, Z3
+	VADDPS  Z2, Z3, Z3
+	VMOVUPS Z3, (R10)(SI*1)
+	VSUBPS  Z1, Z0, Z0
+	VADDPS  Z2, Z0, Z0
+	VMOVUPS Z0, (R10)(SI*2)
+	VMOVUPS Z2, (R10)(DI*1)
+	ADDQ    transformJob_dstRow+0(AX), R10
+	MOVQ    CX, R11
+	VMOVUPS (R11), Z0
+	VMOVUPS (R11)(BX*1), Z1
+	VMOVUPS (R11)(BX*2), Z2
+	ADDQ    transformJob_srcRow+0(AX), R11
+	VSUBPS  (R11), Z0, Z0
+	VSUBPS  (R11)(BX*1), Z1, Z1
+	VSUBPS  (R11)(BX*2), Z2, Z2
+	ADDQ    transformJob_srcRow+0(AX), R11
+	VADDPS  (R11), Z0, Z0
+	VADDPS  (R11)(BX*1), Z1, Z1
+	VADDPS  (R11)(BX*2), Z2, Z2
+	VMOVUPS Z0, (R10)
+	VADDPS  Z1, Z0, Z3
+	VADDPS  Z2, Z3, Z3
+	VMOVUPS Z3, (R10)(SI*1)
+	VSUBPS  Z1, Z0, Z0
+	VADDPS  Z2, Z0, Z0
+	VMOVUPS Z0, (R10)(SI*2)
+	VMOVUPS Z2, (R10)(DI*1)
+	ADDQ    transformJob_dstRow+0(AX), R10
+	MOVQ    CX, R11
+	ADDQ    transformJob_srcRow+0(AX), R11
+	ADDQ    transformJob_srcRow+0(AX), R11
+	VMOVUPS (R11), Z0
+	VMOVUPS (R11)(BX*1), Z1
+	VMOVUPS (R11)(BX*2), Z2
+	VMOVUPS Z0, (R10)
+	VADDPS  Z1, Z0, Z3
+	VADDPS  Z2, Z3, Z3
+	VMOVUPS Z3, (R10)(SI*1)
+	VSUBPS  Z1, Z0, Z0
+	VADDPS  Z2, Z0, Z0
+	VMOVUPS Z0, (R10)(SI*2)
+	VMOVUPS Z2, (R10)(DI*1)
+	ADDQ    transformJob_dstRow+0(AX), R10
+	ADDQ    $0x40, CX
+	ADDQ    $0x40, DX
+	SUBQ    $0x00000040, R9
+	CMPQ    R9, $0x00000040
+	JGE     vector
+
+vectorDone:
+	SUBQ transformJob_run+0(AX), CX
+	SUBQ transformJob_run+0(AX), DX
+	ADDQ transformJob_srcSquare+0(AX), CX
+	ADDQ transformJob_dstSquare+0(AX), DX
+	DECQ R8
+	JNZ  square
+	VZEROUPPER
+	RET
+
+// func toResultsAVX512(job *byte)
+// Requires: AVX, AVX512F
+TEXT ·toResultsAVX512(SB), NOSPLIT, $0-8
+	MOVQ job+0(FP), AX
+	MOVQ transformJob_src+0(AX), CX
+	MOVQ transformJob_dst+0(AX), DX
+	MOVQ transformJob_srcColumn+0(AX), BX
+	LEAQ (BX)(BX*2), SI
+	LEAQ (BX)(BX*4), DI
+	MOVQ transformJob_dstColumn+0(AX), DI
+	LEAQ (DI)(DI*2), R8
+	LEAQ (DI)(DI*4), R8
+	MOVQ transformJob_squares+0(AX), R8
+
+square:
+	MOVQ transformJob_run+0(AX), R9
+	CMPQ R9, $0x00000040
+	JL   vectorDone
+
+vector:
+	MOVQ    DX, R10
+	MOVQ    CX, R11
+	VMOVUPS (R11), Z0
+	VMOVUPS (R11)(BX*1), Z1
+	VMOVUPS (R11)(BX*2), Z2
+	VMOVUPS (R11)(SI*1), Z3
+	ADDQ    transformJob_srcRow+0(AX), R11
+	VADDPS  (R11), Z0, Z0
+	VADDPS  (R11)(BX*1), Z1, Z1
+	VADDPS  (R11)(BX*2), Z2, Z2
+	VADDPS  (R11)(SI*1), Z3, Z3
+	ADDQ    transformJob_srcRow+0(AX), R11
+	VADDPS  (R11), Z0, Z0
+	VADDPS  (R11)(BX*1), Z1, Z1
+	VADDPS  (R11)(BX*2), Z2, Z2
+	VADDPS  (R11)(SI*1), Z3, Z3
+	VADDPS  Z1, Z0, Z0
+	VADDPS  Z2, Z0, Z0
+	VMOVUPS Z0, (R10)
+	VSUBPS  Z2, Z1, Z0
+	VADDPS  Z3, Z0, Z0
+	VMOVUPS Z0, (R10)(DI*1)
+	ADDQ    transformJob_dstRow+0(AX), R10
+	MOVQ    CX, R11
+	ADDQ    transformJob_srcRow+0(AX), R11
+	VMOVUPS (R11), Z0
+	VMOVUPS (R11)(BX*1), Z1
+	VMOVUPS (R11)(BX*2), Z2
+	VMOVUPS (R11)(SI*1), Z3
+	ADDQ    transformJob_srcRow+0(AX), R11
+	VSUBPS  (R11), Z0, Z0
+	VSUBPS  (R11)(BX*1), Z1, Z1
+	VSUBPS  (R11)(BX*2), Z2, Z2
+	VSUBPS  (R11)(SI*1), Z3, Z3
+	ADDQ    transformJob_srcRow+0(AX), R11
+	VADDPS  (R11), Z0, Z0
+	VADDPS  (R11)(BX*1), Z1, Z1
+	VADDPS  (R11)(BX*2), Z2, Z2
+	VADDPS  (R11)(SI*1), Z3, Z3
+	VADDPS  Z1, Z0, Z0
+	VADDPS  Z2, Z0, Z0
+	VMOVUPS Z0, (R10)
+	VSUBPS  Z2, Z1, Z0
+	VADDPS  Z3, Z0, Z0
+	VMOVUPS Z0, (R10)(DI*1)
+	ADDQ    transformJob_dstRow+0(AX), R10
+	ADDQ    $0x40, CX
+	ADDQ    $0x40, DX
+	SUBQ    $0x00000040, R9
+	CMPQ    R9, $0x00000040
+	JGE     vector
+
+vectorDone:
+	SUBQ transformJob_run+0(AX), CX
+	SUBQ transformJob_run+0(AX), DX
+	ADDQ transformJob_srcSquare+0(AX), CX
+	ADDQ transformJob_dstSquare+0(AX), DX
+	DECQ R8
+	JNZ  square
+	VZEROUPPER
+	RET
+
+// func fromResultsAVX512(job *byte)
+// Requires: AVX, AVX512F
+TEXT ·fromResultsAVX512(SB), NOSPLIT, $0-8
+	MOVQ job+0(FP), AX
+	MOVQ transformJob_src+0(AX), CX
+	MOVQ transformJob_dst+0(AX), DX
+	MOVQ transformJob_srcColumn+0(AX), BX
+	LEAQ (BX)(BX*2), SI
+	LEAQ (BX)(BX*4), SI
+	MOVQ transformJob_dstColumn+0(AX), SI
+	LEAQ (SI)(SI*2), DI
+	LEAQ (SI)(SI*4), R8
+	MOVQ transformJob_squares+0(AX), R8
+
+square:
+	MOVQ transformJob_run+0(AX), R9
+	CMPQ R9, $0x00000040
+	JL   vectorDone
+
+vector:
+	MOVQ    DX, R10
+	MOVQ    CX, R11
+	VMOVUPS (R11), Z0
+	VMOVUPS (R11)(BX*1), Z1
+	VMOVUPS Z0, (R10)
+	VADDPS  Z1, Z0, Z2
+	VMOVUPS Z2, (R10)(SI*1)
+	VSUBPS  Z1, Z0, Z0
+	VMOVUPS Z0, (R10)(SI*2)
+	VMOVUPS Z1, (R10)(DI*1)
+	ADDQ    transformJob_dstRow+0(AX), R10
+	MOVQ    CX, R11
+	VMOVUPS (R11), Z0
+	VMOVUPS (R11)(BX*1), Z1
+	ADDQ    transformJob_srcRow+0(AX), R11
+	VADDPS  (R11), Z0, Z0
+	VADDPS  (R11)(BX*1), Z1, Z1
+	VMOVUPS Z0, (R10)
+	VADDPS  Z1, Z0, Z2
+	VMOVUPS Z2, (R10)(SI*1)
+	VSUBPS  Z1, Z0, Z0
+	VMOVUPS Z0, (R10)(SI*2)
+	VMOVUPS Z1, (R10)(DI*1)
+	ADDQ    transformJob_dstRow+0(AX), R10
+	MOVQ    CX, R11
+	VMOVUPS (R11), Z0
+	VMOVUPS (R11)(BX*1), Z1
+	ADDQ    transformJob_srcRow+0(AX), R11
+	VSUBPS  (R11), Z0, Z0
+	VSUBPS  (R11)(BX*1), Z1, Z1
+	VMOVUPS Z0, (R10)
+	VADDPS  Z1, Z0, Z2
+	VMOVUPS Z2, (R10)(SI*1)
+	VSUBPS  Z1, Z0, Z0
+	VMOVUPS Z0, (R10)(SI*2)
+	VMOVUPS Z1, (R10)(DI*1)
+	ADDQ    transformJob_dstRow+0(AX), R10
+	MOVQ    CX, R11
+	ADDQ    transformJob_srcRow+0(AX), R11
+	VMOVUPS (R11), Z0
+	VMOVUPS (R11)(BX*1), Z1
+	VMOVUPS Z0, (R10)
+	VADDPS  Z1, Z0, Z2
+	VMOVUPS Z2, (R10)(SI*1)
+	VSUBPS  Z1, Z0, Z0
+	VMOVUPS Z0, (R10)(SI*2)
+	VMOVUPS Z1, (R10)(DI*1)
+	ADDQ    transformJob_dstRow+0(AX), R10
+	ADDQ    $0x40, CX
+	ADDQ    $0x40, DX
+	SUBQ    $0x00000040, R9
+	CMPQ    R9, $0x00000040
+	JGE     vector
+
+vectorDone:
+	SUBQ transformJob_run+0(AX), CX
+	SUBQ transformJob_run+0(AX), DX
+	ADDQ transformJob_srcSquare+0(AX), CX
+	ADDQ transformJob_dstSquare+0(AX), DX
+	DECQ R8
+	JNZ  square
+	VZEROUPPER
+	RET
+
+// func toFilterAVX512(job *byte)
+// Requires: AVX, AVX512F
+TEXT ·toFilterAVX512(SB), NOSPLIT, $0-8
+	MOVQ job+0(FP), AX
+	MOVQ transformJob_src+0(AX), CX
+	MOVQ transformJob_dst+0(AX), DX
+	MOVQ transformJob_srcColumn+0(AX), BX
+	LEAQ (BX)(BX*2), SI
+	LEAQ (BX)(BX*4), DI
+	MOVQ transformJob_dstColumn+0(AX), DI
+	LEAQ (DI)(DI*2), R8
+	LEAQ (DI)(DI*4), R8
+	MOVQ transformJob_squares+0(AX), R8
+
+square:
+	MOVQ transformJob_run+0(AX), R9
+	CMPQ R9, $0x00000040
+	JL   vectorDone
+
+vector:
+	MOVQ    DX, R10
+	MOVQ    CX, R11
+	VMOVUPS (R11), Z0
+	VMOVUPS (R11)(BX*1), Z1
+	VMOVUPS (R11)(BX*2), Z2
+	VMOVUPS (R11)(SI*1), Z3
+	ADDQ    transformJob_srcRow+0(AX), R11
+	VADDPS  (R11), Z0, Z0
+	VADDPS  (R11)(BX*1), Z1, Z1
+	VADDPS  (R11)(BX*2), Z2, Z2
+	VADDPS  (R11)(SI*1), Z3, Z3
+	ADDQ    transformJob_srcRow+0(AX), R11
+	VADDPS  (R11), Z0, Z0
+	VADDPS  (R11)(BX*1), Z1, Z1
+	VADDPS  (R11)(BX*2), Z2, Z2
+	VADDPS  (R11)(SI*1), Z3, Z3
+	VADDPS  Z1, Z0, Z0
+	VADDPS  Z2, Z0, Z0
+	VMOVUPS Z0, (R10)
+	VSUBPS  Z2, Z1, Z0
+	VMOVUPS Z0, (R10)(DI*1)
+	VADDPS  Z2, Z1, Z0
+	VADDPS  Z3, Z0, Z0
+	VMOVUPS Z0, (R10)(DI*2)
+	ADDQ    transformJob_dstRow+0(AX), R10
+	MOVQ    CX, R11
+	ADDQ    transformJob_srcRow+0(AX), R11
+	VMOVUPS (R11), Z0
+	VMOVUPS (R11)(BX*1), Z1
+	VMOVUPS (R11)(BX*2), Z2
+	VMOVUPS (R11)(SI*1), Z3
+	ADDQ    transformJob_srcRow+0(AX), R11
+	VSUBPS  (R11), Z0, Z0
+	VSUBPS  (R11)(BX*1), Z1, Z1
+	VSUBPS  (R11)(BX*2), Z2, Z2
+	VSUBPS  (R11)(SI*1), Z3, Z3
+	VADDPS  Z1, Z0, Z0
+	VADDPS  Z2, Z0, Z0
+	VMOVUPS Z0, (R10)
+	VSUBPS  Z2, Z1, Z0
+	VMOVUPS Z0, (R10)(DI*1)
+	VADDPS  Z2, Z1, Z0
+	VADDPS  Z3, Z0, Z0
+	VMOVUPS Z0, (R10)(DI*2)
+	ADDQ    transformJob_dstRow+0(AX), R10
+	MOVQ    CX, R11
+	ADDQ    transformJob_srcRow+0(AX), R11
+	VMOVUPS (R11), Z0
+	VMOVUPS (R11)(BX*1), Z1
+	VMOVUPS (R11)(BX*2), Z2
+	VMOVUPS (R11)(SI*1), Z3
+	ADDQ    transformJob_srcRow+0(AX), R11
+	VADDPS  (R11), Z0, Z0
+	VADDPS  (R11)(BX*1), Z1, Z1
+	VADDPS  (R11)(BX*2), Z2, Z2
+	VADDPS  (R11)(SI*1), Z3, Z3
+	ADDQ    transformJob_srcRow+0(AX), R11
+	VADDPS  (R11), Z0, Z0
+	VADDPS  (R11)(BX*1), Z1, Z1
+	VADDPS  (R11)(BX*2), Z2, Z2
+	VADDPS  (R11)(SI*1), Z3, Z3
+	VADDPS  Z1, Z0, Z0
+	VADDPS  Z2, Z0, Z0
+	VMOVUPS Z0, (R10)
+	VSUBPS  Z2, Z1, Z0
+	VMOVUPS Z0, (R10)(DI*1)
+	VADDPS  Z2, Z1, Z0
+	VADDPS  Z3, Z0, Z0
+	VMOVUPS Z0, (R10)(DI*2)
+	ADDQ    transformJob_dstRow+0(AX), R10
+	ADDQ    $0x40, CX
+	ADDQ    $0x40, DX
+	SUBQ    $0x00000040, R9
+	CMPQ    R9, $0x00000040
+	JGE     vector
+
+vectorDone:
+	SUBQ transformJob_run+0(AX), CX
+	SUBQ transformJob_run+0(AX), DX
+	ADDQ transformJob_srcSquare+0(AX), CX
+	ADDQ transformJob_dstSquare+0(AX), DX
+	DECQ R8
+	JNZ  square
 	VZEROUPPER
 	RET

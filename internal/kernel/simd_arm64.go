@@ -98,6 +98,11 @@ func (set *instructionSet) useNEON() {
 	set.columns[scaleColumns] = scaleColumnsNEON
 	set.columns[sumGradients] = sumGradientsNEON
 	set.columns[inputGradient] = inputGradientNEON
+	set.transforms[fromPixels] = fromPixelsNEON
+	set.transforms[fromFilter] = fromFilterNEON
+	set.transforms[toResults] = toResultsNEON
+	set.transforms[fromResults] = fromResultsNEON
+	set.transforms[toFilter] = toFilterNEON
 }
 
 func addFloat32NEON(dst, a, b, c *byte, n, repeated int)
@@ -225,3 +230,8 @@ func sumPowersNEON(job *columnJob)
 func scaleColumnsNEON(job *columnJob)
 func sumGradientsNEON(job *columnJob)
 func inputGradientNEON(job *columnJob)
+func fromPixelsNEON(job *transformJob)
+func fromFilterNEON(job *transformJob)
+func toResultsNEON(job *transformJob)
+func fromResultsNEON(job *transformJob)
+func toFilterNEON(job *transformJob)

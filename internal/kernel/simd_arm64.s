@@ -12773,12 +12773,12 @@ row:
 	VBSL V2.B16, V31.B16, V1.B16
 	VMOV V1.B16, V9.B16
 	WORD $0x6e32dd20 // fmul v0, v9, v18
-	WORD $0x4eb7d401 // fsub v1, v0, v23
-	WORD $0x6e36dd60 // fmul v0, v11, v22
-	WORD $0x4ea0d422 // fsub v2, v1, v0
-	WORD $0x6e3edc40 // fmul v0, v2, v30
-	WORD $0x6e31dc01 // fmul v1, v0, v17
-	VMOV V1.B16, V10.B16
+	WORD $0x6e36dd61 // fmul v1, v11, v22
+	WORD $0x4e37d422 // fadd v2, v1, v23
+	WORD $0x4ea2d401 // fsub v1, v0, v2
+	WORD $0x6e3ede20 // fmul v0, v17, v30
+	WORD $0x6e20dc22 // fmul v2, v1, v0
+	VMOV V2.B16, V10.B16
 	VST1.P [V10.B16], (R12)(R5)
 	SUBS $1, R3
 	BNE row
@@ -12788,4 +12788,572 @@ row:
 	MOVD columnJob_stop(R0), R4
 	CMP R4, R1
 	BLT columns
+	RET
+
+TEXT ·fromPixelsNEON(SB), NOSPLIT, $0-8
+	MOVD job+0(FP), R0
+	MOVD transformJob_src(R0), R1
+	MOVD transformJob_dst(R0), R2
+	MOVD transformJob_squares(R0), R3
+	MOVD transformJob_srcRow(R0), R10
+	MOVD transformJob_srcColumn(R0), R11
+	MOVD transformJob_dstRow(R0), R12
+	MOVD transformJob_dstColumn(R0), R13
+square:
+	MOVD $0, R4
+vector:
+	ADD R4, R1, R5
+	MOVD R5, R6
+	ADD R10, R5
+	VLD1.P (R6)(R11), [V0.B16]
+	VLD1.P (R6)(R11), [V1.B16]
+	VLD1.P (R6)(R11), [V2.B16]
+	VLD1.P (R6)(R11), [V3.B16]
+	MOVD R5, R6
+	ADD R10, R5
+	VLD1.P (R6)(R11), [V4.B16]
+	VLD1.P (R6)(R11), [V5.B16]
+	VLD1.P (R6)(R11), [V6.B16]
+	VLD1.P (R6)(R11), [V7.B16]
+	MOVD R5, R6
+	ADD R10, R5
+	VLD1.P (R6)(R11), [V8.B16]
+	VLD1.P (R6)(R11), [V9.B16]
+	VLD1.P (R6)(R11), [V10.B16]
+	VLD1.P (R6)(R11), [V11.B16]
+	MOVD R5, R6
+	ADD R10, R5
+	VLD1.P (R6)(R11), [V12.B16]
+	VLD1.P (R6)(R11), [V13.B16]
+	VLD1.P (R6)(R11), [V14.B16]
+	VLD1.P (R6)(R11), [V15.B16]
+	ADD R4, R2, R5
+	VMOV V0.B16, V16.B16
+	WORD $0x4ea8d610 // fsub v16, v16, v8
+	VMOV V1.B16, V17.B16
+	WORD $0x4ea9d631 // fsub v17, v17, v9
+	VMOV V2.B16, V18.B16
+	WORD $0x4eaad652 // fsub v18, v18, v10
+	VMOV V3.B16, V19.B16
+	WORD $0x4eabd673 // fsub v19, v19, v11
+	MOVD R5, R6
+	ADD R12, R5
+	VMOV V16.B16, V20.B16
+	WORD $0x4eb2d694 // fsub v20, v20, v18
+	VST1.P [V20.B16], (R6)(R13)
+	VMOV V17.B16, V20.B16
+	WORD $0x4e32d694 // fadd v20, v20, v18
+	VST1.P [V20.B16], (R6)(R13)
+	VMOV V17.B16, V20.B16
+	WORD $0x4eb2d694 // fsub v20, v20, v18
+	VST1.P [V20.B16], (R6)(R13)
+	VMOV V17.B16, V20.B16
+	WORD $0x4eb3d694 // fsub v20, v20, v19
+	VST1.P [V20.B16], (R6)(R13)
+	VMOV V4.B16, V16.B16
+	WORD $0x4e28d610 // fadd v16, v16, v8
+	VMOV V5.B16, V17.B16
+	WORD $0x4e29d631 // fadd v17, v17, v9
+	VMOV V6.B16, V18.B16
+	WORD $0x4e2ad652 // fadd v18, v18, v10
+	VMOV V7.B16, V19.B16
+	WORD $0x4e2bd673 // fadd v19, v19, v11
+	MOVD R5, R6
+	ADD R12, R5
+	VMOV V16.B16, V20.B16
+	WORD $0x4eb2d694 // fsub v20, v20, v18
+	VST1.P [V20.B16], (R6)(R13)
+	VMOV V17.B16, V20.B16
+	WORD $0x4e32d694 // fadd v20, v20, v18
+	VST1.P [V20.B16], (R6)(R13)
+	VMOV V17.B16, V20.B16
+	WORD $0x4eb2d694 // fsub v20, v20, v18
+	VST1.P [V20.B16], (R6)(R13)
+	VMOV V17.B16, V20.B16
+	WORD $0x4eb3d694 // fsub v20, v20, v19
+	VST1.P [V20.B16], (R6)(R13)
+	VMOV V4.B16, V16.B16
+	WORD $0x4ea8d610 // fsub v16, v16, v8
+	VMOV V5.B16, V17.B16
+	WORD $0x4ea9d631 // fsub v17, v17, v9
+	VMOV V6.B16, V18.B16
+	WORD $0x4eaad652 // fsub v18, v18, v10
+	VMOV V7.B16, V19.B16
+	WORD $0x4eabd673 // fsub v19, v19, v11
+	MOVD R5, R6
+	ADD R12, R5
+	VMOV V16.B16, V20.B16
+	WORD $0x4eb2d694 // fsub v20, v20, v18
+	VST1.P [V20.B16], (R6)(R13)
+	VMOV V17.B16, V20.B16
+	WORD $0x4e32d694 // fadd v20, v20, v18
+	VST1.P [V20.B16], (R6)(R13)
+	VMOV V17.B16, V20.B16
+	WORD $0x4eb2d694 // fsub v20, v20, v18
+	VST1.P [V20.B16], (R6)(R13)
+	VMOV V17.B16, V20.B16
+	WORD $0x4eb3d694 // fsub v20, v20, v19
+	VST1.P [V20.B16], (R6)(R13)
+	VMOV V4.B16, V16.B16
+	WORD $0x4eacd610 // fsub v16, v16, v12
+	VMOV V5.B16, V17.B16
+	WORD $0x4eadd631 // fsub v17, v17, v13
+	VMOV V6.B16, V18.B16
+	WORD $0x4eaed652 // fsub v18, v18, v14
+	VMOV V7.B16, V19.B16
+	WORD $0x4eafd673 // fsub v19, v19, v15
+	MOVD R5, R6
+	ADD R12, R5
+	VMOV V16.B16, V20.B16
+	WORD $0x4eb2d694 // fsub v20, v20, v18
+	VST1.P [V20.B16], (R6)(R13)
+	VMOV V17.B16, V20.B16
+	WORD $0x4e32d694 // fadd v20, v20, v18
+	VST1.P [V20.B16], (R6)(R13)
+	VMOV V17.B16, V20.B16
+	WORD $0x4eb2d694 // fsub v20, v20, v18
+	VST1.P [V20.B16], (R6)(R13)
+	VMOV V17.B16, V20.B16
+	WORD $0x4eb3d694 // fsub v20, v20, v19
+	VST1.P [V20.B16], (R6)(R13)
+	ADD $16, R4
+	MOVD transformJob_run(R0), R7
+	CMP R7, R4
+	BLT vector
+	MOVD transformJob_srcSquare(R0), R7
+	ADD R7, R1
+	MOVD transformJob_dstSquare(R0), R7
+	ADD R7, R2
+	SUBS $1, R3
+	BNE square
+	RET
+
+TEXT ·fromFilterNEON(SB), NOSPLIT, $0-8
+	MOVD job+0(FP), R0
+	MOVD transformJob_src(R0), R1
+	MOVD transformJob_dst(R0), R2
+	MOVD transformJob_squares(R0), R3
+	MOVD transformJob_srcRow(R0), R10
+	MOVD transformJob_srcColumn(R0), R11
+	MOVD transformJob_dstRow(R0), R12
+	MOVD transformJob_dstColumn(R0), R13
+square:
+	MOVD $0, R4
+vector:
+	ADD R4, R1, R5
+	MOVD R5, R6
+	ADD R10, R5
+	VLD1.P (R6)(R11), [V0.B16]
+	VLD1.P (R6)(R11), [V1.B16]
+	VLD1.P (R6)(R11), [V2.B16]
+	MOVD R5, R6
+	ADD R10, R5
+	VLD1.P (R6)(R11), [V3.B16]
+	VLD1.P (R6)(R11), [V4.B16]
+	VLD1.P (R6)(R11), [V5.B16]
+	MOVD R5, R6
+	ADD R10, R5
+	VLD1.P (R6)(R11), [V6.B16]
+	VLD1.P (R6)(R11), [V7.B16]
+	VLD1.P (R6)(R11), [V8.B16]
+	ADD R4, R2, R5
+	VMOV V0.B16, V16.B16
+	VMOV V1.B16, V17.B16
+	VMOV V2.B16, V18.B16
+	MOVD R5, R6
+	ADD R12, R5
+	VMOV V16.B16, V20.B16
+	VST1.P [V20.B16], (R6)(R13)
+	VMOV V16.B16, V20.B16
+	WORD $0x4e31d694 // fadd v20, v20, v17
+	WORD $0x4e32d694 // fadd v20, v20, v18
+	VST1.P [V20.B16], (R6)(R13)
+	VMOV V16.B16, V20.B16
+	WORD $0x4eb1d694 // fsub v20, v20, v17
+	WORD $0x4e32d694 // fadd v20, v20, v18
+	VST1.P [V20.B16], (R6)(R13)
+	VMOV V18.B16, V20.B16
+	VST1.P [V20.B16], (R6)(R13)
+	VMOV V0.B16, V16.B16
+	WORD $0x4e23d610 // fadd v16, v16, v3
+	WORD $0x4e26d610 // fadd v16, v16, v6
+	VMOV V1.B16, V17.B16
+	WORD $0x4e24d631 // fadd v17, v17, v4
+	WORD $0x4e27d631 // fadd v17, v17, v7
+	VMOV V2.B16, V18.B16
+	WORD $0x4e25d652 // fadd v18, v18, v5
+	WORD $0x4e28d652 // fadd v18, v18, v8
+	MOVD R5, R6
+	ADD R12, R5
+	VMOV V16.B16, V20.B16
+	VST1.P [V20.B16], (R6)(R13)
+	VMOV V16.B16, V20.B16
+	WORD $0x4e31d694 // fadd v20, v20, v17
+	WORD $0x4e32d694 // fadd v20, v20, v18
+	VST1.P [V20.B16], (R6)(R13)
+	VMOV V16.B16, V20.B16
+	WORD $0x4eb1d694 // fsub v20, v20, v17
+	WORD $0x4e32d694 // fadd v20, v20, v18
+	VST1.P [V20.B16], (R6)(R13)
+	VMOV V18.B16, V20.B16
+	VST1.P [V20.B16], (R6)(R13)
+	VMOV V0.B16, V16.B16
+	WORD $0x4ea3d610 // fsub v16, v16, v3
+	WORD $0x4e26d610 // fadd v16, v16, v6
+	VMOV V1.B16, V17.B16
+	WORD $0x4ea4d631 // fsub v17, v17, v4
+	WORD $0x4e27d631 // fadd v17, v17, v7
+	VMOV V2.B16, V18.B16
+	WORD $0x4ea5d652 // fsub v18, v18, v5
+	WORD $0x4e28d652 // fadd v18, v18, v8
+	MOVD R5, R6
+	ADD R12, R5
+	VMOV V16.B16, V20.B16
+	VST1.P [V20.B16], (R6)(R13)
+	VMOV V16.B16, V20.B16
+	WORD $0x4e31d694 // fadd v20, v20, v17
+	WORD $0x4e32d694 // fadd v20, v20, v18
+	VST1.P [V20.B16], (R6)(R13)
+	VMOV V16.B16, V20.B16
+	WORD $0x4eb1d694 // fsub v20, v20, v17
+	WORD $0x4e32d694 // fadd v20, v20, v18
+	VST1.P [V20.B16], (R6)(R13)
+	VMOV V18.B16, V20.B16
+	VST1.P [V20.B16], (R6)(R13)
+	VMOV V6.B16, V16.B16
+	VMOV V7.B16, V17.B16
+	VMOV V8.B16, V18.B16
+	MOVD R5, R6
+	ADD R12, R5
+	VMOV V16.B16, V20.B16
+	VST1.P [V20.B16], (R6)(R13)
+	VMOV V16.B16, V20.B16
+	WORD $0x4e31d694 // fadd v20, v20, v17
+	WORD $0x4e32d694 // fadd v20, v20, v18
+	VST1.P [V20.B16], (R6)(R13)
+	VMOV V16.B16, V20.B16
+	WORD $0x4eb1d694 // fsub v20, v20, v17
+	WORD $0x4e32d694 // fadd v20, v20, v18
+	VST1.P [V20.B16], (R6)(R13)
+	VMOV V18.B16, V20.B16
+	VST1.P [V20.B16], (R6)(R13)
+	ADD $16, R4
+	MOVD transformJob_run(R0), R7
+	CMP R7, R4
+	BLT vector
+	MOVD transformJob_srcSquare(R0), R7
+	ADD R7, R1
+	MOVD transformJob_dstSquare(R0), R7
+	ADD R7, R2
+	SUBS $1, R3
+	BNE square
+	RET
+
+TEXT ·toResultsNEON(SB), NOSPLIT, $0-8
+	MOVD job+0(FP), R0
+	MOVD transformJob_src(R0), R1
+	MOVD transformJob_dst(R0), R2
+	MOVD transformJob_squares(R0), R3
+	MOVD transformJob_srcRow(R0), R10
+	MOVD transformJob_srcColumn(R0), R11
+	MOVD transformJob_dstRow(R0), R12
+	MOVD transformJob_dstColumn(R0), R13
+square:
+	MOVD $0, R4
+vector:
+	ADD R4, R1, R5
+	MOVD R5, R6
+	ADD R10, R5
+	VLD1.P (R6)(R11), [V0.B16]
+	VLD1.P (R6)(R11), [V1.B16]
+	VLD1.P (R6)(R11), [V2.B16]
+	VLD1.P (R6)(R11), [V3.B16]
+	MOVD R5, R6
+	ADD R10, R5
+	VLD1.P (R6)(R11), [V4.B16]
+	VLD1.P (R6)(R11), [V5.B16]
+	VLD1.P (R6)(R11), [V6.B16]
+	VLD1.P (R6)(R11), [V7.B16]
+	MOVD R5, R6
+	ADD R10, R5
+	VLD1.P (R6)(R11), [V8.B16]
+	VLD1.P (R6)(R11), [V9.B16]
+	VLD1.P (R6)(R11), [V10.B16]
+	VLD1.P (R6)(R11), [V11.B16]
+	MOVD R5, R6
+	ADD R10, R5
+	VLD1.P (R6)(R11), [V12.B16]
+	VLD1.P (R6)(R11), [V13.B16]
+	VLD1.P (R6)(R11), [V14.B16]
+	VLD1.P (R6)(R11), [V15.B16]
+	ADD R4, R2, R5
+	VMOV V0.B16, V16.B16
+	WORD $0x4e24d610 // fadd v16, v16, v4
+	WORD $0x4e28d610 // fadd v16, v16, v8
+	VMOV V1.B16, V17.B16
+	WORD $0x4e25d631 // fadd v17, v17, v5
+	WORD $0x4e29d631 // fadd v17, v17, v9
+	VMOV V2.B16, V18.B16
+	WORD $0x4e26d652 // fadd v18, v18, v6
+	WORD $0x4e2ad652 // fadd v18, v18, v10
+	VMOV V3.B16, V19.B16
+	WORD $0x4e27d673 // fadd v19, v19, v7
+	WORD $0x4e2bd673 // fadd v19, v19, v11
+	MOVD R5, R6
+	ADD R12, R5
+	VMOV V16.B16, V20.B16
+	WORD $0x4e31d694 // fadd v20, v20, v17
+	WORD $0x4e32d694 // fadd v20, v20, v18
+	VST1.P [V20.B16], (R6)(R13)
+	VMOV V17.B16, V20.B16
+	WORD $0x4eb2d694 // fsub v20, v20, v18
+	WORD $0x4e33d694 // fadd v20, v20, v19
+	VST1.P [V20.B16], (R6)(R13)
+	VMOV V4.B16, V16.B16
+	WORD $0x4ea8d610 // fsub v16, v16, v8
+	WORD $0x4e2cd610 // fadd v16, v16, v12
+	VMOV V5.B16, V17.B16
+	WORD $0x4ea9d631 // fsub v17, v17, v9
+	WORD $0x4e2dd631 // fadd v17, v17, v13
+	VMOV V6.B16, V18.B16
+	WORD $0x4eaad652 // fsub v18, v18, v10
+	WORD $0x4e2ed652 // fadd v18, v18, v14
+	VMOV V7.B16, V19.B16
+	WORD $0x4eabd673 // fsub v19, v19, v11
+	WORD $0x4e2fd673 // fadd v19, v19, v15
+	MOVD R5, R6
+	ADD R12, R5
+	VMOV V16.B16, V20.B16
+	WORD $0x4e31d694 // fadd v20, v20, v17
+	WORD $0x4e32d694 // fadd v20, v20, v18
+	VST1.P [V20.B16], (R6)(R13)
+	VMOV V17.B16, V20.B16
+	WORD $0x4eb2d694 // fsub v20, v20, v18
+	WORD $0x4e33d694 // fadd v20, v20, v19
+	VST1.P [V20.B16], (R6)(R13)
+	ADD $16, R4
+	MOVD transformJob_run(R0), R7
+	CMP R7, R4
+	BLT vector
+	MOVD transformJob_srcSquare(R0), R7
+	ADD R7, R1
+	MOVD transformJob_dstSquare(R0), R7
+	ADD R7, R2
+	SUBS $1, R3
+	BNE square
+	RET
+
+TEXT ·fromResultsNEON(SB), NOSPLIT, $0-8
+	MOVD job+0(FP), R0
+	MOVD transformJob_src(R0), R1
+	MOVD transformJob_dst(R0), R2
+	MOVD transformJob_squares(R0), R3
+	MOVD transformJob_srcRow(R0), R10
+	MOVD transformJob_srcColumn(R0), R11
+	MOVD transformJob_dstRow(R0), R12
+	MOVD transformJob_dstColumn(R0), R13
+square:
+	MOVD $0, R4
+vector:
+	ADD R4, R1, R5
+	MOVD R5, R6
+	ADD R10, R5
+	VLD1.P (R6)(R11), [V0.B16]
+	VLD1.P (R6)(R11), [V1.B16]
+	MOVD R5, R6
+	ADD R10, R5
+	VLD1.P (R6)(R11), [V2.B16]
+	VLD1.P (R6)(R11), [V3.B16]
+	ADD R4, R2, R5
+	VMOV V0.B16, V16.B16
+	VMOV V1.B16, V17.B16
+	MOVD R5, R6
+	ADD R12, R5
+	VMOV V16.B16, V20.B16
+	VST1.P [V20.B16], (R6)(R13)
+	VMOV V16.B16, V20.B16
+	WORD $0x4e31d694 // fadd v20, v20, v17
+	VST1.P [V20.B16], (R6)(R13)
+	VMOV V16.B16, V20.B16
+	WORD $0x4eb1d694 // fsub v20, v20, v17
+	VST1.P [V20.B16], (R6)(R13)
+	VMOV V17.B16, V20.B16
+	VST1.P [V20.B16], (R6)(R13)
+	VMOV V0.B16, V16.B16
+	WORD $0x4e22d610 // fadd v16, v16, v2
+	VMOV V1.B16, V17.B16
+	WORD $0x4e23d631 // fadd v17, v17, v3
+	MOVD R5, R6
+	ADD R12, R5
+	VMOV V16.B16, V20.B16
+	VST1.P [V20.B16], (R6)(R13)
+	VMOV V16.B16, V20.B16
+	WORD $0x4e31d694 // fadd v20, v20, v17
+	VST1.P [V20.B16], (R6)(R13)
+	VMOV V16.B16, V20.B16
+	WORD $0x4eb1d694 // fsub v20, v20, v17
+	VST1.P [V20.B16], (R6)(R13)
+	VMOV V17.B16, V20.B16
+	VST1.P [V20.B16], (R6)(R13)
+	VMOV V0.B16, V16.B16
+	WORD $0x4ea2d610 // fsub v16, v16, v2
+	VMOV V1.B16, V17.B16
+	WORD $0x4ea3d631 // fsub v17, v17, v3
+	MOVD R5, R6
+	ADD R12, R5
+	VMOV V16.B16, V20.B16
+	VST1.P [V20.B16], (R6)(R13)
+	VMOV V16.B16, V20.B16
+	WORD $0x4e31d694 // fadd v20, v20, v17
+	VST1.P [V20.B16], (R6)(R13)
+	VMOV V16.B16, V20.B16
+	WORD $0x4eb1d694 // fsub v20, v20, v17
+	VST1.P [V20.B16], (R6)(R13)
+	VMOV V17.B16, V20.B16
+	VST1.P [V20.B16], (R6)(R13)
+	VMOV V2.B16, V16.B16
+	VMOV V3.B16, V17.B16
+	MOVD R5, R6
+	ADD R12, R5
+	VMOV V16.B16, V20.B16
+	VST1.P [V20.B16], (R6)(R13)
+	VMOV V16.B16, V20.B16
+	WORD $0x4e31d694 // fadd v20, v20, v17
+	VST1.P [V20.B16], (R6)(R13)
+	VMOV V16.B16, V20.B16
+	WORD $0x4eb1d694 // fsub v20, v20, v17
+	VST1.P [V20.B16], (R6)(R13)
+	VMOV V17.B16, V20.B16
+	VST1.P [V20.B16], (R6)(R13)
+	ADD $16, R4
+	MOVD transformJob_run(R0), R7
+	CMP R7, R4
+	BLT vector
+	MOVD transformJob_srcSquare(R0), R7
+	ADD R7, R1
+	MOVD transformJob_dstSquare(R0), R7
+	ADD R7, R2
+	SUBS $1, R3
+	BNE square
+	RET
+
+TEXT ·toFilterNEON(SB), NOSPLIT, $0-8
+	MOVD job+0(FP), R0
+	MOVD transformJob_src(R0), R1
+	MOVD transformJob_dst(R0), R2
+	MOVD transformJob_squares(R0), R3
+	MOVD transformJob_srcRow(R0), R10
+	MOVD transformJob_srcColumn(R0), R11
+	MOVD transformJob_dstRow(R0), R12
+	MOVD transformJob_dstColumn(R0), R13
+square:
+	MOVD $0, R4
+vector:
+	ADD R4, R1, R5
+	MOVD R5, R6
+	ADD R10, R5
+	VLD1.P (R6)(R11), [V0.B16]
+	VLD1.P (R6)(R11), [V1.B16]
+	VLD1.P (R6)(R11), [V2.B16]
+	VLD1.P (R6)(R11), [V3.B16]
+	MOVD R5, R6
+	ADD R10, R5
+	VLD1.P (R6)(R11), [V4.B16]
+	VLD1.P (R6)(R11), [V5.B16]
+	VLD1.P (R6)(R11), [V6.B16]
+	VLD1.P (R6)(R11), [V7.B16]
+	MOVD R5, R6
+	ADD R10, R5
+	VLD1.P (R6)(R11), [V8.B16]
+	VLD1.P (R6)(R11), [V9.B16]
+	VLD1.P (R6)(R11), [V10.B16]
+	VLD1.P (R6)(R11), [V11.B16]
+	MOVD R5, R6
+	ADD R10, R5
+	VLD1.P (R6)(R11), [V12.B16]
+	VLD1.P (R6)(R11), [V13.B16]
+	VLD1.P (R6)(R11), [V14.B16]
+	VLD1.P (R6)(R11), [V15.B16]
+	ADD R4, R2, R5
+	VMOV V0.B16, V16.B16
+	WORD $0x4e24d610 // fadd v16, v16, v4
+	WORD $0x4e28d610 // fadd v16, v16, v8
+	VMOV V1.B16, V17.B16
+	WORD $0x4e25d631 // fadd v17, v17, v5
+	WORD $0x4e29d631 // fadd v17, v17, v9
+	VMOV V2.B16, V18.B16
+	WORD $0x4e26d652 // fadd v18, v18, v6
+	WORD $0x4e2ad652 // fadd v18, v18, v10
+	VMOV V3.B16, V19.B16
+	WORD $0x4e27d673 // fadd v19, v19, v7
+	WORD $0x4e2bd673 // fadd v19, v19, v11
+	MOVD R5, R6
+	ADD R12, R5
+	VMOV V16.B16, V20.B16
+	WORD $0x4e31d694 // fadd v20, v20, v17
+	WORD $0x4e32d694 // fadd v20, v20, v18
+	VST1.P [V20.B16], (R6)(R13)
+	VMOV V17.B16, V20.B16
+	WORD $0x4eb2d694 // fsub v20, v20, v18
+	VST1.P [V20.B16], (R6)(R13)
+	VMOV V17.B16, V20.B16
+	WORD $0x4e32d694 // fadd v20, v20, v18
+	WORD $0x4e33d694 // fadd v20, v20, v19
+	VST1.P [V20.B16], (R6)(R13)
+	VMOV V4.B16, V16.B16
+	WORD $0x4ea8d610 // fsub v16, v16, v8
+	VMOV V5.B16, V17.B16
+	WORD $0x4ea9d631 // fsub v17, v17, v9
+	VMOV V6.B16, V18.B16
+	WORD $0x4eaad652 // fsub v18, v18, v10
+	VMOV V7.B16, V19.B16
+	WORD $0x4eabd673 // fsub v19, v19, v11
+	MOVD R5, R6
+	ADD R12, R5
+	VMOV V16.B16, V20.B16
+	WORD $0x4e31d694 // fadd v20, v20, v17
+	WORD $0x4e32d694 // fadd v20, v20, v18
+	VST1.P [V20.B16], (R6)(R13)
+	VMOV V17.B16, V20.B16
+	WORD $0x4eb2d694 // fsub v20, v20, v18
+	VST1.P [V20.B16], (R6)(R13)
+	VMOV V17.B16, V20.B16
+	WORD $0x4e32d694 // fadd v20, v20, v18
+	WORD $0x4e33d694 // fadd v20, v20, v19
+	VST1.P [V20.B16], (R6)(R13)
+	VMOV V4.B16, V16.B16
+	WORD $0x4e28d610 // fadd v16, v16, v8
+	WORD $0x4e2cd610 // fadd v16, v16, v12
+	VMOV V5.B16, V17.B16
+	WORD $0x4e29d631 // fadd v17, v17, v9
+	WORD $0x4e2dd631 // fadd v17, v17, v13
+	VMOV V6.B16, V18.B16
+	WORD $0x4e2ad652 // fadd v18, v18, v10
+	WORD $0x4e2ed652 // fadd v18, v18, v14
+	VMOV V7.B16, V19.B16
+	WORD $0x4e2bd673 // fadd v19, v19, v11
+	WORD $0x4e2fd673 // fadd v19, v19, v15
+	MOVD R5, R6
+	ADD R12, R5
+	VMOV V16.B16, V20.B16
+	WORD $0x4e31d694 // fadd v20, v20, v17
+	WORD $0x4e32d694 // fadd v20, v20, v18
+	VST1.P [V20.B16], (R6)(R13)
+	VMOV V17.B16, V20.B16
+	WORD $0x4eb2d694 // fsub v20, v20, v18
+	VST1.P [V20.B16], (R6)(R13)
+	VMOV V17.B16, V20.B16
+	WORD $0x4e32d694 // fadd v20, v20, v18
+	WORD $0x4e33d694 // fadd v20, v20, v19
+	VST1.P [V20.B16], (R6)(R13)
+	ADD $16, R4
+	MOVD transformJob_run(R0), R7
+	CMP R7, R4
+	BLT vector
+	MOVD transformJob_srcSquare(R0), R7
+	ADD R7, R1
+	MOVD transformJob_dstSquare(R0), R7
+	ADD R7, R2
+	SUBS $1, R3
+	BNE square
 	RET

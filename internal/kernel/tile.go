@@ -27,6 +27,8 @@ type tileJob struct {
 	source                 *byte
 	sourceStep, sourceTile int
 
+	ahead *[2]prefetch // may be nil
+
 	accumulate bool // start from what c holds
 	add        bool // start from zero, and add what c holds at the end
 	relu       bool
@@ -82,6 +84,8 @@ type product struct {
 
 	// Each column of c has an a of its own, one element after that of the last. Then a too must be readable in whole vectors.
 	lanewise bool
+
+	streaming streaming
 }
 
 // loops returns those for one and two vectors.
@@ -110,6 +114,10 @@ func (t *tiler) tileHeight(rows int) int { return evenly(rows, len(t.wide), 1) }
 
 // compute makes each element of c one chain, so the depth of all segments together must be at most longestChain.
 func (w *workspace) compute(p *product) {
+	if p.streaming == depthStreams {
+		w.computeDeep(p)
+		return
+	}
 	t := w.tiler()
 	p.checkBounds(t.vector, w.size)
 	panel := 2 * t.vector
@@ -148,6 +156,9 @@ func (w *workspace) aim(p *product, top, panel, plane int) *tileJob {
 	}
 	if p.bias != nil {
 		job.bias = &p.bias[left]
+	}
+	if w.prefetching {
+		job.ahead = &w.ahead
 	}
 	return job
 }

@@ -30,6 +30,12 @@ func (x images) nth(i int) []byte { return x.data[i*x.image:][:x.image] }
 // from returns the data from a pixel of the ith image on.
 func (x images) from(i, y, column int) []byte { return x.data[i*x.image+y*x.row+column*x.step:] }
 
+// inOneRow joins the rows of each image, of a view that leaves nothing out.
+func (x images) inOneRow() images {
+	x.height, x.width, x.row = 1, x.height*x.width, x.image
+	return x
+}
+
 // group keeps one of so many equal runs of channels.
 func (x images) group(index, groups int) images {
 	x.channels, x.pixel = x.channels/groups, x.pixel/groups

@@ -25,12 +25,15 @@ type workspace struct {
 	dtype          tensor.DType
 	size           int // of an element
 	ways           int // into which a large product is cut for other cores, or 0
+	ahead          [2]prefetch
+	prefetching    bool
 	flawed         bool
 	scalars        [2]float64 // for a rowMath
 	tile           tileJob
 	sparse         sparseJob
 	pool           poolJob
 	column         columnJob
+	transforming   transformJob
 	links          []boundLink
 	strips         []strip
 	multiplication multiplication
@@ -40,7 +43,7 @@ var workspaces = sync.Pool{New: func() any { return new(workspace) }}
 
 func takeWorkspace(dtype tensor.DType) *workspace {
 	w := workspaces.Get().(*workspace)
-	w.dtype, w.size, w.ways = dtype, dtype.Size(), 0
+	w.dtype, w.size, w.ways, w.prefetching = dtype, dtype.Size(), 0, false
 	return w
 }
 
@@ -49,7 +52,7 @@ func (w *workspace) release() {
 	clear(w.strips[:cap(w.strips)])
 	clear(w.multiplication.strips)
 	w.tile, w.sparse, w.pool, w.links = tileJob{}, sparseJob{}, poolJob{}, w.links[:0]
-	w.column = columnJob{}
+	w.column, w.transforming = columnJob{}, transformJob{}
 	w.multiplication = multiplication{strips: w.multiplication.strips[:0]}
 	if !w.large.Empty() {
 		w.dropLarge()

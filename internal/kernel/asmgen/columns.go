@@ -47,12 +47,12 @@ func columnFormulas() []columnFormula {
 		{y, add.of(mul.of(normal, weight), bias)},
 	}
 	masked := slices.Concat(forward, []assignment{{g, pick.of(lessEqual.of(y, low), number(0), pick.of(lessEqual.of(high, y), number(0), g))}})
-	centered := sub.of(sub.of(mul.of(g, weight), meanGradient), mul.of(normal, meanProduct))
+	centered := sub.of(mul.of(g, weight), add.of(mul.of(normal, meanProduct), meanGradient))
 	return []columnFormula{
 		{"sumPowers", double, 2, []assignment{{y, sub.of(mul.of(x, scale), pivot)}, addTo(firstSum, y), addTo(secondSum, mul.of(y, y))}},
 		{"scaleColumns", single, 7, slices.Concat(forward, []assignment{{out, pick.of(less.of(y, low), low, pick.of(less.of(high, y), high, y))}})},
 		{"sumGradients", single, 7, slices.Concat(masked, []assignment{addTo(firstSum, mul.of(g, normal)), addTo(secondSum, g)})},
-		{"inputGradient", single, 9, slices.Concat(masked, []assignment{{out, mul.of(mul.of(centered, number(0.5)), inverse)}})},
+		{"inputGradient", single, 9, slices.Concat(masked, []assignment{{out, mul.of(centered, mul.of(inverse, number(0.5)))}})},
 	}
 }
 

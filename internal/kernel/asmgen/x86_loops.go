@@ -174,7 +174,11 @@ func (x x86) emit(t *term, p precision, values map[*term]reg.Register) reg.Regis
 		out = x.mask()
 		choose(p, VCMPPS, VCMPPD)(predicates[t.op], in[0], in[1], out)
 	case pick:
-		x.pick(in[2], in[1], in[0], out)
+		if ifSet := t.in[1]; !x.wide() && ifSet.op == constant && ifSet.bits(p) == 0 {
+			VANDNPS(in[0], in[2], out) // which more units can do than a blend
+		} else {
+			x.pick(in[2], in[1], in[0], out)
+		}
 	case halveInt:
 		VPSRAD(U8(1), in[0], out)
 	case toExponent:

@@ -133,6 +133,8 @@ func (x x86) tiles(p precision, rows, vectors int, addProducts func(tile)) {
 		}
 	})
 
+	job.when("ahead", CMPQ, func() { prefetchSteps(copyOf(job("ahead"))) })
+
 	addProducts(tile{p, job, start, sums, rows, vectors})
 
 	job.when("add", CMPB, func() {
@@ -150,6 +152,27 @@ func (x x86) tiles(p precision, rows, vectors int, addProducts func(tile)) {
 	CMPQ(index, job("tiles"))
 	JL(LabelRef("tile"))
 	finish()
+}
+
+// prefetchSteps takes one step of each of two kernel.prefetch.
+func prefetchSteps(prefetches reg.Register) {
+	for i := range 2 {
+		field := func(name string) Mem { return Mem{Symbol: Symbol{Name: "prefetch_" + name}, Base: prefetches} }
+		name, next, stop := fmt.Sprint("ahead", i), copyOf(field("next")), copyOf(field("step"))
+		ADDQ(next, stop)
+		CMPQ(next, field("end"))
+		JAE(LabelRef(name + "Done"))
+		Label(name)
+		PREFETCHT0(Mem{Base: next})
+		ADDQ(U8(64), next)
+		CMPQ(next, stop)
+		JB(LabelRef(name))
+		MOVQ(next, field("next"))
+		Label(name + "Done")
+		if i == 0 {
+			LEAQ(field("_size"), prefetches)
+		}
+	}
 }
 
 // steps adds the products of a b that is stored row by row.
