@@ -7,12 +7,13 @@ import (
 )
 
 // activatedNorms has a batch or group norm apply the ReLU that follows it, and its gradients that of the ReLU. They have the
-// norm's result in registers anyway, so that saves a pass over memory each way.
+// norm's result in registers anyway, so that saves a pass over memory each way. It goes by the records' names, which
+// registered ops do not have.
 func (p *program) activatedNorms(n *node) []*value {
-	switch name := n.def.Name; {
+	switch name := n.record.Name; {
 	case catalog.EndsANorm(name):
 		norm := n.operands[0].maker
-		if norm == nil || norm.def.Name != "ChannelNorm" || norm.attrs.Text("activation") != "" {
+		if norm == nil || norm.record.Name != "ChannelNorm" || norm.attrs.Text("activation") != "" {
 			return nil
 		}
 		attrs := norm.attrs.Clone()
@@ -31,10 +32,10 @@ func absorbMask(n *node) {
 		return
 	}
 	gradient, norm := mask.operands[0], mask.operands[1].maker
-	if norm == nil || norm.def.Name != "ChannelNorm" || !slices.Equal(norm.operands, n.operands[1:][:len(norm.operands)]) {
+	if norm == nil || norm.record.Name != "ChannelNorm" || !slices.Equal(norm.operands, n.operands[1:][:len(norm.operands)]) {
 		return
 	}
-	if activation := norm.attrs.Text("activation"); mask.def.Name == activation+"Gradient" && gradient.typ.Equal(n.operands[0].typ) {
+	if activation := norm.attrs.Text("activation"); mask.record.Name == activation+"Gradient" && gradient.typ.Equal(n.operands[0].typ) {
 		n.attrs = n.attrs.Clone()
 		n.attrs["activation"], n.operands[0] = activation, gradient
 	}

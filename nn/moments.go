@@ -4,13 +4,14 @@ import (
 	"math"
 
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/catalog"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/variable"
 )
 
 // channelMoments returns the float64 mean and standard deviation of each channel, within each replica.
 func channelMoments(s *ops.Scope, x ops.Handle, perExample bool) (mean, deviation ops.Handle) {
-	both := ops.ApplyN(s, 2, "ChannelMoments", customdevice.Attrs{"per_example": perExample}, x)
+	both := ops.ApplyN(s, 2, catalog.Own("ChannelMoments"), customdevice.Attrs{"per_example": perExample}, x)
 	return both[0], both[1]
 }
 
@@ -60,5 +61,5 @@ func channelNorm(s *ops.Scope, x, weight ops.Handle, bias *variable.Variable, me
 	} else {
 		shift = bias.Read(s)
 	}
-	return ops.Apply(s, "ChannelNorm", customdevice.Attrs{"groups": groups, "activation": ""}, x, weight, shift, mean, deviation)
+	return ops.Apply(s, catalog.Own("ChannelNorm"), customdevice.Attrs{"groups": groups, "activation": ""}, x, weight, shift, mean, deviation)
 }

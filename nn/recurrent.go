@@ -5,6 +5,7 @@ import (
 	"fmt"
 
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/catalog"
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/option"
 	"github.com/lockstep/lockstep/ops"
@@ -170,7 +171,7 @@ func (r *Recurrent) scan(s *ops.Scope, c *Cell, x, live, column ops.Handle, stat
 	}
 	if r.kind == gruKind {
 		bias := biased(s, ops.Fill(s, x.DType(), 0, weight.Dim(0)), c.Hidden.Bias)
-		out := ops.ApplyN(s, 4, "GRU", attrs, c.Input.Forward(s, x), weight, live, orZeros(state.Hidden), bias)
+		out := ops.ApplyN(s, 4, catalog.Own("GRU"), attrs, c.Input.Forward(s, x), weight, live, orZeros(state.Hidden), bias)
 		*state = State{Hidden: out[1]}
 		return out[0]
 	}
@@ -181,7 +182,7 @@ func (r *Recurrent) scan(s *ops.Scope, c *Cell, x, live, column ops.Handle, stat
 	} else {
 		inputs = ops.Add(s, inputs, biased(s, readFor(s, bias, x), c.Hidden.Bias))
 	}
-	out := ops.ApplyN(s, 6, "LSTM", attrs, inputs, weight, live, orZeros(state.Hidden), orZeros(state.Cell))
+	out := ops.ApplyN(s, 6, catalog.Own("LSTM"), attrs, inputs, weight, live, orZeros(state.Hidden), orZeros(state.Cell))
 	*state = State{out[1], out[2]}
 	return out[0]
 }
