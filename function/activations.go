@@ -11,7 +11,7 @@ import (
 // registered ops do not have.
 func (p *program) activatedNorms(n *node) []*value {
 	switch name := n.record.Name; {
-	case catalog.EndsANorm(name):
+	case n.record.BuiltIn() && catalog.EndsANorm(name):
 		norm := n.operands[0].maker
 		if norm == nil || norm.record.Name != "ChannelNorm" || norm.attrs.Text("activation") != "" {
 			return nil

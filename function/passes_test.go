@@ -134,6 +134,17 @@ func TestANormAndItsGradientsTakeInTheActivation(t *testing.T) {
 	kit.Equal(t, names, strings.Fields("ChannelMoments ChannelNorm ChannelNormWeightGradient ChannelNormInputGradient"))
 }
 
+func TestANormTakesInNoRegisteredOp(t *testing.T) {
+	kit.OK(t, registerNoisy())
+	names := opsOf(t, func(s scope, in handles) handles {
+		ones := ops.Fill(s, tensor.Float32, 1, 3)
+		moments := ops.ApplyN(s, 2, "ChannelMoments", customdevice.Attrs{"per_example": true}, in[0])
+		y := ops.Apply(s, "ChannelNorm", customdevice.Attrs{"groups": 3, "activation": ""}, in[0], ones, ones, moments[0], moments[1])
+		return handles{ops.Apply(s, "Noisy", nil, y)}
+	})
+	kit.Equal(t, names[len(names)-2:], []string{"ChannelNorm", "Noisy"})
+}
+
 func TestAnOpThatIsNotPureIsNeitherDroppedSharedNorFolded(t *testing.T) {
 	kit.OK(t, registerNoisy())
 	kit.Equal(t, opsOf(t, func(s scope, _ handles) handles {

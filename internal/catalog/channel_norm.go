@@ -99,7 +99,7 @@ var activationBounds = map[string][2]float64{"": {math.NaN(), math.NaN()}, "Relu
 // EndsANorm reports whether an op can be the activation of a ChannelNorm.
 func EndsANorm(name string) bool {
 	_, ok := activationBounds[name]
-	return ok && name != ""
+	return ok
 }
 
 func channelNormOf(attrs Attrs, in []*tensor.Tensor) kernel.ChannelNorm {

@@ -35,9 +35,3 @@ func TestTheLibraryAppliesItsNewerOpsThroughOwn(t *testing.T) {
 		t.Fatal(err)
 	}
 }
-
-func TestARegisteredOpEndsNoNorm(t *testing.T) {
-	if catalog.EndsANorm(catalog.Of("a program's own").Name) {
-		t.Error("a trace would drop it after a ChannelNorm")
-	}
-}
