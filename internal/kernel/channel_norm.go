@@ -144,6 +144,7 @@ func (n ChannelNorm) InputGradient(ctx context.Context, out, gradient, meanProdu
 		common(example, channel, column)
 		i := example*p.channels + channel
 		column[meanProductRow], column[meanGradientRow] = products(i), gradients(i)
+		column[reciprocalRow] = column[inverseRow] * 0.5
 	}
 	p.g, p.out = gradient.Bytes(), out.Bytes()
 	_, err := p.run(ctx)

@@ -47,6 +47,7 @@ const (
 	highRow
 	meanProductRow
 	meanGradientRow
+	reciprocalRow // 1 / deviation
 	factorRows
 )
 
@@ -142,7 +143,7 @@ func layFactors[T float](p *columnPass, factors []T, example int) {
 func (p *columnPass) runPart(ctx context.Context, w *workspace, totals []float64, start, stop int) {
 	const blockBytes = 8 << 10
 	width := p.width()
-	blockRows := max(blockBytes/(width*w.size), 4)
+	blockRows := max(blockBytes/(width*w.size), 8)
 	sums := w.area(forSums, 2*width*p.precision().Size())
 	w.column.sums, w.column.width = &sums[0], width
 	for start < stop && ctx.Err() == nil {
@@ -230,7 +231,7 @@ func portableColumns[T float](kind int, job *columnJob) {
 				sums[column] += T(g * normal)
 				sums[job.width+column] += g
 			} else {
-				*element(job.out, i) = (T(g*f[weightRow]) - (T(normal*f[meanProductRow]) + f[meanGradientRow])) * (f[inverseRow] * 0.5)
+				*element(job.out, i) = (T(g*f[weightRow]) - (T(normal*f[meanProductRow]) + f[meanGradientRow])) * f[reciprocalRow]
 			}
 		}
 	}

@@ -31,8 +31,12 @@ func (f filter) from(group, output, size int) []byte {
 
 // setGroup takes a group's elements from the layout [height, width, inputs, outputs], whose last axis has so many bytes.
 func (f filter) setGroup(group, size int, src []byte, row int) {
-	for output := range f.outputs {
-		scatter(size, f.from(group, output, size), f.taps(), 1, src[output*size:], row/size, f.inputs*row/size, f.inputs, f.taps())
+	const together = 16 // outputs, which share a line of src
+	for first := 0; first < f.outputs; first += together {
+		for tap := range f.taps() {
+			dst, columns := f.from(group, first, size)[tap*size:], src[tap*f.inputs*row+first*size:]
+			scatter(size, dst, f.inputs*f.taps(), f.taps(), columns, 1, row/size, min(together, f.outputs-first), f.inputs)
+		}
 	}
 }
 
@@ -64,6 +68,7 @@ func Conv2D(ctx context.Context, out, x, filters *tensor.Tensor, window Window, 
 		for index := start * frame.patches; index < stop*frame.patches && ctx.Err() == nil; index++ {
 			i, patch := frame.patch(index)
 			p.planes, p.rows = patch.y.results, patch.x.results
+			c.prefetchAfter(w, w.tilesOf(&p), s.x, s.y, i, &patch, 1)
 			for group := range c.groups {
 				frame.of = s.x.group(group, c.groups)
 				p.c, p.a, p.b = s.y.from(i, patch.top, patch.left)[group*p.width:], frame.show(i, &patch), packed[group*len(packed)/c.groups:]
@@ -90,7 +95,7 @@ func (w *workspace) packOutputs(f filter, groups int) []byte {
 	for group := range groups {
 		for output := range f.outputs {
 			column := packed[(group*panels+output/lanes)*panelSize+output%lanes*w.size:]
-			scatter(w.size, column, lanes, f.inputs*lanes, f.from(group, output, w.size), f.taps(), 1, f.inputs, f.taps())
+			scatter(w.size, column, f.inputs*lanes, lanes, f.from(group, output, w.size), 1, f.taps(), f.taps(), f.inputs)
 		}
 	}
 	return packed
@@ -117,8 +122,10 @@ func scatter(size int, dst []byte, dstRow, dstColumn int, src []byte, srcRow, sr
 
 func scatterOf[T any](dst []T, dstRow, dstColumn int, src []T, srcRow, srcColumn, rows, columns int) {
 	for row := range rows {
-		for column := range columns {
-			dst[row*dstRow+column*dstColumn] = src[row*srcRow+column*srcColumn]
+		to, from := row*dstRow, row*srcRow
+		for range columns {
+			dst[to] = src[from]
+			to, from = to+dstColumn, from+srcColumn
 		}
 	}
 }

@@ -57,6 +57,7 @@ func (c *convolver) filterGradient(ctx context.Context, dtype tensor.DType, mind
 		overPatches.sumRows(ctx, sum, (stop-start)*frame.patches, func(room []byte, index int) []byte {
 			i, patch := frame.patch(start*frame.patches + index)
 			p.segments, p.depth = patch.y.results, patch.x.results
+			c.prefetchAfter(w, w.tilesOf(&p), s.x, s.y, i, &patch, 1)
 			for group := range c.groups {
 				frame.of = s.x.group(group, c.groups)
 				p.c, p.a, p.b = room[group*groupSize:], frame.show(i, &patch), w.inOneRun(s.y.group(group, c.groups), i, &patch, pixel-p.bStep)

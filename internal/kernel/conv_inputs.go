@@ -84,6 +84,8 @@ func (c *convolver) spreadBack(ctx context.Context, w *workspace, s section, f *
 		group := index % c.groups
 		frame.of = g.group(group, c.groups)
 		shown := frame.show(i, &patch)
+		p.planes, p.rows = patch.y.results, patch.x.results
+		c.prefetchAfter(w, len(rows)*len(columns)*w.tilesOf(&p), g, to, i, &patch, stride[0])
 		for _, y := range rows {
 			for _, x := range columns {
 				down, across := y.overlap(g.height).part(patch.top, patch.y.results), x.overlap(g.width).part(patch.left, patch.x.results)

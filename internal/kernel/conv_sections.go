@@ -85,6 +85,18 @@ func (c *convolver) streaming(side streaming) streaming {
 	return nothingStreams
 }
 
+// prefetchAfter has the tiles of a patch of the ith image ask for the rows of the next, if that will fit the cache. Each of
+// the patch's rows stands for so many of y.
+func (c *convolver) prefetchAfter(w *workspace, tiles int, x, y images, i int, p *patch, rows int) {
+	const mostBytes = 256 << 10
+	xBytes, yBytes := p.y.results*p.y.resultStep*x.row, p.y.results*rows*y.row
+	if c.groups > 1 || c.whole.window.Gaps != [2]int{} || xBytes+yBytes > mostBytes {
+		return
+	}
+	xFirst, yFirst := min(max(p.y.origin+p.y.span(), 0), x.height), min((p.top+p.y.results)*rows, y.height)
+	w.prefetch(tiles, x.from(i, xFirst, 0), xBytes, y.from(i, yFirst, 0), yBytes)
+}
+
 // cachedPatch is about the most elements that a frame shows, where so little is done with each that they must stay in the
 // cache. A change to it changes results.
 const cachedPatch = 32 << 10

@@ -64,16 +64,29 @@ func (f *frame) show(i int, p *patch) []byte {
 	}
 	if shown := [2]interval{p.y.covered(), p.x.covered()}; shown != f.shown {
 		f.shown = shown
-		if f.border == nil {
-			clear(f.data)
-		} else {
-			Fill(f.data, f.border)
-		}
+		f.drawBorder()
 	}
 	if inFrame, inImage := f.inside(i, p); inFrame != nil {
 		f.of.gather(inFrame, f.row, inImage, f.shown[0].count, f.shown[1].count)
 	}
 	return f.data
+}
+
+// drawBorder fills all that lies before, between and after the rows that are shown.
+func (f *frame) drawBorder() {
+	rows, pixels, start := f.shown[0], f.shown[1], 0
+	for row := rows.first; row <= rows.first+rows.count; row++ {
+		stop := row*f.row + pixels.first*f.of.pixel
+		if row == rows.first+rows.count {
+			stop = len(f.data)
+		}
+		if f.border == nil {
+			clear(f.data[start:stop])
+		} else {
+			Fill(f.data[start:stop], f.border)
+		}
+		start = stop + pixels.count*f.of.pixel
+	}
 }
 
 // keep stores what has been drawn on the patch that is shown.

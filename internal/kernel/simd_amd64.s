@@ -25684,34 +25684,29 @@ tap:
 // func sumPowersAVX2(job *byte)
 // Requires: AVX, MMX+
 TEXT ·sumPowersAVX2(SB), NOSPLIT, $0-8
-	MOVQ  job+0(FP), AX
-	MOVQ  columnJob_width+0(AX), CX
-	MOVQ  columnJob_first+0(AX), DX
-	MOVQ  columnJob_rows+0(AX), BX
-	IMULQ CX, BX
-	MOVQ  columnJob_x+0(AX), SI
+	MOVQ         job+0(FP), AX
+	MOVQ         columnJob_width+0(AX), CX
+	MOVQ         columnJob_first+0(AX), DX
+	MOVQ         columnJob_rows+0(AX), BX
+	IMULQ        CX, BX
+	MOVQ         columnJob_x+0(AX), SI
+	VBROADCASTSD const3fe0000000000000<>+0(SB), Y0
 
 columns:
-	IMUL3Q  $0x00, CX, DI
-	ADDQ    DX, DI
-	MOVQ    columnJob_factors+0(AX), R8
-	VMOVUPS (R8)(DI*8), Y0
-	VMOVUPS 32(R8)(DI*8), Y1
-	IMUL3Q  $0x01, CX, DI
-	ADDQ    DX, DI
-	MOVQ    columnJob_factors+0(AX), R8
-	VMOVUPS (R8)(DI*8), Y2
-	VMOVUPS 32(R8)(DI*8), Y3
-	IMUL3Q  $0x00, CX, DI
-	ADDQ    DX, DI
-	MOVQ    columnJob_sums+0(AX), R8
-	VMOVUPS (R8)(DI*8), Y4
-	VMOVUPS 32(R8)(DI*8), Y5
-	IMUL3Q  $0x01, CX, DI
-	ADDQ    DX, DI
-	MOVQ    columnJob_sums+0(AX), R8
-	VMOVUPS (R8)(DI*8), Y6
-	VMOVUPS 32(R8)(DI*8), Y7
+	MOVQ    columnJob_factors+0(AX), DI
+	VMOVUPS (DI)(DX*8), Y0
+	VMOVUPS 32(DI)(DX*8), Y1
+	LEAQ    (DI)(CX*8), DI
+	VMOVUPS (DI)(DX*8), Y2
+	VMOVUPS 32(DI)(DX*8), Y3
+	LEAQ    (DI)(CX*8), DI
+	MOVQ    columnJob_sums+0(AX), DI
+	VMOVUPS (DI)(DX*8), Y4
+	VMOVUPS 32(DI)(DX*8), Y5
+	LEAQ    (DI)(CX*8), DI
+	VMOVUPS (DI)(DX*8), Y6
+	VMOVUPS 32(DI)(DX*8), Y7
+	LEAQ    (DI)(CX*8), DI
 	MOVQ    DX, DI
 	MOVQ    columnJob_rows+0(AX), R8
 
@@ -25737,269 +25732,224 @@ row:
 	ADDQ       $0x08, BX
 	DECQ       R8
 	JNZ        row
-	IMUL3Q     $0x00, CX, DI
-	ADDQ       DX, DI
-	MOVQ       columnJob_sums+0(AX), R8
-	VMOVUPS    Y4, (R8)(DI*8)
-	VMOVUPS    Y5, 32(R8)(DI*8)
-	IMUL3Q     $0x01, CX, DI
-	ADDQ       DX, DI
-	MOVQ       columnJob_sums+0(AX), R8
-	VMOVUPS    Y6, (R8)(DI*8)
-	VMOVUPS    Y7, 32(R8)(DI*8)
+	MOVQ       columnJob_sums+0(AX), DI
+	VMOVUPS    Y4, (DI)(DX*8)
+	VMOVUPS    Y5, 32(DI)(DX*8)
+	LEAQ       (DI)(CX*8), DI
+	VMOVUPS    Y6, (DI)(DX*8)
+	VMOVUPS    Y7, 32(DI)(DX*8)
+	LEAQ       (DI)(CX*8), DI
 	ADDQ       $0x08, DX
 	CMPQ       DX, columnJob_stop+0(AX)
 	JL         columns
 	VZEROUPPER
 	RET
 
+DATA const3fe0000000000000<>+0(SB)/8, $0x3fe0000000000000
+GLOBL const3fe0000000000000<>(SB), RODATA|NOPTR, $8
+
 // func scaleColumnsAVX2(job *byte)
 // Requires: AVX, MMX+
 TEXT ·scaleColumnsAVX2(SB), NOSPLIT, $0-8
-	MOVQ  job+0(FP), AX
-	MOVQ  columnJob_width+0(AX), CX
-	MOVQ  columnJob_first+0(AX), DX
-	MOVQ  columnJob_rows+0(AX), BX
-	IMULQ CX, BX
-	MOVQ  columnJob_x+0(AX), SI
-	MOVQ  columnJob_out+0(AX), DI
+	MOVQ         job+0(FP), AX
+	MOVQ         columnJob_width+0(AX), CX
+	MOVQ         columnJob_first+0(AX), DX
+	MOVQ         columnJob_rows+0(AX), BX
+	IMULQ        CX, BX
+	MOVQ         columnJob_x+0(AX), SI
+	MOVQ         columnJob_out+0(AX), DI
+	VBROADCASTSS const3f000000<>+0(SB), Y0
 
 columns:
-	IMUL3Q  $0x00, CX, R8
-	ADDQ    DX, R8
-	MOVQ    columnJob_factors+0(AX), R9
-	VMOVUPS (R9)(R8*4), Y0
-	IMUL3Q  $0x01, CX, R8
-	ADDQ    DX, R8
-	MOVQ    columnJob_factors+0(AX), R9
-	VMOVUPS (R9)(R8*4), Y1
-	IMUL3Q  $0x02, CX, R8
-	ADDQ    DX, R8
-	MOVQ    columnJob_factors+0(AX), R9
-	VMOVUPS (R9)(R8*4), Y2
-	IMUL3Q  $0x03, CX, R8
-	ADDQ    DX, R8
-	MOVQ    columnJob_factors+0(AX), R9
-	VMOVUPS (R9)(R8*4), Y3
-	IMUL3Q  $0x04, CX, R8
-	ADDQ    DX, R8
-	MOVQ    columnJob_factors+0(AX), R9
-	VMOVUPS (R9)(R8*4), Y4
-	IMUL3Q  $0x05, CX, R8
-	ADDQ    DX, R8
-	MOVQ    columnJob_factors+0(AX), R9
-	VMOVUPS (R9)(R8*4), Y5
-	IMUL3Q  $0x06, CX, R8
-	ADDQ    DX, R8
-	MOVQ    columnJob_factors+0(AX), R9
-	VMOVUPS (R9)(R8*4), Y6
+	MOVQ    columnJob_factors+0(AX), R8
+	VMOVUPS (R8)(DX*4), Y1
+	LEAQ    (R8)(CX*4), R8
+	VMOVUPS (R8)(DX*4), Y2
+	LEAQ    (R8)(CX*4), R8
+	VMOVUPS (R8)(DX*4), Y3
+	LEAQ    (R8)(CX*4), R8
+	VMOVUPS (R8)(DX*4), Y4
+	LEAQ    (R8)(CX*4), R8
+	VMOVUPS (R8)(DX*4), Y5
+	LEAQ    (R8)(CX*4), R8
+	VMOVUPS (R8)(DX*4), Y6
+	LEAQ    (R8)(CX*4), R8
+	VMOVUPS (R8)(DX*4), Y7
+	LEAQ    (R8)(CX*4), R8
+	MOVQ    columnJob_sums+0(AX), R8
 	MOVQ    DX, R8
 	MOVQ    columnJob_rows+0(AX), R9
 
 row:
-	PREFETCHT0   (SI)(BX*4)
-	PREFETCHT0   (DI)(BX*4)
-	VMOVUPS      (SI)(R8*4), Y7
-	VBROADCASTSS const3f000000<>+0(SB), Y8
-	VMULPS       Y8, Y7, Y7
-	VSUBPS       Y0, Y7, Y7
-	VSUBPS       Y1, Y7, Y7
-	VMULPS       Y2, Y7, Y7
-	VMULPS       Y3, Y7, Y7
-	VADDPS       Y4, Y7, Y7
-	VCMPPS       $0x11, Y5, Y7, Y8
-	VCMPPS       $0x11, Y7, Y6, Y9
-	VBLENDVPS    Y9, Y6, Y7, Y7
-	VBLENDVPS    Y8, Y5, Y7, Y7
-	VMOVUPS      Y7, (DI)(R8*4)
-	ADDQ         CX, R8
-	ADDQ         $0x08, BX
-	DECQ         R9
-	JNZ          row
-	ADDQ         $0x08, DX
-	CMPQ         DX, columnJob_stop+0(AX)
-	JL           columns
+	PREFETCHT0 (SI)(BX*4)
+	PREFETCHT0 (DI)(BX*4)
+	VMOVUPS    (SI)(R8*4), Y8
+	VMULPS     Y0, Y8, Y8
+	VSUBPS     Y1, Y8, Y8
+	VSUBPS     Y2, Y8, Y8
+	VMULPS     Y3, Y8, Y8
+	VMULPS     Y4, Y8, Y8
+	VADDPS     Y5, Y8, Y8
+	VCMPPS     $0x11, Y6, Y8, Y9
+	VCMPPS     $0x11, Y8, Y7, Y10
+	VBLENDVPS  Y10, Y7, Y8, Y8
+	VBLENDVPS  Y9, Y6, Y8, Y8
+	VMOVUPS    Y8, (DI)(R8*4)
+	ADDQ       CX, R8
+	ADDQ       $0x08, BX
+	DECQ       R9
+	JNZ        row
+	MOVQ       columnJob_sums+0(AX), R8
+	ADDQ       $0x08, DX
+	CMPQ       DX, columnJob_stop+0(AX)
+	JL         columns
 	VZEROUPPER
 	RET
 
 // func sumGradientsAVX2(job *byte)
 // Requires: AVX, MMX+
 TEXT ·sumGradientsAVX2(SB), NOSPLIT, $0-8
-	MOVQ  job+0(FP), AX
-	MOVQ  columnJob_width+0(AX), CX
-	MOVQ  columnJob_first+0(AX), DX
-	MOVQ  columnJob_rows+0(AX), BX
-	IMULQ CX, BX
-	MOVQ  columnJob_x+0(AX), SI
-	MOVQ  columnJob_g+0(AX), DI
+	MOVQ         job+0(FP), AX
+	MOVQ         columnJob_width+0(AX), CX
+	MOVQ         columnJob_first+0(AX), DX
+	MOVQ         columnJob_rows+0(AX), BX
+	IMULQ        CX, BX
+	MOVQ         columnJob_x+0(AX), SI
+	MOVQ         columnJob_g+0(AX), DI
+	VBROADCASTSS const3f000000<>+0(SB), Y0
 
 columns:
-	IMUL3Q  $0x00, CX, R8
-	ADDQ    DX, R8
-	MOVQ    columnJob_factors+0(AX), R9
-	VMOVUPS (R9)(R8*4), Y0
-	IMUL3Q  $0x01, CX, R8
-	ADDQ    DX, R8
-	MOVQ    columnJob_factors+0(AX), R9
-	VMOVUPS (R9)(R8*4), Y1
-	IMUL3Q  $0x02, CX, R8
-	ADDQ    DX, R8
-	MOVQ    columnJob_factors+0(AX), R9
-	VMOVUPS (R9)(R8*4), Y2
-	IMUL3Q  $0x03, CX, R8
-	ADDQ    DX, R8
-	MOVQ    columnJob_factors+0(AX), R9
-	VMOVUPS (R9)(R8*4), Y3
-	IMUL3Q  $0x04, CX, R8
-	ADDQ    DX, R8
-	MOVQ    columnJob_factors+0(AX), R9
-	VMOVUPS (R9)(R8*4), Y4
-	IMUL3Q  $0x05, CX, R8
-	ADDQ    DX, R8
-	MOVQ    columnJob_factors+0(AX), R9
-	VMOVUPS (R9)(R8*4), Y5
-	IMUL3Q  $0x06, CX, R8
-	ADDQ    DX, R8
-	MOVQ    columnJob_factors+0(AX), R9
-	VMOVUPS (R9)(R8*4), Y6
-	IMUL3Q  $0x00, CX, R8
-	ADDQ    DX, R8
-	MOVQ    columnJob_sums+0(AX), R9
-	VMOVUPS (R9)(R8*4), Y7
-	IMUL3Q  $0x01, CX, R8
-	ADDQ    DX, R8
-	MOVQ    columnJob_sums+0(AX), R9
-	VMOVUPS (R9)(R8*4), Y8
+	MOVQ    columnJob_factors+0(AX), R8
+	VMOVUPS (R8)(DX*4), Y1
+	LEAQ    (R8)(CX*4), R8
+	VMOVUPS (R8)(DX*4), Y2
+	LEAQ    (R8)(CX*4), R8
+	VMOVUPS (R8)(DX*4), Y3
+	LEAQ    (R8)(CX*4), R8
+	VMOVUPS (R8)(DX*4), Y4
+	LEAQ    (R8)(CX*4), R8
+	VMOVUPS (R8)(DX*4), Y5
+	LEAQ    (R8)(CX*4), R8
+	VMOVUPS (R8)(DX*4), Y6
+	LEAQ    (R8)(CX*4), R8
+	VMOVUPS (R8)(DX*4), Y7
+	LEAQ    (R8)(CX*4), R8
+	MOVQ    columnJob_sums+0(AX), R8
+	VMOVUPS (R8)(DX*4), Y8
+	LEAQ    (R8)(CX*4), R8
+	VMOVUPS (R8)(DX*4), Y9
+	LEAQ    (R8)(CX*4), R8
 	MOVQ    DX, R8
 	MOVQ    columnJob_rows+0(AX), R9
 
 row:
-	PREFETCHT0   (SI)(BX*4)
-	PREFETCHT0   (DI)(BX*4)
-	VMOVUPS      (SI)(R8*4), Y9
-	VMOVUPS      (DI)(R8*4), Y10
-	VBROADCASTSS const3f000000<>+0(SB), Y11
-	VMULPS       Y11, Y9, Y9
-	VSUBPS       Y0, Y9, Y9
-	VSUBPS       Y1, Y9, Y9
-	VMULPS       Y2, Y9, Y9
-	VMULPS       Y3, Y9, Y11
-	VADDPS       Y4, Y11, Y11
-	VCMPPS       $0x12, Y5, Y11, Y12
-	VXORPS       Y13, Y13, Y13
-	VCMPPS       $0x12, Y11, Y6, Y11
-	VXORPS       Y13, Y13, Y13
-	VANDNPS      Y10, Y11, Y10
-	VANDNPS      Y10, Y12, Y10
-	VMULPS       Y9, Y10, Y9
-	VADDPS       Y9, Y7, Y7
-	VMOVAPS      Y7, Y7
-	VADDPS       Y10, Y8, Y8
-	VMOVAPS      Y8, Y8
-	ADDQ         CX, R8
-	ADDQ         $0x08, BX
-	DECQ         R9
-	JNZ          row
-	IMUL3Q       $0x00, CX, R8
-	ADDQ         DX, R8
-	MOVQ         columnJob_sums+0(AX), R9
-	VMOVUPS      Y7, (R9)(R8*4)
-	IMUL3Q       $0x01, CX, R8
-	ADDQ         DX, R8
-	MOVQ         columnJob_sums+0(AX), R9
-	VMOVUPS      Y8, (R9)(R8*4)
-	ADDQ         $0x08, DX
-	CMPQ         DX, columnJob_stop+0(AX)
-	JL           columns
+	PREFETCHT0 (SI)(BX*4)
+	PREFETCHT0 (DI)(BX*4)
+	VMOVUPS    (SI)(R8*4), Y10
+	VMOVUPS    (DI)(R8*4), Y11
+	VMULPS     Y0, Y10, Y10
+	VSUBPS     Y1, Y10, Y10
+	VSUBPS     Y2, Y10, Y10
+	VMULPS     Y3, Y10, Y10
+	VMULPS     Y4, Y10, Y12
+	VADDPS     Y5, Y12, Y12
+	VCMPPS     $0x12, Y6, Y12, Y13
+	VXORPS     Y14, Y14, Y14
+	VCMPPS     $0x12, Y12, Y7, Y12
+	VXORPS     Y14, Y14, Y14
+	VANDNPS    Y11, Y12, Y11
+	VANDNPS    Y11, Y13, Y11
+	VMULPS     Y10, Y11, Y10
+	VADDPS     Y10, Y8, Y8
+	VMOVAPS    Y8, Y8
+	VADDPS     Y11, Y9, Y9
+	VMOVAPS    Y9, Y9
+	ADDQ       CX, R8
+	ADDQ       $0x08, BX
+	DECQ       R9
+	JNZ        row
+	MOVQ       columnJob_sums+0(AX), R8
+	VMOVUPS    Y8, (R8)(DX*4)
+	LEAQ       (R8)(CX*4), R8
+	VMOVUPS    Y9, (R8)(DX*4)
+	LEAQ       (R8)(CX*4), R8
+	ADDQ       $0x08, DX
+	CMPQ       DX, columnJob_stop+0(AX)
+	JL         columns
 	VZEROUPPER
 	RET
 
 // func inputGradientAVX2(job *byte)
 // Requires: AVX, MMX+
 TEXT ·inputGradientAVX2(SB), NOSPLIT, $0-8
-	MOVQ  job+0(FP), AX
-	MOVQ  columnJob_width+0(AX), CX
-	MOVQ  columnJob_first+0(AX), DX
-	MOVQ  columnJob_rows+0(AX), BX
-	IMULQ CX, BX
-	MOVQ  columnJob_x+0(AX), SI
-	MOVQ  columnJob_g+0(AX), DI
-	MOVQ  columnJob_out+0(AX), R8
+	MOVQ         job+0(FP), AX
+	MOVQ         columnJob_width+0(AX), CX
+	MOVQ         columnJob_first+0(AX), DX
+	MOVQ         columnJob_rows+0(AX), BX
+	IMULQ        CX, BX
+	MOVQ         columnJob_x+0(AX), SI
+	MOVQ         columnJob_g+0(AX), DI
+	MOVQ         columnJob_out+0(AX), R8
+	VBROADCASTSS const3f000000<>+0(SB), Y0
 
 columns:
-	IMUL3Q  $0x00, CX, R9
-	ADDQ    DX, R9
-	MOVQ    columnJob_factors+0(AX), R10
-	VMOVUPS (R10)(R9*4), Y0
-	IMUL3Q  $0x01, CX, R9
-	ADDQ    DX, R9
-	MOVQ    columnJob_factors+0(AX), R10
-	VMOVUPS (R10)(R9*4), Y1
-	IMUL3Q  $0x02, CX, R9
-	ADDQ    DX, R9
-	MOVQ    columnJob_factors+0(AX), R10
-	VMOVUPS (R10)(R9*4), Y2
-	IMUL3Q  $0x03, CX, R9
-	ADDQ    DX, R9
-	MOVQ    columnJob_factors+0(AX), R10
-	VMOVUPS (R10)(R9*4), Y3
-	IMUL3Q  $0x04, CX, R9
-	ADDQ    DX, R9
-	MOVQ    columnJob_factors+0(AX), R10
-	VMOVUPS (R10)(R9*4), Y4
-	IMUL3Q  $0x05, CX, R9
-	ADDQ    DX, R9
-	MOVQ    columnJob_factors+0(AX), R10
-	VMOVUPS (R10)(R9*4), Y5
-	IMUL3Q  $0x06, CX, R9
-	ADDQ    DX, R9
-	MOVQ    columnJob_factors+0(AX), R10
-	VMOVUPS (R10)(R9*4), Y6
-	IMUL3Q  $0x07, CX, R9
-	ADDQ    DX, R9
-	MOVQ    columnJob_factors+0(AX), R10
-	VMOVUPS (R10)(R9*4), Y7
-	IMUL3Q  $0x08, CX, R9
-	ADDQ    DX, R9
-	MOVQ    columnJob_factors+0(AX), R10
-	VMOVUPS (R10)(R9*4), Y8
+	MOVQ    columnJob_factors+0(AX), R9
+	VMOVUPS (R9)(DX*4), Y1
+	LEAQ    (R9)(CX*4), R9
+	VMOVUPS (R9)(DX*4), Y2
+	LEAQ    (R9)(CX*4), R9
+	VMOVUPS (R9)(DX*4), Y3
+	LEAQ    (R9)(CX*4), R9
+	VMOVUPS (R9)(DX*4), Y4
+	LEAQ    (R9)(CX*4), R9
+	VMOVUPS (R9)(DX*4), Y5
+	LEAQ    (R9)(CX*4), R9
+	VMOVUPS (R9)(DX*4), Y6
+	LEAQ    (R9)(CX*4), R9
+	VMOVUPS (R9)(DX*4), Y7
+	LEAQ    (R9)(CX*4), R9
+	VMOVUPS (R9)(DX*4), Y8
+	LEAQ    (R9)(CX*4), R9
+	VMOVUPS (R9)(DX*4), Y9
+	LEAQ    (R9)(CX*4), R9
+	VMOVUPS (R9)(DX*4), Y10
+	LEAQ    (R9)(CX*4), R9
+	MOVQ    columnJob_sums+0(AX), R9
 	MOVQ    DX, R9
 	MOVQ    columnJob_rows+0(AX), R10
 
 row:
-	PREFETCHT0   (SI)(BX*4)
-	PREFETCHT0   (DI)(BX*4)
-	PREFETCHT0   (R8)(BX*4)
-	VMOVUPS      (SI)(R9*4), Y9
-	VMOVUPS      (DI)(R9*4), Y10
-	VBROADCASTSS const3f000000<>+0(SB), Y11
-	VMULPS       Y11, Y9, Y9
-	VSUBPS       Y0, Y9, Y9
-	VSUBPS       Y1, Y9, Y9
-	VMULPS       Y2, Y9, Y9
-	VMULPS       Y3, Y9, Y11
-	VADDPS       Y4, Y11, Y11
-	VCMPPS       $0x12, Y5, Y11, Y12
-	VXORPS       Y13, Y13, Y13
-	VCMPPS       $0x12, Y11, Y6, Y11
-	VXORPS       Y13, Y13, Y13
-	VANDNPS      Y10, Y11, Y10
-	VANDNPS      Y10, Y12, Y10
-	VMULPS       Y3, Y10, Y10
-	VMULPS       Y7, Y9, Y9
-	VADDPS       Y8, Y9, Y9
-	VSUBPS       Y9, Y10, Y9
-	VBROADCASTSS const3f000000<>+0(SB), Y10
-	VMULPS       Y10, Y2, Y10
-	VMULPS       Y10, Y9, Y9
-	VMOVUPS      Y9, (R8)(R9*4)
-	ADDQ         CX, R9
-	ADDQ         $0x08, BX
-	DECQ         R10
-	JNZ          row
-	ADDQ         $0x08, DX
-	CMPQ         DX, columnJob_stop+0(AX)
-	JL           columns
+	PREFETCHT0 (SI)(BX*4)
+	PREFETCHT0 (DI)(BX*4)
+	PREFETCHT0 (R8)(BX*4)
+	VMOVUPS    (SI)(R9*4), Y11
+	VMOVUPS    (DI)(R9*4), Y12
+	VMULPS     Y0, Y11, Y11
+	VSUBPS     Y1, Y11, Y11
+	VSUBPS     Y2, Y11, Y11
+	VMULPS     Y3, Y11, Y11
+	VMULPS     Y4, Y11, Y13
+	VADDPS     Y5, Y13, Y13
+	VCMPPS     $0x12, Y6, Y13, Y14
+	VXORPS     Y15, Y15, Y15
+	VCMPPS     $0x12, Y13, Y7, Y13
+	VXORPS     Y15, Y15, Y15
+	VANDNPS    Y12, Y13, Y12
+	VANDNPS    Y12, Y14, Y12
+	VMULPS     Y4, Y12, Y12
+	VMULPS     Y8, Y11, Y11
+	VADDPS     Y9, Y11, Y11
+	VSUBPS     Y11, Y12, Y11
+	VMULPS     Y10, Y11, Y11
+	VMOVUPS    Y11, (R8)(R9*4)
+	ADDQ       CX, R9
+	ADDQ       $0x08, BX
+	DECQ       R10
+	JNZ        row
+	MOVQ       columnJob_sums+0(AX), R9
+	ADDQ       $0x08, DX
+	CMPQ       DX, columnJob_stop+0(AX)
+	JL         columns
 	VZEROUPPER
 	RET
 
@@ -51136,34 +51086,29 @@ tap:
 // func sumPowersAVX512(job *byte)
 // Requires: AVX, AVX512F, MMX+
 TEXT ·sumPowersAVX512(SB), NOSPLIT, $0-8
-	MOVQ  job+0(FP), AX
-	MOVQ  columnJob_width+0(AX), CX
-	MOVQ  columnJob_first+0(AX), DX
-	MOVQ  columnJob_rows+0(AX), BX
-	IMULQ CX, BX
-	MOVQ  columnJob_x+0(AX), SI
+	MOVQ         job+0(FP), AX
+	MOVQ         columnJob_width+0(AX), CX
+	MOVQ         columnJob_first+0(AX), DX
+	MOVQ         columnJob_rows+0(AX), BX
+	IMULQ        CX, BX
+	MOVQ         columnJob_x+0(AX), SI
+	VBROADCASTSD const3fe0000000000000<>+0(SB), Z0
 
 columns:
-	IMUL3Q  $0x00, CX, DI
-	ADDQ    DX, DI
-	MOVQ    columnJob_factors+0(AX), R8
-	VMOVUPS (R8)(DI*8), Z0
-	VMOVUPS 64(R8)(DI*8), Z1
-	IMUL3Q  $0x01, CX, DI
-	ADDQ    DX, DI
-	MOVQ    columnJob_factors+0(AX), R8
-	VMOVUPS (R8)(DI*8), Z2
-	VMOVUPS 64(R8)(DI*8), Z3
-	IMUL3Q  $0x00, CX, DI
-	ADDQ    DX, DI
-	MOVQ    columnJob_sums+0(AX), R8
-	VMOVUPS (R8)(DI*8), Z4
-	VMOVUPS 64(R8)(DI*8), Z5
-	IMUL3Q  $0x01, CX, DI
-	ADDQ    DX, DI
-	MOVQ    columnJob_sums+0(AX), R8
-	VMOVUPS (R8)(DI*8), Z6
-	VMOVUPS 64(R8)(DI*8), Z7
+	MOVQ    columnJob_factors+0(AX), DI
+	VMOVUPS (DI)(DX*8), Z0
+	VMOVUPS 64(DI)(DX*8), Z1
+	LEAQ    (DI)(CX*8), DI
+	VMOVUPS (DI)(DX*8), Z2
+	VMOVUPS 64(DI)(DX*8), Z3
+	LEAQ    (DI)(CX*8), DI
+	MOVQ    columnJob_sums+0(AX), DI
+	VMOVUPS (DI)(DX*8), Z4
+	VMOVUPS 64(DI)(DX*8), Z5
+	LEAQ    (DI)(CX*8), DI
+	VMOVUPS (DI)(DX*8), Z6
+	VMOVUPS 64(DI)(DX*8), Z7
+	LEAQ    (DI)(CX*8), DI
 	MOVQ    DX, DI
 	MOVQ    columnJob_rows+0(AX), R8
 
@@ -51189,16 +51134,13 @@ row:
 	ADDQ       $0x10, BX
 	DECQ       R8
 	JNZ        row
-	IMUL3Q     $0x00, CX, DI
-	ADDQ       DX, DI
-	MOVQ       columnJob_sums+0(AX), R8
-	VMOVUPS    Z4, (R8)(DI*8)
-	VMOVUPS    Z5, 64(R8)(DI*8)
-	IMUL3Q     $0x01, CX, DI
-	ADDQ       DX, DI
-	MOVQ       columnJob_sums+0(AX), R8
-	VMOVUPS    Z6, (R8)(DI*8)
-	VMOVUPS    Z7, 64(R8)(DI*8)
+	MOVQ       columnJob_sums+0(AX), DI
+	VMOVUPS    Z4, (DI)(DX*8)
+	VMOVUPS    Z5, 64(DI)(DX*8)
+	LEAQ       (DI)(CX*8), DI
+	VMOVUPS    Z6, (DI)(DX*8)
+	VMOVUPS    Z7, 64(DI)(DX*8)
+	LEAQ       (DI)(CX*8), DI
 	ADDQ       $0x10, DX
 	CMPQ       DX, columnJob_stop+0(AX)
 	JL         columns
@@ -51208,250 +51150,205 @@ row:
 // func scaleColumnsAVX512(job *byte)
 // Requires: AVX, AVX512F, MMX+
 TEXT ·scaleColumnsAVX512(SB), NOSPLIT, $0-8
-	MOVQ  job+0(FP), AX
-	MOVQ  columnJob_width+0(AX), CX
-	MOVQ  columnJob_first+0(AX), DX
-	MOVQ  columnJob_rows+0(AX), BX
-	IMULQ CX, BX
-	MOVQ  columnJob_x+0(AX), SI
-	MOVQ  columnJob_out+0(AX), DI
+	MOVQ         job+0(FP), AX
+	MOVQ         columnJob_width+0(AX), CX
+	MOVQ         columnJob_first+0(AX), DX
+	MOVQ         columnJob_rows+0(AX), BX
+	IMULQ        CX, BX
+	MOVQ         columnJob_x+0(AX), SI
+	MOVQ         columnJob_out+0(AX), DI
+	VBROADCASTSS const3f000000<>+0(SB), Z0
 
 columns:
-	IMUL3Q  $0x00, CX, R8
-	ADDQ    DX, R8
-	MOVQ    columnJob_factors+0(AX), R9
-	VMOVUPS (R9)(R8*4), Z0
-	IMUL3Q  $0x01, CX, R8
-	ADDQ    DX, R8
-	MOVQ    columnJob_factors+0(AX), R9
-	VMOVUPS (R9)(R8*4), Z1
-	IMUL3Q  $0x02, CX, R8
-	ADDQ    DX, R8
-	MOVQ    columnJob_factors+0(AX), R9
-	VMOVUPS (R9)(R8*4), Z2
-	IMUL3Q  $0x03, CX, R8
-	ADDQ    DX, R8
-	MOVQ    columnJob_factors+0(AX), R9
-	VMOVUPS (R9)(R8*4), Z3
-	IMUL3Q  $0x04, CX, R8
-	ADDQ    DX, R8
-	MOVQ    columnJob_factors+0(AX), R9
-	VMOVUPS (R9)(R8*4), Z4
-	IMUL3Q  $0x05, CX, R8
-	ADDQ    DX, R8
-	MOVQ    columnJob_factors+0(AX), R9
-	VMOVUPS (R9)(R8*4), Z5
-	IMUL3Q  $0x06, CX, R8
-	ADDQ    DX, R8
-	MOVQ    columnJob_factors+0(AX), R9
-	VMOVUPS (R9)(R8*4), Z6
+	MOVQ    columnJob_factors+0(AX), R8
+	VMOVUPS (R8)(DX*4), Z1
+	LEAQ    (R8)(CX*4), R8
+	VMOVUPS (R8)(DX*4), Z2
+	LEAQ    (R8)(CX*4), R8
+	VMOVUPS (R8)(DX*4), Z3
+	LEAQ    (R8)(CX*4), R8
+	VMOVUPS (R8)(DX*4), Z4
+	LEAQ    (R8)(CX*4), R8
+	VMOVUPS (R8)(DX*4), Z5
+	LEAQ    (R8)(CX*4), R8
+	VMOVUPS (R8)(DX*4), Z6
+	LEAQ    (R8)(CX*4), R8
+	VMOVUPS (R8)(DX*4), Z7
+	LEAQ    (R8)(CX*4), R8
+	MOVQ    columnJob_sums+0(AX), R8
 	MOVQ    DX, R8
 	MOVQ    columnJob_rows+0(AX), R9
 
 row:
-	PREFETCHT0   (SI)(BX*4)
-	PREFETCHT0   (DI)(BX*4)
-	VMOVUPS      (SI)(R8*4), Z7
-	VBROADCASTSS const3f000000<>+0(SB), Z8
-	VMULPS       Z8, Z7, Z7
-	VSUBPS       Z0, Z7, Z7
-	VSUBPS       Z1, Z7, Z7
-	VMULPS       Z2, Z7, Z7
-	VMULPS       Z3, Z7, Z7
-	VADDPS       Z4, Z7, Z7
-	VCMPPS       $0x11, Z5, Z7, K1
-	VCMPPS       $0x11, Z7, Z6, K2
-	VBLENDMPS    Z6, Z7, K2, Z9
-	VBLENDMPS    Z5, Z9, K1, Z10
-	VMOVUPS      Z10, (DI)(R8*4)
-	ADDQ         CX, R8
-	ADDQ         $0x10, BX
-	DECQ         R9
-	JNZ          row
-	ADDQ         $0x10, DX
-	CMPQ         DX, columnJob_stop+0(AX)
-	JL           columns
+	PREFETCHT0 (SI)(BX*4)
+	PREFETCHT0 (DI)(BX*4)
+	VMOVUPS    (SI)(R8*4), Z8
+	VMULPS     Z0, Z8, Z8
+	VSUBPS     Z1, Z8, Z8
+	VSUBPS     Z2, Z8, Z8
+	VMULPS     Z3, Z8, Z8
+	VMULPS     Z4, Z8, Z8
+	VADDPS     Z5, Z8, Z8
+	VCMPPS     $0x11, Z6, Z8, K1
+	VCMPPS     $0x11, Z8, Z7, K2
+	VBLENDMPS  Z7, Z8, K2, Z9
+	VBLENDMPS  Z6, Z9, K1, Z10
+	VMOVUPS    Z10, (DI)(R8*4)
+	ADDQ       CX, R8
+	ADDQ       $0x10, BX
+	DECQ       R9
+	JNZ        row
+	MOVQ       columnJob_sums+0(AX), R8
+	ADDQ       $0x10, DX
+	CMPQ       DX, columnJob_stop+0(AX)
+	JL         columns
 	VZEROUPPER
 	RET
 
 // func sumGradientsAVX512(job *byte)
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
 TEXT ·sumGradientsAVX512(SB), NOSPLIT, $0-8
-	MOVQ  job+0(FP), AX
-	MOVQ  columnJob_width+0(AX), CX
-	MOVQ  columnJob_first+0(AX), DX
-	MOVQ  columnJob_rows+0(AX), BX
-	IMULQ CX, BX
-	MOVQ  columnJob_x+0(AX), SI
-	MOVQ  columnJob_g+0(AX), DI
+	MOVQ         job+0(FP), AX
+	MOVQ         columnJob_width+0(AX), CX
+	MOVQ         columnJob_first+0(AX), DX
+	MOVQ         columnJob_rows+0(AX), BX
+	IMULQ        CX, BX
+	MOVQ         columnJob_x+0(AX), SI
+	MOVQ         columnJob_g+0(AX), DI
+	VBROADCASTSS const3f000000<>+0(SB), Z0
 
 columns:
-	IMUL3Q  $0x00, CX, R8
-	ADDQ    DX, R8
-	MOVQ    columnJob_factors+0(AX), R9
-	VMOVUPS (R9)(R8*4), Z0
-	IMUL3Q  $0x01, CX, R8
-	ADDQ    DX, R8
-	MOVQ    columnJob_factors+0(AX), R9
-	VMOVUPS (R9)(R8*4), Z1
-	IMUL3Q  $0x02, CX, R8
-	ADDQ    DX, R8
-	MOVQ    columnJob_factors+0(AX), R9
-	VMOVUPS (R9)(R8*4), Z2
-	IMUL3Q  $0x03, CX, R8
-	ADDQ    DX, R8
-	MOVQ    columnJob_factors+0(AX), R9
-	VMOVUPS (R9)(R8*4), Z3
-	IMUL3Q  $0x04, CX, R8
-	ADDQ    DX, R8
-	MOVQ    columnJob_factors+0(AX), R9
-	VMOVUPS (R9)(R8*4), Z4
-	IMUL3Q  $0x05, CX, R8
-	ADDQ    DX, R8
-	MOVQ    columnJob_factors+0(AX), R9
-	VMOVUPS (R9)(R8*4), Z5
-	IMUL3Q  $0x06, CX, R8
-	ADDQ    DX, R8
-	MOVQ    columnJob_factors+0(AX), R9
-	VMOVUPS (R9)(R8*4), Z6
-	IMUL3Q  $0x00, CX, R8
-	ADDQ    DX, R8
-	MOVQ    columnJob_sums+0(AX), R9
-	VMOVUPS (R9)(R8*4), Z7
-	IMUL3Q  $0x01, CX, R8
-	ADDQ    DX, R8
-	MOVQ    columnJob_sums+0(AX), R9
-	VMOVUPS (R9)(R8*4), Z8
+	MOVQ    columnJob_factors+0(AX), R8
+	VMOVUPS (R8)(DX*4), Z1
+	LEAQ    (R8)(CX*4), R8
+	VMOVUPS (R8)(DX*4), Z2
+	LEAQ    (R8)(CX*4), R8
+	VMOVUPS (R8)(DX*4), Z3
+	LEAQ    (R8)(CX*4), R8
+	VMOVUPS (R8)(DX*4), Z4
+	LEAQ    (R8)(CX*4), R8
+	VMOVUPS (R8)(DX*4), Z5
+	LEAQ    (R8)(CX*4), R8
+	VMOVUPS (R8)(DX*4), Z6
+	LEAQ    (R8)(CX*4), R8
+	VMOVUPS (R8)(DX*4), Z7
+	LEAQ    (R8)(CX*4), R8
+	MOVQ    columnJob_sums+0(AX), R8
+	VMOVUPS (R8)(DX*4), Z8
+	LEAQ    (R8)(CX*4), R8
+	VMOVUPS (R8)(DX*4), Z9
+	LEAQ    (R8)(CX*4), R8
 	MOVQ    DX, R8
 	MOVQ    columnJob_rows+0(AX), R9
 
 row:
-	PREFETCHT0   (SI)(BX*4)
-	PREFETCHT0   (DI)(BX*4)
-	VMOVUPS      (SI)(R8*4), Z9
-	VMOVUPS      (DI)(R8*4), Z10
-	VBROADCASTSS const3f000000<>+0(SB), Z11
-	VMULPS       Z11, Z9, Z9
-	VSUBPS       Z0, Z9, Z9
-	VSUBPS       Z1, Z9, Z9
-	VMULPS       Z2, Z9, Z9
-	VMULPS       Z3, Z9, Z11
-	VADDPS       Z4, Z11, Z11
-	VCMPPS       $0x12, Z5, Z11, K1
-	VXORPS       Z14, Z14, Z14
-	VCMPPS       $0x12, Z11, Z6, K2
-	VXORPS       Z11, Z11, Z11
-	VBLENDMPS    Z11, Z10, K2, Z12
-	VBLENDMPS    Z14, Z12, K1, Z13
-	VMULPS       Z9, Z13, Z9
-	VADDPS       Z9, Z7, Z7
-	VMOVAPS      Z7, Z7
-	VADDPS       Z13, Z8, Z8
-	VMOVAPS      Z8, Z8
-	ADDQ         CX, R8
-	ADDQ         $0x10, BX
-	DECQ         R9
-	JNZ          row
-	IMUL3Q       $0x00, CX, R8
-	ADDQ         DX, R8
-	MOVQ         columnJob_sums+0(AX), R9
-	VMOVUPS      Z7, (R9)(R8*4)
-	IMUL3Q       $0x01, CX, R8
-	ADDQ         DX, R8
-	MOVQ         columnJob_sums+0(AX), R9
-	VMOVUPS      Z8, (R9)(R8*4)
-	ADDQ         $0x10, DX
-	CMPQ         DX, columnJob_stop+0(AX)
-	JL           columns
+	PREFETCHT0 (SI)(BX*4)
+	PREFETCHT0 (DI)(BX*4)
+	VMOVUPS    (SI)(R8*4), Z10
+	VMOVUPS    (DI)(R8*4), Z11
+	VMULPS     Z0, Z10, Z10
+	VSUBPS     Z1, Z10, Z10
+	VSUBPS     Z2, Z10, Z10
+	VMULPS     Z3, Z10, Z10
+	VMULPS     Z4, Z10, Z14
+	VADDPS     Z5, Z14, Z14
+	VCMPPS     $0x12, Z6, Z14, K1
+	VXORPS     Z15, Z15, Z15
+	VCMPPS     $0x12, Z14, Z7, K2
+	VXORPS     Z14, Z14, Z14
+	VBLENDMPS  Z14, Z11, K2, Z12
+	VBLENDMPS  Z15, Z12, K1, Z13
+	VMULPS     Z10, Z13, Z10
+	VADDPS     Z10, Z8, Z8
+	VMOVAPS    Z8, Z8
+	VADDPS     Z13, Z9, Z9
+	VMOVAPS    Z9, Z9
+	ADDQ       CX, R8
+	ADDQ       $0x10, BX
+	DECQ       R9
+	JNZ        row
+	MOVQ       columnJob_sums+0(AX), R8
+	VMOVUPS    Z8, (R8)(DX*4)
+	LEAQ       (R8)(CX*4), R8
+	VMOVUPS    Z9, (R8)(DX*4)
+	LEAQ       (R8)(CX*4), R8
+	ADDQ       $0x10, DX
+	CMPQ       DX, columnJob_stop+0(AX)
+	JL         columns
 	VZEROUPPER
 	RET
 
 // func inputGradientAVX512(job *byte)
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
 TEXT ·inputGradientAVX512(SB), NOSPLIT, $0-8
-	MOVQ  job+0(FP), AX
-	MOVQ  columnJob_width+0(AX), CX
-	MOVQ  columnJob_first+0(AX), DX
-	MOVQ  columnJob_rows+0(AX), BX
-	IMULQ CX, BX
-	MOVQ  columnJob_x+0(AX), SI
-	MOVQ  columnJob_g+0(AX), DI
-	MOVQ  columnJob_out+0(AX), R8
+	MOVQ         job+0(FP), AX
+	MOVQ         columnJob_width+0(AX), CX
+	MOVQ         columnJob_first+0(AX), DX
+	MOVQ         columnJob_rows+0(AX), BX
+	IMULQ        CX, BX
+	MOVQ         columnJob_x+0(AX), SI
+	MOVQ         columnJob_g+0(AX), DI
+	MOVQ         columnJob_out+0(AX), R8
+	VBROADCASTSS const3f000000<>+0(SB), Z0
 
 columns:
-	IMUL3Q  $0x00, CX, R9
-	ADDQ    DX, R9
-	MOVQ    columnJob_factors+0(AX), R10
-	VMOVUPS (R10)(R9*4), Z0
-	IMUL3Q  $0x01, CX, R9
-	ADDQ    DX, R9
-	MOVQ    columnJob_factors+0(AX), R10
-	VMOVUPS (R10)(R9*4), Z1
-	IMUL3Q  $0x02, CX, R9
-	ADDQ    DX, R9
-	MOVQ    columnJob_factors+0(AX), R10
-	VMOVUPS (R10)(R9*4), Z2
-	IMUL3Q  $0x03, CX, R9
-	ADDQ    DX, R9
-	MOVQ    columnJob_factors+0(AX), R10
-	VMOVUPS (R10)(R9*4), Z3
-	IMUL3Q  $0x04, CX, R9
-	ADDQ    DX, R9
-	MOVQ    columnJob_factors+0(AX), R10
-	VMOVUPS (R10)(R9*4), Z4
-	IMUL3Q  $0x05, CX, R9
-	ADDQ    DX, R9
-	MOVQ    columnJob_factors+0(AX), R10
-	VMOVUPS (R10)(R9*4), Z5
-	IMUL3Q  $0x06, CX, R9
-	ADDQ    DX, R9
-	MOVQ    columnJob_factors+0(AX), R10
-	VMOVUPS (R10)(R9*4), Z6
-	IMUL3Q  $0x07, CX, R9
-	ADDQ    DX, R9
-	MOVQ    columnJob_factors+0(AX), R10
-	VMOVUPS (R10)(R9*4), Z7
-	IMUL3Q  $0x08, CX, R9
-	ADDQ    DX, R9
-	MOVQ    columnJob_factors+0(AX), R10
-	VMOVUPS (R10)(R9*4), Z8
+	MOVQ    columnJob_factors+0(AX), R9
+	VMOVUPS (R9)(DX*4), Z1
+	LEAQ    (R9)(CX*4), R9
+	VMOVUPS (R9)(DX*4), Z2
+	LEAQ    (R9)(CX*4), R9
+	VMOVUPS (R9)(DX*4), Z3
+	LEAQ    (R9)(CX*4), R9
+	VMOVUPS (R9)(DX*4), Z4
+	LEAQ    (R9)(CX*4), R9
+	VMOVUPS (R9)(DX*4), Z5
+	LEAQ    (R9)(CX*4), R9
+	VMOVUPS (R9)(DX*4), Z6
+	LEAQ    (R9)(CX*4), R9
+	VMOVUPS (R9)(DX*4), Z7
+	LEAQ    (R9)(CX*4), R9
+	VMOVUPS (R9)(DX*4), Z8
+	LEAQ    (R9)(CX*4), R9
+	VMOVUPS (R9)(DX*4), Z9
+	LEAQ    (R9)(CX*4), R9
+	VMOVUPS (R9)(DX*4), Z10
+	LEAQ    (R9)(CX*4), R9
+	MOVQ    columnJob_sums+0(AX), R9
 	MOVQ    DX, R9
 	MOVQ    columnJob_rows+0(AX), R10
 
 row:
-	PREFETCHT0   (SI)(BX*4)
-	PREFETCHT0   (DI)(BX*4)
-	PREFETCHT0   (R8)(BX*4)
-	VMOVUPS      (SI)(R9*4), Z9
-	VMOVUPS      (DI)(R9*4), Z10
-	VBROADCASTSS const3f000000<>+0(SB), Z11
-	VMULPS       Z11, Z9, Z9
-	VSUBPS       Z0, Z9, Z9
-	VSUBPS       Z1, Z9, Z9
-	VMULPS       Z2, Z9, Z9
-	VMULPS       Z3, Z9, Z11
-	VADDPS       Z4, Z11, Z11
-	VCMPPS       $0x12, Z5, Z11, K1
-	VXORPS       Z14, Z14, Z14
-	VCMPPS       $0x12, Z11, Z6, K2
-	VXORPS       Z11, Z11, Z11
-	VBLENDMPS    Z11, Z10, K2, Z12
-	VBLENDMPS    Z14, Z12, K1, Z13
-	VMULPS       Z3, Z13, Z10
-	VMULPS       Z7, Z9, Z9
-	VADDPS       Z8, Z9, Z9
-	VSUBPS       Z9, Z10, Z9
-	VBROADCASTSS const3f000000<>+0(SB), Z10
-	VMULPS       Z10, Z2, Z10
-	VMULPS       Z10, Z9, Z9
-	VMOVUPS      Z9, (R8)(R9*4)
-	ADDQ         CX, R9
-	ADDQ         $0x10, BX
-	DECQ         R10
-	JNZ          row
-	ADDQ         $0x10, DX
-	CMPQ         DX, columnJob_stop+0(AX)
-	JL           columns
+	PREFETCHT0 (SI)(BX*4)
+	PREFETCHT0 (DI)(BX*4)
+	PREFETCHT0 (R8)(BX*4)
+	VMOVUPS    (SI)(R9*4), Z11
+	VMOVUPS    (DI)(R9*4), Z12
+	VMULPS     Z0, Z11, Z11
+	VSUBPS     Z1, Z11, Z11
+	VSUBPS     Z2, Z11, Z11
+	VMULPS     Z3, Z11, Z11
+	VMULPS     Z4, Z11, Z15
+	VADDPS     Z5, Z15, Z15
+	VCMPPS     $0x12, Z6, Z15, K1
+	VXORPS     Z16, Z16, Z16
+	VCMPPS     $0x12, Z15, Z7, K2
+	VXORPS     Z15, Z15, Z15
+	VBLENDMPS  Z15, Z12, K2, Z13
+	VBLENDMPS  Z16, Z13, K1, Z14
+	VMULPS     Z4, Z14, Z12
+	VMULPS     Z8, Z11, Z11
+	VADDPS     Z9, Z11, Z11
+	VSUBPS     Z11, Z12, Z11
+	VMULPS     Z10, Z11, Z11
+	VMOVUPS    Z11, (R8)(R9*4)
+	ADDQ       CX, R9
+	ADDQ       $0x10, BX
+	DECQ       R10
+	JNZ        row
+	MOVQ       columnJob_sums+0(AX), R9
+	ADDQ       $0x10, DX
+	CMPQ       DX, columnJob_stop+0(AX)
+	JL         columns
 	VZEROUPPER
 	RET
 

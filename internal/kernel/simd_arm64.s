@@ -12486,7 +12486,7 @@ TEXT ·sumPowersNEON(SB), NOSPLIT, $0-8
 	LSL $2, R2, R5
 	MOVD columnJob_rows(R0), R3
 	MOVD $0x3fe0000000000000, R9
-	VDUP R9, V30.D2
+	VDUP R9, V13.D2
 	MOVD $0x0, R9
 	VDUP R9, V31.D2
 	MOVD columnJob_x(R0), R4
@@ -12494,19 +12494,19 @@ TEXT ·sumPowersNEON(SB), NOSPLIT, $0-8
 columns:
 	MOVD columnJob_factors(R0), R4
 	ADD R1<<3, R4
-	FMOVQ 0(R4), F15
-	FMOVQ 16(R4), F24
-	ADD R2<<3, R4
 	FMOVQ 0(R4), F16
-	FMOVQ 16(R4), F25
+	FMOVQ 16(R4), F26
+	ADD R2<<3, R4
+	FMOVQ 0(R4), F17
+	FMOVQ 16(R4), F27
 	ADD R2<<3, R4
 	MOVD columnJob_sums(R0), R4
 	ADD R1<<3, R4
-	FMOVQ 0(R4), F13
-	FMOVQ 16(R4), F22
-	ADD R2<<3, R4
 	FMOVQ 0(R4), F14
-	FMOVQ 16(R4), F23
+	FMOVQ 16(R4), F24
+	ADD R2<<3, R4
+	FMOVQ 0(R4), F15
+	FMOVQ 16(R4), F25
 	ADD R2<<3, R4
 	MOVD columnJob_x(R0), R10
 	ADD R1<<2, R10
@@ -12515,33 +12515,33 @@ row:
 	PRFM (R13), PLDL1KEEP
 	ADD $16, R13
 	VLD1.P (R10)(R5), [V8.B16]
-	WORD $0x4e617911 // fcvtl2 v17, v8
+	WORD $0x4e617912 // fcvtl2 v18, v8
 	WORD $0x0e617908 // fcvtl v8, v8
-	WORD $0x6e6fdd00 // fmul v0, v8, v15
-	WORD $0x4ef0d401 // fsub v1, v0, v16
+	WORD $0x6e70dd00 // fmul v0, v8, v16
+	WORD $0x4ef1d401 // fsub v1, v0, v17
 	VMOV V1.B16, V12.B16
-	WORD $0x4e6cd5a0 // fadd v0, v13, v12
-	VMOV V0.B16, V13.B16
+	WORD $0x4e6cd5c0 // fadd v0, v14, v12
+	VMOV V0.B16, V14.B16
 	WORD $0x6e6cdd80 // fmul v0, v12, v12
-	WORD $0x4e60d5c1 // fadd v1, v14, v0
-	VMOV V1.B16, V14.B16
-	WORD $0x6e78de20 // fmul v0, v17, v24
-	WORD $0x4ef9d401 // fsub v1, v0, v25
-	VMOV V1.B16, V21.B16
-	WORD $0x4e75d6c0 // fadd v0, v22, v21
-	VMOV V0.B16, V22.B16
-	WORD $0x6e75dea0 // fmul v0, v21, v21
-	WORD $0x4e60d6e1 // fadd v1, v23, v0
-	VMOV V1.B16, V23.B16
+	WORD $0x4e60d5e1 // fadd v1, v15, v0
+	VMOV V1.B16, V15.B16
+	WORD $0x6e7ade40 // fmul v0, v18, v26
+	WORD $0x4efbd401 // fsub v1, v0, v27
+	VMOV V1.B16, V22.B16
+	WORD $0x4e76d700 // fadd v0, v24, v22
+	VMOV V0.B16, V24.B16
+	WORD $0x6e76dec0 // fmul v0, v22, v22
+	WORD $0x4e60d721 // fadd v1, v25, v0
+	VMOV V1.B16, V25.B16
 	SUBS $1, R3
 	BNE row
 	MOVD columnJob_sums(R0), R4
 	ADD R1<<3, R4
-	FMOVQ F13, 0(R4)
-	FMOVQ F22, 16(R4)
-	ADD R2<<3, R4
 	FMOVQ F14, 0(R4)
-	FMOVQ F23, 16(R4)
+	FMOVQ F24, 16(R4)
+	ADD R2<<3, R4
+	FMOVQ F15, 0(R4)
+	FMOVQ F25, 16(R4)
 	ADD R2<<3, R4
 	ADD $4, R1
 	MOVD columnJob_stop(R0), R4
@@ -12556,7 +12556,7 @@ TEXT ·scaleColumnsNEON(SB), NOSPLIT, $0-8
 	LSL $2, R2, R5
 	MOVD columnJob_rows(R0), R3
 	MOVD $0x3f000000, R9
-	VDUP R9, V30.S4
+	VDUP R9, V13.S4
 	MOVD $0x0, R9
 	VDUP R9, V31.S4
 	MOVD columnJob_x(R0), R4
@@ -12566,8 +12566,6 @@ TEXT ·scaleColumnsNEON(SB), NOSPLIT, $0-8
 columns:
 	MOVD columnJob_factors(R0), R4
 	ADD R1<<2, R4
-	FMOVQ 0(R4), F15
-	ADD R2<<2, R4
 	FMOVQ 0(R4), F16
 	ADD R2<<2, R4
 	FMOVQ 0(R4), F17
@@ -12579,6 +12577,8 @@ columns:
 	FMOVQ 0(R4), F20
 	ADD R2<<2, R4
 	FMOVQ 0(R4), F21
+	ADD R2<<2, R4
+	FMOVQ 0(R4), F22
 	ADD R2<<2, R4
 	MOVD columnJob_sums(R0), R4
 	ADD R1<<2, R4
@@ -12593,20 +12593,20 @@ row:
 	VLD1.P (R10)(R5), [V8.B16]
 	PRFM (R15), PLDL1KEEP
 	ADD $16, R15
-	WORD $0x6e3edd00 // fmul v0, v8, v30
-	WORD $0x4eafd401 // fsub v1, v0, v15
-	WORD $0x4eb0d420 // fsub v0, v1, v16
-	WORD $0x6e31dc01 // fmul v1, v0, v17
+	WORD $0x6e2ddd00 // fmul v0, v8, v13
+	WORD $0x4eb0d401 // fsub v1, v0, v16
+	WORD $0x4eb1d420 // fsub v0, v1, v17
+	WORD $0x6e32dc01 // fmul v1, v0, v18
 	VMOV V1.B16, V11.B16
-	WORD $0x6e32dd60 // fmul v0, v11, v18
-	WORD $0x4e33d401 // fadd v1, v0, v19
+	WORD $0x6e33dd60 // fmul v0, v11, v19
+	WORD $0x4e34d401 // fadd v1, v0, v20
 	VMOV V1.B16, V12.B16
-	WORD $0x6eace680 // fcmgt v0, v20, v12
-	WORD $0x6eb5e581 // fcmgt v1, v12, v21
+	WORD $0x6eace6a0 // fcmgt v0, v21, v12
+	WORD $0x6eb6e581 // fcmgt v1, v12, v22
 	VMOV V1.B16, V2.B16
-	VBSL V12.B16, V21.B16, V2.B16
+	VBSL V12.B16, V22.B16, V2.B16
 	VMOV V0.B16, V1.B16
-	VBSL V2.B16, V20.B16, V1.B16
+	VBSL V2.B16, V21.B16, V1.B16
 	VMOV V1.B16, V10.B16
 	VST1.P [V10.B16], (R12)(R5)
 	SUBS $1, R3
@@ -12626,7 +12626,7 @@ TEXT ·sumGradientsNEON(SB), NOSPLIT, $0-8
 	LSL $2, R2, R5
 	MOVD columnJob_rows(R0), R3
 	MOVD $0x3f000000, R9
-	VDUP R9, V30.S4
+	VDUP R9, V13.S4
 	MOVD $0x0, R9
 	VDUP R9, V31.S4
 	MOVD columnJob_x(R0), R4
@@ -12636,8 +12636,6 @@ TEXT ·sumGradientsNEON(SB), NOSPLIT, $0-8
 columns:
 	MOVD columnJob_factors(R0), R4
 	ADD R1<<2, R4
-	FMOVQ 0(R4), F15
-	ADD R2<<2, R4
 	FMOVQ 0(R4), F16
 	ADD R2<<2, R4
 	FMOVQ 0(R4), F17
@@ -12650,11 +12648,13 @@ columns:
 	ADD R2<<2, R4
 	FMOVQ 0(R4), F21
 	ADD R2<<2, R4
+	FMOVQ 0(R4), F22
+	ADD R2<<2, R4
 	MOVD columnJob_sums(R0), R4
 	ADD R1<<2, R4
-	FMOVQ 0(R4), F13
-	ADD R2<<2, R4
 	FMOVQ 0(R4), F14
+	ADD R2<<2, R4
+	FMOVQ 0(R4), F15
 	ADD R2<<2, R4
 	MOVD columnJob_x(R0), R10
 	ADD R1<<2, R10
@@ -12668,33 +12668,33 @@ row:
 	PRFM (R14), PLDL1KEEP
 	ADD $16, R14
 	VLD1.P (R11)(R5), [V9.B16]
-	WORD $0x6e3edd00 // fmul v0, v8, v30
-	WORD $0x4eafd401 // fsub v1, v0, v15
-	WORD $0x4eb0d420 // fsub v0, v1, v16
-	WORD $0x6e31dc01 // fmul v1, v0, v17
+	WORD $0x6e2ddd00 // fmul v0, v8, v13
+	WORD $0x4eb0d401 // fsub v1, v0, v16
+	WORD $0x4eb1d420 // fsub v0, v1, v17
+	WORD $0x6e32dc01 // fmul v1, v0, v18
 	VMOV V1.B16, V11.B16
-	WORD $0x6e32dd60 // fmul v0, v11, v18
-	WORD $0x4e33d401 // fadd v1, v0, v19
+	WORD $0x6e33dd60 // fmul v0, v11, v19
+	WORD $0x4e34d401 // fadd v1, v0, v20
 	VMOV V1.B16, V12.B16
-	WORD $0x6e2ce680 // fcmge v0, v20, v12
-	WORD $0x6e35e581 // fcmge v1, v12, v21
+	WORD $0x6e2ce6a0 // fcmge v0, v21, v12
+	WORD $0x6e36e581 // fcmge v1, v12, v22
 	VMOV V1.B16, V2.B16
 	VBSL V9.B16, V31.B16, V2.B16
 	VMOV V0.B16, V1.B16
 	VBSL V2.B16, V31.B16, V1.B16
 	VMOV V1.B16, V9.B16
 	WORD $0x6e2bdd20 // fmul v0, v9, v11
-	WORD $0x4e20d5a1 // fadd v1, v13, v0
-	VMOV V1.B16, V13.B16
-	WORD $0x4e29d5c0 // fadd v0, v14, v9
-	VMOV V0.B16, V14.B16
+	WORD $0x4e20d5c1 // fadd v1, v14, v0
+	VMOV V1.B16, V14.B16
+	WORD $0x4e29d5e0 // fadd v0, v15, v9
+	VMOV V0.B16, V15.B16
 	SUBS $1, R3
 	BNE row
 	MOVD columnJob_sums(R0), R4
 	ADD R1<<2, R4
-	FMOVQ F13, 0(R4)
-	ADD R2<<2, R4
 	FMOVQ F14, 0(R4)
+	ADD R2<<2, R4
+	FMOVQ F15, 0(R4)
 	ADD R2<<2, R4
 	ADD $4, R1
 	MOVD columnJob_stop(R0), R4
@@ -12709,7 +12709,7 @@ TEXT ·inputGradientNEON(SB), NOSPLIT, $0-8
 	LSL $2, R2, R5
 	MOVD columnJob_rows(R0), R3
 	MOVD $0x3f000000, R9
-	VDUP R9, V30.S4
+	VDUP R9, V13.S4
 	MOVD $0x0, R9
 	VDUP R9, V31.S4
 	MOVD columnJob_x(R0), R4
@@ -12721,8 +12721,6 @@ TEXT ·inputGradientNEON(SB), NOSPLIT, $0-8
 columns:
 	MOVD columnJob_factors(R0), R4
 	ADD R1<<2, R4
-	FMOVQ 0(R4), F15
-	ADD R2<<2, R4
 	FMOVQ 0(R4), F16
 	ADD R2<<2, R4
 	FMOVQ 0(R4), F17
@@ -12738,6 +12736,10 @@ columns:
 	FMOVQ 0(R4), F22
 	ADD R2<<2, R4
 	FMOVQ 0(R4), F23
+	ADD R2<<2, R4
+	FMOVQ 0(R4), F24
+	ADD R2<<2, R4
+	FMOVQ 0(R4), F25
 	ADD R2<<2, R4
 	MOVD columnJob_sums(R0), R4
 	ADD R1<<2, R4
@@ -12757,28 +12759,27 @@ row:
 	VLD1.P (R11)(R5), [V9.B16]
 	PRFM (R15), PLDL1KEEP
 	ADD $16, R15
-	WORD $0x6e3edd00 // fmul v0, v8, v30
-	WORD $0x4eafd401 // fsub v1, v0, v15
-	WORD $0x4eb0d420 // fsub v0, v1, v16
-	WORD $0x6e31dc01 // fmul v1, v0, v17
+	WORD $0x6e2ddd00 // fmul v0, v8, v13
+	WORD $0x4eb0d401 // fsub v1, v0, v16
+	WORD $0x4eb1d420 // fsub v0, v1, v17
+	WORD $0x6e32dc01 // fmul v1, v0, v18
 	VMOV V1.B16, V11.B16
-	WORD $0x6e32dd60 // fmul v0, v11, v18
-	WORD $0x4e33d401 // fadd v1, v0, v19
+	WORD $0x6e33dd60 // fmul v0, v11, v19
+	WORD $0x4e34d401 // fadd v1, v0, v20
 	VMOV V1.B16, V12.B16
-	WORD $0x6e2ce680 // fcmge v0, v20, v12
-	WORD $0x6e35e581 // fcmge v1, v12, v21
+	WORD $0x6e2ce6a0 // fcmge v0, v21, v12
+	WORD $0x6e36e581 // fcmge v1, v12, v22
 	VMOV V1.B16, V2.B16
 	VBSL V9.B16, V31.B16, V2.B16
 	VMOV V0.B16, V1.B16
 	VBSL V2.B16, V31.B16, V1.B16
 	VMOV V1.B16, V9.B16
-	WORD $0x6e32dd20 // fmul v0, v9, v18
-	WORD $0x6e36dd61 // fmul v1, v11, v22
-	WORD $0x4e37d422 // fadd v2, v1, v23
+	WORD $0x6e33dd20 // fmul v0, v9, v19
+	WORD $0x6e37dd61 // fmul v1, v11, v23
+	WORD $0x4e38d422 // fadd v2, v1, v24
 	WORD $0x4ea2d401 // fsub v1, v0, v2
-	WORD $0x6e3ede20 // fmul v0, v17, v30
-	WORD $0x6e20dc22 // fmul v2, v1, v0
-	VMOV V2.B16, V10.B16
+	WORD $0x6e39dc20 // fmul v0, v1, v25
+	VMOV V0.B16, V10.B16
 	VST1.P [V10.B16], (R12)(R5)
 	SUBS $1, R3
 	BNE row

@@ -149,11 +149,13 @@ func (w *workspace) compute(p *product) {
 // aim returns the job for some rows of one panel, in every plane from the given one on.
 func (w *workspace) aim(p *product, top, panel, plane int) *tileJob {
 	job, left := &w.tile, panel*2*w.tiler().vector
-	*job = tileJob{
-		c: &p.c[plane*p.cPlane+top*p.cRow+left], a: &p.a[plane*p.aPlane+top*p.aRow+p.aOffset(left)], b: &p.b[plane*p.bPlane+panel*p.bPanel],
-		cRow: p.cRow, aRow: p.aRow, aStep: p.aStep, bStep: p.bStep, depth: p.depth, segments: p.segments, aSkip: p.aSegment - p.depth*p.aStep,
-		tiles: p.planes - plane, cTile: p.cPlane, aTile: p.aPlane, bTile: p.bPlane, accumulate: p.accumulate, add: p.add, relu: p.relu,
-	}
+	// Field by field, since copying a literal takes as long as a shallow tile.
+	job.c, job.a, job.b = &p.c[plane*p.cPlane+top*p.cRow+left], &p.a[plane*p.aPlane+top*p.aRow+p.aOffset(left)], &p.b[plane*p.bPlane+panel*p.bPanel]
+	job.cRow, job.aRow, job.aStep, job.bStep = p.cRow, p.aRow, p.aStep, p.bStep
+	job.depth, job.segments, job.aSkip = p.depth, p.segments, p.aSegment-p.depth*p.aStep
+	job.tiles, job.cTile, job.aTile, job.bTile, job.biasTile = p.planes-plane, p.cPlane, p.aPlane, p.bPlane, 0
+	job.accumulate, job.add, job.relu = p.accumulate, p.add, p.relu
+	job.bias, job.ahead = nil, nil
 	if p.bias != nil {
 		job.bias = &p.bias[left]
 	}

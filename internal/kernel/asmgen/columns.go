@@ -27,6 +27,7 @@ const (
 	outVariable
 	normalVariable
 	yVariable
+	halfVariable // which holds ½
 	firstSum
 	secondSum
 	firstFactor
@@ -39,11 +40,11 @@ func columnFormulas() []columnFormula {
 	factor := func(row int) *term { return variable(firstFactor + row) }
 	scale, pivot := factor(0), factor(1)
 	halfMean, residue, inverse, weight, bias := factor(0), factor(1), factor(2), factor(3), factor(4)
-	low, high, meanProduct, meanGradient := factor(5), factor(6), factor(7), factor(8)
+	low, high, meanProduct, meanGradient, reciprocal := factor(5), factor(6), factor(7), factor(8), factor(9)
 	addTo := func(sum int, value *term) assignment { return assignment{variable(sum), add.of(variable(sum), value)} }
 
 	forward := []assignment{
-		{normal, mul.of(sub.of(sub.of(mul.of(x, number(0.5)), halfMean), residue), inverse)},
+		{normal, mul.of(sub.of(sub.of(mul.of(x, variable(halfVariable)), halfMean), residue), inverse)},
 		{y, add.of(mul.of(normal, weight), bias)},
 	}
 	masked := slices.Concat(forward, []assignment{{g, pick.of(lessEqual.of(y, low), number(0), pick.of(lessEqual.of(high, y), number(0), g))}})
@@ -52,7 +53,7 @@ func columnFormulas() []columnFormula {
 		{"sumPowers", double, 2, []assignment{{y, sub.of(mul.of(x, scale), pivot)}, addTo(firstSum, y), addTo(secondSum, mul.of(y, y))}},
 		{"scaleColumns", single, 7, slices.Concat(forward, []assignment{{out, pick.of(less.of(y, low), low, pick.of(less.of(high, y), high, y))}})},
 		{"sumGradients", single, 7, slices.Concat(masked, []assignment{addTo(firstSum, mul.of(g, normal)), addTo(secondSum, g)})},
-		{"inputGradient", single, 9, slices.Concat(masked, []assignment{{out, mul.of(centered, mul.of(inverse, number(0.5)))}})},
+		{"inputGradient", single, 10, slices.Concat(masked, []assignment{{out, mul.of(centered, reciprocal)}})},
 	}
 }
 
@@ -105,19 +106,18 @@ func (x x86) columnLoop(f columnFormula) {
 			streams[i] = copyOf(job(name))
 		}
 	}
+	half := x.constant(number(0.5), f.precision)
 	variables := make([]map[int]reg.VecVirtual, f.vectors())
 	for i := range variables {
-		variables[i] = map[int]reg.VecVirtual{}
+		variables[i] = map[int]reg.VecVirtual{halfVariable: half}
 	}
 	eachInTable := func(field string, first, rows int, visit func(own map[int]reg.VecVirtual, index int, place Mem)) {
+		table := copyOf(job(field))
 		for row := range rows {
-			offset := GP64()
-			IMUL3Q(U8(row), width, offset)
-			ADDQ(column, offset)
-			place := Mem{Base: copyOf(job(field)), Index: offset, Scale: uint8(f.size)}
 			for i, own := range variables {
-				visit(own, first+row, place.Offset(i*x.bytes))
+				visit(own, first+row, Mem{Base: table, Index: column, Scale: uint8(f.size), Disp: i * x.bytes})
 			}
+			LEAQ(Mem{Base: table, Index: width, Scale: uint8(f.size)}, table)
 		}
 	}
 	load := func(own map[int]reg.VecVirtual, index int, place Mem) { own[index] = x.load(place) }
@@ -181,9 +181,9 @@ func (n *neon) columns() {
 }
 
 // columnLoop has the job in R0, the column in R1, the width in R2 and the rows left in R3. R10 on walk down the streams,
-// and R13 on through their next blocks. The first registers are for terms, the last two for constants.
+// and R13 on through their next blocks. The first registers are for terms, and the last holds 0.
 func (n *neon) columnLoop(f columnFormula) {
-	const terms, half, zero = 8, 30, 31
+	const terms, zero = 8, 31
 	register := func(vector, index int) int { return terms + vector*(firstFactor+f.factors) + index }
 	eachStream := func(visit func(index int, field string)) {
 		for i := range outVariable + 1 {
@@ -202,7 +202,7 @@ func (n *neon) columnLoop(f columnFormula) {
 		}
 	}
 	n.emit("MOVD job+0(FP), R0; MOVD columnJob_first(R0), R1; MOVD columnJob_width(R0), R2; LSL $2, R2, R5; MOVD columnJob_rows(R0), R3")
-	n.constant(number(0.5), f.precision, half)
+	n.constant(number(0.5), f.precision, register(0, halfVariable))
 	n.constant(number(0), f.precision, zero)
 	eachStream(func(i int, field string) { n.emit("MOVD columnJob_%s(R0), R4; MADD R3, R4, R5, R%d", field, 13+i) })
 
@@ -224,7 +224,7 @@ func (n *neon) columnLoop(f columnFormula) {
 	for vector := range f.vectors() {
 		for _, a := range f.body {
 			result := n.formula(a.formula(), f.precision, terms, func(t *term) int {
-				return map[opcode]int{operand: register(vector, t.index), constant: map[float64]int{0: zero, 0.5: half}[t.value]}[t.op]
+				return map[opcode]int{operand: register(vector, t.index), constant: zero}[t.op]
 			})
 			n.emit("VMOV V%d.B16, V%d.B16", result, register(vector, a.to.index))
 		}
