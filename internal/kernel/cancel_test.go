@@ -20,7 +20,11 @@ func tallying(report func(work int)) *instructionSet {
 		t.narrow = append(t.narrow, func(job *tileJob) { report((i + 1) * job.tiles * job.segments * job.depth * t.vector / 4) })
 		t.wide = append(t.wide, func(job *tileJob) { report((i + 1) * job.tiles * job.segments * job.depth * t.vector / 2) })
 	}
+	t.lanewise = [2][]tileLoop{t.narrow, t.wide}
 	set.tilers[tensor.Float32] = t
+	for kind := range columnKinds {
+		set.columns[kind] = func(job *columnJob) { report(job.rows * job.width) }
+	}
 	set.poolers = []pooler{{lanes: 1}}
 	for kind := range poolKinds {
 		set.poolers[0].loops[kind] = func(job *poolJob) { report(job.pixels * job.tapCount * job.channels) }
@@ -57,9 +61,15 @@ func TestKernelsStopSoonAfterACancellationWithinOneExample(t *testing.T) {
 		"with NaNs":        func(ctx ctx) error { return Conv2D(ctx, result, image, nans, same(5), Epilogue{}) },
 		"input gradient":   func(ctx ctx) error { return Conv2DInputGradient(ctx, image, result, shallow, same(5)) },
 		"filter gradient":  func(ctx ctx) error { return Conv2DFilterGradient(ctx, shallow, result, image, same(5)) },
-		"tall product":     func(ctx ctx) error { return matMul(ctx, of(1<<16, 32), tall, of(32, 32), false, false, Epilogue{}) },
-		"deep product":     func(ctx ctx) error { return matMul(ctx, of(32, 32), wide, tall, false, false, Epilogue{}) },
-		"wide product":     func(ctx ctx) error { return matMul(ctx, of(32, 1<<16), of(32, 32), wide, false, false, Epilogue{}) },
+		"Winograd's":       func(ctx ctx) error { return Conv2D(ctx, result, image, of(32, 32, 3, 3), same(3), Epilogue{}) },
+		"Winograd's, back": func(ctx ctx) error { return Conv2DFilterGradient(ctx, of(32, 32, 3, 3), result, image, same(3)) },
+		"depthwise":        func(ctx ctx) error { return Conv2D(ctx, result, image, of(32, 1, 5, 5), same(5), Epilogue{}) },
+		"moments": func(ctx ctx) error {
+			return ChannelMoments(ctx, zeros(tensor.Float64, 32), zeros(tensor.Float64, 32), image)
+		},
+		"tall product": func(ctx ctx) error { return matMul(ctx, of(1<<16, 32), tall, of(32, 32), false, false, Epilogue{}) },
+		"deep product": func(ctx ctx) error { return matMul(ctx, of(32, 32), wide, tall, false, false, Epilogue{}) },
+		"wide product": func(ctx ctx) error { return matMul(ctx, of(32, 1<<16), of(32, 32), wide, false, false, Epilogue{}) },
 
 		"max pool":              func(ctx ctx) error { return MaxPool2D(ctx, result, chosen, image, same(15)) },
 		"max pool gradient":     func(ctx ctx) error { return MaxPool2DGradient(ctx, image, result, chosen, same(15)) },

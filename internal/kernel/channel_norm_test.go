@@ -2,7 +2,6 @@ package kernel
 
 import (
 	"context"
-	"fmt"
 	"math"
 	"math/rand/v2"
 	"slices"
@@ -45,12 +44,7 @@ func TestNormsGiveTheBitsOfPlainGoOnAnyThreads(t *testing.T) {
 		run := func(ctx context.Context) {
 			results = append(results, normPasses(ctx, t, x, g, weight, bias, moments, bounds))
 		}
-		func() {
-			defer func(before *instructionSet) { active = before }(active)
-			for _, active = range usable() {
-				run(t.Context())
-			}
-		}()
+		forEachSet(func() { run(t.Context()) })
 		if i < 2 {
 			forEachThreadCount(t, run)
 		}
@@ -81,7 +75,7 @@ func TestANormsSumsTakeEveryElementOnce(t *testing.T) {
 		}
 		dw, db := guarded(t, dtype, 2, 17), guarded(t, dtype, 2, 17)
 		err := n.WeightGradient(t.Context(), dw, db, filled(t, dtype, g, shape...))
-		check(t, fmt.Sprint("products of ", shape), err, dw, products)
-		check(t, fmt.Sprint("gradients of ", shape), err, db, gradients)
+		check(t, "products", err, dw, products)
+		check(t, "gradients", err, db, gradients)
 	}
 }

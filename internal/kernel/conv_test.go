@@ -1,6 +1,7 @@
 package kernel
 
 import (
+	"context"
 	"crypto/sha256"
 	"fmt"
 	"math"
@@ -130,13 +131,18 @@ func TestConvolutionsAgreeWithTheirDefinition(t *testing.T) {
 
 func TestGroupsAndDilationAgreeWithTheirDefinition(t *testing.T) {
 	rng := rand.New(rand.NewPCG(7, 8))
-	// The first has several patches, the second a sum of several blocks, and the third a product that is cut for other cores.
+	along := Window{Size: [2]int{1, 4}, Stride: [2]int{1, 1}, Padding: [2]int{0, 1}}
+	// These have several patches, a sum of several blocks, a large window, and rows that stream in several pieces.
 	cases := []convolution{
 		{same(3), tensor.Shape{1, 21, 40, 83}, tensor.Shape{83, 1, 3, 3}, tensor.Shape{1, 21, 40, 83}},
 		{same(3), tensor.Shape{1, 40, 40, 3}, tensor.Shape{3, 1, 3, 3}, tensor.Shape{1, 40, 40, 3}},
 		{same(7), tensor.Shape{1, 12, 12, 72}, tensor.Shape{72, 1, 7, 7}, tensor.Shape{1, 12, 12, 72}},
+		{same(1), tensor.Shape{2, 35, 31, 5}, tensor.Shape{19, 5, 1, 1}, tensor.Shape{2, 35, 31, 19}},
+		{same(1), tensor.Shape{1, 5, 5, 24}, tensor.Shape{24, 24, 1, 1}, tensor.Shape{1, 5, 5, 24}},
+		{along, tensor.Shape{2, 1, 1100, 20}, tensor.Shape{20, 1, 1, 4}, tensor.Shape{2, 1, 1099, 20}},
+		{along, tensor.Shape{2, 1, 1100, 3}, tensor.Shape{9, 3, 1, 4}, tensor.Shape{2, 1, 1099, 9}},
 	}
-	for range 120 {
+	for range trials(100, 20) {
 		cases = append(cases, randomGroups(rng))
 	}
 	for trial, c := range cases {
@@ -250,6 +256,51 @@ func TestEveryVectorWidthGivesTheSameProducts(t *testing.T) {
 	}
 	// The hash ties together instruction sets that no one machine has.
 	if got := fmt.Sprintf("%.8x", hash.Sum(nil)); got != "f5f898e47bd2ad79" {
+		t.Errorf("the results hash to %s", got)
+	}
+}
+
+func TestEveryMethodOfConvolvingHasOneResultEverywhere(t *testing.T) {
+	rng := rand.New(rand.NewPCG(11, 12))
+	dilated := Window{Size: [2]int{3, 3}, Stride: [2]int{1, 1}, Padding: [2]int{2, 2}, Gaps: [2]int{1, 1}}
+	hash := sha256.New()
+	for _, c := range []convolution{
+		{same(3), tensor.Shape{3, 21, 22, 16}, tensor.Shape{32, 16, 3, 3}, tensor.Shape{3, 21, 22, 32}}, // Winograd's
+		{same(3), tensor.Shape{1, 21, 22, 44}, tensor.Shape{44, 1, 3, 3}, tensor.Shape{1, 21, 22, 44}},
+		{same(1), tensor.Shape{1, 33, 35, 12}, tensor.Shape{40, 12, 1, 1}, tensor.Shape{1, 33, 35, 40}},
+		{dilated, tensor.Shape{2, 13, 14, 12}, tensor.Shape{20, 6, 3, 3}, tensor.Shape{2, 13, 14, 20}},
+	} {
+		var single, double [3]*tensor.Tensor
+		for i, shape := range []tensor.Shape{c.x, c.filters, c.out} {
+			values := make([]float64, shape.Len())
+			for j := range values {
+				values[j] = float64(rng.Float32() - 0.5)
+			}
+			single[i], double[i] = filled(t, tensor.Float32, values, shape...), filled(t, tensor.Float64, values, shape...)
+		}
+		for i, shape := range []tensor.Shape{c.x, c.filters, c.out} {
+			compute := func(ctx context.Context, out *tensor.Tensor, in [3]*tensor.Tensor) error {
+				switch i {
+				case 0:
+					return Conv2DInputGradient(ctx, out, in[2], in[1], c.window)
+				case 1:
+					return Conv2DFilterGradient(ctx, out, in[2], in[0], c.window)
+				}
+				return Conv2D(ctx, out, in[0], in[1], c.window, Epilogue{})
+			}
+			what, exact := fmt.Sprintf("result %d of %+v", i, c), guarded(t, tensor.Float64, shape...)
+			out := checkThreadsAgree(t, what, tensor.Float32, shape, func(ctx context.Context, out *tensor.Tensor) error { return compute(ctx, out, single) })
+			if err := compute(t.Context(), exact, double); err != nil {
+				t.Fatal(err)
+			}
+			if margin := 2e-6 * slices.Max(floats(exact)); !slices.EqualFunc(floats(out), floats(exact), func(a, b float64) bool { return math.Abs(a-b) <= margin }) {
+				t.Errorf("%s is more than %v from that of float64", what, margin)
+			}
+			hash.Write(out.Bytes())
+		}
+	}
+	// The hash ties together instruction sets that no one machine has. Plain Go rounds each product.
+	if got := fmt.Sprintf("%.8x", hash.Sum(nil)); Name() != "go" && got != "6e83c171017ba929" {
 		t.Errorf("the results hash to %s", got)
 	}
 }

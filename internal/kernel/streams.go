@@ -7,7 +7,7 @@ import (
 
 // A convolution with few channels does little with each element that it takes from memory, and its tiles take them in an
 // order that the hardware does not foresee. So it goes in pieces that fit the first-level cache, and the tiles of each
-// ask for the memory of the next. None of this has a bearing on the bits.
+// ask for the memory of the next. Only those of amd64 do, and none of this has a bearing on the bits.
 
 const (
 	cacheLine  = 64
