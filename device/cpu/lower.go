@@ -169,22 +169,26 @@ func (l *lowering) addInstruction(in instruction, n *customdevice.Node, def *cus
 		}
 		in.out, in.writes = append(in.out, result), append(in.writes, l.storageOf[result])
 	}
-	if in.record.InPlace {
+	if in.record.InPlace || in.record.Overwrites != nil {
 		in.allowInPlace()
 	}
 	l.instructions = append(l.instructions, &in)
 }
 
-// allowInPlace lets each result have the memory of the operand in its place, unless that is another operand too.
+// allowInPlace lets each result have the memory of the operand that the record names for it, unless that is another operand too.
 func (in *instruction) allowInPlace() {
 	in.overwrites = map[int][]int{}
 	uses := map[int]int{}
 	for _, read := range in.reads {
 		uses[read]++
 	}
-	for i, read := range in.reads {
-		if uses[read] == 1 {
-			in.overwrites[in.writes[i]] = in.reads[i : i+1]
+	for result, written := range in.writes {
+		operand, allowed := in.record.Overwrites[result]
+		if in.record.InPlace {
+			operand, allowed = result, true
+		}
+		if allowed && uses[in.reads[operand]] == 1 {
+			in.overwrites[written] = in.reads[operand : operand+1]
 		}
 	}
 }

@@ -75,6 +75,7 @@ type Op struct {
 	// Repeats names an op whose result this one gives as its first, from its first operands and with the same bits.
 	Repeats string
 
+	Overwrites   map[int]int                              // by result: the operand whose memory it may have, where that is not the one in its place
 	ChecksFinite bool                                     // it asks only whether all elements of its operands are finite
 	Transposes   func(Attrs) (left, right bool)           // set for a product of matrices
 	Rearranges   func(Attrs, kernel.Layout) kernel.Layout // set if its result is some of its one operand's elements

@@ -20,7 +20,7 @@ func recurrentOps() []Op {
 	return []Op{
 		recurrent(signature{gates: 4, operands: []form{sequences(4), weights, mask, states, states},
 			results: []form{sequences(1), states, states, sequences(4), sequences(1), sequences(1)}}, Op{
-			Name: "LSTM", Residuals: 3,
+			Name: "LSTM", Residuals: 3, Overwrites: map[int]int{3: 0},
 			Doc: "An LSTM along a, [examples, positions, 4·features], the inputs' share of the gates i, f, g and o with all biases." + common +
 				" d and e are the first hidden and cell states. The results are each position's hidden state; the last hidden and cell " +
 				"states; and each position's gates, and the hidden and cell states that came to it.",
@@ -32,7 +32,7 @@ func recurrentOps() []Op {
 		}),
 		recurrent(signature{gates: 4, operands: []form{sequences(1), weights, mask, states, states, sequences(4), sequences(1)},
 			results: []form{sequences(4), states, states}}, Op{
-			Name: "LSTMGradient",
+			Name: "LSTMGradient", Overwrites: map[int]int{0: 5},
 			Doc: "The gradients of a, d and e of an LSTM. a, d and e are those of its first three results, b and c are as there, " +
 				"and f and g are its gates and cell states." + flushed,
 			Kernel: func(ctx context.Context, _ ir.Site, attrs Attrs, in, out []*tensor.Tensor) error {

@@ -31,6 +31,7 @@ type instructionSet struct {
 	bfloat16ToFloat32 loop
 
 	// The rest are optional.
+	prefetch    func(data *byte, lines int)
 	stream      func(dst, src *byte, lines int)
 	flaws       [dtypeCount]func(found *bool, data *byte, blocks int) // sets found unless some blocks of flawBytes are finite
 	transposers []transposer                                          // narrowest first

@@ -37,11 +37,12 @@ type History struct {
 	Hidden, Cell *tensor.Tensor // the state that came to the position; a GRU has no Cell
 }
 
-// LSTM takes the inputs' share of the gates. It turns the first state, in hidden and memory, into the last.
+// LSTM takes the inputs' share of the gates. It turns the first state, in hidden and memory, into the last. The saved
+// gates may lie where the inputs do.
 func (s Scan) LSTM(ctx context.Context, outputs, hidden, memory *tensor.Tensor, saved History, inputs *tensor.Tensor) error {
 	return s.run(ctx, cell{
-		sequences: []*tensor.Tensor{outputs, saved.Gates, saved.Hidden, saved.Cell},
-		before:    func(u *unit, row, _ int, factor []byte) { copy(factor, u.of(hidden, row, 1)) },
+		reads: sequences(inputs), writes: sequences(outputs, saved.Gates, saved.Hidden, saved.Cell),
+		before: func(u *unit, row, _ int, factor []byte) { copy(factor, u.of(hidden, row, 1)) },
 		after: func(u *unit, row, at int, gates []byte) {
 			h, c, spare := u.of(hidden, row, 1), u.of(memory, row, 1), u.spare
 			copy(u.of(saved.Hidden, at, 1), h)
@@ -62,10 +63,10 @@ func (s Scan) LSTM(ctx context.Context, outputs, hidden, memory *tensor.Tensor, 
 }
 
 // LSTMGradient gives the gradient of the inputs from that of the outputs. It turns that of the last state, in hidden and
-// memory, into that of the first.
+// memory, into that of the first. The inputs' may lie where the saved gates do.
 func (s Scan) LSTMGradient(ctx context.Context, inputs, hidden, memory *tensor.Tensor, saved History, outputs *tensor.Tensor) error {
 	return s.run(ctx, cell{
-		backward: true, sequences: []*tensor.Tensor{inputs},
+		backward: true, reads: sequences(outputs, saved.Cell, saved.Gates), writes: sequences(inputs),
 		before: func(u *unit, row, at int, factor []byte) {
 			dh, dc, c := u.of(hidden, row, 1), u.of(memory, row, 1), u.of(saved.Cell, at, 1)
 			squashed := u.spare
@@ -93,8 +94,8 @@ func (s Scan) LSTMGradient(ctx context.Context, inputs, hidden, memory *tensor.T
 // The fourth of the saved gates is the state's share of the third.
 func (s Scan) GRU(ctx context.Context, outputs, hidden *tensor.Tensor, saved History, inputs, bias *tensor.Tensor) error {
 	return s.run(ctx, cell{
-		sequences: []*tensor.Tensor{outputs, saved.Gates, saved.Hidden},
-		before:    func(u *unit, row, _ int, factor []byte) { copy(factor, u.of(hidden, row, 1)) },
+		reads: sequences(inputs), writes: sequences(outputs, saved.Gates, saved.Hidden),
+		before: func(u *unit, row, _ int, factor []byte) { copy(factor, u.of(hidden, row, 1)) },
 		after: func(u *unit, row, at int, product []byte) {
 			h, x, gates := u.of(hidden, row, 1), u.of(inputs, at, 3), u.of(saved.Gates, at, 4)
 			copy(u.of(saved.Hidden, at, 1), h)
@@ -117,7 +118,7 @@ func (s Scan) GRU(ctx context.Context, outputs, hidden *tensor.Tensor, saved His
 // turns that of the last state, in hidden, into that of the first.
 func (s Scan) GRUGradient(ctx context.Context, inputs, shares, hidden *tensor.Tensor, saved History, outputs *tensor.Tensor) error {
 	return s.run(ctx, cell{
-		backward: true, sequences: []*tensor.Tensor{inputs, shares},
+		backward: true, reads: sequences(outputs, saved.Hidden, saved.Gates), writes: sequences(inputs, shares),
 		before: func(u *unit, row, at int, factor []byte) {
 			dh, spare := u.of(hidden, row, 1), u.spare
 			r, z, n, recalled := u.gates(u.of(saved.Gates, at, 4))

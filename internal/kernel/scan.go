@@ -23,8 +23,8 @@ type Scan struct {
 // A cell is what a scan does with a row at a position. Its functions take the row's index, and that of the position
 // among those of all rows.
 type cell struct {
-	backward  bool
-	sequences []*tensor.Tensor // the results [rows, positions, features], which are zeros where a row skips
+	backward      bool
+	reads, writes []sequence // those that it writes are zeros where a row skips
 
 	before func(u *unit, row, at int, factor []byte)  // writes the row of the left operand
 	after  func(u *unit, row, at int, product []byte) // takes the row of the product
@@ -37,6 +37,7 @@ type unit struct {
 	width int // of a vector, in bytes
 	ones  []byte
 	spare []byte
+	ahead [][]byte // what is to be prefetched
 }
 
 // part returns some consecutive vectors of a row.
@@ -54,6 +55,7 @@ func (u *unit) gates(row []byte) (a, b, c, d []byte) {
 
 // apply runs an elementwise loop. The weight's size, which is their square, keeps the vectors short enough for one call.
 func (u *unit) apply(op Op, dst []byte, operands ...[]byte) {
+	u.fetch()
 	var first [3]*byte
 	for i, operand := range operands {
 		first[i] = &operand[:len(dst)][0]
@@ -107,6 +109,9 @@ func (s Scan) runBlock(ctx context.Context, w *workspace, c cell, right Factor, 
 				c.skip(at)
 				continue
 			}
+			if c.backward && row+1 < stop {
+				u.expect(&c, at+length)
+			}
 			c.before(u, row, at, factors.from(len(live), 0, w.size)[:k*w.size])
 			live = append(live, row)
 		}
@@ -117,14 +122,56 @@ func (s Scan) runBlock(ctx context.Context, w *workspace, c cell, right Factor, 
 		mul.packed = right.Packed
 		mul.runAlone(!shares)
 		for place, row := range live {
+			if !c.backward && place+1 < len(live) {
+				u.expect(&c, live[place+1]*length+position)
+			}
 			c.after(u, row, row*length+position, products.from(place, 0, w.size)[:n*w.size])
 		}
 	}
 }
 
 func (c cell) skip(at int) {
-	for _, t := range c.sequences {
-		size := t.Shape()[2] * t.DType().Size()
-		clear(t.Bytes()[at*size:][:size])
+	for _, t := range c.writes {
+		clear(t.at(at))
+	}
+}
+
+// A sequence is a tensor of shape [rows, positions, features].
+type sequence struct {
+	data []byte
+	size int // of a position
+}
+
+func sequences(tensors ...*tensor.Tensor) (all []sequence) {
+	for _, t := range tensors {
+		all = append(all, sequence{t.Bytes(), t.Shape()[2] * t.DType().Size()})
+	}
+	return all
+}
+
+func (s sequence) at(position int) []byte { return s.data[position*s.size:][:s.size] }
+
+// expect has the unit fetch a position while it computes. The rows lie too far apart for the hardware to foresee them.
+func (u *unit) expect(c *cell, at int) {
+	u.ahead = u.ahead[:0]
+	for _, t := range c.writes {
+		u.ahead = append(u.ahead, t.at(at))
+	}
+	for _, t := range c.reads {
+		u.ahead = append(u.ahead, t.at(at))
+	}
+}
+
+// fetch asks for about as much as arrives during a loop over one vector. More would stall the loop.
+func (u *unit) fetch() {
+	const line = 64
+	for left := 2 * u.width; left > 0 && len(u.ahead) > 0 && active.prefetch != nil; {
+		next := &u.ahead[len(u.ahead)-1]
+		count := min(left, len(*next))
+		active.prefetch(&(*next)[0], ceilDiv(count, line))
+		*next, left = (*next)[count:], left-count
+		if len(*next) == 0 {
+			u.ahead = u.ahead[:len(u.ahead)-1]
+		}
 	}
 }

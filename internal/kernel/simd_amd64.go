@@ -103,6 +103,7 @@ func (set *instructionSet) useAVX2() {
 	set.uint8ToFloat32 = uint8ToFloat32AVX2
 	set.bfloat16ToFloat32 = bfloat16ToFloat32AVX2
 	set.stream = streamAVX2
+	set.prefetch = prefetchAVX2
 	set.transposers = append(set.transposers, transposer{8, transposeStripAVX2})
 	set.poolers = append(set.poolers, pooler{8, [poolKinds]poolLoop{
 		largest: largestAVX2, addToChosen: addToChosenAVX2, setChosen: setChosenAVX2, sumOfAll: sumOfAllAVX2, addToAll: addToAllAVX2,
@@ -335,6 +336,7 @@ func flawsFloat64AVX2(found *bool, data *byte, blocks int)
 func uint8ToFloat32AVX2(dst, a, b, c *byte, n, repeated int)
 func bfloat16ToFloat32AVX2(dst, a, b, c *byte, n, repeated int)
 func streamAVX2(dst, src *byte, lines int)
+func prefetchAVX2(data *byte, lines int)
 func transposeStripAVX2(dst, src *byte, dstStride, srcStride, columns int)
 func largestAVX2(job *poolJob)
 func addToChosenAVX2(job *poolJob)

@@ -25391,6 +25391,19 @@ line:
 	VZEROUPPER
 	RET
 
+// func prefetchAVX2(data *byte, lines int)
+// Requires: MMX+
+TEXT ·prefetchAVX2(SB), NOSPLIT, $0-16
+	MOVQ data+0(FP), AX
+	MOVQ lines+8(FP), CX
+
+line:
+	PREFETCHT1 (AX)
+	ADDQ       $0x40, AX
+	DECQ       CX
+	JNZ        line
+	RET
+
 // func transposeStripAVX2(dst *byte, src *byte, dstStride int, srcStride int, columns int)
 // Requires: AVX
 TEXT ·transposeStripAVX2(SB), NOSPLIT, $0-40

@@ -32,6 +32,7 @@ func writeAMD64() error {
 	avx2.widenBytes()
 	avx2.widenBFloat16()
 	avx2.stream()
+	avx2.prefetch()
 	avx2.transposeStrip()
 	avx2.pools()
 	avx2.columns()

@@ -10,6 +10,17 @@ import (
 	. "github.com/mmcloughlin/avo/operand"
 )
 
+// prefetch emits a routine that has some lines brought into the second-level cache.
+func (x x86) prefetch() {
+	x.install("set.prefetch = %s", x.begin("prefetch", "data *byte, lines int"))
+	data := param("data")
+	countDown("line", param("lines"), func() {
+		PREFETCHT1(Mem{Base: data})
+		ADDQ(U8(64), data)
+	})
+	RET()
+}
+
 // prefetchToWrite also takes the line from the other cores that have read it, which a store would have to wait for. Go's
 // assembler lacks PREFETCHW, so PREFETCHT2 stands in until the registers are known.
 func prefetchToWrite(at Mem) { PREFETCHT2(at) }
