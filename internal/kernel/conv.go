@@ -3,6 +3,7 @@ package kernel
 import (
 	"context"
 
+	"github.com/lockstep/lockstep/internal/cores"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -30,14 +31,15 @@ func (f filter) from(group, output, size int) []byte {
 }
 
 // setGroup takes a group's elements from the layout [height, width, inputs, outputs], whose last axis has so many bytes.
-func (f filter) setGroup(group, size int, src []byte, row int) {
+func (f filter) setGroup(ctx context.Context, group, size int, src []byte, row int) {
 	const together = 16 // outputs, which share a line of src
-	for first := 0; first < f.outputs; first += together {
+	eachPiece(ctx, ceilDiv(f.outputs, together), f.outputs*f.inputs*f.taps(), func(index int) {
+		first := index * together
 		for tap := range f.taps() {
 			dst, columns := f.from(group, first, size)[tap*size:], src[tap*f.inputs*row+first*size:]
 			scatter(size, dst, f.inputs*f.taps(), f.taps(), columns, 1, row/size, min(together, f.outputs-first), f.inputs)
 		}
-	}
+	})
 }
 
 // Conv2D correlates the images x with the filters.
@@ -46,10 +48,13 @@ func Conv2D(ctx context.Context, out, x, filters *tensor.Tensor, window Window, 
 		return epilogue.ofNothing(ctx, out)
 	}
 	c := newConvolver(x, out, filters, window)
+	if c.suitsMatMul() {
+		return MatMul(ctx, out, asMatrix(x, c.filter.inputs, false), asMatrix(filters, c.filter.inputs, true), epilogue)
+	}
 	shared := takeWorkspace(x.DType())
 	defer shared.release()
 	f, panel := c.filter, 2*shared.tiler().vector
-	packed, bias := shared.packOutputs(f, c.groups), shared.groupedBias(epilogue)
+	packed, bias := shared.packOutputs(ctx, f, c.groups), shared.groupedBias(epilogue)
 	if c.suitsWinograd(x.DType()) {
 		if finite, err := winograd(ctx, c.whole.y, c.whole.x, packed, window.Padding, epilogue); finite || err != nil {
 			return err
@@ -87,18 +92,29 @@ func Conv2D(ctx context.Context, out, x, filters *tensor.Tensor, window Window, 
 }
 
 // packOutputs lays out each group in turn, as panels of outputs whose depth is [height, width, inputs].
-func (w *workspace) packOutputs(f filter, groups int) []byte {
+func (w *workspace) packOutputs(ctx context.Context, f filter, groups int) []byte {
 	lanes := 2 * w.lanes()
 	panels, panelSize := ceilDiv(f.outputs, lanes), f.taps()*f.inputs*lanes*w.size
 	packed := w.area(forRight, groups*panels*panelSize)
-	clear(packed)
-	for group := range groups {
-		for output := range f.outputs {
-			column := packed[(group*panels+output/lanes)*panelSize+output%lanes*w.size:]
-			scatter(w.size, column, f.inputs*lanes, lanes, f.from(group, output, w.size), 1, f.taps(), f.taps(), f.inputs)
+	eachPiece(ctx, groups*panels, len(packed)/w.size, func(index int) {
+		group, first, panel := index/panels, index%panels*lanes, packed[index*panelSize:][:panelSize]
+		clear(panel)
+		for lane := range min(lanes, f.outputs-first) {
+			scatter(w.size, panel[lane*w.size:], f.inputs*lanes, lanes, f.from(group, first+lane, w.size), 1, f.taps(), f.taps(), f.inputs)
 		}
-	}
+	})
 	return packed
+}
+
+// eachPiece rearranges so many elements of some filters in pieces, on the cores that this is worth.
+func eachPiece(ctx context.Context, pieces, elements int, rearrange func(index int)) {
+	if threadsFor(ctx, elements*elementCost) > 1 {
+		cores.Share(ctx, pieces, rearrange)
+		return
+	}
+	for index := range pieces {
+		rearrange(index)
+	}
 }
 
 // groupedBias returns the epilogue's bias, readable in whole vectors from any element on, or nil.

@@ -22,6 +22,9 @@ func Conv2DFilterGradient(ctx context.Context, out, gradient, x *tensor.Tensor, 
 	}
 	// The result is far smaller than the gradient, and is not finite if the gradient is not.
 	c := newConvolver(x, gradient, out, window)
+	if c.suitsMatMul() {
+		return MatMul(ctx, out, asMatrix(gradient, c.filter.outputs, true), asMatrix(x, c.filter.inputs, false), Epilogue{})
+	}
 	var err error
 	if c.suitsWinograd(x.DType()) {
 		err = c.winogradFilterGradient(ctx)
@@ -82,7 +85,7 @@ func (c *convolver) filterGradient(ctx context.Context, dtype tensor.DType, mind
 		Combine(Add, dtype, total, total, sum)
 	}
 	for group := range c.groups {
-		f.setGroup(group, size, total[group*groupSize:], pixel)
+		f.setGroup(ctx, group, size, total[group*groupSize:], pixel)
 	}
 	return nil
 }

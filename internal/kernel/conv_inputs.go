@@ -45,12 +45,15 @@ func Conv2DInputGradient(ctx context.Context, out, gradient, filters *tensor.Ten
 	}
 	c := newConvolver(out, gradient, filters, window)
 	f := c.filter
+	if c.suitsMatMul() {
+		return MatMul(ctx, out, asMatrix(gradient, f.outputs, false), asMatrix(filters, f.inputs, false), Epilogue{})
+	}
 	if c.depthwise {
 		f.inputs, f.outputs = f.outputs, 1 // the channels are the result's lanes, as inputs otherwise are
 	}
 	shared := takeWorkspace(out.DType())
 	defer shared.release()
-	packed := shared.packPhases(f, c.groups, c.section(0).window.Stride)
+	packed := shared.packPhases(ctx, f, c.groups, c.section(0).window.Stride)
 	if c.suitsWinograd(out.DType()) { // whose one phase is a convolution with the filters reversed
 		padding := [2]int{2 - window.Padding[0], 2 - window.Padding[1]}
 		if finite, err := winograd(ctx, c.whole.x, c.whole.y, packed.panels, padding, Epilogue{}); finite || err != nil {
@@ -124,29 +127,23 @@ func (f *packedPhases) phase(group, top, left int) []byte {
 	return f.panels[(group*f.taps()+above*f.width+rows*before)*f.tapSize:]
 }
 
-func (w *workspace) packPhases(f filter, groups int, stride [2]int) packedPhases {
+func (w *workspace) packPhases(ctx context.Context, f filter, groups int, stride [2]int) packedPhases {
 	lanes, taps := 2*w.lanes(), f.taps()
 	packed := packedPhases{filter: f, stride: stride, tapSize: roundUp(f.inputs, lanes) * f.outputs * w.size}
 	packed.panels = w.area(forRight, groups*taps*packed.tapSize)
-	clear(packed.panels)
-	pack := func(group, top, left int) {
-		rows, _ := tapsFrom(top, f.height, stride[0])
-		columns, _ := tapsFrom(left, f.width, stride[1])
-		rest, elements := packed.phase(group, top, left), f.from(group, 0, w.size)
-		for first := 0; first < f.inputs; first += lanes {
-			for i := rows*columns - 1; i >= 0; i-- {
-				tap := (top+i/columns*stride[0])*f.width + left + i%columns*stride[1]
-				scatter(w.size, rest, lanes, 1, elements[(first*taps+tap)*w.size:], f.inputs*taps, taps, f.outputs, min(lanes, f.inputs-first))
-				rest = rest[f.outputs*lanes*w.size:]
-			}
+	panels, tapSize := ceilDiv(f.inputs, lanes), f.outputs*lanes*w.size
+	eachPiece(ctx, groups*panels, len(packed.panels)/w.size, func(index int) {
+		group, panel := index/panels, index%panels
+		elements := f.from(group, 0, w.size)[panel*lanes*taps*w.size:]
+		for tap := range taps {
+			y, x := tap/f.width, tap%f.width
+			rows, _ := tapsFrom(y%stride[0], f.height, stride[0])
+			columns, _ := tapsFrom(x%stride[1], f.width, stride[1])
+			reversed := (panel+1)*rows*columns - 1 - (y/stride[0]*columns + x/stride[1])
+			into := packed.phase(group, y%stride[0], x%stride[1])[reversed*tapSize:][:tapSize]
+			clear(into)
+			scatter(w.size, into, lanes, 1, elements[tap*w.size:], f.inputs*taps, taps, f.outputs, min(lanes, f.inputs-panel*lanes))
 		}
-	}
-	for group := range groups {
-		for top := range min(stride[0], f.height) {
-			for left := range min(stride[1], f.width) {
-				pack(group, top, left)
-			}
-		}
-	}
+	})
 	return packed
 }

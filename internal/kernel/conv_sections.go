@@ -31,10 +31,25 @@ func newConvolver(x, y, filters *tensor.Tensor, window Window) convolver {
 		c.groups, c.depthwise = 1, true
 	}
 	c.filter.outputs /= c.groups
-	if window.Size == [2]int{1, 1} && window.Stride == [2]int{1, 1} && window.Padding == [2]int{} {
+	if window.pointwise() {
 		c.whole.x, c.whole.y = c.whole.x.inOneRow(), c.whole.y.inOneRow()
 	}
 	return c
+}
+
+func (window Window) pointwise() bool {
+	return window.Size == [2]int{1, 1} && window.Stride == [2]int{1, 1} && window.Padding == [2]int{}
+}
+
+// suitsMatMul reports whether the convolution is a product of matrices whose filters are too large for the first-level cache.
+// Then it pays to pack and to work in blocks. A change to it changes results.
+func (c *convolver) suitsMatMul() bool {
+	return c.whole.window.pointwise() && c.groups == 1 && !c.depthwise && c.filter.inputs*c.filter.outputs > 16<<10
+}
+
+// asMatrix shows the images or the filters of a pointwise convolution as a factor with so many columns, before it is transposed.
+func asMatrix(t *tensor.Tensor, columns int, transposed bool) Factor {
+	return FactorOf(View{t, Dense(tensor.Shape{t.Len() / columns, columns})}, transposed)
 }
 
 // period returns how far apart the results of a section lie along an axis, and the stride within it.

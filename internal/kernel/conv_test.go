@@ -132,13 +132,14 @@ func TestConvolutionsAgreeWithTheirDefinition(t *testing.T) {
 func TestGroupsAndDilationAgreeWithTheirDefinition(t *testing.T) {
 	rng := rand.New(rand.NewPCG(7, 8))
 	along := Window{Size: [2]int{1, 4}, Stride: [2]int{1, 1}, Padding: [2]int{0, 1}}
-	// These have several patches, a sum of several blocks, a large window, and rows that stream in several pieces.
+	// These have several patches, a sum of several blocks, a large window, rows that stream in several pieces, and wide filters.
 	cases := []convolution{
 		{same(3), tensor.Shape{1, 21, 40, 83}, tensor.Shape{83, 1, 3, 3}, tensor.Shape{1, 21, 40, 83}},
 		{same(3), tensor.Shape{1, 40, 40, 3}, tensor.Shape{3, 1, 3, 3}, tensor.Shape{1, 40, 40, 3}},
 		{same(7), tensor.Shape{1, 12, 12, 72}, tensor.Shape{72, 1, 7, 7}, tensor.Shape{1, 12, 12, 72}},
 		{same(1), tensor.Shape{2, 35, 31, 5}, tensor.Shape{19, 5, 1, 1}, tensor.Shape{2, 35, 31, 19}},
 		{same(1), tensor.Shape{1, 5, 5, 24}, tensor.Shape{24, 24, 1, 1}, tensor.Shape{1, 5, 5, 24}},
+		{same(1), tensor.Shape{2, 3, 3, 130}, tensor.Shape{131, 130, 1, 1}, tensor.Shape{2, 3, 3, 131}},
 		{along, tensor.Shape{2, 1, 1100, 20}, tensor.Shape{20, 1, 1, 4}, tensor.Shape{2, 1, 1099, 20}},
 		{along, tensor.Shape{2, 1, 1100, 3}, tensor.Shape{9, 3, 1, 4}, tensor.Shape{2, 1, 1099, 9}},
 	}

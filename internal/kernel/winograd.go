@@ -145,8 +145,13 @@ func winograd(ctx context.Context, y, x images, packed []byte, padding [2]int, e
 	panel, height := 2*shared.tiler().vector, len(shared.tiler().wide)
 	tap, panels := x.channels*panel, ceilDiv(y.pixel, panel)
 	filters := shared.planes(forRight, panels, tap)
-	shared.transform(fromFilter, filters.from(0), squareView{packed, 3 * tap, tap, 9 * tap}, panels, tap)
-	scalePlanes(filters.data, filters.stride, panels*tap)
+	eachPiece(ctx, panels, len(packed)/shared.size, func(index int) {
+		w := takeWorkspace(tensor.Float32)
+		defer w.release()
+		into := filters.from(index)
+		w.transform(fromFilter, into, squareView{packed[index*9*tap:], 3 * tap, tap, 0}, 1, tap)
+		scalePlanes(into.data, filters.stride, tap)
+	})
 	var biases []byte // of a row of results
 	if epilogue.Bias != nil {
 		biases = shared.area(forBias, y.row)
@@ -247,7 +252,9 @@ func (c *convolver) winogradFilterGradient(ctx context.Context) error {
 		Combine(Add, tensor.Float32, total, total, sum)
 	}
 	scalePlanes(total, planeSize, planeSize)
-	shared.transform(toFilter, squareView{taps, 3 * planeSize, planeSize, g.pixel}, squareView{total, 4 * planeSize, planeSize, g.pixel}, x.channels, g.pixel)
-	c.filter.setGroup(0, shared.size, taps, g.pixel)
+	for first := 0; first < planeSize; first += maxRun {
+		shared.transform(toFilter, squareView{taps[first:], 3 * planeSize, planeSize, 0}, squareView{total[first:], 4 * planeSize, planeSize, 0}, 1, min(maxRun, planeSize-first))
+	}
+	c.filter.setGroup(ctx, 0, shared.size, taps, g.pixel)
 	return nil
 }
