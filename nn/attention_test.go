@@ -77,7 +77,7 @@ func TestAQueryThatSeesNoKeyGivesZerosAndFiniteGradients(t *testing.T) {
 
 func TestDecodingWithACacheGivesTheWholeSequenceInOneTrace(t *testing.T) {
 	const examples, length, capacity = 3, 7, 8
-	real := [examples][capacity]bool{{true, true, true, true, true, true, true, true}, {2: true, true, true, true, true, true}, {1: true, 3: true, 6: true}}
+	present := [examples][capacity]bool{{true, true, true, true, true, true, true, true}, {2: true, true, true, true, true, true}, {1: true, 3: true, 6: true}}
 	for _, d := range []customdevice.Device{kit.CPU(t, 0), kit.Parallel(t, 2), kit.Parallel(t, 4)} {
 		a := build(t, d, func(b *nn.Builder) *nn.GroupedAttention { return newLlamaAttention(b, "a") })
 		cache := build(t, d, func(b *nn.Builder) *nn.KVCache { return nn.NewKVCache(b, "c", examples, capacity, 2, 6) })
@@ -89,7 +89,7 @@ func TestDecodingWithACacheGivesTheWholeSequenceInOneTrace(t *testing.T) {
 		for round := range uint64(2) {
 			for _, part := range [][2]int{{0, 3}, {3, 4}, {4, 5}, {5, 6}, {6, 7}} {
 				kit.Run(t, d, func(s *ops.Scope) {
-					x, mask := randomBatch(s, examples, length, 8), parallel.Shard(s, real)
+					x, mask := randomBatch(s, examples, length, 8), parallel.Shard(s, present)
 					whole := a.AttendWith(s, x, x, nn.WithPaddingMask(ops.Slice(s, mask, 1, 0, length)))
 					got := decode.Call(s, ops.Slice(s, x, 1, part[0], part[1]), mask)[0]
 					kit.Equal(t, gathered(t, s, got), gathered(t, s, ops.Slice(s, whole, 1, part[0], part[1])), testutil.TensorsWithin(1e-5, 1e-6))

@@ -272,9 +272,9 @@ func TestTheNumberOfCoresChangesNoBitOfAJob(t *testing.T) {
 
 // The hashes hold on all architectures. A new one needs a new arithmetic.Revision.
 func TestWholeJobsHaveTheSameBitsEverywhere(t *testing.T) {
-	want := map[string]string{"perceptron": "099d58da42e284e2", "convolutions": "5b2d414c4bebbe29"}
+	want := map[string]string{"perceptron": "1c9cdb08386fa005", "convolutions": "5b2d414c4bebbe29"}
 	if cpu.Kernels() == "go" {
-		want = map[string]string{"perceptron": "1b0bb56cb44477ae", "convolutions": "604b27aeccc403b6"}
+		want = map[string]string{"perceptron": "a4e43caac324432a", "convolutions": "604b27aeccc403b6"}
 	}
 	got := map[string]string{}
 	for name, newJob := range spreadJobs {

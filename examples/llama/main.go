@@ -105,7 +105,6 @@ func generateCommand(flags *flag.FlagSet) func(context.Context, string) (string,
 			return "", nil, errors.New("--tokens and --temperature must be 0 or more")
 		}
 		device := cpu.New(0)
-		defer device.Close()
 		m, err := load(ctx, device, folder, 0)
 		if err != nil {
 			return "", nil, err

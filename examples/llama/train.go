@@ -1,6 +1,7 @@
 package main
 
 import (
+	"bytes"
 	"context"
 	"fmt"
 	"log"
@@ -34,12 +35,11 @@ func (m *llama) fineTune(ctx context.Context, data dataset.Source, steps int, ra
 }
 
 func readTokens(path string, batch int) (dataset.Source, error) {
-	file, err := os.Open(path)
+	data, err := os.ReadFile(path)
 	if err != nil {
 		return nil, fmt.Errorf("--data must be an .npy file: %w", err)
 	}
-	defer file.Close()
-	tokens, err := dataset.ReadNPY(file)
+	tokens, err := dataset.ReadNPY(bytes.NewReader(data))
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", path, err)
 	}

@@ -9,9 +9,12 @@ import (
 
 // The activations x·F(x), for a distribution function F. The gradient of each takes that of the result, and then x.
 var (
-	Silu, SiluGradient         = defineGated(logisticGate(exp32), logisticGate(elementary.Exp))
-	GeluTanh, GeluTanhGradient = defineGated(cubicGate(exp32), cubicGate(elementary.Exp))
-	Gelu, GeluGradient         = defineGated(normalGate(exp32, odd(erfOfMagnitude)), normalGate(elementary.Exp, elementary.Erf))
+	Silu             = define(logisticGates.activation())
+	SiluGradient     = define(logisticGates.gradient())
+	GeluTanh         = define(cubicGates.activation())
+	GeluTanhGradient = define(cubicGates.gradient())
+	Gelu             = define(normalGates.activation())
+	GeluGradient     = define(normalGates.gradient())
 
 	// Leak gives a where b is positive, and a*c elsewhere.
 	Leak = define(loopsByType{tensor.Float32: leak[float32], tensor.Float64: leak[float64]})
@@ -32,9 +35,24 @@ type gate[T float] struct {
 	density func(x, value T) T
 }
 
-func defineGated(single gate[float32], double gate[float64]) (activation, gradient Op) {
-	return define(loopsByType{tensor.Float32: unary(single.activation), tensor.Float64: unary(double.activation)}),
-		define(loopsByType{tensor.Float32: binary(single.gradient), tensor.Float64: binary(double.gradient)})
+// gates are one in each precision.
+type gates struct {
+	single gate[float32]
+	double gate[float64]
+}
+
+var (
+	logisticGates = gates{logisticGate(exp32), logisticGate(elementary.Exp)}
+	cubicGates    = gates{cubicGate(exp32), cubicGate(elementary.Exp)}
+	normalGates   = gates{normalGate(exp32, odd(erfOfMagnitude)), normalGate(elementary.Exp, elementary.Erf)}
+)
+
+func (g gates) activation() loopsByType {
+	return loopsByType{tensor.Float32: unary(g.single.activation), tensor.Float64: unary(g.double.activation)}
+}
+
+func (g gates) gradient() loopsByType {
+	return loopsByType{tensor.Float32: binary(g.single.gradient), tensor.Float64: binary(g.double.gradient)}
 }
 
 func (g gate[T]) activation(x T) T {

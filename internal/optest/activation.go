@@ -43,7 +43,12 @@ func activationOps() []*Op {
 func gatedOps(name string, distribution, density func(float64) float64) []*Op {
 	const far = 1e4 // where only the limits are left, and the formulas would multiply 0 by ∞
 	activation := unaryOp(name, floats, function(func(x float64) float64 { return max(x, -far) * distribution(x) }), anyReal)
-	activation.ExtremesFloor = nearOne
+	// F is ½ plus an odd function, so its error is that of a sum.
+	activation.ExtremesFloor, activation.cases = nearOne, func(l *caseList) {
+		for _, x := range []Operand{of(), of(2, 0), of(3, 23), spikesOf(131)} {
+			l.add(nil, Summed, x)
+		}
+	}
 	gradient := &Op{
 		Name: name + "Gradient", types: floats, Elementwise: true, ExtremesFloor: nearOne,
 		reference: one(func(c call) Array {

@@ -13,7 +13,7 @@ func rowNormOps() []*Op { return slices.Concat(rowNorm("RMSNorm", false), rowNor
 // rowNorm gives the entries of a norm and of its gradient.
 func rowNorm(name string, centers bool) []*Op {
 	epsilon := attrs{"epsilon": 0.01}
-	shapes := []tensor.Shape{{1}, {0, 4}, {3, 0}, {2, 3, 37}, {131, 5}}
+	shapes := []tensor.Shape{{3}, {0, 4}, {3, 0}, {2, 3, 37}, {131, 5}}
 	vectors := func(vector Operand) []Operand { return slices.Repeat([]Operand{vector}, 1+int(fromBool(centers))) }
 	norm := &Op{
 		Name: name, types: floats, ExtremesFloor: 2e-6,
