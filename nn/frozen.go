@@ -1,6 +1,7 @@
 package nn
 
 import (
+	"github.com/lockstep/lockstep/autodiff"
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/catalog"
 	"github.com/lockstep/lockstep/internal/invalid"
@@ -39,14 +40,25 @@ func widens(weight, x ops.Handle) bool {
 	return catalog.IsHalf(weight.DType()) && x.DType() == tensor.Float32
 }
 
-// readFor reads a parameter in the type of the input x. A wide copy may last until the backward pass, so the matrices
-// that make up most of a model go through project instead.
+// readFor reads a parameter in the type of the input x. A wide copy may last until the backward pass, so the weights
+// that make up most of a model go through project or withWeight instead.
 func readFor(s *ops.Scope, v *variable.Variable, x ops.Handle) ops.Handle {
 	weight := v.Read(s)
 	if widens(weight, x) {
 		return ops.Cast(s, weight, tensor.Float32)
 	}
 	return weight
+}
+
+// withWeight gives use what readFor does. A wide copy is freed when use returns, and made again for the backward pass.
+func withWeight(s *ops.Scope, v *variable.Variable, x ops.Handle, use func(s *ops.Scope, weight ops.Handle) []ops.Handle) []ops.Handle {
+	weight := v.Read(s)
+	if !widens(weight, x) {
+		return use(s, weight)
+	}
+	return s.Tidy(func(s *ops.Scope) []ops.Handle {
+		return autodiff.Recompute(s, func(s *ops.Scope) []ops.Handle { return use(s, ops.Cast(s, weight, tensor.Float32)) })
+	})
 }
 
 // project returns x·weightᵀ, and leaves no wide copy of a weight that is stored in a half type.

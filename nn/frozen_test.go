@@ -13,6 +13,7 @@ import (
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/parallel"
 	"github.com/lockstep/lockstep/tensor"
+	"github.com/lockstep/lockstep/testutil"
 )
 
 func TestFrozenLayersGiveTheBitsOfFloat32OnesWithRoundedWeights(t *testing.T) {
@@ -59,12 +60,39 @@ func TestFrozenLayersGiveTheBitsOfFloat32OnesWithRoundedWeights(t *testing.T) {
 	}
 }
 
+func TestEveryKindOfLayerCanBeFrozen(t *testing.T) {
+	d := kit.Parallel(t, 2)
+	pass := func(derive func(*nn.Builder) *nn.Builder) (gradient *tensor.Tensor) {
+		model, variables, err := nn.Build(t.Context(), d, 1, func(b *nn.Builder) nn.Layer {
+			b = derive(b)
+			return nn.Sequential{
+				nn.NewConv1D(b, "conv", 4, 4, 2), nn.NewBatchNorm(b, "batch", 4), nn.NewConvTranspose1D(b, "up", 4, 4, 2), nn.NewGroupNorm(b, "group", 2, 4),
+				nn.NewLSTM(b, "lstm", 4, 4), nn.NewRMSNorm(b, "rms", 4, 1e-6), nn.NewGRU(b, "gru", 4, 4), nn.NewAttention(b, "attention", 4, 2),
+			}
+		})
+		kit.OK(t, err)
+		kit.Destroy(t, variables...)
+		kit.Run(t, d, func(s *ops.Scope) {
+			for _, v := range variables {
+				v.Assign(s, ops.Cast(s, ops.Cast(s, v.Read(s), tensor.BFloat16), v.Type().DType))
+			}
+			tape, x := autodiff.Record(s), parallel.Shard(s, waves(3, 5, 4))
+			g := parallel.AllGather(s, tape.Gradient(model.Forward(s.In(ops.Training), x), x))
+			kit.OK(t, s.Err())
+			gradient = kit.Must(g.Read(t.Context()))
+		})
+		return gradient
+	}
+	kit.Equal(t, pass(func(b *nn.Builder) *nn.Builder { return b.Frozen(tensor.BFloat16) }), pass(func(b *nn.Builder) *nn.Builder { return b }), testutil.Tensors())
+}
+
 func TestFrozenWeightsTrainInLessMemoryThanAWideCopy(t *testing.T) {
 	const layers, width = 8, 256
 	d := kit.CPU(t, 0, cpu.WithMemoryLimit(layers*width*width*3))
 	model, variables, err := nn.Build(t.Context(), d, 1, func(b *nn.Builder) (model nn.Sequential) {
-		for i := range layers {
-			model = append(model, nn.NewDense(b.Frozen(tensor.BFloat16), fmt.Sprint(i), width, width))
+		for i := range layers / 2 {
+			model = append(model, nn.NewDense(b.Frozen(tensor.BFloat16), fmt.Sprint("dense", i), width, width))
+			model = append(model, nn.NewConv1D(b.Frozen(tensor.BFloat16), fmt.Sprint("conv", i), width, width, 1))
 		}
 		return model
 	})
@@ -75,7 +103,7 @@ func TestFrozenWeightsTrainInLessMemoryThanAWideCopy(t *testing.T) {
 		return []ops.Handle{tape.Gradient(model.Forward(s, in[0]), in[0])}
 	}
 	kit.Run(t, d, func(s *ops.Scope) {
-		x := ops.Fill(s, tensor.Float32, 1, 2, width)
+		x := ops.Fill(s, tensor.Float32, 1, 1, 2, width)
 		traced := function.New("pass", pass).Call(s, x)[0]
 		kit.Is(t, pass(s, []ops.Handle{x})[0], kit.Must(traced.Read(t.Context())))
 	})

@@ -59,7 +59,7 @@ func channelNorm(s *ops.Scope, x, weight ops.Handle, bias *variable.Variable, me
 	if bias == nil {
 		shift = ops.FillLike(s, weight, 0)
 	} else {
-		shift = bias.Read(s)
+		shift = readFor(s, bias, x)
 	}
 	return ops.Apply(s, catalog.Own("ChannelNorm"), customdevice.Attrs{"groups": groups, "activation": ""}, x, weight, shift, mean, deviation)
 }

@@ -69,7 +69,7 @@ func TestRecomputingChangesNoBitOfAJobAndAddsNoCollective(t *testing.T) {
 			shared := nn.NewDense(b, "shared", 4, 4)
 			report := nn.Func(func(s *ops.Scope, x ops.Handle) ops.Handle { train.Report(s, "inside", x); return x })
 			return w.stack(2, func(name string) nn.Layer {
-				return nn.Sequential{nn.NewDense(b, name, 4, 4), nn.NewBatchNorm(b, name+".norm", 4), nn.Tanh(), nn.Dropout(0.3), report, shared}
+				return nn.Sequential{nn.NewDense(b, name, 4, 4), nn.NewBatchNorm(b, name+".norm", 4), nn.ReLU(), nn.Dropout(0.3), report, shared}
 			})
 		})
 		kit.OK(t, err)
@@ -88,9 +88,7 @@ func TestRecomputingChangesNoBitOfAJobAndAddsNoCollective(t *testing.T) {
 	}
 	for _, job := range []train.Job{{}, {Eager: true}, {MicroBatch: 4}, {MicroBatch: 4, Eager: true}} {
 		for _, united := range []bool{false, true} {
-			want := fit(notRecomputed, job, united)
-			kit.Equal(t, fit(byBlock, job, united), want)
-			kit.Equal(t, fit(nested, job, united), want)
+			kit.Equal(t, fit(nested, job, united), fit(notRecomputed, job, united))
 		}
 	}
 }

@@ -10,6 +10,7 @@ import (
 	"github.com/lockstep/lockstep/internal/option"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/tensor"
+	"github.com/lockstep/lockstep/variable"
 )
 
 // Recurrent is a stack of LSTM or GRU layers over sequences of shape [examples, positions, features].
@@ -24,7 +25,11 @@ type Recurrent struct {
 
 // A Cell holds the parameters of one direction of one layer. Each gives the gates one after another: i, f, g and o for an
 // LSTM, and r, z and n for a GRU.
-type Cell struct{ Input, Hidden Dense }
+type Cell struct {
+	InputWeight           *variable.Variable // [gates·hidden, inputs]
+	HiddenWeight          *variable.Variable // [gates·hidden, hidden]
+	InputBias, HiddenBias *variable.Variable // [gates·hidden], or nil for none
+}
 
 // A State is what one of the Cells carries from position to position. Each handle is [examples, hidden], or zero for zeros.
 // Only an LSTM has a Cell.
@@ -86,12 +91,12 @@ func newRecurrent(b *Builder, kind cellKind, name string, inputs, hidden int, op
 	for layer := range c.layers {
 		for _, direction := range []string{"", "_reverse"}[:r.directions()] {
 			named := func(what string) string { return fmt.Sprintf("%s.%s_l%d%s", name, what, layer, direction) }
-			var cell Cell
-			cell.Input.Weight = b.Parameter(named("weight_ih"), initialize, gates, inputs)
-			cell.Hidden.Weight = b.Parameter(named("weight_hh"), initialize, gates, hidden)
-			cell.Input.Bias = b.bias(named("bias_ih"), initialize, gates)
-			cell.Hidden.Bias = b.bias(named("bias_hh"), initialize, gates)
-			r.Cells = append(r.Cells, cell)
+			r.Cells = append(r.Cells, Cell{
+				InputWeight:  b.Parameter(named("weight_ih"), initialize, gates, inputs),
+				HiddenWeight: b.Parameter(named("weight_hh"), initialize, gates, hidden),
+				InputBias:    b.bias(named("bias_ih"), initialize, gates),
+				HiddenBias:   b.bias(named("bias_hh"), initialize, gates),
+			})
 		}
 		inputs = r.directions() * hidden
 	}
@@ -162,36 +167,36 @@ func livePositions(s *ops.Scope, mask, zeros ops.Handle) ops.Handle {
 
 // scan takes one cell along the sequences, and turns its first state into its last. The column is zeros, [examples, 1].
 func (r *Recurrent) scan(s *ops.Scope, c *Cell, x, live, column ops.Handle, state *State, reverse bool) ops.Handle {
-	weight, attrs := readFor(s, c.Hidden.Weight, x), customdevice.Attrs{"reverse": reverse}
+	inputs, stored := project(s, x, c.InputWeight.Read(s)), c.HiddenWeight.Read(s)
 	orZeros := func(first ops.Handle) ops.Handle {
 		if !first.IsZero() {
 			return first
 		}
-		return ops.Add(s, column, ops.Fill(s, x.DType(), 0, weight.Dim(1)))
+		return ops.Add(s, column, ops.Fill(s, x.DType(), 0, stored.Dim(1)))
 	}
+	run := func(results int, inputs, stateOrBias ops.Handle) []ops.Handle {
+		hidden, attrs := orZeros(state.Hidden), customdevice.Attrs{"reverse": reverse}
+		return withWeight(s, c.HiddenWeight, x, func(s *ops.Scope, weight ops.Handle) []ops.Handle {
+			return ops.ApplyN(s, results, catalog.Own(r.kind.name), attrs, inputs, weight, live, hidden, stateOrBias)
+		})
+	}
+	bias := biased(s, ops.Fill(s, x.DType(), 0, stored.Dim(0)), c.HiddenBias)
 	if r.kind == gruKind {
-		bias := biased(s, ops.Fill(s, x.DType(), 0, weight.Dim(0)), c.Hidden.Bias)
-		out := ops.ApplyN(s, 4, catalog.Own("GRU"), attrs, c.Input.Forward(s, x), weight, live, orZeros(state.Hidden), bias)
+		out := run(4, biased(s, inputs, c.InputBias), bias)
 		*state = State{Hidden: out[1]}
 		return out[0]
 	}
 	// The biases are added to each other first, so that the product can add them, and one sum gives their gradients.
-	inputs := project(s, x, c.Input.Weight.Read(s))
-	if bias := cmp.Or(c.Input.Bias, c.Hidden.Bias); bias == c.Hidden.Bias {
-		inputs = biased(s, inputs, bias)
-	} else {
-		inputs = ops.Add(s, inputs, biased(s, readFor(s, bias, x), c.Hidden.Bias))
-	}
-	out := ops.ApplyN(s, 6, catalog.Own("LSTM"), attrs, inputs, weight, live, orZeros(state.Hidden), orZeros(state.Cell))
+	out := run(6, ops.Add(s, inputs, biased(s, bias, c.InputBias)), orZeros(state.Cell))
 	*state = State{out[1], out[2]}
 	return out[0]
 }
 
 func (r *Recurrent) check(x, mask ops.Handle, first []State) error {
-	if r.kind.gates == 0 || len(r.Cells) == 0 || len(r.Cells)%r.directions() != 0 || r.Cells[0].Input.Weight == nil {
+	if r.kind.gates == 0 || len(r.Cells) == 0 || len(r.Cells)%r.directions() != 0 || r.Cells[0].InputWeight == nil {
 		return invalid.Argument("the layer lacks cells; make it with nn.NewLSTM or nn.NewGRU")
 	}
-	shape, weight := x.Type().Shape(), r.Cells[0].Input.Weight.Type().Shape()
+	shape, weight := x.Type().Shape(), r.Cells[0].InputWeight.Type().Shape()
 	if len(shape) != 3 || len(weight) != 2 || shape[2] != weight[1] {
 		return invalid.Argument("the input is %v; it must be [examples, positions, features], with the features of a weight of shape %v", x.Type(), weight)
 	}

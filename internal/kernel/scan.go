@@ -11,6 +11,8 @@ const (
 	// gates stay in the cache.
 	leastScanRows = 12
 	mostScanRows  = 96
+
+	sharedWeight = 1 << 17 // elements, from which idle cores are worth waiting for at each position
 )
 
 // A Scan is a walk along a batch of sequences, with a product by one weight at each position.
@@ -82,14 +84,12 @@ func (s Scan) run(ctx context.Context, c cell) error {
 	threads := min(threadsFor(ctx, cost), max(rows/leastScanRows, 1))
 	blocks := roundUp(ceilDiv(rows, mostScanRows), threads)
 	return inSoManyParts(ctx, w.dtype, rows, cost, blocks, func(w *workspace, _, start, stop int) {
-		s.runBlock(ctx, w, c, right, start, stop, cost/s.Mask.Len() >= sharedStep && blocks < threadsFor(ctx, cost))
+		s.runBlock(ctx, w, c, right, start, stop)
 	})
 }
 
-// sharedStep is the size of a weight from which the cores gain by dividing each product of a few rows.
-const sharedStep = 1 << 17
-
-func (s Scan) runBlock(ctx context.Context, w *workspace, c cell, right Factor, start, stop int, shares bool) {
+// runBlock takes some rows through all positions. A product has only those that are live there.
+func (s Scan) runBlock(ctx context.Context, w *workspace, c cell, right Factor, start, stop int) {
 	_, k, n := right.sizes()
 	u := &unit{dtype: w.dtype, size: w.size, width: s.Weight.Shape()[1] * w.size}
 	u.ones, u.spare = w.area(forBias, u.width), w.area(forCarried, u.width)
@@ -120,7 +120,7 @@ func (s Scan) runBlock(ctx context.Context, w *workspace, c cell, right Factor, 
 		}
 		mul := w.multiply(ctx, right.matrix(), n, k, strip{factors, products, len(live)})
 		mul.packed = right.Packed
-		mul.runAlone(!shares)
+		mul.runInPart(w.ways > 1 && k*n >= sharedWeight)
 		for place, row := range live {
 			if !c.backward && place+1 < len(live) {
 				u.expect(&c, live[place+1]*length+position)

@@ -26,7 +26,7 @@ func WideningMatMul(ctx context.Context, out, a, b *tensor.Tensor, transposed bo
 		for left := start * columns; left < min(stop*columns, n) && ctx.Err() == nil; left += columns {
 			width := min(columns, n-left)
 			own := strip{matrix{data: a.Bytes(), stride: k}, matrix{data: out.Bytes()[left*w.size:], stride: n}, rows}
-			w.multiply(ctx, w.widen(b, transposed, left, width), width, k, own).runAlone(w.ways <= 1)
+			w.multiply(ctx, w.widen(b, transposed, left, width), width, k, own).runInPart(w.ways > 1)
 		}
 	})
 }
@@ -47,9 +47,9 @@ func (w *workspace) widen(b *tensor.Tensor, transposed bool, left, columns int) 
 	return matrix{block, columns, false}
 }
 
-// runAlone is run for a product within one part of a kernel. If alone is set, the other cores have parts of their own.
-func (mul *multiplication) runAlone(alone bool) {
-	if !alone {
+// runInPart is run for a product within one part of a kernel. It stays on its core, unless others have no parts of their own.
+func (mul *multiplication) runInPart(coresToSpare bool) {
+	if coresToSpare {
 		mul.run()
 		return
 	}
