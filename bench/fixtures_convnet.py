@@ -3,8 +3,9 @@
 from pathlib import Path
 
 import torch
-from layer_cases import Tensors, case, save
 from torch import Tensor, nn
+
+from layer_cases import Tensors, case, save
 
 
 def channels_last(layer: nn.Module, x: Tensor) -> Tensor:

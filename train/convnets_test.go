@@ -1,9 +1,9 @@
 package train_test
 
 import (
+	"context"
 	"fmt"
 	"math/rand/v2"
-	"slices"
 	"testing"
 
 	"github.com/lockstep/lockstep/customdevice"
@@ -69,13 +69,12 @@ func convnetJob(t testing.TB, d customdevice.Device, define func(*nn.Builder) nn
 	for i := range labels {
 		labels[i] = random.IntN(10)
 	}
-	model, variables, err := nn.Build(t.Context(), d, 0, define)
+	model, variables, err := nn.Build(context.Background(), d, 0, define)
 	kit.OK(t, err)
-	optimizer := kit.Must(train.NewAdam(t.Context(), variables))
-	kit.Destroy(t, slices.Concat(variables, optimizer.State())...)
+	kit.Destroy(t, variables...)
 	return train.Job{
 		Data:      kit.Must(dataset.NewTable([]any{kit.Must(tensor.New(pixels, examples, side, side, 3)), labels}, batch)),
-		Optimizer: optimizer, Schedule: train.Constant(1e-3), Variables: variables,
+		Optimizer: kit.Must(train.NewAdam(context.Background(), variables)), Schedule: train.Constant(1e-3), Variables: variables,
 		Loss: func(s *ops.Scope, in []ops.Handle) ops.Handle {
 			return ops.CrossEntropy(s, model.Forward(s, in[0]), in[1])
 		},
@@ -92,7 +91,7 @@ func smallConvnet(b *nn.Builder) nn.Layer {
 }
 
 // Its batches have 7 and 3 examples, which leaves replicas empty, and more so in parts.
-func TestAConvnetTrainsToTheSameBitsEagerTracedAndWrapped(t *testing.T) {
+func TestAConvnetTrainsToTheSameBitsEagerTracedWrappedAndInProcesses(t *testing.T) {
 	for _, microBatch := range []int{0, 4} {
 		trained := func(d customdevice.Device, eager bool) string {
 			job := convnetJob(t, d, smallConvnet, 10, 7, 7)
@@ -102,6 +101,7 @@ func TestAConvnetTrainsToTheSameBitsEagerTracedAndWrapped(t *testing.T) {
 		want := trained(kit.Parallel(t, 4), true)
 		kit.Equal(t, trained(kit.Parallel(t, 4), false), want)
 		kit.Equal(t, trained(kit.Over(t, kit.Parallel(t, 2), kit.CPU(t, 2), kit.Failing(kit.CPU(t, 3), "none", nil)), false), want)
+		kit.Equal(t, inProcesses(t, []int{1, 3}, func(_ int, d customdevice.Device) string { return trained(d, false) }), want)
 	}
 }
 
@@ -115,6 +115,7 @@ func BenchmarkConvnet(b *testing.B) {
 	}{{"resnet", resnet, 64, 32}, {"mobilenet", mobilenet, 32, 96}} {
 		b.Run(c.name, func(b *testing.B) {
 			job := convnetJob(b, kit.Parallel(b, 2), c.define, 4*c.batch, c.batch, c.side)
+			defer destroy(job)
 			job.Steps = warmUp + b.N
 			b.ReportMetric(float64(c.batch)*kit.StepsPerSecond(b, job, warmUp), "examples/s")
 			b.ReportMetric(0, "ns/op")
