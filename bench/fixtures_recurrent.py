@@ -3,9 +3,10 @@
 from pathlib import Path
 
 import torch
-from layer_cases import Tensors, case, save
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+
+from layer_cases import Tensors, case, save
 
 POSITIONS = 4
 
@@ -16,7 +17,7 @@ def whole(layer: nn.Module, x: Tensor) -> Tensor:
 
 
 def padded(layer: nn.Module, x: Tensor, mask: Tensor, *states: Tensor) -> list[Tensor]:
-    """Takes lengths or a mask. States are [examples, hidden]: each cell's hidden one, and then its cell state if it has one."""
+    """Takes lengths or a mask. States are [examples, hidden]: for each cell its h, and then any c."""
     is_lstm = isinstance(layer, nn.LSTM)
     first = (torch.stack(states[::2]), torch.stack(states[1::2])) if is_lstm else torch.stack(states)
     lengths = mask if mask.dim() == 1 else mask.sum(1)

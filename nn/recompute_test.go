@@ -86,7 +86,7 @@ func TestRecomputingChangesNoBitOfAJobAndAddsNoCollective(t *testing.T) {
 		o.Metrics, o.AllReduces = progress.Metrics, count.Load()
 		return o
 	}
-	for _, job := range []train.Job{{}, {Eager: true}, {MicroBatch: 4}, {MicroBatch: 4, Eager: true}} {
+	for _, job := range []train.Job{{MicroBatch: 4}, {Eager: true}, {}, {MicroBatch: 4, Eager: true}}[:kit.Size(4, 2)] {
 		for _, united := range []bool{false, true} {
 			kit.Equal(t, fit(nested, job, united), fit(notRecomputed, job, united))
 		}
@@ -94,6 +94,7 @@ func TestRecomputingChangesNoBitOfAJobAndAddsNoCollective(t *testing.T) {
 }
 
 func TestRecomputingLowersThePeakOfMemory(t *testing.T) {
+	kit.SkipIfShort(t)
 	const count, rows, width = 4, 1024, 16
 	peak := func(w wrapping, traced bool) (activations int64) {
 		d := kit.CPU(t, 0)

@@ -95,9 +95,9 @@ func TestAVariableOfAHalfTypeIsUpdated(t *testing.T) {
 	v := kit.Variable(t, d, "v", tensor.NewBF16(1))
 	add := func(s *ops.Scope, _ []ops.Handle) []ops.Handle {
 		v.AssignAdd(s, ops.Fill(s, tensor.BFloat16, 2))
-		return nil
+		return []ops.Handle{v.Read(s)}
 	}
-	kit.Run(t, d, func(s *ops.Scope) { add(s, nil) })
+	kit.Run(t, d, func(s *ops.Scope) { kit.Is(t, add(s, nil)[0], tensor.NewBF16(3)) })
 	kit.Run(t, d, func(s *ops.Scope) { function.New("add", add).Call(s) })
 	kit.Run(t, d, func(s *ops.Scope) { kit.Is(t, v.Read(s), tensor.NewBF16(5)) })
 }
