@@ -9,6 +9,7 @@ import (
 const (
 	widenedBytes   = 128 << 10 // of a block of a weight, which is packed or read while it is in the second-level cache
 	widenedColumns = 64        // the unit of a block's width: whole panels, and whole cache lines of a row
+	widenedAhead   = 8         // rows, which lie too far apart for the hardware to foresee
 )
 
 // WideningMatMul multiplies the float32 rows of a by a matrix of a half type, which it widens a few columns at a time.
@@ -42,6 +43,9 @@ func (w *workspace) widen(b *tensor.Tensor, transposed bool, left, columns int) 
 	row := columns * w.size
 	block := w.area(forRight, lines*row)
 	for i := range lines {
+		if i+widenedAhead < lines && active.prefetch != nil {
+			active.prefetch(&b.Bytes()[((i+widenedAhead)*stride+left)*size], ceilDiv(columns*size, 64))
+		}
 		Convert(w.dtype, block[i*row:][:row], b.DType(), b.Bytes()[(i*stride+left)*size:][:columns*size])
 	}
 	return matrix{block, columns, false}
