@@ -19,7 +19,7 @@ import (
 type sequences []int
 
 func (lengths sequences) Epoch(_ context.Context, from dataset.Cursor) iter.Seq2[dataset.Batch, error] {
-	const examples = 6
+	const examples = 12
 	return func(yield func(dataset.Batch, error) bool) {
 		for i, length := range lengths {
 			tokens := kit.Must(tensor.Zeros(tensor.Int32, examples, length))
