@@ -73,7 +73,7 @@ func TestLongAttentionAgreesWithFloat64InAllKernels(t *testing.T) {
 				t.Errorf("result %d:\n%s", i, diff)
 			}
 		}
-		if hash := hashOf(got...); Name() != "go" && hash != "db7efffb5e0a6a23" {
+		if hash := hashOf(got...); Name() != "go" && hash != "8acb86272fbc6e79" {
 			t.Errorf("the results hash to %s", hash)
 		}
 	})
@@ -114,7 +114,7 @@ func TestALinearLossOfSeveralBandsIsThatOfTheWholeLogits(t *testing.T) {
 				t.Errorf("result %d:\n%s", i, diff)
 			}
 		}
-		if hash := hashOf(got...); !alone.Equal(got[0]) || Name() != "go" && hash != "e172bf0f30dbf1db" {
+		if hash := hashOf(got...); !alone.Equal(got[0]) || Name() != "go" && hash != "df372879603eee25" {
 			t.Errorf("the results hash to %s, and the losses are %v beside the gradients and %v alone", hash, got[0], alone)
 		}
 	})

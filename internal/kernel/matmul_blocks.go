@@ -7,6 +7,7 @@ const (
 	blockVectors = 8 << 10  // 256 KiB with AVX2 and 512 KiB with AVX-512, or half of a usual second-level cache
 	worthPacking = 24       // rows of the left operand, up to which a right one in whole vectors is read where it lies
 	streamDepth  = 16       // rows of a right operand that are read side by side
+	packedDepth  = 256      // the most of a block whose left operand is packed
 	cachedBytes  = 2 << 20  // of a right operand that is likely in a cache, where reading it down its columns is fast
 
 	// Addresses that are a multiple of this apart compete for the few ways of the first-level cache.
@@ -144,11 +145,12 @@ func (mul *multiplication) blockDepth() int {
 		return streamDepth
 	}
 	t := &active.tilers[mul.dtype]
-	level := len(t.wide) * mul.dtype.Size()
-	if mul.strips[0].a.transposed { // it is packed in panels
-		level = 2 * t.vector
+	deepest := leftBytes / (len(t.wide) * mul.dtype.Size())
+	if mul.strips[0].a.transposed {
+		// It is packed in panels, and again for each block of b. Shallower blocks are wider, and so fewer.
+		deepest = min(leftBytes/(2*t.vector), packedDepth)
 	}
-	return evenly(min(mul.chain(), mul.k), leftBytes/level, 4)
+	return evenly(min(mul.chain(), mul.k), deepest, 4)
 }
 
 // widest returns the most panels of a block.

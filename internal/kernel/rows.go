@@ -30,20 +30,18 @@ func largerOf[T float](a, b T) T {
 	return a
 }
 
-// expBelow32 takes the steps of exp32 that a result of at most 1 needs. One below 2⁻¹⁰⁰ is 0: beside a softmax's largest
-// term of 1 it counts for nothing, and its products could be denormal, and slow.
+// expBelow32 is cheaper than exp32. It rounds its exponent once more, which costs no more than the subtraction has. A result
+// below 2⁻¹⁰⁰ is 0: beside a softmax's largest term of 1 it counts for nothing, and its products could be denormal, and slow.
 func expBelow32(a, b float32) float32 {
-	x := a - b
-	if x < -100*math.Ln2 {
+	x := float32((a - b) * math.Log2E)
+	if x < -100 {
 		return 0
 	}
 	const rounder = 0x1.8p23 + 127 // a sum with it is rounded to a whole number, and ends in the bits of an exponent
-	biased := float32(x*math.Log2E) + rounder
-	n := biased - rounder
-	x -= float32(n * ln2High)
-	x -= float32(n * ln2Low)
-	series := polynomial(x, 0.0013814599, 0.008368717, 0.04166839, 0.16666521, 0.49999994, 1, 1)
-	return series * math.Float32frombits(math.Float32bits(biased)<<23)
+	biased := x + rounder
+	fraction := x - (biased - rounder)
+	power := polynomial(fraction, 0.0013264727, 0.009671513, 0.055507336, 0.24022242, 0.693147, 1)
+	return power * math.Float32frombits(math.Float32bits(biased)<<23)
 }
 
 // A rowMath computes on short slices of one type. Its zero value is not usable.

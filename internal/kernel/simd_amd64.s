@@ -8579,7 +8579,7 @@ aReady:
 	XORQ         R8, R8
 
 bReady:
-	CMPQ CX, $0x00000010
+	CMPQ CX, $0x00000018
 	JL   severalDone
 
 several:
@@ -8588,79 +8588,93 @@ several:
 	LEAQ         (BX)(SI*4), BX
 	VMOVUPS      (BX), Y1
 	LEAQ         (BX)(SI*4), BX
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y2
+	LEAQ         (BX)(SI*4), BX
 	PREFETCHT0   4096(DI)
-	VMOVUPS      (DI), Y2
-	LEAQ         (DI)(R8*4), DI
 	VMOVUPS      (DI), Y3
 	LEAQ         (DI)(R8*4), DI
-	VSUBPS       Y2, Y0, Y0
-	VSUBPS       Y3, Y1, Y1
-	VBROADCASTSS constc28aa123<>+0(SB), Y2
-	VCMPPS       $0x11, Y2, Y0, Y3
-	VCMPPS       $0x11, Y2, Y1, Y2
-	VXORPS       Y4, Y4, Y4
-	VBROADCASTSS const3ab5121a<>+0(SB), Y4
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Y5
-	VMULPS       Y5, Y0, Y6
-	VMULPS       Y5, Y1, Y5
+	VMOVUPS      (DI), Y4
+	LEAQ         (DI)(R8*4), DI
+	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Y5
+	LEAQ         (DI)(R8*4), DI
+	VSUBPS       Y3, Y0, Y0
+	VSUBPS       Y4, Y1, Y1
+	VSUBPS       Y5, Y2, Y2
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y3
+	VMULPS       Y3, Y0, Y0
+	VMULPS       Y3, Y1, Y1
+	VMULPS       Y3, Y2, Y2
+	VBROADCASTSS constc2c80000<>+0(SB), Y3
+	VCMPPS       $0x11, Y3, Y0, Y4
+	VCMPPS       $0x11, Y3, Y1, Y5
+	VCMPPS       $0x11, Y3, Y2, Y3
+	VXORPS       Y6, Y6, Y6
+	VBROADCASTSS const3aaddd0a<>+0(SB), Y6
 	VBROADCASTSS const4b40007f<>+0(SB), Y7
-	VADDPS       Y7, Y6, Y6
-	VADDPS       Y7, Y5, Y5
-	VBROADCASTSS const4b40007f<>+0(SB), Y7
-	VSUBPS       Y7, Y6, Y8
-	VSUBPS       Y7, Y5, Y7
-	VBROADCASTSS const3f318000<>+0(SB), Y9
-	VMULPS       Y9, Y8, Y10
-	VMULPS       Y9, Y7, Y9
-	VSUBPS       Y10, Y0, Y0
-	VSUBPS       Y9, Y1, Y1
-	VBROADCASTSS constb95e8083<>+0(SB), Y9
-	VMULPS       Y9, Y8, Y8
-	VMULPS       Y9, Y7, Y7
-	VSUBPS       Y8, Y0, Y0
-	VSUBPS       Y7, Y1, Y1
-	VMULPS       Y0, Y4, Y7
-	VMULPS       Y1, Y4, Y4
-	VBROADCASTSS const3c091cf1<>+0(SB), Y8
-	VADDPS       Y8, Y7, Y7
-	VADDPS       Y8, Y4, Y4
-	VMULPS       Y0, Y7, Y7
-	VMULPS       Y1, Y4, Y4
-	VBROADCASTSS const3d2aac79<>+0(SB), Y8
-	VADDPS       Y8, Y7, Y7
-	VADDPS       Y8, Y4, Y4
-	VMULPS       Y0, Y7, Y7
-	VMULPS       Y1, Y4, Y4
-	VBROADCASTSS const3e2aaa49<>+0(SB), Y8
-	VADDPS       Y8, Y7, Y7
-	VADDPS       Y8, Y4, Y4
-	VMULPS       Y0, Y7, Y7
-	VMULPS       Y1, Y4, Y4
-	VBROADCASTSS const3efffffe<>+0(SB), Y8
-	VADDPS       Y8, Y7, Y7
-	VADDPS       Y8, Y4, Y4
-	VMULPS       Y0, Y7, Y7
-	VMULPS       Y1, Y4, Y4
-	VBROADCASTSS const3f800000<>+0(SB), Y8
-	VADDPS       Y8, Y7, Y7
-	VADDPS       Y8, Y4, Y4
-	VMULPS       Y0, Y7, Y0
-	VMULPS       Y1, Y4, Y1
-	VBROADCASTSS const3f800000<>+0(SB), Y4
-	VADDPS       Y4, Y0, Y0
-	VADDPS       Y4, Y1, Y1
-	VPSLLD       $0x17, Y6, Y4
-	VPSLLD       $0x17, Y5, Y5
-	VMULPS       Y4, Y0, Y0
-	VMULPS       Y5, Y1, Y1
-	VANDNPS      Y0, Y3, Y0
-	VANDNPS      Y1, Y2, Y1
+	VADDPS       Y7, Y0, Y8
+	VADDPS       Y7, Y1, Y9
+	VADDPS       Y7, Y2, Y7
+	VBROADCASTSS const4b40007f<>+0(SB), Y10
+	VSUBPS       Y10, Y8, Y11
+	VSUBPS       Y10, Y9, Y12
+	VSUBPS       Y10, Y7, Y10
+	VSUBPS       Y11, Y0, Y0
+	VSUBPS       Y12, Y1, Y1
+	VSUBPS       Y10, Y2, Y2
+	VMULPS       Y0, Y6, Y10
+	VMULPS       Y1, Y6, Y11
+	VMULPS       Y2, Y6, Y6
+	VBROADCASTSS const3c1e7544<>+0(SB), Y12
+	VADDPS       Y12, Y10, Y10
+	VADDPS       Y12, Y11, Y11
+	VADDPS       Y12, Y6, Y6
+	VMULPS       Y0, Y10, Y10
+	VMULPS       Y1, Y11, Y11
+	VMULPS       Y2, Y6, Y6
+	VBROADCASTSS const3d635ba9<>+0(SB), Y12
+	VADDPS       Y12, Y10, Y10
+	VADDPS       Y12, Y11, Y11
+	VADDPS       Y12, Y6, Y6
+	VMULPS       Y0, Y10, Y10
+	VMULPS       Y1, Y11, Y11
+	VMULPS       Y2, Y6, Y6
+	VBROADCASTSS const3e75fcde<>+0(SB), Y12
+	VADDPS       Y12, Y10, Y10
+	VADDPS       Y12, Y11, Y11
+	VADDPS       Y12, Y6, Y6
+	VMULPS       Y0, Y10, Y10
+	VMULPS       Y1, Y11, Y11
+	VMULPS       Y2, Y6, Y6
+	VBROADCASTSS const3f317215<>+0(SB), Y12
+	VADDPS       Y12, Y10, Y10
+	VADDPS       Y12, Y11, Y11
+	VADDPS       Y12, Y6, Y6
+	VMULPS       Y0, Y10, Y0
+	VMULPS       Y1, Y11, Y1
+	VMULPS       Y2, Y6, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y6
+	VADDPS       Y6, Y0, Y0
+	VADDPS       Y6, Y1, Y1
+	VADDPS       Y6, Y2, Y2
+	VPSLLD       $0x17, Y8, Y6
+	VPSLLD       $0x17, Y9, Y8
+	VPSLLD       $0x17, Y7, Y7
+	VMULPS       Y6, Y0, Y0
+	VMULPS       Y8, Y1, Y1
+	VMULPS       Y7, Y2, Y2
+	VANDNPS      Y0, Y4, Y0
+	VANDNPS      Y1, Y5, Y1
+	VANDNPS      Y2, Y3, Y2
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	VMOVUPS      Y1, 32(AX)
-	ADDQ         $0x00000040, AX
-	SUBQ         $0x00000010, CX
-	CMPQ         CX, $0x00000010
+	VMOVUPS      Y2, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	ADDQ         $0x00000060, AX
+	SUBQ         $0x00000018, CX
+	CMPQ         CX, $0x00000018
 	JGE          several
 
 severalDone:
@@ -8675,36 +8689,28 @@ vectors:
 	VMOVUPS      (DI), Y1
 	LEAQ         (DI)(R8*4), DI
 	VSUBPS       Y1, Y0, Y0
-	VBROADCASTSS constc28aa123<>+0(SB), Y1
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y1
+	VMULPS       Y1, Y0, Y0
+	VBROADCASTSS constc2c80000<>+0(SB), Y1
 	VCMPPS       $0x11, Y1, Y0, Y1
 	VXORPS       Y2, Y2, Y2
-	VBROADCASTSS const3ab5121a<>+0(SB), Y2
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Y3
-	VMULPS       Y3, Y0, Y3
-	VBROADCASTSS const4b40007f<>+0(SB), Y4
-	VADDPS       Y4, Y3, Y3
+	VBROADCASTSS const3aaddd0a<>+0(SB), Y2
+	VBROADCASTSS const4b40007f<>+0(SB), Y3
+	VADDPS       Y3, Y0, Y3
 	VBROADCASTSS const4b40007f<>+0(SB), Y4
 	VSUBPS       Y4, Y3, Y4
-	VBROADCASTSS const3f318000<>+0(SB), Y5
-	VMULPS       Y5, Y4, Y5
-	VSUBPS       Y5, Y0, Y0
-	VBROADCASTSS constb95e8083<>+0(SB), Y5
-	VMULPS       Y5, Y4, Y4
 	VSUBPS       Y4, Y0, Y0
 	VMULPS       Y0, Y2, Y2
-	VBROADCASTSS const3c091cf1<>+0(SB), Y4
+	VBROADCASTSS const3c1e7544<>+0(SB), Y4
 	VADDPS       Y4, Y2, Y2
 	VMULPS       Y0, Y2, Y2
-	VBROADCASTSS const3d2aac79<>+0(SB), Y4
+	VBROADCASTSS const3d635ba9<>+0(SB), Y4
 	VADDPS       Y4, Y2, Y2
 	VMULPS       Y0, Y2, Y2
-	VBROADCASTSS const3e2aaa49<>+0(SB), Y4
+	VBROADCASTSS const3e75fcde<>+0(SB), Y4
 	VADDPS       Y4, Y2, Y2
 	VMULPS       Y0, Y2, Y2
-	VBROADCASTSS const3efffffe<>+0(SB), Y4
-	VADDPS       Y4, Y2, Y2
-	VMULPS       Y0, Y2, Y2
-	VBROADCASTSS const3f800000<>+0(SB), Y4
+	VBROADCASTSS const3f317215<>+0(SB), Y4
 	VADDPS       Y4, Y2, Y2
 	VMULPS       Y0, Y2, Y0
 	VBROADCASTSS const3f800000<>+0(SB), Y2
@@ -8731,36 +8737,28 @@ rest:
 	VBROADCASTSS (DI), Y1
 	ADDQ         R8, DI
 	VSUBPS       Y1, Y0, Y0
-	VBROADCASTSS constc28aa123<>+0(SB), Y1
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y1
+	VMULPS       Y1, Y0, Y0
+	VBROADCASTSS constc2c80000<>+0(SB), Y1
 	VCMPPS       $0x11, Y1, Y0, Y1
 	VXORPS       Y2, Y2, Y2
-	VBROADCASTSS const3ab5121a<>+0(SB), Y2
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Y3
-	VMULPS       Y3, Y0, Y3
-	VBROADCASTSS const4b40007f<>+0(SB), Y4
-	VADDPS       Y4, Y3, Y3
+	VBROADCASTSS const3aaddd0a<>+0(SB), Y2
+	VBROADCASTSS const4b40007f<>+0(SB), Y3
+	VADDPS       Y3, Y0, Y3
 	VBROADCASTSS const4b40007f<>+0(SB), Y4
 	VSUBPS       Y4, Y3, Y4
-	VBROADCASTSS const3f318000<>+0(SB), Y5
-	VMULPS       Y5, Y4, Y5
-	VSUBPS       Y5, Y0, Y0
-	VBROADCASTSS constb95e8083<>+0(SB), Y5
-	VMULPS       Y5, Y4, Y4
 	VSUBPS       Y4, Y0, Y0
 	VMULPS       Y0, Y2, Y2
-	VBROADCASTSS const3c091cf1<>+0(SB), Y4
+	VBROADCASTSS const3c1e7544<>+0(SB), Y4
 	VADDPS       Y4, Y2, Y2
 	VMULPS       Y0, Y2, Y2
-	VBROADCASTSS const3d2aac79<>+0(SB), Y4
+	VBROADCASTSS const3d635ba9<>+0(SB), Y4
 	VADDPS       Y4, Y2, Y2
 	VMULPS       Y0, Y2, Y2
-	VBROADCASTSS const3e2aaa49<>+0(SB), Y4
+	VBROADCASTSS const3e75fcde<>+0(SB), Y4
 	VADDPS       Y4, Y2, Y2
 	VMULPS       Y0, Y2, Y2
-	VBROADCASTSS const3efffffe<>+0(SB), Y4
-	VADDPS       Y4, Y2, Y2
-	VMULPS       Y0, Y2, Y2
-	VBROADCASTSS const3f800000<>+0(SB), Y4
+	VBROADCASTSS const3f317215<>+0(SB), Y4
 	VADDPS       Y4, Y2, Y2
 	VMULPS       Y0, Y2, Y0
 	VBROADCASTSS const3f800000<>+0(SB), Y2
@@ -8778,26 +8776,26 @@ restDone:
 	VZEROUPPER
 	RET
 
-DATA constc28aa123<>+0(SB)/8, $0x00000000c28aa123
-GLOBL constc28aa123<>(SB), RODATA|NOPTR, $8
+DATA constc2c80000<>+0(SB)/8, $0x00000000c2c80000
+GLOBL constc2c80000<>(SB), RODATA|NOPTR, $8
 
-DATA const3ab5121a<>+0(SB)/8, $0x000000003ab5121a
-GLOBL const3ab5121a<>(SB), RODATA|NOPTR, $8
+DATA const3aaddd0a<>+0(SB)/8, $0x000000003aaddd0a
+GLOBL const3aaddd0a<>(SB), RODATA|NOPTR, $8
 
 DATA const4b40007f<>+0(SB)/8, $0x000000004b40007f
 GLOBL const4b40007f<>(SB), RODATA|NOPTR, $8
 
-DATA const3c091cf1<>+0(SB)/8, $0x000000003c091cf1
-GLOBL const3c091cf1<>(SB), RODATA|NOPTR, $8
+DATA const3c1e7544<>+0(SB)/8, $0x000000003c1e7544
+GLOBL const3c1e7544<>(SB), RODATA|NOPTR, $8
 
-DATA const3d2aac79<>+0(SB)/8, $0x000000003d2aac79
-GLOBL const3d2aac79<>(SB), RODATA|NOPTR, $8
+DATA const3d635ba9<>+0(SB)/8, $0x000000003d635ba9
+GLOBL const3d635ba9<>(SB), RODATA|NOPTR, $8
 
-DATA const3e2aaa49<>+0(SB)/8, $0x000000003e2aaa49
-GLOBL const3e2aaa49<>(SB), RODATA|NOPTR, $8
+DATA const3e75fcde<>+0(SB)/8, $0x000000003e75fcde
+GLOBL const3e75fcde<>(SB), RODATA|NOPTR, $8
 
-DATA const3efffffe<>+0(SB)/8, $0x000000003efffffe
-GLOBL const3efffffe<>(SB), RODATA|NOPTR, $8
+DATA const3f317215<>+0(SB)/8, $0x000000003f317215
+GLOBL const3f317215<>(SB), RODATA|NOPTR, $8
 
 // func tile1x1Float32AVX2(job *byte)
 // Requires: AVX, FMA3, MMX+
@@ -34297,53 +34295,40 @@ several:
 	LEAQ         (DI)(R8*8), DI
 	VSUBPS       Z6, Z0, Z0
 	VSUBPS       Z7, Z5, Z5
-	VBROADCASTSS constc28aa123<>+0(SB), Z6
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z6
+	VMULPS       Z6, Z0, Z0
+	VMULPS       Z6, Z5, Z5
+	VBROADCASTSS constc2c80000<>+0(SB), Z6
 	VCMPPS       $0x11, Z6, Z0, K1
 	VCMPPS       $0x11, Z6, Z5, K2
 	VXORPS       Z6, Z6, Z6
-	VBROADCASTSS const3ab5121a<>+0(SB), Z7
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Z8
-	VMULPS       Z8, Z0, Z9
-	VMULPS       Z8, Z5, Z8
-	VBROADCASTSS const4b40007f<>+0(SB), Z10
-	VADDPS       Z10, Z9, Z9
-	VADDPS       Z10, Z8, Z8
+	VBROADCASTSS const3aaddd0a<>+0(SB), Z7
+	VBROADCASTSS const4b40007f<>+0(SB), Z8
+	VADDPS       Z8, Z0, Z9
+	VADDPS       Z8, Z5, Z8
 	VBROADCASTSS const4b40007f<>+0(SB), Z10
 	VSUBPS       Z10, Z9, Z11
 	VSUBPS       Z10, Z8, Z10
-	VBROADCASTSS const3f318000<>+0(SB), Z12
-	VMULPS       Z12, Z11, Z13
-	VMULPS       Z12, Z10, Z12
-	VSUBPS       Z13, Z0, Z0
-	VSUBPS       Z12, Z5, Z5
-	VBROADCASTSS constb95e8083<>+0(SB), Z12
-	VMULPS       Z12, Z11, Z11
-	VMULPS       Z12, Z10, Z10
 	VSUBPS       Z11, Z0, Z0
 	VSUBPS       Z10, Z5, Z5
 	VMULPS       Z0, Z7, Z10
 	VMULPS       Z5, Z7, Z7
-	VBROADCASTSS const3c091cf1<>+0(SB), Z11
+	VBROADCASTSS const3c1e7544<>+0(SB), Z11
 	VADDPS       Z11, Z10, Z10
 	VADDPS       Z11, Z7, Z7
 	VMULPS       Z0, Z10, Z10
 	VMULPS       Z5, Z7, Z7
-	VBROADCASTSS const3d2aac79<>+0(SB), Z11
+	VBROADCASTSS const3d635ba9<>+0(SB), Z11
 	VADDPS       Z11, Z10, Z10
 	VADDPS       Z11, Z7, Z7
 	VMULPS       Z0, Z10, Z10
 	VMULPS       Z5, Z7, Z7
-	VBROADCASTSS const3e2aaa49<>+0(SB), Z11
+	VBROADCASTSS const3e75fcde<>+0(SB), Z11
 	VADDPS       Z11, Z10, Z10
 	VADDPS       Z11, Z7, Z7
 	VMULPS       Z0, Z10, Z10
 	VMULPS       Z5, Z7, Z7
-	VBROADCASTSS const3efffffe<>+0(SB), Z11
-	VADDPS       Z11, Z10, Z10
-	VADDPS       Z11, Z7, Z7
-	VMULPS       Z0, Z10, Z10
-	VMULPS       Z5, Z7, Z7
-	VBROADCASTSS const3f800000<>+0(SB), Z11
+	VBROADCASTSS const3f317215<>+0(SB), Z11
 	VADDPS       Z11, Z10, Z10
 	VADDPS       Z11, Z7, Z7
 	VMULPS       Z0, Z10, Z0
@@ -34378,36 +34363,28 @@ vectors:
 	VMOVUPS      (DI), Z1
 	LEAQ         (DI)(R8*8), DI
 	VSUBPS       Z1, Z0, Z0
-	VBROADCASTSS constc28aa123<>+0(SB), Z1
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z1
+	VMULPS       Z1, Z0, Z0
+	VBROADCASTSS constc2c80000<>+0(SB), Z1
 	VCMPPS       $0x11, Z1, Z0, K1
 	VXORPS       Z1, Z1, Z1
-	VBROADCASTSS const3ab5121a<>+0(SB), Z2
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Z5
-	VMULPS       Z5, Z0, Z5
-	VBROADCASTSS const4b40007f<>+0(SB), Z6
-	VADDPS       Z6, Z5, Z5
+	VBROADCASTSS const3aaddd0a<>+0(SB), Z2
+	VBROADCASTSS const4b40007f<>+0(SB), Z5
+	VADDPS       Z5, Z0, Z5
 	VBROADCASTSS const4b40007f<>+0(SB), Z6
 	VSUBPS       Z6, Z5, Z6
-	VBROADCASTSS const3f318000<>+0(SB), Z7
-	VMULPS       Z7, Z6, Z7
-	VSUBPS       Z7, Z0, Z0
-	VBROADCASTSS constb95e8083<>+0(SB), Z7
-	VMULPS       Z7, Z6, Z6
 	VSUBPS       Z6, Z0, Z0
 	VMULPS       Z0, Z2, Z2
-	VBROADCASTSS const3c091cf1<>+0(SB), Z6
+	VBROADCASTSS const3c1e7544<>+0(SB), Z6
 	VADDPS       Z6, Z2, Z2
 	VMULPS       Z0, Z2, Z2
-	VBROADCASTSS const3d2aac79<>+0(SB), Z6
+	VBROADCASTSS const3d635ba9<>+0(SB), Z6
 	VADDPS       Z6, Z2, Z2
 	VMULPS       Z0, Z2, Z2
-	VBROADCASTSS const3e2aaa49<>+0(SB), Z6
+	VBROADCASTSS const3e75fcde<>+0(SB), Z6
 	VADDPS       Z6, Z2, Z2
 	VMULPS       Z0, Z2, Z2
-	VBROADCASTSS const3efffffe<>+0(SB), Z6
-	VADDPS       Z6, Z2, Z2
-	VMULPS       Z0, Z2, Z2
-	VBROADCASTSS const3f800000<>+0(SB), Z6
+	VBROADCASTSS const3f317215<>+0(SB), Z6
 	VADDPS       Z6, Z2, Z2
 	VMULPS       Z0, Z2, Z0
 	VBROADCASTSS const3f800000<>+0(SB), Z2
@@ -34433,36 +34410,28 @@ vectorsDone:
 	VXORPS       Z1, Z1, Z1
 	VMOVUPS      (DI), K1, Z1
 	VSUBPS       Z1, Z0, Z0
-	VBROADCASTSS constc28aa123<>+0(SB), Z1
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z1
+	VMULPS       Z1, Z0, Z0
+	VBROADCASTSS constc2c80000<>+0(SB), Z1
 	VCMPPS       $0x11, Z1, Z0, K2
 	VXORPS       Z1, Z1, Z1
-	VBROADCASTSS const3ab5121a<>+0(SB), Z2
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Z3
-	VMULPS       Z3, Z0, Z3
-	VBROADCASTSS const4b40007f<>+0(SB), Z5
-	VADDPS       Z5, Z3, Z3
+	VBROADCASTSS const3aaddd0a<>+0(SB), Z2
+	VBROADCASTSS const4b40007f<>+0(SB), Z3
+	VADDPS       Z3, Z0, Z3
 	VBROADCASTSS const4b40007f<>+0(SB), Z5
 	VSUBPS       Z5, Z3, Z5
-	VBROADCASTSS const3f318000<>+0(SB), Z6
-	VMULPS       Z6, Z5, Z6
-	VSUBPS       Z6, Z0, Z0
-	VBROADCASTSS constb95e8083<>+0(SB), Z6
-	VMULPS       Z6, Z5, Z5
 	VSUBPS       Z5, Z0, Z0
 	VMULPS       Z0, Z2, Z2
-	VBROADCASTSS const3c091cf1<>+0(SB), Z5
+	VBROADCASTSS const3c1e7544<>+0(SB), Z5
 	VADDPS       Z5, Z2, Z2
 	VMULPS       Z0, Z2, Z2
-	VBROADCASTSS const3d2aac79<>+0(SB), Z5
+	VBROADCASTSS const3d635ba9<>+0(SB), Z5
 	VADDPS       Z5, Z2, Z2
 	VMULPS       Z0, Z2, Z2
-	VBROADCASTSS const3e2aaa49<>+0(SB), Z5
+	VBROADCASTSS const3e75fcde<>+0(SB), Z5
 	VADDPS       Z5, Z2, Z2
 	VMULPS       Z0, Z2, Z2
-	VBROADCASTSS const3efffffe<>+0(SB), Z5
-	VADDPS       Z5, Z2, Z2
-	VMULPS       Z0, Z2, Z2
-	VBROADCASTSS const3f800000<>+0(SB), Z5
+	VBROADCASTSS const3f317215<>+0(SB), Z5
 	VADDPS       Z5, Z2, Z2
 	VMULPS       Z0, Z2, Z0
 	VBROADCASTSS const3f800000<>+0(SB), Z2

@@ -4437,30 +4437,26 @@ TEXT ·expBelowFloat32NEON(SB), NOSPLIT, $0-48
 	VLD1R (R1), [V29.S4]
 	MOVD b+16(FP), R2
 	VLD1R (R2), [V30.S4]
-	MOVD $0xc28aa123, R9
-	VDUP R9, V10.S4
-	MOVD $0x0, R9
-	VDUP R9, V11.S4
-	MOVD $0x3ab5121a, R9
-	VDUP R9, V12.S4
 	MOVD $0x3fb8aa3b, R9
+	VDUP R9, V10.S4
+	MOVD $0xc2c80000, R9
+	VDUP R9, V11.S4
+	MOVD $0x0, R9
+	VDUP R9, V12.S4
+	MOVD $0x3aaddd0a, R9
 	VDUP R9, V13.S4
 	MOVD $0x4b40007f, R9
 	VDUP R9, V14.S4
-	MOVD $0x3f318000, R9
+	MOVD $0x3c1e7544, R9
 	VDUP R9, V15.S4
-	MOVD $0xb95e8083, R9
+	MOVD $0x3d635ba9, R9
 	VDUP R9, V16.S4
-	MOVD $0x3c091cf1, R9
+	MOVD $0x3e75fcde, R9
 	VDUP R9, V17.S4
-	MOVD $0x3d2aac79, R9
+	MOVD $0x3f317215, R9
 	VDUP R9, V18.S4
-	MOVD $0x3e2aaa49, R9
-	VDUP R9, V19.S4
-	MOVD $0x3efffffe, R9
-	VDUP R9, V20.S4
 	MOVD $0x3f800000, R9
-	VDUP R9, V21.S4
+	VDUP R9, V19.S4
 vectors:
 	CMP $4, R4
 	BLT vectorsDone
@@ -4469,31 +4465,26 @@ vectors:
 	TBNZ $1, R5, 2(PC)
 	VLD1.P 16(R2), [V30.B16]
 	WORD $0x4ebed7a0 // fsub v0, v29, v30
-	WORD $0x6ea0e541 // fcmgt v1, v10, v0
-	WORD $0x6e2ddc02 // fmul v2, v0, v13
-	WORD $0x4e2ed443 // fadd v3, v2, v14
-	WORD $0x4eaed462 // fsub v2, v3, v14
-	WORD $0x6e2fdc44 // fmul v4, v2, v15
-	WORD $0x4ea4d405 // fsub v5, v0, v4
-	WORD $0x6e30dc40 // fmul v0, v2, v16
-	WORD $0x4ea0d4a2 // fsub v2, v5, v0
-	WORD $0x6e22dd80 // fmul v0, v12, v2
-	WORD $0x4e31d404 // fadd v4, v0, v17
-	WORD $0x6e22dc80 // fmul v0, v4, v2
-	WORD $0x4e32d404 // fadd v4, v0, v18
-	WORD $0x6e22dc80 // fmul v0, v4, v2
-	WORD $0x4e33d404 // fadd v4, v0, v19
-	WORD $0x6e22dc80 // fmul v0, v4, v2
-	WORD $0x4e34d404 // fadd v4, v0, v20
-	WORD $0x6e22dc80 // fmul v0, v4, v2
-	WORD $0x4e35d404 // fadd v4, v0, v21
-	WORD $0x6e22dc80 // fmul v0, v4, v2
-	WORD $0x4e35d402 // fadd v2, v0, v21
-	WORD $0x4f375460 // shl #23 v0, v3
-	WORD $0x6e20dc43 // fmul v3, v2, v0
-	VMOV V1.B16, V0.B16
-	VBSL V3.B16, V11.B16, V0.B16
-	VST1.P [V0.B16], 16(R0)
+	WORD $0x6e2adc01 // fmul v1, v0, v10
+	WORD $0x6ea1e560 // fcmgt v0, v11, v1
+	WORD $0x4e2ed422 // fadd v2, v1, v14
+	WORD $0x4eaed443 // fsub v3, v2, v14
+	WORD $0x4ea3d424 // fsub v4, v1, v3
+	WORD $0x6e24dda1 // fmul v1, v13, v4
+	WORD $0x4e2fd423 // fadd v3, v1, v15
+	WORD $0x6e24dc61 // fmul v1, v3, v4
+	WORD $0x4e30d423 // fadd v3, v1, v16
+	WORD $0x6e24dc61 // fmul v1, v3, v4
+	WORD $0x4e31d423 // fadd v3, v1, v17
+	WORD $0x6e24dc61 // fmul v1, v3, v4
+	WORD $0x4e32d423 // fadd v3, v1, v18
+	WORD $0x6e24dc61 // fmul v1, v3, v4
+	WORD $0x4e33d423 // fadd v3, v1, v19
+	WORD $0x4f375441 // shl #23 v1, v2
+	WORD $0x6e21dc62 // fmul v2, v3, v1
+	VMOV V0.B16, V1.B16
+	VBSL V2.B16, V12.B16, V1.B16
+	VST1.P [V1.B16], 16(R0)
 	SUB $4, R4
 	B vectors
 vectorsDone:
@@ -4505,31 +4496,26 @@ rest:
 	TBNZ $1, R5, 2(PC)
 	VLD1R.P 4(R2), [V30.S4]
 	WORD $0x4ebed7a0 // fsub v0, v29, v30
-	WORD $0x6ea0e541 // fcmgt v1, v10, v0
-	WORD $0x6e2ddc02 // fmul v2, v0, v13
-	WORD $0x4e2ed443 // fadd v3, v2, v14
-	WORD $0x4eaed462 // fsub v2, v3, v14
-	WORD $0x6e2fdc44 // fmul v4, v2, v15
-	WORD $0x4ea4d405 // fsub v5, v0, v4
-	WORD $0x6e30dc40 // fmul v0, v2, v16
-	WORD $0x4ea0d4a2 // fsub v2, v5, v0
-	WORD $0x6e22dd80 // fmul v0, v12, v2
-	WORD $0x4e31d404 // fadd v4, v0, v17
-	WORD $0x6e22dc80 // fmul v0, v4, v2
-	WORD $0x4e32d404 // fadd v4, v0, v18
-	WORD $0x6e22dc80 // fmul v0, v4, v2
-	WORD $0x4e33d404 // fadd v4, v0, v19
-	WORD $0x6e22dc80 // fmul v0, v4, v2
-	WORD $0x4e34d404 // fadd v4, v0, v20
-	WORD $0x6e22dc80 // fmul v0, v4, v2
-	WORD $0x4e35d404 // fadd v4, v0, v21
-	WORD $0x6e22dc80 // fmul v0, v4, v2
-	WORD $0x4e35d402 // fadd v2, v0, v21
-	WORD $0x4f375460 // shl #23 v0, v3
-	WORD $0x6e20dc43 // fmul v3, v2, v0
-	VMOV V1.B16, V0.B16
-	VBSL V3.B16, V11.B16, V0.B16
-	FMOVS.P F0, 4(R0)
+	WORD $0x6e2adc01 // fmul v1, v0, v10
+	WORD $0x6ea1e560 // fcmgt v0, v11, v1
+	WORD $0x4e2ed422 // fadd v2, v1, v14
+	WORD $0x4eaed443 // fsub v3, v2, v14
+	WORD $0x4ea3d424 // fsub v4, v1, v3
+	WORD $0x6e24dda1 // fmul v1, v13, v4
+	WORD $0x4e2fd423 // fadd v3, v1, v15
+	WORD $0x6e24dc61 // fmul v1, v3, v4
+	WORD $0x4e30d423 // fadd v3, v1, v16
+	WORD $0x6e24dc61 // fmul v1, v3, v4
+	WORD $0x4e31d423 // fadd v3, v1, v17
+	WORD $0x6e24dc61 // fmul v1, v3, v4
+	WORD $0x4e32d423 // fadd v3, v1, v18
+	WORD $0x6e24dc61 // fmul v1, v3, v4
+	WORD $0x4e33d423 // fadd v3, v1, v19
+	WORD $0x4f375441 // shl #23 v1, v2
+	WORD $0x6e21dc62 // fmul v2, v3, v1
+	VMOV V0.B16, V1.B16
+	VBSL V2.B16, V12.B16, V1.B16
+	FMOVS.P F1, 4(R0)
 	SUB $1, R4
 	B rest
 restDone:

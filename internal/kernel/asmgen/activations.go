@@ -66,10 +66,9 @@ func normalDensity(x, _ *term) *term {
 
 func expBelow(in []*term) *term {
 	const rounder = 0x1.8p23 + 127
-	x := sub.of(in[0], in[1])
-	biased := add.of(mul.of(x, number(math.Log2E)), number(rounder))
-	n := sub.of(biased, number(rounder))
-	r := sub.of(sub.of(x, mul.of(n, number(ln2High))), mul.of(n, number(ln2Low)))
-	power := mul.of(polynomial(r, 0.0013814599, 0.008368717, 0.04166839, 0.16666521, 0.49999994, 1, 1), toExponent.of(biased))
-	return pick.of(less.of(x, number(-100*math.Ln2)), number(0), power)
+	x := mul.of(sub.of(in[0], in[1]), number(math.Log2E))
+	biased := add.of(x, number(rounder))
+	r := sub.of(x, sub.of(biased, number(rounder)))
+	power := mul.of(polynomial(r, 0.0013264727, 0.009671513, 0.055507336, 0.24022242, 0.693147, 1), toExponent.of(biased))
+	return pick.of(less.of(x, number(-100)), number(0), power)
 }
