@@ -13,7 +13,7 @@ import (
 // that produces one. The error names the op, the line, the element and the operands.
 //
 // Infinities that a program asks for pass, and so do the ops that only hand them on: those of ops.Fill, as in an
-// attention mask, and the largest or smallest of no elements. Every result is read back, so steps are slow.
+// attention mask, a scalar constant, and the largest or smallest of no elements. Every result is read back, so steps are slow.
 func StopAtNonFinite(d customdevice.Device) customdevice.Device {
 	return instrument(d, func(ctx context.Context, call customdevice.Call, next customdevice.Next) ([]customdevice.Buffer, error) {
 		if call.Method == customdevice.MethodUpload || call.Op.Name == customdevice.OpShard || call.Op.Name == customdevice.OpPack {
@@ -31,7 +31,8 @@ func StopAtNonFinite(d customdevice.Device) customdevice.Device {
 func checkHostOperands(operands []customdevice.Buffer) error {
 	for _, operand := range operands {
 		if host, ok := operand.(customdevice.Host); ok {
-			if element, value := firstNonFinite(host.Tensor, false); element != "" {
+			isScalar := len(host.Tensor.Shape()) == 0 // which is what a trace makes of ops.Scalar
+			if element, value := firstNonFinite(host.Tensor, isScalar); element != "" {
 				return tensor.Errorf(tensor.OutOfRange, "element %s of the data is %v", element, value)
 			}
 		}

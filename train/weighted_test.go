@@ -226,3 +226,12 @@ func TestMistakesWithAWeightedLossAreExplained(t *testing.T) {
 	_, err = train.Fit(t.Context(), job)
 	kit.Error(t, err, tensor.OutOfRange, "the loss is NaN")
 }
+
+func TestAWeightedLossDoesNotLookLikeAnOverflow(t *testing.T) {
+	for _, microBatch := range []int{0, 3} {
+		job := taggingJob(testutil.StopAtNonFinite(cpu.New(0)), tagged(7))
+		job.MicroBatch = microBatch
+		_, err := train.Fit(t.Context(), job)
+		kit.OK(t, err)
+	}
+}
