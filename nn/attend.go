@@ -1,6 +1,7 @@
 package nn
 
 import (
+	"cmp"
 	"math"
 
 	"github.com/lockstep/lockstep/internal/invalid"
@@ -48,7 +49,7 @@ func newMixing(causal bool, dropout float64, rotary *Rotary, options []AttendOpt
 
 // mix takes [examples, positions, heads, size], and returns [examples, positions, features].
 func (m *mixing) mix(s *ops.Scope, queries, keys, values ops.Handle) ops.Handle {
-	if err := s.Err(); err != nil {
+	if err := cmp.Or(s.Err(), m.check(queries, keys)); err != nil {
 		return s.Fail("Attention", err)
 	}
 	if m.rotary != nil {
@@ -75,6 +76,18 @@ func (m *mixing) mix(s *ops.Scope, queries, keys, values ops.Handle) ops.Handle 
 	return ops.Reshape(s, mixed, -1, mixed.Dim(1), mixed.Dim(2)*mixed.Dim(3))
 }
 
+// check refuses options that would be ignored or misread.
+func (m *mixing) check(queries, keys ops.Handle) error {
+	switch {
+	case m.rotary == nil && !m.positions.IsZero():
+		return invalid.Argument("positions are given, but the layer has no Rotary to use them; set one, or leave out nn.WithPositions")
+	case m.cache != nil && (m.causal || m.rotary != nil) && queries.Dim(1) != keys.Dim(1):
+		return invalid.Argument("there are %d queries for %d new keys; the cache has the earlier keys, so give only the new positions as both inputs",
+			queries.Dim(1), keys.Dim(1))
+	}
+	return nil
+}
+
 func (m *mixing) rotated(s *ops.Scope, x ops.Handle) ops.Handle {
 	switch {
 	case !m.positions.IsZero():
@@ -90,7 +103,7 @@ func (m *mixing) realKeys(s *ops.Scope, keys ops.Handle) ops.Handle {
 	if m.padding.Err() == nil && (len(m.padding.Type().Shape()) != 2 || m.padding.Dim(1) != keys.Dim(1)) {
 		return s.Fail("Attention", invalid.Argument("the padding mask is %v; it must be [examples, %d keys]", m.padding.Type(), keys.Dim(1)))
 	}
-	if m.padding.DType().IsFloat() {
+	if m.padding.DType() != tensor.Bool {
 		ops.Assert(s, ops.LessEqual(s, ops.Scalar(s, m.padding, 0), m.padding), "a padding mask is not negative; give one that is added to the scores to nn.WithMask")
 	}
 	return ops.ExpandDims(s, ops.Cast(s, m.padding, tensor.Bool), 1, 2)
@@ -103,7 +116,7 @@ func (m *mixing) restrict(s *ops.Scope, visible ops.Handle) {
 		m.mask = visible
 	case m.mask.DType().IsFloat():
 		m.mask = ops.Where(s, visible, m.mask, ops.Scalar(s, m.mask, math.Inf(-1)))
-	default:
+	case m.mask.DType() == tensor.Bool: // ops.Attention refuses any other type
 		m.mask = ops.And(s, m.mask, visible)
 	}
 }

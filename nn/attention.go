@@ -51,6 +51,9 @@ func (a *Attention) Attend(s *ops.Scope, x, memory ops.Handle) ops.Handle {
 
 // AttendWith is [Attention.Attend] with masks or a cache.
 func (a *Attention) AttendWith(s *ops.Scope, x, memory ops.Handle, options ...AttendOption) ops.Handle {
+	if a == nil {
+		return s.Fail("Attention", errNilLayer)
+	}
 	if err := cmp.Or(s.Err(), checkSequences(x), checkSequences(memory)); err != nil {
 		return s.Fail("Attention", err)
 	}
@@ -92,6 +95,9 @@ func (a *GroupedAttention) Forward(s *ops.Scope, x ops.Handle) ops.Handle {
 
 // AttendWith takes the queries from x, and the keys and values from memory. Both are [examples, positions, features].
 func (a *GroupedAttention) AttendWith(s *ops.Scope, x, memory ops.Handle, options ...AttendOption) ops.Handle {
+	if a == nil {
+		return s.Fail("Attention", errNilLayer)
+	}
 	if err := cmp.Or(s.Err(), checkSequences(x), checkSequences(memory)); err != nil {
 		return s.Fail("Attention", err)
 	}

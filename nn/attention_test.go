@@ -145,6 +145,8 @@ func TestMisusedAttentionSaysWhatIsWrong(t *testing.T) {
 	for words, option := range map[string]func(s *ops.Scope) nn.AttendOption{
 		"[examples, 3 keys]":     func(s *ops.Scope) nn.AttendOption { return nn.WithPaddingMask(ops.Const(s, [1][2]bool{})) },
 		"nn.WithMask":            func(s *ops.Scope) nn.AttendOption { return nn.WithPaddingMask(ops.Const(s, [][]float32{{0, 0, -1e9}})) },
+		"is not negative":        func(s *ops.Scope) nn.AttendOption { return nn.WithPaddingMask(ops.Const(s, [][]int{{0, 0, -10000}})) },
+		"[3] or [examples, 3]":   func(s *ops.Scope) nn.AttendOption { return nn.WithPositions(ops.Const(s, []int{5})) },
 		"does not broadcast":     func(s *ops.Scope) nn.AttendOption { return nn.WithMask(ops.Const(s, [2][2]bool{})) },
 		"cast it to bool":        func(s *ops.Scope) nn.AttendOption { return nn.WithMask(ops.Const(s, [3][3]int32{})) },
 		"size it for this layer": func(*ops.Scope) nn.AttendOption { return nn.WithCache(cache) },
@@ -153,6 +155,26 @@ func TestMisusedAttentionSaysWhatIsWrong(t *testing.T) {
 			x := ops.Fill(s, tensor.Float32, 1, 1, 3, 8)
 			a.AttendWith(s, x, x, option(s))
 		}, words)
+	}
+	unturned, unbased := *a, *a
+	unturned.Rotary, unbased.Rotary = nil, nn.NewRotary(6, 0)
+	for words, attend := range map[string]func(s *ops.Scope, x ops.Handle){
+		"only the new positions": func(s *ops.Scope, x ops.Handle) { a.AttendWith(s, ops.Slice(s, x, 1, 2, 3), x, nn.WithCache(cache)) },
+		"has no Rotary":          func(s *ops.Scope, x ops.Handle) { unturned.AttendWith(s, x, x, nn.WithPositions(ops.Iota(s, 3))) },
+		"positive base":          func(s *ops.Scope, x ops.Handle) { unbased.Forward(s, x) },
+		"cast it to bool": func(s *ops.Scope, x ops.Handle) {
+			a.AttendWith(s, x, x, nn.WithMask(ops.Const(s, [3][3]int32{})), nn.WithCache(cache))
+		},
+	} {
+		kit.Refused(t, d, func(s *ops.Scope) { attend(s, ops.Fill(s, tensor.Float32, 1, 2, 3, 8)) }, words)
+	}
+}
+
+func TestALayerThatWasNeverMadeIsRefused(t *testing.T) {
+	for _, layer := range []nn.Layer{
+		(*nn.Attention)(nil), (*nn.GroupedAttention)(nil), (*nn.Rotary)(nil), (*nn.LayerNorm)(nil), (*nn.RMSNorm)(nil), (*nn.Embedding)(nil),
+	} {
+		kit.Refused(t, kit.CPU(t, 0), func(s *ops.Scope) { layer.Forward(s, ops.Fill(s, tensor.Float32, 1, 2, 3, 8)) }, "is nil")
 	}
 }
 

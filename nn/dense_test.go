@@ -4,6 +4,7 @@ import (
 	"path"
 	"testing"
 
+	"github.com/lockstep/lockstep/autodiff"
 	"github.com/lockstep/lockstep/function"
 	kit "github.com/lockstep/lockstep/internal/testkit"
 	"github.com/lockstep/lockstep/nn"
@@ -72,4 +73,18 @@ func TestAnAdapterChangesNothingAtFirstOrWhenItIsMerged(t *testing.T) {
 		return true
 	})
 	kit.Error(t, err, tensor.InvalidArgument, "rank", "d.weight")
+}
+
+func TestAnEmbeddingsPaddingMayCountFromTheEnd(t *testing.T) {
+	d := kit.CPU(t, 0)
+	e := build(t, d, func(b *nn.Builder) *nn.Embedding { return nn.NewEmbedding(b, "e", 3, 1) })
+	e.Padding = new(-1)
+	kit.Run(t, d, func(s *ops.Scope) {
+		tape := autodiff.Record(s)
+		kit.Is(t, autodiff.Gradients(tape, ops.Sum(s, e.Forward(s, ops.Iota(s, 3))), e.Weight)[0], [][]float32{{1}, {1}, {0}})
+	})
+	for _, padding := range []int{-4, 3} {
+		e.Padding = &padding
+		kit.Refused(t, d, func(s *ops.Scope) { e.Forward(s, ops.Iota(s, 3)) }, "has 3 vectors")
+	}
 }

@@ -1,6 +1,7 @@
 package nn
 
 import (
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/tensor"
 	"github.com/lockstep/lockstep/variable"
@@ -10,6 +11,7 @@ import (
 type Embedding struct {
 	Weight *variable.Variable // [count, features]
 	// Padding, if set, is an index whose vector gets no gradient from being looked up, as with PyTorch's padding_idx.
+	// A negative one counts from the end.
 	Padding *int
 }
 
@@ -20,11 +22,21 @@ func NewEmbedding(b *Builder, name string, count, features int) *Embedding {
 
 // Forward implements [Layer].
 func (e *Embedding) Forward(s *ops.Scope, indices ops.Handle) ops.Handle {
+	if e == nil {
+		return s.Fail("Embedding", errNilLayer)
+	}
 	vectors := lookUp(s, e.Weight, indices)
-	if e.Padding == nil {
+	if e.Padding == nil || vectors.Err() != nil {
 		return vectors
 	}
+	padding, count := *e.Padding, e.Weight.Type().Shape()[0]
+	if padding < 0 {
+		padding += count
+	}
+	if padding < 0 || padding >= count {
+		return s.Fail("Embedding", invalid.Argument("the padding index is %d, but %q has %d vectors; choose one of those", *e.Padding, e.Weight.Name(), count))
+	}
 	indices = ops.Cast(s, indices, tensor.Int64)
-	padded := ops.Equal(s, indices, ops.Scalar(s, indices, float64(*e.Padding)))
+	padded := ops.Equal(s, indices, ops.Scalar(s, indices, float64(padding)))
 	return ops.Where(s, ops.ExpandDims(s, padded, -1), ops.StopGradient(s, vectors), vectors)
 }

@@ -10,6 +10,9 @@ type Layer interface {
 	Forward(s *ops.Scope, x ops.Handle) ops.Handle
 }
 
+// errNilLayer is the failure of a layer that was never made, such as a field that a model's definition left out.
+var errNilLayer = invalid.Argument("the layer is nil; make it in the function that nn.Build is given")
+
 // Func makes a Layer of a function that has no parameters, such as [ops.Tanh].
 type Func func(s *ops.Scope, x ops.Handle) ops.Handle
 

@@ -41,6 +41,8 @@ func (d *Dense) AddLoRA(b *Builder, rank int, alpha float64) {
 
 // MergeLoRA adds the adapter to the weight and sets B to zeros, so that the weight can be saved and used without it. A weight
 // in a half type rounds the sum. It does nothing to a layer that has no adapter.
+//
+// Whatever shares the weight changes too, as the embedding of a tied head does.
 func (d *Dense) MergeLoRA(s *ops.Scope) {
 	if d == nil || d.LoRA == nil {
 		return

@@ -21,6 +21,9 @@ func NewLayerNorm(b *Builder, name string, features int) *LayerNorm {
 
 // Forward implements [Layer].
 func (n *LayerNorm) Forward(s *ops.Scope, x ops.Handle) ops.Handle {
+	if n == nil {
+		return s.Fail("LayerNorm", errNilLayer)
+	}
 	weight := featureWeight(s, "LayerNorm", x, n.Weight)
 	var bias ops.Handle
 	if n.Bias != nil {
@@ -42,6 +45,9 @@ func NewRMSNorm(b *Builder, name string, features int, epsilon float64) *RMSNorm
 
 // Forward implements [Layer].
 func (n *RMSNorm) Forward(s *ops.Scope, x ops.Handle) ops.Handle {
+	if n == nil {
+		return s.Fail("RMSNorm", errNilLayer)
+	}
 	return ops.RMSNorm(s, x, featureWeight(s, "RMSNorm", x, n.Weight), n.Epsilon)
 }
 

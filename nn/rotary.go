@@ -1,7 +1,9 @@
 package nn
 
 import (
+	"cmp"
 	"math"
+	"slices"
 
 	"github.com/lockstep/lockstep/internal/elementary"
 	"github.com/lockstep/lockstep/internal/invalid"
@@ -43,10 +45,8 @@ func (r *Rotary) Forward(s *ops.Scope, x ops.Handle) ops.Handle {
 
 // At is Forward at the given positions, of shape [positions] or [examples, positions].
 func (r *Rotary) At(s *ops.Scope, x, positions ops.Handle) ops.Handle {
-	turned := 2 * len(r.Frequencies)
-	if x.Err() == nil && (len(x.Type().Shape()) != 4 || turned == 0 || turned > x.Dim(3)) {
-		return s.Fail("Rotary", invalid.Argument("the input is %v, and there are %d frequencies; it must be [examples, positions, heads, size], "+
-			"with two elements in a head for each", x.Type(), len(r.Frequencies)))
+	if err := cmp.Or(x.Err(), positions.Err(), r.check(x, positions)); err != nil {
+		return s.Fail("Rotary", err)
 	}
 	precise := tensor.Float32 // even for half types, which could not count the positions
 	if x.DType() == tensor.Float64 {
@@ -54,8 +54,24 @@ func (r *Rotary) At(s *ops.Scope, x, positions ops.Handle) ops.Handle {
 	}
 	angles := ops.Mul(s, ops.ExpandDims(s, ops.Cast(s, positions, precise), -2, -1), ops.Cast(s, ops.Const(s, r.Frequencies), precise))
 	cos, sin := ops.Cast(s, ops.Cos(s, angles), x.DType()), ops.Cast(s, ops.Sin(s, angles), x.DType())
+	turned := 2 * len(r.Frequencies)
 	if turned == x.Dim(3) {
 		return ops.Rotate(s, x, cos, sin)
 	}
 	return ops.Concat(s, 3, ops.Rotate(s, ops.Slice(s, x, 3, 0, turned), cos, sin), ops.Slice(s, x, 3, turned, ops.End))
+}
+
+func (r *Rotary) check(x, positions ops.Handle) error {
+	switch rank := len(positions.Type().Shape()); {
+	case r == nil:
+		return invalid.Argument("the rotation is nil; make one with nn.NewRotary")
+	case slices.ContainsFunc(r.Frequencies, func(f float64) bool { return math.IsNaN(f) || math.IsInf(f, 0) }):
+		return invalid.Argument("a frequency is not finite; give a positive base, and stretch by a positive factor")
+	case len(x.Type().Shape()) != 4 || len(r.Frequencies) == 0 || 2*len(r.Frequencies) > x.Dim(3):
+		return invalid.Argument("the input is %v, and there are %d frequencies; it must be [examples, positions, heads, size], "+
+			"with two elements in a head for each", x.Type(), len(r.Frequencies))
+	case rank < 1 || rank > 2 || positions.Dim(-1) != x.Dim(1):
+		return invalid.Argument("the positions are %v for an input of %v; they must be [%d] or [examples, %[3]d]", positions.Type(), x.Type(), x.Dim(1))
+	}
+	return nil
 }
