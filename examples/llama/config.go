@@ -10,6 +10,8 @@ import (
 	"path/filepath"
 
 	"github.com/lockstep/lockstep/nn"
+	"github.com/lockstep/lockstep/tensor"
+	"github.com/lockstep/lockstep/variable"
 )
 
 // A config is the config.json of transformers 4 or 5.
@@ -25,9 +27,11 @@ type config struct {
 	KeyHeads      int     `json:"num_key_value_heads"`
 	HeadSize      int     `json:"head_dim"`
 	Context       int     `json:"max_position_embeddings"`
+	Original      int     `json:"original_max_position_embeddings"`
 	Padding       *int    `json:"pad_token_id"`
 	Epsilon       float64 `json:"rms_norm_eps"`
 	Dropout       float64 `json:"attention_dropout"`
+	Causal        bool    `json:"is_causal"`
 	Tied          bool    `json:"tie_word_embeddings"`
 	AttentionBias bool    `json:"attention_bias"`
 	NetworkBias   bool    `json:"mlp_bias"`
@@ -58,7 +62,7 @@ func readConfig(folder string) (config, error) {
 		return config{}, fmt.Errorf("--model must be a Hugging Face folder: %w", err)
 	}
 	text = bytes.TrimPrefix(text, []byte("\ufeff"))
-	c := config{Activation: "silu", Vocabulary: 32000, Width: 4096, Hidden: 11008, Blocks: 32, Heads: 32, Context: 2048, Epsilon: 1e-6, Theta: 1e4}
+	c := config{Activation: "silu", Causal: true, Vocabulary: 32000, Width: 4096, Hidden: 11008, Blocks: 32, Heads: 32, Context: 2048, Epsilon: 1e-6, Theta: 1e4}
 	err = cmp.Or(json.Unmarshal(text, &c), json.Unmarshal(text, &c.fields))
 	if err == nil {
 		err = c.complete()
@@ -72,9 +76,6 @@ func readConfig(folder string) (config, error) {
 // complete derives what the file leaves out, and refuses what this program would get wrong.
 func (c *config) complete() error {
 	c.KeyHeads, c.HeadSize = cmp.Or(c.KeyHeads, c.Heads), cmp.Or(c.HeadSize, c.Width/max(c.Heads, 1))
-	if c.Padding != nil && *c.Padding < 0 {
-		*c.Padding += c.Vocabulary
-	}
 	r := cmp.Or(c.Rope4, c.Rope5)
 	kind, theta := cmp.Or(r.Type, r.OldType, "default"), cmp.Or(r.Theta, c.Theta)
 	switch {
@@ -82,6 +83,8 @@ func (c *config) complete() error {
 		return fmt.Errorf("model_type is %q; only llama is supported", c.Type)
 	case c.Activation != "silu" && c.Activation != "swish":
 		return fmt.Errorf("hidden_act is %q; only silu is supported", c.Activation)
+	case !c.Causal:
+		return errors.New("is_causal is false; only causal models are supported")
 	case c.Quantization != nil:
 		return errors.New("it has a quantization_config; use a model that is not quantized")
 	case kind != "default" && kind != "llama3":
@@ -97,7 +100,25 @@ func (c *config) complete() error {
 	}
 	c.rotary = nn.NewRotary(c.HeadSize, theta)
 	if kind == "llama3" {
-		c.rotary = c.rotary.Stretched(r.Factor, r.Low, r.High, cmp.Or(r.Context, c.Context))
+		c.rotary = c.rotary.Stretched(r.Factor, r.Low, r.High, cmp.Or(c.Original, r.Context, c.Context))
 	}
 	return nil
+}
+
+// checkTie refuses a tied model whose files have a head of its own. Version 4 of transformers drops that, and version 5 keeps it.
+func checkTie(folder string, c config) error {
+	weights, err := variable.OpenWeights(folder, variable.WithMissingAllowed(func(string) bool { return true }))
+	if err != nil {
+		return err
+	}
+	defer weights.Close()
+	head, err := weights.Read("lm_head.weight", tensor.Float32, c.Vocabulary, c.Width)
+	if head == nil {
+		return err
+	}
+	embedding, err := weights.Read("model.embed_tokens.weight", tensor.Float32, c.Vocabulary, c.Width)
+	if embedding != nil && !bytes.Equal(head.Bytes(), embedding.Bytes()) {
+		return fmt.Errorf("%s: lm_head.weight differs from the embedding; set tie_word_embeddings to false in config.json", folder)
+	}
+	return err
 }

@@ -36,7 +36,7 @@ func run(ctx context.Context, args []string, out io.Writer) error {
 		return errors.New("the commands are train and generate; add --help to either for its flags")
 	}
 	flags := flag.NewFlagSet("llama "+args[0], flag.ExitOnError)
-	folder := flags.String("model", "", "a Hugging Face folder")
+	folder := flags.String("model", ".", "a Hugging Face folder")
 	device := flags.String("device", "cpu", "the kind of device")
 	asJSON := flags.Bool("json", false, "print the result as JSON")
 	work := commands[args[0]](flags)

@@ -2,9 +2,11 @@ package main
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"io"
+	"io/fs"
 	"log"
 	"os"
 	"path/filepath"
@@ -76,6 +78,34 @@ func TestWhatItSavesIsTheModelThatItTrained(t *testing.T) {
 	}
 }
 
+func copyOf(t *testing.T, folder string) string {
+	t.Helper()
+	copied := t.TempDir()
+	kit.OK(t, os.CopyFS(copied, os.DirFS(folder)))
+	return copied
+}
+
+func TestSavingOverShardsLeavesNoneOfThem(t *testing.T) {
+	folder := copyOf(t, "testdata/stretched")
+	trainFor(t, 1, folder, filepath.Join(folder, "tokens.npy"), "--out", folder)
+	kit.Equal(t, kit.Must(fs.Glob(os.DirFS(folder), "model*")), []string{"model.safetensors"})
+}
+
+func TestATiedModelWithAnotherHeadIsRefused(t *testing.T) {
+	c := kit.Must(readConfig("testdata/stretched"))
+	if err := checkTie("testdata/stretched", c); err == nil || !strings.Contains(err.Error(), "tie_word_embeddings") {
+		t.Errorf("the error is %v", err)
+	}
+}
+
+func TestAnOriginalContextBesideTheScalingComesFirst(t *testing.T) {
+	c := kit.Must(readConfig("testdata/stretched"))
+	want := c.rotary
+	c.Original, c.Rope4.Context, c.Rope5.Context = cmp.Or(c.Rope4.Context, c.Rope5.Context), 0, 0
+	kit.OK(t, c.complete())
+	kit.Equal(t, c.rotary, want)
+}
+
 func TestItTellsTheStory(t *testing.T) {
 	folder := os.Getenv("LOCKSTEP_TEST_LLAMA")
 	if folder == "" {
@@ -104,6 +134,7 @@ func TestOtherModelsAreRefusedByName(t *testing.T) {
 		`{"model_type": "llama", "quantization_config": {}}`:                "quantization_config",
 		`{"model_type": "llama", "partial_rotary_factor": 0.5}`:             "partial_rotary_factor",
 		`{"model_type": "llama", "num_key_value_heads": 5}`:                 "num_key_value_heads",
+		`{"model_type": "llama", "is_causal": false}`:                       "is_causal",
 		`{"model_type": "llama", "hidden_size": 0}`:                         "positive",
 	} {
 		folder := t.TempDir()

@@ -44,6 +44,9 @@ func (m *llama) states(s *ops.Scope, tokens ops.Handle, caches map[*block]*nn.KV
 // load reads a Hugging Face folder. With a rank above 0 its weights are frozen, and the blocks get adapters.
 func load(ctx context.Context, device customdevice.Device, folder string, rank int) (*llama, error) {
 	c, err := readConfig(folder)
+	if err == nil && c.Tied {
+		err = checkTie(folder, c)
+	}
 	if err != nil {
 		return nil, err
 	}
