@@ -1,6 +1,9 @@
 package ops
 
-import "github.com/lockstep/lockstep/tensor"
+import (
+	"github.com/lockstep/lockstep/internal/catalog"
+	"github.com/lockstep/lockstep/tensor"
+)
 
 // Scale returns x times a number.
 func Scale(s *Scope, x Handle, factor float64) Handle { return Mul(s, x, Scalar(s, x, factor)) }
@@ -43,3 +46,7 @@ func Assert(s *Scope, condition Handle, message string) {
 func LeakyReLU(s *Scope, x Handle, slope float64) Handle {
 	return apply(s, "Leak", nil, x, x, Scalar(s, x, slope))
 }
+
+// isHalf reports whether x has a half type. Each op widens that by itself, but a function of several ops must widen it
+// once for all, or it would round between them.
+func isHalf(x Handle) bool { return catalog.IsHalf(x.DType()) }

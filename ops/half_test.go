@@ -33,11 +33,16 @@ func strictlyDefined(d customdevice.Device) customdevice.Device {
 
 func TestHalfTypesComputeInFloat32AndRound(t *testing.T) {
 	for name, op := range map[string]func(s *ops.Scope, x, w ops.Handle) ops.Handle{
-		"Mul":     ops.Mul,
-		"Less":    ops.Less,
-		"MatMul":  func(s *ops.Scope, x, w ops.Handle) ops.Handle { return ops.MatMul(s, x, w, ops.TransposeB) },
-		"Softmax": func(s *ops.Scope, x, _ ops.Handle) ops.Handle { return ops.Softmax(s, x) },
-		"Mean":    func(s *ops.Scope, x, _ ops.Handle) ops.Handle { return ops.Mean(s, x, 1) },
+		"Mul":       ops.Mul,
+		"Less":      ops.Less,
+		"MatMul":    func(s *ops.Scope, x, w ops.Handle) ops.Handle { return ops.MatMul(s, x, w, ops.TransposeB) },
+		"Softmax":   func(s *ops.Scope, x, _ ops.Handle) ops.Handle { return ops.Softmax(s, x) },
+		"Mean":      func(s *ops.Scope, x, _ ops.Handle) ops.Handle { return ops.Mean(s, x, 1) },
+		"Variance":  func(s *ops.Scope, x, _ ops.Handle) ops.Handle { return ops.Variance(s, x, 1, 1) },
+		"LogSumExp": func(s *ops.Scope, x, _ ops.Handle) ops.Handle { return ops.LogSumExp(s, x, 1) },
+		"ResizeBilinear": func(s *ops.Scope, x, _ ops.Handle) ops.Handle {
+			return ops.ResizeBilinear(s, ops.ExpandDims(s, x, 1, 3), 2, 5)
+		},
 		"CrossEntropy": func(s *ops.Scope, x, _ ops.Handle) ops.Handle {
 			return ops.CrossEntropy(s, x, ops.ArgMax(s, ops.Neg(s, x), 1))
 		},
@@ -85,8 +90,19 @@ func TestHalfTypesCountAndDrawBeyondTheirPrecision(t *testing.T) {
 			kit.Is(t, wide(ops.Mean(s, threes)), float32(3))
 			kit.Is(t, wide(parallel.Mean(s, parallel.Vary(s, threes))), float32(3))
 			kit.Is(t, ops.Less(s, ops.Max(s, ops.RandomUniform(s, threes)), ops.Fill(s, half, 1)), true)
-			kit.Is(t, ops.AllFinite(s, threes, wide(threes)), true)
+			kit.Is(t, ops.AllFinite(s, threes, wide(threes), ops.LogSumExp(s, threes)), true)
+			kit.Is(t, wide(ops.Variance(s, ops.Cast(s, ops.Const(s, []float32{256, -256, 0, 0}), half), 0)), float32(32768))
 		}, ops.WithSeed(1, 0))
+	}
+}
+
+func TestHalfLogitsDrawTheClassesThatWideOnesDo(t *testing.T) {
+	draw := func(dtype tensor.DType) *tensor.Tensor {
+		classes := func(s *ops.Scope) ops.Handle { return ops.Categorical(s, ops.Fill(s, dtype, 0, 8, 5000)) }
+		return kit.Must(ops.Eval(t.Context(), kit.CPU(t, 0), classes, ops.WithSeed(1, 0)))
+	}
+	for _, half := range halfTypes {
+		kit.Equal(t, draw(half), draw(tensor.Float32))
 	}
 }
 

@@ -1,6 +1,9 @@
 package ops
 
-import "github.com/lockstep/lockstep/internal/invalid"
+import (
+	"github.com/lockstep/lockstep/internal/invalid"
+	"github.com/lockstep/lockstep/tensor"
+)
 
 // WithSeed keys the step's random values. Give every step of a job the same seed, and its own number.
 func WithSeed(seed, stepNumber uint64) Option {
@@ -42,6 +45,9 @@ func Categorical(s *Scope, logits Handle) Handle {
 		return s.Fail("Categorical", invalid.Argument("the logits are %v; they must be floats, with a last axis of one class or more", t))
 	}
 	logits = StopGradient(s, logits)
+	if isHalf(logits) { // whose noise would have so few values that the first classes won most ties
+		logits = Cast(s, logits, tensor.Float32)
+	}
 	largest := Max(s, logits, -1)
 	Assert(s, AllFinite(s, largest), "each row of logits for Categorical has a finite one, and neither a NaN nor +Inf")
 	// The Gumbel-max trick. A draw of 0 would rule out its class, even if that were the only one.

@@ -4,7 +4,6 @@ import (
 	"math"
 	"slices"
 
-	"github.com/lockstep/lockstep/internal/catalog"
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/span"
 	"github.com/lockstep/lockstep/tensor"
@@ -24,7 +23,7 @@ func Mean(s *Scope, x Handle, axes ...int) Handle {
 	if x.DType().IsInteger() {
 		return s.Fail("Mean", invalid.Argument("the mean of %v values would be rounded; cast them to a float type", x.DType()))
 	}
-	if catalog.IsHalf(x.DType()) { // which cannot hold the count
+	if isHalf(x) { // which cannot hold the count
 		return Cast(s, Mean(s, Cast(s, x, tensor.Float32), axes...), x.DType())
 	}
 	// Where the sum overflows, the terms and their count are both scaled down by a power of two, which is exact.

@@ -3,6 +3,7 @@ package ops
 import (
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/option"
+	"github.com/lockstep/lockstep/tensor"
 )
 
 // A ResizeOption says where [ResizeBilinear] samples the images.
@@ -21,6 +22,9 @@ func ResizeNearest(s *Scope, images Handle, height, width int) Handle {
 // ResizeBilinear is [ResizeNearest] for the mode "bilinear", which blends the floats of the four nearest pixels. It does
 // not smooth an image that shrinks.
 func ResizeBilinear(s *Scope, images Handle, height, width int, options ...ResizeOption) Handle {
+	if isHalf(images) {
+		return Cast(s, ResizeBilinear(s, Cast(s, images, tensor.Float32), height, width, options...), images.DType())
+	}
 	return resize(s, "linear", images, height, width, options)
 }
 

@@ -4,6 +4,7 @@ import (
 	"math"
 
 	"github.com/lockstep/lockstep/internal/invalid"
+	"github.com/lockstep/lockstep/tensor"
 )
 
 // Prod is like [Sum] for the product. No elements give 1. Its gradient is right at zeros too.
@@ -16,6 +17,9 @@ func CumSum(s *Scope, x Handle, axis int) Handle {
 
 // LogSumExp is like [Sum] for the logarithm of the sum of the exponentials, without their overflow. No elements give -∞.
 func LogSumExp(s *Scope, x Handle, axes ...int) Handle {
+	if isHalf(x) {
+		return Cast(s, LogSumExp(s, Cast(s, x, tensor.Float32), axes...), x.DType())
+	}
 	largest := Max(s, StopGradient(s, x), axes...)
 	finite := Less(s, Abs(s, largest), limit(s, x, math.Inf(1)))
 	shift := Where(s, finite, largest, Scalar(s, x, 0))
@@ -27,6 +31,9 @@ func LogSumExp(s *Scope, x Handle, axes ...int) Handle {
 func Variance(s *Scope, x Handle, correction float64, axes ...int) Handle {
 	if x.DType().IsInteger() {
 		return s.Fail("Variance", invalid.Argument("the variance of %v values would be rounded; cast them to a float type", x.DType()))
+	}
+	if isHalf(x) {
+		return Cast(s, Variance(s, Cast(s, x, tensor.Float32), correction, axes...), x.DType())
 	}
 	distance := Sub(s, x, unreduced(s, Mean(s, x, axes...), axes))
 	count := overAxes(s, "Count", x, axes)
