@@ -9,7 +9,11 @@ import (
 // Conv2D correlates images of shape [examples, height, width, channels], padded with zeros, with filters of
 // PyTorch's shape [outputs, channels/groups, height, width]. The result has its channels last too.
 func Conv2D(s *Scope, images, filters Handle, options ...WindowOption) Handle {
-	return apply(s, "Conv2D", sliding(attrs{"stride": []int{1, 1}}, options), images, filters)
+	a := sliding(attrs{"stride": []int{1, 1}}, options)
+	if a["output_padding"] != nil {
+		return s.Fail("Conv2D", invalid.Argument("only a transposed convolution has an output_padding; leave out ops.WithOutputPadding"))
+	}
+	return apply(s, "Conv2D", a, images, filters)
 }
 
 // ConvTranspose2D is the transpose of [Conv2D]: each pixel adds a multiple of the filters to a window of the result, so a

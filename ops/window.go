@@ -3,6 +3,7 @@ package ops
 import (
 	"slices"
 
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/option"
 )
 
@@ -43,16 +44,23 @@ func sliding(a attrs, options []WindowOption) attrs {
 
 // MaxPool2D gives the largest element in each window of images whose channels come last. NaN is the largest.
 func MaxPool2D(s *Scope, images Handle, height, width int, options ...WindowOption) Handle {
-	var results [2]Handle
-	s.issue(results[:], "MaxPool2D", pooling(height, width, options), []Handle{images})
-	return results[0]
+	return pool(s, "MaxPool2D", 2, images, height, width, options)
 }
 
 // AveragePool2D gives the mean of each window of images whose channels come last. Padding counts as zeros.
 func AveragePool2D(s *Scope, images Handle, height, width int, options ...WindowOption) Handle {
-	return apply(s, "AveragePool2D", pooling(height, width, options), images)
+	return pool(s, "AveragePool2D", 1, images, height, width, options)
 }
 
-func pooling(height, width int, options []WindowOption) attrs {
-	return sliding(attrs{"size": []int{height, width}, "stride": []int{height, width}}, options)
+// pool returns the first of a pooling's results.
+func pool(s *Scope, name string, count int, images Handle, height, width int, options []WindowOption) Handle {
+	a := sliding(attrs{"size": []int{height, width}, "stride": []int{height, width}}, options)
+	for _, foreign := range []string{"dilation", "groups", "output_padding"} {
+		if a[foreign] != nil {
+			return s.Fail(name, invalid.Argument("a pooling has no %s; its options are ops.WithStride and ops.WithPadding", foreign))
+		}
+	}
+	var results [2]Handle
+	s.issue(results[:count], name, a, []Handle{images})
+	return results[0]
 }

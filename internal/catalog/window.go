@@ -118,7 +118,8 @@ func windowExtent(attrs Attrs, images Type, size, dilation []int) (extent [2]int
 		extent[i] = (size[i]-1)*dilation[i] + 1
 	}
 	if slices.Min(padding) < 0 || padding[0] > extent[0] || padding[1] > extent[1] {
-		return extent, invalid.Argument("padding %v must be from 0 to the window's size %v; for more, use ops.Pad", padding, extent)
+		return extent, invalid.Argument("padding %v must be from 0 to the window's size %v; for more, use ops.Pad, or ops.Slice after a transposed convolution",
+			padding, extent)
 	}
 	return extent, nil
 }
