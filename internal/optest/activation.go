@@ -8,8 +8,9 @@ import (
 	"github.com/lockstep/lockstep/tensor"
 )
 
+func logistic(x float64) float64 { return 1 / (1 + math.Exp(-x)) }
+
 func activationOps() []*Op {
-	logistic := func(x float64) float64 { return 1 / (1 + math.Exp(-x)) }
 	inner := func(x float64) float64 { return math.Sqrt(2/math.Pi) * (x + 0.044715*x*x*x) }
 	return slices.Concat(
 		gatedOps("Silu", logistic, func(x float64) float64 { return logistic(x) * logistic(-x) }),

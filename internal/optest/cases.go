@@ -92,6 +92,13 @@ func conditionOf(shape ...int) Operand {
 func positives(shape ...int) Operand { return Operand{Shape: shape} }
 func signed(shape ...int) Operand    { return Operand{Shape: shape, Signed: true} }
 
+// within gives values from low up to high, in either kind of case.
+func within(low, high float64, shape ...int) Operand {
+	return Operand{Shape: shape, Values: func(random *rand.Rand, dtype tensor.DType) uint64 {
+		return FromFloat(dtype, low+(high-low)*random.Float64())
+	}}
+}
+
 // indicesOf gives whole numbers below the limit, in either kind of case.
 func indicesOf(dtype tensor.DType, limit uint64, shape ...int) Operand {
 	return Operand{Shape: shape, DType: dtype, Values: func(random *rand.Rand, _ tensor.DType) uint64 {

@@ -2,7 +2,6 @@ package optest
 
 import (
 	"math"
-	"math/rand/v2"
 	"slices"
 
 	"github.com/lockstep/lockstep/ops"
@@ -65,7 +64,7 @@ func channelNormOps() []*Op {
 			},
 			extremes: func(l *extremeList) {
 				for _, n := range extremeNorms(l.terms) {
-					l.add(attrs{"activation": n.activation}, slices.Insert(n.operands(within(0, 1, n.shape)), 0, positives(n.shape...))...)
+					l.add(attrs{"activation": n.activation}, slices.Insert(n.operands(within(0, 1, n.shape...)), 0, positives(n.shape...))...)
 				}
 			},
 		},
@@ -86,8 +85,8 @@ func channelNormOps() []*Op {
 			},
 			extremes: func(l *extremeList) {
 				for _, n := range extremeNorms(37) {
-					means := []Operand{within(-2, -1, n.moments()), within(-2, -1, n.moments())}
-					l.add(attrs{"activation": n.activation}, slices.Concat([]Operand{positives(n.shape...)}, n.operands(within(0, 1, n.shape)), means)...)
+					means := []Operand{within(-2, -1, n.moments()...), within(-2, -1, n.moments()...)}
+					l.add(attrs{"activation": n.activation}, slices.Concat([]Operand{positives(n.shape...)}, n.operands(within(0, 1, n.shape...)), means)...)
 				}
 			},
 		},
@@ -122,18 +121,12 @@ func (n normCase) moments() []int {
 // operands returns those of ChannelNorm. No weight is so small, and no bias so round, that a result lies on a bound.
 func (n normCase) operands(x Operand) []Operand {
 	channels := n.shape[len(n.shape)-1:]
-	weight, bias, mean, deviation := within(1, 3, channels), within(-1, 3, channels), within(-1, 1, n.moments()), within(1, 2, n.moments())
+	weight, bias, mean, deviation := within(1, 3, channels...), within(-1, 3, channels...), within(-1, 1, n.moments()...), within(1, 2, n.moments()...)
 	if n.extreme {
-		weight, bias, mean, deviation = within(0.5, 1, channels), within(0, 1, channels), within(-2, -1, n.moments()), within(3, 4, n.moments())
+		weight, bias, mean, deviation = within(0.5, 1, channels...), within(0, 1, channels...), within(-2, -1, n.moments()...), within(3, 4, n.moments()...)
 	}
 	mean.DType, deviation.DType = tensor.Float64, tensor.Float64
 	return []Operand{x, weight, bias, mean, deviation}
-}
-
-func within(low, high float64, shape []int) Operand {
-	return Operand{Shape: shape, Values: func(random *rand.Rand, dtype tensor.DType) uint64 {
-		return FromFloat(dtype, low+(high-low)*random.Float64())
-	}}
 }
 
 // momentIndex returns the index of the moment that an element has.

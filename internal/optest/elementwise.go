@@ -18,7 +18,7 @@ func elementwiseOps() []*Op {
 		unaryOp("Sqrt", floats, function(math.Sqrt), positive),
 		unaryOp("Tanh", floats, function(math.Tanh), anyReal),
 		unaryOp("Erf", floats, function(math.Erf), anyReal),
-		unaryOp("Sigmoid", floats, function(func(x float64) float64 { return 1 / (1 + math.Exp(-x)) }), anyReal),
+		unaryOp("Sigmoid", floats, function(logistic), anyReal),
 		unaryOp("Softplus", floats, function(func(x float64) float64 { return max(x, math.Log1p(math.Exp(min(x, 700)))) }), anyReal),
 		unaryOp("FlushDenormals", floats, flushDenormal, anyReal),
 		unaryOp("Relu", numbers, relu, anyReal),

@@ -2,7 +2,6 @@ package optest
 
 import (
 	"math"
-	"math/rand/v2"
 	"slices"
 
 	"github.com/lockstep/lockstep/ops"
@@ -48,11 +47,7 @@ func recurrentOps() []*Op {
 }
 
 // fractionsOf gives values between 0.1 and 0.4, which can be gates, and as weights keep errors from growing.
-func fractionsOf(shape ...int) Operand {
-	return Operand{Shape: shape, Values: func(random *rand.Rand, dtype tensor.DType) uint64 {
-		return FromFloat(dtype, 0.1+0.3*random.Float64())
-	}}
-}
+func fractionsOf(shape ...int) Operand { return within(0.1, 0.4, shape...) }
 
 // recurrentGradients has a cell of one feature go along two positions, some of which are masked.
 func recurrentGradients(name string) []Gradient {
@@ -130,8 +125,6 @@ func (c call) timesWeight(x []float64, transposed bool) []float64 {
 	}
 	return product
 }
-
-func logistic(x float64) float64 { return 1 / (1 + math.Exp(-x)) }
 
 func lstm(c call) []Array {
 	results, last := c.scan(false, []int{0}, []int{3, 4}, []int{1, 4, 1, 1}, func(in, state vectors) vectors {
