@@ -21,7 +21,8 @@ var reserved = strings.Fields(`
 	ReluGradient Reshape ReshapeLike ScatterAdd ScatterFromRoot Shard Sigmoid Slice Softmax Softplus SplitLike Sqrt
 	StopGradient Sub Sum SumLike Tanh Transfer Transpose Unpack Unwrap Vary Where`)
 
-const twinPrefix = "lockstep."
+// TwinName returns what a built-in op is called once it has yielded its name.
+func TwinName(name string) string { return "lockstep." + name }
 
 // A claim says who has a name that is not reserved. It leaves the state unclaimed once, and for good.
 type claim struct {
@@ -44,7 +45,7 @@ func defineTwin(op Op) {
 		return
 	}
 	original := records[op.Name]
-	op.Name = twinPrefix + op.Name
+	op.Name = TwinName(op.Name)
 	revisions := op.revisions()
 	for _, revision := range revisions {
 		records[revision.Name] = revision

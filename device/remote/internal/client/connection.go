@@ -178,7 +178,4 @@ func (c *connection) close(reason string) {
 	c.running.Wait()
 }
 
-func (c *connection) knows(op string) bool {
-	_, known := c.hello.Ops[op]
-	return known
-}
+func (c *connection) knows(op string) bool { return wire.Knows(c.hello, op) }
