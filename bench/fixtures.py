@@ -9,9 +9,10 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from layer_cases import Tensors, save
 from torch import Tensor, nn
 from torch.nn import functional
+
+from layer_cases import Tensors, save
 
 LayerCase = tuple[str, nn.Module, Tensor, Callable[..., Tensor]]
 

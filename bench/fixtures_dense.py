@@ -3,9 +3,10 @@
 from pathlib import Path
 
 import torch
-from layer_cases import case, save
 from torch import Tensor, nn
 from torch.nn import functional
+
+from layer_cases import case, save
 
 
 class Adapted(nn.Linear):

@@ -5,15 +5,15 @@ Run it from the project's root with the Python of the models environment that in
 
 import json
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
-from layer_cases import Tensors, case, save
 from torch import Tensor, nn
 from torch.nn import functional
 from transformers import LlamaConfig, LlamaForCausalLM
 from transformers.models.llama import modeling_llama
+
+from layer_cases import Tensors, case, save
 
 
 def padded(layer: nn.Module, x: Tensor, memory: Tensor, real: Tensor) -> Tensor:
@@ -53,7 +53,7 @@ def attention() -> Tensors:
     )
 
 
-def llama(folder: Path, dtype: torch.dtype, shard: str, **settings: Any) -> None:
+def llama(folder: Path, dtype: torch.dtype, shard: str, **settings: object) -> None:
     """Saves a model and some tokens, with its logits for those and its losses in eight steps."""
     sizes = {"vocab_size": 24, "hidden_size": 16, "intermediate_size": 20, "num_hidden_layers": 2}
     model = LlamaForCausalLM(LlamaConfig(**sizes, num_attention_heads=4, **settings))

@@ -26,7 +26,8 @@ func ArgSort(s *Scope, x Handle, axis int, order Order) Handle {
 	return apply(s, "ArgSort", attrs{"axis": axis, "descending": order == Descending, "count": End}, x)
 }
 
-// TopK returns the first k results of a descending [Sort], without sorting the rest. It is an error if the axis is shorter.
+// TopK returns the first k results of a descending [Sort], without sorting the rest. It is an error if the axis is shorter,
+// unless k is [End].
 func TopK(s *Scope, x Handle, axis, k int) (values, indices Handle) {
 	indices = apply(s, "ArgSort", attrs{"axis": axis, "descending": true, "count": k}, x)
 	return GatherElements(s, x, axis, indices), indices

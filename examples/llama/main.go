@@ -15,6 +15,8 @@ import (
 	"io"
 	"log"
 	"os"
+	"strconv"
+	"strings"
 
 	"github.com/lockstep/lockstep/device/cpu"
 	"github.com/lockstep/lockstep/parallel"
@@ -98,8 +100,12 @@ func generateCommand(flags *flag.FlagSet) func(context.Context, string) (string,
 	seed := flags.Uint64("seed", 0, "of the sampling")
 	return func(ctx context.Context, folder string) (string, any, error) {
 		var prompt []int64
-		if json.Unmarshal([]byte("["+*text+"]"), &prompt) != nil || len(prompt) == 0 {
-			return "", nil, fmt.Errorf("--prompt is %q; give the numbers of some tokens, such as 1,2,3", *text)
+		for word := range strings.SplitSeq(*text, ",") {
+			token, err := strconv.ParseInt(strings.TrimSpace(word), 10, 64)
+			if err != nil {
+				return "", nil, fmt.Errorf("--prompt is %q; give the numbers of some tokens, such as 1,2,3", *text)
+			}
+			prompt = append(prompt, token)
 		}
 		if *count < 0 || !(*temperature >= 0) {
 			return "", nil, errors.New("--tokens and --temperature must be 0 or more")

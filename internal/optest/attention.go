@@ -21,7 +21,7 @@ func attentionOps() []*Op {
 			extremes: func(l *extremeList) {
 				keys := l.terms / 8
 				few, always := Operand{Shape: tensor.Shape{1, 1, 1, 1}, Values: constantly(1)}, Operand{DType: tensor.Bool, Values: constantly(1)}
-				l.add(attending(false, 0), few, positives(1, keys, 1, 1), Operand{Shape: tensor.Shape{1, keys, 1, 2}, Values: from(0)}, always, seedsOf())
+				l.add(attending(false, 0), few, positives(1, keys, 1, 1), within(0, 1, 1, keys, 1, 2), always, seedsOf())
 				l.add(attending(false, 0), few, few, signed(1, 1, 1, l.few), always, seedsOf())
 			},
 			Gradients: []Gradient{
@@ -43,7 +43,7 @@ func attentionOps() []*Op {
 			cases: func(l *caseList) {
 				for _, c := range attentionCases() {
 					each := c.Operands[0].Shape[:3]
-					outer, high := of(slices.Concat(each, c.Operands[2].Shape[3:])...), Operand{Shape: each, Values: from(4)}
+					outer, high := of(slices.Concat(each, c.Operands[2].Shape[3:])...), within(4, 5, each...)
 					l.add(c.Attrs, Summed, append(c.Operands, outer, high, high, of(each...))...)
 				}
 			},
@@ -68,11 +68,6 @@ func seedsOf(shape ...int) Operand { return indicesOf(tensor.Uint64, 1<<52, shap
 
 func constantly(value float64) func(*rand.Rand, tensor.DType) uint64 {
 	return func(_ *rand.Rand, dtype tensor.DType) uint64 { return FromFloat(dtype, value) }
-}
-
-// from gives values between least and 1 more.
-func from(least float64) func(*rand.Rand, tensor.DType) uint64 {
-	return func(random *rand.Rand, dtype tensor.DType) uint64 { return FromFloat(dtype, least+random.Float64()) }
 }
 
 func attentionCases() []Case {
