@@ -68,21 +68,11 @@ func (p *program) dropRepeated(start, stop int) {
 			}
 		}
 	}
-	p.nodes = slices.Concat(p.nodes[:start], early, late, p.nodes[stop+1:])
-	p.substitute(result, repeat.results[0])
-}
-
-// substitute has whatever uses one value use another.
-func (p *program) substitute(old, other *value) {
-	replace := func(values []*value) {
-		for i, v := range values {
-			if v == old {
-				values[i] = other
-			}
+	p.nodes = slices.Concat(p.nodes[:start], early, []*node{first}, late, p.nodes[stop+1:])
+	p.rewrite(func(n *node) []*value {
+		if n != first {
+			return nil
 		}
-	}
-	for _, n := range p.nodes {
-		replace(n.operands)
-	}
-	replace(p.outputs)
+		return repeat.results[:1]
+	})
 }
