@@ -11,8 +11,8 @@ import (
 // computes those that it needs again, and frees them, with its own, as soon as it has passed body. Like PyTorch's
 // checkpoint, that trades up to one more forward pass for memory, and changes no bit of a result.
 //
-// The ops are repeated, and body itself runs only once. So random values are the same, and assignments, reports and
-// collectives are not repeated. Any handle of body's can still be used, and is then computed again. The handles that body
+// The ops run again, and body itself runs only once. So random values are the same, and assignments, reports and
+// collectives happen once. Any handle of body's can still be used, and is then computed again. The handles that body
 // takes from outside must not be released before the gradients have been taken.
 //
 // Calls may be nested. Without a tape, Recompute only calls body.

@@ -67,7 +67,7 @@ func TestRecomputeKeepsWhatFollowsFromAValueThatItsBodyReleases(t *testing.T) {
 	})
 }
 
-func TestRecomputeReportsWhatKeepsItFromRepeatingAnOp(t *testing.T) {
+func TestRecomputeReportsWhatKeepsItFromRunningAnOpAgain(t *testing.T) {
 	pass := func(between func(input handle)) func(scope) {
 		return func(s scope) {
 			tape, x, input := autodiff.Record(s), ops.Const(s, 3.0), ops.Const(s, 1.0)

@@ -26,7 +26,7 @@ func (p *program) optimize() {
 	p.dropDeadCode()
 	p.rewrite(p.earlyMasks())
 	p.rewrite(p.activatedNorms)
-	p.dropRepeats()
+	p.dropSubsumed()
 	p.dropDeadCode()
 	p.groupCollectives()
 	p.bucketCollectives()
@@ -155,7 +155,7 @@ func commonSubexpressions() rule {
 		if !n.removable() {
 			return nil
 		}
-		key := binary.AppendUvarint([]byte(n.def.Name), uint64(n.round))
+		key := binary.AppendUvarint([]byte(n.def.Name), uint64(n.recomputation))
 		switch constant := n.constant(); {
 		case isLarge(constant): // equal ones are one already
 			key = fmt.Appendf(key, "%p", constant)
@@ -168,7 +168,7 @@ func commonSubexpressions() rule {
 			key = binary.AppendUvarint(key, uint64(v.id))
 		}
 		for _, earlier := range seen[string(key)] {
-			if earlier.def == n.def && earlier.round == n.round && earlier.attrs.Equal(n.attrs) && slices.Equal(earlier.operands, n.operands) {
+			if earlier.def == n.def && earlier.recomputation == n.recomputation && earlier.attrs.Equal(n.attrs) && slices.Equal(earlier.operands, n.operands) {
 				return earlier.results
 			}
 		}

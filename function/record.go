@@ -32,7 +32,7 @@ type node struct {
 	attrs             customdevice.Attrs
 	operands, results []*value
 	line              string
-	round             int // not 0 if it repeats an op to save memory, and so is shared only within that round
+	recomputation     int // not 0 if it recomputes a value to save memory, and so is shared only with ops of that number
 }
 
 // A program is a graph that can still be changed.
@@ -58,9 +58,9 @@ func (p *program) newNode(name string, attrs customdevice.Attrs, line string, op
 type recorder struct {
 	customdevice.Base
 	program
-	form     form
-	imported map[any]*value
-	round    int // of the next node
+	form          form
+	imported      map[any]*value
+	recomputation int // of the next node
 
 	draws    uint64
 	returned []bool // which of the body's results are not zero Handles
@@ -78,7 +78,7 @@ func (r *recorder) Import(key any, t customdevice.Type) customdevice.Buffer {
 	return r.imported[key]
 }
 
-func (r *recorder) Repeat(round int) { r.round = round }
+func (r *recorder) MarkRecomputed(recomputation int) { r.recomputation = recomputation }
 
 func (r *recorder) Upload(ctx context.Context, site customdevice.Site, t *tensor.Tensor) (customdevice.Buffer, error) {
 	own, err := constantCopy(t)
@@ -100,7 +100,7 @@ func (r *recorder) Execute(_ context.Context, site customdevice.Site, op customd
 		in[i] = operand.(*value)
 	}
 	n := r.newNode(op.Name, op.Attrs, site.Line, in, op.Results...)
-	n.round, r.round = r.round, 0
+	n.recomputation, r.recomputation = r.recomputation, 0
 	r.nodes = append(r.nodes, n)
 	for _, v := range n.results {
 		results = append(results, v)

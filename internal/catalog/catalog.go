@@ -72,8 +72,8 @@ type Op struct {
 	Literal    bool       // its elements are in its attributes
 	Assigns    bool       // its result is a variable's next value
 
-	// Repeats names an op whose result this one gives as its first, from its first operands and with the same bits.
-	Repeats string
+	// Subsumes names an op whose result this one gives as its first, from its first operands and with the same bits.
+	Subsumes string
 
 	Overwrites   map[int]int                              // by result: the operand whose memory it may have, where that is not the one in its place
 	ChecksFinite bool                                     // it asks only whether all elements of its operands are finite

@@ -50,7 +50,7 @@ func linearLossOps() []Op {
 				return l.Run(ctx, out[0])
 			},
 			Decompose: decomposeLinearLossGradient,
-			Repeats:   "LinearCrossEntropy",
+			Subsumes:  "LinearCrossEntropy",
 		},
 	}
 }

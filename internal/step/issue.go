@@ -176,7 +176,7 @@ func (s *Scope) execute(op *resolved, attrs customdevice.Attrs, operands, result
 	for i, b := range buffers {
 		results[i] = s.adopt(b, types[i], line)
 	}
-	if s.segment != nil && op.repeatable() {
+	if s.segment != nil && op.recomputable() {
 		s.remember(line, operands, results)
 	}
 	if t.joint != nil {

@@ -45,9 +45,9 @@ type origin struct {
 	evictor *Segment // the first to evict it, or nil
 }
 
-// repeatable reports whether an op gives the same results when it is run again, on any of the replicas, and does nothing
+// recomputable reports whether an op gives the same results when it is run again, on any of the replicas, and does nothing
 // else. A constant's tensor may have changed by then.
-func (op *resolved) repeatable() bool {
+func (op *resolved) recomputable() bool {
 	def, record := op.def, op.record
 	return (def.Pure || def.JointlyPure) && !def.Collective && !def.Foreign && !record.ForeignResults &&
 		record.Effect != catalog.Notice && def.Name != customdevice.OpConst
@@ -151,7 +151,7 @@ func (st *step) restore(v *value) error {
 		return err
 	}
 	r, own, first := v.origin.recipe, v.origin.evictor, len(st.restored)
-	if err := st.repeat(r); err != nil {
+	if err := st.recompute(r); err != nil {
 		return err
 	}
 	// If v is the result of an inner segment, the rest of that is not needed until the backward pass gets there.
@@ -165,12 +165,12 @@ func (st *step) restore(v *value) error {
 	return nil
 }
 
-// repeat runs a recipe's op, and gives the buffers to those of its results that lack one.
-func (st *step) repeat(r *recipe) error {
+// recompute runs a recipe's op, and gives the buffers to those of its results that lack one.
+func (st *step) recompute(r *recipe) error {
 	operands := make([]customdevice.Buffer, len(r.operands))
 	for i, h := range r.operands {
 		if h.value.released.Load() || !h.value.hold() {
-			return st.reject(r.target, r.op.Name, r.line, errNotRepeatable)
+			return st.reject(r.target, r.op.Name, r.line, errNotRecomputable)
 		}
 		defer h.value.drop()
 		if err := st.restore(h.value); err != nil {
@@ -179,7 +179,7 @@ func (st *step) repeat(r *recipe) error {
 		operands[i] = st.bufferOf(h)
 	}
 	if st.trace != nil {
-		st.trace.recorder.Repeat(st.evictions)
+		st.trace.recorder.MarkRecomputed(st.evictions)
 	}
 	buffers, err := r.target.whole.Run(st.ctx, st.nextSite(r.target, r.line, false), &r.op, operands)
 	if err != nil {
@@ -195,7 +195,7 @@ func (st *step) repeat(r *recipe) error {
 	return nil
 }
 
-var errNotRepeatable = invalid.Argument("the op cannot be recomputed, since an operand has been released; keep the inputs of Recompute until its gradients have been taken")
+var errNotRecomputable = invalid.Argument("the op cannot be recomputed, since an operand has been released; keep the inputs of Recompute until its gradients have been taken")
 
 // pin restores a value for good. It needs the mutex, and leaves any failure with the step.
 func (st *step) pin(v *value) {

@@ -14,9 +14,9 @@ type Recorder interface {
 	// Import returns the buffer that stands for something which each call supplies. One key always gives one buffer.
 	// The key of a captured value is its Handle.
 	Import(key any, t customdevice.Type) customdevice.Buffer
-	// Repeat says that the next op repeats an earlier one to save memory. It may stand in only for others of its round,
-	// which is not 0.
-	Repeat(round int)
+	// MarkRecomputed says that the next op recomputes a value to save memory. It may stand in only for others with the same
+	// number, which is not 0.
+	MarkRecomputed(recomputation int)
 }
 
 // A Setting is what a trace depends on of the scope that calls it.

@@ -6,26 +6,26 @@ import (
 	"github.com/lockstep/lockstep/customdevice"
 )
 
-// dropRepeats drops each op whose result a later one gives again, as the gradient of a fused loss gives the loss. What needs
+// dropSubsumed drops each op whose result a later one gives too, as the gradient of a fused loss gives the loss. What needs
 // that result then comes after the later op, which must not be among it.
-func (p *program) dropRepeats() {
-	for _, repeat := range slices.Clone(p.nodes) {
-		if repeat.record.Repeats == "" {
+func (p *program) dropSubsumed() {
+	for _, later := range slices.Clone(p.nodes) {
+		if later.record.Subsumes == "" {
 			continue
 		}
-		stop := slices.Index(p.nodes, repeat)
+		stop := slices.Index(p.nodes, later)
 		start := slices.IndexFunc(p.nodes[:stop], func(n *node) bool {
-			return n.def.Name == repeat.record.Repeats && slices.Equal(n.operands, repeat.operands[:len(n.operands)])
+			return n.def.Name == later.record.Subsumes && slices.Equal(n.operands, later.operands[:len(n.operands)])
 		})
-		if start >= 0 && p.nodes[start].results[0].typ.Equal(repeat.results[0].typ) {
-			p.dropRepeated(start, stop)
+		if start >= 0 && p.nodes[start].results[0].typ.Equal(later.results[0].typ) {
+			p.subsume(start, stop)
 		}
 	}
 }
 
-// dropRepeated takes the places of the op and of its repeat.
-func (p *program) dropRepeated(start, stop int) {
-	first, repeat := p.nodes[start], p.nodes[stop]
+// subsume takes the places of the earlier op and of the later one.
+func (p *program) subsume(start, stop int) {
+	first, later := p.nodes[start], p.nodes[stop]
 	result := first.results[0]
 	// The gradient of a mean takes its shape from the losses. An operand of that shape can lend it as well.
 	shaped := slices.IndexFunc(first.operands, func(v *value) bool {
@@ -58,7 +58,7 @@ func (p *program) dropRepeated(start, stop int) {
 			waiting[v] = true
 		}
 	}
-	if early[len(early)-1] != repeat {
+	if early[len(early)-1] != later {
 		return
 	}
 	for _, n := range early {
@@ -73,6 +73,6 @@ func (p *program) dropRepeated(start, stop int) {
 		if n != first {
 			return nil
 		}
-		return repeat.results[:1]
+		return later.results[:1]
 	})
 }
