@@ -3,10 +3,8 @@ package customdevice
 import (
 	"cmp"
 	"fmt"
-	"regexp"
 	"strconv"
 	"strings"
-	"sync"
 
 	"github.com/lockstep/lockstep/internal/invalid"
 )
@@ -27,22 +25,56 @@ func LocalName(deviceType string, index int) Name {
 	return Name{Job: localJob, Type: strings.ToUpper(deviceType), Index: index}
 }
 
-var namePattern = sync.OnceValue(func() *regexp.Regexp {
-	return regexp.MustCompile(`^(?:/job:([\w.-]+))?(?:/replica:(\d{1,9}))?(?:/task:(\d{1,9}))?(?:^|/|/device:)([A-Za-z]\w*):(\d{1,9})$`)
-})
-
 // ParseName reads a full name, or a short one such as CPU:1, cpu:1 or /device:CPU:1, which it completes from the
 // local task.
 func ParseName(text string) (Name, error) {
-	parts := namePattern().FindStringSubmatch(text)
-	if parts == nil || parts[4] == "task" || parts[4] == "replica" || parts[4] == "job" {
+	// Every program links this, so it does without regexp, which is a thirtieth of a small one.
+	job, rest := cutField(text, "/job:", localJob)
+	replica, rest := cutField(rest, "/replica:", "0")
+	task, rest := cutField(rest, "/task:", "0")
+	device, found := strings.CutPrefix(rest, "/device:")
+	if !found || !strings.Contains(device, ":") {
+		device = strings.TrimPrefix(rest, "/")
+	}
+	deviceType, index, _ := strings.Cut(device, ":")
+	name := Name{job, nameNumber(replica), nameNumber(task), strings.ToUpper(deviceType), nameNumber(index)}
+	if min(name.Replica, name.Task, name.Index) < 0 || !consistsOf(job, wordCharacters+".-") || !isDeviceType(deviceType) {
 		return Name{}, invalid.Argument("%q is not a device name; write CPU:0, or in full %v", text, LocalName("CPU", 0))
 	}
-	number := func(digits string) int {
-		n, _ := strconv.Atoi(digits) // absent is 0, and the pattern admits nothing else that fails
-		return n
+	return name, nil
+}
+
+const (
+	letters        = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz"
+	digits         = "0123456789"
+	wordCharacters = letters + digits + "_"
+)
+
+func consistsOf(text, characters string) bool {
+	return text != "" && strings.Trim(text, characters) == ""
+}
+
+// cutField returns what lies between a prefix of the text and the next slash, and the rest from that slash on.
+func cutField(text, prefix, absent string) (value, rest string) {
+	field, found := strings.CutPrefix(text, prefix)
+	end := strings.IndexByte(field, '/')
+	if !found || end < 0 {
+		return absent, text
 	}
-	return Name{cmp.Or(parts[1], localJob), number(parts[2]), number(parts[3]), strings.ToUpper(parts[4]), number(parts[5])}, nil
+	return field[:end], field[end:]
+}
+
+// nameNumber returns the value of up to nine digits, or else -1.
+func nameNumber(text string) int {
+	if !consistsOf(text, digits) || len(text) > 9 {
+		return -1
+	}
+	n, _ := strconv.Atoi(text) // which cannot fail on those
+	return n
+}
+
+func isDeviceType(text string) bool {
+	return consistsOf(text, wordCharacters) && consistsOf(text[:1], letters) && text != "job" && text != "replica" && text != "task"
 }
 
 // String returns the full name.

@@ -1,6 +1,11 @@
 package customdevice_test
 
 import (
+	"cmp"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
 	"testing"
 
 	"github.com/lockstep/lockstep/customdevice"
@@ -20,6 +25,40 @@ func TestShortNamesAreCompletedFromTheLocalTask(t *testing.T) {
 	for _, text := range []string{"", "CPU", "CPU:-1", "CPU:1 ", "/job:worker/task:3", "/job:aCPU:0", "CPU:99999999999999999999"} {
 		_, err := customdevice.ParseName(text)
 		kit.Error(t, err, tensor.InvalidArgument, "CPU:0")
+	}
+}
+
+func TestNamesFollowTheirGrammar(t *testing.T) {
+	grammar := regexp.MustCompile(`^(?:/job:([\w.-]+))?(?:/replica:(\d{1,9}))?(?:/task:(\d{1,9}))?(?:^|/|/device:)([A-Za-z]\w*):(\d{1,9})$`)
+	choices := [][]string{
+		{"", "/job:a.b-c_1", "/job:", "/job:a b", "/job:7", "job:a", "/task:1"},
+		{"", "/replica:007", "/replica:", "/replica:+1", "/replica:1234567890", "/job:a"},
+		{"", "/task:999999999", "/task:x", "/task:-1", "/replica:2"},
+		{"", "/", "/device:", "device:", "//", "/device:/"},
+		{"", "cpu", "XLA_2", "2D", "_A", "é", "device", "task", "job", "replica"},
+		{"", ":", ":0", ":12", ":1:2", ":1/", ":1\n"},
+	}
+	texts := []string{""}
+	for _, parts := range choices {
+		var longer []string
+		for _, text := range texts {
+			for _, part := range parts {
+				longer = append(longer, text+part)
+			}
+		}
+		texts = longer
+	}
+	number := func(digits string) int { return kit.Must(strconv.Atoi("0" + digits)) }
+	for _, text := range texts {
+		var want customdevice.Name
+		if p := grammar.FindStringSubmatch(text); p != nil && !slices.Contains([]string{"job", "replica", "task"}, p[4]) {
+			want = customdevice.Name{
+				Job: cmp.Or(p[1], "localhost"), Replica: number(p[2]), Task: number(p[3]), Type: strings.ToUpper(p[4]), Index: number(p[5]),
+			}
+		}
+		if got, err := customdevice.ParseName(text); got != want || (err == nil) != (want.Type != "") {
+			t.Fatalf("ParseName(%q) = %#v, %v; want %#v", text, got, err, want)
+		}
 	}
 }
 

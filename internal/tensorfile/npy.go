@@ -11,7 +11,6 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-	"sync"
 
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/kernel"
@@ -108,19 +107,13 @@ type npyHeader struct {
 	shape   tensor.Shape
 }
 
-// The header is a Python dictionary. Python 2 wrote an L after long integers.
-var (
-	npyDescr   = lazyPattern(`['"]descr['"]\s*:\s*(?:['"]([<>|=]?)([^'"]*)['"]|\[)`)
-	npyFortran = lazyPattern(`['"]fortran_order['"]\s*:\s*(True|False)`)
-	npyShape   = lazyPattern(`['"]shape['"]\s*:\s*\(((?:\s*\d{1,18}L?\s*,)*(?:\s*\d{1,18}L?)?)\s*\)`)
-)
-
-func lazyPattern(pattern string) func() *regexp.Regexp {
-	return sync.OnceValue(func() *regexp.Regexp { return regexp.MustCompile(pattern) })
-}
-
+// parseNPYHeader reads a Python dictionary. Python 2 wrote an L after long integers.
 func parseNPYHeader(text string) (h npyHeader, err error) {
-	descr, fortran, shape := npyDescr().FindStringSubmatch(text), npyFortran().FindStringSubmatch(text), npyShape().FindStringSubmatch(text)
+	// Patterns in variables would link regexp into programs that read no such file.
+	find := func(pattern string) []string { return regexp.MustCompile(pattern).FindStringSubmatch(text) }
+	descr := find(`['"]descr['"]\s*:\s*(?:['"]([<>|=]?)([^'"]*)['"]|\[)`)
+	fortran := find(`['"]fortran_order['"]\s*:\s*(True|False)`)
+	shape := find(`['"]shape['"]\s*:\s*\(((?:\s*\d{1,18}L?\s*,)*(?:\s*\d{1,18}L?)?)\s*\)`)
 	if descr == nil || fortran == nil || shape == nil {
 		return h, invalid.Argument("the .npy header %.200q does not give a type, an order and a shape; save the array again with numpy.save", text)
 	}
