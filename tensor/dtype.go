@@ -44,6 +44,9 @@ func DTypeOf[T Element]() DType {
 	return dtypeOfValue(zero)
 }
 
+// dtypeOfValue is not inlined, since each instance of a generic caller would get the whole switch.
+//
+//go:noinline
 func dtypeOfValue(value any) DType {
 	switch value.(type) {
 	case bool:

@@ -1,6 +1,8 @@
 package catalog
 
 import (
+	"slices"
+
 	"github.com/lockstep/lockstep/internal/ir"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -8,15 +10,17 @@ import (
 // A builder adds shorthands to the emitter of a decomposition or a gradient.
 type builder struct{ ir.Emitter }
 
-// Emit applies a built-in op.
+// Emit applies a built-in op. Copying the operands lets its callers keep theirs on the stack, which takes far less code.
 func (b builder) Emit(results int, name string, attrs Attrs, operands ...Value) []Value {
-	return b.Emitter.Emit(results, Own(name), attrs, operands...)
+	return b.Emitter.Emit(results, Own(name), attrs, slices.Clone(operands)...)
 }
 
 // op applies an op that has no attributes, and one result.
 func (b builder) op(name string, operands ...Value) Value { return b.with(name, nil, operands...) }
 
 // with applies an op that has one result.
+//
+//go:noinline
 func (b builder) with(name string, attrs Attrs, operands ...Value) Value {
 	return b.Emit(1, name, attrs, operands...)[0]
 }
@@ -65,6 +69,8 @@ func (op *Op) Expand(e ir.Emitter, c Call) []Value {
 }
 
 // fused gives an op a decomposition that has one result and needs no attributes.
+//
+//go:noinline
 func fused(op Op, decompose func(b builder, in []Value) Value) Op {
 	op.Decompose = func(b builder, c Call) []Value { return []Value{decompose(b, c.Operands)} }
 	return op

@@ -195,6 +195,8 @@ func unary(loop kernel.Op, dtypes DTypes, op Op) Op  { return elementwise(loop, 
 func binary(loop kernel.Op, dtypes DTypes, op Op) Op { return elementwise(loop, 2, dtypes, op) }
 
 // elementwise completes the record of an op whose operands and result have one element type, and whose kernel is a loop.
+//
+//go:noinline
 func elementwise(loop kernel.Op, operands int, dtypes DTypes, op Op) Op {
 	op.Operands, op.DTypes = operands, takes(dtypes)
 	op.Kernel, op.Loop = looping(loop), &loop

@@ -26,6 +26,8 @@ type partial func(b builder, c Backward, g Value) Value
 
 // byOperand makes a gradient from a partial for each operand, which is nil if it has none. It computes only those that
 // are wanted, and undoes the operands' broadcasting.
+//
+//go:noinline
 func byOperand(partials ...partial) func(builder, Backward) []Value {
 	return func(b builder, c Backward) []Value {
 		gradients := make([]Value, len(partials))

@@ -12,6 +12,8 @@ import (
 // What the records' shape rules and kernels share.
 
 // single adapts a shape rule with one result.
+//
+//go:noinline
 func single(rule func(attrs Attrs, in []Type) (Type, error)) func(Attrs, []Type) ([]Type, error) {
 	return func(attrs Attrs, in []Type) ([]Type, error) {
 		result, err := rule(attrs, in)
@@ -27,6 +29,8 @@ func likeFirst(_ Attrs, in []Type) ([]Type, error) { return []Type{in[0]}, nil }
 func noResults(Attrs, []Type) ([]Type, error) { return nil, nil }
 
 // total adapts a kernel with one result that cannot fail.
+//
+//go:noinline
 func total(compute func(attrs Attrs, out *tensor.Tensor, in []*tensor.Tensor)) Kernel {
 	return func(_ context.Context, _ ir.Site, attrs Attrs, in, out []*tensor.Tensor) error {
 		compute(attrs, out[0], in)

@@ -39,37 +39,31 @@ func Element(dtype tensor.DType, value float64) []byte {
 	return element
 }
 
+// convertAny has loops from only the widest types, which hold all values of the others.
 func convertAny(to tensor.DType, dst []byte, from tensor.DType, src []byte) {
 	switch from {
-	case tensor.Bool, tensor.Uint8:
-		convertFrom(to, dst, src)
-	case tensor.Uint16:
-		convertFrom(to, dst, cast[uint16](src))
-	case tensor.Uint32:
-		convertFrom(to, dst, cast[uint32](src))
-	case tensor.Uint64:
-		convertFrom(to, dst, cast[uint64](src))
-	case tensor.Int8:
-		convertFrom(to, dst, cast[int8](src))
-	case tensor.Int16:
-		convertFrom(to, dst, cast[int16](src))
-	case tensor.Int32:
-		convertFrom(to, dst, cast[int32](src))
 	case tensor.Int64:
 		convertFrom(to, dst, cast[int64](src))
-	case tensor.Float16:
-		convertFromHalf(to, dst, cast[tensor.F16](src))
-	case tensor.BFloat16:
-		convertFromHalf(to, dst, cast[tensor.BF16](src))
+	case tensor.Uint64:
+		convertFrom(to, dst, cast[uint64](src))
 	case tensor.Float32:
 		convertFrom(to, dst, cast[float32](src))
 	case tensor.Float64:
 		convertFrom(to, dst, cast[float64](src))
+	case tensor.Float16:
+		convertFromHalf(to, dst, cast[tensor.F16](src))
+	case tensor.BFloat16:
+		convertFromHalf(to, dst, cast[tensor.BF16](src))
+	default:
+		convertFromNarrow(to, dst, from, src)
 	}
 }
 
+// convertedAtOnce is the number of elements that are widened on the stack.
+const convertedAtOnce = 256
+
 func convertFromHalf[H interface{ Float32() float32 }](to tensor.DType, dst []byte, src []H) {
-	var widened [256]float32
+	var widened [convertedAtOnce]float32
 	for len(src) > 0 {
 		n := min(len(src), len(widened))
 		for i, x := range src[:n] {
@@ -77,6 +71,38 @@ func convertFromHalf[H interface{ Float32() float32 }](to tensor.DType, dst []by
 		}
 		convertFrom(to, dst, widened[:n])
 		dst, src = dst[n*to.Size():], src[n:]
+	}
+}
+
+func convertFromNarrow(to tensor.DType, dst []byte, from tensor.DType, src []byte) {
+	if to == tensor.Int64 {
+		widenIntegers(cast[int64](dst), from, src)
+		return
+	}
+	var widened [convertedAtOnce]int64
+	for len(src) > 0 {
+		n := min(len(src)/from.Size(), len(widened))
+		widenIntegers(widened[:], from, src[:n*from.Size()])
+		convertFrom(to, dst, widened[:n])
+		dst, src = dst[n*to.Size():], src[n*from.Size():]
+	}
+}
+
+// widenIntegers takes bools, or integers of up to 32 bits.
+func widenIntegers(dst []int64, from tensor.DType, src []byte) {
+	switch from {
+	case tensor.Int8:
+		convertPlainly(dst, cast[int8](src))
+	case tensor.Int16:
+		convertPlainly(dst, cast[int16](src))
+	case tensor.Int32:
+		convertPlainly(dst, cast[int32](src))
+	case tensor.Uint16:
+		convertPlainly(dst, cast[uint16](src))
+	case tensor.Uint32:
+		convertPlainly(dst, cast[uint32](src))
+	default:
+		convertPlainly(dst, src)
 	}
 }
 
@@ -122,7 +148,7 @@ func convertPlainly[To, From number](dst []To, src []From) {
 
 // toInteger defines what Go leaves to the architecture: the conversion of a float that is out of range.
 func toInteger[To integer, From number](dst []To, src []From) {
-	if tensor.DTypeOf[From]().IsInteger() {
+	if From(1)/2 == 0 { // an integer, as the compiler sees
 		convertPlainly(dst, src)
 		return
 	}

@@ -32,7 +32,7 @@ func addNumber[T number](set *instructionSet) {
 	dtype := tensor.DTypeOf[T]()
 	set.add(dtype, numberLoops[T]())
 	set.add(dtype, boundingLoops[T]())
-	set.tilers[dtype] = portableTiler[T]()
+	set.tilers[dtype] = portableTiler(dtype.Size(), portableTiles[T])
 }
 
 func addInteger[T integer](set *instructionSet) {
@@ -64,6 +64,9 @@ func operand[T any](p *byte, n, repeated int) (values []T, mask int) {
 	return sliceAt[T](p, n), -1
 }
 
+// unary and binary are not inlined, since the compiler would copy the closure for each op, and still call f indirectly.
+//
+//go:noinline
 func unary[T, R any](f func(T) R) loop {
 	return func(dst, a, _, _ *byte, n, repeated int) {
 		out := sliceAt[R](dst, n)
@@ -74,6 +77,7 @@ func unary[T, R any](f func(T) R) loop {
 	}
 }
 
+//go:noinline
 func binary[T, R any](f func(T, T) R) loop {
 	return func(dst, a, b, _ *byte, n, repeated int) {
 		out := sliceAt[R](dst, n)

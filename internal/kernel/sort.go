@@ -8,10 +8,10 @@ import (
 	"github.com/lockstep/lockstep/tensor"
 )
 
-var argSorts = [dtypeCount]func(ctx context.Context, out, x *tensor.Tensor, axis int, descending bool) error{
-	tensor.Int8: argSort[int8], tensor.Int16: argSort[int16], tensor.Int32: argSort[int32], tensor.Int64: argSort[int64],
-	tensor.Uint8: argSort[uint8], tensor.Uint16: argSort[uint16], tensor.Uint32: argSort[uint32], tensor.Uint64: argSort[uint64],
-	tensor.Float32: argSort[float32], tensor.Float64: argSort[float64],
+var admitters = [dtypeCount]func(kept []entry, data []byte, stride, start, stop int, flip, limit uint64) ([]entry, int){
+	tensor.Int8: admit[int8], tensor.Int16: admit[int16], tensor.Int32: admit[int32], tensor.Int64: admit[int64],
+	tensor.Uint8: admit[uint8], tensor.Uint16: admit[uint16], tensor.Uint32: admit[uint32], tensor.Uint64: admit[uint64],
+	tensor.Float32: admit[float32], tensor.Float64: admit[float64],
 }
 
 // ArgSort gives the positions along an axis of the elements of x in sorted order, or of as many of the first as out has
@@ -20,7 +20,7 @@ func ArgSort(ctx context.Context, out, x *tensor.Tensor, axis int, descending bo
 	if out.Len() == 0 {
 		return nil
 	}
-	return argSorts[x.DType()](ctx, out, x, axis, descending)
+	return argSort(ctx, out, x, axis, descending)
 }
 
 // An entry stands for an element. Keys compare as the elements do.
@@ -46,12 +46,12 @@ func sortKey[T number](value T) uint64 {
 
 // argSort keeps twice as many candidates as are wanted. When those are full, it sorts them and drops the rest, and from
 // then on takes only elements that come before the last that it has kept.
-func argSort[T number](ctx context.Context, out, x *tensor.Tensor, axis int, descending bool) error {
+func argSort(ctx context.Context, out, x *tensor.Tensor, axis int, descending bool) error {
 	const sortCost = 8 * elementCost
 	outer, length, inner := split(x.Shape(), axis)
 	count := out.Shape()[axis]
 	capacity := min(2*count+8, length)
-	all, results := elements[T](x), elements[int64](out)
+	admit, results := admitters[x.DType()], elements[int64](out)
 	var flip uint64
 	if descending {
 		flip = math.MaxUint64
@@ -60,7 +60,7 @@ func argSort[T number](ctx context.Context, out, x *tensor.Tensor, axis int, des
 		bytes := capacity * int(unsafe.Sizeof(entry{}))
 		room, spare := cast[entry](w.area(forLeft, bytes)), cast[entry](w.area(forRight, bytes))
 		for lane := start; lane < stop; lane++ {
-			values := all[lane/inner*length*inner+lane%inner:]
+			values := x.Bytes()[(lane/inner*length*inner+lane%inner)*w.size:]
 			kept, limit := room[:0], uint64(math.MaxUint64)
 			for position := 0; position < length; {
 				if ctx.Err() != nil {
@@ -86,7 +86,8 @@ func argSort[T number](ctx context.Context, out, x *tensor.Tensor, axis int, des
 }
 
 // admit adds the elements from start on whose keys are within a limit, until kept is full. It returns where to go on.
-func admit[T number](kept []entry, values []T, stride, start, stop int, flip, limit uint64) ([]entry, int) {
+func admit[T number](kept []entry, data []byte, stride, start, stop int, flip, limit uint64) ([]entry, int) {
+	values := cast[T](data)
 	for position := start; position < stop; position++ {
 		if key := sortKey(values[position*stride]) ^ flip; key <= limit {
 			kept = append(kept, entry{key, position})

@@ -7,11 +7,12 @@ const (
 	portableRows  = 6
 )
 
-func portableTiler[T number]() tiler {
-	t := tiler{vector: portableLanes * int(unsafe.Sizeof(T(0)))}
+// portableTiler takes the size of an element, and portableTiles for its type.
+func portableTiler(size int, tiles func(job *tileJob, rows, vector, vectors int, lanewise bool)) tiler {
+	t := tiler{vector: portableLanes * size}
 	for rows := 1; rows <= portableRows; rows++ {
 		loop := func(vectors int, lanewise bool) tileLoop {
-			return func(job *tileJob) { portableTiles[T](job, rows, t.vector, vectors, lanewise) }
+			return func(job *tileJob) { tiles(job, rows, t.vector, vectors, lanewise) }
 		}
 		t.narrow, t.wide = append(t.narrow, loop(1, false)), append(t.wide, loop(2, false))
 		t.lanewise = [2][]tileLoop{append(t.lanewise[0], loop(1, true)), append(t.lanewise[1], loop(2, true))}
