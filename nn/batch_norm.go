@@ -26,7 +26,7 @@ type BatchNorm struct {
 // PyTorch's BatchNorm layers do.
 func NewBatchNorm(b *Builder, name string, features int) *BatchNorm {
 	return &BatchNorm{
-		b.Parameter(name+".weight", Constant(1), features), b.Parameter(name+".bias", nil, features),
+		b.Parameter(name+".weight", Constant(1), features), b.bias(name+".bias", nil, features),
 		b.State(name+".running_mean", nil, tensor.Float32, features), b.State(name+".running_var", Constant(1), tensor.Float32, features),
 		b.State(name+".num_batches_tracked", nil, tensor.Int64), 0.1, normEpsilon,
 	}
