@@ -34,6 +34,12 @@ func NewBatchNorm(b *Builder, name string, features int) *BatchNorm {
 
 // Forward implements [Layer].
 func (n *BatchNorm) Forward(s *ops.Scope, x ops.Handle) ops.Handle {
+	if n == nil {
+		return s.Fail("BatchNorm", errNilLayer)
+	}
+	if err := checkMade(n.RunningMean, n.RunningVariance); err != nil {
+		return s.Fail("BatchNorm", err)
+	}
 	weight := featureWeight(s, "BatchNorm", x, n.Weight)
 	if !isTraining(s, "BatchNorm") {
 		deviation := ops.Sqrt(s, ops.Add(s, n.RunningVariance.Read(s), ops.Scalar(s, x, n.Epsilon)))

@@ -33,7 +33,7 @@ func NewRectangularConv2D(b *Builder, name string, inputs, outputs, height, widt
 
 // Forward implements [Layer].
 func (c *Conv2D) Forward(s *ops.Scope, images ops.Handle) ops.Handle {
-	return biased(s, convolve(s, ops.Conv2D, images, c.Weight, c.Window), c.Bias)
+	return convolution{name: "Conv2D", op: ops.Conv2D}.forward(s, c, images)
 }
 
 // Conv1D is a convolution of sequences whose channels come last: [examples, length, channels].
@@ -51,7 +51,7 @@ func NewConv1D(b *Builder, name string, inputs, outputs, size int, options ...op
 
 // Forward implements [Layer].
 func (c *Conv1D) Forward(s *ops.Scope, sequences ops.Handle) ops.Handle {
-	return biased(s, convolve(s, ops.Conv1D, sequences, c.Weight, c.Window), c.Bias)
+	return convolution{name: "Conv1D", op: ops.Conv1D}.forward(s, (*Conv2D)(c), sequences)
 }
 
 // ConvTranspose2D is the layer of [ops.ConvTranspose2D], which with a stride enlarges images.
@@ -74,7 +74,7 @@ func NewRectangularConvTranspose2D(b *Builder, name string, inputs, outputs, hei
 
 // Forward implements [Layer].
 func (c *ConvTranspose2D) Forward(s *ops.Scope, images ops.Handle) ops.Handle {
-	return biased(s, convolve(s, ops.ConvTranspose2D, images, c.Weight, c.Window), c.Bias)
+	return convolution{name: "ConvTranspose2D", op: ops.ConvTranspose2D}.forward(s, (*Conv2D)(c), images)
 }
 
 // ConvTranspose1D is the layer of [ops.ConvTranspose1D].
@@ -92,13 +92,30 @@ func NewConvTranspose1D(b *Builder, name string, inputs, outputs, size int, opti
 
 // Forward implements [Layer].
 func (c *ConvTranspose1D) Forward(s *ops.Scope, sequences ops.Handle) ops.Handle {
-	return biased(s, convolve(s, ops.ConvTranspose1D, sequences, c.Weight, c.Window), c.Bias)
+	return convolution{name: "ConvTranspose1D", op: ops.ConvTranspose1D}.forward(s, (*Conv2D)(c), sequences)
 }
 
-type convolution = func(s *ops.Scope, x, filters ops.Handle, window ...ops.WindowOption) ops.Handle
+// A convolution is what tells the four layers apart, whose fields are the same.
+type convolution struct {
+	name string
+	op   func(s *ops.Scope, x, filters ops.Handle, window ...ops.WindowOption) ops.Handle
+}
 
-func convolve(s *ops.Scope, op convolution, x ops.Handle, weight *variable.Variable, window []ops.WindowOption) ops.Handle {
-	return withWeight(s, weight, x, func(s *ops.Scope, filters ops.Handle) []ops.Handle { return []ops.Handle{op(s, x, filters, window...)} })[0]
+func (c convolution) forward(s *ops.Scope, layer *Conv2D, x ops.Handle) ops.Handle {
+	if err := c.check(layer); err != nil {
+		return s.Fail(c.name, err)
+	}
+	y := withWeight(s, layer.Weight, x, func(s *ops.Scope, filters ops.Handle) []ops.Handle {
+		return []ops.Handle{c.op(s, x, filters, layer.Window...)}
+	})
+	return biased(s, y[0], layer.Bias)
+}
+
+func (c convolution) check(layer *Conv2D) error {
+	if layer == nil {
+		return errNilLayer
+	}
+	return checkMade(layer.Weight)
 }
 
 // filters makes the parameters of a convolution, given the shape that its weight would have with one group. Like PyTorch,

@@ -63,8 +63,11 @@ func (d *Dense) CrossEntropy(s *ops.Scope, x, labels ops.Handle) ops.Handle {
 }
 
 func (d *Dense) check(x ops.Handle) error {
-	if d == nil || d.Weight == nil {
-		return invalid.Argument("the layer has no weight; make it with nn.NewDense")
+	if d == nil {
+		return errNilLayer
+	}
+	if err := checkMade(d.Weight); err != nil {
+		return err
 	}
 	if want, shape := d.Weight.Type().Shape(), x.Type().Shape(); len(want) == 2 && len(shape) > 0 && shape[len(shape)-1] != want[1] {
 		return invalid.Argument("%q takes %d features along the last axis, not %d; reshape the input, or resize the layer", d.Weight.Name(), want[1], shape[len(shape)-1])

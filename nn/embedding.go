@@ -25,6 +25,9 @@ func (e *Embedding) Forward(s *ops.Scope, indices ops.Handle) ops.Handle {
 	if e == nil {
 		return s.Fail("Embedding", errNilLayer)
 	}
+	if err := checkMade(e.Weight); err != nil {
+		return s.Fail("Embedding", err)
+	}
 	vectors := lookUp(s, e.Weight, indices)
 	if e.Padding == nil || vectors.Err() != nil {
 		return vectors

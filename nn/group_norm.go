@@ -31,6 +31,9 @@ func checkNormGroups(groups, channels int) error {
 
 // Forward implements [Layer].
 func (n *GroupNorm) Forward(s *ops.Scope, x ops.Handle) ops.Handle {
+	if n == nil {
+		return s.Fail("GroupNorm", errNilLayer)
+	}
 	weight, rank := featureWeight(s, "GroupNorm", x, n.Weight), len(x.Type().Shape())
 	if err := cmp.Or(x.Err(), weight.Err(), checkNormGroups(n.Groups, weight.Dim(-1))); err != nil {
 		return s.Fail("GroupNorm", err)

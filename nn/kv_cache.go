@@ -48,14 +48,28 @@ func (b *Builder) shardedState(name string, examples int, row ...int) *variable.
 	return b.add(name, zeros, variable.WithValuePerDevice(), variable.WithoutTraining())
 }
 
+func (c *KVCache) check() error {
+	if c == nil || checkMade(c.Keys, c.Values, c.Length) != nil {
+		return invalid.Argument("the cache is nil or has no state; make it with nn.NewKVCache")
+	}
+	return nil
+}
+
 // Positions returns the positions that the next so many keys will have.
 func (c *KVCache) Positions(s *ops.Scope, count int) ops.Handle {
+	if err := c.check(); err != nil {
+		return s.Fail("KVCache", err)
+	}
 	return ops.Add(s, c.Length.Read(s), ops.Iota(s, count))
 }
 
 // Append stores keys and values of shape [examples, positions, heads, size] after those so far, and returns all of the cache.
 // The step fails if they do not fit.
 func (c *KVCache) Append(s *ops.Scope, keys, values ops.Handle) (allKeys, allValues ops.Handle) {
+	if err := c.check(); err != nil {
+		failed := s.Fail("KVCache", err)
+		return failed, failed
+	}
 	allKeys, allValues = c.Keys.Read(s), c.Values.Read(s)
 	if s.Err() == nil && (!ops.Slice(s, keys, 1, 0, 0).Type().Fits(ops.Slice(s, allKeys, 1, 0, 0).Type()) || keys.Dim(1) < 0) {
 		s.Fail("KVCache", invalid.Argument("the keys are %v and the cache %v; they may differ only in their positions, so size it for this layer, "+
@@ -73,6 +87,10 @@ func (c *KVCache) Append(s *ops.Scope, keys, values ops.Handle) (allKeys, allVal
 
 // Reset empties the cache, for new sequences.
 func (c *KVCache) Reset(s *ops.Scope) {
+	if err := c.check(); err != nil {
+		s.Fail("KVCache", err)
+		return
+	}
 	for _, v := range []*variable.Variable{c.Keys, c.Values, c.Length} {
 		v.Assign(s, ops.FillLike(s, v.Read(s), 0))
 	}

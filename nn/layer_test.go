@@ -1,6 +1,7 @@
 package nn_test
 
 import (
+	"reflect"
 	"strings"
 	"testing"
 
@@ -62,5 +63,60 @@ func TestNoLayerHasABiasIfItsBuilderHasNone(t *testing.T) {
 				kit.Is(t, parallel.Sum(s, ops.Abs(s, y)), float32(0))
 			}
 		})
+	}
+}
+
+// unmade returns a layer's type as nil and as its zero value, and the layer with each of its pointers nil in turn, and zero.
+// It leaves alone those that may be nil.
+func unmade[T any](layer T) []T {
+	made := reflect.ValueOf(layer).Elem()
+	broken := []T{reflect.Zero(made.Addr().Type()).Interface().(T), reflect.New(made.Type()).Interface().(T)}
+	for _, field := range reflect.VisibleFields(made.Type()) {
+		if field.Type.Kind() != reflect.Pointer || strings.Contains("Bias LoRA Rotary Padding", field.Name) {
+			continue
+		}
+		for _, pointer := range []reflect.Value{reflect.Zero(field.Type), reflect.New(field.Type.Elem())} {
+			clone := reflect.New(made.Type())
+			clone.Elem().Set(made)
+			clone.Elem().FieldByIndex(field.Index).Set(pointer)
+			broken = append(broken, clone.Interface().(T))
+		}
+	}
+	return broken
+}
+
+func TestALayerThatWasNeverMadeFailsItsStep(t *testing.T) {
+	d := kit.Parallel(t, 2)
+	var cache *nn.KVCache
+	layers, variables, err := nn.Build(t.Context(), d, 0, func(b *nn.Builder) map[string]sample {
+		cache = nn.NewKVCache(b, "cache", 3, 2, 2, 4)
+		all := samples(b)
+		all["Embedding"] = sample{nn.NewEmbedding(b, "embedding", 4, 2), 2}
+		return all
+	})
+	kit.OK(t, err)
+	kit.Destroy(t, variables...)
+	refused := func(layer nn.Layer, like sample) {
+		t.Helper()
+		kit.Refused(t, d, func(s *ops.Scope) { layer.Forward(s.In(ops.Training), like.input(s, tensor.Float32, 4)) }, "; make ")
+	}
+	for _, c := range layers {
+		for _, layer := range unmade(c.layer) {
+			refused(layer, c)
+		}
+	}
+	refused(nn.Func(nil), layers["Dense"])
+	refused(nn.Recompute(nil), layers["Dense"])
+	lstm := layers["LSTM"].layer.(*nn.Recurrent)
+	lstm.Cells[0].HiddenWeight = nil
+	refused(lstm, layers["LSTM"])
+
+	for _, c := range unmade(cache) {
+		kit.Refused(t, d, c.Reset, "nn.NewKVCache")
+		kit.Refused(t, d, func(s *ops.Scope) { c.Positions(s, 1) }, "nn.NewKVCache")
+		kit.Refused(t, d, func(s *ops.Scope) {
+			x := shardedZeros(s, tensor.Float32, 3, 1, 2, 4)
+			c.Append(s, x, x)
+		}, "nn.NewKVCache")
 	}
 }

@@ -53,6 +53,9 @@ func (n *RMSNorm) Forward(s *ops.Scope, x ops.Handle) ops.Handle {
 
 // featureWeight reads a weight that must match the last axis of x, and not just broadcast against it.
 func featureWeight(s *ops.Scope, layer string, x ops.Handle, v *variable.Variable) ops.Handle {
+	if err := checkMade(v); err != nil {
+		return s.Fail(layer, err)
+	}
 	weight := readFor(s, v, x)
 	if s.Err() == nil && x.Err() == nil && x.Dim(-1) != weight.Dim(-1) {
 		return s.Fail(layer, invalid.Argument("the input is %v, but its last axis must have the layer's %d features", x.Type(), weight.Dim(-1)))

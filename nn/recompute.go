@@ -4,7 +4,6 @@ import (
 	"cmp"
 
 	"github.com/lockstep/lockstep/autodiff"
-	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/ops"
 )
 
@@ -13,7 +12,7 @@ import (
 func Recompute(layer Layer) Layer {
 	return Func(func(s *ops.Scope, x ops.Handle) ops.Handle {
 		if layer == nil || s.Err() != nil {
-			return s.Fail("Recompute", cmp.Or(s.Err(), invalid.Argument("the layer is nil")))
+			return s.Fail("Recompute", cmp.Or(s.Err(), errNilLayer))
 		}
 		return autodiff.Recompute(s, func(s *ops.Scope) []ops.Handle { return []ops.Handle{layer.Forward(s, x)} })[0]
 	})

@@ -123,7 +123,11 @@ func (r *Recurrent) Forward(s *ops.Scope, x ops.Handle) ops.Handle {
 // integer; or the zero Handle, for no padding. As with PyTorch's packed sequences, padding has no bearing on a state or a
 // gradient, and its outputs are zeros. It may lie anywhere.
 func (r *Recurrent) Run(s *ops.Scope, x, mask ops.Handle, first []State) (ops.Handle, []State) {
-	last := make([]State, len(r.Cells))
+	if r == nil {
+		failed := s.Fail("Recurrent", errNilLayer)
+		return failed, []State{{failed, failed}}
+	}
+	last := make([]State, max(len(r.Cells), 1))
 	if err := cmp.Or(s.Err(), x.Err(), r.check(x, mask, first)); err != nil {
 		failed := s.Fail(cmp.Or(r.kind.name, "Recurrent"), err)
 		for i := range last {
@@ -193,8 +197,13 @@ func (r *Recurrent) scan(s *ops.Scope, c *Cell, x, live, column ops.Handle, stat
 }
 
 func (r *Recurrent) check(x, mask ops.Handle, first []State) error {
-	if r.kind.gates == 0 || len(r.Cells) == 0 || len(r.Cells)%r.directions() != 0 || r.Cells[0].InputWeight == nil {
+	if r.kind.gates == 0 || len(r.Cells) == 0 || len(r.Cells)%r.directions() != 0 {
 		return invalid.Argument("the layer lacks cells; make it with nn.NewLSTM or nn.NewGRU")
+	}
+	for _, c := range r.Cells {
+		if err := checkMade(c.InputWeight, c.HiddenWeight); err != nil {
+			return err
+		}
 	}
 	shape, weight := x.Type().Shape(), r.Cells[0].InputWeight.Type().Shape()
 	if len(shape) != 3 || len(weight) != 2 || shape[2] != weight[1] {
