@@ -94,7 +94,7 @@ func (in *intake) begin(h tensorfile.Header) (err error) {
 	for _, e := range h.Entries {
 		in.stored[e.Name] = e
 		switch name := in.renamed(e.Name); {
-		case name == "" && in.rename != nil:
+		case name == "" && in.renamings != nil:
 			in.skipped[e.Name] = true
 		case in.sources[name] != "":
 			return invalid.Argument("both %q and %q are renamed to %q; rename one of them to \"\", which skips it", in.sources[name], e.Name, name)
@@ -111,11 +111,14 @@ func (in *intake) begin(h tensorfile.Header) (err error) {
 	return nil
 }
 
-func (in *intake) renamed(stored string) string {
-	if in.rename == nil {
-		return stored
+func (in *intake) renamed(name string) string {
+	for _, rename := range in.renamings {
+		name = rename(name)
+		if name == "" {
+			break
+		}
 	}
-	return in.rename(stored)
+	return name
 }
 
 // misfit returns every way in which the file has been found not to fit, or nil.

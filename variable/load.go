@@ -25,9 +25,13 @@ type LoadOption func(*loader)
 func WithOthersIgnored() LoadOption { return func(l *loader) { l.ignoreOthers = true } }
 
 // WithRenaming gives each of the file's tensors the name that rename returns, which is the one that a variable must have
-// to take it. A tensor whose new name is "" is skipped.
+// to take it. A tensor whose new name is "" is skipped. Of several renamings, each gets the names that the one before leaves.
 func WithRenaming(rename func(stored string) string) LoadOption {
-	return func(l *loader) { l.rename = rename }
+	return func(l *loader) {
+		if rename != nil {
+			l.renamings = append(l.renamings, rename)
+		}
+	}
 }
 
 // WithMissingAllowed lets the file lack the variables for whose names allow returns true. They stay as they are. In each
@@ -67,9 +71,9 @@ func LoadWeights(ctx context.Context, path string, variables []*Variable, option
 type loader struct {
 	variables    []*Variable
 	ignoreOthers bool
-	rename       func(stored string) string // or nil
-	allowMissing func(name string) bool     // or nil
-	check        func(Checkpoint) error     // or nil
+	renamings    []func(stored string) string
+	allowMissing func(name string) bool // or nil
+	check        func(Checkpoint) error // or nil
 }
 
 func newLoader(variables []*Variable, options []LoadOption) (l *loader, err error) {

@@ -75,6 +75,18 @@ func (w *Weights) openFile(path string) (tensorfile.Header, error) {
 	return w.files[path].Header, nil
 }
 
+// Shape returns the shape of what the files hold for a variable of the given name, and whether they hold anything.
+func (w *Weights) Shape(name string) (shape tensor.Shape, found bool) {
+	if w == nil || w.in == nil {
+		return nil, false
+	}
+	source, found := w.in.sources[name]
+	if !found {
+		return nil, false
+	}
+	return slices.Clone(w.in.stored[source].Shape), true
+}
+
 // Read returns the value for a variable of the given name, converted to its type, or nil if the files may and do lack it.
 // After a failure it only notes what is asked for and fails again, so that [Weights.Check] can name every misfit.
 func (w *Weights) Read(name string, dtype tensor.DType, shape ...int) (*tensor.Tensor, error) {

@@ -76,3 +76,18 @@ func TestOpenWeightsGiveTensorsInAnyOrderUntilTheyAreClosed(t *testing.T) {
 	_, err = weights.Read("b", tensor.Int16)
 	kit.Error(t, err, tensor.InvalidArgument, "closed")
 }
+
+func TestRenamingsApplyInOrderAndShapeGoesByTheirResult(t *testing.T) {
+	weights := kit.Must(variable.OpenWeights(fileOf(t, map[string]any{"a": []float64{1, 2}, "b": 300}),
+		variable.WithRenaming(func(stored string) string { return map[string]string{"a": "c"}[stored] }),
+		variable.WithRenaming(nil),
+		variable.WithRenaming(func(name string) string { return "model." + name })))
+	for name, want := range map[string]tensor.Shape{"model.c": {2}, "a": nil, "b": nil, "model.": nil} {
+		shape, found := weights.Shape(name)
+		kit.Equal(t, found, want != nil)
+		kit.Equal(t, shape, want)
+	}
+	weights.Close()
+	_, found := weights.Shape("model.c")
+	kit.Equal(t, found, false)
+}
