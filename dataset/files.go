@@ -1,8 +1,11 @@
 package dataset
 
 import (
+	"fmt"
 	"io"
+	"os"
 
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/option"
 	"github.com/lockstep/lockstep/internal/tensorfile"
 	"github.com/lockstep/lockstep/tensor"
@@ -34,6 +37,27 @@ func readingOf(options []ReadOption) reading {
 	r := reading{limit: tensorfile.DefaultLimit()}
 	option.Apply(&r, options)
 	return r
+}
+
+// ReadFile reads the file at path with one of the other readers, as in ReadFile("tokens.npy", ReadNPY). Its errors name the file.
+func ReadFile[T any](path string, read func(io.Reader, ...ReadOption) (T, error), options ...ReadOption) (T, error) {
+	var none T
+	if read == nil {
+		return none, invalid.Argument("reading %q needs a reader, such as dataset.ReadNPY", path)
+	}
+	if info, err := os.Stat(path); err == nil && info.IsDir() {
+		return none, invalid.Argument("%q is a folder; name a file", path)
+	}
+	file, err := os.Open(path)
+	if err != nil {
+		return none, tensorfile.Unreadable(err)
+	}
+	defer file.Close() //nolint:errcheck // it was only read
+	content, err := read(file, options...)
+	if err != nil {
+		return none, fmt.Errorf("%s: %w", path, err)
+	}
+	return content, nil
 }
 
 // ReadIDX reads a tensor in the IDX format of MNIST.

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"path/filepath"
 	"strings"
 	"testing"
 	"testing/iotest"
@@ -106,4 +107,21 @@ func FuzzReaders(f *testing.F) {
 			}
 		}
 	})
+}
+
+func TestReadFileTakesAnyReaderAndNamesTheFile(t *testing.T) {
+	path, want := filepath.Join(t.TempDir(), "data"), map[string]*tensor.Tensor{"a": kit.Must(tensor.Zeros(tensor.Int32, 3))}
+	_, err := dataset.ReadFile(path, dataset.ReadNPY)
+	kit.Error(t, err, tensor.NotFound, path)
+
+	kit.OK(t, os.WriteFile(path, kit.Safetensors(want), 0o600))
+	kit.Equal(t, kit.Must(dataset.ReadFile(path, dataset.ReadSafetensors)), want)
+	_, err = dataset.ReadFile(path, dataset.ReadSafetensors, dataset.WithLimit(4))
+	kit.Error(t, err, tensor.ResourceExhausted, path)
+	_, err = dataset.ReadFile(path, dataset.ReadNPY)
+	kit.Error(t, err, tensor.InvalidArgument, path, ".npy")
+	_, err = dataset.ReadFile(filepath.Dir(path), dataset.ReadNPY)
+	kit.Error(t, err, tensor.InvalidArgument, "is a folder")
+	_, err = dataset.ReadFile[int](path, nil)
+	kit.Error(t, err, tensor.InvalidArgument, "reader")
 }
