@@ -22,14 +22,14 @@ type Attention struct {
 func NewAttention(b *Builder, name string, features, heads int) *Attention {
 	xavier := Uniform(math.Sqrt(6 / float64(max(4*features, 1))))
 	return &Attention{
-		In: &Dense{
+		In: b.adapted(&Dense{
 			Weight: b.Parameter(name+".in_proj_weight", xavier, 3*features, features),
 			Bias:   b.bias(name+".in_proj_bias", nil, 3*features),
-		},
-		Out: &Dense{
+		}),
+		Out: b.adapted(&Dense{
 			Weight: b.Parameter(name+".out_proj.weight", withinFanIn(features), features, features),
 			Bias:   b.bias(name+".out_proj.bias", nil, features),
-		},
+		}),
 		Heads: heads,
 	}
 }

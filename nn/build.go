@@ -20,6 +20,8 @@ import (
 type Builder struct {
 	*building
 	withoutBias bool
+	lora        *loraSettings     // of its dense layers, or nil
+	mayBeNew    bool              // the files of a [Load] need not have its parameters
 	dtype       tensor.DType      // of its parameters
 	options     []variable.Option // of its parameters
 }
@@ -32,6 +34,7 @@ type building struct {
 	source     *source // of first values, or nil if initializers give them all
 	parameters []*variable.Variable
 	names      map[string]bool // of the parameters
+	adapters   *Adapters
 	err        error
 }
 
@@ -49,7 +52,7 @@ func build[Model any](b *building, define func(*Builder) Model) (Model, []*varia
 	if define == nil {
 		return none, nil, invalid.Argument("building a model needs a function that defines it")
 	}
-	b.names = map[string]bool{}
+	b.names, b.adapters = map[string]bool{}, &Adapters{}
 	model := define(&Builder{building: b, dtype: tensor.Float32})
 	err := b.source.finish(b.ctx, b.err)
 	if err == nil {
@@ -62,9 +65,12 @@ func build[Model any](b *building, define func(*Builder) Model) (Model, []*varia
 }
 
 // WithoutBias returns a builder of the same model whose layers have no bias, as with PyTorch's bias=False.
-func (b *Builder) WithoutBias() *Builder {
+func (b *Builder) WithoutBias() *Builder { return b.WithBias(false) }
+
+// WithBias returns a builder of the same model whose layers have a bias or not, as a model's configuration may say.
+func (b *Builder) WithBias(bias bool) *Builder {
 	derived := *b
-	derived.withoutBias = true
+	derived.withoutBias = !bias
 	return &derived
 }
 
@@ -113,7 +119,7 @@ func (b *Builder) State(name string, initialize Initializer, dtype tensor.DType,
 
 func (b *Builder) variable(name string, initialize Initializer, dtype tensor.DType, shape []int, options ...variable.Option) *variable.Variable {
 	if !b.claim(name) {
-		b.source.note(name, dtype, shape)
+		b.source.note(name, dtype, shape, b.mayBeNew)
 		return nil
 	}
 	first, err := b.firstValue(name, initialize, dtype, shape)

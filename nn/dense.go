@@ -17,7 +17,7 @@ type Dense struct {
 // them uniformly within ±1/√inputs.
 func NewDense(b *Builder, name string, inputs, outputs int) *Dense {
 	initialize := withinFanIn(inputs)
-	return &Dense{Weight: b.Parameter(name+".weight", initialize, outputs, inputs), Bias: b.bias(name+".bias", initialize, outputs)}
+	return b.adapted(&Dense{Weight: b.Parameter(name+".weight", initialize, outputs, inputs), Bias: b.bias(name+".bias", initialize, outputs)})
 }
 
 // Forward implements [Layer].

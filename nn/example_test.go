@@ -9,6 +9,7 @@ import (
 	"github.com/lockstep/lockstep/nn"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/parallel"
+	"github.com/lockstep/lockstep/tensor"
 	"github.com/lockstep/lockstep/variable"
 )
 
@@ -57,4 +58,32 @@ func ExampleLoad() {
 	// Output:
 	// 4
 	// [[1, 2], [3, 4]] <nil>
+}
+
+func ExampleGenerate() {
+	// This model needs no state: after each token, the likeliest is the next in a circle of five.
+	decoder := func(*nn.Builder, int) nn.Func {
+		return func(s *ops.Scope, tokens ops.Handle) ops.Handle {
+			logits := ops.Const(s, [][]float32{{0, 1, 0, 0, 0}, {0, 0, 1, 0, 0}, {0, 0, 0, 1, 0}, {0, 0, 0, 0, 1}, {1, 0, 0, 0, 0}})
+			return ops.Gather(s, logits, 0, tokens)
+		}
+	}
+	fmt.Println(nn.Generate(context.Background(), cpu.New(0), []int64{1, 2}, 100, decoder, nn.WithStopTokens(1)))
+	// Output: [3 4 0 1] <nil>
+}
+
+func ExampleAdapters_Merge() {
+	ctx := context.Background()
+	var adapters *nn.Adapters
+	_, variables, err := nn.Build(ctx, cpu.New(0), 0, func(b *nn.Builder) nn.Layer {
+		adapters = b.Adapters()
+		return nn.NewDense(b.Frozen(tensor.Float32).WithLoRA(2, 4), "layer", 8, 8)
+	})
+	if err != nil {
+		panic(err)
+	}
+	// Train here, and then:
+	weights, err := adapters.Merge(ctx, variables)
+	fmt.Println(len(variables), len(weights), err)
+	// Output: 4 2 <nil>
 }

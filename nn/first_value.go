@@ -22,7 +22,7 @@ func (b *Builder) firstValue(name string, initialize Initializer, dtype tensor.D
 	if err != nil { // it is left to Fill, whose error names the line
 		return b.initialized(name, initialize, dtype, shape)
 	}
-	first, err := b.source.read(b.ctx, name, dtype, shape, checkRoom(b.device, int64(size)))
+	first, err := b.source.read(b.ctx, name, dtype, shape, b.mayBeNew, checkRoom(b.device, int64(size)))
 	if first != nil || err != nil {
 		return first, err
 	}

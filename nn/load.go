@@ -16,8 +16,8 @@ import (
 // or a folder as transformers saves one. Each is read as it is made, and converted to its variable's type, so the model
 // is in memory only once. The files must fit as for [variable.LoadWeights].
 //
-// Initializers run, with the seed, only for variables that the files lack and [variable.WithMissingAllowed] allows, such
-// as a new head or adapters. On a device that spans processes, all call it and each reads for itself.
+// Initializers run, with the seed, only for what the files lack: adapters, and variables that [variable.WithMissingAllowed]
+// allows, such as a new head. On a device that spans processes, all call it and each reads for itself.
 func Load[Model any](ctx context.Context, device customdevice.Device, seed uint64, path string, define func(*Builder) Model,
 	options ...variable.LoadOption,
 ) (Model, []*variable.Variable, error) {
@@ -50,12 +50,12 @@ func (s *source) agree(ctx context.Context, reached string, own error) error {
 }
 
 // read returns nil if the value is left to its initializer. A refusal, unless it is nil, is why the value cannot be made.
-func (s *source) read(ctx context.Context, name string, dtype tensor.DType, shape tensor.Shape, refusal error) (value *tensor.Tensor, err error) {
+func (s *source) read(ctx context.Context, name string, dtype tensor.DType, shape tensor.Shape, mayBeNew bool, refusal error) (value *tensor.Tensor, err error) {
 	if s == nil {
 		return nil, refusal
 	}
 	err = refusal
-	if err == nil {
+	if err == nil && s.expects(name, mayBeNew) {
 		value, err = s.weights.Read(name, dtype, shape...)
 		s.failed = err != nil
 	}
@@ -69,9 +69,15 @@ func (s *source) read(ctx context.Context, name string, dtype tensor.DType, shap
 	return value, nil
 }
 
+// expects reports whether to ask the files for a variable.
+func (s *source) expects(name string, mayBeNew bool) bool {
+	_, stored := s.weights.Shape(name)
+	return stored || !mayBeNew
+}
+
 // note takes a variable that is not made because of an earlier failure, so that one error can name every misfit.
-func (s *source) note(name string, dtype tensor.DType, shape tensor.Shape) {
-	if s != nil && s.failed {
+func (s *source) note(name string, dtype tensor.DType, shape tensor.Shape, mayBeNew bool) {
+	if s != nil && s.failed && s.expects(name, mayBeNew) {
 		_, _ = s.weights.Read(name, dtype, shape...) // it fails as before
 	}
 }
