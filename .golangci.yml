@@ -23,66 +23,72 @@ linters:
           deny: [
             &testutil {pkg: github.com/lockstep/lockstep/testutil},
           ]
-        nn:
-          files: ["${config-path}/nn/**", "${config-path}/dataset/**", "!$test"]
+        huggingface:
+          files: ["${config-path}/huggingface/**", "!$test"]
           deny: [
             *testutil,
             &train {pkg: github.com/lockstep/lockstep/train},
           ]
+        nn:
+          files: ["${config-path}/nn/**", "${config-path}/dataset/**", "!$test"]
+          deny: [
+            *testutil, *train,
+            &huggingface {pkg: github.com/lockstep/lockstep/huggingface},
+          ]
         function:
           files: ["${config-path}/function/**", "!$test"]
           deny: [
-            *testutil, *train,
+            *testutil, *train, *huggingface,
             &nn {pkg: github.com/lockstep/lockstep/nn},
             &dataset {pkg: github.com/lockstep/lockstep/dataset},
           ]
         variable:
           files: ["${config-path}/variable/**", "${config-path}/internal/txn/**", "!$test"]
           deny: [
-            *testutil, *train, *nn, *dataset,
+            *testutil, *train, *huggingface, *nn, *dataset,
             &function {pkg: github.com/lockstep/lockstep/function},
           ]
         autodiff:
           files: ["${config-path}/autodiff/**", "!$test"]
           deny: [
-            *testutil, *train, *nn, *dataset, *function,
+            *testutil, *train, *huggingface, *nn, *dataset, *function,
             &variable {pkg: github.com/lockstep/lockstep/variable},
           ]
         parallel:
           files: ["${config-path}/parallel/**", "!$test"]
           deny: [
-            *testutil, *train, *nn, *dataset, *function, *variable,
+            *testutil, *train, *huggingface, *nn, *dataset, *function, *variable,
             &autodiff {pkg: github.com/lockstep/lockstep/autodiff},
           ]
         dlpack:
           files: ["${config-path}/dlpack/**", "${config-path}/device/remote/**", "!$test"]
           deny: [
-            *testutil, *train, *nn, *dataset, *function, *variable, *autodiff,
+            *testutil, *train, *huggingface, *nn, *dataset, *function, *variable, *autodiff,
             &parallel {pkg: github.com/lockstep/lockstep/parallel},
           ]
         ops:
           files: ["${config-path}/ops/**", "!$test"]
           deny: [
-            *testutil, *train, *nn, *dataset, *function, *variable, *autodiff, *parallel,
+            *testutil, *train, *huggingface, *nn, *dataset, *function, *variable, *autodiff, *parallel,
             &dlpack {pkg: github.com/lockstep/lockstep/dlpack},
             &remote {pkg: github.com/lockstep/lockstep/device/remote},
           ]
         step:
           files: ["${config-path}/internal/{span,step,job}/**", "!$test"]
           deny: [
-            *testutil, *train, *nn, *dataset, *function, *variable, *autodiff, *parallel, *dlpack, *remote,
+            *testutil, *train, *huggingface, *nn, *dataset, *function, *variable, *autodiff, *parallel, *dlpack, *remote,
             &ops {pkg: github.com/lockstep/lockstep/ops},
           ]
         logging:
           files: ["${config-path}/logging/**", "${config-path}/device/{cpu,plugin,tensorflow}/**", "${config-path}/internal/driver/**", "!$test"]
           deny: [
-            *testutil, *train, *nn, *dataset, *function, *variable, *autodiff, *parallel, *dlpack, *remote, *ops,
+            *testutil, *train, *huggingface, *nn, *dataset, *function, *variable, *autodiff, *parallel, *dlpack, *remote, *ops,
             {pkg: github.com/lockstep/lockstep/internal/step},
           ]
         customdevice:
           files: ["${config-path}/customdevice/**", "!$test"]
           deny: [
-            *testutil, *train, *nn, *dataset, *function, *variable, *autodiff, *parallel, *dlpack, *remote, *ops,
+            *testutil, *train, *huggingface, *nn, *dataset, *function, *variable, *autodiff, *parallel, *dlpack, *remote, *ops,
             &logging {pkg: github.com/lockstep/lockstep/logging},
             &cpu {pkg: github.com/lockstep/lockstep/device/cpu},
             &tensorflow {pkg: github.com/lockstep/lockstep/device/tensorflow},
@@ -91,13 +97,13 @@ linters:
         catalog:
           files: ["${config-path}/internal/{catalog,ir,stream}/**", "!$test"]
           deny: [
-            *testutil, *train, *nn, *dataset, *function, *variable, *autodiff, *parallel, *dlpack, *remote, *ops, *logging, *cpu, *tensorflow, *plugin,
+            *testutil, *train, *huggingface, *nn, *dataset, *function, *variable, *autodiff, *parallel, *dlpack, *remote, *ops, *logging, *cpu, *tensorflow, *plugin,
             &customdevice {pkg: github.com/lockstep/lockstep/customdevice},
           ]
         collective:
           files: ["${config-path}/collective/**", "${config-path}/internal/ccl/**", "!$test"]
           deny: [
-            *testutil, *train, *nn, *dataset, *function, *variable, *autodiff, *parallel, *dlpack, *remote, *ops, *logging, *cpu, *tensorflow, *plugin, *customdevice,
+            *testutil, *train, *huggingface, *nn, *dataset, *function, *variable, *autodiff, *parallel, *dlpack, *remote, *ops, *logging, *cpu, *tensorflow, *plugin, *customdevice,
             &catalog {pkg: github.com/lockstep/lockstep/internal/catalog},
           ]
         # The references would agree with a fault in what they check.
@@ -111,13 +117,13 @@ linters:
         kernel:
           files: ["${config-path}/internal/{kernel,elementary}/**", "!$test"]
           deny: [
-            *testutil, *train, *nn, *dataset, *function, *variable, *autodiff, *parallel, *dlpack, *remote, *ops, *logging, *cpu, *tensorflow, *plugin, *customdevice,
+            *testutil, *train, *huggingface, *nn, *dataset, *function, *variable, *autodiff, *parallel, *dlpack, *remote, *ops, *logging, *cpu, *tensorflow, *plugin, *customdevice,
             &collective {pkg: github.com/lockstep/lockstep/collective},
           ]
         tensor:
           files: ["${config-path}/tensor/**", "!$test"]
           deny: [
-            *testutil, *train, *nn, *dataset, *function, *variable, *autodiff, *parallel, *dlpack, *remote, *ops, *logging, *cpu, *tensorflow, *plugin, *customdevice, *collective,
+            *testutil, *train, *huggingface, *nn, *dataset, *function, *variable, *autodiff, *parallel, *dlpack, *remote, *ops, *logging, *cpu, *tensorflow, *plugin, *customdevice, *collective,
             &kernel {pkg: github.com/lockstep/lockstep/internal/kernel},
           ]
         # Heavy dependencies stay where they are needed.

@@ -1,6 +1,7 @@
 // Package lockstep runs one program on many compute devices. It has no code of its own; start with these:
 //
 //   - To train data-parallel: packages nn, dataset and train, on a device from package parallel.
+//   - To start from a model of transformers, and hand it back: huggingface.
 //   - To compute: ops, with autodiff for gradients, variable for state and function for tracing.
 //   - To wrap or write a device: customdevice, logging and testutil.
 //   - To run collectives on your own slices, and test them: collective and testutil.

@@ -1,0 +1,134 @@
+package huggingface
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+
+	"github.com/lockstep/lockstep/internal/atomicfile"
+	"github.com/lockstep/lockstep/internal/invalid"
+	"github.com/lockstep/lockstep/internal/job"
+	"github.com/lockstep/lockstep/internal/tensorfile"
+	"github.com/lockstep/lockstep/tensor"
+	"github.com/lockstep/lockstep/variable"
+)
+
+// companions are the files that go with a model, and that training leaves as they are.
+var companions = []string{
+	"generation_config.json", "preprocessor_config.json", "chat_template.jinja",
+	"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
+	"tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "vocab.json", "vocab.txt", "merges.txt",
+}
+
+// SaveAs writes a folder that transformers loads: the variables as model.safetensors, in place of any shards that were there,
+// the config with their type, and copies of the files for the tokenizer and for generation. The path may be the folder's own.
+// Each file is replaced whole. On a device that spans processes, all call it and the first writes.
+//
+// A model with adapters saves the variables that [nn.Adapters.Merge] returns.
+func (f *Folder) SaveAs(ctx context.Context, path string, variables []*variable.Variable) error {
+	switch {
+	case f.isZero():
+		return errNoFolder
+	case ctx == nil || len(variables) == 0 || slices.Contains(variables, nil):
+		return invalid.Argument("saving needs a context and variables, none of them nil")
+	}
+	processes := job.Processes(variables[0].Device())
+	inFirst := func(write func() error) (err error) {
+		if job.IsFirst(processes) {
+			err = write()
+		}
+		return job.Agree(ctx, processes, job.Saved, "", err)
+	}
+	if err := inFirst(func() error { return makeFolder(path) }); err != nil {
+		return err
+	}
+	if err := variable.SaveWeights(ctx, filepath.Join(path, "model.safetensors"), variables); err != nil {
+		return err
+	}
+	return inFirst(func() error {
+		if err := removeShards(path); err != nil {
+			return err
+		}
+		if err := f.copyCompanions(path); err != nil {
+			return err
+		}
+		return f.writeConfig(path, floatType(variables))
+	})
+}
+
+func makeFolder(path string) error {
+	if err := os.MkdirAll(path, 0o777); err != nil {
+		return tensor.Errorf(tensor.FailedPrecondition, "cannot make the folder %q: %w", path, err)
+	}
+	return nil
+}
+
+// removeShards removes the weights that were there before, as transformers does. A program that goes by their index would miss the new ones.
+func removeShards(path string) error {
+	for _, pattern := range []string{"model.safetensors.index.json", "model-?????-of-?????.safetensors"} {
+		names, _ := fs.Glob(os.DirFS(path), pattern) // only a bad pattern fails
+		for _, name := range names {
+			if err := os.Remove(filepath.Join(path, name)); err != nil {
+				return tensor.Errorf(tensor.FailedPrecondition, "the new weights are saved, but old ones lie beside them: %w", err)
+			}
+		}
+	}
+	return nil
+}
+
+func (f *Folder) copyCompanions(path string) error {
+	for _, name := range companions {
+		data, err := os.ReadFile(filepath.Join(f.path, name))
+		if errors.Is(err, fs.ErrNotExist) {
+			continue
+		}
+		if err != nil {
+			return tensorfile.Unreadable(err)
+		}
+		if err := writeFile(filepath.Join(path, name), data); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (f *Folder) writeConfig(path string, dtype tensor.DType) error {
+	var fields map[string]json.RawMessage
+	if err := f.decode(&fields); err != nil {
+		return err
+	}
+	for _, key := range []string{"torch_dtype", "dtype"} { // of versions 4 and 5
+		fields[key] = json.RawMessage(`"` + dtype.String() + `"`)
+	}
+	text, _ := json.MarshalIndent(fields, "", "  ") // they have just been parsed
+	return writeFile(filepath.Join(path, configName), text)
+}
+
+// floatType returns the type in which transformers is to load the variables, which rounds none of them.
+func floatType(variables []*variable.Variable) tensor.DType {
+	types := map[tensor.DType]bool{}
+	for _, v := range variables {
+		types[v.Type().DType] = true
+	}
+	switch {
+	case types[tensor.Float64]:
+		return tensor.Float64
+	case types[tensor.Float32] || types[tensor.Float16] == types[tensor.BFloat16]:
+		return tensor.Float32
+	case types[tensor.Float16]:
+		return tensor.Float16
+	}
+	return tensor.BFloat16
+}
+
+func writeFile(path string, data []byte) error {
+	return atomicfile.Write(path, func(w io.Writer) error {
+		_, err := w.Write(data)
+		return err
+	})
+}
