@@ -18,8 +18,11 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/lockstep/lockstep/dataset"
 	"github.com/lockstep/lockstep/device/cpu"
+	"github.com/lockstep/lockstep/nn"
 	"github.com/lockstep/lockstep/parallel"
+	"github.com/lockstep/lockstep/train"
 )
 
 func main() {
@@ -81,16 +84,42 @@ func trainCommand(flags *flag.FlagSet) func(context.Context, string) (string, an
 			return "", nil, err
 		}
 		defer device.Close()
-		m, err := load(ctx, device, folder, *rank)
+		m, variables, err := load(ctx, device, folder, *rank)
 		if err != nil {
 			return "", nil, err
 		}
-		loss, err := m.fineTune(ctx, data, *steps, *rate)
-		if err == nil && *out != "" {
-			err = m.save(ctx, folder, *out)
+		adam, err := train.NewAdam(ctx, variables)
+		if err != nil {
+			return "", nil, err
 		}
-		return "loss", loss, err
+		last, err := train.Fit(ctx, train.Job{
+			Data: data, Loss: m.losses, Optimizer: adam, Schedule: train.Constant(*rate), Steps: *steps, AfterStep: logLoss,
+		})
+		if err != nil || *out == "" {
+			return "loss", last.Loss, err
+		}
+		weights, err := m.adapters.Merge(ctx, variables)
+		if err != nil {
+			return "", nil, err
+		}
+		return "loss", last.Loss, m.folder.SaveAs(ctx, *out, weights)
 	}
+}
+
+func readTokens(path string, batch int) (dataset.Source, error) {
+	tokens, err := dataset.ReadFile(path, dataset.ReadNPY)
+	if err != nil {
+		return nil, fmt.Errorf("--data must be an .npy file: %w", err)
+	}
+	if shape := tokens.Shape(); !tokens.DType().IsInteger() || len(shape) != 2 || shape[1] < 2 {
+		return nil, fmt.Errorf("%s holds %v%v; it must have a row of at least two integers for each sequence", path, tokens.DType(), shape)
+	}
+	return dataset.NewTable([]any{tokens}, batch)
+}
+
+func logLoss(p train.Progress) error {
+	log.Printf("step %d: loss %.4f", p.Steps, p.Loss)
+	return nil
 }
 
 func generateCommand(flags *flag.FlagSet) func(context.Context, string) (string, any, error) {
@@ -111,11 +140,11 @@ func generateCommand(flags *flag.FlagSet) func(context.Context, string) (string,
 			return "", nil, errors.New("--tokens and --temperature must be 0 or more")
 		}
 		device := cpu.New(0)
-		m, err := load(ctx, device, folder, 0)
+		m, _, err := load(ctx, device, folder, 0)
 		if err != nil {
 			return "", nil, err
 		}
-		tokens, err := m.generate(ctx, device, prompt, *count, *temperature, *seed)
+		tokens, err := nn.Generate(ctx, device, prompt, *count, m.decoder, nn.WithSampling(*temperature, *seed))
 		return "tokens", tokens, err
 	}
 }

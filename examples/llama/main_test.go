@@ -2,7 +2,6 @@ package main
 
 import (
 	"bytes"
-	"cmp"
 	"encoding/json"
 	"fmt"
 	"io"
@@ -49,8 +48,9 @@ func TestItFollowsTransformers(t *testing.T) {
 		tokens := filepath.Join(folder, "tokens.npy")
 
 		d := kit.CPU(t, 0)
-		m := kit.Must(load(t.Context(), d, folder, 0))
-		kit.Destroy(t, m.variables...)
+		m, variables, err := load(t.Context(), d, folder, 0)
+		kit.OK(t, err)
+		kit.Destroy(t, variables...)
 		logits := kit.Must(ops.Eval(t.Context(), d, func(s *ops.Scope) ops.Handle {
 			all := ops.Const(s, kit.Must(dataset.ReadNPY(bytes.NewReader(kit.Must(os.ReadFile(tokens))))))
 			return m.head.Forward(s, m.states(s, ops.Slice(s, all, 0, 0, 1), nil))
@@ -92,18 +92,12 @@ func TestSavingOverShardsLeavesNoneOfThem(t *testing.T) {
 }
 
 func TestATiedModelWithAnotherHeadIsRefused(t *testing.T) {
-	c := kit.Must(readConfig("testdata/stretched"))
-	if err := checkTie("testdata/stretched", c); err == nil || !strings.Contains(err.Error(), "tie_word_embeddings") {
-		t.Errorf("the error is %v", err)
-	}
-}
-
-func TestAnOriginalContextBesideTheScalingComesFirst(t *testing.T) {
-	c := kit.Must(readConfig("testdata/stretched"))
-	want := c.rotary
-	c.Original, c.Rope4.Context, c.Rope5.Context = cmp.Or(c.Rope4.Context, c.Rope5.Context), 0, 0
-	kit.OK(t, c.complete())
-	kit.Equal(t, c.rotary, want)
+	folder := copyOf(t, "testdata/stretched")
+	path := filepath.Join(folder, "config.json")
+	tied := bytes.Replace(kit.Must(os.ReadFile(path)), []byte(`"tie_word_embeddings": false`), []byte(`"tie_word_embeddings": true`), 1)
+	kit.OK(t, os.WriteFile(path, tied, 0o600))
+	_, _, err := load(t.Context(), kit.CPU(t, 0), folder, 0)
+	kit.Error(t, err, tensor.InvalidArgument, "tie_word_embeddings")
 }
 
 func TestItTellsTheStory(t *testing.T) {
@@ -139,7 +133,7 @@ func TestOtherModelsAreRefusedByName(t *testing.T) {
 	} {
 		folder := t.TempDir()
 		kit.OK(t, os.WriteFile(filepath.Join(folder, "config.json"), []byte(config), 0o600))
-		if _, err := readConfig(folder); err == nil || !strings.Contains(err.Error(), words) {
+		if _, _, err := load(t.Context(), kit.CPU(t, 0), folder, 0); err == nil || !strings.Contains(err.Error(), words) {
 			t.Errorf("%s gives the error %v, which should mention %s", config, err, words)
 		}
 	}

@@ -1,11 +1,13 @@
 package main
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"fmt"
-	"strings"
 
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/huggingface"
 	"github.com/lockstep/lockstep/nn"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/tensor"
@@ -19,7 +21,7 @@ type llama struct {
 	blocks    []*block
 	norm      *nn.RMSNorm
 	head      *nn.Dense
-	variables []*variable.Variable
+	adapters  *nn.Adapters
 }
 
 // A block is attention and then a gated feed-forward network. Each reads the normalized stream, and adds to it.
@@ -41,45 +43,35 @@ func (m *llama) states(s *ops.Scope, tokens ops.Handle, caches map[*block]*nn.KV
 	return m.norm.Forward(s, x)
 }
 
-// load reads a Hugging Face folder. With a rank above 0 its weights are frozen, and the blocks get adapters.
-func load(ctx context.Context, device customdevice.Device, folder string, rank int) (*llama, error) {
-	c, err := readConfig(folder)
-	if err == nil && c.Tied {
-		err = checkTie(folder, c)
-	}
-	if err != nil {
-		return nil, err
-	}
-	skipSpare := variable.WithRenaming(func(name string) string {
-		if strings.HasSuffix(name, ".rotary_emb.inv_freq") || c.Tied && name == "lm_head.weight" {
-			return ""
-		}
-		return name
-	})
-	m, variables, err := nn.Load(ctx, device, 0, folder, func(b *nn.Builder) *llama {
-		if rank == 0 {
-			return newLlama(b, c)
-		}
-		m := newLlama(b.Frozen(tensor.Float32), c)
-		for _, layer := range m.projections() {
-			layer.AddLoRA(b, rank, float64(rank))
-		}
-		return m
-	}, skipSpare, variable.WithMissingAllowed(isAdapter))
-	if err != nil {
-		return nil, err
-	}
-	m.variables = variables
-	return m, nil
+// losses gives that of predicting each token of a sequence but the first.
+func (m *llama) losses(s *ops.Scope, fields []ops.Handle) ops.Handle {
+	seen, next := ops.Slice(s, fields[0], 1, 0, -1), ops.Slice(s, fields[0], 1, 1, ops.End)
+	return m.head.CrossEntropy(s, m.states(s, seen, nil), next)
 }
 
-func isAdapter(name string) bool { return strings.Contains(name, ".lora_") }
+// decoder gives the logits of the next token, and caches what it has made of those before.
+func (m *llama) decoder(b *nn.Builder, positions int) nn.Func {
+	caches := map[*block]*nn.KVCache{}
+	for i, block := range m.blocks {
+		caches[block] = nn.NewKVCache(b, fmt.Sprint("cache.", i), 1, positions, m.KeyHeads, m.HeadSize)
+	}
+	return func(s *ops.Scope, tokens ops.Handle) ops.Handle {
+		return m.head.Forward(s, ops.Slice(s, m.states(s, tokens, caches), 1, -1, ops.End))
+	}
+}
 
-func newLlama(b *nn.Builder, c config) *llama {
-	m := &llama{config: c, embedding: nn.NewEmbedding(b, "model.embed_tokens", c.Vocabulary, c.Width)}
+// newLlama makes the model. With a rank above 0 its weights are frozen, and the blocks get adapters.
+func newLlama(b *nn.Builder, c config, rank int) *llama {
+	inBlocks := b
+	if rank != 0 {
+		b = b.Frozen(tensor.Float32)
+		inBlocks = b.WithLoRA(rank, float64(rank))
+	}
+	m := &llama{config: c, adapters: b.Adapters()}
+	m.embedding = nn.NewEmbedding(b, "model.embed_tokens", c.Vocabulary, c.Width)
 	m.embedding.Padding = c.Padding
 	for i := range c.Blocks {
-		m.blocks = append(m.blocks, newBlock(b, fmt.Sprintf("model.layers.%d.", i), c))
+		m.blocks = append(m.blocks, newBlock(inBlocks, fmt.Sprintf("model.layers.%d.", i), c))
 	}
 	m.norm = nn.NewRMSNorm(b, "model.norm", c.Width, c.Epsilon)
 	if c.Tied {
@@ -91,23 +83,73 @@ func newLlama(b *nn.Builder, c config) *llama {
 }
 
 func newBlock(b *nn.Builder, prefix string, c config) *block {
-	biased := map[bool]*nn.Builder{true: b, false: b.WithoutBias()}
-	attention := nn.NewGroupedAttention(biased[c.AttentionBias], prefix+"self_attn", c.Width, c.Heads, c.KeyHeads, c.HeadSize)
+	attention := nn.NewGroupedAttention(b.WithBias(c.AttentionBias), prefix+"self_attn", c.Width, c.Heads, c.KeyHeads, c.HeadSize)
 	attention.Causal, attention.Rotary, attention.Dropout = true, c.rotary, c.Dropout
 	return &block{
 		attentionNorm: nn.NewRMSNorm(b, prefix+"input_layernorm", c.Width, c.Epsilon),
 		attention:     attention,
 		networkNorm:   nn.NewRMSNorm(b, prefix+"post_attention_layernorm", c.Width, c.Epsilon),
-		gate:          nn.NewDense(biased[c.NetworkBias], prefix+"mlp.gate_proj", c.Width, c.Hidden),
-		up:            nn.NewDense(biased[c.NetworkBias], prefix+"mlp.up_proj", c.Width, c.Hidden),
-		down:          nn.NewDense(biased[c.NetworkBias], prefix+"mlp.down_proj", c.Hidden, c.Width),
+		gate:          nn.NewDense(b.WithBias(c.NetworkBias), prefix+"mlp.gate_proj", c.Width, c.Hidden),
+		up:            nn.NewDense(b.WithBias(c.NetworkBias), prefix+"mlp.up_proj", c.Width, c.Hidden),
+		down:          nn.NewDense(b.WithBias(c.NetworkBias), prefix+"mlp.down_proj", c.Hidden, c.Width),
 	}
 }
 
-// projections returns the dense layers of all blocks.
-func (m *llama) projections() (layers []*nn.Dense) {
-	for _, b := range m.blocks {
-		layers = append(layers, b.attention.Query, b.attention.Key, b.attention.Value, b.attention.Out, b.gate, b.up, b.down)
+// A config is the config.json of transformers 4 or 5.
+type config struct {
+	Activation    string  `json:"hidden_act"`
+	Vocabulary    int     `json:"vocab_size"`
+	Width         int     `json:"hidden_size"`
+	Hidden        int     `json:"intermediate_size"`
+	Blocks        int     `json:"num_hidden_layers"`
+	Heads         int     `json:"num_attention_heads"`
+	KeyHeads      int     `json:"num_key_value_heads"`
+	HeadSize      int     `json:"head_dim"`
+	Padding       *int    `json:"pad_token_id"`
+	Epsilon       float64 `json:"rms_norm_eps"`
+	Dropout       float64 `json:"attention_dropout"`
+	Causal        bool    `json:"is_causal"`
+	Tied          bool    `json:"tie_word_embeddings"`
+	AttentionBias bool    `json:"attention_bias"`
+	NetworkBias   bool    `json:"mlp_bias"`
+
+	folder *huggingface.Folder
+	rotary *nn.Rotary
+}
+
+// check refuses what this program would get wrong.
+func (c *config) check() error {
+	switch {
+	case c.Activation != "silu" && c.Activation != "swish":
+		return fmt.Errorf("hidden_act is %q; only silu is supported", c.Activation)
+	case !c.Causal:
+		return errors.New("is_causal is false; only causal models are supported")
+	case min(c.Vocabulary, c.Width, c.Hidden, c.Heads, c.KeyHeads) < 1 || c.Blocks > 1<<16:
+		return errors.New("its sizes must be positive, with num_hidden_layers at most 65536")
+	case c.Heads%c.KeyHeads != 0:
+		return errors.New("num_key_value_heads must divide num_attention_heads")
 	}
-	return layers
+	return nil
+}
+
+// load reads a Hugging Face folder.
+func load(ctx context.Context, device customdevice.Device, path string, rank int) (*llama, []*variable.Variable, error) {
+	c := config{Activation: "silu", Causal: true, Vocabulary: 32000, Width: 4096, Hidden: 11008, Blocks: 32, Heads: 32, Epsilon: 1e-6}
+	folder, err := huggingface.Open(path, &c, "llama")
+	if err != nil {
+		return nil, nil, fmt.Errorf("--model: %w", err)
+	}
+	c.folder = folder
+	c.KeyHeads, c.HeadSize = cmp.Or(c.KeyHeads, c.Heads), cmp.Or(c.HeadSize, c.Width/max(c.Heads, 1))
+	if err := c.check(); err != nil {
+		return nil, nil, fmt.Errorf("%s/config.json: %w", path, err)
+	}
+	c.rotary, err = folder.Rotary(c.HeadSize, 10000, 2048)
+	if err != nil {
+		return nil, nil, err
+	}
+	if c.Tied {
+		folder.Tie("lm_head.weight", "model.embed_tokens.weight")
+	}
+	return huggingface.Load(ctx, device, 0, folder, func(b *nn.Builder) *llama { return newLlama(b, c, rank) })
 }
