@@ -88,7 +88,8 @@ func attentionShapes(attrs Attrs, in []Type) ([]Type, error) {
 	case mask.DType != tensor.Bool && mask.DType != in[0].DType:
 		return nil, invalid.Argument("the mask is %v; cast it to bool, or to %v if it is to be added to the scores", mask.DType, in[0].DType)
 	case checkBroadcasts(mask.Shape(), tensor.Shape{q[0], q[2], q[1], k[1]}) != nil:
-		return nil, invalid.Argument("the mask is %v, which does not broadcast to the [examples, heads, queries, keys] of %v", mask.Shape(), tensor.Shape{q[0], q[2], q[1], k[1]})
+		return nil, invalid.Argument("the mask is %v, which does not broadcast to the [examples, heads, queries, keys] of %v; "+
+			"give it a length of 1 along the axes that it lacks", mask.Shape(), tensor.Shape{q[0], q[2], q[1], k[1]})
 	case in[seedsAt].DType != tensor.Uint64 || checkBroadcasts(in[seedsAt].Shape(), q[:3]) != nil:
 		return nil, invalid.Argument("the seeds are %v; they must be uint64, and broadcast to %v", in[seedsAt], q[:3])
 	case !(0 <= dropout && dropout <= 1):

@@ -92,7 +92,8 @@ func slidShape(attrs Attrs, images Type, size, dilation []int) (tensor.Shape, er
 	shape, stride, padding := slices.Clone(images.Shape()), attrs.Ints("stride"), attrs.Ints("padding")
 	for i, length := range shape[1:3] {
 		if length == 0 || length < extent[i]-2*padding[i] {
-			return nil, invalid.Argument("a window of %v does not fit images of shape %v with padding %v; the channels must come last", extent, images.Shape(), padding)
+			return nil, invalid.Argument("a window of %v does not fit images of shape %v with padding %v; pad more or make the window smaller, "+
+				"and see that the channels come last", extent, images.Shape(), padding)
 		}
 		shape[1+i] = (length+2*padding[i]-extent[i])/stride[i] + 1
 	}
