@@ -1,8 +1,8 @@
 package nn
 
 import (
-	"cmp"
 	"math"
+	"slices"
 
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/option"
@@ -49,7 +49,10 @@ func newMixing(causal bool, dropout float64, rotary *Rotary, options []AttendOpt
 
 // mix takes [examples, positions, heads, size], and returns [examples, positions, features].
 func (m *mixing) mix(s *ops.Scope, queries, keys, values ops.Handle) ops.Handle {
-	if err := cmp.Or(s.Err(), m.check(queries, keys)); err != nil {
+	if err := s.Err(); err != nil {
+		return s.Fail("Attention", err)
+	}
+	if err := m.check(queries, keys); err != nil {
 		return s.Fail("Attention", err)
 	}
 	if m.rotary != nil {
@@ -67,7 +70,7 @@ func (m *mixing) mix(s *ops.Scope, queries, keys, values ops.Handle) ops.Handle 
 		options = append(options, ops.WithCausalMask())
 	}
 	if !m.padding.IsZero() {
-		m.restrict(s, m.realKeys(s, keys))
+		m.restrict(s, m.realKeys(s))
 	}
 	if m.dropout != 0 && isTraining(s, "Attention") {
 		options = append(options, ops.WithDropout(m.dropout))
@@ -84,8 +87,36 @@ func (m *mixing) check(queries, keys ops.Handle) error {
 	case m.cache != nil && (m.causal || m.rotary != nil) && queries.Dim(1) != keys.Dim(1):
 		return invalid.Argument("there are %d queries for %d new keys; the cache has the earlier keys, so give only the new positions as both inputs",
 			queries.Dim(1), keys.Dim(1))
+	case m.cache == nil:
+		return m.checkMasks(queries, keys.Dim(1), "keys")
+	}
+	if err := m.cache.check(); err != nil {
+		return err
+	}
+	return m.checkMasks(queries, m.cache.Keys.Type().Shape()[1], "places of the cache")
+}
+
+// checkMasks comes before the masks are combined, which would fail in the terms of other ops.
+func (m *mixing) checkMasks(queries ops.Handle, keys int, what string) error {
+	isPadding := func(q, mask tensor.Shape) bool {
+		return len(mask) == 2 && (mask[0] == q[0] || mask[0] == 1) && mask[1] == keys
+	}
+	if m.padding.Err() == nil && !onEachReplica(queries, m.padding, isPadding) {
+		return invalid.Argument("the padding mask is %v; it must be [examples, %d %s], and sharded like the input", m.padding.Type(), keys, what)
+	}
+	if m.mask.DType().IsInteger() {
+		return invalid.Argument("the mask is %v; cast it to bool, or to %v if it is to be added to the scores", m.mask.DType(), queries.DType())
+	}
+	isMask := func(q, mask tensor.Shape) bool { return broadcasts(mask, tensor.Shape{q[0], q[2], q[1], keys}) }
+	if m.mask.Err() == nil && !onEachReplica(queries, m.mask, isMask) {
+		return invalid.Argument("the mask is %v, which does not broadcast to [examples, %d heads, %d queries, %d %s]; give it a length of 1 along "+
+			"the axes that it lacks, or give one of [examples, keys] to nn.WithPaddingMask", m.mask.Type(), queries.Dim(2), queries.Dim(1), keys, what)
 	}
 	return nil
+}
+
+func broadcasts(from, to tensor.Shape) bool {
+	return len(from) <= len(to) && slices.EqualFunc(from, to[len(to)-len(from):], func(a, b int) bool { return a == b || a == 1 })
 }
 
 func (m *mixing) rotated(s *ops.Scope, x ops.Handle) ops.Handle {
@@ -99,10 +130,7 @@ func (m *mixing) rotated(s *ops.Scope, x ops.Handle) ops.Handle {
 }
 
 // realKeys returns the padding mask as bools beside the scores.
-func (m *mixing) realKeys(s *ops.Scope, keys ops.Handle) ops.Handle {
-	if m.padding.Err() == nil && (len(m.padding.Type().Shape()) != 2 || m.padding.Dim(1) != keys.Dim(1)) {
-		return s.Fail("Attention", invalid.Argument("the padding mask is %v; it must be [examples, %d keys]", m.padding.Type(), keys.Dim(1)))
-	}
+func (m *mixing) realKeys(s *ops.Scope) ops.Handle {
 	if m.padding.DType() != tensor.Bool {
 		ops.Assert(s, ops.LessEqual(s, ops.Scalar(s, m.padding, 0), m.padding), "a padding mask is not negative; give one that is added to the scores to nn.WithMask")
 	}
@@ -116,7 +144,7 @@ func (m *mixing) restrict(s *ops.Scope, visible ops.Handle) {
 		m.mask = visible
 	case m.mask.DType().IsFloat():
 		m.mask = ops.Where(s, visible, m.mask, ops.Scalar(s, m.mask, math.Inf(-1)))
-	case m.mask.DType() == tensor.Bool: // ops.Attention refuses any other type
+	default:
 		m.mask = ops.And(s, m.mask, visible)
 	}
 }

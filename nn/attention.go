@@ -54,7 +54,7 @@ func (a *Attention) AttendWith(s *ops.Scope, x, memory ops.Handle, options ...At
 	if a == nil {
 		return s.Fail("Attention", errNilLayer)
 	}
-	if err := cmp.Or(s.Err(), checkSequences(x), checkSequences(memory)); err != nil {
+	if err := cmp.Or(s.Err(), checkSequences(x), checkSequences(memory), a.In.check(x), a.In.check(memory)); err != nil {
 		return s.Fail("Attention", err)
 	}
 	features := x.Dim(2)
@@ -98,7 +98,7 @@ func (a *GroupedAttention) AttendWith(s *ops.Scope, x, memory ops.Handle, option
 	if a == nil {
 		return s.Fail("Attention", errNilLayer)
 	}
-	if err := cmp.Or(s.Err(), checkSequences(x), checkSequences(memory)); err != nil {
+	if err := cmp.Or(s.Err(), checkSequences(x), checkSequences(memory), a.Query.check(x), a.Key.check(memory)); err != nil {
 		return s.Fail("Attention", err)
 	}
 	queries := byHead(s, a.Query.Forward(s, x), a.Heads)

@@ -119,20 +119,25 @@ func TestReplicasMayConvolveSequencesOfTheirOwnLengths(t *testing.T) {
 func TestMisusedConvnetLayersSayWhatIsWrong(t *testing.T) {
 	d := kit.CPU(t, 0)
 	flat := func(layer nn.Layer) nn.Layer { return nn.Sequential{nn.Func(firstRow), layer} }
+	bare := func(op func(*ops.Scope, ops.Handle, ops.Handle, ...ops.WindowOption) ops.Handle, groups int, filters ...int) nn.Func {
+		return func(s *ops.Scope, x ops.Handle) ops.Handle {
+			return op(s, x, ops.Fill(s, tensor.Float32, 0, filters...), ops.WithGroups(groups))
+		}
+	}
 	for words, layer := range build(t, d, func(b *nn.Builder) map[string]nn.Layer {
 		return map[string]nn.Layer{
-			"3 groups do not divide":     nn.NewConv2D(b, "a", 3, 3, 1, ops.WithGroups(3)),
-			"each of 2 groups has 2":     nn.NewConv2D(b, "b", 2, 2, 1, ops.WithGroups(2)),
+			"3 groups do not divide":     bare(ops.Conv2D, 3, 3, 1, 1, 1),
+			"each of 2 groups has 2":     bare(ops.Conv2D, 2, 2, 1, 1, 1),
 			"a window of [5 5] does not": nn.NewConv2D(b, "c", 4, 1, 3, ops.WithDilation(2)),
 			"dilation [0 0] must":        nn.NewConv2D(b, "d", 4, 1, 1, ops.WithDilation(0)),
 			"less than the stride":       nn.NewConvTranspose2D(b, "e", 4, 1, 1, ops.WithOutputPadding(1)),
 			"give no result":             nn.NewConvTranspose2D(b, "f", 4, 1, 3, ops.WithPadding(3)),
-			"each needs 3 axes":          nn.NewConv1D(b, "g", 4, 1, 1),
+			"each needs 3 axes":          bare(ops.Conv1D, 1, 1, 4, 1),
 			"it is one number":           flat(nn.NewConv1D(b, "h", 4, 1, 1, ops.WithStride(1, 2))),
 			"only a transposed":          nn.NewConv2D(b, "i", 4, 1, 1, ops.WithOutputPadding(1)),
 			"ops.Slice after":            nn.NewConvTranspose2D(b, "l", 4, 1, 1, ops.WithPadding(2)),
 			"a pooling has no dilation":  nn.MaxPool2D(2, ops.WithDilation(2)),
-			"5 groups must divide":       &nn.GroupNorm{Weight: b.Parameter("j", nil, 4), Groups: 5},
+			`5 groups of "j" do not`:     &nn.GroupNorm{Weight: b.Parameter("j", nil, 4), Groups: 5},
 			"the layer's 2 features":     nn.NewGroupNorm(b, "k", 1, 2),
 			"needs axes to pool":         flat(flat(nn.GlobalMaxPool())),
 		}
@@ -140,5 +145,5 @@ func TestMisusedConvnetLayersSayWhatIsWrong(t *testing.T) {
 		kit.Refused(t, d, func(s *ops.Scope) { layer.Forward(s, ops.Const(s, [1][3][3][4]float32{})) }, words)
 	}
 	_, _, err := nn.Build(t.Context(), d, 0, func(b *nn.Builder) nn.Layer { return nn.NewConv1D(b, "c", 4, 6, 1, ops.WithGroups(4)) })
-	kit.Error(t, err, tensor.InvalidArgument, `"c" has 4 groups`)
+	kit.Error(t, err, tensor.InvalidArgument, `4 groups of "c"`)
 }

@@ -3,6 +3,7 @@ package nn
 import (
 	"cmp"
 	"slices"
+	"strings"
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/invalid"
@@ -33,7 +34,7 @@ func NewRectangularConv2D(b *Builder, name string, inputs, outputs, height, widt
 
 // Forward implements [Layer].
 func (c *Conv2D) Forward(s *ops.Scope, images ops.Handle) ops.Handle {
-	return convolution{name: "Conv2D", op: ops.Conv2D}.forward(s, c, images)
+	return conv2D.forward(s, c, images)
 }
 
 // Conv1D is a convolution of sequences whose channels come last: [examples, length, channels].
@@ -51,7 +52,7 @@ func NewConv1D(b *Builder, name string, inputs, outputs, size int, options ...op
 
 // Forward implements [Layer].
 func (c *Conv1D) Forward(s *ops.Scope, sequences ops.Handle) ops.Handle {
-	return convolution{name: "Conv1D", op: ops.Conv1D}.forward(s, (*Conv2D)(c), sequences)
+	return conv1D.forward(s, (*Conv2D)(c), sequences)
 }
 
 // ConvTranspose2D is the layer of [ops.ConvTranspose2D], which with a stride enlarges images.
@@ -74,7 +75,7 @@ func NewRectangularConvTranspose2D(b *Builder, name string, inputs, outputs, hei
 
 // Forward implements [Layer].
 func (c *ConvTranspose2D) Forward(s *ops.Scope, images ops.Handle) ops.Handle {
-	return convolution{name: "ConvTranspose2D", op: ops.ConvTranspose2D}.forward(s, (*Conv2D)(c), images)
+	return convTranspose2D.forward(s, (*Conv2D)(c), images)
 }
 
 // ConvTranspose1D is the layer of [ops.ConvTranspose1D].
@@ -92,17 +93,26 @@ func NewConvTranspose1D(b *Builder, name string, inputs, outputs, size int, opti
 
 // Forward implements [Layer].
 func (c *ConvTranspose1D) Forward(s *ops.Scope, sequences ops.Handle) ops.Handle {
-	return convolution{name: "ConvTranspose1D", op: ops.ConvTranspose1D}.forward(s, (*Conv2D)(c), sequences)
+	return convTranspose1D.forward(s, (*Conv2D)(c), sequences)
 }
 
 // A convolution is what tells the four layers apart, whose fields are the same.
 type convolution struct {
-	name string
-	op   func(s *ops.Scope, x, filters ops.Handle, window ...ops.WindowOption) ops.Handle
+	name       string
+	op         func(s *ops.Scope, x, filters ops.Handle, window ...ops.WindowOption) ops.Handle
+	axes       []string // along which the window slides
+	transposed bool
 }
 
+var (
+	conv1D          = convolution{"Conv1D", ops.Conv1D, []string{"length"}, false}
+	conv2D          = convolution{"Conv2D", ops.Conv2D, []string{"height", "width"}, false}
+	convTranspose1D = convolution{"ConvTranspose1D", ops.ConvTranspose1D, conv1D.axes, true}
+	convTranspose2D = convolution{"ConvTranspose2D", ops.ConvTranspose2D, conv2D.axes, true}
+)
+
 func (c convolution) forward(s *ops.Scope, layer *Conv2D, x ops.Handle) ops.Handle {
-	if err := c.check(layer); err != nil {
+	if err := c.check(layer, x); err != nil {
 		return s.Fail(c.name, err)
 	}
 	y := withWeight(s, layer.Weight, x, func(s *ops.Scope, filters ops.Handle) []ops.Handle {
@@ -111,21 +121,39 @@ func (c convolution) forward(s *ops.Scope, layer *Conv2D, x ops.Handle) ops.Hand
 	return biased(s, y[0], layer.Bias)
 }
 
-func (c convolution) check(layer *Conv2D) error {
+func (c convolution) check(layer *Conv2D, x ops.Handle) error {
 	if layer == nil {
 		return errNilLayer
 	}
-	return checkMade(layer.Weight)
+	if err := cmp.Or(checkMade(layer.Weight), x.Err()); err != nil {
+		return err
+	}
+	if len(x.Type().Shape()) != 2+len(c.axes) {
+		return invalid.Argument("the input is %v; reshape it to [examples, %s, channels]", x.Type(), strings.Join(c.axes, ", "))
+	}
+	shape, groups := layer.Weight.Type().Shape(), groupsOf(layer.Window)
+	switch {
+	case len(shape) != 2+len(c.axes) || groups < 1: // only a layer that was put together by hand, which the op refuses
+		return nil
+	case c.transposed:
+		return checkInput(x, layer.Weight, shape[0], "channels")
+	}
+	return checkInput(x, layer.Weight, shape[1]*groups, "channels")
+}
+
+func groupsOf(options []ops.WindowOption) int {
+	window := customdevice.Attrs{"groups": 1}
+	option.Apply(window, options)
+	return window.Int("groups")
 }
 
 // filters makes the parameters of a convolution, given the shape that its weight would have with one group. Like PyTorch,
 // it takes all axes but the first for the fan-in, even if the convolution is transposed.
 func (b *Builder) filters(name string, shape tensor.Shape, outputs int, options []ops.WindowOption) (weight, bias *variable.Variable) {
-	window := customdevice.Attrs{"groups": 1}
-	option.Apply(window, options)
-	groups := window.Int("groups")
+	groups := groupsOf(options)
 	if groups < 1 || shape[0]%groups != 0 || shape[1]%groups != 0 {
-		b.err = cmp.Or(b.err, invalid.Argument("layer %q has %d groups, which must divide both its %d and its %d channels", name, groups, shape[0], shape[1]))
+		b.err = cmp.Or(b.err, invalid.Argument("the %d groups of %q do not divide both its %d inputs and its %d outputs; choose a number that does",
+			groups, name, shape[0]+shape[1]-outputs, outputs))
 		return nil, nil
 	}
 	shape[1] /= groups

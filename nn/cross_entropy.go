@@ -2,6 +2,7 @@ package nn
 
 import (
 	"cmp"
+	"fmt"
 	"math"
 
 	"github.com/lockstep/lockstep/internal/invalid"
@@ -117,6 +118,8 @@ func (c *crossEntropy) ofLabels(s *ops.Scope, x, labels ops.Handle, logits logit
 		counted = ops.Mul(s, counted, weightsFor(s, counted, *c.exampleWeights))
 	}
 	labels = masked(s, wide, counted)
+	assertBelow(s, labels, c.classes, fmt.Sprintf("each label is a class from 0 to %d, or the ignored %d; check the labels, or ignore another with nn.WithIgnoredLabel",
+		c.classes-1, c.ignored))
 	weights, classWeights := counted, c.weightsOfClasses(s, x)
 	if c.classWeights != nil {
 		weights = ops.Mul(s, counted, ops.Gather(s, classWeights, 0, labels))

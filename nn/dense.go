@@ -1,7 +1,6 @@
 package nn
 
 import (
-	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/variable"
 )
@@ -66,13 +65,10 @@ func (d *Dense) check(x ops.Handle) error {
 	if d == nil {
 		return errNilLayer
 	}
-	if err := checkMade(d.Weight); err != nil {
+	if err := checkAxes(d.Weight, "outputs", "inputs"); err != nil {
 		return err
 	}
-	if want, shape := d.Weight.Type().Shape(), x.Type().Shape(); len(want) == 2 && len(shape) > 0 && shape[len(shape)-1] != want[1] {
-		return invalid.Argument("%q takes %d features along the last axis, not %d; reshape the input, or resize the layer", d.Weight.Name(), want[1], shape[len(shape)-1])
-	}
-	return nil
+	return checkInput(x, d.Weight, d.Weight.Type().Shape()[1], "features")
 }
 
 func biased(s *ops.Scope, x ops.Handle, bias *variable.Variable) ops.Handle {

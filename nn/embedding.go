@@ -1,6 +1,9 @@
 package nn
 
 import (
+	"cmp"
+	"fmt"
+
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/tensor"
@@ -25,14 +28,17 @@ func (e *Embedding) Forward(s *ops.Scope, indices ops.Handle) ops.Handle {
 	if e == nil {
 		return s.Fail("Embedding", errNilLayer)
 	}
-	if err := checkMade(e.Weight); err != nil {
+	if err := e.check(indices); err != nil {
 		return s.Fail("Embedding", err)
 	}
+	count := e.Weight.Type().Shape()[0]
+	assertBelow(s, indices, count, fmt.Sprintf("each index for %s is at least 0 and below %d; check the tokens and their padding, or make the embedding larger",
+		e.Weight.Name(), count))
 	vectors := lookUp(s, e.Weight, indices)
 	if e.Padding == nil || vectors.Err() != nil {
 		return vectors
 	}
-	padding, count := *e.Padding, e.Weight.Type().Shape()[0]
+	padding := *e.Padding
 	if padding < 0 {
 		padding += count
 	}
@@ -42,4 +48,16 @@ func (e *Embedding) Forward(s *ops.Scope, indices ops.Handle) ops.Handle {
 	indices = ops.Cast(s, indices, tensor.Int64)
 	padded := ops.Equal(s, indices, ops.Scalar(s, indices, float64(padding)))
 	return ops.Where(s, ops.ExpandDims(s, padded, -1), ops.StopGradient(s, vectors), vectors)
+}
+
+func (e *Embedding) check(indices ops.Handle) error {
+	switch err := cmp.Or(checkMade(e.Weight), indices.Err()); {
+	case err != nil:
+		return err
+	case len(e.Weight.Type().Shape()) == 0:
+		return checkAxes(e.Weight, "count", "features")
+	case !indices.DType().IsInteger():
+		return invalid.Argument("%q takes integer indices, and the input is %v; cast it with ops.Cast", e.Weight.Name(), indices.Type())
+	}
+	return nil
 }

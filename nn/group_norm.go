@@ -18,13 +18,13 @@ type GroupNorm struct {
 
 // NewGroupNorm makes the parameters name.weight and name.bias, as PyTorch's GroupNorm does.
 func NewGroupNorm(b *Builder, name string, groups, channels int) *GroupNorm {
-	b.err = cmp.Or(b.err, checkNormGroups(groups, channels))
+	b.err = cmp.Or(b.err, checkNormGroups(name, groups, channels))
 	return &GroupNorm{b.Parameter(name+".weight", Constant(1), channels), b.bias(name+".bias", nil, channels), groups, normEpsilon}
 }
 
-func checkNormGroups(groups, channels int) error {
+func checkNormGroups(name string, groups, channels int) error {
 	if groups < 1 || channels < 1 || channels%groups != 0 {
-		return invalid.Argument("a group norm's %d groups must divide its %d channels", groups, channels)
+		return invalid.Argument("the %d groups of %q do not divide its %d channels; choose a number that does", groups, name, channels)
 	}
 	return nil
 }
@@ -35,7 +35,10 @@ func (n *GroupNorm) Forward(s *ops.Scope, x ops.Handle) ops.Handle {
 		return s.Fail("GroupNorm", errNilLayer)
 	}
 	weight, rank := featureWeight(s, "GroupNorm", x, n.Weight), len(x.Type().Shape())
-	if err := cmp.Or(x.Err(), weight.Err(), checkNormGroups(n.Groups, weight.Dim(-1))); err != nil {
+	if weight.Err() != nil {
+		return weight
+	}
+	if err := checkNormGroups(n.Weight.Name(), n.Groups, weight.Dim(-1)); err != nil {
 		return s.Fail("GroupNorm", err)
 	}
 	switch rank {

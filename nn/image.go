@@ -42,5 +42,10 @@ func globalPool(name string, reduce func(*ops.Scope, ops.Handle, ...int) ops.Han
 // ChannelsFirst returns the layer that moves the channels of images to axis 1, where PyTorch has them. Before
 // [Flatten], it lets the next layer share its weights with a PyTorch model.
 func ChannelsFirst() Layer {
-	return Func(func(s *ops.Scope, images ops.Handle) ops.Handle { return ops.Transpose(s, images, 0, 3, 1, 2) })
+	return Func(func(s *ops.Scope, images ops.Handle) ops.Handle {
+		if images.Err() == nil && len(images.Type().Shape()) != 4 {
+			return s.Fail("ChannelsFirst", invalid.Argument("the input is %v; it must be [examples, height, width, channels], so use ops.Transpose for any other", images.Type()))
+		}
+		return ops.Transpose(s, images, 0, 3, 1, 2)
+	})
 }

@@ -1,6 +1,7 @@
 package nn
 
 import (
+	"cmp"
 	"fmt"
 
 	"github.com/lockstep/lockstep/internal/invalid"
@@ -20,6 +21,9 @@ type KVCache struct {
 // NewKVCache makes the empty state name.keys, name.values and name.length, for so many heads of keys. The examples are divided
 // among the replicas as parallel.Shard divides them. It is no part of a model's weights, so give it a [Build] of its own.
 func NewKVCache(b *Builder, name string, examples, capacity, heads, size int) *KVCache {
+	if min(examples, capacity, heads, size) < 0 {
+		b.err = cmp.Or(b.err, invalid.Argument("cache %q is for %d examples, %d positions and %d heads of size %d; none may be negative", name, examples, capacity, heads, size))
+	}
 	return &KVCache{
 		Keys:   b.shardedState(name+".keys", examples, capacity, heads, size),
 		Values: b.shardedState(name+".values", examples, capacity, heads, size),
@@ -52,7 +56,7 @@ func (c *KVCache) check() error {
 	if c == nil || checkMade(c.Keys, c.Values, c.Length) != nil {
 		return invalid.Argument("the cache is nil or has no state; make it with nn.NewKVCache")
 	}
-	return nil
+	return checkAxes(c.Keys, "examples", "capacity", "heads", "size")
 }
 
 // Positions returns the positions that the next so many keys will have.
@@ -76,8 +80,7 @@ func (c *KVCache) Append(s *ops.Scope, keys, values ops.Handle) (allKeys, allVal
 			"and shard the input if there are several replicas", keys.Type(), allKeys.Type()))
 	}
 	positions, capacity := c.Positions(s, keys.Dim(1)), allKeys.Dim(1)
-	ops.Assert(s, ops.Less(s, positions, ops.Scalar(s, positions, float64(capacity))),
-		fmt.Sprintf("the cache has room for the new positions; make it for more than %d, or Reset it", capacity))
+	assertBelow(s, positions, capacity, fmt.Sprintf("the cache has room for the new positions; make it for more than %d, or Reset it", capacity))
 	allKeys, allValues = ops.ScatterAdd(s, allKeys, 1, positions, keys), ops.ScatterAdd(s, allValues, 1, positions, values)
 	c.Keys.Assign(s, allKeys)
 	c.Values.Assign(s, allValues)

@@ -5,6 +5,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/lockstep/lockstep/function"
 	kit "github.com/lockstep/lockstep/internal/testkit"
 	"github.com/lockstep/lockstep/nn"
 	"github.com/lockstep/lockstep/ops"
@@ -118,5 +119,88 @@ func TestALayerThatWasNeverMadeFailsItsStep(t *testing.T) {
 			x := shardedZeros(s, tensor.Float32, 3, 1, 2, 4)
 			c.Append(s, x, x)
 		}, "nn.NewKVCache")
+	}
+}
+
+func TestAWrongInputIsRefusedInTheTermsOfItsLayer(t *testing.T) {
+	d := kit.Parallel(t, 2)
+	layers, variables, err := nn.Build(t.Context(), d, 0, samples)
+	kit.OK(t, err)
+	kit.Destroy(t, variables...)
+	for name, c := range layers {
+		refused := func(dtype tensor.DType, features int, words ...string) {
+			t.Helper()
+			kit.Refused(t, d, func(s *ops.Scope) { c.layer.Forward(s.In(ops.Training), c.input(s, dtype, features)) },
+				append(words, strings.TrimSpace(name)+" on ", "weight")...)
+		}
+		refused(tensor.Float32, 6, " 4 ", ",6]", "resize the layer")
+		refused(tensor.Uint8, 4, "takes float32", "ops.Cast")
+	}
+}
+
+func TestLikelyMistakesAreToldWithTheirRemedy(t *testing.T) {
+	d := kit.Parallel(t, 2)
+	type model struct {
+		layers    map[string]sample
+		embedding *nn.Embedding
+		cache     *nn.KVCache
+	}
+	m, variables, err := nn.Build(t.Context(), d, 0, func(b *nn.Builder) model {
+		return model{samples(b), nn.NewEmbedding(b, "tokens", 300, 2), nn.NewKVCache(b, "cache", 3, 5, 1, 2)}
+	})
+	kit.OK(t, err)
+	kit.Destroy(t, variables...)
+	zeros := func(s *ops.Scope, shape ...int) ops.Handle { return shardedZeros(s, tensor.Float32, shape...) }
+	attend := func(s *ops.Scope, positions int, options ...nn.AttendOption) {
+		x := zeros(s, 3, positions, 4)
+		m.layers["Attention "].layer.(*nn.GroupedAttention).AttendWith(s, x, x, options...)
+	}
+	run := func(s *ops.Scope, kind string, mask ops.Handle, first ...nn.State) {
+		m.layers[kind].layer.(*nn.Recurrent).Run(s, zeros(s, 3, 5, 4), mask, first)
+	}
+	ones := func(s *ops.Scope, dtype tensor.DType, shape ...int) ops.Handle {
+		return ops.Fill(s, dtype, 1, shape...)
+	}
+	lookUp := function.New("look up", func(s *ops.Scope, args []ops.Handle) []ops.Handle {
+		return []ops.Handle{m.embedding.Forward(s, args[0])}
+	})
+	for words, mistake := range map[string]func(*ops.Scope){
+		"Conv2D on |reshape it to [examples, height, width, channels]": func(s *ops.Scope) { m.layers["Conv2D"].layer.Forward(s, zeros(s, 3, 2, 4)) },
+		"Conv2D on |a window of [5 5]|pad more": func(s *ops.Scope) {
+			ops.Conv2D(s, zeros(s, 3, 4, 4, 1), ones(s, tensor.Float32, 1, 1, 3, 3), ops.WithDilation(2))
+		},
+		"Conv1D on |a window of 3 does not fit sequences|pad more": func(s *ops.Scope) { ops.Conv1D(s, zeros(s, 3, 2, 1), ones(s, tensor.Float32, 1, 1, 3)) },
+		"Conv1D on |stride is 0": func(s *ops.Scope) {
+			ops.Conv1D(s, zeros(s, 3, 4, 1), ones(s, tensor.Float32, 1, 1, 3), ops.WithStride(0))
+		},
+		"ChannelsFirst on |ops.Transpose":                   func(s *ops.Scope) { nn.ChannelsFirst().Forward(s, zeros(s, 3, 2, 4)) },
+		"Embedding on |integer indices":                     func(s *ops.Scope) { m.embedding.Forward(s, zeros(s, 3)) },
+		"tokens.weight is at least 0 and below 300|larger":  func(s *ops.Scope) { m.embedding.Forward(s, parallel.Shard(s, []int32{299, 300})) },
+		"tokens.weight is at least 0 and below 300|padding": func(s *ops.Scope) { lookUp.Call(s, parallel.Shard(s, []int8{-1, 0})) },
+		"a class from 0 to 3, or the ignored -100|nn.WithIgnoredLabel": func(s *ops.Scope) {
+			nn.WeightedCrossEntropy(s, zeros(s, 2, 4), parallel.Shard(s, []int32{-100, -1}), nn.WithClassWeights(ones(s, tensor.Float32, 4)))
+		},
+		"Attention on |2 heads, 3 queries, 3 keys]|nn.WithPaddingMask": func(s *ops.Scope) {
+			attend(s, 3, nn.WithMask(ones(s, tensor.Bool, 4, 4)), nn.WithPaddingMask(zeros(s, 3, 3)))
+		},
+		"Attention on |3 queries, 5 places of the cache]": func(s *ops.Scope) { attend(s, 3, nn.WithMask(ones(s, tensor.Bool, 3, 3)), nn.WithCache(m.cache)) },
+		"the padding mask|sharded like the input":         func(s *ops.Scope) { attend(s, 4, nn.WithPaddingMask(ones(s, tensor.Bool, 3, 4))) },
+		"the mask is int32|cast it to bool": func(s *ops.Scope) {
+			attend(s, 3, nn.WithMask(ones(s, tensor.Int32, 3, 3)), nn.WithPaddingMask(zeros(s, 3, 3)))
+		},
+		"the cache has room|more than 5, or Reset it":          func(s *ops.Scope) { attend(s, 6, nn.WithCache(m.cache)) },
+		"LSTM on |first state 0|[examples, 2 hidden features]": func(s *ops.Scope) { run(s, "LSTM", ops.Handle{}, nn.State{Cell: zeros(s, 3, 4)}) },
+		"GRU on |first state 0|sharded like the input":         func(s *ops.Scope) { run(s, "GRU", ops.Handle{}, nn.State{Hidden: ones(s, tensor.Float32, 3, 2)}) },
+		"the input's 5 positions|cut the lengths":              func(s *ops.Scope) { run(s, "GRU", parallel.Shard(s, []int32{0, 5, 6})) },
+	} {
+		kit.Refused(t, d, mistake, strings.Split(words, "|")...)
+	}
+	for words, define := range map[string]func(*nn.Builder) any{
+		`2 groups of "up"|4 inputs and its 3 outputs|choose`: func(b *nn.Builder) any { return nn.NewConvTranspose2D(b, "up", 4, 3, 1, ops.WithGroups(2)) },
+		`3 groups of "norm"|4 channels|choose`:               func(b *nn.Builder) any { return nn.NewGroupNorm(b, "norm", 3, 4) },
+		`cache "c"|-5 positions`:                             func(b *nn.Builder) any { return nn.NewKVCache(b, "c", 1, -5, 1, 1) },
+	} {
+		_, _, err := nn.Build(t.Context(), d, 0, define)
+		kit.Error(t, err, tensor.InvalidArgument, strings.Split(words, "|")...)
 	}
 }

@@ -56,9 +56,13 @@ func featureWeight(s *ops.Scope, layer string, x ops.Handle, v *variable.Variabl
 	if err := checkMade(v); err != nil {
 		return s.Fail(layer, err)
 	}
+	if err := checkType(x, v); err != nil {
+		return s.Fail(layer, err)
+	}
 	weight := readFor(s, v, x)
-	if s.Err() == nil && x.Err() == nil && x.Dim(-1) != weight.Dim(-1) {
-		return s.Fail(layer, invalid.Argument("the input is %v, but its last axis must have the layer's %d features", x.Type(), weight.Dim(-1)))
+	if features := weight.Dim(-1); weight.Err() == nil && !endsIn(x, features) {
+		return s.Fail(layer, invalid.Argument("the input is %v, but its last axis must have the layer's %d features; reshape or transpose it, "+
+			"or resize the layer of %q", x.Type(), features, v.Name()))
 	}
 	return weight
 }

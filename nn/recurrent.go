@@ -164,8 +164,7 @@ func livePositions(s *ops.Scope, mask, zeros ops.Handle) ops.Handle {
 		return ops.Cast(s, mask, tensor.Bool)
 	}
 	lengths, positions := ops.Cast(s, mask, tensor.Int64), zeros.Dim(1)
-	fits := ops.And(s, ops.LessEqual(s, ops.Scalar(s, lengths, 0), lengths), ops.LessEqual(s, lengths, ops.Scalar(s, lengths, float64(positions))))
-	ops.Assert(s, fits, "each length is from 0 to the number of positions")
+	assertBelow(s, lengths, positions+1, fmt.Sprintf("each length is from 0 to the input's %d positions; cut the lengths where the sequences were cut", positions))
 	return ops.Less(s, ops.Iota(s, positions), ops.ExpandDims(s, lengths, 1))
 }
 
@@ -201,21 +200,16 @@ func (r *Recurrent) check(x, mask ops.Handle, first []State) error {
 		return invalid.Argument("the layer lacks cells; make it with nn.NewLSTM or nn.NewGRU")
 	}
 	for _, c := range r.Cells {
-		if err := checkMade(c.InputWeight, c.HiddenWeight); err != nil {
+		if err := cmp.Or(checkAxes(c.InputWeight, "gates·hidden", "inputs"), checkAxes(c.HiddenWeight, "gates·hidden", "hidden")); err != nil {
 			return err
 		}
 	}
-	shape, weight := x.Type().Shape(), r.Cells[0].InputWeight.Type().Shape()
-	if len(shape) != 3 || len(weight) != 2 || shape[2] != weight[1] {
-		return invalid.Argument("the input is %v; it must be [examples, positions, features], with the features of a weight of shape %v", x.Type(), weight)
+	if len(x.Type().Shape()) != 3 {
+		return invalid.Argument("the input is %v; reshape it to [examples, positions, features]", x.Type())
 	}
-	if len(first) != 0 && len(first) != len(r.Cells) {
-		return invalid.Argument("there are %d first states; give one for each layer and direction, which makes %d, or none", len(first), len(r.Cells))
-	}
-	for _, state := range first {
-		if r.kind == gruKind && !state.Cell.IsZero() {
-			return invalid.Argument("a GRU has no cell state; give only the hidden one")
-		}
+	weight := r.Cells[0].InputWeight
+	if err := cmp.Or(checkInput(x, weight, weight.Type().Shape()[1], "features"), r.checkStates(x, first)); err != nil {
+		return err
 	}
 	if mask.IsZero() || mask.Err() != nil {
 		return nil
@@ -223,13 +217,30 @@ func (r *Recurrent) check(x, mask ops.Handle, first []State) error {
 	return checkPadding(x, mask)
 }
 
+func (r *Recurrent) checkStates(x ops.Handle, first []State) error {
+	if len(first) != 0 && len(first) != len(r.Cells) {
+		return invalid.Argument("there are %d first states; give one for each layer and direction, which makes %d, or none", len(first), len(r.Cells))
+	}
+	for i, state := range first {
+		if r.kind == gruKind && !state.Cell.IsZero() {
+			return invalid.Argument("a GRU has no cell state; give only the hidden one")
+		}
+		hidden := r.Cells[i].HiddenWeight.Type().Shape()[1]
+		for _, h := range []ops.Handle{state.Hidden, state.Cell} {
+			fits := onEachReplica(x, h, func(x, h tensor.Shape) bool { return h.Equal(tensor.Shape{x[0], hidden}) })
+			if h.Err() == nil && (!fits || h.DType() != x.DType()) {
+				return invalid.Argument("first state %d has %v for an input of %v; it must be %v[examples, %d hidden features], and sharded like the input",
+					i, h.Type(), x.Type(), x.DType(), hidden)
+			}
+		}
+	}
+	return nil
+}
+
 func checkPadding(x, mask ops.Handle) error {
 	rank := len(mask.Type().Shape())
 	valid := rank == 2 || rank == 1 && mask.DType().IsInteger() && x.Dim(1) >= 0
-	for replica := 0; valid && replica < customdevice.Replicas(x.Device()); replica++ {
-		valid = mask.Type().ShapeOn(replica).Equal(x.Type().ShapeOn(replica)[:rank])
-	}
-	if !valid {
+	if !valid || !onEachReplica(x, mask, func(x, mask tensor.Shape) bool { return mask.Equal(x[:rank]) }) {
 		return invalid.Argument("the mask is %v and the input is %v; give [examples, positions], or integer lengths [examples] if all "+
 			"replicas have as many positions, and shard it like the input", mask.Type(), x.Type())
 	}

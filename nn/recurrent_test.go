@@ -174,7 +174,7 @@ func TestRecurrentLayersRefuseWhatDoesNotFit(t *testing.T) {
 		"the mask is":                     func(s *ops.Scope, x ops.Handle) { layer.Run(s, x, ops.Const(s, []int{1}), nil) },
 		"2 first states":                  func(s *ops.Scope, x ops.Handle) { layer.Run(s, x, ops.Handle{}, make([]nn.State, 2)) },
 		"no cell state":                   func(s *ops.Scope, x ops.Handle) { layer.Run(s, x, ops.Handle{}, []nn.State{{Cell: x}}) },
-		"must be float32[2,3]":            func(s *ops.Scope, x ops.Handle) { layer.Run(s, x, ops.Handle{}, []nn.State{{Hidden: x}}) },
+		"float32[examples, 3 hidden":      func(s *ops.Scope, x ops.Handle) { layer.Run(s, x, ops.Handle{}, []nn.State{{Hidden: x}}) },
 		"nn.NewLSTM":                      func(s *ops.Scope, x ops.Handle) { new(nn.Recurrent).Forward(s, x) },
 	} {
 		kit.Refused(t, d, func(s *ops.Scope) { call(s, ops.Const(s, waves(2, 4, 2))) }, words)

@@ -80,7 +80,7 @@ func checkedWeights(s *ops.Scope, weights ops.Handle, dtype tensor.DType) ops.Ha
 	cast := ops.StopGradient(s, ops.Cast(s, weights, dtype))
 	if weights.DType() != tensor.Bool {
 		ops.Assert(s, ops.GreaterEqual(s, cast, ops.Scalar(s, cast, 0)),
-			"a weight is negative or NaN; the mean is over the weights, so multiply the values by any other factor")
+			"no weight is negative or NaN; the mean is over the weights, so multiply the values by any other factor")
 	}
 	return cast
 }

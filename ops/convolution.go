@@ -34,7 +34,24 @@ func ConvTranspose2D(s *Scope, images, filters Handle, options ...WindowOption) 
 
 // Conv1D is [Conv2D] for sequences of shape [examples, length, channels], and filters of shape [outputs, channels/groups, size].
 func Conv1D(s *Scope, sequences, filters Handle, options ...WindowOption) Handle {
+	if err := checkLength(sequences, filters, options); err != nil {
+		return s.Fail("Conv1D", err)
+	}
 	return asOneRow(s, "Conv1D", Conv2D, sequences, filters, options)
+}
+
+// checkLength refuses sequences that are shorter than the window, which Conv2D would take for images. It leaves the rest to that.
+func checkLength(sequences, filters Handle, options []WindowOption) error {
+	a := sliding(attrs{"dilation": []int{1, 1}}, options)
+	dilation, padding, x, f := a.Ints("dilation"), a.Ints("padding"), sequences.Type().Shape(), filters.Type().Shape()
+	if len(x) != 3 || len(f) != 3 || x[1] < 0 || len(dilation) != 2 || len(padding) != 2 || padding[1] < 0 {
+		return nil
+	}
+	if window := (f[2]-1)*dilation[1] + 1; window > x[1]+2*padding[1] {
+		return invalid.Argument("a window of %d does not fit sequences of shape %v with padding %d; pad more or make the window smaller, "+
+			"and see that the channels come last", window, x, padding[1])
+	}
+	return nil
 }
 
 // ConvTranspose1D is [ConvTranspose2D] for sequences of shape [examples, length, channels], and filters of shape
@@ -52,7 +69,7 @@ func asOneRow(s *Scope, name string, convolve func(*Scope, Handle, Handle, ...Wi
 	given := sliding(attrs{}, options)
 	for _, flat := range []struct {
 		attr   string
-		height int
+		height int // which is also the least value
 	}{{"stride", 1}, {"padding", 0}, {"dilation", 1}, {"output_padding", 0}} {
 		pair, set := given[flat.attr].([]int)
 		if !set {
@@ -60,6 +77,9 @@ func asOneRow(s *Scope, name string, convolve func(*Scope, Handle, Handle, ...Wi
 		}
 		if len(pair) != 2 || pair[0] != pair[1] {
 			return s.Fail(name, invalid.Argument("%s is %v; in one dimension it is one number", flat.attr, pair))
+		}
+		if pair[1] < flat.height {
+			return s.Fail(name, invalid.Argument("%s is %d; it must be at least %d", flat.attr, pair[1], flat.height))
 		}
 		options = append(slices.Clip(options), pairOption(flat.attr, []int{flat.height, pair[1]}))
 	}

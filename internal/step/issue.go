@@ -54,7 +54,7 @@ func (s *Scope) tryIssue(results []Handle, name string, attrs customdevice.Attrs
 			return s.Err()
 		}
 	}
-	observers, err := s.execute(&op, attrs, operands, results, line, inferred)
+	observers, err := s.execute(name, &op, attrs, operands, results, line, inferred)
 	if len(observers) > 0 {
 		s.notify(observers, op.def.Name, attrs, operands, results, line)
 	}
@@ -127,8 +127,9 @@ func (s *Scope) brought(operands []Handle) ([]Handle, error) {
 	return local, s.Err()
 }
 
-// execute checks an op and sends it to the device. It returns who is to be told of it.
-func (s *Scope) execute(op *resolved, attrs customdevice.Attrs, operands, results []Handle, line string, inferred bool) ([]observer, error) {
+// execute checks an op and sends it to the device. It returns who is to be told of it. A refusal gives the name that
+// the caller used, and not that of a revision.
+func (s *Scope) execute(name string, op *resolved, attrs customdevice.Attrs, operands, results []Handle, line string, inferred bool) ([]observer, error) {
 	st, t, def := s.step, s.target, op.def
 	st.mu.Lock()
 	defer st.mu.Unlock()
@@ -147,7 +148,7 @@ func (s *Scope) execute(op *resolved, attrs customdevice.Attrs, operands, result
 	for _, h := range operands {
 		v := h.value
 		if v.step == st && v.released.Load() || st.mustHold(v) && !v.hold() {
-			return nil, st.reject(t, def.Name, line, errReleased)
+			return nil, st.reject(t, name, line, errReleased)
 		}
 		if err := st.restore(v); err != nil {
 			v.drop()
@@ -161,7 +162,7 @@ func (s *Scope) execute(op *resolved, attrs customdevice.Attrs, operands, result
 		err = invalid.Argument("the op has %d results, not %d; ask for them with ops.ApplyN", len(types), len(results))
 	}
 	if err != nil {
-		return nil, st.reject(t, def.Name, line, err)
+		return nil, st.reject(t, name, line, err)
 	}
 	if def.Foreign {
 		if err := st.markForeign(operands); err != nil {
