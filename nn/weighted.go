@@ -1,11 +1,9 @@
 package nn
 
 import (
-	"math"
-
 	"github.com/lockstep/lockstep/internal/invalid"
+	"github.com/lockstep/lockstep/internal/weighted"
 	"github.com/lockstep/lockstep/ops"
-	"github.com/lockstep/lockstep/parallel"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -50,9 +48,8 @@ func (w Weighted) Add(s *ops.Scope, values ops.Handle) Weighted {
 
 // Mean returns the mean over all replicas, as a mirrored scalar. If there is no weight at all it is 0, as is its gradient.
 func (w Weighted) Mean(s *ops.Scope) ops.Handle {
-	weight := parallel.Sum(s, ops.Cast(s, w.weights, tensor.Float64)) // a float32 would stop counting at 2²⁴
-	divisor := ops.Where(s, isNotZero(s, weight), weight, ops.Scalar(s, weight, math.Inf(1)))
-	return ops.Div(s, parallel.Sum(s, w.terms), ops.Cast(s, divisor, w.terms.DType()))
+	mean, _ := weighted.Mean(s, w.terms, w.weights)
+	return mean
 }
 
 func failedWeighted(s *ops.Scope, name string, cause error) Weighted {

@@ -1,7 +1,6 @@
 package train
 
 import (
-	"math"
 	"slices"
 
 	"github.com/lockstep/lockstep/customdevice"
@@ -32,20 +31,6 @@ func measureWeighted(s *ops.Scope, m WeightedMeasure, fields []ops.Handle) nn.We
 // ownTotal returns each replica's sum of x, in a type that counts exactly.
 func ownTotal(s *ops.Scope, x ops.Handle) ops.Handle {
 	return ops.Sum(s, ops.Cast(s, x, tensor.Float64))
-}
-
-// perWeight divides each sum by the whole batch's weight. If that is 0, so are the results, as with [nn.Weighted.Mean].
-func perWeight(s *ops.Scope, weight ops.Handle, sums []ops.Handle) []ops.Handle {
-	none := ops.Equal(s, weight, ops.Scalar(s, weight, 0))
-	divisor := ops.Where(s, none, ops.Scalar(s, weight, math.Inf(1)), weight)
-	means := make([]ops.Handle, len(sums))
-	for i, sum := range sums {
-		if !sum.IsZero() {
-			own := s.On(sum.Device())
-			means[i] = ops.Div(own, sum, ops.Cast(own, divisor, sum.DType()))
-		}
-	}
-	return means
 }
 
 // unreduced checks that each replica has the same number of values for each of its rows of the field.

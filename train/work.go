@@ -9,6 +9,7 @@ import (
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/function"
 	"github.com/lockstep/lockstep/internal/invalid"
+	"github.com/lockstep/lockstep/internal/weighted"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/parallel"
 	"github.com/lockstep/lockstep/tensor"
@@ -181,19 +182,19 @@ func (w *work) doWhole(s *ops.Scope, args []ops.Handle) []ops.Handle {
 		return []ops.Handle{rate}
 	}
 	reports := w.metrics.collect(s, fields[0])
-	var kept ops.Handle // each replica's weight, which outlives the scope of the loss
-	defer func() { kept.Release() }()
+	weight := ops.Fill(s, tensor.Float64, 0) // a weighted loss keeps its own here, which outlives its scope
+	defer func() { weight.Release() }()
 	loss, gradients := autodiff.Accumulate(s, 1, func(s *ops.Scope, _ int) ops.Handle {
+		losses, weights := w.measureLoss(s, fields)
 		if w.job.WeightedLoss != nil {
-			weighted := measureWeighted(s, w.job.WeightedLoss, fields)
-			kept = s.Keep(ownTotal(s, weighted.Weights()))
-			return weighted.Mean(s)
+			mean, total := weighted.Mean(s, losses, weights)
+			weight = s.Keep(total)
+			return mean
 		}
-		losses := measure(s, w.job.Loss, fields)
 		sum := parallel.Sum(s, losses)
 		return ops.Div(s, sum, ops.Scalar(s, sum, float64(losses.Len())))
 	}, w.job.Optimizer.Parameters()...)
-	return w.conclude(s, loss, totalWeight(s, kept), gradients, reports.addTo(s, nil), rate)
+	return w.conclude(s, loss, weight, gradients, reports.addTo(s, nil), rate)
 }
 
 // doPart takes the fields, a zero Handle, the size of the whole batch and the sums so far. It returns the next sums.
@@ -206,7 +207,7 @@ func (w *work) doPart(s *ops.Scope, args []ops.Handle) []ops.Handle {
 	fields, examples := args[:end], args[end+1]
 	partial, weight, tally := w.splitSums(args[end+2:])
 	reports := w.metrics.collect(s, fields[0])
-	var kept ops.Handle // as in doWhole
+	var kept ops.Handle // each replica's weight, which outlives the scope of the loss
 	defer func() { kept.Release() }()
 	partial = autodiff.AddPart(s, partial, func(s *ops.Scope) ops.Handle {
 		var losses, weights ops.Handle
@@ -237,8 +238,8 @@ func (w *work) measureLoss(s *ops.Scope, fields []ops.Handle) (losses, weights o
 	if w.job.WeightedLoss == nil {
 		return measure(s, w.job.Loss, fields), ops.Handle{}
 	}
-	weighted := measureWeighted(s, w.job.WeightedLoss, fields)
-	return weighted.Terms(), weighted.Weights()
+	loss := measureWeighted(s, w.job.WeightedLoss, fields)
+	return loss.Terms(), loss.Weights()
 }
 
 // doUpdate takes the sums over all parts and then the learning rate.
@@ -249,20 +250,12 @@ func (w *work) doUpdate(s *ops.Scope, args []ops.Handle) []ops.Handle {
 	}
 	partial, own, tally := w.splitSums(sums)
 	loss, gradients := partial.Total(s)
-	weight := totalWeight(s, own)
-	if w.job.WeightedLoss != nil {
-		means := perWeight(s, weight, append(gradients, loss))
-		gradients, loss = means[:len(gradients)], means[len(gradients)]
+	if w.job.WeightedLoss == nil {
+		return w.conclude(s, loss, ops.Fill(s, tensor.Float64, 0), gradients, tally, rate)
 	}
-	return w.conclude(s, loss, weight, gradients, tally, rate)
-}
-
-// totalWeight adds up the replicas' weights. Of a zero Handle it gives 0.
-func totalWeight(s *ops.Scope, own ops.Handle) ops.Handle {
-	if own.IsZero() {
-		return ops.Fill(s, tensor.Float64, 0)
-	}
-	return parallel.AllReduce(s, own, collective.Sum)
+	weight := parallel.AllReduce(s, own, collective.Sum)
+	means := weighted.Divide(s, weight, append(gradients, loss)...)
+	return w.conclude(s, means[len(gradients)], weight, means[:len(gradients)], tally, rate)
 }
 
 // conclude applies the whole batch's gradients, and returns the outcome.
