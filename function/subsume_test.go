@@ -1,9 +1,11 @@
 package function_test
 
 import (
+	"slices"
 	"testing"
 
 	"github.com/lockstep/lockstep/autodiff"
+	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/function"
 	kit "github.com/lockstep/lockstep/internal/testkit"
 	"github.com/lockstep/lockstep/nn"
@@ -19,6 +21,7 @@ func TestAFusedLossIsComputedOnceUnlessItsGradientNeedsIt(t *testing.T) {
 		forwards int
 	}{
 		"summed":   {func(s scope, losses, _ ops.Handle) ops.Handle { return parallel.Sum(s, losses) }, 0},
+		"averaged": {func(s scope, losses, _ ops.Handle) ops.Handle { return parallel.Mean(s, losses) }, 0},
 		"weighted": {func(s scope, losses, labels ops.Handle) ops.Handle { return nn.Weigh(s, losses, labels).Mean(s) }, 0},
 		"squared":  {func(s scope, losses, _ ops.Handle) ops.Handle { return parallel.Sum(s, ops.Mul(s, losses, losses)) }, 1},
 	} {
@@ -54,4 +57,18 @@ func TestAFusedLossIsComputedOnceUnlessItsGradientNeedsIt(t *testing.T) {
 			})
 		}
 	}
+}
+
+func TestAFusedLossIsComputedOnceUnderAMeanOnOneDevice(t *testing.T) {
+	f := function.New("mean", func(s scope, args []ops.Handle) []ops.Handle {
+		tape := autodiff.Record(s)
+		loss := ops.Mean(s, ops.LinearCrossEntropy(s, args[0], args[1], args[2]))
+		return []ops.Handle{loss, tape.Gradient(loss, args[1])}
+	})
+	kit.Run(t, kit.CPU(t, 0), func(s scope) {
+		graph := kit.Must(f.Graph(s, constant(s, 2, 4), constant(s, 5, 4), ops.Const(s, []int32{0, 4})))
+		if slices.ContainsFunc(graph.Nodes(), func(n customdevice.Node) bool { return n.Op.Name == "LinearCrossEntropy" }) {
+			t.Errorf("the graph has a forward pass of its own:\n%v", graph)
+		}
+	})
 }

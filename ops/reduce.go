@@ -30,11 +30,9 @@ func Mean(s *Scope, x Handle, axes ...int) Handle {
 	const shrink = 0x1p-40
 	sum := Sum(s, x, axes...)
 	scale := Where(s, Less(s, Abs(s, sum), Scalar(s, sum, math.Inf(1))), Scalar(s, sum, 1), Scalar(s, sum, shrink))
-	count := Mul(s, overAxes(s, "Count", x, axes), scale)
-	if len(axes) > 0 {
-		scale = ExpandDims(s, scale, axes...)
-	}
-	mean := Div(s, Sum(s, Mul(s, x, scale), axes...), count)
+	count := overAxes(s, "Count", x, axes)
+	scaled := Div(s, Sum(s, Mul(s, x, unreduced(s, scale, axes)), axes...), Mul(s, count, scale))
+	mean := Handle(s.engine().StraightThrough(Div(s, sum, count).engine(), scaled.engine())) // the gradient need not wait for the scale
 	span.NoteMean(x.engine(), mean.engine())
 	return mean
 }

@@ -111,11 +111,13 @@ func Mean(s *ops.Scope, x ops.Handle, axes ...int) ops.Handle {
 	}
 	// Where the sum overflows, that of the terms scaled down by a power of two stands in. One collective carries both.
 	const shrink = 0x1p-40
-	totals := AllReduceAll(s, []ops.Handle{ownSum(s, "Mean", x, axes), ops.Sum(s, ops.Scale(s, x, shrink), axes...)}, collective.Sum)
+	sums := []ops.Handle{ownSum(s, "Mean", x, axes), ops.Sum(s, ops.Scale(s, ops.StopGradient(s, x), shrink), axes...)}
+	totals := AllReduceAll(s, sums, collective.Sum)
 	total, count := totals[0], float64(x.Len()/max(totals[0].Len(), 1))
+	plain, shrunk := ops.Div(s, total, ops.Scalar(s, total, count)), ops.Div(s, totals[1], ops.Scalar(s, total, count*shrink))
 	finite := ops.Less(s, ops.Abs(s, total), ops.Scalar(s, total, math.Inf(1)))
-	divisor := ops.Where(s, finite, ops.Scalar(s, total, count), ops.Scalar(s, total, count*shrink))
-	mean := ops.Div(s, ops.Where(s, finite, total, totals[1]), divisor)
+	// The gradient is the same either way. If it waited for the choice, a trace could not take a fused loss from its gradient's op.
+	mean := ops.Handle((*step.Scope)(s).StraightThrough(step.Handle(plain), step.Handle(ops.Where(s, finite, plain, shrunk))))
 	span.NoteMean(step.Handle(x), step.Handle(mean))
 	return mean
 }

@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/callsite"
 )
 
 // An Event is an op that has been issued. An observer may keep the slices, and must change nothing.
@@ -35,10 +36,12 @@ func (s *Scope) Observe(notify func(Event)) (missed func(Handle) bool) {
 }
 
 // Observed reports whether anything observes the step.
-func (s *Scope) Observed() bool {
-	s.step.mu.Lock()
-	defer s.step.mu.Unlock()
-	return len(s.step.observers) > 0
+func (s *Scope) Observed() bool { return len(s.step.currentObservers()) > 0 }
+
+func (st *step) currentObservers() []observer {
+	st.mu.Lock()
+	defer st.mu.Unlock()
+	return st.observers
 }
 
 // notify is called without the mutex. It copies the slices, which may be on the caller's stack.
@@ -47,4 +50,14 @@ func (s *Scope) notify(observers []observer, op string, attrs customdevice.Attrs
 	for _, o := range observers {
 		o.notify(e)
 	}
+}
+
+// StraightThrough returns value, and tells observers that it is x, which has its type. So a value can be computed in one way,
+// and have the gradient of another.
+func (s *Scope) StraightThrough(x, value Handle) Handle {
+	result := s.apply("StopGradient", nil, value)
+	if result.Err() == nil {
+		s.notify(s.step.currentObservers(), customdevice.OpAlias, nil, []Handle{x}, []Handle{result}, callsite.User())
+	}
+	return result
 }
