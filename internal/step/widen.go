@@ -37,8 +37,8 @@ func (s *Scope) issueWidened(types []ir.Type, op *catalog.Op, attrs customdevice
 	return s.Tidy(func(s *Scope) []Handle {
 		results := make([]Handle, len(types))
 		if op.Assigns { // devices must hear of the value that the variable gets, and not of a wider one
-			next := op.Expand(emitter{s}, catalog.Call{Attrs: ir.Attrs(attrs), Operands: valuesOf(operands), Results: types})
-			s.Issue(results, "AssignVariable", attrs, handlesOf(next))
+			next := op.Expand(Emitter{s}, catalog.Call{Attrs: ir.Attrs(attrs), Operands: ValuesOf(operands), Results: types})
+			s.Issue(results, "AssignVariable", attrs, HandlesOf(next))
 			return results
 		}
 		for i, h := range operands {
@@ -67,27 +67,4 @@ func (s *Scope) belowOne(x Handle) Handle {
 		largest = 1 - 0x1p-8
 	}
 	return s.apply("Minimum", nil, x, s.apply("Fill", customdevice.Attrs{"dtype": dtype, "shape": []int(nil), "value": largest}))
-}
-
-// An emitter lets a decomposition write to a scope.
-type emitter struct{ scope *Scope }
-
-func (e emitter) Emit(count int, op string, attrs ir.Attrs, operands ...ir.Value) []ir.Value {
-	results := make([]Handle, count)
-	e.scope.Issue(results, op, customdevice.Attrs(attrs), handlesOf(operands))
-	return valuesOf(results)
-}
-
-func valuesOf(handles []Handle) (values []ir.Value) {
-	for _, h := range handles {
-		values = append(values, ir.Value{Type: driver.IR(h.Type()), Ref: h})
-	}
-	return values
-}
-
-func handlesOf(values []ir.Value) (handles []Handle) {
-	for _, v := range values {
-		handles = append(handles, v.Ref.(Handle))
-	}
-	return handles
 }
