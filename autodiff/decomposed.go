@@ -13,7 +13,7 @@ import (
 // walks back along those.
 func (p *pass) backThroughDecomposition(call *Call) error {
 	s := on(p.scope, call.Results[0])
-	r, err := recipeOf(s, call)
+	d, err := decompositionOf(s, call)
 	if err != nil {
 		return err
 	}
@@ -30,7 +30,7 @@ func (p *pass) backThroughDecomposition(call *Call) error {
 		}
 	}
 	var records []*Call
-	for _, n := range r.nodes {
+	for _, n := range d.nodes {
 		record := &Call{Name: n.Op.Name, Attrs: n.Op.Attrs, Line: call.Line}
 		for _, v := range n.Operands {
 			record.Operands = append(record.Operands, values[v])
@@ -42,7 +42,7 @@ func (p *pass) backThroughDecomposition(call *Call) error {
 		return err
 	}
 	path := p.followAll(records)
-	for i, v := range r.results {
+	for i, v := range d.results {
 		if !values[v].Type().Fits(call.Results[i].Type()) {
 			return errNoRule(call, ", and its decomposition gives other shapes on all replicas together than on each")
 		}
@@ -56,21 +56,21 @@ func (p *pass) backThroughDecomposition(call *Call) error {
 // maxDepth ends decompositions that lead back to their own op.
 const maxDepth = 16
 
-// A recipe lists the ops of a decomposition. Its values are numbered as in a graph, with the op's operands first.
-type recipe struct {
+// A decomposition lists the simpler ops that make up one. Its values are numbered as in a graph, with the op's operands first.
+type decomposition struct {
 	nodes   []customdevice.Node
 	results []customdevice.Value
 }
 
-// recipeOf decomposes a call. A decomposition sees one replica and may use its shapes as numbers, so with uneven
+// decompositionOf decomposes a call. A decomposition sees one replica and may use its shapes as numbers, so with uneven
 // shards it will do only if every replica gets the same ops.
-func recipeOf(s *ops.Scope, call *Call) (recipe, error) {
-	first, err := recipeOn(s.Context(), call, 0)
+func decompositionOf(s *ops.Scope, call *Call) (decomposition, error) {
+	first, err := decompositionOn(s.Context(), call, 0)
 	if err != nil || !slices.ContainsFunc(slices.Concat(call.Operands, call.Results), isRagged) {
 		return first, err
 	}
 	for replica := 1; replica < customdevice.Replicas(s.Device()); replica++ {
-		other, err := recipeOn(s.Context(), call, replica)
+		other, err := decompositionOn(s.Context(), call, replica)
 		if err != nil {
 			return first, err
 		}
@@ -87,8 +87,8 @@ func sameNode(a, b customdevice.Node) bool {
 	return a.Op.Name == b.Op.Name && a.Op.Attrs.Equal(b.Op.Attrs) && slices.Equal(a.Operands, b.Operands)
 }
 
-// recipeOn has fallback decompose a call for a device that only takes notes.
-func recipeOn(ctx context.Context, call *Call, replica int) (recipe, error) {
+// decompositionOn has fallback decompose a call for a device that only takes notes.
+func decompositionOn(ctx context.Context, call *Call, replica int) (decomposition, error) {
 	r := &recorder{}
 	op := customdevice.Op{Name: call.Name, Attrs: call.Attrs}
 	var operands []customdevice.Buffer
@@ -103,13 +103,13 @@ func recipeOn(ctx context.Context, call *Call, replica int) (recipe, error) {
 	for _, b := range results {
 		r.results = append(r.results, b.(symbol).number)
 	}
-	return r.recipe, err
+	return r.decomposition, err
 }
 
 // A recorder is a device that declines its first op, and writes down the others.
 type recorder struct {
 	customdevice.Base
-	recipe
+	decomposition
 	declined bool
 	symbols  customdevice.Value
 }

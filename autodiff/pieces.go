@@ -101,14 +101,14 @@ func (p *pass) join(c *pieces) error {
 	return gradient.Err()
 }
 
-// A span is the gradient of the part of a value from start up to stop.
-type span struct {
+// An interval is the gradient of the part of a value from start up to stop.
+type interval struct {
 	start, stop int
 	gradient    ops.Handle
 }
 
 func joinSlices(s *ops.Scope, whole ops.Handle, axis int, calls []*Call) ops.Handle {
-	spans := make([]span, len(calls))
+	intervals := make([]interval, len(calls))
 	for i, call := range calls {
 		start, gradient := call.Attrs.Int("start"), call.Gradients[0]
 		if start == ops.End {
@@ -116,26 +116,26 @@ func joinSlices(s *ops.Scope, whole ops.Handle, axis int, calls []*Call) ops.Han
 		} else if start < 0 {
 			start += whole.Dim(axis)
 		}
-		spans[i] = span{start, start + gradient.Dim(axis), gradient}
+		intervals[i] = interval{start, start + gradient.Dim(axis), gradient}
 	}
-	slices.SortStableFunc(spans, func(a, b span) int { return cmp.Compare(a.start, b.start) })
-	gradients, abut := make([]ops.Handle, len(spans)), true
-	for i, part := range spans {
+	slices.SortStableFunc(intervals, func(a, b interval) int { return cmp.Compare(a.start, b.start) })
+	gradients, abut := make([]ops.Handle, len(intervals)), true
+	for i, part := range intervals {
 		gradients[i] = part.gradient
-		abut = abut && (i == 0 || spans[i-1].stop == part.start)
+		abut = abut && (i == 0 || intervals[i-1].stop == part.start)
 	}
 	joined := ops.Concat(s, axis, gradients...)
 	switch {
 	case !abut:
-		return ops.ScatterAdd(s, ops.FillLike(s, whole, 0), axis, ops.Const(s, positions(spans)), joined)
+		return ops.ScatterAdd(s, ops.FillLike(s, whole, 0), axis, ops.Const(s, positions(intervals)), joined)
 	case joined.Type().Fits(whole.Type()):
 		return joined
 	}
-	return ops.Apply(s, "PadLike", customdevice.Attrs{"axis": axis, "start": spans[0].start, "stop": spans[len(spans)-1].stop}, joined, whole)
+	return ops.Apply(s, "PadLike", customdevice.Attrs{"axis": axis, "start": intervals[0].start, "stop": intervals[len(intervals)-1].stop}, joined, whole)
 }
 
-func positions(spans []span) (all []int64) {
-	for _, part := range spans {
+func positions(intervals []interval) (all []int64) {
+	for _, part := range intervals {
 		for position := part.start; position < part.stop; position++ {
 			all = append(all, int64(position))
 		}

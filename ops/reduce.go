@@ -31,7 +31,7 @@ func Mean(s *Scope, x Handle, axes ...int) Handle {
 	sum := Sum(s, x, axes...)
 	scale := Where(s, Less(s, Abs(s, sum), Scalar(s, sum, math.Inf(1))), Scalar(s, sum, 1), Scalar(s, sum, shrink))
 	count := overAxes(s, "Count", x, axes)
-	scaled := Div(s, Sum(s, Mul(s, x, unreduced(s, scale, axes)), axes...), Mul(s, count, scale))
+	scaled := Div(s, Sum(s, Mul(s, x, keepDims(s, scale, axes)), axes...), Mul(s, count, scale))
 	mean := Handle(s.engine().StraightThrough(Div(s, sum, count).engine(), scaled.engine())) // the gradient need not wait for the scale
 	span.NoteMean(x.engine(), mean.engine())
 	return mean

@@ -23,7 +23,7 @@ func LogSumExp(s *Scope, x Handle, axes ...int) Handle {
 	largest := Max(s, StopGradient(s, x), axes...)
 	finite := Less(s, Abs(s, largest), limit(s, x, math.Inf(1)))
 	shift := Where(s, finite, largest, Scalar(s, x, 0))
-	return Add(s, Log(s, Sum(s, Exp(s, Sub(s, x, unreduced(s, shift, axes))), axes...)), shift)
+	return Add(s, Log(s, Sum(s, Exp(s, Sub(s, x, keepDims(s, shift, axes))), axes...)), shift)
 }
 
 // Variance is like [Mean] for the sum of the squared distances from the mean, divided by the number of elements less a
@@ -35,14 +35,14 @@ func Variance(s *Scope, x Handle, correction float64, axes ...int) Handle {
 	if isHalf(x) {
 		return Cast(s, Variance(s, Cast(s, x, tensor.Float32), correction, axes...), x.DType())
 	}
-	distance := Sub(s, x, unreduced(s, Mean(s, x, axes...), axes))
+	distance := Sub(s, x, keepDims(s, Mean(s, x, axes...), axes))
 	count := overAxes(s, "Count", x, axes)
 	freedom := Maximum(s, Sub(s, count, Scalar(s, x, correction)), Scalar(s, x, 0))
 	return Div(s, Sum(s, Mul(s, distance, distance), axes...), freedom)
 }
 
-// unreduced makes a reduction's result broadcast against its operand.
-func unreduced(s *Scope, x Handle, axes []int) Handle {
+// keepDims makes a reduction's result broadcast against its operand.
+func keepDims(s *Scope, x Handle, axes []int) Handle {
 	if len(axes) == 0 {
 		return x
 	}
