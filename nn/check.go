@@ -6,6 +6,7 @@ import (
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/catalog"
 	"github.com/lockstep/lockstep/internal/invalid"
+	"github.com/lockstep/lockstep/internal/step"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/tensor"
 	"github.com/lockstep/lockstep/variable"
@@ -71,8 +72,6 @@ func onEachReplica(x, other ops.Handle, suit func(x, other tensor.Shape) bool) b
 	return true
 }
 
-// assertBelow fails the step with the message unless all the integers are from 0 up to the limit.
 func assertBelow(s *ops.Scope, integers ops.Handle, limit int, message string) {
-	wrapped := ops.Cast(s, integers, tensor.Uint64) // in which a negative one is beyond any limit
-	ops.Assert(s, ops.Less(s, wrapped, ops.Scalar(s, wrapped, float64(limit))), message)
+	(*step.Scope)(s).AssertBelow(step.Handle(integers), limit, message)
 }

@@ -1,6 +1,8 @@
 package ops
 
 import (
+	"fmt"
+
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -40,6 +42,7 @@ func OneHot(s *Scope, labels Handle, classes int, dtype tensor.DType) Handle {
 		return s.Fail("OneHot", invalid.Argument("%v labels and %d classes; it needs integer labels, and at least one class", labels.DType(), classes))
 	}
 	s = beside(s, labels)
+	s.engine().AssertBelow(labels.engine(), classes, fmt.Sprintf("each label for OneHot is at least 0 and below %d; check the labels, or give more classes", classes))
 	indices := ExpandDims(s, labels, -1)
 	zeros := Tile(s, BroadcastLike(s, Fill(s, dtype, 0), indices), classes)
 	return ScatterElements(s, zeros, -1, indices, Fill(s, dtype, 1))

@@ -60,11 +60,15 @@ func (s *Scope) cast(x Handle, dtype tensor.DType) Handle {
 	return s.apply("Cast", customdevice.Attrs{"dtype": dtype}, x)
 }
 
+func (s *Scope) scalar(dtype tensor.DType, value float64) Handle {
+	return s.apply("Fill", customdevice.Attrs{"dtype": dtype, "shape": []int(nil), "value": value})
+}
+
 // belowOne keeps uniform values of a half type from being rounded up to 1.
 func (s *Scope) belowOne(x Handle) Handle {
 	dtype, largest := x.Type().DType, 1-0x1p-11
 	if dtype == tensor.BFloat16 {
 		largest = 1 - 0x1p-8
 	}
-	return s.apply("Minimum", nil, x, s.apply("Fill", customdevice.Attrs{"dtype": dtype, "shape": []int(nil), "value": largest}))
+	return s.apply("Minimum", nil, x, s.scalar(dtype, largest))
 }
