@@ -2,6 +2,7 @@ package nn_test
 
 import (
 	"reflect"
+	"slices"
 	"strings"
 	"testing"
 
@@ -19,22 +20,22 @@ type sample struct {
 	rank  int
 }
 
-// samples makes one of each layer that has parameters and takes floats, under the name that its errors give.
+// samples makes one of each layer that has parameters and takes floats, under its name.
 func samples(b *nn.Builder) map[string]sample {
 	return map[string]sample{
-		"Dense":           {nn.NewDense(b, "dense", 4, 2), 2},
-		"Conv1D":          {nn.NewConv1D(b, "conv1", 4, 2, 1, ops.WithGroups(2)), 3},
-		"Conv2D":          {nn.NewConv2D(b, "conv2", 4, 2, 1, ops.WithDilation(2)), 4},
-		"ConvTranspose1D": {nn.NewConvTranspose1D(b, "up1", 4, 2, 1), 3},
-		"ConvTranspose2D": {nn.NewConvTranspose2D(b, "up2", 4, 2, 1, ops.WithGroups(2)), 4},
-		"LayerNorm":       {nn.NewLayerNorm(b, "layer", 4), 2},
-		"RMSNorm":         {nn.NewRMSNorm(b, "rms", 4, 1e-5), 2},
-		"GroupNorm":       {nn.NewGroupNorm(b, "group", 2, 4), 3},
-		"BatchNorm":       {nn.NewBatchNorm(b, "batch", 4), 2},
-		"Attention":       {nn.NewAttention(b, "attention", 4, 2), 3},
-		"Attention ":      {nn.NewGroupedAttention(b, "grouped", 4, 2, 1, 2), 3},
-		"LSTM":            {nn.NewLSTM(b, "lstm", 4, 2), 3},
-		"GRU":             {nn.NewGRU(b, "gru", 4, 2), 3},
+		"Dense":            {nn.NewDense(b, "dense", 4, 2), 2},
+		"Conv1D":           {nn.NewConv1D(b, "conv1", 4, 2, 1, ops.WithGroups(2)), 3},
+		"Conv2D":           {nn.NewConv2D(b, "conv2", 4, 2, 1, ops.WithDilation(2)), 4},
+		"ConvTranspose1D":  {nn.NewConvTranspose1D(b, "up1", 4, 2, 1), 3},
+		"ConvTranspose2D":  {nn.NewConvTranspose2D(b, "up2", 4, 2, 1, ops.WithGroups(2)), 4},
+		"LayerNorm":        {nn.NewLayerNorm(b, "layer", 4), 2},
+		"RMSNorm":          {nn.NewRMSNorm(b, "rms", 4, 1e-5), 2},
+		"GroupNorm":        {nn.NewGroupNorm(b, "group", 2, 4), 3},
+		"BatchNorm":        {nn.NewBatchNorm(b, "batch", 4), 2},
+		"Attention":        {nn.NewAttention(b, "attention", 4, 2), 3},
+		"GroupedAttention": {nn.NewGroupedAttention(b, "grouped", 4, 2, 1, 2), 3},
+		"LSTM":             {nn.NewLSTM(b, "lstm", 4, 2), 3},
+		"GRU":              {nn.NewGRU(b, "gru", 4, 2), 3},
 	}
 }
 
@@ -73,7 +74,7 @@ func unmade[T any](layer T) []T {
 	made := reflect.ValueOf(layer).Elem()
 	broken := []T{reflect.Zero(made.Addr().Type()).Interface().(T), reflect.New(made.Type()).Interface().(T)}
 	for _, field := range reflect.VisibleFields(made.Type()) {
-		if field.Type.Kind() != reflect.Pointer || strings.Contains("Bias LoRA Rotary Padding", field.Name) {
+		if field.Type.Kind() != reflect.Pointer || slices.Contains([]string{"Bias", "LoRA", "Rotary", "Padding"}, field.Name) {
 			continue
 		}
 		for _, pointer := range []reflect.Value{reflect.Zero(field.Type), reflect.New(field.Type.Elem())} {
@@ -131,7 +132,7 @@ func TestAWrongInputIsRefusedInTheTermsOfItsLayer(t *testing.T) {
 		refused := func(dtype tensor.DType, features int, words ...string) {
 			t.Helper()
 			kit.Refused(t, d, func(s *ops.Scope) { c.layer.Forward(s.In(ops.Training), c.input(s, dtype, features)) },
-				append(words, strings.TrimSpace(name)+" on ", "weight")...)
+				append(words, strings.TrimPrefix(name, "Grouped")+" on ", "weight")...)
 		}
 		refused(tensor.Float32, 6, " 4 ", ",6]", "resize the layer")
 		refused(tensor.Uint8, 4, "takes float32", "ops.Cast")
@@ -153,7 +154,7 @@ func TestLikelyMistakesAreToldWithTheirRemedy(t *testing.T) {
 	zeros := func(s *ops.Scope, shape ...int) ops.Handle { return shardedZeros(s, tensor.Float32, shape...) }
 	attend := func(s *ops.Scope, positions int, options ...nn.AttendOption) {
 		x := zeros(s, 3, positions, 4)
-		m.layers["Attention "].layer.(*nn.GroupedAttention).AttendWith(s, x, x, options...)
+		m.layers["GroupedAttention"].layer.(*nn.GroupedAttention).AttendWith(s, x, x, options...)
 	}
 	run := func(s *ops.Scope, kind string, mask ops.Handle, first ...nn.State) {
 		m.layers[kind].layer.(*nn.Recurrent).Run(s, zeros(s, 3, 5, 4), mask, first)
