@@ -2,8 +2,8 @@
 // that the library assumes of an op. Only rewrites of particular ops, and translations for other runtimes, go by name;
 // they leave alone a name that they do not know.
 //
-// Every program links every record, since a device takes any op by name. So the helpers that most records call are marked
-// go:noinline: the compiler would copy them, and their closures, into each.
+// Every program links every record, since a device takes any op by name. So the helpers that most records call are never
+// inlined: the compiler would copy them, and their closures, into each.
 package catalog
 
 import (
