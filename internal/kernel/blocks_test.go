@@ -131,3 +131,29 @@ func TestALongProductHasTheSameBitsInAnyLayoutAndWithItsEpilogue(t *testing.T) {
 		}
 	})
 }
+
+// Whether rows are turned depends on how many a core gets, so it must change no bit.
+func TestShortRowsReduceTogetherAsTheyDoAlone(t *testing.T) {
+	const rows = 300
+	source := rand.New(rand.NewPCG(9, 10))
+	for _, length := range []int{2, 7, 32, shortReduction - 1, shortReduction} {
+		values := make([]float64, rows*length)
+		for i := range values {
+			values[i] = 100 * source.NormFloat64()
+		}
+		for _, dtype := range []tensor.DType{tensor.Int8, tensor.Float32, tensor.Float64} {
+			together, alone := guarded(t, dtype, rows), guarded(t, dtype, 1)
+			if err := Reduce(t.Context(), Add, together, filled(t, dtype, values, rows, length), []bool{false, true}); err != nil {
+				t.Fatal(err)
+			}
+			for row, got := range floats(together) {
+				if err := Reduce(t.Context(), Add, alone, filled(t, dtype, values[row*length:][:length], length), []bool{true}); err != nil {
+					t.Fatal(err)
+				}
+				if want := floats(alone)[0]; got != want {
+					t.Fatalf("row %d of %d %v elements sums to %v, and alone to %v", row, length, dtype, got, want)
+				}
+			}
+		}
+	}
+}

@@ -170,12 +170,7 @@ func (w *workspace) multiplyStrip(p *product, s *strip, front int) {
 	panel := 2 * t.vector
 	p.cRow = s.c.stride * w.size
 	if s.a.transposed && p.width > 2*panel {
-		// A tile takes a few bytes from each of many lines, which may compete for the cache. A panel's lie together.
-		for top := 0; top < s.rows; top += p.rows {
-			p.rows, p.c = min(panel/w.size, s.rows-top), s.c.from(top, 0, w.size)
-			p.a, p.aRow, p.aStep = w.pack(forLeft, s.a.turned(), front, top, p.depth, p.rows), w.size, panel
-			w.compute(p)
-		}
+		w.multiplyTurnedStrip(p, s, front)
 		return
 	}
 	p.a = s.a.from(0, front, w.size)
@@ -192,6 +187,23 @@ func (w *workspace) multiplyStrip(p *product, s *strip, front int) {
 		p.a, p.aRow = w.area(forLeft, p.rows*stride), stride
 		copyRows(p.a, stride, s.a.from(top, front, w.size), s.a.stride*w.size, p.rows, p.depth*w.size)
 		w.compute(p)
+	}
+}
+
+// multiplyTurnedStrip packs a transposed a. A tile takes a few bytes from each of many lines, which may compete for the cache,
+// while a panel's lie together. It packs several panels at once, since a lone line of each row comes slowly from memory.
+func (w *workspace) multiplyTurnedStrip(p *product, s *strip, front int) {
+	const together = 8
+	panel := 2 * w.tiler().vector
+	height := panel / w.size
+	p.aRow, p.aStep = w.size, panel
+	for top := 0; top < s.rows; top += height {
+		if top%(together*height) == 0 {
+			p.a = w.pack(forLeft, s.a.turned(), front, top, p.depth, min(together*height, s.rows-top))
+		}
+		p.rows, p.c = min(height, s.rows-top), s.c.from(top, 0, w.size)
+		w.compute(p)
+		p.a = p.a[p.depth*panel:]
 	}
 }
 

@@ -37,6 +37,10 @@ func Reduce(ctx context.Context, op Op, out, x *tensor.Tensor, reduced []bool) e
 		width := len(result) / outer
 		err := inParts(ctx, w.dtype, outer, len(data)/w.size*elementCost, func(own *workspace, _, start, stop int) {
 			r := reducer{ctx: ctx, op: op, workspace: own}
+			if width == w.size && length <= shortReduction && stop-start >= length {
+				r.reduceShortRows(result[start*width:stop*width], data[start*width*length:], length)
+				return
+			}
 			for i := start; i < stop && ctx.Err() == nil; i++ {
 				r.data = data[i*width*length:]
 				r.reduce(result[i*width:][:width], width*length)
@@ -124,6 +128,29 @@ func (r *reducer) reduce(dst []byte, bytes int) {
 	if rest := bytes % width; rest > 0 {
 		r.each(rows{bytes - rest, rest, 1}, rest, func(row []byte) { r.into(lanes, row) })
 	}
+	r.foldLanes(dst, lanes)
+}
+
+// shortReduction is the longest row that costs less to turn than its calls would.
+const shortReduction = 128
+
+// reduceShortRows combines each row of data into an element of dst, in the order that reduce would. It turns a block of rows,
+// so that one call takes a step for all of them.
+func (r *reducer) reduceShortRows(dst, data []byte, length int) {
+	const blockBytes = 16 << 10
+	for block := range slices.Chunk(dst, blockBytes/roundUp(length, 16)/r.size*r.size) {
+		if r.ctx.Err() != nil {
+			return
+		}
+		rows, lanes := len(block)/r.size, r.area(forEdge, len(block)*length)
+		transpose(r.size, lanes, rows, data, length, rows, length)
+		r.foldLanes(block, lanes)
+		data = data[len(lanes):]
+	}
+}
+
+// foldLanes combines rows as wide as dst by halves, and overwrites them.
+func (r *reducer) foldLanes(dst, lanes []byte) {
 	for half := len(lanes); half > len(dst); {
 		whole := half
 		half = (whole/len(dst) + 1) / 2 * len(dst)

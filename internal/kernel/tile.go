@@ -110,7 +110,13 @@ func (w *workspace) tiler() *tiler { return &active.tilers[w.dtype] }
 func (w *workspace) lanes() int { return w.tiler().vector / w.size }
 
 // tileHeight splits the remaining rows evenly, since a tile of few rows cannot keep the arithmetic units busy.
-func (t *tiler) tileHeight(rows int) int { return evenly(rows, len(t.wide), 1) }
+func (t *tiler) tileHeight(rows int) int {
+	tallest := len(t.wide)
+	if rows >= tallest*tallest { // which spares the divisions
+		return tallest
+	}
+	return evenly(rows, tallest, 1)
+}
 
 // compute makes each element of c one chain, so the depth of all segments together must be at most longestChain.
 func (w *workspace) compute(p *product) {
