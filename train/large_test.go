@@ -272,7 +272,7 @@ func TestTheNumberOfCoresChangesNoBitOfAJob(t *testing.T) {
 
 // The hashes hold on all architectures. A new one needs a new arithmetic.Revision.
 func TestWholeJobsHaveTheSameBitsEverywhere(t *testing.T) {
-	want := map[string]string{"perceptron": "1c9cdb08386fa005", "convolutions": "5b2d414c4bebbe29"}
+	want := map[string]string{"perceptron": "28a705212f70e9ed", "convolutions": "5b2d414c4bebbe29"}
 	if cpu.Kernels() == "go" {
 		want = map[string]string{"perceptron": "a4e43caac324432a", "convolutions": "604b27aeccc403b6"}
 	}

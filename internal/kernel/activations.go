@@ -44,7 +44,7 @@ type gates struct {
 var (
 	logisticGates = gates{logisticGate(exp32), logisticGate(elementary.Exp)}
 	cubicGates    = gates{cubicGate(exp32), cubicGate(elementary.Exp)}
-	normalGates   = gates{normalGate(exp32, odd(erfOfMagnitude)), normalGate(elementary.Exp, elementary.Erf)}
+	normalGates   = gates{gate[float32]{normalGate32, normalDensity32}, gate[float64]{normalGate, normalDensity}}
 )
 
 func (g gates) activation() loopsByType {
@@ -57,7 +57,7 @@ func (g gates) gradient() loopsByType {
 
 func (g gate[T]) activation(x T) T {
 	x = max(x, -GateRange)
-	return x * g.value(min(x, GateRange))
+	return x * g.value(x)
 }
 
 func (g gate[T]) gradient(outer, x T) T {
@@ -78,11 +78,25 @@ func cubicGate[T float](exp func(T) T) gate[T] {
 	}
 }
 
-func normalGate[T float](exp, erf func(T) T) gate[T] {
-	return gate[T]{
-		func(x T) T { return T(erf(x*(1/math.Sqrt2))*0.5) + 0.5 },
-		func(x, _ T) T { return exp(T(x*x)*-0.5) * (1 / math.Sqrt2 / math.SqrtPi) },
+func normalGate(x float64) float64 { return float64(elementary.Erf(x*(1/math.Sqrt2))*0.5) + 0.5 }
+
+func normalDensity(x, _ float64) float64 {
+	return elementary.Exp(float64(x*x)*-0.5) * (1 / math.Sqrt2 / math.SqrtPi)
+}
+
+// normalGate32 takes the tail from a fit of its logarithm, which keeps falling until the tail is 0. Its error is absolute,
+// and below 2e-7.
+func normalGate32(x float32) float32 {
+	tail := exp2Below(polynomial(min(max(x, -x), 12),
+		-7.09386e-07, 1.49078505e-05, -7.5637414e-05, -0.00038699072, 0.0073626735, -0.052679677, -0.4591574, -1.1511097, -1))
+	if x < 0 {
+		return tail
 	}
+	return 1 - tail
+}
+
+func normalDensity32(x, _ float32) float32 {
+	return exp2Below(float32(float32(x*x)*(-math.Log2E/2))) * (1 / math.Sqrt2 / math.SqrtPi)
 }
 
 func leak[T float](dst, a, b, c *byte, n, repeated int) {

@@ -20,6 +20,26 @@ func eighths(t *testing.T, source *rand.PCG, shape ...int) *tensor.Tensor {
 	return filled(t, tensor.Float32, values, shape...)
 }
 
+func TestASoftmaxsExponentialIsCloseAndNeverDenormal(t *testing.T) {
+	distances := []float64{0, math.Inf(-1), -math.MaxFloat32, math.NaN()}
+	for i := range 20000 {
+		distances = append(distances, float64(float32(i)*-0.0051))
+	}
+	forEachInstructionSet(t, func(t *testing.T) {
+		out := guarded(t, tensor.Float32, len(distances))
+		if err := Elementwise(t.Context(), expBelow, out, filled(t, tensor.Float32, distances, len(distances)), filled(t, tensor.Float32, []float64{0})); err != nil {
+			t.Fatal(err)
+		}
+		for i, got := range floats(out) {
+			want := math.Exp(distances[i])
+			near := math.Abs(got-want) <= (3e-7-2e-8*distances[i])*want && got >= 0x1p-100
+			if !near && !sameBits(got, want) && (got != 0 || !(want < 0x1p-99)) || distances[i] == 0 && got != 1 {
+				t.Fatalf("e^%v = %v, want %v", distances[i], got, want)
+			}
+		}
+	})
+}
+
 // Many blocks of queries and of keys, in several shares, beside a plain softmax of one query at a time.
 func TestLongAttentionAgreesWithFloat64InAllKernels(t *testing.T) {
 	const queries, keys, heads, size, valueSize = 401, 203, 6, 3, 2
@@ -73,7 +93,7 @@ func TestLongAttentionAgreesWithFloat64InAllKernels(t *testing.T) {
 				t.Errorf("result %d:\n%s", i, diff)
 			}
 		}
-		if hash := hashOf(got...); Name() != "go" && hash != "8acb86272fbc6e79" {
+		if hash := hashOf(got...); Name() != "go" && hash != "ff158005ef041c20" {
 			t.Errorf("the results hash to %s", hash)
 		}
 	})
@@ -114,7 +134,7 @@ func TestALinearLossOfSeveralBandsIsThatOfTheWholeLogits(t *testing.T) {
 				t.Errorf("result %d:\n%s", i, diff)
 			}
 		}
-		if hash := hashOf(got...); !alone.Equal(got[0]) || Name() != "go" && hash != "df372879603eee25" {
+		if hash := hashOf(got...); !alone.Equal(got[0]) || Name() != "go" && hash != "6c980fcc5cf77257" {
 			t.Errorf("the results hash to %s, and the losses are %v beside the gradients and %v alone", hash, got[0], alone)
 		}
 	})

@@ -71,6 +71,30 @@ func TestFloat32LogAndSoftplusAreWithinTwoUnitsInTheLastPlace(t *testing.T) {
 	})
 }
 
+func TestFloat32GELUAndItsGradientAreCloseAndTheSameInAllKernels(t *testing.T) {
+	values := sweep()
+	x, one := filled(t, tensor.Float32, values, len(values)), filled(t, tensor.Float32, []float64{1})
+	forEachInstructionSet(t, func(t *testing.T) {
+		results, slopes := applied(t, Gelu, tensor.Float32, values), guarded(t, tensor.Float32, len(values))
+		if err := Elementwise(t.Context(), GeluGradient, slopes, one, x); err != nil {
+			t.Fatal(err)
+		}
+		got, gotSlopes := floats(results), floats(slopes)
+		for i, value := range values {
+			near := min(max(value, -100), 100)
+			gate := math.Erfc(-near/math.Sqrt2) / 2
+			want, slope := max(value, -100)*gate, gate+near*math.Exp(-near*near/2)/math.Sqrt(2*math.Pi)
+			tolerance := 2e-7*max(value, min(-value, 1)) + 0x1p-149
+			if !sameBits(got[i], want) && !(math.Abs(got[i]-want) <= tolerance) || math.Abs(gotSlopes[i]-slope) > 3e-7 {
+				t.Fatalf("GELU(%v) = %v with a slope of %v, want %v and %v", value, got[i], gotSlopes[i], want, slope)
+			}
+		}
+		if hash := hashOf(results, slopes); hash != "1962c6b05149f4ec" {
+			t.Errorf("the results hash to %s", hash)
+		}
+	})
+}
+
 func TestFunctionsHaveTheSameBitsInAllKernels(t *testing.T) {
 	values := sweep()
 	forEachInstructionSet(t, func(t *testing.T) {

@@ -30,20 +30,6 @@ func largerOf[T float](a, b T) T {
 	return a
 }
 
-// expBelow32 is cheaper than exp32. It rounds its exponent once more, which costs no more than the subtraction has. A result
-// below 2⁻¹⁰⁰ is 0: beside a softmax's largest term of 1 it counts for nothing, and its products could be denormal, and slow.
-func expBelow32(a, b float32) float32 {
-	x := float32((a - b) * math.Log2E)
-	if x < -100 {
-		return 0
-	}
-	const rounder = 0x1.8p23 + 127 // a sum with it is rounded to a whole number, and ends in the bits of an exponent
-	biased := x + rounder
-	fraction := x - (biased - rounder)
-	power := polynomial(fraction, 0.0013264727, 0.009671513, 0.055507336, 0.24022242, 0.693147, 1)
-	return power * math.Float32frombits(math.Float32bits(biased)<<23)
-}
-
 // A rowMath computes on short slices of one type. Its zero value is not usable.
 type rowMath[T float] struct {
 	dtype  tensor.DType

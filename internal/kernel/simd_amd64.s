@@ -681,22 +681,22 @@ several:
 	LEAQ       (DI)(R8*4), DI
 	VMOVUPS    (DI), Y3
 	LEAQ       (DI)(R8*4), DI
-	VCMPPS     $0x11, Y2, Y0, Y4
-	VCMPPS     $0x11, Y3, Y1, Y5
+	VCMPPS     $0x00, Y2, Y0, Y4
+	VCMPPS     $0x00, Y3, Y1, Y5
+	VANDPS     Y2, Y0, Y6
+	VANDPS     Y3, Y1, Y7
+	VADDPS     Y2, Y0, Y8
+	VADDPS     Y3, Y1, Y9
+	VBLENDVPS  Y4, Y6, Y8, Y4
+	VBLENDVPS  Y5, Y7, Y9, Y5
 	VCMPPS     $0x11, Y0, Y2, Y6
 	VCMPPS     $0x11, Y1, Y3, Y7
-	VCMPPS     $0x00, Y2, Y0, Y8
-	VCMPPS     $0x00, Y3, Y1, Y9
-	VANDPS     Y2, Y0, Y10
-	VANDPS     Y3, Y1, Y11
-	VADDPS     Y2, Y0, Y12
-	VADDPS     Y3, Y1, Y13
-	VBLENDVPS  Y8, Y10, Y12, Y8
-	VBLENDVPS  Y9, Y11, Y13, Y9
-	VBLENDVPS  Y6, Y0, Y8, Y0
-	VBLENDVPS  Y7, Y1, Y9, Y1
-	VBLENDVPS  Y4, Y2, Y0, Y0
-	VBLENDVPS  Y5, Y3, Y1, Y1
+	VBLENDVPS  Y6, Y0, Y4, Y4
+	VBLENDVPS  Y7, Y1, Y5, Y5
+	VCMPPS     $0x11, Y2, Y0, Y0
+	VCMPPS     $0x11, Y3, Y1, Y1
+	VBLENDVPS  Y0, Y2, Y4, Y0
+	VBLENDVPS  Y1, Y3, Y5, Y1
 	VMOVUPS    Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	VMOVUPS    Y1, 32(AX)
@@ -716,14 +716,14 @@ vectors:
 	PREFETCHT0 4096(DI)
 	VMOVUPS    (DI), Y1
 	LEAQ       (DI)(R8*4), DI
-	VCMPPS     $0x11, Y1, Y0, Y2
+	VCMPPS     $0x00, Y1, Y0, Y2
+	VANDPS     Y1, Y0, Y3
+	VADDPS     Y1, Y0, Y4
+	VBLENDVPS  Y2, Y3, Y4, Y2
 	VCMPPS     $0x11, Y0, Y1, Y3
-	VCMPPS     $0x00, Y1, Y0, Y4
-	VANDPS     Y1, Y0, Y5
-	VADDPS     Y1, Y0, Y6
-	VBLENDVPS  Y4, Y5, Y6, Y4
-	VBLENDVPS  Y3, Y0, Y4, Y0
-	VBLENDVPS  Y2, Y1, Y0, Y0
+	VBLENDVPS  Y3, Y0, Y2, Y2
+	VCMPPS     $0x11, Y1, Y0, Y0
+	VBLENDVPS  Y0, Y1, Y2, Y0
 	VMOVUPS    Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ       $0x00000020, AX
@@ -742,14 +742,14 @@ rest:
 	ADDQ         SI, BX
 	VBROADCASTSS (DI), Y1
 	ADDQ         R8, DI
-	VCMPPS       $0x11, Y1, Y0, Y2
+	VCMPPS       $0x00, Y1, Y0, Y2
+	VANDPS       Y1, Y0, Y3
+	VADDPS       Y1, Y0, Y4
+	VBLENDVPS    Y2, Y3, Y4, Y2
 	VCMPPS       $0x11, Y0, Y1, Y3
-	VCMPPS       $0x00, Y1, Y0, Y4
-	VANDPS       Y1, Y0, Y5
-	VADDPS       Y1, Y0, Y6
-	VBLENDVPS    Y4, Y5, Y6, Y4
-	VBLENDVPS    Y3, Y0, Y4, Y0
-	VBLENDVPS    Y2, Y1, Y0, Y0
+	VBLENDVPS    Y3, Y0, Y2, Y2
+	VCMPPS       $0x11, Y1, Y0, Y0
+	VBLENDVPS    Y0, Y1, Y2, Y0
 	VMOVSS       X0, (AX)
 	ADDQ         $0x04, AX
 	SUBQ         $0x00000001, CX
@@ -804,22 +804,22 @@ several:
 	LEAQ       (DI)(R8*4), DI
 	VMOVUPS    (DI), Y3
 	LEAQ       (DI)(R8*4), DI
-	VCMPPS     $0x11, Y2, Y0, Y4
-	VCMPPS     $0x11, Y3, Y1, Y5
+	VCMPPS     $0x00, Y2, Y0, Y4
+	VCMPPS     $0x00, Y3, Y1, Y5
+	VORPS      Y2, Y0, Y6
+	VORPS      Y3, Y1, Y7
+	VADDPS     Y2, Y0, Y8
+	VADDPS     Y3, Y1, Y9
+	VBLENDVPS  Y4, Y6, Y8, Y4
+	VBLENDVPS  Y5, Y7, Y9, Y5
 	VCMPPS     $0x11, Y0, Y2, Y6
 	VCMPPS     $0x11, Y1, Y3, Y7
-	VCMPPS     $0x00, Y2, Y0, Y8
-	VCMPPS     $0x00, Y3, Y1, Y9
-	VORPS      Y2, Y0, Y10
-	VORPS      Y3, Y1, Y11
-	VADDPS     Y2, Y0, Y12
-	VADDPS     Y3, Y1, Y13
-	VBLENDVPS  Y8, Y10, Y12, Y8
-	VBLENDVPS  Y9, Y11, Y13, Y9
-	VBLENDVPS  Y6, Y2, Y8, Y2
-	VBLENDVPS  Y7, Y3, Y9, Y3
-	VBLENDVPS  Y4, Y0, Y2, Y0
-	VBLENDVPS  Y5, Y1, Y3, Y1
+	VBLENDVPS  Y6, Y2, Y4, Y4
+	VBLENDVPS  Y7, Y3, Y5, Y5
+	VCMPPS     $0x11, Y2, Y0, Y2
+	VCMPPS     $0x11, Y3, Y1, Y3
+	VBLENDVPS  Y2, Y0, Y4, Y0
+	VBLENDVPS  Y3, Y1, Y5, Y1
 	VMOVUPS    Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	VMOVUPS    Y1, 32(AX)
@@ -839,14 +839,14 @@ vectors:
 	PREFETCHT0 4096(DI)
 	VMOVUPS    (DI), Y1
 	LEAQ       (DI)(R8*4), DI
-	VCMPPS     $0x11, Y1, Y0, Y2
+	VCMPPS     $0x00, Y1, Y0, Y2
+	VORPS      Y1, Y0, Y3
+	VADDPS     Y1, Y0, Y4
+	VBLENDVPS  Y2, Y3, Y4, Y2
 	VCMPPS     $0x11, Y0, Y1, Y3
-	VCMPPS     $0x00, Y1, Y0, Y4
-	VORPS      Y1, Y0, Y5
-	VADDPS     Y1, Y0, Y6
-	VBLENDVPS  Y4, Y5, Y6, Y4
-	VBLENDVPS  Y3, Y1, Y4, Y1
-	VBLENDVPS  Y2, Y0, Y1, Y0
+	VBLENDVPS  Y3, Y1, Y2, Y2
+	VCMPPS     $0x11, Y1, Y0, Y1
+	VBLENDVPS  Y1, Y0, Y2, Y0
 	VMOVUPS    Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ       $0x00000020, AX
@@ -865,14 +865,14 @@ rest:
 	ADDQ         SI, BX
 	VBROADCASTSS (DI), Y1
 	ADDQ         R8, DI
-	VCMPPS       $0x11, Y1, Y0, Y2
+	VCMPPS       $0x00, Y1, Y0, Y2
+	VORPS        Y1, Y0, Y3
+	VADDPS       Y1, Y0, Y4
+	VBLENDVPS    Y2, Y3, Y4, Y2
 	VCMPPS       $0x11, Y0, Y1, Y3
-	VCMPPS       $0x00, Y1, Y0, Y4
-	VORPS        Y1, Y0, Y5
-	VADDPS       Y1, Y0, Y6
-	VBLENDVPS    Y4, Y5, Y6, Y4
-	VBLENDVPS    Y3, Y1, Y4, Y1
-	VBLENDVPS    Y2, Y0, Y1, Y0
+	VBLENDVPS    Y3, Y1, Y2, Y2
+	VCMPPS       $0x11, Y1, Y0, Y1
+	VBLENDVPS    Y1, Y0, Y2, Y0
 	VMOVSS       X0, (AX)
 	ADDQ         $0x04, AX
 	SUBQ         $0x00000001, CX
@@ -1073,59 +1073,59 @@ cReady:
 	JL   severalDone
 
 several:
-	PREFETCHT0   4096(BX)
-	VMOVUPS      (BX), Y0
-	LEAQ         (BX)(SI*4), BX
-	VMOVUPS      (BX), Y1
-	LEAQ         (BX)(SI*4), BX
-	PREFETCHT0   4096(BX)
-	VMOVUPS      (BX), Y2
-	LEAQ         (BX)(SI*4), BX
-	VMOVUPS      (BX), Y3
-	LEAQ         (BX)(SI*4), BX
-	PREFETCHT0   4096(DI)
-	VMOVUPS      (DI), Y4
-	LEAQ         (DI)(R8*4), DI
-	VMOVUPS      (DI), Y5
-	LEAQ         (DI)(R8*4), DI
-	PREFETCHT0   4096(DI)
-	VMOVUPS      (DI), Y6
-	LEAQ         (DI)(R8*4), DI
-	VMOVUPS      (DI), Y7
-	LEAQ         (DI)(R8*4), DI
-	VMULPS       Y4, Y0, Y0
-	VMULPS       Y5, Y1, Y1
-	VMULPS       Y6, Y2, Y2
-	VMULPS       Y7, Y3, Y3
+	VBROADCASTSS const3f800000<>+0(SB), Y0
 	PREFETCHT0   4096(R9)
+	VMOVUPS      (R9), Y1
+	LEAQ         (R9)(R10*4), R9
+	VMOVUPS      (R9), Y2
+	LEAQ         (R9)(R10*4), R9
+	PREFETCHT0   4096(R9)
+	VMOVUPS      (R9), Y3
+	LEAQ         (R9)(R10*4), R9
 	VMOVUPS      (R9), Y4
 	LEAQ         (R9)(R10*4), R9
-	VMOVUPS      (R9), Y5
-	LEAQ         (R9)(R10*4), R9
-	PREFETCHT0   4096(R9)
-	VMOVUPS      (R9), Y6
-	LEAQ         (R9)(R10*4), R9
-	VMOVUPS      (R9), Y7
-	LEAQ         (R9)(R10*4), R9
-	VBROADCASTSS const3f800000<>+0(SB), Y8
-	VSUBPS       Y4, Y8, Y9
-	VSUBPS       Y5, Y8, Y10
-	VSUBPS       Y6, Y8, Y11
-	VSUBPS       Y7, Y8, Y8
-	VMULPS       Y9, Y4, Y4
-	VMULPS       Y10, Y5, Y5
-	VMULPS       Y11, Y6, Y6
-	VMULPS       Y8, Y7, Y7
-	VMULPS       Y4, Y0, Y0
+	VSUBPS       Y1, Y0, Y5
+	VSUBPS       Y2, Y0, Y6
+	VSUBPS       Y3, Y0, Y7
+	VSUBPS       Y4, Y0, Y0
 	VMULPS       Y5, Y1, Y1
 	VMULPS       Y6, Y2, Y2
 	VMULPS       Y7, Y3, Y3
-	VMOVUPS      Y0, (AX)
+	VMULPS       Y0, Y4, Y0
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y4
+	LEAQ         (BX)(SI*4), BX
+	VMOVUPS      (BX), Y5
+	LEAQ         (BX)(SI*4), BX
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y6
+	LEAQ         (BX)(SI*4), BX
+	VMOVUPS      (BX), Y7
+	LEAQ         (BX)(SI*4), BX
+	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Y8
+	LEAQ         (DI)(R8*4), DI
+	VMOVUPS      (DI), Y9
+	LEAQ         (DI)(R8*4), DI
+	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Y10
+	LEAQ         (DI)(R8*4), DI
+	VMOVUPS      (DI), Y11
+	LEAQ         (DI)(R8*4), DI
+	VMULPS       Y8, Y4, Y4
+	VMULPS       Y9, Y5, Y5
+	VMULPS       Y10, Y6, Y6
+	VMULPS       Y11, Y7, Y7
+	VMULPS       Y1, Y4, Y1
+	VMULPS       Y2, Y5, Y2
+	VMULPS       Y3, Y6, Y3
+	VMULPS       Y0, Y7, Y0
+	VMOVUPS      Y1, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	VMOVUPS      Y1, 32(AX)
-	VMOVUPS      Y2, 64(AX)
+	VMOVUPS      Y2, 32(AX)
+	VMOVUPS      Y3, 64(AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
-	VMOVUPS      Y3, 96(AX)
+	VMOVUPS      Y0, 96(AX)
 	ADDQ         $0x00000080, AX
 	SUBQ         $0x00000020, CX
 	CMPQ         CX, $0x00000020
@@ -1136,20 +1136,20 @@ severalDone:
 	JL   vectorsDone
 
 vectors:
-	PREFETCHT0   4096(BX)
-	VMOVUPS      (BX), Y0
-	LEAQ         (BX)(SI*4), BX
-	PREFETCHT0   4096(DI)
-	VMOVUPS      (DI), Y1
-	LEAQ         (DI)(R8*4), DI
-	VMULPS       Y1, Y0, Y0
+	VBROADCASTSS const3f800000<>+0(SB), Y0
 	PREFETCHT0   4096(R9)
 	VMOVUPS      (R9), Y1
 	LEAQ         (R9)(R10*4), R9
-	VBROADCASTSS const3f800000<>+0(SB), Y2
-	VSUBPS       Y1, Y2, Y2
+	VSUBPS       Y1, Y0, Y0
+	VMULPS       Y0, Y1, Y0
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y1
+	LEAQ         (BX)(SI*4), BX
+	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Y2
+	LEAQ         (DI)(R8*4), DI
 	VMULPS       Y2, Y1, Y1
-	VMULPS       Y1, Y0, Y0
+	VMULPS       Y0, Y1, Y0
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ         $0x00000020, AX
@@ -1165,17 +1165,17 @@ vectorsDone:
 	JL   restDone
 
 rest:
-	VBROADCASTSS (BX), Y0
-	ADDQ         SI, BX
-	VBROADCASTSS (DI), Y1
-	ADDQ         R8, DI
-	VMULPS       Y1, Y0, Y0
+	VBROADCASTSS const3f800000<>+0(SB), Y0
 	VBROADCASTSS (R9), Y1
 	ADDQ         R10, R9
-	VBROADCASTSS const3f800000<>+0(SB), Y2
-	VSUBPS       Y1, Y2, Y2
+	VSUBPS       Y1, Y0, Y0
+	VMULPS       Y0, Y1, Y0
+	VBROADCASTSS (BX), Y1
+	ADDQ         SI, BX
+	VBROADCASTSS (DI), Y2
+	ADDQ         R8, DI
 	VMULPS       Y2, Y1, Y1
-	VMULPS       Y1, Y0, Y0
+	VMULPS       Y0, Y1, Y0
 	VMOVSS       X0, (AX)
 	ADDQ         $0x04, AX
 	SUBQ         $0x00000001, CX
@@ -1235,53 +1235,53 @@ cReady:
 	JL   severalDone
 
 several:
-	PREFETCHT0   4096(BX)
-	VMOVUPS      (BX), Y0
-	LEAQ         (BX)(SI*4), BX
-	VMOVUPS      (BX), Y1
-	LEAQ         (BX)(SI*4), BX
-	PREFETCHT0   4096(BX)
-	VMOVUPS      (BX), Y2
-	LEAQ         (BX)(SI*4), BX
-	VMOVUPS      (BX), Y3
-	LEAQ         (BX)(SI*4), BX
-	PREFETCHT0   4096(DI)
-	VMOVUPS      (DI), Y4
-	LEAQ         (DI)(R8*4), DI
-	VMOVUPS      (DI), Y5
-	LEAQ         (DI)(R8*4), DI
-	PREFETCHT0   4096(DI)
-	VMOVUPS      (DI), Y6
-	LEAQ         (DI)(R8*4), DI
-	VMOVUPS      (DI), Y7
-	LEAQ         (DI)(R8*4), DI
-	VMULPS       Y4, Y0, Y0
-	VMULPS       Y5, Y1, Y1
-	VMULPS       Y6, Y2, Y2
-	VMULPS       Y7, Y3, Y3
+	PREFETCHT0   4096(R9)
+	VMOVUPS      (R9), Y0
+	LEAQ         (R9)(R10*4), R9
+	VMOVUPS      (R9), Y1
+	LEAQ         (R9)(R10*4), R9
+	PREFETCHT0   4096(R9)
+	VMOVUPS      (R9), Y2
+	LEAQ         (R9)(R10*4), R9
+	VMOVUPS      (R9), Y3
+	LEAQ         (R9)(R10*4), R9
+	VMULPS       Y0, Y0, Y0
+	VMULPS       Y1, Y1, Y1
+	VMULPS       Y2, Y2, Y2
+	VMULPS       Y3, Y3, Y3
 	VBROADCASTSS const3f800000<>+0(SB), Y4
-	PREFETCHT0   4096(R9)
-	VMOVUPS      (R9), Y5
-	LEAQ         (R9)(R10*4), R9
-	VMOVUPS      (R9), Y6
-	LEAQ         (R9)(R10*4), R9
-	PREFETCHT0   4096(R9)
-	VMOVUPS      (R9), Y7
-	LEAQ         (R9)(R10*4), R9
-	VMOVUPS      (R9), Y8
-	LEAQ         (R9)(R10*4), R9
-	VMULPS       Y5, Y5, Y5
-	VMULPS       Y6, Y6, Y6
-	VMULPS       Y7, Y7, Y7
-	VMULPS       Y8, Y8, Y8
-	VSUBPS       Y5, Y4, Y5
-	VSUBPS       Y6, Y4, Y6
-	VSUBPS       Y7, Y4, Y7
-	VSUBPS       Y8, Y4, Y4
-	VMULPS       Y5, Y0, Y0
-	VMULPS       Y6, Y1, Y1
-	VMULPS       Y7, Y2, Y2
-	VMULPS       Y4, Y3, Y3
+	VSUBPS       Y0, Y4, Y0
+	VSUBPS       Y1, Y4, Y1
+	VSUBPS       Y2, Y4, Y2
+	VSUBPS       Y3, Y4, Y3
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y4
+	LEAQ         (BX)(SI*4), BX
+	VMOVUPS      (BX), Y5
+	LEAQ         (BX)(SI*4), BX
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y6
+	LEAQ         (BX)(SI*4), BX
+	VMOVUPS      (BX), Y7
+	LEAQ         (BX)(SI*4), BX
+	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Y8
+	LEAQ         (DI)(R8*4), DI
+	VMOVUPS      (DI), Y9
+	LEAQ         (DI)(R8*4), DI
+	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Y10
+	LEAQ         (DI)(R8*4), DI
+	VMOVUPS      (DI), Y11
+	LEAQ         (DI)(R8*4), DI
+	VMULPS       Y8, Y4, Y4
+	VMULPS       Y9, Y5, Y5
+	VMULPS       Y10, Y6, Y6
+	VMULPS       Y11, Y7, Y7
+	VMULPS       Y0, Y4, Y0
+	VMULPS       Y1, Y5, Y1
+	VMULPS       Y2, Y6, Y2
+	VMULPS       Y3, Y7, Y3
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	VMOVUPS      Y1, 32(AX)
@@ -1298,20 +1298,20 @@ severalDone:
 	JL   vectorsDone
 
 vectors:
+	PREFETCHT0   4096(R9)
+	VMOVUPS      (R9), Y0
+	LEAQ         (R9)(R10*4), R9
+	VMULPS       Y0, Y0, Y0
+	VBROADCASTSS const3f800000<>+0(SB), Y1
+	VSUBPS       Y0, Y1, Y0
 	PREFETCHT0   4096(BX)
-	VMOVUPS      (BX), Y0
+	VMOVUPS      (BX), Y1
 	LEAQ         (BX)(SI*4), BX
 	PREFETCHT0   4096(DI)
-	VMOVUPS      (DI), Y1
+	VMOVUPS      (DI), Y2
 	LEAQ         (DI)(R8*4), DI
-	VMULPS       Y1, Y0, Y0
-	VBROADCASTSS const3f800000<>+0(SB), Y1
-	PREFETCHT0   4096(R9)
-	VMOVUPS      (R9), Y2
-	LEAQ         (R9)(R10*4), R9
-	VMULPS       Y2, Y2, Y2
-	VSUBPS       Y2, Y1, Y1
-	VMULPS       Y1, Y0, Y0
+	VMULPS       Y2, Y1, Y1
+	VMULPS       Y0, Y1, Y0
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ         $0x00000020, AX
@@ -1327,17 +1327,17 @@ vectorsDone:
 	JL   restDone
 
 rest:
-	VBROADCASTSS (BX), Y0
-	ADDQ         SI, BX
-	VBROADCASTSS (DI), Y1
-	ADDQ         R8, DI
-	VMULPS       Y1, Y0, Y0
-	VBROADCASTSS const3f800000<>+0(SB), Y1
-	VBROADCASTSS (R9), Y2
+	VBROADCASTSS (R9), Y0
 	ADDQ         R10, R9
-	VMULPS       Y2, Y2, Y2
-	VSUBPS       Y2, Y1, Y1
-	VMULPS       Y1, Y0, Y0
+	VMULPS       Y0, Y0, Y0
+	VBROADCASTSS const3f800000<>+0(SB), Y1
+	VSUBPS       Y0, Y1, Y0
+	VBROADCASTSS (BX), Y1
+	ADDQ         SI, BX
+	VBROADCASTSS (DI), Y2
+	ADDQ         R8, DI
+	VMULPS       Y2, Y1, Y1
+	VMULPS       Y0, Y1, Y0
 	VMOVSS       X0, (AX)
 	ADDQ         $0x04, AX
 	SUBQ         $0x00000001, CX
@@ -1780,16 +1780,12 @@ several:
 	VCMPPS       $0x11, Y4, Y1, Y6
 	VCMPPS       $0x11, Y4, Y2, Y7
 	VCMPPS       $0x11, Y4, Y3, Y4
-	VXORPS       Y8, Y8, Y8
 	VBROADCASTSS const40c00000<>+0(SB), Y8
-	VCMPPS       $0x11, Y0, Y8, Y9
-	VCMPPS       $0x11, Y1, Y8, Y10
-	VCMPPS       $0x11, Y2, Y8, Y11
-	VCMPPS       $0x11, Y3, Y8, Y12
-	VBLENDVPS    Y9, Y8, Y0, Y0
-	VBLENDVPS    Y10, Y8, Y1, Y1
-	VBLENDVPS    Y11, Y8, Y2, Y2
-	VBLENDVPS    Y12, Y8, Y3, Y3
+	VMINPS       Y0, Y8, Y0
+	VMINPS       Y1, Y8, Y1
+	VMINPS       Y2, Y8, Y2
+	VMINPS       Y3, Y8, Y3
+	VXORPS       Y8, Y8, Y8
 	VANDNPS      Y0, Y5, Y0
 	VANDNPS      Y1, Y6, Y1
 	VANDNPS      Y2, Y7, Y2
@@ -1815,10 +1811,9 @@ vectors:
 	LEAQ         (BX)(SI*4), BX
 	VXORPS       Y1, Y1, Y1
 	VCMPPS       $0x11, Y1, Y0, Y1
-	VXORPS       Y2, Y2, Y2
 	VBROADCASTSS const40c00000<>+0(SB), Y2
-	VCMPPS       $0x11, Y0, Y2, Y3
-	VBLENDVPS    Y3, Y2, Y0, Y0
+	VMINPS       Y0, Y2, Y0
+	VXORPS       Y2, Y2, Y2
 	VANDNPS      Y0, Y1, Y0
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
@@ -1837,10 +1832,9 @@ rest:
 	ADDQ         SI, BX
 	VXORPS       Y1, Y1, Y1
 	VCMPPS       $0x11, Y1, Y0, Y1
-	VXORPS       Y2, Y2, Y2
 	VBROADCASTSS const40c00000<>+0(SB), Y2
-	VCMPPS       $0x11, Y0, Y2, Y3
-	VBLENDVPS    Y3, Y2, Y0, Y0
+	VMINPS       Y0, Y2, Y0
+	VXORPS       Y2, Y2, Y2
 	VANDNPS      Y0, Y1, Y0
 	VMOVSS       X0, (AX)
 	ADDQ         $0x04, AX
@@ -1889,27 +1883,21 @@ bReady:
 	JL   severalDone
 
 several:
+	VBROADCASTSS const40c00000<>+0(SB), Y0
 	PREFETCHT0   4096(DI)
-	VMOVUPS      (DI), Y0
-	LEAQ         (DI)(R8*4), DI
 	VMOVUPS      (DI), Y1
 	LEAQ         (DI)(R8*4), DI
-	PREFETCHT0   4096(DI)
 	VMOVUPS      (DI), Y2
 	LEAQ         (DI)(R8*4), DI
+	PREFETCHT0   4096(DI)
 	VMOVUPS      (DI), Y3
 	LEAQ         (DI)(R8*4), DI
-	VXORPS       Y4, Y4, Y4
-	VCMPPS       $0x12, Y4, Y0, Y5
-	VCMPPS       $0x12, Y4, Y1, Y6
-	VCMPPS       $0x12, Y4, Y2, Y7
-	VCMPPS       $0x12, Y4, Y3, Y4
-	VXORPS       Y8, Y8, Y8
-	VBROADCASTSS const40c00000<>+0(SB), Y8
-	VCMPPS       $0x12, Y0, Y8, Y0
-	VCMPPS       $0x12, Y1, Y8, Y1
-	VCMPPS       $0x12, Y2, Y8, Y2
-	VCMPPS       $0x12, Y3, Y8, Y3
+	VMOVUPS      (DI), Y4
+	LEAQ         (DI)(R8*4), DI
+	VCMPPS       $0x12, Y1, Y0, Y5
+	VCMPPS       $0x12, Y2, Y0, Y6
+	VCMPPS       $0x12, Y3, Y0, Y7
+	VCMPPS       $0x12, Y4, Y0, Y0
 	VXORPS       Y8, Y8, Y8
 	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Y8
@@ -1921,20 +1909,26 @@ several:
 	LEAQ         (BX)(SI*4), BX
 	VMOVUPS      (BX), Y11
 	LEAQ         (BX)(SI*4), BX
-	VANDNPS      Y8, Y0, Y0
-	VANDNPS      Y9, Y1, Y1
-	VANDNPS      Y10, Y2, Y2
-	VANDNPS      Y11, Y3, Y3
-	VANDNPS      Y0, Y5, Y0
-	VANDNPS      Y1, Y6, Y1
-	VANDNPS      Y2, Y7, Y2
-	VANDNPS      Y3, Y4, Y3
-	VMOVUPS      Y0, (AX)
+	VANDNPS      Y8, Y5, Y5
+	VANDNPS      Y9, Y6, Y6
+	VANDNPS      Y10, Y7, Y7
+	VANDNPS      Y11, Y0, Y0
+	VXORPS       Y8, Y8, Y8
+	VCMPPS       $0x12, Y8, Y1, Y1
+	VCMPPS       $0x12, Y8, Y2, Y2
+	VCMPPS       $0x12, Y8, Y3, Y3
+	VCMPPS       $0x12, Y8, Y4, Y4
+	VXORPS       Y8, Y8, Y8
+	VANDNPS      Y5, Y1, Y1
+	VANDNPS      Y6, Y2, Y2
+	VANDNPS      Y7, Y3, Y3
+	VANDNPS      Y0, Y4, Y0
+	VMOVUPS      Y1, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	VMOVUPS      Y1, 32(AX)
-	VMOVUPS      Y2, 64(AX)
+	VMOVUPS      Y2, 32(AX)
+	VMOVUPS      Y3, 64(AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
-	VMOVUPS      Y3, 96(AX)
+	VMOVUPS      Y0, 96(AX)
 	ADDQ         $0x00000080, AX
 	SUBQ         $0x00000020, CX
 	CMPQ         CX, $0x00000020
@@ -1945,19 +1939,19 @@ severalDone:
 	JL   vectorsDone
 
 vectors:
+	VBROADCASTSS const40c00000<>+0(SB), Y0
 	PREFETCHT0   4096(DI)
-	VMOVUPS      (DI), Y0
+	VMOVUPS      (DI), Y1
 	LEAQ         (DI)(R8*4), DI
-	VXORPS       Y1, Y1, Y1
-	VCMPPS       $0x12, Y1, Y0, Y1
-	VXORPS       Y2, Y2, Y2
-	VBROADCASTSS const40c00000<>+0(SB), Y2
-	VCMPPS       $0x12, Y0, Y2, Y0
+	VCMPPS       $0x12, Y1, Y0, Y0
 	VXORPS       Y2, Y2, Y2
 	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Y2
 	LEAQ         (BX)(SI*4), BX
 	VANDNPS      Y2, Y0, Y0
+	VXORPS       Y2, Y2, Y2
+	VCMPPS       $0x12, Y2, Y1, Y1
+	VXORPS       Y2, Y2, Y2
 	VANDNPS      Y0, Y1, Y0
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
@@ -1973,17 +1967,17 @@ vectorsDone:
 	JL   restDone
 
 rest:
-	VBROADCASTSS (DI), Y0
+	VBROADCASTSS const40c00000<>+0(SB), Y0
+	VBROADCASTSS (DI), Y1
 	ADDQ         R8, DI
-	VXORPS       Y1, Y1, Y1
-	VCMPPS       $0x12, Y1, Y0, Y1
-	VXORPS       Y2, Y2, Y2
-	VBROADCASTSS const40c00000<>+0(SB), Y2
-	VCMPPS       $0x12, Y0, Y2, Y0
+	VCMPPS       $0x12, Y1, Y0, Y0
 	VXORPS       Y2, Y2, Y2
 	VBROADCASTSS (BX), Y2
 	ADDQ         SI, BX
 	VANDNPS      Y2, Y0, Y0
+	VXORPS       Y2, Y2, Y2
+	VCMPPS       $0x12, Y2, Y1, Y1
+	VXORPS       Y2, Y2, Y2
 	VANDNPS      Y0, Y1, Y0
 	VMOVSS       X0, (AX)
 	ADDQ         $0x04, AX
@@ -2129,132 +2123,126 @@ aReady:
 	JL   severalDone
 
 several:
-	VBROADCASTSS const39500d01<>+0(SB), Y0
-	VBROADCASTSS const42b20000<>+0(SB), Y1
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y0
+	LEAQ         (BX)(SI*4), BX
+	VMOVUPS      (BX), Y1
+	LEAQ         (BX)(SI*4), BX
 	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Y2
 	LEAQ         (BX)(SI*4), BX
-	VMOVUPS      (BX), Y3
-	LEAQ         (BX)(SI*4), BX
-	PREFETCHT0   4096(BX)
-	VMOVUPS      (BX), Y4
-	LEAQ         (BX)(SI*4), BX
-	VBROADCASTSS constc2d00000<>+0(SB), Y5
-	VCMPPS       $0x11, Y5, Y2, Y6
-	VCMPPS       $0x11, Y5, Y3, Y7
-	VCMPPS       $0x11, Y5, Y4, Y8
-	VBLENDVPS    Y6, Y5, Y2, Y2
-	VBLENDVPS    Y7, Y5, Y3, Y3
-	VBLENDVPS    Y8, Y5, Y4, Y4
-	VCMPPS       $0x11, Y2, Y1, Y5
-	VCMPPS       $0x11, Y3, Y1, Y6
-	VCMPPS       $0x11, Y4, Y1, Y7
-	VBLENDVPS    Y5, Y1, Y2, Y2
-	VBLENDVPS    Y6, Y1, Y3, Y3
-	VBLENDVPS    Y7, Y1, Y4, Y1
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Y4
-	VMULPS       Y4, Y2, Y5
-	VMULPS       Y4, Y3, Y6
-	VMULPS       Y4, Y1, Y4
-	VCVTPS2DQ    Y5, Y5
-	VCVTPS2DQ    Y6, Y6
+	VBROADCASTSS constc2d00000<>+0(SB), Y3
+	VMAXPS       Y0, Y3, Y0
+	VMAXPS       Y1, Y3, Y1
+	VMAXPS       Y2, Y3, Y2
+	VBROADCASTSS const42b20000<>+0(SB), Y3
+	VMINPS       Y0, Y3, Y0
+	VMINPS       Y1, Y3, Y1
+	VMINPS       Y2, Y3, Y2
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y3
+	VMULPS       Y3, Y0, Y4
+	VMULPS       Y3, Y1, Y5
+	VMULPS       Y3, Y2, Y3
 	VCVTPS2DQ    Y4, Y4
+	VCVTPS2DQ    Y5, Y5
+	VCVTPS2DQ    Y3, Y3
+	VCVTDQ2PS    Y4, Y6
 	VCVTDQ2PS    Y5, Y7
-	VCVTDQ2PS    Y6, Y8
-	VCVTDQ2PS    Y4, Y9
-	VBROADCASTSS const3f318000<>+0(SB), Y10
-	VMULPS       Y10, Y7, Y11
-	VMULPS       Y10, Y8, Y12
-	VMULPS       Y10, Y9, Y10
-	VSUBPS       Y11, Y2, Y2
-	VSUBPS       Y12, Y3, Y3
-	VSUBPS       Y10, Y1, Y1
-	VBROADCASTSS constb95e8083<>+0(SB), Y10
-	VMULPS       Y10, Y7, Y7
-	VMULPS       Y10, Y8, Y8
-	VMULPS       Y10, Y9, Y9
-	VSUBPS       Y7, Y2, Y2
-	VSUBPS       Y8, Y3, Y3
-	VSUBPS       Y9, Y1, Y1
-	VMULPS       Y2, Y0, Y7
-	VMULPS       Y3, Y0, Y8
-	VMULPS       Y1, Y0, Y0
+	VCVTDQ2PS    Y3, Y8
+	VBROADCASTSS const3f318000<>+0(SB), Y9
+	VMULPS       Y9, Y6, Y10
+	VMULPS       Y9, Y7, Y11
+	VMULPS       Y9, Y8, Y9
+	VSUBPS       Y10, Y0, Y0
+	VSUBPS       Y11, Y1, Y1
+	VSUBPS       Y9, Y2, Y2
+	VBROADCASTSS constb95e8083<>+0(SB), Y9
+	VMULPS       Y9, Y6, Y6
+	VMULPS       Y9, Y7, Y7
+	VMULPS       Y9, Y8, Y8
+	VSUBPS       Y6, Y0, Y0
+	VSUBPS       Y7, Y1, Y1
+	VSUBPS       Y8, Y2, Y2
+	VBROADCASTSS const39500d01<>+0(SB), Y6
+	VMULPS       Y0, Y6, Y7
+	VMULPS       Y1, Y6, Y8
+	VMULPS       Y2, Y6, Y6
 	VBROADCASTSS const3ab60b61<>+0(SB), Y9
 	VADDPS       Y9, Y7, Y7
 	VADDPS       Y9, Y8, Y8
-	VADDPS       Y9, Y0, Y0
-	VMULPS       Y2, Y7, Y7
-	VMULPS       Y3, Y8, Y8
-	VMULPS       Y1, Y0, Y0
+	VADDPS       Y9, Y6, Y6
+	VMULPS       Y0, Y7, Y7
+	VMULPS       Y1, Y8, Y8
+	VMULPS       Y2, Y6, Y6
 	VBROADCASTSS const3c088889<>+0(SB), Y9
 	VADDPS       Y9, Y7, Y7
 	VADDPS       Y9, Y8, Y8
-	VADDPS       Y9, Y0, Y0
-	VMULPS       Y2, Y7, Y7
-	VMULPS       Y3, Y8, Y8
-	VMULPS       Y1, Y0, Y0
+	VADDPS       Y9, Y6, Y6
+	VMULPS       Y0, Y7, Y7
+	VMULPS       Y1, Y8, Y8
+	VMULPS       Y2, Y6, Y6
 	VBROADCASTSS const3d2aaaab<>+0(SB), Y9
 	VADDPS       Y9, Y7, Y7
 	VADDPS       Y9, Y8, Y8
-	VADDPS       Y9, Y0, Y0
-	VMULPS       Y2, Y7, Y7
-	VMULPS       Y3, Y8, Y8
-	VMULPS       Y1, Y0, Y0
+	VADDPS       Y9, Y6, Y6
+	VMULPS       Y0, Y7, Y7
+	VMULPS       Y1, Y8, Y8
+	VMULPS       Y2, Y6, Y6
 	VBROADCASTSS const3e2aaaab<>+0(SB), Y9
 	VADDPS       Y9, Y7, Y7
 	VADDPS       Y9, Y8, Y8
-	VADDPS       Y9, Y0, Y0
-	VMULPS       Y2, Y7, Y7
-	VMULPS       Y3, Y8, Y8
-	VMULPS       Y1, Y0, Y0
+	VADDPS       Y9, Y6, Y6
+	VMULPS       Y0, Y7, Y7
+	VMULPS       Y1, Y8, Y8
+	VMULPS       Y2, Y6, Y6
 	VBROADCASTSS const3f000000<>+0(SB), Y9
 	VADDPS       Y9, Y7, Y7
 	VADDPS       Y9, Y8, Y8
-	VADDPS       Y9, Y0, Y0
-	VMULPS       Y2, Y7, Y7
-	VMULPS       Y3, Y8, Y8
-	VMULPS       Y1, Y0, Y0
+	VADDPS       Y9, Y6, Y6
+	VMULPS       Y0, Y7, Y7
+	VMULPS       Y1, Y8, Y8
+	VMULPS       Y2, Y6, Y6
 	VBROADCASTSS const3f800000<>+0(SB), Y9
 	VADDPS       Y9, Y7, Y7
 	VADDPS       Y9, Y8, Y8
-	VADDPS       Y9, Y0, Y0
-	VMULPS       Y2, Y7, Y2
-	VMULPS       Y3, Y8, Y3
-	VMULPS       Y1, Y0, Y0
-	VBROADCASTSS const3f800000<>+0(SB), Y1
-	VADDPS       Y1, Y2, Y2
-	VADDPS       Y1, Y3, Y3
-	VADDPS       Y1, Y0, Y0
-	VPSRAD       $0x01, Y5, Y1
-	VPSRAD       $0x01, Y6, Y7
-	VPSRAD       $0x01, Y4, Y8
-	VPSLLD       $0x17, Y1, Y9
+	VADDPS       Y9, Y6, Y6
+	VMULPS       Y0, Y7, Y0
+	VMULPS       Y1, Y8, Y1
+	VMULPS       Y2, Y6, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y6
+	VADDPS       Y6, Y0, Y0
+	VADDPS       Y6, Y1, Y1
+	VADDPS       Y6, Y2, Y2
+	VPSRAD       $0x01, Y4, Y6
+	VPSRAD       $0x01, Y5, Y7
+	VPSRAD       $0x01, Y3, Y8
+	VPSLLD       $0x17, Y6, Y9
 	VPSLLD       $0x17, Y7, Y10
 	VPSLLD       $0x17, Y8, Y11
 	VBROADCASTSS const3f800000<>+0(SB), Y12
 	VPADDD       Y12, Y9, Y9
 	VPADDD       Y12, Y10, Y10
 	VPADDD       Y12, Y11, Y11
-	VMULPS       Y9, Y2, Y2
-	VMULPS       Y10, Y3, Y3
-	VMULPS       Y11, Y0, Y0
-	VPSUBD       Y1, Y5, Y1
-	VPSUBD       Y7, Y6, Y5
-	VPSUBD       Y8, Y4, Y4
-	VPSLLD       $0x17, Y1, Y1
-	VPSLLD       $0x17, Y5, Y5
+	VMULPS       Y9, Y0, Y0
+	VMULPS       Y10, Y1, Y1
+	VMULPS       Y11, Y2, Y2
+	VPSUBD       Y6, Y4, Y4
+	VPSUBD       Y7, Y5, Y5
+	VPSUBD       Y8, Y3, Y3
 	VPSLLD       $0x17, Y4, Y4
+	VPSLLD       $0x17, Y5, Y5
+	VPSLLD       $0x17, Y3, Y3
 	VBROADCASTSS const3f800000<>+0(SB), Y6
-	VPADDD       Y6, Y1, Y1
-	VPADDD       Y6, Y5, Y5
 	VPADDD       Y6, Y4, Y4
-	VMULPS       Y1, Y2, Y1
-	VMULPS       Y5, Y3, Y2
+	VPADDD       Y6, Y5, Y5
+	VPADDD       Y6, Y3, Y3
 	VMULPS       Y4, Y0, Y0
-	VMOVUPS      Y1, (AX)
+	VMULPS       Y5, Y1, Y1
+	VMULPS       Y3, Y2, Y2
+	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	VMOVUPS      Y2, 32(AX)
-	VMOVUPS      Y0, 64(AX)
+	VMOVUPS      Y1, 32(AX)
+	VMOVUPS      Y2, 64(AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
 	ADDQ         $0x00000060, AX
 	SUBQ         $0x00000018, CX
@@ -2266,53 +2254,51 @@ severalDone:
 	JL   vectorsDone
 
 vectors:
-	VBROADCASTSS const39500d01<>+0(SB), Y0
-	VBROADCASTSS const42b20000<>+0(SB), Y1
 	PREFETCHT0   4096(BX)
-	VMOVUPS      (BX), Y2
+	VMOVUPS      (BX), Y0
 	LEAQ         (BX)(SI*4), BX
-	VBROADCASTSS constc2d00000<>+0(SB), Y3
-	VCMPPS       $0x11, Y3, Y2, Y4
-	VBLENDVPS    Y4, Y3, Y2, Y2
-	VCMPPS       $0x11, Y2, Y1, Y3
-	VBLENDVPS    Y3, Y1, Y2, Y1
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Y2
-	VMULPS       Y2, Y1, Y2
-	VCVTPS2DQ    Y2, Y2
-	VCVTDQ2PS    Y2, Y3
-	VBROADCASTSS const3f318000<>+0(SB), Y4
-	VMULPS       Y4, Y3, Y4
-	VSUBPS       Y4, Y1, Y1
-	VBROADCASTSS constb95e8083<>+0(SB), Y4
-	VMULPS       Y4, Y3, Y3
-	VSUBPS       Y3, Y1, Y1
-	VMULPS       Y1, Y0, Y0
+	VBROADCASTSS constc2d00000<>+0(SB), Y1
+	VMAXPS       Y0, Y1, Y0
+	VBROADCASTSS const42b20000<>+0(SB), Y1
+	VMINPS       Y0, Y1, Y0
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y1
+	VMULPS       Y1, Y0, Y1
+	VCVTPS2DQ    Y1, Y1
+	VCVTDQ2PS    Y1, Y2
+	VBROADCASTSS const3f318000<>+0(SB), Y3
+	VMULPS       Y3, Y2, Y3
+	VSUBPS       Y3, Y0, Y0
+	VBROADCASTSS constb95e8083<>+0(SB), Y3
+	VMULPS       Y3, Y2, Y2
+	VSUBPS       Y2, Y0, Y0
+	VBROADCASTSS const39500d01<>+0(SB), Y2
+	VMULPS       Y0, Y2, Y2
 	VBROADCASTSS const3ab60b61<>+0(SB), Y3
-	VADDPS       Y3, Y0, Y0
-	VMULPS       Y1, Y0, Y0
+	VADDPS       Y3, Y2, Y2
+	VMULPS       Y0, Y2, Y2
 	VBROADCASTSS const3c088889<>+0(SB), Y3
-	VADDPS       Y3, Y0, Y0
-	VMULPS       Y1, Y0, Y0
+	VADDPS       Y3, Y2, Y2
+	VMULPS       Y0, Y2, Y2
 	VBROADCASTSS const3d2aaaab<>+0(SB), Y3
-	VADDPS       Y3, Y0, Y0
-	VMULPS       Y1, Y0, Y0
+	VADDPS       Y3, Y2, Y2
+	VMULPS       Y0, Y2, Y2
 	VBROADCASTSS const3e2aaaab<>+0(SB), Y3
-	VADDPS       Y3, Y0, Y0
-	VMULPS       Y1, Y0, Y0
+	VADDPS       Y3, Y2, Y2
+	VMULPS       Y0, Y2, Y2
 	VBROADCASTSS const3f000000<>+0(SB), Y3
-	VADDPS       Y3, Y0, Y0
-	VMULPS       Y1, Y0, Y0
+	VADDPS       Y3, Y2, Y2
+	VMULPS       Y0, Y2, Y2
 	VBROADCASTSS const3f800000<>+0(SB), Y3
-	VADDPS       Y3, Y0, Y0
-	VMULPS       Y1, Y0, Y0
-	VBROADCASTSS const3f800000<>+0(SB), Y1
-	VADDPS       Y1, Y0, Y0
-	VPSRAD       $0x01, Y2, Y1
-	VPSLLD       $0x17, Y1, Y3
+	VADDPS       Y3, Y2, Y2
+	VMULPS       Y0, Y2, Y0
+	VBROADCASTSS const3f800000<>+0(SB), Y2
+	VADDPS       Y2, Y0, Y0
+	VPSRAD       $0x01, Y1, Y2
+	VPSLLD       $0x17, Y2, Y3
 	VBROADCASTSS const3f800000<>+0(SB), Y4
 	VPADDD       Y4, Y3, Y3
 	VMULPS       Y3, Y0, Y0
-	VPSUBD       Y1, Y2, Y1
+	VPSUBD       Y2, Y1, Y1
 	VPSLLD       $0x17, Y1, Y1
 	VBROADCASTSS const3f800000<>+0(SB), Y2
 	VPADDD       Y2, Y1, Y1
@@ -2330,52 +2316,50 @@ vectorsDone:
 	JL   restDone
 
 rest:
-	VBROADCASTSS const39500d01<>+0(SB), Y0
-	VBROADCASTSS const42b20000<>+0(SB), Y1
-	VBROADCASTSS (BX), Y2
+	VBROADCASTSS (BX), Y0
 	ADDQ         SI, BX
-	VBROADCASTSS constc2d00000<>+0(SB), Y3
-	VCMPPS       $0x11, Y3, Y2, Y4
-	VBLENDVPS    Y4, Y3, Y2, Y2
-	VCMPPS       $0x11, Y2, Y1, Y3
-	VBLENDVPS    Y3, Y1, Y2, Y1
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Y2
-	VMULPS       Y2, Y1, Y2
-	VCVTPS2DQ    Y2, Y2
-	VCVTDQ2PS    Y2, Y3
-	VBROADCASTSS const3f318000<>+0(SB), Y4
-	VMULPS       Y4, Y3, Y4
-	VSUBPS       Y4, Y1, Y1
-	VBROADCASTSS constb95e8083<>+0(SB), Y4
-	VMULPS       Y4, Y3, Y3
-	VSUBPS       Y3, Y1, Y1
-	VMULPS       Y1, Y0, Y0
+	VBROADCASTSS constc2d00000<>+0(SB), Y1
+	VMAXPS       Y0, Y1, Y0
+	VBROADCASTSS const42b20000<>+0(SB), Y1
+	VMINPS       Y0, Y1, Y0
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y1
+	VMULPS       Y1, Y0, Y1
+	VCVTPS2DQ    Y1, Y1
+	VCVTDQ2PS    Y1, Y2
+	VBROADCASTSS const3f318000<>+0(SB), Y3
+	VMULPS       Y3, Y2, Y3
+	VSUBPS       Y3, Y0, Y0
+	VBROADCASTSS constb95e8083<>+0(SB), Y3
+	VMULPS       Y3, Y2, Y2
+	VSUBPS       Y2, Y0, Y0
+	VBROADCASTSS const39500d01<>+0(SB), Y2
+	VMULPS       Y0, Y2, Y2
 	VBROADCASTSS const3ab60b61<>+0(SB), Y3
-	VADDPS       Y3, Y0, Y0
-	VMULPS       Y1, Y0, Y0
+	VADDPS       Y3, Y2, Y2
+	VMULPS       Y0, Y2, Y2
 	VBROADCASTSS const3c088889<>+0(SB), Y3
-	VADDPS       Y3, Y0, Y0
-	VMULPS       Y1, Y0, Y0
+	VADDPS       Y3, Y2, Y2
+	VMULPS       Y0, Y2, Y2
 	VBROADCASTSS const3d2aaaab<>+0(SB), Y3
-	VADDPS       Y3, Y0, Y0
-	VMULPS       Y1, Y0, Y0
+	VADDPS       Y3, Y2, Y2
+	VMULPS       Y0, Y2, Y2
 	VBROADCASTSS const3e2aaaab<>+0(SB), Y3
-	VADDPS       Y3, Y0, Y0
-	VMULPS       Y1, Y0, Y0
+	VADDPS       Y3, Y2, Y2
+	VMULPS       Y0, Y2, Y2
 	VBROADCASTSS const3f000000<>+0(SB), Y3
-	VADDPS       Y3, Y0, Y0
-	VMULPS       Y1, Y0, Y0
+	VADDPS       Y3, Y2, Y2
+	VMULPS       Y0, Y2, Y2
 	VBROADCASTSS const3f800000<>+0(SB), Y3
-	VADDPS       Y3, Y0, Y0
-	VMULPS       Y1, Y0, Y0
-	VBROADCASTSS const3f800000<>+0(SB), Y1
-	VADDPS       Y1, Y0, Y0
-	VPSRAD       $0x01, Y2, Y1
-	VPSLLD       $0x17, Y1, Y3
+	VADDPS       Y3, Y2, Y2
+	VMULPS       Y0, Y2, Y0
+	VBROADCASTSS const3f800000<>+0(SB), Y2
+	VADDPS       Y2, Y0, Y0
+	VPSRAD       $0x01, Y1, Y2
+	VPSLLD       $0x17, Y2, Y3
 	VBROADCASTSS const3f800000<>+0(SB), Y4
 	VPADDD       Y4, Y3, Y3
 	VMULPS       Y3, Y0, Y0
-	VPSUBD       Y1, Y2, Y1
+	VPSUBD       Y2, Y1, Y1
 	VPSLLD       $0x17, Y1, Y1
 	VBROADCASTSS const3f800000<>+0(SB), Y2
 	VPADDD       Y2, Y1, Y1
@@ -2390,14 +2374,11 @@ restDone:
 	VZEROUPPER
 	RET
 
-DATA const39500d01<>+0(SB)/8, $0x0000000039500d01
-GLOBL const39500d01<>(SB), RODATA|NOPTR, $8
+DATA constc2d00000<>+0(SB)/8, $0x00000000c2d00000
+GLOBL constc2d00000<>(SB), RODATA|NOPTR, $8
 
 DATA const42b20000<>+0(SB)/8, $0x0000000042b20000
 GLOBL const42b20000<>(SB), RODATA|NOPTR, $8
-
-DATA constc2d00000<>+0(SB)/8, $0x00000000c2d00000
-GLOBL constc2d00000<>(SB), RODATA|NOPTR, $8
 
 DATA const3fb8aa3b<>+0(SB)/8, $0x000000003fb8aa3b
 GLOBL const3fb8aa3b<>(SB), RODATA|NOPTR, $8
@@ -2407,6 +2388,9 @@ GLOBL const3f318000<>(SB), RODATA|NOPTR, $8
 
 DATA constb95e8083<>+0(SB)/8, $0x00000000b95e8083
 GLOBL constb95e8083<>(SB), RODATA|NOPTR, $8
+
+DATA const39500d01<>+0(SB)/8, $0x0000000039500d01
+GLOBL const39500d01<>(SB), RODATA|NOPTR, $8
 
 DATA const3ab60b61<>+0(SB)/8, $0x000000003ab60b61
 GLOBL const3ab60b61<>(SB), RODATA|NOPTR, $8
@@ -2450,105 +2434,101 @@ several:
 	LEAQ         (BX)(SI*4), BX
 	VMOVUPS      (BX), Y1
 	LEAQ         (BX)(SI*4), BX
-	VXORPS       Y2, Y2, Y2
-	VCMPPS       $0x11, Y2, Y0, Y3
-	VCMPPS       $0x11, Y2, Y1, Y2
-	VBROADCASTSS const39500d01<>+0(SB), Y4
-	VBROADCASTSS const42b20000<>+0(SB), Y5
-	VBROADCASTSS const80000000<>+0(SB), Y6
-	VANDPS       Y6, Y0, Y7
-	VANDPS       Y6, Y1, Y6
-	VXORPS       Y7, Y0, Y0
-	VXORPS       Y6, Y1, Y1
-	VBROADCASTSS const80000000<>+0(SB), Y6
-	VXORPS       Y6, Y0, Y0
-	VXORPS       Y6, Y1, Y1
-	VBROADCASTSS constc2d00000<>+0(SB), Y6
-	VCMPPS       $0x11, Y6, Y0, Y7
-	VCMPPS       $0x11, Y6, Y1, Y8
-	VBLENDVPS    Y7, Y6, Y0, Y0
-	VBLENDVPS    Y8, Y6, Y1, Y1
-	VCMPPS       $0x11, Y0, Y5, Y6
-	VCMPPS       $0x11, Y1, Y5, Y7
-	VBLENDVPS    Y6, Y5, Y0, Y0
-	VBLENDVPS    Y7, Y5, Y1, Y1
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Y5
-	VMULPS       Y5, Y0, Y6
-	VMULPS       Y5, Y1, Y5
-	VCVTPS2DQ    Y6, Y6
+	VBROADCASTSS const80000000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y3
+	VANDPS       Y2, Y1, Y2
+	VXORPS       Y3, Y0, Y3
+	VXORPS       Y2, Y1, Y2
+	VBROADCASTSS const80000000<>+0(SB), Y4
+	VXORPS       Y4, Y3, Y3
+	VXORPS       Y4, Y2, Y2
+	VBROADCASTSS constc2d00000<>+0(SB), Y4
+	VMAXPS       Y3, Y4, Y3
+	VMAXPS       Y2, Y4, Y2
+	VBROADCASTSS const42b20000<>+0(SB), Y4
+	VMINPS       Y3, Y4, Y3
+	VMINPS       Y2, Y4, Y2
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y4
+	VMULPS       Y4, Y3, Y5
+	VMULPS       Y4, Y2, Y4
 	VCVTPS2DQ    Y5, Y5
-	VCVTDQ2PS    Y6, Y7
-	VCVTDQ2PS    Y5, Y8
-	VBROADCASTSS const3f318000<>+0(SB), Y9
-	VMULPS       Y9, Y7, Y10
-	VMULPS       Y9, Y8, Y9
-	VSUBPS       Y10, Y0, Y0
-	VSUBPS       Y9, Y1, Y1
-	VBROADCASTSS constb95e8083<>+0(SB), Y9
-	VMULPS       Y9, Y7, Y7
-	VMULPS       Y9, Y8, Y8
-	VSUBPS       Y7, Y0, Y0
-	VSUBPS       Y8, Y1, Y1
-	VMULPS       Y0, Y4, Y7
-	VMULPS       Y1, Y4, Y4
+	VCVTPS2DQ    Y4, Y4
+	VCVTDQ2PS    Y5, Y6
+	VCVTDQ2PS    Y4, Y7
+	VBROADCASTSS const3f318000<>+0(SB), Y8
+	VMULPS       Y8, Y6, Y9
+	VMULPS       Y8, Y7, Y8
+	VSUBPS       Y9, Y3, Y3
+	VSUBPS       Y8, Y2, Y2
+	VBROADCASTSS constb95e8083<>+0(SB), Y8
+	VMULPS       Y8, Y6, Y6
+	VMULPS       Y8, Y7, Y7
+	VSUBPS       Y6, Y3, Y3
+	VSUBPS       Y7, Y2, Y2
+	VBROADCASTSS const39500d01<>+0(SB), Y6
+	VMULPS       Y3, Y6, Y7
+	VMULPS       Y2, Y6, Y6
 	VBROADCASTSS const3ab60b61<>+0(SB), Y8
 	VADDPS       Y8, Y7, Y7
-	VADDPS       Y8, Y4, Y4
-	VMULPS       Y0, Y7, Y7
-	VMULPS       Y1, Y4, Y4
+	VADDPS       Y8, Y6, Y6
+	VMULPS       Y3, Y7, Y7
+	VMULPS       Y2, Y6, Y6
 	VBROADCASTSS const3c088889<>+0(SB), Y8
 	VADDPS       Y8, Y7, Y7
-	VADDPS       Y8, Y4, Y4
-	VMULPS       Y0, Y7, Y7
-	VMULPS       Y1, Y4, Y4
+	VADDPS       Y8, Y6, Y6
+	VMULPS       Y3, Y7, Y7
+	VMULPS       Y2, Y6, Y6
 	VBROADCASTSS const3d2aaaab<>+0(SB), Y8
 	VADDPS       Y8, Y7, Y7
-	VADDPS       Y8, Y4, Y4
-	VMULPS       Y0, Y7, Y7
-	VMULPS       Y1, Y4, Y4
+	VADDPS       Y8, Y6, Y6
+	VMULPS       Y3, Y7, Y7
+	VMULPS       Y2, Y6, Y6
 	VBROADCASTSS const3e2aaaab<>+0(SB), Y8
 	VADDPS       Y8, Y7, Y7
-	VADDPS       Y8, Y4, Y4
-	VMULPS       Y0, Y7, Y7
-	VMULPS       Y1, Y4, Y4
+	VADDPS       Y8, Y6, Y6
+	VMULPS       Y3, Y7, Y7
+	VMULPS       Y2, Y6, Y6
 	VBROADCASTSS const3f000000<>+0(SB), Y8
 	VADDPS       Y8, Y7, Y7
-	VADDPS       Y8, Y4, Y4
-	VMULPS       Y0, Y7, Y7
-	VMULPS       Y1, Y4, Y4
+	VADDPS       Y8, Y6, Y6
+	VMULPS       Y3, Y7, Y7
+	VMULPS       Y2, Y6, Y6
 	VBROADCASTSS const3f800000<>+0(SB), Y8
 	VADDPS       Y8, Y7, Y7
-	VADDPS       Y8, Y4, Y4
-	VMULPS       Y0, Y7, Y0
-	VMULPS       Y1, Y4, Y1
-	VBROADCASTSS const3f800000<>+0(SB), Y4
-	VADDPS       Y4, Y0, Y0
-	VADDPS       Y4, Y1, Y1
-	VPSRAD       $0x01, Y6, Y4
-	VPSRAD       $0x01, Y5, Y7
-	VPSLLD       $0x17, Y4, Y8
+	VADDPS       Y8, Y6, Y6
+	VMULPS       Y3, Y7, Y3
+	VMULPS       Y2, Y6, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y6
+	VADDPS       Y6, Y3, Y3
+	VADDPS       Y6, Y2, Y2
+	VPSRAD       $0x01, Y5, Y6
+	VPSRAD       $0x01, Y4, Y7
+	VPSLLD       $0x17, Y6, Y8
 	VPSLLD       $0x17, Y7, Y9
 	VBROADCASTSS const3f800000<>+0(SB), Y10
 	VPADDD       Y10, Y8, Y8
 	VPADDD       Y10, Y9, Y9
-	VMULPS       Y8, Y0, Y0
-	VMULPS       Y9, Y1, Y1
-	VPSUBD       Y4, Y6, Y4
-	VPSUBD       Y7, Y5, Y5
-	VPSLLD       $0x17, Y4, Y4
+	VMULPS       Y8, Y3, Y3
+	VMULPS       Y9, Y2, Y2
+	VPSUBD       Y6, Y5, Y5
+	VPSUBD       Y7, Y4, Y4
 	VPSLLD       $0x17, Y5, Y5
+	VPSLLD       $0x17, Y4, Y4
 	VBROADCASTSS const3f800000<>+0(SB), Y6
-	VPADDD       Y6, Y4, Y4
 	VPADDD       Y6, Y5, Y5
-	VMULPS       Y4, Y0, Y0
-	VMULPS       Y5, Y1, Y1
+	VPADDD       Y6, Y4, Y4
+	VMULPS       Y5, Y3, Y3
+	VMULPS       Y4, Y2, Y2
+	VXORPS       Y4, Y4, Y4
+	VCMPPS       $0x11, Y4, Y0, Y0
+	VCMPPS       $0x11, Y4, Y1, Y1
 	VBROADCASTSS const3f800000<>+0(SB), Y4
-	VBLENDVPS    Y3, Y0, Y4, Y3
-	VBLENDVPS    Y2, Y1, Y4, Y2
-	VADDPS       Y0, Y4, Y0
-	VADDPS       Y1, Y4, Y1
-	VDIVPS       Y0, Y3, Y0
-	VDIVPS       Y1, Y2, Y1
+	VBLENDVPS    Y0, Y3, Y4, Y0
+	VBLENDVPS    Y1, Y2, Y4, Y1
+	VADDPS       Y3, Y4, Y3
+	VADDPS       Y2, Y4, Y2
+	VDIVPS       Y3, Y0, Y0
+	VDIVPS       Y2, Y1, Y1
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	VMOVUPS      Y1, 32(AX)
@@ -2565,65 +2545,63 @@ vectors:
 	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Y0
 	LEAQ         (BX)(SI*4), BX
-	VXORPS       Y1, Y1, Y1
-	VCMPPS       $0x11, Y1, Y0, Y1
-	VBROADCASTSS const39500d01<>+0(SB), Y2
-	VBROADCASTSS const42b20000<>+0(SB), Y3
-	VBROADCASTSS const80000000<>+0(SB), Y4
-	VANDPS       Y4, Y0, Y4
-	VXORPS       Y4, Y0, Y0
-	VBROADCASTSS const80000000<>+0(SB), Y4
-	VXORPS       Y4, Y0, Y0
-	VBROADCASTSS constc2d00000<>+0(SB), Y4
-	VCMPPS       $0x11, Y4, Y0, Y5
-	VBLENDVPS    Y5, Y4, Y0, Y0
-	VCMPPS       $0x11, Y0, Y3, Y4
-	VBLENDVPS    Y4, Y3, Y0, Y0
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Y3
-	VMULPS       Y3, Y0, Y3
-	VCVTPS2DQ    Y3, Y3
-	VCVTDQ2PS    Y3, Y4
-	VBROADCASTSS const3f318000<>+0(SB), Y5
-	VMULPS       Y5, Y4, Y5
-	VSUBPS       Y5, Y0, Y0
-	VBROADCASTSS constb95e8083<>+0(SB), Y5
-	VMULPS       Y5, Y4, Y4
-	VSUBPS       Y4, Y0, Y0
-	VMULPS       Y0, Y2, Y2
+	VBROADCASTSS const80000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y1
+	VXORPS       Y1, Y0, Y1
+	VBROADCASTSS const80000000<>+0(SB), Y2
+	VXORPS       Y2, Y1, Y1
+	VBROADCASTSS constc2d00000<>+0(SB), Y2
+	VMAXPS       Y1, Y2, Y1
+	VBROADCASTSS const42b20000<>+0(SB), Y2
+	VMINPS       Y1, Y2, Y1
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y2
+	VMULPS       Y2, Y1, Y2
+	VCVTPS2DQ    Y2, Y2
+	VCVTDQ2PS    Y2, Y3
+	VBROADCASTSS const3f318000<>+0(SB), Y4
+	VMULPS       Y4, Y3, Y4
+	VSUBPS       Y4, Y1, Y1
+	VBROADCASTSS constb95e8083<>+0(SB), Y4
+	VMULPS       Y4, Y3, Y3
+	VSUBPS       Y3, Y1, Y1
+	VBROADCASTSS const39500d01<>+0(SB), Y3
+	VMULPS       Y1, Y3, Y3
 	VBROADCASTSS const3ab60b61<>+0(SB), Y4
-	VADDPS       Y4, Y2, Y2
-	VMULPS       Y0, Y2, Y2
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y1, Y3, Y3
 	VBROADCASTSS const3c088889<>+0(SB), Y4
-	VADDPS       Y4, Y2, Y2
-	VMULPS       Y0, Y2, Y2
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y1, Y3, Y3
 	VBROADCASTSS const3d2aaaab<>+0(SB), Y4
-	VADDPS       Y4, Y2, Y2
-	VMULPS       Y0, Y2, Y2
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y1, Y3, Y3
 	VBROADCASTSS const3e2aaaab<>+0(SB), Y4
-	VADDPS       Y4, Y2, Y2
-	VMULPS       Y0, Y2, Y2
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y1, Y3, Y3
 	VBROADCASTSS const3f000000<>+0(SB), Y4
-	VADDPS       Y4, Y2, Y2
-	VMULPS       Y0, Y2, Y2
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y1, Y3, Y3
 	VBROADCASTSS const3f800000<>+0(SB), Y4
-	VADDPS       Y4, Y2, Y2
-	VMULPS       Y0, Y2, Y0
-	VBROADCASTSS const3f800000<>+0(SB), Y2
-	VADDPS       Y2, Y0, Y0
-	VPSRAD       $0x01, Y3, Y2
-	VPSLLD       $0x17, Y2, Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y1, Y3, Y1
+	VBROADCASTSS const3f800000<>+0(SB), Y3
+	VADDPS       Y3, Y1, Y1
+	VPSRAD       $0x01, Y2, Y3
+	VPSLLD       $0x17, Y3, Y4
 	VBROADCASTSS const3f800000<>+0(SB), Y5
 	VPADDD       Y5, Y4, Y4
-	VMULPS       Y4, Y0, Y0
-	VPSUBD       Y2, Y3, Y2
+	VMULPS       Y4, Y1, Y1
+	VPSUBD       Y3, Y2, Y2
 	VPSLLD       $0x17, Y2, Y2
 	VBROADCASTSS const3f800000<>+0(SB), Y3
 	VPADDD       Y3, Y2, Y2
-	VMULPS       Y2, Y0, Y0
+	VMULPS       Y2, Y1, Y1
+	VXORPS       Y2, Y2, Y2
+	VCMPPS       $0x11, Y2, Y0, Y0
 	VBROADCASTSS const3f800000<>+0(SB), Y2
-	VBLENDVPS    Y1, Y0, Y2, Y1
-	VADDPS       Y0, Y2, Y0
-	VDIVPS       Y0, Y1, Y0
+	VBLENDVPS    Y0, Y1, Y2, Y0
+	VADDPS       Y1, Y2, Y1
+	VDIVPS       Y1, Y0, Y0
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ         $0x00000020, AX
@@ -2639,65 +2617,63 @@ vectorsDone:
 rest:
 	VBROADCASTSS (BX), Y0
 	ADDQ         SI, BX
-	VXORPS       Y1, Y1, Y1
-	VCMPPS       $0x11, Y1, Y0, Y1
-	VBROADCASTSS const39500d01<>+0(SB), Y2
-	VBROADCASTSS const42b20000<>+0(SB), Y3
-	VBROADCASTSS const80000000<>+0(SB), Y4
-	VANDPS       Y4, Y0, Y4
-	VXORPS       Y4, Y0, Y0
-	VBROADCASTSS const80000000<>+0(SB), Y4
-	VXORPS       Y4, Y0, Y0
-	VBROADCASTSS constc2d00000<>+0(SB), Y4
-	VCMPPS       $0x11, Y4, Y0, Y5
-	VBLENDVPS    Y5, Y4, Y0, Y0
-	VCMPPS       $0x11, Y0, Y3, Y4
-	VBLENDVPS    Y4, Y3, Y0, Y0
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Y3
-	VMULPS       Y3, Y0, Y3
-	VCVTPS2DQ    Y3, Y3
-	VCVTDQ2PS    Y3, Y4
-	VBROADCASTSS const3f318000<>+0(SB), Y5
-	VMULPS       Y5, Y4, Y5
-	VSUBPS       Y5, Y0, Y0
-	VBROADCASTSS constb95e8083<>+0(SB), Y5
-	VMULPS       Y5, Y4, Y4
-	VSUBPS       Y4, Y0, Y0
-	VMULPS       Y0, Y2, Y2
+	VBROADCASTSS const80000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y1
+	VXORPS       Y1, Y0, Y1
+	VBROADCASTSS const80000000<>+0(SB), Y2
+	VXORPS       Y2, Y1, Y1
+	VBROADCASTSS constc2d00000<>+0(SB), Y2
+	VMAXPS       Y1, Y2, Y1
+	VBROADCASTSS const42b20000<>+0(SB), Y2
+	VMINPS       Y1, Y2, Y1
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y2
+	VMULPS       Y2, Y1, Y2
+	VCVTPS2DQ    Y2, Y2
+	VCVTDQ2PS    Y2, Y3
+	VBROADCASTSS const3f318000<>+0(SB), Y4
+	VMULPS       Y4, Y3, Y4
+	VSUBPS       Y4, Y1, Y1
+	VBROADCASTSS constb95e8083<>+0(SB), Y4
+	VMULPS       Y4, Y3, Y3
+	VSUBPS       Y3, Y1, Y1
+	VBROADCASTSS const39500d01<>+0(SB), Y3
+	VMULPS       Y1, Y3, Y3
 	VBROADCASTSS const3ab60b61<>+0(SB), Y4
-	VADDPS       Y4, Y2, Y2
-	VMULPS       Y0, Y2, Y2
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y1, Y3, Y3
 	VBROADCASTSS const3c088889<>+0(SB), Y4
-	VADDPS       Y4, Y2, Y2
-	VMULPS       Y0, Y2, Y2
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y1, Y3, Y3
 	VBROADCASTSS const3d2aaaab<>+0(SB), Y4
-	VADDPS       Y4, Y2, Y2
-	VMULPS       Y0, Y2, Y2
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y1, Y3, Y3
 	VBROADCASTSS const3e2aaaab<>+0(SB), Y4
-	VADDPS       Y4, Y2, Y2
-	VMULPS       Y0, Y2, Y2
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y1, Y3, Y3
 	VBROADCASTSS const3f000000<>+0(SB), Y4
-	VADDPS       Y4, Y2, Y2
-	VMULPS       Y0, Y2, Y2
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y1, Y3, Y3
 	VBROADCASTSS const3f800000<>+0(SB), Y4
-	VADDPS       Y4, Y2, Y2
-	VMULPS       Y0, Y2, Y0
-	VBROADCASTSS const3f800000<>+0(SB), Y2
-	VADDPS       Y2, Y0, Y0
-	VPSRAD       $0x01, Y3, Y2
-	VPSLLD       $0x17, Y2, Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y1, Y3, Y1
+	VBROADCASTSS const3f800000<>+0(SB), Y3
+	VADDPS       Y3, Y1, Y1
+	VPSRAD       $0x01, Y2, Y3
+	VPSLLD       $0x17, Y3, Y4
 	VBROADCASTSS const3f800000<>+0(SB), Y5
 	VPADDD       Y5, Y4, Y4
-	VMULPS       Y4, Y0, Y0
-	VPSUBD       Y2, Y3, Y2
+	VMULPS       Y4, Y1, Y1
+	VPSUBD       Y3, Y2, Y2
 	VPSLLD       $0x17, Y2, Y2
 	VBROADCASTSS const3f800000<>+0(SB), Y3
 	VPADDD       Y3, Y2, Y2
-	VMULPS       Y2, Y0, Y0
+	VMULPS       Y2, Y1, Y1
+	VXORPS       Y2, Y2, Y2
+	VCMPPS       $0x11, Y2, Y0, Y0
 	VBROADCASTSS const3f800000<>+0(SB), Y2
-	VBLENDVPS    Y1, Y0, Y2, Y1
-	VADDPS       Y0, Y2, Y0
-	VDIVPS       Y0, Y1, Y0
+	VBLENDVPS    Y0, Y1, Y2, Y0
+	VADDPS       Y1, Y2, Y1
+	VDIVPS       Y1, Y0, Y0
 	VMOVSS       X0, (AX)
 	ADDQ         $0x04, AX
 	SUBQ         $0x00000001, CX
@@ -2726,6 +2702,156 @@ TEXT ·tanhFloat32AVX2(SB), NOSPLIT, $32-48
 	XORQ         SI, SI
 
 aReady:
+	CMPQ CX, $0x00000010
+	JL   severalDone
+
+several:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y0
+	LEAQ         (BX)(SI*4), BX
+	VMOVUPS      (BX), Y1
+	LEAQ         (BX)(SI*4), BX
+	VBROADCASTSS const80000000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y3
+	VANDPS       Y2, Y1, Y2
+	VXORPS       Y3, Y0, Y3
+	VXORPS       Y2, Y1, Y2
+	VADDPS       Y3, Y3, Y4
+	VADDPS       Y2, Y2, Y5
+	VBROADCASTSS constc2d00000<>+0(SB), Y6
+	VMAXPS       Y4, Y6, Y4
+	VMAXPS       Y5, Y6, Y5
+	VBROADCASTSS const42b20000<>+0(SB), Y6
+	VMINPS       Y4, Y6, Y4
+	VMINPS       Y5, Y6, Y5
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y6
+	VMULPS       Y6, Y4, Y7
+	VMULPS       Y6, Y5, Y6
+	VCVTPS2DQ    Y7, Y7
+	VCVTPS2DQ    Y6, Y6
+	VCVTDQ2PS    Y7, Y8
+	VCVTDQ2PS    Y6, Y9
+	VBROADCASTSS const3f318000<>+0(SB), Y10
+	VMULPS       Y10, Y8, Y11
+	VMULPS       Y10, Y9, Y10
+	VSUBPS       Y11, Y4, Y4
+	VSUBPS       Y10, Y5, Y5
+	VBROADCASTSS constb95e8083<>+0(SB), Y10
+	VMULPS       Y10, Y8, Y8
+	VMULPS       Y10, Y9, Y9
+	VSUBPS       Y8, Y4, Y4
+	VSUBPS       Y9, Y5, Y5
+	VBROADCASTSS const39500d01<>+0(SB), Y8
+	VMULPS       Y4, Y8, Y9
+	VMULPS       Y5, Y8, Y8
+	VBROADCASTSS const3ab60b61<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y4, Y9, Y9
+	VMULPS       Y5, Y8, Y8
+	VBROADCASTSS const3c088889<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y4, Y9, Y9
+	VMULPS       Y5, Y8, Y8
+	VBROADCASTSS const3d2aaaab<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y4, Y9, Y9
+	VMULPS       Y5, Y8, Y8
+	VBROADCASTSS const3e2aaaab<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y4, Y9, Y9
+	VMULPS       Y5, Y8, Y8
+	VBROADCASTSS const3f000000<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y4, Y9, Y9
+	VMULPS       Y5, Y8, Y8
+	VBROADCASTSS const3f800000<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y4, Y9, Y4
+	VMULPS       Y5, Y8, Y5
+	VBROADCASTSS const3f800000<>+0(SB), Y8
+	VADDPS       Y8, Y4, Y4
+	VADDPS       Y8, Y5, Y5
+	VPSRAD       $0x01, Y7, Y8
+	VPSRAD       $0x01, Y6, Y9
+	VPSLLD       $0x17, Y8, Y10
+	VPSLLD       $0x17, Y9, Y11
+	VBROADCASTSS const3f800000<>+0(SB), Y12
+	VPADDD       Y12, Y10, Y10
+	VPADDD       Y12, Y11, Y11
+	VMULPS       Y10, Y4, Y4
+	VMULPS       Y11, Y5, Y5
+	VPSUBD       Y8, Y7, Y7
+	VPSUBD       Y9, Y6, Y6
+	VPSLLD       $0x17, Y7, Y7
+	VPSLLD       $0x17, Y6, Y6
+	VBROADCASTSS const3f800000<>+0(SB), Y8
+	VPADDD       Y8, Y7, Y7
+	VPADDD       Y8, Y6, Y6
+	VMULPS       Y7, Y4, Y4
+	VMULPS       Y6, Y5, Y5
+	VBROADCASTSS const3f800000<>+0(SB), Y6
+	VADDPS       Y6, Y4, Y4
+	VADDPS       Y6, Y5, Y5
+	VBROADCASTSS const40000000<>+0(SB), Y6
+	VDIVPS       Y4, Y6, Y4
+	VDIVPS       Y5, Y6, Y5
+	VBROADCASTSS const3f800000<>+0(SB), Y6
+	VSUBPS       Y4, Y6, Y4
+	VSUBPS       Y5, Y6, Y5
+	VMULPS       Y0, Y0, Y6
+	VMULPS       Y1, Y1, Y7
+	VBROADCASTSS constbbbaf043<>+0(SB), Y8
+	VMULPS       Y6, Y8, Y9
+	VMULPS       Y7, Y8, Y8
+	VBROADCASTSS const3ca9132b<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y6, Y9, Y9
+	VMULPS       Y7, Y8, Y8
+	VBROADCASTSS constbd5c1e28<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y6, Y9, Y9
+	VMULPS       Y7, Y8, Y8
+	VBROADCASTSS const3e088393<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y6, Y9, Y9
+	VMULPS       Y7, Y8, Y8
+	VBROADCASTSS constbeaaaa99<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y9, Y6, Y6
+	VMULPS       Y8, Y7, Y7
+	VMULPS       Y6, Y3, Y6
+	VMULPS       Y7, Y2, Y7
+	VADDPS       Y6, Y3, Y6
+	VADDPS       Y7, Y2, Y7
+	VBROADCASTSS const3f200000<>+0(SB), Y8
+	VCMPPS       $0x11, Y8, Y3, Y3
+	VCMPPS       $0x11, Y8, Y2, Y2
+	VBLENDVPS    Y3, Y6, Y4, Y3
+	VBLENDVPS    Y2, Y7, Y5, Y2
+	VBROADCASTSS const80000000<>+0(SB), Y4
+	VANDPS       Y4, Y0, Y0
+	VANDPS       Y4, Y1, Y1
+	VORPS        Y0, Y3, Y0
+	VORPS        Y1, Y2, Y1
+	VMOVUPS      Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS      Y1, 32(AX)
+	ADDQ         $0x00000040, AX
+	SUBQ         $0x00000010, CX
+	CMPQ         CX, $0x00000010
+	JGE          several
+
+severalDone:
 	CMPQ CX, $0x00000008
 	JL   vectorsDone
 
@@ -2736,8 +2862,59 @@ vectors:
 	VBROADCASTSS const80000000<>+0(SB), Y1
 	VANDPS       Y1, Y0, Y1
 	VXORPS       Y1, Y0, Y1
-	VBROADCASTSS const3f200000<>+0(SB), Y2
-	VCMPPS       $0x11, Y2, Y1, Y2
+	VADDPS       Y1, Y1, Y2
+	VBROADCASTSS constc2d00000<>+0(SB), Y3
+	VMAXPS       Y2, Y3, Y2
+	VBROADCASTSS const42b20000<>+0(SB), Y3
+	VMINPS       Y2, Y3, Y2
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y3
+	VMULPS       Y3, Y2, Y3
+	VCVTPS2DQ    Y3, Y3
+	VCVTDQ2PS    Y3, Y4
+	VBROADCASTSS const3f318000<>+0(SB), Y5
+	VMULPS       Y5, Y4, Y5
+	VSUBPS       Y5, Y2, Y2
+	VBROADCASTSS constb95e8083<>+0(SB), Y5
+	VMULPS       Y5, Y4, Y4
+	VSUBPS       Y4, Y2, Y2
+	VBROADCASTSS const39500d01<>+0(SB), Y4
+	VMULPS       Y2, Y4, Y4
+	VBROADCASTSS const3ab60b61<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y2, Y4, Y4
+	VBROADCASTSS const3c088889<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y2, Y4, Y4
+	VBROADCASTSS const3d2aaaab<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y2, Y4, Y4
+	VBROADCASTSS const3e2aaaab<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y2, Y4, Y4
+	VBROADCASTSS const3f000000<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y2, Y4, Y4
+	VBROADCASTSS const3f800000<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y2, Y4, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y4
+	VADDPS       Y4, Y2, Y2
+	VPSRAD       $0x01, Y3, Y4
+	VPSLLD       $0x17, Y4, Y5
+	VBROADCASTSS const3f800000<>+0(SB), Y6
+	VPADDD       Y6, Y5, Y5
+	VMULPS       Y5, Y2, Y2
+	VPSUBD       Y4, Y3, Y3
+	VPSLLD       $0x17, Y3, Y3
+	VBROADCASTSS const3f800000<>+0(SB), Y4
+	VPADDD       Y4, Y3, Y3
+	VMULPS       Y3, Y2, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y3
+	VADDPS       Y3, Y2, Y2
+	VBROADCASTSS const40000000<>+0(SB), Y3
+	VDIVPS       Y2, Y3, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y3
+	VSUBPS       Y2, Y3, Y2
 	VMULPS       Y0, Y0, Y3
 	VBROADCASTSS constbbbaf043<>+0(SB), Y4
 	VMULPS       Y3, Y4, Y4
@@ -2755,62 +2932,9 @@ vectors:
 	VMULPS       Y4, Y3, Y3
 	VMULPS       Y3, Y1, Y3
 	VADDPS       Y3, Y1, Y3
-	VBROADCASTSS const3f800000<>+0(SB), Y4
-	VBROADCASTSS const40000000<>+0(SB), Y5
-	VBROADCASTSS const39500d01<>+0(SB), Y6
-	VBROADCASTSS const42b20000<>+0(SB), Y7
-	VADDPS       Y1, Y1, Y1
-	VBROADCASTSS constc2d00000<>+0(SB), Y8
-	VCMPPS       $0x11, Y8, Y1, Y9
-	VBLENDVPS    Y9, Y8, Y1, Y1
-	VCMPPS       $0x11, Y1, Y7, Y8
-	VBLENDVPS    Y8, Y7, Y1, Y1
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Y7
-	VMULPS       Y7, Y1, Y7
-	VCVTPS2DQ    Y7, Y7
-	VCVTDQ2PS    Y7, Y8
-	VBROADCASTSS const3f318000<>+0(SB), Y9
-	VMULPS       Y9, Y8, Y9
-	VSUBPS       Y9, Y1, Y1
-	VBROADCASTSS constb95e8083<>+0(SB), Y9
-	VMULPS       Y9, Y8, Y8
-	VSUBPS       Y8, Y1, Y1
-	VMULPS       Y1, Y6, Y6
-	VBROADCASTSS const3ab60b61<>+0(SB), Y8
-	VADDPS       Y8, Y6, Y6
-	VMULPS       Y1, Y6, Y6
-	VBROADCASTSS const3c088889<>+0(SB), Y8
-	VADDPS       Y8, Y6, Y6
-	VMULPS       Y1, Y6, Y6
-	VBROADCASTSS const3d2aaaab<>+0(SB), Y8
-	VADDPS       Y8, Y6, Y6
-	VMULPS       Y1, Y6, Y6
-	VBROADCASTSS const3e2aaaab<>+0(SB), Y8
-	VADDPS       Y8, Y6, Y6
-	VMULPS       Y1, Y6, Y6
-	VBROADCASTSS const3f000000<>+0(SB), Y8
-	VADDPS       Y8, Y6, Y6
-	VMULPS       Y1, Y6, Y6
-	VBROADCASTSS const3f800000<>+0(SB), Y8
-	VADDPS       Y8, Y6, Y6
-	VMULPS       Y1, Y6, Y1
-	VBROADCASTSS const3f800000<>+0(SB), Y6
-	VADDPS       Y6, Y1, Y1
-	VPSRAD       $0x01, Y7, Y6
-	VPSLLD       $0x17, Y6, Y8
-	VBROADCASTSS const3f800000<>+0(SB), Y9
-	VPADDD       Y9, Y8, Y8
-	VMULPS       Y8, Y1, Y1
-	VPSUBD       Y6, Y7, Y6
-	VPSLLD       $0x17, Y6, Y6
-	VBROADCASTSS const3f800000<>+0(SB), Y7
-	VPADDD       Y7, Y6, Y6
-	VMULPS       Y6, Y1, Y1
-	VBROADCASTSS const3f800000<>+0(SB), Y6
-	VADDPS       Y6, Y1, Y1
-	VDIVPS       Y1, Y5, Y1
-	VSUBPS       Y1, Y4, Y1
-	VBLENDVPS    Y2, Y3, Y1, Y1
+	VBROADCASTSS const3f200000<>+0(SB), Y4
+	VCMPPS       $0x11, Y4, Y1, Y1
+	VBLENDVPS    Y1, Y3, Y2, Y1
 	VBROADCASTSS const80000000<>+0(SB), Y2
 	VANDPS       Y2, Y0, Y0
 	VORPS        Y0, Y1, Y0
@@ -2832,8 +2956,59 @@ rest:
 	VBROADCASTSS const80000000<>+0(SB), Y1
 	VANDPS       Y1, Y0, Y1
 	VXORPS       Y1, Y0, Y1
-	VBROADCASTSS const3f200000<>+0(SB), Y2
-	VCMPPS       $0x11, Y2, Y1, Y2
+	VADDPS       Y1, Y1, Y2
+	VBROADCASTSS constc2d00000<>+0(SB), Y3
+	VMAXPS       Y2, Y3, Y2
+	VBROADCASTSS const42b20000<>+0(SB), Y3
+	VMINPS       Y2, Y3, Y2
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y3
+	VMULPS       Y3, Y2, Y3
+	VCVTPS2DQ    Y3, Y3
+	VCVTDQ2PS    Y3, Y4
+	VBROADCASTSS const3f318000<>+0(SB), Y5
+	VMULPS       Y5, Y4, Y5
+	VSUBPS       Y5, Y2, Y2
+	VBROADCASTSS constb95e8083<>+0(SB), Y5
+	VMULPS       Y5, Y4, Y4
+	VSUBPS       Y4, Y2, Y2
+	VBROADCASTSS const39500d01<>+0(SB), Y4
+	VMULPS       Y2, Y4, Y4
+	VBROADCASTSS const3ab60b61<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y2, Y4, Y4
+	VBROADCASTSS const3c088889<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y2, Y4, Y4
+	VBROADCASTSS const3d2aaaab<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y2, Y4, Y4
+	VBROADCASTSS const3e2aaaab<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y2, Y4, Y4
+	VBROADCASTSS const3f000000<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y2, Y4, Y4
+	VBROADCASTSS const3f800000<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y2, Y4, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y4
+	VADDPS       Y4, Y2, Y2
+	VPSRAD       $0x01, Y3, Y4
+	VPSLLD       $0x17, Y4, Y5
+	VBROADCASTSS const3f800000<>+0(SB), Y6
+	VPADDD       Y6, Y5, Y5
+	VMULPS       Y5, Y2, Y2
+	VPSUBD       Y4, Y3, Y3
+	VPSLLD       $0x17, Y3, Y3
+	VBROADCASTSS const3f800000<>+0(SB), Y4
+	VPADDD       Y4, Y3, Y3
+	VMULPS       Y3, Y2, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y3
+	VADDPS       Y3, Y2, Y2
+	VBROADCASTSS const40000000<>+0(SB), Y3
+	VDIVPS       Y2, Y3, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y3
+	VSUBPS       Y2, Y3, Y2
 	VMULPS       Y0, Y0, Y3
 	VBROADCASTSS constbbbaf043<>+0(SB), Y4
 	VMULPS       Y3, Y4, Y4
@@ -2851,62 +3026,9 @@ rest:
 	VMULPS       Y4, Y3, Y3
 	VMULPS       Y3, Y1, Y3
 	VADDPS       Y3, Y1, Y3
-	VBROADCASTSS const3f800000<>+0(SB), Y4
-	VBROADCASTSS const40000000<>+0(SB), Y5
-	VBROADCASTSS const39500d01<>+0(SB), Y6
-	VBROADCASTSS const42b20000<>+0(SB), Y7
-	VADDPS       Y1, Y1, Y1
-	VBROADCASTSS constc2d00000<>+0(SB), Y8
-	VCMPPS       $0x11, Y8, Y1, Y9
-	VBLENDVPS    Y9, Y8, Y1, Y1
-	VCMPPS       $0x11, Y1, Y7, Y8
-	VBLENDVPS    Y8, Y7, Y1, Y1
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Y7
-	VMULPS       Y7, Y1, Y7
-	VCVTPS2DQ    Y7, Y7
-	VCVTDQ2PS    Y7, Y8
-	VBROADCASTSS const3f318000<>+0(SB), Y9
-	VMULPS       Y9, Y8, Y9
-	VSUBPS       Y9, Y1, Y1
-	VBROADCASTSS constb95e8083<>+0(SB), Y9
-	VMULPS       Y9, Y8, Y8
-	VSUBPS       Y8, Y1, Y1
-	VMULPS       Y1, Y6, Y6
-	VBROADCASTSS const3ab60b61<>+0(SB), Y8
-	VADDPS       Y8, Y6, Y6
-	VMULPS       Y1, Y6, Y6
-	VBROADCASTSS const3c088889<>+0(SB), Y8
-	VADDPS       Y8, Y6, Y6
-	VMULPS       Y1, Y6, Y6
-	VBROADCASTSS const3d2aaaab<>+0(SB), Y8
-	VADDPS       Y8, Y6, Y6
-	VMULPS       Y1, Y6, Y6
-	VBROADCASTSS const3e2aaaab<>+0(SB), Y8
-	VADDPS       Y8, Y6, Y6
-	VMULPS       Y1, Y6, Y6
-	VBROADCASTSS const3f000000<>+0(SB), Y8
-	VADDPS       Y8, Y6, Y6
-	VMULPS       Y1, Y6, Y6
-	VBROADCASTSS const3f800000<>+0(SB), Y8
-	VADDPS       Y8, Y6, Y6
-	VMULPS       Y1, Y6, Y1
-	VBROADCASTSS const3f800000<>+0(SB), Y6
-	VADDPS       Y6, Y1, Y1
-	VPSRAD       $0x01, Y7, Y6
-	VPSLLD       $0x17, Y6, Y8
-	VBROADCASTSS const3f800000<>+0(SB), Y9
-	VPADDD       Y9, Y8, Y8
-	VMULPS       Y8, Y1, Y1
-	VPSUBD       Y6, Y7, Y6
-	VPSLLD       $0x17, Y6, Y6
-	VBROADCASTSS const3f800000<>+0(SB), Y7
-	VPADDD       Y7, Y6, Y6
-	VMULPS       Y6, Y1, Y1
-	VBROADCASTSS const3f800000<>+0(SB), Y6
-	VADDPS       Y6, Y1, Y1
-	VDIVPS       Y1, Y5, Y1
-	VSUBPS       Y1, Y4, Y1
-	VBLENDVPS    Y2, Y3, Y1, Y1
+	VBROADCASTSS const3f200000<>+0(SB), Y4
+	VCMPPS       $0x11, Y4, Y1, Y1
+	VBLENDVPS    Y1, Y3, Y2, Y1
 	VBROADCASTSS const80000000<>+0(SB), Y2
 	VANDPS       Y2, Y0, Y0
 	VORPS        Y0, Y1, Y0
@@ -2920,8 +3042,8 @@ restDone:
 	VZEROUPPER
 	RET
 
-DATA const3f200000<>+0(SB)/8, $0x000000003f200000
-GLOBL const3f200000<>(SB), RODATA|NOPTR, $8
+DATA const40000000<>+0(SB)/8, $0x0000000040000000
+GLOBL const40000000<>(SB), RODATA|NOPTR, $8
 
 DATA constbbbaf043<>+0(SB)/8, $0x00000000bbbaf043
 GLOBL constbbbaf043<>(SB), RODATA|NOPTR, $8
@@ -2938,8 +3060,8 @@ GLOBL const3e088393<>(SB), RODATA|NOPTR, $8
 DATA constbeaaaa99<>+0(SB)/8, $0x00000000beaaaa99
 GLOBL constbeaaaa99<>(SB), RODATA|NOPTR, $8
 
-DATA const40000000<>+0(SB)/8, $0x0000000040000000
-GLOBL const40000000<>(SB), RODATA|NOPTR, $8
+DATA const3f200000<>+0(SB)/8, $0x000000003f200000
+GLOBL const3f200000<>(SB), RODATA|NOPTR, $8
 
 // func erfFloat32AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
 // Requires: AVX, AVX2, MMX+
@@ -2959,6 +3081,198 @@ TEXT ·erfFloat32AVX2(SB), NOSPLIT, $32-48
 	XORQ         SI, SI
 
 aReady:
+	CMPQ CX, $0x00000010
+	JL   severalDone
+
+several:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y0
+	LEAQ         (BX)(SI*4), BX
+	VMOVUPS      (BX), Y1
+	LEAQ         (BX)(SI*4), BX
+	VBROADCASTSS const80000000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y3
+	VANDPS       Y2, Y1, Y2
+	VXORPS       Y3, Y0, Y3
+	VXORPS       Y2, Y1, Y2
+	VBROADCASTSS const40800000<>+0(SB), Y4
+	VMINPS       Y3, Y4, Y5
+	VMINPS       Y2, Y4, Y4
+	VBROADCASTSS const3f800000<>+0(SB), Y6
+	VSUBPS       Y6, Y5, Y5
+	VSUBPS       Y6, Y4, Y4
+	VBROADCASTSS constb7b5ebf7<>+0(SB), Y6
+	VMULPS       Y5, Y6, Y7
+	VMULPS       Y4, Y6, Y6
+	VBROADCASTSS const3997cbc8<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y8, Y6, Y6
+	VMULPS       Y5, Y7, Y7
+	VMULPS       Y4, Y6, Y6
+	VBROADCASTSS constbb03db32<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y8, Y6, Y6
+	VMULPS       Y5, Y7, Y7
+	VMULPS       Y4, Y6, Y6
+	VBROADCASTSS const3c2499e0<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y8, Y6, Y6
+	VMULPS       Y5, Y7, Y7
+	VMULPS       Y4, Y6, Y6
+	VBROADCASTSS constbd2a3e78<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y8, Y6, Y6
+	VMULPS       Y5, Y7, Y7
+	VMULPS       Y4, Y6, Y6
+	VBROADCASTSS constbf57d5de<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y8, Y6, Y6
+	VMULPS       Y5, Y7, Y7
+	VMULPS       Y4, Y6, Y6
+	VBROADCASTSS constc028e4d8<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y8, Y6, Y6
+	VMULPS       Y5, Y7, Y5
+	VMULPS       Y4, Y6, Y4
+	VBROADCASTSS constbfecbfe0<>+0(SB), Y6
+	VADDPS       Y6, Y5, Y5
+	VADDPS       Y6, Y4, Y4
+	VBROADCASTSS constc2d00000<>+0(SB), Y6
+	VMAXPS       Y5, Y6, Y5
+	VMAXPS       Y4, Y6, Y4
+	VBROADCASTSS const42b20000<>+0(SB), Y6
+	VMINPS       Y5, Y6, Y5
+	VMINPS       Y4, Y6, Y4
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y6
+	VMULPS       Y6, Y5, Y7
+	VMULPS       Y6, Y4, Y6
+	VCVTPS2DQ    Y7, Y7
+	VCVTPS2DQ    Y6, Y6
+	VCVTDQ2PS    Y7, Y8
+	VCVTDQ2PS    Y6, Y9
+	VBROADCASTSS const3f318000<>+0(SB), Y10
+	VMULPS       Y10, Y8, Y11
+	VMULPS       Y10, Y9, Y10
+	VSUBPS       Y11, Y5, Y5
+	VSUBPS       Y10, Y4, Y4
+	VBROADCASTSS constb95e8083<>+0(SB), Y10
+	VMULPS       Y10, Y8, Y8
+	VMULPS       Y10, Y9, Y9
+	VSUBPS       Y8, Y5, Y5
+	VSUBPS       Y9, Y4, Y4
+	VBROADCASTSS const39500d01<>+0(SB), Y8
+	VMULPS       Y5, Y8, Y9
+	VMULPS       Y4, Y8, Y8
+	VBROADCASTSS const3ab60b61<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y5, Y9, Y9
+	VMULPS       Y4, Y8, Y8
+	VBROADCASTSS const3c088889<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y5, Y9, Y9
+	VMULPS       Y4, Y8, Y8
+	VBROADCASTSS const3d2aaaab<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y5, Y9, Y9
+	VMULPS       Y4, Y8, Y8
+	VBROADCASTSS const3e2aaaab<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y5, Y9, Y9
+	VMULPS       Y4, Y8, Y8
+	VBROADCASTSS const3f000000<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y5, Y9, Y9
+	VMULPS       Y4, Y8, Y8
+	VBROADCASTSS const3f800000<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y5, Y9, Y5
+	VMULPS       Y4, Y8, Y4
+	VBROADCASTSS const3f800000<>+0(SB), Y8
+	VADDPS       Y8, Y5, Y5
+	VADDPS       Y8, Y4, Y4
+	VPSRAD       $0x01, Y7, Y8
+	VPSRAD       $0x01, Y6, Y9
+	VPSLLD       $0x17, Y8, Y10
+	VPSLLD       $0x17, Y9, Y11
+	VBROADCASTSS const3f800000<>+0(SB), Y12
+	VPADDD       Y12, Y10, Y10
+	VPADDD       Y12, Y11, Y11
+	VMULPS       Y10, Y5, Y5
+	VMULPS       Y11, Y4, Y4
+	VPSUBD       Y8, Y7, Y7
+	VPSUBD       Y9, Y6, Y6
+	VPSLLD       $0x17, Y7, Y7
+	VPSLLD       $0x17, Y6, Y6
+	VBROADCASTSS const3f800000<>+0(SB), Y8
+	VPADDD       Y8, Y7, Y7
+	VPADDD       Y8, Y6, Y6
+	VMULPS       Y7, Y5, Y5
+	VMULPS       Y6, Y4, Y4
+	VBROADCASTSS const3f800000<>+0(SB), Y6
+	VSUBPS       Y5, Y6, Y5
+	VSUBPS       Y4, Y6, Y4
+	VMULPS       Y3, Y3, Y6
+	VMULPS       Y2, Y2, Y7
+	VBROADCASTSS const38a4b4a0<>+0(SB), Y8
+	VMULPS       Y6, Y8, Y9
+	VMULPS       Y7, Y8, Y8
+	VBROADCASTSS constba51fb55<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y6, Y9, Y9
+	VMULPS       Y7, Y8, Y8
+	VBROADCASTSS const3baa02d3<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y6, Y9, Y9
+	VMULPS       Y7, Y8, Y8
+	VBROADCASTSS constbcdbfc86<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y6, Y9, Y9
+	VMULPS       Y7, Y8, Y8
+	VBROADCASTSS const3de7167c<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y6, Y9, Y9
+	VMULPS       Y7, Y8, Y8
+	VBROADCASTSS constbec0939f<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y6, Y9, Y6
+	VMULPS       Y7, Y8, Y7
+	VBROADCASTSS const3e0375d4<>+0(SB), Y8
+	VADDPS       Y8, Y6, Y6
+	VADDPS       Y8, Y7, Y7
+	VMULPS       Y6, Y3, Y6
+	VMULPS       Y7, Y2, Y7
+	VADDPS       Y6, Y3, Y6
+	VADDPS       Y7, Y2, Y7
+	VBROADCASTSS const3f800000<>+0(SB), Y8
+	VCMPPS       $0x11, Y8, Y3, Y3
+	VCMPPS       $0x11, Y8, Y2, Y2
+	VBLENDVPS    Y3, Y6, Y5, Y3
+	VBLENDVPS    Y2, Y7, Y4, Y2
+	VBROADCASTSS const80000000<>+0(SB), Y4
+	VANDPS       Y4, Y0, Y0
+	VANDPS       Y4, Y1, Y1
+	VORPS        Y0, Y3, Y0
+	VORPS        Y1, Y2, Y1
+	VMOVUPS      Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS      Y1, 32(AX)
+	ADDQ         $0x00000040, AX
+	SUBQ         $0x00000010, CX
+	CMPQ         CX, $0x00000010
+	JGE          several
+
+severalDone:
 	CMPQ CX, $0x00000008
 	JL   vectorsDone
 
@@ -2969,108 +3283,105 @@ vectors:
 	VBROADCASTSS const80000000<>+0(SB), Y1
 	VANDPS       Y1, Y0, Y1
 	VXORPS       Y1, Y0, Y1
-	VBROADCASTSS const3f800000<>+0(SB), Y2
-	VCMPPS       $0x11, Y2, Y1, Y2
-	VBROADCASTSS const38a4b4a0<>+0(SB), Y3
-	VMULPS       Y1, Y1, Y4
-	VMULPS       Y4, Y3, Y3
+	VBROADCASTSS const40800000<>+0(SB), Y2
+	VMINPS       Y1, Y2, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y3
+	VSUBPS       Y3, Y2, Y2
+	VBROADCASTSS constb7b5ebf7<>+0(SB), Y3
+	VMULPS       Y2, Y3, Y3
+	VBROADCASTSS const3997cbc8<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y2, Y3, Y3
+	VBROADCASTSS constbb03db32<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y2, Y3, Y3
+	VBROADCASTSS const3c2499e0<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y2, Y3, Y3
+	VBROADCASTSS constbd2a3e78<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y2, Y3, Y3
+	VBROADCASTSS constbf57d5de<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y2, Y3, Y3
+	VBROADCASTSS constc028e4d8<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y2, Y3, Y2
+	VBROADCASTSS constbfecbfe0<>+0(SB), Y3
+	VADDPS       Y3, Y2, Y2
+	VBROADCASTSS constc2d00000<>+0(SB), Y3
+	VMAXPS       Y2, Y3, Y2
+	VBROADCASTSS const42b20000<>+0(SB), Y3
+	VMINPS       Y2, Y3, Y2
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y3
+	VMULPS       Y3, Y2, Y3
+	VCVTPS2DQ    Y3, Y3
+	VCVTDQ2PS    Y3, Y4
+	VBROADCASTSS const3f318000<>+0(SB), Y5
+	VMULPS       Y5, Y4, Y5
+	VSUBPS       Y5, Y2, Y2
+	VBROADCASTSS constb95e8083<>+0(SB), Y5
+	VMULPS       Y5, Y4, Y4
+	VSUBPS       Y4, Y2, Y2
+	VBROADCASTSS const39500d01<>+0(SB), Y4
+	VMULPS       Y2, Y4, Y4
+	VBROADCASTSS const3ab60b61<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y2, Y4, Y4
+	VBROADCASTSS const3c088889<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y2, Y4, Y4
+	VBROADCASTSS const3d2aaaab<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y2, Y4, Y4
+	VBROADCASTSS const3e2aaaab<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y2, Y4, Y4
+	VBROADCASTSS const3f000000<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y2, Y4, Y4
+	VBROADCASTSS const3f800000<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y2, Y4, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y4
+	VADDPS       Y4, Y2, Y2
+	VPSRAD       $0x01, Y3, Y4
+	VPSLLD       $0x17, Y4, Y5
+	VBROADCASTSS const3f800000<>+0(SB), Y6
+	VPADDD       Y6, Y5, Y5
+	VMULPS       Y5, Y2, Y2
+	VPSUBD       Y4, Y3, Y3
+	VPSLLD       $0x17, Y3, Y3
+	VBROADCASTSS const3f800000<>+0(SB), Y4
+	VPADDD       Y4, Y3, Y3
+	VMULPS       Y3, Y2, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y3
+	VSUBPS       Y2, Y3, Y2
+	VMULPS       Y1, Y1, Y3
+	VBROADCASTSS const38a4b4a0<>+0(SB), Y4
+	VMULPS       Y3, Y4, Y4
 	VBROADCASTSS constba51fb55<>+0(SB), Y5
-	VADDPS       Y5, Y3, Y3
-	VMULPS       Y4, Y3, Y3
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y3, Y4, Y4
 	VBROADCASTSS const3baa02d3<>+0(SB), Y5
-	VADDPS       Y5, Y3, Y3
-	VMULPS       Y4, Y3, Y3
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y3, Y4, Y4
 	VBROADCASTSS constbcdbfc86<>+0(SB), Y5
-	VADDPS       Y5, Y3, Y3
-	VMULPS       Y4, Y3, Y3
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y3, Y4, Y4
 	VBROADCASTSS const3de7167c<>+0(SB), Y5
-	VADDPS       Y5, Y3, Y3
-	VMULPS       Y4, Y3, Y3
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y3, Y4, Y4
 	VBROADCASTSS constbec0939f<>+0(SB), Y5
-	VADDPS       Y5, Y3, Y3
-	VMULPS       Y4, Y3, Y3
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y3, Y4, Y3
 	VBROADCASTSS const3e0375d4<>+0(SB), Y4
 	VADDPS       Y4, Y3, Y3
 	VMULPS       Y3, Y1, Y3
 	VADDPS       Y3, Y1, Y3
 	VBROADCASTSS const3f800000<>+0(SB), Y4
-	VBROADCASTSS const39500d01<>+0(SB), Y5
-	VBROADCASTSS const42b20000<>+0(SB), Y6
-	VBROADCASTSS constb7b5ebf7<>+0(SB), Y7
-	VBROADCASTSS const40800000<>+0(SB), Y8
-	VCMPPS       $0x11, Y1, Y8, Y9
-	VBLENDVPS    Y9, Y8, Y1, Y1
-	VBROADCASTSS const3f800000<>+0(SB), Y8
-	VSUBPS       Y8, Y1, Y1
-	VMULPS       Y1, Y7, Y7
-	VBROADCASTSS const3997cbc8<>+0(SB), Y8
-	VADDPS       Y8, Y7, Y7
-	VMULPS       Y1, Y7, Y7
-	VBROADCASTSS constbb03db32<>+0(SB), Y8
-	VADDPS       Y8, Y7, Y7
-	VMULPS       Y1, Y7, Y7
-	VBROADCASTSS const3c2499e0<>+0(SB), Y8
-	VADDPS       Y8, Y7, Y7
-	VMULPS       Y1, Y7, Y7
-	VBROADCASTSS constbd2a3e78<>+0(SB), Y8
-	VADDPS       Y8, Y7, Y7
-	VMULPS       Y1, Y7, Y7
-	VBROADCASTSS constbf57d5de<>+0(SB), Y8
-	VADDPS       Y8, Y7, Y7
-	VMULPS       Y1, Y7, Y7
-	VBROADCASTSS constc028e4d8<>+0(SB), Y8
-	VADDPS       Y8, Y7, Y7
-	VMULPS       Y1, Y7, Y1
-	VBROADCASTSS constbfecbfe0<>+0(SB), Y7
-	VADDPS       Y7, Y1, Y1
-	VBROADCASTSS constc2d00000<>+0(SB), Y7
-	VCMPPS       $0x11, Y7, Y1, Y8
-	VBLENDVPS    Y8, Y7, Y1, Y1
-	VCMPPS       $0x11, Y1, Y6, Y7
-	VBLENDVPS    Y7, Y6, Y1, Y1
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Y6
-	VMULPS       Y6, Y1, Y6
-	VCVTPS2DQ    Y6, Y6
-	VCVTDQ2PS    Y6, Y7
-	VBROADCASTSS const3f318000<>+0(SB), Y8
-	VMULPS       Y8, Y7, Y8
-	VSUBPS       Y8, Y1, Y1
-	VBROADCASTSS constb95e8083<>+0(SB), Y8
-	VMULPS       Y8, Y7, Y7
-	VSUBPS       Y7, Y1, Y1
-	VMULPS       Y1, Y5, Y5
-	VBROADCASTSS const3ab60b61<>+0(SB), Y7
-	VADDPS       Y7, Y5, Y5
-	VMULPS       Y1, Y5, Y5
-	VBROADCASTSS const3c088889<>+0(SB), Y7
-	VADDPS       Y7, Y5, Y5
-	VMULPS       Y1, Y5, Y5
-	VBROADCASTSS const3d2aaaab<>+0(SB), Y7
-	VADDPS       Y7, Y5, Y5
-	VMULPS       Y1, Y5, Y5
-	VBROADCASTSS const3e2aaaab<>+0(SB), Y7
-	VADDPS       Y7, Y5, Y5
-	VMULPS       Y1, Y5, Y5
-	VBROADCASTSS const3f000000<>+0(SB), Y7
-	VADDPS       Y7, Y5, Y5
-	VMULPS       Y1, Y5, Y5
-	VBROADCASTSS const3f800000<>+0(SB), Y7
-	VADDPS       Y7, Y5, Y5
-	VMULPS       Y1, Y5, Y1
-	VBROADCASTSS const3f800000<>+0(SB), Y5
-	VADDPS       Y5, Y1, Y1
-	VPSRAD       $0x01, Y6, Y5
-	VPSLLD       $0x17, Y5, Y7
-	VBROADCASTSS const3f800000<>+0(SB), Y8
-	VPADDD       Y8, Y7, Y7
-	VMULPS       Y7, Y1, Y1
-	VPSUBD       Y5, Y6, Y5
-	VPSLLD       $0x17, Y5, Y5
-	VBROADCASTSS const3f800000<>+0(SB), Y6
-	VPADDD       Y6, Y5, Y5
-	VMULPS       Y5, Y1, Y1
-	VSUBPS       Y1, Y4, Y1
-	VBLENDVPS    Y2, Y3, Y1, Y1
+	VCMPPS       $0x11, Y4, Y1, Y1
+	VBLENDVPS    Y1, Y3, Y2, Y1
 	VBROADCASTSS const80000000<>+0(SB), Y2
 	VANDPS       Y2, Y0, Y0
 	VORPS        Y0, Y1, Y0
@@ -3092,108 +3403,105 @@ rest:
 	VBROADCASTSS const80000000<>+0(SB), Y1
 	VANDPS       Y1, Y0, Y1
 	VXORPS       Y1, Y0, Y1
-	VBROADCASTSS const3f800000<>+0(SB), Y2
-	VCMPPS       $0x11, Y2, Y1, Y2
-	VBROADCASTSS const38a4b4a0<>+0(SB), Y3
-	VMULPS       Y1, Y1, Y4
-	VMULPS       Y4, Y3, Y3
+	VBROADCASTSS const40800000<>+0(SB), Y2
+	VMINPS       Y1, Y2, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y3
+	VSUBPS       Y3, Y2, Y2
+	VBROADCASTSS constb7b5ebf7<>+0(SB), Y3
+	VMULPS       Y2, Y3, Y3
+	VBROADCASTSS const3997cbc8<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y2, Y3, Y3
+	VBROADCASTSS constbb03db32<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y2, Y3, Y3
+	VBROADCASTSS const3c2499e0<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y2, Y3, Y3
+	VBROADCASTSS constbd2a3e78<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y2, Y3, Y3
+	VBROADCASTSS constbf57d5de<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y2, Y3, Y3
+	VBROADCASTSS constc028e4d8<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y2, Y3, Y2
+	VBROADCASTSS constbfecbfe0<>+0(SB), Y3
+	VADDPS       Y3, Y2, Y2
+	VBROADCASTSS constc2d00000<>+0(SB), Y3
+	VMAXPS       Y2, Y3, Y2
+	VBROADCASTSS const42b20000<>+0(SB), Y3
+	VMINPS       Y2, Y3, Y2
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y3
+	VMULPS       Y3, Y2, Y3
+	VCVTPS2DQ    Y3, Y3
+	VCVTDQ2PS    Y3, Y4
+	VBROADCASTSS const3f318000<>+0(SB), Y5
+	VMULPS       Y5, Y4, Y5
+	VSUBPS       Y5, Y2, Y2
+	VBROADCASTSS constb95e8083<>+0(SB), Y5
+	VMULPS       Y5, Y4, Y4
+	VSUBPS       Y4, Y2, Y2
+	VBROADCASTSS const39500d01<>+0(SB), Y4
+	VMULPS       Y2, Y4, Y4
+	VBROADCASTSS const3ab60b61<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y2, Y4, Y4
+	VBROADCASTSS const3c088889<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y2, Y4, Y4
+	VBROADCASTSS const3d2aaaab<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y2, Y4, Y4
+	VBROADCASTSS const3e2aaaab<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y2, Y4, Y4
+	VBROADCASTSS const3f000000<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y2, Y4, Y4
+	VBROADCASTSS const3f800000<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y2, Y4, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y4
+	VADDPS       Y4, Y2, Y2
+	VPSRAD       $0x01, Y3, Y4
+	VPSLLD       $0x17, Y4, Y5
+	VBROADCASTSS const3f800000<>+0(SB), Y6
+	VPADDD       Y6, Y5, Y5
+	VMULPS       Y5, Y2, Y2
+	VPSUBD       Y4, Y3, Y3
+	VPSLLD       $0x17, Y3, Y3
+	VBROADCASTSS const3f800000<>+0(SB), Y4
+	VPADDD       Y4, Y3, Y3
+	VMULPS       Y3, Y2, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y3
+	VSUBPS       Y2, Y3, Y2
+	VMULPS       Y1, Y1, Y3
+	VBROADCASTSS const38a4b4a0<>+0(SB), Y4
+	VMULPS       Y3, Y4, Y4
 	VBROADCASTSS constba51fb55<>+0(SB), Y5
-	VADDPS       Y5, Y3, Y3
-	VMULPS       Y4, Y3, Y3
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y3, Y4, Y4
 	VBROADCASTSS const3baa02d3<>+0(SB), Y5
-	VADDPS       Y5, Y3, Y3
-	VMULPS       Y4, Y3, Y3
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y3, Y4, Y4
 	VBROADCASTSS constbcdbfc86<>+0(SB), Y5
-	VADDPS       Y5, Y3, Y3
-	VMULPS       Y4, Y3, Y3
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y3, Y4, Y4
 	VBROADCASTSS const3de7167c<>+0(SB), Y5
-	VADDPS       Y5, Y3, Y3
-	VMULPS       Y4, Y3, Y3
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y3, Y4, Y4
 	VBROADCASTSS constbec0939f<>+0(SB), Y5
-	VADDPS       Y5, Y3, Y3
-	VMULPS       Y4, Y3, Y3
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y3, Y4, Y3
 	VBROADCASTSS const3e0375d4<>+0(SB), Y4
 	VADDPS       Y4, Y3, Y3
 	VMULPS       Y3, Y1, Y3
 	VADDPS       Y3, Y1, Y3
 	VBROADCASTSS const3f800000<>+0(SB), Y4
-	VBROADCASTSS const39500d01<>+0(SB), Y5
-	VBROADCASTSS const42b20000<>+0(SB), Y6
-	VBROADCASTSS constb7b5ebf7<>+0(SB), Y7
-	VBROADCASTSS const40800000<>+0(SB), Y8
-	VCMPPS       $0x11, Y1, Y8, Y9
-	VBLENDVPS    Y9, Y8, Y1, Y1
-	VBROADCASTSS const3f800000<>+0(SB), Y8
-	VSUBPS       Y8, Y1, Y1
-	VMULPS       Y1, Y7, Y7
-	VBROADCASTSS const3997cbc8<>+0(SB), Y8
-	VADDPS       Y8, Y7, Y7
-	VMULPS       Y1, Y7, Y7
-	VBROADCASTSS constbb03db32<>+0(SB), Y8
-	VADDPS       Y8, Y7, Y7
-	VMULPS       Y1, Y7, Y7
-	VBROADCASTSS const3c2499e0<>+0(SB), Y8
-	VADDPS       Y8, Y7, Y7
-	VMULPS       Y1, Y7, Y7
-	VBROADCASTSS constbd2a3e78<>+0(SB), Y8
-	VADDPS       Y8, Y7, Y7
-	VMULPS       Y1, Y7, Y7
-	VBROADCASTSS constbf57d5de<>+0(SB), Y8
-	VADDPS       Y8, Y7, Y7
-	VMULPS       Y1, Y7, Y7
-	VBROADCASTSS constc028e4d8<>+0(SB), Y8
-	VADDPS       Y8, Y7, Y7
-	VMULPS       Y1, Y7, Y1
-	VBROADCASTSS constbfecbfe0<>+0(SB), Y7
-	VADDPS       Y7, Y1, Y1
-	VBROADCASTSS constc2d00000<>+0(SB), Y7
-	VCMPPS       $0x11, Y7, Y1, Y8
-	VBLENDVPS    Y8, Y7, Y1, Y1
-	VCMPPS       $0x11, Y1, Y6, Y7
-	VBLENDVPS    Y7, Y6, Y1, Y1
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Y6
-	VMULPS       Y6, Y1, Y6
-	VCVTPS2DQ    Y6, Y6
-	VCVTDQ2PS    Y6, Y7
-	VBROADCASTSS const3f318000<>+0(SB), Y8
-	VMULPS       Y8, Y7, Y8
-	VSUBPS       Y8, Y1, Y1
-	VBROADCASTSS constb95e8083<>+0(SB), Y8
-	VMULPS       Y8, Y7, Y7
-	VSUBPS       Y7, Y1, Y1
-	VMULPS       Y1, Y5, Y5
-	VBROADCASTSS const3ab60b61<>+0(SB), Y7
-	VADDPS       Y7, Y5, Y5
-	VMULPS       Y1, Y5, Y5
-	VBROADCASTSS const3c088889<>+0(SB), Y7
-	VADDPS       Y7, Y5, Y5
-	VMULPS       Y1, Y5, Y5
-	VBROADCASTSS const3d2aaaab<>+0(SB), Y7
-	VADDPS       Y7, Y5, Y5
-	VMULPS       Y1, Y5, Y5
-	VBROADCASTSS const3e2aaaab<>+0(SB), Y7
-	VADDPS       Y7, Y5, Y5
-	VMULPS       Y1, Y5, Y5
-	VBROADCASTSS const3f000000<>+0(SB), Y7
-	VADDPS       Y7, Y5, Y5
-	VMULPS       Y1, Y5, Y5
-	VBROADCASTSS const3f800000<>+0(SB), Y7
-	VADDPS       Y7, Y5, Y5
-	VMULPS       Y1, Y5, Y1
-	VBROADCASTSS const3f800000<>+0(SB), Y5
-	VADDPS       Y5, Y1, Y1
-	VPSRAD       $0x01, Y6, Y5
-	VPSLLD       $0x17, Y5, Y7
-	VBROADCASTSS const3f800000<>+0(SB), Y8
-	VPADDD       Y8, Y7, Y7
-	VMULPS       Y7, Y1, Y1
-	VPSUBD       Y5, Y6, Y5
-	VPSLLD       $0x17, Y5, Y5
-	VBROADCASTSS const3f800000<>+0(SB), Y6
-	VPADDD       Y6, Y5, Y5
-	VMULPS       Y5, Y1, Y1
-	VSUBPS       Y1, Y4, Y1
-	VBLENDVPS    Y2, Y3, Y1, Y1
+	VCMPPS       $0x11, Y4, Y1, Y1
+	VBLENDVPS    Y1, Y3, Y2, Y1
 	VBROADCASTSS const80000000<>+0(SB), Y2
 	VANDPS       Y2, Y0, Y0
 	VORPS        Y0, Y1, Y0
@@ -3207,32 +3515,11 @@ restDone:
 	VZEROUPPER
 	RET
 
-DATA const38a4b4a0<>+0(SB)/8, $0x0000000038a4b4a0
-GLOBL const38a4b4a0<>(SB), RODATA|NOPTR, $8
-
-DATA constba51fb55<>+0(SB)/8, $0x00000000ba51fb55
-GLOBL constba51fb55<>(SB), RODATA|NOPTR, $8
-
-DATA const3baa02d3<>+0(SB)/8, $0x000000003baa02d3
-GLOBL const3baa02d3<>(SB), RODATA|NOPTR, $8
-
-DATA constbcdbfc86<>+0(SB)/8, $0x00000000bcdbfc86
-GLOBL constbcdbfc86<>(SB), RODATA|NOPTR, $8
-
-DATA const3de7167c<>+0(SB)/8, $0x000000003de7167c
-GLOBL const3de7167c<>(SB), RODATA|NOPTR, $8
-
-DATA constbec0939f<>+0(SB)/8, $0x00000000bec0939f
-GLOBL constbec0939f<>(SB), RODATA|NOPTR, $8
-
-DATA const3e0375d4<>+0(SB)/8, $0x000000003e0375d4
-GLOBL const3e0375d4<>(SB), RODATA|NOPTR, $8
+DATA const40800000<>+0(SB)/8, $0x0000000040800000
+GLOBL const40800000<>(SB), RODATA|NOPTR, $8
 
 DATA constb7b5ebf7<>+0(SB)/8, $0x00000000b7b5ebf7
 GLOBL constb7b5ebf7<>(SB), RODATA|NOPTR, $8
-
-DATA const40800000<>+0(SB)/8, $0x0000000040800000
-GLOBL const40800000<>(SB), RODATA|NOPTR, $8
 
 DATA const3997cbc8<>+0(SB)/8, $0x000000003997cbc8
 GLOBL const3997cbc8<>(SB), RODATA|NOPTR, $8
@@ -3254,6 +3541,27 @@ GLOBL constc028e4d8<>(SB), RODATA|NOPTR, $8
 
 DATA constbfecbfe0<>+0(SB)/8, $0x00000000bfecbfe0
 GLOBL constbfecbfe0<>(SB), RODATA|NOPTR, $8
+
+DATA const38a4b4a0<>+0(SB)/8, $0x0000000038a4b4a0
+GLOBL const38a4b4a0<>(SB), RODATA|NOPTR, $8
+
+DATA constba51fb55<>+0(SB)/8, $0x00000000ba51fb55
+GLOBL constba51fb55<>(SB), RODATA|NOPTR, $8
+
+DATA const3baa02d3<>+0(SB)/8, $0x000000003baa02d3
+GLOBL const3baa02d3<>(SB), RODATA|NOPTR, $8
+
+DATA constbcdbfc86<>+0(SB)/8, $0x00000000bcdbfc86
+GLOBL constbcdbfc86<>(SB), RODATA|NOPTR, $8
+
+DATA const3de7167c<>+0(SB)/8, $0x000000003de7167c
+GLOBL const3de7167c<>(SB), RODATA|NOPTR, $8
+
+DATA constbec0939f<>+0(SB)/8, $0x00000000bec0939f
+GLOBL constbec0939f<>(SB), RODATA|NOPTR, $8
+
+DATA const3e0375d4<>+0(SB)/8, $0x000000003e0375d4
+GLOBL const3e0375d4<>(SB), RODATA|NOPTR, $8
 
 // func logFloat32AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
 // Requires: AVX, AVX2, MMX+
@@ -3280,58 +3588,58 @@ vectors:
 	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Y0
 	LEAQ         (BX)(SI*4), BX
-	VXORPS       Y1, Y1, Y1
-	VCMPPS       $0x00, Y1, Y0, Y1
+	VBROADCASTSS const800000<>+0(SB), Y1
+	VCMPPS       $0x11, Y1, Y0, Y1
+	VBROADCASTSS const4b000000<>+0(SB), Y2
+	VMULPS       Y2, Y0, Y2
+	VBLENDVPS    Y1, Y2, Y0, Y2
+	VBROADCASTSS const3f3504f3<>+0(SB), Y3
+	VPSUBD       Y3, Y2, Y3
+	VPSRAD       $0x17, Y3, Y3
+	VPSLLD       $0x17, Y3, Y4
+	VPSUBD       Y4, Y2, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y4
+	VSUBPS       Y4, Y2, Y2
+	VBROADCASTSS const40000000<>+0(SB), Y4
+	VADDPS       Y4, Y2, Y4
+	VDIVPS       Y4, Y2, Y4
+	VMULPS       Y4, Y4, Y5
+	VBROADCASTSS const3e638e39<>+0(SB), Y6
+	VMULPS       Y5, Y6, Y6
+	VBROADCASTSS const3e924925<>+0(SB), Y7
+	VADDPS       Y7, Y6, Y6
+	VMULPS       Y5, Y6, Y6
+	VBROADCASTSS const3ecccccd<>+0(SB), Y7
+	VADDPS       Y7, Y6, Y6
+	VMULPS       Y5, Y6, Y6
+	VBROADCASTSS const3f2aaaab<>+0(SB), Y7
+	VADDPS       Y7, Y6, Y6
+	VMULPS       Y6, Y5, Y5
+	VSUBPS       Y5, Y2, Y5
+	VMULPS       Y5, Y4, Y4
+	VCVTDQ2PS    Y3, Y3
+	VBROADCASTSS const41b80000<>+0(SB), Y5
+	VXORPS       Y6, Y6, Y6
+	VBLENDVPS    Y1, Y5, Y6, Y1
+	VSUBPS       Y1, Y3, Y1
+	VBROADCASTSS constb95e8083<>+0(SB), Y3
+	VMULPS       Y3, Y1, Y3
+	VSUBPS       Y4, Y3, Y3
+	VBROADCASTSS const3f318000<>+0(SB), Y4
+	VMULPS       Y4, Y1, Y1
+	VADDPS       Y2, Y1, Y1
+	VADDPS       Y3, Y1, Y1
+	VBROADCASTSS const7f800000<>+0(SB), Y2
+	VCMPPS       $0x11, Y2, Y0, Y2
+	VBLENDVPS    Y2, Y1, Y0, Y1
+	VXORPS       Y2, Y2, Y2
+	VCMPPS       $0x11, Y2, Y0, Y2
+	VBROADCASTSS const7fc00000<>+0(SB), Y3
+	VBLENDVPS    Y2, Y3, Y1, Y1
+	VXORPS       Y2, Y2, Y2
+	VCMPPS       $0x00, Y2, Y0, Y0
 	VBROADCASTSS constff800000<>+0(SB), Y2
-	VXORPS       Y3, Y3, Y3
-	VCMPPS       $0x11, Y3, Y0, Y3
-	VBROADCASTSS const7fc00000<>+0(SB), Y4
-	VBROADCASTSS const7f800000<>+0(SB), Y5
-	VCMPPS       $0x11, Y5, Y0, Y5
-	VBROADCASTSS const800000<>+0(SB), Y6
-	VCMPPS       $0x11, Y6, Y0, Y6
-	VBROADCASTSS const4b000000<>+0(SB), Y7
-	VMULPS       Y7, Y0, Y7
-	VBLENDVPS    Y6, Y7, Y0, Y7
-	VBROADCASTSS const3f3504f3<>+0(SB), Y8
-	VPSUBD       Y8, Y7, Y8
-	VPSRAD       $0x17, Y8, Y8
-	VCVTDQ2PS    Y8, Y9
-	VBROADCASTSS const41b80000<>+0(SB), Y10
-	VXORPS       Y11, Y11, Y11
-	VBLENDVPS    Y6, Y10, Y11, Y6
-	VSUBPS       Y6, Y9, Y6
-	VBROADCASTSS const3f318000<>+0(SB), Y9
-	VMULPS       Y9, Y6, Y9
-	VPSLLD       $0x17, Y8, Y8
-	VPSUBD       Y8, Y7, Y7
-	VBROADCASTSS const3f800000<>+0(SB), Y8
-	VSUBPS       Y8, Y7, Y7
-	VADDPS       Y7, Y9, Y8
-	VBROADCASTSS constb95e8083<>+0(SB), Y9
-	VMULPS       Y9, Y6, Y6
-	VBROADCASTSS const40000000<>+0(SB), Y9
-	VADDPS       Y9, Y7, Y9
-	VDIVPS       Y9, Y7, Y9
-	VMULPS       Y9, Y9, Y10
-	VBROADCASTSS const3e638e39<>+0(SB), Y11
-	VMULPS       Y10, Y11, Y11
-	VBROADCASTSS const3e924925<>+0(SB), Y12
-	VADDPS       Y12, Y11, Y11
-	VMULPS       Y10, Y11, Y11
-	VBROADCASTSS const3ecccccd<>+0(SB), Y12
-	VADDPS       Y12, Y11, Y11
-	VMULPS       Y10, Y11, Y11
-	VBROADCASTSS const3f2aaaab<>+0(SB), Y12
-	VADDPS       Y12, Y11, Y11
-	VMULPS       Y11, Y10, Y10
-	VSUBPS       Y10, Y7, Y7
-	VMULPS       Y7, Y9, Y7
-	VSUBPS       Y7, Y6, Y6
-	VADDPS       Y6, Y8, Y6
-	VBLENDVPS    Y5, Y6, Y0, Y0
-	VBLENDVPS    Y3, Y4, Y0, Y0
-	VBLENDVPS    Y1, Y2, Y0, Y0
+	VBLENDVPS    Y0, Y2, Y1, Y0
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ         $0x00000020, AX
@@ -3347,58 +3655,58 @@ vectorsDone:
 rest:
 	VBROADCASTSS (BX), Y0
 	ADDQ         SI, BX
-	VXORPS       Y1, Y1, Y1
-	VCMPPS       $0x00, Y1, Y0, Y1
+	VBROADCASTSS const800000<>+0(SB), Y1
+	VCMPPS       $0x11, Y1, Y0, Y1
+	VBROADCASTSS const4b000000<>+0(SB), Y2
+	VMULPS       Y2, Y0, Y2
+	VBLENDVPS    Y1, Y2, Y0, Y2
+	VBROADCASTSS const3f3504f3<>+0(SB), Y3
+	VPSUBD       Y3, Y2, Y3
+	VPSRAD       $0x17, Y3, Y3
+	VPSLLD       $0x17, Y3, Y4
+	VPSUBD       Y4, Y2, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y4
+	VSUBPS       Y4, Y2, Y2
+	VBROADCASTSS const40000000<>+0(SB), Y4
+	VADDPS       Y4, Y2, Y4
+	VDIVPS       Y4, Y2, Y4
+	VMULPS       Y4, Y4, Y5
+	VBROADCASTSS const3e638e39<>+0(SB), Y6
+	VMULPS       Y5, Y6, Y6
+	VBROADCASTSS const3e924925<>+0(SB), Y7
+	VADDPS       Y7, Y6, Y6
+	VMULPS       Y5, Y6, Y6
+	VBROADCASTSS const3ecccccd<>+0(SB), Y7
+	VADDPS       Y7, Y6, Y6
+	VMULPS       Y5, Y6, Y6
+	VBROADCASTSS const3f2aaaab<>+0(SB), Y7
+	VADDPS       Y7, Y6, Y6
+	VMULPS       Y6, Y5, Y5
+	VSUBPS       Y5, Y2, Y5
+	VMULPS       Y5, Y4, Y4
+	VCVTDQ2PS    Y3, Y3
+	VBROADCASTSS const41b80000<>+0(SB), Y5
+	VXORPS       Y6, Y6, Y6
+	VBLENDVPS    Y1, Y5, Y6, Y1
+	VSUBPS       Y1, Y3, Y1
+	VBROADCASTSS constb95e8083<>+0(SB), Y3
+	VMULPS       Y3, Y1, Y3
+	VSUBPS       Y4, Y3, Y3
+	VBROADCASTSS const3f318000<>+0(SB), Y4
+	VMULPS       Y4, Y1, Y1
+	VADDPS       Y2, Y1, Y1
+	VADDPS       Y3, Y1, Y1
+	VBROADCASTSS const7f800000<>+0(SB), Y2
+	VCMPPS       $0x11, Y2, Y0, Y2
+	VBLENDVPS    Y2, Y1, Y0, Y1
+	VXORPS       Y2, Y2, Y2
+	VCMPPS       $0x11, Y2, Y0, Y2
+	VBROADCASTSS const7fc00000<>+0(SB), Y3
+	VBLENDVPS    Y2, Y3, Y1, Y1
+	VXORPS       Y2, Y2, Y2
+	VCMPPS       $0x00, Y2, Y0, Y0
 	VBROADCASTSS constff800000<>+0(SB), Y2
-	VXORPS       Y3, Y3, Y3
-	VCMPPS       $0x11, Y3, Y0, Y3
-	VBROADCASTSS const7fc00000<>+0(SB), Y4
-	VBROADCASTSS const7f800000<>+0(SB), Y5
-	VCMPPS       $0x11, Y5, Y0, Y5
-	VBROADCASTSS const800000<>+0(SB), Y6
-	VCMPPS       $0x11, Y6, Y0, Y6
-	VBROADCASTSS const4b000000<>+0(SB), Y7
-	VMULPS       Y7, Y0, Y7
-	VBLENDVPS    Y6, Y7, Y0, Y7
-	VBROADCASTSS const3f3504f3<>+0(SB), Y8
-	VPSUBD       Y8, Y7, Y8
-	VPSRAD       $0x17, Y8, Y8
-	VCVTDQ2PS    Y8, Y9
-	VBROADCASTSS const41b80000<>+0(SB), Y10
-	VXORPS       Y11, Y11, Y11
-	VBLENDVPS    Y6, Y10, Y11, Y6
-	VSUBPS       Y6, Y9, Y6
-	VBROADCASTSS const3f318000<>+0(SB), Y9
-	VMULPS       Y9, Y6, Y9
-	VPSLLD       $0x17, Y8, Y8
-	VPSUBD       Y8, Y7, Y7
-	VBROADCASTSS const3f800000<>+0(SB), Y8
-	VSUBPS       Y8, Y7, Y7
-	VADDPS       Y7, Y9, Y8
-	VBROADCASTSS constb95e8083<>+0(SB), Y9
-	VMULPS       Y9, Y6, Y6
-	VBROADCASTSS const40000000<>+0(SB), Y9
-	VADDPS       Y9, Y7, Y9
-	VDIVPS       Y9, Y7, Y9
-	VMULPS       Y9, Y9, Y10
-	VBROADCASTSS const3e638e39<>+0(SB), Y11
-	VMULPS       Y10, Y11, Y11
-	VBROADCASTSS const3e924925<>+0(SB), Y12
-	VADDPS       Y12, Y11, Y11
-	VMULPS       Y10, Y11, Y11
-	VBROADCASTSS const3ecccccd<>+0(SB), Y12
-	VADDPS       Y12, Y11, Y11
-	VMULPS       Y10, Y11, Y11
-	VBROADCASTSS const3f2aaaab<>+0(SB), Y12
-	VADDPS       Y12, Y11, Y11
-	VMULPS       Y11, Y10, Y10
-	VSUBPS       Y10, Y7, Y7
-	VMULPS       Y7, Y9, Y7
-	VSUBPS       Y7, Y6, Y6
-	VADDPS       Y6, Y8, Y6
-	VBLENDVPS    Y5, Y6, Y0, Y0
-	VBLENDVPS    Y3, Y4, Y0, Y0
-	VBLENDVPS    Y1, Y2, Y0, Y0
+	VBLENDVPS    Y0, Y2, Y1, Y0
 	VMOVSS       X0, (AX)
 	ADDQ         $0x04, AX
 	SUBQ         $0x00000001, CX
@@ -3409,23 +3717,11 @@ restDone:
 	VZEROUPPER
 	RET
 
-DATA constff800000<>+0(SB)/8, $0x00000000ff800000
-GLOBL constff800000<>(SB), RODATA|NOPTR, $8
-
-DATA const7fc00000<>+0(SB)/8, $0x000000007fc00000
-GLOBL const7fc00000<>(SB), RODATA|NOPTR, $8
-
-DATA const7f800000<>+0(SB)/8, $0x000000007f800000
-GLOBL const7f800000<>(SB), RODATA|NOPTR, $8
-
 DATA const4b000000<>+0(SB)/8, $0x000000004b000000
 GLOBL const4b000000<>(SB), RODATA|NOPTR, $8
 
 DATA const3f3504f3<>+0(SB)/8, $0x000000003f3504f3
 GLOBL const3f3504f3<>(SB), RODATA|NOPTR, $8
-
-DATA const41b80000<>+0(SB)/8, $0x0000000041b80000
-GLOBL const41b80000<>(SB), RODATA|NOPTR, $8
 
 DATA const3e638e39<>+0(SB)/8, $0x000000003e638e39
 GLOBL const3e638e39<>(SB), RODATA|NOPTR, $8
@@ -3438,6 +3734,18 @@ GLOBL const3ecccccd<>(SB), RODATA|NOPTR, $8
 
 DATA const3f2aaaab<>+0(SB)/8, $0x000000003f2aaaab
 GLOBL const3f2aaaab<>(SB), RODATA|NOPTR, $8
+
+DATA const41b80000<>+0(SB)/8, $0x0000000041b80000
+GLOBL const41b80000<>(SB), RODATA|NOPTR, $8
+
+DATA const7f800000<>+0(SB)/8, $0x000000007f800000
+GLOBL const7f800000<>(SB), RODATA|NOPTR, $8
+
+DATA const7fc00000<>+0(SB)/8, $0x000000007fc00000
+GLOBL const7fc00000<>(SB), RODATA|NOPTR, $8
+
+DATA constff800000<>+0(SB)/8, $0x00000000ff800000
+GLOBL constff800000<>(SB), RODATA|NOPTR, $8
 
 // func softplusFloat32AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
 // Requires: AVX, AVX2, MMX+
@@ -3461,105 +3769,103 @@ aReady:
 	JL   vectorsDone
 
 vectors:
-	VBROADCASTSS const39500d01<>+0(SB), Y0
-	VBROADCASTSS const42b20000<>+0(SB), Y1
 	PREFETCHT0   4096(BX)
-	VMOVUPS      (BX), Y2
+	VMOVUPS      (BX), Y0
 	LEAQ         (BX)(SI*4), BX
-	VBROADCASTSS const80000000<>+0(SB), Y3
-	VANDPS       Y3, Y2, Y3
-	VXORPS       Y3, Y2, Y3
-	VBROADCASTSS const80000000<>+0(SB), Y4
-	VXORPS       Y4, Y3, Y3
-	VBROADCASTSS constc2d00000<>+0(SB), Y4
-	VCMPPS       $0x11, Y4, Y3, Y5
-	VBLENDVPS    Y5, Y4, Y3, Y3
-	VCMPPS       $0x11, Y3, Y1, Y4
-	VBLENDVPS    Y4, Y1, Y3, Y1
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Y3
-	VMULPS       Y3, Y1, Y3
-	VCVTPS2DQ    Y3, Y3
-	VCVTDQ2PS    Y3, Y4
-	VBROADCASTSS const3f318000<>+0(SB), Y5
-	VMULPS       Y5, Y4, Y5
-	VSUBPS       Y5, Y1, Y1
-	VBROADCASTSS constb95e8083<>+0(SB), Y5
-	VMULPS       Y5, Y4, Y4
+	VBROADCASTSS const80000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y1
+	VXORPS       Y1, Y0, Y1
+	VBROADCASTSS const80000000<>+0(SB), Y2
+	VXORPS       Y2, Y1, Y1
+	VBROADCASTSS constc2d00000<>+0(SB), Y2
+	VMAXPS       Y1, Y2, Y1
+	VBROADCASTSS const42b20000<>+0(SB), Y2
+	VMINPS       Y1, Y2, Y1
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y2
+	VMULPS       Y2, Y1, Y2
+	VCVTPS2DQ    Y2, Y2
+	VCVTDQ2PS    Y2, Y3
+	VBROADCASTSS const3f318000<>+0(SB), Y4
+	VMULPS       Y4, Y3, Y4
 	VSUBPS       Y4, Y1, Y1
-	VMULPS       Y1, Y0, Y0
+	VBROADCASTSS constb95e8083<>+0(SB), Y4
+	VMULPS       Y4, Y3, Y3
+	VSUBPS       Y3, Y1, Y1
+	VBROADCASTSS const39500d01<>+0(SB), Y3
+	VMULPS       Y1, Y3, Y3
 	VBROADCASTSS const3ab60b61<>+0(SB), Y4
-	VADDPS       Y4, Y0, Y0
-	VMULPS       Y1, Y0, Y0
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y1, Y3, Y3
 	VBROADCASTSS const3c088889<>+0(SB), Y4
-	VADDPS       Y4, Y0, Y0
-	VMULPS       Y1, Y0, Y0
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y1, Y3, Y3
 	VBROADCASTSS const3d2aaaab<>+0(SB), Y4
-	VADDPS       Y4, Y0, Y0
-	VMULPS       Y1, Y0, Y0
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y1, Y3, Y3
 	VBROADCASTSS const3e2aaaab<>+0(SB), Y4
-	VADDPS       Y4, Y0, Y0
-	VMULPS       Y1, Y0, Y0
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y1, Y3, Y3
 	VBROADCASTSS const3f000000<>+0(SB), Y4
-	VADDPS       Y4, Y0, Y0
-	VMULPS       Y1, Y0, Y0
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y1, Y3, Y3
 	VBROADCASTSS const3f800000<>+0(SB), Y4
-	VADDPS       Y4, Y0, Y0
-	VMULPS       Y1, Y0, Y0
-	VBROADCASTSS const3f800000<>+0(SB), Y1
-	VADDPS       Y1, Y0, Y0
-	VPSRAD       $0x01, Y3, Y1
-	VPSLLD       $0x17, Y1, Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y1, Y3, Y1
+	VBROADCASTSS const3f800000<>+0(SB), Y3
+	VADDPS       Y3, Y1, Y1
+	VPSRAD       $0x01, Y2, Y3
+	VPSLLD       $0x17, Y3, Y4
 	VBROADCASTSS const3f800000<>+0(SB), Y5
 	VPADDD       Y5, Y4, Y4
-	VMULPS       Y4, Y0, Y0
-	VPSUBD       Y1, Y3, Y1
-	VPSLLD       $0x17, Y1, Y1
+	VMULPS       Y4, Y1, Y1
+	VPSUBD       Y3, Y2, Y2
+	VPSLLD       $0x17, Y2, Y2
 	VBROADCASTSS const3f800000<>+0(SB), Y3
-	VPADDD       Y3, Y1, Y1
-	VMULPS       Y1, Y0, Y0
-	VBROADCASTSS const3f800000<>+0(SB), Y1
-	VADDPS       Y0, Y1, Y3
-	VSUBPS       Y1, Y3, Y1
-	VSUBPS       Y1, Y0, Y0
-	VDIVPS       Y3, Y0, Y0
-	VBROADCASTSS const3f3504f3<>+0(SB), Y1
-	VPSUBD       Y1, Y3, Y1
-	VPSRAD       $0x17, Y1, Y1
-	VCVTDQ2PS    Y1, Y4
-	VBROADCASTSS const3f318000<>+0(SB), Y5
-	VMULPS       Y5, Y4, Y5
-	VPSLLD       $0x17, Y1, Y1
-	VPSUBD       Y1, Y3, Y1
-	VBROADCASTSS const3f800000<>+0(SB), Y3
-	VSUBPS       Y3, Y1, Y1
-	VADDPS       Y1, Y5, Y3
-	VBROADCASTSS constb95e8083<>+0(SB), Y5
-	VMULPS       Y5, Y4, Y4
-	VBROADCASTSS const40000000<>+0(SB), Y5
-	VADDPS       Y5, Y1, Y5
-	VDIVPS       Y5, Y1, Y5
-	VMULPS       Y5, Y5, Y6
-	VBROADCASTSS const3e638e39<>+0(SB), Y7
-	VMULPS       Y6, Y7, Y7
-	VBROADCASTSS const3e924925<>+0(SB), Y8
-	VADDPS       Y8, Y7, Y7
-	VMULPS       Y6, Y7, Y7
-	VBROADCASTSS const3ecccccd<>+0(SB), Y8
-	VADDPS       Y8, Y7, Y7
-	VMULPS       Y6, Y7, Y7
-	VBROADCASTSS const3f2aaaab<>+0(SB), Y8
-	VADDPS       Y8, Y7, Y7
+	VPADDD       Y3, Y2, Y2
+	VMULPS       Y2, Y1, Y1
+	VBROADCASTSS const3f800000<>+0(SB), Y2
+	VADDPS       Y1, Y2, Y3
+	VBROADCASTSS const3f3504f3<>+0(SB), Y4
+	VPSUBD       Y4, Y3, Y4
+	VPSRAD       $0x17, Y4, Y4
+	VPSLLD       $0x17, Y4, Y5
+	VPSUBD       Y5, Y3, Y5
+	VBROADCASTSS const3f800000<>+0(SB), Y6
+	VSUBPS       Y6, Y5, Y5
+	VBROADCASTSS const40000000<>+0(SB), Y6
+	VADDPS       Y6, Y5, Y6
+	VDIVPS       Y6, Y5, Y6
+	VMULPS       Y6, Y6, Y7
+	VBROADCASTSS const3e638e39<>+0(SB), Y8
+	VMULPS       Y7, Y8, Y8
+	VBROADCASTSS const3e924925<>+0(SB), Y9
+	VADDPS       Y9, Y8, Y8
+	VMULPS       Y7, Y8, Y8
+	VBROADCASTSS const3ecccccd<>+0(SB), Y9
+	VADDPS       Y9, Y8, Y8
+	VMULPS       Y7, Y8, Y8
+	VBROADCASTSS const3f2aaaab<>+0(SB), Y9
+	VADDPS       Y9, Y8, Y8
+	VMULPS       Y8, Y7, Y7
+	VSUBPS       Y7, Y5, Y7
 	VMULPS       Y7, Y6, Y6
-	VSUBPS       Y6, Y1, Y1
-	VMULPS       Y1, Y5, Y1
-	VSUBPS       Y1, Y4, Y1
-	VADDPS       Y1, Y3, Y1
-	VADDPS       Y1, Y0, Y0
-	VXORPS       Y1, Y1, Y1
-	VCMPPS       $0x11, Y1, Y2, Y1
+	VCVTDQ2PS    Y4, Y4
+	VBROADCASTSS constb95e8083<>+0(SB), Y7
+	VMULPS       Y7, Y4, Y7
+	VSUBPS       Y6, Y7, Y6
+	VBROADCASTSS const3f318000<>+0(SB), Y7
+	VMULPS       Y7, Y4, Y4
+	VADDPS       Y5, Y4, Y4
+	VADDPS       Y6, Y4, Y4
+	VSUBPS       Y2, Y3, Y2
+	VSUBPS       Y2, Y1, Y1
+	VDIVPS       Y3, Y1, Y1
+	VADDPS       Y4, Y1, Y1
+	VXORPS       Y2, Y2, Y2
+	VCMPPS       $0x11, Y2, Y0, Y2
 	VXORPS       Y3, Y3, Y3
-	VANDNPS      Y2, Y1, Y1
-	VADDPS       Y1, Y0, Y0
+	VANDNPS      Y0, Y2, Y0
+	VADDPS       Y0, Y1, Y0
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ         $0x00000020, AX
@@ -3573,104 +3879,102 @@ vectorsDone:
 	JL   restDone
 
 rest:
-	VBROADCASTSS const39500d01<>+0(SB), Y0
-	VBROADCASTSS const42b20000<>+0(SB), Y1
-	VBROADCASTSS (BX), Y2
+	VBROADCASTSS (BX), Y0
 	ADDQ         SI, BX
-	VBROADCASTSS const80000000<>+0(SB), Y3
-	VANDPS       Y3, Y2, Y3
-	VXORPS       Y3, Y2, Y3
-	VBROADCASTSS const80000000<>+0(SB), Y4
-	VXORPS       Y4, Y3, Y3
-	VBROADCASTSS constc2d00000<>+0(SB), Y4
-	VCMPPS       $0x11, Y4, Y3, Y5
-	VBLENDVPS    Y5, Y4, Y3, Y3
-	VCMPPS       $0x11, Y3, Y1, Y4
-	VBLENDVPS    Y4, Y1, Y3, Y1
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Y3
-	VMULPS       Y3, Y1, Y3
-	VCVTPS2DQ    Y3, Y3
-	VCVTDQ2PS    Y3, Y4
-	VBROADCASTSS const3f318000<>+0(SB), Y5
-	VMULPS       Y5, Y4, Y5
-	VSUBPS       Y5, Y1, Y1
-	VBROADCASTSS constb95e8083<>+0(SB), Y5
-	VMULPS       Y5, Y4, Y4
+	VBROADCASTSS const80000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y1
+	VXORPS       Y1, Y0, Y1
+	VBROADCASTSS const80000000<>+0(SB), Y2
+	VXORPS       Y2, Y1, Y1
+	VBROADCASTSS constc2d00000<>+0(SB), Y2
+	VMAXPS       Y1, Y2, Y1
+	VBROADCASTSS const42b20000<>+0(SB), Y2
+	VMINPS       Y1, Y2, Y1
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y2
+	VMULPS       Y2, Y1, Y2
+	VCVTPS2DQ    Y2, Y2
+	VCVTDQ2PS    Y2, Y3
+	VBROADCASTSS const3f318000<>+0(SB), Y4
+	VMULPS       Y4, Y3, Y4
 	VSUBPS       Y4, Y1, Y1
-	VMULPS       Y1, Y0, Y0
+	VBROADCASTSS constb95e8083<>+0(SB), Y4
+	VMULPS       Y4, Y3, Y3
+	VSUBPS       Y3, Y1, Y1
+	VBROADCASTSS const39500d01<>+0(SB), Y3
+	VMULPS       Y1, Y3, Y3
 	VBROADCASTSS const3ab60b61<>+0(SB), Y4
-	VADDPS       Y4, Y0, Y0
-	VMULPS       Y1, Y0, Y0
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y1, Y3, Y3
 	VBROADCASTSS const3c088889<>+0(SB), Y4
-	VADDPS       Y4, Y0, Y0
-	VMULPS       Y1, Y0, Y0
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y1, Y3, Y3
 	VBROADCASTSS const3d2aaaab<>+0(SB), Y4
-	VADDPS       Y4, Y0, Y0
-	VMULPS       Y1, Y0, Y0
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y1, Y3, Y3
 	VBROADCASTSS const3e2aaaab<>+0(SB), Y4
-	VADDPS       Y4, Y0, Y0
-	VMULPS       Y1, Y0, Y0
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y1, Y3, Y3
 	VBROADCASTSS const3f000000<>+0(SB), Y4
-	VADDPS       Y4, Y0, Y0
-	VMULPS       Y1, Y0, Y0
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y1, Y3, Y3
 	VBROADCASTSS const3f800000<>+0(SB), Y4
-	VADDPS       Y4, Y0, Y0
-	VMULPS       Y1, Y0, Y0
-	VBROADCASTSS const3f800000<>+0(SB), Y1
-	VADDPS       Y1, Y0, Y0
-	VPSRAD       $0x01, Y3, Y1
-	VPSLLD       $0x17, Y1, Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y1, Y3, Y1
+	VBROADCASTSS const3f800000<>+0(SB), Y3
+	VADDPS       Y3, Y1, Y1
+	VPSRAD       $0x01, Y2, Y3
+	VPSLLD       $0x17, Y3, Y4
 	VBROADCASTSS const3f800000<>+0(SB), Y5
 	VPADDD       Y5, Y4, Y4
-	VMULPS       Y4, Y0, Y0
-	VPSUBD       Y1, Y3, Y1
-	VPSLLD       $0x17, Y1, Y1
+	VMULPS       Y4, Y1, Y1
+	VPSUBD       Y3, Y2, Y2
+	VPSLLD       $0x17, Y2, Y2
 	VBROADCASTSS const3f800000<>+0(SB), Y3
-	VPADDD       Y3, Y1, Y1
-	VMULPS       Y1, Y0, Y0
-	VBROADCASTSS const3f800000<>+0(SB), Y1
-	VADDPS       Y0, Y1, Y3
-	VSUBPS       Y1, Y3, Y1
-	VSUBPS       Y1, Y0, Y0
-	VDIVPS       Y3, Y0, Y0
-	VBROADCASTSS const3f3504f3<>+0(SB), Y1
-	VPSUBD       Y1, Y3, Y1
-	VPSRAD       $0x17, Y1, Y1
-	VCVTDQ2PS    Y1, Y4
-	VBROADCASTSS const3f318000<>+0(SB), Y5
-	VMULPS       Y5, Y4, Y5
-	VPSLLD       $0x17, Y1, Y1
-	VPSUBD       Y1, Y3, Y1
-	VBROADCASTSS const3f800000<>+0(SB), Y3
-	VSUBPS       Y3, Y1, Y1
-	VADDPS       Y1, Y5, Y3
-	VBROADCASTSS constb95e8083<>+0(SB), Y5
-	VMULPS       Y5, Y4, Y4
-	VBROADCASTSS const40000000<>+0(SB), Y5
-	VADDPS       Y5, Y1, Y5
-	VDIVPS       Y5, Y1, Y5
-	VMULPS       Y5, Y5, Y6
-	VBROADCASTSS const3e638e39<>+0(SB), Y7
-	VMULPS       Y6, Y7, Y7
-	VBROADCASTSS const3e924925<>+0(SB), Y8
-	VADDPS       Y8, Y7, Y7
-	VMULPS       Y6, Y7, Y7
-	VBROADCASTSS const3ecccccd<>+0(SB), Y8
-	VADDPS       Y8, Y7, Y7
-	VMULPS       Y6, Y7, Y7
-	VBROADCASTSS const3f2aaaab<>+0(SB), Y8
-	VADDPS       Y8, Y7, Y7
+	VPADDD       Y3, Y2, Y2
+	VMULPS       Y2, Y1, Y1
+	VBROADCASTSS const3f800000<>+0(SB), Y2
+	VADDPS       Y1, Y2, Y3
+	VBROADCASTSS const3f3504f3<>+0(SB), Y4
+	VPSUBD       Y4, Y3, Y4
+	VPSRAD       $0x17, Y4, Y4
+	VPSLLD       $0x17, Y4, Y5
+	VPSUBD       Y5, Y3, Y5
+	VBROADCASTSS const3f800000<>+0(SB), Y6
+	VSUBPS       Y6, Y5, Y5
+	VBROADCASTSS const40000000<>+0(SB), Y6
+	VADDPS       Y6, Y5, Y6
+	VDIVPS       Y6, Y5, Y6
+	VMULPS       Y6, Y6, Y7
+	VBROADCASTSS const3e638e39<>+0(SB), Y8
+	VMULPS       Y7, Y8, Y8
+	VBROADCASTSS const3e924925<>+0(SB), Y9
+	VADDPS       Y9, Y8, Y8
+	VMULPS       Y7, Y8, Y8
+	VBROADCASTSS const3ecccccd<>+0(SB), Y9
+	VADDPS       Y9, Y8, Y8
+	VMULPS       Y7, Y8, Y8
+	VBROADCASTSS const3f2aaaab<>+0(SB), Y9
+	VADDPS       Y9, Y8, Y8
+	VMULPS       Y8, Y7, Y7
+	VSUBPS       Y7, Y5, Y7
 	VMULPS       Y7, Y6, Y6
-	VSUBPS       Y6, Y1, Y1
-	VMULPS       Y1, Y5, Y1
-	VSUBPS       Y1, Y4, Y1
-	VADDPS       Y1, Y3, Y1
-	VADDPS       Y1, Y0, Y0
-	VXORPS       Y1, Y1, Y1
-	VCMPPS       $0x11, Y1, Y2, Y1
+	VCVTDQ2PS    Y4, Y4
+	VBROADCASTSS constb95e8083<>+0(SB), Y7
+	VMULPS       Y7, Y4, Y7
+	VSUBPS       Y6, Y7, Y6
+	VBROADCASTSS const3f318000<>+0(SB), Y7
+	VMULPS       Y7, Y4, Y4
+	VADDPS       Y5, Y4, Y4
+	VADDPS       Y6, Y4, Y4
+	VSUBPS       Y2, Y3, Y2
+	VSUBPS       Y2, Y1, Y1
+	VDIVPS       Y3, Y1, Y1
+	VADDPS       Y4, Y1, Y1
+	VXORPS       Y2, Y2, Y2
+	VCMPPS       $0x11, Y2, Y0, Y2
 	VXORPS       Y3, Y3, Y3
-	VANDNPS      Y2, Y1, Y1
-	VADDPS       Y1, Y0, Y0
+	VANDNPS      Y0, Y2, Y0
+	VADDPS       Y0, Y1, Y0
 	VMOVSS       X0, (AX)
 	ADDQ         $0x04, AX
 	SUBQ         $0x00000001, CX
@@ -3711,157 +4015,6 @@ aReady:
 	XORQ         R8, R8
 
 bReady:
-	CMPQ CX, $0x00000010
-	JL   severalDone
-
-several:
-	PREFETCHT0   4096(BX)
-	VMOVUPS      (BX), Y0
-	LEAQ         (BX)(SI*4), BX
-	VMOVUPS      (BX), Y1
-	LEAQ         (BX)(SI*4), BX
-	VBROADCASTSS consta5000000<>+0(SB), Y2
-	VMULPS       Y2, Y0, Y0
-	VMULPS       Y2, Y1, Y1
-	VXORPS       Y2, Y2, Y2
-	VCMPPS       $0x11, Y0, Y2, Y3
-	VCMPPS       $0x11, Y1, Y2, Y2
-	VXORPS       Y4, Y4, Y4
-	VBROADCASTSS const3f800000<>+0(SB), Y4
-	VANDNPS      Y4, Y3, Y3
-	VANDNPS      Y4, Y2, Y2
-	VADDPS       Y0, Y3, Y4
-	VADDPS       Y1, Y2, Y5
-	VSUBPS       Y3, Y4, Y3
-	VSUBPS       Y2, Y5, Y2
-	VSUBPS       Y3, Y0, Y0
-	VSUBPS       Y2, Y1, Y1
-	VDIVPS       Y4, Y0, Y0
-	VDIVPS       Y5, Y1, Y1
-	VBROADCASTSS const3f3504f3<>+0(SB), Y2
-	VPSUBD       Y2, Y4, Y3
-	VPSUBD       Y2, Y5, Y2
-	VPSRAD       $0x17, Y3, Y3
-	VPSRAD       $0x17, Y2, Y2
-	VCVTDQ2PS    Y3, Y6
-	VCVTDQ2PS    Y2, Y7
-	VBROADCASTSS const3f318000<>+0(SB), Y8
-	VMULPS       Y8, Y6, Y9
-	VMULPS       Y8, Y7, Y8
-	VPSLLD       $0x17, Y3, Y3
-	VPSLLD       $0x17, Y2, Y2
-	VPSUBD       Y3, Y4, Y3
-	VPSUBD       Y2, Y5, Y2
-	VBROADCASTSS const3f800000<>+0(SB), Y4
-	VSUBPS       Y4, Y3, Y3
-	VSUBPS       Y4, Y2, Y2
-	VADDPS       Y3, Y9, Y4
-	VADDPS       Y2, Y8, Y5
-	VBROADCASTSS constb95e8083<>+0(SB), Y8
-	VMULPS       Y8, Y6, Y6
-	VMULPS       Y8, Y7, Y7
-	VBROADCASTSS const40000000<>+0(SB), Y8
-	VADDPS       Y8, Y3, Y9
-	VADDPS       Y8, Y2, Y8
-	VDIVPS       Y9, Y3, Y9
-	VDIVPS       Y8, Y2, Y8
-	VMULPS       Y9, Y9, Y10
-	VMULPS       Y8, Y8, Y11
-	VBROADCASTSS const3e638e39<>+0(SB), Y12
-	VMULPS       Y10, Y12, Y13
-	VMULPS       Y11, Y12, Y12
-	VBROADCASTSS const3e924925<>+0(SB), Y14
-	VADDPS       Y14, Y13, Y13
-	VADDPS       Y14, Y12, Y12
-	VMULPS       Y10, Y13, Y13
-	VMULPS       Y11, Y12, Y12
-	VBROADCASTSS const3ecccccd<>+0(SB), Y14
-	VADDPS       Y14, Y13, Y13
-	VADDPS       Y14, Y12, Y12
-	VMULPS       Y10, Y13, Y13
-	VMULPS       Y11, Y12, Y12
-	VBROADCASTSS const3f2aaaab<>+0(SB), Y14
-	VADDPS       Y14, Y13, Y13
-	VADDPS       Y14, Y12, Y12
-	VMULPS       Y13, Y10, Y10
-	VMULPS       Y12, Y11, Y11
-	VSUBPS       Y10, Y3, Y3
-	VSUBPS       Y11, Y2, Y2
-	VMULPS       Y3, Y9, Y3
-	VMULPS       Y2, Y8, Y2
-	VSUBPS       Y3, Y6, Y3
-	VSUBPS       Y2, Y7, Y2
-	VADDPS       Y3, Y4, Y3
-	VADDPS       Y2, Y5, Y2
-	VADDPS       Y3, Y0, Y0
-	VADDPS       Y2, Y1, Y1
-	VBROADCASTSS constc0000000<>+0(SB), Y2
-	VMULPS       Y2, Y0, Y0
-	VMULPS       Y2, Y1, Y1
-	VSQRTPS      Y0, Y0
-	VSQRTPS      Y1, Y1
-	VBROADCASTSS const40000000<>+0(SB), Y2
-	PREFETCHT0   4096(DI)
-	VMOVUPS      (DI), Y3
-	LEAQ         (DI)(R8*4), DI
-	VMOVUPS      (DI), Y4
-	LEAQ         (DI)(R8*4), DI
-	VPSRAD       $0x1f, Y3, Y5
-	VPSRAD       $0x1f, Y4, Y6
-	VXORPS       Y5, Y3, Y3
-	VXORPS       Y6, Y4, Y4
-	VPSUBD       Y3, Y2, Y3
-	VPSUBD       Y4, Y2, Y2
-	VCVTDQ2PS    Y3, Y3
-	VCVTDQ2PS    Y2, Y2
-	VBROADCASTSS const30c90fdb<>+0(SB), Y4
-	VMULPS       Y4, Y3, Y3
-	VMULPS       Y4, Y2, Y2
-	VMULPS       Y3, Y3, Y4
-	VMULPS       Y2, Y2, Y5
-	VBROADCASTSS const2f309231<>+0(SB), Y6
-	VMULPS       Y4, Y6, Y7
-	VMULPS       Y5, Y6, Y6
-	VBROADCASTSS constb2d7322b<>+0(SB), Y8
-	VADDPS       Y8, Y7, Y7
-	VADDPS       Y8, Y6, Y6
-	VMULPS       Y4, Y7, Y7
-	VMULPS       Y5, Y6, Y6
-	VBROADCASTSS const3638ef1d<>+0(SB), Y8
-	VADDPS       Y8, Y7, Y7
-	VADDPS       Y8, Y6, Y6
-	VMULPS       Y4, Y7, Y7
-	VMULPS       Y5, Y6, Y6
-	VBROADCASTSS constb9500d01<>+0(SB), Y8
-	VADDPS       Y8, Y7, Y7
-	VADDPS       Y8, Y6, Y6
-	VMULPS       Y4, Y7, Y7
-	VMULPS       Y5, Y6, Y6
-	VBROADCASTSS const3c088889<>+0(SB), Y8
-	VADDPS       Y8, Y7, Y7
-	VADDPS       Y8, Y6, Y6
-	VMULPS       Y4, Y7, Y7
-	VMULPS       Y5, Y6, Y6
-	VBROADCASTSS constbe2aaaab<>+0(SB), Y8
-	VADDPS       Y8, Y7, Y7
-	VADDPS       Y8, Y6, Y6
-	VMULPS       Y7, Y4, Y4
-	VMULPS       Y6, Y5, Y5
-	VMULPS       Y4, Y3, Y4
-	VMULPS       Y5, Y2, Y5
-	VADDPS       Y4, Y3, Y3
-	VADDPS       Y5, Y2, Y2
-	VMULPS       Y3, Y0, Y0
-	VMULPS       Y2, Y1, Y1
-	VMOVUPS      Y0, (AX)
-	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	VMOVUPS      Y1, 32(AX)
-	ADDQ         $0x00000040, AX
-	SUBQ         $0x00000010, CX
-	CMPQ         CX, $0x00000010
-	JGE          several
-
-severalDone:
 	CMPQ CX, $0x00000008
 	JL   vectorsDone
 
@@ -3877,52 +4030,52 @@ vectors:
 	VBROADCASTSS const3f800000<>+0(SB), Y2
 	VANDNPS      Y2, Y1, Y1
 	VADDPS       Y0, Y1, Y2
+	VBROADCASTSS const3f3504f3<>+0(SB), Y3
+	VPSUBD       Y3, Y2, Y3
+	VPSRAD       $0x17, Y3, Y3
+	VPSLLD       $0x17, Y3, Y4
+	VPSUBD       Y4, Y2, Y4
+	VBROADCASTSS const3f800000<>+0(SB), Y5
+	VSUBPS       Y5, Y4, Y4
+	VBROADCASTSS const40000000<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y5
+	VDIVPS       Y5, Y4, Y5
+	VMULPS       Y5, Y5, Y6
+	VBROADCASTSS const3e638e39<>+0(SB), Y7
+	VMULPS       Y6, Y7, Y7
+	VBROADCASTSS const3e924925<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VMULPS       Y6, Y7, Y7
+	VBROADCASTSS const3ecccccd<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VMULPS       Y6, Y7, Y7
+	VBROADCASTSS const3f2aaaab<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VMULPS       Y7, Y6, Y6
+	VSUBPS       Y6, Y4, Y6
+	VMULPS       Y6, Y5, Y5
+	VCVTDQ2PS    Y3, Y3
+	VBROADCASTSS constb95e8083<>+0(SB), Y6
+	VMULPS       Y6, Y3, Y6
+	VSUBPS       Y5, Y6, Y5
+	VBROADCASTSS const3f318000<>+0(SB), Y6
+	VMULPS       Y6, Y3, Y3
+	VADDPS       Y4, Y3, Y3
+	VADDPS       Y5, Y3, Y3
 	VSUBPS       Y1, Y2, Y1
 	VSUBPS       Y1, Y0, Y0
 	VDIVPS       Y2, Y0, Y0
-	VBROADCASTSS const3f3504f3<>+0(SB), Y1
-	VPSUBD       Y1, Y2, Y1
-	VPSRAD       $0x17, Y1, Y1
-	VCVTDQ2PS    Y1, Y3
-	VBROADCASTSS const3f318000<>+0(SB), Y4
-	VMULPS       Y4, Y3, Y4
-	VPSLLD       $0x17, Y1, Y1
-	VPSUBD       Y1, Y2, Y1
-	VBROADCASTSS const3f800000<>+0(SB), Y2
-	VSUBPS       Y2, Y1, Y1
-	VADDPS       Y1, Y4, Y2
-	VBROADCASTSS constb95e8083<>+0(SB), Y4
-	VMULPS       Y4, Y3, Y3
-	VBROADCASTSS const40000000<>+0(SB), Y4
-	VADDPS       Y4, Y1, Y4
-	VDIVPS       Y4, Y1, Y4
-	VMULPS       Y4, Y4, Y5
-	VBROADCASTSS const3e638e39<>+0(SB), Y6
-	VMULPS       Y5, Y6, Y6
-	VBROADCASTSS const3e924925<>+0(SB), Y7
-	VADDPS       Y7, Y6, Y6
-	VMULPS       Y5, Y6, Y6
-	VBROADCASTSS const3ecccccd<>+0(SB), Y7
-	VADDPS       Y7, Y6, Y6
-	VMULPS       Y5, Y6, Y6
-	VBROADCASTSS const3f2aaaab<>+0(SB), Y7
-	VADDPS       Y7, Y6, Y6
-	VMULPS       Y6, Y5, Y5
-	VSUBPS       Y5, Y1, Y1
-	VMULPS       Y1, Y4, Y1
-	VSUBPS       Y1, Y3, Y1
-	VADDPS       Y1, Y2, Y1
-	VADDPS       Y1, Y0, Y0
+	VADDPS       Y3, Y0, Y0
 	VBROADCASTSS constc0000000<>+0(SB), Y1
 	VMULPS       Y1, Y0, Y0
 	VSQRTPS      Y0, Y0
-	VBROADCASTSS const40000000<>+0(SB), Y1
 	PREFETCHT0   4096(DI)
-	VMOVUPS      (DI), Y2
+	VMOVUPS      (DI), Y1
 	LEAQ         (DI)(R8*4), DI
-	VPSRAD       $0x1f, Y2, Y3
-	VXORPS       Y3, Y2, Y2
-	VPSUBD       Y2, Y1, Y1
+	VPSRAD       $0x1f, Y1, Y2
+	VXORPS       Y2, Y1, Y1
+	VBROADCASTSS const40000000<>+0(SB), Y2
+	VPSUBD       Y1, Y2, Y1
 	VCVTDQ2PS    Y1, Y1
 	VBROADCASTSS const30c90fdb<>+0(SB), Y2
 	VMULPS       Y2, Y1, Y1
@@ -3971,51 +4124,51 @@ rest:
 	VBROADCASTSS const3f800000<>+0(SB), Y2
 	VANDNPS      Y2, Y1, Y1
 	VADDPS       Y0, Y1, Y2
+	VBROADCASTSS const3f3504f3<>+0(SB), Y3
+	VPSUBD       Y3, Y2, Y3
+	VPSRAD       $0x17, Y3, Y3
+	VPSLLD       $0x17, Y3, Y4
+	VPSUBD       Y4, Y2, Y4
+	VBROADCASTSS const3f800000<>+0(SB), Y5
+	VSUBPS       Y5, Y4, Y4
+	VBROADCASTSS const40000000<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y5
+	VDIVPS       Y5, Y4, Y5
+	VMULPS       Y5, Y5, Y6
+	VBROADCASTSS const3e638e39<>+0(SB), Y7
+	VMULPS       Y6, Y7, Y7
+	VBROADCASTSS const3e924925<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VMULPS       Y6, Y7, Y7
+	VBROADCASTSS const3ecccccd<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VMULPS       Y6, Y7, Y7
+	VBROADCASTSS const3f2aaaab<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VMULPS       Y7, Y6, Y6
+	VSUBPS       Y6, Y4, Y6
+	VMULPS       Y6, Y5, Y5
+	VCVTDQ2PS    Y3, Y3
+	VBROADCASTSS constb95e8083<>+0(SB), Y6
+	VMULPS       Y6, Y3, Y6
+	VSUBPS       Y5, Y6, Y5
+	VBROADCASTSS const3f318000<>+0(SB), Y6
+	VMULPS       Y6, Y3, Y3
+	VADDPS       Y4, Y3, Y3
+	VADDPS       Y5, Y3, Y3
 	VSUBPS       Y1, Y2, Y1
 	VSUBPS       Y1, Y0, Y0
 	VDIVPS       Y2, Y0, Y0
-	VBROADCASTSS const3f3504f3<>+0(SB), Y1
-	VPSUBD       Y1, Y2, Y1
-	VPSRAD       $0x17, Y1, Y1
-	VCVTDQ2PS    Y1, Y3
-	VBROADCASTSS const3f318000<>+0(SB), Y4
-	VMULPS       Y4, Y3, Y4
-	VPSLLD       $0x17, Y1, Y1
-	VPSUBD       Y1, Y2, Y1
-	VBROADCASTSS const3f800000<>+0(SB), Y2
-	VSUBPS       Y2, Y1, Y1
-	VADDPS       Y1, Y4, Y2
-	VBROADCASTSS constb95e8083<>+0(SB), Y4
-	VMULPS       Y4, Y3, Y3
-	VBROADCASTSS const40000000<>+0(SB), Y4
-	VADDPS       Y4, Y1, Y4
-	VDIVPS       Y4, Y1, Y4
-	VMULPS       Y4, Y4, Y5
-	VBROADCASTSS const3e638e39<>+0(SB), Y6
-	VMULPS       Y5, Y6, Y6
-	VBROADCASTSS const3e924925<>+0(SB), Y7
-	VADDPS       Y7, Y6, Y6
-	VMULPS       Y5, Y6, Y6
-	VBROADCASTSS const3ecccccd<>+0(SB), Y7
-	VADDPS       Y7, Y6, Y6
-	VMULPS       Y5, Y6, Y6
-	VBROADCASTSS const3f2aaaab<>+0(SB), Y7
-	VADDPS       Y7, Y6, Y6
-	VMULPS       Y6, Y5, Y5
-	VSUBPS       Y5, Y1, Y1
-	VMULPS       Y1, Y4, Y1
-	VSUBPS       Y1, Y3, Y1
-	VADDPS       Y1, Y2, Y1
-	VADDPS       Y1, Y0, Y0
+	VADDPS       Y3, Y0, Y0
 	VBROADCASTSS constc0000000<>+0(SB), Y1
 	VMULPS       Y1, Y0, Y0
 	VSQRTPS      Y0, Y0
-	VBROADCASTSS const40000000<>+0(SB), Y1
-	VBROADCASTSS (DI), Y2
+	VBROADCASTSS (DI), Y1
 	ADDQ         R8, DI
-	VPSRAD       $0x1f, Y2, Y3
-	VXORPS       Y3, Y2, Y2
-	VPSUBD       Y2, Y1, Y1
+	VPSRAD       $0x1f, Y1, Y2
+	VXORPS       Y2, Y1, Y1
+	VBROADCASTSS const40000000<>+0(SB), Y2
+	VPSUBD       Y1, Y2, Y1
 	VCVTDQ2PS    Y1, Y1
 	VBROADCASTSS const30c90fdb<>+0(SB), Y2
 	VMULPS       Y2, Y1, Y1
@@ -4096,31 +4249,31 @@ aReady:
 	JL   severalDone
 
 several:
-	VBROADCASTSS const3f800000<>+0(SB), Y0
 	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y0
+	LEAQ         (BX)(SI*4), BX
 	VMOVUPS      (BX), Y1
 	LEAQ         (BX)(SI*4), BX
+	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Y2
 	LEAQ         (BX)(SI*4), BX
-	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Y3
 	LEAQ         (BX)(SI*4), BX
-	VMOVUPS      (BX), Y4
-	LEAQ         (BX)(SI*4), BX
+	VSQRTPS      Y0, Y0
 	VSQRTPS      Y1, Y1
 	VSQRTPS      Y2, Y2
 	VSQRTPS      Y3, Y3
-	VSQRTPS      Y4, Y4
-	VDIVPS       Y1, Y0, Y1
-	VDIVPS       Y2, Y0, Y2
-	VDIVPS       Y3, Y0, Y3
-	VDIVPS       Y4, Y0, Y0
-	VMOVUPS      Y1, (AX)
+	VBROADCASTSS const3f800000<>+0(SB), Y4
+	VDIVPS       Y0, Y4, Y0
+	VDIVPS       Y1, Y4, Y1
+	VDIVPS       Y2, Y4, Y2
+	VDIVPS       Y3, Y4, Y3
+	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	VMOVUPS      Y2, 32(AX)
-	VMOVUPS      Y3, 64(AX)
+	VMOVUPS      Y1, 32(AX)
+	VMOVUPS      Y2, 64(AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
-	VMOVUPS      Y0, 96(AX)
+	VMOVUPS      Y3, 96(AX)
 	ADDQ         $0x00000080, AX
 	SUBQ         $0x00000020, CX
 	CMPQ         CX, $0x00000020
@@ -4131,12 +4284,12 @@ severalDone:
 	JL   vectorsDone
 
 vectors:
-	VBROADCASTSS const3f800000<>+0(SB), Y0
 	PREFETCHT0   4096(BX)
-	VMOVUPS      (BX), Y1
+	VMOVUPS      (BX), Y0
 	LEAQ         (BX)(SI*4), BX
-	VSQRTPS      Y1, Y1
-	VDIVPS       Y1, Y0, Y0
+	VSQRTPS      Y0, Y0
+	VBROADCASTSS const3f800000<>+0(SB), Y1
+	VDIVPS       Y0, Y1, Y0
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ         $0x00000020, AX
@@ -4150,11 +4303,11 @@ vectorsDone:
 	JL   restDone
 
 rest:
-	VBROADCASTSS const3f800000<>+0(SB), Y0
-	VBROADCASTSS (BX), Y1
+	VBROADCASTSS (BX), Y0
 	ADDQ         SI, BX
-	VSQRTPS      Y1, Y1
-	VDIVPS       Y1, Y0, Y0
+	VSQRTPS      Y0, Y0
+	VBROADCASTSS const3f800000<>+0(SB), Y1
+	VDIVPS       Y0, Y1, Y0
 	VMOVSS       X0, (AX)
 	ADDQ         $0x04, AX
 	SUBQ         $0x00000001, CX
@@ -4187,51 +4340,51 @@ aReady:
 	JL   severalDone
 
 several:
-	VXORPS       Y0, Y0, Y0
 	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y0
+	LEAQ         (BX)(SI*4), BX
 	VMOVUPS      (BX), Y1
 	LEAQ         (BX)(SI*4), BX
+	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Y2
 	LEAQ         (BX)(SI*4), BX
-	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Y3
 	LEAQ         (BX)(SI*4), BX
-	VMOVUPS      (BX), Y4
-	LEAQ         (BX)(SI*4), BX
-	VBROADCASTSS const80000000<>+0(SB), Y5
-	VANDPS       Y5, Y1, Y6
-	VANDPS       Y5, Y2, Y7
-	VANDPS       Y5, Y3, Y8
-	VANDPS       Y5, Y4, Y5
+	VBROADCASTSS const80000000<>+0(SB), Y4
+	VANDPS       Y4, Y0, Y5
+	VANDPS       Y4, Y1, Y6
+	VANDPS       Y4, Y2, Y7
+	VANDPS       Y4, Y3, Y4
+	VXORPS       Y5, Y0, Y5
 	VXORPS       Y6, Y1, Y6
 	VXORPS       Y7, Y2, Y7
-	VXORPS       Y8, Y3, Y8
-	VXORPS       Y5, Y4, Y5
-	VCMPPS       $0x11, Y6, Y0, Y6
-	VCMPPS       $0x11, Y7, Y0, Y7
-	VCMPPS       $0x11, Y8, Y0, Y8
-	VCMPPS       $0x11, Y5, Y0, Y0
-	VBROADCASTSS const3f800000<>+0(SB), Y5
-	VBROADCASTSS const80000000<>+0(SB), Y9
-	VANDPS       Y9, Y1, Y1
-	VANDPS       Y9, Y2, Y2
-	VANDPS       Y9, Y3, Y3
-	VANDPS       Y9, Y4, Y4
-	VORPS        Y1, Y5, Y1
-	VORPS        Y2, Y5, Y2
-	VORPS        Y3, Y5, Y3
-	VORPS        Y4, Y5, Y4
-	VXORPS       Y5, Y5, Y5
-	VBLENDVPS    Y6, Y1, Y5, Y1
-	VBLENDVPS    Y7, Y2, Y5, Y2
-	VBLENDVPS    Y8, Y3, Y5, Y3
-	VBLENDVPS    Y0, Y4, Y5, Y0
-	VMOVUPS      Y1, (AX)
+	VXORPS       Y4, Y3, Y4
+	VXORPS       Y8, Y8, Y8
+	VCMPPS       $0x11, Y5, Y8, Y5
+	VCMPPS       $0x11, Y6, Y8, Y6
+	VCMPPS       $0x11, Y7, Y8, Y7
+	VCMPPS       $0x11, Y4, Y8, Y4
+	VBROADCASTSS const80000000<>+0(SB), Y8
+	VANDPS       Y8, Y0, Y0
+	VANDPS       Y8, Y1, Y1
+	VANDPS       Y8, Y2, Y2
+	VANDPS       Y8, Y3, Y3
+	VBROADCASTSS const3f800000<>+0(SB), Y8
+	VORPS        Y0, Y8, Y0
+	VORPS        Y1, Y8, Y1
+	VORPS        Y2, Y8, Y2
+	VORPS        Y3, Y8, Y3
+	VXORPS       Y8, Y8, Y8
+	VBLENDVPS    Y5, Y0, Y8, Y0
+	VBLENDVPS    Y6, Y1, Y8, Y1
+	VBLENDVPS    Y7, Y2, Y8, Y2
+	VBLENDVPS    Y4, Y3, Y8, Y3
+	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	VMOVUPS      Y2, 32(AX)
-	VMOVUPS      Y3, 64(AX)
+	VMOVUPS      Y1, 32(AX)
+	VMOVUPS      Y2, 64(AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
-	VMOVUPS      Y0, 96(AX)
+	VMOVUPS      Y3, 96(AX)
 	ADDQ         $0x00000080, AX
 	SUBQ         $0x00000020, CX
 	CMPQ         CX, $0x00000020
@@ -4242,20 +4395,20 @@ severalDone:
 	JL   vectorsDone
 
 vectors:
-	VXORPS       Y0, Y0, Y0
 	PREFETCHT0   4096(BX)
-	VMOVUPS      (BX), Y1
+	VMOVUPS      (BX), Y0
 	LEAQ         (BX)(SI*4), BX
-	VBROADCASTSS const80000000<>+0(SB), Y2
-	VANDPS       Y2, Y1, Y2
-	VXORPS       Y2, Y1, Y2
-	VCMPPS       $0x11, Y2, Y0, Y0
-	VBROADCASTSS const3f800000<>+0(SB), Y2
-	VBROADCASTSS const80000000<>+0(SB), Y3
-	VANDPS       Y3, Y1, Y1
-	VORPS        Y1, Y2, Y1
+	VBROADCASTSS const80000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y1
+	VXORPS       Y1, Y0, Y1
 	VXORPS       Y2, Y2, Y2
-	VBLENDVPS    Y0, Y1, Y2, Y0
+	VCMPPS       $0x11, Y1, Y2, Y1
+	VBROADCASTSS const80000000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y0
+	VBROADCASTSS const3f800000<>+0(SB), Y2
+	VORPS        Y0, Y2, Y0
+	VXORPS       Y2, Y2, Y2
+	VBLENDVPS    Y1, Y0, Y2, Y0
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ         $0x00000020, AX
@@ -4269,19 +4422,19 @@ vectorsDone:
 	JL   restDone
 
 rest:
-	VXORPS       Y0, Y0, Y0
-	VBROADCASTSS (BX), Y1
+	VBROADCASTSS (BX), Y0
 	ADDQ         SI, BX
-	VBROADCASTSS const80000000<>+0(SB), Y2
-	VANDPS       Y2, Y1, Y2
-	VXORPS       Y2, Y1, Y2
-	VCMPPS       $0x11, Y2, Y0, Y0
-	VBROADCASTSS const3f800000<>+0(SB), Y2
-	VBROADCASTSS const80000000<>+0(SB), Y3
-	VANDPS       Y3, Y1, Y1
-	VORPS        Y1, Y2, Y1
+	VBROADCASTSS const80000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y1
+	VXORPS       Y1, Y0, Y1
 	VXORPS       Y2, Y2, Y2
-	VBLENDVPS    Y0, Y1, Y2, Y0
+	VCMPPS       $0x11, Y1, Y2, Y1
+	VBROADCASTSS const80000000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y0
+	VBROADCASTSS const3f800000<>+0(SB), Y2
+	VORPS        Y0, Y2, Y0
+	VXORPS       Y2, Y2, Y2
+	VBLENDVPS    Y1, Y0, Y2, Y0
 	VMOVSS       X0, (AX)
 	ADDQ         $0x04, AX
 	SUBQ         $0x00000001, CX
@@ -4330,18 +4483,18 @@ several:
 	VXORPS       Y5, Y1, Y5
 	VXORPS       Y3, Y2, Y3
 	VBROADCASTSS const4b000000<>+0(SB), Y6
-	VCMPPS       $0x11, Y6, Y4, Y7
-	VCMPPS       $0x11, Y6, Y5, Y8
-	VCMPPS       $0x11, Y6, Y3, Y9
-	VADDPS       Y6, Y4, Y10
-	VADDPS       Y6, Y5, Y11
-	VADDPS       Y6, Y3, Y12
-	VSUBPS       Y6, Y10, Y10
-	VSUBPS       Y6, Y11, Y11
-	VSUBPS       Y6, Y12, Y6
-	VBLENDVPS    Y7, Y10, Y4, Y4
-	VBLENDVPS    Y8, Y11, Y5, Y5
-	VBLENDVPS    Y9, Y6, Y3, Y3
+	VADDPS       Y6, Y4, Y7
+	VADDPS       Y6, Y5, Y8
+	VADDPS       Y6, Y3, Y9
+	VSUBPS       Y6, Y7, Y7
+	VSUBPS       Y6, Y8, Y8
+	VSUBPS       Y6, Y9, Y9
+	VCMPPS       $0x11, Y6, Y4, Y10
+	VCMPPS       $0x11, Y6, Y5, Y11
+	VCMPPS       $0x11, Y6, Y3, Y6
+	VBLENDVPS    Y10, Y7, Y4, Y4
+	VBLENDVPS    Y11, Y8, Y5, Y5
+	VBLENDVPS    Y6, Y9, Y3, Y3
 	VBROADCASTSS const80000000<>+0(SB), Y6
 	VANDPS       Y6, Y0, Y0
 	VANDPS       Y6, Y1, Y1
@@ -4371,10 +4524,10 @@ vectors:
 	VANDPS       Y1, Y0, Y1
 	VXORPS       Y1, Y0, Y1
 	VBROADCASTSS const4b000000<>+0(SB), Y2
-	VCMPPS       $0x11, Y2, Y1, Y3
-	VADDPS       Y2, Y1, Y4
-	VSUBPS       Y2, Y4, Y2
-	VBLENDVPS    Y3, Y2, Y1, Y1
+	VADDPS       Y2, Y1, Y3
+	VSUBPS       Y2, Y3, Y3
+	VCMPPS       $0x11, Y2, Y1, Y2
+	VBLENDVPS    Y2, Y3, Y1, Y1
 	VBROADCASTSS const80000000<>+0(SB), Y2
 	VANDPS       Y2, Y0, Y0
 	VORPS        Y0, Y1, Y0
@@ -4397,10 +4550,10 @@ rest:
 	VANDPS       Y1, Y0, Y1
 	VXORPS       Y1, Y0, Y1
 	VBROADCASTSS const4b000000<>+0(SB), Y2
-	VCMPPS       $0x11, Y2, Y1, Y3
-	VADDPS       Y2, Y1, Y4
-	VSUBPS       Y2, Y4, Y2
-	VBLENDVPS    Y3, Y2, Y1, Y1
+	VADDPS       Y2, Y1, Y3
+	VSUBPS       Y2, Y3, Y3
+	VCMPPS       $0x11, Y2, Y1, Y2
+	VBLENDVPS    Y2, Y3, Y1, Y1
 	VBROADCASTSS const80000000<>+0(SB), Y2
 	VANDPS       Y2, Y0, Y0
 	VORPS        Y0, Y1, Y0
@@ -4452,14 +4605,14 @@ several:
 	VXORPS       Y5, Y3, Y5
 	VXORPS       Y4, Y2, Y4
 	VBROADCASTSS const4b000000<>+0(SB), Y6
-	VCMPPS       $0x11, Y6, Y5, Y7
-	VCMPPS       $0x11, Y6, Y4, Y8
-	VADDPS       Y6, Y5, Y9
-	VADDPS       Y6, Y4, Y10
-	VSUBPS       Y6, Y9, Y9
-	VSUBPS       Y6, Y10, Y6
-	VBLENDVPS    Y7, Y9, Y5, Y5
-	VBLENDVPS    Y8, Y6, Y4, Y4
+	VADDPS       Y6, Y5, Y7
+	VADDPS       Y6, Y4, Y8
+	VSUBPS       Y6, Y7, Y7
+	VSUBPS       Y6, Y8, Y8
+	VCMPPS       $0x11, Y6, Y5, Y9
+	VCMPPS       $0x11, Y6, Y4, Y6
+	VBLENDVPS    Y9, Y7, Y5, Y5
+	VBLENDVPS    Y6, Y8, Y4, Y4
 	VBROADCASTSS const80000000<>+0(SB), Y6
 	VANDPS       Y6, Y3, Y7
 	VANDPS       Y6, Y2, Y6
@@ -4500,10 +4653,10 @@ vectors:
 	VANDPS       Y2, Y1, Y2
 	VXORPS       Y2, Y1, Y2
 	VBROADCASTSS const4b000000<>+0(SB), Y3
-	VCMPPS       $0x11, Y3, Y2, Y4
-	VADDPS       Y3, Y2, Y5
-	VSUBPS       Y3, Y5, Y3
-	VBLENDVPS    Y4, Y3, Y2, Y2
+	VADDPS       Y3, Y2, Y4
+	VSUBPS       Y3, Y4, Y4
+	VCMPPS       $0x11, Y3, Y2, Y3
+	VBLENDVPS    Y3, Y4, Y2, Y2
 	VBROADCASTSS const80000000<>+0(SB), Y3
 	VANDPS       Y3, Y1, Y3
 	VORPS        Y3, Y2, Y2
@@ -4536,10 +4689,10 @@ rest:
 	VANDPS       Y2, Y1, Y2
 	VXORPS       Y2, Y1, Y2
 	VBROADCASTSS const4b000000<>+0(SB), Y3
-	VCMPPS       $0x11, Y3, Y2, Y4
-	VADDPS       Y3, Y2, Y5
-	VSUBPS       Y3, Y5, Y3
-	VBLENDVPS    Y4, Y3, Y2, Y2
+	VADDPS       Y3, Y2, Y4
+	VSUBPS       Y3, Y4, Y4
+	VCMPPS       $0x11, Y3, Y2, Y3
+	VBLENDVPS    Y3, Y4, Y2, Y2
 	VBROADCASTSS const80000000<>+0(SB), Y3
 	VANDPS       Y3, Y1, Y3
 	VORPS        Y3, Y2, Y2
@@ -4598,18 +4751,18 @@ several:
 	VXORPS       Y5, Y1, Y5
 	VXORPS       Y3, Y2, Y3
 	VBROADCASTSS const4b000000<>+0(SB), Y6
-	VCMPPS       $0x11, Y6, Y4, Y7
-	VCMPPS       $0x11, Y6, Y5, Y8
-	VCMPPS       $0x11, Y6, Y3, Y9
-	VADDPS       Y6, Y4, Y10
-	VADDPS       Y6, Y5, Y11
-	VADDPS       Y6, Y3, Y12
-	VSUBPS       Y6, Y10, Y10
-	VSUBPS       Y6, Y11, Y11
-	VSUBPS       Y6, Y12, Y6
-	VBLENDVPS    Y7, Y10, Y4, Y4
-	VBLENDVPS    Y8, Y11, Y5, Y5
-	VBLENDVPS    Y9, Y6, Y3, Y3
+	VADDPS       Y6, Y4, Y7
+	VADDPS       Y6, Y5, Y8
+	VADDPS       Y6, Y3, Y9
+	VSUBPS       Y6, Y7, Y7
+	VSUBPS       Y6, Y8, Y8
+	VSUBPS       Y6, Y9, Y9
+	VCMPPS       $0x11, Y6, Y4, Y10
+	VCMPPS       $0x11, Y6, Y5, Y11
+	VCMPPS       $0x11, Y6, Y3, Y6
+	VBLENDVPS    Y10, Y7, Y4, Y4
+	VBLENDVPS    Y11, Y8, Y5, Y5
+	VBLENDVPS    Y6, Y9, Y3, Y3
 	VBROADCASTSS const80000000<>+0(SB), Y6
 	VANDPS       Y6, Y0, Y7
 	VANDPS       Y6, Y1, Y8
@@ -4649,10 +4802,10 @@ vectors:
 	VANDPS       Y1, Y0, Y1
 	VXORPS       Y1, Y0, Y1
 	VBROADCASTSS const4b000000<>+0(SB), Y2
-	VCMPPS       $0x11, Y2, Y1, Y3
-	VADDPS       Y2, Y1, Y4
-	VSUBPS       Y2, Y4, Y2
-	VBLENDVPS    Y3, Y2, Y1, Y1
+	VADDPS       Y2, Y1, Y3
+	VSUBPS       Y2, Y3, Y3
+	VCMPPS       $0x11, Y2, Y1, Y2
+	VBLENDVPS    Y2, Y3, Y1, Y1
 	VBROADCASTSS const80000000<>+0(SB), Y2
 	VANDPS       Y2, Y0, Y2
 	VORPS        Y2, Y1, Y1
@@ -4679,10 +4832,10 @@ rest:
 	VANDPS       Y1, Y0, Y1
 	VXORPS       Y1, Y0, Y1
 	VBROADCASTSS const4b000000<>+0(SB), Y2
-	VCMPPS       $0x11, Y2, Y1, Y3
-	VADDPS       Y2, Y1, Y4
-	VSUBPS       Y2, Y4, Y2
-	VBLENDVPS    Y3, Y2, Y1, Y1
+	VADDPS       Y2, Y1, Y3
+	VSUBPS       Y2, Y3, Y3
+	VCMPPS       $0x11, Y2, Y1, Y2
+	VBLENDVPS    Y2, Y3, Y1, Y1
 	VBROADCASTSS const80000000<>+0(SB), Y2
 	VANDPS       Y2, Y0, Y2
 	VORPS        Y2, Y1, Y1
@@ -4742,18 +4895,18 @@ several:
 	VXORPS       Y5, Y1, Y5
 	VXORPS       Y3, Y2, Y3
 	VBROADCASTSS const4b000000<>+0(SB), Y6
-	VCMPPS       $0x11, Y6, Y4, Y7
-	VCMPPS       $0x11, Y6, Y5, Y8
-	VCMPPS       $0x11, Y6, Y3, Y9
-	VADDPS       Y6, Y4, Y10
-	VADDPS       Y6, Y5, Y11
-	VADDPS       Y6, Y3, Y12
-	VSUBPS       Y6, Y10, Y10
-	VSUBPS       Y6, Y11, Y11
-	VSUBPS       Y6, Y12, Y6
-	VBLENDVPS    Y7, Y10, Y4, Y4
-	VBLENDVPS    Y8, Y11, Y5, Y5
-	VBLENDVPS    Y9, Y6, Y3, Y3
+	VADDPS       Y6, Y4, Y7
+	VADDPS       Y6, Y5, Y8
+	VADDPS       Y6, Y3, Y9
+	VSUBPS       Y6, Y7, Y7
+	VSUBPS       Y6, Y8, Y8
+	VSUBPS       Y6, Y9, Y9
+	VCMPPS       $0x11, Y6, Y4, Y10
+	VCMPPS       $0x11, Y6, Y5, Y11
+	VCMPPS       $0x11, Y6, Y3, Y6
+	VBLENDVPS    Y10, Y7, Y4, Y4
+	VBLENDVPS    Y11, Y8, Y5, Y5
+	VBLENDVPS    Y6, Y9, Y3, Y3
 	VBROADCASTSS const80000000<>+0(SB), Y6
 	VANDPS       Y6, Y0, Y7
 	VANDPS       Y6, Y1, Y8
@@ -4799,10 +4952,10 @@ vectors:
 	VANDPS       Y1, Y0, Y1
 	VXORPS       Y1, Y0, Y1
 	VBROADCASTSS const4b000000<>+0(SB), Y2
-	VCMPPS       $0x11, Y2, Y1, Y3
-	VADDPS       Y2, Y1, Y4
-	VSUBPS       Y2, Y4, Y2
-	VBLENDVPS    Y3, Y2, Y1, Y1
+	VADDPS       Y2, Y1, Y3
+	VSUBPS       Y2, Y3, Y3
+	VCMPPS       $0x11, Y2, Y1, Y2
+	VBLENDVPS    Y2, Y3, Y1, Y1
 	VBROADCASTSS const80000000<>+0(SB), Y2
 	VANDPS       Y2, Y0, Y2
 	VORPS        Y2, Y1, Y1
@@ -4833,10 +4986,10 @@ rest:
 	VANDPS       Y1, Y0, Y1
 	VXORPS       Y1, Y0, Y1
 	VBROADCASTSS const4b000000<>+0(SB), Y2
-	VCMPPS       $0x11, Y2, Y1, Y3
-	VADDPS       Y2, Y1, Y4
-	VSUBPS       Y2, Y4, Y2
-	VBLENDVPS    Y3, Y2, Y1, Y1
+	VADDPS       Y2, Y1, Y3
+	VSUBPS       Y2, Y3, Y3
+	VCMPPS       $0x11, Y2, Y1, Y2
+	VBLENDVPS    Y2, Y3, Y1, Y1
 	VBROADCASTSS const80000000<>+0(SB), Y2
 	VANDPS       Y2, Y0, Y2
 	VORPS        Y2, Y1, Y1
@@ -4912,43 +5065,43 @@ several:
 	LEAQ       (DI)(R8*4), DI
 	VMOVUPS    (DI), Y3
 	LEAQ       (DI)(R8*4), DI
-	VCMPPS     $0x11, Y2, Y0, Y4
-	VCMPPS     $0x11, Y3, Y1, Y5
+	VCMPPS     $0x00, Y2, Y0, Y4
+	VCMPPS     $0x00, Y3, Y1, Y5
+	VANDPS     Y2, Y0, Y6
+	VANDPS     Y3, Y1, Y7
+	VADDPS     Y2, Y0, Y8
+	VADDPS     Y3, Y1, Y9
+	VBLENDVPS  Y4, Y6, Y8, Y4
+	VBLENDVPS  Y5, Y7, Y9, Y5
 	VCMPPS     $0x11, Y0, Y2, Y6
 	VCMPPS     $0x11, Y1, Y3, Y7
-	VCMPPS     $0x00, Y2, Y0, Y8
-	VCMPPS     $0x00, Y3, Y1, Y9
-	VANDPS     Y2, Y0, Y10
-	VANDPS     Y3, Y1, Y11
-	VADDPS     Y2, Y0, Y12
-	VADDPS     Y3, Y1, Y13
-	VBLENDVPS  Y8, Y10, Y12, Y8
-	VBLENDVPS  Y9, Y11, Y13, Y9
-	VBLENDVPS  Y6, Y0, Y8, Y0
-	VBLENDVPS  Y7, Y1, Y9, Y1
-	VBLENDVPS  Y4, Y2, Y0, Y0
-	VBLENDVPS  Y5, Y3, Y1, Y1
+	VBLENDVPS  Y6, Y0, Y4, Y4
+	VBLENDVPS  Y7, Y1, Y5, Y5
+	VCMPPS     $0x11, Y2, Y0, Y0
+	VCMPPS     $0x11, Y3, Y1, Y1
+	VBLENDVPS  Y0, Y2, Y4, Y0
+	VBLENDVPS  Y1, Y3, Y5, Y1
 	PREFETCHT0 4096(R9)
 	VMOVUPS    (R9), Y2
 	LEAQ       (R9)(R10*4), R9
 	VMOVUPS    (R9), Y3
 	LEAQ       (R9)(R10*4), R9
-	VCMPPS     $0x11, Y2, Y0, Y4
-	VCMPPS     $0x11, Y3, Y1, Y5
+	VCMPPS     $0x00, Y2, Y0, Y4
+	VCMPPS     $0x00, Y3, Y1, Y5
+	VORPS      Y2, Y0, Y6
+	VORPS      Y3, Y1, Y7
+	VADDPS     Y2, Y0, Y8
+	VADDPS     Y3, Y1, Y9
+	VBLENDVPS  Y4, Y6, Y8, Y4
+	VBLENDVPS  Y5, Y7, Y9, Y5
 	VCMPPS     $0x11, Y0, Y2, Y6
 	VCMPPS     $0x11, Y1, Y3, Y7
-	VCMPPS     $0x00, Y2, Y0, Y8
-	VCMPPS     $0x00, Y3, Y1, Y9
-	VORPS      Y2, Y0, Y10
-	VORPS      Y3, Y1, Y11
-	VADDPS     Y2, Y0, Y12
-	VADDPS     Y3, Y1, Y13
-	VBLENDVPS  Y8, Y10, Y12, Y8
-	VBLENDVPS  Y9, Y11, Y13, Y9
-	VBLENDVPS  Y6, Y2, Y8, Y2
-	VBLENDVPS  Y7, Y3, Y9, Y3
-	VBLENDVPS  Y4, Y0, Y2, Y0
-	VBLENDVPS  Y5, Y1, Y3, Y1
+	VBLENDVPS  Y6, Y2, Y4, Y4
+	VBLENDVPS  Y7, Y3, Y5, Y5
+	VCMPPS     $0x11, Y2, Y0, Y2
+	VCMPPS     $0x11, Y3, Y1, Y3
+	VBLENDVPS  Y2, Y0, Y4, Y0
+	VBLENDVPS  Y3, Y1, Y5, Y1
 	VMOVUPS    Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	VMOVUPS    Y1, 32(AX)
@@ -4968,25 +5121,25 @@ vectors:
 	PREFETCHT0 4096(DI)
 	VMOVUPS    (DI), Y1
 	LEAQ       (DI)(R8*4), DI
-	VCMPPS     $0x11, Y1, Y0, Y2
+	VCMPPS     $0x00, Y1, Y0, Y2
+	VANDPS     Y1, Y0, Y3
+	VADDPS     Y1, Y0, Y4
+	VBLENDVPS  Y2, Y3, Y4, Y2
 	VCMPPS     $0x11, Y0, Y1, Y3
-	VCMPPS     $0x00, Y1, Y0, Y4
-	VANDPS     Y1, Y0, Y5
-	VADDPS     Y1, Y0, Y6
-	VBLENDVPS  Y4, Y5, Y6, Y4
-	VBLENDVPS  Y3, Y0, Y4, Y0
-	VBLENDVPS  Y2, Y1, Y0, Y0
+	VBLENDVPS  Y3, Y0, Y2, Y2
+	VCMPPS     $0x11, Y1, Y0, Y0
+	VBLENDVPS  Y0, Y1, Y2, Y0
 	PREFETCHT0 4096(R9)
 	VMOVUPS    (R9), Y1
 	LEAQ       (R9)(R10*4), R9
-	VCMPPS     $0x11, Y1, Y0, Y2
+	VCMPPS     $0x00, Y1, Y0, Y2
+	VORPS      Y1, Y0, Y3
+	VADDPS     Y1, Y0, Y4
+	VBLENDVPS  Y2, Y3, Y4, Y2
 	VCMPPS     $0x11, Y0, Y1, Y3
-	VCMPPS     $0x00, Y1, Y0, Y4
-	VORPS      Y1, Y0, Y5
-	VADDPS     Y1, Y0, Y6
-	VBLENDVPS  Y4, Y5, Y6, Y4
-	VBLENDVPS  Y3, Y1, Y4, Y1
-	VBLENDVPS  Y2, Y0, Y1, Y0
+	VBLENDVPS  Y3, Y1, Y2, Y2
+	VCMPPS     $0x11, Y1, Y0, Y1
+	VBLENDVPS  Y1, Y0, Y2, Y0
 	VMOVUPS    Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ       $0x00000020, AX
@@ -5006,24 +5159,24 @@ rest:
 	ADDQ         SI, BX
 	VBROADCASTSS (DI), Y1
 	ADDQ         R8, DI
-	VCMPPS       $0x11, Y1, Y0, Y2
+	VCMPPS       $0x00, Y1, Y0, Y2
+	VANDPS       Y1, Y0, Y3
+	VADDPS       Y1, Y0, Y4
+	VBLENDVPS    Y2, Y3, Y4, Y2
 	VCMPPS       $0x11, Y0, Y1, Y3
-	VCMPPS       $0x00, Y1, Y0, Y4
-	VANDPS       Y1, Y0, Y5
-	VADDPS       Y1, Y0, Y6
-	VBLENDVPS    Y4, Y5, Y6, Y4
-	VBLENDVPS    Y3, Y0, Y4, Y0
-	VBLENDVPS    Y2, Y1, Y0, Y0
+	VBLENDVPS    Y3, Y0, Y2, Y2
+	VCMPPS       $0x11, Y1, Y0, Y0
+	VBLENDVPS    Y0, Y1, Y2, Y0
 	VBROADCASTSS (R9), Y1
 	ADDQ         R10, R9
-	VCMPPS       $0x11, Y1, Y0, Y2
+	VCMPPS       $0x00, Y1, Y0, Y2
+	VORPS        Y1, Y0, Y3
+	VADDPS       Y1, Y0, Y4
+	VBLENDVPS    Y2, Y3, Y4, Y2
 	VCMPPS       $0x11, Y0, Y1, Y3
-	VCMPPS       $0x00, Y1, Y0, Y4
-	VORPS        Y1, Y0, Y5
-	VADDPS       Y1, Y0, Y6
-	VBLENDVPS    Y4, Y5, Y6, Y4
-	VBLENDVPS    Y3, Y1, Y4, Y1
-	VBLENDVPS    Y2, Y0, Y1, Y0
+	VBLENDVPS    Y3, Y1, Y2, Y2
+	VCMPPS       $0x11, Y1, Y0, Y1
+	VBLENDVPS    Y1, Y0, Y2, Y0
 	VMOVSS       X0, (AX)
 	ADDQ         $0x04, AX
 	SUBQ         $0x00000001, CX
@@ -5056,61 +5209,61 @@ aReady:
 	JL   vectorsDone
 
 vectors:
-	VBROADCASTSS constbf800000<>+0(SB), Y0
+	VBROADCASTSS const3f800000<>+0(SB), Y0
 	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Y1
 	LEAQ         (BX)(SI*4), BX
-	VCMPPS       $0x11, Y1, Y0, Y0
-	VBROADCASTSS const7f800000<>+0(SB), Y2
-	VCMPPS       $0x11, Y2, Y1, Y2
-	VBROADCASTSS const3f800000<>+0(SB), Y3
-	VADDPS       Y1, Y3, Y4
-	VSUBPS       Y3, Y4, Y3
-	VSUBPS       Y3, Y1, Y3
-	VDIVPS       Y4, Y3, Y3
-	VBROADCASTSS const3f3504f3<>+0(SB), Y5
-	VPSUBD       Y5, Y4, Y5
-	VPSRAD       $0x17, Y5, Y5
-	VCVTDQ2PS    Y5, Y6
-	VBROADCASTSS const3f318000<>+0(SB), Y7
-	VMULPS       Y7, Y6, Y7
-	VPSLLD       $0x17, Y5, Y5
-	VPSUBD       Y5, Y4, Y4
+	VADDPS       Y1, Y0, Y2
+	VBROADCASTSS const3f3504f3<>+0(SB), Y3
+	VPSUBD       Y3, Y2, Y3
+	VPSRAD       $0x17, Y3, Y3
+	VPSLLD       $0x17, Y3, Y4
+	VPSUBD       Y4, Y2, Y4
 	VBROADCASTSS const3f800000<>+0(SB), Y5
 	VSUBPS       Y5, Y4, Y4
-	VADDPS       Y4, Y7, Y5
-	VBROADCASTSS constb95e8083<>+0(SB), Y7
+	VBROADCASTSS const40000000<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y5
+	VDIVPS       Y5, Y4, Y5
+	VMULPS       Y5, Y5, Y6
+	VBROADCASTSS const3e638e39<>+0(SB), Y7
+	VMULPS       Y6, Y7, Y7
+	VBROADCASTSS const3e924925<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VMULPS       Y6, Y7, Y7
+	VBROADCASTSS const3ecccccd<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VMULPS       Y6, Y7, Y7
+	VBROADCASTSS const3f2aaaab<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
 	VMULPS       Y7, Y6, Y6
-	VBROADCASTSS const40000000<>+0(SB), Y7
-	VADDPS       Y7, Y4, Y7
-	VDIVPS       Y7, Y4, Y7
-	VMULPS       Y7, Y7, Y8
-	VBROADCASTSS const3e638e39<>+0(SB), Y9
-	VMULPS       Y8, Y9, Y9
-	VBROADCASTSS const3e924925<>+0(SB), Y10
-	VADDPS       Y10, Y9, Y9
-	VMULPS       Y8, Y9, Y9
-	VBROADCASTSS const3ecccccd<>+0(SB), Y10
-	VADDPS       Y10, Y9, Y9
-	VMULPS       Y8, Y9, Y9
-	VBROADCASTSS const3f2aaaab<>+0(SB), Y10
-	VADDPS       Y10, Y9, Y9
-	VMULPS       Y9, Y8, Y8
-	VSUBPS       Y8, Y4, Y4
-	VMULPS       Y4, Y7, Y4
-	VSUBPS       Y4, Y6, Y4
-	VADDPS       Y4, Y5, Y4
+	VSUBPS       Y6, Y4, Y6
+	VMULPS       Y6, Y5, Y5
+	VCVTDQ2PS    Y3, Y3
+	VBROADCASTSS constb95e8083<>+0(SB), Y6
+	VMULPS       Y6, Y3, Y6
+	VSUBPS       Y5, Y6, Y5
+	VBROADCASTSS const3f318000<>+0(SB), Y6
+	VMULPS       Y6, Y3, Y3
 	VADDPS       Y4, Y3, Y3
-	VBROADCASTSS const80000000<>+0(SB), Y4
-	VANDPS       Y4, Y1, Y4
-	VORPS        Y4, Y3, Y3
-	VBLENDVPS    Y2, Y3, Y1, Y2
-	VBROADCASTSS constbf800000<>+0(SB), Y3
-	VCMPPS       $0x00, Y3, Y1, Y1
+	VADDPS       Y5, Y3, Y3
+	VSUBPS       Y0, Y2, Y0
+	VSUBPS       Y0, Y1, Y0
+	VDIVPS       Y2, Y0, Y0
+	VADDPS       Y3, Y0, Y0
+	VBROADCASTSS const80000000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y2
+	VORPS        Y2, Y0, Y0
+	VBROADCASTSS const7f800000<>+0(SB), Y2
+	VCMPPS       $0x11, Y2, Y1, Y2
+	VBLENDVPS    Y2, Y0, Y1, Y0
+	VBROADCASTSS constbf800000<>+0(SB), Y2
+	VCMPPS       $0x00, Y2, Y1, Y2
 	VBROADCASTSS constff800000<>+0(SB), Y3
 	VBROADCASTSS const7fc00000<>+0(SB), Y4
-	VBLENDVPS    Y1, Y3, Y4, Y1
-	VBLENDVPS    Y0, Y2, Y1, Y0
+	VBLENDVPS    Y2, Y3, Y4, Y2
+	VBROADCASTSS constbf800000<>+0(SB), Y3
+	VCMPPS       $0x11, Y1, Y3, Y1
+	VBLENDVPS    Y1, Y0, Y2, Y0
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ         $0x00000020, AX
@@ -5124,60 +5277,60 @@ vectorsDone:
 	JL   restDone
 
 rest:
-	VBROADCASTSS constbf800000<>+0(SB), Y0
+	VBROADCASTSS const3f800000<>+0(SB), Y0
 	VBROADCASTSS (BX), Y1
 	ADDQ         SI, BX
-	VCMPPS       $0x11, Y1, Y0, Y0
-	VBROADCASTSS const7f800000<>+0(SB), Y2
-	VCMPPS       $0x11, Y2, Y1, Y2
-	VBROADCASTSS const3f800000<>+0(SB), Y3
-	VADDPS       Y1, Y3, Y4
-	VSUBPS       Y3, Y4, Y3
-	VSUBPS       Y3, Y1, Y3
-	VDIVPS       Y4, Y3, Y3
-	VBROADCASTSS const3f3504f3<>+0(SB), Y5
-	VPSUBD       Y5, Y4, Y5
-	VPSRAD       $0x17, Y5, Y5
-	VCVTDQ2PS    Y5, Y6
-	VBROADCASTSS const3f318000<>+0(SB), Y7
-	VMULPS       Y7, Y6, Y7
-	VPSLLD       $0x17, Y5, Y5
-	VPSUBD       Y5, Y4, Y4
+	VADDPS       Y1, Y0, Y2
+	VBROADCASTSS const3f3504f3<>+0(SB), Y3
+	VPSUBD       Y3, Y2, Y3
+	VPSRAD       $0x17, Y3, Y3
+	VPSLLD       $0x17, Y3, Y4
+	VPSUBD       Y4, Y2, Y4
 	VBROADCASTSS const3f800000<>+0(SB), Y5
 	VSUBPS       Y5, Y4, Y4
-	VADDPS       Y4, Y7, Y5
-	VBROADCASTSS constb95e8083<>+0(SB), Y7
+	VBROADCASTSS const40000000<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y5
+	VDIVPS       Y5, Y4, Y5
+	VMULPS       Y5, Y5, Y6
+	VBROADCASTSS const3e638e39<>+0(SB), Y7
+	VMULPS       Y6, Y7, Y7
+	VBROADCASTSS const3e924925<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VMULPS       Y6, Y7, Y7
+	VBROADCASTSS const3ecccccd<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VMULPS       Y6, Y7, Y7
+	VBROADCASTSS const3f2aaaab<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
 	VMULPS       Y7, Y6, Y6
-	VBROADCASTSS const40000000<>+0(SB), Y7
-	VADDPS       Y7, Y4, Y7
-	VDIVPS       Y7, Y4, Y7
-	VMULPS       Y7, Y7, Y8
-	VBROADCASTSS const3e638e39<>+0(SB), Y9
-	VMULPS       Y8, Y9, Y9
-	VBROADCASTSS const3e924925<>+0(SB), Y10
-	VADDPS       Y10, Y9, Y9
-	VMULPS       Y8, Y9, Y9
-	VBROADCASTSS const3ecccccd<>+0(SB), Y10
-	VADDPS       Y10, Y9, Y9
-	VMULPS       Y8, Y9, Y9
-	VBROADCASTSS const3f2aaaab<>+0(SB), Y10
-	VADDPS       Y10, Y9, Y9
-	VMULPS       Y9, Y8, Y8
-	VSUBPS       Y8, Y4, Y4
-	VMULPS       Y4, Y7, Y4
-	VSUBPS       Y4, Y6, Y4
-	VADDPS       Y4, Y5, Y4
+	VSUBPS       Y6, Y4, Y6
+	VMULPS       Y6, Y5, Y5
+	VCVTDQ2PS    Y3, Y3
+	VBROADCASTSS constb95e8083<>+0(SB), Y6
+	VMULPS       Y6, Y3, Y6
+	VSUBPS       Y5, Y6, Y5
+	VBROADCASTSS const3f318000<>+0(SB), Y6
+	VMULPS       Y6, Y3, Y3
 	VADDPS       Y4, Y3, Y3
-	VBROADCASTSS const80000000<>+0(SB), Y4
-	VANDPS       Y4, Y1, Y4
-	VORPS        Y4, Y3, Y3
-	VBLENDVPS    Y2, Y3, Y1, Y2
-	VBROADCASTSS constbf800000<>+0(SB), Y3
-	VCMPPS       $0x00, Y3, Y1, Y1
+	VADDPS       Y5, Y3, Y3
+	VSUBPS       Y0, Y2, Y0
+	VSUBPS       Y0, Y1, Y0
+	VDIVPS       Y2, Y0, Y0
+	VADDPS       Y3, Y0, Y0
+	VBROADCASTSS const80000000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y2
+	VORPS        Y2, Y0, Y0
+	VBROADCASTSS const7f800000<>+0(SB), Y2
+	VCMPPS       $0x11, Y2, Y1, Y2
+	VBLENDVPS    Y2, Y0, Y1, Y0
+	VBROADCASTSS constbf800000<>+0(SB), Y2
+	VCMPPS       $0x00, Y2, Y1, Y2
 	VBROADCASTSS constff800000<>+0(SB), Y3
 	VBROADCASTSS const7fc00000<>+0(SB), Y4
-	VBLENDVPS    Y1, Y3, Y4, Y1
-	VBLENDVPS    Y0, Y2, Y1, Y0
+	VBLENDVPS    Y2, Y3, Y4, Y2
+	VBROADCASTSS constbf800000<>+0(SB), Y3
+	VCMPPS       $0x11, Y1, Y3, Y1
+	VBLENDVPS    Y1, Y0, Y2, Y0
 	VMOVSS       X0, (AX)
 	ADDQ         $0x04, AX
 	SUBQ         $0x00000001, CX
@@ -5218,94 +5371,90 @@ several:
 	LEAQ         (BX)(SI*4), BX
 	VMOVUPS      (BX), Y1
 	LEAQ         (BX)(SI*4), BX
-	VBROADCASTSS const80000000<>+0(SB), Y2
-	VANDPS       Y2, Y0, Y3
-	VANDPS       Y2, Y1, Y2
-	VXORPS       Y3, Y0, Y3
-	VXORPS       Y2, Y1, Y2
-	VBROADCASTSS const33000000<>+0(SB), Y4
-	VCMPPS       $0x11, Y4, Y3, Y3
-	VCMPPS       $0x11, Y4, Y2, Y2
+	VBROADCASTSS constc1a00000<>+0(SB), Y2
+	VMAXPS       Y0, Y2, Y3
+	VMAXPS       Y1, Y2, Y2
 	VBROADCASTSS const42b20000<>+0(SB), Y4
-	VBROADCASTSS constc1a00000<>+0(SB), Y5
-	VCMPPS       $0x11, Y5, Y0, Y6
-	VCMPPS       $0x11, Y5, Y1, Y7
-	VBLENDVPS    Y6, Y5, Y0, Y6
-	VBLENDVPS    Y7, Y5, Y1, Y5
-	VCMPPS       $0x11, Y6, Y4, Y7
-	VCMPPS       $0x11, Y5, Y4, Y8
-	VBLENDVPS    Y7, Y4, Y6, Y6
-	VBLENDVPS    Y8, Y4, Y5, Y4
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Y5
-	VMULPS       Y5, Y6, Y7
-	VMULPS       Y5, Y4, Y5
-	VCVTPS2DQ    Y7, Y7
+	VMINPS       Y3, Y4, Y3
+	VMINPS       Y2, Y4, Y2
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y4
+	VMULPS       Y4, Y3, Y5
+	VMULPS       Y4, Y2, Y4
 	VCVTPS2DQ    Y5, Y5
-	VPSLLD       $0x17, Y7, Y8
-	VPSLLD       $0x17, Y5, Y9
-	VBROADCASTSS const3f000000<>+0(SB), Y10
-	VPADDD       Y10, Y8, Y8
-	VPADDD       Y10, Y9, Y9
-	VCVTDQ2PS    Y7, Y7
-	VCVTDQ2PS    Y5, Y5
-	VBROADCASTSS const3f318000<>+0(SB), Y10
-	VMULPS       Y10, Y7, Y11
-	VMULPS       Y10, Y5, Y10
-	VSUBPS       Y11, Y6, Y6
-	VSUBPS       Y10, Y4, Y4
-	VBROADCASTSS constb95e8083<>+0(SB), Y10
-	VMULPS       Y10, Y7, Y7
-	VMULPS       Y10, Y5, Y5
-	VSUBPS       Y7, Y6, Y6
-	VSUBPS       Y5, Y4, Y4
-	VMULPS       Y6, Y6, Y5
-	VMULPS       Y4, Y4, Y7
-	VBROADCASTSS const37d00d01<>+0(SB), Y10
-	VMULPS       Y6, Y10, Y11
-	VMULPS       Y4, Y10, Y10
-	VBROADCASTSS const39500d01<>+0(SB), Y12
-	VADDPS       Y12, Y11, Y11
-	VADDPS       Y12, Y10, Y10
-	VMULPS       Y6, Y11, Y11
-	VMULPS       Y4, Y10, Y10
-	VBROADCASTSS const3ab60b61<>+0(SB), Y12
-	VADDPS       Y12, Y11, Y11
-	VADDPS       Y12, Y10, Y10
-	VMULPS       Y6, Y11, Y11
-	VMULPS       Y4, Y10, Y10
-	VBROADCASTSS const3c088889<>+0(SB), Y12
-	VADDPS       Y12, Y11, Y11
-	VADDPS       Y12, Y10, Y10
-	VMULPS       Y6, Y11, Y11
-	VMULPS       Y4, Y10, Y10
-	VBROADCASTSS const3d2aaaab<>+0(SB), Y12
-	VADDPS       Y12, Y11, Y11
-	VADDPS       Y12, Y10, Y10
-	VMULPS       Y6, Y11, Y11
-	VMULPS       Y4, Y10, Y10
-	VBROADCASTSS const3e2aaaab<>+0(SB), Y12
-	VADDPS       Y12, Y11, Y11
-	VADDPS       Y12, Y10, Y10
-	VMULPS       Y6, Y11, Y11
-	VMULPS       Y4, Y10, Y10
-	VBROADCASTSS const3f000000<>+0(SB), Y12
-	VADDPS       Y12, Y11, Y11
-	VADDPS       Y12, Y10, Y10
-	VMULPS       Y11, Y5, Y5
-	VMULPS       Y10, Y7, Y7
-	VADDPS       Y5, Y6, Y5
-	VADDPS       Y7, Y4, Y4
-	VMULPS       Y5, Y8, Y5
-	VMULPS       Y4, Y9, Y4
+	VCVTPS2DQ    Y4, Y4
+	VCVTDQ2PS    Y5, Y6
+	VCVTDQ2PS    Y4, Y7
+	VBROADCASTSS const3f318000<>+0(SB), Y8
+	VMULPS       Y8, Y6, Y9
+	VMULPS       Y8, Y7, Y8
+	VSUBPS       Y9, Y3, Y3
+	VSUBPS       Y8, Y2, Y2
+	VBROADCASTSS constb95e8083<>+0(SB), Y8
+	VMULPS       Y8, Y6, Y6
+	VMULPS       Y8, Y7, Y7
+	VSUBPS       Y6, Y3, Y3
+	VSUBPS       Y7, Y2, Y2
+	VBROADCASTSS const37d00d01<>+0(SB), Y6
+	VMULPS       Y3, Y6, Y7
+	VMULPS       Y2, Y6, Y6
+	VBROADCASTSS const39500d01<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y8, Y6, Y6
+	VMULPS       Y3, Y7, Y7
+	VMULPS       Y2, Y6, Y6
+	VBROADCASTSS const3ab60b61<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y8, Y6, Y6
+	VMULPS       Y3, Y7, Y7
+	VMULPS       Y2, Y6, Y6
+	VBROADCASTSS const3c088889<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y8, Y6, Y6
+	VMULPS       Y3, Y7, Y7
+	VMULPS       Y2, Y6, Y6
+	VBROADCASTSS const3d2aaaab<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y8, Y6, Y6
+	VMULPS       Y3, Y7, Y7
+	VMULPS       Y2, Y6, Y6
+	VBROADCASTSS const3e2aaaab<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y8, Y6, Y6
+	VMULPS       Y3, Y7, Y7
+	VMULPS       Y2, Y6, Y6
+	VBROADCASTSS const3f000000<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y8, Y6, Y6
+	VMULPS       Y3, Y3, Y8
+	VMULPS       Y2, Y2, Y9
+	VMULPS       Y7, Y8, Y7
+	VMULPS       Y6, Y9, Y6
+	VADDPS       Y7, Y3, Y3
+	VADDPS       Y6, Y2, Y2
+	VPSLLD       $0x17, Y5, Y5
+	VPSLLD       $0x17, Y4, Y4
 	VBROADCASTSS const3f000000<>+0(SB), Y6
-	VSUBPS       Y6, Y8, Y7
-	VSUBPS       Y6, Y9, Y6
-	VADDPS       Y7, Y5, Y5
-	VADDPS       Y6, Y4, Y4
-	VADDPS       Y5, Y5, Y5
-	VADDPS       Y4, Y4, Y4
-	VBLENDVPS    Y3, Y0, Y5, Y0
-	VBLENDVPS    Y2, Y1, Y4, Y1
+	VPADDD       Y6, Y5, Y5
+	VPADDD       Y6, Y4, Y4
+	VMULPS       Y3, Y5, Y3
+	VMULPS       Y2, Y4, Y2
+	VBROADCASTSS const3f000000<>+0(SB), Y6
+	VSUBPS       Y6, Y5, Y5
+	VSUBPS       Y6, Y4, Y4
+	VADDPS       Y5, Y3, Y3
+	VADDPS       Y4, Y2, Y2
+	VADDPS       Y3, Y3, Y3
+	VADDPS       Y2, Y2, Y2
+	VBROADCASTSS const80000000<>+0(SB), Y4
+	VANDPS       Y4, Y0, Y5
+	VANDPS       Y4, Y1, Y4
+	VXORPS       Y5, Y0, Y5
+	VXORPS       Y4, Y1, Y4
+	VBROADCASTSS const33000000<>+0(SB), Y6
+	VCMPPS       $0x11, Y6, Y5, Y5
+	VCMPPS       $0x11, Y6, Y4, Y4
+	VBLENDVPS    Y5, Y0, Y3, Y0
+	VBLENDVPS    Y4, Y1, Y2, Y1
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	VMOVUPS      Y1, 32(AX)
@@ -5322,58 +5471,56 @@ vectors:
 	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Y0
 	LEAQ         (BX)(SI*4), BX
-	VBROADCASTSS const80000000<>+0(SB), Y1
-	VANDPS       Y1, Y0, Y1
-	VXORPS       Y1, Y0, Y1
-	VBROADCASTSS const33000000<>+0(SB), Y2
-	VCMPPS       $0x11, Y2, Y1, Y1
+	VBROADCASTSS constc1a00000<>+0(SB), Y1
+	VMAXPS       Y0, Y1, Y1
 	VBROADCASTSS const42b20000<>+0(SB), Y2
-	VBROADCASTSS constc1a00000<>+0(SB), Y3
-	VCMPPS       $0x11, Y3, Y0, Y4
-	VBLENDVPS    Y4, Y3, Y0, Y3
-	VCMPPS       $0x11, Y3, Y2, Y4
-	VBLENDVPS    Y4, Y2, Y3, Y2
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Y3
-	VMULPS       Y3, Y2, Y3
-	VCVTPS2DQ    Y3, Y3
-	VPSLLD       $0x17, Y3, Y4
-	VBROADCASTSS const3f000000<>+0(SB), Y5
-	VPADDD       Y5, Y4, Y4
-	VCVTDQ2PS    Y3, Y3
-	VBROADCASTSS const3f318000<>+0(SB), Y5
-	VMULPS       Y5, Y3, Y5
-	VSUBPS       Y5, Y2, Y2
-	VBROADCASTSS constb95e8083<>+0(SB), Y5
-	VMULPS       Y5, Y3, Y3
-	VSUBPS       Y3, Y2, Y2
-	VMULPS       Y2, Y2, Y3
-	VBROADCASTSS const37d00d01<>+0(SB), Y5
-	VMULPS       Y2, Y5, Y5
-	VBROADCASTSS const39500d01<>+0(SB), Y6
-	VADDPS       Y6, Y5, Y5
-	VMULPS       Y2, Y5, Y5
-	VBROADCASTSS const3ab60b61<>+0(SB), Y6
-	VADDPS       Y6, Y5, Y5
-	VMULPS       Y2, Y5, Y5
-	VBROADCASTSS const3c088889<>+0(SB), Y6
-	VADDPS       Y6, Y5, Y5
-	VMULPS       Y2, Y5, Y5
-	VBROADCASTSS const3d2aaaab<>+0(SB), Y6
-	VADDPS       Y6, Y5, Y5
-	VMULPS       Y2, Y5, Y5
-	VBROADCASTSS const3e2aaaab<>+0(SB), Y6
-	VADDPS       Y6, Y5, Y5
-	VMULPS       Y2, Y5, Y5
-	VBROADCASTSS const3f000000<>+0(SB), Y6
-	VADDPS       Y6, Y5, Y5
-	VMULPS       Y5, Y3, Y3
-	VADDPS       Y3, Y2, Y2
-	VMULPS       Y2, Y4, Y2
+	VMINPS       Y1, Y2, Y1
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y2
+	VMULPS       Y2, Y1, Y2
+	VCVTPS2DQ    Y2, Y2
+	VCVTDQ2PS    Y2, Y3
+	VBROADCASTSS const3f318000<>+0(SB), Y4
+	VMULPS       Y4, Y3, Y4
+	VSUBPS       Y4, Y1, Y1
+	VBROADCASTSS constb95e8083<>+0(SB), Y4
+	VMULPS       Y4, Y3, Y3
+	VSUBPS       Y3, Y1, Y1
+	VBROADCASTSS const37d00d01<>+0(SB), Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const39500d01<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3ab60b61<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3c088889<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3d2aaaab<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3e2aaaab<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3f000000<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y1, Y1, Y4
+	VMULPS       Y3, Y4, Y3
+	VADDPS       Y3, Y1, Y1
+	VPSLLD       $0x17, Y2, Y2
 	VBROADCASTSS const3f000000<>+0(SB), Y3
-	VSUBPS       Y3, Y4, Y3
-	VADDPS       Y3, Y2, Y2
-	VADDPS       Y2, Y2, Y2
-	VBLENDVPS    Y1, Y0, Y2, Y0
+	VPADDD       Y3, Y2, Y2
+	VMULPS       Y1, Y2, Y1
+	VBROADCASTSS const3f000000<>+0(SB), Y3
+	VSUBPS       Y3, Y2, Y2
+	VADDPS       Y2, Y1, Y1
+	VADDPS       Y1, Y1, Y1
+	VBROADCASTSS const80000000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y2
+	VXORPS       Y2, Y0, Y2
+	VBROADCASTSS const33000000<>+0(SB), Y3
+	VCMPPS       $0x11, Y3, Y2, Y2
+	VBLENDVPS    Y2, Y0, Y1, Y0
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ         $0x00000020, AX
@@ -5389,58 +5536,56 @@ vectorsDone:
 rest:
 	VBROADCASTSS (BX), Y0
 	ADDQ         SI, BX
-	VBROADCASTSS const80000000<>+0(SB), Y1
-	VANDPS       Y1, Y0, Y1
-	VXORPS       Y1, Y0, Y1
-	VBROADCASTSS const33000000<>+0(SB), Y2
-	VCMPPS       $0x11, Y2, Y1, Y1
+	VBROADCASTSS constc1a00000<>+0(SB), Y1
+	VMAXPS       Y0, Y1, Y1
 	VBROADCASTSS const42b20000<>+0(SB), Y2
-	VBROADCASTSS constc1a00000<>+0(SB), Y3
-	VCMPPS       $0x11, Y3, Y0, Y4
-	VBLENDVPS    Y4, Y3, Y0, Y3
-	VCMPPS       $0x11, Y3, Y2, Y4
-	VBLENDVPS    Y4, Y2, Y3, Y2
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Y3
-	VMULPS       Y3, Y2, Y3
-	VCVTPS2DQ    Y3, Y3
-	VPSLLD       $0x17, Y3, Y4
-	VBROADCASTSS const3f000000<>+0(SB), Y5
-	VPADDD       Y5, Y4, Y4
-	VCVTDQ2PS    Y3, Y3
-	VBROADCASTSS const3f318000<>+0(SB), Y5
-	VMULPS       Y5, Y3, Y5
-	VSUBPS       Y5, Y2, Y2
-	VBROADCASTSS constb95e8083<>+0(SB), Y5
-	VMULPS       Y5, Y3, Y3
-	VSUBPS       Y3, Y2, Y2
-	VMULPS       Y2, Y2, Y3
-	VBROADCASTSS const37d00d01<>+0(SB), Y5
-	VMULPS       Y2, Y5, Y5
-	VBROADCASTSS const39500d01<>+0(SB), Y6
-	VADDPS       Y6, Y5, Y5
-	VMULPS       Y2, Y5, Y5
-	VBROADCASTSS const3ab60b61<>+0(SB), Y6
-	VADDPS       Y6, Y5, Y5
-	VMULPS       Y2, Y5, Y5
-	VBROADCASTSS const3c088889<>+0(SB), Y6
-	VADDPS       Y6, Y5, Y5
-	VMULPS       Y2, Y5, Y5
-	VBROADCASTSS const3d2aaaab<>+0(SB), Y6
-	VADDPS       Y6, Y5, Y5
-	VMULPS       Y2, Y5, Y5
-	VBROADCASTSS const3e2aaaab<>+0(SB), Y6
-	VADDPS       Y6, Y5, Y5
-	VMULPS       Y2, Y5, Y5
-	VBROADCASTSS const3f000000<>+0(SB), Y6
-	VADDPS       Y6, Y5, Y5
-	VMULPS       Y5, Y3, Y3
-	VADDPS       Y3, Y2, Y2
-	VMULPS       Y2, Y4, Y2
+	VMINPS       Y1, Y2, Y1
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y2
+	VMULPS       Y2, Y1, Y2
+	VCVTPS2DQ    Y2, Y2
+	VCVTDQ2PS    Y2, Y3
+	VBROADCASTSS const3f318000<>+0(SB), Y4
+	VMULPS       Y4, Y3, Y4
+	VSUBPS       Y4, Y1, Y1
+	VBROADCASTSS constb95e8083<>+0(SB), Y4
+	VMULPS       Y4, Y3, Y3
+	VSUBPS       Y3, Y1, Y1
+	VBROADCASTSS const37d00d01<>+0(SB), Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const39500d01<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3ab60b61<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3c088889<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3d2aaaab<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3e2aaaab<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3f000000<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y1, Y1, Y4
+	VMULPS       Y3, Y4, Y3
+	VADDPS       Y3, Y1, Y1
+	VPSLLD       $0x17, Y2, Y2
 	VBROADCASTSS const3f000000<>+0(SB), Y3
-	VSUBPS       Y3, Y4, Y3
-	VADDPS       Y3, Y2, Y2
-	VADDPS       Y2, Y2, Y2
-	VBLENDVPS    Y1, Y0, Y2, Y0
+	VPADDD       Y3, Y2, Y2
+	VMULPS       Y1, Y2, Y1
+	VBROADCASTSS const3f000000<>+0(SB), Y3
+	VSUBPS       Y3, Y2, Y2
+	VADDPS       Y2, Y1, Y1
+	VADDPS       Y1, Y1, Y1
+	VBROADCASTSS const80000000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y2
+	VXORPS       Y2, Y0, Y2
+	VBROADCASTSS const33000000<>+0(SB), Y3
+	VCMPPS       $0x11, Y3, Y2, Y2
+	VBLENDVPS    Y2, Y0, Y1, Y0
 	VMOVSS       X0, (AX)
 	ADDQ         $0x04, AX
 	SUBQ         $0x00000001, CX
@@ -5451,14 +5596,14 @@ restDone:
 	VZEROUPPER
 	RET
 
-DATA const33000000<>+0(SB)/8, $0x0000000033000000
-GLOBL const33000000<>(SB), RODATA|NOPTR, $8
-
 DATA constc1a00000<>+0(SB)/8, $0x00000000c1a00000
 GLOBL constc1a00000<>(SB), RODATA|NOPTR, $8
 
 DATA const37d00d01<>+0(SB)/8, $0x0000000037d00d01
 GLOBL const37d00d01<>(SB), RODATA|NOPTR, $8
+
+DATA const33000000<>+0(SB)/8, $0x0000000033000000
+GLOBL const33000000<>(SB), RODATA|NOPTR, $8
 
 // func nearSinFloat32AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
 // Requires: AVX, MMX+
@@ -5482,134 +5627,132 @@ aReady:
 	JL   severalDone
 
 several:
-	VBROADCASTSS const46c35000<>+0(SB), Y0
 	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y0
+	LEAQ         (BX)(SI*4), BX
 	VMOVUPS      (BX), Y1
 	LEAQ         (BX)(SI*4), BX
-	VMOVUPS      (BX), Y2
-	LEAQ         (BX)(SI*4), BX
-	VBROADCASTSS const80000000<>+0(SB), Y3
-	VANDPS       Y3, Y1, Y4
-	VANDPS       Y3, Y2, Y3
-	VXORPS       Y4, Y1, Y4
-	VXORPS       Y3, Y2, Y3
-	VCMPPS       $0x11, Y4, Y0, Y5
-	VCMPPS       $0x11, Y3, Y0, Y6
-	VBLENDVPS    Y5, Y0, Y4, Y4
-	VBLENDVPS    Y6, Y0, Y3, Y0
-	VBROADCASTSS const3f22f983<>+0(SB), Y3
-	VMULPS       Y3, Y4, Y5
-	VMULPS       Y3, Y0, Y3
+	VBROADCASTSS const80000000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y3
+	VANDPS       Y2, Y1, Y2
+	VXORPS       Y3, Y0, Y3
+	VXORPS       Y2, Y1, Y2
+	VBROADCASTSS const46c35000<>+0(SB), Y4
+	VMINPS       Y3, Y4, Y3
+	VMINPS       Y2, Y4, Y2
+	VBROADCASTSS const3f22f983<>+0(SB), Y4
+	VMULPS       Y4, Y3, Y5
+	VMULPS       Y4, Y2, Y4
 	VCVTPS2DQ    Y5, Y5
-	VCVTPS2DQ    Y3, Y3
-	VBROADCASTSS const2<>+0(SB), Y6
-	VANDPS       Y6, Y5, Y7
-	VANDPS       Y6, Y3, Y6
-	VCVTDQ2PS    Y7, Y7
-	VCVTDQ2PS    Y6, Y6
-	VXORPS       Y8, Y8, Y8
-	VCMPPS       $0x00, Y8, Y7, Y7
-	VCMPPS       $0x00, Y8, Y6, Y6
-	VBROADCASTSS const1<>+0(SB), Y8
-	VANDPS       Y8, Y5, Y9
-	VANDPS       Y8, Y3, Y8
-	VCVTDQ2PS    Y9, Y9
-	VCVTDQ2PS    Y8, Y8
-	VXORPS       Y10, Y10, Y10
-	VCMPPS       $0x00, Y10, Y9, Y9
-	VCMPPS       $0x00, Y10, Y8, Y8
-	VCVTDQ2PS    Y5, Y5
-	VCVTDQ2PS    Y3, Y3
-	VBROADCASTSS const3fc90000<>+0(SB), Y10
-	VMULPS       Y10, Y5, Y11
-	VMULPS       Y10, Y3, Y10
-	VSUBPS       Y11, Y4, Y4
-	VSUBPS       Y10, Y0, Y0
-	VBROADCASTSS const39fd8000<>+0(SB), Y10
-	VMULPS       Y10, Y5, Y11
-	VMULPS       Y10, Y3, Y10
-	VSUBPS       Y11, Y4, Y4
-	VSUBPS       Y10, Y0, Y0
-	VBROADCASTSS const34a88000<>+0(SB), Y10
-	VMULPS       Y10, Y5, Y11
-	VMULPS       Y10, Y3, Y10
-	VSUBPS       Y11, Y4, Y4
-	VSUBPS       Y10, Y0, Y0
-	VBROADCASTSS const2e858000<>+0(SB), Y10
-	VMULPS       Y10, Y5, Y11
-	VMULPS       Y10, Y3, Y10
-	VSUBPS       Y11, Y4, Y4
-	VSUBPS       Y10, Y0, Y0
-	VBROADCASTSS const298c234c<>+0(SB), Y10
-	VMULPS       Y10, Y5, Y5
-	VMULPS       Y10, Y3, Y3
-	VSUBPS       Y5, Y4, Y4
-	VSUBPS       Y3, Y0, Y0
-	VMULPS       Y4, Y4, Y3
-	VMULPS       Y0, Y0, Y5
+	VCVTPS2DQ    Y4, Y4
+	VCVTDQ2PS    Y5, Y6
+	VCVTDQ2PS    Y4, Y7
+	VBROADCASTSS const3fc90000<>+0(SB), Y8
+	VMULPS       Y8, Y6, Y9
+	VMULPS       Y8, Y7, Y8
+	VSUBPS       Y9, Y3, Y3
+	VSUBPS       Y8, Y2, Y2
+	VBROADCASTSS const39fd8000<>+0(SB), Y8
+	VMULPS       Y8, Y6, Y9
+	VMULPS       Y8, Y7, Y8
+	VSUBPS       Y9, Y3, Y3
+	VSUBPS       Y8, Y2, Y2
+	VBROADCASTSS const34a88000<>+0(SB), Y8
+	VMULPS       Y8, Y6, Y9
+	VMULPS       Y8, Y7, Y8
+	VSUBPS       Y9, Y3, Y3
+	VSUBPS       Y8, Y2, Y2
+	VBROADCASTSS const2e858000<>+0(SB), Y8
+	VMULPS       Y8, Y6, Y9
+	VMULPS       Y8, Y7, Y8
+	VSUBPS       Y9, Y3, Y3
+	VSUBPS       Y8, Y2, Y2
+	VBROADCASTSS const298c234c<>+0(SB), Y8
+	VMULPS       Y8, Y6, Y6
+	VMULPS       Y8, Y7, Y7
+	VSUBPS       Y6, Y3, Y3
+	VSUBPS       Y7, Y2, Y2
+	VMULPS       Y3, Y3, Y6
+	VMULPS       Y2, Y2, Y7
+	VBROADCASTSS constb493f27e<>+0(SB), Y8
+	VMULPS       Y6, Y8, Y9
+	VMULPS       Y7, Y8, Y8
+	VBROADCASTSS const37d00d01<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y6, Y9, Y9
+	VMULPS       Y7, Y8, Y8
+	VBROADCASTSS constbab60b61<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y6, Y9, Y9
+	VMULPS       Y7, Y8, Y8
+	VBROADCASTSS const3d2aaaab<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y6, Y9, Y9
+	VMULPS       Y7, Y8, Y8
+	VBROADCASTSS constbf000000<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y6, Y9, Y9
+	VMULPS       Y7, Y8, Y8
+	VBROADCASTSS const3f800000<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y8, Y8
 	VBROADCASTSS const3638ef1d<>+0(SB), Y10
-	VMULPS       Y3, Y10, Y11
-	VMULPS       Y5, Y10, Y10
+	VMULPS       Y6, Y10, Y11
+	VMULPS       Y7, Y10, Y10
 	VBROADCASTSS constb9500d01<>+0(SB), Y12
 	VADDPS       Y12, Y11, Y11
 	VADDPS       Y12, Y10, Y10
-	VMULPS       Y3, Y11, Y11
-	VMULPS       Y5, Y10, Y10
+	VMULPS       Y6, Y11, Y11
+	VMULPS       Y7, Y10, Y10
 	VBROADCASTSS const3c088889<>+0(SB), Y12
 	VADDPS       Y12, Y11, Y11
 	VADDPS       Y12, Y10, Y10
-	VMULPS       Y3, Y11, Y11
-	VMULPS       Y5, Y10, Y10
+	VMULPS       Y6, Y11, Y11
+	VMULPS       Y7, Y10, Y10
 	VBROADCASTSS constbe2aaaab<>+0(SB), Y12
 	VADDPS       Y12, Y11, Y11
 	VADDPS       Y12, Y10, Y10
-	VMULPS       Y11, Y3, Y11
-	VMULPS       Y10, Y5, Y10
-	VMULPS       Y11, Y4, Y11
-	VMULPS       Y10, Y0, Y10
-	VADDPS       Y11, Y4, Y4
-	VADDPS       Y10, Y0, Y0
-	VBROADCASTSS constb493f27e<>+0(SB), Y10
-	VMULPS       Y3, Y10, Y11
-	VMULPS       Y5, Y10, Y10
-	VBROADCASTSS const37d00d01<>+0(SB), Y12
-	VADDPS       Y12, Y11, Y11
-	VADDPS       Y12, Y10, Y10
-	VMULPS       Y3, Y11, Y11
-	VMULPS       Y5, Y10, Y10
-	VBROADCASTSS constbab60b61<>+0(SB), Y12
-	VADDPS       Y12, Y11, Y11
-	VADDPS       Y12, Y10, Y10
-	VMULPS       Y3, Y11, Y11
-	VMULPS       Y5, Y10, Y10
-	VBROADCASTSS const3d2aaaab<>+0(SB), Y12
-	VADDPS       Y12, Y11, Y11
-	VADDPS       Y12, Y10, Y10
-	VMULPS       Y3, Y11, Y11
-	VMULPS       Y5, Y10, Y10
-	VBROADCASTSS constbf000000<>+0(SB), Y12
-	VADDPS       Y12, Y11, Y11
-	VADDPS       Y12, Y10, Y10
-	VMULPS       Y3, Y11, Y3
-	VMULPS       Y5, Y10, Y5
-	VBROADCASTSS const3f800000<>+0(SB), Y10
-	VADDPS       Y10, Y3, Y3
-	VADDPS       Y10, Y5, Y5
-	VBLENDVPS    Y9, Y4, Y3, Y3
-	VBLENDVPS    Y8, Y0, Y5, Y0
+	VMULPS       Y11, Y6, Y6
+	VMULPS       Y10, Y7, Y7
+	VMULPS       Y6, Y3, Y6
+	VMULPS       Y7, Y2, Y7
+	VADDPS       Y6, Y3, Y3
+	VADDPS       Y7, Y2, Y2
+	VBROADCASTSS const1<>+0(SB), Y6
+	VANDPS       Y6, Y5, Y7
+	VANDPS       Y6, Y4, Y6
+	VCVTDQ2PS    Y7, Y7
+	VCVTDQ2PS    Y6, Y6
+	VXORPS       Y10, Y10, Y10
+	VCMPPS       $0x00, Y10, Y7, Y7
+	VCMPPS       $0x00, Y10, Y6, Y6
+	VBLENDVPS    Y7, Y3, Y9, Y3
+	VBLENDVPS    Y6, Y2, Y8, Y2
+	VBROADCASTSS const80000000<>+0(SB), Y6
+	VXORPS       Y6, Y3, Y7
+	VXORPS       Y6, Y2, Y6
+	VBROADCASTSS const2<>+0(SB), Y8
+	VANDPS       Y8, Y5, Y5
+	VANDPS       Y8, Y4, Y4
+	VCVTDQ2PS    Y5, Y5
+	VCVTDQ2PS    Y4, Y4
+	VXORPS       Y8, Y8, Y8
+	VCMPPS       $0x00, Y8, Y5, Y5
+	VCMPPS       $0x00, Y8, Y4, Y4
+	VBLENDVPS    Y5, Y3, Y7, Y3
+	VBLENDVPS    Y4, Y2, Y6, Y2
 	VBROADCASTSS const80000000<>+0(SB), Y4
-	VXORPS       Y4, Y3, Y5
-	VXORPS       Y4, Y0, Y4
-	VBLENDVPS    Y7, Y3, Y5, Y3
-	VBLENDVPS    Y6, Y0, Y4, Y0
-	VBROADCASTSS const80000000<>+0(SB), Y4
+	VANDPS       Y4, Y0, Y0
 	VANDPS       Y4, Y1, Y1
-	VANDPS       Y4, Y2, Y2
-	VXORPS       Y1, Y3, Y1
-	VXORPS       Y2, Y0, Y0
-	VMOVUPS      Y1, (AX)
+	VXORPS       Y0, Y3, Y0
+	VXORPS       Y1, Y2, Y1
+	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	VMOVUPS      Y0, 32(AX)
+	VMOVUPS      Y1, 32(AX)
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, CX
 	CMPQ         CX, $0x00000010
@@ -5620,81 +5763,80 @@ severalDone:
 	JL   vectorsDone
 
 vectors:
-	VBROADCASTSS const46c35000<>+0(SB), Y0
 	PREFETCHT0   4096(BX)
-	VMOVUPS      (BX), Y1
+	VMOVUPS      (BX), Y0
 	LEAQ         (BX)(SI*4), BX
-	VBROADCASTSS const80000000<>+0(SB), Y2
-	VANDPS       Y2, Y1, Y2
-	VXORPS       Y2, Y1, Y2
-	VCMPPS       $0x11, Y2, Y0, Y3
-	VBLENDVPS    Y3, Y0, Y2, Y0
+	VBROADCASTSS const80000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y1
+	VXORPS       Y1, Y0, Y1
+	VBROADCASTSS const46c35000<>+0(SB), Y2
+	VMINPS       Y1, Y2, Y1
 	VBROADCASTSS const3f22f983<>+0(SB), Y2
-	VMULPS       Y2, Y0, Y2
+	VMULPS       Y2, Y1, Y2
 	VCVTPS2DQ    Y2, Y2
-	VBROADCASTSS const2<>+0(SB), Y3
-	VANDPS       Y3, Y2, Y3
-	VCVTDQ2PS    Y3, Y3
-	VXORPS       Y4, Y4, Y4
-	VCMPPS       $0x00, Y4, Y3, Y3
-	VBROADCASTSS const1<>+0(SB), Y4
-	VANDPS       Y4, Y2, Y4
-	VCVTDQ2PS    Y4, Y4
-	VXORPS       Y5, Y5, Y5
-	VCMPPS       $0x00, Y5, Y4, Y4
-	VCVTDQ2PS    Y2, Y2
-	VBROADCASTSS const3fc90000<>+0(SB), Y5
-	VMULPS       Y5, Y2, Y5
-	VSUBPS       Y5, Y0, Y0
-	VBROADCASTSS const39fd8000<>+0(SB), Y5
-	VMULPS       Y5, Y2, Y5
-	VSUBPS       Y5, Y0, Y0
-	VBROADCASTSS const34a88000<>+0(SB), Y5
-	VMULPS       Y5, Y2, Y5
-	VSUBPS       Y5, Y0, Y0
-	VBROADCASTSS const2e858000<>+0(SB), Y5
-	VMULPS       Y5, Y2, Y5
-	VSUBPS       Y5, Y0, Y0
-	VBROADCASTSS const298c234c<>+0(SB), Y5
-	VMULPS       Y5, Y2, Y2
-	VSUBPS       Y2, Y0, Y0
-	VMULPS       Y0, Y0, Y2
+	VCVTDQ2PS    Y2, Y3
+	VBROADCASTSS const3fc90000<>+0(SB), Y4
+	VMULPS       Y4, Y3, Y4
+	VSUBPS       Y4, Y1, Y1
+	VBROADCASTSS const39fd8000<>+0(SB), Y4
+	VMULPS       Y4, Y3, Y4
+	VSUBPS       Y4, Y1, Y1
+	VBROADCASTSS const34a88000<>+0(SB), Y4
+	VMULPS       Y4, Y3, Y4
+	VSUBPS       Y4, Y1, Y1
+	VBROADCASTSS const2e858000<>+0(SB), Y4
+	VMULPS       Y4, Y3, Y4
+	VSUBPS       Y4, Y1, Y1
+	VBROADCASTSS const298c234c<>+0(SB), Y4
+	VMULPS       Y4, Y3, Y3
+	VSUBPS       Y3, Y1, Y1
+	VMULPS       Y1, Y1, Y3
+	VBROADCASTSS constb493f27e<>+0(SB), Y4
+	VMULPS       Y3, Y4, Y4
+	VBROADCASTSS const37d00d01<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y3, Y4, Y4
+	VBROADCASTSS constbab60b61<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y3, Y4, Y4
+	VBROADCASTSS const3d2aaaab<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y3, Y4, Y4
+	VBROADCASTSS constbf000000<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y3, Y4, Y4
+	VBROADCASTSS const3f800000<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
 	VBROADCASTSS const3638ef1d<>+0(SB), Y5
-	VMULPS       Y2, Y5, Y5
+	VMULPS       Y3, Y5, Y5
 	VBROADCASTSS constb9500d01<>+0(SB), Y6
 	VADDPS       Y6, Y5, Y5
-	VMULPS       Y2, Y5, Y5
+	VMULPS       Y3, Y5, Y5
 	VBROADCASTSS const3c088889<>+0(SB), Y6
 	VADDPS       Y6, Y5, Y5
-	VMULPS       Y2, Y5, Y5
+	VMULPS       Y3, Y5, Y5
 	VBROADCASTSS constbe2aaaab<>+0(SB), Y6
 	VADDPS       Y6, Y5, Y5
-	VMULPS       Y5, Y2, Y5
-	VMULPS       Y5, Y0, Y5
-	VADDPS       Y5, Y0, Y0
-	VBROADCASTSS constb493f27e<>+0(SB), Y5
-	VMULPS       Y2, Y5, Y5
-	VBROADCASTSS const37d00d01<>+0(SB), Y6
-	VADDPS       Y6, Y5, Y5
-	VMULPS       Y2, Y5, Y5
-	VBROADCASTSS constbab60b61<>+0(SB), Y6
-	VADDPS       Y6, Y5, Y5
-	VMULPS       Y2, Y5, Y5
-	VBROADCASTSS const3d2aaaab<>+0(SB), Y6
-	VADDPS       Y6, Y5, Y5
-	VMULPS       Y2, Y5, Y5
-	VBROADCASTSS constbf000000<>+0(SB), Y6
-	VADDPS       Y6, Y5, Y5
-	VMULPS       Y2, Y5, Y2
-	VBROADCASTSS const3f800000<>+0(SB), Y5
-	VADDPS       Y5, Y2, Y2
-	VBLENDVPS    Y4, Y0, Y2, Y0
+	VMULPS       Y5, Y3, Y3
+	VMULPS       Y3, Y1, Y3
+	VADDPS       Y3, Y1, Y1
+	VBROADCASTSS const1<>+0(SB), Y3
+	VANDPS       Y3, Y2, Y3
+	VCVTDQ2PS    Y3, Y3
+	VXORPS       Y5, Y5, Y5
+	VCMPPS       $0x00, Y5, Y3, Y3
+	VBLENDVPS    Y3, Y1, Y4, Y1
+	VBROADCASTSS const80000000<>+0(SB), Y3
+	VXORPS       Y3, Y1, Y3
+	VBROADCASTSS const2<>+0(SB), Y4
+	VANDPS       Y4, Y2, Y2
+	VCVTDQ2PS    Y2, Y2
+	VXORPS       Y4, Y4, Y4
+	VCMPPS       $0x00, Y4, Y2, Y2
+	VBLENDVPS    Y2, Y1, Y3, Y1
 	VBROADCASTSS const80000000<>+0(SB), Y2
-	VXORPS       Y2, Y0, Y2
-	VBLENDVPS    Y3, Y0, Y2, Y0
-	VBROADCASTSS const80000000<>+0(SB), Y2
-	VANDPS       Y2, Y1, Y1
-	VXORPS       Y1, Y0, Y0
+	VANDPS       Y2, Y0, Y0
+	VXORPS       Y0, Y1, Y0
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ         $0x00000020, AX
@@ -5708,80 +5850,79 @@ vectorsDone:
 	JL   restDone
 
 rest:
-	VBROADCASTSS const46c35000<>+0(SB), Y0
-	VBROADCASTSS (BX), Y1
+	VBROADCASTSS (BX), Y0
 	ADDQ         SI, BX
-	VBROADCASTSS const80000000<>+0(SB), Y2
-	VANDPS       Y2, Y1, Y2
-	VXORPS       Y2, Y1, Y2
-	VCMPPS       $0x11, Y2, Y0, Y3
-	VBLENDVPS    Y3, Y0, Y2, Y0
+	VBROADCASTSS const80000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y1
+	VXORPS       Y1, Y0, Y1
+	VBROADCASTSS const46c35000<>+0(SB), Y2
+	VMINPS       Y1, Y2, Y1
 	VBROADCASTSS const3f22f983<>+0(SB), Y2
-	VMULPS       Y2, Y0, Y2
+	VMULPS       Y2, Y1, Y2
 	VCVTPS2DQ    Y2, Y2
-	VBROADCASTSS const2<>+0(SB), Y3
-	VANDPS       Y3, Y2, Y3
-	VCVTDQ2PS    Y3, Y3
-	VXORPS       Y4, Y4, Y4
-	VCMPPS       $0x00, Y4, Y3, Y3
-	VBROADCASTSS const1<>+0(SB), Y4
-	VANDPS       Y4, Y2, Y4
-	VCVTDQ2PS    Y4, Y4
-	VXORPS       Y5, Y5, Y5
-	VCMPPS       $0x00, Y5, Y4, Y4
-	VCVTDQ2PS    Y2, Y2
-	VBROADCASTSS const3fc90000<>+0(SB), Y5
-	VMULPS       Y5, Y2, Y5
-	VSUBPS       Y5, Y0, Y0
-	VBROADCASTSS const39fd8000<>+0(SB), Y5
-	VMULPS       Y5, Y2, Y5
-	VSUBPS       Y5, Y0, Y0
-	VBROADCASTSS const34a88000<>+0(SB), Y5
-	VMULPS       Y5, Y2, Y5
-	VSUBPS       Y5, Y0, Y0
-	VBROADCASTSS const2e858000<>+0(SB), Y5
-	VMULPS       Y5, Y2, Y5
-	VSUBPS       Y5, Y0, Y0
-	VBROADCASTSS const298c234c<>+0(SB), Y5
-	VMULPS       Y5, Y2, Y2
-	VSUBPS       Y2, Y0, Y0
-	VMULPS       Y0, Y0, Y2
+	VCVTDQ2PS    Y2, Y3
+	VBROADCASTSS const3fc90000<>+0(SB), Y4
+	VMULPS       Y4, Y3, Y4
+	VSUBPS       Y4, Y1, Y1
+	VBROADCASTSS const39fd8000<>+0(SB), Y4
+	VMULPS       Y4, Y3, Y4
+	VSUBPS       Y4, Y1, Y1
+	VBROADCASTSS const34a88000<>+0(SB), Y4
+	VMULPS       Y4, Y3, Y4
+	VSUBPS       Y4, Y1, Y1
+	VBROADCASTSS const2e858000<>+0(SB), Y4
+	VMULPS       Y4, Y3, Y4
+	VSUBPS       Y4, Y1, Y1
+	VBROADCASTSS const298c234c<>+0(SB), Y4
+	VMULPS       Y4, Y3, Y3
+	VSUBPS       Y3, Y1, Y1
+	VMULPS       Y1, Y1, Y3
+	VBROADCASTSS constb493f27e<>+0(SB), Y4
+	VMULPS       Y3, Y4, Y4
+	VBROADCASTSS const37d00d01<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y3, Y4, Y4
+	VBROADCASTSS constbab60b61<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y3, Y4, Y4
+	VBROADCASTSS const3d2aaaab<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y3, Y4, Y4
+	VBROADCASTSS constbf000000<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y3, Y4, Y4
+	VBROADCASTSS const3f800000<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
 	VBROADCASTSS const3638ef1d<>+0(SB), Y5
-	VMULPS       Y2, Y5, Y5
+	VMULPS       Y3, Y5, Y5
 	VBROADCASTSS constb9500d01<>+0(SB), Y6
 	VADDPS       Y6, Y5, Y5
-	VMULPS       Y2, Y5, Y5
+	VMULPS       Y3, Y5, Y5
 	VBROADCASTSS const3c088889<>+0(SB), Y6
 	VADDPS       Y6, Y5, Y5
-	VMULPS       Y2, Y5, Y5
+	VMULPS       Y3, Y5, Y5
 	VBROADCASTSS constbe2aaaab<>+0(SB), Y6
 	VADDPS       Y6, Y5, Y5
-	VMULPS       Y5, Y2, Y5
-	VMULPS       Y5, Y0, Y5
-	VADDPS       Y5, Y0, Y0
-	VBROADCASTSS constb493f27e<>+0(SB), Y5
-	VMULPS       Y2, Y5, Y5
-	VBROADCASTSS const37d00d01<>+0(SB), Y6
-	VADDPS       Y6, Y5, Y5
-	VMULPS       Y2, Y5, Y5
-	VBROADCASTSS constbab60b61<>+0(SB), Y6
-	VADDPS       Y6, Y5, Y5
-	VMULPS       Y2, Y5, Y5
-	VBROADCASTSS const3d2aaaab<>+0(SB), Y6
-	VADDPS       Y6, Y5, Y5
-	VMULPS       Y2, Y5, Y5
-	VBROADCASTSS constbf000000<>+0(SB), Y6
-	VADDPS       Y6, Y5, Y5
-	VMULPS       Y2, Y5, Y2
-	VBROADCASTSS const3f800000<>+0(SB), Y5
-	VADDPS       Y5, Y2, Y2
-	VBLENDVPS    Y4, Y0, Y2, Y0
+	VMULPS       Y5, Y3, Y3
+	VMULPS       Y3, Y1, Y3
+	VADDPS       Y3, Y1, Y1
+	VBROADCASTSS const1<>+0(SB), Y3
+	VANDPS       Y3, Y2, Y3
+	VCVTDQ2PS    Y3, Y3
+	VXORPS       Y5, Y5, Y5
+	VCMPPS       $0x00, Y5, Y3, Y3
+	VBLENDVPS    Y3, Y1, Y4, Y1
+	VBROADCASTSS const80000000<>+0(SB), Y3
+	VXORPS       Y3, Y1, Y3
+	VBROADCASTSS const2<>+0(SB), Y4
+	VANDPS       Y4, Y2, Y2
+	VCVTDQ2PS    Y2, Y2
+	VXORPS       Y4, Y4, Y4
+	VCMPPS       $0x00, Y4, Y2, Y2
+	VBLENDVPS    Y2, Y1, Y3, Y1
 	VBROADCASTSS const80000000<>+0(SB), Y2
-	VXORPS       Y2, Y0, Y2
-	VBLENDVPS    Y3, Y0, Y2, Y0
-	VBROADCASTSS const80000000<>+0(SB), Y2
-	VANDPS       Y2, Y1, Y1
-	VXORPS       Y1, Y0, Y0
+	VANDPS       Y2, Y0, Y0
+	VXORPS       Y0, Y1, Y0
 	VMOVSS       X0, (AX)
 	ADDQ         $0x04, AX
 	SUBQ         $0x00000001, CX
@@ -5797,12 +5938,6 @@ GLOBL const46c35000<>(SB), RODATA|NOPTR, $8
 
 DATA const3f22f983<>+0(SB)/8, $0x000000003f22f983
 GLOBL const3f22f983<>(SB), RODATA|NOPTR, $8
-
-DATA const2<>+0(SB)/8, $0x0000000000000002
-GLOBL const2<>(SB), RODATA|NOPTR, $8
-
-DATA const1<>+0(SB)/8, $0x0000000000000001
-GLOBL const1<>(SB), RODATA|NOPTR, $8
 
 DATA const3fc90000<>+0(SB)/8, $0x000000003fc90000
 GLOBL const3fc90000<>(SB), RODATA|NOPTR, $8
@@ -5828,6 +5963,12 @@ GLOBL constbab60b61<>(SB), RODATA|NOPTR, $8
 DATA constbf000000<>+0(SB)/8, $0x00000000bf000000
 GLOBL constbf000000<>(SB), RODATA|NOPTR, $8
 
+DATA const1<>+0(SB)/8, $0x0000000000000001
+GLOBL const1<>(SB), RODATA|NOPTR, $8
+
+DATA const2<>+0(SB)/8, $0x0000000000000002
+GLOBL const2<>(SB), RODATA|NOPTR, $8
+
 // func nearCosFloat32AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
 // Requires: AVX, AVX2, MMX+
 TEXT ·nearCosFloat32AVX2(SB), NOSPLIT, $32-48
@@ -5850,132 +5991,130 @@ aReady:
 	JL   severalDone
 
 several:
-	VBROADCASTSS const46c35000<>+0(SB), Y0
 	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y0
+	LEAQ         (BX)(SI*4), BX
 	VMOVUPS      (BX), Y1
 	LEAQ         (BX)(SI*4), BX
-	VMOVUPS      (BX), Y2
-	LEAQ         (BX)(SI*4), BX
-	VBROADCASTSS const80000000<>+0(SB), Y3
-	VANDPS       Y3, Y1, Y4
-	VANDPS       Y3, Y2, Y3
-	VXORPS       Y4, Y1, Y1
-	VXORPS       Y3, Y2, Y2
-	VCMPPS       $0x11, Y1, Y0, Y3
-	VCMPPS       $0x11, Y2, Y0, Y4
-	VBLENDVPS    Y3, Y0, Y1, Y1
-	VBLENDVPS    Y4, Y0, Y2, Y0
+	VBROADCASTSS const80000000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y3
+	VANDPS       Y2, Y1, Y2
+	VXORPS       Y3, Y0, Y0
+	VXORPS       Y2, Y1, Y1
+	VBROADCASTSS const46c35000<>+0(SB), Y2
+	VMINPS       Y0, Y2, Y0
+	VMINPS       Y1, Y2, Y1
 	VBROADCASTSS const3f22f983<>+0(SB), Y2
-	VMULPS       Y2, Y1, Y3
-	VMULPS       Y2, Y0, Y2
+	VMULPS       Y2, Y0, Y3
+	VMULPS       Y2, Y1, Y2
 	VCVTPS2DQ    Y3, Y3
 	VCVTPS2DQ    Y2, Y2
+	VCVTDQ2PS    Y3, Y4
+	VCVTDQ2PS    Y2, Y5
+	VBROADCASTSS const3fc90000<>+0(SB), Y6
+	VMULPS       Y6, Y4, Y7
+	VMULPS       Y6, Y5, Y6
+	VSUBPS       Y7, Y0, Y0
+	VSUBPS       Y6, Y1, Y1
+	VBROADCASTSS const39fd8000<>+0(SB), Y6
+	VMULPS       Y6, Y4, Y7
+	VMULPS       Y6, Y5, Y6
+	VSUBPS       Y7, Y0, Y0
+	VSUBPS       Y6, Y1, Y1
+	VBROADCASTSS const34a88000<>+0(SB), Y6
+	VMULPS       Y6, Y4, Y7
+	VMULPS       Y6, Y5, Y6
+	VSUBPS       Y7, Y0, Y0
+	VSUBPS       Y6, Y1, Y1
+	VBROADCASTSS const2e858000<>+0(SB), Y6
+	VMULPS       Y6, Y4, Y7
+	VMULPS       Y6, Y5, Y6
+	VSUBPS       Y7, Y0, Y0
+	VSUBPS       Y6, Y1, Y1
+	VBROADCASTSS const298c234c<>+0(SB), Y6
+	VMULPS       Y6, Y4, Y4
+	VMULPS       Y6, Y5, Y5
+	VSUBPS       Y4, Y0, Y0
+	VSUBPS       Y5, Y1, Y1
+	VMULPS       Y0, Y0, Y4
+	VMULPS       Y1, Y1, Y5
+	VBROADCASTSS constb493f27e<>+0(SB), Y6
+	VMULPS       Y4, Y6, Y7
+	VMULPS       Y5, Y6, Y6
+	VBROADCASTSS const37d00d01<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y8, Y6, Y6
+	VMULPS       Y4, Y7, Y7
+	VMULPS       Y5, Y6, Y6
+	VBROADCASTSS constbab60b61<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y8, Y6, Y6
+	VMULPS       Y4, Y7, Y7
+	VMULPS       Y5, Y6, Y6
+	VBROADCASTSS const3d2aaaab<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y8, Y6, Y6
+	VMULPS       Y4, Y7, Y7
+	VMULPS       Y5, Y6, Y6
+	VBROADCASTSS constbf000000<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y8, Y6, Y6
+	VMULPS       Y4, Y7, Y7
+	VMULPS       Y5, Y6, Y6
+	VBROADCASTSS const3f800000<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y8, Y6, Y6
+	VBROADCASTSS const3638ef1d<>+0(SB), Y8
+	VMULPS       Y4, Y8, Y9
+	VMULPS       Y5, Y8, Y8
+	VBROADCASTSS constb9500d01<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y4, Y9, Y9
+	VMULPS       Y5, Y8, Y8
+	VBROADCASTSS const3c088889<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y4, Y9, Y9
+	VMULPS       Y5, Y8, Y8
+	VBROADCASTSS constbe2aaaab<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y9, Y4, Y4
+	VMULPS       Y8, Y5, Y5
+	VMULPS       Y4, Y0, Y4
+	VMULPS       Y5, Y1, Y5
+	VADDPS       Y4, Y0, Y0
+	VADDPS       Y5, Y1, Y1
 	VBROADCASTSS const1<>+0(SB), Y4
-	VPADDD       Y4, Y3, Y5
-	VPADDD       Y4, Y2, Y4
-	VBROADCASTSS const2<>+0(SB), Y6
-	VANDPS       Y6, Y5, Y7
-	VANDPS       Y6, Y4, Y6
-	VCVTDQ2PS    Y7, Y7
-	VCVTDQ2PS    Y6, Y6
-	VXORPS       Y8, Y8, Y8
-	VCMPPS       $0x00, Y8, Y7, Y7
-	VCMPPS       $0x00, Y8, Y6, Y6
-	VBROADCASTSS const1<>+0(SB), Y8
-	VANDPS       Y8, Y5, Y5
-	VANDPS       Y8, Y4, Y4
+	VPADDD       Y4, Y3, Y3
+	VPADDD       Y4, Y2, Y2
+	VBROADCASTSS const1<>+0(SB), Y4
+	VANDPS       Y4, Y3, Y5
+	VANDPS       Y4, Y2, Y4
 	VCVTDQ2PS    Y5, Y5
 	VCVTDQ2PS    Y4, Y4
 	VXORPS       Y8, Y8, Y8
 	VCMPPS       $0x00, Y8, Y5, Y5
 	VCMPPS       $0x00, Y8, Y4, Y4
+	VBLENDVPS    Y5, Y0, Y7, Y0
+	VBLENDVPS    Y4, Y1, Y6, Y1
+	VBROADCASTSS const80000000<>+0(SB), Y4
+	VXORPS       Y4, Y0, Y5
+	VXORPS       Y4, Y1, Y4
+	VBROADCASTSS const2<>+0(SB), Y6
+	VANDPS       Y6, Y3, Y3
+	VANDPS       Y6, Y2, Y2
 	VCVTDQ2PS    Y3, Y3
 	VCVTDQ2PS    Y2, Y2
-	VBROADCASTSS const3fc90000<>+0(SB), Y8
-	VMULPS       Y8, Y3, Y9
-	VMULPS       Y8, Y2, Y8
-	VSUBPS       Y9, Y1, Y1
-	VSUBPS       Y8, Y0, Y0
-	VBROADCASTSS const39fd8000<>+0(SB), Y8
-	VMULPS       Y8, Y3, Y9
-	VMULPS       Y8, Y2, Y8
-	VSUBPS       Y9, Y1, Y1
-	VSUBPS       Y8, Y0, Y0
-	VBROADCASTSS const34a88000<>+0(SB), Y8
-	VMULPS       Y8, Y3, Y9
-	VMULPS       Y8, Y2, Y8
-	VSUBPS       Y9, Y1, Y1
-	VSUBPS       Y8, Y0, Y0
-	VBROADCASTSS const2e858000<>+0(SB), Y8
-	VMULPS       Y8, Y3, Y9
-	VMULPS       Y8, Y2, Y8
-	VSUBPS       Y9, Y1, Y1
-	VSUBPS       Y8, Y0, Y0
-	VBROADCASTSS const298c234c<>+0(SB), Y8
-	VMULPS       Y8, Y3, Y3
-	VMULPS       Y8, Y2, Y2
-	VSUBPS       Y3, Y1, Y1
-	VSUBPS       Y2, Y0, Y0
-	VMULPS       Y1, Y1, Y2
-	VMULPS       Y0, Y0, Y3
-	VBROADCASTSS const3638ef1d<>+0(SB), Y8
-	VMULPS       Y2, Y8, Y9
-	VMULPS       Y3, Y8, Y8
-	VBROADCASTSS constb9500d01<>+0(SB), Y10
-	VADDPS       Y10, Y9, Y9
-	VADDPS       Y10, Y8, Y8
-	VMULPS       Y2, Y9, Y9
-	VMULPS       Y3, Y8, Y8
-	VBROADCASTSS const3c088889<>+0(SB), Y10
-	VADDPS       Y10, Y9, Y9
-	VADDPS       Y10, Y8, Y8
-	VMULPS       Y2, Y9, Y9
-	VMULPS       Y3, Y8, Y8
-	VBROADCASTSS constbe2aaaab<>+0(SB), Y10
-	VADDPS       Y10, Y9, Y9
-	VADDPS       Y10, Y8, Y8
-	VMULPS       Y9, Y2, Y9
-	VMULPS       Y8, Y3, Y8
-	VMULPS       Y9, Y1, Y9
-	VMULPS       Y8, Y0, Y8
-	VADDPS       Y9, Y1, Y1
-	VADDPS       Y8, Y0, Y0
-	VBROADCASTSS constb493f27e<>+0(SB), Y8
-	VMULPS       Y2, Y8, Y9
-	VMULPS       Y3, Y8, Y8
-	VBROADCASTSS const37d00d01<>+0(SB), Y10
-	VADDPS       Y10, Y9, Y9
-	VADDPS       Y10, Y8, Y8
-	VMULPS       Y2, Y9, Y9
-	VMULPS       Y3, Y8, Y8
-	VBROADCASTSS constbab60b61<>+0(SB), Y10
-	VADDPS       Y10, Y9, Y9
-	VADDPS       Y10, Y8, Y8
-	VMULPS       Y2, Y9, Y9
-	VMULPS       Y3, Y8, Y8
-	VBROADCASTSS const3d2aaaab<>+0(SB), Y10
-	VADDPS       Y10, Y9, Y9
-	VADDPS       Y10, Y8, Y8
-	VMULPS       Y2, Y9, Y9
-	VMULPS       Y3, Y8, Y8
-	VBROADCASTSS constbf000000<>+0(SB), Y10
-	VADDPS       Y10, Y9, Y9
-	VADDPS       Y10, Y8, Y8
-	VMULPS       Y2, Y9, Y2
-	VMULPS       Y3, Y8, Y3
-	VBROADCASTSS const3f800000<>+0(SB), Y8
-	VADDPS       Y8, Y2, Y2
-	VADDPS       Y8, Y3, Y3
-	VBLENDVPS    Y5, Y1, Y2, Y1
-	VBLENDVPS    Y4, Y0, Y3, Y0
-	VBROADCASTSS const80000000<>+0(SB), Y2
-	VXORPS       Y2, Y1, Y3
-	VXORPS       Y2, Y0, Y2
-	VBLENDVPS    Y7, Y1, Y3, Y1
-	VBLENDVPS    Y6, Y0, Y2, Y0
-	VMOVUPS      Y1, (AX)
+	VXORPS       Y6, Y6, Y6
+	VCMPPS       $0x00, Y6, Y3, Y3
+	VCMPPS       $0x00, Y6, Y2, Y2
+	VBLENDVPS    Y3, Y0, Y5, Y0
+	VBLENDVPS    Y2, Y1, Y4, Y1
+	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	VMOVUPS      Y0, 32(AX)
+	VMOVUPS      Y1, 32(AX)
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, CX
 	CMPQ         CX, $0x00000010
@@ -5986,80 +6125,79 @@ severalDone:
 	JL   vectorsDone
 
 vectors:
-	VBROADCASTSS const46c35000<>+0(SB), Y0
 	PREFETCHT0   4096(BX)
-	VMOVUPS      (BX), Y1
+	VMOVUPS      (BX), Y0
 	LEAQ         (BX)(SI*4), BX
-	VBROADCASTSS const80000000<>+0(SB), Y2
-	VANDPS       Y2, Y1, Y2
-	VXORPS       Y2, Y1, Y1
-	VCMPPS       $0x11, Y1, Y0, Y2
-	VBLENDVPS    Y2, Y0, Y1, Y0
+	VBROADCASTSS const80000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y1
+	VXORPS       Y1, Y0, Y0
+	VBROADCASTSS const46c35000<>+0(SB), Y1
+	VMINPS       Y0, Y1, Y0
 	VBROADCASTSS const3f22f983<>+0(SB), Y1
 	VMULPS       Y1, Y0, Y1
 	VCVTPS2DQ    Y1, Y1
+	VCVTDQ2PS    Y1, Y2
+	VBROADCASTSS const3fc90000<>+0(SB), Y3
+	VMULPS       Y3, Y2, Y3
+	VSUBPS       Y3, Y0, Y0
+	VBROADCASTSS const39fd8000<>+0(SB), Y3
+	VMULPS       Y3, Y2, Y3
+	VSUBPS       Y3, Y0, Y0
+	VBROADCASTSS const34a88000<>+0(SB), Y3
+	VMULPS       Y3, Y2, Y3
+	VSUBPS       Y3, Y0, Y0
+	VBROADCASTSS const2e858000<>+0(SB), Y3
+	VMULPS       Y3, Y2, Y3
+	VSUBPS       Y3, Y0, Y0
+	VBROADCASTSS const298c234c<>+0(SB), Y3
+	VMULPS       Y3, Y2, Y2
+	VSUBPS       Y2, Y0, Y0
+	VMULPS       Y0, Y0, Y2
+	VBROADCASTSS constb493f27e<>+0(SB), Y3
+	VMULPS       Y2, Y3, Y3
+	VBROADCASTSS const37d00d01<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y2, Y3, Y3
+	VBROADCASTSS constbab60b61<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y2, Y3, Y3
+	VBROADCASTSS const3d2aaaab<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y2, Y3, Y3
+	VBROADCASTSS constbf000000<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y2, Y3, Y3
+	VBROADCASTSS const3f800000<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VBROADCASTSS const3638ef1d<>+0(SB), Y4
+	VMULPS       Y2, Y4, Y4
+	VBROADCASTSS constb9500d01<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y2, Y4, Y4
+	VBROADCASTSS const3c088889<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y2, Y4, Y4
+	VBROADCASTSS constbe2aaaab<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y4, Y2, Y2
+	VMULPS       Y2, Y0, Y2
+	VADDPS       Y2, Y0, Y0
 	VBROADCASTSS const1<>+0(SB), Y2
-	VPADDD       Y2, Y1, Y2
-	VBROADCASTSS const2<>+0(SB), Y3
-	VANDPS       Y3, Y2, Y3
-	VCVTDQ2PS    Y3, Y3
-	VXORPS       Y4, Y4, Y4
-	VCMPPS       $0x00, Y4, Y3, Y3
-	VBROADCASTSS const1<>+0(SB), Y4
-	VANDPS       Y4, Y2, Y2
+	VPADDD       Y2, Y1, Y1
+	VBROADCASTSS const1<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y2
 	VCVTDQ2PS    Y2, Y2
 	VXORPS       Y4, Y4, Y4
 	VCMPPS       $0x00, Y4, Y2, Y2
+	VBLENDVPS    Y2, Y0, Y3, Y0
+	VBROADCASTSS const80000000<>+0(SB), Y2
+	VXORPS       Y2, Y0, Y2
+	VBROADCASTSS const2<>+0(SB), Y3
+	VANDPS       Y3, Y1, Y1
 	VCVTDQ2PS    Y1, Y1
-	VBROADCASTSS const3fc90000<>+0(SB), Y4
-	VMULPS       Y4, Y1, Y4
-	VSUBPS       Y4, Y0, Y0
-	VBROADCASTSS const39fd8000<>+0(SB), Y4
-	VMULPS       Y4, Y1, Y4
-	VSUBPS       Y4, Y0, Y0
-	VBROADCASTSS const34a88000<>+0(SB), Y4
-	VMULPS       Y4, Y1, Y4
-	VSUBPS       Y4, Y0, Y0
-	VBROADCASTSS const2e858000<>+0(SB), Y4
-	VMULPS       Y4, Y1, Y4
-	VSUBPS       Y4, Y0, Y0
-	VBROADCASTSS const298c234c<>+0(SB), Y4
-	VMULPS       Y4, Y1, Y1
-	VSUBPS       Y1, Y0, Y0
-	VMULPS       Y0, Y0, Y1
-	VBROADCASTSS const3638ef1d<>+0(SB), Y4
-	VMULPS       Y1, Y4, Y4
-	VBROADCASTSS constb9500d01<>+0(SB), Y5
-	VADDPS       Y5, Y4, Y4
-	VMULPS       Y1, Y4, Y4
-	VBROADCASTSS const3c088889<>+0(SB), Y5
-	VADDPS       Y5, Y4, Y4
-	VMULPS       Y1, Y4, Y4
-	VBROADCASTSS constbe2aaaab<>+0(SB), Y5
-	VADDPS       Y5, Y4, Y4
-	VMULPS       Y4, Y1, Y4
-	VMULPS       Y4, Y0, Y4
-	VADDPS       Y4, Y0, Y0
-	VBROADCASTSS constb493f27e<>+0(SB), Y4
-	VMULPS       Y1, Y4, Y4
-	VBROADCASTSS const37d00d01<>+0(SB), Y5
-	VADDPS       Y5, Y4, Y4
-	VMULPS       Y1, Y4, Y4
-	VBROADCASTSS constbab60b61<>+0(SB), Y5
-	VADDPS       Y5, Y4, Y4
-	VMULPS       Y1, Y4, Y4
-	VBROADCASTSS const3d2aaaab<>+0(SB), Y5
-	VADDPS       Y5, Y4, Y4
-	VMULPS       Y1, Y4, Y4
-	VBROADCASTSS constbf000000<>+0(SB), Y5
-	VADDPS       Y5, Y4, Y4
-	VMULPS       Y1, Y4, Y1
-	VBROADCASTSS const3f800000<>+0(SB), Y4
-	VADDPS       Y4, Y1, Y1
-	VBLENDVPS    Y2, Y0, Y1, Y0
-	VBROADCASTSS const80000000<>+0(SB), Y1
-	VXORPS       Y1, Y0, Y1
-	VBLENDVPS    Y3, Y0, Y1, Y0
+	VXORPS       Y3, Y3, Y3
+	VCMPPS       $0x00, Y3, Y1, Y1
+	VBLENDVPS    Y1, Y0, Y2, Y0
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ         $0x00000020, AX
@@ -6073,79 +6211,78 @@ vectorsDone:
 	JL   restDone
 
 rest:
-	VBROADCASTSS const46c35000<>+0(SB), Y0
-	VBROADCASTSS (BX), Y1
+	VBROADCASTSS (BX), Y0
 	ADDQ         SI, BX
-	VBROADCASTSS const80000000<>+0(SB), Y2
-	VANDPS       Y2, Y1, Y2
-	VXORPS       Y2, Y1, Y1
-	VCMPPS       $0x11, Y1, Y0, Y2
-	VBLENDVPS    Y2, Y0, Y1, Y0
+	VBROADCASTSS const80000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y1
+	VXORPS       Y1, Y0, Y0
+	VBROADCASTSS const46c35000<>+0(SB), Y1
+	VMINPS       Y0, Y1, Y0
 	VBROADCASTSS const3f22f983<>+0(SB), Y1
 	VMULPS       Y1, Y0, Y1
 	VCVTPS2DQ    Y1, Y1
+	VCVTDQ2PS    Y1, Y2
+	VBROADCASTSS const3fc90000<>+0(SB), Y3
+	VMULPS       Y3, Y2, Y3
+	VSUBPS       Y3, Y0, Y0
+	VBROADCASTSS const39fd8000<>+0(SB), Y3
+	VMULPS       Y3, Y2, Y3
+	VSUBPS       Y3, Y0, Y0
+	VBROADCASTSS const34a88000<>+0(SB), Y3
+	VMULPS       Y3, Y2, Y3
+	VSUBPS       Y3, Y0, Y0
+	VBROADCASTSS const2e858000<>+0(SB), Y3
+	VMULPS       Y3, Y2, Y3
+	VSUBPS       Y3, Y0, Y0
+	VBROADCASTSS const298c234c<>+0(SB), Y3
+	VMULPS       Y3, Y2, Y2
+	VSUBPS       Y2, Y0, Y0
+	VMULPS       Y0, Y0, Y2
+	VBROADCASTSS constb493f27e<>+0(SB), Y3
+	VMULPS       Y2, Y3, Y3
+	VBROADCASTSS const37d00d01<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y2, Y3, Y3
+	VBROADCASTSS constbab60b61<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y2, Y3, Y3
+	VBROADCASTSS const3d2aaaab<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y2, Y3, Y3
+	VBROADCASTSS constbf000000<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y2, Y3, Y3
+	VBROADCASTSS const3f800000<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VBROADCASTSS const3638ef1d<>+0(SB), Y4
+	VMULPS       Y2, Y4, Y4
+	VBROADCASTSS constb9500d01<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y2, Y4, Y4
+	VBROADCASTSS const3c088889<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y2, Y4, Y4
+	VBROADCASTSS constbe2aaaab<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y4, Y2, Y2
+	VMULPS       Y2, Y0, Y2
+	VADDPS       Y2, Y0, Y0
 	VBROADCASTSS const1<>+0(SB), Y2
-	VPADDD       Y2, Y1, Y2
-	VBROADCASTSS const2<>+0(SB), Y3
-	VANDPS       Y3, Y2, Y3
-	VCVTDQ2PS    Y3, Y3
-	VXORPS       Y4, Y4, Y4
-	VCMPPS       $0x00, Y4, Y3, Y3
-	VBROADCASTSS const1<>+0(SB), Y4
-	VANDPS       Y4, Y2, Y2
+	VPADDD       Y2, Y1, Y1
+	VBROADCASTSS const1<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y2
 	VCVTDQ2PS    Y2, Y2
 	VXORPS       Y4, Y4, Y4
 	VCMPPS       $0x00, Y4, Y2, Y2
+	VBLENDVPS    Y2, Y0, Y3, Y0
+	VBROADCASTSS const80000000<>+0(SB), Y2
+	VXORPS       Y2, Y0, Y2
+	VBROADCASTSS const2<>+0(SB), Y3
+	VANDPS       Y3, Y1, Y1
 	VCVTDQ2PS    Y1, Y1
-	VBROADCASTSS const3fc90000<>+0(SB), Y4
-	VMULPS       Y4, Y1, Y4
-	VSUBPS       Y4, Y0, Y0
-	VBROADCASTSS const39fd8000<>+0(SB), Y4
-	VMULPS       Y4, Y1, Y4
-	VSUBPS       Y4, Y0, Y0
-	VBROADCASTSS const34a88000<>+0(SB), Y4
-	VMULPS       Y4, Y1, Y4
-	VSUBPS       Y4, Y0, Y0
-	VBROADCASTSS const2e858000<>+0(SB), Y4
-	VMULPS       Y4, Y1, Y4
-	VSUBPS       Y4, Y0, Y0
-	VBROADCASTSS const298c234c<>+0(SB), Y4
-	VMULPS       Y4, Y1, Y1
-	VSUBPS       Y1, Y0, Y0
-	VMULPS       Y0, Y0, Y1
-	VBROADCASTSS const3638ef1d<>+0(SB), Y4
-	VMULPS       Y1, Y4, Y4
-	VBROADCASTSS constb9500d01<>+0(SB), Y5
-	VADDPS       Y5, Y4, Y4
-	VMULPS       Y1, Y4, Y4
-	VBROADCASTSS const3c088889<>+0(SB), Y5
-	VADDPS       Y5, Y4, Y4
-	VMULPS       Y1, Y4, Y4
-	VBROADCASTSS constbe2aaaab<>+0(SB), Y5
-	VADDPS       Y5, Y4, Y4
-	VMULPS       Y4, Y1, Y4
-	VMULPS       Y4, Y0, Y4
-	VADDPS       Y4, Y0, Y0
-	VBROADCASTSS constb493f27e<>+0(SB), Y4
-	VMULPS       Y1, Y4, Y4
-	VBROADCASTSS const37d00d01<>+0(SB), Y5
-	VADDPS       Y5, Y4, Y4
-	VMULPS       Y1, Y4, Y4
-	VBROADCASTSS constbab60b61<>+0(SB), Y5
-	VADDPS       Y5, Y4, Y4
-	VMULPS       Y1, Y4, Y4
-	VBROADCASTSS const3d2aaaab<>+0(SB), Y5
-	VADDPS       Y5, Y4, Y4
-	VMULPS       Y1, Y4, Y4
-	VBROADCASTSS constbf000000<>+0(SB), Y5
-	VADDPS       Y5, Y4, Y4
-	VMULPS       Y1, Y4, Y1
-	VBROADCASTSS const3f800000<>+0(SB), Y4
-	VADDPS       Y4, Y1, Y1
-	VBLENDVPS    Y2, Y0, Y1, Y0
-	VBROADCASTSS const80000000<>+0(SB), Y1
-	VXORPS       Y1, Y0, Y1
-	VBLENDVPS    Y3, Y0, Y1, Y0
+	VXORPS       Y3, Y3, Y3
+	VCMPPS       $0x00, Y3, Y1, Y1
+	VBLENDVPS    Y1, Y0, Y2, Y0
 	VMOVSS       X0, (AX)
 	ADDQ         $0x04, AX
 	SUBQ         $0x00000001, CX
@@ -6184,107 +6321,96 @@ several:
 	VMOVUPS      (BX), Y1
 	LEAQ         (BX)(SI*4), BX
 	VBROADCASTSS constc4480000<>+0(SB), Y2
-	VCMPPS       $0x11, Y2, Y0, Y3
-	VCMPPS       $0x11, Y2, Y1, Y4
-	VBLENDVPS    Y3, Y2, Y0, Y0
-	VBLENDVPS    Y4, Y2, Y1, Y1
-	VBROADCASTSS const44480000<>+0(SB), Y2
-	VCMPPS       $0x11, Y0, Y2, Y3
-	VCMPPS       $0x11, Y1, Y2, Y4
-	VBLENDVPS    Y3, Y2, Y0, Y3
-	VBLENDVPS    Y4, Y2, Y1, Y2
-	VXORPS       Y4, Y4, Y4
-	VCMPPS       $0x11, Y4, Y3, Y5
-	VCMPPS       $0x11, Y4, Y2, Y4
-	VBROADCASTSS const39500d01<>+0(SB), Y6
-	VBROADCASTSS const42b20000<>+0(SB), Y7
-	VBROADCASTSS const80000000<>+0(SB), Y8
-	VANDPS       Y8, Y3, Y9
-	VANDPS       Y8, Y2, Y8
-	VXORPS       Y9, Y3, Y3
-	VXORPS       Y8, Y2, Y2
-	VBROADCASTSS const80000000<>+0(SB), Y8
-	VXORPS       Y8, Y3, Y3
-	VXORPS       Y8, Y2, Y2
-	VBROADCASTSS constc2d00000<>+0(SB), Y8
-	VCMPPS       $0x11, Y8, Y3, Y9
-	VCMPPS       $0x11, Y8, Y2, Y10
-	VBLENDVPS    Y9, Y8, Y3, Y3
-	VBLENDVPS    Y10, Y8, Y2, Y2
-	VCMPPS       $0x11, Y3, Y7, Y8
-	VCMPPS       $0x11, Y2, Y7, Y9
-	VBLENDVPS    Y8, Y7, Y3, Y3
-	VBLENDVPS    Y9, Y7, Y2, Y2
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Y7
-	VMULPS       Y7, Y3, Y8
-	VMULPS       Y7, Y2, Y7
-	VCVTPS2DQ    Y8, Y8
-	VCVTPS2DQ    Y7, Y7
-	VCVTDQ2PS    Y8, Y9
-	VCVTDQ2PS    Y7, Y10
-	VBROADCASTSS const3f318000<>+0(SB), Y11
-	VMULPS       Y11, Y9, Y12
-	VMULPS       Y11, Y10, Y11
-	VSUBPS       Y12, Y3, Y3
-	VSUBPS       Y11, Y2, Y2
-	VBROADCASTSS constb95e8083<>+0(SB), Y11
-	VMULPS       Y11, Y9, Y9
-	VMULPS       Y11, Y10, Y10
+	VMAXPS       Y0, Y2, Y0
+	VMAXPS       Y1, Y2, Y1
+	VBROADCASTSS const80000000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y3
+	VANDPS       Y2, Y1, Y2
+	VXORPS       Y3, Y0, Y3
+	VXORPS       Y2, Y1, Y2
+	VBROADCASTSS const80000000<>+0(SB), Y4
+	VXORPS       Y4, Y3, Y3
+	VXORPS       Y4, Y2, Y2
+	VBROADCASTSS constc2d00000<>+0(SB), Y4
+	VMAXPS       Y3, Y4, Y3
+	VMAXPS       Y2, Y4, Y2
+	VBROADCASTSS const42b20000<>+0(SB), Y4
+	VMINPS       Y3, Y4, Y3
+	VMINPS       Y2, Y4, Y2
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y4
+	VMULPS       Y4, Y3, Y5
+	VMULPS       Y4, Y2, Y4
+	VCVTPS2DQ    Y5, Y5
+	VCVTPS2DQ    Y4, Y4
+	VCVTDQ2PS    Y5, Y6
+	VCVTDQ2PS    Y4, Y7
+	VBROADCASTSS const3f318000<>+0(SB), Y8
+	VMULPS       Y8, Y6, Y9
+	VMULPS       Y8, Y7, Y8
 	VSUBPS       Y9, Y3, Y3
-	VSUBPS       Y10, Y2, Y2
-	VMULPS       Y3, Y6, Y9
+	VSUBPS       Y8, Y2, Y2
+	VBROADCASTSS constb95e8083<>+0(SB), Y8
+	VMULPS       Y8, Y6, Y6
+	VMULPS       Y8, Y7, Y7
+	VSUBPS       Y6, Y3, Y3
+	VSUBPS       Y7, Y2, Y2
+	VBROADCASTSS const39500d01<>+0(SB), Y6
+	VMULPS       Y3, Y6, Y7
 	VMULPS       Y2, Y6, Y6
-	VBROADCASTSS const3ab60b61<>+0(SB), Y10
-	VADDPS       Y10, Y9, Y9
-	VADDPS       Y10, Y6, Y6
-	VMULPS       Y3, Y9, Y9
+	VBROADCASTSS const3ab60b61<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y8, Y6, Y6
+	VMULPS       Y3, Y7, Y7
 	VMULPS       Y2, Y6, Y6
-	VBROADCASTSS const3c088889<>+0(SB), Y10
-	VADDPS       Y10, Y9, Y9
-	VADDPS       Y10, Y6, Y6
-	VMULPS       Y3, Y9, Y9
+	VBROADCASTSS const3c088889<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y8, Y6, Y6
+	VMULPS       Y3, Y7, Y7
 	VMULPS       Y2, Y6, Y6
-	VBROADCASTSS const3d2aaaab<>+0(SB), Y10
-	VADDPS       Y10, Y9, Y9
-	VADDPS       Y10, Y6, Y6
-	VMULPS       Y3, Y9, Y9
+	VBROADCASTSS const3d2aaaab<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y8, Y6, Y6
+	VMULPS       Y3, Y7, Y7
 	VMULPS       Y2, Y6, Y6
-	VBROADCASTSS const3e2aaaab<>+0(SB), Y10
-	VADDPS       Y10, Y9, Y9
-	VADDPS       Y10, Y6, Y6
-	VMULPS       Y3, Y9, Y9
+	VBROADCASTSS const3e2aaaab<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y8, Y6, Y6
+	VMULPS       Y3, Y7, Y7
 	VMULPS       Y2, Y6, Y6
-	VBROADCASTSS const3f000000<>+0(SB), Y10
-	VADDPS       Y10, Y9, Y9
-	VADDPS       Y10, Y6, Y6
-	VMULPS       Y3, Y9, Y9
+	VBROADCASTSS const3f000000<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y8, Y6, Y6
+	VMULPS       Y3, Y7, Y7
 	VMULPS       Y2, Y6, Y6
-	VBROADCASTSS const3f800000<>+0(SB), Y10
-	VADDPS       Y10, Y9, Y9
-	VADDPS       Y10, Y6, Y6
-	VMULPS       Y3, Y9, Y3
+	VBROADCASTSS const3f800000<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y8, Y6, Y6
+	VMULPS       Y3, Y7, Y3
 	VMULPS       Y2, Y6, Y2
 	VBROADCASTSS const3f800000<>+0(SB), Y6
 	VADDPS       Y6, Y3, Y3
 	VADDPS       Y6, Y2, Y2
-	VPSRAD       $0x01, Y8, Y6
-	VPSRAD       $0x01, Y7, Y9
-	VPSLLD       $0x17, Y6, Y10
-	VPSLLD       $0x17, Y9, Y11
-	VBROADCASTSS const3f800000<>+0(SB), Y12
-	VPADDD       Y12, Y10, Y10
-	VPADDD       Y12, Y11, Y11
-	VMULPS       Y10, Y3, Y3
-	VMULPS       Y11, Y2, Y2
-	VPSUBD       Y6, Y8, Y6
-	VPSUBD       Y9, Y7, Y7
-	VPSLLD       $0x17, Y6, Y6
-	VPSLLD       $0x17, Y7, Y7
-	VBROADCASTSS const3f800000<>+0(SB), Y8
-	VPADDD       Y8, Y6, Y6
-	VPADDD       Y8, Y7, Y7
-	VMULPS       Y6, Y3, Y3
-	VMULPS       Y7, Y2, Y2
+	VPSRAD       $0x01, Y5, Y6
+	VPSRAD       $0x01, Y4, Y7
+	VPSLLD       $0x17, Y6, Y8
+	VPSLLD       $0x17, Y7, Y9
+	VBROADCASTSS const3f800000<>+0(SB), Y10
+	VPADDD       Y10, Y8, Y8
+	VPADDD       Y10, Y9, Y9
+	VMULPS       Y8, Y3, Y3
+	VMULPS       Y9, Y2, Y2
+	VPSUBD       Y6, Y5, Y5
+	VPSUBD       Y7, Y4, Y4
+	VPSLLD       $0x17, Y5, Y5
+	VPSLLD       $0x17, Y4, Y4
+	VBROADCASTSS const3f800000<>+0(SB), Y6
+	VPADDD       Y6, Y5, Y5
+	VPADDD       Y6, Y4, Y4
+	VMULPS       Y5, Y3, Y3
+	VMULPS       Y4, Y2, Y2
+	VXORPS       Y4, Y4, Y4
+	VCMPPS       $0x11, Y4, Y0, Y5
+	VCMPPS       $0x11, Y4, Y1, Y4
 	VBROADCASTSS const3f800000<>+0(SB), Y6
 	VBLENDVPS    Y5, Y3, Y6, Y5
 	VBLENDVPS    Y4, Y2, Y6, Y4
@@ -6311,66 +6437,60 @@ vectors:
 	VMOVUPS      (BX), Y0
 	LEAQ         (BX)(SI*4), BX
 	VBROADCASTSS constc4480000<>+0(SB), Y1
-	VCMPPS       $0x11, Y1, Y0, Y2
-	VBLENDVPS    Y2, Y1, Y0, Y0
-	VBROADCASTSS const44480000<>+0(SB), Y1
-	VCMPPS       $0x11, Y0, Y1, Y2
-	VBLENDVPS    Y2, Y1, Y0, Y1
-	VXORPS       Y2, Y2, Y2
-	VCMPPS       $0x11, Y2, Y1, Y2
+	VMAXPS       Y0, Y1, Y0
+	VBROADCASTSS const80000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y1
+	VXORPS       Y1, Y0, Y1
+	VBROADCASTSS const80000000<>+0(SB), Y2
+	VXORPS       Y2, Y1, Y1
+	VBROADCASTSS constc2d00000<>+0(SB), Y2
+	VMAXPS       Y1, Y2, Y1
+	VBROADCASTSS const42b20000<>+0(SB), Y2
+	VMINPS       Y1, Y2, Y1
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y2
+	VMULPS       Y2, Y1, Y2
+	VCVTPS2DQ    Y2, Y2
+	VCVTDQ2PS    Y2, Y3
+	VBROADCASTSS const3f318000<>+0(SB), Y4
+	VMULPS       Y4, Y3, Y4
+	VSUBPS       Y4, Y1, Y1
+	VBROADCASTSS constb95e8083<>+0(SB), Y4
+	VMULPS       Y4, Y3, Y3
+	VSUBPS       Y3, Y1, Y1
 	VBROADCASTSS const39500d01<>+0(SB), Y3
-	VBROADCASTSS const42b20000<>+0(SB), Y4
-	VBROADCASTSS const80000000<>+0(SB), Y5
-	VANDPS       Y5, Y1, Y5
-	VXORPS       Y5, Y1, Y1
-	VBROADCASTSS const80000000<>+0(SB), Y5
-	VXORPS       Y5, Y1, Y1
-	VBROADCASTSS constc2d00000<>+0(SB), Y5
-	VCMPPS       $0x11, Y5, Y1, Y6
-	VBLENDVPS    Y6, Y5, Y1, Y1
-	VCMPPS       $0x11, Y1, Y4, Y5
-	VBLENDVPS    Y5, Y4, Y1, Y1
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Y4
-	VMULPS       Y4, Y1, Y4
-	VCVTPS2DQ    Y4, Y4
-	VCVTDQ2PS    Y4, Y5
-	VBROADCASTSS const3f318000<>+0(SB), Y6
-	VMULPS       Y6, Y5, Y6
-	VSUBPS       Y6, Y1, Y1
-	VBROADCASTSS constb95e8083<>+0(SB), Y6
-	VMULPS       Y6, Y5, Y5
-	VSUBPS       Y5, Y1, Y1
 	VMULPS       Y1, Y3, Y3
-	VBROADCASTSS const3ab60b61<>+0(SB), Y5
-	VADDPS       Y5, Y3, Y3
+	VBROADCASTSS const3ab60b61<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
 	VMULPS       Y1, Y3, Y3
-	VBROADCASTSS const3c088889<>+0(SB), Y5
-	VADDPS       Y5, Y3, Y3
+	VBROADCASTSS const3c088889<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
 	VMULPS       Y1, Y3, Y3
-	VBROADCASTSS const3d2aaaab<>+0(SB), Y5
-	VADDPS       Y5, Y3, Y3
+	VBROADCASTSS const3d2aaaab<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
 	VMULPS       Y1, Y3, Y3
-	VBROADCASTSS const3e2aaaab<>+0(SB), Y5
-	VADDPS       Y5, Y3, Y3
+	VBROADCASTSS const3e2aaaab<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
 	VMULPS       Y1, Y3, Y3
-	VBROADCASTSS const3f000000<>+0(SB), Y5
-	VADDPS       Y5, Y3, Y3
+	VBROADCASTSS const3f000000<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
 	VMULPS       Y1, Y3, Y3
-	VBROADCASTSS const3f800000<>+0(SB), Y5
-	VADDPS       Y5, Y3, Y3
+	VBROADCASTSS const3f800000<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
 	VMULPS       Y1, Y3, Y1
 	VBROADCASTSS const3f800000<>+0(SB), Y3
 	VADDPS       Y3, Y1, Y1
-	VPSRAD       $0x01, Y4, Y3
-	VPSLLD       $0x17, Y3, Y5
-	VBROADCASTSS const3f800000<>+0(SB), Y6
-	VPADDD       Y6, Y5, Y5
-	VMULPS       Y5, Y1, Y1
-	VPSUBD       Y3, Y4, Y3
-	VPSLLD       $0x17, Y3, Y3
-	VBROADCASTSS const3f800000<>+0(SB), Y4
-	VPADDD       Y4, Y3, Y3
-	VMULPS       Y3, Y1, Y1
+	VPSRAD       $0x01, Y2, Y3
+	VPSLLD       $0x17, Y3, Y4
+	VBROADCASTSS const3f800000<>+0(SB), Y5
+	VPADDD       Y5, Y4, Y4
+	VMULPS       Y4, Y1, Y1
+	VPSUBD       Y3, Y2, Y2
+	VPSLLD       $0x17, Y2, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y3
+	VPADDD       Y3, Y2, Y2
+	VMULPS       Y2, Y1, Y1
+	VXORPS       Y2, Y2, Y2
+	VCMPPS       $0x11, Y2, Y0, Y2
 	VBROADCASTSS const3f800000<>+0(SB), Y3
 	VBLENDVPS    Y2, Y1, Y3, Y2
 	VADDPS       Y1, Y3, Y1
@@ -6392,66 +6512,60 @@ rest:
 	VBROADCASTSS (BX), Y0
 	ADDQ         SI, BX
 	VBROADCASTSS constc4480000<>+0(SB), Y1
-	VCMPPS       $0x11, Y1, Y0, Y2
-	VBLENDVPS    Y2, Y1, Y0, Y0
-	VBROADCASTSS const44480000<>+0(SB), Y1
-	VCMPPS       $0x11, Y0, Y1, Y2
-	VBLENDVPS    Y2, Y1, Y0, Y1
-	VXORPS       Y2, Y2, Y2
-	VCMPPS       $0x11, Y2, Y1, Y2
+	VMAXPS       Y0, Y1, Y0
+	VBROADCASTSS const80000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y1
+	VXORPS       Y1, Y0, Y1
+	VBROADCASTSS const80000000<>+0(SB), Y2
+	VXORPS       Y2, Y1, Y1
+	VBROADCASTSS constc2d00000<>+0(SB), Y2
+	VMAXPS       Y1, Y2, Y1
+	VBROADCASTSS const42b20000<>+0(SB), Y2
+	VMINPS       Y1, Y2, Y1
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y2
+	VMULPS       Y2, Y1, Y2
+	VCVTPS2DQ    Y2, Y2
+	VCVTDQ2PS    Y2, Y3
+	VBROADCASTSS const3f318000<>+0(SB), Y4
+	VMULPS       Y4, Y3, Y4
+	VSUBPS       Y4, Y1, Y1
+	VBROADCASTSS constb95e8083<>+0(SB), Y4
+	VMULPS       Y4, Y3, Y3
+	VSUBPS       Y3, Y1, Y1
 	VBROADCASTSS const39500d01<>+0(SB), Y3
-	VBROADCASTSS const42b20000<>+0(SB), Y4
-	VBROADCASTSS const80000000<>+0(SB), Y5
-	VANDPS       Y5, Y1, Y5
-	VXORPS       Y5, Y1, Y1
-	VBROADCASTSS const80000000<>+0(SB), Y5
-	VXORPS       Y5, Y1, Y1
-	VBROADCASTSS constc2d00000<>+0(SB), Y5
-	VCMPPS       $0x11, Y5, Y1, Y6
-	VBLENDVPS    Y6, Y5, Y1, Y1
-	VCMPPS       $0x11, Y1, Y4, Y5
-	VBLENDVPS    Y5, Y4, Y1, Y1
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Y4
-	VMULPS       Y4, Y1, Y4
-	VCVTPS2DQ    Y4, Y4
-	VCVTDQ2PS    Y4, Y5
-	VBROADCASTSS const3f318000<>+0(SB), Y6
-	VMULPS       Y6, Y5, Y6
-	VSUBPS       Y6, Y1, Y1
-	VBROADCASTSS constb95e8083<>+0(SB), Y6
-	VMULPS       Y6, Y5, Y5
-	VSUBPS       Y5, Y1, Y1
 	VMULPS       Y1, Y3, Y3
-	VBROADCASTSS const3ab60b61<>+0(SB), Y5
-	VADDPS       Y5, Y3, Y3
+	VBROADCASTSS const3ab60b61<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
 	VMULPS       Y1, Y3, Y3
-	VBROADCASTSS const3c088889<>+0(SB), Y5
-	VADDPS       Y5, Y3, Y3
+	VBROADCASTSS const3c088889<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
 	VMULPS       Y1, Y3, Y3
-	VBROADCASTSS const3d2aaaab<>+0(SB), Y5
-	VADDPS       Y5, Y3, Y3
+	VBROADCASTSS const3d2aaaab<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
 	VMULPS       Y1, Y3, Y3
-	VBROADCASTSS const3e2aaaab<>+0(SB), Y5
-	VADDPS       Y5, Y3, Y3
+	VBROADCASTSS const3e2aaaab<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
 	VMULPS       Y1, Y3, Y3
-	VBROADCASTSS const3f000000<>+0(SB), Y5
-	VADDPS       Y5, Y3, Y3
+	VBROADCASTSS const3f000000<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
 	VMULPS       Y1, Y3, Y3
-	VBROADCASTSS const3f800000<>+0(SB), Y5
-	VADDPS       Y5, Y3, Y3
+	VBROADCASTSS const3f800000<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
 	VMULPS       Y1, Y3, Y1
 	VBROADCASTSS const3f800000<>+0(SB), Y3
 	VADDPS       Y3, Y1, Y1
-	VPSRAD       $0x01, Y4, Y3
-	VPSLLD       $0x17, Y3, Y5
-	VBROADCASTSS const3f800000<>+0(SB), Y6
-	VPADDD       Y6, Y5, Y5
-	VMULPS       Y5, Y1, Y1
-	VPSUBD       Y3, Y4, Y3
-	VPSLLD       $0x17, Y3, Y3
-	VBROADCASTSS const3f800000<>+0(SB), Y4
-	VPADDD       Y4, Y3, Y3
-	VMULPS       Y3, Y1, Y1
+	VPSRAD       $0x01, Y2, Y3
+	VPSLLD       $0x17, Y3, Y4
+	VBROADCASTSS const3f800000<>+0(SB), Y5
+	VPADDD       Y5, Y4, Y4
+	VMULPS       Y4, Y1, Y1
+	VPSUBD       Y3, Y2, Y2
+	VPSLLD       $0x17, Y2, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y3
+	VPADDD       Y3, Y2, Y2
+	VMULPS       Y2, Y1, Y1
+	VXORPS       Y2, Y2, Y2
+	VCMPPS       $0x11, Y2, Y0, Y2
 	VBROADCASTSS const3f800000<>+0(SB), Y3
 	VBLENDVPS    Y2, Y1, Y3, Y2
 	VADDPS       Y1, Y3, Y1
@@ -6469,9 +6583,6 @@ restDone:
 
 DATA constc4480000<>+0(SB)/8, $0x00000000c4480000
 GLOBL constc4480000<>(SB), RODATA|NOPTR, $8
-
-DATA const44480000<>+0(SB)/8, $0x0000000044480000
-GLOBL const44480000<>(SB), RODATA|NOPTR, $8
 
 // func siluGradientFloat32AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
 // Requires: AVX, AVX2, MMX+
@@ -6507,139 +6618,131 @@ bReady:
 	JL   severalDone
 
 several:
-	VBROADCASTSS const44480000<>+0(SB), Y0
 	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Y0
+	LEAQ         (DI)(R8*4), DI
 	VMOVUPS      (DI), Y1
 	LEAQ         (DI)(R8*4), DI
-	VMOVUPS      (DI), Y2
-	LEAQ         (DI)(R8*4), DI
-	VBROADCASTSS constc4480000<>+0(SB), Y3
-	VCMPPS       $0x11, Y3, Y1, Y4
-	VCMPPS       $0x11, Y3, Y2, Y5
-	VBLENDVPS    Y4, Y3, Y1, Y1
-	VBLENDVPS    Y5, Y3, Y2, Y2
-	VCMPPS       $0x11, Y1, Y0, Y3
-	VCMPPS       $0x11, Y2, Y0, Y4
-	VBLENDVPS    Y3, Y0, Y1, Y1
-	VBLENDVPS    Y4, Y0, Y2, Y0
-	VXORPS       Y2, Y2, Y2
-	VCMPPS       $0x11, Y2, Y1, Y3
-	VCMPPS       $0x11, Y2, Y0, Y2
-	VBROADCASTSS const39500d01<>+0(SB), Y4
-	VBROADCASTSS const42b20000<>+0(SB), Y5
-	VBROADCASTSS const80000000<>+0(SB), Y6
-	VANDPS       Y6, Y1, Y7
-	VANDPS       Y6, Y0, Y6
-	VXORPS       Y7, Y1, Y7
-	VXORPS       Y6, Y0, Y6
-	VBROADCASTSS const80000000<>+0(SB), Y8
-	VXORPS       Y8, Y7, Y7
-	VXORPS       Y8, Y6, Y6
-	VBROADCASTSS constc2d00000<>+0(SB), Y8
-	VCMPPS       $0x11, Y8, Y7, Y9
-	VCMPPS       $0x11, Y8, Y6, Y10
-	VBLENDVPS    Y9, Y8, Y7, Y7
-	VBLENDVPS    Y10, Y8, Y6, Y6
-	VCMPPS       $0x11, Y7, Y5, Y8
-	VCMPPS       $0x11, Y6, Y5, Y9
-	VBLENDVPS    Y8, Y5, Y7, Y7
-	VBLENDVPS    Y9, Y5, Y6, Y5
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Y6
-	VMULPS       Y6, Y7, Y8
-	VMULPS       Y6, Y5, Y6
-	VCVTPS2DQ    Y8, Y8
-	VCVTPS2DQ    Y6, Y6
-	VCVTDQ2PS    Y8, Y9
-	VCVTDQ2PS    Y6, Y10
-	VBROADCASTSS const3f318000<>+0(SB), Y11
-	VMULPS       Y11, Y9, Y12
-	VMULPS       Y11, Y10, Y11
-	VSUBPS       Y12, Y7, Y7
-	VSUBPS       Y11, Y5, Y5
-	VBROADCASTSS constb95e8083<>+0(SB), Y11
-	VMULPS       Y11, Y9, Y9
-	VMULPS       Y11, Y10, Y10
-	VSUBPS       Y9, Y7, Y7
-	VSUBPS       Y10, Y5, Y5
-	VMULPS       Y7, Y4, Y9
-	VMULPS       Y5, Y4, Y4
-	VBROADCASTSS const3ab60b61<>+0(SB), Y10
-	VADDPS       Y10, Y9, Y9
-	VADDPS       Y10, Y4, Y4
-	VMULPS       Y7, Y9, Y9
-	VMULPS       Y5, Y4, Y4
-	VBROADCASTSS const3c088889<>+0(SB), Y10
-	VADDPS       Y10, Y9, Y9
-	VADDPS       Y10, Y4, Y4
-	VMULPS       Y7, Y9, Y9
-	VMULPS       Y5, Y4, Y4
-	VBROADCASTSS const3d2aaaab<>+0(SB), Y10
-	VADDPS       Y10, Y9, Y9
-	VADDPS       Y10, Y4, Y4
-	VMULPS       Y7, Y9, Y9
-	VMULPS       Y5, Y4, Y4
-	VBROADCASTSS const3e2aaaab<>+0(SB), Y10
-	VADDPS       Y10, Y9, Y9
-	VADDPS       Y10, Y4, Y4
-	VMULPS       Y7, Y9, Y9
-	VMULPS       Y5, Y4, Y4
-	VBROADCASTSS const3f000000<>+0(SB), Y10
-	VADDPS       Y10, Y9, Y9
-	VADDPS       Y10, Y4, Y4
-	VMULPS       Y7, Y9, Y9
-	VMULPS       Y5, Y4, Y4
-	VBROADCASTSS const3f800000<>+0(SB), Y10
-	VADDPS       Y10, Y9, Y9
-	VADDPS       Y10, Y4, Y4
-	VMULPS       Y7, Y9, Y7
-	VMULPS       Y5, Y4, Y4
-	VBROADCASTSS const3f800000<>+0(SB), Y5
-	VADDPS       Y5, Y7, Y7
-	VADDPS       Y5, Y4, Y4
-	VPSRAD       $0x01, Y8, Y5
-	VPSRAD       $0x01, Y6, Y9
-	VPSLLD       $0x17, Y5, Y10
-	VPSLLD       $0x17, Y9, Y11
-	VBROADCASTSS const3f800000<>+0(SB), Y12
-	VPADDD       Y12, Y10, Y10
-	VPADDD       Y12, Y11, Y11
-	VMULPS       Y10, Y7, Y7
-	VMULPS       Y11, Y4, Y4
-	VPSUBD       Y5, Y8, Y5
-	VPSUBD       Y9, Y6, Y6
-	VPSLLD       $0x17, Y5, Y5
-	VPSLLD       $0x17, Y6, Y6
+	VBROADCASTSS constc4480000<>+0(SB), Y2
+	VMAXPS       Y0, Y2, Y0
+	VMAXPS       Y1, Y2, Y1
+	VBROADCASTSS const44480000<>+0(SB), Y2
+	VMINPS       Y0, Y2, Y0
+	VMINPS       Y1, Y2, Y1
+	VBROADCASTSS const80000000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y3
+	VANDPS       Y2, Y1, Y2
+	VXORPS       Y3, Y0, Y3
+	VXORPS       Y2, Y1, Y2
+	VBROADCASTSS const80000000<>+0(SB), Y4
+	VXORPS       Y4, Y3, Y3
+	VXORPS       Y4, Y2, Y2
+	VBROADCASTSS constc2d00000<>+0(SB), Y4
+	VMAXPS       Y3, Y4, Y3
+	VMAXPS       Y2, Y4, Y2
+	VBROADCASTSS const42b20000<>+0(SB), Y4
+	VMINPS       Y3, Y4, Y3
+	VMINPS       Y2, Y4, Y2
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y4
+	VMULPS       Y4, Y3, Y5
+	VMULPS       Y4, Y2, Y4
+	VCVTPS2DQ    Y5, Y5
+	VCVTPS2DQ    Y4, Y4
+	VCVTDQ2PS    Y5, Y6
+	VCVTDQ2PS    Y4, Y7
+	VBROADCASTSS const3f318000<>+0(SB), Y8
+	VMULPS       Y8, Y6, Y9
+	VMULPS       Y8, Y7, Y8
+	VSUBPS       Y9, Y3, Y3
+	VSUBPS       Y8, Y2, Y2
+	VBROADCASTSS constb95e8083<>+0(SB), Y8
+	VMULPS       Y8, Y6, Y6
+	VMULPS       Y8, Y7, Y7
+	VSUBPS       Y6, Y3, Y3
+	VSUBPS       Y7, Y2, Y2
+	VBROADCASTSS const39500d01<>+0(SB), Y6
+	VMULPS       Y3, Y6, Y7
+	VMULPS       Y2, Y6, Y6
+	VBROADCASTSS const3ab60b61<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y8, Y6, Y6
+	VMULPS       Y3, Y7, Y7
+	VMULPS       Y2, Y6, Y6
+	VBROADCASTSS const3c088889<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y8, Y6, Y6
+	VMULPS       Y3, Y7, Y7
+	VMULPS       Y2, Y6, Y6
+	VBROADCASTSS const3d2aaaab<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y8, Y6, Y6
+	VMULPS       Y3, Y7, Y7
+	VMULPS       Y2, Y6, Y6
+	VBROADCASTSS const3e2aaaab<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y8, Y6, Y6
+	VMULPS       Y3, Y7, Y7
+	VMULPS       Y2, Y6, Y6
+	VBROADCASTSS const3f000000<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y8, Y6, Y6
+	VMULPS       Y3, Y7, Y7
+	VMULPS       Y2, Y6, Y6
 	VBROADCASTSS const3f800000<>+0(SB), Y8
-	VPADDD       Y8, Y5, Y5
-	VPADDD       Y8, Y6, Y6
-	VMULPS       Y5, Y7, Y5
-	VMULPS       Y6, Y4, Y4
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y8, Y6, Y6
+	VMULPS       Y3, Y7, Y3
+	VMULPS       Y2, Y6, Y2
 	VBROADCASTSS const3f800000<>+0(SB), Y6
-	VBLENDVPS    Y3, Y5, Y6, Y3
-	VBLENDVPS    Y2, Y4, Y6, Y2
-	VADDPS       Y5, Y6, Y5
-	VADDPS       Y4, Y6, Y4
-	VDIVPS       Y5, Y3, Y3
-	VDIVPS       Y4, Y2, Y2
+	VADDPS       Y6, Y3, Y3
+	VADDPS       Y6, Y2, Y2
+	VPSRAD       $0x01, Y5, Y6
+	VPSRAD       $0x01, Y4, Y7
+	VPSLLD       $0x17, Y6, Y8
+	VPSLLD       $0x17, Y7, Y9
+	VBROADCASTSS const3f800000<>+0(SB), Y10
+	VPADDD       Y10, Y8, Y8
+	VPADDD       Y10, Y9, Y9
+	VMULPS       Y8, Y3, Y3
+	VMULPS       Y9, Y2, Y2
+	VPSUBD       Y6, Y5, Y5
+	VPSUBD       Y7, Y4, Y4
+	VPSLLD       $0x17, Y5, Y5
+	VPSLLD       $0x17, Y4, Y4
+	VBROADCASTSS const3f800000<>+0(SB), Y6
+	VPADDD       Y6, Y5, Y5
+	VPADDD       Y6, Y4, Y4
+	VMULPS       Y5, Y3, Y3
+	VMULPS       Y4, Y2, Y2
+	VXORPS       Y4, Y4, Y4
+	VCMPPS       $0x11, Y4, Y0, Y5
+	VCMPPS       $0x11, Y4, Y1, Y4
+	VBROADCASTSS const3f800000<>+0(SB), Y6
+	VBLENDVPS    Y5, Y3, Y6, Y5
+	VBLENDVPS    Y4, Y2, Y6, Y4
+	VADDPS       Y3, Y6, Y3
+	VADDPS       Y2, Y6, Y2
+	VDIVPS       Y3, Y5, Y3
+	VDIVPS       Y2, Y4, Y2
 	VBROADCASTSS const3f800000<>+0(SB), Y4
 	VSUBPS       Y3, Y4, Y5
 	VSUBPS       Y2, Y4, Y4
 	VMULPS       Y5, Y3, Y5
 	VMULPS       Y4, Y2, Y4
-	VMULPS       Y5, Y1, Y1
-	VMULPS       Y4, Y0, Y0
-	VADDPS       Y1, Y3, Y1
-	VADDPS       Y0, Y2, Y0
+	VMULPS       Y5, Y0, Y0
+	VMULPS       Y4, Y1, Y1
+	VADDPS       Y0, Y3, Y0
+	VADDPS       Y1, Y2, Y1
 	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Y2
 	LEAQ         (BX)(SI*4), BX
 	VMOVUPS      (BX), Y3
 	LEAQ         (BX)(SI*4), BX
-	VMULPS       Y2, Y1, Y1
-	VMULPS       Y3, Y0, Y0
-	VMOVUPS      Y1, (AX)
+	VMULPS       Y2, Y0, Y0
+	VMULPS       Y3, Y1, Y1
+	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	VMOVUPS      Y0, 32(AX)
+	VMOVUPS      Y1, 32(AX)
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, CX
 	CMPQ         CX, $0x00000010
@@ -6650,74 +6753,70 @@ severalDone:
 	JL   vectorsDone
 
 vectors:
-	VBROADCASTSS const44480000<>+0(SB), Y0
 	PREFETCHT0   4096(DI)
-	VMOVUPS      (DI), Y1
+	VMOVUPS      (DI), Y0
 	LEAQ         (DI)(R8*4), DI
-	VBROADCASTSS constc4480000<>+0(SB), Y2
-	VCMPPS       $0x11, Y2, Y1, Y3
-	VBLENDVPS    Y3, Y2, Y1, Y1
-	VCMPPS       $0x11, Y1, Y0, Y2
-	VBLENDVPS    Y2, Y0, Y1, Y0
-	VXORPS       Y1, Y1, Y1
-	VCMPPS       $0x11, Y1, Y0, Y1
-	VBROADCASTSS const39500d01<>+0(SB), Y2
-	VBROADCASTSS const42b20000<>+0(SB), Y3
-	VBROADCASTSS const80000000<>+0(SB), Y4
-	VANDPS       Y4, Y0, Y4
-	VXORPS       Y4, Y0, Y4
-	VBROADCASTSS const80000000<>+0(SB), Y5
-	VXORPS       Y5, Y4, Y4
-	VBROADCASTSS constc2d00000<>+0(SB), Y5
-	VCMPPS       $0x11, Y5, Y4, Y6
-	VBLENDVPS    Y6, Y5, Y4, Y4
-	VCMPPS       $0x11, Y4, Y3, Y5
-	VBLENDVPS    Y5, Y3, Y4, Y3
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Y4
+	VBROADCASTSS constc4480000<>+0(SB), Y1
+	VMAXPS       Y0, Y1, Y0
+	VBROADCASTSS const44480000<>+0(SB), Y1
+	VMINPS       Y0, Y1, Y0
+	VBROADCASTSS const80000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y1
+	VXORPS       Y1, Y0, Y1
+	VBROADCASTSS const80000000<>+0(SB), Y2
+	VXORPS       Y2, Y1, Y1
+	VBROADCASTSS constc2d00000<>+0(SB), Y2
+	VMAXPS       Y1, Y2, Y1
+	VBROADCASTSS const42b20000<>+0(SB), Y2
+	VMINPS       Y1, Y2, Y1
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y2
+	VMULPS       Y2, Y1, Y2
+	VCVTPS2DQ    Y2, Y2
+	VCVTDQ2PS    Y2, Y3
+	VBROADCASTSS const3f318000<>+0(SB), Y4
 	VMULPS       Y4, Y3, Y4
-	VCVTPS2DQ    Y4, Y4
-	VCVTDQ2PS    Y4, Y5
-	VBROADCASTSS const3f318000<>+0(SB), Y6
-	VMULPS       Y6, Y5, Y6
-	VSUBPS       Y6, Y3, Y3
-	VBROADCASTSS constb95e8083<>+0(SB), Y6
-	VMULPS       Y6, Y5, Y5
-	VSUBPS       Y5, Y3, Y3
-	VMULPS       Y3, Y2, Y2
-	VBROADCASTSS const3ab60b61<>+0(SB), Y5
-	VADDPS       Y5, Y2, Y2
-	VMULPS       Y3, Y2, Y2
-	VBROADCASTSS const3c088889<>+0(SB), Y5
-	VADDPS       Y5, Y2, Y2
-	VMULPS       Y3, Y2, Y2
-	VBROADCASTSS const3d2aaaab<>+0(SB), Y5
-	VADDPS       Y5, Y2, Y2
-	VMULPS       Y3, Y2, Y2
-	VBROADCASTSS const3e2aaaab<>+0(SB), Y5
-	VADDPS       Y5, Y2, Y2
-	VMULPS       Y3, Y2, Y2
-	VBROADCASTSS const3f000000<>+0(SB), Y5
-	VADDPS       Y5, Y2, Y2
-	VMULPS       Y3, Y2, Y2
-	VBROADCASTSS const3f800000<>+0(SB), Y5
-	VADDPS       Y5, Y2, Y2
-	VMULPS       Y3, Y2, Y2
-	VBROADCASTSS const3f800000<>+0(SB), Y3
-	VADDPS       Y3, Y2, Y2
-	VPSRAD       $0x01, Y4, Y3
-	VPSLLD       $0x17, Y3, Y5
-	VBROADCASTSS const3f800000<>+0(SB), Y6
-	VPADDD       Y6, Y5, Y5
-	VMULPS       Y5, Y2, Y2
-	VPSUBD       Y3, Y4, Y3
-	VPSLLD       $0x17, Y3, Y3
+	VSUBPS       Y4, Y1, Y1
+	VBROADCASTSS constb95e8083<>+0(SB), Y4
+	VMULPS       Y4, Y3, Y3
+	VSUBPS       Y3, Y1, Y1
+	VBROADCASTSS const39500d01<>+0(SB), Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3ab60b61<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3c088889<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3d2aaaab<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3e2aaaab<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3f000000<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y1, Y3, Y3
 	VBROADCASTSS const3f800000<>+0(SB), Y4
-	VPADDD       Y4, Y3, Y3
-	VMULPS       Y3, Y2, Y2
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y1, Y3, Y1
 	VBROADCASTSS const3f800000<>+0(SB), Y3
-	VBLENDVPS    Y1, Y2, Y3, Y1
-	VADDPS       Y2, Y3, Y2
-	VDIVPS       Y2, Y1, Y1
+	VADDPS       Y3, Y1, Y1
+	VPSRAD       $0x01, Y2, Y3
+	VPSLLD       $0x17, Y3, Y4
+	VBROADCASTSS const3f800000<>+0(SB), Y5
+	VPADDD       Y5, Y4, Y4
+	VMULPS       Y4, Y1, Y1
+	VPSUBD       Y3, Y2, Y2
+	VPSLLD       $0x17, Y2, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y3
+	VPADDD       Y3, Y2, Y2
+	VMULPS       Y2, Y1, Y1
+	VXORPS       Y2, Y2, Y2
+	VCMPPS       $0x11, Y2, Y0, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y3
+	VBLENDVPS    Y2, Y1, Y3, Y2
+	VADDPS       Y1, Y3, Y1
+	VDIVPS       Y1, Y2, Y1
 	VBROADCASTSS const3f800000<>+0(SB), Y2
 	VSUBPS       Y1, Y2, Y2
 	VMULPS       Y2, Y1, Y2
@@ -6741,73 +6840,69 @@ vectorsDone:
 	JL   restDone
 
 rest:
-	VBROADCASTSS const44480000<>+0(SB), Y0
-	VBROADCASTSS (DI), Y1
+	VBROADCASTSS (DI), Y0
 	ADDQ         R8, DI
-	VBROADCASTSS constc4480000<>+0(SB), Y2
-	VCMPPS       $0x11, Y2, Y1, Y3
-	VBLENDVPS    Y3, Y2, Y1, Y1
-	VCMPPS       $0x11, Y1, Y0, Y2
-	VBLENDVPS    Y2, Y0, Y1, Y0
-	VXORPS       Y1, Y1, Y1
-	VCMPPS       $0x11, Y1, Y0, Y1
-	VBROADCASTSS const39500d01<>+0(SB), Y2
-	VBROADCASTSS const42b20000<>+0(SB), Y3
-	VBROADCASTSS const80000000<>+0(SB), Y4
-	VANDPS       Y4, Y0, Y4
-	VXORPS       Y4, Y0, Y4
-	VBROADCASTSS const80000000<>+0(SB), Y5
-	VXORPS       Y5, Y4, Y4
-	VBROADCASTSS constc2d00000<>+0(SB), Y5
-	VCMPPS       $0x11, Y5, Y4, Y6
-	VBLENDVPS    Y6, Y5, Y4, Y4
-	VCMPPS       $0x11, Y4, Y3, Y5
-	VBLENDVPS    Y5, Y3, Y4, Y3
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Y4
+	VBROADCASTSS constc4480000<>+0(SB), Y1
+	VMAXPS       Y0, Y1, Y0
+	VBROADCASTSS const44480000<>+0(SB), Y1
+	VMINPS       Y0, Y1, Y0
+	VBROADCASTSS const80000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y1
+	VXORPS       Y1, Y0, Y1
+	VBROADCASTSS const80000000<>+0(SB), Y2
+	VXORPS       Y2, Y1, Y1
+	VBROADCASTSS constc2d00000<>+0(SB), Y2
+	VMAXPS       Y1, Y2, Y1
+	VBROADCASTSS const42b20000<>+0(SB), Y2
+	VMINPS       Y1, Y2, Y1
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y2
+	VMULPS       Y2, Y1, Y2
+	VCVTPS2DQ    Y2, Y2
+	VCVTDQ2PS    Y2, Y3
+	VBROADCASTSS const3f318000<>+0(SB), Y4
 	VMULPS       Y4, Y3, Y4
-	VCVTPS2DQ    Y4, Y4
-	VCVTDQ2PS    Y4, Y5
-	VBROADCASTSS const3f318000<>+0(SB), Y6
-	VMULPS       Y6, Y5, Y6
-	VSUBPS       Y6, Y3, Y3
-	VBROADCASTSS constb95e8083<>+0(SB), Y6
-	VMULPS       Y6, Y5, Y5
-	VSUBPS       Y5, Y3, Y3
-	VMULPS       Y3, Y2, Y2
-	VBROADCASTSS const3ab60b61<>+0(SB), Y5
-	VADDPS       Y5, Y2, Y2
-	VMULPS       Y3, Y2, Y2
-	VBROADCASTSS const3c088889<>+0(SB), Y5
-	VADDPS       Y5, Y2, Y2
-	VMULPS       Y3, Y2, Y2
-	VBROADCASTSS const3d2aaaab<>+0(SB), Y5
-	VADDPS       Y5, Y2, Y2
-	VMULPS       Y3, Y2, Y2
-	VBROADCASTSS const3e2aaaab<>+0(SB), Y5
-	VADDPS       Y5, Y2, Y2
-	VMULPS       Y3, Y2, Y2
-	VBROADCASTSS const3f000000<>+0(SB), Y5
-	VADDPS       Y5, Y2, Y2
-	VMULPS       Y3, Y2, Y2
-	VBROADCASTSS const3f800000<>+0(SB), Y5
-	VADDPS       Y5, Y2, Y2
-	VMULPS       Y3, Y2, Y2
-	VBROADCASTSS const3f800000<>+0(SB), Y3
-	VADDPS       Y3, Y2, Y2
-	VPSRAD       $0x01, Y4, Y3
-	VPSLLD       $0x17, Y3, Y5
-	VBROADCASTSS const3f800000<>+0(SB), Y6
-	VPADDD       Y6, Y5, Y5
-	VMULPS       Y5, Y2, Y2
-	VPSUBD       Y3, Y4, Y3
-	VPSLLD       $0x17, Y3, Y3
+	VSUBPS       Y4, Y1, Y1
+	VBROADCASTSS constb95e8083<>+0(SB), Y4
+	VMULPS       Y4, Y3, Y3
+	VSUBPS       Y3, Y1, Y1
+	VBROADCASTSS const39500d01<>+0(SB), Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3ab60b61<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3c088889<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3d2aaaab<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3e2aaaab<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3f000000<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y1, Y3, Y3
 	VBROADCASTSS const3f800000<>+0(SB), Y4
-	VPADDD       Y4, Y3, Y3
-	VMULPS       Y3, Y2, Y2
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y1, Y3, Y1
 	VBROADCASTSS const3f800000<>+0(SB), Y3
-	VBLENDVPS    Y1, Y2, Y3, Y1
-	VADDPS       Y2, Y3, Y2
-	VDIVPS       Y2, Y1, Y1
+	VADDPS       Y3, Y1, Y1
+	VPSRAD       $0x01, Y2, Y3
+	VPSLLD       $0x17, Y3, Y4
+	VBROADCASTSS const3f800000<>+0(SB), Y5
+	VPADDD       Y5, Y4, Y4
+	VMULPS       Y4, Y1, Y1
+	VPSUBD       Y3, Y2, Y2
+	VPSLLD       $0x17, Y2, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y3
+	VPADDD       Y3, Y2, Y2
+	VMULPS       Y2, Y1, Y1
+	VXORPS       Y2, Y2, Y2
+	VCMPPS       $0x11, Y2, Y0, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y3
+	VBLENDVPS    Y2, Y1, Y3, Y2
+	VADDPS       Y1, Y3, Y1
+	VDIVPS       Y1, Y2, Y1
 	VBROADCASTSS const3f800000<>+0(SB), Y2
 	VSUBPS       Y1, Y2, Y2
 	VMULPS       Y2, Y1, Y2
@@ -6825,6 +6920,9 @@ rest:
 restDone:
 	VZEROUPPER
 	RET
+
+DATA const44480000<>+0(SB)/8, $0x0000000044480000
+GLOBL const44480000<>(SB), RODATA|NOPTR, $8
 
 // func geluTanhFloat32AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
 // Requires: AVX, AVX2, MMX+
@@ -6854,126 +6952,115 @@ several:
 	VMOVUPS      (BX), Y1
 	LEAQ         (BX)(SI*4), BX
 	VBROADCASTSS constc4480000<>+0(SB), Y2
-	VCMPPS       $0x11, Y2, Y0, Y3
-	VCMPPS       $0x11, Y2, Y1, Y4
-	VBLENDVPS    Y3, Y2, Y0, Y0
-	VBLENDVPS    Y4, Y2, Y1, Y1
-	VBROADCASTSS const44480000<>+0(SB), Y2
-	VCMPPS       $0x11, Y0, Y2, Y3
-	VCMPPS       $0x11, Y1, Y2, Y4
-	VBLENDVPS    Y3, Y2, Y0, Y3
-	VBLENDVPS    Y4, Y2, Y1, Y2
+	VMAXPS       Y0, Y2, Y0
+	VMAXPS       Y1, Y2, Y1
+	VMULPS       Y0, Y0, Y2
+	VMULPS       Y1, Y1, Y3
 	VBROADCASTSS const3d922279<>+0(SB), Y4
-	VMULPS       Y3, Y3, Y5
-	VMULPS       Y2, Y2, Y6
-	VMULPS       Y5, Y4, Y5
-	VMULPS       Y6, Y4, Y4
-	VBROADCASTSS const3fcc422a<>+0(SB), Y6
-	VADDPS       Y6, Y5, Y5
-	VADDPS       Y6, Y4, Y4
-	VMULPS       Y5, Y3, Y3
-	VMULPS       Y4, Y2, Y2
-	VXORPS       Y4, Y4, Y4
-	VCMPPS       $0x11, Y4, Y3, Y5
-	VCMPPS       $0x11, Y4, Y2, Y4
-	VBROADCASTSS const39500d01<>+0(SB), Y6
-	VBROADCASTSS const42b20000<>+0(SB), Y7
-	VBROADCASTSS const80000000<>+0(SB), Y8
-	VANDPS       Y8, Y3, Y9
-	VANDPS       Y8, Y2, Y8
-	VXORPS       Y9, Y3, Y3
-	VXORPS       Y8, Y2, Y2
-	VBROADCASTSS const80000000<>+0(SB), Y8
-	VXORPS       Y8, Y3, Y3
-	VXORPS       Y8, Y2, Y2
-	VBROADCASTSS constc2d00000<>+0(SB), Y8
-	VCMPPS       $0x11, Y8, Y3, Y9
-	VCMPPS       $0x11, Y8, Y2, Y10
-	VBLENDVPS    Y9, Y8, Y3, Y3
-	VBLENDVPS    Y10, Y8, Y2, Y2
-	VCMPPS       $0x11, Y3, Y7, Y8
-	VCMPPS       $0x11, Y2, Y7, Y9
-	VBLENDVPS    Y8, Y7, Y3, Y3
-	VBLENDVPS    Y9, Y7, Y2, Y2
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Y7
-	VMULPS       Y7, Y3, Y8
-	VMULPS       Y7, Y2, Y7
-	VCVTPS2DQ    Y8, Y8
+	VMULPS       Y2, Y4, Y2
+	VMULPS       Y3, Y4, Y3
+	VBROADCASTSS const3fcc422a<>+0(SB), Y4
+	VADDPS       Y4, Y2, Y2
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y2, Y0, Y2
+	VMULPS       Y3, Y1, Y3
+	VBROADCASTSS const80000000<>+0(SB), Y4
+	VANDPS       Y4, Y2, Y5
+	VANDPS       Y4, Y3, Y4
+	VXORPS       Y5, Y2, Y5
+	VXORPS       Y4, Y3, Y4
+	VBROADCASTSS const80000000<>+0(SB), Y6
+	VXORPS       Y6, Y5, Y5
+	VXORPS       Y6, Y4, Y4
+	VBROADCASTSS constc2d00000<>+0(SB), Y6
+	VMAXPS       Y5, Y6, Y5
+	VMAXPS       Y4, Y6, Y4
+	VBROADCASTSS const42b20000<>+0(SB), Y6
+	VMINPS       Y5, Y6, Y5
+	VMINPS       Y4, Y6, Y4
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y6
+	VMULPS       Y6, Y5, Y7
+	VMULPS       Y6, Y4, Y6
 	VCVTPS2DQ    Y7, Y7
-	VCVTDQ2PS    Y8, Y9
-	VCVTDQ2PS    Y7, Y10
-	VBROADCASTSS const3f318000<>+0(SB), Y11
-	VMULPS       Y11, Y9, Y12
-	VMULPS       Y11, Y10, Y11
-	VSUBPS       Y12, Y3, Y3
-	VSUBPS       Y11, Y2, Y2
-	VBROADCASTSS constb95e8083<>+0(SB), Y11
-	VMULPS       Y11, Y9, Y9
-	VMULPS       Y11, Y10, Y10
-	VSUBPS       Y9, Y3, Y3
-	VSUBPS       Y10, Y2, Y2
-	VMULPS       Y3, Y6, Y9
-	VMULPS       Y2, Y6, Y6
+	VCVTPS2DQ    Y6, Y6
+	VCVTDQ2PS    Y7, Y8
+	VCVTDQ2PS    Y6, Y9
+	VBROADCASTSS const3f318000<>+0(SB), Y10
+	VMULPS       Y10, Y8, Y11
+	VMULPS       Y10, Y9, Y10
+	VSUBPS       Y11, Y5, Y5
+	VSUBPS       Y10, Y4, Y4
+	VBROADCASTSS constb95e8083<>+0(SB), Y10
+	VMULPS       Y10, Y8, Y8
+	VMULPS       Y10, Y9, Y9
+	VSUBPS       Y8, Y5, Y5
+	VSUBPS       Y9, Y4, Y4
+	VBROADCASTSS const39500d01<>+0(SB), Y8
+	VMULPS       Y5, Y8, Y9
+	VMULPS       Y4, Y8, Y8
 	VBROADCASTSS const3ab60b61<>+0(SB), Y10
 	VADDPS       Y10, Y9, Y9
-	VADDPS       Y10, Y6, Y6
-	VMULPS       Y3, Y9, Y9
-	VMULPS       Y2, Y6, Y6
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y5, Y9, Y9
+	VMULPS       Y4, Y8, Y8
 	VBROADCASTSS const3c088889<>+0(SB), Y10
 	VADDPS       Y10, Y9, Y9
-	VADDPS       Y10, Y6, Y6
-	VMULPS       Y3, Y9, Y9
-	VMULPS       Y2, Y6, Y6
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y5, Y9, Y9
+	VMULPS       Y4, Y8, Y8
 	VBROADCASTSS const3d2aaaab<>+0(SB), Y10
 	VADDPS       Y10, Y9, Y9
-	VADDPS       Y10, Y6, Y6
-	VMULPS       Y3, Y9, Y9
-	VMULPS       Y2, Y6, Y6
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y5, Y9, Y9
+	VMULPS       Y4, Y8, Y8
 	VBROADCASTSS const3e2aaaab<>+0(SB), Y10
 	VADDPS       Y10, Y9, Y9
-	VADDPS       Y10, Y6, Y6
-	VMULPS       Y3, Y9, Y9
-	VMULPS       Y2, Y6, Y6
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y5, Y9, Y9
+	VMULPS       Y4, Y8, Y8
 	VBROADCASTSS const3f000000<>+0(SB), Y10
 	VADDPS       Y10, Y9, Y9
-	VADDPS       Y10, Y6, Y6
-	VMULPS       Y3, Y9, Y9
-	VMULPS       Y2, Y6, Y6
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y5, Y9, Y9
+	VMULPS       Y4, Y8, Y8
 	VBROADCASTSS const3f800000<>+0(SB), Y10
 	VADDPS       Y10, Y9, Y9
-	VADDPS       Y10, Y6, Y6
-	VMULPS       Y3, Y9, Y3
-	VMULPS       Y2, Y6, Y2
-	VBROADCASTSS const3f800000<>+0(SB), Y6
-	VADDPS       Y6, Y3, Y3
-	VADDPS       Y6, Y2, Y2
-	VPSRAD       $0x01, Y8, Y6
-	VPSRAD       $0x01, Y7, Y9
-	VPSLLD       $0x17, Y6, Y10
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y5, Y9, Y5
+	VMULPS       Y4, Y8, Y4
+	VBROADCASTSS const3f800000<>+0(SB), Y8
+	VADDPS       Y8, Y5, Y5
+	VADDPS       Y8, Y4, Y4
+	VPSRAD       $0x01, Y7, Y8
+	VPSRAD       $0x01, Y6, Y9
+	VPSLLD       $0x17, Y8, Y10
 	VPSLLD       $0x17, Y9, Y11
 	VBROADCASTSS const3f800000<>+0(SB), Y12
 	VPADDD       Y12, Y10, Y10
 	VPADDD       Y12, Y11, Y11
-	VMULPS       Y10, Y3, Y3
-	VMULPS       Y11, Y2, Y2
-	VPSUBD       Y6, Y8, Y6
-	VPSUBD       Y9, Y7, Y7
-	VPSLLD       $0x17, Y6, Y6
+	VMULPS       Y10, Y5, Y5
+	VMULPS       Y11, Y4, Y4
+	VPSUBD       Y8, Y7, Y7
+	VPSUBD       Y9, Y6, Y6
 	VPSLLD       $0x17, Y7, Y7
+	VPSLLD       $0x17, Y6, Y6
 	VBROADCASTSS const3f800000<>+0(SB), Y8
-	VPADDD       Y8, Y6, Y6
 	VPADDD       Y8, Y7, Y7
-	VMULPS       Y6, Y3, Y3
-	VMULPS       Y7, Y2, Y2
+	VPADDD       Y8, Y6, Y6
+	VMULPS       Y7, Y5, Y5
+	VMULPS       Y6, Y4, Y4
+	VXORPS       Y6, Y6, Y6
+	VCMPPS       $0x11, Y6, Y2, Y2
+	VCMPPS       $0x11, Y6, Y3, Y3
 	VBROADCASTSS const3f800000<>+0(SB), Y6
-	VBLENDVPS    Y5, Y3, Y6, Y5
-	VBLENDVPS    Y4, Y2, Y6, Y4
-	VADDPS       Y3, Y6, Y3
-	VADDPS       Y2, Y6, Y2
-	VDIVPS       Y3, Y5, Y3
-	VDIVPS       Y2, Y4, Y2
-	VMULPS       Y3, Y0, Y0
-	VMULPS       Y2, Y1, Y1
+	VBLENDVPS    Y2, Y5, Y6, Y2
+	VBLENDVPS    Y3, Y4, Y6, Y3
+	VADDPS       Y5, Y6, Y5
+	VADDPS       Y4, Y6, Y4
+	VDIVPS       Y5, Y2, Y2
+	VDIVPS       Y4, Y3, Y3
+	VMULPS       Y2, Y0, Y0
+	VMULPS       Y3, Y1, Y1
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	VMOVUPS      Y1, 32(AX)
@@ -6991,76 +7078,70 @@ vectors:
 	VMOVUPS      (BX), Y0
 	LEAQ         (BX)(SI*4), BX
 	VBROADCASTSS constc4480000<>+0(SB), Y1
-	VCMPPS       $0x11, Y1, Y0, Y2
-	VBLENDVPS    Y2, Y1, Y0, Y0
-	VBROADCASTSS const44480000<>+0(SB), Y1
-	VCMPPS       $0x11, Y0, Y1, Y2
-	VBLENDVPS    Y2, Y1, Y0, Y1
+	VMAXPS       Y0, Y1, Y0
+	VMULPS       Y0, Y0, Y1
 	VBROADCASTSS const3d922279<>+0(SB), Y2
-	VMULPS       Y1, Y1, Y3
-	VMULPS       Y3, Y2, Y2
-	VBROADCASTSS const3fcc422a<>+0(SB), Y3
-	VADDPS       Y3, Y2, Y2
-	VMULPS       Y2, Y1, Y1
-	VXORPS       Y2, Y2, Y2
-	VCMPPS       $0x11, Y2, Y1, Y2
-	VBROADCASTSS const39500d01<>+0(SB), Y3
-	VBROADCASTSS const42b20000<>+0(SB), Y4
-	VBROADCASTSS const80000000<>+0(SB), Y5
-	VANDPS       Y5, Y1, Y5
-	VXORPS       Y5, Y1, Y1
-	VBROADCASTSS const80000000<>+0(SB), Y5
-	VXORPS       Y5, Y1, Y1
-	VBROADCASTSS constc2d00000<>+0(SB), Y5
-	VCMPPS       $0x11, Y5, Y1, Y6
-	VBLENDVPS    Y6, Y5, Y1, Y1
-	VCMPPS       $0x11, Y1, Y4, Y5
-	VBLENDVPS    Y5, Y4, Y1, Y1
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Y4
-	VMULPS       Y4, Y1, Y4
-	VCVTPS2DQ    Y4, Y4
-	VCVTDQ2PS    Y4, Y5
-	VBROADCASTSS const3f318000<>+0(SB), Y6
-	VMULPS       Y6, Y5, Y6
-	VSUBPS       Y6, Y1, Y1
-	VBROADCASTSS constb95e8083<>+0(SB), Y6
-	VMULPS       Y6, Y5, Y5
-	VSUBPS       Y5, Y1, Y1
-	VMULPS       Y1, Y3, Y3
+	VMULPS       Y1, Y2, Y1
+	VBROADCASTSS const3fcc422a<>+0(SB), Y2
+	VADDPS       Y2, Y1, Y1
+	VMULPS       Y1, Y0, Y1
+	VBROADCASTSS const80000000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y2
+	VXORPS       Y2, Y1, Y2
+	VBROADCASTSS const80000000<>+0(SB), Y3
+	VXORPS       Y3, Y2, Y2
+	VBROADCASTSS constc2d00000<>+0(SB), Y3
+	VMAXPS       Y2, Y3, Y2
+	VBROADCASTSS const42b20000<>+0(SB), Y3
+	VMINPS       Y2, Y3, Y2
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y3
+	VMULPS       Y3, Y2, Y3
+	VCVTPS2DQ    Y3, Y3
+	VCVTDQ2PS    Y3, Y4
+	VBROADCASTSS const3f318000<>+0(SB), Y5
+	VMULPS       Y5, Y4, Y5
+	VSUBPS       Y5, Y2, Y2
+	VBROADCASTSS constb95e8083<>+0(SB), Y5
+	VMULPS       Y5, Y4, Y4
+	VSUBPS       Y4, Y2, Y2
+	VBROADCASTSS const39500d01<>+0(SB), Y4
+	VMULPS       Y2, Y4, Y4
 	VBROADCASTSS const3ab60b61<>+0(SB), Y5
-	VADDPS       Y5, Y3, Y3
-	VMULPS       Y1, Y3, Y3
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y2, Y4, Y4
 	VBROADCASTSS const3c088889<>+0(SB), Y5
-	VADDPS       Y5, Y3, Y3
-	VMULPS       Y1, Y3, Y3
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y2, Y4, Y4
 	VBROADCASTSS const3d2aaaab<>+0(SB), Y5
-	VADDPS       Y5, Y3, Y3
-	VMULPS       Y1, Y3, Y3
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y2, Y4, Y4
 	VBROADCASTSS const3e2aaaab<>+0(SB), Y5
-	VADDPS       Y5, Y3, Y3
-	VMULPS       Y1, Y3, Y3
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y2, Y4, Y4
 	VBROADCASTSS const3f000000<>+0(SB), Y5
-	VADDPS       Y5, Y3, Y3
-	VMULPS       Y1, Y3, Y3
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y2, Y4, Y4
 	VBROADCASTSS const3f800000<>+0(SB), Y5
-	VADDPS       Y5, Y3, Y3
-	VMULPS       Y1, Y3, Y1
-	VBROADCASTSS const3f800000<>+0(SB), Y3
-	VADDPS       Y3, Y1, Y1
-	VPSRAD       $0x01, Y4, Y3
-	VPSLLD       $0x17, Y3, Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y2, Y4, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y4
+	VADDPS       Y4, Y2, Y2
+	VPSRAD       $0x01, Y3, Y4
+	VPSLLD       $0x17, Y4, Y5
 	VBROADCASTSS const3f800000<>+0(SB), Y6
 	VPADDD       Y6, Y5, Y5
-	VMULPS       Y5, Y1, Y1
-	VPSUBD       Y3, Y4, Y3
+	VMULPS       Y5, Y2, Y2
+	VPSUBD       Y4, Y3, Y3
 	VPSLLD       $0x17, Y3, Y3
 	VBROADCASTSS const3f800000<>+0(SB), Y4
 	VPADDD       Y4, Y3, Y3
-	VMULPS       Y3, Y1, Y1
+	VMULPS       Y3, Y2, Y2
+	VXORPS       Y3, Y3, Y3
+	VCMPPS       $0x11, Y3, Y1, Y1
 	VBROADCASTSS const3f800000<>+0(SB), Y3
-	VBLENDVPS    Y2, Y1, Y3, Y2
-	VADDPS       Y1, Y3, Y1
-	VDIVPS       Y1, Y2, Y1
+	VBLENDVPS    Y1, Y2, Y3, Y1
+	VADDPS       Y2, Y3, Y2
+	VDIVPS       Y2, Y1, Y1
 	VMULPS       Y1, Y0, Y0
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
@@ -7078,76 +7159,70 @@ rest:
 	VBROADCASTSS (BX), Y0
 	ADDQ         SI, BX
 	VBROADCASTSS constc4480000<>+0(SB), Y1
-	VCMPPS       $0x11, Y1, Y0, Y2
-	VBLENDVPS    Y2, Y1, Y0, Y0
-	VBROADCASTSS const44480000<>+0(SB), Y1
-	VCMPPS       $0x11, Y0, Y1, Y2
-	VBLENDVPS    Y2, Y1, Y0, Y1
+	VMAXPS       Y0, Y1, Y0
+	VMULPS       Y0, Y0, Y1
 	VBROADCASTSS const3d922279<>+0(SB), Y2
-	VMULPS       Y1, Y1, Y3
-	VMULPS       Y3, Y2, Y2
-	VBROADCASTSS const3fcc422a<>+0(SB), Y3
-	VADDPS       Y3, Y2, Y2
-	VMULPS       Y2, Y1, Y1
-	VXORPS       Y2, Y2, Y2
-	VCMPPS       $0x11, Y2, Y1, Y2
-	VBROADCASTSS const39500d01<>+0(SB), Y3
-	VBROADCASTSS const42b20000<>+0(SB), Y4
-	VBROADCASTSS const80000000<>+0(SB), Y5
-	VANDPS       Y5, Y1, Y5
-	VXORPS       Y5, Y1, Y1
-	VBROADCASTSS const80000000<>+0(SB), Y5
-	VXORPS       Y5, Y1, Y1
-	VBROADCASTSS constc2d00000<>+0(SB), Y5
-	VCMPPS       $0x11, Y5, Y1, Y6
-	VBLENDVPS    Y6, Y5, Y1, Y1
-	VCMPPS       $0x11, Y1, Y4, Y5
-	VBLENDVPS    Y5, Y4, Y1, Y1
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Y4
-	VMULPS       Y4, Y1, Y4
-	VCVTPS2DQ    Y4, Y4
-	VCVTDQ2PS    Y4, Y5
-	VBROADCASTSS const3f318000<>+0(SB), Y6
-	VMULPS       Y6, Y5, Y6
-	VSUBPS       Y6, Y1, Y1
-	VBROADCASTSS constb95e8083<>+0(SB), Y6
-	VMULPS       Y6, Y5, Y5
-	VSUBPS       Y5, Y1, Y1
-	VMULPS       Y1, Y3, Y3
+	VMULPS       Y1, Y2, Y1
+	VBROADCASTSS const3fcc422a<>+0(SB), Y2
+	VADDPS       Y2, Y1, Y1
+	VMULPS       Y1, Y0, Y1
+	VBROADCASTSS const80000000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y2
+	VXORPS       Y2, Y1, Y2
+	VBROADCASTSS const80000000<>+0(SB), Y3
+	VXORPS       Y3, Y2, Y2
+	VBROADCASTSS constc2d00000<>+0(SB), Y3
+	VMAXPS       Y2, Y3, Y2
+	VBROADCASTSS const42b20000<>+0(SB), Y3
+	VMINPS       Y2, Y3, Y2
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y3
+	VMULPS       Y3, Y2, Y3
+	VCVTPS2DQ    Y3, Y3
+	VCVTDQ2PS    Y3, Y4
+	VBROADCASTSS const3f318000<>+0(SB), Y5
+	VMULPS       Y5, Y4, Y5
+	VSUBPS       Y5, Y2, Y2
+	VBROADCASTSS constb95e8083<>+0(SB), Y5
+	VMULPS       Y5, Y4, Y4
+	VSUBPS       Y4, Y2, Y2
+	VBROADCASTSS const39500d01<>+0(SB), Y4
+	VMULPS       Y2, Y4, Y4
 	VBROADCASTSS const3ab60b61<>+0(SB), Y5
-	VADDPS       Y5, Y3, Y3
-	VMULPS       Y1, Y3, Y3
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y2, Y4, Y4
 	VBROADCASTSS const3c088889<>+0(SB), Y5
-	VADDPS       Y5, Y3, Y3
-	VMULPS       Y1, Y3, Y3
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y2, Y4, Y4
 	VBROADCASTSS const3d2aaaab<>+0(SB), Y5
-	VADDPS       Y5, Y3, Y3
-	VMULPS       Y1, Y3, Y3
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y2, Y4, Y4
 	VBROADCASTSS const3e2aaaab<>+0(SB), Y5
-	VADDPS       Y5, Y3, Y3
-	VMULPS       Y1, Y3, Y3
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y2, Y4, Y4
 	VBROADCASTSS const3f000000<>+0(SB), Y5
-	VADDPS       Y5, Y3, Y3
-	VMULPS       Y1, Y3, Y3
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y2, Y4, Y4
 	VBROADCASTSS const3f800000<>+0(SB), Y5
-	VADDPS       Y5, Y3, Y3
-	VMULPS       Y1, Y3, Y1
-	VBROADCASTSS const3f800000<>+0(SB), Y3
-	VADDPS       Y3, Y1, Y1
-	VPSRAD       $0x01, Y4, Y3
-	VPSLLD       $0x17, Y3, Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y2, Y4, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y4
+	VADDPS       Y4, Y2, Y2
+	VPSRAD       $0x01, Y3, Y4
+	VPSLLD       $0x17, Y4, Y5
 	VBROADCASTSS const3f800000<>+0(SB), Y6
 	VPADDD       Y6, Y5, Y5
-	VMULPS       Y5, Y1, Y1
-	VPSUBD       Y3, Y4, Y3
+	VMULPS       Y5, Y2, Y2
+	VPSUBD       Y4, Y3, Y3
 	VPSLLD       $0x17, Y3, Y3
 	VBROADCASTSS const3f800000<>+0(SB), Y4
 	VPADDD       Y4, Y3, Y3
-	VMULPS       Y3, Y1, Y1
+	VMULPS       Y3, Y2, Y2
+	VXORPS       Y3, Y3, Y3
+	VCMPPS       $0x11, Y3, Y1, Y1
 	VBROADCASTSS const3f800000<>+0(SB), Y3
-	VBLENDVPS    Y2, Y1, Y3, Y2
-	VADDPS       Y1, Y3, Y1
-	VDIVPS       Y1, Y2, Y1
+	VBLENDVPS    Y1, Y2, Y3, Y1
+	VADDPS       Y2, Y3, Y2
+	VDIVPS       Y2, Y1, Y1
 	VMULPS       Y1, Y0, Y0
 	VMOVSS       X0, (AX)
 	ADDQ         $0x04, AX
@@ -7199,159 +7274,151 @@ bReady:
 	JL   severalDone
 
 several:
-	VBROADCASTSS const44480000<>+0(SB), Y0
 	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Y0
+	LEAQ         (DI)(R8*4), DI
 	VMOVUPS      (DI), Y1
 	LEAQ         (DI)(R8*4), DI
-	VMOVUPS      (DI), Y2
-	LEAQ         (DI)(R8*4), DI
-	VBROADCASTSS constc4480000<>+0(SB), Y3
-	VCMPPS       $0x11, Y3, Y1, Y4
-	VCMPPS       $0x11, Y3, Y2, Y5
-	VBLENDVPS    Y4, Y3, Y1, Y1
-	VBLENDVPS    Y5, Y3, Y2, Y2
-	VCMPPS       $0x11, Y1, Y0, Y3
-	VCMPPS       $0x11, Y2, Y0, Y4
-	VBLENDVPS    Y3, Y0, Y1, Y1
-	VBLENDVPS    Y4, Y0, Y2, Y0
-	VBROADCASTSS const3d922279<>+0(SB), Y2
+	VBROADCASTSS constc4480000<>+0(SB), Y2
+	VMAXPS       Y0, Y2, Y0
+	VMAXPS       Y1, Y2, Y1
+	VBROADCASTSS const44480000<>+0(SB), Y2
+	VMINPS       Y0, Y2, Y0
+	VMINPS       Y1, Y2, Y1
+	VMULPS       Y0, Y0, Y2
 	VMULPS       Y1, Y1, Y3
-	VMULPS       Y0, Y0, Y4
-	VMULPS       Y3, Y2, Y3
-	VMULPS       Y4, Y2, Y2
+	VBROADCASTSS const3d922279<>+0(SB), Y4
+	VMULPS       Y2, Y4, Y2
+	VMULPS       Y3, Y4, Y3
 	VBROADCASTSS const3fcc422a<>+0(SB), Y4
-	VADDPS       Y4, Y3, Y3
 	VADDPS       Y4, Y2, Y2
-	VMULPS       Y3, Y1, Y3
+	VADDPS       Y4, Y3, Y3
 	VMULPS       Y2, Y0, Y2
-	VXORPS       Y4, Y4, Y4
-	VCMPPS       $0x11, Y4, Y3, Y5
-	VCMPPS       $0x11, Y4, Y2, Y4
-	VBROADCASTSS const39500d01<>+0(SB), Y6
-	VBROADCASTSS const42b20000<>+0(SB), Y7
-	VBROADCASTSS const80000000<>+0(SB), Y8
-	VANDPS       Y8, Y3, Y9
-	VANDPS       Y8, Y2, Y8
-	VXORPS       Y9, Y3, Y3
-	VXORPS       Y8, Y2, Y2
-	VBROADCASTSS const80000000<>+0(SB), Y8
-	VXORPS       Y8, Y3, Y3
-	VXORPS       Y8, Y2, Y2
-	VBROADCASTSS constc2d00000<>+0(SB), Y8
-	VCMPPS       $0x11, Y8, Y3, Y9
-	VCMPPS       $0x11, Y8, Y2, Y10
-	VBLENDVPS    Y9, Y8, Y3, Y3
-	VBLENDVPS    Y10, Y8, Y2, Y2
-	VCMPPS       $0x11, Y3, Y7, Y8
-	VCMPPS       $0x11, Y2, Y7, Y9
-	VBLENDVPS    Y8, Y7, Y3, Y3
-	VBLENDVPS    Y9, Y7, Y2, Y2
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Y7
-	VMULPS       Y7, Y3, Y8
-	VMULPS       Y7, Y2, Y7
-	VCVTPS2DQ    Y8, Y8
+	VMULPS       Y3, Y1, Y3
+	VBROADCASTSS const80000000<>+0(SB), Y4
+	VANDPS       Y4, Y2, Y5
+	VANDPS       Y4, Y3, Y4
+	VXORPS       Y5, Y2, Y5
+	VXORPS       Y4, Y3, Y4
+	VBROADCASTSS const80000000<>+0(SB), Y6
+	VXORPS       Y6, Y5, Y5
+	VXORPS       Y6, Y4, Y4
+	VBROADCASTSS constc2d00000<>+0(SB), Y6
+	VMAXPS       Y5, Y6, Y5
+	VMAXPS       Y4, Y6, Y4
+	VBROADCASTSS const42b20000<>+0(SB), Y6
+	VMINPS       Y5, Y6, Y5
+	VMINPS       Y4, Y6, Y4
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y6
+	VMULPS       Y6, Y5, Y7
+	VMULPS       Y6, Y4, Y6
 	VCVTPS2DQ    Y7, Y7
-	VCVTDQ2PS    Y8, Y9
-	VCVTDQ2PS    Y7, Y10
-	VBROADCASTSS const3f318000<>+0(SB), Y11
-	VMULPS       Y11, Y9, Y12
-	VMULPS       Y11, Y10, Y11
-	VSUBPS       Y12, Y3, Y3
-	VSUBPS       Y11, Y2, Y2
-	VBROADCASTSS constb95e8083<>+0(SB), Y11
-	VMULPS       Y11, Y9, Y9
-	VMULPS       Y11, Y10, Y10
-	VSUBPS       Y9, Y3, Y3
-	VSUBPS       Y10, Y2, Y2
-	VMULPS       Y3, Y6, Y9
-	VMULPS       Y2, Y6, Y6
+	VCVTPS2DQ    Y6, Y6
+	VCVTDQ2PS    Y7, Y8
+	VCVTDQ2PS    Y6, Y9
+	VBROADCASTSS const3f318000<>+0(SB), Y10
+	VMULPS       Y10, Y8, Y11
+	VMULPS       Y10, Y9, Y10
+	VSUBPS       Y11, Y5, Y5
+	VSUBPS       Y10, Y4, Y4
+	VBROADCASTSS constb95e8083<>+0(SB), Y10
+	VMULPS       Y10, Y8, Y8
+	VMULPS       Y10, Y9, Y9
+	VSUBPS       Y8, Y5, Y5
+	VSUBPS       Y9, Y4, Y4
+	VBROADCASTSS const39500d01<>+0(SB), Y8
+	VMULPS       Y5, Y8, Y9
+	VMULPS       Y4, Y8, Y8
 	VBROADCASTSS const3ab60b61<>+0(SB), Y10
 	VADDPS       Y10, Y9, Y9
-	VADDPS       Y10, Y6, Y6
-	VMULPS       Y3, Y9, Y9
-	VMULPS       Y2, Y6, Y6
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y5, Y9, Y9
+	VMULPS       Y4, Y8, Y8
 	VBROADCASTSS const3c088889<>+0(SB), Y10
 	VADDPS       Y10, Y9, Y9
-	VADDPS       Y10, Y6, Y6
-	VMULPS       Y3, Y9, Y9
-	VMULPS       Y2, Y6, Y6
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y5, Y9, Y9
+	VMULPS       Y4, Y8, Y8
 	VBROADCASTSS const3d2aaaab<>+0(SB), Y10
 	VADDPS       Y10, Y9, Y9
-	VADDPS       Y10, Y6, Y6
-	VMULPS       Y3, Y9, Y9
-	VMULPS       Y2, Y6, Y6
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y5, Y9, Y9
+	VMULPS       Y4, Y8, Y8
 	VBROADCASTSS const3e2aaaab<>+0(SB), Y10
 	VADDPS       Y10, Y9, Y9
-	VADDPS       Y10, Y6, Y6
-	VMULPS       Y3, Y9, Y9
-	VMULPS       Y2, Y6, Y6
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y5, Y9, Y9
+	VMULPS       Y4, Y8, Y8
 	VBROADCASTSS const3f000000<>+0(SB), Y10
 	VADDPS       Y10, Y9, Y9
-	VADDPS       Y10, Y6, Y6
-	VMULPS       Y3, Y9, Y9
-	VMULPS       Y2, Y6, Y6
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y5, Y9, Y9
+	VMULPS       Y4, Y8, Y8
 	VBROADCASTSS const3f800000<>+0(SB), Y10
 	VADDPS       Y10, Y9, Y9
-	VADDPS       Y10, Y6, Y6
-	VMULPS       Y3, Y9, Y3
-	VMULPS       Y2, Y6, Y2
-	VBROADCASTSS const3f800000<>+0(SB), Y6
-	VADDPS       Y6, Y3, Y3
-	VADDPS       Y6, Y2, Y2
-	VPSRAD       $0x01, Y8, Y6
-	VPSRAD       $0x01, Y7, Y9
-	VPSLLD       $0x17, Y6, Y10
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y5, Y9, Y5
+	VMULPS       Y4, Y8, Y4
+	VBROADCASTSS const3f800000<>+0(SB), Y8
+	VADDPS       Y8, Y5, Y5
+	VADDPS       Y8, Y4, Y4
+	VPSRAD       $0x01, Y7, Y8
+	VPSRAD       $0x01, Y6, Y9
+	VPSLLD       $0x17, Y8, Y10
 	VPSLLD       $0x17, Y9, Y11
 	VBROADCASTSS const3f800000<>+0(SB), Y12
 	VPADDD       Y12, Y10, Y10
 	VPADDD       Y12, Y11, Y11
-	VMULPS       Y10, Y3, Y3
-	VMULPS       Y11, Y2, Y2
-	VPSUBD       Y6, Y8, Y6
-	VPSUBD       Y9, Y7, Y7
-	VPSLLD       $0x17, Y6, Y6
+	VMULPS       Y10, Y5, Y5
+	VMULPS       Y11, Y4, Y4
+	VPSUBD       Y8, Y7, Y7
+	VPSUBD       Y9, Y6, Y6
 	VPSLLD       $0x17, Y7, Y7
+	VPSLLD       $0x17, Y6, Y6
 	VBROADCASTSS const3f800000<>+0(SB), Y8
-	VPADDD       Y8, Y6, Y6
 	VPADDD       Y8, Y7, Y7
-	VMULPS       Y6, Y3, Y3
-	VMULPS       Y7, Y2, Y2
-	VBROADCASTSS const3f800000<>+0(SB), Y6
-	VBLENDVPS    Y5, Y3, Y6, Y5
-	VBLENDVPS    Y4, Y2, Y6, Y4
-	VADDPS       Y3, Y6, Y3
-	VADDPS       Y2, Y6, Y2
-	VDIVPS       Y3, Y5, Y3
-	VDIVPS       Y2, Y4, Y2
-	VBROADCASTSS const3f800000<>+0(SB), Y4
-	VSUBPS       Y3, Y4, Y5
-	VSUBPS       Y2, Y4, Y4
-	VMULPS       Y5, Y3, Y5
-	VMULPS       Y4, Y2, Y4
-	VBROADCASTSS const3e5b33b6<>+0(SB), Y6
-	VMULPS       Y1, Y1, Y7
-	VMULPS       Y0, Y0, Y8
-	VMULPS       Y7, Y6, Y7
-	VMULPS       Y8, Y6, Y6
-	VBROADCASTSS const3fcc422a<>+0(SB), Y8
-	VADDPS       Y8, Y7, Y7
-	VADDPS       Y8, Y6, Y6
+	VPADDD       Y8, Y6, Y6
 	VMULPS       Y7, Y5, Y5
 	VMULPS       Y6, Y4, Y4
-	VMULPS       Y5, Y1, Y1
-	VMULPS       Y4, Y0, Y0
-	VADDPS       Y1, Y3, Y1
+	VXORPS       Y6, Y6, Y6
+	VCMPPS       $0x11, Y6, Y2, Y2
+	VCMPPS       $0x11, Y6, Y3, Y3
+	VBROADCASTSS const3f800000<>+0(SB), Y6
+	VBLENDVPS    Y2, Y5, Y6, Y2
+	VBLENDVPS    Y3, Y4, Y6, Y3
+	VADDPS       Y5, Y6, Y5
+	VADDPS       Y4, Y6, Y4
+	VDIVPS       Y5, Y2, Y2
+	VDIVPS       Y4, Y3, Y3
+	VBROADCASTSS const3f800000<>+0(SB), Y4
+	VSUBPS       Y2, Y4, Y5
+	VSUBPS       Y3, Y4, Y4
+	VMULPS       Y5, Y2, Y5
+	VMULPS       Y4, Y3, Y4
+	VMULPS       Y0, Y0, Y6
+	VMULPS       Y1, Y1, Y7
+	VBROADCASTSS const3e5b33b6<>+0(SB), Y8
+	VMULPS       Y6, Y8, Y6
+	VMULPS       Y7, Y8, Y7
+	VBROADCASTSS const3fcc422a<>+0(SB), Y8
+	VADDPS       Y8, Y6, Y6
+	VADDPS       Y8, Y7, Y7
+	VMULPS       Y6, Y5, Y5
+	VMULPS       Y7, Y4, Y4
+	VMULPS       Y5, Y0, Y0
+	VMULPS       Y4, Y1, Y1
 	VADDPS       Y0, Y2, Y0
+	VADDPS       Y1, Y3, Y1
 	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Y2
 	LEAQ         (BX)(SI*4), BX
 	VMOVUPS      (BX), Y3
 	LEAQ         (BX)(SI*4), BX
-	VMULPS       Y2, Y1, Y1
-	VMULPS       Y3, Y0, Y0
-	VMOVUPS      Y1, (AX)
+	VMULPS       Y2, Y0, Y0
+	VMULPS       Y3, Y1, Y1
+	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	VMOVUPS      Y0, 32(AX)
+	VMOVUPS      Y1, 32(AX)
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, CX
 	CMPQ         CX, $0x00000010
@@ -7362,86 +7429,82 @@ severalDone:
 	JL   vectorsDone
 
 vectors:
-	VBROADCASTSS const44480000<>+0(SB), Y0
 	PREFETCHT0   4096(DI)
-	VMOVUPS      (DI), Y1
+	VMOVUPS      (DI), Y0
 	LEAQ         (DI)(R8*4), DI
-	VBROADCASTSS constc4480000<>+0(SB), Y2
-	VCMPPS       $0x11, Y2, Y1, Y3
-	VBLENDVPS    Y3, Y2, Y1, Y1
-	VCMPPS       $0x11, Y1, Y0, Y2
-	VBLENDVPS    Y2, Y0, Y1, Y0
-	VBROADCASTSS const3d922279<>+0(SB), Y1
-	VMULPS       Y0, Y0, Y2
-	VMULPS       Y2, Y1, Y1
+	VBROADCASTSS constc4480000<>+0(SB), Y1
+	VMAXPS       Y0, Y1, Y0
+	VBROADCASTSS const44480000<>+0(SB), Y1
+	VMINPS       Y0, Y1, Y0
+	VMULPS       Y0, Y0, Y1
+	VBROADCASTSS const3d922279<>+0(SB), Y2
+	VMULPS       Y1, Y2, Y1
 	VBROADCASTSS const3fcc422a<>+0(SB), Y2
 	VADDPS       Y2, Y1, Y1
 	VMULPS       Y1, Y0, Y1
-	VXORPS       Y2, Y2, Y2
-	VCMPPS       $0x11, Y2, Y1, Y2
-	VBROADCASTSS const39500d01<>+0(SB), Y3
-	VBROADCASTSS const42b20000<>+0(SB), Y4
-	VBROADCASTSS const80000000<>+0(SB), Y5
-	VANDPS       Y5, Y1, Y5
-	VXORPS       Y5, Y1, Y1
-	VBROADCASTSS const80000000<>+0(SB), Y5
-	VXORPS       Y5, Y1, Y1
-	VBROADCASTSS constc2d00000<>+0(SB), Y5
-	VCMPPS       $0x11, Y5, Y1, Y6
-	VBLENDVPS    Y6, Y5, Y1, Y1
-	VCMPPS       $0x11, Y1, Y4, Y5
-	VBLENDVPS    Y5, Y4, Y1, Y1
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Y4
-	VMULPS       Y4, Y1, Y4
-	VCVTPS2DQ    Y4, Y4
-	VCVTDQ2PS    Y4, Y5
-	VBROADCASTSS const3f318000<>+0(SB), Y6
-	VMULPS       Y6, Y5, Y6
-	VSUBPS       Y6, Y1, Y1
-	VBROADCASTSS constb95e8083<>+0(SB), Y6
-	VMULPS       Y6, Y5, Y5
-	VSUBPS       Y5, Y1, Y1
-	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const80000000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y2
+	VXORPS       Y2, Y1, Y2
+	VBROADCASTSS const80000000<>+0(SB), Y3
+	VXORPS       Y3, Y2, Y2
+	VBROADCASTSS constc2d00000<>+0(SB), Y3
+	VMAXPS       Y2, Y3, Y2
+	VBROADCASTSS const42b20000<>+0(SB), Y3
+	VMINPS       Y2, Y3, Y2
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y3
+	VMULPS       Y3, Y2, Y3
+	VCVTPS2DQ    Y3, Y3
+	VCVTDQ2PS    Y3, Y4
+	VBROADCASTSS const3f318000<>+0(SB), Y5
+	VMULPS       Y5, Y4, Y5
+	VSUBPS       Y5, Y2, Y2
+	VBROADCASTSS constb95e8083<>+0(SB), Y5
+	VMULPS       Y5, Y4, Y4
+	VSUBPS       Y4, Y2, Y2
+	VBROADCASTSS const39500d01<>+0(SB), Y4
+	VMULPS       Y2, Y4, Y4
 	VBROADCASTSS const3ab60b61<>+0(SB), Y5
-	VADDPS       Y5, Y3, Y3
-	VMULPS       Y1, Y3, Y3
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y2, Y4, Y4
 	VBROADCASTSS const3c088889<>+0(SB), Y5
-	VADDPS       Y5, Y3, Y3
-	VMULPS       Y1, Y3, Y3
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y2, Y4, Y4
 	VBROADCASTSS const3d2aaaab<>+0(SB), Y5
-	VADDPS       Y5, Y3, Y3
-	VMULPS       Y1, Y3, Y3
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y2, Y4, Y4
 	VBROADCASTSS const3e2aaaab<>+0(SB), Y5
-	VADDPS       Y5, Y3, Y3
-	VMULPS       Y1, Y3, Y3
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y2, Y4, Y4
 	VBROADCASTSS const3f000000<>+0(SB), Y5
-	VADDPS       Y5, Y3, Y3
-	VMULPS       Y1, Y3, Y3
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y2, Y4, Y4
 	VBROADCASTSS const3f800000<>+0(SB), Y5
-	VADDPS       Y5, Y3, Y3
-	VMULPS       Y1, Y3, Y1
-	VBROADCASTSS const3f800000<>+0(SB), Y3
-	VADDPS       Y3, Y1, Y1
-	VPSRAD       $0x01, Y4, Y3
-	VPSLLD       $0x17, Y3, Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y2, Y4, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y4
+	VADDPS       Y4, Y2, Y2
+	VPSRAD       $0x01, Y3, Y4
+	VPSLLD       $0x17, Y4, Y5
 	VBROADCASTSS const3f800000<>+0(SB), Y6
 	VPADDD       Y6, Y5, Y5
-	VMULPS       Y5, Y1, Y1
-	VPSUBD       Y3, Y4, Y3
+	VMULPS       Y5, Y2, Y2
+	VPSUBD       Y4, Y3, Y3
 	VPSLLD       $0x17, Y3, Y3
 	VBROADCASTSS const3f800000<>+0(SB), Y4
 	VPADDD       Y4, Y3, Y3
-	VMULPS       Y3, Y1, Y1
+	VMULPS       Y3, Y2, Y2
+	VXORPS       Y3, Y3, Y3
+	VCMPPS       $0x11, Y3, Y1, Y1
 	VBROADCASTSS const3f800000<>+0(SB), Y3
-	VBLENDVPS    Y2, Y1, Y3, Y2
-	VADDPS       Y1, Y3, Y1
-	VDIVPS       Y1, Y2, Y1
+	VBLENDVPS    Y1, Y2, Y3, Y1
+	VADDPS       Y2, Y3, Y2
+	VDIVPS       Y2, Y1, Y1
 	VBROADCASTSS const3f800000<>+0(SB), Y2
 	VSUBPS       Y1, Y2, Y2
 	VMULPS       Y2, Y1, Y2
-	VBROADCASTSS const3e5b33b6<>+0(SB), Y3
-	VMULPS       Y0, Y0, Y4
-	VMULPS       Y4, Y3, Y3
+	VMULPS       Y0, Y0, Y3
+	VBROADCASTSS const3e5b33b6<>+0(SB), Y4
+	VMULPS       Y3, Y4, Y3
 	VBROADCASTSS const3fcc422a<>+0(SB), Y4
 	VADDPS       Y4, Y3, Y3
 	VMULPS       Y3, Y2, Y2
@@ -7465,85 +7528,81 @@ vectorsDone:
 	JL   restDone
 
 rest:
-	VBROADCASTSS const44480000<>+0(SB), Y0
-	VBROADCASTSS (DI), Y1
+	VBROADCASTSS (DI), Y0
 	ADDQ         R8, DI
-	VBROADCASTSS constc4480000<>+0(SB), Y2
-	VCMPPS       $0x11, Y2, Y1, Y3
-	VBLENDVPS    Y3, Y2, Y1, Y1
-	VCMPPS       $0x11, Y1, Y0, Y2
-	VBLENDVPS    Y2, Y0, Y1, Y0
-	VBROADCASTSS const3d922279<>+0(SB), Y1
-	VMULPS       Y0, Y0, Y2
-	VMULPS       Y2, Y1, Y1
+	VBROADCASTSS constc4480000<>+0(SB), Y1
+	VMAXPS       Y0, Y1, Y0
+	VBROADCASTSS const44480000<>+0(SB), Y1
+	VMINPS       Y0, Y1, Y0
+	VMULPS       Y0, Y0, Y1
+	VBROADCASTSS const3d922279<>+0(SB), Y2
+	VMULPS       Y1, Y2, Y1
 	VBROADCASTSS const3fcc422a<>+0(SB), Y2
 	VADDPS       Y2, Y1, Y1
 	VMULPS       Y1, Y0, Y1
-	VXORPS       Y2, Y2, Y2
-	VCMPPS       $0x11, Y2, Y1, Y2
-	VBROADCASTSS const39500d01<>+0(SB), Y3
-	VBROADCASTSS const42b20000<>+0(SB), Y4
-	VBROADCASTSS const80000000<>+0(SB), Y5
-	VANDPS       Y5, Y1, Y5
-	VXORPS       Y5, Y1, Y1
-	VBROADCASTSS const80000000<>+0(SB), Y5
-	VXORPS       Y5, Y1, Y1
-	VBROADCASTSS constc2d00000<>+0(SB), Y5
-	VCMPPS       $0x11, Y5, Y1, Y6
-	VBLENDVPS    Y6, Y5, Y1, Y1
-	VCMPPS       $0x11, Y1, Y4, Y5
-	VBLENDVPS    Y5, Y4, Y1, Y1
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Y4
-	VMULPS       Y4, Y1, Y4
-	VCVTPS2DQ    Y4, Y4
-	VCVTDQ2PS    Y4, Y5
-	VBROADCASTSS const3f318000<>+0(SB), Y6
-	VMULPS       Y6, Y5, Y6
-	VSUBPS       Y6, Y1, Y1
-	VBROADCASTSS constb95e8083<>+0(SB), Y6
-	VMULPS       Y6, Y5, Y5
-	VSUBPS       Y5, Y1, Y1
-	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const80000000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y2
+	VXORPS       Y2, Y1, Y2
+	VBROADCASTSS const80000000<>+0(SB), Y3
+	VXORPS       Y3, Y2, Y2
+	VBROADCASTSS constc2d00000<>+0(SB), Y3
+	VMAXPS       Y2, Y3, Y2
+	VBROADCASTSS const42b20000<>+0(SB), Y3
+	VMINPS       Y2, Y3, Y2
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y3
+	VMULPS       Y3, Y2, Y3
+	VCVTPS2DQ    Y3, Y3
+	VCVTDQ2PS    Y3, Y4
+	VBROADCASTSS const3f318000<>+0(SB), Y5
+	VMULPS       Y5, Y4, Y5
+	VSUBPS       Y5, Y2, Y2
+	VBROADCASTSS constb95e8083<>+0(SB), Y5
+	VMULPS       Y5, Y4, Y4
+	VSUBPS       Y4, Y2, Y2
+	VBROADCASTSS const39500d01<>+0(SB), Y4
+	VMULPS       Y2, Y4, Y4
 	VBROADCASTSS const3ab60b61<>+0(SB), Y5
-	VADDPS       Y5, Y3, Y3
-	VMULPS       Y1, Y3, Y3
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y2, Y4, Y4
 	VBROADCASTSS const3c088889<>+0(SB), Y5
-	VADDPS       Y5, Y3, Y3
-	VMULPS       Y1, Y3, Y3
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y2, Y4, Y4
 	VBROADCASTSS const3d2aaaab<>+0(SB), Y5
-	VADDPS       Y5, Y3, Y3
-	VMULPS       Y1, Y3, Y3
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y2, Y4, Y4
 	VBROADCASTSS const3e2aaaab<>+0(SB), Y5
-	VADDPS       Y5, Y3, Y3
-	VMULPS       Y1, Y3, Y3
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y2, Y4, Y4
 	VBROADCASTSS const3f000000<>+0(SB), Y5
-	VADDPS       Y5, Y3, Y3
-	VMULPS       Y1, Y3, Y3
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y2, Y4, Y4
 	VBROADCASTSS const3f800000<>+0(SB), Y5
-	VADDPS       Y5, Y3, Y3
-	VMULPS       Y1, Y3, Y1
-	VBROADCASTSS const3f800000<>+0(SB), Y3
-	VADDPS       Y3, Y1, Y1
-	VPSRAD       $0x01, Y4, Y3
-	VPSLLD       $0x17, Y3, Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y2, Y4, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y4
+	VADDPS       Y4, Y2, Y2
+	VPSRAD       $0x01, Y3, Y4
+	VPSLLD       $0x17, Y4, Y5
 	VBROADCASTSS const3f800000<>+0(SB), Y6
 	VPADDD       Y6, Y5, Y5
-	VMULPS       Y5, Y1, Y1
-	VPSUBD       Y3, Y4, Y3
+	VMULPS       Y5, Y2, Y2
+	VPSUBD       Y4, Y3, Y3
 	VPSLLD       $0x17, Y3, Y3
 	VBROADCASTSS const3f800000<>+0(SB), Y4
 	VPADDD       Y4, Y3, Y3
-	VMULPS       Y3, Y1, Y1
+	VMULPS       Y3, Y2, Y2
+	VXORPS       Y3, Y3, Y3
+	VCMPPS       $0x11, Y3, Y1, Y1
 	VBROADCASTSS const3f800000<>+0(SB), Y3
-	VBLENDVPS    Y2, Y1, Y3, Y2
-	VADDPS       Y1, Y3, Y1
-	VDIVPS       Y1, Y2, Y1
+	VBLENDVPS    Y1, Y2, Y3, Y1
+	VADDPS       Y2, Y3, Y2
+	VDIVPS       Y2, Y1, Y1
 	VBROADCASTSS const3f800000<>+0(SB), Y2
 	VSUBPS       Y1, Y2, Y2
 	VMULPS       Y2, Y1, Y2
-	VBROADCASTSS const3e5b33b6<>+0(SB), Y3
-	VMULPS       Y0, Y0, Y4
-	VMULPS       Y4, Y3, Y3
+	VMULPS       Y0, Y0, Y3
+	VBROADCASTSS const3e5b33b6<>+0(SB), Y4
+	VMULPS       Y3, Y4, Y3
 	VBROADCASTSS const3fcc422a<>+0(SB), Y4
 	VADDPS       Y4, Y3, Y3
 	VMULPS       Y3, Y2, Y2
@@ -7583,6 +7642,171 @@ TEXT ·geluFloat32AVX2(SB), NOSPLIT, $32-48
 	XORQ         SI, SI
 
 aReady:
+	CMPQ CX, $0x00000018
+	JL   severalDone
+
+several:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y0
+	LEAQ         (BX)(SI*4), BX
+	VMOVUPS      (BX), Y1
+	LEAQ         (BX)(SI*4), BX
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y2
+	LEAQ         (BX)(SI*4), BX
+	VBROADCASTSS constc4480000<>+0(SB), Y3
+	VMAXPS       Y0, Y3, Y0
+	VMAXPS       Y1, Y3, Y1
+	VMAXPS       Y2, Y3, Y2
+	VBROADCASTSS const80000000<>+0(SB), Y3
+	VANDPS       Y3, Y0, Y4
+	VANDPS       Y3, Y1, Y5
+	VANDPS       Y3, Y2, Y3
+	VXORPS       Y4, Y0, Y4
+	VXORPS       Y5, Y1, Y5
+	VXORPS       Y3, Y2, Y3
+	VBROADCASTSS const41400000<>+0(SB), Y6
+	VMINPS       Y4, Y6, Y4
+	VMINPS       Y5, Y6, Y5
+	VMINPS       Y3, Y6, Y3
+	VBROADCASTSS constb53e6ca2<>+0(SB), Y6
+	VMULPS       Y4, Y6, Y7
+	VMULPS       Y5, Y6, Y8
+	VMULPS       Y3, Y6, Y6
+	VBROADCASTSS const377a1cbb<>+0(SB), Y9
+	VADDPS       Y9, Y7, Y7
+	VADDPS       Y9, Y8, Y8
+	VADDPS       Y9, Y6, Y6
+	VMULPS       Y4, Y7, Y7
+	VMULPS       Y5, Y8, Y8
+	VMULPS       Y3, Y6, Y6
+	VBROADCASTSS constb89e9f87<>+0(SB), Y9
+	VADDPS       Y9, Y7, Y7
+	VADDPS       Y9, Y8, Y8
+	VADDPS       Y9, Y6, Y6
+	VMULPS       Y4, Y7, Y7
+	VMULPS       Y5, Y8, Y8
+	VMULPS       Y3, Y6, Y6
+	VBROADCASTSS constb9cae504<>+0(SB), Y9
+	VADDPS       Y9, Y7, Y7
+	VADDPS       Y9, Y8, Y8
+	VADDPS       Y9, Y6, Y6
+	VMULPS       Y4, Y7, Y7
+	VMULPS       Y5, Y8, Y8
+	VMULPS       Y3, Y6, Y6
+	VBROADCASTSS const3bf14295<>+0(SB), Y9
+	VADDPS       Y9, Y7, Y7
+	VADDPS       Y9, Y8, Y8
+	VADDPS       Y9, Y6, Y6
+	VMULPS       Y4, Y7, Y7
+	VMULPS       Y5, Y8, Y8
+	VMULPS       Y3, Y6, Y6
+	VBROADCASTSS constbd57c6a5<>+0(SB), Y9
+	VADDPS       Y9, Y7, Y7
+	VADDPS       Y9, Y8, Y8
+	VADDPS       Y9, Y6, Y6
+	VMULPS       Y4, Y7, Y7
+	VMULPS       Y5, Y8, Y8
+	VMULPS       Y3, Y6, Y6
+	VBROADCASTSS constbeeb16ae<>+0(SB), Y9
+	VADDPS       Y9, Y7, Y7
+	VADDPS       Y9, Y8, Y8
+	VADDPS       Y9, Y6, Y6
+	VMULPS       Y4, Y7, Y7
+	VMULPS       Y5, Y8, Y8
+	VMULPS       Y3, Y6, Y6
+	VBROADCASTSS constbf935790<>+0(SB), Y9
+	VADDPS       Y9, Y7, Y7
+	VADDPS       Y9, Y8, Y8
+	VADDPS       Y9, Y6, Y6
+	VMULPS       Y4, Y7, Y4
+	VMULPS       Y5, Y8, Y5
+	VMULPS       Y3, Y6, Y3
+	VBROADCASTSS constbf800000<>+0(SB), Y6
+	VADDPS       Y6, Y4, Y4
+	VADDPS       Y6, Y5, Y5
+	VADDPS       Y6, Y3, Y3
+	VBROADCASTSS constc2c80000<>+0(SB), Y6
+	VMAXPS       Y4, Y6, Y4
+	VMAXPS       Y5, Y6, Y5
+	VMAXPS       Y3, Y6, Y3
+	VBROADCASTSS const4b400064<>+0(SB), Y6
+	VADDPS       Y6, Y4, Y7
+	VADDPS       Y6, Y5, Y8
+	VADDPS       Y6, Y3, Y9
+	VSUBPS       Y7, Y6, Y10
+	VSUBPS       Y8, Y6, Y11
+	VSUBPS       Y9, Y6, Y6
+	VADDPS       Y10, Y4, Y4
+	VADDPS       Y11, Y5, Y5
+	VADDPS       Y6, Y3, Y3
+	VBROADCASTSS const482ddd0a<>+0(SB), Y6
+	VMULPS       Y4, Y6, Y10
+	VMULPS       Y5, Y6, Y11
+	VMULPS       Y3, Y6, Y6
+	VBROADCASTSS const499e7544<>+0(SB), Y12
+	VADDPS       Y12, Y10, Y10
+	VADDPS       Y12, Y11, Y11
+	VADDPS       Y12, Y6, Y6
+	VMULPS       Y4, Y10, Y10
+	VMULPS       Y5, Y11, Y11
+	VMULPS       Y3, Y6, Y6
+	VBROADCASTSS const4ae35ba9<>+0(SB), Y12
+	VADDPS       Y12, Y10, Y10
+	VADDPS       Y12, Y11, Y11
+	VADDPS       Y12, Y6, Y6
+	VMULPS       Y4, Y10, Y10
+	VMULPS       Y5, Y11, Y11
+	VMULPS       Y3, Y6, Y6
+	VBROADCASTSS const4bf5fcde<>+0(SB), Y12
+	VADDPS       Y12, Y10, Y10
+	VADDPS       Y12, Y11, Y11
+	VADDPS       Y12, Y6, Y6
+	VMULPS       Y4, Y10, Y10
+	VMULPS       Y5, Y11, Y11
+	VMULPS       Y3, Y6, Y6
+	VBROADCASTSS const4cb17215<>+0(SB), Y12
+	VADDPS       Y12, Y10, Y10
+	VADDPS       Y12, Y11, Y11
+	VADDPS       Y12, Y6, Y6
+	VMULPS       Y4, Y10, Y4
+	VMULPS       Y5, Y11, Y5
+	VMULPS       Y3, Y6, Y3
+	VBROADCASTSS const4d000000<>+0(SB), Y6
+	VADDPS       Y6, Y4, Y4
+	VADDPS       Y6, Y5, Y5
+	VADDPS       Y6, Y3, Y3
+	VPSLLD       $0x17, Y7, Y6
+	VPSLLD       $0x17, Y8, Y7
+	VPSLLD       $0x17, Y9, Y8
+	VMULPS       Y6, Y4, Y4
+	VMULPS       Y7, Y5, Y5
+	VMULPS       Y8, Y3, Y3
+	VBROADCASTSS const3f800000<>+0(SB), Y6
+	VSUBPS       Y4, Y6, Y7
+	VSUBPS       Y5, Y6, Y8
+	VSUBPS       Y3, Y6, Y6
+	VXORPS       Y9, Y9, Y9
+	VCMPPS       $0x11, Y9, Y0, Y10
+	VCMPPS       $0x11, Y9, Y1, Y11
+	VCMPPS       $0x11, Y9, Y2, Y9
+	VBLENDVPS    Y10, Y4, Y7, Y4
+	VBLENDVPS    Y11, Y5, Y8, Y5
+	VBLENDVPS    Y9, Y3, Y6, Y3
+	VMULPS       Y4, Y0, Y0
+	VMULPS       Y5, Y1, Y1
+	VMULPS       Y3, Y2, Y2
+	VMOVUPS      Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS      Y1, 32(AX)
+	VMOVUPS      Y2, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	ADDQ         $0x00000060, AX
+	SUBQ         $0x00000018, CX
+	CMPQ         CX, $0x00000018
+	JGE          several
+
+severalDone:
 	CMPQ CX, $0x00000008
 	JL   vectorsDone
 
@@ -7591,125 +7815,66 @@ vectors:
 	VMOVUPS      (BX), Y0
 	LEAQ         (BX)(SI*4), BX
 	VBROADCASTSS constc4480000<>+0(SB), Y1
-	VCMPPS       $0x11, Y1, Y0, Y2
-	VBLENDVPS    Y2, Y1, Y0, Y0
-	VBROADCASTSS const3f000000<>+0(SB), Y1
-	VBROADCASTSS const44480000<>+0(SB), Y2
-	VCMPPS       $0x11, Y0, Y2, Y3
-	VBLENDVPS    Y3, Y2, Y0, Y2
-	VBROADCASTSS const3f3504f3<>+0(SB), Y3
-	VMULPS       Y3, Y2, Y2
-	VBROADCASTSS const80000000<>+0(SB), Y3
-	VANDPS       Y3, Y2, Y3
-	VXORPS       Y3, Y2, Y3
-	VBROADCASTSS const3f800000<>+0(SB), Y4
-	VCMPPS       $0x11, Y4, Y3, Y4
-	VBROADCASTSS const38a4b4a0<>+0(SB), Y5
-	VMULPS       Y3, Y3, Y6
-	VMULPS       Y6, Y5, Y5
-	VBROADCASTSS constba51fb55<>+0(SB), Y7
-	VADDPS       Y7, Y5, Y5
-	VMULPS       Y6, Y5, Y5
-	VBROADCASTSS const3baa02d3<>+0(SB), Y7
-	VADDPS       Y7, Y5, Y5
-	VMULPS       Y6, Y5, Y5
-	VBROADCASTSS constbcdbfc86<>+0(SB), Y7
-	VADDPS       Y7, Y5, Y5
-	VMULPS       Y6, Y5, Y5
-	VBROADCASTSS const3de7167c<>+0(SB), Y7
-	VADDPS       Y7, Y5, Y5
-	VMULPS       Y6, Y5, Y5
-	VBROADCASTSS constbec0939f<>+0(SB), Y7
-	VADDPS       Y7, Y5, Y5
-	VMULPS       Y6, Y5, Y5
-	VBROADCASTSS const3e0375d4<>+0(SB), Y6
-	VADDPS       Y6, Y5, Y5
-	VMULPS       Y5, Y3, Y5
-	VADDPS       Y5, Y3, Y5
-	VBROADCASTSS const3f800000<>+0(SB), Y6
-	VBROADCASTSS const39500d01<>+0(SB), Y7
-	VBROADCASTSS const42b20000<>+0(SB), Y8
-	VBROADCASTSS constb7b5ebf7<>+0(SB), Y9
-	VBROADCASTSS const40800000<>+0(SB), Y10
-	VCMPPS       $0x11, Y3, Y10, Y11
-	VBLENDVPS    Y11, Y10, Y3, Y3
-	VBROADCASTSS const3f800000<>+0(SB), Y10
-	VSUBPS       Y10, Y3, Y3
-	VMULPS       Y3, Y9, Y9
-	VBROADCASTSS const3997cbc8<>+0(SB), Y10
-	VADDPS       Y10, Y9, Y9
-	VMULPS       Y3, Y9, Y9
-	VBROADCASTSS constbb03db32<>+0(SB), Y10
-	VADDPS       Y10, Y9, Y9
-	VMULPS       Y3, Y9, Y9
-	VBROADCASTSS const3c2499e0<>+0(SB), Y10
-	VADDPS       Y10, Y9, Y9
-	VMULPS       Y3, Y9, Y9
-	VBROADCASTSS constbd2a3e78<>+0(SB), Y10
-	VADDPS       Y10, Y9, Y9
-	VMULPS       Y3, Y9, Y9
-	VBROADCASTSS constbf57d5de<>+0(SB), Y10
-	VADDPS       Y10, Y9, Y9
-	VMULPS       Y3, Y9, Y9
-	VBROADCASTSS constc028e4d8<>+0(SB), Y10
-	VADDPS       Y10, Y9, Y9
-	VMULPS       Y3, Y9, Y3
-	VBROADCASTSS constbfecbfe0<>+0(SB), Y9
-	VADDPS       Y9, Y3, Y3
-	VBROADCASTSS constc2d00000<>+0(SB), Y9
-	VCMPPS       $0x11, Y9, Y3, Y10
-	VBLENDVPS    Y10, Y9, Y3, Y3
-	VCMPPS       $0x11, Y3, Y8, Y9
-	VBLENDVPS    Y9, Y8, Y3, Y3
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Y8
-	VMULPS       Y8, Y3, Y8
-	VCVTPS2DQ    Y8, Y8
-	VCVTDQ2PS    Y8, Y9
-	VBROADCASTSS const3f318000<>+0(SB), Y10
-	VMULPS       Y10, Y9, Y10
-	VSUBPS       Y10, Y3, Y3
-	VBROADCASTSS constb95e8083<>+0(SB), Y10
-	VMULPS       Y10, Y9, Y9
-	VSUBPS       Y9, Y3, Y3
-	VMULPS       Y3, Y7, Y7
-	VBROADCASTSS const3ab60b61<>+0(SB), Y9
-	VADDPS       Y9, Y7, Y7
-	VMULPS       Y3, Y7, Y7
-	VBROADCASTSS const3c088889<>+0(SB), Y9
-	VADDPS       Y9, Y7, Y7
-	VMULPS       Y3, Y7, Y7
-	VBROADCASTSS const3d2aaaab<>+0(SB), Y9
-	VADDPS       Y9, Y7, Y7
-	VMULPS       Y3, Y7, Y7
-	VBROADCASTSS const3e2aaaab<>+0(SB), Y9
-	VADDPS       Y9, Y7, Y7
-	VMULPS       Y3, Y7, Y7
-	VBROADCASTSS const3f000000<>+0(SB), Y9
-	VADDPS       Y9, Y7, Y7
-	VMULPS       Y3, Y7, Y7
-	VBROADCASTSS const3f800000<>+0(SB), Y9
-	VADDPS       Y9, Y7, Y7
-	VMULPS       Y3, Y7, Y3
-	VBROADCASTSS const3f800000<>+0(SB), Y7
-	VADDPS       Y7, Y3, Y3
-	VPSRAD       $0x01, Y8, Y7
-	VPSLLD       $0x17, Y7, Y9
-	VBROADCASTSS const3f800000<>+0(SB), Y10
-	VPADDD       Y10, Y9, Y9
-	VMULPS       Y9, Y3, Y3
-	VPSUBD       Y7, Y8, Y7
-	VPSLLD       $0x17, Y7, Y7
-	VBROADCASTSS const3f800000<>+0(SB), Y8
-	VPADDD       Y8, Y7, Y7
-	VMULPS       Y7, Y3, Y3
-	VSUBPS       Y3, Y6, Y3
-	VBLENDVPS    Y4, Y5, Y3, Y3
-	VBROADCASTSS const80000000<>+0(SB), Y4
-	VANDPS       Y4, Y2, Y2
-	VORPS        Y2, Y3, Y2
-	VMULPS       Y2, Y1, Y1
-	VBROADCASTSS const3f000000<>+0(SB), Y2
+	VMAXPS       Y0, Y1, Y0
+	VBROADCASTSS const80000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y1
+	VXORPS       Y1, Y0, Y1
+	VBROADCASTSS const41400000<>+0(SB), Y2
+	VMINPS       Y1, Y2, Y1
+	VBROADCASTSS constb53e6ca2<>+0(SB), Y2
+	VMULPS       Y1, Y2, Y2
+	VBROADCASTSS const377a1cbb<>+0(SB), Y3
+	VADDPS       Y3, Y2, Y2
+	VMULPS       Y1, Y2, Y2
+	VBROADCASTSS constb89e9f87<>+0(SB), Y3
+	VADDPS       Y3, Y2, Y2
+	VMULPS       Y1, Y2, Y2
+	VBROADCASTSS constb9cae504<>+0(SB), Y3
+	VADDPS       Y3, Y2, Y2
+	VMULPS       Y1, Y2, Y2
+	VBROADCASTSS const3bf14295<>+0(SB), Y3
+	VADDPS       Y3, Y2, Y2
+	VMULPS       Y1, Y2, Y2
+	VBROADCASTSS constbd57c6a5<>+0(SB), Y3
+	VADDPS       Y3, Y2, Y2
+	VMULPS       Y1, Y2, Y2
+	VBROADCASTSS constbeeb16ae<>+0(SB), Y3
+	VADDPS       Y3, Y2, Y2
+	VMULPS       Y1, Y2, Y2
+	VBROADCASTSS constbf935790<>+0(SB), Y3
+	VADDPS       Y3, Y2, Y2
+	VMULPS       Y1, Y2, Y1
+	VBROADCASTSS constbf800000<>+0(SB), Y2
 	VADDPS       Y2, Y1, Y1
+	VBROADCASTSS constc2c80000<>+0(SB), Y2
+	VMAXPS       Y1, Y2, Y1
+	VBROADCASTSS const4b400064<>+0(SB), Y2
+	VADDPS       Y2, Y1, Y3
+	VSUBPS       Y3, Y2, Y2
+	VADDPS       Y2, Y1, Y1
+	VBROADCASTSS const482ddd0a<>+0(SB), Y2
+	VMULPS       Y1, Y2, Y2
+	VBROADCASTSS const499e7544<>+0(SB), Y4
+	VADDPS       Y4, Y2, Y2
+	VMULPS       Y1, Y2, Y2
+	VBROADCASTSS const4ae35ba9<>+0(SB), Y4
+	VADDPS       Y4, Y2, Y2
+	VMULPS       Y1, Y2, Y2
+	VBROADCASTSS const4bf5fcde<>+0(SB), Y4
+	VADDPS       Y4, Y2, Y2
+	VMULPS       Y1, Y2, Y2
+	VBROADCASTSS const4cb17215<>+0(SB), Y4
+	VADDPS       Y4, Y2, Y2
+	VMULPS       Y1, Y2, Y1
+	VBROADCASTSS const4d000000<>+0(SB), Y2
+	VADDPS       Y2, Y1, Y1
+	VPSLLD       $0x17, Y3, Y2
+	VMULPS       Y2, Y1, Y1
+	VBROADCASTSS const3f800000<>+0(SB), Y2
+	VSUBPS       Y1, Y2, Y2
+	VXORPS       Y3, Y3, Y3
+	VCMPPS       $0x11, Y3, Y0, Y3
+	VBLENDVPS    Y3, Y1, Y2, Y1
 	VMULPS       Y1, Y0, Y0
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
@@ -7727,125 +7892,66 @@ rest:
 	VBROADCASTSS (BX), Y0
 	ADDQ         SI, BX
 	VBROADCASTSS constc4480000<>+0(SB), Y1
-	VCMPPS       $0x11, Y1, Y0, Y2
-	VBLENDVPS    Y2, Y1, Y0, Y0
-	VBROADCASTSS const3f000000<>+0(SB), Y1
-	VBROADCASTSS const44480000<>+0(SB), Y2
-	VCMPPS       $0x11, Y0, Y2, Y3
-	VBLENDVPS    Y3, Y2, Y0, Y2
-	VBROADCASTSS const3f3504f3<>+0(SB), Y3
-	VMULPS       Y3, Y2, Y2
-	VBROADCASTSS const80000000<>+0(SB), Y3
-	VANDPS       Y3, Y2, Y3
-	VXORPS       Y3, Y2, Y3
-	VBROADCASTSS const3f800000<>+0(SB), Y4
-	VCMPPS       $0x11, Y4, Y3, Y4
-	VBROADCASTSS const38a4b4a0<>+0(SB), Y5
-	VMULPS       Y3, Y3, Y6
-	VMULPS       Y6, Y5, Y5
-	VBROADCASTSS constba51fb55<>+0(SB), Y7
-	VADDPS       Y7, Y5, Y5
-	VMULPS       Y6, Y5, Y5
-	VBROADCASTSS const3baa02d3<>+0(SB), Y7
-	VADDPS       Y7, Y5, Y5
-	VMULPS       Y6, Y5, Y5
-	VBROADCASTSS constbcdbfc86<>+0(SB), Y7
-	VADDPS       Y7, Y5, Y5
-	VMULPS       Y6, Y5, Y5
-	VBROADCASTSS const3de7167c<>+0(SB), Y7
-	VADDPS       Y7, Y5, Y5
-	VMULPS       Y6, Y5, Y5
-	VBROADCASTSS constbec0939f<>+0(SB), Y7
-	VADDPS       Y7, Y5, Y5
-	VMULPS       Y6, Y5, Y5
-	VBROADCASTSS const3e0375d4<>+0(SB), Y6
-	VADDPS       Y6, Y5, Y5
-	VMULPS       Y5, Y3, Y5
-	VADDPS       Y5, Y3, Y5
-	VBROADCASTSS const3f800000<>+0(SB), Y6
-	VBROADCASTSS const39500d01<>+0(SB), Y7
-	VBROADCASTSS const42b20000<>+0(SB), Y8
-	VBROADCASTSS constb7b5ebf7<>+0(SB), Y9
-	VBROADCASTSS const40800000<>+0(SB), Y10
-	VCMPPS       $0x11, Y3, Y10, Y11
-	VBLENDVPS    Y11, Y10, Y3, Y3
-	VBROADCASTSS const3f800000<>+0(SB), Y10
-	VSUBPS       Y10, Y3, Y3
-	VMULPS       Y3, Y9, Y9
-	VBROADCASTSS const3997cbc8<>+0(SB), Y10
-	VADDPS       Y10, Y9, Y9
-	VMULPS       Y3, Y9, Y9
-	VBROADCASTSS constbb03db32<>+0(SB), Y10
-	VADDPS       Y10, Y9, Y9
-	VMULPS       Y3, Y9, Y9
-	VBROADCASTSS const3c2499e0<>+0(SB), Y10
-	VADDPS       Y10, Y9, Y9
-	VMULPS       Y3, Y9, Y9
-	VBROADCASTSS constbd2a3e78<>+0(SB), Y10
-	VADDPS       Y10, Y9, Y9
-	VMULPS       Y3, Y9, Y9
-	VBROADCASTSS constbf57d5de<>+0(SB), Y10
-	VADDPS       Y10, Y9, Y9
-	VMULPS       Y3, Y9, Y9
-	VBROADCASTSS constc028e4d8<>+0(SB), Y10
-	VADDPS       Y10, Y9, Y9
-	VMULPS       Y3, Y9, Y3
-	VBROADCASTSS constbfecbfe0<>+0(SB), Y9
-	VADDPS       Y9, Y3, Y3
-	VBROADCASTSS constc2d00000<>+0(SB), Y9
-	VCMPPS       $0x11, Y9, Y3, Y10
-	VBLENDVPS    Y10, Y9, Y3, Y3
-	VCMPPS       $0x11, Y3, Y8, Y9
-	VBLENDVPS    Y9, Y8, Y3, Y3
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Y8
-	VMULPS       Y8, Y3, Y8
-	VCVTPS2DQ    Y8, Y8
-	VCVTDQ2PS    Y8, Y9
-	VBROADCASTSS const3f318000<>+0(SB), Y10
-	VMULPS       Y10, Y9, Y10
-	VSUBPS       Y10, Y3, Y3
-	VBROADCASTSS constb95e8083<>+0(SB), Y10
-	VMULPS       Y10, Y9, Y9
-	VSUBPS       Y9, Y3, Y3
-	VMULPS       Y3, Y7, Y7
-	VBROADCASTSS const3ab60b61<>+0(SB), Y9
-	VADDPS       Y9, Y7, Y7
-	VMULPS       Y3, Y7, Y7
-	VBROADCASTSS const3c088889<>+0(SB), Y9
-	VADDPS       Y9, Y7, Y7
-	VMULPS       Y3, Y7, Y7
-	VBROADCASTSS const3d2aaaab<>+0(SB), Y9
-	VADDPS       Y9, Y7, Y7
-	VMULPS       Y3, Y7, Y7
-	VBROADCASTSS const3e2aaaab<>+0(SB), Y9
-	VADDPS       Y9, Y7, Y7
-	VMULPS       Y3, Y7, Y7
-	VBROADCASTSS const3f000000<>+0(SB), Y9
-	VADDPS       Y9, Y7, Y7
-	VMULPS       Y3, Y7, Y7
-	VBROADCASTSS const3f800000<>+0(SB), Y9
-	VADDPS       Y9, Y7, Y7
-	VMULPS       Y3, Y7, Y3
-	VBROADCASTSS const3f800000<>+0(SB), Y7
-	VADDPS       Y7, Y3, Y3
-	VPSRAD       $0x01, Y8, Y7
-	VPSLLD       $0x17, Y7, Y9
-	VBROADCASTSS const3f800000<>+0(SB), Y10
-	VPADDD       Y10, Y9, Y9
-	VMULPS       Y9, Y3, Y3
-	VPSUBD       Y7, Y8, Y7
-	VPSLLD       $0x17, Y7, Y7
-	VBROADCASTSS const3f800000<>+0(SB), Y8
-	VPADDD       Y8, Y7, Y7
-	VMULPS       Y7, Y3, Y3
-	VSUBPS       Y3, Y6, Y3
-	VBLENDVPS    Y4, Y5, Y3, Y3
-	VBROADCASTSS const80000000<>+0(SB), Y4
-	VANDPS       Y4, Y2, Y2
-	VORPS        Y2, Y3, Y2
-	VMULPS       Y2, Y1, Y1
-	VBROADCASTSS const3f000000<>+0(SB), Y2
+	VMAXPS       Y0, Y1, Y0
+	VBROADCASTSS const80000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y1
+	VXORPS       Y1, Y0, Y1
+	VBROADCASTSS const41400000<>+0(SB), Y2
+	VMINPS       Y1, Y2, Y1
+	VBROADCASTSS constb53e6ca2<>+0(SB), Y2
+	VMULPS       Y1, Y2, Y2
+	VBROADCASTSS const377a1cbb<>+0(SB), Y3
+	VADDPS       Y3, Y2, Y2
+	VMULPS       Y1, Y2, Y2
+	VBROADCASTSS constb89e9f87<>+0(SB), Y3
+	VADDPS       Y3, Y2, Y2
+	VMULPS       Y1, Y2, Y2
+	VBROADCASTSS constb9cae504<>+0(SB), Y3
+	VADDPS       Y3, Y2, Y2
+	VMULPS       Y1, Y2, Y2
+	VBROADCASTSS const3bf14295<>+0(SB), Y3
+	VADDPS       Y3, Y2, Y2
+	VMULPS       Y1, Y2, Y2
+	VBROADCASTSS constbd57c6a5<>+0(SB), Y3
+	VADDPS       Y3, Y2, Y2
+	VMULPS       Y1, Y2, Y2
+	VBROADCASTSS constbeeb16ae<>+0(SB), Y3
+	VADDPS       Y3, Y2, Y2
+	VMULPS       Y1, Y2, Y2
+	VBROADCASTSS constbf935790<>+0(SB), Y3
+	VADDPS       Y3, Y2, Y2
+	VMULPS       Y1, Y2, Y1
+	VBROADCASTSS constbf800000<>+0(SB), Y2
 	VADDPS       Y2, Y1, Y1
+	VBROADCASTSS constc2c80000<>+0(SB), Y2
+	VMAXPS       Y1, Y2, Y1
+	VBROADCASTSS const4b400064<>+0(SB), Y2
+	VADDPS       Y2, Y1, Y3
+	VSUBPS       Y3, Y2, Y2
+	VADDPS       Y2, Y1, Y1
+	VBROADCASTSS const482ddd0a<>+0(SB), Y2
+	VMULPS       Y1, Y2, Y2
+	VBROADCASTSS const499e7544<>+0(SB), Y4
+	VADDPS       Y4, Y2, Y2
+	VMULPS       Y1, Y2, Y2
+	VBROADCASTSS const4ae35ba9<>+0(SB), Y4
+	VADDPS       Y4, Y2, Y2
+	VMULPS       Y1, Y2, Y2
+	VBROADCASTSS const4bf5fcde<>+0(SB), Y4
+	VADDPS       Y4, Y2, Y2
+	VMULPS       Y1, Y2, Y2
+	VBROADCASTSS const4cb17215<>+0(SB), Y4
+	VADDPS       Y4, Y2, Y2
+	VMULPS       Y1, Y2, Y1
+	VBROADCASTSS const4d000000<>+0(SB), Y2
+	VADDPS       Y2, Y1, Y1
+	VPSLLD       $0x17, Y3, Y2
+	VMULPS       Y2, Y1, Y1
+	VBROADCASTSS const3f800000<>+0(SB), Y2
+	VSUBPS       Y1, Y2, Y2
+	VXORPS       Y3, Y3, Y3
+	VCMPPS       $0x11, Y3, Y0, Y3
+	VBLENDVPS    Y3, Y1, Y2, Y1
 	VMULPS       Y1, Y0, Y0
 	VMOVSS       X0, (AX)
 	ADDQ         $0x04, AX
@@ -7856,6 +7962,57 @@ rest:
 restDone:
 	VZEROUPPER
 	RET
+
+DATA const41400000<>+0(SB)/8, $0x0000000041400000
+GLOBL const41400000<>(SB), RODATA|NOPTR, $8
+
+DATA constb53e6ca2<>+0(SB)/8, $0x00000000b53e6ca2
+GLOBL constb53e6ca2<>(SB), RODATA|NOPTR, $8
+
+DATA const377a1cbb<>+0(SB)/8, $0x00000000377a1cbb
+GLOBL const377a1cbb<>(SB), RODATA|NOPTR, $8
+
+DATA constb89e9f87<>+0(SB)/8, $0x00000000b89e9f87
+GLOBL constb89e9f87<>(SB), RODATA|NOPTR, $8
+
+DATA constb9cae504<>+0(SB)/8, $0x00000000b9cae504
+GLOBL constb9cae504<>(SB), RODATA|NOPTR, $8
+
+DATA const3bf14295<>+0(SB)/8, $0x000000003bf14295
+GLOBL const3bf14295<>(SB), RODATA|NOPTR, $8
+
+DATA constbd57c6a5<>+0(SB)/8, $0x00000000bd57c6a5
+GLOBL constbd57c6a5<>(SB), RODATA|NOPTR, $8
+
+DATA constbeeb16ae<>+0(SB)/8, $0x00000000beeb16ae
+GLOBL constbeeb16ae<>(SB), RODATA|NOPTR, $8
+
+DATA constbf935790<>+0(SB)/8, $0x00000000bf935790
+GLOBL constbf935790<>(SB), RODATA|NOPTR, $8
+
+DATA constc2c80000<>+0(SB)/8, $0x00000000c2c80000
+GLOBL constc2c80000<>(SB), RODATA|NOPTR, $8
+
+DATA const4b400064<>+0(SB)/8, $0x000000004b400064
+GLOBL const4b400064<>(SB), RODATA|NOPTR, $8
+
+DATA const482ddd0a<>+0(SB)/8, $0x00000000482ddd0a
+GLOBL const482ddd0a<>(SB), RODATA|NOPTR, $8
+
+DATA const499e7544<>+0(SB)/8, $0x00000000499e7544
+GLOBL const499e7544<>(SB), RODATA|NOPTR, $8
+
+DATA const4ae35ba9<>+0(SB)/8, $0x000000004ae35ba9
+GLOBL const4ae35ba9<>(SB), RODATA|NOPTR, $8
+
+DATA const4bf5fcde<>+0(SB)/8, $0x000000004bf5fcde
+GLOBL const4bf5fcde<>(SB), RODATA|NOPTR, $8
+
+DATA const4cb17215<>+0(SB)/8, $0x000000004cb17215
+GLOBL const4cb17215<>(SB), RODATA|NOPTR, $8
+
+DATA const4d000000<>+0(SB)/8, $0x000000004d000000
+GLOBL const4d000000<>(SB), RODATA|NOPTR, $8
 
 // func geluGradientFloat32AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
 // Requires: AVX, AVX2, MMX+
@@ -7887,188 +8044,287 @@ aReady:
 	XORQ         R8, R8
 
 bReady:
+	CMPQ CX, $0x00000010
+	JL   severalDone
+
+several:
+	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Y0
+	LEAQ         (DI)(R8*4), DI
+	VMOVUPS      (DI), Y1
+	LEAQ         (DI)(R8*4), DI
+	VBROADCASTSS constc4480000<>+0(SB), Y2
+	VMAXPS       Y0, Y2, Y0
+	VMAXPS       Y1, Y2, Y1
+	VBROADCASTSS const44480000<>+0(SB), Y2
+	VMINPS       Y0, Y2, Y0
+	VMINPS       Y1, Y2, Y1
+	VBROADCASTSS const80000000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y3
+	VANDPS       Y2, Y1, Y2
+	VXORPS       Y3, Y0, Y3
+	VXORPS       Y2, Y1, Y2
+	VBROADCASTSS const41400000<>+0(SB), Y4
+	VMINPS       Y3, Y4, Y3
+	VMINPS       Y2, Y4, Y2
+	VBROADCASTSS constb53e6ca2<>+0(SB), Y4
+	VMULPS       Y3, Y4, Y5
+	VMULPS       Y2, Y4, Y4
+	VBROADCASTSS const377a1cbb<>+0(SB), Y6
+	VADDPS       Y6, Y5, Y5
+	VADDPS       Y6, Y4, Y4
+	VMULPS       Y3, Y5, Y5
+	VMULPS       Y2, Y4, Y4
+	VBROADCASTSS constb89e9f87<>+0(SB), Y6
+	VADDPS       Y6, Y5, Y5
+	VADDPS       Y6, Y4, Y4
+	VMULPS       Y3, Y5, Y5
+	VMULPS       Y2, Y4, Y4
+	VBROADCASTSS constb9cae504<>+0(SB), Y6
+	VADDPS       Y6, Y5, Y5
+	VADDPS       Y6, Y4, Y4
+	VMULPS       Y3, Y5, Y5
+	VMULPS       Y2, Y4, Y4
+	VBROADCASTSS const3bf14295<>+0(SB), Y6
+	VADDPS       Y6, Y5, Y5
+	VADDPS       Y6, Y4, Y4
+	VMULPS       Y3, Y5, Y5
+	VMULPS       Y2, Y4, Y4
+	VBROADCASTSS constbd57c6a5<>+0(SB), Y6
+	VADDPS       Y6, Y5, Y5
+	VADDPS       Y6, Y4, Y4
+	VMULPS       Y3, Y5, Y5
+	VMULPS       Y2, Y4, Y4
+	VBROADCASTSS constbeeb16ae<>+0(SB), Y6
+	VADDPS       Y6, Y5, Y5
+	VADDPS       Y6, Y4, Y4
+	VMULPS       Y3, Y5, Y5
+	VMULPS       Y2, Y4, Y4
+	VBROADCASTSS constbf935790<>+0(SB), Y6
+	VADDPS       Y6, Y5, Y5
+	VADDPS       Y6, Y4, Y4
+	VMULPS       Y3, Y5, Y3
+	VMULPS       Y2, Y4, Y2
+	VBROADCASTSS constbf800000<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VADDPS       Y4, Y2, Y2
+	VBROADCASTSS constc2c80000<>+0(SB), Y4
+	VMAXPS       Y3, Y4, Y3
+	VMAXPS       Y2, Y4, Y2
+	VBROADCASTSS const4b400064<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y5
+	VADDPS       Y4, Y2, Y6
+	VSUBPS       Y5, Y4, Y7
+	VSUBPS       Y6, Y4, Y4
+	VADDPS       Y7, Y3, Y3
+	VADDPS       Y4, Y2, Y2
+	VBROADCASTSS const482ddd0a<>+0(SB), Y4
+	VMULPS       Y3, Y4, Y7
+	VMULPS       Y2, Y4, Y4
+	VBROADCASTSS const499e7544<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y8, Y4, Y4
+	VMULPS       Y3, Y7, Y7
+	VMULPS       Y2, Y4, Y4
+	VBROADCASTSS const4ae35ba9<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y8, Y4, Y4
+	VMULPS       Y3, Y7, Y7
+	VMULPS       Y2, Y4, Y4
+	VBROADCASTSS const4bf5fcde<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y8, Y4, Y4
+	VMULPS       Y3, Y7, Y7
+	VMULPS       Y2, Y4, Y4
+	VBROADCASTSS const4cb17215<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y8, Y4, Y4
+	VMULPS       Y3, Y7, Y3
+	VMULPS       Y2, Y4, Y2
+	VBROADCASTSS const4d000000<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VADDPS       Y4, Y2, Y2
+	VPSLLD       $0x17, Y5, Y4
+	VPSLLD       $0x17, Y6, Y5
+	VMULPS       Y4, Y3, Y3
+	VMULPS       Y5, Y2, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y4
+	VSUBPS       Y3, Y4, Y5
+	VSUBPS       Y2, Y4, Y4
+	VXORPS       Y6, Y6, Y6
+	VCMPPS       $0x11, Y6, Y0, Y7
+	VCMPPS       $0x11, Y6, Y1, Y6
+	VBLENDVPS    Y7, Y3, Y5, Y3
+	VBLENDVPS    Y6, Y2, Y4, Y2
+	VMULPS       Y0, Y0, Y4
+	VMULPS       Y1, Y1, Y5
+	VBROADCASTSS constbf38aa3b<>+0(SB), Y6
+	VMULPS       Y6, Y4, Y4
+	VMULPS       Y6, Y5, Y5
+	VBROADCASTSS constc2c80000<>+0(SB), Y6
+	VMAXPS       Y4, Y6, Y4
+	VMAXPS       Y5, Y6, Y5
+	VBROADCASTSS const4b400064<>+0(SB), Y6
+	VADDPS       Y6, Y4, Y7
+	VADDPS       Y6, Y5, Y8
+	VSUBPS       Y7, Y6, Y9
+	VSUBPS       Y8, Y6, Y6
+	VADDPS       Y9, Y4, Y4
+	VADDPS       Y6, Y5, Y5
+	VBROADCASTSS const482ddd0a<>+0(SB), Y6
+	VMULPS       Y4, Y6, Y9
+	VMULPS       Y5, Y6, Y6
+	VBROADCASTSS const499e7544<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y6, Y6
+	VMULPS       Y4, Y9, Y9
+	VMULPS       Y5, Y6, Y6
+	VBROADCASTSS const4ae35ba9<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y6, Y6
+	VMULPS       Y4, Y9, Y9
+	VMULPS       Y5, Y6, Y6
+	VBROADCASTSS const4bf5fcde<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y6, Y6
+	VMULPS       Y4, Y9, Y9
+	VMULPS       Y5, Y6, Y6
+	VBROADCASTSS const4cb17215<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y6, Y6
+	VMULPS       Y4, Y9, Y4
+	VMULPS       Y5, Y6, Y5
+	VBROADCASTSS const4d000000<>+0(SB), Y6
+	VADDPS       Y6, Y4, Y4
+	VADDPS       Y6, Y5, Y5
+	VPSLLD       $0x17, Y7, Y6
+	VPSLLD       $0x17, Y8, Y7
+	VMULPS       Y6, Y4, Y4
+	VMULPS       Y7, Y5, Y5
+	VBROADCASTSS const3ecc422a<>+0(SB), Y6
+	VMULPS       Y6, Y4, Y4
+	VMULPS       Y6, Y5, Y5
+	VMULPS       Y4, Y0, Y0
+	VMULPS       Y5, Y1, Y1
+	VADDPS       Y0, Y3, Y0
+	VADDPS       Y1, Y2, Y1
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y2
+	LEAQ         (BX)(SI*4), BX
+	VMOVUPS      (BX), Y3
+	LEAQ         (BX)(SI*4), BX
+	VMULPS       Y2, Y0, Y0
+	VMULPS       Y3, Y1, Y1
+	VMOVUPS      Y0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS      Y1, 32(AX)
+	ADDQ         $0x00000040, AX
+	SUBQ         $0x00000010, CX
+	CMPQ         CX, $0x00000010
+	JGE          several
+
+severalDone:
 	CMPQ CX, $0x00000008
 	JL   vectorsDone
 
 vectors:
-	VBROADCASTSS const3f000000<>+0(SB), Y0
-	VBROADCASTSS const44480000<>+0(SB), Y1
 	PREFETCHT0   4096(DI)
-	VMOVUPS      (DI), Y2
+	VMOVUPS      (DI), Y0
 	LEAQ         (DI)(R8*4), DI
-	VBROADCASTSS constc4480000<>+0(SB), Y3
-	VCMPPS       $0x11, Y3, Y2, Y4
-	VBLENDVPS    Y4, Y3, Y2, Y2
-	VCMPPS       $0x11, Y2, Y1, Y3
-	VBLENDVPS    Y3, Y1, Y2, Y1
-	VBROADCASTSS const3f3504f3<>+0(SB), Y2
-	VMULPS       Y2, Y1, Y2
-	VBROADCASTSS const80000000<>+0(SB), Y3
-	VANDPS       Y3, Y2, Y3
-	VXORPS       Y3, Y2, Y3
-	VBROADCASTSS const3f800000<>+0(SB), Y4
-	VCMPPS       $0x11, Y4, Y3, Y4
-	VBROADCASTSS const38a4b4a0<>+0(SB), Y5
-	VMULPS       Y3, Y3, Y6
-	VMULPS       Y6, Y5, Y5
-	VBROADCASTSS constba51fb55<>+0(SB), Y7
-	VADDPS       Y7, Y5, Y5
-	VMULPS       Y6, Y5, Y5
-	VBROADCASTSS const3baa02d3<>+0(SB), Y7
-	VADDPS       Y7, Y5, Y5
-	VMULPS       Y6, Y5, Y5
-	VBROADCASTSS constbcdbfc86<>+0(SB), Y7
-	VADDPS       Y7, Y5, Y5
-	VMULPS       Y6, Y5, Y5
-	VBROADCASTSS const3de7167c<>+0(SB), Y7
-	VADDPS       Y7, Y5, Y5
-	VMULPS       Y6, Y5, Y5
-	VBROADCASTSS constbec0939f<>+0(SB), Y7
-	VADDPS       Y7, Y5, Y5
-	VMULPS       Y6, Y5, Y5
-	VBROADCASTSS const3e0375d4<>+0(SB), Y6
-	VADDPS       Y6, Y5, Y5
-	VMULPS       Y5, Y3, Y5
-	VADDPS       Y5, Y3, Y5
-	VBROADCASTSS const3f800000<>+0(SB), Y6
-	VBROADCASTSS const39500d01<>+0(SB), Y7
-	VBROADCASTSS const42b20000<>+0(SB), Y8
-	VBROADCASTSS constb7b5ebf7<>+0(SB), Y9
-	VBROADCASTSS const40800000<>+0(SB), Y10
-	VCMPPS       $0x11, Y3, Y10, Y11
-	VBLENDVPS    Y11, Y10, Y3, Y3
-	VBROADCASTSS const3f800000<>+0(SB), Y10
-	VSUBPS       Y10, Y3, Y3
-	VMULPS       Y3, Y9, Y9
-	VBROADCASTSS const3997cbc8<>+0(SB), Y10
-	VADDPS       Y10, Y9, Y9
-	VMULPS       Y3, Y9, Y9
-	VBROADCASTSS constbb03db32<>+0(SB), Y10
-	VADDPS       Y10, Y9, Y9
-	VMULPS       Y3, Y9, Y9
-	VBROADCASTSS const3c2499e0<>+0(SB), Y10
-	VADDPS       Y10, Y9, Y9
-	VMULPS       Y3, Y9, Y9
-	VBROADCASTSS constbd2a3e78<>+0(SB), Y10
-	VADDPS       Y10, Y9, Y9
-	VMULPS       Y3, Y9, Y9
-	VBROADCASTSS constbf57d5de<>+0(SB), Y10
-	VADDPS       Y10, Y9, Y9
-	VMULPS       Y3, Y9, Y9
-	VBROADCASTSS constc028e4d8<>+0(SB), Y10
-	VADDPS       Y10, Y9, Y9
-	VMULPS       Y3, Y9, Y3
-	VBROADCASTSS constbfecbfe0<>+0(SB), Y9
-	VADDPS       Y9, Y3, Y3
-	VBROADCASTSS constc2d00000<>+0(SB), Y9
-	VCMPPS       $0x11, Y9, Y3, Y10
-	VBLENDVPS    Y10, Y9, Y3, Y3
-	VCMPPS       $0x11, Y3, Y8, Y9
-	VBLENDVPS    Y9, Y8, Y3, Y3
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Y8
-	VMULPS       Y8, Y3, Y8
-	VCVTPS2DQ    Y8, Y8
-	VCVTDQ2PS    Y8, Y9
-	VBROADCASTSS const3f318000<>+0(SB), Y10
-	VMULPS       Y10, Y9, Y10
-	VSUBPS       Y10, Y3, Y3
-	VBROADCASTSS constb95e8083<>+0(SB), Y10
-	VMULPS       Y10, Y9, Y9
-	VSUBPS       Y9, Y3, Y3
-	VMULPS       Y3, Y7, Y7
-	VBROADCASTSS const3ab60b61<>+0(SB), Y9
-	VADDPS       Y9, Y7, Y7
-	VMULPS       Y3, Y7, Y7
-	VBROADCASTSS const3c088889<>+0(SB), Y9
-	VADDPS       Y9, Y7, Y7
-	VMULPS       Y3, Y7, Y7
-	VBROADCASTSS const3d2aaaab<>+0(SB), Y9
-	VADDPS       Y9, Y7, Y7
-	VMULPS       Y3, Y7, Y7
-	VBROADCASTSS const3e2aaaab<>+0(SB), Y9
-	VADDPS       Y9, Y7, Y7
-	VMULPS       Y3, Y7, Y7
-	VBROADCASTSS const3f000000<>+0(SB), Y9
-	VADDPS       Y9, Y7, Y7
-	VMULPS       Y3, Y7, Y7
-	VBROADCASTSS const3f800000<>+0(SB), Y9
-	VADDPS       Y9, Y7, Y7
-	VMULPS       Y3, Y7, Y3
-	VBROADCASTSS const3f800000<>+0(SB), Y7
-	VADDPS       Y7, Y3, Y3
-	VPSRAD       $0x01, Y8, Y7
-	VPSLLD       $0x17, Y7, Y9
-	VBROADCASTSS const3f800000<>+0(SB), Y10
-	VPADDD       Y10, Y9, Y9
-	VMULPS       Y9, Y3, Y3
-	VPSUBD       Y7, Y8, Y7
-	VPSLLD       $0x17, Y7, Y7
-	VBROADCASTSS const3f800000<>+0(SB), Y8
-	VPADDD       Y8, Y7, Y7
-	VMULPS       Y7, Y3, Y3
-	VSUBPS       Y3, Y6, Y3
-	VBLENDVPS    Y4, Y5, Y3, Y3
-	VBROADCASTSS const80000000<>+0(SB), Y4
-	VANDPS       Y4, Y2, Y2
-	VORPS        Y2, Y3, Y2
-	VMULPS       Y2, Y0, Y0
-	VBROADCASTSS const3f000000<>+0(SB), Y2
-	VADDPS       Y2, Y0, Y0
-	VBROADCASTSS const39500d01<>+0(SB), Y2
-	VBROADCASTSS const42b20000<>+0(SB), Y3
-	VMULPS       Y1, Y1, Y4
-	VBROADCASTSS constbf000000<>+0(SB), Y5
-	VMULPS       Y5, Y4, Y4
-	VBROADCASTSS constc2d00000<>+0(SB), Y5
-	VCMPPS       $0x11, Y5, Y4, Y6
-	VBLENDVPS    Y6, Y5, Y4, Y4
-	VCMPPS       $0x11, Y4, Y3, Y5
-	VBLENDVPS    Y5, Y3, Y4, Y3
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Y4
-	VMULPS       Y4, Y3, Y4
-	VCVTPS2DQ    Y4, Y4
-	VCVTDQ2PS    Y4, Y5
-	VBROADCASTSS const3f318000<>+0(SB), Y6
-	VMULPS       Y6, Y5, Y6
-	VSUBPS       Y6, Y3, Y3
-	VBROADCASTSS constb95e8083<>+0(SB), Y6
-	VMULPS       Y6, Y5, Y5
-	VSUBPS       Y5, Y3, Y3
-	VMULPS       Y3, Y2, Y2
-	VBROADCASTSS const3ab60b61<>+0(SB), Y5
-	VADDPS       Y5, Y2, Y2
-	VMULPS       Y3, Y2, Y2
-	VBROADCASTSS const3c088889<>+0(SB), Y5
-	VADDPS       Y5, Y2, Y2
-	VMULPS       Y3, Y2, Y2
-	VBROADCASTSS const3d2aaaab<>+0(SB), Y5
-	VADDPS       Y5, Y2, Y2
-	VMULPS       Y3, Y2, Y2
-	VBROADCASTSS const3e2aaaab<>+0(SB), Y5
-	VADDPS       Y5, Y2, Y2
-	VMULPS       Y3, Y2, Y2
-	VBROADCASTSS const3f000000<>+0(SB), Y5
-	VADDPS       Y5, Y2, Y2
-	VMULPS       Y3, Y2, Y2
-	VBROADCASTSS const3f800000<>+0(SB), Y5
-	VADDPS       Y5, Y2, Y2
-	VMULPS       Y3, Y2, Y2
-	VBROADCASTSS const3f800000<>+0(SB), Y3
+	VBROADCASTSS constc4480000<>+0(SB), Y1
+	VMAXPS       Y0, Y1, Y0
+	VBROADCASTSS const44480000<>+0(SB), Y1
+	VMINPS       Y0, Y1, Y0
+	VBROADCASTSS const80000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y1
+	VXORPS       Y1, Y0, Y1
+	VBROADCASTSS const41400000<>+0(SB), Y2
+	VMINPS       Y1, Y2, Y1
+	VBROADCASTSS constb53e6ca2<>+0(SB), Y2
+	VMULPS       Y1, Y2, Y2
+	VBROADCASTSS const377a1cbb<>+0(SB), Y3
 	VADDPS       Y3, Y2, Y2
-	VPSRAD       $0x01, Y4, Y3
-	VPSLLD       $0x17, Y3, Y5
-	VBROADCASTSS const3f800000<>+0(SB), Y6
-	VPADDD       Y6, Y5, Y5
-	VMULPS       Y5, Y2, Y2
-	VPSUBD       Y3, Y4, Y3
-	VPSLLD       $0x17, Y3, Y3
-	VBROADCASTSS const3f800000<>+0(SB), Y4
-	VPADDD       Y4, Y3, Y3
+	VMULPS       Y1, Y2, Y2
+	VBROADCASTSS constb89e9f87<>+0(SB), Y3
+	VADDPS       Y3, Y2, Y2
+	VMULPS       Y1, Y2, Y2
+	VBROADCASTSS constb9cae504<>+0(SB), Y3
+	VADDPS       Y3, Y2, Y2
+	VMULPS       Y1, Y2, Y2
+	VBROADCASTSS const3bf14295<>+0(SB), Y3
+	VADDPS       Y3, Y2, Y2
+	VMULPS       Y1, Y2, Y2
+	VBROADCASTSS constbd57c6a5<>+0(SB), Y3
+	VADDPS       Y3, Y2, Y2
+	VMULPS       Y1, Y2, Y2
+	VBROADCASTSS constbeeb16ae<>+0(SB), Y3
+	VADDPS       Y3, Y2, Y2
+	VMULPS       Y1, Y2, Y2
+	VBROADCASTSS constbf935790<>+0(SB), Y3
+	VADDPS       Y3, Y2, Y2
+	VMULPS       Y1, Y2, Y1
+	VBROADCASTSS constbf800000<>+0(SB), Y2
+	VADDPS       Y2, Y1, Y1
+	VBROADCASTSS constc2c80000<>+0(SB), Y2
+	VMAXPS       Y1, Y2, Y1
+	VBROADCASTSS const4b400064<>+0(SB), Y2
+	VADDPS       Y2, Y1, Y3
+	VSUBPS       Y3, Y2, Y2
+	VADDPS       Y2, Y1, Y1
+	VBROADCASTSS const482ddd0a<>+0(SB), Y2
+	VMULPS       Y1, Y2, Y2
+	VBROADCASTSS const499e7544<>+0(SB), Y4
+	VADDPS       Y4, Y2, Y2
+	VMULPS       Y1, Y2, Y2
+	VBROADCASTSS const4ae35ba9<>+0(SB), Y4
+	VADDPS       Y4, Y2, Y2
+	VMULPS       Y1, Y2, Y2
+	VBROADCASTSS const4bf5fcde<>+0(SB), Y4
+	VADDPS       Y4, Y2, Y2
+	VMULPS       Y1, Y2, Y2
+	VBROADCASTSS const4cb17215<>+0(SB), Y4
+	VADDPS       Y4, Y2, Y2
+	VMULPS       Y1, Y2, Y1
+	VBROADCASTSS const4d000000<>+0(SB), Y2
+	VADDPS       Y2, Y1, Y1
+	VPSLLD       $0x17, Y3, Y2
+	VMULPS       Y2, Y1, Y1
+	VBROADCASTSS const3f800000<>+0(SB), Y2
+	VSUBPS       Y1, Y2, Y2
+	VXORPS       Y3, Y3, Y3
+	VCMPPS       $0x11, Y3, Y0, Y3
+	VBLENDVPS    Y3, Y1, Y2, Y1
+	VMULPS       Y0, Y0, Y2
+	VBROADCASTSS constbf38aa3b<>+0(SB), Y3
+	VMULPS       Y3, Y2, Y2
+	VBROADCASTSS constc2c80000<>+0(SB), Y3
+	VMAXPS       Y2, Y3, Y2
+	VBROADCASTSS const4b400064<>+0(SB), Y3
+	VADDPS       Y3, Y2, Y4
+	VSUBPS       Y4, Y3, Y3
+	VADDPS       Y3, Y2, Y2
+	VBROADCASTSS const482ddd0a<>+0(SB), Y3
+	VMULPS       Y2, Y3, Y3
+	VBROADCASTSS const499e7544<>+0(SB), Y5
+	VADDPS       Y5, Y3, Y3
+	VMULPS       Y2, Y3, Y3
+	VBROADCASTSS const4ae35ba9<>+0(SB), Y5
+	VADDPS       Y5, Y3, Y3
+	VMULPS       Y2, Y3, Y3
+	VBROADCASTSS const4bf5fcde<>+0(SB), Y5
+	VADDPS       Y5, Y3, Y3
+	VMULPS       Y2, Y3, Y3
+	VBROADCASTSS const4cb17215<>+0(SB), Y5
+	VADDPS       Y5, Y3, Y3
+	VMULPS       Y2, Y3, Y2
+	VBROADCASTSS const4d000000<>+0(SB), Y3
+	VADDPS       Y3, Y2, Y2
+	VPSLLD       $0x17, Y4, Y3
 	VMULPS       Y3, Y2, Y2
 	VBROADCASTSS const3ecc422a<>+0(SB), Y3
 	VMULPS       Y3, Y2, Y2
-	VMULPS       Y2, Y1, Y1
-	VADDPS       Y1, Y0, Y0
+	VMULPS       Y2, Y0, Y0
+	VADDPS       Y0, Y1, Y0
 	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Y1
 	LEAQ         (BX)(SI*4), BX
@@ -8087,183 +8343,102 @@ vectorsDone:
 	JL   restDone
 
 rest:
-	VBROADCASTSS const3f000000<>+0(SB), Y0
-	VBROADCASTSS const44480000<>+0(SB), Y1
-	VBROADCASTSS (DI), Y2
+	VBROADCASTSS (DI), Y0
 	ADDQ         R8, DI
-	VBROADCASTSS constc4480000<>+0(SB), Y3
-	VCMPPS       $0x11, Y3, Y2, Y4
-	VBLENDVPS    Y4, Y3, Y2, Y2
-	VCMPPS       $0x11, Y2, Y1, Y3
-	VBLENDVPS    Y3, Y1, Y2, Y1
-	VBROADCASTSS const3f3504f3<>+0(SB), Y2
-	VMULPS       Y2, Y1, Y2
-	VBROADCASTSS const80000000<>+0(SB), Y3
-	VANDPS       Y3, Y2, Y3
-	VXORPS       Y3, Y2, Y3
-	VBROADCASTSS const3f800000<>+0(SB), Y4
-	VCMPPS       $0x11, Y4, Y3, Y4
-	VBROADCASTSS const38a4b4a0<>+0(SB), Y5
-	VMULPS       Y3, Y3, Y6
-	VMULPS       Y6, Y5, Y5
-	VBROADCASTSS constba51fb55<>+0(SB), Y7
-	VADDPS       Y7, Y5, Y5
-	VMULPS       Y6, Y5, Y5
-	VBROADCASTSS const3baa02d3<>+0(SB), Y7
-	VADDPS       Y7, Y5, Y5
-	VMULPS       Y6, Y5, Y5
-	VBROADCASTSS constbcdbfc86<>+0(SB), Y7
-	VADDPS       Y7, Y5, Y5
-	VMULPS       Y6, Y5, Y5
-	VBROADCASTSS const3de7167c<>+0(SB), Y7
-	VADDPS       Y7, Y5, Y5
-	VMULPS       Y6, Y5, Y5
-	VBROADCASTSS constbec0939f<>+0(SB), Y7
-	VADDPS       Y7, Y5, Y5
-	VMULPS       Y6, Y5, Y5
-	VBROADCASTSS const3e0375d4<>+0(SB), Y6
-	VADDPS       Y6, Y5, Y5
-	VMULPS       Y5, Y3, Y5
-	VADDPS       Y5, Y3, Y5
-	VBROADCASTSS const3f800000<>+0(SB), Y6
-	VBROADCASTSS const39500d01<>+0(SB), Y7
-	VBROADCASTSS const42b20000<>+0(SB), Y8
-	VBROADCASTSS constb7b5ebf7<>+0(SB), Y9
-	VBROADCASTSS const40800000<>+0(SB), Y10
-	VCMPPS       $0x11, Y3, Y10, Y11
-	VBLENDVPS    Y11, Y10, Y3, Y3
-	VBROADCASTSS const3f800000<>+0(SB), Y10
-	VSUBPS       Y10, Y3, Y3
-	VMULPS       Y3, Y9, Y9
-	VBROADCASTSS const3997cbc8<>+0(SB), Y10
-	VADDPS       Y10, Y9, Y9
-	VMULPS       Y3, Y9, Y9
-	VBROADCASTSS constbb03db32<>+0(SB), Y10
-	VADDPS       Y10, Y9, Y9
-	VMULPS       Y3, Y9, Y9
-	VBROADCASTSS const3c2499e0<>+0(SB), Y10
-	VADDPS       Y10, Y9, Y9
-	VMULPS       Y3, Y9, Y9
-	VBROADCASTSS constbd2a3e78<>+0(SB), Y10
-	VADDPS       Y10, Y9, Y9
-	VMULPS       Y3, Y9, Y9
-	VBROADCASTSS constbf57d5de<>+0(SB), Y10
-	VADDPS       Y10, Y9, Y9
-	VMULPS       Y3, Y9, Y9
-	VBROADCASTSS constc028e4d8<>+0(SB), Y10
-	VADDPS       Y10, Y9, Y9
-	VMULPS       Y3, Y9, Y3
-	VBROADCASTSS constbfecbfe0<>+0(SB), Y9
-	VADDPS       Y9, Y3, Y3
-	VBROADCASTSS constc2d00000<>+0(SB), Y9
-	VCMPPS       $0x11, Y9, Y3, Y10
-	VBLENDVPS    Y10, Y9, Y3, Y3
-	VCMPPS       $0x11, Y3, Y8, Y9
-	VBLENDVPS    Y9, Y8, Y3, Y3
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Y8
-	VMULPS       Y8, Y3, Y8
-	VCVTPS2DQ    Y8, Y8
-	VCVTDQ2PS    Y8, Y9
-	VBROADCASTSS const3f318000<>+0(SB), Y10
-	VMULPS       Y10, Y9, Y10
-	VSUBPS       Y10, Y3, Y3
-	VBROADCASTSS constb95e8083<>+0(SB), Y10
-	VMULPS       Y10, Y9, Y9
-	VSUBPS       Y9, Y3, Y3
-	VMULPS       Y3, Y7, Y7
-	VBROADCASTSS const3ab60b61<>+0(SB), Y9
-	VADDPS       Y9, Y7, Y7
-	VMULPS       Y3, Y7, Y7
-	VBROADCASTSS const3c088889<>+0(SB), Y9
-	VADDPS       Y9, Y7, Y7
-	VMULPS       Y3, Y7, Y7
-	VBROADCASTSS const3d2aaaab<>+0(SB), Y9
-	VADDPS       Y9, Y7, Y7
-	VMULPS       Y3, Y7, Y7
-	VBROADCASTSS const3e2aaaab<>+0(SB), Y9
-	VADDPS       Y9, Y7, Y7
-	VMULPS       Y3, Y7, Y7
-	VBROADCASTSS const3f000000<>+0(SB), Y9
-	VADDPS       Y9, Y7, Y7
-	VMULPS       Y3, Y7, Y7
-	VBROADCASTSS const3f800000<>+0(SB), Y9
-	VADDPS       Y9, Y7, Y7
-	VMULPS       Y3, Y7, Y3
-	VBROADCASTSS const3f800000<>+0(SB), Y7
-	VADDPS       Y7, Y3, Y3
-	VPSRAD       $0x01, Y8, Y7
-	VPSLLD       $0x17, Y7, Y9
-	VBROADCASTSS const3f800000<>+0(SB), Y10
-	VPADDD       Y10, Y9, Y9
-	VMULPS       Y9, Y3, Y3
-	VPSUBD       Y7, Y8, Y7
-	VPSLLD       $0x17, Y7, Y7
-	VBROADCASTSS const3f800000<>+0(SB), Y8
-	VPADDD       Y8, Y7, Y7
-	VMULPS       Y7, Y3, Y3
-	VSUBPS       Y3, Y6, Y3
-	VBLENDVPS    Y4, Y5, Y3, Y3
-	VBROADCASTSS const80000000<>+0(SB), Y4
-	VANDPS       Y4, Y2, Y2
-	VORPS        Y2, Y3, Y2
-	VMULPS       Y2, Y0, Y0
-	VBROADCASTSS const3f000000<>+0(SB), Y2
-	VADDPS       Y2, Y0, Y0
-	VBROADCASTSS const39500d01<>+0(SB), Y2
-	VBROADCASTSS const42b20000<>+0(SB), Y3
-	VMULPS       Y1, Y1, Y4
-	VBROADCASTSS constbf000000<>+0(SB), Y5
-	VMULPS       Y5, Y4, Y4
-	VBROADCASTSS constc2d00000<>+0(SB), Y5
-	VCMPPS       $0x11, Y5, Y4, Y6
-	VBLENDVPS    Y6, Y5, Y4, Y4
-	VCMPPS       $0x11, Y4, Y3, Y5
-	VBLENDVPS    Y5, Y3, Y4, Y3
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Y4
-	VMULPS       Y4, Y3, Y4
-	VCVTPS2DQ    Y4, Y4
-	VCVTDQ2PS    Y4, Y5
-	VBROADCASTSS const3f318000<>+0(SB), Y6
-	VMULPS       Y6, Y5, Y6
-	VSUBPS       Y6, Y3, Y3
-	VBROADCASTSS constb95e8083<>+0(SB), Y6
-	VMULPS       Y6, Y5, Y5
-	VSUBPS       Y5, Y3, Y3
-	VMULPS       Y3, Y2, Y2
-	VBROADCASTSS const3ab60b61<>+0(SB), Y5
-	VADDPS       Y5, Y2, Y2
-	VMULPS       Y3, Y2, Y2
-	VBROADCASTSS const3c088889<>+0(SB), Y5
-	VADDPS       Y5, Y2, Y2
-	VMULPS       Y3, Y2, Y2
-	VBROADCASTSS const3d2aaaab<>+0(SB), Y5
-	VADDPS       Y5, Y2, Y2
-	VMULPS       Y3, Y2, Y2
-	VBROADCASTSS const3e2aaaab<>+0(SB), Y5
-	VADDPS       Y5, Y2, Y2
-	VMULPS       Y3, Y2, Y2
-	VBROADCASTSS const3f000000<>+0(SB), Y5
-	VADDPS       Y5, Y2, Y2
-	VMULPS       Y3, Y2, Y2
-	VBROADCASTSS const3f800000<>+0(SB), Y5
-	VADDPS       Y5, Y2, Y2
-	VMULPS       Y3, Y2, Y2
-	VBROADCASTSS const3f800000<>+0(SB), Y3
+	VBROADCASTSS constc4480000<>+0(SB), Y1
+	VMAXPS       Y0, Y1, Y0
+	VBROADCASTSS const44480000<>+0(SB), Y1
+	VMINPS       Y0, Y1, Y0
+	VBROADCASTSS const80000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y1
+	VXORPS       Y1, Y0, Y1
+	VBROADCASTSS const41400000<>+0(SB), Y2
+	VMINPS       Y1, Y2, Y1
+	VBROADCASTSS constb53e6ca2<>+0(SB), Y2
+	VMULPS       Y1, Y2, Y2
+	VBROADCASTSS const377a1cbb<>+0(SB), Y3
 	VADDPS       Y3, Y2, Y2
-	VPSRAD       $0x01, Y4, Y3
-	VPSLLD       $0x17, Y3, Y5
-	VBROADCASTSS const3f800000<>+0(SB), Y6
-	VPADDD       Y6, Y5, Y5
-	VMULPS       Y5, Y2, Y2
-	VPSUBD       Y3, Y4, Y3
-	VPSLLD       $0x17, Y3, Y3
-	VBROADCASTSS const3f800000<>+0(SB), Y4
-	VPADDD       Y4, Y3, Y3
+	VMULPS       Y1, Y2, Y2
+	VBROADCASTSS constb89e9f87<>+0(SB), Y3
+	VADDPS       Y3, Y2, Y2
+	VMULPS       Y1, Y2, Y2
+	VBROADCASTSS constb9cae504<>+0(SB), Y3
+	VADDPS       Y3, Y2, Y2
+	VMULPS       Y1, Y2, Y2
+	VBROADCASTSS const3bf14295<>+0(SB), Y3
+	VADDPS       Y3, Y2, Y2
+	VMULPS       Y1, Y2, Y2
+	VBROADCASTSS constbd57c6a5<>+0(SB), Y3
+	VADDPS       Y3, Y2, Y2
+	VMULPS       Y1, Y2, Y2
+	VBROADCASTSS constbeeb16ae<>+0(SB), Y3
+	VADDPS       Y3, Y2, Y2
+	VMULPS       Y1, Y2, Y2
+	VBROADCASTSS constbf935790<>+0(SB), Y3
+	VADDPS       Y3, Y2, Y2
+	VMULPS       Y1, Y2, Y1
+	VBROADCASTSS constbf800000<>+0(SB), Y2
+	VADDPS       Y2, Y1, Y1
+	VBROADCASTSS constc2c80000<>+0(SB), Y2
+	VMAXPS       Y1, Y2, Y1
+	VBROADCASTSS const4b400064<>+0(SB), Y2
+	VADDPS       Y2, Y1, Y3
+	VSUBPS       Y3, Y2, Y2
+	VADDPS       Y2, Y1, Y1
+	VBROADCASTSS const482ddd0a<>+0(SB), Y2
+	VMULPS       Y1, Y2, Y2
+	VBROADCASTSS const499e7544<>+0(SB), Y4
+	VADDPS       Y4, Y2, Y2
+	VMULPS       Y1, Y2, Y2
+	VBROADCASTSS const4ae35ba9<>+0(SB), Y4
+	VADDPS       Y4, Y2, Y2
+	VMULPS       Y1, Y2, Y2
+	VBROADCASTSS const4bf5fcde<>+0(SB), Y4
+	VADDPS       Y4, Y2, Y2
+	VMULPS       Y1, Y2, Y2
+	VBROADCASTSS const4cb17215<>+0(SB), Y4
+	VADDPS       Y4, Y2, Y2
+	VMULPS       Y1, Y2, Y1
+	VBROADCASTSS const4d000000<>+0(SB), Y2
+	VADDPS       Y2, Y1, Y1
+	VPSLLD       $0x17, Y3, Y2
+	VMULPS       Y2, Y1, Y1
+	VBROADCASTSS const3f800000<>+0(SB), Y2
+	VSUBPS       Y1, Y2, Y2
+	VXORPS       Y3, Y3, Y3
+	VCMPPS       $0x11, Y3, Y0, Y3
+	VBLENDVPS    Y3, Y1, Y2, Y1
+	VMULPS       Y0, Y0, Y2
+	VBROADCASTSS constbf38aa3b<>+0(SB), Y3
+	VMULPS       Y3, Y2, Y2
+	VBROADCASTSS constc2c80000<>+0(SB), Y3
+	VMAXPS       Y2, Y3, Y2
+	VBROADCASTSS const4b400064<>+0(SB), Y3
+	VADDPS       Y3, Y2, Y4
+	VSUBPS       Y4, Y3, Y3
+	VADDPS       Y3, Y2, Y2
+	VBROADCASTSS const482ddd0a<>+0(SB), Y3
+	VMULPS       Y2, Y3, Y3
+	VBROADCASTSS const499e7544<>+0(SB), Y5
+	VADDPS       Y5, Y3, Y3
+	VMULPS       Y2, Y3, Y3
+	VBROADCASTSS const4ae35ba9<>+0(SB), Y5
+	VADDPS       Y5, Y3, Y3
+	VMULPS       Y2, Y3, Y3
+	VBROADCASTSS const4bf5fcde<>+0(SB), Y5
+	VADDPS       Y5, Y3, Y3
+	VMULPS       Y2, Y3, Y3
+	VBROADCASTSS const4cb17215<>+0(SB), Y5
+	VADDPS       Y5, Y3, Y3
+	VMULPS       Y2, Y3, Y2
+	VBROADCASTSS const4d000000<>+0(SB), Y3
+	VADDPS       Y3, Y2, Y2
+	VPSLLD       $0x17, Y4, Y3
 	VMULPS       Y3, Y2, Y2
 	VBROADCASTSS const3ecc422a<>+0(SB), Y3
 	VMULPS       Y3, Y2, Y2
-	VMULPS       Y2, Y1, Y1
-	VADDPS       Y1, Y0, Y0
+	VMULPS       Y2, Y0, Y0
+	VADDPS       Y0, Y1, Y0
 	VBROADCASTSS (BX), Y1
 	ADDQ         SI, BX
 	VMULPS       Y1, Y0, Y0
@@ -8276,6 +8451,9 @@ rest:
 restDone:
 	VZEROUPPER
 	RET
+
+DATA constbf38aa3b<>+0(SB)/8, $0x00000000bf38aa3b
+GLOBL constbf38aa3b<>(SB), RODATA|NOPTR, $8
 
 DATA const3ecc422a<>+0(SB)/8, $0x000000003ecc422a
 GLOBL const3ecc422a<>(SB), RODATA|NOPTR, $8
@@ -8487,14 +8665,10 @@ several:
 	LEAQ       (DI)(R8*4), DI
 	VMOVUPS    (DI), Y7
 	LEAQ       (DI)(R8*4), DI
-	VCMPPS     $0x11, Y4, Y0, Y8
-	VCMPPS     $0x11, Y5, Y1, Y9
-	VCMPPS     $0x11, Y6, Y2, Y10
-	VCMPPS     $0x11, Y7, Y3, Y11
-	VBLENDVPS  Y8, Y4, Y0, Y0
-	VBLENDVPS  Y9, Y5, Y1, Y1
-	VBLENDVPS  Y10, Y6, Y2, Y2
-	VBLENDVPS  Y11, Y7, Y3, Y3
+	VMAXPS     Y0, Y4, Y0
+	VMAXPS     Y1, Y5, Y1
+	VMAXPS     Y2, Y6, Y2
+	VMAXPS     Y3, Y7, Y3
 	VMOVUPS    Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	VMOVUPS    Y1, 32(AX)
@@ -8517,8 +8691,7 @@ vectors:
 	PREFETCHT0 4096(DI)
 	VMOVUPS    (DI), Y1
 	LEAQ       (DI)(R8*4), DI
-	VCMPPS     $0x11, Y1, Y0, Y2
-	VBLENDVPS  Y2, Y1, Y0, Y0
+	VMAXPS     Y0, Y1, Y0
 	VMOVUPS    Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ       $0x00000020, AX
@@ -8537,8 +8710,7 @@ rest:
 	ADDQ         SI, BX
 	VBROADCASTSS (DI), Y1
 	ADDQ         R8, DI
-	VCMPPS       $0x11, Y1, Y0, Y2
-	VBLENDVPS    Y2, Y1, Y0, Y0
+	VMAXPS       Y0, Y1, Y0
 	VMOVSS       X0, (AX)
 	ADDQ         $0x04, AX
 	SUBQ         $0x00000001, CX
@@ -8550,7 +8722,7 @@ restDone:
 	RET
 
 // func expBelowFloat32AVX2(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
-// Requires: AVX, AVX2, MMX+
+// Requires: AVX, AVX2, FMA3, MMX+
 TEXT ·expBelowFloat32AVX2(SB), NOSPLIT, $64-48
 	MOVQ  dst+0(FP), AX
 	MOVQ  n+32(FP), CX
@@ -8579,7 +8751,7 @@ aReady:
 	XORQ         R8, R8
 
 bReady:
-	CMPQ CX, $0x00000018
+	CMPQ CX, $0x00000020
 	JL   severalDone
 
 several:
@@ -8591,90 +8763,92 @@ several:
 	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Y2
 	LEAQ         (BX)(SI*4), BX
+	VMOVUPS      (BX), Y3
+	LEAQ         (BX)(SI*4), BX
 	PREFETCHT0   4096(DI)
-	VMOVUPS      (DI), Y3
-	LEAQ         (DI)(R8*4), DI
 	VMOVUPS      (DI), Y4
 	LEAQ         (DI)(R8*4), DI
-	PREFETCHT0   4096(DI)
 	VMOVUPS      (DI), Y5
 	LEAQ         (DI)(R8*4), DI
-	VSUBPS       Y3, Y0, Y0
-	VSUBPS       Y4, Y1, Y1
-	VSUBPS       Y5, Y2, Y2
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Y3
-	VMULPS       Y3, Y0, Y0
-	VMULPS       Y3, Y1, Y1
-	VMULPS       Y3, Y2, Y2
-	VBROADCASTSS constc2c80000<>+0(SB), Y3
-	VCMPPS       $0x11, Y3, Y0, Y4
-	VCMPPS       $0x11, Y3, Y1, Y5
-	VCMPPS       $0x11, Y3, Y2, Y3
-	VXORPS       Y6, Y6, Y6
-	VBROADCASTSS const3aaddd0a<>+0(SB), Y6
-	VBROADCASTSS const4b40007f<>+0(SB), Y7
-	VADDPS       Y7, Y0, Y8
-	VADDPS       Y7, Y1, Y9
-	VADDPS       Y7, Y2, Y7
-	VBROADCASTSS const4b40007f<>+0(SB), Y10
-	VSUBPS       Y10, Y8, Y11
-	VSUBPS       Y10, Y9, Y12
-	VSUBPS       Y10, Y7, Y10
-	VSUBPS       Y11, Y0, Y0
-	VSUBPS       Y12, Y1, Y1
-	VSUBPS       Y10, Y2, Y2
-	VMULPS       Y0, Y6, Y10
-	VMULPS       Y1, Y6, Y11
-	VMULPS       Y2, Y6, Y6
-	VBROADCASTSS const3c1e7544<>+0(SB), Y12
-	VADDPS       Y12, Y10, Y10
-	VADDPS       Y12, Y11, Y11
-	VADDPS       Y12, Y6, Y6
-	VMULPS       Y0, Y10, Y10
-	VMULPS       Y1, Y11, Y11
-	VMULPS       Y2, Y6, Y6
-	VBROADCASTSS const3d635ba9<>+0(SB), Y12
-	VADDPS       Y12, Y10, Y10
-	VADDPS       Y12, Y11, Y11
-	VADDPS       Y12, Y6, Y6
-	VMULPS       Y0, Y10, Y10
-	VMULPS       Y1, Y11, Y11
-	VMULPS       Y2, Y6, Y6
-	VBROADCASTSS const3e75fcde<>+0(SB), Y12
-	VADDPS       Y12, Y10, Y10
-	VADDPS       Y12, Y11, Y11
-	VADDPS       Y12, Y6, Y6
-	VMULPS       Y0, Y10, Y10
-	VMULPS       Y1, Y11, Y11
-	VMULPS       Y2, Y6, Y6
-	VBROADCASTSS const3f317215<>+0(SB), Y12
-	VADDPS       Y12, Y10, Y10
-	VADDPS       Y12, Y11, Y11
-	VADDPS       Y12, Y6, Y6
-	VMULPS       Y0, Y10, Y0
-	VMULPS       Y1, Y11, Y1
-	VMULPS       Y2, Y6, Y2
-	VBROADCASTSS const3f800000<>+0(SB), Y6
-	VADDPS       Y6, Y0, Y0
-	VADDPS       Y6, Y1, Y1
-	VADDPS       Y6, Y2, Y2
+	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Y6
+	LEAQ         (DI)(R8*4), DI
+	VMOVUPS      (DI), Y7
+	LEAQ         (DI)(R8*4), DI
+	VSUBPS       Y4, Y0, Y0
+	VSUBPS       Y5, Y1, Y1
+	VSUBPS       Y6, Y2, Y2
+	VSUBPS       Y7, Y3, Y3
+	VBROADCASTSS constc28aa123<>+0(SB), Y4
+	VMAXPS       Y0, Y4, Y0
+	VMAXPS       Y1, Y4, Y1
+	VMAXPS       Y2, Y4, Y2
+	VMAXPS       Y3, Y4, Y3
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y4
+	VBROADCASTSS const4b400064<>+0(SB), Y5
+	VMOVAPS      Y0, Y6
+	VFMADD213PS  Y5, Y4, Y6
+	VMOVAPS      Y1, Y7
+	VFMADD213PS  Y5, Y4, Y7
+	VMOVAPS      Y2, Y8
+	VFMADD213PS  Y5, Y4, Y8
+	VMOVAPS      Y3, Y9
+	VFMADD213PS  Y5, Y4, Y9
+	VSUBPS       Y6, Y5, Y10
+	VSUBPS       Y7, Y5, Y11
+	VSUBPS       Y8, Y5, Y12
+	VSUBPS       Y9, Y5, Y5
+	VFMADD231PS  Y0, Y4, Y10
+	VFMADD231PS  Y1, Y4, Y11
+	VFMADD231PS  Y2, Y4, Y12
+	VFMADD231PS  Y3, Y4, Y5
+	VBROADCASTSS const482ddd0a<>+0(SB), Y0
+	VBROADCASTSS const499e7544<>+0(SB), Y1
+	VMOVAPS      Y0, Y2
+	VFMADD213PS  Y1, Y10, Y2
+	VMOVAPS      Y0, Y3
+	VFMADD213PS  Y1, Y11, Y3
+	VMOVAPS      Y0, Y4
+	VFMADD213PS  Y1, Y12, Y4
+	VMOVAPS      Y0, Y0
+	VFMADD213PS  Y1, Y5, Y0
+	VBROADCASTSS const4ae35ba9<>+0(SB), Y1
+	VFMADD213PS  Y1, Y10, Y2
+	VFMADD213PS  Y1, Y11, Y3
+	VFMADD213PS  Y1, Y12, Y4
+	VFMADD213PS  Y1, Y5, Y0
+	VBROADCASTSS const4bf5fcde<>+0(SB), Y1
+	VFMADD213PS  Y1, Y10, Y2
+	VFMADD213PS  Y1, Y11, Y3
+	VFMADD213PS  Y1, Y12, Y4
+	VFMADD213PS  Y1, Y5, Y0
+	VBROADCASTSS const4cb17215<>+0(SB), Y1
+	VFMADD213PS  Y1, Y10, Y2
+	VFMADD213PS  Y1, Y11, Y3
+	VFMADD213PS  Y1, Y12, Y4
+	VFMADD213PS  Y1, Y5, Y0
+	VBROADCASTSS const4d000000<>+0(SB), Y1
+	VFMADD213PS  Y1, Y10, Y2
+	VFMADD213PS  Y1, Y11, Y3
+	VFMADD213PS  Y1, Y12, Y4
+	VFMADD213PS  Y1, Y5, Y0
+	VPSLLD       $0x17, Y6, Y1
+	VPSLLD       $0x17, Y7, Y5
 	VPSLLD       $0x17, Y8, Y6
-	VPSLLD       $0x17, Y9, Y8
-	VPSLLD       $0x17, Y7, Y7
-	VMULPS       Y6, Y0, Y0
-	VMULPS       Y8, Y1, Y1
-	VMULPS       Y7, Y2, Y2
-	VANDNPS      Y0, Y4, Y0
-	VANDNPS      Y1, Y5, Y1
-	VANDNPS      Y2, Y3, Y2
-	VMOVUPS      Y0, (AX)
+	VPSLLD       $0x17, Y9, Y7
+	VMULPS       Y1, Y2, Y1
+	VMULPS       Y5, Y3, Y2
+	VMULPS       Y6, Y4, Y3
+	VMULPS       Y7, Y0, Y0
+	VMOVUPS      Y1, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	VMOVUPS      Y1, 32(AX)
-	VMOVUPS      Y2, 64(AX)
+	VMOVUPS      Y2, 32(AX)
+	VMOVUPS      Y3, 64(AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
-	ADDQ         $0x00000060, AX
-	SUBQ         $0x00000018, CX
-	CMPQ         CX, $0x00000018
+	VMOVUPS      Y0, 96(AX)
+	ADDQ         $0x00000080, AX
+	SUBQ         $0x00000020, CX
+	CMPQ         CX, $0x00000020
 	JGE          several
 
 severalDone:
@@ -8689,35 +8863,28 @@ vectors:
 	VMOVUPS      (DI), Y1
 	LEAQ         (DI)(R8*4), DI
 	VSUBPS       Y1, Y0, Y0
+	VBROADCASTSS constc28aa123<>+0(SB), Y1
+	VMAXPS       Y0, Y1, Y0
 	VBROADCASTSS const3fb8aa3b<>+0(SB), Y1
+	VBROADCASTSS const4b400064<>+0(SB), Y2
+	VMOVAPS      Y0, Y3
+	VFMADD213PS  Y2, Y1, Y3
+	VSUBPS       Y3, Y2, Y2
+	VFMADD231PS  Y0, Y1, Y2
+	VBROADCASTSS const482ddd0a<>+0(SB), Y0
+	VBROADCASTSS const499e7544<>+0(SB), Y1
+	VMOVAPS      Y0, Y0
+	VFMADD213PS  Y1, Y2, Y0
+	VBROADCASTSS const4ae35ba9<>+0(SB), Y1
+	VFMADD213PS  Y1, Y2, Y0
+	VBROADCASTSS const4bf5fcde<>+0(SB), Y1
+	VFMADD213PS  Y1, Y2, Y0
+	VBROADCASTSS const4cb17215<>+0(SB), Y1
+	VFMADD213PS  Y1, Y2, Y0
+	VBROADCASTSS const4d000000<>+0(SB), Y1
+	VFMADD213PS  Y1, Y2, Y0
+	VPSLLD       $0x17, Y3, Y1
 	VMULPS       Y1, Y0, Y0
-	VBROADCASTSS constc2c80000<>+0(SB), Y1
-	VCMPPS       $0x11, Y1, Y0, Y1
-	VXORPS       Y2, Y2, Y2
-	VBROADCASTSS const3aaddd0a<>+0(SB), Y2
-	VBROADCASTSS const4b40007f<>+0(SB), Y3
-	VADDPS       Y3, Y0, Y3
-	VBROADCASTSS const4b40007f<>+0(SB), Y4
-	VSUBPS       Y4, Y3, Y4
-	VSUBPS       Y4, Y0, Y0
-	VMULPS       Y0, Y2, Y2
-	VBROADCASTSS const3c1e7544<>+0(SB), Y4
-	VADDPS       Y4, Y2, Y2
-	VMULPS       Y0, Y2, Y2
-	VBROADCASTSS const3d635ba9<>+0(SB), Y4
-	VADDPS       Y4, Y2, Y2
-	VMULPS       Y0, Y2, Y2
-	VBROADCASTSS const3e75fcde<>+0(SB), Y4
-	VADDPS       Y4, Y2, Y2
-	VMULPS       Y0, Y2, Y2
-	VBROADCASTSS const3f317215<>+0(SB), Y4
-	VADDPS       Y4, Y2, Y2
-	VMULPS       Y0, Y2, Y0
-	VBROADCASTSS const3f800000<>+0(SB), Y2
-	VADDPS       Y2, Y0, Y0
-	VPSLLD       $0x17, Y3, Y2
-	VMULPS       Y2, Y0, Y0
-	VANDNPS      Y0, Y1, Y0
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ         $0x00000020, AX
@@ -8737,35 +8904,28 @@ rest:
 	VBROADCASTSS (DI), Y1
 	ADDQ         R8, DI
 	VSUBPS       Y1, Y0, Y0
+	VBROADCASTSS constc28aa123<>+0(SB), Y1
+	VMAXPS       Y0, Y1, Y0
 	VBROADCASTSS const3fb8aa3b<>+0(SB), Y1
+	VBROADCASTSS const4b400064<>+0(SB), Y2
+	VMOVAPS      Y0, Y3
+	VFMADD213PS  Y2, Y1, Y3
+	VSUBPS       Y3, Y2, Y2
+	VFMADD231PS  Y0, Y1, Y2
+	VBROADCASTSS const482ddd0a<>+0(SB), Y0
+	VBROADCASTSS const499e7544<>+0(SB), Y1
+	VMOVAPS      Y0, Y0
+	VFMADD213PS  Y1, Y2, Y0
+	VBROADCASTSS const4ae35ba9<>+0(SB), Y1
+	VFMADD213PS  Y1, Y2, Y0
+	VBROADCASTSS const4bf5fcde<>+0(SB), Y1
+	VFMADD213PS  Y1, Y2, Y0
+	VBROADCASTSS const4cb17215<>+0(SB), Y1
+	VFMADD213PS  Y1, Y2, Y0
+	VBROADCASTSS const4d000000<>+0(SB), Y1
+	VFMADD213PS  Y1, Y2, Y0
+	VPSLLD       $0x17, Y3, Y1
 	VMULPS       Y1, Y0, Y0
-	VBROADCASTSS constc2c80000<>+0(SB), Y1
-	VCMPPS       $0x11, Y1, Y0, Y1
-	VXORPS       Y2, Y2, Y2
-	VBROADCASTSS const3aaddd0a<>+0(SB), Y2
-	VBROADCASTSS const4b40007f<>+0(SB), Y3
-	VADDPS       Y3, Y0, Y3
-	VBROADCASTSS const4b40007f<>+0(SB), Y4
-	VSUBPS       Y4, Y3, Y4
-	VSUBPS       Y4, Y0, Y0
-	VMULPS       Y0, Y2, Y2
-	VBROADCASTSS const3c1e7544<>+0(SB), Y4
-	VADDPS       Y4, Y2, Y2
-	VMULPS       Y0, Y2, Y2
-	VBROADCASTSS const3d635ba9<>+0(SB), Y4
-	VADDPS       Y4, Y2, Y2
-	VMULPS       Y0, Y2, Y2
-	VBROADCASTSS const3e75fcde<>+0(SB), Y4
-	VADDPS       Y4, Y2, Y2
-	VMULPS       Y0, Y2, Y2
-	VBROADCASTSS const3f317215<>+0(SB), Y4
-	VADDPS       Y4, Y2, Y2
-	VMULPS       Y0, Y2, Y0
-	VBROADCASTSS const3f800000<>+0(SB), Y2
-	VADDPS       Y2, Y0, Y0
-	VPSLLD       $0x17, Y3, Y2
-	VMULPS       Y2, Y0, Y0
-	VANDNPS      Y0, Y1, Y0
 	VMOVSS       X0, (AX)
 	ADDQ         $0x04, AX
 	SUBQ         $0x00000001, CX
@@ -8776,26 +8936,8 @@ restDone:
 	VZEROUPPER
 	RET
 
-DATA constc2c80000<>+0(SB)/8, $0x00000000c2c80000
-GLOBL constc2c80000<>(SB), RODATA|NOPTR, $8
-
-DATA const3aaddd0a<>+0(SB)/8, $0x000000003aaddd0a
-GLOBL const3aaddd0a<>(SB), RODATA|NOPTR, $8
-
-DATA const4b40007f<>+0(SB)/8, $0x000000004b40007f
-GLOBL const4b40007f<>(SB), RODATA|NOPTR, $8
-
-DATA const3c1e7544<>+0(SB)/8, $0x000000003c1e7544
-GLOBL const3c1e7544<>(SB), RODATA|NOPTR, $8
-
-DATA const3d635ba9<>+0(SB)/8, $0x000000003d635ba9
-GLOBL const3d635ba9<>(SB), RODATA|NOPTR, $8
-
-DATA const3e75fcde<>+0(SB)/8, $0x000000003e75fcde
-GLOBL const3e75fcde<>(SB), RODATA|NOPTR, $8
-
-DATA const3f317215<>+0(SB)/8, $0x000000003f317215
-GLOBL const3f317215<>(SB), RODATA|NOPTR, $8
+DATA constc28aa123<>+0(SB)/8, $0x00000000c28aa123
+GLOBL constc28aa123<>(SB), RODATA|NOPTR, $8
 
 // func tile1x1Float32AVX2(job *byte)
 // Requires: AVX, FMA3, MMX+
@@ -18007,22 +18149,22 @@ several:
 	LEAQ       (DI)(R8*2), DI
 	VMOVUPS    (DI), Y3
 	LEAQ       (DI)(R8*2), DI
-	VCMPPD     $0x11, Y2, Y0, Y4
-	VCMPPD     $0x11, Y3, Y1, Y5
+	VCMPPD     $0x00, Y2, Y0, Y4
+	VCMPPD     $0x00, Y3, Y1, Y5
+	VANDPS     Y2, Y0, Y6
+	VANDPS     Y3, Y1, Y7
+	VADDPD     Y2, Y0, Y8
+	VADDPD     Y3, Y1, Y9
+	VBLENDVPS  Y4, Y6, Y8, Y4
+	VBLENDVPS  Y5, Y7, Y9, Y5
 	VCMPPD     $0x11, Y0, Y2, Y6
 	VCMPPD     $0x11, Y1, Y3, Y7
-	VCMPPD     $0x00, Y2, Y0, Y8
-	VCMPPD     $0x00, Y3, Y1, Y9
-	VANDPS     Y2, Y0, Y10
-	VANDPS     Y3, Y1, Y11
-	VADDPD     Y2, Y0, Y12
-	VADDPD     Y3, Y1, Y13
-	VBLENDVPS  Y8, Y10, Y12, Y8
-	VBLENDVPS  Y9, Y11, Y13, Y9
-	VBLENDVPS  Y6, Y0, Y8, Y0
-	VBLENDVPS  Y7, Y1, Y9, Y1
-	VBLENDVPS  Y4, Y2, Y0, Y0
-	VBLENDVPS  Y5, Y3, Y1, Y1
+	VBLENDVPS  Y6, Y0, Y4, Y4
+	VBLENDVPS  Y7, Y1, Y5, Y5
+	VCMPPD     $0x11, Y2, Y0, Y0
+	VCMPPD     $0x11, Y3, Y1, Y1
+	VBLENDVPS  Y0, Y2, Y4, Y0
+	VBLENDVPS  Y1, Y3, Y5, Y1
 	VMOVUPS    Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	VMOVUPS    Y1, 32(AX)
@@ -18042,14 +18184,14 @@ vectors:
 	PREFETCHT0 4096(DI)
 	VMOVUPS    (DI), Y1
 	LEAQ       (DI)(R8*2), DI
-	VCMPPD     $0x11, Y1, Y0, Y2
+	VCMPPD     $0x00, Y1, Y0, Y2
+	VANDPS     Y1, Y0, Y3
+	VADDPD     Y1, Y0, Y4
+	VBLENDVPS  Y2, Y3, Y4, Y2
 	VCMPPD     $0x11, Y0, Y1, Y3
-	VCMPPD     $0x00, Y1, Y0, Y4
-	VANDPS     Y1, Y0, Y5
-	VADDPD     Y1, Y0, Y6
-	VBLENDVPS  Y4, Y5, Y6, Y4
-	VBLENDVPS  Y3, Y0, Y4, Y0
-	VBLENDVPS  Y2, Y1, Y0, Y0
+	VBLENDVPS  Y3, Y0, Y2, Y2
+	VCMPPD     $0x11, Y1, Y0, Y0
+	VBLENDVPS  Y0, Y1, Y2, Y0
 	VMOVUPS    Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ       $0x00000020, AX
@@ -18068,14 +18210,14 @@ rest:
 	ADDQ         SI, BX
 	VBROADCASTSD (DI), Y1
 	ADDQ         R8, DI
-	VCMPPD       $0x11, Y1, Y0, Y2
+	VCMPPD       $0x00, Y1, Y0, Y2
+	VANDPS       Y1, Y0, Y3
+	VADDPD       Y1, Y0, Y4
+	VBLENDVPS    Y2, Y3, Y4, Y2
 	VCMPPD       $0x11, Y0, Y1, Y3
-	VCMPPD       $0x00, Y1, Y0, Y4
-	VANDPS       Y1, Y0, Y5
-	VADDPD       Y1, Y0, Y6
-	VBLENDVPS    Y4, Y5, Y6, Y4
-	VBLENDVPS    Y3, Y0, Y4, Y0
-	VBLENDVPS    Y2, Y1, Y0, Y0
+	VBLENDVPS    Y3, Y0, Y2, Y2
+	VCMPPD       $0x11, Y1, Y0, Y0
+	VBLENDVPS    Y0, Y1, Y2, Y0
 	VMOVSD       X0, (AX)
 	ADDQ         $0x08, AX
 	SUBQ         $0x00000001, CX
@@ -18130,22 +18272,22 @@ several:
 	LEAQ       (DI)(R8*2), DI
 	VMOVUPS    (DI), Y3
 	LEAQ       (DI)(R8*2), DI
-	VCMPPD     $0x11, Y2, Y0, Y4
-	VCMPPD     $0x11, Y3, Y1, Y5
+	VCMPPD     $0x00, Y2, Y0, Y4
+	VCMPPD     $0x00, Y3, Y1, Y5
+	VORPS      Y2, Y0, Y6
+	VORPS      Y3, Y1, Y7
+	VADDPD     Y2, Y0, Y8
+	VADDPD     Y3, Y1, Y9
+	VBLENDVPS  Y4, Y6, Y8, Y4
+	VBLENDVPS  Y5, Y7, Y9, Y5
 	VCMPPD     $0x11, Y0, Y2, Y6
 	VCMPPD     $0x11, Y1, Y3, Y7
-	VCMPPD     $0x00, Y2, Y0, Y8
-	VCMPPD     $0x00, Y3, Y1, Y9
-	VORPS      Y2, Y0, Y10
-	VORPS      Y3, Y1, Y11
-	VADDPD     Y2, Y0, Y12
-	VADDPD     Y3, Y1, Y13
-	VBLENDVPS  Y8, Y10, Y12, Y8
-	VBLENDVPS  Y9, Y11, Y13, Y9
-	VBLENDVPS  Y6, Y2, Y8, Y2
-	VBLENDVPS  Y7, Y3, Y9, Y3
-	VBLENDVPS  Y4, Y0, Y2, Y0
-	VBLENDVPS  Y5, Y1, Y3, Y1
+	VBLENDVPS  Y6, Y2, Y4, Y4
+	VBLENDVPS  Y7, Y3, Y5, Y5
+	VCMPPD     $0x11, Y2, Y0, Y2
+	VCMPPD     $0x11, Y3, Y1, Y3
+	VBLENDVPS  Y2, Y0, Y4, Y0
+	VBLENDVPS  Y3, Y1, Y5, Y1
 	VMOVUPS    Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	VMOVUPS    Y1, 32(AX)
@@ -18165,14 +18307,14 @@ vectors:
 	PREFETCHT0 4096(DI)
 	VMOVUPS    (DI), Y1
 	LEAQ       (DI)(R8*2), DI
-	VCMPPD     $0x11, Y1, Y0, Y2
+	VCMPPD     $0x00, Y1, Y0, Y2
+	VORPS      Y1, Y0, Y3
+	VADDPD     Y1, Y0, Y4
+	VBLENDVPS  Y2, Y3, Y4, Y2
 	VCMPPD     $0x11, Y0, Y1, Y3
-	VCMPPD     $0x00, Y1, Y0, Y4
-	VORPS      Y1, Y0, Y5
-	VADDPD     Y1, Y0, Y6
-	VBLENDVPS  Y4, Y5, Y6, Y4
-	VBLENDVPS  Y3, Y1, Y4, Y1
-	VBLENDVPS  Y2, Y0, Y1, Y0
+	VBLENDVPS  Y3, Y1, Y2, Y2
+	VCMPPD     $0x11, Y1, Y0, Y1
+	VBLENDVPS  Y1, Y0, Y2, Y0
 	VMOVUPS    Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ       $0x00000020, AX
@@ -18191,14 +18333,14 @@ rest:
 	ADDQ         SI, BX
 	VBROADCASTSD (DI), Y1
 	ADDQ         R8, DI
-	VCMPPD       $0x11, Y1, Y0, Y2
+	VCMPPD       $0x00, Y1, Y0, Y2
+	VORPS        Y1, Y0, Y3
+	VADDPD       Y1, Y0, Y4
+	VBLENDVPS    Y2, Y3, Y4, Y2
 	VCMPPD       $0x11, Y0, Y1, Y3
-	VCMPPD       $0x00, Y1, Y0, Y4
-	VORPS        Y1, Y0, Y5
-	VADDPD       Y1, Y0, Y6
-	VBLENDVPS    Y4, Y5, Y6, Y4
-	VBLENDVPS    Y3, Y1, Y4, Y1
-	VBLENDVPS    Y2, Y0, Y1, Y0
+	VBLENDVPS    Y3, Y1, Y2, Y2
+	VCMPPD       $0x11, Y1, Y0, Y1
+	VBLENDVPS    Y1, Y0, Y2, Y0
 	VMOVSD       X0, (AX)
 	ADDQ         $0x08, AX
 	SUBQ         $0x00000001, CX
@@ -18399,59 +18541,59 @@ cReady:
 	JL   severalDone
 
 several:
-	PREFETCHT0   4096(BX)
-	VMOVUPS      (BX), Y0
-	LEAQ         (BX)(SI*2), BX
-	VMOVUPS      (BX), Y1
-	LEAQ         (BX)(SI*2), BX
-	PREFETCHT0   4096(BX)
-	VMOVUPS      (BX), Y2
-	LEAQ         (BX)(SI*2), BX
-	VMOVUPS      (BX), Y3
-	LEAQ         (BX)(SI*2), BX
-	PREFETCHT0   4096(DI)
-	VMOVUPS      (DI), Y4
-	LEAQ         (DI)(R8*2), DI
-	VMOVUPS      (DI), Y5
-	LEAQ         (DI)(R8*2), DI
-	PREFETCHT0   4096(DI)
-	VMOVUPS      (DI), Y6
-	LEAQ         (DI)(R8*2), DI
-	VMOVUPS      (DI), Y7
-	LEAQ         (DI)(R8*2), DI
-	VMULPD       Y4, Y0, Y0
-	VMULPD       Y5, Y1, Y1
-	VMULPD       Y6, Y2, Y2
-	VMULPD       Y7, Y3, Y3
+	VBROADCASTSD const3ff0000000000000<>+0(SB), Y0
 	PREFETCHT0   4096(R9)
+	VMOVUPS      (R9), Y1
+	LEAQ         (R9)(R10*2), R9
+	VMOVUPS      (R9), Y2
+	LEAQ         (R9)(R10*2), R9
+	PREFETCHT0   4096(R9)
+	VMOVUPS      (R9), Y3
+	LEAQ         (R9)(R10*2), R9
 	VMOVUPS      (R9), Y4
 	LEAQ         (R9)(R10*2), R9
-	VMOVUPS      (R9), Y5
-	LEAQ         (R9)(R10*2), R9
-	PREFETCHT0   4096(R9)
-	VMOVUPS      (R9), Y6
-	LEAQ         (R9)(R10*2), R9
-	VMOVUPS      (R9), Y7
-	LEAQ         (R9)(R10*2), R9
-	VBROADCASTSD const3ff0000000000000<>+0(SB), Y8
-	VSUBPD       Y4, Y8, Y9
-	VSUBPD       Y5, Y8, Y10
-	VSUBPD       Y6, Y8, Y11
-	VSUBPD       Y7, Y8, Y8
-	VMULPD       Y9, Y4, Y4
-	VMULPD       Y10, Y5, Y5
-	VMULPD       Y11, Y6, Y6
-	VMULPD       Y8, Y7, Y7
-	VMULPD       Y4, Y0, Y0
+	VSUBPD       Y1, Y0, Y5
+	VSUBPD       Y2, Y0, Y6
+	VSUBPD       Y3, Y0, Y7
+	VSUBPD       Y4, Y0, Y0
 	VMULPD       Y5, Y1, Y1
 	VMULPD       Y6, Y2, Y2
 	VMULPD       Y7, Y3, Y3
-	VMOVUPS      Y0, (AX)
+	VMULPD       Y0, Y4, Y0
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y4
+	LEAQ         (BX)(SI*2), BX
+	VMOVUPS      (BX), Y5
+	LEAQ         (BX)(SI*2), BX
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y6
+	LEAQ         (BX)(SI*2), BX
+	VMOVUPS      (BX), Y7
+	LEAQ         (BX)(SI*2), BX
+	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Y8
+	LEAQ         (DI)(R8*2), DI
+	VMOVUPS      (DI), Y9
+	LEAQ         (DI)(R8*2), DI
+	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Y10
+	LEAQ         (DI)(R8*2), DI
+	VMOVUPS      (DI), Y11
+	LEAQ         (DI)(R8*2), DI
+	VMULPD       Y8, Y4, Y4
+	VMULPD       Y9, Y5, Y5
+	VMULPD       Y10, Y6, Y6
+	VMULPD       Y11, Y7, Y7
+	VMULPD       Y1, Y4, Y1
+	VMULPD       Y2, Y5, Y2
+	VMULPD       Y3, Y6, Y3
+	VMULPD       Y0, Y7, Y0
+	VMOVUPS      Y1, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	VMOVUPS      Y1, 32(AX)
-	VMOVUPS      Y2, 64(AX)
+	VMOVUPS      Y2, 32(AX)
+	VMOVUPS      Y3, 64(AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
-	VMOVUPS      Y3, 96(AX)
+	VMOVUPS      Y0, 96(AX)
 	ADDQ         $0x00000080, AX
 	SUBQ         $0x00000010, CX
 	CMPQ         CX, $0x00000010
@@ -18462,20 +18604,20 @@ severalDone:
 	JL   vectorsDone
 
 vectors:
-	PREFETCHT0   4096(BX)
-	VMOVUPS      (BX), Y0
-	LEAQ         (BX)(SI*2), BX
-	PREFETCHT0   4096(DI)
-	VMOVUPS      (DI), Y1
-	LEAQ         (DI)(R8*2), DI
-	VMULPD       Y1, Y0, Y0
+	VBROADCASTSD const3ff0000000000000<>+0(SB), Y0
 	PREFETCHT0   4096(R9)
 	VMOVUPS      (R9), Y1
 	LEAQ         (R9)(R10*2), R9
-	VBROADCASTSD const3ff0000000000000<>+0(SB), Y2
-	VSUBPD       Y1, Y2, Y2
+	VSUBPD       Y1, Y0, Y0
+	VMULPD       Y0, Y1, Y0
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y1
+	LEAQ         (BX)(SI*2), BX
+	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Y2
+	LEAQ         (DI)(R8*2), DI
 	VMULPD       Y2, Y1, Y1
-	VMULPD       Y1, Y0, Y0
+	VMULPD       Y0, Y1, Y0
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ         $0x00000020, AX
@@ -18491,17 +18633,17 @@ vectorsDone:
 	JL   restDone
 
 rest:
-	VBROADCASTSD (BX), Y0
-	ADDQ         SI, BX
-	VBROADCASTSD (DI), Y1
-	ADDQ         R8, DI
-	VMULPD       Y1, Y0, Y0
+	VBROADCASTSD const3ff0000000000000<>+0(SB), Y0
 	VBROADCASTSD (R9), Y1
 	ADDQ         R10, R9
-	VBROADCASTSD const3ff0000000000000<>+0(SB), Y2
-	VSUBPD       Y1, Y2, Y2
+	VSUBPD       Y1, Y0, Y0
+	VMULPD       Y0, Y1, Y0
+	VBROADCASTSD (BX), Y1
+	ADDQ         SI, BX
+	VBROADCASTSD (DI), Y2
+	ADDQ         R8, DI
 	VMULPD       Y2, Y1, Y1
-	VMULPD       Y1, Y0, Y0
+	VMULPD       Y0, Y1, Y0
 	VMOVSD       X0, (AX)
 	ADDQ         $0x08, AX
 	SUBQ         $0x00000001, CX
@@ -18561,53 +18703,53 @@ cReady:
 	JL   severalDone
 
 several:
-	PREFETCHT0   4096(BX)
-	VMOVUPS      (BX), Y0
-	LEAQ         (BX)(SI*2), BX
-	VMOVUPS      (BX), Y1
-	LEAQ         (BX)(SI*2), BX
-	PREFETCHT0   4096(BX)
-	VMOVUPS      (BX), Y2
-	LEAQ         (BX)(SI*2), BX
-	VMOVUPS      (BX), Y3
-	LEAQ         (BX)(SI*2), BX
-	PREFETCHT0   4096(DI)
-	VMOVUPS      (DI), Y4
-	LEAQ         (DI)(R8*2), DI
-	VMOVUPS      (DI), Y5
-	LEAQ         (DI)(R8*2), DI
-	PREFETCHT0   4096(DI)
-	VMOVUPS      (DI), Y6
-	LEAQ         (DI)(R8*2), DI
-	VMOVUPS      (DI), Y7
-	LEAQ         (DI)(R8*2), DI
-	VMULPD       Y4, Y0, Y0
-	VMULPD       Y5, Y1, Y1
-	VMULPD       Y6, Y2, Y2
-	VMULPD       Y7, Y3, Y3
+	PREFETCHT0   4096(R9)
+	VMOVUPS      (R9), Y0
+	LEAQ         (R9)(R10*2), R9
+	VMOVUPS      (R9), Y1
+	LEAQ         (R9)(R10*2), R9
+	PREFETCHT0   4096(R9)
+	VMOVUPS      (R9), Y2
+	LEAQ         (R9)(R10*2), R9
+	VMOVUPS      (R9), Y3
+	LEAQ         (R9)(R10*2), R9
+	VMULPD       Y0, Y0, Y0
+	VMULPD       Y1, Y1, Y1
+	VMULPD       Y2, Y2, Y2
+	VMULPD       Y3, Y3, Y3
 	VBROADCASTSD const3ff0000000000000<>+0(SB), Y4
-	PREFETCHT0   4096(R9)
-	VMOVUPS      (R9), Y5
-	LEAQ         (R9)(R10*2), R9
-	VMOVUPS      (R9), Y6
-	LEAQ         (R9)(R10*2), R9
-	PREFETCHT0   4096(R9)
-	VMOVUPS      (R9), Y7
-	LEAQ         (R9)(R10*2), R9
-	VMOVUPS      (R9), Y8
-	LEAQ         (R9)(R10*2), R9
-	VMULPD       Y5, Y5, Y5
-	VMULPD       Y6, Y6, Y6
-	VMULPD       Y7, Y7, Y7
-	VMULPD       Y8, Y8, Y8
-	VSUBPD       Y5, Y4, Y5
-	VSUBPD       Y6, Y4, Y6
-	VSUBPD       Y7, Y4, Y7
-	VSUBPD       Y8, Y4, Y4
-	VMULPD       Y5, Y0, Y0
-	VMULPD       Y6, Y1, Y1
-	VMULPD       Y7, Y2, Y2
-	VMULPD       Y4, Y3, Y3
+	VSUBPD       Y0, Y4, Y0
+	VSUBPD       Y1, Y4, Y1
+	VSUBPD       Y2, Y4, Y2
+	VSUBPD       Y3, Y4, Y3
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y4
+	LEAQ         (BX)(SI*2), BX
+	VMOVUPS      (BX), Y5
+	LEAQ         (BX)(SI*2), BX
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y6
+	LEAQ         (BX)(SI*2), BX
+	VMOVUPS      (BX), Y7
+	LEAQ         (BX)(SI*2), BX
+	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Y8
+	LEAQ         (DI)(R8*2), DI
+	VMOVUPS      (DI), Y9
+	LEAQ         (DI)(R8*2), DI
+	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Y10
+	LEAQ         (DI)(R8*2), DI
+	VMOVUPS      (DI), Y11
+	LEAQ         (DI)(R8*2), DI
+	VMULPD       Y8, Y4, Y4
+	VMULPD       Y9, Y5, Y5
+	VMULPD       Y10, Y6, Y6
+	VMULPD       Y11, Y7, Y7
+	VMULPD       Y0, Y4, Y0
+	VMULPD       Y1, Y5, Y1
+	VMULPD       Y2, Y6, Y2
+	VMULPD       Y3, Y7, Y3
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	VMOVUPS      Y1, 32(AX)
@@ -18624,20 +18766,20 @@ severalDone:
 	JL   vectorsDone
 
 vectors:
+	PREFETCHT0   4096(R9)
+	VMOVUPS      (R9), Y0
+	LEAQ         (R9)(R10*2), R9
+	VMULPD       Y0, Y0, Y0
+	VBROADCASTSD const3ff0000000000000<>+0(SB), Y1
+	VSUBPD       Y0, Y1, Y0
 	PREFETCHT0   4096(BX)
-	VMOVUPS      (BX), Y0
+	VMOVUPS      (BX), Y1
 	LEAQ         (BX)(SI*2), BX
 	PREFETCHT0   4096(DI)
-	VMOVUPS      (DI), Y1
+	VMOVUPS      (DI), Y2
 	LEAQ         (DI)(R8*2), DI
-	VMULPD       Y1, Y0, Y0
-	VBROADCASTSD const3ff0000000000000<>+0(SB), Y1
-	PREFETCHT0   4096(R9)
-	VMOVUPS      (R9), Y2
-	LEAQ         (R9)(R10*2), R9
-	VMULPD       Y2, Y2, Y2
-	VSUBPD       Y2, Y1, Y1
-	VMULPD       Y1, Y0, Y0
+	VMULPD       Y2, Y1, Y1
+	VMULPD       Y0, Y1, Y0
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ         $0x00000020, AX
@@ -18653,17 +18795,17 @@ vectorsDone:
 	JL   restDone
 
 rest:
-	VBROADCASTSD (BX), Y0
-	ADDQ         SI, BX
-	VBROADCASTSD (DI), Y1
-	ADDQ         R8, DI
-	VMULPD       Y1, Y0, Y0
-	VBROADCASTSD const3ff0000000000000<>+0(SB), Y1
-	VBROADCASTSD (R9), Y2
+	VBROADCASTSD (R9), Y0
 	ADDQ         R10, R9
-	VMULPD       Y2, Y2, Y2
-	VSUBPD       Y2, Y1, Y1
-	VMULPD       Y1, Y0, Y0
+	VMULPD       Y0, Y0, Y0
+	VBROADCASTSD const3ff0000000000000<>+0(SB), Y1
+	VSUBPD       Y0, Y1, Y0
+	VBROADCASTSD (BX), Y1
+	ADDQ         SI, BX
+	VBROADCASTSD (DI), Y2
+	ADDQ         R8, DI
+	VMULPD       Y2, Y1, Y1
+	VMULPD       Y0, Y1, Y0
 	VMOVSD       X0, (AX)
 	ADDQ         $0x08, AX
 	SUBQ         $0x00000001, CX
@@ -19106,16 +19248,12 @@ several:
 	VCMPPD       $0x11, Y4, Y1, Y6
 	VCMPPD       $0x11, Y4, Y2, Y7
 	VCMPPD       $0x11, Y4, Y3, Y4
-	VXORPS       Y8, Y8, Y8
 	VBROADCASTSD const4018000000000000<>+0(SB), Y8
-	VCMPPD       $0x11, Y0, Y8, Y9
-	VCMPPD       $0x11, Y1, Y8, Y10
-	VCMPPD       $0x11, Y2, Y8, Y11
-	VCMPPD       $0x11, Y3, Y8, Y12
-	VBLENDVPS    Y9, Y8, Y0, Y0
-	VBLENDVPS    Y10, Y8, Y1, Y1
-	VBLENDVPS    Y11, Y8, Y2, Y2
-	VBLENDVPS    Y12, Y8, Y3, Y3
+	VMINPD       Y0, Y8, Y0
+	VMINPD       Y1, Y8, Y1
+	VMINPD       Y2, Y8, Y2
+	VMINPD       Y3, Y8, Y3
+	VXORPS       Y8, Y8, Y8
 	VANDNPS      Y0, Y5, Y0
 	VANDNPS      Y1, Y6, Y1
 	VANDNPS      Y2, Y7, Y2
@@ -19141,10 +19279,9 @@ vectors:
 	LEAQ         (BX)(SI*2), BX
 	VXORPS       Y1, Y1, Y1
 	VCMPPD       $0x11, Y1, Y0, Y1
-	VXORPS       Y2, Y2, Y2
 	VBROADCASTSD const4018000000000000<>+0(SB), Y2
-	VCMPPD       $0x11, Y0, Y2, Y3
-	VBLENDVPS    Y3, Y2, Y0, Y0
+	VMINPD       Y0, Y2, Y0
+	VXORPS       Y2, Y2, Y2
 	VANDNPS      Y0, Y1, Y0
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
@@ -19163,10 +19300,9 @@ rest:
 	ADDQ         SI, BX
 	VXORPS       Y1, Y1, Y1
 	VCMPPD       $0x11, Y1, Y0, Y1
-	VXORPS       Y2, Y2, Y2
 	VBROADCASTSD const4018000000000000<>+0(SB), Y2
-	VCMPPD       $0x11, Y0, Y2, Y3
-	VBLENDVPS    Y3, Y2, Y0, Y0
+	VMINPD       Y0, Y2, Y0
+	VXORPS       Y2, Y2, Y2
 	VANDNPS      Y0, Y1, Y0
 	VMOVSD       X0, (AX)
 	ADDQ         $0x08, AX
@@ -19215,27 +19351,21 @@ bReady:
 	JL   severalDone
 
 several:
+	VBROADCASTSD const4018000000000000<>+0(SB), Y0
 	PREFETCHT0   4096(DI)
-	VMOVUPS      (DI), Y0
-	LEAQ         (DI)(R8*2), DI
 	VMOVUPS      (DI), Y1
 	LEAQ         (DI)(R8*2), DI
-	PREFETCHT0   4096(DI)
 	VMOVUPS      (DI), Y2
 	LEAQ         (DI)(R8*2), DI
+	PREFETCHT0   4096(DI)
 	VMOVUPS      (DI), Y3
 	LEAQ         (DI)(R8*2), DI
-	VXORPS       Y4, Y4, Y4
-	VCMPPD       $0x12, Y4, Y0, Y5
-	VCMPPD       $0x12, Y4, Y1, Y6
-	VCMPPD       $0x12, Y4, Y2, Y7
-	VCMPPD       $0x12, Y4, Y3, Y4
-	VXORPS       Y8, Y8, Y8
-	VBROADCASTSD const4018000000000000<>+0(SB), Y8
-	VCMPPD       $0x12, Y0, Y8, Y0
-	VCMPPD       $0x12, Y1, Y8, Y1
-	VCMPPD       $0x12, Y2, Y8, Y2
-	VCMPPD       $0x12, Y3, Y8, Y3
+	VMOVUPS      (DI), Y4
+	LEAQ         (DI)(R8*2), DI
+	VCMPPD       $0x12, Y1, Y0, Y5
+	VCMPPD       $0x12, Y2, Y0, Y6
+	VCMPPD       $0x12, Y3, Y0, Y7
+	VCMPPD       $0x12, Y4, Y0, Y0
 	VXORPS       Y8, Y8, Y8
 	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Y8
@@ -19247,20 +19377,26 @@ several:
 	LEAQ         (BX)(SI*2), BX
 	VMOVUPS      (BX), Y11
 	LEAQ         (BX)(SI*2), BX
-	VANDNPS      Y8, Y0, Y0
-	VANDNPS      Y9, Y1, Y1
-	VANDNPS      Y10, Y2, Y2
-	VANDNPS      Y11, Y3, Y3
-	VANDNPS      Y0, Y5, Y0
-	VANDNPS      Y1, Y6, Y1
-	VANDNPS      Y2, Y7, Y2
-	VANDNPS      Y3, Y4, Y3
-	VMOVUPS      Y0, (AX)
+	VANDNPS      Y8, Y5, Y5
+	VANDNPS      Y9, Y6, Y6
+	VANDNPS      Y10, Y7, Y7
+	VANDNPS      Y11, Y0, Y0
+	VXORPS       Y8, Y8, Y8
+	VCMPPD       $0x12, Y8, Y1, Y1
+	VCMPPD       $0x12, Y8, Y2, Y2
+	VCMPPD       $0x12, Y8, Y3, Y3
+	VCMPPD       $0x12, Y8, Y4, Y4
+	VXORPS       Y8, Y8, Y8
+	VANDNPS      Y5, Y1, Y1
+	VANDNPS      Y6, Y2, Y2
+	VANDNPS      Y7, Y3, Y3
+	VANDNPS      Y0, Y4, Y0
+	VMOVUPS      Y1, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	VMOVUPS      Y1, 32(AX)
-	VMOVUPS      Y2, 64(AX)
+	VMOVUPS      Y2, 32(AX)
+	VMOVUPS      Y3, 64(AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
-	VMOVUPS      Y3, 96(AX)
+	VMOVUPS      Y0, 96(AX)
 	ADDQ         $0x00000080, AX
 	SUBQ         $0x00000010, CX
 	CMPQ         CX, $0x00000010
@@ -19271,19 +19407,19 @@ severalDone:
 	JL   vectorsDone
 
 vectors:
+	VBROADCASTSD const4018000000000000<>+0(SB), Y0
 	PREFETCHT0   4096(DI)
-	VMOVUPS      (DI), Y0
+	VMOVUPS      (DI), Y1
 	LEAQ         (DI)(R8*2), DI
-	VXORPS       Y1, Y1, Y1
-	VCMPPD       $0x12, Y1, Y0, Y1
-	VXORPS       Y2, Y2, Y2
-	VBROADCASTSD const4018000000000000<>+0(SB), Y2
-	VCMPPD       $0x12, Y0, Y2, Y0
+	VCMPPD       $0x12, Y1, Y0, Y0
 	VXORPS       Y2, Y2, Y2
 	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Y2
 	LEAQ         (BX)(SI*2), BX
 	VANDNPS      Y2, Y0, Y0
+	VXORPS       Y2, Y2, Y2
+	VCMPPD       $0x12, Y2, Y1, Y1
+	VXORPS       Y2, Y2, Y2
 	VANDNPS      Y0, Y1, Y0
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
@@ -19299,17 +19435,17 @@ vectorsDone:
 	JL   restDone
 
 rest:
-	VBROADCASTSD (DI), Y0
+	VBROADCASTSD const4018000000000000<>+0(SB), Y0
+	VBROADCASTSD (DI), Y1
 	ADDQ         R8, DI
-	VXORPS       Y1, Y1, Y1
-	VCMPPD       $0x12, Y1, Y0, Y1
-	VXORPS       Y2, Y2, Y2
-	VBROADCASTSD const4018000000000000<>+0(SB), Y2
-	VCMPPD       $0x12, Y0, Y2, Y0
+	VCMPPD       $0x12, Y1, Y0, Y0
 	VXORPS       Y2, Y2, Y2
 	VBROADCASTSD (BX), Y2
 	ADDQ         SI, BX
 	VANDNPS      Y2, Y0, Y0
+	VXORPS       Y2, Y2, Y2
+	VCMPPD       $0x12, Y2, Y1, Y1
+	VXORPS       Y2, Y2, Y2
 	VANDNPS      Y0, Y1, Y0
 	VMOVSD       X0, (AX)
 	ADDQ         $0x08, AX
@@ -19455,31 +19591,31 @@ aReady:
 	JL   severalDone
 
 several:
-	VBROADCASTSD const3ff0000000000000<>+0(SB), Y0
 	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y0
+	LEAQ         (BX)(SI*2), BX
 	VMOVUPS      (BX), Y1
 	LEAQ         (BX)(SI*2), BX
+	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Y2
 	LEAQ         (BX)(SI*2), BX
-	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Y3
 	LEAQ         (BX)(SI*2), BX
-	VMOVUPS      (BX), Y4
-	LEAQ         (BX)(SI*2), BX
+	VSQRTPD      Y0, Y0
 	VSQRTPD      Y1, Y1
 	VSQRTPD      Y2, Y2
 	VSQRTPD      Y3, Y3
-	VSQRTPD      Y4, Y4
-	VDIVPD       Y1, Y0, Y1
-	VDIVPD       Y2, Y0, Y2
-	VDIVPD       Y3, Y0, Y3
-	VDIVPD       Y4, Y0, Y0
-	VMOVUPS      Y1, (AX)
+	VBROADCASTSD const3ff0000000000000<>+0(SB), Y4
+	VDIVPD       Y0, Y4, Y0
+	VDIVPD       Y1, Y4, Y1
+	VDIVPD       Y2, Y4, Y2
+	VDIVPD       Y3, Y4, Y3
+	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	VMOVUPS      Y2, 32(AX)
-	VMOVUPS      Y3, 64(AX)
+	VMOVUPS      Y1, 32(AX)
+	VMOVUPS      Y2, 64(AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
-	VMOVUPS      Y0, 96(AX)
+	VMOVUPS      Y3, 96(AX)
 	ADDQ         $0x00000080, AX
 	SUBQ         $0x00000010, CX
 	CMPQ         CX, $0x00000010
@@ -19490,12 +19626,12 @@ severalDone:
 	JL   vectorsDone
 
 vectors:
-	VBROADCASTSD const3ff0000000000000<>+0(SB), Y0
 	PREFETCHT0   4096(BX)
-	VMOVUPS      (BX), Y1
+	VMOVUPS      (BX), Y0
 	LEAQ         (BX)(SI*2), BX
-	VSQRTPD      Y1, Y1
-	VDIVPD       Y1, Y0, Y0
+	VSQRTPD      Y0, Y0
+	VBROADCASTSD const3ff0000000000000<>+0(SB), Y1
+	VDIVPD       Y0, Y1, Y0
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ         $0x00000020, AX
@@ -19509,11 +19645,11 @@ vectorsDone:
 	JL   restDone
 
 rest:
-	VBROADCASTSD const3ff0000000000000<>+0(SB), Y0
-	VBROADCASTSD (BX), Y1
+	VBROADCASTSD (BX), Y0
 	ADDQ         SI, BX
-	VSQRTPD      Y1, Y1
-	VDIVPD       Y1, Y0, Y0
+	VSQRTPD      Y0, Y0
+	VBROADCASTSD const3ff0000000000000<>+0(SB), Y1
+	VDIVPD       Y0, Y1, Y0
 	VMOVSD       X0, (AX)
 	ADDQ         $0x08, AX
 	SUBQ         $0x00000001, CX
@@ -19546,51 +19682,51 @@ aReady:
 	JL   severalDone
 
 several:
-	VXORPS       Y0, Y0, Y0
 	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Y0
+	LEAQ         (BX)(SI*2), BX
 	VMOVUPS      (BX), Y1
 	LEAQ         (BX)(SI*2), BX
+	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Y2
 	LEAQ         (BX)(SI*2), BX
-	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Y3
 	LEAQ         (BX)(SI*2), BX
-	VMOVUPS      (BX), Y4
-	LEAQ         (BX)(SI*2), BX
-	VBROADCASTSD const8000000000000000<>+0(SB), Y5
-	VANDPS       Y5, Y1, Y6
-	VANDPS       Y5, Y2, Y7
-	VANDPS       Y5, Y3, Y8
-	VANDPS       Y5, Y4, Y5
+	VBROADCASTSD const8000000000000000<>+0(SB), Y4
+	VANDPS       Y4, Y0, Y5
+	VANDPS       Y4, Y1, Y6
+	VANDPS       Y4, Y2, Y7
+	VANDPS       Y4, Y3, Y4
+	VXORPS       Y5, Y0, Y5
 	VXORPS       Y6, Y1, Y6
 	VXORPS       Y7, Y2, Y7
-	VXORPS       Y8, Y3, Y8
-	VXORPS       Y5, Y4, Y5
-	VCMPPD       $0x11, Y6, Y0, Y6
-	VCMPPD       $0x11, Y7, Y0, Y7
-	VCMPPD       $0x11, Y8, Y0, Y8
-	VCMPPD       $0x11, Y5, Y0, Y0
-	VBROADCASTSD const3ff0000000000000<>+0(SB), Y5
-	VBROADCASTSD const8000000000000000<>+0(SB), Y9
-	VANDPS       Y9, Y1, Y1
-	VANDPS       Y9, Y2, Y2
-	VANDPS       Y9, Y3, Y3
-	VANDPS       Y9, Y4, Y4
-	VORPS        Y1, Y5, Y1
-	VORPS        Y2, Y5, Y2
-	VORPS        Y3, Y5, Y3
-	VORPS        Y4, Y5, Y4
-	VXORPS       Y5, Y5, Y5
-	VBLENDVPS    Y6, Y1, Y5, Y1
-	VBLENDVPS    Y7, Y2, Y5, Y2
-	VBLENDVPS    Y8, Y3, Y5, Y3
-	VBLENDVPS    Y0, Y4, Y5, Y0
-	VMOVUPS      Y1, (AX)
+	VXORPS       Y4, Y3, Y4
+	VXORPS       Y8, Y8, Y8
+	VCMPPD       $0x11, Y5, Y8, Y5
+	VCMPPD       $0x11, Y6, Y8, Y6
+	VCMPPD       $0x11, Y7, Y8, Y7
+	VCMPPD       $0x11, Y4, Y8, Y4
+	VBROADCASTSD const8000000000000000<>+0(SB), Y8
+	VANDPS       Y8, Y0, Y0
+	VANDPS       Y8, Y1, Y1
+	VANDPS       Y8, Y2, Y2
+	VANDPS       Y8, Y3, Y3
+	VBROADCASTSD const3ff0000000000000<>+0(SB), Y8
+	VORPS        Y0, Y8, Y0
+	VORPS        Y1, Y8, Y1
+	VORPS        Y2, Y8, Y2
+	VORPS        Y3, Y8, Y3
+	VXORPS       Y8, Y8, Y8
+	VBLENDVPS    Y5, Y0, Y8, Y0
+	VBLENDVPS    Y6, Y1, Y8, Y1
+	VBLENDVPS    Y7, Y2, Y8, Y2
+	VBLENDVPS    Y4, Y3, Y8, Y3
+	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	VMOVUPS      Y2, 32(AX)
-	VMOVUPS      Y3, 64(AX)
+	VMOVUPS      Y1, 32(AX)
+	VMOVUPS      Y2, 64(AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
-	VMOVUPS      Y0, 96(AX)
+	VMOVUPS      Y3, 96(AX)
 	ADDQ         $0x00000080, AX
 	SUBQ         $0x00000010, CX
 	CMPQ         CX, $0x00000010
@@ -19601,20 +19737,20 @@ severalDone:
 	JL   vectorsDone
 
 vectors:
-	VXORPS       Y0, Y0, Y0
 	PREFETCHT0   4096(BX)
-	VMOVUPS      (BX), Y1
+	VMOVUPS      (BX), Y0
 	LEAQ         (BX)(SI*2), BX
-	VBROADCASTSD const8000000000000000<>+0(SB), Y2
-	VANDPS       Y2, Y1, Y2
-	VXORPS       Y2, Y1, Y2
-	VCMPPD       $0x11, Y2, Y0, Y0
-	VBROADCASTSD const3ff0000000000000<>+0(SB), Y2
-	VBROADCASTSD const8000000000000000<>+0(SB), Y3
-	VANDPS       Y3, Y1, Y1
-	VORPS        Y1, Y2, Y1
+	VBROADCASTSD const8000000000000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y1
+	VXORPS       Y1, Y0, Y1
 	VXORPS       Y2, Y2, Y2
-	VBLENDVPS    Y0, Y1, Y2, Y0
+	VCMPPD       $0x11, Y1, Y2, Y1
+	VBROADCASTSD const8000000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y0
+	VBROADCASTSD const3ff0000000000000<>+0(SB), Y2
+	VORPS        Y0, Y2, Y0
+	VXORPS       Y2, Y2, Y2
+	VBLENDVPS    Y1, Y0, Y2, Y0
 	VMOVUPS      Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ         $0x00000020, AX
@@ -19628,19 +19764,19 @@ vectorsDone:
 	JL   restDone
 
 rest:
-	VXORPS       Y0, Y0, Y0
-	VBROADCASTSD (BX), Y1
+	VBROADCASTSD (BX), Y0
 	ADDQ         SI, BX
-	VBROADCASTSD const8000000000000000<>+0(SB), Y2
-	VANDPS       Y2, Y1, Y2
-	VXORPS       Y2, Y1, Y2
-	VCMPPD       $0x11, Y2, Y0, Y0
-	VBROADCASTSD const3ff0000000000000<>+0(SB), Y2
-	VBROADCASTSD const8000000000000000<>+0(SB), Y3
-	VANDPS       Y3, Y1, Y1
-	VORPS        Y1, Y2, Y1
+	VBROADCASTSD const8000000000000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y1
+	VXORPS       Y1, Y0, Y1
 	VXORPS       Y2, Y2, Y2
-	VBLENDVPS    Y0, Y1, Y2, Y0
+	VCMPPD       $0x11, Y1, Y2, Y1
+	VBROADCASTSD const8000000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y0
+	VBROADCASTSD const3ff0000000000000<>+0(SB), Y2
+	VORPS        Y0, Y2, Y0
+	VXORPS       Y2, Y2, Y2
+	VBLENDVPS    Y1, Y0, Y2, Y0
 	VMOVSD       X0, (AX)
 	ADDQ         $0x08, AX
 	SUBQ         $0x00000001, CX
@@ -19689,18 +19825,18 @@ several:
 	VXORPS       Y5, Y1, Y5
 	VXORPS       Y3, Y2, Y3
 	VBROADCASTSD const4330000000000000<>+0(SB), Y6
-	VCMPPD       $0x11, Y6, Y4, Y7
-	VCMPPD       $0x11, Y6, Y5, Y8
-	VCMPPD       $0x11, Y6, Y3, Y9
-	VADDPD       Y6, Y4, Y10
-	VADDPD       Y6, Y5, Y11
-	VADDPD       Y6, Y3, Y12
-	VSUBPD       Y6, Y10, Y10
-	VSUBPD       Y6, Y11, Y11
-	VSUBPD       Y6, Y12, Y6
-	VBLENDVPS    Y7, Y10, Y4, Y4
-	VBLENDVPS    Y8, Y11, Y5, Y5
-	VBLENDVPS    Y9, Y6, Y3, Y3
+	VADDPD       Y6, Y4, Y7
+	VADDPD       Y6, Y5, Y8
+	VADDPD       Y6, Y3, Y9
+	VSUBPD       Y6, Y7, Y7
+	VSUBPD       Y6, Y8, Y8
+	VSUBPD       Y6, Y9, Y9
+	VCMPPD       $0x11, Y6, Y4, Y10
+	VCMPPD       $0x11, Y6, Y5, Y11
+	VCMPPD       $0x11, Y6, Y3, Y6
+	VBLENDVPS    Y10, Y7, Y4, Y4
+	VBLENDVPS    Y11, Y8, Y5, Y5
+	VBLENDVPS    Y6, Y9, Y3, Y3
 	VBROADCASTSD const8000000000000000<>+0(SB), Y6
 	VANDPS       Y6, Y0, Y0
 	VANDPS       Y6, Y1, Y1
@@ -19730,10 +19866,10 @@ vectors:
 	VANDPS       Y1, Y0, Y1
 	VXORPS       Y1, Y0, Y1
 	VBROADCASTSD const4330000000000000<>+0(SB), Y2
-	VCMPPD       $0x11, Y2, Y1, Y3
-	VADDPD       Y2, Y1, Y4
-	VSUBPD       Y2, Y4, Y2
-	VBLENDVPS    Y3, Y2, Y1, Y1
+	VADDPD       Y2, Y1, Y3
+	VSUBPD       Y2, Y3, Y3
+	VCMPPD       $0x11, Y2, Y1, Y2
+	VBLENDVPS    Y2, Y3, Y1, Y1
 	VBROADCASTSD const8000000000000000<>+0(SB), Y2
 	VANDPS       Y2, Y0, Y0
 	VORPS        Y0, Y1, Y0
@@ -19756,10 +19892,10 @@ rest:
 	VANDPS       Y1, Y0, Y1
 	VXORPS       Y1, Y0, Y1
 	VBROADCASTSD const4330000000000000<>+0(SB), Y2
-	VCMPPD       $0x11, Y2, Y1, Y3
-	VADDPD       Y2, Y1, Y4
-	VSUBPD       Y2, Y4, Y2
-	VBLENDVPS    Y3, Y2, Y1, Y1
+	VADDPD       Y2, Y1, Y3
+	VSUBPD       Y2, Y3, Y3
+	VCMPPD       $0x11, Y2, Y1, Y2
+	VBLENDVPS    Y2, Y3, Y1, Y1
 	VBROADCASTSD const8000000000000000<>+0(SB), Y2
 	VANDPS       Y2, Y0, Y0
 	VORPS        Y0, Y1, Y0
@@ -19814,14 +19950,14 @@ several:
 	VXORPS       Y5, Y3, Y5
 	VXORPS       Y4, Y2, Y4
 	VBROADCASTSD const4330000000000000<>+0(SB), Y6
-	VCMPPD       $0x11, Y6, Y5, Y7
-	VCMPPD       $0x11, Y6, Y4, Y8
-	VADDPD       Y6, Y5, Y9
-	VADDPD       Y6, Y4, Y10
-	VSUBPD       Y6, Y9, Y9
-	VSUBPD       Y6, Y10, Y6
-	VBLENDVPS    Y7, Y9, Y5, Y5
-	VBLENDVPS    Y8, Y6, Y4, Y4
+	VADDPD       Y6, Y5, Y7
+	VADDPD       Y6, Y4, Y8
+	VSUBPD       Y6, Y7, Y7
+	VSUBPD       Y6, Y8, Y8
+	VCMPPD       $0x11, Y6, Y5, Y9
+	VCMPPD       $0x11, Y6, Y4, Y6
+	VBLENDVPS    Y9, Y7, Y5, Y5
+	VBLENDVPS    Y6, Y8, Y4, Y4
 	VBROADCASTSD const8000000000000000<>+0(SB), Y6
 	VANDPS       Y6, Y3, Y7
 	VANDPS       Y6, Y2, Y6
@@ -19862,10 +19998,10 @@ vectors:
 	VANDPS       Y2, Y1, Y2
 	VXORPS       Y2, Y1, Y2
 	VBROADCASTSD const4330000000000000<>+0(SB), Y3
-	VCMPPD       $0x11, Y3, Y2, Y4
-	VADDPD       Y3, Y2, Y5
-	VSUBPD       Y3, Y5, Y3
-	VBLENDVPS    Y4, Y3, Y2, Y2
+	VADDPD       Y3, Y2, Y4
+	VSUBPD       Y3, Y4, Y4
+	VCMPPD       $0x11, Y3, Y2, Y3
+	VBLENDVPS    Y3, Y4, Y2, Y2
 	VBROADCASTSD const8000000000000000<>+0(SB), Y3
 	VANDPS       Y3, Y1, Y3
 	VORPS        Y3, Y2, Y2
@@ -19898,10 +20034,10 @@ rest:
 	VANDPS       Y2, Y1, Y2
 	VXORPS       Y2, Y1, Y2
 	VBROADCASTSD const4330000000000000<>+0(SB), Y3
-	VCMPPD       $0x11, Y3, Y2, Y4
-	VADDPD       Y3, Y2, Y5
-	VSUBPD       Y3, Y5, Y3
-	VBLENDVPS    Y4, Y3, Y2, Y2
+	VADDPD       Y3, Y2, Y4
+	VSUBPD       Y3, Y4, Y4
+	VCMPPD       $0x11, Y3, Y2, Y3
+	VBLENDVPS    Y3, Y4, Y2, Y2
 	VBROADCASTSD const8000000000000000<>+0(SB), Y3
 	VANDPS       Y3, Y1, Y3
 	VORPS        Y3, Y2, Y2
@@ -19960,18 +20096,18 @@ several:
 	VXORPS       Y5, Y1, Y5
 	VXORPS       Y3, Y2, Y3
 	VBROADCASTSD const4330000000000000<>+0(SB), Y6
-	VCMPPD       $0x11, Y6, Y4, Y7
-	VCMPPD       $0x11, Y6, Y5, Y8
-	VCMPPD       $0x11, Y6, Y3, Y9
-	VADDPD       Y6, Y4, Y10
-	VADDPD       Y6, Y5, Y11
-	VADDPD       Y6, Y3, Y12
-	VSUBPD       Y6, Y10, Y10
-	VSUBPD       Y6, Y11, Y11
-	VSUBPD       Y6, Y12, Y6
-	VBLENDVPS    Y7, Y10, Y4, Y4
-	VBLENDVPS    Y8, Y11, Y5, Y5
-	VBLENDVPS    Y9, Y6, Y3, Y3
+	VADDPD       Y6, Y4, Y7
+	VADDPD       Y6, Y5, Y8
+	VADDPD       Y6, Y3, Y9
+	VSUBPD       Y6, Y7, Y7
+	VSUBPD       Y6, Y8, Y8
+	VSUBPD       Y6, Y9, Y9
+	VCMPPD       $0x11, Y6, Y4, Y10
+	VCMPPD       $0x11, Y6, Y5, Y11
+	VCMPPD       $0x11, Y6, Y3, Y6
+	VBLENDVPS    Y10, Y7, Y4, Y4
+	VBLENDVPS    Y11, Y8, Y5, Y5
+	VBLENDVPS    Y6, Y9, Y3, Y3
 	VBROADCASTSD const8000000000000000<>+0(SB), Y6
 	VANDPS       Y6, Y0, Y7
 	VANDPS       Y6, Y1, Y8
@@ -20011,10 +20147,10 @@ vectors:
 	VANDPS       Y1, Y0, Y1
 	VXORPS       Y1, Y0, Y1
 	VBROADCASTSD const4330000000000000<>+0(SB), Y2
-	VCMPPD       $0x11, Y2, Y1, Y3
-	VADDPD       Y2, Y1, Y4
-	VSUBPD       Y2, Y4, Y2
-	VBLENDVPS    Y3, Y2, Y1, Y1
+	VADDPD       Y2, Y1, Y3
+	VSUBPD       Y2, Y3, Y3
+	VCMPPD       $0x11, Y2, Y1, Y2
+	VBLENDVPS    Y2, Y3, Y1, Y1
 	VBROADCASTSD const8000000000000000<>+0(SB), Y2
 	VANDPS       Y2, Y0, Y2
 	VORPS        Y2, Y1, Y1
@@ -20041,10 +20177,10 @@ rest:
 	VANDPS       Y1, Y0, Y1
 	VXORPS       Y1, Y0, Y1
 	VBROADCASTSD const4330000000000000<>+0(SB), Y2
-	VCMPPD       $0x11, Y2, Y1, Y3
-	VADDPD       Y2, Y1, Y4
-	VSUBPD       Y2, Y4, Y2
-	VBLENDVPS    Y3, Y2, Y1, Y1
+	VADDPD       Y2, Y1, Y3
+	VSUBPD       Y2, Y3, Y3
+	VCMPPD       $0x11, Y2, Y1, Y2
+	VBLENDVPS    Y2, Y3, Y1, Y1
 	VBROADCASTSD const8000000000000000<>+0(SB), Y2
 	VANDPS       Y2, Y0, Y2
 	VORPS        Y2, Y1, Y1
@@ -20104,18 +20240,18 @@ several:
 	VXORPS       Y5, Y1, Y5
 	VXORPS       Y3, Y2, Y3
 	VBROADCASTSD const4330000000000000<>+0(SB), Y6
-	VCMPPD       $0x11, Y6, Y4, Y7
-	VCMPPD       $0x11, Y6, Y5, Y8
-	VCMPPD       $0x11, Y6, Y3, Y9
-	VADDPD       Y6, Y4, Y10
-	VADDPD       Y6, Y5, Y11
-	VADDPD       Y6, Y3, Y12
-	VSUBPD       Y6, Y10, Y10
-	VSUBPD       Y6, Y11, Y11
-	VSUBPD       Y6, Y12, Y6
-	VBLENDVPS    Y7, Y10, Y4, Y4
-	VBLENDVPS    Y8, Y11, Y5, Y5
-	VBLENDVPS    Y9, Y6, Y3, Y3
+	VADDPD       Y6, Y4, Y7
+	VADDPD       Y6, Y5, Y8
+	VADDPD       Y6, Y3, Y9
+	VSUBPD       Y6, Y7, Y7
+	VSUBPD       Y6, Y8, Y8
+	VSUBPD       Y6, Y9, Y9
+	VCMPPD       $0x11, Y6, Y4, Y10
+	VCMPPD       $0x11, Y6, Y5, Y11
+	VCMPPD       $0x11, Y6, Y3, Y6
+	VBLENDVPS    Y10, Y7, Y4, Y4
+	VBLENDVPS    Y11, Y8, Y5, Y5
+	VBLENDVPS    Y6, Y9, Y3, Y3
 	VBROADCASTSD const8000000000000000<>+0(SB), Y6
 	VANDPS       Y6, Y0, Y7
 	VANDPS       Y6, Y1, Y8
@@ -20161,10 +20297,10 @@ vectors:
 	VANDPS       Y1, Y0, Y1
 	VXORPS       Y1, Y0, Y1
 	VBROADCASTSD const4330000000000000<>+0(SB), Y2
-	VCMPPD       $0x11, Y2, Y1, Y3
-	VADDPD       Y2, Y1, Y4
-	VSUBPD       Y2, Y4, Y2
-	VBLENDVPS    Y3, Y2, Y1, Y1
+	VADDPD       Y2, Y1, Y3
+	VSUBPD       Y2, Y3, Y3
+	VCMPPD       $0x11, Y2, Y1, Y2
+	VBLENDVPS    Y2, Y3, Y1, Y1
 	VBROADCASTSD const8000000000000000<>+0(SB), Y2
 	VANDPS       Y2, Y0, Y2
 	VORPS        Y2, Y1, Y1
@@ -20195,10 +20331,10 @@ rest:
 	VANDPS       Y1, Y0, Y1
 	VXORPS       Y1, Y0, Y1
 	VBROADCASTSD const4330000000000000<>+0(SB), Y2
-	VCMPPD       $0x11, Y2, Y1, Y3
-	VADDPD       Y2, Y1, Y4
-	VSUBPD       Y2, Y4, Y2
-	VBLENDVPS    Y3, Y2, Y1, Y1
+	VADDPD       Y2, Y1, Y3
+	VSUBPD       Y2, Y3, Y3
+	VCMPPD       $0x11, Y2, Y1, Y2
+	VBLENDVPS    Y2, Y3, Y1, Y1
 	VBROADCASTSD const8000000000000000<>+0(SB), Y2
 	VANDPS       Y2, Y0, Y2
 	VORPS        Y2, Y1, Y1
@@ -20274,43 +20410,43 @@ several:
 	LEAQ       (DI)(R8*2), DI
 	VMOVUPS    (DI), Y3
 	LEAQ       (DI)(R8*2), DI
-	VCMPPD     $0x11, Y2, Y0, Y4
-	VCMPPD     $0x11, Y3, Y1, Y5
+	VCMPPD     $0x00, Y2, Y0, Y4
+	VCMPPD     $0x00, Y3, Y1, Y5
+	VANDPS     Y2, Y0, Y6
+	VANDPS     Y3, Y1, Y7
+	VADDPD     Y2, Y0, Y8
+	VADDPD     Y3, Y1, Y9
+	VBLENDVPS  Y4, Y6, Y8, Y4
+	VBLENDVPS  Y5, Y7, Y9, Y5
 	VCMPPD     $0x11, Y0, Y2, Y6
 	VCMPPD     $0x11, Y1, Y3, Y7
-	VCMPPD     $0x00, Y2, Y0, Y8
-	VCMPPD     $0x00, Y3, Y1, Y9
-	VANDPS     Y2, Y0, Y10
-	VANDPS     Y3, Y1, Y11
-	VADDPD     Y2, Y0, Y12
-	VADDPD     Y3, Y1, Y13
-	VBLENDVPS  Y8, Y10, Y12, Y8
-	VBLENDVPS  Y9, Y11, Y13, Y9
-	VBLENDVPS  Y6, Y0, Y8, Y0
-	VBLENDVPS  Y7, Y1, Y9, Y1
-	VBLENDVPS  Y4, Y2, Y0, Y0
-	VBLENDVPS  Y5, Y3, Y1, Y1
+	VBLENDVPS  Y6, Y0, Y4, Y4
+	VBLENDVPS  Y7, Y1, Y5, Y5
+	VCMPPD     $0x11, Y2, Y0, Y0
+	VCMPPD     $0x11, Y3, Y1, Y1
+	VBLENDVPS  Y0, Y2, Y4, Y0
+	VBLENDVPS  Y1, Y3, Y5, Y1
 	PREFETCHT0 4096(R9)
 	VMOVUPS    (R9), Y2
 	LEAQ       (R9)(R10*2), R9
 	VMOVUPS    (R9), Y3
 	LEAQ       (R9)(R10*2), R9
-	VCMPPD     $0x11, Y2, Y0, Y4
-	VCMPPD     $0x11, Y3, Y1, Y5
+	VCMPPD     $0x00, Y2, Y0, Y4
+	VCMPPD     $0x00, Y3, Y1, Y5
+	VORPS      Y2, Y0, Y6
+	VORPS      Y3, Y1, Y7
+	VADDPD     Y2, Y0, Y8
+	VADDPD     Y3, Y1, Y9
+	VBLENDVPS  Y4, Y6, Y8, Y4
+	VBLENDVPS  Y5, Y7, Y9, Y5
 	VCMPPD     $0x11, Y0, Y2, Y6
 	VCMPPD     $0x11, Y1, Y3, Y7
-	VCMPPD     $0x00, Y2, Y0, Y8
-	VCMPPD     $0x00, Y3, Y1, Y9
-	VORPS      Y2, Y0, Y10
-	VORPS      Y3, Y1, Y11
-	VADDPD     Y2, Y0, Y12
-	VADDPD     Y3, Y1, Y13
-	VBLENDVPS  Y8, Y10, Y12, Y8
-	VBLENDVPS  Y9, Y11, Y13, Y9
-	VBLENDVPS  Y6, Y2, Y8, Y2
-	VBLENDVPS  Y7, Y3, Y9, Y3
-	VBLENDVPS  Y4, Y0, Y2, Y0
-	VBLENDVPS  Y5, Y1, Y3, Y1
+	VBLENDVPS  Y6, Y2, Y4, Y4
+	VBLENDVPS  Y7, Y3, Y5, Y5
+	VCMPPD     $0x11, Y2, Y0, Y2
+	VCMPPD     $0x11, Y3, Y1, Y3
+	VBLENDVPS  Y2, Y0, Y4, Y0
+	VBLENDVPS  Y3, Y1, Y5, Y1
 	VMOVUPS    Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	VMOVUPS    Y1, 32(AX)
@@ -20330,25 +20466,25 @@ vectors:
 	PREFETCHT0 4096(DI)
 	VMOVUPS    (DI), Y1
 	LEAQ       (DI)(R8*2), DI
-	VCMPPD     $0x11, Y1, Y0, Y2
+	VCMPPD     $0x00, Y1, Y0, Y2
+	VANDPS     Y1, Y0, Y3
+	VADDPD     Y1, Y0, Y4
+	VBLENDVPS  Y2, Y3, Y4, Y2
 	VCMPPD     $0x11, Y0, Y1, Y3
-	VCMPPD     $0x00, Y1, Y0, Y4
-	VANDPS     Y1, Y0, Y5
-	VADDPD     Y1, Y0, Y6
-	VBLENDVPS  Y4, Y5, Y6, Y4
-	VBLENDVPS  Y3, Y0, Y4, Y0
-	VBLENDVPS  Y2, Y1, Y0, Y0
+	VBLENDVPS  Y3, Y0, Y2, Y2
+	VCMPPD     $0x11, Y1, Y0, Y0
+	VBLENDVPS  Y0, Y1, Y2, Y0
 	PREFETCHT0 4096(R9)
 	VMOVUPS    (R9), Y1
 	LEAQ       (R9)(R10*2), R9
-	VCMPPD     $0x11, Y1, Y0, Y2
+	VCMPPD     $0x00, Y1, Y0, Y2
+	VORPS      Y1, Y0, Y3
+	VADDPD     Y1, Y0, Y4
+	VBLENDVPS  Y2, Y3, Y4, Y2
 	VCMPPD     $0x11, Y0, Y1, Y3
-	VCMPPD     $0x00, Y1, Y0, Y4
-	VORPS      Y1, Y0, Y5
-	VADDPD     Y1, Y0, Y6
-	VBLENDVPS  Y4, Y5, Y6, Y4
-	VBLENDVPS  Y3, Y1, Y4, Y1
-	VBLENDVPS  Y2, Y0, Y1, Y0
+	VBLENDVPS  Y3, Y1, Y2, Y2
+	VCMPPD     $0x11, Y1, Y0, Y1
+	VBLENDVPS  Y1, Y0, Y2, Y0
 	VMOVUPS    Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ       $0x00000020, AX
@@ -20368,24 +20504,24 @@ rest:
 	ADDQ         SI, BX
 	VBROADCASTSD (DI), Y1
 	ADDQ         R8, DI
-	VCMPPD       $0x11, Y1, Y0, Y2
+	VCMPPD       $0x00, Y1, Y0, Y2
+	VANDPS       Y1, Y0, Y3
+	VADDPD       Y1, Y0, Y4
+	VBLENDVPS    Y2, Y3, Y4, Y2
 	VCMPPD       $0x11, Y0, Y1, Y3
-	VCMPPD       $0x00, Y1, Y0, Y4
-	VANDPS       Y1, Y0, Y5
-	VADDPD       Y1, Y0, Y6
-	VBLENDVPS    Y4, Y5, Y6, Y4
-	VBLENDVPS    Y3, Y0, Y4, Y0
-	VBLENDVPS    Y2, Y1, Y0, Y0
+	VBLENDVPS    Y3, Y0, Y2, Y2
+	VCMPPD       $0x11, Y1, Y0, Y0
+	VBLENDVPS    Y0, Y1, Y2, Y0
 	VBROADCASTSD (R9), Y1
 	ADDQ         R10, R9
-	VCMPPD       $0x11, Y1, Y0, Y2
+	VCMPPD       $0x00, Y1, Y0, Y2
+	VORPS        Y1, Y0, Y3
+	VADDPD       Y1, Y0, Y4
+	VBLENDVPS    Y2, Y3, Y4, Y2
 	VCMPPD       $0x11, Y0, Y1, Y3
-	VCMPPD       $0x00, Y1, Y0, Y4
-	VORPS        Y1, Y0, Y5
-	VADDPD       Y1, Y0, Y6
-	VBLENDVPS    Y4, Y5, Y6, Y4
-	VBLENDVPS    Y3, Y1, Y4, Y1
-	VBLENDVPS    Y2, Y0, Y1, Y0
+	VBLENDVPS    Y3, Y1, Y2, Y2
+	VCMPPD       $0x11, Y1, Y0, Y1
+	VBLENDVPS    Y1, Y0, Y2, Y0
 	VMOVSD       X0, (AX)
 	ADDQ         $0x08, AX
 	SUBQ         $0x00000001, CX
@@ -20603,14 +20739,10 @@ several:
 	LEAQ       (DI)(R8*2), DI
 	VMOVUPS    (DI), Y7
 	LEAQ       (DI)(R8*2), DI
-	VCMPPD     $0x11, Y4, Y0, Y8
-	VCMPPD     $0x11, Y5, Y1, Y9
-	VCMPPD     $0x11, Y6, Y2, Y10
-	VCMPPD     $0x11, Y7, Y3, Y11
-	VBLENDVPS  Y8, Y4, Y0, Y0
-	VBLENDVPS  Y9, Y5, Y1, Y1
-	VBLENDVPS  Y10, Y6, Y2, Y2
-	VBLENDVPS  Y11, Y7, Y3, Y3
+	VMAXPD     Y0, Y4, Y0
+	VMAXPD     Y1, Y5, Y1
+	VMAXPD     Y2, Y6, Y2
+	VMAXPD     Y3, Y7, Y3
 	VMOVUPS    Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	VMOVUPS    Y1, 32(AX)
@@ -20633,8 +20765,7 @@ vectors:
 	PREFETCHT0 4096(DI)
 	VMOVUPS    (DI), Y1
 	LEAQ       (DI)(R8*2), DI
-	VCMPPD     $0x11, Y1, Y0, Y2
-	VBLENDVPS  Y2, Y1, Y0, Y0
+	VMAXPD     Y0, Y1, Y0
 	VMOVUPS    Y0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ       $0x00000020, AX
@@ -20653,8 +20784,7 @@ rest:
 	ADDQ         SI, BX
 	VBROADCASTSD (DI), Y1
 	ADDQ         R8, DI
-	VCMPPD       $0x11, Y1, Y0, Y2
-	VBLENDVPS    Y2, Y1, Y0, Y0
+	VMAXPD       Y0, Y1, Y0
 	VMOVSD       X0, (AX)
 	ADDQ         $0x08, AX
 	SUBQ         $0x00000001, CX
@@ -25801,10 +25931,10 @@ row:
 	VMULPS     Y3, Y8, Y8
 	VMULPS     Y4, Y8, Y8
 	VADDPS     Y5, Y8, Y8
-	VCMPPS     $0x11, Y6, Y8, Y9
-	VCMPPS     $0x11, Y8, Y7, Y10
-	VBLENDVPS  Y10, Y7, Y8, Y8
-	VBLENDVPS  Y9, Y6, Y8, Y8
+	VCMPPS     $0x11, Y8, Y7, Y9
+	VBLENDVPS  Y9, Y7, Y8, Y9
+	VCMPPS     $0x11, Y6, Y8, Y8
+	VBLENDVPS  Y8, Y6, Y9, Y8
 	VMOVUPS    Y8, (DI)(R8*4)
 	ADDQ       CX, R8
 	ADDQ       $0x08, BX
@@ -25864,12 +25994,12 @@ row:
 	VMULPS     Y3, Y10, Y10
 	VMULPS     Y4, Y10, Y12
 	VADDPS     Y5, Y12, Y12
-	VCMPPS     $0x12, Y6, Y12, Y13
+	VCMPPS     $0x12, Y12, Y7, Y13
 	VXORPS     Y14, Y14, Y14
-	VCMPPS     $0x12, Y12, Y7, Y12
-	VXORPS     Y14, Y14, Y14
-	VANDNPS    Y11, Y12, Y11
 	VANDNPS    Y11, Y13, Y11
+	VCMPPS     $0x12, Y6, Y12, Y12
+	VXORPS     Y13, Y13, Y13
+	VANDNPS    Y11, Y12, Y11
 	VMULPS     Y10, Y11, Y10
 	VADDPS     Y10, Y8, Y8
 	VMOVAPS    Y8, Y8
@@ -25941,15 +26071,15 @@ row:
 	VMULPS     Y3, Y11, Y11
 	VMULPS     Y4, Y11, Y13
 	VADDPS     Y5, Y13, Y13
-	VCMPPS     $0x12, Y6, Y13, Y14
+	VCMPPS     $0x12, Y13, Y7, Y14
 	VXORPS     Y15, Y15, Y15
-	VCMPPS     $0x12, Y13, Y7, Y13
-	VXORPS     Y15, Y15, Y15
-	VANDNPS    Y12, Y13, Y12
 	VANDNPS    Y12, Y14, Y12
-	VMULPS     Y4, Y12, Y12
+	VCMPPS     $0x12, Y6, Y13, Y13
+	VXORPS     Y14, Y14, Y14
+	VANDNPS    Y12, Y13, Y12
 	VMULPS     Y8, Y11, Y11
 	VADDPS     Y9, Y11, Y11
+	VMULPS     Y4, Y12, Y12
 	VSUBPS     Y11, Y12, Y11
 	VMULPS     Y10, Y11, Y11
 	VMOVUPS    Y11, (R8)(R9*4)
@@ -27042,20 +27172,20 @@ several:
 	PREFETCHT0 4096(DI)
 	VMOVUPS    (DI), Z15
 	LEAQ       (DI)(R8*8), DI
-	VCMPPS     $0x11, Z14, Z0, K1
-	VCMPPS     $0x11, Z15, Z13, K2
-	VCMPPS     $0x11, Z0, Z14, K3
-	VCMPPS     $0x11, Z13, Z15, K4
-	VCMPPS     $0x00, Z14, Z0, K5
-	VCMPPS     $0x00, Z15, Z13, K6
+	VCMPPS     $0x00, Z14, Z0, K1
+	VCMPPS     $0x00, Z15, Z13, K2
 	VANDPS     Z14, Z0, Z16
 	VANDPS     Z15, Z13, Z17
 	VADDPS     Z14, Z0, Z18
 	VADDPS     Z15, Z13, Z19
-	VBLENDMPS  Z16, Z18, K5, Z1
-	VBLENDMPS  Z17, Z19, K6, Z2
-	VBLENDMPS  Z0, Z1, K3, Z3
-	VBLENDMPS  Z13, Z2, K4, Z4
+	VBLENDMPS  Z16, Z18, K1, Z1
+	VBLENDMPS  Z17, Z19, K2, Z2
+	VCMPPS     $0x11, Z0, Z14, K1
+	VCMPPS     $0x11, Z13, Z15, K2
+	VBLENDMPS  Z0, Z1, K1, Z3
+	VBLENDMPS  Z13, Z2, K2, Z4
+	VCMPPS     $0x11, Z14, Z0, K1
+	VCMPPS     $0x11, Z15, Z13, K2
 	VBLENDMPS  Z14, Z3, K1, Z5
 	VBLENDMPS  Z15, Z4, K2, Z6
 	VMOVUPS    Z5, (AX)
@@ -27078,13 +27208,13 @@ vectors:
 	PREFETCHT0 4096(DI)
 	VMOVUPS    (DI), Z1
 	LEAQ       (DI)(R8*8), DI
-	VCMPPS     $0x11, Z1, Z0, K1
-	VCMPPS     $0x11, Z0, Z1, K2
-	VCMPPS     $0x00, Z1, Z0, K3
+	VCMPPS     $0x00, Z1, Z0, K1
 	VANDPS     Z1, Z0, Z2
 	VADDPS     Z1, Z0, Z3
-	VBLENDMPS  Z2, Z3, K3, Z7
-	VBLENDMPS  Z0, Z7, K2, Z8
+	VBLENDMPS  Z2, Z3, K1, Z7
+	VCMPPS     $0x11, Z0, Z1, K1
+	VBLENDMPS  Z0, Z7, K1, Z8
+	VCMPPS     $0x11, Z1, Z0, K1
 	VBLENDMPS  Z1, Z8, K1, Z9
 	VMOVUPS    Z9, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
@@ -27103,13 +27233,13 @@ vectorsDone:
 	VMOVUPS   (BX), K1, Z0
 	VXORPS    Z1, Z1, Z1
 	VMOVUPS   (DI), K1, Z1
-	VCMPPS    $0x11, Z1, Z0, K2
-	VCMPPS    $0x11, Z0, Z1, K3
-	VCMPPS    $0x00, Z1, Z0, K4
+	VCMPPS    $0x00, Z1, Z0, K2
 	VANDPS    Z1, Z0, Z2
 	VADDPS    Z1, Z0, Z3
-	VBLENDMPS Z2, Z3, K4, Z10
-	VBLENDMPS Z0, Z10, K3, Z11
+	VBLENDMPS Z2, Z3, K2, Z10
+	VCMPPS    $0x11, Z0, Z1, K2
+	VBLENDMPS Z0, Z10, K2, Z11
+	VCMPPS    $0x11, Z1, Z0, K2
 	VBLENDMPS Z1, Z11, K2, Z12
 	VMOVUPS   Z12, K1, (AX)
 
@@ -27163,20 +27293,20 @@ several:
 	PREFETCHT0 4096(DI)
 	VMOVUPS    (DI), Z15
 	LEAQ       (DI)(R8*8), DI
-	VCMPPS     $0x11, Z14, Z0, K1
-	VCMPPS     $0x11, Z15, Z13, K2
-	VCMPPS     $0x11, Z0, Z14, K3
-	VCMPPS     $0x11, Z13, Z15, K4
-	VCMPPS     $0x00, Z14, Z0, K5
-	VCMPPS     $0x00, Z15, Z13, K6
+	VCMPPS     $0x00, Z14, Z0, K1
+	VCMPPS     $0x00, Z15, Z13, K2
 	VORPS      Z14, Z0, Z16
 	VORPS      Z15, Z13, Z17
 	VADDPS     Z14, Z0, Z18
 	VADDPS     Z15, Z13, Z19
-	VBLENDMPS  Z16, Z18, K5, Z1
-	VBLENDMPS  Z17, Z19, K6, Z2
-	VBLENDMPS  Z14, Z1, K3, Z3
-	VBLENDMPS  Z15, Z2, K4, Z4
+	VBLENDMPS  Z16, Z18, K1, Z1
+	VBLENDMPS  Z17, Z19, K2, Z2
+	VCMPPS     $0x11, Z0, Z14, K1
+	VCMPPS     $0x11, Z13, Z15, K2
+	VBLENDMPS  Z14, Z1, K1, Z3
+	VBLENDMPS  Z15, Z2, K2, Z4
+	VCMPPS     $0x11, Z14, Z0, K1
+	VCMPPS     $0x11, Z15, Z13, K2
 	VBLENDMPS  Z0, Z3, K1, Z5
 	VBLENDMPS  Z13, Z4, K2, Z6
 	VMOVUPS    Z5, (AX)
@@ -27199,13 +27329,13 @@ vectors:
 	PREFETCHT0 4096(DI)
 	VMOVUPS    (DI), Z1
 	LEAQ       (DI)(R8*8), DI
-	VCMPPS     $0x11, Z1, Z0, K1
-	VCMPPS     $0x11, Z0, Z1, K2
-	VCMPPS     $0x00, Z1, Z0, K3
+	VCMPPS     $0x00, Z1, Z0, K1
 	VORPS      Z1, Z0, Z2
 	VADDPS     Z1, Z0, Z3
-	VBLENDMPS  Z2, Z3, K3, Z7
-	VBLENDMPS  Z1, Z7, K2, Z8
+	VBLENDMPS  Z2, Z3, K1, Z7
+	VCMPPS     $0x11, Z0, Z1, K1
+	VBLENDMPS  Z1, Z7, K1, Z8
+	VCMPPS     $0x11, Z1, Z0, K1
 	VBLENDMPS  Z0, Z8, K1, Z9
 	VMOVUPS    Z9, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
@@ -27224,13 +27354,13 @@ vectorsDone:
 	VMOVUPS   (BX), K1, Z0
 	VXORPS    Z1, Z1, Z1
 	VMOVUPS   (DI), K1, Z1
-	VCMPPS    $0x11, Z1, Z0, K2
-	VCMPPS    $0x11, Z0, Z1, K3
-	VCMPPS    $0x00, Z1, Z0, K4
+	VCMPPS    $0x00, Z1, Z0, K2
 	VORPS     Z1, Z0, Z2
 	VADDPS    Z1, Z0, Z3
-	VBLENDMPS Z2, Z3, K4, Z10
-	VBLENDMPS Z1, Z10, K3, Z11
+	VBLENDMPS Z2, Z3, K2, Z10
+	VCMPPS    $0x11, Z0, Z1, K2
+	VBLENDMPS Z1, Z10, K2, Z11
+	VCMPPS    $0x11, Z1, Z0, K2
 	VBLENDMPS Z0, Z11, K2, Z12
 	VMOVUPS   Z12, K1, (AX)
 
@@ -27404,36 +27534,36 @@ cReady:
 	JL   severalDone
 
 several:
-	PREFETCHT0   4096(BX)
-	VMOVUPS      (BX), Z0
-	LEAQ         (BX)(SI*8), BX
-	PREFETCHT0   4096(BX)
-	VMOVUPS      (BX), Z1
-	LEAQ         (BX)(SI*8), BX
-	PREFETCHT0   4096(DI)
-	VMOVUPS      (DI), Z2
-	LEAQ         (DI)(R8*8), DI
-	PREFETCHT0   4096(DI)
-	VMOVUPS      (DI), Z3
-	LEAQ         (DI)(R8*8), DI
-	VMULPS       Z2, Z0, Z0
-	VMULPS       Z3, Z1, Z1
+	VBROADCASTSS const3f800000<>+0(SB), Z0
+	PREFETCHT0   4096(R9)
+	VMOVUPS      (R9), Z1
+	LEAQ         (R9)(R10*8), R9
 	PREFETCHT0   4096(R9)
 	VMOVUPS      (R9), Z2
 	LEAQ         (R9)(R10*8), R9
-	PREFETCHT0   4096(R9)
-	VMOVUPS      (R9), Z3
-	LEAQ         (R9)(R10*8), R9
-	VBROADCASTSS const3f800000<>+0(SB), Z4
-	VSUBPS       Z2, Z4, Z5
-	VSUBPS       Z3, Z4, Z4
-	VMULPS       Z5, Z2, Z2
-	VMULPS       Z4, Z3, Z3
-	VMULPS       Z2, Z0, Z0
+	VSUBPS       Z1, Z0, Z3
+	VSUBPS       Z2, Z0, Z0
 	VMULPS       Z3, Z1, Z1
-	VMOVUPS      Z0, (AX)
+	VMULPS       Z0, Z2, Z0
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z2
+	LEAQ         (BX)(SI*8), BX
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z3
+	LEAQ         (BX)(SI*8), BX
+	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Z4
+	LEAQ         (DI)(R8*8), DI
+	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Z5
+	LEAQ         (DI)(R8*8), DI
+	VMULPS       Z4, Z2, Z2
+	VMULPS       Z5, Z3, Z3
+	VMULPS       Z1, Z2, Z1
+	VMULPS       Z0, Z3, Z0
+	VMOVUPS      Z1, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	VMOVUPS      Z1, 64(AX)
+	VMOVUPS      Z0, 64(AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
 	ADDQ         $0x00000080, AX
 	SUBQ         $0x00000020, CX
@@ -27445,20 +27575,20 @@ severalDone:
 	JL   vectorsDone
 
 vectors:
-	PREFETCHT0   4096(BX)
-	VMOVUPS      (BX), Z0
-	LEAQ         (BX)(SI*8), BX
-	PREFETCHT0   4096(DI)
-	VMOVUPS      (DI), Z1
-	LEAQ         (DI)(R8*8), DI
-	VMULPS       Z1, Z0, Z0
+	VBROADCASTSS const3f800000<>+0(SB), Z0
 	PREFETCHT0   4096(R9)
 	VMOVUPS      (R9), Z1
 	LEAQ         (R9)(R10*8), R9
-	VBROADCASTSS const3f800000<>+0(SB), Z2
-	VSUBPS       Z1, Z2, Z2
+	VSUBPS       Z1, Z0, Z0
+	VMULPS       Z0, Z1, Z0
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z1
+	LEAQ         (BX)(SI*8), BX
+	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Z2
+	LEAQ         (DI)(R8*8), DI
 	VMULPS       Z2, Z1, Z1
-	VMULPS       Z1, Z0, Z0
+	VMULPS       Z0, Z1, Z0
 	VMOVUPS      Z0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ         $0x00000040, AX
@@ -27472,17 +27602,17 @@ vectorsDone:
 	MOVQ         $-1, DX
 	BZHIQ        CX, DX, DX
 	KMOVW        DX, K1
-	VXORPS       Z0, Z0, Z0
-	VMOVUPS      (BX), K1, Z0
-	VXORPS       Z1, Z1, Z1
-	VMOVUPS      (DI), K1, Z1
-	VMULPS       Z1, Z0, Z0
+	VBROADCASTSS const3f800000<>+0(SB), Z0
 	VXORPS       Z1, Z1, Z1
 	VMOVUPS      (R9), K1, Z1
-	VBROADCASTSS const3f800000<>+0(SB), Z2
-	VSUBPS       Z1, Z2, Z2
+	VSUBPS       Z1, Z0, Z0
+	VMULPS       Z0, Z1, Z0
+	VXORPS       Z1, Z1, Z1
+	VMOVUPS      (BX), K1, Z1
+	VXORPS       Z2, Z2, Z2
+	VMOVUPS      (DI), K1, Z2
 	VMULPS       Z2, Z1, Z1
-	VMULPS       Z1, Z0, Z0
+	VMULPS       Z0, Z1, Z0
 	VMOVUPS      Z0, K1, (AX)
 
 done:
@@ -27535,33 +27665,33 @@ cReady:
 	JL   severalDone
 
 several:
-	PREFETCHT0   4096(BX)
-	VMOVUPS      (BX), Z0
-	LEAQ         (BX)(SI*8), BX
-	PREFETCHT0   4096(BX)
-	VMOVUPS      (BX), Z1
-	LEAQ         (BX)(SI*8), BX
-	PREFETCHT0   4096(DI)
-	VMOVUPS      (DI), Z2
-	LEAQ         (DI)(R8*8), DI
-	PREFETCHT0   4096(DI)
-	VMOVUPS      (DI), Z3
-	LEAQ         (DI)(R8*8), DI
-	VMULPS       Z2, Z0, Z0
-	VMULPS       Z3, Z1, Z1
+	PREFETCHT0   4096(R9)
+	VMOVUPS      (R9), Z0
+	LEAQ         (R9)(R10*8), R9
+	PREFETCHT0   4096(R9)
+	VMOVUPS      (R9), Z1
+	LEAQ         (R9)(R10*8), R9
+	VMULPS       Z0, Z0, Z0
+	VMULPS       Z1, Z1, Z1
 	VBROADCASTSS const3f800000<>+0(SB), Z2
-	PREFETCHT0   4096(R9)
-	VMOVUPS      (R9), Z3
-	LEAQ         (R9)(R10*8), R9
-	PREFETCHT0   4096(R9)
-	VMOVUPS      (R9), Z4
-	LEAQ         (R9)(R10*8), R9
-	VMULPS       Z3, Z3, Z3
-	VMULPS       Z4, Z4, Z4
-	VSUBPS       Z3, Z2, Z3
-	VSUBPS       Z4, Z2, Z2
-	VMULPS       Z3, Z0, Z0
-	VMULPS       Z2, Z1, Z1
+	VSUBPS       Z0, Z2, Z0
+	VSUBPS       Z1, Z2, Z1
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z2
+	LEAQ         (BX)(SI*8), BX
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z3
+	LEAQ         (BX)(SI*8), BX
+	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Z4
+	LEAQ         (DI)(R8*8), DI
+	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Z5
+	LEAQ         (DI)(R8*8), DI
+	VMULPS       Z4, Z2, Z2
+	VMULPS       Z5, Z3, Z3
+	VMULPS       Z0, Z2, Z0
+	VMULPS       Z1, Z3, Z1
 	VMOVUPS      Z0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	VMOVUPS      Z1, 64(AX)
@@ -27576,20 +27706,20 @@ severalDone:
 	JL   vectorsDone
 
 vectors:
+	PREFETCHT0   4096(R9)
+	VMOVUPS      (R9), Z0
+	LEAQ         (R9)(R10*8), R9
+	VMULPS       Z0, Z0, Z0
+	VBROADCASTSS const3f800000<>+0(SB), Z1
+	VSUBPS       Z0, Z1, Z0
 	PREFETCHT0   4096(BX)
-	VMOVUPS      (BX), Z0
+	VMOVUPS      (BX), Z1
 	LEAQ         (BX)(SI*8), BX
 	PREFETCHT0   4096(DI)
-	VMOVUPS      (DI), Z1
+	VMOVUPS      (DI), Z2
 	LEAQ         (DI)(R8*8), DI
-	VMULPS       Z1, Z0, Z0
-	VBROADCASTSS const3f800000<>+0(SB), Z1
-	PREFETCHT0   4096(R9)
-	VMOVUPS      (R9), Z2
-	LEAQ         (R9)(R10*8), R9
-	VMULPS       Z2, Z2, Z2
-	VSUBPS       Z2, Z1, Z1
-	VMULPS       Z1, Z0, Z0
+	VMULPS       Z2, Z1, Z1
+	VMULPS       Z0, Z1, Z0
 	VMOVUPS      Z0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ         $0x00000040, AX
@@ -27604,16 +27734,16 @@ vectorsDone:
 	BZHIQ        CX, DX, DX
 	KMOVW        DX, K1
 	VXORPS       Z0, Z0, Z0
-	VMOVUPS      (BX), K1, Z0
-	VXORPS       Z1, Z1, Z1
-	VMOVUPS      (DI), K1, Z1
-	VMULPS       Z1, Z0, Z0
+	VMOVUPS      (R9), K1, Z0
+	VMULPS       Z0, Z0, Z0
 	VBROADCASTSS const3f800000<>+0(SB), Z1
+	VSUBPS       Z0, Z1, Z0
+	VXORPS       Z1, Z1, Z1
+	VMOVUPS      (BX), K1, Z1
 	VXORPS       Z2, Z2, Z2
-	VMOVUPS      (R9), K1, Z2
-	VMULPS       Z2, Z2, Z2
-	VSUBPS       Z2, Z1, Z1
-	VMULPS       Z1, Z0, Z0
+	VMOVUPS      (DI), K1, Z2
+	VMULPS       Z2, Z1, Z1
+	VMULPS       Z0, Z1, Z0
 	VMOVUPS      Z0, K1, (AX)
 
 done:
@@ -27979,22 +28109,20 @@ several:
 	VMOVUPS      (BX), Z0
 	LEAQ         (BX)(SI*8), BX
 	PREFETCHT0   4096(BX)
-	VMOVUPS      (BX), Z9
+	VMOVUPS      (BX), Z5
 	LEAQ         (BX)(SI*8), BX
-	VXORPS       Z10, Z10, Z10
-	VCMPPS       $0x11, Z10, Z0, K1
-	VCMPPS       $0x11, Z10, Z9, K2
-	VXORPS       Z10, Z10, Z10
-	VBROADCASTSS const40c00000<>+0(SB), Z11
-	VCMPPS       $0x11, Z0, Z11, K3
-	VCMPPS       $0x11, Z9, Z11, K4
-	VBLENDMPS    Z11, Z0, K3, Z1
-	VBLENDMPS    Z11, Z9, K4, Z2
-	VBLENDMPS    Z10, Z1, K1, Z3
-	VBLENDMPS    Z10, Z2, K2, Z4
-	VMOVUPS      Z3, (AX)
+	VXORPS       Z6, Z6, Z6
+	VCMPPS       $0x11, Z6, Z0, K1
+	VCMPPS       $0x11, Z6, Z5, K2
+	VBROADCASTSS const40c00000<>+0(SB), Z6
+	VMINPS       Z0, Z6, Z0
+	VMINPS       Z5, Z6, Z5
+	VXORPS       Z6, Z6, Z6
+	VBLENDMPS    Z6, Z0, K1, Z1
+	VBLENDMPS    Z6, Z5, K2, Z2
+	VMOVUPS      Z1, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	VMOVUPS      Z4, 64(AX)
+	VMOVUPS      Z2, 64(AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
 	ADDQ         $0x00000080, AX
 	SUBQ         $0x00000020, CX
@@ -28011,12 +28139,11 @@ vectors:
 	LEAQ         (BX)(SI*8), BX
 	VXORPS       Z1, Z1, Z1
 	VCMPPS       $0x11, Z1, Z0, K1
+	VBROADCASTSS const40c00000<>+0(SB), Z1
+	VMINPS       Z0, Z1, Z0
 	VXORPS       Z1, Z1, Z1
-	VBROADCASTSS const40c00000<>+0(SB), Z2
-	VCMPPS       $0x11, Z0, Z2, K2
-	VBLENDMPS    Z2, Z0, K2, Z5
-	VBLENDMPS    Z1, Z5, K1, Z6
-	VMOVUPS      Z6, (AX)
+	VBLENDMPS    Z1, Z0, K1, Z3
+	VMOVUPS      Z3, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, CX
@@ -28033,12 +28160,11 @@ vectorsDone:
 	VMOVUPS      (BX), K1, Z0
 	VXORPS       Z1, Z1, Z1
 	VCMPPS       $0x11, Z1, Z0, K2
+	VBROADCASTSS const40c00000<>+0(SB), Z1
+	VMINPS       Z0, Z1, Z0
 	VXORPS       Z1, Z1, Z1
-	VBROADCASTSS const40c00000<>+0(SB), Z2
-	VCMPPS       $0x11, Z0, Z2, K3
-	VBLENDMPS    Z2, Z0, K3, Z7
-	VBLENDMPS    Z1, Z7, K2, Z8
-	VMOVUPS      Z8, K1, (AX)
+	VBLENDMPS    Z1, Z0, K2, Z4
+	VMOVUPS      Z4, K1, (AX)
 
 done:
 	VZEROUPPER
@@ -28078,30 +28204,30 @@ bReady:
 	JL   severalDone
 
 several:
-	PREFETCHT0   4096(DI)
-	VMOVUPS      (DI), Z0
-	LEAQ         (DI)(R8*8), DI
+	VBROADCASTSS const40c00000<>+0(SB), Z0
 	PREFETCHT0   4096(DI)
 	VMOVUPS      (DI), Z9
 	LEAQ         (DI)(R8*8), DI
-	VXORPS       Z10, Z10, Z10
-	VCMPPS       $0x12, Z10, Z0, K1
-	VCMPPS       $0x12, Z10, Z9, K2
-	VXORPS       Z10, Z10, Z10
-	VBROADCASTSS const40c00000<>+0(SB), Z11
-	VCMPPS       $0x12, Z0, Z11, K3
-	VCMPPS       $0x12, Z9, Z11, K4
+	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Z10
+	LEAQ         (DI)(R8*8), DI
+	VCMPPS       $0x12, Z9, Z0, K1
+	VCMPPS       $0x12, Z10, Z0, K2
 	VXORPS       Z0, Z0, Z0
-	PREFETCHT0   4096(BX)
-	VMOVUPS      (BX), Z9
-	LEAQ         (BX)(SI*8), BX
 	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Z11
 	LEAQ         (BX)(SI*8), BX
-	VBLENDMPS    Z0, Z9, K3, Z1
-	VBLENDMPS    Z0, Z11, K4, Z2
-	VBLENDMPS    Z10, Z1, K1, Z3
-	VBLENDMPS    Z10, Z2, K2, Z4
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z12
+	LEAQ         (BX)(SI*8), BX
+	VBLENDMPS    Z0, Z11, K1, Z1
+	VBLENDMPS    Z0, Z12, K2, Z2
+	VXORPS       Z0, Z0, Z0
+	VCMPPS       $0x12, Z0, Z9, K1
+	VCMPPS       $0x12, Z0, Z10, K2
+	VXORPS       Z0, Z0, Z0
+	VBLENDMPS    Z0, Z1, K1, Z3
+	VBLENDMPS    Z0, Z2, K2, Z4
 	VMOVUPS      Z3, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	VMOVUPS      Z4, 64(AX)
@@ -28116,20 +28242,20 @@ severalDone:
 	JL   vectorsDone
 
 vectors:
+	VBROADCASTSS const40c00000<>+0(SB), Z0
 	PREFETCHT0   4096(DI)
-	VMOVUPS      (DI), Z0
+	VMOVUPS      (DI), Z1
 	LEAQ         (DI)(R8*8), DI
-	VXORPS       Z1, Z1, Z1
 	VCMPPS       $0x12, Z1, Z0, K1
-	VXORPS       Z1, Z1, Z1
-	VBROADCASTSS const40c00000<>+0(SB), Z2
-	VCMPPS       $0x12, Z0, Z2, K2
 	VXORPS       Z0, Z0, Z0
 	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Z2
 	LEAQ         (BX)(SI*8), BX
-	VBLENDMPS    Z0, Z2, K2, Z5
-	VBLENDMPS    Z1, Z5, K1, Z6
+	VBLENDMPS    Z0, Z2, K1, Z5
+	VXORPS       Z0, Z0, Z0
+	VCMPPS       $0x12, Z0, Z1, K1
+	VXORPS       Z0, Z0, Z0
+	VBLENDMPS    Z0, Z5, K1, Z6
 	VMOVUPS      Z6, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ         $0x00000040, AX
@@ -28143,18 +28269,18 @@ vectorsDone:
 	MOVQ         $-1, DX
 	BZHIQ        CX, DX, DX
 	KMOVW        DX, K1
-	VXORPS       Z0, Z0, Z0
-	VMOVUPS      (DI), K1, Z0
+	VBROADCASTSS const40c00000<>+0(SB), Z0
 	VXORPS       Z1, Z1, Z1
+	VMOVUPS      (DI), K1, Z1
 	VCMPPS       $0x12, Z1, Z0, K2
-	VXORPS       Z1, Z1, Z1
-	VBROADCASTSS const40c00000<>+0(SB), Z2
-	VCMPPS       $0x12, Z0, Z2, K3
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z2, Z2, Z2
 	VMOVUPS      (BX), K1, Z2
-	VBLENDMPS    Z0, Z2, K3, Z7
-	VBLENDMPS    Z1, Z7, K2, Z8
+	VBLENDMPS    Z0, Z2, K2, Z7
+	VXORPS       Z0, Z0, Z0
+	VCMPPS       $0x12, Z0, Z1, K2
+	VXORPS       Z0, Z0, Z0
+	VBLENDMPS    Z0, Z7, K2, Z8
 	VMOVUPS      Z8, K1, (AX)
 
 done:
@@ -28274,96 +28400,92 @@ aReady:
 	JL   severalDone
 
 several:
-	VBROADCASTSS const39500d01<>+0(SB), Z0
-	VBROADCASTSS const42b20000<>+0(SB), Z9
 	PREFETCHT0   4096(BX)
-	VMOVUPS      (BX), Z10
+	VMOVUPS      (BX), Z0
 	LEAQ         (BX)(SI*8), BX
 	PREFETCHT0   4096(BX)
-	VMOVUPS      (BX), Z11
+	VMOVUPS      (BX), Z1
 	LEAQ         (BX)(SI*8), BX
-	VBROADCASTSS constc2d00000<>+0(SB), Z12
-	VCMPPS       $0x11, Z12, Z10, K1
-	VCMPPS       $0x11, Z12, Z11, K2
-	VBLENDMPS    Z12, Z10, K1, Z1
-	VBLENDMPS    Z12, Z11, K2, Z2
-	VCMPPS       $0x11, Z1, Z9, K1
-	VCMPPS       $0x11, Z2, Z9, K2
-	VBLENDMPS    Z9, Z1, K1, Z3
-	VBLENDMPS    Z9, Z2, K2, Z4
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Z9
-	VMULPS       Z9, Z3, Z10
-	VMULPS       Z9, Z4, Z9
-	VCVTPS2DQ    Z10, Z10
-	VCVTPS2DQ    Z9, Z9
-	VCVTDQ2PS    Z10, Z11
-	VCVTDQ2PS    Z9, Z12
-	VBROADCASTSS const3f318000<>+0(SB), Z13
-	VMULPS       Z13, Z11, Z14
-	VMULPS       Z13, Z12, Z13
-	VSUBPS       Z14, Z3, Z14
-	VSUBPS       Z13, Z4, Z13
-	VBROADCASTSS constb95e8083<>+0(SB), Z15
-	VMULPS       Z15, Z11, Z11
-	VMULPS       Z15, Z12, Z12
-	VSUBPS       Z11, Z14, Z11
-	VSUBPS       Z12, Z13, Z12
-	VMULPS       Z11, Z0, Z13
-	VMULPS       Z12, Z0, Z0
-	VBROADCASTSS const3ab60b61<>+0(SB), Z14
-	VADDPS       Z14, Z13, Z13
-	VADDPS       Z14, Z0, Z0
-	VMULPS       Z11, Z13, Z13
-	VMULPS       Z12, Z0, Z0
-	VBROADCASTSS const3c088889<>+0(SB), Z14
-	VADDPS       Z14, Z13, Z13
-	VADDPS       Z14, Z0, Z0
-	VMULPS       Z11, Z13, Z13
-	VMULPS       Z12, Z0, Z0
-	VBROADCASTSS const3d2aaaab<>+0(SB), Z14
-	VADDPS       Z14, Z13, Z13
-	VADDPS       Z14, Z0, Z0
-	VMULPS       Z11, Z13, Z13
-	VMULPS       Z12, Z0, Z0
-	VBROADCASTSS const3e2aaaab<>+0(SB), Z14
-	VADDPS       Z14, Z13, Z13
-	VADDPS       Z14, Z0, Z0
-	VMULPS       Z11, Z13, Z13
-	VMULPS       Z12, Z0, Z0
-	VBROADCASTSS const3f000000<>+0(SB), Z14
-	VADDPS       Z14, Z13, Z13
-	VADDPS       Z14, Z0, Z0
-	VMULPS       Z11, Z13, Z13
-	VMULPS       Z12, Z0, Z0
-	VBROADCASTSS const3f800000<>+0(SB), Z14
-	VADDPS       Z14, Z13, Z13
-	VADDPS       Z14, Z0, Z0
-	VMULPS       Z11, Z13, Z11
-	VMULPS       Z12, Z0, Z0
-	VBROADCASTSS const3f800000<>+0(SB), Z12
-	VADDPS       Z12, Z11, Z11
-	VADDPS       Z12, Z0, Z0
-	VPSRAD       $0x01, Z10, Z12
-	VPSRAD       $0x01, Z9, Z13
-	VPSLLD       $0x17, Z12, Z14
-	VPSLLD       $0x17, Z13, Z15
-	VBROADCASTSS const3f800000<>+0(SB), Z16
-	VPADDD       Z16, Z14, Z14
-	VPADDD       Z16, Z15, Z15
-	VMULPS       Z14, Z11, Z11
-	VMULPS       Z15, Z0, Z0
-	VPSUBD       Z12, Z10, Z10
-	VPSUBD       Z13, Z9, Z9
-	VPSLLD       $0x17, Z10, Z10
-	VPSLLD       $0x17, Z9, Z9
-	VBROADCASTSS const3f800000<>+0(SB), Z12
-	VPADDD       Z12, Z10, Z10
-	VPADDD       Z12, Z9, Z9
-	VMULPS       Z10, Z11, Z10
-	VMULPS       Z9, Z0, Z0
-	VMOVUPS      Z10, (AX)
+	VBROADCASTSS constc2d00000<>+0(SB), Z2
+	VMAXPS       Z0, Z2, Z0
+	VMAXPS       Z1, Z2, Z1
+	VBROADCASTSS const42b20000<>+0(SB), Z2
+	VMINPS       Z0, Z2, Z0
+	VMINPS       Z1, Z2, Z1
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z2
+	VMULPS       Z2, Z0, Z3
+	VMULPS       Z2, Z1, Z2
+	VCVTPS2DQ    Z3, Z3
+	VCVTPS2DQ    Z2, Z2
+	VCVTDQ2PS    Z3, Z4
+	VCVTDQ2PS    Z2, Z5
+	VBROADCASTSS const3f318000<>+0(SB), Z6
+	VMULPS       Z6, Z4, Z7
+	VMULPS       Z6, Z5, Z6
+	VSUBPS       Z7, Z0, Z0
+	VSUBPS       Z6, Z1, Z1
+	VBROADCASTSS constb95e8083<>+0(SB), Z6
+	VMULPS       Z6, Z4, Z4
+	VMULPS       Z6, Z5, Z5
+	VSUBPS       Z4, Z0, Z0
+	VSUBPS       Z5, Z1, Z1
+	VBROADCASTSS const39500d01<>+0(SB), Z4
+	VMULPS       Z0, Z4, Z5
+	VMULPS       Z1, Z4, Z4
+	VBROADCASTSS const3ab60b61<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VADDPS       Z6, Z4, Z4
+	VMULPS       Z0, Z5, Z5
+	VMULPS       Z1, Z4, Z4
+	VBROADCASTSS const3c088889<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VADDPS       Z6, Z4, Z4
+	VMULPS       Z0, Z5, Z5
+	VMULPS       Z1, Z4, Z4
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VADDPS       Z6, Z4, Z4
+	VMULPS       Z0, Z5, Z5
+	VMULPS       Z1, Z4, Z4
+	VBROADCASTSS const3e2aaaab<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VADDPS       Z6, Z4, Z4
+	VMULPS       Z0, Z5, Z5
+	VMULPS       Z1, Z4, Z4
+	VBROADCASTSS const3f000000<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VADDPS       Z6, Z4, Z4
+	VMULPS       Z0, Z5, Z5
+	VMULPS       Z1, Z4, Z4
+	VBROADCASTSS const3f800000<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VADDPS       Z6, Z4, Z4
+	VMULPS       Z0, Z5, Z0
+	VMULPS       Z1, Z4, Z1
+	VBROADCASTSS const3f800000<>+0(SB), Z4
+	VADDPS       Z4, Z0, Z0
+	VADDPS       Z4, Z1, Z1
+	VPSRAD       $0x01, Z3, Z4
+	VPSRAD       $0x01, Z2, Z5
+	VPSLLD       $0x17, Z4, Z6
+	VPSLLD       $0x17, Z5, Z7
+	VBROADCASTSS const3f800000<>+0(SB), Z8
+	VPADDD       Z8, Z6, Z6
+	VPADDD       Z8, Z7, Z7
+	VMULPS       Z6, Z0, Z0
+	VMULPS       Z7, Z1, Z1
+	VPSUBD       Z4, Z3, Z3
+	VPSUBD       Z5, Z2, Z2
+	VPSLLD       $0x17, Z3, Z3
+	VPSLLD       $0x17, Z2, Z2
+	VBROADCASTSS const3f800000<>+0(SB), Z4
+	VPADDD       Z4, Z3, Z3
+	VPADDD       Z4, Z2, Z2
+	VMULPS       Z3, Z0, Z0
+	VMULPS       Z2, Z1, Z1
+	VMOVUPS      Z0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	VMOVUPS      Z0, 64(AX)
+	VMOVUPS      Z1, 64(AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
 	ADDQ         $0x00000080, AX
 	SUBQ         $0x00000020, CX
@@ -28375,45 +28497,43 @@ severalDone:
 	JL   vectorsDone
 
 vectors:
-	VBROADCASTSS const39500d01<>+0(SB), Z0
-	VBROADCASTSS const42b20000<>+0(SB), Z1
 	PREFETCHT0   4096(BX)
-	VMOVUPS      (BX), Z2
+	VMOVUPS      (BX), Z0
 	LEAQ         (BX)(SI*8), BX
-	VBROADCASTSS constc2d00000<>+0(SB), Z3
-	VCMPPS       $0x11, Z3, Z2, K1
-	VBLENDMPS    Z3, Z2, K1, Z5
-	VCMPPS       $0x11, Z5, Z1, K1
-	VBLENDMPS    Z1, Z5, K1, Z6
+	VBROADCASTSS constc2d00000<>+0(SB), Z1
+	VMAXPS       Z0, Z1, Z0
+	VBROADCASTSS const42b20000<>+0(SB), Z1
+	VMINPS       Z0, Z1, Z0
 	VBROADCASTSS const3fb8aa3b<>+0(SB), Z1
-	VMULPS       Z1, Z6, Z1
+	VMULPS       Z1, Z0, Z1
 	VCVTPS2DQ    Z1, Z1
 	VCVTDQ2PS    Z1, Z2
 	VBROADCASTSS const3f318000<>+0(SB), Z3
 	VMULPS       Z3, Z2, Z3
-	VSUBPS       Z3, Z6, Z3
-	VBROADCASTSS constb95e8083<>+0(SB), Z4
-	VMULPS       Z4, Z2, Z2
-	VSUBPS       Z2, Z3, Z2
-	VMULPS       Z2, Z0, Z0
+	VSUBPS       Z3, Z0, Z0
+	VBROADCASTSS constb95e8083<>+0(SB), Z3
+	VMULPS       Z3, Z2, Z2
+	VSUBPS       Z2, Z0, Z0
+	VBROADCASTSS const39500d01<>+0(SB), Z2
+	VMULPS       Z0, Z2, Z2
 	VBROADCASTSS const3ab60b61<>+0(SB), Z3
-	VADDPS       Z3, Z0, Z0
-	VMULPS       Z2, Z0, Z0
+	VADDPS       Z3, Z2, Z2
+	VMULPS       Z0, Z2, Z2
 	VBROADCASTSS const3c088889<>+0(SB), Z3
-	VADDPS       Z3, Z0, Z0
-	VMULPS       Z2, Z0, Z0
+	VADDPS       Z3, Z2, Z2
+	VMULPS       Z0, Z2, Z2
 	VBROADCASTSS const3d2aaaab<>+0(SB), Z3
-	VADDPS       Z3, Z0, Z0
-	VMULPS       Z2, Z0, Z0
+	VADDPS       Z3, Z2, Z2
+	VMULPS       Z0, Z2, Z2
 	VBROADCASTSS const3e2aaaab<>+0(SB), Z3
-	VADDPS       Z3, Z0, Z0
-	VMULPS       Z2, Z0, Z0
+	VADDPS       Z3, Z2, Z2
+	VMULPS       Z0, Z2, Z2
 	VBROADCASTSS const3f000000<>+0(SB), Z3
-	VADDPS       Z3, Z0, Z0
-	VMULPS       Z2, Z0, Z0
+	VADDPS       Z3, Z2, Z2
+	VMULPS       Z0, Z2, Z2
 	VBROADCASTSS const3f800000<>+0(SB), Z3
-	VADDPS       Z3, Z0, Z0
-	VMULPS       Z2, Z0, Z0
+	VADDPS       Z3, Z2, Z2
+	VMULPS       Z0, Z2, Z0
 	VBROADCASTSS const3f800000<>+0(SB), Z2
 	VADDPS       Z2, Z0, Z0
 	VPSRAD       $0x01, Z1, Z2
@@ -28439,44 +28559,42 @@ vectorsDone:
 	MOVQ         $-1, DX
 	BZHIQ        CX, DX, DX
 	KMOVW        DX, K1
-	VBROADCASTSS const39500d01<>+0(SB), Z0
+	VXORPS       Z0, Z0, Z0
+	VMOVUPS      (BX), K1, Z0
+	VBROADCASTSS constc2d00000<>+0(SB), Z1
+	VMAXPS       Z0, Z1, Z0
 	VBROADCASTSS const42b20000<>+0(SB), Z1
-	VXORPS       Z2, Z2, Z2
-	VMOVUPS      (BX), K1, Z2
-	VBROADCASTSS constc2d00000<>+0(SB), Z3
-	VCMPPS       $0x11, Z3, Z2, K2
-	VBLENDMPS    Z3, Z2, K2, Z7
-	VCMPPS       $0x11, Z7, Z1, K2
-	VBLENDMPS    Z1, Z7, K2, Z8
+	VMINPS       Z0, Z1, Z0
 	VBROADCASTSS const3fb8aa3b<>+0(SB), Z1
-	VMULPS       Z1, Z8, Z1
+	VMULPS       Z1, Z0, Z1
 	VCVTPS2DQ    Z1, Z1
 	VCVTDQ2PS    Z1, Z2
 	VBROADCASTSS const3f318000<>+0(SB), Z3
 	VMULPS       Z3, Z2, Z3
-	VSUBPS       Z3, Z8, Z3
-	VBROADCASTSS constb95e8083<>+0(SB), Z4
-	VMULPS       Z4, Z2, Z2
-	VSUBPS       Z2, Z3, Z2
-	VMULPS       Z2, Z0, Z0
+	VSUBPS       Z3, Z0, Z0
+	VBROADCASTSS constb95e8083<>+0(SB), Z3
+	VMULPS       Z3, Z2, Z2
+	VSUBPS       Z2, Z0, Z0
+	VBROADCASTSS const39500d01<>+0(SB), Z2
+	VMULPS       Z0, Z2, Z2
 	VBROADCASTSS const3ab60b61<>+0(SB), Z3
-	VADDPS       Z3, Z0, Z0
-	VMULPS       Z2, Z0, Z0
+	VADDPS       Z3, Z2, Z2
+	VMULPS       Z0, Z2, Z2
 	VBROADCASTSS const3c088889<>+0(SB), Z3
-	VADDPS       Z3, Z0, Z0
-	VMULPS       Z2, Z0, Z0
+	VADDPS       Z3, Z2, Z2
+	VMULPS       Z0, Z2, Z2
 	VBROADCASTSS const3d2aaaab<>+0(SB), Z3
-	VADDPS       Z3, Z0, Z0
-	VMULPS       Z2, Z0, Z0
+	VADDPS       Z3, Z2, Z2
+	VMULPS       Z0, Z2, Z2
 	VBROADCASTSS const3e2aaaab<>+0(SB), Z3
-	VADDPS       Z3, Z0, Z0
-	VMULPS       Z2, Z0, Z0
+	VADDPS       Z3, Z2, Z2
+	VMULPS       Z0, Z2, Z2
 	VBROADCASTSS const3f000000<>+0(SB), Z3
-	VADDPS       Z3, Z0, Z0
-	VMULPS       Z2, Z0, Z0
+	VADDPS       Z3, Z2, Z2
+	VMULPS       Z0, Z2, Z2
 	VBROADCASTSS const3f800000<>+0(SB), Z3
-	VADDPS       Z3, Z0, Z0
-	VMULPS       Z2, Z0, Z0
+	VADDPS       Z3, Z2, Z2
+	VMULPS       Z0, Z2, Z0
 	VBROADCASTSS const3f800000<>+0(SB), Z2
 	VADDPS       Z2, Z0, Z0
 	VPSRAD       $0x01, Z1, Z2
@@ -28521,108 +28639,104 @@ several:
 	VMOVUPS      (BX), Z0
 	LEAQ         (BX)(SI*8), BX
 	PREFETCHT0   4096(BX)
-	VMOVUPS      (BX), Z13
+	VMOVUPS      (BX), Z5
 	LEAQ         (BX)(SI*8), BX
-	VXORPS       Z14, Z14, Z14
-	VCMPPS       $0x11, Z14, Z0, K1
-	VCMPPS       $0x11, Z14, Z13, K2
-	VBROADCASTSS const39500d01<>+0(SB), Z14
-	VBROADCASTSS const42b20000<>+0(SB), Z15
-	VBROADCASTSS const80000000<>+0(SB), Z16
-	VANDPS       Z16, Z0, Z17
-	VANDPS       Z16, Z13, Z16
-	VXORPS       Z17, Z0, Z0
-	VXORPS       Z16, Z13, Z13
-	VBROADCASTSS const80000000<>+0(SB), Z16
-	VXORPS       Z16, Z0, Z0
-	VXORPS       Z16, Z13, Z13
-	VBROADCASTSS constc2d00000<>+0(SB), Z16
-	VCMPPS       $0x11, Z16, Z0, K3
-	VCMPPS       $0x11, Z16, Z13, K4
-	VBLENDMPS    Z16, Z0, K3, Z1
-	VBLENDMPS    Z16, Z13, K4, Z2
-	VCMPPS       $0x11, Z1, Z15, K3
-	VCMPPS       $0x11, Z2, Z15, K4
-	VBLENDMPS    Z15, Z1, K3, Z3
-	VBLENDMPS    Z15, Z2, K4, Z4
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Z0
-	VMULPS       Z0, Z3, Z13
-	VMULPS       Z0, Z4, Z0
-	VCVTPS2DQ    Z13, Z13
-	VCVTPS2DQ    Z0, Z0
-	VCVTDQ2PS    Z13, Z15
-	VCVTDQ2PS    Z0, Z16
-	VBROADCASTSS const3f318000<>+0(SB), Z17
-	VMULPS       Z17, Z15, Z18
-	VMULPS       Z17, Z16, Z17
-	VSUBPS       Z18, Z3, Z18
-	VSUBPS       Z17, Z4, Z17
-	VBROADCASTSS constb95e8083<>+0(SB), Z19
-	VMULPS       Z19, Z15, Z15
-	VMULPS       Z19, Z16, Z16
-	VSUBPS       Z15, Z18, Z15
-	VSUBPS       Z16, Z17, Z16
-	VMULPS       Z15, Z14, Z17
-	VMULPS       Z16, Z14, Z14
-	VBROADCASTSS const3ab60b61<>+0(SB), Z18
-	VADDPS       Z18, Z17, Z17
-	VADDPS       Z18, Z14, Z14
-	VMULPS       Z15, Z17, Z17
-	VMULPS       Z16, Z14, Z14
-	VBROADCASTSS const3c088889<>+0(SB), Z18
-	VADDPS       Z18, Z17, Z17
-	VADDPS       Z18, Z14, Z14
-	VMULPS       Z15, Z17, Z17
-	VMULPS       Z16, Z14, Z14
-	VBROADCASTSS const3d2aaaab<>+0(SB), Z18
-	VADDPS       Z18, Z17, Z17
-	VADDPS       Z18, Z14, Z14
-	VMULPS       Z15, Z17, Z17
-	VMULPS       Z16, Z14, Z14
-	VBROADCASTSS const3e2aaaab<>+0(SB), Z18
-	VADDPS       Z18, Z17, Z17
-	VADDPS       Z18, Z14, Z14
-	VMULPS       Z15, Z17, Z17
-	VMULPS       Z16, Z14, Z14
-	VBROADCASTSS const3f000000<>+0(SB), Z18
-	VADDPS       Z18, Z17, Z17
-	VADDPS       Z18, Z14, Z14
-	VMULPS       Z15, Z17, Z17
-	VMULPS       Z16, Z14, Z14
-	VBROADCASTSS const3f800000<>+0(SB), Z18
-	VADDPS       Z18, Z17, Z17
-	VADDPS       Z18, Z14, Z14
-	VMULPS       Z15, Z17, Z15
-	VMULPS       Z16, Z14, Z14
-	VBROADCASTSS const3f800000<>+0(SB), Z16
-	VADDPS       Z16, Z15, Z15
-	VADDPS       Z16, Z14, Z14
-	VPSRAD       $0x01, Z13, Z16
-	VPSRAD       $0x01, Z0, Z17
-	VPSLLD       $0x17, Z16, Z18
-	VPSLLD       $0x17, Z17, Z19
-	VBROADCASTSS const3f800000<>+0(SB), Z20
-	VPADDD       Z20, Z18, Z18
-	VPADDD       Z20, Z19, Z19
-	VMULPS       Z18, Z15, Z15
-	VMULPS       Z19, Z14, Z14
-	VPSUBD       Z16, Z13, Z13
-	VPSUBD       Z17, Z0, Z0
-	VPSLLD       $0x17, Z13, Z13
-	VPSLLD       $0x17, Z0, Z0
-	VBROADCASTSS const3f800000<>+0(SB), Z16
-	VPADDD       Z16, Z13, Z13
-	VPADDD       Z16, Z0, Z0
-	VMULPS       Z13, Z15, Z13
-	VMULPS       Z0, Z14, Z0
+	VBROADCASTSS const80000000<>+0(SB), Z6
+	VANDPS       Z6, Z0, Z7
+	VANDPS       Z6, Z5, Z6
+	VXORPS       Z7, Z0, Z7
+	VXORPS       Z6, Z5, Z6
+	VBROADCASTSS const80000000<>+0(SB), Z8
+	VXORPS       Z8, Z7, Z7
+	VXORPS       Z8, Z6, Z6
+	VBROADCASTSS constc2d00000<>+0(SB), Z8
+	VMAXPS       Z7, Z8, Z7
+	VMAXPS       Z6, Z8, Z6
+	VBROADCASTSS const42b20000<>+0(SB), Z8
+	VMINPS       Z7, Z8, Z7
+	VMINPS       Z6, Z8, Z6
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z8
+	VMULPS       Z8, Z7, Z9
+	VMULPS       Z8, Z6, Z8
+	VCVTPS2DQ    Z9, Z9
+	VCVTPS2DQ    Z8, Z8
+	VCVTDQ2PS    Z9, Z10
+	VCVTDQ2PS    Z8, Z11
+	VBROADCASTSS const3f318000<>+0(SB), Z12
+	VMULPS       Z12, Z10, Z13
+	VMULPS       Z12, Z11, Z12
+	VSUBPS       Z13, Z7, Z7
+	VSUBPS       Z12, Z6, Z6
+	VBROADCASTSS constb95e8083<>+0(SB), Z12
+	VMULPS       Z12, Z10, Z10
+	VMULPS       Z12, Z11, Z11
+	VSUBPS       Z10, Z7, Z7
+	VSUBPS       Z11, Z6, Z6
+	VBROADCASTSS const39500d01<>+0(SB), Z10
+	VMULPS       Z7, Z10, Z11
+	VMULPS       Z6, Z10, Z10
+	VBROADCASTSS const3ab60b61<>+0(SB), Z12
+	VADDPS       Z12, Z11, Z11
+	VADDPS       Z12, Z10, Z10
+	VMULPS       Z7, Z11, Z11
+	VMULPS       Z6, Z10, Z10
+	VBROADCASTSS const3c088889<>+0(SB), Z12
+	VADDPS       Z12, Z11, Z11
+	VADDPS       Z12, Z10, Z10
+	VMULPS       Z7, Z11, Z11
+	VMULPS       Z6, Z10, Z10
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z12
+	VADDPS       Z12, Z11, Z11
+	VADDPS       Z12, Z10, Z10
+	VMULPS       Z7, Z11, Z11
+	VMULPS       Z6, Z10, Z10
+	VBROADCASTSS const3e2aaaab<>+0(SB), Z12
+	VADDPS       Z12, Z11, Z11
+	VADDPS       Z12, Z10, Z10
+	VMULPS       Z7, Z11, Z11
+	VMULPS       Z6, Z10, Z10
+	VBROADCASTSS const3f000000<>+0(SB), Z12
+	VADDPS       Z12, Z11, Z11
+	VADDPS       Z12, Z10, Z10
+	VMULPS       Z7, Z11, Z11
+	VMULPS       Z6, Z10, Z10
+	VBROADCASTSS const3f800000<>+0(SB), Z12
+	VADDPS       Z12, Z11, Z11
+	VADDPS       Z12, Z10, Z10
+	VMULPS       Z7, Z11, Z7
+	VMULPS       Z6, Z10, Z6
+	VBROADCASTSS const3f800000<>+0(SB), Z10
+	VADDPS       Z10, Z7, Z7
+	VADDPS       Z10, Z6, Z6
+	VPSRAD       $0x01, Z9, Z10
+	VPSRAD       $0x01, Z8, Z11
+	VPSLLD       $0x17, Z10, Z12
+	VPSLLD       $0x17, Z11, Z13
 	VBROADCASTSS const3f800000<>+0(SB), Z14
-	VBLENDMPS    Z13, Z14, K1, Z5
-	VBLENDMPS    Z0, Z14, K2, Z6
-	VADDPS       Z13, Z14, Z13
-	VADDPS       Z0, Z14, Z0
-	VDIVPS       Z13, Z5, Z13
-	VDIVPS       Z0, Z6, Z0
-	VMOVUPS      Z13, (AX)
+	VPADDD       Z14, Z12, Z12
+	VPADDD       Z14, Z13, Z13
+	VMULPS       Z12, Z7, Z7
+	VMULPS       Z13, Z6, Z6
+	VPSUBD       Z10, Z9, Z9
+	VPSUBD       Z11, Z8, Z8
+	VPSLLD       $0x17, Z9, Z9
+	VPSLLD       $0x17, Z8, Z8
+	VBROADCASTSS const3f800000<>+0(SB), Z10
+	VPADDD       Z10, Z9, Z9
+	VPADDD       Z10, Z8, Z8
+	VMULPS       Z9, Z7, Z7
+	VMULPS       Z8, Z6, Z6
+	VXORPS       Z8, Z8, Z8
+	VCMPPS       $0x11, Z8, Z0, K1
+	VCMPPS       $0x11, Z8, Z5, K2
+	VBROADCASTSS const3f800000<>+0(SB), Z0
+	VBLENDMPS    Z7, Z0, K1, Z1
+	VBLENDMPS    Z6, Z0, K2, Z2
+	VADDPS       Z7, Z0, Z5
+	VADDPS       Z6, Z0, Z0
+	VDIVPS       Z5, Z1, Z5
+	VDIVPS       Z0, Z2, Z0
+	VMOVUPS      Z5, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	VMOVUPS      Z0, 64(AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
@@ -28639,65 +28753,63 @@ vectors:
 	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Z0
 	LEAQ         (BX)(SI*8), BX
-	VXORPS       Z1, Z1, Z1
-	VCMPPS       $0x11, Z1, Z0, K1
-	VBROADCASTSS const39500d01<>+0(SB), Z1
+	VBROADCASTSS const80000000<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z1
+	VXORPS       Z1, Z0, Z1
+	VBROADCASTSS const80000000<>+0(SB), Z2
+	VXORPS       Z2, Z1, Z1
+	VBROADCASTSS constc2d00000<>+0(SB), Z2
+	VMAXPS       Z1, Z2, Z1
 	VBROADCASTSS const42b20000<>+0(SB), Z2
-	VBROADCASTSS const80000000<>+0(SB), Z3
-	VANDPS       Z3, Z0, Z3
-	VXORPS       Z3, Z0, Z0
-	VBROADCASTSS const80000000<>+0(SB), Z3
-	VXORPS       Z3, Z0, Z0
-	VBROADCASTSS constc2d00000<>+0(SB), Z3
-	VCMPPS       $0x11, Z3, Z0, K2
-	VBLENDMPS    Z3, Z0, K2, Z7
-	VCMPPS       $0x11, Z7, Z2, K2
-	VBLENDMPS    Z2, Z7, K2, Z8
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Z0
-	VMULPS       Z0, Z8, Z0
-	VCVTPS2DQ    Z0, Z0
-	VCVTDQ2PS    Z0, Z2
-	VBROADCASTSS const3f318000<>+0(SB), Z3
-	VMULPS       Z3, Z2, Z3
-	VSUBPS       Z3, Z8, Z3
-	VBROADCASTSS constb95e8083<>+0(SB), Z4
-	VMULPS       Z4, Z2, Z2
-	VSUBPS       Z2, Z3, Z2
+	VMINPS       Z1, Z2, Z1
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z2
+	VMULPS       Z2, Z1, Z2
+	VCVTPS2DQ    Z2, Z2
+	VCVTDQ2PS    Z2, Z5
+	VBROADCASTSS const3f318000<>+0(SB), Z6
+	VMULPS       Z6, Z5, Z6
+	VSUBPS       Z6, Z1, Z1
+	VBROADCASTSS constb95e8083<>+0(SB), Z6
+	VMULPS       Z6, Z5, Z5
+	VSUBPS       Z5, Z1, Z1
+	VBROADCASTSS const39500d01<>+0(SB), Z5
+	VMULPS       Z1, Z5, Z5
+	VBROADCASTSS const3ab60b61<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z1, Z5, Z5
+	VBROADCASTSS const3c088889<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z1, Z5, Z5
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z1, Z5, Z5
+	VBROADCASTSS const3e2aaaab<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z1, Z5, Z5
+	VBROADCASTSS const3f000000<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z1, Z5, Z5
+	VBROADCASTSS const3f800000<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z1, Z5, Z1
+	VBROADCASTSS const3f800000<>+0(SB), Z5
+	VADDPS       Z5, Z1, Z1
+	VPSRAD       $0x01, Z2, Z5
+	VPSLLD       $0x17, Z5, Z6
+	VBROADCASTSS const3f800000<>+0(SB), Z7
+	VPADDD       Z7, Z6, Z6
+	VMULPS       Z6, Z1, Z1
+	VPSUBD       Z5, Z2, Z2
+	VPSLLD       $0x17, Z2, Z2
+	VBROADCASTSS const3f800000<>+0(SB), Z5
+	VPADDD       Z5, Z2, Z2
 	VMULPS       Z2, Z1, Z1
-	VBROADCASTSS const3ab60b61<>+0(SB), Z3
-	VADDPS       Z3, Z1, Z1
-	VMULPS       Z2, Z1, Z1
-	VBROADCASTSS const3c088889<>+0(SB), Z3
-	VADDPS       Z3, Z1, Z1
-	VMULPS       Z2, Z1, Z1
-	VBROADCASTSS const3d2aaaab<>+0(SB), Z3
-	VADDPS       Z3, Z1, Z1
-	VMULPS       Z2, Z1, Z1
-	VBROADCASTSS const3e2aaaab<>+0(SB), Z3
-	VADDPS       Z3, Z1, Z1
-	VMULPS       Z2, Z1, Z1
-	VBROADCASTSS const3f000000<>+0(SB), Z3
-	VADDPS       Z3, Z1, Z1
-	VMULPS       Z2, Z1, Z1
-	VBROADCASTSS const3f800000<>+0(SB), Z3
-	VADDPS       Z3, Z1, Z1
-	VMULPS       Z2, Z1, Z1
-	VBROADCASTSS const3f800000<>+0(SB), Z2
-	VADDPS       Z2, Z1, Z1
-	VPSRAD       $0x01, Z0, Z2
-	VPSLLD       $0x17, Z2, Z3
-	VBROADCASTSS const3f800000<>+0(SB), Z4
-	VPADDD       Z4, Z3, Z3
-	VMULPS       Z3, Z1, Z1
-	VPSUBD       Z2, Z0, Z0
-	VPSLLD       $0x17, Z0, Z0
-	VBROADCASTSS const3f800000<>+0(SB), Z2
-	VPADDD       Z2, Z0, Z0
-	VMULPS       Z0, Z1, Z0
-	VBROADCASTSS const3f800000<>+0(SB), Z1
-	VBLENDMPS    Z0, Z1, K1, Z9
-	VADDPS       Z0, Z1, Z0
-	VDIVPS       Z0, Z9, Z0
+	VXORPS       Z2, Z2, Z2
+	VCMPPS       $0x11, Z2, Z0, K1
+	VBROADCASTSS const3f800000<>+0(SB), Z0
+	VBLENDMPS    Z1, Z0, K1, Z3
+	VADDPS       Z1, Z0, Z0
+	VDIVPS       Z0, Z3, Z0
 	VMOVUPS      Z0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ         $0x00000040, AX
@@ -28713,65 +28825,63 @@ vectorsDone:
 	KMOVW        DX, K1
 	VXORPS       Z0, Z0, Z0
 	VMOVUPS      (BX), K1, Z0
-	VXORPS       Z1, Z1, Z1
-	VCMPPS       $0x11, Z1, Z0, K2
-	VBROADCASTSS const39500d01<>+0(SB), Z1
+	VBROADCASTSS const80000000<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z1
+	VXORPS       Z1, Z0, Z1
+	VBROADCASTSS const80000000<>+0(SB), Z2
+	VXORPS       Z2, Z1, Z1
+	VBROADCASTSS constc2d00000<>+0(SB), Z2
+	VMAXPS       Z1, Z2, Z1
 	VBROADCASTSS const42b20000<>+0(SB), Z2
-	VBROADCASTSS const80000000<>+0(SB), Z3
-	VANDPS       Z3, Z0, Z3
-	VXORPS       Z3, Z0, Z0
-	VBROADCASTSS const80000000<>+0(SB), Z3
-	VXORPS       Z3, Z0, Z0
-	VBROADCASTSS constc2d00000<>+0(SB), Z3
-	VCMPPS       $0x11, Z3, Z0, K3
-	VBLENDMPS    Z3, Z0, K3, Z10
-	VCMPPS       $0x11, Z10, Z2, K3
-	VBLENDMPS    Z2, Z10, K3, Z11
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Z0
-	VMULPS       Z0, Z11, Z0
-	VCVTPS2DQ    Z0, Z0
-	VCVTDQ2PS    Z0, Z2
-	VBROADCASTSS const3f318000<>+0(SB), Z3
-	VMULPS       Z3, Z2, Z3
-	VSUBPS       Z3, Z11, Z3
-	VBROADCASTSS constb95e8083<>+0(SB), Z4
-	VMULPS       Z4, Z2, Z2
-	VSUBPS       Z2, Z3, Z2
-	VMULPS       Z2, Z1, Z1
-	VBROADCASTSS const3ab60b61<>+0(SB), Z3
-	VADDPS       Z3, Z1, Z1
-	VMULPS       Z2, Z1, Z1
-	VBROADCASTSS const3c088889<>+0(SB), Z3
-	VADDPS       Z3, Z1, Z1
-	VMULPS       Z2, Z1, Z1
-	VBROADCASTSS const3d2aaaab<>+0(SB), Z3
-	VADDPS       Z3, Z1, Z1
-	VMULPS       Z2, Z1, Z1
-	VBROADCASTSS const3e2aaaab<>+0(SB), Z3
-	VADDPS       Z3, Z1, Z1
-	VMULPS       Z2, Z1, Z1
-	VBROADCASTSS const3f000000<>+0(SB), Z3
-	VADDPS       Z3, Z1, Z1
-	VMULPS       Z2, Z1, Z1
+	VMINPS       Z1, Z2, Z1
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z2
+	VMULPS       Z2, Z1, Z2
+	VCVTPS2DQ    Z2, Z2
+	VCVTDQ2PS    Z2, Z3
+	VBROADCASTSS const3f318000<>+0(SB), Z5
+	VMULPS       Z5, Z3, Z5
+	VSUBPS       Z5, Z1, Z1
+	VBROADCASTSS constb95e8083<>+0(SB), Z5
+	VMULPS       Z5, Z3, Z3
+	VSUBPS       Z3, Z1, Z1
+	VBROADCASTSS const39500d01<>+0(SB), Z3
+	VMULPS       Z1, Z3, Z3
+	VBROADCASTSS const3ab60b61<>+0(SB), Z5
+	VADDPS       Z5, Z3, Z3
+	VMULPS       Z1, Z3, Z3
+	VBROADCASTSS const3c088889<>+0(SB), Z5
+	VADDPS       Z5, Z3, Z3
+	VMULPS       Z1, Z3, Z3
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z5
+	VADDPS       Z5, Z3, Z3
+	VMULPS       Z1, Z3, Z3
+	VBROADCASTSS const3e2aaaab<>+0(SB), Z5
+	VADDPS       Z5, Z3, Z3
+	VMULPS       Z1, Z3, Z3
+	VBROADCASTSS const3f000000<>+0(SB), Z5
+	VADDPS       Z5, Z3, Z3
+	VMULPS       Z1, Z3, Z3
+	VBROADCASTSS const3f800000<>+0(SB), Z5
+	VADDPS       Z5, Z3, Z3
+	VMULPS       Z1, Z3, Z1
 	VBROADCASTSS const3f800000<>+0(SB), Z3
 	VADDPS       Z3, Z1, Z1
+	VPSRAD       $0x01, Z2, Z3
+	VPSLLD       $0x17, Z3, Z5
+	VBROADCASTSS const3f800000<>+0(SB), Z6
+	VPADDD       Z6, Z5, Z5
+	VMULPS       Z5, Z1, Z1
+	VPSUBD       Z3, Z2, Z2
+	VPSLLD       $0x17, Z2, Z2
+	VBROADCASTSS const3f800000<>+0(SB), Z3
+	VPADDD       Z3, Z2, Z2
 	VMULPS       Z2, Z1, Z1
-	VBROADCASTSS const3f800000<>+0(SB), Z2
-	VADDPS       Z2, Z1, Z1
-	VPSRAD       $0x01, Z0, Z2
-	VPSLLD       $0x17, Z2, Z3
-	VBROADCASTSS const3f800000<>+0(SB), Z4
-	VPADDD       Z4, Z3, Z3
-	VMULPS       Z3, Z1, Z1
-	VPSUBD       Z2, Z0, Z0
-	VPSLLD       $0x17, Z0, Z0
-	VBROADCASTSS const3f800000<>+0(SB), Z2
-	VPADDD       Z2, Z0, Z0
-	VMULPS       Z0, Z1, Z0
-	VBROADCASTSS const3f800000<>+0(SB), Z1
-	VBLENDMPS    Z0, Z1, K2, Z12
-	VADDPS       Z0, Z1, Z0
-	VDIVPS       Z0, Z12, Z0
+	VXORPS       Z2, Z2, Z2
+	VCMPPS       $0x11, Z2, Z0, K2
+	VBROADCASTSS const3f800000<>+0(SB), Z0
+	VBLENDMPS    Z1, Z0, K2, Z4
+	VADDPS       Z1, Z0, Z0
+	VDIVPS       Z0, Z4, Z0
 	VMOVUPS      Z0, K1, (AX)
 
 done:
@@ -28796,6 +28906,158 @@ TEXT ·tanhFloat32AVX512(SB), NOSPLIT, $64-48
 	XORQ         SI, SI
 
 aReady:
+	CMPQ CX, $0x00000020
+	JL   severalDone
+
+several:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z0
+	LEAQ         (BX)(SI*8), BX
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z5
+	LEAQ         (BX)(SI*8), BX
+	VBROADCASTSS const80000000<>+0(SB), Z6
+	VANDPS       Z6, Z0, Z7
+	VANDPS       Z6, Z5, Z6
+	VXORPS       Z7, Z0, Z7
+	VXORPS       Z6, Z5, Z6
+	VADDPS       Z7, Z7, Z8
+	VADDPS       Z6, Z6, Z9
+	VBROADCASTSS constc2d00000<>+0(SB), Z10
+	VMAXPS       Z8, Z10, Z8
+	VMAXPS       Z9, Z10, Z9
+	VBROADCASTSS const42b20000<>+0(SB), Z10
+	VMINPS       Z8, Z10, Z8
+	VMINPS       Z9, Z10, Z9
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z10
+	VMULPS       Z10, Z8, Z11
+	VMULPS       Z10, Z9, Z10
+	VCVTPS2DQ    Z11, Z11
+	VCVTPS2DQ    Z10, Z10
+	VCVTDQ2PS    Z11, Z12
+	VCVTDQ2PS    Z10, Z13
+	VBROADCASTSS const3f318000<>+0(SB), Z14
+	VMULPS       Z14, Z12, Z15
+	VMULPS       Z14, Z13, Z14
+	VSUBPS       Z15, Z8, Z8
+	VSUBPS       Z14, Z9, Z9
+	VBROADCASTSS constb95e8083<>+0(SB), Z14
+	VMULPS       Z14, Z12, Z12
+	VMULPS       Z14, Z13, Z13
+	VSUBPS       Z12, Z8, Z8
+	VSUBPS       Z13, Z9, Z9
+	VBROADCASTSS const39500d01<>+0(SB), Z12
+	VMULPS       Z8, Z12, Z13
+	VMULPS       Z9, Z12, Z12
+	VBROADCASTSS const3ab60b61<>+0(SB), Z14
+	VADDPS       Z14, Z13, Z13
+	VADDPS       Z14, Z12, Z12
+	VMULPS       Z8, Z13, Z13
+	VMULPS       Z9, Z12, Z12
+	VBROADCASTSS const3c088889<>+0(SB), Z14
+	VADDPS       Z14, Z13, Z13
+	VADDPS       Z14, Z12, Z12
+	VMULPS       Z8, Z13, Z13
+	VMULPS       Z9, Z12, Z12
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z14
+	VADDPS       Z14, Z13, Z13
+	VADDPS       Z14, Z12, Z12
+	VMULPS       Z8, Z13, Z13
+	VMULPS       Z9, Z12, Z12
+	VBROADCASTSS const3e2aaaab<>+0(SB), Z14
+	VADDPS       Z14, Z13, Z13
+	VADDPS       Z14, Z12, Z12
+	VMULPS       Z8, Z13, Z13
+	VMULPS       Z9, Z12, Z12
+	VBROADCASTSS const3f000000<>+0(SB), Z14
+	VADDPS       Z14, Z13, Z13
+	VADDPS       Z14, Z12, Z12
+	VMULPS       Z8, Z13, Z13
+	VMULPS       Z9, Z12, Z12
+	VBROADCASTSS const3f800000<>+0(SB), Z14
+	VADDPS       Z14, Z13, Z13
+	VADDPS       Z14, Z12, Z12
+	VMULPS       Z8, Z13, Z8
+	VMULPS       Z9, Z12, Z9
+	VBROADCASTSS const3f800000<>+0(SB), Z12
+	VADDPS       Z12, Z8, Z8
+	VADDPS       Z12, Z9, Z9
+	VPSRAD       $0x01, Z11, Z12
+	VPSRAD       $0x01, Z10, Z13
+	VPSLLD       $0x17, Z12, Z14
+	VPSLLD       $0x17, Z13, Z15
+	VBROADCASTSS const3f800000<>+0(SB), Z16
+	VPADDD       Z16, Z14, Z14
+	VPADDD       Z16, Z15, Z15
+	VMULPS       Z14, Z8, Z8
+	VMULPS       Z15, Z9, Z9
+	VPSUBD       Z12, Z11, Z11
+	VPSUBD       Z13, Z10, Z10
+	VPSLLD       $0x17, Z11, Z11
+	VPSLLD       $0x17, Z10, Z10
+	VBROADCASTSS const3f800000<>+0(SB), Z12
+	VPADDD       Z12, Z11, Z11
+	VPADDD       Z12, Z10, Z10
+	VMULPS       Z11, Z8, Z8
+	VMULPS       Z10, Z9, Z9
+	VBROADCASTSS const3f800000<>+0(SB), Z10
+	VADDPS       Z10, Z8, Z8
+	VADDPS       Z10, Z9, Z9
+	VBROADCASTSS const40000000<>+0(SB), Z10
+	VDIVPS       Z8, Z10, Z8
+	VDIVPS       Z9, Z10, Z9
+	VBROADCASTSS const3f800000<>+0(SB), Z10
+	VSUBPS       Z8, Z10, Z8
+	VSUBPS       Z9, Z10, Z9
+	VMULPS       Z0, Z0, Z10
+	VMULPS       Z5, Z5, Z11
+	VBROADCASTSS constbbbaf043<>+0(SB), Z12
+	VMULPS       Z10, Z12, Z13
+	VMULPS       Z11, Z12, Z12
+	VBROADCASTSS const3ca9132b<>+0(SB), Z14
+	VADDPS       Z14, Z13, Z13
+	VADDPS       Z14, Z12, Z12
+	VMULPS       Z10, Z13, Z13
+	VMULPS       Z11, Z12, Z12
+	VBROADCASTSS constbd5c1e28<>+0(SB), Z14
+	VADDPS       Z14, Z13, Z13
+	VADDPS       Z14, Z12, Z12
+	VMULPS       Z10, Z13, Z13
+	VMULPS       Z11, Z12, Z12
+	VBROADCASTSS const3e088393<>+0(SB), Z14
+	VADDPS       Z14, Z13, Z13
+	VADDPS       Z14, Z12, Z12
+	VMULPS       Z10, Z13, Z13
+	VMULPS       Z11, Z12, Z12
+	VBROADCASTSS constbeaaaa99<>+0(SB), Z14
+	VADDPS       Z14, Z13, Z13
+	VADDPS       Z14, Z12, Z12
+	VMULPS       Z13, Z10, Z10
+	VMULPS       Z12, Z11, Z11
+	VMULPS       Z10, Z7, Z10
+	VMULPS       Z11, Z6, Z11
+	VADDPS       Z10, Z7, Z10
+	VADDPS       Z11, Z6, Z11
+	VBROADCASTSS const3f200000<>+0(SB), Z12
+	VCMPPS       $0x11, Z12, Z7, K1
+	VCMPPS       $0x11, Z12, Z6, K2
+	VBLENDMPS    Z10, Z8, K1, Z1
+	VBLENDMPS    Z11, Z9, K2, Z2
+	VBROADCASTSS const80000000<>+0(SB), Z6
+	VANDPS       Z6, Z0, Z0
+	VANDPS       Z6, Z5, Z5
+	VORPS        Z0, Z1, Z0
+	VORPS        Z5, Z2, Z5
+	VMOVUPS      Z0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS      Z5, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	ADDQ         $0x00000080, AX
+	SUBQ         $0x00000020, CX
+	CMPQ         CX, $0x00000020
+	JGE          several
+
+severalDone:
 	CMPQ CX, $0x00000010
 	JL   vectorsDone
 
@@ -28803,86 +29065,84 @@ vectors:
 	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Z0
 	LEAQ         (BX)(SI*8), BX
-	VBROADCASTSS const80000000<>+0(SB), Z7
-	VANDPS       Z7, Z0, Z7
-	VXORPS       Z7, Z0, Z7
-	VBROADCASTSS const3f200000<>+0(SB), Z8
-	VCMPPS       $0x11, Z8, Z7, K1
-	VMULPS       Z0, Z0, Z8
-	VBROADCASTSS constbbbaf043<>+0(SB), Z9
-	VMULPS       Z8, Z9, Z9
-	VBROADCASTSS const3ca9132b<>+0(SB), Z10
-	VADDPS       Z10, Z9, Z9
-	VMULPS       Z8, Z9, Z9
-	VBROADCASTSS constbd5c1e28<>+0(SB), Z10
-	VADDPS       Z10, Z9, Z9
-	VMULPS       Z8, Z9, Z9
-	VBROADCASTSS const3e088393<>+0(SB), Z10
-	VADDPS       Z10, Z9, Z9
-	VMULPS       Z8, Z9, Z9
-	VBROADCASTSS constbeaaaa99<>+0(SB), Z10
-	VADDPS       Z10, Z9, Z9
-	VMULPS       Z9, Z8, Z8
-	VMULPS       Z8, Z7, Z8
-	VADDPS       Z8, Z7, Z8
-	VBROADCASTSS const3f800000<>+0(SB), Z9
-	VBROADCASTSS const40000000<>+0(SB), Z10
-	VBROADCASTSS const39500d01<>+0(SB), Z11
-	VBROADCASTSS const42b20000<>+0(SB), Z12
-	VADDPS       Z7, Z7, Z7
-	VBROADCASTSS constc2d00000<>+0(SB), Z13
-	VCMPPS       $0x11, Z13, Z7, K2
-	VBLENDMPS    Z13, Z7, K2, Z1
-	VCMPPS       $0x11, Z1, Z12, K2
-	VBLENDMPS    Z12, Z1, K2, Z2
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Z7
-	VMULPS       Z7, Z2, Z7
-	VCVTPS2DQ    Z7, Z7
-	VCVTDQ2PS    Z7, Z12
-	VBROADCASTSS const3f318000<>+0(SB), Z13
-	VMULPS       Z13, Z12, Z13
-	VSUBPS       Z13, Z2, Z13
-	VBROADCASTSS constb95e8083<>+0(SB), Z14
-	VMULPS       Z14, Z12, Z12
-	VSUBPS       Z12, Z13, Z12
-	VMULPS       Z12, Z11, Z11
-	VBROADCASTSS const3ab60b61<>+0(SB), Z13
-	VADDPS       Z13, Z11, Z11
-	VMULPS       Z12, Z11, Z11
-	VBROADCASTSS const3c088889<>+0(SB), Z13
-	VADDPS       Z13, Z11, Z11
-	VMULPS       Z12, Z11, Z11
-	VBROADCASTSS const3d2aaaab<>+0(SB), Z13
-	VADDPS       Z13, Z11, Z11
-	VMULPS       Z12, Z11, Z11
-	VBROADCASTSS const3e2aaaab<>+0(SB), Z13
-	VADDPS       Z13, Z11, Z11
-	VMULPS       Z12, Z11, Z11
-	VBROADCASTSS const3f000000<>+0(SB), Z13
-	VADDPS       Z13, Z11, Z11
-	VMULPS       Z12, Z11, Z11
-	VBROADCASTSS const3f800000<>+0(SB), Z13
-	VADDPS       Z13, Z11, Z11
-	VMULPS       Z12, Z11, Z11
-	VBROADCASTSS const3f800000<>+0(SB), Z12
-	VADDPS       Z12, Z11, Z11
-	VPSRAD       $0x01, Z7, Z12
-	VPSLLD       $0x17, Z12, Z13
-	VBROADCASTSS const3f800000<>+0(SB), Z14
-	VPADDD       Z14, Z13, Z13
-	VMULPS       Z13, Z11, Z11
-	VPSUBD       Z12, Z7, Z7
-	VPSLLD       $0x17, Z7, Z7
-	VBROADCASTSS const3f800000<>+0(SB), Z12
-	VPADDD       Z12, Z7, Z7
-	VMULPS       Z7, Z11, Z7
-	VBROADCASTSS const3f800000<>+0(SB), Z11
-	VADDPS       Z11, Z7, Z7
-	VDIVPS       Z7, Z10, Z7
-	VSUBPS       Z7, Z9, Z7
-	VBLENDMPS    Z8, Z7, K1, Z3
-	VBROADCASTSS const80000000<>+0(SB), Z7
-	VANDPS       Z7, Z0, Z0
+	VBROADCASTSS const80000000<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z1
+	VXORPS       Z1, Z0, Z1
+	VADDPS       Z1, Z1, Z2
+	VBROADCASTSS constc2d00000<>+0(SB), Z5
+	VMAXPS       Z2, Z5, Z2
+	VBROADCASTSS const42b20000<>+0(SB), Z5
+	VMINPS       Z2, Z5, Z2
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z5
+	VMULPS       Z5, Z2, Z5
+	VCVTPS2DQ    Z5, Z5
+	VCVTDQ2PS    Z5, Z6
+	VBROADCASTSS const3f318000<>+0(SB), Z7
+	VMULPS       Z7, Z6, Z7
+	VSUBPS       Z7, Z2, Z2
+	VBROADCASTSS constb95e8083<>+0(SB), Z7
+	VMULPS       Z7, Z6, Z6
+	VSUBPS       Z6, Z2, Z2
+	VBROADCASTSS const39500d01<>+0(SB), Z6
+	VMULPS       Z2, Z6, Z6
+	VBROADCASTSS const3ab60b61<>+0(SB), Z7
+	VADDPS       Z7, Z6, Z6
+	VMULPS       Z2, Z6, Z6
+	VBROADCASTSS const3c088889<>+0(SB), Z7
+	VADDPS       Z7, Z6, Z6
+	VMULPS       Z2, Z6, Z6
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z7
+	VADDPS       Z7, Z6, Z6
+	VMULPS       Z2, Z6, Z6
+	VBROADCASTSS const3e2aaaab<>+0(SB), Z7
+	VADDPS       Z7, Z6, Z6
+	VMULPS       Z2, Z6, Z6
+	VBROADCASTSS const3f000000<>+0(SB), Z7
+	VADDPS       Z7, Z6, Z6
+	VMULPS       Z2, Z6, Z6
+	VBROADCASTSS const3f800000<>+0(SB), Z7
+	VADDPS       Z7, Z6, Z6
+	VMULPS       Z2, Z6, Z2
+	VBROADCASTSS const3f800000<>+0(SB), Z6
+	VADDPS       Z6, Z2, Z2
+	VPSRAD       $0x01, Z5, Z6
+	VPSLLD       $0x17, Z6, Z7
+	VBROADCASTSS const3f800000<>+0(SB), Z8
+	VPADDD       Z8, Z7, Z7
+	VMULPS       Z7, Z2, Z2
+	VPSUBD       Z6, Z5, Z5
+	VPSLLD       $0x17, Z5, Z5
+	VBROADCASTSS const3f800000<>+0(SB), Z6
+	VPADDD       Z6, Z5, Z5
+	VMULPS       Z5, Z2, Z2
+	VBROADCASTSS const3f800000<>+0(SB), Z5
+	VADDPS       Z5, Z2, Z2
+	VBROADCASTSS const40000000<>+0(SB), Z5
+	VDIVPS       Z2, Z5, Z2
+	VBROADCASTSS const3f800000<>+0(SB), Z5
+	VSUBPS       Z2, Z5, Z2
+	VMULPS       Z0, Z0, Z5
+	VBROADCASTSS constbbbaf043<>+0(SB), Z6
+	VMULPS       Z5, Z6, Z6
+	VBROADCASTSS const3ca9132b<>+0(SB), Z7
+	VADDPS       Z7, Z6, Z6
+	VMULPS       Z5, Z6, Z6
+	VBROADCASTSS constbd5c1e28<>+0(SB), Z7
+	VADDPS       Z7, Z6, Z6
+	VMULPS       Z5, Z6, Z6
+	VBROADCASTSS const3e088393<>+0(SB), Z7
+	VADDPS       Z7, Z6, Z6
+	VMULPS       Z5, Z6, Z6
+	VBROADCASTSS constbeaaaa99<>+0(SB), Z7
+	VADDPS       Z7, Z6, Z6
+	VMULPS       Z6, Z5, Z5
+	VMULPS       Z5, Z1, Z5
+	VADDPS       Z5, Z1, Z5
+	VBROADCASTSS const3f200000<>+0(SB), Z6
+	VCMPPS       $0x11, Z6, Z1, K1
+	VBLENDMPS    Z5, Z2, K1, Z3
+	VBROADCASTSS const80000000<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z0
 	VORPS        Z0, Z3, Z0
 	VMOVUPS      Z0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
@@ -28902,84 +29162,82 @@ vectorsDone:
 	VBROADCASTSS const80000000<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z1
 	VXORPS       Z1, Z0, Z1
-	VBROADCASTSS const3f200000<>+0(SB), Z2
-	VCMPPS       $0x11, Z2, Z1, K2
-	VMULPS       Z0, Z0, Z2
-	VBROADCASTSS constbbbaf043<>+0(SB), Z3
-	VMULPS       Z2, Z3, Z3
-	VBROADCASTSS const3ca9132b<>+0(SB), Z7
-	VADDPS       Z7, Z3, Z3
-	VMULPS       Z2, Z3, Z3
-	VBROADCASTSS constbd5c1e28<>+0(SB), Z7
-	VADDPS       Z7, Z3, Z3
-	VMULPS       Z2, Z3, Z3
-	VBROADCASTSS const3e088393<>+0(SB), Z7
-	VADDPS       Z7, Z3, Z3
-	VMULPS       Z2, Z3, Z3
-	VBROADCASTSS constbeaaaa99<>+0(SB), Z7
-	VADDPS       Z7, Z3, Z3
+	VADDPS       Z1, Z1, Z2
+	VBROADCASTSS constc2d00000<>+0(SB), Z3
+	VMAXPS       Z2, Z3, Z2
+	VBROADCASTSS const42b20000<>+0(SB), Z3
+	VMINPS       Z2, Z3, Z2
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z3
+	VMULPS       Z3, Z2, Z3
+	VCVTPS2DQ    Z3, Z3
+	VCVTDQ2PS    Z3, Z5
+	VBROADCASTSS const3f318000<>+0(SB), Z6
+	VMULPS       Z6, Z5, Z6
+	VSUBPS       Z6, Z2, Z2
+	VBROADCASTSS constb95e8083<>+0(SB), Z6
+	VMULPS       Z6, Z5, Z5
+	VSUBPS       Z5, Z2, Z2
+	VBROADCASTSS const39500d01<>+0(SB), Z5
+	VMULPS       Z2, Z5, Z5
+	VBROADCASTSS const3ab60b61<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z2, Z5, Z5
+	VBROADCASTSS const3c088889<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z2, Z5, Z5
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z2, Z5, Z5
+	VBROADCASTSS const3e2aaaab<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z2, Z5, Z5
+	VBROADCASTSS const3f000000<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z2, Z5, Z5
+	VBROADCASTSS const3f800000<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z2, Z5, Z2
+	VBROADCASTSS const3f800000<>+0(SB), Z5
+	VADDPS       Z5, Z2, Z2
+	VPSRAD       $0x01, Z3, Z5
+	VPSLLD       $0x17, Z5, Z6
+	VBROADCASTSS const3f800000<>+0(SB), Z7
+	VPADDD       Z7, Z6, Z6
+	VMULPS       Z6, Z2, Z2
+	VPSUBD       Z5, Z3, Z3
+	VPSLLD       $0x17, Z3, Z3
+	VBROADCASTSS const3f800000<>+0(SB), Z5
+	VPADDD       Z5, Z3, Z3
 	VMULPS       Z3, Z2, Z2
-	VMULPS       Z2, Z1, Z2
-	VADDPS       Z2, Z1, Z2
 	VBROADCASTSS const3f800000<>+0(SB), Z3
-	VBROADCASTSS const40000000<>+0(SB), Z7
-	VBROADCASTSS const39500d01<>+0(SB), Z8
-	VBROADCASTSS const42b20000<>+0(SB), Z9
-	VADDPS       Z1, Z1, Z1
-	VBROADCASTSS constc2d00000<>+0(SB), Z10
-	VCMPPS       $0x11, Z10, Z1, K3
-	VBLENDMPS    Z10, Z1, K3, Z4
-	VCMPPS       $0x11, Z4, Z9, K3
-	VBLENDMPS    Z9, Z4, K3, Z5
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Z1
-	VMULPS       Z1, Z5, Z1
-	VCVTPS2DQ    Z1, Z1
-	VCVTDQ2PS    Z1, Z4
-	VBROADCASTSS const3f318000<>+0(SB), Z9
-	VMULPS       Z9, Z4, Z9
-	VSUBPS       Z9, Z5, Z5
-	VBROADCASTSS constb95e8083<>+0(SB), Z9
-	VMULPS       Z9, Z4, Z4
-	VSUBPS       Z4, Z5, Z4
-	VMULPS       Z4, Z8, Z5
-	VBROADCASTSS const3ab60b61<>+0(SB), Z8
-	VADDPS       Z8, Z5, Z5
-	VMULPS       Z4, Z5, Z5
-	VBROADCASTSS const3c088889<>+0(SB), Z8
-	VADDPS       Z8, Z5, Z5
-	VMULPS       Z4, Z5, Z5
-	VBROADCASTSS const3d2aaaab<>+0(SB), Z8
-	VADDPS       Z8, Z5, Z5
-	VMULPS       Z4, Z5, Z5
-	VBROADCASTSS const3e2aaaab<>+0(SB), Z8
-	VADDPS       Z8, Z5, Z5
-	VMULPS       Z4, Z5, Z5
-	VBROADCASTSS const3f000000<>+0(SB), Z8
-	VADDPS       Z8, Z5, Z5
-	VMULPS       Z4, Z5, Z5
-	VBROADCASTSS const3f800000<>+0(SB), Z8
-	VADDPS       Z8, Z5, Z5
-	VMULPS       Z4, Z5, Z4
-	VBROADCASTSS const3f800000<>+0(SB), Z5
-	VADDPS       Z5, Z4, Z4
-	VPSRAD       $0x01, Z1, Z5
-	VPSLLD       $0x17, Z5, Z8
-	VBROADCASTSS const3f800000<>+0(SB), Z9
-	VPADDD       Z9, Z8, Z8
-	VMULPS       Z8, Z4, Z4
-	VPSUBD       Z5, Z1, Z1
-	VPSLLD       $0x17, Z1, Z1
-	VBROADCASTSS const3f800000<>+0(SB), Z5
-	VPADDD       Z5, Z1, Z1
-	VMULPS       Z1, Z4, Z1
-	VBROADCASTSS const3f800000<>+0(SB), Z4
-	VADDPS       Z4, Z1, Z1
-	VDIVPS       Z1, Z7, Z1
-	VSUBPS       Z1, Z3, Z1
-	VBLENDMPS    Z2, Z1, K2, Z6
+	VADDPS       Z3, Z2, Z2
+	VBROADCASTSS const40000000<>+0(SB), Z3
+	VDIVPS       Z2, Z3, Z2
+	VBROADCASTSS const3f800000<>+0(SB), Z3
+	VSUBPS       Z2, Z3, Z2
+	VMULPS       Z0, Z0, Z3
+	VBROADCASTSS constbbbaf043<>+0(SB), Z5
+	VMULPS       Z3, Z5, Z5
+	VBROADCASTSS const3ca9132b<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z3, Z5, Z5
+	VBROADCASTSS constbd5c1e28<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z3, Z5, Z5
+	VBROADCASTSS const3e088393<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z3, Z5, Z5
+	VBROADCASTSS constbeaaaa99<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z5, Z3, Z3
+	VMULPS       Z3, Z1, Z3
+	VADDPS       Z3, Z1, Z3
+	VBROADCASTSS const3f200000<>+0(SB), Z5
+	VCMPPS       $0x11, Z5, Z1, K2
+	VBLENDMPS    Z3, Z2, K2, Z4
 	VBROADCASTSS const80000000<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z0
-	VORPS        Z0, Z6, Z0
+	VORPS        Z0, Z4, Z0
 	VMOVUPS      Z0, K1, (AX)
 
 done:
@@ -29004,6 +29262,200 @@ TEXT ·erfFloat32AVX512(SB), NOSPLIT, $64-48
 	XORQ         SI, SI
 
 aReady:
+	CMPQ CX, $0x00000020
+	JL   severalDone
+
+several:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z0
+	LEAQ         (BX)(SI*8), BX
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z5
+	LEAQ         (BX)(SI*8), BX
+	VBROADCASTSS const80000000<>+0(SB), Z6
+	VANDPS       Z6, Z0, Z7
+	VANDPS       Z6, Z5, Z6
+	VXORPS       Z7, Z0, Z7
+	VXORPS       Z6, Z5, Z6
+	VBROADCASTSS const40800000<>+0(SB), Z8
+	VMINPS       Z7, Z8, Z9
+	VMINPS       Z6, Z8, Z8
+	VBROADCASTSS const3f800000<>+0(SB), Z10
+	VSUBPS       Z10, Z9, Z9
+	VSUBPS       Z10, Z8, Z8
+	VBROADCASTSS constb7b5ebf7<>+0(SB), Z10
+	VMULPS       Z9, Z10, Z11
+	VMULPS       Z8, Z10, Z10
+	VBROADCASTSS const3997cbc8<>+0(SB), Z12
+	VADDPS       Z12, Z11, Z11
+	VADDPS       Z12, Z10, Z10
+	VMULPS       Z9, Z11, Z11
+	VMULPS       Z8, Z10, Z10
+	VBROADCASTSS constbb03db32<>+0(SB), Z12
+	VADDPS       Z12, Z11, Z11
+	VADDPS       Z12, Z10, Z10
+	VMULPS       Z9, Z11, Z11
+	VMULPS       Z8, Z10, Z10
+	VBROADCASTSS const3c2499e0<>+0(SB), Z12
+	VADDPS       Z12, Z11, Z11
+	VADDPS       Z12, Z10, Z10
+	VMULPS       Z9, Z11, Z11
+	VMULPS       Z8, Z10, Z10
+	VBROADCASTSS constbd2a3e78<>+0(SB), Z12
+	VADDPS       Z12, Z11, Z11
+	VADDPS       Z12, Z10, Z10
+	VMULPS       Z9, Z11, Z11
+	VMULPS       Z8, Z10, Z10
+	VBROADCASTSS constbf57d5de<>+0(SB), Z12
+	VADDPS       Z12, Z11, Z11
+	VADDPS       Z12, Z10, Z10
+	VMULPS       Z9, Z11, Z11
+	VMULPS       Z8, Z10, Z10
+	VBROADCASTSS constc028e4d8<>+0(SB), Z12
+	VADDPS       Z12, Z11, Z11
+	VADDPS       Z12, Z10, Z10
+	VMULPS       Z9, Z11, Z9
+	VMULPS       Z8, Z10, Z8
+	VBROADCASTSS constbfecbfe0<>+0(SB), Z10
+	VADDPS       Z10, Z9, Z9
+	VADDPS       Z10, Z8, Z8
+	VBROADCASTSS constc2d00000<>+0(SB), Z10
+	VMAXPS       Z9, Z10, Z9
+	VMAXPS       Z8, Z10, Z8
+	VBROADCASTSS const42b20000<>+0(SB), Z10
+	VMINPS       Z9, Z10, Z9
+	VMINPS       Z8, Z10, Z8
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z10
+	VMULPS       Z10, Z9, Z11
+	VMULPS       Z10, Z8, Z10
+	VCVTPS2DQ    Z11, Z11
+	VCVTPS2DQ    Z10, Z10
+	VCVTDQ2PS    Z11, Z12
+	VCVTDQ2PS    Z10, Z13
+	VBROADCASTSS const3f318000<>+0(SB), Z14
+	VMULPS       Z14, Z12, Z15
+	VMULPS       Z14, Z13, Z14
+	VSUBPS       Z15, Z9, Z9
+	VSUBPS       Z14, Z8, Z8
+	VBROADCASTSS constb95e8083<>+0(SB), Z14
+	VMULPS       Z14, Z12, Z12
+	VMULPS       Z14, Z13, Z13
+	VSUBPS       Z12, Z9, Z9
+	VSUBPS       Z13, Z8, Z8
+	VBROADCASTSS const39500d01<>+0(SB), Z12
+	VMULPS       Z9, Z12, Z13
+	VMULPS       Z8, Z12, Z12
+	VBROADCASTSS const3ab60b61<>+0(SB), Z14
+	VADDPS       Z14, Z13, Z13
+	VADDPS       Z14, Z12, Z12
+	VMULPS       Z9, Z13, Z13
+	VMULPS       Z8, Z12, Z12
+	VBROADCASTSS const3c088889<>+0(SB), Z14
+	VADDPS       Z14, Z13, Z13
+	VADDPS       Z14, Z12, Z12
+	VMULPS       Z9, Z13, Z13
+	VMULPS       Z8, Z12, Z12
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z14
+	VADDPS       Z14, Z13, Z13
+	VADDPS       Z14, Z12, Z12
+	VMULPS       Z9, Z13, Z13
+	VMULPS       Z8, Z12, Z12
+	VBROADCASTSS const3e2aaaab<>+0(SB), Z14
+	VADDPS       Z14, Z13, Z13
+	VADDPS       Z14, Z12, Z12
+	VMULPS       Z9, Z13, Z13
+	VMULPS       Z8, Z12, Z12
+	VBROADCASTSS const3f000000<>+0(SB), Z14
+	VADDPS       Z14, Z13, Z13
+	VADDPS       Z14, Z12, Z12
+	VMULPS       Z9, Z13, Z13
+	VMULPS       Z8, Z12, Z12
+	VBROADCASTSS const3f800000<>+0(SB), Z14
+	VADDPS       Z14, Z13, Z13
+	VADDPS       Z14, Z12, Z12
+	VMULPS       Z9, Z13, Z9
+	VMULPS       Z8, Z12, Z8
+	VBROADCASTSS const3f800000<>+0(SB), Z12
+	VADDPS       Z12, Z9, Z9
+	VADDPS       Z12, Z8, Z8
+	VPSRAD       $0x01, Z11, Z12
+	VPSRAD       $0x01, Z10, Z13
+	VPSLLD       $0x17, Z12, Z14
+	VPSLLD       $0x17, Z13, Z15
+	VBROADCASTSS const3f800000<>+0(SB), Z16
+	VPADDD       Z16, Z14, Z14
+	VPADDD       Z16, Z15, Z15
+	VMULPS       Z14, Z9, Z9
+	VMULPS       Z15, Z8, Z8
+	VPSUBD       Z12, Z11, Z11
+	VPSUBD       Z13, Z10, Z10
+	VPSLLD       $0x17, Z11, Z11
+	VPSLLD       $0x17, Z10, Z10
+	VBROADCASTSS const3f800000<>+0(SB), Z12
+	VPADDD       Z12, Z11, Z11
+	VPADDD       Z12, Z10, Z10
+	VMULPS       Z11, Z9, Z9
+	VMULPS       Z10, Z8, Z8
+	VBROADCASTSS const3f800000<>+0(SB), Z10
+	VSUBPS       Z9, Z10, Z9
+	VSUBPS       Z8, Z10, Z8
+	VMULPS       Z7, Z7, Z10
+	VMULPS       Z6, Z6, Z11
+	VBROADCASTSS const38a4b4a0<>+0(SB), Z12
+	VMULPS       Z10, Z12, Z13
+	VMULPS       Z11, Z12, Z12
+	VBROADCASTSS constba51fb55<>+0(SB), Z14
+	VADDPS       Z14, Z13, Z13
+	VADDPS       Z14, Z12, Z12
+	VMULPS       Z10, Z13, Z13
+	VMULPS       Z11, Z12, Z12
+	VBROADCASTSS const3baa02d3<>+0(SB), Z14
+	VADDPS       Z14, Z13, Z13
+	VADDPS       Z14, Z12, Z12
+	VMULPS       Z10, Z13, Z13
+	VMULPS       Z11, Z12, Z12
+	VBROADCASTSS constbcdbfc86<>+0(SB), Z14
+	VADDPS       Z14, Z13, Z13
+	VADDPS       Z14, Z12, Z12
+	VMULPS       Z10, Z13, Z13
+	VMULPS       Z11, Z12, Z12
+	VBROADCASTSS const3de7167c<>+0(SB), Z14
+	VADDPS       Z14, Z13, Z13
+	VADDPS       Z14, Z12, Z12
+	VMULPS       Z10, Z13, Z13
+	VMULPS       Z11, Z12, Z12
+	VBROADCASTSS constbec0939f<>+0(SB), Z14
+	VADDPS       Z14, Z13, Z13
+	VADDPS       Z14, Z12, Z12
+	VMULPS       Z10, Z13, Z10
+	VMULPS       Z11, Z12, Z11
+	VBROADCASTSS const3e0375d4<>+0(SB), Z12
+	VADDPS       Z12, Z10, Z10
+	VADDPS       Z12, Z11, Z11
+	VMULPS       Z10, Z7, Z10
+	VMULPS       Z11, Z6, Z11
+	VADDPS       Z10, Z7, Z10
+	VADDPS       Z11, Z6, Z11
+	VBROADCASTSS const3f800000<>+0(SB), Z12
+	VCMPPS       $0x11, Z12, Z7, K1
+	VCMPPS       $0x11, Z12, Z6, K2
+	VBLENDMPS    Z10, Z9, K1, Z1
+	VBLENDMPS    Z11, Z8, K2, Z2
+	VBROADCASTSS const80000000<>+0(SB), Z6
+	VANDPS       Z6, Z0, Z0
+	VANDPS       Z6, Z5, Z5
+	VORPS        Z0, Z1, Z0
+	VORPS        Z5, Z2, Z5
+	VMOVUPS      Z0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS      Z5, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	ADDQ         $0x00000080, AX
+	SUBQ         $0x00000020, CX
+	CMPQ         CX, $0x00000020
+	JGE          several
+
+severalDone:
 	CMPQ CX, $0x00000010
 	JL   vectorsDone
 
@@ -29011,114 +29463,111 @@ vectors:
 	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Z0
 	LEAQ         (BX)(SI*8), BX
-	VBROADCASTSS const80000000<>+0(SB), Z9
-	VANDPS       Z9, Z0, Z9
-	VXORPS       Z9, Z0, Z9
-	VBROADCASTSS const3f800000<>+0(SB), Z10
-	VCMPPS       $0x11, Z10, Z9, K1
-	VBROADCASTSS const38a4b4a0<>+0(SB), Z10
-	VMULPS       Z9, Z9, Z11
-	VMULPS       Z11, Z10, Z10
-	VBROADCASTSS constba51fb55<>+0(SB), Z12
-	VADDPS       Z12, Z10, Z10
-	VMULPS       Z11, Z10, Z10
-	VBROADCASTSS const3baa02d3<>+0(SB), Z12
-	VADDPS       Z12, Z10, Z10
-	VMULPS       Z11, Z10, Z10
-	VBROADCASTSS constbcdbfc86<>+0(SB), Z12
-	VADDPS       Z12, Z10, Z10
-	VMULPS       Z11, Z10, Z10
-	VBROADCASTSS const3de7167c<>+0(SB), Z12
-	VADDPS       Z12, Z10, Z10
-	VMULPS       Z11, Z10, Z10
-	VBROADCASTSS constbec0939f<>+0(SB), Z12
-	VADDPS       Z12, Z10, Z10
-	VMULPS       Z11, Z10, Z10
-	VBROADCASTSS const3e0375d4<>+0(SB), Z11
-	VADDPS       Z11, Z10, Z10
-	VMULPS       Z10, Z9, Z10
-	VADDPS       Z10, Z9, Z10
-	VBROADCASTSS const3f800000<>+0(SB), Z11
-	VBROADCASTSS const39500d01<>+0(SB), Z12
-	VBROADCASTSS const42b20000<>+0(SB), Z13
-	VBROADCASTSS constb7b5ebf7<>+0(SB), Z14
-	VBROADCASTSS const40800000<>+0(SB), Z15
-	VCMPPS       $0x11, Z9, Z15, K2
-	VBLENDMPS    Z15, Z9, K2, Z1
-	VBROADCASTSS const3f800000<>+0(SB), Z9
-	VSUBPS       Z9, Z1, Z9
-	VMULPS       Z9, Z14, Z14
-	VBROADCASTSS const3997cbc8<>+0(SB), Z15
-	VADDPS       Z15, Z14, Z14
-	VMULPS       Z9, Z14, Z14
-	VBROADCASTSS constbb03db32<>+0(SB), Z15
-	VADDPS       Z15, Z14, Z14
-	VMULPS       Z9, Z14, Z14
-	VBROADCASTSS const3c2499e0<>+0(SB), Z15
-	VADDPS       Z15, Z14, Z14
-	VMULPS       Z9, Z14, Z14
-	VBROADCASTSS constbd2a3e78<>+0(SB), Z15
-	VADDPS       Z15, Z14, Z14
-	VMULPS       Z9, Z14, Z14
-	VBROADCASTSS constbf57d5de<>+0(SB), Z15
-	VADDPS       Z15, Z14, Z14
-	VMULPS       Z9, Z14, Z14
-	VBROADCASTSS constc028e4d8<>+0(SB), Z15
-	VADDPS       Z15, Z14, Z14
-	VMULPS       Z9, Z14, Z9
-	VBROADCASTSS constbfecbfe0<>+0(SB), Z14
-	VADDPS       Z14, Z9, Z9
-	VBROADCASTSS constc2d00000<>+0(SB), Z14
-	VCMPPS       $0x11, Z14, Z9, K2
-	VBLENDMPS    Z14, Z9, K2, Z2
-	VCMPPS       $0x11, Z2, Z13, K2
-	VBLENDMPS    Z13, Z2, K2, Z3
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Z9
-	VMULPS       Z9, Z3, Z9
-	VCVTPS2DQ    Z9, Z9
-	VCVTDQ2PS    Z9, Z13
-	VBROADCASTSS const3f318000<>+0(SB), Z14
-	VMULPS       Z14, Z13, Z14
-	VSUBPS       Z14, Z3, Z14
-	VBROADCASTSS constb95e8083<>+0(SB), Z15
-	VMULPS       Z15, Z13, Z13
-	VSUBPS       Z13, Z14, Z13
-	VMULPS       Z13, Z12, Z12
-	VBROADCASTSS const3ab60b61<>+0(SB), Z14
-	VADDPS       Z14, Z12, Z12
-	VMULPS       Z13, Z12, Z12
-	VBROADCASTSS const3c088889<>+0(SB), Z14
-	VADDPS       Z14, Z12, Z12
-	VMULPS       Z13, Z12, Z12
-	VBROADCASTSS const3d2aaaab<>+0(SB), Z14
-	VADDPS       Z14, Z12, Z12
-	VMULPS       Z13, Z12, Z12
-	VBROADCASTSS const3e2aaaab<>+0(SB), Z14
-	VADDPS       Z14, Z12, Z12
-	VMULPS       Z13, Z12, Z12
-	VBROADCASTSS const3f000000<>+0(SB), Z14
-	VADDPS       Z14, Z12, Z12
-	VMULPS       Z13, Z12, Z12
-	VBROADCASTSS const3f800000<>+0(SB), Z14
-	VADDPS       Z14, Z12, Z12
-	VMULPS       Z13, Z12, Z12
-	VBROADCASTSS const3f800000<>+0(SB), Z13
-	VADDPS       Z13, Z12, Z12
-	VPSRAD       $0x01, Z9, Z13
-	VPSLLD       $0x17, Z13, Z14
-	VBROADCASTSS const3f800000<>+0(SB), Z15
-	VPADDD       Z15, Z14, Z14
-	VMULPS       Z14, Z12, Z12
-	VPSUBD       Z13, Z9, Z9
-	VPSLLD       $0x17, Z9, Z9
-	VBROADCASTSS const3f800000<>+0(SB), Z13
-	VPADDD       Z13, Z9, Z9
-	VMULPS       Z9, Z12, Z9
-	VSUBPS       Z9, Z11, Z9
-	VBLENDMPS    Z10, Z9, K1, Z4
-	VBROADCASTSS const80000000<>+0(SB), Z9
-	VANDPS       Z9, Z0, Z0
-	VORPS        Z0, Z4, Z0
+	VBROADCASTSS const80000000<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z1
+	VXORPS       Z1, Z0, Z1
+	VBROADCASTSS const40800000<>+0(SB), Z2
+	VMINPS       Z1, Z2, Z2
+	VBROADCASTSS const3f800000<>+0(SB), Z5
+	VSUBPS       Z5, Z2, Z2
+	VBROADCASTSS constb7b5ebf7<>+0(SB), Z5
+	VMULPS       Z2, Z5, Z5
+	VBROADCASTSS const3997cbc8<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z2, Z5, Z5
+	VBROADCASTSS constbb03db32<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z2, Z5, Z5
+	VBROADCASTSS const3c2499e0<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z2, Z5, Z5
+	VBROADCASTSS constbd2a3e78<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z2, Z5, Z5
+	VBROADCASTSS constbf57d5de<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z2, Z5, Z5
+	VBROADCASTSS constc028e4d8<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z2, Z5, Z2
+	VBROADCASTSS constbfecbfe0<>+0(SB), Z5
+	VADDPS       Z5, Z2, Z2
+	VBROADCASTSS constc2d00000<>+0(SB), Z5
+	VMAXPS       Z2, Z5, Z2
+	VBROADCASTSS const42b20000<>+0(SB), Z5
+	VMINPS       Z2, Z5, Z2
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z5
+	VMULPS       Z5, Z2, Z5
+	VCVTPS2DQ    Z5, Z5
+	VCVTDQ2PS    Z5, Z6
+	VBROADCASTSS const3f318000<>+0(SB), Z7
+	VMULPS       Z7, Z6, Z7
+	VSUBPS       Z7, Z2, Z2
+	VBROADCASTSS constb95e8083<>+0(SB), Z7
+	VMULPS       Z7, Z6, Z6
+	VSUBPS       Z6, Z2, Z2
+	VBROADCASTSS const39500d01<>+0(SB), Z6
+	VMULPS       Z2, Z6, Z6
+	VBROADCASTSS const3ab60b61<>+0(SB), Z7
+	VADDPS       Z7, Z6, Z6
+	VMULPS       Z2, Z6, Z6
+	VBROADCASTSS const3c088889<>+0(SB), Z7
+	VADDPS       Z7, Z6, Z6
+	VMULPS       Z2, Z6, Z6
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z7
+	VADDPS       Z7, Z6, Z6
+	VMULPS       Z2, Z6, Z6
+	VBROADCASTSS const3e2aaaab<>+0(SB), Z7
+	VADDPS       Z7, Z6, Z6
+	VMULPS       Z2, Z6, Z6
+	VBROADCASTSS const3f000000<>+0(SB), Z7
+	VADDPS       Z7, Z6, Z6
+	VMULPS       Z2, Z6, Z6
+	VBROADCASTSS const3f800000<>+0(SB), Z7
+	VADDPS       Z7, Z6, Z6
+	VMULPS       Z2, Z6, Z2
+	VBROADCASTSS const3f800000<>+0(SB), Z6
+	VADDPS       Z6, Z2, Z2
+	VPSRAD       $0x01, Z5, Z6
+	VPSLLD       $0x17, Z6, Z7
+	VBROADCASTSS const3f800000<>+0(SB), Z8
+	VPADDD       Z8, Z7, Z7
+	VMULPS       Z7, Z2, Z2
+	VPSUBD       Z6, Z5, Z5
+	VPSLLD       $0x17, Z5, Z5
+	VBROADCASTSS const3f800000<>+0(SB), Z6
+	VPADDD       Z6, Z5, Z5
+	VMULPS       Z5, Z2, Z2
+	VBROADCASTSS const3f800000<>+0(SB), Z5
+	VSUBPS       Z2, Z5, Z2
+	VMULPS       Z1, Z1, Z5
+	VBROADCASTSS const38a4b4a0<>+0(SB), Z6
+	VMULPS       Z5, Z6, Z6
+	VBROADCASTSS constba51fb55<>+0(SB), Z7
+	VADDPS       Z7, Z6, Z6
+	VMULPS       Z5, Z6, Z6
+	VBROADCASTSS const3baa02d3<>+0(SB), Z7
+	VADDPS       Z7, Z6, Z6
+	VMULPS       Z5, Z6, Z6
+	VBROADCASTSS constbcdbfc86<>+0(SB), Z7
+	VADDPS       Z7, Z6, Z6
+	VMULPS       Z5, Z6, Z6
+	VBROADCASTSS const3de7167c<>+0(SB), Z7
+	VADDPS       Z7, Z6, Z6
+	VMULPS       Z5, Z6, Z6
+	VBROADCASTSS constbec0939f<>+0(SB), Z7
+	VADDPS       Z7, Z6, Z6
+	VMULPS       Z5, Z6, Z5
+	VBROADCASTSS const3e0375d4<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z5, Z1, Z5
+	VADDPS       Z5, Z1, Z5
+	VBROADCASTSS const3f800000<>+0(SB), Z6
+	VCMPPS       $0x11, Z6, Z1, K1
+	VBLENDMPS    Z5, Z2, K1, Z3
+	VBROADCASTSS const80000000<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z0
+	VORPS        Z0, Z3, Z0
 	VMOVUPS      Z0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ         $0x00000040, AX
@@ -29137,111 +29586,108 @@ vectorsDone:
 	VBROADCASTSS const80000000<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z1
 	VXORPS       Z1, Z0, Z1
-	VBROADCASTSS const3f800000<>+0(SB), Z2
-	VCMPPS       $0x11, Z2, Z1, K2
-	VBROADCASTSS const38a4b4a0<>+0(SB), Z2
-	VMULPS       Z1, Z1, Z3
-	VMULPS       Z3, Z2, Z2
-	VBROADCASTSS constba51fb55<>+0(SB), Z4
-	VADDPS       Z4, Z2, Z2
-	VMULPS       Z3, Z2, Z2
-	VBROADCASTSS const3baa02d3<>+0(SB), Z4
-	VADDPS       Z4, Z2, Z2
-	VMULPS       Z3, Z2, Z2
-	VBROADCASTSS constbcdbfc86<>+0(SB), Z4
-	VADDPS       Z4, Z2, Z2
-	VMULPS       Z3, Z2, Z2
-	VBROADCASTSS const3de7167c<>+0(SB), Z4
-	VADDPS       Z4, Z2, Z2
-	VMULPS       Z3, Z2, Z2
-	VBROADCASTSS constbec0939f<>+0(SB), Z4
-	VADDPS       Z4, Z2, Z2
-	VMULPS       Z3, Z2, Z2
-	VBROADCASTSS const3e0375d4<>+0(SB), Z3
-	VADDPS       Z3, Z2, Z2
-	VMULPS       Z2, Z1, Z2
-	VADDPS       Z2, Z1, Z2
+	VBROADCASTSS const40800000<>+0(SB), Z2
+	VMINPS       Z1, Z2, Z2
 	VBROADCASTSS const3f800000<>+0(SB), Z3
-	VBROADCASTSS const39500d01<>+0(SB), Z4
-	VBROADCASTSS const42b20000<>+0(SB), Z9
-	VBROADCASTSS constb7b5ebf7<>+0(SB), Z10
-	VBROADCASTSS const40800000<>+0(SB), Z11
-	VCMPPS       $0x11, Z1, Z11, K3
-	VBLENDMPS    Z11, Z1, K3, Z5
-	VBROADCASTSS const3f800000<>+0(SB), Z1
-	VSUBPS       Z1, Z5, Z1
-	VMULPS       Z1, Z10, Z5
-	VBROADCASTSS const3997cbc8<>+0(SB), Z10
-	VADDPS       Z10, Z5, Z5
-	VMULPS       Z1, Z5, Z5
-	VBROADCASTSS constbb03db32<>+0(SB), Z10
-	VADDPS       Z10, Z5, Z5
-	VMULPS       Z1, Z5, Z5
-	VBROADCASTSS const3c2499e0<>+0(SB), Z10
-	VADDPS       Z10, Z5, Z5
-	VMULPS       Z1, Z5, Z5
-	VBROADCASTSS constbd2a3e78<>+0(SB), Z10
-	VADDPS       Z10, Z5, Z5
-	VMULPS       Z1, Z5, Z5
-	VBROADCASTSS constbf57d5de<>+0(SB), Z10
-	VADDPS       Z10, Z5, Z5
-	VMULPS       Z1, Z5, Z5
-	VBROADCASTSS constc028e4d8<>+0(SB), Z10
-	VADDPS       Z10, Z5, Z5
-	VMULPS       Z1, Z5, Z1
-	VBROADCASTSS constbfecbfe0<>+0(SB), Z5
-	VADDPS       Z5, Z1, Z1
-	VBROADCASTSS constc2d00000<>+0(SB), Z5
-	VCMPPS       $0x11, Z5, Z1, K3
-	VBLENDMPS    Z5, Z1, K3, Z6
-	VCMPPS       $0x11, Z6, Z9, K3
-	VBLENDMPS    Z9, Z6, K3, Z7
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Z1
-	VMULPS       Z1, Z7, Z1
-	VCVTPS2DQ    Z1, Z1
-	VCVTDQ2PS    Z1, Z5
+	VSUBPS       Z3, Z2, Z2
+	VBROADCASTSS constb7b5ebf7<>+0(SB), Z3
+	VMULPS       Z2, Z3, Z3
+	VBROADCASTSS const3997cbc8<>+0(SB), Z5
+	VADDPS       Z5, Z3, Z3
+	VMULPS       Z2, Z3, Z3
+	VBROADCASTSS constbb03db32<>+0(SB), Z5
+	VADDPS       Z5, Z3, Z3
+	VMULPS       Z2, Z3, Z3
+	VBROADCASTSS const3c2499e0<>+0(SB), Z5
+	VADDPS       Z5, Z3, Z3
+	VMULPS       Z2, Z3, Z3
+	VBROADCASTSS constbd2a3e78<>+0(SB), Z5
+	VADDPS       Z5, Z3, Z3
+	VMULPS       Z2, Z3, Z3
+	VBROADCASTSS constbf57d5de<>+0(SB), Z5
+	VADDPS       Z5, Z3, Z3
+	VMULPS       Z2, Z3, Z3
+	VBROADCASTSS constc028e4d8<>+0(SB), Z5
+	VADDPS       Z5, Z3, Z3
+	VMULPS       Z2, Z3, Z2
+	VBROADCASTSS constbfecbfe0<>+0(SB), Z3
+	VADDPS       Z3, Z2, Z2
+	VBROADCASTSS constc2d00000<>+0(SB), Z3
+	VMAXPS       Z2, Z3, Z2
+	VBROADCASTSS const42b20000<>+0(SB), Z3
+	VMINPS       Z2, Z3, Z2
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z3
+	VMULPS       Z3, Z2, Z3
+	VCVTPS2DQ    Z3, Z3
+	VCVTDQ2PS    Z3, Z5
 	VBROADCASTSS const3f318000<>+0(SB), Z6
 	VMULPS       Z6, Z5, Z6
-	VSUBPS       Z6, Z7, Z6
-	VBROADCASTSS constb95e8083<>+0(SB), Z7
-	VMULPS       Z7, Z5, Z5
-	VSUBPS       Z5, Z6, Z5
-	VMULPS       Z5, Z4, Z4
+	VSUBPS       Z6, Z2, Z2
+	VBROADCASTSS constb95e8083<>+0(SB), Z6
+	VMULPS       Z6, Z5, Z5
+	VSUBPS       Z5, Z2, Z2
+	VBROADCASTSS const39500d01<>+0(SB), Z5
+	VMULPS       Z2, Z5, Z5
 	VBROADCASTSS const3ab60b61<>+0(SB), Z6
-	VADDPS       Z6, Z4, Z4
-	VMULPS       Z5, Z4, Z4
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z2, Z5, Z5
 	VBROADCASTSS const3c088889<>+0(SB), Z6
-	VADDPS       Z6, Z4, Z4
-	VMULPS       Z5, Z4, Z4
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z2, Z5, Z5
 	VBROADCASTSS const3d2aaaab<>+0(SB), Z6
-	VADDPS       Z6, Z4, Z4
-	VMULPS       Z5, Z4, Z4
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z2, Z5, Z5
 	VBROADCASTSS const3e2aaaab<>+0(SB), Z6
-	VADDPS       Z6, Z4, Z4
-	VMULPS       Z5, Z4, Z4
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z2, Z5, Z5
 	VBROADCASTSS const3f000000<>+0(SB), Z6
-	VADDPS       Z6, Z4, Z4
-	VMULPS       Z5, Z4, Z4
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z2, Z5, Z5
 	VBROADCASTSS const3f800000<>+0(SB), Z6
-	VADDPS       Z6, Z4, Z4
-	VMULPS       Z5, Z4, Z4
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z2, Z5, Z2
 	VBROADCASTSS const3f800000<>+0(SB), Z5
-	VADDPS       Z5, Z4, Z4
-	VPSRAD       $0x01, Z1, Z5
+	VADDPS       Z5, Z2, Z2
+	VPSRAD       $0x01, Z3, Z5
 	VPSLLD       $0x17, Z5, Z6
 	VBROADCASTSS const3f800000<>+0(SB), Z7
 	VPADDD       Z7, Z6, Z6
-	VMULPS       Z6, Z4, Z4
-	VPSUBD       Z5, Z1, Z1
-	VPSLLD       $0x17, Z1, Z1
+	VMULPS       Z6, Z2, Z2
+	VPSUBD       Z5, Z3, Z3
+	VPSLLD       $0x17, Z3, Z3
 	VBROADCASTSS const3f800000<>+0(SB), Z5
-	VPADDD       Z5, Z1, Z1
-	VMULPS       Z1, Z4, Z1
-	VSUBPS       Z1, Z3, Z1
-	VBLENDMPS    Z2, Z1, K2, Z8
+	VPADDD       Z5, Z3, Z3
+	VMULPS       Z3, Z2, Z2
+	VBROADCASTSS const3f800000<>+0(SB), Z3
+	VSUBPS       Z2, Z3, Z2
+	VMULPS       Z1, Z1, Z3
+	VBROADCASTSS const38a4b4a0<>+0(SB), Z5
+	VMULPS       Z3, Z5, Z5
+	VBROADCASTSS constba51fb55<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z3, Z5, Z5
+	VBROADCASTSS const3baa02d3<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z3, Z5, Z5
+	VBROADCASTSS constbcdbfc86<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z3, Z5, Z5
+	VBROADCASTSS const3de7167c<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z3, Z5, Z5
+	VBROADCASTSS constbec0939f<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z3, Z5, Z3
+	VBROADCASTSS const3e0375d4<>+0(SB), Z5
+	VADDPS       Z5, Z3, Z3
+	VMULPS       Z3, Z1, Z3
+	VADDPS       Z3, Z1, Z3
+	VBROADCASTSS const3f800000<>+0(SB), Z5
+	VCMPPS       $0x11, Z5, Z1, K2
+	VBLENDMPS    Z3, Z2, K2, Z4
 	VBROADCASTSS const80000000<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z0
-	VORPS        Z0, Z8, Z0
+	VORPS        Z0, Z4, Z0
 	VMOVUPS      Z0, K1, (AX)
 
 done:
@@ -29273,58 +29719,58 @@ vectors:
 	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Z0
 	LEAQ         (BX)(SI*8), BX
+	VBROADCASTSS const800000<>+0(SB), Z11
+	VCMPPS       $0x11, Z11, Z0, K1
+	VBROADCASTSS const4b000000<>+0(SB), Z11
+	VMULPS       Z11, Z0, Z11
+	VBLENDMPS    Z11, Z0, K1, Z1
+	VBROADCASTSS const3f3504f3<>+0(SB), Z11
+	VPSUBD       Z11, Z1, Z11
+	VPSRAD       $0x17, Z11, Z11
+	VPSLLD       $0x17, Z11, Z12
+	VPSUBD       Z12, Z1, Z12
+	VBROADCASTSS const3f800000<>+0(SB), Z13
+	VSUBPS       Z13, Z12, Z12
+	VBROADCASTSS const40000000<>+0(SB), Z13
+	VADDPS       Z13, Z12, Z13
+	VDIVPS       Z13, Z12, Z13
+	VMULPS       Z13, Z13, Z14
+	VBROADCASTSS const3e638e39<>+0(SB), Z15
+	VMULPS       Z14, Z15, Z15
+	VBROADCASTSS const3e924925<>+0(SB), Z16
+	VADDPS       Z16, Z15, Z15
+	VMULPS       Z14, Z15, Z15
+	VBROADCASTSS const3ecccccd<>+0(SB), Z16
+	VADDPS       Z16, Z15, Z15
+	VMULPS       Z14, Z15, Z15
+	VBROADCASTSS const3f2aaaab<>+0(SB), Z16
+	VADDPS       Z16, Z15, Z15
+	VMULPS       Z15, Z14, Z14
+	VSUBPS       Z14, Z12, Z14
+	VMULPS       Z14, Z13, Z13
+	VCVTDQ2PS    Z11, Z11
+	VBROADCASTSS const41b80000<>+0(SB), Z14
+	VXORPS       Z15, Z15, Z15
+	VBLENDMPS    Z14, Z15, K1, Z2
+	VSUBPS       Z2, Z11, Z11
+	VBROADCASTSS constb95e8083<>+0(SB), Z14
+	VMULPS       Z14, Z11, Z14
+	VSUBPS       Z13, Z14, Z13
+	VBROADCASTSS const3f318000<>+0(SB), Z14
+	VMULPS       Z14, Z11, Z11
+	VADDPS       Z12, Z11, Z11
+	VADDPS       Z13, Z11, Z11
+	VBROADCASTSS const7f800000<>+0(SB), Z12
+	VCMPPS       $0x11, Z12, Z0, K1
+	VBLENDMPS    Z11, Z0, K1, Z3
+	VXORPS       Z11, Z11, Z11
+	VCMPPS       $0x11, Z11, Z0, K1
+	VBROADCASTSS const7fc00000<>+0(SB), Z11
+	VBLENDMPS    Z11, Z3, K1, Z4
 	VXORPS       Z11, Z11, Z11
 	VCMPPS       $0x00, Z11, Z0, K1
-	VBROADCASTSS constff800000<>+0(SB), Z11
-	VXORPS       Z12, Z12, Z12
-	VCMPPS       $0x11, Z12, Z0, K2
-	VBROADCASTSS const7fc00000<>+0(SB), Z12
-	VBROADCASTSS const7f800000<>+0(SB), Z13
-	VCMPPS       $0x11, Z13, Z0, K3
-	VBROADCASTSS const800000<>+0(SB), Z13
-	VCMPPS       $0x11, Z13, Z0, K4
-	VBROADCASTSS const4b000000<>+0(SB), Z13
-	VMULPS       Z13, Z0, Z13
-	VBLENDMPS    Z13, Z0, K4, Z1
-	VBROADCASTSS const3f3504f3<>+0(SB), Z13
-	VPSUBD       Z13, Z1, Z13
-	VPSRAD       $0x17, Z13, Z13
-	VCVTDQ2PS    Z13, Z14
-	VBROADCASTSS const41b80000<>+0(SB), Z15
-	VXORPS       Z16, Z16, Z16
-	VBLENDMPS    Z15, Z16, K4, Z2
-	VSUBPS       Z2, Z14, Z14
-	VBROADCASTSS const3f318000<>+0(SB), Z15
-	VMULPS       Z15, Z14, Z15
-	VPSLLD       $0x17, Z13, Z13
-	VPSUBD       Z13, Z1, Z13
-	VBROADCASTSS const3f800000<>+0(SB), Z16
-	VSUBPS       Z16, Z13, Z13
-	VADDPS       Z13, Z15, Z15
-	VBROADCASTSS constb95e8083<>+0(SB), Z16
-	VMULPS       Z16, Z14, Z14
-	VBROADCASTSS const40000000<>+0(SB), Z16
-	VADDPS       Z16, Z13, Z16
-	VDIVPS       Z16, Z13, Z16
-	VMULPS       Z16, Z16, Z17
-	VBROADCASTSS const3e638e39<>+0(SB), Z18
-	VMULPS       Z17, Z18, Z18
-	VBROADCASTSS const3e924925<>+0(SB), Z19
-	VADDPS       Z19, Z18, Z18
-	VMULPS       Z17, Z18, Z18
-	VBROADCASTSS const3ecccccd<>+0(SB), Z19
-	VADDPS       Z19, Z18, Z18
-	VMULPS       Z17, Z18, Z18
-	VBROADCASTSS const3f2aaaab<>+0(SB), Z19
-	VADDPS       Z19, Z18, Z18
-	VMULPS       Z18, Z17, Z17
-	VSUBPS       Z17, Z13, Z13
-	VMULPS       Z13, Z16, Z13
-	VSUBPS       Z13, Z14, Z13
-	VADDPS       Z13, Z15, Z13
-	VBLENDMPS    Z13, Z0, K3, Z3
-	VBLENDMPS    Z12, Z3, K2, Z4
-	VBLENDMPS    Z11, Z4, K1, Z5
+	VBROADCASTSS constff800000<>+0(SB), Z0
+	VBLENDMPS    Z0, Z4, K1, Z5
 	VMOVUPS      Z5, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ         $0x00000040, AX
@@ -29340,58 +29786,58 @@ vectorsDone:
 	KMOVW        DX, K1
 	VXORPS       Z0, Z0, Z0
 	VMOVUPS      (BX), K1, Z0
+	VBROADCASTSS const800000<>+0(SB), Z1
+	VCMPPS       $0x11, Z1, Z0, K2
+	VBROADCASTSS const4b000000<>+0(SB), Z1
+	VMULPS       Z1, Z0, Z1
+	VBLENDMPS    Z1, Z0, K2, Z6
+	VBROADCASTSS const3f3504f3<>+0(SB), Z1
+	VPSUBD       Z1, Z6, Z1
+	VPSRAD       $0x17, Z1, Z1
+	VPSLLD       $0x17, Z1, Z2
+	VPSUBD       Z2, Z6, Z2
+	VBROADCASTSS const3f800000<>+0(SB), Z3
+	VSUBPS       Z3, Z2, Z2
+	VBROADCASTSS const40000000<>+0(SB), Z3
+	VADDPS       Z3, Z2, Z3
+	VDIVPS       Z3, Z2, Z3
+	VMULPS       Z3, Z3, Z4
+	VBROADCASTSS const3e638e39<>+0(SB), Z5
+	VMULPS       Z4, Z5, Z5
+	VBROADCASTSS const3e924925<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z4, Z5, Z5
+	VBROADCASTSS const3ecccccd<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z4, Z5, Z5
+	VBROADCASTSS const3f2aaaab<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z5, Z4, Z4
+	VSUBPS       Z4, Z2, Z4
+	VMULPS       Z4, Z3, Z3
+	VCVTDQ2PS    Z1, Z1
+	VBROADCASTSS const41b80000<>+0(SB), Z4
+	VXORPS       Z5, Z5, Z5
+	VBLENDMPS    Z4, Z5, K2, Z7
+	VSUBPS       Z7, Z1, Z1
+	VBROADCASTSS constb95e8083<>+0(SB), Z4
+	VMULPS       Z4, Z1, Z4
+	VSUBPS       Z3, Z4, Z3
+	VBROADCASTSS const3f318000<>+0(SB), Z4
+	VMULPS       Z4, Z1, Z1
+	VADDPS       Z2, Z1, Z1
+	VADDPS       Z3, Z1, Z1
+	VBROADCASTSS const7f800000<>+0(SB), Z2
+	VCMPPS       $0x11, Z2, Z0, K2
+	VBLENDMPS    Z1, Z0, K2, Z8
+	VXORPS       Z1, Z1, Z1
+	VCMPPS       $0x11, Z1, Z0, K2
+	VBROADCASTSS const7fc00000<>+0(SB), Z1
+	VBLENDMPS    Z1, Z8, K2, Z9
 	VXORPS       Z1, Z1, Z1
 	VCMPPS       $0x00, Z1, Z0, K2
-	VBROADCASTSS constff800000<>+0(SB), Z1
-	VXORPS       Z2, Z2, Z2
-	VCMPPS       $0x11, Z2, Z0, K3
-	VBROADCASTSS const7fc00000<>+0(SB), Z2
-	VBROADCASTSS const7f800000<>+0(SB), Z3
-	VCMPPS       $0x11, Z3, Z0, K4
-	VBROADCASTSS const800000<>+0(SB), Z3
-	VCMPPS       $0x11, Z3, Z0, K5
-	VBROADCASTSS const4b000000<>+0(SB), Z3
-	VMULPS       Z3, Z0, Z3
-	VBLENDMPS    Z3, Z0, K5, Z6
-	VBROADCASTSS const3f3504f3<>+0(SB), Z3
-	VPSUBD       Z3, Z6, Z3
-	VPSRAD       $0x17, Z3, Z3
-	VCVTDQ2PS    Z3, Z4
-	VBROADCASTSS const41b80000<>+0(SB), Z5
-	VXORPS       Z11, Z11, Z11
-	VBLENDMPS    Z5, Z11, K5, Z7
-	VSUBPS       Z7, Z4, Z4
-	VBROADCASTSS const3f318000<>+0(SB), Z5
-	VMULPS       Z5, Z4, Z5
-	VPSLLD       $0x17, Z3, Z3
-	VPSUBD       Z3, Z6, Z3
-	VBROADCASTSS const3f800000<>+0(SB), Z6
-	VSUBPS       Z6, Z3, Z3
-	VADDPS       Z3, Z5, Z5
-	VBROADCASTSS constb95e8083<>+0(SB), Z6
-	VMULPS       Z6, Z4, Z4
-	VBROADCASTSS const40000000<>+0(SB), Z6
-	VADDPS       Z6, Z3, Z6
-	VDIVPS       Z6, Z3, Z6
-	VMULPS       Z6, Z6, Z7
-	VBROADCASTSS const3e638e39<>+0(SB), Z11
-	VMULPS       Z7, Z11, Z11
-	VBROADCASTSS const3e924925<>+0(SB), Z12
-	VADDPS       Z12, Z11, Z11
-	VMULPS       Z7, Z11, Z11
-	VBROADCASTSS const3ecccccd<>+0(SB), Z12
-	VADDPS       Z12, Z11, Z11
-	VMULPS       Z7, Z11, Z11
-	VBROADCASTSS const3f2aaaab<>+0(SB), Z12
-	VADDPS       Z12, Z11, Z11
-	VMULPS       Z11, Z7, Z7
-	VSUBPS       Z7, Z3, Z3
-	VMULPS       Z3, Z6, Z3
-	VSUBPS       Z3, Z4, Z3
-	VADDPS       Z3, Z5, Z3
-	VBLENDMPS    Z3, Z0, K4, Z8
-	VBLENDMPS    Z2, Z8, K3, Z9
-	VBLENDMPS    Z1, Z9, K2, Z10
+	VBROADCASTSS constff800000<>+0(SB), Z0
+	VBLENDMPS    Z0, Z9, K2, Z10
 	VMOVUPS      Z10, K1, (AX)
 
 done:
@@ -29420,105 +29866,103 @@ aReady:
 	JL   vectorsDone
 
 vectors:
-	VBROADCASTSS const39500d01<>+0(SB), Z0
-	VBROADCASTSS const42b20000<>+0(SB), Z7
 	PREFETCHT0   4096(BX)
-	VMOVUPS      (BX), Z8
+	VMOVUPS      (BX), Z0
 	LEAQ         (BX)(SI*8), BX
-	VBROADCASTSS const80000000<>+0(SB), Z9
-	VANDPS       Z9, Z8, Z9
-	VXORPS       Z9, Z8, Z9
-	VBROADCASTSS const80000000<>+0(SB), Z10
-	VXORPS       Z10, Z9, Z9
-	VBROADCASTSS constc2d00000<>+0(SB), Z10
-	VCMPPS       $0x11, Z10, Z9, K1
-	VBLENDMPS    Z10, Z9, K1, Z1
-	VCMPPS       $0x11, Z1, Z7, K1
-	VBLENDMPS    Z7, Z1, K1, Z2
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Z7
-	VMULPS       Z7, Z2, Z7
-	VCVTPS2DQ    Z7, Z7
-	VCVTDQ2PS    Z7, Z9
-	VBROADCASTSS const3f318000<>+0(SB), Z10
-	VMULPS       Z10, Z9, Z10
-	VSUBPS       Z10, Z2, Z10
-	VBROADCASTSS constb95e8083<>+0(SB), Z11
-	VMULPS       Z11, Z9, Z9
-	VSUBPS       Z9, Z10, Z9
-	VMULPS       Z9, Z0, Z0
-	VBROADCASTSS const3ab60b61<>+0(SB), Z10
-	VADDPS       Z10, Z0, Z0
-	VMULPS       Z9, Z0, Z0
-	VBROADCASTSS const3c088889<>+0(SB), Z10
-	VADDPS       Z10, Z0, Z0
-	VMULPS       Z9, Z0, Z0
-	VBROADCASTSS const3d2aaaab<>+0(SB), Z10
-	VADDPS       Z10, Z0, Z0
-	VMULPS       Z9, Z0, Z0
-	VBROADCASTSS const3e2aaaab<>+0(SB), Z10
-	VADDPS       Z10, Z0, Z0
-	VMULPS       Z9, Z0, Z0
-	VBROADCASTSS const3f000000<>+0(SB), Z10
-	VADDPS       Z10, Z0, Z0
-	VMULPS       Z9, Z0, Z0
-	VBROADCASTSS const3f800000<>+0(SB), Z10
-	VADDPS       Z10, Z0, Z0
-	VMULPS       Z9, Z0, Z0
-	VBROADCASTSS const3f800000<>+0(SB), Z9
-	VADDPS       Z9, Z0, Z0
-	VPSRAD       $0x01, Z7, Z9
-	VPSLLD       $0x17, Z9, Z10
-	VBROADCASTSS const3f800000<>+0(SB), Z11
-	VPADDD       Z11, Z10, Z10
-	VMULPS       Z10, Z0, Z0
-	VPSUBD       Z9, Z7, Z7
-	VPSLLD       $0x17, Z7, Z7
-	VBROADCASTSS const3f800000<>+0(SB), Z9
-	VPADDD       Z9, Z7, Z7
-	VMULPS       Z7, Z0, Z0
+	VBROADCASTSS const80000000<>+0(SB), Z3
+	VANDPS       Z3, Z0, Z3
+	VXORPS       Z3, Z0, Z3
+	VBROADCASTSS const80000000<>+0(SB), Z4
+	VXORPS       Z4, Z3, Z3
+	VBROADCASTSS constc2d00000<>+0(SB), Z4
+	VMAXPS       Z3, Z4, Z3
+	VBROADCASTSS const42b20000<>+0(SB), Z4
+	VMINPS       Z3, Z4, Z3
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z4
+	VMULPS       Z4, Z3, Z4
+	VCVTPS2DQ    Z4, Z4
+	VCVTDQ2PS    Z4, Z5
+	VBROADCASTSS const3f318000<>+0(SB), Z6
+	VMULPS       Z6, Z5, Z6
+	VSUBPS       Z6, Z3, Z3
+	VBROADCASTSS constb95e8083<>+0(SB), Z6
+	VMULPS       Z6, Z5, Z5
+	VSUBPS       Z5, Z3, Z3
+	VBROADCASTSS const39500d01<>+0(SB), Z5
+	VMULPS       Z3, Z5, Z5
+	VBROADCASTSS const3ab60b61<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z3, Z5, Z5
+	VBROADCASTSS const3c088889<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z3, Z5, Z5
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z3, Z5, Z5
+	VBROADCASTSS const3e2aaaab<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z3, Z5, Z5
+	VBROADCASTSS const3f000000<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z3, Z5, Z5
+	VBROADCASTSS const3f800000<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z3, Z5, Z3
+	VBROADCASTSS const3f800000<>+0(SB), Z5
+	VADDPS       Z5, Z3, Z3
+	VPSRAD       $0x01, Z4, Z5
+	VPSLLD       $0x17, Z5, Z6
 	VBROADCASTSS const3f800000<>+0(SB), Z7
-	VADDPS       Z0, Z7, Z9
-	VSUBPS       Z7, Z9, Z7
-	VSUBPS       Z7, Z0, Z0
-	VDIVPS       Z9, Z0, Z0
-	VBROADCASTSS const3f3504f3<>+0(SB), Z7
-	VPSUBD       Z7, Z9, Z7
-	VPSRAD       $0x17, Z7, Z7
-	VCVTDQ2PS    Z7, Z10
-	VBROADCASTSS const3f318000<>+0(SB), Z11
-	VMULPS       Z11, Z10, Z11
-	VPSLLD       $0x17, Z7, Z7
-	VPSUBD       Z7, Z9, Z7
-	VBROADCASTSS const3f800000<>+0(SB), Z9
-	VSUBPS       Z9, Z7, Z7
-	VADDPS       Z7, Z11, Z9
-	VBROADCASTSS constb95e8083<>+0(SB), Z11
-	VMULPS       Z11, Z10, Z10
-	VBROADCASTSS const40000000<>+0(SB), Z11
-	VADDPS       Z11, Z7, Z11
-	VDIVPS       Z11, Z7, Z11
-	VMULPS       Z11, Z11, Z12
-	VBROADCASTSS const3e638e39<>+0(SB), Z13
-	VMULPS       Z12, Z13, Z13
-	VBROADCASTSS const3e924925<>+0(SB), Z14
-	VADDPS       Z14, Z13, Z13
-	VMULPS       Z12, Z13, Z13
-	VBROADCASTSS const3ecccccd<>+0(SB), Z14
-	VADDPS       Z14, Z13, Z13
-	VMULPS       Z12, Z13, Z13
-	VBROADCASTSS const3f2aaaab<>+0(SB), Z14
-	VADDPS       Z14, Z13, Z13
-	VMULPS       Z13, Z12, Z12
-	VSUBPS       Z12, Z7, Z7
-	VMULPS       Z7, Z11, Z7
-	VSUBPS       Z7, Z10, Z7
-	VADDPS       Z7, Z9, Z7
-	VADDPS       Z7, Z0, Z0
-	VXORPS       Z7, Z7, Z7
-	VCMPPS       $0x11, Z7, Z8, K1
-	VXORPS       Z7, Z7, Z7
-	VBLENDMPS    Z7, Z8, K1, Z3
-	VADDPS       Z3, Z0, Z0
+	VPADDD       Z7, Z6, Z6
+	VMULPS       Z6, Z3, Z3
+	VPSUBD       Z5, Z4, Z4
+	VPSLLD       $0x17, Z4, Z4
+	VBROADCASTSS const3f800000<>+0(SB), Z5
+	VPADDD       Z5, Z4, Z4
+	VMULPS       Z4, Z3, Z3
+	VBROADCASTSS const3f800000<>+0(SB), Z4
+	VADDPS       Z3, Z4, Z5
+	VBROADCASTSS const3f3504f3<>+0(SB), Z6
+	VPSUBD       Z6, Z5, Z6
+	VPSRAD       $0x17, Z6, Z6
+	VPSLLD       $0x17, Z6, Z7
+	VPSUBD       Z7, Z5, Z7
+	VBROADCASTSS const3f800000<>+0(SB), Z8
+	VSUBPS       Z8, Z7, Z7
+	VBROADCASTSS const40000000<>+0(SB), Z8
+	VADDPS       Z8, Z7, Z8
+	VDIVPS       Z8, Z7, Z8
+	VMULPS       Z8, Z8, Z9
+	VBROADCASTSS const3e638e39<>+0(SB), Z10
+	VMULPS       Z9, Z10, Z10
+	VBROADCASTSS const3e924925<>+0(SB), Z11
+	VADDPS       Z11, Z10, Z10
+	VMULPS       Z9, Z10, Z10
+	VBROADCASTSS const3ecccccd<>+0(SB), Z11
+	VADDPS       Z11, Z10, Z10
+	VMULPS       Z9, Z10, Z10
+	VBROADCASTSS const3f2aaaab<>+0(SB), Z11
+	VADDPS       Z11, Z10, Z10
+	VMULPS       Z10, Z9, Z9
+	VSUBPS       Z9, Z7, Z9
+	VMULPS       Z9, Z8, Z8
+	VCVTDQ2PS    Z6, Z6
+	VBROADCASTSS constb95e8083<>+0(SB), Z9
+	VMULPS       Z9, Z6, Z9
+	VSUBPS       Z8, Z9, Z8
+	VBROADCASTSS const3f318000<>+0(SB), Z9
+	VMULPS       Z9, Z6, Z6
+	VADDPS       Z7, Z6, Z6
+	VADDPS       Z8, Z6, Z6
+	VSUBPS       Z4, Z5, Z4
+	VSUBPS       Z4, Z3, Z3
+	VDIVPS       Z5, Z3, Z3
+	VADDPS       Z6, Z3, Z3
+	VXORPS       Z4, Z4, Z4
+	VCMPPS       $0x11, Z4, Z0, K1
+	VXORPS       Z4, Z4, Z4
+	VBLENDMPS    Z4, Z0, K1, Z1
+	VADDPS       Z1, Z3, Z0
 	VMOVUPS      Z0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ         $0x00000040, AX
@@ -29532,104 +29976,102 @@ vectorsDone:
 	MOVQ         $-1, DX
 	BZHIQ        CX, DX, DX
 	KMOVW        DX, K1
-	VBROADCASTSS const39500d01<>+0(SB), Z0
-	VBROADCASTSS const42b20000<>+0(SB), Z1
-	VXORPS       Z2, Z2, Z2
-	VMOVUPS      (BX), K1, Z2
+	VXORPS       Z0, Z0, Z0
+	VMOVUPS      (BX), K1, Z0
+	VBROADCASTSS const80000000<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z1
+	VXORPS       Z1, Z0, Z1
 	VBROADCASTSS const80000000<>+0(SB), Z3
-	VANDPS       Z3, Z2, Z3
-	VXORPS       Z3, Z2, Z3
-	VBROADCASTSS const80000000<>+0(SB), Z7
-	VXORPS       Z7, Z3, Z3
-	VBROADCASTSS constc2d00000<>+0(SB), Z7
-	VCMPPS       $0x11, Z7, Z3, K2
-	VBLENDMPS    Z7, Z3, K2, Z4
-	VCMPPS       $0x11, Z4, Z1, K2
-	VBLENDMPS    Z1, Z4, K2, Z5
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Z1
-	VMULPS       Z1, Z5, Z1
-	VCVTPS2DQ    Z1, Z1
-	VCVTDQ2PS    Z1, Z3
-	VBROADCASTSS const3f318000<>+0(SB), Z4
-	VMULPS       Z4, Z3, Z4
-	VSUBPS       Z4, Z5, Z4
-	VBROADCASTSS constb95e8083<>+0(SB), Z5
-	VMULPS       Z5, Z3, Z3
-	VSUBPS       Z3, Z4, Z3
-	VMULPS       Z3, Z0, Z0
-	VBROADCASTSS const3ab60b61<>+0(SB), Z4
-	VADDPS       Z4, Z0, Z0
-	VMULPS       Z3, Z0, Z0
-	VBROADCASTSS const3c088889<>+0(SB), Z4
-	VADDPS       Z4, Z0, Z0
-	VMULPS       Z3, Z0, Z0
-	VBROADCASTSS const3d2aaaab<>+0(SB), Z4
-	VADDPS       Z4, Z0, Z0
-	VMULPS       Z3, Z0, Z0
-	VBROADCASTSS const3e2aaaab<>+0(SB), Z4
-	VADDPS       Z4, Z0, Z0
-	VMULPS       Z3, Z0, Z0
-	VBROADCASTSS const3f000000<>+0(SB), Z4
-	VADDPS       Z4, Z0, Z0
-	VMULPS       Z3, Z0, Z0
-	VBROADCASTSS const3f800000<>+0(SB), Z4
-	VADDPS       Z4, Z0, Z0
-	VMULPS       Z3, Z0, Z0
-	VBROADCASTSS const3f800000<>+0(SB), Z3
-	VADDPS       Z3, Z0, Z0
-	VPSRAD       $0x01, Z1, Z3
-	VPSLLD       $0x17, Z3, Z4
-	VBROADCASTSS const3f800000<>+0(SB), Z5
-	VPADDD       Z5, Z4, Z4
-	VMULPS       Z4, Z0, Z0
-	VPSUBD       Z3, Z1, Z1
-	VPSLLD       $0x17, Z1, Z1
-	VBROADCASTSS const3f800000<>+0(SB), Z3
-	VPADDD       Z3, Z1, Z1
-	VMULPS       Z1, Z0, Z0
-	VBROADCASTSS const3f800000<>+0(SB), Z1
-	VADDPS       Z0, Z1, Z3
-	VSUBPS       Z1, Z3, Z1
-	VSUBPS       Z1, Z0, Z0
-	VDIVPS       Z3, Z0, Z0
-	VBROADCASTSS const3f3504f3<>+0(SB), Z1
-	VPSUBD       Z1, Z3, Z1
-	VPSRAD       $0x17, Z1, Z1
-	VCVTDQ2PS    Z1, Z4
+	VXORPS       Z3, Z1, Z1
+	VBROADCASTSS constc2d00000<>+0(SB), Z3
+	VMAXPS       Z1, Z3, Z1
+	VBROADCASTSS const42b20000<>+0(SB), Z3
+	VMINPS       Z1, Z3, Z1
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z3
+	VMULPS       Z3, Z1, Z3
+	VCVTPS2DQ    Z3, Z3
+	VCVTDQ2PS    Z3, Z4
 	VBROADCASTSS const3f318000<>+0(SB), Z5
 	VMULPS       Z5, Z4, Z5
-	VPSLLD       $0x17, Z1, Z1
-	VPSUBD       Z1, Z3, Z1
-	VBROADCASTSS const3f800000<>+0(SB), Z3
-	VSUBPS       Z3, Z1, Z1
-	VADDPS       Z1, Z5, Z3
+	VSUBPS       Z5, Z1, Z1
 	VBROADCASTSS constb95e8083<>+0(SB), Z5
 	VMULPS       Z5, Z4, Z4
-	VBROADCASTSS const40000000<>+0(SB), Z5
-	VADDPS       Z5, Z1, Z5
-	VDIVPS       Z5, Z1, Z5
-	VMULPS       Z5, Z5, Z7
-	VBROADCASTSS const3e638e39<>+0(SB), Z8
-	VMULPS       Z7, Z8, Z8
-	VBROADCASTSS const3e924925<>+0(SB), Z9
-	VADDPS       Z9, Z8, Z8
-	VMULPS       Z7, Z8, Z8
-	VBROADCASTSS const3ecccccd<>+0(SB), Z9
-	VADDPS       Z9, Z8, Z8
-	VMULPS       Z7, Z8, Z8
-	VBROADCASTSS const3f2aaaab<>+0(SB), Z9
-	VADDPS       Z9, Z8, Z8
+	VSUBPS       Z4, Z1, Z1
+	VBROADCASTSS const39500d01<>+0(SB), Z4
+	VMULPS       Z1, Z4, Z4
+	VBROADCASTSS const3ab60b61<>+0(SB), Z5
+	VADDPS       Z5, Z4, Z4
+	VMULPS       Z1, Z4, Z4
+	VBROADCASTSS const3c088889<>+0(SB), Z5
+	VADDPS       Z5, Z4, Z4
+	VMULPS       Z1, Z4, Z4
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z5
+	VADDPS       Z5, Z4, Z4
+	VMULPS       Z1, Z4, Z4
+	VBROADCASTSS const3e2aaaab<>+0(SB), Z5
+	VADDPS       Z5, Z4, Z4
+	VMULPS       Z1, Z4, Z4
+	VBROADCASTSS const3f000000<>+0(SB), Z5
+	VADDPS       Z5, Z4, Z4
+	VMULPS       Z1, Z4, Z4
+	VBROADCASTSS const3f800000<>+0(SB), Z5
+	VADDPS       Z5, Z4, Z4
+	VMULPS       Z1, Z4, Z1
+	VBROADCASTSS const3f800000<>+0(SB), Z4
+	VADDPS       Z4, Z1, Z1
+	VPSRAD       $0x01, Z3, Z4
+	VPSLLD       $0x17, Z4, Z5
+	VBROADCASTSS const3f800000<>+0(SB), Z6
+	VPADDD       Z6, Z5, Z5
+	VMULPS       Z5, Z1, Z1
+	VPSUBD       Z4, Z3, Z3
+	VPSLLD       $0x17, Z3, Z3
+	VBROADCASTSS const3f800000<>+0(SB), Z4
+	VPADDD       Z4, Z3, Z3
+	VMULPS       Z3, Z1, Z1
+	VBROADCASTSS const3f800000<>+0(SB), Z3
+	VADDPS       Z1, Z3, Z4
+	VBROADCASTSS const3f3504f3<>+0(SB), Z5
+	VPSUBD       Z5, Z4, Z5
+	VPSRAD       $0x17, Z5, Z5
+	VPSLLD       $0x17, Z5, Z6
+	VPSUBD       Z6, Z4, Z6
+	VBROADCASTSS const3f800000<>+0(SB), Z7
+	VSUBPS       Z7, Z6, Z6
+	VBROADCASTSS const40000000<>+0(SB), Z7
+	VADDPS       Z7, Z6, Z7
+	VDIVPS       Z7, Z6, Z7
+	VMULPS       Z7, Z7, Z8
+	VBROADCASTSS const3e638e39<>+0(SB), Z9
+	VMULPS       Z8, Z9, Z9
+	VBROADCASTSS const3e924925<>+0(SB), Z10
+	VADDPS       Z10, Z9, Z9
+	VMULPS       Z8, Z9, Z9
+	VBROADCASTSS const3ecccccd<>+0(SB), Z10
+	VADDPS       Z10, Z9, Z9
+	VMULPS       Z8, Z9, Z9
+	VBROADCASTSS const3f2aaaab<>+0(SB), Z10
+	VADDPS       Z10, Z9, Z9
+	VMULPS       Z9, Z8, Z8
+	VSUBPS       Z8, Z6, Z8
 	VMULPS       Z8, Z7, Z7
-	VSUBPS       Z7, Z1, Z1
-	VMULPS       Z1, Z5, Z1
-	VSUBPS       Z1, Z4, Z1
-	VADDPS       Z1, Z3, Z1
-	VADDPS       Z1, Z0, Z0
-	VXORPS       Z1, Z1, Z1
-	VCMPPS       $0x11, Z1, Z2, K2
-	VXORPS       Z1, Z1, Z1
-	VBLENDMPS    Z1, Z2, K2, Z6
-	VADDPS       Z6, Z0, Z0
+	VCVTDQ2PS    Z5, Z5
+	VBROADCASTSS constb95e8083<>+0(SB), Z8
+	VMULPS       Z8, Z5, Z8
+	VSUBPS       Z7, Z8, Z7
+	VBROADCASTSS const3f318000<>+0(SB), Z8
+	VMULPS       Z8, Z5, Z5
+	VADDPS       Z6, Z5, Z5
+	VADDPS       Z7, Z5, Z5
+	VSUBPS       Z3, Z4, Z3
+	VSUBPS       Z3, Z1, Z1
+	VDIVPS       Z4, Z1, Z1
+	VADDPS       Z5, Z1, Z1
+	VXORPS       Z3, Z3, Z3
+	VCMPPS       $0x11, Z3, Z0, K2
+	VXORPS       Z3, Z3, Z3
+	VBLENDMPS    Z3, Z0, K2, Z2
+	VADDPS       Z2, Z1, Z0
 	VMOVUPS      Z0, K1, (AX)
 
 done:
@@ -29666,160 +30108,6 @@ aReady:
 	XORQ         R8, R8
 
 bReady:
-	CMPQ CX, $0x00000020
-	JL   severalDone
-
-several:
-	PREFETCHT0   4096(BX)
-	VMOVUPS      (BX), Z0
-	LEAQ         (BX)(SI*8), BX
-	PREFETCHT0   4096(BX)
-	VMOVUPS      (BX), Z5
-	LEAQ         (BX)(SI*8), BX
-	VBROADCASTSS consta5000000<>+0(SB), Z6
-	VMULPS       Z6, Z0, Z0
-	VMULPS       Z6, Z5, Z5
-	VXORPS       Z6, Z6, Z6
-	VCMPPS       $0x11, Z0, Z6, K1
-	VCMPPS       $0x11, Z5, Z6, K2
-	VXORPS       Z6, Z6, Z6
-	VBROADCASTSS const3f800000<>+0(SB), Z7
-	VBLENDMPS    Z6, Z7, K1, Z1
-	VBLENDMPS    Z6, Z7, K2, Z2
-	VADDPS       Z0, Z1, Z6
-	VADDPS       Z5, Z2, Z7
-	VSUBPS       Z1, Z6, Z8
-	VSUBPS       Z2, Z7, Z9
-	VSUBPS       Z8, Z0, Z0
-	VSUBPS       Z9, Z5, Z5
-	VDIVPS       Z6, Z0, Z0
-	VDIVPS       Z7, Z5, Z5
-	VBROADCASTSS const3f3504f3<>+0(SB), Z8
-	VPSUBD       Z8, Z6, Z9
-	VPSUBD       Z8, Z7, Z8
-	VPSRAD       $0x17, Z9, Z9
-	VPSRAD       $0x17, Z8, Z8
-	VCVTDQ2PS    Z9, Z10
-	VCVTDQ2PS    Z8, Z11
-	VBROADCASTSS const3f318000<>+0(SB), Z12
-	VMULPS       Z12, Z10, Z13
-	VMULPS       Z12, Z11, Z12
-	VPSLLD       $0x17, Z9, Z9
-	VPSLLD       $0x17, Z8, Z8
-	VPSUBD       Z9, Z6, Z6
-	VPSUBD       Z8, Z7, Z7
-	VBROADCASTSS const3f800000<>+0(SB), Z8
-	VSUBPS       Z8, Z6, Z6
-	VSUBPS       Z8, Z7, Z7
-	VADDPS       Z6, Z13, Z8
-	VADDPS       Z7, Z12, Z9
-	VBROADCASTSS constb95e8083<>+0(SB), Z12
-	VMULPS       Z12, Z10, Z10
-	VMULPS       Z12, Z11, Z11
-	VBROADCASTSS const40000000<>+0(SB), Z12
-	VADDPS       Z12, Z6, Z13
-	VADDPS       Z12, Z7, Z12
-	VDIVPS       Z13, Z6, Z13
-	VDIVPS       Z12, Z7, Z12
-	VMULPS       Z13, Z13, Z14
-	VMULPS       Z12, Z12, Z15
-	VBROADCASTSS const3e638e39<>+0(SB), Z16
-	VMULPS       Z14, Z16, Z17
-	VMULPS       Z15, Z16, Z16
-	VBROADCASTSS const3e924925<>+0(SB), Z18
-	VADDPS       Z18, Z17, Z17
-	VADDPS       Z18, Z16, Z16
-	VMULPS       Z14, Z17, Z17
-	VMULPS       Z15, Z16, Z16
-	VBROADCASTSS const3ecccccd<>+0(SB), Z18
-	VADDPS       Z18, Z17, Z17
-	VADDPS       Z18, Z16, Z16
-	VMULPS       Z14, Z17, Z17
-	VMULPS       Z15, Z16, Z16
-	VBROADCASTSS const3f2aaaab<>+0(SB), Z18
-	VADDPS       Z18, Z17, Z17
-	VADDPS       Z18, Z16, Z16
-	VMULPS       Z17, Z14, Z14
-	VMULPS       Z16, Z15, Z15
-	VSUBPS       Z14, Z6, Z6
-	VSUBPS       Z15, Z7, Z7
-	VMULPS       Z6, Z13, Z6
-	VMULPS       Z7, Z12, Z7
-	VSUBPS       Z6, Z10, Z6
-	VSUBPS       Z7, Z11, Z7
-	VADDPS       Z6, Z8, Z6
-	VADDPS       Z7, Z9, Z7
-	VADDPS       Z6, Z0, Z0
-	VADDPS       Z7, Z5, Z5
-	VBROADCASTSS constc0000000<>+0(SB), Z6
-	VMULPS       Z6, Z0, Z0
-	VMULPS       Z6, Z5, Z5
-	VSQRTPS      Z0, Z0
-	VSQRTPS      Z5, Z5
-	VBROADCASTSS const40000000<>+0(SB), Z6
-	PREFETCHT0   4096(DI)
-	VMOVUPS      (DI), Z7
-	LEAQ         (DI)(R8*8), DI
-	PREFETCHT0   4096(DI)
-	VMOVUPS      (DI), Z8
-	LEAQ         (DI)(R8*8), DI
-	VPSRAD       $0x1f, Z7, Z9
-	VPSRAD       $0x1f, Z8, Z10
-	VXORPS       Z9, Z7, Z7
-	VXORPS       Z10, Z8, Z8
-	VPSUBD       Z7, Z6, Z7
-	VPSUBD       Z8, Z6, Z6
-	VCVTDQ2PS    Z7, Z7
-	VCVTDQ2PS    Z6, Z6
-	VBROADCASTSS const30c90fdb<>+0(SB), Z8
-	VMULPS       Z8, Z7, Z7
-	VMULPS       Z8, Z6, Z6
-	VMULPS       Z7, Z7, Z8
-	VMULPS       Z6, Z6, Z9
-	VBROADCASTSS const2f309231<>+0(SB), Z10
-	VMULPS       Z8, Z10, Z11
-	VMULPS       Z9, Z10, Z10
-	VBROADCASTSS constb2d7322b<>+0(SB), Z12
-	VADDPS       Z12, Z11, Z11
-	VADDPS       Z12, Z10, Z10
-	VMULPS       Z8, Z11, Z11
-	VMULPS       Z9, Z10, Z10
-	VBROADCASTSS const3638ef1d<>+0(SB), Z12
-	VADDPS       Z12, Z11, Z11
-	VADDPS       Z12, Z10, Z10
-	VMULPS       Z8, Z11, Z11
-	VMULPS       Z9, Z10, Z10
-	VBROADCASTSS constb9500d01<>+0(SB), Z12
-	VADDPS       Z12, Z11, Z11
-	VADDPS       Z12, Z10, Z10
-	VMULPS       Z8, Z11, Z11
-	VMULPS       Z9, Z10, Z10
-	VBROADCASTSS const3c088889<>+0(SB), Z12
-	VADDPS       Z12, Z11, Z11
-	VADDPS       Z12, Z10, Z10
-	VMULPS       Z8, Z11, Z11
-	VMULPS       Z9, Z10, Z10
-	VBROADCASTSS constbe2aaaab<>+0(SB), Z12
-	VADDPS       Z12, Z11, Z11
-	VADDPS       Z12, Z10, Z10
-	VMULPS       Z11, Z8, Z8
-	VMULPS       Z10, Z9, Z9
-	VMULPS       Z8, Z7, Z8
-	VMULPS       Z9, Z6, Z9
-	VADDPS       Z8, Z7, Z7
-	VADDPS       Z9, Z6, Z6
-	VMULPS       Z7, Z0, Z0
-	VMULPS       Z6, Z5, Z5
-	VMOVUPS      Z0, (AX)
-	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	VMOVUPS      Z5, 64(AX)
-	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
-	ADDQ         $0x00000080, AX
-	SUBQ         $0x00000020, CX
-	CMPQ         CX, $0x00000020
-	JGE          several
-
-severalDone:
 	CMPQ CX, $0x00000010
 	JL   vectorsDone
 
@@ -29827,33 +30115,24 @@ vectors:
 	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Z0
 	LEAQ         (BX)(SI*8), BX
-	VBROADCASTSS consta5000000<>+0(SB), Z1
-	VMULPS       Z1, Z0, Z0
-	VXORPS       Z1, Z1, Z1
-	VCMPPS       $0x11, Z0, Z1, K1
-	VXORPS       Z1, Z1, Z1
-	VBROADCASTSS const3f800000<>+0(SB), Z2
-	VBLENDMPS    Z1, Z2, K1, Z3
-	VADDPS       Z0, Z3, Z1
-	VSUBPS       Z3, Z1, Z2
-	VSUBPS       Z2, Z0, Z0
-	VDIVPS       Z1, Z0, Z0
-	VBROADCASTSS const3f3504f3<>+0(SB), Z2
-	VPSUBD       Z2, Z1, Z2
-	VPSRAD       $0x17, Z2, Z2
-	VCVTDQ2PS    Z2, Z5
-	VBROADCASTSS const3f318000<>+0(SB), Z6
-	VMULPS       Z6, Z5, Z6
-	VPSLLD       $0x17, Z2, Z2
-	VPSUBD       Z2, Z1, Z1
-	VBROADCASTSS const3f800000<>+0(SB), Z2
-	VSUBPS       Z2, Z1, Z1
-	VADDPS       Z1, Z6, Z2
-	VBROADCASTSS constb95e8083<>+0(SB), Z6
-	VMULPS       Z6, Z5, Z5
+	VBROADCASTSS consta5000000<>+0(SB), Z3
+	VMULPS       Z3, Z0, Z0
+	VXORPS       Z3, Z3, Z3
+	VCMPPS       $0x11, Z0, Z3, K1
+	VXORPS       Z3, Z3, Z3
+	VBROADCASTSS const3f800000<>+0(SB), Z4
+	VBLENDMPS    Z3, Z4, K1, Z1
+	VADDPS       Z0, Z1, Z3
+	VBROADCASTSS const3f3504f3<>+0(SB), Z4
+	VPSUBD       Z4, Z3, Z4
+	VPSRAD       $0x17, Z4, Z4
+	VPSLLD       $0x17, Z4, Z5
+	VPSUBD       Z5, Z3, Z5
+	VBROADCASTSS const3f800000<>+0(SB), Z6
+	VSUBPS       Z6, Z5, Z5
 	VBROADCASTSS const40000000<>+0(SB), Z6
-	VADDPS       Z6, Z1, Z6
-	VDIVPS       Z6, Z1, Z6
+	VADDPS       Z6, Z5, Z6
+	VDIVPS       Z6, Z5, Z6
 	VMULPS       Z6, Z6, Z7
 	VBROADCASTSS const3e638e39<>+0(SB), Z8
 	VMULPS       Z7, Z8, Z8
@@ -29866,45 +30145,54 @@ vectors:
 	VBROADCASTSS const3f2aaaab<>+0(SB), Z9
 	VADDPS       Z9, Z8, Z8
 	VMULPS       Z8, Z7, Z7
-	VSUBPS       Z7, Z1, Z1
-	VMULPS       Z1, Z6, Z1
-	VSUBPS       Z1, Z5, Z1
-	VADDPS       Z1, Z2, Z1
-	VADDPS       Z1, Z0, Z0
-	VBROADCASTSS constc0000000<>+0(SB), Z1
-	VMULPS       Z1, Z0, Z0
+	VSUBPS       Z7, Z5, Z7
+	VMULPS       Z7, Z6, Z6
+	VCVTDQ2PS    Z4, Z4
+	VBROADCASTSS constb95e8083<>+0(SB), Z7
+	VMULPS       Z7, Z4, Z7
+	VSUBPS       Z6, Z7, Z6
+	VBROADCASTSS const3f318000<>+0(SB), Z7
+	VMULPS       Z7, Z4, Z4
+	VADDPS       Z5, Z4, Z4
+	VADDPS       Z6, Z4, Z4
+	VSUBPS       Z1, Z3, Z5
+	VSUBPS       Z5, Z0, Z0
+	VDIVPS       Z3, Z0, Z0
+	VADDPS       Z4, Z0, Z0
+	VBROADCASTSS constc0000000<>+0(SB), Z3
+	VMULPS       Z3, Z0, Z0
 	VSQRTPS      Z0, Z0
-	VBROADCASTSS const40000000<>+0(SB), Z1
 	PREFETCHT0   4096(DI)
-	VMOVUPS      (DI), Z2
+	VMOVUPS      (DI), Z3
 	LEAQ         (DI)(R8*8), DI
-	VPSRAD       $0x1f, Z2, Z5
-	VXORPS       Z5, Z2, Z2
-	VPSUBD       Z2, Z1, Z1
-	VCVTDQ2PS    Z1, Z1
-	VBROADCASTSS const30c90fdb<>+0(SB), Z2
-	VMULPS       Z2, Z1, Z1
-	VMULPS       Z1, Z1, Z2
+	VPSRAD       $0x1f, Z3, Z4
+	VXORPS       Z4, Z3, Z3
+	VBROADCASTSS const40000000<>+0(SB), Z4
+	VPSUBD       Z3, Z4, Z3
+	VCVTDQ2PS    Z3, Z3
+	VBROADCASTSS const30c90fdb<>+0(SB), Z4
+	VMULPS       Z4, Z3, Z3
+	VMULPS       Z3, Z3, Z4
 	VBROADCASTSS const2f309231<>+0(SB), Z5
-	VMULPS       Z2, Z5, Z5
+	VMULPS       Z4, Z5, Z5
 	VBROADCASTSS constb2d7322b<>+0(SB), Z6
 	VADDPS       Z6, Z5, Z5
-	VMULPS       Z2, Z5, Z5
+	VMULPS       Z4, Z5, Z5
 	VBROADCASTSS const3638ef1d<>+0(SB), Z6
 	VADDPS       Z6, Z5, Z5
-	VMULPS       Z2, Z5, Z5
+	VMULPS       Z4, Z5, Z5
 	VBROADCASTSS constb9500d01<>+0(SB), Z6
 	VADDPS       Z6, Z5, Z5
-	VMULPS       Z2, Z5, Z5
+	VMULPS       Z4, Z5, Z5
 	VBROADCASTSS const3c088889<>+0(SB), Z6
 	VADDPS       Z6, Z5, Z5
-	VMULPS       Z2, Z5, Z5
+	VMULPS       Z4, Z5, Z5
 	VBROADCASTSS constbe2aaaab<>+0(SB), Z6
 	VADDPS       Z6, Z5, Z5
-	VMULPS       Z5, Z2, Z2
-	VMULPS       Z2, Z1, Z2
-	VADDPS       Z2, Z1, Z1
-	VMULPS       Z1, Z0, Z0
+	VMULPS       Z5, Z4, Z4
+	VMULPS       Z4, Z3, Z4
+	VADDPS       Z4, Z3, Z3
+	VMULPS       Z3, Z0, Z0
 	VMOVUPS      Z0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ         $0x00000040, AX
@@ -29925,54 +30213,54 @@ vectorsDone:
 	VXORPS       Z1, Z1, Z1
 	VCMPPS       $0x11, Z0, Z1, K2
 	VXORPS       Z1, Z1, Z1
-	VBROADCASTSS const3f800000<>+0(SB), Z2
-	VBLENDMPS    Z1, Z2, K2, Z4
-	VADDPS       Z0, Z4, Z1
-	VSUBPS       Z4, Z1, Z2
+	VBROADCASTSS const3f800000<>+0(SB), Z3
+	VBLENDMPS    Z1, Z3, K2, Z2
+	VADDPS       Z0, Z2, Z1
+	VBROADCASTSS const3f3504f3<>+0(SB), Z3
+	VPSUBD       Z3, Z1, Z3
+	VPSRAD       $0x17, Z3, Z3
+	VPSLLD       $0x17, Z3, Z4
+	VPSUBD       Z4, Z1, Z4
+	VBROADCASTSS const3f800000<>+0(SB), Z5
+	VSUBPS       Z5, Z4, Z4
+	VBROADCASTSS const40000000<>+0(SB), Z5
+	VADDPS       Z5, Z4, Z5
+	VDIVPS       Z5, Z4, Z5
+	VMULPS       Z5, Z5, Z6
+	VBROADCASTSS const3e638e39<>+0(SB), Z7
+	VMULPS       Z6, Z7, Z7
+	VBROADCASTSS const3e924925<>+0(SB), Z8
+	VADDPS       Z8, Z7, Z7
+	VMULPS       Z6, Z7, Z7
+	VBROADCASTSS const3ecccccd<>+0(SB), Z8
+	VADDPS       Z8, Z7, Z7
+	VMULPS       Z6, Z7, Z7
+	VBROADCASTSS const3f2aaaab<>+0(SB), Z8
+	VADDPS       Z8, Z7, Z7
+	VMULPS       Z7, Z6, Z6
+	VSUBPS       Z6, Z4, Z6
+	VMULPS       Z6, Z5, Z5
+	VCVTDQ2PS    Z3, Z3
+	VBROADCASTSS constb95e8083<>+0(SB), Z6
+	VMULPS       Z6, Z3, Z6
+	VSUBPS       Z5, Z6, Z5
+	VBROADCASTSS const3f318000<>+0(SB), Z6
+	VMULPS       Z6, Z3, Z3
+	VADDPS       Z4, Z3, Z3
+	VADDPS       Z5, Z3, Z3
+	VSUBPS       Z2, Z1, Z2
 	VSUBPS       Z2, Z0, Z0
 	VDIVPS       Z1, Z0, Z0
-	VBROADCASTSS const3f3504f3<>+0(SB), Z2
-	VPSUBD       Z2, Z1, Z2
-	VPSRAD       $0x17, Z2, Z2
-	VCVTDQ2PS    Z2, Z3
-	VBROADCASTSS const3f318000<>+0(SB), Z4
-	VMULPS       Z4, Z3, Z4
-	VPSLLD       $0x17, Z2, Z2
-	VPSUBD       Z2, Z1, Z1
-	VBROADCASTSS const3f800000<>+0(SB), Z2
-	VSUBPS       Z2, Z1, Z1
-	VADDPS       Z1, Z4, Z2
-	VBROADCASTSS constb95e8083<>+0(SB), Z4
-	VMULPS       Z4, Z3, Z3
-	VBROADCASTSS const40000000<>+0(SB), Z4
-	VADDPS       Z4, Z1, Z4
-	VDIVPS       Z4, Z1, Z4
-	VMULPS       Z4, Z4, Z5
-	VBROADCASTSS const3e638e39<>+0(SB), Z6
-	VMULPS       Z5, Z6, Z6
-	VBROADCASTSS const3e924925<>+0(SB), Z7
-	VADDPS       Z7, Z6, Z6
-	VMULPS       Z5, Z6, Z6
-	VBROADCASTSS const3ecccccd<>+0(SB), Z7
-	VADDPS       Z7, Z6, Z6
-	VMULPS       Z5, Z6, Z6
-	VBROADCASTSS const3f2aaaab<>+0(SB), Z7
-	VADDPS       Z7, Z6, Z6
-	VMULPS       Z6, Z5, Z5
-	VSUBPS       Z5, Z1, Z1
-	VMULPS       Z1, Z4, Z1
-	VSUBPS       Z1, Z3, Z1
-	VADDPS       Z1, Z2, Z1
-	VADDPS       Z1, Z0, Z0
+	VADDPS       Z3, Z0, Z0
 	VBROADCASTSS constc0000000<>+0(SB), Z1
 	VMULPS       Z1, Z0, Z0
 	VSQRTPS      Z0, Z0
-	VBROADCASTSS const40000000<>+0(SB), Z1
-	VXORPS       Z2, Z2, Z2
-	VMOVUPS      (DI), K1, Z2
-	VPSRAD       $0x1f, Z2, Z3
-	VXORPS       Z3, Z2, Z2
-	VPSUBD       Z2, Z1, Z1
+	VXORPS       Z1, Z1, Z1
+	VMOVUPS      (DI), K1, Z1
+	VPSRAD       $0x1f, Z1, Z2
+	VXORPS       Z2, Z1, Z1
+	VBROADCASTSS const40000000<>+0(SB), Z2
+	VPSUBD       Z1, Z2, Z1
 	VCVTDQ2PS    Z1, Z1
 	VBROADCASTSS const30c90fdb<>+0(SB), Z2
 	VMULPS       Z2, Z1, Z1
@@ -30025,20 +30313,20 @@ aReady:
 	JL   severalDone
 
 several:
-	VBROADCASTSS const3f800000<>+0(SB), Z0
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z0
+	LEAQ         (BX)(SI*8), BX
 	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Z1
 	LEAQ         (BX)(SI*8), BX
-	PREFETCHT0   4096(BX)
-	VMOVUPS      (BX), Z2
-	LEAQ         (BX)(SI*8), BX
+	VSQRTPS      Z0, Z0
 	VSQRTPS      Z1, Z1
-	VSQRTPS      Z2, Z2
-	VDIVPS       Z1, Z0, Z1
-	VDIVPS       Z2, Z0, Z0
-	VMOVUPS      Z1, (AX)
+	VBROADCASTSS const3f800000<>+0(SB), Z2
+	VDIVPS       Z0, Z2, Z0
+	VDIVPS       Z1, Z2, Z1
+	VMOVUPS      Z0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	VMOVUPS      Z0, 64(AX)
+	VMOVUPS      Z1, 64(AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
 	ADDQ         $0x00000080, AX
 	SUBQ         $0x00000020, CX
@@ -30050,12 +30338,12 @@ severalDone:
 	JL   vectorsDone
 
 vectors:
-	VBROADCASTSS const3f800000<>+0(SB), Z0
 	PREFETCHT0   4096(BX)
-	VMOVUPS      (BX), Z1
+	VMOVUPS      (BX), Z0
 	LEAQ         (BX)(SI*8), BX
-	VSQRTPS      Z1, Z1
-	VDIVPS       Z1, Z0, Z0
+	VSQRTPS      Z0, Z0
+	VBROADCASTSS const3f800000<>+0(SB), Z1
+	VDIVPS       Z0, Z1, Z0
 	VMOVUPS      Z0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ         $0x00000040, AX
@@ -30069,11 +30357,11 @@ vectorsDone:
 	MOVQ         $-1, DX
 	BZHIQ        CX, DX, DX
 	KMOVW        DX, K1
-	VBROADCASTSS const3f800000<>+0(SB), Z0
-	VXORPS       Z1, Z1, Z1
-	VMOVUPS      (BX), K1, Z1
-	VSQRTPS      Z1, Z1
-	VDIVPS       Z1, Z0, Z0
+	VXORPS       Z0, Z0, Z0
+	VMOVUPS      (BX), K1, Z0
+	VSQRTPS      Z0, Z0
+	VBROADCASTSS const3f800000<>+0(SB), Z1
+	VDIVPS       Z0, Z1, Z0
 	VMOVUPS      Z0, K1, (AX)
 
 done:
@@ -30102,29 +30390,29 @@ aReady:
 	JL   severalDone
 
 several:
-	VXORPS       Z0, Z0, Z0
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z0
+	LEAQ         (BX)(SI*8), BX
 	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Z5
 	LEAQ         (BX)(SI*8), BX
-	PREFETCHT0   4096(BX)
-	VMOVUPS      (BX), Z6
-	LEAQ         (BX)(SI*8), BX
-	VBROADCASTSS const80000000<>+0(SB), Z7
-	VANDPS       Z7, Z5, Z8
-	VANDPS       Z7, Z6, Z7
-	VXORPS       Z8, Z5, Z8
-	VXORPS       Z7, Z6, Z7
-	VCMPPS       $0x11, Z8, Z0, K1
-	VCMPPS       $0x11, Z7, Z0, K2
-	VBROADCASTSS const3f800000<>+0(SB), Z0
-	VBROADCASTSS const80000000<>+0(SB), Z7
-	VANDPS       Z7, Z5, Z5
-	VANDPS       Z7, Z6, Z6
-	VORPS        Z5, Z0, Z5
-	VORPS        Z6, Z0, Z0
+	VBROADCASTSS const80000000<>+0(SB), Z6
+	VANDPS       Z6, Z0, Z7
+	VANDPS       Z6, Z5, Z6
+	VXORPS       Z7, Z0, Z7
+	VXORPS       Z6, Z5, Z6
+	VXORPS       Z8, Z8, Z8
+	VCMPPS       $0x11, Z7, Z8, K1
+	VCMPPS       $0x11, Z6, Z8, K2
+	VBROADCASTSS const80000000<>+0(SB), Z6
+	VANDPS       Z6, Z0, Z0
+	VANDPS       Z6, Z5, Z5
+	VBROADCASTSS const3f800000<>+0(SB), Z6
+	VORPS        Z0, Z6, Z0
+	VORPS        Z5, Z6, Z5
 	VXORPS       Z6, Z6, Z6
-	VBLENDMPS    Z5, Z6, K1, Z1
-	VBLENDMPS    Z0, Z6, K2, Z2
+	VBLENDMPS    Z0, Z6, K1, Z1
+	VBLENDMPS    Z5, Z6, K2, Z2
 	VMOVUPS      Z1, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	VMOVUPS      Z2, 64(AX)
@@ -30139,18 +30427,18 @@ severalDone:
 	JL   vectorsDone
 
 vectors:
-	VXORPS       Z0, Z0, Z0
 	PREFETCHT0   4096(BX)
-	VMOVUPS      (BX), Z1
+	VMOVUPS      (BX), Z0
 	LEAQ         (BX)(SI*8), BX
-	VBROADCASTSS const80000000<>+0(SB), Z2
-	VANDPS       Z2, Z1, Z2
-	VXORPS       Z2, Z1, Z2
-	VCMPPS       $0x11, Z2, Z0, K1
-	VBROADCASTSS const3f800000<>+0(SB), Z0
-	VBROADCASTSS const80000000<>+0(SB), Z2
-	VANDPS       Z2, Z1, Z1
-	VORPS        Z1, Z0, Z0
+	VBROADCASTSS const80000000<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z1
+	VXORPS       Z1, Z0, Z1
+	VXORPS       Z2, Z2, Z2
+	VCMPPS       $0x11, Z1, Z2, K1
+	VBROADCASTSS const80000000<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z0
+	VBROADCASTSS const3f800000<>+0(SB), Z1
+	VORPS        Z0, Z1, Z0
 	VXORPS       Z1, Z1, Z1
 	VBLENDMPS    Z0, Z1, K1, Z3
 	VMOVUPS      Z3, (AX)
@@ -30167,16 +30455,16 @@ vectorsDone:
 	BZHIQ        CX, DX, DX
 	KMOVW        DX, K1
 	VXORPS       Z0, Z0, Z0
-	VXORPS       Z1, Z1, Z1
-	VMOVUPS      (BX), K1, Z1
-	VBROADCASTSS const80000000<>+0(SB), Z2
-	VANDPS       Z2, Z1, Z2
-	VXORPS       Z2, Z1, Z2
-	VCMPPS       $0x11, Z2, Z0, K2
-	VBROADCASTSS const3f800000<>+0(SB), Z0
-	VBROADCASTSS const80000000<>+0(SB), Z2
-	VANDPS       Z2, Z1, Z1
-	VORPS        Z1, Z0, Z0
+	VMOVUPS      (BX), K1, Z0
+	VBROADCASTSS const80000000<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z1
+	VXORPS       Z1, Z0, Z1
+	VXORPS       Z2, Z2, Z2
+	VCMPPS       $0x11, Z1, Z2, K2
+	VBROADCASTSS const80000000<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z0
+	VBROADCASTSS const3f800000<>+0(SB), Z1
+	VORPS        Z0, Z1, Z0
 	VXORPS       Z1, Z1, Z1
 	VBLENDMPS    Z0, Z1, K2, Z4
 	VMOVUPS      Z4, K1, (AX)
@@ -30219,14 +30507,14 @@ several:
 	VXORPS       Z7, Z0, Z7
 	VXORPS       Z6, Z5, Z6
 	VBROADCASTSS const4b000000<>+0(SB), Z8
-	VCMPPS       $0x11, Z8, Z7, K1
-	VCMPPS       $0x11, Z8, Z6, K2
 	VADDPS       Z8, Z7, Z9
 	VADDPS       Z8, Z6, Z10
 	VSUBPS       Z8, Z9, Z9
-	VSUBPS       Z8, Z10, Z8
+	VSUBPS       Z8, Z10, Z10
+	VCMPPS       $0x11, Z8, Z7, K1
+	VCMPPS       $0x11, Z8, Z6, K2
 	VBLENDMPS    Z9, Z7, K1, Z1
-	VBLENDMPS    Z8, Z6, K2, Z2
+	VBLENDMPS    Z10, Z6, K2, Z2
 	VBROADCASTSS const80000000<>+0(SB), Z6
 	VANDPS       Z6, Z0, Z0
 	VANDPS       Z6, Z5, Z5
@@ -30253,10 +30541,10 @@ vectors:
 	VANDPS       Z1, Z0, Z1
 	VXORPS       Z1, Z0, Z1
 	VBROADCASTSS const4b000000<>+0(SB), Z2
-	VCMPPS       $0x11, Z2, Z1, K1
 	VADDPS       Z2, Z1, Z5
-	VSUBPS       Z2, Z5, Z2
-	VBLENDMPS    Z2, Z1, K1, Z3
+	VSUBPS       Z2, Z5, Z5
+	VCMPPS       $0x11, Z2, Z1, K1
+	VBLENDMPS    Z5, Z1, K1, Z3
 	VBROADCASTSS const80000000<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z0
 	VORPS        Z0, Z3, Z0
@@ -30279,10 +30567,10 @@ vectorsDone:
 	VANDPS       Z1, Z0, Z1
 	VXORPS       Z1, Z0, Z1
 	VBROADCASTSS const4b000000<>+0(SB), Z2
-	VCMPPS       $0x11, Z2, Z1, K2
 	VADDPS       Z2, Z1, Z3
-	VSUBPS       Z2, Z3, Z2
-	VBLENDMPS    Z2, Z1, K2, Z4
+	VSUBPS       Z2, Z3, Z3
+	VCMPPS       $0x11, Z2, Z1, K2
+	VBLENDMPS    Z3, Z1, K2, Z4
 	VBROADCASTSS const80000000<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z0
 	VORPS        Z0, Z4, Z0
@@ -30331,14 +30619,14 @@ several:
 	VXORPS       Z13, Z11, Z13
 	VXORPS       Z12, Z10, Z12
 	VBROADCASTSS const4b000000<>+0(SB), Z14
-	VCMPPS       $0x11, Z14, Z13, K1
-	VCMPPS       $0x11, Z14, Z12, K2
 	VADDPS       Z14, Z13, Z15
 	VADDPS       Z14, Z12, Z16
 	VSUBPS       Z14, Z15, Z15
-	VSUBPS       Z14, Z16, Z14
+	VSUBPS       Z14, Z16, Z16
+	VCMPPS       $0x11, Z14, Z13, K1
+	VCMPPS       $0x11, Z14, Z12, K2
 	VBLENDMPS    Z15, Z13, K1, Z1
-	VBLENDMPS    Z14, Z12, K2, Z2
+	VBLENDMPS    Z16, Z12, K2, Z2
 	VBROADCASTSS const80000000<>+0(SB), Z12
 	VANDPS       Z12, Z11, Z13
 	VANDPS       Z12, Z10, Z12
@@ -30380,10 +30668,10 @@ vectors:
 	VANDPS       Z2, Z1, Z2
 	VXORPS       Z2, Z1, Z2
 	VBROADCASTSS const4b000000<>+0(SB), Z3
-	VCMPPS       $0x11, Z3, Z2, K1
 	VADDPS       Z3, Z2, Z4
-	VSUBPS       Z3, Z4, Z3
-	VBLENDMPS    Z3, Z2, K1, Z5
+	VSUBPS       Z3, Z4, Z4
+	VCMPPS       $0x11, Z3, Z2, K1
+	VBLENDMPS    Z4, Z2, K1, Z5
 	VBROADCASTSS const80000000<>+0(SB), Z2
 	VANDPS       Z2, Z1, Z2
 	VORPS        Z2, Z5, Z2
@@ -30416,10 +30704,10 @@ vectorsDone:
 	VANDPS       Z2, Z1, Z2
 	VXORPS       Z2, Z1, Z2
 	VBROADCASTSS const4b000000<>+0(SB), Z3
-	VCMPPS       $0x11, Z3, Z2, K2
 	VADDPS       Z3, Z2, Z4
-	VSUBPS       Z3, Z4, Z3
-	VBLENDMPS    Z3, Z2, K2, Z7
+	VSUBPS       Z3, Z4, Z4
+	VCMPPS       $0x11, Z3, Z2, K2
+	VBLENDMPS    Z4, Z2, K2, Z7
 	VBROADCASTSS const80000000<>+0(SB), Z2
 	VANDPS       Z2, Z1, Z2
 	VORPS        Z2, Z7, Z2
@@ -30470,14 +30758,14 @@ several:
 	VXORPS       Z11, Z0, Z11
 	VXORPS       Z10, Z9, Z10
 	VBROADCASTSS const4b000000<>+0(SB), Z12
-	VCMPPS       $0x11, Z12, Z11, K1
-	VCMPPS       $0x11, Z12, Z10, K2
 	VADDPS       Z12, Z11, Z13
 	VADDPS       Z12, Z10, Z14
 	VSUBPS       Z12, Z13, Z13
-	VSUBPS       Z12, Z14, Z12
+	VSUBPS       Z12, Z14, Z14
+	VCMPPS       $0x11, Z12, Z11, K1
+	VCMPPS       $0x11, Z12, Z10, K2
 	VBLENDMPS    Z13, Z11, K1, Z1
-	VBLENDMPS    Z12, Z10, K2, Z2
+	VBLENDMPS    Z14, Z10, K2, Z2
 	VBROADCASTSS const80000000<>+0(SB), Z10
 	VANDPS       Z10, Z0, Z11
 	VANDPS       Z10, Z9, Z10
@@ -30511,10 +30799,10 @@ vectors:
 	VANDPS       Z1, Z0, Z1
 	VXORPS       Z1, Z0, Z1
 	VBROADCASTSS const4b000000<>+0(SB), Z2
-	VCMPPS       $0x11, Z2, Z1, K1
 	VADDPS       Z2, Z1, Z3
-	VSUBPS       Z2, Z3, Z2
-	VBLENDMPS    Z2, Z1, K1, Z5
+	VSUBPS       Z2, Z3, Z3
+	VCMPPS       $0x11, Z2, Z1, K1
+	VBLENDMPS    Z3, Z1, K1, Z5
 	VBROADCASTSS const80000000<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z1
 	VORPS        Z1, Z5, Z1
@@ -30541,10 +30829,10 @@ vectorsDone:
 	VANDPS       Z1, Z0, Z1
 	VXORPS       Z1, Z0, Z1
 	VBROADCASTSS const4b000000<>+0(SB), Z2
-	VCMPPS       $0x11, Z2, Z1, K2
 	VADDPS       Z2, Z1, Z3
-	VSUBPS       Z2, Z3, Z2
-	VBLENDMPS    Z2, Z1, K2, Z7
+	VSUBPS       Z2, Z3, Z3
+	VCMPPS       $0x11, Z2, Z1, K2
+	VBLENDMPS    Z3, Z1, K2, Z7
 	VBROADCASTSS const80000000<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z1
 	VORPS        Z1, Z7, Z1
@@ -30595,14 +30883,14 @@ several:
 	VXORPS       Z11, Z0, Z11
 	VXORPS       Z10, Z9, Z10
 	VBROADCASTSS const4b000000<>+0(SB), Z12
-	VCMPPS       $0x11, Z12, Z11, K1
-	VCMPPS       $0x11, Z12, Z10, K2
 	VADDPS       Z12, Z11, Z13
 	VADDPS       Z12, Z10, Z14
 	VSUBPS       Z12, Z13, Z13
-	VSUBPS       Z12, Z14, Z12
+	VSUBPS       Z12, Z14, Z14
+	VCMPPS       $0x11, Z12, Z11, K1
+	VCMPPS       $0x11, Z12, Z10, K2
 	VBLENDMPS    Z13, Z11, K1, Z1
-	VBLENDMPS    Z12, Z10, K2, Z2
+	VBLENDMPS    Z14, Z10, K2, Z2
 	VBROADCASTSS const80000000<>+0(SB), Z10
 	VANDPS       Z10, Z0, Z11
 	VANDPS       Z10, Z9, Z10
@@ -30641,10 +30929,10 @@ vectors:
 	VANDPS       Z1, Z0, Z1
 	VXORPS       Z1, Z0, Z1
 	VBROADCASTSS const4b000000<>+0(SB), Z2
-	VCMPPS       $0x11, Z2, Z1, K1
 	VADDPS       Z2, Z1, Z3
-	VSUBPS       Z2, Z3, Z2
-	VBLENDMPS    Z2, Z1, K1, Z5
+	VSUBPS       Z2, Z3, Z3
+	VCMPPS       $0x11, Z2, Z1, K1
+	VBLENDMPS    Z3, Z1, K1, Z5
 	VBROADCASTSS const80000000<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z1
 	VORPS        Z1, Z5, Z1
@@ -30675,10 +30963,10 @@ vectorsDone:
 	VANDPS       Z1, Z0, Z1
 	VXORPS       Z1, Z0, Z1
 	VBROADCASTSS const4b000000<>+0(SB), Z2
-	VCMPPS       $0x11, Z2, Z1, K2
 	VADDPS       Z2, Z1, Z3
-	VSUBPS       Z2, Z3, Z2
-	VBLENDMPS    Z2, Z1, K2, Z7
+	VSUBPS       Z2, Z3, Z3
+	VCMPPS       $0x11, Z2, Z1, K2
+	VBLENDMPS    Z3, Z1, K2, Z7
 	VBROADCASTSS const80000000<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z1
 	VORPS        Z1, Z7, Z1
@@ -30752,20 +31040,20 @@ several:
 	PREFETCHT0 4096(DI)
 	VMOVUPS    (DI), Z27
 	LEAQ       (DI)(R8*8), DI
-	VCMPPS     $0x11, Z26, Z0, K1
-	VCMPPS     $0x11, Z27, Z25, K2
-	VCMPPS     $0x11, Z0, Z26, K3
-	VCMPPS     $0x11, Z25, Z27, K4
-	VCMPPS     $0x00, Z26, Z0, K5
-	VCMPPS     $0x00, Z27, Z25, K6
+	VCMPPS     $0x00, Z26, Z0, K1
+	VCMPPS     $0x00, Z27, Z25, K2
 	VANDPS     Z26, Z0, Z28
 	VANDPS     Z27, Z25, Z29
 	VADDPS     Z26, Z0, Z30
 	VADDPS     Z27, Z25, Z31
-	VBLENDMPS  Z28, Z30, K5, Z1
-	VBLENDMPS  Z29, Z31, K6, Z2
-	VBLENDMPS  Z0, Z1, K3, Z3
-	VBLENDMPS  Z25, Z2, K4, Z4
+	VBLENDMPS  Z28, Z30, K1, Z1
+	VBLENDMPS  Z29, Z31, K2, Z2
+	VCMPPS     $0x11, Z0, Z26, K1
+	VCMPPS     $0x11, Z25, Z27, K2
+	VBLENDMPS  Z0, Z1, K1, Z3
+	VBLENDMPS  Z25, Z2, K2, Z4
+	VCMPPS     $0x11, Z26, Z0, K1
+	VCMPPS     $0x11, Z27, Z25, K2
 	VBLENDMPS  Z26, Z3, K1, Z5
 	VBLENDMPS  Z27, Z4, K2, Z6
 	PREFETCHT0 4096(R9)
@@ -30774,20 +31062,20 @@ several:
 	PREFETCHT0 4096(R9)
 	VMOVUPS    (R9), Z25
 	LEAQ       (R9)(R10*8), R9
-	VCMPPS     $0x11, Z0, Z5, K1
-	VCMPPS     $0x11, Z25, Z6, K2
-	VCMPPS     $0x11, Z5, Z0, K3
-	VCMPPS     $0x11, Z6, Z25, K4
-	VCMPPS     $0x00, Z0, Z5, K5
-	VCMPPS     $0x00, Z25, Z6, K6
+	VCMPPS     $0x00, Z0, Z5, K1
+	VCMPPS     $0x00, Z25, Z6, K2
 	VORPS      Z0, Z5, Z26
 	VORPS      Z25, Z6, Z27
 	VADDPS     Z0, Z5, Z28
 	VADDPS     Z25, Z6, Z29
-	VBLENDMPS  Z26, Z28, K5, Z7
-	VBLENDMPS  Z27, Z29, K6, Z8
-	VBLENDMPS  Z0, Z7, K3, Z9
-	VBLENDMPS  Z25, Z8, K4, Z10
+	VBLENDMPS  Z26, Z28, K1, Z7
+	VBLENDMPS  Z27, Z29, K2, Z8
+	VCMPPS     $0x11, Z5, Z0, K1
+	VCMPPS     $0x11, Z6, Z25, K2
+	VBLENDMPS  Z0, Z7, K1, Z9
+	VBLENDMPS  Z25, Z8, K2, Z10
+	VCMPPS     $0x11, Z0, Z5, K1
+	VCMPPS     $0x11, Z25, Z6, K2
 	VBLENDMPS  Z5, Z9, K1, Z11
 	VBLENDMPS  Z6, Z10, K2, Z12
 	VMOVUPS    Z11, (AX)
@@ -30810,24 +31098,24 @@ vectors:
 	PREFETCHT0 4096(DI)
 	VMOVUPS    (DI), Z1
 	LEAQ       (DI)(R8*8), DI
-	VCMPPS     $0x11, Z1, Z0, K1
-	VCMPPS     $0x11, Z0, Z1, K2
-	VCMPPS     $0x00, Z1, Z0, K3
+	VCMPPS     $0x00, Z1, Z0, K1
 	VANDPS     Z1, Z0, Z2
 	VADDPS     Z1, Z0, Z3
-	VBLENDMPS  Z2, Z3, K3, Z13
-	VBLENDMPS  Z0, Z13, K2, Z14
+	VBLENDMPS  Z2, Z3, K1, Z13
+	VCMPPS     $0x11, Z0, Z1, K1
+	VBLENDMPS  Z0, Z13, K1, Z14
+	VCMPPS     $0x11, Z1, Z0, K1
 	VBLENDMPS  Z1, Z14, K1, Z15
 	PREFETCHT0 4096(R9)
 	VMOVUPS    (R9), Z0
 	LEAQ       (R9)(R10*8), R9
-	VCMPPS     $0x11, Z0, Z15, K1
-	VCMPPS     $0x11, Z15, Z0, K2
-	VCMPPS     $0x00, Z0, Z15, K3
+	VCMPPS     $0x00, Z0, Z15, K1
 	VORPS      Z0, Z15, Z1
 	VADDPS     Z0, Z15, Z2
-	VBLENDMPS  Z1, Z2, K3, Z16
-	VBLENDMPS  Z0, Z16, K2, Z17
+	VBLENDMPS  Z1, Z2, K1, Z16
+	VCMPPS     $0x11, Z15, Z0, K1
+	VBLENDMPS  Z0, Z16, K1, Z17
+	VCMPPS     $0x11, Z0, Z15, K1
 	VBLENDMPS  Z15, Z17, K1, Z18
 	VMOVUPS    Z18, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
@@ -30846,23 +31134,23 @@ vectorsDone:
 	VMOVUPS   (BX), K1, Z0
 	VXORPS    Z1, Z1, Z1
 	VMOVUPS   (DI), K1, Z1
-	VCMPPS    $0x11, Z1, Z0, K2
-	VCMPPS    $0x11, Z0, Z1, K3
-	VCMPPS    $0x00, Z1, Z0, K4
+	VCMPPS    $0x00, Z1, Z0, K2
 	VANDPS    Z1, Z0, Z2
 	VADDPS    Z1, Z0, Z3
-	VBLENDMPS Z2, Z3, K4, Z19
-	VBLENDMPS Z0, Z19, K3, Z20
+	VBLENDMPS Z2, Z3, K2, Z19
+	VCMPPS    $0x11, Z0, Z1, K2
+	VBLENDMPS Z0, Z19, K2, Z20
+	VCMPPS    $0x11, Z1, Z0, K2
 	VBLENDMPS Z1, Z20, K2, Z21
 	VXORPS    Z0, Z0, Z0
 	VMOVUPS   (R9), K1, Z0
-	VCMPPS    $0x11, Z0, Z21, K2
-	VCMPPS    $0x11, Z21, Z0, K3
-	VCMPPS    $0x00, Z0, Z21, K4
+	VCMPPS    $0x00, Z0, Z21, K2
 	VORPS     Z0, Z21, Z1
 	VADDPS    Z0, Z21, Z2
-	VBLENDMPS Z1, Z2, K4, Z22
-	VBLENDMPS Z0, Z22, K3, Z23
+	VBLENDMPS Z1, Z2, K2, Z22
+	VCMPPS    $0x11, Z21, Z0, K2
+	VBLENDMPS Z0, Z22, K2, Z23
+	VCMPPS    $0x11, Z0, Z21, K2
 	VBLENDMPS Z21, Z23, K2, Z24
 	VMOVUPS   Z24, K1, (AX)
 
@@ -30892,34 +31180,21 @@ aReady:
 	JL   vectorsDone
 
 vectors:
-	VBROADCASTSS constbf800000<>+0(SB), Z0
+	VBROADCASTSS const3f800000<>+0(SB), Z0
 	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Z7
 	LEAQ         (BX)(SI*8), BX
-	VCMPPS       $0x11, Z7, Z0, K1
-	VBROADCASTSS const7f800000<>+0(SB), Z0
-	VCMPPS       $0x11, Z0, Z7, K2
-	VBROADCASTSS const3f800000<>+0(SB), Z0
 	VADDPS       Z7, Z0, Z8
-	VSUBPS       Z0, Z8, Z0
-	VSUBPS       Z0, Z7, Z0
-	VDIVPS       Z8, Z0, Z0
 	VBROADCASTSS const3f3504f3<>+0(SB), Z9
 	VPSUBD       Z9, Z8, Z9
 	VPSRAD       $0x17, Z9, Z9
-	VCVTDQ2PS    Z9, Z10
-	VBROADCASTSS const3f318000<>+0(SB), Z11
-	VMULPS       Z11, Z10, Z11
-	VPSLLD       $0x17, Z9, Z9
-	VPSUBD       Z9, Z8, Z8
-	VBROADCASTSS const3f800000<>+0(SB), Z9
-	VSUBPS       Z9, Z8, Z8
-	VADDPS       Z8, Z11, Z9
-	VBROADCASTSS constb95e8083<>+0(SB), Z11
-	VMULPS       Z11, Z10, Z10
+	VPSLLD       $0x17, Z9, Z10
+	VPSUBD       Z10, Z8, Z10
+	VBROADCASTSS const3f800000<>+0(SB), Z11
+	VSUBPS       Z11, Z10, Z10
 	VBROADCASTSS const40000000<>+0(SB), Z11
-	VADDPS       Z11, Z8, Z11
-	VDIVPS       Z11, Z8, Z11
+	VADDPS       Z11, Z10, Z11
+	VDIVPS       Z11, Z10, Z11
 	VMULPS       Z11, Z11, Z12
 	VBROADCASTSS const3e638e39<>+0(SB), Z13
 	VMULPS       Z12, Z13, Z13
@@ -30932,20 +31207,33 @@ vectors:
 	VBROADCASTSS const3f2aaaab<>+0(SB), Z14
 	VADDPS       Z14, Z13, Z13
 	VMULPS       Z13, Z12, Z12
-	VSUBPS       Z12, Z8, Z8
-	VMULPS       Z8, Z11, Z8
-	VSUBPS       Z8, Z10, Z8
-	VADDPS       Z8, Z9, Z8
-	VADDPS       Z8, Z0, Z0
+	VSUBPS       Z12, Z10, Z12
+	VMULPS       Z12, Z11, Z11
+	VCVTDQ2PS    Z9, Z9
+	VBROADCASTSS constb95e8083<>+0(SB), Z12
+	VMULPS       Z12, Z9, Z12
+	VSUBPS       Z11, Z12, Z11
+	VBROADCASTSS const3f318000<>+0(SB), Z12
+	VMULPS       Z12, Z9, Z9
+	VADDPS       Z10, Z9, Z9
+	VADDPS       Z11, Z9, Z9
+	VSUBPS       Z0, Z8, Z0
+	VSUBPS       Z0, Z7, Z0
+	VDIVPS       Z8, Z0, Z0
+	VADDPS       Z9, Z0, Z0
 	VBROADCASTSS const80000000<>+0(SB), Z8
 	VANDPS       Z8, Z7, Z8
 	VORPS        Z8, Z0, Z0
-	VBLENDMPS    Z0, Z7, K2, Z1
+	VBROADCASTSS const7f800000<>+0(SB), Z8
+	VCMPPS       $0x11, Z8, Z7, K1
+	VBLENDMPS    Z0, Z7, K1, Z1
 	VBROADCASTSS constbf800000<>+0(SB), Z0
-	VCMPPS       $0x00, Z0, Z7, K2
+	VCMPPS       $0x00, Z0, Z7, K1
 	VBROADCASTSS constff800000<>+0(SB), Z0
-	VBROADCASTSS const7fc00000<>+0(SB), Z7
-	VBLENDMPS    Z0, Z7, K2, Z2
+	VBROADCASTSS const7fc00000<>+0(SB), Z8
+	VBLENDMPS    Z0, Z8, K1, Z2
+	VBROADCASTSS constbf800000<>+0(SB), Z0
+	VCMPPS       $0x11, Z7, Z0, K1
 	VBLENDMPS    Z1, Z2, K1, Z3
 	VMOVUPS      Z3, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
@@ -30960,33 +31248,20 @@ vectorsDone:
 	MOVQ         $-1, DX
 	BZHIQ        CX, DX, DX
 	KMOVW        DX, K1
-	VBROADCASTSS constbf800000<>+0(SB), Z0
+	VBROADCASTSS const3f800000<>+0(SB), Z0
 	VXORPS       Z1, Z1, Z1
 	VMOVUPS      (BX), K1, Z1
-	VCMPPS       $0x11, Z1, Z0, K2
-	VBROADCASTSS const7f800000<>+0(SB), Z0
-	VCMPPS       $0x11, Z0, Z1, K3
-	VBROADCASTSS const3f800000<>+0(SB), Z0
 	VADDPS       Z1, Z0, Z2
-	VSUBPS       Z0, Z2, Z0
-	VSUBPS       Z0, Z1, Z0
-	VDIVPS       Z2, Z0, Z0
 	VBROADCASTSS const3f3504f3<>+0(SB), Z3
 	VPSUBD       Z3, Z2, Z3
 	VPSRAD       $0x17, Z3, Z3
-	VCVTDQ2PS    Z3, Z7
-	VBROADCASTSS const3f318000<>+0(SB), Z8
-	VMULPS       Z8, Z7, Z8
-	VPSLLD       $0x17, Z3, Z3
-	VPSUBD       Z3, Z2, Z2
-	VBROADCASTSS const3f800000<>+0(SB), Z3
-	VSUBPS       Z3, Z2, Z2
-	VADDPS       Z2, Z8, Z3
-	VBROADCASTSS constb95e8083<>+0(SB), Z8
-	VMULPS       Z8, Z7, Z7
+	VPSLLD       $0x17, Z3, Z7
+	VPSUBD       Z7, Z2, Z7
+	VBROADCASTSS const3f800000<>+0(SB), Z8
+	VSUBPS       Z8, Z7, Z7
 	VBROADCASTSS const40000000<>+0(SB), Z8
-	VADDPS       Z8, Z2, Z8
-	VDIVPS       Z8, Z2, Z8
+	VADDPS       Z8, Z7, Z8
+	VDIVPS       Z8, Z7, Z8
 	VMULPS       Z8, Z8, Z9
 	VBROADCASTSS const3e638e39<>+0(SB), Z10
 	VMULPS       Z9, Z10, Z10
@@ -30999,20 +31274,33 @@ vectorsDone:
 	VBROADCASTSS const3f2aaaab<>+0(SB), Z11
 	VADDPS       Z11, Z10, Z10
 	VMULPS       Z10, Z9, Z9
-	VSUBPS       Z9, Z2, Z2
-	VMULPS       Z2, Z8, Z2
-	VSUBPS       Z2, Z7, Z2
-	VADDPS       Z2, Z3, Z2
-	VADDPS       Z2, Z0, Z0
+	VSUBPS       Z9, Z7, Z9
+	VMULPS       Z9, Z8, Z8
+	VCVTDQ2PS    Z3, Z3
+	VBROADCASTSS constb95e8083<>+0(SB), Z9
+	VMULPS       Z9, Z3, Z9
+	VSUBPS       Z8, Z9, Z8
+	VBROADCASTSS const3f318000<>+0(SB), Z9
+	VMULPS       Z9, Z3, Z3
+	VADDPS       Z7, Z3, Z3
+	VADDPS       Z8, Z3, Z3
+	VSUBPS       Z0, Z2, Z0
+	VSUBPS       Z0, Z1, Z0
+	VDIVPS       Z2, Z0, Z0
+	VADDPS       Z3, Z0, Z0
 	VBROADCASTSS const80000000<>+0(SB), Z2
 	VANDPS       Z2, Z1, Z2
 	VORPS        Z2, Z0, Z0
-	VBLENDMPS    Z0, Z1, K3, Z4
+	VBROADCASTSS const7f800000<>+0(SB), Z2
+	VCMPPS       $0x11, Z2, Z1, K2
+	VBLENDMPS    Z0, Z1, K2, Z4
 	VBROADCASTSS constbf800000<>+0(SB), Z0
-	VCMPPS       $0x00, Z0, Z1, K3
+	VCMPPS       $0x00, Z0, Z1, K2
 	VBROADCASTSS constff800000<>+0(SB), Z0
-	VBROADCASTSS const7fc00000<>+0(SB), Z1
-	VBLENDMPS    Z0, Z1, K3, Z5
+	VBROADCASTSS const7fc00000<>+0(SB), Z2
+	VBLENDMPS    Z0, Z2, K2, Z5
+	VBROADCASTSS constbf800000<>+0(SB), Z0
+	VCMPPS       $0x11, Z1, Z0, K2
 	VBLENDMPS    Z4, Z5, K2, Z6
 	VMOVUPS      Z6, K1, (AX)
 
@@ -31046,99 +31334,95 @@ several:
 	VMOVUPS      (BX), Z0
 	LEAQ         (BX)(SI*8), BX
 	PREFETCHT0   4096(BX)
-	VMOVUPS      (BX), Z13
+	VMOVUPS      (BX), Z5
 	LEAQ         (BX)(SI*8), BX
-	VBROADCASTSS const80000000<>+0(SB), Z14
-	VANDPS       Z14, Z0, Z15
-	VANDPS       Z14, Z13, Z14
-	VXORPS       Z15, Z0, Z15
-	VXORPS       Z14, Z13, Z14
-	VBROADCASTSS const33000000<>+0(SB), Z16
-	VCMPPS       $0x11, Z16, Z15, K1
-	VCMPPS       $0x11, Z16, Z14, K2
-	VBROADCASTSS const42b20000<>+0(SB), Z14
-	VBROADCASTSS constc1a00000<>+0(SB), Z15
-	VCMPPS       $0x11, Z15, Z0, K3
-	VCMPPS       $0x11, Z15, Z13, K4
-	VBLENDMPS    Z15, Z0, K3, Z1
-	VBLENDMPS    Z15, Z13, K4, Z2
-	VCMPPS       $0x11, Z1, Z14, K3
-	VCMPPS       $0x11, Z2, Z14, K4
-	VBLENDMPS    Z14, Z1, K3, Z3
-	VBLENDMPS    Z14, Z2, K4, Z4
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Z14
-	VMULPS       Z14, Z3, Z15
-	VMULPS       Z14, Z4, Z14
-	VCVTPS2DQ    Z15, Z15
-	VCVTPS2DQ    Z14, Z14
-	VPSLLD       $0x17, Z15, Z16
-	VPSLLD       $0x17, Z14, Z17
-	VBROADCASTSS const3f000000<>+0(SB), Z18
-	VPADDD       Z18, Z16, Z16
-	VPADDD       Z18, Z17, Z17
-	VCVTDQ2PS    Z15, Z15
-	VCVTDQ2PS    Z14, Z14
-	VBROADCASTSS const3f318000<>+0(SB), Z18
-	VMULPS       Z18, Z15, Z19
-	VMULPS       Z18, Z14, Z18
-	VSUBPS       Z19, Z3, Z19
-	VSUBPS       Z18, Z4, Z18
-	VBROADCASTSS constb95e8083<>+0(SB), Z20
-	VMULPS       Z20, Z15, Z15
-	VMULPS       Z20, Z14, Z14
-	VSUBPS       Z15, Z19, Z15
-	VSUBPS       Z14, Z18, Z14
-	VMULPS       Z15, Z15, Z18
-	VMULPS       Z14, Z14, Z19
-	VBROADCASTSS const37d00d01<>+0(SB), Z20
-	VMULPS       Z15, Z20, Z21
-	VMULPS       Z14, Z20, Z20
-	VBROADCASTSS const39500d01<>+0(SB), Z22
-	VADDPS       Z22, Z21, Z21
-	VADDPS       Z22, Z20, Z20
-	VMULPS       Z15, Z21, Z21
-	VMULPS       Z14, Z20, Z20
-	VBROADCASTSS const3ab60b61<>+0(SB), Z22
-	VADDPS       Z22, Z21, Z21
-	VADDPS       Z22, Z20, Z20
-	VMULPS       Z15, Z21, Z21
-	VMULPS       Z14, Z20, Z20
-	VBROADCASTSS const3c088889<>+0(SB), Z22
-	VADDPS       Z22, Z21, Z21
-	VADDPS       Z22, Z20, Z20
-	VMULPS       Z15, Z21, Z21
-	VMULPS       Z14, Z20, Z20
-	VBROADCASTSS const3d2aaaab<>+0(SB), Z22
-	VADDPS       Z22, Z21, Z21
-	VADDPS       Z22, Z20, Z20
-	VMULPS       Z15, Z21, Z21
-	VMULPS       Z14, Z20, Z20
-	VBROADCASTSS const3e2aaaab<>+0(SB), Z22
-	VADDPS       Z22, Z21, Z21
-	VADDPS       Z22, Z20, Z20
-	VMULPS       Z15, Z21, Z21
-	VMULPS       Z14, Z20, Z20
-	VBROADCASTSS const3f000000<>+0(SB), Z22
-	VADDPS       Z22, Z21, Z21
-	VADDPS       Z22, Z20, Z20
-	VMULPS       Z21, Z18, Z18
-	VMULPS       Z20, Z19, Z19
-	VADDPS       Z18, Z15, Z15
-	VADDPS       Z19, Z14, Z14
-	VMULPS       Z15, Z16, Z15
-	VMULPS       Z14, Z17, Z14
-	VBROADCASTSS const3f000000<>+0(SB), Z18
-	VSUBPS       Z18, Z16, Z16
-	VSUBPS       Z18, Z17, Z17
-	VADDPS       Z16, Z15, Z15
-	VADDPS       Z17, Z14, Z14
-	VADDPS       Z15, Z15, Z15
-	VADDPS       Z14, Z14, Z14
-	VBLENDMPS    Z0, Z15, K1, Z5
-	VBLENDMPS    Z13, Z14, K2, Z6
-	VMOVUPS      Z5, (AX)
+	VBROADCASTSS constc1a00000<>+0(SB), Z6
+	VMAXPS       Z0, Z6, Z7
+	VMAXPS       Z5, Z6, Z6
+	VBROADCASTSS const42b20000<>+0(SB), Z8
+	VMINPS       Z7, Z8, Z7
+	VMINPS       Z6, Z8, Z6
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z8
+	VMULPS       Z8, Z7, Z9
+	VMULPS       Z8, Z6, Z8
+	VCVTPS2DQ    Z9, Z9
+	VCVTPS2DQ    Z8, Z8
+	VCVTDQ2PS    Z9, Z10
+	VCVTDQ2PS    Z8, Z11
+	VBROADCASTSS const3f318000<>+0(SB), Z12
+	VMULPS       Z12, Z10, Z13
+	VMULPS       Z12, Z11, Z12
+	VSUBPS       Z13, Z7, Z7
+	VSUBPS       Z12, Z6, Z6
+	VBROADCASTSS constb95e8083<>+0(SB), Z12
+	VMULPS       Z12, Z10, Z10
+	VMULPS       Z12, Z11, Z11
+	VSUBPS       Z10, Z7, Z7
+	VSUBPS       Z11, Z6, Z6
+	VBROADCASTSS const37d00d01<>+0(SB), Z10
+	VMULPS       Z7, Z10, Z11
+	VMULPS       Z6, Z10, Z10
+	VBROADCASTSS const39500d01<>+0(SB), Z12
+	VADDPS       Z12, Z11, Z11
+	VADDPS       Z12, Z10, Z10
+	VMULPS       Z7, Z11, Z11
+	VMULPS       Z6, Z10, Z10
+	VBROADCASTSS const3ab60b61<>+0(SB), Z12
+	VADDPS       Z12, Z11, Z11
+	VADDPS       Z12, Z10, Z10
+	VMULPS       Z7, Z11, Z11
+	VMULPS       Z6, Z10, Z10
+	VBROADCASTSS const3c088889<>+0(SB), Z12
+	VADDPS       Z12, Z11, Z11
+	VADDPS       Z12, Z10, Z10
+	VMULPS       Z7, Z11, Z11
+	VMULPS       Z6, Z10, Z10
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z12
+	VADDPS       Z12, Z11, Z11
+	VADDPS       Z12, Z10, Z10
+	VMULPS       Z7, Z11, Z11
+	VMULPS       Z6, Z10, Z10
+	VBROADCASTSS const3e2aaaab<>+0(SB), Z12
+	VADDPS       Z12, Z11, Z11
+	VADDPS       Z12, Z10, Z10
+	VMULPS       Z7, Z11, Z11
+	VMULPS       Z6, Z10, Z10
+	VBROADCASTSS const3f000000<>+0(SB), Z12
+	VADDPS       Z12, Z11, Z11
+	VADDPS       Z12, Z10, Z10
+	VMULPS       Z7, Z7, Z12
+	VMULPS       Z6, Z6, Z13
+	VMULPS       Z11, Z12, Z11
+	VMULPS       Z10, Z13, Z10
+	VADDPS       Z11, Z7, Z7
+	VADDPS       Z10, Z6, Z6
+	VPSLLD       $0x17, Z9, Z9
+	VPSLLD       $0x17, Z8, Z8
+	VBROADCASTSS const3f000000<>+0(SB), Z10
+	VPADDD       Z10, Z9, Z9
+	VPADDD       Z10, Z8, Z8
+	VMULPS       Z7, Z9, Z7
+	VMULPS       Z6, Z8, Z6
+	VBROADCASTSS const3f000000<>+0(SB), Z10
+	VSUBPS       Z10, Z9, Z9
+	VSUBPS       Z10, Z8, Z8
+	VADDPS       Z9, Z7, Z7
+	VADDPS       Z8, Z6, Z6
+	VADDPS       Z7, Z7, Z7
+	VADDPS       Z6, Z6, Z6
+	VBROADCASTSS const80000000<>+0(SB), Z8
+	VANDPS       Z8, Z0, Z9
+	VANDPS       Z8, Z5, Z8
+	VXORPS       Z9, Z0, Z9
+	VXORPS       Z8, Z5, Z8
+	VBROADCASTSS const33000000<>+0(SB), Z10
+	VCMPPS       $0x11, Z10, Z9, K1
+	VCMPPS       $0x11, Z10, Z8, K2
+	VBLENDMPS    Z0, Z7, K1, Z1
+	VBLENDMPS    Z5, Z6, K2, Z2
+	VMOVUPS      Z1, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	VMOVUPS      Z6, 64(AX)
+	VMOVUPS      Z2, 64(AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
 	ADDQ         $0x00000080, AX
 	SUBQ         $0x00000020, CX
@@ -31153,59 +31437,57 @@ vectors:
 	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Z0
 	LEAQ         (BX)(SI*8), BX
-	VBROADCASTSS const80000000<>+0(SB), Z1
-	VANDPS       Z1, Z0, Z1
-	VXORPS       Z1, Z0, Z1
-	VBROADCASTSS const33000000<>+0(SB), Z2
-	VCMPPS       $0x11, Z2, Z1, K1
-	VBROADCASTSS const42b20000<>+0(SB), Z1
-	VBROADCASTSS constc1a00000<>+0(SB), Z2
-	VCMPPS       $0x11, Z2, Z0, K2
-	VBLENDMPS    Z2, Z0, K2, Z7
-	VCMPPS       $0x11, Z7, Z1, K2
-	VBLENDMPS    Z1, Z7, K2, Z8
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Z1
-	VMULPS       Z1, Z8, Z1
-	VCVTPS2DQ    Z1, Z1
-	VPSLLD       $0x17, Z1, Z2
-	VBROADCASTSS const3f000000<>+0(SB), Z3
-	VPADDD       Z3, Z2, Z2
-	VCVTDQ2PS    Z1, Z1
-	VBROADCASTSS const3f318000<>+0(SB), Z3
-	VMULPS       Z3, Z1, Z3
-	VSUBPS       Z3, Z8, Z3
-	VBROADCASTSS constb95e8083<>+0(SB), Z4
-	VMULPS       Z4, Z1, Z1
-	VSUBPS       Z1, Z3, Z1
-	VMULPS       Z1, Z1, Z3
-	VBROADCASTSS const37d00d01<>+0(SB), Z4
-	VMULPS       Z1, Z4, Z4
-	VBROADCASTSS const39500d01<>+0(SB), Z5
-	VADDPS       Z5, Z4, Z4
-	VMULPS       Z1, Z4, Z4
-	VBROADCASTSS const3ab60b61<>+0(SB), Z5
-	VADDPS       Z5, Z4, Z4
-	VMULPS       Z1, Z4, Z4
-	VBROADCASTSS const3c088889<>+0(SB), Z5
-	VADDPS       Z5, Z4, Z4
-	VMULPS       Z1, Z4, Z4
-	VBROADCASTSS const3d2aaaab<>+0(SB), Z5
-	VADDPS       Z5, Z4, Z4
-	VMULPS       Z1, Z4, Z4
-	VBROADCASTSS const3e2aaaab<>+0(SB), Z5
-	VADDPS       Z5, Z4, Z4
-	VMULPS       Z1, Z4, Z4
+	VBROADCASTSS constc1a00000<>+0(SB), Z1
+	VMAXPS       Z0, Z1, Z1
+	VBROADCASTSS const42b20000<>+0(SB), Z2
+	VMINPS       Z1, Z2, Z1
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z2
+	VMULPS       Z2, Z1, Z2
+	VCVTPS2DQ    Z2, Z2
+	VCVTDQ2PS    Z2, Z5
+	VBROADCASTSS const3f318000<>+0(SB), Z6
+	VMULPS       Z6, Z5, Z6
+	VSUBPS       Z6, Z1, Z1
+	VBROADCASTSS constb95e8083<>+0(SB), Z6
+	VMULPS       Z6, Z5, Z5
+	VSUBPS       Z5, Z1, Z1
+	VBROADCASTSS const37d00d01<>+0(SB), Z5
+	VMULPS       Z1, Z5, Z5
+	VBROADCASTSS const39500d01<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z1, Z5, Z5
+	VBROADCASTSS const3ab60b61<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z1, Z5, Z5
+	VBROADCASTSS const3c088889<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z1, Z5, Z5
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z1, Z5, Z5
+	VBROADCASTSS const3e2aaaab<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z1, Z5, Z5
+	VBROADCASTSS const3f000000<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z1, Z1, Z6
+	VMULPS       Z5, Z6, Z5
+	VADDPS       Z5, Z1, Z1
+	VPSLLD       $0x17, Z2, Z2
 	VBROADCASTSS const3f000000<>+0(SB), Z5
-	VADDPS       Z5, Z4, Z4
-	VMULPS       Z4, Z3, Z3
-	VADDPS       Z3, Z1, Z1
+	VPADDD       Z5, Z2, Z2
 	VMULPS       Z1, Z2, Z1
-	VBROADCASTSS const3f000000<>+0(SB), Z3
-	VSUBPS       Z3, Z2, Z2
+	VBROADCASTSS const3f000000<>+0(SB), Z5
+	VSUBPS       Z5, Z2, Z2
 	VADDPS       Z2, Z1, Z1
 	VADDPS       Z1, Z1, Z1
-	VBLENDMPS    Z0, Z1, K1, Z9
-	VMOVUPS      Z9, (AX)
+	VBROADCASTSS const80000000<>+0(SB), Z2
+	VANDPS       Z2, Z0, Z2
+	VXORPS       Z2, Z0, Z2
+	VBROADCASTSS const33000000<>+0(SB), Z5
+	VCMPPS       $0x11, Z5, Z2, K1
+	VBLENDMPS    Z0, Z1, K1, Z3
+	VMOVUPS      Z3, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, CX
@@ -31220,59 +31502,57 @@ vectorsDone:
 	KMOVW        DX, K1
 	VXORPS       Z0, Z0, Z0
 	VMOVUPS      (BX), K1, Z0
-	VBROADCASTSS const80000000<>+0(SB), Z1
-	VANDPS       Z1, Z0, Z1
-	VXORPS       Z1, Z0, Z1
-	VBROADCASTSS const33000000<>+0(SB), Z2
-	VCMPPS       $0x11, Z2, Z1, K2
-	VBROADCASTSS const42b20000<>+0(SB), Z1
-	VBROADCASTSS constc1a00000<>+0(SB), Z2
-	VCMPPS       $0x11, Z2, Z0, K3
-	VBLENDMPS    Z2, Z0, K3, Z10
-	VCMPPS       $0x11, Z10, Z1, K3
-	VBLENDMPS    Z1, Z10, K3, Z11
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Z1
-	VMULPS       Z1, Z11, Z1
-	VCVTPS2DQ    Z1, Z1
-	VPSLLD       $0x17, Z1, Z2
+	VBROADCASTSS constc1a00000<>+0(SB), Z1
+	VMAXPS       Z0, Z1, Z1
+	VBROADCASTSS const42b20000<>+0(SB), Z2
+	VMINPS       Z1, Z2, Z1
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z2
+	VMULPS       Z2, Z1, Z2
+	VCVTPS2DQ    Z2, Z2
+	VCVTDQ2PS    Z2, Z3
+	VBROADCASTSS const3f318000<>+0(SB), Z5
+	VMULPS       Z5, Z3, Z5
+	VSUBPS       Z5, Z1, Z1
+	VBROADCASTSS constb95e8083<>+0(SB), Z5
+	VMULPS       Z5, Z3, Z3
+	VSUBPS       Z3, Z1, Z1
+	VBROADCASTSS const37d00d01<>+0(SB), Z3
+	VMULPS       Z1, Z3, Z3
+	VBROADCASTSS const39500d01<>+0(SB), Z5
+	VADDPS       Z5, Z3, Z3
+	VMULPS       Z1, Z3, Z3
+	VBROADCASTSS const3ab60b61<>+0(SB), Z5
+	VADDPS       Z5, Z3, Z3
+	VMULPS       Z1, Z3, Z3
+	VBROADCASTSS const3c088889<>+0(SB), Z5
+	VADDPS       Z5, Z3, Z3
+	VMULPS       Z1, Z3, Z3
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z5
+	VADDPS       Z5, Z3, Z3
+	VMULPS       Z1, Z3, Z3
+	VBROADCASTSS const3e2aaaab<>+0(SB), Z5
+	VADDPS       Z5, Z3, Z3
+	VMULPS       Z1, Z3, Z3
+	VBROADCASTSS const3f000000<>+0(SB), Z5
+	VADDPS       Z5, Z3, Z3
+	VMULPS       Z1, Z1, Z5
+	VMULPS       Z3, Z5, Z3
+	VADDPS       Z3, Z1, Z1
+	VPSLLD       $0x17, Z2, Z2
 	VBROADCASTSS const3f000000<>+0(SB), Z3
 	VPADDD       Z3, Z2, Z2
-	VCVTDQ2PS    Z1, Z1
-	VBROADCASTSS const3f318000<>+0(SB), Z3
-	VMULPS       Z3, Z1, Z3
-	VSUBPS       Z3, Z11, Z3
-	VBROADCASTSS constb95e8083<>+0(SB), Z4
-	VMULPS       Z4, Z1, Z1
-	VSUBPS       Z1, Z3, Z1
-	VMULPS       Z1, Z1, Z3
-	VBROADCASTSS const37d00d01<>+0(SB), Z4
-	VMULPS       Z1, Z4, Z4
-	VBROADCASTSS const39500d01<>+0(SB), Z5
-	VADDPS       Z5, Z4, Z4
-	VMULPS       Z1, Z4, Z4
-	VBROADCASTSS const3ab60b61<>+0(SB), Z5
-	VADDPS       Z5, Z4, Z4
-	VMULPS       Z1, Z4, Z4
-	VBROADCASTSS const3c088889<>+0(SB), Z5
-	VADDPS       Z5, Z4, Z4
-	VMULPS       Z1, Z4, Z4
-	VBROADCASTSS const3d2aaaab<>+0(SB), Z5
-	VADDPS       Z5, Z4, Z4
-	VMULPS       Z1, Z4, Z4
-	VBROADCASTSS const3e2aaaab<>+0(SB), Z5
-	VADDPS       Z5, Z4, Z4
-	VMULPS       Z1, Z4, Z4
-	VBROADCASTSS const3f000000<>+0(SB), Z5
-	VADDPS       Z5, Z4, Z4
-	VMULPS       Z4, Z3, Z3
-	VADDPS       Z3, Z1, Z1
 	VMULPS       Z1, Z2, Z1
 	VBROADCASTSS const3f000000<>+0(SB), Z3
 	VSUBPS       Z3, Z2, Z2
 	VADDPS       Z2, Z1, Z1
 	VADDPS       Z1, Z1, Z1
-	VBLENDMPS    Z0, Z1, K2, Z12
-	VMOVUPS      Z12, K1, (AX)
+	VBROADCASTSS const80000000<>+0(SB), Z2
+	VANDPS       Z2, Z0, Z2
+	VXORPS       Z2, Z0, Z2
+	VBROADCASTSS const33000000<>+0(SB), Z3
+	VCMPPS       $0x11, Z3, Z2, K2
+	VBLENDMPS    Z0, Z1, K2, Z4
+	VMOVUPS      Z4, K1, (AX)
 
 done:
 	VZEROUPPER
@@ -31300,135 +31580,133 @@ aReady:
 	JL   severalDone
 
 several:
-	VBROADCASTSS const46c35000<>+0(SB), Z0
 	PREFETCHT0   4096(BX)
-	VMOVUPS      (BX), Z13
+	VMOVUPS      (BX), Z0
 	LEAQ         (BX)(SI*8), BX
 	PREFETCHT0   4096(BX)
-	VMOVUPS      (BX), Z14
+	VMOVUPS      (BX), Z9
 	LEAQ         (BX)(SI*8), BX
-	VBROADCASTSS const80000000<>+0(SB), Z15
-	VANDPS       Z15, Z13, Z16
-	VANDPS       Z15, Z14, Z15
-	VXORPS       Z16, Z13, Z16
-	VXORPS       Z15, Z14, Z15
-	VCMPPS       $0x11, Z16, Z0, K1
-	VCMPPS       $0x11, Z15, Z0, K2
-	VBLENDMPS    Z0, Z16, K1, Z1
-	VBLENDMPS    Z0, Z15, K2, Z2
-	VBROADCASTSS const3f22f983<>+0(SB), Z0
-	VMULPS       Z0, Z1, Z15
-	VMULPS       Z0, Z2, Z0
-	VCVTPS2DQ    Z15, Z15
-	VCVTPS2DQ    Z0, Z0
-	VBROADCASTSS const2<>+0(SB), Z16
-	VANDPS       Z16, Z15, Z17
-	VANDPS       Z16, Z0, Z16
-	VCVTDQ2PS    Z17, Z17
-	VCVTDQ2PS    Z16, Z16
-	VXORPS       Z18, Z18, Z18
-	VCMPPS       $0x00, Z18, Z17, K1
-	VCMPPS       $0x00, Z18, Z16, K2
-	VBROADCASTSS const1<>+0(SB), Z16
-	VANDPS       Z16, Z15, Z17
-	VANDPS       Z16, Z0, Z16
-	VCVTDQ2PS    Z17, Z17
-	VCVTDQ2PS    Z16, Z16
-	VXORPS       Z18, Z18, Z18
-	VCMPPS       $0x00, Z18, Z17, K3
-	VCMPPS       $0x00, Z18, Z16, K4
-	VCVTDQ2PS    Z15, Z15
-	VCVTDQ2PS    Z0, Z0
+	VBROADCASTSS const80000000<>+0(SB), Z10
+	VANDPS       Z10, Z0, Z11
+	VANDPS       Z10, Z9, Z10
+	VXORPS       Z11, Z0, Z11
+	VXORPS       Z10, Z9, Z10
+	VBROADCASTSS const46c35000<>+0(SB), Z12
+	VMINPS       Z11, Z12, Z11
+	VMINPS       Z10, Z12, Z10
+	VBROADCASTSS const3f22f983<>+0(SB), Z12
+	VMULPS       Z12, Z11, Z13
+	VMULPS       Z12, Z10, Z12
+	VCVTPS2DQ    Z13, Z13
+	VCVTPS2DQ    Z12, Z12
+	VCVTDQ2PS    Z13, Z14
+	VCVTDQ2PS    Z12, Z15
 	VBROADCASTSS const3fc90000<>+0(SB), Z16
-	VMULPS       Z16, Z15, Z17
-	VMULPS       Z16, Z0, Z16
-	VSUBPS       Z17, Z1, Z17
-	VSUBPS       Z16, Z2, Z16
-	VBROADCASTSS const39fd8000<>+0(SB), Z18
-	VMULPS       Z18, Z15, Z19
-	VMULPS       Z18, Z0, Z18
-	VSUBPS       Z19, Z17, Z17
-	VSUBPS       Z18, Z16, Z16
-	VBROADCASTSS const34a88000<>+0(SB), Z18
-	VMULPS       Z18, Z15, Z19
-	VMULPS       Z18, Z0, Z18
-	VSUBPS       Z19, Z17, Z17
-	VSUBPS       Z18, Z16, Z16
-	VBROADCASTSS const2e858000<>+0(SB), Z18
-	VMULPS       Z18, Z15, Z19
-	VMULPS       Z18, Z0, Z18
-	VSUBPS       Z19, Z17, Z17
-	VSUBPS       Z18, Z16, Z16
-	VBROADCASTSS const298c234c<>+0(SB), Z18
-	VMULPS       Z18, Z15, Z15
-	VMULPS       Z18, Z0, Z0
-	VSUBPS       Z15, Z17, Z15
-	VSUBPS       Z0, Z16, Z0
-	VMULPS       Z15, Z15, Z16
-	VMULPS       Z0, Z0, Z17
+	VMULPS       Z16, Z14, Z17
+	VMULPS       Z16, Z15, Z16
+	VSUBPS       Z17, Z11, Z11
+	VSUBPS       Z16, Z10, Z10
+	VBROADCASTSS const39fd8000<>+0(SB), Z16
+	VMULPS       Z16, Z14, Z17
+	VMULPS       Z16, Z15, Z16
+	VSUBPS       Z17, Z11, Z11
+	VSUBPS       Z16, Z10, Z10
+	VBROADCASTSS const34a88000<>+0(SB), Z16
+	VMULPS       Z16, Z14, Z17
+	VMULPS       Z16, Z15, Z16
+	VSUBPS       Z17, Z11, Z11
+	VSUBPS       Z16, Z10, Z10
+	VBROADCASTSS const2e858000<>+0(SB), Z16
+	VMULPS       Z16, Z14, Z17
+	VMULPS       Z16, Z15, Z16
+	VSUBPS       Z17, Z11, Z11
+	VSUBPS       Z16, Z10, Z10
+	VBROADCASTSS const298c234c<>+0(SB), Z16
+	VMULPS       Z16, Z14, Z14
+	VMULPS       Z16, Z15, Z15
+	VSUBPS       Z14, Z11, Z11
+	VSUBPS       Z15, Z10, Z10
+	VMULPS       Z11, Z11, Z14
+	VMULPS       Z10, Z10, Z15
+	VBROADCASTSS constb493f27e<>+0(SB), Z16
+	VMULPS       Z14, Z16, Z17
+	VMULPS       Z15, Z16, Z16
+	VBROADCASTSS const37d00d01<>+0(SB), Z18
+	VADDPS       Z18, Z17, Z17
+	VADDPS       Z18, Z16, Z16
+	VMULPS       Z14, Z17, Z17
+	VMULPS       Z15, Z16, Z16
+	VBROADCASTSS constbab60b61<>+0(SB), Z18
+	VADDPS       Z18, Z17, Z17
+	VADDPS       Z18, Z16, Z16
+	VMULPS       Z14, Z17, Z17
+	VMULPS       Z15, Z16, Z16
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z18
+	VADDPS       Z18, Z17, Z17
+	VADDPS       Z18, Z16, Z16
+	VMULPS       Z14, Z17, Z17
+	VMULPS       Z15, Z16, Z16
+	VBROADCASTSS constbf000000<>+0(SB), Z18
+	VADDPS       Z18, Z17, Z17
+	VADDPS       Z18, Z16, Z16
+	VMULPS       Z14, Z17, Z17
+	VMULPS       Z15, Z16, Z16
+	VBROADCASTSS const3f800000<>+0(SB), Z18
+	VADDPS       Z18, Z17, Z17
+	VADDPS       Z18, Z16, Z16
 	VBROADCASTSS const3638ef1d<>+0(SB), Z18
-	VMULPS       Z16, Z18, Z19
-	VMULPS       Z17, Z18, Z18
+	VMULPS       Z14, Z18, Z19
+	VMULPS       Z15, Z18, Z18
 	VBROADCASTSS constb9500d01<>+0(SB), Z20
 	VADDPS       Z20, Z19, Z19
 	VADDPS       Z20, Z18, Z18
-	VMULPS       Z16, Z19, Z19
-	VMULPS       Z17, Z18, Z18
+	VMULPS       Z14, Z19, Z19
+	VMULPS       Z15, Z18, Z18
 	VBROADCASTSS const3c088889<>+0(SB), Z20
 	VADDPS       Z20, Z19, Z19
 	VADDPS       Z20, Z18, Z18
-	VMULPS       Z16, Z19, Z19
-	VMULPS       Z17, Z18, Z18
+	VMULPS       Z14, Z19, Z19
+	VMULPS       Z15, Z18, Z18
 	VBROADCASTSS constbe2aaaab<>+0(SB), Z20
 	VADDPS       Z20, Z19, Z19
 	VADDPS       Z20, Z18, Z18
-	VMULPS       Z19, Z16, Z19
-	VMULPS       Z18, Z17, Z18
-	VMULPS       Z19, Z15, Z19
-	VMULPS       Z18, Z0, Z18
-	VADDPS       Z19, Z15, Z15
-	VADDPS       Z18, Z0, Z0
-	VBROADCASTSS constb493f27e<>+0(SB), Z18
-	VMULPS       Z16, Z18, Z19
-	VMULPS       Z17, Z18, Z18
-	VBROADCASTSS const37d00d01<>+0(SB), Z20
-	VADDPS       Z20, Z19, Z19
-	VADDPS       Z20, Z18, Z18
-	VMULPS       Z16, Z19, Z19
-	VMULPS       Z17, Z18, Z18
-	VBROADCASTSS constbab60b61<>+0(SB), Z20
-	VADDPS       Z20, Z19, Z19
-	VADDPS       Z20, Z18, Z18
-	VMULPS       Z16, Z19, Z19
-	VMULPS       Z17, Z18, Z18
-	VBROADCASTSS const3d2aaaab<>+0(SB), Z20
-	VADDPS       Z20, Z19, Z19
-	VADDPS       Z20, Z18, Z18
-	VMULPS       Z16, Z19, Z19
-	VMULPS       Z17, Z18, Z18
-	VBROADCASTSS constbf000000<>+0(SB), Z20
-	VADDPS       Z20, Z19, Z19
-	VADDPS       Z20, Z18, Z18
-	VMULPS       Z16, Z19, Z16
-	VMULPS       Z17, Z18, Z17
-	VBROADCASTSS const3f800000<>+0(SB), Z18
-	VADDPS       Z18, Z16, Z16
-	VADDPS       Z18, Z17, Z17
-	VBLENDMPS    Z15, Z16, K3, Z3
-	VBLENDMPS    Z0, Z17, K4, Z4
-	VBROADCASTSS const80000000<>+0(SB), Z0
-	VXORPS       Z0, Z3, Z15
-	VXORPS       Z0, Z4, Z0
-	VBLENDMPS    Z3, Z15, K1, Z5
-	VBLENDMPS    Z4, Z0, K2, Z6
-	VBROADCASTSS const80000000<>+0(SB), Z0
-	VANDPS       Z0, Z13, Z13
-	VANDPS       Z0, Z14, Z0
-	VXORPS       Z13, Z5, Z13
-	VXORPS       Z0, Z6, Z0
-	VMOVUPS      Z13, (AX)
+	VMULPS       Z19, Z14, Z14
+	VMULPS       Z18, Z15, Z15
+	VMULPS       Z14, Z11, Z14
+	VMULPS       Z15, Z10, Z15
+	VADDPS       Z14, Z11, Z11
+	VADDPS       Z15, Z10, Z10
+	VBROADCASTSS const1<>+0(SB), Z14
+	VANDPS       Z14, Z13, Z15
+	VANDPS       Z14, Z12, Z14
+	VCVTDQ2PS    Z15, Z15
+	VCVTDQ2PS    Z14, Z14
+	VXORPS       Z18, Z18, Z18
+	VCMPPS       $0x00, Z18, Z15, K1
+	VCMPPS       $0x00, Z18, Z14, K2
+	VBLENDMPS    Z11, Z17, K1, Z1
+	VBLENDMPS    Z10, Z16, K2, Z2
+	VBROADCASTSS const80000000<>+0(SB), Z10
+	VXORPS       Z10, Z1, Z11
+	VXORPS       Z10, Z2, Z10
+	VBROADCASTSS const2<>+0(SB), Z14
+	VANDPS       Z14, Z13, Z13
+	VANDPS       Z14, Z12, Z12
+	VCVTDQ2PS    Z13, Z13
+	VCVTDQ2PS    Z12, Z12
+	VXORPS       Z14, Z14, Z14
+	VCMPPS       $0x00, Z14, Z13, K1
+	VCMPPS       $0x00, Z14, Z12, K2
+	VBLENDMPS    Z1, Z11, K1, Z3
+	VBLENDMPS    Z2, Z10, K2, Z4
+	VBROADCASTSS const80000000<>+0(SB), Z10
+	VANDPS       Z10, Z0, Z0
+	VANDPS       Z10, Z9, Z9
+	VXORPS       Z0, Z3, Z0
+	VXORPS       Z9, Z4, Z9
+	VMOVUPS      Z0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	VMOVUPS      Z0, 64(AX)
+	VMOVUPS      Z9, 64(AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
 	ADDQ         $0x00000080, AX
 	SUBQ         $0x00000020, CX
@@ -31440,81 +31718,80 @@ severalDone:
 	JL   vectorsDone
 
 vectors:
-	VBROADCASTSS const46c35000<>+0(SB), Z0
 	PREFETCHT0   4096(BX)
-	VMOVUPS      (BX), Z1
+	VMOVUPS      (BX), Z0
 	LEAQ         (BX)(SI*8), BX
-	VBROADCASTSS const80000000<>+0(SB), Z2
-	VANDPS       Z2, Z1, Z2
-	VXORPS       Z2, Z1, Z2
-	VCMPPS       $0x11, Z2, Z0, K1
-	VBLENDMPS    Z0, Z2, K1, Z7
-	VBROADCASTSS const3f22f983<>+0(SB), Z0
-	VMULPS       Z0, Z7, Z0
-	VCVTPS2DQ    Z0, Z0
-	VBROADCASTSS const2<>+0(SB), Z2
-	VANDPS       Z2, Z0, Z2
+	VBROADCASTSS const80000000<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z1
+	VXORPS       Z1, Z0, Z1
+	VBROADCASTSS const46c35000<>+0(SB), Z2
+	VMINPS       Z1, Z2, Z1
+	VBROADCASTSS const3f22f983<>+0(SB), Z2
+	VMULPS       Z2, Z1, Z2
+	VCVTPS2DQ    Z2, Z2
+	VCVTDQ2PS    Z2, Z3
+	VBROADCASTSS const3fc90000<>+0(SB), Z4
+	VMULPS       Z4, Z3, Z4
+	VSUBPS       Z4, Z1, Z1
+	VBROADCASTSS const39fd8000<>+0(SB), Z4
+	VMULPS       Z4, Z3, Z4
+	VSUBPS       Z4, Z1, Z1
+	VBROADCASTSS const34a88000<>+0(SB), Z4
+	VMULPS       Z4, Z3, Z4
+	VSUBPS       Z4, Z1, Z1
+	VBROADCASTSS const2e858000<>+0(SB), Z4
+	VMULPS       Z4, Z3, Z4
+	VSUBPS       Z4, Z1, Z1
+	VBROADCASTSS const298c234c<>+0(SB), Z4
+	VMULPS       Z4, Z3, Z3
+	VSUBPS       Z3, Z1, Z1
+	VMULPS       Z1, Z1, Z3
+	VBROADCASTSS constb493f27e<>+0(SB), Z4
+	VMULPS       Z3, Z4, Z4
+	VBROADCASTSS const37d00d01<>+0(SB), Z9
+	VADDPS       Z9, Z4, Z4
+	VMULPS       Z3, Z4, Z4
+	VBROADCASTSS constbab60b61<>+0(SB), Z9
+	VADDPS       Z9, Z4, Z4
+	VMULPS       Z3, Z4, Z4
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z9
+	VADDPS       Z9, Z4, Z4
+	VMULPS       Z3, Z4, Z4
+	VBROADCASTSS constbf000000<>+0(SB), Z9
+	VADDPS       Z9, Z4, Z4
+	VMULPS       Z3, Z4, Z4
+	VBROADCASTSS const3f800000<>+0(SB), Z9
+	VADDPS       Z9, Z4, Z4
+	VBROADCASTSS const3638ef1d<>+0(SB), Z9
+	VMULPS       Z3, Z9, Z9
+	VBROADCASTSS constb9500d01<>+0(SB), Z10
+	VADDPS       Z10, Z9, Z9
+	VMULPS       Z3, Z9, Z9
+	VBROADCASTSS const3c088889<>+0(SB), Z10
+	VADDPS       Z10, Z9, Z9
+	VMULPS       Z3, Z9, Z9
+	VBROADCASTSS constbe2aaaab<>+0(SB), Z10
+	VADDPS       Z10, Z9, Z9
+	VMULPS       Z9, Z3, Z3
+	VMULPS       Z3, Z1, Z3
+	VADDPS       Z3, Z1, Z1
+	VBROADCASTSS const1<>+0(SB), Z3
+	VANDPS       Z3, Z2, Z3
+	VCVTDQ2PS    Z3, Z3
+	VXORPS       Z9, Z9, Z9
+	VCMPPS       $0x00, Z9, Z3, K1
+	VBLENDMPS    Z1, Z4, K1, Z5
+	VBROADCASTSS const80000000<>+0(SB), Z1
+	VXORPS       Z1, Z5, Z1
+	VBROADCASTSS const2<>+0(SB), Z3
+	VANDPS       Z3, Z2, Z2
 	VCVTDQ2PS    Z2, Z2
 	VXORPS       Z3, Z3, Z3
 	VCMPPS       $0x00, Z3, Z2, K1
-	VBROADCASTSS const1<>+0(SB), Z2
-	VANDPS       Z2, Z0, Z2
-	VCVTDQ2PS    Z2, Z2
-	VXORPS       Z3, Z3, Z3
-	VCMPPS       $0x00, Z3, Z2, K2
-	VCVTDQ2PS    Z0, Z0
-	VBROADCASTSS const3fc90000<>+0(SB), Z2
-	VMULPS       Z2, Z0, Z2
-	VSUBPS       Z2, Z7, Z2
-	VBROADCASTSS const39fd8000<>+0(SB), Z3
-	VMULPS       Z3, Z0, Z3
-	VSUBPS       Z3, Z2, Z2
-	VBROADCASTSS const34a88000<>+0(SB), Z3
-	VMULPS       Z3, Z0, Z3
-	VSUBPS       Z3, Z2, Z2
-	VBROADCASTSS const2e858000<>+0(SB), Z3
-	VMULPS       Z3, Z0, Z3
-	VSUBPS       Z3, Z2, Z2
-	VBROADCASTSS const298c234c<>+0(SB), Z3
-	VMULPS       Z3, Z0, Z0
-	VSUBPS       Z0, Z2, Z0
-	VMULPS       Z0, Z0, Z2
-	VBROADCASTSS const3638ef1d<>+0(SB), Z3
-	VMULPS       Z2, Z3, Z3
-	VBROADCASTSS constb9500d01<>+0(SB), Z4
-	VADDPS       Z4, Z3, Z3
-	VMULPS       Z2, Z3, Z3
-	VBROADCASTSS const3c088889<>+0(SB), Z4
-	VADDPS       Z4, Z3, Z3
-	VMULPS       Z2, Z3, Z3
-	VBROADCASTSS constbe2aaaab<>+0(SB), Z4
-	VADDPS       Z4, Z3, Z3
-	VMULPS       Z3, Z2, Z3
-	VMULPS       Z3, Z0, Z3
-	VADDPS       Z3, Z0, Z0
-	VBROADCASTSS constb493f27e<>+0(SB), Z3
-	VMULPS       Z2, Z3, Z3
-	VBROADCASTSS const37d00d01<>+0(SB), Z4
-	VADDPS       Z4, Z3, Z3
-	VMULPS       Z2, Z3, Z3
-	VBROADCASTSS constbab60b61<>+0(SB), Z4
-	VADDPS       Z4, Z3, Z3
-	VMULPS       Z2, Z3, Z3
-	VBROADCASTSS const3d2aaaab<>+0(SB), Z4
-	VADDPS       Z4, Z3, Z3
-	VMULPS       Z2, Z3, Z3
-	VBROADCASTSS constbf000000<>+0(SB), Z4
-	VADDPS       Z4, Z3, Z3
-	VMULPS       Z2, Z3, Z2
-	VBROADCASTSS const3f800000<>+0(SB), Z3
-	VADDPS       Z3, Z2, Z2
-	VBLENDMPS    Z0, Z2, K2, Z8
-	VBROADCASTSS const80000000<>+0(SB), Z0
-	VXORPS       Z0, Z8, Z0
-	VBLENDMPS    Z8, Z0, K1, Z9
-	VBROADCASTSS const80000000<>+0(SB), Z0
-	VANDPS       Z0, Z1, Z0
-	VXORPS       Z0, Z9, Z0
+	VBLENDMPS    Z5, Z1, K1, Z6
+	VBROADCASTSS const80000000<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z0
+	VXORPS       Z0, Z6, Z0
 	VMOVUPS      Z0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ         $0x00000040, AX
@@ -31528,80 +31805,79 @@ vectorsDone:
 	MOVQ         $-1, DX
 	BZHIQ        CX, DX, DX
 	KMOVW        DX, K1
-	VBROADCASTSS const46c35000<>+0(SB), Z0
-	VXORPS       Z1, Z1, Z1
-	VMOVUPS      (BX), K1, Z1
-	VBROADCASTSS const80000000<>+0(SB), Z2
-	VANDPS       Z2, Z1, Z2
-	VXORPS       Z2, Z1, Z2
-	VCMPPS       $0x11, Z2, Z0, K2
-	VBLENDMPS    Z0, Z2, K2, Z10
-	VBROADCASTSS const3f22f983<>+0(SB), Z0
-	VMULPS       Z0, Z10, Z0
-	VCVTPS2DQ    Z0, Z0
-	VBROADCASTSS const2<>+0(SB), Z2
-	VANDPS       Z2, Z0, Z2
+	VXORPS       Z0, Z0, Z0
+	VMOVUPS      (BX), K1, Z0
+	VBROADCASTSS const80000000<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z1
+	VXORPS       Z1, Z0, Z1
+	VBROADCASTSS const46c35000<>+0(SB), Z2
+	VMINPS       Z1, Z2, Z1
+	VBROADCASTSS const3f22f983<>+0(SB), Z2
+	VMULPS       Z2, Z1, Z2
+	VCVTPS2DQ    Z2, Z2
+	VCVTDQ2PS    Z2, Z3
+	VBROADCASTSS const3fc90000<>+0(SB), Z4
+	VMULPS       Z4, Z3, Z4
+	VSUBPS       Z4, Z1, Z1
+	VBROADCASTSS const39fd8000<>+0(SB), Z4
+	VMULPS       Z4, Z3, Z4
+	VSUBPS       Z4, Z1, Z1
+	VBROADCASTSS const34a88000<>+0(SB), Z4
+	VMULPS       Z4, Z3, Z4
+	VSUBPS       Z4, Z1, Z1
+	VBROADCASTSS const2e858000<>+0(SB), Z4
+	VMULPS       Z4, Z3, Z4
+	VSUBPS       Z4, Z1, Z1
+	VBROADCASTSS const298c234c<>+0(SB), Z4
+	VMULPS       Z4, Z3, Z3
+	VSUBPS       Z3, Z1, Z1
+	VMULPS       Z1, Z1, Z3
+	VBROADCASTSS constb493f27e<>+0(SB), Z4
+	VMULPS       Z3, Z4, Z4
+	VBROADCASTSS const37d00d01<>+0(SB), Z5
+	VADDPS       Z5, Z4, Z4
+	VMULPS       Z3, Z4, Z4
+	VBROADCASTSS constbab60b61<>+0(SB), Z5
+	VADDPS       Z5, Z4, Z4
+	VMULPS       Z3, Z4, Z4
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z5
+	VADDPS       Z5, Z4, Z4
+	VMULPS       Z3, Z4, Z4
+	VBROADCASTSS constbf000000<>+0(SB), Z5
+	VADDPS       Z5, Z4, Z4
+	VMULPS       Z3, Z4, Z4
+	VBROADCASTSS const3f800000<>+0(SB), Z5
+	VADDPS       Z5, Z4, Z4
+	VBROADCASTSS const3638ef1d<>+0(SB), Z5
+	VMULPS       Z3, Z5, Z5
+	VBROADCASTSS constb9500d01<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z3, Z5, Z5
+	VBROADCASTSS const3c088889<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z3, Z5, Z5
+	VBROADCASTSS constbe2aaaab<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z5, Z3, Z3
+	VMULPS       Z3, Z1, Z3
+	VADDPS       Z3, Z1, Z1
+	VBROADCASTSS const1<>+0(SB), Z3
+	VANDPS       Z3, Z2, Z3
+	VCVTDQ2PS    Z3, Z3
+	VXORPS       Z5, Z5, Z5
+	VCMPPS       $0x00, Z5, Z3, K2
+	VBLENDMPS    Z1, Z4, K2, Z7
+	VBROADCASTSS const80000000<>+0(SB), Z1
+	VXORPS       Z1, Z7, Z1
+	VBROADCASTSS const2<>+0(SB), Z3
+	VANDPS       Z3, Z2, Z2
 	VCVTDQ2PS    Z2, Z2
 	VXORPS       Z3, Z3, Z3
 	VCMPPS       $0x00, Z3, Z2, K2
-	VBROADCASTSS const1<>+0(SB), Z2
-	VANDPS       Z2, Z0, Z2
-	VCVTDQ2PS    Z2, Z2
-	VXORPS       Z3, Z3, Z3
-	VCMPPS       $0x00, Z3, Z2, K3
-	VCVTDQ2PS    Z0, Z0
-	VBROADCASTSS const3fc90000<>+0(SB), Z2
-	VMULPS       Z2, Z0, Z2
-	VSUBPS       Z2, Z10, Z2
-	VBROADCASTSS const39fd8000<>+0(SB), Z3
-	VMULPS       Z3, Z0, Z3
-	VSUBPS       Z3, Z2, Z2
-	VBROADCASTSS const34a88000<>+0(SB), Z3
-	VMULPS       Z3, Z0, Z3
-	VSUBPS       Z3, Z2, Z2
-	VBROADCASTSS const2e858000<>+0(SB), Z3
-	VMULPS       Z3, Z0, Z3
-	VSUBPS       Z3, Z2, Z2
-	VBROADCASTSS const298c234c<>+0(SB), Z3
-	VMULPS       Z3, Z0, Z0
-	VSUBPS       Z0, Z2, Z0
-	VMULPS       Z0, Z0, Z2
-	VBROADCASTSS const3638ef1d<>+0(SB), Z3
-	VMULPS       Z2, Z3, Z3
-	VBROADCASTSS constb9500d01<>+0(SB), Z4
-	VADDPS       Z4, Z3, Z3
-	VMULPS       Z2, Z3, Z3
-	VBROADCASTSS const3c088889<>+0(SB), Z4
-	VADDPS       Z4, Z3, Z3
-	VMULPS       Z2, Z3, Z3
-	VBROADCASTSS constbe2aaaab<>+0(SB), Z4
-	VADDPS       Z4, Z3, Z3
-	VMULPS       Z3, Z2, Z3
-	VMULPS       Z3, Z0, Z3
-	VADDPS       Z3, Z0, Z0
-	VBROADCASTSS constb493f27e<>+0(SB), Z3
-	VMULPS       Z2, Z3, Z3
-	VBROADCASTSS const37d00d01<>+0(SB), Z4
-	VADDPS       Z4, Z3, Z3
-	VMULPS       Z2, Z3, Z3
-	VBROADCASTSS constbab60b61<>+0(SB), Z4
-	VADDPS       Z4, Z3, Z3
-	VMULPS       Z2, Z3, Z3
-	VBROADCASTSS const3d2aaaab<>+0(SB), Z4
-	VADDPS       Z4, Z3, Z3
-	VMULPS       Z2, Z3, Z3
-	VBROADCASTSS constbf000000<>+0(SB), Z4
-	VADDPS       Z4, Z3, Z3
-	VMULPS       Z2, Z3, Z2
-	VBROADCASTSS const3f800000<>+0(SB), Z3
-	VADDPS       Z3, Z2, Z2
-	VBLENDMPS    Z0, Z2, K3, Z11
-	VBROADCASTSS const80000000<>+0(SB), Z0
-	VXORPS       Z0, Z11, Z0
-	VBLENDMPS    Z11, Z0, K2, Z12
-	VBROADCASTSS const80000000<>+0(SB), Z0
-	VANDPS       Z0, Z1, Z0
-	VXORPS       Z0, Z12, Z0
+	VBLENDMPS    Z7, Z1, K2, Z8
+	VBROADCASTSS const80000000<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z0
+	VXORPS       Z0, Z8, Z0
 	VMOVUPS      Z0, K1, (AX)
 
 done:
@@ -31630,133 +31906,131 @@ aReady:
 	JL   severalDone
 
 several:
-	VBROADCASTSS const46c35000<>+0(SB), Z0
 	PREFETCHT0   4096(BX)
-	VMOVUPS      (BX), Z13
+	VMOVUPS      (BX), Z0
 	LEAQ         (BX)(SI*8), BX
 	PREFETCHT0   4096(BX)
-	VMOVUPS      (BX), Z14
+	VMOVUPS      (BX), Z9
 	LEAQ         (BX)(SI*8), BX
-	VBROADCASTSS const80000000<>+0(SB), Z15
-	VANDPS       Z15, Z13, Z16
-	VANDPS       Z15, Z14, Z15
-	VXORPS       Z16, Z13, Z13
-	VXORPS       Z15, Z14, Z14
-	VCMPPS       $0x11, Z13, Z0, K1
-	VCMPPS       $0x11, Z14, Z0, K2
-	VBLENDMPS    Z0, Z13, K1, Z1
-	VBLENDMPS    Z0, Z14, K2, Z2
-	VBROADCASTSS const3f22f983<>+0(SB), Z0
-	VMULPS       Z0, Z1, Z13
-	VMULPS       Z0, Z2, Z0
-	VCVTPS2DQ    Z13, Z13
-	VCVTPS2DQ    Z0, Z0
-	VBROADCASTSS const1<>+0(SB), Z14
-	VPADDD       Z14, Z13, Z15
-	VPADDD       Z14, Z0, Z14
-	VBROADCASTSS const2<>+0(SB), Z16
-	VANDPS       Z16, Z15, Z17
-	VANDPS       Z16, Z14, Z16
-	VCVTDQ2PS    Z17, Z17
-	VCVTDQ2PS    Z16, Z16
-	VXORPS       Z18, Z18, Z18
-	VCMPPS       $0x00, Z18, Z17, K1
-	VCMPPS       $0x00, Z18, Z16, K2
-	VBROADCASTSS const1<>+0(SB), Z16
-	VANDPS       Z16, Z15, Z15
-	VANDPS       Z16, Z14, Z14
-	VCVTDQ2PS    Z15, Z15
-	VCVTDQ2PS    Z14, Z14
-	VXORPS       Z16, Z16, Z16
-	VCMPPS       $0x00, Z16, Z15, K3
-	VCMPPS       $0x00, Z16, Z14, K4
-	VCVTDQ2PS    Z13, Z13
-	VCVTDQ2PS    Z0, Z0
+	VBROADCASTSS const80000000<>+0(SB), Z10
+	VANDPS       Z10, Z0, Z11
+	VANDPS       Z10, Z9, Z10
+	VXORPS       Z11, Z0, Z0
+	VXORPS       Z10, Z9, Z9
+	VBROADCASTSS const46c35000<>+0(SB), Z10
+	VMINPS       Z0, Z10, Z0
+	VMINPS       Z9, Z10, Z9
+	VBROADCASTSS const3f22f983<>+0(SB), Z10
+	VMULPS       Z10, Z0, Z11
+	VMULPS       Z10, Z9, Z10
+	VCVTPS2DQ    Z11, Z11
+	VCVTPS2DQ    Z10, Z10
+	VCVTDQ2PS    Z11, Z12
+	VCVTDQ2PS    Z10, Z13
 	VBROADCASTSS const3fc90000<>+0(SB), Z14
-	VMULPS       Z14, Z13, Z15
-	VMULPS       Z14, Z0, Z14
-	VSUBPS       Z15, Z1, Z15
-	VSUBPS       Z14, Z2, Z14
-	VBROADCASTSS const39fd8000<>+0(SB), Z16
-	VMULPS       Z16, Z13, Z17
-	VMULPS       Z16, Z0, Z16
-	VSUBPS       Z17, Z15, Z15
-	VSUBPS       Z16, Z14, Z14
-	VBROADCASTSS const34a88000<>+0(SB), Z16
-	VMULPS       Z16, Z13, Z17
-	VMULPS       Z16, Z0, Z16
-	VSUBPS       Z17, Z15, Z15
-	VSUBPS       Z16, Z14, Z14
-	VBROADCASTSS const2e858000<>+0(SB), Z16
-	VMULPS       Z16, Z13, Z17
-	VMULPS       Z16, Z0, Z16
-	VSUBPS       Z17, Z15, Z15
-	VSUBPS       Z16, Z14, Z14
-	VBROADCASTSS const298c234c<>+0(SB), Z16
-	VMULPS       Z16, Z13, Z13
-	VMULPS       Z16, Z0, Z0
-	VSUBPS       Z13, Z15, Z13
-	VSUBPS       Z0, Z14, Z0
-	VMULPS       Z13, Z13, Z14
-	VMULPS       Z0, Z0, Z15
+	VMULPS       Z14, Z12, Z15
+	VMULPS       Z14, Z13, Z14
+	VSUBPS       Z15, Z0, Z0
+	VSUBPS       Z14, Z9, Z9
+	VBROADCASTSS const39fd8000<>+0(SB), Z14
+	VMULPS       Z14, Z12, Z15
+	VMULPS       Z14, Z13, Z14
+	VSUBPS       Z15, Z0, Z0
+	VSUBPS       Z14, Z9, Z9
+	VBROADCASTSS const34a88000<>+0(SB), Z14
+	VMULPS       Z14, Z12, Z15
+	VMULPS       Z14, Z13, Z14
+	VSUBPS       Z15, Z0, Z0
+	VSUBPS       Z14, Z9, Z9
+	VBROADCASTSS const2e858000<>+0(SB), Z14
+	VMULPS       Z14, Z12, Z15
+	VMULPS       Z14, Z13, Z14
+	VSUBPS       Z15, Z0, Z0
+	VSUBPS       Z14, Z9, Z9
+	VBROADCASTSS const298c234c<>+0(SB), Z14
+	VMULPS       Z14, Z12, Z12
+	VMULPS       Z14, Z13, Z13
+	VSUBPS       Z12, Z0, Z0
+	VSUBPS       Z13, Z9, Z9
+	VMULPS       Z0, Z0, Z12
+	VMULPS       Z9, Z9, Z13
+	VBROADCASTSS constb493f27e<>+0(SB), Z14
+	VMULPS       Z12, Z14, Z15
+	VMULPS       Z13, Z14, Z14
+	VBROADCASTSS const37d00d01<>+0(SB), Z16
+	VADDPS       Z16, Z15, Z15
+	VADDPS       Z16, Z14, Z14
+	VMULPS       Z12, Z15, Z15
+	VMULPS       Z13, Z14, Z14
+	VBROADCASTSS constbab60b61<>+0(SB), Z16
+	VADDPS       Z16, Z15, Z15
+	VADDPS       Z16, Z14, Z14
+	VMULPS       Z12, Z15, Z15
+	VMULPS       Z13, Z14, Z14
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z16
+	VADDPS       Z16, Z15, Z15
+	VADDPS       Z16, Z14, Z14
+	VMULPS       Z12, Z15, Z15
+	VMULPS       Z13, Z14, Z14
+	VBROADCASTSS constbf000000<>+0(SB), Z16
+	VADDPS       Z16, Z15, Z15
+	VADDPS       Z16, Z14, Z14
+	VMULPS       Z12, Z15, Z15
+	VMULPS       Z13, Z14, Z14
+	VBROADCASTSS const3f800000<>+0(SB), Z16
+	VADDPS       Z16, Z15, Z15
+	VADDPS       Z16, Z14, Z14
 	VBROADCASTSS const3638ef1d<>+0(SB), Z16
-	VMULPS       Z14, Z16, Z17
-	VMULPS       Z15, Z16, Z16
+	VMULPS       Z12, Z16, Z17
+	VMULPS       Z13, Z16, Z16
 	VBROADCASTSS constb9500d01<>+0(SB), Z18
 	VADDPS       Z18, Z17, Z17
 	VADDPS       Z18, Z16, Z16
-	VMULPS       Z14, Z17, Z17
-	VMULPS       Z15, Z16, Z16
+	VMULPS       Z12, Z17, Z17
+	VMULPS       Z13, Z16, Z16
 	VBROADCASTSS const3c088889<>+0(SB), Z18
 	VADDPS       Z18, Z17, Z17
 	VADDPS       Z18, Z16, Z16
-	VMULPS       Z14, Z17, Z17
-	VMULPS       Z15, Z16, Z16
+	VMULPS       Z12, Z17, Z17
+	VMULPS       Z13, Z16, Z16
 	VBROADCASTSS constbe2aaaab<>+0(SB), Z18
 	VADDPS       Z18, Z17, Z17
 	VADDPS       Z18, Z16, Z16
-	VMULPS       Z17, Z14, Z17
-	VMULPS       Z16, Z15, Z16
-	VMULPS       Z17, Z13, Z17
-	VMULPS       Z16, Z0, Z16
-	VADDPS       Z17, Z13, Z13
-	VADDPS       Z16, Z0, Z0
-	VBROADCASTSS constb493f27e<>+0(SB), Z16
-	VMULPS       Z14, Z16, Z17
-	VMULPS       Z15, Z16, Z16
-	VBROADCASTSS const37d00d01<>+0(SB), Z18
-	VADDPS       Z18, Z17, Z17
-	VADDPS       Z18, Z16, Z16
-	VMULPS       Z14, Z17, Z17
-	VMULPS       Z15, Z16, Z16
-	VBROADCASTSS constbab60b61<>+0(SB), Z18
-	VADDPS       Z18, Z17, Z17
-	VADDPS       Z18, Z16, Z16
-	VMULPS       Z14, Z17, Z17
-	VMULPS       Z15, Z16, Z16
-	VBROADCASTSS const3d2aaaab<>+0(SB), Z18
-	VADDPS       Z18, Z17, Z17
-	VADDPS       Z18, Z16, Z16
-	VMULPS       Z14, Z17, Z17
-	VMULPS       Z15, Z16, Z16
-	VBROADCASTSS constbf000000<>+0(SB), Z18
-	VADDPS       Z18, Z17, Z17
-	VADDPS       Z18, Z16, Z16
-	VMULPS       Z14, Z17, Z14
-	VMULPS       Z15, Z16, Z15
-	VBROADCASTSS const3f800000<>+0(SB), Z16
-	VADDPS       Z16, Z14, Z14
-	VADDPS       Z16, Z15, Z15
-	VBLENDMPS    Z13, Z14, K3, Z3
-	VBLENDMPS    Z0, Z15, K4, Z4
+	VMULPS       Z17, Z12, Z12
+	VMULPS       Z16, Z13, Z13
+	VMULPS       Z12, Z0, Z12
+	VMULPS       Z13, Z9, Z13
+	VADDPS       Z12, Z0, Z0
+	VADDPS       Z13, Z9, Z9
+	VBROADCASTSS const1<>+0(SB), Z12
+	VPADDD       Z12, Z11, Z11
+	VPADDD       Z12, Z10, Z10
+	VBROADCASTSS const1<>+0(SB), Z12
+	VANDPS       Z12, Z11, Z13
+	VANDPS       Z12, Z10, Z12
+	VCVTDQ2PS    Z13, Z13
+	VCVTDQ2PS    Z12, Z12
+	VXORPS       Z16, Z16, Z16
+	VCMPPS       $0x00, Z16, Z13, K1
+	VCMPPS       $0x00, Z16, Z12, K2
+	VBLENDMPS    Z0, Z15, K1, Z1
+	VBLENDMPS    Z9, Z14, K2, Z2
 	VBROADCASTSS const80000000<>+0(SB), Z0
-	VXORPS       Z0, Z3, Z13
-	VXORPS       Z0, Z4, Z0
-	VBLENDMPS    Z3, Z13, K1, Z5
-	VBLENDMPS    Z4, Z0, K2, Z6
-	VMOVUPS      Z5, (AX)
+	VXORPS       Z0, Z1, Z9
+	VXORPS       Z0, Z2, Z0
+	VBROADCASTSS const2<>+0(SB), Z12
+	VANDPS       Z12, Z11, Z11
+	VANDPS       Z12, Z10, Z10
+	VCVTDQ2PS    Z11, Z11
+	VCVTDQ2PS    Z10, Z10
+	VXORPS       Z12, Z12, Z12
+	VCMPPS       $0x00, Z12, Z11, K1
+	VCMPPS       $0x00, Z12, Z10, K2
+	VBLENDMPS    Z1, Z9, K1, Z3
+	VBLENDMPS    Z2, Z0, K2, Z4
+	VMOVUPS      Z3, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	VMOVUPS      Z6, 64(AX)
+	VMOVUPS      Z4, 64(AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
 	ADDQ         $0x00000080, AX
 	SUBQ         $0x00000020, CX
@@ -31768,81 +32042,80 @@ severalDone:
 	JL   vectorsDone
 
 vectors:
-	VBROADCASTSS const46c35000<>+0(SB), Z0
 	PREFETCHT0   4096(BX)
-	VMOVUPS      (BX), Z1
+	VMOVUPS      (BX), Z0
 	LEAQ         (BX)(SI*8), BX
-	VBROADCASTSS const80000000<>+0(SB), Z2
-	VANDPS       Z2, Z1, Z2
-	VXORPS       Z2, Z1, Z1
-	VCMPPS       $0x11, Z1, Z0, K1
-	VBLENDMPS    Z0, Z1, K1, Z7
-	VBROADCASTSS const3f22f983<>+0(SB), Z0
-	VMULPS       Z0, Z7, Z0
-	VCVTPS2DQ    Z0, Z0
-	VBROADCASTSS const1<>+0(SB), Z1
-	VPADDD       Z1, Z0, Z1
-	VBROADCASTSS const2<>+0(SB), Z2
+	VBROADCASTSS const80000000<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z1
+	VXORPS       Z1, Z0, Z0
+	VBROADCASTSS const46c35000<>+0(SB), Z1
+	VMINPS       Z0, Z1, Z0
+	VBROADCASTSS const3f22f983<>+0(SB), Z1
+	VMULPS       Z1, Z0, Z1
+	VCVTPS2DQ    Z1, Z1
+	VCVTDQ2PS    Z1, Z2
+	VBROADCASTSS const3fc90000<>+0(SB), Z3
+	VMULPS       Z3, Z2, Z3
+	VSUBPS       Z3, Z0, Z0
+	VBROADCASTSS const39fd8000<>+0(SB), Z3
+	VMULPS       Z3, Z2, Z3
+	VSUBPS       Z3, Z0, Z0
+	VBROADCASTSS const34a88000<>+0(SB), Z3
+	VMULPS       Z3, Z2, Z3
+	VSUBPS       Z3, Z0, Z0
+	VBROADCASTSS const2e858000<>+0(SB), Z3
+	VMULPS       Z3, Z2, Z3
+	VSUBPS       Z3, Z0, Z0
+	VBROADCASTSS const298c234c<>+0(SB), Z3
+	VMULPS       Z3, Z2, Z2
+	VSUBPS       Z2, Z0, Z0
+	VMULPS       Z0, Z0, Z2
+	VBROADCASTSS constb493f27e<>+0(SB), Z3
+	VMULPS       Z2, Z3, Z3
+	VBROADCASTSS const37d00d01<>+0(SB), Z4
+	VADDPS       Z4, Z3, Z3
+	VMULPS       Z2, Z3, Z3
+	VBROADCASTSS constbab60b61<>+0(SB), Z4
+	VADDPS       Z4, Z3, Z3
+	VMULPS       Z2, Z3, Z3
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z4
+	VADDPS       Z4, Z3, Z3
+	VMULPS       Z2, Z3, Z3
+	VBROADCASTSS constbf000000<>+0(SB), Z4
+	VADDPS       Z4, Z3, Z3
+	VMULPS       Z2, Z3, Z3
+	VBROADCASTSS const3f800000<>+0(SB), Z4
+	VADDPS       Z4, Z3, Z3
+	VBROADCASTSS const3638ef1d<>+0(SB), Z4
+	VMULPS       Z2, Z4, Z4
+	VBROADCASTSS constb9500d01<>+0(SB), Z9
+	VADDPS       Z9, Z4, Z4
+	VMULPS       Z2, Z4, Z4
+	VBROADCASTSS const3c088889<>+0(SB), Z9
+	VADDPS       Z9, Z4, Z4
+	VMULPS       Z2, Z4, Z4
+	VBROADCASTSS constbe2aaaab<>+0(SB), Z9
+	VADDPS       Z9, Z4, Z4
+	VMULPS       Z4, Z2, Z2
+	VMULPS       Z2, Z0, Z2
+	VADDPS       Z2, Z0, Z0
+	VBROADCASTSS const1<>+0(SB), Z2
+	VPADDD       Z2, Z1, Z1
+	VBROADCASTSS const1<>+0(SB), Z2
 	VANDPS       Z2, Z1, Z2
 	VCVTDQ2PS    Z2, Z2
-	VXORPS       Z3, Z3, Z3
-	VCMPPS       $0x00, Z3, Z2, K1
-	VBROADCASTSS const1<>+0(SB), Z2
+	VXORPS       Z4, Z4, Z4
+	VCMPPS       $0x00, Z4, Z2, K1
+	VBLENDMPS    Z0, Z3, K1, Z5
+	VBROADCASTSS const80000000<>+0(SB), Z0
+	VXORPS       Z0, Z5, Z0
+	VBROADCASTSS const2<>+0(SB), Z2
 	VANDPS       Z2, Z1, Z1
 	VCVTDQ2PS    Z1, Z1
 	VXORPS       Z2, Z2, Z2
-	VCMPPS       $0x00, Z2, Z1, K2
-	VCVTDQ2PS    Z0, Z0
-	VBROADCASTSS const3fc90000<>+0(SB), Z1
-	VMULPS       Z1, Z0, Z1
-	VSUBPS       Z1, Z7, Z1
-	VBROADCASTSS const39fd8000<>+0(SB), Z2
-	VMULPS       Z2, Z0, Z2
-	VSUBPS       Z2, Z1, Z1
-	VBROADCASTSS const34a88000<>+0(SB), Z2
-	VMULPS       Z2, Z0, Z2
-	VSUBPS       Z2, Z1, Z1
-	VBROADCASTSS const2e858000<>+0(SB), Z2
-	VMULPS       Z2, Z0, Z2
-	VSUBPS       Z2, Z1, Z1
-	VBROADCASTSS const298c234c<>+0(SB), Z2
-	VMULPS       Z2, Z0, Z0
-	VSUBPS       Z0, Z1, Z0
-	VMULPS       Z0, Z0, Z1
-	VBROADCASTSS const3638ef1d<>+0(SB), Z2
-	VMULPS       Z1, Z2, Z2
-	VBROADCASTSS constb9500d01<>+0(SB), Z3
-	VADDPS       Z3, Z2, Z2
-	VMULPS       Z1, Z2, Z2
-	VBROADCASTSS const3c088889<>+0(SB), Z3
-	VADDPS       Z3, Z2, Z2
-	VMULPS       Z1, Z2, Z2
-	VBROADCASTSS constbe2aaaab<>+0(SB), Z3
-	VADDPS       Z3, Z2, Z2
-	VMULPS       Z2, Z1, Z2
-	VMULPS       Z2, Z0, Z2
-	VADDPS       Z2, Z0, Z0
-	VBROADCASTSS constb493f27e<>+0(SB), Z2
-	VMULPS       Z1, Z2, Z2
-	VBROADCASTSS const37d00d01<>+0(SB), Z3
-	VADDPS       Z3, Z2, Z2
-	VMULPS       Z1, Z2, Z2
-	VBROADCASTSS constbab60b61<>+0(SB), Z3
-	VADDPS       Z3, Z2, Z2
-	VMULPS       Z1, Z2, Z2
-	VBROADCASTSS const3d2aaaab<>+0(SB), Z3
-	VADDPS       Z3, Z2, Z2
-	VMULPS       Z1, Z2, Z2
-	VBROADCASTSS constbf000000<>+0(SB), Z3
-	VADDPS       Z3, Z2, Z2
-	VMULPS       Z1, Z2, Z1
-	VBROADCASTSS const3f800000<>+0(SB), Z2
-	VADDPS       Z2, Z1, Z1
-	VBLENDMPS    Z0, Z1, K2, Z8
-	VBROADCASTSS const80000000<>+0(SB), Z0
-	VXORPS       Z0, Z8, Z0
-	VBLENDMPS    Z8, Z0, K1, Z9
-	VMOVUPS      Z9, (AX)
+	VCMPPS       $0x00, Z2, Z1, K1
+	VBLENDMPS    Z5, Z0, K1, Z6
+	VMOVUPS      Z6, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, CX
@@ -31855,80 +32128,79 @@ vectorsDone:
 	MOVQ         $-1, DX
 	BZHIQ        CX, DX, DX
 	KMOVW        DX, K1
-	VBROADCASTSS const46c35000<>+0(SB), Z0
-	VXORPS       Z1, Z1, Z1
-	VMOVUPS      (BX), K1, Z1
-	VBROADCASTSS const80000000<>+0(SB), Z2
-	VANDPS       Z2, Z1, Z2
-	VXORPS       Z2, Z1, Z1
-	VCMPPS       $0x11, Z1, Z0, K2
-	VBLENDMPS    Z0, Z1, K2, Z10
-	VBROADCASTSS const3f22f983<>+0(SB), Z0
-	VMULPS       Z0, Z10, Z0
-	VCVTPS2DQ    Z0, Z0
-	VBROADCASTSS const1<>+0(SB), Z1
-	VPADDD       Z1, Z0, Z1
-	VBROADCASTSS const2<>+0(SB), Z2
+	VXORPS       Z0, Z0, Z0
+	VMOVUPS      (BX), K1, Z0
+	VBROADCASTSS const80000000<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z1
+	VXORPS       Z1, Z0, Z0
+	VBROADCASTSS const46c35000<>+0(SB), Z1
+	VMINPS       Z0, Z1, Z0
+	VBROADCASTSS const3f22f983<>+0(SB), Z1
+	VMULPS       Z1, Z0, Z1
+	VCVTPS2DQ    Z1, Z1
+	VCVTDQ2PS    Z1, Z2
+	VBROADCASTSS const3fc90000<>+0(SB), Z3
+	VMULPS       Z3, Z2, Z3
+	VSUBPS       Z3, Z0, Z0
+	VBROADCASTSS const39fd8000<>+0(SB), Z3
+	VMULPS       Z3, Z2, Z3
+	VSUBPS       Z3, Z0, Z0
+	VBROADCASTSS const34a88000<>+0(SB), Z3
+	VMULPS       Z3, Z2, Z3
+	VSUBPS       Z3, Z0, Z0
+	VBROADCASTSS const2e858000<>+0(SB), Z3
+	VMULPS       Z3, Z2, Z3
+	VSUBPS       Z3, Z0, Z0
+	VBROADCASTSS const298c234c<>+0(SB), Z3
+	VMULPS       Z3, Z2, Z2
+	VSUBPS       Z2, Z0, Z0
+	VMULPS       Z0, Z0, Z2
+	VBROADCASTSS constb493f27e<>+0(SB), Z3
+	VMULPS       Z2, Z3, Z3
+	VBROADCASTSS const37d00d01<>+0(SB), Z4
+	VADDPS       Z4, Z3, Z3
+	VMULPS       Z2, Z3, Z3
+	VBROADCASTSS constbab60b61<>+0(SB), Z4
+	VADDPS       Z4, Z3, Z3
+	VMULPS       Z2, Z3, Z3
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z4
+	VADDPS       Z4, Z3, Z3
+	VMULPS       Z2, Z3, Z3
+	VBROADCASTSS constbf000000<>+0(SB), Z4
+	VADDPS       Z4, Z3, Z3
+	VMULPS       Z2, Z3, Z3
+	VBROADCASTSS const3f800000<>+0(SB), Z4
+	VADDPS       Z4, Z3, Z3
+	VBROADCASTSS const3638ef1d<>+0(SB), Z4
+	VMULPS       Z2, Z4, Z4
+	VBROADCASTSS constb9500d01<>+0(SB), Z5
+	VADDPS       Z5, Z4, Z4
+	VMULPS       Z2, Z4, Z4
+	VBROADCASTSS const3c088889<>+0(SB), Z5
+	VADDPS       Z5, Z4, Z4
+	VMULPS       Z2, Z4, Z4
+	VBROADCASTSS constbe2aaaab<>+0(SB), Z5
+	VADDPS       Z5, Z4, Z4
+	VMULPS       Z4, Z2, Z2
+	VMULPS       Z2, Z0, Z2
+	VADDPS       Z2, Z0, Z0
+	VBROADCASTSS const1<>+0(SB), Z2
+	VPADDD       Z2, Z1, Z1
+	VBROADCASTSS const1<>+0(SB), Z2
 	VANDPS       Z2, Z1, Z2
 	VCVTDQ2PS    Z2, Z2
-	VXORPS       Z3, Z3, Z3
-	VCMPPS       $0x00, Z3, Z2, K2
-	VBROADCASTSS const1<>+0(SB), Z2
+	VXORPS       Z4, Z4, Z4
+	VCMPPS       $0x00, Z4, Z2, K2
+	VBLENDMPS    Z0, Z3, K2, Z7
+	VBROADCASTSS const80000000<>+0(SB), Z0
+	VXORPS       Z0, Z7, Z0
+	VBROADCASTSS const2<>+0(SB), Z2
 	VANDPS       Z2, Z1, Z1
 	VCVTDQ2PS    Z1, Z1
 	VXORPS       Z2, Z2, Z2
-	VCMPPS       $0x00, Z2, Z1, K3
-	VCVTDQ2PS    Z0, Z0
-	VBROADCASTSS const3fc90000<>+0(SB), Z1
-	VMULPS       Z1, Z0, Z1
-	VSUBPS       Z1, Z10, Z1
-	VBROADCASTSS const39fd8000<>+0(SB), Z2
-	VMULPS       Z2, Z0, Z2
-	VSUBPS       Z2, Z1, Z1
-	VBROADCASTSS const34a88000<>+0(SB), Z2
-	VMULPS       Z2, Z0, Z2
-	VSUBPS       Z2, Z1, Z1
-	VBROADCASTSS const2e858000<>+0(SB), Z2
-	VMULPS       Z2, Z0, Z2
-	VSUBPS       Z2, Z1, Z1
-	VBROADCASTSS const298c234c<>+0(SB), Z2
-	VMULPS       Z2, Z0, Z0
-	VSUBPS       Z0, Z1, Z0
-	VMULPS       Z0, Z0, Z1
-	VBROADCASTSS const3638ef1d<>+0(SB), Z2
-	VMULPS       Z1, Z2, Z2
-	VBROADCASTSS constb9500d01<>+0(SB), Z3
-	VADDPS       Z3, Z2, Z2
-	VMULPS       Z1, Z2, Z2
-	VBROADCASTSS const3c088889<>+0(SB), Z3
-	VADDPS       Z3, Z2, Z2
-	VMULPS       Z1, Z2, Z2
-	VBROADCASTSS constbe2aaaab<>+0(SB), Z3
-	VADDPS       Z3, Z2, Z2
-	VMULPS       Z2, Z1, Z2
-	VMULPS       Z2, Z0, Z2
-	VADDPS       Z2, Z0, Z0
-	VBROADCASTSS constb493f27e<>+0(SB), Z2
-	VMULPS       Z1, Z2, Z2
-	VBROADCASTSS const37d00d01<>+0(SB), Z3
-	VADDPS       Z3, Z2, Z2
-	VMULPS       Z1, Z2, Z2
-	VBROADCASTSS constbab60b61<>+0(SB), Z3
-	VADDPS       Z3, Z2, Z2
-	VMULPS       Z1, Z2, Z2
-	VBROADCASTSS const3d2aaaab<>+0(SB), Z3
-	VADDPS       Z3, Z2, Z2
-	VMULPS       Z1, Z2, Z2
-	VBROADCASTSS constbf000000<>+0(SB), Z3
-	VADDPS       Z3, Z2, Z2
-	VMULPS       Z1, Z2, Z1
-	VBROADCASTSS const3f800000<>+0(SB), Z2
-	VADDPS       Z2, Z1, Z1
-	VBLENDMPS    Z0, Z1, K3, Z11
-	VBROADCASTSS const80000000<>+0(SB), Z0
-	VXORPS       Z0, Z11, Z0
-	VBLENDMPS    Z11, Z0, K2, Z12
-	VMOVUPS      Z12, K1, (AX)
+	VCMPPS       $0x00, Z2, Z1, K2
+	VBLENDMPS    Z7, Z0, K2, Z8
+	VMOVUPS      Z8, K1, (AX)
 
 done:
 	VZEROUPPER
@@ -31960,122 +32232,111 @@ several:
 	VMOVUPS      (BX), Z0
 	LEAQ         (BX)(SI*8), BX
 	PREFETCHT0   4096(BX)
-	VMOVUPS      (BX), Z21
+	VMOVUPS      (BX), Z5
 	LEAQ         (BX)(SI*8), BX
-	VBROADCASTSS constc4480000<>+0(SB), Z22
-	VCMPPS       $0x11, Z22, Z0, K1
-	VCMPPS       $0x11, Z22, Z21, K2
-	VBLENDMPS    Z22, Z0, K1, Z1
-	VBLENDMPS    Z22, Z21, K2, Z2
-	VBROADCASTSS const44480000<>+0(SB), Z0
-	VCMPPS       $0x11, Z1, Z0, K1
-	VCMPPS       $0x11, Z2, Z0, K2
-	VBLENDMPS    Z0, Z1, K1, Z3
-	VBLENDMPS    Z0, Z2, K2, Z4
-	VXORPS       Z0, Z0, Z0
-	VCMPPS       $0x11, Z0, Z3, K1
-	VCMPPS       $0x11, Z0, Z4, K2
-	VBROADCASTSS const39500d01<>+0(SB), Z0
-	VBROADCASTSS const42b20000<>+0(SB), Z21
-	VBROADCASTSS const80000000<>+0(SB), Z22
-	VANDPS       Z22, Z3, Z23
-	VANDPS       Z22, Z4, Z22
-	VXORPS       Z23, Z3, Z23
-	VXORPS       Z22, Z4, Z22
-	VBROADCASTSS const80000000<>+0(SB), Z24
-	VXORPS       Z24, Z23, Z23
-	VXORPS       Z24, Z22, Z22
-	VBROADCASTSS constc2d00000<>+0(SB), Z24
-	VCMPPS       $0x11, Z24, Z23, K3
-	VCMPPS       $0x11, Z24, Z22, K4
-	VBLENDMPS    Z24, Z23, K3, Z5
-	VBLENDMPS    Z24, Z22, K4, Z6
-	VCMPPS       $0x11, Z5, Z21, K3
-	VCMPPS       $0x11, Z6, Z21, K4
-	VBLENDMPS    Z21, Z5, K3, Z7
-	VBLENDMPS    Z21, Z6, K4, Z8
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Z21
-	VMULPS       Z21, Z7, Z22
-	VMULPS       Z21, Z8, Z21
-	VCVTPS2DQ    Z22, Z22
-	VCVTPS2DQ    Z21, Z21
-	VCVTDQ2PS    Z22, Z23
-	VCVTDQ2PS    Z21, Z24
-	VBROADCASTSS const3f318000<>+0(SB), Z25
-	VMULPS       Z25, Z23, Z26
-	VMULPS       Z25, Z24, Z25
-	VSUBPS       Z26, Z7, Z26
-	VSUBPS       Z25, Z8, Z25
-	VBROADCASTSS constb95e8083<>+0(SB), Z27
-	VMULPS       Z27, Z23, Z23
-	VMULPS       Z27, Z24, Z24
-	VSUBPS       Z23, Z26, Z23
-	VSUBPS       Z24, Z25, Z24
-	VMULPS       Z23, Z0, Z25
-	VMULPS       Z24, Z0, Z0
-	VBROADCASTSS const3ab60b61<>+0(SB), Z26
-	VADDPS       Z26, Z25, Z25
-	VADDPS       Z26, Z0, Z0
-	VMULPS       Z23, Z25, Z25
-	VMULPS       Z24, Z0, Z0
-	VBROADCASTSS const3c088889<>+0(SB), Z26
-	VADDPS       Z26, Z25, Z25
-	VADDPS       Z26, Z0, Z0
-	VMULPS       Z23, Z25, Z25
-	VMULPS       Z24, Z0, Z0
-	VBROADCASTSS const3d2aaaab<>+0(SB), Z26
-	VADDPS       Z26, Z25, Z25
-	VADDPS       Z26, Z0, Z0
-	VMULPS       Z23, Z25, Z25
-	VMULPS       Z24, Z0, Z0
-	VBROADCASTSS const3e2aaaab<>+0(SB), Z26
-	VADDPS       Z26, Z25, Z25
-	VADDPS       Z26, Z0, Z0
-	VMULPS       Z23, Z25, Z25
-	VMULPS       Z24, Z0, Z0
-	VBROADCASTSS const3f000000<>+0(SB), Z26
-	VADDPS       Z26, Z25, Z25
-	VADDPS       Z26, Z0, Z0
-	VMULPS       Z23, Z25, Z25
-	VMULPS       Z24, Z0, Z0
-	VBROADCASTSS const3f800000<>+0(SB), Z26
-	VADDPS       Z26, Z25, Z25
-	VADDPS       Z26, Z0, Z0
-	VMULPS       Z23, Z25, Z23
-	VMULPS       Z24, Z0, Z0
-	VBROADCASTSS const3f800000<>+0(SB), Z24
-	VADDPS       Z24, Z23, Z23
-	VADDPS       Z24, Z0, Z0
-	VPSRAD       $0x01, Z22, Z24
-	VPSRAD       $0x01, Z21, Z25
-	VPSLLD       $0x17, Z24, Z26
-	VPSLLD       $0x17, Z25, Z27
-	VBROADCASTSS const3f800000<>+0(SB), Z28
-	VPADDD       Z28, Z26, Z26
-	VPADDD       Z28, Z27, Z27
-	VMULPS       Z26, Z23, Z23
-	VMULPS       Z27, Z0, Z0
-	VPSUBD       Z24, Z22, Z22
-	VPSUBD       Z25, Z21, Z21
-	VPSLLD       $0x17, Z22, Z22
-	VPSLLD       $0x17, Z21, Z21
-	VBROADCASTSS const3f800000<>+0(SB), Z24
-	VPADDD       Z24, Z22, Z22
-	VPADDD       Z24, Z21, Z21
-	VMULPS       Z22, Z23, Z22
-	VMULPS       Z21, Z0, Z0
-	VBROADCASTSS const3f800000<>+0(SB), Z21
-	VBLENDMPS    Z22, Z21, K1, Z9
-	VBLENDMPS    Z0, Z21, K2, Z10
-	VADDPS       Z22, Z21, Z22
-	VADDPS       Z0, Z21, Z0
-	VDIVPS       Z22, Z9, Z21
-	VDIVPS       Z0, Z10, Z0
-	VMULPS       Z21, Z1, Z21
-	VMULPS       Z0, Z2, Z0
-	VMOVUPS      Z21, (AX)
+	VBROADCASTSS constc4480000<>+0(SB), Z6
+	VMAXPS       Z0, Z6, Z0
+	VMAXPS       Z5, Z6, Z5
+	VBROADCASTSS const80000000<>+0(SB), Z6
+	VANDPS       Z6, Z0, Z7
+	VANDPS       Z6, Z5, Z6
+	VXORPS       Z7, Z0, Z7
+	VXORPS       Z6, Z5, Z6
+	VBROADCASTSS const80000000<>+0(SB), Z8
+	VXORPS       Z8, Z7, Z7
+	VXORPS       Z8, Z6, Z6
+	VBROADCASTSS constc2d00000<>+0(SB), Z8
+	VMAXPS       Z7, Z8, Z7
+	VMAXPS       Z6, Z8, Z6
+	VBROADCASTSS const42b20000<>+0(SB), Z8
+	VMINPS       Z7, Z8, Z7
+	VMINPS       Z6, Z8, Z6
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z8
+	VMULPS       Z8, Z7, Z9
+	VMULPS       Z8, Z6, Z8
+	VCVTPS2DQ    Z9, Z9
+	VCVTPS2DQ    Z8, Z8
+	VCVTDQ2PS    Z9, Z10
+	VCVTDQ2PS    Z8, Z11
+	VBROADCASTSS const3f318000<>+0(SB), Z12
+	VMULPS       Z12, Z10, Z13
+	VMULPS       Z12, Z11, Z12
+	VSUBPS       Z13, Z7, Z7
+	VSUBPS       Z12, Z6, Z6
+	VBROADCASTSS constb95e8083<>+0(SB), Z12
+	VMULPS       Z12, Z10, Z10
+	VMULPS       Z12, Z11, Z11
+	VSUBPS       Z10, Z7, Z7
+	VSUBPS       Z11, Z6, Z6
+	VBROADCASTSS const39500d01<>+0(SB), Z10
+	VMULPS       Z7, Z10, Z11
+	VMULPS       Z6, Z10, Z10
+	VBROADCASTSS const3ab60b61<>+0(SB), Z12
+	VADDPS       Z12, Z11, Z11
+	VADDPS       Z12, Z10, Z10
+	VMULPS       Z7, Z11, Z11
+	VMULPS       Z6, Z10, Z10
+	VBROADCASTSS const3c088889<>+0(SB), Z12
+	VADDPS       Z12, Z11, Z11
+	VADDPS       Z12, Z10, Z10
+	VMULPS       Z7, Z11, Z11
+	VMULPS       Z6, Z10, Z10
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z12
+	VADDPS       Z12, Z11, Z11
+	VADDPS       Z12, Z10, Z10
+	VMULPS       Z7, Z11, Z11
+	VMULPS       Z6, Z10, Z10
+	VBROADCASTSS const3e2aaaab<>+0(SB), Z12
+	VADDPS       Z12, Z11, Z11
+	VADDPS       Z12, Z10, Z10
+	VMULPS       Z7, Z11, Z11
+	VMULPS       Z6, Z10, Z10
+	VBROADCASTSS const3f000000<>+0(SB), Z12
+	VADDPS       Z12, Z11, Z11
+	VADDPS       Z12, Z10, Z10
+	VMULPS       Z7, Z11, Z11
+	VMULPS       Z6, Z10, Z10
+	VBROADCASTSS const3f800000<>+0(SB), Z12
+	VADDPS       Z12, Z11, Z11
+	VADDPS       Z12, Z10, Z10
+	VMULPS       Z7, Z11, Z7
+	VMULPS       Z6, Z10, Z6
+	VBROADCASTSS const3f800000<>+0(SB), Z10
+	VADDPS       Z10, Z7, Z7
+	VADDPS       Z10, Z6, Z6
+	VPSRAD       $0x01, Z9, Z10
+	VPSRAD       $0x01, Z8, Z11
+	VPSLLD       $0x17, Z10, Z12
+	VPSLLD       $0x17, Z11, Z13
+	VBROADCASTSS const3f800000<>+0(SB), Z14
+	VPADDD       Z14, Z12, Z12
+	VPADDD       Z14, Z13, Z13
+	VMULPS       Z12, Z7, Z7
+	VMULPS       Z13, Z6, Z6
+	VPSUBD       Z10, Z9, Z9
+	VPSUBD       Z11, Z8, Z8
+	VPSLLD       $0x17, Z9, Z9
+	VPSLLD       $0x17, Z8, Z8
+	VBROADCASTSS const3f800000<>+0(SB), Z10
+	VPADDD       Z10, Z9, Z9
+	VPADDD       Z10, Z8, Z8
+	VMULPS       Z9, Z7, Z7
+	VMULPS       Z8, Z6, Z6
+	VXORPS       Z8, Z8, Z8
+	VCMPPS       $0x11, Z8, Z0, K1
+	VCMPPS       $0x11, Z8, Z5, K2
+	VBROADCASTSS const3f800000<>+0(SB), Z8
+	VBLENDMPS    Z7, Z8, K1, Z1
+	VBLENDMPS    Z6, Z8, K2, Z2
+	VADDPS       Z7, Z8, Z7
+	VADDPS       Z6, Z8, Z6
+	VDIVPS       Z7, Z1, Z7
+	VDIVPS       Z6, Z2, Z6
+	VMULPS       Z7, Z0, Z0
+	VMULPS       Z6, Z5, Z5
+	VMOVUPS      Z0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	VMOVUPS      Z0, 64(AX)
+	VMOVUPS      Z5, 64(AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
 	ADDQ         $0x00000080, AX
 	SUBQ         $0x00000020, CX
@@ -32091,71 +32352,65 @@ vectors:
 	VMOVUPS      (BX), Z0
 	LEAQ         (BX)(SI*8), BX
 	VBROADCASTSS constc4480000<>+0(SB), Z1
-	VCMPPS       $0x11, Z1, Z0, K1
-	VBLENDMPS    Z1, Z0, K1, Z11
-	VBROADCASTSS const44480000<>+0(SB), Z0
-	VCMPPS       $0x11, Z11, Z0, K1
-	VBLENDMPS    Z0, Z11, K1, Z12
-	VXORPS       Z0, Z0, Z0
-	VCMPPS       $0x11, Z0, Z12, K1
-	VBROADCASTSS const39500d01<>+0(SB), Z0
-	VBROADCASTSS const42b20000<>+0(SB), Z1
+	VMAXPS       Z0, Z1, Z0
+	VBROADCASTSS const80000000<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z1
+	VXORPS       Z1, Z0, Z1
 	VBROADCASTSS const80000000<>+0(SB), Z2
-	VANDPS       Z2, Z12, Z2
-	VXORPS       Z2, Z12, Z2
-	VBROADCASTSS const80000000<>+0(SB), Z3
-	VXORPS       Z3, Z2, Z2
-	VBROADCASTSS constc2d00000<>+0(SB), Z3
-	VCMPPS       $0x11, Z3, Z2, K2
-	VBLENDMPS    Z3, Z2, K2, Z13
-	VCMPPS       $0x11, Z13, Z1, K2
-	VBLENDMPS    Z1, Z13, K2, Z14
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Z1
-	VMULPS       Z1, Z14, Z1
-	VCVTPS2DQ    Z1, Z1
-	VCVTDQ2PS    Z1, Z2
-	VBROADCASTSS const3f318000<>+0(SB), Z3
-	VMULPS       Z3, Z2, Z3
-	VSUBPS       Z3, Z14, Z3
-	VBROADCASTSS constb95e8083<>+0(SB), Z4
-	VMULPS       Z4, Z2, Z2
-	VSUBPS       Z2, Z3, Z2
-	VMULPS       Z2, Z0, Z0
-	VBROADCASTSS const3ab60b61<>+0(SB), Z3
-	VADDPS       Z3, Z0, Z0
-	VMULPS       Z2, Z0, Z0
-	VBROADCASTSS const3c088889<>+0(SB), Z3
-	VADDPS       Z3, Z0, Z0
-	VMULPS       Z2, Z0, Z0
-	VBROADCASTSS const3d2aaaab<>+0(SB), Z3
-	VADDPS       Z3, Z0, Z0
-	VMULPS       Z2, Z0, Z0
-	VBROADCASTSS const3e2aaaab<>+0(SB), Z3
-	VADDPS       Z3, Z0, Z0
-	VMULPS       Z2, Z0, Z0
-	VBROADCASTSS const3f000000<>+0(SB), Z3
-	VADDPS       Z3, Z0, Z0
-	VMULPS       Z2, Z0, Z0
-	VBROADCASTSS const3f800000<>+0(SB), Z3
-	VADDPS       Z3, Z0, Z0
-	VMULPS       Z2, Z0, Z0
+	VXORPS       Z2, Z1, Z1
+	VBROADCASTSS constc2d00000<>+0(SB), Z2
+	VMAXPS       Z1, Z2, Z1
+	VBROADCASTSS const42b20000<>+0(SB), Z2
+	VMINPS       Z1, Z2, Z1
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z2
+	VMULPS       Z2, Z1, Z2
+	VCVTPS2DQ    Z2, Z2
+	VCVTDQ2PS    Z2, Z5
+	VBROADCASTSS const3f318000<>+0(SB), Z6
+	VMULPS       Z6, Z5, Z6
+	VSUBPS       Z6, Z1, Z1
+	VBROADCASTSS constb95e8083<>+0(SB), Z6
+	VMULPS       Z6, Z5, Z5
+	VSUBPS       Z5, Z1, Z1
+	VBROADCASTSS const39500d01<>+0(SB), Z5
+	VMULPS       Z1, Z5, Z5
+	VBROADCASTSS const3ab60b61<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z1, Z5, Z5
+	VBROADCASTSS const3c088889<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z1, Z5, Z5
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z1, Z5, Z5
+	VBROADCASTSS const3e2aaaab<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z1, Z5, Z5
+	VBROADCASTSS const3f000000<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z1, Z5, Z5
+	VBROADCASTSS const3f800000<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z1, Z5, Z1
+	VBROADCASTSS const3f800000<>+0(SB), Z5
+	VADDPS       Z5, Z1, Z1
+	VPSRAD       $0x01, Z2, Z5
+	VPSLLD       $0x17, Z5, Z6
+	VBROADCASTSS const3f800000<>+0(SB), Z7
+	VPADDD       Z7, Z6, Z6
+	VMULPS       Z6, Z1, Z1
+	VPSUBD       Z5, Z2, Z2
+	VPSLLD       $0x17, Z2, Z2
+	VBROADCASTSS const3f800000<>+0(SB), Z5
+	VPADDD       Z5, Z2, Z2
+	VMULPS       Z2, Z1, Z1
+	VXORPS       Z2, Z2, Z2
+	VCMPPS       $0x11, Z2, Z0, K1
 	VBROADCASTSS const3f800000<>+0(SB), Z2
-	VADDPS       Z2, Z0, Z0
-	VPSRAD       $0x01, Z1, Z2
-	VPSLLD       $0x17, Z2, Z3
-	VBROADCASTSS const3f800000<>+0(SB), Z4
-	VPADDD       Z4, Z3, Z3
-	VMULPS       Z3, Z0, Z0
-	VPSUBD       Z2, Z1, Z1
-	VPSLLD       $0x17, Z1, Z1
-	VBROADCASTSS const3f800000<>+0(SB), Z2
-	VPADDD       Z2, Z1, Z1
+	VBLENDMPS    Z1, Z2, K1, Z3
+	VADDPS       Z1, Z2, Z1
+	VDIVPS       Z1, Z3, Z1
 	VMULPS       Z1, Z0, Z0
-	VBROADCASTSS const3f800000<>+0(SB), Z1
-	VBLENDMPS    Z0, Z1, K1, Z15
-	VADDPS       Z0, Z1, Z0
-	VDIVPS       Z0, Z15, Z0
-	VMULPS       Z0, Z11, Z0
 	VMOVUPS      Z0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ         $0x00000040, AX
@@ -32172,71 +32427,65 @@ vectorsDone:
 	VXORPS       Z0, Z0, Z0
 	VMOVUPS      (BX), K1, Z0
 	VBROADCASTSS constc4480000<>+0(SB), Z1
-	VCMPPS       $0x11, Z1, Z0, K2
-	VBLENDMPS    Z1, Z0, K2, Z16
-	VBROADCASTSS const44480000<>+0(SB), Z0
-	VCMPPS       $0x11, Z16, Z0, K2
-	VBLENDMPS    Z0, Z16, K2, Z17
-	VXORPS       Z0, Z0, Z0
-	VCMPPS       $0x11, Z0, Z17, K2
-	VBROADCASTSS const39500d01<>+0(SB), Z0
-	VBROADCASTSS const42b20000<>+0(SB), Z1
+	VMAXPS       Z0, Z1, Z0
+	VBROADCASTSS const80000000<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z1
+	VXORPS       Z1, Z0, Z1
 	VBROADCASTSS const80000000<>+0(SB), Z2
-	VANDPS       Z2, Z17, Z2
-	VXORPS       Z2, Z17, Z2
-	VBROADCASTSS const80000000<>+0(SB), Z3
-	VXORPS       Z3, Z2, Z2
-	VBROADCASTSS constc2d00000<>+0(SB), Z3
-	VCMPPS       $0x11, Z3, Z2, K3
-	VBLENDMPS    Z3, Z2, K3, Z18
-	VCMPPS       $0x11, Z18, Z1, K3
-	VBLENDMPS    Z1, Z18, K3, Z19
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Z1
-	VMULPS       Z1, Z19, Z1
-	VCVTPS2DQ    Z1, Z1
-	VCVTDQ2PS    Z1, Z2
-	VBROADCASTSS const3f318000<>+0(SB), Z3
-	VMULPS       Z3, Z2, Z3
-	VSUBPS       Z3, Z19, Z3
-	VBROADCASTSS constb95e8083<>+0(SB), Z4
-	VMULPS       Z4, Z2, Z2
-	VSUBPS       Z2, Z3, Z2
-	VMULPS       Z2, Z0, Z0
-	VBROADCASTSS const3ab60b61<>+0(SB), Z3
-	VADDPS       Z3, Z0, Z0
-	VMULPS       Z2, Z0, Z0
-	VBROADCASTSS const3c088889<>+0(SB), Z3
-	VADDPS       Z3, Z0, Z0
-	VMULPS       Z2, Z0, Z0
-	VBROADCASTSS const3d2aaaab<>+0(SB), Z3
-	VADDPS       Z3, Z0, Z0
-	VMULPS       Z2, Z0, Z0
-	VBROADCASTSS const3e2aaaab<>+0(SB), Z3
-	VADDPS       Z3, Z0, Z0
-	VMULPS       Z2, Z0, Z0
-	VBROADCASTSS const3f000000<>+0(SB), Z3
-	VADDPS       Z3, Z0, Z0
-	VMULPS       Z2, Z0, Z0
+	VXORPS       Z2, Z1, Z1
+	VBROADCASTSS constc2d00000<>+0(SB), Z2
+	VMAXPS       Z1, Z2, Z1
+	VBROADCASTSS const42b20000<>+0(SB), Z2
+	VMINPS       Z1, Z2, Z1
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z2
+	VMULPS       Z2, Z1, Z2
+	VCVTPS2DQ    Z2, Z2
+	VCVTDQ2PS    Z2, Z3
+	VBROADCASTSS const3f318000<>+0(SB), Z5
+	VMULPS       Z5, Z3, Z5
+	VSUBPS       Z5, Z1, Z1
+	VBROADCASTSS constb95e8083<>+0(SB), Z5
+	VMULPS       Z5, Z3, Z3
+	VSUBPS       Z3, Z1, Z1
+	VBROADCASTSS const39500d01<>+0(SB), Z3
+	VMULPS       Z1, Z3, Z3
+	VBROADCASTSS const3ab60b61<>+0(SB), Z5
+	VADDPS       Z5, Z3, Z3
+	VMULPS       Z1, Z3, Z3
+	VBROADCASTSS const3c088889<>+0(SB), Z5
+	VADDPS       Z5, Z3, Z3
+	VMULPS       Z1, Z3, Z3
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z5
+	VADDPS       Z5, Z3, Z3
+	VMULPS       Z1, Z3, Z3
+	VBROADCASTSS const3e2aaaab<>+0(SB), Z5
+	VADDPS       Z5, Z3, Z3
+	VMULPS       Z1, Z3, Z3
+	VBROADCASTSS const3f000000<>+0(SB), Z5
+	VADDPS       Z5, Z3, Z3
+	VMULPS       Z1, Z3, Z3
+	VBROADCASTSS const3f800000<>+0(SB), Z5
+	VADDPS       Z5, Z3, Z3
+	VMULPS       Z1, Z3, Z1
 	VBROADCASTSS const3f800000<>+0(SB), Z3
-	VADDPS       Z3, Z0, Z0
-	VMULPS       Z2, Z0, Z0
+	VADDPS       Z3, Z1, Z1
+	VPSRAD       $0x01, Z2, Z3
+	VPSLLD       $0x17, Z3, Z5
+	VBROADCASTSS const3f800000<>+0(SB), Z6
+	VPADDD       Z6, Z5, Z5
+	VMULPS       Z5, Z1, Z1
+	VPSUBD       Z3, Z2, Z2
+	VPSLLD       $0x17, Z2, Z2
+	VBROADCASTSS const3f800000<>+0(SB), Z3
+	VPADDD       Z3, Z2, Z2
+	VMULPS       Z2, Z1, Z1
+	VXORPS       Z2, Z2, Z2
+	VCMPPS       $0x11, Z2, Z0, K2
 	VBROADCASTSS const3f800000<>+0(SB), Z2
-	VADDPS       Z2, Z0, Z0
-	VPSRAD       $0x01, Z1, Z2
-	VPSLLD       $0x17, Z2, Z3
-	VBROADCASTSS const3f800000<>+0(SB), Z4
-	VPADDD       Z4, Z3, Z3
-	VMULPS       Z3, Z0, Z0
-	VPSUBD       Z2, Z1, Z1
-	VPSLLD       $0x17, Z1, Z1
-	VBROADCASTSS const3f800000<>+0(SB), Z2
-	VPADDD       Z2, Z1, Z1
+	VBLENDMPS    Z1, Z2, K2, Z4
+	VADDPS       Z1, Z2, Z1
+	VDIVPS       Z1, Z4, Z1
 	VMULPS       Z1, Z0, Z0
-	VBROADCASTSS const3f800000<>+0(SB), Z1
-	VBLENDMPS    Z0, Z1, K2, Z20
-	VADDPS       Z0, Z1, Z0
-	VDIVPS       Z0, Z20, Z0
-	VMULPS       Z0, Z16, Z0
 	VMOVUPS      Z0, K1, (AX)
 
 done:
@@ -32277,141 +32526,133 @@ bReady:
 	JL   severalDone
 
 several:
-	VBROADCASTSS const44480000<>+0(SB), Z0
 	PREFETCHT0   4096(DI)
-	VMOVUPS      (DI), Z21
+	VMOVUPS      (DI), Z0
 	LEAQ         (DI)(R8*8), DI
 	PREFETCHT0   4096(DI)
-	VMOVUPS      (DI), Z22
+	VMOVUPS      (DI), Z5
 	LEAQ         (DI)(R8*8), DI
-	VBROADCASTSS constc4480000<>+0(SB), Z23
-	VCMPPS       $0x11, Z23, Z21, K1
-	VCMPPS       $0x11, Z23, Z22, K2
-	VBLENDMPS    Z23, Z21, K1, Z1
-	VBLENDMPS    Z23, Z22, K2, Z2
-	VCMPPS       $0x11, Z1, Z0, K1
-	VCMPPS       $0x11, Z2, Z0, K2
-	VBLENDMPS    Z0, Z1, K1, Z3
-	VBLENDMPS    Z0, Z2, K2, Z4
-	VXORPS       Z0, Z0, Z0
-	VCMPPS       $0x11, Z0, Z3, K1
-	VCMPPS       $0x11, Z0, Z4, K2
-	VBROADCASTSS const39500d01<>+0(SB), Z0
-	VBROADCASTSS const42b20000<>+0(SB), Z21
-	VBROADCASTSS const80000000<>+0(SB), Z22
-	VANDPS       Z22, Z3, Z23
-	VANDPS       Z22, Z4, Z22
-	VXORPS       Z23, Z3, Z23
-	VXORPS       Z22, Z4, Z22
-	VBROADCASTSS const80000000<>+0(SB), Z24
-	VXORPS       Z24, Z23, Z23
-	VXORPS       Z24, Z22, Z22
-	VBROADCASTSS constc2d00000<>+0(SB), Z24
-	VCMPPS       $0x11, Z24, Z23, K3
-	VCMPPS       $0x11, Z24, Z22, K4
-	VBLENDMPS    Z24, Z23, K3, Z5
-	VBLENDMPS    Z24, Z22, K4, Z6
-	VCMPPS       $0x11, Z5, Z21, K3
-	VCMPPS       $0x11, Z6, Z21, K4
-	VBLENDMPS    Z21, Z5, K3, Z7
-	VBLENDMPS    Z21, Z6, K4, Z8
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Z21
-	VMULPS       Z21, Z7, Z22
-	VMULPS       Z21, Z8, Z21
-	VCVTPS2DQ    Z22, Z22
-	VCVTPS2DQ    Z21, Z21
-	VCVTDQ2PS    Z22, Z23
-	VCVTDQ2PS    Z21, Z24
-	VBROADCASTSS const3f318000<>+0(SB), Z25
-	VMULPS       Z25, Z23, Z26
-	VMULPS       Z25, Z24, Z25
-	VSUBPS       Z26, Z7, Z26
-	VSUBPS       Z25, Z8, Z25
-	VBROADCASTSS constb95e8083<>+0(SB), Z27
-	VMULPS       Z27, Z23, Z23
-	VMULPS       Z27, Z24, Z24
-	VSUBPS       Z23, Z26, Z23
-	VSUBPS       Z24, Z25, Z24
-	VMULPS       Z23, Z0, Z25
-	VMULPS       Z24, Z0, Z0
-	VBROADCASTSS const3ab60b61<>+0(SB), Z26
-	VADDPS       Z26, Z25, Z25
-	VADDPS       Z26, Z0, Z0
-	VMULPS       Z23, Z25, Z25
-	VMULPS       Z24, Z0, Z0
-	VBROADCASTSS const3c088889<>+0(SB), Z26
-	VADDPS       Z26, Z25, Z25
-	VADDPS       Z26, Z0, Z0
-	VMULPS       Z23, Z25, Z25
-	VMULPS       Z24, Z0, Z0
-	VBROADCASTSS const3d2aaaab<>+0(SB), Z26
-	VADDPS       Z26, Z25, Z25
-	VADDPS       Z26, Z0, Z0
-	VMULPS       Z23, Z25, Z25
-	VMULPS       Z24, Z0, Z0
-	VBROADCASTSS const3e2aaaab<>+0(SB), Z26
-	VADDPS       Z26, Z25, Z25
-	VADDPS       Z26, Z0, Z0
-	VMULPS       Z23, Z25, Z25
-	VMULPS       Z24, Z0, Z0
-	VBROADCASTSS const3f000000<>+0(SB), Z26
-	VADDPS       Z26, Z25, Z25
-	VADDPS       Z26, Z0, Z0
-	VMULPS       Z23, Z25, Z25
-	VMULPS       Z24, Z0, Z0
-	VBROADCASTSS const3f800000<>+0(SB), Z26
-	VADDPS       Z26, Z25, Z25
-	VADDPS       Z26, Z0, Z0
-	VMULPS       Z23, Z25, Z23
-	VMULPS       Z24, Z0, Z0
-	VBROADCASTSS const3f800000<>+0(SB), Z24
-	VADDPS       Z24, Z23, Z23
-	VADDPS       Z24, Z0, Z0
-	VPSRAD       $0x01, Z22, Z24
-	VPSRAD       $0x01, Z21, Z25
-	VPSLLD       $0x17, Z24, Z26
-	VPSLLD       $0x17, Z25, Z27
-	VBROADCASTSS const3f800000<>+0(SB), Z28
-	VPADDD       Z28, Z26, Z26
-	VPADDD       Z28, Z27, Z27
-	VMULPS       Z26, Z23, Z23
-	VMULPS       Z27, Z0, Z0
-	VPSUBD       Z24, Z22, Z22
-	VPSUBD       Z25, Z21, Z21
-	VPSLLD       $0x17, Z22, Z22
-	VPSLLD       $0x17, Z21, Z21
-	VBROADCASTSS const3f800000<>+0(SB), Z24
-	VPADDD       Z24, Z22, Z22
-	VPADDD       Z24, Z21, Z21
-	VMULPS       Z22, Z23, Z22
-	VMULPS       Z21, Z0, Z0
-	VBROADCASTSS const3f800000<>+0(SB), Z21
-	VBLENDMPS    Z22, Z21, K1, Z9
-	VBLENDMPS    Z0, Z21, K2, Z10
-	VADDPS       Z22, Z21, Z22
-	VADDPS       Z0, Z21, Z0
-	VDIVPS       Z22, Z9, Z21
-	VDIVPS       Z0, Z10, Z0
-	VBROADCASTSS const3f800000<>+0(SB), Z22
-	VSUBPS       Z21, Z22, Z23
-	VSUBPS       Z0, Z22, Z22
-	VMULPS       Z23, Z21, Z23
-	VMULPS       Z22, Z0, Z22
-	VMULPS       Z23, Z3, Z23
-	VMULPS       Z22, Z4, Z22
-	VADDPS       Z23, Z21, Z21
-	VADDPS       Z22, Z0, Z0
+	VBROADCASTSS constc4480000<>+0(SB), Z6
+	VMAXPS       Z0, Z6, Z0
+	VMAXPS       Z5, Z6, Z5
+	VBROADCASTSS const44480000<>+0(SB), Z6
+	VMINPS       Z0, Z6, Z0
+	VMINPS       Z5, Z6, Z5
+	VBROADCASTSS const80000000<>+0(SB), Z6
+	VANDPS       Z6, Z0, Z7
+	VANDPS       Z6, Z5, Z6
+	VXORPS       Z7, Z0, Z7
+	VXORPS       Z6, Z5, Z6
+	VBROADCASTSS const80000000<>+0(SB), Z8
+	VXORPS       Z8, Z7, Z7
+	VXORPS       Z8, Z6, Z6
+	VBROADCASTSS constc2d00000<>+0(SB), Z8
+	VMAXPS       Z7, Z8, Z7
+	VMAXPS       Z6, Z8, Z6
+	VBROADCASTSS const42b20000<>+0(SB), Z8
+	VMINPS       Z7, Z8, Z7
+	VMINPS       Z6, Z8, Z6
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z8
+	VMULPS       Z8, Z7, Z9
+	VMULPS       Z8, Z6, Z8
+	VCVTPS2DQ    Z9, Z9
+	VCVTPS2DQ    Z8, Z8
+	VCVTDQ2PS    Z9, Z10
+	VCVTDQ2PS    Z8, Z11
+	VBROADCASTSS const3f318000<>+0(SB), Z12
+	VMULPS       Z12, Z10, Z13
+	VMULPS       Z12, Z11, Z12
+	VSUBPS       Z13, Z7, Z7
+	VSUBPS       Z12, Z6, Z6
+	VBROADCASTSS constb95e8083<>+0(SB), Z12
+	VMULPS       Z12, Z10, Z10
+	VMULPS       Z12, Z11, Z11
+	VSUBPS       Z10, Z7, Z7
+	VSUBPS       Z11, Z6, Z6
+	VBROADCASTSS const39500d01<>+0(SB), Z10
+	VMULPS       Z7, Z10, Z11
+	VMULPS       Z6, Z10, Z10
+	VBROADCASTSS const3ab60b61<>+0(SB), Z12
+	VADDPS       Z12, Z11, Z11
+	VADDPS       Z12, Z10, Z10
+	VMULPS       Z7, Z11, Z11
+	VMULPS       Z6, Z10, Z10
+	VBROADCASTSS const3c088889<>+0(SB), Z12
+	VADDPS       Z12, Z11, Z11
+	VADDPS       Z12, Z10, Z10
+	VMULPS       Z7, Z11, Z11
+	VMULPS       Z6, Z10, Z10
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z12
+	VADDPS       Z12, Z11, Z11
+	VADDPS       Z12, Z10, Z10
+	VMULPS       Z7, Z11, Z11
+	VMULPS       Z6, Z10, Z10
+	VBROADCASTSS const3e2aaaab<>+0(SB), Z12
+	VADDPS       Z12, Z11, Z11
+	VADDPS       Z12, Z10, Z10
+	VMULPS       Z7, Z11, Z11
+	VMULPS       Z6, Z10, Z10
+	VBROADCASTSS const3f000000<>+0(SB), Z12
+	VADDPS       Z12, Z11, Z11
+	VADDPS       Z12, Z10, Z10
+	VMULPS       Z7, Z11, Z11
+	VMULPS       Z6, Z10, Z10
+	VBROADCASTSS const3f800000<>+0(SB), Z12
+	VADDPS       Z12, Z11, Z11
+	VADDPS       Z12, Z10, Z10
+	VMULPS       Z7, Z11, Z7
+	VMULPS       Z6, Z10, Z6
+	VBROADCASTSS const3f800000<>+0(SB), Z10
+	VADDPS       Z10, Z7, Z7
+	VADDPS       Z10, Z6, Z6
+	VPSRAD       $0x01, Z9, Z10
+	VPSRAD       $0x01, Z8, Z11
+	VPSLLD       $0x17, Z10, Z12
+	VPSLLD       $0x17, Z11, Z13
+	VBROADCASTSS const3f800000<>+0(SB), Z14
+	VPADDD       Z14, Z12, Z12
+	VPADDD       Z14, Z13, Z13
+	VMULPS       Z12, Z7, Z7
+	VMULPS       Z13, Z6, Z6
+	VPSUBD       Z10, Z9, Z9
+	VPSUBD       Z11, Z8, Z8
+	VPSLLD       $0x17, Z9, Z9
+	VPSLLD       $0x17, Z8, Z8
+	VBROADCASTSS const3f800000<>+0(SB), Z10
+	VPADDD       Z10, Z9, Z9
+	VPADDD       Z10, Z8, Z8
+	VMULPS       Z9, Z7, Z7
+	VMULPS       Z8, Z6, Z6
+	VXORPS       Z8, Z8, Z8
+	VCMPPS       $0x11, Z8, Z0, K1
+	VCMPPS       $0x11, Z8, Z5, K2
+	VBROADCASTSS const3f800000<>+0(SB), Z8
+	VBLENDMPS    Z7, Z8, K1, Z1
+	VBLENDMPS    Z6, Z8, K2, Z2
+	VADDPS       Z7, Z8, Z7
+	VADDPS       Z6, Z8, Z6
+	VDIVPS       Z7, Z1, Z7
+	VDIVPS       Z6, Z2, Z6
+	VBROADCASTSS const3f800000<>+0(SB), Z8
+	VSUBPS       Z7, Z8, Z9
+	VSUBPS       Z6, Z8, Z8
+	VMULPS       Z9, Z7, Z9
+	VMULPS       Z8, Z6, Z8
+	VMULPS       Z9, Z0, Z0
+	VMULPS       Z8, Z5, Z5
+	VADDPS       Z0, Z7, Z0
+	VADDPS       Z5, Z6, Z5
 	PREFETCHT0   4096(BX)
-	VMOVUPS      (BX), Z22
+	VMOVUPS      (BX), Z6
 	LEAQ         (BX)(SI*8), BX
 	PREFETCHT0   4096(BX)
-	VMOVUPS      (BX), Z23
+	VMOVUPS      (BX), Z7
 	LEAQ         (BX)(SI*8), BX
-	VMULPS       Z22, Z21, Z21
-	VMULPS       Z23, Z0, Z0
-	VMOVUPS      Z21, (AX)
+	VMULPS       Z6, Z0, Z0
+	VMULPS       Z7, Z5, Z5
+	VMOVUPS      Z0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	VMOVUPS      Z0, 64(AX)
+	VMOVUPS      Z5, 64(AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
 	ADDQ         $0x00000080, AX
 	SUBQ         $0x00000020, CX
@@ -32423,79 +32664,75 @@ severalDone:
 	JL   vectorsDone
 
 vectors:
-	VBROADCASTSS const44480000<>+0(SB), Z0
 	PREFETCHT0   4096(DI)
-	VMOVUPS      (DI), Z1
+	VMOVUPS      (DI), Z0
 	LEAQ         (DI)(R8*8), DI
-	VBROADCASTSS constc4480000<>+0(SB), Z2
-	VCMPPS       $0x11, Z2, Z1, K1
-	VBLENDMPS    Z2, Z1, K1, Z11
-	VCMPPS       $0x11, Z11, Z0, K1
-	VBLENDMPS    Z0, Z11, K1, Z12
-	VXORPS       Z0, Z0, Z0
-	VCMPPS       $0x11, Z0, Z12, K1
-	VBROADCASTSS const39500d01<>+0(SB), Z0
-	VBROADCASTSS const42b20000<>+0(SB), Z1
+	VBROADCASTSS constc4480000<>+0(SB), Z1
+	VMAXPS       Z0, Z1, Z0
+	VBROADCASTSS const44480000<>+0(SB), Z1
+	VMINPS       Z0, Z1, Z0
+	VBROADCASTSS const80000000<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z1
+	VXORPS       Z1, Z0, Z1
 	VBROADCASTSS const80000000<>+0(SB), Z2
-	VANDPS       Z2, Z12, Z2
-	VXORPS       Z2, Z12, Z2
-	VBROADCASTSS const80000000<>+0(SB), Z3
-	VXORPS       Z3, Z2, Z2
-	VBROADCASTSS constc2d00000<>+0(SB), Z3
-	VCMPPS       $0x11, Z3, Z2, K2
-	VBLENDMPS    Z3, Z2, K2, Z13
-	VCMPPS       $0x11, Z13, Z1, K2
-	VBLENDMPS    Z1, Z13, K2, Z14
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Z1
-	VMULPS       Z1, Z14, Z1
-	VCVTPS2DQ    Z1, Z1
-	VCVTDQ2PS    Z1, Z2
-	VBROADCASTSS const3f318000<>+0(SB), Z3
-	VMULPS       Z3, Z2, Z3
-	VSUBPS       Z3, Z14, Z3
-	VBROADCASTSS constb95e8083<>+0(SB), Z4
-	VMULPS       Z4, Z2, Z2
-	VSUBPS       Z2, Z3, Z2
-	VMULPS       Z2, Z0, Z0
-	VBROADCASTSS const3ab60b61<>+0(SB), Z3
-	VADDPS       Z3, Z0, Z0
-	VMULPS       Z2, Z0, Z0
-	VBROADCASTSS const3c088889<>+0(SB), Z3
-	VADDPS       Z3, Z0, Z0
-	VMULPS       Z2, Z0, Z0
-	VBROADCASTSS const3d2aaaab<>+0(SB), Z3
-	VADDPS       Z3, Z0, Z0
-	VMULPS       Z2, Z0, Z0
-	VBROADCASTSS const3e2aaaab<>+0(SB), Z3
-	VADDPS       Z3, Z0, Z0
-	VMULPS       Z2, Z0, Z0
-	VBROADCASTSS const3f000000<>+0(SB), Z3
-	VADDPS       Z3, Z0, Z0
-	VMULPS       Z2, Z0, Z0
-	VBROADCASTSS const3f800000<>+0(SB), Z3
-	VADDPS       Z3, Z0, Z0
-	VMULPS       Z2, Z0, Z0
+	VXORPS       Z2, Z1, Z1
+	VBROADCASTSS constc2d00000<>+0(SB), Z2
+	VMAXPS       Z1, Z2, Z1
+	VBROADCASTSS const42b20000<>+0(SB), Z2
+	VMINPS       Z1, Z2, Z1
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z2
+	VMULPS       Z2, Z1, Z2
+	VCVTPS2DQ    Z2, Z2
+	VCVTDQ2PS    Z2, Z5
+	VBROADCASTSS const3f318000<>+0(SB), Z6
+	VMULPS       Z6, Z5, Z6
+	VSUBPS       Z6, Z1, Z1
+	VBROADCASTSS constb95e8083<>+0(SB), Z6
+	VMULPS       Z6, Z5, Z5
+	VSUBPS       Z5, Z1, Z1
+	VBROADCASTSS const39500d01<>+0(SB), Z5
+	VMULPS       Z1, Z5, Z5
+	VBROADCASTSS const3ab60b61<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z1, Z5, Z5
+	VBROADCASTSS const3c088889<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z1, Z5, Z5
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z1, Z5, Z5
+	VBROADCASTSS const3e2aaaab<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z1, Z5, Z5
+	VBROADCASTSS const3f000000<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z1, Z5, Z5
+	VBROADCASTSS const3f800000<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z1, Z5, Z1
+	VBROADCASTSS const3f800000<>+0(SB), Z5
+	VADDPS       Z5, Z1, Z1
+	VPSRAD       $0x01, Z2, Z5
+	VPSLLD       $0x17, Z5, Z6
+	VBROADCASTSS const3f800000<>+0(SB), Z7
+	VPADDD       Z7, Z6, Z6
+	VMULPS       Z6, Z1, Z1
+	VPSUBD       Z5, Z2, Z2
+	VPSLLD       $0x17, Z2, Z2
+	VBROADCASTSS const3f800000<>+0(SB), Z5
+	VPADDD       Z5, Z2, Z2
+	VMULPS       Z2, Z1, Z1
+	VXORPS       Z2, Z2, Z2
+	VCMPPS       $0x11, Z2, Z0, K1
 	VBROADCASTSS const3f800000<>+0(SB), Z2
-	VADDPS       Z2, Z0, Z0
-	VPSRAD       $0x01, Z1, Z2
-	VPSLLD       $0x17, Z2, Z3
-	VBROADCASTSS const3f800000<>+0(SB), Z4
-	VPADDD       Z4, Z3, Z3
-	VMULPS       Z3, Z0, Z0
-	VPSUBD       Z2, Z1, Z1
-	VPSLLD       $0x17, Z1, Z1
+	VBLENDMPS    Z1, Z2, K1, Z3
+	VADDPS       Z1, Z2, Z1
+	VDIVPS       Z1, Z3, Z1
 	VBROADCASTSS const3f800000<>+0(SB), Z2
-	VPADDD       Z2, Z1, Z1
-	VMULPS       Z1, Z0, Z0
-	VBROADCASTSS const3f800000<>+0(SB), Z1
-	VBLENDMPS    Z0, Z1, K1, Z15
+	VSUBPS       Z1, Z2, Z2
+	VMULPS       Z2, Z1, Z2
+	VMULPS       Z2, Z0, Z0
 	VADDPS       Z0, Z1, Z0
-	VDIVPS       Z0, Z15, Z0
-	VBROADCASTSS const3f800000<>+0(SB), Z1
-	VSUBPS       Z0, Z1, Z1
-	VMULPS       Z1, Z0, Z1
-	VMULPS       Z1, Z12, Z1
-	VADDPS       Z1, Z0, Z0
 	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Z1
 	LEAQ         (BX)(SI*8), BX
@@ -32513,78 +32750,74 @@ vectorsDone:
 	MOVQ         $-1, DX
 	BZHIQ        CX, DX, DX
 	KMOVW        DX, K1
-	VBROADCASTSS const44480000<>+0(SB), Z0
-	VXORPS       Z1, Z1, Z1
-	VMOVUPS      (DI), K1, Z1
-	VBROADCASTSS constc4480000<>+0(SB), Z2
-	VCMPPS       $0x11, Z2, Z1, K2
-	VBLENDMPS    Z2, Z1, K2, Z16
-	VCMPPS       $0x11, Z16, Z0, K2
-	VBLENDMPS    Z0, Z16, K2, Z17
 	VXORPS       Z0, Z0, Z0
-	VCMPPS       $0x11, Z0, Z17, K2
-	VBROADCASTSS const39500d01<>+0(SB), Z0
-	VBROADCASTSS const42b20000<>+0(SB), Z1
+	VMOVUPS      (DI), K1, Z0
+	VBROADCASTSS constc4480000<>+0(SB), Z1
+	VMAXPS       Z0, Z1, Z0
+	VBROADCASTSS const44480000<>+0(SB), Z1
+	VMINPS       Z0, Z1, Z0
+	VBROADCASTSS const80000000<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z1
+	VXORPS       Z1, Z0, Z1
 	VBROADCASTSS const80000000<>+0(SB), Z2
-	VANDPS       Z2, Z17, Z2
-	VXORPS       Z2, Z17, Z2
-	VBROADCASTSS const80000000<>+0(SB), Z3
-	VXORPS       Z3, Z2, Z2
-	VBROADCASTSS constc2d00000<>+0(SB), Z3
-	VCMPPS       $0x11, Z3, Z2, K3
-	VBLENDMPS    Z3, Z2, K3, Z18
-	VCMPPS       $0x11, Z18, Z1, K3
-	VBLENDMPS    Z1, Z18, K3, Z19
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Z1
-	VMULPS       Z1, Z19, Z1
-	VCVTPS2DQ    Z1, Z1
-	VCVTDQ2PS    Z1, Z2
-	VBROADCASTSS const3f318000<>+0(SB), Z3
-	VMULPS       Z3, Z2, Z3
-	VSUBPS       Z3, Z19, Z3
-	VBROADCASTSS constb95e8083<>+0(SB), Z4
-	VMULPS       Z4, Z2, Z2
-	VSUBPS       Z2, Z3, Z2
-	VMULPS       Z2, Z0, Z0
-	VBROADCASTSS const3ab60b61<>+0(SB), Z3
-	VADDPS       Z3, Z0, Z0
-	VMULPS       Z2, Z0, Z0
-	VBROADCASTSS const3c088889<>+0(SB), Z3
-	VADDPS       Z3, Z0, Z0
-	VMULPS       Z2, Z0, Z0
-	VBROADCASTSS const3d2aaaab<>+0(SB), Z3
-	VADDPS       Z3, Z0, Z0
-	VMULPS       Z2, Z0, Z0
-	VBROADCASTSS const3e2aaaab<>+0(SB), Z3
-	VADDPS       Z3, Z0, Z0
-	VMULPS       Z2, Z0, Z0
-	VBROADCASTSS const3f000000<>+0(SB), Z3
-	VADDPS       Z3, Z0, Z0
-	VMULPS       Z2, Z0, Z0
+	VXORPS       Z2, Z1, Z1
+	VBROADCASTSS constc2d00000<>+0(SB), Z2
+	VMAXPS       Z1, Z2, Z1
+	VBROADCASTSS const42b20000<>+0(SB), Z2
+	VMINPS       Z1, Z2, Z1
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z2
+	VMULPS       Z2, Z1, Z2
+	VCVTPS2DQ    Z2, Z2
+	VCVTDQ2PS    Z2, Z3
+	VBROADCASTSS const3f318000<>+0(SB), Z5
+	VMULPS       Z5, Z3, Z5
+	VSUBPS       Z5, Z1, Z1
+	VBROADCASTSS constb95e8083<>+0(SB), Z5
+	VMULPS       Z5, Z3, Z3
+	VSUBPS       Z3, Z1, Z1
+	VBROADCASTSS const39500d01<>+0(SB), Z3
+	VMULPS       Z1, Z3, Z3
+	VBROADCASTSS const3ab60b61<>+0(SB), Z5
+	VADDPS       Z5, Z3, Z3
+	VMULPS       Z1, Z3, Z3
+	VBROADCASTSS const3c088889<>+0(SB), Z5
+	VADDPS       Z5, Z3, Z3
+	VMULPS       Z1, Z3, Z3
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z5
+	VADDPS       Z5, Z3, Z3
+	VMULPS       Z1, Z3, Z3
+	VBROADCASTSS const3e2aaaab<>+0(SB), Z5
+	VADDPS       Z5, Z3, Z3
+	VMULPS       Z1, Z3, Z3
+	VBROADCASTSS const3f000000<>+0(SB), Z5
+	VADDPS       Z5, Z3, Z3
+	VMULPS       Z1, Z3, Z3
+	VBROADCASTSS const3f800000<>+0(SB), Z5
+	VADDPS       Z5, Z3, Z3
+	VMULPS       Z1, Z3, Z1
 	VBROADCASTSS const3f800000<>+0(SB), Z3
-	VADDPS       Z3, Z0, Z0
+	VADDPS       Z3, Z1, Z1
+	VPSRAD       $0x01, Z2, Z3
+	VPSLLD       $0x17, Z3, Z5
+	VBROADCASTSS const3f800000<>+0(SB), Z6
+	VPADDD       Z6, Z5, Z5
+	VMULPS       Z5, Z1, Z1
+	VPSUBD       Z3, Z2, Z2
+	VPSLLD       $0x17, Z2, Z2
+	VBROADCASTSS const3f800000<>+0(SB), Z3
+	VPADDD       Z3, Z2, Z2
+	VMULPS       Z2, Z1, Z1
+	VXORPS       Z2, Z2, Z2
+	VCMPPS       $0x11, Z2, Z0, K2
+	VBROADCASTSS const3f800000<>+0(SB), Z2
+	VBLENDMPS    Z1, Z2, K2, Z4
+	VADDPS       Z1, Z2, Z1
+	VDIVPS       Z1, Z4, Z1
+	VBROADCASTSS const3f800000<>+0(SB), Z2
+	VSUBPS       Z1, Z2, Z2
+	VMULPS       Z2, Z1, Z2
 	VMULPS       Z2, Z0, Z0
-	VBROADCASTSS const3f800000<>+0(SB), Z2
-	VADDPS       Z2, Z0, Z0
-	VPSRAD       $0x01, Z1, Z2
-	VPSLLD       $0x17, Z2, Z3
-	VBROADCASTSS const3f800000<>+0(SB), Z4
-	VPADDD       Z4, Z3, Z3
-	VMULPS       Z3, Z0, Z0
-	VPSUBD       Z2, Z1, Z1
-	VPSLLD       $0x17, Z1, Z1
-	VBROADCASTSS const3f800000<>+0(SB), Z2
-	VPADDD       Z2, Z1, Z1
-	VMULPS       Z1, Z0, Z0
-	VBROADCASTSS const3f800000<>+0(SB), Z1
-	VBLENDMPS    Z0, Z1, K2, Z20
 	VADDPS       Z0, Z1, Z0
-	VDIVPS       Z0, Z20, Z0
-	VBROADCASTSS const3f800000<>+0(SB), Z1
-	VSUBPS       Z0, Z1, Z1
-	VMULPS       Z1, Z0, Z1
-	VMULPS       Z1, Z17, Z1
-	VADDPS       Z1, Z0, Z0
 	VXORPS       Z1, Z1, Z1
 	VMOVUPS      (BX), K1, Z1
 	VMULPS       Z1, Z0, Z0
@@ -32620,132 +32853,121 @@ several:
 	VMOVUPS      (BX), Z0
 	LEAQ         (BX)(SI*8), BX
 	PREFETCHT0   4096(BX)
-	VMOVUPS      (BX), Z21
+	VMOVUPS      (BX), Z5
 	LEAQ         (BX)(SI*8), BX
-	VBROADCASTSS constc4480000<>+0(SB), Z22
-	VCMPPS       $0x11, Z22, Z0, K1
-	VCMPPS       $0x11, Z22, Z21, K2
-	VBLENDMPS    Z22, Z0, K1, Z1
-	VBLENDMPS    Z22, Z21, K2, Z2
-	VBROADCASTSS const44480000<>+0(SB), Z0
-	VCMPPS       $0x11, Z1, Z0, K1
-	VCMPPS       $0x11, Z2, Z0, K2
-	VBLENDMPS    Z0, Z1, K1, Z3
-	VBLENDMPS    Z0, Z2, K2, Z4
-	VBROADCASTSS const3d922279<>+0(SB), Z0
-	VMULPS       Z3, Z3, Z21
-	VMULPS       Z4, Z4, Z22
-	VMULPS       Z21, Z0, Z21
-	VMULPS       Z22, Z0, Z0
-	VBROADCASTSS const3fcc422a<>+0(SB), Z22
-	VADDPS       Z22, Z21, Z21
-	VADDPS       Z22, Z0, Z0
-	VMULPS       Z21, Z3, Z21
-	VMULPS       Z0, Z4, Z0
-	VXORPS       Z22, Z22, Z22
-	VCMPPS       $0x11, Z22, Z21, K1
-	VCMPPS       $0x11, Z22, Z0, K2
-	VBROADCASTSS const39500d01<>+0(SB), Z22
-	VBROADCASTSS const42b20000<>+0(SB), Z23
-	VBROADCASTSS const80000000<>+0(SB), Z24
-	VANDPS       Z24, Z21, Z25
-	VANDPS       Z24, Z0, Z24
-	VXORPS       Z25, Z21, Z21
-	VXORPS       Z24, Z0, Z0
-	VBROADCASTSS const80000000<>+0(SB), Z24
-	VXORPS       Z24, Z21, Z21
-	VXORPS       Z24, Z0, Z0
-	VBROADCASTSS constc2d00000<>+0(SB), Z24
-	VCMPPS       $0x11, Z24, Z21, K3
-	VCMPPS       $0x11, Z24, Z0, K4
-	VBLENDMPS    Z24, Z21, K3, Z5
-	VBLENDMPS    Z24, Z0, K4, Z6
-	VCMPPS       $0x11, Z5, Z23, K3
-	VCMPPS       $0x11, Z6, Z23, K4
-	VBLENDMPS    Z23, Z5, K3, Z7
-	VBLENDMPS    Z23, Z6, K4, Z8
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Z0
-	VMULPS       Z0, Z7, Z21
-	VMULPS       Z0, Z8, Z0
-	VCVTPS2DQ    Z21, Z21
-	VCVTPS2DQ    Z0, Z0
-	VCVTDQ2PS    Z21, Z23
-	VCVTDQ2PS    Z0, Z24
-	VBROADCASTSS const3f318000<>+0(SB), Z25
-	VMULPS       Z25, Z23, Z26
-	VMULPS       Z25, Z24, Z25
-	VSUBPS       Z26, Z7, Z26
-	VSUBPS       Z25, Z8, Z25
-	VBROADCASTSS constb95e8083<>+0(SB), Z27
-	VMULPS       Z27, Z23, Z23
-	VMULPS       Z27, Z24, Z24
-	VSUBPS       Z23, Z26, Z23
-	VSUBPS       Z24, Z25, Z24
-	VMULPS       Z23, Z22, Z25
-	VMULPS       Z24, Z22, Z22
-	VBROADCASTSS const3ab60b61<>+0(SB), Z26
-	VADDPS       Z26, Z25, Z25
-	VADDPS       Z26, Z22, Z22
-	VMULPS       Z23, Z25, Z25
-	VMULPS       Z24, Z22, Z22
-	VBROADCASTSS const3c088889<>+0(SB), Z26
-	VADDPS       Z26, Z25, Z25
-	VADDPS       Z26, Z22, Z22
-	VMULPS       Z23, Z25, Z25
-	VMULPS       Z24, Z22, Z22
-	VBROADCASTSS const3d2aaaab<>+0(SB), Z26
-	VADDPS       Z26, Z25, Z25
-	VADDPS       Z26, Z22, Z22
-	VMULPS       Z23, Z25, Z25
-	VMULPS       Z24, Z22, Z22
-	VBROADCASTSS const3e2aaaab<>+0(SB), Z26
-	VADDPS       Z26, Z25, Z25
-	VADDPS       Z26, Z22, Z22
-	VMULPS       Z23, Z25, Z25
-	VMULPS       Z24, Z22, Z22
-	VBROADCASTSS const3f000000<>+0(SB), Z26
-	VADDPS       Z26, Z25, Z25
-	VADDPS       Z26, Z22, Z22
-	VMULPS       Z23, Z25, Z25
-	VMULPS       Z24, Z22, Z22
-	VBROADCASTSS const3f800000<>+0(SB), Z26
-	VADDPS       Z26, Z25, Z25
-	VADDPS       Z26, Z22, Z22
-	VMULPS       Z23, Z25, Z23
-	VMULPS       Z24, Z22, Z22
-	VBROADCASTSS const3f800000<>+0(SB), Z24
-	VADDPS       Z24, Z23, Z23
-	VADDPS       Z24, Z22, Z22
-	VPSRAD       $0x01, Z21, Z24
-	VPSRAD       $0x01, Z0, Z25
-	VPSLLD       $0x17, Z24, Z26
-	VPSLLD       $0x17, Z25, Z27
-	VBROADCASTSS const3f800000<>+0(SB), Z28
-	VPADDD       Z28, Z26, Z26
-	VPADDD       Z28, Z27, Z27
-	VMULPS       Z26, Z23, Z23
-	VMULPS       Z27, Z22, Z22
-	VPSUBD       Z24, Z21, Z21
-	VPSUBD       Z25, Z0, Z0
-	VPSLLD       $0x17, Z21, Z21
-	VPSLLD       $0x17, Z0, Z0
-	VBROADCASTSS const3f800000<>+0(SB), Z24
-	VPADDD       Z24, Z21, Z21
-	VPADDD       Z24, Z0, Z0
-	VMULPS       Z21, Z23, Z21
-	VMULPS       Z0, Z22, Z0
-	VBROADCASTSS const3f800000<>+0(SB), Z22
-	VBLENDMPS    Z21, Z22, K1, Z9
-	VBLENDMPS    Z0, Z22, K2, Z10
-	VADDPS       Z21, Z22, Z21
-	VADDPS       Z0, Z22, Z0
-	VDIVPS       Z21, Z9, Z21
-	VDIVPS       Z0, Z10, Z0
-	VMULPS       Z21, Z1, Z21
-	VMULPS       Z0, Z2, Z0
-	VMOVUPS      Z21, (AX)
+	VBROADCASTSS constc4480000<>+0(SB), Z6
+	VMAXPS       Z0, Z6, Z0
+	VMAXPS       Z5, Z6, Z5
+	VMULPS       Z0, Z0, Z6
+	VMULPS       Z5, Z5, Z7
+	VBROADCASTSS const3d922279<>+0(SB), Z8
+	VMULPS       Z6, Z8, Z6
+	VMULPS       Z7, Z8, Z7
+	VBROADCASTSS const3fcc422a<>+0(SB), Z8
+	VADDPS       Z8, Z6, Z6
+	VADDPS       Z8, Z7, Z7
+	VMULPS       Z6, Z0, Z6
+	VMULPS       Z7, Z5, Z7
+	VBROADCASTSS const80000000<>+0(SB), Z8
+	VANDPS       Z8, Z6, Z9
+	VANDPS       Z8, Z7, Z8
+	VXORPS       Z9, Z6, Z9
+	VXORPS       Z8, Z7, Z8
+	VBROADCASTSS const80000000<>+0(SB), Z10
+	VXORPS       Z10, Z9, Z9
+	VXORPS       Z10, Z8, Z8
+	VBROADCASTSS constc2d00000<>+0(SB), Z10
+	VMAXPS       Z9, Z10, Z9
+	VMAXPS       Z8, Z10, Z8
+	VBROADCASTSS const42b20000<>+0(SB), Z10
+	VMINPS       Z9, Z10, Z9
+	VMINPS       Z8, Z10, Z8
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z10
+	VMULPS       Z10, Z9, Z11
+	VMULPS       Z10, Z8, Z10
+	VCVTPS2DQ    Z11, Z11
+	VCVTPS2DQ    Z10, Z10
+	VCVTDQ2PS    Z11, Z12
+	VCVTDQ2PS    Z10, Z13
+	VBROADCASTSS const3f318000<>+0(SB), Z14
+	VMULPS       Z14, Z12, Z15
+	VMULPS       Z14, Z13, Z14
+	VSUBPS       Z15, Z9, Z9
+	VSUBPS       Z14, Z8, Z8
+	VBROADCASTSS constb95e8083<>+0(SB), Z14
+	VMULPS       Z14, Z12, Z12
+	VMULPS       Z14, Z13, Z13
+	VSUBPS       Z12, Z9, Z9
+	VSUBPS       Z13, Z8, Z8
+	VBROADCASTSS const39500d01<>+0(SB), Z12
+	VMULPS       Z9, Z12, Z13
+	VMULPS       Z8, Z12, Z12
+	VBROADCASTSS const3ab60b61<>+0(SB), Z14
+	VADDPS       Z14, Z13, Z13
+	VADDPS       Z14, Z12, Z12
+	VMULPS       Z9, Z13, Z13
+	VMULPS       Z8, Z12, Z12
+	VBROADCASTSS const3c088889<>+0(SB), Z14
+	VADDPS       Z14, Z13, Z13
+	VADDPS       Z14, Z12, Z12
+	VMULPS       Z9, Z13, Z13
+	VMULPS       Z8, Z12, Z12
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z14
+	VADDPS       Z14, Z13, Z13
+	VADDPS       Z14, Z12, Z12
+	VMULPS       Z9, Z13, Z13
+	VMULPS       Z8, Z12, Z12
+	VBROADCASTSS const3e2aaaab<>+0(SB), Z14
+	VADDPS       Z14, Z13, Z13
+	VADDPS       Z14, Z12, Z12
+	VMULPS       Z9, Z13, Z13
+	VMULPS       Z8, Z12, Z12
+	VBROADCASTSS const3f000000<>+0(SB), Z14
+	VADDPS       Z14, Z13, Z13
+	VADDPS       Z14, Z12, Z12
+	VMULPS       Z9, Z13, Z13
+	VMULPS       Z8, Z12, Z12
+	VBROADCASTSS const3f800000<>+0(SB), Z14
+	VADDPS       Z14, Z13, Z13
+	VADDPS       Z14, Z12, Z12
+	VMULPS       Z9, Z13, Z9
+	VMULPS       Z8, Z12, Z8
+	VBROADCASTSS const3f800000<>+0(SB), Z12
+	VADDPS       Z12, Z9, Z9
+	VADDPS       Z12, Z8, Z8
+	VPSRAD       $0x01, Z11, Z12
+	VPSRAD       $0x01, Z10, Z13
+	VPSLLD       $0x17, Z12, Z14
+	VPSLLD       $0x17, Z13, Z15
+	VBROADCASTSS const3f800000<>+0(SB), Z16
+	VPADDD       Z16, Z14, Z14
+	VPADDD       Z16, Z15, Z15
+	VMULPS       Z14, Z9, Z9
+	VMULPS       Z15, Z8, Z8
+	VPSUBD       Z12, Z11, Z11
+	VPSUBD       Z13, Z10, Z10
+	VPSLLD       $0x17, Z11, Z11
+	VPSLLD       $0x17, Z10, Z10
+	VBROADCASTSS const3f800000<>+0(SB), Z12
+	VPADDD       Z12, Z11, Z11
+	VPADDD       Z12, Z10, Z10
+	VMULPS       Z11, Z9, Z9
+	VMULPS       Z10, Z8, Z8
+	VXORPS       Z10, Z10, Z10
+	VCMPPS       $0x11, Z10, Z6, K1
+	VCMPPS       $0x11, Z10, Z7, K2
+	VBROADCASTSS const3f800000<>+0(SB), Z6
+	VBLENDMPS    Z9, Z6, K1, Z1
+	VBLENDMPS    Z8, Z6, K2, Z2
+	VADDPS       Z9, Z6, Z7
+	VADDPS       Z8, Z6, Z6
+	VDIVPS       Z7, Z1, Z7
+	VDIVPS       Z6, Z2, Z6
+	VMULPS       Z7, Z0, Z0
+	VMULPS       Z6, Z5, Z5
+	VMOVUPS      Z0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	VMOVUPS      Z0, 64(AX)
+	VMOVUPS      Z5, 64(AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
 	ADDQ         $0x00000080, AX
 	SUBQ         $0x00000020, CX
@@ -32761,77 +32983,71 @@ vectors:
 	VMOVUPS      (BX), Z0
 	LEAQ         (BX)(SI*8), BX
 	VBROADCASTSS constc4480000<>+0(SB), Z1
-	VCMPPS       $0x11, Z1, Z0, K1
-	VBLENDMPS    Z1, Z0, K1, Z11
-	VBROADCASTSS const44480000<>+0(SB), Z0
-	VCMPPS       $0x11, Z11, Z0, K1
-	VBLENDMPS    Z0, Z11, K1, Z12
-	VBROADCASTSS const3d922279<>+0(SB), Z0
-	VMULPS       Z12, Z12, Z1
-	VMULPS       Z1, Z0, Z0
-	VBROADCASTSS const3fcc422a<>+0(SB), Z1
-	VADDPS       Z1, Z0, Z0
-	VMULPS       Z0, Z12, Z0
-	VXORPS       Z1, Z1, Z1
-	VCMPPS       $0x11, Z1, Z0, K1
-	VBROADCASTSS const39500d01<>+0(SB), Z1
-	VBROADCASTSS const42b20000<>+0(SB), Z2
-	VBROADCASTSS const80000000<>+0(SB), Z3
-	VANDPS       Z3, Z0, Z3
-	VXORPS       Z3, Z0, Z0
-	VBROADCASTSS const80000000<>+0(SB), Z3
-	VXORPS       Z3, Z0, Z0
-	VBROADCASTSS constc2d00000<>+0(SB), Z3
-	VCMPPS       $0x11, Z3, Z0, K2
-	VBLENDMPS    Z3, Z0, K2, Z13
-	VCMPPS       $0x11, Z13, Z2, K2
-	VBLENDMPS    Z2, Z13, K2, Z14
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Z0
-	VMULPS       Z0, Z14, Z0
-	VCVTPS2DQ    Z0, Z0
-	VCVTDQ2PS    Z0, Z2
-	VBROADCASTSS const3f318000<>+0(SB), Z3
-	VMULPS       Z3, Z2, Z3
-	VSUBPS       Z3, Z14, Z3
-	VBROADCASTSS constb95e8083<>+0(SB), Z4
-	VMULPS       Z4, Z2, Z2
-	VSUBPS       Z2, Z3, Z2
-	VMULPS       Z2, Z1, Z1
-	VBROADCASTSS const3ab60b61<>+0(SB), Z3
-	VADDPS       Z3, Z1, Z1
-	VMULPS       Z2, Z1, Z1
-	VBROADCASTSS const3c088889<>+0(SB), Z3
-	VADDPS       Z3, Z1, Z1
-	VMULPS       Z2, Z1, Z1
-	VBROADCASTSS const3d2aaaab<>+0(SB), Z3
-	VADDPS       Z3, Z1, Z1
-	VMULPS       Z2, Z1, Z1
-	VBROADCASTSS const3e2aaaab<>+0(SB), Z3
-	VADDPS       Z3, Z1, Z1
-	VMULPS       Z2, Z1, Z1
-	VBROADCASTSS const3f000000<>+0(SB), Z3
-	VADDPS       Z3, Z1, Z1
-	VMULPS       Z2, Z1, Z1
-	VBROADCASTSS const3f800000<>+0(SB), Z3
-	VADDPS       Z3, Z1, Z1
-	VMULPS       Z2, Z1, Z1
-	VBROADCASTSS const3f800000<>+0(SB), Z2
+	VMAXPS       Z0, Z1, Z0
+	VMULPS       Z0, Z0, Z1
+	VBROADCASTSS const3d922279<>+0(SB), Z2
+	VMULPS       Z1, Z2, Z1
+	VBROADCASTSS const3fcc422a<>+0(SB), Z2
 	VADDPS       Z2, Z1, Z1
-	VPSRAD       $0x01, Z0, Z2
-	VPSLLD       $0x17, Z2, Z3
-	VBROADCASTSS const3f800000<>+0(SB), Z4
-	VPADDD       Z4, Z3, Z3
-	VMULPS       Z3, Z1, Z1
-	VPSUBD       Z2, Z0, Z0
-	VPSLLD       $0x17, Z0, Z0
-	VBROADCASTSS const3f800000<>+0(SB), Z2
-	VPADDD       Z2, Z0, Z0
-	VMULPS       Z0, Z1, Z0
+	VMULPS       Z1, Z0, Z1
+	VBROADCASTSS const80000000<>+0(SB), Z2
+	VANDPS       Z2, Z1, Z2
+	VXORPS       Z2, Z1, Z2
+	VBROADCASTSS const80000000<>+0(SB), Z5
+	VXORPS       Z5, Z2, Z2
+	VBROADCASTSS constc2d00000<>+0(SB), Z5
+	VMAXPS       Z2, Z5, Z2
+	VBROADCASTSS const42b20000<>+0(SB), Z5
+	VMINPS       Z2, Z5, Z2
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z5
+	VMULPS       Z5, Z2, Z5
+	VCVTPS2DQ    Z5, Z5
+	VCVTDQ2PS    Z5, Z6
+	VBROADCASTSS const3f318000<>+0(SB), Z7
+	VMULPS       Z7, Z6, Z7
+	VSUBPS       Z7, Z2, Z2
+	VBROADCASTSS constb95e8083<>+0(SB), Z7
+	VMULPS       Z7, Z6, Z6
+	VSUBPS       Z6, Z2, Z2
+	VBROADCASTSS const39500d01<>+0(SB), Z6
+	VMULPS       Z2, Z6, Z6
+	VBROADCASTSS const3ab60b61<>+0(SB), Z7
+	VADDPS       Z7, Z6, Z6
+	VMULPS       Z2, Z6, Z6
+	VBROADCASTSS const3c088889<>+0(SB), Z7
+	VADDPS       Z7, Z6, Z6
+	VMULPS       Z2, Z6, Z6
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z7
+	VADDPS       Z7, Z6, Z6
+	VMULPS       Z2, Z6, Z6
+	VBROADCASTSS const3e2aaaab<>+0(SB), Z7
+	VADDPS       Z7, Z6, Z6
+	VMULPS       Z2, Z6, Z6
+	VBROADCASTSS const3f000000<>+0(SB), Z7
+	VADDPS       Z7, Z6, Z6
+	VMULPS       Z2, Z6, Z6
+	VBROADCASTSS const3f800000<>+0(SB), Z7
+	VADDPS       Z7, Z6, Z6
+	VMULPS       Z2, Z6, Z2
+	VBROADCASTSS const3f800000<>+0(SB), Z6
+	VADDPS       Z6, Z2, Z2
+	VPSRAD       $0x01, Z5, Z6
+	VPSLLD       $0x17, Z6, Z7
+	VBROADCASTSS const3f800000<>+0(SB), Z8
+	VPADDD       Z8, Z7, Z7
+	VMULPS       Z7, Z2, Z2
+	VPSUBD       Z6, Z5, Z5
+	VPSLLD       $0x17, Z5, Z5
+	VBROADCASTSS const3f800000<>+0(SB), Z6
+	VPADDD       Z6, Z5, Z5
+	VMULPS       Z5, Z2, Z2
+	VXORPS       Z5, Z5, Z5
+	VCMPPS       $0x11, Z5, Z1, K1
 	VBROADCASTSS const3f800000<>+0(SB), Z1
-	VBLENDMPS    Z0, Z1, K1, Z15
-	VADDPS       Z0, Z1, Z0
-	VDIVPS       Z0, Z15, Z0
-	VMULPS       Z0, Z11, Z0
+	VBLENDMPS    Z2, Z1, K1, Z3
+	VADDPS       Z2, Z1, Z1
+	VDIVPS       Z1, Z3, Z1
+	VMULPS       Z1, Z0, Z0
 	VMOVUPS      Z0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ         $0x00000040, AX
@@ -32848,77 +33064,71 @@ vectorsDone:
 	VXORPS       Z0, Z0, Z0
 	VMOVUPS      (BX), K1, Z0
 	VBROADCASTSS constc4480000<>+0(SB), Z1
-	VCMPPS       $0x11, Z1, Z0, K2
-	VBLENDMPS    Z1, Z0, K2, Z16
-	VBROADCASTSS const44480000<>+0(SB), Z0
-	VCMPPS       $0x11, Z16, Z0, K2
-	VBLENDMPS    Z0, Z16, K2, Z17
-	VBROADCASTSS const3d922279<>+0(SB), Z0
-	VMULPS       Z17, Z17, Z1
-	VMULPS       Z1, Z0, Z0
-	VBROADCASTSS const3fcc422a<>+0(SB), Z1
-	VADDPS       Z1, Z0, Z0
-	VMULPS       Z0, Z17, Z0
-	VXORPS       Z1, Z1, Z1
-	VCMPPS       $0x11, Z1, Z0, K2
-	VBROADCASTSS const39500d01<>+0(SB), Z1
-	VBROADCASTSS const42b20000<>+0(SB), Z2
-	VBROADCASTSS const80000000<>+0(SB), Z3
-	VANDPS       Z3, Z0, Z3
-	VXORPS       Z3, Z0, Z0
-	VBROADCASTSS const80000000<>+0(SB), Z3
-	VXORPS       Z3, Z0, Z0
-	VBROADCASTSS constc2d00000<>+0(SB), Z3
-	VCMPPS       $0x11, Z3, Z0, K3
-	VBLENDMPS    Z3, Z0, K3, Z18
-	VCMPPS       $0x11, Z18, Z2, K3
-	VBLENDMPS    Z2, Z18, K3, Z19
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Z0
-	VMULPS       Z0, Z19, Z0
-	VCVTPS2DQ    Z0, Z0
-	VCVTDQ2PS    Z0, Z2
-	VBROADCASTSS const3f318000<>+0(SB), Z3
-	VMULPS       Z3, Z2, Z3
-	VSUBPS       Z3, Z19, Z3
-	VBROADCASTSS constb95e8083<>+0(SB), Z4
-	VMULPS       Z4, Z2, Z2
-	VSUBPS       Z2, Z3, Z2
-	VMULPS       Z2, Z1, Z1
-	VBROADCASTSS const3ab60b61<>+0(SB), Z3
-	VADDPS       Z3, Z1, Z1
-	VMULPS       Z2, Z1, Z1
-	VBROADCASTSS const3c088889<>+0(SB), Z3
-	VADDPS       Z3, Z1, Z1
-	VMULPS       Z2, Z1, Z1
-	VBROADCASTSS const3d2aaaab<>+0(SB), Z3
-	VADDPS       Z3, Z1, Z1
-	VMULPS       Z2, Z1, Z1
-	VBROADCASTSS const3e2aaaab<>+0(SB), Z3
-	VADDPS       Z3, Z1, Z1
-	VMULPS       Z2, Z1, Z1
-	VBROADCASTSS const3f000000<>+0(SB), Z3
-	VADDPS       Z3, Z1, Z1
-	VMULPS       Z2, Z1, Z1
-	VBROADCASTSS const3f800000<>+0(SB), Z3
-	VADDPS       Z3, Z1, Z1
-	VMULPS       Z2, Z1, Z1
-	VBROADCASTSS const3f800000<>+0(SB), Z2
+	VMAXPS       Z0, Z1, Z0
+	VMULPS       Z0, Z0, Z1
+	VBROADCASTSS const3d922279<>+0(SB), Z2
+	VMULPS       Z1, Z2, Z1
+	VBROADCASTSS const3fcc422a<>+0(SB), Z2
 	VADDPS       Z2, Z1, Z1
-	VPSRAD       $0x01, Z0, Z2
-	VPSLLD       $0x17, Z2, Z3
-	VBROADCASTSS const3f800000<>+0(SB), Z4
-	VPADDD       Z4, Z3, Z3
-	VMULPS       Z3, Z1, Z1
-	VPSUBD       Z2, Z0, Z0
-	VPSLLD       $0x17, Z0, Z0
-	VBROADCASTSS const3f800000<>+0(SB), Z2
-	VPADDD       Z2, Z0, Z0
-	VMULPS       Z0, Z1, Z0
+	VMULPS       Z1, Z0, Z1
+	VBROADCASTSS const80000000<>+0(SB), Z2
+	VANDPS       Z2, Z1, Z2
+	VXORPS       Z2, Z1, Z2
+	VBROADCASTSS const80000000<>+0(SB), Z3
+	VXORPS       Z3, Z2, Z2
+	VBROADCASTSS constc2d00000<>+0(SB), Z3
+	VMAXPS       Z2, Z3, Z2
+	VBROADCASTSS const42b20000<>+0(SB), Z3
+	VMINPS       Z2, Z3, Z2
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z3
+	VMULPS       Z3, Z2, Z3
+	VCVTPS2DQ    Z3, Z3
+	VCVTDQ2PS    Z3, Z5
+	VBROADCASTSS const3f318000<>+0(SB), Z6
+	VMULPS       Z6, Z5, Z6
+	VSUBPS       Z6, Z2, Z2
+	VBROADCASTSS constb95e8083<>+0(SB), Z6
+	VMULPS       Z6, Z5, Z5
+	VSUBPS       Z5, Z2, Z2
+	VBROADCASTSS const39500d01<>+0(SB), Z5
+	VMULPS       Z2, Z5, Z5
+	VBROADCASTSS const3ab60b61<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z2, Z5, Z5
+	VBROADCASTSS const3c088889<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z2, Z5, Z5
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z2, Z5, Z5
+	VBROADCASTSS const3e2aaaab<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z2, Z5, Z5
+	VBROADCASTSS const3f000000<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z2, Z5, Z5
+	VBROADCASTSS const3f800000<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z2, Z5, Z2
+	VBROADCASTSS const3f800000<>+0(SB), Z5
+	VADDPS       Z5, Z2, Z2
+	VPSRAD       $0x01, Z3, Z5
+	VPSLLD       $0x17, Z5, Z6
+	VBROADCASTSS const3f800000<>+0(SB), Z7
+	VPADDD       Z7, Z6, Z6
+	VMULPS       Z6, Z2, Z2
+	VPSUBD       Z5, Z3, Z3
+	VPSLLD       $0x17, Z3, Z3
+	VBROADCASTSS const3f800000<>+0(SB), Z5
+	VPADDD       Z5, Z3, Z3
+	VMULPS       Z3, Z2, Z2
+	VXORPS       Z3, Z3, Z3
+	VCMPPS       $0x11, Z3, Z1, K2
 	VBROADCASTSS const3f800000<>+0(SB), Z1
-	VBLENDMPS    Z0, Z1, K2, Z20
-	VADDPS       Z0, Z1, Z0
-	VDIVPS       Z0, Z20, Z0
-	VMULPS       Z0, Z16, Z0
+	VBLENDMPS    Z2, Z1, K2, Z4
+	VADDPS       Z2, Z1, Z1
+	VDIVPS       Z1, Z4, Z1
+	VMULPS       Z1, Z0, Z0
 	VMOVUPS      Z0, K1, (AX)
 
 done:
@@ -32959,161 +33169,153 @@ bReady:
 	JL   severalDone
 
 several:
-	VBROADCASTSS const44480000<>+0(SB), Z0
 	PREFETCHT0   4096(DI)
-	VMOVUPS      (DI), Z21
+	VMOVUPS      (DI), Z0
 	LEAQ         (DI)(R8*8), DI
 	PREFETCHT0   4096(DI)
-	VMOVUPS      (DI), Z22
+	VMOVUPS      (DI), Z5
 	LEAQ         (DI)(R8*8), DI
-	VBROADCASTSS constc4480000<>+0(SB), Z23
-	VCMPPS       $0x11, Z23, Z21, K1
-	VCMPPS       $0x11, Z23, Z22, K2
-	VBLENDMPS    Z23, Z21, K1, Z1
-	VBLENDMPS    Z23, Z22, K2, Z2
-	VCMPPS       $0x11, Z1, Z0, K1
-	VCMPPS       $0x11, Z2, Z0, K2
-	VBLENDMPS    Z0, Z1, K1, Z3
-	VBLENDMPS    Z0, Z2, K2, Z4
-	VBROADCASTSS const3d922279<>+0(SB), Z0
-	VMULPS       Z3, Z3, Z21
-	VMULPS       Z4, Z4, Z22
-	VMULPS       Z21, Z0, Z21
-	VMULPS       Z22, Z0, Z0
-	VBROADCASTSS const3fcc422a<>+0(SB), Z22
-	VADDPS       Z22, Z21, Z21
-	VADDPS       Z22, Z0, Z0
-	VMULPS       Z21, Z3, Z21
-	VMULPS       Z0, Z4, Z0
-	VXORPS       Z22, Z22, Z22
-	VCMPPS       $0x11, Z22, Z21, K1
-	VCMPPS       $0x11, Z22, Z0, K2
-	VBROADCASTSS const39500d01<>+0(SB), Z22
-	VBROADCASTSS const42b20000<>+0(SB), Z23
-	VBROADCASTSS const80000000<>+0(SB), Z24
-	VANDPS       Z24, Z21, Z25
-	VANDPS       Z24, Z0, Z24
-	VXORPS       Z25, Z21, Z21
-	VXORPS       Z24, Z0, Z0
-	VBROADCASTSS const80000000<>+0(SB), Z24
-	VXORPS       Z24, Z21, Z21
-	VXORPS       Z24, Z0, Z0
-	VBROADCASTSS constc2d00000<>+0(SB), Z24
-	VCMPPS       $0x11, Z24, Z21, K3
-	VCMPPS       $0x11, Z24, Z0, K4
-	VBLENDMPS    Z24, Z21, K3, Z5
-	VBLENDMPS    Z24, Z0, K4, Z6
-	VCMPPS       $0x11, Z5, Z23, K3
-	VCMPPS       $0x11, Z6, Z23, K4
-	VBLENDMPS    Z23, Z5, K3, Z7
-	VBLENDMPS    Z23, Z6, K4, Z8
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Z0
-	VMULPS       Z0, Z7, Z21
-	VMULPS       Z0, Z8, Z0
-	VCVTPS2DQ    Z21, Z21
-	VCVTPS2DQ    Z0, Z0
-	VCVTDQ2PS    Z21, Z23
-	VCVTDQ2PS    Z0, Z24
-	VBROADCASTSS const3f318000<>+0(SB), Z25
-	VMULPS       Z25, Z23, Z26
-	VMULPS       Z25, Z24, Z25
-	VSUBPS       Z26, Z7, Z26
-	VSUBPS       Z25, Z8, Z25
-	VBROADCASTSS constb95e8083<>+0(SB), Z27
-	VMULPS       Z27, Z23, Z23
-	VMULPS       Z27, Z24, Z24
-	VSUBPS       Z23, Z26, Z23
-	VSUBPS       Z24, Z25, Z24
-	VMULPS       Z23, Z22, Z25
-	VMULPS       Z24, Z22, Z22
-	VBROADCASTSS const3ab60b61<>+0(SB), Z26
-	VADDPS       Z26, Z25, Z25
-	VADDPS       Z26, Z22, Z22
-	VMULPS       Z23, Z25, Z25
-	VMULPS       Z24, Z22, Z22
-	VBROADCASTSS const3c088889<>+0(SB), Z26
-	VADDPS       Z26, Z25, Z25
-	VADDPS       Z26, Z22, Z22
-	VMULPS       Z23, Z25, Z25
-	VMULPS       Z24, Z22, Z22
-	VBROADCASTSS const3d2aaaab<>+0(SB), Z26
-	VADDPS       Z26, Z25, Z25
-	VADDPS       Z26, Z22, Z22
-	VMULPS       Z23, Z25, Z25
-	VMULPS       Z24, Z22, Z22
-	VBROADCASTSS const3e2aaaab<>+0(SB), Z26
-	VADDPS       Z26, Z25, Z25
-	VADDPS       Z26, Z22, Z22
-	VMULPS       Z23, Z25, Z25
-	VMULPS       Z24, Z22, Z22
-	VBROADCASTSS const3f000000<>+0(SB), Z26
-	VADDPS       Z26, Z25, Z25
-	VADDPS       Z26, Z22, Z22
-	VMULPS       Z23, Z25, Z25
-	VMULPS       Z24, Z22, Z22
-	VBROADCASTSS const3f800000<>+0(SB), Z26
-	VADDPS       Z26, Z25, Z25
-	VADDPS       Z26, Z22, Z22
-	VMULPS       Z23, Z25, Z23
-	VMULPS       Z24, Z22, Z22
-	VBROADCASTSS const3f800000<>+0(SB), Z24
-	VADDPS       Z24, Z23, Z23
-	VADDPS       Z24, Z22, Z22
-	VPSRAD       $0x01, Z21, Z24
-	VPSRAD       $0x01, Z0, Z25
-	VPSLLD       $0x17, Z24, Z26
-	VPSLLD       $0x17, Z25, Z27
-	VBROADCASTSS const3f800000<>+0(SB), Z28
-	VPADDD       Z28, Z26, Z26
-	VPADDD       Z28, Z27, Z27
-	VMULPS       Z26, Z23, Z23
-	VMULPS       Z27, Z22, Z22
-	VPSUBD       Z24, Z21, Z21
-	VPSUBD       Z25, Z0, Z0
-	VPSLLD       $0x17, Z21, Z21
-	VPSLLD       $0x17, Z0, Z0
-	VBROADCASTSS const3f800000<>+0(SB), Z24
-	VPADDD       Z24, Z21, Z21
-	VPADDD       Z24, Z0, Z0
-	VMULPS       Z21, Z23, Z21
-	VMULPS       Z0, Z22, Z0
-	VBROADCASTSS const3f800000<>+0(SB), Z22
-	VBLENDMPS    Z21, Z22, K1, Z9
-	VBLENDMPS    Z0, Z22, K2, Z10
-	VADDPS       Z21, Z22, Z21
-	VADDPS       Z0, Z22, Z0
-	VDIVPS       Z21, Z9, Z21
-	VDIVPS       Z0, Z10, Z0
-	VBROADCASTSS const3f800000<>+0(SB), Z22
-	VSUBPS       Z21, Z22, Z23
-	VSUBPS       Z0, Z22, Z22
-	VMULPS       Z23, Z21, Z23
-	VMULPS       Z22, Z0, Z22
-	VBROADCASTSS const3e5b33b6<>+0(SB), Z24
-	VMULPS       Z3, Z3, Z25
-	VMULPS       Z4, Z4, Z26
-	VMULPS       Z25, Z24, Z25
-	VMULPS       Z26, Z24, Z24
-	VBROADCASTSS const3fcc422a<>+0(SB), Z26
-	VADDPS       Z26, Z25, Z25
-	VADDPS       Z26, Z24, Z24
-	VMULPS       Z25, Z23, Z23
-	VMULPS       Z24, Z22, Z22
-	VMULPS       Z23, Z3, Z23
-	VMULPS       Z22, Z4, Z22
-	VADDPS       Z23, Z21, Z21
-	VADDPS       Z22, Z0, Z0
+	VBROADCASTSS constc4480000<>+0(SB), Z6
+	VMAXPS       Z0, Z6, Z0
+	VMAXPS       Z5, Z6, Z5
+	VBROADCASTSS const44480000<>+0(SB), Z6
+	VMINPS       Z0, Z6, Z0
+	VMINPS       Z5, Z6, Z5
+	VMULPS       Z0, Z0, Z6
+	VMULPS       Z5, Z5, Z7
+	VBROADCASTSS const3d922279<>+0(SB), Z8
+	VMULPS       Z6, Z8, Z6
+	VMULPS       Z7, Z8, Z7
+	VBROADCASTSS const3fcc422a<>+0(SB), Z8
+	VADDPS       Z8, Z6, Z6
+	VADDPS       Z8, Z7, Z7
+	VMULPS       Z6, Z0, Z6
+	VMULPS       Z7, Z5, Z7
+	VBROADCASTSS const80000000<>+0(SB), Z8
+	VANDPS       Z8, Z6, Z9
+	VANDPS       Z8, Z7, Z8
+	VXORPS       Z9, Z6, Z9
+	VXORPS       Z8, Z7, Z8
+	VBROADCASTSS const80000000<>+0(SB), Z10
+	VXORPS       Z10, Z9, Z9
+	VXORPS       Z10, Z8, Z8
+	VBROADCASTSS constc2d00000<>+0(SB), Z10
+	VMAXPS       Z9, Z10, Z9
+	VMAXPS       Z8, Z10, Z8
+	VBROADCASTSS const42b20000<>+0(SB), Z10
+	VMINPS       Z9, Z10, Z9
+	VMINPS       Z8, Z10, Z8
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z10
+	VMULPS       Z10, Z9, Z11
+	VMULPS       Z10, Z8, Z10
+	VCVTPS2DQ    Z11, Z11
+	VCVTPS2DQ    Z10, Z10
+	VCVTDQ2PS    Z11, Z12
+	VCVTDQ2PS    Z10, Z13
+	VBROADCASTSS const3f318000<>+0(SB), Z14
+	VMULPS       Z14, Z12, Z15
+	VMULPS       Z14, Z13, Z14
+	VSUBPS       Z15, Z9, Z9
+	VSUBPS       Z14, Z8, Z8
+	VBROADCASTSS constb95e8083<>+0(SB), Z14
+	VMULPS       Z14, Z12, Z12
+	VMULPS       Z14, Z13, Z13
+	VSUBPS       Z12, Z9, Z9
+	VSUBPS       Z13, Z8, Z8
+	VBROADCASTSS const39500d01<>+0(SB), Z12
+	VMULPS       Z9, Z12, Z13
+	VMULPS       Z8, Z12, Z12
+	VBROADCASTSS const3ab60b61<>+0(SB), Z14
+	VADDPS       Z14, Z13, Z13
+	VADDPS       Z14, Z12, Z12
+	VMULPS       Z9, Z13, Z13
+	VMULPS       Z8, Z12, Z12
+	VBROADCASTSS const3c088889<>+0(SB), Z14
+	VADDPS       Z14, Z13, Z13
+	VADDPS       Z14, Z12, Z12
+	VMULPS       Z9, Z13, Z13
+	VMULPS       Z8, Z12, Z12
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z14
+	VADDPS       Z14, Z13, Z13
+	VADDPS       Z14, Z12, Z12
+	VMULPS       Z9, Z13, Z13
+	VMULPS       Z8, Z12, Z12
+	VBROADCASTSS const3e2aaaab<>+0(SB), Z14
+	VADDPS       Z14, Z13, Z13
+	VADDPS       Z14, Z12, Z12
+	VMULPS       Z9, Z13, Z13
+	VMULPS       Z8, Z12, Z12
+	VBROADCASTSS const3f000000<>+0(SB), Z14
+	VADDPS       Z14, Z13, Z13
+	VADDPS       Z14, Z12, Z12
+	VMULPS       Z9, Z13, Z13
+	VMULPS       Z8, Z12, Z12
+	VBROADCASTSS const3f800000<>+0(SB), Z14
+	VADDPS       Z14, Z13, Z13
+	VADDPS       Z14, Z12, Z12
+	VMULPS       Z9, Z13, Z9
+	VMULPS       Z8, Z12, Z8
+	VBROADCASTSS const3f800000<>+0(SB), Z12
+	VADDPS       Z12, Z9, Z9
+	VADDPS       Z12, Z8, Z8
+	VPSRAD       $0x01, Z11, Z12
+	VPSRAD       $0x01, Z10, Z13
+	VPSLLD       $0x17, Z12, Z14
+	VPSLLD       $0x17, Z13, Z15
+	VBROADCASTSS const3f800000<>+0(SB), Z16
+	VPADDD       Z16, Z14, Z14
+	VPADDD       Z16, Z15, Z15
+	VMULPS       Z14, Z9, Z9
+	VMULPS       Z15, Z8, Z8
+	VPSUBD       Z12, Z11, Z11
+	VPSUBD       Z13, Z10, Z10
+	VPSLLD       $0x17, Z11, Z11
+	VPSLLD       $0x17, Z10, Z10
+	VBROADCASTSS const3f800000<>+0(SB), Z12
+	VPADDD       Z12, Z11, Z11
+	VPADDD       Z12, Z10, Z10
+	VMULPS       Z11, Z9, Z9
+	VMULPS       Z10, Z8, Z8
+	VXORPS       Z10, Z10, Z10
+	VCMPPS       $0x11, Z10, Z6, K1
+	VCMPPS       $0x11, Z10, Z7, K2
+	VBROADCASTSS const3f800000<>+0(SB), Z6
+	VBLENDMPS    Z9, Z6, K1, Z1
+	VBLENDMPS    Z8, Z6, K2, Z2
+	VADDPS       Z9, Z6, Z7
+	VADDPS       Z8, Z6, Z6
+	VDIVPS       Z7, Z1, Z7
+	VDIVPS       Z6, Z2, Z6
+	VBROADCASTSS const3f800000<>+0(SB), Z8
+	VSUBPS       Z7, Z8, Z9
+	VSUBPS       Z6, Z8, Z8
+	VMULPS       Z9, Z7, Z9
+	VMULPS       Z8, Z6, Z8
+	VMULPS       Z0, Z0, Z10
+	VMULPS       Z5, Z5, Z11
+	VBROADCASTSS const3e5b33b6<>+0(SB), Z12
+	VMULPS       Z10, Z12, Z10
+	VMULPS       Z11, Z12, Z11
+	VBROADCASTSS const3fcc422a<>+0(SB), Z12
+	VADDPS       Z12, Z10, Z10
+	VADDPS       Z12, Z11, Z11
+	VMULPS       Z10, Z9, Z9
+	VMULPS       Z11, Z8, Z8
+	VMULPS       Z9, Z0, Z0
+	VMULPS       Z8, Z5, Z5
+	VADDPS       Z0, Z7, Z0
+	VADDPS       Z5, Z6, Z5
 	PREFETCHT0   4096(BX)
-	VMOVUPS      (BX), Z22
+	VMOVUPS      (BX), Z6
 	LEAQ         (BX)(SI*8), BX
 	PREFETCHT0   4096(BX)
-	VMOVUPS      (BX), Z23
+	VMOVUPS      (BX), Z7
 	LEAQ         (BX)(SI*8), BX
-	VMULPS       Z22, Z21, Z21
-	VMULPS       Z23, Z0, Z0
-	VMOVUPS      Z21, (AX)
+	VMULPS       Z6, Z0, Z0
+	VMULPS       Z7, Z5, Z5
+	VMOVUPS      Z0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	VMOVUPS      Z0, 64(AX)
+	VMOVUPS      Z5, 64(AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
 	ADDQ         $0x00000080, AX
 	SUBQ         $0x00000020, CX
@@ -33125,91 +33327,87 @@ severalDone:
 	JL   vectorsDone
 
 vectors:
-	VBROADCASTSS const44480000<>+0(SB), Z0
 	PREFETCHT0   4096(DI)
-	VMOVUPS      (DI), Z1
+	VMOVUPS      (DI), Z0
 	LEAQ         (DI)(R8*8), DI
-	VBROADCASTSS constc4480000<>+0(SB), Z2
-	VCMPPS       $0x11, Z2, Z1, K1
-	VBLENDMPS    Z2, Z1, K1, Z11
-	VCMPPS       $0x11, Z11, Z0, K1
-	VBLENDMPS    Z0, Z11, K1, Z12
-	VBROADCASTSS const3d922279<>+0(SB), Z0
-	VMULPS       Z12, Z12, Z1
-	VMULPS       Z1, Z0, Z0
-	VBROADCASTSS const3fcc422a<>+0(SB), Z1
-	VADDPS       Z1, Z0, Z0
-	VMULPS       Z0, Z12, Z0
-	VXORPS       Z1, Z1, Z1
-	VCMPPS       $0x11, Z1, Z0, K1
-	VBROADCASTSS const39500d01<>+0(SB), Z1
-	VBROADCASTSS const42b20000<>+0(SB), Z2
-	VBROADCASTSS const80000000<>+0(SB), Z3
-	VANDPS       Z3, Z0, Z3
-	VXORPS       Z3, Z0, Z0
-	VBROADCASTSS const80000000<>+0(SB), Z3
-	VXORPS       Z3, Z0, Z0
-	VBROADCASTSS constc2d00000<>+0(SB), Z3
-	VCMPPS       $0x11, Z3, Z0, K2
-	VBLENDMPS    Z3, Z0, K2, Z13
-	VCMPPS       $0x11, Z13, Z2, K2
-	VBLENDMPS    Z2, Z13, K2, Z14
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Z0
-	VMULPS       Z0, Z14, Z0
-	VCVTPS2DQ    Z0, Z0
-	VCVTDQ2PS    Z0, Z2
-	VBROADCASTSS const3f318000<>+0(SB), Z3
-	VMULPS       Z3, Z2, Z3
-	VSUBPS       Z3, Z14, Z3
-	VBROADCASTSS constb95e8083<>+0(SB), Z4
-	VMULPS       Z4, Z2, Z2
-	VSUBPS       Z2, Z3, Z2
-	VMULPS       Z2, Z1, Z1
-	VBROADCASTSS const3ab60b61<>+0(SB), Z3
-	VADDPS       Z3, Z1, Z1
-	VMULPS       Z2, Z1, Z1
-	VBROADCASTSS const3c088889<>+0(SB), Z3
-	VADDPS       Z3, Z1, Z1
-	VMULPS       Z2, Z1, Z1
-	VBROADCASTSS const3d2aaaab<>+0(SB), Z3
-	VADDPS       Z3, Z1, Z1
-	VMULPS       Z2, Z1, Z1
-	VBROADCASTSS const3e2aaaab<>+0(SB), Z3
-	VADDPS       Z3, Z1, Z1
-	VMULPS       Z2, Z1, Z1
-	VBROADCASTSS const3f000000<>+0(SB), Z3
-	VADDPS       Z3, Z1, Z1
-	VMULPS       Z2, Z1, Z1
-	VBROADCASTSS const3f800000<>+0(SB), Z3
-	VADDPS       Z3, Z1, Z1
-	VMULPS       Z2, Z1, Z1
-	VBROADCASTSS const3f800000<>+0(SB), Z2
+	VBROADCASTSS constc4480000<>+0(SB), Z1
+	VMAXPS       Z0, Z1, Z0
+	VBROADCASTSS const44480000<>+0(SB), Z1
+	VMINPS       Z0, Z1, Z0
+	VMULPS       Z0, Z0, Z1
+	VBROADCASTSS const3d922279<>+0(SB), Z2
+	VMULPS       Z1, Z2, Z1
+	VBROADCASTSS const3fcc422a<>+0(SB), Z2
 	VADDPS       Z2, Z1, Z1
-	VPSRAD       $0x01, Z0, Z2
-	VPSLLD       $0x17, Z2, Z3
-	VBROADCASTSS const3f800000<>+0(SB), Z4
-	VPADDD       Z4, Z3, Z3
-	VMULPS       Z3, Z1, Z1
-	VPSUBD       Z2, Z0, Z0
-	VPSLLD       $0x17, Z0, Z0
-	VBROADCASTSS const3f800000<>+0(SB), Z2
-	VPADDD       Z2, Z0, Z0
-	VMULPS       Z0, Z1, Z0
-	VBROADCASTSS const3f800000<>+0(SB), Z1
-	VBLENDMPS    Z0, Z1, K1, Z15
-	VADDPS       Z0, Z1, Z0
-	VDIVPS       Z0, Z15, Z0
-	VBROADCASTSS const3f800000<>+0(SB), Z1
-	VSUBPS       Z0, Z1, Z1
 	VMULPS       Z1, Z0, Z1
-	VBROADCASTSS const3e5b33b6<>+0(SB), Z2
-	VMULPS       Z12, Z12, Z3
-	VMULPS       Z3, Z2, Z2
-	VBROADCASTSS const3fcc422a<>+0(SB), Z3
-	VADDPS       Z3, Z2, Z2
-	VMULPS       Z2, Z1, Z1
-	VMULPS       Z1, Z12, Z1
-	VADDPS       Z1, Z0, Z0
+	VBROADCASTSS const80000000<>+0(SB), Z2
+	VANDPS       Z2, Z1, Z2
+	VXORPS       Z2, Z1, Z2
+	VBROADCASTSS const80000000<>+0(SB), Z5
+	VXORPS       Z5, Z2, Z2
+	VBROADCASTSS constc2d00000<>+0(SB), Z5
+	VMAXPS       Z2, Z5, Z2
+	VBROADCASTSS const42b20000<>+0(SB), Z5
+	VMINPS       Z2, Z5, Z2
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z5
+	VMULPS       Z5, Z2, Z5
+	VCVTPS2DQ    Z5, Z5
+	VCVTDQ2PS    Z5, Z6
+	VBROADCASTSS const3f318000<>+0(SB), Z7
+	VMULPS       Z7, Z6, Z7
+	VSUBPS       Z7, Z2, Z2
+	VBROADCASTSS constb95e8083<>+0(SB), Z7
+	VMULPS       Z7, Z6, Z6
+	VSUBPS       Z6, Z2, Z2
+	VBROADCASTSS const39500d01<>+0(SB), Z6
+	VMULPS       Z2, Z6, Z6
+	VBROADCASTSS const3ab60b61<>+0(SB), Z7
+	VADDPS       Z7, Z6, Z6
+	VMULPS       Z2, Z6, Z6
+	VBROADCASTSS const3c088889<>+0(SB), Z7
+	VADDPS       Z7, Z6, Z6
+	VMULPS       Z2, Z6, Z6
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z7
+	VADDPS       Z7, Z6, Z6
+	VMULPS       Z2, Z6, Z6
+	VBROADCASTSS const3e2aaaab<>+0(SB), Z7
+	VADDPS       Z7, Z6, Z6
+	VMULPS       Z2, Z6, Z6
+	VBROADCASTSS const3f000000<>+0(SB), Z7
+	VADDPS       Z7, Z6, Z6
+	VMULPS       Z2, Z6, Z6
+	VBROADCASTSS const3f800000<>+0(SB), Z7
+	VADDPS       Z7, Z6, Z6
+	VMULPS       Z2, Z6, Z2
+	VBROADCASTSS const3f800000<>+0(SB), Z6
+	VADDPS       Z6, Z2, Z2
+	VPSRAD       $0x01, Z5, Z6
+	VPSLLD       $0x17, Z6, Z7
+	VBROADCASTSS const3f800000<>+0(SB), Z8
+	VPADDD       Z8, Z7, Z7
+	VMULPS       Z7, Z2, Z2
+	VPSUBD       Z6, Z5, Z5
+	VPSLLD       $0x17, Z5, Z5
+	VBROADCASTSS const3f800000<>+0(SB), Z6
+	VPADDD       Z6, Z5, Z5
+	VMULPS       Z5, Z2, Z2
+	VXORPS       Z5, Z5, Z5
+	VCMPPS       $0x11, Z5, Z1, K1
+	VBROADCASTSS const3f800000<>+0(SB), Z1
+	VBLENDMPS    Z2, Z1, K1, Z3
+	VADDPS       Z2, Z1, Z1
+	VDIVPS       Z1, Z3, Z1
+	VBROADCASTSS const3f800000<>+0(SB), Z2
+	VSUBPS       Z1, Z2, Z2
+	VMULPS       Z2, Z1, Z2
+	VMULPS       Z0, Z0, Z5
+	VBROADCASTSS const3e5b33b6<>+0(SB), Z6
+	VMULPS       Z5, Z6, Z5
+	VBROADCASTSS const3fcc422a<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z5, Z2, Z2
+	VMULPS       Z2, Z0, Z0
+	VADDPS       Z0, Z1, Z0
 	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Z1
 	LEAQ         (BX)(SI*8), BX
@@ -33227,90 +33425,86 @@ vectorsDone:
 	MOVQ         $-1, DX
 	BZHIQ        CX, DX, DX
 	KMOVW        DX, K1
-	VBROADCASTSS const44480000<>+0(SB), Z0
-	VXORPS       Z1, Z1, Z1
-	VMOVUPS      (DI), K1, Z1
-	VBROADCASTSS constc4480000<>+0(SB), Z2
-	VCMPPS       $0x11, Z2, Z1, K2
-	VBLENDMPS    Z2, Z1, K2, Z16
-	VCMPPS       $0x11, Z16, Z0, K2
-	VBLENDMPS    Z0, Z16, K2, Z17
-	VBROADCASTSS const3d922279<>+0(SB), Z0
-	VMULPS       Z17, Z17, Z1
-	VMULPS       Z1, Z0, Z0
-	VBROADCASTSS const3fcc422a<>+0(SB), Z1
-	VADDPS       Z1, Z0, Z0
-	VMULPS       Z0, Z17, Z0
-	VXORPS       Z1, Z1, Z1
-	VCMPPS       $0x11, Z1, Z0, K2
-	VBROADCASTSS const39500d01<>+0(SB), Z1
-	VBROADCASTSS const42b20000<>+0(SB), Z2
-	VBROADCASTSS const80000000<>+0(SB), Z3
-	VANDPS       Z3, Z0, Z3
-	VXORPS       Z3, Z0, Z0
-	VBROADCASTSS const80000000<>+0(SB), Z3
-	VXORPS       Z3, Z0, Z0
-	VBROADCASTSS constc2d00000<>+0(SB), Z3
-	VCMPPS       $0x11, Z3, Z0, K3
-	VBLENDMPS    Z3, Z0, K3, Z18
-	VCMPPS       $0x11, Z18, Z2, K3
-	VBLENDMPS    Z2, Z18, K3, Z19
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Z0
-	VMULPS       Z0, Z19, Z0
-	VCVTPS2DQ    Z0, Z0
-	VCVTDQ2PS    Z0, Z2
-	VBROADCASTSS const3f318000<>+0(SB), Z3
-	VMULPS       Z3, Z2, Z3
-	VSUBPS       Z3, Z19, Z3
-	VBROADCASTSS constb95e8083<>+0(SB), Z4
-	VMULPS       Z4, Z2, Z2
-	VSUBPS       Z2, Z3, Z2
-	VMULPS       Z2, Z1, Z1
-	VBROADCASTSS const3ab60b61<>+0(SB), Z3
-	VADDPS       Z3, Z1, Z1
-	VMULPS       Z2, Z1, Z1
-	VBROADCASTSS const3c088889<>+0(SB), Z3
-	VADDPS       Z3, Z1, Z1
-	VMULPS       Z2, Z1, Z1
-	VBROADCASTSS const3d2aaaab<>+0(SB), Z3
-	VADDPS       Z3, Z1, Z1
-	VMULPS       Z2, Z1, Z1
-	VBROADCASTSS const3e2aaaab<>+0(SB), Z3
-	VADDPS       Z3, Z1, Z1
-	VMULPS       Z2, Z1, Z1
-	VBROADCASTSS const3f000000<>+0(SB), Z3
-	VADDPS       Z3, Z1, Z1
-	VMULPS       Z2, Z1, Z1
-	VBROADCASTSS const3f800000<>+0(SB), Z3
-	VADDPS       Z3, Z1, Z1
-	VMULPS       Z2, Z1, Z1
-	VBROADCASTSS const3f800000<>+0(SB), Z2
+	VXORPS       Z0, Z0, Z0
+	VMOVUPS      (DI), K1, Z0
+	VBROADCASTSS constc4480000<>+0(SB), Z1
+	VMAXPS       Z0, Z1, Z0
+	VBROADCASTSS const44480000<>+0(SB), Z1
+	VMINPS       Z0, Z1, Z0
+	VMULPS       Z0, Z0, Z1
+	VBROADCASTSS const3d922279<>+0(SB), Z2
+	VMULPS       Z1, Z2, Z1
+	VBROADCASTSS const3fcc422a<>+0(SB), Z2
 	VADDPS       Z2, Z1, Z1
-	VPSRAD       $0x01, Z0, Z2
-	VPSLLD       $0x17, Z2, Z3
-	VBROADCASTSS const3f800000<>+0(SB), Z4
-	VPADDD       Z4, Z3, Z3
-	VMULPS       Z3, Z1, Z1
-	VPSUBD       Z2, Z0, Z0
-	VPSLLD       $0x17, Z0, Z0
-	VBROADCASTSS const3f800000<>+0(SB), Z2
-	VPADDD       Z2, Z0, Z0
-	VMULPS       Z0, Z1, Z0
-	VBROADCASTSS const3f800000<>+0(SB), Z1
-	VBLENDMPS    Z0, Z1, K2, Z20
-	VADDPS       Z0, Z1, Z0
-	VDIVPS       Z0, Z20, Z0
-	VBROADCASTSS const3f800000<>+0(SB), Z1
-	VSUBPS       Z0, Z1, Z1
 	VMULPS       Z1, Z0, Z1
-	VBROADCASTSS const3e5b33b6<>+0(SB), Z2
-	VMULPS       Z17, Z17, Z3
+	VBROADCASTSS const80000000<>+0(SB), Z2
+	VANDPS       Z2, Z1, Z2
+	VXORPS       Z2, Z1, Z2
+	VBROADCASTSS const80000000<>+0(SB), Z3
+	VXORPS       Z3, Z2, Z2
+	VBROADCASTSS constc2d00000<>+0(SB), Z3
+	VMAXPS       Z2, Z3, Z2
+	VBROADCASTSS const42b20000<>+0(SB), Z3
+	VMINPS       Z2, Z3, Z2
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z3
+	VMULPS       Z3, Z2, Z3
+	VCVTPS2DQ    Z3, Z3
+	VCVTDQ2PS    Z3, Z5
+	VBROADCASTSS const3f318000<>+0(SB), Z6
+	VMULPS       Z6, Z5, Z6
+	VSUBPS       Z6, Z2, Z2
+	VBROADCASTSS constb95e8083<>+0(SB), Z6
+	VMULPS       Z6, Z5, Z5
+	VSUBPS       Z5, Z2, Z2
+	VBROADCASTSS const39500d01<>+0(SB), Z5
+	VMULPS       Z2, Z5, Z5
+	VBROADCASTSS const3ab60b61<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z2, Z5, Z5
+	VBROADCASTSS const3c088889<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z2, Z5, Z5
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z2, Z5, Z5
+	VBROADCASTSS const3e2aaaab<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z2, Z5, Z5
+	VBROADCASTSS const3f000000<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z2, Z5, Z5
+	VBROADCASTSS const3f800000<>+0(SB), Z6
+	VADDPS       Z6, Z5, Z5
+	VMULPS       Z2, Z5, Z2
+	VBROADCASTSS const3f800000<>+0(SB), Z5
+	VADDPS       Z5, Z2, Z2
+	VPSRAD       $0x01, Z3, Z5
+	VPSLLD       $0x17, Z5, Z6
+	VBROADCASTSS const3f800000<>+0(SB), Z7
+	VPADDD       Z7, Z6, Z6
+	VMULPS       Z6, Z2, Z2
+	VPSUBD       Z5, Z3, Z3
+	VPSLLD       $0x17, Z3, Z3
+	VBROADCASTSS const3f800000<>+0(SB), Z5
+	VPADDD       Z5, Z3, Z3
 	VMULPS       Z3, Z2, Z2
-	VBROADCASTSS const3fcc422a<>+0(SB), Z3
-	VADDPS       Z3, Z2, Z2
-	VMULPS       Z2, Z1, Z1
-	VMULPS       Z1, Z17, Z1
-	VADDPS       Z1, Z0, Z0
+	VXORPS       Z3, Z3, Z3
+	VCMPPS       $0x11, Z3, Z1, K2
+	VBROADCASTSS const3f800000<>+0(SB), Z1
+	VBLENDMPS    Z2, Z1, K2, Z4
+	VADDPS       Z2, Z1, Z1
+	VDIVPS       Z1, Z4, Z1
+	VBROADCASTSS const3f800000<>+0(SB), Z2
+	VSUBPS       Z1, Z2, Z2
+	VMULPS       Z2, Z1, Z2
+	VMULPS       Z0, Z0, Z3
+	VBROADCASTSS const3e5b33b6<>+0(SB), Z4
+	VMULPS       Z3, Z4, Z3
+	VBROADCASTSS const3fcc422a<>+0(SB), Z4
+	VADDPS       Z4, Z3, Z3
+	VMULPS       Z3, Z2, Z2
+	VMULPS       Z2, Z0, Z0
+	VADDPS       Z0, Z1, Z0
 	VXORPS       Z1, Z1, Z1
 	VMOVUPS      (BX), K1, Z1
 	VMULPS       Z1, Z0, Z0
@@ -33338,6 +33532,128 @@ TEXT ·geluFloat32AVX512(SB), NOSPLIT, $64-48
 	XORQ         SI, SI
 
 aReady:
+	CMPQ CX, $0x00000020
+	JL   severalDone
+
+several:
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z0
+	LEAQ         (BX)(SI*8), BX
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z5
+	LEAQ         (BX)(SI*8), BX
+	VBROADCASTSS constc4480000<>+0(SB), Z6
+	VMAXPS       Z0, Z6, Z0
+	VMAXPS       Z5, Z6, Z5
+	VBROADCASTSS const80000000<>+0(SB), Z6
+	VANDPS       Z6, Z0, Z7
+	VANDPS       Z6, Z5, Z6
+	VXORPS       Z7, Z0, Z7
+	VXORPS       Z6, Z5, Z6
+	VBROADCASTSS const41400000<>+0(SB), Z8
+	VMINPS       Z7, Z8, Z7
+	VMINPS       Z6, Z8, Z6
+	VBROADCASTSS constb53e6ca2<>+0(SB), Z8
+	VMULPS       Z7, Z8, Z9
+	VMULPS       Z6, Z8, Z8
+	VBROADCASTSS const377a1cbb<>+0(SB), Z10
+	VADDPS       Z10, Z9, Z9
+	VADDPS       Z10, Z8, Z8
+	VMULPS       Z7, Z9, Z9
+	VMULPS       Z6, Z8, Z8
+	VBROADCASTSS constb89e9f87<>+0(SB), Z10
+	VADDPS       Z10, Z9, Z9
+	VADDPS       Z10, Z8, Z8
+	VMULPS       Z7, Z9, Z9
+	VMULPS       Z6, Z8, Z8
+	VBROADCASTSS constb9cae504<>+0(SB), Z10
+	VADDPS       Z10, Z9, Z9
+	VADDPS       Z10, Z8, Z8
+	VMULPS       Z7, Z9, Z9
+	VMULPS       Z6, Z8, Z8
+	VBROADCASTSS const3bf14295<>+0(SB), Z10
+	VADDPS       Z10, Z9, Z9
+	VADDPS       Z10, Z8, Z8
+	VMULPS       Z7, Z9, Z9
+	VMULPS       Z6, Z8, Z8
+	VBROADCASTSS constbd57c6a5<>+0(SB), Z10
+	VADDPS       Z10, Z9, Z9
+	VADDPS       Z10, Z8, Z8
+	VMULPS       Z7, Z9, Z9
+	VMULPS       Z6, Z8, Z8
+	VBROADCASTSS constbeeb16ae<>+0(SB), Z10
+	VADDPS       Z10, Z9, Z9
+	VADDPS       Z10, Z8, Z8
+	VMULPS       Z7, Z9, Z9
+	VMULPS       Z6, Z8, Z8
+	VBROADCASTSS constbf935790<>+0(SB), Z10
+	VADDPS       Z10, Z9, Z9
+	VADDPS       Z10, Z8, Z8
+	VMULPS       Z7, Z9, Z7
+	VMULPS       Z6, Z8, Z6
+	VBROADCASTSS constbf800000<>+0(SB), Z8
+	VADDPS       Z8, Z7, Z7
+	VADDPS       Z8, Z6, Z6
+	VBROADCASTSS constc2c80000<>+0(SB), Z8
+	VMAXPS       Z7, Z8, Z7
+	VMAXPS       Z6, Z8, Z6
+	VBROADCASTSS const4b400064<>+0(SB), Z8
+	VADDPS       Z8, Z7, Z9
+	VADDPS       Z8, Z6, Z10
+	VSUBPS       Z9, Z8, Z11
+	VSUBPS       Z10, Z8, Z8
+	VADDPS       Z11, Z7, Z7
+	VADDPS       Z8, Z6, Z6
+	VBROADCASTSS const482ddd0a<>+0(SB), Z8
+	VMULPS       Z7, Z8, Z11
+	VMULPS       Z6, Z8, Z8
+	VBROADCASTSS const499e7544<>+0(SB), Z12
+	VADDPS       Z12, Z11, Z11
+	VADDPS       Z12, Z8, Z8
+	VMULPS       Z7, Z11, Z11
+	VMULPS       Z6, Z8, Z8
+	VBROADCASTSS const4ae35ba9<>+0(SB), Z12
+	VADDPS       Z12, Z11, Z11
+	VADDPS       Z12, Z8, Z8
+	VMULPS       Z7, Z11, Z11
+	VMULPS       Z6, Z8, Z8
+	VBROADCASTSS const4bf5fcde<>+0(SB), Z12
+	VADDPS       Z12, Z11, Z11
+	VADDPS       Z12, Z8, Z8
+	VMULPS       Z7, Z11, Z11
+	VMULPS       Z6, Z8, Z8
+	VBROADCASTSS const4cb17215<>+0(SB), Z12
+	VADDPS       Z12, Z11, Z11
+	VADDPS       Z12, Z8, Z8
+	VMULPS       Z7, Z11, Z7
+	VMULPS       Z6, Z8, Z6
+	VBROADCASTSS const4d000000<>+0(SB), Z8
+	VADDPS       Z8, Z7, Z7
+	VADDPS       Z8, Z6, Z6
+	VPSLLD       $0x17, Z9, Z8
+	VPSLLD       $0x17, Z10, Z9
+	VMULPS       Z8, Z7, Z7
+	VMULPS       Z9, Z6, Z6
+	VBROADCASTSS const3f800000<>+0(SB), Z8
+	VSUBPS       Z7, Z8, Z9
+	VSUBPS       Z6, Z8, Z8
+	VXORPS       Z10, Z10, Z10
+	VCMPPS       $0x11, Z10, Z0, K1
+	VCMPPS       $0x11, Z10, Z5, K2
+	VBLENDMPS    Z7, Z9, K1, Z1
+	VBLENDMPS    Z6, Z8, K2, Z2
+	VMULPS       Z1, Z0, Z0
+	VMULPS       Z2, Z5, Z5
+	VMOVUPS      Z0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS      Z5, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	ADDQ         $0x00000080, AX
+	SUBQ         $0x00000020, CX
+	CMPQ         CX, $0x00000020
+	JGE          several
+
+severalDone:
 	CMPQ CX, $0x00000010
 	JL   vectorsDone
 
@@ -33345,127 +33661,68 @@ vectors:
 	PREFETCHT0   4096(BX)
 	VMOVUPS      (BX), Z0
 	LEAQ         (BX)(SI*8), BX
-	VBROADCASTSS constc4480000<>+0(SB), Z13
-	VCMPPS       $0x11, Z13, Z0, K1
-	VBLENDMPS    Z13, Z0, K1, Z1
-	VBROADCASTSS const3f000000<>+0(SB), Z0
-	VBROADCASTSS const44480000<>+0(SB), Z13
-	VCMPPS       $0x11, Z1, Z13, K1
-	VBLENDMPS    Z13, Z1, K1, Z2
-	VBROADCASTSS const3f3504f3<>+0(SB), Z13
-	VMULPS       Z13, Z2, Z13
-	VBROADCASTSS const80000000<>+0(SB), Z14
-	VANDPS       Z14, Z13, Z14
-	VXORPS       Z14, Z13, Z14
-	VBROADCASTSS const3f800000<>+0(SB), Z15
-	VCMPPS       $0x11, Z15, Z14, K1
-	VBROADCASTSS const38a4b4a0<>+0(SB), Z15
-	VMULPS       Z14, Z14, Z16
-	VMULPS       Z16, Z15, Z15
-	VBROADCASTSS constba51fb55<>+0(SB), Z17
-	VADDPS       Z17, Z15, Z15
-	VMULPS       Z16, Z15, Z15
-	VBROADCASTSS const3baa02d3<>+0(SB), Z17
-	VADDPS       Z17, Z15, Z15
-	VMULPS       Z16, Z15, Z15
-	VBROADCASTSS constbcdbfc86<>+0(SB), Z17
-	VADDPS       Z17, Z15, Z15
-	VMULPS       Z16, Z15, Z15
-	VBROADCASTSS const3de7167c<>+0(SB), Z17
-	VADDPS       Z17, Z15, Z15
-	VMULPS       Z16, Z15, Z15
-	VBROADCASTSS constbec0939f<>+0(SB), Z17
-	VADDPS       Z17, Z15, Z15
-	VMULPS       Z16, Z15, Z15
-	VBROADCASTSS const3e0375d4<>+0(SB), Z16
-	VADDPS       Z16, Z15, Z15
-	VMULPS       Z15, Z14, Z15
-	VADDPS       Z15, Z14, Z15
-	VBROADCASTSS const3f800000<>+0(SB), Z16
-	VBROADCASTSS const39500d01<>+0(SB), Z17
-	VBROADCASTSS const42b20000<>+0(SB), Z18
-	VBROADCASTSS constb7b5ebf7<>+0(SB), Z19
-	VBROADCASTSS const40800000<>+0(SB), Z20
-	VCMPPS       $0x11, Z14, Z20, K2
-	VBLENDMPS    Z20, Z14, K2, Z3
-	VBROADCASTSS const3f800000<>+0(SB), Z14
-	VSUBPS       Z14, Z3, Z14
-	VMULPS       Z14, Z19, Z19
-	VBROADCASTSS const3997cbc8<>+0(SB), Z20
-	VADDPS       Z20, Z19, Z19
-	VMULPS       Z14, Z19, Z19
-	VBROADCASTSS constbb03db32<>+0(SB), Z20
-	VADDPS       Z20, Z19, Z19
-	VMULPS       Z14, Z19, Z19
-	VBROADCASTSS const3c2499e0<>+0(SB), Z20
-	VADDPS       Z20, Z19, Z19
-	VMULPS       Z14, Z19, Z19
-	VBROADCASTSS constbd2a3e78<>+0(SB), Z20
-	VADDPS       Z20, Z19, Z19
-	VMULPS       Z14, Z19, Z19
-	VBROADCASTSS constbf57d5de<>+0(SB), Z20
-	VADDPS       Z20, Z19, Z19
-	VMULPS       Z14, Z19, Z19
-	VBROADCASTSS constc028e4d8<>+0(SB), Z20
-	VADDPS       Z20, Z19, Z19
-	VMULPS       Z14, Z19, Z14
-	VBROADCASTSS constbfecbfe0<>+0(SB), Z19
-	VADDPS       Z19, Z14, Z14
-	VBROADCASTSS constc2d00000<>+0(SB), Z19
-	VCMPPS       $0x11, Z19, Z14, K2
-	VBLENDMPS    Z19, Z14, K2, Z4
-	VCMPPS       $0x11, Z4, Z18, K2
-	VBLENDMPS    Z18, Z4, K2, Z5
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Z14
-	VMULPS       Z14, Z5, Z14
-	VCVTPS2DQ    Z14, Z14
-	VCVTDQ2PS    Z14, Z18
-	VBROADCASTSS const3f318000<>+0(SB), Z19
-	VMULPS       Z19, Z18, Z19
-	VSUBPS       Z19, Z5, Z19
-	VBROADCASTSS constb95e8083<>+0(SB), Z20
-	VMULPS       Z20, Z18, Z18
-	VSUBPS       Z18, Z19, Z18
-	VMULPS       Z18, Z17, Z17
-	VBROADCASTSS const3ab60b61<>+0(SB), Z19
-	VADDPS       Z19, Z17, Z17
-	VMULPS       Z18, Z17, Z17
-	VBROADCASTSS const3c088889<>+0(SB), Z19
-	VADDPS       Z19, Z17, Z17
-	VMULPS       Z18, Z17, Z17
-	VBROADCASTSS const3d2aaaab<>+0(SB), Z19
-	VADDPS       Z19, Z17, Z17
-	VMULPS       Z18, Z17, Z17
-	VBROADCASTSS const3e2aaaab<>+0(SB), Z19
-	VADDPS       Z19, Z17, Z17
-	VMULPS       Z18, Z17, Z17
-	VBROADCASTSS const3f000000<>+0(SB), Z19
-	VADDPS       Z19, Z17, Z17
-	VMULPS       Z18, Z17, Z17
-	VBROADCASTSS const3f800000<>+0(SB), Z19
-	VADDPS       Z19, Z17, Z17
-	VMULPS       Z18, Z17, Z17
-	VBROADCASTSS const3f800000<>+0(SB), Z18
-	VADDPS       Z18, Z17, Z17
-	VPSRAD       $0x01, Z14, Z18
-	VPSLLD       $0x17, Z18, Z19
-	VBROADCASTSS const3f800000<>+0(SB), Z20
-	VPADDD       Z20, Z19, Z19
-	VMULPS       Z19, Z17, Z17
-	VPSUBD       Z18, Z14, Z14
-	VPSLLD       $0x17, Z14, Z14
-	VBROADCASTSS const3f800000<>+0(SB), Z18
-	VPADDD       Z18, Z14, Z14
-	VMULPS       Z14, Z17, Z14
-	VSUBPS       Z14, Z16, Z14
-	VBLENDMPS    Z15, Z14, K1, Z6
-	VBROADCASTSS const80000000<>+0(SB), Z14
-	VANDPS       Z14, Z13, Z13
-	VORPS        Z13, Z6, Z13
-	VMULPS       Z13, Z0, Z0
-	VBROADCASTSS const3f000000<>+0(SB), Z13
-	VADDPS       Z13, Z0, Z0
-	VMULPS       Z0, Z1, Z0
+	VBROADCASTSS constc4480000<>+0(SB), Z1
+	VMAXPS       Z0, Z1, Z0
+	VBROADCASTSS const80000000<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z1
+	VXORPS       Z1, Z0, Z1
+	VBROADCASTSS const41400000<>+0(SB), Z2
+	VMINPS       Z1, Z2, Z1
+	VBROADCASTSS constb53e6ca2<>+0(SB), Z2
+	VMULPS       Z1, Z2, Z2
+	VBROADCASTSS const377a1cbb<>+0(SB), Z5
+	VADDPS       Z5, Z2, Z2
+	VMULPS       Z1, Z2, Z2
+	VBROADCASTSS constb89e9f87<>+0(SB), Z5
+	VADDPS       Z5, Z2, Z2
+	VMULPS       Z1, Z2, Z2
+	VBROADCASTSS constb9cae504<>+0(SB), Z5
+	VADDPS       Z5, Z2, Z2
+	VMULPS       Z1, Z2, Z2
+	VBROADCASTSS const3bf14295<>+0(SB), Z5
+	VADDPS       Z5, Z2, Z2
+	VMULPS       Z1, Z2, Z2
+	VBROADCASTSS constbd57c6a5<>+0(SB), Z5
+	VADDPS       Z5, Z2, Z2
+	VMULPS       Z1, Z2, Z2
+	VBROADCASTSS constbeeb16ae<>+0(SB), Z5
+	VADDPS       Z5, Z2, Z2
+	VMULPS       Z1, Z2, Z2
+	VBROADCASTSS constbf935790<>+0(SB), Z5
+	VADDPS       Z5, Z2, Z2
+	VMULPS       Z1, Z2, Z1
+	VBROADCASTSS constbf800000<>+0(SB), Z2
+	VADDPS       Z2, Z1, Z1
+	VBROADCASTSS constc2c80000<>+0(SB), Z2
+	VMAXPS       Z1, Z2, Z1
+	VBROADCASTSS const4b400064<>+0(SB), Z2
+	VADDPS       Z2, Z1, Z5
+	VSUBPS       Z5, Z2, Z2
+	VADDPS       Z2, Z1, Z1
+	VBROADCASTSS const482ddd0a<>+0(SB), Z2
+	VMULPS       Z1, Z2, Z2
+	VBROADCASTSS const499e7544<>+0(SB), Z6
+	VADDPS       Z6, Z2, Z2
+	VMULPS       Z1, Z2, Z2
+	VBROADCASTSS const4ae35ba9<>+0(SB), Z6
+	VADDPS       Z6, Z2, Z2
+	VMULPS       Z1, Z2, Z2
+	VBROADCASTSS const4bf5fcde<>+0(SB), Z6
+	VADDPS       Z6, Z2, Z2
+	VMULPS       Z1, Z2, Z2
+	VBROADCASTSS const4cb17215<>+0(SB), Z6
+	VADDPS       Z6, Z2, Z2
+	VMULPS       Z1, Z2, Z1
+	VBROADCASTSS const4d000000<>+0(SB), Z2
+	VADDPS       Z2, Z1, Z1
+	VPSLLD       $0x17, Z5, Z2
+	VMULPS       Z2, Z1, Z1
+	VBROADCASTSS const3f800000<>+0(SB), Z2
+	VSUBPS       Z1, Z2, Z2
+	VXORPS       Z5, Z5, Z5
+	VCMPPS       $0x11, Z5, Z0, K1
+	VBLENDMPS    Z1, Z2, K1, Z3
+	VMULPS       Z3, Z0, Z0
 	VMOVUPS      Z0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ         $0x00000040, AX
@@ -33482,126 +33739,67 @@ vectorsDone:
 	VXORPS       Z0, Z0, Z0
 	VMOVUPS      (BX), K1, Z0
 	VBROADCASTSS constc4480000<>+0(SB), Z1
-	VCMPPS       $0x11, Z1, Z0, K2
-	VBLENDMPS    Z1, Z0, K2, Z7
-	VBROADCASTSS const3f000000<>+0(SB), Z0
-	VBROADCASTSS const44480000<>+0(SB), Z1
-	VCMPPS       $0x11, Z7, Z1, K2
-	VBLENDMPS    Z1, Z7, K2, Z8
-	VBROADCASTSS const3f3504f3<>+0(SB), Z1
-	VMULPS       Z1, Z8, Z1
-	VBROADCASTSS const80000000<>+0(SB), Z2
-	VANDPS       Z2, Z1, Z2
-	VXORPS       Z2, Z1, Z2
-	VBROADCASTSS const3f800000<>+0(SB), Z3
-	VCMPPS       $0x11, Z3, Z2, K2
-	VBROADCASTSS const38a4b4a0<>+0(SB), Z3
-	VMULPS       Z2, Z2, Z4
-	VMULPS       Z4, Z3, Z3
-	VBROADCASTSS constba51fb55<>+0(SB), Z5
-	VADDPS       Z5, Z3, Z3
-	VMULPS       Z4, Z3, Z3
-	VBROADCASTSS const3baa02d3<>+0(SB), Z5
-	VADDPS       Z5, Z3, Z3
-	VMULPS       Z4, Z3, Z3
-	VBROADCASTSS constbcdbfc86<>+0(SB), Z5
-	VADDPS       Z5, Z3, Z3
-	VMULPS       Z4, Z3, Z3
-	VBROADCASTSS const3de7167c<>+0(SB), Z5
-	VADDPS       Z5, Z3, Z3
-	VMULPS       Z4, Z3, Z3
-	VBROADCASTSS constbec0939f<>+0(SB), Z5
-	VADDPS       Z5, Z3, Z3
-	VMULPS       Z4, Z3, Z3
-	VBROADCASTSS const3e0375d4<>+0(SB), Z4
-	VADDPS       Z4, Z3, Z3
-	VMULPS       Z3, Z2, Z3
-	VADDPS       Z3, Z2, Z3
-	VBROADCASTSS const3f800000<>+0(SB), Z4
-	VBROADCASTSS const39500d01<>+0(SB), Z5
-	VBROADCASTSS const42b20000<>+0(SB), Z6
-	VBROADCASTSS constb7b5ebf7<>+0(SB), Z8
-	VBROADCASTSS const40800000<>+0(SB), Z13
-	VCMPPS       $0x11, Z2, Z13, K3
-	VBLENDMPS    Z13, Z2, K3, Z9
+	VMAXPS       Z0, Z1, Z0
+	VBROADCASTSS const80000000<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z1
+	VXORPS       Z1, Z0, Z1
+	VBROADCASTSS const41400000<>+0(SB), Z2
+	VMINPS       Z1, Z2, Z1
+	VBROADCASTSS constb53e6ca2<>+0(SB), Z2
+	VMULPS       Z1, Z2, Z2
+	VBROADCASTSS const377a1cbb<>+0(SB), Z3
+	VADDPS       Z3, Z2, Z2
+	VMULPS       Z1, Z2, Z2
+	VBROADCASTSS constb89e9f87<>+0(SB), Z3
+	VADDPS       Z3, Z2, Z2
+	VMULPS       Z1, Z2, Z2
+	VBROADCASTSS constb9cae504<>+0(SB), Z3
+	VADDPS       Z3, Z2, Z2
+	VMULPS       Z1, Z2, Z2
+	VBROADCASTSS const3bf14295<>+0(SB), Z3
+	VADDPS       Z3, Z2, Z2
+	VMULPS       Z1, Z2, Z2
+	VBROADCASTSS constbd57c6a5<>+0(SB), Z3
+	VADDPS       Z3, Z2, Z2
+	VMULPS       Z1, Z2, Z2
+	VBROADCASTSS constbeeb16ae<>+0(SB), Z3
+	VADDPS       Z3, Z2, Z2
+	VMULPS       Z1, Z2, Z2
+	VBROADCASTSS constbf935790<>+0(SB), Z3
+	VADDPS       Z3, Z2, Z2
+	VMULPS       Z1, Z2, Z1
+	VBROADCASTSS constbf800000<>+0(SB), Z2
+	VADDPS       Z2, Z1, Z1
+	VBROADCASTSS constc2c80000<>+0(SB), Z2
+	VMAXPS       Z1, Z2, Z1
+	VBROADCASTSS const4b400064<>+0(SB), Z2
+	VADDPS       Z2, Z1, Z3
+	VSUBPS       Z3, Z2, Z2
+	VADDPS       Z2, Z1, Z1
+	VBROADCASTSS const482ddd0a<>+0(SB), Z2
+	VMULPS       Z1, Z2, Z2
+	VBROADCASTSS const499e7544<>+0(SB), Z5
+	VADDPS       Z5, Z2, Z2
+	VMULPS       Z1, Z2, Z2
+	VBROADCASTSS const4ae35ba9<>+0(SB), Z5
+	VADDPS       Z5, Z2, Z2
+	VMULPS       Z1, Z2, Z2
+	VBROADCASTSS const4bf5fcde<>+0(SB), Z5
+	VADDPS       Z5, Z2, Z2
+	VMULPS       Z1, Z2, Z2
+	VBROADCASTSS const4cb17215<>+0(SB), Z5
+	VADDPS       Z5, Z2, Z2
+	VMULPS       Z1, Z2, Z1
+	VBROADCASTSS const4d000000<>+0(SB), Z2
+	VADDPS       Z2, Z1, Z1
+	VPSLLD       $0x17, Z3, Z2
+	VMULPS       Z2, Z1, Z1
 	VBROADCASTSS const3f800000<>+0(SB), Z2
-	VSUBPS       Z2, Z9, Z2
-	VMULPS       Z2, Z8, Z8
-	VBROADCASTSS const3997cbc8<>+0(SB), Z9
-	VADDPS       Z9, Z8, Z8
-	VMULPS       Z2, Z8, Z8
-	VBROADCASTSS constbb03db32<>+0(SB), Z9
-	VADDPS       Z9, Z8, Z8
-	VMULPS       Z2, Z8, Z8
-	VBROADCASTSS const3c2499e0<>+0(SB), Z9
-	VADDPS       Z9, Z8, Z8
-	VMULPS       Z2, Z8, Z8
-	VBROADCASTSS constbd2a3e78<>+0(SB), Z9
-	VADDPS       Z9, Z8, Z8
-	VMULPS       Z2, Z8, Z8
-	VBROADCASTSS constbf57d5de<>+0(SB), Z9
-	VADDPS       Z9, Z8, Z8
-	VMULPS       Z2, Z8, Z8
-	VBROADCASTSS constc028e4d8<>+0(SB), Z9
-	VADDPS       Z9, Z8, Z8
-	VMULPS       Z2, Z8, Z2
-	VBROADCASTSS constbfecbfe0<>+0(SB), Z8
-	VADDPS       Z8, Z2, Z2
-	VBROADCASTSS constc2d00000<>+0(SB), Z8
-	VCMPPS       $0x11, Z8, Z2, K3
-	VBLENDMPS    Z8, Z2, K3, Z10
-	VCMPPS       $0x11, Z10, Z6, K3
-	VBLENDMPS    Z6, Z10, K3, Z11
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Z2
-	VMULPS       Z2, Z11, Z2
-	VCVTPS2DQ    Z2, Z2
-	VCVTDQ2PS    Z2, Z6
-	VBROADCASTSS const3f318000<>+0(SB), Z8
-	VMULPS       Z8, Z6, Z8
-	VSUBPS       Z8, Z11, Z8
-	VBROADCASTSS constb95e8083<>+0(SB), Z9
-	VMULPS       Z9, Z6, Z6
-	VSUBPS       Z6, Z8, Z6
-	VMULPS       Z6, Z5, Z5
-	VBROADCASTSS const3ab60b61<>+0(SB), Z8
-	VADDPS       Z8, Z5, Z5
-	VMULPS       Z6, Z5, Z5
-	VBROADCASTSS const3c088889<>+0(SB), Z8
-	VADDPS       Z8, Z5, Z5
-	VMULPS       Z6, Z5, Z5
-	VBROADCASTSS const3d2aaaab<>+0(SB), Z8
-	VADDPS       Z8, Z5, Z5
-	VMULPS       Z6, Z5, Z5
-	VBROADCASTSS const3e2aaaab<>+0(SB), Z8
-	VADDPS       Z8, Z5, Z5
-	VMULPS       Z6, Z5, Z5
-	VBROADCASTSS const3f000000<>+0(SB), Z8
-	VADDPS       Z8, Z5, Z5
-	VMULPS       Z6, Z5, Z5
-	VBROADCASTSS const3f800000<>+0(SB), Z8
-	VADDPS       Z8, Z5, Z5
-	VMULPS       Z6, Z5, Z5
-	VBROADCASTSS const3f800000<>+0(SB), Z6
-	VADDPS       Z6, Z5, Z5
-	VPSRAD       $0x01, Z2, Z6
-	VPSLLD       $0x17, Z6, Z8
-	VBROADCASTSS const3f800000<>+0(SB), Z9
-	VPADDD       Z9, Z8, Z8
-	VMULPS       Z8, Z5, Z5
-	VPSUBD       Z6, Z2, Z2
-	VPSLLD       $0x17, Z2, Z2
-	VBROADCASTSS const3f800000<>+0(SB), Z6
-	VPADDD       Z6, Z2, Z2
-	VMULPS       Z2, Z5, Z2
-	VSUBPS       Z2, Z4, Z2
-	VBLENDMPS    Z3, Z2, K2, Z12
-	VBROADCASTSS const80000000<>+0(SB), Z2
-	VANDPS       Z2, Z1, Z1
-	VORPS        Z1, Z12, Z1
-	VMULPS       Z1, Z0, Z0
-	VBROADCASTSS const3f000000<>+0(SB), Z1
-	VADDPS       Z1, Z0, Z0
-	VMULPS       Z0, Z7, Z0
+	VSUBPS       Z1, Z2, Z2
+	VXORPS       Z3, Z3, Z3
+	VCMPPS       $0x11, Z3, Z0, K2
+	VBLENDMPS    Z1, Z2, K2, Z4
+	VMULPS       Z4, Z0, Z0
 	VMOVUPS      Z0, K1, (AX)
 
 done:
@@ -33638,192 +33836,294 @@ aReady:
 	XORQ         R8, R8
 
 bReady:
+	CMPQ CX, $0x00000020
+	JL   severalDone
+
+several:
+	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Z0
+	LEAQ         (DI)(R8*8), DI
+	PREFETCHT0   4096(DI)
+	VMOVUPS      (DI), Z5
+	LEAQ         (DI)(R8*8), DI
+	VBROADCASTSS constc4480000<>+0(SB), Z6
+	VMAXPS       Z0, Z6, Z0
+	VMAXPS       Z5, Z6, Z5
+	VBROADCASTSS const44480000<>+0(SB), Z6
+	VMINPS       Z0, Z6, Z0
+	VMINPS       Z5, Z6, Z5
+	VBROADCASTSS const80000000<>+0(SB), Z6
+	VANDPS       Z6, Z0, Z7
+	VANDPS       Z6, Z5, Z6
+	VXORPS       Z7, Z0, Z7
+	VXORPS       Z6, Z5, Z6
+	VBROADCASTSS const41400000<>+0(SB), Z8
+	VMINPS       Z7, Z8, Z7
+	VMINPS       Z6, Z8, Z6
+	VBROADCASTSS constb53e6ca2<>+0(SB), Z8
+	VMULPS       Z7, Z8, Z9
+	VMULPS       Z6, Z8, Z8
+	VBROADCASTSS const377a1cbb<>+0(SB), Z10
+	VADDPS       Z10, Z9, Z9
+	VADDPS       Z10, Z8, Z8
+	VMULPS       Z7, Z9, Z9
+	VMULPS       Z6, Z8, Z8
+	VBROADCASTSS constb89e9f87<>+0(SB), Z10
+	VADDPS       Z10, Z9, Z9
+	VADDPS       Z10, Z8, Z8
+	VMULPS       Z7, Z9, Z9
+	VMULPS       Z6, Z8, Z8
+	VBROADCASTSS constb9cae504<>+0(SB), Z10
+	VADDPS       Z10, Z9, Z9
+	VADDPS       Z10, Z8, Z8
+	VMULPS       Z7, Z9, Z9
+	VMULPS       Z6, Z8, Z8
+	VBROADCASTSS const3bf14295<>+0(SB), Z10
+	VADDPS       Z10, Z9, Z9
+	VADDPS       Z10, Z8, Z8
+	VMULPS       Z7, Z9, Z9
+	VMULPS       Z6, Z8, Z8
+	VBROADCASTSS constbd57c6a5<>+0(SB), Z10
+	VADDPS       Z10, Z9, Z9
+	VADDPS       Z10, Z8, Z8
+	VMULPS       Z7, Z9, Z9
+	VMULPS       Z6, Z8, Z8
+	VBROADCASTSS constbeeb16ae<>+0(SB), Z10
+	VADDPS       Z10, Z9, Z9
+	VADDPS       Z10, Z8, Z8
+	VMULPS       Z7, Z9, Z9
+	VMULPS       Z6, Z8, Z8
+	VBROADCASTSS constbf935790<>+0(SB), Z10
+	VADDPS       Z10, Z9, Z9
+	VADDPS       Z10, Z8, Z8
+	VMULPS       Z7, Z9, Z7
+	VMULPS       Z6, Z8, Z6
+	VBROADCASTSS constbf800000<>+0(SB), Z8
+	VADDPS       Z8, Z7, Z7
+	VADDPS       Z8, Z6, Z6
+	VBROADCASTSS constc2c80000<>+0(SB), Z8
+	VMAXPS       Z7, Z8, Z7
+	VMAXPS       Z6, Z8, Z6
+	VBROADCASTSS const4b400064<>+0(SB), Z8
+	VADDPS       Z8, Z7, Z9
+	VADDPS       Z8, Z6, Z10
+	VSUBPS       Z9, Z8, Z11
+	VSUBPS       Z10, Z8, Z8
+	VADDPS       Z11, Z7, Z7
+	VADDPS       Z8, Z6, Z6
+	VBROADCASTSS const482ddd0a<>+0(SB), Z8
+	VMULPS       Z7, Z8, Z11
+	VMULPS       Z6, Z8, Z8
+	VBROADCASTSS const499e7544<>+0(SB), Z12
+	VADDPS       Z12, Z11, Z11
+	VADDPS       Z12, Z8, Z8
+	VMULPS       Z7, Z11, Z11
+	VMULPS       Z6, Z8, Z8
+	VBROADCASTSS const4ae35ba9<>+0(SB), Z12
+	VADDPS       Z12, Z11, Z11
+	VADDPS       Z12, Z8, Z8
+	VMULPS       Z7, Z11, Z11
+	VMULPS       Z6, Z8, Z8
+	VBROADCASTSS const4bf5fcde<>+0(SB), Z12
+	VADDPS       Z12, Z11, Z11
+	VADDPS       Z12, Z8, Z8
+	VMULPS       Z7, Z11, Z11
+	VMULPS       Z6, Z8, Z8
+	VBROADCASTSS const4cb17215<>+0(SB), Z12
+	VADDPS       Z12, Z11, Z11
+	VADDPS       Z12, Z8, Z8
+	VMULPS       Z7, Z11, Z7
+	VMULPS       Z6, Z8, Z6
+	VBROADCASTSS const4d000000<>+0(SB), Z8
+	VADDPS       Z8, Z7, Z7
+	VADDPS       Z8, Z6, Z6
+	VPSLLD       $0x17, Z9, Z8
+	VPSLLD       $0x17, Z10, Z9
+	VMULPS       Z8, Z7, Z7
+	VMULPS       Z9, Z6, Z6
+	VBROADCASTSS const3f800000<>+0(SB), Z8
+	VSUBPS       Z7, Z8, Z9
+	VSUBPS       Z6, Z8, Z8
+	VXORPS       Z10, Z10, Z10
+	VCMPPS       $0x11, Z10, Z0, K1
+	VCMPPS       $0x11, Z10, Z5, K2
+	VBLENDMPS    Z7, Z9, K1, Z1
+	VBLENDMPS    Z6, Z8, K2, Z2
+	VMULPS       Z0, Z0, Z6
+	VMULPS       Z5, Z5, Z7
+	VBROADCASTSS constbf38aa3b<>+0(SB), Z8
+	VMULPS       Z8, Z6, Z6
+	VMULPS       Z8, Z7, Z7
+	VBROADCASTSS constc2c80000<>+0(SB), Z8
+	VMAXPS       Z6, Z8, Z6
+	VMAXPS       Z7, Z8, Z7
+	VBROADCASTSS const4b400064<>+0(SB), Z8
+	VADDPS       Z8, Z6, Z9
+	VADDPS       Z8, Z7, Z10
+	VSUBPS       Z9, Z8, Z11
+	VSUBPS       Z10, Z8, Z8
+	VADDPS       Z11, Z6, Z6
+	VADDPS       Z8, Z7, Z7
+	VBROADCASTSS const482ddd0a<>+0(SB), Z8
+	VMULPS       Z6, Z8, Z11
+	VMULPS       Z7, Z8, Z8
+	VBROADCASTSS const499e7544<>+0(SB), Z12
+	VADDPS       Z12, Z11, Z11
+	VADDPS       Z12, Z8, Z8
+	VMULPS       Z6, Z11, Z11
+	VMULPS       Z7, Z8, Z8
+	VBROADCASTSS const4ae35ba9<>+0(SB), Z12
+	VADDPS       Z12, Z11, Z11
+	VADDPS       Z12, Z8, Z8
+	VMULPS       Z6, Z11, Z11
+	VMULPS       Z7, Z8, Z8
+	VBROADCASTSS const4bf5fcde<>+0(SB), Z12
+	VADDPS       Z12, Z11, Z11
+	VADDPS       Z12, Z8, Z8
+	VMULPS       Z6, Z11, Z11
+	VMULPS       Z7, Z8, Z8
+	VBROADCASTSS const4cb17215<>+0(SB), Z12
+	VADDPS       Z12, Z11, Z11
+	VADDPS       Z12, Z8, Z8
+	VMULPS       Z6, Z11, Z6
+	VMULPS       Z7, Z8, Z7
+	VBROADCASTSS const4d000000<>+0(SB), Z8
+	VADDPS       Z8, Z6, Z6
+	VADDPS       Z8, Z7, Z7
+	VPSLLD       $0x17, Z9, Z8
+	VPSLLD       $0x17, Z10, Z9
+	VMULPS       Z8, Z6, Z6
+	VMULPS       Z9, Z7, Z7
+	VBROADCASTSS const3ecc422a<>+0(SB), Z8
+	VMULPS       Z8, Z6, Z6
+	VMULPS       Z8, Z7, Z7
+	VMULPS       Z6, Z0, Z0
+	VMULPS       Z7, Z5, Z5
+	VADDPS       Z0, Z1, Z0
+	VADDPS       Z5, Z2, Z5
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z6
+	LEAQ         (BX)(SI*8), BX
+	PREFETCHT0   4096(BX)
+	VMOVUPS      (BX), Z7
+	LEAQ         (BX)(SI*8), BX
+	VMULPS       Z6, Z0, Z0
+	VMULPS       Z7, Z5, Z5
+	VMOVUPS      Z0, (AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
+	VMOVUPS      Z5, 64(AX)
+	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
+	ADDQ         $0x00000080, AX
+	SUBQ         $0x00000020, CX
+	CMPQ         CX, $0x00000020
+	JGE          several
+
+severalDone:
 	CMPQ CX, $0x00000010
 	JL   vectorsDone
 
 vectors:
-	VBROADCASTSS const3f000000<>+0(SB), Z0
-	VBROADCASTSS const44480000<>+0(SB), Z17
 	PREFETCHT0   4096(DI)
-	VMOVUPS      (DI), Z18
+	VMOVUPS      (DI), Z0
 	LEAQ         (DI)(R8*8), DI
-	VBROADCASTSS constc4480000<>+0(SB), Z19
-	VCMPPS       $0x11, Z19, Z18, K1
-	VBLENDMPS    Z19, Z18, K1, Z1
-	VCMPPS       $0x11, Z1, Z17, K1
-	VBLENDMPS    Z17, Z1, K1, Z2
-	VBROADCASTSS const3f3504f3<>+0(SB), Z17
-	VMULPS       Z17, Z2, Z17
-	VBROADCASTSS const80000000<>+0(SB), Z18
-	VANDPS       Z18, Z17, Z18
-	VXORPS       Z18, Z17, Z18
-	VBROADCASTSS const3f800000<>+0(SB), Z19
-	VCMPPS       $0x11, Z19, Z18, K1
-	VBROADCASTSS const38a4b4a0<>+0(SB), Z19
-	VMULPS       Z18, Z18, Z20
-	VMULPS       Z20, Z19, Z19
-	VBROADCASTSS constba51fb55<>+0(SB), Z21
-	VADDPS       Z21, Z19, Z19
-	VMULPS       Z20, Z19, Z19
-	VBROADCASTSS const3baa02d3<>+0(SB), Z21
-	VADDPS       Z21, Z19, Z19
-	VMULPS       Z20, Z19, Z19
-	VBROADCASTSS constbcdbfc86<>+0(SB), Z21
-	VADDPS       Z21, Z19, Z19
-	VMULPS       Z20, Z19, Z19
-	VBROADCASTSS const3de7167c<>+0(SB), Z21
-	VADDPS       Z21, Z19, Z19
-	VMULPS       Z20, Z19, Z19
-	VBROADCASTSS constbec0939f<>+0(SB), Z21
-	VADDPS       Z21, Z19, Z19
-	VMULPS       Z20, Z19, Z19
-	VBROADCASTSS const3e0375d4<>+0(SB), Z20
-	VADDPS       Z20, Z19, Z19
-	VMULPS       Z19, Z18, Z19
-	VADDPS       Z19, Z18, Z19
-	VBROADCASTSS const3f800000<>+0(SB), Z20
-	VBROADCASTSS const39500d01<>+0(SB), Z21
-	VBROADCASTSS const42b20000<>+0(SB), Z22
-	VBROADCASTSS constb7b5ebf7<>+0(SB), Z23
-	VBROADCASTSS const40800000<>+0(SB), Z24
-	VCMPPS       $0x11, Z18, Z24, K2
-	VBLENDMPS    Z24, Z18, K2, Z3
-	VBROADCASTSS const3f800000<>+0(SB), Z18
-	VSUBPS       Z18, Z3, Z18
-	VMULPS       Z18, Z23, Z23
-	VBROADCASTSS const3997cbc8<>+0(SB), Z24
-	VADDPS       Z24, Z23, Z23
-	VMULPS       Z18, Z23, Z23
-	VBROADCASTSS constbb03db32<>+0(SB), Z24
-	VADDPS       Z24, Z23, Z23
-	VMULPS       Z18, Z23, Z23
-	VBROADCASTSS const3c2499e0<>+0(SB), Z24
-	VADDPS       Z24, Z23, Z23
-	VMULPS       Z18, Z23, Z23
-	VBROADCASTSS constbd2a3e78<>+0(SB), Z24
-	VADDPS       Z24, Z23, Z23
-	VMULPS       Z18, Z23, Z23
-	VBROADCASTSS constbf57d5de<>+0(SB), Z24
-	VADDPS       Z24, Z23, Z23
-	VMULPS       Z18, Z23, Z23
-	VBROADCASTSS constc028e4d8<>+0(SB), Z24
-	VADDPS       Z24, Z23, Z23
-	VMULPS       Z18, Z23, Z18
-	VBROADCASTSS constbfecbfe0<>+0(SB), Z23
-	VADDPS       Z23, Z18, Z18
-	VBROADCASTSS constc2d00000<>+0(SB), Z23
-	VCMPPS       $0x11, Z23, Z18, K2
-	VBLENDMPS    Z23, Z18, K2, Z4
-	VCMPPS       $0x11, Z4, Z22, K2
-	VBLENDMPS    Z22, Z4, K2, Z5
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Z18
-	VMULPS       Z18, Z5, Z18
-	VCVTPS2DQ    Z18, Z18
-	VCVTDQ2PS    Z18, Z22
-	VBROADCASTSS const3f318000<>+0(SB), Z23
-	VMULPS       Z23, Z22, Z23
-	VSUBPS       Z23, Z5, Z23
-	VBROADCASTSS constb95e8083<>+0(SB), Z24
-	VMULPS       Z24, Z22, Z22
-	VSUBPS       Z22, Z23, Z22
-	VMULPS       Z22, Z21, Z21
-	VBROADCASTSS const3ab60b61<>+0(SB), Z23
-	VADDPS       Z23, Z21, Z21
-	VMULPS       Z22, Z21, Z21
-	VBROADCASTSS const3c088889<>+0(SB), Z23
-	VADDPS       Z23, Z21, Z21
-	VMULPS       Z22, Z21, Z21
-	VBROADCASTSS const3d2aaaab<>+0(SB), Z23
-	VADDPS       Z23, Z21, Z21
-	VMULPS       Z22, Z21, Z21
-	VBROADCASTSS const3e2aaaab<>+0(SB), Z23
-	VADDPS       Z23, Z21, Z21
-	VMULPS       Z22, Z21, Z21
-	VBROADCASTSS const3f000000<>+0(SB), Z23
-	VADDPS       Z23, Z21, Z21
-	VMULPS       Z22, Z21, Z21
-	VBROADCASTSS const3f800000<>+0(SB), Z23
-	VADDPS       Z23, Z21, Z21
-	VMULPS       Z22, Z21, Z21
-	VBROADCASTSS const3f800000<>+0(SB), Z22
-	VADDPS       Z22, Z21, Z21
-	VPSRAD       $0x01, Z18, Z22
-	VPSLLD       $0x17, Z22, Z23
-	VBROADCASTSS const3f800000<>+0(SB), Z24
-	VPADDD       Z24, Z23, Z23
-	VMULPS       Z23, Z21, Z21
-	VPSUBD       Z22, Z18, Z18
-	VPSLLD       $0x17, Z18, Z18
-	VBROADCASTSS const3f800000<>+0(SB), Z22
-	VPADDD       Z22, Z18, Z18
-	VMULPS       Z18, Z21, Z18
-	VSUBPS       Z18, Z20, Z18
-	VBLENDMPS    Z19, Z18, K1, Z6
-	VBROADCASTSS const80000000<>+0(SB), Z18
-	VANDPS       Z18, Z17, Z17
-	VORPS        Z17, Z6, Z17
-	VMULPS       Z17, Z0, Z0
-	VBROADCASTSS const3f000000<>+0(SB), Z17
-	VADDPS       Z17, Z0, Z0
-	VBROADCASTSS const39500d01<>+0(SB), Z17
-	VBROADCASTSS const42b20000<>+0(SB), Z18
-	VMULPS       Z2, Z2, Z19
-	VBROADCASTSS constbf000000<>+0(SB), Z20
-	VMULPS       Z20, Z19, Z19
-	VBROADCASTSS constc2d00000<>+0(SB), Z20
-	VCMPPS       $0x11, Z20, Z19, K1
-	VBLENDMPS    Z20, Z19, K1, Z7
-	VCMPPS       $0x11, Z7, Z18, K1
-	VBLENDMPS    Z18, Z7, K1, Z8
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Z18
-	VMULPS       Z18, Z8, Z18
-	VCVTPS2DQ    Z18, Z18
-	VCVTDQ2PS    Z18, Z19
-	VBROADCASTSS const3f318000<>+0(SB), Z20
-	VMULPS       Z20, Z19, Z20
-	VSUBPS       Z20, Z8, Z20
-	VBROADCASTSS constb95e8083<>+0(SB), Z21
-	VMULPS       Z21, Z19, Z19
-	VSUBPS       Z19, Z20, Z19
-	VMULPS       Z19, Z17, Z17
-	VBROADCASTSS const3ab60b61<>+0(SB), Z20
-	VADDPS       Z20, Z17, Z17
-	VMULPS       Z19, Z17, Z17
-	VBROADCASTSS const3c088889<>+0(SB), Z20
-	VADDPS       Z20, Z17, Z17
-	VMULPS       Z19, Z17, Z17
-	VBROADCASTSS const3d2aaaab<>+0(SB), Z20
-	VADDPS       Z20, Z17, Z17
-	VMULPS       Z19, Z17, Z17
-	VBROADCASTSS const3e2aaaab<>+0(SB), Z20
-	VADDPS       Z20, Z17, Z17
-	VMULPS       Z19, Z17, Z17
-	VBROADCASTSS const3f000000<>+0(SB), Z20
-	VADDPS       Z20, Z17, Z17
-	VMULPS       Z19, Z17, Z17
-	VBROADCASTSS const3f800000<>+0(SB), Z20
-	VADDPS       Z20, Z17, Z17
-	VMULPS       Z19, Z17, Z17
-	VBROADCASTSS const3f800000<>+0(SB), Z19
-	VADDPS       Z19, Z17, Z17
-	VPSRAD       $0x01, Z18, Z19
-	VPSLLD       $0x17, Z19, Z20
-	VBROADCASTSS const3f800000<>+0(SB), Z21
-	VPADDD       Z21, Z20, Z20
-	VMULPS       Z20, Z17, Z17
-	VPSUBD       Z19, Z18, Z18
-	VPSLLD       $0x17, Z18, Z18
-	VBROADCASTSS const3f800000<>+0(SB), Z19
-	VPADDD       Z19, Z18, Z18
-	VMULPS       Z18, Z17, Z17
-	VBROADCASTSS const3ecc422a<>+0(SB), Z18
-	VMULPS       Z18, Z17, Z17
-	VMULPS       Z17, Z2, Z17
-	VADDPS       Z17, Z0, Z0
+	VBROADCASTSS constc4480000<>+0(SB), Z1
+	VMAXPS       Z0, Z1, Z0
+	VBROADCASTSS const44480000<>+0(SB), Z1
+	VMINPS       Z0, Z1, Z0
+	VBROADCASTSS const80000000<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z1
+	VXORPS       Z1, Z0, Z1
+	VBROADCASTSS const41400000<>+0(SB), Z2
+	VMINPS       Z1, Z2, Z1
+	VBROADCASTSS constb53e6ca2<>+0(SB), Z2
+	VMULPS       Z1, Z2, Z2
+	VBROADCASTSS const377a1cbb<>+0(SB), Z5
+	VADDPS       Z5, Z2, Z2
+	VMULPS       Z1, Z2, Z2
+	VBROADCASTSS constb89e9f87<>+0(SB), Z5
+	VADDPS       Z5, Z2, Z2
+	VMULPS       Z1, Z2, Z2
+	VBROADCASTSS constb9cae504<>+0(SB), Z5
+	VADDPS       Z5, Z2, Z2
+	VMULPS       Z1, Z2, Z2
+	VBROADCASTSS const3bf14295<>+0(SB), Z5
+	VADDPS       Z5, Z2, Z2
+	VMULPS       Z1, Z2, Z2
+	VBROADCASTSS constbd57c6a5<>+0(SB), Z5
+	VADDPS       Z5, Z2, Z2
+	VMULPS       Z1, Z2, Z2
+	VBROADCASTSS constbeeb16ae<>+0(SB), Z5
+	VADDPS       Z5, Z2, Z2
+	VMULPS       Z1, Z2, Z2
+	VBROADCASTSS constbf935790<>+0(SB), Z5
+	VADDPS       Z5, Z2, Z2
+	VMULPS       Z1, Z2, Z1
+	VBROADCASTSS constbf800000<>+0(SB), Z2
+	VADDPS       Z2, Z1, Z1
+	VBROADCASTSS constc2c80000<>+0(SB), Z2
+	VMAXPS       Z1, Z2, Z1
+	VBROADCASTSS const4b400064<>+0(SB), Z2
+	VADDPS       Z2, Z1, Z5
+	VSUBPS       Z5, Z2, Z2
+	VADDPS       Z2, Z1, Z1
+	VBROADCASTSS const482ddd0a<>+0(SB), Z2
+	VMULPS       Z1, Z2, Z2
+	VBROADCASTSS const499e7544<>+0(SB), Z6
+	VADDPS       Z6, Z2, Z2
+	VMULPS       Z1, Z2, Z2
+	VBROADCASTSS const4ae35ba9<>+0(SB), Z6
+	VADDPS       Z6, Z2, Z2
+	VMULPS       Z1, Z2, Z2
+	VBROADCASTSS const4bf5fcde<>+0(SB), Z6
+	VADDPS       Z6, Z2, Z2
+	VMULPS       Z1, Z2, Z2
+	VBROADCASTSS const4cb17215<>+0(SB), Z6
+	VADDPS       Z6, Z2, Z2
+	VMULPS       Z1, Z2, Z1
+	VBROADCASTSS const4d000000<>+0(SB), Z2
+	VADDPS       Z2, Z1, Z1
+	VPSLLD       $0x17, Z5, Z2
+	VMULPS       Z2, Z1, Z1
+	VBROADCASTSS const3f800000<>+0(SB), Z2
+	VSUBPS       Z1, Z2, Z2
+	VXORPS       Z5, Z5, Z5
+	VCMPPS       $0x11, Z5, Z0, K1
+	VBLENDMPS    Z1, Z2, K1, Z3
+	VMULPS       Z0, Z0, Z1
+	VBROADCASTSS constbf38aa3b<>+0(SB), Z2
+	VMULPS       Z2, Z1, Z1
+	VBROADCASTSS constc2c80000<>+0(SB), Z2
+	VMAXPS       Z1, Z2, Z1
+	VBROADCASTSS const4b400064<>+0(SB), Z2
+	VADDPS       Z2, Z1, Z5
+	VSUBPS       Z5, Z2, Z2
+	VADDPS       Z2, Z1, Z1
+	VBROADCASTSS const482ddd0a<>+0(SB), Z2
+	VMULPS       Z1, Z2, Z2
+	VBROADCASTSS const499e7544<>+0(SB), Z6
+	VADDPS       Z6, Z2, Z2
+	VMULPS       Z1, Z2, Z2
+	VBROADCASTSS const4ae35ba9<>+0(SB), Z6
+	VADDPS       Z6, Z2, Z2
+	VMULPS       Z1, Z2, Z2
+	VBROADCASTSS const4bf5fcde<>+0(SB), Z6
+	VADDPS       Z6, Z2, Z2
+	VMULPS       Z1, Z2, Z2
+	VBROADCASTSS const4cb17215<>+0(SB), Z6
+	VADDPS       Z6, Z2, Z2
+	VMULPS       Z1, Z2, Z1
+	VBROADCASTSS const4d000000<>+0(SB), Z2
+	VADDPS       Z2, Z1, Z1
+	VPSLLD       $0x17, Z5, Z2
+	VMULPS       Z2, Z1, Z1
+	VBROADCASTSS const3ecc422a<>+0(SB), Z2
+	VMULPS       Z2, Z1, Z1
+	VMULPS       Z1, Z0, Z0
+	VADDPS       Z0, Z3, Z0
 	PREFETCHT0   4096(BX)
-	VMOVUPS      (BX), Z17
+	VMOVUPS      (BX), Z1
 	LEAQ         (BX)(SI*8), BX
-	VMULPS       Z17, Z0, Z0
+	VMULPS       Z1, Z0, Z0
 	VMOVUPS      Z0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ         $0x00000040, AX
@@ -33837,183 +34137,102 @@ vectorsDone:
 	MOVQ         $-1, DX
 	BZHIQ        CX, DX, DX
 	KMOVW        DX, K1
-	VBROADCASTSS const3f000000<>+0(SB), Z0
+	VXORPS       Z0, Z0, Z0
+	VMOVUPS      (DI), K1, Z0
+	VBROADCASTSS constc4480000<>+0(SB), Z1
+	VMAXPS       Z0, Z1, Z0
 	VBROADCASTSS const44480000<>+0(SB), Z1
-	VXORPS       Z2, Z2, Z2
-	VMOVUPS      (DI), K1, Z2
-	VBROADCASTSS constc4480000<>+0(SB), Z3
-	VCMPPS       $0x11, Z3, Z2, K2
-	VBLENDMPS    Z3, Z2, K2, Z9
-	VCMPPS       $0x11, Z9, Z1, K2
-	VBLENDMPS    Z1, Z9, K2, Z10
-	VBROADCASTSS const3f3504f3<>+0(SB), Z1
-	VMULPS       Z1, Z10, Z1
-	VBROADCASTSS const80000000<>+0(SB), Z2
-	VANDPS       Z2, Z1, Z2
-	VXORPS       Z2, Z1, Z2
-	VBROADCASTSS const3f800000<>+0(SB), Z3
-	VCMPPS       $0x11, Z3, Z2, K2
-	VBROADCASTSS const38a4b4a0<>+0(SB), Z3
-	VMULPS       Z2, Z2, Z4
-	VMULPS       Z4, Z3, Z3
-	VBROADCASTSS constba51fb55<>+0(SB), Z5
-	VADDPS       Z5, Z3, Z3
-	VMULPS       Z4, Z3, Z3
-	VBROADCASTSS const3baa02d3<>+0(SB), Z5
-	VADDPS       Z5, Z3, Z3
-	VMULPS       Z4, Z3, Z3
-	VBROADCASTSS constbcdbfc86<>+0(SB), Z5
-	VADDPS       Z5, Z3, Z3
-	VMULPS       Z4, Z3, Z3
-	VBROADCASTSS const3de7167c<>+0(SB), Z5
-	VADDPS       Z5, Z3, Z3
-	VMULPS       Z4, Z3, Z3
-	VBROADCASTSS constbec0939f<>+0(SB), Z5
-	VADDPS       Z5, Z3, Z3
-	VMULPS       Z4, Z3, Z3
-	VBROADCASTSS const3e0375d4<>+0(SB), Z4
-	VADDPS       Z4, Z3, Z3
-	VMULPS       Z3, Z2, Z3
-	VADDPS       Z3, Z2, Z3
-	VBROADCASTSS const3f800000<>+0(SB), Z4
-	VBROADCASTSS const39500d01<>+0(SB), Z5
-	VBROADCASTSS const42b20000<>+0(SB), Z6
-	VBROADCASTSS constb7b5ebf7<>+0(SB), Z7
-	VBROADCASTSS const40800000<>+0(SB), Z8
-	VCMPPS       $0x11, Z2, Z8, K3
-	VBLENDMPS    Z8, Z2, K3, Z11
+	VMINPS       Z0, Z1, Z0
+	VBROADCASTSS const80000000<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z1
+	VXORPS       Z1, Z0, Z1
+	VBROADCASTSS const41400000<>+0(SB), Z2
+	VMINPS       Z1, Z2, Z1
+	VBROADCASTSS constb53e6ca2<>+0(SB), Z2
+	VMULPS       Z1, Z2, Z2
+	VBROADCASTSS const377a1cbb<>+0(SB), Z3
+	VADDPS       Z3, Z2, Z2
+	VMULPS       Z1, Z2, Z2
+	VBROADCASTSS constb89e9f87<>+0(SB), Z3
+	VADDPS       Z3, Z2, Z2
+	VMULPS       Z1, Z2, Z2
+	VBROADCASTSS constb9cae504<>+0(SB), Z3
+	VADDPS       Z3, Z2, Z2
+	VMULPS       Z1, Z2, Z2
+	VBROADCASTSS const3bf14295<>+0(SB), Z3
+	VADDPS       Z3, Z2, Z2
+	VMULPS       Z1, Z2, Z2
+	VBROADCASTSS constbd57c6a5<>+0(SB), Z3
+	VADDPS       Z3, Z2, Z2
+	VMULPS       Z1, Z2, Z2
+	VBROADCASTSS constbeeb16ae<>+0(SB), Z3
+	VADDPS       Z3, Z2, Z2
+	VMULPS       Z1, Z2, Z2
+	VBROADCASTSS constbf935790<>+0(SB), Z3
+	VADDPS       Z3, Z2, Z2
+	VMULPS       Z1, Z2, Z1
+	VBROADCASTSS constbf800000<>+0(SB), Z2
+	VADDPS       Z2, Z1, Z1
+	VBROADCASTSS constc2c80000<>+0(SB), Z2
+	VMAXPS       Z1, Z2, Z1
+	VBROADCASTSS const4b400064<>+0(SB), Z2
+	VADDPS       Z2, Z1, Z3
+	VSUBPS       Z3, Z2, Z2
+	VADDPS       Z2, Z1, Z1
+	VBROADCASTSS const482ddd0a<>+0(SB), Z2
+	VMULPS       Z1, Z2, Z2
+	VBROADCASTSS const499e7544<>+0(SB), Z5
+	VADDPS       Z5, Z2, Z2
+	VMULPS       Z1, Z2, Z2
+	VBROADCASTSS const4ae35ba9<>+0(SB), Z5
+	VADDPS       Z5, Z2, Z2
+	VMULPS       Z1, Z2, Z2
+	VBROADCASTSS const4bf5fcde<>+0(SB), Z5
+	VADDPS       Z5, Z2, Z2
+	VMULPS       Z1, Z2, Z2
+	VBROADCASTSS const4cb17215<>+0(SB), Z5
+	VADDPS       Z5, Z2, Z2
+	VMULPS       Z1, Z2, Z1
+	VBROADCASTSS const4d000000<>+0(SB), Z2
+	VADDPS       Z2, Z1, Z1
+	VPSLLD       $0x17, Z3, Z2
+	VMULPS       Z2, Z1, Z1
 	VBROADCASTSS const3f800000<>+0(SB), Z2
-	VSUBPS       Z2, Z11, Z2
-	VMULPS       Z2, Z7, Z7
-	VBROADCASTSS const3997cbc8<>+0(SB), Z8
-	VADDPS       Z8, Z7, Z7
-	VMULPS       Z2, Z7, Z7
-	VBROADCASTSS constbb03db32<>+0(SB), Z8
-	VADDPS       Z8, Z7, Z7
-	VMULPS       Z2, Z7, Z7
-	VBROADCASTSS const3c2499e0<>+0(SB), Z8
-	VADDPS       Z8, Z7, Z7
-	VMULPS       Z2, Z7, Z7
-	VBROADCASTSS constbd2a3e78<>+0(SB), Z8
-	VADDPS       Z8, Z7, Z7
-	VMULPS       Z2, Z7, Z7
-	VBROADCASTSS constbf57d5de<>+0(SB), Z8
-	VADDPS       Z8, Z7, Z7
-	VMULPS       Z2, Z7, Z7
-	VBROADCASTSS constc028e4d8<>+0(SB), Z8
-	VADDPS       Z8, Z7, Z7
-	VMULPS       Z2, Z7, Z2
-	VBROADCASTSS constbfecbfe0<>+0(SB), Z7
-	VADDPS       Z7, Z2, Z2
-	VBROADCASTSS constc2d00000<>+0(SB), Z7
-	VCMPPS       $0x11, Z7, Z2, K3
-	VBLENDMPS    Z7, Z2, K3, Z12
-	VCMPPS       $0x11, Z12, Z6, K3
-	VBLENDMPS    Z6, Z12, K3, Z13
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Z2
-	VMULPS       Z2, Z13, Z2
-	VCVTPS2DQ    Z2, Z2
-	VCVTDQ2PS    Z2, Z6
-	VBROADCASTSS const3f318000<>+0(SB), Z7
-	VMULPS       Z7, Z6, Z7
-	VSUBPS       Z7, Z13, Z7
-	VBROADCASTSS constb95e8083<>+0(SB), Z8
-	VMULPS       Z8, Z6, Z6
-	VSUBPS       Z6, Z7, Z6
-	VMULPS       Z6, Z5, Z5
-	VBROADCASTSS const3ab60b61<>+0(SB), Z7
-	VADDPS       Z7, Z5, Z5
-	VMULPS       Z6, Z5, Z5
-	VBROADCASTSS const3c088889<>+0(SB), Z7
-	VADDPS       Z7, Z5, Z5
-	VMULPS       Z6, Z5, Z5
-	VBROADCASTSS const3d2aaaab<>+0(SB), Z7
-	VADDPS       Z7, Z5, Z5
-	VMULPS       Z6, Z5, Z5
-	VBROADCASTSS const3e2aaaab<>+0(SB), Z7
-	VADDPS       Z7, Z5, Z5
-	VMULPS       Z6, Z5, Z5
-	VBROADCASTSS const3f000000<>+0(SB), Z7
-	VADDPS       Z7, Z5, Z5
-	VMULPS       Z6, Z5, Z5
-	VBROADCASTSS const3f800000<>+0(SB), Z7
-	VADDPS       Z7, Z5, Z5
-	VMULPS       Z6, Z5, Z5
-	VBROADCASTSS const3f800000<>+0(SB), Z6
-	VADDPS       Z6, Z5, Z5
-	VPSRAD       $0x01, Z2, Z6
-	VPSLLD       $0x17, Z6, Z7
-	VBROADCASTSS const3f800000<>+0(SB), Z8
-	VPADDD       Z8, Z7, Z7
-	VMULPS       Z7, Z5, Z5
-	VPSUBD       Z6, Z2, Z2
-	VPSLLD       $0x17, Z2, Z2
-	VBROADCASTSS const3f800000<>+0(SB), Z6
-	VPADDD       Z6, Z2, Z2
-	VMULPS       Z2, Z5, Z2
-	VSUBPS       Z2, Z4, Z2
-	VBLENDMPS    Z3, Z2, K2, Z14
-	VBROADCASTSS const80000000<>+0(SB), Z2
-	VANDPS       Z2, Z1, Z1
-	VORPS        Z1, Z14, Z1
-	VMULPS       Z1, Z0, Z0
-	VBROADCASTSS const3f000000<>+0(SB), Z1
-	VADDPS       Z1, Z0, Z0
-	VBROADCASTSS const39500d01<>+0(SB), Z1
-	VBROADCASTSS const42b20000<>+0(SB), Z2
-	VMULPS       Z10, Z10, Z3
-	VBROADCASTSS constbf000000<>+0(SB), Z4
-	VMULPS       Z4, Z3, Z3
-	VBROADCASTSS constc2d00000<>+0(SB), Z4
-	VCMPPS       $0x11, Z4, Z3, K2
-	VBLENDMPS    Z4, Z3, K2, Z15
-	VCMPPS       $0x11, Z15, Z2, K2
-	VBLENDMPS    Z2, Z15, K2, Z16
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Z2
-	VMULPS       Z2, Z16, Z2
-	VCVTPS2DQ    Z2, Z2
-	VCVTDQ2PS    Z2, Z3
-	VBROADCASTSS const3f318000<>+0(SB), Z4
-	VMULPS       Z4, Z3, Z4
-	VSUBPS       Z4, Z16, Z4
-	VBROADCASTSS constb95e8083<>+0(SB), Z5
-	VMULPS       Z5, Z3, Z3
-	VSUBPS       Z3, Z4, Z3
-	VMULPS       Z3, Z1, Z1
-	VBROADCASTSS const3ab60b61<>+0(SB), Z4
-	VADDPS       Z4, Z1, Z1
-	VMULPS       Z3, Z1, Z1
-	VBROADCASTSS const3c088889<>+0(SB), Z4
-	VADDPS       Z4, Z1, Z1
-	VMULPS       Z3, Z1, Z1
-	VBROADCASTSS const3d2aaaab<>+0(SB), Z4
-	VADDPS       Z4, Z1, Z1
-	VMULPS       Z3, Z1, Z1
-	VBROADCASTSS const3e2aaaab<>+0(SB), Z4
-	VADDPS       Z4, Z1, Z1
-	VMULPS       Z3, Z1, Z1
-	VBROADCASTSS const3f000000<>+0(SB), Z4
-	VADDPS       Z4, Z1, Z1
-	VMULPS       Z3, Z1, Z1
-	VBROADCASTSS const3f800000<>+0(SB), Z4
-	VADDPS       Z4, Z1, Z1
-	VMULPS       Z3, Z1, Z1
-	VBROADCASTSS const3f800000<>+0(SB), Z3
-	VADDPS       Z3, Z1, Z1
-	VPSRAD       $0x01, Z2, Z3
-	VPSLLD       $0x17, Z3, Z4
-	VBROADCASTSS const3f800000<>+0(SB), Z5
-	VPADDD       Z5, Z4, Z4
-	VMULPS       Z4, Z1, Z1
-	VPSUBD       Z3, Z2, Z2
-	VPSLLD       $0x17, Z2, Z2
-	VBROADCASTSS const3f800000<>+0(SB), Z3
-	VPADDD       Z3, Z2, Z2
+	VSUBPS       Z1, Z2, Z2
+	VXORPS       Z3, Z3, Z3
+	VCMPPS       $0x11, Z3, Z0, K2
+	VBLENDMPS    Z1, Z2, K2, Z4
+	VMULPS       Z0, Z0, Z1
+	VBROADCASTSS constbf38aa3b<>+0(SB), Z2
+	VMULPS       Z2, Z1, Z1
+	VBROADCASTSS constc2c80000<>+0(SB), Z2
+	VMAXPS       Z1, Z2, Z1
+	VBROADCASTSS const4b400064<>+0(SB), Z2
+	VADDPS       Z2, Z1, Z3
+	VSUBPS       Z3, Z2, Z2
+	VADDPS       Z2, Z1, Z1
+	VBROADCASTSS const482ddd0a<>+0(SB), Z2
+	VMULPS       Z1, Z2, Z2
+	VBROADCASTSS const499e7544<>+0(SB), Z5
+	VADDPS       Z5, Z2, Z2
+	VMULPS       Z1, Z2, Z2
+	VBROADCASTSS const4ae35ba9<>+0(SB), Z5
+	VADDPS       Z5, Z2, Z2
+	VMULPS       Z1, Z2, Z2
+	VBROADCASTSS const4bf5fcde<>+0(SB), Z5
+	VADDPS       Z5, Z2, Z2
+	VMULPS       Z1, Z2, Z2
+	VBROADCASTSS const4cb17215<>+0(SB), Z5
+	VADDPS       Z5, Z2, Z2
+	VMULPS       Z1, Z2, Z1
+	VBROADCASTSS const4d000000<>+0(SB), Z2
+	VADDPS       Z2, Z1, Z1
+	VPSLLD       $0x17, Z3, Z2
 	VMULPS       Z2, Z1, Z1
 	VBROADCASTSS const3ecc422a<>+0(SB), Z2
 	VMULPS       Z2, Z1, Z1
-	VMULPS       Z1, Z10, Z1
-	VADDPS       Z1, Z0, Z0
+	VMULPS       Z1, Z0, Z0
+	VADDPS       Z0, Z4, Z0
 	VXORPS       Z1, Z1, Z1
 	VMOVUPS      (BX), K1, Z1
 	VMULPS       Z1, Z0, Z0
@@ -34188,21 +34407,19 @@ several:
 	VMOVUPS    (BX), Z0
 	LEAQ       (BX)(SI*8), BX
 	PREFETCHT0 4096(BX)
-	VMOVUPS    (BX), Z5
+	VMOVUPS    (BX), Z1
 	LEAQ       (BX)(SI*8), BX
 	PREFETCHT0 4096(DI)
-	VMOVUPS    (DI), Z6
+	VMOVUPS    (DI), Z2
 	LEAQ       (DI)(R8*8), DI
 	PREFETCHT0 4096(DI)
-	VMOVUPS    (DI), Z7
+	VMOVUPS    (DI), Z3
 	LEAQ       (DI)(R8*8), DI
-	VCMPPS     $0x11, Z6, Z0, K1
-	VCMPPS     $0x11, Z7, Z5, K2
-	VBLENDMPS  Z6, Z0, K1, Z1
-	VBLENDMPS  Z7, Z5, K2, Z2
-	VMOVUPS    Z1, (AX)
+	VMAXPS     Z0, Z2, Z0
+	VMAXPS     Z1, Z3, Z1
+	VMOVUPS    Z0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	VMOVUPS    Z2, 64(AX)
+	VMOVUPS    Z1, 64(AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
 	ADDQ       $0x00000080, AX
 	SUBQ       $0x00000020, CX
@@ -34220,9 +34437,8 @@ vectors:
 	PREFETCHT0 4096(DI)
 	VMOVUPS    (DI), Z1
 	LEAQ       (DI)(R8*8), DI
-	VCMPPS     $0x11, Z1, Z0, K1
-	VBLENDMPS  Z1, Z0, K1, Z3
-	VMOVUPS    Z3, (AX)
+	VMAXPS     Z0, Z1, Z0
+	VMOVUPS    Z0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ       $0x00000040, AX
 	SUBQ       $0x00000010, CX
@@ -34230,18 +34446,17 @@ vectors:
 	JGE        vectors
 
 vectorsDone:
-	TESTQ     CX, CX
-	JZ        done
-	MOVQ      $-1, DX
-	BZHIQ     CX, DX, DX
-	KMOVW     DX, K1
-	VXORPS    Z0, Z0, Z0
-	VMOVUPS   (BX), K1, Z0
-	VXORPS    Z1, Z1, Z1
-	VMOVUPS   (DI), K1, Z1
-	VCMPPS    $0x11, Z1, Z0, K2
-	VBLENDMPS Z1, Z0, K2, Z4
-	VMOVUPS   Z4, K1, (AX)
+	TESTQ   CX, CX
+	JZ      done
+	MOVQ    $-1, DX
+	BZHIQ   CX, DX, DX
+	KMOVW   DX, K1
+	VXORPS  Z0, Z0, Z0
+	VMOVUPS (BX), K1, Z0
+	VXORPS  Z1, Z1, Z1
+	VMOVUPS (DI), K1, Z1
+	VMAXPS  Z0, Z1, Z0
+	VMOVUPS Z0, K1, (AX)
 
 done:
 	VZEROUPPER
@@ -34285,66 +34500,54 @@ several:
 	VMOVUPS      (BX), Z0
 	LEAQ         (BX)(SI*8), BX
 	PREFETCHT0   4096(BX)
-	VMOVUPS      (BX), Z5
+	VMOVUPS      (BX), Z1
 	LEAQ         (BX)(SI*8), BX
 	PREFETCHT0   4096(DI)
-	VMOVUPS      (DI), Z6
+	VMOVUPS      (DI), Z2
 	LEAQ         (DI)(R8*8), DI
 	PREFETCHT0   4096(DI)
-	VMOVUPS      (DI), Z7
+	VMOVUPS      (DI), Z3
 	LEAQ         (DI)(R8*8), DI
-	VSUBPS       Z6, Z0, Z0
-	VSUBPS       Z7, Z5, Z5
-	VBROADCASTSS const3fb8aa3b<>+0(SB), Z6
-	VMULPS       Z6, Z0, Z0
-	VMULPS       Z6, Z5, Z5
-	VBROADCASTSS constc2c80000<>+0(SB), Z6
-	VCMPPS       $0x11, Z6, Z0, K1
-	VCMPPS       $0x11, Z6, Z5, K2
-	VXORPS       Z6, Z6, Z6
-	VBROADCASTSS const3aaddd0a<>+0(SB), Z7
-	VBROADCASTSS const4b40007f<>+0(SB), Z8
-	VADDPS       Z8, Z0, Z9
-	VADDPS       Z8, Z5, Z8
-	VBROADCASTSS const4b40007f<>+0(SB), Z10
-	VSUBPS       Z10, Z9, Z11
-	VSUBPS       Z10, Z8, Z10
-	VSUBPS       Z11, Z0, Z0
-	VSUBPS       Z10, Z5, Z5
-	VMULPS       Z0, Z7, Z10
-	VMULPS       Z5, Z7, Z7
-	VBROADCASTSS const3c1e7544<>+0(SB), Z11
-	VADDPS       Z11, Z10, Z10
-	VADDPS       Z11, Z7, Z7
-	VMULPS       Z0, Z10, Z10
-	VMULPS       Z5, Z7, Z7
-	VBROADCASTSS const3d635ba9<>+0(SB), Z11
-	VADDPS       Z11, Z10, Z10
-	VADDPS       Z11, Z7, Z7
-	VMULPS       Z0, Z10, Z10
-	VMULPS       Z5, Z7, Z7
-	VBROADCASTSS const3e75fcde<>+0(SB), Z11
-	VADDPS       Z11, Z10, Z10
-	VADDPS       Z11, Z7, Z7
-	VMULPS       Z0, Z10, Z10
-	VMULPS       Z5, Z7, Z7
-	VBROADCASTSS const3f317215<>+0(SB), Z11
-	VADDPS       Z11, Z10, Z10
-	VADDPS       Z11, Z7, Z7
-	VMULPS       Z0, Z10, Z0
-	VMULPS       Z5, Z7, Z5
-	VBROADCASTSS const3f800000<>+0(SB), Z7
-	VADDPS       Z7, Z0, Z0
-	VADDPS       Z7, Z5, Z5
-	VPSLLD       $0x17, Z9, Z7
-	VPSLLD       $0x17, Z8, Z8
-	VMULPS       Z7, Z0, Z0
-	VMULPS       Z8, Z5, Z5
-	VBLENDMPS    Z6, Z0, K1, Z1
-	VBLENDMPS    Z6, Z5, K2, Z2
+	VSUBPS       Z2, Z0, Z0
+	VSUBPS       Z3, Z1, Z1
+	VBROADCASTSS constc28aa123<>+0(SB), Z2
+	VMAXPS       Z0, Z2, Z0
+	VMAXPS       Z1, Z2, Z1
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z2
+	VBROADCASTSS const4b400064<>+0(SB), Z3
+	VMOVAPS      Z0, Z4
+	VFMADD213PS  Z3, Z2, Z4
+	VMOVAPS      Z1, Z5
+	VFMADD213PS  Z3, Z2, Z5
+	VSUBPS       Z4, Z3, Z6
+	VSUBPS       Z5, Z3, Z3
+	VFMADD231PS  Z0, Z2, Z6
+	VFMADD231PS  Z1, Z2, Z3
+	VBROADCASTSS const482ddd0a<>+0(SB), Z0
+	VBROADCASTSS const499e7544<>+0(SB), Z1
+	VMOVAPS      Z0, Z2
+	VFMADD213PS  Z1, Z6, Z2
+	VMOVAPS      Z0, Z0
+	VFMADD213PS  Z1, Z3, Z0
+	VBROADCASTSS const4ae35ba9<>+0(SB), Z1
+	VFMADD213PS  Z1, Z6, Z2
+	VFMADD213PS  Z1, Z3, Z0
+	VBROADCASTSS const4bf5fcde<>+0(SB), Z1
+	VFMADD213PS  Z1, Z6, Z2
+	VFMADD213PS  Z1, Z3, Z0
+	VBROADCASTSS const4cb17215<>+0(SB), Z1
+	VFMADD213PS  Z1, Z6, Z2
+	VFMADD213PS  Z1, Z3, Z0
+	VBROADCASTSS const4d000000<>+0(SB), Z1
+	VFMADD213PS  Z1, Z6, Z2
+	VFMADD213PS  Z1, Z3, Z0
+	VPSLLD       $0x17, Z4, Z1
+	VPSLLD       $0x17, Z5, Z3
+	VMULPS       Z1, Z2, Z1
+	VMULPS       Z3, Z0, Z0
 	VMOVUPS      Z1, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
-	VMOVUPS      Z2, 64(AX)
+	VMOVUPS      Z0, 64(AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4160 // PREFETCHW 4160(AX)
 	ADDQ         $0x00000080, AX
 	SUBQ         $0x00000020, CX
@@ -34363,36 +34566,29 @@ vectors:
 	VMOVUPS      (DI), Z1
 	LEAQ         (DI)(R8*8), DI
 	VSUBPS       Z1, Z0, Z0
+	VBROADCASTSS constc28aa123<>+0(SB), Z1
+	VMAXPS       Z0, Z1, Z0
 	VBROADCASTSS const3fb8aa3b<>+0(SB), Z1
+	VBROADCASTSS const4b400064<>+0(SB), Z2
+	VMOVAPS      Z0, Z3
+	VFMADD213PS  Z2, Z1, Z3
+	VSUBPS       Z3, Z2, Z2
+	VFMADD231PS  Z0, Z1, Z2
+	VBROADCASTSS const482ddd0a<>+0(SB), Z0
+	VBROADCASTSS const499e7544<>+0(SB), Z1
+	VMOVAPS      Z0, Z0
+	VFMADD213PS  Z1, Z2, Z0
+	VBROADCASTSS const4ae35ba9<>+0(SB), Z1
+	VFMADD213PS  Z1, Z2, Z0
+	VBROADCASTSS const4bf5fcde<>+0(SB), Z1
+	VFMADD213PS  Z1, Z2, Z0
+	VBROADCASTSS const4cb17215<>+0(SB), Z1
+	VFMADD213PS  Z1, Z2, Z0
+	VBROADCASTSS const4d000000<>+0(SB), Z1
+	VFMADD213PS  Z1, Z2, Z0
+	VPSLLD       $0x17, Z3, Z1
 	VMULPS       Z1, Z0, Z0
-	VBROADCASTSS constc2c80000<>+0(SB), Z1
-	VCMPPS       $0x11, Z1, Z0, K1
-	VXORPS       Z1, Z1, Z1
-	VBROADCASTSS const3aaddd0a<>+0(SB), Z2
-	VBROADCASTSS const4b40007f<>+0(SB), Z5
-	VADDPS       Z5, Z0, Z5
-	VBROADCASTSS const4b40007f<>+0(SB), Z6
-	VSUBPS       Z6, Z5, Z6
-	VSUBPS       Z6, Z0, Z0
-	VMULPS       Z0, Z2, Z2
-	VBROADCASTSS const3c1e7544<>+0(SB), Z6
-	VADDPS       Z6, Z2, Z2
-	VMULPS       Z0, Z2, Z2
-	VBROADCASTSS const3d635ba9<>+0(SB), Z6
-	VADDPS       Z6, Z2, Z2
-	VMULPS       Z0, Z2, Z2
-	VBROADCASTSS const3e75fcde<>+0(SB), Z6
-	VADDPS       Z6, Z2, Z2
-	VMULPS       Z0, Z2, Z2
-	VBROADCASTSS const3f317215<>+0(SB), Z6
-	VADDPS       Z6, Z2, Z2
-	VMULPS       Z0, Z2, Z0
-	VBROADCASTSS const3f800000<>+0(SB), Z2
-	VADDPS       Z2, Z0, Z0
-	VPSLLD       $0x17, Z5, Z2
-	VMULPS       Z2, Z0, Z0
-	VBLENDMPS    Z1, Z0, K1, Z3
-	VMOVUPS      Z3, (AX)
+	VMOVUPS      Z0, (AX)
 	LONG $0x8c0d0f40; BYTE $0x20; LONG $4096 // PREFETCHW 4096(AX)
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000010, CX
@@ -34410,36 +34606,29 @@ vectorsDone:
 	VXORPS       Z1, Z1, Z1
 	VMOVUPS      (DI), K1, Z1
 	VSUBPS       Z1, Z0, Z0
+	VBROADCASTSS constc28aa123<>+0(SB), Z1
+	VMAXPS       Z0, Z1, Z0
 	VBROADCASTSS const3fb8aa3b<>+0(SB), Z1
+	VBROADCASTSS const4b400064<>+0(SB), Z2
+	VMOVAPS      Z0, Z3
+	VFMADD213PS  Z2, Z1, Z3
+	VSUBPS       Z3, Z2, Z2
+	VFMADD231PS  Z0, Z1, Z2
+	VBROADCASTSS const482ddd0a<>+0(SB), Z0
+	VBROADCASTSS const499e7544<>+0(SB), Z1
+	VMOVAPS      Z0, Z0
+	VFMADD213PS  Z1, Z2, Z0
+	VBROADCASTSS const4ae35ba9<>+0(SB), Z1
+	VFMADD213PS  Z1, Z2, Z0
+	VBROADCASTSS const4bf5fcde<>+0(SB), Z1
+	VFMADD213PS  Z1, Z2, Z0
+	VBROADCASTSS const4cb17215<>+0(SB), Z1
+	VFMADD213PS  Z1, Z2, Z0
+	VBROADCASTSS const4d000000<>+0(SB), Z1
+	VFMADD213PS  Z1, Z2, Z0
+	VPSLLD       $0x17, Z3, Z1
 	VMULPS       Z1, Z0, Z0
-	VBROADCASTSS constc2c80000<>+0(SB), Z1
-	VCMPPS       $0x11, Z1, Z0, K2
-	VXORPS       Z1, Z1, Z1
-	VBROADCASTSS const3aaddd0a<>+0(SB), Z2
-	VBROADCASTSS const4b40007f<>+0(SB), Z3
-	VADDPS       Z3, Z0, Z3
-	VBROADCASTSS const4b40007f<>+0(SB), Z5
-	VSUBPS       Z5, Z3, Z5
-	VSUBPS       Z5, Z0, Z0
-	VMULPS       Z0, Z2, Z2
-	VBROADCASTSS const3c1e7544<>+0(SB), Z5
-	VADDPS       Z5, Z2, Z2
-	VMULPS       Z0, Z2, Z2
-	VBROADCASTSS const3d635ba9<>+0(SB), Z5
-	VADDPS       Z5, Z2, Z2
-	VMULPS       Z0, Z2, Z2
-	VBROADCASTSS const3e75fcde<>+0(SB), Z5
-	VADDPS       Z5, Z2, Z2
-	VMULPS       Z0, Z2, Z2
-	VBROADCASTSS const3f317215<>+0(SB), Z5
-	VADDPS       Z5, Z2, Z2
-	VMULPS       Z0, Z2, Z0
-	VBROADCASTSS const3f800000<>+0(SB), Z2
-	VADDPS       Z2, Z0, Z0
-	VPSLLD       $0x17, Z3, Z2
-	VMULPS       Z2, Z0, Z0
-	VBLENDMPS    Z1, Z0, K2, Z4
-	VMOVUPS      Z4, K1, (AX)
+	VMOVUPS      Z0, K1, (AX)
 
 done:
 	VZEROUPPER
@@ -51171,9 +51360,9 @@ row:
 	VMULPS     Z3, Z8, Z8
 	VMULPS     Z4, Z8, Z8
 	VADDPS     Z5, Z8, Z8
+	VCMPPS     $0x11, Z8, Z7, K1
+	VBLENDMPS  Z7, Z8, K1, Z9
 	VCMPPS     $0x11, Z6, Z8, K1
-	VCMPPS     $0x11, Z8, Z7, K2
-	VBLENDMPS  Z7, Z8, K2, Z9
 	VBLENDMPS  Z6, Z9, K1, Z10
 	VMOVUPS    Z10, (DI)(R8*4)
 	ADDQ       CX, R8
@@ -51234,12 +51423,12 @@ row:
 	VMULPS     Z3, Z10, Z10
 	VMULPS     Z4, Z10, Z14
 	VADDPS     Z5, Z14, Z14
-	VCMPPS     $0x12, Z6, Z14, K1
+	VCMPPS     $0x12, Z14, Z7, K1
 	VXORPS     Z15, Z15, Z15
-	VCMPPS     $0x12, Z14, Z7, K2
-	VXORPS     Z14, Z14, Z14
-	VBLENDMPS  Z14, Z11, K2, Z12
-	VBLENDMPS  Z15, Z12, K1, Z13
+	VBLENDMPS  Z15, Z11, K1, Z12
+	VCMPPS     $0x12, Z6, Z14, K1
+	VXORPS     Z11, Z11, Z11
+	VBLENDMPS  Z11, Z12, K1, Z13
 	VMULPS     Z10, Z13, Z10
 	VADDPS     Z10, Z8, Z8
 	VMOVAPS    Z8, Z8
@@ -51311,15 +51500,15 @@ row:
 	VMULPS     Z3, Z11, Z11
 	VMULPS     Z4, Z11, Z15
 	VADDPS     Z5, Z15, Z15
-	VCMPPS     $0x12, Z6, Z15, K1
+	VCMPPS     $0x12, Z15, Z7, K1
 	VXORPS     Z16, Z16, Z16
-	VCMPPS     $0x12, Z15, Z7, K2
-	VXORPS     Z15, Z15, Z15
-	VBLENDMPS  Z15, Z12, K2, Z13
-	VBLENDMPS  Z16, Z13, K1, Z14
-	VMULPS     Z4, Z14, Z12
+	VBLENDMPS  Z16, Z12, K1, Z13
+	VCMPPS     $0x12, Z6, Z15, K1
+	VXORPS     Z12, Z12, Z12
+	VBLENDMPS  Z12, Z13, K1, Z14
 	VMULPS     Z8, Z11, Z11
 	VADDPS     Z9, Z11, Z11
+	VMULPS     Z4, Z14, Z12
 	VSUBPS     Z11, Z12, Z11
 	VMULPS     Z10, Z11, Z11
 	VMOVUPS    Z11, (R8)(R9*4)

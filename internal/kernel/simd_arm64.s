@@ -218,18 +218,18 @@ vectors:
 	VLD1.P 16(R1), [V29.B16]
 	TBNZ $1, R5, 2(PC)
 	VLD1.P 16(R2), [V30.B16]
-	WORD $0x6ebde7c0 // fcmgt v0, v30, v29
-	WORD $0x6ebee7a1 // fcmgt v1, v29, v30
-	WORD $0x4e3ee7a2 // fcmeq v2, v29, v30
-	VAND V29.B16, V30.B16, V3.B16
-	WORD $0x4e3ed7a4 // fadd v4, v29, v30
-	VMOV V2.B16, V5.B16
-	VBSL V4.B16, V3.B16, V5.B16
-	VMOV V1.B16, V2.B16
-	VBSL V5.B16, V29.B16, V2.B16
+	WORD $0x4e3ee7a0 // fcmeq v0, v29, v30
+	VAND V29.B16, V30.B16, V1.B16
+	WORD $0x4e3ed7a2 // fadd v2, v29, v30
+	VMOV V0.B16, V3.B16
+	VBSL V2.B16, V1.B16, V3.B16
+	WORD $0x6ebee7a0 // fcmgt v0, v29, v30
 	VMOV V0.B16, V1.B16
-	VBSL V2.B16, V30.B16, V1.B16
-	VST1.P [V1.B16], 16(R0)
+	VBSL V3.B16, V29.B16, V1.B16
+	WORD $0x6ebde7c0 // fcmgt v0, v30, v29
+	VMOV V0.B16, V2.B16
+	VBSL V1.B16, V30.B16, V2.B16
+	VST1.P [V2.B16], 16(R0)
 	SUB $4, R4
 	B vectors
 vectorsDone:
@@ -240,18 +240,18 @@ rest:
 	VLD1R.P 4(R1), [V29.S4]
 	TBNZ $1, R5, 2(PC)
 	VLD1R.P 4(R2), [V30.S4]
-	WORD $0x6ebde7c0 // fcmgt v0, v30, v29
-	WORD $0x6ebee7a1 // fcmgt v1, v29, v30
-	WORD $0x4e3ee7a2 // fcmeq v2, v29, v30
-	VAND V29.B16, V30.B16, V3.B16
-	WORD $0x4e3ed7a4 // fadd v4, v29, v30
-	VMOV V2.B16, V5.B16
-	VBSL V4.B16, V3.B16, V5.B16
-	VMOV V1.B16, V2.B16
-	VBSL V5.B16, V29.B16, V2.B16
+	WORD $0x4e3ee7a0 // fcmeq v0, v29, v30
+	VAND V29.B16, V30.B16, V1.B16
+	WORD $0x4e3ed7a2 // fadd v2, v29, v30
+	VMOV V0.B16, V3.B16
+	VBSL V2.B16, V1.B16, V3.B16
+	WORD $0x6ebee7a0 // fcmgt v0, v29, v30
 	VMOV V0.B16, V1.B16
-	VBSL V2.B16, V30.B16, V1.B16
-	FMOVS.P F1, 4(R0)
+	VBSL V3.B16, V29.B16, V1.B16
+	WORD $0x6ebde7c0 // fcmgt v0, v30, v29
+	VMOV V0.B16, V2.B16
+	VBSL V1.B16, V30.B16, V2.B16
+	FMOVS.P F2, 4(R0)
 	SUB $1, R4
 	B rest
 restDone:
@@ -272,18 +272,18 @@ vectors:
 	VLD1.P 16(R1), [V29.B16]
 	TBNZ $1, R5, 2(PC)
 	VLD1.P 16(R2), [V30.B16]
-	WORD $0x6ebde7c0 // fcmgt v0, v30, v29
-	WORD $0x6ebee7a1 // fcmgt v1, v29, v30
-	WORD $0x4e3ee7a2 // fcmeq v2, v29, v30
-	VORR V29.B16, V30.B16, V3.B16
-	WORD $0x4e3ed7a4 // fadd v4, v29, v30
-	VMOV V2.B16, V5.B16
-	VBSL V4.B16, V3.B16, V5.B16
-	VMOV V1.B16, V2.B16
-	VBSL V5.B16, V30.B16, V2.B16
+	WORD $0x4e3ee7a0 // fcmeq v0, v29, v30
+	VORR V29.B16, V30.B16, V1.B16
+	WORD $0x4e3ed7a2 // fadd v2, v29, v30
+	VMOV V0.B16, V3.B16
+	VBSL V2.B16, V1.B16, V3.B16
+	WORD $0x6ebee7a0 // fcmgt v0, v29, v30
 	VMOV V0.B16, V1.B16
-	VBSL V2.B16, V29.B16, V1.B16
-	VST1.P [V1.B16], 16(R0)
+	VBSL V3.B16, V30.B16, V1.B16
+	WORD $0x6ebde7c0 // fcmgt v0, v30, v29
+	VMOV V0.B16, V2.B16
+	VBSL V1.B16, V29.B16, V2.B16
+	VST1.P [V2.B16], 16(R0)
 	SUB $4, R4
 	B vectors
 vectorsDone:
@@ -294,18 +294,18 @@ rest:
 	VLD1R.P 4(R1), [V29.S4]
 	TBNZ $1, R5, 2(PC)
 	VLD1R.P 4(R2), [V30.S4]
-	WORD $0x6ebde7c0 // fcmgt v0, v30, v29
-	WORD $0x6ebee7a1 // fcmgt v1, v29, v30
-	WORD $0x4e3ee7a2 // fcmeq v2, v29, v30
-	VORR V29.B16, V30.B16, V3.B16
-	WORD $0x4e3ed7a4 // fadd v4, v29, v30
-	VMOV V2.B16, V5.B16
-	VBSL V4.B16, V3.B16, V5.B16
-	VMOV V1.B16, V2.B16
-	VBSL V5.B16, V30.B16, V2.B16
+	WORD $0x4e3ee7a0 // fcmeq v0, v29, v30
+	VORR V29.B16, V30.B16, V1.B16
+	WORD $0x4e3ed7a2 // fadd v2, v29, v30
+	VMOV V0.B16, V3.B16
+	VBSL V2.B16, V1.B16, V3.B16
+	WORD $0x6ebee7a0 // fcmgt v0, v29, v30
 	VMOV V0.B16, V1.B16
-	VBSL V2.B16, V29.B16, V1.B16
-	FMOVS.P F1, 4(R0)
+	VBSL V3.B16, V30.B16, V1.B16
+	WORD $0x6ebde7c0 // fcmgt v0, v30, v29
+	VMOV V0.B16, V2.B16
+	VBSL V1.B16, V29.B16, V2.B16
+	FMOVS.P F2, 4(R0)
 	SUB $1, R4
 	B rest
 restDone:
@@ -374,11 +374,11 @@ vectors:
 	VLD1.P 16(R2), [V30.B16]
 	TBNZ $2, R5, 2(PC)
 	VLD1.P 16(R3), [V31.B16]
+	WORD $0x4ebfd540 // fsub v0, v10, v31
+	WORD $0x6e20dfe1 // fmul v1, v31, v0
 	WORD $0x6e3edfa0 // fmul v0, v29, v30
-	WORD $0x4ebfd541 // fsub v1, v10, v31
-	WORD $0x6e21dfe2 // fmul v2, v31, v1
-	WORD $0x6e22dc01 // fmul v1, v0, v2
-	VST1.P [V1.B16], 16(R0)
+	WORD $0x6e21dc02 // fmul v2, v0, v1
+	VST1.P [V2.B16], 16(R0)
 	SUB $4, R4
 	B vectors
 vectorsDone:
@@ -391,11 +391,11 @@ rest:
 	VLD1R.P 4(R2), [V30.S4]
 	TBNZ $2, R5, 2(PC)
 	VLD1R.P 4(R3), [V31.S4]
+	WORD $0x4ebfd540 // fsub v0, v10, v31
+	WORD $0x6e20dfe1 // fmul v1, v31, v0
 	WORD $0x6e3edfa0 // fmul v0, v29, v30
-	WORD $0x4ebfd541 // fsub v1, v10, v31
-	WORD $0x6e21dfe2 // fmul v2, v31, v1
-	WORD $0x6e22dc01 // fmul v1, v0, v2
-	FMOVS.P F1, 4(R0)
+	WORD $0x6e21dc02 // fmul v2, v0, v1
+	FMOVS.P F2, 4(R0)
 	SUB $1, R4
 	B rest
 restDone:
@@ -422,11 +422,11 @@ vectors:
 	VLD1.P 16(R2), [V30.B16]
 	TBNZ $2, R5, 2(PC)
 	VLD1.P 16(R3), [V31.B16]
+	WORD $0x6e3fdfe0 // fmul v0, v31, v31
+	WORD $0x4ea0d541 // fsub v1, v10, v0
 	WORD $0x6e3edfa0 // fmul v0, v29, v30
-	WORD $0x6e3fdfe1 // fmul v1, v31, v31
-	WORD $0x4ea1d542 // fsub v2, v10, v1
-	WORD $0x6e22dc01 // fmul v1, v0, v2
-	VST1.P [V1.B16], 16(R0)
+	WORD $0x6e21dc02 // fmul v2, v0, v1
+	VST1.P [V2.B16], 16(R0)
 	SUB $4, R4
 	B vectors
 vectorsDone:
@@ -439,11 +439,11 @@ rest:
 	VLD1R.P 4(R2), [V30.S4]
 	TBNZ $2, R5, 2(PC)
 	VLD1R.P 4(R3), [V31.S4]
+	WORD $0x6e3fdfe0 // fmul v0, v31, v31
+	WORD $0x4ea0d541 // fsub v1, v10, v0
 	WORD $0x6e3edfa0 // fmul v0, v29, v30
-	WORD $0x6e3fdfe1 // fmul v1, v31, v31
-	WORD $0x4ea1d542 // fsub v2, v10, v1
-	WORD $0x6e22dc01 // fmul v1, v0, v2
-	FMOVS.P F1, 4(R0)
+	WORD $0x6e21dc02 // fmul v2, v0, v1
+	FMOVS.P F2, 4(R0)
 	SUB $1, R4
 	B rest
 restDone:
@@ -602,11 +602,10 @@ vectors:
 	VLD1.P 16(R1), [V29.B16]
 	WORD $0x6ebde540 // fcmgt v0, v10, v29
 	WORD $0x6eabe7a1 // fcmgt v1, v29, v11
-	VMOV V1.B16, V2.B16
-	VBSL V29.B16, V11.B16, V2.B16
-	VMOV V0.B16, V1.B16
-	VBSL V2.B16, V10.B16, V1.B16
-	VST1.P [V1.B16], 16(R0)
+	VBSL V29.B16, V11.B16, V1.B16
+	VMOV V0.B16, V2.B16
+	VBSL V1.B16, V10.B16, V2.B16
+	VST1.P [V2.B16], 16(R0)
 	SUB $4, R4
 	B vectors
 vectorsDone:
@@ -617,11 +616,10 @@ rest:
 	VLD1R.P 4(R1), [V29.S4]
 	WORD $0x6ebde540 // fcmgt v0, v10, v29
 	WORD $0x6eabe7a1 // fcmgt v1, v29, v11
-	VMOV V1.B16, V2.B16
-	VBSL V29.B16, V11.B16, V2.B16
-	VMOV V0.B16, V1.B16
-	VBSL V2.B16, V10.B16, V1.B16
-	FMOVS.P F1, 4(R0)
+	VBSL V29.B16, V11.B16, V1.B16
+	VMOV V0.B16, V2.B16
+	VBSL V1.B16, V10.B16, V2.B16
+	FMOVS.P F2, 4(R0)
 	SUB $1, R4
 	B rest
 restDone:
@@ -635,9 +633,9 @@ TEXT ·relu6GradientFloat32NEON(SB), NOSPLIT, $0-48
 	VLD1R (R1), [V29.S4]
 	MOVD b+16(FP), R2
 	VLD1R (R2), [V30.S4]
-	MOVD $0x0, R9
-	VDUP R9, V10.S4
 	MOVD $0x40c00000, R9
+	VDUP R9, V10.S4
+	MOVD $0x0, R9
 	VDUP R9, V11.S4
 vectors:
 	CMP $4, R4
@@ -646,13 +644,13 @@ vectors:
 	VLD1.P 16(R1), [V29.B16]
 	TBNZ $1, R5, 2(PC)
 	VLD1.P 16(R2), [V30.B16]
-	WORD $0x6e3ee540 // fcmge v0, v10, v30
-	WORD $0x6e2be7c1 // fcmge v1, v30, v11
-	VMOV V1.B16, V2.B16
-	VBSL V29.B16, V10.B16, V2.B16
+	WORD $0x6e2ae7c0 // fcmge v0, v30, v10
 	VMOV V0.B16, V1.B16
-	VBSL V2.B16, V10.B16, V1.B16
-	VST1.P [V1.B16], 16(R0)
+	VBSL V29.B16, V11.B16, V1.B16
+	WORD $0x6e3ee560 // fcmge v0, v11, v30
+	VMOV V0.B16, V2.B16
+	VBSL V1.B16, V11.B16, V2.B16
+	VST1.P [V2.B16], 16(R0)
 	SUB $4, R4
 	B vectors
 vectorsDone:
@@ -663,13 +661,13 @@ rest:
 	VLD1R.P 4(R1), [V29.S4]
 	TBNZ $1, R5, 2(PC)
 	VLD1R.P 4(R2), [V30.S4]
-	WORD $0x6e3ee540 // fcmge v0, v10, v30
-	WORD $0x6e2be7c1 // fcmge v1, v30, v11
-	VMOV V1.B16, V2.B16
-	VBSL V29.B16, V10.B16, V2.B16
+	WORD $0x6e2ae7c0 // fcmge v0, v30, v10
 	VMOV V0.B16, V1.B16
-	VBSL V2.B16, V10.B16, V1.B16
-	FMOVS.P F1, 4(R0)
+	VBSL V29.B16, V11.B16, V1.B16
+	WORD $0x6e3ee560 // fcmge v0, v11, v30
+	VMOV V0.B16, V2.B16
+	VBSL V1.B16, V11.B16, V2.B16
+	FMOVS.P F2, 4(R0)
 	SUB $1, R4
 	B rest
 restDone:
@@ -723,17 +721,17 @@ TEXT ·expFloat32NEON(SB), NOSPLIT, $0-48
 	MOVD repeated+40(FP), R5
 	MOVD a+8(FP), R1
 	VLD1R (R1), [V29.S4]
-	MOVD $0x39500d01, R9
+	MOVD $0xc2d00000, R9
 	VDUP R9, V10.S4
 	MOVD $0x42b20000, R9
 	VDUP R9, V11.S4
-	MOVD $0xc2d00000, R9
-	VDUP R9, V12.S4
 	MOVD $0x3fb8aa3b, R9
-	VDUP R9, V13.S4
+	VDUP R9, V12.S4
 	MOVD $0x3f318000, R9
-	VDUP R9, V14.S4
+	VDUP R9, V13.S4
 	MOVD $0xb95e8083, R9
+	VDUP R9, V14.S4
+	MOVD $0x39500d01, R9
 	VDUP R9, V15.S4
 	MOVD $0x3ab60b61, R9
 	VDUP R9, V16.S4
@@ -752,38 +750,36 @@ vectors:
 	BLT vectorsDone
 	TBNZ $0, R5, 2(PC)
 	VLD1.P 16(R1), [V29.B16]
-	WORD $0x6ebde580 // fcmgt v0, v12, v29
-	VMOV V0.B16, V1.B16
-	VBSL V29.B16, V12.B16, V1.B16
-	WORD $0x6eabe420 // fcmgt v0, v1, v11
-	VMOV V0.B16, V2.B16
-	VBSL V1.B16, V11.B16, V2.B16
-	WORD $0x6e2ddc40 // fmul v0, v2, v13
-	WORD $0x4e21a801 // fcvtns v1, v0
-	WORD $0x4e21d820 // scvtf v0, v1
-	WORD $0x6e2edc03 // fmul v3, v0, v14
-	WORD $0x4ea3d444 // fsub v4, v2, v3
-	WORD $0x6e2fdc02 // fmul v2, v0, v15
-	WORD $0x4ea2d480 // fsub v0, v4, v2
-	WORD $0x6e20dd42 // fmul v2, v10, v0
-	WORD $0x4e30d443 // fadd v3, v2, v16
-	WORD $0x6e20dc62 // fmul v2, v3, v0
-	WORD $0x4e31d443 // fadd v3, v2, v17
-	WORD $0x6e20dc62 // fmul v2, v3, v0
-	WORD $0x4e32d443 // fadd v3, v2, v18
-	WORD $0x6e20dc62 // fmul v2, v3, v0
-	WORD $0x4e33d443 // fadd v3, v2, v19
-	WORD $0x6e20dc62 // fmul v2, v3, v0
-	WORD $0x4e34d443 // fadd v3, v2, v20
-	WORD $0x6e20dc62 // fmul v2, v3, v0
-	WORD $0x4e35d443 // fadd v3, v2, v21
-	WORD $0x6e20dc62 // fmul v2, v3, v0
-	WORD $0x4e35d440 // fadd v0, v2, v21
-	WORD $0x4f3f0422 // sshr #1 v2, v1
-	WORD $0x4f375443 // shl #23 v3, v2
+	WORD $0x6ebde540 // fcmgt v0, v10, v29
+	VBSL V29.B16, V10.B16, V0.B16
+	WORD $0x6eabe401 // fcmgt v1, v0, v11
+	VBSL V0.B16, V11.B16, V1.B16
+	WORD $0x6e2cdc20 // fmul v0, v1, v12
+	WORD $0x4e21a802 // fcvtns v2, v0
+	WORD $0x4e21d840 // scvtf v0, v2
+	WORD $0x6e2ddc03 // fmul v3, v0, v13
+	WORD $0x4ea3d424 // fsub v4, v1, v3
+	WORD $0x6e2edc01 // fmul v1, v0, v14
+	WORD $0x4ea1d480 // fsub v0, v4, v1
+	WORD $0x6e20dde1 // fmul v1, v15, v0
+	WORD $0x4e30d423 // fadd v3, v1, v16
+	WORD $0x6e20dc61 // fmul v1, v3, v0
+	WORD $0x4e31d423 // fadd v3, v1, v17
+	WORD $0x6e20dc61 // fmul v1, v3, v0
+	WORD $0x4e32d423 // fadd v3, v1, v18
+	WORD $0x6e20dc61 // fmul v1, v3, v0
+	WORD $0x4e33d423 // fadd v3, v1, v19
+	WORD $0x6e20dc61 // fmul v1, v3, v0
+	WORD $0x4e34d423 // fadd v3, v1, v20
+	WORD $0x6e20dc61 // fmul v1, v3, v0
+	WORD $0x4e35d423 // fadd v3, v1, v21
+	WORD $0x6e20dc61 // fmul v1, v3, v0
+	WORD $0x4e35d420 // fadd v0, v1, v21
+	WORD $0x4f3f0441 // sshr #1 v1, v2
+	WORD $0x4f375423 // shl #23 v3, v1
 	WORD $0x4eb58464 // add v4, v3, v21
 	WORD $0x6e24dc03 // fmul v3, v0, v4
-	WORD $0x6ea28420 // sub v0, v1, v2
+	WORD $0x6ea18440 // sub v0, v2, v1
 	WORD $0x4f375401 // shl #23 v1, v0
 	WORD $0x4eb58420 // add v0, v1, v21
 	WORD $0x6e20dc61 // fmul v1, v3, v0
@@ -796,38 +792,36 @@ rest:
 	BLT restDone
 	TBNZ $0, R5, 2(PC)
 	VLD1R.P 4(R1), [V29.S4]
-	WORD $0x6ebde580 // fcmgt v0, v12, v29
-	VMOV V0.B16, V1.B16
-	VBSL V29.B16, V12.B16, V1.B16
-	WORD $0x6eabe420 // fcmgt v0, v1, v11
-	VMOV V0.B16, V2.B16
-	VBSL V1.B16, V11.B16, V2.B16
-	WORD $0x6e2ddc40 // fmul v0, v2, v13
-	WORD $0x4e21a801 // fcvtns v1, v0
-	WORD $0x4e21d820 // scvtf v0, v1
-	WORD $0x6e2edc03 // fmul v3, v0, v14
-	WORD $0x4ea3d444 // fsub v4, v2, v3
-	WORD $0x6e2fdc02 // fmul v2, v0, v15
-	WORD $0x4ea2d480 // fsub v0, v4, v2
-	WORD $0x6e20dd42 // fmul v2, v10, v0
-	WORD $0x4e30d443 // fadd v3, v2, v16
-	WORD $0x6e20dc62 // fmul v2, v3, v0
-	WORD $0x4e31d443 // fadd v3, v2, v17
-	WORD $0x6e20dc62 // fmul v2, v3, v0
-	WORD $0x4e32d443 // fadd v3, v2, v18
-	WORD $0x6e20dc62 // fmul v2, v3, v0
-	WORD $0x4e33d443 // fadd v3, v2, v19
-	WORD $0x6e20dc62 // fmul v2, v3, v0
-	WORD $0x4e34d443 // fadd v3, v2, v20
-	WORD $0x6e20dc62 // fmul v2, v3, v0
-	WORD $0x4e35d443 // fadd v3, v2, v21
-	WORD $0x6e20dc62 // fmul v2, v3, v0
-	WORD $0x4e35d440 // fadd v0, v2, v21
-	WORD $0x4f3f0422 // sshr #1 v2, v1
-	WORD $0x4f375443 // shl #23 v3, v2
+	WORD $0x6ebde540 // fcmgt v0, v10, v29
+	VBSL V29.B16, V10.B16, V0.B16
+	WORD $0x6eabe401 // fcmgt v1, v0, v11
+	VBSL V0.B16, V11.B16, V1.B16
+	WORD $0x6e2cdc20 // fmul v0, v1, v12
+	WORD $0x4e21a802 // fcvtns v2, v0
+	WORD $0x4e21d840 // scvtf v0, v2
+	WORD $0x6e2ddc03 // fmul v3, v0, v13
+	WORD $0x4ea3d424 // fsub v4, v1, v3
+	WORD $0x6e2edc01 // fmul v1, v0, v14
+	WORD $0x4ea1d480 // fsub v0, v4, v1
+	WORD $0x6e20dde1 // fmul v1, v15, v0
+	WORD $0x4e30d423 // fadd v3, v1, v16
+	WORD $0x6e20dc61 // fmul v1, v3, v0
+	WORD $0x4e31d423 // fadd v3, v1, v17
+	WORD $0x6e20dc61 // fmul v1, v3, v0
+	WORD $0x4e32d423 // fadd v3, v1, v18
+	WORD $0x6e20dc61 // fmul v1, v3, v0
+	WORD $0x4e33d423 // fadd v3, v1, v19
+	WORD $0x6e20dc61 // fmul v1, v3, v0
+	WORD $0x4e34d423 // fadd v3, v1, v20
+	WORD $0x6e20dc61 // fmul v1, v3, v0
+	WORD $0x4e35d423 // fadd v3, v1, v21
+	WORD $0x6e20dc61 // fmul v1, v3, v0
+	WORD $0x4e35d420 // fadd v0, v1, v21
+	WORD $0x4f3f0441 // sshr #1 v1, v2
+	WORD $0x4f375423 // shl #23 v3, v1
 	WORD $0x4eb58464 // add v4, v3, v21
 	WORD $0x6e24dc03 // fmul v3, v0, v4
-	WORD $0x6ea28420 // sub v0, v1, v2
+	WORD $0x6ea18440 // sub v0, v2, v1
 	WORD $0x4f375401 // shl #23 v1, v0
 	WORD $0x4eb58420 // add v0, v1, v21
 	WORD $0x6e20dc61 // fmul v1, v3, v0
@@ -843,83 +837,81 @@ TEXT ·sigmoidFloat32NEON(SB), NOSPLIT, $0-48
 	MOVD repeated+40(FP), R5
 	MOVD a+8(FP), R1
 	VLD1R (R1), [V29.S4]
-	MOVD $0x0, R9
+	MOVD $0x80000000, R9
 	VDUP R9, V10.S4
-	MOVD $0x39500d01, R9
+	MOVD $0xc2d00000, R9
 	VDUP R9, V11.S4
 	MOVD $0x42b20000, R9
 	VDUP R9, V12.S4
-	MOVD $0x80000000, R9
-	VDUP R9, V13.S4
-	MOVD $0xc2d00000, R9
-	VDUP R9, V14.S4
 	MOVD $0x3fb8aa3b, R9
-	VDUP R9, V15.S4
+	VDUP R9, V13.S4
 	MOVD $0x3f318000, R9
-	VDUP R9, V16.S4
+	VDUP R9, V14.S4
 	MOVD $0xb95e8083, R9
-	VDUP R9, V17.S4
+	VDUP R9, V15.S4
+	MOVD $0x39500d01, R9
+	VDUP R9, V16.S4
 	MOVD $0x3ab60b61, R9
-	VDUP R9, V18.S4
+	VDUP R9, V17.S4
 	MOVD $0x3c088889, R9
-	VDUP R9, V19.S4
+	VDUP R9, V18.S4
 	MOVD $0x3d2aaaab, R9
-	VDUP R9, V20.S4
+	VDUP R9, V19.S4
 	MOVD $0x3e2aaaab, R9
-	VDUP R9, V21.S4
+	VDUP R9, V20.S4
 	MOVD $0x3f000000, R9
-	VDUP R9, V22.S4
+	VDUP R9, V21.S4
 	MOVD $0x3f800000, R9
+	VDUP R9, V22.S4
+	MOVD $0x0, R9
 	VDUP R9, V23.S4
 vectors:
 	CMP $4, R4
 	BLT vectorsDone
 	TBNZ $0, R5, 2(PC)
 	VLD1.P 16(R1), [V29.B16]
-	WORD $0x6ebde540 // fcmgt v0, v10, v29
-	VAND V29.B16, V13.B16, V1.B16
-	VEOR V29.B16, V1.B16, V2.B16
-	VEOR V2.B16, V13.B16, V1.B16
-	WORD $0x6ea1e5c2 // fcmgt v2, v14, v1
-	VMOV V2.B16, V3.B16
-	VBSL V1.B16, V14.B16, V3.B16
-	WORD $0x6eace461 // fcmgt v1, v3, v12
+	VAND V29.B16, V10.B16, V0.B16
+	VEOR V29.B16, V0.B16, V1.B16
+	VEOR V1.B16, V10.B16, V0.B16
+	WORD $0x6ea0e561 // fcmgt v1, v11, v0
+	VBSL V0.B16, V11.B16, V1.B16
+	WORD $0x6eace420 // fcmgt v0, v1, v12
+	VBSL V1.B16, V12.B16, V0.B16
+	WORD $0x6e2ddc01 // fmul v1, v0, v13
+	WORD $0x4e21a822 // fcvtns v2, v1
+	WORD $0x4e21d841 // scvtf v1, v2
+	WORD $0x6e2edc23 // fmul v3, v1, v14
+	WORD $0x4ea3d404 // fsub v4, v0, v3
+	WORD $0x6e2fdc20 // fmul v0, v1, v15
+	WORD $0x4ea0d481 // fsub v1, v4, v0
+	WORD $0x6e21de00 // fmul v0, v16, v1
+	WORD $0x4e31d403 // fadd v3, v0, v17
+	WORD $0x6e21dc60 // fmul v0, v3, v1
+	WORD $0x4e32d403 // fadd v3, v0, v18
+	WORD $0x6e21dc60 // fmul v0, v3, v1
+	WORD $0x4e33d403 // fadd v3, v0, v19
+	WORD $0x6e21dc60 // fmul v0, v3, v1
+	WORD $0x4e34d403 // fadd v3, v0, v20
+	WORD $0x6e21dc60 // fmul v0, v3, v1
+	WORD $0x4e35d403 // fadd v3, v0, v21
+	WORD $0x6e21dc60 // fmul v0, v3, v1
+	WORD $0x4e36d403 // fadd v3, v0, v22
+	WORD $0x6e21dc60 // fmul v0, v3, v1
+	WORD $0x4e36d401 // fadd v1, v0, v22
+	WORD $0x4f3f0440 // sshr #1 v0, v2
+	WORD $0x4f375403 // shl #23 v3, v0
+	WORD $0x4eb68464 // add v4, v3, v22
+	WORD $0x6e24dc23 // fmul v3, v1, v4
+	WORD $0x6ea08441 // sub v1, v2, v0
+	WORD $0x4f375420 // shl #23 v0, v1
+	WORD $0x4eb68401 // add v1, v0, v22
+	WORD $0x6e21dc60 // fmul v0, v3, v1
+	WORD $0x6ebde6e1 // fcmgt v1, v23, v29
 	VMOV V1.B16, V2.B16
-	VBSL V3.B16, V12.B16, V2.B16
-	WORD $0x6e2fdc41 // fmul v1, v2, v15
-	WORD $0x4e21a823 // fcvtns v3, v1
-	WORD $0x4e21d861 // scvtf v1, v3
-	WORD $0x6e30dc24 // fmul v4, v1, v16
-	WORD $0x4ea4d445 // fsub v5, v2, v4
-	WORD $0x6e31dc22 // fmul v2, v1, v17
-	WORD $0x4ea2d4a1 // fsub v1, v5, v2
-	WORD $0x6e21dd62 // fmul v2, v11, v1
-	WORD $0x4e32d444 // fadd v4, v2, v18
-	WORD $0x6e21dc82 // fmul v2, v4, v1
-	WORD $0x4e33d444 // fadd v4, v2, v19
-	WORD $0x6e21dc82 // fmul v2, v4, v1
-	WORD $0x4e34d444 // fadd v4, v2, v20
-	WORD $0x6e21dc82 // fmul v2, v4, v1
-	WORD $0x4e35d444 // fadd v4, v2, v21
-	WORD $0x6e21dc82 // fmul v2, v4, v1
-	WORD $0x4e36d444 // fadd v4, v2, v22
-	WORD $0x6e21dc82 // fmul v2, v4, v1
-	WORD $0x4e37d444 // fadd v4, v2, v23
-	WORD $0x6e21dc82 // fmul v2, v4, v1
-	WORD $0x4e37d441 // fadd v1, v2, v23
-	WORD $0x4f3f0462 // sshr #1 v2, v3
-	WORD $0x4f375444 // shl #23 v4, v2
-	WORD $0x4eb78485 // add v5, v4, v23
-	WORD $0x6e25dc24 // fmul v4, v1, v5
-	WORD $0x6ea28461 // sub v1, v3, v2
-	WORD $0x4f375422 // shl #23 v2, v1
-	WORD $0x4eb78441 // add v1, v2, v23
-	WORD $0x6e21dc82 // fmul v2, v4, v1
-	VMOV V0.B16, V1.B16
-	VBSL V23.B16, V2.B16, V1.B16
-	WORD $0x4e22d6e0 // fadd v0, v23, v2
-	WORD $0x6e20fc22 // fdiv v2, v1, v0
-	VST1.P [V2.B16], 16(R0)
+	VBSL V22.B16, V0.B16, V2.B16
+	WORD $0x4e20d6c1 // fadd v1, v22, v0
+	WORD $0x6e21fc40 // fdiv v0, v2, v1
+	VST1.P [V0.B16], 16(R0)
 	SUB $4, R4
 	B vectors
 vectorsDone:
@@ -928,50 +920,48 @@ rest:
 	BLT restDone
 	TBNZ $0, R5, 2(PC)
 	VLD1R.P 4(R1), [V29.S4]
-	WORD $0x6ebde540 // fcmgt v0, v10, v29
-	VAND V29.B16, V13.B16, V1.B16
-	VEOR V29.B16, V1.B16, V2.B16
-	VEOR V2.B16, V13.B16, V1.B16
-	WORD $0x6ea1e5c2 // fcmgt v2, v14, v1
-	VMOV V2.B16, V3.B16
-	VBSL V1.B16, V14.B16, V3.B16
-	WORD $0x6eace461 // fcmgt v1, v3, v12
+	VAND V29.B16, V10.B16, V0.B16
+	VEOR V29.B16, V0.B16, V1.B16
+	VEOR V1.B16, V10.B16, V0.B16
+	WORD $0x6ea0e561 // fcmgt v1, v11, v0
+	VBSL V0.B16, V11.B16, V1.B16
+	WORD $0x6eace420 // fcmgt v0, v1, v12
+	VBSL V1.B16, V12.B16, V0.B16
+	WORD $0x6e2ddc01 // fmul v1, v0, v13
+	WORD $0x4e21a822 // fcvtns v2, v1
+	WORD $0x4e21d841 // scvtf v1, v2
+	WORD $0x6e2edc23 // fmul v3, v1, v14
+	WORD $0x4ea3d404 // fsub v4, v0, v3
+	WORD $0x6e2fdc20 // fmul v0, v1, v15
+	WORD $0x4ea0d481 // fsub v1, v4, v0
+	WORD $0x6e21de00 // fmul v0, v16, v1
+	WORD $0x4e31d403 // fadd v3, v0, v17
+	WORD $0x6e21dc60 // fmul v0, v3, v1
+	WORD $0x4e32d403 // fadd v3, v0, v18
+	WORD $0x6e21dc60 // fmul v0, v3, v1
+	WORD $0x4e33d403 // fadd v3, v0, v19
+	WORD $0x6e21dc60 // fmul v0, v3, v1
+	WORD $0x4e34d403 // fadd v3, v0, v20
+	WORD $0x6e21dc60 // fmul v0, v3, v1
+	WORD $0x4e35d403 // fadd v3, v0, v21
+	WORD $0x6e21dc60 // fmul v0, v3, v1
+	WORD $0x4e36d403 // fadd v3, v0, v22
+	WORD $0x6e21dc60 // fmul v0, v3, v1
+	WORD $0x4e36d401 // fadd v1, v0, v22
+	WORD $0x4f3f0440 // sshr #1 v0, v2
+	WORD $0x4f375403 // shl #23 v3, v0
+	WORD $0x4eb68464 // add v4, v3, v22
+	WORD $0x6e24dc23 // fmul v3, v1, v4
+	WORD $0x6ea08441 // sub v1, v2, v0
+	WORD $0x4f375420 // shl #23 v0, v1
+	WORD $0x4eb68401 // add v1, v0, v22
+	WORD $0x6e21dc60 // fmul v0, v3, v1
+	WORD $0x6ebde6e1 // fcmgt v1, v23, v29
 	VMOV V1.B16, V2.B16
-	VBSL V3.B16, V12.B16, V2.B16
-	WORD $0x6e2fdc41 // fmul v1, v2, v15
-	WORD $0x4e21a823 // fcvtns v3, v1
-	WORD $0x4e21d861 // scvtf v1, v3
-	WORD $0x6e30dc24 // fmul v4, v1, v16
-	WORD $0x4ea4d445 // fsub v5, v2, v4
-	WORD $0x6e31dc22 // fmul v2, v1, v17
-	WORD $0x4ea2d4a1 // fsub v1, v5, v2
-	WORD $0x6e21dd62 // fmul v2, v11, v1
-	WORD $0x4e32d444 // fadd v4, v2, v18
-	WORD $0x6e21dc82 // fmul v2, v4, v1
-	WORD $0x4e33d444 // fadd v4, v2, v19
-	WORD $0x6e21dc82 // fmul v2, v4, v1
-	WORD $0x4e34d444 // fadd v4, v2, v20
-	WORD $0x6e21dc82 // fmul v2, v4, v1
-	WORD $0x4e35d444 // fadd v4, v2, v21
-	WORD $0x6e21dc82 // fmul v2, v4, v1
-	WORD $0x4e36d444 // fadd v4, v2, v22
-	WORD $0x6e21dc82 // fmul v2, v4, v1
-	WORD $0x4e37d444 // fadd v4, v2, v23
-	WORD $0x6e21dc82 // fmul v2, v4, v1
-	WORD $0x4e37d441 // fadd v1, v2, v23
-	WORD $0x4f3f0462 // sshr #1 v2, v3
-	WORD $0x4f375444 // shl #23 v4, v2
-	WORD $0x4eb78485 // add v5, v4, v23
-	WORD $0x6e25dc24 // fmul v4, v1, v5
-	WORD $0x6ea28461 // sub v1, v3, v2
-	WORD $0x4f375422 // shl #23 v2, v1
-	WORD $0x4eb78441 // add v1, v2, v23
-	WORD $0x6e21dc82 // fmul v2, v4, v1
-	VMOV V0.B16, V1.B16
-	VBSL V23.B16, V2.B16, V1.B16
-	WORD $0x4e22d6e0 // fadd v0, v23, v2
-	WORD $0x6e20fc22 // fdiv v2, v1, v0
-	FMOVS.P F2, 4(R0)
+	VBSL V22.B16, V0.B16, V2.B16
+	WORD $0x4e20d6c1 // fadd v1, v22, v0
+	WORD $0x6e21fc40 // fdiv v0, v2, v1
+	FMOVS.P F0, 4(R0)
 	SUB $1, R4
 	B rest
 restDone:
@@ -985,41 +975,41 @@ TEXT ·tanhFloat32NEON(SB), NOSPLIT, $0-48
 	VLD1R (R1), [V29.S4]
 	MOVD $0x80000000, R9
 	VDUP R9, V10.S4
-	MOVD $0x3f200000, R9
-	VDUP R9, V11.S4
-	MOVD $0xbbbaf043, R9
-	VDUP R9, V12.S4
-	MOVD $0x3ca9132b, R9
-	VDUP R9, V13.S4
-	MOVD $0xbd5c1e28, R9
-	VDUP R9, V14.S4
-	MOVD $0x3e088393, R9
-	VDUP R9, V15.S4
-	MOVD $0xbeaaaa99, R9
-	VDUP R9, V16.S4
-	MOVD $0x3f800000, R9
-	VDUP R9, V17.S4
-	MOVD $0x40000000, R9
-	VDUP R9, V18.S4
-	MOVD $0x39500d01, R9
-	VDUP R9, V19.S4
-	MOVD $0x42b20000, R9
-	VDUP R9, V20.S4
 	MOVD $0xc2d00000, R9
-	VDUP R9, V21.S4
+	VDUP R9, V11.S4
+	MOVD $0x42b20000, R9
+	VDUP R9, V12.S4
 	MOVD $0x3fb8aa3b, R9
-	VDUP R9, V22.S4
+	VDUP R9, V13.S4
 	MOVD $0x3f318000, R9
-	VDUP R9, V23.S4
+	VDUP R9, V14.S4
 	MOVD $0xb95e8083, R9
-	VDUP R9, V24.S4
+	VDUP R9, V15.S4
+	MOVD $0x39500d01, R9
+	VDUP R9, V16.S4
 	MOVD $0x3ab60b61, R9
-	VDUP R9, V25.S4
+	VDUP R9, V17.S4
 	MOVD $0x3c088889, R9
-	VDUP R9, V26.S4
+	VDUP R9, V18.S4
 	MOVD $0x3d2aaaab, R9
-	VDUP R9, V27.S4
+	VDUP R9, V19.S4
 	MOVD $0x3e2aaaab, R9
+	VDUP R9, V20.S4
+	MOVD $0x3f000000, R9
+	VDUP R9, V21.S4
+	MOVD $0x3f800000, R9
+	VDUP R9, V22.S4
+	MOVD $0x40000000, R9
+	VDUP R9, V23.S4
+	MOVD $0xbbbaf043, R9
+	VDUP R9, V24.S4
+	MOVD $0x3ca9132b, R9
+	VDUP R9, V25.S4
+	MOVD $0xbd5c1e28, R9
+	VDUP R9, V26.S4
+	MOVD $0x3e088393, R9
+	VDUP R9, V27.S4
+	MOVD $0xbeaaaa99, R9
 	VDUP R9, V28.S4
 vectors:
 	CMP $4, R4
@@ -1028,65 +1018,63 @@ vectors:
 	VLD1.P 16(R1), [V29.B16]
 	VAND V29.B16, V10.B16, V0.B16
 	VEOR V29.B16, V0.B16, V1.B16
-	WORD $0x6ea1e560 // fcmgt v0, v11, v1
-	WORD $0x6e3ddfa2 // fmul v2, v29, v29
-	WORD $0x6e22dd83 // fmul v3, v12, v2
-	WORD $0x4e2dd464 // fadd v4, v3, v13
-	WORD $0x6e22dc83 // fmul v3, v4, v2
-	WORD $0x4e2ed464 // fadd v4, v3, v14
-	WORD $0x6e22dc83 // fmul v3, v4, v2
-	WORD $0x4e2fd464 // fadd v4, v3, v15
-	WORD $0x6e22dc83 // fmul v3, v4, v2
-	WORD $0x4e30d464 // fadd v4, v3, v16
-	WORD $0x6e24dc43 // fmul v3, v2, v4
-	WORD $0x6e23dc22 // fmul v2, v1, v3
-	WORD $0x4e22d423 // fadd v3, v1, v2
-	WORD $0x4e21d422 // fadd v2, v1, v1
-	WORD $0x6ea2e6a1 // fcmgt v1, v21, v2
-	VMOV V1.B16, V4.B16
-	VBSL V2.B16, V21.B16, V4.B16
-	WORD $0x6eb4e481 // fcmgt v1, v4, v20
-	VMOV V1.B16, V2.B16
-	VBSL V4.B16, V20.B16, V2.B16
-	WORD $0x6e36dc41 // fmul v1, v2, v22
-	WORD $0x4e21a824 // fcvtns v4, v1
-	WORD $0x4e21d881 // scvtf v1, v4
-	WORD $0x6e37dc25 // fmul v5, v1, v23
-	WORD $0x4ea5d446 // fsub v6, v2, v5
-	WORD $0x6e38dc22 // fmul v2, v1, v24
-	WORD $0x4ea2d4c1 // fsub v1, v6, v2
-	WORD $0x6e21de62 // fmul v2, v19, v1
-	WORD $0x4e39d445 // fadd v5, v2, v25
-	WORD $0x6e21dca2 // fmul v2, v5, v1
-	WORD $0x4e3ad445 // fadd v5, v2, v26
-	WORD $0x6e21dca2 // fmul v2, v5, v1
-	WORD $0x4e3bd445 // fadd v5, v2, v27
-	WORD $0x6e21dca2 // fmul v2, v5, v1
-	WORD $0x4e3cd445 // fadd v5, v2, v28
-	WORD $0x6e21dca2 // fmul v2, v5, v1
-	MOVD $0x3f000000, R9
-	VDUP R9, V5.S4
-	WORD $0x4e25d446 // fadd v6, v2, v5
-	WORD $0x6e21dcc2 // fmul v2, v6, v1
-	WORD $0x4e31d445 // fadd v5, v2, v17
-	WORD $0x6e21dca2 // fmul v2, v5, v1
-	WORD $0x4e31d441 // fadd v1, v2, v17
-	WORD $0x4f3f0482 // sshr #1 v2, v4
-	WORD $0x4f375445 // shl #23 v5, v2
-	WORD $0x4eb184a6 // add v6, v5, v17
-	WORD $0x6e26dc25 // fmul v5, v1, v6
-	WORD $0x6ea28481 // sub v1, v4, v2
-	WORD $0x4f375422 // shl #23 v2, v1
-	WORD $0x4eb18441 // add v1, v2, v17
-	WORD $0x6e21dca2 // fmul v2, v5, v1
-	WORD $0x4e31d441 // fadd v1, v2, v17
-	WORD $0x6e21fe42 // fdiv v2, v18, v1
-	WORD $0x4ea2d621 // fsub v1, v17, v2
-	VMOV V0.B16, V2.B16
-	VBSL V1.B16, V3.B16, V2.B16
-	VAND V29.B16, V10.B16, V0.B16
-	VORR V2.B16, V0.B16, V1.B16
-	VST1.P [V1.B16], 16(R0)
+	WORD $0x4e21d420 // fadd v0, v1, v1
+	WORD $0x6ea0e562 // fcmgt v2, v11, v0
+	VBSL V0.B16, V11.B16, V2.B16
+	WORD $0x6eace440 // fcmgt v0, v2, v12
+	VBSL V2.B16, V12.B16, V0.B16
+	WORD $0x6e2ddc02 // fmul v2, v0, v13
+	WORD $0x4e21a843 // fcvtns v3, v2
+	WORD $0x4e21d862 // scvtf v2, v3
+	WORD $0x6e2edc44 // fmul v4, v2, v14
+	WORD $0x4ea4d405 // fsub v5, v0, v4
+	WORD $0x6e2fdc40 // fmul v0, v2, v15
+	WORD $0x4ea0d4a2 // fsub v2, v5, v0
+	WORD $0x6e22de00 // fmul v0, v16, v2
+	WORD $0x4e31d404 // fadd v4, v0, v17
+	WORD $0x6e22dc80 // fmul v0, v4, v2
+	WORD $0x4e32d404 // fadd v4, v0, v18
+	WORD $0x6e22dc80 // fmul v0, v4, v2
+	WORD $0x4e33d404 // fadd v4, v0, v19
+	WORD $0x6e22dc80 // fmul v0, v4, v2
+	WORD $0x4e34d404 // fadd v4, v0, v20
+	WORD $0x6e22dc80 // fmul v0, v4, v2
+	WORD $0x4e35d404 // fadd v4, v0, v21
+	WORD $0x6e22dc80 // fmul v0, v4, v2
+	WORD $0x4e36d404 // fadd v4, v0, v22
+	WORD $0x6e22dc80 // fmul v0, v4, v2
+	WORD $0x4e36d402 // fadd v2, v0, v22
+	WORD $0x4f3f0460 // sshr #1 v0, v3
+	WORD $0x4f375404 // shl #23 v4, v0
+	WORD $0x4eb68485 // add v5, v4, v22
+	WORD $0x6e25dc44 // fmul v4, v2, v5
+	WORD $0x6ea08462 // sub v2, v3, v0
+	WORD $0x4f375440 // shl #23 v0, v2
+	WORD $0x4eb68402 // add v2, v0, v22
+	WORD $0x6e22dc80 // fmul v0, v4, v2
+	WORD $0x4e36d402 // fadd v2, v0, v22
+	WORD $0x6e22fee0 // fdiv v0, v23, v2
+	WORD $0x4ea0d6c2 // fsub v2, v22, v0
+	WORD $0x6e3ddfa0 // fmul v0, v29, v29
+	WORD $0x6e20df03 // fmul v3, v24, v0
+	WORD $0x4e39d464 // fadd v4, v3, v25
+	WORD $0x6e20dc83 // fmul v3, v4, v0
+	WORD $0x4e3ad464 // fadd v4, v3, v26
+	WORD $0x6e20dc83 // fmul v3, v4, v0
+	WORD $0x4e3bd464 // fadd v4, v3, v27
+	WORD $0x6e20dc83 // fmul v3, v4, v0
+	WORD $0x4e3cd464 // fadd v4, v3, v28
+	WORD $0x6e24dc03 // fmul v3, v0, v4
+	WORD $0x6e23dc20 // fmul v0, v1, v3
+	WORD $0x4e20d423 // fadd v3, v1, v0
+	MOVD $0x3f200000, R9
+	VDUP R9, V0.S4
+	WORD $0x6ea1e404 // fcmgt v4, v0, v1
+	VMOV V4.B16, V0.B16
+	VBSL V2.B16, V3.B16, V0.B16
+	VAND V29.B16, V10.B16, V1.B16
+	VORR V0.B16, V1.B16, V2.B16
+	VST1.P [V2.B16], 16(R0)
 	SUB $4, R4
 	B vectors
 vectorsDone:
@@ -1097,65 +1085,63 @@ rest:
 	VLD1R.P 4(R1), [V29.S4]
 	VAND V29.B16, V10.B16, V0.B16
 	VEOR V29.B16, V0.B16, V1.B16
-	WORD $0x6ea1e560 // fcmgt v0, v11, v1
-	WORD $0x6e3ddfa2 // fmul v2, v29, v29
-	WORD $0x6e22dd83 // fmul v3, v12, v2
-	WORD $0x4e2dd464 // fadd v4, v3, v13
-	WORD $0x6e22dc83 // fmul v3, v4, v2
-	WORD $0x4e2ed464 // fadd v4, v3, v14
-	WORD $0x6e22dc83 // fmul v3, v4, v2
-	WORD $0x4e2fd464 // fadd v4, v3, v15
-	WORD $0x6e22dc83 // fmul v3, v4, v2
-	WORD $0x4e30d464 // fadd v4, v3, v16
-	WORD $0x6e24dc43 // fmul v3, v2, v4
-	WORD $0x6e23dc22 // fmul v2, v1, v3
-	WORD $0x4e22d423 // fadd v3, v1, v2
-	WORD $0x4e21d422 // fadd v2, v1, v1
-	WORD $0x6ea2e6a1 // fcmgt v1, v21, v2
-	VMOV V1.B16, V4.B16
-	VBSL V2.B16, V21.B16, V4.B16
-	WORD $0x6eb4e481 // fcmgt v1, v4, v20
-	VMOV V1.B16, V2.B16
-	VBSL V4.B16, V20.B16, V2.B16
-	WORD $0x6e36dc41 // fmul v1, v2, v22
-	WORD $0x4e21a824 // fcvtns v4, v1
-	WORD $0x4e21d881 // scvtf v1, v4
-	WORD $0x6e37dc25 // fmul v5, v1, v23
-	WORD $0x4ea5d446 // fsub v6, v2, v5
-	WORD $0x6e38dc22 // fmul v2, v1, v24
-	WORD $0x4ea2d4c1 // fsub v1, v6, v2
-	WORD $0x6e21de62 // fmul v2, v19, v1
-	WORD $0x4e39d445 // fadd v5, v2, v25
-	WORD $0x6e21dca2 // fmul v2, v5, v1
-	WORD $0x4e3ad445 // fadd v5, v2, v26
-	WORD $0x6e21dca2 // fmul v2, v5, v1
-	WORD $0x4e3bd445 // fadd v5, v2, v27
-	WORD $0x6e21dca2 // fmul v2, v5, v1
-	WORD $0x4e3cd445 // fadd v5, v2, v28
-	WORD $0x6e21dca2 // fmul v2, v5, v1
-	MOVD $0x3f000000, R9
-	VDUP R9, V5.S4
-	WORD $0x4e25d446 // fadd v6, v2, v5
-	WORD $0x6e21dcc2 // fmul v2, v6, v1
-	WORD $0x4e31d445 // fadd v5, v2, v17
-	WORD $0x6e21dca2 // fmul v2, v5, v1
-	WORD $0x4e31d441 // fadd v1, v2, v17
-	WORD $0x4f3f0482 // sshr #1 v2, v4
-	WORD $0x4f375445 // shl #23 v5, v2
-	WORD $0x4eb184a6 // add v6, v5, v17
-	WORD $0x6e26dc25 // fmul v5, v1, v6
-	WORD $0x6ea28481 // sub v1, v4, v2
-	WORD $0x4f375422 // shl #23 v2, v1
-	WORD $0x4eb18441 // add v1, v2, v17
-	WORD $0x6e21dca2 // fmul v2, v5, v1
-	WORD $0x4e31d441 // fadd v1, v2, v17
-	WORD $0x6e21fe42 // fdiv v2, v18, v1
-	WORD $0x4ea2d621 // fsub v1, v17, v2
-	VMOV V0.B16, V2.B16
-	VBSL V1.B16, V3.B16, V2.B16
-	VAND V29.B16, V10.B16, V0.B16
-	VORR V2.B16, V0.B16, V1.B16
-	FMOVS.P F1, 4(R0)
+	WORD $0x4e21d420 // fadd v0, v1, v1
+	WORD $0x6ea0e562 // fcmgt v2, v11, v0
+	VBSL V0.B16, V11.B16, V2.B16
+	WORD $0x6eace440 // fcmgt v0, v2, v12
+	VBSL V2.B16, V12.B16, V0.B16
+	WORD $0x6e2ddc02 // fmul v2, v0, v13
+	WORD $0x4e21a843 // fcvtns v3, v2
+	WORD $0x4e21d862 // scvtf v2, v3
+	WORD $0x6e2edc44 // fmul v4, v2, v14
+	WORD $0x4ea4d405 // fsub v5, v0, v4
+	WORD $0x6e2fdc40 // fmul v0, v2, v15
+	WORD $0x4ea0d4a2 // fsub v2, v5, v0
+	WORD $0x6e22de00 // fmul v0, v16, v2
+	WORD $0x4e31d404 // fadd v4, v0, v17
+	WORD $0x6e22dc80 // fmul v0, v4, v2
+	WORD $0x4e32d404 // fadd v4, v0, v18
+	WORD $0x6e22dc80 // fmul v0, v4, v2
+	WORD $0x4e33d404 // fadd v4, v0, v19
+	WORD $0x6e22dc80 // fmul v0, v4, v2
+	WORD $0x4e34d404 // fadd v4, v0, v20
+	WORD $0x6e22dc80 // fmul v0, v4, v2
+	WORD $0x4e35d404 // fadd v4, v0, v21
+	WORD $0x6e22dc80 // fmul v0, v4, v2
+	WORD $0x4e36d404 // fadd v4, v0, v22
+	WORD $0x6e22dc80 // fmul v0, v4, v2
+	WORD $0x4e36d402 // fadd v2, v0, v22
+	WORD $0x4f3f0460 // sshr #1 v0, v3
+	WORD $0x4f375404 // shl #23 v4, v0
+	WORD $0x4eb68485 // add v5, v4, v22
+	WORD $0x6e25dc44 // fmul v4, v2, v5
+	WORD $0x6ea08462 // sub v2, v3, v0
+	WORD $0x4f375440 // shl #23 v0, v2
+	WORD $0x4eb68402 // add v2, v0, v22
+	WORD $0x6e22dc80 // fmul v0, v4, v2
+	WORD $0x4e36d402 // fadd v2, v0, v22
+	WORD $0x6e22fee0 // fdiv v0, v23, v2
+	WORD $0x4ea0d6c2 // fsub v2, v22, v0
+	WORD $0x6e3ddfa0 // fmul v0, v29, v29
+	WORD $0x6e20df03 // fmul v3, v24, v0
+	WORD $0x4e39d464 // fadd v4, v3, v25
+	WORD $0x6e20dc83 // fmul v3, v4, v0
+	WORD $0x4e3ad464 // fadd v4, v3, v26
+	WORD $0x6e20dc83 // fmul v3, v4, v0
+	WORD $0x4e3bd464 // fadd v4, v3, v27
+	WORD $0x6e20dc83 // fmul v3, v4, v0
+	WORD $0x4e3cd464 // fadd v4, v3, v28
+	WORD $0x6e24dc03 // fmul v3, v0, v4
+	WORD $0x6e23dc20 // fmul v0, v1, v3
+	WORD $0x4e20d423 // fadd v3, v1, v0
+	MOVD $0x3f200000, R9
+	VDUP R9, V0.S4
+	WORD $0x6ea1e404 // fcmgt v4, v0, v1
+	VMOV V4.B16, V0.B16
+	VBSL V2.B16, V3.B16, V0.B16
+	VAND V29.B16, V10.B16, V1.B16
+	VORR V0.B16, V1.B16, V2.B16
+	FMOVS.P F2, 4(R0)
 	SUB $1, R4
 	B rest
 restDone:
@@ -1169,41 +1155,41 @@ TEXT ·erfFloat32NEON(SB), NOSPLIT, $0-48
 	VLD1R (R1), [V29.S4]
 	MOVD $0x80000000, R9
 	VDUP R9, V10.S4
-	MOVD $0x3f800000, R9
-	VDUP R9, V11.S4
-	MOVD $0x38a4b4a0, R9
-	VDUP R9, V12.S4
-	MOVD $0xba51fb55, R9
-	VDUP R9, V13.S4
-	MOVD $0x3baa02d3, R9
-	VDUP R9, V14.S4
-	MOVD $0xbcdbfc86, R9
-	VDUP R9, V15.S4
-	MOVD $0x3de7167c, R9
-	VDUP R9, V16.S4
-	MOVD $0xbec0939f, R9
-	VDUP R9, V17.S4
-	MOVD $0x3e0375d4, R9
-	VDUP R9, V18.S4
-	MOVD $0x39500d01, R9
-	VDUP R9, V19.S4
-	MOVD $0x42b20000, R9
-	VDUP R9, V20.S4
-	MOVD $0xb7b5ebf7, R9
-	VDUP R9, V21.S4
 	MOVD $0x40800000, R9
-	VDUP R9, V22.S4
+	VDUP R9, V11.S4
+	MOVD $0x3f800000, R9
+	VDUP R9, V12.S4
+	MOVD $0xb7b5ebf7, R9
+	VDUP R9, V13.S4
 	MOVD $0x3997cbc8, R9
-	VDUP R9, V23.S4
+	VDUP R9, V14.S4
 	MOVD $0xbb03db32, R9
-	VDUP R9, V24.S4
+	VDUP R9, V15.S4
 	MOVD $0x3c2499e0, R9
-	VDUP R9, V25.S4
+	VDUP R9, V16.S4
 	MOVD $0xbd2a3e78, R9
-	VDUP R9, V26.S4
+	VDUP R9, V17.S4
 	MOVD $0xbf57d5de, R9
-	VDUP R9, V27.S4
+	VDUP R9, V18.S4
 	MOVD $0xc028e4d8, R9
+	VDUP R9, V19.S4
+	MOVD $0xbfecbfe0, R9
+	VDUP R9, V20.S4
+	MOVD $0xc2d00000, R9
+	VDUP R9, V21.S4
+	MOVD $0x42b20000, R9
+	VDUP R9, V22.S4
+	MOVD $0x3fb8aa3b, R9
+	VDUP R9, V23.S4
+	MOVD $0x3f318000, R9
+	VDUP R9, V24.S4
+	MOVD $0xb95e8083, R9
+	VDUP R9, V25.S4
+	MOVD $0x39500d01, R9
+	VDUP R9, V26.S4
+	MOVD $0x3ab60b61, R9
+	VDUP R9, V27.S4
+	MOVD $0x3c088889, R9
 	VDUP R9, V28.S4
 vectors:
 	CMP $4, R4
@@ -1212,98 +1198,95 @@ vectors:
 	VLD1.P 16(R1), [V29.B16]
 	VAND V29.B16, V10.B16, V0.B16
 	VEOR V29.B16, V0.B16, V1.B16
-	WORD $0x6ea1e560 // fcmgt v0, v11, v1
-	WORD $0x6e21dc22 // fmul v2, v1, v1
-	WORD $0x6e22dd83 // fmul v3, v12, v2
-	WORD $0x4e2dd464 // fadd v4, v3, v13
-	WORD $0x6e22dc83 // fmul v3, v4, v2
-	WORD $0x4e2ed464 // fadd v4, v3, v14
-	WORD $0x6e22dc83 // fmul v3, v4, v2
-	WORD $0x4e2fd464 // fadd v4, v3, v15
-	WORD $0x6e22dc83 // fmul v3, v4, v2
-	WORD $0x4e30d464 // fadd v4, v3, v16
-	WORD $0x6e22dc83 // fmul v3, v4, v2
-	WORD $0x4e31d464 // fadd v4, v3, v17
-	WORD $0x6e22dc83 // fmul v3, v4, v2
-	WORD $0x4e32d462 // fadd v2, v3, v18
-	WORD $0x6e22dc23 // fmul v3, v1, v2
-	WORD $0x4e23d422 // fadd v2, v1, v3
-	WORD $0x6eb6e423 // fcmgt v3, v1, v22
-	VMOV V3.B16, V4.B16
-	VBSL V1.B16, V22.B16, V4.B16
-	WORD $0x4eabd481 // fsub v1, v4, v11
-	WORD $0x6e21dea3 // fmul v3, v21, v1
-	WORD $0x4e37d464 // fadd v4, v3, v23
-	WORD $0x6e21dc83 // fmul v3, v4, v1
-	WORD $0x4e38d464 // fadd v4, v3, v24
-	WORD $0x6e21dc83 // fmul v3, v4, v1
-	WORD $0x4e39d464 // fadd v4, v3, v25
-	WORD $0x6e21dc83 // fmul v3, v4, v1
-	WORD $0x4e3ad464 // fadd v4, v3, v26
-	WORD $0x6e21dc83 // fmul v3, v4, v1
-	WORD $0x4e3bd464 // fadd v4, v3, v27
-	WORD $0x6e21dc83 // fmul v3, v4, v1
-	WORD $0x4e3cd464 // fadd v4, v3, v28
-	WORD $0x6e21dc83 // fmul v3, v4, v1
-	MOVD $0xbfecbfe0, R9
-	VDUP R9, V1.S4
-	WORD $0x4e21d464 // fadd v4, v3, v1
-	MOVD $0xc2d00000, R9
-	VDUP R9, V1.S4
-	WORD $0x6ea4e423 // fcmgt v3, v1, v4
-	VMOV V3.B16, V5.B16
-	VBSL V4.B16, V1.B16, V5.B16
-	WORD $0x6eb4e4a1 // fcmgt v1, v5, v20
-	VMOV V1.B16, V3.B16
-	VBSL V5.B16, V20.B16, V3.B16
-	MOVD $0x3fb8aa3b, R9
-	VDUP R9, V1.S4
-	WORD $0x6e21dc64 // fmul v4, v3, v1
-	WORD $0x4e21a881 // fcvtns v1, v4
-	WORD $0x4e21d824 // scvtf v4, v1
-	MOVD $0x3f318000, R9
-	VDUP R9, V5.S4
-	WORD $0x6e25dc86 // fmul v6, v4, v5
-	WORD $0x4ea6d465 // fsub v5, v3, v6
-	MOVD $0xb95e8083, R9
-	VDUP R9, V3.S4
-	WORD $0x6e23dc86 // fmul v6, v4, v3
-	WORD $0x4ea6d4a3 // fsub v3, v5, v6
-	WORD $0x6e23de64 // fmul v4, v19, v3
-	MOVD $0x3ab60b61, R9
-	VDUP R9, V5.S4
-	WORD $0x4e25d486 // fadd v6, v4, v5
-	WORD $0x6e23dcc4 // fmul v4, v6, v3
-	MOVD $0x3c088889, R9
-	VDUP R9, V5.S4
-	WORD $0x4e25d486 // fadd v6, v4, v5
-	WORD $0x6e23dcc4 // fmul v4, v6, v3
+	WORD $0x6eabe420 // fcmgt v0, v1, v11
+	VBSL V1.B16, V11.B16, V0.B16
+	WORD $0x4eacd402 // fsub v2, v0, v12
+	WORD $0x6e22dda0 // fmul v0, v13, v2
+	WORD $0x4e2ed403 // fadd v3, v0, v14
+	WORD $0x6e22dc60 // fmul v0, v3, v2
+	WORD $0x4e2fd403 // fadd v3, v0, v15
+	WORD $0x6e22dc60 // fmul v0, v3, v2
+	WORD $0x4e30d403 // fadd v3, v0, v16
+	WORD $0x6e22dc60 // fmul v0, v3, v2
+	WORD $0x4e31d403 // fadd v3, v0, v17
+	WORD $0x6e22dc60 // fmul v0, v3, v2
+	WORD $0x4e32d403 // fadd v3, v0, v18
+	WORD $0x6e22dc60 // fmul v0, v3, v2
+	WORD $0x4e33d403 // fadd v3, v0, v19
+	WORD $0x6e22dc60 // fmul v0, v3, v2
+	WORD $0x4e34d402 // fadd v2, v0, v20
+	WORD $0x6ea2e6a0 // fcmgt v0, v21, v2
+	VBSL V2.B16, V21.B16, V0.B16
+	WORD $0x6eb6e402 // fcmgt v2, v0, v22
+	VBSL V0.B16, V22.B16, V2.B16
+	WORD $0x6e37dc40 // fmul v0, v2, v23
+	WORD $0x4e21a803 // fcvtns v3, v0
+	WORD $0x4e21d860 // scvtf v0, v3
+	WORD $0x6e38dc04 // fmul v4, v0, v24
+	WORD $0x4ea4d445 // fsub v5, v2, v4
+	WORD $0x6e39dc02 // fmul v2, v0, v25
+	WORD $0x4ea2d4a0 // fsub v0, v5, v2
+	WORD $0x6e20df42 // fmul v2, v26, v0
+	WORD $0x4e3bd444 // fadd v4, v2, v27
+	WORD $0x6e20dc82 // fmul v2, v4, v0
+	WORD $0x4e3cd444 // fadd v4, v2, v28
+	WORD $0x6e20dc82 // fmul v2, v4, v0
 	MOVD $0x3d2aaaab, R9
-	VDUP R9, V5.S4
-	WORD $0x4e25d486 // fadd v6, v4, v5
-	WORD $0x6e23dcc4 // fmul v4, v6, v3
+	VDUP R9, V4.S4
+	WORD $0x4e24d445 // fadd v5, v2, v4
+	WORD $0x6e20dca2 // fmul v2, v5, v0
 	MOVD $0x3e2aaaab, R9
-	VDUP R9, V5.S4
-	WORD $0x4e25d486 // fadd v6, v4, v5
-	WORD $0x6e23dcc4 // fmul v4, v6, v3
+	VDUP R9, V4.S4
+	WORD $0x4e24d445 // fadd v5, v2, v4
+	WORD $0x6e20dca2 // fmul v2, v5, v0
 	MOVD $0x3f000000, R9
-	VDUP R9, V5.S4
-	WORD $0x4e25d486 // fadd v6, v4, v5
-	WORD $0x6e23dcc4 // fmul v4, v6, v3
-	WORD $0x4e2bd485 // fadd v5, v4, v11
-	WORD $0x6e23dca4 // fmul v4, v5, v3
-	WORD $0x4e2bd483 // fadd v3, v4, v11
-	WORD $0x4f3f0424 // sshr #1 v4, v1
-	WORD $0x4f375485 // shl #23 v5, v4
-	WORD $0x4eab84a6 // add v6, v5, v11
-	WORD $0x6e26dc65 // fmul v5, v3, v6
-	WORD $0x6ea48423 // sub v3, v1, v4
-	WORD $0x4f375461 // shl #23 v1, v3
-	WORD $0x4eab8423 // add v3, v1, v11
-	WORD $0x6e23dca1 // fmul v1, v5, v3
-	WORD $0x4ea1d563 // fsub v3, v11, v1
-	VMOV V0.B16, V1.B16
-	VBSL V3.B16, V2.B16, V1.B16
+	VDUP R9, V4.S4
+	WORD $0x4e24d445 // fadd v5, v2, v4
+	WORD $0x6e20dca2 // fmul v2, v5, v0
+	WORD $0x4e2cd444 // fadd v4, v2, v12
+	WORD $0x6e20dc82 // fmul v2, v4, v0
+	WORD $0x4e2cd440 // fadd v0, v2, v12
+	WORD $0x4f3f0462 // sshr #1 v2, v3
+	WORD $0x4f375444 // shl #23 v4, v2
+	WORD $0x4eac8485 // add v5, v4, v12
+	WORD $0x6e25dc04 // fmul v4, v0, v5
+	WORD $0x6ea28460 // sub v0, v3, v2
+	WORD $0x4f375402 // shl #23 v2, v0
+	WORD $0x4eac8440 // add v0, v2, v12
+	WORD $0x6e20dc82 // fmul v2, v4, v0
+	WORD $0x4ea2d580 // fsub v0, v12, v2
+	WORD $0x6e21dc22 // fmul v2, v1, v1
+	MOVD $0x38a4b4a0, R9
+	VDUP R9, V3.S4
+	WORD $0x6e22dc64 // fmul v4, v3, v2
+	MOVD $0xba51fb55, R9
+	VDUP R9, V3.S4
+	WORD $0x4e23d485 // fadd v5, v4, v3
+	WORD $0x6e22dca3 // fmul v3, v5, v2
+	MOVD $0x3baa02d3, R9
+	VDUP R9, V4.S4
+	WORD $0x4e24d465 // fadd v5, v3, v4
+	WORD $0x6e22dca3 // fmul v3, v5, v2
+	MOVD $0xbcdbfc86, R9
+	VDUP R9, V4.S4
+	WORD $0x4e24d465 // fadd v5, v3, v4
+	WORD $0x6e22dca3 // fmul v3, v5, v2
+	MOVD $0x3de7167c, R9
+	VDUP R9, V4.S4
+	WORD $0x4e24d465 // fadd v5, v3, v4
+	WORD $0x6e22dca3 // fmul v3, v5, v2
+	MOVD $0xbec0939f, R9
+	VDUP R9, V4.S4
+	WORD $0x4e24d465 // fadd v5, v3, v4
+	WORD $0x6e22dca3 // fmul v3, v5, v2
+	MOVD $0x3e0375d4, R9
+	VDUP R9, V2.S4
+	WORD $0x4e22d464 // fadd v4, v3, v2
+	WORD $0x6e24dc22 // fmul v2, v1, v4
+	WORD $0x4e22d423 // fadd v3, v1, v2
+	WORD $0x6ea1e582 // fcmgt v2, v12, v1
+	VMOV V2.B16, V1.B16
+	VBSL V0.B16, V3.B16, V1.B16
 	VAND V29.B16, V10.B16, V0.B16
 	VORR V1.B16, V0.B16, V2.B16
 	VST1.P [V2.B16], 16(R0)
@@ -1317,98 +1300,95 @@ rest:
 	VLD1R.P 4(R1), [V29.S4]
 	VAND V29.B16, V10.B16, V0.B16
 	VEOR V29.B16, V0.B16, V1.B16
-	WORD $0x6ea1e560 // fcmgt v0, v11, v1
-	WORD $0x6e21dc22 // fmul v2, v1, v1
-	WORD $0x6e22dd83 // fmul v3, v12, v2
-	WORD $0x4e2dd464 // fadd v4, v3, v13
-	WORD $0x6e22dc83 // fmul v3, v4, v2
-	WORD $0x4e2ed464 // fadd v4, v3, v14
-	WORD $0x6e22dc83 // fmul v3, v4, v2
-	WORD $0x4e2fd464 // fadd v4, v3, v15
-	WORD $0x6e22dc83 // fmul v3, v4, v2
-	WORD $0x4e30d464 // fadd v4, v3, v16
-	WORD $0x6e22dc83 // fmul v3, v4, v2
-	WORD $0x4e31d464 // fadd v4, v3, v17
-	WORD $0x6e22dc83 // fmul v3, v4, v2
-	WORD $0x4e32d462 // fadd v2, v3, v18
-	WORD $0x6e22dc23 // fmul v3, v1, v2
-	WORD $0x4e23d422 // fadd v2, v1, v3
-	WORD $0x6eb6e423 // fcmgt v3, v1, v22
-	VMOV V3.B16, V4.B16
-	VBSL V1.B16, V22.B16, V4.B16
-	WORD $0x4eabd481 // fsub v1, v4, v11
-	WORD $0x6e21dea3 // fmul v3, v21, v1
-	WORD $0x4e37d464 // fadd v4, v3, v23
-	WORD $0x6e21dc83 // fmul v3, v4, v1
-	WORD $0x4e38d464 // fadd v4, v3, v24
-	WORD $0x6e21dc83 // fmul v3, v4, v1
-	WORD $0x4e39d464 // fadd v4, v3, v25
-	WORD $0x6e21dc83 // fmul v3, v4, v1
-	WORD $0x4e3ad464 // fadd v4, v3, v26
-	WORD $0x6e21dc83 // fmul v3, v4, v1
-	WORD $0x4e3bd464 // fadd v4, v3, v27
-	WORD $0x6e21dc83 // fmul v3, v4, v1
-	WORD $0x4e3cd464 // fadd v4, v3, v28
-	WORD $0x6e21dc83 // fmul v3, v4, v1
-	MOVD $0xbfecbfe0, R9
-	VDUP R9, V1.S4
-	WORD $0x4e21d464 // fadd v4, v3, v1
-	MOVD $0xc2d00000, R9
-	VDUP R9, V1.S4
-	WORD $0x6ea4e423 // fcmgt v3, v1, v4
-	VMOV V3.B16, V5.B16
-	VBSL V4.B16, V1.B16, V5.B16
-	WORD $0x6eb4e4a1 // fcmgt v1, v5, v20
-	VMOV V1.B16, V3.B16
-	VBSL V5.B16, V20.B16, V3.B16
-	MOVD $0x3fb8aa3b, R9
-	VDUP R9, V1.S4
-	WORD $0x6e21dc64 // fmul v4, v3, v1
-	WORD $0x4e21a881 // fcvtns v1, v4
-	WORD $0x4e21d824 // scvtf v4, v1
-	MOVD $0x3f318000, R9
-	VDUP R9, V5.S4
-	WORD $0x6e25dc86 // fmul v6, v4, v5
-	WORD $0x4ea6d465 // fsub v5, v3, v6
-	MOVD $0xb95e8083, R9
-	VDUP R9, V3.S4
-	WORD $0x6e23dc86 // fmul v6, v4, v3
-	WORD $0x4ea6d4a3 // fsub v3, v5, v6
-	WORD $0x6e23de64 // fmul v4, v19, v3
-	MOVD $0x3ab60b61, R9
-	VDUP R9, V5.S4
-	WORD $0x4e25d486 // fadd v6, v4, v5
-	WORD $0x6e23dcc4 // fmul v4, v6, v3
-	MOVD $0x3c088889, R9
-	VDUP R9, V5.S4
-	WORD $0x4e25d486 // fadd v6, v4, v5
-	WORD $0x6e23dcc4 // fmul v4, v6, v3
+	WORD $0x6eabe420 // fcmgt v0, v1, v11
+	VBSL V1.B16, V11.B16, V0.B16
+	WORD $0x4eacd402 // fsub v2, v0, v12
+	WORD $0x6e22dda0 // fmul v0, v13, v2
+	WORD $0x4e2ed403 // fadd v3, v0, v14
+	WORD $0x6e22dc60 // fmul v0, v3, v2
+	WORD $0x4e2fd403 // fadd v3, v0, v15
+	WORD $0x6e22dc60 // fmul v0, v3, v2
+	WORD $0x4e30d403 // fadd v3, v0, v16
+	WORD $0x6e22dc60 // fmul v0, v3, v2
+	WORD $0x4e31d403 // fadd v3, v0, v17
+	WORD $0x6e22dc60 // fmul v0, v3, v2
+	WORD $0x4e32d403 // fadd v3, v0, v18
+	WORD $0x6e22dc60 // fmul v0, v3, v2
+	WORD $0x4e33d403 // fadd v3, v0, v19
+	WORD $0x6e22dc60 // fmul v0, v3, v2
+	WORD $0x4e34d402 // fadd v2, v0, v20
+	WORD $0x6ea2e6a0 // fcmgt v0, v21, v2
+	VBSL V2.B16, V21.B16, V0.B16
+	WORD $0x6eb6e402 // fcmgt v2, v0, v22
+	VBSL V0.B16, V22.B16, V2.B16
+	WORD $0x6e37dc40 // fmul v0, v2, v23
+	WORD $0x4e21a803 // fcvtns v3, v0
+	WORD $0x4e21d860 // scvtf v0, v3
+	WORD $0x6e38dc04 // fmul v4, v0, v24
+	WORD $0x4ea4d445 // fsub v5, v2, v4
+	WORD $0x6e39dc02 // fmul v2, v0, v25
+	WORD $0x4ea2d4a0 // fsub v0, v5, v2
+	WORD $0x6e20df42 // fmul v2, v26, v0
+	WORD $0x4e3bd444 // fadd v4, v2, v27
+	WORD $0x6e20dc82 // fmul v2, v4, v0
+	WORD $0x4e3cd444 // fadd v4, v2, v28
+	WORD $0x6e20dc82 // fmul v2, v4, v0
 	MOVD $0x3d2aaaab, R9
-	VDUP R9, V5.S4
-	WORD $0x4e25d486 // fadd v6, v4, v5
-	WORD $0x6e23dcc4 // fmul v4, v6, v3
+	VDUP R9, V4.S4
+	WORD $0x4e24d445 // fadd v5, v2, v4
+	WORD $0x6e20dca2 // fmul v2, v5, v0
 	MOVD $0x3e2aaaab, R9
-	VDUP R9, V5.S4
-	WORD $0x4e25d486 // fadd v6, v4, v5
-	WORD $0x6e23dcc4 // fmul v4, v6, v3
+	VDUP R9, V4.S4
+	WORD $0x4e24d445 // fadd v5, v2, v4
+	WORD $0x6e20dca2 // fmul v2, v5, v0
 	MOVD $0x3f000000, R9
-	VDUP R9, V5.S4
-	WORD $0x4e25d486 // fadd v6, v4, v5
-	WORD $0x6e23dcc4 // fmul v4, v6, v3
-	WORD $0x4e2bd485 // fadd v5, v4, v11
-	WORD $0x6e23dca4 // fmul v4, v5, v3
-	WORD $0x4e2bd483 // fadd v3, v4, v11
-	WORD $0x4f3f0424 // sshr #1 v4, v1
-	WORD $0x4f375485 // shl #23 v5, v4
-	WORD $0x4eab84a6 // add v6, v5, v11
-	WORD $0x6e26dc65 // fmul v5, v3, v6
-	WORD $0x6ea48423 // sub v3, v1, v4
-	WORD $0x4f375461 // shl #23 v1, v3
-	WORD $0x4eab8423 // add v3, v1, v11
-	WORD $0x6e23dca1 // fmul v1, v5, v3
-	WORD $0x4ea1d563 // fsub v3, v11, v1
-	VMOV V0.B16, V1.B16
-	VBSL V3.B16, V2.B16, V1.B16
+	VDUP R9, V4.S4
+	WORD $0x4e24d445 // fadd v5, v2, v4
+	WORD $0x6e20dca2 // fmul v2, v5, v0
+	WORD $0x4e2cd444 // fadd v4, v2, v12
+	WORD $0x6e20dc82 // fmul v2, v4, v0
+	WORD $0x4e2cd440 // fadd v0, v2, v12
+	WORD $0x4f3f0462 // sshr #1 v2, v3
+	WORD $0x4f375444 // shl #23 v4, v2
+	WORD $0x4eac8485 // add v5, v4, v12
+	WORD $0x6e25dc04 // fmul v4, v0, v5
+	WORD $0x6ea28460 // sub v0, v3, v2
+	WORD $0x4f375402 // shl #23 v2, v0
+	WORD $0x4eac8440 // add v0, v2, v12
+	WORD $0x6e20dc82 // fmul v2, v4, v0
+	WORD $0x4ea2d580 // fsub v0, v12, v2
+	WORD $0x6e21dc22 // fmul v2, v1, v1
+	MOVD $0x38a4b4a0, R9
+	VDUP R9, V3.S4
+	WORD $0x6e22dc64 // fmul v4, v3, v2
+	MOVD $0xba51fb55, R9
+	VDUP R9, V3.S4
+	WORD $0x4e23d485 // fadd v5, v4, v3
+	WORD $0x6e22dca3 // fmul v3, v5, v2
+	MOVD $0x3baa02d3, R9
+	VDUP R9, V4.S4
+	WORD $0x4e24d465 // fadd v5, v3, v4
+	WORD $0x6e22dca3 // fmul v3, v5, v2
+	MOVD $0xbcdbfc86, R9
+	VDUP R9, V4.S4
+	WORD $0x4e24d465 // fadd v5, v3, v4
+	WORD $0x6e22dca3 // fmul v3, v5, v2
+	MOVD $0x3de7167c, R9
+	VDUP R9, V4.S4
+	WORD $0x4e24d465 // fadd v5, v3, v4
+	WORD $0x6e22dca3 // fmul v3, v5, v2
+	MOVD $0xbec0939f, R9
+	VDUP R9, V4.S4
+	WORD $0x4e24d465 // fadd v5, v3, v4
+	WORD $0x6e22dca3 // fmul v3, v5, v2
+	MOVD $0x3e0375d4, R9
+	VDUP R9, V2.S4
+	WORD $0x4e22d464 // fadd v4, v3, v2
+	WORD $0x6e24dc22 // fmul v2, v1, v4
+	WORD $0x4e22d423 // fadd v3, v1, v2
+	WORD $0x6ea1e582 // fcmgt v2, v12, v1
+	VMOV V2.B16, V1.B16
+	VBSL V0.B16, V3.B16, V1.B16
 	VAND V29.B16, V10.B16, V0.B16
 	VORR V1.B16, V0.B16, V2.B16
 	FMOVS.P F2, 4(R0)
@@ -1423,83 +1403,83 @@ TEXT ·logFloat32NEON(SB), NOSPLIT, $0-48
 	MOVD repeated+40(FP), R5
 	MOVD a+8(FP), R1
 	VLD1R (R1), [V29.S4]
-	MOVD $0x0, R9
-	VDUP R9, V10.S4
-	MOVD $0xff800000, R9
-	VDUP R9, V11.S4
-	MOVD $0x7fc00000, R9
-	VDUP R9, V12.S4
-	MOVD $0x7f800000, R9
-	VDUP R9, V13.S4
 	MOVD $0x800000, R9
-	VDUP R9, V14.S4
+	VDUP R9, V10.S4
 	MOVD $0x4b000000, R9
-	VDUP R9, V15.S4
+	VDUP R9, V11.S4
 	MOVD $0x3f3504f3, R9
-	VDUP R9, V16.S4
-	MOVD $0x41b80000, R9
-	VDUP R9, V17.S4
-	MOVD $0x3f318000, R9
-	VDUP R9, V18.S4
+	VDUP R9, V12.S4
 	MOVD $0x3f800000, R9
-	VDUP R9, V19.S4
-	MOVD $0xb95e8083, R9
-	VDUP R9, V20.S4
+	VDUP R9, V13.S4
 	MOVD $0x40000000, R9
-	VDUP R9, V21.S4
+	VDUP R9, V14.S4
 	MOVD $0x3e638e39, R9
-	VDUP R9, V22.S4
+	VDUP R9, V15.S4
 	MOVD $0x3e924925, R9
-	VDUP R9, V23.S4
+	VDUP R9, V16.S4
 	MOVD $0x3ecccccd, R9
-	VDUP R9, V24.S4
+	VDUP R9, V17.S4
 	MOVD $0x3f2aaaab, R9
+	VDUP R9, V18.S4
+	MOVD $0x41b80000, R9
+	VDUP R9, V19.S4
+	MOVD $0x0, R9
+	VDUP R9, V20.S4
+	MOVD $0xb95e8083, R9
+	VDUP R9, V21.S4
+	MOVD $0x3f318000, R9
+	VDUP R9, V22.S4
+	MOVD $0x7f800000, R9
+	VDUP R9, V23.S4
+	MOVD $0x7fc00000, R9
+	VDUP R9, V24.S4
+	MOVD $0xff800000, R9
 	VDUP R9, V25.S4
 vectors:
 	CMP $4, R4
 	BLT vectorsDone
 	TBNZ $0, R5, 2(PC)
 	VLD1.P 16(R1), [V29.B16]
-	WORD $0x4e2ae7a0 // fcmeq v0, v29, v10
-	WORD $0x6ebde541 // fcmgt v1, v10, v29
-	WORD $0x6ebde5a2 // fcmgt v2, v13, v29
-	WORD $0x6ebde5c3 // fcmgt v3, v14, v29
-	WORD $0x6e2fdfa4 // fmul v4, v29, v15
-	VMOV V3.B16, V5.B16
-	VBSL V29.B16, V4.B16, V5.B16
-	WORD $0x6eb084a4 // sub v4, v5, v16
-	WORD $0x4f290486 // sshr #23 v6, v4
-	WORD $0x4e21d8c4 // scvtf v4, v6
-	VMOV V3.B16, V7.B16
-	VBSL V10.B16, V17.B16, V7.B16
-	WORD $0x4ea7d483 // fsub v3, v4, v7
-	WORD $0x6e32dc64 // fmul v4, v3, v18
-	WORD $0x4f3754c7 // shl #23 v7, v6
-	WORD $0x6ea784a6 // sub v6, v5, v7
-	WORD $0x4eb3d4c5 // fsub v5, v6, v19
-	WORD $0x4e25d486 // fadd v6, v4, v5
-	WORD $0x6e34dc64 // fmul v4, v3, v20
-	WORD $0x4e35d4a3 // fadd v3, v5, v21
-	WORD $0x6e23fca7 // fdiv v7, v5, v3
-	WORD $0x6e27dce3 // fmul v3, v7, v7
-	WORD $0x6e23dec8 // fmul v8, v22, v3
-	WORD $0x4e37d509 // fadd v9, v8, v23
-	WORD $0x6e23dd28 // fmul v8, v9, v3
-	WORD $0x4e38d509 // fadd v9, v8, v24
-	WORD $0x6e23dd28 // fmul v8, v9, v3
-	WORD $0x4e39d509 // fadd v9, v8, v25
-	WORD $0x6e29dc68 // fmul v8, v3, v9
-	WORD $0x4ea8d4a3 // fsub v3, v5, v8
-	WORD $0x6e23dce5 // fmul v5, v7, v3
-	WORD $0x4ea5d483 // fsub v3, v4, v5
-	WORD $0x4e23d4c4 // fadd v4, v6, v3
-	VMOV V2.B16, V3.B16
-	VBSL V29.B16, V4.B16, V3.B16
-	VMOV V1.B16, V2.B16
-	VBSL V3.B16, V12.B16, V2.B16
+	WORD $0x6ebde540 // fcmgt v0, v10, v29
+	WORD $0x6e2bdfa1 // fmul v1, v29, v11
+	VMOV V0.B16, V2.B16
+	VBSL V29.B16, V1.B16, V2.B16
+	WORD $0x6eac8441 // sub v1, v2, v12
+	WORD $0x4f290423 // sshr #23 v3, v1
+	WORD $0x4f375461 // shl #23 v1, v3
+	WORD $0x6ea18444 // sub v4, v2, v1
+	WORD $0x4eadd481 // fsub v1, v4, v13
+	WORD $0x4e2ed422 // fadd v2, v1, v14
+	WORD $0x6e22fc24 // fdiv v4, v1, v2
+	WORD $0x6e24dc82 // fmul v2, v4, v4
+	WORD $0x6e22dde5 // fmul v5, v15, v2
+	WORD $0x4e30d4a6 // fadd v6, v5, v16
+	WORD $0x6e22dcc5 // fmul v5, v6, v2
+	WORD $0x4e31d4a6 // fadd v6, v5, v17
+	WORD $0x6e22dcc5 // fmul v5, v6, v2
+	WORD $0x4e32d4a6 // fadd v6, v5, v18
+	WORD $0x6e26dc45 // fmul v5, v2, v6
+	WORD $0x4ea5d422 // fsub v2, v1, v5
+	WORD $0x6e22dc85 // fmul v5, v4, v2
+	WORD $0x4e21d862 // scvtf v2, v3
+	VMOV V0.B16, V3.B16
+	VBSL V20.B16, V19.B16, V3.B16
+	WORD $0x4ea3d440 // fsub v0, v2, v3
+	WORD $0x6e35dc02 // fmul v2, v0, v21
+	WORD $0x4ea5d443 // fsub v3, v2, v5
+	WORD $0x6e36dc02 // fmul v2, v0, v22
+	WORD $0x4e21d440 // fadd v0, v2, v1
+	WORD $0x4e23d401 // fadd v1, v0, v3
+	WORD $0x6ebde6e0 // fcmgt v0, v23, v29
+	VMOV V0.B16, V2.B16
+	VBSL V29.B16, V1.B16, V2.B16
+	WORD $0x6ebde680 // fcmgt v0, v20, v29
 	VMOV V0.B16, V1.B16
-	VBSL V2.B16, V11.B16, V1.B16
-	VST1.P [V1.B16], 16(R0)
+	VBSL V2.B16, V24.B16, V1.B16
+	WORD $0x4e34e7a0 // fcmeq v0, v29, v20
+	VMOV V0.B16, V2.B16
+	VBSL V1.B16, V25.B16, V2.B16
+	VST1.P [V2.B16], 16(R0)
 	SUB $4, R4
 	B vectors
 vectorsDone:
@@ -1508,46 +1488,46 @@ rest:
 	BLT restDone
 	TBNZ $0, R5, 2(PC)
 	VLD1R.P 4(R1), [V29.S4]
-	WORD $0x4e2ae7a0 // fcmeq v0, v29, v10
-	WORD $0x6ebde541 // fcmgt v1, v10, v29
-	WORD $0x6ebde5a2 // fcmgt v2, v13, v29
-	WORD $0x6ebde5c3 // fcmgt v3, v14, v29
-	WORD $0x6e2fdfa4 // fmul v4, v29, v15
-	VMOV V3.B16, V5.B16
-	VBSL V29.B16, V4.B16, V5.B16
-	WORD $0x6eb084a4 // sub v4, v5, v16
-	WORD $0x4f290486 // sshr #23 v6, v4
-	WORD $0x4e21d8c4 // scvtf v4, v6
-	VMOV V3.B16, V7.B16
-	VBSL V10.B16, V17.B16, V7.B16
-	WORD $0x4ea7d483 // fsub v3, v4, v7
-	WORD $0x6e32dc64 // fmul v4, v3, v18
-	WORD $0x4f3754c7 // shl #23 v7, v6
-	WORD $0x6ea784a6 // sub v6, v5, v7
-	WORD $0x4eb3d4c5 // fsub v5, v6, v19
-	WORD $0x4e25d486 // fadd v6, v4, v5
-	WORD $0x6e34dc64 // fmul v4, v3, v20
-	WORD $0x4e35d4a3 // fadd v3, v5, v21
-	WORD $0x6e23fca7 // fdiv v7, v5, v3
-	WORD $0x6e27dce3 // fmul v3, v7, v7
-	WORD $0x6e23dec8 // fmul v8, v22, v3
-	WORD $0x4e37d509 // fadd v9, v8, v23
-	WORD $0x6e23dd28 // fmul v8, v9, v3
-	WORD $0x4e38d509 // fadd v9, v8, v24
-	WORD $0x6e23dd28 // fmul v8, v9, v3
-	WORD $0x4e39d509 // fadd v9, v8, v25
-	WORD $0x6e29dc68 // fmul v8, v3, v9
-	WORD $0x4ea8d4a3 // fsub v3, v5, v8
-	WORD $0x6e23dce5 // fmul v5, v7, v3
-	WORD $0x4ea5d483 // fsub v3, v4, v5
-	WORD $0x4e23d4c4 // fadd v4, v6, v3
-	VMOV V2.B16, V3.B16
-	VBSL V29.B16, V4.B16, V3.B16
-	VMOV V1.B16, V2.B16
-	VBSL V3.B16, V12.B16, V2.B16
+	WORD $0x6ebde540 // fcmgt v0, v10, v29
+	WORD $0x6e2bdfa1 // fmul v1, v29, v11
+	VMOV V0.B16, V2.B16
+	VBSL V29.B16, V1.B16, V2.B16
+	WORD $0x6eac8441 // sub v1, v2, v12
+	WORD $0x4f290423 // sshr #23 v3, v1
+	WORD $0x4f375461 // shl #23 v1, v3
+	WORD $0x6ea18444 // sub v4, v2, v1
+	WORD $0x4eadd481 // fsub v1, v4, v13
+	WORD $0x4e2ed422 // fadd v2, v1, v14
+	WORD $0x6e22fc24 // fdiv v4, v1, v2
+	WORD $0x6e24dc82 // fmul v2, v4, v4
+	WORD $0x6e22dde5 // fmul v5, v15, v2
+	WORD $0x4e30d4a6 // fadd v6, v5, v16
+	WORD $0x6e22dcc5 // fmul v5, v6, v2
+	WORD $0x4e31d4a6 // fadd v6, v5, v17
+	WORD $0x6e22dcc5 // fmul v5, v6, v2
+	WORD $0x4e32d4a6 // fadd v6, v5, v18
+	WORD $0x6e26dc45 // fmul v5, v2, v6
+	WORD $0x4ea5d422 // fsub v2, v1, v5
+	WORD $0x6e22dc85 // fmul v5, v4, v2
+	WORD $0x4e21d862 // scvtf v2, v3
+	VMOV V0.B16, V3.B16
+	VBSL V20.B16, V19.B16, V3.B16
+	WORD $0x4ea3d440 // fsub v0, v2, v3
+	WORD $0x6e35dc02 // fmul v2, v0, v21
+	WORD $0x4ea5d443 // fsub v3, v2, v5
+	WORD $0x6e36dc02 // fmul v2, v0, v22
+	WORD $0x4e21d440 // fadd v0, v2, v1
+	WORD $0x4e23d401 // fadd v1, v0, v3
+	WORD $0x6ebde6e0 // fcmgt v0, v23, v29
+	VMOV V0.B16, V2.B16
+	VBSL V29.B16, V1.B16, V2.B16
+	WORD $0x6ebde680 // fcmgt v0, v20, v29
 	VMOV V0.B16, V1.B16
-	VBSL V2.B16, V11.B16, V1.B16
-	FMOVS.P F1, 4(R0)
+	VBSL V2.B16, V24.B16, V1.B16
+	WORD $0x4e34e7a0 // fcmeq v0, v29, v20
+	VMOV V0.B16, V2.B16
+	VBSL V1.B16, V25.B16, V2.B16
+	FMOVS.P F2, 4(R0)
 	SUB $1, R4
 	B rest
 restDone:
@@ -1559,19 +1539,19 @@ TEXT ·softplusFloat32NEON(SB), NOSPLIT, $0-48
 	MOVD repeated+40(FP), R5
 	MOVD a+8(FP), R1
 	VLD1R (R1), [V29.S4]
-	MOVD $0x39500d01, R9
-	VDUP R9, V10.S4
-	MOVD $0x42b20000, R9
-	VDUP R9, V11.S4
 	MOVD $0x80000000, R9
-	VDUP R9, V12.S4
+	VDUP R9, V10.S4
 	MOVD $0xc2d00000, R9
-	VDUP R9, V13.S4
+	VDUP R9, V11.S4
+	MOVD $0x42b20000, R9
+	VDUP R9, V12.S4
 	MOVD $0x3fb8aa3b, R9
-	VDUP R9, V14.S4
+	VDUP R9, V13.S4
 	MOVD $0x3f318000, R9
-	VDUP R9, V15.S4
+	VDUP R9, V14.S4
 	MOVD $0xb95e8083, R9
+	VDUP R9, V15.S4
+	MOVD $0x39500d01, R9
 	VDUP R9, V16.S4
 	MOVD $0x3ab60b61, R9
 	VDUP R9, V17.S4
@@ -1602,80 +1582,78 @@ vectors:
 	BLT vectorsDone
 	TBNZ $0, R5, 2(PC)
 	VLD1.P 16(R1), [V29.B16]
-	VAND V29.B16, V12.B16, V0.B16
+	VAND V29.B16, V10.B16, V0.B16
 	VEOR V29.B16, V0.B16, V1.B16
-	VEOR V1.B16, V12.B16, V0.B16
-	WORD $0x6ea0e5a1 // fcmgt v1, v13, v0
-	VMOV V1.B16, V2.B16
-	VBSL V0.B16, V13.B16, V2.B16
-	WORD $0x6eabe440 // fcmgt v0, v2, v11
-	VMOV V0.B16, V1.B16
-	VBSL V2.B16, V11.B16, V1.B16
-	WORD $0x6e2edc20 // fmul v0, v1, v14
-	WORD $0x4e21a802 // fcvtns v2, v0
-	WORD $0x4e21d840 // scvtf v0, v2
-	WORD $0x6e2fdc03 // fmul v3, v0, v15
-	WORD $0x4ea3d424 // fsub v4, v1, v3
-	WORD $0x6e30dc01 // fmul v1, v0, v16
-	WORD $0x4ea1d480 // fsub v0, v4, v1
-	WORD $0x6e20dd41 // fmul v1, v10, v0
-	WORD $0x4e31d423 // fadd v3, v1, v17
-	WORD $0x6e20dc61 // fmul v1, v3, v0
-	WORD $0x4e32d423 // fadd v3, v1, v18
-	WORD $0x6e20dc61 // fmul v1, v3, v0
-	WORD $0x4e33d423 // fadd v3, v1, v19
-	WORD $0x6e20dc61 // fmul v1, v3, v0
-	WORD $0x4e34d423 // fadd v3, v1, v20
-	WORD $0x6e20dc61 // fmul v1, v3, v0
-	WORD $0x4e35d423 // fadd v3, v1, v21
-	WORD $0x6e20dc61 // fmul v1, v3, v0
-	WORD $0x4e36d423 // fadd v3, v1, v22
-	WORD $0x6e20dc61 // fmul v1, v3, v0
-	WORD $0x4e36d420 // fadd v0, v1, v22
-	WORD $0x4f3f0441 // sshr #1 v1, v2
-	WORD $0x4f375423 // shl #23 v3, v1
+	VEOR V1.B16, V10.B16, V0.B16
+	WORD $0x6ea0e561 // fcmgt v1, v11, v0
+	VBSL V0.B16, V11.B16, V1.B16
+	WORD $0x6eace420 // fcmgt v0, v1, v12
+	VBSL V1.B16, V12.B16, V0.B16
+	WORD $0x6e2ddc01 // fmul v1, v0, v13
+	WORD $0x4e21a822 // fcvtns v2, v1
+	WORD $0x4e21d841 // scvtf v1, v2
+	WORD $0x6e2edc23 // fmul v3, v1, v14
+	WORD $0x4ea3d404 // fsub v4, v0, v3
+	WORD $0x6e2fdc20 // fmul v0, v1, v15
+	WORD $0x4ea0d481 // fsub v1, v4, v0
+	WORD $0x6e21de00 // fmul v0, v16, v1
+	WORD $0x4e31d403 // fadd v3, v0, v17
+	WORD $0x6e21dc60 // fmul v0, v3, v1
+	WORD $0x4e32d403 // fadd v3, v0, v18
+	WORD $0x6e21dc60 // fmul v0, v3, v1
+	WORD $0x4e33d403 // fadd v3, v0, v19
+	WORD $0x6e21dc60 // fmul v0, v3, v1
+	WORD $0x4e34d403 // fadd v3, v0, v20
+	WORD $0x6e21dc60 // fmul v0, v3, v1
+	WORD $0x4e35d403 // fadd v3, v0, v21
+	WORD $0x6e21dc60 // fmul v0, v3, v1
+	WORD $0x4e36d403 // fadd v3, v0, v22
+	WORD $0x6e21dc60 // fmul v0, v3, v1
+	WORD $0x4e36d401 // fadd v1, v0, v22
+	WORD $0x4f3f0440 // sshr #1 v0, v2
+	WORD $0x4f375403 // shl #23 v3, v0
 	WORD $0x4eb68464 // add v4, v3, v22
-	WORD $0x6e24dc03 // fmul v3, v0, v4
-	WORD $0x6ea18440 // sub v0, v2, v1
-	WORD $0x4f375401 // shl #23 v1, v0
-	WORD $0x4eb68420 // add v0, v1, v22
-	WORD $0x6e20dc61 // fmul v1, v3, v0
-	WORD $0x4e21d6c0 // fadd v0, v22, v1
-	WORD $0x4eb6d402 // fsub v2, v0, v22
-	WORD $0x4ea2d423 // fsub v3, v1, v2
-	WORD $0x6e20fc61 // fdiv v1, v3, v0
-	WORD $0x6eb78402 // sub v2, v0, v23
+	WORD $0x6e24dc23 // fmul v3, v1, v4
+	WORD $0x6ea08441 // sub v1, v2, v0
+	WORD $0x4f375420 // shl #23 v0, v1
+	WORD $0x4eb68401 // add v1, v0, v22
+	WORD $0x6e21dc60 // fmul v0, v3, v1
+	WORD $0x4e20d6c1 // fadd v1, v22, v0
+	WORD $0x6eb78422 // sub v2, v1, v23
 	WORD $0x4f290443 // sshr #23 v3, v2
-	WORD $0x4e21d862 // scvtf v2, v3
-	WORD $0x6e2fdc44 // fmul v4, v2, v15
-	WORD $0x4f375465 // shl #23 v5, v3
-	WORD $0x6ea58403 // sub v3, v0, v5
-	WORD $0x4eb6d460 // fsub v0, v3, v22
-	WORD $0x4e20d483 // fadd v3, v4, v0
-	WORD $0x6e30dc44 // fmul v4, v2, v16
-	WORD $0x4e38d402 // fadd v2, v0, v24
-	WORD $0x6e22fc05 // fdiv v5, v0, v2
-	WORD $0x6e25dca2 // fmul v2, v5, v5
-	WORD $0x6e22df26 // fmul v6, v25, v2
+	WORD $0x4f375462 // shl #23 v2, v3
+	WORD $0x6ea28424 // sub v4, v1, v2
+	WORD $0x4eb6d482 // fsub v2, v4, v22
+	WORD $0x4e38d444 // fadd v4, v2, v24
+	WORD $0x6e24fc45 // fdiv v5, v2, v4
+	WORD $0x6e25dca4 // fmul v4, v5, v5
+	WORD $0x6e24df26 // fmul v6, v25, v4
 	WORD $0x4e3ad4c7 // fadd v7, v6, v26
-	WORD $0x6e22dce6 // fmul v6, v7, v2
+	WORD $0x6e24dce6 // fmul v6, v7, v4
 	WORD $0x4e3bd4c7 // fadd v7, v6, v27
-	WORD $0x6e22dce6 // fmul v6, v7, v2
+	WORD $0x6e24dce6 // fmul v6, v7, v4
 	WORD $0x4e3cd4c7 // fadd v7, v6, v28
-	WORD $0x6e27dc46 // fmul v6, v2, v7
-	WORD $0x4ea6d402 // fsub v2, v0, v6
-	WORD $0x6e22dca0 // fmul v0, v5, v2
-	WORD $0x4ea0d482 // fsub v2, v4, v0
-	WORD $0x4e22d460 // fadd v0, v3, v2
-	WORD $0x4e20d422 // fadd v2, v1, v0
+	WORD $0x6e27dc86 // fmul v6, v4, v7
+	WORD $0x4ea6d444 // fsub v4, v2, v6
+	WORD $0x6e24dca6 // fmul v6, v5, v4
+	WORD $0x4e21d864 // scvtf v4, v3
+	WORD $0x6e2fdc83 // fmul v3, v4, v15
+	WORD $0x4ea6d465 // fsub v5, v3, v6
+	WORD $0x6e2edc83 // fmul v3, v4, v14
+	WORD $0x4e22d464 // fadd v4, v3, v2
+	WORD $0x4e25d482 // fadd v2, v4, v5
+	WORD $0x4eb6d423 // fsub v3, v1, v22
+	WORD $0x4ea3d404 // fsub v4, v0, v3
+	WORD $0x6e21fc80 // fdiv v0, v4, v1
+	WORD $0x4e22d401 // fadd v1, v0, v2
 	MOVD $0x0, R9
 	VDUP R9, V0.S4
-	WORD $0x6ebde401 // fcmgt v1, v0, v29
+	WORD $0x6ebde402 // fcmgt v2, v0, v29
 	MOVD $0x0, R9
 	VDUP R9, V0.S4
-	VMOV V1.B16, V3.B16
+	VMOV V2.B16, V3.B16
 	VBSL V29.B16, V0.B16, V3.B16
-	WORD $0x4e23d440 // fadd v0, v2, v3
+	WORD $0x4e23d420 // fadd v0, v1, v3
 	VST1.P [V0.B16], 16(R0)
 	SUB $4, R4
 	B vectors
@@ -1685,80 +1663,78 @@ rest:
 	BLT restDone
 	TBNZ $0, R5, 2(PC)
 	VLD1R.P 4(R1), [V29.S4]
-	VAND V29.B16, V12.B16, V0.B16
+	VAND V29.B16, V10.B16, V0.B16
 	VEOR V29.B16, V0.B16, V1.B16
-	VEOR V1.B16, V12.B16, V0.B16
-	WORD $0x6ea0e5a1 // fcmgt v1, v13, v0
-	VMOV V1.B16, V2.B16
-	VBSL V0.B16, V13.B16, V2.B16
-	WORD $0x6eabe440 // fcmgt v0, v2, v11
-	VMOV V0.B16, V1.B16
-	VBSL V2.B16, V11.B16, V1.B16
-	WORD $0x6e2edc20 // fmul v0, v1, v14
-	WORD $0x4e21a802 // fcvtns v2, v0
-	WORD $0x4e21d840 // scvtf v0, v2
-	WORD $0x6e2fdc03 // fmul v3, v0, v15
-	WORD $0x4ea3d424 // fsub v4, v1, v3
-	WORD $0x6e30dc01 // fmul v1, v0, v16
-	WORD $0x4ea1d480 // fsub v0, v4, v1
-	WORD $0x6e20dd41 // fmul v1, v10, v0
-	WORD $0x4e31d423 // fadd v3, v1, v17
-	WORD $0x6e20dc61 // fmul v1, v3, v0
-	WORD $0x4e32d423 // fadd v3, v1, v18
-	WORD $0x6e20dc61 // fmul v1, v3, v0
-	WORD $0x4e33d423 // fadd v3, v1, v19
-	WORD $0x6e20dc61 // fmul v1, v3, v0
-	WORD $0x4e34d423 // fadd v3, v1, v20
-	WORD $0x6e20dc61 // fmul v1, v3, v0
-	WORD $0x4e35d423 // fadd v3, v1, v21
-	WORD $0x6e20dc61 // fmul v1, v3, v0
-	WORD $0x4e36d423 // fadd v3, v1, v22
-	WORD $0x6e20dc61 // fmul v1, v3, v0
-	WORD $0x4e36d420 // fadd v0, v1, v22
-	WORD $0x4f3f0441 // sshr #1 v1, v2
-	WORD $0x4f375423 // shl #23 v3, v1
+	VEOR V1.B16, V10.B16, V0.B16
+	WORD $0x6ea0e561 // fcmgt v1, v11, v0
+	VBSL V0.B16, V11.B16, V1.B16
+	WORD $0x6eace420 // fcmgt v0, v1, v12
+	VBSL V1.B16, V12.B16, V0.B16
+	WORD $0x6e2ddc01 // fmul v1, v0, v13
+	WORD $0x4e21a822 // fcvtns v2, v1
+	WORD $0x4e21d841 // scvtf v1, v2
+	WORD $0x6e2edc23 // fmul v3, v1, v14
+	WORD $0x4ea3d404 // fsub v4, v0, v3
+	WORD $0x6e2fdc20 // fmul v0, v1, v15
+	WORD $0x4ea0d481 // fsub v1, v4, v0
+	WORD $0x6e21de00 // fmul v0, v16, v1
+	WORD $0x4e31d403 // fadd v3, v0, v17
+	WORD $0x6e21dc60 // fmul v0, v3, v1
+	WORD $0x4e32d403 // fadd v3, v0, v18
+	WORD $0x6e21dc60 // fmul v0, v3, v1
+	WORD $0x4e33d403 // fadd v3, v0, v19
+	WORD $0x6e21dc60 // fmul v0, v3, v1
+	WORD $0x4e34d403 // fadd v3, v0, v20
+	WORD $0x6e21dc60 // fmul v0, v3, v1
+	WORD $0x4e35d403 // fadd v3, v0, v21
+	WORD $0x6e21dc60 // fmul v0, v3, v1
+	WORD $0x4e36d403 // fadd v3, v0, v22
+	WORD $0x6e21dc60 // fmul v0, v3, v1
+	WORD $0x4e36d401 // fadd v1, v0, v22
+	WORD $0x4f3f0440 // sshr #1 v0, v2
+	WORD $0x4f375403 // shl #23 v3, v0
 	WORD $0x4eb68464 // add v4, v3, v22
-	WORD $0x6e24dc03 // fmul v3, v0, v4
-	WORD $0x6ea18440 // sub v0, v2, v1
-	WORD $0x4f375401 // shl #23 v1, v0
-	WORD $0x4eb68420 // add v0, v1, v22
-	WORD $0x6e20dc61 // fmul v1, v3, v0
-	WORD $0x4e21d6c0 // fadd v0, v22, v1
-	WORD $0x4eb6d402 // fsub v2, v0, v22
-	WORD $0x4ea2d423 // fsub v3, v1, v2
-	WORD $0x6e20fc61 // fdiv v1, v3, v0
-	WORD $0x6eb78402 // sub v2, v0, v23
+	WORD $0x6e24dc23 // fmul v3, v1, v4
+	WORD $0x6ea08441 // sub v1, v2, v0
+	WORD $0x4f375420 // shl #23 v0, v1
+	WORD $0x4eb68401 // add v1, v0, v22
+	WORD $0x6e21dc60 // fmul v0, v3, v1
+	WORD $0x4e20d6c1 // fadd v1, v22, v0
+	WORD $0x6eb78422 // sub v2, v1, v23
 	WORD $0x4f290443 // sshr #23 v3, v2
-	WORD $0x4e21d862 // scvtf v2, v3
-	WORD $0x6e2fdc44 // fmul v4, v2, v15
-	WORD $0x4f375465 // shl #23 v5, v3
-	WORD $0x6ea58403 // sub v3, v0, v5
-	WORD $0x4eb6d460 // fsub v0, v3, v22
-	WORD $0x4e20d483 // fadd v3, v4, v0
-	WORD $0x6e30dc44 // fmul v4, v2, v16
-	WORD $0x4e38d402 // fadd v2, v0, v24
-	WORD $0x6e22fc05 // fdiv v5, v0, v2
-	WORD $0x6e25dca2 // fmul v2, v5, v5
-	WORD $0x6e22df26 // fmul v6, v25, v2
+	WORD $0x4f375462 // shl #23 v2, v3
+	WORD $0x6ea28424 // sub v4, v1, v2
+	WORD $0x4eb6d482 // fsub v2, v4, v22
+	WORD $0x4e38d444 // fadd v4, v2, v24
+	WORD $0x6e24fc45 // fdiv v5, v2, v4
+	WORD $0x6e25dca4 // fmul v4, v5, v5
+	WORD $0x6e24df26 // fmul v6, v25, v4
 	WORD $0x4e3ad4c7 // fadd v7, v6, v26
-	WORD $0x6e22dce6 // fmul v6, v7, v2
+	WORD $0x6e24dce6 // fmul v6, v7, v4
 	WORD $0x4e3bd4c7 // fadd v7, v6, v27
-	WORD $0x6e22dce6 // fmul v6, v7, v2
+	WORD $0x6e24dce6 // fmul v6, v7, v4
 	WORD $0x4e3cd4c7 // fadd v7, v6, v28
-	WORD $0x6e27dc46 // fmul v6, v2, v7
-	WORD $0x4ea6d402 // fsub v2, v0, v6
-	WORD $0x6e22dca0 // fmul v0, v5, v2
-	WORD $0x4ea0d482 // fsub v2, v4, v0
-	WORD $0x4e22d460 // fadd v0, v3, v2
-	WORD $0x4e20d422 // fadd v2, v1, v0
+	WORD $0x6e27dc86 // fmul v6, v4, v7
+	WORD $0x4ea6d444 // fsub v4, v2, v6
+	WORD $0x6e24dca6 // fmul v6, v5, v4
+	WORD $0x4e21d864 // scvtf v4, v3
+	WORD $0x6e2fdc83 // fmul v3, v4, v15
+	WORD $0x4ea6d465 // fsub v5, v3, v6
+	WORD $0x6e2edc83 // fmul v3, v4, v14
+	WORD $0x4e22d464 // fadd v4, v3, v2
+	WORD $0x4e25d482 // fadd v2, v4, v5
+	WORD $0x4eb6d423 // fsub v3, v1, v22
+	WORD $0x4ea3d404 // fsub v4, v0, v3
+	WORD $0x6e21fc80 // fdiv v0, v4, v1
+	WORD $0x4e22d401 // fadd v1, v0, v2
 	MOVD $0x0, R9
 	VDUP R9, V0.S4
-	WORD $0x6ebde401 // fcmgt v1, v0, v29
+	WORD $0x6ebde402 // fcmgt v2, v0, v29
 	MOVD $0x0, R9
 	VDUP R9, V0.S4
-	VMOV V1.B16, V3.B16
+	VMOV V2.B16, V3.B16
 	VBSL V29.B16, V0.B16, V3.B16
-	WORD $0x4e23d440 // fadd v0, v2, v3
+	WORD $0x4e23d420 // fadd v0, v1, v3
 	FMOVS.P F0, 4(R0)
 	SUB $1, R4
 	B rest
@@ -1781,19 +1757,19 @@ TEXT ·boxMullerFloat32NEON(SB), NOSPLIT, $0-48
 	VDUP R9, V12.S4
 	MOVD $0x3f3504f3, R9
 	VDUP R9, V13.S4
-	MOVD $0x3f318000, R9
-	VDUP R9, V14.S4
-	MOVD $0xb95e8083, R9
-	VDUP R9, V15.S4
 	MOVD $0x40000000, R9
-	VDUP R9, V16.S4
+	VDUP R9, V14.S4
 	MOVD $0x3e638e39, R9
-	VDUP R9, V17.S4
+	VDUP R9, V15.S4
 	MOVD $0x3e924925, R9
-	VDUP R9, V18.S4
+	VDUP R9, V16.S4
 	MOVD $0x3ecccccd, R9
-	VDUP R9, V19.S4
+	VDUP R9, V17.S4
 	MOVD $0x3f2aaaab, R9
+	VDUP R9, V18.S4
+	MOVD $0xb95e8083, R9
+	VDUP R9, V19.S4
+	MOVD $0x3f318000, R9
 	VDUP R9, V20.S4
 	MOVD $0xc0000000, R9
 	VDUP R9, V21.S4
@@ -1823,38 +1799,38 @@ vectors:
 	VMOV V1.B16, V2.B16
 	VBSL V12.B16, V11.B16, V2.B16
 	WORD $0x4e20d441 // fadd v1, v2, v0
-	WORD $0x4ea2d423 // fsub v3, v1, v2
-	WORD $0x4ea3d402 // fsub v2, v0, v3
+	WORD $0x6ead8423 // sub v3, v1, v13
+	WORD $0x4f290464 // sshr #23 v4, v3
+	WORD $0x4f375483 // shl #23 v3, v4
+	WORD $0x6ea38425 // sub v5, v1, v3
+	WORD $0x4eacd4a3 // fsub v3, v5, v12
+	WORD $0x4e2ed465 // fadd v5, v3, v14
+	WORD $0x6e25fc66 // fdiv v6, v3, v5
+	WORD $0x6e26dcc5 // fmul v5, v6, v6
+	WORD $0x6e25dde7 // fmul v7, v15, v5
+	WORD $0x4e30d4e8 // fadd v8, v7, v16
+	WORD $0x6e25dd07 // fmul v7, v8, v5
+	WORD $0x4e31d4e8 // fadd v8, v7, v17
+	WORD $0x6e25dd07 // fmul v7, v8, v5
+	WORD $0x4e32d4e8 // fadd v8, v7, v18
+	WORD $0x6e28dca7 // fmul v7, v5, v8
+	WORD $0x4ea7d465 // fsub v5, v3, v7
+	WORD $0x6e25dcc7 // fmul v7, v6, v5
+	WORD $0x4e21d885 // scvtf v5, v4
+	WORD $0x6e33dca4 // fmul v4, v5, v19
+	WORD $0x4ea7d486 // fsub v6, v4, v7
+	WORD $0x6e34dca4 // fmul v4, v5, v20
+	WORD $0x4e23d485 // fadd v5, v4, v3
+	WORD $0x4e26d4a3 // fadd v3, v5, v6
+	WORD $0x4ea2d424 // fsub v4, v1, v2
+	WORD $0x4ea4d402 // fsub v2, v0, v4
 	WORD $0x6e21fc40 // fdiv v0, v2, v1
-	WORD $0x6ead8422 // sub v2, v1, v13
-	WORD $0x4f290443 // sshr #23 v3, v2
-	WORD $0x4e21d862 // scvtf v2, v3
-	WORD $0x6e2edc44 // fmul v4, v2, v14
-	WORD $0x4f375465 // shl #23 v5, v3
-	WORD $0x6ea58423 // sub v3, v1, v5
-	WORD $0x4eacd461 // fsub v1, v3, v12
-	WORD $0x4e21d483 // fadd v3, v4, v1
-	WORD $0x6e2fdc44 // fmul v4, v2, v15
-	WORD $0x4e30d422 // fadd v2, v1, v16
-	WORD $0x6e22fc25 // fdiv v5, v1, v2
-	WORD $0x6e25dca2 // fmul v2, v5, v5
-	WORD $0x6e22de26 // fmul v6, v17, v2
-	WORD $0x4e32d4c7 // fadd v7, v6, v18
-	WORD $0x6e22dce6 // fmul v6, v7, v2
-	WORD $0x4e33d4c7 // fadd v7, v6, v19
-	WORD $0x6e22dce6 // fmul v6, v7, v2
-	WORD $0x4e34d4c7 // fadd v7, v6, v20
-	WORD $0x6e27dc46 // fmul v6, v2, v7
-	WORD $0x4ea6d422 // fsub v2, v1, v6
-	WORD $0x6e22dca1 // fmul v1, v5, v2
-	WORD $0x4ea1d482 // fsub v2, v4, v1
-	WORD $0x4e22d461 // fadd v1, v3, v2
-	WORD $0x4e21d402 // fadd v2, v0, v1
-	WORD $0x6e35dc40 // fmul v0, v2, v21
+	WORD $0x4e23d401 // fadd v1, v0, v3
+	WORD $0x6e35dc20 // fmul v0, v1, v21
 	WORD $0x6ea1f801 // fsqrt v1, v0
 	WORD $0x4f2107c0 // sshr #31 v0, v30
 	VEOR V30.B16, V0.B16, V2.B16
-	WORD $0x6ea28600 // sub v0, v16, v2
+	WORD $0x6ea285c0 // sub v0, v14, v2
 	WORD $0x4e21d802 // scvtf v2, v0
 	WORD $0x6e36dc40 // fmul v0, v2, v22
 	WORD $0x6e20dc02 // fmul v2, v0, v0
@@ -1888,38 +1864,38 @@ rest:
 	VMOV V1.B16, V2.B16
 	VBSL V12.B16, V11.B16, V2.B16
 	WORD $0x4e20d441 // fadd v1, v2, v0
-	WORD $0x4ea2d423 // fsub v3, v1, v2
-	WORD $0x4ea3d402 // fsub v2, v0, v3
+	WORD $0x6ead8423 // sub v3, v1, v13
+	WORD $0x4f290464 // sshr #23 v4, v3
+	WORD $0x4f375483 // shl #23 v3, v4
+	WORD $0x6ea38425 // sub v5, v1, v3
+	WORD $0x4eacd4a3 // fsub v3, v5, v12
+	WORD $0x4e2ed465 // fadd v5, v3, v14
+	WORD $0x6e25fc66 // fdiv v6, v3, v5
+	WORD $0x6e26dcc5 // fmul v5, v6, v6
+	WORD $0x6e25dde7 // fmul v7, v15, v5
+	WORD $0x4e30d4e8 // fadd v8, v7, v16
+	WORD $0x6e25dd07 // fmul v7, v8, v5
+	WORD $0x4e31d4e8 // fadd v8, v7, v17
+	WORD $0x6e25dd07 // fmul v7, v8, v5
+	WORD $0x4e32d4e8 // fadd v8, v7, v18
+	WORD $0x6e28dca7 // fmul v7, v5, v8
+	WORD $0x4ea7d465 // fsub v5, v3, v7
+	WORD $0x6e25dcc7 // fmul v7, v6, v5
+	WORD $0x4e21d885 // scvtf v5, v4
+	WORD $0x6e33dca4 // fmul v4, v5, v19
+	WORD $0x4ea7d486 // fsub v6, v4, v7
+	WORD $0x6e34dca4 // fmul v4, v5, v20
+	WORD $0x4e23d485 // fadd v5, v4, v3
+	WORD $0x4e26d4a3 // fadd v3, v5, v6
+	WORD $0x4ea2d424 // fsub v4, v1, v2
+	WORD $0x4ea4d402 // fsub v2, v0, v4
 	WORD $0x6e21fc40 // fdiv v0, v2, v1
-	WORD $0x6ead8422 // sub v2, v1, v13
-	WORD $0x4f290443 // sshr #23 v3, v2
-	WORD $0x4e21d862 // scvtf v2, v3
-	WORD $0x6e2edc44 // fmul v4, v2, v14
-	WORD $0x4f375465 // shl #23 v5, v3
-	WORD $0x6ea58423 // sub v3, v1, v5
-	WORD $0x4eacd461 // fsub v1, v3, v12
-	WORD $0x4e21d483 // fadd v3, v4, v1
-	WORD $0x6e2fdc44 // fmul v4, v2, v15
-	WORD $0x4e30d422 // fadd v2, v1, v16
-	WORD $0x6e22fc25 // fdiv v5, v1, v2
-	WORD $0x6e25dca2 // fmul v2, v5, v5
-	WORD $0x6e22de26 // fmul v6, v17, v2
-	WORD $0x4e32d4c7 // fadd v7, v6, v18
-	WORD $0x6e22dce6 // fmul v6, v7, v2
-	WORD $0x4e33d4c7 // fadd v7, v6, v19
-	WORD $0x6e22dce6 // fmul v6, v7, v2
-	WORD $0x4e34d4c7 // fadd v7, v6, v20
-	WORD $0x6e27dc46 // fmul v6, v2, v7
-	WORD $0x4ea6d422 // fsub v2, v1, v6
-	WORD $0x6e22dca1 // fmul v1, v5, v2
-	WORD $0x4ea1d482 // fsub v2, v4, v1
-	WORD $0x4e22d461 // fadd v1, v3, v2
-	WORD $0x4e21d402 // fadd v2, v0, v1
-	WORD $0x6e35dc40 // fmul v0, v2, v21
+	WORD $0x4e23d401 // fadd v1, v0, v3
+	WORD $0x6e35dc20 // fmul v0, v1, v21
 	WORD $0x6ea1f801 // fsqrt v1, v0
 	WORD $0x4f2107c0 // sshr #31 v0, v30
 	VEOR V30.B16, V0.B16, V2.B16
-	WORD $0x6ea28600 // sub v0, v16, v2
+	WORD $0x6ea285c0 // sub v0, v14, v2
 	WORD $0x4e21d802 // scvtf v2, v0
 	WORD $0x6e36dc40 // fmul v0, v2, v22
 	WORD $0x6e20dc02 // fmul v2, v0, v0
@@ -1981,9 +1957,9 @@ TEXT ·signFloat32NEON(SB), NOSPLIT, $0-48
 	MOVD repeated+40(FP), R5
 	MOVD a+8(FP), R1
 	VLD1R (R1), [V29.S4]
-	MOVD $0x0, R9
-	VDUP R9, V10.S4
 	MOVD $0x80000000, R9
+	VDUP R9, V10.S4
+	MOVD $0x0, R9
 	VDUP R9, V11.S4
 	MOVD $0x3f800000, R9
 	VDUP R9, V12.S4
@@ -1992,13 +1968,13 @@ vectors:
 	BLT vectorsDone
 	TBNZ $0, R5, 2(PC)
 	VLD1.P 16(R1), [V29.B16]
-	VAND V29.B16, V11.B16, V0.B16
+	VAND V29.B16, V10.B16, V0.B16
 	VEOR V29.B16, V0.B16, V1.B16
-	WORD $0x6eaae420 // fcmgt v0, v1, v10
-	VAND V29.B16, V11.B16, V1.B16
+	WORD $0x6eabe420 // fcmgt v0, v1, v11
+	VAND V29.B16, V10.B16, V1.B16
 	VORR V12.B16, V1.B16, V2.B16
 	VMOV V0.B16, V1.B16
-	VBSL V10.B16, V2.B16, V1.B16
+	VBSL V11.B16, V2.B16, V1.B16
 	VST1.P [V1.B16], 16(R0)
 	SUB $4, R4
 	B vectors
@@ -2008,13 +1984,13 @@ rest:
 	BLT restDone
 	TBNZ $0, R5, 2(PC)
 	VLD1R.P 4(R1), [V29.S4]
-	VAND V29.B16, V11.B16, V0.B16
+	VAND V29.B16, V10.B16, V0.B16
 	VEOR V29.B16, V0.B16, V1.B16
-	WORD $0x6eaae420 // fcmgt v0, v1, v10
-	VAND V29.B16, V11.B16, V1.B16
+	WORD $0x6eabe420 // fcmgt v0, v1, v11
+	VAND V29.B16, V10.B16, V1.B16
 	VORR V12.B16, V1.B16, V2.B16
 	VMOV V0.B16, V1.B16
-	VBSL V10.B16, V2.B16, V1.B16
+	VBSL V11.B16, V2.B16, V1.B16
 	FMOVS.P F1, 4(R0)
 	SUB $1, R4
 	B rest
@@ -2038,13 +2014,13 @@ vectors:
 	VLD1.P 16(R1), [V29.B16]
 	VAND V29.B16, V10.B16, V0.B16
 	VEOR V29.B16, V0.B16, V1.B16
+	WORD $0x4e2bd420 // fadd v0, v1, v11
+	WORD $0x4eabd402 // fsub v2, v0, v11
 	WORD $0x6ea1e560 // fcmgt v0, v11, v1
-	WORD $0x4e2bd422 // fadd v2, v1, v11
-	WORD $0x4eabd443 // fsub v3, v2, v11
-	VMOV V0.B16, V2.B16
-	VBSL V1.B16, V3.B16, V2.B16
+	VMOV V0.B16, V3.B16
+	VBSL V1.B16, V2.B16, V3.B16
 	VAND V29.B16, V10.B16, V0.B16
-	VORR V2.B16, V0.B16, V1.B16
+	VORR V3.B16, V0.B16, V1.B16
 	VST1.P [V1.B16], 16(R0)
 	SUB $4, R4
 	B vectors
@@ -2056,13 +2032,13 @@ rest:
 	VLD1R.P 4(R1), [V29.S4]
 	VAND V29.B16, V10.B16, V0.B16
 	VEOR V29.B16, V0.B16, V1.B16
+	WORD $0x4e2bd420 // fadd v0, v1, v11
+	WORD $0x4eabd402 // fsub v2, v0, v11
 	WORD $0x6ea1e560 // fcmgt v0, v11, v1
-	WORD $0x4e2bd422 // fadd v2, v1, v11
-	WORD $0x4eabd443 // fsub v3, v2, v11
-	VMOV V0.B16, V2.B16
-	VBSL V1.B16, V3.B16, V2.B16
+	VMOV V0.B16, V3.B16
+	VBSL V1.B16, V2.B16, V3.B16
 	VAND V29.B16, V10.B16, V0.B16
-	VORR V2.B16, V0.B16, V1.B16
+	VORR V3.B16, V0.B16, V1.B16
 	FMOVS.P F1, 4(R0)
 	SUB $1, R4
 	B rest
@@ -2090,13 +2066,13 @@ vectors:
 	VEOR V29.B16, V0.B16, V1.B16
 	VAND V1.B16, V10.B16, V0.B16
 	VEOR V1.B16, V0.B16, V2.B16
+	WORD $0x4e2bd440 // fadd v0, v2, v11
+	WORD $0x4eabd403 // fsub v3, v0, v11
 	WORD $0x6ea2e560 // fcmgt v0, v11, v2
-	WORD $0x4e2bd443 // fadd v3, v2, v11
-	WORD $0x4eabd464 // fsub v4, v3, v11
-	VMOV V0.B16, V3.B16
-	VBSL V2.B16, V4.B16, V3.B16
+	VMOV V0.B16, V4.B16
+	VBSL V2.B16, V3.B16, V4.B16
 	VAND V1.B16, V10.B16, V0.B16
-	VORR V3.B16, V0.B16, V2.B16
+	VORR V4.B16, V0.B16, V2.B16
 	WORD $0x6ea1e440 // fcmgt v0, v2, v1
 	WORD $0x4eacd441 // fsub v1, v2, v12
 	VMOV V0.B16, V3.B16
@@ -2116,13 +2092,13 @@ rest:
 	VEOR V29.B16, V0.B16, V1.B16
 	VAND V1.B16, V10.B16, V0.B16
 	VEOR V1.B16, V0.B16, V2.B16
+	WORD $0x4e2bd440 // fadd v0, v2, v11
+	WORD $0x4eabd403 // fsub v3, v0, v11
 	WORD $0x6ea2e560 // fcmgt v0, v11, v2
-	WORD $0x4e2bd443 // fadd v3, v2, v11
-	WORD $0x4eabd464 // fsub v4, v3, v11
-	VMOV V0.B16, V3.B16
-	VBSL V2.B16, V4.B16, V3.B16
+	VMOV V0.B16, V4.B16
+	VBSL V2.B16, V3.B16, V4.B16
 	VAND V1.B16, V10.B16, V0.B16
-	VORR V3.B16, V0.B16, V2.B16
+	VORR V4.B16, V0.B16, V2.B16
 	WORD $0x6ea1e440 // fcmgt v0, v2, v1
 	WORD $0x4eacd441 // fsub v1, v2, v12
 	VMOV V0.B16, V3.B16
@@ -2154,13 +2130,13 @@ vectors:
 	VLD1.P 16(R1), [V29.B16]
 	VAND V29.B16, V10.B16, V0.B16
 	VEOR V29.B16, V0.B16, V1.B16
+	WORD $0x4e2bd420 // fadd v0, v1, v11
+	WORD $0x4eabd402 // fsub v2, v0, v11
 	WORD $0x6ea1e560 // fcmgt v0, v11, v1
-	WORD $0x4e2bd422 // fadd v2, v1, v11
-	WORD $0x4eabd443 // fsub v3, v2, v11
-	VMOV V0.B16, V2.B16
-	VBSL V1.B16, V3.B16, V2.B16
+	VMOV V0.B16, V3.B16
+	VBSL V1.B16, V2.B16, V3.B16
 	VAND V29.B16, V10.B16, V0.B16
-	VORR V2.B16, V0.B16, V1.B16
+	VORR V3.B16, V0.B16, V1.B16
 	WORD $0x6ebde420 // fcmgt v0, v1, v29
 	WORD $0x4eacd422 // fsub v2, v1, v12
 	VMOV V0.B16, V3.B16
@@ -2176,13 +2152,13 @@ rest:
 	VLD1R.P 4(R1), [V29.S4]
 	VAND V29.B16, V10.B16, V0.B16
 	VEOR V29.B16, V0.B16, V1.B16
+	WORD $0x4e2bd420 // fadd v0, v1, v11
+	WORD $0x4eabd402 // fsub v2, v0, v11
 	WORD $0x6ea1e560 // fcmgt v0, v11, v1
-	WORD $0x4e2bd422 // fadd v2, v1, v11
-	WORD $0x4eabd443 // fsub v3, v2, v11
-	VMOV V0.B16, V2.B16
-	VBSL V1.B16, V3.B16, V2.B16
+	VMOV V0.B16, V3.B16
+	VBSL V1.B16, V2.B16, V3.B16
 	VAND V29.B16, V10.B16, V0.B16
-	VORR V2.B16, V0.B16, V1.B16
+	VORR V3.B16, V0.B16, V1.B16
 	WORD $0x6ebde420 // fcmgt v0, v1, v29
 	WORD $0x4eacd422 // fsub v2, v1, v12
 	VMOV V0.B16, V3.B16
@@ -2213,13 +2189,13 @@ vectors:
 	VEOR V29.B16, V10.B16, V0.B16
 	VAND V0.B16, V10.B16, V1.B16
 	VEOR V0.B16, V1.B16, V2.B16
+	WORD $0x4e2bd441 // fadd v1, v2, v11
+	WORD $0x4eabd423 // fsub v3, v1, v11
 	WORD $0x6ea2e561 // fcmgt v1, v11, v2
-	WORD $0x4e2bd443 // fadd v3, v2, v11
-	WORD $0x4eabd464 // fsub v4, v3, v11
-	VMOV V1.B16, V3.B16
-	VBSL V2.B16, V4.B16, V3.B16
+	VMOV V1.B16, V4.B16
+	VBSL V2.B16, V3.B16, V4.B16
 	VAND V0.B16, V10.B16, V1.B16
-	VORR V3.B16, V1.B16, V2.B16
+	VORR V4.B16, V1.B16, V2.B16
 	WORD $0x6ea0e441 // fcmgt v1, v2, v0
 	WORD $0x4eacd440 // fsub v0, v2, v12
 	VMOV V1.B16, V3.B16
@@ -2237,13 +2213,13 @@ rest:
 	VEOR V29.B16, V10.B16, V0.B16
 	VAND V0.B16, V10.B16, V1.B16
 	VEOR V0.B16, V1.B16, V2.B16
+	WORD $0x4e2bd441 // fadd v1, v2, v11
+	WORD $0x4eabd423 // fsub v3, v1, v11
 	WORD $0x6ea2e561 // fcmgt v1, v11, v2
-	WORD $0x4e2bd443 // fadd v3, v2, v11
-	WORD $0x4eabd464 // fsub v4, v3, v11
-	VMOV V1.B16, V3.B16
-	VBSL V2.B16, V4.B16, V3.B16
+	VMOV V1.B16, V4.B16
+	VBSL V2.B16, V3.B16, V4.B16
 	VAND V0.B16, V10.B16, V1.B16
-	VORR V3.B16, V1.B16, V2.B16
+	VORR V4.B16, V1.B16, V2.B16
 	WORD $0x6ea0e441 // fcmgt v1, v2, v0
 	WORD $0x4eacd440 // fsub v0, v2, v12
 	VMOV V1.B16, V3.B16
@@ -2274,29 +2250,29 @@ vectors:
 	VLD1.P 16(R2), [V30.B16]
 	TBNZ $2, R5, 2(PC)
 	VLD1.P 16(R3), [V31.B16]
-	WORD $0x6ebde7c0 // fcmgt v0, v30, v29
-	WORD $0x6ebee7a1 // fcmgt v1, v29, v30
-	WORD $0x4e3ee7a2 // fcmeq v2, v29, v30
-	VAND V29.B16, V30.B16, V3.B16
-	WORD $0x4e3ed7a4 // fadd v4, v29, v30
-	VMOV V2.B16, V5.B16
-	VBSL V4.B16, V3.B16, V5.B16
-	VMOV V1.B16, V2.B16
-	VBSL V5.B16, V29.B16, V2.B16
+	WORD $0x4e3ee7a0 // fcmeq v0, v29, v30
+	VAND V29.B16, V30.B16, V1.B16
+	WORD $0x4e3ed7a2 // fadd v2, v29, v30
+	VMOV V0.B16, V3.B16
+	VBSL V2.B16, V1.B16, V3.B16
+	WORD $0x6ebee7a0 // fcmgt v0, v29, v30
 	VMOV V0.B16, V1.B16
-	VBSL V2.B16, V30.B16, V1.B16
-	WORD $0x6ea1e7e0 // fcmgt v0, v31, v1
-	WORD $0x6ebfe422 // fcmgt v2, v1, v31
-	WORD $0x4e3fe423 // fcmeq v3, v1, v31
-	VORR V1.B16, V31.B16, V4.B16
-	WORD $0x4e3fd425 // fadd v5, v1, v31
-	VMOV V3.B16, V6.B16
-	VBSL V5.B16, V4.B16, V6.B16
-	VMOV V2.B16, V3.B16
-	VBSL V6.B16, V31.B16, V3.B16
+	VBSL V3.B16, V29.B16, V1.B16
+	WORD $0x6ebde7c0 // fcmgt v0, v30, v29
 	VMOV V0.B16, V2.B16
-	VBSL V3.B16, V1.B16, V2.B16
-	VST1.P [V2.B16], 16(R0)
+	VBSL V1.B16, V30.B16, V2.B16
+	WORD $0x4e3fe440 // fcmeq v0, v2, v31
+	VORR V2.B16, V31.B16, V1.B16
+	WORD $0x4e3fd443 // fadd v3, v2, v31
+	VMOV V0.B16, V4.B16
+	VBSL V3.B16, V1.B16, V4.B16
+	WORD $0x6ebfe440 // fcmgt v0, v2, v31
+	VMOV V0.B16, V1.B16
+	VBSL V4.B16, V31.B16, V1.B16
+	WORD $0x6ea2e7e0 // fcmgt v0, v31, v2
+	VMOV V0.B16, V3.B16
+	VBSL V1.B16, V2.B16, V3.B16
+	VST1.P [V3.B16], 16(R0)
 	SUB $4, R4
 	B vectors
 vectorsDone:
@@ -2309,29 +2285,29 @@ rest:
 	VLD1R.P 4(R2), [V30.S4]
 	TBNZ $2, R5, 2(PC)
 	VLD1R.P 4(R3), [V31.S4]
-	WORD $0x6ebde7c0 // fcmgt v0, v30, v29
-	WORD $0x6ebee7a1 // fcmgt v1, v29, v30
-	WORD $0x4e3ee7a2 // fcmeq v2, v29, v30
-	VAND V29.B16, V30.B16, V3.B16
-	WORD $0x4e3ed7a4 // fadd v4, v29, v30
-	VMOV V2.B16, V5.B16
-	VBSL V4.B16, V3.B16, V5.B16
-	VMOV V1.B16, V2.B16
-	VBSL V5.B16, V29.B16, V2.B16
+	WORD $0x4e3ee7a0 // fcmeq v0, v29, v30
+	VAND V29.B16, V30.B16, V1.B16
+	WORD $0x4e3ed7a2 // fadd v2, v29, v30
+	VMOV V0.B16, V3.B16
+	VBSL V2.B16, V1.B16, V3.B16
+	WORD $0x6ebee7a0 // fcmgt v0, v29, v30
 	VMOV V0.B16, V1.B16
-	VBSL V2.B16, V30.B16, V1.B16
-	WORD $0x6ea1e7e0 // fcmgt v0, v31, v1
-	WORD $0x6ebfe422 // fcmgt v2, v1, v31
-	WORD $0x4e3fe423 // fcmeq v3, v1, v31
-	VORR V1.B16, V31.B16, V4.B16
-	WORD $0x4e3fd425 // fadd v5, v1, v31
-	VMOV V3.B16, V6.B16
-	VBSL V5.B16, V4.B16, V6.B16
-	VMOV V2.B16, V3.B16
-	VBSL V6.B16, V31.B16, V3.B16
+	VBSL V3.B16, V29.B16, V1.B16
+	WORD $0x6ebde7c0 // fcmgt v0, v30, v29
 	VMOV V0.B16, V2.B16
-	VBSL V3.B16, V1.B16, V2.B16
-	FMOVS.P F2, 4(R0)
+	VBSL V1.B16, V30.B16, V2.B16
+	WORD $0x4e3fe440 // fcmeq v0, v2, v31
+	VORR V2.B16, V31.B16, V1.B16
+	WORD $0x4e3fd443 // fadd v3, v2, v31
+	VMOV V0.B16, V4.B16
+	VBSL V3.B16, V1.B16, V4.B16
+	WORD $0x6ebfe440 // fcmgt v0, v2, v31
+	VMOV V0.B16, V1.B16
+	VBSL V4.B16, V31.B16, V1.B16
+	WORD $0x6ea2e7e0 // fcmgt v0, v31, v2
+	VMOV V0.B16, V3.B16
+	VBSL V1.B16, V2.B16, V3.B16
+	FMOVS.P F3, 4(R0)
 	SUB $1, R4
 	B rest
 restDone:
@@ -2343,29 +2319,29 @@ TEXT ·log1pFloat32NEON(SB), NOSPLIT, $0-48
 	MOVD repeated+40(FP), R5
 	MOVD a+8(FP), R1
 	VLD1R (R1), [V29.S4]
-	MOVD $0xbf800000, R9
-	VDUP R9, V10.S4
-	MOVD $0x7f800000, R9
-	VDUP R9, V11.S4
 	MOVD $0x3f800000, R9
-	VDUP R9, V12.S4
+	VDUP R9, V10.S4
 	MOVD $0x3f3504f3, R9
-	VDUP R9, V13.S4
-	MOVD $0x3f318000, R9
-	VDUP R9, V14.S4
-	MOVD $0xb95e8083, R9
-	VDUP R9, V15.S4
+	VDUP R9, V11.S4
 	MOVD $0x40000000, R9
-	VDUP R9, V16.S4
+	VDUP R9, V12.S4
 	MOVD $0x3e638e39, R9
-	VDUP R9, V17.S4
+	VDUP R9, V13.S4
 	MOVD $0x3e924925, R9
-	VDUP R9, V18.S4
+	VDUP R9, V14.S4
 	MOVD $0x3ecccccd, R9
-	VDUP R9, V19.S4
+	VDUP R9, V15.S4
 	MOVD $0x3f2aaaab, R9
-	VDUP R9, V20.S4
+	VDUP R9, V16.S4
+	MOVD $0xb95e8083, R9
+	VDUP R9, V17.S4
+	MOVD $0x3f318000, R9
+	VDUP R9, V18.S4
 	MOVD $0x80000000, R9
+	VDUP R9, V19.S4
+	MOVD $0x7f800000, R9
+	VDUP R9, V20.S4
+	MOVD $0xbf800000, R9
 	VDUP R9, V21.S4
 	MOVD $0xff800000, R9
 	VDUP R9, V22.S4
@@ -2376,46 +2352,46 @@ vectors:
 	BLT vectorsDone
 	TBNZ $0, R5, 2(PC)
 	VLD1.P 16(R1), [V29.B16]
-	WORD $0x6eaae7a0 // fcmgt v0, v29, v10
-	WORD $0x6ebde561 // fcmgt v1, v11, v29
-	WORD $0x4e3dd582 // fadd v2, v12, v29
-	WORD $0x4eacd443 // fsub v3, v2, v12
-	WORD $0x4ea3d7a4 // fsub v4, v29, v3
-	WORD $0x6e22fc83 // fdiv v3, v4, v2
-	WORD $0x6ead8444 // sub v4, v2, v13
-	WORD $0x4f290485 // sshr #23 v5, v4
-	WORD $0x4e21d8a4 // scvtf v4, v5
-	WORD $0x6e2edc86 // fmul v6, v4, v14
-	WORD $0x4f3754a7 // shl #23 v7, v5
-	WORD $0x6ea78445 // sub v5, v2, v7
-	WORD $0x4eacd4a2 // fsub v2, v5, v12
-	WORD $0x4e22d4c5 // fadd v5, v6, v2
-	WORD $0x6e2fdc86 // fmul v6, v4, v15
-	WORD $0x4e30d444 // fadd v4, v2, v16
-	WORD $0x6e24fc47 // fdiv v7, v2, v4
-	WORD $0x6e27dce4 // fmul v4, v7, v7
-	WORD $0x6e24de28 // fmul v8, v17, v4
-	WORD $0x4e32d509 // fadd v9, v8, v18
-	WORD $0x6e24dd28 // fmul v8, v9, v4
-	WORD $0x4e33d509 // fadd v9, v8, v19
-	WORD $0x6e24dd28 // fmul v8, v9, v4
-	WORD $0x4e34d509 // fadd v9, v8, v20
-	WORD $0x6e29dc88 // fmul v8, v4, v9
-	WORD $0x4ea8d444 // fsub v4, v2, v8
-	WORD $0x6e24dce2 // fmul v2, v7, v4
-	WORD $0x4ea2d4c4 // fsub v4, v6, v2
-	WORD $0x4e24d4a2 // fadd v2, v5, v4
-	WORD $0x4e22d464 // fadd v4, v3, v2
-	VAND V29.B16, V21.B16, V2.B16
-	VORR V4.B16, V2.B16, V3.B16
-	VMOV V1.B16, V2.B16
-	VBSL V29.B16, V3.B16, V2.B16
-	WORD $0x4e2ae7a1 // fcmeq v1, v29, v10
-	VMOV V1.B16, V3.B16
-	VBSL V23.B16, V22.B16, V3.B16
+	WORD $0x4e3dd540 // fadd v0, v10, v29
+	WORD $0x6eab8401 // sub v1, v0, v11
+	WORD $0x4f290422 // sshr #23 v2, v1
+	WORD $0x4f375441 // shl #23 v1, v2
+	WORD $0x6ea18403 // sub v3, v0, v1
+	WORD $0x4eaad461 // fsub v1, v3, v10
+	WORD $0x4e2cd423 // fadd v3, v1, v12
+	WORD $0x6e23fc24 // fdiv v4, v1, v3
+	WORD $0x6e24dc83 // fmul v3, v4, v4
+	WORD $0x6e23dda5 // fmul v5, v13, v3
+	WORD $0x4e2ed4a6 // fadd v6, v5, v14
+	WORD $0x6e23dcc5 // fmul v5, v6, v3
+	WORD $0x4e2fd4a6 // fadd v6, v5, v15
+	WORD $0x6e23dcc5 // fmul v5, v6, v3
+	WORD $0x4e30d4a6 // fadd v6, v5, v16
+	WORD $0x6e26dc65 // fmul v5, v3, v6
+	WORD $0x4ea5d423 // fsub v3, v1, v5
+	WORD $0x6e23dc85 // fmul v5, v4, v3
+	WORD $0x4e21d843 // scvtf v3, v2
+	WORD $0x6e31dc62 // fmul v2, v3, v17
+	WORD $0x4ea5d444 // fsub v4, v2, v5
+	WORD $0x6e32dc62 // fmul v2, v3, v18
+	WORD $0x4e21d443 // fadd v3, v2, v1
+	WORD $0x4e24d461 // fadd v1, v3, v4
+	WORD $0x4eaad402 // fsub v2, v0, v10
+	WORD $0x4ea2d7a3 // fsub v3, v29, v2
+	WORD $0x6e20fc62 // fdiv v2, v3, v0
+	WORD $0x4e21d440 // fadd v0, v2, v1
+	VAND V29.B16, V19.B16, V1.B16
+	VORR V0.B16, V1.B16, V2.B16
+	WORD $0x6ebde680 // fcmgt v0, v20, v29
 	VMOV V0.B16, V1.B16
-	VBSL V3.B16, V2.B16, V1.B16
-	VST1.P [V1.B16], 16(R0)
+	VBSL V29.B16, V2.B16, V1.B16
+	WORD $0x4e35e7a0 // fcmeq v0, v29, v21
+	VMOV V0.B16, V2.B16
+	VBSL V23.B16, V22.B16, V2.B16
+	WORD $0x6eb5e7a0 // fcmgt v0, v29, v21
+	VMOV V0.B16, V3.B16
+	VBSL V2.B16, V1.B16, V3.B16
+	VST1.P [V3.B16], 16(R0)
 	SUB $4, R4
 	B vectors
 vectorsDone:
@@ -2424,46 +2400,46 @@ rest:
 	BLT restDone
 	TBNZ $0, R5, 2(PC)
 	VLD1R.P 4(R1), [V29.S4]
-	WORD $0x6eaae7a0 // fcmgt v0, v29, v10
-	WORD $0x6ebde561 // fcmgt v1, v11, v29
-	WORD $0x4e3dd582 // fadd v2, v12, v29
-	WORD $0x4eacd443 // fsub v3, v2, v12
-	WORD $0x4ea3d7a4 // fsub v4, v29, v3
-	WORD $0x6e22fc83 // fdiv v3, v4, v2
-	WORD $0x6ead8444 // sub v4, v2, v13
-	WORD $0x4f290485 // sshr #23 v5, v4
-	WORD $0x4e21d8a4 // scvtf v4, v5
-	WORD $0x6e2edc86 // fmul v6, v4, v14
-	WORD $0x4f3754a7 // shl #23 v7, v5
-	WORD $0x6ea78445 // sub v5, v2, v7
-	WORD $0x4eacd4a2 // fsub v2, v5, v12
-	WORD $0x4e22d4c5 // fadd v5, v6, v2
-	WORD $0x6e2fdc86 // fmul v6, v4, v15
-	WORD $0x4e30d444 // fadd v4, v2, v16
-	WORD $0x6e24fc47 // fdiv v7, v2, v4
-	WORD $0x6e27dce4 // fmul v4, v7, v7
-	WORD $0x6e24de28 // fmul v8, v17, v4
-	WORD $0x4e32d509 // fadd v9, v8, v18
-	WORD $0x6e24dd28 // fmul v8, v9, v4
-	WORD $0x4e33d509 // fadd v9, v8, v19
-	WORD $0x6e24dd28 // fmul v8, v9, v4
-	WORD $0x4e34d509 // fadd v9, v8, v20
-	WORD $0x6e29dc88 // fmul v8, v4, v9
-	WORD $0x4ea8d444 // fsub v4, v2, v8
-	WORD $0x6e24dce2 // fmul v2, v7, v4
-	WORD $0x4ea2d4c4 // fsub v4, v6, v2
-	WORD $0x4e24d4a2 // fadd v2, v5, v4
-	WORD $0x4e22d464 // fadd v4, v3, v2
-	VAND V29.B16, V21.B16, V2.B16
-	VORR V4.B16, V2.B16, V3.B16
-	VMOV V1.B16, V2.B16
-	VBSL V29.B16, V3.B16, V2.B16
-	WORD $0x4e2ae7a1 // fcmeq v1, v29, v10
-	VMOV V1.B16, V3.B16
-	VBSL V23.B16, V22.B16, V3.B16
+	WORD $0x4e3dd540 // fadd v0, v10, v29
+	WORD $0x6eab8401 // sub v1, v0, v11
+	WORD $0x4f290422 // sshr #23 v2, v1
+	WORD $0x4f375441 // shl #23 v1, v2
+	WORD $0x6ea18403 // sub v3, v0, v1
+	WORD $0x4eaad461 // fsub v1, v3, v10
+	WORD $0x4e2cd423 // fadd v3, v1, v12
+	WORD $0x6e23fc24 // fdiv v4, v1, v3
+	WORD $0x6e24dc83 // fmul v3, v4, v4
+	WORD $0x6e23dda5 // fmul v5, v13, v3
+	WORD $0x4e2ed4a6 // fadd v6, v5, v14
+	WORD $0x6e23dcc5 // fmul v5, v6, v3
+	WORD $0x4e2fd4a6 // fadd v6, v5, v15
+	WORD $0x6e23dcc5 // fmul v5, v6, v3
+	WORD $0x4e30d4a6 // fadd v6, v5, v16
+	WORD $0x6e26dc65 // fmul v5, v3, v6
+	WORD $0x4ea5d423 // fsub v3, v1, v5
+	WORD $0x6e23dc85 // fmul v5, v4, v3
+	WORD $0x4e21d843 // scvtf v3, v2
+	WORD $0x6e31dc62 // fmul v2, v3, v17
+	WORD $0x4ea5d444 // fsub v4, v2, v5
+	WORD $0x6e32dc62 // fmul v2, v3, v18
+	WORD $0x4e21d443 // fadd v3, v2, v1
+	WORD $0x4e24d461 // fadd v1, v3, v4
+	WORD $0x4eaad402 // fsub v2, v0, v10
+	WORD $0x4ea2d7a3 // fsub v3, v29, v2
+	WORD $0x6e20fc62 // fdiv v2, v3, v0
+	WORD $0x4e21d440 // fadd v0, v2, v1
+	VAND V29.B16, V19.B16, V1.B16
+	VORR V0.B16, V1.B16, V2.B16
+	WORD $0x6ebde680 // fcmgt v0, v20, v29
 	VMOV V0.B16, V1.B16
-	VBSL V3.B16, V2.B16, V1.B16
-	FMOVS.P F1, 4(R0)
+	VBSL V29.B16, V2.B16, V1.B16
+	WORD $0x4e35e7a0 // fcmeq v0, v29, v21
+	VMOV V0.B16, V2.B16
+	VBSL V23.B16, V22.B16, V2.B16
+	WORD $0x6eb5e7a0 // fcmgt v0, v29, v21
+	VMOV V0.B16, V3.B16
+	VBSL V2.B16, V1.B16, V3.B16
+	FMOVS.P F3, 4(R0)
 	SUB $1, R4
 	B rest
 restDone:
@@ -2475,78 +2451,76 @@ TEXT ·expm1Float32NEON(SB), NOSPLIT, $0-48
 	MOVD repeated+40(FP), R5
 	MOVD a+8(FP), R1
 	VLD1R (R1), [V29.S4]
-	MOVD $0x80000000, R9
-	VDUP R9, V10.S4
-	MOVD $0x33000000, R9
-	VDUP R9, V11.S4
-	MOVD $0x42b20000, R9
-	VDUP R9, V12.S4
 	MOVD $0xc1a00000, R9
-	VDUP R9, V13.S4
+	VDUP R9, V10.S4
+	MOVD $0x42b20000, R9
+	VDUP R9, V11.S4
 	MOVD $0x3fb8aa3b, R9
-	VDUP R9, V14.S4
-	MOVD $0x3f000000, R9
-	VDUP R9, V15.S4
+	VDUP R9, V12.S4
 	MOVD $0x3f318000, R9
-	VDUP R9, V16.S4
+	VDUP R9, V13.S4
 	MOVD $0xb95e8083, R9
-	VDUP R9, V17.S4
+	VDUP R9, V14.S4
 	MOVD $0x37d00d01, R9
-	VDUP R9, V18.S4
+	VDUP R9, V15.S4
 	MOVD $0x39500d01, R9
-	VDUP R9, V19.S4
+	VDUP R9, V16.S4
 	MOVD $0x3ab60b61, R9
-	VDUP R9, V20.S4
+	VDUP R9, V17.S4
 	MOVD $0x3c088889, R9
-	VDUP R9, V21.S4
+	VDUP R9, V18.S4
 	MOVD $0x3d2aaaab, R9
-	VDUP R9, V22.S4
+	VDUP R9, V19.S4
 	MOVD $0x3e2aaaab, R9
+	VDUP R9, V20.S4
+	MOVD $0x3f000000, R9
+	VDUP R9, V21.S4
+	MOVD $0x80000000, R9
+	VDUP R9, V22.S4
+	MOVD $0x33000000, R9
 	VDUP R9, V23.S4
 vectors:
 	CMP $4, R4
 	BLT vectorsDone
 	TBNZ $0, R5, 2(PC)
 	VLD1.P 16(R1), [V29.B16]
-	VAND V29.B16, V10.B16, V0.B16
-	VEOR V29.B16, V0.B16, V1.B16
-	WORD $0x6ea1e560 // fcmgt v0, v11, v1
-	WORD $0x6ebde5a1 // fcmgt v1, v13, v29
+	WORD $0x6ebde540 // fcmgt v0, v10, v29
+	VBSL V29.B16, V10.B16, V0.B16
+	WORD $0x6eabe401 // fcmgt v1, v0, v11
+	VBSL V0.B16, V11.B16, V1.B16
+	WORD $0x6e2cdc20 // fmul v0, v1, v12
+	WORD $0x4e21a802 // fcvtns v2, v0
+	WORD $0x4e21d840 // scvtf v0, v2
+	WORD $0x6e2ddc03 // fmul v3, v0, v13
+	WORD $0x4ea3d424 // fsub v4, v1, v3
+	WORD $0x6e2edc01 // fmul v1, v0, v14
+	WORD $0x4ea1d480 // fsub v0, v4, v1
+	WORD $0x6e20dde1 // fmul v1, v15, v0
+	WORD $0x4e30d423 // fadd v3, v1, v16
+	WORD $0x6e20dc61 // fmul v1, v3, v0
+	WORD $0x4e31d423 // fadd v3, v1, v17
+	WORD $0x6e20dc61 // fmul v1, v3, v0
+	WORD $0x4e32d423 // fadd v3, v1, v18
+	WORD $0x6e20dc61 // fmul v1, v3, v0
+	WORD $0x4e33d423 // fadd v3, v1, v19
+	WORD $0x6e20dc61 // fmul v1, v3, v0
+	WORD $0x4e34d423 // fadd v3, v1, v20
+	WORD $0x6e20dc61 // fmul v1, v3, v0
+	WORD $0x4e35d423 // fadd v3, v1, v21
+	WORD $0x6e20dc01 // fmul v1, v0, v0
+	WORD $0x6e23dc24 // fmul v4, v1, v3
+	WORD $0x4e24d401 // fadd v1, v0, v4
+	WORD $0x4f375440 // shl #23 v0, v2
+	WORD $0x4eb58402 // add v2, v0, v21
+	WORD $0x6e21dc40 // fmul v0, v2, v1
+	WORD $0x4eb5d441 // fsub v1, v2, v21
+	WORD $0x4e21d402 // fadd v2, v0, v1
+	WORD $0x4e22d440 // fadd v0, v2, v2
+	VAND V29.B16, V22.B16, V1.B16
+	VEOR V29.B16, V1.B16, V2.B16
+	WORD $0x6ea2e6e1 // fcmgt v1, v23, v2
 	VMOV V1.B16, V2.B16
-	VBSL V29.B16, V13.B16, V2.B16
-	WORD $0x6eace441 // fcmgt v1, v2, v12
-	VMOV V1.B16, V3.B16
-	VBSL V2.B16, V12.B16, V3.B16
-	WORD $0x6e2edc61 // fmul v1, v3, v14
-	WORD $0x4e21a822 // fcvtns v2, v1
-	WORD $0x4f375441 // shl #23 v1, v2
-	WORD $0x4eaf8424 // add v4, v1, v15
-	WORD $0x4e21d841 // scvtf v1, v2
-	WORD $0x6e30dc22 // fmul v2, v1, v16
-	WORD $0x4ea2d465 // fsub v5, v3, v2
-	WORD $0x6e31dc22 // fmul v2, v1, v17
-	WORD $0x4ea2d4a1 // fsub v1, v5, v2
-	WORD $0x6e21dc22 // fmul v2, v1, v1
-	WORD $0x6e21de43 // fmul v3, v18, v1
-	WORD $0x4e33d465 // fadd v5, v3, v19
-	WORD $0x6e21dca3 // fmul v3, v5, v1
-	WORD $0x4e34d465 // fadd v5, v3, v20
-	WORD $0x6e21dca3 // fmul v3, v5, v1
-	WORD $0x4e35d465 // fadd v5, v3, v21
-	WORD $0x6e21dca3 // fmul v3, v5, v1
-	WORD $0x4e36d465 // fadd v5, v3, v22
-	WORD $0x6e21dca3 // fmul v3, v5, v1
-	WORD $0x4e37d465 // fadd v5, v3, v23
-	WORD $0x6e21dca3 // fmul v3, v5, v1
-	WORD $0x4e2fd465 // fadd v5, v3, v15
-	WORD $0x6e25dc43 // fmul v3, v2, v5
-	WORD $0x4e23d422 // fadd v2, v1, v3
-	WORD $0x6e22dc81 // fmul v1, v4, v2
-	WORD $0x4eafd482 // fsub v2, v4, v15
-	WORD $0x4e22d423 // fadd v3, v1, v2
-	WORD $0x4e23d461 // fadd v1, v3, v3
-	VMOV V0.B16, V2.B16
-	VBSL V1.B16, V29.B16, V2.B16
+	VBSL V0.B16, V29.B16, V2.B16
 	VST1.P [V2.B16], 16(R0)
 	SUB $4, R4
 	B vectors
@@ -2556,45 +2530,43 @@ rest:
 	BLT restDone
 	TBNZ $0, R5, 2(PC)
 	VLD1R.P 4(R1), [V29.S4]
-	VAND V29.B16, V10.B16, V0.B16
-	VEOR V29.B16, V0.B16, V1.B16
-	WORD $0x6ea1e560 // fcmgt v0, v11, v1
-	WORD $0x6ebde5a1 // fcmgt v1, v13, v29
+	WORD $0x6ebde540 // fcmgt v0, v10, v29
+	VBSL V29.B16, V10.B16, V0.B16
+	WORD $0x6eabe401 // fcmgt v1, v0, v11
+	VBSL V0.B16, V11.B16, V1.B16
+	WORD $0x6e2cdc20 // fmul v0, v1, v12
+	WORD $0x4e21a802 // fcvtns v2, v0
+	WORD $0x4e21d840 // scvtf v0, v2
+	WORD $0x6e2ddc03 // fmul v3, v0, v13
+	WORD $0x4ea3d424 // fsub v4, v1, v3
+	WORD $0x6e2edc01 // fmul v1, v0, v14
+	WORD $0x4ea1d480 // fsub v0, v4, v1
+	WORD $0x6e20dde1 // fmul v1, v15, v0
+	WORD $0x4e30d423 // fadd v3, v1, v16
+	WORD $0x6e20dc61 // fmul v1, v3, v0
+	WORD $0x4e31d423 // fadd v3, v1, v17
+	WORD $0x6e20dc61 // fmul v1, v3, v0
+	WORD $0x4e32d423 // fadd v3, v1, v18
+	WORD $0x6e20dc61 // fmul v1, v3, v0
+	WORD $0x4e33d423 // fadd v3, v1, v19
+	WORD $0x6e20dc61 // fmul v1, v3, v0
+	WORD $0x4e34d423 // fadd v3, v1, v20
+	WORD $0x6e20dc61 // fmul v1, v3, v0
+	WORD $0x4e35d423 // fadd v3, v1, v21
+	WORD $0x6e20dc01 // fmul v1, v0, v0
+	WORD $0x6e23dc24 // fmul v4, v1, v3
+	WORD $0x4e24d401 // fadd v1, v0, v4
+	WORD $0x4f375440 // shl #23 v0, v2
+	WORD $0x4eb58402 // add v2, v0, v21
+	WORD $0x6e21dc40 // fmul v0, v2, v1
+	WORD $0x4eb5d441 // fsub v1, v2, v21
+	WORD $0x4e21d402 // fadd v2, v0, v1
+	WORD $0x4e22d440 // fadd v0, v2, v2
+	VAND V29.B16, V22.B16, V1.B16
+	VEOR V29.B16, V1.B16, V2.B16
+	WORD $0x6ea2e6e1 // fcmgt v1, v23, v2
 	VMOV V1.B16, V2.B16
-	VBSL V29.B16, V13.B16, V2.B16
-	WORD $0x6eace441 // fcmgt v1, v2, v12
-	VMOV V1.B16, V3.B16
-	VBSL V2.B16, V12.B16, V3.B16
-	WORD $0x6e2edc61 // fmul v1, v3, v14
-	WORD $0x4e21a822 // fcvtns v2, v1
-	WORD $0x4f375441 // shl #23 v1, v2
-	WORD $0x4eaf8424 // add v4, v1, v15
-	WORD $0x4e21d841 // scvtf v1, v2
-	WORD $0x6e30dc22 // fmul v2, v1, v16
-	WORD $0x4ea2d465 // fsub v5, v3, v2
-	WORD $0x6e31dc22 // fmul v2, v1, v17
-	WORD $0x4ea2d4a1 // fsub v1, v5, v2
-	WORD $0x6e21dc22 // fmul v2, v1, v1
-	WORD $0x6e21de43 // fmul v3, v18, v1
-	WORD $0x4e33d465 // fadd v5, v3, v19
-	WORD $0x6e21dca3 // fmul v3, v5, v1
-	WORD $0x4e34d465 // fadd v5, v3, v20
-	WORD $0x6e21dca3 // fmul v3, v5, v1
-	WORD $0x4e35d465 // fadd v5, v3, v21
-	WORD $0x6e21dca3 // fmul v3, v5, v1
-	WORD $0x4e36d465 // fadd v5, v3, v22
-	WORD $0x6e21dca3 // fmul v3, v5, v1
-	WORD $0x4e37d465 // fadd v5, v3, v23
-	WORD $0x6e21dca3 // fmul v3, v5, v1
-	WORD $0x4e2fd465 // fadd v5, v3, v15
-	WORD $0x6e25dc43 // fmul v3, v2, v5
-	WORD $0x4e23d422 // fadd v2, v1, v3
-	WORD $0x6e22dc81 // fmul v1, v4, v2
-	WORD $0x4eafd482 // fsub v2, v4, v15
-	WORD $0x4e22d423 // fadd v3, v1, v2
-	WORD $0x4e23d461 // fadd v1, v3, v3
-	VMOV V0.B16, V2.B16
-	VBSL V1.B16, V29.B16, V2.B16
+	VBSL V0.B16, V29.B16, V2.B16
 	FMOVS.P F2, 4(R0)
 	SUB $1, R4
 	B rest
@@ -2607,104 +2579,105 @@ TEXT ·nearSinFloat32NEON(SB), NOSPLIT, $0-48
 	MOVD repeated+40(FP), R5
 	MOVD a+8(FP), R1
 	VLD1R (R1), [V29.S4]
-	MOVD $0x46c35000, R9
-	VDUP R9, V10.S4
 	MOVD $0x80000000, R9
+	VDUP R9, V10.S4
+	MOVD $0x46c35000, R9
 	VDUP R9, V11.S4
 	MOVD $0x3f22f983, R9
 	VDUP R9, V12.S4
-	MOVD $0x2, R9
-	VDUP R9, V13.S4
-	MOVD $0x0, R9
-	VDUP R9, V14.S4
-	MOVD $0x1, R9
-	VDUP R9, V15.S4
 	MOVD $0x3fc90000, R9
-	VDUP R9, V16.S4
+	VDUP R9, V13.S4
 	MOVD $0x39fd8000, R9
-	VDUP R9, V17.S4
+	VDUP R9, V14.S4
 	MOVD $0x34a88000, R9
-	VDUP R9, V18.S4
+	VDUP R9, V15.S4
 	MOVD $0x2e858000, R9
-	VDUP R9, V19.S4
+	VDUP R9, V16.S4
 	MOVD $0x298c234c, R9
-	VDUP R9, V20.S4
-	MOVD $0x3638ef1d, R9
-	VDUP R9, V21.S4
-	MOVD $0xb9500d01, R9
-	VDUP R9, V22.S4
-	MOVD $0x3c088889, R9
-	VDUP R9, V23.S4
-	MOVD $0xbe2aaaab, R9
-	VDUP R9, V24.S4
+	VDUP R9, V17.S4
 	MOVD $0xb493f27e, R9
-	VDUP R9, V25.S4
+	VDUP R9, V18.S4
 	MOVD $0x37d00d01, R9
-	VDUP R9, V26.S4
+	VDUP R9, V19.S4
 	MOVD $0xbab60b61, R9
-	VDUP R9, V27.S4
+	VDUP R9, V20.S4
 	MOVD $0x3d2aaaab, R9
+	VDUP R9, V21.S4
+	MOVD $0xbf000000, R9
+	VDUP R9, V22.S4
+	MOVD $0x3f800000, R9
+	VDUP R9, V23.S4
+	MOVD $0x3638ef1d, R9
+	VDUP R9, V24.S4
+	MOVD $0xb9500d01, R9
+	VDUP R9, V25.S4
+	MOVD $0x3c088889, R9
+	VDUP R9, V26.S4
+	MOVD $0xbe2aaaab, R9
+	VDUP R9, V27.S4
+	MOVD $0x1, R9
 	VDUP R9, V28.S4
 vectors:
 	CMP $4, R4
 	BLT vectorsDone
 	TBNZ $0, R5, 2(PC)
 	VLD1.P 16(R1), [V29.B16]
-	VAND V29.B16, V11.B16, V0.B16
+	VAND V29.B16, V10.B16, V0.B16
 	VEOR V29.B16, V0.B16, V1.B16
-	WORD $0x6eaae420 // fcmgt v0, v1, v10
-	VMOV V0.B16, V2.B16
-	VBSL V1.B16, V10.B16, V2.B16
-	WORD $0x6e2cdc40 // fmul v0, v2, v12
-	WORD $0x4e21a801 // fcvtns v1, v0
-	VAND V1.B16, V13.B16, V0.B16
-	WORD $0x4e21d803 // scvtf v3, v0
-	WORD $0x4e2ee460 // fcmeq v0, v3, v14
-	VAND V1.B16, V15.B16, V3.B16
-	WORD $0x4e21d864 // scvtf v4, v3
-	WORD $0x4e2ee483 // fcmeq v3, v4, v14
-	WORD $0x4e21d824 // scvtf v4, v1
-	WORD $0x6e30dc81 // fmul v1, v4, v16
-	WORD $0x4ea1d445 // fsub v5, v2, v1
-	WORD $0x6e31dc81 // fmul v1, v4, v17
-	WORD $0x4ea1d4a2 // fsub v2, v5, v1
-	WORD $0x6e32dc81 // fmul v1, v4, v18
-	WORD $0x4ea1d445 // fsub v5, v2, v1
-	WORD $0x6e33dc81 // fmul v1, v4, v19
-	WORD $0x4ea1d4a2 // fsub v2, v5, v1
-	WORD $0x6e34dc81 // fmul v1, v4, v20
-	WORD $0x4ea1d444 // fsub v4, v2, v1
-	WORD $0x6e24dc81 // fmul v1, v4, v4
-	WORD $0x6e21dea2 // fmul v2, v21, v1
-	WORD $0x4e36d445 // fadd v5, v2, v22
-	WORD $0x6e21dca2 // fmul v2, v5, v1
-	WORD $0x4e37d445 // fadd v5, v2, v23
-	WORD $0x6e21dca2 // fmul v2, v5, v1
-	WORD $0x4e38d445 // fadd v5, v2, v24
-	WORD $0x6e25dc22 // fmul v2, v1, v5
-	WORD $0x6e22dc85 // fmul v5, v4, v2
-	WORD $0x4e25d482 // fadd v2, v4, v5
-	WORD $0x6e21df24 // fmul v4, v25, v1
-	WORD $0x4e3ad485 // fadd v5, v4, v26
-	WORD $0x6e21dca4 // fmul v4, v5, v1
-	WORD $0x4e3bd485 // fadd v5, v4, v27
-	WORD $0x6e21dca4 // fmul v4, v5, v1
-	WORD $0x4e3cd485 // fadd v5, v4, v28
-	WORD $0x6e21dca4 // fmul v4, v5, v1
-	MOVD $0xbf000000, R9
-	VDUP R9, V5.S4
-	WORD $0x4e25d486 // fadd v6, v4, v5
-	WORD $0x6e21dcc4 // fmul v4, v6, v1
-	MOVD $0x3f800000, R9
-	VDUP R9, V1.S4
-	WORD $0x4e21d485 // fadd v5, v4, v1
-	VMOV V3.B16, V1.B16
-	VBSL V5.B16, V2.B16, V1.B16
-	VEOR V1.B16, V11.B16, V2.B16
-	VMOV V0.B16, V3.B16
-	VBSL V2.B16, V1.B16, V3.B16
-	VAND V29.B16, V11.B16, V0.B16
-	VEOR V3.B16, V0.B16, V1.B16
+	WORD $0x6eabe420 // fcmgt v0, v1, v11
+	VBSL V1.B16, V11.B16, V0.B16
+	WORD $0x6e2cdc01 // fmul v1, v0, v12
+	WORD $0x4e21a822 // fcvtns v2, v1
+	WORD $0x4e21d841 // scvtf v1, v2
+	WORD $0x6e2ddc23 // fmul v3, v1, v13
+	WORD $0x4ea3d404 // fsub v4, v0, v3
+	WORD $0x6e2edc20 // fmul v0, v1, v14
+	WORD $0x4ea0d483 // fsub v3, v4, v0
+	WORD $0x6e2fdc20 // fmul v0, v1, v15
+	WORD $0x4ea0d464 // fsub v4, v3, v0
+	WORD $0x6e30dc20 // fmul v0, v1, v16
+	WORD $0x4ea0d483 // fsub v3, v4, v0
+	WORD $0x6e31dc20 // fmul v0, v1, v17
+	WORD $0x4ea0d461 // fsub v1, v3, v0
+	WORD $0x6e21dc20 // fmul v0, v1, v1
+	WORD $0x6e20de43 // fmul v3, v18, v0
+	WORD $0x4e33d464 // fadd v4, v3, v19
+	WORD $0x6e20dc83 // fmul v3, v4, v0
+	WORD $0x4e34d464 // fadd v4, v3, v20
+	WORD $0x6e20dc83 // fmul v3, v4, v0
+	WORD $0x4e35d464 // fadd v4, v3, v21
+	WORD $0x6e20dc83 // fmul v3, v4, v0
+	WORD $0x4e36d464 // fadd v4, v3, v22
+	WORD $0x6e20dc83 // fmul v3, v4, v0
+	WORD $0x4e37d464 // fadd v4, v3, v23
+	WORD $0x6e20df03 // fmul v3, v24, v0
+	WORD $0x4e39d465 // fadd v5, v3, v25
+	WORD $0x6e20dca3 // fmul v3, v5, v0
+	WORD $0x4e3ad465 // fadd v5, v3, v26
+	WORD $0x6e20dca3 // fmul v3, v5, v0
+	WORD $0x4e3bd465 // fadd v5, v3, v27
+	WORD $0x6e25dc03 // fmul v3, v0, v5
+	WORD $0x6e23dc20 // fmul v0, v1, v3
+	WORD $0x4e20d423 // fadd v3, v1, v0
+	VAND V2.B16, V28.B16, V0.B16
+	WORD $0x4e21d801 // scvtf v1, v0
+	MOVD $0x0, R9
+	VDUP R9, V0.S4
+	WORD $0x4e20e425 // fcmeq v5, v1, v0
+	VMOV V5.B16, V0.B16
+	VBSL V4.B16, V3.B16, V0.B16
+	VEOR V0.B16, V10.B16, V1.B16
+	MOVD $0x2, R9
+	VDUP R9, V3.S4
+	VAND V2.B16, V3.B16, V4.B16
+	WORD $0x4e21d882 // scvtf v2, v4
+	MOVD $0x0, R9
+	VDUP R9, V3.S4
+	WORD $0x4e23e444 // fcmeq v4, v2, v3
+	VMOV V4.B16, V2.B16
+	VBSL V1.B16, V0.B16, V2.B16
+	VAND V29.B16, V10.B16, V0.B16
+	VEOR V2.B16, V0.B16, V1.B16
 	VST1.P [V1.B16], 16(R0)
 	SUB $4, R4
 	B vectors
@@ -2714,61 +2687,62 @@ rest:
 	BLT restDone
 	TBNZ $0, R5, 2(PC)
 	VLD1R.P 4(R1), [V29.S4]
-	VAND V29.B16, V11.B16, V0.B16
+	VAND V29.B16, V10.B16, V0.B16
 	VEOR V29.B16, V0.B16, V1.B16
-	WORD $0x6eaae420 // fcmgt v0, v1, v10
-	VMOV V0.B16, V2.B16
-	VBSL V1.B16, V10.B16, V2.B16
-	WORD $0x6e2cdc40 // fmul v0, v2, v12
-	WORD $0x4e21a801 // fcvtns v1, v0
-	VAND V1.B16, V13.B16, V0.B16
-	WORD $0x4e21d803 // scvtf v3, v0
-	WORD $0x4e2ee460 // fcmeq v0, v3, v14
-	VAND V1.B16, V15.B16, V3.B16
-	WORD $0x4e21d864 // scvtf v4, v3
-	WORD $0x4e2ee483 // fcmeq v3, v4, v14
-	WORD $0x4e21d824 // scvtf v4, v1
-	WORD $0x6e30dc81 // fmul v1, v4, v16
-	WORD $0x4ea1d445 // fsub v5, v2, v1
-	WORD $0x6e31dc81 // fmul v1, v4, v17
-	WORD $0x4ea1d4a2 // fsub v2, v5, v1
-	WORD $0x6e32dc81 // fmul v1, v4, v18
-	WORD $0x4ea1d445 // fsub v5, v2, v1
-	WORD $0x6e33dc81 // fmul v1, v4, v19
-	WORD $0x4ea1d4a2 // fsub v2, v5, v1
-	WORD $0x6e34dc81 // fmul v1, v4, v20
-	WORD $0x4ea1d444 // fsub v4, v2, v1
-	WORD $0x6e24dc81 // fmul v1, v4, v4
-	WORD $0x6e21dea2 // fmul v2, v21, v1
-	WORD $0x4e36d445 // fadd v5, v2, v22
-	WORD $0x6e21dca2 // fmul v2, v5, v1
-	WORD $0x4e37d445 // fadd v5, v2, v23
-	WORD $0x6e21dca2 // fmul v2, v5, v1
-	WORD $0x4e38d445 // fadd v5, v2, v24
-	WORD $0x6e25dc22 // fmul v2, v1, v5
-	WORD $0x6e22dc85 // fmul v5, v4, v2
-	WORD $0x4e25d482 // fadd v2, v4, v5
-	WORD $0x6e21df24 // fmul v4, v25, v1
-	WORD $0x4e3ad485 // fadd v5, v4, v26
-	WORD $0x6e21dca4 // fmul v4, v5, v1
-	WORD $0x4e3bd485 // fadd v5, v4, v27
-	WORD $0x6e21dca4 // fmul v4, v5, v1
-	WORD $0x4e3cd485 // fadd v5, v4, v28
-	WORD $0x6e21dca4 // fmul v4, v5, v1
-	MOVD $0xbf000000, R9
-	VDUP R9, V5.S4
-	WORD $0x4e25d486 // fadd v6, v4, v5
-	WORD $0x6e21dcc4 // fmul v4, v6, v1
-	MOVD $0x3f800000, R9
-	VDUP R9, V1.S4
-	WORD $0x4e21d485 // fadd v5, v4, v1
-	VMOV V3.B16, V1.B16
-	VBSL V5.B16, V2.B16, V1.B16
-	VEOR V1.B16, V11.B16, V2.B16
-	VMOV V0.B16, V3.B16
-	VBSL V2.B16, V1.B16, V3.B16
-	VAND V29.B16, V11.B16, V0.B16
-	VEOR V3.B16, V0.B16, V1.B16
+	WORD $0x6eabe420 // fcmgt v0, v1, v11
+	VBSL V1.B16, V11.B16, V0.B16
+	WORD $0x6e2cdc01 // fmul v1, v0, v12
+	WORD $0x4e21a822 // fcvtns v2, v1
+	WORD $0x4e21d841 // scvtf v1, v2
+	WORD $0x6e2ddc23 // fmul v3, v1, v13
+	WORD $0x4ea3d404 // fsub v4, v0, v3
+	WORD $0x6e2edc20 // fmul v0, v1, v14
+	WORD $0x4ea0d483 // fsub v3, v4, v0
+	WORD $0x6e2fdc20 // fmul v0, v1, v15
+	WORD $0x4ea0d464 // fsub v4, v3, v0
+	WORD $0x6e30dc20 // fmul v0, v1, v16
+	WORD $0x4ea0d483 // fsub v3, v4, v0
+	WORD $0x6e31dc20 // fmul v0, v1, v17
+	WORD $0x4ea0d461 // fsub v1, v3, v0
+	WORD $0x6e21dc20 // fmul v0, v1, v1
+	WORD $0x6e20de43 // fmul v3, v18, v0
+	WORD $0x4e33d464 // fadd v4, v3, v19
+	WORD $0x6e20dc83 // fmul v3, v4, v0
+	WORD $0x4e34d464 // fadd v4, v3, v20
+	WORD $0x6e20dc83 // fmul v3, v4, v0
+	WORD $0x4e35d464 // fadd v4, v3, v21
+	WORD $0x6e20dc83 // fmul v3, v4, v0
+	WORD $0x4e36d464 // fadd v4, v3, v22
+	WORD $0x6e20dc83 // fmul v3, v4, v0
+	WORD $0x4e37d464 // fadd v4, v3, v23
+	WORD $0x6e20df03 // fmul v3, v24, v0
+	WORD $0x4e39d465 // fadd v5, v3, v25
+	WORD $0x6e20dca3 // fmul v3, v5, v0
+	WORD $0x4e3ad465 // fadd v5, v3, v26
+	WORD $0x6e20dca3 // fmul v3, v5, v0
+	WORD $0x4e3bd465 // fadd v5, v3, v27
+	WORD $0x6e25dc03 // fmul v3, v0, v5
+	WORD $0x6e23dc20 // fmul v0, v1, v3
+	WORD $0x4e20d423 // fadd v3, v1, v0
+	VAND V2.B16, V28.B16, V0.B16
+	WORD $0x4e21d801 // scvtf v1, v0
+	MOVD $0x0, R9
+	VDUP R9, V0.S4
+	WORD $0x4e20e425 // fcmeq v5, v1, v0
+	VMOV V5.B16, V0.B16
+	VBSL V4.B16, V3.B16, V0.B16
+	VEOR V0.B16, V10.B16, V1.B16
+	MOVD $0x2, R9
+	VDUP R9, V3.S4
+	VAND V2.B16, V3.B16, V4.B16
+	WORD $0x4e21d882 // scvtf v2, v4
+	MOVD $0x0, R9
+	VDUP R9, V3.S4
+	WORD $0x4e23e444 // fcmeq v4, v2, v3
+	VMOV V4.B16, V2.B16
+	VBSL V1.B16, V0.B16, V2.B16
+	VAND V29.B16, V10.B16, V0.B16
+	VEOR V2.B16, V0.B16, V1.B16
 	FMOVS.P F1, 4(R0)
 	SUB $1, R4
 	B rest
@@ -2781,104 +2755,105 @@ TEXT ·nearCosFloat32NEON(SB), NOSPLIT, $0-48
 	MOVD repeated+40(FP), R5
 	MOVD a+8(FP), R1
 	VLD1R (R1), [V29.S4]
-	MOVD $0x46c35000, R9
-	VDUP R9, V10.S4
 	MOVD $0x80000000, R9
+	VDUP R9, V10.S4
+	MOVD $0x46c35000, R9
 	VDUP R9, V11.S4
 	MOVD $0x3f22f983, R9
 	VDUP R9, V12.S4
-	MOVD $0x1, R9
-	VDUP R9, V13.S4
-	MOVD $0x2, R9
-	VDUP R9, V14.S4
-	MOVD $0x0, R9
-	VDUP R9, V15.S4
 	MOVD $0x3fc90000, R9
-	VDUP R9, V16.S4
+	VDUP R9, V13.S4
 	MOVD $0x39fd8000, R9
-	VDUP R9, V17.S4
+	VDUP R9, V14.S4
 	MOVD $0x34a88000, R9
-	VDUP R9, V18.S4
+	VDUP R9, V15.S4
 	MOVD $0x2e858000, R9
-	VDUP R9, V19.S4
+	VDUP R9, V16.S4
 	MOVD $0x298c234c, R9
-	VDUP R9, V20.S4
-	MOVD $0x3638ef1d, R9
-	VDUP R9, V21.S4
-	MOVD $0xb9500d01, R9
-	VDUP R9, V22.S4
-	MOVD $0x3c088889, R9
-	VDUP R9, V23.S4
-	MOVD $0xbe2aaaab, R9
-	VDUP R9, V24.S4
+	VDUP R9, V17.S4
 	MOVD $0xb493f27e, R9
-	VDUP R9, V25.S4
+	VDUP R9, V18.S4
 	MOVD $0x37d00d01, R9
-	VDUP R9, V26.S4
+	VDUP R9, V19.S4
 	MOVD $0xbab60b61, R9
-	VDUP R9, V27.S4
+	VDUP R9, V20.S4
 	MOVD $0x3d2aaaab, R9
+	VDUP R9, V21.S4
+	MOVD $0xbf000000, R9
+	VDUP R9, V22.S4
+	MOVD $0x3f800000, R9
+	VDUP R9, V23.S4
+	MOVD $0x3638ef1d, R9
+	VDUP R9, V24.S4
+	MOVD $0xb9500d01, R9
+	VDUP R9, V25.S4
+	MOVD $0x3c088889, R9
+	VDUP R9, V26.S4
+	MOVD $0xbe2aaaab, R9
+	VDUP R9, V27.S4
+	MOVD $0x1, R9
 	VDUP R9, V28.S4
 vectors:
 	CMP $4, R4
 	BLT vectorsDone
 	TBNZ $0, R5, 2(PC)
 	VLD1.P 16(R1), [V29.B16]
-	VAND V29.B16, V11.B16, V0.B16
+	VAND V29.B16, V10.B16, V0.B16
 	VEOR V29.B16, V0.B16, V1.B16
-	WORD $0x6eaae420 // fcmgt v0, v1, v10
-	VMOV V0.B16, V2.B16
-	VBSL V1.B16, V10.B16, V2.B16
-	WORD $0x6e2cdc40 // fmul v0, v2, v12
-	WORD $0x4e21a801 // fcvtns v1, v0
-	WORD $0x4ead8420 // add v0, v1, v13
-	VAND V0.B16, V14.B16, V3.B16
-	WORD $0x4e21d864 // scvtf v4, v3
-	WORD $0x4e2fe483 // fcmeq v3, v4, v15
-	VAND V0.B16, V13.B16, V4.B16
-	WORD $0x4e21d880 // scvtf v0, v4
-	WORD $0x4e2fe404 // fcmeq v4, v0, v15
-	WORD $0x4e21d820 // scvtf v0, v1
-	WORD $0x6e30dc01 // fmul v1, v0, v16
-	WORD $0x4ea1d445 // fsub v5, v2, v1
-	WORD $0x6e31dc01 // fmul v1, v0, v17
-	WORD $0x4ea1d4a2 // fsub v2, v5, v1
-	WORD $0x6e32dc01 // fmul v1, v0, v18
-	WORD $0x4ea1d445 // fsub v5, v2, v1
-	WORD $0x6e33dc01 // fmul v1, v0, v19
-	WORD $0x4ea1d4a2 // fsub v2, v5, v1
-	WORD $0x6e34dc01 // fmul v1, v0, v20
-	WORD $0x4ea1d440 // fsub v0, v2, v1
-	WORD $0x6e20dc01 // fmul v1, v0, v0
-	WORD $0x6e21dea2 // fmul v2, v21, v1
-	WORD $0x4e36d445 // fadd v5, v2, v22
-	WORD $0x6e21dca2 // fmul v2, v5, v1
-	WORD $0x4e37d445 // fadd v5, v2, v23
-	WORD $0x6e21dca2 // fmul v2, v5, v1
-	WORD $0x4e38d445 // fadd v5, v2, v24
-	WORD $0x6e25dc22 // fmul v2, v1, v5
-	WORD $0x6e22dc05 // fmul v5, v0, v2
-	WORD $0x4e25d402 // fadd v2, v0, v5
-	WORD $0x6e21df20 // fmul v0, v25, v1
-	WORD $0x4e3ad405 // fadd v5, v0, v26
-	WORD $0x6e21dca0 // fmul v0, v5, v1
-	WORD $0x4e3bd405 // fadd v5, v0, v27
-	WORD $0x6e21dca0 // fmul v0, v5, v1
-	WORD $0x4e3cd405 // fadd v5, v0, v28
-	WORD $0x6e21dca0 // fmul v0, v5, v1
-	MOVD $0xbf000000, R9
-	VDUP R9, V5.S4
-	WORD $0x4e25d406 // fadd v6, v0, v5
-	WORD $0x6e21dcc0 // fmul v0, v6, v1
-	MOVD $0x3f800000, R9
+	WORD $0x6eabe420 // fcmgt v0, v1, v11
+	VBSL V1.B16, V11.B16, V0.B16
+	WORD $0x6e2cdc01 // fmul v1, v0, v12
+	WORD $0x4e21a822 // fcvtns v2, v1
+	WORD $0x4e21d841 // scvtf v1, v2
+	WORD $0x6e2ddc23 // fmul v3, v1, v13
+	WORD $0x4ea3d404 // fsub v4, v0, v3
+	WORD $0x6e2edc20 // fmul v0, v1, v14
+	WORD $0x4ea0d483 // fsub v3, v4, v0
+	WORD $0x6e2fdc20 // fmul v0, v1, v15
+	WORD $0x4ea0d464 // fsub v4, v3, v0
+	WORD $0x6e30dc20 // fmul v0, v1, v16
+	WORD $0x4ea0d483 // fsub v3, v4, v0
+	WORD $0x6e31dc20 // fmul v0, v1, v17
+	WORD $0x4ea0d461 // fsub v1, v3, v0
+	WORD $0x6e21dc20 // fmul v0, v1, v1
+	WORD $0x6e20de43 // fmul v3, v18, v0
+	WORD $0x4e33d464 // fadd v4, v3, v19
+	WORD $0x6e20dc83 // fmul v3, v4, v0
+	WORD $0x4e34d464 // fadd v4, v3, v20
+	WORD $0x6e20dc83 // fmul v3, v4, v0
+	WORD $0x4e35d464 // fadd v4, v3, v21
+	WORD $0x6e20dc83 // fmul v3, v4, v0
+	WORD $0x4e36d464 // fadd v4, v3, v22
+	WORD $0x6e20dc83 // fmul v3, v4, v0
+	WORD $0x4e37d464 // fadd v4, v3, v23
+	WORD $0x6e20df03 // fmul v3, v24, v0
+	WORD $0x4e39d465 // fadd v5, v3, v25
+	WORD $0x6e20dca3 // fmul v3, v5, v0
+	WORD $0x4e3ad465 // fadd v5, v3, v26
+	WORD $0x6e20dca3 // fmul v3, v5, v0
+	WORD $0x4e3bd465 // fadd v5, v3, v27
+	WORD $0x6e25dc03 // fmul v3, v0, v5
+	WORD $0x6e23dc20 // fmul v0, v1, v3
+	WORD $0x4e20d423 // fadd v3, v1, v0
+	WORD $0x4ebc8440 // add v0, v2, v28
+	VAND V0.B16, V28.B16, V1.B16
+	WORD $0x4e21d822 // scvtf v2, v1
+	MOVD $0x0, R9
 	VDUP R9, V1.S4
-	WORD $0x4e21d405 // fadd v5, v0, v1
+	WORD $0x4e21e445 // fcmeq v5, v2, v1
+	VMOV V5.B16, V1.B16
+	VBSL V4.B16, V3.B16, V1.B16
+	VEOR V1.B16, V10.B16, V2.B16
+	MOVD $0x2, R9
+	VDUP R9, V3.S4
+	VAND V0.B16, V3.B16, V4.B16
+	WORD $0x4e21d880 // scvtf v0, v4
+	MOVD $0x0, R9
+	VDUP R9, V3.S4
+	WORD $0x4e23e404 // fcmeq v4, v0, v3
 	VMOV V4.B16, V0.B16
-	VBSL V5.B16, V2.B16, V0.B16
-	VEOR V0.B16, V11.B16, V1.B16
-	VMOV V3.B16, V2.B16
-	VBSL V1.B16, V0.B16, V2.B16
-	VST1.P [V2.B16], 16(R0)
+	VBSL V2.B16, V1.B16, V0.B16
+	VST1.P [V0.B16], 16(R0)
 	SUB $4, R4
 	B vectors
 vectorsDone:
@@ -2887,61 +2862,62 @@ rest:
 	BLT restDone
 	TBNZ $0, R5, 2(PC)
 	VLD1R.P 4(R1), [V29.S4]
-	VAND V29.B16, V11.B16, V0.B16
+	VAND V29.B16, V10.B16, V0.B16
 	VEOR V29.B16, V0.B16, V1.B16
-	WORD $0x6eaae420 // fcmgt v0, v1, v10
-	VMOV V0.B16, V2.B16
-	VBSL V1.B16, V10.B16, V2.B16
-	WORD $0x6e2cdc40 // fmul v0, v2, v12
-	WORD $0x4e21a801 // fcvtns v1, v0
-	WORD $0x4ead8420 // add v0, v1, v13
-	VAND V0.B16, V14.B16, V3.B16
-	WORD $0x4e21d864 // scvtf v4, v3
-	WORD $0x4e2fe483 // fcmeq v3, v4, v15
-	VAND V0.B16, V13.B16, V4.B16
-	WORD $0x4e21d880 // scvtf v0, v4
-	WORD $0x4e2fe404 // fcmeq v4, v0, v15
-	WORD $0x4e21d820 // scvtf v0, v1
-	WORD $0x6e30dc01 // fmul v1, v0, v16
-	WORD $0x4ea1d445 // fsub v5, v2, v1
-	WORD $0x6e31dc01 // fmul v1, v0, v17
-	WORD $0x4ea1d4a2 // fsub v2, v5, v1
-	WORD $0x6e32dc01 // fmul v1, v0, v18
-	WORD $0x4ea1d445 // fsub v5, v2, v1
-	WORD $0x6e33dc01 // fmul v1, v0, v19
-	WORD $0x4ea1d4a2 // fsub v2, v5, v1
-	WORD $0x6e34dc01 // fmul v1, v0, v20
-	WORD $0x4ea1d440 // fsub v0, v2, v1
-	WORD $0x6e20dc01 // fmul v1, v0, v0
-	WORD $0x6e21dea2 // fmul v2, v21, v1
-	WORD $0x4e36d445 // fadd v5, v2, v22
-	WORD $0x6e21dca2 // fmul v2, v5, v1
-	WORD $0x4e37d445 // fadd v5, v2, v23
-	WORD $0x6e21dca2 // fmul v2, v5, v1
-	WORD $0x4e38d445 // fadd v5, v2, v24
-	WORD $0x6e25dc22 // fmul v2, v1, v5
-	WORD $0x6e22dc05 // fmul v5, v0, v2
-	WORD $0x4e25d402 // fadd v2, v0, v5
-	WORD $0x6e21df20 // fmul v0, v25, v1
-	WORD $0x4e3ad405 // fadd v5, v0, v26
-	WORD $0x6e21dca0 // fmul v0, v5, v1
-	WORD $0x4e3bd405 // fadd v5, v0, v27
-	WORD $0x6e21dca0 // fmul v0, v5, v1
-	WORD $0x4e3cd405 // fadd v5, v0, v28
-	WORD $0x6e21dca0 // fmul v0, v5, v1
-	MOVD $0xbf000000, R9
-	VDUP R9, V5.S4
-	WORD $0x4e25d406 // fadd v6, v0, v5
-	WORD $0x6e21dcc0 // fmul v0, v6, v1
-	MOVD $0x3f800000, R9
+	WORD $0x6eabe420 // fcmgt v0, v1, v11
+	VBSL V1.B16, V11.B16, V0.B16
+	WORD $0x6e2cdc01 // fmul v1, v0, v12
+	WORD $0x4e21a822 // fcvtns v2, v1
+	WORD $0x4e21d841 // scvtf v1, v2
+	WORD $0x6e2ddc23 // fmul v3, v1, v13
+	WORD $0x4ea3d404 // fsub v4, v0, v3
+	WORD $0x6e2edc20 // fmul v0, v1, v14
+	WORD $0x4ea0d483 // fsub v3, v4, v0
+	WORD $0x6e2fdc20 // fmul v0, v1, v15
+	WORD $0x4ea0d464 // fsub v4, v3, v0
+	WORD $0x6e30dc20 // fmul v0, v1, v16
+	WORD $0x4ea0d483 // fsub v3, v4, v0
+	WORD $0x6e31dc20 // fmul v0, v1, v17
+	WORD $0x4ea0d461 // fsub v1, v3, v0
+	WORD $0x6e21dc20 // fmul v0, v1, v1
+	WORD $0x6e20de43 // fmul v3, v18, v0
+	WORD $0x4e33d464 // fadd v4, v3, v19
+	WORD $0x6e20dc83 // fmul v3, v4, v0
+	WORD $0x4e34d464 // fadd v4, v3, v20
+	WORD $0x6e20dc83 // fmul v3, v4, v0
+	WORD $0x4e35d464 // fadd v4, v3, v21
+	WORD $0x6e20dc83 // fmul v3, v4, v0
+	WORD $0x4e36d464 // fadd v4, v3, v22
+	WORD $0x6e20dc83 // fmul v3, v4, v0
+	WORD $0x4e37d464 // fadd v4, v3, v23
+	WORD $0x6e20df03 // fmul v3, v24, v0
+	WORD $0x4e39d465 // fadd v5, v3, v25
+	WORD $0x6e20dca3 // fmul v3, v5, v0
+	WORD $0x4e3ad465 // fadd v5, v3, v26
+	WORD $0x6e20dca3 // fmul v3, v5, v0
+	WORD $0x4e3bd465 // fadd v5, v3, v27
+	WORD $0x6e25dc03 // fmul v3, v0, v5
+	WORD $0x6e23dc20 // fmul v0, v1, v3
+	WORD $0x4e20d423 // fadd v3, v1, v0
+	WORD $0x4ebc8440 // add v0, v2, v28
+	VAND V0.B16, V28.B16, V1.B16
+	WORD $0x4e21d822 // scvtf v2, v1
+	MOVD $0x0, R9
 	VDUP R9, V1.S4
-	WORD $0x4e21d405 // fadd v5, v0, v1
+	WORD $0x4e21e445 // fcmeq v5, v2, v1
+	VMOV V5.B16, V1.B16
+	VBSL V4.B16, V3.B16, V1.B16
+	VEOR V1.B16, V10.B16, V2.B16
+	MOVD $0x2, R9
+	VDUP R9, V3.S4
+	VAND V0.B16, V3.B16, V4.B16
+	WORD $0x4e21d880 // scvtf v0, v4
+	MOVD $0x0, R9
+	VDUP R9, V3.S4
+	WORD $0x4e23e404 // fcmeq v4, v0, v3
 	VMOV V4.B16, V0.B16
-	VBSL V5.B16, V2.B16, V0.B16
-	VEOR V0.B16, V11.B16, V1.B16
-	VMOV V3.B16, V2.B16
-	VBSL V1.B16, V0.B16, V2.B16
-	FMOVS.P F2, 4(R0)
+	VBSL V2.B16, V1.B16, V0.B16
+	FMOVS.P F0, 4(R0)
 	SUB $1, R4
 	B rest
 restDone:
@@ -2955,92 +2931,84 @@ TEXT ·siluFloat32NEON(SB), NOSPLIT, $0-48
 	VLD1R (R1), [V29.S4]
 	MOVD $0xc4480000, R9
 	VDUP R9, V10.S4
-	MOVD $0x44480000, R9
-	VDUP R9, V11.S4
-	MOVD $0x0, R9
-	VDUP R9, V12.S4
-	MOVD $0x39500d01, R9
-	VDUP R9, V13.S4
-	MOVD $0x42b20000, R9
-	VDUP R9, V14.S4
 	MOVD $0x80000000, R9
-	VDUP R9, V15.S4
+	VDUP R9, V11.S4
 	MOVD $0xc2d00000, R9
-	VDUP R9, V16.S4
+	VDUP R9, V12.S4
+	MOVD $0x42b20000, R9
+	VDUP R9, V13.S4
 	MOVD $0x3fb8aa3b, R9
-	VDUP R9, V17.S4
+	VDUP R9, V14.S4
 	MOVD $0x3f318000, R9
-	VDUP R9, V18.S4
+	VDUP R9, V15.S4
 	MOVD $0xb95e8083, R9
-	VDUP R9, V19.S4
+	VDUP R9, V16.S4
+	MOVD $0x39500d01, R9
+	VDUP R9, V17.S4
 	MOVD $0x3ab60b61, R9
-	VDUP R9, V20.S4
+	VDUP R9, V18.S4
 	MOVD $0x3c088889, R9
-	VDUP R9, V21.S4
+	VDUP R9, V19.S4
 	MOVD $0x3d2aaaab, R9
-	VDUP R9, V22.S4
+	VDUP R9, V20.S4
 	MOVD $0x3e2aaaab, R9
-	VDUP R9, V23.S4
+	VDUP R9, V21.S4
 	MOVD $0x3f000000, R9
-	VDUP R9, V24.S4
+	VDUP R9, V22.S4
 	MOVD $0x3f800000, R9
-	VDUP R9, V25.S4
+	VDUP R9, V23.S4
+	MOVD $0x0, R9
+	VDUP R9, V24.S4
 vectors:
 	CMP $4, R4
 	BLT vectorsDone
 	TBNZ $0, R5, 2(PC)
 	VLD1.P 16(R1), [V29.B16]
 	WORD $0x6ebde540 // fcmgt v0, v10, v29
-	VMOV V0.B16, V1.B16
-	VBSL V29.B16, V10.B16, V1.B16
-	WORD $0x6eabe420 // fcmgt v0, v1, v11
-	VMOV V0.B16, V2.B16
-	VBSL V1.B16, V11.B16, V2.B16
-	WORD $0x6ea2e580 // fcmgt v0, v12, v2
-	VAND V2.B16, V15.B16, V3.B16
-	VEOR V2.B16, V3.B16, V4.B16
-	VEOR V4.B16, V15.B16, V2.B16
-	WORD $0x6ea2e603 // fcmgt v3, v16, v2
-	VMOV V3.B16, V4.B16
-	VBSL V2.B16, V16.B16, V4.B16
-	WORD $0x6eaee482 // fcmgt v2, v4, v14
+	VBSL V29.B16, V10.B16, V0.B16
+	VAND V0.B16, V11.B16, V1.B16
+	VEOR V0.B16, V1.B16, V2.B16
+	VEOR V2.B16, V11.B16, V1.B16
+	WORD $0x6ea1e582 // fcmgt v2, v12, v1
+	VBSL V1.B16, V12.B16, V2.B16
+	WORD $0x6eade441 // fcmgt v1, v2, v13
+	VBSL V2.B16, V13.B16, V1.B16
+	WORD $0x6e2edc22 // fmul v2, v1, v14
+	WORD $0x4e21a843 // fcvtns v3, v2
+	WORD $0x4e21d862 // scvtf v2, v3
+	WORD $0x6e2fdc44 // fmul v4, v2, v15
+	WORD $0x4ea4d425 // fsub v5, v1, v4
+	WORD $0x6e30dc41 // fmul v1, v2, v16
+	WORD $0x4ea1d4a2 // fsub v2, v5, v1
+	WORD $0x6e22de21 // fmul v1, v17, v2
+	WORD $0x4e32d424 // fadd v4, v1, v18
+	WORD $0x6e22dc81 // fmul v1, v4, v2
+	WORD $0x4e33d424 // fadd v4, v1, v19
+	WORD $0x6e22dc81 // fmul v1, v4, v2
+	WORD $0x4e34d424 // fadd v4, v1, v20
+	WORD $0x6e22dc81 // fmul v1, v4, v2
+	WORD $0x4e35d424 // fadd v4, v1, v21
+	WORD $0x6e22dc81 // fmul v1, v4, v2
+	WORD $0x4e36d424 // fadd v4, v1, v22
+	WORD $0x6e22dc81 // fmul v1, v4, v2
+	WORD $0x4e37d424 // fadd v4, v1, v23
+	WORD $0x6e22dc81 // fmul v1, v4, v2
+	WORD $0x4e37d422 // fadd v2, v1, v23
+	WORD $0x4f3f0461 // sshr #1 v1, v3
+	WORD $0x4f375424 // shl #23 v4, v1
+	WORD $0x4eb78485 // add v5, v4, v23
+	WORD $0x6e25dc44 // fmul v4, v2, v5
+	WORD $0x6ea18462 // sub v2, v3, v1
+	WORD $0x4f375441 // shl #23 v1, v2
+	WORD $0x4eb78422 // add v2, v1, v23
+	WORD $0x6e22dc81 // fmul v1, v4, v2
+	WORD $0x6ea0e702 // fcmgt v2, v24, v0
 	VMOV V2.B16, V3.B16
-	VBSL V4.B16, V14.B16, V3.B16
-	WORD $0x6e31dc62 // fmul v2, v3, v17
-	WORD $0x4e21a844 // fcvtns v4, v2
-	WORD $0x4e21d882 // scvtf v2, v4
-	WORD $0x6e32dc45 // fmul v5, v2, v18
-	WORD $0x4ea5d466 // fsub v6, v3, v5
-	WORD $0x6e33dc43 // fmul v3, v2, v19
-	WORD $0x4ea3d4c2 // fsub v2, v6, v3
-	WORD $0x6e22dda3 // fmul v3, v13, v2
-	WORD $0x4e34d465 // fadd v5, v3, v20
-	WORD $0x6e22dca3 // fmul v3, v5, v2
-	WORD $0x4e35d465 // fadd v5, v3, v21
-	WORD $0x6e22dca3 // fmul v3, v5, v2
-	WORD $0x4e36d465 // fadd v5, v3, v22
-	WORD $0x6e22dca3 // fmul v3, v5, v2
-	WORD $0x4e37d465 // fadd v5, v3, v23
-	WORD $0x6e22dca3 // fmul v3, v5, v2
-	WORD $0x4e38d465 // fadd v5, v3, v24
-	WORD $0x6e22dca3 // fmul v3, v5, v2
-	WORD $0x4e39d465 // fadd v5, v3, v25
-	WORD $0x6e22dca3 // fmul v3, v5, v2
-	WORD $0x4e39d462 // fadd v2, v3, v25
-	WORD $0x4f3f0483 // sshr #1 v3, v4
-	WORD $0x4f375465 // shl #23 v5, v3
-	WORD $0x4eb984a6 // add v6, v5, v25
-	WORD $0x6e26dc45 // fmul v5, v2, v6
-	WORD $0x6ea38482 // sub v2, v4, v3
-	WORD $0x4f375443 // shl #23 v3, v2
-	WORD $0x4eb98462 // add v2, v3, v25
-	WORD $0x6e22dca3 // fmul v3, v5, v2
-	VMOV V0.B16, V2.B16
-	VBSL V25.B16, V3.B16, V2.B16
-	WORD $0x4e23d720 // fadd v0, v25, v3
-	WORD $0x6e20fc43 // fdiv v3, v2, v0
-	WORD $0x6e23dc20 // fmul v0, v1, v3
-	VST1.P [V0.B16], 16(R0)
+	VBSL V23.B16, V1.B16, V3.B16
+	WORD $0x4e21d6e2 // fadd v2, v23, v1
+	WORD $0x6e22fc61 // fdiv v1, v3, v2
+	WORD $0x6e21dc02 // fmul v2, v0, v1
+	VST1.P [V2.B16], 16(R0)
 	SUB $4, R4
 	B vectors
 vectorsDone:
@@ -3050,56 +3018,50 @@ rest:
 	TBNZ $0, R5, 2(PC)
 	VLD1R.P 4(R1), [V29.S4]
 	WORD $0x6ebde540 // fcmgt v0, v10, v29
-	VMOV V0.B16, V1.B16
-	VBSL V29.B16, V10.B16, V1.B16
-	WORD $0x6eabe420 // fcmgt v0, v1, v11
-	VMOV V0.B16, V2.B16
-	VBSL V1.B16, V11.B16, V2.B16
-	WORD $0x6ea2e580 // fcmgt v0, v12, v2
-	VAND V2.B16, V15.B16, V3.B16
-	VEOR V2.B16, V3.B16, V4.B16
-	VEOR V4.B16, V15.B16, V2.B16
-	WORD $0x6ea2e603 // fcmgt v3, v16, v2
-	VMOV V3.B16, V4.B16
-	VBSL V2.B16, V16.B16, V4.B16
-	WORD $0x6eaee482 // fcmgt v2, v4, v14
+	VBSL V29.B16, V10.B16, V0.B16
+	VAND V0.B16, V11.B16, V1.B16
+	VEOR V0.B16, V1.B16, V2.B16
+	VEOR V2.B16, V11.B16, V1.B16
+	WORD $0x6ea1e582 // fcmgt v2, v12, v1
+	VBSL V1.B16, V12.B16, V2.B16
+	WORD $0x6eade441 // fcmgt v1, v2, v13
+	VBSL V2.B16, V13.B16, V1.B16
+	WORD $0x6e2edc22 // fmul v2, v1, v14
+	WORD $0x4e21a843 // fcvtns v3, v2
+	WORD $0x4e21d862 // scvtf v2, v3
+	WORD $0x6e2fdc44 // fmul v4, v2, v15
+	WORD $0x4ea4d425 // fsub v5, v1, v4
+	WORD $0x6e30dc41 // fmul v1, v2, v16
+	WORD $0x4ea1d4a2 // fsub v2, v5, v1
+	WORD $0x6e22de21 // fmul v1, v17, v2
+	WORD $0x4e32d424 // fadd v4, v1, v18
+	WORD $0x6e22dc81 // fmul v1, v4, v2
+	WORD $0x4e33d424 // fadd v4, v1, v19
+	WORD $0x6e22dc81 // fmul v1, v4, v2
+	WORD $0x4e34d424 // fadd v4, v1, v20
+	WORD $0x6e22dc81 // fmul v1, v4, v2
+	WORD $0x4e35d424 // fadd v4, v1, v21
+	WORD $0x6e22dc81 // fmul v1, v4, v2
+	WORD $0x4e36d424 // fadd v4, v1, v22
+	WORD $0x6e22dc81 // fmul v1, v4, v2
+	WORD $0x4e37d424 // fadd v4, v1, v23
+	WORD $0x6e22dc81 // fmul v1, v4, v2
+	WORD $0x4e37d422 // fadd v2, v1, v23
+	WORD $0x4f3f0461 // sshr #1 v1, v3
+	WORD $0x4f375424 // shl #23 v4, v1
+	WORD $0x4eb78485 // add v5, v4, v23
+	WORD $0x6e25dc44 // fmul v4, v2, v5
+	WORD $0x6ea18462 // sub v2, v3, v1
+	WORD $0x4f375441 // shl #23 v1, v2
+	WORD $0x4eb78422 // add v2, v1, v23
+	WORD $0x6e22dc81 // fmul v1, v4, v2
+	WORD $0x6ea0e702 // fcmgt v2, v24, v0
 	VMOV V2.B16, V3.B16
-	VBSL V4.B16, V14.B16, V3.B16
-	WORD $0x6e31dc62 // fmul v2, v3, v17
-	WORD $0x4e21a844 // fcvtns v4, v2
-	WORD $0x4e21d882 // scvtf v2, v4
-	WORD $0x6e32dc45 // fmul v5, v2, v18
-	WORD $0x4ea5d466 // fsub v6, v3, v5
-	WORD $0x6e33dc43 // fmul v3, v2, v19
-	WORD $0x4ea3d4c2 // fsub v2, v6, v3
-	WORD $0x6e22dda3 // fmul v3, v13, v2
-	WORD $0x4e34d465 // fadd v5, v3, v20
-	WORD $0x6e22dca3 // fmul v3, v5, v2
-	WORD $0x4e35d465 // fadd v5, v3, v21
-	WORD $0x6e22dca3 // fmul v3, v5, v2
-	WORD $0x4e36d465 // fadd v5, v3, v22
-	WORD $0x6e22dca3 // fmul v3, v5, v2
-	WORD $0x4e37d465 // fadd v5, v3, v23
-	WORD $0x6e22dca3 // fmul v3, v5, v2
-	WORD $0x4e38d465 // fadd v5, v3, v24
-	WORD $0x6e22dca3 // fmul v3, v5, v2
-	WORD $0x4e39d465 // fadd v5, v3, v25
-	WORD $0x6e22dca3 // fmul v3, v5, v2
-	WORD $0x4e39d462 // fadd v2, v3, v25
-	WORD $0x4f3f0483 // sshr #1 v3, v4
-	WORD $0x4f375465 // shl #23 v5, v3
-	WORD $0x4eb984a6 // add v6, v5, v25
-	WORD $0x6e26dc45 // fmul v5, v2, v6
-	WORD $0x6ea38482 // sub v2, v4, v3
-	WORD $0x4f375443 // shl #23 v3, v2
-	WORD $0x4eb98462 // add v2, v3, v25
-	WORD $0x6e22dca3 // fmul v3, v5, v2
-	VMOV V0.B16, V2.B16
-	VBSL V25.B16, V3.B16, V2.B16
-	WORD $0x4e23d720 // fadd v0, v25, v3
-	WORD $0x6e20fc43 // fdiv v3, v2, v0
-	WORD $0x6e23dc20 // fmul v0, v1, v3
-	FMOVS.P F0, 4(R0)
+	VBSL V23.B16, V1.B16, V3.B16
+	WORD $0x4e21d6e2 // fadd v2, v23, v1
+	WORD $0x6e22fc61 // fdiv v1, v3, v2
+	WORD $0x6e21dc02 // fmul v2, v0, v1
+	FMOVS.P F2, 4(R0)
 	SUB $1, R4
 	B rest
 restDone:
@@ -3113,37 +3075,37 @@ TEXT ·siluGradientFloat32NEON(SB), NOSPLIT, $0-48
 	VLD1R (R1), [V29.S4]
 	MOVD b+16(FP), R2
 	VLD1R (R2), [V30.S4]
-	MOVD $0x44480000, R9
-	VDUP R9, V10.S4
 	MOVD $0xc4480000, R9
+	VDUP R9, V10.S4
+	MOVD $0x44480000, R9
 	VDUP R9, V11.S4
-	MOVD $0x0, R9
+	MOVD $0x80000000, R9
 	VDUP R9, V12.S4
-	MOVD $0x39500d01, R9
+	MOVD $0xc2d00000, R9
 	VDUP R9, V13.S4
 	MOVD $0x42b20000, R9
 	VDUP R9, V14.S4
-	MOVD $0x80000000, R9
-	VDUP R9, V15.S4
-	MOVD $0xc2d00000, R9
-	VDUP R9, V16.S4
 	MOVD $0x3fb8aa3b, R9
-	VDUP R9, V17.S4
+	VDUP R9, V15.S4
 	MOVD $0x3f318000, R9
-	VDUP R9, V18.S4
+	VDUP R9, V16.S4
 	MOVD $0xb95e8083, R9
-	VDUP R9, V19.S4
+	VDUP R9, V17.S4
+	MOVD $0x39500d01, R9
+	VDUP R9, V18.S4
 	MOVD $0x3ab60b61, R9
-	VDUP R9, V20.S4
+	VDUP R9, V19.S4
 	MOVD $0x3c088889, R9
-	VDUP R9, V21.S4
+	VDUP R9, V20.S4
 	MOVD $0x3d2aaaab, R9
-	VDUP R9, V22.S4
+	VDUP R9, V21.S4
 	MOVD $0x3e2aaaab, R9
-	VDUP R9, V23.S4
+	VDUP R9, V22.S4
 	MOVD $0x3f000000, R9
-	VDUP R9, V24.S4
+	VDUP R9, V23.S4
 	MOVD $0x3f800000, R9
+	VDUP R9, V24.S4
+	MOVD $0x0, R9
 	VDUP R9, V25.S4
 vectors:
 	CMP $4, R4
@@ -3152,59 +3114,55 @@ vectors:
 	VLD1.P 16(R1), [V29.B16]
 	TBNZ $1, R5, 2(PC)
 	VLD1.P 16(R2), [V30.B16]
-	WORD $0x6ebee560 // fcmgt v0, v11, v30
-	VMOV V0.B16, V1.B16
-	VBSL V30.B16, V11.B16, V1.B16
-	WORD $0x6eaae420 // fcmgt v0, v1, v10
-	VMOV V0.B16, V2.B16
-	VBSL V1.B16, V10.B16, V2.B16
-	WORD $0x6ea2e580 // fcmgt v0, v12, v2
-	VAND V2.B16, V15.B16, V1.B16
-	VEOR V2.B16, V1.B16, V3.B16
-	VEOR V3.B16, V15.B16, V1.B16
-	WORD $0x6ea1e603 // fcmgt v3, v16, v1
-	VMOV V3.B16, V4.B16
-	VBSL V1.B16, V16.B16, V4.B16
-	WORD $0x6eaee481 // fcmgt v1, v4, v14
-	VMOV V1.B16, V3.B16
-	VBSL V4.B16, V14.B16, V3.B16
-	WORD $0x6e31dc61 // fmul v1, v3, v17
-	WORD $0x4e21a824 // fcvtns v4, v1
-	WORD $0x4e21d881 // scvtf v1, v4
-	WORD $0x6e32dc25 // fmul v5, v1, v18
-	WORD $0x4ea5d466 // fsub v6, v3, v5
-	WORD $0x6e33dc23 // fmul v3, v1, v19
-	WORD $0x4ea3d4c1 // fsub v1, v6, v3
-	WORD $0x6e21dda3 // fmul v3, v13, v1
-	WORD $0x4e34d465 // fadd v5, v3, v20
-	WORD $0x6e21dca3 // fmul v3, v5, v1
-	WORD $0x4e35d465 // fadd v5, v3, v21
-	WORD $0x6e21dca3 // fmul v3, v5, v1
-	WORD $0x4e36d465 // fadd v5, v3, v22
-	WORD $0x6e21dca3 // fmul v3, v5, v1
-	WORD $0x4e37d465 // fadd v5, v3, v23
-	WORD $0x6e21dca3 // fmul v3, v5, v1
-	WORD $0x4e38d465 // fadd v5, v3, v24
-	WORD $0x6e21dca3 // fmul v3, v5, v1
-	WORD $0x4e39d465 // fadd v5, v3, v25
-	WORD $0x6e21dca3 // fmul v3, v5, v1
-	WORD $0x4e39d461 // fadd v1, v3, v25
-	WORD $0x4f3f0483 // sshr #1 v3, v4
-	WORD $0x4f375465 // shl #23 v5, v3
-	WORD $0x4eb984a6 // add v6, v5, v25
-	WORD $0x6e26dc25 // fmul v5, v1, v6
-	WORD $0x6ea38481 // sub v1, v4, v3
-	WORD $0x4f375423 // shl #23 v3, v1
-	WORD $0x4eb98461 // add v1, v3, v25
-	WORD $0x6e21dca3 // fmul v3, v5, v1
-	VMOV V0.B16, V1.B16
-	VBSL V25.B16, V3.B16, V1.B16
-	WORD $0x4e23d720 // fadd v0, v25, v3
-	WORD $0x6e20fc23 // fdiv v3, v1, v0
-	WORD $0x4ea3d720 // fsub v0, v25, v3
-	WORD $0x6e20dc61 // fmul v1, v3, v0
-	WORD $0x6e21dc40 // fmul v0, v2, v1
-	WORD $0x4e20d461 // fadd v1, v3, v0
+	WORD $0x6ebee540 // fcmgt v0, v10, v30
+	VBSL V30.B16, V10.B16, V0.B16
+	WORD $0x6eabe401 // fcmgt v1, v0, v11
+	VBSL V0.B16, V11.B16, V1.B16
+	VAND V1.B16, V12.B16, V0.B16
+	VEOR V1.B16, V0.B16, V2.B16
+	VEOR V2.B16, V12.B16, V0.B16
+	WORD $0x6ea0e5a2 // fcmgt v2, v13, v0
+	VBSL V0.B16, V13.B16, V2.B16
+	WORD $0x6eaee440 // fcmgt v0, v2, v14
+	VBSL V2.B16, V14.B16, V0.B16
+	WORD $0x6e2fdc02 // fmul v2, v0, v15
+	WORD $0x4e21a843 // fcvtns v3, v2
+	WORD $0x4e21d862 // scvtf v2, v3
+	WORD $0x6e30dc44 // fmul v4, v2, v16
+	WORD $0x4ea4d405 // fsub v5, v0, v4
+	WORD $0x6e31dc40 // fmul v0, v2, v17
+	WORD $0x4ea0d4a2 // fsub v2, v5, v0
+	WORD $0x6e22de40 // fmul v0, v18, v2
+	WORD $0x4e33d404 // fadd v4, v0, v19
+	WORD $0x6e22dc80 // fmul v0, v4, v2
+	WORD $0x4e34d404 // fadd v4, v0, v20
+	WORD $0x6e22dc80 // fmul v0, v4, v2
+	WORD $0x4e35d404 // fadd v4, v0, v21
+	WORD $0x6e22dc80 // fmul v0, v4, v2
+	WORD $0x4e36d404 // fadd v4, v0, v22
+	WORD $0x6e22dc80 // fmul v0, v4, v2
+	WORD $0x4e37d404 // fadd v4, v0, v23
+	WORD $0x6e22dc80 // fmul v0, v4, v2
+	WORD $0x4e38d404 // fadd v4, v0, v24
+	WORD $0x6e22dc80 // fmul v0, v4, v2
+	WORD $0x4e38d402 // fadd v2, v0, v24
+	WORD $0x4f3f0460 // sshr #1 v0, v3
+	WORD $0x4f375404 // shl #23 v4, v0
+	WORD $0x4eb88485 // add v5, v4, v24
+	WORD $0x6e25dc44 // fmul v4, v2, v5
+	WORD $0x6ea08462 // sub v2, v3, v0
+	WORD $0x4f375440 // shl #23 v0, v2
+	WORD $0x4eb88402 // add v2, v0, v24
+	WORD $0x6e22dc80 // fmul v0, v4, v2
+	WORD $0x6ea1e722 // fcmgt v2, v25, v1
+	VMOV V2.B16, V3.B16
+	VBSL V24.B16, V0.B16, V3.B16
+	WORD $0x4e20d702 // fadd v2, v24, v0
+	WORD $0x6e22fc60 // fdiv v0, v3, v2
+	WORD $0x4ea0d702 // fsub v2, v24, v0
+	WORD $0x6e22dc03 // fmul v3, v0, v2
+	WORD $0x6e23dc22 // fmul v2, v1, v3
+	WORD $0x4e22d401 // fadd v1, v0, v2
 	WORD $0x6e3ddc20 // fmul v0, v1, v29
 	VST1.P [V0.B16], 16(R0)
 	SUB $4, R4
@@ -3217,59 +3175,55 @@ rest:
 	VLD1R.P 4(R1), [V29.S4]
 	TBNZ $1, R5, 2(PC)
 	VLD1R.P 4(R2), [V30.S4]
-	WORD $0x6ebee560 // fcmgt v0, v11, v30
-	VMOV V0.B16, V1.B16
-	VBSL V30.B16, V11.B16, V1.B16
-	WORD $0x6eaae420 // fcmgt v0, v1, v10
-	VMOV V0.B16, V2.B16
-	VBSL V1.B16, V10.B16, V2.B16
-	WORD $0x6ea2e580 // fcmgt v0, v12, v2
-	VAND V2.B16, V15.B16, V1.B16
-	VEOR V2.B16, V1.B16, V3.B16
-	VEOR V3.B16, V15.B16, V1.B16
-	WORD $0x6ea1e603 // fcmgt v3, v16, v1
-	VMOV V3.B16, V4.B16
-	VBSL V1.B16, V16.B16, V4.B16
-	WORD $0x6eaee481 // fcmgt v1, v4, v14
-	VMOV V1.B16, V3.B16
-	VBSL V4.B16, V14.B16, V3.B16
-	WORD $0x6e31dc61 // fmul v1, v3, v17
-	WORD $0x4e21a824 // fcvtns v4, v1
-	WORD $0x4e21d881 // scvtf v1, v4
-	WORD $0x6e32dc25 // fmul v5, v1, v18
-	WORD $0x4ea5d466 // fsub v6, v3, v5
-	WORD $0x6e33dc23 // fmul v3, v1, v19
-	WORD $0x4ea3d4c1 // fsub v1, v6, v3
-	WORD $0x6e21dda3 // fmul v3, v13, v1
-	WORD $0x4e34d465 // fadd v5, v3, v20
-	WORD $0x6e21dca3 // fmul v3, v5, v1
-	WORD $0x4e35d465 // fadd v5, v3, v21
-	WORD $0x6e21dca3 // fmul v3, v5, v1
-	WORD $0x4e36d465 // fadd v5, v3, v22
-	WORD $0x6e21dca3 // fmul v3, v5, v1
-	WORD $0x4e37d465 // fadd v5, v3, v23
-	WORD $0x6e21dca3 // fmul v3, v5, v1
-	WORD $0x4e38d465 // fadd v5, v3, v24
-	WORD $0x6e21dca3 // fmul v3, v5, v1
-	WORD $0x4e39d465 // fadd v5, v3, v25
-	WORD $0x6e21dca3 // fmul v3, v5, v1
-	WORD $0x4e39d461 // fadd v1, v3, v25
-	WORD $0x4f3f0483 // sshr #1 v3, v4
-	WORD $0x4f375465 // shl #23 v5, v3
-	WORD $0x4eb984a6 // add v6, v5, v25
-	WORD $0x6e26dc25 // fmul v5, v1, v6
-	WORD $0x6ea38481 // sub v1, v4, v3
-	WORD $0x4f375423 // shl #23 v3, v1
-	WORD $0x4eb98461 // add v1, v3, v25
-	WORD $0x6e21dca3 // fmul v3, v5, v1
-	VMOV V0.B16, V1.B16
-	VBSL V25.B16, V3.B16, V1.B16
-	WORD $0x4e23d720 // fadd v0, v25, v3
-	WORD $0x6e20fc23 // fdiv v3, v1, v0
-	WORD $0x4ea3d720 // fsub v0, v25, v3
-	WORD $0x6e20dc61 // fmul v1, v3, v0
-	WORD $0x6e21dc40 // fmul v0, v2, v1
-	WORD $0x4e20d461 // fadd v1, v3, v0
+	WORD $0x6ebee540 // fcmgt v0, v10, v30
+	VBSL V30.B16, V10.B16, V0.B16
+	WORD $0x6eabe401 // fcmgt v1, v0, v11
+	VBSL V0.B16, V11.B16, V1.B16
+	VAND V1.B16, V12.B16, V0.B16
+	VEOR V1.B16, V0.B16, V2.B16
+	VEOR V2.B16, V12.B16, V0.B16
+	WORD $0x6ea0e5a2 // fcmgt v2, v13, v0
+	VBSL V0.B16, V13.B16, V2.B16
+	WORD $0x6eaee440 // fcmgt v0, v2, v14
+	VBSL V2.B16, V14.B16, V0.B16
+	WORD $0x6e2fdc02 // fmul v2, v0, v15
+	WORD $0x4e21a843 // fcvtns v3, v2
+	WORD $0x4e21d862 // scvtf v2, v3
+	WORD $0x6e30dc44 // fmul v4, v2, v16
+	WORD $0x4ea4d405 // fsub v5, v0, v4
+	WORD $0x6e31dc40 // fmul v0, v2, v17
+	WORD $0x4ea0d4a2 // fsub v2, v5, v0
+	WORD $0x6e22de40 // fmul v0, v18, v2
+	WORD $0x4e33d404 // fadd v4, v0, v19
+	WORD $0x6e22dc80 // fmul v0, v4, v2
+	WORD $0x4e34d404 // fadd v4, v0, v20
+	WORD $0x6e22dc80 // fmul v0, v4, v2
+	WORD $0x4e35d404 // fadd v4, v0, v21
+	WORD $0x6e22dc80 // fmul v0, v4, v2
+	WORD $0x4e36d404 // fadd v4, v0, v22
+	WORD $0x6e22dc80 // fmul v0, v4, v2
+	WORD $0x4e37d404 // fadd v4, v0, v23
+	WORD $0x6e22dc80 // fmul v0, v4, v2
+	WORD $0x4e38d404 // fadd v4, v0, v24
+	WORD $0x6e22dc80 // fmul v0, v4, v2
+	WORD $0x4e38d402 // fadd v2, v0, v24
+	WORD $0x4f3f0460 // sshr #1 v0, v3
+	WORD $0x4f375404 // shl #23 v4, v0
+	WORD $0x4eb88485 // add v5, v4, v24
+	WORD $0x6e25dc44 // fmul v4, v2, v5
+	WORD $0x6ea08462 // sub v2, v3, v0
+	WORD $0x4f375440 // shl #23 v0, v2
+	WORD $0x4eb88402 // add v2, v0, v24
+	WORD $0x6e22dc80 // fmul v0, v4, v2
+	WORD $0x6ea1e722 // fcmgt v2, v25, v1
+	VMOV V2.B16, V3.B16
+	VBSL V24.B16, V0.B16, V3.B16
+	WORD $0x4e20d702 // fadd v2, v24, v0
+	WORD $0x6e22fc60 // fdiv v0, v3, v2
+	WORD $0x4ea0d702 // fsub v2, v24, v0
+	WORD $0x6e22dc03 // fmul v3, v0, v2
+	WORD $0x6e23dc22 // fmul v2, v1, v3
+	WORD $0x4e22d401 // fadd v1, v0, v2
 	WORD $0x6e3ddc20 // fmul v0, v1, v29
 	FMOVS.P F0, 4(R0)
 	SUB $1, R4
@@ -3285,100 +3239,92 @@ TEXT ·geluTanhFloat32NEON(SB), NOSPLIT, $0-48
 	VLD1R (R1), [V29.S4]
 	MOVD $0xc4480000, R9
 	VDUP R9, V10.S4
-	MOVD $0x44480000, R9
-	VDUP R9, V11.S4
 	MOVD $0x3d922279, R9
-	VDUP R9, V12.S4
+	VDUP R9, V11.S4
 	MOVD $0x3fcc422a, R9
-	VDUP R9, V13.S4
-	MOVD $0x0, R9
-	VDUP R9, V14.S4
-	MOVD $0x39500d01, R9
-	VDUP R9, V15.S4
-	MOVD $0x42b20000, R9
-	VDUP R9, V16.S4
+	VDUP R9, V12.S4
 	MOVD $0x80000000, R9
-	VDUP R9, V17.S4
+	VDUP R9, V13.S4
 	MOVD $0xc2d00000, R9
-	VDUP R9, V18.S4
+	VDUP R9, V14.S4
+	MOVD $0x42b20000, R9
+	VDUP R9, V15.S4
 	MOVD $0x3fb8aa3b, R9
-	VDUP R9, V19.S4
+	VDUP R9, V16.S4
 	MOVD $0x3f318000, R9
-	VDUP R9, V20.S4
+	VDUP R9, V17.S4
 	MOVD $0xb95e8083, R9
-	VDUP R9, V21.S4
+	VDUP R9, V18.S4
+	MOVD $0x39500d01, R9
+	VDUP R9, V19.S4
 	MOVD $0x3ab60b61, R9
-	VDUP R9, V22.S4
+	VDUP R9, V20.S4
 	MOVD $0x3c088889, R9
-	VDUP R9, V23.S4
+	VDUP R9, V21.S4
 	MOVD $0x3d2aaaab, R9
-	VDUP R9, V24.S4
+	VDUP R9, V22.S4
 	MOVD $0x3e2aaaab, R9
-	VDUP R9, V25.S4
+	VDUP R9, V23.S4
 	MOVD $0x3f000000, R9
-	VDUP R9, V26.S4
+	VDUP R9, V24.S4
 	MOVD $0x3f800000, R9
-	VDUP R9, V27.S4
+	VDUP R9, V25.S4
+	MOVD $0x0, R9
+	VDUP R9, V26.S4
 vectors:
 	CMP $4, R4
 	BLT vectorsDone
 	TBNZ $0, R5, 2(PC)
 	VLD1.P 16(R1), [V29.B16]
 	WORD $0x6ebde540 // fcmgt v0, v10, v29
-	VMOV V0.B16, V1.B16
-	VBSL V29.B16, V10.B16, V1.B16
-	WORD $0x6eabe420 // fcmgt v0, v1, v11
-	VMOV V0.B16, V2.B16
-	VBSL V1.B16, V11.B16, V2.B16
-	WORD $0x6e22dc40 // fmul v0, v2, v2
-	WORD $0x6e20dd83 // fmul v3, v12, v0
-	WORD $0x4e2dd460 // fadd v0, v3, v13
-	WORD $0x6e20dc43 // fmul v3, v2, v0
-	WORD $0x6ea3e5c0 // fcmgt v0, v14, v3
-	VAND V3.B16, V17.B16, V2.B16
-	VEOR V3.B16, V2.B16, V4.B16
-	VEOR V4.B16, V17.B16, V2.B16
-	WORD $0x6ea2e643 // fcmgt v3, v18, v2
-	VMOV V3.B16, V4.B16
-	VBSL V2.B16, V18.B16, V4.B16
-	WORD $0x6eb0e482 // fcmgt v2, v4, v16
-	VMOV V2.B16, V3.B16
-	VBSL V4.B16, V16.B16, V3.B16
-	WORD $0x6e33dc62 // fmul v2, v3, v19
-	WORD $0x4e21a844 // fcvtns v4, v2
-	WORD $0x4e21d882 // scvtf v2, v4
-	WORD $0x6e34dc45 // fmul v5, v2, v20
-	WORD $0x4ea5d466 // fsub v6, v3, v5
-	WORD $0x6e35dc43 // fmul v3, v2, v21
-	WORD $0x4ea3d4c2 // fsub v2, v6, v3
-	WORD $0x6e22dde3 // fmul v3, v15, v2
-	WORD $0x4e36d465 // fadd v5, v3, v22
-	WORD $0x6e22dca3 // fmul v3, v5, v2
-	WORD $0x4e37d465 // fadd v5, v3, v23
-	WORD $0x6e22dca3 // fmul v3, v5, v2
-	WORD $0x4e38d465 // fadd v5, v3, v24
-	WORD $0x6e22dca3 // fmul v3, v5, v2
-	WORD $0x4e39d465 // fadd v5, v3, v25
-	WORD $0x6e22dca3 // fmul v3, v5, v2
-	WORD $0x4e3ad465 // fadd v5, v3, v26
-	WORD $0x6e22dca3 // fmul v3, v5, v2
-	WORD $0x4e3bd465 // fadd v5, v3, v27
-	WORD $0x6e22dca3 // fmul v3, v5, v2
-	WORD $0x4e3bd462 // fadd v2, v3, v27
-	WORD $0x4f3f0483 // sshr #1 v3, v4
-	WORD $0x4f375465 // shl #23 v5, v3
-	WORD $0x4ebb84a6 // add v6, v5, v27
-	WORD $0x6e26dc45 // fmul v5, v2, v6
-	WORD $0x6ea38482 // sub v2, v4, v3
-	WORD $0x4f375443 // shl #23 v3, v2
-	WORD $0x4ebb8462 // add v2, v3, v27
-	WORD $0x6e22dca3 // fmul v3, v5, v2
-	VMOV V0.B16, V2.B16
-	VBSL V27.B16, V3.B16, V2.B16
-	WORD $0x4e23d760 // fadd v0, v27, v3
-	WORD $0x6e20fc43 // fdiv v3, v2, v0
-	WORD $0x6e23dc20 // fmul v0, v1, v3
-	VST1.P [V0.B16], 16(R0)
+	VBSL V29.B16, V10.B16, V0.B16
+	WORD $0x6e20dc01 // fmul v1, v0, v0
+	WORD $0x6e21dd62 // fmul v2, v11, v1
+	WORD $0x4e2cd441 // fadd v1, v2, v12
+	WORD $0x6e21dc02 // fmul v2, v0, v1
+	VAND V2.B16, V13.B16, V1.B16
+	VEOR V2.B16, V1.B16, V3.B16
+	VEOR V3.B16, V13.B16, V1.B16
+	WORD $0x6ea1e5c3 // fcmgt v3, v14, v1
+	VBSL V1.B16, V14.B16, V3.B16
+	WORD $0x6eafe461 // fcmgt v1, v3, v15
+	VBSL V3.B16, V15.B16, V1.B16
+	WORD $0x6e30dc23 // fmul v3, v1, v16
+	WORD $0x4e21a864 // fcvtns v4, v3
+	WORD $0x4e21d883 // scvtf v3, v4
+	WORD $0x6e31dc65 // fmul v5, v3, v17
+	WORD $0x4ea5d426 // fsub v6, v1, v5
+	WORD $0x6e32dc61 // fmul v1, v3, v18
+	WORD $0x4ea1d4c3 // fsub v3, v6, v1
+	WORD $0x6e23de61 // fmul v1, v19, v3
+	WORD $0x4e34d425 // fadd v5, v1, v20
+	WORD $0x6e23dca1 // fmul v1, v5, v3
+	WORD $0x4e35d425 // fadd v5, v1, v21
+	WORD $0x6e23dca1 // fmul v1, v5, v3
+	WORD $0x4e36d425 // fadd v5, v1, v22
+	WORD $0x6e23dca1 // fmul v1, v5, v3
+	WORD $0x4e37d425 // fadd v5, v1, v23
+	WORD $0x6e23dca1 // fmul v1, v5, v3
+	WORD $0x4e38d425 // fadd v5, v1, v24
+	WORD $0x6e23dca1 // fmul v1, v5, v3
+	WORD $0x4e39d425 // fadd v5, v1, v25
+	WORD $0x6e23dca1 // fmul v1, v5, v3
+	WORD $0x4e39d423 // fadd v3, v1, v25
+	WORD $0x4f3f0481 // sshr #1 v1, v4
+	WORD $0x4f375425 // shl #23 v5, v1
+	WORD $0x4eb984a6 // add v6, v5, v25
+	WORD $0x6e26dc65 // fmul v5, v3, v6
+	WORD $0x6ea18483 // sub v3, v4, v1
+	WORD $0x4f375461 // shl #23 v1, v3
+	WORD $0x4eb98423 // add v3, v1, v25
+	WORD $0x6e23dca1 // fmul v1, v5, v3
+	WORD $0x6ea2e743 // fcmgt v3, v26, v2
+	VMOV V3.B16, V2.B16
+	VBSL V25.B16, V1.B16, V2.B16
+	WORD $0x4e21d723 // fadd v3, v25, v1
+	WORD $0x6e23fc41 // fdiv v1, v2, v3
+	WORD $0x6e21dc02 // fmul v2, v0, v1
+	VST1.P [V2.B16], 16(R0)
 	SUB $4, R4
 	B vectors
 vectorsDone:
@@ -3388,60 +3334,54 @@ rest:
 	TBNZ $0, R5, 2(PC)
 	VLD1R.P 4(R1), [V29.S4]
 	WORD $0x6ebde540 // fcmgt v0, v10, v29
-	VMOV V0.B16, V1.B16
-	VBSL V29.B16, V10.B16, V1.B16
-	WORD $0x6eabe420 // fcmgt v0, v1, v11
-	VMOV V0.B16, V2.B16
-	VBSL V1.B16, V11.B16, V2.B16
-	WORD $0x6e22dc40 // fmul v0, v2, v2
-	WORD $0x6e20dd83 // fmul v3, v12, v0
-	WORD $0x4e2dd460 // fadd v0, v3, v13
-	WORD $0x6e20dc43 // fmul v3, v2, v0
-	WORD $0x6ea3e5c0 // fcmgt v0, v14, v3
-	VAND V3.B16, V17.B16, V2.B16
-	VEOR V3.B16, V2.B16, V4.B16
-	VEOR V4.B16, V17.B16, V2.B16
-	WORD $0x6ea2e643 // fcmgt v3, v18, v2
-	VMOV V3.B16, V4.B16
-	VBSL V2.B16, V18.B16, V4.B16
-	WORD $0x6eb0e482 // fcmgt v2, v4, v16
-	VMOV V2.B16, V3.B16
-	VBSL V4.B16, V16.B16, V3.B16
-	WORD $0x6e33dc62 // fmul v2, v3, v19
-	WORD $0x4e21a844 // fcvtns v4, v2
-	WORD $0x4e21d882 // scvtf v2, v4
-	WORD $0x6e34dc45 // fmul v5, v2, v20
-	WORD $0x4ea5d466 // fsub v6, v3, v5
-	WORD $0x6e35dc43 // fmul v3, v2, v21
-	WORD $0x4ea3d4c2 // fsub v2, v6, v3
-	WORD $0x6e22dde3 // fmul v3, v15, v2
-	WORD $0x4e36d465 // fadd v5, v3, v22
-	WORD $0x6e22dca3 // fmul v3, v5, v2
-	WORD $0x4e37d465 // fadd v5, v3, v23
-	WORD $0x6e22dca3 // fmul v3, v5, v2
-	WORD $0x4e38d465 // fadd v5, v3, v24
-	WORD $0x6e22dca3 // fmul v3, v5, v2
-	WORD $0x4e39d465 // fadd v5, v3, v25
-	WORD $0x6e22dca3 // fmul v3, v5, v2
-	WORD $0x4e3ad465 // fadd v5, v3, v26
-	WORD $0x6e22dca3 // fmul v3, v5, v2
-	WORD $0x4e3bd465 // fadd v5, v3, v27
-	WORD $0x6e22dca3 // fmul v3, v5, v2
-	WORD $0x4e3bd462 // fadd v2, v3, v27
-	WORD $0x4f3f0483 // sshr #1 v3, v4
-	WORD $0x4f375465 // shl #23 v5, v3
-	WORD $0x4ebb84a6 // add v6, v5, v27
-	WORD $0x6e26dc45 // fmul v5, v2, v6
-	WORD $0x6ea38482 // sub v2, v4, v3
-	WORD $0x4f375443 // shl #23 v3, v2
-	WORD $0x4ebb8462 // add v2, v3, v27
-	WORD $0x6e22dca3 // fmul v3, v5, v2
-	VMOV V0.B16, V2.B16
-	VBSL V27.B16, V3.B16, V2.B16
-	WORD $0x4e23d760 // fadd v0, v27, v3
-	WORD $0x6e20fc43 // fdiv v3, v2, v0
-	WORD $0x6e23dc20 // fmul v0, v1, v3
-	FMOVS.P F0, 4(R0)
+	VBSL V29.B16, V10.B16, V0.B16
+	WORD $0x6e20dc01 // fmul v1, v0, v0
+	WORD $0x6e21dd62 // fmul v2, v11, v1
+	WORD $0x4e2cd441 // fadd v1, v2, v12
+	WORD $0x6e21dc02 // fmul v2, v0, v1
+	VAND V2.B16, V13.B16, V1.B16
+	VEOR V2.B16, V1.B16, V3.B16
+	VEOR V3.B16, V13.B16, V1.B16
+	WORD $0x6ea1e5c3 // fcmgt v3, v14, v1
+	VBSL V1.B16, V14.B16, V3.B16
+	WORD $0x6eafe461 // fcmgt v1, v3, v15
+	VBSL V3.B16, V15.B16, V1.B16
+	WORD $0x6e30dc23 // fmul v3, v1, v16
+	WORD $0x4e21a864 // fcvtns v4, v3
+	WORD $0x4e21d883 // scvtf v3, v4
+	WORD $0x6e31dc65 // fmul v5, v3, v17
+	WORD $0x4ea5d426 // fsub v6, v1, v5
+	WORD $0x6e32dc61 // fmul v1, v3, v18
+	WORD $0x4ea1d4c3 // fsub v3, v6, v1
+	WORD $0x6e23de61 // fmul v1, v19, v3
+	WORD $0x4e34d425 // fadd v5, v1, v20
+	WORD $0x6e23dca1 // fmul v1, v5, v3
+	WORD $0x4e35d425 // fadd v5, v1, v21
+	WORD $0x6e23dca1 // fmul v1, v5, v3
+	WORD $0x4e36d425 // fadd v5, v1, v22
+	WORD $0x6e23dca1 // fmul v1, v5, v3
+	WORD $0x4e37d425 // fadd v5, v1, v23
+	WORD $0x6e23dca1 // fmul v1, v5, v3
+	WORD $0x4e38d425 // fadd v5, v1, v24
+	WORD $0x6e23dca1 // fmul v1, v5, v3
+	WORD $0x4e39d425 // fadd v5, v1, v25
+	WORD $0x6e23dca1 // fmul v1, v5, v3
+	WORD $0x4e39d423 // fadd v3, v1, v25
+	WORD $0x4f3f0481 // sshr #1 v1, v4
+	WORD $0x4f375425 // shl #23 v5, v1
+	WORD $0x4eb984a6 // add v6, v5, v25
+	WORD $0x6e26dc65 // fmul v5, v3, v6
+	WORD $0x6ea18483 // sub v3, v4, v1
+	WORD $0x4f375461 // shl #23 v1, v3
+	WORD $0x4eb98423 // add v3, v1, v25
+	WORD $0x6e23dca1 // fmul v1, v5, v3
+	WORD $0x6ea2e743 // fcmgt v3, v26, v2
+	VMOV V3.B16, V2.B16
+	VBSL V25.B16, V1.B16, V2.B16
+	WORD $0x4e21d723 // fadd v3, v25, v1
+	WORD $0x6e23fc41 // fdiv v1, v2, v3
+	WORD $0x6e21dc02 // fmul v2, v0, v1
+	FMOVS.P F2, 4(R0)
 	SUB $1, R4
 	B rest
 restDone:
@@ -3455,41 +3395,41 @@ TEXT ·geluTanhGradientFloat32NEON(SB), NOSPLIT, $0-48
 	VLD1R (R1), [V29.S4]
 	MOVD b+16(FP), R2
 	VLD1R (R2), [V30.S4]
-	MOVD $0x44480000, R9
-	VDUP R9, V10.S4
 	MOVD $0xc4480000, R9
+	VDUP R9, V10.S4
+	MOVD $0x44480000, R9
 	VDUP R9, V11.S4
 	MOVD $0x3d922279, R9
 	VDUP R9, V12.S4
 	MOVD $0x3fcc422a, R9
 	VDUP R9, V13.S4
-	MOVD $0x0, R9
+	MOVD $0x80000000, R9
 	VDUP R9, V14.S4
-	MOVD $0x39500d01, R9
+	MOVD $0xc2d00000, R9
 	VDUP R9, V15.S4
 	MOVD $0x42b20000, R9
 	VDUP R9, V16.S4
-	MOVD $0x80000000, R9
-	VDUP R9, V17.S4
-	MOVD $0xc2d00000, R9
-	VDUP R9, V18.S4
 	MOVD $0x3fb8aa3b, R9
-	VDUP R9, V19.S4
+	VDUP R9, V17.S4
 	MOVD $0x3f318000, R9
-	VDUP R9, V20.S4
+	VDUP R9, V18.S4
 	MOVD $0xb95e8083, R9
-	VDUP R9, V21.S4
+	VDUP R9, V19.S4
+	MOVD $0x39500d01, R9
+	VDUP R9, V20.S4
 	MOVD $0x3ab60b61, R9
-	VDUP R9, V22.S4
+	VDUP R9, V21.S4
 	MOVD $0x3c088889, R9
-	VDUP R9, V23.S4
+	VDUP R9, V22.S4
 	MOVD $0x3d2aaaab, R9
-	VDUP R9, V24.S4
+	VDUP R9, V23.S4
 	MOVD $0x3e2aaaab, R9
-	VDUP R9, V25.S4
+	VDUP R9, V24.S4
 	MOVD $0x3f000000, R9
-	VDUP R9, V26.S4
+	VDUP R9, V25.S4
 	MOVD $0x3f800000, R9
+	VDUP R9, V26.S4
+	MOVD $0x0, R9
 	VDUP R9, V27.S4
 	MOVD $0x3e5b33b6, R9
 	VDUP R9, V28.S4
@@ -3500,67 +3440,63 @@ vectors:
 	VLD1.P 16(R1), [V29.B16]
 	TBNZ $1, R5, 2(PC)
 	VLD1.P 16(R2), [V30.B16]
-	WORD $0x6ebee560 // fcmgt v0, v11, v30
-	VMOV V0.B16, V1.B16
-	VBSL V30.B16, V11.B16, V1.B16
-	WORD $0x6eaae420 // fcmgt v0, v1, v10
-	VMOV V0.B16, V2.B16
-	VBSL V1.B16, V10.B16, V2.B16
-	WORD $0x6e22dc40 // fmul v0, v2, v2
-	WORD $0x6e20dd81 // fmul v1, v12, v0
-	WORD $0x4e2dd420 // fadd v0, v1, v13
-	WORD $0x6e20dc41 // fmul v1, v2, v0
-	WORD $0x6ea1e5c0 // fcmgt v0, v14, v1
-	VAND V1.B16, V17.B16, V3.B16
-	VEOR V1.B16, V3.B16, V4.B16
-	VEOR V4.B16, V17.B16, V1.B16
-	WORD $0x6ea1e643 // fcmgt v3, v18, v1
-	VMOV V3.B16, V4.B16
-	VBSL V1.B16, V18.B16, V4.B16
-	WORD $0x6eb0e481 // fcmgt v1, v4, v16
-	VMOV V1.B16, V3.B16
-	VBSL V4.B16, V16.B16, V3.B16
-	WORD $0x6e33dc61 // fmul v1, v3, v19
-	WORD $0x4e21a824 // fcvtns v4, v1
-	WORD $0x4e21d881 // scvtf v1, v4
-	WORD $0x6e34dc25 // fmul v5, v1, v20
-	WORD $0x4ea5d466 // fsub v6, v3, v5
-	WORD $0x6e35dc23 // fmul v3, v1, v21
-	WORD $0x4ea3d4c1 // fsub v1, v6, v3
-	WORD $0x6e21dde3 // fmul v3, v15, v1
-	WORD $0x4e36d465 // fadd v5, v3, v22
-	WORD $0x6e21dca3 // fmul v3, v5, v1
-	WORD $0x4e37d465 // fadd v5, v3, v23
-	WORD $0x6e21dca3 // fmul v3, v5, v1
-	WORD $0x4e38d465 // fadd v5, v3, v24
-	WORD $0x6e21dca3 // fmul v3, v5, v1
-	WORD $0x4e39d465 // fadd v5, v3, v25
-	WORD $0x6e21dca3 // fmul v3, v5, v1
-	WORD $0x4e3ad465 // fadd v5, v3, v26
-	WORD $0x6e21dca3 // fmul v3, v5, v1
-	WORD $0x4e3bd465 // fadd v5, v3, v27
-	WORD $0x6e21dca3 // fmul v3, v5, v1
-	WORD $0x4e3bd461 // fadd v1, v3, v27
-	WORD $0x4f3f0483 // sshr #1 v3, v4
-	WORD $0x4f375465 // shl #23 v5, v3
-	WORD $0x4ebb84a6 // add v6, v5, v27
-	WORD $0x6e26dc25 // fmul v5, v1, v6
-	WORD $0x6ea38481 // sub v1, v4, v3
-	WORD $0x4f375423 // shl #23 v3, v1
-	WORD $0x4ebb8461 // add v1, v3, v27
-	WORD $0x6e21dca3 // fmul v3, v5, v1
-	VMOV V0.B16, V1.B16
-	VBSL V27.B16, V3.B16, V1.B16
-	WORD $0x4e23d760 // fadd v0, v27, v3
-	WORD $0x6e20fc23 // fdiv v3, v1, v0
-	WORD $0x4ea3d760 // fsub v0, v27, v3
-	WORD $0x6e20dc61 // fmul v1, v3, v0
-	WORD $0x6e22dc40 // fmul v0, v2, v2
-	WORD $0x6e20df84 // fmul v4, v28, v0
-	WORD $0x4e2dd480 // fadd v0, v4, v13
-	WORD $0x6e20dc24 // fmul v4, v1, v0
-	WORD $0x6e24dc40 // fmul v0, v2, v4
-	WORD $0x4e20d461 // fadd v1, v3, v0
+	WORD $0x6ebee540 // fcmgt v0, v10, v30
+	VBSL V30.B16, V10.B16, V0.B16
+	WORD $0x6eabe401 // fcmgt v1, v0, v11
+	VBSL V0.B16, V11.B16, V1.B16
+	WORD $0x6e21dc20 // fmul v0, v1, v1
+	WORD $0x6e20dd82 // fmul v2, v12, v0
+	WORD $0x4e2dd440 // fadd v0, v2, v13
+	WORD $0x6e20dc22 // fmul v2, v1, v0
+	VAND V2.B16, V14.B16, V0.B16
+	VEOR V2.B16, V0.B16, V3.B16
+	VEOR V3.B16, V14.B16, V0.B16
+	WORD $0x6ea0e5e3 // fcmgt v3, v15, v0
+	VBSL V0.B16, V15.B16, V3.B16
+	WORD $0x6eb0e460 // fcmgt v0, v3, v16
+	VBSL V3.B16, V16.B16, V0.B16
+	WORD $0x6e31dc03 // fmul v3, v0, v17
+	WORD $0x4e21a864 // fcvtns v4, v3
+	WORD $0x4e21d883 // scvtf v3, v4
+	WORD $0x6e32dc65 // fmul v5, v3, v18
+	WORD $0x4ea5d406 // fsub v6, v0, v5
+	WORD $0x6e33dc60 // fmul v0, v3, v19
+	WORD $0x4ea0d4c3 // fsub v3, v6, v0
+	WORD $0x6e23de80 // fmul v0, v20, v3
+	WORD $0x4e35d405 // fadd v5, v0, v21
+	WORD $0x6e23dca0 // fmul v0, v5, v3
+	WORD $0x4e36d405 // fadd v5, v0, v22
+	WORD $0x6e23dca0 // fmul v0, v5, v3
+	WORD $0x4e37d405 // fadd v5, v0, v23
+	WORD $0x6e23dca0 // fmul v0, v5, v3
+	WORD $0x4e38d405 // fadd v5, v0, v24
+	WORD $0x6e23dca0 // fmul v0, v5, v3
+	WORD $0x4e39d405 // fadd v5, v0, v25
+	WORD $0x6e23dca0 // fmul v0, v5, v3
+	WORD $0x4e3ad405 // fadd v5, v0, v26
+	WORD $0x6e23dca0 // fmul v0, v5, v3
+	WORD $0x4e3ad403 // fadd v3, v0, v26
+	WORD $0x4f3f0480 // sshr #1 v0, v4
+	WORD $0x4f375405 // shl #23 v5, v0
+	WORD $0x4eba84a6 // add v6, v5, v26
+	WORD $0x6e26dc65 // fmul v5, v3, v6
+	WORD $0x6ea08483 // sub v3, v4, v0
+	WORD $0x4f375460 // shl #23 v0, v3
+	WORD $0x4eba8403 // add v3, v0, v26
+	WORD $0x6e23dca0 // fmul v0, v5, v3
+	WORD $0x6ea2e763 // fcmgt v3, v27, v2
+	VMOV V3.B16, V2.B16
+	VBSL V26.B16, V0.B16, V2.B16
+	WORD $0x4e20d743 // fadd v3, v26, v0
+	WORD $0x6e23fc40 // fdiv v0, v2, v3
+	WORD $0x4ea0d742 // fsub v2, v26, v0
+	WORD $0x6e22dc03 // fmul v3, v0, v2
+	WORD $0x6e21dc22 // fmul v2, v1, v1
+	WORD $0x6e22df84 // fmul v4, v28, v2
+	WORD $0x4e2dd482 // fadd v2, v4, v13
+	WORD $0x6e22dc64 // fmul v4, v3, v2
+	WORD $0x6e24dc22 // fmul v2, v1, v4
+	WORD $0x4e22d401 // fadd v1, v0, v2
 	WORD $0x6e3ddc20 // fmul v0, v1, v29
 	VST1.P [V0.B16], 16(R0)
 	SUB $4, R4
@@ -3573,67 +3509,63 @@ rest:
 	VLD1R.P 4(R1), [V29.S4]
 	TBNZ $1, R5, 2(PC)
 	VLD1R.P 4(R2), [V30.S4]
-	WORD $0x6ebee560 // fcmgt v0, v11, v30
-	VMOV V0.B16, V1.B16
-	VBSL V30.B16, V11.B16, V1.B16
-	WORD $0x6eaae420 // fcmgt v0, v1, v10
-	VMOV V0.B16, V2.B16
-	VBSL V1.B16, V10.B16, V2.B16
-	WORD $0x6e22dc40 // fmul v0, v2, v2
-	WORD $0x6e20dd81 // fmul v1, v12, v0
-	WORD $0x4e2dd420 // fadd v0, v1, v13
-	WORD $0x6e20dc41 // fmul v1, v2, v0
-	WORD $0x6ea1e5c0 // fcmgt v0, v14, v1
-	VAND V1.B16, V17.B16, V3.B16
-	VEOR V1.B16, V3.B16, V4.B16
-	VEOR V4.B16, V17.B16, V1.B16
-	WORD $0x6ea1e643 // fcmgt v3, v18, v1
-	VMOV V3.B16, V4.B16
-	VBSL V1.B16, V18.B16, V4.B16
-	WORD $0x6eb0e481 // fcmgt v1, v4, v16
-	VMOV V1.B16, V3.B16
-	VBSL V4.B16, V16.B16, V3.B16
-	WORD $0x6e33dc61 // fmul v1, v3, v19
-	WORD $0x4e21a824 // fcvtns v4, v1
-	WORD $0x4e21d881 // scvtf v1, v4
-	WORD $0x6e34dc25 // fmul v5, v1, v20
-	WORD $0x4ea5d466 // fsub v6, v3, v5
-	WORD $0x6e35dc23 // fmul v3, v1, v21
-	WORD $0x4ea3d4c1 // fsub v1, v6, v3
-	WORD $0x6e21dde3 // fmul v3, v15, v1
-	WORD $0x4e36d465 // fadd v5, v3, v22
-	WORD $0x6e21dca3 // fmul v3, v5, v1
-	WORD $0x4e37d465 // fadd v5, v3, v23
-	WORD $0x6e21dca3 // fmul v3, v5, v1
-	WORD $0x4e38d465 // fadd v5, v3, v24
-	WORD $0x6e21dca3 // fmul v3, v5, v1
-	WORD $0x4e39d465 // fadd v5, v3, v25
-	WORD $0x6e21dca3 // fmul v3, v5, v1
-	WORD $0x4e3ad465 // fadd v5, v3, v26
-	WORD $0x6e21dca3 // fmul v3, v5, v1
-	WORD $0x4e3bd465 // fadd v5, v3, v27
-	WORD $0x6e21dca3 // fmul v3, v5, v1
-	WORD $0x4e3bd461 // fadd v1, v3, v27
-	WORD $0x4f3f0483 // sshr #1 v3, v4
-	WORD $0x4f375465 // shl #23 v5, v3
-	WORD $0x4ebb84a6 // add v6, v5, v27
-	WORD $0x6e26dc25 // fmul v5, v1, v6
-	WORD $0x6ea38481 // sub v1, v4, v3
-	WORD $0x4f375423 // shl #23 v3, v1
-	WORD $0x4ebb8461 // add v1, v3, v27
-	WORD $0x6e21dca3 // fmul v3, v5, v1
-	VMOV V0.B16, V1.B16
-	VBSL V27.B16, V3.B16, V1.B16
-	WORD $0x4e23d760 // fadd v0, v27, v3
-	WORD $0x6e20fc23 // fdiv v3, v1, v0
-	WORD $0x4ea3d760 // fsub v0, v27, v3
-	WORD $0x6e20dc61 // fmul v1, v3, v0
-	WORD $0x6e22dc40 // fmul v0, v2, v2
-	WORD $0x6e20df84 // fmul v4, v28, v0
-	WORD $0x4e2dd480 // fadd v0, v4, v13
-	WORD $0x6e20dc24 // fmul v4, v1, v0
-	WORD $0x6e24dc40 // fmul v0, v2, v4
-	WORD $0x4e20d461 // fadd v1, v3, v0
+	WORD $0x6ebee540 // fcmgt v0, v10, v30
+	VBSL V30.B16, V10.B16, V0.B16
+	WORD $0x6eabe401 // fcmgt v1, v0, v11
+	VBSL V0.B16, V11.B16, V1.B16
+	WORD $0x6e21dc20 // fmul v0, v1, v1
+	WORD $0x6e20dd82 // fmul v2, v12, v0
+	WORD $0x4e2dd440 // fadd v0, v2, v13
+	WORD $0x6e20dc22 // fmul v2, v1, v0
+	VAND V2.B16, V14.B16, V0.B16
+	VEOR V2.B16, V0.B16, V3.B16
+	VEOR V3.B16, V14.B16, V0.B16
+	WORD $0x6ea0e5e3 // fcmgt v3, v15, v0
+	VBSL V0.B16, V15.B16, V3.B16
+	WORD $0x6eb0e460 // fcmgt v0, v3, v16
+	VBSL V3.B16, V16.B16, V0.B16
+	WORD $0x6e31dc03 // fmul v3, v0, v17
+	WORD $0x4e21a864 // fcvtns v4, v3
+	WORD $0x4e21d883 // scvtf v3, v4
+	WORD $0x6e32dc65 // fmul v5, v3, v18
+	WORD $0x4ea5d406 // fsub v6, v0, v5
+	WORD $0x6e33dc60 // fmul v0, v3, v19
+	WORD $0x4ea0d4c3 // fsub v3, v6, v0
+	WORD $0x6e23de80 // fmul v0, v20, v3
+	WORD $0x4e35d405 // fadd v5, v0, v21
+	WORD $0x6e23dca0 // fmul v0, v5, v3
+	WORD $0x4e36d405 // fadd v5, v0, v22
+	WORD $0x6e23dca0 // fmul v0, v5, v3
+	WORD $0x4e37d405 // fadd v5, v0, v23
+	WORD $0x6e23dca0 // fmul v0, v5, v3
+	WORD $0x4e38d405 // fadd v5, v0, v24
+	WORD $0x6e23dca0 // fmul v0, v5, v3
+	WORD $0x4e39d405 // fadd v5, v0, v25
+	WORD $0x6e23dca0 // fmul v0, v5, v3
+	WORD $0x4e3ad405 // fadd v5, v0, v26
+	WORD $0x6e23dca0 // fmul v0, v5, v3
+	WORD $0x4e3ad403 // fadd v3, v0, v26
+	WORD $0x4f3f0480 // sshr #1 v0, v4
+	WORD $0x4f375405 // shl #23 v5, v0
+	WORD $0x4eba84a6 // add v6, v5, v26
+	WORD $0x6e26dc65 // fmul v5, v3, v6
+	WORD $0x6ea08483 // sub v3, v4, v0
+	WORD $0x4f375460 // shl #23 v0, v3
+	WORD $0x4eba8403 // add v3, v0, v26
+	WORD $0x6e23dca0 // fmul v0, v5, v3
+	WORD $0x6ea2e763 // fcmgt v3, v27, v2
+	VMOV V3.B16, V2.B16
+	VBSL V26.B16, V0.B16, V2.B16
+	WORD $0x4e20d743 // fadd v3, v26, v0
+	WORD $0x6e23fc40 // fdiv v0, v2, v3
+	WORD $0x4ea0d742 // fsub v2, v26, v0
+	WORD $0x6e22dc03 // fmul v3, v0, v2
+	WORD $0x6e21dc22 // fmul v2, v1, v1
+	WORD $0x6e22df84 // fmul v4, v28, v2
+	WORD $0x4e2dd482 // fadd v2, v4, v13
+	WORD $0x6e22dc64 // fmul v4, v3, v2
+	WORD $0x6e24dc22 // fmul v2, v1, v4
+	WORD $0x4e22d401 // fadd v1, v0, v2
 	WORD $0x6e3ddc20 // fmul v0, v1, v29
 	FMOVS.P F0, 4(R0)
 	SUB $1, R4
@@ -3649,41 +3581,41 @@ TEXT ·geluFloat32NEON(SB), NOSPLIT, $0-48
 	VLD1R (R1), [V29.S4]
 	MOVD $0xc4480000, R9
 	VDUP R9, V10.S4
-	MOVD $0x3f000000, R9
-	VDUP R9, V11.S4
-	MOVD $0x44480000, R9
-	VDUP R9, V12.S4
-	MOVD $0x3f3504f3, R9
-	VDUP R9, V13.S4
 	MOVD $0x80000000, R9
+	VDUP R9, V11.S4
+	MOVD $0x41400000, R9
+	VDUP R9, V12.S4
+	MOVD $0xb53e6ca2, R9
+	VDUP R9, V13.S4
+	MOVD $0x377a1cbb, R9
 	VDUP R9, V14.S4
-	MOVD $0x3f800000, R9
+	MOVD $0xb89e9f87, R9
 	VDUP R9, V15.S4
-	MOVD $0x38a4b4a0, R9
+	MOVD $0xb9cae504, R9
 	VDUP R9, V16.S4
-	MOVD $0xba51fb55, R9
+	MOVD $0x3bf14295, R9
 	VDUP R9, V17.S4
-	MOVD $0x3baa02d3, R9
+	MOVD $0xbd57c6a5, R9
 	VDUP R9, V18.S4
-	MOVD $0xbcdbfc86, R9
+	MOVD $0xbeeb16ae, R9
 	VDUP R9, V19.S4
-	MOVD $0x3de7167c, R9
+	MOVD $0xbf935790, R9
 	VDUP R9, V20.S4
-	MOVD $0xbec0939f, R9
+	MOVD $0xbf800000, R9
 	VDUP R9, V21.S4
-	MOVD $0x3e0375d4, R9
+	MOVD $0xc2c80000, R9
 	VDUP R9, V22.S4
-	MOVD $0x39500d01, R9
+	MOVD $0x4b400064, R9
 	VDUP R9, V23.S4
-	MOVD $0x42b20000, R9
+	MOVD $0x482ddd0a, R9
 	VDUP R9, V24.S4
-	MOVD $0xb7b5ebf7, R9
+	MOVD $0x499e7544, R9
 	VDUP R9, V25.S4
-	MOVD $0x40800000, R9
+	MOVD $0x4ae35ba9, R9
 	VDUP R9, V26.S4
-	MOVD $0x3997cbc8, R9
+	MOVD $0x4bf5fcde, R9
 	VDUP R9, V27.S4
-	MOVD $0xbb03db32, R9
+	MOVD $0x4cb17215, R9
 	VDUP R9, V28.S4
 vectors:
 	CMP $4, R4
@@ -3691,118 +3623,56 @@ vectors:
 	TBNZ $0, R5, 2(PC)
 	VLD1.P 16(R1), [V29.B16]
 	WORD $0x6ebde540 // fcmgt v0, v10, v29
-	VMOV V0.B16, V1.B16
-	VBSL V29.B16, V10.B16, V1.B16
-	WORD $0x6eace420 // fcmgt v0, v1, v12
-	VMOV V0.B16, V2.B16
-	VBSL V1.B16, V12.B16, V2.B16
-	WORD $0x6e2ddc40 // fmul v0, v2, v13
-	VAND V0.B16, V14.B16, V2.B16
-	VEOR V0.B16, V2.B16, V3.B16
-	WORD $0x6ea3e5e2 // fcmgt v2, v15, v3
-	WORD $0x6e23dc64 // fmul v4, v3, v3
-	WORD $0x6e24de05 // fmul v5, v16, v4
-	WORD $0x4e31d4a6 // fadd v6, v5, v17
-	WORD $0x6e24dcc5 // fmul v5, v6, v4
-	WORD $0x4e32d4a6 // fadd v6, v5, v18
-	WORD $0x6e24dcc5 // fmul v5, v6, v4
-	WORD $0x4e33d4a6 // fadd v6, v5, v19
-	WORD $0x6e24dcc5 // fmul v5, v6, v4
-	WORD $0x4e34d4a6 // fadd v6, v5, v20
-	WORD $0x6e24dcc5 // fmul v5, v6, v4
-	WORD $0x4e35d4a6 // fadd v6, v5, v21
-	WORD $0x6e24dcc5 // fmul v5, v6, v4
-	WORD $0x4e36d4a4 // fadd v4, v5, v22
-	WORD $0x6e24dc65 // fmul v5, v3, v4
-	WORD $0x4e25d464 // fadd v4, v3, v5
-	WORD $0x6ebae465 // fcmgt v5, v3, v26
-	VMOV V5.B16, V6.B16
-	VBSL V3.B16, V26.B16, V6.B16
-	WORD $0x4eafd4c3 // fsub v3, v6, v15
-	WORD $0x6e23df25 // fmul v5, v25, v3
-	WORD $0x4e3bd4a6 // fadd v6, v5, v27
-	WORD $0x6e23dcc5 // fmul v5, v6, v3
-	WORD $0x4e3cd4a6 // fadd v6, v5, v28
-	WORD $0x6e23dcc5 // fmul v5, v6, v3
-	MOVD $0x3c2499e0, R9
-	VDUP R9, V6.S4
-	WORD $0x4e26d4a7 // fadd v7, v5, v6
-	WORD $0x6e23dce5 // fmul v5, v7, v3
-	MOVD $0xbd2a3e78, R9
-	VDUP R9, V6.S4
-	WORD $0x4e26d4a7 // fadd v7, v5, v6
-	WORD $0x6e23dce5 // fmul v5, v7, v3
-	MOVD $0xbf57d5de, R9
-	VDUP R9, V6.S4
-	WORD $0x4e26d4a7 // fadd v7, v5, v6
-	WORD $0x6e23dce5 // fmul v5, v7, v3
-	MOVD $0xc028e4d8, R9
-	VDUP R9, V6.S4
-	WORD $0x4e26d4a7 // fadd v7, v5, v6
-	WORD $0x6e23dce5 // fmul v5, v7, v3
-	MOVD $0xbfecbfe0, R9
+	VBSL V29.B16, V10.B16, V0.B16
+	VAND V0.B16, V11.B16, V1.B16
+	VEOR V0.B16, V1.B16, V2.B16
+	WORD $0x6eace441 // fcmgt v1, v2, v12
+	VBSL V2.B16, V12.B16, V1.B16
+	WORD $0x6e21dda2 // fmul v2, v13, v1
+	WORD $0x4e2ed443 // fadd v3, v2, v14
+	WORD $0x6e21dc62 // fmul v2, v3, v1
+	WORD $0x4e2fd443 // fadd v3, v2, v15
+	WORD $0x6e21dc62 // fmul v2, v3, v1
+	WORD $0x4e30d443 // fadd v3, v2, v16
+	WORD $0x6e21dc62 // fmul v2, v3, v1
+	WORD $0x4e31d443 // fadd v3, v2, v17
+	WORD $0x6e21dc62 // fmul v2, v3, v1
+	WORD $0x4e32d443 // fadd v3, v2, v18
+	WORD $0x6e21dc62 // fmul v2, v3, v1
+	WORD $0x4e33d443 // fadd v3, v2, v19
+	WORD $0x6e21dc62 // fmul v2, v3, v1
+	WORD $0x4e34d443 // fadd v3, v2, v20
+	WORD $0x6e21dc62 // fmul v2, v3, v1
+	WORD $0x4e35d441 // fadd v1, v2, v21
+	WORD $0x6ea1e6c2 // fcmgt v2, v22, v1
+	VBSL V1.B16, V22.B16, V2.B16
+	WORD $0x4e37d441 // fadd v1, v2, v23
+	WORD $0x4ea1d6e3 // fsub v3, v23, v1
+	WORD $0x4e23d444 // fadd v4, v2, v3
+	WORD $0x6e24df02 // fmul v2, v24, v4
+	WORD $0x4e39d443 // fadd v3, v2, v25
+	WORD $0x6e24dc62 // fmul v2, v3, v4
+	WORD $0x4e3ad443 // fadd v3, v2, v26
+	WORD $0x6e24dc62 // fmul v2, v3, v4
+	WORD $0x4e3bd443 // fadd v3, v2, v27
+	WORD $0x6e24dc62 // fmul v2, v3, v4
+	WORD $0x4e3cd443 // fadd v3, v2, v28
+	WORD $0x6e24dc62 // fmul v2, v3, v4
+	MOVD $0x4d000000, R9
 	VDUP R9, V3.S4
-	WORD $0x4e23d4a6 // fadd v6, v5, v3
-	MOVD $0xc2d00000, R9
-	VDUP R9, V3.S4
-	WORD $0x6ea6e465 // fcmgt v5, v3, v6
-	VMOV V5.B16, V7.B16
-	VBSL V6.B16, V3.B16, V7.B16
-	WORD $0x6eb8e4e3 // fcmgt v3, v7, v24
-	VMOV V3.B16, V5.B16
-	VBSL V7.B16, V24.B16, V5.B16
-	MOVD $0x3fb8aa3b, R9
-	VDUP R9, V3.S4
-	WORD $0x6e23dca6 // fmul v6, v5, v3
-	WORD $0x4e21a8c3 // fcvtns v3, v6
-	WORD $0x4e21d866 // scvtf v6, v3
-	MOVD $0x3f318000, R9
-	VDUP R9, V7.S4
-	WORD $0x6e27dcc8 // fmul v8, v6, v7
-	WORD $0x4ea8d4a7 // fsub v7, v5, v8
-	MOVD $0xb95e8083, R9
-	VDUP R9, V5.S4
-	WORD $0x6e25dcc8 // fmul v8, v6, v5
-	WORD $0x4ea8d4e5 // fsub v5, v7, v8
-	WORD $0x6e25dee6 // fmul v6, v23, v5
-	MOVD $0x3ab60b61, R9
-	VDUP R9, V7.S4
-	WORD $0x4e27d4c8 // fadd v8, v6, v7
-	WORD $0x6e25dd06 // fmul v6, v8, v5
-	MOVD $0x3c088889, R9
-	VDUP R9, V7.S4
-	WORD $0x4e27d4c8 // fadd v8, v6, v7
-	WORD $0x6e25dd06 // fmul v6, v8, v5
-	MOVD $0x3d2aaaab, R9
-	VDUP R9, V7.S4
-	WORD $0x4e27d4c8 // fadd v8, v6, v7
-	WORD $0x6e25dd06 // fmul v6, v8, v5
-	MOVD $0x3e2aaaab, R9
-	VDUP R9, V7.S4
-	WORD $0x4e27d4c8 // fadd v8, v6, v7
-	WORD $0x6e25dd06 // fmul v6, v8, v5
-	WORD $0x4e2bd4c7 // fadd v7, v6, v11
-	WORD $0x6e25dce6 // fmul v6, v7, v5
-	WORD $0x4e2fd4c7 // fadd v7, v6, v15
-	WORD $0x6e25dce6 // fmul v6, v7, v5
-	WORD $0x4e2fd4c5 // fadd v5, v6, v15
-	WORD $0x4f3f0466 // sshr #1 v6, v3
-	WORD $0x4f3754c7 // shl #23 v7, v6
-	WORD $0x4eaf84e8 // add v8, v7, v15
-	WORD $0x6e28dca7 // fmul v7, v5, v8
-	WORD $0x6ea68465 // sub v5, v3, v6
-	WORD $0x4f3754a3 // shl #23 v3, v5
-	WORD $0x4eaf8465 // add v5, v3, v15
-	WORD $0x6e25dce3 // fmul v3, v7, v5
-	WORD $0x4ea3d5e5 // fsub v5, v15, v3
-	VMOV V2.B16, V3.B16
-	VBSL V5.B16, V4.B16, V3.B16
-	VAND V0.B16, V14.B16, V2.B16
-	VORR V3.B16, V2.B16, V0.B16
-	WORD $0x6e20dd62 // fmul v2, v11, v0
-	WORD $0x4e2bd440 // fadd v0, v2, v11
-	WORD $0x6e20dc22 // fmul v2, v1, v0
-	VST1.P [V2.B16], 16(R0)
+	WORD $0x4e23d444 // fadd v4, v2, v3
+	WORD $0x4f375422 // shl #23 v2, v1
+	WORD $0x6e22dc81 // fmul v1, v4, v2
+	MOVD $0x3f800000, R9
+	VDUP R9, V2.S4
+	WORD $0x4ea1d443 // fsub v3, v2, v1
+	MOVD $0x0, R9
+	VDUP R9, V2.S4
+	WORD $0x6ea0e444 // fcmgt v4, v2, v0
+	VMOV V4.B16, V2.B16
+	VBSL V3.B16, V1.B16, V2.B16
+	WORD $0x6e22dc01 // fmul v1, v0, v2
+	VST1.P [V1.B16], 16(R0)
 	SUB $4, R4
 	B vectors
 vectorsDone:
@@ -3812,118 +3682,56 @@ rest:
 	TBNZ $0, R5, 2(PC)
 	VLD1R.P 4(R1), [V29.S4]
 	WORD $0x6ebde540 // fcmgt v0, v10, v29
-	VMOV V0.B16, V1.B16
-	VBSL V29.B16, V10.B16, V1.B16
-	WORD $0x6eace420 // fcmgt v0, v1, v12
-	VMOV V0.B16, V2.B16
-	VBSL V1.B16, V12.B16, V2.B16
-	WORD $0x6e2ddc40 // fmul v0, v2, v13
-	VAND V0.B16, V14.B16, V2.B16
-	VEOR V0.B16, V2.B16, V3.B16
-	WORD $0x6ea3e5e2 // fcmgt v2, v15, v3
-	WORD $0x6e23dc64 // fmul v4, v3, v3
-	WORD $0x6e24de05 // fmul v5, v16, v4
-	WORD $0x4e31d4a6 // fadd v6, v5, v17
-	WORD $0x6e24dcc5 // fmul v5, v6, v4
-	WORD $0x4e32d4a6 // fadd v6, v5, v18
-	WORD $0x6e24dcc5 // fmul v5, v6, v4
-	WORD $0x4e33d4a6 // fadd v6, v5, v19
-	WORD $0x6e24dcc5 // fmul v5, v6, v4
-	WORD $0x4e34d4a6 // fadd v6, v5, v20
-	WORD $0x6e24dcc5 // fmul v5, v6, v4
-	WORD $0x4e35d4a6 // fadd v6, v5, v21
-	WORD $0x6e24dcc5 // fmul v5, v6, v4
-	WORD $0x4e36d4a4 // fadd v4, v5, v22
-	WORD $0x6e24dc65 // fmul v5, v3, v4
-	WORD $0x4e25d464 // fadd v4, v3, v5
-	WORD $0x6ebae465 // fcmgt v5, v3, v26
-	VMOV V5.B16, V6.B16
-	VBSL V3.B16, V26.B16, V6.B16
-	WORD $0x4eafd4c3 // fsub v3, v6, v15
-	WORD $0x6e23df25 // fmul v5, v25, v3
-	WORD $0x4e3bd4a6 // fadd v6, v5, v27
-	WORD $0x6e23dcc5 // fmul v5, v6, v3
-	WORD $0x4e3cd4a6 // fadd v6, v5, v28
-	WORD $0x6e23dcc5 // fmul v5, v6, v3
-	MOVD $0x3c2499e0, R9
-	VDUP R9, V6.S4
-	WORD $0x4e26d4a7 // fadd v7, v5, v6
-	WORD $0x6e23dce5 // fmul v5, v7, v3
-	MOVD $0xbd2a3e78, R9
-	VDUP R9, V6.S4
-	WORD $0x4e26d4a7 // fadd v7, v5, v6
-	WORD $0x6e23dce5 // fmul v5, v7, v3
-	MOVD $0xbf57d5de, R9
-	VDUP R9, V6.S4
-	WORD $0x4e26d4a7 // fadd v7, v5, v6
-	WORD $0x6e23dce5 // fmul v5, v7, v3
-	MOVD $0xc028e4d8, R9
-	VDUP R9, V6.S4
-	WORD $0x4e26d4a7 // fadd v7, v5, v6
-	WORD $0x6e23dce5 // fmul v5, v7, v3
-	MOVD $0xbfecbfe0, R9
+	VBSL V29.B16, V10.B16, V0.B16
+	VAND V0.B16, V11.B16, V1.B16
+	VEOR V0.B16, V1.B16, V2.B16
+	WORD $0x6eace441 // fcmgt v1, v2, v12
+	VBSL V2.B16, V12.B16, V1.B16
+	WORD $0x6e21dda2 // fmul v2, v13, v1
+	WORD $0x4e2ed443 // fadd v3, v2, v14
+	WORD $0x6e21dc62 // fmul v2, v3, v1
+	WORD $0x4e2fd443 // fadd v3, v2, v15
+	WORD $0x6e21dc62 // fmul v2, v3, v1
+	WORD $0x4e30d443 // fadd v3, v2, v16
+	WORD $0x6e21dc62 // fmul v2, v3, v1
+	WORD $0x4e31d443 // fadd v3, v2, v17
+	WORD $0x6e21dc62 // fmul v2, v3, v1
+	WORD $0x4e32d443 // fadd v3, v2, v18
+	WORD $0x6e21dc62 // fmul v2, v3, v1
+	WORD $0x4e33d443 // fadd v3, v2, v19
+	WORD $0x6e21dc62 // fmul v2, v3, v1
+	WORD $0x4e34d443 // fadd v3, v2, v20
+	WORD $0x6e21dc62 // fmul v2, v3, v1
+	WORD $0x4e35d441 // fadd v1, v2, v21
+	WORD $0x6ea1e6c2 // fcmgt v2, v22, v1
+	VBSL V1.B16, V22.B16, V2.B16
+	WORD $0x4e37d441 // fadd v1, v2, v23
+	WORD $0x4ea1d6e3 // fsub v3, v23, v1
+	WORD $0x4e23d444 // fadd v4, v2, v3
+	WORD $0x6e24df02 // fmul v2, v24, v4
+	WORD $0x4e39d443 // fadd v3, v2, v25
+	WORD $0x6e24dc62 // fmul v2, v3, v4
+	WORD $0x4e3ad443 // fadd v3, v2, v26
+	WORD $0x6e24dc62 // fmul v2, v3, v4
+	WORD $0x4e3bd443 // fadd v3, v2, v27
+	WORD $0x6e24dc62 // fmul v2, v3, v4
+	WORD $0x4e3cd443 // fadd v3, v2, v28
+	WORD $0x6e24dc62 // fmul v2, v3, v4
+	MOVD $0x4d000000, R9
 	VDUP R9, V3.S4
-	WORD $0x4e23d4a6 // fadd v6, v5, v3
-	MOVD $0xc2d00000, R9
-	VDUP R9, V3.S4
-	WORD $0x6ea6e465 // fcmgt v5, v3, v6
-	VMOV V5.B16, V7.B16
-	VBSL V6.B16, V3.B16, V7.B16
-	WORD $0x6eb8e4e3 // fcmgt v3, v7, v24
-	VMOV V3.B16, V5.B16
-	VBSL V7.B16, V24.B16, V5.B16
-	MOVD $0x3fb8aa3b, R9
-	VDUP R9, V3.S4
-	WORD $0x6e23dca6 // fmul v6, v5, v3
-	WORD $0x4e21a8c3 // fcvtns v3, v6
-	WORD $0x4e21d866 // scvtf v6, v3
-	MOVD $0x3f318000, R9
-	VDUP R9, V7.S4
-	WORD $0x6e27dcc8 // fmul v8, v6, v7
-	WORD $0x4ea8d4a7 // fsub v7, v5, v8
-	MOVD $0xb95e8083, R9
-	VDUP R9, V5.S4
-	WORD $0x6e25dcc8 // fmul v8, v6, v5
-	WORD $0x4ea8d4e5 // fsub v5, v7, v8
-	WORD $0x6e25dee6 // fmul v6, v23, v5
-	MOVD $0x3ab60b61, R9
-	VDUP R9, V7.S4
-	WORD $0x4e27d4c8 // fadd v8, v6, v7
-	WORD $0x6e25dd06 // fmul v6, v8, v5
-	MOVD $0x3c088889, R9
-	VDUP R9, V7.S4
-	WORD $0x4e27d4c8 // fadd v8, v6, v7
-	WORD $0x6e25dd06 // fmul v6, v8, v5
-	MOVD $0x3d2aaaab, R9
-	VDUP R9, V7.S4
-	WORD $0x4e27d4c8 // fadd v8, v6, v7
-	WORD $0x6e25dd06 // fmul v6, v8, v5
-	MOVD $0x3e2aaaab, R9
-	VDUP R9, V7.S4
-	WORD $0x4e27d4c8 // fadd v8, v6, v7
-	WORD $0x6e25dd06 // fmul v6, v8, v5
-	WORD $0x4e2bd4c7 // fadd v7, v6, v11
-	WORD $0x6e25dce6 // fmul v6, v7, v5
-	WORD $0x4e2fd4c7 // fadd v7, v6, v15
-	WORD $0x6e25dce6 // fmul v6, v7, v5
-	WORD $0x4e2fd4c5 // fadd v5, v6, v15
-	WORD $0x4f3f0466 // sshr #1 v6, v3
-	WORD $0x4f3754c7 // shl #23 v7, v6
-	WORD $0x4eaf84e8 // add v8, v7, v15
-	WORD $0x6e28dca7 // fmul v7, v5, v8
-	WORD $0x6ea68465 // sub v5, v3, v6
-	WORD $0x4f3754a3 // shl #23 v3, v5
-	WORD $0x4eaf8465 // add v5, v3, v15
-	WORD $0x6e25dce3 // fmul v3, v7, v5
-	WORD $0x4ea3d5e5 // fsub v5, v15, v3
-	VMOV V2.B16, V3.B16
-	VBSL V5.B16, V4.B16, V3.B16
-	VAND V0.B16, V14.B16, V2.B16
-	VORR V3.B16, V2.B16, V0.B16
-	WORD $0x6e20dd62 // fmul v2, v11, v0
-	WORD $0x4e2bd440 // fadd v0, v2, v11
-	WORD $0x6e20dc22 // fmul v2, v1, v0
-	FMOVS.P F2, 4(R0)
+	WORD $0x4e23d444 // fadd v4, v2, v3
+	WORD $0x4f375422 // shl #23 v2, v1
+	WORD $0x6e22dc81 // fmul v1, v4, v2
+	MOVD $0x3f800000, R9
+	VDUP R9, V2.S4
+	WORD $0x4ea1d443 // fsub v3, v2, v1
+	MOVD $0x0, R9
+	VDUP R9, V2.S4
+	WORD $0x6ea0e444 // fcmgt v4, v2, v0
+	VMOV V4.B16, V2.B16
+	VBSL V3.B16, V1.B16, V2.B16
+	WORD $0x6e22dc01 // fmul v1, v0, v2
+	FMOVS.P F1, 4(R0)
 	SUB $1, R4
 	B rest
 restDone:
@@ -3937,43 +3745,43 @@ TEXT ·geluGradientFloat32NEON(SB), NOSPLIT, $0-48
 	VLD1R (R1), [V29.S4]
 	MOVD b+16(FP), R2
 	VLD1R (R2), [V30.S4]
-	MOVD $0x3f000000, R9
+	MOVD $0xc4480000, R9
 	VDUP R9, V10.S4
 	MOVD $0x44480000, R9
 	VDUP R9, V11.S4
-	MOVD $0xc4480000, R9
-	VDUP R9, V12.S4
-	MOVD $0x3f3504f3, R9
-	VDUP R9, V13.S4
 	MOVD $0x80000000, R9
+	VDUP R9, V12.S4
+	MOVD $0x41400000, R9
+	VDUP R9, V13.S4
+	MOVD $0xb53e6ca2, R9
 	VDUP R9, V14.S4
-	MOVD $0x3f800000, R9
+	MOVD $0x377a1cbb, R9
 	VDUP R9, V15.S4
-	MOVD $0x38a4b4a0, R9
+	MOVD $0xb89e9f87, R9
 	VDUP R9, V16.S4
-	MOVD $0xba51fb55, R9
+	MOVD $0xb9cae504, R9
 	VDUP R9, V17.S4
-	MOVD $0x3baa02d3, R9
+	MOVD $0x3bf14295, R9
 	VDUP R9, V18.S4
-	MOVD $0xbcdbfc86, R9
+	MOVD $0xbd57c6a5, R9
 	VDUP R9, V19.S4
-	MOVD $0x3de7167c, R9
+	MOVD $0xbeeb16ae, R9
 	VDUP R9, V20.S4
-	MOVD $0xbec0939f, R9
+	MOVD $0xbf935790, R9
 	VDUP R9, V21.S4
-	MOVD $0x3e0375d4, R9
+	MOVD $0xbf800000, R9
 	VDUP R9, V22.S4
-	MOVD $0x39500d01, R9
+	MOVD $0xc2c80000, R9
 	VDUP R9, V23.S4
-	MOVD $0x42b20000, R9
+	MOVD $0x4b400064, R9
 	VDUP R9, V24.S4
-	MOVD $0xb7b5ebf7, R9
+	MOVD $0x482ddd0a, R9
 	VDUP R9, V25.S4
-	MOVD $0x40800000, R9
+	MOVD $0x499e7544, R9
 	VDUP R9, V26.S4
-	MOVD $0x3997cbc8, R9
+	MOVD $0x4ae35ba9, R9
 	VDUP R9, V27.S4
-	MOVD $0xbb03db32, R9
+	MOVD $0x4bf5fcde, R9
 	VDUP R9, V28.S4
 vectors:
 	CMP $4, R4
@@ -3982,178 +3790,90 @@ vectors:
 	VLD1.P 16(R1), [V29.B16]
 	TBNZ $1, R5, 2(PC)
 	VLD1.P 16(R2), [V30.B16]
-	WORD $0x6ebee580 // fcmgt v0, v12, v30
-	VMOV V0.B16, V1.B16
-	VBSL V30.B16, V12.B16, V1.B16
-	WORD $0x6eabe420 // fcmgt v0, v1, v11
-	VMOV V0.B16, V2.B16
-	VBSL V1.B16, V11.B16, V2.B16
-	WORD $0x6e2ddc40 // fmul v0, v2, v13
-	VAND V0.B16, V14.B16, V1.B16
-	VEOR V0.B16, V1.B16, V3.B16
-	WORD $0x6ea3e5e1 // fcmgt v1, v15, v3
-	WORD $0x6e23dc64 // fmul v4, v3, v3
-	WORD $0x6e24de05 // fmul v5, v16, v4
-	WORD $0x4e31d4a6 // fadd v6, v5, v17
-	WORD $0x6e24dcc5 // fmul v5, v6, v4
-	WORD $0x4e32d4a6 // fadd v6, v5, v18
-	WORD $0x6e24dcc5 // fmul v5, v6, v4
-	WORD $0x4e33d4a6 // fadd v6, v5, v19
-	WORD $0x6e24dcc5 // fmul v5, v6, v4
-	WORD $0x4e34d4a6 // fadd v6, v5, v20
-	WORD $0x6e24dcc5 // fmul v5, v6, v4
-	WORD $0x4e35d4a6 // fadd v6, v5, v21
-	WORD $0x6e24dcc5 // fmul v5, v6, v4
-	WORD $0x4e36d4a4 // fadd v4, v5, v22
-	WORD $0x6e24dc65 // fmul v5, v3, v4
-	WORD $0x4e25d464 // fadd v4, v3, v5
-	WORD $0x6ebae465 // fcmgt v5, v3, v26
-	VMOV V5.B16, V6.B16
-	VBSL V3.B16, V26.B16, V6.B16
-	WORD $0x4eafd4c3 // fsub v3, v6, v15
-	WORD $0x6e23df25 // fmul v5, v25, v3
-	WORD $0x4e3bd4a6 // fadd v6, v5, v27
-	WORD $0x6e23dcc5 // fmul v5, v6, v3
-	WORD $0x4e3cd4a6 // fadd v6, v5, v28
-	WORD $0x6e23dcc5 // fmul v5, v6, v3
-	MOVD $0x3c2499e0, R9
-	VDUP R9, V6.S4
-	WORD $0x4e26d4a7 // fadd v7, v5, v6
-	WORD $0x6e23dce5 // fmul v5, v7, v3
-	MOVD $0xbd2a3e78, R9
-	VDUP R9, V6.S4
-	WORD $0x4e26d4a7 // fadd v7, v5, v6
-	WORD $0x6e23dce5 // fmul v5, v7, v3
-	MOVD $0xbf57d5de, R9
-	VDUP R9, V6.S4
-	WORD $0x4e26d4a7 // fadd v7, v5, v6
-	WORD $0x6e23dce5 // fmul v5, v7, v3
-	MOVD $0xc028e4d8, R9
-	VDUP R9, V6.S4
-	WORD $0x4e26d4a7 // fadd v7, v5, v6
-	WORD $0x6e23dce5 // fmul v5, v7, v3
-	MOVD $0xbfecbfe0, R9
+	WORD $0x6ebee540 // fcmgt v0, v10, v30
+	VBSL V30.B16, V10.B16, V0.B16
+	WORD $0x6eabe401 // fcmgt v1, v0, v11
+	VBSL V0.B16, V11.B16, V1.B16
+	VAND V1.B16, V12.B16, V0.B16
+	VEOR V1.B16, V0.B16, V2.B16
+	WORD $0x6eade440 // fcmgt v0, v2, v13
+	VBSL V2.B16, V13.B16, V0.B16
+	WORD $0x6e20ddc2 // fmul v2, v14, v0
+	WORD $0x4e2fd443 // fadd v3, v2, v15
+	WORD $0x6e20dc62 // fmul v2, v3, v0
+	WORD $0x4e30d443 // fadd v3, v2, v16
+	WORD $0x6e20dc62 // fmul v2, v3, v0
+	WORD $0x4e31d443 // fadd v3, v2, v17
+	WORD $0x6e20dc62 // fmul v2, v3, v0
+	WORD $0x4e32d443 // fadd v3, v2, v18
+	WORD $0x6e20dc62 // fmul v2, v3, v0
+	WORD $0x4e33d443 // fadd v3, v2, v19
+	WORD $0x6e20dc62 // fmul v2, v3, v0
+	WORD $0x4e34d443 // fadd v3, v2, v20
+	WORD $0x6e20dc62 // fmul v2, v3, v0
+	WORD $0x4e35d443 // fadd v3, v2, v21
+	WORD $0x6e20dc62 // fmul v2, v3, v0
+	WORD $0x4e36d440 // fadd v0, v2, v22
+	WORD $0x6ea0e6e2 // fcmgt v2, v23, v0
+	VBSL V0.B16, V23.B16, V2.B16
+	WORD $0x4e38d440 // fadd v0, v2, v24
+	WORD $0x4ea0d703 // fsub v3, v24, v0
+	WORD $0x4e23d444 // fadd v4, v2, v3
+	WORD $0x6e24df22 // fmul v2, v25, v4
+	WORD $0x4e3ad443 // fadd v3, v2, v26
+	WORD $0x6e24dc62 // fmul v2, v3, v4
+	WORD $0x4e3bd443 // fadd v3, v2, v27
+	WORD $0x6e24dc62 // fmul v2, v3, v4
+	WORD $0x4e3cd443 // fadd v3, v2, v28
+	WORD $0x6e24dc62 // fmul v2, v3, v4
+	MOVD $0x4cb17215, R9
 	VDUP R9, V3.S4
-	WORD $0x4e23d4a6 // fadd v6, v5, v3
-	MOVD $0xc2d00000, R9
+	WORD $0x4e23d445 // fadd v5, v2, v3
+	WORD $0x6e24dca2 // fmul v2, v5, v4
+	MOVD $0x4d000000, R9
 	VDUP R9, V3.S4
-	WORD $0x6ea6e465 // fcmgt v5, v3, v6
-	VMOV V5.B16, V7.B16
-	VBSL V6.B16, V3.B16, V7.B16
-	WORD $0x6eb8e4e3 // fcmgt v3, v7, v24
-	VMOV V3.B16, V5.B16
-	VBSL V7.B16, V24.B16, V5.B16
-	MOVD $0x3fb8aa3b, R9
+	WORD $0x4e23d444 // fadd v4, v2, v3
+	WORD $0x4f375402 // shl #23 v2, v0
+	WORD $0x6e22dc80 // fmul v0, v4, v2
+	MOVD $0x3f800000, R9
+	VDUP R9, V2.S4
+	WORD $0x4ea0d443 // fsub v3, v2, v0
+	MOVD $0x0, R9
+	VDUP R9, V2.S4
+	WORD $0x6ea1e444 // fcmgt v4, v2, v1
+	VMOV V4.B16, V2.B16
+	VBSL V3.B16, V0.B16, V2.B16
+	WORD $0x6e21dc20 // fmul v0, v1, v1
+	MOVD $0xbf38aa3b, R9
 	VDUP R9, V3.S4
-	WORD $0x6e23dca6 // fmul v6, v5, v3
-	WORD $0x4e21a8c3 // fcvtns v3, v6
-	WORD $0x4e21d866 // scvtf v6, v3
-	MOVD $0x3f318000, R9
-	VDUP R9, V7.S4
-	WORD $0x6e27dcc8 // fmul v8, v6, v7
-	WORD $0x4ea8d4a7 // fsub v7, v5, v8
-	MOVD $0xb95e8083, R9
-	VDUP R9, V5.S4
-	WORD $0x6e25dcc8 // fmul v8, v6, v5
-	WORD $0x4ea8d4e5 // fsub v5, v7, v8
-	WORD $0x6e25dee6 // fmul v6, v23, v5
-	MOVD $0x3ab60b61, R9
-	VDUP R9, V7.S4
-	WORD $0x4e27d4c8 // fadd v8, v6, v7
-	WORD $0x6e25dd06 // fmul v6, v8, v5
-	MOVD $0x3c088889, R9
-	VDUP R9, V7.S4
-	WORD $0x4e27d4c8 // fadd v8, v6, v7
-	WORD $0x6e25dd06 // fmul v6, v8, v5
-	MOVD $0x3d2aaaab, R9
-	VDUP R9, V7.S4
-	WORD $0x4e27d4c8 // fadd v8, v6, v7
-	WORD $0x6e25dd06 // fmul v6, v8, v5
-	MOVD $0x3e2aaaab, R9
-	VDUP R9, V7.S4
-	WORD $0x4e27d4c8 // fadd v8, v6, v7
-	WORD $0x6e25dd06 // fmul v6, v8, v5
-	WORD $0x4e2ad4c7 // fadd v7, v6, v10
-	WORD $0x6e25dce6 // fmul v6, v7, v5
-	WORD $0x4e2fd4c7 // fadd v7, v6, v15
-	WORD $0x6e25dce6 // fmul v6, v7, v5
-	WORD $0x4e2fd4c5 // fadd v5, v6, v15
-	WORD $0x4f3f0466 // sshr #1 v6, v3
-	WORD $0x4f3754c7 // shl #23 v7, v6
-	WORD $0x4eaf84e8 // add v8, v7, v15
-	WORD $0x6e28dca7 // fmul v7, v5, v8
-	WORD $0x6ea68465 // sub v5, v3, v6
-	WORD $0x4f3754a3 // shl #23 v3, v5
-	WORD $0x4eaf8465 // add v5, v3, v15
-	WORD $0x6e25dce3 // fmul v3, v7, v5
-	WORD $0x4ea3d5e5 // fsub v5, v15, v3
-	VMOV V1.B16, V3.B16
-	VBSL V5.B16, V4.B16, V3.B16
-	VAND V0.B16, V14.B16, V1.B16
-	VORR V3.B16, V1.B16, V0.B16
-	WORD $0x6e20dd41 // fmul v1, v10, v0
-	WORD $0x4e2ad420 // fadd v0, v1, v10
-	WORD $0x6e22dc41 // fmul v1, v2, v2
-	MOVD $0xbf000000, R9
-	VDUP R9, V3.S4
-	WORD $0x6e23dc24 // fmul v4, v1, v3
-	MOVD $0xc2d00000, R9
-	VDUP R9, V1.S4
-	WORD $0x6ea4e423 // fcmgt v3, v1, v4
-	VMOV V3.B16, V5.B16
-	VBSL V4.B16, V1.B16, V5.B16
-	WORD $0x6eb8e4a1 // fcmgt v1, v5, v24
-	VMOV V1.B16, V3.B16
-	VBSL V5.B16, V24.B16, V3.B16
-	MOVD $0x3fb8aa3b, R9
-	VDUP R9, V1.S4
-	WORD $0x6e21dc64 // fmul v4, v3, v1
-	WORD $0x4e21a881 // fcvtns v1, v4
-	WORD $0x4e21d824 // scvtf v4, v1
-	MOVD $0x3f318000, R9
-	VDUP R9, V5.S4
-	WORD $0x6e25dc86 // fmul v6, v4, v5
-	WORD $0x4ea6d465 // fsub v5, v3, v6
-	MOVD $0xb95e8083, R9
-	VDUP R9, V3.S4
-	WORD $0x6e23dc86 // fmul v6, v4, v3
-	WORD $0x4ea6d4a3 // fsub v3, v5, v6
-	WORD $0x6e23dee4 // fmul v4, v23, v3
-	MOVD $0x3ab60b61, R9
-	VDUP R9, V5.S4
-	WORD $0x4e25d486 // fadd v6, v4, v5
-	WORD $0x6e23dcc4 // fmul v4, v6, v3
-	MOVD $0x3c088889, R9
-	VDUP R9, V5.S4
-	WORD $0x4e25d486 // fadd v6, v4, v5
-	WORD $0x6e23dcc4 // fmul v4, v6, v3
-	MOVD $0x3d2aaaab, R9
-	VDUP R9, V5.S4
-	WORD $0x4e25d486 // fadd v6, v4, v5
-	WORD $0x6e23dcc4 // fmul v4, v6, v3
-	MOVD $0x3e2aaaab, R9
-	VDUP R9, V5.S4
-	WORD $0x4e25d486 // fadd v6, v4, v5
-	WORD $0x6e23dcc4 // fmul v4, v6, v3
-	WORD $0x4e2ad485 // fadd v5, v4, v10
-	WORD $0x6e23dca4 // fmul v4, v5, v3
-	WORD $0x4e2fd485 // fadd v5, v4, v15
-	WORD $0x6e23dca4 // fmul v4, v5, v3
-	WORD $0x4e2fd483 // fadd v3, v4, v15
-	WORD $0x4f3f0424 // sshr #1 v4, v1
-	WORD $0x4f375485 // shl #23 v5, v4
-	WORD $0x4eaf84a6 // add v6, v5, v15
-	WORD $0x6e26dc65 // fmul v5, v3, v6
-	WORD $0x6ea48423 // sub v3, v1, v4
-	WORD $0x4f375461 // shl #23 v1, v3
-	WORD $0x4eaf8423 // add v3, v1, v15
-	WORD $0x6e23dca1 // fmul v1, v5, v3
+	WORD $0x6e23dc04 // fmul v4, v0, v3
+	WORD $0x6ea4e6e0 // fcmgt v0, v23, v4
+	VBSL V4.B16, V23.B16, V0.B16
+	WORD $0x4e38d403 // fadd v3, v0, v24
+	WORD $0x4ea3d704 // fsub v4, v24, v3
+	WORD $0x4e24d405 // fadd v5, v0, v4
+	WORD $0x6e25df20 // fmul v0, v25, v5
+	WORD $0x4e3ad404 // fadd v4, v0, v26
+	WORD $0x6e25dc80 // fmul v0, v4, v5
+	WORD $0x4e3bd404 // fadd v4, v0, v27
+	WORD $0x6e25dc80 // fmul v0, v4, v5
+	WORD $0x4e3cd404 // fadd v4, v0, v28
+	WORD $0x6e25dc80 // fmul v0, v4, v5
+	MOVD $0x4cb17215, R9
+	VDUP R9, V4.S4
+	WORD $0x4e24d406 // fadd v6, v0, v4
+	WORD $0x6e25dcc0 // fmul v0, v6, v5
+	MOVD $0x4d000000, R9
+	VDUP R9, V4.S4
+	WORD $0x4e24d405 // fadd v5, v0, v4
+	WORD $0x4f375460 // shl #23 v0, v3
+	WORD $0x6e20dca3 // fmul v3, v5, v0
 	MOVD $0x3ecc422a, R9
-	VDUP R9, V3.S4
-	WORD $0x6e23dc24 // fmul v4, v1, v3
-	WORD $0x6e24dc41 // fmul v1, v2, v4
-	WORD $0x4e21d402 // fadd v2, v0, v1
-	WORD $0x6e3ddc40 // fmul v0, v2, v29
+	VDUP R9, V0.S4
+	WORD $0x6e20dc64 // fmul v4, v3, v0
+	WORD $0x6e24dc20 // fmul v0, v1, v4
+	WORD $0x4e20d441 // fadd v1, v2, v0
+	WORD $0x6e3ddc20 // fmul v0, v1, v29
 	VST1.P [V0.B16], 16(R0)
 	SUB $4, R4
 	B vectors
@@ -4165,178 +3885,90 @@ rest:
 	VLD1R.P 4(R1), [V29.S4]
 	TBNZ $1, R5, 2(PC)
 	VLD1R.P 4(R2), [V30.S4]
-	WORD $0x6ebee580 // fcmgt v0, v12, v30
-	VMOV V0.B16, V1.B16
-	VBSL V30.B16, V12.B16, V1.B16
-	WORD $0x6eabe420 // fcmgt v0, v1, v11
-	VMOV V0.B16, V2.B16
-	VBSL V1.B16, V11.B16, V2.B16
-	WORD $0x6e2ddc40 // fmul v0, v2, v13
-	VAND V0.B16, V14.B16, V1.B16
-	VEOR V0.B16, V1.B16, V3.B16
-	WORD $0x6ea3e5e1 // fcmgt v1, v15, v3
-	WORD $0x6e23dc64 // fmul v4, v3, v3
-	WORD $0x6e24de05 // fmul v5, v16, v4
-	WORD $0x4e31d4a6 // fadd v6, v5, v17
-	WORD $0x6e24dcc5 // fmul v5, v6, v4
-	WORD $0x4e32d4a6 // fadd v6, v5, v18
-	WORD $0x6e24dcc5 // fmul v5, v6, v4
-	WORD $0x4e33d4a6 // fadd v6, v5, v19
-	WORD $0x6e24dcc5 // fmul v5, v6, v4
-	WORD $0x4e34d4a6 // fadd v6, v5, v20
-	WORD $0x6e24dcc5 // fmul v5, v6, v4
-	WORD $0x4e35d4a6 // fadd v6, v5, v21
-	WORD $0x6e24dcc5 // fmul v5, v6, v4
-	WORD $0x4e36d4a4 // fadd v4, v5, v22
-	WORD $0x6e24dc65 // fmul v5, v3, v4
-	WORD $0x4e25d464 // fadd v4, v3, v5
-	WORD $0x6ebae465 // fcmgt v5, v3, v26
-	VMOV V5.B16, V6.B16
-	VBSL V3.B16, V26.B16, V6.B16
-	WORD $0x4eafd4c3 // fsub v3, v6, v15
-	WORD $0x6e23df25 // fmul v5, v25, v3
-	WORD $0x4e3bd4a6 // fadd v6, v5, v27
-	WORD $0x6e23dcc5 // fmul v5, v6, v3
-	WORD $0x4e3cd4a6 // fadd v6, v5, v28
-	WORD $0x6e23dcc5 // fmul v5, v6, v3
-	MOVD $0x3c2499e0, R9
-	VDUP R9, V6.S4
-	WORD $0x4e26d4a7 // fadd v7, v5, v6
-	WORD $0x6e23dce5 // fmul v5, v7, v3
-	MOVD $0xbd2a3e78, R9
-	VDUP R9, V6.S4
-	WORD $0x4e26d4a7 // fadd v7, v5, v6
-	WORD $0x6e23dce5 // fmul v5, v7, v3
-	MOVD $0xbf57d5de, R9
-	VDUP R9, V6.S4
-	WORD $0x4e26d4a7 // fadd v7, v5, v6
-	WORD $0x6e23dce5 // fmul v5, v7, v3
-	MOVD $0xc028e4d8, R9
-	VDUP R9, V6.S4
-	WORD $0x4e26d4a7 // fadd v7, v5, v6
-	WORD $0x6e23dce5 // fmul v5, v7, v3
-	MOVD $0xbfecbfe0, R9
+	WORD $0x6ebee540 // fcmgt v0, v10, v30
+	VBSL V30.B16, V10.B16, V0.B16
+	WORD $0x6eabe401 // fcmgt v1, v0, v11
+	VBSL V0.B16, V11.B16, V1.B16
+	VAND V1.B16, V12.B16, V0.B16
+	VEOR V1.B16, V0.B16, V2.B16
+	WORD $0x6eade440 // fcmgt v0, v2, v13
+	VBSL V2.B16, V13.B16, V0.B16
+	WORD $0x6e20ddc2 // fmul v2, v14, v0
+	WORD $0x4e2fd443 // fadd v3, v2, v15
+	WORD $0x6e20dc62 // fmul v2, v3, v0
+	WORD $0x4e30d443 // fadd v3, v2, v16
+	WORD $0x6e20dc62 // fmul v2, v3, v0
+	WORD $0x4e31d443 // fadd v3, v2, v17
+	WORD $0x6e20dc62 // fmul v2, v3, v0
+	WORD $0x4e32d443 // fadd v3, v2, v18
+	WORD $0x6e20dc62 // fmul v2, v3, v0
+	WORD $0x4e33d443 // fadd v3, v2, v19
+	WORD $0x6e20dc62 // fmul v2, v3, v0
+	WORD $0x4e34d443 // fadd v3, v2, v20
+	WORD $0x6e20dc62 // fmul v2, v3, v0
+	WORD $0x4e35d443 // fadd v3, v2, v21
+	WORD $0x6e20dc62 // fmul v2, v3, v0
+	WORD $0x4e36d440 // fadd v0, v2, v22
+	WORD $0x6ea0e6e2 // fcmgt v2, v23, v0
+	VBSL V0.B16, V23.B16, V2.B16
+	WORD $0x4e38d440 // fadd v0, v2, v24
+	WORD $0x4ea0d703 // fsub v3, v24, v0
+	WORD $0x4e23d444 // fadd v4, v2, v3
+	WORD $0x6e24df22 // fmul v2, v25, v4
+	WORD $0x4e3ad443 // fadd v3, v2, v26
+	WORD $0x6e24dc62 // fmul v2, v3, v4
+	WORD $0x4e3bd443 // fadd v3, v2, v27
+	WORD $0x6e24dc62 // fmul v2, v3, v4
+	WORD $0x4e3cd443 // fadd v3, v2, v28
+	WORD $0x6e24dc62 // fmul v2, v3, v4
+	MOVD $0x4cb17215, R9
 	VDUP R9, V3.S4
-	WORD $0x4e23d4a6 // fadd v6, v5, v3
-	MOVD $0xc2d00000, R9
+	WORD $0x4e23d445 // fadd v5, v2, v3
+	WORD $0x6e24dca2 // fmul v2, v5, v4
+	MOVD $0x4d000000, R9
 	VDUP R9, V3.S4
-	WORD $0x6ea6e465 // fcmgt v5, v3, v6
-	VMOV V5.B16, V7.B16
-	VBSL V6.B16, V3.B16, V7.B16
-	WORD $0x6eb8e4e3 // fcmgt v3, v7, v24
-	VMOV V3.B16, V5.B16
-	VBSL V7.B16, V24.B16, V5.B16
-	MOVD $0x3fb8aa3b, R9
+	WORD $0x4e23d444 // fadd v4, v2, v3
+	WORD $0x4f375402 // shl #23 v2, v0
+	WORD $0x6e22dc80 // fmul v0, v4, v2
+	MOVD $0x3f800000, R9
+	VDUP R9, V2.S4
+	WORD $0x4ea0d443 // fsub v3, v2, v0
+	MOVD $0x0, R9
+	VDUP R9, V2.S4
+	WORD $0x6ea1e444 // fcmgt v4, v2, v1
+	VMOV V4.B16, V2.B16
+	VBSL V3.B16, V0.B16, V2.B16
+	WORD $0x6e21dc20 // fmul v0, v1, v1
+	MOVD $0xbf38aa3b, R9
 	VDUP R9, V3.S4
-	WORD $0x6e23dca6 // fmul v6, v5, v3
-	WORD $0x4e21a8c3 // fcvtns v3, v6
-	WORD $0x4e21d866 // scvtf v6, v3
-	MOVD $0x3f318000, R9
-	VDUP R9, V7.S4
-	WORD $0x6e27dcc8 // fmul v8, v6, v7
-	WORD $0x4ea8d4a7 // fsub v7, v5, v8
-	MOVD $0xb95e8083, R9
-	VDUP R9, V5.S4
-	WORD $0x6e25dcc8 // fmul v8, v6, v5
-	WORD $0x4ea8d4e5 // fsub v5, v7, v8
-	WORD $0x6e25dee6 // fmul v6, v23, v5
-	MOVD $0x3ab60b61, R9
-	VDUP R9, V7.S4
-	WORD $0x4e27d4c8 // fadd v8, v6, v7
-	WORD $0x6e25dd06 // fmul v6, v8, v5
-	MOVD $0x3c088889, R9
-	VDUP R9, V7.S4
-	WORD $0x4e27d4c8 // fadd v8, v6, v7
-	WORD $0x6e25dd06 // fmul v6, v8, v5
-	MOVD $0x3d2aaaab, R9
-	VDUP R9, V7.S4
-	WORD $0x4e27d4c8 // fadd v8, v6, v7
-	WORD $0x6e25dd06 // fmul v6, v8, v5
-	MOVD $0x3e2aaaab, R9
-	VDUP R9, V7.S4
-	WORD $0x4e27d4c8 // fadd v8, v6, v7
-	WORD $0x6e25dd06 // fmul v6, v8, v5
-	WORD $0x4e2ad4c7 // fadd v7, v6, v10
-	WORD $0x6e25dce6 // fmul v6, v7, v5
-	WORD $0x4e2fd4c7 // fadd v7, v6, v15
-	WORD $0x6e25dce6 // fmul v6, v7, v5
-	WORD $0x4e2fd4c5 // fadd v5, v6, v15
-	WORD $0x4f3f0466 // sshr #1 v6, v3
-	WORD $0x4f3754c7 // shl #23 v7, v6
-	WORD $0x4eaf84e8 // add v8, v7, v15
-	WORD $0x6e28dca7 // fmul v7, v5, v8
-	WORD $0x6ea68465 // sub v5, v3, v6
-	WORD $0x4f3754a3 // shl #23 v3, v5
-	WORD $0x4eaf8465 // add v5, v3, v15
-	WORD $0x6e25dce3 // fmul v3, v7, v5
-	WORD $0x4ea3d5e5 // fsub v5, v15, v3
-	VMOV V1.B16, V3.B16
-	VBSL V5.B16, V4.B16, V3.B16
-	VAND V0.B16, V14.B16, V1.B16
-	VORR V3.B16, V1.B16, V0.B16
-	WORD $0x6e20dd41 // fmul v1, v10, v0
-	WORD $0x4e2ad420 // fadd v0, v1, v10
-	WORD $0x6e22dc41 // fmul v1, v2, v2
-	MOVD $0xbf000000, R9
-	VDUP R9, V3.S4
-	WORD $0x6e23dc24 // fmul v4, v1, v3
-	MOVD $0xc2d00000, R9
-	VDUP R9, V1.S4
-	WORD $0x6ea4e423 // fcmgt v3, v1, v4
-	VMOV V3.B16, V5.B16
-	VBSL V4.B16, V1.B16, V5.B16
-	WORD $0x6eb8e4a1 // fcmgt v1, v5, v24
-	VMOV V1.B16, V3.B16
-	VBSL V5.B16, V24.B16, V3.B16
-	MOVD $0x3fb8aa3b, R9
-	VDUP R9, V1.S4
-	WORD $0x6e21dc64 // fmul v4, v3, v1
-	WORD $0x4e21a881 // fcvtns v1, v4
-	WORD $0x4e21d824 // scvtf v4, v1
-	MOVD $0x3f318000, R9
-	VDUP R9, V5.S4
-	WORD $0x6e25dc86 // fmul v6, v4, v5
-	WORD $0x4ea6d465 // fsub v5, v3, v6
-	MOVD $0xb95e8083, R9
-	VDUP R9, V3.S4
-	WORD $0x6e23dc86 // fmul v6, v4, v3
-	WORD $0x4ea6d4a3 // fsub v3, v5, v6
-	WORD $0x6e23dee4 // fmul v4, v23, v3
-	MOVD $0x3ab60b61, R9
-	VDUP R9, V5.S4
-	WORD $0x4e25d486 // fadd v6, v4, v5
-	WORD $0x6e23dcc4 // fmul v4, v6, v3
-	MOVD $0x3c088889, R9
-	VDUP R9, V5.S4
-	WORD $0x4e25d486 // fadd v6, v4, v5
-	WORD $0x6e23dcc4 // fmul v4, v6, v3
-	MOVD $0x3d2aaaab, R9
-	VDUP R9, V5.S4
-	WORD $0x4e25d486 // fadd v6, v4, v5
-	WORD $0x6e23dcc4 // fmul v4, v6, v3
-	MOVD $0x3e2aaaab, R9
-	VDUP R9, V5.S4
-	WORD $0x4e25d486 // fadd v6, v4, v5
-	WORD $0x6e23dcc4 // fmul v4, v6, v3
-	WORD $0x4e2ad485 // fadd v5, v4, v10
-	WORD $0x6e23dca4 // fmul v4, v5, v3
-	WORD $0x4e2fd485 // fadd v5, v4, v15
-	WORD $0x6e23dca4 // fmul v4, v5, v3
-	WORD $0x4e2fd483 // fadd v3, v4, v15
-	WORD $0x4f3f0424 // sshr #1 v4, v1
-	WORD $0x4f375485 // shl #23 v5, v4
-	WORD $0x4eaf84a6 // add v6, v5, v15
-	WORD $0x6e26dc65 // fmul v5, v3, v6
-	WORD $0x6ea48423 // sub v3, v1, v4
-	WORD $0x4f375461 // shl #23 v1, v3
-	WORD $0x4eaf8423 // add v3, v1, v15
-	WORD $0x6e23dca1 // fmul v1, v5, v3
+	WORD $0x6e23dc04 // fmul v4, v0, v3
+	WORD $0x6ea4e6e0 // fcmgt v0, v23, v4
+	VBSL V4.B16, V23.B16, V0.B16
+	WORD $0x4e38d403 // fadd v3, v0, v24
+	WORD $0x4ea3d704 // fsub v4, v24, v3
+	WORD $0x4e24d405 // fadd v5, v0, v4
+	WORD $0x6e25df20 // fmul v0, v25, v5
+	WORD $0x4e3ad404 // fadd v4, v0, v26
+	WORD $0x6e25dc80 // fmul v0, v4, v5
+	WORD $0x4e3bd404 // fadd v4, v0, v27
+	WORD $0x6e25dc80 // fmul v0, v4, v5
+	WORD $0x4e3cd404 // fadd v4, v0, v28
+	WORD $0x6e25dc80 // fmul v0, v4, v5
+	MOVD $0x4cb17215, R9
+	VDUP R9, V4.S4
+	WORD $0x4e24d406 // fadd v6, v0, v4
+	WORD $0x6e25dcc0 // fmul v0, v6, v5
+	MOVD $0x4d000000, R9
+	VDUP R9, V4.S4
+	WORD $0x4e24d405 // fadd v5, v0, v4
+	WORD $0x4f375460 // shl #23 v0, v3
+	WORD $0x6e20dca3 // fmul v3, v5, v0
 	MOVD $0x3ecc422a, R9
-	VDUP R9, V3.S4
-	WORD $0x6e23dc24 // fmul v4, v1, v3
-	WORD $0x6e24dc41 // fmul v1, v2, v4
-	WORD $0x4e21d402 // fadd v2, v0, v1
-	WORD $0x6e3ddc40 // fmul v0, v2, v29
+	VDUP R9, V0.S4
+	WORD $0x6e20dc64 // fmul v4, v3, v0
+	WORD $0x6e24dc20 // fmul v0, v1, v4
+	WORD $0x4e20d441 // fadd v1, v2, v0
+	WORD $0x6e3ddc20 // fmul v0, v1, v29
 	FMOVS.P F0, 4(R0)
 	SUB $1, R4
 	B rest
@@ -4407,9 +4039,8 @@ vectors:
 	TBNZ $1, R5, 2(PC)
 	VLD1.P 16(R2), [V30.B16]
 	WORD $0x6ebde7c0 // fcmgt v0, v30, v29
-	VMOV V0.B16, V1.B16
-	VBSL V29.B16, V30.B16, V1.B16
-	VST1.P [V1.B16], 16(R0)
+	VBSL V29.B16, V30.B16, V0.B16
+	VST1.P [V0.B16], 16(R0)
 	SUB $4, R4
 	B vectors
 vectorsDone:
@@ -4421,9 +4052,8 @@ rest:
 	TBNZ $1, R5, 2(PC)
 	VLD1R.P 4(R2), [V30.S4]
 	WORD $0x6ebde7c0 // fcmgt v0, v30, v29
-	VMOV V0.B16, V1.B16
-	VBSL V29.B16, V30.B16, V1.B16
-	FMOVS.P F1, 4(R0)
+	VBSL V29.B16, V30.B16, V0.B16
+	FMOVS.P F0, 4(R0)
 	SUB $1, R4
 	B rest
 restDone:
@@ -4437,26 +4067,24 @@ TEXT ·expBelowFloat32NEON(SB), NOSPLIT, $0-48
 	VLD1R (R1), [V29.S4]
 	MOVD b+16(FP), R2
 	VLD1R (R2), [V30.S4]
-	MOVD $0x3fb8aa3b, R9
+	MOVD $0xc28aa123, R9
 	VDUP R9, V10.S4
-	MOVD $0xc2c80000, R9
+	MOVD $0x3fb8aa3b, R9
 	VDUP R9, V11.S4
-	MOVD $0x0, R9
+	MOVD $0x4b400064, R9
 	VDUP R9, V12.S4
-	MOVD $0x3aaddd0a, R9
+	MOVD $0x482ddd0a, R9
 	VDUP R9, V13.S4
-	MOVD $0x4b40007f, R9
+	MOVD $0x499e7544, R9
 	VDUP R9, V14.S4
-	MOVD $0x3c1e7544, R9
+	MOVD $0x4ae35ba9, R9
 	VDUP R9, V15.S4
-	MOVD $0x3d635ba9, R9
+	MOVD $0x4bf5fcde, R9
 	VDUP R9, V16.S4
-	MOVD $0x3e75fcde, R9
+	MOVD $0x4cb17215, R9
 	VDUP R9, V17.S4
-	MOVD $0x3f317215, R9
+	MOVD $0x4d000000, R9
 	VDUP R9, V18.S4
-	MOVD $0x3f800000, R9
-	VDUP R9, V19.S4
 vectors:
 	CMP $4, R4
 	BLT vectorsDone
@@ -4465,26 +4093,26 @@ vectors:
 	TBNZ $1, R5, 2(PC)
 	VLD1.P 16(R2), [V30.B16]
 	WORD $0x4ebed7a0 // fsub v0, v29, v30
-	WORD $0x6e2adc01 // fmul v1, v0, v10
-	WORD $0x6ea1e560 // fcmgt v0, v11, v1
-	WORD $0x4e2ed422 // fadd v2, v1, v14
-	WORD $0x4eaed443 // fsub v3, v2, v14
-	WORD $0x4ea3d424 // fsub v4, v1, v3
-	WORD $0x6e24dda1 // fmul v1, v13, v4
-	WORD $0x4e2fd423 // fadd v3, v1, v15
-	WORD $0x6e24dc61 // fmul v1, v3, v4
-	WORD $0x4e30d423 // fadd v3, v1, v16
-	WORD $0x6e24dc61 // fmul v1, v3, v4
-	WORD $0x4e31d423 // fadd v3, v1, v17
-	WORD $0x6e24dc61 // fmul v1, v3, v4
-	WORD $0x4e32d423 // fadd v3, v1, v18
-	WORD $0x6e24dc61 // fmul v1, v3, v4
-	WORD $0x4e33d423 // fadd v3, v1, v19
-	WORD $0x4f375441 // shl #23 v1, v2
-	WORD $0x6e21dc62 // fmul v2, v3, v1
-	VMOV V0.B16, V1.B16
-	VBSL V2.B16, V12.B16, V1.B16
-	VST1.P [V1.B16], 16(R0)
+	WORD $0x6ea0e541 // fcmgt v1, v10, v0
+	VBSL V0.B16, V10.B16, V1.B16
+	VMOV V12.B16, V0.B16
+	WORD $0x4e2bcc20 // fmla v0, v1, v11
+	WORD $0x4ea0d582 // fsub v2, v12, v0
+	VMOV V2.B16, V3.B16
+	WORD $0x4e2bcc23 // fmla v3, v1, v11
+	VMOV V14.B16, V1.B16
+	WORD $0x4e23cda1 // fmla v1, v13, v3
+	VMOV V15.B16, V2.B16
+	WORD $0x4e23cc22 // fmla v2, v1, v3
+	VMOV V16.B16, V1.B16
+	WORD $0x4e23cc41 // fmla v1, v2, v3
+	VMOV V17.B16, V2.B16
+	WORD $0x4e23cc22 // fmla v2, v1, v3
+	VMOV V18.B16, V1.B16
+	WORD $0x4e23cc41 // fmla v1, v2, v3
+	WORD $0x4f375402 // shl #23 v2, v0
+	WORD $0x6e22dc20 // fmul v0, v1, v2
+	VST1.P [V0.B16], 16(R0)
 	SUB $4, R4
 	B vectors
 vectorsDone:
@@ -4496,26 +4124,26 @@ rest:
 	TBNZ $1, R5, 2(PC)
 	VLD1R.P 4(R2), [V30.S4]
 	WORD $0x4ebed7a0 // fsub v0, v29, v30
-	WORD $0x6e2adc01 // fmul v1, v0, v10
-	WORD $0x6ea1e560 // fcmgt v0, v11, v1
-	WORD $0x4e2ed422 // fadd v2, v1, v14
-	WORD $0x4eaed443 // fsub v3, v2, v14
-	WORD $0x4ea3d424 // fsub v4, v1, v3
-	WORD $0x6e24dda1 // fmul v1, v13, v4
-	WORD $0x4e2fd423 // fadd v3, v1, v15
-	WORD $0x6e24dc61 // fmul v1, v3, v4
-	WORD $0x4e30d423 // fadd v3, v1, v16
-	WORD $0x6e24dc61 // fmul v1, v3, v4
-	WORD $0x4e31d423 // fadd v3, v1, v17
-	WORD $0x6e24dc61 // fmul v1, v3, v4
-	WORD $0x4e32d423 // fadd v3, v1, v18
-	WORD $0x6e24dc61 // fmul v1, v3, v4
-	WORD $0x4e33d423 // fadd v3, v1, v19
-	WORD $0x4f375441 // shl #23 v1, v2
-	WORD $0x6e21dc62 // fmul v2, v3, v1
-	VMOV V0.B16, V1.B16
-	VBSL V2.B16, V12.B16, V1.B16
-	FMOVS.P F1, 4(R0)
+	WORD $0x6ea0e541 // fcmgt v1, v10, v0
+	VBSL V0.B16, V10.B16, V1.B16
+	VMOV V12.B16, V0.B16
+	WORD $0x4e2bcc20 // fmla v0, v1, v11
+	WORD $0x4ea0d582 // fsub v2, v12, v0
+	VMOV V2.B16, V3.B16
+	WORD $0x4e2bcc23 // fmla v3, v1, v11
+	VMOV V14.B16, V1.B16
+	WORD $0x4e23cda1 // fmla v1, v13, v3
+	VMOV V15.B16, V2.B16
+	WORD $0x4e23cc22 // fmla v2, v1, v3
+	VMOV V16.B16, V1.B16
+	WORD $0x4e23cc41 // fmla v1, v2, v3
+	VMOV V17.B16, V2.B16
+	WORD $0x4e23cc22 // fmla v2, v1, v3
+	VMOV V18.B16, V1.B16
+	WORD $0x4e23cc41 // fmla v1, v2, v3
+	WORD $0x4f375402 // shl #23 v2, v0
+	WORD $0x6e22dc20 // fmul v0, v1, v2
+	FMOVS.P F0, 4(R0)
 	SUB $1, R4
 	B rest
 restDone:
@@ -8094,18 +7722,18 @@ vectors:
 	VLD1.P 16(R1), [V29.B16]
 	TBNZ $1, R5, 2(PC)
 	VLD1.P 16(R2), [V30.B16]
-	WORD $0x6efde7c0 // fcmgt v0, v30, v29
-	WORD $0x6efee7a1 // fcmgt v1, v29, v30
-	WORD $0x4e7ee7a2 // fcmeq v2, v29, v30
-	VAND V29.B16, V30.B16, V3.B16
-	WORD $0x4e7ed7a4 // fadd v4, v29, v30
-	VMOV V2.B16, V5.B16
-	VBSL V4.B16, V3.B16, V5.B16
-	VMOV V1.B16, V2.B16
-	VBSL V5.B16, V29.B16, V2.B16
+	WORD $0x4e7ee7a0 // fcmeq v0, v29, v30
+	VAND V29.B16, V30.B16, V1.B16
+	WORD $0x4e7ed7a2 // fadd v2, v29, v30
+	VMOV V0.B16, V3.B16
+	VBSL V2.B16, V1.B16, V3.B16
+	WORD $0x6efee7a0 // fcmgt v0, v29, v30
 	VMOV V0.B16, V1.B16
-	VBSL V2.B16, V30.B16, V1.B16
-	VST1.P [V1.B16], 16(R0)
+	VBSL V3.B16, V29.B16, V1.B16
+	WORD $0x6efde7c0 // fcmgt v0, v30, v29
+	VMOV V0.B16, V2.B16
+	VBSL V1.B16, V30.B16, V2.B16
+	VST1.P [V2.B16], 16(R0)
 	SUB $2, R4
 	B vectors
 vectorsDone:
@@ -8116,18 +7744,18 @@ rest:
 	VLD1R.P 8(R1), [V29.D2]
 	TBNZ $1, R5, 2(PC)
 	VLD1R.P 8(R2), [V30.D2]
-	WORD $0x6efde7c0 // fcmgt v0, v30, v29
-	WORD $0x6efee7a1 // fcmgt v1, v29, v30
-	WORD $0x4e7ee7a2 // fcmeq v2, v29, v30
-	VAND V29.B16, V30.B16, V3.B16
-	WORD $0x4e7ed7a4 // fadd v4, v29, v30
-	VMOV V2.B16, V5.B16
-	VBSL V4.B16, V3.B16, V5.B16
-	VMOV V1.B16, V2.B16
-	VBSL V5.B16, V29.B16, V2.B16
+	WORD $0x4e7ee7a0 // fcmeq v0, v29, v30
+	VAND V29.B16, V30.B16, V1.B16
+	WORD $0x4e7ed7a2 // fadd v2, v29, v30
+	VMOV V0.B16, V3.B16
+	VBSL V2.B16, V1.B16, V3.B16
+	WORD $0x6efee7a0 // fcmgt v0, v29, v30
 	VMOV V0.B16, V1.B16
-	VBSL V2.B16, V30.B16, V1.B16
-	FMOVD.P F1, 8(R0)
+	VBSL V3.B16, V29.B16, V1.B16
+	WORD $0x6efde7c0 // fcmgt v0, v30, v29
+	VMOV V0.B16, V2.B16
+	VBSL V1.B16, V30.B16, V2.B16
+	FMOVD.P F2, 8(R0)
 	SUB $1, R4
 	B rest
 restDone:
@@ -8148,18 +7776,18 @@ vectors:
 	VLD1.P 16(R1), [V29.B16]
 	TBNZ $1, R5, 2(PC)
 	VLD1.P 16(R2), [V30.B16]
-	WORD $0x6efde7c0 // fcmgt v0, v30, v29
-	WORD $0x6efee7a1 // fcmgt v1, v29, v30
-	WORD $0x4e7ee7a2 // fcmeq v2, v29, v30
-	VORR V29.B16, V30.B16, V3.B16
-	WORD $0x4e7ed7a4 // fadd v4, v29, v30
-	VMOV V2.B16, V5.B16
-	VBSL V4.B16, V3.B16, V5.B16
-	VMOV V1.B16, V2.B16
-	VBSL V5.B16, V30.B16, V2.B16
+	WORD $0x4e7ee7a0 // fcmeq v0, v29, v30
+	VORR V29.B16, V30.B16, V1.B16
+	WORD $0x4e7ed7a2 // fadd v2, v29, v30
+	VMOV V0.B16, V3.B16
+	VBSL V2.B16, V1.B16, V3.B16
+	WORD $0x6efee7a0 // fcmgt v0, v29, v30
 	VMOV V0.B16, V1.B16
-	VBSL V2.B16, V29.B16, V1.B16
-	VST1.P [V1.B16], 16(R0)
+	VBSL V3.B16, V30.B16, V1.B16
+	WORD $0x6efde7c0 // fcmgt v0, v30, v29
+	VMOV V0.B16, V2.B16
+	VBSL V1.B16, V29.B16, V2.B16
+	VST1.P [V2.B16], 16(R0)
 	SUB $2, R4
 	B vectors
 vectorsDone:
@@ -8170,18 +7798,18 @@ rest:
 	VLD1R.P 8(R1), [V29.D2]
 	TBNZ $1, R5, 2(PC)
 	VLD1R.P 8(R2), [V30.D2]
-	WORD $0x6efde7c0 // fcmgt v0, v30, v29
-	WORD $0x6efee7a1 // fcmgt v1, v29, v30
-	WORD $0x4e7ee7a2 // fcmeq v2, v29, v30
-	VORR V29.B16, V30.B16, V3.B16
-	WORD $0x4e7ed7a4 // fadd v4, v29, v30
-	VMOV V2.B16, V5.B16
-	VBSL V4.B16, V3.B16, V5.B16
-	VMOV V1.B16, V2.B16
-	VBSL V5.B16, V30.B16, V2.B16
+	WORD $0x4e7ee7a0 // fcmeq v0, v29, v30
+	VORR V29.B16, V30.B16, V1.B16
+	WORD $0x4e7ed7a2 // fadd v2, v29, v30
+	VMOV V0.B16, V3.B16
+	VBSL V2.B16, V1.B16, V3.B16
+	WORD $0x6efee7a0 // fcmgt v0, v29, v30
 	VMOV V0.B16, V1.B16
-	VBSL V2.B16, V29.B16, V1.B16
-	FMOVD.P F1, 8(R0)
+	VBSL V3.B16, V30.B16, V1.B16
+	WORD $0x6efde7c0 // fcmgt v0, v30, v29
+	VMOV V0.B16, V2.B16
+	VBSL V1.B16, V29.B16, V2.B16
+	FMOVD.P F2, 8(R0)
 	SUB $1, R4
 	B rest
 restDone:
@@ -8250,11 +7878,11 @@ vectors:
 	VLD1.P 16(R2), [V30.B16]
 	TBNZ $2, R5, 2(PC)
 	VLD1.P 16(R3), [V31.B16]
+	WORD $0x4effd540 // fsub v0, v10, v31
+	WORD $0x6e60dfe1 // fmul v1, v31, v0
 	WORD $0x6e7edfa0 // fmul v0, v29, v30
-	WORD $0x4effd541 // fsub v1, v10, v31
-	WORD $0x6e61dfe2 // fmul v2, v31, v1
-	WORD $0x6e62dc01 // fmul v1, v0, v2
-	VST1.P [V1.B16], 16(R0)
+	WORD $0x6e61dc02 // fmul v2, v0, v1
+	VST1.P [V2.B16], 16(R0)
 	SUB $2, R4
 	B vectors
 vectorsDone:
@@ -8267,11 +7895,11 @@ rest:
 	VLD1R.P 8(R2), [V30.D2]
 	TBNZ $2, R5, 2(PC)
 	VLD1R.P 8(R3), [V31.D2]
+	WORD $0x4effd540 // fsub v0, v10, v31
+	WORD $0x6e60dfe1 // fmul v1, v31, v0
 	WORD $0x6e7edfa0 // fmul v0, v29, v30
-	WORD $0x4effd541 // fsub v1, v10, v31
-	WORD $0x6e61dfe2 // fmul v2, v31, v1
-	WORD $0x6e62dc01 // fmul v1, v0, v2
-	FMOVD.P F1, 8(R0)
+	WORD $0x6e61dc02 // fmul v2, v0, v1
+	FMOVD.P F2, 8(R0)
 	SUB $1, R4
 	B rest
 restDone:
@@ -8298,11 +7926,11 @@ vectors:
 	VLD1.P 16(R2), [V30.B16]
 	TBNZ $2, R5, 2(PC)
 	VLD1.P 16(R3), [V31.B16]
+	WORD $0x6e7fdfe0 // fmul v0, v31, v31
+	WORD $0x4ee0d541 // fsub v1, v10, v0
 	WORD $0x6e7edfa0 // fmul v0, v29, v30
-	WORD $0x6e7fdfe1 // fmul v1, v31, v31
-	WORD $0x4ee1d542 // fsub v2, v10, v1
-	WORD $0x6e62dc01 // fmul v1, v0, v2
-	VST1.P [V1.B16], 16(R0)
+	WORD $0x6e61dc02 // fmul v2, v0, v1
+	VST1.P [V2.B16], 16(R0)
 	SUB $2, R4
 	B vectors
 vectorsDone:
@@ -8315,11 +7943,11 @@ rest:
 	VLD1R.P 8(R2), [V30.D2]
 	TBNZ $2, R5, 2(PC)
 	VLD1R.P 8(R3), [V31.D2]
+	WORD $0x6e7fdfe0 // fmul v0, v31, v31
+	WORD $0x4ee0d541 // fsub v1, v10, v0
 	WORD $0x6e7edfa0 // fmul v0, v29, v30
-	WORD $0x6e7fdfe1 // fmul v1, v31, v31
-	WORD $0x4ee1d542 // fsub v2, v10, v1
-	WORD $0x6e62dc01 // fmul v1, v0, v2
-	FMOVD.P F1, 8(R0)
+	WORD $0x6e61dc02 // fmul v2, v0, v1
+	FMOVD.P F2, 8(R0)
 	SUB $1, R4
 	B rest
 restDone:
@@ -8478,11 +8106,10 @@ vectors:
 	VLD1.P 16(R1), [V29.B16]
 	WORD $0x6efde540 // fcmgt v0, v10, v29
 	WORD $0x6eebe7a1 // fcmgt v1, v29, v11
-	VMOV V1.B16, V2.B16
-	VBSL V29.B16, V11.B16, V2.B16
-	VMOV V0.B16, V1.B16
-	VBSL V2.B16, V10.B16, V1.B16
-	VST1.P [V1.B16], 16(R0)
+	VBSL V29.B16, V11.B16, V1.B16
+	VMOV V0.B16, V2.B16
+	VBSL V1.B16, V10.B16, V2.B16
+	VST1.P [V2.B16], 16(R0)
 	SUB $2, R4
 	B vectors
 vectorsDone:
@@ -8493,11 +8120,10 @@ rest:
 	VLD1R.P 8(R1), [V29.D2]
 	WORD $0x6efde540 // fcmgt v0, v10, v29
 	WORD $0x6eebe7a1 // fcmgt v1, v29, v11
-	VMOV V1.B16, V2.B16
-	VBSL V29.B16, V11.B16, V2.B16
-	VMOV V0.B16, V1.B16
-	VBSL V2.B16, V10.B16, V1.B16
-	FMOVD.P F1, 8(R0)
+	VBSL V29.B16, V11.B16, V1.B16
+	VMOV V0.B16, V2.B16
+	VBSL V1.B16, V10.B16, V2.B16
+	FMOVD.P F2, 8(R0)
 	SUB $1, R4
 	B rest
 restDone:
@@ -8511,9 +8137,9 @@ TEXT ·relu6GradientFloat64NEON(SB), NOSPLIT, $0-48
 	VLD1R (R1), [V29.D2]
 	MOVD b+16(FP), R2
 	VLD1R (R2), [V30.D2]
-	MOVD $0x0, R9
-	VDUP R9, V10.D2
 	MOVD $0x4018000000000000, R9
+	VDUP R9, V10.D2
+	MOVD $0x0, R9
 	VDUP R9, V11.D2
 vectors:
 	CMP $2, R4
@@ -8522,13 +8148,13 @@ vectors:
 	VLD1.P 16(R1), [V29.B16]
 	TBNZ $1, R5, 2(PC)
 	VLD1.P 16(R2), [V30.B16]
-	WORD $0x6e7ee540 // fcmge v0, v10, v30
-	WORD $0x6e6be7c1 // fcmge v1, v30, v11
-	VMOV V1.B16, V2.B16
-	VBSL V29.B16, V10.B16, V2.B16
+	WORD $0x6e6ae7c0 // fcmge v0, v30, v10
 	VMOV V0.B16, V1.B16
-	VBSL V2.B16, V10.B16, V1.B16
-	VST1.P [V1.B16], 16(R0)
+	VBSL V29.B16, V11.B16, V1.B16
+	WORD $0x6e7ee560 // fcmge v0, v11, v30
+	VMOV V0.B16, V2.B16
+	VBSL V1.B16, V11.B16, V2.B16
+	VST1.P [V2.B16], 16(R0)
 	SUB $2, R4
 	B vectors
 vectorsDone:
@@ -8539,13 +8165,13 @@ rest:
 	VLD1R.P 8(R1), [V29.D2]
 	TBNZ $1, R5, 2(PC)
 	VLD1R.P 8(R2), [V30.D2]
-	WORD $0x6e7ee540 // fcmge v0, v10, v30
-	WORD $0x6e6be7c1 // fcmge v1, v30, v11
-	VMOV V1.B16, V2.B16
-	VBSL V29.B16, V10.B16, V2.B16
+	WORD $0x6e6ae7c0 // fcmge v0, v30, v10
 	VMOV V0.B16, V1.B16
-	VBSL V2.B16, V10.B16, V1.B16
-	FMOVD.P F1, 8(R0)
+	VBSL V29.B16, V11.B16, V1.B16
+	WORD $0x6e7ee560 // fcmge v0, v11, v30
+	VMOV V0.B16, V2.B16
+	VBSL V1.B16, V11.B16, V2.B16
+	FMOVD.P F2, 8(R0)
 	SUB $1, R4
 	B rest
 restDone:
@@ -8631,9 +8257,9 @@ TEXT ·signFloat64NEON(SB), NOSPLIT, $0-48
 	MOVD repeated+40(FP), R5
 	MOVD a+8(FP), R1
 	VLD1R (R1), [V29.D2]
-	MOVD $0x0, R9
-	VDUP R9, V10.D2
 	MOVD $0x8000000000000000, R9
+	VDUP R9, V10.D2
+	MOVD $0x0, R9
 	VDUP R9, V11.D2
 	MOVD $0x3ff0000000000000, R9
 	VDUP R9, V12.D2
@@ -8642,13 +8268,13 @@ vectors:
 	BLT vectorsDone
 	TBNZ $0, R5, 2(PC)
 	VLD1.P 16(R1), [V29.B16]
-	VAND V29.B16, V11.B16, V0.B16
+	VAND V29.B16, V10.B16, V0.B16
 	VEOR V29.B16, V0.B16, V1.B16
-	WORD $0x6eeae420 // fcmgt v0, v1, v10
-	VAND V29.B16, V11.B16, V1.B16
+	WORD $0x6eebe420 // fcmgt v0, v1, v11
+	VAND V29.B16, V10.B16, V1.B16
 	VORR V12.B16, V1.B16, V2.B16
 	VMOV V0.B16, V1.B16
-	VBSL V10.B16, V2.B16, V1.B16
+	VBSL V11.B16, V2.B16, V1.B16
 	VST1.P [V1.B16], 16(R0)
 	SUB $2, R4
 	B vectors
@@ -8658,13 +8284,13 @@ rest:
 	BLT restDone
 	TBNZ $0, R5, 2(PC)
 	VLD1R.P 8(R1), [V29.D2]
-	VAND V29.B16, V11.B16, V0.B16
+	VAND V29.B16, V10.B16, V0.B16
 	VEOR V29.B16, V0.B16, V1.B16
-	WORD $0x6eeae420 // fcmgt v0, v1, v10
-	VAND V29.B16, V11.B16, V1.B16
+	WORD $0x6eebe420 // fcmgt v0, v1, v11
+	VAND V29.B16, V10.B16, V1.B16
 	VORR V12.B16, V1.B16, V2.B16
 	VMOV V0.B16, V1.B16
-	VBSL V10.B16, V2.B16, V1.B16
+	VBSL V11.B16, V2.B16, V1.B16
 	FMOVD.P F1, 8(R0)
 	SUB $1, R4
 	B rest
@@ -8688,13 +8314,13 @@ vectors:
 	VLD1.P 16(R1), [V29.B16]
 	VAND V29.B16, V10.B16, V0.B16
 	VEOR V29.B16, V0.B16, V1.B16
+	WORD $0x4e6bd420 // fadd v0, v1, v11
+	WORD $0x4eebd402 // fsub v2, v0, v11
 	WORD $0x6ee1e560 // fcmgt v0, v11, v1
-	WORD $0x4e6bd422 // fadd v2, v1, v11
-	WORD $0x4eebd443 // fsub v3, v2, v11
-	VMOV V0.B16, V2.B16
-	VBSL V1.B16, V3.B16, V2.B16
+	VMOV V0.B16, V3.B16
+	VBSL V1.B16, V2.B16, V3.B16
 	VAND V29.B16, V10.B16, V0.B16
-	VORR V2.B16, V0.B16, V1.B16
+	VORR V3.B16, V0.B16, V1.B16
 	VST1.P [V1.B16], 16(R0)
 	SUB $2, R4
 	B vectors
@@ -8706,13 +8332,13 @@ rest:
 	VLD1R.P 8(R1), [V29.D2]
 	VAND V29.B16, V10.B16, V0.B16
 	VEOR V29.B16, V0.B16, V1.B16
+	WORD $0x4e6bd420 // fadd v0, v1, v11
+	WORD $0x4eebd402 // fsub v2, v0, v11
 	WORD $0x6ee1e560 // fcmgt v0, v11, v1
-	WORD $0x4e6bd422 // fadd v2, v1, v11
-	WORD $0x4eebd443 // fsub v3, v2, v11
-	VMOV V0.B16, V2.B16
-	VBSL V1.B16, V3.B16, V2.B16
+	VMOV V0.B16, V3.B16
+	VBSL V1.B16, V2.B16, V3.B16
 	VAND V29.B16, V10.B16, V0.B16
-	VORR V2.B16, V0.B16, V1.B16
+	VORR V3.B16, V0.B16, V1.B16
 	FMOVD.P F1, 8(R0)
 	SUB $1, R4
 	B rest
@@ -8740,13 +8366,13 @@ vectors:
 	VEOR V29.B16, V0.B16, V1.B16
 	VAND V1.B16, V10.B16, V0.B16
 	VEOR V1.B16, V0.B16, V2.B16
+	WORD $0x4e6bd440 // fadd v0, v2, v11
+	WORD $0x4eebd403 // fsub v3, v0, v11
 	WORD $0x6ee2e560 // fcmgt v0, v11, v2
-	WORD $0x4e6bd443 // fadd v3, v2, v11
-	WORD $0x4eebd464 // fsub v4, v3, v11
-	VMOV V0.B16, V3.B16
-	VBSL V2.B16, V4.B16, V3.B16
+	VMOV V0.B16, V4.B16
+	VBSL V2.B16, V3.B16, V4.B16
 	VAND V1.B16, V10.B16, V0.B16
-	VORR V3.B16, V0.B16, V2.B16
+	VORR V4.B16, V0.B16, V2.B16
 	WORD $0x6ee1e440 // fcmgt v0, v2, v1
 	WORD $0x4eecd441 // fsub v1, v2, v12
 	VMOV V0.B16, V3.B16
@@ -8766,13 +8392,13 @@ rest:
 	VEOR V29.B16, V0.B16, V1.B16
 	VAND V1.B16, V10.B16, V0.B16
 	VEOR V1.B16, V0.B16, V2.B16
+	WORD $0x4e6bd440 // fadd v0, v2, v11
+	WORD $0x4eebd403 // fsub v3, v0, v11
 	WORD $0x6ee2e560 // fcmgt v0, v11, v2
-	WORD $0x4e6bd443 // fadd v3, v2, v11
-	WORD $0x4eebd464 // fsub v4, v3, v11
-	VMOV V0.B16, V3.B16
-	VBSL V2.B16, V4.B16, V3.B16
+	VMOV V0.B16, V4.B16
+	VBSL V2.B16, V3.B16, V4.B16
 	VAND V1.B16, V10.B16, V0.B16
-	VORR V3.B16, V0.B16, V2.B16
+	VORR V4.B16, V0.B16, V2.B16
 	WORD $0x6ee1e440 // fcmgt v0, v2, v1
 	WORD $0x4eecd441 // fsub v1, v2, v12
 	VMOV V0.B16, V3.B16
@@ -8804,13 +8430,13 @@ vectors:
 	VLD1.P 16(R1), [V29.B16]
 	VAND V29.B16, V10.B16, V0.B16
 	VEOR V29.B16, V0.B16, V1.B16
+	WORD $0x4e6bd420 // fadd v0, v1, v11
+	WORD $0x4eebd402 // fsub v2, v0, v11
 	WORD $0x6ee1e560 // fcmgt v0, v11, v1
-	WORD $0x4e6bd422 // fadd v2, v1, v11
-	WORD $0x4eebd443 // fsub v3, v2, v11
-	VMOV V0.B16, V2.B16
-	VBSL V1.B16, V3.B16, V2.B16
+	VMOV V0.B16, V3.B16
+	VBSL V1.B16, V2.B16, V3.B16
 	VAND V29.B16, V10.B16, V0.B16
-	VORR V2.B16, V0.B16, V1.B16
+	VORR V3.B16, V0.B16, V1.B16
 	WORD $0x6efde420 // fcmgt v0, v1, v29
 	WORD $0x4eecd422 // fsub v2, v1, v12
 	VMOV V0.B16, V3.B16
@@ -8826,13 +8452,13 @@ rest:
 	VLD1R.P 8(R1), [V29.D2]
 	VAND V29.B16, V10.B16, V0.B16
 	VEOR V29.B16, V0.B16, V1.B16
+	WORD $0x4e6bd420 // fadd v0, v1, v11
+	WORD $0x4eebd402 // fsub v2, v0, v11
 	WORD $0x6ee1e560 // fcmgt v0, v11, v1
-	WORD $0x4e6bd422 // fadd v2, v1, v11
-	WORD $0x4eebd443 // fsub v3, v2, v11
-	VMOV V0.B16, V2.B16
-	VBSL V1.B16, V3.B16, V2.B16
+	VMOV V0.B16, V3.B16
+	VBSL V1.B16, V2.B16, V3.B16
 	VAND V29.B16, V10.B16, V0.B16
-	VORR V2.B16, V0.B16, V1.B16
+	VORR V3.B16, V0.B16, V1.B16
 	WORD $0x6efde420 // fcmgt v0, v1, v29
 	WORD $0x4eecd422 // fsub v2, v1, v12
 	VMOV V0.B16, V3.B16
@@ -8863,13 +8489,13 @@ vectors:
 	VEOR V29.B16, V10.B16, V0.B16
 	VAND V0.B16, V10.B16, V1.B16
 	VEOR V0.B16, V1.B16, V2.B16
+	WORD $0x4e6bd441 // fadd v1, v2, v11
+	WORD $0x4eebd423 // fsub v3, v1, v11
 	WORD $0x6ee2e561 // fcmgt v1, v11, v2
-	WORD $0x4e6bd443 // fadd v3, v2, v11
-	WORD $0x4eebd464 // fsub v4, v3, v11
-	VMOV V1.B16, V3.B16
-	VBSL V2.B16, V4.B16, V3.B16
+	VMOV V1.B16, V4.B16
+	VBSL V2.B16, V3.B16, V4.B16
 	VAND V0.B16, V10.B16, V1.B16
-	VORR V3.B16, V1.B16, V2.B16
+	VORR V4.B16, V1.B16, V2.B16
 	WORD $0x6ee0e441 // fcmgt v1, v2, v0
 	WORD $0x4eecd440 // fsub v0, v2, v12
 	VMOV V1.B16, V3.B16
@@ -8887,13 +8513,13 @@ rest:
 	VEOR V29.B16, V10.B16, V0.B16
 	VAND V0.B16, V10.B16, V1.B16
 	VEOR V0.B16, V1.B16, V2.B16
+	WORD $0x4e6bd441 // fadd v1, v2, v11
+	WORD $0x4eebd423 // fsub v3, v1, v11
 	WORD $0x6ee2e561 // fcmgt v1, v11, v2
-	WORD $0x4e6bd443 // fadd v3, v2, v11
-	WORD $0x4eebd464 // fsub v4, v3, v11
-	VMOV V1.B16, V3.B16
-	VBSL V2.B16, V4.B16, V3.B16
+	VMOV V1.B16, V4.B16
+	VBSL V2.B16, V3.B16, V4.B16
 	VAND V0.B16, V10.B16, V1.B16
-	VORR V3.B16, V1.B16, V2.B16
+	VORR V4.B16, V1.B16, V2.B16
 	WORD $0x6ee0e441 // fcmgt v1, v2, v0
 	WORD $0x4eecd440 // fsub v0, v2, v12
 	VMOV V1.B16, V3.B16
@@ -8924,29 +8550,29 @@ vectors:
 	VLD1.P 16(R2), [V30.B16]
 	TBNZ $2, R5, 2(PC)
 	VLD1.P 16(R3), [V31.B16]
-	WORD $0x6efde7c0 // fcmgt v0, v30, v29
-	WORD $0x6efee7a1 // fcmgt v1, v29, v30
-	WORD $0x4e7ee7a2 // fcmeq v2, v29, v30
-	VAND V29.B16, V30.B16, V3.B16
-	WORD $0x4e7ed7a4 // fadd v4, v29, v30
-	VMOV V2.B16, V5.B16
-	VBSL V4.B16, V3.B16, V5.B16
-	VMOV V1.B16, V2.B16
-	VBSL V5.B16, V29.B16, V2.B16
+	WORD $0x4e7ee7a0 // fcmeq v0, v29, v30
+	VAND V29.B16, V30.B16, V1.B16
+	WORD $0x4e7ed7a2 // fadd v2, v29, v30
+	VMOV V0.B16, V3.B16
+	VBSL V2.B16, V1.B16, V3.B16
+	WORD $0x6efee7a0 // fcmgt v0, v29, v30
 	VMOV V0.B16, V1.B16
-	VBSL V2.B16, V30.B16, V1.B16
-	WORD $0x6ee1e7e0 // fcmgt v0, v31, v1
-	WORD $0x6effe422 // fcmgt v2, v1, v31
-	WORD $0x4e7fe423 // fcmeq v3, v1, v31
-	VORR V1.B16, V31.B16, V4.B16
-	WORD $0x4e7fd425 // fadd v5, v1, v31
-	VMOV V3.B16, V6.B16
-	VBSL V5.B16, V4.B16, V6.B16
-	VMOV V2.B16, V3.B16
-	VBSL V6.B16, V31.B16, V3.B16
+	VBSL V3.B16, V29.B16, V1.B16
+	WORD $0x6efde7c0 // fcmgt v0, v30, v29
 	VMOV V0.B16, V2.B16
-	VBSL V3.B16, V1.B16, V2.B16
-	VST1.P [V2.B16], 16(R0)
+	VBSL V1.B16, V30.B16, V2.B16
+	WORD $0x4e7fe440 // fcmeq v0, v2, v31
+	VORR V2.B16, V31.B16, V1.B16
+	WORD $0x4e7fd443 // fadd v3, v2, v31
+	VMOV V0.B16, V4.B16
+	VBSL V3.B16, V1.B16, V4.B16
+	WORD $0x6effe440 // fcmgt v0, v2, v31
+	VMOV V0.B16, V1.B16
+	VBSL V4.B16, V31.B16, V1.B16
+	WORD $0x6ee2e7e0 // fcmgt v0, v31, v2
+	VMOV V0.B16, V3.B16
+	VBSL V1.B16, V2.B16, V3.B16
+	VST1.P [V3.B16], 16(R0)
 	SUB $2, R4
 	B vectors
 vectorsDone:
@@ -8959,29 +8585,29 @@ rest:
 	VLD1R.P 8(R2), [V30.D2]
 	TBNZ $2, R5, 2(PC)
 	VLD1R.P 8(R3), [V31.D2]
-	WORD $0x6efde7c0 // fcmgt v0, v30, v29
-	WORD $0x6efee7a1 // fcmgt v1, v29, v30
-	WORD $0x4e7ee7a2 // fcmeq v2, v29, v30
-	VAND V29.B16, V30.B16, V3.B16
-	WORD $0x4e7ed7a4 // fadd v4, v29, v30
-	VMOV V2.B16, V5.B16
-	VBSL V4.B16, V3.B16, V5.B16
-	VMOV V1.B16, V2.B16
-	VBSL V5.B16, V29.B16, V2.B16
+	WORD $0x4e7ee7a0 // fcmeq v0, v29, v30
+	VAND V29.B16, V30.B16, V1.B16
+	WORD $0x4e7ed7a2 // fadd v2, v29, v30
+	VMOV V0.B16, V3.B16
+	VBSL V2.B16, V1.B16, V3.B16
+	WORD $0x6efee7a0 // fcmgt v0, v29, v30
 	VMOV V0.B16, V1.B16
-	VBSL V2.B16, V30.B16, V1.B16
-	WORD $0x6ee1e7e0 // fcmgt v0, v31, v1
-	WORD $0x6effe422 // fcmgt v2, v1, v31
-	WORD $0x4e7fe423 // fcmeq v3, v1, v31
-	VORR V1.B16, V31.B16, V4.B16
-	WORD $0x4e7fd425 // fadd v5, v1, v31
-	VMOV V3.B16, V6.B16
-	VBSL V5.B16, V4.B16, V6.B16
-	VMOV V2.B16, V3.B16
-	VBSL V6.B16, V31.B16, V3.B16
+	VBSL V3.B16, V29.B16, V1.B16
+	WORD $0x6efde7c0 // fcmgt v0, v30, v29
 	VMOV V0.B16, V2.B16
-	VBSL V3.B16, V1.B16, V2.B16
-	FMOVD.P F2, 8(R0)
+	VBSL V1.B16, V30.B16, V2.B16
+	WORD $0x4e7fe440 // fcmeq v0, v2, v31
+	VORR V2.B16, V31.B16, V1.B16
+	WORD $0x4e7fd443 // fadd v3, v2, v31
+	VMOV V0.B16, V4.B16
+	VBSL V3.B16, V1.B16, V4.B16
+	WORD $0x6effe440 // fcmgt v0, v2, v31
+	VMOV V0.B16, V1.B16
+	VBSL V4.B16, V31.B16, V1.B16
+	WORD $0x6ee2e7e0 // fcmgt v0, v31, v2
+	VMOV V0.B16, V3.B16
+	VBSL V1.B16, V2.B16, V3.B16
+	FMOVD.P F3, 8(R0)
 	SUB $1, R4
 	B rest
 restDone:
@@ -9051,9 +8677,8 @@ vectors:
 	TBNZ $1, R5, 2(PC)
 	VLD1.P 16(R2), [V30.B16]
 	WORD $0x6efde7c0 // fcmgt v0, v30, v29
-	VMOV V0.B16, V1.B16
-	VBSL V29.B16, V30.B16, V1.B16
-	VST1.P [V1.B16], 16(R0)
+	VBSL V29.B16, V30.B16, V0.B16
+	VST1.P [V0.B16], 16(R0)
 	SUB $2, R4
 	B vectors
 vectorsDone:
@@ -9065,9 +8690,8 @@ rest:
 	TBNZ $1, R5, 2(PC)
 	VLD1R.P 8(R2), [V30.D2]
 	WORD $0x6efde7c0 // fcmgt v0, v30, v29
-	VMOV V0.B16, V1.B16
-	VBSL V29.B16, V30.B16, V1.B16
-	FMOVD.P F1, 8(R0)
+	VBSL V29.B16, V30.B16, V0.B16
+	FMOVD.P F0, 8(R0)
 	SUB $1, R4
 	B rest
 restDone:
@@ -12587,13 +12211,13 @@ row:
 	WORD $0x6e33dd60 // fmul v0, v11, v19
 	WORD $0x4e34d401 // fadd v1, v0, v20
 	VMOV V1.B16, V12.B16
-	WORD $0x6eace6a0 // fcmgt v0, v21, v12
-	WORD $0x6eb6e581 // fcmgt v1, v12, v22
-	VMOV V1.B16, V2.B16
-	VBSL V12.B16, V22.B16, V2.B16
+	WORD $0x6eb6e580 // fcmgt v0, v12, v22
 	VMOV V0.B16, V1.B16
-	VBSL V2.B16, V21.B16, V1.B16
-	VMOV V1.B16, V10.B16
+	VBSL V12.B16, V22.B16, V1.B16
+	WORD $0x6eace6a0 // fcmgt v0, v21, v12
+	VMOV V0.B16, V2.B16
+	VBSL V1.B16, V21.B16, V2.B16
+	VMOV V2.B16, V10.B16
 	VST1.P [V10.B16], (R12)(R5)
 	SUBS $1, R3
 	BNE row
@@ -12662,13 +12286,13 @@ row:
 	WORD $0x6e33dd60 // fmul v0, v11, v19
 	WORD $0x4e34d401 // fadd v1, v0, v20
 	VMOV V1.B16, V12.B16
-	WORD $0x6e2ce6a0 // fcmge v0, v21, v12
-	WORD $0x6e36e581 // fcmge v1, v12, v22
-	VMOV V1.B16, V2.B16
-	VBSL V9.B16, V31.B16, V2.B16
+	WORD $0x6e36e580 // fcmge v0, v12, v22
 	VMOV V0.B16, V1.B16
-	VBSL V2.B16, V31.B16, V1.B16
-	VMOV V1.B16, V9.B16
+	VBSL V9.B16, V31.B16, V1.B16
+	WORD $0x6e2ce6a0 // fcmge v0, v21, v12
+	VMOV V0.B16, V2.B16
+	VBSL V1.B16, V31.B16, V2.B16
+	VMOV V2.B16, V9.B16
 	WORD $0x6e2bdd20 // fmul v0, v9, v11
 	WORD $0x4e20d5c1 // fadd v1, v14, v0
 	VMOV V1.B16, V14.B16
@@ -12753,18 +12377,18 @@ row:
 	WORD $0x6e33dd60 // fmul v0, v11, v19
 	WORD $0x4e34d401 // fadd v1, v0, v20
 	VMOV V1.B16, V12.B16
-	WORD $0x6e2ce6a0 // fcmge v0, v21, v12
-	WORD $0x6e36e581 // fcmge v1, v12, v22
-	VMOV V1.B16, V2.B16
-	VBSL V9.B16, V31.B16, V2.B16
+	WORD $0x6e36e580 // fcmge v0, v12, v22
 	VMOV V0.B16, V1.B16
-	VBSL V2.B16, V31.B16, V1.B16
-	VMOV V1.B16, V9.B16
+	VBSL V9.B16, V31.B16, V1.B16
+	WORD $0x6e2ce6a0 // fcmge v0, v21, v12
+	VMOV V0.B16, V2.B16
+	VBSL V1.B16, V31.B16, V2.B16
+	VMOV V2.B16, V9.B16
+	WORD $0x6e37dd60 // fmul v0, v11, v23
+	WORD $0x4e38d401 // fadd v1, v0, v24
 	WORD $0x6e33dd20 // fmul v0, v9, v19
-	WORD $0x6e37dd61 // fmul v1, v11, v23
-	WORD $0x4e38d422 // fadd v2, v1, v24
-	WORD $0x4ea2d401 // fsub v1, v0, v2
-	WORD $0x6e39dc20 // fmul v0, v1, v25
+	WORD $0x4ea1d402 // fsub v2, v0, v1
+	WORD $0x6e39dc40 // fmul v0, v2, v25
 	VMOV V0.B16, V10.B16
 	VST1.P [V10.B16], (R12)(R5)
 	SUBS $1, R3

@@ -2,7 +2,7 @@ package main
 
 import "math"
 
-// These take the steps of their namesakes in kernel/activations.go and kernel/rows.go, which explain them.
+// These take the steps of their namesakes in kernel/activations.go and kernel/exponentials.go, which explain them.
 
 func activationFormulas() (all []formula) {
 	for _, g := range []gate{
@@ -16,7 +16,7 @@ func activationFormulas() (all []formula) {
 	}
 	return append(all,
 		formula{op: "Leak", operands: 3, compute: func(x []*term) *term { return pick.of(less.of(number(0), x[1]), x[0], mul.of(x[0], x[2])) }},
-		formula{op: "larger", operands: 2, compute: func(x []*term) *term { return pick.of(less.of(x[0], x[1]), x[1], x[0]) }},
+		formula{op: "larger", operands: 2, compute: func(x []*term) *term { return larger.of(x[0], x[1]) }},
 		formula{op: "expBelow", operands: 2, singleOnly: true, compute: expBelow})
 }
 
@@ -34,18 +34,13 @@ type gate struct {
 
 func (g gate) activation(in []*term) *term {
 	x := atLeast(in[0], -gateRange)
-	return mul.of(x, g.value(atMost(x, gateRange)))
+	return mul.of(x, g.value(x))
 }
 
 func (g gate) gradient(in []*term) *term {
 	x := atMost(atLeast(in[1], -gateRange), gateRange)
 	value := g.value(x)
 	return mul.of(add.of(value, mul.of(x, g.density(x, value))), in[0])
-}
-
-func atLeast(x *term, bound float64) *term {
-	limit := number(bound)
-	return pick.of(less.of(x, limit), limit, x)
 }
 
 func logisticDensity(value *term) *term { return mul.of(value, sub.of(number(1), value)) }
@@ -58,17 +53,40 @@ func cubicDensity(x, value *term) *term {
 	return mul.of(logisticDensity(value), polynomial(mul.of(x, x), 3*cubicGateCubic, cubicGateLinear))
 }
 
-func normalGate(x *term) *term { return polynomial(erf(mul.of(x, number(1/math.Sqrt2))), 0.5, 0.5) }
+func normalGate(x *term) *term {
+	tail := exp2Below(polynomial(atMost(abs(x), 12),
+		-7.09386e-07, 1.49078505e-05, -7.5637414e-05, -0.00038699072, 0.0073626735, -0.052679677, -0.4591574, -1.1511097, -1))
+	return pick.of(less.of(x, number(0)), tail, sub.of(number(1), tail))
+}
 
 func normalDensity(x, _ *term) *term {
-	return mul.of(exp(mul.of(mul.of(x, x), number(-0.5))), number(1/math.Sqrt2/math.SqrtPi))
+	return mul.of(exp2Below(mul.of(mul.of(x, x), number(-math.Log2E/2))), number(1/math.Sqrt2/math.SqrtPi))
+}
+
+const (
+	lowestPower = 100
+	rounder     = 0x1.8p23 + lowestPower
+	unbias      = 1 << (127 - lowestPower)
+)
+
+var fractionalPowers = []float64{
+	0.0013264727 * unbias, 0.009671513 * unbias, 0.055507336 * unbias, 0.24022242 * unbias, 0.693147 * unbias, unbias,
+}
+
+func exp2Below(x *term) *term {
+	x = atLeast(x, -lowestPower)
+	shift := number(rounder)
+	rounded := add.of(x, shift)
+	return mul.of(polynomial(add.of(x, sub.of(shift, rounded)), fractionalPowers...), toExponent.of(rounded))
 }
 
 func expBelow(in []*term) *term {
-	const rounder = 0x1.8p23 + 127
-	x := mul.of(sub.of(in[0], in[1]), number(math.Log2E))
-	biased := add.of(x, number(rounder))
-	r := sub.of(x, sub.of(biased, number(rounder)))
-	power := mul.of(polynomial(r, 0.0013264727, 0.009671513, 0.055507336, 0.24022242, 0.693147, 1), toExponent.of(biased))
-	return pick.of(less.of(x, number(-100)), number(0), power)
+	x, log2E, shift := atLeast(sub.of(in[0], in[1]), -lowestPower*math.Ln2), number(math.Log2E), number(rounder)
+	rounded := fusedMulAdd.of(x, log2E, shift)
+	fraction := fusedMulAdd.of(x, log2E, sub.of(shift, rounded))
+	power := number(fractionalPowers[0])
+	for _, coefficient := range fractionalPowers[1:] {
+		power = fusedMulAdd.of(power, fraction, number(coefficient))
+	}
+	return mul.of(power, toExponent.of(rounded))
 }

@@ -16,6 +16,9 @@ const (
 	sub
 	mul
 	div
+	fusedMulAdd // a·b + c, rounded once
+	larger      // of a and b, and a if they are equal or either is NaN
+	smaller
 	sqrt
 	and
 	or
@@ -40,9 +43,21 @@ type term struct {
 	in    []*term
 	value float64 // of a constant
 	index int     // of an operand
+	uses  int     // by other terms
+	depth int     // the steps of the longest way to it
 }
 
-func (op opcode) of(in ...*term) *term { return &term{op: op, in: in} }
+func (op opcode) of(in ...*term) *term {
+	t := &term{op: op, in: in}
+	for _, taken := range in {
+		taken.uses++
+		t.depth = max(t.depth, taken.depth+1)
+	}
+	return t
+}
+
+// disposable reports whether the one term that takes this one may overwrite it.
+func (t *term) disposable() bool { return t.uses == 1 && t.op != constant && t.op != operand }
 
 func number(value float64) *term { return &term{op: constant, value: value} }
 
@@ -73,7 +88,7 @@ func (f formula) types(p precision) []string {
 	return []string{p.name}
 }
 
-// steps lists the formula's terms, each after those that it takes.
+// steps lists the formula's terms, each after those that it takes. The deepest of those come first, so that fewer wait in registers.
 func (f formula) steps() (steps []*term) {
 	seen := map[*term]bool{}
 	var visit func(*term)
@@ -82,7 +97,7 @@ func (f formula) steps() (steps []*term) {
 			return
 		}
 		seen[t] = true
-		for _, in := range t.in {
+		for _, in := range slices.SortedStableFunc(slices.Values(t.in), func(a, b *term) int { return b.depth - a.depth }) {
 			visit(in)
 		}
 		steps = append(steps, t)
@@ -140,10 +155,8 @@ func throughTanh(x []*term) *term {
 	return mul.of(mul.of(x[0], x[1]), sub.of(number(1), mul.of(x[2], x[2])))
 }
 
-func atMost(x *term, bound float64) *term {
-	limit := number(bound)
-	return pick.of(less.of(limit, x), limit, x)
-}
+func atMost(x *term, bound float64) *term  { return smaller.of(x, number(bound)) }
+func atLeast(x *term, bound float64) *term { return larger.of(x, number(bound)) }
 
 func polynomial(x *term, coefficients ...float64) *term {
 	sum := number(coefficients[0])

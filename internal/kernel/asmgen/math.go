@@ -50,7 +50,7 @@ func log1p(x *term) *term {
 
 func expm1(x *term) *term {
 	lowest := number(-20)
-	r := atMost(pick.of(less.of(x, lowest), lowest, x), 89)
+	r := atMost(larger.of(x, lowest), 89)
 	n := toInt.of(mul.of(r, number(math.Log2E)))
 	whole := toFloat.of(n)
 	r = sub.of(sub.of(r, mul.of(whole, number(ln2High))), mul.of(whole, number(ln2Low)))

@@ -158,6 +158,16 @@ func (n *neon) term(t *term, p precision, out int, in []int) {
 		n.emit("%s V%d.B16, V%d.B16, V%d.B16", bitwise[t.op], in[0], in[1], out)
 	case pick:
 		n.emit("VMOV V%d.B16, V%d.B16; VBSL V%d.B16, V%d.B16, V%[2]d.B16", in[0], out, in[2], in[1])
+	case larger, smaller: // fmax and fmin treat NaN and zeros in another way
+		if t.op == larger {
+			n.encode(fcmgt, p, out, in[1], in[0])
+		} else {
+			n.encode(fcmgt, p, out, in[0], in[1])
+		}
+		n.emit("VBSL V%d.B16, V%d.B16, V%d.B16", in[0], in[1], out)
+	case fusedMulAdd:
+		n.emit("VMOV V%d.B16, V%d.B16", in[2], out)
+		n.encode(fmla, p, out, in[0], in[1])
 	case less, lessEqual:
 		n.encode(encodings[t.op], p, out, in[1], in[0]) // NEON compares the other way
 	default:

@@ -18,7 +18,7 @@ func (x x86) loops(p precision) {
 // ways returns how many vectors go through a formula side by side. The steps of one wait for each other, and a processor
 // does not look far enough ahead to fill the time with the next one's.
 func (x x86) ways(f formula) int {
-	const registers, most = 16, 4
+	const registers, most = 14, 4 // avo does not always find a use for the other two registers
 	steps, lastUse := f.steps(), map[*term]int{}
 	for i, t := range steps {
 		for _, in := range t.in {
@@ -36,7 +36,7 @@ func (x x86) ways(f formula) int {
 				varying++
 			}
 		}
-		ways = min(ways, (registers-1-constants)/max(varying, 1))
+		ways = min(ways, (registers-constants)/max(varying, 1))
 	}
 	if x.wide() {
 		return min(ways, 2) // which leaves enough mask registers
@@ -179,6 +179,21 @@ func (x x86) emit(t *term, p precision, values map[*term]reg.Register) reg.Regis
 		} else {
 			x.pick(in[2], in[1], in[0], out)
 		}
+	case fusedMulAdd:
+		switch {
+		case t.in[0].disposable():
+			out = values[t.in[0]]
+		case t.in[2].disposable():
+			choose(p, VFMADD231PS, VFMADD231PD)(in[2], in[1], in[0])
+			return values[t.in[2]]
+		default:
+			VMOVAPS(in[2], out)
+		}
+		choose(p, VFMADD213PS, VFMADD213PD)(in[0], in[1], out)
+	case larger:
+		choose(p, VMAXPS, VMAXPD)(in[1], in[0], out) // a NaN or a tie gives the operand that is listed first
+	case smaller:
+		choose(p, VMINPS, VMINPD)(in[1], in[0], out)
 	case halveInt:
 		VPSRAD(U8(1), in[0], out)
 	case toExponent:
