@@ -31,7 +31,7 @@ func (f *frame) run(ctx context.Context) error {
 		case s.waits:
 			f.runApart(ctx, s)
 		case len(s.sequences) > 1 && s.bytes >= largeBytes:
-			cores.Share(ctx, len(s.sequences), func(member int) { f.runSequence(ctx, member, s.sequences[member]) })
+			cores.Abreast(ctx, len(s.sequences), func(ctx context.Context, member int) { f.runSequence(ctx, member, s.sequences[member]) })
 		default:
 			for member, instructions := range s.sequences {
 				f.runSequence(ctx, member, instructions)

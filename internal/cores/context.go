@@ -36,6 +36,28 @@ func WithLimit(ctx context.Context, threads int) context.Context {
 // must have no bearing on a result.
 func Threads(ctx context.Context) int { return crewOf(ctx).threads() }
 
+type abreastKey struct{}
+
+// Abreast is [Share] for parts that each keep a core busy for long, and that share work of their own.
+func Abreast(ctx context.Context, parts int, work func(ctx context.Context, part int)) {
+	unfinished := new(atomic.Int32)
+	unfinished.Store(int32(parts))
+	inner := context.WithValue(ctx, abreastKey{}, unfinished)
+	Share(ctx, parts, func(part int) {
+		defer unfinished.Add(-1)
+		work(inner, part)
+	})
+}
+
+// Free is [Threads] less those that the other parts of an [Abreast] need at the moment. It is for work that cutting makes larger.
+func Free(ctx context.Context) int {
+	others := 0
+	if unfinished, ok := ctx.Value(abreastKey{}).(*atomic.Int32); ok {
+		others = int(unfinished.Load()) - 1
+	}
+	return max(Threads(ctx)-others, 1)
+}
+
 func (c crew) threads() int {
 	if c.limit != nil {
 		return min(c.limit.threads, Count())

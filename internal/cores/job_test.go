@@ -173,3 +173,15 @@ func TestProcessesOnOneMachineDivideItsCores(t *testing.T) {
 		}
 	}
 }
+
+func TestThreadsBecomeFreeAsPartsAbreastFinish(t *testing.T) {
+	ctx, _ := withTeam(t, 4)
+	var free []int
+	Abreast(WithLimit(ctx, 1), 5, func(inner context.Context, _ int) {
+		unlimited := context.WithValue(inner, crewKey{}, crewOf(ctx))
+		free = append(free, Free(unlimited))
+	})
+	if want := []int{1, 1, 2, 3, 4}; !slices.Equal(free, want) || Free(ctx) != 4 {
+		t.Errorf("%v threads were free, and %d outside; want %v and 4", free, Free(ctx), want)
+	}
+}

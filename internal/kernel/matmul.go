@@ -168,7 +168,11 @@ func (mul *multiplication) add(s strip) {
 // run computes the whole result, on as many cores as it is worth.
 func (mul *multiplication) run() {
 	mul.sparse = mul.isSparse()
-	g := mul.cut(threadsFor(mul.ctx, mul.cost()))
+	threads := threadsFor(mul.ctx, mul.cost())
+	if threads > 1 {
+		threads = min(threads, cores.Free(mul.ctx)) // each part packs its operands anew
+	}
+	g := mul.cut(threads)
 	if g.count() == 1 {
 		mul.computePart(g.part(0))
 		return
