@@ -64,7 +64,8 @@ type queryBlock[T float] struct {
 	*Attention
 	attentionSizes
 	rowMath[T]
-	w *workspace
+	w       *workspace
+	product product
 
 	example, keyHead int
 	first, count     int               // among the queries of the key head
@@ -151,16 +152,15 @@ func (b *queryBlock[T]) ofKeys(t *tensor.Tensor, key, size int) (data []byte, st
 	return t.Bytes()[((b.example*b.keys+key)*b.keyHeads+b.keyHead)*size*b.w.size:], b.keyHeads * size * b.w.size
 }
 
-// pair sets a block to the products of some keys' vectors with the queries' packed ones, plus any bias for each query.
-func (b *queryBlock[T]) pair(block []T, t *tensor.Tensor, keys interval, packed, bias []T, size int) []T {
+// pairing is the product that sets a block to those of some keys' vectors with the queries' packed ones.
+func (b *queryBlock[T]) pairing(block []T, t *tensor.Tensor, keys interval, packed []T, size int) *product {
 	panel, row := 2*b.w.tiler().vector, b.width*b.w.size
-	p := product{
-		c: cast[byte](block), b: cast[byte](packed), bias: cast[byte](bias),
+	b.product = product{
+		c: cast[byte](block), b: cast[byte](packed),
 		rows: keys.count, width: row, cRow: row, depth: size, aStep: b.w.size, bStep: panel, bPanel: size * panel, segments: 1, planes: 1,
 	}
-	p.a, p.aRow = b.ofKeys(t, keys.first, size)
-	b.w.compute(&p)
-	return block[:keys.count*b.width]
+	b.product.a, b.product.aRow = b.ofKeys(t, keys.first, size)
+	return &b.product
 }
 
 // mix adds to each query's column the keys' vectors, weighted by a block.
@@ -176,7 +176,8 @@ func (b *queryBlock[T]) mix(columns []T, t *tensor.Tensor, keys interval, block 
 
 // score returns the block of some keys' scores, with -∞ for those that are hidden.
 func (b *queryBlock[T]) score(keys interval) []T {
-	scores := b.pair(b.scores, b.Keys, keys, b.turned, nil, b.size)
+	scores := b.scores[:keys.count*b.width]
+	b.w.compute(b.pairing(scores, b.Keys, keys, b.turned, b.size))
 	b.applyMask(scores, keys)
 	return scores
 }
@@ -229,7 +230,8 @@ func (r runningSoftmax[T]) run(ctx context.Context) {
 			return
 		}
 		scores := r.score(keys)
-		r.apply(larger, next, maxima, r.foldRows(larger, scores, r.spare, r.width, 1))
+		r.foldDown(larger, next, scores)
+		r.apply(larger, next, maxima, next)
 		if !slices.Equal(next, maxima[:r.width]) {
 			shrink := r.spare[:r.width]
 			r.apply(expBelow, shrink, maxima, next)
@@ -238,7 +240,8 @@ func (r runningSoftmax[T]) run(ctx context.Context) {
 			r.repeated(maxima, next)
 		}
 		r.applyRepeated(expBelow, scores, maxima)
-		r.apply(Add, total, total, r.foldRows(Add, scores, r.spare, r.width, 1))
+		r.foldDown(Add, next, scores)
+		r.apply(Add, total, total, next)
 		if r.Dropout > 0 {
 			r.apply(Mul, scores, scores, r.survivors(r.spare, keys))
 		}

@@ -102,24 +102,32 @@ func (b *backwardBlock[T]) run(ctx context.Context, ofQueries *tensor.Tensor) {
 		}
 		weights := b.score(keys)
 		b.applyRepeated(expBelow, weights, maxima)
-		var ofScores []T
-		if a.Dropout == 0 {
-			ofScores = b.pair(b.spare, a.Values, keys, b.outerTurned, b.bias, b.valueSize)
-			b.apply(Mul, ofScores, ofScores, weights)
-		} else {
-			factors := b.survivors(b.factors, keys)
-			ofScores = b.pair(b.spare, a.Values, keys, b.outerTurned, nil, b.valueSize)
-			b.apply(Mul, ofScores, ofScores, factors)
-			b.applyRepeated(Add, ofScores, b.repeated(b.pattern, b.bias))
-			b.apply(Mul, ofScores, ofScores, weights)
-			b.apply(Mul, weights, weights, factors)
-		}
-		b.spread(b.valueSums, keys, weights, b.outerRows, b.valueSize)
+		ofScores := b.throughValues(weights, keys)
 		b.spread(b.keySums, keys, ofScores, b.queryPanels, b.size)
 		b.mix(columns, a.Keys, keys, ofScores, b.size)
 	}
 	b.applyScalar(Mul, columns, columns, T(a.Scale))
 	b.scatterTurned(ofQueries, columns, b.size)
+}
+
+// throughValues adds to the gradients of some keys' values, and returns those of their scores. It overwrites the weights.
+func (b *backwardBlock[T]) throughValues(weights []T, keys interval) (ofScores []T) {
+	a := b.queryBlock.Attention
+	if a.Dropout == 0 {
+		b.spread(b.valueSums, keys, weights, b.outerRows, b.valueSize)
+		p := b.pairing(weights, a.Values, keys, b.outerTurned, b.valueSize)
+		p.bias, p.multiply = cast[byte](b.bias), true
+		b.w.compute(p)
+		return weights
+	}
+	ofScores, factors := b.spare[:len(weights)], b.survivors(b.factors, keys)
+	b.w.compute(b.pairing(ofScores, a.Values, keys, b.outerTurned, b.valueSize))
+	b.apply(Mul, ofScores, ofScores, factors)
+	b.applyRepeated(Add, ofScores, b.repeated(b.pattern, b.bias))
+	b.apply(Mul, ofScores, ofScores, weights)
+	b.apply(Mul, weights, weights, factors)
+	b.spread(b.valueSums, keys, weights, b.outerRows, b.valueSize)
+	return ofScores
 }
 
 // prepare lays out what belongs to the queries, which begin has left in rows.

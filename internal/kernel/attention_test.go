@@ -93,7 +93,7 @@ func TestLongAttentionAgreesWithFloat64InAllKernels(t *testing.T) {
 				t.Errorf("result %d:\n%s", i, diff)
 			}
 		}
-		if hash := hashOf(got...); Name() != "go" && hash != "ff158005ef041c20" {
+		if hash := hashOf(got...); Name() != "go" && hash != "b2f65afb7304265d" {
 			t.Errorf("the results hash to %s", hash)
 		}
 	})

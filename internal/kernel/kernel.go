@@ -38,6 +38,8 @@ type instructionSet struct {
 	poolers     []pooler                                              // likewise
 	columns     [columnKinds]columnLoop                               // for float32
 	transforms  [transformKinds]func(*transformJob)
+
+	sumDown, largestDown foldLoop
 }
 
 var active *instructionSet

@@ -95,6 +95,24 @@ func (m rowMath[T]) foldRows(op Op, rows, spare []T, width, most int) []T {
 	return rows
 }
 
+// A foldLoop combines some rows of float32 from the first to the last. Their width is in bytes, and a multiple of 32.
+type foldLoop func(dst, src *byte, rows, width int)
+
+// foldDown sets dst to a few rows of its width, combined in order. The op is Add or larger, and the rows are whole vectors.
+func (m rowMath[T]) foldDown(op Op, dst, rows []T) {
+	loop := active.largestDown
+	if op == Add {
+		loop = active.sumDown
+	}
+	if loop != nil && m.dtype == tensor.Float32 {
+		loop(first(dst), first(rows), len(rows)/len(dst), 4*len(dst))
+		return
+	}
+	for done := copy(dst, rows); done < len(rows); done += len(dst) {
+		m.apply(op, dst, dst, rows[done:])
+	}
+}
+
 // fold is foldRows for single elements, of which there are some. The op is Add or larger.
 func (m rowMath[T]) fold(op Op, row, spare []T) T {
 	const few = 8 // are not worth a call

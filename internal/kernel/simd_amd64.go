@@ -112,6 +112,8 @@ func (set *instructionSet) useAVX2() {
 	set.columns[scaleColumns] = scaleColumnsAVX2
 	set.columns[sumGradients] = sumGradientsAVX2
 	set.columns[inputGradient] = inputGradientAVX2
+	set.sumDown = sumDownAVX2
+	set.largestDown = largestDownAVX2
 	set.transforms[fromPixels] = fromPixelsAVX2
 	set.transforms[fromFilter] = fromFilterAVX2
 	set.transforms[toResults] = toResultsAVX2
@@ -347,6 +349,8 @@ func sumPowersAVX2(job *columnJob)
 func scaleColumnsAVX2(job *columnJob)
 func sumGradientsAVX2(job *columnJob)
 func inputGradientAVX2(job *columnJob)
+func sumDownAVX2(dst, src *byte, rows, width int)
+func largestDownAVX2(dst, src *byte, rows, width int)
 func fromPixelsAVX2(job *transformJob)
 func fromFilterAVX2(job *transformJob)
 func toResultsAVX2(job *transformJob)

@@ -9043,6 +9043,14 @@ addDone:
 	VADDPS (DX), Y0, Y0
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Y0, Y0
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Y1, Y1, Y1
@@ -9173,6 +9181,16 @@ addDone:
 	VADDPS (DX), Y1, Y1
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Y0, Y0
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Y1, Y1
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Y2, Y2, Y2
@@ -9316,6 +9334,18 @@ addDone:
 	VADDPS (DX), Y2, Y2
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Y0, Y0
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Y1, Y1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Y2, Y2
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Y3, Y3, Y3
@@ -9472,6 +9502,20 @@ addDone:
 	VADDPS (DX), Y3, Y3
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Y0, Y0
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Y1, Y1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Y2, Y2
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Y3, Y3
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Y4, Y4, Y4
@@ -9641,6 +9685,22 @@ addDone:
 	VADDPS (DX), Y4, Y4
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Y0, Y0
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Y1, Y1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Y2, Y2
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Y3, Y3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Y4, Y4
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Y5, Y5, Y5
@@ -9823,6 +9883,24 @@ addDone:
 	VADDPS (DX), Y5, Y5
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Y0, Y0
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Y1, Y1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Y2, Y2
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Y3, Y3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Y4, Y4
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Y5, Y5
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Y6, Y6, Y6
@@ -9964,6 +10042,15 @@ addDone:
 	VADDPS 32(DX), Y1, Y1
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Y0, Y0
+	VMULPS 32(DX), Y1, Y1
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Y2, Y2, Y2
@@ -10107,6 +10194,18 @@ addDone:
 	VADDPS 32(DX), Y3, Y3
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Y0, Y0
+	VMULPS 32(DX), Y1, Y1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Y2, Y2
+	VMULPS 32(DX), Y3, Y3
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Y4, Y4, Y4
@@ -10270,6 +10369,21 @@ addDone:
 	VADDPS 32(DX), Y5, Y5
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Y0, Y0
+	VMULPS 32(DX), Y1, Y1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Y2, Y2
+	VMULPS 32(DX), Y3, Y3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Y4, Y4
+	VMULPS 32(DX), Y5, Y5
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Y6, Y6, Y6
@@ -10595,6 +10709,24 @@ addDone:
 	VADDPS 32(DX), Y7, Y7
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Y0, Y0
+	VMULPS 32(DX), Y1, Y1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Y2, Y2
+	VMULPS 32(DX), Y3, Y3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Y4, Y4
+	VMULPS 32(DX), Y5, Y5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Y6, Y6
+	VMULPS 32(DX), Y7, Y7
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Y8, Y8, Y8
@@ -10964,6 +11096,27 @@ addDone:
 	VADDPS 32(DX), Y9, Y9
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Y0, Y0
+	VMULPS 32(DX), Y1, Y1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Y2, Y2
+	VMULPS 32(DX), Y3, Y3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Y4, Y4
+	VMULPS 32(DX), Y5, Y5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Y6, Y6
+	VMULPS 32(DX), Y7, Y7
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Y8, Y8
+	VMULPS 32(DX), Y9, Y9
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Y10, Y10, Y10
@@ -11377,6 +11530,30 @@ addDone:
 	VADDPS 32(DX), Y11, Y11
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Y0, Y0
+	VMULPS 32(DX), Y1, Y1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Y2, Y2
+	VMULPS 32(DX), Y3, Y3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Y4, Y4
+	VMULPS 32(DX), Y5, Y5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Y6, Y6
+	VMULPS 32(DX), Y7, Y7
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Y8, Y8
+	VMULPS 32(DX), Y9, Y9
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Y10, Y10
+	VMULPS 32(DX), Y11, Y11
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Y12, Y12, Y12
@@ -11601,6 +11778,30 @@ addDone:
 	VADDPS 32(DX), Y11, Y11
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Y0, Y0
+	VMULPS 32(DX), Y1, Y1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Y2, Y2
+	VMULPS 32(DX), Y3, Y3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Y4, Y4
+	VMULPS 32(DX), Y5, Y5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Y6, Y6
+	VMULPS 32(DX), Y7, Y7
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Y8, Y8
+	VMULPS 32(DX), Y9, Y9
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Y10, Y10
+	VMULPS 32(DX), Y11, Y11
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Y12, Y12, Y12
@@ -11772,6 +11973,14 @@ addDone:
 	VADDPS (DX), Y0, Y0
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Y0, Y0
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Y1, Y1, Y1
@@ -11895,6 +12104,16 @@ addDone:
 	VADDPS (DX), Y1, Y1
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Y0, Y0
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Y1, Y1
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Y2, Y2, Y2
@@ -12030,6 +12249,18 @@ addDone:
 	VADDPS (DX), Y2, Y2
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Y0, Y0
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Y1, Y1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Y2, Y2
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Y3, Y3, Y3
@@ -12177,6 +12408,20 @@ addDone:
 	VADDPS (DX), Y3, Y3
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Y0, Y0
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Y1, Y1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Y2, Y2
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Y3, Y3
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Y4, Y4, Y4
@@ -12336,6 +12581,22 @@ addDone:
 	VADDPS (DX), Y4, Y4
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Y0, Y0
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Y1, Y1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Y2, Y2
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Y3, Y3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Y4, Y4
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Y5, Y5, Y5
@@ -12507,6 +12768,24 @@ addDone:
 	VADDPS (DX), Y5, Y5
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Y0, Y0
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Y1, Y1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Y2, Y2
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Y3, Y3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Y4, Y4
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Y5, Y5
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Y6, Y6, Y6
@@ -12642,6 +12921,15 @@ addDone:
 	VADDPS 32(DX), Y1, Y1
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Y0, Y0
+	VMULPS 32(DX), Y1, Y1
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Y2, Y2, Y2
@@ -12778,6 +13066,18 @@ addDone:
 	VADDPS 32(DX), Y3, Y3
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Y0, Y0
+	VMULPS 32(DX), Y1, Y1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Y2, Y2
+	VMULPS 32(DX), Y3, Y3
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Y4, Y4, Y4
@@ -12933,6 +13233,21 @@ addDone:
 	VADDPS 32(DX), Y5, Y5
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Y0, Y0
+	VMULPS 32(DX), Y1, Y1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Y2, Y2
+	VMULPS 32(DX), Y3, Y3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Y4, Y4
+	VMULPS 32(DX), Y5, Y5
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Y6, Y6, Y6
@@ -13107,6 +13422,24 @@ addDone:
 	VADDPS 32(DX), Y7, Y7
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Y0, Y0
+	VMULPS 32(DX), Y1, Y1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Y2, Y2
+	VMULPS 32(DX), Y3, Y3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Y4, Y4
+	VMULPS 32(DX), Y5, Y5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Y6, Y6
+	VMULPS 32(DX), Y7, Y7
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Y8, Y8, Y8
@@ -13300,6 +13633,27 @@ addDone:
 	VADDPS 32(DX), Y9, Y9
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Y0, Y0
+	VMULPS 32(DX), Y1, Y1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Y2, Y2
+	VMULPS 32(DX), Y3, Y3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Y4, Y4
+	VMULPS 32(DX), Y5, Y5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Y6, Y6
+	VMULPS 32(DX), Y7, Y7
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Y8, Y8
+	VMULPS 32(DX), Y9, Y9
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Y10, Y10, Y10
@@ -13512,6 +13866,30 @@ addDone:
 	VADDPS 32(DX), Y11, Y11
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Y0, Y0
+	VMULPS 32(DX), Y1, Y1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Y2, Y2
+	VMULPS 32(DX), Y3, Y3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Y4, Y4
+	VMULPS 32(DX), Y5, Y5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Y6, Y6
+	VMULPS 32(DX), Y7, Y7
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Y8, Y8
+	VMULPS 32(DX), Y9, Y9
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Y10, Y10
+	VMULPS 32(DX), Y11, Y11
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Y12, Y12, Y12
@@ -13888,6 +14266,15 @@ addDone:
 	VADDPS 32(DX), Y1, Y1
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Y0, Y0
+	VMULPS 32(DX), Y1, Y1
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Y2, Y2, Y2
@@ -14315,6 +14702,18 @@ addDone:
 	VADDPS 32(DX), Y3, Y3
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Y0, Y0
+	VMULPS 32(DX), Y1, Y1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Y2, Y2
+	VMULPS 32(DX), Y3, Y3
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Y4, Y4, Y4
@@ -14823,6 +15222,21 @@ addDone:
 	VADDPS 32(DX), Y5, Y5
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Y0, Y0
+	VMULPS 32(DX), Y1, Y1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Y2, Y2
+	VMULPS 32(DX), Y3, Y3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Y4, Y4
+	VMULPS 32(DX), Y5, Y5
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Y6, Y6, Y6
@@ -15412,6 +15826,24 @@ addDone:
 	VADDPS 32(DX), Y7, Y7
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Y0, Y0
+	VMULPS 32(DX), Y1, Y1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Y2, Y2
+	VMULPS 32(DX), Y3, Y3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Y4, Y4
+	VMULPS 32(DX), Y5, Y5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Y6, Y6
+	VMULPS 32(DX), Y7, Y7
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Y8, Y8, Y8
@@ -20899,6 +21331,14 @@ addDone:
 	VADDPD (DX), Y0, Y0
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPD (DX), Y0, Y0
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Y1, Y1, Y1
@@ -21029,6 +21469,16 @@ addDone:
 	VADDPD (DX), Y1, Y1
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPD (DX), Y0, Y0
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPD (DX), Y1, Y1
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Y2, Y2, Y2
@@ -21172,6 +21622,18 @@ addDone:
 	VADDPD (DX), Y2, Y2
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPD (DX), Y0, Y0
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPD (DX), Y1, Y1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPD (DX), Y2, Y2
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Y3, Y3, Y3
@@ -21328,6 +21790,20 @@ addDone:
 	VADDPD (DX), Y3, Y3
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPD (DX), Y0, Y0
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPD (DX), Y1, Y1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPD (DX), Y2, Y2
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPD (DX), Y3, Y3
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Y4, Y4, Y4
@@ -21497,6 +21973,22 @@ addDone:
 	VADDPD (DX), Y4, Y4
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPD (DX), Y0, Y0
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPD (DX), Y1, Y1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPD (DX), Y2, Y2
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPD (DX), Y3, Y3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPD (DX), Y4, Y4
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Y5, Y5, Y5
@@ -21679,6 +22171,24 @@ addDone:
 	VADDPD (DX), Y5, Y5
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPD (DX), Y0, Y0
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPD (DX), Y1, Y1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPD (DX), Y2, Y2
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPD (DX), Y3, Y3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPD (DX), Y4, Y4
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPD (DX), Y5, Y5
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Y6, Y6, Y6
@@ -21820,6 +22330,15 @@ addDone:
 	VADDPD 32(DX), Y1, Y1
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPD (DX), Y0, Y0
+	VMULPD 32(DX), Y1, Y1
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Y2, Y2, Y2
@@ -21963,6 +22482,18 @@ addDone:
 	VADDPD 32(DX), Y3, Y3
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPD (DX), Y0, Y0
+	VMULPD 32(DX), Y1, Y1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPD (DX), Y2, Y2
+	VMULPD 32(DX), Y3, Y3
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Y4, Y4, Y4
@@ -22126,6 +22657,21 @@ addDone:
 	VADDPD 32(DX), Y5, Y5
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPD (DX), Y0, Y0
+	VMULPD 32(DX), Y1, Y1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPD (DX), Y2, Y2
+	VMULPD 32(DX), Y3, Y3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPD (DX), Y4, Y4
+	VMULPD 32(DX), Y5, Y5
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Y6, Y6, Y6
@@ -22451,6 +22997,24 @@ addDone:
 	VADDPD 32(DX), Y7, Y7
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPD (DX), Y0, Y0
+	VMULPD 32(DX), Y1, Y1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPD (DX), Y2, Y2
+	VMULPD 32(DX), Y3, Y3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPD (DX), Y4, Y4
+	VMULPD 32(DX), Y5, Y5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPD (DX), Y6, Y6
+	VMULPD 32(DX), Y7, Y7
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Y8, Y8, Y8
@@ -22820,6 +23384,27 @@ addDone:
 	VADDPD 32(DX), Y9, Y9
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPD (DX), Y0, Y0
+	VMULPD 32(DX), Y1, Y1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPD (DX), Y2, Y2
+	VMULPD 32(DX), Y3, Y3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPD (DX), Y4, Y4
+	VMULPD 32(DX), Y5, Y5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPD (DX), Y6, Y6
+	VMULPD 32(DX), Y7, Y7
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPD (DX), Y8, Y8
+	VMULPD 32(DX), Y9, Y9
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Y10, Y10, Y10
@@ -23233,6 +23818,30 @@ addDone:
 	VADDPD 32(DX), Y11, Y11
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPD (DX), Y0, Y0
+	VMULPD 32(DX), Y1, Y1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPD (DX), Y2, Y2
+	VMULPD 32(DX), Y3, Y3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPD (DX), Y4, Y4
+	VMULPD 32(DX), Y5, Y5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPD (DX), Y6, Y6
+	VMULPD 32(DX), Y7, Y7
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPD (DX), Y8, Y8
+	VMULPD 32(DX), Y9, Y9
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPD (DX), Y10, Y10
+	VMULPD 32(DX), Y11, Y11
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Y12, Y12, Y12
@@ -23457,6 +24066,30 @@ addDone:
 	VADDPD 32(DX), Y11, Y11
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPD (DX), Y0, Y0
+	VMULPD 32(DX), Y1, Y1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPD (DX), Y2, Y2
+	VMULPD 32(DX), Y3, Y3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPD (DX), Y4, Y4
+	VMULPD 32(DX), Y5, Y5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPD (DX), Y6, Y6
+	VMULPD 32(DX), Y7, Y7
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPD (DX), Y8, Y8
+	VMULPD 32(DX), Y9, Y9
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPD (DX), Y10, Y10
+	VMULPD 32(DX), Y11, Y11
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Y12, Y12, Y12
@@ -23598,6 +24231,14 @@ addDone:
 	VADDPD (DX), Y0, Y0
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPD (DX), Y0, Y0
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Y1, Y1, Y1
@@ -23721,6 +24362,16 @@ addDone:
 	VADDPD (DX), Y1, Y1
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPD (DX), Y0, Y0
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPD (DX), Y1, Y1
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Y2, Y2, Y2
@@ -23856,6 +24507,18 @@ addDone:
 	VADDPD (DX), Y2, Y2
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPD (DX), Y0, Y0
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPD (DX), Y1, Y1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPD (DX), Y2, Y2
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Y3, Y3, Y3
@@ -24003,6 +24666,20 @@ addDone:
 	VADDPD (DX), Y3, Y3
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPD (DX), Y0, Y0
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPD (DX), Y1, Y1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPD (DX), Y2, Y2
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPD (DX), Y3, Y3
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Y4, Y4, Y4
@@ -24162,6 +24839,22 @@ addDone:
 	VADDPD (DX), Y4, Y4
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPD (DX), Y0, Y0
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPD (DX), Y1, Y1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPD (DX), Y2, Y2
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPD (DX), Y3, Y3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPD (DX), Y4, Y4
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Y5, Y5, Y5
@@ -24333,6 +25026,24 @@ addDone:
 	VADDPD (DX), Y5, Y5
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPD (DX), Y0, Y0
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPD (DX), Y1, Y1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPD (DX), Y2, Y2
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPD (DX), Y3, Y3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPD (DX), Y4, Y4
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPD (DX), Y5, Y5
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Y6, Y6, Y6
@@ -24468,6 +25179,15 @@ addDone:
 	VADDPD 32(DX), Y1, Y1
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPD (DX), Y0, Y0
+	VMULPD 32(DX), Y1, Y1
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Y2, Y2, Y2
@@ -24604,6 +25324,18 @@ addDone:
 	VADDPD 32(DX), Y3, Y3
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPD (DX), Y0, Y0
+	VMULPD 32(DX), Y1, Y1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPD (DX), Y2, Y2
+	VMULPD 32(DX), Y3, Y3
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Y4, Y4, Y4
@@ -24759,6 +25491,21 @@ addDone:
 	VADDPD 32(DX), Y5, Y5
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPD (DX), Y0, Y0
+	VMULPD 32(DX), Y1, Y1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPD (DX), Y2, Y2
+	VMULPD 32(DX), Y3, Y3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPD (DX), Y4, Y4
+	VMULPD 32(DX), Y5, Y5
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Y6, Y6, Y6
@@ -24933,6 +25680,24 @@ addDone:
 	VADDPD 32(DX), Y7, Y7
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPD (DX), Y0, Y0
+	VMULPD 32(DX), Y1, Y1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPD (DX), Y2, Y2
+	VMULPD 32(DX), Y3, Y3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPD (DX), Y4, Y4
+	VMULPD 32(DX), Y5, Y5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPD (DX), Y6, Y6
+	VMULPD 32(DX), Y7, Y7
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Y8, Y8, Y8
@@ -25126,6 +25891,27 @@ addDone:
 	VADDPD 32(DX), Y9, Y9
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPD (DX), Y0, Y0
+	VMULPD 32(DX), Y1, Y1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPD (DX), Y2, Y2
+	VMULPD 32(DX), Y3, Y3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPD (DX), Y4, Y4
+	VMULPD 32(DX), Y5, Y5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPD (DX), Y6, Y6
+	VMULPD 32(DX), Y7, Y7
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPD (DX), Y8, Y8
+	VMULPD 32(DX), Y9, Y9
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Y10, Y10, Y10
@@ -25338,6 +26124,30 @@ addDone:
 	VADDPD 32(DX), Y11, Y11
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPD (DX), Y0, Y0
+	VMULPD 32(DX), Y1, Y1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPD (DX), Y2, Y2
+	VMULPD 32(DX), Y3, Y3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPD (DX), Y4, Y4
+	VMULPD 32(DX), Y5, Y5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPD (DX), Y6, Y6
+	VMULPD 32(DX), Y7, Y7
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPD (DX), Y8, Y8
+	VMULPD 32(DX), Y9, Y9
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPD (DX), Y10, Y10
+	VMULPD 32(DX), Y11, Y11
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Y12, Y12, Y12
@@ -26091,6 +26901,194 @@ row:
 	ADDQ       $0x08, DX
 	CMPQ       DX, columnJob_stop+0(AX)
 	JL         columns
+	VZEROUPPER
+	RET
+
+// func sumDownAVX2(dst *byte, src *byte, rows int, width int)
+// Requires: AVX
+TEXT ·sumDownAVX2(SB), NOSPLIT, $0-32
+	MOVQ dst+0(FP), AX
+	MOVQ src+8(FP), CX
+	MOVQ width+24(FP), DX
+	MOVQ DX, BX
+	CMPQ BX, $0x00000100
+	JL   columns8Done
+
+columns8:
+	MOVQ    CX, SI
+	MOVQ    rows+16(FP), DI
+	VMOVUPS (SI), Y0
+	VMOVUPS 32(SI), Y1
+	VMOVUPS 64(SI), Y2
+	VMOVUPS 96(SI), Y3
+	VMOVUPS 128(SI), Y4
+	VMOVUPS 160(SI), Y5
+	VMOVUPS 192(SI), Y6
+	VMOVUPS 224(SI), Y7
+	DECQ    DI
+	CMPQ    DI, $0x00000001
+	JL      columns8RowDone
+
+columns8Row:
+	ADDQ    DX, SI
+	VMOVUPS (SI), Y8
+	VADDPS  Y0, Y8, Y0
+	VMOVUPS 32(SI), Y8
+	VADDPS  Y1, Y8, Y1
+	VMOVUPS 64(SI), Y8
+	VADDPS  Y2, Y8, Y2
+	VMOVUPS 96(SI), Y8
+	VADDPS  Y3, Y8, Y3
+	VMOVUPS 128(SI), Y8
+	VADDPS  Y4, Y8, Y4
+	VMOVUPS 160(SI), Y8
+	VADDPS  Y5, Y8, Y5
+	VMOVUPS 192(SI), Y8
+	VADDPS  Y6, Y8, Y6
+	VMOVUPS 224(SI), Y8
+	VADDPS  Y7, Y8, Y7
+	SUBQ    $0x00000001, DI
+	CMPQ    DI, $0x00000001
+	JGE     columns8Row
+
+columns8RowDone:
+	VMOVUPS Y0, (AX)
+	VMOVUPS Y1, 32(AX)
+	VMOVUPS Y2, 64(AX)
+	VMOVUPS Y3, 96(AX)
+	VMOVUPS Y4, 128(AX)
+	VMOVUPS Y5, 160(AX)
+	VMOVUPS Y6, 192(AX)
+	VMOVUPS Y7, 224(AX)
+	ADDQ    $0x00000100, CX
+	ADDQ    $0x00000100, AX
+	SUBQ    $0x00000100, BX
+	CMPQ    BX, $0x00000100
+	JGE     columns8
+
+columns8Done:
+	CMPQ BX, $0x00000020
+	JL   columns1Done
+
+columns1:
+	MOVQ    CX, SI
+	MOVQ    rows+16(FP), DI
+	VMOVUPS (SI), Y0
+	DECQ    DI
+	CMPQ    DI, $0x00000001
+	JL      columns1RowDone
+
+columns1Row:
+	ADDQ    DX, SI
+	VMOVUPS (SI), Y1
+	VADDPS  Y0, Y1, Y0
+	SUBQ    $0x00000001, DI
+	CMPQ    DI, $0x00000001
+	JGE     columns1Row
+
+columns1RowDone:
+	VMOVUPS Y0, (AX)
+	ADDQ    $0x00000020, CX
+	ADDQ    $0x00000020, AX
+	SUBQ    $0x00000020, BX
+	CMPQ    BX, $0x00000020
+	JGE     columns1
+
+columns1Done:
+	VZEROUPPER
+	RET
+
+// func largestDownAVX2(dst *byte, src *byte, rows int, width int)
+// Requires: AVX
+TEXT ·largestDownAVX2(SB), NOSPLIT, $0-32
+	MOVQ dst+0(FP), AX
+	MOVQ src+8(FP), CX
+	MOVQ width+24(FP), DX
+	MOVQ DX, BX
+	CMPQ BX, $0x00000100
+	JL   columns8Done
+
+columns8:
+	MOVQ    CX, SI
+	MOVQ    rows+16(FP), DI
+	VMOVUPS (SI), Y0
+	VMOVUPS 32(SI), Y1
+	VMOVUPS 64(SI), Y2
+	VMOVUPS 96(SI), Y3
+	VMOVUPS 128(SI), Y4
+	VMOVUPS 160(SI), Y5
+	VMOVUPS 192(SI), Y6
+	VMOVUPS 224(SI), Y7
+	DECQ    DI
+	CMPQ    DI, $0x00000001
+	JL      columns8RowDone
+
+columns8Row:
+	ADDQ    DX, SI
+	VMOVUPS (SI), Y8
+	VMAXPS  Y0, Y8, Y0
+	VMOVUPS 32(SI), Y8
+	VMAXPS  Y1, Y8, Y1
+	VMOVUPS 64(SI), Y8
+	VMAXPS  Y2, Y8, Y2
+	VMOVUPS 96(SI), Y8
+	VMAXPS  Y3, Y8, Y3
+	VMOVUPS 128(SI), Y8
+	VMAXPS  Y4, Y8, Y4
+	VMOVUPS 160(SI), Y8
+	VMAXPS  Y5, Y8, Y5
+	VMOVUPS 192(SI), Y8
+	VMAXPS  Y6, Y8, Y6
+	VMOVUPS 224(SI), Y8
+	VMAXPS  Y7, Y8, Y7
+	SUBQ    $0x00000001, DI
+	CMPQ    DI, $0x00000001
+	JGE     columns8Row
+
+columns8RowDone:
+	VMOVUPS Y0, (AX)
+	VMOVUPS Y1, 32(AX)
+	VMOVUPS Y2, 64(AX)
+	VMOVUPS Y3, 96(AX)
+	VMOVUPS Y4, 128(AX)
+	VMOVUPS Y5, 160(AX)
+	VMOVUPS Y6, 192(AX)
+	VMOVUPS Y7, 224(AX)
+	ADDQ    $0x00000100, CX
+	ADDQ    $0x00000100, AX
+	SUBQ    $0x00000100, BX
+	CMPQ    BX, $0x00000100
+	JGE     columns8
+
+columns8Done:
+	CMPQ BX, $0x00000020
+	JL   columns1Done
+
+columns1:
+	MOVQ    CX, SI
+	MOVQ    rows+16(FP), DI
+	VMOVUPS (SI), Y0
+	DECQ    DI
+	CMPQ    DI, $0x00000001
+	JL      columns1RowDone
+
+columns1Row:
+	ADDQ    DX, SI
+	VMOVUPS (SI), Y1
+	VMAXPS  Y0, Y1, Y0
+	SUBQ    $0x00000001, DI
+	CMPQ    DI, $0x00000001
+	JGE     columns1Row
+
+columns1RowDone:
+	VMOVUPS Y0, (AX)
+	ADDQ    $0x00000020, CX
+	ADDQ    $0x00000020, AX
+	SUBQ    $0x00000020, BX
+	CMPQ    BX, $0x00000020
+	JGE     columns1
+
+columns1Done:
 	VZEROUPPER
 	RET
 
@@ -34738,6 +35736,14 @@ addDone:
 	VADDPS (DX), Z0, Z0
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Z0, Z0
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Z1, Z1, Z1
@@ -34867,6 +35873,16 @@ addDone:
 	VADDPS (DX), Z1, Z1
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Z0, Z0
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z1, Z1
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Z2, Z2, Z2
@@ -35008,6 +36024,18 @@ addDone:
 	VADDPS (DX), Z2, Z2
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Z0, Z0
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z2, Z2
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Z3, Z3, Z3
@@ -35161,6 +36189,20 @@ addDone:
 	VADDPS (DX), Z3, Z3
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Z0, Z0
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z2, Z2
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z3, Z3
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Z4, Z4, Z4
@@ -35326,6 +36368,22 @@ addDone:
 	VADDPS (DX), Z4, Z4
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Z0, Z0
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z2, Z2
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z3, Z3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z4, Z4
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Z5, Z5, Z5
@@ -35503,6 +36561,24 @@ addDone:
 	VADDPS (DX), Z5, Z5
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Z0, Z0
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z2, Z2
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z3, Z3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z4, Z4
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z5, Z5
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Z6, Z6, Z6
@@ -35692,6 +36768,26 @@ addDone:
 	VADDPS (DX), Z6, Z6
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Z0, Z0
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z2, Z2
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z3, Z3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z4, Z4
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z5, Z5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z6, Z6
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Z7, Z7, Z7
@@ -35897,6 +36993,28 @@ addDone:
 	VADDPS (DX), Z7, Z7
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Z0, Z0
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z2, Z2
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z3, Z3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z4, Z4
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z5, Z5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z6, Z6
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z7, Z7
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Z8, Z8, Z8
@@ -36114,6 +37232,30 @@ addDone:
 	VADDPS (DX), Z8, Z8
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Z0, Z0
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z2, Z2
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z3, Z3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z4, Z4
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z5, Z5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z6, Z6
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z7, Z7
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z8, Z8
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Z9, Z9, Z9
@@ -36343,6 +37485,32 @@ addDone:
 	VADDPS (DX), Z9, Z9
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Z0, Z0
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z2, Z2
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z3, Z3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z4, Z4
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z5, Z5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z6, Z6
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z7, Z7
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z8, Z8
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z9, Z9
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Z10, Z10, Z10
@@ -36584,6 +37752,34 @@ addDone:
 	VADDPS (DX), Z10, Z10
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Z0, Z0
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z2, Z2
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z3, Z3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z4, Z4
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z5, Z5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z6, Z6
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z7, Z7
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z8, Z8
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z9, Z9
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z10, Z10
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Z11, Z11, Z11
@@ -36837,6 +38033,36 @@ addDone:
 	VADDPS (DX), Z11, Z11
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Z0, Z0
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z2, Z2
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z3, Z3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z4, Z4
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z5, Z5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z6, Z6
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z7, Z7
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z8, Z8
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z9, Z9
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z10, Z10
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z11, Z11
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Z12, Z12, Z12
@@ -37102,6 +38328,38 @@ addDone:
 	VADDPS (DX), Z12, Z12
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Z0, Z0
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z2, Z2
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z3, Z3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z4, Z4
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z5, Z5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z6, Z6
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z7, Z7
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z8, Z8
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z9, Z9
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z10, Z10
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z11, Z11
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z12, Z12
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Z13, Z13, Z13
@@ -37379,6 +38637,40 @@ addDone:
 	VADDPS (DX), Z13, Z13
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Z0, Z0
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z2, Z2
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z3, Z3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z4, Z4
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z5, Z5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z6, Z6
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z7, Z7
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z8, Z8
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z9, Z9
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z10, Z10
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z11, Z11
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z12, Z12
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z13, Z13
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Z14, Z14, Z14
@@ -37547,6 +38839,15 @@ addDone:
 	VADDPS 64(DX), Z1, Z1
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Z0, Z0
+	VMULPS 64(DX), Z1, Z1
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Z2, Z2, Z2
@@ -37694,6 +38995,18 @@ addDone:
 	VADDPS 64(DX), Z3, Z3
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Z0, Z0
+	VMULPS 64(DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z2, Z2
+	VMULPS 64(DX), Z3, Z3
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Z4, Z4, Z4
@@ -37862,6 +39175,21 @@ addDone:
 	VADDPS 64(DX), Z5, Z5
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Z0, Z0
+	VMULPS 64(DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z2, Z2
+	VMULPS 64(DX), Z3, Z3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z4, Z4
+	VMULPS 64(DX), Z5, Z5
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Z6, Z6, Z6
@@ -38051,6 +39379,24 @@ addDone:
 	VADDPS 64(DX), Z7, Z7
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Z0, Z0
+	VMULPS 64(DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z2, Z2
+	VMULPS 64(DX), Z3, Z3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z4, Z4
+	VMULPS 64(DX), Z5, Z5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z6, Z6
+	VMULPS 64(DX), Z7, Z7
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Z8, Z8, Z8
@@ -38261,6 +39607,27 @@ addDone:
 	VADDPS 64(DX), Z9, Z9
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Z0, Z0
+	VMULPS 64(DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z2, Z2
+	VMULPS 64(DX), Z3, Z3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z4, Z4
+	VMULPS 64(DX), Z5, Z5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z6, Z6
+	VMULPS 64(DX), Z7, Z7
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z8, Z8
+	VMULPS 64(DX), Z9, Z9
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Z10, Z10, Z10
@@ -38492,6 +39859,30 @@ addDone:
 	VADDPS 64(DX), Z11, Z11
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Z0, Z0
+	VMULPS 64(DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z2, Z2
+	VMULPS 64(DX), Z3, Z3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z4, Z4
+	VMULPS 64(DX), Z5, Z5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z6, Z6
+	VMULPS 64(DX), Z7, Z7
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z8, Z8
+	VMULPS 64(DX), Z9, Z9
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z10, Z10
+	VMULPS 64(DX), Z11, Z11
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Z12, Z12, Z12
@@ -38744,6 +40135,33 @@ addDone:
 	VADDPS 64(DX), Z13, Z13
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Z0, Z0
+	VMULPS 64(DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z2, Z2
+	VMULPS 64(DX), Z3, Z3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z4, Z4
+	VMULPS 64(DX), Z5, Z5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z6, Z6
+	VMULPS 64(DX), Z7, Z7
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z8, Z8
+	VMULPS 64(DX), Z9, Z9
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z10, Z10
+	VMULPS 64(DX), Z11, Z11
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z12, Z12
+	VMULPS 64(DX), Z13, Z13
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Z14, Z14, Z14
@@ -39277,6 +40695,36 @@ addDone:
 	VADDPS 64(DX), Z15, Z15
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Z0, Z0
+	VMULPS 64(DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z2, Z2
+	VMULPS 64(DX), Z3, Z3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z4, Z4
+	VMULPS 64(DX), Z5, Z5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z6, Z6
+	VMULPS 64(DX), Z7, Z7
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z8, Z8
+	VMULPS 64(DX), Z9, Z9
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z10, Z10
+	VMULPS 64(DX), Z11, Z11
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z12, Z12
+	VMULPS 64(DX), Z13, Z13
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z14, Z14
+	VMULPS 64(DX), Z15, Z15
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Z16, Z16, Z16
@@ -39855,6 +41303,39 @@ addDone:
 	VADDPS 64(DX), Z17, Z17
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Z0, Z0
+	VMULPS 64(DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z2, Z2
+	VMULPS 64(DX), Z3, Z3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z4, Z4
+	VMULPS 64(DX), Z5, Z5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z6, Z6
+	VMULPS 64(DX), Z7, Z7
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z8, Z8
+	VMULPS 64(DX), Z9, Z9
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z10, Z10
+	VMULPS 64(DX), Z11, Z11
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z12, Z12
+	VMULPS 64(DX), Z13, Z13
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z14, Z14
+	VMULPS 64(DX), Z15, Z15
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z16, Z16
+	VMULPS 64(DX), Z17, Z17
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Z18, Z18, Z18
@@ -40478,6 +41959,42 @@ addDone:
 	VADDPS 64(DX), Z19, Z19
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Z0, Z0
+	VMULPS 64(DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z2, Z2
+	VMULPS 64(DX), Z3, Z3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z4, Z4
+	VMULPS 64(DX), Z5, Z5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z6, Z6
+	VMULPS 64(DX), Z7, Z7
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z8, Z8
+	VMULPS 64(DX), Z9, Z9
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z10, Z10
+	VMULPS 64(DX), Z11, Z11
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z12, Z12
+	VMULPS 64(DX), Z13, Z13
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z14, Z14
+	VMULPS 64(DX), Z15, Z15
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z16, Z16
+	VMULPS 64(DX), Z17, Z17
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z18, Z18
+	VMULPS 64(DX), Z19, Z19
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Z20, Z20, Z20
@@ -41146,6 +42663,45 @@ addDone:
 	VADDPS 64(DX), Z21, Z21
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Z0, Z0
+	VMULPS 64(DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z2, Z2
+	VMULPS 64(DX), Z3, Z3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z4, Z4
+	VMULPS 64(DX), Z5, Z5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z6, Z6
+	VMULPS 64(DX), Z7, Z7
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z8, Z8
+	VMULPS 64(DX), Z9, Z9
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z10, Z10
+	VMULPS 64(DX), Z11, Z11
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z12, Z12
+	VMULPS 64(DX), Z13, Z13
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z14, Z14
+	VMULPS 64(DX), Z15, Z15
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z16, Z16
+	VMULPS 64(DX), Z17, Z17
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z18, Z18
+	VMULPS 64(DX), Z19, Z19
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z20, Z20
+	VMULPS 64(DX), Z21, Z21
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Z22, Z22, Z22
@@ -41859,6 +43415,48 @@ addDone:
 	VADDPS 64(DX), Z23, Z23
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Z0, Z0
+	VMULPS 64(DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z2, Z2
+	VMULPS 64(DX), Z3, Z3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z4, Z4
+	VMULPS 64(DX), Z5, Z5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z6, Z6
+	VMULPS 64(DX), Z7, Z7
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z8, Z8
+	VMULPS 64(DX), Z9, Z9
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z10, Z10
+	VMULPS 64(DX), Z11, Z11
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z12, Z12
+	VMULPS 64(DX), Z13, Z13
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z14, Z14
+	VMULPS 64(DX), Z15, Z15
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z16, Z16
+	VMULPS 64(DX), Z17, Z17
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z18, Z18
+	VMULPS 64(DX), Z19, Z19
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z20, Z20
+	VMULPS 64(DX), Z21, Z21
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z22, Z22
+	VMULPS 64(DX), Z23, Z23
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Z24, Z24, Z24
@@ -42617,6 +44215,51 @@ addDone:
 	VADDPS 64(DX), Z25, Z25
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Z0, Z0
+	VMULPS 64(DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z2, Z2
+	VMULPS 64(DX), Z3, Z3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z4, Z4
+	VMULPS 64(DX), Z5, Z5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z6, Z6
+	VMULPS 64(DX), Z7, Z7
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z8, Z8
+	VMULPS 64(DX), Z9, Z9
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z10, Z10
+	VMULPS 64(DX), Z11, Z11
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z12, Z12
+	VMULPS 64(DX), Z13, Z13
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z14, Z14
+	VMULPS 64(DX), Z15, Z15
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z16, Z16
+	VMULPS 64(DX), Z17, Z17
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z18, Z18
+	VMULPS 64(DX), Z19, Z19
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z20, Z20
+	VMULPS 64(DX), Z21, Z21
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z22, Z22
+	VMULPS 64(DX), Z23, Z23
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z24, Z24
+	VMULPS 64(DX), Z25, Z25
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Z26, Z26, Z26
@@ -43420,6 +45063,54 @@ addDone:
 	VADDPS 64(DX), Z27, Z27
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Z0, Z0
+	VMULPS 64(DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z2, Z2
+	VMULPS 64(DX), Z3, Z3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z4, Z4
+	VMULPS 64(DX), Z5, Z5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z6, Z6
+	VMULPS 64(DX), Z7, Z7
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z8, Z8
+	VMULPS 64(DX), Z9, Z9
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z10, Z10
+	VMULPS 64(DX), Z11, Z11
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z12, Z12
+	VMULPS 64(DX), Z13, Z13
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z14, Z14
+	VMULPS 64(DX), Z15, Z15
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z16, Z16
+	VMULPS 64(DX), Z17, Z17
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z18, Z18
+	VMULPS 64(DX), Z19, Z19
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z20, Z20
+	VMULPS 64(DX), Z21, Z21
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z22, Z22
+	VMULPS 64(DX), Z23, Z23
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z24, Z24
+	VMULPS 64(DX), Z25, Z25
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z26, Z26
+	VMULPS 64(DX), Z27, Z27
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Z28, Z28, Z28
@@ -43822,6 +45513,54 @@ addDone:
 	VADDPS 64(DX), Z27, Z27
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Z0, Z0
+	VMULPS 64(DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z2, Z2
+	VMULPS 64(DX), Z3, Z3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z4, Z4
+	VMULPS 64(DX), Z5, Z5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z6, Z6
+	VMULPS 64(DX), Z7, Z7
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z8, Z8
+	VMULPS 64(DX), Z9, Z9
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z10, Z10
+	VMULPS 64(DX), Z11, Z11
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z12, Z12
+	VMULPS 64(DX), Z13, Z13
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z14, Z14
+	VMULPS 64(DX), Z15, Z15
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z16, Z16
+	VMULPS 64(DX), Z17, Z17
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z18, Z18
+	VMULPS 64(DX), Z19, Z19
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z20, Z20
+	VMULPS 64(DX), Z21, Z21
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z22, Z22
+	VMULPS 64(DX), Z23, Z23
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z24, Z24
+	VMULPS 64(DX), Z25, Z25
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z26, Z26
+	VMULPS 64(DX), Z27, Z27
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Z28, Z28, Z28
@@ -44033,6 +45772,14 @@ addDone:
 	VADDPS (DX), Z0, Z0
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Z0, Z0
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Z1, Z1, Z1
@@ -44156,6 +45903,16 @@ addDone:
 	VADDPS (DX), Z1, Z1
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Z0, Z0
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z1, Z1
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Z2, Z2, Z2
@@ -44291,6 +46048,18 @@ addDone:
 	VADDPS (DX), Z2, Z2
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Z0, Z0
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z2, Z2
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Z3, Z3, Z3
@@ -44438,6 +46207,20 @@ addDone:
 	VADDPS (DX), Z3, Z3
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Z0, Z0
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z2, Z2
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z3, Z3
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Z4, Z4, Z4
@@ -44597,6 +46380,22 @@ addDone:
 	VADDPS (DX), Z4, Z4
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Z0, Z0
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z2, Z2
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z3, Z3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z4, Z4
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Z5, Z5, Z5
@@ -44768,6 +46567,24 @@ addDone:
 	VADDPS (DX), Z5, Z5
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Z0, Z0
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z2, Z2
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z3, Z3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z4, Z4
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z5, Z5
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Z6, Z6, Z6
@@ -44951,6 +46768,26 @@ addDone:
 	VADDPS (DX), Z6, Z6
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Z0, Z0
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z2, Z2
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z3, Z3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z4, Z4
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z5, Z5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z6, Z6
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Z7, Z7, Z7
@@ -45150,6 +46987,28 @@ addDone:
 	VADDPS (DX), Z7, Z7
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Z0, Z0
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z2, Z2
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z3, Z3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z4, Z4
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z5, Z5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z6, Z6
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z7, Z7
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Z8, Z8, Z8
@@ -45361,6 +47220,30 @@ addDone:
 	VADDPS (DX), Z8, Z8
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Z0, Z0
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z2, Z2
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z3, Z3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z4, Z4
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z5, Z5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z6, Z6
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z7, Z7
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z8, Z8
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Z9, Z9, Z9
@@ -45584,6 +47467,32 @@ addDone:
 	VADDPS (DX), Z9, Z9
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Z0, Z0
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z2, Z2
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z3, Z3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z4, Z4
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z5, Z5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z6, Z6
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z7, Z7
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z8, Z8
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z9, Z9
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Z10, Z10, Z10
@@ -45819,6 +47728,34 @@ addDone:
 	VADDPS (DX), Z10, Z10
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Z0, Z0
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z2, Z2
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z3, Z3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z4, Z4
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z5, Z5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z6, Z6
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z7, Z7
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z8, Z8
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z9, Z9
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z10, Z10
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Z11, Z11, Z11
@@ -46066,6 +48003,36 @@ addDone:
 	VADDPS (DX), Z11, Z11
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Z0, Z0
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z2, Z2
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z3, Z3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z4, Z4
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z5, Z5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z6, Z6
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z7, Z7
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z8, Z8
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z9, Z9
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z10, Z10
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z11, Z11
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Z12, Z12, Z12
@@ -46325,6 +48292,38 @@ addDone:
 	VADDPS (DX), Z12, Z12
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Z0, Z0
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z2, Z2
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z3, Z3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z4, Z4
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z5, Z5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z6, Z6
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z7, Z7
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z8, Z8
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z9, Z9
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z10, Z10
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z11, Z11
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z12, Z12
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Z13, Z13, Z13
@@ -46596,6 +48595,40 @@ addDone:
 	VADDPS (DX), Z13, Z13
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Z0, Z0
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z2, Z2
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z3, Z3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z4, Z4
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z5, Z5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z6, Z6
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z7, Z7
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z8, Z8
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z9, Z9
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z10, Z10
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z11, Z11
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z12, Z12
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z13, Z13
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Z14, Z14, Z14
@@ -46756,6 +48789,15 @@ addDone:
 	VADDPS 64(DX), Z1, Z1
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Z0, Z0
+	VMULPS 64(DX), Z1, Z1
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Z2, Z2, Z2
@@ -46894,6 +48936,18 @@ addDone:
 	VADDPS 64(DX), Z3, Z3
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Z0, Z0
+	VMULPS 64(DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z2, Z2
+	VMULPS 64(DX), Z3, Z3
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Z4, Z4, Z4
@@ -47052,6 +49106,21 @@ addDone:
 	VADDPS 64(DX), Z5, Z5
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Z0, Z0
+	VMULPS 64(DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z2, Z2
+	VMULPS 64(DX), Z3, Z3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z4, Z4
+	VMULPS 64(DX), Z5, Z5
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Z6, Z6, Z6
@@ -47230,6 +49299,24 @@ addDone:
 	VADDPS 64(DX), Z7, Z7
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Z0, Z0
+	VMULPS 64(DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z2, Z2
+	VMULPS 64(DX), Z3, Z3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z4, Z4
+	VMULPS 64(DX), Z5, Z5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z6, Z6
+	VMULPS 64(DX), Z7, Z7
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Z8, Z8, Z8
@@ -47428,6 +49515,27 @@ addDone:
 	VADDPS 64(DX), Z9, Z9
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Z0, Z0
+	VMULPS 64(DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z2, Z2
+	VMULPS 64(DX), Z3, Z3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z4, Z4
+	VMULPS 64(DX), Z5, Z5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z6, Z6
+	VMULPS 64(DX), Z7, Z7
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z8, Z8
+	VMULPS 64(DX), Z9, Z9
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Z10, Z10, Z10
@@ -47646,6 +49754,30 @@ addDone:
 	VADDPS 64(DX), Z11, Z11
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Z0, Z0
+	VMULPS 64(DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z2, Z2
+	VMULPS 64(DX), Z3, Z3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z4, Z4
+	VMULPS 64(DX), Z5, Z5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z6, Z6
+	VMULPS 64(DX), Z7, Z7
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z8, Z8
+	VMULPS 64(DX), Z9, Z9
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z10, Z10
+	VMULPS 64(DX), Z11, Z11
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Z12, Z12, Z12
@@ -47884,6 +50016,33 @@ addDone:
 	VADDPS 64(DX), Z13, Z13
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Z0, Z0
+	VMULPS 64(DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z2, Z2
+	VMULPS 64(DX), Z3, Z3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z4, Z4
+	VMULPS 64(DX), Z5, Z5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z6, Z6
+	VMULPS 64(DX), Z7, Z7
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z8, Z8
+	VMULPS 64(DX), Z9, Z9
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z10, Z10
+	VMULPS 64(DX), Z11, Z11
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z12, Z12
+	VMULPS 64(DX), Z13, Z13
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Z14, Z14, Z14
@@ -48146,6 +50305,36 @@ addDone:
 	VADDPS 64(DX), Z15, Z15
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Z0, Z0
+	VMULPS 64(DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z2, Z2
+	VMULPS 64(DX), Z3, Z3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z4, Z4
+	VMULPS 64(DX), Z5, Z5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z6, Z6
+	VMULPS 64(DX), Z7, Z7
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z8, Z8
+	VMULPS 64(DX), Z9, Z9
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z10, Z10
+	VMULPS 64(DX), Z11, Z11
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z12, Z12
+	VMULPS 64(DX), Z13, Z13
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z14, Z14
+	VMULPS 64(DX), Z15, Z15
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Z16, Z16, Z16
@@ -48428,6 +50617,39 @@ addDone:
 	VADDPS 64(DX), Z17, Z17
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Z0, Z0
+	VMULPS 64(DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z2, Z2
+	VMULPS 64(DX), Z3, Z3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z4, Z4
+	VMULPS 64(DX), Z5, Z5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z6, Z6
+	VMULPS 64(DX), Z7, Z7
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z8, Z8
+	VMULPS 64(DX), Z9, Z9
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z10, Z10
+	VMULPS 64(DX), Z11, Z11
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z12, Z12
+	VMULPS 64(DX), Z13, Z13
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z14, Z14
+	VMULPS 64(DX), Z15, Z15
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z16, Z16
+	VMULPS 64(DX), Z17, Z17
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Z18, Z18, Z18
@@ -48730,6 +50952,42 @@ addDone:
 	VADDPS 64(DX), Z19, Z19
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Z0, Z0
+	VMULPS 64(DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z2, Z2
+	VMULPS 64(DX), Z3, Z3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z4, Z4
+	VMULPS 64(DX), Z5, Z5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z6, Z6
+	VMULPS 64(DX), Z7, Z7
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z8, Z8
+	VMULPS 64(DX), Z9, Z9
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z10, Z10
+	VMULPS 64(DX), Z11, Z11
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z12, Z12
+	VMULPS 64(DX), Z13, Z13
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z14, Z14
+	VMULPS 64(DX), Z15, Z15
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z16, Z16
+	VMULPS 64(DX), Z17, Z17
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z18, Z18
+	VMULPS 64(DX), Z19, Z19
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Z20, Z20, Z20
@@ -49052,6 +51310,45 @@ addDone:
 	VADDPS 64(DX), Z21, Z21
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Z0, Z0
+	VMULPS 64(DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z2, Z2
+	VMULPS 64(DX), Z3, Z3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z4, Z4
+	VMULPS 64(DX), Z5, Z5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z6, Z6
+	VMULPS 64(DX), Z7, Z7
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z8, Z8
+	VMULPS 64(DX), Z9, Z9
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z10, Z10
+	VMULPS 64(DX), Z11, Z11
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z12, Z12
+	VMULPS 64(DX), Z13, Z13
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z14, Z14
+	VMULPS 64(DX), Z15, Z15
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z16, Z16
+	VMULPS 64(DX), Z17, Z17
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z18, Z18
+	VMULPS 64(DX), Z19, Z19
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z20, Z20
+	VMULPS 64(DX), Z21, Z21
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Z22, Z22, Z22
@@ -49394,6 +51691,48 @@ addDone:
 	VADDPS 64(DX), Z23, Z23
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Z0, Z0
+	VMULPS 64(DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z2, Z2
+	VMULPS 64(DX), Z3, Z3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z4, Z4
+	VMULPS 64(DX), Z5, Z5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z6, Z6
+	VMULPS 64(DX), Z7, Z7
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z8, Z8
+	VMULPS 64(DX), Z9, Z9
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z10, Z10
+	VMULPS 64(DX), Z11, Z11
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z12, Z12
+	VMULPS 64(DX), Z13, Z13
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z14, Z14
+	VMULPS 64(DX), Z15, Z15
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z16, Z16
+	VMULPS 64(DX), Z17, Z17
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z18, Z18
+	VMULPS 64(DX), Z19, Z19
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z20, Z20
+	VMULPS 64(DX), Z21, Z21
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z22, Z22
+	VMULPS 64(DX), Z23, Z23
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Z24, Z24, Z24
@@ -49756,6 +52095,51 @@ addDone:
 	VADDPS 64(DX), Z25, Z25
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Z0, Z0
+	VMULPS 64(DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z2, Z2
+	VMULPS 64(DX), Z3, Z3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z4, Z4
+	VMULPS 64(DX), Z5, Z5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z6, Z6
+	VMULPS 64(DX), Z7, Z7
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z8, Z8
+	VMULPS 64(DX), Z9, Z9
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z10, Z10
+	VMULPS 64(DX), Z11, Z11
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z12, Z12
+	VMULPS 64(DX), Z13, Z13
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z14, Z14
+	VMULPS 64(DX), Z15, Z15
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z16, Z16
+	VMULPS 64(DX), Z17, Z17
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z18, Z18
+	VMULPS 64(DX), Z19, Z19
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z20, Z20
+	VMULPS 64(DX), Z21, Z21
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z22, Z22
+	VMULPS 64(DX), Z23, Z23
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z24, Z24
+	VMULPS 64(DX), Z25, Z25
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Z26, Z26, Z26
@@ -50138,6 +52522,54 @@ addDone:
 	VADDPS 64(DX), Z27, Z27
 
 biasDone:
+	CMPB   tileJob_multiply+0(AX), $0x00
+	JE     multiplyDone
+	MOVQ   tileJob_cTile+0(AX), DX
+	IMULQ  CX, DX
+	ADDQ   tileJob_c+0(AX), DX
+	VMULPS (DX), Z0, Z0
+	VMULPS 64(DX), Z1, Z1
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z2, Z2
+	VMULPS 64(DX), Z3, Z3
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z4, Z4
+	VMULPS 64(DX), Z5, Z5
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z6, Z6
+	VMULPS 64(DX), Z7, Z7
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z8, Z8
+	VMULPS 64(DX), Z9, Z9
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z10, Z10
+	VMULPS 64(DX), Z11, Z11
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z12, Z12
+	VMULPS 64(DX), Z13, Z13
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z14, Z14
+	VMULPS 64(DX), Z15, Z15
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z16, Z16
+	VMULPS 64(DX), Z17, Z17
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z18, Z18
+	VMULPS 64(DX), Z19, Z19
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z20, Z20
+	VMULPS 64(DX), Z21, Z21
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z22, Z22
+	VMULPS 64(DX), Z23, Z23
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z24, Z24
+	VMULPS 64(DX), Z25, Z25
+	ADDQ   tileJob_cRow+0(AX), DX
+	VMULPS (DX), Z26, Z26
+	VMULPS 64(DX), Z27, Z27
+
+multiplyDone:
 	CMPB   tileJob_relu+0(AX), $0x00
 	JE     reluDone
 	VXORPS Z28, Z28, Z28

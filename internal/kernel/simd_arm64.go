@@ -98,6 +98,8 @@ func (set *instructionSet) useNEON() {
 	set.columns[scaleColumns] = scaleColumnsNEON
 	set.columns[sumGradients] = sumGradientsNEON
 	set.columns[inputGradient] = inputGradientNEON
+	set.sumDown = sumDownNEON
+	set.largestDown = largestDownNEON
 	set.transforms[fromPixels] = fromPixelsNEON
 	set.transforms[fromFilter] = fromFilterNEON
 	set.transforms[toResults] = toResultsNEON
@@ -230,6 +232,8 @@ func sumPowersNEON(job *columnJob)
 func scaleColumnsNEON(job *columnJob)
 func sumGradientsNEON(job *columnJob)
 func inputGradientNEON(job *columnJob)
+func sumDownNEON(dst, src *byte, rows, width int)
+func largestDownNEON(dst, src *byte, rows, width int)
 func fromPixelsNEON(job *transformJob)
 func fromFilterNEON(job *transformJob)
 func toResultsNEON(job *transformJob)

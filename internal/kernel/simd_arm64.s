@@ -4187,7 +4187,7 @@ step:
 	SUBS $1, R5
 	BNE segment
 	MOVBU tileJob_add(R0), R7
-	CBZ R7, added
+	CBZ R7, addDone
 	MOVD tileJob_c(R0), R4
 	MOVD tileJob_cTile(R0), R7
 	MADD R1, R4, R7, R4
@@ -4195,7 +4195,7 @@ step:
 	VLD1.P (R4)(R7), [V24.B16, V25.B16]
 	WORD $0x4e38d400 // fadd v0, v0, v24
 	WORD $0x4e39d421 // fadd v1, v1, v25
-added:
+addDone:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4
@@ -4205,6 +4205,16 @@ added:
 	WORD $0x4e38d400 // fadd v0, v0, v24
 	WORD $0x4e39d421 // fadd v1, v1, v25
 biased:
+	MOVBU tileJob_multiply(R0), R7
+	CBZ R7, multiplyDone
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e38dc00 // fmul v0, v0, v24
+	WORD $0x6e39dc21 // fmul v1, v1, v25
+multiplyDone:
 	MOVBU tileJob_relu(R0), R7
 	CBZ R7, store
 	WORD $0x4ea0e81c // fcmlt #0 v28, v0
@@ -4269,7 +4279,7 @@ step:
 	SUBS $1, R5
 	BNE segment
 	MOVBU tileJob_add(R0), R7
-	CBZ R7, added
+	CBZ R7, addDone
 	MOVD tileJob_c(R0), R4
 	MOVD tileJob_cTile(R0), R7
 	MADD R1, R4, R7, R4
@@ -4280,7 +4290,7 @@ step:
 	VLD1.P (R4)(R7), [V24.B16, V25.B16]
 	WORD $0x4e38d442 // fadd v2, v2, v24
 	WORD $0x4e39d463 // fadd v3, v3, v25
-added:
+addDone:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4
@@ -4292,6 +4302,19 @@ added:
 	WORD $0x4e38d442 // fadd v2, v2, v24
 	WORD $0x4e39d463 // fadd v3, v3, v25
 biased:
+	MOVBU tileJob_multiply(R0), R7
+	CBZ R7, multiplyDone
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e38dc00 // fmul v0, v0, v24
+	WORD $0x6e39dc21 // fmul v1, v1, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e38dc42 // fmul v2, v2, v24
+	WORD $0x6e39dc63 // fmul v3, v3, v25
+multiplyDone:
 	MOVBU tileJob_relu(R0), R7
 	CBZ R7, store
 	WORD $0x4ea0e81c // fcmlt #0 v28, v0
@@ -4369,7 +4392,7 @@ step:
 	SUBS $1, R5
 	BNE segment
 	MOVBU tileJob_add(R0), R7
-	CBZ R7, added
+	CBZ R7, addDone
 	MOVD tileJob_c(R0), R4
 	MOVD tileJob_cTile(R0), R7
 	MADD R1, R4, R7, R4
@@ -4383,7 +4406,7 @@ step:
 	VLD1.P (R4)(R7), [V24.B16, V25.B16]
 	WORD $0x4e38d484 // fadd v4, v4, v24
 	WORD $0x4e39d4a5 // fadd v5, v5, v25
-added:
+addDone:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4
@@ -4397,6 +4420,22 @@ added:
 	WORD $0x4e38d484 // fadd v4, v4, v24
 	WORD $0x4e39d4a5 // fadd v5, v5, v25
 biased:
+	MOVBU tileJob_multiply(R0), R7
+	CBZ R7, multiplyDone
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e38dc00 // fmul v0, v0, v24
+	WORD $0x6e39dc21 // fmul v1, v1, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e38dc42 // fmul v2, v2, v24
+	WORD $0x6e39dc63 // fmul v3, v3, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e38dc84 // fmul v4, v4, v24
+	WORD $0x6e39dca5 // fmul v5, v5, v25
+multiplyDone:
 	MOVBU tileJob_relu(R0), R7
 	CBZ R7, store
 	WORD $0x4ea0e81c // fcmlt #0 v28, v0
@@ -4487,7 +4526,7 @@ step:
 	SUBS $1, R5
 	BNE segment
 	MOVBU tileJob_add(R0), R7
-	CBZ R7, added
+	CBZ R7, addDone
 	MOVD tileJob_c(R0), R4
 	MOVD tileJob_cTile(R0), R7
 	MADD R1, R4, R7, R4
@@ -4504,7 +4543,7 @@ step:
 	VLD1.P (R4)(R7), [V24.B16, V25.B16]
 	WORD $0x4e38d4c6 // fadd v6, v6, v24
 	WORD $0x4e39d4e7 // fadd v7, v7, v25
-added:
+addDone:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4
@@ -4520,6 +4559,25 @@ added:
 	WORD $0x4e38d4c6 // fadd v6, v6, v24
 	WORD $0x4e39d4e7 // fadd v7, v7, v25
 biased:
+	MOVBU tileJob_multiply(R0), R7
+	CBZ R7, multiplyDone
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e38dc00 // fmul v0, v0, v24
+	WORD $0x6e39dc21 // fmul v1, v1, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e38dc42 // fmul v2, v2, v24
+	WORD $0x6e39dc63 // fmul v3, v3, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e38dc84 // fmul v4, v4, v24
+	WORD $0x6e39dca5 // fmul v5, v5, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e38dcc6 // fmul v6, v6, v24
+	WORD $0x6e39dce7 // fmul v7, v7, v25
+multiplyDone:
 	MOVBU tileJob_relu(R0), R7
 	CBZ R7, store
 	WORD $0x4ea0e81c // fcmlt #0 v28, v0
@@ -4623,7 +4681,7 @@ step:
 	SUBS $1, R5
 	BNE segment
 	MOVBU tileJob_add(R0), R7
-	CBZ R7, added
+	CBZ R7, addDone
 	MOVD tileJob_c(R0), R4
 	MOVD tileJob_cTile(R0), R7
 	MADD R1, R4, R7, R4
@@ -4643,7 +4701,7 @@ step:
 	VLD1.P (R4)(R7), [V24.B16, V25.B16]
 	WORD $0x4e38d508 // fadd v8, v8, v24
 	WORD $0x4e39d529 // fadd v9, v9, v25
-added:
+addDone:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4
@@ -4661,6 +4719,28 @@ added:
 	WORD $0x4e38d508 // fadd v8, v8, v24
 	WORD $0x4e39d529 // fadd v9, v9, v25
 biased:
+	MOVBU tileJob_multiply(R0), R7
+	CBZ R7, multiplyDone
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e38dc00 // fmul v0, v0, v24
+	WORD $0x6e39dc21 // fmul v1, v1, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e38dc42 // fmul v2, v2, v24
+	WORD $0x6e39dc63 // fmul v3, v3, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e38dc84 // fmul v4, v4, v24
+	WORD $0x6e39dca5 // fmul v5, v5, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e38dcc6 // fmul v6, v6, v24
+	WORD $0x6e39dce7 // fmul v7, v7, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e38dd08 // fmul v8, v8, v24
+	WORD $0x6e39dd29 // fmul v9, v9, v25
+multiplyDone:
 	MOVBU tileJob_relu(R0), R7
 	CBZ R7, store
 	WORD $0x4ea0e81c // fcmlt #0 v28, v0
@@ -4777,7 +4857,7 @@ step:
 	SUBS $1, R5
 	BNE segment
 	MOVBU tileJob_add(R0), R7
-	CBZ R7, added
+	CBZ R7, addDone
 	MOVD tileJob_c(R0), R4
 	MOVD tileJob_cTile(R0), R7
 	MADD R1, R4, R7, R4
@@ -4800,7 +4880,7 @@ step:
 	VLD1.P (R4)(R7), [V24.B16, V25.B16]
 	WORD $0x4e38d54a // fadd v10, v10, v24
 	WORD $0x4e39d56b // fadd v11, v11, v25
-added:
+addDone:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4
@@ -4820,6 +4900,31 @@ added:
 	WORD $0x4e38d54a // fadd v10, v10, v24
 	WORD $0x4e39d56b // fadd v11, v11, v25
 biased:
+	MOVBU tileJob_multiply(R0), R7
+	CBZ R7, multiplyDone
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e38dc00 // fmul v0, v0, v24
+	WORD $0x6e39dc21 // fmul v1, v1, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e38dc42 // fmul v2, v2, v24
+	WORD $0x6e39dc63 // fmul v3, v3, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e38dc84 // fmul v4, v4, v24
+	WORD $0x6e39dca5 // fmul v5, v5, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e38dcc6 // fmul v6, v6, v24
+	WORD $0x6e39dce7 // fmul v7, v7, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e38dd08 // fmul v8, v8, v24
+	WORD $0x6e39dd29 // fmul v9, v9, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e38dd4a // fmul v10, v10, v24
+	WORD $0x6e39dd6b // fmul v11, v11, v25
+multiplyDone:
 	MOVBU tileJob_relu(R0), R7
 	CBZ R7, store
 	WORD $0x4ea0e81c // fcmlt #0 v28, v0
@@ -4905,7 +5010,7 @@ step:
 	SUBS $1, R5
 	BNE segment
 	MOVBU tileJob_add(R0), R7
-	CBZ R7, added
+	CBZ R7, addDone
 	MOVD tileJob_c(R0), R4
 	MOVD tileJob_cTile(R0), R7
 	MADD R1, R4, R7, R4
@@ -4915,7 +5020,7 @@ step:
 	WORD $0x4e39d421 // fadd v1, v1, v25
 	WORD $0x4e3ad442 // fadd v2, v2, v26
 	WORD $0x4e3bd463 // fadd v3, v3, v27
-added:
+addDone:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4
@@ -4927,6 +5032,18 @@ added:
 	WORD $0x4e3ad442 // fadd v2, v2, v26
 	WORD $0x4e3bd463 // fadd v3, v3, v27
 biased:
+	MOVBU tileJob_multiply(R0), R7
+	CBZ R7, multiplyDone
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e38dc00 // fmul v0, v0, v24
+	WORD $0x6e39dc21 // fmul v1, v1, v25
+	WORD $0x6e3adc42 // fmul v2, v2, v26
+	WORD $0x6e3bdc63 // fmul v3, v3, v27
+multiplyDone:
 	MOVBU tileJob_relu(R0), R7
 	CBZ R7, store
 	WORD $0x4ea0e81c // fcmlt #0 v28, v0
@@ -5003,7 +5120,7 @@ step:
 	SUBS $1, R5
 	BNE segment
 	MOVBU tileJob_add(R0), R7
-	CBZ R7, added
+	CBZ R7, addDone
 	MOVD tileJob_c(R0), R4
 	MOVD tileJob_cTile(R0), R7
 	MADD R1, R4, R7, R4
@@ -5018,7 +5135,7 @@ step:
 	WORD $0x4e39d4a5 // fadd v5, v5, v25
 	WORD $0x4e3ad4c6 // fadd v6, v6, v26
 	WORD $0x4e3bd4e7 // fadd v7, v7, v27
-added:
+addDone:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4
@@ -5034,6 +5151,23 @@ added:
 	WORD $0x4e3ad4c6 // fadd v6, v6, v26
 	WORD $0x4e3bd4e7 // fadd v7, v7, v27
 biased:
+	MOVBU tileJob_multiply(R0), R7
+	CBZ R7, multiplyDone
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e38dc00 // fmul v0, v0, v24
+	WORD $0x6e39dc21 // fmul v1, v1, v25
+	WORD $0x6e3adc42 // fmul v2, v2, v26
+	WORD $0x6e3bdc63 // fmul v3, v3, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e38dc84 // fmul v4, v4, v24
+	WORD $0x6e39dca5 // fmul v5, v5, v25
+	WORD $0x6e3adcc6 // fmul v6, v6, v26
+	WORD $0x6e3bdce7 // fmul v7, v7, v27
+multiplyDone:
 	MOVBU tileJob_relu(R0), R7
 	CBZ R7, store
 	WORD $0x4ea0e81c // fcmlt #0 v28, v0
@@ -5131,7 +5265,7 @@ step:
 	SUBS $1, R5
 	BNE segment
 	MOVBU tileJob_add(R0), R7
-	CBZ R7, added
+	CBZ R7, addDone
 	MOVD tileJob_c(R0), R4
 	MOVD tileJob_cTile(R0), R7
 	MADD R1, R4, R7, R4
@@ -5151,7 +5285,7 @@ step:
 	WORD $0x4e39d529 // fadd v9, v9, v25
 	WORD $0x4e3ad54a // fadd v10, v10, v26
 	WORD $0x4e3bd56b // fadd v11, v11, v27
-added:
+addDone:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4
@@ -5171,6 +5305,28 @@ added:
 	WORD $0x4e3ad54a // fadd v10, v10, v26
 	WORD $0x4e3bd56b // fadd v11, v11, v27
 biased:
+	MOVBU tileJob_multiply(R0), R7
+	CBZ R7, multiplyDone
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e38dc00 // fmul v0, v0, v24
+	WORD $0x6e39dc21 // fmul v1, v1, v25
+	WORD $0x6e3adc42 // fmul v2, v2, v26
+	WORD $0x6e3bdc63 // fmul v3, v3, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e38dc84 // fmul v4, v4, v24
+	WORD $0x6e39dca5 // fmul v5, v5, v25
+	WORD $0x6e3adcc6 // fmul v6, v6, v26
+	WORD $0x6e3bdce7 // fmul v7, v7, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e38dd08 // fmul v8, v8, v24
+	WORD $0x6e39dd29 // fmul v9, v9, v25
+	WORD $0x6e3add4a // fmul v10, v10, v26
+	WORD $0x6e3bdd6b // fmul v11, v11, v27
+multiplyDone:
 	MOVBU tileJob_relu(R0), R7
 	CBZ R7, store
 	WORD $0x4ea0e81c // fcmlt #0 v28, v0
@@ -5289,7 +5445,7 @@ step:
 	SUBS $1, R5
 	BNE segment
 	MOVBU tileJob_add(R0), R7
-	CBZ R7, added
+	CBZ R7, addDone
 	MOVD tileJob_c(R0), R4
 	MOVD tileJob_cTile(R0), R7
 	MADD R1, R4, R7, R4
@@ -5314,7 +5470,7 @@ step:
 	WORD $0x4e39d5ad // fadd v13, v13, v25
 	WORD $0x4e3ad5ce // fadd v14, v14, v26
 	WORD $0x4e3bd5ef // fadd v15, v15, v27
-added:
+addDone:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4
@@ -5338,6 +5494,33 @@ added:
 	WORD $0x4e3ad5ce // fadd v14, v14, v26
 	WORD $0x4e3bd5ef // fadd v15, v15, v27
 biased:
+	MOVBU tileJob_multiply(R0), R7
+	CBZ R7, multiplyDone
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e38dc00 // fmul v0, v0, v24
+	WORD $0x6e39dc21 // fmul v1, v1, v25
+	WORD $0x6e3adc42 // fmul v2, v2, v26
+	WORD $0x6e3bdc63 // fmul v3, v3, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e38dc84 // fmul v4, v4, v24
+	WORD $0x6e39dca5 // fmul v5, v5, v25
+	WORD $0x6e3adcc6 // fmul v6, v6, v26
+	WORD $0x6e3bdce7 // fmul v7, v7, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e38dd08 // fmul v8, v8, v24
+	WORD $0x6e39dd29 // fmul v9, v9, v25
+	WORD $0x6e3add4a // fmul v10, v10, v26
+	WORD $0x6e3bdd6b // fmul v11, v11, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e38dd8c // fmul v12, v12, v24
+	WORD $0x6e39ddad // fmul v13, v13, v25
+	WORD $0x6e3addce // fmul v14, v14, v26
+	WORD $0x6e3bddef // fmul v15, v15, v27
+multiplyDone:
 	MOVBU tileJob_relu(R0), R7
 	CBZ R7, store
 	WORD $0x4ea0e81c // fcmlt #0 v28, v0
@@ -5477,7 +5660,7 @@ step:
 	SUBS $1, R5
 	BNE segment
 	MOVBU tileJob_add(R0), R7
-	CBZ R7, added
+	CBZ R7, addDone
 	MOVD tileJob_c(R0), R4
 	MOVD tileJob_cTile(R0), R7
 	MADD R1, R4, R7, R4
@@ -5507,7 +5690,7 @@ step:
 	WORD $0x4e39d631 // fadd v17, v17, v25
 	WORD $0x4e3ad652 // fadd v18, v18, v26
 	WORD $0x4e3bd673 // fadd v19, v19, v27
-added:
+addDone:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4
@@ -5535,6 +5718,38 @@ added:
 	WORD $0x4e3ad652 // fadd v18, v18, v26
 	WORD $0x4e3bd673 // fadd v19, v19, v27
 biased:
+	MOVBU tileJob_multiply(R0), R7
+	CBZ R7, multiplyDone
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e38dc00 // fmul v0, v0, v24
+	WORD $0x6e39dc21 // fmul v1, v1, v25
+	WORD $0x6e3adc42 // fmul v2, v2, v26
+	WORD $0x6e3bdc63 // fmul v3, v3, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e38dc84 // fmul v4, v4, v24
+	WORD $0x6e39dca5 // fmul v5, v5, v25
+	WORD $0x6e3adcc6 // fmul v6, v6, v26
+	WORD $0x6e3bdce7 // fmul v7, v7, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e38dd08 // fmul v8, v8, v24
+	WORD $0x6e39dd29 // fmul v9, v9, v25
+	WORD $0x6e3add4a // fmul v10, v10, v26
+	WORD $0x6e3bdd6b // fmul v11, v11, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e38dd8c // fmul v12, v12, v24
+	WORD $0x6e39ddad // fmul v13, v13, v25
+	WORD $0x6e3addce // fmul v14, v14, v26
+	WORD $0x6e3bddef // fmul v15, v15, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e38de10 // fmul v16, v16, v24
+	WORD $0x6e39de31 // fmul v17, v17, v25
+	WORD $0x6e3ade52 // fmul v18, v18, v26
+	WORD $0x6e3bde73 // fmul v19, v19, v27
+multiplyDone:
 	MOVBU tileJob_relu(R0), R7
 	CBZ R7, store
 	WORD $0x4ea0e81c // fcmlt #0 v28, v0
@@ -5695,7 +5910,7 @@ step:
 	SUBS $1, R5
 	BNE segment
 	MOVBU tileJob_add(R0), R7
-	CBZ R7, added
+	CBZ R7, addDone
 	MOVD tileJob_c(R0), R4
 	MOVD tileJob_cTile(R0), R7
 	MADD R1, R4, R7, R4
@@ -5730,7 +5945,7 @@ step:
 	WORD $0x4e39d6b5 // fadd v21, v21, v25
 	WORD $0x4e3ad6d6 // fadd v22, v22, v26
 	WORD $0x4e3bd6f7 // fadd v23, v23, v27
-added:
+addDone:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4
@@ -5762,6 +5977,43 @@ added:
 	WORD $0x4e3ad6d6 // fadd v22, v22, v26
 	WORD $0x4e3bd6f7 // fadd v23, v23, v27
 biased:
+	MOVBU tileJob_multiply(R0), R7
+	CBZ R7, multiplyDone
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e38dc00 // fmul v0, v0, v24
+	WORD $0x6e39dc21 // fmul v1, v1, v25
+	WORD $0x6e3adc42 // fmul v2, v2, v26
+	WORD $0x6e3bdc63 // fmul v3, v3, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e38dc84 // fmul v4, v4, v24
+	WORD $0x6e39dca5 // fmul v5, v5, v25
+	WORD $0x6e3adcc6 // fmul v6, v6, v26
+	WORD $0x6e3bdce7 // fmul v7, v7, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e38dd08 // fmul v8, v8, v24
+	WORD $0x6e39dd29 // fmul v9, v9, v25
+	WORD $0x6e3add4a // fmul v10, v10, v26
+	WORD $0x6e3bdd6b // fmul v11, v11, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e38dd8c // fmul v12, v12, v24
+	WORD $0x6e39ddad // fmul v13, v13, v25
+	WORD $0x6e3addce // fmul v14, v14, v26
+	WORD $0x6e3bddef // fmul v15, v15, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e38de10 // fmul v16, v16, v24
+	WORD $0x6e39de31 // fmul v17, v17, v25
+	WORD $0x6e3ade52 // fmul v18, v18, v26
+	WORD $0x6e3bde73 // fmul v19, v19, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e38de94 // fmul v20, v20, v24
+	WORD $0x6e39deb5 // fmul v21, v21, v25
+	WORD $0x6e3aded6 // fmul v22, v22, v26
+	WORD $0x6e3bdef7 // fmul v23, v23, v27
+multiplyDone:
 	MOVBU tileJob_relu(R0), R7
 	CBZ R7, store
 	WORD $0x4ea0e81c // fcmlt #0 v28, v0
@@ -5867,7 +6119,7 @@ step:
 	SUBS $1, R5
 	BNE segment
 	MOVBU tileJob_add(R0), R7
-	CBZ R7, added
+	CBZ R7, addDone
 	MOVD tileJob_c(R0), R4
 	MOVD tileJob_cTile(R0), R7
 	MADD R1, R4, R7, R4
@@ -5875,7 +6127,7 @@ step:
 	VLD1.P (R4)(R7), [V24.B16, V25.B16]
 	WORD $0x4e38d400 // fadd v0, v0, v24
 	WORD $0x4e39d421 // fadd v1, v1, v25
-added:
+addDone:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4
@@ -5885,6 +6137,16 @@ added:
 	WORD $0x4e38d400 // fadd v0, v0, v24
 	WORD $0x4e39d421 // fadd v1, v1, v25
 biased:
+	MOVBU tileJob_multiply(R0), R7
+	CBZ R7, multiplyDone
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e38dc00 // fmul v0, v0, v24
+	WORD $0x6e39dc21 // fmul v1, v1, v25
+multiplyDone:
 	MOVBU tileJob_relu(R0), R7
 	CBZ R7, store
 	WORD $0x4ea0e81c // fcmlt #0 v28, v0
@@ -5949,7 +6211,7 @@ step:
 	SUBS $1, R5
 	BNE segment
 	MOVBU tileJob_add(R0), R7
-	CBZ R7, added
+	CBZ R7, addDone
 	MOVD tileJob_c(R0), R4
 	MOVD tileJob_cTile(R0), R7
 	MADD R1, R4, R7, R4
@@ -5960,7 +6222,7 @@ step:
 	VLD1.P (R4)(R7), [V24.B16, V25.B16]
 	WORD $0x4e38d442 // fadd v2, v2, v24
 	WORD $0x4e39d463 // fadd v3, v3, v25
-added:
+addDone:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4
@@ -5972,6 +6234,19 @@ added:
 	WORD $0x4e38d442 // fadd v2, v2, v24
 	WORD $0x4e39d463 // fadd v3, v3, v25
 biased:
+	MOVBU tileJob_multiply(R0), R7
+	CBZ R7, multiplyDone
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e38dc00 // fmul v0, v0, v24
+	WORD $0x6e39dc21 // fmul v1, v1, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e38dc42 // fmul v2, v2, v24
+	WORD $0x6e39dc63 // fmul v3, v3, v25
+multiplyDone:
 	MOVBU tileJob_relu(R0), R7
 	CBZ R7, store
 	WORD $0x4ea0e81c // fcmlt #0 v28, v0
@@ -6049,7 +6324,7 @@ step:
 	SUBS $1, R5
 	BNE segment
 	MOVBU tileJob_add(R0), R7
-	CBZ R7, added
+	CBZ R7, addDone
 	MOVD tileJob_c(R0), R4
 	MOVD tileJob_cTile(R0), R7
 	MADD R1, R4, R7, R4
@@ -6063,7 +6338,7 @@ step:
 	VLD1.P (R4)(R7), [V24.B16, V25.B16]
 	WORD $0x4e38d484 // fadd v4, v4, v24
 	WORD $0x4e39d4a5 // fadd v5, v5, v25
-added:
+addDone:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4
@@ -6077,6 +6352,22 @@ added:
 	WORD $0x4e38d484 // fadd v4, v4, v24
 	WORD $0x4e39d4a5 // fadd v5, v5, v25
 biased:
+	MOVBU tileJob_multiply(R0), R7
+	CBZ R7, multiplyDone
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e38dc00 // fmul v0, v0, v24
+	WORD $0x6e39dc21 // fmul v1, v1, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e38dc42 // fmul v2, v2, v24
+	WORD $0x6e39dc63 // fmul v3, v3, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e38dc84 // fmul v4, v4, v24
+	WORD $0x6e39dca5 // fmul v5, v5, v25
+multiplyDone:
 	MOVBU tileJob_relu(R0), R7
 	CBZ R7, store
 	WORD $0x4ea0e81c // fcmlt #0 v28, v0
@@ -6167,7 +6458,7 @@ step:
 	SUBS $1, R5
 	BNE segment
 	MOVBU tileJob_add(R0), R7
-	CBZ R7, added
+	CBZ R7, addDone
 	MOVD tileJob_c(R0), R4
 	MOVD tileJob_cTile(R0), R7
 	MADD R1, R4, R7, R4
@@ -6184,7 +6475,7 @@ step:
 	VLD1.P (R4)(R7), [V24.B16, V25.B16]
 	WORD $0x4e38d4c6 // fadd v6, v6, v24
 	WORD $0x4e39d4e7 // fadd v7, v7, v25
-added:
+addDone:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4
@@ -6200,6 +6491,25 @@ added:
 	WORD $0x4e38d4c6 // fadd v6, v6, v24
 	WORD $0x4e39d4e7 // fadd v7, v7, v25
 biased:
+	MOVBU tileJob_multiply(R0), R7
+	CBZ R7, multiplyDone
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e38dc00 // fmul v0, v0, v24
+	WORD $0x6e39dc21 // fmul v1, v1, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e38dc42 // fmul v2, v2, v24
+	WORD $0x6e39dc63 // fmul v3, v3, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e38dc84 // fmul v4, v4, v24
+	WORD $0x6e39dca5 // fmul v5, v5, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e38dcc6 // fmul v6, v6, v24
+	WORD $0x6e39dce7 // fmul v7, v7, v25
+multiplyDone:
 	MOVBU tileJob_relu(R0), R7
 	CBZ R7, store
 	WORD $0x4ea0e81c // fcmlt #0 v28, v0
@@ -6303,7 +6613,7 @@ step:
 	SUBS $1, R5
 	BNE segment
 	MOVBU tileJob_add(R0), R7
-	CBZ R7, added
+	CBZ R7, addDone
 	MOVD tileJob_c(R0), R4
 	MOVD tileJob_cTile(R0), R7
 	MADD R1, R4, R7, R4
@@ -6323,7 +6633,7 @@ step:
 	VLD1.P (R4)(R7), [V24.B16, V25.B16]
 	WORD $0x4e38d508 // fadd v8, v8, v24
 	WORD $0x4e39d529 // fadd v9, v9, v25
-added:
+addDone:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4
@@ -6341,6 +6651,28 @@ added:
 	WORD $0x4e38d508 // fadd v8, v8, v24
 	WORD $0x4e39d529 // fadd v9, v9, v25
 biased:
+	MOVBU tileJob_multiply(R0), R7
+	CBZ R7, multiplyDone
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e38dc00 // fmul v0, v0, v24
+	WORD $0x6e39dc21 // fmul v1, v1, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e38dc42 // fmul v2, v2, v24
+	WORD $0x6e39dc63 // fmul v3, v3, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e38dc84 // fmul v4, v4, v24
+	WORD $0x6e39dca5 // fmul v5, v5, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e38dcc6 // fmul v6, v6, v24
+	WORD $0x6e39dce7 // fmul v7, v7, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e38dd08 // fmul v8, v8, v24
+	WORD $0x6e39dd29 // fmul v9, v9, v25
+multiplyDone:
 	MOVBU tileJob_relu(R0), R7
 	CBZ R7, store
 	WORD $0x4ea0e81c // fcmlt #0 v28, v0
@@ -6457,7 +6789,7 @@ step:
 	SUBS $1, R5
 	BNE segment
 	MOVBU tileJob_add(R0), R7
-	CBZ R7, added
+	CBZ R7, addDone
 	MOVD tileJob_c(R0), R4
 	MOVD tileJob_cTile(R0), R7
 	MADD R1, R4, R7, R4
@@ -6480,7 +6812,7 @@ step:
 	VLD1.P (R4)(R7), [V24.B16, V25.B16]
 	WORD $0x4e38d54a // fadd v10, v10, v24
 	WORD $0x4e39d56b // fadd v11, v11, v25
-added:
+addDone:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4
@@ -6500,6 +6832,31 @@ added:
 	WORD $0x4e38d54a // fadd v10, v10, v24
 	WORD $0x4e39d56b // fadd v11, v11, v25
 biased:
+	MOVBU tileJob_multiply(R0), R7
+	CBZ R7, multiplyDone
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e38dc00 // fmul v0, v0, v24
+	WORD $0x6e39dc21 // fmul v1, v1, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e38dc42 // fmul v2, v2, v24
+	WORD $0x6e39dc63 // fmul v3, v3, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e38dc84 // fmul v4, v4, v24
+	WORD $0x6e39dca5 // fmul v5, v5, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e38dcc6 // fmul v6, v6, v24
+	WORD $0x6e39dce7 // fmul v7, v7, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e38dd08 // fmul v8, v8, v24
+	WORD $0x6e39dd29 // fmul v9, v9, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e38dd4a // fmul v10, v10, v24
+	WORD $0x6e39dd6b // fmul v11, v11, v25
+multiplyDone:
 	MOVBU tileJob_relu(R0), R7
 	CBZ R7, store
 	WORD $0x4ea0e81c // fcmlt #0 v28, v0
@@ -6585,7 +6942,7 @@ step:
 	SUBS $1, R5
 	BNE segment
 	MOVBU tileJob_add(R0), R7
-	CBZ R7, added
+	CBZ R7, addDone
 	MOVD tileJob_c(R0), R4
 	MOVD tileJob_cTile(R0), R7
 	MADD R1, R4, R7, R4
@@ -6595,7 +6952,7 @@ step:
 	WORD $0x4e39d421 // fadd v1, v1, v25
 	WORD $0x4e3ad442 // fadd v2, v2, v26
 	WORD $0x4e3bd463 // fadd v3, v3, v27
-added:
+addDone:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4
@@ -6607,6 +6964,18 @@ added:
 	WORD $0x4e3ad442 // fadd v2, v2, v26
 	WORD $0x4e3bd463 // fadd v3, v3, v27
 biased:
+	MOVBU tileJob_multiply(R0), R7
+	CBZ R7, multiplyDone
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e38dc00 // fmul v0, v0, v24
+	WORD $0x6e39dc21 // fmul v1, v1, v25
+	WORD $0x6e3adc42 // fmul v2, v2, v26
+	WORD $0x6e3bdc63 // fmul v3, v3, v27
+multiplyDone:
 	MOVBU tileJob_relu(R0), R7
 	CBZ R7, store
 	WORD $0x4ea0e81c // fcmlt #0 v28, v0
@@ -6683,7 +7052,7 @@ step:
 	SUBS $1, R5
 	BNE segment
 	MOVBU tileJob_add(R0), R7
-	CBZ R7, added
+	CBZ R7, addDone
 	MOVD tileJob_c(R0), R4
 	MOVD tileJob_cTile(R0), R7
 	MADD R1, R4, R7, R4
@@ -6698,7 +7067,7 @@ step:
 	WORD $0x4e39d4a5 // fadd v5, v5, v25
 	WORD $0x4e3ad4c6 // fadd v6, v6, v26
 	WORD $0x4e3bd4e7 // fadd v7, v7, v27
-added:
+addDone:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4
@@ -6714,6 +7083,23 @@ added:
 	WORD $0x4e3ad4c6 // fadd v6, v6, v26
 	WORD $0x4e3bd4e7 // fadd v7, v7, v27
 biased:
+	MOVBU tileJob_multiply(R0), R7
+	CBZ R7, multiplyDone
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e38dc00 // fmul v0, v0, v24
+	WORD $0x6e39dc21 // fmul v1, v1, v25
+	WORD $0x6e3adc42 // fmul v2, v2, v26
+	WORD $0x6e3bdc63 // fmul v3, v3, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e38dc84 // fmul v4, v4, v24
+	WORD $0x6e39dca5 // fmul v5, v5, v25
+	WORD $0x6e3adcc6 // fmul v6, v6, v26
+	WORD $0x6e3bdce7 // fmul v7, v7, v27
+multiplyDone:
 	MOVBU tileJob_relu(R0), R7
 	CBZ R7, store
 	WORD $0x4ea0e81c // fcmlt #0 v28, v0
@@ -6811,7 +7197,7 @@ step:
 	SUBS $1, R5
 	BNE segment
 	MOVBU tileJob_add(R0), R7
-	CBZ R7, added
+	CBZ R7, addDone
 	MOVD tileJob_c(R0), R4
 	MOVD tileJob_cTile(R0), R7
 	MADD R1, R4, R7, R4
@@ -6831,7 +7217,7 @@ step:
 	WORD $0x4e39d529 // fadd v9, v9, v25
 	WORD $0x4e3ad54a // fadd v10, v10, v26
 	WORD $0x4e3bd56b // fadd v11, v11, v27
-added:
+addDone:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4
@@ -6851,6 +7237,28 @@ added:
 	WORD $0x4e3ad54a // fadd v10, v10, v26
 	WORD $0x4e3bd56b // fadd v11, v11, v27
 biased:
+	MOVBU tileJob_multiply(R0), R7
+	CBZ R7, multiplyDone
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e38dc00 // fmul v0, v0, v24
+	WORD $0x6e39dc21 // fmul v1, v1, v25
+	WORD $0x6e3adc42 // fmul v2, v2, v26
+	WORD $0x6e3bdc63 // fmul v3, v3, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e38dc84 // fmul v4, v4, v24
+	WORD $0x6e39dca5 // fmul v5, v5, v25
+	WORD $0x6e3adcc6 // fmul v6, v6, v26
+	WORD $0x6e3bdce7 // fmul v7, v7, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e38dd08 // fmul v8, v8, v24
+	WORD $0x6e39dd29 // fmul v9, v9, v25
+	WORD $0x6e3add4a // fmul v10, v10, v26
+	WORD $0x6e3bdd6b // fmul v11, v11, v27
+multiplyDone:
 	MOVBU tileJob_relu(R0), R7
 	CBZ R7, store
 	WORD $0x4ea0e81c // fcmlt #0 v28, v0
@@ -6969,7 +7377,7 @@ step:
 	SUBS $1, R5
 	BNE segment
 	MOVBU tileJob_add(R0), R7
-	CBZ R7, added
+	CBZ R7, addDone
 	MOVD tileJob_c(R0), R4
 	MOVD tileJob_cTile(R0), R7
 	MADD R1, R4, R7, R4
@@ -6994,7 +7402,7 @@ step:
 	WORD $0x4e39d5ad // fadd v13, v13, v25
 	WORD $0x4e3ad5ce // fadd v14, v14, v26
 	WORD $0x4e3bd5ef // fadd v15, v15, v27
-added:
+addDone:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4
@@ -7018,6 +7426,33 @@ added:
 	WORD $0x4e3ad5ce // fadd v14, v14, v26
 	WORD $0x4e3bd5ef // fadd v15, v15, v27
 biased:
+	MOVBU tileJob_multiply(R0), R7
+	CBZ R7, multiplyDone
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e38dc00 // fmul v0, v0, v24
+	WORD $0x6e39dc21 // fmul v1, v1, v25
+	WORD $0x6e3adc42 // fmul v2, v2, v26
+	WORD $0x6e3bdc63 // fmul v3, v3, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e38dc84 // fmul v4, v4, v24
+	WORD $0x6e39dca5 // fmul v5, v5, v25
+	WORD $0x6e3adcc6 // fmul v6, v6, v26
+	WORD $0x6e3bdce7 // fmul v7, v7, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e38dd08 // fmul v8, v8, v24
+	WORD $0x6e39dd29 // fmul v9, v9, v25
+	WORD $0x6e3add4a // fmul v10, v10, v26
+	WORD $0x6e3bdd6b // fmul v11, v11, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e38dd8c // fmul v12, v12, v24
+	WORD $0x6e39ddad // fmul v13, v13, v25
+	WORD $0x6e3addce // fmul v14, v14, v26
+	WORD $0x6e3bddef // fmul v15, v15, v27
+multiplyDone:
 	MOVBU tileJob_relu(R0), R7
 	CBZ R7, store
 	WORD $0x4ea0e81c // fcmlt #0 v28, v0
@@ -7157,7 +7592,7 @@ step:
 	SUBS $1, R5
 	BNE segment
 	MOVBU tileJob_add(R0), R7
-	CBZ R7, added
+	CBZ R7, addDone
 	MOVD tileJob_c(R0), R4
 	MOVD tileJob_cTile(R0), R7
 	MADD R1, R4, R7, R4
@@ -7187,7 +7622,7 @@ step:
 	WORD $0x4e39d631 // fadd v17, v17, v25
 	WORD $0x4e3ad652 // fadd v18, v18, v26
 	WORD $0x4e3bd673 // fadd v19, v19, v27
-added:
+addDone:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4
@@ -7215,6 +7650,38 @@ added:
 	WORD $0x4e3ad652 // fadd v18, v18, v26
 	WORD $0x4e3bd673 // fadd v19, v19, v27
 biased:
+	MOVBU tileJob_multiply(R0), R7
+	CBZ R7, multiplyDone
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e38dc00 // fmul v0, v0, v24
+	WORD $0x6e39dc21 // fmul v1, v1, v25
+	WORD $0x6e3adc42 // fmul v2, v2, v26
+	WORD $0x6e3bdc63 // fmul v3, v3, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e38dc84 // fmul v4, v4, v24
+	WORD $0x6e39dca5 // fmul v5, v5, v25
+	WORD $0x6e3adcc6 // fmul v6, v6, v26
+	WORD $0x6e3bdce7 // fmul v7, v7, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e38dd08 // fmul v8, v8, v24
+	WORD $0x6e39dd29 // fmul v9, v9, v25
+	WORD $0x6e3add4a // fmul v10, v10, v26
+	WORD $0x6e3bdd6b // fmul v11, v11, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e38dd8c // fmul v12, v12, v24
+	WORD $0x6e39ddad // fmul v13, v13, v25
+	WORD $0x6e3addce // fmul v14, v14, v26
+	WORD $0x6e3bddef // fmul v15, v15, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e38de10 // fmul v16, v16, v24
+	WORD $0x6e39de31 // fmul v17, v17, v25
+	WORD $0x6e3ade52 // fmul v18, v18, v26
+	WORD $0x6e3bde73 // fmul v19, v19, v27
+multiplyDone:
 	MOVBU tileJob_relu(R0), R7
 	CBZ R7, store
 	WORD $0x4ea0e81c // fcmlt #0 v28, v0
@@ -7375,7 +7842,7 @@ step:
 	SUBS $1, R5
 	BNE segment
 	MOVBU tileJob_add(R0), R7
-	CBZ R7, added
+	CBZ R7, addDone
 	MOVD tileJob_c(R0), R4
 	MOVD tileJob_cTile(R0), R7
 	MADD R1, R4, R7, R4
@@ -7410,7 +7877,7 @@ step:
 	WORD $0x4e39d6b5 // fadd v21, v21, v25
 	WORD $0x4e3ad6d6 // fadd v22, v22, v26
 	WORD $0x4e3bd6f7 // fadd v23, v23, v27
-added:
+addDone:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4
@@ -7442,6 +7909,43 @@ added:
 	WORD $0x4e3ad6d6 // fadd v22, v22, v26
 	WORD $0x4e3bd6f7 // fadd v23, v23, v27
 biased:
+	MOVBU tileJob_multiply(R0), R7
+	CBZ R7, multiplyDone
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e38dc00 // fmul v0, v0, v24
+	WORD $0x6e39dc21 // fmul v1, v1, v25
+	WORD $0x6e3adc42 // fmul v2, v2, v26
+	WORD $0x6e3bdc63 // fmul v3, v3, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e38dc84 // fmul v4, v4, v24
+	WORD $0x6e39dca5 // fmul v5, v5, v25
+	WORD $0x6e3adcc6 // fmul v6, v6, v26
+	WORD $0x6e3bdce7 // fmul v7, v7, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e38dd08 // fmul v8, v8, v24
+	WORD $0x6e39dd29 // fmul v9, v9, v25
+	WORD $0x6e3add4a // fmul v10, v10, v26
+	WORD $0x6e3bdd6b // fmul v11, v11, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e38dd8c // fmul v12, v12, v24
+	WORD $0x6e39ddad // fmul v13, v13, v25
+	WORD $0x6e3addce // fmul v14, v14, v26
+	WORD $0x6e3bddef // fmul v15, v15, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e38de10 // fmul v16, v16, v24
+	WORD $0x6e39de31 // fmul v17, v17, v25
+	WORD $0x6e3ade52 // fmul v18, v18, v26
+	WORD $0x6e3bde73 // fmul v19, v19, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e38de94 // fmul v20, v20, v24
+	WORD $0x6e39deb5 // fmul v21, v21, v25
+	WORD $0x6e3aded6 // fmul v22, v22, v26
+	WORD $0x6e3bdef7 // fmul v23, v23, v27
+multiplyDone:
 	MOVBU tileJob_relu(R0), R7
 	CBZ R7, store
 	WORD $0x4ea0e81c // fcmlt #0 v28, v0
@@ -8735,7 +9239,7 @@ step:
 	SUBS $1, R5
 	BNE segment
 	MOVBU tileJob_add(R0), R7
-	CBZ R7, added
+	CBZ R7, addDone
 	MOVD tileJob_c(R0), R4
 	MOVD tileJob_cTile(R0), R7
 	MADD R1, R4, R7, R4
@@ -8743,7 +9247,7 @@ step:
 	VLD1.P (R4)(R7), [V24.B16, V25.B16]
 	WORD $0x4e78d400 // fadd v0, v0, v24
 	WORD $0x4e79d421 // fadd v1, v1, v25
-added:
+addDone:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4
@@ -8753,6 +9257,16 @@ added:
 	WORD $0x4e78d400 // fadd v0, v0, v24
 	WORD $0x4e79d421 // fadd v1, v1, v25
 biased:
+	MOVBU tileJob_multiply(R0), R7
+	CBZ R7, multiplyDone
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e78dc00 // fmul v0, v0, v24
+	WORD $0x6e79dc21 // fmul v1, v1, v25
+multiplyDone:
 	MOVBU tileJob_relu(R0), R7
 	CBZ R7, store
 	WORD $0x4ee0e81c // fcmlt #0 v28, v0
@@ -8817,7 +9331,7 @@ step:
 	SUBS $1, R5
 	BNE segment
 	MOVBU tileJob_add(R0), R7
-	CBZ R7, added
+	CBZ R7, addDone
 	MOVD tileJob_c(R0), R4
 	MOVD tileJob_cTile(R0), R7
 	MADD R1, R4, R7, R4
@@ -8828,7 +9342,7 @@ step:
 	VLD1.P (R4)(R7), [V24.B16, V25.B16]
 	WORD $0x4e78d442 // fadd v2, v2, v24
 	WORD $0x4e79d463 // fadd v3, v3, v25
-added:
+addDone:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4
@@ -8840,6 +9354,19 @@ added:
 	WORD $0x4e78d442 // fadd v2, v2, v24
 	WORD $0x4e79d463 // fadd v3, v3, v25
 biased:
+	MOVBU tileJob_multiply(R0), R7
+	CBZ R7, multiplyDone
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e78dc00 // fmul v0, v0, v24
+	WORD $0x6e79dc21 // fmul v1, v1, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e78dc42 // fmul v2, v2, v24
+	WORD $0x6e79dc63 // fmul v3, v3, v25
+multiplyDone:
 	MOVBU tileJob_relu(R0), R7
 	CBZ R7, store
 	WORD $0x4ee0e81c // fcmlt #0 v28, v0
@@ -8917,7 +9444,7 @@ step:
 	SUBS $1, R5
 	BNE segment
 	MOVBU tileJob_add(R0), R7
-	CBZ R7, added
+	CBZ R7, addDone
 	MOVD tileJob_c(R0), R4
 	MOVD tileJob_cTile(R0), R7
 	MADD R1, R4, R7, R4
@@ -8931,7 +9458,7 @@ step:
 	VLD1.P (R4)(R7), [V24.B16, V25.B16]
 	WORD $0x4e78d484 // fadd v4, v4, v24
 	WORD $0x4e79d4a5 // fadd v5, v5, v25
-added:
+addDone:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4
@@ -8945,6 +9472,22 @@ added:
 	WORD $0x4e78d484 // fadd v4, v4, v24
 	WORD $0x4e79d4a5 // fadd v5, v5, v25
 biased:
+	MOVBU tileJob_multiply(R0), R7
+	CBZ R7, multiplyDone
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e78dc00 // fmul v0, v0, v24
+	WORD $0x6e79dc21 // fmul v1, v1, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e78dc42 // fmul v2, v2, v24
+	WORD $0x6e79dc63 // fmul v3, v3, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e78dc84 // fmul v4, v4, v24
+	WORD $0x6e79dca5 // fmul v5, v5, v25
+multiplyDone:
 	MOVBU tileJob_relu(R0), R7
 	CBZ R7, store
 	WORD $0x4ee0e81c // fcmlt #0 v28, v0
@@ -9035,7 +9578,7 @@ step:
 	SUBS $1, R5
 	BNE segment
 	MOVBU tileJob_add(R0), R7
-	CBZ R7, added
+	CBZ R7, addDone
 	MOVD tileJob_c(R0), R4
 	MOVD tileJob_cTile(R0), R7
 	MADD R1, R4, R7, R4
@@ -9052,7 +9595,7 @@ step:
 	VLD1.P (R4)(R7), [V24.B16, V25.B16]
 	WORD $0x4e78d4c6 // fadd v6, v6, v24
 	WORD $0x4e79d4e7 // fadd v7, v7, v25
-added:
+addDone:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4
@@ -9068,6 +9611,25 @@ added:
 	WORD $0x4e78d4c6 // fadd v6, v6, v24
 	WORD $0x4e79d4e7 // fadd v7, v7, v25
 biased:
+	MOVBU tileJob_multiply(R0), R7
+	CBZ R7, multiplyDone
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e78dc00 // fmul v0, v0, v24
+	WORD $0x6e79dc21 // fmul v1, v1, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e78dc42 // fmul v2, v2, v24
+	WORD $0x6e79dc63 // fmul v3, v3, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e78dc84 // fmul v4, v4, v24
+	WORD $0x6e79dca5 // fmul v5, v5, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e78dcc6 // fmul v6, v6, v24
+	WORD $0x6e79dce7 // fmul v7, v7, v25
+multiplyDone:
 	MOVBU tileJob_relu(R0), R7
 	CBZ R7, store
 	WORD $0x4ee0e81c // fcmlt #0 v28, v0
@@ -9171,7 +9733,7 @@ step:
 	SUBS $1, R5
 	BNE segment
 	MOVBU tileJob_add(R0), R7
-	CBZ R7, added
+	CBZ R7, addDone
 	MOVD tileJob_c(R0), R4
 	MOVD tileJob_cTile(R0), R7
 	MADD R1, R4, R7, R4
@@ -9191,7 +9753,7 @@ step:
 	VLD1.P (R4)(R7), [V24.B16, V25.B16]
 	WORD $0x4e78d508 // fadd v8, v8, v24
 	WORD $0x4e79d529 // fadd v9, v9, v25
-added:
+addDone:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4
@@ -9209,6 +9771,28 @@ added:
 	WORD $0x4e78d508 // fadd v8, v8, v24
 	WORD $0x4e79d529 // fadd v9, v9, v25
 biased:
+	MOVBU tileJob_multiply(R0), R7
+	CBZ R7, multiplyDone
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e78dc00 // fmul v0, v0, v24
+	WORD $0x6e79dc21 // fmul v1, v1, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e78dc42 // fmul v2, v2, v24
+	WORD $0x6e79dc63 // fmul v3, v3, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e78dc84 // fmul v4, v4, v24
+	WORD $0x6e79dca5 // fmul v5, v5, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e78dcc6 // fmul v6, v6, v24
+	WORD $0x6e79dce7 // fmul v7, v7, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e78dd08 // fmul v8, v8, v24
+	WORD $0x6e79dd29 // fmul v9, v9, v25
+multiplyDone:
 	MOVBU tileJob_relu(R0), R7
 	CBZ R7, store
 	WORD $0x4ee0e81c // fcmlt #0 v28, v0
@@ -9325,7 +9909,7 @@ step:
 	SUBS $1, R5
 	BNE segment
 	MOVBU tileJob_add(R0), R7
-	CBZ R7, added
+	CBZ R7, addDone
 	MOVD tileJob_c(R0), R4
 	MOVD tileJob_cTile(R0), R7
 	MADD R1, R4, R7, R4
@@ -9348,7 +9932,7 @@ step:
 	VLD1.P (R4)(R7), [V24.B16, V25.B16]
 	WORD $0x4e78d54a // fadd v10, v10, v24
 	WORD $0x4e79d56b // fadd v11, v11, v25
-added:
+addDone:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4
@@ -9368,6 +9952,31 @@ added:
 	WORD $0x4e78d54a // fadd v10, v10, v24
 	WORD $0x4e79d56b // fadd v11, v11, v25
 biased:
+	MOVBU tileJob_multiply(R0), R7
+	CBZ R7, multiplyDone
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e78dc00 // fmul v0, v0, v24
+	WORD $0x6e79dc21 // fmul v1, v1, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e78dc42 // fmul v2, v2, v24
+	WORD $0x6e79dc63 // fmul v3, v3, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e78dc84 // fmul v4, v4, v24
+	WORD $0x6e79dca5 // fmul v5, v5, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e78dcc6 // fmul v6, v6, v24
+	WORD $0x6e79dce7 // fmul v7, v7, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e78dd08 // fmul v8, v8, v24
+	WORD $0x6e79dd29 // fmul v9, v9, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e78dd4a // fmul v10, v10, v24
+	WORD $0x6e79dd6b // fmul v11, v11, v25
+multiplyDone:
 	MOVBU tileJob_relu(R0), R7
 	CBZ R7, store
 	WORD $0x4ee0e81c // fcmlt #0 v28, v0
@@ -9453,7 +10062,7 @@ step:
 	SUBS $1, R5
 	BNE segment
 	MOVBU tileJob_add(R0), R7
-	CBZ R7, added
+	CBZ R7, addDone
 	MOVD tileJob_c(R0), R4
 	MOVD tileJob_cTile(R0), R7
 	MADD R1, R4, R7, R4
@@ -9463,7 +10072,7 @@ step:
 	WORD $0x4e79d421 // fadd v1, v1, v25
 	WORD $0x4e7ad442 // fadd v2, v2, v26
 	WORD $0x4e7bd463 // fadd v3, v3, v27
-added:
+addDone:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4
@@ -9475,6 +10084,18 @@ added:
 	WORD $0x4e7ad442 // fadd v2, v2, v26
 	WORD $0x4e7bd463 // fadd v3, v3, v27
 biased:
+	MOVBU tileJob_multiply(R0), R7
+	CBZ R7, multiplyDone
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e78dc00 // fmul v0, v0, v24
+	WORD $0x6e79dc21 // fmul v1, v1, v25
+	WORD $0x6e7adc42 // fmul v2, v2, v26
+	WORD $0x6e7bdc63 // fmul v3, v3, v27
+multiplyDone:
 	MOVBU tileJob_relu(R0), R7
 	CBZ R7, store
 	WORD $0x4ee0e81c // fcmlt #0 v28, v0
@@ -9551,7 +10172,7 @@ step:
 	SUBS $1, R5
 	BNE segment
 	MOVBU tileJob_add(R0), R7
-	CBZ R7, added
+	CBZ R7, addDone
 	MOVD tileJob_c(R0), R4
 	MOVD tileJob_cTile(R0), R7
 	MADD R1, R4, R7, R4
@@ -9566,7 +10187,7 @@ step:
 	WORD $0x4e79d4a5 // fadd v5, v5, v25
 	WORD $0x4e7ad4c6 // fadd v6, v6, v26
 	WORD $0x4e7bd4e7 // fadd v7, v7, v27
-added:
+addDone:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4
@@ -9582,6 +10203,23 @@ added:
 	WORD $0x4e7ad4c6 // fadd v6, v6, v26
 	WORD $0x4e7bd4e7 // fadd v7, v7, v27
 biased:
+	MOVBU tileJob_multiply(R0), R7
+	CBZ R7, multiplyDone
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e78dc00 // fmul v0, v0, v24
+	WORD $0x6e79dc21 // fmul v1, v1, v25
+	WORD $0x6e7adc42 // fmul v2, v2, v26
+	WORD $0x6e7bdc63 // fmul v3, v3, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e78dc84 // fmul v4, v4, v24
+	WORD $0x6e79dca5 // fmul v5, v5, v25
+	WORD $0x6e7adcc6 // fmul v6, v6, v26
+	WORD $0x6e7bdce7 // fmul v7, v7, v27
+multiplyDone:
 	MOVBU tileJob_relu(R0), R7
 	CBZ R7, store
 	WORD $0x4ee0e81c // fcmlt #0 v28, v0
@@ -9679,7 +10317,7 @@ step:
 	SUBS $1, R5
 	BNE segment
 	MOVBU tileJob_add(R0), R7
-	CBZ R7, added
+	CBZ R7, addDone
 	MOVD tileJob_c(R0), R4
 	MOVD tileJob_cTile(R0), R7
 	MADD R1, R4, R7, R4
@@ -9699,7 +10337,7 @@ step:
 	WORD $0x4e79d529 // fadd v9, v9, v25
 	WORD $0x4e7ad54a // fadd v10, v10, v26
 	WORD $0x4e7bd56b // fadd v11, v11, v27
-added:
+addDone:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4
@@ -9719,6 +10357,28 @@ added:
 	WORD $0x4e7ad54a // fadd v10, v10, v26
 	WORD $0x4e7bd56b // fadd v11, v11, v27
 biased:
+	MOVBU tileJob_multiply(R0), R7
+	CBZ R7, multiplyDone
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e78dc00 // fmul v0, v0, v24
+	WORD $0x6e79dc21 // fmul v1, v1, v25
+	WORD $0x6e7adc42 // fmul v2, v2, v26
+	WORD $0x6e7bdc63 // fmul v3, v3, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e78dc84 // fmul v4, v4, v24
+	WORD $0x6e79dca5 // fmul v5, v5, v25
+	WORD $0x6e7adcc6 // fmul v6, v6, v26
+	WORD $0x6e7bdce7 // fmul v7, v7, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e78dd08 // fmul v8, v8, v24
+	WORD $0x6e79dd29 // fmul v9, v9, v25
+	WORD $0x6e7add4a // fmul v10, v10, v26
+	WORD $0x6e7bdd6b // fmul v11, v11, v27
+multiplyDone:
 	MOVBU tileJob_relu(R0), R7
 	CBZ R7, store
 	WORD $0x4ee0e81c // fcmlt #0 v28, v0
@@ -9837,7 +10497,7 @@ step:
 	SUBS $1, R5
 	BNE segment
 	MOVBU tileJob_add(R0), R7
-	CBZ R7, added
+	CBZ R7, addDone
 	MOVD tileJob_c(R0), R4
 	MOVD tileJob_cTile(R0), R7
 	MADD R1, R4, R7, R4
@@ -9862,7 +10522,7 @@ step:
 	WORD $0x4e79d5ad // fadd v13, v13, v25
 	WORD $0x4e7ad5ce // fadd v14, v14, v26
 	WORD $0x4e7bd5ef // fadd v15, v15, v27
-added:
+addDone:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4
@@ -9886,6 +10546,33 @@ added:
 	WORD $0x4e7ad5ce // fadd v14, v14, v26
 	WORD $0x4e7bd5ef // fadd v15, v15, v27
 biased:
+	MOVBU tileJob_multiply(R0), R7
+	CBZ R7, multiplyDone
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e78dc00 // fmul v0, v0, v24
+	WORD $0x6e79dc21 // fmul v1, v1, v25
+	WORD $0x6e7adc42 // fmul v2, v2, v26
+	WORD $0x6e7bdc63 // fmul v3, v3, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e78dc84 // fmul v4, v4, v24
+	WORD $0x6e79dca5 // fmul v5, v5, v25
+	WORD $0x6e7adcc6 // fmul v6, v6, v26
+	WORD $0x6e7bdce7 // fmul v7, v7, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e78dd08 // fmul v8, v8, v24
+	WORD $0x6e79dd29 // fmul v9, v9, v25
+	WORD $0x6e7add4a // fmul v10, v10, v26
+	WORD $0x6e7bdd6b // fmul v11, v11, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e78dd8c // fmul v12, v12, v24
+	WORD $0x6e79ddad // fmul v13, v13, v25
+	WORD $0x6e7addce // fmul v14, v14, v26
+	WORD $0x6e7bddef // fmul v15, v15, v27
+multiplyDone:
 	MOVBU tileJob_relu(R0), R7
 	CBZ R7, store
 	WORD $0x4ee0e81c // fcmlt #0 v28, v0
@@ -10025,7 +10712,7 @@ step:
 	SUBS $1, R5
 	BNE segment
 	MOVBU tileJob_add(R0), R7
-	CBZ R7, added
+	CBZ R7, addDone
 	MOVD tileJob_c(R0), R4
 	MOVD tileJob_cTile(R0), R7
 	MADD R1, R4, R7, R4
@@ -10055,7 +10742,7 @@ step:
 	WORD $0x4e79d631 // fadd v17, v17, v25
 	WORD $0x4e7ad652 // fadd v18, v18, v26
 	WORD $0x4e7bd673 // fadd v19, v19, v27
-added:
+addDone:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4
@@ -10083,6 +10770,38 @@ added:
 	WORD $0x4e7ad652 // fadd v18, v18, v26
 	WORD $0x4e7bd673 // fadd v19, v19, v27
 biased:
+	MOVBU tileJob_multiply(R0), R7
+	CBZ R7, multiplyDone
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e78dc00 // fmul v0, v0, v24
+	WORD $0x6e79dc21 // fmul v1, v1, v25
+	WORD $0x6e7adc42 // fmul v2, v2, v26
+	WORD $0x6e7bdc63 // fmul v3, v3, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e78dc84 // fmul v4, v4, v24
+	WORD $0x6e79dca5 // fmul v5, v5, v25
+	WORD $0x6e7adcc6 // fmul v6, v6, v26
+	WORD $0x6e7bdce7 // fmul v7, v7, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e78dd08 // fmul v8, v8, v24
+	WORD $0x6e79dd29 // fmul v9, v9, v25
+	WORD $0x6e7add4a // fmul v10, v10, v26
+	WORD $0x6e7bdd6b // fmul v11, v11, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e78dd8c // fmul v12, v12, v24
+	WORD $0x6e79ddad // fmul v13, v13, v25
+	WORD $0x6e7addce // fmul v14, v14, v26
+	WORD $0x6e7bddef // fmul v15, v15, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e78de10 // fmul v16, v16, v24
+	WORD $0x6e79de31 // fmul v17, v17, v25
+	WORD $0x6e7ade52 // fmul v18, v18, v26
+	WORD $0x6e7bde73 // fmul v19, v19, v27
+multiplyDone:
 	MOVBU tileJob_relu(R0), R7
 	CBZ R7, store
 	WORD $0x4ee0e81c // fcmlt #0 v28, v0
@@ -10243,7 +10962,7 @@ step:
 	SUBS $1, R5
 	BNE segment
 	MOVBU tileJob_add(R0), R7
-	CBZ R7, added
+	CBZ R7, addDone
 	MOVD tileJob_c(R0), R4
 	MOVD tileJob_cTile(R0), R7
 	MADD R1, R4, R7, R4
@@ -10278,7 +10997,7 @@ step:
 	WORD $0x4e79d6b5 // fadd v21, v21, v25
 	WORD $0x4e7ad6d6 // fadd v22, v22, v26
 	WORD $0x4e7bd6f7 // fadd v23, v23, v27
-added:
+addDone:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4
@@ -10310,6 +11029,43 @@ added:
 	WORD $0x4e7ad6d6 // fadd v22, v22, v26
 	WORD $0x4e7bd6f7 // fadd v23, v23, v27
 biased:
+	MOVBU tileJob_multiply(R0), R7
+	CBZ R7, multiplyDone
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e78dc00 // fmul v0, v0, v24
+	WORD $0x6e79dc21 // fmul v1, v1, v25
+	WORD $0x6e7adc42 // fmul v2, v2, v26
+	WORD $0x6e7bdc63 // fmul v3, v3, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e78dc84 // fmul v4, v4, v24
+	WORD $0x6e79dca5 // fmul v5, v5, v25
+	WORD $0x6e7adcc6 // fmul v6, v6, v26
+	WORD $0x6e7bdce7 // fmul v7, v7, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e78dd08 // fmul v8, v8, v24
+	WORD $0x6e79dd29 // fmul v9, v9, v25
+	WORD $0x6e7add4a // fmul v10, v10, v26
+	WORD $0x6e7bdd6b // fmul v11, v11, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e78dd8c // fmul v12, v12, v24
+	WORD $0x6e79ddad // fmul v13, v13, v25
+	WORD $0x6e7addce // fmul v14, v14, v26
+	WORD $0x6e7bddef // fmul v15, v15, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e78de10 // fmul v16, v16, v24
+	WORD $0x6e79de31 // fmul v17, v17, v25
+	WORD $0x6e7ade52 // fmul v18, v18, v26
+	WORD $0x6e7bde73 // fmul v19, v19, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e78de94 // fmul v20, v20, v24
+	WORD $0x6e79deb5 // fmul v21, v21, v25
+	WORD $0x6e7aded6 // fmul v22, v22, v26
+	WORD $0x6e7bdef7 // fmul v23, v23, v27
+multiplyDone:
 	MOVBU tileJob_relu(R0), R7
 	CBZ R7, store
 	WORD $0x4ee0e81c // fcmlt #0 v28, v0
@@ -10415,7 +11171,7 @@ step:
 	SUBS $1, R5
 	BNE segment
 	MOVBU tileJob_add(R0), R7
-	CBZ R7, added
+	CBZ R7, addDone
 	MOVD tileJob_c(R0), R4
 	MOVD tileJob_cTile(R0), R7
 	MADD R1, R4, R7, R4
@@ -10423,7 +11179,7 @@ step:
 	VLD1.P (R4)(R7), [V24.B16, V25.B16]
 	WORD $0x4e78d400 // fadd v0, v0, v24
 	WORD $0x4e79d421 // fadd v1, v1, v25
-added:
+addDone:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4
@@ -10433,6 +11189,16 @@ added:
 	WORD $0x4e78d400 // fadd v0, v0, v24
 	WORD $0x4e79d421 // fadd v1, v1, v25
 biased:
+	MOVBU tileJob_multiply(R0), R7
+	CBZ R7, multiplyDone
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e78dc00 // fmul v0, v0, v24
+	WORD $0x6e79dc21 // fmul v1, v1, v25
+multiplyDone:
 	MOVBU tileJob_relu(R0), R7
 	CBZ R7, store
 	WORD $0x4ee0e81c // fcmlt #0 v28, v0
@@ -10497,7 +11263,7 @@ step:
 	SUBS $1, R5
 	BNE segment
 	MOVBU tileJob_add(R0), R7
-	CBZ R7, added
+	CBZ R7, addDone
 	MOVD tileJob_c(R0), R4
 	MOVD tileJob_cTile(R0), R7
 	MADD R1, R4, R7, R4
@@ -10508,7 +11274,7 @@ step:
 	VLD1.P (R4)(R7), [V24.B16, V25.B16]
 	WORD $0x4e78d442 // fadd v2, v2, v24
 	WORD $0x4e79d463 // fadd v3, v3, v25
-added:
+addDone:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4
@@ -10520,6 +11286,19 @@ added:
 	WORD $0x4e78d442 // fadd v2, v2, v24
 	WORD $0x4e79d463 // fadd v3, v3, v25
 biased:
+	MOVBU tileJob_multiply(R0), R7
+	CBZ R7, multiplyDone
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e78dc00 // fmul v0, v0, v24
+	WORD $0x6e79dc21 // fmul v1, v1, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e78dc42 // fmul v2, v2, v24
+	WORD $0x6e79dc63 // fmul v3, v3, v25
+multiplyDone:
 	MOVBU tileJob_relu(R0), R7
 	CBZ R7, store
 	WORD $0x4ee0e81c // fcmlt #0 v28, v0
@@ -10597,7 +11376,7 @@ step:
 	SUBS $1, R5
 	BNE segment
 	MOVBU tileJob_add(R0), R7
-	CBZ R7, added
+	CBZ R7, addDone
 	MOVD tileJob_c(R0), R4
 	MOVD tileJob_cTile(R0), R7
 	MADD R1, R4, R7, R4
@@ -10611,7 +11390,7 @@ step:
 	VLD1.P (R4)(R7), [V24.B16, V25.B16]
 	WORD $0x4e78d484 // fadd v4, v4, v24
 	WORD $0x4e79d4a5 // fadd v5, v5, v25
-added:
+addDone:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4
@@ -10625,6 +11404,22 @@ added:
 	WORD $0x4e78d484 // fadd v4, v4, v24
 	WORD $0x4e79d4a5 // fadd v5, v5, v25
 biased:
+	MOVBU tileJob_multiply(R0), R7
+	CBZ R7, multiplyDone
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e78dc00 // fmul v0, v0, v24
+	WORD $0x6e79dc21 // fmul v1, v1, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e78dc42 // fmul v2, v2, v24
+	WORD $0x6e79dc63 // fmul v3, v3, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e78dc84 // fmul v4, v4, v24
+	WORD $0x6e79dca5 // fmul v5, v5, v25
+multiplyDone:
 	MOVBU tileJob_relu(R0), R7
 	CBZ R7, store
 	WORD $0x4ee0e81c // fcmlt #0 v28, v0
@@ -10715,7 +11510,7 @@ step:
 	SUBS $1, R5
 	BNE segment
 	MOVBU tileJob_add(R0), R7
-	CBZ R7, added
+	CBZ R7, addDone
 	MOVD tileJob_c(R0), R4
 	MOVD tileJob_cTile(R0), R7
 	MADD R1, R4, R7, R4
@@ -10732,7 +11527,7 @@ step:
 	VLD1.P (R4)(R7), [V24.B16, V25.B16]
 	WORD $0x4e78d4c6 // fadd v6, v6, v24
 	WORD $0x4e79d4e7 // fadd v7, v7, v25
-added:
+addDone:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4
@@ -10748,6 +11543,25 @@ added:
 	WORD $0x4e78d4c6 // fadd v6, v6, v24
 	WORD $0x4e79d4e7 // fadd v7, v7, v25
 biased:
+	MOVBU tileJob_multiply(R0), R7
+	CBZ R7, multiplyDone
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e78dc00 // fmul v0, v0, v24
+	WORD $0x6e79dc21 // fmul v1, v1, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e78dc42 // fmul v2, v2, v24
+	WORD $0x6e79dc63 // fmul v3, v3, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e78dc84 // fmul v4, v4, v24
+	WORD $0x6e79dca5 // fmul v5, v5, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e78dcc6 // fmul v6, v6, v24
+	WORD $0x6e79dce7 // fmul v7, v7, v25
+multiplyDone:
 	MOVBU tileJob_relu(R0), R7
 	CBZ R7, store
 	WORD $0x4ee0e81c // fcmlt #0 v28, v0
@@ -10851,7 +11665,7 @@ step:
 	SUBS $1, R5
 	BNE segment
 	MOVBU tileJob_add(R0), R7
-	CBZ R7, added
+	CBZ R7, addDone
 	MOVD tileJob_c(R0), R4
 	MOVD tileJob_cTile(R0), R7
 	MADD R1, R4, R7, R4
@@ -10871,7 +11685,7 @@ step:
 	VLD1.P (R4)(R7), [V24.B16, V25.B16]
 	WORD $0x4e78d508 // fadd v8, v8, v24
 	WORD $0x4e79d529 // fadd v9, v9, v25
-added:
+addDone:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4
@@ -10889,6 +11703,28 @@ added:
 	WORD $0x4e78d508 // fadd v8, v8, v24
 	WORD $0x4e79d529 // fadd v9, v9, v25
 biased:
+	MOVBU tileJob_multiply(R0), R7
+	CBZ R7, multiplyDone
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e78dc00 // fmul v0, v0, v24
+	WORD $0x6e79dc21 // fmul v1, v1, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e78dc42 // fmul v2, v2, v24
+	WORD $0x6e79dc63 // fmul v3, v3, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e78dc84 // fmul v4, v4, v24
+	WORD $0x6e79dca5 // fmul v5, v5, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e78dcc6 // fmul v6, v6, v24
+	WORD $0x6e79dce7 // fmul v7, v7, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e78dd08 // fmul v8, v8, v24
+	WORD $0x6e79dd29 // fmul v9, v9, v25
+multiplyDone:
 	MOVBU tileJob_relu(R0), R7
 	CBZ R7, store
 	WORD $0x4ee0e81c // fcmlt #0 v28, v0
@@ -11005,7 +11841,7 @@ step:
 	SUBS $1, R5
 	BNE segment
 	MOVBU tileJob_add(R0), R7
-	CBZ R7, added
+	CBZ R7, addDone
 	MOVD tileJob_c(R0), R4
 	MOVD tileJob_cTile(R0), R7
 	MADD R1, R4, R7, R4
@@ -11028,7 +11864,7 @@ step:
 	VLD1.P (R4)(R7), [V24.B16, V25.B16]
 	WORD $0x4e78d54a // fadd v10, v10, v24
 	WORD $0x4e79d56b // fadd v11, v11, v25
-added:
+addDone:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4
@@ -11048,6 +11884,31 @@ added:
 	WORD $0x4e78d54a // fadd v10, v10, v24
 	WORD $0x4e79d56b // fadd v11, v11, v25
 biased:
+	MOVBU tileJob_multiply(R0), R7
+	CBZ R7, multiplyDone
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e78dc00 // fmul v0, v0, v24
+	WORD $0x6e79dc21 // fmul v1, v1, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e78dc42 // fmul v2, v2, v24
+	WORD $0x6e79dc63 // fmul v3, v3, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e78dc84 // fmul v4, v4, v24
+	WORD $0x6e79dca5 // fmul v5, v5, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e78dcc6 // fmul v6, v6, v24
+	WORD $0x6e79dce7 // fmul v7, v7, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e78dd08 // fmul v8, v8, v24
+	WORD $0x6e79dd29 // fmul v9, v9, v25
+	VLD1.P (R4)(R7), [V24.B16, V25.B16]
+	WORD $0x6e78dd4a // fmul v10, v10, v24
+	WORD $0x6e79dd6b // fmul v11, v11, v25
+multiplyDone:
 	MOVBU tileJob_relu(R0), R7
 	CBZ R7, store
 	WORD $0x4ee0e81c // fcmlt #0 v28, v0
@@ -11133,7 +11994,7 @@ step:
 	SUBS $1, R5
 	BNE segment
 	MOVBU tileJob_add(R0), R7
-	CBZ R7, added
+	CBZ R7, addDone
 	MOVD tileJob_c(R0), R4
 	MOVD tileJob_cTile(R0), R7
 	MADD R1, R4, R7, R4
@@ -11143,7 +12004,7 @@ step:
 	WORD $0x4e79d421 // fadd v1, v1, v25
 	WORD $0x4e7ad442 // fadd v2, v2, v26
 	WORD $0x4e7bd463 // fadd v3, v3, v27
-added:
+addDone:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4
@@ -11155,6 +12016,18 @@ added:
 	WORD $0x4e7ad442 // fadd v2, v2, v26
 	WORD $0x4e7bd463 // fadd v3, v3, v27
 biased:
+	MOVBU tileJob_multiply(R0), R7
+	CBZ R7, multiplyDone
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e78dc00 // fmul v0, v0, v24
+	WORD $0x6e79dc21 // fmul v1, v1, v25
+	WORD $0x6e7adc42 // fmul v2, v2, v26
+	WORD $0x6e7bdc63 // fmul v3, v3, v27
+multiplyDone:
 	MOVBU tileJob_relu(R0), R7
 	CBZ R7, store
 	WORD $0x4ee0e81c // fcmlt #0 v28, v0
@@ -11231,7 +12104,7 @@ step:
 	SUBS $1, R5
 	BNE segment
 	MOVBU tileJob_add(R0), R7
-	CBZ R7, added
+	CBZ R7, addDone
 	MOVD tileJob_c(R0), R4
 	MOVD tileJob_cTile(R0), R7
 	MADD R1, R4, R7, R4
@@ -11246,7 +12119,7 @@ step:
 	WORD $0x4e79d4a5 // fadd v5, v5, v25
 	WORD $0x4e7ad4c6 // fadd v6, v6, v26
 	WORD $0x4e7bd4e7 // fadd v7, v7, v27
-added:
+addDone:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4
@@ -11262,6 +12135,23 @@ added:
 	WORD $0x4e7ad4c6 // fadd v6, v6, v26
 	WORD $0x4e7bd4e7 // fadd v7, v7, v27
 biased:
+	MOVBU tileJob_multiply(R0), R7
+	CBZ R7, multiplyDone
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e78dc00 // fmul v0, v0, v24
+	WORD $0x6e79dc21 // fmul v1, v1, v25
+	WORD $0x6e7adc42 // fmul v2, v2, v26
+	WORD $0x6e7bdc63 // fmul v3, v3, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e78dc84 // fmul v4, v4, v24
+	WORD $0x6e79dca5 // fmul v5, v5, v25
+	WORD $0x6e7adcc6 // fmul v6, v6, v26
+	WORD $0x6e7bdce7 // fmul v7, v7, v27
+multiplyDone:
 	MOVBU tileJob_relu(R0), R7
 	CBZ R7, store
 	WORD $0x4ee0e81c // fcmlt #0 v28, v0
@@ -11359,7 +12249,7 @@ step:
 	SUBS $1, R5
 	BNE segment
 	MOVBU tileJob_add(R0), R7
-	CBZ R7, added
+	CBZ R7, addDone
 	MOVD tileJob_c(R0), R4
 	MOVD tileJob_cTile(R0), R7
 	MADD R1, R4, R7, R4
@@ -11379,7 +12269,7 @@ step:
 	WORD $0x4e79d529 // fadd v9, v9, v25
 	WORD $0x4e7ad54a // fadd v10, v10, v26
 	WORD $0x4e7bd56b // fadd v11, v11, v27
-added:
+addDone:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4
@@ -11399,6 +12289,28 @@ added:
 	WORD $0x4e7ad54a // fadd v10, v10, v26
 	WORD $0x4e7bd56b // fadd v11, v11, v27
 biased:
+	MOVBU tileJob_multiply(R0), R7
+	CBZ R7, multiplyDone
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e78dc00 // fmul v0, v0, v24
+	WORD $0x6e79dc21 // fmul v1, v1, v25
+	WORD $0x6e7adc42 // fmul v2, v2, v26
+	WORD $0x6e7bdc63 // fmul v3, v3, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e78dc84 // fmul v4, v4, v24
+	WORD $0x6e79dca5 // fmul v5, v5, v25
+	WORD $0x6e7adcc6 // fmul v6, v6, v26
+	WORD $0x6e7bdce7 // fmul v7, v7, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e78dd08 // fmul v8, v8, v24
+	WORD $0x6e79dd29 // fmul v9, v9, v25
+	WORD $0x6e7add4a // fmul v10, v10, v26
+	WORD $0x6e7bdd6b // fmul v11, v11, v27
+multiplyDone:
 	MOVBU tileJob_relu(R0), R7
 	CBZ R7, store
 	WORD $0x4ee0e81c // fcmlt #0 v28, v0
@@ -11517,7 +12429,7 @@ step:
 	SUBS $1, R5
 	BNE segment
 	MOVBU tileJob_add(R0), R7
-	CBZ R7, added
+	CBZ R7, addDone
 	MOVD tileJob_c(R0), R4
 	MOVD tileJob_cTile(R0), R7
 	MADD R1, R4, R7, R4
@@ -11542,7 +12454,7 @@ step:
 	WORD $0x4e79d5ad // fadd v13, v13, v25
 	WORD $0x4e7ad5ce // fadd v14, v14, v26
 	WORD $0x4e7bd5ef // fadd v15, v15, v27
-added:
+addDone:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4
@@ -11566,6 +12478,33 @@ added:
 	WORD $0x4e7ad5ce // fadd v14, v14, v26
 	WORD $0x4e7bd5ef // fadd v15, v15, v27
 biased:
+	MOVBU tileJob_multiply(R0), R7
+	CBZ R7, multiplyDone
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e78dc00 // fmul v0, v0, v24
+	WORD $0x6e79dc21 // fmul v1, v1, v25
+	WORD $0x6e7adc42 // fmul v2, v2, v26
+	WORD $0x6e7bdc63 // fmul v3, v3, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e78dc84 // fmul v4, v4, v24
+	WORD $0x6e79dca5 // fmul v5, v5, v25
+	WORD $0x6e7adcc6 // fmul v6, v6, v26
+	WORD $0x6e7bdce7 // fmul v7, v7, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e78dd08 // fmul v8, v8, v24
+	WORD $0x6e79dd29 // fmul v9, v9, v25
+	WORD $0x6e7add4a // fmul v10, v10, v26
+	WORD $0x6e7bdd6b // fmul v11, v11, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e78dd8c // fmul v12, v12, v24
+	WORD $0x6e79ddad // fmul v13, v13, v25
+	WORD $0x6e7addce // fmul v14, v14, v26
+	WORD $0x6e7bddef // fmul v15, v15, v27
+multiplyDone:
 	MOVBU tileJob_relu(R0), R7
 	CBZ R7, store
 	WORD $0x4ee0e81c // fcmlt #0 v28, v0
@@ -11705,7 +12644,7 @@ step:
 	SUBS $1, R5
 	BNE segment
 	MOVBU tileJob_add(R0), R7
-	CBZ R7, added
+	CBZ R7, addDone
 	MOVD tileJob_c(R0), R4
 	MOVD tileJob_cTile(R0), R7
 	MADD R1, R4, R7, R4
@@ -11735,7 +12674,7 @@ step:
 	WORD $0x4e79d631 // fadd v17, v17, v25
 	WORD $0x4e7ad652 // fadd v18, v18, v26
 	WORD $0x4e7bd673 // fadd v19, v19, v27
-added:
+addDone:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4
@@ -11763,6 +12702,38 @@ added:
 	WORD $0x4e7ad652 // fadd v18, v18, v26
 	WORD $0x4e7bd673 // fadd v19, v19, v27
 biased:
+	MOVBU tileJob_multiply(R0), R7
+	CBZ R7, multiplyDone
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e78dc00 // fmul v0, v0, v24
+	WORD $0x6e79dc21 // fmul v1, v1, v25
+	WORD $0x6e7adc42 // fmul v2, v2, v26
+	WORD $0x6e7bdc63 // fmul v3, v3, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e78dc84 // fmul v4, v4, v24
+	WORD $0x6e79dca5 // fmul v5, v5, v25
+	WORD $0x6e7adcc6 // fmul v6, v6, v26
+	WORD $0x6e7bdce7 // fmul v7, v7, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e78dd08 // fmul v8, v8, v24
+	WORD $0x6e79dd29 // fmul v9, v9, v25
+	WORD $0x6e7add4a // fmul v10, v10, v26
+	WORD $0x6e7bdd6b // fmul v11, v11, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e78dd8c // fmul v12, v12, v24
+	WORD $0x6e79ddad // fmul v13, v13, v25
+	WORD $0x6e7addce // fmul v14, v14, v26
+	WORD $0x6e7bddef // fmul v15, v15, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e78de10 // fmul v16, v16, v24
+	WORD $0x6e79de31 // fmul v17, v17, v25
+	WORD $0x6e7ade52 // fmul v18, v18, v26
+	WORD $0x6e7bde73 // fmul v19, v19, v27
+multiplyDone:
 	MOVBU tileJob_relu(R0), R7
 	CBZ R7, store
 	WORD $0x4ee0e81c // fcmlt #0 v28, v0
@@ -11923,7 +12894,7 @@ step:
 	SUBS $1, R5
 	BNE segment
 	MOVBU tileJob_add(R0), R7
-	CBZ R7, added
+	CBZ R7, addDone
 	MOVD tileJob_c(R0), R4
 	MOVD tileJob_cTile(R0), R7
 	MADD R1, R4, R7, R4
@@ -11958,7 +12929,7 @@ step:
 	WORD $0x4e79d6b5 // fadd v21, v21, v25
 	WORD $0x4e7ad6d6 // fadd v22, v22, v26
 	WORD $0x4e7bd6f7 // fadd v23, v23, v27
-added:
+addDone:
 	MOVD tileJob_bias(R0), R7
 	CBZ R7, biased
 	MOVD tileJob_bias(R0), R4
@@ -11990,6 +12961,43 @@ added:
 	WORD $0x4e7ad6d6 // fadd v22, v22, v26
 	WORD $0x4e7bd6f7 // fadd v23, v23, v27
 biased:
+	MOVBU tileJob_multiply(R0), R7
+	CBZ R7, multiplyDone
+	MOVD tileJob_c(R0), R4
+	MOVD tileJob_cTile(R0), R7
+	MADD R1, R4, R7, R4
+	MOVD tileJob_cRow(R0), R7
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e78dc00 // fmul v0, v0, v24
+	WORD $0x6e79dc21 // fmul v1, v1, v25
+	WORD $0x6e7adc42 // fmul v2, v2, v26
+	WORD $0x6e7bdc63 // fmul v3, v3, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e78dc84 // fmul v4, v4, v24
+	WORD $0x6e79dca5 // fmul v5, v5, v25
+	WORD $0x6e7adcc6 // fmul v6, v6, v26
+	WORD $0x6e7bdce7 // fmul v7, v7, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e78dd08 // fmul v8, v8, v24
+	WORD $0x6e79dd29 // fmul v9, v9, v25
+	WORD $0x6e7add4a // fmul v10, v10, v26
+	WORD $0x6e7bdd6b // fmul v11, v11, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e78dd8c // fmul v12, v12, v24
+	WORD $0x6e79ddad // fmul v13, v13, v25
+	WORD $0x6e7addce // fmul v14, v14, v26
+	WORD $0x6e7bddef // fmul v15, v15, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e78de10 // fmul v16, v16, v24
+	WORD $0x6e79de31 // fmul v17, v17, v25
+	WORD $0x6e7ade52 // fmul v18, v18, v26
+	WORD $0x6e7bde73 // fmul v19, v19, v27
+	VLD1.P (R4)(R7), [V24.B16, V25.B16, V26.B16, V27.B16]
+	WORD $0x6e78de94 // fmul v20, v20, v24
+	WORD $0x6e79deb5 // fmul v21, v21, v25
+	WORD $0x6e7aded6 // fmul v22, v22, v26
+	WORD $0x6e7bdef7 // fmul v23, v23, v27
+multiplyDone:
 	MOVBU tileJob_relu(R0), R7
 	CBZ R7, store
 	WORD $0x4ee0e81c // fcmlt #0 v28, v0
@@ -12399,6 +13407,196 @@ row:
 	MOVD columnJob_stop(R0), R4
 	CMP R4, R1
 	BLT columns
+	RET
+
+TEXT ·sumDownNEON(SB), NOSPLIT, $0-32
+	MOVD dst+0(FP), R0
+	MOVD src+8(FP), R1
+	MOVD rows+16(FP), R2
+	MOVD width+24(FP), R3
+	MOVD R3, R4
+columns8:
+	CMP $128, R4
+	BLT columns8Done
+	MOVD R1, R5
+	MOVD R2, R6
+	FMOVQ 0(R5), F0
+	FMOVQ 16(R5), F1
+	FMOVQ 32(R5), F2
+	FMOVQ 48(R5), F3
+	FMOVQ 64(R5), F4
+	FMOVQ 80(R5), F5
+	FMOVQ 96(R5), F6
+	FMOVQ 112(R5), F7
+row8:
+	SUBS $1, R6
+	BEQ row8Done
+	ADD R3, R5
+	FMOVQ 0(R5), F8
+	WORD $0x4e28d409 // fadd v9, v0, v8
+	VMOV V9.B16, V0.B16
+	FMOVQ 16(R5), F8
+	WORD $0x4e28d429 // fadd v9, v1, v8
+	VMOV V9.B16, V1.B16
+	FMOVQ 32(R5), F8
+	WORD $0x4e28d449 // fadd v9, v2, v8
+	VMOV V9.B16, V2.B16
+	FMOVQ 48(R5), F8
+	WORD $0x4e28d469 // fadd v9, v3, v8
+	VMOV V9.B16, V3.B16
+	FMOVQ 64(R5), F8
+	WORD $0x4e28d489 // fadd v9, v4, v8
+	VMOV V9.B16, V4.B16
+	FMOVQ 80(R5), F8
+	WORD $0x4e28d4a9 // fadd v9, v5, v8
+	VMOV V9.B16, V5.B16
+	FMOVQ 96(R5), F8
+	WORD $0x4e28d4c9 // fadd v9, v6, v8
+	VMOV V9.B16, V6.B16
+	FMOVQ 112(R5), F8
+	WORD $0x4e28d4e9 // fadd v9, v7, v8
+	VMOV V9.B16, V7.B16
+	B row8
+row8Done:
+	FMOVQ F0, 0(R0)
+	FMOVQ F1, 16(R0)
+	FMOVQ F2, 32(R0)
+	FMOVQ F3, 48(R0)
+	FMOVQ F4, 64(R0)
+	FMOVQ F5, 80(R0)
+	FMOVQ F6, 96(R0)
+	FMOVQ F7, 112(R0)
+	ADD $128, R0
+	ADD $128, R1
+	SUB $128, R4
+	B columns8
+columns8Done:
+columns2:
+	CMP $32, R4
+	BLT columns2Done
+	MOVD R1, R5
+	MOVD R2, R6
+	FMOVQ 0(R5), F0
+	FMOVQ 16(R5), F1
+row2:
+	SUBS $1, R6
+	BEQ row2Done
+	ADD R3, R5
+	FMOVQ 0(R5), F8
+	WORD $0x4e28d409 // fadd v9, v0, v8
+	VMOV V9.B16, V0.B16
+	FMOVQ 16(R5), F8
+	WORD $0x4e28d429 // fadd v9, v1, v8
+	VMOV V9.B16, V1.B16
+	B row2
+row2Done:
+	FMOVQ F0, 0(R0)
+	FMOVQ F1, 16(R0)
+	ADD $32, R0
+	ADD $32, R1
+	SUB $32, R4
+	B columns2
+columns2Done:
+	RET
+
+TEXT ·largestDownNEON(SB), NOSPLIT, $0-32
+	MOVD dst+0(FP), R0
+	MOVD src+8(FP), R1
+	MOVD rows+16(FP), R2
+	MOVD width+24(FP), R3
+	MOVD R3, R4
+columns8:
+	CMP $128, R4
+	BLT columns8Done
+	MOVD R1, R5
+	MOVD R2, R6
+	FMOVQ 0(R5), F0
+	FMOVQ 16(R5), F1
+	FMOVQ 32(R5), F2
+	FMOVQ 48(R5), F3
+	FMOVQ 64(R5), F4
+	FMOVQ 80(R5), F5
+	FMOVQ 96(R5), F6
+	FMOVQ 112(R5), F7
+row8:
+	SUBS $1, R6
+	BEQ row8Done
+	ADD R3, R5
+	FMOVQ 0(R5), F8
+	WORD $0x6ea0e509 // fcmgt v9, v8, v0
+	VBSL V0.B16, V8.B16, V9.B16
+	VMOV V9.B16, V0.B16
+	FMOVQ 16(R5), F8
+	WORD $0x6ea1e509 // fcmgt v9, v8, v1
+	VBSL V1.B16, V8.B16, V9.B16
+	VMOV V9.B16, V1.B16
+	FMOVQ 32(R5), F8
+	WORD $0x6ea2e509 // fcmgt v9, v8, v2
+	VBSL V2.B16, V8.B16, V9.B16
+	VMOV V9.B16, V2.B16
+	FMOVQ 48(R5), F8
+	WORD $0x6ea3e509 // fcmgt v9, v8, v3
+	VBSL V3.B16, V8.B16, V9.B16
+	VMOV V9.B16, V3.B16
+	FMOVQ 64(R5), F8
+	WORD $0x6ea4e509 // fcmgt v9, v8, v4
+	VBSL V4.B16, V8.B16, V9.B16
+	VMOV V9.B16, V4.B16
+	FMOVQ 80(R5), F8
+	WORD $0x6ea5e509 // fcmgt v9, v8, v5
+	VBSL V5.B16, V8.B16, V9.B16
+	VMOV V9.B16, V5.B16
+	FMOVQ 96(R5), F8
+	WORD $0x6ea6e509 // fcmgt v9, v8, v6
+	VBSL V6.B16, V8.B16, V9.B16
+	VMOV V9.B16, V6.B16
+	FMOVQ 112(R5), F8
+	WORD $0x6ea7e509 // fcmgt v9, v8, v7
+	VBSL V7.B16, V8.B16, V9.B16
+	VMOV V9.B16, V7.B16
+	B row8
+row8Done:
+	FMOVQ F0, 0(R0)
+	FMOVQ F1, 16(R0)
+	FMOVQ F2, 32(R0)
+	FMOVQ F3, 48(R0)
+	FMOVQ F4, 64(R0)
+	FMOVQ F5, 80(R0)
+	FMOVQ F6, 96(R0)
+	FMOVQ F7, 112(R0)
+	ADD $128, R0
+	ADD $128, R1
+	SUB $128, R4
+	B columns8
+columns8Done:
+columns2:
+	CMP $32, R4
+	BLT columns2Done
+	MOVD R1, R5
+	MOVD R2, R6
+	FMOVQ 0(R5), F0
+	FMOVQ 16(R5), F1
+row2:
+	SUBS $1, R6
+	BEQ row2Done
+	ADD R3, R5
+	FMOVQ 0(R5), F8
+	WORD $0x6ea0e509 // fcmgt v9, v8, v0
+	VBSL V0.B16, V8.B16, V9.B16
+	VMOV V9.B16, V0.B16
+	FMOVQ 16(R5), F8
+	WORD $0x6ea1e509 // fcmgt v9, v8, v1
+	VBSL V1.B16, V8.B16, V9.B16
+	VMOV V9.B16, V1.B16
+	B row2
+row2Done:
+	FMOVQ F0, 0(R0)
+	FMOVQ F1, 16(R0)
+	ADD $32, R0
+	ADD $32, R1
+	SUB $32, R4
+	B columns2
+columns2Done:
 	RET
 
 TEXT ·fromPixelsNEON(SB), NOSPLIT, $0-8

@@ -31,6 +31,7 @@ type tileJob struct {
 
 	accumulate bool // start from what c holds
 	add        bool // start from zero, and add what c holds at the end
+	multiply   bool // multiply by what c holds, after the bias
 	relu       bool
 }
 
@@ -80,7 +81,7 @@ type product struct {
 	source     []byte
 	sourceStep int
 
-	accumulate, add, relu bool
+	accumulate, add, multiply, relu bool
 
 	// Each column of c has an a of its own, one element after that of the last. Then a too must be readable in whole vectors.
 	lanewise bool
@@ -129,11 +130,15 @@ func (w *workspace) compute(p *product) {
 	panel := 2 * t.vector
 	whole, rest := p.width/panel, p.width%panel
 	narrow, wide := t.loops(p)
+	var job *tileJob
 	for top := 0; top < p.rows; {
 		height := t.tileHeight(p.rows - top)
 		if p.planes == 1 && whole > 0 {
-			job := w.aim(p, top, 0, 0)
-			job.tiles, job.cTile, job.aTile, job.bTile, job.biasTile = whole, panel, p.aOffset(panel), p.bPanel, panel
+			if top == 0 || rest > 0 { // which aims the job elsewhere
+				job = w.aim(p, top, 0, 0)
+				job.tiles, job.cTile, job.aTile, job.bTile, job.biasTile = whole, panel, p.aOffset(panel), p.bPanel, panel
+			}
+			job.c, job.a = &p.c[top*p.cRow], &p.a[top*p.aRow]
 			if p.source != nil {
 				w.computePacking(p, job, height)
 			} else {
@@ -160,7 +165,7 @@ func (w *workspace) aim(p *product, top, panel, plane int) *tileJob {
 	job.cRow, job.aRow, job.aStep, job.bStep = p.cRow, p.aRow, p.aStep, p.bStep
 	job.depth, job.segments, job.aSkip = p.depth, p.segments, p.aSegment-p.depth*p.aStep
 	job.tiles, job.cTile, job.aTile, job.bTile, job.biasTile = p.planes-plane, p.cPlane, p.aPlane, p.bPlane, 0
-	job.accumulate, job.add, job.relu = p.accumulate, p.add, p.relu
+	job.accumulate, job.add, job.multiply, job.relu = p.accumulate, p.add, p.multiply, p.relu
 	job.bias, job.ahead = nil, nil
 	if p.bias != nil {
 		job.bias = &p.bias[left]
@@ -184,7 +189,7 @@ func (w *workspace) overhang(p *product, top, height int) {
 	for first := 0; first < p.planes; first += together {
 		job, out := w.aim(p, top, p.width/panel, first), p.c[first*p.cPlane+top*p.cRow+p.width-rest:]
 		job.c, job.cRow, job.tiles, job.cTile = &edge[0], panel, min(together, p.planes-first), height*panel
-		for plane := 0; (p.accumulate || p.add) && plane < job.tiles; plane++ {
+		for plane := 0; (p.accumulate || p.add || p.multiply) && plane < job.tiles; plane++ {
 			copyRows(edge[plane*job.cTile:], panel, out[plane*p.cPlane:], p.cRow, height, rest)
 		}
 		loop(job)

@@ -42,6 +42,9 @@ func portableTiles[T number](job *tileJob, rows, vector, vectors int, lanewise b
 				for i := 0; job.bias != nil && i < len(out); i++ {
 					out[i] += at[[portableLanes]T](job.bias, tile*job.biasTile+left)[i]
 				}
+				for i := 0; job.multiply && i < len(out); i++ {
+					out[i] *= old[i]
+				}
 				for i := 0; job.relu && i < len(out); i++ {
 					out[i] = relu(out[i])
 				}

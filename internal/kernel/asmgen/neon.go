@@ -32,6 +32,7 @@ func writeARM64() error {
 	}
 	n.transposeStrip()
 	n.columns()
+	n.folds()
 	n.transforms()
 	n.install("}")
 	return n.write("arm64", n.text.Bytes())

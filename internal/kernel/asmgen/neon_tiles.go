@@ -81,22 +81,28 @@ func (n *neon) tiles(p precision, rows, width int, lanewise bool) {
 	}
 	n.emit("SUBS $1, R5; BNE segment")
 
-	n.emit("MOVBU tileJob_add(R0), R7; CBZ R7, added")
-	start("c", 4)
-	n.emit("MOVD tileJob_cRow(R0), R7")
-	for row := range rows {
-		n.emit("VLD1.P (R4)(R7), %s", list(right))
-		for i := range width {
-			n.encode(encodings[add], p, row*width+i, row*width+i, right+i)
+	combineWithC := func(flag string, op opcode) {
+		n.emit("MOVBU tileJob_%s(R0), R7; CBZ R7, %[1]sDone", flag)
+		start("c", 4)
+		n.emit("MOVD tileJob_cRow(R0), R7")
+		for row := range rows {
+			n.emit("VLD1.P (R4)(R7), %s", list(right))
+			for i := range width {
+				n.encode(encodings[op], p, row*width+i, row*width+i, right+i)
+			}
 		}
+		n.emit("%sDone:", flag)
 	}
-	n.emit("added:; MOVD tileJob_bias(R0), R7; CBZ R7, biased")
+	combineWithC("add", add)
+	n.emit("MOVD tileJob_bias(R0), R7; CBZ R7, biased")
 	start("bias", 4)
 	n.emit("VLD1 (R4), %s", list(right))
 	for sum := range rows * width {
 		n.encode(encodings[add], p, sum, sum, right+sum%width)
 	}
-	n.emit("biased:; MOVBU tileJob_relu(R0), R7; CBZ R7, store")
+	n.emit("biased:")
+	combineWithC("multiply", mul)
+	n.emit("MOVBU tileJob_relu(R0), R7; CBZ R7, store")
 	for sum := range rows * width {
 		n.encode(fcmlt0, p, elements+sum%4, sum)
 		n.encode(bic, single, sum, sum, elements+sum%4)

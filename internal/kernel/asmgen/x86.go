@@ -36,6 +36,7 @@ func writeAMD64() error {
 	avx2.transposeStrip()
 	avx2.pools()
 	avx2.columns()
+	avx2.folds()
 	avx2.transforms()
 	s.install("}\n\nfunc (set *instructionSet) useAVX512() {")
 	avx512.loops(single)

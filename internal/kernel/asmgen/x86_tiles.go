@@ -146,6 +146,9 @@ func (x x86) tiles(p precision, rows, vectors int, addProducts func(tile)) {
 			choose(p, VADDPS, VADDPD)(Mem{Base: bias, Disp: i % vectors * x.bytes}, sum, sum)
 		}
 	})
+	job.when("multiply", CMPB, func() {
+		eachInC(start("c"), func(sum reg.VecVirtual, place Mem) { choose(p, VMULPS, VMULPD)(place, sum, sum) })
+	})
 	job.when("relu", CMPB, func() { x.relu(p, sums) })
 	eachInC(start("c"), func(sum reg.VecVirtual, place Mem) { VMOVUPS(sum, place) })
 	INCQ(index)
