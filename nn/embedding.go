@@ -2,7 +2,6 @@ package nn
 
 import (
 	"cmp"
-	"fmt"
 
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/ops"
@@ -31,14 +30,11 @@ func (e *Embedding) Forward(s *ops.Scope, indices ops.Handle) ops.Handle {
 	if err := e.check(indices); err != nil {
 		return s.Fail("Embedding", err)
 	}
-	count := e.Weight.Type().Shape()[0]
-	assertBelow(s, indices, count, fmt.Sprintf("each index for %s is at least 0 and below %d; check the tokens and their padding, or make the embedding larger",
-		e.Weight.Name(), count))
 	vectors := lookUp(s, e.Weight, indices)
 	if e.Padding == nil || vectors.Err() != nil {
 		return vectors
 	}
-	padding := *e.Padding
+	padding, count := *e.Padding, e.Weight.Type().Shape()[0]
 	if padding < 0 {
 		padding += count
 	}

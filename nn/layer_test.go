@@ -174,10 +174,10 @@ func TestLikelyMistakesAreToldWithTheirRemedy(t *testing.T) {
 		"Conv1D on |stride is 0": func(s *ops.Scope) {
 			ops.Conv1D(s, zeros(s, 3, 4, 1), ones(s, tensor.Float32, 1, 1, 3), ops.WithStride(0))
 		},
-		"ChannelsFirst on |ops.Transpose":                   func(s *ops.Scope) { nn.ChannelsFirst().Forward(s, zeros(s, 3, 2, 4)) },
-		"Embedding on |integer indices":                     func(s *ops.Scope) { m.embedding.Forward(s, zeros(s, 3)) },
-		"tokens.weight is at least 0 and below 300|larger":  func(s *ops.Scope) { m.embedding.Forward(s, parallel.Shard(s, []int32{299, 300})) },
-		"tokens.weight is at least 0 and below 300|padding": func(s *ops.Scope) { lookUp.Call(s, parallel.Shard(s, []int8{-1, 0})) },
+		"ChannelsFirst on |ops.Transpose":           func(s *ops.Scope) { nn.ChannelsFirst().Forward(s, zeros(s, 3, 2, 4)) },
+		"Embedding on |integer indices":             func(s *ops.Scope) { m.embedding.Forward(s, zeros(s, 3)) },
+		"index 300|below 300|an embedding's tokens": func(s *ops.Scope) { m.embedding.Forward(s, parallel.Shard(s, []int32{299, 300})) },
+		"index -1|below 300|their padding":          func(s *ops.Scope) { lookUp.Call(s, parallel.Shard(s, []int8{-1, 0})) },
 		"a class from 0 to 3, or the ignored -100|nn.WithIgnoredLabel": func(s *ops.Scope) {
 			nn.WeightedCrossEntropy(s, zeros(s, 2, 4), parallel.Shard(s, []int32{-100, -1}), nn.WithClassWeights(ones(s, tensor.Float32, 4)))
 		},

@@ -29,6 +29,9 @@ func NewRotary(size int, base float64) *Rotary {
 // Stretched returns the rotation for a longer context, as Llama 3 scales it. A frequency that turns fewer than low times within
 // the original context is divided by the factor, one that turns more than high times stays, and those between are blended.
 func (r *Rotary) Stretched(factor, low, high float64, originalContext int) *Rotary {
+	if r == nil {
+		return nil
+	}
 	stretched := &Rotary{}
 	for _, frequency := range r.Frequencies {
 		turns := float64(originalContext) * frequency / (2 * math.Pi)

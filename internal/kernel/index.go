@@ -63,7 +63,7 @@ func inRounds(whole, picked, indices *tensor.Tensor, axis int, f func(*workspace
 	}
 	p := picks{whole: whole.Bytes(), picked: picked.Bytes(), outer: outer, length: length, size: inner * w.size, total: indices.Len()}
 	for ; p.first < p.total && err == nil; p.first += roundIndices {
-		p.positions, err = w.checkedIndices(indices, p.first, length, "index", "an axis of that length")
+		p.positions, err = w.checkedIndices(indices, p.first, length, axisIndex)
 		if err == nil {
 			err = f(w, p)
 		}
@@ -111,9 +111,17 @@ func (p *picks) frequent(w *workspace) map[int64][]int {
 	return frequent
 }
 
+// An indexKind has the words for an index that is out of range.
+type indexKind struct{ noun, within, remedy string }
+
+var (
+	axisIndex  = indexKind{"index", "an axis of that length", "check the indices, such as an embedding's tokens and their padding"}
+	classLabel = indexKind{"label", "logits with that many classes", "check the labels, or have nn.WeightedCrossEntropy ignore one"}
+)
+
 // checkedIndices returns one round of an integer tensor's elements, if they all lie from 0 up to limit. It may use
 // the area for the right operand.
-func (w *workspace) checkedIndices(t *tensor.Tensor, first, limit int, noun, within string) ([]int64, error) {
+func (w *workspace) checkedIndices(t *tensor.Tensor, first, limit int, kind indexKind) ([]int64, error) {
 	count, size := min(t.Len()-first, roundIndices), t.DType().Size()
 	data := t.Bytes()[first*size:][:count*size]
 	if t.DType() != tensor.Int64 {
@@ -124,8 +132,8 @@ func (w *workspace) checkedIndices(t *tensor.Tensor, first, limit int, noun, wit
 	indices := cast[int64](data)
 	for position, index := range indices {
 		if index < 0 || index >= int64(limit) {
-			return nil, invalid.Argument("%s %d, at position %d, is out of range: it must be at least 0 and below %d for %s",
-				noun, index, first+position, limit, within)
+			return nil, invalid.Argument("%s %d, at position %d, is out of range: it must be at least 0 and below %d for %s; %s",
+				kind.noun, index, first+position, limit, kind.within, kind.remedy)
 		}
 	}
 	return indices, nil

@@ -37,7 +37,7 @@ func linearLoss[T float](ctx context.Context, l *LinearLoss, losses []T) error {
 	defer w.release()
 	weight := matrix{data: l.Weight.Bytes(), stride: features}
 	for done := 0; done < len(losses) && ctx.Err() == nil; {
-		labels, err := w.checkedIndices(l.Labels, done, classes, "label", "a weight with that many classes")
+		labels, err := w.checkedIndices(l.Labels, done, classes, classLabel)
 		if err != nil {
 			return err
 		}
