@@ -185,7 +185,7 @@ func (b *queryBlock[T]) score(keys interval) []T {
 // repeated returns memory filled with copies of a row.
 func (b *queryBlock[T]) repeated(memory, row []T) []T {
 	memory = memory[:patternRows*b.width]
-	fill(memory, row[:b.width]...)
+	Fill(memory, row[:b.width])
 	return memory
 }
 
@@ -224,7 +224,7 @@ func (r runningSoftmax[T]) run(ctx context.Context) {
 	maxima := r.maxima[:patternRows*r.width]
 	clear(mixed)
 	clear(total)
-	fill(maxima, lowest[T]()) // where -∞ would make NaN of the hidden scores
+	Fill(maxima, []T{lowest[T]()}) // where -∞ would make NaN of the hidden scores
 	for keys := range r.eachKeys {
 		if ctx.Err() != nil {
 			return

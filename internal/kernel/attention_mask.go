@@ -94,7 +94,7 @@ func (b *queryBlock[T]) applyMask(scores []T, keys interval) {
 		for i := range keys.count {
 			own := scores[i*b.width:][:b.width]
 			if term := b.term(rows[0], keys.first+i); term == hidden {
-				fill(own, hidden)
+				Fill(own, []T{hidden})
 			} else if term != 0 {
 				b.applyScalar(Add, own, own, term)
 			}

@@ -69,6 +69,11 @@ func elements[T any](t *tensor.Tensor) []T { return cast[T](t.Bytes()) }
 
 func sliceAt[T any](p *byte, n int) []T { return unsafe.Slice((*T)(unsafe.Pointer(p)), n) }
 
+func address[T any](element *T) *byte { return (*byte)(unsafe.Pointer(element)) }
+
+// first returns the address of a slice, which may be empty.
+func first[T any](s []T) *byte { return address(unsafe.SliceData(s)) }
+
 // split views a shape as [outer, length, inner] around one axis.
 func split(shape tensor.Shape, axis int) (outer, length, inner int) {
 	return shape[:axis].Len(), shape[axis], shape[axis+1:].Len()

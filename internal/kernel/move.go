@@ -9,9 +9,9 @@ import (
 	"github.com/lockstep/lockstep/tensor"
 )
 
-// Fill sets every element of dst to element.
-func Fill(dst, element []byte) {
-	for done := copy(dst, element); done < len(dst); {
+// Fill repeats a pattern, such as the bytes of an element, all through dst.
+func Fill[T any](dst, pattern []T) {
+	for done := copy(dst, pattern); done < len(dst); {
 		done += copy(dst[done:], dst[:done])
 	}
 }

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"slices"
-	"unsafe"
 
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -98,5 +97,3 @@ func blendShort[T float](dst, src []T, terms []term[T]) {
 		}
 	}
 }
-
-func address[T any](element *T) *byte { return (*byte)(unsafe.Pointer(element)) }

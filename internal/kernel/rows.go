@@ -58,8 +58,6 @@ func carved(lengths ...int) (total int) {
 	return total
 }
 
-func first[T float](s []T) *byte { return (*byte)(unsafe.Pointer(unsafe.SliceData(s))) }
-
 // apply sets dst to op(a, b), for operands that are at least as long.
 func (m rowMath[T]) apply(op Op, dst, a, b []T) {
 	loop := active.loops[op][m.dtype]
@@ -139,13 +137,6 @@ func (m rowMath[T]) dot(a, b, spare []T) T {
 func (m rowMath[T]) applyRepeated(op Op, dst, pattern []T) {
 	for part := range slices.Chunk(dst, len(pattern)) {
 		m.apply(op, part, part, pattern)
-	}
-}
-
-// fill repeats a pattern all through dst.
-func fill[T float](dst []T, pattern ...T) {
-	for done := copy(dst, pattern); done < len(dst); {
-		done += copy(dst[done:], dst[:done])
 	}
 }
 
