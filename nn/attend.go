@@ -52,6 +52,7 @@ func (m *mixing) mix(s *ops.Scope, queries, keys, values ops.Handle) ops.Handle 
 	if err := s.Err(); err != nil {
 		return s.Fail("Attention", err)
 	}
+	queries = forEachExample(s, queries, keys)
 	if err := m.check(queries, keys); err != nil {
 		return s.Fail("Attention", err)
 	}
@@ -75,8 +76,22 @@ func (m *mixing) mix(s *ops.Scope, queries, keys, values ops.Handle) ops.Handle 
 	if m.dropout != 0 && isTraining(s, "Attention") {
 		options = append(options, ops.WithDropout(m.dropout))
 	}
+	keys, values = forEachExample(s, keys, queries), forEachExample(s, values, queries)
 	mixed := ops.Attention(s, queries, keys, values, append(options, ops.WithMask(m.mask))...)
 	return ops.Reshape(s, mixed, -1, mixed.Dim(1), mixed.Dim(2)*mixed.Dim(3))
+}
+
+// forEachExample repeats an x of one example for each of the other's, as for a shared query or memory.
+func forEachExample(s *ops.Scope, x, other ops.Handle) ops.Handle {
+	matches := func(x, other tensor.Shape) bool { return x[0] == other[0] || other[0] == 1 }
+	stretches := func(x, other tensor.Shape) bool { return matches(x, other) || x[0] == 1 }
+	if x.Err() != nil || other.Err() != nil || onEachReplica(x, other, matches) || !onEachReplica(x, other, stretches) {
+		return x
+	}
+	for axis := 1; axis < 4; axis++ {
+		other = ops.Slice(s, other, axis, 0, 1)
+	}
+	return ops.Mul(s, x, ops.FillLike(s, other, 1))
 }
 
 // check refuses options that would be ignored or misread.

@@ -44,7 +44,8 @@ func NewCausalAttention(b *Builder, name string, features, heads int) *Attention
 // Forward implements [Layer]: x attends to itself.
 func (a *Attention) Forward(s *ops.Scope, x ops.Handle) ops.Handle { return a.AttendWith(s, x, x) }
 
-// Attend takes the queries from x, and the keys and values from memory, which may have another length.
+// Attend takes the queries from x, and the keys and values from memory, which may have another length. Either may have
+// one example, which then serves all of the other's.
 func (a *Attention) Attend(s *ops.Scope, x, memory ops.Handle) ops.Handle {
 	return a.AttendWith(s, x, memory)
 }

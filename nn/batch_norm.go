@@ -57,8 +57,27 @@ func (n *BatchNorm) Forward(s *ops.Scope, x ops.Handle) ops.Handle {
 	if len(x.Type().Shape()) == 1 { // each replica has one example
 		return ops.ReshapeLike(s, n.Forward(s, ops.ExpandDims(s, x, 0)), x)
 	}
+	if len(weight.Type().Shape()) > 1 {
+		return n.overSeveralAxes(s, x, weight, float64(count))
+	}
 	m := n.measure(s, x, float64(count))
 	return channelNorm(s, x, weight, n.Bias, ops.Reshape(s, m.mean, -1), ops.Reshape(s, m.deviation, -1), 0)
+}
+
+// overSeveralAxes trains parameters that have the shape of several of the last axes of x, or further axes of length 1.
+func (n *BatchNorm) overSeveralAxes(s *ops.Scope, x, weight ops.Handle, count float64) ops.Handle {
+	shape, features := x.Type().Shape(), weight.Type().Shape()
+	for features[0] == 1 && len(features) > 1 {
+		features = features[1:]
+	}
+	if len(features) >= len(shape) || !shape[len(shape)-len(features):].Equal(features) {
+		return s.Fail("BatchNorm", invalid.Argument("%q is %v, which is not how the input's shape %v ends; give it the length of the last axis",
+			n.Weight.Name(), weight.Type(), shape))
+	}
+	rows := ops.Reshape(s, x, -1, features.Len())
+	m := n.measure(s, rows, count)
+	normal := channelNorm(s, rows, ops.Reshape(s, weight, -1), nil, ops.Reshape(s, m.mean, -1), ops.Reshape(s, m.deviation, -1), 0)
+	return biased(s, ops.ReshapeLike(s, normal, x), n.Bias)
 }
 
 // measure returns the moments of the whole batch, and blends them into the running averages.
@@ -68,7 +87,7 @@ func (n *BatchNorm) measure(s *ops.Scope, x ops.Handle, count float64) pooledMom
 	m := poolMoments(s, means, deviations, shares, 0, n.Epsilon)
 	blend := func(running *variable.Variable, share ops.Handle) {
 		old := running.Read(s)
-		running.Assign(s, ops.Add(s, ops.Scale(s, old, 1-n.Momentum), ops.Cast(s, ops.Reshape(s, share, -1), old.DType())))
+		running.Assign(s, ops.Add(s, ops.Scale(s, old, 1-n.Momentum), ops.Cast(s, ops.ReshapeLike(s, share, old), old.DType())))
 	}
 	blend(n.RunningMean, ops.Scale(s, m.mean, n.Momentum))
 	blend(n.RunningVariance, m.varianceTimes(s, n.Momentum*count/(count-1)))

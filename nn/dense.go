@@ -65,10 +65,14 @@ func (d *Dense) check(x ops.Handle) error {
 	if d == nil {
 		return errNilLayer
 	}
-	if err := checkAxes(d.Weight, "outputs", "inputs"); err != nil {
+	if err := checkMade(d.Weight); err != nil {
 		return err
 	}
-	return checkInput(x, d.Weight, d.Weight.Type().Shape()[1], "features")
+	shape := d.Weight.Type().Shape()
+	if len(shape) < 2 { // further axes broadcast, as in any product
+		return checkAxes(d.Weight, "outputs", "inputs")
+	}
+	return checkInput(x, d.Weight, shape[len(shape)-1], "features")
 }
 
 func biased(s *ops.Scope, x ops.Handle, bias *variable.Variable) ops.Handle {

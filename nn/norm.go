@@ -3,6 +3,7 @@ package nn
 import (
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/ops"
+	"github.com/lockstep/lockstep/tensor"
 	"github.com/lockstep/lockstep/variable"
 )
 
@@ -29,7 +30,13 @@ func (n *LayerNorm) Forward(s *ops.Scope, x ops.Handle) ops.Handle {
 	if n.Bias != nil {
 		bias = readFor(s, n.Bias, x)
 	}
-	return ops.LayerNorm(s, x, weight, bias, n.Epsilon)
+	fits := func(h ops.Handle) bool { return h.Err() != nil || h.Type().Shape().Equal(tensor.Shape{x.Dim(-1)}) }
+	if fits(weight) && fits(bias) {
+		return ops.LayerNorm(s, x, weight, bias, n.Epsilon)
+	}
+	// Parameters of other shapes broadcast.
+	normal := ops.LayerNorm(s, x, ops.Fill(s, x.DType(), 1, x.Dim(-1)), ops.Handle{}, n.Epsilon)
+	return biased(s, ops.Mul(s, normal, weight), n.Bias)
 }
 
 // RMSNorm gives the last axis a mean square of 1, and then scales it.
