@@ -171,6 +171,20 @@ func TestSaveAsLeavesTheNewWeightsAndTheCompanions(t *testing.T) {
 	kit.Error(t, f.SaveAs(t.Context(), filepath.Join(original, "vocab.txt"), variables), tensor.FailedPrecondition, "vocab.txt")
 }
 
+func TestSaveAsLosesNoWeightInSilence(t *testing.T) {
+	w := vector(t, tensor.Float32, 1, 2)
+	stored := string(kit.Safetensors(tensors{"w": w, "v": w, "head": w, "rotary_emb.inv_freq": w}))
+	path := folderOf(t, files{"config.json": "{}", "model.safetensors": stored})
+	f, d := kit.Must(huggingface.Open(path, new(any))), kit.CPU(t, 0)
+	f.Tie("head", "w")
+	all := []*variable.Variable{kit.Variable(t, d, "w", w), kit.Variable(t, d, "v", w), kit.Variable(t, d, "v.lora_A.weight", w)}
+	kit.Error(t, f.SaveAs(t.Context(), t.TempDir(), all), tensor.InvalidArgument, "v.lora_A.weight", "Merge")
+	kit.Error(t, f.SaveAs(t.Context(), path+"/.", all[:1]), tensor.InvalidArgument, `lose "v"`)
+	kit.Equal(t, string(kit.Must(os.ReadFile(filepath.Join(path, "model.safetensors")))), stored)
+	kit.OK(t, f.SaveAs(t.Context(), t.TempDir(), all[:1]))
+	kit.OK(t, f.SaveAs(t.Context(), path, all[:2]))
+}
+
 func TestTheSavedTypeRoundsNoWeight(t *testing.T) {
 	f, d := open(t, "{}", nil), kit.CPU(t, 0)
 	for types, want := range map[[2]tensor.DType]string{

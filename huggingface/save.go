@@ -9,6 +9,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 
 	"github.com/lockstep/lockstep/internal/atomicfile"
 	"github.com/lockstep/lockstep/internal/invalid"
@@ -29,7 +30,8 @@ var companions = []string{
 // the config with their type, and copies of the files for the tokenizer and for generation. The path may be the folder's own.
 // Each file is replaced whole. On a device that spans processes, all call it and the first writes.
 //
-// A model with adapters saves the variables that [nn.Adapters.Merge] returns.
+// It refuses adapters, which transformers would drop: save the variables that [nn.Adapters.Merge] returns. It also refuses to
+// replace the folder's own weights with only some of them.
 func (f *Folder) SaveAs(ctx context.Context, path string, variables []*variable.Variable) error {
 	switch {
 	case f.isZero():
@@ -44,7 +46,7 @@ func (f *Folder) SaveAs(ctx context.Context, path string, variables []*variable.
 		}
 		return job.Agree(ctx, processes, job.Saved, "", err)
 	}
-	if err := inFirst(func() error { return makeFolder(path) }); err != nil {
+	if err := inFirst(func() error { return f.prepare(path, variables) }); err != nil {
 		return err
 	}
 	if err := variable.SaveWeights(ctx, filepath.Join(path, "model.safetensors"), variables); err != nil {
@@ -61,11 +63,48 @@ func (f *Folder) SaveAs(ctx context.Context, path string, variables []*variable.
 	})
 }
 
-func makeFolder(path string) error {
+// prepare makes the folder, unless saving there would lose weights.
+func (f *Folder) prepare(path string, variables []*variable.Variable) error {
+	saved := map[string]bool{}
+	for _, v := range variables {
+		if strings.HasSuffix(v.Name(), "lora_A.weight") || strings.HasSuffix(v.Name(), "lora_B.weight") {
+			return invalid.Argument("%q is part of an adapter, which transformers would drop; save the variables that Adapters.Merge returns, "+
+				"or the adapters alone with variable.SaveWeights", v.Name())
+		}
+		saved[v.Name()] = true
+	}
+	if f.isAt(path) {
+		for _, name := range f.storedNames() {
+			if !saved[name] {
+				return invalid.Argument("saving over %q would lose %q, for which there is no variable; give all of the model's, or another path", path, name)
+			}
+		}
+	}
 	if err := os.MkdirAll(path, 0o777); err != nil {
 		return tensor.Errorf(tensor.FailedPrecondition, "cannot make the folder %q: %w", path, err)
 	}
 	return nil
+}
+
+func (f *Folder) isAt(path string) bool {
+	own, ownErr := os.Stat(f.path)
+	other, otherErr := os.Stat(path)
+	return ownErr == nil && otherErr == nil && os.SameFile(own, other)
+}
+
+// storedNames lists the weights that a model takes from the folder. Files that do not open have none to lose.
+func (f *Folder) storedNames() (names []string) {
+	weights, err := variable.OpenWeights(f.path, variable.WithRenaming(func(name string) string {
+		if f.unlessSpare(name) != "" {
+			names = append(names, name)
+		}
+		return name
+	}))
+	if err != nil {
+		return nil
+	}
+	weights.Close()
+	return names
 }
 
 // removeShards removes the weights that were there before, as transformers does. A program that goes by their index would miss the new ones.

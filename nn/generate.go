@@ -86,6 +86,9 @@ func Generate(ctx context.Context, device customdevice.Device, prompt []int64, c
 	return tokens, nil
 }
 
+// coldest is the temperature up to which only the likeliest token has a chance, and dividing by it could overflow.
+const coldest = 1e-20
+
 // choose returns the token after the last position, mirrored and of shape [1, 1].
 func (g *generation) choose(s *ops.Scope, logits ops.Handle) ops.Handle {
 	if logits.Err() != nil {
@@ -96,9 +99,10 @@ func (g *generation) choose(s *ops.Scope, logits ops.Handle) ops.Handle {
 	}
 	logits = ops.Slice(s, logits, 1, -1, ops.End)
 	var token ops.Handle
-	if g.temperature > 0 {
+	if g.temperature > coldest {
 		token = ops.Categorical(s, ops.Scale(s, logits, 1/g.temperature))
 	} else {
+		ops.Assert(s, ops.AllFinite(s, ops.Max(s, logits, -1)), "the decoder's logits have a finite one, and neither a NaN nor +Inf; check its weights")
 		token = ops.ArgMax(s, logits, -1)
 	}
 	if token.Type().Kind == customdevice.PerDevice {

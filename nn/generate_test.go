@@ -71,6 +71,7 @@ func TestSamplingFollowsItsSeedAndTemperatureOnAnyDevice(t *testing.T) {
 	kit.Equal(t, sample(kit.Parallel(t, 2), 2, 1), first)
 	kit.Equal(t, slices.Equal(sample(d, 2, 2), first), false)
 	kit.Equal(t, sample(d, 1e-6, 1), sample(d, 0, 2))
+	kit.Equal(t, sample(d, 1e-39, 1), sample(d, 0, 2))
 }
 
 func TestGenerateRefusesBadInput(t *testing.T) {
@@ -81,9 +82,9 @@ func TestGenerateRefusesBadInput(t *testing.T) {
 		_, err := nn.Generate(t.Context(), d, prompt, count, decoder, options...)
 		kit.Error(t, err, tensor.InvalidArgument, words)
 	}
-	giving := func(shape ...int) func(*nn.Builder, int) nn.Func {
+	giving := func(value float64, shape ...int) func(*nn.Builder, int) nn.Func {
 		return func(*nn.Builder, int) nn.Func {
-			return func(s *ops.Scope, _ ops.Handle) ops.Handle { return ops.Fill(s, tensor.Float32, 0, shape...) }
+			return func(s *ops.Scope, _ ops.Handle) ops.Handle { return ops.Fill(s, tensor.Float32, value, shape...) }
 		}
 	}
 	one := []int64{1}
@@ -94,6 +95,10 @@ func TestGenerateRefusesBadInput(t *testing.T) {
 	refused("temperature", one, 1, m.decoder, nn.WithSampling(math.NaN(), 0))
 	refused("decoder", one, 1, nil)
 	refused("no function", one, 1, func(*nn.Builder, int) nn.Func { return nil })
-	refused("[1, positions, vocabulary]", one, 1, giving(1, 5))
-	refused("2 sequences", one, 1, giving(2, 1, 5))
+	refused("[1, positions, vocabulary]", one, 1, giving(0, 1, 5))
+	refused("2 sequences", one, 1, giving(0, 2, 1, 5))
+	for _, broken := range []float64{math.NaN(), math.Inf(-1)} {
+		refused("finite", one, 1, giving(broken, 1, 1, 5))
+		refused("finite", one, 1, giving(broken, 1, 1, 5), nn.WithSampling(1, 0))
+	}
 }
