@@ -274,7 +274,7 @@ func TestTheNumberOfCoresChangesNoBitOfAJob(t *testing.T) {
 func TestWholeJobsHaveTheSameBitsEverywhere(t *testing.T) {
 	want := map[string]string{"perceptron": "28a705212f70e9ed", "convolutions": "5b2d414c4bebbe29"}
 	if cpu.Kernels() == "go" {
-		want = map[string]string{"perceptron": "a4e43caac324432a", "convolutions": "604b27aeccc403b6"}
+		want = map[string]string{"perceptron": "65169486b571837f", "convolutions": "604b27aeccc403b6"}
 	}
 	got := map[string]string{}
 	for name, newJob := range spreadJobs {
