@@ -62,7 +62,5 @@ func BenchmarkEncoder(b *testing.B) {
 		}
 	}
 	data := kit.Must(dataset.NewTable([]any{tokens, mask, labels}, batch))
-	b.ResetTimer()
-	_, err = train.Fit(b.Context(), train.Job{Data: data, Loss: losses, Optimizer: optimizer, Schedule: train.Constant(1e-3), Steps: b.N})
-	kit.OK(b, err)
+	kit.ReportExamplesPerSecond(b, train.Job{Data: data, Loss: losses, Optimizer: optimizer, Schedule: train.Constant(1e-3)}, batch)
 }

@@ -200,12 +200,10 @@ func BenchmarkLSTM(b *testing.B) {
 		labels[i] = int32(i * i % 10)
 	}
 	data := kit.Must(dataset.NewTable([]any{waves(len(labels), length, 32), labels}, batch))
-	b.ResetTimer()
-	_, err = train.Fit(b.Context(), train.Job{
-		Data: data, Optimizer: optimizer, Schedule: train.Constant(1e-3), Steps: b.N,
+	kit.ReportExamplesPerSecond(b, train.Job{
+		Data: data, Optimizer: optimizer, Schedule: train.Constant(1e-3),
 		Loss: func(s *ops.Scope, fields []ops.Handle) ops.Handle {
 			return ops.CrossEntropy(s, model.Forward(s, fields[0]), fields[1])
 		},
-	})
-	kit.OK(b, err)
+	}, batch)
 }

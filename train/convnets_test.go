@@ -107,7 +107,6 @@ func TestAConvnetTrainsToTheSameBitsEagerTracedWrappedAndInProcesses(t *testing.
 
 // Give the steps as in -benchtime 20x.
 func BenchmarkConvnet(b *testing.B) {
-	const warmUp = 3
 	for _, c := range []struct {
 		name        string
 		define      func(*nn.Builder) nn.Layer
@@ -116,9 +115,7 @@ func BenchmarkConvnet(b *testing.B) {
 		b.Run(c.name, func(b *testing.B) {
 			job := convnetJob(b, kit.Parallel(b, 2), c.define, 4*c.batch, c.batch, c.side)
 			defer destroy(job)
-			job.Steps = warmUp + b.N
-			b.ReportMetric(float64(c.batch)*kit.StepsPerSecond(b, job, warmUp), "examples/s")
-			b.ReportMetric(0, "ns/op")
+			kit.ReportExamplesPerSecond(b, job, c.batch)
 		})
 	}
 }

@@ -20,6 +20,14 @@ func StepsPerSecond(b *testing.B, job train.Job, warmUp int) float64 {
 	return float64(Must(train.Fit(b.Context(), job)).Steps-warmUp) / time.Since(start).Seconds()
 }
 
+// ReportExamplesPerSecond times as many steps of a job as -benchtime gives, after the peers' three to warm up.
+func ReportExamplesPerSecond(b *testing.B, job train.Job, batch int) {
+	const warmUp = 3
+	job.Steps = warmUp + b.N
+	b.ReportMetric(float64(batch)*StepsPerSecond(b, job, warmUp), "examples/s")
+	b.ReportMetric(0, "ns/op")
+}
+
 // Ratios lets the turns alternate, so that a busy machine slows them alike. It returns the median of each one's speed
 // over the first one's.
 func Ratios(b *testing.B, turns ...func() (speed float64)) (medians []float64) {
