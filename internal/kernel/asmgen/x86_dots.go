@@ -14,34 +14,40 @@ const (
 	dotAhead = 256 // bytes of each column that are prefetched
 )
 
-// dots emits the tiles for a b that is stored column by column. They wait for memory, so AVX-512 uses those of AVX2.
+// dots emits the tiles for a b that is stored column by column. They wait for memory, so AVX-512's vectors gain nothing. But
+// its servers answer too late for a request that is only a few lines ahead, so there they also ask for the next columns.
 func (x x86) dots() {
+	farAhead := x.wide()
+	x.bytes = 32
 	var names []string
 	for rows := 1; rows <= dotRows; rows++ {
-		name := fmt.Sprintf("dots%d", rows)
-		names = append(names, name+"AVX2")
-		if !x.wide() {
-			x.begin(name, "job *tileJob")
-			x.tiles(single, rows, 2, x.dotSteps)
-		}
+		names = append(names, x.begin(fmt.Sprintf("dots%d", rows), "job *tileJob"))
+		x.tiles(single, rows, 2, func(t tile) { x.dotSteps(t, farAhead) })
 	}
 	x.install("set.tilers[tensor.Float32].dots = []tileLoop{%s}", strings.Join(names, ", "))
 }
 
 // dotSteps turns b in registers, so that each element is still one chain in order of depth. It reads eight columns to their
 // end before the other eight, since sixteen that lie a power of two apart would push each other out of the cache.
-func (x x86) dotSteps(t tile) {
+func (x x86) dotSteps(t tile, farAhead bool) {
 	const line, columns = 64, 8
+	addressed := columns
+	if farAhead {
+		addressed *= 2
+	}
 	aStride, bStride := newStrided(copyOf(t.job("aRow"))), newStrided(copyOf(t.job("bStep")))
 	for half := range 2 {
 		first := t.start("b")
 		if half == 1 {
 			LEAQ(Mem{Base: first, Index: bStride.times[1], Scale: columns}, first)
 		}
-		a, b := aStride.from(t.start("a"), t.rows), bStride.from(first, columns)
+		a, b := aStride.from(t.start("a"), t.rows), bStride.from(first, addressed)
 		repeat(fmt.Sprint("line", half), copyOf(t.job("depth")), line/t.size, func() {
 			for i := range columns {
 				PREFETCHT0(b.row(i).Offset(dotAhead))
+				if farAhead {
+					PREFETCHT1(b.row(columns + i))
+				}
 			}
 			for offset := 0; offset < line; offset += 16 {
 				x.turn(func(i int) Mem { return b.row(i).Offset(offset) }, func(level int, turned reg.VecVirtual) {
