@@ -175,12 +175,12 @@ func (w *workspace) multiplyStrip(p *product, s *strip, front int) {
 	}
 	p.a = s.a.from(0, front, w.size)
 	p.aRow, p.aStep = s.a.steps(w.size)
-	if len(t.wide) <= cacheWays || p.aRow%conflictingStride != 0 || p.width <= panel || p.depth <= streamDepth {
+	if len(t.wide) <= cacheWays || p.aRow%(2*conflictingStride) != 0 || p.width <= panel || p.depth <= streamDepth {
 		p.rows, p.c = s.rows, s.c.data
 		w.compute(p)
 		return
 	}
-	// The rows of a tile would compete for the cache.
+	// All rows of a tile would fall into one set of the cache. Two sets hold them.
 	stride := spread(p.depth * w.size)
 	for top := 0; top < s.rows; top += p.rows {
 		p.rows, p.c = t.tileHeight(s.rows-top), s.c.from(top, 0, w.size)

@@ -15,7 +15,7 @@ import (
 
 // Small integers make every product exact, so the comparison needs no tolerance.
 func TestMatMulAgreesWithGonumAcrossBlockEdges(t *testing.T) {
-	sizes := [][3]int{{1, 1, 1}, {7, 257, 17}, {8, 513, 300}, {1031, 5, 9}, {13, 3, 2100}, {128, 100, 10}, {30, 512, 70}, {5, 1025, 33}, {3, 4100, 160}, {2050, 1030, 2}}
+	sizes := [][3]int{{1, 1, 1}, {7, 257, 17}, {8, 513, 300}, {1031, 5, 9}, {13, 3, 2100}, {128, 100, 10}, {30, 512, 70}, {30, 1024, 70}, {5, 1025, 33}, {3, 4100, 160}, {2050, 1030, 2}}
 	if testing.Short() {
 		sizes = sizes[:2]
 	}
