@@ -12,6 +12,7 @@ const (
 
 	// Addresses that are a multiple of this apart compete for the few ways of the first-level cache.
 	conflictingStride = 2048
+	oneSetStride      = 4096 // at which they all fall into one set, and not two
 	cacheWays         = 8
 )
 
@@ -175,12 +176,12 @@ func (w *workspace) multiplyStrip(p *product, s *strip, front int) {
 	}
 	p.a = s.a.from(0, front, w.size)
 	p.aRow, p.aStep = s.a.steps(w.size)
-	if len(t.wide) <= cacheWays || p.aRow%(2*conflictingStride) != 0 || p.width <= panel || p.depth <= streamDepth {
+	if len(t.wide) <= cacheWays || p.aRow%oneSetStride != 0 || p.width <= panel || p.depth <= streamDepth {
 		p.rows, p.c = s.rows, s.c.data
 		w.compute(p)
 		return
 	}
-	// All rows of a tile would fall into one set of the cache. Two sets hold them.
+	// A tile has more rows than one set of the cache holds.
 	stride := spread(p.depth * w.size)
 	for top := 0; top < s.rows; top += p.rows {
 		p.rows, p.c = t.tileHeight(s.rows-top), s.c.from(top, 0, w.size)

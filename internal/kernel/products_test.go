@@ -121,7 +121,8 @@ func (a array) scattered(t *testing.T, rng *rand.Rand, inner int) View {
 		}
 	}
 	if last := len(whole) - 1; sliced && whole[:last].Len() < 300 && rng.IntN(2) == 0 {
-		whole[last] = roundUp(whole[last], conflictingStride/a.dtype.Size())
+		stride := []int{conflictingStride, oneSetStride}[rng.IntN(2)]
+		whole[last] = roundUp(whole[last], stride/a.dtype.Size())
 	}
 	l := Dense(whole).Transpose(back)
 	for axis, length := range a.shape {

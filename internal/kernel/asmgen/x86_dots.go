@@ -14,8 +14,8 @@ const (
 	dotAhead = 256 // bytes of each column that are prefetched
 )
 
-// dots emits the tiles for a b that is stored column by column. They wait for memory, so AVX-512's vectors gain nothing. But
-// its servers answer too late for a request that is only a few lines ahead, so there they also ask for the next columns.
+// dots emits the tiles for a b that is stored column by column. They wait for memory, so they keep AVX2's vectors even
+// with AVX-512. There they also prefetch the next eight columns, since dotAhead is too short for a Xeon's memory latency.
 func (x x86) dots() {
 	farAhead := x.wide()
 	x.bytes = 32
