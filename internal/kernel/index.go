@@ -102,7 +102,17 @@ func (p *picks) frequent(w *workspace) map[int64][]int {
 	for _, position := range p.positions {
 		counts[position] = min(counts[position], sequentialRows) + 1
 	}
-	frequent := map[int64][]int{}
+	lengths := map[int64]int{}
+	for _, position := range p.positions {
+		if counts[position] > most {
+			lengths[position]++
+		}
+	}
+	// The lists lie in the workspace. As garbage of each round they would pile up past a device's limit.
+	frequent, room := make(map[int64][]int, len(lengths)), cast[int](w.area(forCarried, 8*len(p.positions)))
+	for position, length := range lengths {
+		frequent[position], room = room[:0:length], room[length:]
+	}
 	for pick, position := range p.positions {
 		if counts[position] > most {
 			frequent[position] = append(frequent[position], pick)
