@@ -4,13 +4,14 @@ import (
 	"context"
 
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/compile"
 	"github.com/lockstep/lockstep/internal/driver"
 	"github.com/lockstep/lockstep/internal/invalid"
 )
 
 // An invocation is one call of a program.
 type invocation struct {
-	*program
+	*compile.Program
 	union    *union
 	graph    *customdevice.Graph
 	calls    []driver.Call    // by member
@@ -24,7 +25,7 @@ func (u *union) call(ctx context.Context, op *customdevice.Op, calls []driver.Ca
 	if g == nil || len(calls[0].Operands) != len(g.Inputs()) || len(op.Results) != len(g.Outputs()) {
 		return nil, customdevice.ErrDeclined
 	}
-	p := u.programOf(g, complete)
+	p := compile.For(g, compile.Target{Members: u.replicas, Complete: complete})
 	if p == nil {
 		return nil, customdevice.ErrDeclined
 	}
@@ -32,7 +33,7 @@ func (u *union) call(ctx context.Context, op *customdevice.Op, calls []driver.Ca
 	if err != nil {
 		return nil, err
 	}
-	v := invocation{program: p, union: u, graph: g, calls: calls, contents: make([]contents, len(p.ports))}
+	v := invocation{Program: p, union: u, graph: g, calls: calls, contents: make([]contents, len(p.Ports))}
 	defer v.release()
 	// The operands come first, since the updates that make them free their gradients. The outputs outlive the arena: if they
 	// came after a short one, they would lie where the next long one must.
@@ -53,57 +54,57 @@ func (u *union) call(ctx context.Context, op *customdevice.Op, calls []driver.Ca
 
 // contentsOf returns those of an input or output, and none for any other storage.
 func (v *invocation) contentsOf(storage int) contents {
-	if port := v.storages[storage].port; port >= 0 {
+	if port := v.Storages[storage].Port; port >= 0 {
 		return v.contents[port]
 	}
 	return contents{}
 }
 
 func (v *invocation) openOperands(ctx context.Context) (err error) {
-	for port, i := range v.ports {
-		s := &v.storages[i]
-		if !s.input() {
+	for port, i := range v.Ports {
+		s := &v.Storages[i]
+		if !s.Input() {
 			break // they come first
 		}
-		member := max(s.member, 0)
-		operand := v.calls[member].Operands[s.operand]
+		member := max(s.Member, 0)
+		operand := v.calls[member].Operands[s.Operand]
 		v.contents[port], err = v.union.members[member].open(ctx, operand)
 		if err != nil {
 			return err
 		}
-		if want := v.types[s.slot]; !operand.Type().Fits(want) {
-			return invalid.Argument("operand %d is %v, and the graph takes %v", s.operand, operand.Type(), want)
+		if want := v.Types[s.Slot]; !operand.Type().Fits(want) {
+			return invalid.Argument("operand %d is %v, and the graph takes %v", s.Operand, operand.Type(), want)
 		}
 	}
 	return nil
 }
 
 func (v *invocation) allocateOutputs() error {
-	for port, i := range v.ports {
-		s := &v.storages[i]
-		if s.input() {
+	for port, i := range v.Ports {
+		s := &v.Storages[i]
+		if s.Input() {
 			continue
 		}
 		pool := v.union.pool
-		if s.member != everyone {
-			pool = &v.union.members[s.member].pool
+		if s.Member != compile.Everyone {
+			pool = &v.union.members[s.Member].pool
 		}
-		b, err := pool.take(v.types[s.slot])
-		if err != nil && s.member != everyone {
-			return &driver.MemberError{Member: s.member, Err: err}
+		b, err := pool.take(v.Types[s.Slot])
+		if err != nil && s.Member != compile.Everyone {
+			return &driver.MemberError{Member: s.Member, Err: err}
 		}
 		if err != nil {
 			return err
 		}
 		v.contents[port] = contents{b, b.tensor}
-		copy(b.tensor.Bytes(), s.constant.Bytes())
+		copy(b.tensor.Bytes(), s.Constant.Bytes())
 	}
 	return nil
 }
 
 func (v *invocation) release() {
 	for port, c := range v.contents {
-		if !v.storages[v.ports[port]].input() {
+		if !v.Storages[v.Ports[port]].Input() {
 			c.block.release()
 		}
 	}
@@ -114,12 +115,12 @@ func (v *invocation) release() {
 
 // compute runs the stages in an arena.
 func (v *invocation) compute(ctx context.Context) error {
-	arena, err := v.union.pool.get(v.arena, v.regions)
+	arena, err := v.union.pool.get(v.Arena, v.Regions)
 	if err != nil {
 		return err
 	}
 	defer arena.release()
-	f := frameIn(arena, v.program)
+	f := frameIn(arena, v.Program)
 	f.invocation = *v
 	defer f.unbind()
 	if err := f.bind(); err != nil {
@@ -129,8 +130,8 @@ func (v *invocation) compute(ctx context.Context) error {
 }
 
 func (v *invocation) handOut(ctx context.Context) ([][]customdevice.Buffer, error) {
-	all := make([][]customdevice.Buffer, len(v.results))
-	for member, slots := range v.results {
+	all := make([][]customdevice.Buffer, len(v.Results))
+	for member, slots := range v.Results {
 		all[member] = make([]customdevice.Buffer, 0, len(slots))
 		for _, result := range slots {
 			b, err := v.result(ctx, member, result)
@@ -146,17 +147,17 @@ func (v *invocation) handOut(ctx context.Context) ([][]customdevice.Buffer, erro
 	return all, nil
 }
 
-func (v *invocation) result(ctx context.Context, member int, result slot) (_ *buffer, err error) {
-	d, i, t := v.union.members[member], v.storageOf[result], v.types[result]
-	s, c := &v.storages[i], v.contentsOf(i)
+func (v *invocation) result(ctx context.Context, member int, result compile.Slot) (_ *buffer, err error) {
+	d, i, t := v.union.members[member], v.StorageOf[result], v.Types[result]
+	s, c := &v.Storages[i], v.contentsOf(i)
 	switch {
-	case s.deferred:
+	case s.Deferred:
 		return d.referToPromise(v.promises[i], t), nil
-	case s.input(): // the member may have a copy of its own
-		c, err = d.open(ctx, v.calls[member].Operands[s.operand])
+	case s.Input(): // the member may have a copy of its own
+		c, err = d.open(ctx, v.calls[member].Operands[s.Operand])
 	}
 	if err == nil {
-		c, err = c.as(t, v.types[s.slot])
+		c, err = c.as(t, v.Types[s.Slot])
 	}
 	if err != nil {
 		return nil, err

@@ -14,6 +14,7 @@ import (
 	"sync/atomic"
 
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/compile"
 	"github.com/lockstep/lockstep/internal/cores"
 	"github.com/lockstep/lockstep/internal/driver"
 	"github.com/lockstep/lockstep/internal/ir"
@@ -73,7 +74,7 @@ func New(index int, options ...Option) *Device {
 	option.Apply((*settings)(d), options)
 	d.pool.payers, d.pool.limit = []*account{&d.account}, d.account.limit
 	d.account.join(&d.pool)
-	d.alone = union{members: []*Device{d}, replicas: []int{0}, pool: &d.pool, threads: d.threads}
+	d.alone = union{members: []*Device{d}, replicas: compile.MembersOf(0), pool: &d.pool, threads: d.threads}
 	return d
 }
 

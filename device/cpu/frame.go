@@ -1,30 +1,33 @@
 package cpu
 
-import "github.com/lockstep/lockstep/tensor"
+import (
+	"github.com/lockstep/lockstep/internal/compile"
+	"github.com/lockstep/lockstep/tensor"
+)
 
 // A frame is a program bound to one arena. The arena's block keeps it, so that a steady call finds it ready.
 // Between calls it points only into the arena, so an idle block keeps no graph or constant alive.
 type frame struct {
 	invocation
-	madeFor programKey
+	madeFor compile.Key
 	arrays  [][]byte         // by storage
 	tensors []*tensor.Tensor // by slot
 	runners []runner
 }
 
-func frameIn(b *block, p *program) *frame {
-	if b.frame != nil && b.frame.madeFor == p.key {
+func frameIn(b *block, p *compile.Program) *frame {
+	if b.frame != nil && b.frame.madeFor == p.Key {
 		return b.frame
 	}
 	b.frame = &frame{
-		madeFor: p.key,
-		arrays:  make([][]byte, len(p.storages)),
-		tensors: make([]*tensor.Tensor, len(p.storageOf)),
-		runners: make([]runner, p.members),
+		madeFor: p.Key,
+		arrays:  make([][]byte, len(p.Storages)),
+		tensors: make([]*tensor.Tensor, len(p.StorageOf)),
+		runners: make([]runner, p.Members),
 	}
-	for i, s := range p.storages {
-		if s.offset >= 0 {
-			b.frame.arrays[i] = b.memory[s.offset:][:s.size]
+	for i, s := range p.Storages {
+		if s.Offset >= 0 {
+			b.frame.arrays[i] = b.memory[s.Offset:][:s.Size]
 		}
 	}
 	return b.frame
@@ -32,25 +35,25 @@ func frameIn(b *block, p *program) *frame {
 
 // bind makes the arrays and tensors that the frame lacks.
 func (f *frame) bind() (err error) {
-	for i := range f.storages {
-		switch s := &f.storages[i]; {
-		case s.offset >= 0:
-		case s.home >= 0:
-			f.arrays[i] = f.contentsOf(s.home).tensor.Bytes()
-		case s.input() || s.output:
+	for i := range f.Storages {
+		switch s := &f.Storages[i]; {
+		case s.Offset >= 0:
+		case s.Home >= 0:
+			f.arrays[i] = f.contentsOf(s.Home).tensor.Bytes()
+		case s.Input() || s.Output:
 			f.arrays[i] = f.contentsOf(i).tensor.Bytes()
 		default:
-			f.arrays[i] = s.constant.Bytes()
+			f.arrays[i] = s.Constant.Bytes()
 		}
 	}
-	for _, v := range f.arguments {
-		i, t := f.storageOf[v], f.types[v]
-		switch s := &f.storages[i]; {
+	for _, v := range f.Arguments {
+		i, t := f.StorageOf[v], f.Types[v]
+		switch s := &f.Storages[i]; {
 		case f.tensors[v] != nil:
-		case f.contentsOf(i).tensor != nil && t.Fits(f.types[s.slot]):
+		case f.contentsOf(i).tensor != nil && t.Fits(f.Types[s.Slot]):
 			f.tensors[v] = f.contentsOf(i).tensor
-		case s.constant != nil && s.slot == v:
-			f.tensors[v] = s.constant
+		case s.Constant != nil && s.Slot == v:
+			f.tensors[v] = s.Constant
 		default:
 			f.tensors[v], err = tensor.WrapBytes(t.DType, t.Shape(), f.arrays[i])
 			if err != nil {
@@ -63,13 +66,13 @@ func (f *frame) bind() (err error) {
 
 // unbind forgets all but the arena.
 func (f *frame) unbind() {
-	for _, v := range f.arguments {
-		if f.under(v).offset < 0 {
+	for _, v := range f.Arguments {
+		if f.Under(v).Offset < 0 {
 			f.tensors[v] = nil
 		}
 	}
-	for i := range f.storages {
-		if f.storages[i].offset < 0 {
+	for i := range f.Storages {
+		if f.Storages[i].Offset < 0 {
 			f.arrays[i] = nil
 		}
 	}

@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/compile"
 	"github.com/lockstep/lockstep/internal/kernel"
 )
 
@@ -39,7 +40,7 @@ type packedCopy struct {
 // packedFor returns a reference to the packed copy of a product's right operand, which is all of the block, or nil.
 func (b *block) packedFor(ctx context.Context, site *customdevice.Site, rows int, right kernel.Factor) *block {
 	size := kernel.PackedSize(rows, right)
-	if size < largeBytes || b.loan.Foreign() || site.Step == nil {
+	if size < compile.LargeBytes || b.loan.Foreign() || site.Step == nil {
 		return nil
 	}
 	depth, call := right.Shape[len(right.Shape)-2], site.Step.ID()<<24+uint64(site.Index)

@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/compile"
 	"github.com/lockstep/lockstep/internal/cores"
 )
 
@@ -14,7 +15,7 @@ import (
 // if it holds the last reference, so whoever can still see the old value keeps it: a snapshot, a handle, a view or an
 // export. If the step fails, its results are freed and it never runs.
 type pending struct {
-	*update
+	*compile.Update
 	pool     *pool
 	threads  int
 	promises []promise    // by output
@@ -61,8 +62,8 @@ func (r *promise) release() {
 
 // assign returns for each output the input that it overwrites, or -1.
 func (p *pending) assign(isFree func(input int) bool) []int {
-	chosen := make([]int, 0, len(p.outputs))
-	for _, donors := range p.donors {
+	chosen := make([]int, 0, len(p.Outputs))
+	for _, donors := range p.Donors {
 		best := slices.IndexFunc(donors, func(input int) bool {
 			return p.inputs[input].isWritable(p.pool) && isFree(input) && !slices.Contains(chosen, input)
 		})
@@ -114,7 +115,7 @@ func (p *pending) run(ctx context.Context) error {
 	if p.threads > 0 {
 		ctx = cores.WithLimit(ctx, p.threads)
 	}
-	_ = p.chain.Run(ctx, p.arrays) // which fails only if its context ends
+	_ = p.Chain.Run(ctx, p.arrays) // which fails only if its context ends
 	for output, b := range results {
 		p.promises[output].block = b
 		if p.promises[output].references.Load() == 0 {

@@ -6,6 +6,7 @@ import (
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/cancellation"
+	"github.com/lockstep/lockstep/internal/compile"
 	"github.com/lockstep/lockstep/internal/cores"
 	"github.com/lockstep/lockstep/internal/guard"
 	"github.com/lockstep/lockstep/tensor"
@@ -24,20 +25,20 @@ func (r *runner) reset() {
 }
 
 func (f *frame) run(ctx context.Context) error {
-	f.ran(f.idle)
-	for i := range f.stages {
-		s := &f.stages[i]
+	f.ran(f.Idle)
+	for i := range f.Stages {
+		s := &f.Stages[i]
 		switch {
-		case s.waits:
+		case s.Waits:
 			f.runApart(ctx, s)
-		case len(s.sequences) > 1 && s.bytes >= largeBytes:
-			cores.Abreast(ctx, len(s.sequences), func(ctx context.Context, member int) { f.runSequence(ctx, member, s.sequences[member]) })
+		case len(s.Sequences) > 1 && s.Bytes >= compile.LargeBytes:
+			cores.Abreast(ctx, len(s.Sequences), func(ctx context.Context, member int) { f.runSequence(ctx, member, s.Sequences[member]) })
 		default:
-			for member, instructions := range s.sequences {
+			for member, instructions := range s.Sequences {
 				f.runSequence(ctx, member, instructions)
 			}
 		}
-		if err := f.failure(ctx, len(s.sequences)); err != nil {
+		if err := f.failure(ctx, len(s.Sequences)); err != nil {
 			return err
 		}
 	}
@@ -45,9 +46,9 @@ func (f *frame) run(ctx context.Context) error {
 }
 
 // runApart gives each sequence a goroutine. One that fails cancels the step, since the others may be waiting for it.
-func (f *frame) runApart(ctx context.Context, s *stage) {
+func (f *frame) runApart(ctx context.Context, s *compile.Stage) {
 	var all sync.WaitGroup
-	for member, instructions := range s.sequences {
+	for member, instructions := range s.Sequences {
 		all.Go(func() {
 			r := &f.runners[member]
 			r.err = f.blame(member, instructions[0], guard.ErrGoexit)
@@ -76,20 +77,20 @@ func (f *frame) failure(ctx context.Context, members int) (echo error) {
 	return echo
 }
 
-func (f *frame) runSequence(ctx context.Context, member int, instructions []*instruction) {
+func (f *frame) runSequence(ctx context.Context, member int, instructions []*compile.Instruction) {
 	r, site := &f.runners[member], *f.calls[member].Site
 	for _, in := range instructions {
 		if err := ctx.Err(); err != nil {
 			r.err = err
 			return
 		}
-		site.Line = f.graph.Nodes()[in.nodes[0]].Line
+		site.Line = f.graph.Nodes()[in.Nodes[0]].Line
 		if err := f.execute(ctx, r, &site, in); err != nil {
-			f.ran(in.nodes[:1])
+			f.ran(in.Nodes[:1])
 			r.err = f.blame(member, in, err)
 			return
 		}
-		f.ran(in.nodes)
+		f.ran(in.Nodes)
 	}
 	r.err = nil
 }
@@ -101,31 +102,31 @@ func (f *frame) ran(nodes []int) {
 	}
 }
 
-func (f *frame) blame(member int, in *instruction, err error) error {
-	node, site := &f.graph.Nodes()[in.nodes[0]], f.calls[member].Site
+func (f *frame) blame(member int, in *compile.Instruction, err error) error {
+	node, site := &f.graph.Nodes()[in.Nodes[0]], f.calls[member].Site
 	return &customdevice.CallError{
 		Call: node.Op.Name, Device: f.union.members[member].name, Replica: site.Replica, Replicas: site.Replicas, Line: node.Line, Err: err,
 	}
 }
 
-func (f *frame) execute(ctx context.Context, r *runner, site *customdevice.Site, in *instruction) (err error) {
+func (f *frame) execute(ctx context.Context, r *runner, site *customdevice.Site, in *compile.Instruction) (err error) {
 	defer guard.Recover(&err)
-	if in.chain != nil && in.record != nil {
-		return in.chain.Fold(ctx, *in.record.Folds, f.arrays[in.writes[0]], f.arrays)
+	if in.Chain != nil && in.Record != nil {
+		return in.Chain.Fold(ctx, *in.Record.Folds, f.arrays[in.Writes[0]], f.arrays)
 	}
-	if in.chain != nil {
-		return in.chain.Run(ctx, f.arrays)
+	if in.Chain != nil {
+		return in.Chain.Run(ctx, f.arrays)
 	}
 	r.arguments = r.arguments[:0]
-	for _, v := range in.in {
+	for _, v := range in.In {
 		r.arguments = append(r.arguments, f.tensors[v])
 	}
-	for _, v := range in.out {
+	for _, v := range in.Out {
 		r.arguments = append(r.arguments, f.tensors[v])
 	}
-	count := len(in.in)
-	if in.product != nil {
+	count := len(in.In)
+	if in.Product != nil {
 		return f.multiply(ctx, site, in, r.arguments[:count], r.arguments[count:])
 	}
-	return in.kernel(ctx, *site, in.attrs, r.arguments[:count:count], r.arguments[count:])
+	return in.Kernel(ctx, *site, in.Attrs, r.arguments[:count:count], r.arguments[count:])
 }

@@ -2,12 +2,12 @@ package cpu
 
 import (
 	"context"
-	"fmt"
 	"runtime"
 	"slices"
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/ccl"
+	"github.com/lockstep/lockstep/internal/compile"
 	"github.com/lockstep/lockstep/internal/cores"
 	"github.com/lockstep/lockstep/internal/driver"
 	"github.com/lockstep/lockstep/internal/ir"
@@ -17,16 +17,15 @@ import (
 // A union is CPU devices that work as one, so that each mirrored value is stored and computed once. A device runs graphs
 // by itself as a union of one. It never changes.
 type union struct {
-	members         []*Device
-	replicas        []int // each member's, among those of the graphs that it is given
-	printedReplicas string
-	pool            *pool // of what is mirrored
-	threads         int   // or 0 for no limit
+	members  []*Device
+	replicas compile.Members // each member's, among those of the graphs that it is given
+	pool     *pool           // of what is mirrored
+	threads  int             // or 0 for no limit
 }
 
 // unite implements [driver.Shortcuts.Unite].
 func unite(devices []customdevice.Device, replicas []int) driver.Union {
-	u := &union{replicas: replicas, printedReplicas: fmt.Sprint(replicas)}
+	u := &union{replicas: compile.MembersOf(replicas...)}
 	var payers []*account
 	for _, device := range devices {
 		d := device.(*Device)

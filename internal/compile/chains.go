@@ -1,4 +1,4 @@
-package cpu
+package compile
 
 import (
 	"cmp"
@@ -11,9 +11,19 @@ import (
 // maxLinks bounds a chain, whose temporaries must fit the cache.
 const maxLinks = 16
 
+// maxPlaces bounds the operands and results of a chain on a GPU, which must fit the arguments of one kernel.
+const maxPlaces = 56
+
+func (p *Program) isFull(chain *Instruction) bool {
+	if p.target.GPU {
+		return len(chain.Reads)+len(chain.Writes) >= maxPlaces
+	}
+	return len(chain.Nodes) == maxLinks
+}
+
 // fuseChains joins elementwise ops of one length. Any op between them that needs none of their results goes first.
-func (p *program) fuseChains(sequence []*instruction) (order []*instruction) {
-	var open *instruction
+func (p *Program) fuseChains(sequence []*Instruction) (order []*Instruction) {
+	var open *Instruction
 	ahead := map[int]bool{} // what has gone first
 	closeChain := func() {
 		if open != nil {
@@ -24,12 +34,12 @@ func (p *program) fuseChains(sequence []*instruction) (order []*instruction) {
 	}
 	for _, in := range sequence {
 		link, length, period := p.linkOf(in)
-		follows := open != nil && slices.ContainsFunc(in.reads, func(s int) bool { return slices.Contains(open.writes, s) })
+		follows := open != nil && slices.ContainsFunc(in.Reads, func(s int) bool { return slices.Contains(open.Writes, s) })
 		if length == 0 {
 			if follows {
 				closeChain()
 			}
-			for _, s := range in.writes {
+			for _, s := range in.Writes {
 				ahead[s] = true
 			}
 			order = append(order, in)
@@ -37,11 +47,11 @@ func (p *program) fuseChains(sequence []*instruction) (order []*instruction) {
 		}
 		// Taking in one large operand after another, as a running sum does, would keep them all alive at once.
 		hoards := slices.ContainsFunc(link.Operands, func(o kernel.Place) bool { return o.Spacing == kernel.Whole && ahead[o.Index] })
-		if open == nil || hoards || open.chain.Length != length || len(open.nodes) == maxLinks || cmp.Or(period, open.chain.Period) != cmp.Or(open.chain.Period, period) {
+		if open == nil || hoards || open.Chain.Length != length || p.isFull(open) || cmp.Or(period, open.Chain.Period) != cmp.Or(open.Chain.Period, period) {
 			closeChain()
-			open = &instruction{chain: &kernel.Chain{Length: length}}
+			open = &Instruction{Chain: &kernel.Chain{Length: length}}
 		}
-		open.chain.Period = cmp.Or(period, open.chain.Period)
+		open.Chain.Period = cmp.Or(period, open.Chain.Period)
 		open.extend(in, link)
 	}
 	closeChain()
@@ -49,30 +59,30 @@ func (p *program) fuseChains(sequence []*instruction) (order []*instruction) {
 }
 
 // extend adds an instruction to a chain.
-func (in *instruction) extend(next *instruction, link kernel.Link) {
-	in.chain.Links = append(in.chain.Links, link)
-	in.nodes, in.reads, in.writes = append(in.nodes, next.nodes...), append(in.reads, next.reads...), append(in.writes, next.writes...)
+func (in *Instruction) extend(next *Instruction, link kernel.Link) {
+	in.Chain.Links = append(in.Chain.Links, link)
+	in.Nodes, in.Reads, in.Writes = append(in.Nodes, next.Nodes...), append(in.Reads, next.Reads...), append(in.Writes, next.Writes...)
 }
 
 // linkOf returns a length of 0 for an instruction that cannot be in a chain, or gains nothing there.
-func (p *program) linkOf(in *instruction) (link kernel.Link, length, period int) {
-	if in.record.Loop == nil {
+func (p *Program) linkOf(in *Instruction) (link kernel.Link, length, period int) {
+	if in.Record.Loop == nil {
 		return link, 0, 0
 	}
-	result := p.types[in.out[0]]
-	op, length := *in.record.Loop, result.Shape().Len()
+	result := p.Types[in.Out[0]]
+	op, length := *in.Record.Loop, result.Shape().Len()
 	if op.MayFail(result.DType) || length < 2 {
 		return link, 0, 0
 	}
-	link = kernel.Link{Op: op, Result: kernel.Place{Index: in.writes[0], DType: result.DType}}
-	for i, v := range in.in {
-		t := p.types[v]
-		place, own := kernel.Place{Index: in.reads[i], DType: t.DType}, t.Shape().Len()
+	link = kernel.Link{Op: op, Result: kernel.Place{Index: in.Writes[0], DType: result.DType}}
+	for i, v := range in.In {
+		t := p.Types[v]
+		place, own := kernel.Place{Index: in.Reads[i], DType: t.DType}, t.Shape().Len()
 		switch {
 		case own == length:
 		case own == 1:
 			place.Spacing = kernel.Single
-		case own <= kernel.MaxPeriod && isTail(t.Shape(), result.Shape()) && cmp.Or(period, own) == own:
+		case (own <= kernel.MaxPeriod || p.target.GPU) && isTail(t.Shape(), result.Shape()) && cmp.Or(period, own) == own:
 			place.Spacing, period = kernel.Repeating, own
 		default:
 			return link, 0, 0
@@ -91,8 +101,8 @@ func isTail(shape, whole tensor.Shape) bool {
 }
 
 // finishChain turns the results that only the chain reads into temporaries. It returns the last link that reads each storage.
-func (p *program) finishChain(in *instruction) map[int]int {
-	links := in.chain.Links
+func (p *Program) finishChain(in *Instruction) map[int]int {
+	links := in.Chain.Links
 	readsLeft, lastRead := map[int]int{}, map[int]int{}
 	for i, link := range links {
 		for _, place := range link.Operands {
@@ -114,23 +124,23 @@ func (p *program) finishChain(in *instruction) map[int]int {
 			}
 		}
 		result := link.Result.Index
-		if s := p.storages[result]; s.output || s.readers > readsLeft[result] {
+		if s := p.Storages[result]; s.Output || s.Readers > readsLeft[result] {
 			writtenAt[result] = i
 		} else {
 			if len(spare) == 0 {
-				spare, in.chain.Temporaries = append(spare, in.chain.Temporaries), in.chain.Temporaries+1
+				spare, in.Chain.Temporaries = append(spare, in.Chain.Temporaries), in.Chain.Temporaries+1
 			}
 			temporaryOf[result], spare = spare[len(spare)-1], spare[:len(spare)-1]
 			link.Result.Spacing, link.Result.Index = kernel.Temporary, temporaryOf[result]
 		}
 		spare = append(spare, done...)
 	}
-	in.reads = slices.DeleteFunc(in.reads, func(s int) bool { return slices.Contains(in.writes, s) })
-	in.writes = slices.DeleteFunc(in.writes, func(s int) bool { _, written := writtenAt[s]; return !written })
+	in.Reads = slices.DeleteFunc(in.Reads, func(s int) bool { return slices.Contains(in.Writes, s) })
+	in.Writes = slices.DeleteFunc(in.Writes, func(s int) bool { _, written := writtenAt[s]; return !written })
 	in.overwrites = map[int][]int{}
 	for written, at := range writtenAt {
-		in.overwrites[written] = slices.DeleteFunc(slices.Clone(in.reads), func(read int) bool {
-			return lastRead[read] > at || p.types[p.storages[read].slot].Shape().Len() != in.chain.Length
+		in.overwrites[written] = slices.DeleteFunc(slices.Clone(in.Reads), func(read int) bool {
+			return lastRead[read] > at || p.Types[p.Storages[read].Slot].Shape().Len() != in.Chain.Length
 		})
 	}
 	return lastRead

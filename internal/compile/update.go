@@ -1,4 +1,4 @@
-package cpu
+package compile
 
 import (
 	"cmp"
@@ -7,28 +7,28 @@ import (
 	"github.com/lockstep/lockstep/internal/kernel"
 )
 
-// An update is the end of a program that turns large variables into their next values, element by element: an optimizer's
+// An Update is the end of a program that turns large variables into their next values, element by element: an optimizer's
 // work on one parameter and its state. A call does not run it. It returns a [pending] one, which runs when a result is
 // first needed. By then the step has committed, the old values are no one else's, and the new ones can take their memory.
-type update struct {
-	nodes   []int
-	chain   *kernel.Chain // its arrays are the inputs, and then the outputs
-	inputs  []int         // storages
-	outputs []int         // storages, in the order in which they are written
-	donors  [][]int       // by output: the inputs that it may overwrite, the best first
+type Update struct {
+	Nodes   []int
+	Chain   *kernel.Chain // its arrays are the inputs, and then the outputs
+	Inputs  []int         // storages
+	Outputs []int         // storages, in the order in which they are written
+	Donors  [][]int       // by output: the inputs that it may overwrite, the best first
 }
 
 // maxUpdateLinks bounds an update, whose links each take a little of the cache.
 const maxUpdateLinks = 64
 
 // deferUpdates takes the updates out of the instructions.
-func (p *program) deferUpdates() {
-	replaced := map[*instruction]*instruction{}
+func (p *Program) deferUpdates() {
+	replaced := map[*Instruction]*Instruction{}
 	for _, group := range connected(p.tail()) {
 		if !p.changesState(group) {
 			continue
 		}
-		p.updates = append(p.updates, p.newUpdate(group))
+		p.Updates = append(p.Updates, p.newUpdate(group))
 		for _, in := range group {
 			replaced[in] = nil
 		}
@@ -37,15 +37,15 @@ func (p *program) deferUpdates() {
 }
 
 // tail returns the large elementwise instructions that lead to nothing but next values of variables.
-func (p *program) tail() (tail []*instruction) {
+func (p *Program) tail() (tail []*Instruction) {
 	reads := map[int]int{} // by the tail
 	for _, in := range slices.Backward(p.deferrable()) {
-		written := in.writes[0]
-		if s := &p.storages[written]; reads[written] < s.readers || s.output && !s.assigned {
+		written := in.Writes[0]
+		if s := &p.Storages[written]; reads[written] < s.Readers || s.Output && !s.assigned {
 			continue
 		}
 		tail = append(tail, in)
-		for _, s := range in.reads {
+		for _, s := range in.Reads {
 			reads[s]++
 		}
 	}
@@ -55,34 +55,34 @@ func (p *program) tail() (tail []*instruction) {
 
 // deferrable returns the large elementwise instructions that follow from at most one large value that the call makes
 // otherwise, such as a gradient. That one has to outlive the call, as all terms of a long sum must not.
-func (p *program) deferrable() (found []*instruction) {
+func (p *Program) deferrable() (found []*Instruction) {
 	sources := map[int][]int{} // of each result that has been found: that one value, if any
 	for _, in := range p.instructions {
 		link, length, period := p.linkOf(in)
-		if in.member != everyone || length == 0 || period != 0 || p.bytesOf(in.writes) < largeBytes {
+		if in.Member != Everyone || length == 0 || period != 0 || p.bytesOf(in.Writes) < LargeBytes {
 			continue
 		}
 		var own []int
 		for _, place := range link.Operands {
 			inherited, derived := sources[place.Index]
-			switch s := &p.storages[place.Index]; {
+			switch s := &p.Storages[place.Index]; {
 			case place.Spacing != kernel.Whole:
 			case derived:
 				own = append(own, inherited...)
-			case !s.input() && s.constant == nil:
+			case !s.Input() && s.Constant == nil:
 				own = append(own, place.Index)
 			}
 		}
 		own = slices.Compact(own)
 		if len(own) <= 1 {
-			found, sources[in.writes[0]] = append(found, in), own
+			found, sources[in.Writes[0]] = append(found, in), own
 		}
 	}
 	return found
 }
 
 // connected groups instructions with those whose results they read, and keeps their order.
-func connected(instructions []*instruction) (groups [][]*instruction) {
+func connected(instructions []*Instruction) (groups [][]*Instruction) {
 	parents, makers := make([]int, len(instructions)), map[int]int{}
 	root := func(i int) int {
 		for parents[i] != i {
@@ -91,45 +91,45 @@ func connected(instructions []*instruction) (groups [][]*instruction) {
 		return i
 	}
 	for i, in := range instructions {
-		parents[i], makers[in.writes[0]] = i, i
-		for _, s := range in.reads {
+		parents[i], makers[in.Writes[0]] = i, i
+		for _, s := range in.Reads {
 			if maker, ok := makers[s]; ok {
 				parents[root(maker)] = i
 			}
 		}
 	}
-	groups = make([][]*instruction, len(instructions))
+	groups = make([][]*Instruction, len(instructions))
 	for i, in := range instructions {
 		groups[root(i)] = append(groups[root(i)], in)
 	}
-	return slices.DeleteFunc(groups, func(group []*instruction) bool { return group == nil })
+	return slices.DeleteFunc(groups, func(group []*Instruction) bool { return group == nil })
 }
 
 // changesState reports whether a group of the tail makes a variable's next value from an operand whose place it can take.
-func (p *program) changesState(group []*instruction) bool {
-	last := &p.storages[group[len(group)-1].writes[0]]
-	isOld := func(s int) bool { return p.storages[s].input() && p.storages[s].size == last.size }
-	return last.output && len(group) <= maxUpdateLinks &&
-		slices.ContainsFunc(group, func(in *instruction) bool { return slices.ContainsFunc(in.reads, isOld) })
+func (p *Program) changesState(group []*Instruction) bool {
+	last := &p.Storages[group[len(group)-1].Writes[0]]
+	isOld := func(s int) bool { return p.Storages[s].Input() && p.Storages[s].Size == last.Size }
+	return last.Output && len(group) <= maxUpdateLinks &&
+		slices.ContainsFunc(group, func(in *Instruction) bool { return slices.ContainsFunc(in.Reads, isOld) })
 }
 
-func (p *program) newUpdate(group []*instruction) *update {
-	all := &instruction{chain: &kernel.Chain{}}
+func (p *Program) newUpdate(group []*Instruction) *Update {
+	all := &Instruction{Chain: &kernel.Chain{}}
 	for _, in := range group {
 		link, length, _ := p.linkOf(in)
-		all.chain.Length = length
+		all.Chain.Length = length
 		all.extend(in, link)
 	}
 	lastRead := p.finishChain(all)
-	slices.Sort(all.reads)
-	u := &update{nodes: all.nodes, chain: all.chain, inputs: slices.Compact(all.reads), outputs: all.writes}
-	for _, written := range u.outputs {
-		p.storages[written].output, p.storages[written].deferred = false, true
-		u.donors = append(u.donors, p.rankDonors(u, written, all.overwrites[written], lastRead))
+	slices.Sort(all.Reads)
+	u := &Update{Nodes: all.Nodes, Chain: all.Chain, Inputs: slices.Compact(all.Reads), Outputs: all.Writes}
+	for _, written := range u.Outputs {
+		p.Storages[written].Output, p.Storages[written].Deferred = false, true
+		u.Donors = append(u.Donors, p.rankDonors(u, written, all.overwrites[written], lastRead))
 	}
-	for _, read := range u.inputs {
-		if s := &p.storages[read]; !s.external() {
-			s.output = true
+	for _, read := range u.Inputs {
+		if s := &p.Storages[read]; !s.external() {
+			s.Output = true
 		}
 	}
 	u.renumber()
@@ -137,28 +137,28 @@ func (p *program) newUpdate(group []*instruction) *update {
 }
 
 // rankDonors prefers what was read last, which is the output's own old value, and then an operand to a gradient.
-func (p *program) rankDonors(u *update, written int, storages []int, lastRead map[int]int) (donors []int) {
+func (p *Program) rankDonors(u *Update, written int, storages []int, lastRead map[int]int) (donors []int) {
 	slices.SortFunc(storages, func(a, b int) int {
-		return cmp.Or(cmp.Compare(lastRead[b], lastRead[a]), cmp.Compare(p.storages[b].operand, p.storages[a].operand), cmp.Compare(a, b))
+		return cmp.Or(cmp.Compare(lastRead[b], lastRead[a]), cmp.Compare(p.Storages[b].Operand, p.Storages[a].Operand), cmp.Compare(a, b))
 	})
 	for _, s := range slices.Compact(storages) {
-		if p.storages[s].size == p.storages[written].size && p.storages[s].constant == nil {
-			donors = append(donors, slices.Index(u.inputs, s))
+		if p.Storages[s].Size == p.Storages[written].Size && p.Storages[s].Constant == nil {
+			donors = append(donors, slices.Index(u.Inputs, s))
 		}
 	}
 	return donors
 }
 
 // renumber has the chain name the update's own arrays in place of storages.
-func (u *update) renumber() {
-	storages := slices.Concat(u.inputs, u.outputs)
+func (u *Update) renumber() {
+	storages := slices.Concat(u.Inputs, u.Outputs)
 	renumber := func(place *kernel.Place) {
 		if place.Spacing != kernel.Temporary {
 			place.Index = slices.Index(storages, place.Index)
 		}
 	}
-	for i := range u.chain.Links {
-		link := &u.chain.Links[i]
+	for i := range u.Chain.Links {
+		link := &u.Chain.Links[i]
 		renumber(&link.Result)
 		for j := range link.Operands {
 			renumber(&link.Operands[j])

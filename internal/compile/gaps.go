@@ -1,9 +1,11 @@
-package cpu
+package compile
 
 import (
 	"cmp"
 	"math"
 	"slices"
+
+	"github.com/lockstep/lockstep/internal/memory"
 )
 
 // gaps are the free ranges of an arena that is being planned, in order. No two touch, and the last has no end.
@@ -14,7 +16,7 @@ type gap struct{ start, stop int }
 
 func newGaps() gaps { return gaps{{0, math.MaxInt}} }
 
-func padded(size int) int { return (size + minBlock - 1) / minBlock * minBlock }
+func padded(size int) int { return (size + memory.Alignment - 1) / memory.Alignment * memory.Alignment }
 
 // take returns the offset of the first gap that holds the size.
 func (g *gaps) take(size int) int {

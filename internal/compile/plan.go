@@ -1,47 +1,47 @@
-package cpu
+package compile
 
 import "slices"
 
 // A planner places the storages that live only during a call. Each member has a region of the arena, and so has what they
 // share. Only one sequence of a stage takes memory from a region, so it can plan as if the sequences ran one after another.
 type planner struct {
-	*program
-	instructions []*instruction
+	*Program
+	instructions []*Instruction
 	lastUse      []int  // by storage
 	taken        []bool // by storage: a result has its memory
 }
 
 // planMemory gives each storage the first gap of its region that is free for as long as it is needed.
-func (p *program) planMemory() {
-	l := planner{program: p, instructions: p.staged(), lastUse: make([]int, len(p.storages)), taken: make([]bool, len(p.storages))}
+func (p *Program) planMemory() {
+	l := planner{Program: p, instructions: p.Staged(), lastUse: make([]int, len(p.Storages)), taken: make([]bool, len(p.Storages))}
 	for i, in := range l.instructions {
-		for _, s := range slices.Concat(in.reads, in.writes) {
+		for _, s := range slices.Concat(in.Reads, in.Writes) {
 			l.lastUse[s] = i
 		}
 	}
 	l.findHomes()
-	starts := make([]int, 1+p.members)
+	starts := make([]int, 1+p.Members)
 	for region, size := range l.fillRegions() {
-		starts[region], p.arena = p.arena, p.arena+padded(size)
+		starts[region], p.Arena = p.Arena, p.Arena+padded(size)
 		if region > 0 {
-			p.regions = append(p.regions, int64(size))
+			p.Regions = append(p.Regions, int64(size))
 		}
 	}
-	for i := range p.storages {
-		if s := &p.storages[i]; s.offset >= 0 {
-			s.offset += starts[s.region()]
+	for i := range p.Storages {
+		if s := &p.Storages[i]; s.Offset >= 0 {
+			s.Offset += starts[s.region()]
 		}
 	}
 }
 
-func (s *storage) region() int { return s.member - everyone }
+func (s *Storage) region() int { return s.Member - Everyone }
 
 // overwritten returns a storage that an instruction is the last to read and may write over, or -1.
 func (l *planner) overwritten(i, written int) int {
-	result := &l.storages[written]
+	result := &l.Storages[written]
 	for _, read := range l.instructions[i].overwrites[written] {
-		s := &l.storages[read]
-		if l.lastUse[read] == i && !l.taken[read] && !s.external() && s.size == result.size && s.member == result.member {
+		s := &l.Storages[read]
+		if l.lastUse[read] == i && !l.taken[read] && !s.external() && s.Size == result.Size && s.Member == result.Member {
 			l.taken[read] = true
 			return read
 		}
@@ -52,16 +52,16 @@ func (l *planner) overwritten(i, written int) int {
 // findHomes has what an output overwrites made in the output's memory, which is then in the cache when its turn comes.
 func (l *planner) findHomes() {
 	for i, in := range slices.Backward(l.instructions) {
-		for _, written := range in.writes {
-			home := l.storages[written].home
-			if l.storages[written].output {
+		for _, written := range in.Writes {
+			home := l.Storages[written].Home
+			if l.Storages[written].Output {
 				home = written
 			}
 			if home < 0 {
 				continue
 			}
 			if read := l.overwritten(i, written); read >= 0 {
-				l.storages[read].home = home
+				l.Storages[read].Home = home
 			}
 		}
 	}
@@ -70,28 +70,28 @@ func (l *planner) findHomes() {
 // fillRegions sets the offsets within the regions, and returns the size of each.
 func (l *planner) fillRegions() (sizes []int) {
 	var free []gaps
-	for range 1 + l.members {
+	for range 1 + l.Members {
 		free, sizes = append(free, newGaps()), append(sizes, 0)
 	}
-	live := make([]bool, len(l.storages))
+	live := make([]bool, len(l.Storages))
 	for i, in := range l.instructions {
-		for _, written := range in.writes {
-			s := &l.storages[written]
-			if s.output || s.home >= 0 {
+		for _, written := range in.Writes {
+			s := &l.Storages[written]
+			if s.Output || s.Home >= 0 {
 				continue
 			}
 			live[written] = true
 			if read := l.overwritten(i, written); read >= 0 {
-				s.offset, live[read] = l.storages[read].offset, false
+				s.Offset, live[read] = l.Storages[read].Offset, false
 				continue
 			}
-			s.offset = free[s.region()].take(s.size)
-			sizes[s.region()] = max(sizes[s.region()], s.offset+s.size)
+			s.Offset = free[s.region()].take(s.Size)
+			sizes[s.region()] = max(sizes[s.region()], s.Offset+s.Size)
 		}
-		for _, used := range slices.Concat(in.reads, in.writes) {
-			if s := &l.storages[used]; live[used] && l.lastUse[used] == i {
+		for _, used := range slices.Concat(in.Reads, in.Writes) {
+			if s := &l.Storages[used]; live[used] && l.lastUse[used] == i {
 				live[used] = false
-				free[s.region()].give(s.offset, s.size)
+				free[s.region()].give(s.Offset, s.Size)
 			}
 		}
 	}
@@ -99,18 +99,18 @@ func (l *planner) fillRegions() (sizes []int) {
 }
 
 // listArguments finds the slots that kernels take as tensors.
-func (p *program) listArguments() {
-	for _, in := range p.staged() {
-		if in.chain == nil {
-			p.arguments = append(append(p.arguments, in.in...), in.out...)
+func (p *Program) listArguments() {
+	for _, in := range p.Staged() {
+		if in.Chain == nil {
+			p.Arguments = append(append(p.Arguments, in.In...), in.Out...)
 		}
 	}
-	slices.Sort(p.arguments)
-	p.arguments = slices.Compact(p.arguments)
-	for _, v := range p.arguments {
+	slices.Sort(p.Arguments)
+	p.Arguments = slices.Compact(p.Arguments)
+	for _, v := range p.Arguments {
 		// A value that was fused away may still lend its shape, and any memory will do for that.
-		if s := p.under(v); s.offset < 0 && s.home < 0 && !s.external() {
-			s.offset, p.arena = 0, max(p.arena, s.size)
+		if s := p.Under(v); s.Offset < 0 && s.Home < 0 && !s.external() {
+			s.Offset, p.Arena = 0, max(p.Arena, s.Size)
 		}
 	}
 }
