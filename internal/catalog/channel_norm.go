@@ -102,9 +102,15 @@ func EndsANorm(name string) bool {
 	return ok
 }
 
-func channelNormOf(attrs Attrs, in []*tensor.Tensor) kernel.ChannelNorm {
+// ActivationBounds returns those within which a ChannelNorm holds its results. A NaN is no bound.
+func ActivationBounds(attrs Attrs) (low, high float64) {
 	bounds := activationBounds[attrs.Text("activation")]
-	return kernel.ChannelNorm{X: in[0], Weight: in[1], Bias: in[2], Mean: in[3], Deviation: in[4], Low: bounds[0], High: bounds[1]}
+	return bounds[0], bounds[1]
+}
+
+func channelNormOf(attrs Attrs, in []*tensor.Tensor) kernel.ChannelNorm {
+	low, high := ActivationBounds(attrs)
+	return kernel.ChannelNorm{X: in[0], Weight: in[1], Bias: in[2], Mean: in[3], Deviation: in[4], Low: low, High: high}
 }
 
 func channelMomentShape(x Type, perExample bool) (Type, error) {

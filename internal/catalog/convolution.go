@@ -39,7 +39,7 @@ func convolutionOps() []Op {
 				return imageGradientShape(in[0], in[2], func(images Type) (Type, error) { return convolvedShape(attrs, images, in[1]) })
 			}),
 			Kernel: func(ctx context.Context, _ ir.Site, attrs Attrs, in, out []*tensor.Tensor) error {
-				return kernel.Conv2DInputGradient(ctx, out[0], in[0], in[1], filterWindow(attrs, in[1]))
+				return kernel.Conv2DInputGradient(ctx, out[0], in[0], in[1], FilterWindow(attrs, in[1].Shape()))
 			},
 			Gradient: byOperand(
 				func(b builder, c Backward, g Value) Value { return b.with("Conv2D", c.Attrs, g, c.Operands[1]) },
@@ -55,7 +55,7 @@ func convolutionOps() []Op {
 				return in[2], cmp.Or(err, checkGradient(in[0], result))
 			}),
 			Kernel: func(ctx context.Context, _ ir.Site, attrs Attrs, in, out []*tensor.Tensor) error {
-				return kernel.Conv2DFilterGradient(ctx, out[0], in[0], in[1], filterWindow(attrs, in[2]))
+				return kernel.Conv2DFilterGradient(ctx, out[0], in[0], in[1], FilterWindow(attrs, in[2].Shape()))
 			},
 			Gradient: byOperand(
 				func(b builder, c Backward, g Value) Value { return b.with("Conv2D", c.Attrs, c.Operands[1], g) },
@@ -70,7 +70,7 @@ func convolutionOps() []Op {
 				"That is less than the stride.",
 			Shape: single(transposedConvolutionShape),
 			Kernel: func(ctx context.Context, _ ir.Site, attrs Attrs, in, out []*tensor.Tensor) error {
-				return kernel.Conv2DInputGradient(ctx, out[0], in[0], in[1], filterWindow(attrs, in[1]))
+				return kernel.Conv2DInputGradient(ctx, out[0], in[0], in[1], FilterWindow(attrs, in[1].Shape()))
 			},
 			Decompose: func(b builder, c Call) []Value {
 				like := b.fill(c.Results[0].DType, replaceAxis(c.Results[0], 0, 0).Shape(), 0)
@@ -88,7 +88,7 @@ func convolutionOps() []Op {
 }
 
 func conv2D(ctx context.Context, attrs Attrs, out, images, filters *tensor.Tensor, epilogue kernel.Epilogue) error {
-	return kernel.Conv2D(ctx, out, images, filters, filterWindow(attrs, filters), epilogue)
+	return kernel.Conv2D(ctx, out, images, filters, FilterWindow(attrs, filters.Shape()), epilogue)
 }
 
 func (b builder) ofImages(attrs Attrs, g, filters, images Value) Value {
@@ -99,9 +99,9 @@ func (b builder) ofFilters(attrs Attrs, g, images, filters Value) Value {
 	return b.with("Conv2DFilterGradient", attrs, g, images, filters)
 }
 
-// filterWindow returns the window of a convolution. Its kernels tell the groups from the shapes.
-func filterWindow(attrs Attrs, filters *tensor.Tensor) kernel.Window {
-	window := windowOf(attrs, filters.Shape()[2:])
+// FilterWindow returns the window of a convolution. Its kernels tell the groups from the shapes.
+func FilterWindow(attrs Attrs, filters tensor.Shape) kernel.Window {
+	window := windowOf(attrs, filters[2:])
 	for i, dilation := range attrs.Ints("dilation") {
 		if window.Size[i] > 1 {
 			window.Gaps[i] = dilation - 1

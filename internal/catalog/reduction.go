@@ -33,7 +33,7 @@ func reductionOps() []Op {
 			Name: "Count", Doc: "How many elements of a go into each result of Sum, as a scalar of a's float type.",
 			Operands: 1, FirstLike: 1, Attrs: attrKinds{"axes": ir.Ints}, DTypes: takes(floats),
 			Shape: single(func(attrs Attrs, in []Type) (Type, error) {
-				_, err := reducedAxes(attrs, in[0].Shape())
+				_, err := ReducedAxes(attrs, in[0].Shape())
 				return ir.NewType(in[0].DType, nil), err
 			}),
 			Kernel: total(func(attrs Attrs, out *tensor.Tensor, in []*tensor.Tensor) {
@@ -51,7 +51,7 @@ func reductionOps() []Op {
 				return in[1].WithDType(in[0].DType), checkBroadcasts(in[1].Shape(), in[0].Shape())
 			}),
 			Kernel: func(ctx context.Context, _ ir.Site, _ Attrs, in, out []*tensor.Tensor) error {
-				return kernel.Reduce(ctx, kernel.Add, out[0], in[0], stretchedAxes(out[0].Shape(), in[0].Shape()))
+				return kernel.Reduce(ctx, kernel.Add, out[0], in[0], StretchedAxes(out[0].Shape(), in[0].Shape()))
 			},
 			Gradient: byOperand(func(b builder, c Backward, g Value) Value { return b.op("BroadcastLike", g, c.Operands[0]) }),
 			Follow: func(f Flow) (int, bool) {
@@ -87,7 +87,7 @@ func reduction(loop kernel.Op, op Op) Op {
 	op.Operands, op.Attrs, op.DTypes = 1, attrKinds{"axes": ir.Ints}, takes(numbers)
 	op.Shape, op.Folds = single(reducedShape), &loop
 	op.Kernel = func(ctx context.Context, _ ir.Site, attrs Attrs, in, out []*tensor.Tensor) error {
-		reduced, _ := reducedAxes(attrs, in[0].Shape()) // the shape rule has accepted them
+		reduced, _ := ReducedAxes(attrs, in[0].Shape()) // the shape rule has accepted them
 		return kernel.Reduce(ctx, loop, out[0], in[0], reduced)
 	}
 	op.Follow = func(f Flow) (int, bool) { return f.throughAxes(f.Attrs.Ints("axes")...) }
@@ -95,7 +95,7 @@ func reduction(loop kernel.Op, op Op) Op {
 }
 
 func reducedShape(attrs Attrs, in []Type) (Type, error) {
-	reduced, err := reducedAxes(attrs, in[0].Shape())
+	reduced, err := ReducedAxes(attrs, in[0].Shape())
 	if err != nil {
 		return Type{}, err
 	}
@@ -139,15 +139,16 @@ func (b builder) unreduced(attrs Attrs, x Value) Value {
 	return x
 }
 
-func reducedAxes(attrs Attrs, shape tensor.Shape) ([]bool, error) {
+// ReducedAxes marks the axes that a reduction with these attributes folds.
+func ReducedAxes(attrs Attrs, shape tensor.Shape) ([]bool, error) {
 	if axes := attrs.Ints("axes"); len(axes) > 0 {
 		return markAxes(axes, len(shape))
 	}
-	return stretchedAxes(nil, shape), nil
+	return StretchedAxes(nil, shape), nil
 }
 
 func count(attrs Attrs, shape tensor.Shape) float64 {
-	reduced, _ := reducedAxes(attrs, shape) // the shape rule has accepted them
+	reduced, _ := ReducedAxes(attrs, shape) // the shape rule has accepted them
 	n := 1
 	for axis, length := range shape {
 		if reduced[axis] {
@@ -157,8 +158,8 @@ func count(attrs Attrs, shape tensor.Shape) float64 {
 	return float64(n)
 }
 
-// stretchedAxes marks the axes of to along which from is repeated when it broadcasts.
-func stretchedAxes(from, to tensor.Shape) []bool {
+// StretchedAxes marks the axes of to along which from is repeated when it broadcasts.
+func StretchedAxes(from, to tensor.Shape) []bool {
 	stretched, added := make([]bool, len(to)), len(to)-len(from)
 	for axis, length := range to {
 		stretched[axis] = axis < added || from[axis-added] != length
@@ -168,7 +169,7 @@ func stretchedAxes(from, to tensor.Shape) []bool {
 
 func decomposeSumLike(b builder, in []Value) Value {
 	var axes []int
-	for axis, stretched := range stretchedAxes(in[1].Shape(), in[0].Shape()) {
+	for axis, stretched := range StretchedAxes(in[1].Shape(), in[0].Shape()) {
 		if stretched {
 			axes = append(axes, axis)
 		}

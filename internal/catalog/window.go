@@ -27,7 +27,7 @@ func poolingOps() []Op {
 				return []Type{result, result.WithDType(tensor.Int32)}, err
 			},
 			Kernel: func(ctx context.Context, _ ir.Site, attrs Attrs, in, out []*tensor.Tensor) error {
-				return kernel.MaxPool2D(ctx, out[0], out[1], in[0], poolOf(attrs))
+				return kernel.MaxPool2D(ctx, out[0], out[1], in[0], PoolWindow(attrs))
 			},
 			Gradient: byOperand(func(b builder, c Backward, g Value) Value {
 				return b.with("MaxPool2DGradient", c.Attrs, g, c.Results[1], b.noExamples(c.Operands[0]))
@@ -43,7 +43,7 @@ func poolingOps() []Op {
 				return unpooledShape(attrs, in[0], in[2])
 			}),
 			Kernel: func(ctx context.Context, _ ir.Site, attrs Attrs, in, out []*tensor.Tensor) error {
-				return kernel.MaxPool2DGradient(ctx, out[0], in[0], in[1], poolOf(attrs))
+				return kernel.MaxPool2DGradient(ctx, out[0], in[0], in[1], PoolWindow(attrs))
 			},
 		},
 		{
@@ -72,11 +72,12 @@ func windowOf(attrs Attrs, size []int) kernel.Window {
 	return kernel.Window{Size: [2]int(size), Stride: [2]int(attrs.Ints("stride")), Padding: [2]int(attrs.Ints("padding"))}
 }
 
-func poolOf(attrs Attrs) kernel.Window { return windowOf(attrs, attrs.Ints("size")) }
+// PoolWindow returns the window of a pooling.
+func PoolWindow(attrs Attrs) kernel.Window { return windowOf(attrs, attrs.Ints("size")) }
 
 func averaging(average func(ctx context.Context, out, x *tensor.Tensor, window kernel.Window) error) Kernel {
 	return func(ctx context.Context, _ ir.Site, attrs Attrs, in, out []*tensor.Tensor) error {
-		return average(ctx, out[0], in[0], poolOf(attrs))
+		return average(ctx, out[0], in[0], PoolWindow(attrs))
 	}
 }
 

@@ -23,9 +23,9 @@ func (g *AttentionGradient) Run(ctx context.Context, ofQueries, ofKeys, ofValues
 	return attendBackward[float64](ctx, g, ofQueries, ofKeys, ofValues)
 }
 
-// shares returns among how many the blocks of a key head are dealt out, each with sums of its own for the keys and values.
+// AttentionShares returns among how many the blocks of a key head are dealt out, each with sums of its own for the keys and values.
 // Several let one long sequence use several cores. A change to their number changes results.
-func (z attentionSizes) shares() int { return min(max(z.blocks()/16, 1), 8) }
+func AttentionShares(blocks int) int { return min(max(blocks/16, 1), 8) }
 
 func attendBackward[T float](ctx context.Context, g *AttentionGradient, ofQueries, ofKeys, ofValues *tensor.Tensor) error {
 	z := g.sizes()
@@ -35,7 +35,7 @@ func attendBackward[T float](ctx context.Context, g *AttentionGradient, ofQuerie
 		}
 		return nil
 	}
-	shares, length := z.shares(), carved(z.keys*z.size, z.keys*z.valueSize)
+	shares, length := AttentionShares(z.blocks()), carved(z.keys*z.size, z.keys*z.valueSize)
 	return inParts(ctx, ofKeys.DType(), z.examples*z.keyHeads, 3*z.cost(), func(w *workspace, _, start, stop int) {
 		sums := scratch[T](w, forPartials, shares*length)
 		for keyHead := start; keyHead < stop && ctx.Err() == nil; keyHead++ {

@@ -75,13 +75,20 @@ func (p *columnPass) width() int {
 	return p.channels * min(columnLanes/gcd(p.channels, columnLanes), p.rows)
 }
 
+// ColumnCuts returns the width into which a norm joins so many pixels of one example, and the parts of its sums over those.
+func ColumnCuts(pixels, channels int) (width, parts int) {
+	p, length := columnPass{rows: pixels, channels: channels}, pixels*channels
+	width = p.width()
+	return width, min(ceilDiv(length, leastColumnPart), maxColumnParts, ceilDiv(ceilDiv(length, width), 8))
+}
+
 func (p *columnPass) summing() bool { return p.kind == sumPowers || p.kind == sumGradients }
 
 // run returns the sums, if the loop has any, as [examples, 2, channels].
 func (p *columnPass) run(ctx context.Context) ([]float64, error) {
-	length, width := p.rows*p.channels, p.width()
+	length, each := p.rows*p.channels, 0
+	width, parts := ColumnCuts(p.rows, p.channels)
 	rows := ceilDiv(length, width)
-	parts, each := min(ceilDiv(length, leastColumnPart), maxColumnParts, ceilDiv(rows, 8)), 0
 	if p.summing() {
 		each = 2 * p.channels
 	}

@@ -14,6 +14,9 @@ const (
 	maxFilterSums = 8 << 20
 )
 
+// filterParts returns how many partial gradients of so many bytes are summed, if the work can be cut into at most so many.
+func filterParts(most, bytes int) int { return min(most, filterSums, max(maxFilterSums/bytes, 1)) }
+
 // Conv2DFilterGradient gives the gradient of the filters from that of Conv2D's result.
 func Conv2DFilterGradient(ctx context.Context, out, gradient, x *tensor.Tensor, window Window) error {
 	if x.Len() == 0 || gradient.Len() == 0 {
@@ -44,7 +47,7 @@ func (c *convolver) filterGradient(ctx context.Context, dtype tensor.DType, mind
 	f, size, count := c.filter, shared.size, c.whole.x.count
 	pixel := roundUp(f.outputs*size, shared.tiler().vector)
 	groupSize := f.taps() * f.inputs * pixel
-	sumSize, parts := c.groups*groupSize, min(count, filterSums, max(maxFilterSums/len(f.data), 1))
+	sumSize, parts := c.groups*groupSize, filterParts(count, len(f.data))
 	sums := shared.area(forPartials, parts*sumSize)
 
 	sumPatches := func(w *workspace, sum []byte, s section, start, stop int) {

@@ -25,7 +25,11 @@ type convolver struct {
 }
 
 func newConvolver(x, y, filters *tensor.Tensor, window Window) convolver {
-	c := convolver{whole: section{imagesOf(x), imagesOf(y), window}, filter: filterOf(filters)}
+	return convolverOf(imagesOf(x), imagesOf(y), filterOf(filters), window)
+}
+
+func convolverOf(x, y images, f filter, window Window) convolver {
+	c := convolver{whole: section{x, y, window}, filter: f}
 	c.groups = c.whole.x.channels / c.filter.inputs
 	if c.groups > 1 && c.filter.inputs == 1 && c.filter.outputs == c.groups {
 		c.groups, c.depthwise = 1, true
@@ -119,10 +123,18 @@ const cachedPatch = 32 << 10
 // frame returns one over the first group of some images. Its term is the bytes from one term of a product to the next.
 func (c *convolver) frame(w *workspace, of images, y, x overlap) (_ frame, term int) {
 	if !c.depthwise {
-		return w.framed(of.group(0, c.groups), y, x), w.size
+		return w.framedWithin(of.group(0, c.groups), y, x, c.patchPixels(of), 0), w.size
 	}
 	spare := roundUp(of.pixel, w.tiler().vector) - of.pixel
-	return w.framedWithin(of, y, x, cachedPatch/of.channels, spare), of.pixel
+	return w.framedWithin(of, y, x, c.patchPixels(of), spare), of.pixel
+}
+
+// patchPixels returns about how many pixels of some images a frame shows at a time.
+func (c *convolver) patchPixels(of images) int {
+	if c.depthwise {
+		return cachedPatch / of.channels
+	}
+	return patchPixels
 }
 
 // padded returns the frame that a section's window slides over.

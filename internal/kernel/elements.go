@@ -110,7 +110,7 @@ func eachOffset(ctx context.Context, whole, indices *tensor.Tensor, axis int, f 
 		for done := 0; done < places.row.length; {
 			if filled == 0 {
 				var err error
-				if positions, err = w.checkedIndices(indices, first, length, axisIndex); err != nil {
+				if positions, err = w.checkedIndices(indices, first, length, AxisIndex); err != nil {
 					return err
 				}
 			}

@@ -38,6 +38,9 @@ type loop func(dst, a, b, c *byte, n, repeated int)
 // maxRun bounds the elements of one call to a loop, since assembly cannot be preempted.
 const maxRun = 1 << 15
 
+// ErrDivisionByZero is how an op that [Op.MayFail] does so.
+var ErrDivisionByZero = invalid.Argument("integer division by zero; mask the divisor, or cast to a float type")
+
 // Elementwise applies op to operands that broadcast to the shape of out.
 func Elementwise(ctx context.Context, op Op, out *tensor.Tensor, in ...*tensor.Tensor) error {
 	n, last := out.Len(), in[len(in)-1]
@@ -45,7 +48,7 @@ func Elementwise(ctx context.Context, op Op, out *tensor.Tensor, in ...*tensor.T
 		return nil
 	}
 	if op.divides() && last.DType().IsInteger() && hasZero(last) {
-		return invalid.Argument("integer division by zero; mask the divisor, or cast to a float type")
+		return ErrDivisionByZero
 	}
 	loop := active.loops[op][last.DType()]
 	var first [3]*byte

@@ -23,28 +23,28 @@ type patch struct {
 	y, x      overlap
 }
 
-func (w *workspace) framed(of images, y, x overlap) frame {
-	return w.framedWithin(of, y, x, patchPixels, 0)
-}
-
 // framedWithin returns a frame that shows about so many pixels, after the last of which spare bytes may be read.
 func (w *workspace) framedWithin(of images, y, x overlap, pixels, spare int) frame {
 	f := frame{of: of, y: y, x: x, row: of.row, shown: [2]interval{{first: -1}}}
-	pixels = max(pixels, 4*y.terms*x.terms) // so that neighbours do not share most of theirs
-	f.across = x.resultsIn(pixels / min(y.span(), 2*y.terms))
-	width := x.part(0, f.across).span()
-	f.down = y.resultsIn(pixels / width)
+	f.down, f.across = patchOf(y, x, pixels)
 	f.patches = ceilDiv(y.results, f.down) * ceilDiv(x.results, f.across)
 	if y.reachesBorder() || x.reachesBorder() || of.step != of.pixel || spare > 0 {
-		f.row = width * of.pixel
+		f.row = x.part(0, f.across).span() * of.pixel
 		f.data = w.area(forLeft, y.part(0, f.down).span()*f.row+spare)
 	}
 	return f
 }
 
+// patchOf returns the results along each axis of a patch that has about so many pixels under it.
+func patchOf(y, x overlap, pixels int) (down, across int) {
+	pixels = max(pixels, 4*y.terms*x.terms) // so that neighbours do not share most of theirs
+	across = x.resultsIn(pixels / min(y.span(), 2*y.terms))
+	return y.resultsIn(pixels / x.part(0, across).span()), across
+}
+
 // padded returns the frame that the window slides over, to give the results.
 func (w *workspace) padded(of, results images, window Window) frame {
-	return w.framed(of, window.overlap(0, of.height, results.height), window.overlap(1, of.width, results.width))
+	return w.framedWithin(of, window.overlap(0, of.height, results.height), window.overlap(1, of.width, results.width), patchPixels, 0)
 }
 
 // patch counts through the patches of all images, and returns one with its image.

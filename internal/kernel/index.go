@@ -63,7 +63,7 @@ func inRounds(whole, picked, indices *tensor.Tensor, axis int, f func(*workspace
 	}
 	p := picks{whole: whole.Bytes(), picked: picked.Bytes(), outer: outer, length: length, size: inner * w.size, total: indices.Len()}
 	for ; p.first < p.total && err == nil; p.first += roundIndices {
-		p.positions, err = w.checkedIndices(indices, p.first, length, axisIndex)
+		p.positions, err = w.checkedIndices(indices, p.first, length, AxisIndex)
 		if err == nil {
 			err = f(w, p)
 		}
@@ -91,12 +91,16 @@ func (p *picks) each(ctx context.Context, f func(position int64, inWhole, inPick
 	return ctx.Err()
 }
 
+// MostPicks returns how often one round of a scatter with so many indices adds to a position one by one. The chain of
+// additions goes on in the other rounds.
+func MostPicks(indices int) int { return max(sequentialRows/ceilDiv(indices, roundIndices), 1) }
+
 // frequent returns the picks of each position that has too many for one chain of additions.
 func (p *picks) frequent(w *workspace) map[int64][]int {
 	if p.total <= sequentialRows {
 		return nil
 	}
-	most := byte(max(sequentialRows/ceilDiv(p.total, roundIndices), 1)) // since the chain goes on in the other rounds
+	most := byte(MostPicks(p.total))
 	counts := w.area(forEdge, p.length)
 	clear(counts)
 	for _, position := range p.positions {
@@ -121,17 +125,24 @@ func (p *picks) frequent(w *workspace) map[int64][]int {
 	return frequent
 }
 
-// An indexKind has the words for an index that is out of range.
-type indexKind struct{ noun, within, remedy string }
+// An IndexKind has the words for an index that is out of range.
+type IndexKind struct{ noun, within, remedy string }
 
+// The kinds of index.
 var (
-	axisIndex  = indexKind{"index", "an axis of that length", "check the indices, such as an embedding's tokens and their padding"}
-	classLabel = indexKind{"label", "logits with that many classes", "check the labels, or have nn.WeightedCrossEntropy ignore one"}
+	AxisIndex  = IndexKind{"index", "an axis of that length", "check the indices, such as an embedding's tokens and their padding"}
+	ClassLabel = IndexKind{"label", "logits with that many classes", "check the labels, or have nn.WeightedCrossEntropy ignore one"}
 )
+
+// OutOfRange returns that of an index which does not lie from 0 up to limit.
+func (k IndexKind) OutOfRange(index int64, position, limit int) error {
+	return invalid.Argument("%s %d, at position %d, is out of range: it must be at least 0 and below %d for %s; %s",
+		k.noun, index, position, limit, k.within, k.remedy)
+}
 
 // checkedIndices returns one round of an integer tensor's elements, if they all lie from 0 up to limit. It may use
 // the area for the right operand.
-func (w *workspace) checkedIndices(t *tensor.Tensor, first, limit int, kind indexKind) ([]int64, error) {
+func (w *workspace) checkedIndices(t *tensor.Tensor, first, limit int, kind IndexKind) ([]int64, error) {
 	count, size := min(t.Len()-first, roundIndices), t.DType().Size()
 	data := t.Bytes()[first*size:][:count*size]
 	if t.DType() != tensor.Int64 {
@@ -142,8 +153,7 @@ func (w *workspace) checkedIndices(t *tensor.Tensor, first, limit int, kind inde
 	indices := cast[int64](data)
 	for position, index := range indices {
 		if index < 0 || index >= int64(limit) {
-			return nil, invalid.Argument("%s %d, at position %d, is out of range: it must be at least 0 and below %d for %s; %s",
-				kind.noun, index, first+position, limit, kind.within, kind.remedy)
+			return nil, kind.OutOfRange(index, first+position, limit)
 		}
 	}
 	return indices, nil

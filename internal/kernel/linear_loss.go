@@ -28,6 +28,9 @@ func (l *LinearLoss) Run(ctx context.Context, losses *tensor.Tensor) error {
 // must not be thin. That gradient is summed band by band, so a change here changes results.
 const bandRows = 256
 
+// Band returns the rows in each band of one round of labels.
+func Band(labels int) int { return evenly(labels, bandRows, 1) }
+
 func linearLoss[T float](ctx context.Context, l *LinearLoss, losses []T) error {
 	classes, features := l.Weight.Shape()[0], l.Weight.Shape()[1]
 	if l.OfWeight != nil && len(losses) == 0 {
@@ -37,11 +40,11 @@ func linearLoss[T float](ctx context.Context, l *LinearLoss, losses []T) error {
 	defer w.release()
 	weight := matrix{data: l.Weight.Bytes(), stride: features}
 	for done := 0; done < len(losses) && ctx.Err() == nil; {
-		labels, err := w.checkedIndices(l.Labels, done, classes, classLabel)
+		labels, err := w.checkedIndices(l.Labels, done, classes, ClassLabel)
 		if err != nil {
 			return err
 		}
-		for band := evenly(len(labels), bandRows, 1); len(labels) > 0 && ctx.Err() == nil; {
+		for band := Band(len(labels)); len(labels) > 0 && ctx.Err() == nil; {
 			rows, stride := min(band, len(labels)), spread(classes*w.size)/w.size
 			logits := matrix{data: w.area(forPartials, rows*stride*w.size), stride: stride}
 			x := matrix{data: l.X.Bytes()[done*features*w.size:], stride: features}

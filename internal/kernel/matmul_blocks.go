@@ -17,7 +17,9 @@ const (
 )
 
 // chain returns the number of terms in each of the sums that make up an element.
-func (mul *multiplication) chain() int { return evenly(mul.k, longestChain, 16) }
+func (mul *multiplication) chain() int { return chainOf(mul.k) }
+
+func chainOf(depth int) int { return evenly(depth, longestChain, 16) }
 
 // compute computes a part of the result. If into is set, that takes the place of the rectangle in c.
 func (mul *multiplication) compute(w *workspace, r rectangle, into *matrix) {

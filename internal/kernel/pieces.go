@@ -78,11 +78,16 @@ func (p *product) halves(panel int) (first, second product) {
 	return first, second
 }
 
+// blockOf returns the most segments of the given depth in a block, and the most levels of each.
+func blockOf(depth int) (segments, levels int) {
+	return max(longestChain/depth, 1), evenly(depth, longestChain, 1)
+}
+
 // computeInBlocks sums blocks that are each a few whole segments, or else a part of one.
 func (w *workspace) computeInBlocks(ctx context.Context, p *product) {
 	var blocks, depth, segments, perSegment int
 	if p.segments*p.depth > 0 {
-		depth, segments = evenly(p.depth, longestChain, 1), max(longestChain/p.depth, 1)
+		segments, depth = blockOf(p.depth)
 		perSegment = ceilDiv(p.depth, depth)
 		blocks = ceilDiv(p.segments, segments) * perSegment
 	}

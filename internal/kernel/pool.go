@@ -91,8 +91,7 @@ func pool(ctx context.Context, kind int, image, pooled, chosen *tensor.Tensor, w
 	if chosen != nil {
 		indices = imagesOf(chosen)
 	}
-	overlapping := min(ceilDiv(window.Size[0], window.Stride[0]), small.height) * min(ceilDiv(window.Size[1], window.Stride[1]), small.width)
-	if backward && overlapping > longestChain && image.DType() == tensor.Float32 {
+	if backward && window.UnpoolsWide(pooled.Shape()) && image.DType() == tensor.Float32 {
 		return unpoolWide(ctx, kind, image, pooled, chosen, window)
 	}
 	tapCount := window.Size[0] * window.Size[1]
@@ -142,6 +141,12 @@ func pool(ctx context.Context, kind int, image, pooled, chosen *tensor.Tensor, w
 			}
 		}
 	})
+}
+
+// UnpoolsWide reports whether so many windows overlap that the gradient of a pooling is summed in float64.
+func (window Window) UnpoolsWide(pooled tensor.Shape) bool {
+	overlapping := func(axis int) int { return min(ceilDiv(window.Size[axis], window.Stride[axis]), pooled[1+axis]) }
+	return overlapping(0)*overlapping(1) > longestChain
 }
 
 // unpoolWide works in float64, for a gradient whose windows overlap so much that a pixel takes a long chain of terms.

@@ -42,7 +42,7 @@ func withLabels[T float](ctx context.Context, logits, labels *tensor.Tensor, f f
 	defer w.release()
 	width := lastAxis(logits)
 	for first := 0; first < labels.Len() && ctx.Err() == nil; first += roundIndices {
-		classes, err := w.checkedIndices(labels, first, width, classLabel)
+		classes, err := w.checkedIndices(labels, first, width, ClassLabel)
 		if err != nil {
 			return err
 		}

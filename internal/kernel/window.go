@@ -18,10 +18,12 @@ type images struct {
 	step, row, image     int // bytes from one pixel, row and image to the next
 }
 
-func imagesOf(t *tensor.Tensor) images {
-	shape := t.Shape()
-	pixel := shape[3] * t.DType().Size()
-	return images{t.Bytes(), shape[0], shape[1], shape[2], shape[3], pixel, pixel, shape[2] * pixel, shape[1] * shape[2] * pixel}
+func imagesOf(t *tensor.Tensor) images { return imagesIn(t.Bytes(), t.DType(), t.Shape()) }
+
+// imagesIn takes nil for images of which only the lengths matter.
+func imagesIn(data []byte, dtype tensor.DType, shape tensor.Shape) images {
+	pixel := shape[3] * dtype.Size()
+	return images{data, shape[0], shape[1], shape[2], shape[3], pixel, pixel, shape[2] * pixel, shape[1] * shape[2] * pixel}
 }
 
 // nth returns an image, of a view that leaves nothing out.
@@ -50,9 +52,7 @@ func (x images) sampled(axis, first, period int) images {
 		length, stride = &x.width, &x.step
 	}
 	*length = ceilDiv(max(*length-first, 0), period)
-	if *length > 0 {
-		x.data = x.data[first**stride:]
-	}
+	x.data = after(x.data, first**stride)
 	*stride *= period
 	return x
 }

@@ -209,6 +209,12 @@ func (w *workspace) storeSquares(y images, sums planes, run squareRun, biases []
 	return finite
 }
 
+// winogradParts returns among how many partial gradients of the filters the squares are divided.
+func (c *convolver) winogradParts() int {
+	x, y := c.whole.x, c.whole.y
+	return filterParts(ceilDiv(tilingOf(y).count(), 2*leastSquares), winogradPlanes*x.channels*y.pixel)
+}
+
 // winogradFilterGradient takes the steps of [winograd] backwards.
 func (c *convolver) winogradFilterGradient(ctx context.Context) error {
 	shared := takeWorkspace(tensor.Float32)
@@ -216,7 +222,7 @@ func (c *convolver) winogradFilterGradient(ctx context.Context) error {
 	x, g, all := c.whole.x, c.whole.y, tilingOf(c.whole.y)
 	planeSize, rows := x.channels*g.pixel, winogradRows(x, g)
 	sumSize := winogradPlanes * planeSize
-	parts := min(ceilDiv(all.count(), 2*leastSquares), filterSums, max(maxFilterSums/sumSize, 1))
+	parts := c.winogradParts()
 	sums := shared.area(forPartials, parts*sumSize)
 
 	err := inSoManyParts(ctx, tensor.Float32, all.count(), all.count()*sumSize/shared.size, parts, func(w *workspace, part, start, stop int) {

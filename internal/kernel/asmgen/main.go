@@ -1,4 +1,5 @@
-// Command asmgen writes the SIMD kernels of package kernel. Run it with `go generate ./internal/kernel`.
+// Command asmgen writes the SIMD kernels of package kernel, and the same formulas in C for GPUs. Run it with
+// `go generate ./internal/kernel`.
 package main
 
 import (
@@ -65,7 +66,7 @@ const lookAhead = 4096
 const loopParameters = "dst, a, b, c *byte, n, repeated int"
 
 func main() {
-	if err := errors.Join(writeAMD64(), writeARM64()); err != nil {
+	if err := errors.Join(writeAMD64(), writeARM64(), writeC()); err != nil {
 		log.Fatal(err)
 	}
 }
