@@ -80,7 +80,7 @@ linters:
             &ops {pkg: github.com/lockstep/lockstep/ops},
           ]
         logging:
-          files: ["${config-path}/logging/**", "${config-path}/device/{cpu,plugin,tensorflow}/**", "${config-path}/internal/driver/**", "!$test"]
+          files: ["${config-path}/logging/**", "${config-path}/device/{cpu,cuda,opencl,plugin,tensorflow}/**", "${config-path}/internal/{driver,gpu}/**", "!$test"]
           deny: [
             *testutil, *train, *huggingface, *nn, *dataset, *function, *variable, *autodiff, *parallel, *dlpack, *remote, *ops,
             {pkg: github.com/lockstep/lockstep/internal/step},
@@ -93,17 +93,20 @@ linters:
             &cpu {pkg: github.com/lockstep/lockstep/device/cpu},
             &tensorflow {pkg: github.com/lockstep/lockstep/device/tensorflow},
             &plugin {pkg: github.com/lockstep/lockstep/device/plugin},
+            &cuda {pkg: github.com/lockstep/lockstep/device/cuda},
+            &opencl {pkg: github.com/lockstep/lockstep/device/opencl},
+            &gpu {pkg: github.com/lockstep/lockstep/internal/gpu},
           ]
         catalog:
           files: ["${config-path}/internal/{catalog,ir,stream}/**", "!$test"]
           deny: [
-            *testutil, *train, *huggingface, *nn, *dataset, *function, *variable, *autodiff, *parallel, *dlpack, *remote, *ops, *logging, *cpu, *tensorflow, *plugin,
+            *testutil, *train, *huggingface, *nn, *dataset, *function, *variable, *autodiff, *parallel, *dlpack, *remote, *ops, *logging, *cpu, *tensorflow, *plugin, *cuda, *opencl, *gpu,
             &customdevice {pkg: github.com/lockstep/lockstep/customdevice},
           ]
         collective:
           files: ["${config-path}/collective/**", "${config-path}/internal/ccl/**", "!$test"]
           deny: [
-            *testutil, *train, *huggingface, *nn, *dataset, *function, *variable, *autodiff, *parallel, *dlpack, *remote, *ops, *logging, *cpu, *tensorflow, *plugin, *customdevice,
+            *testutil, *train, *huggingface, *nn, *dataset, *function, *variable, *autodiff, *parallel, *dlpack, *remote, *ops, *logging, *cpu, *tensorflow, *plugin, *cuda, *opencl, *gpu, *customdevice,
             &catalog {pkg: github.com/lockstep/lockstep/internal/catalog},
           ]
         # The references would agree with a fault in what they check.
@@ -117,13 +120,13 @@ linters:
         kernel:
           files: ["${config-path}/internal/{kernel,elementary}/**", "!$test"]
           deny: [
-            *testutil, *train, *huggingface, *nn, *dataset, *function, *variable, *autodiff, *parallel, *dlpack, *remote, *ops, *logging, *cpu, *tensorflow, *plugin, *customdevice,
+            *testutil, *train, *huggingface, *nn, *dataset, *function, *variable, *autodiff, *parallel, *dlpack, *remote, *ops, *logging, *cpu, *tensorflow, *plugin, *cuda, *opencl, *gpu, *customdevice,
             &collective {pkg: github.com/lockstep/lockstep/collective},
           ]
         tensor:
           files: ["${config-path}/tensor/**", "!$test"]
           deny: [
-            *testutil, *train, *huggingface, *nn, *dataset, *function, *variable, *autodiff, *parallel, *dlpack, *remote, *ops, *logging, *cpu, *tensorflow, *plugin, *customdevice, *collective,
+            *testutil, *train, *huggingface, *nn, *dataset, *function, *variable, *autodiff, *parallel, *dlpack, *remote, *ops, *logging, *cpu, *tensorflow, *plugin, *cuda, *opencl, *gpu, *customdevice, *collective,
             &kernel {pkg: github.com/lockstep/lockstep/internal/kernel},
           ]
         # Heavy dependencies stay where they are needed.
@@ -134,7 +137,7 @@ linters:
           files: ["!$test", "!${config-path}/internal/dynlib/**"]
           deny: [{pkg: github.com/ebitengine/purego}]
         c-libraries:
-          files: ["!$test", "!${config-path}/{collective/mpi,device/plugin,device/tensorflow,dlpack}/**"]
+          files: ["!$test", "!${config-path}/{collective/mpi,device/cuda,device/opencl,device/plugin,device/tensorflow,dlpack}/**"]
           deny: [{pkg: github.com/lockstep/lockstep/internal/dynlib}]
         cloud:
           files: ["!$test", "!${config-path}/variable/blobstore/**"]
