@@ -54,16 +54,14 @@ func (b *Builder) initialized(name string, initialize Initializer, dtype tensor.
 // checkRoom refuses a value that a CPU device at or beneath d would, before it is made.
 func checkRoom(d customdevice.Device, size int64) error {
 	if topology, ok := customdevice.Find[customdevice.Topology](d); ok {
-		sharing := int64(0)
+		sharing := map[any]int64{}
 		for _, component := range topology.Components() {
-			if driver.CanUnite(component) {
-				sharing++
-			}
+			sharing[driver.MemoryOf(component)]++
 		}
 		for _, component := range topology.Components() {
 			part := size
-			if driver.CanUnite(component) {
-				part /= sharing
+			if memory := driver.MemoryOf(component); memory != nil {
+				part /= sharing[memory]
 			}
 			if err := checkRoom(component, part); err != nil {
 				return err

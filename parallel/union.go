@@ -23,10 +23,11 @@ const worthSharing = 64 << 10
 func (d *Device) unite() {
 	var devices []customdevice.Device
 	var replicas []int
+	shared := d.mostSharedMemory()
 	for i := range d.components {
 		c := &d.components[i]
 		c.member = -1
-		if driver.CanUnite(d.devices[i]) {
+		if shared != nil && driver.MemoryOf(d.devices[i]) == shared {
 			c.member = len(devices)
 			devices, replicas = append(devices, d.devices[i]), append(replicas, c.start)
 		}
@@ -34,6 +35,20 @@ func (d *Device) unite() {
 	if len(devices) > 1 {
 		d.union, d.members = driver.Unite(devices, replicas), replicas
 	}
+}
+
+// mostSharedMemory returns the one that the most components have, or nil if none has one.
+func (d *Device) mostSharedMemory() (most any) {
+	counts := map[any]int{}
+	for _, device := range d.devices {
+		if memory := driver.MemoryOf(device); memory != nil {
+			counts[memory]++
+			if counts[memory] > counts[most] {
+				most = memory
+			}
+		}
+	}
+	return most
 }
 
 // componentOf returns the index of the component that is a member of the union.

@@ -69,7 +69,7 @@ func defaultLimit() int64 { return machine.Memory() / 4 * 3 }
 // New returns the device CPU:index.
 func New(index int, options ...Option) *Device {
 	d := &Device{name: customdevice.LocalName("CPU", index)}
-	d.native = driver.NewNative(d, driver.Shortcuts{Execute: d.executeBuiltIn, View: d.view, Unite: unite})
+	d.native = driver.NewNative(d, driver.Shortcuts{Execute: d.executeBuiltIn, View: d.view, Memory: hostMemory{}, Unite: unite})
 	d.account.limit = defaultLimit()
 	option.Apply((*settings)(d), options)
 	d.pool.payers, d.pool.limit = []*account{&d.account}, d.account.limit

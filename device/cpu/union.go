@@ -23,6 +23,9 @@ type union struct {
 	threads  int             // or 0 for no limit
 }
 
+// hostMemory is that of every CPU device.
+type hostMemory struct{}
+
 // unite implements [driver.Shortcuts.Unite].
 func unite(devices []customdevice.Device, replicas []int) driver.Union {
 	u := &union{replicas: compile.MembersOf(replicas...)}

@@ -82,7 +82,7 @@ func (c compiler) options() []string {
 
 // compile returns a cubin, or PTX with its final zero.
 func (c compiler) compile(source string) ([]byte, error) {
-	defer keepSignals()()
+	defer dynlib.KeepSignals()()
 	n := c.nvrtc
 	var program uintptr
 	err := n.CreateProgram.call(uintptr(unsafe.Pointer(&program)), uintptr(unsafe.Pointer(dynlib.CString(source))),

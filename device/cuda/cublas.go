@@ -5,22 +5,26 @@ import (
 	"math"
 	"unsafe"
 
+	"github.com/lockstep/lockstep/internal/dynlib"
 	"github.com/lockstep/lockstep/internal/gpu/backend"
 	"github.com/lockstep/lockstep/tensor"
 )
 
-// products says what multiplies float32 matrices. cuBLAS always sums in float32, in an order of its own. The last two
-// allow it to round the factors first, and it may choose a more precise way.
-type products uint8
+// A Precision says how far cuBLAS may round the factors of a float32 product. It may choose a more precise way, and always
+// sums in float32.
+type Precision uint8
 
+// The precisions.
 const (
-	ownProducts    products = iota // our kernels
-	cublasFloat32                  // factors keep their 24 significant bits
-	cublasTF32                     // factors keep at least 11
-	cublasBFloat16                 // factors keep at least 8
+	Float32  Precision = iota + 1 // factors keep their 24 significant bits
+	TF32                          // they keep at least 11
+	BFloat16                      // they keep at least 8
 )
 
-var computeTypes = [...]uintptr{cublasFloat32: computeFloat32, cublasTF32: computeTF32, cublasBFloat16: computeBFloat16}
+// ownProducts stands for our kernels, in place of cuBLAS.
+const ownProducts Precision = 0
+
+var computeTypes = [...]uintptr{Float32: computeFloat32, TF32: computeTF32, BFloat16: computeBFloat16}
 
 // A cublas is NVIDIA's BLAS, with the precision that the user chose.
 type cublas struct {
@@ -29,13 +33,13 @@ type cublas struct {
 }
 
 // loadCuBLAS looks for that of a release of CUDA, or of an older one.
-func loadCuBLAS(release int, products products) (*cublas, error) {
+func loadCuBLAS(release int, precision Precision) (*cublas, error) {
 	remedy := fmt.Sprintf("install the cuBLAS of CUDA %d, as conda-forge's libcublas, and set LOCKSTEP_CUBLAS to the path of libcublas.so.%[1]d", release)
-	so, err := openLibrary("LOCKSTEP_CUBLAS", toolkitPaths("libcublas", release)...)
+	so, err := dynlib.OpenNamed("LOCKSTEP_CUBLAS", toolkitPaths("libcublas", release)...)
 	if err != nil {
 		return nil, fmt.Errorf("cuBLAS cannot be loaded (%w); %s", err, remedy)
 	}
-	b := &cublas{computeType: computeTypes[products]}
+	b := &cublas{computeType: computeTypes[precision]}
 	if err := bind(so, &b.cublasFunctions, "cublas", b.explain); err != nil {
 		return nil, fmt.Errorf("%w; %s", err, remedy)
 	}
@@ -56,7 +60,7 @@ func (b *cublas) explain(name string, result int32) error {
 
 // newHandle returns one that belongs to the current context, and works on the stream.
 func (b *cublas) newHandle(stream uintptr) (uintptr, error) {
-	defer keepSignals()()
+	defer dynlib.KeepSignals()()
 	var handle uintptr
 	if err := b.Create.call(uintptr(unsafe.Pointer(&handle))); err != nil {
 		return 0, err

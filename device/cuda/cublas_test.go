@@ -42,7 +42,7 @@ func place(m backend.Matrices, batch, row, column int) int {
 
 func TestProductsInEveryLayout(t *testing.T) {
 	UseStandIn(t)
-	d := mustOpen(t, 1, cublasFloat32)
+	d := mustOpen(t, 1, Float32)
 	random := rand.New(rand.NewPCG(1, 2))
 	// draw returns matrices of small whole numbers, whose sums are exact in any order.
 	draw := func(batch, rows, columns int, transposed, shared bool) (backend.Matrices, []float32) {
@@ -88,14 +88,14 @@ func TestEachPrecisionReachesCuBLAS(t *testing.T) {
 	UseStandIn(t)
 	x := backend.Matrices{Stride: 1}
 	p := backend.Product{A: x, B: x, C: x, Rows: 1, Columns: 1, Depth: 1, Batch: 1}
-	for products, want := range map[products]float32{cublasFloat32: 2 - 0x1p-23, cublasTF32: 2 - 0x1p-10, cublasBFloat16: 2 - 0x1p-7} {
-		kit.Equal(t, multiply(t, mustOpen(t, 0, products), p, []float32{2 - 0x1p-23}, []float32{1}, []float32{0}), []float32{want})
+	for precision, want := range map[Precision]float32{Float32: 2 - 0x1p-23, TF32: 2 - 0x1p-10, BFloat16: 2 - 0x1p-7} {
+		kit.Equal(t, multiply(t, mustOpen(t, 0, precision), p, []float32{2 - 0x1p-23}, []float32{1}, []float32{0}), []float32{want})
 	}
 }
 
 func TestProductsThatCuBLASWouldGetWrongAreRefused(t *testing.T) {
 	UseStandIn(t)
-	d := mustOpen(t, 0, cublasFloat32)
+	d := mustOpen(t, 0, Float32)
 	q := kit.Must(d.NewQueue()).(backend.Multiplier)
 	x := backend.Matrices{Memory: allocate(t, d, 4), Stride: 1}
 	kit.Error(t, q.Multiply(backend.Product{A: x, B: x, C: x, Rows: 1<<32 + 1, Columns: 1, Depth: 1, Batch: 1}), tensor.InvalidArgument, "at most")

@@ -28,8 +28,8 @@ type driver struct {
 type kernel uintptr
 
 // openDriver opens the GPU at an index of [list].
-func openDriver(index int, products products) (backend.Driver, error) {
-	defer keepSignals()()
+func openDriver(index int, precision Precision) (backend.Driver, error) {
+	defer dynlib.KeepSignals()()
 	cu, err := loadCUDA()
 	if err != nil {
 		return nil, err
@@ -50,8 +50,8 @@ func openDriver(index int, products products) (backend.Driver, error) {
 	if err != nil {
 		return nil, err
 	}
-	if products != ownProducts {
-		d.cublas, err = loadCuBLAS(h.release, products)
+	if precision != ownProducts {
+		d.cublas, err = loadCuBLAS(h.release, precision)
 		if err != nil {
 			return nil, err
 		}
@@ -72,7 +72,7 @@ func (d *driver) Toolchain() string { return d.compiler.toolchain() }
 func (d *driver) Compile(source string) ([]byte, error) { return d.compiler.compile(source) }
 
 func (d *driver) Load(binary []byte) (backend.Kernel, error) {
-	defer keepSignals()() // the driver has a compiler too, for PTX
+	defer dynlib.KeepSignals()() // the driver has a compiler too, for PTX
 
 	// libcuda takes no length. The copy is aligned for a cubin, and ends with a zero for PTX.
 	image := make([]uint64, len(binary)/8+1)

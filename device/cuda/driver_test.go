@@ -17,9 +17,9 @@ import (
 )
 
 // mustOpen, allocate and pin return what is released when the test ends.
-func mustOpen(t *testing.T, index int, products products) backend.Driver {
+func mustOpen(t *testing.T, index int, precision Precision) backend.Driver {
 	t.Helper()
-	d, err := openDriver(index, products)
+	d, err := openDriver(index, precision)
 	kit.OK(t, err)
 	t.Cleanup(func() { kit.OK(t, d.Close()) })
 	return d
@@ -112,7 +112,7 @@ func TestGoroutinesShareQueuesOnSeveralGPUs(t *testing.T) {
 	var busy, all sync.WaitGroup
 	var starts []func()
 	for _, index := range []int{0, 1, 1} {
-		d := mustOpen(t, index, cublasFloat32)
+		d := mustOpen(t, index, Float32)
 		q, k := kit.Must(d.NewQueue()), loadArithmetic(d)
 		for range goroutines / 3 {
 			id := byte(len(starts) + 1)
@@ -190,7 +190,7 @@ func TestAnotherUsersContextStaysCurrent(t *testing.T) {
 	cu := kit.Must(loadCUDA())
 	theirs := kit.Must(cu.retain(1))
 	kit.OK(t, theirs.do(func() error {
-		d := kit.Must(openDriver(0, cublasFloat32))
+		d := kit.Must(openDriver(0, Float32))
 		kit.OK(t, roundTrip(d, kit.Must(d.NewQueue()), loadArithmetic(d), 1))
 		kit.OK(t, d.Close())
 		var current uintptr
@@ -212,7 +212,7 @@ func TestRunningOutOfMemorySpoilsNothing(t *testing.T) {
 
 func TestEachFailedCallIsReportedAndLeaksNothing(t *testing.T) {
 	s := UseStandIn(t)
-	d := mustOpen(t, 0, cublasFloat32)
+	d := mustOpen(t, 0, Float32)
 	cubin := kit.Must(d.Compile(arithmetic))
 	work := func() error {
 		k, err := d.Load(cubin)
@@ -240,7 +240,7 @@ func TestEachFailedCallIsReportedAndLeaksNothing(t *testing.T) {
 
 func TestOnlyAStickyErrorAsksForANewProcess(t *testing.T) {
 	s := UseStandIn(t)
-	d := kit.Must(openDriver(0, cublasFloat32))
+	d := kit.Must(openDriver(0, Float32))
 	q, k := kit.Must(d.NewQueue()), loadArithmetic(d)
 	s.Fail("cuLaunchKernel", 701)
 	err := roundTrip(d, q, k, 1)

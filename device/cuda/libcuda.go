@@ -23,8 +23,8 @@ type libcuda struct {
 }
 
 func loadCUDA() (*libcuda, error) {
-	defer keepSignals()()
-	so, err := openLibrary("LOCKSTEP_CUDA", "libcuda.so.1")
+	defer dynlib.KeepSignals()()
+	so, err := dynlib.OpenNamed("LOCKSTEP_CUDA", "libcuda.so.1")
 	if err != nil {
 		return nil, fmt.Errorf("CUDA's driver library cannot be loaded (%w); %s", err, installDriver)
 	}

@@ -1,11 +1,8 @@
-// Package cuda runs ops on NVIDIA's GPUs. It loads their libraries at run time, and needs neither cgo nor headers.
 package cuda
 
 import (
 	"fmt"
-	"os"
 	"reflect"
-	"sync"
 
 	"github.com/lockstep/lockstep/internal/dynlib"
 )
@@ -48,14 +45,6 @@ func bind(so *dynlib.Library, functions any, prefix string, explain func(string,
 	return so.Err()
 }
 
-// openLibrary loads the file that an environment variable names or, if it is not set, the first of the usual ones.
-func openLibrary(variable string, usual ...string) (*dynlib.Library, error) {
-	if path := os.Getenv(variable); path != "" {
-		return dynlib.Open(false, path)
-	}
-	return dynlib.Open(false, usual...)
-}
-
 // toolkitPaths returns where a library of the toolkit may be, for each release up to the newest, newest first.
 func toolkitPaths(library string, newest int) []string {
 	var paths []string
@@ -64,27 +53,4 @@ func toolkitPaths(library string, newest int) []string {
 		paths = append(paths, file, "/usr/local/cuda/lib64/"+file)
 	}
 	return paths
-}
-
-// signals lets calls of keepSignals overlap. Only the first saves, since a later one might save a library's handlers.
-var signals struct {
-	sync.Mutex
-	users   int
-	restore func()
-}
-
-// keepSignals is [dynlib.KeepSignals] for calls that run at once.
-func keepSignals() (restore func()) {
-	signals.Lock()
-	defer signals.Unlock()
-	if signals.users == 0 {
-		signals.restore = dynlib.KeepSignals()
-	}
-	signals.users++
-	return func() {
-		signals.Lock()
-		defer signals.Unlock()
-		signals.users--
-		signals.restore()
-	}
 }

@@ -21,7 +21,7 @@ func installNVRTC(release int) string {
 
 // loadNVRTC looks for that of a release of CUDA, or of an older one.
 func loadNVRTC(release int) (*nvrtc, error) {
-	so, err := openLibrary("LOCKSTEP_NVRTC", toolkitPaths("libnvrtc", release)...)
+	so, err := dynlib.OpenNamed("LOCKSTEP_NVRTC", toolkitPaths("libnvrtc", release)...)
 	if err != nil {
 		return nil, fmt.Errorf("NVRTC cannot be loaded (%w); %s", err, installNVRTC(release))
 	}

@@ -62,7 +62,7 @@ func TestOpeningSaysWhatIsAmiss(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			c.prepare(t, UseStandIn(t))
-			_, err := openDriver(1, cublasFloat32)
+			_, err := openDriver(1, Float32)
 			kit.Error(t, err, c.code, c.words...)
 		})
 	}
@@ -80,10 +80,10 @@ func TestGoKeepsItsSignalHandlers(t *testing.T) {
 	kit.Must(list())
 	kit.Equal(t, replaced(), false)
 
-	first := keepSignals()
+	first := dynlib.KeepSignals()
 	dynlib.Call(s.library.Address("cuInit"), 0)
 	kit.Equal(t, replaced(), true)
-	second := keepSignals()
+	second := dynlib.KeepSignals()
 	first()
 	second()
 	kit.Equal(t, replaced(), false)

@@ -39,7 +39,7 @@ func (m Mix) oneRevision() bool {
 
 // Alike reports whether the job's bits are the same wherever each replica runs.
 func (m Mix) Alike() bool {
-	fused := func(k Kind) bool { return slices.Contains([]string{"avx2", "avx512", "neon"}, k.Kernels) }
+	fused := func(k Kind) bool { return slices.Contains([]string{"avx2", "avx512", "neon", "opencl", "cuda"}, k.Kernels) }
 	return m.oneRevision() && !slices.ContainsFunc(m, func(k Kind) bool { return k != m[0] && (!fused(k) || !fused(m[0])) })
 }
 

@@ -88,16 +88,25 @@ func random(name string, normal bool, distribution string) Op {
 			return in[1], nil
 		}),
 		Kernel: func(ctx context.Context, site ir.Site, attrs Attrs, in, out []*tensor.Tensor) error {
-			offset, offsets := 0, attrs.Ints("offsets")
-			if len(offsets) > 0 {
-				if len(offsets) != site.Replicas || offsets[site.Replica] < 0 {
-					return invalid.Argument("offsets %v must give each of the %d replicas a position", offsets, site.Replicas)
-				}
-				offset = offsets[site.Replica]
+			offset, err := RandomOffset(site, attrs)
+			if err != nil {
+				return err
 			}
 			return kernel.Random(ctx, out[0], in[0], offset, normal)
 		},
 	}
+}
+
+// RandomOffset returns where a replica's values of RandomUniform or RandomNormal begin in the sequence.
+func RandomOffset(site ir.Site, attrs Attrs) (int, error) {
+	offsets := attrs.Ints("offsets")
+	if len(offsets) == 0 {
+		return 0, nil
+	}
+	if len(offsets) != site.Replicas || offsets[site.Replica] < 0 {
+		return 0, invalid.Argument("offsets %v must give each of the %d replicas a position", offsets, site.Replicas)
+	}
+	return offsets[site.Replica], nil
 }
 
 // randomAt lets one graph draw for any part of a batch, since the offsets are no attribute.

@@ -15,7 +15,10 @@ type Shortcuts struct {
 	Execute func(ctx context.Context, site *customdevice.Site, op *Op, operands []customdevice.Buffer) ([]customdevice.Buffer, error)
 	// View returns the memory of a complete buffer in place of a copy, or nil if it cannot.
 	View func(customdevice.Buffer) *tensor.Tensor
-	// Unite returns the union of devices that all have this shortcut. Each is the given replica of the graphs to come.
+	// Memory is the same for the devices that can be in one union.
+	Memory any
+
+	// Unite returns the union of devices that have one Memory. Each is the given replica of the graphs to come.
 	Unite func(devices []customdevice.Device, replicas []int) Union
 }
 

@@ -35,8 +35,9 @@ func (e *MemberError) Error() string { return e.Err.Error() }
 
 func (e *MemberError) Unwrap() error { return e.Err }
 
-// CanUnite reports whether d is one of ours that can be in a union. A wrapper is not, since it must see every call.
-func CanUnite(d customdevice.Device) bool { return shortcutsOf(d).Unite != nil }
+// MemoryOf returns what d has in common with those that it can be in a union with, or nil. A wrapper can be in none, since
+// it must see every call.
+func MemoryOf(d customdevice.Device) any { return shortcutsOf(d).Memory }
 
 // Unite returns the union of devices that can be in one. Each is the given replica of the graphs to come.
 func Unite(devices []customdevice.Device, replicas []int) Union {

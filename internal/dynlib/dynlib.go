@@ -2,6 +2,7 @@
 package dynlib
 
 import (
+	"os"
 	"strings"
 	"unsafe"
 
@@ -26,6 +27,14 @@ func Open(global bool, paths ...string) (*Library, error) {
 		reasons = append(reasons, err.Error())
 	}
 	return nil, tensor.Errorf(tensor.NotFound, "%s", strings.Join(reasons, "; "))
+}
+
+// OpenNamed loads the file that an environment variable names or, if that is not set, the first of the usual ones.
+func OpenNamed(variable string, usual ...string) (*Library, error) {
+	if path := os.Getenv(variable); path != "" {
+		return Open(false, path)
+	}
+	return Open(false, usual...)
 }
 
 // Unload runs what the library has left for the exit of the process, which Go would not, and unmaps it. Few libraries

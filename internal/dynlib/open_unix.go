@@ -3,6 +3,7 @@
 package dynlib
 
 import (
+	"sync"
 	"syscall"
 	"unsafe"
 
@@ -33,9 +34,31 @@ func Call(function uintptr, args ...uintptr) uintptr {
 	return result
 }
 
-// KeepSignals returns a function that gives Go back the signal handlers it has now. Some libraries put in their own,
-// which would turn a panic into a crash.
+// signals lets calls of KeepSignals overlap. Only the first saves, since a later one might save a library's handlers.
+var signals struct {
+	sync.Mutex
+	users   int
+	restore func()
+}
+
+// KeepSignals returns a function that gives Go back its signal handlers. Some libraries put in their own, which would
+// turn a panic into a crash.
 func KeepSignals() (restore func()) {
+	signals.Lock()
+	defer signals.Unlock()
+	if signals.users == 0 {
+		signals.restore = saveSignals()
+	}
+	signals.users++
+	return func() {
+		signals.Lock()
+		defer signals.Unlock()
+		signals.users--
+		signals.restore()
+	}
+}
+
+func saveSignals() (restore func()) {
 	sigaction, saved := lookup(purego.RTLD_DEFAULT, "sigaction"), map[syscall.Signal]*[32]uint64{} // room for any system's struct
 	for _, s := range []syscall.Signal{
 		syscall.SIGSEGV, syscall.SIGBUS, syscall.SIGFPE, syscall.SIGILL, syscall.SIGHUP, syscall.SIGINT, syscall.SIGTERM, syscall.SIGUSR1,

@@ -87,10 +87,20 @@ func localSize(variable string) int {
 	return 0
 }
 
-// Preference orders the indices of a machine's devices for this process. Its own share comes first, which starts at its
-// local rank and overlaps no other process's if there are enough.
+// Share returns the indices of this process's part of a machine's devices. That starts at its local rank, and overlaps no
+// other process's if there are enough.
+func (l Launch) Share(devices int) []int {
+	own, _ := l.divide(devices)
+	return own
+}
+
+// Preference orders the indices of a machine's devices for this process, with its [Launch.Share] first.
 func (l Launch) Preference(devices int) []int {
-	var own, others []int
+	own, others := l.divide(devices)
+	return append(own, others...)
+}
+
+func (l Launch) divide(devices int) (own, others []int) {
 	for step := range devices {
 		index := (l.LocalRank%devices + step) % devices
 		if step == 0 || index%l.LocalSize == l.LocalRank {
@@ -99,5 +109,5 @@ func (l Launch) Preference(devices int) []int {
 			others = append(others, index)
 		}
 	}
-	return append(own, others...)
+	return own, others
 }

@@ -66,7 +66,9 @@ func (s *session) unregister() {
 func kernelsOf(devices []*customdevice.Async) string {
 	kernels := kernel.Name()
 	for _, d := range devices {
-		if d.Name().Type != "CPU" {
+		if named, ok := customdevice.Find[interface{ Kernels() string }](d); ok {
+			kernels = named.Kernels()
+		} else if d.Name().Type != "CPU" {
 			kernels = strings.ToLower(d.Name().Type)
 		}
 	}

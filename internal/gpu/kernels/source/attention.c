@@ -75,7 +75,7 @@ KERNEL attend(T *out, T *largest_out, T *total_out) {
     if (job->drops) {
       EACH(i, OWN) EACH(j, OTHER) block[weight_at(i, j)] *= dropout_factor(job, queries[i], first + owned(ACROSS, j, OTHER));
     }
-    mix(job, sums, block, key_vectors(job->v, job->value_size, part.head, first, part.stop), part.left, slices);
+    mix_vectors(job, sums, block, key_vectors(job->v, job->value_size, part.head, first, part.stop), part.left, slices);
     EACH(i, OWN) EACH(j, COLUMNS) mixed[i][j] = mixed[i][j] * factors[owned(DOWN, i, OWN)] + sums[i][j];
   }
 
@@ -128,7 +128,7 @@ KERNEL queries_gradient(T *out, const T *outer, const T *largest, const T *total
         block[weight_at(i, j)] = key < part.stop ? weigh(job, query, key, scores[i][j], of_weights[i][j], largest[place], bias).of_score : 0;
       }
     }
-    mix(job, sums, block, keys, part.left, slices);
+    mix_vectors(job, sums, block, keys, part.left, slices);
     EACH(i, OWN) EACH(j, COLUMNS) gradient[i][j] += sums[i][j];
   }
   EACH(i, OWN) {
@@ -174,10 +174,10 @@ KERNEL keys_gradient(T *of_keys, T *of_values, const T *outer, const T *largest,
     }
 #define ADD_IF_SEEN(total) \
   EACH(i, OWN) EACH(j, COLUMNS) if (SEES(index, first + owned(DOWN, i, OWN), first + owned(DOWN, i, OWN) + 1)) total[i][j] += sums[i][j]
-    mix(job, sums, block, outers, left, slices);
+    mix_vectors(job, sums, block, outers, left, slices);
     ADD_IF_SEEN(value_sums);
     EACH(i, OWN) EACH(j, OTHER) block[weight_at(i, j)] = scores[i][j];
-    mix(job, sums, block, queries, left, slices);
+    mix_vectors(job, sums, block, queries, left, slices);
     ADD_IF_SEEN(key_sums);
     do index += shares;
     while (index < block_count(job) && !SEES(index, first, first + SPAN * OWN));

@@ -118,8 +118,8 @@ DEVICE void pair(const Job *job, T sums[OWN][OTHER], Vectors own, Vectors others
 // weight_at returns the place in a block of one of the weights that a thread has from pair.
 DEVICE int weight_at(int i, int j) { return owned(ACROSS, j, OTHER) * PITCH(OWN) + owned(DOWN, i, OWN); }
 
-// mix sets a thread's sums to the other vectors, from some element on, weighted by a block that is 0 past the last of them.
-DEVICE void mix(const Job *job, T sums[OWN][COLUMNS], LOCAL T *block, Vectors others, Index left, LOCAL T *slices) {
+// mix_vectors sets a thread's sums to the other vectors, from some element on, weighted by a block that is 0 past the last of them.
+DEVICE void mix_vectors(const Job *job, T sums[OWN][COLUMNS], LOCAL T *block, Vectors others, Index left, LOCAL T *slices) {
   EACH(i, OWN) EACH(j, COLUMNS) sums[i][j] = 0;
   const Index count = lesser(SPAN * OTHER, others.stop - others.first);
   for (Index front = 0; front < count; front += SPAN) {

@@ -4,7 +4,7 @@
 #define POSITION (GROUP * THREADS + THREAD)
 
 // A loop of constant length. It is unrolled, so that the arrays it indexes stay in registers.
-#define EACH(i, count) _Pragma("unroll") for (int i = 0; i < (count); i++)
+#define EACH(i, count) UNROLLED for (int i = 0; i < (count); i++)
 
 // A loop whose rounds the threads of a group divide.
 #define TOGETHER(i, count) for (Index i = THREAD; i < (count); i += THREADS)
@@ -57,9 +57,7 @@ DEVICE Index load_index(const GLOBAL char *array, int dtype, Index i, Index limi
   return 0 <= index && index < limit ? (Index)index : 0;
 }
 
-// A strided walk has up to AXES axes, the innermost first. It has no more, since the host goes through the others.
-#define AXES 6
-
+// A walk has up to AXES axes, the innermost first.
 // offset_of returns where the ith element of a walk lies. An optimizer shares the divisions of calls with one shape.
 DEVICE Index offset_of(Index i, int rank, const Index *shape, const Index *strides) {
   Index offset = 0;

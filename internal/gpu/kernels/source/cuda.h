@@ -10,6 +10,7 @@ typedef unsigned long ulong;
 #define LOCAL
 #define SHARED __shared__ __align__(16)
 #define TABLE __constant__
+#define UNROLLED _Pragma("unroll")
 
 #define THREAD ((int)threadIdx.x)
 #define GROUP ((Index)blockIdx.x)

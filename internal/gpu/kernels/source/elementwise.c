@@ -6,7 +6,9 @@ KERNEL elementwise(int op, char *out, const char *first, const char *second, con
                    Index shape[AXES], Index first_strides[AXES], Index second_strides[AXES], Index third_strides[AXES]) {
   const Index i = POSITION;
   if (i >= length) return;
-#define OPERAND(type, name) ((const GLOBAL type *)name)[offset_of(i, rank, shape, name##_strides)]
+  const Index in_first = offset_of(i, rank, shape, first_strides), in_second = offset_of(i, rank, shape, second_strides);
+  const Index in_third = offset_of(i, rank, shape, third_strides);
+#define OPERAND(type, name) ((const GLOBAL type *)name)[in_##name]
 #define RESULT(type) ((GLOBAL type *)out)[i]
   switch (op) { CASES }
 }

@@ -9,6 +9,13 @@
 #define SHARED __local __attribute__((aligned(16)))  // by the threads of a group
 #define TABLE __constant
 
+// A compiler for CPUs keeps a copy of each thread's values at each barrier, and takes minutes if there are thousands.
+#ifdef ON_PROCESSOR
+#define UNROLLED _Pragma("nounroll")
+#else
+#define UNROLLED _Pragma("unroll")
+#endif
+
 #define THREAD ((int)get_local_id(0))
 #define GROUP ((Index)get_group_id(0))
 #define SYNC() barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
