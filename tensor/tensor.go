@@ -135,7 +135,9 @@ func (t *Tensor) DType() DType {
 }
 
 // Shape returns a copy of the shape.
-func (t *Tensor) Shape() Shape {
+//
+//go:noinline
+func (t *Tensor) Shape() Shape { // inlined into every kernel, it would make each program larger
 	if t == nil {
 		return nil
 	}
