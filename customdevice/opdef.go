@@ -109,6 +109,11 @@ func Register(def OpDef) error {
 			for _, result := range results {
 				clear(result.Bytes())
 			}
+			if def.Collective {
+				if err := site.ir().VoteHost(ctx); err != nil {
+					return err
+				}
+			}
 			return kernel(ctx, site, attrs, operands, results)
 		}
 	}

@@ -30,6 +30,7 @@ type Device struct {
 	replicas     int
 	job          *job.Job          // if it spans processes
 	rendezvous   driver.Rendezvous // if some leaf has one
+	library      string            // of native collectives, if all leaves in this process have the same
 	queueOptions []customdevice.AsyncOption
 	groupOptions []collective.Option
 	groupConfig  ccl.Config
@@ -103,6 +104,7 @@ func New(devices []customdevice.Device, options ...Option) (*Device, error) {
 		return nil, err
 	}
 	d.streams, d.groupConfig = streams, ccl.Configure(d.groupOptions)
+	d.library = driver.CollectiveLibrary(d)
 	d.unite()
 	d.offerShortcuts(d)
 	return d, nil

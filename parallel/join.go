@@ -38,7 +38,7 @@ func Join(ctx context.Context, transport collective.Transport, devices []customd
 		err = invalid.Argument("a device that spans processes cannot also have components in other processes; use one or the other")
 	}
 	if err == nil {
-		d.job, err = job.Join(ctx, processes, d.replicas)
+		d.job, err = job.Join(ctx, processes, d.replicas, d.library)
 	}
 	if err != nil {
 		processes.Leave(err)

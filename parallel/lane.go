@@ -8,6 +8,7 @@ import (
 
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/ccl"
 	"github.com/lockstep/lockstep/internal/driver"
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/slab"
@@ -123,6 +124,9 @@ func (l *lane) regroup(site *customdevice.Site) (err error) {
 		l.group, err = d.rendezvous.NewGroup(site.Step.Context(), customdevice.Leaves(d), d.groupOptions...)
 	default:
 		l.group, err = collective.NewGroup(d.replicas, d.groupOptions...)
+		if err == nil && d.library != "" {
+			(*ccl.Group)(l.group).HoldVotes()
+		}
 	}
 	return err
 }

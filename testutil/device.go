@@ -49,6 +49,7 @@ func TestDevice(ctx context.Context, open func() (customdevice.Device, error)) e
 		{"bad data must fail its step by Wait at the latest, and not the next step", checkBadData},
 		{"values must move between devices intact", checkTransfers},
 		{"no lane may hold up another, and every collective must give the results of the reference", checkCollectiveOps},
+		{"a collective must run natively only if Site.AgreeOnNative says so", checkMixedCollectives},
 		{"the call of a graph must be declined, or give the results and the failures of its ops", checkCalls},
 		{"a call that blocks must end when its context does", checkCancellation},
 		{"calls on different lanes must be safe at once", checkConcurrentUse},

@@ -8,6 +8,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/device/cpu"
 	"github.com/lockstep/lockstep/internal/driver"
@@ -98,6 +99,30 @@ func checkTransfers(ctx context.Context, d customdevice.Device) error {
 			return parallel.UnpackReplicas(s, ops.Copy(s.On(d), part))[0]
 		})
 	})
+}
+
+// checkMixedCollectives has the device meet replicas whose collectives run on the host.
+func checkMixedCollectives(ctx context.Context, d customdevice.Device) error {
+	others := []customdevice.Device{cpu.New(0)}
+	if customdevice.Replicas(d) == 1 && driver.CollectiveLibrary(d) != "" {
+		others = append(others, customdevice.Intercept(d, func(ctx context.Context, call customdevice.Call, next customdevice.Next) ([]customdevice.Buffer, error) {
+			if call.Op.Name == "AllReduce" {
+				return nil, customdevice.ErrDeclined
+			}
+			return next(ctx, call)
+		}))
+	}
+	for _, other := range others {
+		err := beside(d, []customdevice.Device{other}, func(pd *parallel.Device) error {
+			return expectRamp(ctx, pd, float32(customdevice.Replicas(pd)), func(s *ops.Scope) ops.Handle {
+				return parallel.AllReduce(s, parallel.Vary(s, ops.Const(s, ramp(1))), collective.Sum)
+			})
+		})
+		if err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // checkCancellation has the device wait in a collective for a replica that never comes.

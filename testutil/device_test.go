@@ -42,6 +42,7 @@ func TestOurDevicesPassAloneAndStacked(t *testing.T) {
 		"async":      func() device { return async(leaf()) },
 		"logging":    func() device { return logging.New(leaf()) },
 		"one thread": func() device { return threaded(leaf()) },
+		"native":     func() device { return new(kit.Fabric).Attach(leaf(), "fabric") },
 		"parallel":   func() device { return over(leaf(), leaf()) },
 		"instruments": func() device {
 			return testutil.Compare(testutil.Inject(leaf(), testutil.AtRandom(1, 0.01), testutil.Delay(time.Microsecond)), &kit.CopyOnly{}, 1e-5)

@@ -2,7 +2,6 @@ package catalog
 
 import (
 	"context"
-	"fmt"
 
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/internal/ccl"
@@ -60,6 +59,10 @@ func collectiveOps() []Op {
 	}
 }
 
+// IsViewAt reports whether each result holds the very elements of the operand in its place, although the op is no view.
+// That is so for every built-in collective over one replica.
+func (op *Op) IsViewAt(site ir.Site) bool { return op.Collective && site.Alone() }
+
 // A turn is one replica's part in a collective.
 type turn struct {
 	comm    *collective.Comm
@@ -74,11 +77,10 @@ func together(kernel func(context.Context, turn) error) Kernel {
 		if err != nil {
 			return err
 		}
-		label := fmt.Sprintf("call %d at %s", site.Index, site.Line) // workers of different releases compare this text
-		if site.Signature != "" {
-			label += ", for " + site.Signature
+		if err := site.VoteHost(ctx); err != nil {
+			return err
 		}
-		return kernel(ctx, turn{comm, collective.WithLabel(label), attrs, in, out})
+		return kernel(ctx, turn{comm, collective.WithLabel(site.Label()), attrs, in, out})
 	}
 }
 

@@ -47,6 +47,7 @@ type membership struct {
 	// These belong to whoever is queuing a call or leaving, which a member does one at a time.
 	pairs map[[2]int]*membership // by sender and receiver
 	tail  *latch                 // opens when the latest call is over, if that is in the background
+	path  Path
 
 	// These belong to the call that is running. Each waits for the tail before it, so there is only one. In shared
 	// memory, the other members use request too, from this one's arrival to the end of the round.
@@ -79,6 +80,9 @@ func (c *Comm) Rank() int { return c.rank }
 
 // Size returns the number of members in this group.
 func (c *Comm) Size() int { return len(c.ranks) }
+
+// Hooked reports whether somebody is told of each of the member's calls.
+func (c *Comm) Hooked() bool { return c.member.Hooked() }
 
 // Leave says that the member will make no more calls in this group. In the outermost group, it leaves all.
 func (c *Comm) Leave(cause error) {

@@ -31,3 +31,16 @@ func PackAttrs(d customdevice.Device, whole customdevice.Type) customdevice.Attr
 func SameTask(n, other customdevice.Name) bool {
 	return n.Job == other.Job && n.Replica == other.Replica && n.Task == other.Task
 }
+
+// CollectiveLibrary returns the one that all of d's leaves in this process name, or else "".
+func CollectiveLibrary(d customdevice.Device) (library string) {
+	for i, leaf := range customdevice.Leaves(d) {
+		native, ok := customdevice.Find[customdevice.NativeCollectives](leaf)
+		_, remote := customdevice.Find[Rendezvous](leaf)
+		if !ok || remote || i > 0 && native.CollectiveLibrary() != library {
+			return ""
+		}
+		library = native.CollectiveLibrary()
+	}
+	return library
+}

@@ -1,7 +1,10 @@
 package ir
 
 import (
+	"fmt"
+
 	"github.com/lockstep/lockstep/collective"
+	"github.com/lockstep/lockstep/internal/ccl"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -23,4 +26,22 @@ func (s Site) Comm() (*collective.Comm, error) {
 		return comm, nil
 	}
 	return nil, tensor.Errorf(tensor.FailedPrecondition, "replica %d of %d has no group here; if its collectives run in another process, nothing in this one may decline them", s.Replica, s.Replicas)
+}
+
+// member returns nil if the replica has none here.
+func (s Site) member() *ccl.Comm { return (*ccl.Comm)(s.Group.Member(s.Replica)) }
+
+// Alone reports whether a collective here would meet no other replica, and tell no hook.
+func (s Site) Alone() bool {
+	member := s.member()
+	return s.Replicas <= 1 && (member == nil || member.Size() == 1 && !member.Hooked())
+}
+
+// Label tells a collective from the step's others. Workers of different releases compare the text.
+func (s Site) Label() string {
+	label := fmt.Sprintf("call %d at %s", s.Index, s.Line)
+	if s.Signature != "" {
+		label += ", for " + s.Signature
+	}
+	return label
 }

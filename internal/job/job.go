@@ -20,6 +20,7 @@ import (
 type Job struct {
 	processes *collective.Comm
 	members   []*collective.Comm // this process's replicas, in a group of all
+	native    bool               // all replicas have the same library of native collectives
 
 	// Only the current step changes the fields below, or Begin when there is none. Others read current under mu.
 	mu       sync.Mutex
@@ -29,8 +30,9 @@ type Job struct {
 	diverged error // why no step can succeed, once a vote has shown that the processes' commits differ
 }
 
-// Join returns the job of the processes, of which this one brings the given number of replicas. It is a collective.
-func Join(ctx context.Context, processes *collective.Comm, replicas int) (*Job, error) {
+// Join returns the job of the processes, of which this one brings the given number of replicas, whose devices have
+// the given library of native collectives, or "". It is a collective.
+func Join(ctx context.Context, processes *collective.Comm, replicas int, library string) (*Job, error) {
 	members, err := (*ccl.Comm)(processes).Expand(ctx, replicas)
 	if err != nil {
 		return nil, err
@@ -38,6 +40,15 @@ func Join(ctx context.Context, processes *collective.Comm, replicas int) (*Job, 
 	j := &Job{processes: processes}
 	for _, member := range members {
 		j.members = append(j.members, (*collective.Comm)(member))
+	}
+	libraries, err := Gather(ctx, processes, collectiveLibraries, []byte(library), nil)
+	if err != nil {
+		j.Leave()
+		return nil, err
+	}
+	j.native = library != ""
+	for _, other := range libraries {
+		j.native = j.native && string(other) == library
 	}
 	return j, nil
 }

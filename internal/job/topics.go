@@ -4,6 +4,9 @@ package job
 // that have gone different ways are told where each is. Releases compare the labels, which must not change.
 type Topic struct{ label string }
 
+// Joining.
+var collectiveLibraries = Topic{"their libraries of native collectives"}
+
 // Steps.
 var (
 	stepVote   = Topic{"the vote on a step"}

@@ -65,6 +65,9 @@ func (j *Job) Begin(step *customdevice.Step) (*Step, error) {
 		s.members = append(s.members, duplicate(member, s.number))
 	}
 	s.group = driver.GroupOf(s.members)
+	if j.native {
+		(*ccl.Group)(s.group).HoldVotes()
+	}
 	j.current = s
 	return s, nil
 }
