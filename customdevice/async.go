@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/lockstep/lockstep/internal/invalid"
+	"github.com/lockstep/lockstep/internal/ir"
 	"github.com/lockstep/lockstep/internal/owned"
 	"github.com/lockstep/lockstep/internal/spin"
 	"github.com/lockstep/lockstep/internal/stream"
@@ -34,6 +35,7 @@ func NewAsync(d Device, options ...AsyncOption) (*Async, error) {
 	if err != nil {
 		return nil, err
 	}
+	ir.AllowSharing(whole)
 	a := &Async{device: whole}
 	_, optsOut := Find[spin.OptsOut](d)
 	a.streams, err = stream.NewSet[queuedCall]([]stream.Device[Buffer]{{Free: whole.Free, Spins: !optsOut}}, a.closedError, options)

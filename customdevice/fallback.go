@@ -20,12 +20,14 @@ type Fallback struct {
 	device   Device
 	replicas int
 	strict   bool
+	sharing
 
 	mu     sync.Mutex
 	counts FallbackCounts
 }
 
-// FallbackCounts says how often each op was declined, by what became of it.
+// FallbackCounts says how often each op was declined, by what became of it. It leaves out an Alias that became
+// one more reference to the same buffer.
 type FallbackCounts struct {
 	Decomposed map[string]int
 	OnHost     map[string]int
@@ -109,9 +111,10 @@ func (f *Fallback) execute(ctx context.Context, site *Site, op *Op, operands []B
 	defer f.explain(&err, op.Name, site)
 	defer guard.Recover(&err)
 	if op.Name == OpTransfer {
+		ctx = f.unshared(ctx)
 		results, err = f.transfer(ctx, *site, *op, operands)
 	} else {
-		results, err = f.device.Execute(ctx, *site, *op, operands)
+		results, err = f.device.Execute(f.forDevice(ctx), *site, *op, operands)
 	}
 	if err != nil && errors.Is(err, ErrDeclined) {
 		results, err = f.fallBack(ctx, *site, *op, operands, depth)
@@ -135,7 +138,9 @@ func (f *Fallback) Wait(ctx context.Context, site Site) (err error) {
 // Free implements [Device]. It drops a panic, having no way to report one.
 func (f *Fallback) Free(b Buffer) {
 	defer func() { _ = recover() }()
-	f.device.Free(b)
+	if !shared.remove(f.device, b) {
+		f.device.Free(b)
+	}
 }
 
 // Close closes the wrapped device.

@@ -157,6 +157,11 @@ func LookupOp(name string) (*OpDef, error) {
 	return nil, tensor.Errorf(tensor.NotFound, "no op is named %q; define it with customdevice.Register", name)
 }
 
+func isCollective(name string) bool {
+	def, err := LookupOp(name)
+	return err == nil && def.Collective
+}
+
 // Ops returns every definition, in order of name. They must not be changed.
 func Ops() []*OpDef {
 	return slices.SortedFunc(maps.Values(*definitions.Load()), func(a, b *OpDef) int { return strings.Compare(a.Name, b.Name) })

@@ -12,6 +12,11 @@ type Queueing interface {
 	Queues() bool
 }
 
+func queues(d Device) bool {
+	queueing, ok := Find[Queueing](d)
+	return ok && queueing.Queues()
+}
+
 // Unwrap returns the device that d wraps, if d has a method Unwrap() Device, and nil otherwise.
 func Unwrap(d Device) Device {
 	if wrapper, ok := d.(interface{ Unwrap() Device }); ok {

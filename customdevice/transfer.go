@@ -74,7 +74,7 @@ func unwrapped(ctx context.Context, site Site, from Foreign) (Foreign, error) {
 
 // unwrapValue executes Unwrap, as a wrapper of f.device.
 func (f *Fallback) unwrapValue(ctx context.Context, site Site, op Op, operands []Buffer) ([]Buffer, error) {
-	results, err := f.Execute(ctx, site, Op{Name: OpAlias, Results: op.Results}, operands)
+	results, err := f.Execute(f.unshared(ctx), site, Op{Name: OpAlias, Results: op.Results}, operands)
 	if err != nil {
 		return nil, err
 	}

@@ -2,8 +2,11 @@ package cpu
 
 import (
 	"context"
+	"slices"
 
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/catalog"
+	"github.com/lockstep/lockstep/internal/driver"
 	"github.com/lockstep/lockstep/internal/owned"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -96,6 +99,30 @@ func (d *Device) share(ctx context.Context, operand customdevice.Buffer, t custo
 	}
 	b := d.refer(c, t)
 	return append(b.self[:0], b), nil
+}
+
+// passesOn reports whether each result of a collective is its operand. A worker leaves it to the kernel to refuse results
+// of the wrong size.
+func passesOn(record *catalog.Op, site *customdevice.Site, operands []customdevice.Buffer, results []customdevice.Type) bool {
+	return record.IsViewAt(driver.KernelSite(site)) && slices.EqualFunc(operands, results, func(b customdevice.Buffer, t customdevice.Type) bool {
+		return b.Type().DType == t.DType && b.Type().Len(1) == t.Len(1)
+	})
+}
+
+// shareEach returns a view of each operand.
+func (d *Device) shareEach(ctx context.Context, operands []customdevice.Buffer, types []customdevice.Type) (results []customdevice.Buffer, _ error) {
+	if d.closed.Load() {
+		return nil, errClosed
+	}
+	for i, operand := range operands {
+		view, err := d.share(ctx, operand, types[i])
+		if err != nil {
+			d.freeAll(results)
+			return nil, err
+		}
+		results = append(results, view...)
+	}
+	return results, nil
 }
 
 // Free implements [customdevice.Device]. Freeing a buffer again does nothing.

@@ -14,6 +14,7 @@ import (
 	"sync/atomic"
 
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/catalog"
 	"github.com/lockstep/lockstep/internal/cores"
 	"github.com/lockstep/lockstep/internal/driver"
 	"github.com/lockstep/lockstep/internal/ir"
@@ -143,6 +144,8 @@ func (d *Device) Execute(ctx context.Context, site customdevice.Site, op customd
 		return nil, err
 	case def.View && len(operands) > 0 && len(op.Results) == 1:
 		return d.share(ctx, operands[0], op.Results[0])
+	case def.Collective && passesOn(catalog.Of(op.Name), &site, operands, op.Results):
+		return d.shareEach(ctx, operands, op.Results)
 	case op.Name == customdevice.OpCall:
 		return d.call(ctx, site, op, operands)
 	case def.Kernel == nil || def.Foreign:
@@ -166,6 +169,8 @@ func (d *Device) executeBuiltIn(ctx context.Context, site *customdevice.Site, op
 	switch {
 	case op.Record.View && len(operands) > 0 && len(op.Results) == 1:
 		return d.share(ctx, operands[0], op.Results[0])
+	case op.Record.Collective && passesOn(op.Record, site, operands, op.Results):
+		return d.shareEach(ctx, operands, op.Results)
 	case op.Record.Kernel == nil:
 		return nil, customdevice.ErrDeclined
 	}

@@ -8,6 +8,7 @@ import (
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/catalog"
 	"github.com/lockstep/lockstep/internal/guard"
+	"github.com/lockstep/lockstep/internal/ir"
 )
 
 // An Op is one that has been looked up in the catalog, so that nothing beneath has to do that again.
@@ -23,12 +24,13 @@ type Executor struct {
 	leaf     bool
 }
 
-// NewExecutor wraps d.
+// NewExecutor wraps d. The caller must free d's buffers through an Executor, since views may share them.
 func NewExecutor(d customdevice.Device) (Executor, error) {
 	whole, err := customdevice.NewFallback(d)
 	if err != nil {
 		return Executor{}, err
 	}
+	ir.AllowSharing(whole)
 	return Executor{whole, shortcutsOf(d).Execute, customdevice.Replicas(d) == 1}, nil
 }
 
