@@ -5,7 +5,6 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/lockstep/lockstep/internal/catalog"
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/ir"
 )
@@ -22,7 +21,11 @@ type Node struct {
 
 // A Graph is a fixed sequence of ops, which the op Call runs. It never changes, and the slices that its methods return
 // must not be changed. A device that accepts Call may run the nodes in any way that gives their results, and keeps
-// the order of the collectives and of the ops that are not pure. It can cache its own form of a graph by the pointer.
+// the order of the collectives and of the ops that are not pure. It can cache its own form of a graph by the pointer,
+// as a [GraphCache] does.
+//
+// A device that declines a graph with collectives is offered each run of nodes between them, as the call of another graph.
+// Those are the same graphs each time.
 type Graph struct {
 	name     string
 	replicas int
@@ -35,6 +38,9 @@ type Graph struct {
 	provenance
 	waits
 	parts sync.Map // the attributes of each part's call, by start and stop
+
+	cutting sync.Once
+	cut     []piece
 }
 
 type (
@@ -84,7 +90,7 @@ func (g *Graph) add(n Node) error {
 		g.types, g.lastUse = append(g.types, t), append(g.lastUse, len(g.nodes))
 	}
 	g.nodes = append(g.nodes, n)
-	g.waits |= catalog.Of(def.Name).Waits(def.Collective, def.Pure || def.JointlyPure)
+	g.waits |= waitsOf(def)
 	return nil
 }
 
@@ -163,7 +169,8 @@ func (op Op) Graph() *Graph {
 	return g
 }
 
-func (g *Graph) hasCollective() bool { return g != nil && ir.MayWait(g, ir.InCollective) }
+// HasCollective reports whether some node is a collective. A nil graph has none.
+func (g *Graph) HasCollective() bool { return g != nil && ir.MayWait(g, ir.InCollective) }
 
 // callDefinition is not in the catalog, which lies beneath Graph.
 func callDefinition() *OpDef {

@@ -15,7 +15,7 @@ import (
 // free whatever buffers remain.
 //
 // Collectives are declined, and so run on the host. A thread that waited in one could not serve the other lanes,
-// which the other replicas may be waiting for.
+// which the other replicas may be waiting for. Of a graph that has collectives, the device gets the pieces in between.
 func OnOneThread(open func() (Device, error)) (Device, error) {
 	if open == nil {
 		return nil, invalid.Argument("OnOneThread needs a function that opens the device")
@@ -108,7 +108,7 @@ func (t *threaded) Download(ctx context.Context, site Site, b Buffer) (host *ten
 
 func (t *threaded) Execute(ctx context.Context, site Site, op Op, operands []Buffer) (results []Buffer, err error) {
 	// An unwrapped buffer would be used off the thread, so it is copied instead.
-	if def, err := LookupOp(op.Name); err == nil && def.Collective || op.Name == OpUnwrap || op.Graph().hasCollective() {
+	if isCollective(op.Name) || op.Name == OpUnwrap || op.Graph().HasCollective() {
 		return nil, ErrDeclined
 	}
 	err = t.do(ctx, func() (err error) {

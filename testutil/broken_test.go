@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/device/cpu"
 	kit "github.com/lockstep/lockstep/internal/testkit"
 	"github.com/lockstep/lockstep/tensor"
 	"github.com/lockstep/lockstep/testutil"
@@ -178,6 +179,18 @@ func brokenConcurrency(end <-chan struct{}) []brokenDevice {
 				defer func() { <-turn }()
 				return next(ctx, c)
 			})()
+		}},
+		{"runs its own collectives unasked", "only if Site.AgreeOnNative", func() device {
+			return (&kit.Fabric{Unasked: true}).Attach(leaf(), "fabric")
+		}},
+		{"loses the results of a piece", "cut at its collective", func() device {
+			return customdevice.Intercept(cpu.New(0), func(ctx context.Context, c call, next next) (buffers, error) {
+				results, err := next(ctx, c)
+				if c.Op.Graph() != nil && !c.Op.Graph().HasCollective() && err == nil {
+					return results[1:], nil
+				}
+				return results, err
+			}, customdevice.WithWholeCalls())
 		}},
 		{"ignores its context", "must end when its context does", spoil("AllReduce", func(ctx context.Context, c call, next next) (buffers, error) {
 			deaf, cancel := context.WithTimeout(context.WithoutCancel(ctx), time.Hour)

@@ -53,5 +53,27 @@ func checkCalls(ctx context.Context, d customdevice.Device) error {
 		}
 		return cmp.Or(check(d, 5, 1), check(d, 1, 1), check(d, 5, 1))
 	}
-	return cmp.Or(all(d), beside(d, []customdevice.Device{d}, func(pd *parallel.Device) error { return all(pd) }))
+	if err := cmp.Or(all(d), beside(d, []customdevice.Device{d}, func(pd *parallel.Device) error { return all(pd) })); err != nil {
+		return err
+	}
+	if err := checkPieces(d, all); err != nil {
+		return fmt.Errorf("with the graph cut at its collective: %w", err)
+	}
+	return nil
+}
+
+// checkPieces has the device get the pieces between collectives, alone and as two replicas.
+func checkPieces(d customdevice.Device, check func(customdevice.Device) error) error {
+	cutting := &borrowed{wrapper{customdevice.Intercept(d, func(ctx context.Context, call customdevice.Call, next customdevice.Next) ([]customdevice.Buffer, error) {
+		if call.Op.Graph().HasCollective() {
+			return nil, customdevice.ErrDeclined
+		}
+		return next(ctx, call)
+	}, customdevice.WithWholeCalls())}}
+	pd, err := parallel.New([]customdevice.Device{cutting, cutting})
+	if err != nil {
+		return err
+	}
+	defer pd.Close()
+	return cmp.Or(check(cutting), check(pd))
 }
