@@ -71,7 +71,30 @@ type op struct {
 	operands, results                    **value
 	attrCount, operandCount, resultCount int32
 	replica, replicas                    int32
+	queue                                uintptr
+	id                                   int64
 }
+
+type node struct {
+	op                *op
+	operands, results *int32
+}
+
+type graph struct {
+	size                               uint64
+	name                               *byte
+	inputs                             **value
+	nodes                              **node
+	outputs                            *int32
+	inputCount, nodeCount, outputCount int32
+}
+
+type failure struct {
+	status
+	id, node int64
+}
+
+func newFailure() *failure { return &failure{id: -1, node: -1} }
 
 type functions struct {
 	abiVersion, size                          uint32
@@ -80,6 +103,8 @@ type functions struct {
 	flags                                     uint32
 	open, close, upload, download, freeBuffer uintptr
 	execute                                   uintptr
+	compile, run, freeProgram                 uintptr
+	openQueue, wait, closeQueue               uintptr
 }
 
 // arguments builds structs for one call, and pins all that they point to.
@@ -95,6 +120,25 @@ func pinned[T any](a *arguments, pointer *T) *T {
 func (a *arguments) value(t customdevice.Type, buffer uintptr) *value {
 	shape := t.Shape()
 	return pinned(a, &value{int32(t.DType), int32(len(shape)), pinned(a, &foreign.Lengths(shape)[0]), uint64(shape.Len() * t.DType.Size()), buffer})
+}
+
+// op returns one that has no queue and no replica yet.
+func (a *arguments) op(name string, attrs []*attr, operands, results []*value) *op {
+	return pinned(a, &op{
+		size: uint64(unsafe.Sizeof(op{})), name: pinned(a, dynlib.CString(name)),
+		attrs: pinned(a, unsafe.SliceData(attrs)), attrCount: int32(len(attrs)),
+		operands: pinned(a, unsafe.SliceData(operands)), operandCount: int32(len(operands)),
+		results: pinned(a, unsafe.SliceData(results)), resultCount: int32(len(results)),
+	})
+}
+
+// values returns some that have no buffers yet.
+func (a *arguments) values(types []customdevice.Type) []*value {
+	values := make([]*value, len(types))
+	for i, t := range types {
+		values[i] = a.value(t, 0)
+	}
+	return values
 }
 
 // attrs reports false if one is of a kind that the interface does not carry.

@@ -11,12 +11,14 @@ import (
 	"github.com/lockstep/lockstep/tensor"
 )
 
+// A device calls the plug-in only within table.Use, or once the table is closed.
 type device struct {
-	customdevice.Base
 	functions *functions
 	name      customdevice.Name
 	object    uintptr
 	table     *foreign.Table
+	programs  *customdevice.GraphCache[*program]
+	queues    queues
 }
 
 func (f *functions) openDevice(index int) (customdevice.Device, error) {
@@ -26,6 +28,7 @@ func (f *functions) openDevice(index int) (customdevice.Device, error) {
 		return nil, fmt.Errorf("opening %s: %w", d.name.Short(), err)
 	}
 	d.table = foreign.NewTable(d.freeBuffer)
+	d.programs = customdevice.NewGraphCache(d.freeProgram)
 	return d, nil
 }
 
@@ -34,22 +37,31 @@ func (d *device) freeBuffer(buffer uintptr) { dynlib.Call(d.functions.freeBuffer
 func (d *device) Name() customdevice.Name { return d.name }
 
 func (d *device) Upload(ctx context.Context, _ customdevice.Site, t *tensor.Tensor) (b customdevice.Buffer, err error) {
-	err = d.table.Use(ctx, nil, func([]uintptr) error {
-		var a arguments
-		defer a.Unpin()
-		types := []customdevice.Type{customdevice.TypeOf(t)}
-		v := a.value(types[0], 0)
-		results, err := d.adopt(d.move(d.functions.upload, v, t), []*value{v}, types)
-		if err == nil {
-			b = results[0]
-		}
+	err = d.table.Use(ctx, nil, func([]uintptr) (err error) {
+		b, _, err = d.upload(t)
 		return err
 	})
 	return b, err
 }
 
-func (d *device) Download(ctx context.Context, _ customdevice.Site, b customdevice.Buffer) (t *tensor.Tensor, err error) {
+// upload also returns the plug-in's name for the buffer.
+func (d *device) upload(t *tensor.Tensor) (customdevice.Buffer, uintptr, error) {
+	var a arguments
+	defer a.Unpin()
+	types := []customdevice.Type{customdevice.TypeOf(t)}
+	values := a.values(types)
+	results, err := d.adopt(d.move(d.functions.upload, values[0], t), values, types)
+	if err != nil {
+		return nil, 0, err
+	}
+	return results[0], values[0].buffer, nil
+}
+
+func (d *device) Download(ctx context.Context, site customdevice.Site, b customdevice.Buffer) (t *tensor.Tensor, err error) {
 	err = d.table.Use(ctx, []customdevice.Buffer{b}, func(buffers []uintptr) (err error) {
+		if err := d.drain(d.queues.find(site.Lane)); err != nil {
+			return err
+		}
 		var a arguments
 		defer a.Unpin()
 		if t, err = tensor.Zeros(b.Type().DType, b.Type().Shape()...); err != nil {
@@ -69,15 +81,29 @@ func (d *device) move(function uintptr, v *value, t *tensor.Tensor) error {
 	return s.err()
 }
 
+// takes reports whether the op is a view, or one that the plug-in is to be offered.
+func (d *device) takes(def *customdevice.OpDef, op *customdevice.Op) bool {
+	switch {
+	case def.Collective || def.Foreign || op.Name == customdevice.OpUnwrap:
+		return false
+	case op.Name == customdevice.OpCall:
+		return d.functions.compile != 0 && op.Graph() != nil && !op.Graph().HasCollective()
+	}
+	return def.View || d.functions.execute != 0
+}
+
 func (d *device) Execute(ctx context.Context, site customdevice.Site, op customdevice.Op, operands []customdevice.Buffer) (results []customdevice.Buffer, err error) {
 	def, err := customdevice.LookupOp(op.Name)
-	if err != nil || def.Collective || def.Foreign || op.Name == customdevice.OpUnwrap || !def.View && d.functions.execute == 0 {
+	if err != nil || !d.takes(def, &op) {
 		return nil, customdevice.ErrDeclined
 	}
 	err = d.table.Use(ctx, operands, func(buffers []uintptr) (err error) {
-		if def.View {
+		switch {
+		case def.View:
 			results = []customdevice.Buffer{d.table.Hold(buffers[0], op.Results[0])}
-		} else {
+		case op.Name == customdevice.OpCall:
+			results, err = d.call(&site, op.Graph(), buffers)
+		default:
 			results, err = d.execute(&site, &op, operands, buffers)
 		}
 		return err
@@ -92,18 +118,16 @@ func (d *device) execute(site *customdevice.Site, o *customdevice.Op, operands [
 	if !ok {
 		return nil, customdevice.ErrDeclined
 	}
-	var in, out []*value
+	var in []*value
 	for i, b := range operands {
 		in = append(in, a.value(b.Type(), buffers[i]))
 	}
-	for _, t := range o.Results {
-		out = append(out, a.value(t, 0))
+	out := a.values(o.Results)
+	call := a.op(o.Name, attrs, in, out)
+	if err := d.enqueue(call, site, origin{op: o.Name, line: site.Line}); err != nil {
+		return nil, err
 	}
-	s, call := &status{}, &op{
-		uint64(unsafe.Sizeof(op{})), pinned(&a, dynlib.CString(o.Name)),
-		pinned(&a, unsafe.SliceData(attrs)), pinned(&a, unsafe.SliceData(in)), pinned(&a, unsafe.SliceData(out)),
-		int32(len(attrs)), int32(len(in)), int32(len(out)), int32(site.Replica), int32(site.Replicas),
-	}
+	s := &status{}
 	dynlib.Call(d.functions.execute, d.object, uintptr(unsafe.Pointer(call)), uintptr(unsafe.Pointer(s)))
 	return d.adopt(s.err(), out, o.Results)
 }
@@ -131,6 +155,8 @@ func (d *device) Free(b customdevice.Buffer) { d.table.Free(b) }
 
 func (d *device) Close() error {
 	if d.table.Close() {
+		d.closeQueues()
+		d.programs.Close()
 		dynlib.Call(d.functions.close, d.object)
 	}
 	return nil

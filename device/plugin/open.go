@@ -1,7 +1,8 @@
 // Package plugin loads devices from shared libraries, which may be written in any language. It needs no cgo.
 //
 // The interface is lockstep_plugin.h in this package's folder, and sample/sample.c is a whole plug-in. One that only
-// copies in and out can already train. A plug-in runs inside the process, so load only those that you trust.
+// copies in and out can already train, and sample/queued.c adds queues and graphs. A plug-in runs inside the process, so
+// load only those that you trust.
 package plugin
 
 import (
@@ -91,10 +92,20 @@ func initialize(so *dynlib.Library) (*functions, error) {
 	if slices.Contains([]uintptr{f.open, f.close, f.upload, f.download, f.freeBuffer}, 0) {
 		return nil, unfit("its lockstep_plugin lacks one of the functions from open to free_buffer; set them all, and its size")
 	}
+	if !allOrNone(f.compile, f.run, f.freeProgram) {
+		return nil, unfit("its lockstep_plugin has only some of compile, run and free_program; set all three, or none")
+	}
+	if !allOrNone(f.openQueue, f.wait, f.closeQueue) {
+		return nil, unfit("its lockstep_plugin has only some of open_queue, wait and close_queue; set all three, or none")
+	}
 	if name, err := customdevice.ParseName(f.name(0).Short()); err != nil || name != f.name(0) || f.deviceCount < 0 || f.deviceCount > maxDevices {
 		return nil, unfit("it offers %d devices of type %q; give it from 0 to %d, and a type such as NPU", f.deviceCount, dynlib.String(f.deviceType), maxDevices)
 	}
 	return f, nil
+}
+
+func allOrNone(functions ...uintptr) bool {
+	return slices.Min(functions) != 0 || slices.Max(functions) == 0
 }
 
 func (f *functions) name(index int) customdevice.Name {

@@ -27,6 +27,7 @@ func TestMain(m *testing.M) {
 			return []customdevice.Type{customdevice.NewType(tensor.Int32, nil)}, nil
 		},
 	}))
+	registerGauge()
 	goleak.VerifyTestMain(m)
 }
 
@@ -54,6 +55,8 @@ func ask(t *testing.T, d customdevice.Device) error {
 func TestPlugInsPassTheSuite(t *testing.T) {
 	for name, path := range map[string]string{
 		"the sample": kit.SharedLibrary(t, "sample/sample.c", "-I."), "on one thread": probe(t, "probe.flags = LOCKSTEP_ONE_THREAD"),
+		"the sample as released": kit.SharedLibrary(t, "sample/sample.c", "-Itestdata/released"),
+		"with queues":            kit.SharedLibrary(t, "sample/queued.c", "-I.", "-pthread"), "with queues on one thread": gauged(t, onOneThread),
 	} {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) { // so that only a hang, and no busy machine, tries the suite's patience
@@ -101,6 +104,8 @@ func TestWhatIsNoPlugInIsRefusedAndLeavesNothing(t *testing.T) {
 		"version 2":              probe(t, "probe.abi_version = 2"),
 		"lacks one":              probe(t, "probe.size = 16"),
 		`of type "/job:a/b"`:     probe(t, `probe.type = "/job:a/b"`),
+		"only some of compile":   gauged(t, "gauge.run = NULL"),
+		"only some of open_queu": gauged(t, "gauge.wait = NULL"),
 		"NULL, and gave no reas": probe(t, "return NULL"),
 	} {
 		_, err := plugin.Open(path)

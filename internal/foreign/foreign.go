@@ -72,7 +72,7 @@ func (t *Table) Free(b customdevice.Buffer) {
 	t.Drop(b)
 }
 
-// Drop is Free within Use.
+// Drop is Free within Use, or after Close.
 func (t *Table) Drop(b customdevice.Buffer) {
 	own, err := owned.By[*buffer](t, b)
 	if err != nil || owned.Free(&own.Tag) == nil || t.closed {
@@ -94,12 +94,14 @@ func (t *Table) Drop(b customdevice.Buffer) {
 func (t *Table) Close() bool {
 	t.using.Lock()
 	defer t.using.Unlock()
+	if t.closed {
+		return false
+	}
 	for object := range t.counts {
 		t.release(object)
 	}
-	wasOpen := !t.closed
 	t.counts, t.closed = nil, true
-	return wasOpen
+	return true
 }
 
 // Lengths returns a shape as C takes it. The slice is never empty, so that it has an address.
