@@ -109,6 +109,11 @@ func Register(def OpDef) error {
 			for _, result := range results {
 				clear(result.Bytes())
 			}
+			if def.Collective {
+				if err := site.ir().VoteHost(ctx); err != nil {
+					return err
+				}
+			}
 			return kernel(ctx, site, attrs, operands, results)
 		}
 	}
@@ -150,6 +155,11 @@ func LookupOp(name string) (*OpDef, error) {
 		return def, nil
 	}
 	return nil, tensor.Errorf(tensor.NotFound, "no op is named %q; define it with customdevice.Register", name)
+}
+
+func isCollective(name string) bool {
+	def, err := LookupOp(name)
+	return err == nil && def.Collective
 }
 
 // Ops returns every definition, in order of name. They must not be changed.
