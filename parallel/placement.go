@@ -92,7 +92,7 @@ func (d *Device) place(ctx context.Context, site *customdevice.Site, op customde
 
 // storesOnce reports whether the value that op places is one that the union shares.
 func (d *Device) storesOnce(op customdevice.Op) bool {
-	return d.union != nil && isLargeAndMirrored(nil, op.Results)
+	return d.union != nil && areMirrored(op.Results) && isLarge(nil, op.Results)
 }
 
 // fill gives the lane's new value its part on a component. The first member of the union does that for all, if they share it.

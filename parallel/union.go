@@ -69,9 +69,12 @@ func (l *lane) meetingFor(operands []customdevice.Buffer) *meeting {
 	case l.device.union == nil || c.opaque || c.shared.Timer != nil:
 		return nil
 	case c.Name == customdevice.OpCall:
-	case record.View || !record.BuiltIn() || !isLargeAndMirrored(operands, c.Results):
+	case record.View || !record.BuiltIn() || !areMirrored(c.Results):
 		return nil
 	case record.Collective && (record.Combines == nil || !l.isComplete()):
+		return nil
+	case record.Collective && !l.device.union.OnHost(): // however small, it would wait for a copy each way
+	case !isLarge(operands, c.Results):
 		return nil
 	}
 	return l.newMeeting()
@@ -89,18 +92,19 @@ func isOpaque(op *driver.Op) bool {
 	return err == nil && op.Record.Waits(def.Collective, def.Pure || def.JointlyPure) == ir.ForAnything
 }
 
-func isLargeAndMirrored(operands []customdevice.Buffer, results []customdevice.Type) bool {
+func areMirrored(results []customdevice.Type) bool {
+	return len(results) > 0 && !slices.ContainsFunc(results, func(t customdevice.Type) bool { return t.Kind != customdevice.Mirrored })
+}
+
+func isLarge(operands []customdevice.Buffer, results []customdevice.Type) bool {
 	bytes := 0
 	for _, t := range results {
-		if t.Kind != customdevice.Mirrored {
-			return false
-		}
 		bytes += t.Len(1) * t.DType.Size()
 	}
 	for _, b := range operands {
 		bytes += b.Type().Len(1) * b.Type().DType.Size()
 	}
-	return len(results) > 0 && bytes >= worthSharing
+	return bytes >= worthSharing
 }
 
 // A meeting is one call of the union. Each member comes to it on its own goroutine, once its operands are ready. The last

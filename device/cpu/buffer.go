@@ -2,11 +2,8 @@ package cpu
 
 import (
 	"context"
-	"slices"
 
 	"github.com/lockstep/lockstep/customdevice"
-	"github.com/lockstep/lockstep/internal/catalog"
-	"github.com/lockstep/lockstep/internal/driver"
 	"github.com/lockstep/lockstep/internal/owned"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -99,14 +96,6 @@ func (d *Device) share(ctx context.Context, operand customdevice.Buffer, t custo
 	}
 	b := d.refer(c, t)
 	return append(b.self[:0], b), nil
-}
-
-// passesOn reports whether each result of a collective is its operand. A worker leaves it to the kernel to refuse results
-// of the wrong size.
-func passesOn(record *catalog.Op, site *customdevice.Site, operands []customdevice.Buffer, results []customdevice.Type) bool {
-	return record.IsViewAt(driver.KernelSite(site)) && slices.EqualFunc(operands, results, func(b customdevice.Buffer, t customdevice.Type) bool {
-		return b.Type().DType == t.DType && b.Type().Len(1) == t.Len(1)
-	})
 }
 
 // shareEach returns a view of each operand.

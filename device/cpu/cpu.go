@@ -145,7 +145,7 @@ func (d *Device) Execute(ctx context.Context, site customdevice.Site, op customd
 		return nil, err
 	case def.View && len(operands) > 0 && len(op.Results) == 1:
 		return d.share(ctx, operands[0], op.Results[0])
-	case def.Collective && passesOn(catalog.Of(op.Name), &site, operands, op.Results):
+	case def.Collective && driver.PassesOn(catalog.Of(op.Name), &site, operands, op.Results):
 		return d.shareEach(ctx, operands, op.Results)
 	case op.Name == customdevice.OpCall:
 		return d.call(ctx, site, op, operands)
@@ -170,7 +170,7 @@ func (d *Device) executeBuiltIn(ctx context.Context, site *customdevice.Site, op
 	switch {
 	case op.Record.View && len(operands) > 0 && len(op.Results) == 1:
 		return d.share(ctx, operands[0], op.Results[0])
-	case op.Record.Collective && passesOn(op.Record, site, operands, op.Results):
+	case op.Record.Collective && driver.PassesOn(op.Record, site, operands, op.Results):
 		return d.shareEach(ctx, operands, op.Results)
 	case op.Record.Kernel == nil:
 		return nil, customdevice.ErrDeclined

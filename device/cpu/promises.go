@@ -18,7 +18,7 @@ func (v *invocation) promiseUpdates(ctx context.Context) error {
 		all = append(all, v.newPending(u))
 	}
 	for _, p := range all {
-		if err := p.setAside(p.assign(func(input int) bool { return v.willBeFree(p.Update.Inputs[input]) })); err != nil {
+		if err := p.setAside(p.assign(func(input int) bool { return v.willBeFree(p.Inputs[input]) })); err != nil {
 			return err
 		}
 		if timer := v.calls[0].Site.Timer; timer != nil { // which is to see all the work

@@ -54,6 +54,9 @@ func (u *union) begin(ctx context.Context) (context.Context, error) {
 	return ctx, nil
 }
 
+// OnHost implements [driver.Union].
+func (*union) OnHost() bool { return true }
+
 // Upload implements [driver.Union].
 func (u *union) Upload(ctx context.Context, t *tensor.Tensor) ([][]customdevice.Buffer, error) {
 	if _, err := u.begin(ctx); err != nil {

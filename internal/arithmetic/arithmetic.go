@@ -37,9 +37,12 @@ func (m Mix) oneRevision() bool {
 	return !slices.ContainsFunc(m, func(k Kind) bool { return k.Revision != m[0].Revision })
 }
 
+// fusing are the kernels that add each product of a sum without rounding it. They all give the same bits.
+var fusing = []string{"avx2", "avx512", "neon", "opencl", "cuda"}
+
 // Alike reports whether the job's bits are the same wherever each replica runs.
 func (m Mix) Alike() bool {
-	fused := func(k Kind) bool { return slices.Contains([]string{"avx2", "avx512", "neon", "opencl", "cuda"}, k.Kernels) }
+	fused := func(k Kind) bool { return slices.Contains(fusing, k.Kernels) }
 	return m.oneRevision() && !slices.ContainsFunc(m, func(k Kind) bool { return k != m[0] && (!fused(k) || !fused(m[0])) })
 }
 

@@ -87,6 +87,11 @@ func (l *lowering) lowerNode(index int, n *customdevice.Node, def *customdevice.
 	case def.View:
 		l.defineView(n.Results[0], n.Operands[0])
 		l.Idle = append(l.Idle, index)
+	case record.Collective && l.target.Alone && l.keepsLengths(n):
+		for i, v := range n.Results {
+			l.defineView(v, n.Operands[i])
+		}
+		l.Idle = append(l.Idle, index)
 	case def.Name == customdevice.OpConst:
 		l.Under(l.define(n.Results[0])[0]).Constant = catalog.LiteralTensor(ir.Attrs(n.Op.Attrs))
 		l.Idle = append(l.Idle, index)
@@ -99,6 +104,12 @@ func (l *lowering) lowerNode(index int, n *customdevice.Node, def *customdevice.
 	if record.Effect == catalog.Notice {
 		l.noteVariable(n, record)
 	}
+}
+
+// keepsLengths reports whether each result of a node has as many elements as the operand in its place. That holds for every
+// collective over one replica, unless the graph was made for more.
+func (l *lowering) keepsLengths(n *customdevice.Node) bool {
+	return slices.EqualFunc(n.Operands, n.Results, func(a, b customdevice.Value) bool { return l.graph.Type(a).Len(1) == l.graph.Type(b).Len(1) })
 }
 
 // noteVariable takes an op that reads a variable, assigns it, or does both.

@@ -10,6 +10,8 @@ import (
 // A Union is devices that share a memory, and so can store and compute a mirrored value once. Its methods stand for the same
 // call to each member, and return each member's results. It is safe for concurrent use.
 type Union interface {
+	// OnHost reports whether the memory is the host's, where members that do not meet exchange their values.
+	OnHost() bool
 	// Upload makes a mirrored value.
 	Upload(ctx context.Context, t *tensor.Tensor) ([][]customdevice.Buffer, error)
 	// Adopt makes a mirrored value from a buffer of the first member, which stays the caller's.

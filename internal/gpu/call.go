@@ -45,7 +45,7 @@ func (d *Device) call(ctx context.Context, op *customdevice.Op, target compile.T
 	if g == nil || len(calls[0].Operands) != len(g.Inputs()) || len(op.Results) != len(g.Outputs()) {
 		return nil, customdevice.ErrDeclined
 	}
-	target.GPU = true
+	target.GPU, target.Alone = true, driver.KernelSite(calls[0].Site).Alone()
 	p := compile.For(g, target)
 	if p == nil || int64(p.Arena) > d.memory.largest || slices.ContainsFunc(g.Nodes(), isForeign) {
 		return nil, customdevice.ErrDeclined

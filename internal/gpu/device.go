@@ -202,6 +202,9 @@ func (d *Device) Execute(ctx context.Context, site customdevice.Site, op customd
 	if err != nil {
 		return nil, err
 	}
+	if driver.PassesOn(record, &site, operands, op.Results) {
+		return d.referToAll(in, op.Results), nil
+	}
 	if record.View {
 		if len(in) == 0 || len(op.Results) != 1 || arrayOf(0, op.Results[0]).Size() != in[0].Size() {
 			return nil, invalid.Argument("a view needs an operand, and one result of its size")

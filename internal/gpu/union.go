@@ -32,6 +32,9 @@ func (u *union) handOut(arrays []kernels.Array, types ...customdevice.Type) [][]
 	return results
 }
 
+// OnHost implements [driver.Union].
+func (*union) OnHost() bool { return false }
+
 // Upload implements [driver.Union]. It waits for the copy, since that is on none of the members' lanes.
 func (u *union) Upload(_ context.Context, t *tensor.Tensor) ([][]customdevice.Buffer, error) {
 	d, typ := u.device, customdevice.TypeOf(t)
