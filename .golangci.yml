@@ -80,7 +80,7 @@ linters:
             &ops {pkg: github.com/lockstep/lockstep/ops},
           ]
         logging:
-          files: ["${config-path}/logging/**", "${config-path}/device/{cpu,cuda,opencl,plugin,tensorflow}/**", "${config-path}/internal/{driver,gpu}/**", "!$test"]
+          files: ["${config-path}/logging/**", "${config-path}/device/{cpu,cuda,opencl,plugin,tensorflow}/**", "${config-path}/internal/{compile,driver,gpu}/**", "!**/gputest/**", "!$test"]
           deny: [
             *testutil, *train, *huggingface, *nn, *dataset, *function, *variable, *autodiff, *parallel, *dlpack, *remote, *ops,
             {pkg: github.com/lockstep/lockstep/internal/step},

@@ -45,7 +45,7 @@ type Option func(*settings)
 // ResourceExhausted. The default is nine tenths of the GPU's memory.
 func WithMemoryLimit(bytes int64) Option { return func(s *settings) { s.MemoryLimit = &bytes } }
 
-// WithCuBLAS leaves products of float32 matrices to cuBLAS, including those within convolutions that are pointwise or go by
+// WithCuBLAS leaves products of float32 matrices to cuBLAS, including those within wide pointwise convolutions and
 // Winograd's method. It sums in an order of its own. So results no longer have the CPU's bits, and may change with the GPU
 // and the release of cuBLAS.
 func WithCuBLAS(precision Precision) Option {

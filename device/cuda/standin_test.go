@@ -39,6 +39,7 @@ func UseStandIn(t testing.TB) *StandIn {
 	}
 	path := filepath.Join(t.TempDir(), "standin.so") // each copy has a state of its own
 	kit.OK(t, os.WriteFile(path, standInFile, 0o700))
+	t.Setenv("LOCKSTEP_KERNEL_CACHE", "off")
 	t.Setenv("LOCKSTEP_CUDA", path)
 	t.Setenv("LOCKSTEP_CUBLAS", path)
 	t.Setenv("LOCKSTEP_NVRTC", Toolkit(t, "lib/libnvrtc.so"))

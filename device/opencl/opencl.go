@@ -10,7 +10,6 @@ package opencl
 import (
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/gpu"
-	"github.com/lockstep/lockstep/internal/gpu/cl"
 	"github.com/lockstep/lockstep/internal/option"
 )
 
@@ -24,7 +23,7 @@ type Info struct {
 // List returns what one platform offers, without opening any of it. That is the platform with discrete GPUs, or else with any
 // GPU, or else the first; or the one whose name contains LOCKSTEP_OPENCL_PLATFORM.
 func List() (all []Info, _ error) {
-	gpus, err := cl.List()
+	gpus, err := list()
 	for index, properties := range gpus {
 		all = append(all, Info{nameOf(index), properties.Model, gpu.DefaultLimit(properties)})
 	}
@@ -46,7 +45,7 @@ func WithMemoryLimit(bytes int64) Option { return func(s *settings) { s.MemoryLi
 func New(index int, options ...Option) (customdevice.Device, error) {
 	s := settings{Name: nameOf(index)}
 	option.Apply(&s, options)
-	driver, err := cl.Open(index)
+	driver, err := openDriver(index)
 	if err != nil {
 		return nil, err
 	}
@@ -56,7 +55,7 @@ func New(index int, options ...Option) (customdevice.Device, error) {
 // Devices returns one for each of n replicas. Processes that a launcher has started on one machine divide its GPUs by their
 // local ranks. If this one has fewer than n, neighbours are the same device.
 func Devices(n int, options ...Option) ([]customdevice.Device, error) {
-	gpus, err := cl.List()
+	gpus, err := list()
 	if err != nil {
 		return nil, err
 	}

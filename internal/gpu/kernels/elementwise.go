@@ -179,7 +179,7 @@ func (f *fuser) assign(place kernel.Place, value string) {
 func (f *fuser) parameter(place kernel.Place) string {
 	name := "array" + strconv.Itoa(len(f.parameters))
 	f.parameters = append(f.parameters, cTypes[arithmetic(place.DType)]+" *"+name)
-	f.fusion.arrays, f.names = append(f.fusion.arrays, place.Index), append(f.names, name)
+	f.arrays, f.names = append(f.arrays, place.Index), append(f.names, name)
 	return name
 }
 

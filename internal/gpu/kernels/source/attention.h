@@ -106,7 +106,7 @@ DEVICE void pair(const Job *job, T sums[OWN][OTHER], Vectors own, Vectors others
   EACH(i, OWN) own_rows[i] = vector_at(job, own, DOWN + i * SPAN);
   EACH(j, OTHER) other_rows[j] = vector_at(job, others, DOWN + j * SPAN);
   EACH(i, OWN) EACH(j, OTHER) sums[i][j] = 0;
-  for (Index front = 0; front < own.size; front += SPAN) {
+  ROUNDS(front, own.size, SPAN) {
     EACH(i, OWN) slices[ACROSS * PITCH(OWN) + DOWN + i * SPAN] = element_of(own, own_rows[i], front + ACROSS, 0);
     EACH(j, OTHER) rights[ACROSS * PITCH(OTHER) + DOWN + j * SPAN] = element_of(others, other_rows[j], front + ACROSS, PADDING);
     SYNC();
@@ -122,7 +122,7 @@ DEVICE int weight_at(int i, int j) { return owned(ACROSS, j, OTHER) * PITCH(OWN)
 DEVICE void mix_vectors(const Job *job, T sums[OWN][COLUMNS], LOCAL T *block, Vectors others, Index left, LOCAL T *slices) {
   EACH(i, OWN) EACH(j, COLUMNS) sums[i][j] = 0;
   const Index count = lesser(SPAN * OTHER, others.stop - others.first);
-  for (Index front = 0; front < count; front += SPAN) {
+  ROUNDS(front, count, SPAN) {
     const Vector one = vector_at(job, others, front + DOWN);
     EACH(j, COLUMNS) slices[DOWN * PITCH(COLUMNS) + ACROSS + j * SPAN] = element_of(others, one, left + ACROSS + j * SPAN, PADDING);
     SYNC();

@@ -9,6 +9,9 @@
 // A loop whose rounds the threads of a group divide.
 #define TOGETHER(i, count) for (Index i = THREAD; i < (count); i += THREADS)
 
+// A loop that has barriers, and at least one round. If a compiler for CPUs had to allow for none, it would copy all that follows.
+#define ROUNDS(i, stop, step) for (Index i = 0, more = 1; more; i += (step), more = i < (stop))
+
 #define INFINITE bits_float(0x7f800000)
 #define NOT_A_NUMBER bits_float(0x7fc00000)
 

@@ -9,7 +9,7 @@
 #define SHARED __local __attribute__((aligned(16)))  // by the threads of a group
 #define TABLE __constant
 
-// A compiler for CPUs keeps a copy of each thread's values at each barrier, and takes minutes if there are thousands.
+// A compiler for CPUs keeps a copy of each thread's values at each barrier, so unrolling only slows it down.
 #ifdef ON_PROCESSOR
 #define UNROLLED _Pragma("nounroll")
 #else

@@ -84,7 +84,7 @@ KERNEL tiled(bool left_along_depth, bool right_along_depth) {
 
   T sums[ROWS][COLUMNS], next_lefts[ROWS], next_rights[COLUMNS];
   EACH(i, ROWS) EACH(j, COLUMNS) sums[i][j] = 0;
-  for (Index front = 0; front < depth + SPAN; front += SPAN) {
+  ROUNDS(front, depth + SPAN, SPAN) {
     const Level for_left = level_of(job, run, front + left_level), for_right = level_of(job, run, front + right_level);
     EACH(i, ROWS) {
       next_lefts[i] = front + left_level < depth && has_term(job, rows[i], for_left) ? left_factor(job, rows[i], for_left) : 0;

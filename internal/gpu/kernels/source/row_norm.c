@@ -65,7 +65,7 @@ KERNEL row_norm_gradient(T *out, Measure *measures, const T *outer, const T *x, 
   const T deviation = (T)measure(&m, x, width, epsilon, centers, terms);
   if (THREAD == 0) measures[GROUP] = m;
   T along = 0, mean = 0;
-  for (int round = 0; round < 1 + centers; round++) {
+  ROUNDS(round, 1 + centers, 1) {
     TOGETHER(i, width) terms[i] = round == 0 ? outer[i] * normalized(m, x[i]) * weight[i] : outer[i] * weight[i];
     const T average = (T)((double)sum_terms(terms, width) / width);
     if (round == 0) along = average;

@@ -3,7 +3,7 @@
 // See kernel/softmax.go. The exponentials are added in one chain in float64, by one thread, while other groups keep the GPU busy.
 DEVICE double sum_exponentials(const GLOBAL T *row, Index width, T largest, LOCAL T *part, LOCAL double *total) {
   double sum = 0;
-  for (Index start = 0; start < width; start += 4 * THREADS) {
+  ROUNDS(start, width, 4 * THREADS) {
     const Index count = lesser(4 * THREADS, width - start);
     TOGETHER(i, count) part[i] = OP(Exp)(row[start + i] - largest);
     SYNC();

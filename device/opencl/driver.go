@@ -1,4 +1,4 @@
-package cl
+package opencl
 
 import (
 	"cmp"
@@ -32,8 +32,8 @@ type driver struct {
 	pinned  map[*byte]uintptr // the buffer that each is a mapping of
 }
 
-// Open opens the device at an index of [List].
-func Open(index int) (backend.Driver, error) {
+// openDriver opens the device at an index of list.
+func openDriver(index int) (backend.Driver, error) {
 	cl, found, err := find()
 	if err != nil {
 		return nil, err

@@ -1,5 +1,4 @@
-// Package cl is the driver of package opencl. It lies here so that the engine's tests can run on it.
-package cl
+package opencl
 
 import (
 	"bytes"

@@ -1,4 +1,4 @@
-package cl
+package opencl
 
 import (
 	"fmt"
@@ -27,8 +27,8 @@ const (
 	discrete
 )
 
-// List describes the devices that [Open] takes by index. There is at least one, or else an error.
-func List() (all []backend.Properties, _ error) {
+// list describes the devices. There is at least one, or else an error.
+func list() (all []backend.Properties, _ error) {
 	cl, found, err := find()
 	for _, h := range found {
 		all = append(all, cl.properties(h))

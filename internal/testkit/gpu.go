@@ -1,0 +1,29 @@
+package testkit
+
+import (
+	"errors"
+	"fmt"
+	"testing"
+
+	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/device/cpu"
+	"github.com/lockstep/lockstep/tensor"
+)
+
+// NeedGPU takes the error from opening one. It is Need if there is none.
+func NeedGPU(t testing.TB, err error) {
+	t.Helper()
+	Need(t, !errors.Is(err, tensor.NotFound), fmt.Sprintf("a GPU or PoCL (%v)", err))
+	OK(t, err)
+}
+
+// GPU returns an API's first device, for a test that compares its bits with the CPU's. It is closed when the test ends.
+func GPU[Option any](t *testing.T, open func(int, ...Option) (customdevice.Device, error)) customdevice.Device {
+	t.Helper()
+	SkipIfShort(t)
+	Need(t, cpu.Kernels() != "go", "a CPU with SIMD kernels")
+	d, err := open(0)
+	NeedGPU(t, err)
+	t.Cleanup(func() { OK(t, d.Close()) })
+	return d
+}

@@ -1,0 +1,43 @@
+package train_test
+
+import (
+	"sync"
+	"testing"
+
+	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/device/opencl"
+	kit "github.com/lockstep/lockstep/internal/testkit"
+	"github.com/lockstep/lockstep/nn"
+	"github.com/lockstep/lockstep/parallel"
+	"github.com/lockstep/lockstep/testutil"
+	"github.com/lockstep/lockstep/variable"
+)
+
+// Its batches have 7 and 3 examples, which leaves replicas empty, and more so in parts.
+func TestAJobOnGPUsHasTheBitsOfTheCPUWhateverItUses(t *testing.T) {
+	for name, define := range map[string]func(*nn.Builder) nn.Layer{"convnet": smallConvnet, "recurrent": rowReader(nn.Recompute)} {
+		t.Run(name, func(t *testing.T) {
+			first, second := kit.GPU(t, opencl.New), kit.GPU(t, opencl.New)
+			trained := func(d customdevice.Device, steps int, eager bool, folder string) string {
+				job := convnetJob(t, d, define, 10, 7, 7)
+				job.Steps, job.Eager, job.MicroBatch, job.MaxGradientNorm = steps, eager, 4, 0.1
+				job.Checkpoints = variable.NewCheckpoints(variable.Folder(folder))
+				return finished(t, job)
+			}
+			want, folder := trained(kit.Parallel(t, 4), 4, false, t.TempDir()), t.TempDir()
+			strict := kit.Must(customdevice.NewFallback(second, customdevice.WithoutHost()))
+			trained(kit.Over(t, first, first, first, first), 1, false, folder)
+			trained(kit.Over(t, kit.Over(t, first, first), strict, kit.CPU(t, 0)), 2, true, folder)
+			trained(kit.Over(t, first, strict, first, kit.Failing(second, "none", nil)), 3, false, folder)
+			var processes sync.WaitGroup
+			for process, transport := range testutil.MemoryTransports(2) {
+				processes.Go(func() {
+					d := kit.Must(parallel.Join(t.Context(), transport, [][]customdevice.Device{{first}, {second, second, second}}[process]))
+					kit.Equal(t, trained(d, 4, false, folder), want)
+					kit.OK(t, d.Close())
+				})
+			}
+			processes.Wait()
+		})
+	}
+}
