@@ -46,7 +46,7 @@ func TestDevicesListsOursTensorFlowsAndAPlugIns(t *testing.T) {
 func TestADeviceThatIsMissingIsOneClearLine(t *testing.T) {
 	t.Setenv("LOCKSTEP_TENSORFLOW", filepath.Join(t.TempDir(), "none.so"))
 	for want, args := range map[string]string{
-		"conda-forge": "train --device tensorflow", "LOCKSTEP_TENSORFLOW": "devices", "cpu or tensorflow": "worker --device abacus", "check the path": "train --plugin none.so",
+		"conda-forge": "train --device tensorflow", "LOCKSTEP_TENSORFLOW": "devices", "cpu, cuda, opencl or tensorflow": "worker --device abacus", "check the path": "train --plugin none.so",
 	} {
 		if out, log, status := lockstep(t, strings.Fields(args)...); status == 0 || out != "" || strings.Count(log, "\n") != 1 || !strings.Contains(log, want) {
 			t.Errorf("%s: status %d, output %q, error %q", args, status, out, log)

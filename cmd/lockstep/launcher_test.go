@@ -37,7 +37,7 @@ func TestProcessesThatCannotJoinAreRefused(t *testing.T) {
 }
 
 func namesOf(t *testing.T, flags deviceFlags, count int) (names []string) {
-	devices, _, err := flags.open(count)
+	devices, _, err := flags.open(count, nil)
 	kit.OK(t, err)
 	for _, d := range devices {
 		names = append(names, d.Name().Short())

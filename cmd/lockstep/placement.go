@@ -23,13 +23,16 @@ import (
 
 // onMachine trains on devices of this process.
 func (f *trainFlags) onMachine(cmd *cobra.Command) error {
+	if gpus := f.gpus(); gpus > 0 && !cmd.Flag("replicas").Changed {
+		f.replicas = gpus
+	}
 	return f.onOwnDevices(cmd, f.replicas, newParallel)
 }
 
 type joiner func(replicas []customdevice.Device) (customdevice.Device, error)
 
 func (f *trainFlags) onOwnDevices(cmd *cobra.Command, count int, join joiner) error {
-	devices, kernels, err := f.open(count)
+	devices, kernels, err := f.open(count, nil)
 	if err != nil {
 		return err
 	}

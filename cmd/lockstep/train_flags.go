@@ -64,7 +64,7 @@ func trainCommand() *cobra.Command {
 	flags.SortFlags = false
 	flags.StringVar(&f.data, "data", "", "`folder` of the four IDX files under their MNIST names, gzipped or not")
 	flags.StringVar(&f.model, "model", "mlp", "the model: "+modelNames())
-	flags.IntVar(&f.replicas, "replicas", min(usableCores(), maxReplicas), "devices that share each batch; with --workers all of theirs, and with --mpi one a rank")
+	flags.IntVar(&f.replicas, "replicas", min(usableCores(), maxReplicas), "devices that share each batch; on GPUs one each, with --workers all of theirs, and with --mpi one a rank")
 	f.deviceFlags.addTo(cmd)
 	flags.IntVar(&f.batch, "batch", 256, "examples per step, over all replicas")
 	flags.IntVar(&f.epochs, "epochs", 20, "passes over the training data")
@@ -116,6 +116,7 @@ func (f *trainFlags) check(cmd *cobra.Command) error {
 		{"tls-key", f.workers != nil, "given with --workers"},
 		{"tls-ca", f.workers != nil, "given with --workers"},
 		{"device", f.workers == nil, "given to each worker instead"},
+		{"cublas", f.workers == nil, "given to each worker instead"},
 		{"plugin", f.workers == nil, "given to each worker instead"},
 		{"mpi-native", f.mpi, "given with --mpi"},
 	} {

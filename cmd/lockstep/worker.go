@@ -3,10 +3,10 @@ package main
 import (
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/spf13/cobra"
 
-	"github.com/lockstep/lockstep/device/cpu"
 	"github.com/lockstep/lockstep/device/remote"
 )
 
@@ -59,15 +59,15 @@ func (f *workerFlags) run(cmd *cobra.Command) error {
 		return err
 	}
 	options = append(options, remote.WithMaxClients(f.maxClients), remote.WithLogger(loggerTo(cmd.ErrOrStderr())))
-	var limits []cpu.Option
+	var limit *int64
 	if cmd.Flag("memory-limit").Changed {
-		options, limits = append(options, remote.WithMemoryLimit(f.memoryLimit)), append(limits, cpu.WithMemoryLimit(f.memoryLimit))
+		options, limit = append(options, remote.WithMemoryLimit(f.memoryLimit)), &f.memoryLimit
 	}
-	devices, _, err := f.open(f.devices, limits...)
+	devices, _, err := f.open(f.devices, limit)
 	if err != nil {
 		return err
 	}
-	worker, err := remote.Listen(f.listen, devices, options...)
+	worker, err := remote.Listen(f.listen, slices.Compact(devices), options...)
 	if err != nil {
 		return err
 	}

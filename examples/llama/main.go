@@ -3,6 +3,8 @@
 //	llama train --model DIR --data tokens.npy [--batch N] [--steps N] [--lr X] [--replicas N] [--lora RANK] [--out DIR] [--json]
 //	llama generate --model DIR --prompt 1,2,3 [--tokens N] [--temperature X] [--seed N] [--json]
 //
+// Both take --device cuda or opencl, and with cuda --cublas float32, tf32 or bfloat16.
+//
 // It takes and gives the numbers of tokens, and leaves text to the model's tokenizer.
 package main
 
@@ -19,7 +21,6 @@ import (
 	"strings"
 
 	"github.com/lockstep/lockstep/dataset"
-	"github.com/lockstep/lockstep/device/cpu"
 	"github.com/lockstep/lockstep/nn"
 	"github.com/lockstep/lockstep/parallel"
 	"github.com/lockstep/lockstep/train"
@@ -33,7 +34,9 @@ func main() {
 }
 
 // A command adds its flags, and returns its work. That gives one result, and its name.
-type command func(flags *flag.FlagSet) func(ctx context.Context, folder string) (string, any, error)
+type command func(flags *flag.FlagSet) work
+
+type work func(ctx context.Context, folder string, on hardware) (name string, result any, err error)
 
 func run(ctx context.Context, args []string, out io.Writer) error {
 	commands := map[string]command{"train": trainCommand, "generate": generateCommand}
@@ -42,17 +45,16 @@ func run(ctx context.Context, args []string, out io.Writer) error {
 	}
 	flags := flag.NewFlagSet("llama "+args[0], flag.ExitOnError)
 	folder := flags.String("model", ".", "a Hugging Face folder")
-	device := flags.String("device", "cpu", "the kind of device")
+	var on hardware
+	flags.StringVar(&on.kind, "device", "cpu", "what to compute on: cpu, cuda or opencl")
+	flags.StringVar(&on.cublas, "cublas", "", "with cuda, leave products to cuBLAS in this precision: float32, tf32 or bfloat16")
 	asJSON := flags.Bool("json", false, "print the result as JSON")
-	work := commands[args[0]](flags)
+	do := commands[args[0]](flags)
 	_ = flags.Parse(args[1:]) // which exits on an error
-	switch {
-	case flags.NArg() > 0:
+	if flags.NArg() > 0 {
 		return fmt.Errorf("%q is not a flag; see --help", flags.Arg(0))
-	case *device != "cpu":
-		return fmt.Errorf("there is no device %q; use cpu", *device)
 	}
-	name, result, err := work(ctx, *folder)
+	name, result, err := do(ctx, *folder, on)
 	if err != nil {
 		return err
 	}
@@ -63,7 +65,7 @@ func run(ctx context.Context, args []string, out io.Writer) error {
 	return err
 }
 
-func trainCommand(flags *flag.FlagSet) func(context.Context, string) (string, any, error) {
+func trainCommand(flags *flag.FlagSet) work {
 	path := flags.String("data", "", "an .npy file with a row of tokens for each sequence")
 	batch := flags.Int("batch", 8, "sequences in a step")
 	steps := flags.Int("steps", 100, "steps to take")
@@ -71,7 +73,7 @@ func trainCommand(flags *flag.FlagSet) func(context.Context, string) (string, an
 	replicas := flags.Int("replicas", 1, "devices that share each batch")
 	rank := flags.Int("lora", 0, "train only adapters of this rank")
 	out := flags.String("out", "", "a folder to write the model to")
-	return func(ctx context.Context, folder string) (string, any, error) {
+	return func(ctx context.Context, folder string, on hardware) (string, any, error) {
 		data, err := readTokens(*path, *batch)
 		if err == nil && *out != "" {
 			err = os.MkdirAll(*out, 0o755)
@@ -79,7 +81,11 @@ func trainCommand(flags *flag.FlagSet) func(context.Context, string) (string, an
 		if err != nil {
 			return "", nil, err
 		}
-		device, err := parallel.New(cpu.Devices(*replicas))
+		devices, err := on.open(*replicas)
+		if err != nil {
+			return "", nil, err
+		}
+		device, err := parallel.New(devices)
 		if err != nil {
 			return "", nil, err
 		}
@@ -122,12 +128,12 @@ func logLoss(p train.Progress) error {
 	return nil
 }
 
-func generateCommand(flags *flag.FlagSet) func(context.Context, string) (string, any, error) {
+func generateCommand(flags *flag.FlagSet) work {
 	text := flags.String("prompt", "", "tokens to begin with, such as 1,2,3")
 	count := flags.Int("tokens", 100, "tokens to generate")
 	temperature := flags.Float64("temperature", 0, "of the sampling; 0 takes the likeliest token")
 	seed := flags.Uint64("seed", 0, "of the sampling")
-	return func(ctx context.Context, folder string) (string, any, error) {
+	return func(ctx context.Context, folder string, on hardware) (string, any, error) {
 		var prompt []int64
 		for word := range strings.SplitSeq(*text, ",") {
 			token, err := strconv.ParseInt(strings.TrimSpace(word), 10, 64)
@@ -139,7 +145,12 @@ func generateCommand(flags *flag.FlagSet) func(context.Context, string) (string,
 		if *count < 0 || !(*temperature >= 0) {
 			return "", nil, errors.New("--tokens and --temperature must be 0 or more")
 		}
-		device := cpu.New(0)
+		devices, err := on.open(1)
+		if err != nil {
+			return "", nil, err
+		}
+		device := devices[0]
+		defer device.Close() //nolint:errcheck // the tokens have been read by then
 		m, _, err := load(ctx, device, folder, 0)
 		if err != nil {
 			return "", nil, err
