@@ -70,7 +70,7 @@ func TestAVendorsProductsTakeThePlaceOfOurs(t *testing.T) {
 	d, cpu := deviceOn(t, v, gpu.Settings{}), kit.CPU(t, 0)
 	kit.Equal(t, d.Kernels(), "cublas")
 	for _, c := range named(t, "dense[1 300 70]", "dense[70 33 9]", "batches that broadcast", "one matrix for a batch", "products of heads",
-		"Winograd's method", "pointwise and wide", "a linear loss[5 777]") {
+		"Winograd's method", "pointwise and wide", "a linear loss[300 10]") {
 		for _, traced := range []bool{false, true} {
 			products := counted(&v.products, func() {
 				kit.Equal(t, kit.Must(c.Run(t.Context(), d, traced)), kit.Must(c.Run(t.Context(), cpu, false)), testutil.TensorsWithin(1e-4, 1e-3))

@@ -202,8 +202,12 @@ func otherCases() []Case {
 			narrow := ops.Cast(s, ops.Cast(s, ops.Tanh(s, whole), tensor.Float16), f32)
 			return ops.Where(s, ops.Less(s, narrow, in[1]), ops.GELU(s, in[0]), ops.Mul(s, narrow, in[1]))
 		}, singles(3, 2000), singles(2000)),
-		{"checks", []optest.Operand{singles(700)}, func(s scope, in handles) handles {
-			return handles{ops.AllFinite(s, in[0]), ops.AllFinite(s, in[0], ops.Log(s, in[0]))}
+		{"checks", []optest.Operand{singles(5000)}, func(s scope, in handles) handles {
+			positions, flags := ops.Cast(s, ops.Iota(s, 5000), f32), handles{}
+			for _, pole := range []float64{-1, 0, 255, 256, 2047, 2048, 4999} {
+				flags = append(flags, ops.AllFinite(s, in[0], ops.Div(s, in[0], ops.Sub(s, positions, ops.Scalar(s, positions, pole)))))
+			}
+			return flags
 		}},
 		{"random values", []optest.Operand{singles(1001), reals(f64, 1001)}, func(s scope, in handles) handles {
 			return handles{ops.RandomUniform(s, in[0]), ops.RandomNormal(s, in[0]), ops.RandomUniform(s, in[1]), ops.RandomNormal(s, in[1])}

@@ -77,8 +77,9 @@ func attentionGradient(l *Launcher, c call) {
 		keySums, valueSums = l.scratch(a.dtype, shares, ofKeys.Len()), l.scratch(a.dtype, shares, ofValues.Len())
 	}
 	groups := shares * a.groups(ofKeys.Shape[1], max(widthOf(ofKeys), widthOf(ofValues)))
-	l.launch(groups, a.variant("keys_gradient", kernel.BlockQueries), a.shared, given,
-		arguments{"of_keys": keySums, "of_values": valueSums, "examples": ofKeys.Shape[0], "shares": shares})
+	v := a.variant("keys_gradient", kernel.BlockQueries)
+	v.paired = true
+	l.launch(groups, v, a.shared, given, arguments{"of_keys": keySums, "of_values": valueSums, "examples": ofKeys.Shape[0], "shares": shares})
 	l.addShares(ofKeys, keySums, shares)
 	l.addShares(ofValues, valueSums, shares)
 }

@@ -43,6 +43,6 @@ func assert(l *Launcher, c call) {
 func allFinite(l *Launcher, c call) {
 	l.Fill(c.out[0], 1)
 	for _, x := range c.in {
-		l.each(x.Len(), variant{kernel: "check_finite", dtype: x.DType}, arguments{"finite": c.out[0], "x": x, "length": x.Len()})
+		l.each(ceilDiv(x.Len(), ahead), variant{kernel: "check_finite", dtype: x.DType}, arguments{"finite": c.out[0], "x": x, "length": x.Len()})
 	}
 }

@@ -137,6 +137,7 @@ func fuse(c *kernel.Chain) *fusion {
 	f := fuser{values: map[kernel.Place]string{}}
 	var dtypes []tensor.DType
 	var stores []string
+	f.loadAhead(c)
 	for _, link := range c.Links {
 		var operands []any
 		for _, place := range link.Operands {
@@ -158,6 +159,23 @@ func fuse(c *kernel.Chain) *fusion {
 		defines: opsOnAll(dtypes) + define("LINKS", strings.Join(append(f.statements, stores...), " \\\n  ")),
 	}
 	return &f.fusion
+}
+
+// loadAhead has the first float32 operands arrive together. A compiler would put off each load until after the divisions
+// that come before its use.
+func (f *fuser) loadAhead(c *kernel.Chain) {
+	var needed []string
+	written := map[kernel.Place]bool{}
+	for _, link := range c.Links {
+		for _, place := range link.Operands {
+			isNew := !written[place] && f.values[place] == ""
+			if isNew && place.Spacing == kernel.Whole && place.DType == tensor.Float32 && len(needed) < ahead {
+				needed = append(needed, fmt.Sprintf("NEEDED(%s);", f.load(place)))
+			}
+		}
+		written[link.Result] = true
+	}
+	f.statements = append(f.statements, needed...)
 }
 
 // load returns the variable that holds a place's element.

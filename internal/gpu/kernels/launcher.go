@@ -133,6 +133,9 @@ func (l *Launcher) each(threads int, v variant, given ...arguments) {
 	l.launch(ceilDiv(threads, v.groupSize()), v, given...)
 }
 
+// ahead is how many loads a thread has in flight, where it would otherwise wait for each.
+const ahead = 8
+
 // narrowLimit bounds the lengths and numbers of a kernel whose indices have 32 bits. It leaves room for a sum of two.
 const narrowLimit = 1 << 29
 

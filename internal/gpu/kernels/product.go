@@ -23,8 +23,8 @@ type product struct {
 
 	out         Array
 	epilogue    Epilogue
-	biasStep    int // from one batch to the next
-	accumulates bool
+	biasStep    int  // from one batch to the next
+	accumulates bool // only for factors without a border, whose results are never mended
 }
 
 func (p *product) results() int { return p.batches * p.rows * p.columns }
@@ -82,7 +82,7 @@ func (l *Launcher) computeRuns(p *product, runs int, instead arguments) {
 	case p.columns <= span:
 		columns = 1
 	case p.dtype == tensor.Float32 && min(p.rows, p.columns) >= 8*span && groups(8, 8) >= l.queue.Hardware().Units:
-		rows, columns = 8, 8
+		rows, columns, v.paired = 8, 8, true
 	}
 	v.defines += define("ROWS", rows) + define("COLUMNS", columns)
 	l.launch(groups(rows, columns), v, p.arguments(instead)...)

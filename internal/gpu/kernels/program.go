@@ -41,6 +41,7 @@ type variant struct {
 	header  string       // comes before the kernel's file
 	defines string       // C that comes before that
 	arrays  string       // in place of the word ARRAYS among its parameters
+	paired  bool         // it must leave registers for a second group, which computes while the first is at a barrier
 	wide    bool         // an Index has 64 bits
 }
 
@@ -113,7 +114,7 @@ func read(file string) string {
 var constants = define("LONGEST_CHAIN", kernel.LongestChain) + define("SEQUENTIAL_ROWS", kernel.SequentialRows) +
 	define("LANE_COUNT", kernel.LaneCount) + define("BLOCK_QUERIES", kernel.BlockQueries) + define("BLOCK_KEYS", kernel.BlockKeys) +
 	define("SQUARES_KEY", fmt.Sprintf("%#xul", uint64(kernel.SquaresKey))) + define("AXES", maxAxes) + define("SPAN", span) +
-	define("SIDE", turnedSide) + define("LEVELS", nodeLevels) + define("TREE_HEIGHT", treeHeight)
+	define("SIDE", turnedSide) + define("LEVELS", nodeLevels) + define("TREE_HEIGHT", treeHeight) + define("AHEAD", ahead)
 
 func define(name string, value any) string { return fmt.Sprintf("#define %s %v\n", name, value) }
 
@@ -123,7 +124,7 @@ func newProgram(v variant) *Program {
 	d := definitions()[v.kernel]
 	p := &Program{Kernel: v.kernel, Threads: v.groupSize()}
 	text := define("THREADS", p.Threads) + define("Index", map[bool]string{false: "int", true: "long"}[v.wide]) + constants
-	text += include("common.h")
+	text += define("BOUNDS", map[bool]string{false: "THREADS", true: "THREADS, 2"}[v.paired]) + include("common.h")
 	if v.dtype != 0 {
 		text += opsOn(v.dtype)
 	}

@@ -2,6 +2,7 @@ package kernels
 
 import (
 	"github.com/lockstep/lockstep/internal/kernel"
+	"github.com/lockstep/lockstep/tensor"
 )
 
 // The lengths of row up to which a few threads will do, and up to which the terms of a sum fit local memory.
@@ -53,6 +54,9 @@ func linearLoss(l *Launcher, c call) {
 	for round := 0; round < labels.Len(); round += kernel.RoundIndices {
 		stop := min(round+kernel.RoundIndices, labels.Len())
 		band := kernel.Band(stop - round)
+		if h := l.queue.Hardware(); h.Multiplier != nil && x.DType == tensor.Float32 {
+			band = max(band, h.PartialBytes/(4*weight.Shape[0])) // the bits differ anyway, and each band reads all of the weight
+		}
 		for first := round; first < stop; first += band {
 			l.bandLoss(c, x.from(first*widthOf(x)).as(min(band, stop-first), widthOf(x)), first)
 		}

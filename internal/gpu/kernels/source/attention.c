@@ -152,9 +152,9 @@ KERNEL keys_gradient(T *of_keys, T *of_values, const T *outer, const T *largest,
   T key_sums[OWN][COLUMNS], value_sums[OWN][COLUMNS];
   EACH(i, OWN) EACH(j, COLUMNS) key_sums[i][j] = value_sums[i][j] = 0;
 
-#define SEES(index, low, high) (visible[2 * (index)] < (high) && (low) < visible[2 * (index) + 1])
+#define SEES(index) (visible[2 * (index)] < first + SPAN * OWN && first < visible[2 * (index) + 1])
   Index index = share;
-  while (index < block_count(job) && !SEES(index, first, first + SPAN * OWN)) index += shares;
+  while (index < block_count(job) && !SEES(index)) index += shares;
   while (index < block_count(job)) {
     const Vectors queries = query_vectors(job, head, index * BLOCK_QUERIES);
     const Vectors outers = outer_vectors(job, outer, totals, head, index * BLOCK_QUERIES);
@@ -172,15 +172,16 @@ KERNEL keys_gradient(T *of_keys, T *of_values, const T *outer, const T *largest,
         scores[i][j] = query.place < 0 ? 0 : w.of_score;
       }
     }
+    const Index start = (Index)visible[2 * index] - first, stop = (Index)visible[2 * index + 1] - first;
 #define ADD_IF_SEEN(total) \
-  EACH(i, OWN) EACH(j, COLUMNS) if (SEES(index, first + owned(DOWN, i, OWN), first + owned(DOWN, i, OWN) + 1)) total[i][j] += sums[i][j]
+  EACH(i, OWN) EACH(j, COLUMNS) if (start <= owned(DOWN, i, OWN) && owned(DOWN, i, OWN) < stop) total[i][j] += sums[i][j]
     mix_vectors(job, sums, block, outers, left, slices);
     ADD_IF_SEEN(value_sums);
     EACH(i, OWN) EACH(j, OTHER) block[weight_at(i, j)] = scores[i][j];
     mix_vectors(job, sums, block, queries, left, slices);
     ADD_IF_SEEN(key_sums);
     do index += shares;
-    while (index < block_count(job) && !SEES(index, first, first + SPAN * OWN));
+    while (index < block_count(job) && !SEES(index));
   }
 
   EACH(i, OWN) EACH(j, COLUMNS) {

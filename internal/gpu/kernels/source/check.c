@@ -15,5 +15,7 @@ KERNEL check_integers(long *status, int check, const char *x, int dtype, Index l
 
 // check_finite clears a flag if an element is NaN or infinite. All threads that write to it write the same.
 KERNEL check_finite(uchar *finite, const T *x, Index length) {
-  if (POSITION < length && !isfinite(x[POSITION])) *finite = 0;
+  int flawed = 0;
+  EACH(n, AHEAD) flawed |= !isfinite(x[lesser((GROUP * AHEAD + n) * THREADS + THREAD, length - 1)]);
+  if (flawed) *finite = 0;
 }

@@ -4,7 +4,7 @@ typedef unsigned short ushort;
 typedef unsigned int uint;
 typedef unsigned long ulong;
 
-#define ENTRY extern "C" __global__ __launch_bounds__(THREADS) void
+#define ENTRY extern "C" __global__ __launch_bounds__(BOUNDS) void
 #define DEVICE static __device__ __forceinline__
 #define GLOBAL
 #define LOCAL
@@ -15,6 +15,7 @@ typedef unsigned long ulong;
 #define THREAD ((int)threadIdx.x)
 #define GROUP ((Index)blockIdx.x)
 #define SYNC() __syncthreads()
+#define NEEDED(x) asm volatile("" : : "f"(x))  // a float, so that its load is not put off
 
 #define float_bits(x) __float_as_uint(x)
 #define bits_float(x) __uint_as_float((uint)(x))

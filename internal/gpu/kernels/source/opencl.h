@@ -19,6 +19,7 @@
 #define THREAD ((int)get_local_id(0))
 #define GROUP ((Index)get_group_id(0))
 #define SYNC() barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
+#define NEEDED(x)
 
 #define float_bits(x) as_uint(x)
 #define bits_float(x) as_float((uint)(x))

@@ -17,11 +17,14 @@ DEVICE Run whole_depth(const Job *job) {
 
 DEVICE Run run_at(const Job *job, Index index) { return job->listed ? job->runs[index] : whole_depth(job); }
 
+// accumulated adds what is in the result's place, if that is asked for and the sum is whole.
+DEVICE T accumulated(const Job *job, Index batch, Index row, Index column, T sum) {
+  return job->accumulates && job->finishes ? OP(Add)(sum, job->out[place_of(job, batch, row, column)]) : sum;
+}
+
 DEVICE void finish(const Job *job, Index batch, Index row, Index column, T sum) {
-  GLOBAL T *result = job->out + place_of(job, batch, row, column);
-  if (job->accumulates) sum = OP(Add)(sum, *result);
   if (job->has_bias) sum = OP(Add)(sum, job->bias[batch * job->bias_step + column]);
-  *result = job->relu ? OP(Relu)(sum) : sum;
+  job->out[place_of(job, batch, row, column)] = job->relu ? OP(Relu)(sum) : sum;
 }
 
 DEVICE void store(const Job *job, Index run, Index batch, Index row, Index column, T sum) {
@@ -59,7 +62,7 @@ KERNEL direct() {
     const Level level = level_of(job, run, k);
     sum = MULTIPLY_ADD(has_term(job, r, level) ? left_factor(job, r, level) : 0, right_factor(job, c, level), sum);
   }
-  store(job, index, batch, row, column, sum);
+  store(job, index, batch, row, column, accumulated(job, batch, row, column, sum));
   if (job->finishes && needs_mending(sum)) mend(job, batch, row, column);
 }
 
@@ -97,6 +100,11 @@ KERNEL tiled(bool left_along_depth, bool right_along_depth) {
     SYNC();
   }
 
+  // These loads go before all stores, or each would wait for the last.
+  EACH(i, ROWS) EACH(j, COLUMNS) {
+    const Index row = top + owned(DOWN, i, ROWS), column = left + owned(ACROSS, j, COLUMNS);
+    if (row < job->rows && column < job->columns) sums[i][j] = accumulated(job, batch, row, column, sums[i][j]);
+  }
   ulong flawed = 0;
   EACH(i, ROWS) EACH(j, COLUMNS) {
     const Index row = top + owned(DOWN, i, ROWS), column = left + owned(ACROSS, j, COLUMNS);
@@ -129,7 +137,7 @@ KERNEL merge(int held) {
     return;
   }
   const Index column = POSITION % job->columns, row = POSITION / job->columns % job->rows, batch = POSITION / job->columns / job->rows;
-  finish(job, batch, row, column, sums[0]);
+  finish(job, batch, row, column, accumulated(job, batch, row, column, sums[0]));
   if (needs_mending(sums[0])) mend(job, batch, row, column);
 }
 

@@ -9,14 +9,28 @@
 #define DECLARE_TERMS(name, spare) GLOBAL T *name = spare
 #endif
 
+// STREAM is TOGETHER for a statement that stores what it computes from a loaded value. A compiler would keep each load behind
+// the last store, which is slow for a long row.
+#define AT_ONCE (CAPACITY ? 1 : AHEAD)
+#define STREAM(i, count, value, load, statement)                       \
+  for (Index base = THREAD; base < (count); base += AT_ONCE * THREADS) { \
+    T loaded[AT_ONCE];                                                 \
+    EACH(n, AT_ONCE) {                                                 \
+      const Index i = base + n * THREADS;                              \
+      loaded[n] = i < (count) ? (load) : 0;                            \
+    }                                                                  \
+    EACH(n, AT_ONCE) {                                                 \
+      const Index i = base + n * THREADS;                              \
+      const T value = loaded[n];                                       \
+      if (i < (count)) statement;                                      \
+    }                                                                  \
+  }
+
 // sum_terms adds as fold does in kernel/rows.go, and overwrites the terms.
 DEVICE T sum_terms(TERMS T *terms, Index count) {
   SYNC();
   for (; count > 8; count /= 2) {
-    TOGETHER(i, count / 2) {
-      const T sum = terms[i] + terms[i + count / 2];
-      terms[i] = i == 0 && count % 2 ? sum + terms[count - 1] : sum;
-    }
+    STREAM(i, count / 2, sum, terms[i] + terms[i + count / 2], terms[i] = i == 0 && count % 2 ? sum + terms[count - 1] : sum)
     SYNC();
   }
   T sum = terms[0];

@@ -53,13 +53,11 @@ KERNEL band_losses(T *losses, T *logits, T *spare, const char *labels, int dtype
   const T largest = largest_in(logits, width, each);
   const Index label = load_index(labels, dtype, GROUP, width), certain = certain_class(logits, width, largest);
   const T behind = largest - logits[label];
-  TOGETHER(i, width) terms[i] = certain < 0 ? OP(expBelow)(logits[i], largest) : (T)(i == certain);
+#define EXPONENTIAL (certain < 0 ? OP(expBelow)(logit, largest) : (T)(i == certain))
+  STREAM(i, width, logit, logits[i], terms[i] = EXPONENTIAL)
   const T total = sum_terms(terms, width);
   if (THREAD == 0) losses[GROUP] = certain < 0 ? (T)log64(total) + behind : certain == label ? 0 : largest;
   if (!gives_gradient) return;
-  const T share = outer[GROUP] / total;
-  TOGETHER(i, width) {
-    const T exponential = certain < 0 ? OP(expBelow)(logits[i], largest) : (T)(i == certain);
-    logits[i] = i == label ? (exponential / total - 1) * outer[GROUP] : exponential * share;
-  }
+  const T of_loss = outer[GROUP], share = of_loss / total;
+  STREAM(i, width, logit, logits[i], logits[i] = i == label ? (EXPONENTIAL / total - 1) * of_loss : EXPONENTIAL * share)
 }
