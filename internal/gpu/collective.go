@@ -3,6 +3,7 @@ package gpu
 import (
 	"cmp"
 	"context"
+	"errors"
 
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/customdevice"
@@ -30,6 +31,9 @@ type exchange struct {
 	attrs   ir.Attrs
 	in, out []kernels.Array // packed; the results of an op that works in place are its operands
 
+	checklist *checklist
+	status    kernels.Array // packed before the operands, so that nothing which comes of bad data leaves the GPU
+
 	packed                 backend.Memory
 	inBytes, outFrom, size int
 
@@ -49,11 +53,13 @@ func (l *lane) collective(ctx context.Context, record *catalog.Op, attrs ir.Attr
 // startExchange begins one that follows another, unless that is nil. Only the types of out matter yet.
 func (l *lane) startExchange(ctx context.Context, after *exchange, record *catalog.Op, attrs ir.Attrs, in, out []kernels.Array) (_ *exchange, err error) {
 	e := &exchange{device: l.device, site: l.site, origin: l.origin(), record: record, attrs: attrs, done: make(chan struct{})}
-	e.in = e.pack(in)
+	status := l.checklist.toRead()
+	e.checklist, e.status = l.checklist, e.pack(status)[0]
+	e.in = e.pack(in...)
 	e.inBytes, e.out = e.size, e.in
 	if !record.InPlace {
 		e.outFrom = e.size
-		e.out = e.pack(out)
+		e.out = e.pack(out...)
 	}
 	e.packed, err = l.Take(e.size)
 	if err != nil {
@@ -61,6 +67,7 @@ func (l *lane) startExchange(ctx context.Context, after *exchange, record *catal
 	}
 	var ready backend.Event
 	err = l.issue(func(k *kernels.Launcher) {
+		k.Assign(e.onGPU(e.status), status)
 		for i, a := range in {
 			k.Assign(e.onGPU(e.in[i]), a)
 		}
@@ -77,7 +84,7 @@ func (l *lane) startExchange(ctx context.Context, after *exchange, record *catal
 }
 
 // pack gives each array the next place.
-func (e *exchange) pack(arrays []kernels.Array) (packed []kernels.Array) {
+func (e *exchange) pack(arrays ...kernels.Array) (packed []kernels.Array) {
 	for _, a := range arrays {
 		packed = append(packed, kernels.Array{Offset: e.size, DType: a.DType, Shape: a.Shape})
 		e.size += (a.Size() + memory.Alignment - 1) / memory.Alignment * memory.Alignment
@@ -102,6 +109,8 @@ func (e *exchange) run(ctx context.Context, ready backend.Event, after *exchange
 	}
 	switch {
 	case err == nil:
+	case errors.As(err, new(*customdevice.CallError)): // of a check, or of an earlier exchange
+		e.err = err
 	case e.device.closing.Err() != nil:
 		e.err = blame(e.origin, errClosed)
 	case cancellation.Only(ctx, err):
@@ -132,6 +141,9 @@ func (e *exchange) onHost(ctx context.Context, after *exchange) (err error) {
 	if e.inBytes > 0 {
 		err = queue.Read(pinned[:e.inBytes], e.packed, 0)
 		err = cmp.Or(err, drain(queue))
+	}
+	if err == nil {
+		err = e.checklist.failureIn(pinned[:e.status.Size()])
 	}
 	if err == nil {
 		err = e.record.Kernel(ctx, driver.KernelSite(&e.site), e.attrs, tensorsIn(pinned, e.in), tensorsIn(pinned, e.out))

@@ -46,10 +46,11 @@ type Device struct {
 	staging  staging
 	programs programs
 
-	mu     sync.Mutex // guards the rest
-	lanes  map[uint64]*lane
-	closed bool
-	calls  sync.WaitGroup // those under way; none begins once the device is closed
+	mu         sync.Mutex // guards the rest
+	lanes      map[uint64]*lane
+	checklists map[*customdevice.Step]*checklist
+	closed     bool
+	calls      sync.WaitGroup // those under way; none begins once the device is closed
 }
 
 type native = driver.Native
@@ -64,8 +65,8 @@ func New(gpu backend.Driver, s Settings) (_ customdevice.Device, err error) {
 	if s.MemoryLimit != nil {
 		limit = *s.MemoryLimit
 	}
-	d := &Device{name: s.Name, driver: gpu, lanes: map[uint64]*lane{}}
-	d.native = driver.NewNative(d, driver.Shortcuts{Memory: d, Unite: d.unite})
+	d := &Device{name: s.Name, driver: gpu, lanes: map[uint64]*lane{}, checklists: map[*customdevice.Step]*checklist{}}
+	d.native = driver.NewNative(d, driver.Shortcuts{Memory: d, Unite: d.unite, TimesCalls: true})
 	d.memory.init(gpu, limit)
 	d.staging.driver, d.programs.driver, d.programs.cache = gpu, gpu, cacheFolder()
 	d.compute, err = gpu.NewQueue()

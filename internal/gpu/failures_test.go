@@ -4,10 +4,13 @@ import (
 	"errors"
 	"fmt"
 	"runtime"
+	"slices"
 	"sync/atomic"
 	"testing"
 
+	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/function"
+	"github.com/lockstep/lockstep/internal/gpu"
 	kit "github.com/lockstep/lockstep/internal/testkit"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/parallel"
@@ -40,6 +43,40 @@ func TestBadDataNamesItsOpAndLineThoughLaterOpsAreQueued(t *testing.T) {
 		})
 		kit.Error(t, err, tensor.InvalidArgument, "Gather on GPU:0", "replica 1", line)
 		checkUsable(t, d)
+	}
+}
+
+func TestBadDataIsTheCauseOfWhatFollowsFromItOnOtherReplicas(t *testing.T) {
+	divide := func(s *ops.Scope, in []ops.Handle) []ops.Handle {
+		zero := parallel.Sum(s, ops.Gather(s, ops.Const(s, []int64{0, 5}), 0, in[0]))
+		return []ops.Handle{ops.Div(s, ops.Const(s, int64(6)), zero)}
+	}
+	first, second := device(t), device(t)
+	for _, devices := range [][]customdevice.Device{{first, first, first}, {first, first, second}, {kit.CPU(t, 0), second, first}} {
+		d := kit.Over(t, devices...)
+		for _, body := range slices.Repeat([]function.Body{divide, asGraph(divide)}, 20) {
+			err := kit.Try(t, d, func(s *ops.Scope) { body(s, []ops.Handle{parallel.Shard(s, []int64{0, 0, 9})}) })
+			kit.Error(t, err, tensor.InvalidArgument, "Gather on", "replica 2", "index 9")
+		}
+	}
+	checkUsable(t, first.(*gpu.Device))
+}
+
+func TestAStepThatNeverReadsFindsBadDataBeforeItsEnd(t *testing.T) {
+	d, spy := spied(t)
+	const lookUps = 20000
+	err := kit.Try(t, d, func(s *ops.Scope) {
+		x, good := zeros(s, 2), ops.Const(s, []int32{1})
+		for i := range lookUps {
+			ops.Gather(s, x, 0, good).Release()
+			if i == lookUps/4 {
+				ops.Gather(s, x, 0, ops.Const(s, []int32{3}))
+			}
+		}
+	})
+	kit.Error(t, err, tensor.InvalidArgument, "index 3")
+	if launches := spy.launches.Load(); launches > lookUps {
+		t.Errorf("it went on for %d launches", launches)
 	}
 }
 

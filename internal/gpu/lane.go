@@ -3,14 +3,12 @@ package gpu
 import (
 	"cmp"
 	"context"
-	"encoding/binary"
 	"fmt"
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/driver"
 	"github.com/lockstep/lockstep/internal/gpu/backend"
 	"github.com/lockstep/lockstep/internal/gpu/kernels"
-	"github.com/lockstep/lockstep/tensor"
 )
 
 // A lane has what its calls have left unfinished. They never overlap, so it needs no lock.
@@ -24,18 +22,10 @@ type lane struct {
 	staged      [][]byte // pinned memory that the queue may be reading
 	stagedBytes int
 
-	status backend.Memory // where checks report, or 0 if there have been none since the last wait
-	checks []check        // by number, from 1
+	checklist *checklist
+	checks    []int // the numbers of those that it has queued since it last waited
+	launches  int   // likewise
 }
-
-// A check is a kernel that looks for bad data in the operands of an op.
-type check struct {
-	origin  customdevice.CallError
-	explain kernels.Explanation
-}
-
-// statusBytes is the size of what check.c reports.
-const statusBytes = 3 * 8
 
 // begin starts a call, which ends with d.calls.Done.
 func (d *Device) begin(ctx context.Context, site *customdevice.Site, op string) (*lane, error) {
@@ -53,7 +43,7 @@ func (d *Device) laneOf(site *customdevice.Site, op string) *lane {
 	defer d.mu.Unlock()
 	l := d.lanes[site.Lane]
 	if l == nil {
-		l = &lane{device: d}
+		l = &lane{device: d, checklist: d.joinChecklist(site.Step)}
 		d.lanes[site.Lane] = l
 	}
 	if op != "" {
@@ -80,6 +70,9 @@ func (l *lane) issue(launch func(*kernels.Launcher)) (err error) {
 	return nil
 }
 
+// maxLaunches bounds what a lane that never waits has to remember, and the work that is left when its step is cancelled.
+const maxLaunches = 1 << 12
+
 // Launch implements [kernels.Queue].
 func (l *lane) Launch(p *kernels.Program, groups int, arrays []backend.Memory, numbers []byte) error {
 	kernel, err := l.device.programs.load(p)
@@ -90,7 +83,11 @@ func (l *lane) Launch(p *kernels.Program, groups int, arrays []backend.Memory, n
 		arrays[i] = cmp.Or(arrays[i], l.device.untouched)
 	}
 	l.queued = true
-	return l.device.compute.Launch(kernel, groups, p.Threads, arrays, numbers)
+	l.launches++
+	if err := l.device.compute.Launch(kernel, groups, p.Threads, arrays, numbers); err != nil || l.launches < maxLaunches {
+		return err
+	}
+	return l.settle()
 }
 
 // Take implements [kernels.Queue].
@@ -105,77 +102,48 @@ func (l *lane) Release(memory backend.Memory) { l.device.memory.release(memory) 
 // Hardware implements [kernels.Queue].
 func (l *lane) Hardware() kernels.Hardware { return l.device.hardware }
 
-// maxChecks bounds what a lane that never waits has to remember.
-const maxChecks = 1 << 14
-
-// Check implements [kernels.Queue].
-func (l *lane) Check(explain kernels.Explanation) (_ backend.Memory, number int, err error) {
-	if len(l.checks) == maxChecks {
-		if err := l.settle(); err != nil {
-			return 0, 0, err
-		}
-	}
-	if l.status == 0 {
-		status, err := l.upload(make([]byte, statusBytes))
-		if err != nil {
-			return 0, 0, err
-		}
-		l.status = status
-	}
-	l.checks = append(l.checks, check{l.origin(), explain})
-	return l.status, len(l.checks), nil
-}
-
-// settle waits for the lane's work, and returns its first failure.
+// settle waits for the lane's work, and returns the first failure in that, or in its step's checks before it.
 func (l *lane) settle() error {
 	if !l.queued {
 		return l.err
 	}
-	report, readErr := l.readStatus()
-	if err := cmp.Or(drain(l.device.compute), readErr); err != nil {
-		l.fail(l.origin(), fmt.Errorf("this op, or one that was queued before it: %w", err))
-	} else if report != nil {
-		l.interpret(report)
+	status, err := l.readStatus()
+	if err = cmp.Or(drain(l.device.compute), err); err != nil {
+		l.fail(blame(l.origin(), fmt.Errorf("this op, or one that was queued before it: %w", err)))
+	} else if err := l.checklist.failureIn(status); err != nil {
+		l.fail(err)
+	} else {
+		l.checklist.pass(l.checks)
 	}
 	for _, pinned := range l.staged {
 		l.device.staging.give(pinned)
 	}
-	l.device.memory.release(l.status)
-	l.queued, l.staged, l.stagedBytes, l.status, l.checks = false, nil, 0, 0, nil
+	l.queued, l.staged, l.stagedBytes, l.checks, l.launches = false, nil, 0, nil, 0
 	return l.err
 }
 
-// readStatus queues the copy of what the checks report, if there have been any.
+// readStatus queues the copy of what the checks report, if there are any.
 func (l *lane) readStatus() ([]byte, error) {
-	if l.status == 0 {
+	status := l.checklist.toRead()
+	if status.Len() == 0 {
 		return nil, nil
 	}
-	report, err := l.stage(statusBytes)
+	pinned, err := l.stage(statusBytes)
 	if err != nil {
 		return nil, err
 	}
-	return report, l.device.compute.Read(report, l.status, 0)
-}
-
-func (l *lane) interpret(report []byte) {
-	word := func(i int) int64 { return int64(binary.LittleEndian.Uint64(report[8*i:])) }
-	switch number := word(0); {
-	case number < 0 || number > int64(len(l.checks)):
-		l.fail(l.origin(), tensor.Errorf(tensor.Internal, "the GPU reports the failure of check %d, of %d", number, len(l.checks)))
-	case number > 0:
-		l.fail(l.checks[number-1].origin, l.checks[number-1].explain(int(word(1)), word(2)))
-	}
+	return pinned, l.device.compute.Read(pinned, status.Memory, 0)
 }
 
 // fail fails the step at once, so that no other replica goes on waiting for this one.
-func (l *lane) fail(origin customdevice.CallError, err error) {
-	l.err = cmp.Or(l.err, blame(origin, err))
+func (l *lane) fail(err error) {
+	l.err = cmp.Or(l.err, err)
 	if l.site.Step != nil {
 		l.site.Step.Fail(l.err)
 	}
 }
 
-// Wait implements [customdevice.Device].
+// Wait implements [customdevice.Device]. Kernels that are queued cannot be cancelled.
 func (d *Device) Wait(_ context.Context, site customdevice.Site) error {
 	d.mu.Lock()
 	l := d.lanes[site.Lane]
@@ -184,6 +152,7 @@ func (d *Device) Wait(_ context.Context, site customdevice.Site) error {
 	if l == nil {
 		return nil
 	}
+	defer d.leaveChecklist(l.checklist)
 	if err := d.enter(); err != nil {
 		return cmp.Or(l.err, err) // its checks can no longer be read
 	}

@@ -51,6 +51,26 @@ func TestIdleMemoryGivesWayToOtherSizes(t *testing.T) {
 	}
 }
 
+func TestAnEmptyConstantKeepsNothingForEachCall(t *testing.T) {
+	d, calls := device(t), 5000
+	join := asGraph(func(s *ops.Scope, in []ops.Handle) []ops.Handle {
+		return []ops.Handle{ops.Concat(s, 0, in[0], zeros(s, 0))}
+	})
+	objectsAfterCalls := func() int {
+		for range calls {
+			kit.Run(t, d, func(s *ops.Scope) { join(s, []ops.Handle{zeros(s, 0)}) })
+		}
+		var stats runtime.MemStats
+		runtime.GC()
+		runtime.ReadMemStats(&stats)
+		return int(stats.HeapObjects)
+	}
+	if before, after := objectsAfterCalls(), objectsAfterCalls(); after-before > calls/2 {
+		t.Errorf("%d calls have kept %d objects", calls, after-before)
+	}
+	runtime.KeepAlive(join)
+}
+
 func TestTheConstantsOfAGraphAreUploadedOnceAndGoWithIt(t *testing.T) {
 	d, spy := spied(t)
 	const length = 1 << 18

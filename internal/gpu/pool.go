@@ -31,6 +31,7 @@ type pool struct {
 	blocks    map[backend.Memory]*block
 	idle      map[int64][]backend.Memory // by size
 	constants map[any]backend.Memory     // each holds a reference, but gives way to any buffer
+	watched   map[any]bool               // the keys that will be forgotten
 	inUse     int64
 	held      int64 // in use or idle
 	peak      int64
@@ -44,6 +45,7 @@ type block struct {
 func (p *pool) init(driver backend.Driver, limit int64) {
 	p.driver, p.limit, p.largest = driver, limit, driver.Properties().MaxAllocation
 	p.blocks, p.idle, p.constants = map[backend.Memory]*block{}, map[int64][]backend.Memory{}, map[any]backend.Memory{}
+	p.watched = map[any]bool{}
 }
 
 // rounded returns the next of sixteen sizes for each power of two.
@@ -125,11 +127,21 @@ func (p *pool) keep(key any, memory backend.Memory) {
 	p.blocks[memory].references++
 }
 
+// watch reports whether a key is new. The caller must then see to it that the key is forgotten.
+func (p *pool) watch(key any) bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	isNew := !p.watched[key]
+	p.watched[key] = true
+	return isNew
+}
+
 func (p *pool) forget(key any) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.unrefer(p.constants[key])
 	delete(p.constants, key)
+	delete(p.watched, key)
 }
 
 // live returns the bytes that are in use for anything but constants.

@@ -47,10 +47,8 @@ func (l *lane) upload(data []byte) (backend.Memory, error) {
 }
 
 func (l *lane) write(dst backend.Memory, offset int, piece []byte) error {
-	if l.stagedBytes >= maxStagedBytes {
-		if err := l.settle(); err != nil {
-			return err
-		}
+	if err := l.makeRoom(); err != nil {
+		return err
 	}
 	pinned, err := l.stage(len(piece))
 	if err != nil {
@@ -58,6 +56,14 @@ func (l *lane) write(dst backend.Memory, offset int, piece []byte) error {
 	}
 	copy(pinned, piece)
 	return l.device.compute.Write(dst, offset, pinned)
+}
+
+// makeRoom waits if the lane has all the pinned memory that it may.
+func (l *lane) makeRoom() error {
+	if l.stagedBytes < maxStagedBytes {
+		return nil
+	}
+	return l.settle()
 }
 
 // stage returns pinned memory, which is the lane's until it has waited.
@@ -86,10 +92,9 @@ func (l *lane) constant(key any, data []byte) (backend.Memory, error) {
 // literal is constant for a tensor of a graph. The device keeps it for as long as some graph does.
 func (l *lane) literal(t *tensor.Tensor) (backend.Memory, error) {
 	key, pool := weak.Make(t), &l.device.memory
-	if known := pool.find(key); known != 0 {
-		return known, nil
+	if pool.watch(key) {
+		runtime.AddCleanup(t, func(key any) { pool.forget(key) }, any(key))
 	}
-	runtime.AddCleanup(t, func(key any) { pool.forget(key) }, any(key))
 	return l.constant(key, t.Bytes())
 }
 

@@ -42,7 +42,7 @@ func (u *union) Upload(_ context.Context, t *tensor.Tensor) ([][]customdevice.Bu
 		return nil, err
 	}
 	defer d.calls.Done()
-	l := &lane{device: d, op: customdevice.MethodUpload.String()}
+	l := &lane{device: d, checklist: &checklist{}, op: customdevice.MethodUpload.String()}
 	uploaded, err := l.upload(t.Bytes())
 	defer d.memory.release(uploaded)
 	if waitErr := l.settle(); err == nil {
