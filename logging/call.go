@@ -48,7 +48,7 @@ func (c *clock) Ran(g *customdevice.Graph, nodes ...int) {
 func (d *Device) interceptCall(ctx context.Context, call *customdevice.Call, next customdevice.Next) ([]customdevice.Buffer, error) {
 	whole, signatures := d.noteOf(call), d.signaturesOf(call)
 	clock, timed := &clock{graph: call.Op.Graph(), outer: call.Site.Timer, start: time.Now()}, *call
-	if !d.queued {
+	if d.timed {
 		clock.laps = make([]lap, 0, len(signatures))
 		timed.Site.Timer = clock
 	}
@@ -64,7 +64,7 @@ func (d *Device) interceptCall(ctx context.Context, call *customdevice.Call, nex
 	origin := clock.start.Sub(d.origin)
 	for _, lap := range clock.laps {
 		n.signature, n.start = &signatures[lap.node], n.start+n.duration
-		n.duration = origin + lap.end - n.start
+		n.duration, n.ran = origin+lap.end-n.start, true
 		notes = append(notes, n)
 	}
 	if len(notes) > 0 {

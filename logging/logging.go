@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/driver"
 	"github.com/lockstep/lockstep/internal/guard"
 	"github.com/lockstep/lockstep/internal/option"
 	"github.com/lockstep/lockstep/tensor"
@@ -27,6 +28,7 @@ type Device struct {
 	customdevice.Device
 	name     customdevice.Name
 	queued   bool
+	timed    bool // a call tells its timer of its nodes before it returns, if at all
 	capacity int
 	logger   *slog.Logger
 	filters  []func(Entry) bool
@@ -89,6 +91,7 @@ func New(device customdevice.Device, options ...Option) *Device {
 	if queueing, ok := customdevice.Find[customdevice.Queueing](d.Device); ok {
 		d.queued = queueing.Queues()
 	}
+	d.timed = !d.queued || driver.TimesCalls(device)
 	option.Apply((*settings)(d), options)
 	return d
 }

@@ -17,6 +17,7 @@ type note struct {
 	step            uint64
 	index, replica  int
 	start, duration time.Duration // start is from the device's origin
+	ran             bool          // the work is done, even on a device that queues
 	err             error
 }
 
@@ -56,6 +57,6 @@ func (d *Device) entryOf(n *note) Entry {
 	return Entry{
 		Device: d.name, Kind: n.kind, Name: n.name, Attrs: n.attrs, Operands: n.operands, Results: n.results, Bytes: n.bytes,
 		Step: n.step, Index: n.index, Replica: n.replica, Line: n.line,
-		Start: d.origin.Add(n.start), Duration: n.duration, Queued: d.queued && (n.kind == CopyIn || n.kind == Op), Err: n.err,
+		Start: d.origin.Add(n.start), Duration: n.duration, Queued: d.queued && !n.ran && (n.kind == CopyIn || n.kind == Op), Err: n.err,
 	}
 }

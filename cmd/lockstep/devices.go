@@ -180,11 +180,12 @@ func listDevices(plugins []string, logger *slog.Logger) (rows []deviceRow, err e
 	return rows, err
 }
 
-// listGPUs keeps quiet about an API that the machine lacks, unless the user has named its library. One that is broken must
+// listGPUs keeps quiet about an API that the machine lacks, unless the user has named its library or platform. One that is broken must
 // not hide the other devices.
 func listGPUs[Info cuda.Info | opencl.Info](api string, list func() ([]Info, error), logger *slog.Logger) (rows []deviceRow) {
 	gpus, err := list()
-	if err != nil && (!errors.Is(err, tensor.NotFound) || os.Getenv("LOCKSTEP_"+strings.ToUpper(api)) != "") {
+	variable := "LOCKSTEP_" + strings.ToUpper(api)
+	if err != nil && (!errors.Is(err, tensor.NotFound) || os.Getenv(variable)+os.Getenv(variable+"_PLATFORM") != "") {
 		logger.Warn("the devices of "+api+" cannot be listed", "error", err)
 	}
 	for _, info := range gpus {

@@ -20,7 +20,13 @@ type Shortcuts struct {
 
 	// Unite returns the union of devices that have one Memory. Each is the given replica of the graphs to come.
 	Unite func(devices []customdevice.Device, replicas []int) Union
+
+	// TimesCalls says that a device which queues its work does that of a call at once, if the call's site has a timer.
+	TimesCalls bool
 }
+
+// TimesCalls returns that of the device's shortcuts.
+func TimesCalls(d customdevice.Device) bool { return shortcutsOf(d).TimesCalls }
 
 // A Native is embedded in a device that has shortcuts. It adds nothing to the device's public methods.
 type Native struct {

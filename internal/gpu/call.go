@@ -1,6 +1,7 @@
 package gpu
 
 import (
+	"cmp"
 	"context"
 	"slices"
 
@@ -152,8 +153,21 @@ func (v *invocation) run(ctx context.Context) (err error) {
 		if err := v.execute(ctx, l, in); err != nil {
 			return blame(l.origin(), err)
 		}
+		if err := v.time(l, in); err != nil {
+			return err
+		}
 	}
 	return v.finish(len(v.pending))
+}
+
+// time waits for an instruction, if the call has a timer to tell.
+func (v *invocation) time(l *lane, in *compile.Instruction) error {
+	if l.site.Timer == nil {
+		return nil
+	}
+	err := cmp.Or(v.finish(len(v.pending)), l.settle())
+	l.site.Timer.Ran(v.graph, in.Nodes...)
+	return err
 }
 
 func (v *invocation) execute(ctx context.Context, l *lane, in *compile.Instruction) error {
