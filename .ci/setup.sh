@@ -38,7 +38,6 @@ fi
 export LOCKSTEP_TEST_ALL=1 LOCKSTEP_TEST_MPICH=$tools/mpich-1 LOCKSTEP_TEST_PYTHON=$python_tools/bin/python
 export LOCKSTEP_TENSORFLOW=$tools/tensorflow-1/lib/libtensorflow.so
 export LOCKSTEP_TEST_CUDA=$tools/cuda-1 LOCKSTEP_OPENCL_PLATFORM=Portable
-export POCL_WORK_GROUP_SPECIALIZATION=0 # or PoCL compiles each kernel again when it first runs
 export RAPID_SEED=${RAPID_SEED:-1} # the property tests draw the same cases in every run; 0 draws new ones
 [[ -z $as_root ]] || export GOFLAGS="${GOFLAGS:-} '-exec=sudo -E env PATH=$PATH'" # for network namespaces
 

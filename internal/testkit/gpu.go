@@ -3,12 +3,16 @@ package testkit
 import (
 	"errors"
 	"fmt"
+	"os"
 	"testing"
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/device/cpu"
 	"github.com/lockstep/lockstep/tensor"
 )
+
+// Otherwise PoCL would compile each kernel again when it first runs.
+func init() { Must(0, os.Setenv("POCL_WORK_GROUP_SPECIALIZATION", "0")) }
 
 // NeedGPU takes the error from opening one. It is Need if there is none.
 func NeedGPU(t testing.TB, err error) {
