@@ -52,7 +52,9 @@ func (x images) sampled(axis, first, period int) images {
 		length, stride = &x.width, &x.step
 	}
 	*length = ceilDiv(max(*length-first, 0), period)
-	x.data = after(x.data, first**stride)
+	if *length > 0 {
+		x.data = after(x.data, first**stride)
+	}
 	*stride *= period
 	return x
 }
