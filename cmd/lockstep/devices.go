@@ -169,7 +169,6 @@ func listDevices(plugins []string, logger *slog.Logger) (rows []deviceRow, err e
 		err = errors.Join(err, openErr, closeAll(devices))
 	}
 	list(cpu.Kernels(), cpu.Devices(usableCores()), nil)
-	rows = slices.Concat(rows, listGPUs("cuda", cuda.List, logger), listGPUs("opencl", opencl.List, logger))
 	if devices, err := tensorflow.Open(); !errors.Is(err, tensor.NotFound) || os.Getenv("LOCKSTEP_TENSORFLOW") != "" {
 		list("tensorflow", devices, err)
 	}
@@ -177,7 +176,8 @@ func listDevices(plugins []string, logger *slog.Logger) (rows []deviceRow, err e
 		devices, err := plugin.Open(path)
 		list("plugin", devices, err)
 	}
-	return rows, err
+	// These come last, since drivers load the system's libstdc++, which may be too old for the libraries above.
+	return slices.Concat(rows, listGPUs("cuda", cuda.List, logger), listGPUs("opencl", opencl.List, logger)), err
 }
 
 // listGPUs keeps quiet about an API that the machine lacks, unless the user has named its library or platform. One that is broken must
