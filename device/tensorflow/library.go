@@ -21,6 +21,7 @@ type library struct {
 	newOp, deleteOp, setDevice, addInput, addInputList, execute                   uintptr
 	setString, setBool, setType, setIntList                                       uintptr
 
+	path       string
 	handles    atomic.Int64 // that are alive
 	pluggables pluggables
 }
@@ -33,11 +34,11 @@ func load(path string) (*library, error) {
 		paths = []string{"libtensorflow.so.2", "libtensorflow.2.dylib"}
 	}
 	setDefaults()
-	so, err := dynlib.Open(true, paths...) // pluggable devices need its symbols
+	so, err := dynlib.Open(false, paths...) // its copy of LLVM would take the place of an OpenCL driver's
 	if err != nil {
 		return nil, fmt.Errorf("TensorFlow's C library cannot be loaded (%w); install it, as conda-forge's libtensorflow, and set LOCKSTEP_TENSORFLOW to the path of libtensorflow.so", err)
 	}
-	l := &library{}
+	l := &library{path: so.Path}
 	for name, function := range map[string]*uintptr{
 		"TF_NewStatus": &l.createStatus, "TF_DeleteStatus": &l.deleteStatus, "TF_GetCode": &l.getCode, "TF_Message": &l.message,
 		"TFE_NewContextOptions": &l.newContextOptions, "TFE_DeleteContextOptions": &l.deleteContextOptions,

@@ -31,6 +31,9 @@ func (p *pluggables) load(s *status, path string) error {
 	if digest != "" && slices.Contains(p.digests, digest) {
 		return nil
 	}
+	if _, err := dynlib.Open(true, s.path); err != nil { // the library needs TensorFlow's symbols
+		return fmt.Errorf("loading %q: %w", path, err)
+	}
 	so, err := dynlib.Open(false, path)
 	switch {
 	case err != nil:
