@@ -1,3 +1,7 @@
+// Loading OpenCL would make the tests need a C library, which they do not have under QEMU.
+
+//go:build !arm64
+
 package train_test
 
 import (
