@@ -34,12 +34,8 @@ func openDriver(index int, precision Precision) (backend.Driver, error) {
 	if err != nil {
 		return nil, err
 	}
-	count, err := cu.count()
-	if err != nil {
-		return nil, err
-	}
-	if index < 0 || index >= count {
-		return nil, tensor.Errorf(tensor.NotFound, "CUDA has no GPU %d; choose one from 0 to %d, or check CUDA_VISIBLE_DEVICES", index, count-1)
+	if index < 0 || index >= cu.gpus {
+		return nil, tensor.Errorf(tensor.NotFound, "CUDA has no GPU %d; choose one from 0 to %d, or check CUDA_VISIBLE_DEVICES", index, cu.gpus-1)
 	}
 	h, err := cu.hardware(index)
 	if err != nil {

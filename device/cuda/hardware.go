@@ -21,11 +21,7 @@ func list() ([]backend.Properties, error) {
 	if err != nil {
 		return nil, err
 	}
-	count, err := cu.count()
-	if err != nil {
-		return nil, err
-	}
-	all := make([]backend.Properties, count)
+	all := make([]backend.Properties, cu.gpus)
 	for index := range all {
 		h, err := cu.hardware(index)
 		if err != nil {

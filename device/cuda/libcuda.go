@@ -20,6 +20,7 @@ const installDriver = "install NVIDIA's driver, version 525 or later, or set LOC
 type libcuda struct {
 	cudaFunctions
 	release int // the newest major release of CUDA that it runs
+	gpus    int // at least one
 }
 
 func loadCUDA() (*libcuda, error) {
@@ -44,6 +45,10 @@ func loadCUDA() (*libcuda, error) {
 	if tensor.CodeOf(err) == tensor.Internal {
 		return nil, tensor.Errorf(tensor.Unavailable, "%s; check that nvidia-smi works", err.Error())
 	}
+	if err != nil {
+		return nil, err
+	}
+	cu.gpus, err = cu.count()
 	if err != nil {
 		return nil, err
 	}

@@ -16,11 +16,9 @@ type gap struct{ start, stop int }
 
 func newGaps() gaps { return gaps{{0, math.MaxInt}} }
 
-func padded(size int) int { return (size + memory.Alignment - 1) / memory.Alignment * memory.Alignment }
-
 // take returns the offset of the first gap that holds the size.
 func (g *gaps) take(size int) int {
-	size = padded(size)
+	size = memory.Aligned(size)
 	i := 0
 	for i < len(*g)-1 && (*g)[i].stop-(*g)[i].start < size {
 		i++
@@ -39,7 +37,7 @@ func (g *gaps) give(offset, size int) {
 	if size == 0 {
 		return
 	}
-	freed := gap{offset, offset + padded(size)}
+	freed := gap{offset, offset + memory.Aligned(size)}
 	from, _ := slices.BinarySearchFunc(*g, offset, func(other gap, offset int) int { return cmp.Compare(other.start, offset) })
 	to := from
 	if from > 0 && (*g)[from-1].stop == freed.start {

@@ -1,6 +1,10 @@
 package compile
 
-import "slices"
+import (
+	"slices"
+
+	"github.com/lockstep/lockstep/internal/memory"
+)
 
 // A planner places the storages that live only during a call. Each member has a region of the arena, and so has what they
 // share. Only one sequence of a stage takes memory from a region, so it can plan as if the sequences ran one after another.
@@ -22,7 +26,7 @@ func (p *Program) planMemory() {
 	l.findHomes()
 	starts := make([]int, 1+p.Members)
 	for region, size := range l.fillRegions() {
-		starts[region], p.Arena = p.Arena, p.Arena+padded(size)
+		starts[region], p.Arena = p.Arena, p.Arena+memory.Aligned(size)
 		if region > 0 {
 			p.Regions = append(p.Regions, int64(size))
 		}

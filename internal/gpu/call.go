@@ -48,7 +48,7 @@ func (d *Device) call(ctx context.Context, op *customdevice.Op, target compile.T
 	}
 	target.GPU, target.Alone = true, driver.KernelSite(calls[0].Site).Alone()
 	p := compile.For(g, target)
-	if p == nil || int64(p.Arena) > d.memory.largest || slices.ContainsFunc(g.Nodes(), isForeign) {
+	if p == nil || int64(p.Arena) > d.memory.largest || slices.ContainsFunc(g.Nodes(), lacksKernel) {
 		return nil, customdevice.ErrDeclined
 	}
 	if err := d.enter(); err != nil {
@@ -69,7 +69,7 @@ func (d *Device) call(ctx context.Context, op *customdevice.Op, target compile.T
 	return v.handOut(), nil
 }
 
-func isForeign(n customdevice.Node) bool { return !runs(catalog.Of(n.Op.Name)) }
+func lacksKernel(n customdevice.Node) bool { return !runs(catalog.Of(n.Op.Name)) }
 
 func (v *invocation) hold(memory backend.Memory, err error) (place, error) {
 	v.held = append(v.held, memory)

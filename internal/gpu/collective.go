@@ -87,7 +87,7 @@ func (l *lane) startExchange(ctx context.Context, after *exchange, record *catal
 func (e *exchange) pack(arrays ...kernels.Array) (packed []kernels.Array) {
 	for _, a := range arrays {
 		packed = append(packed, kernels.Array{Offset: e.size, DType: a.DType, Shape: a.Shape})
-		e.size += (a.Size() + memory.Alignment - 1) / memory.Alignment * memory.Alignment
+		e.size += memory.Aligned(a.Size())
 	}
 	return packed
 }

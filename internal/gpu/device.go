@@ -105,9 +105,6 @@ func (d *Device) Kernels() string {
 	return "opencl"
 }
 
-// InUse returns the bytes of the buffers that are alive.
-func (d *Device) InUse() int64 { return d.memory.live() }
-
 var errClosed = tensor.Errorf(tensor.FailedPrecondition, "the device is closed; open it again")
 
 // enter keeps the device open until the caller calls d.calls.Done.

@@ -144,19 +144,6 @@ func (p *pool) forget(key any) {
 	delete(p.watched, key)
 }
 
-// live returns the bytes that are in use for anything but constants.
-func (p *pool) live() int64 {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	live := p.inUse
-	for _, memory := range p.constants {
-		if b := p.blocks[memory]; b.references == 1 {
-			live -= b.size
-		}
-	}
-	return live
-}
-
 func (p *pool) close() {
 	p.mu.Lock()
 	defer p.mu.Unlock()

@@ -92,6 +92,9 @@ func (l *lane) constant(key any, data []byte) (backend.Memory, error) {
 // literal is constant for a tensor of a graph. The device keeps it for as long as some graph does.
 func (l *lane) literal(t *tensor.Tensor) (backend.Memory, error) {
 	key, pool := weak.Make(t), &l.device.memory
+	if known := pool.find(key); known != 0 {
+		return known, nil
+	}
 	if pool.watch(key) {
 		runtime.AddCleanup(t, func(key any) { pool.forget(key) }, any(key))
 	}

@@ -10,7 +10,10 @@ const Alignment = 64
 
 // New returns zeroed bytes on Go's heap, which aligns an object whose size is a multiple of [Alignment] to that. For a
 // size that comes from the user, see [TryNew].
-func New(size int) []byte { return Bytes(make([]uint64, roundUp(size, Alignment)/8))[:size:size] }
+func New(size int) []byte { return Bytes(make([]uint64, Aligned(size)/8))[:size:size] }
+
+// Aligned rounds a size up to a multiple of Alignment.
+func Aligned(size int) int { return roundUp(size, Alignment) }
 
 func roundUp(n, unit int) int { return (n + unit - 1) / unit * unit }
 
