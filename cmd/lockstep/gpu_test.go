@@ -121,3 +121,11 @@ func TestAGPUThatIsMissingIsOneClearLine(t *testing.T) {
 		t.Errorf("devices: status %d, output %q, warnings %q", status, out, log)
 	}
 }
+
+func TestDevicesSaysWhyTheNamedPlatformIsNotListed(t *testing.T) {
+	kit.GPU(t, opencl.New)
+	t.Setenv("LOCKSTEP_OPENCL_PLATFORM", "Nobody")
+	if out, log, status := lockstep(t, "devices"); status != 0 || strings.Contains(out, "OPENCL") || !strings.Contains(log, "Nobody") {
+		t.Errorf("status %d, output %q, warnings %q", status, out, log)
+	}
+}

@@ -23,8 +23,8 @@ import (
 
 // onMachine trains on devices of this process.
 func (f *trainFlags) onMachine(cmd *cobra.Command) error {
-	if gpus := f.gpus(); gpus > 0 && !cmd.Flag("replicas").Changed {
-		f.replicas = gpus
+	if !cmd.Flag("replicas").Changed {
+		f.replicas = cmp.Or(f.gpus(), f.replicas)
 	}
 	return f.onOwnDevices(cmd, f.replicas, newParallel)
 }
