@@ -3,12 +3,11 @@ package nn
 import (
 	"cmp"
 
-	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/invalid"
+	"github.com/lockstep/lockstep/internal/moments"
 	"github.com/lockstep/lockstep/internal/span"
 	"github.com/lockstep/lockstep/internal/step"
 	"github.com/lockstep/lockstep/ops"
-	"github.com/lockstep/lockstep/parallel"
 	"github.com/lockstep/lockstep/tensor"
 	"github.com/lockstep/lockstep/variable"
 )
@@ -61,7 +60,7 @@ func (n *BatchNorm) Forward(s *ops.Scope, x ops.Handle) ops.Handle {
 		return n.overSeveralAxes(s, x, weight, float64(count))
 	}
 	m := n.measure(s, x, float64(count))
-	return channelNorm(s, x, weight, n.Bias, ops.Reshape(s, m.mean, -1), ops.Reshape(s, m.deviation, -1), 0)
+	return m.Normalize(s, x, weight, shiftFor(s, n.Bias, x, weight))
 }
 
 // overSeveralAxes trains parameters that have the shape of several of the last axes of x, or further axes of length 1.
@@ -76,40 +75,29 @@ func (n *BatchNorm) overSeveralAxes(s *ops.Scope, x, weight ops.Handle, count fl
 	}
 	rows := ops.Reshape(s, x, -1, features.Len())
 	m := n.measure(s, rows, count)
-	normal := channelNorm(s, rows, ops.Reshape(s, weight, -1), nil, ops.Reshape(s, m.mean, -1), ops.Reshape(s, m.deviation, -1), 0)
+	weight = ops.Reshape(s, weight, -1)
+	normal := m.Normalize(s, rows, weight, ops.FillLike(s, weight, 0))
 	return biased(s, ops.ReshapeLike(s, normal, x), n.Bias)
 }
 
 // measure returns the moments of the whole batch, and blends them into the running averages.
-func (n *BatchNorm) measure(s *ops.Scope, x ops.Handle, count float64) pooledMoments {
+func (n *BatchNorm) measure(s *ops.Scope, x ops.Handle, count float64) moments.Pooled {
 	defer span.Intend((*step.Scope)(s))() // the statistics of a micro-batch are its own
-	means, deviations, shares := replicaMoments(s, x)
-	m := poolMoments(s, means, deviations, shares, 0, n.Epsilon)
+	m := moments.OfBatch(s, x, n.Epsilon)
 	blend := func(running *variable.Variable, share ops.Handle) {
 		old := running.Read(s)
 		running.Assign(s, ops.Add(s, ops.Scale(s, old, 1-n.Momentum), ops.Cast(s, ops.ReshapeLike(s, share, old), old.DType())))
 	}
-	blend(n.RunningMean, ops.Scale(s, m.mean, n.Momentum))
-	blend(n.RunningVariance, m.varianceTimes(s, n.Momentum*count/(count-1)))
+	blend(n.RunningMean, ops.Scale(s, m.Mean, n.Momentum))
+	blend(n.RunningVariance, m.VarianceTimes(s, n.Momentum*count/(count-1)))
 	n.Batches.AssignAdd(s, ops.Fill(s, tensor.Int64, 1))
 	return m
 }
 
-// replicaMoments returns, along axis 0, the moments of each replica that has a part of x, and its share of the elements.
-// That takes one collective.
-func replicaMoments(s *ops.Scope, x ops.Handle) (means, deviations, shares ops.Handle) {
-	mean, deviation := channelMoments(s, x, false)
-	if x.Type().Kind == customdevice.Mirrored {
-		return ops.ExpandDims(s, mean, 0), ops.ExpandDims(s, deviation, 0), ops.Scalar(s, mean, 1)
+// shiftFor returns a norm's bias, or zeros if it has none.
+func shiftFor(s *ops.Scope, bias *variable.Variable, x, weight ops.Handle) ops.Handle {
+	if bias == nil {
+		return ops.FillLike(s, weight, 0)
 	}
-	var meanRows, deviationRows []int32
-	var parts [][1]float64
-	for replica := range customdevice.Replicas(x.Device()) {
-		if length := x.Type().ShapeOn(replica).Len(); length > 0 {
-			meanRows, deviationRows = append(meanRows, int32(2*replica)), append(deviationRows, int32(2*replica+1))
-			parts = append(parts, [1]float64{float64(length) / float64(x.Len())})
-		}
-	}
-	all := parallel.AllGather(s, ops.Reshape(s, ops.Concat(s, 0, mean, deviation), 2, -1))
-	return ops.Gather(s, all, 0, ops.Const(s, meanRows)), ops.Gather(s, all, 0, ops.Const(s, deviationRows)), ops.Const(s, parts)
+	return readFor(s, bias, x)
 }

@@ -4,6 +4,7 @@ import (
 	"cmp"
 
 	"github.com/lockstep/lockstep/internal/invalid"
+	"github.com/lockstep/lockstep/internal/moments"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/variable"
 )
@@ -47,12 +48,5 @@ func (n *GroupNorm) Forward(s *ops.Scope, x ops.Handle) ops.Handle {
 	case 2:
 		return ops.ReshapeLike(s, n.Forward(s, ops.ExpandDims(s, x, 1)), x)
 	}
-	size := weight.Dim(-1) / n.Groups
-	mean, deviation := channelMoments(s, x, true)
-	means, deviations := ops.Reshape(s, mean, -1, n.Groups, size), ops.Reshape(s, deviation, -1, n.Groups, size)
-	m := poolMoments(s, means, deviations, ops.Scalar(s, mean, 1/float64(size)), 2, n.Epsilon)
-	byChannel := func(moment ops.Handle) ops.Handle {
-		return ops.ReshapeLike(s, ops.BroadcastLike(s, moment, means), mean)
-	}
-	return channelNorm(s, x, weight, n.Bias, byChannel(m.mean), byChannel(m.deviation), n.Groups)
+	return moments.GroupNorm(s, x, weight, shiftFor(s, n.Bias, x, weight), n.Groups, n.Epsilon)
 }
