@@ -24,71 +24,72 @@ linters:
             &testutil {pkg: github.com/lockstep/lockstep/testutil},
           ]
         huggingface:
-          files: ["${config-path}/huggingface/**", "!$test"]
+          files: ["${config-path}/{huggingface,onnx}/**", "!$test"]
           deny: [
             *testutil,
             &train {pkg: github.com/lockstep/lockstep/train},
           ]
         nn:
-          files: ["${config-path}/nn/**", "${config-path}/dataset/**", "!$test"]
+          files: ["${config-path}/nn/**", "${config-path}/dataset/**", "${config-path}/internal/moments/**", "!$test"]
           deny: [
             *testutil, *train,
+            &onnx {pkg: github.com/lockstep/lockstep/onnx},
             &huggingface {pkg: github.com/lockstep/lockstep/huggingface},
           ]
         function:
           files: ["${config-path}/function/**", "!$test"]
           deny: [
-            *testutil, *train, *huggingface,
+            *testutil, *train, *huggingface, *onnx,
             &nn {pkg: github.com/lockstep/lockstep/nn},
             &dataset {pkg: github.com/lockstep/lockstep/dataset},
           ]
         variable:
           files: ["${config-path}/variable/**", "${config-path}/internal/txn/**", "!$test"]
           deny: [
-            *testutil, *train, *huggingface, *nn, *dataset,
+            *testutil, *train, *huggingface, *onnx, *nn, *dataset,
             &function {pkg: github.com/lockstep/lockstep/function},
           ]
         autodiff:
           files: ["${config-path}/autodiff/**", "!$test"]
           deny: [
-            *testutil, *train, *huggingface, *nn, *dataset, *function,
+            *testutil, *train, *huggingface, *onnx, *nn, *dataset, *function,
             &variable {pkg: github.com/lockstep/lockstep/variable},
           ]
         parallel:
           files: ["${config-path}/parallel/**", "!$test"]
           deny: [
-            *testutil, *train, *huggingface, *nn, *dataset, *function, *variable,
+            *testutil, *train, *huggingface, *onnx, *nn, *dataset, *function, *variable,
             &autodiff {pkg: github.com/lockstep/lockstep/autodiff},
           ]
         dlpack:
           files: ["${config-path}/dlpack/**", "${config-path}/device/remote/**", "!$test"]
           deny: [
-            *testutil, *train, *huggingface, *nn, *dataset, *function, *variable, *autodiff,
+            *testutil, *train, *huggingface, *onnx, *nn, *dataset, *function, *variable, *autodiff,
             &parallel {pkg: github.com/lockstep/lockstep/parallel},
           ]
         ops:
           files: ["${config-path}/ops/**", "!$test"]
           deny: [
-            *testutil, *train, *huggingface, *nn, *dataset, *function, *variable, *autodiff, *parallel,
+            *testutil, *train, *huggingface, *onnx, *nn, *dataset, *function, *variable, *autodiff, *parallel,
             &dlpack {pkg: github.com/lockstep/lockstep/dlpack},
             &remote {pkg: github.com/lockstep/lockstep/device/remote},
           ]
         step:
           files: ["${config-path}/internal/{span,step,job}/**", "!$test"]
           deny: [
-            *testutil, *train, *huggingface, *nn, *dataset, *function, *variable, *autodiff, *parallel, *dlpack, *remote,
+            *testutil, *train, *huggingface, *onnx, *nn, *dataset, *function, *variable, *autodiff, *parallel, *dlpack, *remote,
             &ops {pkg: github.com/lockstep/lockstep/ops},
           ]
         logging:
           files: ["${config-path}/logging/**", "${config-path}/device/{cpu,cuda,opencl,plugin,tensorflow}/**", "${config-path}/internal/{compile,driver,gpu}/**", "!**/gputest/**", "!$test"]
           deny: [
-            *testutil, *train, *huggingface, *nn, *dataset, *function, *variable, *autodiff, *parallel, *dlpack, *remote, *ops,
+            *testutil, *train, *huggingface, *onnx, *nn, *dataset, *function, *variable, *autodiff, *parallel, *dlpack, *remote, *ops,
             {pkg: github.com/lockstep/lockstep/internal/step},
           ]
         customdevice:
           files: ["${config-path}/customdevice/**", "!$test"]
           deny: [
-            *testutil, *train, *huggingface, *nn, *dataset, *function, *variable, *autodiff, *parallel, *dlpack, *remote, *ops,
+            *testutil, *train, *huggingface, *onnx, *nn, *dataset, *function, *variable, *autodiff, *parallel, *dlpack, *remote, *ops,
             &logging {pkg: github.com/lockstep/lockstep/logging},
             &cpu {pkg: github.com/lockstep/lockstep/device/cpu},
             &tensorflow {pkg: github.com/lockstep/lockstep/device/tensorflow},
@@ -100,13 +101,13 @@ linters:
         catalog:
           files: ["${config-path}/internal/{catalog,ir,stream}/**", "!$test"]
           deny: [
-            *testutil, *train, *huggingface, *nn, *dataset, *function, *variable, *autodiff, *parallel, *dlpack, *remote, *ops, *logging, *cpu, *tensorflow, *plugin, *cuda, *opencl, *gpu,
+            *testutil, *train, *huggingface, *onnx, *nn, *dataset, *function, *variable, *autodiff, *parallel, *dlpack, *remote, *ops, *logging, *cpu, *tensorflow, *plugin, *cuda, *opencl, *gpu,
             &customdevice {pkg: github.com/lockstep/lockstep/customdevice},
           ]
         collective:
           files: ["${config-path}/collective/**", "${config-path}/internal/ccl/**", "!$test"]
           deny: [
-            *testutil, *train, *huggingface, *nn, *dataset, *function, *variable, *autodiff, *parallel, *dlpack, *remote, *ops, *logging, *cpu, *tensorflow, *plugin, *cuda, *opencl, *gpu, *customdevice,
+            *testutil, *train, *huggingface, *onnx, *nn, *dataset, *function, *variable, *autodiff, *parallel, *dlpack, *remote, *ops, *logging, *cpu, *tensorflow, *plugin, *cuda, *opencl, *gpu, *customdevice,
             &catalog {pkg: github.com/lockstep/lockstep/internal/catalog},
           ]
         # The references would agree with a fault in what they check.
@@ -120,19 +121,22 @@ linters:
         kernel:
           files: ["${config-path}/internal/{kernel,elementary}/**", "!$test"]
           deny: [
-            *testutil, *train, *huggingface, *nn, *dataset, *function, *variable, *autodiff, *parallel, *dlpack, *remote, *ops, *logging, *cpu, *tensorflow, *plugin, *cuda, *opencl, *gpu, *customdevice,
+            *testutil, *train, *huggingface, *onnx, *nn, *dataset, *function, *variable, *autodiff, *parallel, *dlpack, *remote, *ops, *logging, *cpu, *tensorflow, *plugin, *cuda, *opencl, *gpu, *customdevice,
             &collective {pkg: github.com/lockstep/lockstep/collective},
           ]
         tensor:
           files: ["${config-path}/tensor/**", "!$test"]
           deny: [
-            *testutil, *train, *huggingface, *nn, *dataset, *function, *variable, *autodiff, *parallel, *dlpack, *remote, *ops, *logging, *cpu, *tensorflow, *plugin, *cuda, *opencl, *gpu, *customdevice, *collective,
+            *testutil, *train, *huggingface, *onnx, *nn, *dataset, *function, *variable, *autodiff, *parallel, *dlpack, *remote, *ops, *logging, *cpu, *tensorflow, *plugin, *cuda, *opencl, *gpu, *customdevice, *collective,
             &kernel {pkg: github.com/lockstep/lockstep/internal/kernel},
           ]
         # Heavy dependencies stay where they are needed.
         grpc:
           files: ["!$test", "!${config-path}/device/remote/**"]
-          deny: [{pkg: google.golang.org/grpc}, {pkg: google.golang.org/protobuf}]
+          deny: [{pkg: google.golang.org/grpc}]
+        protobuf:
+          files: ["!$test", "!${config-path}/{device/remote,onnx}/**"]
+          deny: [{pkg: google.golang.org/protobuf}]
         purego:
           files: ["!$test", "!${config-path}/internal/dynlib/**"]
           deny: [{pkg: github.com/ebitengine/purego}]

@@ -47,5 +47,6 @@ export RAPID_SEED=${RAPID_SEED:-1} # the property tests draw the same cases in e
 export GOFLAGS="${GOFLAGS:-$(go env GOFLAGS)} -p=4 -count=1 -vet=off -trimpath"
 export CGO_ENABLED=0 # users need none, and steps that agree on it share their builds
 
-# The tests skip the real Llama where there is none.
+# The tests skip the real Llama, and ONNX's own cases, where there are none.
+[[ ! -f ../shared/onnx-node-tests.zip ]] || export LOCKSTEP_TEST_ONNX=${LOCKSTEP_TEST_ONNX:-$PWD/../shared/onnx-node-tests.zip}
 [[ ! -d ../shared/stories260K ]] || export LOCKSTEP_TEST_LLAMA=${LOCKSTEP_TEST_LLAMA:-$PWD/../shared/stories260K}

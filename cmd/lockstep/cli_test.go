@@ -52,7 +52,7 @@ func dataCopy(t *testing.T, name string, change func([]byte) []byte) string {
 
 func TestTrainingOnTheSampleLearns(t *testing.T) {
 	result, log := trainJSON(t, "--epochs", "4", "--batch", "64", "--schedule", "cosine")
-	if result.Steps != 4*32 || result.TestAccuracy < 0.6 || *result.Loss > 1.5 || result.SamplesPerSecond <= 0 {
+	if result.Steps != 4*32 || *result.TestAccuracy < 0.6 || *result.Loss > 1.5 || result.SamplesPerSecond <= 0 {
 		t.Errorf("got %+v", result)
 	}
 	if lines := strings.Split(strings.TrimSpace(log), "\n"); len(lines) != 4 || !strings.HasPrefix(lines[3], "epoch 4/4  loss ") {

@@ -1,100 +1,214 @@
 package main
 
 import (
-	"embed"
-	"errors"
+	"cmp"
 	"fmt"
-	"io/fs"
+	"hash/crc32"
+	"maps"
 	"os"
 	"path/filepath"
 	"slices"
 	"strings"
 
 	"github.com/lockstep/lockstep/dataset"
+	"github.com/lockstep/lockstep/internal/kernel"
+	"github.com/lockstep/lockstep/nn"
+	"github.com/lockstep/lockstep/onnx"
 	"github.com/lockstep/lockstep/tensor"
 )
 
-const (
-	imageSide = 28
-	classes   = 10
-)
-
-// sample is the start of Fashion-MNIST, by Zalando Research. Its licence is beside it.
-//
-//go:embed sample/*.gz
-var sample embed.FS
-
-type examples struct{ images, labels *tensor.Tensor }
-
-func (e examples) fields() []any { return []any{e.images, e.labels} }
-
-func (e examples) bytes() int { return len(e.images.Bytes()) + len(e.labels.Bytes()) }
-
-// A dataFolder holds the four IDX files.
-type dataFolder struct {
-	files fs.FS
-	path  string
+// arrays are the contents of a data set, before they are matched with a model. The zero value is no data.
+type arrays struct {
+	path   string
+	byName map[string]*tensor.Tensor
+	pixels bool // they are the images and labels of IDX files
 }
 
-// loadData reads the given folder, or the embedded sample if there is none.
-func loadData(path string) (training, test examples, err error) {
-	folder := dataFolder{os.DirFS(path), path}
-	if path == "" {
-		folder.path = "sample"
-		folder.files, err = fs.Sub(sample, folder.path)
-	} else if info, statErr := os.Stat(path); statErr != nil || !info.IsDir() {
-		err = fmt.Errorf("--data %q is not a folder that can be read; name the one that holds the four IDX files", path)
+func (a arrays) bytes() (total int) {
+	for _, t := range a.byName {
+		total += len(t.Bytes())
 	}
-	if err != nil {
+	return total
+}
+
+// loadData reads --data, and the test set: --validation, or else that of a folder.
+func (f *trainFlags) loadData() (training, test arrays, err error) {
+	training, test, err = readData("--data", f.data)
+	if err != nil || f.validation == "" {
 		return training, test, err
 	}
-	if training, err = folder.examples("train"); err == nil {
-		test, err = folder.examples("t10k")
+	all, test, err := readData("--validation", f.validation)
+	if test.byName == nil {
+		test = all
 	}
 	return training, test, err
 }
 
-func (f dataFolder) examples(prefix string) (examples, error) {
-	images, imagesPath, err := f.read(prefix + "-images-idx3-ubyte")
-	if err != nil {
-		return examples{}, err
+func readData(flag, path string) (all, test arrays, err error) {
+	if info, err := os.Stat(path); path == "" || err == nil && info.IsDir() {
+		return readFolder(path)
 	}
-	shape := images.Shape()
-	if images.DType() != tensor.Uint8 || len(shape) != 3 || shape[0] == 0 || shape[1] != imageSide || shape[2] != imageSide {
-		return examples{}, fmt.Errorf("%q holds %v%v, but the model takes one or more uint8 images of %dx%[4]d pixels",
-			imagesPath, images.DType(), shape, imageSide)
-	}
-	labels, labelsPath, err := f.read(prefix + "-labels-idx1-ubyte")
-	if err != nil {
-		return examples{}, err
-	}
-	if labels.DType() != tensor.Uint8 || !labels.Shape().Equal(shape[:1]) {
-		return examples{}, fmt.Errorf("%q holds %v%v, but the %d images of %q need one uint8 label each; use files of one data set",
-			labelsPath, labels.DType(), labels.Shape(), shape[0], imagesPath)
-	}
-	if i := slices.IndexFunc(labels.Bytes(), func(label byte) bool { return label >= classes }); i >= 0 {
-		return examples{}, fmt.Errorf("%q gives example %d the label %d, but the model has the classes 0 to %d", labelsPath, i, labels.Bytes()[i], classes-1)
-	}
-	return examples{images, labels}, nil
+	all, err = readArrays(flag, path)
+	return all, arrays{}, err
 }
 
-// read finds a file under any of the names that it is commonly given.
-func (f dataFolder) read(name string) (t *tensor.Tensor, path string, err error) {
-	dotted := strings.Replace(name, "-idx", ".idx", 1)
-	for _, candidate := range []string{name, name + ".gz", dotted, dotted + ".gz"} {
-		if info, err := fs.Stat(f.files, candidate); errors.Is(err, fs.ErrNotExist) || err == nil && info.IsDir() {
-			continue
-		}
-		path = filepath.Join(f.path, candidate)
-		file, err := f.files.Open(candidate)
-		if err == nil {
-			t, err = dataset.ReadIDX(file)
-			_ = file.Close() // it was only read
-		}
-		if err != nil {
-			return nil, path, fmt.Errorf("%q: %w", path, err)
-		}
-		return t, path, nil
+// readArrays reads a file. The array of an .npy file has the name that numpy.savez would give it.
+func readArrays(flag, path string) (_ arrays, err error) {
+	a := arrays{path: path}
+	switch filepath.Ext(strings.TrimSuffix(strings.ToLower(path), ".gz")) {
+	case ".npz":
+		a.byName, err = dataset.ReadFile(path, dataset.ReadNPZ)
+	case ".safetensors":
+		a.byName, err = dataset.ReadFile(path, dataset.ReadSafetensors)
+	case ".npy":
+		a.byName = map[string]*tensor.Tensor{}
+		a.byName["arr_0"], err = dataset.ReadFile(path, dataset.ReadNPY)
+	default:
+		return a, fmt.Errorf("%s %q is not a folder that can be read, and no .npz, .npy or .safetensors file; name one of those", flag, path)
 	}
-	return nil, "", fmt.Errorf("%q has no %s, gzipped or not; --data needs the four IDX files under their MNIST names", f.path, name)
+	if err != nil {
+		return a, fmt.Errorf("%s %w", flag, err)
+	}
+	return a, nil
+}
+
+func (a arrays) names() []string { return slices.Sorted(maps.Keys(a.byName)) }
+
+// find returns the given name as the data spell it, which may be in another case, or "" if they lack it.
+func (a arrays) find(name string) string {
+	if a.byName[name] != nil {
+		return name
+	}
+	alike := slices.DeleteFunc(a.names(), func(other string) bool { return !strings.EqualFold(name, other) })
+	if len(alike) != 1 {
+		return ""
+	}
+	return alike[0]
+}
+
+// inputs returns the array for each input of a model, in its element type. A single input takes the only array besides
+// the labels, whatever its name.
+func (a arrays) inputs(wanted []onnx.Value, label string) (inputs []*tensor.Tensor, _ error) {
+	others := slices.DeleteFunc(a.names(), func(name string) bool { return name == label })
+	for _, input := range wanted {
+		name := a.find(input.Name)
+		if name == "" && len(wanted) == 1 && len(others) == 1 {
+			name = others[0]
+		}
+		if name == "" {
+			return nil, fmt.Errorf("%q has the arrays %q, and none for the model's input %q; save one under that name", a.path, a.names(), input.Name)
+		}
+		x, err := a.adapted(a.byName[name], input)
+		if err != nil {
+			return nil, fmt.Errorf("array %q of %q does not fit the model's input %q, which is %v: %w", name, a.path, input.Name, input, err)
+		}
+		inputs = append(inputs, x)
+	}
+	return inputs, nil
+}
+
+func (a arrays) adapted(x *tensor.Tensor, input onnx.Value) (*tensor.Tensor, error) {
+	shape := x.Shape()
+	if a.pixels && len(input.Shape) > 1 && !slices.Contains(input.Shape[1:], -1) && input.Shape[1:].Len() == shape[1:].Len() {
+		shape = append(shape[:1], input.Shape[1:]...)
+	}
+	fits := input.Shape == nil || len(input.Shape) == len(shape)
+	for axis := 1; fits && axis < len(input.Shape); axis++ {
+		fits = input.Shape[axis] < 0 || input.Shape[axis] == shape[axis]
+	}
+	if !fits {
+		return nil, fmt.Errorf("its shape is %v; reshape or transpose it", shape)
+	}
+	x, err := tensor.WrapBytes(x.DType(), shape, x.Bytes())
+	if err != nil || a.pixels && input.DType.IsFloat() { // the replicas scale those
+		return x, err
+	}
+	return converted(x, cmp.Or(input.DType, x.DType()))
+}
+
+// converted rounds to a float type, and refuses to change a value for any other.
+func converted(x *tensor.Tensor, dtype tensor.DType) (*tensor.Tensor, error) {
+	if x.DType() == dtype {
+		return x, nil
+	}
+	y, err := tensor.Zeros(dtype, x.Shape()...)
+	if err != nil {
+		return nil, err
+	}
+	kernel.Convert(dtype, y.Bytes(), x.DType(), x.Bytes())
+	if !dtype.IsFloat() && !slices.Equal(numbers(x), numbers(y)) {
+		return nil, fmt.Errorf("it has %v values that %v cannot hold; convert them first", x.DType(), dtype)
+	}
+	return y, nil
+}
+
+func numbers(x *tensor.Tensor) []float64 {
+	values := make([]float64, x.Len())
+	if wide, err := tensor.Wrap(values, len(values)); err == nil { // as it is for any slice
+		kernel.Convert(tensor.Float64, wide.Bytes(), x.DType(), x.Bytes())
+	}
+	return values
+}
+
+// rowsOf returns the length of axis 0, which all the arrays must have in common.
+func (a arrays) rowsOf(tensors []*tensor.Tensor) (int, error) {
+	var shapes []tensor.Shape
+	for _, t := range tensors {
+		shapes = append(shapes, t.Shape())
+	}
+	if len(shapes) == 0 || slices.ContainsFunc(shapes, func(s tensor.Shape) bool { return len(s) == 0 || s[0] != shapes[0][0] || s[0] == 0 }) {
+		return 0, fmt.Errorf("the arrays of %q have the shapes %v; each needs one or more examples along axis 0, and all as many", a.path, shapes)
+	}
+	return shapes[0][0], nil
+}
+
+// examples are the arrays that a model trains on, or is tested on. The zero value is none.
+type examples struct {
+	inputs  []*tensor.Tensor
+	labels  *tensor.Tensor
+	pixels  bool // as for arrays
+	ignores bool // some labels are nn.IgnoredLabel
+}
+
+func (a arrays) examples(wanted []onnx.Value, label, loss string) (e examples, err error) {
+	if a.byName == nil {
+		return e, nil
+	}
+	name := a.find(label)
+	if name == "" {
+		return e, fmt.Errorf("%q has the arrays %q, and none named %q; name that of the targets with --label", a.path, a.names(), label)
+	}
+	e.pixels, e.labels = a.pixels, a.byName[name]
+	if e.inputs, err = a.inputs(wanted, name); err != nil {
+		return e, err
+	}
+	if _, err := a.rowsOf(append(slices.Clone(e.inputs), e.labels)); err != nil {
+		return e, err
+	}
+	switch values := numbers(e.labels); {
+	case loss == crossEntropy:
+		e.ignores = slices.Contains(values, nn.IgnoredLabel)
+	case loss == binaryCrossEntropy && !(slices.Min(append(values, 0)) >= 0 && slices.Max(append(values, 0)) <= 1):
+		return e, fmt.Errorf("array %q of %q has values outside 0 to 1, which --loss %s cannot take; scale them, or choose another loss", name, a.path, loss)
+	}
+	return e, nil
+}
+
+func (e examples) fields() (fields []any) {
+	for _, input := range e.inputs {
+		fields = append(fields, input)
+	}
+	return append(fields, e.labels)
+}
+
+// fingerprint tells the examples from others. Checkpoints hold it, so its form must not change.
+func (e examples) fingerprint() string {
+	hash, kind := crc32.NewIEEE(), "examples"
+	for _, field := range append(slices.Clone(e.inputs), e.labels) {
+		hash.Write(field.Bytes())
+	}
+	if e.pixels {
+		kind = "images"
+	}
+	return fmt.Sprintf("%d %s with CRC %08x", e.labels.Shape()[0], kind, hash.Sum32())
 }

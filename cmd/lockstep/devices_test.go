@@ -17,6 +17,7 @@ import (
 	"github.com/lockstep/lockstep/device/plugin"
 	"github.com/lockstep/lockstep/device/tensorflow"
 	kit "github.com/lockstep/lockstep/internal/testkit"
+	"github.com/lockstep/lockstep/onnx"
 	"github.com/lockstep/lockstep/tensor"
 	"github.com/lockstep/lockstep/variable"
 )
@@ -74,11 +75,17 @@ func TestTheMLPOnTensorFlowEndsNearTheCPUsWeights(t *testing.T) {
 	}
 }
 
+func sampleExamples(t testing.TB) (training, test examples) {
+	first, second, err := readFolder("")
+	kit.OK(t, err)
+	inputs := []onnx.Value{{Name: "image"}}
+	return kit.Must(first.examples(inputs, "label", crossEntropy)), kit.Must(second.examples(inputs, "label", crossEntropy))
+}
+
 // trainerOn prepares the command's job on any devices.
 func trainerOn(t testing.TB, model string, steps, batch int, devices ...customdevice.Device) (_ *trainer, training, test examples) {
-	training, test, err := loadData("")
-	kit.OK(t, err)
-	flags := &trainFlags{model: model, steps: steps, batch: batch, rate: 0.05, momentum: 0.9, shuffle: true}
+	training, test = sampleExamples(t)
+	flags := &trainFlags{model: model, optimizer: "sgd", loss: crossEntropy, steps: steps, batch: batch, rate: 0.05, momentum: 0.9, shuffle: true}
 	tr := &trainer{trainFlags: flags, device: kit.Over(t, devices...)}
 	kit.OK(t, tr.prepare(t.Context(), true))
 	return tr, training, test
@@ -90,10 +97,10 @@ func TestBothModelsTrainOnTensorFlowWithNoFallbackButCollectives(t *testing.T) {
 		devices := tensorFlowCPUs(t, 2)
 		counted := kit.Must(customdevice.NewFallback(devices[1]))
 		tr, training, test := trainerOn(t, model, 40, 32, devices[0], counted)
-		kit.OK(t, errors.Join(tr.fit(t.Context(), training, io.Discard), tr.evaluate(t.Context(), test), variable.CheckMirrored(t.Context(), tr.parameters)))
+		kit.OK(t, errors.Join(tr.fit(t.Context(), training, io.Discard), tr.evaluate(t.Context(), test), variable.CheckMirrored(t.Context(), tr.network.variables)))
 		kit.Equal(t, []any{slices.Collect(maps.Keys(counted.Counts().OnHost)), len(counted.Counts().Decomposed)}, []any{[]string{"AllReduce"}, 0})
-		if tr.result.TestAccuracy < 0.3 {
-			t.Errorf("the %s reached an accuracy of %v", model, tr.result.TestAccuracy)
+		if *tr.result.TestAccuracy < 0.3 {
+			t.Errorf("the %s reached an accuracy of %v", model, *tr.result.TestAccuracy)
 		}
 	}
 }
@@ -102,8 +109,8 @@ func TestAMixOfDevicesTrains(t *testing.T) {
 	plugged := kit.Must(plugin.Open(samplePlugin(t)))
 	kit.OK(t, plugged[1].Close())
 	tr, training, test := trainerOn(t, "mlp", 40, 32, cpu.New(0), tensorFlowCPUs(t, 1)[0], plugged[0])
-	kit.OK(t, errors.Join(tr.fit(t.Context(), training, io.Discard), tr.evaluate(t.Context(), test), variable.CheckMirrored(t.Context(), tr.parameters)))
-	if tr.result.TestAccuracy < 0.3 {
-		t.Errorf("it reached an accuracy of %v", tr.result.TestAccuracy)
+	kit.OK(t, errors.Join(tr.fit(t.Context(), training, io.Discard), tr.evaluate(t.Context(), test), variable.CheckMirrored(t.Context(), tr.network.variables)))
+	if *tr.result.TestAccuracy < 0.3 {
+		t.Errorf("it reached an accuracy of %v", *tr.result.TestAccuracy)
 	}
 }

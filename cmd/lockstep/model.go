@@ -1,10 +1,68 @@
 package main
 
 import (
+	"context"
+	"fmt"
+	"hash/crc32"
+	"io"
+	"os"
+
+	"github.com/lockstep/lockstep/function"
 	"github.com/lockstep/lockstep/nn"
+	"github.com/lockstep/lockstep/onnx"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/tensor"
+	"github.com/lockstep/lockstep/variable"
 )
+
+// A model is that of a run, built in or loaded.
+type model struct {
+	inputs      []onnx.Value
+	variables   []*variable.Variable
+	forward     function.Body // its first result is the prediction
+	save        func(ctx context.Context, path string) error
+	fingerprint string // tells it from other models
+}
+
+func (t *trainer) openModel(ctx context.Context) (model, error) {
+	if isONNX(t.model) {
+		return t.loadModel(ctx)
+	}
+	layers, variables, err := nn.Build(ctx, t.device, t.seed, models[t.model])
+	program := onnx.Program{
+		Forward:   func(s *ops.Scope, in []ops.Handle) []ops.Handle { return []ops.Handle{layers.Forward(s, in[0])} },
+		Variables: variables,
+		Inputs:    []onnx.Value{{Name: "image", DType: tensor.Uint8, Shape: tensor.Shape{-1, imageSide, imageSide}}},
+		Outputs:   []string{"logits"},
+	}
+	save := func(ctx context.Context, path string) error { return onnx.Export(ctx, path, program) }
+	return model{program.Inputs, variables, program.Forward, save, t.model}, err
+}
+
+func (t *trainer) loadModel(ctx context.Context) (model, error) {
+	var options []onnx.Option
+	if t.eager {
+		options = append(options, onnx.WithoutTracing())
+	}
+	m, err := onnx.Load(ctx, t.device, t.model, options...)
+	if err != nil {
+		return model{}, err
+	}
+	checksum, err := checksumOf(t.model)
+	forward := func(s *ops.Scope, in []ops.Handle) []ops.Handle { return m.Call(s, in...) }
+	return model{m.Inputs(), m.Variables(), forward, m.Save, fmt.Sprintf("an ONNX file with CRC %08x", checksum)}, err
+}
+
+func checksumOf(path string) (uint32, error) {
+	file, err := os.Open(path)
+	if err != nil {
+		return 0, err
+	}
+	defer file.Close() //nolint:errcheck // it is only read
+	hash := crc32.NewIEEE()
+	_, err = io.Copy(hash, file)
+	return hash.Sum32(), err
+}
 
 var models = map[string]func(*nn.Builder) nn.Layer{"mlp": mlp, "cnn": cnn}
 

@@ -19,9 +19,8 @@ import (
 // mlpTurn returns a function that trains one MLP for 60 more steps, in batches of the given size.
 func mlpTurn(b *testing.B, cores, batch int, replicas []customdevice.Device) func() float64 {
 	const steps = 60
-	training, _, err := loadData("")
-	kit.OK(b, err)
-	for _, field := range []**tensor.Tensor{&training.images, &training.labels} { // whole batches only
+	training, _ := sampleExamples(b)
+	for _, field := range []**tensor.Tensor{&training.inputs[0], &training.labels} { // whole batches only
 		shape := (*field).Shape()
 		shape[0] *= 16
 		repeated := kit.Must(tensor.WrapBytes(tensor.Uint8, shape, bytes.Repeat((*field).Bytes(), 16)))

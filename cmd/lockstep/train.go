@@ -12,6 +12,7 @@ import (
 	"math"
 	"os"
 	"runtime/debug"
+	"slices"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -19,16 +20,15 @@ import (
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/dataset"
 	"github.com/lockstep/lockstep/internal/cancellation"
-	"github.com/lockstep/lockstep/nn"
-	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/train"
 	"github.com/lockstep/lockstep/variable"
 )
 
 type trainResult struct {
 	Steps            int      `json:"steps"`
-	Loss             *float64 `json:"loss"` // null if no step was taken
-	TestAccuracy     float64  `json:"test_accuracy"`
+	Loss             *float64 `json:"loss"`                // null if no step was taken
+	TestAccuracy     *float64 `json:"test_accuracy"`       // null without test data, or for a regression
+	TestLoss         *float64 `json:"test_loss,omitempty"` // of --validation
 	SamplesPerSecond float64  `json:"samples_per_second"`
 	WeightsSHA256    string   `json:"weights_sha256"`
 	Kernels          string   `json:"kernels"`
@@ -36,19 +36,31 @@ type trainResult struct {
 }
 
 func (r trainResult) String() string {
-	return fmt.Sprintf("test accuracy %.4f after %d steps at %.0f samples/s (%s kernels, weights %.12s)",
-		r.TestAccuracy, r.Steps, r.SamplesPerSecond, r.Kernels, r.WeightsSHA256)
+	quality := "no test data"
+	switch {
+	case r.TestAccuracy != nil:
+		quality = fmt.Sprintf("test accuracy %.4f", *r.TestAccuracy)
+	case r.TestLoss != nil:
+		quality = fmt.Sprintf("test loss %.4g", *r.TestLoss)
+	case r.Loss != nil:
+		quality = fmt.Sprintf("loss %.4g", *r.Loss)
+	}
+	return fmt.Sprintf("%s after %d steps at %.0f samples/s (%s kernels, weights %.12s)",
+		quality, r.Steps, r.SamplesPerSecond, r.Kernels, r.WeightsSHA256)
+}
+
+var optimizers = map[string]func(context.Context, []*variable.Variable, ...train.Option) (train.Optimizer, error){
+	"sgd": train.NewSGD, "adam": train.NewAdam, "adamw": train.NewAdamW,
 }
 
 // A trainer holds what the flags of a run have been turned into.
 type trainer struct {
 	*trainFlags
-	device     customdevice.Device
-	logger     *slog.Logger
-	network    nn.Layer
-	parameters []*variable.Variable
-	optimizer  train.Optimizer
-	result     trainResult
+	device  customdevice.Device
+	logger  *slog.Logger
+	network model
+	updater train.Optimizer
+	result  trainResult
 }
 
 // runOn trains on the device that join makes of this process's replicas.
@@ -65,7 +77,7 @@ func (f *trainFlags) runOn(cmd *cobra.Command, replicas []customdevice.Device, j
 	if err := f.checkPaths(f.trains(cmd)); err != nil {
 		return err
 	}
-	training, test, err := loadData(f.data)
+	training, test, err := f.loadData()
 	if err != nil {
 		return err
 	}
@@ -86,23 +98,33 @@ func gcPercent(dataBytes int) int {
 		garbageBytes     = 10 << 20
 		least, goDefault = 20, 100
 	)
-	return min(max(100*garbageBytes/dataBytes, least), goDefault)
+	return min(max(100*garbageBytes/max(dataBytes, 1), least), goDefault)
 }
 
-func (t *trainer) run(cmd *cobra.Command, training, test examples) error {
+func (t *trainer) run(cmd *cobra.Command, trainingArrays, testArrays arrays) error {
 	ctx, trains := cmd.Context(), t.trains(cmd)
-	err := train.Retry(ctx, t.device, nil, t.logger, func() error { return t.prepare(ctx, trains) })
-	if err == nil && trains {
-		err = t.fit(ctx, training, cmd.ErrOrStderr())
+	if err := train.Retry(ctx, t.device, nil, t.logger, func() error { return t.prepare(ctx, trains) }); err != nil {
+		return err
 	}
-	if err == nil {
-		err = train.Retry(ctx, t.device, t.parameters, t.logger, func() error {
-			if err := t.save(ctx); err != nil {
-				return err
-			}
-			return t.evaluate(ctx, test)
-		})
+	training, err := trainingArrays.examples(t.network.inputs, t.label, t.loss)
+	if err != nil {
+		return err
 	}
+	test, err := testArrays.examples(t.network.inputs, t.label, t.loss)
+	if err != nil {
+		return err
+	}
+	if trains {
+		if err := t.fit(ctx, training, cmd.ErrOrStderr()); err != nil {
+			return err
+		}
+	}
+	err = train.Retry(ctx, t.device, t.network.variables, t.logger, func() error {
+		if err := t.save(ctx); err != nil {
+			return err
+		}
+		return t.evaluate(ctx, test)
+	})
 	if err != nil {
 		return err
 	}
@@ -117,23 +139,36 @@ func (t *trainer) prepare(ctx context.Context, trains bool) (err error) {
 	if t.result.Kernels, err = t.kernelsInUse(ctx); err != nil {
 		return err
 	}
-	if t.network, t.parameters, err = nn.Build(ctx, t.device, t.seed, models[t.model]); err != nil {
+	if t.network, err = t.openModel(ctx); err != nil {
 		return err
 	}
 	if t.init != "" {
-		if err := variable.LoadWeights(ctx, t.init, t.parameters); err != nil {
+		if err := variable.LoadWeights(ctx, t.init, t.network.variables); err != nil {
 			return fmt.Errorf("--init %w", err)
 		}
 	}
 	if trains {
-		t.optimizer, err = train.NewSGD(ctx, t.parameters, train.WithMomentum(t.momentum))
-	} else if t.checkpoint != "" {
-		restored, err := t.checkpoints().Restore(ctx, t.parameters, variable.WithOthersIgnored())
+		return t.makeOptimizer(ctx)
+	}
+	if t.checkpoint != "" {
+		restored, err := t.checkpoints().Restore(ctx, t.network.variables, variable.WithOthersIgnored())
 		if err != nil {
 			return fmt.Errorf("--checkpoint %q: %w", t.checkpoint, err)
 		}
 		t.result.Steps, t.result.ResumedAtStep = restored.Step, restored.Step
 	}
+	return nil
+}
+
+func (t *trainer) makeOptimizer(ctx context.Context) (err error) {
+	if !slices.ContainsFunc(t.network.variables, (*variable.Variable).Trainable) {
+		return fmt.Errorf("%q has no weights to train; to get its outputs, use lockstep run", t.model)
+	}
+	options := []train.Option{train.WithWeightDecay(t.weightDecay)}
+	if t.optimizer == "sgd" {
+		options = append(options, train.WithMomentum(t.momentum))
+	}
+	t.updater, err = optimizers[t.optimizer](ctx, t.network.variables, options...)
 	return err
 }
 
@@ -147,18 +182,17 @@ func (t *trainer) fit(ctx context.Context, training examples, log io.Writer) err
 		return err
 	}
 	job := train.Job{
-		Device: t.device, Data: data, Optimizer: t.optimizer, Schedule: train.Constant(t.rate), Steps: t.steps, Seed: t.seed, Eager: t.eager, Logger: t.logger,
-		Loss: func(s *ops.Scope, fields []ops.Handle) ops.Handle {
-			return ops.CrossEntropy(s, t.network.Forward(s, fields[0]), fields[1])
-		},
+		Device: t.device, Data: data, Optimizer: t.updater, Schedule: train.Constant(t.rate), Steps: t.steps, Seed: t.seed, Eager: t.eager, Logger: t.logger,
+		MicroBatch: t.microBatch, MaxGradientNorm: t.clip, Variables: t.network.variables,
 	}
+	job.Loss, job.WeightedLoss = t.measure(training, objectives[t.loss].loss)
 	if job.Steps == 0 {
 		job.Steps = t.epochs * data.Batches()
 	}
 	if t.schedule == "cosine" {
 		job.Schedule = train.Cosine(t.rate, job.Steps)
 	}
-	if job.Settings = t.settings(training, job.Steps); t.checkpoint != "" {
+	if job.Settings = t.settings(t.network.fingerprint, training, job.Steps); t.checkpoint != "" {
 		job.Checkpoints, job.CheckpointEvery = t.checkpoints(), cmp.Or(t.checkpointEvery, data.Batches())
 	}
 	display := newDisplay(log, job.Steps, data.Batches())
@@ -193,23 +227,48 @@ func rate(examples int, elapsed time.Duration) float64 {
 
 func (t *trainer) save(ctx context.Context) error {
 	hash := sha256.New()
-	if err := variable.WriteWeights(ctx, hash, t.parameters); err != nil {
+	if err := variable.WriteWeights(ctx, hash, t.network.variables); err != nil {
 		return err
 	}
 	t.result.WeightsSHA256 = hex.EncodeToString(hash.Sum(nil))
-	if t.out == "" {
+	switch {
+	case t.out == "":
 		return nil
+	case isONNX(t.out):
+		return t.network.save(ctx, t.out)
 	}
-	return variable.SaveWeights(ctx, t.out, t.parameters)
+	return variable.SaveWeights(ctx, t.out, t.network.variables)
 }
 
 func (t *trainer) evaluate(ctx context.Context, test examples) error {
-	data, err := dataset.NewTable(test.fields(), t.batch, t.partition())
+	if test.labels == nil {
+		return nil
+	}
+	data, err := dataset.NewTable(test.fields(), cmp.Or(min(t.microBatch, t.batch), t.batch), t.partition())
 	if err != nil {
 		return err
 	}
-	t.result.TestAccuracy, err = train.Evaluate(ctx, t.device, data, func(s *ops.Scope, fields []ops.Handle) ops.Handle {
-		return train.Correct(s, t.network.Forward(s, fields[0]), fields[1])
-	})
+	meanOf := func(c comparison) (*float64, error) {
+		plain, weighted := t.measure(test, c)
+		if plain == nil {
+			mean, err := train.EvaluateWeighted(ctx, t.device, data, weighted)
+			return &mean, err
+		}
+		mean, err := train.Evaluate(ctx, t.device, data, plain)
+		return &mean, err
+	}
+	objective := objectives[t.loss]
+	if objective.correct != nil {
+		if t.result.TestAccuracy, err = meanOf(objective.correct); err != nil {
+			return err
+		}
+	}
+	if t.validation == "" && objective.correct != nil {
+		return nil
+	}
+	t.result.TestLoss, err = meanOf(objective.loss)
+	if err == nil && (math.IsNaN(*t.result.TestLoss) || math.IsInf(*t.result.TestLoss, 0)) {
+		return fmt.Errorf("the loss on the test data is %v; look for numbers in it that are not finite", *t.result.TestLoss)
+	}
 	return err
 }

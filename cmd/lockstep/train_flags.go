@@ -2,7 +2,6 @@ package main
 
 import (
 	"fmt"
-	"hash/crc32"
 	"maps"
 	"math"
 	"os"
@@ -24,13 +23,14 @@ const (
 )
 
 type trainFlags struct {
-	data, model, schedule, init, out, trace, checkpoint string
-	replicas, batch, epochs, steps, checkpointEvery     int
-	rate, momentum                                      float64
-	seed                                                uint64
-	shuffle, eager, mpi, nativeMPI                      bool
-	workers                                             []string
-	workerTimeout                                       time.Duration
+	data, model, schedule, init, out, trace, checkpoint         string
+	label, validation, loss, optimizer                          string
+	replicas, batch, epochs, steps, checkpointEvery, microBatch int
+	rate, momentum, weightDecay, clip                           float64
+	seed                                                        uint64
+	shuffle, eager, mpi, nativeMPI                              bool
+	workers                                                     []string
+	workerTimeout                                               time.Duration
 	tlsFlags
 	deviceFlags
 
@@ -43,8 +43,8 @@ func trainCommand() *cobra.Command {
 	var f trainFlags
 	cmd := &cobra.Command{
 		Use:   "train",
-		Short: "Train an image classifier data-parallel",
-		Long: "Train an image classifier data-parallel, by SGD on each batch's mean loss.\n\n" +
+		Short: "Train a model data-parallel",
+		Long: "Train an ONNX model or a built-in image classifier data-parallel, on each batch's mean loss.\n\n" +
 			"Without --data it uses the first 2,000 training and 500 test images of Fashion-MNIST\n" +
 			"(Zalando Research, MIT licence), which are built in.",
 		Args: cobra.NoArgs,
@@ -62,20 +62,27 @@ func trainCommand() *cobra.Command {
 	}
 	flags := cmd.Flags()
 	flags.SortFlags = false
-	flags.StringVar(&f.data, "data", "", "`folder` of the four IDX files under their MNIST names, gzipped or not")
+	flags.StringVar(&f.data, "data", "", "an .npz or .safetensors `file` with an array for each input and the labels, or a folder of MNIST's four IDX files")
+	flags.StringVar(&f.label, "label", "label", "`name` of the array of targets")
+	flags.StringVar(&f.validation, "validation", "", "`data` to evaluate on, of the kinds that --data takes")
 	flags.StringVar(&f.model, "model", "mlp", "the model: "+modelNames())
+	flags.StringVar(&f.loss, "loss", crossEntropy, "the loss of the model's first output: "+oneOf(objectives))
 	flags.IntVar(&f.replicas, "replicas", min(usableCores(), maxReplicas), "devices that share each batch; on GPUs one each, with --workers all of theirs, and with --mpi one a rank")
 	f.deviceFlags.addTo(cmd)
 	flags.IntVar(&f.batch, "batch", 256, "examples per step, over all replicas")
 	flags.IntVar(&f.epochs, "epochs", 20, "passes over the training data")
 	flags.IntVar(&f.steps, "steps", 0, "steps to take, in place of --epochs; 0 only evaluates")
 	flags.Float64Var(&f.rate, "lr", 0.05, "learning rate")
-	flags.Float64Var(&f.momentum, "momentum", 0.9, "momentum")
+	flags.StringVar(&f.optimizer, "optimizer", "sgd", oneOf(optimizers))
+	flags.Float64Var(&f.momentum, "momentum", 0.9, "momentum of sgd")
+	flags.Float64Var(&f.weightDecay, "weight-decay", 0, "weight decay (default 0, and 0.01 for adamw)")
+	flags.Float64Var(&f.clip, "clip", 0, "largest `norm` of a step's gradient (default no limit)")
+	flags.IntVar(&f.microBatch, "micro-batch", 0, "most `examples` to work on at a time, to save memory (default the batch)")
 	flags.StringVar(&f.schedule, "schedule", "constant", "learning rate schedule: constant or cosine")
-	flags.Uint64Var(&f.seed, "seed", 0, "seed of the first weights and of the order of examples")
+	flags.Uint64Var(&f.seed, "seed", 0, "seed of the first weights, of the order of examples and of dropout")
 	flags.BoolVar(&f.shuffle, "shuffle", true, "shuffle each epoch")
 	flags.StringVar(&f.init, "init", "", "safetensors `file` of weights to start from, or the index of several")
-	flags.StringVar(&f.out, "out", "", "safetensors `file` to write the trained weights to")
+	flags.StringVar(&f.out, "out", "", "`file` to write at the end: the model if its name ends in .onnx, and else the weights as safetensors")
 	flags.StringVar(&f.checkpoint, "checkpoint", "", "`folder` to save checkpoints in, and to resume from")
 	flags.IntVar(&f.checkpointEvery, "checkpoint-every", 0, "`steps` between checkpoints (default one epoch)")
 	flags.BoolVar(&f.eager, "eager", false, "issue each step's ops one by one, in place of a traced call")
@@ -88,16 +95,35 @@ func trainCommand() *cobra.Command {
 	return cmd
 }
 
-func modelNames() string { return strings.Join(slices.Sorted(maps.Keys(models)), " or ") }
+func modelNames() string { return oneOf(models) + ", or a file whose name ends in .onnx" }
+
+// oneOf lists the keys as choices.
+func oneOf[T any](choices map[string]T) string {
+	names := slices.Sorted(maps.Keys(choices))
+	return strings.Join(names[:len(names)-1], ", ") + " or " + names[len(names)-1]
+}
+
+func isONNX(path string) bool { return strings.EqualFold(filepath.Ext(path), ".onnx") }
 
 func (f *trainFlags) check(cmd *cobra.Command) error {
+	if f.optimizer == "adamw" && !cmd.Flag("weight-decay").Changed {
+		f.weightDecay = 0.01
+	}
 	for _, rule := range []struct {
 		flag  string
 		holds bool
 		want  string
 	}{
-		{"data", f.data != "", "a folder"},
-		{"model", models[f.model] != nil, modelNames()},
+		{"data", f.data != "", "a file or a folder"},
+		{"label", f.label != "", "the name of an array"},
+		{"validation", f.validation != "", "a file or a folder"},
+		{"model", models[f.model] != nil || isONNX(f.model), modelNames()},
+		{"loss", objectives[f.loss] != nil, oneOf(objectives)},
+		{"optimizer", optimizers[f.optimizer] != nil, oneOf(optimizers)},
+		{"momentum", f.optimizer == "sgd", "given only with --optimizer sgd"},
+		{"weight-decay", 0 <= f.weightDecay && f.weightDecay <= math.MaxFloat32, "a finite number, 0 or more"},
+		{"clip", f.clip > 0 && f.clip <= math.MaxFloat32, "a finite number above 0"},
+		{"micro-batch", f.microBatch >= 1, "1 or more"},
 		{"replicas", 1 <= f.replicas && f.replicas <= maxReplicas, fmt.Sprint("from 1 to ", maxReplicas)},
 		{"batch", f.batch >= 1, "1 or more"},
 		{"epochs", 1 <= f.epochs && f.epochs <= maxEpochs, fmt.Sprint("from 1 to ", maxEpochs)},
@@ -107,6 +133,7 @@ func (f *trainFlags) check(cmd *cobra.Command) error {
 		{"schedule", f.schedule == "constant" || f.schedule == "cosine", "constant or cosine"},
 		{"init", f.init != "", "a file"},
 		{"out", f.out != "", "a file"},
+		{"out", !sameFile(f.out, f.data) && !sameFile(f.out, f.validation), "another file than the data"},
 		{"checkpoint", f.checkpoint != "", "a folder"},
 		{"checkpoint-every", f.checkpointEvery >= 1 && f.checkpoint != "", "1 or more, and come with --checkpoint"},
 		{"trace", f.trace != "" && filepath.Clean(f.trace) != filepath.Clean(f.out) && filepath.Clean(f.trace) != filepath.Clean(f.init), "a file of its own"},
@@ -153,15 +180,31 @@ func (f *trainFlags) checkPaths(trains bool) error {
 	return nil
 }
 
+func sameFile(a, b string) bool {
+	first, err := os.Stat(a)
+	if err != nil {
+		return false
+	}
+	second, err := os.Stat(b)
+	return err == nil && os.SameFile(first, second)
+}
+
 // settings returns what a checkpoint must agree with. The replica count and a constant schedule's length may change.
-func (f *trainFlags) settings(training examples, steps int) map[string]string {
-	checksum := crc32.Update(crc32.ChecksumIEEE(training.images.Bytes()), crc32.IEEETable, training.labels.Bytes())
+func (f *trainFlags) settings(model string, training examples, steps int) map[string]string {
 	settings := map[string]string{
-		"--model": f.model, "--batch": fmt.Sprint(f.batch), "--lr": fmt.Sprint(f.rate), "--momentum": fmt.Sprint(f.momentum),
-		"--schedule": f.schedule, "--shuffle": fmt.Sprint(f.shuffle), "--data": fmt.Sprintf("%d images with CRC %08x", training.labels.Len(), checksum),
+		"--model": model, "--batch": fmt.Sprint(f.batch), "--lr": fmt.Sprint(f.rate), "--momentum": fmt.Sprint(f.momentum),
+		"--schedule": f.schedule, "--shuffle": fmt.Sprint(f.shuffle), "--data": training.fingerprint(),
 	}
 	if f.schedule == "cosine" {
 		settings["the cosine schedule's length (--epochs or --steps)"] = fmt.Sprint(steps, " steps")
+	}
+	// Checkpoints from before these flags have none of them, which must stay the same as their defaults.
+	for name, values := range map[string][2]any{
+		"--loss": {f.loss, crossEntropy}, "--optimizer": {f.optimizer, "sgd"}, "--weight-decay": {f.weightDecay, 0.0}, "--clip": {f.clip, 0.0},
+	} {
+		if values[0] != values[1] {
+			settings[name] = fmt.Sprint(values[0])
+		}
 	}
 	return settings
 }

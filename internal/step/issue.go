@@ -4,7 +4,6 @@ import (
 	"slices"
 
 	"github.com/lockstep/lockstep/customdevice"
-	"github.com/lockstep/lockstep/internal/callsite"
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -29,7 +28,7 @@ func (s *Scope) tryIssue(results []Handle, name string, attrs customdevice.Attrs
 	if err := s.Err(); err != nil {
 		return err
 	}
-	st, line := s.step, callsite.User()
+	st, line := s.step, s.line()
 	op, attrs, err := resolve(name, attrs)
 	if err == nil {
 		err = st.checkOperands(operands)

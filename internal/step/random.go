@@ -114,10 +114,13 @@ func (s *Scope) draw(like Handle, normal bool) Handle {
 	return s.apply(name, customdevice.Attrs{"offsets": offsets}, s.key(draw), like)
 }
 
+// ErrNoSeed is the error of a draw in a step that cannot make one.
+var ErrNoSeed = tensor.Errorf(tensor.FailedPrecondition, "the step has no seed; pass ops.WithSeed to Run")
+
 // takeDraws numbers some new draws, and returns the number of the first.
 func (s *Scope) takeDraws(draws uint64) (uint64, error) {
 	if !s.Valid() || !s.step.Seeded && s.step.trace == nil {
-		return 0, tensor.Errorf(tensor.FailedPrecondition, "the step has no seed; pass ops.WithSeed to Run")
+		return 0, ErrNoSeed
 	}
 	s.step.mu.Lock()
 	defer s.step.mu.Unlock()

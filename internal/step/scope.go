@@ -18,6 +18,7 @@ type Scope struct {
 	part    *part
 	region  *region
 	segment *Segment
+	note    string // follows the caller's line
 }
 
 var errNoScope = invalid.Argument("the scope is nil or zero; use the one that ops.Run passes")
@@ -81,7 +82,7 @@ func (s *Scope) Fail(name string, cause error) Handle {
 	if cause == nil {
 		cause = invalid.Argument("the step was failed with a nil error")
 	}
-	return s.failed(s.step.reject(s.target, name, callsite.User(), cause))
+	return s.failed(s.step.reject(s.target, name, s.line(), cause))
 }
 
 // Keep lets h outlive the step.
@@ -106,6 +107,24 @@ func (s *Scope) In(mode uint8) *Scope {
 	derived := *s
 	derived.mode = mode
 	return &derived
+}
+
+// Within returns the scope for the ops of some part of a model that is no Go code, which errors name beside the line.
+func (s *Scope) Within(part string) *Scope {
+	if !s.Valid() {
+		return s
+	}
+	derived := *s
+	derived.note = ", in " + part
+	return &derived
+}
+
+// line says where an op comes from.
+func (s *Scope) line() string {
+	if s.note == "" {
+		return callsite.User()
+	}
+	return callsite.User() + s.note
 }
 
 // Mode returns the scope's mode, or 0.

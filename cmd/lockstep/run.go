@@ -1,0 +1,194 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/atomicfile"
+	"github.com/lockstep/lockstep/internal/plaintext"
+	"github.com/lockstep/lockstep/internal/step"
+	"github.com/lockstep/lockstep/internal/tensorfile"
+	"github.com/lockstep/lockstep/onnx"
+	"github.com/lockstep/lockstep/ops"
+	"github.com/lockstep/lockstep/tensor"
+)
+
+type runFlags struct {
+	model, data, out string
+	batch            int
+	seed             uint64
+	deviceFlags
+}
+
+type runResult struct {
+	Outputs map[string]tensor.Shape `json:"outputs"`
+	Seconds float64                 `json:"seconds"` // of the model alone
+	Kernels string                  `json:"kernels"`
+}
+
+func (r runResult) String() string {
+	var outputs []string
+	for _, name := range slices.Sorted(maps.Keys(r.Outputs)) {
+		outputs = append(outputs, fmt.Sprintf("%s %v", plaintext.Of(name), r.Outputs[name]))
+	}
+	return fmt.Sprintf("wrote %s after %.3g s (%s kernels)", strings.Join(outputs, ", "), r.Seconds, r.Kernels)
+}
+
+func runCommand() *cobra.Command {
+	var f runFlags
+	cmd := &cobra.Command{
+		Use:   "run",
+		Short: "Run an ONNX model on some data",
+		Args:  cobra.NoArgs,
+		RunE:  func(cmd *cobra.Command, _ []string) error { return f.run(cmd) },
+	}
+	flags := cmd.Flags()
+	flags.SortFlags = false
+	flags.StringVar(&f.model, "model", "", "ONNX `file`")
+	flags.StringVar(&f.data, "data", "", "an .npz or .safetensors `file` with an array for each input, or an .npy file for the only one")
+	flags.StringVar(&f.out, "out", "", "safetensors `file` to write each output to, under its name")
+	flags.IntVar(&f.batch, "batch", 0, "`rows` to run at a time (default all)")
+	flags.Uint64Var(&f.seed, "seed", 0, "seed, for a model that draws random values")
+	f.addTo(cmd)
+	return cmd
+}
+
+func (f *runFlags) check(cmd *cobra.Command) error {
+	switch extension := strings.ToLower(filepath.Ext(f.out)); {
+	case f.model == "" || f.out == "":
+		return errors.New("--model and --out are needed; see lockstep run --help")
+	case cmd.Flag("batch").Changed && f.batch < 1:
+		return fmt.Errorf("--batch is %d, but must be 1 or more", f.batch)
+	case sameFile(f.out, f.data) || slices.Contains([]string{".onnx", ".npz", ".npy"}, extension) || sameFile(f.out, f.model):
+		return fmt.Errorf("--out is %q, but must be a safetensors file of its own", f.out)
+	}
+	return atomicfile.Check(f.out)
+}
+
+func (f *runFlags) run(cmd *cobra.Command) error {
+	if err := f.check(cmd); err != nil {
+		return err
+	}
+	devices, kernels, err := f.open(1, nil)
+	if err != nil {
+		return err
+	}
+	defer closeAll(devices) //nolint:errcheck // the results are out by then
+	m, err := onnx.Load(cmd.Context(), devices[0], f.model, onnx.WithoutTraining())
+	if err != nil {
+		return err
+	}
+	data := arrays{}
+	if f.data != "" {
+		data, err = readArrays("--data", f.data)
+	} else if len(m.Inputs()) > 0 {
+		err = fmt.Errorf("the model has inputs, such as %q; give them with --data", m.Inputs()[0].Name)
+	}
+	if err != nil {
+		return err
+	}
+	inputs, err := data.inputs(m.Inputs(), data.find("label"))
+	if err != nil {
+		return err
+	}
+	r := runner{cmd: cmd, runFlags: f, device: devices[0], loaded: m}
+	start := time.Now()
+	outputs, err := r.inBatches(data, inputs)
+	if err != nil {
+		return err
+	}
+	result := runResult{map[string]tensor.Shape{}, time.Since(start).Seconds(), kernels}
+	header, byName := tensorfile.Header{}, map[string]*tensor.Tensor{}
+	for i, output := range m.Outputs() {
+		if y := outputs[i]; byName[output.Name] == nil {
+			header.Entries = append(header.Entries, tensorfile.Entry{Name: output.Name, DType: y.DType(), Shape: y.Shape()})
+			byName[output.Name], result.Outputs[output.Name] = y, append(tensor.Shape{}, y.Shape()...)
+		}
+	}
+	err = atomicfile.Write(f.out, func(w io.Writer) error {
+		return tensorfile.WriteSafetensors(w, header, false, func(e tensorfile.Entry) (*tensor.Tensor, error) { return byName[e.Name], nil })
+	})
+	if err != nil {
+		return err
+	}
+	return printResult(cmd, result)
+}
+
+type runner struct {
+	*runFlags
+	cmd    *cobra.Command
+	device customdevice.Device
+	loaded *onnx.Model
+}
+
+// inBatches returns the outputs for all rows.
+func (r runner) inBatches(data arrays, inputs []*tensor.Tensor) ([]*tensor.Tensor, error) {
+	if r.batch == 0 {
+		return r.once(inputs, 0)
+	}
+	rows, err := data.rowsOf(inputs)
+	if err != nil {
+		return nil, fmt.Errorf("--batch: %w", err)
+	}
+	whole := make([]*tensor.Tensor, len(r.loaded.Outputs()))
+	for start := 0; start < rows; start += min(r.batch, rows) {
+		count := min(r.batch, rows-start)
+		batch := make([]*tensor.Tensor, len(inputs))
+		for i, x := range inputs {
+			batch[i], _ = x.Rows(start, start+count) // which it has
+		}
+		outputs, err := r.once(batch, start)
+		if err != nil {
+			return nil, err
+		}
+		for i, y := range outputs {
+			shape := y.Shape()
+			if len(shape) == 0 || shape[0] != count || whole[i] != nil && !shape[1:].Equal(whole[i].Shape()[1:]) {
+				return nil, fmt.Errorf("output %q has the shape %v for %d rows, so batches cannot be joined; leave out --batch", r.loaded.Outputs()[i].Name, shape, count)
+			}
+			if whole[i] == nil {
+				shape[0] = rows
+				if whole[i], err = tensor.Zeros(y.DType(), shape...); err != nil {
+					return nil, err
+				}
+			}
+			copy(whole[i].Bytes()[len(y.Bytes())/count*start:], y.Bytes())
+		}
+	}
+	return whole, nil
+}
+
+// once runs the model on the batch that begins at the given row.
+func (r runner) once(inputs []*tensor.Tensor, row int) (outputs []*tensor.Tensor, _ error) {
+	var options []ops.Option
+	if r.cmd.Flag("seed").Changed {
+		options = append(options, ops.WithSeed(r.seed, uint64(row)))
+	}
+	err := ops.Run(r.cmd.Context(), r.device, func(s *ops.Scope) error {
+		handles := make([]ops.Handle, len(inputs))
+		for i, x := range inputs {
+			handles[i] = ops.Const(s, x)
+		}
+		for _, h := range r.loaded.Call(s, handles...) {
+			y, err := h.Read(s.Context())
+			if err != nil {
+				return err
+			}
+			outputs = append(outputs, y)
+		}
+		return nil
+	}, options...)
+	if errors.Is(err, step.ErrNoSeed) {
+		return nil, fmt.Errorf("%q draws random values, which lockstep takes from a generator of its own; pass --seed to allow that", r.model)
+	}
+	return outputs, err
+}

@@ -1,0 +1,192 @@
+package array
+
+import (
+	"cmp"
+	"slices"
+
+	"github.com/lockstep/lockstep/onnx/internal/file"
+	"github.com/lockstep/lockstep/ops"
+	"github.com/lockstep/lockstep/tensor"
+)
+
+// Reshape returns the elements in another shape, of which one length may be -1 for whatever remains.
+func (a Array) Reshape(lengths ...int) Array {
+	shape := append(tensor.Shape{}, lengths...)
+	free := slices.Index(shape, -1)
+	if free >= 0 {
+		shape[free] = 1
+	}
+	_, err := shape.Bytes(a.DType())
+	switch {
+	case err != nil || free < 0:
+	case shape.Len() > 0:
+		shape[free] = a.Len() / shape.Len()
+	default: // as for an empty batch, whose other lengths still tell
+		shape[free] = withoutZeros(a.shape).Len() / withoutZeros(shape).Len()
+	}
+	Require(err == nil && shape.Len() == a.Len(), "the elements of %v do not fit the shape %v", a, tensor.Shape(lengths))
+	if shape.Equal(a.shape) {
+		return a
+	}
+	at := a.examplesIn(shape)
+	if !at.exists() {
+		a = a.whole()
+	}
+	return a.reshape(shape, at)
+}
+
+func withoutZeros(shape tensor.Shape) tensor.Shape {
+	return slices.DeleteFunc(slices.Clone(shape), func(length int) bool { return length == 0 })
+}
+
+// Merge makes one axis of those from start up to stop.
+func (a Array) Merge(start, stop int) Array {
+	shape := slices.Concat(a.shape[:start], []int{a.shape[start:stop].Len()}, a.shape[stop:])
+	at := a.examples
+	switch {
+	case at.axis >= stop:
+		at.axis -= stop - start - 1
+	case at.exists() && at.axis >= start:
+		at = placement{start, a.shape[start:at.axis].Len() * at.outer}
+	}
+	return a.reshape(shape, at)
+}
+
+// Cut makes several axes of one. One of their lengths may be -1.
+func (a Array) Cut(axis int, lengths ...int) Array {
+	axis = a.Axis(axis)
+	lengths = a.env.Scalar(tensor.Bool, 0).Expand(a.shape[axis]).Reshape(lengths...).shape
+	shape := slices.Concat(a.shape[:axis], lengths, a.shape[axis+1:])
+	at := a.examples
+	if at.on(axis) {
+		return a.Reshape(shape...)
+	}
+	if at.axis > axis {
+		at.axis += len(lengths) - 1
+	}
+	return a.reshape(shape, at)
+}
+
+// Unsqueeze adds axes of length 1, at the given places of the result.
+func (a Array) Unsqueeze(axes ...int) Array {
+	if len(axes) == 0 {
+		return a
+	}
+	Require(a.Rank()+len(axes) <= file.MaxRank, "a value cannot have more than %d axes", file.MaxRank)
+	shape, at := a.Shape(), a.examples
+	for _, axis := range slices.Sorted(slices.Values(AxesOf(axes, a.Rank()+len(axes)))) {
+		shape = slices.Insert(shape, axis, 1)
+		if axis <= at.axis {
+			at.axis++
+		}
+	}
+	return a.reshape(shape, at)
+}
+
+// Squeeze drops axes of length 1.
+func (a Array) Squeeze(axes ...int) Array {
+	axes = AxesOf(axes, a.Rank())
+	shape, at := tensor.Shape{}, placement{}
+	for axis, length := range a.shape {
+		if slices.Contains(axes, axis) {
+			Require(length == 1, "axis %d of %v cannot be dropped, since its length is not 1", axis, a)
+			continue
+		}
+		if a.examples.on(axis) {
+			at = placement{len(shape), a.examples.outer}
+		}
+		shape = append(shape, length)
+	}
+	if a.examples.exists() && !at.exists() {
+		return a.Reshape(shape...)
+	}
+	return a.reshape(shape, at)
+}
+
+// reshape is Reshape for a caller that knows where the examples go. It moves no element if the axes that it merges are
+// neighbours as they are stored.
+func (a Array) reshape(shape tensor.Shape, at placement) Array {
+	result := Array{env: a.env, data: a.data, shape: shape, examples: at}
+	if a.Len() == 0 {
+		return result.checked()
+	}
+	places, ok := a.placesFor(result)
+	if !ok {
+		a = a.dense()
+		places, _ = a.placesFor(result)
+	}
+	result.order = Axes(0, len(shape))
+	slices.SortStableFunc(result.order, func(i, j int) int { return cmp.Compare(places[i].index, places[j].index) })
+	stored := make([]int, len(shape))
+	for i, axis := range result.order {
+		switch {
+		case at.on(axis):
+			stored[i] = -1
+		case places[axis].repeats:
+			stored[i] = 1
+		default:
+			stored[i] = shape[axis]
+		}
+	}
+	result.data = a.env.reshaped(a.data, stored)
+	return result.checked()
+}
+
+// A place says where an axis of a reshaped array is stored, among the significant axes of the original.
+type place struct {
+	index   int
+	repeats bool
+}
+
+// placesFor pairs runs of axes with those of the result that hold the same elements. It fails if a run is not stored as one.
+func (a Array) placesFor(result Array) (places []place, ok bool) {
+	from, to, stored := a.distinctLengths(), result.distinctLengths(), a.significant()
+	var run place
+	next, have, need := 0, 1, 1
+	for _, length := range to {
+		begins := have == need
+		for need *= length; have < need || have%need != 0; next++ {
+			if from[next] == 1 {
+				continue
+			}
+			index, repeats := slices.Index(stored, next), a.repeats(next)
+			switch {
+			case begins && repeats:
+				run.repeats = true
+			case begins:
+				run = place{index: index}
+			case repeats != run.repeats || !repeats && stored[max(index-1, 0)] != previous(from, next):
+				return nil, false
+			}
+			begins = false
+			have *= from[next]
+		}
+		places = append(places, run)
+	}
+	return places, true
+}
+
+// previous returns the last axis before the given one whose length is not 1.
+func previous(lengths []int, axis int) int {
+	for axis--; lengths[axis] == 1; {
+		axis--
+	}
+	return axis
+}
+
+// distinctLengths returns the shape for two examples if the model sees one, whose axis could not be told from any other of
+// length 1.
+func (a Array) distinctLengths() []int {
+	lengths := a.Shape()
+	if a.examples.exists() && a.env.batch.seen == 1 {
+		lengths[a.examples.axis] *= 2
+	}
+	return lengths
+}
+
+func (e *Env) reshaped(d data, shape []int) data {
+	if d.known != nil {
+		return data{known: must(tensor.WrapBytes(d.known.DType(), shape, d.known.Bytes()))}
+	}
+	return e.one(func(s *ops.Scope, in []ops.Handle) ops.Handle { return ops.Reshape(s, in[0], shape...) }, d)
+}

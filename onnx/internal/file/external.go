@@ -1,0 +1,101 @@
+package file
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strconv"
+
+	"github.com/lockstep/lockstep/internal/invalid"
+	"github.com/lockstep/lockstep/internal/tensorfile"
+	"github.com/lockstep/lockstep/onnx/internal/pb"
+	"github.com/lockstep/lockstep/tensor"
+)
+
+const external = 1 // a tensor's data location
+
+// readExternal brings the tensors that lie in other files into the model.
+func readExternal(model *pb.Model, folder string) error {
+	room := tensorfile.DefaultLimit()
+	for _, t := range tensorsOf(model) {
+		if t.GetDataLocation() != external {
+			continue
+		}
+		dtype, known := DType(t.GetDataType())
+		if !known {
+			continue // and is refused along with all else that is unsupported
+		}
+		size, err := shapeOf(t).Bytes(dtype)
+		if err != nil {
+			return invalid.Argument("tensor %q: %w", t.GetName(), err)
+		}
+		room -= int64(size)
+		if room < 0 {
+			return tensor.Errorf(tensor.ResourceExhausted, "its tensors take more than %d bytes, a third of this machine's memory; use a larger machine", tensorfile.DefaultLimit())
+		}
+		keys := map[string]string{}
+		for _, entry := range t.ExternalData {
+			keys[entry.GetKey()] = entry.GetValue()
+		}
+		t.RawData, err = readPart(folder, keys, int64(size))
+		if err != nil {
+			return fmt.Errorf("tensor %q lies in %q, but %w", t.GetName(), keys["location"], err)
+		}
+		t.DataLocation, t.ExternalData = nil, nil
+	}
+	return nil
+}
+
+func readPart(folder string, keys map[string]string, size int64) ([]byte, error) {
+	offset, err := strconv.ParseInt(cmp.Or(keys["offset"], "0"), 10, 64)
+	if err != nil || offset < 0 || keys["length"] != "" && keys["length"] != strconv.FormatInt(size, 10) {
+		return nil, tensor.Errorf(tensor.DataLoss, "offset %q and length %q do not describe its %d bytes; export the model again", keys["offset"], keys["length"], size)
+	}
+	file, length, err := openInside(folder, filepath.FromSlash(keys["location"]))
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close() //nolint:errcheck // it is only read
+	start := make([]byte, 32)
+	if _, err := file.ReadAt(start, 0); err == nil && isPointer(start) {
+		return nil, errPointer
+	}
+	if offset > length-size {
+		return nil, tensor.Errorf(tensor.DataLoss, "that is cut short at %d bytes; download or export it again", length)
+	}
+	data := make([]byte, size)
+	if _, err := io.ReadFull(io.NewSectionReader(file, offset, size), data); err != nil {
+		return nil, tensorfile.Unreadable(err)
+	}
+	return data, nil
+}
+
+// openInside opens a regular file that neither its path nor a link takes out of the folder.
+func openInside(folder, name string) (file *os.File, length int64, _ error) {
+	if folder == "" {
+		return nil, 0, invalid.Argument("the model has no folder; load it by its path")
+	}
+	root, err := os.OpenRoot(folder)
+	if err != nil {
+		return nil, 0, tensorfile.Unreadable(err)
+	}
+	defer root.Close() //nolint:errcheck // its files stay open
+	info, err := root.Stat(name)
+	switch {
+	case errors.Is(err, fs.ErrNotExist):
+		return nil, 0, tensor.Errorf(tensor.NotFound, "there is no such file; put it beside the model")
+	case errors.Is(err, fs.ErrPermission):
+		return nil, 0, tensorfile.Unreadable(err)
+	case err != nil || !info.Mode().IsRegular():
+		return nil, 0, tensor.Errorf(tensor.PermissionDenied, "that is no regular file inside the model's folder; copy the data there, in place of any link")
+	}
+	file, err = root.Open(name)
+	if err != nil {
+		return nil, 0, tensorfile.Unreadable(err)
+	}
+	return file, info.Size(), nil
+}
