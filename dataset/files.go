@@ -77,7 +77,7 @@ func ReadNPY(r io.Reader, options ...ReadOption) (*tensor.Tensor, error) {
 // holds for it too.
 func ReadNPZ(r io.Reader, options ...ReadOption) (map[string]*tensor.Tensor, error) {
 	chosen := readingOf(options)
-	return tensorfile.ReadNPZ(r, chosen.limit, chosen.names...)
+	return tensorfile.ReadNPZ(r, unzip, chosen.limit, chosen.names...)
 }
 
 // ReadSafetensors reads the tensors of a safetensors file, by name.

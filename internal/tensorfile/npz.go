@@ -1,7 +1,6 @@
 package tensorfile
 
 import (
-	"archive/zip"
 	"bufio"
 	"bytes"
 	"cmp"
@@ -16,11 +15,23 @@ import (
 	"github.com/lockstep/lockstep/tensor"
 )
 
+// An Unzip lists the members of a zip archive. The caller brings it, since archive/zip would link a compressor into every
+// program that has variables.
+type Unzip func(archive *io.SectionReader) ([]Member, error)
+
+// A Member is a file in an archive.
+type Member struct {
+	Name   string
+	Method uint16 // of its compression
+	// Open fails with errors.ErrUnsupported for a method that cannot be read. Its reader gives DataLoss for damage.
+	Open func() (io.ReadCloser, error)
+}
+
 // ReadNPZ reads a zip archive, and returns the arrays in it by name: all, or those named. As in NumPy, a member is an
 // array by its content, whatever its name, and the last of one name counts.
-func ReadNPZ(r io.Reader, limit int64, names ...string) (map[string]*tensor.Tensor, error) {
+func ReadNPZ(r io.Reader, unzip Unzip, limit int64, names ...string) (map[string]*tensor.Tensor, error) {
 	return decode(r, func(in *input) (map[string]*tensor.Tensor, error) {
-		archive, err := openArchive(in, limit)
+		archive, err := openArchive(in, unzip, limit)
 		if err != nil {
 			return nil, err
 		}
@@ -28,10 +39,10 @@ func ReadNPZ(r io.Reader, limit int64, names ...string) (map[string]*tensor.Tens
 	})
 }
 
-func readMembers(archive *zip.Reader, b *budget, names []string) (map[string]*tensor.Tensor, error) {
-	nameOf := func(file *zip.File) string { return strings.TrimSuffix(file.Name, ".npy") }
+func readMembers(archive []Member, b *budget, names []string) (map[string]*tensor.Tensor, error) {
+	nameOf := func(file Member) string { return strings.TrimSuffix(file.Name, ".npy") }
 	var stored []string
-	for _, file := range archive.File {
+	for _, file := range archive {
 		stored = append(stored, nameOf(file))
 	}
 	wanted, err := selection(names, stored)
@@ -39,9 +50,9 @@ func readMembers(archive *zip.Reader, b *budget, names []string) (map[string]*te
 		return nil, err
 	}
 	arrays := map[string]*tensor.Tensor{}
-	for _, file := range slices.Backward(archive.File) {
+	for _, file := range slices.Backward(archive) {
 		name := nameOf(file)
-		if !wanted[name] || arrays[name] != nil || file.FileInfo().IsDir() || strings.HasPrefix(name, "__MACOSX/") {
+		if !wanted[name] || arrays[name] != nil || strings.HasSuffix(file.Name, "/") || strings.HasPrefix(name, "__MACOSX/") {
 			continue
 		}
 		array, err := readMember(file, b)
@@ -58,19 +69,19 @@ func readMembers(archive *zip.Reader, b *budget, names []string) (map[string]*te
 		}
 	}
 	if len(arrays) == 0 && len(stored) > 0 {
-		return nil, invalid.Argument("the archive holds no array, but files such as %q; write it with numpy.savez", archive.File[0].Name)
+		return nil, invalid.Argument("the archive holds no array, but files such as %q; write it with numpy.savez", archive[0].Name)
 	}
 	return arrays, nil
 }
 
 // readMember returns nil for one that is no array.
-func readMember(file *zip.File, b *budget) (*tensor.Tensor, error) {
+func readMember(file Member, b *budget) (*tensor.Tensor, error) {
 	namedAsArray := strings.HasSuffix(file.Name, ".npy")
 	content, err := file.Open()
 	switch {
-	case errors.Is(err, zip.ErrAlgorithm) && !namedAsArray:
+	case errors.Is(err, errors.ErrUnsupported) && !namedAsArray:
 		return nil, nil
-	case errors.Is(err, zip.ErrAlgorithm):
+	case errors.Is(err, errors.ErrUnsupported):
 		return nil, invalid.Argument("it is compressed by method %d, which cannot be read; write it with numpy.savez_compressed", file.Method)
 	case err != nil:
 		return nil, tensor.Errorf(tensor.DataLoss, "its entry is damaged (%w); get a sound copy", err)
@@ -98,7 +109,7 @@ func readMember(file *zip.File, b *budget) (*tensor.Tensor, error) {
 }
 
 // openArchive reads a file in place, and anything else into memory first, since an archive's index is at its end.
-func openArchive(in *input, limit int64) (*zip.Reader, error) {
+func openArchive(in *input, unzip Unzip, limit int64) ([]Member, error) {
 	content := in.rest()
 	s, err := newSource(in, nil)
 	if err != nil {
@@ -115,10 +126,10 @@ func openArchive(in *input, limit int64) (*zip.Reader, error) {
 		}
 		content = io.NewSectionReader(bytes.NewReader(data), 0, int64(len(data)))
 	}
-	archive, err := zip.NewReader(content, content.Size())
-	if archive == nil {
+	archive, err := unzip(content)
+	if err != nil {
 		return nil, tensor.Errorf(tensor.DataLoss, "the archive is truncated or damaged: expected its index at the end of the %d bytes found (%w); get a whole copy",
 			content.Size(), err)
 	}
-	return archive, nil // a name that would be unsafe as a path is only a name here
+	return archive, nil
 }
