@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -100,13 +101,15 @@ func (f *runFlags) run(cmd *cobra.Command) error {
 	if err != nil {
 		return err
 	}
-	r := runner{cmd: cmd, runFlags: f, device: devices[0], loaded: m}
 	start := time.Now()
-	outputs, err := r.inBatches(data, inputs)
+	outputs, err := f.compute(cmd, devices[0], m, data, inputs)
 	if err != nil {
 		return err
 	}
-	result := runResult{map[string]tensor.Shape{}, time.Since(start).Seconds(), kernels}
+	return f.write(cmd, m, outputs, runResult{map[string]tensor.Shape{}, time.Since(start).Seconds(), kernels})
+}
+
+func (f *runFlags) write(cmd *cobra.Command, m *onnx.Model, outputs []*tensor.Tensor, result runResult) error {
 	header, byName := tensorfile.Header{}, map[string]*tensor.Tensor{}
 	for i, output := range m.Outputs() {
 		if y := outputs[i]; byName[output.Name] == nil {
@@ -114,7 +117,7 @@ func (f *runFlags) run(cmd *cobra.Command) error {
 			byName[output.Name], result.Outputs[output.Name] = y, append(tensor.Shape{}, y.Shape()...)
 		}
 	}
-	err = atomicfile.Write(f.out, func(w io.Writer) error {
+	err := atomicfile.Write(f.out, func(w io.Writer) error {
 		return tensorfile.WriteSafetensors(w, header, false, func(e tensorfile.Entry) (*tensor.Tensor, error) { return byName[e.Name], nil })
 	})
 	if err != nil {
@@ -123,37 +126,46 @@ func (f *runFlags) run(cmd *cobra.Command) error {
 	return printResult(cmd, result)
 }
 
-type runner struct {
-	*runFlags
-	cmd    *cobra.Command
-	device customdevice.Device
-	loaded *onnx.Model
+// compute does all batches in one step, which keeps the other cores at hand between them.
+func (f *runFlags) compute(cmd *cobra.Command, device customdevice.Device, m *onnx.Model, data arrays, inputs []*tensor.Tensor) (outputs []*tensor.Tensor, _ error) {
+	var seed ops.Option
+	if cmd.Flag("seed").Changed {
+		seed = ops.WithSeed(f.seed, 0)
+	}
+	err := ops.Run(cmd.Context(), device, func(s *ops.Scope) (err error) {
+		if f.batch == 0 {
+			outputs, err = callOnce(s, m, inputs)
+			return err
+		}
+		rows, err := data.rowsOf(inputs)
+		if err != nil {
+			return fmt.Errorf("--batch: %w", err)
+		}
+		outputs, err = callInBatches(s, m, inputs, rows, min(f.batch, rows))
+		return err
+	}, seed)
+	if errors.Is(err, step.ErrNoSeed) {
+		return nil, fmt.Errorf("%q draws random values, which lockstep takes from a generator of its own; pass --seed to allow that", f.model)
+	}
+	return outputs, err
 }
 
-// inBatches returns the outputs for all rows.
-func (r runner) inBatches(data arrays, inputs []*tensor.Tensor) ([]*tensor.Tensor, error) {
-	if r.batch == 0 {
-		return r.once(inputs, 0)
-	}
-	rows, err := data.rowsOf(inputs)
-	if err != nil {
-		return nil, fmt.Errorf("--batch: %w", err)
-	}
-	whole := make([]*tensor.Tensor, len(r.loaded.Outputs()))
-	for start := 0; start < rows; start += min(r.batch, rows) {
-		count := min(r.batch, rows-start)
-		batch := make([]*tensor.Tensor, len(inputs))
+func callInBatches(s *ops.Scope, m *onnx.Model, inputs []*tensor.Tensor, rows, batch int) ([]*tensor.Tensor, error) {
+	whole := make([]*tensor.Tensor, len(m.Outputs()))
+	for start := 0; start < rows; start += batch {
+		count := min(batch, rows-start)
+		parts := make([]*tensor.Tensor, len(inputs))
 		for i, x := range inputs {
-			batch[i], _ = x.Rows(start, start+count) // which it has
+			parts[i], _ = x.Rows(start, start+count) // which it has
 		}
-		outputs, err := r.once(batch, start)
+		outputs, err := callOnce(s, m, parts)
 		if err != nil {
 			return nil, err
 		}
 		for i, y := range outputs {
 			shape := y.Shape()
 			if len(shape) == 0 || shape[0] != count || whole[i] != nil && !shape[1:].Equal(whole[i].Shape()[1:]) {
-				return nil, fmt.Errorf("output %q has the shape %v for %d rows, so batches cannot be joined; leave out --batch", r.loaded.Outputs()[i].Name, shape, count)
+				return nil, fmt.Errorf("output %q has the shape %v for %d rows, so batches cannot be joined; leave out --batch", m.Outputs()[i].Name, shape, count)
 			}
 			if whole[i] == nil {
 				shape[0] = rows
@@ -167,28 +179,18 @@ func (r runner) inBatches(data arrays, inputs []*tensor.Tensor) ([]*tensor.Tenso
 	return whole, nil
 }
 
-// once runs the model on the batch that begins at the given row.
-func (r runner) once(inputs []*tensor.Tensor, row int) (outputs []*tensor.Tensor, _ error) {
-	var options []ops.Option
-	if r.cmd.Flag("seed").Changed {
-		options = append(options, ops.WithSeed(r.seed, uint64(row)))
-	}
-	err := ops.Run(r.cmd.Context(), r.device, func(s *ops.Scope) error {
+// callOnce leaves no handle behind.
+func callOnce(s *ops.Scope, m *onnx.Model, inputs []*tensor.Tensor) (outputs []*tensor.Tensor, err error) {
+	s.Tidy(func(s *ops.Scope) []ops.Handle {
 		handles := make([]ops.Handle, len(inputs))
 		for i, x := range inputs {
 			handles[i] = ops.Const(s, x)
 		}
-		for _, h := range r.loaded.Call(s, handles...) {
-			y, err := h.Read(s.Context())
-			if err != nil {
-				return err
-			}
-			outputs = append(outputs, y)
+		for _, h := range m.Call(s, handles...) {
+			y, readErr := h.Read(s.Context())
+			outputs, err = append(outputs, y), cmp.Or(err, readErr)
 		}
 		return nil
-	}, options...)
-	if errors.Is(err, step.ErrNoSeed) {
-		return nil, fmt.Errorf("%q draws random values, which lockstep takes from a generator of its own; pass --seed to allow that", r.model)
-	}
+	})
 	return outputs, err
 }

@@ -1,19 +1,17 @@
 package cpu
 
 import (
-	"context"
 	"slices"
 	"sync"
 	"sync/atomic"
 
 	"github.com/lockstep/lockstep/customdevice"
-	"github.com/lockstep/lockstep/internal/compile"
 	"github.com/lockstep/lockstep/internal/kernel"
 )
 
-// A product spends much of its time packing a transposed weight, unless it has many rows. So a weight that several calls
-// have used unchanged, as in serving, keeps a packed copy. That is memory for reuse: it is made only where there is room,
-// and gives way to any buffer.
+// A product spends much of its time packing a transposed weight, unless it has many rows, and so does a convolution of few
+// images. So a weight that several calls have used unchanged, as in serving, keeps a packed copy. That is memory for reuse:
+// it is made only where there is room, and gives way to any buffer.
 
 // usesBeforePacking is more than the calls of a training step that see a weight, unless that has micro-batches.
 const usesBeforePacking = 3
@@ -33,33 +31,32 @@ type packedCopies struct {
 }
 
 type packedCopy struct {
-	*block     // one reference
-	depth  int // of the matrix that it was made as
+	*block // one reference
+	form   kernel.PackedForm
 }
 
-// packedFor returns a reference to the packed copy of a product's right operand, which is all of the block, or nil.
-func (b *block) packedFor(ctx context.Context, site *customdevice.Site, rows int, right kernel.Factor) *block {
-	size := kernel.PackedSize(rows, right)
-	if size < compile.LargeBytes || b.loan.Foreign() || site.Step == nil {
+// packedFor returns a reference to the packed copy of a weight that is all of the block, or nil.
+func (b *block) packedFor(site *customdevice.Site, form kernel.PackedForm, size int, pack func([]byte) error) *block {
+	if b == nil || b.loan.Foreign() || site.Step == nil {
 		return nil
 	}
-	depth, call := right.Shape[len(right.Shape)-2], site.Step.ID()<<24+uint64(site.Index)
+	call := site.Step.ID()<<24 + uint64(site.Index)
 	isNew := b.popularity.latest.Swap(call) != call
 	if isNew && b.popularity.calls.Load() < usesBeforePacking && b.popularity.calls.Add(1) < usesBeforePacking {
 		return nil
 	}
-	if known, ok := b.pool.packed.find(b, depth); ok || !isNew {
+	if known, ok := b.pool.packed.find(b, form); ok || !isNew {
 		return known
 	}
 	if !b.pool.hasRoomToSpare(int64(size)) {
 		return nil
 	}
 	made, err := b.pool.get(size, nil)
-	if err != nil || kernel.Pack(ctx, made.memory[:size], right) != nil {
+	if err != nil || pack(made.memory[:size]) != nil {
 		made.release()
 		return nil
 	}
-	b.pool.packed.add(b, packedCopy{made, depth})
+	b.pool.packed.add(b, packedCopy{made, form})
 	return made
 }
 
@@ -68,12 +65,12 @@ func (p *pool) hasRoomToSpare(size int64) bool {
 	return !slices.ContainsFunc(p.payers, func(a *account) bool { return a.inUse.Load()+size/int64(len(p.payers)) > a.limit/4*3 })
 }
 
-// find reports whether a block has a copy, and returns a reference to that if it is of a matrix of the given depth.
-func (c *packedCopies) find(of *block, depth int) (*block, bool) {
+// find reports whether a block has a copy, and returns a reference to that if it has the given form.
+func (c *packedCopies) find(of *block, form kernel.PackedForm) (*block, bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	known, ok := c.copies[of]
-	if !ok || known.depth != depth {
+	if !ok || known.form != form {
 		return nil, ok
 	}
 	known.references.Add(1)

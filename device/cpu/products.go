@@ -37,7 +37,10 @@ func multiply(ctx context.Context, site *customdevice.Site, out []*tensor.Tensor
 		for _, t := range out {
 			elements += t.Len()
 		}
-		packed := weight.packedFor(ctx, site, elements/right.Shape[len(right.Shape)-1], right)
+		var packed *block
+		if size := kernel.PackedSize(elements/right.Shape[len(right.Shape)-1], right); size >= compile.LargeBytes {
+			packed = weight.packedFor(site, kernel.FormOf(right), size, func(memory []byte) error { return kernel.Pack(ctx, memory, right) })
+		}
 		if packed != nil {
 			defer packed.release()
 			right.Packed = packed.memory
@@ -47,4 +50,22 @@ func multiply(ctx context.Context, site *customdevice.Site, out []*tensor.Tensor
 		return kernel.MatMul(ctx, out[0], lefts[0], right, epilogue)
 	}
 	return kernel.StackedMatMul(ctx, out, lefts, right, epilogue)
+}
+
+// convolve runs a convolution.
+func (f *frame) convolve(ctx context.Context, site *customdevice.Site, in *compile.Instruction, operands []*tensor.Tensor, out *tensor.Tensor) error {
+	c := kernel.ConvCall{Out: out, X: operands[0], Filters: operands[1], Window: in.Convolution.Window, Tail: kernel.Tail{Activation: in.Convolution.Activation}}
+	if last := len(operands) - 1; in.Convolution.Adds {
+		c.Tail.Addend, operands = operands[last], operands[:last]
+	}
+	c.Epilogue = compile.EpilogueOf(operands[2:], in.Relu)
+	var packed *block
+	if form, size := c.PackedForm(); in.Convolution.Weight >= 0 && size > 0 {
+		packed = f.contentsOf(in.Convolution.Weight).block.packedFor(site, form, size, func(memory []byte) error { return c.Pack(ctx, memory) })
+	}
+	if packed != nil {
+		defer packed.release()
+		c.Packed = packed.memory
+	}
+	return c.Run(ctx)
 }

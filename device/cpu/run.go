@@ -128,5 +128,8 @@ func (f *frame) execute(ctx context.Context, r *runner, site *customdevice.Site,
 	if in.Product != nil {
 		return f.multiply(ctx, site, in, r.arguments[:count], r.arguments[count:])
 	}
+	if in.Convolution != nil {
+		return f.convolve(ctx, site, in, r.arguments[:count], r.arguments[count])
+	}
 	return in.Kernel(ctx, *site, in.Attrs, r.arguments[:count:count], r.arguments[count:])
 }

@@ -78,12 +78,13 @@ type Op struct {
 	// Subsumes names an op whose result this one gives as its first, from its first operands and with the same bits.
 	Subsumes string
 
-	Overwrites   map[int]int                              // by result: the operand whose memory it may have, where that is not the one in its place
-	ChecksFinite bool                                     // it asks only whether all elements of its operands are finite
-	Transposes   func(Attrs) (left, right bool)           // set for a product of matrices
-	Rearranges   func(Attrs, kernel.Layout) kernel.Layout // set if its result is some of its one operand's elements
-	Joins        func(Attrs) (axis int)                   // set if its result is its operands one after another
-	Combines     func(Attrs) collective.Reduction         // set for an all-reduce
+	Overwrites   map[int]int                                           // by result: the operand whose memory it may have, where that is not the one in its place
+	ChecksFinite bool                                                  // it asks only whether all elements of its operands are finite
+	Transposes   func(Attrs) (left, right bool)                        // set for a product of matrices
+	Window       func(attrs Attrs, filters tensor.Shape) kernel.Window // set for a convolution
+	Rearranges   func(Attrs, kernel.Layout) kernel.Layout              // set if its result is some of its one operand's elements
+	Joins        func(Attrs) (axis int)                                // set if its result is its operands one after another
+	Combines     func(Attrs) collective.Reduction                      // set for an all-reduce
 
 	// How it treats the examples of a batch, so that a loss which spans a micro-batch can be refused.
 	Follow func(f Flow) (axis int, combines bool)

@@ -19,7 +19,7 @@ func convolutionOps() []Op {
 	return []Op{
 		// A convolution and its two gradients are each linear in both operands, so they are each other's gradients.
 		product(conv2D, Op{
-			Name: "Conv2D", Operands: 2, Attrs: sliding, Optional: gained, DTypes: takes(floats),
+			Name: "Conv2D", Operands: 2, Attrs: sliding, Optional: gained, DTypes: takes(floats), Window: FilterWindow,
 			Doc: "The images a, padded with zeros and correlated with the filters b of shape [outputs, channels, height, width]. " +
 				"With groups, the channels and the outputs are cut into so many runs, and b takes only those of its output's run. " +
 				"With dilation, the taps lie so many pixels apart.",

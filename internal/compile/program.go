@@ -64,21 +64,22 @@ func (s *Storage) external() bool { return s.Input() || s.Output || s.Constant !
 
 // An Instruction is one kernel call.
 type Instruction struct {
-	Nodes   []int       // those that it stands for; errors name the first
-	Record  *catalog.Op // of the first; nil for a plain chain
-	Member  int
-	Waits   bool                // it may wait for other members
-	Kernel  customdevice.Kernel // on the host
-	Attrs   customdevice.Attrs
-	In, Out []Slot
-	Reads   []int // storages
-	Writes  []int
-	layouts map[int]kernel.Layout // by operand, where that is not its slot's elements in order
-	Relu    bool                  // it is a product or a convolution that ends with one
-	Sums    []Summand             // of an all-reduce among the members
-	Copies  []Copy                // by operand, of a transpose, slice or join some of whose operands do not lie in order
-	Product *Product              // in place of a kernel
-	Chain   *kernel.Chain         // in place of a kernel, with storages as its arrays; with a record, that folds it
+	Nodes       []int       // those that it stands for; errors name the first
+	Record      *catalog.Op // of the first; nil for a plain chain
+	Member      int
+	Waits       bool                // it may wait for other members
+	Kernel      customdevice.Kernel // on the host
+	Attrs       customdevice.Attrs
+	In, Out     []Slot
+	Reads       []int // storages
+	Writes      []int
+	layouts     map[int]kernel.Layout // by operand, where that is not its slot's elements in order
+	Relu        bool                  // it is a product or a convolution that ends with one
+	Sums        []Summand             // of an all-reduce among the members
+	Copies      []Copy                // by operand, of a transpose, slice or join some of whose operands do not lie in order
+	Product     *Product              // in place of a kernel
+	Convolution *Convolution          // likewise, on a CPU
+	Chain       *kernel.Chain         // in place of a kernel, with storages as its arrays; with a record, that folds it
 	// overwrites lists, for each storage that it writes, those that it reads and that may have the same memory.
 	overwrites map[int][]int
 }
@@ -118,6 +119,7 @@ func (p *Program) fuseForCaches() {
 		p.stackProducts()
 		p.fuseSums()
 	}
+	p.describeConvolutions()
 	p.fuseFolds()
 	p.deferUpdates()
 }

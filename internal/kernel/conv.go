@@ -1,6 +1,7 @@
 package kernel
 
 import (
+	"cmp"
 	"context"
 
 	"github.com/lockstep/lockstep/internal/cores"
@@ -44,66 +45,152 @@ func (f filter) setGroup(ctx context.Context, group, size int, src []byte, row i
 
 // Conv2D correlates the images x with the filters.
 func Conv2D(ctx context.Context, out, x, filters *tensor.Tensor, window Window, epilogue Epilogue) error {
-	if x.Len() == 0 || out.Len() == 0 {
-		return epilogue.ofNothing(ctx, out)
-	}
-	c := newConvolver(x, out, filters, window)
-	if c.suitsMatMul() {
-		return MatMul(ctx, out, asMatrix(x, c.filter.inputs, false), asMatrix(filters, c.filter.inputs, true), epilogue)
-	}
-	shared := takeWorkspace(x.DType())
-	defer shared.release()
-	f, panel := c.filter, 2*shared.tiler().vector
-	packed, bias := shared.packOutputs(ctx, f, c.groups), shared.groupedBias(epilogue)
-	if c.suitsWinograd(x.DType()) {
-		if finite, err := winograd(ctx, c.whole.y, c.whole.x, packed, window.Padding, epilogue); finite || err != nil {
-			return err
-		}
-	}
-	mindBorder := window.Padding != [2]int{} && !AllFinite(ctx, filters)
+	return (&ConvCall{Out: out, X: x, Filters: filters, Window: window, Epilogue: epilogue}).Run(ctx)
+}
 
-	convolve := func(w *workspace, s section, start, stop int) {
-		frame, term := c.padded(w, s)
-		p := product{
-			width: f.outputs * w.size, cRow: s.y.step, aRow: s.window.Stride[1] * frame.of.pixel,
-			depth: f.width * f.inputs, aStep: term, segments: f.height, aSegment: frame.row,
-			cPlane: s.y.row, aPlane: s.window.Stride[0] * frame.row,
-			bStep: panel, bPanel: f.taps() * f.inputs * panel, relu: epilogue.Relu, lanewise: c.depthwise, streaming: c.streaming(rowsStream),
+// A ConvCall is a call of [Conv2D], with what a compiled graph can add to it.
+type ConvCall struct {
+	Out, X, Filters *tensor.Tensor
+	Window          Window
+	Epilogue        Epilogue
+	Tail            Tail
+	Packed          []byte // what Pack has made of the filters, for a call with the same PackedForm; or nil
+}
+
+// A Tail is what is done to each part of a convolution's result after its epilogue, while that is near the core.
+type Tail struct {
+	Addend     *tensor.Tensor // of the result's shape, or nil
+	Activation *Op            // or nil
+}
+
+// apply works on so many bytes of the result, from an offset on.
+func (t Tail) apply(w *workspace, result []byte, offset, bytes int) {
+	const together = 8 << 10
+	for stop := offset + bytes; offset < stop && (t.Addend != nil || t.Activation != nil); offset += together {
+		part := result[offset:min(offset+together, stop)]
+		if t.Addend != nil {
+			Combine(Add, w.dtype, part, part, t.Addend.Bytes()[offset:][:len(part)])
 		}
-		for index := start * frame.patches; index < stop*frame.patches && ctx.Err() == nil; index++ {
-			i, patch := frame.patch(index)
-			p.planes, p.rows = patch.y.results, patch.x.results
-			c.prefetchAfter(w, w.tilesOf(&p), s.x, s.y, i, &patch, 1)
-			for group := range c.groups {
-				frame.of = s.x.group(group, c.groups)
-				p.c, p.a, p.b = s.y.from(i, patch.top, patch.left)[group*p.width:], frame.show(i, &patch), packed[group*len(packed)/c.groups:]
-				if bias != nil {
-					p.bias = bias[group*p.width:]
-				}
-				w.computeOver(ctx, &p, patch.y, patch.x, mindBorder)
-			}
+		if t.Activation != nil {
+			w.inPlace(*t.Activation, part)
 		}
 	}
-	return inParts(ctx, x.DType(), c.whole.x.count, c.cost(), func(w *workspace, _, start, stop int) {
-		for index := 0; index < c.sections() && ctx.Err() == nil; index++ {
-			convolve(w, c.section(index), start, stop)
-		}
+}
+
+// applyToAll is for a result that has been computed without regard to its tail.
+func (t Tail) applyToAll(ctx context.Context, out *tensor.Tensor) error {
+	if t == (Tail{}) || out.Len() == 0 {
+		return ctx.Err()
+	}
+	return inParts(ctx, out.DType(), out.Len(), out.Len()*elementCost, func(w *workspace, _, start, stop int) {
+		t.apply(w, out.Bytes(), start*w.size, (stop-start)*w.size)
 	})
 }
 
-// packOutputs lays out each group in turn, as panels of outputs whose depth is [height, width, inputs].
-func (w *workspace) packOutputs(ctx context.Context, f filter, groups int) []byte {
-	lanes := 2 * w.lanes()
-	panels, panelSize := ceilDiv(f.outputs, lanes), f.taps()*f.inputs*lanes*w.size
-	packed := w.area(forRight, groups*panels*panelSize)
-	eachPiece(ctx, groups*panels, len(packed)/w.size, func(index int) {
-		group, first, panel := index/panels, index%panels*lanes, packed[index*panelSize:][:panelSize]
-		clear(panel)
-		for lane := range min(lanes, f.outputs-first) {
-			scatter(w.size, panel[lane*w.size:], f.inputs*lanes, lanes, f.from(group, first+lane, w.size), 1, f.taps(), f.taps(), f.inputs)
+// Run computes the result.
+func (v *ConvCall) Run(ctx context.Context) error {
+	if v.X.Len() == 0 || v.Out.Len() == 0 {
+		return cmp.Or(v.Epilogue.ofNothing(ctx, v.Out), v.Tail.applyToAll(ctx, v.Out))
+	}
+	c := v.convolver()
+	if c.suitsMatMul() {
+		right := asMatrix(v.Filters, c.filter.inputs, true)
+		right.Packed = v.Packed
+		if err := MatMul(ctx, v.Out, asMatrix(v.X, c.filter.inputs, false), right, v.Epilogue); err != nil {
+			return err
 		}
+		return v.Tail.applyToAll(ctx, v.Out)
+	}
+	shared := takeWorkspace(v.X.DType())
+	defer shared.release()
+	filters := v.packedFilters(ctx, shared, &c)
+	if c.suitsWinograd(v.X.DType()) {
+		if finite, err := winograd(ctx, c.whole.y, c.whole.x, filters, v.Window.Padding, v.Epilogue, v.Tail); finite || err != nil {
+			return err
+		}
+	}
+	f := forward{convolver: &c, panels: filters.panels, bias: shared.groupedBias(v.Epilogue), relu: v.Epilogue.Relu}
+	f.mindBorder = v.Window.Padding != [2]int{} && !filters.finite && !AllFinite(ctx, v.Filters)
+	if c.sections() > 1 {
+		err := inParts(ctx, v.X.DType(), c.whole.x.count, c.cost(), func(w *workspace, _, start, stop int) {
+			for index := 0; index < c.sections() && ctx.Err() == nil; index++ {
+				f.convolve(ctx, w, c.section(index), start, stop)
+			}
+		})
+		return cmp.Or(err, v.Tail.applyToAll(ctx, v.Out))
+	}
+	f.tail, f.result = v.Tail, v.Out.Bytes()
+	if shared.tiler().ceilings && f.tail.Addend == nil && f.tail.Activation != nil && *f.tail.Activation == Relu6 {
+		f.tail, f.relu6 = Tail{}, true
+	}
+	if bands := c.bands(ctx); bands > 1 {
+		cores.Share(ctx, bands*c.whole.x.count, func(index int) {
+			w := takeWorkspace(v.X.DType())
+			defer w.release()
+			f.convolveBand(ctx, w, c.section(0).band(index%bands, bands), index/bands)
+		})
+		return ctx.Err()
+	}
+	return inParts(ctx, v.X.DType(), c.whole.x.count, c.cost(), func(w *workspace, _, start, stop int) {
+		f.convolve(ctx, w, c.section(0), start, stop)
 	})
-	return packed
+}
+
+func (v *ConvCall) convolver() convolver { return newConvolver(v.X, v.Out, v.Filters, v.Window) }
+
+// forward is what all parts of a convolution share.
+type forward struct {
+	*convolver
+	panels, bias            []byte
+	relu, relu6, mindBorder bool
+	tail                    Tail // only for a section whose pixels have no gaps
+	result                  []byte
+}
+
+// convolveBand computes a band of the ith image. A depthwise convolution takes about as long to copy pixels into a frame as to
+// use them, so only the edges go through one.
+func (f *forward) convolveBand(ctx context.Context, w *workspace, s section, i int) {
+	const leastBytes = 96 << 10 // beside which five products cost no more than one
+	if !f.depthwise || s.y.height*s.window.Stride[0]*s.x.row < leastBytes {
+		f.convolve(ctx, w, s, i, i+1)
+		return
+	}
+	rows := s.atBorders(0)
+	columns := rows[1].atBorders(1)
+	for _, part := range [...]section{rows[0], columns[1], columns[0], columns[2], rows[2]} {
+		if part.y.height > 0 && part.y.width > 0 {
+			f.convolve(ctx, w, part, i, i+1)
+		}
+	}
+}
+
+// convolve computes a section, for the images from start up to stop.
+func (f *forward) convolve(ctx context.Context, w *workspace, s section, start, stop int) {
+	frame, term := f.padded(w, s)
+	filter, panel := f.filter, 2*w.tiler().vector
+	p := product{
+		width: filter.outputs * w.size, cRow: s.y.step, aRow: s.window.Stride[1] * frame.of.pixel,
+		depth: filter.width * filter.inputs, aStep: term, segments: filter.height, aSegment: frame.row,
+		cPlane: s.y.row, aPlane: s.window.Stride[0] * frame.row,
+		bStep: panel, bPanel: filter.taps() * filter.inputs * panel, relu: f.relu, relu6: f.relu6, lanewise: f.depthwise, streaming: f.streaming(rowsStream),
+	}
+	for index := start * frame.patches; index < stop*frame.patches && ctx.Err() == nil; index++ {
+		i, patch := frame.patch(index)
+		p.planes, p.rows = patch.y.results, patch.x.results
+		f.prefetchAfter(w, w.tilesOf(&p), s.x, s.y, i, &patch, 1)
+		out := s.y.from(i, patch.top, patch.left)
+		for group := range f.groups {
+			frame.of = s.x.group(group, f.groups)
+			p.c, p.a, p.b = out[group*p.width:], frame.show(i, &patch), f.panels[group*len(f.panels)/f.groups:]
+			if f.bias != nil {
+				p.bias = f.bias[group*p.width:]
+			}
+			w.computeOver(ctx, &p, patch.y, patch.x, f.mindBorder)
+		}
+		for row := 0; f.tail != (Tail{}) && row < patch.y.results; row++ {
+			f.tail.apply(w, f.result, len(f.result)-len(out)+row*s.y.row, patch.x.results*s.y.pixel)
+		}
+	}
 }
 
 // eachPiece rearranges so many elements of some filters in pieces, on the cores that this is worth.

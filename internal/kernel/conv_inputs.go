@@ -56,7 +56,7 @@ func Conv2DInputGradient(ctx context.Context, out, gradient, filters *tensor.Ten
 	packed := shared.packPhases(ctx, f, c.groups, c.section(0).window.Stride)
 	if c.suitsWinograd(out.DType()) { // whose one phase is a convolution with the filters reversed
 		padding := [2]int{2 - window.Padding[0], 2 - window.Padding[1]}
-		if finite, err := winograd(ctx, c.whole.x, c.whole.y, packed.panels, padding, Epilogue{}); finite || err != nil {
+		if finite, err := winograd(ctx, c.whole.x, c.whole.y, packedFilters{panels: packed.panels}, padding, Epilogue{}, Tail{}); finite || err != nil {
 			return err
 		}
 	}

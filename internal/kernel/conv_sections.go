@@ -1,6 +1,11 @@
 package kernel
 
-import "github.com/lockstep/lockstep/tensor"
+import (
+	"context"
+
+	"github.com/lockstep/lockstep/internal/even"
+	"github.com/lockstep/lockstep/tensor"
+)
 
 // A dilated window that moves on by a multiple of its dilation meets the same lattice of pixels again. So the results fall
 // into sections, each an ordinary convolution of one lattice. With a stride of 1 and a dilation of 2, the even results
@@ -82,6 +87,51 @@ func (c *convolver) section(index int) section {
 	return s
 }
 
+// bands returns into how many each image is cut, so that a few keep all cores busy. A core then finds most of a layer's input
+// where it left it. Filters that outweigh an image are better divided instead, which the products do.
+func (c *convolver) bands(ctx context.Context) int {
+	x, y := c.whole.x, c.whole.y
+	if len(c.filter.data) > x.image+y.image && y.channels >= 8*columnLanes {
+		return 1
+	}
+	return min(threadsFor(ctx, c.cost())/x.count, [2]int{y.height, y.width}[c.whole.longAxis()])
+}
+
+// longAxis is that of the rows, unless there is only one.
+func (s section) longAxis() int {
+	if s.y.height == 1 {
+		return 1
+	}
+	return 0
+}
+
+// band returns one of so many parts of the results.
+func (s section) band(index, bands int) section {
+	axis := s.longAxis()
+	length := [2]int{s.y.height, s.y.width}[axis]
+	return s.part(axis, even.Start(length, bands, index), even.Start(length, bands, index+1))
+}
+
+// part returns the results from start up to stop along an axis.
+func (s section) part(axis, start, stop int) section {
+	length, step := &s.y.height, s.y.row
+	if axis == 1 {
+		length, step = &s.y.width, s.y.step
+	}
+	s.y.data, *length = after(s.y.data, start*step), stop-start
+	s.window.Padding[axis] -= start * s.window.Stride[axis]
+	return s
+}
+
+// atBorders cuts an axis into the results whose windows reach before the image, those that lie in it, and the rest.
+func (s section) atBorders(axis int) [3]section {
+	length, results := [2]int{s.x.height, s.x.width}[axis], [2]int{s.y.height, s.y.width}[axis]
+	padding, stride := s.window.Padding[axis], s.window.Stride[axis]
+	start := min(ceilDiv(max(padding, 0), stride), results)
+	stop := min(max((length+padding-s.window.Size[axis]+stride)/stride, start), results)
+	return [3]section{s.part(axis, 0, start), s.part(axis, start, stop), s.part(axis, stop, results)}
+}
+
 // terms returns the multiply-adds of the convolution, which each gradient has too.
 func (c *convolver) terms() int {
 	y := c.whole.y
@@ -113,7 +163,7 @@ func (c *convolver) prefetchAfter(w *workspace, tiles int, x, y images, i int, p
 		return
 	}
 	xFirst, yFirst := min(max(p.y.origin+p.y.span(), 0), x.height), min((p.top+p.y.results)*rows, y.height)
-	w.prefetch(tiles, x.from(i, xFirst, 0), xBytes, y.from(i, yFirst, 0), yBytes)
+	w.prefetch(tiles, after(x.data, i*x.image+xFirst*x.row), xBytes, after(y.data, i*y.image+yFirst*y.row), yBytes)
 }
 
 // cachedPatch is about the most elements that a frame shows, where so little is done with each that they must stay in the

@@ -142,6 +142,10 @@ type transposer struct {
 func transposeOf[T any](dst []T, dstStride int, src []T, srcStride, rows, columns int) {
 	const plainStrip, block = 8, 512
 	_, _ = dst[(columns-1)*dstStride+rows-1], src[(rows-1)*srcStride+columns-1] // for the assembly
+	if rows == 3 && dstStride == 3 {
+		interleave(dst, src[:columns], src[srcStride:], src[2*srcStride:])
+		return
+	}
 	for left := 0; left < columns; left += block {
 		right := min(left+block, columns)
 		for top, bottom := 0, 0; top < rows; top = bottom {
@@ -155,11 +159,29 @@ func transposeOf[T any](dst []T, dstStride int, src []T, srcStride, rows, column
 					break
 				}
 			}
-			for ; column < right; column++ {
-				for row := top; row < bottom; row++ {
-					dst[column*dstStride+row] = src[row*srcStride+column]
-				}
+			for row := top; row < bottom && column < right; row++ {
+				spreadOut(dst[column*dstStride+row:], dstStride, src[row*srcStride:][column:right])
 			}
 		}
+	}
+}
+
+// interleave is the transpose that puts the colours of an image last.
+//
+//go:noinline
+func interleave[T any](dst, red, green, blue []T) {
+	green, blue = green[:len(red)], blue[:len(red)]
+	for i := range red {
+		pixel := dst[3*i : 3*i+3 : 3*i+3]
+		pixel[0], pixel[1], pixel[2] = red[i], green[i], blue[i]
+	}
+}
+
+// spreadOut copies elements to places that lie a stride apart. Inlined, it would keep its index in memory.
+//
+//go:noinline
+func spreadOut[T any](dst []T, stride int, src []T) {
+	for i, element := range src {
+		dst[i*stride] = element
 	}
 }

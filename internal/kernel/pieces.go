@@ -97,7 +97,7 @@ func (w *workspace) computeInBlocks(ctx context.Context, p *product) {
 		first, front := block/perSegment*segments, block%perSegment*depth
 		stop := min(first+segments, p.segments)
 		q := *p
-		q.c, q.width, q.cRow, q.cPlane, q.bias, q.relu = dst, row, row, p.rows*row, nil, false
+		q.c, q.width, q.cRow, q.cPlane, q.bias, q.relu, q.relu6 = dst, row, row, p.rows*row, nil, false, false
 		q.depth, q.segments = min(depth, p.depth-front), stop-first
 		bSegment := p.depth * p.bStep
 		if p.bSegment != 0 {
@@ -120,6 +120,9 @@ func (w *workspace) store(p *product, sums []byte, stride int) {
 	}
 	if p.relu {
 		w.inPlace(Relu, sums)
+	}
+	if p.relu6 {
+		w.inPlace(Relu6, sums)
 	}
 	for plane := range p.planes {
 		copyRows(p.c[plane*p.cPlane:], p.cRow, sums[plane*p.rows*stride:], stride, p.rows, p.width)

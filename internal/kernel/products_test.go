@@ -59,12 +59,14 @@ func enlarged(small tiler) tiler {
 	large := tiler{vector: 64, dots: small.dots}
 	loop := func(rows, width int) tileLoop {
 		return func(job *tileJob) {
-			for row := range rows {
+			for i := range job.tiles * rows {
+				tile, row := i/rows, i%rows
 				for left := 0; left < width; left += small.vector {
 					part := *job
-					part.c, part.a, part.b = at[byte](job.c, row*job.cRow+left), at[byte](job.a, row*job.aRow), at[byte](job.b, left)
+					part.tiles, part.c = 1, at[byte](job.c, tile*job.cTile+row*job.cRow+left)
+					part.a, part.b = at[byte](job.a, tile*job.aTile+row*job.aRow), at[byte](job.b, tile*job.bTile+left)
 					if job.bias != nil {
-						part.bias = at[byte](job.bias, left)
+						part.bias = at[byte](job.bias, tile*job.biasTile+left)
 					}
 					small.narrow[0](&part)
 				}

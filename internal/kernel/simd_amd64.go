@@ -59,6 +59,7 @@ func (set *instructionSet) useAVX2() {
 	}
 	set.tilers[tensor.Float32].lanewise[0] = []tileLoop{lanewise1x1Float32AVX2, lanewise2x1Float32AVX2, lanewise3x1Float32AVX2, lanewise4x1Float32AVX2, lanewise5x1Float32AVX2, lanewise6x1Float32AVX2}
 	set.tilers[tensor.Float32].lanewise[1] = []tileLoop{lanewise1x2Float32AVX2, lanewise2x2Float32AVX2, lanewise3x2Float32AVX2, lanewise4x2Float32AVX2, lanewise5x2Float32AVX2, lanewise6x2Float32AVX2}
+	set.tilers[tensor.Float32].ceilings = true
 	set.tilers[tensor.Float32].dots = []tileLoop{dots1AVX2, dots2AVX2, dots3AVX2, dots4AVX2}
 	set.tilers[tensor.Float32].sparse = []sparseLoop{
 		sparse1AVX2, sparse2AVX2, sparse3AVX2, sparse4AVX2, sparse5AVX2, sparse6AVX2, sparse7AVX2, sparse8AVX2, sparse9AVX2, sparse10AVX2, sparse11AVX2, sparse12AVX2,
@@ -174,6 +175,7 @@ func (set *instructionSet) useAVX512() {
 	}
 	set.tilers[tensor.Float32].lanewise[0] = []tileLoop{lanewise1x1Float32AVX512, lanewise2x1Float32AVX512, lanewise3x1Float32AVX512, lanewise4x1Float32AVX512, lanewise5x1Float32AVX512, lanewise6x1Float32AVX512, lanewise7x1Float32AVX512, lanewise8x1Float32AVX512, lanewise9x1Float32AVX512, lanewise10x1Float32AVX512, lanewise11x1Float32AVX512, lanewise12x1Float32AVX512, lanewise13x1Float32AVX512, lanewise14x1Float32AVX512}
 	set.tilers[tensor.Float32].lanewise[1] = []tileLoop{lanewise1x2Float32AVX512, lanewise2x2Float32AVX512, lanewise3x2Float32AVX512, lanewise4x2Float32AVX512, lanewise5x2Float32AVX512, lanewise6x2Float32AVX512, lanewise7x2Float32AVX512, lanewise8x2Float32AVX512, lanewise9x2Float32AVX512, lanewise10x2Float32AVX512, lanewise11x2Float32AVX512, lanewise12x2Float32AVX512, lanewise13x2Float32AVX512, lanewise14x2Float32AVX512}
+	set.tilers[tensor.Float32].ceilings = true
 	set.tilers[tensor.Float32].dots = []tileLoop{dots1AVX512, dots2AVX512, dots3AVX512, dots4AVX512}
 	set.tilers[tensor.Float32].sparse = []sparseLoop{
 		sparse1AVX512, sparse2AVX512, sparse3AVX512, sparse4AVX512, sparse5AVX512, sparse6AVX512,

@@ -9057,6 +9057,12 @@ multiplyDone:
 	VMAXPS Y0, Y1, Y0
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Y1
+	VMINPS       Y0, Y1, Y0
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -9198,6 +9204,13 @@ multiplyDone:
 	VMAXPS Y1, Y2, Y1
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Y2
+	VMINPS       Y0, Y2, Y0
+	VMINPS       Y1, Y2, Y1
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -9354,6 +9367,14 @@ multiplyDone:
 	VMAXPS Y2, Y3, Y2
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Y3
+	VMINPS       Y0, Y3, Y0
+	VMINPS       Y1, Y3, Y1
+	VMINPS       Y2, Y3, Y2
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -9525,6 +9546,15 @@ multiplyDone:
 	VMAXPS Y3, Y4, Y3
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Y4
+	VMINPS       Y0, Y4, Y0
+	VMINPS       Y1, Y4, Y1
+	VMINPS       Y2, Y4, Y2
+	VMINPS       Y3, Y4, Y3
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -9711,6 +9741,16 @@ multiplyDone:
 	VMAXPS Y4, Y5, Y4
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Y5
+	VMINPS       Y0, Y5, Y0
+	VMINPS       Y1, Y5, Y1
+	VMINPS       Y2, Y5, Y2
+	VMINPS       Y3, Y5, Y3
+	VMINPS       Y4, Y5, Y4
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -9912,6 +9952,17 @@ multiplyDone:
 	VMAXPS Y5, Y6, Y5
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Y6
+	VMINPS       Y0, Y6, Y0
+	VMINPS       Y1, Y6, Y1
+	VMINPS       Y2, Y6, Y2
+	VMINPS       Y3, Y6, Y3
+	VMINPS       Y4, Y6, Y4
+	VMINPS       Y5, Y6, Y5
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -10058,6 +10109,13 @@ multiplyDone:
 	VMAXPS Y1, Y2, Y1
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Y2
+	VMINPS       Y0, Y2, Y0
+	VMINPS       Y1, Y2, Y1
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -10215,6 +10273,15 @@ multiplyDone:
 	VMAXPS Y3, Y4, Y3
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Y4
+	VMINPS       Y0, Y4, Y0
+	VMINPS       Y1, Y4, Y1
+	VMINPS       Y2, Y4, Y2
+	VMINPS       Y3, Y4, Y3
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -10395,6 +10462,17 @@ multiplyDone:
 	VMAXPS Y5, Y6, Y5
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Y6
+	VMINPS       Y0, Y6, Y0
+	VMINPS       Y1, Y6, Y1
+	VMINPS       Y2, Y6, Y2
+	VMINPS       Y3, Y6, Y3
+	VMINPS       Y4, Y6, Y4
+	VMINPS       Y5, Y6, Y5
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -10740,6 +10818,19 @@ multiplyDone:
 	VMAXPS Y7, Y8, Y7
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Y8
+	VMINPS       Y0, Y8, Y0
+	VMINPS       Y1, Y8, Y1
+	VMINPS       Y2, Y8, Y2
+	VMINPS       Y3, Y8, Y3
+	VMINPS       Y4, Y8, Y4
+	VMINPS       Y5, Y8, Y5
+	VMINPS       Y6, Y8, Y6
+	VMINPS       Y7, Y8, Y7
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -11132,6 +11223,21 @@ multiplyDone:
 	VMAXPS Y9, Y10, Y9
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Y10
+	VMINPS       Y0, Y10, Y0
+	VMINPS       Y1, Y10, Y1
+	VMINPS       Y2, Y10, Y2
+	VMINPS       Y3, Y10, Y3
+	VMINPS       Y4, Y10, Y4
+	VMINPS       Y5, Y10, Y5
+	VMINPS       Y6, Y10, Y6
+	VMINPS       Y7, Y10, Y7
+	VMINPS       Y8, Y10, Y8
+	VMINPS       Y9, Y10, Y9
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -11571,6 +11677,23 @@ multiplyDone:
 	VMAXPS Y11, Y12, Y11
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Y12
+	VMINPS       Y0, Y12, Y0
+	VMINPS       Y1, Y12, Y1
+	VMINPS       Y2, Y12, Y2
+	VMINPS       Y3, Y12, Y3
+	VMINPS       Y4, Y12, Y4
+	VMINPS       Y5, Y12, Y5
+	VMINPS       Y6, Y12, Y6
+	VMINPS       Y7, Y12, Y7
+	VMINPS       Y8, Y12, Y8
+	VMINPS       Y9, Y12, Y9
+	VMINPS       Y10, Y12, Y10
+	VMINPS       Y11, Y12, Y11
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -11819,6 +11942,23 @@ multiplyDone:
 	VMAXPS Y11, Y12, Y11
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Y12
+	VMINPS       Y0, Y12, Y0
+	VMINPS       Y1, Y12, Y1
+	VMINPS       Y2, Y12, Y2
+	VMINPS       Y3, Y12, Y3
+	VMINPS       Y4, Y12, Y4
+	VMINPS       Y5, Y12, Y5
+	VMINPS       Y6, Y12, Y6
+	VMINPS       Y7, Y12, Y7
+	VMINPS       Y8, Y12, Y8
+	VMINPS       Y9, Y12, Y9
+	VMINPS       Y10, Y12, Y10
+	VMINPS       Y11, Y12, Y11
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -11987,6 +12127,12 @@ multiplyDone:
 	VMAXPS Y0, Y1, Y0
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Y1
+	VMINPS       Y0, Y1, Y0
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -12121,6 +12267,13 @@ multiplyDone:
 	VMAXPS Y1, Y2, Y1
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Y2
+	VMINPS       Y0, Y2, Y0
+	VMINPS       Y1, Y2, Y1
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -12269,6 +12422,14 @@ multiplyDone:
 	VMAXPS Y2, Y3, Y2
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Y3
+	VMINPS       Y0, Y3, Y0
+	VMINPS       Y1, Y3, Y1
+	VMINPS       Y2, Y3, Y2
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -12431,6 +12592,15 @@ multiplyDone:
 	VMAXPS Y3, Y4, Y3
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Y4
+	VMINPS       Y0, Y4, Y0
+	VMINPS       Y1, Y4, Y1
+	VMINPS       Y2, Y4, Y2
+	VMINPS       Y3, Y4, Y3
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -12607,6 +12777,16 @@ multiplyDone:
 	VMAXPS Y4, Y5, Y4
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Y5
+	VMINPS       Y0, Y5, Y0
+	VMINPS       Y1, Y5, Y1
+	VMINPS       Y2, Y5, Y2
+	VMINPS       Y3, Y5, Y3
+	VMINPS       Y4, Y5, Y4
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -12797,6 +12977,17 @@ multiplyDone:
 	VMAXPS Y5, Y6, Y5
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Y6
+	VMINPS       Y0, Y6, Y0
+	VMINPS       Y1, Y6, Y1
+	VMINPS       Y2, Y6, Y2
+	VMINPS       Y3, Y6, Y3
+	VMINPS       Y4, Y6, Y4
+	VMINPS       Y5, Y6, Y5
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -12937,6 +13128,13 @@ multiplyDone:
 	VMAXPS Y1, Y2, Y1
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Y2
+	VMINPS       Y0, Y2, Y0
+	VMINPS       Y1, Y2, Y1
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -13087,6 +13285,15 @@ multiplyDone:
 	VMAXPS Y3, Y4, Y3
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Y4
+	VMINPS       Y0, Y4, Y0
+	VMINPS       Y1, Y4, Y1
+	VMINPS       Y2, Y4, Y2
+	VMINPS       Y3, Y4, Y3
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -13259,6 +13466,17 @@ multiplyDone:
 	VMAXPS Y5, Y6, Y5
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Y6
+	VMINPS       Y0, Y6, Y0
+	VMINPS       Y1, Y6, Y1
+	VMINPS       Y2, Y6, Y2
+	VMINPS       Y3, Y6, Y3
+	VMINPS       Y4, Y6, Y4
+	VMINPS       Y5, Y6, Y5
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -13453,6 +13671,19 @@ multiplyDone:
 	VMAXPS Y7, Y8, Y7
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Y8
+	VMINPS       Y0, Y8, Y0
+	VMINPS       Y1, Y8, Y1
+	VMINPS       Y2, Y8, Y2
+	VMINPS       Y3, Y8, Y3
+	VMINPS       Y4, Y8, Y4
+	VMINPS       Y5, Y8, Y5
+	VMINPS       Y6, Y8, Y6
+	VMINPS       Y7, Y8, Y7
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -13669,6 +13900,21 @@ multiplyDone:
 	VMAXPS Y9, Y10, Y9
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Y10
+	VMINPS       Y0, Y10, Y0
+	VMINPS       Y1, Y10, Y1
+	VMINPS       Y2, Y10, Y2
+	VMINPS       Y3, Y10, Y3
+	VMINPS       Y4, Y10, Y4
+	VMINPS       Y5, Y10, Y5
+	VMINPS       Y6, Y10, Y6
+	VMINPS       Y7, Y10, Y7
+	VMINPS       Y8, Y10, Y8
+	VMINPS       Y9, Y10, Y9
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -13907,6 +14153,23 @@ multiplyDone:
 	VMAXPS Y11, Y12, Y11
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Y12
+	VMINPS       Y0, Y12, Y0
+	VMINPS       Y1, Y12, Y1
+	VMINPS       Y2, Y12, Y2
+	VMINPS       Y3, Y12, Y3
+	VMINPS       Y4, Y12, Y4
+	VMINPS       Y5, Y12, Y5
+	VMINPS       Y6, Y12, Y6
+	VMINPS       Y7, Y12, Y7
+	VMINPS       Y8, Y12, Y8
+	VMINPS       Y9, Y12, Y9
+	VMINPS       Y10, Y12, Y10
+	VMINPS       Y11, Y12, Y11
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -14282,6 +14545,13 @@ multiplyDone:
 	VMAXPS Y1, Y2, Y1
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Y2
+	VMINPS       Y0, Y2, Y0
+	VMINPS       Y1, Y2, Y1
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -14723,6 +14993,15 @@ multiplyDone:
 	VMAXPS Y3, Y4, Y3
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Y4
+	VMINPS       Y0, Y4, Y0
+	VMINPS       Y1, Y4, Y1
+	VMINPS       Y2, Y4, Y2
+	VMINPS       Y3, Y4, Y3
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -15248,6 +15527,17 @@ multiplyDone:
 	VMAXPS Y5, Y6, Y5
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Y6
+	VMINPS       Y0, Y6, Y0
+	VMINPS       Y1, Y6, Y1
+	VMINPS       Y2, Y6, Y2
+	VMINPS       Y3, Y6, Y3
+	VMINPS       Y4, Y6, Y4
+	VMINPS       Y5, Y6, Y5
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -15857,6 +16147,19 @@ multiplyDone:
 	VMAXPS Y7, Y8, Y7
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Y8
+	VMINPS       Y0, Y8, Y0
+	VMINPS       Y1, Y8, Y1
+	VMINPS       Y2, Y8, Y2
+	VMINPS       Y3, Y8, Y3
+	VMINPS       Y4, Y8, Y4
+	VMINPS       Y5, Y8, Y5
+	VMINPS       Y6, Y8, Y6
+	VMINPS       Y7, Y8, Y7
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -35750,6 +36053,12 @@ multiplyDone:
 	VMAXPS Z0, Z1, Z0
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Z1
+	VMINPS       Z0, Z1, Z0
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -35890,6 +36199,13 @@ multiplyDone:
 	VMAXPS Z1, Z2, Z1
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Z2
+	VMINPS       Z0, Z2, Z0
+	VMINPS       Z1, Z2, Z1
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -36044,6 +36360,14 @@ multiplyDone:
 	VMAXPS Z2, Z3, Z2
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Z3
+	VMINPS       Z0, Z3, Z0
+	VMINPS       Z1, Z3, Z1
+	VMINPS       Z2, Z3, Z2
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -36212,6 +36536,15 @@ multiplyDone:
 	VMAXPS Z3, Z4, Z3
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Z4
+	VMINPS       Z0, Z4, Z0
+	VMINPS       Z1, Z4, Z1
+	VMINPS       Z2, Z4, Z2
+	VMINPS       Z3, Z4, Z3
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -36394,6 +36727,16 @@ multiplyDone:
 	VMAXPS Z4, Z5, Z4
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Z5
+	VMINPS       Z0, Z5, Z0
+	VMINPS       Z1, Z5, Z1
+	VMINPS       Z2, Z5, Z2
+	VMINPS       Z3, Z5, Z3
+	VMINPS       Z4, Z5, Z4
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -36590,6 +36933,17 @@ multiplyDone:
 	VMAXPS Z5, Z6, Z5
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Z6
+	VMINPS       Z0, Z6, Z0
+	VMINPS       Z1, Z6, Z1
+	VMINPS       Z2, Z6, Z2
+	VMINPS       Z3, Z6, Z3
+	VMINPS       Z4, Z6, Z4
+	VMINPS       Z5, Z6, Z5
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -36800,6 +37154,18 @@ multiplyDone:
 	VMAXPS Z6, Z7, Z6
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Z7
+	VMINPS       Z0, Z7, Z0
+	VMINPS       Z1, Z7, Z1
+	VMINPS       Z2, Z7, Z2
+	VMINPS       Z3, Z7, Z3
+	VMINPS       Z4, Z7, Z4
+	VMINPS       Z5, Z7, Z5
+	VMINPS       Z6, Z7, Z6
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -37028,6 +37394,19 @@ multiplyDone:
 	VMAXPS Z7, Z8, Z7
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Z8
+	VMINPS       Z0, Z8, Z0
+	VMINPS       Z1, Z8, Z1
+	VMINPS       Z2, Z8, Z2
+	VMINPS       Z3, Z8, Z3
+	VMINPS       Z4, Z8, Z4
+	VMINPS       Z5, Z8, Z5
+	VMINPS       Z6, Z8, Z6
+	VMINPS       Z7, Z8, Z7
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -37270,6 +37649,20 @@ multiplyDone:
 	VMAXPS Z8, Z9, Z8
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Z9
+	VMINPS       Z0, Z9, Z0
+	VMINPS       Z1, Z9, Z1
+	VMINPS       Z2, Z9, Z2
+	VMINPS       Z3, Z9, Z3
+	VMINPS       Z4, Z9, Z4
+	VMINPS       Z5, Z9, Z5
+	VMINPS       Z6, Z9, Z6
+	VMINPS       Z7, Z9, Z7
+	VMINPS       Z8, Z9, Z8
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -37526,6 +37919,21 @@ multiplyDone:
 	VMAXPS Z9, Z10, Z9
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Z10
+	VMINPS       Z0, Z10, Z0
+	VMINPS       Z1, Z10, Z1
+	VMINPS       Z2, Z10, Z2
+	VMINPS       Z3, Z10, Z3
+	VMINPS       Z4, Z10, Z4
+	VMINPS       Z5, Z10, Z5
+	VMINPS       Z6, Z10, Z6
+	VMINPS       Z7, Z10, Z7
+	VMINPS       Z8, Z10, Z8
+	VMINPS       Z9, Z10, Z9
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -37796,6 +38204,22 @@ multiplyDone:
 	VMAXPS Z10, Z11, Z10
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Z11
+	VMINPS       Z0, Z11, Z0
+	VMINPS       Z1, Z11, Z1
+	VMINPS       Z2, Z11, Z2
+	VMINPS       Z3, Z11, Z3
+	VMINPS       Z4, Z11, Z4
+	VMINPS       Z5, Z11, Z5
+	VMINPS       Z6, Z11, Z6
+	VMINPS       Z7, Z11, Z7
+	VMINPS       Z8, Z11, Z8
+	VMINPS       Z9, Z11, Z9
+	VMINPS       Z10, Z11, Z10
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -38080,6 +38504,23 @@ multiplyDone:
 	VMAXPS Z11, Z12, Z11
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Z12
+	VMINPS       Z0, Z12, Z0
+	VMINPS       Z1, Z12, Z1
+	VMINPS       Z2, Z12, Z2
+	VMINPS       Z3, Z12, Z3
+	VMINPS       Z4, Z12, Z4
+	VMINPS       Z5, Z12, Z5
+	VMINPS       Z6, Z12, Z6
+	VMINPS       Z7, Z12, Z7
+	VMINPS       Z8, Z12, Z8
+	VMINPS       Z9, Z12, Z9
+	VMINPS       Z10, Z12, Z10
+	VMINPS       Z11, Z12, Z11
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -38378,6 +38819,24 @@ multiplyDone:
 	VMAXPS Z12, Z13, Z12
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Z13
+	VMINPS       Z0, Z13, Z0
+	VMINPS       Z1, Z13, Z1
+	VMINPS       Z2, Z13, Z2
+	VMINPS       Z3, Z13, Z3
+	VMINPS       Z4, Z13, Z4
+	VMINPS       Z5, Z13, Z5
+	VMINPS       Z6, Z13, Z6
+	VMINPS       Z7, Z13, Z7
+	VMINPS       Z8, Z13, Z8
+	VMINPS       Z9, Z13, Z9
+	VMINPS       Z10, Z13, Z10
+	VMINPS       Z11, Z13, Z11
+	VMINPS       Z12, Z13, Z12
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -38690,6 +39149,25 @@ multiplyDone:
 	VMAXPS Z13, Z14, Z13
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Z14
+	VMINPS       Z0, Z14, Z0
+	VMINPS       Z1, Z14, Z1
+	VMINPS       Z2, Z14, Z2
+	VMINPS       Z3, Z14, Z3
+	VMINPS       Z4, Z14, Z4
+	VMINPS       Z5, Z14, Z5
+	VMINPS       Z6, Z14, Z6
+	VMINPS       Z7, Z14, Z7
+	VMINPS       Z8, Z14, Z8
+	VMINPS       Z9, Z14, Z9
+	VMINPS       Z10, Z14, Z10
+	VMINPS       Z11, Z14, Z11
+	VMINPS       Z12, Z14, Z12
+	VMINPS       Z13, Z14, Z13
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -38855,6 +39333,13 @@ multiplyDone:
 	VMAXPS Z1, Z2, Z1
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Z2
+	VMINPS       Z0, Z2, Z0
+	VMINPS       Z1, Z2, Z1
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -39016,6 +39501,15 @@ multiplyDone:
 	VMAXPS Z3, Z4, Z3
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Z4
+	VMINPS       Z0, Z4, Z0
+	VMINPS       Z1, Z4, Z1
+	VMINPS       Z2, Z4, Z2
+	VMINPS       Z3, Z4, Z3
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -39201,6 +39695,17 @@ multiplyDone:
 	VMAXPS Z5, Z6, Z5
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Z6
+	VMINPS       Z0, Z6, Z0
+	VMINPS       Z1, Z6, Z1
+	VMINPS       Z2, Z6, Z2
+	VMINPS       Z3, Z6, Z3
+	VMINPS       Z4, Z6, Z4
+	VMINPS       Z5, Z6, Z5
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -39410,6 +39915,19 @@ multiplyDone:
 	VMAXPS Z7, Z8, Z7
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Z8
+	VMINPS       Z0, Z8, Z0
+	VMINPS       Z1, Z8, Z1
+	VMINPS       Z2, Z8, Z2
+	VMINPS       Z3, Z8, Z3
+	VMINPS       Z4, Z8, Z4
+	VMINPS       Z5, Z8, Z5
+	VMINPS       Z6, Z8, Z6
+	VMINPS       Z7, Z8, Z7
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -39643,6 +40161,21 @@ multiplyDone:
 	VMAXPS Z9, Z10, Z9
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Z10
+	VMINPS       Z0, Z10, Z0
+	VMINPS       Z1, Z10, Z1
+	VMINPS       Z2, Z10, Z2
+	VMINPS       Z3, Z10, Z3
+	VMINPS       Z4, Z10, Z4
+	VMINPS       Z5, Z10, Z5
+	VMINPS       Z6, Z10, Z6
+	VMINPS       Z7, Z10, Z7
+	VMINPS       Z8, Z10, Z8
+	VMINPS       Z9, Z10, Z9
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -39900,6 +40433,23 @@ multiplyDone:
 	VMAXPS Z11, Z12, Z11
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Z12
+	VMINPS       Z0, Z12, Z0
+	VMINPS       Z1, Z12, Z1
+	VMINPS       Z2, Z12, Z2
+	VMINPS       Z3, Z12, Z3
+	VMINPS       Z4, Z12, Z4
+	VMINPS       Z5, Z12, Z5
+	VMINPS       Z6, Z12, Z6
+	VMINPS       Z7, Z12, Z7
+	VMINPS       Z8, Z12, Z8
+	VMINPS       Z9, Z12, Z9
+	VMINPS       Z10, Z12, Z10
+	VMINPS       Z11, Z12, Z11
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -40181,6 +40731,25 @@ multiplyDone:
 	VMAXPS Z13, Z14, Z13
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Z14
+	VMINPS       Z0, Z14, Z0
+	VMINPS       Z1, Z14, Z1
+	VMINPS       Z2, Z14, Z2
+	VMINPS       Z3, Z14, Z3
+	VMINPS       Z4, Z14, Z4
+	VMINPS       Z5, Z14, Z5
+	VMINPS       Z6, Z14, Z6
+	VMINPS       Z7, Z14, Z7
+	VMINPS       Z8, Z14, Z8
+	VMINPS       Z9, Z14, Z9
+	VMINPS       Z10, Z14, Z10
+	VMINPS       Z11, Z14, Z11
+	VMINPS       Z12, Z14, Z12
+	VMINPS       Z13, Z14, Z13
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -40746,6 +41315,27 @@ multiplyDone:
 	VMAXPS Z15, Z16, Z15
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Z16
+	VMINPS       Z0, Z16, Z0
+	VMINPS       Z1, Z16, Z1
+	VMINPS       Z2, Z16, Z2
+	VMINPS       Z3, Z16, Z3
+	VMINPS       Z4, Z16, Z4
+	VMINPS       Z5, Z16, Z5
+	VMINPS       Z6, Z16, Z6
+	VMINPS       Z7, Z16, Z7
+	VMINPS       Z8, Z16, Z8
+	VMINPS       Z9, Z16, Z9
+	VMINPS       Z10, Z16, Z10
+	VMINPS       Z11, Z16, Z11
+	VMINPS       Z12, Z16, Z12
+	VMINPS       Z13, Z16, Z13
+	VMINPS       Z14, Z16, Z14
+	VMINPS       Z15, Z16, Z15
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -41359,6 +41949,29 @@ multiplyDone:
 	VMAXPS Z17, Z18, Z17
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Z18
+	VMINPS       Z0, Z18, Z0
+	VMINPS       Z1, Z18, Z1
+	VMINPS       Z2, Z18, Z2
+	VMINPS       Z3, Z18, Z3
+	VMINPS       Z4, Z18, Z4
+	VMINPS       Z5, Z18, Z5
+	VMINPS       Z6, Z18, Z6
+	VMINPS       Z7, Z18, Z7
+	VMINPS       Z8, Z18, Z8
+	VMINPS       Z9, Z18, Z9
+	VMINPS       Z10, Z18, Z10
+	VMINPS       Z11, Z18, Z11
+	VMINPS       Z12, Z18, Z12
+	VMINPS       Z13, Z18, Z13
+	VMINPS       Z14, Z18, Z14
+	VMINPS       Z15, Z18, Z15
+	VMINPS       Z16, Z18, Z16
+	VMINPS       Z17, Z18, Z17
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -42020,6 +42633,31 @@ multiplyDone:
 	VMAXPS Z19, Z20, Z19
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Z20
+	VMINPS       Z0, Z20, Z0
+	VMINPS       Z1, Z20, Z1
+	VMINPS       Z2, Z20, Z2
+	VMINPS       Z3, Z20, Z3
+	VMINPS       Z4, Z20, Z4
+	VMINPS       Z5, Z20, Z5
+	VMINPS       Z6, Z20, Z6
+	VMINPS       Z7, Z20, Z7
+	VMINPS       Z8, Z20, Z8
+	VMINPS       Z9, Z20, Z9
+	VMINPS       Z10, Z20, Z10
+	VMINPS       Z11, Z20, Z11
+	VMINPS       Z12, Z20, Z12
+	VMINPS       Z13, Z20, Z13
+	VMINPS       Z14, Z20, Z14
+	VMINPS       Z15, Z20, Z15
+	VMINPS       Z16, Z20, Z16
+	VMINPS       Z17, Z20, Z17
+	VMINPS       Z18, Z20, Z18
+	VMINPS       Z19, Z20, Z19
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -42729,6 +43367,33 @@ multiplyDone:
 	VMAXPS Z21, Z22, Z21
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Z22
+	VMINPS       Z0, Z22, Z0
+	VMINPS       Z1, Z22, Z1
+	VMINPS       Z2, Z22, Z2
+	VMINPS       Z3, Z22, Z3
+	VMINPS       Z4, Z22, Z4
+	VMINPS       Z5, Z22, Z5
+	VMINPS       Z6, Z22, Z6
+	VMINPS       Z7, Z22, Z7
+	VMINPS       Z8, Z22, Z8
+	VMINPS       Z9, Z22, Z9
+	VMINPS       Z10, Z22, Z10
+	VMINPS       Z11, Z22, Z11
+	VMINPS       Z12, Z22, Z12
+	VMINPS       Z13, Z22, Z13
+	VMINPS       Z14, Z22, Z14
+	VMINPS       Z15, Z22, Z15
+	VMINPS       Z16, Z22, Z16
+	VMINPS       Z17, Z22, Z17
+	VMINPS       Z18, Z22, Z18
+	VMINPS       Z19, Z22, Z19
+	VMINPS       Z20, Z22, Z20
+	VMINPS       Z21, Z22, Z21
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -43486,6 +44151,35 @@ multiplyDone:
 	VMAXPS Z23, Z24, Z23
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Z24
+	VMINPS       Z0, Z24, Z0
+	VMINPS       Z1, Z24, Z1
+	VMINPS       Z2, Z24, Z2
+	VMINPS       Z3, Z24, Z3
+	VMINPS       Z4, Z24, Z4
+	VMINPS       Z5, Z24, Z5
+	VMINPS       Z6, Z24, Z6
+	VMINPS       Z7, Z24, Z7
+	VMINPS       Z8, Z24, Z8
+	VMINPS       Z9, Z24, Z9
+	VMINPS       Z10, Z24, Z10
+	VMINPS       Z11, Z24, Z11
+	VMINPS       Z12, Z24, Z12
+	VMINPS       Z13, Z24, Z13
+	VMINPS       Z14, Z24, Z14
+	VMINPS       Z15, Z24, Z15
+	VMINPS       Z16, Z24, Z16
+	VMINPS       Z17, Z24, Z17
+	VMINPS       Z18, Z24, Z18
+	VMINPS       Z19, Z24, Z19
+	VMINPS       Z20, Z24, Z20
+	VMINPS       Z21, Z24, Z21
+	VMINPS       Z22, Z24, Z22
+	VMINPS       Z23, Z24, Z23
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -44291,6 +44985,37 @@ multiplyDone:
 	VMAXPS Z25, Z26, Z25
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Z26
+	VMINPS       Z0, Z26, Z0
+	VMINPS       Z1, Z26, Z1
+	VMINPS       Z2, Z26, Z2
+	VMINPS       Z3, Z26, Z3
+	VMINPS       Z4, Z26, Z4
+	VMINPS       Z5, Z26, Z5
+	VMINPS       Z6, Z26, Z6
+	VMINPS       Z7, Z26, Z7
+	VMINPS       Z8, Z26, Z8
+	VMINPS       Z9, Z26, Z9
+	VMINPS       Z10, Z26, Z10
+	VMINPS       Z11, Z26, Z11
+	VMINPS       Z12, Z26, Z12
+	VMINPS       Z13, Z26, Z13
+	VMINPS       Z14, Z26, Z14
+	VMINPS       Z15, Z26, Z15
+	VMINPS       Z16, Z26, Z16
+	VMINPS       Z17, Z26, Z17
+	VMINPS       Z18, Z26, Z18
+	VMINPS       Z19, Z26, Z19
+	VMINPS       Z20, Z26, Z20
+	VMINPS       Z21, Z26, Z21
+	VMINPS       Z22, Z26, Z22
+	VMINPS       Z23, Z26, Z23
+	VMINPS       Z24, Z26, Z24
+	VMINPS       Z25, Z26, Z25
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -45144,6 +45869,39 @@ multiplyDone:
 	VMAXPS Z27, Z28, Z27
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Z28
+	VMINPS       Z0, Z28, Z0
+	VMINPS       Z1, Z28, Z1
+	VMINPS       Z2, Z28, Z2
+	VMINPS       Z3, Z28, Z3
+	VMINPS       Z4, Z28, Z4
+	VMINPS       Z5, Z28, Z5
+	VMINPS       Z6, Z28, Z6
+	VMINPS       Z7, Z28, Z7
+	VMINPS       Z8, Z28, Z8
+	VMINPS       Z9, Z28, Z9
+	VMINPS       Z10, Z28, Z10
+	VMINPS       Z11, Z28, Z11
+	VMINPS       Z12, Z28, Z12
+	VMINPS       Z13, Z28, Z13
+	VMINPS       Z14, Z28, Z14
+	VMINPS       Z15, Z28, Z15
+	VMINPS       Z16, Z28, Z16
+	VMINPS       Z17, Z28, Z17
+	VMINPS       Z18, Z28, Z18
+	VMINPS       Z19, Z28, Z19
+	VMINPS       Z20, Z28, Z20
+	VMINPS       Z21, Z28, Z21
+	VMINPS       Z22, Z28, Z22
+	VMINPS       Z23, Z28, Z23
+	VMINPS       Z24, Z28, Z24
+	VMINPS       Z25, Z28, Z25
+	VMINPS       Z26, Z28, Z26
+	VMINPS       Z27, Z28, Z27
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -45594,6 +46352,39 @@ multiplyDone:
 	VMAXPS Z27, Z28, Z27
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Z28
+	VMINPS       Z0, Z28, Z0
+	VMINPS       Z1, Z28, Z1
+	VMINPS       Z2, Z28, Z2
+	VMINPS       Z3, Z28, Z3
+	VMINPS       Z4, Z28, Z4
+	VMINPS       Z5, Z28, Z5
+	VMINPS       Z6, Z28, Z6
+	VMINPS       Z7, Z28, Z7
+	VMINPS       Z8, Z28, Z8
+	VMINPS       Z9, Z28, Z9
+	VMINPS       Z10, Z28, Z10
+	VMINPS       Z11, Z28, Z11
+	VMINPS       Z12, Z28, Z12
+	VMINPS       Z13, Z28, Z13
+	VMINPS       Z14, Z28, Z14
+	VMINPS       Z15, Z28, Z15
+	VMINPS       Z16, Z28, Z16
+	VMINPS       Z17, Z28, Z17
+	VMINPS       Z18, Z28, Z18
+	VMINPS       Z19, Z28, Z19
+	VMINPS       Z20, Z28, Z20
+	VMINPS       Z21, Z28, Z21
+	VMINPS       Z22, Z28, Z22
+	VMINPS       Z23, Z28, Z23
+	VMINPS       Z24, Z28, Z24
+	VMINPS       Z25, Z28, Z25
+	VMINPS       Z26, Z28, Z26
+	VMINPS       Z27, Z28, Z27
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -45786,6 +46577,12 @@ multiplyDone:
 	VMAXPS Z0, Z1, Z0
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Z1
+	VMINPS       Z0, Z1, Z0
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -45920,6 +46717,13 @@ multiplyDone:
 	VMAXPS Z1, Z2, Z1
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Z2
+	VMINPS       Z0, Z2, Z0
+	VMINPS       Z1, Z2, Z1
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -46068,6 +46872,14 @@ multiplyDone:
 	VMAXPS Z2, Z3, Z2
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Z3
+	VMINPS       Z0, Z3, Z0
+	VMINPS       Z1, Z3, Z1
+	VMINPS       Z2, Z3, Z2
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -46230,6 +47042,15 @@ multiplyDone:
 	VMAXPS Z3, Z4, Z3
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Z4
+	VMINPS       Z0, Z4, Z0
+	VMINPS       Z1, Z4, Z1
+	VMINPS       Z2, Z4, Z2
+	VMINPS       Z3, Z4, Z3
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -46406,6 +47227,16 @@ multiplyDone:
 	VMAXPS Z4, Z5, Z4
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Z5
+	VMINPS       Z0, Z5, Z0
+	VMINPS       Z1, Z5, Z1
+	VMINPS       Z2, Z5, Z2
+	VMINPS       Z3, Z5, Z3
+	VMINPS       Z4, Z5, Z4
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -46596,6 +47427,17 @@ multiplyDone:
 	VMAXPS Z5, Z6, Z5
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Z6
+	VMINPS       Z0, Z6, Z0
+	VMINPS       Z1, Z6, Z1
+	VMINPS       Z2, Z6, Z2
+	VMINPS       Z3, Z6, Z3
+	VMINPS       Z4, Z6, Z4
+	VMINPS       Z5, Z6, Z5
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -46800,6 +47642,18 @@ multiplyDone:
 	VMAXPS Z6, Z7, Z6
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Z7
+	VMINPS       Z0, Z7, Z0
+	VMINPS       Z1, Z7, Z1
+	VMINPS       Z2, Z7, Z2
+	VMINPS       Z3, Z7, Z3
+	VMINPS       Z4, Z7, Z4
+	VMINPS       Z5, Z7, Z5
+	VMINPS       Z6, Z7, Z6
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -47022,6 +47876,19 @@ multiplyDone:
 	VMAXPS Z7, Z8, Z7
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Z8
+	VMINPS       Z0, Z8, Z0
+	VMINPS       Z1, Z8, Z1
+	VMINPS       Z2, Z8, Z2
+	VMINPS       Z3, Z8, Z3
+	VMINPS       Z4, Z8, Z4
+	VMINPS       Z5, Z8, Z5
+	VMINPS       Z6, Z8, Z6
+	VMINPS       Z7, Z8, Z7
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -47258,6 +48125,20 @@ multiplyDone:
 	VMAXPS Z8, Z9, Z8
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Z9
+	VMINPS       Z0, Z9, Z0
+	VMINPS       Z1, Z9, Z1
+	VMINPS       Z2, Z9, Z2
+	VMINPS       Z3, Z9, Z3
+	VMINPS       Z4, Z9, Z4
+	VMINPS       Z5, Z9, Z5
+	VMINPS       Z6, Z9, Z6
+	VMINPS       Z7, Z9, Z7
+	VMINPS       Z8, Z9, Z8
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -47508,6 +48389,21 @@ multiplyDone:
 	VMAXPS Z9, Z10, Z9
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Z10
+	VMINPS       Z0, Z10, Z0
+	VMINPS       Z1, Z10, Z1
+	VMINPS       Z2, Z10, Z2
+	VMINPS       Z3, Z10, Z3
+	VMINPS       Z4, Z10, Z4
+	VMINPS       Z5, Z10, Z5
+	VMINPS       Z6, Z10, Z6
+	VMINPS       Z7, Z10, Z7
+	VMINPS       Z8, Z10, Z8
+	VMINPS       Z9, Z10, Z9
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -47772,6 +48668,22 @@ multiplyDone:
 	VMAXPS Z10, Z11, Z10
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Z11
+	VMINPS       Z0, Z11, Z0
+	VMINPS       Z1, Z11, Z1
+	VMINPS       Z2, Z11, Z2
+	VMINPS       Z3, Z11, Z3
+	VMINPS       Z4, Z11, Z4
+	VMINPS       Z5, Z11, Z5
+	VMINPS       Z6, Z11, Z6
+	VMINPS       Z7, Z11, Z7
+	VMINPS       Z8, Z11, Z8
+	VMINPS       Z9, Z11, Z9
+	VMINPS       Z10, Z11, Z10
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -48050,6 +48962,23 @@ multiplyDone:
 	VMAXPS Z11, Z12, Z11
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Z12
+	VMINPS       Z0, Z12, Z0
+	VMINPS       Z1, Z12, Z1
+	VMINPS       Z2, Z12, Z2
+	VMINPS       Z3, Z12, Z3
+	VMINPS       Z4, Z12, Z4
+	VMINPS       Z5, Z12, Z5
+	VMINPS       Z6, Z12, Z6
+	VMINPS       Z7, Z12, Z7
+	VMINPS       Z8, Z12, Z8
+	VMINPS       Z9, Z12, Z9
+	VMINPS       Z10, Z12, Z10
+	VMINPS       Z11, Z12, Z11
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -48342,6 +49271,24 @@ multiplyDone:
 	VMAXPS Z12, Z13, Z12
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Z13
+	VMINPS       Z0, Z13, Z0
+	VMINPS       Z1, Z13, Z1
+	VMINPS       Z2, Z13, Z2
+	VMINPS       Z3, Z13, Z3
+	VMINPS       Z4, Z13, Z4
+	VMINPS       Z5, Z13, Z5
+	VMINPS       Z6, Z13, Z6
+	VMINPS       Z7, Z13, Z7
+	VMINPS       Z8, Z13, Z8
+	VMINPS       Z9, Z13, Z9
+	VMINPS       Z10, Z13, Z10
+	VMINPS       Z11, Z13, Z11
+	VMINPS       Z12, Z13, Z12
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -48648,6 +49595,25 @@ multiplyDone:
 	VMAXPS Z13, Z14, Z13
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Z14
+	VMINPS       Z0, Z14, Z0
+	VMINPS       Z1, Z14, Z1
+	VMINPS       Z2, Z14, Z2
+	VMINPS       Z3, Z14, Z3
+	VMINPS       Z4, Z14, Z4
+	VMINPS       Z5, Z14, Z5
+	VMINPS       Z6, Z14, Z6
+	VMINPS       Z7, Z14, Z7
+	VMINPS       Z8, Z14, Z8
+	VMINPS       Z9, Z14, Z9
+	VMINPS       Z10, Z14, Z10
+	VMINPS       Z11, Z14, Z11
+	VMINPS       Z12, Z14, Z12
+	VMINPS       Z13, Z14, Z13
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -48805,6 +49771,13 @@ multiplyDone:
 	VMAXPS Z1, Z2, Z1
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Z2
+	VMINPS       Z0, Z2, Z0
+	VMINPS       Z1, Z2, Z1
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -48957,6 +49930,15 @@ multiplyDone:
 	VMAXPS Z3, Z4, Z3
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Z4
+	VMINPS       Z0, Z4, Z0
+	VMINPS       Z1, Z4, Z1
+	VMINPS       Z2, Z4, Z2
+	VMINPS       Z3, Z4, Z3
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -49132,6 +50114,17 @@ multiplyDone:
 	VMAXPS Z5, Z6, Z5
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Z6
+	VMINPS       Z0, Z6, Z0
+	VMINPS       Z1, Z6, Z1
+	VMINPS       Z2, Z6, Z2
+	VMINPS       Z3, Z6, Z3
+	VMINPS       Z4, Z6, Z4
+	VMINPS       Z5, Z6, Z5
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -49330,6 +50323,19 @@ multiplyDone:
 	VMAXPS Z7, Z8, Z7
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Z8
+	VMINPS       Z0, Z8, Z0
+	VMINPS       Z1, Z8, Z1
+	VMINPS       Z2, Z8, Z2
+	VMINPS       Z3, Z8, Z3
+	VMINPS       Z4, Z8, Z4
+	VMINPS       Z5, Z8, Z5
+	VMINPS       Z6, Z8, Z6
+	VMINPS       Z7, Z8, Z7
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -49551,6 +50557,21 @@ multiplyDone:
 	VMAXPS Z9, Z10, Z9
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Z10
+	VMINPS       Z0, Z10, Z0
+	VMINPS       Z1, Z10, Z1
+	VMINPS       Z2, Z10, Z2
+	VMINPS       Z3, Z10, Z3
+	VMINPS       Z4, Z10, Z4
+	VMINPS       Z5, Z10, Z5
+	VMINPS       Z6, Z10, Z6
+	VMINPS       Z7, Z10, Z7
+	VMINPS       Z8, Z10, Z8
+	VMINPS       Z9, Z10, Z9
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -49795,6 +50816,23 @@ multiplyDone:
 	VMAXPS Z11, Z12, Z11
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Z12
+	VMINPS       Z0, Z12, Z0
+	VMINPS       Z1, Z12, Z1
+	VMINPS       Z2, Z12, Z2
+	VMINPS       Z3, Z12, Z3
+	VMINPS       Z4, Z12, Z4
+	VMINPS       Z5, Z12, Z5
+	VMINPS       Z6, Z12, Z6
+	VMINPS       Z7, Z12, Z7
+	VMINPS       Z8, Z12, Z8
+	VMINPS       Z9, Z12, Z9
+	VMINPS       Z10, Z12, Z10
+	VMINPS       Z11, Z12, Z11
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -50062,6 +51100,25 @@ multiplyDone:
 	VMAXPS Z13, Z14, Z13
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Z14
+	VMINPS       Z0, Z14, Z0
+	VMINPS       Z1, Z14, Z1
+	VMINPS       Z2, Z14, Z2
+	VMINPS       Z3, Z14, Z3
+	VMINPS       Z4, Z14, Z4
+	VMINPS       Z5, Z14, Z5
+	VMINPS       Z6, Z14, Z6
+	VMINPS       Z7, Z14, Z7
+	VMINPS       Z8, Z14, Z8
+	VMINPS       Z9, Z14, Z9
+	VMINPS       Z10, Z14, Z10
+	VMINPS       Z11, Z14, Z11
+	VMINPS       Z12, Z14, Z12
+	VMINPS       Z13, Z14, Z13
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -50356,6 +51413,27 @@ multiplyDone:
 	VMAXPS Z15, Z16, Z15
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Z16
+	VMINPS       Z0, Z16, Z0
+	VMINPS       Z1, Z16, Z1
+	VMINPS       Z2, Z16, Z2
+	VMINPS       Z3, Z16, Z3
+	VMINPS       Z4, Z16, Z4
+	VMINPS       Z5, Z16, Z5
+	VMINPS       Z6, Z16, Z6
+	VMINPS       Z7, Z16, Z7
+	VMINPS       Z8, Z16, Z8
+	VMINPS       Z9, Z16, Z9
+	VMINPS       Z10, Z16, Z10
+	VMINPS       Z11, Z16, Z11
+	VMINPS       Z12, Z16, Z12
+	VMINPS       Z13, Z16, Z13
+	VMINPS       Z14, Z16, Z14
+	VMINPS       Z15, Z16, Z15
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -50673,6 +51751,29 @@ multiplyDone:
 	VMAXPS Z17, Z18, Z17
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Z18
+	VMINPS       Z0, Z18, Z0
+	VMINPS       Z1, Z18, Z1
+	VMINPS       Z2, Z18, Z2
+	VMINPS       Z3, Z18, Z3
+	VMINPS       Z4, Z18, Z4
+	VMINPS       Z5, Z18, Z5
+	VMINPS       Z6, Z18, Z6
+	VMINPS       Z7, Z18, Z7
+	VMINPS       Z8, Z18, Z8
+	VMINPS       Z9, Z18, Z9
+	VMINPS       Z10, Z18, Z10
+	VMINPS       Z11, Z18, Z11
+	VMINPS       Z12, Z18, Z12
+	VMINPS       Z13, Z18, Z13
+	VMINPS       Z14, Z18, Z14
+	VMINPS       Z15, Z18, Z15
+	VMINPS       Z16, Z18, Z16
+	VMINPS       Z17, Z18, Z17
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -51013,6 +52114,31 @@ multiplyDone:
 	VMAXPS Z19, Z20, Z19
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Z20
+	VMINPS       Z0, Z20, Z0
+	VMINPS       Z1, Z20, Z1
+	VMINPS       Z2, Z20, Z2
+	VMINPS       Z3, Z20, Z3
+	VMINPS       Z4, Z20, Z4
+	VMINPS       Z5, Z20, Z5
+	VMINPS       Z6, Z20, Z6
+	VMINPS       Z7, Z20, Z7
+	VMINPS       Z8, Z20, Z8
+	VMINPS       Z9, Z20, Z9
+	VMINPS       Z10, Z20, Z10
+	VMINPS       Z11, Z20, Z11
+	VMINPS       Z12, Z20, Z12
+	VMINPS       Z13, Z20, Z13
+	VMINPS       Z14, Z20, Z14
+	VMINPS       Z15, Z20, Z15
+	VMINPS       Z16, Z20, Z16
+	VMINPS       Z17, Z20, Z17
+	VMINPS       Z18, Z20, Z18
+	VMINPS       Z19, Z20, Z19
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -51376,6 +52502,33 @@ multiplyDone:
 	VMAXPS Z21, Z22, Z21
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Z22
+	VMINPS       Z0, Z22, Z0
+	VMINPS       Z1, Z22, Z1
+	VMINPS       Z2, Z22, Z2
+	VMINPS       Z3, Z22, Z3
+	VMINPS       Z4, Z22, Z4
+	VMINPS       Z5, Z22, Z5
+	VMINPS       Z6, Z22, Z6
+	VMINPS       Z7, Z22, Z7
+	VMINPS       Z8, Z22, Z8
+	VMINPS       Z9, Z22, Z9
+	VMINPS       Z10, Z22, Z10
+	VMINPS       Z11, Z22, Z11
+	VMINPS       Z12, Z22, Z12
+	VMINPS       Z13, Z22, Z13
+	VMINPS       Z14, Z22, Z14
+	VMINPS       Z15, Z22, Z15
+	VMINPS       Z16, Z22, Z16
+	VMINPS       Z17, Z22, Z17
+	VMINPS       Z18, Z22, Z18
+	VMINPS       Z19, Z22, Z19
+	VMINPS       Z20, Z22, Z20
+	VMINPS       Z21, Z22, Z21
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -51762,6 +52915,35 @@ multiplyDone:
 	VMAXPS Z23, Z24, Z23
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Z24
+	VMINPS       Z0, Z24, Z0
+	VMINPS       Z1, Z24, Z1
+	VMINPS       Z2, Z24, Z2
+	VMINPS       Z3, Z24, Z3
+	VMINPS       Z4, Z24, Z4
+	VMINPS       Z5, Z24, Z5
+	VMINPS       Z6, Z24, Z6
+	VMINPS       Z7, Z24, Z7
+	VMINPS       Z8, Z24, Z8
+	VMINPS       Z9, Z24, Z9
+	VMINPS       Z10, Z24, Z10
+	VMINPS       Z11, Z24, Z11
+	VMINPS       Z12, Z24, Z12
+	VMINPS       Z13, Z24, Z13
+	VMINPS       Z14, Z24, Z14
+	VMINPS       Z15, Z24, Z15
+	VMINPS       Z16, Z24, Z16
+	VMINPS       Z17, Z24, Z17
+	VMINPS       Z18, Z24, Z18
+	VMINPS       Z19, Z24, Z19
+	VMINPS       Z20, Z24, Z20
+	VMINPS       Z21, Z24, Z21
+	VMINPS       Z22, Z24, Z22
+	VMINPS       Z23, Z24, Z23
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -52171,6 +53353,37 @@ multiplyDone:
 	VMAXPS Z25, Z26, Z25
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Z26
+	VMINPS       Z0, Z26, Z0
+	VMINPS       Z1, Z26, Z1
+	VMINPS       Z2, Z26, Z2
+	VMINPS       Z3, Z26, Z3
+	VMINPS       Z4, Z26, Z4
+	VMINPS       Z5, Z26, Z5
+	VMINPS       Z6, Z26, Z6
+	VMINPS       Z7, Z26, Z7
+	VMINPS       Z8, Z26, Z8
+	VMINPS       Z9, Z26, Z9
+	VMINPS       Z10, Z26, Z10
+	VMINPS       Z11, Z26, Z11
+	VMINPS       Z12, Z26, Z12
+	VMINPS       Z13, Z26, Z13
+	VMINPS       Z14, Z26, Z14
+	VMINPS       Z15, Z26, Z15
+	VMINPS       Z16, Z26, Z16
+	VMINPS       Z17, Z26, Z17
+	VMINPS       Z18, Z26, Z18
+	VMINPS       Z19, Z26, Z19
+	VMINPS       Z20, Z26, Z20
+	VMINPS       Z21, Z26, Z21
+	VMINPS       Z22, Z26, Z22
+	VMINPS       Z23, Z26, Z23
+	VMINPS       Z24, Z26, Z24
+	VMINPS       Z25, Z26, Z25
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -52603,6 +53816,39 @@ multiplyDone:
 	VMAXPS Z27, Z28, Z27
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Z28
+	VMINPS       Z0, Z28, Z0
+	VMINPS       Z1, Z28, Z1
+	VMINPS       Z2, Z28, Z2
+	VMINPS       Z3, Z28, Z3
+	VMINPS       Z4, Z28, Z4
+	VMINPS       Z5, Z28, Z5
+	VMINPS       Z6, Z28, Z6
+	VMINPS       Z7, Z28, Z7
+	VMINPS       Z8, Z28, Z8
+	VMINPS       Z9, Z28, Z9
+	VMINPS       Z10, Z28, Z10
+	VMINPS       Z11, Z28, Z11
+	VMINPS       Z12, Z28, Z12
+	VMINPS       Z13, Z28, Z13
+	VMINPS       Z14, Z28, Z14
+	VMINPS       Z15, Z28, Z15
+	VMINPS       Z16, Z28, Z16
+	VMINPS       Z17, Z28, Z17
+	VMINPS       Z18, Z28, Z18
+	VMINPS       Z19, Z28, Z19
+	VMINPS       Z20, Z28, Z20
+	VMINPS       Z21, Z28, Z21
+	VMINPS       Z22, Z28, Z22
+	VMINPS       Z23, Z28, Z23
+	VMINPS       Z24, Z28, Z24
+	VMINPS       Z25, Z28, Z25
+	VMINPS       Z26, Z28, Z26
+	VMINPS       Z27, Z28, Z27
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -53024,6 +54270,13 @@ multiplyDone:
 	VMAXPS Y1, Y2, Y1
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Y2
+	VMINPS       Y0, Y2, Y0
+	VMINPS       Y1, Y2, Y1
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -53487,6 +54740,15 @@ multiplyDone:
 	VMAXPS Y3, Y4, Y3
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Y4
+	VMINPS       Y0, Y4, Y0
+	VMINPS       Y1, Y4, Y1
+	VMINPS       Y2, Y4, Y2
+	VMINPS       Y3, Y4, Y3
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -54034,6 +55296,17 @@ multiplyDone:
 	VMAXPS Y5, Y6, Y5
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Y6
+	VMINPS       Y0, Y6, Y0
+	VMINPS       Y1, Y6, Y1
+	VMINPS       Y2, Y6, Y2
+	VMINPS       Y3, Y6, Y3
+	VMINPS       Y4, Y6, Y4
+	VMINPS       Y5, Y6, Y5
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX
@@ -54665,6 +55938,19 @@ multiplyDone:
 	VMAXPS Y7, Y8, Y7
 
 reluDone:
+	CMPL         tileJob_ceiling+0(AX), $0x00
+	JE           ceilingDone
+	VBROADCASTSS tileJob_ceiling+0(AX), Y8
+	VMINPS       Y0, Y8, Y0
+	VMINPS       Y1, Y8, Y1
+	VMINPS       Y2, Y8, Y2
+	VMINPS       Y3, Y8, Y3
+	VMINPS       Y4, Y8, Y4
+	VMINPS       Y5, Y8, Y5
+	VMINPS       Y6, Y8, Y6
+	VMINPS       Y7, Y8, Y7
+
+ceilingDone:
 	MOVQ    tileJob_cTile+0(AX), DX
 	IMULQ   CX, DX
 	ADDQ    tileJob_c+0(AX), DX

@@ -33,8 +33,10 @@ type tileJob struct {
 	add        bool // start from zero, and add what c holds at the end
 	multiply   bool // multiply by what c holds, after the bias
 	relu       bool
+	ceiling    float32 // bounds the results last of all, unless it is 0; only for a tiler that has ceilings
 }
 
+// A tileLoop stores its tiles in order, and each row by row.
 type tileLoop func(*tileJob)
 
 // A tiler has the loops of one element type. Two vectors make a panel.
@@ -45,6 +47,8 @@ type tiler struct {
 
 	// Like narrow and wide, but each lane has its own element of a, which lies beside those of the others.
 	lanewise [2][]tileLoop
+
+	ceilings bool // the narrow, wide and lanewise tiles heed a job's
 
 	// Optional: the tallest wide tile, over a b that it packs as it goes. The copy then hides behind the arithmetic.
 	packing tileLoop
@@ -82,6 +86,7 @@ type product struct {
 	sourceStep int
 
 	accumulate, add, multiply, relu bool
+	relu6                           bool // in place of relu, if the tiler has ceilings
 
 	// Each column of c has an a of its own, one element after that of the last. Then a too must be readable in whole vectors.
 	lanewise bool
@@ -165,8 +170,11 @@ func (w *workspace) aim(p *product, top, panel, plane int) *tileJob {
 	job.cRow, job.aRow, job.aStep, job.bStep = p.cRow, p.aRow, p.aStep, p.bStep
 	job.depth, job.segments, job.aSkip = p.depth, p.segments, p.aSegment-p.depth*p.aStep
 	job.tiles, job.cTile, job.aTile, job.bTile, job.biasTile = p.planes-plane, p.cPlane, p.aPlane, p.bPlane, 0
-	job.accumulate, job.add, job.multiply, job.relu = p.accumulate, p.add, p.multiply, p.relu
-	job.bias, job.ahead = nil, nil
+	job.accumulate, job.add, job.multiply, job.relu = p.accumulate, p.add, p.multiply, p.relu || p.relu6
+	job.bias, job.ahead, job.ceiling = nil, nil, 0
+	if p.relu6 {
+		job.ceiling = 6
+	}
 	if p.bias != nil {
 		job.bias = &p.bias[left]
 	}
@@ -186,7 +194,17 @@ func (w *workspace) overhang(p *product, top, height int) {
 	if rest < t.vector {
 		loop = narrow[height-1]
 	}
-	for first := 0; first < p.planes; first += together {
+	// If the rows are all of c, and narrower than the tile, each may spill into the next, which is stored later.
+	done := 0
+	if rest == p.width && p.cRow == rest && p.rows == height && p.cPlane == height*rest && !p.accumulate && !p.add && !p.multiply {
+		done = max(p.planes-ceilDiv(panel, p.cPlane), 0)
+	}
+	if done > 0 {
+		job := w.aim(p, top, 0, 0)
+		job.tiles = done
+		loop(job)
+	}
+	for first := done; first < p.planes; first += together {
 		job, out := w.aim(p, top, p.width/panel, first), p.c[first*p.cPlane+top*p.cRow+p.width-rest:]
 		job.c, job.cRow, job.tiles, job.cTile = &edge[0], panel, min(together, p.planes-first), height*panel
 		for plane := 0; (p.accumulate || p.add || p.multiply) && plane < job.tiles; plane++ {

@@ -30,7 +30,14 @@ func (c *convolver) suitsWinograd(dtype tensor.DType) bool {
 	window, y := c.whole.window, c.whole.y
 	return dtype == tensor.Float32 && c.groups == 1 && !c.depthwise && c.filter.inputs%columnLanes == 0 && c.filter.outputs%columnLanes == 0 &&
 		window.Size == [2]int{3, 3} && window.Stride == [2]int{1, 1} && window.Gaps == [2]int{} &&
-		min(y.height, y.width) >= 4 && y.width <= widestWinograd && tilingOf(y).count() >= leastSquares
+		min(y.height, y.width) >= 4 && y.width <= widestWinograd && tilingOf(y).count() >= leastSquares &&
+		!c.isOneNarrowImage()
+}
+
+// isOneNarrowImage reports whether the transforms would take longer than the products that they save.
+func (c *convolver) isOneNarrowImage() bool {
+	y := c.whole.y
+	return y.count == 1 && tilingOf(y).count() <= 4*leastSquares && min(c.filter.inputs, c.filter.outputs) == columnLanes
 }
 
 // A tiling is the 2×2 squares that cover some results, counted row by row through all images.
@@ -71,9 +78,12 @@ type planes struct {
 }
 
 func (w *workspace) planes(purpose, rows, row int) planes {
-	stride := roundUp(rows*row, 2*cacheLine) + cacheLine // an odd number of lines, so that the planes do not contend for a set of the cache
+	stride := planeStride(rows, row)
 	return planes{w.area(purpose, winogradPlanes*stride), row, stride}
 }
+
+// planeStride is an odd number of lines, so that the planes do not contend for a set of the cache.
+func planeStride(rows, row int) int { return roundUp(rows*row, 2*cacheLine) + cacheLine }
 
 func (p planes) nth(plane int) []byte { return p.data[plane*p.stride:] }
 
@@ -137,21 +147,36 @@ func winogradRows(x, y images) int {
 	return min(max(winogradElements/winogradPlanes/(x.channels+y.channels), 32), longestChain)
 }
 
-// winograd correlates x with filters that are packed as panels of outputs, whose depth is [height, width, inputs]. It
-// reports whether all results are finite, and they are rubbish if not.
-func winograd(ctx context.Context, y, x images, packed []byte, padding [2]int, epilogue Epilogue) (finite bool, err error) {
-	shared := takeWorkspace(tensor.Float32)
-	defer shared.release()
-	panel, height := 2*shared.tiler().vector, len(shared.tiler().wide)
-	tap, panels := x.channels*panel, ceilDiv(y.pixel, panel)
-	filters := shared.planes(forRight, panels, tap)
-	eachPiece(ctx, panels, len(packed)/shared.size, func(index int) {
+// filterPlanes shows the transformed filters of so many channels. Each row of a plane is a panel.
+func (f packedFilters) filterPlanes(channels int) planes {
+	return planes{f.transformed, channels * 2 * active.tilers[tensor.Float32].vector, len(f.transformed) / winogradPlanes}
+}
+
+// transformFilters makes the planes from the panels.
+func transformFilters(ctx context.Context, f packedFilters, channels int) {
+	filters := f.filterPlanes(channels)
+	tap := filters.row
+	eachPiece(ctx, len(f.panels)/(9*tap), len(f.panels)/tensor.Float32.Size(), func(index int) {
 		w := takeWorkspace(tensor.Float32)
 		defer w.release()
 		into := filters.from(index)
-		w.transform(fromFilter, into, squareView{packed[index*9*tap:], 3 * tap, tap, 0}, 1, tap)
+		w.transform(fromFilter, into, squareView{f.panels[index*9*tap:], 3 * tap, tap, 0}, 1, tap)
 		scalePlanes(into.data, filters.stride, tap)
 	})
+}
+
+// winograd correlates x with filters whose panels have the depth [height, width, inputs]. It reports whether all results are
+// finite, and they are rubbish if not.
+func winograd(ctx context.Context, y, x images, packed packedFilters, padding [2]int, epilogue Epilogue, tail Tail) (finite bool, err error) {
+	shared := takeWorkspace(tensor.Float32)
+	defer shared.release()
+	panel, height := 2*shared.tiler().vector, len(shared.tiler().wide)
+	tap := x.channels * panel
+	if packed.transformed == nil {
+		packed.transformed = shared.planes(forRight, ceilDiv(y.pixel, panel), tap).data
+		transformFilters(ctx, packed, x.channels)
+	}
+	filters := packed.filterPlanes(x.channels)
 	var biases []byte // of a row of results
 	if epilogue.Bias != nil {
 		biases = shared.area(forBias, y.row)
@@ -160,7 +185,11 @@ func winograd(ctx context.Context, y, x images, packed []byte, padding [2]int, e
 
 	var flawed atomic.Bool
 	all, rows := tilingOf(y), roundUp(winogradRows(x, y), height)
-	err = inParts(ctx, tensor.Float32, ceilDiv(all.count(), rows), all.count()*winogradPlanes*x.channels*y.channels, func(w *workspace, _, start, stop int) {
+	cost := all.count() * winogradPlanes * x.channels * y.channels
+	if blocks, threads := ceilDiv(all.count(), rows), threadsFor(ctx, cost); blocks < partsPerCore*threads { // so few must be shared evenly
+		rows = max(ceilDiv(all.count(), roundUp(blocks, threads)), height)
+	}
+	err = inParts(ctx, tensor.Float32, ceilDiv(all.count(), rows), cost, func(w *workspace, _, start, stop int) {
 		own := takeWorkspace(tensor.Float32) // w's areas are for its products
 		defer own.release()
 		reader, left, sums := own.squareReader(fromPixels, x, all, padding), own.planes(forRight, rows, x.pixel), own.planes(forPartials, rows, y.pixel)
@@ -176,7 +205,7 @@ func winograd(ctx context.Context, y, x images, packed []byte, padding [2]int, e
 				w.computeTall(ctx, &p)
 			}
 			all.runs(first, p.rows, func(run squareRun) {
-				if !w.storeSquares(y, sums, run, biases, epilogue.Relu) {
+				if !w.storeSquares(y, sums, run, biases, epilogue.Relu, tail) {
 					flawed.Store(true)
 				}
 			})
@@ -186,7 +215,7 @@ func winograd(ctx context.Context, y, x images, packed []byte, padding [2]int, e
 }
 
 // storeSquares turns planes of sums into results, and reports whether those were finite before their epilogue.
-func (w *workspace) storeSquares(y images, sums planes, run squareRun, biases []byte, relu bool) (finite bool) {
+func (w *workspace) storeSquares(y images, sums planes, run squareRun, biases []byte, relu bool, tail Tail) (finite bool) {
 	out, whole := y.from(run.image, 2*run.row, 2*run.column), 2*run.count*y.pixel
 	rows, length := min(y.height-2*run.row, 2), min(y.row-2*run.column*y.pixel, whole)
 	if rows == 2 && length == whole {
@@ -205,6 +234,7 @@ func (w *workspace) storeSquares(y images, sums planes, run squareRun, biases []
 		if relu {
 			w.inPlace(Relu, results)
 		}
+		tail.apply(w, y.data, len(y.data)-len(out)+row*y.row, length)
 	}
 	return finite
 }

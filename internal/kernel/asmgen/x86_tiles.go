@@ -68,6 +68,7 @@ func (x x86) tiler(p precision) {
 		p.name, x.bytes, x.name, packing, strings.Join(loops[0], ", "), strings.Join(loops[1], ", "))
 	x.lanewiseTiler(p)
 	if p == single {
+		x.install("set.tilers[tensor.%s].ceilings = true", p.name)
 		x.dots()
 		x.sparse()
 	}
@@ -150,6 +151,14 @@ func (x x86) tiles(p precision, rows, vectors int, addProducts func(tile)) {
 		eachInC(start("c"), func(sum reg.VecVirtual, place Mem) { choose(p, VMULPS, VMULPD)(place, sum, sum) })
 	})
 	job.when("relu", CMPB, func() { x.relu(p, sums) })
+	if p == single {
+		job.when("ceiling", CMPL, func() {
+			ceiling := x.broadcast(p, job("ceiling"))
+			for _, sum := range sums {
+				VMINPS(sum, ceiling, sum) // which hands on a NaN, as relu does
+			}
+		})
+	}
 	eachInC(start("c"), func(sum reg.VecVirtual, place Mem) { VMOVUPS(sum, place) })
 	INCQ(index)
 	CMPQ(index, job("tiles"))

@@ -11,6 +11,7 @@ import (
 	"github.com/lockstep/lockstep/internal/kernel"
 	"github.com/lockstep/lockstep/internal/memory"
 	"github.com/lockstep/lockstep/internal/tensorfile"
+	"github.com/lockstep/lockstep/onnx/internal/array"
 	"github.com/lockstep/lockstep/onnx/internal/file"
 	"github.com/lockstep/lockstep/onnx/internal/operator"
 	"github.com/lockstep/lockstep/onnx/internal/pb"
@@ -118,7 +119,7 @@ func isFinite(t *tensor.Tensor) bool { return kernel.AllFinite(context.Backgroun
 func (g *Graph) makeFrozenWeights(ctx context.Context, device customdevice.Device) error {
 	taken := map[string]bool{}
 	for _, e := range g.leaves {
-		if e.uses == 0 || !e.constant.DType().IsFloat() || e.constant.Stored().Len() <= maxSetting {
+		if e.uses == 0 || !e.constant.DType().IsFloat() || isSmall(e.constant) {
 			continue
 		}
 		for e.name == "" || taken[e.name] { // as after inlining
@@ -130,6 +131,12 @@ func (g *Graph) makeFrozenWeights(ctx context.Context, device customdevice.Devic
 		}
 	}
 	return nil
+}
+
+// isSmall is true of biases and the like, which cost less as constants of a trace than as variables that each call reads.
+func isSmall(a array.Array) bool {
+	const longestBias = 4096
+	return a.Stored().Len() <= maxSetting || a.Rank() == 1 && a.Len() <= longestBias
 }
 
 func (g *Graph) makeVariable(ctx context.Context, device customdevice.Device, e *edge, trains bool) (err error) {
