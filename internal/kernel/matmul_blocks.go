@@ -172,7 +172,7 @@ func (w *workspace) multiplyStrip(p *product, s *strip, front int) {
 	t := w.tiler()
 	panel := 2 * t.vector
 	p.cRow = s.c.stride * w.size
-	if s.a.transposed && p.width > 2*panel {
+	if s.a.transposed && (p.width > 2*panel || s.a.stride*w.size%conflictingStride == 0) {
 		w.multiplyTurnedStrip(p, s, front)
 		return
 	}

@@ -3,6 +3,7 @@ package kernel
 import (
 	"context"
 
+	"github.com/lockstep/lockstep/internal/cores"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -81,7 +82,7 @@ func (s Scan) run(ctx context.Context, c cell) error {
 		return err
 	}
 	cost := s.Mask.Len() * k * n
-	threads := min(threadsFor(ctx, cost), max(rows/leastScanRows, 1))
+	threads := min(threadsFor(ctx, cost), cores.Free(ctx), max(rows/leastScanRows, 1)) // each block reads the whole weight
 	blocks := roundUp(ceilDiv(rows, mostScanRows), threads)
 	return inSoManyParts(ctx, w.dtype, rows, cost, blocks, func(w *workspace, _, start, stop int) {
 		s.runBlock(ctx, w, c, right, start, stop)
