@@ -20,6 +20,7 @@ import (
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/dataset"
 	"github.com/lockstep/lockstep/internal/cancellation"
+	"github.com/lockstep/lockstep/nn"
 	"github.com/lockstep/lockstep/train"
 	"github.com/lockstep/lockstep/variable"
 )
@@ -160,15 +161,19 @@ func (t *trainer) prepare(ctx context.Context, trains bool) (err error) {
 	return nil
 }
 
-func (t *trainer) makeOptimizer(ctx context.Context) (err error) {
-	if !slices.ContainsFunc(t.network.variables, (*variable.Variable).Trainable) {
-		return fmt.Errorf("%q has no weights to train; to get its outputs, use lockstep run", t.model)
+func (t *trainer) makeOptimizer(ctx context.Context) error {
+	trained, err := nn.Without(t.network.variables, t.freeze...)
+	if err != nil {
+		return fmt.Errorf("--freeze: %w", err)
+	}
+	if !slices.ContainsFunc(trained, (*variable.Variable).Trainable) {
+		return fmt.Errorf("%q has no weights left to train; to get its outputs, use lockstep run", t.model)
 	}
 	options := []train.Option{train.WithWeightDecay(t.weightDecay)}
 	if t.optimizer == "sgd" {
 		options = append(options, train.WithMomentum(t.momentum))
 	}
-	t.updater, err = optimizers[t.optimizer](ctx, t.network.variables, options...)
+	t.updater, err = optimizers[t.optimizer](ctx, trained, options...)
 	return err
 }
 

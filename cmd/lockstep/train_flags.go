@@ -29,7 +29,7 @@ type trainFlags struct {
 	rate, momentum, weightDecay, clip                           float64
 	seed                                                        uint64
 	shuffle, eager, mpi, nativeMPI                              bool
-	workers                                                     []string
+	freeze, workers                                             []string
 	workerTimeout                                               time.Duration
 	tlsFlags
 	deviceFlags
@@ -82,6 +82,7 @@ func trainCommand() *cobra.Command {
 	flags.Uint64Var(&f.seed, "seed", 0, "seed of the first weights, of the order of examples and of dropout")
 	flags.BoolVar(&f.shuffle, "shuffle", true, "shuffle each epoch")
 	flags.StringVar(&f.init, "init", "", "safetensors `file` of weights to start from, or the index of several")
+	flags.StringSliceVar(&f.freeze, "freeze", nil, "`names` of layers or weights that are to stay as they are, with commas between")
 	flags.StringVar(&f.out, "out", "", "`file` to write at the end: the model if its name ends in .onnx, and else the weights as safetensors")
 	flags.StringVar(&f.checkpoint, "checkpoint", "", "`folder` to save checkpoints in, and to resume from")
 	flags.IntVar(&f.checkpointEvery, "checkpoint-every", 0, "`steps` between checkpoints (default one epoch)")
@@ -201,6 +202,7 @@ func (f *trainFlags) settings(model string, training examples, steps int) map[st
 	// Checkpoints from before these flags have none of them, which must stay the same as their defaults.
 	for name, values := range map[string][2]any{
 		"--loss": {f.loss, crossEntropy}, "--optimizer": {f.optimizer, "sgd"}, "--weight-decay": {f.weightDecay, 0.0}, "--clip": {f.clip, 0.0},
+		"--freeze": {strings.Join(slices.Sorted(slices.Values(f.freeze)), ","), ""},
 	} {
 		if values[0] != values[1] {
 			settings[name] = fmt.Sprint(values[0])

@@ -16,6 +16,7 @@ import (
 // A batch is the examples of a run, if they are not simply stored as the model sees them.
 type batch struct {
 	seen, actual int        // how many there are for the model, and in truth
+	fixed        bool       // the model sees that number whatever the truth
 	input        ops.Handle // has a row for each of a replica's examples
 	zeros        ops.Handle // an int64 for each of those; made when it is first needed
 	empty        bool       // a sharded input has no rows at all
@@ -34,10 +35,13 @@ func (p placement) on(axis int) bool { return p.exists() && p.axis == axis }
 // HasExamples reports whether the array is divided among the replicas, or repeated for another batch size.
 func (a Array) HasExamples() bool { return a.examples.exists() }
 
-// Input returns the array of a handle that may be sharded. If the model fixes another length for axis 0, that is seen.
-func (e *Env) Input(h ops.Handle, seen int) Array {
+// Input returns the array of a handle that may be sharded. The model sees the length that it fixes for axis 0, unless that is -1.
+func (e *Env) Input(h ops.Handle, fixed int) Array {
 	Check(h.Err())
-	t := h.Type()
+	t, seen := h.Type(), fixed
+	if fixed < 0 {
+		seen = rowsOf(h)
+	}
 	sharded := t.Kind == customdevice.PerDevice
 	shape := must(h.Shape())
 	if len(shape) == 0 || !sharded && seen == shape[0] {
@@ -52,17 +56,17 @@ func (e *Env) Input(h ops.Handle, seen int) Array {
 		return e.Known(must(tensor.Zeros(t.DType, shape...)))
 	}
 	if e.batch.input.IsZero() {
-		e.batch = batch{seen: seen, actual: Rows(h), input: h}
+		e.batch = batch{seen: seen, actual: rowsOf(h), fixed: fixed >= 0, input: h}
 	}
 	if seen != e.batch.seen || !SameRows(h, e.batch.input) {
-		Require(seen == Rows(h), "it is %v, and another input is %v; give them the same examples, sharded alike", t, e.batch.input.Type())
+		Require(seen == rowsOf(h), "it is %v, and another input is %v; give them the same examples, sharded alike", t, e.batch.input.Type())
 		return e.Mirrored(parallel.AllGather(e.Scope, h))
 	}
 	return Array{e, data{handle: h}, shape, Axes(0, len(shape)), placement{0, 1}}.checked()
 }
 
-// Rows is parallel.Rows, but does not tell a micro-batch that its size matters.
-func Rows(h ops.Handle) (rows int) {
+// rowsOf is parallel.Rows, but does not tell a micro-batch that its size matters.
+func rowsOf(h ops.Handle) (rows int) {
 	for part := range step.Handle(h).Parts() {
 		if shape := h.Type().ShapeOn(part); len(shape) > 0 {
 			rows += shape[0]
@@ -86,7 +90,7 @@ func SameRows(a, b ops.Handle) bool {
 
 // Measure returns the shape for a model that asks for it, and so may compute with the size of a micro-batch.
 func (a Array) Measure() tensor.Shape {
-	if a.examples.exists() && !a.env.batch.isRepeated() {
+	if a.examples.exists() && !a.env.batch.fixed {
 		span.NoteRows(step.Handle(a.env.batch.input))
 	}
 	return a.Shape()
@@ -224,7 +228,7 @@ func (a Array) Random(dtype tensor.DType, normal bool) Array {
 		return a.env.Mirrored(draw(a.env.scope(), ops.Fill(a.env.scope(), dtype, 0, a.shape...)))
 	}
 	apart := a.Cast(dtype).withExamplesApart()
-	order := moved(apart.order, apart.examples.axis, 0)
+	order := moved(Axes(0, apart.Rank()), apart.examples.axis, 0)
 	values := apart.Transpose(order...).dense()
 	values.data = data{handle: draw(a.env.Scope, values.data.handle)}
 	Check(values.data.handle.Err())

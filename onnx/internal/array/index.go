@@ -97,6 +97,12 @@ func Concat(axis int, parts ...Array) Array {
 // Gather is ops.Gather.
 func (a Array) Gather(axis int, indices Array) Array {
 	axis = a.Axis(axis)
+	if first := (placement{0, 1}); axis == 0 && a.examples == first && indices.examples == first && a.env.batch.seen == 1 {
+		// The model sees one example, so its indices can mean no other.
+		rows, places := a.Cut(0, 1, -1), indices.Reshape(1, -1)
+		places = places.Unsqueeze(Axes(2, rows.Rank())...).Expand(slices.Concat(places.shape, a.shape[1:])...)
+		return rows.GatherElements(1, places).Reshape(slices.Concat(indices.shape, a.shape[1:])...)
+	}
 	if picked, ok := a.gatherWithinExamples(axis, indices); ok {
 		return picked
 	}

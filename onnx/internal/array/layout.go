@@ -130,7 +130,10 @@ func (a Array) filled(axes []int) Array {
 	return a
 }
 
-// compacted stores once each of the given axes along which a known array does not change.
+// Compacted stores once each axis along which a known array does not change.
+func (a Array) Compacted() Array { return a.compacted(Axes(0, a.Rank())) }
+
+// compacted is Compacted for some axes.
 func (a Array) compacted(axes []int) Array {
 	if !a.IsKnown() || a.Len() == 0 {
 		return a

@@ -103,75 +103,76 @@ func (a Array) Squeeze(axes ...int) Array {
 	return a.reshape(shape, at)
 }
 
-// reshape is Reshape for a caller that knows where the examples go. It moves no element if the axes that it merges are
-// neighbours as they are stored.
+// reshape is Reshape for a caller that knows where the examples go. The axes stay in their stored order as far as they can, so
+// it moves no element if those that it merges are neighbours there.
 func (a Array) reshape(shape tensor.Shape, at placement) Array {
 	result := Array{env: a.env, data: a.data, shape: shape, examples: at}
 	if a.Len() == 0 {
 		return result.checked()
 	}
-	places, ok := a.placesFor(result)
-	if !ok {
-		a = a.dense()
-		places, _ = a.placesFor(result)
-	}
-	result.order = Axes(0, len(shape))
-	slices.SortStableFunc(result.order, func(i, j int) int { return cmp.Compare(places[i].index, places[j].index) })
-	stored := make([]int, len(shape))
-	for i, axis := range result.order {
-		switch {
-		case at.on(axis):
-			stored[i] = -1
-		case places[axis].repeats:
-			stored[i] = 1
-		default:
-			stored[i] = shape[axis]
+	runs := runsOf(a.distinctLengths(), result.distinctLengths())
+	for _, r := range runs {
+		if !r.repeatsIn(a) {
+			a = a.filled(r.from)
 		}
+	}
+	slices.SortStableFunc(runs, func(x, y run) int { return cmp.Compare(x.placeIn(a), y.placeIn(a)) })
+	var order, stored []int
+	result.order = []int{}
+	for _, r := range runs {
+		order, result.order = append(order, r.from...), append(result.order, r.to...)
+		for _, axis := range r.to {
+			switch {
+			case at.on(axis):
+				stored = append(stored, -1)
+			case r.repeatsIn(a):
+				stored = append(stored, 1)
+			default:
+				stored = append(stored, shape[axis])
+			}
+		}
+	}
+	if wanted := a.Transpose(order...); !slices.IsSorted(wanted.significant()) {
+		a = wanted.inOrder()
 	}
 	result.data = a.env.reshaped(a.data, stored)
 	return result.checked()
 }
 
-// A place says where an axis of a reshaped array is stored, among the significant axes of the original.
-type place struct {
-	index   int
-	repeats bool
-}
+// A run is some consecutive axes of an array, and those of another shape that hold the same elements.
+type run struct{ from, to []int }
 
-// placesFor pairs runs of axes with those of the result that hold the same elements. It fails if a run is not stored as one.
-func (a Array) placesFor(result Array) (places []place, ok bool) {
-	from, to, stored := a.distinctLengths(), result.distinctLengths(), a.significant()
-	var run place
-	next, have, need := 0, 1, 1
-	for _, length := range to {
-		begins := have == need
-		for need *= length; have < need || have%need != 0; next++ {
-			if from[next] == 1 {
-				continue
+// runsOf cuts two shapes into the shortest runs. An axis of length 1 joins the run before it, or the first.
+func runsOf(from, to []int) (runs []run) {
+	for i, j := 0, 0; i < len(from) || j < len(to); {
+		var r run
+		for have, need := 1, 1; ; {
+			isWhole := have == need && have > 1
+			if i < len(from) && (from[i] == 1 || have <= need && !isWhole) {
+				r.from, have = append(r.from, i), have*from[i]
+				i++
+			} else if j < len(to) && (to[j] == 1 || !isWhole) {
+				r.to, need = append(r.to, j), need*to[j]
+				j++
+			} else {
+				break
 			}
-			index, repeats := slices.Index(stored, next), a.repeats(next)
-			switch {
-			case begins && repeats:
-				run.repeats = true
-			case begins:
-				run = place{index: index}
-			case repeats != run.repeats || !repeats && stored[max(index-1, 0)] != previous(from, next):
-				return nil, false
-			}
-			begins = false
-			have *= from[next]
 		}
-		places = append(places, run)
+		runs = append(runs, r)
 	}
-	return places, true
+	return runs
 }
 
-// previous returns the last axis before the given one whose length is not 1.
-func previous(lengths []int, axis int) int {
-	for axis--; lengths[axis] == 1; {
-		axis--
-	}
-	return axis
+// repeatsIn reports whether all of the run is stored once.
+func (r run) repeatsIn(a Array) bool {
+	return !slices.ContainsFunc(r.from, func(axis int) bool { return a.storedDim(axis) != 1 })
+}
+
+// placeIn returns where the first of the run's axes is stored, of those that are longer than 1.
+func (r run) placeIn(a Array) int {
+	return slices.IndexFunc(a.order, func(axis int) bool {
+		return slices.Contains(r.from, axis) && (a.shape[axis] > 1 || a.examples.on(axis))
+	})
 }
 
 // distinctLengths returns the shape for two examples if the model sees one, whose axis could not be told from any other of

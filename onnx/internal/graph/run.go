@@ -63,14 +63,14 @@ func (r *run) input(info *pb.ValueInfo, call Call, i int) array.Array {
 	array.Check(err)
 	declared := file.Describe(info)
 	array.Require(declared.Takes(h.DType(), shape), "it is %v, but the model takes %v", h.Type(), declared)
-	seen := array.Rows(h)
-	switch fixed := declared.Batch(); {
-	case fixed > 0 && fixed != seen && !call.FreeBatch:
-		seen = fixed
-	case call.Known[i] != nil:
+	fixed := declared.Batch()
+	if call.FreeBatch {
+		fixed = -1
+	}
+	if call.Known[i] != nil && (fixed < 0 || fixed == shape[0]) {
 		return r.Known(call.Known[i])
 	}
-	return r.Input(h, seen)
+	return r.Input(h, fixed)
 }
 
 func (r *run) value(e *edge) array.Array {

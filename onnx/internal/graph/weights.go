@@ -97,12 +97,13 @@ func (g *Graph) makeWeights(ctx context.Context, device customdevice.Device, mod
 	notes := exporterNotes(model.Graph)
 	for _, e := range g.weights() {
 		first := e.constant.Stored()
-		trains := !e.statistic && notes.isParameter(e) && isFinite(first)
-		if !trains && !e.statistic && first.Len() == 1 { // as a constant, it can be folded
-			continue
+		isParameter := notes.isParameter(e) && isFinite(first)
+		trains := isParameter && !e.statistic
+		if trained != nil && !e.statistic {
+			trains = trained(e.name)
 		}
-		if trained != nil {
-			trains = !e.statistic && trained(e.name)
+		if !trains && !isParameter && !e.statistic { // as a constant, it can be folded, and seen to be alike for all examples
+			continue
 		}
 		if err := g.makeVariable(ctx, device, e, trains); err != nil {
 			return err
@@ -119,7 +120,11 @@ func isFinite(t *tensor.Tensor) bool { return kernel.AllFinite(context.Backgroun
 func (g *Graph) makeFrozenWeights(ctx context.Context, device customdevice.Device) error {
 	taken := map[string]bool{}
 	for _, e := range g.leaves {
-		if e.uses == 0 || !e.constant.DType().IsFloat() || isSmall(e.constant) {
+		if e.uses == 0 || !e.constant.DType().IsFloat() {
+			continue
+		}
+		e.constant = e.constant.Compacted() // a mask for a fixed batch may then serve any
+		if isSmall(e.constant) {
 			continue
 		}
 		for e.name == "" || taken[e.name] { // as after inlining
