@@ -28,7 +28,7 @@ type nodeCase struct {
 	inputs, outputs [][]byte
 }
 
-func nodeCases(t *testing.T) (cases []nodeCase) {
+func nodeCases(t testing.TB) (cases []nodeCase) {
 	t.Helper()
 	path := os.Getenv("LOCKSTEP_TEST_ONNX")
 	if path == "" {

@@ -7,7 +7,10 @@ import (
 
 	"go.uber.org/goleak"
 
+	"github.com/lockstep/lockstep/autodiff"
+	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/function"
 	"github.com/lockstep/lockstep/internal/kernel"
 	kit "github.com/lockstep/lockstep/internal/testkit"
 	"github.com/lockstep/lockstep/onnx"
@@ -77,4 +80,69 @@ func agree(got, want []*tensor.Tensor, relative, absolute float64) error {
 		}
 	}
 	return nil
+}
+
+// mustCall is call for a model that works.
+func mustCall(t testing.TB, d customdevice.Device, m *onnx.Model, place func(*ops.Scope, *tensor.Tensor) ops.Handle, inputs ...*tensor.Tensor) []*tensor.Tensor {
+	t.Helper()
+	outputs, err := call(t, d, m, place, inputs...)
+	kit.OK(t, err)
+	return outputs
+}
+
+func near(t testing.TB, got, want []*tensor.Tensor) {
+	t.Helper()
+	kit.OK(t, agree(got, want, 1e-4, 1e-5))
+}
+
+// opsOf counts the ops of a model's optimized graph by name, for sharded inputs.
+func opsOf(t testing.TB, d customdevice.Device, m *onnx.Model, mode ops.Mode, inputs ...*tensor.Tensor) map[string]int {
+	t.Helper()
+	counts := map[string]int{}
+	kit.Run(t, d, func(s *ops.Scope) {
+		var handles []ops.Handle
+		for _, x := range inputs {
+			handles = append(handles, sharded(s, x))
+		}
+		g, err := function.New("model", func(s *ops.Scope, in []ops.Handle) []ops.Handle { return m.Call(s, in...) }).Graph(s.In(mode), handles...)
+		kit.OK(t, err)
+		for _, n := range g.Nodes() {
+			counts[n.Op.Name]++
+		}
+	})
+	return counts
+}
+
+// gradients returns those of the sum of the squares of the first output, with respect to each variable that has one.
+func gradients(t testing.TB, d customdevice.Device, m *onnx.Model, place func(*ops.Scope, *tensor.Tensor) ops.Handle, inputs ...*tensor.Tensor) (all []*tensor.Tensor) {
+	t.Helper()
+	kit.Run(t, d, func(s *ops.Scope) {
+		var handles []ops.Handle
+		for _, x := range inputs {
+			handles = append(handles, place(s, x))
+		}
+		tape := autodiff.Record(s)
+		y := m.Call(s.In(ops.Training), handles...)[0]
+		total := ops.Sum(s, ops.Mul(s, y, y))
+		if total.Type().Kind == customdevice.PerDevice {
+			total = parallel.AllReduce(s, total, collective.Sum)
+		}
+		for _, g := range autodiff.Gradients(tape, total, m.Variables()...) {
+			if !g.IsZero() {
+				value, err := g.Read(t.Context())
+				kit.OK(t, err)
+				all = append(all, value)
+			}
+		}
+	}, ops.WithSeed(1, 0))
+	return all
+}
+
+// trainable says of each variable whether it is.
+func trainable(m *onnx.Model) map[string]bool {
+	all := map[string]bool{}
+	for _, v := range m.Variables() {
+		all[v.Name()] = v.Trainable()
+	}
+	return all
 }

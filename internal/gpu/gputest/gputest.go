@@ -29,13 +29,21 @@ type Case struct {
 	Body     function.Body
 }
 
+// Inputs returns values for the operands, the same at every call.
+func (c Case) Inputs() (inputs []*tensor.Tensor) {
+	random := rand.New(rand.NewPCG(uint64(crc32.ChecksumIEEE([]byte(c.Name))), 0))
+	for _, o := range c.Operands {
+		inputs = append(inputs, draw(o, random))
+	}
+	return inputs
+}
+
 // Run returns the case's results on a device that has one replica.
 func (c Case) Run(ctx context.Context, d customdevice.Device, traced bool) (results []*tensor.Tensor, err error) {
-	random := rand.New(rand.NewPCG(uint64(crc32.ChecksumIEEE([]byte(c.Name))), 0))
 	err = ops.Run(ctx, d, func(s scope) error {
 		var in handles
-		for _, o := range c.Operands {
-			in = append(in, ops.Const(s, draw(o, random)))
+		for _, input := range c.Inputs() {
+			in = append(in, ops.Const(s, input))
 		}
 		body := c.Body
 		if traced {

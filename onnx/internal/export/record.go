@@ -7,6 +7,7 @@ package export
 import (
 	"cmp"
 	"context"
+	"errors"
 	"slices"
 	"strings"
 	"sync"
@@ -82,6 +83,9 @@ func (t *trace) record(s *ops.Scope, inputs []file.Declared, body function.Body)
 	number := func(h step.Handle) int {
 		if _, made := numbers[h]; !made { // so the body has captured it
 			value, err := h.Read(s.Context())
+			if errors.Is(err, function.ErrUntraceable) { // the only traced value that no op has made is the step's random key
+				err = unimplemented("the model draws random numbers even in inference, which another runtime would not repeat; make them an input")
+			}
 			if t.fail(err); err != nil {
 				return 0
 			}
