@@ -86,7 +86,7 @@ func (w *work) doubtForMoreRows(s *ops.Scope, fields []ops.Handle) (doubt *span.
 }
 
 func errSpans(cause string) error {
-	return invalid.Argument("the loss or a metric depends on %s, which spans one micro-batch and not the whole batch; "+
+	return invalid.Argument("the loss or a metric depends on %w, which spans one micro-batch and not the whole batch; "+
 		"for a mean over weights or a mask, give nn.Weigh of them to the job's WeightedLoss or to train.ReportWeighted; "+
-		"otherwise put such values in a field of the data, raise MicroBatch to the batch's size, or set AllowPartStatistics if that is meant", cause)
+		"otherwise put such values in a field of the data, raise MicroBatch to the batch's size, or set AllowPartStatistics if that is meant", span.Error{Cause: cause})
 }

@@ -178,6 +178,10 @@ func TestWhatSpansTheBatchAndChangesNoResultIsNotRefused(t *testing.T) {
 			offsets := parallel.Shard(s, slices.Repeat([][]float32{{1}}, parallel.Rows(each)))
 			return ops.Scale(s, ops.Add(s, each, offsets), 2)
 		},
+		"the rows, and then a draw": func(s *ops.Scope, each, _ ops.Handle, _ *variable.Variable) ops.Handle {
+			halves := ops.Fill(s, tensor.Float32, 0.5, parallel.Rows(each))
+			return ops.Mul(s, ops.Mul(s, each, ops.RandomUniform(s, each)), ops.Max(s, halves))
+		},
 		"for its type": func(s *ops.Scope, each, mask ops.Handle, _ *variable.Variable) ops.Handle {
 			return ops.Mul(s, each, ops.FillLike(s, parallel.Sum(s, mask, 0), 3))
 		},

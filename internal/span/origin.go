@@ -31,6 +31,7 @@ type call struct {
 	attrs    customdevice.Attrs
 	operands []step.Handle
 	from     []origin
+	drawing  bool // it is part of a random draw, whose key follows the micro-batch on purpose
 }
 
 // inherited returns what the results take over from the operands.

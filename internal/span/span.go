@@ -44,6 +44,11 @@ type Doubt struct {
 	constants []customdevice.Attrs
 }
 
+// An Error names what spans the examples, for a caller that has its own remedy to offer.
+type Error struct{ Cause string }
+
+func (e Error) Error() string { return e.Cause }
+
 // watches holds those of a step that have not been stopped.
 type watches struct {
 	mu  sync.Mutex // guards all; taken before a watch's
@@ -144,7 +149,7 @@ func (w *Watch) observe(e step.Event) {
 		return
 	}
 	def, _ := customdevice.LookupOp(e.Op) // the step has found it
-	w.noteOp(call{def: def, record: catalog.Of(e.Op), attrs: e.Attrs, operands: e.Operands}, e.Results, e.Line)
+	w.noteOp(call{def: def, record: catalog.Of(e.Op), attrs: e.Attrs, operands: e.Operands, drawing: e.Drawing}, e.Results, e.Line)
 }
 
 func (w *Watch) noteOp(c call, results []step.Handle, line string) {
@@ -172,7 +177,7 @@ func (w *Watch) noteOp(c call, results []step.Handle, line string) {
 	}
 	if w.escape != nil {
 		r := record{read: c.operands[:read], results: results}
-		if c.record.MayBeLiteral(ir.Attrs(c.attrs)) && w.intended == 0 {
+		if c.record.MayBeLiteral(ir.Attrs(c.attrs)) && w.intended == 0 && !c.drawing {
 			r.constant = c.attrs
 		}
 		w.records = append(w.records, r)

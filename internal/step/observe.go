@@ -14,6 +14,7 @@ type Event struct {
 	Operands, Results []Handle
 	Line              string
 	Segment           *Segment // the innermost that it is in, or nil
+	Drawing           bool     // it is a random draw, or helps make the key of one
 }
 
 type observer struct {
@@ -46,7 +47,7 @@ func (st *step) currentObservers() []observer {
 
 // notify is called without the mutex. It copies the slices, which may be on the caller's stack.
 func (s *Scope) notify(observers []observer, op string, attrs customdevice.Attrs, operands, results []Handle, line string) {
-	e := Event{op, attrs, slices.Concat(operands), slices.Concat(results), line, s.segment}
+	e := Event{op, attrs, slices.Concat(operands), slices.Concat(results), line, s.segment, s.drawing}
 	for _, o := range observers {
 		o.notify(e)
 	}

@@ -94,6 +94,9 @@ func (s *Scope) draw(like Handle, normal bool) Handle {
 	if err != nil {
 		return s.Fail(name, err)
 	}
+	derived := *s
+	derived.drawing = true
+	s = &derived
 	var offsets []int
 	if t := like.Type(); t.Kind == customdevice.PerDevice {
 		offsets = driver.IR(t).Offsets(like.Replicas())

@@ -19,6 +19,7 @@ type Scope struct {
 	region  *region
 	segment *Segment
 	note    string // follows the caller's line
+	drawing bool   // its ops are those of one random draw
 }
 
 var errNoScope = invalid.Argument("the scope is nil or zero; use the one that ops.Run passes")
