@@ -113,6 +113,9 @@ func TestABatchMayBeEmpty(t *testing.T) {
 func TestMicroBatchesAreRefusedOnlyIfTheyWouldChangeTheResult(t *testing.T) {
 	cases := append(slices.Clone(batchCases[:6]), batchCase{"a division by the batch's size", "y", []string{
 		"w ~ 6", "n = Shape x end=1", "size = Cast n to=1", "scaled = Mul x w", "y = Div scaled size",
+	}}, batchCase{"dropout after a reshape", "", []string{
+		"w ~ 24", "n = Shape x end=1", "rest : -1,", "shape = Concat n rest axis=0", "flat = Reshape x shape",
+		"half : 0.5", "yes : true", "dropped = Dropout flat half yes", "y = Mul dropped w",
 	}})
 	for _, c := range cases {
 		t.Run(c.name, func(t *testing.T) {

@@ -94,6 +94,39 @@ func TestDropoutFollowsTheModeAndNotTheReplicas(t *testing.T) {
 		[]*tensor.Tensor{want, want, x, x})
 }
 
+func TestDropoutObeysAModeThatComesFromAnInput(t *testing.T) {
+	d, x := kit.CPU(t, 0), random(9, 2, 4, 4)
+	m := modelOf(20, "x float32 ?,4,4; serving bool - -> y",
+		"all : 1.0", "training = Not serving", "scores = MatMul x x", "weights = Softmax scores", "kept = Dropout weights all training", "y = MatMul kept x").load(t, d)
+	largest := func(serving bool) float64 {
+		return floats(kit.Must(ops.Eval(t.Context(), d, func(s *ops.Scope) ops.Handle {
+			return ops.Max(s, ops.Abs(s, m.Call(s.In(ops.Inference), ops.Const(s, x), ops.Const(s, serving))[0]))
+		}, ops.WithSeed(1, 2))))[0]
+	}
+	if largest(true) == 0 || largest(false) != 0 {
+		t.Errorf("the largest output is %v when serving, and %v when all is dropped", largest(true), largest(false))
+	}
+}
+
+// The values are those of PyTorch, or for opset 10 of onnxruntime.
+func TestResizeAgreesWithWhatExportedIt(t *testing.T) {
+	d := kit.CPU(t, 0)
+	x := kit.Must(tensor.From([][]float32{{0, 1, 2, 3, 4, 5, 6, 7, 8, 9}}))
+	for _, c := range []struct {
+		opset int
+		lines []string
+		want  []float64
+	}{
+		{20, []string{"scales : 1.0,0.45", "y = Resize x _ scales mode=linear coordinate_transformation_mode=align_corners"}, []float64{0, 3, 6, 9}},
+		{20, []string{"scales : 1.0,0.7", "y = Resize x _ scales nearest_mode=floor coordinate_transformation_mode=asymmetric"}, []float64{0, 1, 2, 4, 5, 7, 8}},
+		{10, []string{"scales : 1.5,0.4", "y = Resize x scales"}, []float64{0, 3, 5, 8}},
+	} {
+		source := modelOf(c.opset, "x float32 1,10 -> y", c.lines...)
+		source.ProducerName = new("pytorch")
+		kit.Equal(t, floats(mustCall(t, d, source.load(t, d), mirrored, x)[0]), c.want)
+	}
+}
+
 // withIf appends a node that gives y from one of two branches, which give "result".
 func (m source) withIf(condition string, then, otherwise *pb.Graph) source {
 	branch := func(name string, g *pb.Graph) *pb.Attribute {

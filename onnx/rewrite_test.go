@@ -58,6 +58,10 @@ func TestWhatIsSpelledOutReachesItsFusedOp(t *testing.T) {
 		{"attention", "Attention", slices.Concat(scores, []string{"a = Div raw two", "mask ~ 4,1,6", "b = Add mask a", "inner = Softmax b"}, mixing)},
 		{"attention with a learned scale", "Attention", slices.Concat(scores, []string{"scale ~ 4,1,1", "a = Mul raw scale", "inner = Softmax a"}, mixing)},
 		{"attention that fills", "Attention", slices.Concat(scores, visible, []string{"low = Constant value=-3.4e38", "a = Where visible raw low", "inner = Softmax a"}, mixing)},
+		{"attention that fills twice", "Attention", slices.Concat(scores, visible, []string{
+			"low = Constant value=-1e9", "hidden = Not visible", "large = Constant value=300.0", "scaled = Mul raw large",
+			"a = Where visible scaled low", "b = Where hidden a low", "inner = Softmax b",
+		}, mixing)},
 		{"attention that fills with little", "", slices.Concat(scores, visible, []string{"a = Where visible raw two", "inner = Softmax a"}, mixing)},
 		{"attention with a scale for each key", "", slices.Concat(scores, []string{"scale ~ 6", "a = Mul raw scale", "inner = Softmax a"}, mixing)},
 		{"a softmax over the queries", "", slices.Concat(scores, []string{"inner = Softmax raw axis=2"}, mixing)},

@@ -3,6 +3,7 @@ package onnx
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 
@@ -108,6 +109,9 @@ func Export(ctx context.Context, path string, p Program) error {
 		inputs = append(inputs, file.Declared(input))
 	}
 	recording, err := export.Record(ctx, device, inputs, 0, p.Forward)
+	if errors.Is(err, function.ErrUntraceable) && len(p.Variables) == 0 {
+		err = fmt.Errorf("%w; if the model has variables, list them in Program.Variables", err)
+	}
 	if err != nil {
 		return fmt.Errorf("exporting %q: %w", path, err)
 	}

@@ -55,7 +55,7 @@ func Record(ctx context.Context, device customdevice.Device, inputs []file.Decla
 			_, err := function.New("export", func(s *ops.Scope, _ []ops.Handle) []ops.Handle { return t.record(s, inputs, body) }).Graph(s.In(ops.Inference))
 			return err
 		})
-		if err = cmp.Or(err, t.err); err != nil {
+		if err = cmp.Or(t.err, err); err != nil {
 			return nil, err
 		}
 		t.dropUnused()

@@ -26,6 +26,7 @@ type builder struct {
 	functions   map[functionKey]*pb.Function
 	tensors     map[*pb.Tensor]*tensor.Tensor // decoded once, however often their function is called
 	nodes       int
+	fromPyTorch bool
 	unsupported unsupported
 }
 
@@ -78,9 +79,11 @@ func opsetOf(opsets []*pb.Opset, otherwise int) int {
 	return otherwise
 }
 
+func isFromPyTorch(model *pb.Model) bool { return model.GetProducerName() == "pytorch" }
+
 func build(ctx context.Context, model *pb.Model, registered map[Key]*operator.Operator) (*Graph, error) {
 	b := &builder{
-		Graph: &Graph{}, env: array.NewEnv(ctx, runRoom), registered: registered,
+		Graph: &Graph{}, env: array.NewEnv(ctx, runRoom), registered: registered, fromPyTorch: isFromPyTorch(model),
 		functions: map[functionKey]*pb.Function{}, tensors: map[*pb.Tensor]*tensor.Tensor{}, unsupported: unsupported{},
 	}
 	defer b.env.Close()
@@ -183,6 +186,9 @@ func (b *builder) node(to *block, message *pb.Node, f *frame) {
 	}
 	supported := n.registered || b.findOperator(n, key)
 	b.readAttributes(n, attributes, f, supported)
+	if mode := "coordinate_transformation_mode"; b.fromPyTorch && n.is("Resize") && n.attributes[mode] == "align_corners" {
+		n.attributes[mode] = operator.PyTorchAlignCorners
+	}
 	if supported {
 		n.check(len(message.Outputs))
 	}

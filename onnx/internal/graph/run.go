@@ -113,7 +113,7 @@ func (n *node) apply(env *array.Env, value func(*edge) array.Array) []array.Arra
 	call.Variables, call.Given = make([]*variable.Variable, len(inputs)), make([]bool, len(inputs))
 	for i, e := range n.inputs {
 		if e != nil {
-			inputs[i], call.Variables[i], call.Given[i] = value(e), e.variable, e.given
+			inputs[i], call.Variables[i], call.Given[i] = value(e), e.variable, e.variable == nil && !e.isConstant()
 		}
 	}
 	outputs := n.operator.Run(call, inputs)

@@ -23,7 +23,7 @@ import (
 // unmerge undoes what PyTorch's exporter does to parameters that happen to be equal, as all of a fresh model's norms are:
 // it keeps one, and makes the others an Identity of it. Training would tie them.
 func unmerge(model *pb.Model) {
-	if model.GetProducerName() != "pytorch" {
+	if !isFromPyTorch(model) {
 		return
 	}
 	g, initializers := model.Graph, map[string]*pb.Tensor{}

@@ -19,7 +19,7 @@ type Node struct {
 	Wanted []bool // for each output, whether anything uses it
 	// Variables has, for each input, the variable that it is, or nil.
 	Variables []*variable.Variable
-	// Given says, for each input, whether it is an input of the model.
+	// Given says, for each input, whether it comes from the inputs of the model.
 	Given []bool
 }
 

@@ -111,7 +111,7 @@ func trainBatchNorm(n *Node, x, scale, bias, oldMean, oldVariance Array) []Array
 	results := array.Apply(letters+",,->"+letters+",,", func(s *ops.Scope, in []ops.Handle) []ops.Handle {
 		defer span.Intend((*step.Scope)(s))() // the statistics of a micro-batch are its own
 		count = float64(in[0].Len() / max(in[1].Len(), 1))
-		require(count >= 2, "a variance needs more than one value for each channel; leave out a last batch of one, and choose a micro-batch that leaves no part of one")
+		require(count >= 2, "a variance needs more than one value for each channel; choose a batch size, and a micro-batch size, that leave no single example over")
 		m := moments.OfBatch(s, in[0], epsilon(n))
 		return []ops.Handle{m.Normalize(s, in[0], in[1], in[2]), ops.Reshape(s, m.Mean, -1), ops.Reshape(s, m.VarianceTimes(s, 1), -1)}
 	}, rows.OnDevice(), scale, bias)

@@ -173,13 +173,9 @@ func maxUnpool(n *Node, in []Array) Array {
 	zeros := x.Scalar(0).Expand(slices.Concat(x.Shape()[:2], lengths)...).Merge(2, x.Rank())
 	places := in[1].Merge(2, x.Rank()).Sub(planeStarts(n, x, lengths.Len()))
 	y := zeros.Scatter(ops.ScatterElements, 2, places, x.Merge(2, x.Rank())).Cut(2, lengths...)
-	if in[2].IsZero() {
-		return y
-	}
-	shape := in[2].Ints()
-	require(len(shape) == y.Rank(), "output_shape is %v, and must have %d axes", shape, y.Rank())
-	for axis, length := range shape {
-		y = y.Pad(axis, 0, length-y.Dim(axis), y.Scalar(0))
+	if !in[2].IsZero() && !y.Shape().Equal(in[2].Ints()) {
+		array.Check(tensor.Errorf(tensor.Unimplemented, "output_shape is %v and not %v, and ONNX and onnxruntime disagree on which the indices refer to; "+
+			"pad the input of the pooling to a length that its windows fill", tensor.Shape(in[2].Ints()), y.Shape()))
 	}
 	return y
 }

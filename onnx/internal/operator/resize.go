@@ -40,14 +40,11 @@ func floatsOf(optional Array) []float64 {
 	return optional.Floats()
 }
 
-// legacyResize is the one way that opsets before 11 have. They leave a shrinking to nearest pixels open; this is onnxruntime's.
+// legacyResize is the one way that opsets before 11 have.
 func legacyResize(n *Node, x Array, scales []float64) Array {
 	mode := strings.TrimPrefix(n.Choice("mode", "nearest", "linear", "bilinear"), "bi")
 	legacy := *n
-	legacy.Attributes = Attributes{"mode": mode, "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
-	if len(scales) > 0 && slices.Min(scales) < 1 {
-		legacy.Attributes["nearest_mode"] = "ceil"
-	}
+	legacy.Attributes = Attributes{"mode": mode, "coordinate_transformation_mode": "asymmetric"}
 	return resize(&legacy, x, nil, scales, nil)
 }
 
@@ -75,7 +72,8 @@ func resize(n *Node, x Array, region, scales, sizes []float64) Array {
 		from := float64(x.Dim(axis))
 		extent, round := from*scales[i], math.Floor
 		switch {
-		case len(sizes) == 0:
+		case len(sizes) == 0: // 0.7 is a little less as a float32, and must still make 7 of 10
+			round = func(extent float64) float64 { return math.Floor(float64(float32(extent))) }
 		case policy == "stretch":
 			extent = sizes[i]
 		case policy == "not_larger":
@@ -98,9 +96,13 @@ func resize(n *Node, x Array, region, scales, sizes []float64) Array {
 	return y
 }
 
+// PyTorchAlignCorners is what PyTorch and onnxruntime mean by align_corners. ONNX's own cases align the length before it is rounded.
+const PyTorchAlignCorners = "pytorch_align_corners"
+
 func transformation(n *Node) string {
 	return n.Choice("coordinate_transformation_mode",
-		"half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric", "tf_half_pixel_for_nn", "tf_crop_and_resize")
+		"half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric", "tf_half_pixel_for_nn", "tf_crop_and_resize",
+		PyTorchAlignCorners)
 }
 
 // source returns where in the input an element of the output lies.
@@ -111,18 +113,20 @@ func (st stretch) source(transformation string, index int) float64 {
 	case "half_pixel_symmetric":
 		return centre + float64(from/2*(1-float64(st.to)/st.extent))
 	case "pytorch_half_pixel":
-		if st.extent == 1 {
-			return -0.5
+		if st.to == 1 {
+			return 0
 		}
 	case "asymmetric":
 		return i * from / st.extent
 	case "tf_half_pixel_for_nn":
 		return centre + 0.5
 	case "align_corners":
-		if st.extent == 1 {
+		if st.to == 1 {
 			return 0
 		}
 		return i * (from - 1) / (st.extent - 1)
+	case PyTorchAlignCorners:
+		return i * (from - 1) / float64(max(st.to-1, 1))
 	case "tf_crop_and_resize":
 		if st.extent == 1 {
 			return (st.start + st.end) * (from - 1) / 2
@@ -165,12 +169,22 @@ func (st stretch) nearest(n *Node, sources []float64) (indices []int) {
 		"round_prefer_ceil":  func(x float64) float64 { return math.Floor(x + 0.5) },
 		"floor":              math.Floor,
 		"ceil":               math.Ceil,
-	}[n.Choice("nearest_mode", "round_prefer_floor", "round_prefer_ceil", "floor", "ceil")]
+	}[st.rounding(n)]
 	for _, source := range sources {
 		// A scale such as 1.2 is a little more as a float32, which must not move a source off a whole number.
 		indices = append(indices, st.within(int(round(float64(float32(source))))))
 	}
 	return indices
+}
+
+func (st stretch) rounding(n *Node) string {
+	switch {
+	case n.Opset >= 11:
+		return n.Choice("nearest_mode", "round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
+	case st.extent < float64(st.from): // older opsets leave this open, and onnxruntime rounds up
+		return "ceil"
+	}
+	return "floor"
 }
 
 // taps returns, for each tap of the filter, which element each source takes, and its weight.

@@ -44,8 +44,9 @@ type attending struct {
 	queries, keys  Array // the keys are transposed
 	bias           Array
 	scale, dropout float64
-	weighed        bool // the softmax has been taken
-	filled         bool // some scores have been replaced
+	weighed        bool  // the softmax has been taken
+	visible        Array // where no score has been replaced; zero if none has
+	filledFinitely bool
 }
 
 // input returns the zero Array for an earlier stage.
@@ -119,7 +120,11 @@ func (a *attending) take(n *Node, stage AttentionStage) bool {
 	case "Cast":
 		return stage.DType("to", 0) == a.queries.DType()
 	case "Dropout":
-		ratio := DropoutRatio(&Node{Env: n.Env, Attributes: stage.Attributes, Opset: stage.Opset}, in[1], in[2])
+		node := &Node{Env: n.Env, Attributes: stage.Attributes, Opset: stage.Opset}
+		for _, from := range stage.Inputs {
+			node.Given = append(node.Given, from.Stage < 0 && n.Given[from.Input])
+		}
+		ratio := DropoutRatio(node, in[1], in[2])
 		a.dropout = 1 - float64((1-a.dropout)*(1-ratio))
 		return true
 	case "Where":
@@ -148,9 +153,9 @@ func (a *attending) take(n *Node, stage AttentionStage) bool {
 }
 
 func (a *attending) multiply(by Array) bool {
-	if number, known := by.Number(); known && !a.filled {
+	if number, known := by.Number(); known && a.visible.IsZero() {
 		a.scale *= number
-	} else if a.filled || by.WithRank(1).Dim(-1) != 1 {
+	} else if !a.visible.IsZero() || by.WithRank(1).Dim(-1) != 1 {
 		return false
 	} else {
 		a.queries = a.queries.Mul(by)
@@ -177,15 +182,19 @@ func (a *attending) fill(visible, yes, no Array) bool {
 	if a.bias.IsZero() {
 		a.bias = low.Scalar(0)
 	}
-	a.bias, a.filled = visible.Where(a.bias, low), true
-	// A query that sees no key weighs all alike, and passes no gradient on. So does one that is 0.
-	if !math.IsInf(number, -1) {
-		a.queries = extreme(ops.Max)(visible.WithRank(1), -1).Where(a.queries, low.Scalar(0))
+	a.bias = visible.Where(a.bias, low)
+	if !a.visible.IsZero() {
+		visible = visible.Binary(ops.And, a.visible)
 	}
+	a.visible, a.filledFinitely = visible, a.filledFinitely || !math.IsInf(number, -1)
 	return true
 }
 
 func (a *attending) result() Array {
+	// A query that sees no key weighs all alike, and passes no gradient on. So does one that is 0.
+	if a.filledFinitely {
+		a.queries = extreme(ops.Max)(a.visible.WithRank(1), -1).Where(a.queries, a.queries.Scalar(0))
+	}
 	rank := a.queries.Rank()
 	in := []Array{a.queries, a.keys.MoveAxis(-1, -2), a.in[0], a.bias}
 	for i, x := range in {
