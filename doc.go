@@ -2,6 +2,7 @@
 //
 //   - To train data-parallel: packages nn, dataset and train, on a device from package parallel.
 //   - To start from a model of transformers, and hand it back: huggingface.
+//   - To run, train or write an ONNX model: onnx.
 //   - To compute: ops, with autodiff for gradients, variable for state and function for tracing.
 //   - To do so on GPUs: device/cuda and device/opencl, in place of device/cpu.
 //   - To wrap or write a device: customdevice, logging and testutil.

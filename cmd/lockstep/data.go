@@ -107,6 +107,17 @@ func (a arrays) inputs(wanted []onnx.Value, label string) (inputs []*tensor.Tens
 	return inputs, nil
 }
 
+// unused returns the names of the arrays that inputs leaves out, once it has found one for each.
+func (a arrays) unused(wanted []onnx.Value, label string) []string {
+	others := slices.DeleteFunc(a.names(), func(name string) bool { return name == label })
+	if len(wanted) == len(others) {
+		return nil
+	}
+	return slices.DeleteFunc(others, func(name string) bool {
+		return slices.ContainsFunc(wanted, func(input onnx.Value) bool { return a.find(input.Name) == name })
+	})
+}
+
 func (a arrays) adapted(x *tensor.Tensor, input onnx.Value) (*tensor.Tensor, error) {
 	shape := x.Shape()
 	if a.pixels && len(input.Shape) > 1 && !slices.Contains(input.Shape[1:], -1) && input.Shape[1:].Len() == shape[1:].Len() {
@@ -168,6 +179,9 @@ type examples struct {
 	labels  *tensor.Tensor
 	pixels  bool // as for arrays
 	ignores bool // some labels are nn.IgnoredLabel
+
+	source          string  // of the labels, for messages
+	lowest, highest float64 // of those that are not ignored, and 0
 }
 
 func (a arrays) examples(wanted []onnx.Value, label, loss string) (e examples, err error) {
@@ -175,6 +189,9 @@ func (a arrays) examples(wanted []onnx.Value, label, loss string) (e examples, e
 		return e, nil
 	}
 	name := a.find(label)
+	if name == "" && len(a.byName) == 1 {
+		return e, fmt.Errorf("%q has one array, and training needs the inputs and the targets; save them in one .npz or .safetensors file", a.path)
+	}
 	if name == "" {
 		return e, fmt.Errorf("%q has the arrays %q, and none named %q; name that of the targets with --label", a.path, a.names(), label)
 	}
@@ -185,13 +202,23 @@ func (a arrays) examples(wanted []onnx.Value, label, loss string) (e examples, e
 	if _, err := a.rowsOf(append(slices.Clone(e.inputs), e.labels)); err != nil {
 		return e, err
 	}
-	switch values := numbers(e.labels); {
-	case loss == crossEntropy:
-		e.ignores = slices.Contains(values, nn.IgnoredLabel)
-	case loss == binaryCrossEntropy && !(slices.Min(append(values, 0)) >= 0 && slices.Max(append(values, 0)) <= 1):
-		return e, fmt.Errorf("array %q of %q has values outside 0 to 1, which --loss %s cannot take; scale them, or choose another loss", name, a.path, loss)
+	e.source = fmt.Sprintf("array %q of %q", name, a.path)
+	for _, value := range numbers(e.labels) {
+		if loss == crossEntropy && value == nn.IgnoredLabel {
+			e.ignores = true
+		} else {
+			e.lowest, e.highest = min(e.lowest, value), max(e.highest, value)
+		}
+	}
+	if loss == binaryCrossEntropy && !e.labelsWithin(1) {
+		return e, fmt.Errorf("%s has values outside 0 to 1, which --loss %s cannot take; scale them, or choose another loss", e.source, loss)
 	}
 	return e, nil
+}
+
+// labelsWithin reports whether they are from 0 to a limit, which a NaN is not.
+func (e examples) labelsWithin(limit int) bool {
+	return e.lowest >= 0 && e.highest <= float64(limit)
 }
 
 func (e examples) fields() (fields []any) {

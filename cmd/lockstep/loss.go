@@ -53,8 +53,7 @@ func (t *trainer) measure(data examples, compare comparison) (train.Measure, tra
 		if dtype := t.network.inputs[0].DType; data.pixels && dtype.IsFloat() {
 			inputs[0] = ops.Cast(s, scalePixels(s, inputs[0]), dtype)
 		}
-		predictions = t.network.forward(s, inputs)[0]
-		return predictions, t.targetsFor(s, predictions, fields[len(fields)-1])
+		return t.align(s, t.network.forward(s, inputs)[0], fields[len(fields)-1])
 	}
 	if !data.ignores {
 		return func(s *ops.Scope, fields []ops.Handle) ops.Handle {
@@ -68,30 +67,56 @@ func (t *trainer) measure(data examples, compare comparison) (train.Measure, tra
 	}
 }
 
-// targetsFor gives the targets the type and shape that the loss needs, where they differ only by axes of length 1.
-func (t *trainer) targetsFor(s *ops.Scope, predictions, targets ops.Handle) ops.Handle {
-	have, _ := targets.Shape() // after a failure, the ops below fail too
+// align returns the predictions and the targets in the types and shapes that the loss needs. Axes of length 1 do not count.
+func (t *trainer) align(s *ops.Scope, predictions, targets ops.Handle) (_, _ ops.Handle) {
+	have, _ := targets.Shape()
 	want, _ := predictions.Shape()
 	if s.Err() != nil {
-		return targets
+		return predictions, targets
 	}
 	fits := func(shape tensor.Shape) bool {
 		isOne := func(length int) bool { return length == 1 }
 		return len(shape) > 0 && shape[0] == have[0] && slices.Equal(slices.DeleteFunc(slices.Clone(have[1:]), isOne), slices.DeleteFunc(slices.Clone(shape[1:]), isOne))
 	}
+	rank := len(want)
 	switch isForClasses := t.loss == crossEntropy; {
-	case isForClasses && len(want) > 0 && want[len(want)-1] == 1:
-		return s.Fail("--loss", fmt.Errorf("the model gives %v, which is one class; choose binary-cross-entropy or squared-error", predictions.Type()))
-	case isForClasses && len(want) > 1 && fits(want[:len(want)-1]):
-		return asLabels(s, ops.Reshape(s, targets, append([]int{-1}, want[1:len(want)-1]...)...))
+	case isForClasses && (rank < 2 || want[rank-1] == 1):
+		return predictions, s.Fail("--loss", fmt.Errorf("the model gives %v, which is one class; choose binary-cross-entropy or squared-error", predictions.Type()))
+	case isForClasses && fits(want[:rank-1]):
+		return predictions, t.asLabels(s, ops.Reshape(s, targets, append([]int{-1}, want[1:rank-1]...)...), want[rank-1])
+	case isForClasses && rank > 2 && fits(slices.Concat(want[:1], want[2:])): // PyTorch's layout, with the classes before the positions
+		order := []int{0}
+		for axis := 2; axis < rank; axis++ {
+			order = append(order, axis)
+		}
+		return t.align(s, ops.Transpose(s, predictions, append(order, 1)...), targets)
 	case fits(want):
-		return ops.Cast(s, ops.ReshapeLike(s, targets, predictions), predictions.DType())
+		targets = ops.Cast(s, ops.ReshapeLike(s, targets, predictions), predictions.DType())
+		if isForClasses {
+			assertProbabilities(s, targets)
+		}
+		return predictions, targets
 	}
-	return s.Fail("--loss", fmt.Errorf("the model's first output is %v and the targets are %v on each replica; cross-entropy takes a label for each row along "+
-		"the output's last axis, and the other losses a target for each element", predictions.Type(), targets.Type()))
+	return predictions, s.Fail("--loss", fmt.Errorf("for each example, the model's first output has the shape %v and the targets %v; cross-entropy takes a label "+
+		"for each row along the output's last axis, and the other losses a target for each element", want[min(rank, 1):], have[1:]))
 }
 
-func asLabels(s *ops.Scope, targets ops.Handle) ops.Handle {
+func assertProbabilities(s *ops.Scope, targets ops.Handle) {
+	const slack = 0.02 // for probabilities that were rounded
+	sums := ops.Sum(s, targets, -1)
+	isOne := ops.Less(s, ops.Abs(s, ops.Sub(s, sums, ops.Scalar(s, sums, 1))), ops.Scalar(s, sums, slack))
+	ops.Assert(s, ops.And(s, isOne, ops.GreaterEqual(s, ops.Min(s, targets, -1), ops.Scalar(s, sums, 0))),
+		"targets with the output's shape are probabilities that add up to 1 along its last axis; give labels instead, or choose another --loss")
+}
+
+// asLabels checks the test's labels too, so that training is not spent before a bad one is found.
+func (t *trainer) asLabels(s *ops.Scope, targets ops.Handle, classes int) ops.Handle {
+	for _, e := range []examples{t.training, t.test} {
+		if !e.labelsWithin(classes - 1) {
+			return s.Fail("--loss", fmt.Errorf("%s has labels outside 0 to %d, which are the model's classes; number them from 0, and mark any to leave out with %d",
+				e.source, classes-1, nn.IgnoredLabel))
+		}
+	}
 	if targets.DType().IsInteger() {
 		return targets
 	}

@@ -101,6 +101,9 @@ func (f *runFlags) run(cmd *cobra.Command) error {
 	if err != nil {
 		return err
 	}
+	if unused := data.unused(m.Inputs(), data.find("label")); len(unused) > 0 {
+		loggerTo(cmd.ErrOrStderr()).Warn("arrays that are no inputs of the model are left out", "names", unused)
+	}
 	start := time.Now()
 	outputs, err := f.compute(cmd, devices[0], m, data, inputs)
 	if err != nil {

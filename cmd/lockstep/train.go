@@ -13,6 +13,7 @@ import (
 	"os"
 	"runtime/debug"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -20,6 +21,7 @@ import (
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/dataset"
 	"github.com/lockstep/lockstep/internal/cancellation"
+	"github.com/lockstep/lockstep/internal/span"
 	"github.com/lockstep/lockstep/nn"
 	"github.com/lockstep/lockstep/train"
 	"github.com/lockstep/lockstep/variable"
@@ -62,6 +64,8 @@ type trainer struct {
 	network model
 	updater train.Optimizer
 	result  trainResult
+
+	training, test examples
 }
 
 // runOn trains on the device that join makes of this process's replicas.
@@ -102,21 +106,21 @@ func gcPercent(dataBytes int) int {
 	return min(max(100*garbageBytes/max(dataBytes, 1), least), goDefault)
 }
 
-func (t *trainer) run(cmd *cobra.Command, trainingArrays, testArrays arrays) error {
+func (t *trainer) run(cmd *cobra.Command, training, test arrays) (err error) {
 	ctx, trains := cmd.Context(), t.trains(cmd)
 	if err := train.Retry(ctx, t.device, nil, t.logger, func() error { return t.prepare(ctx, trains) }); err != nil {
 		return err
 	}
-	training, err := trainingArrays.examples(t.network.inputs, t.label, t.loss)
-	if err != nil {
+	if t.training, err = training.examples(t.network.inputs, t.label, t.loss); err != nil && t.data == "" {
+		return fmt.Errorf("without --data the examples are Fashion-MNIST's: %w", err)
+	} else if err != nil {
 		return err
 	}
-	test, err := testArrays.examples(t.network.inputs, t.label, t.loss)
-	if err != nil {
+	if t.test, err = test.examples(t.network.inputs, t.label, t.loss); err != nil {
 		return err
 	}
 	if trains {
-		if err := t.fit(ctx, training, cmd.ErrOrStderr()); err != nil {
+		if err := t.fit(ctx, t.training, cmd.ErrOrStderr()); err != nil {
 			return err
 		}
 	}
@@ -124,7 +128,7 @@ func (t *trainer) run(cmd *cobra.Command, trainingArrays, testArrays arrays) err
 		if err := t.save(ctx); err != nil {
 			return err
 		}
-		return t.evaluate(ctx, test)
+		return t.evaluate(ctx, t.test)
 	})
 	if err != nil {
 		return err
@@ -144,7 +148,7 @@ func (t *trainer) prepare(ctx context.Context, trains bool) (err error) {
 		return err
 	}
 	if t.init != "" {
-		if err := variable.LoadWeights(ctx, t.init, t.network.variables); err != nil {
+		if err := variable.LoadWeights(ctx, t.init, t.network.variables, variable.WithRenaming(withoutBatchCounts)); err != nil {
 			return fmt.Errorf("--init %w", err)
 		}
 	}
@@ -159,6 +163,14 @@ func (t *trainer) prepare(ctx context.Context, trains bool) (err error) {
 		t.result.Steps, t.result.ResumedAtStep = restored.Step, restored.Step
 	}
 	return nil
+}
+
+// withoutBatchCounts skips what PyTorch's batch norms have and ONNX's do not.
+func withoutBatchCounts(name string) string {
+	if strings.HasSuffix("."+name, ".num_batches_tracked") {
+		return ""
+	}
+	return name
 }
 
 func (t *trainer) makeOptimizer(ctx context.Context) error {
@@ -212,6 +224,9 @@ func (t *trainer) fit(ctx context.Context, training examples, log io.Writer) err
 		return fmt.Errorf("interrupted after step %d, which is saved in %q; run the same command to go on", done.Steps, t.checkpoint)
 	case interrupted:
 		return fmt.Errorf("interrupted after step %d; with --checkpoint, a run can go on from there", done.Steps)
+	}
+	if spanning, ok := errors.AsType[span.Error](err); ok {
+		return fmt.Errorf("the model mixes the examples of a batch, by %s; leave out --micro-batch", spanning.Cause)
 	}
 	return err
 }
