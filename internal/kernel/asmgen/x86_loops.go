@@ -2,6 +2,7 @@ package main
 
 import (
 	"fmt"
+	"slices"
 
 	. "github.com/mmcloughlin/avo/build"
 	. "github.com/mmcloughlin/avo/operand"
@@ -18,28 +19,34 @@ func (x x86) loops(p precision) {
 // ways returns how many vectors go through a formula side by side. The steps of one wait for each other, and a processor
 // does not look far enough ahead to fill the time with the next one's.
 func (x x86) ways(f formula) int {
-	const registers, most = 14, 4 // avo does not always find a use for the other two registers
+	const maskRegisters, longFormula = 7, 16
 	steps, lastUse := f.steps(), map[*term]int{}
+	registers, ways := 14, 4 // avo does not always find a use for the last few registers
+	if x.wide() {
+		registers = 28
+	}
+	if x.wide() && len(steps) < longFormula { // which waits for memory instead
+		ways = 2
+	}
 	for i, t := range steps {
 		for _, in := range t.in {
 			lastUse[in] = i
 		}
 	}
-	ways := most
 	for i := range steps {
-		varying, constants := 0, 0
+		varying, constants, masks := 0, 0, 0
 		for _, t := range steps[:i+1] {
 			switch {
 			case t.op == constant && lastUse[t] >= i:
 				constants++
-			case t.op != constant && (lastUse[t] > i || t == steps[i]):
+			case t.op == constant || lastUse[t] <= i && t != steps[i]:
+			case x.wide() && (t.op == less || t.op == lessEqual || t.op == equal):
+				masks++
+			default:
 				varying++
 			}
 		}
-		ways = min(ways, (registers-constants)/max(varying, 1))
-	}
-	if x.wide() {
-		return min(ways, 2) // which leaves enough mask registers
+		ways = min(ways, (registers-constants)/max(varying, 1), maskRegisters/max(masks, 1))
 	}
 	return ways
 }
@@ -176,9 +183,12 @@ func (x x86) emit(t *term, p precision, values map[*term]reg.Register) reg.Regis
 	case pick:
 		if ifSet := t.in[1]; !x.wide() && ifSet.op == constant && ifSet.bits(p) == 0 {
 			VANDNPS(in[0], in[2], out) // which more units can do than a blend
-		} else {
-			x.pick(in[2], in[1], in[0], out)
+			break
 		}
+		if x.wide() { // avo takes a masked result for an operand, and would keep a new register live all through the loop
+			out = x.spent(t.in[1:], values)
+		}
+		x.pick(in[2], in[1], in[0], out)
 	case fusedMulAdd:
 		switch {
 		case t.in[0].disposable():
@@ -210,4 +220,12 @@ func (x x86) emit(t *term, p precision, values map[*term]reg.Register) reg.Regis
 		}[t.op](append(in, out)...)
 	}
 	return out
+}
+
+// spent returns the register of a term that nothing else takes, or else a new one that has been written.
+func (x x86) spent(terms []*term, values map[*term]reg.Register) reg.Register {
+	if i := slices.IndexFunc(terms, (*term).disposable); i >= 0 {
+		return values[terms[i]]
+	}
+	return x.zero()
 }
