@@ -75,7 +75,8 @@ func recurrentPass(t *testing.T, s *ops.Scope, layer *nn.Recurrent, variables []
 func TestRecurrentKernelsGiveTheBitsOfTheirDecompositionsOnAnyCores(t *testing.T) {
 	for name, define := range recurrentKinds {
 		// Many rows are cut into blocks. With many features, the cores divide each product, whose sums are cut too.
-		for _, size := range kit.Size([][2]int{{101, 19}, {2, 350}}, [][2]int{{101, 19}}) {
+		// Features that fill whole vectors have loops of their own.
+		for _, size := range kit.Size([][2]int{{101, 19}, {2, 350}, {29, 80}}, [][2]int{{101, 19}, {3, 80}}) {
 			var want []*tensor.Tensor
 			for _, d := range []customdevice.Device{decomposing(kit.CPU(t, 0)), kit.CPU(t, 0), kit.CPU(t, 0, cpu.WithThreads(1))} {
 				layer, variables := buildRecurrent(t, d, define, size[1], nn.WithBothDirections())

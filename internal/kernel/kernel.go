@@ -40,6 +40,7 @@ type instructionSet struct {
 	transforms  [transformKinds]func(*transformJob)
 
 	sumDown, largestDown foldLoop
+	lstm, lstmGradient   func(*cellJob) // for float32, in whole vectors
 }
 
 var active *instructionSet

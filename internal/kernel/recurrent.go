@@ -37,35 +37,69 @@ type History struct {
 	Hidden, Cell *tensor.Tensor // the state that came to the position; a GRU has no Cell
 }
 
+// A cellJob is the work of an LSTM on one row at one position. In a gradient's, the inputs, the outputs and the state
+// are gradients, and the product is the left operand of the next.
+type cellJob struct {
+	inputs, gates, product          *byte // four vectors each
+	outputs, savedHidden, savedCell *byte
+	hidden, memory, spare           *byte
+
+	width int // of a vector, in bytes
+	ahead int // from this position's outputs to those of the row that comes next
+}
+
+// fused returns what does all of a row's loops in one call, or nil if they must be called one by one.
+func (s Scan) fused(routine func(*cellJob), outputs, hidden, memory *tensor.Tensor, saved History, inputs *tensor.Tensor) rowWork {
+	dtype := s.Weight.DType()
+	width := s.Weight.Shape()[1] * dtype.Size()
+	if routine == nil || dtype != tensor.Float32 || width%active.tilers[dtype].vector != 0 {
+		return nil
+	}
+	return func(u *unit, row, at int, product []byte) {
+		job, start := &u.job, at*width
+		job.inputs, job.gates, job.product = &inputs.Bytes()[4*start], &saved.Gates.Bytes()[4*start], &product[0]
+		job.outputs, job.savedCell = &outputs.Bytes()[start], &saved.Cell.Bytes()[start]
+		if saved.Hidden != nil { // which a gradient does not need
+			job.savedHidden = &saved.Hidden.Bytes()[start]
+		}
+		job.hidden, job.memory, job.spare = &hidden.Bytes()[row*width], &memory.Bytes()[row*width], &u.spare[0]
+		job.width, job.ahead = width, (u.next-at)*width
+		routine(job)
+	}
+}
+
 // LSTM takes the inputs' share of the gates. It turns the first state, in hidden and memory, into the last. The saved
 // gates may lie where the inputs do.
 func (s Scan) LSTM(ctx context.Context, outputs, hidden, memory *tensor.Tensor, saved History, inputs *tensor.Tensor) error {
-	return s.run(ctx, cell{
+	c := cell{
 		reads: sequences(inputs), writes: sequences(outputs, saved.Gates, saved.Hidden, saved.Cell),
 		before: func(u *unit, row, _ int, factor []byte) { copy(factor, u.of(hidden, row, 1)) },
-		after: func(u *unit, row, at int, gates []byte) {
-			h, c, spare := u.of(hidden, row, 1), u.of(memory, row, 1), u.spare
+		after: func(u *unit, row, at int, sums []byte) {
+			h, c, gates, spare := u.of(hidden, row, 1), u.of(memory, row, 1), u.of(saved.Gates, at, 4), u.spare
 			copy(u.of(saved.Hidden, at, 1), h)
 			copy(u.of(saved.Cell, at, 1), c)
 			i, f, g, o := u.gates(gates)
-			u.apply(Add, gates, u.of(inputs, at, 4), gates)
+			u.apply(Add, gates, u.of(inputs, at, 4), sums)
 			u.apply(Sigmoid, u.part(gates, 0, 2), u.part(gates, 0, 2))
 			u.apply(Tanh, g, g)
 			u.apply(Sigmoid, o, o)
-			copy(u.of(saved.Gates, at, 4), gates)
 			u.apply(Mul, spare, i, g)
 			u.apply(MulAdd, c, f, c, spare)
 			u.apply(Tanh, spare, c)
 			u.apply(Mul, h, o, spare)
 			copy(u.of(outputs, at, 1), h)
 		},
-	})
+	}
+	if fused := s.fused(active.lstm, outputs, hidden, memory, saved, inputs); fused != nil {
+		c.after, c.prefetches = fused, true
+	}
+	return s.run(ctx, c)
 }
 
 // LSTMGradient gives the gradient of the inputs from that of the outputs. It turns that of the last state, in hidden and
 // memory, into that of the first. The inputs' may lie where the saved gates do.
 func (s Scan) LSTMGradient(ctx context.Context, inputs, hidden, memory *tensor.Tensor, saved History, outputs *tensor.Tensor) error {
-	return s.run(ctx, cell{
+	c := cell{
 		backward: true, reads: sequences(outputs, saved.Cell, saved.Gates), writes: sequences(inputs),
 		before: func(u *unit, row, at int, factor []byte) {
 			dh, dc, c := u.of(hidden, row, 1), u.of(memory, row, 1), u.of(saved.Cell, at, 1)
@@ -87,7 +121,11 @@ func (s Scan) LSTMGradient(ctx context.Context, inputs, hidden, memory *tensor.T
 			copy(u.of(inputs, at, 4), factor)
 		},
 		after: func(u *unit, row, _ int, product []byte) { u.apply(FlushDenormals, u.of(hidden, row, 1), product) },
-	})
+	}
+	if fused := s.fused(active.lstmGradient, outputs, hidden, memory, saved, inputs); fused != nil {
+		c.before, c.prefetches = fused, true
+	}
+	return s.run(ctx, c)
 }
 
 // GRU takes the inputs' share of the gates, and the bias of the state's. It turns the first state, in hidden, into the last.

@@ -2,6 +2,7 @@ package kernel
 
 import (
 	"context"
+	"math/bits"
 
 	"github.com/lockstep/lockstep/internal/cores"
 	"github.com/lockstep/lockstep/tensor"
@@ -23,24 +24,29 @@ type Scan struct {
 	Reverse bool           // the forward pass starts at the last position
 }
 
-// A cell is what a scan does with a row at a position. Its functions take the row's index, and that of the position
-// among those of all rows.
+// rowWork takes a row's index, that of the position among those of all rows, and the row of a product or its left operand.
+type rowWork = func(u *unit, row, at int, data []byte)
+
+// A cell is what a scan does with a row at a position.
 type cell struct {
 	backward      bool
 	reads, writes []sequence // those that it writes are zeros where a row skips
+	prefetches    bool       // by itself
 
-	before func(u *unit, row, at int, factor []byte)  // writes the row of the left operand
-	after  func(u *unit, row, at int, product []byte) // takes the row of the product
+	before rowWork // writes the row of the left operand
+	after  rowWork // takes the row of the product
 }
 
 // A unit computes on vectors that have an element for each hidden feature.
 type unit struct {
 	dtype tensor.DType
-	size  int // of an element
+	shift int // turns bytes into elements, sooner than a division
 	width int // of a vector, in bytes
 	ones  []byte
 	spare []byte
-	ahead [][]byte // what is to be prefetched
+	next  int      // the position that is expected
+	ahead [][]byte // what is yet to be prefetched of it
+	job   cellJob
 }
 
 // part returns some consecutive vectors of a row.
@@ -63,7 +69,7 @@ func (u *unit) apply(op Op, dst []byte, operands ...[]byte) {
 	for i, operand := range operands {
 		first[i] = &operand[:len(dst)][0]
 	}
-	active.loops[op][u.dtype](&dst[0], first[0], first[1], first[2], len(dst)/u.size, 0)
+	active.loops[op][u.dtype](&dst[0], first[0], first[1], first[2], len(dst)>>u.shift, 0)
 }
 
 // run multiplies by the weight's transpose on the way forward, and by the weight on the way back. No row has a bearing on
@@ -83,7 +89,11 @@ func (s Scan) run(ctx context.Context, c cell) error {
 	}
 	cost := s.Mask.Len() * k * n
 	threads := min(threadsFor(ctx, cost), cores.Free(ctx), max(rows/leastScanRows, 1)) // each block reads the whole weight
-	blocks := roundUp(ceilDiv(rows, mostScanRows), threads)
+	height := mostScanRows
+	if len(right.Packed) <= blockVectors*w.tiler().vector { // it stays in the cache, and small blocks let a core that is early take some
+		height = leastScanRows
+	}
+	blocks := roundUp(ceilDiv(rows, height), threads)
 	return inSoManyParts(ctx, w.dtype, rows, cost, blocks, func(w *workspace, _, start, stop int) {
 		s.runBlock(ctx, w, c, right, start, stop)
 	})
@@ -92,7 +102,7 @@ func (s Scan) run(ctx context.Context, c cell) error {
 // runBlock takes some rows through all positions. A product has only those that are live there.
 func (s Scan) runBlock(ctx context.Context, w *workspace, c cell, right Factor, start, stop int) {
 	_, k, n := right.sizes()
-	u := &unit{dtype: w.dtype, size: w.size, width: s.Weight.Shape()[1] * w.size}
+	u := &unit{dtype: w.dtype, shift: bits.TrailingZeros(uint(w.size)), width: s.Weight.Shape()[1] * w.size}
 	u.ones, u.spare = w.area(forBias, u.width), w.area(forCarried, u.width)
 	Fill(u.ones, Element(w.dtype, 1))
 	factors := matrix{data: w.area(forLeft, (stop-start)*spread(k*w.size)), stride: spread(k*w.size) / w.size}
@@ -154,7 +164,9 @@ func (s sequence) at(position int) []byte { return s.data[position*s.size:][:s.s
 
 // expect has the unit fetch a position while it computes. The rows lie too far apart for the hardware to foresee them.
 func (u *unit) expect(c *cell, at int) {
-	u.ahead = u.ahead[:0]
+	if u.next, u.ahead = at, u.ahead[:0]; c.prefetches {
+		return
+	}
 	for _, t := range c.writes {
 		u.ahead = append(u.ahead, t.at(at))
 	}

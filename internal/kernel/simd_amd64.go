@@ -120,6 +120,8 @@ func (set *instructionSet) useAVX2() {
 	set.transforms[toResults] = toResultsAVX2
 	set.transforms[fromResults] = fromResultsAVX2
 	set.transforms[toFilter] = toFilterAVX2
+	set.lstm = lstmAVX2
+	set.lstmGradient = lstmGradientAVX2
 }
 
 func (set *instructionSet) useAVX512() {
@@ -194,6 +196,8 @@ func (set *instructionSet) useAVX512() {
 	set.transforms[toResults] = toResultsAVX512
 	set.transforms[fromResults] = fromResultsAVX512
 	set.transforms[toFilter] = toFilterAVX512
+	set.lstm = lstmAVX512
+	set.lstmGradient = lstmGradientAVX512
 }
 
 func addFloat32AVX2(dst, a, b, c *byte, n, repeated int)
@@ -358,6 +362,8 @@ func fromFilterAVX2(job *transformJob)
 func toResultsAVX2(job *transformJob)
 func fromResultsAVX2(job *transformJob)
 func toFilterAVX2(job *transformJob)
+func lstmAVX2(job *cellJob)
+func lstmGradientAVX2(job *cellJob)
 func addFloat32AVX512(dst, a, b, c *byte, n, repeated int)
 func subFloat32AVX512(dst, a, b, c *byte, n, repeated int)
 func mulFloat32AVX512(dst, a, b, c *byte, n, repeated int)
@@ -486,3 +492,5 @@ func fromFilterAVX512(job *transformJob)
 func toResultsAVX512(job *transformJob)
 func fromResultsAVX512(job *transformJob)
 func toFilterAVX512(job *transformJob)
+func lstmAVX512(job *cellJob)
+func lstmGradientAVX512(job *cellJob)

@@ -27892,6 +27892,2160 @@ vectorDone:
 	VZEROUPPER
 	RET
 
+// func lstmAVX2(job *byte)
+// Requires: AVX, AVX2, MMX+
+TEXT ·lstmAVX2(SB), NOSPLIT, $0-8
+	MOVQ job+0(FP), AX
+	MOVQ cellJob_width+0(AX), CX
+	MOVQ $0x00000000, DX
+	MOVQ DX, BX
+	ADDQ CX, BX
+	MOVQ BX, SI
+	ADDQ CX, SI
+	MOVQ SI, DI
+	ADDQ CX, DI
+	CMPQ CX, $0x00000040
+	JL   stage0By2Done
+
+stage0By2:
+	MOVQ         cellJob_inputs+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*4), R8
+	PREFETCHT1   (R8)(DX*1)
+	MOVQ         cellJob_gates+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*4), R8
+	PREFETCHT1   (R8)(DX*1)
+	MOVQ         cellJob_inputs+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Y0
+	VMOVUPS      32(R8)(DX*1), Y1
+	MOVQ         cellJob_product+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Y2
+	VMOVUPS      32(R8)(DX*1), Y3
+	VADDPS       Y2, Y0, Y0
+	VADDPS       Y3, Y1, Y1
+	VBROADCASTSS const80000000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y3
+	VANDPS       Y2, Y1, Y2
+	VXORPS       Y3, Y0, Y3
+	VXORPS       Y2, Y1, Y2
+	VBROADCASTSS const80000000<>+0(SB), Y4
+	VXORPS       Y4, Y3, Y3
+	VXORPS       Y4, Y2, Y2
+	VBROADCASTSS constc2d00000<>+0(SB), Y4
+	VMAXPS       Y3, Y4, Y3
+	VMAXPS       Y2, Y4, Y2
+	VBROADCASTSS const42b20000<>+0(SB), Y4
+	VMINPS       Y3, Y4, Y3
+	VMINPS       Y2, Y4, Y2
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y4
+	VMULPS       Y4, Y3, Y5
+	VMULPS       Y4, Y2, Y4
+	VCVTPS2DQ    Y5, Y5
+	VCVTPS2DQ    Y4, Y4
+	VCVTDQ2PS    Y5, Y6
+	VCVTDQ2PS    Y4, Y7
+	VBROADCASTSS const3f318000<>+0(SB), Y8
+	VMULPS       Y8, Y6, Y9
+	VMULPS       Y8, Y7, Y8
+	VSUBPS       Y9, Y3, Y3
+	VSUBPS       Y8, Y2, Y2
+	VBROADCASTSS constb95e8083<>+0(SB), Y8
+	VMULPS       Y8, Y6, Y6
+	VMULPS       Y8, Y7, Y7
+	VSUBPS       Y6, Y3, Y3
+	VSUBPS       Y7, Y2, Y2
+	VBROADCASTSS const39500d01<>+0(SB), Y6
+	VMULPS       Y3, Y6, Y7
+	VMULPS       Y2, Y6, Y6
+	VBROADCASTSS const3ab60b61<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y8, Y6, Y6
+	VMULPS       Y3, Y7, Y7
+	VMULPS       Y2, Y6, Y6
+	VBROADCASTSS const3c088889<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y8, Y6, Y6
+	VMULPS       Y3, Y7, Y7
+	VMULPS       Y2, Y6, Y6
+	VBROADCASTSS const3d2aaaab<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y8, Y6, Y6
+	VMULPS       Y3, Y7, Y7
+	VMULPS       Y2, Y6, Y6
+	VBROADCASTSS const3e2aaaab<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y8, Y6, Y6
+	VMULPS       Y3, Y7, Y7
+	VMULPS       Y2, Y6, Y6
+	VBROADCASTSS const3f000000<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y8, Y6, Y6
+	VMULPS       Y3, Y7, Y7
+	VMULPS       Y2, Y6, Y6
+	VBROADCASTSS const3f800000<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y8, Y6, Y6
+	VMULPS       Y3, Y7, Y3
+	VMULPS       Y2, Y6, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y6
+	VADDPS       Y6, Y3, Y3
+	VADDPS       Y6, Y2, Y2
+	VPSRAD       $0x01, Y5, Y6
+	VPSRAD       $0x01, Y4, Y7
+	VPSLLD       $0x17, Y6, Y8
+	VPSLLD       $0x17, Y7, Y9
+	VBROADCASTSS const3f800000<>+0(SB), Y10
+	VPADDD       Y10, Y8, Y8
+	VPADDD       Y10, Y9, Y9
+	VMULPS       Y8, Y3, Y3
+	VMULPS       Y9, Y2, Y2
+	VPSUBD       Y6, Y5, Y5
+	VPSUBD       Y7, Y4, Y4
+	VPSLLD       $0x17, Y5, Y5
+	VPSLLD       $0x17, Y4, Y4
+	VBROADCASTSS const3f800000<>+0(SB), Y6
+	VPADDD       Y6, Y5, Y5
+	VPADDD       Y6, Y4, Y4
+	VMULPS       Y5, Y3, Y3
+	VMULPS       Y4, Y2, Y2
+	VXORPS       Y4, Y4, Y4
+	VCMPPS       $0x11, Y4, Y0, Y0
+	VCMPPS       $0x11, Y4, Y1, Y1
+	VBROADCASTSS const3f800000<>+0(SB), Y4
+	VBLENDVPS    Y0, Y3, Y4, Y0
+	VBLENDVPS    Y1, Y2, Y4, Y1
+	VADDPS       Y3, Y4, Y3
+	VADDPS       Y2, Y4, Y2
+	VDIVPS       Y3, Y0, Y0
+	VDIVPS       Y2, Y1, Y1
+	MOVQ         cellJob_gates+0(AX), R8
+	VMOVUPS      Y0, (R8)(DX*1)
+	VMOVUPS      Y1, 32(R8)(DX*1)
+	ADDQ         $0x00000040, DX
+	ADDQ         $0x00000040, BX
+	ADDQ         $0x00000040, SI
+	ADDQ         $0x00000040, DI
+	SUBQ         $0x00000040, CX
+	CMPQ         CX, $0x00000040
+	JGE          stage0By2
+
+stage0By2Done:
+	CMPQ CX, $0x00000020
+	JL   stage0By1Done
+
+stage0By1:
+	MOVQ         cellJob_inputs+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*4), R8
+	PREFETCHT1   (R8)(DX*1)
+	MOVQ         cellJob_gates+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*4), R8
+	PREFETCHT1   (R8)(DX*1)
+	MOVQ         cellJob_inputs+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Y0
+	MOVQ         cellJob_product+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Y1
+	VADDPS       Y1, Y0, Y0
+	VBROADCASTSS const80000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y1
+	VXORPS       Y1, Y0, Y1
+	VBROADCASTSS const80000000<>+0(SB), Y2
+	VXORPS       Y2, Y1, Y1
+	VBROADCASTSS constc2d00000<>+0(SB), Y2
+	VMAXPS       Y1, Y2, Y1
+	VBROADCASTSS const42b20000<>+0(SB), Y2
+	VMINPS       Y1, Y2, Y1
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y2
+	VMULPS       Y2, Y1, Y2
+	VCVTPS2DQ    Y2, Y2
+	VCVTDQ2PS    Y2, Y3
+	VBROADCASTSS const3f318000<>+0(SB), Y4
+	VMULPS       Y4, Y3, Y4
+	VSUBPS       Y4, Y1, Y1
+	VBROADCASTSS constb95e8083<>+0(SB), Y4
+	VMULPS       Y4, Y3, Y3
+	VSUBPS       Y3, Y1, Y1
+	VBROADCASTSS const39500d01<>+0(SB), Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3ab60b61<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3c088889<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3d2aaaab<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3e2aaaab<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3f000000<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3f800000<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y1, Y3, Y1
+	VBROADCASTSS const3f800000<>+0(SB), Y3
+	VADDPS       Y3, Y1, Y1
+	VPSRAD       $0x01, Y2, Y3
+	VPSLLD       $0x17, Y3, Y4
+	VBROADCASTSS const3f800000<>+0(SB), Y5
+	VPADDD       Y5, Y4, Y4
+	VMULPS       Y4, Y1, Y1
+	VPSUBD       Y3, Y2, Y2
+	VPSLLD       $0x17, Y2, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y3
+	VPADDD       Y3, Y2, Y2
+	VMULPS       Y2, Y1, Y1
+	VXORPS       Y2, Y2, Y2
+	VCMPPS       $0x11, Y2, Y0, Y0
+	VBROADCASTSS const3f800000<>+0(SB), Y2
+	VBLENDVPS    Y0, Y1, Y2, Y0
+	VADDPS       Y1, Y2, Y1
+	VDIVPS       Y1, Y0, Y0
+	MOVQ         cellJob_gates+0(AX), R8
+	VMOVUPS      Y0, (R8)(DX*1)
+	ADDQ         $0x00000020, DX
+	ADDQ         $0x00000020, BX
+	ADDQ         $0x00000020, SI
+	ADDQ         $0x00000020, DI
+	SUBQ         $0x00000020, CX
+	CMPQ         CX, $0x00000020
+	JGE          stage0By1
+
+stage0By1Done:
+	MOVQ cellJob_width+0(AX), CX
+	MOVQ $0x00000000, DX
+	MOVQ DX, BX
+	ADDQ CX, BX
+	MOVQ BX, SI
+	ADDQ CX, SI
+	MOVQ SI, DI
+	ADDQ CX, DI
+	CMPQ CX, $0x00000040
+	JL   stage1By2Done
+
+stage1By2:
+	MOVQ         cellJob_inputs+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*4), R8
+	PREFETCHT1   (R8)(BX*1)
+	MOVQ         cellJob_gates+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*4), R8
+	PREFETCHT1   (R8)(BX*1)
+	MOVQ         cellJob_inputs+0(AX), R8
+	VMOVUPS      (R8)(BX*1), Y0
+	VMOVUPS      32(R8)(BX*1), Y1
+	MOVQ         cellJob_product+0(AX), R8
+	VMOVUPS      (R8)(BX*1), Y2
+	VMOVUPS      32(R8)(BX*1), Y3
+	VADDPS       Y2, Y0, Y0
+	VADDPS       Y3, Y1, Y1
+	VBROADCASTSS const80000000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y3
+	VANDPS       Y2, Y1, Y2
+	VXORPS       Y3, Y0, Y3
+	VXORPS       Y2, Y1, Y2
+	VBROADCASTSS const80000000<>+0(SB), Y4
+	VXORPS       Y4, Y3, Y3
+	VXORPS       Y4, Y2, Y2
+	VBROADCASTSS constc2d00000<>+0(SB), Y4
+	VMAXPS       Y3, Y4, Y3
+	VMAXPS       Y2, Y4, Y2
+	VBROADCASTSS const42b20000<>+0(SB), Y4
+	VMINPS       Y3, Y4, Y3
+	VMINPS       Y2, Y4, Y2
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y4
+	VMULPS       Y4, Y3, Y5
+	VMULPS       Y4, Y2, Y4
+	VCVTPS2DQ    Y5, Y5
+	VCVTPS2DQ    Y4, Y4
+	VCVTDQ2PS    Y5, Y6
+	VCVTDQ2PS    Y4, Y7
+	VBROADCASTSS const3f318000<>+0(SB), Y8
+	VMULPS       Y8, Y6, Y9
+	VMULPS       Y8, Y7, Y8
+	VSUBPS       Y9, Y3, Y3
+	VSUBPS       Y8, Y2, Y2
+	VBROADCASTSS constb95e8083<>+0(SB), Y8
+	VMULPS       Y8, Y6, Y6
+	VMULPS       Y8, Y7, Y7
+	VSUBPS       Y6, Y3, Y3
+	VSUBPS       Y7, Y2, Y2
+	VBROADCASTSS const39500d01<>+0(SB), Y6
+	VMULPS       Y3, Y6, Y7
+	VMULPS       Y2, Y6, Y6
+	VBROADCASTSS const3ab60b61<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y8, Y6, Y6
+	VMULPS       Y3, Y7, Y7
+	VMULPS       Y2, Y6, Y6
+	VBROADCASTSS const3c088889<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y8, Y6, Y6
+	VMULPS       Y3, Y7, Y7
+	VMULPS       Y2, Y6, Y6
+	VBROADCASTSS const3d2aaaab<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y8, Y6, Y6
+	VMULPS       Y3, Y7, Y7
+	VMULPS       Y2, Y6, Y6
+	VBROADCASTSS const3e2aaaab<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y8, Y6, Y6
+	VMULPS       Y3, Y7, Y7
+	VMULPS       Y2, Y6, Y6
+	VBROADCASTSS const3f000000<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y8, Y6, Y6
+	VMULPS       Y3, Y7, Y7
+	VMULPS       Y2, Y6, Y6
+	VBROADCASTSS const3f800000<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y8, Y6, Y6
+	VMULPS       Y3, Y7, Y3
+	VMULPS       Y2, Y6, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y6
+	VADDPS       Y6, Y3, Y3
+	VADDPS       Y6, Y2, Y2
+	VPSRAD       $0x01, Y5, Y6
+	VPSRAD       $0x01, Y4, Y7
+	VPSLLD       $0x17, Y6, Y8
+	VPSLLD       $0x17, Y7, Y9
+	VBROADCASTSS const3f800000<>+0(SB), Y10
+	VPADDD       Y10, Y8, Y8
+	VPADDD       Y10, Y9, Y9
+	VMULPS       Y8, Y3, Y3
+	VMULPS       Y9, Y2, Y2
+	VPSUBD       Y6, Y5, Y5
+	VPSUBD       Y7, Y4, Y4
+	VPSLLD       $0x17, Y5, Y5
+	VPSLLD       $0x17, Y4, Y4
+	VBROADCASTSS const3f800000<>+0(SB), Y6
+	VPADDD       Y6, Y5, Y5
+	VPADDD       Y6, Y4, Y4
+	VMULPS       Y5, Y3, Y3
+	VMULPS       Y4, Y2, Y2
+	VXORPS       Y4, Y4, Y4
+	VCMPPS       $0x11, Y4, Y0, Y0
+	VCMPPS       $0x11, Y4, Y1, Y1
+	VBROADCASTSS const3f800000<>+0(SB), Y4
+	VBLENDVPS    Y0, Y3, Y4, Y0
+	VBLENDVPS    Y1, Y2, Y4, Y1
+	VADDPS       Y3, Y4, Y3
+	VADDPS       Y2, Y4, Y2
+	VDIVPS       Y3, Y0, Y0
+	VDIVPS       Y2, Y1, Y1
+	MOVQ         cellJob_gates+0(AX), R8
+	VMOVUPS      Y0, (R8)(BX*1)
+	VMOVUPS      Y1, 32(R8)(BX*1)
+	ADDQ         $0x00000040, DX
+	ADDQ         $0x00000040, BX
+	ADDQ         $0x00000040, SI
+	ADDQ         $0x00000040, DI
+	SUBQ         $0x00000040, CX
+	CMPQ         CX, $0x00000040
+	JGE          stage1By2
+
+stage1By2Done:
+	CMPQ CX, $0x00000020
+	JL   stage1By1Done
+
+stage1By1:
+	MOVQ         cellJob_inputs+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*4), R8
+	PREFETCHT1   (R8)(BX*1)
+	MOVQ         cellJob_gates+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*4), R8
+	PREFETCHT1   (R8)(BX*1)
+	MOVQ         cellJob_inputs+0(AX), R8
+	VMOVUPS      (R8)(BX*1), Y0
+	MOVQ         cellJob_product+0(AX), R8
+	VMOVUPS      (R8)(BX*1), Y1
+	VADDPS       Y1, Y0, Y0
+	VBROADCASTSS const80000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y1
+	VXORPS       Y1, Y0, Y1
+	VBROADCASTSS const80000000<>+0(SB), Y2
+	VXORPS       Y2, Y1, Y1
+	VBROADCASTSS constc2d00000<>+0(SB), Y2
+	VMAXPS       Y1, Y2, Y1
+	VBROADCASTSS const42b20000<>+0(SB), Y2
+	VMINPS       Y1, Y2, Y1
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y2
+	VMULPS       Y2, Y1, Y2
+	VCVTPS2DQ    Y2, Y2
+	VCVTDQ2PS    Y2, Y3
+	VBROADCASTSS const3f318000<>+0(SB), Y4
+	VMULPS       Y4, Y3, Y4
+	VSUBPS       Y4, Y1, Y1
+	VBROADCASTSS constb95e8083<>+0(SB), Y4
+	VMULPS       Y4, Y3, Y3
+	VSUBPS       Y3, Y1, Y1
+	VBROADCASTSS const39500d01<>+0(SB), Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3ab60b61<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3c088889<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3d2aaaab<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3e2aaaab<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3f000000<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3f800000<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y1, Y3, Y1
+	VBROADCASTSS const3f800000<>+0(SB), Y3
+	VADDPS       Y3, Y1, Y1
+	VPSRAD       $0x01, Y2, Y3
+	VPSLLD       $0x17, Y3, Y4
+	VBROADCASTSS const3f800000<>+0(SB), Y5
+	VPADDD       Y5, Y4, Y4
+	VMULPS       Y4, Y1, Y1
+	VPSUBD       Y3, Y2, Y2
+	VPSLLD       $0x17, Y2, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y3
+	VPADDD       Y3, Y2, Y2
+	VMULPS       Y2, Y1, Y1
+	VXORPS       Y2, Y2, Y2
+	VCMPPS       $0x11, Y2, Y0, Y0
+	VBROADCASTSS const3f800000<>+0(SB), Y2
+	VBLENDVPS    Y0, Y1, Y2, Y0
+	VADDPS       Y1, Y2, Y1
+	VDIVPS       Y1, Y0, Y0
+	MOVQ         cellJob_gates+0(AX), R8
+	VMOVUPS      Y0, (R8)(BX*1)
+	ADDQ         $0x00000020, DX
+	ADDQ         $0x00000020, BX
+	ADDQ         $0x00000020, SI
+	ADDQ         $0x00000020, DI
+	SUBQ         $0x00000020, CX
+	CMPQ         CX, $0x00000020
+	JGE          stage1By1
+
+stage1By1Done:
+	MOVQ cellJob_width+0(AX), CX
+	MOVQ $0x00000000, DX
+	MOVQ DX, BX
+	ADDQ CX, BX
+	MOVQ BX, SI
+	ADDQ CX, SI
+	MOVQ SI, DI
+	ADDQ CX, DI
+	CMPQ CX, $0x00000040
+	JL   stage2By2Done
+
+stage2By2:
+	MOVQ         cellJob_inputs+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*4), R8
+	PREFETCHT1   (R8)(SI*1)
+	MOVQ         cellJob_gates+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*4), R8
+	PREFETCHT1   (R8)(SI*1)
+	MOVQ         cellJob_inputs+0(AX), R8
+	VMOVUPS      (R8)(SI*1), Y0
+	VMOVUPS      32(R8)(SI*1), Y1
+	MOVQ         cellJob_product+0(AX), R8
+	VMOVUPS      (R8)(SI*1), Y2
+	VMOVUPS      32(R8)(SI*1), Y3
+	VADDPS       Y2, Y0, Y0
+	VADDPS       Y3, Y1, Y1
+	VBROADCASTSS const80000000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y3
+	VANDPS       Y2, Y1, Y2
+	VXORPS       Y3, Y0, Y3
+	VXORPS       Y2, Y1, Y2
+	VADDPS       Y3, Y3, Y4
+	VADDPS       Y2, Y2, Y5
+	VBROADCASTSS constc2d00000<>+0(SB), Y6
+	VMAXPS       Y4, Y6, Y4
+	VMAXPS       Y5, Y6, Y5
+	VBROADCASTSS const42b20000<>+0(SB), Y6
+	VMINPS       Y4, Y6, Y4
+	VMINPS       Y5, Y6, Y5
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y6
+	VMULPS       Y6, Y4, Y7
+	VMULPS       Y6, Y5, Y6
+	VCVTPS2DQ    Y7, Y7
+	VCVTPS2DQ    Y6, Y6
+	VCVTDQ2PS    Y7, Y8
+	VCVTDQ2PS    Y6, Y9
+	VBROADCASTSS const3f318000<>+0(SB), Y10
+	VMULPS       Y10, Y8, Y11
+	VMULPS       Y10, Y9, Y10
+	VSUBPS       Y11, Y4, Y4
+	VSUBPS       Y10, Y5, Y5
+	VBROADCASTSS constb95e8083<>+0(SB), Y10
+	VMULPS       Y10, Y8, Y8
+	VMULPS       Y10, Y9, Y9
+	VSUBPS       Y8, Y4, Y4
+	VSUBPS       Y9, Y5, Y5
+	VBROADCASTSS const39500d01<>+0(SB), Y8
+	VMULPS       Y4, Y8, Y9
+	VMULPS       Y5, Y8, Y8
+	VBROADCASTSS const3ab60b61<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y4, Y9, Y9
+	VMULPS       Y5, Y8, Y8
+	VBROADCASTSS const3c088889<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y4, Y9, Y9
+	VMULPS       Y5, Y8, Y8
+	VBROADCASTSS const3d2aaaab<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y4, Y9, Y9
+	VMULPS       Y5, Y8, Y8
+	VBROADCASTSS const3e2aaaab<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y4, Y9, Y9
+	VMULPS       Y5, Y8, Y8
+	VBROADCASTSS const3f000000<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y4, Y9, Y9
+	VMULPS       Y5, Y8, Y8
+	VBROADCASTSS const3f800000<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y4, Y9, Y4
+	VMULPS       Y5, Y8, Y5
+	VBROADCASTSS const3f800000<>+0(SB), Y8
+	VADDPS       Y8, Y4, Y4
+	VADDPS       Y8, Y5, Y5
+	VPSRAD       $0x01, Y7, Y8
+	VPSRAD       $0x01, Y6, Y9
+	VPSLLD       $0x17, Y8, Y10
+	VPSLLD       $0x17, Y9, Y11
+	VBROADCASTSS const3f800000<>+0(SB), Y12
+	VPADDD       Y12, Y10, Y10
+	VPADDD       Y12, Y11, Y11
+	VMULPS       Y10, Y4, Y4
+	VMULPS       Y11, Y5, Y5
+	VPSUBD       Y8, Y7, Y7
+	VPSUBD       Y9, Y6, Y6
+	VPSLLD       $0x17, Y7, Y7
+	VPSLLD       $0x17, Y6, Y6
+	VBROADCASTSS const3f800000<>+0(SB), Y8
+	VPADDD       Y8, Y7, Y7
+	VPADDD       Y8, Y6, Y6
+	VMULPS       Y7, Y4, Y4
+	VMULPS       Y6, Y5, Y5
+	VBROADCASTSS const3f800000<>+0(SB), Y6
+	VADDPS       Y6, Y4, Y4
+	VADDPS       Y6, Y5, Y5
+	VBROADCASTSS const40000000<>+0(SB), Y6
+	VDIVPS       Y4, Y6, Y4
+	VDIVPS       Y5, Y6, Y5
+	VBROADCASTSS const3f800000<>+0(SB), Y6
+	VSUBPS       Y4, Y6, Y4
+	VSUBPS       Y5, Y6, Y5
+	VMULPS       Y0, Y0, Y6
+	VMULPS       Y1, Y1, Y7
+	VBROADCASTSS constbbbaf043<>+0(SB), Y8
+	VMULPS       Y6, Y8, Y9
+	VMULPS       Y7, Y8, Y8
+	VBROADCASTSS const3ca9132b<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y6, Y9, Y9
+	VMULPS       Y7, Y8, Y8
+	VBROADCASTSS constbd5c1e28<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y6, Y9, Y9
+	VMULPS       Y7, Y8, Y8
+	VBROADCASTSS const3e088393<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y6, Y9, Y9
+	VMULPS       Y7, Y8, Y8
+	VBROADCASTSS constbeaaaa99<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y9, Y6, Y6
+	VMULPS       Y8, Y7, Y7
+	VMULPS       Y6, Y3, Y6
+	VMULPS       Y7, Y2, Y7
+	VADDPS       Y6, Y3, Y6
+	VADDPS       Y7, Y2, Y7
+	VBROADCASTSS const3f200000<>+0(SB), Y8
+	VCMPPS       $0x11, Y8, Y3, Y3
+	VCMPPS       $0x11, Y8, Y2, Y2
+	VBLENDVPS    Y3, Y6, Y4, Y3
+	VBLENDVPS    Y2, Y7, Y5, Y2
+	VBROADCASTSS const80000000<>+0(SB), Y4
+	VANDPS       Y4, Y0, Y0
+	VANDPS       Y4, Y1, Y1
+	VORPS        Y0, Y3, Y0
+	VORPS        Y1, Y2, Y1
+	MOVQ         cellJob_gates+0(AX), R8
+	VMOVUPS      Y0, (R8)(SI*1)
+	VMOVUPS      Y1, 32(R8)(SI*1)
+	ADDQ         $0x00000040, DX
+	ADDQ         $0x00000040, BX
+	ADDQ         $0x00000040, SI
+	ADDQ         $0x00000040, DI
+	SUBQ         $0x00000040, CX
+	CMPQ         CX, $0x00000040
+	JGE          stage2By2
+
+stage2By2Done:
+	CMPQ CX, $0x00000020
+	JL   stage2By1Done
+
+stage2By1:
+	MOVQ         cellJob_inputs+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*4), R8
+	PREFETCHT1   (R8)(SI*1)
+	MOVQ         cellJob_gates+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*4), R8
+	PREFETCHT1   (R8)(SI*1)
+	MOVQ         cellJob_inputs+0(AX), R8
+	VMOVUPS      (R8)(SI*1), Y0
+	MOVQ         cellJob_product+0(AX), R8
+	VMOVUPS      (R8)(SI*1), Y1
+	VADDPS       Y1, Y0, Y0
+	VBROADCASTSS const80000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y1
+	VXORPS       Y1, Y0, Y1
+	VADDPS       Y1, Y1, Y2
+	VBROADCASTSS constc2d00000<>+0(SB), Y3
+	VMAXPS       Y2, Y3, Y2
+	VBROADCASTSS const42b20000<>+0(SB), Y3
+	VMINPS       Y2, Y3, Y2
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y3
+	VMULPS       Y3, Y2, Y3
+	VCVTPS2DQ    Y3, Y3
+	VCVTDQ2PS    Y3, Y4
+	VBROADCASTSS const3f318000<>+0(SB), Y5
+	VMULPS       Y5, Y4, Y5
+	VSUBPS       Y5, Y2, Y2
+	VBROADCASTSS constb95e8083<>+0(SB), Y5
+	VMULPS       Y5, Y4, Y4
+	VSUBPS       Y4, Y2, Y2
+	VBROADCASTSS const39500d01<>+0(SB), Y4
+	VMULPS       Y2, Y4, Y4
+	VBROADCASTSS const3ab60b61<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y2, Y4, Y4
+	VBROADCASTSS const3c088889<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y2, Y4, Y4
+	VBROADCASTSS const3d2aaaab<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y2, Y4, Y4
+	VBROADCASTSS const3e2aaaab<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y2, Y4, Y4
+	VBROADCASTSS const3f000000<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y2, Y4, Y4
+	VBROADCASTSS const3f800000<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y2, Y4, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y4
+	VADDPS       Y4, Y2, Y2
+	VPSRAD       $0x01, Y3, Y4
+	VPSLLD       $0x17, Y4, Y5
+	VBROADCASTSS const3f800000<>+0(SB), Y6
+	VPADDD       Y6, Y5, Y5
+	VMULPS       Y5, Y2, Y2
+	VPSUBD       Y4, Y3, Y3
+	VPSLLD       $0x17, Y3, Y3
+	VBROADCASTSS const3f800000<>+0(SB), Y4
+	VPADDD       Y4, Y3, Y3
+	VMULPS       Y3, Y2, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y3
+	VADDPS       Y3, Y2, Y2
+	VBROADCASTSS const40000000<>+0(SB), Y3
+	VDIVPS       Y2, Y3, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y3
+	VSUBPS       Y2, Y3, Y2
+	VMULPS       Y0, Y0, Y3
+	VBROADCASTSS constbbbaf043<>+0(SB), Y4
+	VMULPS       Y3, Y4, Y4
+	VBROADCASTSS const3ca9132b<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y3, Y4, Y4
+	VBROADCASTSS constbd5c1e28<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y3, Y4, Y4
+	VBROADCASTSS const3e088393<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y3, Y4, Y4
+	VBROADCASTSS constbeaaaa99<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y4, Y3, Y3
+	VMULPS       Y3, Y1, Y3
+	VADDPS       Y3, Y1, Y3
+	VBROADCASTSS const3f200000<>+0(SB), Y4
+	VCMPPS       $0x11, Y4, Y1, Y1
+	VBLENDVPS    Y1, Y3, Y2, Y1
+	VBROADCASTSS const80000000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y0
+	VORPS        Y0, Y1, Y0
+	MOVQ         cellJob_gates+0(AX), R8
+	VMOVUPS      Y0, (R8)(SI*1)
+	ADDQ         $0x00000020, DX
+	ADDQ         $0x00000020, BX
+	ADDQ         $0x00000020, SI
+	ADDQ         $0x00000020, DI
+	SUBQ         $0x00000020, CX
+	CMPQ         CX, $0x00000020
+	JGE          stage2By1
+
+stage2By1Done:
+	MOVQ cellJob_width+0(AX), CX
+	MOVQ $0x00000000, DX
+	MOVQ DX, BX
+	ADDQ CX, BX
+	MOVQ BX, SI
+	ADDQ CX, SI
+	MOVQ SI, DI
+	ADDQ CX, DI
+	CMPQ CX, $0x00000040
+	JL   stage3By2Done
+
+stage3By2:
+	MOVQ         cellJob_inputs+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*4), R8
+	PREFETCHT1   (R8)(DI*1)
+	MOVQ         cellJob_gates+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*4), R8
+	PREFETCHT1   (R8)(DI*1)
+	MOVQ         cellJob_inputs+0(AX), R8
+	VMOVUPS      (R8)(DI*1), Y0
+	VMOVUPS      32(R8)(DI*1), Y1
+	MOVQ         cellJob_product+0(AX), R8
+	VMOVUPS      (R8)(DI*1), Y2
+	VMOVUPS      32(R8)(DI*1), Y3
+	VADDPS       Y2, Y0, Y0
+	VADDPS       Y3, Y1, Y1
+	VBROADCASTSS const80000000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y3
+	VANDPS       Y2, Y1, Y2
+	VXORPS       Y3, Y0, Y3
+	VXORPS       Y2, Y1, Y2
+	VBROADCASTSS const80000000<>+0(SB), Y4
+	VXORPS       Y4, Y3, Y3
+	VXORPS       Y4, Y2, Y2
+	VBROADCASTSS constc2d00000<>+0(SB), Y4
+	VMAXPS       Y3, Y4, Y3
+	VMAXPS       Y2, Y4, Y2
+	VBROADCASTSS const42b20000<>+0(SB), Y4
+	VMINPS       Y3, Y4, Y3
+	VMINPS       Y2, Y4, Y2
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y4
+	VMULPS       Y4, Y3, Y5
+	VMULPS       Y4, Y2, Y4
+	VCVTPS2DQ    Y5, Y5
+	VCVTPS2DQ    Y4, Y4
+	VCVTDQ2PS    Y5, Y6
+	VCVTDQ2PS    Y4, Y7
+	VBROADCASTSS const3f318000<>+0(SB), Y8
+	VMULPS       Y8, Y6, Y9
+	VMULPS       Y8, Y7, Y8
+	VSUBPS       Y9, Y3, Y3
+	VSUBPS       Y8, Y2, Y2
+	VBROADCASTSS constb95e8083<>+0(SB), Y8
+	VMULPS       Y8, Y6, Y6
+	VMULPS       Y8, Y7, Y7
+	VSUBPS       Y6, Y3, Y3
+	VSUBPS       Y7, Y2, Y2
+	VBROADCASTSS const39500d01<>+0(SB), Y6
+	VMULPS       Y3, Y6, Y7
+	VMULPS       Y2, Y6, Y6
+	VBROADCASTSS const3ab60b61<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y8, Y6, Y6
+	VMULPS       Y3, Y7, Y7
+	VMULPS       Y2, Y6, Y6
+	VBROADCASTSS const3c088889<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y8, Y6, Y6
+	VMULPS       Y3, Y7, Y7
+	VMULPS       Y2, Y6, Y6
+	VBROADCASTSS const3d2aaaab<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y8, Y6, Y6
+	VMULPS       Y3, Y7, Y7
+	VMULPS       Y2, Y6, Y6
+	VBROADCASTSS const3e2aaaab<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y8, Y6, Y6
+	VMULPS       Y3, Y7, Y7
+	VMULPS       Y2, Y6, Y6
+	VBROADCASTSS const3f000000<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y8, Y6, Y6
+	VMULPS       Y3, Y7, Y7
+	VMULPS       Y2, Y6, Y6
+	VBROADCASTSS const3f800000<>+0(SB), Y8
+	VADDPS       Y8, Y7, Y7
+	VADDPS       Y8, Y6, Y6
+	VMULPS       Y3, Y7, Y3
+	VMULPS       Y2, Y6, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y6
+	VADDPS       Y6, Y3, Y3
+	VADDPS       Y6, Y2, Y2
+	VPSRAD       $0x01, Y5, Y6
+	VPSRAD       $0x01, Y4, Y7
+	VPSLLD       $0x17, Y6, Y8
+	VPSLLD       $0x17, Y7, Y9
+	VBROADCASTSS const3f800000<>+0(SB), Y10
+	VPADDD       Y10, Y8, Y8
+	VPADDD       Y10, Y9, Y9
+	VMULPS       Y8, Y3, Y3
+	VMULPS       Y9, Y2, Y2
+	VPSUBD       Y6, Y5, Y5
+	VPSUBD       Y7, Y4, Y4
+	VPSLLD       $0x17, Y5, Y5
+	VPSLLD       $0x17, Y4, Y4
+	VBROADCASTSS const3f800000<>+0(SB), Y6
+	VPADDD       Y6, Y5, Y5
+	VPADDD       Y6, Y4, Y4
+	VMULPS       Y5, Y3, Y3
+	VMULPS       Y4, Y2, Y2
+	VXORPS       Y4, Y4, Y4
+	VCMPPS       $0x11, Y4, Y0, Y0
+	VCMPPS       $0x11, Y4, Y1, Y1
+	VBROADCASTSS const3f800000<>+0(SB), Y4
+	VBLENDVPS    Y0, Y3, Y4, Y0
+	VBLENDVPS    Y1, Y2, Y4, Y1
+	VADDPS       Y3, Y4, Y3
+	VADDPS       Y2, Y4, Y2
+	VDIVPS       Y3, Y0, Y0
+	VDIVPS       Y2, Y1, Y1
+	MOVQ         cellJob_gates+0(AX), R8
+	VMOVUPS      Y0, (R8)(DI*1)
+	VMOVUPS      Y1, 32(R8)(DI*1)
+	ADDQ         $0x00000040, DX
+	ADDQ         $0x00000040, BX
+	ADDQ         $0x00000040, SI
+	ADDQ         $0x00000040, DI
+	SUBQ         $0x00000040, CX
+	CMPQ         CX, $0x00000040
+	JGE          stage3By2
+
+stage3By2Done:
+	CMPQ CX, $0x00000020
+	JL   stage3By1Done
+
+stage3By1:
+	MOVQ         cellJob_inputs+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*4), R8
+	PREFETCHT1   (R8)(DI*1)
+	MOVQ         cellJob_gates+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*4), R8
+	PREFETCHT1   (R8)(DI*1)
+	MOVQ         cellJob_inputs+0(AX), R8
+	VMOVUPS      (R8)(DI*1), Y0
+	MOVQ         cellJob_product+0(AX), R8
+	VMOVUPS      (R8)(DI*1), Y1
+	VADDPS       Y1, Y0, Y0
+	VBROADCASTSS const80000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y1
+	VXORPS       Y1, Y0, Y1
+	VBROADCASTSS const80000000<>+0(SB), Y2
+	VXORPS       Y2, Y1, Y1
+	VBROADCASTSS constc2d00000<>+0(SB), Y2
+	VMAXPS       Y1, Y2, Y1
+	VBROADCASTSS const42b20000<>+0(SB), Y2
+	VMINPS       Y1, Y2, Y1
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y2
+	VMULPS       Y2, Y1, Y2
+	VCVTPS2DQ    Y2, Y2
+	VCVTDQ2PS    Y2, Y3
+	VBROADCASTSS const3f318000<>+0(SB), Y4
+	VMULPS       Y4, Y3, Y4
+	VSUBPS       Y4, Y1, Y1
+	VBROADCASTSS constb95e8083<>+0(SB), Y4
+	VMULPS       Y4, Y3, Y3
+	VSUBPS       Y3, Y1, Y1
+	VBROADCASTSS const39500d01<>+0(SB), Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3ab60b61<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3c088889<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3d2aaaab<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3e2aaaab<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3f000000<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS const3f800000<>+0(SB), Y4
+	VADDPS       Y4, Y3, Y3
+	VMULPS       Y1, Y3, Y1
+	VBROADCASTSS const3f800000<>+0(SB), Y3
+	VADDPS       Y3, Y1, Y1
+	VPSRAD       $0x01, Y2, Y3
+	VPSLLD       $0x17, Y3, Y4
+	VBROADCASTSS const3f800000<>+0(SB), Y5
+	VPADDD       Y5, Y4, Y4
+	VMULPS       Y4, Y1, Y1
+	VPSUBD       Y3, Y2, Y2
+	VPSLLD       $0x17, Y2, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y3
+	VPADDD       Y3, Y2, Y2
+	VMULPS       Y2, Y1, Y1
+	VXORPS       Y2, Y2, Y2
+	VCMPPS       $0x11, Y2, Y0, Y0
+	VBROADCASTSS const3f800000<>+0(SB), Y2
+	VBLENDVPS    Y0, Y1, Y2, Y0
+	VADDPS       Y1, Y2, Y1
+	VDIVPS       Y1, Y0, Y0
+	MOVQ         cellJob_gates+0(AX), R8
+	VMOVUPS      Y0, (R8)(DI*1)
+	ADDQ         $0x00000020, DX
+	ADDQ         $0x00000020, BX
+	ADDQ         $0x00000020, SI
+	ADDQ         $0x00000020, DI
+	SUBQ         $0x00000020, CX
+	CMPQ         CX, $0x00000020
+	JGE          stage3By1
+
+stage3By1Done:
+	MOVQ cellJob_width+0(AX), CX
+	MOVQ $0x00000000, DX
+	MOVQ DX, BX
+	ADDQ CX, BX
+	MOVQ BX, SI
+	ADDQ CX, SI
+	MOVQ SI, DI
+	ADDQ CX, DI
+	CMPQ CX, $0x00000080
+	JL   stage4By4Done
+
+stage4By4:
+	MOVQ       cellJob_savedHidden+0(AX), R8
+	MOVQ       cellJob_ahead+0(AX), R9
+	LEAQ       (R8)(R9*1), R8
+	PREFETCHT1 (R8)(DX*1)
+	PREFETCHT1 64(R8)(DX*1)
+	MOVQ       cellJob_savedCell+0(AX), R8
+	MOVQ       cellJob_ahead+0(AX), R9
+	LEAQ       (R8)(R9*1), R8
+	PREFETCHT1 (R8)(DX*1)
+	PREFETCHT1 64(R8)(DX*1)
+	MOVQ       cellJob_hidden+0(AX), R8
+	VMOVUPS    (R8)(DX*1), Y0
+	VMOVUPS    32(R8)(DX*1), Y1
+	VMOVUPS    64(R8)(DX*1), Y2
+	VMOVUPS    96(R8)(DX*1), Y3
+	MOVQ       cellJob_savedHidden+0(AX), R8
+	VMOVUPS    Y0, (R8)(DX*1)
+	VMOVUPS    Y1, 32(R8)(DX*1)
+	VMOVUPS    Y2, 64(R8)(DX*1)
+	VMOVUPS    Y3, 96(R8)(DX*1)
+	MOVQ       cellJob_memory+0(AX), R8
+	VMOVUPS    (R8)(DX*1), Y0
+	VMOVUPS    32(R8)(DX*1), Y1
+	VMOVUPS    64(R8)(DX*1), Y2
+	VMOVUPS    96(R8)(DX*1), Y3
+	MOVQ       cellJob_savedCell+0(AX), R8
+	VMOVUPS    Y0, (R8)(DX*1)
+	VMOVUPS    Y1, 32(R8)(DX*1)
+	VMOVUPS    Y2, 64(R8)(DX*1)
+	VMOVUPS    Y3, 96(R8)(DX*1)
+	MOVQ       cellJob_gates+0(AX), R8
+	VMOVUPS    (R8)(BX*1), Y0
+	VMOVUPS    32(R8)(BX*1), Y1
+	VMOVUPS    64(R8)(BX*1), Y2
+	VMOVUPS    96(R8)(BX*1), Y3
+	MOVQ       cellJob_memory+0(AX), R8
+	VMOVUPS    (R8)(DX*1), Y4
+	VMOVUPS    32(R8)(DX*1), Y5
+	VMOVUPS    64(R8)(DX*1), Y6
+	VMOVUPS    96(R8)(DX*1), Y7
+	VMULPS     Y4, Y0, Y0
+	VMULPS     Y5, Y1, Y1
+	VMULPS     Y6, Y2, Y2
+	VMULPS     Y7, Y3, Y3
+	MOVQ       cellJob_gates+0(AX), R8
+	VMOVUPS    (R8)(DX*1), Y4
+	VMOVUPS    32(R8)(DX*1), Y5
+	VMOVUPS    64(R8)(DX*1), Y6
+	VMOVUPS    96(R8)(DX*1), Y7
+	MOVQ       cellJob_gates+0(AX), R8
+	VMOVUPS    (R8)(SI*1), Y8
+	VMOVUPS    32(R8)(SI*1), Y9
+	VMOVUPS    64(R8)(SI*1), Y10
+	VMOVUPS    96(R8)(SI*1), Y11
+	VMULPS     Y8, Y4, Y4
+	VMULPS     Y9, Y5, Y5
+	VMULPS     Y10, Y6, Y6
+	VMULPS     Y11, Y7, Y7
+	VADDPS     Y4, Y0, Y0
+	VADDPS     Y5, Y1, Y1
+	VADDPS     Y6, Y2, Y2
+	VADDPS     Y7, Y3, Y3
+	MOVQ       cellJob_memory+0(AX), R8
+	VMOVUPS    Y0, (R8)(DX*1)
+	VMOVUPS    Y1, 32(R8)(DX*1)
+	VMOVUPS    Y2, 64(R8)(DX*1)
+	VMOVUPS    Y3, 96(R8)(DX*1)
+	ADDQ       $0x00000080, DX
+	ADDQ       $0x00000080, BX
+	ADDQ       $0x00000080, SI
+	ADDQ       $0x00000080, DI
+	SUBQ       $0x00000080, CX
+	CMPQ       CX, $0x00000080
+	JGE        stage4By4
+
+stage4By4Done:
+	CMPQ CX, $0x00000020
+	JL   stage4By1Done
+
+stage4By1:
+	MOVQ       cellJob_savedHidden+0(AX), R8
+	MOVQ       cellJob_ahead+0(AX), R9
+	LEAQ       (R8)(R9*1), R8
+	PREFETCHT1 (R8)(DX*1)
+	MOVQ       cellJob_savedCell+0(AX), R8
+	MOVQ       cellJob_ahead+0(AX), R9
+	LEAQ       (R8)(R9*1), R8
+	PREFETCHT1 (R8)(DX*1)
+	MOVQ       cellJob_hidden+0(AX), R8
+	VMOVUPS    (R8)(DX*1), Y0
+	MOVQ       cellJob_savedHidden+0(AX), R8
+	VMOVUPS    Y0, (R8)(DX*1)
+	MOVQ       cellJob_memory+0(AX), R8
+	VMOVUPS    (R8)(DX*1), Y0
+	MOVQ       cellJob_savedCell+0(AX), R8
+	VMOVUPS    Y0, (R8)(DX*1)
+	MOVQ       cellJob_gates+0(AX), R8
+	VMOVUPS    (R8)(BX*1), Y0
+	MOVQ       cellJob_memory+0(AX), R8
+	VMOVUPS    (R8)(DX*1), Y1
+	VMULPS     Y1, Y0, Y0
+	MOVQ       cellJob_gates+0(AX), R8
+	VMOVUPS    (R8)(DX*1), Y1
+	MOVQ       cellJob_gates+0(AX), R8
+	VMOVUPS    (R8)(SI*1), Y2
+	VMULPS     Y2, Y1, Y1
+	VADDPS     Y1, Y0, Y0
+	MOVQ       cellJob_memory+0(AX), R8
+	VMOVUPS    Y0, (R8)(DX*1)
+	ADDQ       $0x00000020, DX
+	ADDQ       $0x00000020, BX
+	ADDQ       $0x00000020, SI
+	ADDQ       $0x00000020, DI
+	SUBQ       $0x00000020, CX
+	CMPQ       CX, $0x00000020
+	JGE        stage4By1
+
+stage4By1Done:
+	MOVQ cellJob_width+0(AX), CX
+	MOVQ $0x00000000, DX
+	MOVQ DX, BX
+	ADDQ CX, BX
+	MOVQ BX, SI
+	ADDQ CX, SI
+	MOVQ SI, DI
+	ADDQ CX, DI
+	CMPQ CX, $0x00000040
+	JL   stage5By2Done
+
+stage5By2:
+	MOVQ         cellJob_outputs+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*1), R8
+	PREFETCHT1   (R8)(DX*1)
+	MOVQ         cellJob_memory+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Y0
+	VMOVUPS      32(R8)(DX*1), Y1
+	VBROADCASTSS const80000000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y3
+	VANDPS       Y2, Y1, Y2
+	VXORPS       Y3, Y0, Y3
+	VXORPS       Y2, Y1, Y2
+	VADDPS       Y3, Y3, Y4
+	VADDPS       Y2, Y2, Y5
+	VBROADCASTSS constc2d00000<>+0(SB), Y6
+	VMAXPS       Y4, Y6, Y4
+	VMAXPS       Y5, Y6, Y5
+	VBROADCASTSS const42b20000<>+0(SB), Y6
+	VMINPS       Y4, Y6, Y4
+	VMINPS       Y5, Y6, Y5
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y6
+	VMULPS       Y6, Y4, Y7
+	VMULPS       Y6, Y5, Y6
+	VCVTPS2DQ    Y7, Y7
+	VCVTPS2DQ    Y6, Y6
+	VCVTDQ2PS    Y7, Y8
+	VCVTDQ2PS    Y6, Y9
+	VBROADCASTSS const3f318000<>+0(SB), Y10
+	VMULPS       Y10, Y8, Y11
+	VMULPS       Y10, Y9, Y10
+	VSUBPS       Y11, Y4, Y4
+	VSUBPS       Y10, Y5, Y5
+	VBROADCASTSS constb95e8083<>+0(SB), Y10
+	VMULPS       Y10, Y8, Y8
+	VMULPS       Y10, Y9, Y9
+	VSUBPS       Y8, Y4, Y4
+	VSUBPS       Y9, Y5, Y5
+	VBROADCASTSS const39500d01<>+0(SB), Y8
+	VMULPS       Y4, Y8, Y9
+	VMULPS       Y5, Y8, Y8
+	VBROADCASTSS const3ab60b61<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y4, Y9, Y9
+	VMULPS       Y5, Y8, Y8
+	VBROADCASTSS const3c088889<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y4, Y9, Y9
+	VMULPS       Y5, Y8, Y8
+	VBROADCASTSS const3d2aaaab<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y4, Y9, Y9
+	VMULPS       Y5, Y8, Y8
+	VBROADCASTSS const3e2aaaab<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y4, Y9, Y9
+	VMULPS       Y5, Y8, Y8
+	VBROADCASTSS const3f000000<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y4, Y9, Y9
+	VMULPS       Y5, Y8, Y8
+	VBROADCASTSS const3f800000<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y4, Y9, Y4
+	VMULPS       Y5, Y8, Y5
+	VBROADCASTSS const3f800000<>+0(SB), Y8
+	VADDPS       Y8, Y4, Y4
+	VADDPS       Y8, Y5, Y5
+	VPSRAD       $0x01, Y7, Y8
+	VPSRAD       $0x01, Y6, Y9
+	VPSLLD       $0x17, Y8, Y10
+	VPSLLD       $0x17, Y9, Y11
+	VBROADCASTSS const3f800000<>+0(SB), Y12
+	VPADDD       Y12, Y10, Y10
+	VPADDD       Y12, Y11, Y11
+	VMULPS       Y10, Y4, Y4
+	VMULPS       Y11, Y5, Y5
+	VPSUBD       Y8, Y7, Y7
+	VPSUBD       Y9, Y6, Y6
+	VPSLLD       $0x17, Y7, Y7
+	VPSLLD       $0x17, Y6, Y6
+	VBROADCASTSS const3f800000<>+0(SB), Y8
+	VPADDD       Y8, Y7, Y7
+	VPADDD       Y8, Y6, Y6
+	VMULPS       Y7, Y4, Y4
+	VMULPS       Y6, Y5, Y5
+	VBROADCASTSS const3f800000<>+0(SB), Y6
+	VADDPS       Y6, Y4, Y4
+	VADDPS       Y6, Y5, Y5
+	VBROADCASTSS const40000000<>+0(SB), Y6
+	VDIVPS       Y4, Y6, Y4
+	VDIVPS       Y5, Y6, Y5
+	VBROADCASTSS const3f800000<>+0(SB), Y6
+	VSUBPS       Y4, Y6, Y4
+	VSUBPS       Y5, Y6, Y5
+	VMULPS       Y0, Y0, Y6
+	VMULPS       Y1, Y1, Y7
+	VBROADCASTSS constbbbaf043<>+0(SB), Y8
+	VMULPS       Y6, Y8, Y9
+	VMULPS       Y7, Y8, Y8
+	VBROADCASTSS const3ca9132b<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y6, Y9, Y9
+	VMULPS       Y7, Y8, Y8
+	VBROADCASTSS constbd5c1e28<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y6, Y9, Y9
+	VMULPS       Y7, Y8, Y8
+	VBROADCASTSS const3e088393<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y6, Y9, Y9
+	VMULPS       Y7, Y8, Y8
+	VBROADCASTSS constbeaaaa99<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y9, Y6, Y6
+	VMULPS       Y8, Y7, Y7
+	VMULPS       Y6, Y3, Y6
+	VMULPS       Y7, Y2, Y7
+	VADDPS       Y6, Y3, Y6
+	VADDPS       Y7, Y2, Y7
+	VBROADCASTSS const3f200000<>+0(SB), Y8
+	VCMPPS       $0x11, Y8, Y3, Y3
+	VCMPPS       $0x11, Y8, Y2, Y2
+	VBLENDVPS    Y3, Y6, Y4, Y3
+	VBLENDVPS    Y2, Y7, Y5, Y2
+	VBROADCASTSS const80000000<>+0(SB), Y4
+	VANDPS       Y4, Y0, Y0
+	VANDPS       Y4, Y1, Y1
+	VORPS        Y0, Y3, Y0
+	VORPS        Y1, Y2, Y1
+	MOVQ         cellJob_gates+0(AX), R8
+	VMOVUPS      (R8)(DI*1), Y2
+	VMOVUPS      32(R8)(DI*1), Y3
+	VMULPS       Y0, Y2, Y0
+	VMULPS       Y1, Y3, Y1
+	MOVQ         cellJob_hidden+0(AX), R8
+	VMOVUPS      Y0, (R8)(DX*1)
+	VMOVUPS      Y1, 32(R8)(DX*1)
+	MOVQ         cellJob_outputs+0(AX), R8
+	VMOVUPS      Y0, (R8)(DX*1)
+	VMOVUPS      Y1, 32(R8)(DX*1)
+	ADDQ         $0x00000040, DX
+	ADDQ         $0x00000040, BX
+	ADDQ         $0x00000040, SI
+	ADDQ         $0x00000040, DI
+	SUBQ         $0x00000040, CX
+	CMPQ         CX, $0x00000040
+	JGE          stage5By2
+
+stage5By2Done:
+	CMPQ CX, $0x00000020
+	JL   stage5By1Done
+
+stage5By1:
+	MOVQ         cellJob_outputs+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*1), R8
+	PREFETCHT1   (R8)(DX*1)
+	MOVQ         cellJob_memory+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Y0
+	VBROADCASTSS const80000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y1
+	VXORPS       Y1, Y0, Y1
+	VADDPS       Y1, Y1, Y2
+	VBROADCASTSS constc2d00000<>+0(SB), Y3
+	VMAXPS       Y2, Y3, Y2
+	VBROADCASTSS const42b20000<>+0(SB), Y3
+	VMINPS       Y2, Y3, Y2
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y3
+	VMULPS       Y3, Y2, Y3
+	VCVTPS2DQ    Y3, Y3
+	VCVTDQ2PS    Y3, Y4
+	VBROADCASTSS const3f318000<>+0(SB), Y5
+	VMULPS       Y5, Y4, Y5
+	VSUBPS       Y5, Y2, Y2
+	VBROADCASTSS constb95e8083<>+0(SB), Y5
+	VMULPS       Y5, Y4, Y4
+	VSUBPS       Y4, Y2, Y2
+	VBROADCASTSS const39500d01<>+0(SB), Y4
+	VMULPS       Y2, Y4, Y4
+	VBROADCASTSS const3ab60b61<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y2, Y4, Y4
+	VBROADCASTSS const3c088889<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y2, Y4, Y4
+	VBROADCASTSS const3d2aaaab<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y2, Y4, Y4
+	VBROADCASTSS const3e2aaaab<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y2, Y4, Y4
+	VBROADCASTSS const3f000000<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y2, Y4, Y4
+	VBROADCASTSS const3f800000<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y2, Y4, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y4
+	VADDPS       Y4, Y2, Y2
+	VPSRAD       $0x01, Y3, Y4
+	VPSLLD       $0x17, Y4, Y5
+	VBROADCASTSS const3f800000<>+0(SB), Y6
+	VPADDD       Y6, Y5, Y5
+	VMULPS       Y5, Y2, Y2
+	VPSUBD       Y4, Y3, Y3
+	VPSLLD       $0x17, Y3, Y3
+	VBROADCASTSS const3f800000<>+0(SB), Y4
+	VPADDD       Y4, Y3, Y3
+	VMULPS       Y3, Y2, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y3
+	VADDPS       Y3, Y2, Y2
+	VBROADCASTSS const40000000<>+0(SB), Y3
+	VDIVPS       Y2, Y3, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y3
+	VSUBPS       Y2, Y3, Y2
+	VMULPS       Y0, Y0, Y3
+	VBROADCASTSS constbbbaf043<>+0(SB), Y4
+	VMULPS       Y3, Y4, Y4
+	VBROADCASTSS const3ca9132b<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y3, Y4, Y4
+	VBROADCASTSS constbd5c1e28<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y3, Y4, Y4
+	VBROADCASTSS const3e088393<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y3, Y4, Y4
+	VBROADCASTSS constbeaaaa99<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y4, Y3, Y3
+	VMULPS       Y3, Y1, Y3
+	VADDPS       Y3, Y1, Y3
+	VBROADCASTSS const3f200000<>+0(SB), Y4
+	VCMPPS       $0x11, Y4, Y1, Y1
+	VBLENDVPS    Y1, Y3, Y2, Y1
+	VBROADCASTSS const80000000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y0
+	VORPS        Y0, Y1, Y0
+	MOVQ         cellJob_gates+0(AX), R8
+	VMOVUPS      (R8)(DI*1), Y1
+	VMULPS       Y0, Y1, Y0
+	MOVQ         cellJob_hidden+0(AX), R8
+	VMOVUPS      Y0, (R8)(DX*1)
+	MOVQ         cellJob_outputs+0(AX), R8
+	VMOVUPS      Y0, (R8)(DX*1)
+	ADDQ         $0x00000020, DX
+	ADDQ         $0x00000020, BX
+	ADDQ         $0x00000020, SI
+	ADDQ         $0x00000020, DI
+	SUBQ         $0x00000020, CX
+	CMPQ         CX, $0x00000020
+	JGE          stage5By1
+
+stage5By1Done:
+	VZEROUPPER
+	RET
+
+// func lstmGradientAVX2(job *byte)
+// Requires: AVX, AVX2, MMX+
+TEXT ·lstmGradientAVX2(SB), NOSPLIT, $0-8
+	MOVQ job+0(FP), AX
+	MOVQ cellJob_width+0(AX), CX
+	MOVQ $0x00000000, DX
+	MOVQ DX, BX
+	ADDQ CX, BX
+	MOVQ BX, SI
+	ADDQ CX, SI
+	MOVQ SI, DI
+	ADDQ CX, DI
+	CMPQ CX, $0x00000040
+	JL   stage0By2Done
+
+stage0By2:
+	MOVQ         cellJob_gates+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*4), R8
+	PREFETCHT1   (R8)(BX*1)
+	MOVQ         cellJob_savedCell+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*1), R8
+	PREFETCHT1   (R8)(DX*1)
+	MOVQ         cellJob_gates+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*4), R8
+	PREFETCHT1   (R8)(DX*1)
+	MOVQ         cellJob_gates+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*4), R8
+	PREFETCHT1   (R8)(SI*1)
+	MOVQ         cellJob_gates+0(AX), R8
+	VMOVUPS      (R8)(BX*1), Y0
+	VMOVUPS      32(R8)(BX*1), Y1
+	MOVQ         cellJob_savedCell+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Y2
+	VMOVUPS      32(R8)(DX*1), Y3
+	VMULPS       Y2, Y0, Y0
+	VMULPS       Y3, Y1, Y1
+	MOVQ         cellJob_gates+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Y2
+	VMOVUPS      32(R8)(DX*1), Y3
+	MOVQ         cellJob_gates+0(AX), R8
+	VMOVUPS      (R8)(SI*1), Y4
+	VMOVUPS      32(R8)(SI*1), Y5
+	VMULPS       Y4, Y2, Y2
+	VMULPS       Y5, Y3, Y3
+	VADDPS       Y2, Y0, Y0
+	VADDPS       Y3, Y1, Y1
+	VBROADCASTSS const80000000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y3
+	VANDPS       Y2, Y1, Y2
+	VXORPS       Y3, Y0, Y3
+	VXORPS       Y2, Y1, Y2
+	VADDPS       Y3, Y3, Y4
+	VADDPS       Y2, Y2, Y5
+	VBROADCASTSS constc2d00000<>+0(SB), Y6
+	VMAXPS       Y4, Y6, Y4
+	VMAXPS       Y5, Y6, Y5
+	VBROADCASTSS const42b20000<>+0(SB), Y6
+	VMINPS       Y4, Y6, Y4
+	VMINPS       Y5, Y6, Y5
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y6
+	VMULPS       Y6, Y4, Y7
+	VMULPS       Y6, Y5, Y6
+	VCVTPS2DQ    Y7, Y7
+	VCVTPS2DQ    Y6, Y6
+	VCVTDQ2PS    Y7, Y8
+	VCVTDQ2PS    Y6, Y9
+	VBROADCASTSS const3f318000<>+0(SB), Y10
+	VMULPS       Y10, Y8, Y11
+	VMULPS       Y10, Y9, Y10
+	VSUBPS       Y11, Y4, Y4
+	VSUBPS       Y10, Y5, Y5
+	VBROADCASTSS constb95e8083<>+0(SB), Y10
+	VMULPS       Y10, Y8, Y8
+	VMULPS       Y10, Y9, Y9
+	VSUBPS       Y8, Y4, Y4
+	VSUBPS       Y9, Y5, Y5
+	VBROADCASTSS const39500d01<>+0(SB), Y8
+	VMULPS       Y4, Y8, Y9
+	VMULPS       Y5, Y8, Y8
+	VBROADCASTSS const3ab60b61<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y4, Y9, Y9
+	VMULPS       Y5, Y8, Y8
+	VBROADCASTSS const3c088889<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y4, Y9, Y9
+	VMULPS       Y5, Y8, Y8
+	VBROADCASTSS const3d2aaaab<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y4, Y9, Y9
+	VMULPS       Y5, Y8, Y8
+	VBROADCASTSS const3e2aaaab<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y4, Y9, Y9
+	VMULPS       Y5, Y8, Y8
+	VBROADCASTSS const3f000000<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y4, Y9, Y9
+	VMULPS       Y5, Y8, Y8
+	VBROADCASTSS const3f800000<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y4, Y9, Y4
+	VMULPS       Y5, Y8, Y5
+	VBROADCASTSS const3f800000<>+0(SB), Y8
+	VADDPS       Y8, Y4, Y4
+	VADDPS       Y8, Y5, Y5
+	VPSRAD       $0x01, Y7, Y8
+	VPSRAD       $0x01, Y6, Y9
+	VPSLLD       $0x17, Y8, Y10
+	VPSLLD       $0x17, Y9, Y11
+	VBROADCASTSS const3f800000<>+0(SB), Y12
+	VPADDD       Y12, Y10, Y10
+	VPADDD       Y12, Y11, Y11
+	VMULPS       Y10, Y4, Y4
+	VMULPS       Y11, Y5, Y5
+	VPSUBD       Y8, Y7, Y7
+	VPSUBD       Y9, Y6, Y6
+	VPSLLD       $0x17, Y7, Y7
+	VPSLLD       $0x17, Y6, Y6
+	VBROADCASTSS const3f800000<>+0(SB), Y8
+	VPADDD       Y8, Y7, Y7
+	VPADDD       Y8, Y6, Y6
+	VMULPS       Y7, Y4, Y4
+	VMULPS       Y6, Y5, Y5
+	VBROADCASTSS const3f800000<>+0(SB), Y6
+	VADDPS       Y6, Y4, Y4
+	VADDPS       Y6, Y5, Y5
+	VBROADCASTSS const40000000<>+0(SB), Y6
+	VDIVPS       Y4, Y6, Y4
+	VDIVPS       Y5, Y6, Y5
+	VBROADCASTSS const3f800000<>+0(SB), Y6
+	VSUBPS       Y4, Y6, Y4
+	VSUBPS       Y5, Y6, Y5
+	VMULPS       Y0, Y0, Y6
+	VMULPS       Y1, Y1, Y7
+	VBROADCASTSS constbbbaf043<>+0(SB), Y8
+	VMULPS       Y6, Y8, Y9
+	VMULPS       Y7, Y8, Y8
+	VBROADCASTSS const3ca9132b<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y6, Y9, Y9
+	VMULPS       Y7, Y8, Y8
+	VBROADCASTSS constbd5c1e28<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y6, Y9, Y9
+	VMULPS       Y7, Y8, Y8
+	VBROADCASTSS const3e088393<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y6, Y9, Y9
+	VMULPS       Y7, Y8, Y8
+	VBROADCASTSS constbeaaaa99<>+0(SB), Y10
+	VADDPS       Y10, Y9, Y9
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y9, Y6, Y6
+	VMULPS       Y8, Y7, Y7
+	VMULPS       Y6, Y3, Y6
+	VMULPS       Y7, Y2, Y7
+	VADDPS       Y6, Y3, Y6
+	VADDPS       Y7, Y2, Y7
+	VBROADCASTSS const3f200000<>+0(SB), Y8
+	VCMPPS       $0x11, Y8, Y3, Y3
+	VCMPPS       $0x11, Y8, Y2, Y2
+	VBLENDVPS    Y3, Y6, Y4, Y3
+	VBLENDVPS    Y2, Y7, Y5, Y2
+	VBROADCASTSS const80000000<>+0(SB), Y4
+	VANDPS       Y4, Y0, Y0
+	VANDPS       Y4, Y1, Y1
+	VORPS        Y0, Y3, Y0
+	VORPS        Y1, Y2, Y1
+	MOVQ         cellJob_spare+0(AX), R8
+	VMOVUPS      Y0, (R8)(DX*1)
+	VMOVUPS      Y1, 32(R8)(DX*1)
+	ADDQ         $0x00000040, DX
+	ADDQ         $0x00000040, BX
+	ADDQ         $0x00000040, SI
+	ADDQ         $0x00000040, DI
+	SUBQ         $0x00000040, CX
+	CMPQ         CX, $0x00000040
+	JGE          stage0By2
+
+stage0By2Done:
+	CMPQ CX, $0x00000020
+	JL   stage0By1Done
+
+stage0By1:
+	MOVQ         cellJob_gates+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*4), R8
+	PREFETCHT1   (R8)(BX*1)
+	MOVQ         cellJob_savedCell+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*1), R8
+	PREFETCHT1   (R8)(DX*1)
+	MOVQ         cellJob_gates+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*4), R8
+	PREFETCHT1   (R8)(DX*1)
+	MOVQ         cellJob_gates+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*4), R8
+	PREFETCHT1   (R8)(SI*1)
+	MOVQ         cellJob_gates+0(AX), R8
+	VMOVUPS      (R8)(BX*1), Y0
+	MOVQ         cellJob_savedCell+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Y1
+	VMULPS       Y1, Y0, Y0
+	MOVQ         cellJob_gates+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Y1
+	MOVQ         cellJob_gates+0(AX), R8
+	VMOVUPS      (R8)(SI*1), Y2
+	VMULPS       Y2, Y1, Y1
+	VADDPS       Y1, Y0, Y0
+	VBROADCASTSS const80000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y1
+	VXORPS       Y1, Y0, Y1
+	VADDPS       Y1, Y1, Y2
+	VBROADCASTSS constc2d00000<>+0(SB), Y3
+	VMAXPS       Y2, Y3, Y2
+	VBROADCASTSS const42b20000<>+0(SB), Y3
+	VMINPS       Y2, Y3, Y2
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Y3
+	VMULPS       Y3, Y2, Y3
+	VCVTPS2DQ    Y3, Y3
+	VCVTDQ2PS    Y3, Y4
+	VBROADCASTSS const3f318000<>+0(SB), Y5
+	VMULPS       Y5, Y4, Y5
+	VSUBPS       Y5, Y2, Y2
+	VBROADCASTSS constb95e8083<>+0(SB), Y5
+	VMULPS       Y5, Y4, Y4
+	VSUBPS       Y4, Y2, Y2
+	VBROADCASTSS const39500d01<>+0(SB), Y4
+	VMULPS       Y2, Y4, Y4
+	VBROADCASTSS const3ab60b61<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y2, Y4, Y4
+	VBROADCASTSS const3c088889<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y2, Y4, Y4
+	VBROADCASTSS const3d2aaaab<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y2, Y4, Y4
+	VBROADCASTSS const3e2aaaab<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y2, Y4, Y4
+	VBROADCASTSS const3f000000<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y2, Y4, Y4
+	VBROADCASTSS const3f800000<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y2, Y4, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y4
+	VADDPS       Y4, Y2, Y2
+	VPSRAD       $0x01, Y3, Y4
+	VPSLLD       $0x17, Y4, Y5
+	VBROADCASTSS const3f800000<>+0(SB), Y6
+	VPADDD       Y6, Y5, Y5
+	VMULPS       Y5, Y2, Y2
+	VPSUBD       Y4, Y3, Y3
+	VPSLLD       $0x17, Y3, Y3
+	VBROADCASTSS const3f800000<>+0(SB), Y4
+	VPADDD       Y4, Y3, Y3
+	VMULPS       Y3, Y2, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y3
+	VADDPS       Y3, Y2, Y2
+	VBROADCASTSS const40000000<>+0(SB), Y3
+	VDIVPS       Y2, Y3, Y2
+	VBROADCASTSS const3f800000<>+0(SB), Y3
+	VSUBPS       Y2, Y3, Y2
+	VMULPS       Y0, Y0, Y3
+	VBROADCASTSS constbbbaf043<>+0(SB), Y4
+	VMULPS       Y3, Y4, Y4
+	VBROADCASTSS const3ca9132b<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y3, Y4, Y4
+	VBROADCASTSS constbd5c1e28<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y3, Y4, Y4
+	VBROADCASTSS const3e088393<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y3, Y4, Y4
+	VBROADCASTSS constbeaaaa99<>+0(SB), Y5
+	VADDPS       Y5, Y4, Y4
+	VMULPS       Y4, Y3, Y3
+	VMULPS       Y3, Y1, Y3
+	VADDPS       Y3, Y1, Y3
+	VBROADCASTSS const3f200000<>+0(SB), Y4
+	VCMPPS       $0x11, Y4, Y1, Y1
+	VBLENDVPS    Y1, Y3, Y2, Y1
+	VBROADCASTSS const80000000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y0
+	VORPS        Y0, Y1, Y0
+	MOVQ         cellJob_spare+0(AX), R8
+	VMOVUPS      Y0, (R8)(DX*1)
+	ADDQ         $0x00000020, DX
+	ADDQ         $0x00000020, BX
+	ADDQ         $0x00000020, SI
+	ADDQ         $0x00000020, DI
+	SUBQ         $0x00000020, CX
+	CMPQ         CX, $0x00000020
+	JGE          stage0By1
+
+stage0By1Done:
+	MOVQ cellJob_width+0(AX), CX
+	MOVQ $0x00000000, DX
+	MOVQ DX, BX
+	ADDQ CX, BX
+	MOVQ BX, SI
+	ADDQ CX, SI
+	MOVQ SI, DI
+	ADDQ CX, DI
+	CMPQ CX, $0x00000080
+	JL   stage1By4Done
+
+stage1By4:
+	MOVQ         cellJob_outputs+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*1), R8
+	PREFETCHT1   (R8)(DX*1)
+	PREFETCHT1   64(R8)(DX*1)
+	MOVQ         cellJob_gates+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*4), R8
+	PREFETCHT1   (R8)(DI*1)
+	PREFETCHT1   64(R8)(DI*1)
+	MOVQ         cellJob_inputs+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*4), R8
+	PREFETCHT1   (R8)(DX*1)
+	PREFETCHT1   64(R8)(DX*1)
+	MOVQ         cellJob_inputs+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*4), R8
+	PREFETCHT1   (R8)(BX*1)
+	PREFETCHT1   64(R8)(BX*1)
+	MOVQ         cellJob_inputs+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*4), R8
+	PREFETCHT1   (R8)(SI*1)
+	PREFETCHT1   64(R8)(SI*1)
+	MOVQ         cellJob_inputs+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*4), R8
+	PREFETCHT1   (R8)(DI*1)
+	PREFETCHT1   64(R8)(DI*1)
+	MOVQ         cellJob_outputs+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Y0
+	VMOVUPS      32(R8)(DX*1), Y1
+	VMOVUPS      64(R8)(DX*1), Y2
+	VMOVUPS      96(R8)(DX*1), Y3
+	MOVQ         cellJob_hidden+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Y4
+	VMOVUPS      32(R8)(DX*1), Y5
+	VMOVUPS      64(R8)(DX*1), Y6
+	VMOVUPS      96(R8)(DX*1), Y7
+	VADDPS       Y4, Y0, Y0
+	VADDPS       Y5, Y1, Y1
+	VADDPS       Y6, Y2, Y2
+	VADDPS       Y7, Y3, Y3
+	MOVQ         cellJob_hidden+0(AX), R8
+	VMOVUPS      Y0, (R8)(DX*1)
+	VMOVUPS      Y1, 32(R8)(DX*1)
+	VMOVUPS      Y2, 64(R8)(DX*1)
+	VMOVUPS      Y3, 96(R8)(DX*1)
+	VBROADCASTSS const3f800000<>+0(SB), Y0
+	MOVQ         cellJob_gates+0(AX), R8
+	VMOVUPS      (R8)(DI*1), Y1
+	VMOVUPS      32(R8)(DI*1), Y2
+	VMOVUPS      64(R8)(DI*1), Y3
+	VMOVUPS      96(R8)(DI*1), Y4
+	VSUBPS       Y1, Y0, Y5
+	VSUBPS       Y2, Y0, Y6
+	VSUBPS       Y3, Y0, Y7
+	VSUBPS       Y4, Y0, Y0
+	VMULPS       Y5, Y1, Y1
+	VMULPS       Y6, Y2, Y2
+	VMULPS       Y7, Y3, Y3
+	VMULPS       Y0, Y4, Y0
+	MOVQ         cellJob_hidden+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Y4
+	VMOVUPS      32(R8)(DX*1), Y5
+	VMOVUPS      64(R8)(DX*1), Y6
+	VMOVUPS      96(R8)(DX*1), Y7
+	MOVQ         cellJob_spare+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Y8
+	VMOVUPS      32(R8)(DX*1), Y9
+	VMOVUPS      64(R8)(DX*1), Y10
+	VMOVUPS      96(R8)(DX*1), Y11
+	VMULPS       Y8, Y4, Y4
+	VMULPS       Y9, Y5, Y5
+	VMULPS       Y10, Y6, Y6
+	VMULPS       Y11, Y7, Y7
+	VMULPS       Y1, Y4, Y1
+	VMULPS       Y2, Y5, Y2
+	VMULPS       Y3, Y6, Y3
+	VMULPS       Y0, Y7, Y0
+	MOVQ         cellJob_product+0(AX), R8
+	VMOVUPS      Y1, (R8)(DI*1)
+	VMOVUPS      Y2, 32(R8)(DI*1)
+	VMOVUPS      Y3, 64(R8)(DI*1)
+	VMOVUPS      Y0, 96(R8)(DI*1)
+	MOVQ         cellJob_spare+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Y0
+	VMOVUPS      32(R8)(DX*1), Y1
+	VMOVUPS      64(R8)(DX*1), Y2
+	VMOVUPS      96(R8)(DX*1), Y3
+	VMULPS       Y0, Y0, Y0
+	VMULPS       Y1, Y1, Y1
+	VMULPS       Y2, Y2, Y2
+	VMULPS       Y3, Y3, Y3
+	VBROADCASTSS const3f800000<>+0(SB), Y4
+	VSUBPS       Y0, Y4, Y0
+	VSUBPS       Y1, Y4, Y1
+	VSUBPS       Y2, Y4, Y2
+	VSUBPS       Y3, Y4, Y3
+	MOVQ         cellJob_hidden+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Y4
+	VMOVUPS      32(R8)(DX*1), Y5
+	VMOVUPS      64(R8)(DX*1), Y6
+	VMOVUPS      96(R8)(DX*1), Y7
+	MOVQ         cellJob_gates+0(AX), R8
+	VMOVUPS      (R8)(DI*1), Y8
+	VMOVUPS      32(R8)(DI*1), Y9
+	VMOVUPS      64(R8)(DI*1), Y10
+	VMOVUPS      96(R8)(DI*1), Y11
+	VMULPS       Y8, Y4, Y4
+	VMULPS       Y9, Y5, Y5
+	VMULPS       Y10, Y6, Y6
+	VMULPS       Y11, Y7, Y7
+	VMULPS       Y0, Y4, Y0
+	VMULPS       Y1, Y5, Y1
+	VMULPS       Y2, Y6, Y2
+	VMULPS       Y3, Y7, Y3
+	MOVQ         cellJob_memory+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Y4
+	VMOVUPS      32(R8)(DX*1), Y5
+	VMOVUPS      64(R8)(DX*1), Y6
+	VMOVUPS      96(R8)(DX*1), Y7
+	VADDPS       Y0, Y4, Y0
+	VADDPS       Y1, Y5, Y1
+	VADDPS       Y2, Y6, Y2
+	VADDPS       Y3, Y7, Y3
+	MOVQ         cellJob_memory+0(AX), R8
+	VMOVUPS      Y0, (R8)(DX*1)
+	VMOVUPS      Y1, 32(R8)(DX*1)
+	VMOVUPS      Y2, 64(R8)(DX*1)
+	VMOVUPS      Y3, 96(R8)(DX*1)
+	VBROADCASTSS const3f800000<>+0(SB), Y0
+	MOVQ         cellJob_gates+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Y1
+	VMOVUPS      32(R8)(DX*1), Y2
+	VMOVUPS      64(R8)(DX*1), Y3
+	VMOVUPS      96(R8)(DX*1), Y4
+	VSUBPS       Y1, Y0, Y5
+	VSUBPS       Y2, Y0, Y6
+	VSUBPS       Y3, Y0, Y7
+	VSUBPS       Y4, Y0, Y0
+	VMULPS       Y5, Y1, Y1
+	VMULPS       Y6, Y2, Y2
+	VMULPS       Y7, Y3, Y3
+	VMULPS       Y0, Y4, Y0
+	MOVQ         cellJob_memory+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Y4
+	VMOVUPS      32(R8)(DX*1), Y5
+	VMOVUPS      64(R8)(DX*1), Y6
+	VMOVUPS      96(R8)(DX*1), Y7
+	MOVQ         cellJob_gates+0(AX), R8
+	VMOVUPS      (R8)(SI*1), Y8
+	VMOVUPS      32(R8)(SI*1), Y9
+	VMOVUPS      64(R8)(SI*1), Y10
+	VMOVUPS      96(R8)(SI*1), Y11
+	VMULPS       Y8, Y4, Y4
+	VMULPS       Y9, Y5, Y5
+	VMULPS       Y10, Y6, Y6
+	VMULPS       Y11, Y7, Y7
+	VMULPS       Y1, Y4, Y1
+	VMULPS       Y2, Y5, Y2
+	VMULPS       Y3, Y6, Y3
+	VMULPS       Y0, Y7, Y0
+	MOVQ         cellJob_product+0(AX), R8
+	VMOVUPS      Y1, (R8)(DX*1)
+	VMOVUPS      Y2, 32(R8)(DX*1)
+	VMOVUPS      Y3, 64(R8)(DX*1)
+	VMOVUPS      Y0, 96(R8)(DX*1)
+	VBROADCASTSS const3f800000<>+0(SB), Y0
+	MOVQ         cellJob_gates+0(AX), R8
+	VMOVUPS      (R8)(BX*1), Y1
+	VMOVUPS      32(R8)(BX*1), Y2
+	VMOVUPS      64(R8)(BX*1), Y3
+	VMOVUPS      96(R8)(BX*1), Y4
+	VSUBPS       Y1, Y0, Y5
+	VSUBPS       Y2, Y0, Y6
+	VSUBPS       Y3, Y0, Y7
+	VSUBPS       Y4, Y0, Y0
+	VMULPS       Y5, Y1, Y1
+	VMULPS       Y6, Y2, Y2
+	VMULPS       Y7, Y3, Y3
+	VMULPS       Y0, Y4, Y0
+	MOVQ         cellJob_memory+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Y4
+	VMOVUPS      32(R8)(DX*1), Y5
+	VMOVUPS      64(R8)(DX*1), Y6
+	VMOVUPS      96(R8)(DX*1), Y7
+	MOVQ         cellJob_savedCell+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Y8
+	VMOVUPS      32(R8)(DX*1), Y9
+	VMOVUPS      64(R8)(DX*1), Y10
+	VMOVUPS      96(R8)(DX*1), Y11
+	VMULPS       Y8, Y4, Y4
+	VMULPS       Y9, Y5, Y5
+	VMULPS       Y10, Y6, Y6
+	VMULPS       Y11, Y7, Y7
+	VMULPS       Y1, Y4, Y1
+	VMULPS       Y2, Y5, Y2
+	VMULPS       Y3, Y6, Y3
+	VMULPS       Y0, Y7, Y0
+	MOVQ         cellJob_product+0(AX), R8
+	VMOVUPS      Y1, (R8)(BX*1)
+	VMOVUPS      Y2, 32(R8)(BX*1)
+	VMOVUPS      Y3, 64(R8)(BX*1)
+	VMOVUPS      Y0, 96(R8)(BX*1)
+	MOVQ         cellJob_gates+0(AX), R8
+	VMOVUPS      (R8)(SI*1), Y0
+	VMOVUPS      32(R8)(SI*1), Y1
+	VMOVUPS      64(R8)(SI*1), Y2
+	VMOVUPS      96(R8)(SI*1), Y3
+	VMULPS       Y0, Y0, Y0
+	VMULPS       Y1, Y1, Y1
+	VMULPS       Y2, Y2, Y2
+	VMULPS       Y3, Y3, Y3
+	VBROADCASTSS const3f800000<>+0(SB), Y4
+	VSUBPS       Y0, Y4, Y0
+	VSUBPS       Y1, Y4, Y1
+	VSUBPS       Y2, Y4, Y2
+	VSUBPS       Y3, Y4, Y3
+	MOVQ         cellJob_memory+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Y4
+	VMOVUPS      32(R8)(DX*1), Y5
+	VMOVUPS      64(R8)(DX*1), Y6
+	VMOVUPS      96(R8)(DX*1), Y7
+	MOVQ         cellJob_gates+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Y8
+	VMOVUPS      32(R8)(DX*1), Y9
+	VMOVUPS      64(R8)(DX*1), Y10
+	VMOVUPS      96(R8)(DX*1), Y11
+	VMULPS       Y8, Y4, Y4
+	VMULPS       Y9, Y5, Y5
+	VMULPS       Y10, Y6, Y6
+	VMULPS       Y11, Y7, Y7
+	VMULPS       Y0, Y4, Y0
+	VMULPS       Y1, Y5, Y1
+	VMULPS       Y2, Y6, Y2
+	VMULPS       Y3, Y7, Y3
+	MOVQ         cellJob_product+0(AX), R8
+	VMOVUPS      Y0, (R8)(SI*1)
+	VMOVUPS      Y1, 32(R8)(SI*1)
+	VMOVUPS      Y2, 64(R8)(SI*1)
+	VMOVUPS      Y3, 96(R8)(SI*1)
+	MOVQ         cellJob_memory+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Y0
+	VMOVUPS      32(R8)(DX*1), Y1
+	VMOVUPS      64(R8)(DX*1), Y2
+	VMOVUPS      96(R8)(DX*1), Y3
+	MOVQ         cellJob_gates+0(AX), R8
+	VMOVUPS      (R8)(BX*1), Y4
+	VMOVUPS      32(R8)(BX*1), Y5
+	VMOVUPS      64(R8)(BX*1), Y6
+	VMOVUPS      96(R8)(BX*1), Y7
+	VMULPS       Y4, Y0, Y0
+	VMULPS       Y5, Y1, Y1
+	VMULPS       Y6, Y2, Y2
+	VMULPS       Y7, Y3, Y3
+	VBROADCASTSS const80000000<>+0(SB), Y4
+	VANDPS       Y4, Y0, Y5
+	VANDPS       Y4, Y1, Y6
+	VANDPS       Y4, Y2, Y7
+	VANDPS       Y4, Y3, Y4
+	VXORPS       Y5, Y0, Y5
+	VXORPS       Y6, Y1, Y6
+	VXORPS       Y7, Y2, Y7
+	VXORPS       Y4, Y3, Y4
+	VBROADCASTSS const800000<>+0(SB), Y8
+	VCMPPS       $0x11, Y8, Y5, Y5
+	VCMPPS       $0x11, Y8, Y6, Y6
+	VCMPPS       $0x11, Y8, Y7, Y7
+	VCMPPS       $0x11, Y8, Y4, Y4
+	VXORPS       Y8, Y8, Y8
+	VANDNPS      Y0, Y5, Y0
+	VANDNPS      Y1, Y6, Y1
+	VANDNPS      Y2, Y7, Y2
+	VANDNPS      Y3, Y4, Y3
+	MOVQ         cellJob_memory+0(AX), R8
+	VMOVUPS      Y0, (R8)(DX*1)
+	VMOVUPS      Y1, 32(R8)(DX*1)
+	VMOVUPS      Y2, 64(R8)(DX*1)
+	VMOVUPS      Y3, 96(R8)(DX*1)
+	MOVQ         cellJob_product+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Y0
+	VMOVUPS      32(R8)(DX*1), Y1
+	VMOVUPS      64(R8)(DX*1), Y2
+	VMOVUPS      96(R8)(DX*1), Y3
+	MOVQ         cellJob_inputs+0(AX), R8
+	VMOVUPS      Y0, (R8)(DX*1)
+	VMOVUPS      Y1, 32(R8)(DX*1)
+	VMOVUPS      Y2, 64(R8)(DX*1)
+	VMOVUPS      Y3, 96(R8)(DX*1)
+	MOVQ         cellJob_product+0(AX), R8
+	VMOVUPS      (R8)(BX*1), Y0
+	VMOVUPS      32(R8)(BX*1), Y1
+	VMOVUPS      64(R8)(BX*1), Y2
+	VMOVUPS      96(R8)(BX*1), Y3
+	MOVQ         cellJob_inputs+0(AX), R8
+	VMOVUPS      Y0, (R8)(BX*1)
+	VMOVUPS      Y1, 32(R8)(BX*1)
+	VMOVUPS      Y2, 64(R8)(BX*1)
+	VMOVUPS      Y3, 96(R8)(BX*1)
+	MOVQ         cellJob_product+0(AX), R8
+	VMOVUPS      (R8)(SI*1), Y0
+	VMOVUPS      32(R8)(SI*1), Y1
+	VMOVUPS      64(R8)(SI*1), Y2
+	VMOVUPS      96(R8)(SI*1), Y3
+	MOVQ         cellJob_inputs+0(AX), R8
+	VMOVUPS      Y0, (R8)(SI*1)
+	VMOVUPS      Y1, 32(R8)(SI*1)
+	VMOVUPS      Y2, 64(R8)(SI*1)
+	VMOVUPS      Y3, 96(R8)(SI*1)
+	MOVQ         cellJob_product+0(AX), R8
+	VMOVUPS      (R8)(DI*1), Y0
+	VMOVUPS      32(R8)(DI*1), Y1
+	VMOVUPS      64(R8)(DI*1), Y2
+	VMOVUPS      96(R8)(DI*1), Y3
+	MOVQ         cellJob_inputs+0(AX), R8
+	VMOVUPS      Y0, (R8)(DI*1)
+	VMOVUPS      Y1, 32(R8)(DI*1)
+	VMOVUPS      Y2, 64(R8)(DI*1)
+	VMOVUPS      Y3, 96(R8)(DI*1)
+	ADDQ         $0x00000080, DX
+	ADDQ         $0x00000080, BX
+	ADDQ         $0x00000080, SI
+	ADDQ         $0x00000080, DI
+	SUBQ         $0x00000080, CX
+	CMPQ         CX, $0x00000080
+	JGE          stage1By4
+
+stage1By4Done:
+	CMPQ CX, $0x00000020
+	JL   stage1By1Done
+
+stage1By1:
+	MOVQ         cellJob_outputs+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*1), R8
+	PREFETCHT1   (R8)(DX*1)
+	MOVQ         cellJob_gates+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*4), R8
+	PREFETCHT1   (R8)(DI*1)
+	MOVQ         cellJob_inputs+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*4), R8
+	PREFETCHT1   (R8)(DX*1)
+	MOVQ         cellJob_inputs+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*4), R8
+	PREFETCHT1   (R8)(BX*1)
+	MOVQ         cellJob_inputs+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*4), R8
+	PREFETCHT1   (R8)(SI*1)
+	MOVQ         cellJob_inputs+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*4), R8
+	PREFETCHT1   (R8)(DI*1)
+	MOVQ         cellJob_outputs+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Y0
+	MOVQ         cellJob_hidden+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Y1
+	VADDPS       Y1, Y0, Y0
+	MOVQ         cellJob_hidden+0(AX), R8
+	VMOVUPS      Y0, (R8)(DX*1)
+	VBROADCASTSS const3f800000<>+0(SB), Y0
+	MOVQ         cellJob_gates+0(AX), R8
+	VMOVUPS      (R8)(DI*1), Y1
+	VSUBPS       Y1, Y0, Y0
+	VMULPS       Y0, Y1, Y0
+	MOVQ         cellJob_hidden+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Y1
+	MOVQ         cellJob_spare+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Y2
+	VMULPS       Y2, Y1, Y1
+	VMULPS       Y0, Y1, Y0
+	MOVQ         cellJob_product+0(AX), R8
+	VMOVUPS      Y0, (R8)(DI*1)
+	MOVQ         cellJob_spare+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Y0
+	VMULPS       Y0, Y0, Y0
+	VBROADCASTSS const3f800000<>+0(SB), Y1
+	VSUBPS       Y0, Y1, Y0
+	MOVQ         cellJob_hidden+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Y1
+	MOVQ         cellJob_gates+0(AX), R8
+	VMOVUPS      (R8)(DI*1), Y2
+	VMULPS       Y2, Y1, Y1
+	VMULPS       Y0, Y1, Y0
+	MOVQ         cellJob_memory+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Y1
+	VADDPS       Y0, Y1, Y0
+	MOVQ         cellJob_memory+0(AX), R8
+	VMOVUPS      Y0, (R8)(DX*1)
+	VBROADCASTSS const3f800000<>+0(SB), Y0
+	MOVQ         cellJob_gates+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Y1
+	VSUBPS       Y1, Y0, Y0
+	VMULPS       Y0, Y1, Y0
+	MOVQ         cellJob_memory+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Y1
+	MOVQ         cellJob_gates+0(AX), R8
+	VMOVUPS      (R8)(SI*1), Y2
+	VMULPS       Y2, Y1, Y1
+	VMULPS       Y0, Y1, Y0
+	MOVQ         cellJob_product+0(AX), R8
+	VMOVUPS      Y0, (R8)(DX*1)
+	VBROADCASTSS const3f800000<>+0(SB), Y0
+	MOVQ         cellJob_gates+0(AX), R8
+	VMOVUPS      (R8)(BX*1), Y1
+	VSUBPS       Y1, Y0, Y0
+	VMULPS       Y0, Y1, Y0
+	MOVQ         cellJob_memory+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Y1
+	MOVQ         cellJob_savedCell+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Y2
+	VMULPS       Y2, Y1, Y1
+	VMULPS       Y0, Y1, Y0
+	MOVQ         cellJob_product+0(AX), R8
+	VMOVUPS      Y0, (R8)(BX*1)
+	MOVQ         cellJob_gates+0(AX), R8
+	VMOVUPS      (R8)(SI*1), Y0
+	VMULPS       Y0, Y0, Y0
+	VBROADCASTSS const3f800000<>+0(SB), Y1
+	VSUBPS       Y0, Y1, Y0
+	MOVQ         cellJob_memory+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Y1
+	MOVQ         cellJob_gates+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Y2
+	VMULPS       Y2, Y1, Y1
+	VMULPS       Y0, Y1, Y0
+	MOVQ         cellJob_product+0(AX), R8
+	VMOVUPS      Y0, (R8)(SI*1)
+	MOVQ         cellJob_memory+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Y0
+	MOVQ         cellJob_gates+0(AX), R8
+	VMOVUPS      (R8)(BX*1), Y1
+	VMULPS       Y1, Y0, Y0
+	VBROADCASTSS const80000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y1
+	VXORPS       Y1, Y0, Y1
+	VBROADCASTSS const800000<>+0(SB), Y2
+	VCMPPS       $0x11, Y2, Y1, Y1
+	VXORPS       Y2, Y2, Y2
+	VANDNPS      Y0, Y1, Y0
+	MOVQ         cellJob_memory+0(AX), R8
+	VMOVUPS      Y0, (R8)(DX*1)
+	MOVQ         cellJob_product+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Y0
+	MOVQ         cellJob_inputs+0(AX), R8
+	VMOVUPS      Y0, (R8)(DX*1)
+	MOVQ         cellJob_product+0(AX), R8
+	VMOVUPS      (R8)(BX*1), Y0
+	MOVQ         cellJob_inputs+0(AX), R8
+	VMOVUPS      Y0, (R8)(BX*1)
+	MOVQ         cellJob_product+0(AX), R8
+	VMOVUPS      (R8)(SI*1), Y0
+	MOVQ         cellJob_inputs+0(AX), R8
+	VMOVUPS      Y0, (R8)(SI*1)
+	MOVQ         cellJob_product+0(AX), R8
+	VMOVUPS      (R8)(DI*1), Y0
+	MOVQ         cellJob_inputs+0(AX), R8
+	VMOVUPS      Y0, (R8)(DI*1)
+	ADDQ         $0x00000020, DX
+	ADDQ         $0x00000020, BX
+	ADDQ         $0x00000020, SI
+	ADDQ         $0x00000020, DI
+	SUBQ         $0x00000020, CX
+	CMPQ         CX, $0x00000020
+	JGE          stage1By1
+
+stage1By1Done:
+	VZEROUPPER
+	RET
+
 // func addFloat32AVX512(dst *byte, a *byte, b *byte, c *byte, n int, repeated int)
 // Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
 TEXT ·addFloat32AVX512(SB), NOSPLIT, $128-48
@@ -60192,5 +62346,2672 @@ vectorDone:
 	ADDQ transformJob_dstSquare+0(AX), DX
 	DECQ R8
 	JNZ  square
+	VZEROUPPER
+	RET
+
+// func lstmAVX512(job *byte)
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·lstmAVX512(SB), NOSPLIT, $0-8
+	MOVQ job+0(FP), AX
+	MOVQ cellJob_width+0(AX), CX
+	MOVQ $0x00000000, DX
+	MOVQ DX, BX
+	ADDQ CX, BX
+	MOVQ BX, SI
+	ADDQ CX, SI
+	MOVQ SI, DI
+	ADDQ CX, DI
+	CMPQ CX, $0x00000100
+	JL   stage0By4Done
+
+stage0By4:
+	MOVQ         cellJob_inputs+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*4), R8
+	PREFETCHT1   (R8)(DX*1)
+	PREFETCHT1   64(R8)(DX*1)
+	PREFETCHT1   128(R8)(DX*1)
+	PREFETCHT1   192(R8)(DX*1)
+	MOVQ         cellJob_gates+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*4), R8
+	PREFETCHT1   (R8)(DX*1)
+	PREFETCHT1   64(R8)(DX*1)
+	PREFETCHT1   128(R8)(DX*1)
+	PREFETCHT1   192(R8)(DX*1)
+	MOVQ         cellJob_inputs+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Z0
+	VMOVUPS      64(R8)(DX*1), Z1
+	VMOVUPS      128(R8)(DX*1), Z2
+	VMOVUPS      192(R8)(DX*1), Z3
+	MOVQ         cellJob_product+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Z4
+	VMOVUPS      64(R8)(DX*1), Z5
+	VMOVUPS      128(R8)(DX*1), Z6
+	VMOVUPS      192(R8)(DX*1), Z7
+	VADDPS       Z4, Z0, Z0
+	VADDPS       Z5, Z1, Z1
+	VADDPS       Z6, Z2, Z2
+	VADDPS       Z7, Z3, Z3
+	VBROADCASTSS const80000000<>+0(SB), Z4
+	VANDPS       Z4, Z0, Z5
+	VANDPS       Z4, Z1, Z6
+	VANDPS       Z4, Z2, Z7
+	VANDPS       Z4, Z3, Z4
+	VXORPS       Z5, Z0, Z5
+	VXORPS       Z6, Z1, Z6
+	VXORPS       Z7, Z2, Z7
+	VXORPS       Z4, Z3, Z4
+	VBROADCASTSS const80000000<>+0(SB), Z8
+	VXORPS       Z8, Z5, Z5
+	VXORPS       Z8, Z6, Z6
+	VXORPS       Z8, Z7, Z7
+	VXORPS       Z8, Z4, Z4
+	VBROADCASTSS constc2d00000<>+0(SB), Z8
+	VMAXPS       Z5, Z8, Z5
+	VMAXPS       Z6, Z8, Z6
+	VMAXPS       Z7, Z8, Z7
+	VMAXPS       Z4, Z8, Z4
+	VBROADCASTSS const42b20000<>+0(SB), Z8
+	VMINPS       Z5, Z8, Z5
+	VMINPS       Z6, Z8, Z6
+	VMINPS       Z7, Z8, Z7
+	VMINPS       Z4, Z8, Z4
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z8
+	VMULPS       Z8, Z5, Z9
+	VMULPS       Z8, Z6, Z10
+	VMULPS       Z8, Z7, Z11
+	VMULPS       Z8, Z4, Z8
+	VCVTPS2DQ    Z9, Z9
+	VCVTPS2DQ    Z10, Z10
+	VCVTPS2DQ    Z11, Z11
+	VCVTPS2DQ    Z8, Z8
+	VCVTDQ2PS    Z9, Z12
+	VCVTDQ2PS    Z10, Z13
+	VCVTDQ2PS    Z11, Z14
+	VCVTDQ2PS    Z8, Z15
+	VBROADCASTSS const3f318000<>+0(SB), Z16
+	VMULPS       Z16, Z12, Z17
+	VMULPS       Z16, Z13, Z18
+	VMULPS       Z16, Z14, Z19
+	VMULPS       Z16, Z15, Z16
+	VSUBPS       Z17, Z5, Z5
+	VSUBPS       Z18, Z6, Z6
+	VSUBPS       Z19, Z7, Z7
+	VSUBPS       Z16, Z4, Z4
+	VBROADCASTSS constb95e8083<>+0(SB), Z16
+	VMULPS       Z16, Z12, Z12
+	VMULPS       Z16, Z13, Z13
+	VMULPS       Z16, Z14, Z14
+	VMULPS       Z16, Z15, Z15
+	VSUBPS       Z12, Z5, Z5
+	VSUBPS       Z13, Z6, Z6
+	VSUBPS       Z14, Z7, Z7
+	VSUBPS       Z15, Z4, Z4
+	VBROADCASTSS const39500d01<>+0(SB), Z12
+	VMULPS       Z5, Z12, Z13
+	VMULPS       Z6, Z12, Z14
+	VMULPS       Z7, Z12, Z15
+	VMULPS       Z4, Z12, Z12
+	VBROADCASTSS const3ab60b61<>+0(SB), Z16
+	VADDPS       Z16, Z13, Z13
+	VADDPS       Z16, Z14, Z14
+	VADDPS       Z16, Z15, Z15
+	VADDPS       Z16, Z12, Z12
+	VMULPS       Z5, Z13, Z13
+	VMULPS       Z6, Z14, Z14
+	VMULPS       Z7, Z15, Z15
+	VMULPS       Z4, Z12, Z12
+	VBROADCASTSS const3c088889<>+0(SB), Z16
+	VADDPS       Z16, Z13, Z13
+	VADDPS       Z16, Z14, Z14
+	VADDPS       Z16, Z15, Z15
+	VADDPS       Z16, Z12, Z12
+	VMULPS       Z5, Z13, Z13
+	VMULPS       Z6, Z14, Z14
+	VMULPS       Z7, Z15, Z15
+	VMULPS       Z4, Z12, Z12
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z16
+	VADDPS       Z16, Z13, Z13
+	VADDPS       Z16, Z14, Z14
+	VADDPS       Z16, Z15, Z15
+	VADDPS       Z16, Z12, Z12
+	VMULPS       Z5, Z13, Z13
+	VMULPS       Z6, Z14, Z14
+	VMULPS       Z7, Z15, Z15
+	VMULPS       Z4, Z12, Z12
+	VBROADCASTSS const3e2aaaab<>+0(SB), Z16
+	VADDPS       Z16, Z13, Z13
+	VADDPS       Z16, Z14, Z14
+	VADDPS       Z16, Z15, Z15
+	VADDPS       Z16, Z12, Z12
+	VMULPS       Z5, Z13, Z13
+	VMULPS       Z6, Z14, Z14
+	VMULPS       Z7, Z15, Z15
+	VMULPS       Z4, Z12, Z12
+	VBROADCASTSS const3f000000<>+0(SB), Z16
+	VADDPS       Z16, Z13, Z13
+	VADDPS       Z16, Z14, Z14
+	VADDPS       Z16, Z15, Z15
+	VADDPS       Z16, Z12, Z12
+	VMULPS       Z5, Z13, Z13
+	VMULPS       Z6, Z14, Z14
+	VMULPS       Z7, Z15, Z15
+	VMULPS       Z4, Z12, Z12
+	VBROADCASTSS const3f800000<>+0(SB), Z16
+	VADDPS       Z16, Z13, Z13
+	VADDPS       Z16, Z14, Z14
+	VADDPS       Z16, Z15, Z15
+	VADDPS       Z16, Z12, Z12
+	VMULPS       Z5, Z13, Z5
+	VMULPS       Z6, Z14, Z6
+	VMULPS       Z7, Z15, Z7
+	VMULPS       Z4, Z12, Z4
+	VBROADCASTSS const3f800000<>+0(SB), Z12
+	VADDPS       Z12, Z5, Z5
+	VADDPS       Z12, Z6, Z6
+	VADDPS       Z12, Z7, Z7
+	VADDPS       Z12, Z4, Z4
+	VPSRAD       $0x01, Z9, Z12
+	VPSRAD       $0x01, Z10, Z13
+	VPSRAD       $0x01, Z11, Z14
+	VPSRAD       $0x01, Z8, Z15
+	VPSLLD       $0x17, Z12, Z16
+	VPSLLD       $0x17, Z13, Z17
+	VPSLLD       $0x17, Z14, Z18
+	VPSLLD       $0x17, Z15, Z19
+	VBROADCASTSS const3f800000<>+0(SB), Z20
+	VPADDD       Z20, Z16, Z16
+	VPADDD       Z20, Z17, Z17
+	VPADDD       Z20, Z18, Z18
+	VPADDD       Z20, Z19, Z19
+	VMULPS       Z16, Z5, Z5
+	VMULPS       Z17, Z6, Z6
+	VMULPS       Z18, Z7, Z7
+	VMULPS       Z19, Z4, Z4
+	VPSUBD       Z12, Z9, Z9
+	VPSUBD       Z13, Z10, Z10
+	VPSUBD       Z14, Z11, Z11
+	VPSUBD       Z15, Z8, Z8
+	VPSLLD       $0x17, Z9, Z9
+	VPSLLD       $0x17, Z10, Z10
+	VPSLLD       $0x17, Z11, Z11
+	VPSLLD       $0x17, Z8, Z8
+	VBROADCASTSS const3f800000<>+0(SB), Z12
+	VPADDD       Z12, Z9, Z9
+	VPADDD       Z12, Z10, Z10
+	VPADDD       Z12, Z11, Z11
+	VPADDD       Z12, Z8, Z8
+	VMULPS       Z9, Z5, Z5
+	VMULPS       Z10, Z6, Z6
+	VMULPS       Z11, Z7, Z7
+	VMULPS       Z8, Z4, Z4
+	VXORPS       Z8, Z8, Z8
+	VCMPPS       $0x11, Z8, Z0, K1
+	VCMPPS       $0x11, Z8, Z1, K2
+	VCMPPS       $0x11, Z8, Z2, K3
+	VCMPPS       $0x11, Z8, Z3, K4
+	VBROADCASTSS const3f800000<>+0(SB), Z0
+	VXORPS       Z1, Z1, Z1
+	VBLENDMPS    Z5, Z0, K1, Z1
+	VXORPS       Z2, Z2, Z2
+	VBLENDMPS    Z6, Z0, K2, Z2
+	VXORPS       Z3, Z3, Z3
+	VBLENDMPS    Z7, Z0, K3, Z3
+	VXORPS       Z8, Z8, Z8
+	VBLENDMPS    Z4, Z0, K4, Z8
+	VADDPS       Z5, Z0, Z5
+	VADDPS       Z6, Z0, Z6
+	VADDPS       Z7, Z0, Z7
+	VADDPS       Z4, Z0, Z0
+	VDIVPS       Z5, Z1, Z1
+	VDIVPS       Z6, Z2, Z2
+	VDIVPS       Z7, Z3, Z3
+	VDIVPS       Z0, Z8, Z0
+	MOVQ         cellJob_gates+0(AX), R8
+	VMOVUPS      Z1, (R8)(DX*1)
+	VMOVUPS      Z2, 64(R8)(DX*1)
+	VMOVUPS      Z3, 128(R8)(DX*1)
+	VMOVUPS      Z0, 192(R8)(DX*1)
+	ADDQ         $0x00000100, DX
+	ADDQ         $0x00000100, BX
+	ADDQ         $0x00000100, SI
+	ADDQ         $0x00000100, DI
+	SUBQ         $0x00000100, CX
+	CMPQ         CX, $0x00000100
+	JGE          stage0By4
+
+stage0By4Done:
+	CMPQ CX, $0x00000040
+	JL   stage0By1Done
+
+stage0By1:
+	MOVQ         cellJob_inputs+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*4), R8
+	PREFETCHT1   (R8)(DX*1)
+	MOVQ         cellJob_gates+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*4), R8
+	PREFETCHT1   (R8)(DX*1)
+	MOVQ         cellJob_inputs+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Z0
+	MOVQ         cellJob_product+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Z1
+	VADDPS       Z1, Z0, Z0
+	VBROADCASTSS const80000000<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z1
+	VXORPS       Z1, Z0, Z1
+	VBROADCASTSS const80000000<>+0(SB), Z2
+	VXORPS       Z2, Z1, Z1
+	VBROADCASTSS constc2d00000<>+0(SB), Z2
+	VMAXPS       Z1, Z2, Z1
+	VBROADCASTSS const42b20000<>+0(SB), Z2
+	VMINPS       Z1, Z2, Z1
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z2
+	VMULPS       Z2, Z1, Z2
+	VCVTPS2DQ    Z2, Z2
+	VCVTDQ2PS    Z2, Z3
+	VBROADCASTSS const3f318000<>+0(SB), Z4
+	VMULPS       Z4, Z3, Z4
+	VSUBPS       Z4, Z1, Z1
+	VBROADCASTSS constb95e8083<>+0(SB), Z4
+	VMULPS       Z4, Z3, Z3
+	VSUBPS       Z3, Z1, Z1
+	VBROADCASTSS const39500d01<>+0(SB), Z3
+	VMULPS       Z1, Z3, Z3
+	VBROADCASTSS const3ab60b61<>+0(SB), Z4
+	VADDPS       Z4, Z3, Z3
+	VMULPS       Z1, Z3, Z3
+	VBROADCASTSS const3c088889<>+0(SB), Z4
+	VADDPS       Z4, Z3, Z3
+	VMULPS       Z1, Z3, Z3
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z4
+	VADDPS       Z4, Z3, Z3
+	VMULPS       Z1, Z3, Z3
+	VBROADCASTSS const3e2aaaab<>+0(SB), Z4
+	VADDPS       Z4, Z3, Z3
+	VMULPS       Z1, Z3, Z3
+	VBROADCASTSS const3f000000<>+0(SB), Z4
+	VADDPS       Z4, Z3, Z3
+	VMULPS       Z1, Z3, Z3
+	VBROADCASTSS const3f800000<>+0(SB), Z4
+	VADDPS       Z4, Z3, Z3
+	VMULPS       Z1, Z3, Z1
+	VBROADCASTSS const3f800000<>+0(SB), Z3
+	VADDPS       Z3, Z1, Z1
+	VPSRAD       $0x01, Z2, Z3
+	VPSLLD       $0x17, Z3, Z4
+	VBROADCASTSS const3f800000<>+0(SB), Z5
+	VPADDD       Z5, Z4, Z4
+	VMULPS       Z4, Z1, Z1
+	VPSUBD       Z3, Z2, Z2
+	VPSLLD       $0x17, Z2, Z2
+	VBROADCASTSS const3f800000<>+0(SB), Z3
+	VPADDD       Z3, Z2, Z2
+	VMULPS       Z2, Z1, Z1
+	VXORPS       Z2, Z2, Z2
+	VCMPPS       $0x11, Z2, Z0, K1
+	VBROADCASTSS const3f800000<>+0(SB), Z0
+	VXORPS       Z2, Z2, Z2
+	VBLENDMPS    Z1, Z0, K1, Z2
+	VADDPS       Z1, Z0, Z0
+	VDIVPS       Z0, Z2, Z0
+	MOVQ         cellJob_gates+0(AX), R8
+	VMOVUPS      Z0, (R8)(DX*1)
+	ADDQ         $0x00000040, DX
+	ADDQ         $0x00000040, BX
+	ADDQ         $0x00000040, SI
+	ADDQ         $0x00000040, DI
+	SUBQ         $0x00000040, CX
+	CMPQ         CX, $0x00000040
+	JGE          stage0By1
+
+stage0By1Done:
+	MOVQ cellJob_width+0(AX), CX
+	MOVQ $0x00000000, DX
+	MOVQ DX, BX
+	ADDQ CX, BX
+	MOVQ BX, SI
+	ADDQ CX, SI
+	MOVQ SI, DI
+	ADDQ CX, DI
+	CMPQ CX, $0x00000100
+	JL   stage1By4Done
+
+stage1By4:
+	MOVQ         cellJob_inputs+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*4), R8
+	PREFETCHT1   (R8)(BX*1)
+	PREFETCHT1   64(R8)(BX*1)
+	PREFETCHT1   128(R8)(BX*1)
+	PREFETCHT1   192(R8)(BX*1)
+	MOVQ         cellJob_gates+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*4), R8
+	PREFETCHT1   (R8)(BX*1)
+	PREFETCHT1   64(R8)(BX*1)
+	PREFETCHT1   128(R8)(BX*1)
+	PREFETCHT1   192(R8)(BX*1)
+	MOVQ         cellJob_inputs+0(AX), R8
+	VMOVUPS      (R8)(BX*1), Z0
+	VMOVUPS      64(R8)(BX*1), Z1
+	VMOVUPS      128(R8)(BX*1), Z2
+	VMOVUPS      192(R8)(BX*1), Z3
+	MOVQ         cellJob_product+0(AX), R8
+	VMOVUPS      (R8)(BX*1), Z4
+	VMOVUPS      64(R8)(BX*1), Z5
+	VMOVUPS      128(R8)(BX*1), Z6
+	VMOVUPS      192(R8)(BX*1), Z7
+	VADDPS       Z4, Z0, Z0
+	VADDPS       Z5, Z1, Z1
+	VADDPS       Z6, Z2, Z2
+	VADDPS       Z7, Z3, Z3
+	VBROADCASTSS const80000000<>+0(SB), Z4
+	VANDPS       Z4, Z0, Z5
+	VANDPS       Z4, Z1, Z6
+	VANDPS       Z4, Z2, Z7
+	VANDPS       Z4, Z3, Z4
+	VXORPS       Z5, Z0, Z5
+	VXORPS       Z6, Z1, Z6
+	VXORPS       Z7, Z2, Z7
+	VXORPS       Z4, Z3, Z4
+	VBROADCASTSS const80000000<>+0(SB), Z8
+	VXORPS       Z8, Z5, Z5
+	VXORPS       Z8, Z6, Z6
+	VXORPS       Z8, Z7, Z7
+	VXORPS       Z8, Z4, Z4
+	VBROADCASTSS constc2d00000<>+0(SB), Z8
+	VMAXPS       Z5, Z8, Z5
+	VMAXPS       Z6, Z8, Z6
+	VMAXPS       Z7, Z8, Z7
+	VMAXPS       Z4, Z8, Z4
+	VBROADCASTSS const42b20000<>+0(SB), Z8
+	VMINPS       Z5, Z8, Z5
+	VMINPS       Z6, Z8, Z6
+	VMINPS       Z7, Z8, Z7
+	VMINPS       Z4, Z8, Z4
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z8
+	VMULPS       Z8, Z5, Z9
+	VMULPS       Z8, Z6, Z10
+	VMULPS       Z8, Z7, Z11
+	VMULPS       Z8, Z4, Z8
+	VCVTPS2DQ    Z9, Z9
+	VCVTPS2DQ    Z10, Z10
+	VCVTPS2DQ    Z11, Z11
+	VCVTPS2DQ    Z8, Z8
+	VCVTDQ2PS    Z9, Z12
+	VCVTDQ2PS    Z10, Z13
+	VCVTDQ2PS    Z11, Z14
+	VCVTDQ2PS    Z8, Z15
+	VBROADCASTSS const3f318000<>+0(SB), Z16
+	VMULPS       Z16, Z12, Z17
+	VMULPS       Z16, Z13, Z18
+	VMULPS       Z16, Z14, Z19
+	VMULPS       Z16, Z15, Z16
+	VSUBPS       Z17, Z5, Z5
+	VSUBPS       Z18, Z6, Z6
+	VSUBPS       Z19, Z7, Z7
+	VSUBPS       Z16, Z4, Z4
+	VBROADCASTSS constb95e8083<>+0(SB), Z16
+	VMULPS       Z16, Z12, Z12
+	VMULPS       Z16, Z13, Z13
+	VMULPS       Z16, Z14, Z14
+	VMULPS       Z16, Z15, Z15
+	VSUBPS       Z12, Z5, Z5
+	VSUBPS       Z13, Z6, Z6
+	VSUBPS       Z14, Z7, Z7
+	VSUBPS       Z15, Z4, Z4
+	VBROADCASTSS const39500d01<>+0(SB), Z12
+	VMULPS       Z5, Z12, Z13
+	VMULPS       Z6, Z12, Z14
+	VMULPS       Z7, Z12, Z15
+	VMULPS       Z4, Z12, Z12
+	VBROADCASTSS const3ab60b61<>+0(SB), Z16
+	VADDPS       Z16, Z13, Z13
+	VADDPS       Z16, Z14, Z14
+	VADDPS       Z16, Z15, Z15
+	VADDPS       Z16, Z12, Z12
+	VMULPS       Z5, Z13, Z13
+	VMULPS       Z6, Z14, Z14
+	VMULPS       Z7, Z15, Z15
+	VMULPS       Z4, Z12, Z12
+	VBROADCASTSS const3c088889<>+0(SB), Z16
+	VADDPS       Z16, Z13, Z13
+	VADDPS       Z16, Z14, Z14
+	VADDPS       Z16, Z15, Z15
+	VADDPS       Z16, Z12, Z12
+	VMULPS       Z5, Z13, Z13
+	VMULPS       Z6, Z14, Z14
+	VMULPS       Z7, Z15, Z15
+	VMULPS       Z4, Z12, Z12
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z16
+	VADDPS       Z16, Z13, Z13
+	VADDPS       Z16, Z14, Z14
+	VADDPS       Z16, Z15, Z15
+	VADDPS       Z16, Z12, Z12
+	VMULPS       Z5, Z13, Z13
+	VMULPS       Z6, Z14, Z14
+	VMULPS       Z7, Z15, Z15
+	VMULPS       Z4, Z12, Z12
+	VBROADCASTSS const3e2aaaab<>+0(SB), Z16
+	VADDPS       Z16, Z13, Z13
+	VADDPS       Z16, Z14, Z14
+	VADDPS       Z16, Z15, Z15
+	VADDPS       Z16, Z12, Z12
+	VMULPS       Z5, Z13, Z13
+	VMULPS       Z6, Z14, Z14
+	VMULPS       Z7, Z15, Z15
+	VMULPS       Z4, Z12, Z12
+	VBROADCASTSS const3f000000<>+0(SB), Z16
+	VADDPS       Z16, Z13, Z13
+	VADDPS       Z16, Z14, Z14
+	VADDPS       Z16, Z15, Z15
+	VADDPS       Z16, Z12, Z12
+	VMULPS       Z5, Z13, Z13
+	VMULPS       Z6, Z14, Z14
+	VMULPS       Z7, Z15, Z15
+	VMULPS       Z4, Z12, Z12
+	VBROADCASTSS const3f800000<>+0(SB), Z16
+	VADDPS       Z16, Z13, Z13
+	VADDPS       Z16, Z14, Z14
+	VADDPS       Z16, Z15, Z15
+	VADDPS       Z16, Z12, Z12
+	VMULPS       Z5, Z13, Z5
+	VMULPS       Z6, Z14, Z6
+	VMULPS       Z7, Z15, Z7
+	VMULPS       Z4, Z12, Z4
+	VBROADCASTSS const3f800000<>+0(SB), Z12
+	VADDPS       Z12, Z5, Z5
+	VADDPS       Z12, Z6, Z6
+	VADDPS       Z12, Z7, Z7
+	VADDPS       Z12, Z4, Z4
+	VPSRAD       $0x01, Z9, Z12
+	VPSRAD       $0x01, Z10, Z13
+	VPSRAD       $0x01, Z11, Z14
+	VPSRAD       $0x01, Z8, Z15
+	VPSLLD       $0x17, Z12, Z16
+	VPSLLD       $0x17, Z13, Z17
+	VPSLLD       $0x17, Z14, Z18
+	VPSLLD       $0x17, Z15, Z19
+	VBROADCASTSS const3f800000<>+0(SB), Z20
+	VPADDD       Z20, Z16, Z16
+	VPADDD       Z20, Z17, Z17
+	VPADDD       Z20, Z18, Z18
+	VPADDD       Z20, Z19, Z19
+	VMULPS       Z16, Z5, Z5
+	VMULPS       Z17, Z6, Z6
+	VMULPS       Z18, Z7, Z7
+	VMULPS       Z19, Z4, Z4
+	VPSUBD       Z12, Z9, Z9
+	VPSUBD       Z13, Z10, Z10
+	VPSUBD       Z14, Z11, Z11
+	VPSUBD       Z15, Z8, Z8
+	VPSLLD       $0x17, Z9, Z9
+	VPSLLD       $0x17, Z10, Z10
+	VPSLLD       $0x17, Z11, Z11
+	VPSLLD       $0x17, Z8, Z8
+	VBROADCASTSS const3f800000<>+0(SB), Z12
+	VPADDD       Z12, Z9, Z9
+	VPADDD       Z12, Z10, Z10
+	VPADDD       Z12, Z11, Z11
+	VPADDD       Z12, Z8, Z8
+	VMULPS       Z9, Z5, Z5
+	VMULPS       Z10, Z6, Z6
+	VMULPS       Z11, Z7, Z7
+	VMULPS       Z8, Z4, Z4
+	VXORPS       Z8, Z8, Z8
+	VCMPPS       $0x11, Z8, Z0, K1
+	VCMPPS       $0x11, Z8, Z1, K2
+	VCMPPS       $0x11, Z8, Z2, K3
+	VCMPPS       $0x11, Z8, Z3, K4
+	VBROADCASTSS const3f800000<>+0(SB), Z0
+	VXORPS       Z1, Z1, Z1
+	VBLENDMPS    Z5, Z0, K1, Z1
+	VXORPS       Z2, Z2, Z2
+	VBLENDMPS    Z6, Z0, K2, Z2
+	VXORPS       Z3, Z3, Z3
+	VBLENDMPS    Z7, Z0, K3, Z3
+	VXORPS       Z8, Z8, Z8
+	VBLENDMPS    Z4, Z0, K4, Z8
+	VADDPS       Z5, Z0, Z5
+	VADDPS       Z6, Z0, Z6
+	VADDPS       Z7, Z0, Z7
+	VADDPS       Z4, Z0, Z0
+	VDIVPS       Z5, Z1, Z1
+	VDIVPS       Z6, Z2, Z2
+	VDIVPS       Z7, Z3, Z3
+	VDIVPS       Z0, Z8, Z0
+	MOVQ         cellJob_gates+0(AX), R8
+	VMOVUPS      Z1, (R8)(BX*1)
+	VMOVUPS      Z2, 64(R8)(BX*1)
+	VMOVUPS      Z3, 128(R8)(BX*1)
+	VMOVUPS      Z0, 192(R8)(BX*1)
+	ADDQ         $0x00000100, DX
+	ADDQ         $0x00000100, BX
+	ADDQ         $0x00000100, SI
+	ADDQ         $0x00000100, DI
+	SUBQ         $0x00000100, CX
+	CMPQ         CX, $0x00000100
+	JGE          stage1By4
+
+stage1By4Done:
+	CMPQ CX, $0x00000040
+	JL   stage1By1Done
+
+stage1By1:
+	MOVQ         cellJob_inputs+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*4), R8
+	PREFETCHT1   (R8)(BX*1)
+	MOVQ         cellJob_gates+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*4), R8
+	PREFETCHT1   (R8)(BX*1)
+	MOVQ         cellJob_inputs+0(AX), R8
+	VMOVUPS      (R8)(BX*1), Z0
+	MOVQ         cellJob_product+0(AX), R8
+	VMOVUPS      (R8)(BX*1), Z1
+	VADDPS       Z1, Z0, Z0
+	VBROADCASTSS const80000000<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z1
+	VXORPS       Z1, Z0, Z1
+	VBROADCASTSS const80000000<>+0(SB), Z2
+	VXORPS       Z2, Z1, Z1
+	VBROADCASTSS constc2d00000<>+0(SB), Z2
+	VMAXPS       Z1, Z2, Z1
+	VBROADCASTSS const42b20000<>+0(SB), Z2
+	VMINPS       Z1, Z2, Z1
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z2
+	VMULPS       Z2, Z1, Z2
+	VCVTPS2DQ    Z2, Z2
+	VCVTDQ2PS    Z2, Z3
+	VBROADCASTSS const3f318000<>+0(SB), Z4
+	VMULPS       Z4, Z3, Z4
+	VSUBPS       Z4, Z1, Z1
+	VBROADCASTSS constb95e8083<>+0(SB), Z4
+	VMULPS       Z4, Z3, Z3
+	VSUBPS       Z3, Z1, Z1
+	VBROADCASTSS const39500d01<>+0(SB), Z3
+	VMULPS       Z1, Z3, Z3
+	VBROADCASTSS const3ab60b61<>+0(SB), Z4
+	VADDPS       Z4, Z3, Z3
+	VMULPS       Z1, Z3, Z3
+	VBROADCASTSS const3c088889<>+0(SB), Z4
+	VADDPS       Z4, Z3, Z3
+	VMULPS       Z1, Z3, Z3
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z4
+	VADDPS       Z4, Z3, Z3
+	VMULPS       Z1, Z3, Z3
+	VBROADCASTSS const3e2aaaab<>+0(SB), Z4
+	VADDPS       Z4, Z3, Z3
+	VMULPS       Z1, Z3, Z3
+	VBROADCASTSS const3f000000<>+0(SB), Z4
+	VADDPS       Z4, Z3, Z3
+	VMULPS       Z1, Z3, Z3
+	VBROADCASTSS const3f800000<>+0(SB), Z4
+	VADDPS       Z4, Z3, Z3
+	VMULPS       Z1, Z3, Z1
+	VBROADCASTSS const3f800000<>+0(SB), Z3
+	VADDPS       Z3, Z1, Z1
+	VPSRAD       $0x01, Z2, Z3
+	VPSLLD       $0x17, Z3, Z4
+	VBROADCASTSS const3f800000<>+0(SB), Z5
+	VPADDD       Z5, Z4, Z4
+	VMULPS       Z4, Z1, Z1
+	VPSUBD       Z3, Z2, Z2
+	VPSLLD       $0x17, Z2, Z2
+	VBROADCASTSS const3f800000<>+0(SB), Z3
+	VPADDD       Z3, Z2, Z2
+	VMULPS       Z2, Z1, Z1
+	VXORPS       Z2, Z2, Z2
+	VCMPPS       $0x11, Z2, Z0, K1
+	VBROADCASTSS const3f800000<>+0(SB), Z0
+	VXORPS       Z2, Z2, Z2
+	VBLENDMPS    Z1, Z0, K1, Z2
+	VADDPS       Z1, Z0, Z0
+	VDIVPS       Z0, Z2, Z0
+	MOVQ         cellJob_gates+0(AX), R8
+	VMOVUPS      Z0, (R8)(BX*1)
+	ADDQ         $0x00000040, DX
+	ADDQ         $0x00000040, BX
+	ADDQ         $0x00000040, SI
+	ADDQ         $0x00000040, DI
+	SUBQ         $0x00000040, CX
+	CMPQ         CX, $0x00000040
+	JGE          stage1By1
+
+stage1By1Done:
+	MOVQ cellJob_width+0(AX), CX
+	MOVQ $0x00000000, DX
+	MOVQ DX, BX
+	ADDQ CX, BX
+	MOVQ BX, SI
+	ADDQ CX, SI
+	MOVQ SI, DI
+	ADDQ CX, DI
+	CMPQ CX, $0x00000100
+	JL   stage2By4Done
+
+stage2By4:
+	MOVQ         cellJob_inputs+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*4), R8
+	PREFETCHT1   (R8)(SI*1)
+	PREFETCHT1   64(R8)(SI*1)
+	PREFETCHT1   128(R8)(SI*1)
+	PREFETCHT1   192(R8)(SI*1)
+	MOVQ         cellJob_gates+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*4), R8
+	PREFETCHT1   (R8)(SI*1)
+	PREFETCHT1   64(R8)(SI*1)
+	PREFETCHT1   128(R8)(SI*1)
+	PREFETCHT1   192(R8)(SI*1)
+	MOVQ         cellJob_inputs+0(AX), R8
+	VMOVUPS      (R8)(SI*1), Z0
+	VMOVUPS      64(R8)(SI*1), Z1
+	VMOVUPS      128(R8)(SI*1), Z2
+	VMOVUPS      192(R8)(SI*1), Z3
+	MOVQ         cellJob_product+0(AX), R8
+	VMOVUPS      (R8)(SI*1), Z4
+	VMOVUPS      64(R8)(SI*1), Z5
+	VMOVUPS      128(R8)(SI*1), Z6
+	VMOVUPS      192(R8)(SI*1), Z7
+	VADDPS       Z4, Z0, Z0
+	VADDPS       Z5, Z1, Z1
+	VADDPS       Z6, Z2, Z2
+	VADDPS       Z7, Z3, Z3
+	VBROADCASTSS const80000000<>+0(SB), Z4
+	VANDPS       Z4, Z0, Z5
+	VANDPS       Z4, Z1, Z6
+	VANDPS       Z4, Z2, Z7
+	VANDPS       Z4, Z3, Z4
+	VXORPS       Z5, Z0, Z5
+	VXORPS       Z6, Z1, Z6
+	VXORPS       Z7, Z2, Z7
+	VXORPS       Z4, Z3, Z4
+	VADDPS       Z5, Z5, Z8
+	VADDPS       Z6, Z6, Z9
+	VADDPS       Z7, Z7, Z10
+	VADDPS       Z4, Z4, Z11
+	VBROADCASTSS constc2d00000<>+0(SB), Z12
+	VMAXPS       Z8, Z12, Z8
+	VMAXPS       Z9, Z12, Z9
+	VMAXPS       Z10, Z12, Z10
+	VMAXPS       Z11, Z12, Z11
+	VBROADCASTSS const42b20000<>+0(SB), Z12
+	VMINPS       Z8, Z12, Z8
+	VMINPS       Z9, Z12, Z9
+	VMINPS       Z10, Z12, Z10
+	VMINPS       Z11, Z12, Z11
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z12
+	VMULPS       Z12, Z8, Z13
+	VMULPS       Z12, Z9, Z14
+	VMULPS       Z12, Z10, Z15
+	VMULPS       Z12, Z11, Z12
+	VCVTPS2DQ    Z13, Z13
+	VCVTPS2DQ    Z14, Z14
+	VCVTPS2DQ    Z15, Z15
+	VCVTPS2DQ    Z12, Z12
+	VCVTDQ2PS    Z13, Z16
+	VCVTDQ2PS    Z14, Z17
+	VCVTDQ2PS    Z15, Z18
+	VCVTDQ2PS    Z12, Z19
+	VBROADCASTSS const3f318000<>+0(SB), Z20
+	VMULPS       Z20, Z16, Z21
+	VMULPS       Z20, Z17, Z22
+	VMULPS       Z20, Z18, Z23
+	VMULPS       Z20, Z19, Z20
+	VSUBPS       Z21, Z8, Z8
+	VSUBPS       Z22, Z9, Z9
+	VSUBPS       Z23, Z10, Z10
+	VSUBPS       Z20, Z11, Z11
+	VBROADCASTSS constb95e8083<>+0(SB), Z20
+	VMULPS       Z20, Z16, Z16
+	VMULPS       Z20, Z17, Z17
+	VMULPS       Z20, Z18, Z18
+	VMULPS       Z20, Z19, Z19
+	VSUBPS       Z16, Z8, Z8
+	VSUBPS       Z17, Z9, Z9
+	VSUBPS       Z18, Z10, Z10
+	VSUBPS       Z19, Z11, Z11
+	VBROADCASTSS const39500d01<>+0(SB), Z16
+	VMULPS       Z8, Z16, Z17
+	VMULPS       Z9, Z16, Z18
+	VMULPS       Z10, Z16, Z19
+	VMULPS       Z11, Z16, Z16
+	VBROADCASTSS const3ab60b61<>+0(SB), Z20
+	VADDPS       Z20, Z17, Z17
+	VADDPS       Z20, Z18, Z18
+	VADDPS       Z20, Z19, Z19
+	VADDPS       Z20, Z16, Z16
+	VMULPS       Z8, Z17, Z17
+	VMULPS       Z9, Z18, Z18
+	VMULPS       Z10, Z19, Z19
+	VMULPS       Z11, Z16, Z16
+	VBROADCASTSS const3c088889<>+0(SB), Z20
+	VADDPS       Z20, Z17, Z17
+	VADDPS       Z20, Z18, Z18
+	VADDPS       Z20, Z19, Z19
+	VADDPS       Z20, Z16, Z16
+	VMULPS       Z8, Z17, Z17
+	VMULPS       Z9, Z18, Z18
+	VMULPS       Z10, Z19, Z19
+	VMULPS       Z11, Z16, Z16
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z20
+	VADDPS       Z20, Z17, Z17
+	VADDPS       Z20, Z18, Z18
+	VADDPS       Z20, Z19, Z19
+	VADDPS       Z20, Z16, Z16
+	VMULPS       Z8, Z17, Z17
+	VMULPS       Z9, Z18, Z18
+	VMULPS       Z10, Z19, Z19
+	VMULPS       Z11, Z16, Z16
+	VBROADCASTSS const3e2aaaab<>+0(SB), Z20
+	VADDPS       Z20, Z17, Z17
+	VADDPS       Z20, Z18, Z18
+	VADDPS       Z20, Z19, Z19
+	VADDPS       Z20, Z16, Z16
+	VMULPS       Z8, Z17, Z17
+	VMULPS       Z9, Z18, Z18
+	VMULPS       Z10, Z19, Z19
+	VMULPS       Z11, Z16, Z16
+	VBROADCASTSS const3f000000<>+0(SB), Z20
+	VADDPS       Z20, Z17, Z17
+	VADDPS       Z20, Z18, Z18
+	VADDPS       Z20, Z19, Z19
+	VADDPS       Z20, Z16, Z16
+	VMULPS       Z8, Z17, Z17
+	VMULPS       Z9, Z18, Z18
+	VMULPS       Z10, Z19, Z19
+	VMULPS       Z11, Z16, Z16
+	VBROADCASTSS const3f800000<>+0(SB), Z20
+	VADDPS       Z20, Z17, Z17
+	VADDPS       Z20, Z18, Z18
+	VADDPS       Z20, Z19, Z19
+	VADDPS       Z20, Z16, Z16
+	VMULPS       Z8, Z17, Z8
+	VMULPS       Z9, Z18, Z9
+	VMULPS       Z10, Z19, Z10
+	VMULPS       Z11, Z16, Z11
+	VBROADCASTSS const3f800000<>+0(SB), Z16
+	VADDPS       Z16, Z8, Z8
+	VADDPS       Z16, Z9, Z9
+	VADDPS       Z16, Z10, Z10
+	VADDPS       Z16, Z11, Z11
+	VPSRAD       $0x01, Z13, Z16
+	VPSRAD       $0x01, Z14, Z17
+	VPSRAD       $0x01, Z15, Z18
+	VPSRAD       $0x01, Z12, Z19
+	VPSLLD       $0x17, Z16, Z20
+	VPSLLD       $0x17, Z17, Z21
+	VPSLLD       $0x17, Z18, Z22
+	VPSLLD       $0x17, Z19, Z23
+	VBROADCASTSS const3f800000<>+0(SB), Z24
+	VPADDD       Z24, Z20, Z20
+	VPADDD       Z24, Z21, Z21
+	VPADDD       Z24, Z22, Z22
+	VPADDD       Z24, Z23, Z23
+	VMULPS       Z20, Z8, Z8
+	VMULPS       Z21, Z9, Z9
+	VMULPS       Z22, Z10, Z10
+	VMULPS       Z23, Z11, Z11
+	VPSUBD       Z16, Z13, Z13
+	VPSUBD       Z17, Z14, Z14
+	VPSUBD       Z18, Z15, Z15
+	VPSUBD       Z19, Z12, Z12
+	VPSLLD       $0x17, Z13, Z13
+	VPSLLD       $0x17, Z14, Z14
+	VPSLLD       $0x17, Z15, Z15
+	VPSLLD       $0x17, Z12, Z12
+	VBROADCASTSS const3f800000<>+0(SB), Z16
+	VPADDD       Z16, Z13, Z13
+	VPADDD       Z16, Z14, Z14
+	VPADDD       Z16, Z15, Z15
+	VPADDD       Z16, Z12, Z12
+	VMULPS       Z13, Z8, Z8
+	VMULPS       Z14, Z9, Z9
+	VMULPS       Z15, Z10, Z10
+	VMULPS       Z12, Z11, Z11
+	VBROADCASTSS const3f800000<>+0(SB), Z12
+	VADDPS       Z12, Z8, Z8
+	VADDPS       Z12, Z9, Z9
+	VADDPS       Z12, Z10, Z10
+	VADDPS       Z12, Z11, Z11
+	VBROADCASTSS const40000000<>+0(SB), Z12
+	VDIVPS       Z8, Z12, Z8
+	VDIVPS       Z9, Z12, Z9
+	VDIVPS       Z10, Z12, Z10
+	VDIVPS       Z11, Z12, Z11
+	VBROADCASTSS const3f800000<>+0(SB), Z12
+	VSUBPS       Z8, Z12, Z8
+	VSUBPS       Z9, Z12, Z9
+	VSUBPS       Z10, Z12, Z10
+	VSUBPS       Z11, Z12, Z11
+	VMULPS       Z0, Z0, Z12
+	VMULPS       Z1, Z1, Z13
+	VMULPS       Z2, Z2, Z14
+	VMULPS       Z3, Z3, Z15
+	VBROADCASTSS constbbbaf043<>+0(SB), Z16
+	VMULPS       Z12, Z16, Z17
+	VMULPS       Z13, Z16, Z18
+	VMULPS       Z14, Z16, Z19
+	VMULPS       Z15, Z16, Z16
+	VBROADCASTSS const3ca9132b<>+0(SB), Z20
+	VADDPS       Z20, Z17, Z17
+	VADDPS       Z20, Z18, Z18
+	VADDPS       Z20, Z19, Z19
+	VADDPS       Z20, Z16, Z16
+	VMULPS       Z12, Z17, Z17
+	VMULPS       Z13, Z18, Z18
+	VMULPS       Z14, Z19, Z19
+	VMULPS       Z15, Z16, Z16
+	VBROADCASTSS constbd5c1e28<>+0(SB), Z20
+	VADDPS       Z20, Z17, Z17
+	VADDPS       Z20, Z18, Z18
+	VADDPS       Z20, Z19, Z19
+	VADDPS       Z20, Z16, Z16
+	VMULPS       Z12, Z17, Z17
+	VMULPS       Z13, Z18, Z18
+	VMULPS       Z14, Z19, Z19
+	VMULPS       Z15, Z16, Z16
+	VBROADCASTSS const3e088393<>+0(SB), Z20
+	VADDPS       Z20, Z17, Z17
+	VADDPS       Z20, Z18, Z18
+	VADDPS       Z20, Z19, Z19
+	VADDPS       Z20, Z16, Z16
+	VMULPS       Z12, Z17, Z17
+	VMULPS       Z13, Z18, Z18
+	VMULPS       Z14, Z19, Z19
+	VMULPS       Z15, Z16, Z16
+	VBROADCASTSS constbeaaaa99<>+0(SB), Z20
+	VADDPS       Z20, Z17, Z17
+	VADDPS       Z20, Z18, Z18
+	VADDPS       Z20, Z19, Z19
+	VADDPS       Z20, Z16, Z16
+	VMULPS       Z17, Z12, Z12
+	VMULPS       Z18, Z13, Z13
+	VMULPS       Z19, Z14, Z14
+	VMULPS       Z16, Z15, Z15
+	VMULPS       Z12, Z5, Z12
+	VMULPS       Z13, Z6, Z13
+	VMULPS       Z14, Z7, Z14
+	VMULPS       Z15, Z4, Z15
+	VADDPS       Z12, Z5, Z12
+	VADDPS       Z13, Z6, Z13
+	VADDPS       Z14, Z7, Z14
+	VADDPS       Z15, Z4, Z15
+	VBROADCASTSS const3f200000<>+0(SB), Z16
+	VCMPPS       $0x11, Z16, Z5, K1
+	VCMPPS       $0x11, Z16, Z6, K2
+	VCMPPS       $0x11, Z16, Z7, K3
+	VCMPPS       $0x11, Z16, Z4, K4
+	VBLENDMPS    Z12, Z8, K1, Z12
+	VBLENDMPS    Z13, Z9, K2, Z13
+	VBLENDMPS    Z14, Z10, K3, Z14
+	VBLENDMPS    Z15, Z11, K4, Z15
+	VBROADCASTSS const80000000<>+0(SB), Z4
+	VANDPS       Z4, Z0, Z0
+	VANDPS       Z4, Z1, Z1
+	VANDPS       Z4, Z2, Z2
+	VANDPS       Z4, Z3, Z3
+	VORPS        Z0, Z12, Z0
+	VORPS        Z1, Z13, Z1
+	VORPS        Z2, Z14, Z2
+	VORPS        Z3, Z15, Z3
+	MOVQ         cellJob_gates+0(AX), R8
+	VMOVUPS      Z0, (R8)(SI*1)
+	VMOVUPS      Z1, 64(R8)(SI*1)
+	VMOVUPS      Z2, 128(R8)(SI*1)
+	VMOVUPS      Z3, 192(R8)(SI*1)
+	ADDQ         $0x00000100, DX
+	ADDQ         $0x00000100, BX
+	ADDQ         $0x00000100, SI
+	ADDQ         $0x00000100, DI
+	SUBQ         $0x00000100, CX
+	CMPQ         CX, $0x00000100
+	JGE          stage2By4
+
+stage2By4Done:
+	CMPQ CX, $0x00000040
+	JL   stage2By1Done
+
+stage2By1:
+	MOVQ         cellJob_inputs+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*4), R8
+	PREFETCHT1   (R8)(SI*1)
+	MOVQ         cellJob_gates+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*4), R8
+	PREFETCHT1   (R8)(SI*1)
+	MOVQ         cellJob_inputs+0(AX), R8
+	VMOVUPS      (R8)(SI*1), Z0
+	MOVQ         cellJob_product+0(AX), R8
+	VMOVUPS      (R8)(SI*1), Z1
+	VADDPS       Z1, Z0, Z0
+	VBROADCASTSS const80000000<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z1
+	VXORPS       Z1, Z0, Z1
+	VADDPS       Z1, Z1, Z2
+	VBROADCASTSS constc2d00000<>+0(SB), Z3
+	VMAXPS       Z2, Z3, Z2
+	VBROADCASTSS const42b20000<>+0(SB), Z3
+	VMINPS       Z2, Z3, Z2
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z3
+	VMULPS       Z3, Z2, Z3
+	VCVTPS2DQ    Z3, Z3
+	VCVTDQ2PS    Z3, Z4
+	VBROADCASTSS const3f318000<>+0(SB), Z5
+	VMULPS       Z5, Z4, Z5
+	VSUBPS       Z5, Z2, Z2
+	VBROADCASTSS constb95e8083<>+0(SB), Z5
+	VMULPS       Z5, Z4, Z4
+	VSUBPS       Z4, Z2, Z2
+	VBROADCASTSS const39500d01<>+0(SB), Z4
+	VMULPS       Z2, Z4, Z4
+	VBROADCASTSS const3ab60b61<>+0(SB), Z5
+	VADDPS       Z5, Z4, Z4
+	VMULPS       Z2, Z4, Z4
+	VBROADCASTSS const3c088889<>+0(SB), Z5
+	VADDPS       Z5, Z4, Z4
+	VMULPS       Z2, Z4, Z4
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z5
+	VADDPS       Z5, Z4, Z4
+	VMULPS       Z2, Z4, Z4
+	VBROADCASTSS const3e2aaaab<>+0(SB), Z5
+	VADDPS       Z5, Z4, Z4
+	VMULPS       Z2, Z4, Z4
+	VBROADCASTSS const3f000000<>+0(SB), Z5
+	VADDPS       Z5, Z4, Z4
+	VMULPS       Z2, Z4, Z4
+	VBROADCASTSS const3f800000<>+0(SB), Z5
+	VADDPS       Z5, Z4, Z4
+	VMULPS       Z2, Z4, Z2
+	VBROADCASTSS const3f800000<>+0(SB), Z4
+	VADDPS       Z4, Z2, Z2
+	VPSRAD       $0x01, Z3, Z4
+	VPSLLD       $0x17, Z4, Z5
+	VBROADCASTSS const3f800000<>+0(SB), Z6
+	VPADDD       Z6, Z5, Z5
+	VMULPS       Z5, Z2, Z2
+	VPSUBD       Z4, Z3, Z3
+	VPSLLD       $0x17, Z3, Z3
+	VBROADCASTSS const3f800000<>+0(SB), Z4
+	VPADDD       Z4, Z3, Z3
+	VMULPS       Z3, Z2, Z2
+	VBROADCASTSS const3f800000<>+0(SB), Z3
+	VADDPS       Z3, Z2, Z2
+	VBROADCASTSS const40000000<>+0(SB), Z3
+	VDIVPS       Z2, Z3, Z2
+	VBROADCASTSS const3f800000<>+0(SB), Z3
+	VSUBPS       Z2, Z3, Z2
+	VMULPS       Z0, Z0, Z3
+	VBROADCASTSS constbbbaf043<>+0(SB), Z4
+	VMULPS       Z3, Z4, Z4
+	VBROADCASTSS const3ca9132b<>+0(SB), Z5
+	VADDPS       Z5, Z4, Z4
+	VMULPS       Z3, Z4, Z4
+	VBROADCASTSS constbd5c1e28<>+0(SB), Z5
+	VADDPS       Z5, Z4, Z4
+	VMULPS       Z3, Z4, Z4
+	VBROADCASTSS const3e088393<>+0(SB), Z5
+	VADDPS       Z5, Z4, Z4
+	VMULPS       Z3, Z4, Z4
+	VBROADCASTSS constbeaaaa99<>+0(SB), Z5
+	VADDPS       Z5, Z4, Z4
+	VMULPS       Z4, Z3, Z3
+	VMULPS       Z3, Z1, Z3
+	VADDPS       Z3, Z1, Z3
+	VBROADCASTSS const3f200000<>+0(SB), Z4
+	VCMPPS       $0x11, Z4, Z1, K1
+	VBLENDMPS    Z3, Z2, K1, Z3
+	VBROADCASTSS const80000000<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z0
+	VORPS        Z0, Z3, Z0
+	MOVQ         cellJob_gates+0(AX), R8
+	VMOVUPS      Z0, (R8)(SI*1)
+	ADDQ         $0x00000040, DX
+	ADDQ         $0x00000040, BX
+	ADDQ         $0x00000040, SI
+	ADDQ         $0x00000040, DI
+	SUBQ         $0x00000040, CX
+	CMPQ         CX, $0x00000040
+	JGE          stage2By1
+
+stage2By1Done:
+	MOVQ cellJob_width+0(AX), CX
+	MOVQ $0x00000000, DX
+	MOVQ DX, BX
+	ADDQ CX, BX
+	MOVQ BX, SI
+	ADDQ CX, SI
+	MOVQ SI, DI
+	ADDQ CX, DI
+	CMPQ CX, $0x00000100
+	JL   stage3By4Done
+
+stage3By4:
+	MOVQ         cellJob_inputs+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*4), R8
+	PREFETCHT1   (R8)(DI*1)
+	PREFETCHT1   64(R8)(DI*1)
+	PREFETCHT1   128(R8)(DI*1)
+	PREFETCHT1   192(R8)(DI*1)
+	MOVQ         cellJob_gates+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*4), R8
+	PREFETCHT1   (R8)(DI*1)
+	PREFETCHT1   64(R8)(DI*1)
+	PREFETCHT1   128(R8)(DI*1)
+	PREFETCHT1   192(R8)(DI*1)
+	MOVQ         cellJob_inputs+0(AX), R8
+	VMOVUPS      (R8)(DI*1), Z0
+	VMOVUPS      64(R8)(DI*1), Z1
+	VMOVUPS      128(R8)(DI*1), Z2
+	VMOVUPS      192(R8)(DI*1), Z3
+	MOVQ         cellJob_product+0(AX), R8
+	VMOVUPS      (R8)(DI*1), Z4
+	VMOVUPS      64(R8)(DI*1), Z5
+	VMOVUPS      128(R8)(DI*1), Z6
+	VMOVUPS      192(R8)(DI*1), Z7
+	VADDPS       Z4, Z0, Z0
+	VADDPS       Z5, Z1, Z1
+	VADDPS       Z6, Z2, Z2
+	VADDPS       Z7, Z3, Z3
+	VBROADCASTSS const80000000<>+0(SB), Z4
+	VANDPS       Z4, Z0, Z5
+	VANDPS       Z4, Z1, Z6
+	VANDPS       Z4, Z2, Z7
+	VANDPS       Z4, Z3, Z4
+	VXORPS       Z5, Z0, Z5
+	VXORPS       Z6, Z1, Z6
+	VXORPS       Z7, Z2, Z7
+	VXORPS       Z4, Z3, Z4
+	VBROADCASTSS const80000000<>+0(SB), Z8
+	VXORPS       Z8, Z5, Z5
+	VXORPS       Z8, Z6, Z6
+	VXORPS       Z8, Z7, Z7
+	VXORPS       Z8, Z4, Z4
+	VBROADCASTSS constc2d00000<>+0(SB), Z8
+	VMAXPS       Z5, Z8, Z5
+	VMAXPS       Z6, Z8, Z6
+	VMAXPS       Z7, Z8, Z7
+	VMAXPS       Z4, Z8, Z4
+	VBROADCASTSS const42b20000<>+0(SB), Z8
+	VMINPS       Z5, Z8, Z5
+	VMINPS       Z6, Z8, Z6
+	VMINPS       Z7, Z8, Z7
+	VMINPS       Z4, Z8, Z4
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z8
+	VMULPS       Z8, Z5, Z9
+	VMULPS       Z8, Z6, Z10
+	VMULPS       Z8, Z7, Z11
+	VMULPS       Z8, Z4, Z8
+	VCVTPS2DQ    Z9, Z9
+	VCVTPS2DQ    Z10, Z10
+	VCVTPS2DQ    Z11, Z11
+	VCVTPS2DQ    Z8, Z8
+	VCVTDQ2PS    Z9, Z12
+	VCVTDQ2PS    Z10, Z13
+	VCVTDQ2PS    Z11, Z14
+	VCVTDQ2PS    Z8, Z15
+	VBROADCASTSS const3f318000<>+0(SB), Z16
+	VMULPS       Z16, Z12, Z17
+	VMULPS       Z16, Z13, Z18
+	VMULPS       Z16, Z14, Z19
+	VMULPS       Z16, Z15, Z16
+	VSUBPS       Z17, Z5, Z5
+	VSUBPS       Z18, Z6, Z6
+	VSUBPS       Z19, Z7, Z7
+	VSUBPS       Z16, Z4, Z4
+	VBROADCASTSS constb95e8083<>+0(SB), Z16
+	VMULPS       Z16, Z12, Z12
+	VMULPS       Z16, Z13, Z13
+	VMULPS       Z16, Z14, Z14
+	VMULPS       Z16, Z15, Z15
+	VSUBPS       Z12, Z5, Z5
+	VSUBPS       Z13, Z6, Z6
+	VSUBPS       Z14, Z7, Z7
+	VSUBPS       Z15, Z4, Z4
+	VBROADCASTSS const39500d01<>+0(SB), Z12
+	VMULPS       Z5, Z12, Z13
+	VMULPS       Z6, Z12, Z14
+	VMULPS       Z7, Z12, Z15
+	VMULPS       Z4, Z12, Z12
+	VBROADCASTSS const3ab60b61<>+0(SB), Z16
+	VADDPS       Z16, Z13, Z13
+	VADDPS       Z16, Z14, Z14
+	VADDPS       Z16, Z15, Z15
+	VADDPS       Z16, Z12, Z12
+	VMULPS       Z5, Z13, Z13
+	VMULPS       Z6, Z14, Z14
+	VMULPS       Z7, Z15, Z15
+	VMULPS       Z4, Z12, Z12
+	VBROADCASTSS const3c088889<>+0(SB), Z16
+	VADDPS       Z16, Z13, Z13
+	VADDPS       Z16, Z14, Z14
+	VADDPS       Z16, Z15, Z15
+	VADDPS       Z16, Z12, Z12
+	VMULPS       Z5, Z13, Z13
+	VMULPS       Z6, Z14, Z14
+	VMULPS       Z7, Z15, Z15
+	VMULPS       Z4, Z12, Z12
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z16
+	VADDPS       Z16, Z13, Z13
+	VADDPS       Z16, Z14, Z14
+	VADDPS       Z16, Z15, Z15
+	VADDPS       Z16, Z12, Z12
+	VMULPS       Z5, Z13, Z13
+	VMULPS       Z6, Z14, Z14
+	VMULPS       Z7, Z15, Z15
+	VMULPS       Z4, Z12, Z12
+	VBROADCASTSS const3e2aaaab<>+0(SB), Z16
+	VADDPS       Z16, Z13, Z13
+	VADDPS       Z16, Z14, Z14
+	VADDPS       Z16, Z15, Z15
+	VADDPS       Z16, Z12, Z12
+	VMULPS       Z5, Z13, Z13
+	VMULPS       Z6, Z14, Z14
+	VMULPS       Z7, Z15, Z15
+	VMULPS       Z4, Z12, Z12
+	VBROADCASTSS const3f000000<>+0(SB), Z16
+	VADDPS       Z16, Z13, Z13
+	VADDPS       Z16, Z14, Z14
+	VADDPS       Z16, Z15, Z15
+	VADDPS       Z16, Z12, Z12
+	VMULPS       Z5, Z13, Z13
+	VMULPS       Z6, Z14, Z14
+	VMULPS       Z7, Z15, Z15
+	VMULPS       Z4, Z12, Z12
+	VBROADCASTSS const3f800000<>+0(SB), Z16
+	VADDPS       Z16, Z13, Z13
+	VADDPS       Z16, Z14, Z14
+	VADDPS       Z16, Z15, Z15
+	VADDPS       Z16, Z12, Z12
+	VMULPS       Z5, Z13, Z5
+	VMULPS       Z6, Z14, Z6
+	VMULPS       Z7, Z15, Z7
+	VMULPS       Z4, Z12, Z4
+	VBROADCASTSS const3f800000<>+0(SB), Z12
+	VADDPS       Z12, Z5, Z5
+	VADDPS       Z12, Z6, Z6
+	VADDPS       Z12, Z7, Z7
+	VADDPS       Z12, Z4, Z4
+	VPSRAD       $0x01, Z9, Z12
+	VPSRAD       $0x01, Z10, Z13
+	VPSRAD       $0x01, Z11, Z14
+	VPSRAD       $0x01, Z8, Z15
+	VPSLLD       $0x17, Z12, Z16
+	VPSLLD       $0x17, Z13, Z17
+	VPSLLD       $0x17, Z14, Z18
+	VPSLLD       $0x17, Z15, Z19
+	VBROADCASTSS const3f800000<>+0(SB), Z20
+	VPADDD       Z20, Z16, Z16
+	VPADDD       Z20, Z17, Z17
+	VPADDD       Z20, Z18, Z18
+	VPADDD       Z20, Z19, Z19
+	VMULPS       Z16, Z5, Z5
+	VMULPS       Z17, Z6, Z6
+	VMULPS       Z18, Z7, Z7
+	VMULPS       Z19, Z4, Z4
+	VPSUBD       Z12, Z9, Z9
+	VPSUBD       Z13, Z10, Z10
+	VPSUBD       Z14, Z11, Z11
+	VPSUBD       Z15, Z8, Z8
+	VPSLLD       $0x17, Z9, Z9
+	VPSLLD       $0x17, Z10, Z10
+	VPSLLD       $0x17, Z11, Z11
+	VPSLLD       $0x17, Z8, Z8
+	VBROADCASTSS const3f800000<>+0(SB), Z12
+	VPADDD       Z12, Z9, Z9
+	VPADDD       Z12, Z10, Z10
+	VPADDD       Z12, Z11, Z11
+	VPADDD       Z12, Z8, Z8
+	VMULPS       Z9, Z5, Z5
+	VMULPS       Z10, Z6, Z6
+	VMULPS       Z11, Z7, Z7
+	VMULPS       Z8, Z4, Z4
+	VXORPS       Z8, Z8, Z8
+	VCMPPS       $0x11, Z8, Z0, K1
+	VCMPPS       $0x11, Z8, Z1, K2
+	VCMPPS       $0x11, Z8, Z2, K3
+	VCMPPS       $0x11, Z8, Z3, K4
+	VBROADCASTSS const3f800000<>+0(SB), Z0
+	VXORPS       Z1, Z1, Z1
+	VBLENDMPS    Z5, Z0, K1, Z1
+	VXORPS       Z2, Z2, Z2
+	VBLENDMPS    Z6, Z0, K2, Z2
+	VXORPS       Z3, Z3, Z3
+	VBLENDMPS    Z7, Z0, K3, Z3
+	VXORPS       Z8, Z8, Z8
+	VBLENDMPS    Z4, Z0, K4, Z8
+	VADDPS       Z5, Z0, Z5
+	VADDPS       Z6, Z0, Z6
+	VADDPS       Z7, Z0, Z7
+	VADDPS       Z4, Z0, Z0
+	VDIVPS       Z5, Z1, Z1
+	VDIVPS       Z6, Z2, Z2
+	VDIVPS       Z7, Z3, Z3
+	VDIVPS       Z0, Z8, Z0
+	MOVQ         cellJob_gates+0(AX), R8
+	VMOVUPS      Z1, (R8)(DI*1)
+	VMOVUPS      Z2, 64(R8)(DI*1)
+	VMOVUPS      Z3, 128(R8)(DI*1)
+	VMOVUPS      Z0, 192(R8)(DI*1)
+	ADDQ         $0x00000100, DX
+	ADDQ         $0x00000100, BX
+	ADDQ         $0x00000100, SI
+	ADDQ         $0x00000100, DI
+	SUBQ         $0x00000100, CX
+	CMPQ         CX, $0x00000100
+	JGE          stage3By4
+
+stage3By4Done:
+	CMPQ CX, $0x00000040
+	JL   stage3By1Done
+
+stage3By1:
+	MOVQ         cellJob_inputs+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*4), R8
+	PREFETCHT1   (R8)(DI*1)
+	MOVQ         cellJob_gates+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*4), R8
+	PREFETCHT1   (R8)(DI*1)
+	MOVQ         cellJob_inputs+0(AX), R8
+	VMOVUPS      (R8)(DI*1), Z0
+	MOVQ         cellJob_product+0(AX), R8
+	VMOVUPS      (R8)(DI*1), Z1
+	VADDPS       Z1, Z0, Z0
+	VBROADCASTSS const80000000<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z1
+	VXORPS       Z1, Z0, Z1
+	VBROADCASTSS const80000000<>+0(SB), Z2
+	VXORPS       Z2, Z1, Z1
+	VBROADCASTSS constc2d00000<>+0(SB), Z2
+	VMAXPS       Z1, Z2, Z1
+	VBROADCASTSS const42b20000<>+0(SB), Z2
+	VMINPS       Z1, Z2, Z1
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z2
+	VMULPS       Z2, Z1, Z2
+	VCVTPS2DQ    Z2, Z2
+	VCVTDQ2PS    Z2, Z3
+	VBROADCASTSS const3f318000<>+0(SB), Z4
+	VMULPS       Z4, Z3, Z4
+	VSUBPS       Z4, Z1, Z1
+	VBROADCASTSS constb95e8083<>+0(SB), Z4
+	VMULPS       Z4, Z3, Z3
+	VSUBPS       Z3, Z1, Z1
+	VBROADCASTSS const39500d01<>+0(SB), Z3
+	VMULPS       Z1, Z3, Z3
+	VBROADCASTSS const3ab60b61<>+0(SB), Z4
+	VADDPS       Z4, Z3, Z3
+	VMULPS       Z1, Z3, Z3
+	VBROADCASTSS const3c088889<>+0(SB), Z4
+	VADDPS       Z4, Z3, Z3
+	VMULPS       Z1, Z3, Z3
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z4
+	VADDPS       Z4, Z3, Z3
+	VMULPS       Z1, Z3, Z3
+	VBROADCASTSS const3e2aaaab<>+0(SB), Z4
+	VADDPS       Z4, Z3, Z3
+	VMULPS       Z1, Z3, Z3
+	VBROADCASTSS const3f000000<>+0(SB), Z4
+	VADDPS       Z4, Z3, Z3
+	VMULPS       Z1, Z3, Z3
+	VBROADCASTSS const3f800000<>+0(SB), Z4
+	VADDPS       Z4, Z3, Z3
+	VMULPS       Z1, Z3, Z1
+	VBROADCASTSS const3f800000<>+0(SB), Z3
+	VADDPS       Z3, Z1, Z1
+	VPSRAD       $0x01, Z2, Z3
+	VPSLLD       $0x17, Z3, Z4
+	VBROADCASTSS const3f800000<>+0(SB), Z5
+	VPADDD       Z5, Z4, Z4
+	VMULPS       Z4, Z1, Z1
+	VPSUBD       Z3, Z2, Z2
+	VPSLLD       $0x17, Z2, Z2
+	VBROADCASTSS const3f800000<>+0(SB), Z3
+	VPADDD       Z3, Z2, Z2
+	VMULPS       Z2, Z1, Z1
+	VXORPS       Z2, Z2, Z2
+	VCMPPS       $0x11, Z2, Z0, K1
+	VBROADCASTSS const3f800000<>+0(SB), Z0
+	VXORPS       Z2, Z2, Z2
+	VBLENDMPS    Z1, Z0, K1, Z2
+	VADDPS       Z1, Z0, Z0
+	VDIVPS       Z0, Z2, Z0
+	MOVQ         cellJob_gates+0(AX), R8
+	VMOVUPS      Z0, (R8)(DI*1)
+	ADDQ         $0x00000040, DX
+	ADDQ         $0x00000040, BX
+	ADDQ         $0x00000040, SI
+	ADDQ         $0x00000040, DI
+	SUBQ         $0x00000040, CX
+	CMPQ         CX, $0x00000040
+	JGE          stage3By1
+
+stage3By1Done:
+	MOVQ cellJob_width+0(AX), CX
+	MOVQ $0x00000000, DX
+	MOVQ DX, BX
+	ADDQ CX, BX
+	MOVQ BX, SI
+	ADDQ CX, SI
+	MOVQ SI, DI
+	ADDQ CX, DI
+	CMPQ CX, $0x00000080
+	JL   stage4By2Done
+
+stage4By2:
+	MOVQ       cellJob_savedHidden+0(AX), R8
+	MOVQ       cellJob_ahead+0(AX), R9
+	LEAQ       (R8)(R9*1), R8
+	PREFETCHT1 (R8)(DX*1)
+	PREFETCHT1 64(R8)(DX*1)
+	MOVQ       cellJob_savedCell+0(AX), R8
+	MOVQ       cellJob_ahead+0(AX), R9
+	LEAQ       (R8)(R9*1), R8
+	PREFETCHT1 (R8)(DX*1)
+	PREFETCHT1 64(R8)(DX*1)
+	MOVQ       cellJob_hidden+0(AX), R8
+	VMOVUPS    (R8)(DX*1), Z0
+	VMOVUPS    64(R8)(DX*1), Z1
+	MOVQ       cellJob_savedHidden+0(AX), R8
+	VMOVUPS    Z0, (R8)(DX*1)
+	VMOVUPS    Z1, 64(R8)(DX*1)
+	MOVQ       cellJob_memory+0(AX), R8
+	VMOVUPS    (R8)(DX*1), Z0
+	VMOVUPS    64(R8)(DX*1), Z1
+	MOVQ       cellJob_savedCell+0(AX), R8
+	VMOVUPS    Z0, (R8)(DX*1)
+	VMOVUPS    Z1, 64(R8)(DX*1)
+	MOVQ       cellJob_gates+0(AX), R8
+	VMOVUPS    (R8)(BX*1), Z0
+	VMOVUPS    64(R8)(BX*1), Z1
+	MOVQ       cellJob_memory+0(AX), R8
+	VMOVUPS    (R8)(DX*1), Z2
+	VMOVUPS    64(R8)(DX*1), Z3
+	VMULPS     Z2, Z0, Z0
+	VMULPS     Z3, Z1, Z1
+	MOVQ       cellJob_gates+0(AX), R8
+	VMOVUPS    (R8)(DX*1), Z2
+	VMOVUPS    64(R8)(DX*1), Z3
+	MOVQ       cellJob_gates+0(AX), R8
+	VMOVUPS    (R8)(SI*1), Z4
+	VMOVUPS    64(R8)(SI*1), Z5
+	VMULPS     Z4, Z2, Z2
+	VMULPS     Z5, Z3, Z3
+	VADDPS     Z2, Z0, Z0
+	VADDPS     Z3, Z1, Z1
+	MOVQ       cellJob_memory+0(AX), R8
+	VMOVUPS    Z0, (R8)(DX*1)
+	VMOVUPS    Z1, 64(R8)(DX*1)
+	ADDQ       $0x00000080, DX
+	ADDQ       $0x00000080, BX
+	ADDQ       $0x00000080, SI
+	ADDQ       $0x00000080, DI
+	SUBQ       $0x00000080, CX
+	CMPQ       CX, $0x00000080
+	JGE        stage4By2
+
+stage4By2Done:
+	CMPQ CX, $0x00000040
+	JL   stage4By1Done
+
+stage4By1:
+	MOVQ       cellJob_savedHidden+0(AX), R8
+	MOVQ       cellJob_ahead+0(AX), R9
+	LEAQ       (R8)(R9*1), R8
+	PREFETCHT1 (R8)(DX*1)
+	MOVQ       cellJob_savedCell+0(AX), R8
+	MOVQ       cellJob_ahead+0(AX), R9
+	LEAQ       (R8)(R9*1), R8
+	PREFETCHT1 (R8)(DX*1)
+	MOVQ       cellJob_hidden+0(AX), R8
+	VMOVUPS    (R8)(DX*1), Z0
+	MOVQ       cellJob_savedHidden+0(AX), R8
+	VMOVUPS    Z0, (R8)(DX*1)
+	MOVQ       cellJob_memory+0(AX), R8
+	VMOVUPS    (R8)(DX*1), Z0
+	MOVQ       cellJob_savedCell+0(AX), R8
+	VMOVUPS    Z0, (R8)(DX*1)
+	MOVQ       cellJob_gates+0(AX), R8
+	VMOVUPS    (R8)(BX*1), Z0
+	MOVQ       cellJob_memory+0(AX), R8
+	VMOVUPS    (R8)(DX*1), Z1
+	VMULPS     Z1, Z0, Z0
+	MOVQ       cellJob_gates+0(AX), R8
+	VMOVUPS    (R8)(DX*1), Z1
+	MOVQ       cellJob_gates+0(AX), R8
+	VMOVUPS    (R8)(SI*1), Z2
+	VMULPS     Z2, Z1, Z1
+	VADDPS     Z1, Z0, Z0
+	MOVQ       cellJob_memory+0(AX), R8
+	VMOVUPS    Z0, (R8)(DX*1)
+	ADDQ       $0x00000040, DX
+	ADDQ       $0x00000040, BX
+	ADDQ       $0x00000040, SI
+	ADDQ       $0x00000040, DI
+	SUBQ       $0x00000040, CX
+	CMPQ       CX, $0x00000040
+	JGE        stage4By1
+
+stage4By1Done:
+	MOVQ cellJob_width+0(AX), CX
+	MOVQ $0x00000000, DX
+	MOVQ DX, BX
+	ADDQ CX, BX
+	MOVQ BX, SI
+	ADDQ CX, SI
+	MOVQ SI, DI
+	ADDQ CX, DI
+	CMPQ CX, $0x00000100
+	JL   stage5By4Done
+
+stage5By4:
+	MOVQ         cellJob_outputs+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*1), R8
+	PREFETCHT1   (R8)(DX*1)
+	PREFETCHT1   64(R8)(DX*1)
+	PREFETCHT1   128(R8)(DX*1)
+	PREFETCHT1   192(R8)(DX*1)
+	MOVQ         cellJob_memory+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Z0
+	VMOVUPS      64(R8)(DX*1), Z1
+	VMOVUPS      128(R8)(DX*1), Z2
+	VMOVUPS      192(R8)(DX*1), Z3
+	VBROADCASTSS const80000000<>+0(SB), Z4
+	VANDPS       Z4, Z0, Z5
+	VANDPS       Z4, Z1, Z6
+	VANDPS       Z4, Z2, Z7
+	VANDPS       Z4, Z3, Z4
+	VXORPS       Z5, Z0, Z5
+	VXORPS       Z6, Z1, Z6
+	VXORPS       Z7, Z2, Z7
+	VXORPS       Z4, Z3, Z4
+	VADDPS       Z5, Z5, Z8
+	VADDPS       Z6, Z6, Z9
+	VADDPS       Z7, Z7, Z10
+	VADDPS       Z4, Z4, Z11
+	VBROADCASTSS constc2d00000<>+0(SB), Z12
+	VMAXPS       Z8, Z12, Z8
+	VMAXPS       Z9, Z12, Z9
+	VMAXPS       Z10, Z12, Z10
+	VMAXPS       Z11, Z12, Z11
+	VBROADCASTSS const42b20000<>+0(SB), Z12
+	VMINPS       Z8, Z12, Z8
+	VMINPS       Z9, Z12, Z9
+	VMINPS       Z10, Z12, Z10
+	VMINPS       Z11, Z12, Z11
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z12
+	VMULPS       Z12, Z8, Z13
+	VMULPS       Z12, Z9, Z14
+	VMULPS       Z12, Z10, Z15
+	VMULPS       Z12, Z11, Z12
+	VCVTPS2DQ    Z13, Z13
+	VCVTPS2DQ    Z14, Z14
+	VCVTPS2DQ    Z15, Z15
+	VCVTPS2DQ    Z12, Z12
+	VCVTDQ2PS    Z13, Z16
+	VCVTDQ2PS    Z14, Z17
+	VCVTDQ2PS    Z15, Z18
+	VCVTDQ2PS    Z12, Z19
+	VBROADCASTSS const3f318000<>+0(SB), Z20
+	VMULPS       Z20, Z16, Z21
+	VMULPS       Z20, Z17, Z22
+	VMULPS       Z20, Z18, Z23
+	VMULPS       Z20, Z19, Z20
+	VSUBPS       Z21, Z8, Z8
+	VSUBPS       Z22, Z9, Z9
+	VSUBPS       Z23, Z10, Z10
+	VSUBPS       Z20, Z11, Z11
+	VBROADCASTSS constb95e8083<>+0(SB), Z20
+	VMULPS       Z20, Z16, Z16
+	VMULPS       Z20, Z17, Z17
+	VMULPS       Z20, Z18, Z18
+	VMULPS       Z20, Z19, Z19
+	VSUBPS       Z16, Z8, Z8
+	VSUBPS       Z17, Z9, Z9
+	VSUBPS       Z18, Z10, Z10
+	VSUBPS       Z19, Z11, Z11
+	VBROADCASTSS const39500d01<>+0(SB), Z16
+	VMULPS       Z8, Z16, Z17
+	VMULPS       Z9, Z16, Z18
+	VMULPS       Z10, Z16, Z19
+	VMULPS       Z11, Z16, Z16
+	VBROADCASTSS const3ab60b61<>+0(SB), Z20
+	VADDPS       Z20, Z17, Z17
+	VADDPS       Z20, Z18, Z18
+	VADDPS       Z20, Z19, Z19
+	VADDPS       Z20, Z16, Z16
+	VMULPS       Z8, Z17, Z17
+	VMULPS       Z9, Z18, Z18
+	VMULPS       Z10, Z19, Z19
+	VMULPS       Z11, Z16, Z16
+	VBROADCASTSS const3c088889<>+0(SB), Z20
+	VADDPS       Z20, Z17, Z17
+	VADDPS       Z20, Z18, Z18
+	VADDPS       Z20, Z19, Z19
+	VADDPS       Z20, Z16, Z16
+	VMULPS       Z8, Z17, Z17
+	VMULPS       Z9, Z18, Z18
+	VMULPS       Z10, Z19, Z19
+	VMULPS       Z11, Z16, Z16
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z20
+	VADDPS       Z20, Z17, Z17
+	VADDPS       Z20, Z18, Z18
+	VADDPS       Z20, Z19, Z19
+	VADDPS       Z20, Z16, Z16
+	VMULPS       Z8, Z17, Z17
+	VMULPS       Z9, Z18, Z18
+	VMULPS       Z10, Z19, Z19
+	VMULPS       Z11, Z16, Z16
+	VBROADCASTSS const3e2aaaab<>+0(SB), Z20
+	VADDPS       Z20, Z17, Z17
+	VADDPS       Z20, Z18, Z18
+	VADDPS       Z20, Z19, Z19
+	VADDPS       Z20, Z16, Z16
+	VMULPS       Z8, Z17, Z17
+	VMULPS       Z9, Z18, Z18
+	VMULPS       Z10, Z19, Z19
+	VMULPS       Z11, Z16, Z16
+	VBROADCASTSS const3f000000<>+0(SB), Z20
+	VADDPS       Z20, Z17, Z17
+	VADDPS       Z20, Z18, Z18
+	VADDPS       Z20, Z19, Z19
+	VADDPS       Z20, Z16, Z16
+	VMULPS       Z8, Z17, Z17
+	VMULPS       Z9, Z18, Z18
+	VMULPS       Z10, Z19, Z19
+	VMULPS       Z11, Z16, Z16
+	VBROADCASTSS const3f800000<>+0(SB), Z20
+	VADDPS       Z20, Z17, Z17
+	VADDPS       Z20, Z18, Z18
+	VADDPS       Z20, Z19, Z19
+	VADDPS       Z20, Z16, Z16
+	VMULPS       Z8, Z17, Z8
+	VMULPS       Z9, Z18, Z9
+	VMULPS       Z10, Z19, Z10
+	VMULPS       Z11, Z16, Z11
+	VBROADCASTSS const3f800000<>+0(SB), Z16
+	VADDPS       Z16, Z8, Z8
+	VADDPS       Z16, Z9, Z9
+	VADDPS       Z16, Z10, Z10
+	VADDPS       Z16, Z11, Z11
+	VPSRAD       $0x01, Z13, Z16
+	VPSRAD       $0x01, Z14, Z17
+	VPSRAD       $0x01, Z15, Z18
+	VPSRAD       $0x01, Z12, Z19
+	VPSLLD       $0x17, Z16, Z20
+	VPSLLD       $0x17, Z17, Z21
+	VPSLLD       $0x17, Z18, Z22
+	VPSLLD       $0x17, Z19, Z23
+	VBROADCASTSS const3f800000<>+0(SB), Z24
+	VPADDD       Z24, Z20, Z20
+	VPADDD       Z24, Z21, Z21
+	VPADDD       Z24, Z22, Z22
+	VPADDD       Z24, Z23, Z23
+	VMULPS       Z20, Z8, Z8
+	VMULPS       Z21, Z9, Z9
+	VMULPS       Z22, Z10, Z10
+	VMULPS       Z23, Z11, Z11
+	VPSUBD       Z16, Z13, Z13
+	VPSUBD       Z17, Z14, Z14
+	VPSUBD       Z18, Z15, Z15
+	VPSUBD       Z19, Z12, Z12
+	VPSLLD       $0x17, Z13, Z13
+	VPSLLD       $0x17, Z14, Z14
+	VPSLLD       $0x17, Z15, Z15
+	VPSLLD       $0x17, Z12, Z12
+	VBROADCASTSS const3f800000<>+0(SB), Z16
+	VPADDD       Z16, Z13, Z13
+	VPADDD       Z16, Z14, Z14
+	VPADDD       Z16, Z15, Z15
+	VPADDD       Z16, Z12, Z12
+	VMULPS       Z13, Z8, Z8
+	VMULPS       Z14, Z9, Z9
+	VMULPS       Z15, Z10, Z10
+	VMULPS       Z12, Z11, Z11
+	VBROADCASTSS const3f800000<>+0(SB), Z12
+	VADDPS       Z12, Z8, Z8
+	VADDPS       Z12, Z9, Z9
+	VADDPS       Z12, Z10, Z10
+	VADDPS       Z12, Z11, Z11
+	VBROADCASTSS const40000000<>+0(SB), Z12
+	VDIVPS       Z8, Z12, Z8
+	VDIVPS       Z9, Z12, Z9
+	VDIVPS       Z10, Z12, Z10
+	VDIVPS       Z11, Z12, Z11
+	VBROADCASTSS const3f800000<>+0(SB), Z12
+	VSUBPS       Z8, Z12, Z8
+	VSUBPS       Z9, Z12, Z9
+	VSUBPS       Z10, Z12, Z10
+	VSUBPS       Z11, Z12, Z11
+	VMULPS       Z0, Z0, Z12
+	VMULPS       Z1, Z1, Z13
+	VMULPS       Z2, Z2, Z14
+	VMULPS       Z3, Z3, Z15
+	VBROADCASTSS constbbbaf043<>+0(SB), Z16
+	VMULPS       Z12, Z16, Z17
+	VMULPS       Z13, Z16, Z18
+	VMULPS       Z14, Z16, Z19
+	VMULPS       Z15, Z16, Z16
+	VBROADCASTSS const3ca9132b<>+0(SB), Z20
+	VADDPS       Z20, Z17, Z17
+	VADDPS       Z20, Z18, Z18
+	VADDPS       Z20, Z19, Z19
+	VADDPS       Z20, Z16, Z16
+	VMULPS       Z12, Z17, Z17
+	VMULPS       Z13, Z18, Z18
+	VMULPS       Z14, Z19, Z19
+	VMULPS       Z15, Z16, Z16
+	VBROADCASTSS constbd5c1e28<>+0(SB), Z20
+	VADDPS       Z20, Z17, Z17
+	VADDPS       Z20, Z18, Z18
+	VADDPS       Z20, Z19, Z19
+	VADDPS       Z20, Z16, Z16
+	VMULPS       Z12, Z17, Z17
+	VMULPS       Z13, Z18, Z18
+	VMULPS       Z14, Z19, Z19
+	VMULPS       Z15, Z16, Z16
+	VBROADCASTSS const3e088393<>+0(SB), Z20
+	VADDPS       Z20, Z17, Z17
+	VADDPS       Z20, Z18, Z18
+	VADDPS       Z20, Z19, Z19
+	VADDPS       Z20, Z16, Z16
+	VMULPS       Z12, Z17, Z17
+	VMULPS       Z13, Z18, Z18
+	VMULPS       Z14, Z19, Z19
+	VMULPS       Z15, Z16, Z16
+	VBROADCASTSS constbeaaaa99<>+0(SB), Z20
+	VADDPS       Z20, Z17, Z17
+	VADDPS       Z20, Z18, Z18
+	VADDPS       Z20, Z19, Z19
+	VADDPS       Z20, Z16, Z16
+	VMULPS       Z17, Z12, Z12
+	VMULPS       Z18, Z13, Z13
+	VMULPS       Z19, Z14, Z14
+	VMULPS       Z16, Z15, Z15
+	VMULPS       Z12, Z5, Z12
+	VMULPS       Z13, Z6, Z13
+	VMULPS       Z14, Z7, Z14
+	VMULPS       Z15, Z4, Z15
+	VADDPS       Z12, Z5, Z12
+	VADDPS       Z13, Z6, Z13
+	VADDPS       Z14, Z7, Z14
+	VADDPS       Z15, Z4, Z15
+	VBROADCASTSS const3f200000<>+0(SB), Z16
+	VCMPPS       $0x11, Z16, Z5, K1
+	VCMPPS       $0x11, Z16, Z6, K2
+	VCMPPS       $0x11, Z16, Z7, K3
+	VCMPPS       $0x11, Z16, Z4, K4
+	VBLENDMPS    Z12, Z8, K1, Z12
+	VBLENDMPS    Z13, Z9, K2, Z13
+	VBLENDMPS    Z14, Z10, K3, Z14
+	VBLENDMPS    Z15, Z11, K4, Z15
+	VBROADCASTSS const80000000<>+0(SB), Z4
+	VANDPS       Z4, Z0, Z0
+	VANDPS       Z4, Z1, Z1
+	VANDPS       Z4, Z2, Z2
+	VANDPS       Z4, Z3, Z3
+	VORPS        Z0, Z12, Z0
+	VORPS        Z1, Z13, Z1
+	VORPS        Z2, Z14, Z2
+	VORPS        Z3, Z15, Z3
+	MOVQ         cellJob_gates+0(AX), R8
+	VMOVUPS      (R8)(DI*1), Z4
+	VMOVUPS      64(R8)(DI*1), Z5
+	VMOVUPS      128(R8)(DI*1), Z6
+	VMOVUPS      192(R8)(DI*1), Z7
+	VMULPS       Z0, Z4, Z0
+	VMULPS       Z1, Z5, Z1
+	VMULPS       Z2, Z6, Z2
+	VMULPS       Z3, Z7, Z3
+	MOVQ         cellJob_hidden+0(AX), R8
+	VMOVUPS      Z0, (R8)(DX*1)
+	VMOVUPS      Z1, 64(R8)(DX*1)
+	VMOVUPS      Z2, 128(R8)(DX*1)
+	VMOVUPS      Z3, 192(R8)(DX*1)
+	MOVQ         cellJob_outputs+0(AX), R8
+	VMOVUPS      Z0, (R8)(DX*1)
+	VMOVUPS      Z1, 64(R8)(DX*1)
+	VMOVUPS      Z2, 128(R8)(DX*1)
+	VMOVUPS      Z3, 192(R8)(DX*1)
+	ADDQ         $0x00000100, DX
+	ADDQ         $0x00000100, BX
+	ADDQ         $0x00000100, SI
+	ADDQ         $0x00000100, DI
+	SUBQ         $0x00000100, CX
+	CMPQ         CX, $0x00000100
+	JGE          stage5By4
+
+stage5By4Done:
+	CMPQ CX, $0x00000040
+	JL   stage5By1Done
+
+stage5By1:
+	MOVQ         cellJob_outputs+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*1), R8
+	PREFETCHT1   (R8)(DX*1)
+	MOVQ         cellJob_memory+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Z0
+	VBROADCASTSS const80000000<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z1
+	VXORPS       Z1, Z0, Z1
+	VADDPS       Z1, Z1, Z2
+	VBROADCASTSS constc2d00000<>+0(SB), Z3
+	VMAXPS       Z2, Z3, Z2
+	VBROADCASTSS const42b20000<>+0(SB), Z3
+	VMINPS       Z2, Z3, Z2
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z3
+	VMULPS       Z3, Z2, Z3
+	VCVTPS2DQ    Z3, Z3
+	VCVTDQ2PS    Z3, Z4
+	VBROADCASTSS const3f318000<>+0(SB), Z5
+	VMULPS       Z5, Z4, Z5
+	VSUBPS       Z5, Z2, Z2
+	VBROADCASTSS constb95e8083<>+0(SB), Z5
+	VMULPS       Z5, Z4, Z4
+	VSUBPS       Z4, Z2, Z2
+	VBROADCASTSS const39500d01<>+0(SB), Z4
+	VMULPS       Z2, Z4, Z4
+	VBROADCASTSS const3ab60b61<>+0(SB), Z5
+	VADDPS       Z5, Z4, Z4
+	VMULPS       Z2, Z4, Z4
+	VBROADCASTSS const3c088889<>+0(SB), Z5
+	VADDPS       Z5, Z4, Z4
+	VMULPS       Z2, Z4, Z4
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z5
+	VADDPS       Z5, Z4, Z4
+	VMULPS       Z2, Z4, Z4
+	VBROADCASTSS const3e2aaaab<>+0(SB), Z5
+	VADDPS       Z5, Z4, Z4
+	VMULPS       Z2, Z4, Z4
+	VBROADCASTSS const3f000000<>+0(SB), Z5
+	VADDPS       Z5, Z4, Z4
+	VMULPS       Z2, Z4, Z4
+	VBROADCASTSS const3f800000<>+0(SB), Z5
+	VADDPS       Z5, Z4, Z4
+	VMULPS       Z2, Z4, Z2
+	VBROADCASTSS const3f800000<>+0(SB), Z4
+	VADDPS       Z4, Z2, Z2
+	VPSRAD       $0x01, Z3, Z4
+	VPSLLD       $0x17, Z4, Z5
+	VBROADCASTSS const3f800000<>+0(SB), Z6
+	VPADDD       Z6, Z5, Z5
+	VMULPS       Z5, Z2, Z2
+	VPSUBD       Z4, Z3, Z3
+	VPSLLD       $0x17, Z3, Z3
+	VBROADCASTSS const3f800000<>+0(SB), Z4
+	VPADDD       Z4, Z3, Z3
+	VMULPS       Z3, Z2, Z2
+	VBROADCASTSS const3f800000<>+0(SB), Z3
+	VADDPS       Z3, Z2, Z2
+	VBROADCASTSS const40000000<>+0(SB), Z3
+	VDIVPS       Z2, Z3, Z2
+	VBROADCASTSS const3f800000<>+0(SB), Z3
+	VSUBPS       Z2, Z3, Z2
+	VMULPS       Z0, Z0, Z3
+	VBROADCASTSS constbbbaf043<>+0(SB), Z4
+	VMULPS       Z3, Z4, Z4
+	VBROADCASTSS const3ca9132b<>+0(SB), Z5
+	VADDPS       Z5, Z4, Z4
+	VMULPS       Z3, Z4, Z4
+	VBROADCASTSS constbd5c1e28<>+0(SB), Z5
+	VADDPS       Z5, Z4, Z4
+	VMULPS       Z3, Z4, Z4
+	VBROADCASTSS const3e088393<>+0(SB), Z5
+	VADDPS       Z5, Z4, Z4
+	VMULPS       Z3, Z4, Z4
+	VBROADCASTSS constbeaaaa99<>+0(SB), Z5
+	VADDPS       Z5, Z4, Z4
+	VMULPS       Z4, Z3, Z3
+	VMULPS       Z3, Z1, Z3
+	VADDPS       Z3, Z1, Z3
+	VBROADCASTSS const3f200000<>+0(SB), Z4
+	VCMPPS       $0x11, Z4, Z1, K1
+	VBLENDMPS    Z3, Z2, K1, Z3
+	VBROADCASTSS const80000000<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z0
+	VORPS        Z0, Z3, Z0
+	MOVQ         cellJob_gates+0(AX), R8
+	VMOVUPS      (R8)(DI*1), Z1
+	VMULPS       Z0, Z1, Z0
+	MOVQ         cellJob_hidden+0(AX), R8
+	VMOVUPS      Z0, (R8)(DX*1)
+	MOVQ         cellJob_outputs+0(AX), R8
+	VMOVUPS      Z0, (R8)(DX*1)
+	ADDQ         $0x00000040, DX
+	ADDQ         $0x00000040, BX
+	ADDQ         $0x00000040, SI
+	ADDQ         $0x00000040, DI
+	SUBQ         $0x00000040, CX
+	CMPQ         CX, $0x00000040
+	JGE          stage5By1
+
+stage5By1Done:
+	VZEROUPPER
+	RET
+
+// func lstmGradientAVX512(job *byte)
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·lstmGradientAVX512(SB), NOSPLIT, $0-8
+	MOVQ job+0(FP), AX
+	MOVQ cellJob_width+0(AX), CX
+	MOVQ $0x00000000, DX
+	MOVQ DX, BX
+	ADDQ CX, BX
+	MOVQ BX, SI
+	ADDQ CX, SI
+	MOVQ SI, DI
+	ADDQ CX, DI
+	CMPQ CX, $0x00000100
+	JL   stage0By4Done
+
+stage0By4:
+	MOVQ         cellJob_gates+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*4), R8
+	PREFETCHT1   (R8)(BX*1)
+	PREFETCHT1   64(R8)(BX*1)
+	PREFETCHT1   128(R8)(BX*1)
+	PREFETCHT1   192(R8)(BX*1)
+	MOVQ         cellJob_savedCell+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*1), R8
+	PREFETCHT1   (R8)(DX*1)
+	PREFETCHT1   64(R8)(DX*1)
+	PREFETCHT1   128(R8)(DX*1)
+	PREFETCHT1   192(R8)(DX*1)
+	MOVQ         cellJob_gates+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*4), R8
+	PREFETCHT1   (R8)(DX*1)
+	PREFETCHT1   64(R8)(DX*1)
+	PREFETCHT1   128(R8)(DX*1)
+	PREFETCHT1   192(R8)(DX*1)
+	MOVQ         cellJob_gates+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*4), R8
+	PREFETCHT1   (R8)(SI*1)
+	PREFETCHT1   64(R8)(SI*1)
+	PREFETCHT1   128(R8)(SI*1)
+	PREFETCHT1   192(R8)(SI*1)
+	MOVQ         cellJob_gates+0(AX), R8
+	VMOVUPS      (R8)(BX*1), Z0
+	VMOVUPS      64(R8)(BX*1), Z1
+	VMOVUPS      128(R8)(BX*1), Z2
+	VMOVUPS      192(R8)(BX*1), Z3
+	MOVQ         cellJob_savedCell+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Z4
+	VMOVUPS      64(R8)(DX*1), Z5
+	VMOVUPS      128(R8)(DX*1), Z6
+	VMOVUPS      192(R8)(DX*1), Z7
+	VMULPS       Z4, Z0, Z0
+	VMULPS       Z5, Z1, Z1
+	VMULPS       Z6, Z2, Z2
+	VMULPS       Z7, Z3, Z3
+	MOVQ         cellJob_gates+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Z4
+	VMOVUPS      64(R8)(DX*1), Z5
+	VMOVUPS      128(R8)(DX*1), Z6
+	VMOVUPS      192(R8)(DX*1), Z7
+	MOVQ         cellJob_gates+0(AX), R8
+	VMOVUPS      (R8)(SI*1), Z8
+	VMOVUPS      64(R8)(SI*1), Z9
+	VMOVUPS      128(R8)(SI*1), Z10
+	VMOVUPS      192(R8)(SI*1), Z11
+	VMULPS       Z8, Z4, Z4
+	VMULPS       Z9, Z5, Z5
+	VMULPS       Z10, Z6, Z6
+	VMULPS       Z11, Z7, Z7
+	VADDPS       Z4, Z0, Z0
+	VADDPS       Z5, Z1, Z1
+	VADDPS       Z6, Z2, Z2
+	VADDPS       Z7, Z3, Z3
+	VBROADCASTSS const80000000<>+0(SB), Z4
+	VANDPS       Z4, Z0, Z5
+	VANDPS       Z4, Z1, Z6
+	VANDPS       Z4, Z2, Z7
+	VANDPS       Z4, Z3, Z4
+	VXORPS       Z5, Z0, Z5
+	VXORPS       Z6, Z1, Z6
+	VXORPS       Z7, Z2, Z7
+	VXORPS       Z4, Z3, Z4
+	VADDPS       Z5, Z5, Z8
+	VADDPS       Z6, Z6, Z9
+	VADDPS       Z7, Z7, Z10
+	VADDPS       Z4, Z4, Z11
+	VBROADCASTSS constc2d00000<>+0(SB), Z12
+	VMAXPS       Z8, Z12, Z8
+	VMAXPS       Z9, Z12, Z9
+	VMAXPS       Z10, Z12, Z10
+	VMAXPS       Z11, Z12, Z11
+	VBROADCASTSS const42b20000<>+0(SB), Z12
+	VMINPS       Z8, Z12, Z8
+	VMINPS       Z9, Z12, Z9
+	VMINPS       Z10, Z12, Z10
+	VMINPS       Z11, Z12, Z11
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z12
+	VMULPS       Z12, Z8, Z13
+	VMULPS       Z12, Z9, Z14
+	VMULPS       Z12, Z10, Z15
+	VMULPS       Z12, Z11, Z12
+	VCVTPS2DQ    Z13, Z13
+	VCVTPS2DQ    Z14, Z14
+	VCVTPS2DQ    Z15, Z15
+	VCVTPS2DQ    Z12, Z12
+	VCVTDQ2PS    Z13, Z16
+	VCVTDQ2PS    Z14, Z17
+	VCVTDQ2PS    Z15, Z18
+	VCVTDQ2PS    Z12, Z19
+	VBROADCASTSS const3f318000<>+0(SB), Z20
+	VMULPS       Z20, Z16, Z21
+	VMULPS       Z20, Z17, Z22
+	VMULPS       Z20, Z18, Z23
+	VMULPS       Z20, Z19, Z20
+	VSUBPS       Z21, Z8, Z8
+	VSUBPS       Z22, Z9, Z9
+	VSUBPS       Z23, Z10, Z10
+	VSUBPS       Z20, Z11, Z11
+	VBROADCASTSS constb95e8083<>+0(SB), Z20
+	VMULPS       Z20, Z16, Z16
+	VMULPS       Z20, Z17, Z17
+	VMULPS       Z20, Z18, Z18
+	VMULPS       Z20, Z19, Z19
+	VSUBPS       Z16, Z8, Z8
+	VSUBPS       Z17, Z9, Z9
+	VSUBPS       Z18, Z10, Z10
+	VSUBPS       Z19, Z11, Z11
+	VBROADCASTSS const39500d01<>+0(SB), Z16
+	VMULPS       Z8, Z16, Z17
+	VMULPS       Z9, Z16, Z18
+	VMULPS       Z10, Z16, Z19
+	VMULPS       Z11, Z16, Z16
+	VBROADCASTSS const3ab60b61<>+0(SB), Z20
+	VADDPS       Z20, Z17, Z17
+	VADDPS       Z20, Z18, Z18
+	VADDPS       Z20, Z19, Z19
+	VADDPS       Z20, Z16, Z16
+	VMULPS       Z8, Z17, Z17
+	VMULPS       Z9, Z18, Z18
+	VMULPS       Z10, Z19, Z19
+	VMULPS       Z11, Z16, Z16
+	VBROADCASTSS const3c088889<>+0(SB), Z20
+	VADDPS       Z20, Z17, Z17
+	VADDPS       Z20, Z18, Z18
+	VADDPS       Z20, Z19, Z19
+	VADDPS       Z20, Z16, Z16
+	VMULPS       Z8, Z17, Z17
+	VMULPS       Z9, Z18, Z18
+	VMULPS       Z10, Z19, Z19
+	VMULPS       Z11, Z16, Z16
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z20
+	VADDPS       Z20, Z17, Z17
+	VADDPS       Z20, Z18, Z18
+	VADDPS       Z20, Z19, Z19
+	VADDPS       Z20, Z16, Z16
+	VMULPS       Z8, Z17, Z17
+	VMULPS       Z9, Z18, Z18
+	VMULPS       Z10, Z19, Z19
+	VMULPS       Z11, Z16, Z16
+	VBROADCASTSS const3e2aaaab<>+0(SB), Z20
+	VADDPS       Z20, Z17, Z17
+	VADDPS       Z20, Z18, Z18
+	VADDPS       Z20, Z19, Z19
+	VADDPS       Z20, Z16, Z16
+	VMULPS       Z8, Z17, Z17
+	VMULPS       Z9, Z18, Z18
+	VMULPS       Z10, Z19, Z19
+	VMULPS       Z11, Z16, Z16
+	VBROADCASTSS const3f000000<>+0(SB), Z20
+	VADDPS       Z20, Z17, Z17
+	VADDPS       Z20, Z18, Z18
+	VADDPS       Z20, Z19, Z19
+	VADDPS       Z20, Z16, Z16
+	VMULPS       Z8, Z17, Z17
+	VMULPS       Z9, Z18, Z18
+	VMULPS       Z10, Z19, Z19
+	VMULPS       Z11, Z16, Z16
+	VBROADCASTSS const3f800000<>+0(SB), Z20
+	VADDPS       Z20, Z17, Z17
+	VADDPS       Z20, Z18, Z18
+	VADDPS       Z20, Z19, Z19
+	VADDPS       Z20, Z16, Z16
+	VMULPS       Z8, Z17, Z8
+	VMULPS       Z9, Z18, Z9
+	VMULPS       Z10, Z19, Z10
+	VMULPS       Z11, Z16, Z11
+	VBROADCASTSS const3f800000<>+0(SB), Z16
+	VADDPS       Z16, Z8, Z8
+	VADDPS       Z16, Z9, Z9
+	VADDPS       Z16, Z10, Z10
+	VADDPS       Z16, Z11, Z11
+	VPSRAD       $0x01, Z13, Z16
+	VPSRAD       $0x01, Z14, Z17
+	VPSRAD       $0x01, Z15, Z18
+	VPSRAD       $0x01, Z12, Z19
+	VPSLLD       $0x17, Z16, Z20
+	VPSLLD       $0x17, Z17, Z21
+	VPSLLD       $0x17, Z18, Z22
+	VPSLLD       $0x17, Z19, Z23
+	VBROADCASTSS const3f800000<>+0(SB), Z24
+	VPADDD       Z24, Z20, Z20
+	VPADDD       Z24, Z21, Z21
+	VPADDD       Z24, Z22, Z22
+	VPADDD       Z24, Z23, Z23
+	VMULPS       Z20, Z8, Z8
+	VMULPS       Z21, Z9, Z9
+	VMULPS       Z22, Z10, Z10
+	VMULPS       Z23, Z11, Z11
+	VPSUBD       Z16, Z13, Z13
+	VPSUBD       Z17, Z14, Z14
+	VPSUBD       Z18, Z15, Z15
+	VPSUBD       Z19, Z12, Z12
+	VPSLLD       $0x17, Z13, Z13
+	VPSLLD       $0x17, Z14, Z14
+	VPSLLD       $0x17, Z15, Z15
+	VPSLLD       $0x17, Z12, Z12
+	VBROADCASTSS const3f800000<>+0(SB), Z16
+	VPADDD       Z16, Z13, Z13
+	VPADDD       Z16, Z14, Z14
+	VPADDD       Z16, Z15, Z15
+	VPADDD       Z16, Z12, Z12
+	VMULPS       Z13, Z8, Z8
+	VMULPS       Z14, Z9, Z9
+	VMULPS       Z15, Z10, Z10
+	VMULPS       Z12, Z11, Z11
+	VBROADCASTSS const3f800000<>+0(SB), Z12
+	VADDPS       Z12, Z8, Z8
+	VADDPS       Z12, Z9, Z9
+	VADDPS       Z12, Z10, Z10
+	VADDPS       Z12, Z11, Z11
+	VBROADCASTSS const40000000<>+0(SB), Z12
+	VDIVPS       Z8, Z12, Z8
+	VDIVPS       Z9, Z12, Z9
+	VDIVPS       Z10, Z12, Z10
+	VDIVPS       Z11, Z12, Z11
+	VBROADCASTSS const3f800000<>+0(SB), Z12
+	VSUBPS       Z8, Z12, Z8
+	VSUBPS       Z9, Z12, Z9
+	VSUBPS       Z10, Z12, Z10
+	VSUBPS       Z11, Z12, Z11
+	VMULPS       Z0, Z0, Z12
+	VMULPS       Z1, Z1, Z13
+	VMULPS       Z2, Z2, Z14
+	VMULPS       Z3, Z3, Z15
+	VBROADCASTSS constbbbaf043<>+0(SB), Z16
+	VMULPS       Z12, Z16, Z17
+	VMULPS       Z13, Z16, Z18
+	VMULPS       Z14, Z16, Z19
+	VMULPS       Z15, Z16, Z16
+	VBROADCASTSS const3ca9132b<>+0(SB), Z20
+	VADDPS       Z20, Z17, Z17
+	VADDPS       Z20, Z18, Z18
+	VADDPS       Z20, Z19, Z19
+	VADDPS       Z20, Z16, Z16
+	VMULPS       Z12, Z17, Z17
+	VMULPS       Z13, Z18, Z18
+	VMULPS       Z14, Z19, Z19
+	VMULPS       Z15, Z16, Z16
+	VBROADCASTSS constbd5c1e28<>+0(SB), Z20
+	VADDPS       Z20, Z17, Z17
+	VADDPS       Z20, Z18, Z18
+	VADDPS       Z20, Z19, Z19
+	VADDPS       Z20, Z16, Z16
+	VMULPS       Z12, Z17, Z17
+	VMULPS       Z13, Z18, Z18
+	VMULPS       Z14, Z19, Z19
+	VMULPS       Z15, Z16, Z16
+	VBROADCASTSS const3e088393<>+0(SB), Z20
+	VADDPS       Z20, Z17, Z17
+	VADDPS       Z20, Z18, Z18
+	VADDPS       Z20, Z19, Z19
+	VADDPS       Z20, Z16, Z16
+	VMULPS       Z12, Z17, Z17
+	VMULPS       Z13, Z18, Z18
+	VMULPS       Z14, Z19, Z19
+	VMULPS       Z15, Z16, Z16
+	VBROADCASTSS constbeaaaa99<>+0(SB), Z20
+	VADDPS       Z20, Z17, Z17
+	VADDPS       Z20, Z18, Z18
+	VADDPS       Z20, Z19, Z19
+	VADDPS       Z20, Z16, Z16
+	VMULPS       Z17, Z12, Z12
+	VMULPS       Z18, Z13, Z13
+	VMULPS       Z19, Z14, Z14
+	VMULPS       Z16, Z15, Z15
+	VMULPS       Z12, Z5, Z12
+	VMULPS       Z13, Z6, Z13
+	VMULPS       Z14, Z7, Z14
+	VMULPS       Z15, Z4, Z15
+	VADDPS       Z12, Z5, Z12
+	VADDPS       Z13, Z6, Z13
+	VADDPS       Z14, Z7, Z14
+	VADDPS       Z15, Z4, Z15
+	VBROADCASTSS const3f200000<>+0(SB), Z16
+	VCMPPS       $0x11, Z16, Z5, K1
+	VCMPPS       $0x11, Z16, Z6, K2
+	VCMPPS       $0x11, Z16, Z7, K3
+	VCMPPS       $0x11, Z16, Z4, K4
+	VBLENDMPS    Z12, Z8, K1, Z12
+	VBLENDMPS    Z13, Z9, K2, Z13
+	VBLENDMPS    Z14, Z10, K3, Z14
+	VBLENDMPS    Z15, Z11, K4, Z15
+	VBROADCASTSS const80000000<>+0(SB), Z4
+	VANDPS       Z4, Z0, Z0
+	VANDPS       Z4, Z1, Z1
+	VANDPS       Z4, Z2, Z2
+	VANDPS       Z4, Z3, Z3
+	VORPS        Z0, Z12, Z0
+	VORPS        Z1, Z13, Z1
+	VORPS        Z2, Z14, Z2
+	VORPS        Z3, Z15, Z3
+	MOVQ         cellJob_spare+0(AX), R8
+	VMOVUPS      Z0, (R8)(DX*1)
+	VMOVUPS      Z1, 64(R8)(DX*1)
+	VMOVUPS      Z2, 128(R8)(DX*1)
+	VMOVUPS      Z3, 192(R8)(DX*1)
+	ADDQ         $0x00000100, DX
+	ADDQ         $0x00000100, BX
+	ADDQ         $0x00000100, SI
+	ADDQ         $0x00000100, DI
+	SUBQ         $0x00000100, CX
+	CMPQ         CX, $0x00000100
+	JGE          stage0By4
+
+stage0By4Done:
+	CMPQ CX, $0x00000040
+	JL   stage0By1Done
+
+stage0By1:
+	MOVQ         cellJob_gates+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*4), R8
+	PREFETCHT1   (R8)(BX*1)
+	MOVQ         cellJob_savedCell+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*1), R8
+	PREFETCHT1   (R8)(DX*1)
+	MOVQ         cellJob_gates+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*4), R8
+	PREFETCHT1   (R8)(DX*1)
+	MOVQ         cellJob_gates+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*4), R8
+	PREFETCHT1   (R8)(SI*1)
+	MOVQ         cellJob_gates+0(AX), R8
+	VMOVUPS      (R8)(BX*1), Z0
+	MOVQ         cellJob_savedCell+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Z1
+	VMULPS       Z1, Z0, Z0
+	MOVQ         cellJob_gates+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Z1
+	MOVQ         cellJob_gates+0(AX), R8
+	VMOVUPS      (R8)(SI*1), Z2
+	VMULPS       Z2, Z1, Z1
+	VADDPS       Z1, Z0, Z0
+	VBROADCASTSS const80000000<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z1
+	VXORPS       Z1, Z0, Z1
+	VADDPS       Z1, Z1, Z2
+	VBROADCASTSS constc2d00000<>+0(SB), Z3
+	VMAXPS       Z2, Z3, Z2
+	VBROADCASTSS const42b20000<>+0(SB), Z3
+	VMINPS       Z2, Z3, Z2
+	VBROADCASTSS const3fb8aa3b<>+0(SB), Z3
+	VMULPS       Z3, Z2, Z3
+	VCVTPS2DQ    Z3, Z3
+	VCVTDQ2PS    Z3, Z4
+	VBROADCASTSS const3f318000<>+0(SB), Z5
+	VMULPS       Z5, Z4, Z5
+	VSUBPS       Z5, Z2, Z2
+	VBROADCASTSS constb95e8083<>+0(SB), Z5
+	VMULPS       Z5, Z4, Z4
+	VSUBPS       Z4, Z2, Z2
+	VBROADCASTSS const39500d01<>+0(SB), Z4
+	VMULPS       Z2, Z4, Z4
+	VBROADCASTSS const3ab60b61<>+0(SB), Z5
+	VADDPS       Z5, Z4, Z4
+	VMULPS       Z2, Z4, Z4
+	VBROADCASTSS const3c088889<>+0(SB), Z5
+	VADDPS       Z5, Z4, Z4
+	VMULPS       Z2, Z4, Z4
+	VBROADCASTSS const3d2aaaab<>+0(SB), Z5
+	VADDPS       Z5, Z4, Z4
+	VMULPS       Z2, Z4, Z4
+	VBROADCASTSS const3e2aaaab<>+0(SB), Z5
+	VADDPS       Z5, Z4, Z4
+	VMULPS       Z2, Z4, Z4
+	VBROADCASTSS const3f000000<>+0(SB), Z5
+	VADDPS       Z5, Z4, Z4
+	VMULPS       Z2, Z4, Z4
+	VBROADCASTSS const3f800000<>+0(SB), Z5
+	VADDPS       Z5, Z4, Z4
+	VMULPS       Z2, Z4, Z2
+	VBROADCASTSS const3f800000<>+0(SB), Z4
+	VADDPS       Z4, Z2, Z2
+	VPSRAD       $0x01, Z3, Z4
+	VPSLLD       $0x17, Z4, Z5
+	VBROADCASTSS const3f800000<>+0(SB), Z6
+	VPADDD       Z6, Z5, Z5
+	VMULPS       Z5, Z2, Z2
+	VPSUBD       Z4, Z3, Z3
+	VPSLLD       $0x17, Z3, Z3
+	VBROADCASTSS const3f800000<>+0(SB), Z4
+	VPADDD       Z4, Z3, Z3
+	VMULPS       Z3, Z2, Z2
+	VBROADCASTSS const3f800000<>+0(SB), Z3
+	VADDPS       Z3, Z2, Z2
+	VBROADCASTSS const40000000<>+0(SB), Z3
+	VDIVPS       Z2, Z3, Z2
+	VBROADCASTSS const3f800000<>+0(SB), Z3
+	VSUBPS       Z2, Z3, Z2
+	VMULPS       Z0, Z0, Z3
+	VBROADCASTSS constbbbaf043<>+0(SB), Z4
+	VMULPS       Z3, Z4, Z4
+	VBROADCASTSS const3ca9132b<>+0(SB), Z5
+	VADDPS       Z5, Z4, Z4
+	VMULPS       Z3, Z4, Z4
+	VBROADCASTSS constbd5c1e28<>+0(SB), Z5
+	VADDPS       Z5, Z4, Z4
+	VMULPS       Z3, Z4, Z4
+	VBROADCASTSS const3e088393<>+0(SB), Z5
+	VADDPS       Z5, Z4, Z4
+	VMULPS       Z3, Z4, Z4
+	VBROADCASTSS constbeaaaa99<>+0(SB), Z5
+	VADDPS       Z5, Z4, Z4
+	VMULPS       Z4, Z3, Z3
+	VMULPS       Z3, Z1, Z3
+	VADDPS       Z3, Z1, Z3
+	VBROADCASTSS const3f200000<>+0(SB), Z4
+	VCMPPS       $0x11, Z4, Z1, K1
+	VBLENDMPS    Z3, Z2, K1, Z3
+	VBROADCASTSS const80000000<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z0
+	VORPS        Z0, Z3, Z0
+	MOVQ         cellJob_spare+0(AX), R8
+	VMOVUPS      Z0, (R8)(DX*1)
+	ADDQ         $0x00000040, DX
+	ADDQ         $0x00000040, BX
+	ADDQ         $0x00000040, SI
+	ADDQ         $0x00000040, DI
+	SUBQ         $0x00000040, CX
+	CMPQ         CX, $0x00000040
+	JGE          stage0By1
+
+stage0By1Done:
+	MOVQ cellJob_width+0(AX), CX
+	MOVQ $0x00000000, DX
+	MOVQ DX, BX
+	ADDQ CX, BX
+	MOVQ BX, SI
+	ADDQ CX, SI
+	MOVQ SI, DI
+	ADDQ CX, DI
+	CMPQ CX, $0x00000080
+	JL   stage1By2Done
+
+stage1By2:
+	MOVQ         cellJob_outputs+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*1), R8
+	PREFETCHT1   (R8)(DX*1)
+	PREFETCHT1   64(R8)(DX*1)
+	MOVQ         cellJob_gates+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*4), R8
+	PREFETCHT1   (R8)(DI*1)
+	PREFETCHT1   64(R8)(DI*1)
+	MOVQ         cellJob_inputs+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*4), R8
+	PREFETCHT1   (R8)(DX*1)
+	PREFETCHT1   64(R8)(DX*1)
+	MOVQ         cellJob_inputs+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*4), R8
+	PREFETCHT1   (R8)(BX*1)
+	PREFETCHT1   64(R8)(BX*1)
+	MOVQ         cellJob_inputs+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*4), R8
+	PREFETCHT1   (R8)(SI*1)
+	PREFETCHT1   64(R8)(SI*1)
+	MOVQ         cellJob_inputs+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*4), R8
+	PREFETCHT1   (R8)(DI*1)
+	PREFETCHT1   64(R8)(DI*1)
+	MOVQ         cellJob_outputs+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Z0
+	VMOVUPS      64(R8)(DX*1), Z1
+	MOVQ         cellJob_hidden+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Z2
+	VMOVUPS      64(R8)(DX*1), Z3
+	VADDPS       Z2, Z0, Z0
+	VADDPS       Z3, Z1, Z1
+	MOVQ         cellJob_hidden+0(AX), R8
+	VMOVUPS      Z0, (R8)(DX*1)
+	VMOVUPS      Z1, 64(R8)(DX*1)
+	VBROADCASTSS const3f800000<>+0(SB), Z0
+	MOVQ         cellJob_gates+0(AX), R8
+	VMOVUPS      (R8)(DI*1), Z1
+	VMOVUPS      64(R8)(DI*1), Z2
+	VSUBPS       Z1, Z0, Z3
+	VSUBPS       Z2, Z0, Z0
+	VMULPS       Z3, Z1, Z1
+	VMULPS       Z0, Z2, Z0
+	MOVQ         cellJob_hidden+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Z2
+	VMOVUPS      64(R8)(DX*1), Z3
+	MOVQ         cellJob_spare+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Z4
+	VMOVUPS      64(R8)(DX*1), Z5
+	VMULPS       Z4, Z2, Z2
+	VMULPS       Z5, Z3, Z3
+	VMULPS       Z1, Z2, Z1
+	VMULPS       Z0, Z3, Z0
+	MOVQ         cellJob_product+0(AX), R8
+	VMOVUPS      Z1, (R8)(DI*1)
+	VMOVUPS      Z0, 64(R8)(DI*1)
+	MOVQ         cellJob_spare+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Z0
+	VMOVUPS      64(R8)(DX*1), Z1
+	VMULPS       Z0, Z0, Z0
+	VMULPS       Z1, Z1, Z1
+	VBROADCASTSS const3f800000<>+0(SB), Z2
+	VSUBPS       Z0, Z2, Z0
+	VSUBPS       Z1, Z2, Z1
+	MOVQ         cellJob_hidden+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Z2
+	VMOVUPS      64(R8)(DX*1), Z3
+	MOVQ         cellJob_gates+0(AX), R8
+	VMOVUPS      (R8)(DI*1), Z4
+	VMOVUPS      64(R8)(DI*1), Z5
+	VMULPS       Z4, Z2, Z2
+	VMULPS       Z5, Z3, Z3
+	VMULPS       Z0, Z2, Z0
+	VMULPS       Z1, Z3, Z1
+	MOVQ         cellJob_memory+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Z2
+	VMOVUPS      64(R8)(DX*1), Z3
+	VADDPS       Z0, Z2, Z0
+	VADDPS       Z1, Z3, Z1
+	MOVQ         cellJob_memory+0(AX), R8
+	VMOVUPS      Z0, (R8)(DX*1)
+	VMOVUPS      Z1, 64(R8)(DX*1)
+	VBROADCASTSS const3f800000<>+0(SB), Z0
+	MOVQ         cellJob_gates+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Z1
+	VMOVUPS      64(R8)(DX*1), Z2
+	VSUBPS       Z1, Z0, Z3
+	VSUBPS       Z2, Z0, Z0
+	VMULPS       Z3, Z1, Z1
+	VMULPS       Z0, Z2, Z0
+	MOVQ         cellJob_memory+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Z2
+	VMOVUPS      64(R8)(DX*1), Z3
+	MOVQ         cellJob_gates+0(AX), R8
+	VMOVUPS      (R8)(SI*1), Z4
+	VMOVUPS      64(R8)(SI*1), Z5
+	VMULPS       Z4, Z2, Z2
+	VMULPS       Z5, Z3, Z3
+	VMULPS       Z1, Z2, Z1
+	VMULPS       Z0, Z3, Z0
+	MOVQ         cellJob_product+0(AX), R8
+	VMOVUPS      Z1, (R8)(DX*1)
+	VMOVUPS      Z0, 64(R8)(DX*1)
+	VBROADCASTSS const3f800000<>+0(SB), Z0
+	MOVQ         cellJob_gates+0(AX), R8
+	VMOVUPS      (R8)(BX*1), Z1
+	VMOVUPS      64(R8)(BX*1), Z2
+	VSUBPS       Z1, Z0, Z3
+	VSUBPS       Z2, Z0, Z0
+	VMULPS       Z3, Z1, Z1
+	VMULPS       Z0, Z2, Z0
+	MOVQ         cellJob_memory+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Z2
+	VMOVUPS      64(R8)(DX*1), Z3
+	MOVQ         cellJob_savedCell+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Z4
+	VMOVUPS      64(R8)(DX*1), Z5
+	VMULPS       Z4, Z2, Z2
+	VMULPS       Z5, Z3, Z3
+	VMULPS       Z1, Z2, Z1
+	VMULPS       Z0, Z3, Z0
+	MOVQ         cellJob_product+0(AX), R8
+	VMOVUPS      Z1, (R8)(BX*1)
+	VMOVUPS      Z0, 64(R8)(BX*1)
+	MOVQ         cellJob_gates+0(AX), R8
+	VMOVUPS      (R8)(SI*1), Z0
+	VMOVUPS      64(R8)(SI*1), Z1
+	VMULPS       Z0, Z0, Z0
+	VMULPS       Z1, Z1, Z1
+	VBROADCASTSS const3f800000<>+0(SB), Z2
+	VSUBPS       Z0, Z2, Z0
+	VSUBPS       Z1, Z2, Z1
+	MOVQ         cellJob_memory+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Z2
+	VMOVUPS      64(R8)(DX*1), Z3
+	MOVQ         cellJob_gates+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Z4
+	VMOVUPS      64(R8)(DX*1), Z5
+	VMULPS       Z4, Z2, Z2
+	VMULPS       Z5, Z3, Z3
+	VMULPS       Z0, Z2, Z0
+	VMULPS       Z1, Z3, Z1
+	MOVQ         cellJob_product+0(AX), R8
+	VMOVUPS      Z0, (R8)(SI*1)
+	VMOVUPS      Z1, 64(R8)(SI*1)
+	MOVQ         cellJob_memory+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Z0
+	VMOVUPS      64(R8)(DX*1), Z1
+	MOVQ         cellJob_gates+0(AX), R8
+	VMOVUPS      (R8)(BX*1), Z2
+	VMOVUPS      64(R8)(BX*1), Z3
+	VMULPS       Z2, Z0, Z0
+	VMULPS       Z3, Z1, Z1
+	VBROADCASTSS const80000000<>+0(SB), Z2
+	VANDPS       Z2, Z0, Z3
+	VANDPS       Z2, Z1, Z2
+	VXORPS       Z3, Z0, Z3
+	VXORPS       Z2, Z1, Z2
+	VBROADCASTSS const800000<>+0(SB), Z4
+	VCMPPS       $0x11, Z4, Z3, K1
+	VCMPPS       $0x11, Z4, Z2, K2
+	VXORPS       Z2, Z2, Z2
+	VXORPS       Z3, Z3, Z3
+	VBLENDMPS    Z2, Z0, K1, Z3
+	VXORPS       Z0, Z0, Z0
+	VBLENDMPS    Z2, Z1, K2, Z0
+	MOVQ         cellJob_memory+0(AX), R8
+	VMOVUPS      Z3, (R8)(DX*1)
+	VMOVUPS      Z0, 64(R8)(DX*1)
+	MOVQ         cellJob_product+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Z0
+	VMOVUPS      64(R8)(DX*1), Z1
+	MOVQ         cellJob_inputs+0(AX), R8
+	VMOVUPS      Z0, (R8)(DX*1)
+	VMOVUPS      Z1, 64(R8)(DX*1)
+	MOVQ         cellJob_product+0(AX), R8
+	VMOVUPS      (R8)(BX*1), Z0
+	VMOVUPS      64(R8)(BX*1), Z1
+	MOVQ         cellJob_inputs+0(AX), R8
+	VMOVUPS      Z0, (R8)(BX*1)
+	VMOVUPS      Z1, 64(R8)(BX*1)
+	MOVQ         cellJob_product+0(AX), R8
+	VMOVUPS      (R8)(SI*1), Z0
+	VMOVUPS      64(R8)(SI*1), Z1
+	MOVQ         cellJob_inputs+0(AX), R8
+	VMOVUPS      Z0, (R8)(SI*1)
+	VMOVUPS      Z1, 64(R8)(SI*1)
+	MOVQ         cellJob_product+0(AX), R8
+	VMOVUPS      (R8)(DI*1), Z0
+	VMOVUPS      64(R8)(DI*1), Z1
+	MOVQ         cellJob_inputs+0(AX), R8
+	VMOVUPS      Z0, (R8)(DI*1)
+	VMOVUPS      Z1, 64(R8)(DI*1)
+	ADDQ         $0x00000080, DX
+	ADDQ         $0x00000080, BX
+	ADDQ         $0x00000080, SI
+	ADDQ         $0x00000080, DI
+	SUBQ         $0x00000080, CX
+	CMPQ         CX, $0x00000080
+	JGE          stage1By2
+
+stage1By2Done:
+	CMPQ CX, $0x00000040
+	JL   stage1By1Done
+
+stage1By1:
+	MOVQ         cellJob_outputs+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*1), R8
+	PREFETCHT1   (R8)(DX*1)
+	MOVQ         cellJob_gates+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*4), R8
+	PREFETCHT1   (R8)(DI*1)
+	MOVQ         cellJob_inputs+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*4), R8
+	PREFETCHT1   (R8)(DX*1)
+	MOVQ         cellJob_inputs+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*4), R8
+	PREFETCHT1   (R8)(BX*1)
+	MOVQ         cellJob_inputs+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*4), R8
+	PREFETCHT1   (R8)(SI*1)
+	MOVQ         cellJob_inputs+0(AX), R8
+	MOVQ         cellJob_ahead+0(AX), R9
+	LEAQ         (R8)(R9*4), R8
+	PREFETCHT1   (R8)(DI*1)
+	MOVQ         cellJob_outputs+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Z0
+	MOVQ         cellJob_hidden+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Z1
+	VADDPS       Z1, Z0, Z0
+	MOVQ         cellJob_hidden+0(AX), R8
+	VMOVUPS      Z0, (R8)(DX*1)
+	VBROADCASTSS const3f800000<>+0(SB), Z0
+	MOVQ         cellJob_gates+0(AX), R8
+	VMOVUPS      (R8)(DI*1), Z1
+	VSUBPS       Z1, Z0, Z0
+	VMULPS       Z0, Z1, Z0
+	MOVQ         cellJob_hidden+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Z1
+	MOVQ         cellJob_spare+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Z2
+	VMULPS       Z2, Z1, Z1
+	VMULPS       Z0, Z1, Z0
+	MOVQ         cellJob_product+0(AX), R8
+	VMOVUPS      Z0, (R8)(DI*1)
+	MOVQ         cellJob_spare+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Z0
+	VMULPS       Z0, Z0, Z0
+	VBROADCASTSS const3f800000<>+0(SB), Z1
+	VSUBPS       Z0, Z1, Z0
+	MOVQ         cellJob_hidden+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Z1
+	MOVQ         cellJob_gates+0(AX), R8
+	VMOVUPS      (R8)(DI*1), Z2
+	VMULPS       Z2, Z1, Z1
+	VMULPS       Z0, Z1, Z0
+	MOVQ         cellJob_memory+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Z1
+	VADDPS       Z0, Z1, Z0
+	MOVQ         cellJob_memory+0(AX), R8
+	VMOVUPS      Z0, (R8)(DX*1)
+	VBROADCASTSS const3f800000<>+0(SB), Z0
+	MOVQ         cellJob_gates+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Z1
+	VSUBPS       Z1, Z0, Z0
+	VMULPS       Z0, Z1, Z0
+	MOVQ         cellJob_memory+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Z1
+	MOVQ         cellJob_gates+0(AX), R8
+	VMOVUPS      (R8)(SI*1), Z2
+	VMULPS       Z2, Z1, Z1
+	VMULPS       Z0, Z1, Z0
+	MOVQ         cellJob_product+0(AX), R8
+	VMOVUPS      Z0, (R8)(DX*1)
+	VBROADCASTSS const3f800000<>+0(SB), Z0
+	MOVQ         cellJob_gates+0(AX), R8
+	VMOVUPS      (R8)(BX*1), Z1
+	VSUBPS       Z1, Z0, Z0
+	VMULPS       Z0, Z1, Z0
+	MOVQ         cellJob_memory+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Z1
+	MOVQ         cellJob_savedCell+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Z2
+	VMULPS       Z2, Z1, Z1
+	VMULPS       Z0, Z1, Z0
+	MOVQ         cellJob_product+0(AX), R8
+	VMOVUPS      Z0, (R8)(BX*1)
+	MOVQ         cellJob_gates+0(AX), R8
+	VMOVUPS      (R8)(SI*1), Z0
+	VMULPS       Z0, Z0, Z0
+	VBROADCASTSS const3f800000<>+0(SB), Z1
+	VSUBPS       Z0, Z1, Z0
+	MOVQ         cellJob_memory+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Z1
+	MOVQ         cellJob_gates+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Z2
+	VMULPS       Z2, Z1, Z1
+	VMULPS       Z0, Z1, Z0
+	MOVQ         cellJob_product+0(AX), R8
+	VMOVUPS      Z0, (R8)(SI*1)
+	MOVQ         cellJob_memory+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Z0
+	MOVQ         cellJob_gates+0(AX), R8
+	VMOVUPS      (R8)(BX*1), Z1
+	VMULPS       Z1, Z0, Z0
+	VBROADCASTSS const80000000<>+0(SB), Z1
+	VANDPS       Z1, Z0, Z1
+	VXORPS       Z1, Z0, Z1
+	VBROADCASTSS const800000<>+0(SB), Z2
+	VCMPPS       $0x11, Z2, Z1, K1
+	VXORPS       Z1, Z1, Z1
+	VXORPS       Z2, Z2, Z2
+	VBLENDMPS    Z1, Z0, K1, Z2
+	MOVQ         cellJob_memory+0(AX), R8
+	VMOVUPS      Z2, (R8)(DX*1)
+	MOVQ         cellJob_product+0(AX), R8
+	VMOVUPS      (R8)(DX*1), Z0
+	MOVQ         cellJob_inputs+0(AX), R8
+	VMOVUPS      Z0, (R8)(DX*1)
+	MOVQ         cellJob_product+0(AX), R8
+	VMOVUPS      (R8)(BX*1), Z0
+	MOVQ         cellJob_inputs+0(AX), R8
+	VMOVUPS      Z0, (R8)(BX*1)
+	MOVQ         cellJob_product+0(AX), R8
+	VMOVUPS      (R8)(SI*1), Z0
+	MOVQ         cellJob_inputs+0(AX), R8
+	VMOVUPS      Z0, (R8)(SI*1)
+	MOVQ         cellJob_product+0(AX), R8
+	VMOVUPS      (R8)(DI*1), Z0
+	MOVQ         cellJob_inputs+0(AX), R8
+	VMOVUPS      Z0, (R8)(DI*1)
+	ADDQ         $0x00000040, DX
+	ADDQ         $0x00000040, BX
+	ADDQ         $0x00000040, SI
+	ADDQ         $0x00000040, DI
+	SUBQ         $0x00000040, CX
+	CMPQ         CX, $0x00000040
+	JGE          stage1By1
+
+stage1By1Done:
 	VZEROUPPER
 	RET

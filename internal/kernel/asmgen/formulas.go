@@ -102,7 +102,7 @@ func (f formula) steps() (steps []*term) {
 		}
 		steps = append(steps, t)
 	}
-	visit(f.compute([]*term{{index: 0}, {index: 1}, {index: 2}}))
+	visit(f.compute([]*term{{index: 0}, {index: 1}, {index: 2}, {index: 3}}))
 	return steps
 }
 
@@ -126,7 +126,7 @@ func formulas(p precision) []formula {
 		{op: "Relu6Gradient", operands: 2, compute: func(x []*term) *term {
 			return zeroWhere(lessEqual, x[1], 0, pick.of(lessEqual.of(number(6), x[1]), number(0), x[0]))
 		}},
-		unary("FlushDenormals", false, func(x *term) *term { return zeroWhere(less, abs(x), choose(p, 0x1p-126, 0x1p-1022), x) }),
+		unary("FlushDenormals", false, func(x *term) *term { return flushDenormals(p, x) }),
 		unary("Exp", true, exp), unary("Sigmoid", true, sigmoid), unary("Tanh", true, tanh), unary("Erf", true, erf),
 		unary("Log", true, logarithm), unary("Softplus", true, softplus),
 		{op: "boxMuller", operands: 2, singleOnly: true, compute: func(x []*term) *term { return normal(x[0], x[1]) }},
@@ -141,6 +141,10 @@ func abs(x *term) *term    { return xor.of(x, signOf(x)) }
 
 func zeroWhere(compare opcode, x *term, bound float64, otherwise *term) *term {
 	return pick.of(compare.of(x, number(bound)), number(0), otherwise)
+}
+
+func flushDenormals(p precision, x *term) *term {
+	return zeroWhere(less, abs(x), choose(p, 0x1p-126, 0x1p-1022), x)
 }
 
 // extreme follows Go's max and min: merging equal values settles the sign of zero, and a sum hands on a NaN.

@@ -38,6 +38,7 @@ func writeAMD64() error {
 	avx2.columns()
 	avx2.folds()
 	avx2.transforms()
+	avx2.cells()
 	s.install("}\n\nfunc (set *instructionSet) useAVX512() {")
 	avx512.loops(single)
 	avx512.tiler(single)
@@ -45,6 +46,7 @@ func writeAMD64() error {
 	avx512.pools()
 	avx512.columns()
 	avx512.transforms()
+	avx512.cells()
 	s.install("}")
 
 	assembly, err := assemble()
