@@ -146,16 +146,16 @@ type run struct{ from, to []int }
 func runsOf(from, to []int) (runs []run) {
 	for i, j := 0, 0; i < len(from) || j < len(to); {
 		var r run
-		for have, need := 1, 1; ; {
-			isWhole := have == need && have > 1
-			if i < len(from) && (from[i] == 1 || have <= need && !isWhole) {
+		for have, need, ended := 1, 1, false; !ended; {
+			switch isWhole := have == need && have > 1; {
+			case i < len(from) && (from[i] == 1 || have <= need && !isWhole):
 				r.from, have = append(r.from, i), have*from[i]
 				i++
-			} else if j < len(to) && (to[j] == 1 || !isWhole) {
+			case j < len(to) && (to[j] == 1 || !isWhole):
 				r.to, need = append(r.to, j), need*to[j]
 				j++
-			} else {
-				break
+			default:
+				ended = true
 			}
 		}
 		runs = append(runs, r)
