@@ -63,14 +63,14 @@ func windowed(kind string, more attributes) translation {
 }
 
 func (w *writer) resize(c call) string {
-	a := attributes{"mode": c.attrs.Text("mode"), "axes": []int{w.axisOf(c)}}
+	a := attributes{"mode": c.attrs.Text("mode")}
 	switch {
 	case a["mode"] == "nearest":
 		a["coordinate_transformation_mode"], a["nearest_mode"] = "asymmetric", "floor"
 	case c.attrs.Bool("align_corners"):
 		a["coordinate_transformation_mode"] = "align_corners"
 	}
-	return w.with("Resize", a, c.in[0], "", "", w.ints(c.attrs.Int("length")))
+	return w.with("Resize", a, c.in[0], "", "", w.vector(w.dims(c.results[0])...)) // onnxruntime's optimizer mistakes a list of axes
 }
 
 // isTrue reports whether a bool value is plainly true everywhere, as the masks of layers that have none are.
