@@ -86,6 +86,7 @@ var goModels = map[string]func(b *nn.Builder) forward{
 		return func(s *ops.Scope, x ops.Handle) ops.Handle {
 			values, _ := ops.TopK(s, ops.PadReflect(s, x, 2, 1, 1), 2, 8)
 			rest := ops.Remainder(s, ops.Expm1(s, ops.Flip(s, x, 1)), ops.Scalar(s, x, 0.3))
+			rest = ops.Add(s, rest, ops.Cast(s, ops.Floor(s, ops.Iota(s, 8)), x.DType()))
 			spread := ops.ScatterAdd(s, ops.Triu(s, x, 1), 1, ops.Const(s, []int{2, 2}), ops.StridedSlice(s, ops.CumSum(s, x, 2), 1, 0, 6, 3))
 			return ops.Stack(s, 1, values, rest, spread, ops.Log1p(s, ops.Abs(s, x)), ops.Trunc(s, ops.Scale(s, x, 3)), ops.LogSoftmax(s, ops.Clip(s, x, -0.5, 0.5)))
 		}

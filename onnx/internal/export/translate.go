@@ -38,6 +38,16 @@ func formula(f func(w *writer, in []string, number func(float64) string) string)
 	})
 }
 
+// ofFloats is for an op that leaves integers as they are, and that ONNX does not define for them.
+func ofFloats(translate translation) translation {
+	return func(w *writer, c call) []string {
+		if w.typeOf(c.results[0]).DType.IsFloat() {
+			return translate(w, c)
+		}
+		return []string{w.node("Identity", c.in[0])}
+	}
+}
+
 func elementwiseOps() map[string]translation {
 	all := map[string]translation{
 		"LessEqual": as("LessOrEqual", nil), "Maximum": as("Max", nil), "Minimum": as("Min", nil),
@@ -75,6 +85,9 @@ func elementwiseOps() map[string]translation {
 	}
 	for _, name := range strings.Fields("Abs Add And Ceil Cos Div Equal Erf Exp Floor Gelu Less Log LogSoftmax Mul Neg Not Or Pow Relu Round Sigmoid Sin Softmax Softplus Sqrt Sub Tanh") {
 		all[name] = as(name, nil)
+	}
+	for _, name := range []string{"Ceil", "Floor", "Round", "Trunc"} {
+		all[name] = ofFloats(all[name])
 	}
 	return all
 }
