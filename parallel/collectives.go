@@ -126,14 +126,5 @@ func Mean(s *ops.Scope, x ops.Handle, axes ...int) ops.Handle {
 // batch. It is 0 for a scalar, or if the op failed.
 func Rows(x ops.Handle) (rows int) {
 	span.NoteRows(step.Handle(x))
-	replicas := 1
-	if x.Type().Kind == customdevice.PerDevice {
-		replicas = customdevice.Replicas(x.Device())
-	}
-	for replica := range replicas {
-		if shape := x.Type().ShapeOn(replica); len(shape) > 0 {
-			rows += shape[0]
-		}
-	}
-	return rows
+	return step.Handle(x).Rows()
 }

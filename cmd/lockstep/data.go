@@ -86,36 +86,26 @@ func (a arrays) find(name string) string {
 	return alike[0]
 }
 
-// inputs returns the array for each input of a model, in its element type. A single input takes the only array besides
-// the labels, whatever its name.
-func (a arrays) inputs(wanted []onnx.Value, label string) (inputs []*tensor.Tensor, _ error) {
-	others := slices.DeleteFunc(a.names(), func(name string) bool { return name == label })
+// inputs returns the array for each input of a model, in its element type, and the names of those left over besides the
+// labels. A single input takes the only such array, whatever its name.
+func (a arrays) inputs(wanted []onnx.Value, label string) (inputs []*tensor.Tensor, unused []string, _ error) {
+	unused = slices.DeleteFunc(a.names(), func(name string) bool { return name == label })
 	for _, input := range wanted {
 		name := a.find(input.Name)
-		if name == "" && len(wanted) == 1 && len(others) == 1 {
-			name = others[0]
+		if name == "" && len(wanted) == 1 && len(unused) == 1 {
+			name = unused[0]
 		}
 		if name == "" {
-			return nil, fmt.Errorf("%q has the arrays %q, and none for the model's input %q; save one under that name", a.path, a.names(), input.Name)
+			return nil, nil, fmt.Errorf("%q has the arrays %q, and none for the model's input %q; save one under that name", a.path, a.names(), input.Name)
 		}
 		x, err := a.adapted(a.byName[name], input)
 		if err != nil {
-			return nil, fmt.Errorf("array %q of %q does not fit the model's input %q, which is %v: %w", name, a.path, input.Name, input, err)
+			return nil, nil, fmt.Errorf("array %q of %q does not fit the model's input %q, which is %v: %w", name, a.path, input.Name, input, err)
 		}
 		inputs = append(inputs, x)
+		unused = slices.DeleteFunc(unused, func(other string) bool { return other == name })
 	}
-	return inputs, nil
-}
-
-// unused returns the names of the arrays that inputs leaves out, once it has found one for each.
-func (a arrays) unused(wanted []onnx.Value, label string) []string {
-	others := slices.DeleteFunc(a.names(), func(name string) bool { return name == label })
-	if len(wanted) == len(others) {
-		return nil
-	}
-	return slices.DeleteFunc(others, func(name string) bool {
-		return slices.ContainsFunc(wanted, func(input onnx.Value) bool { return a.find(input.Name) == name })
-	})
+	return inputs, unused, nil
 }
 
 func (a arrays) adapted(x *tensor.Tensor, input onnx.Value) (*tensor.Tensor, error) {
@@ -196,7 +186,7 @@ func (a arrays) examples(wanted []onnx.Value, label, loss string) (e examples, e
 		return e, fmt.Errorf("%q has the arrays %q, and none named %q; name that of the targets with --label", a.path, a.names(), label)
 	}
 	e.pixels, e.labels = a.pixels, a.byName[name]
-	if e.inputs, err = a.inputs(wanted, name); err != nil {
+	if e.inputs, _, err = a.inputs(wanted, name); err != nil {
 		return e, err
 	}
 	if _, err := a.rowsOf(append(slices.Clone(e.inputs), e.labels)); err != nil {

@@ -97,11 +97,11 @@ func (f *runFlags) run(cmd *cobra.Command) error {
 	if err != nil {
 		return err
 	}
-	inputs, err := data.inputs(m.Inputs(), data.find("label"))
+	inputs, unused, err := data.inputs(m.Inputs(), data.find("label"))
 	if err != nil {
 		return err
 	}
-	if unused := data.unused(m.Inputs(), data.find("label")); len(unused) > 0 {
+	if len(unused) > 0 {
 		loggerTo(cmd.ErrOrStderr()).Warn("arrays that are no inputs of the model are left out", "names", unused)
 	}
 	start := time.Now()

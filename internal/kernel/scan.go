@@ -31,7 +31,7 @@ type rowWork = func(u *unit, row, at int, data []byte)
 type cell struct {
 	backward      bool
 	reads, writes []sequence // those that it writes are zeros where a row skips
-	prefetches    bool       // by itself
+	prefetches    bool       // its work asks for the next row's memory, so the scan need not
 
 	before rowWork // writes the row of the left operand
 	after  rowWork // takes the row of the product
@@ -164,7 +164,8 @@ func (s sequence) at(position int) []byte { return s.data[position*s.size:][:s.s
 
 // expect has the unit fetch a position while it computes. The rows lie too far apart for the hardware to foresee them.
 func (u *unit) expect(c *cell, at int) {
-	if u.next, u.ahead = at, u.ahead[:0]; c.prefetches {
+	u.next, u.ahead = at, u.ahead[:0]
+	if c.prefetches {
 		return
 	}
 	for _, t := range c.writes {

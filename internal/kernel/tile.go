@@ -48,7 +48,7 @@ type tiler struct {
 	// Like narrow and wide, but each lane has its own element of a, which lies beside those of the others.
 	lanewise [2][]tileLoop
 
-	ceilings bool // the narrow, wide and lanewise tiles heed a job's
+	ceilings bool // the narrow, wide and lanewise tiles apply tileJob.ceiling
 
 	// Optional: the tallest wide tile, over a b that it packs as it goes. The copy then hides behind the arithmetic.
 	packing tileLoop

@@ -120,6 +120,16 @@ func (h Handle) Parts() int {
 	return h.Replicas()
 }
 
+// Rows is parallel.Rows, but does not tell a micro-batch that its size matters.
+func (h Handle) Rows() (rows int) {
+	for part := range h.Parts() {
+		if shape := h.Type().ShapeOn(part); len(shape) > 0 {
+			rows += shape[0]
+		}
+	}
+	return rows
+}
+
 // Release frees the value, once queued work is done with it.
 func (h Handle) Release() {
 	v := h.value

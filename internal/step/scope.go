@@ -121,12 +121,7 @@ func (s *Scope) Within(part string) *Scope {
 }
 
 // line says where an op comes from.
-func (s *Scope) line() string {
-	if s.note == "" {
-		return callsite.User()
-	}
-	return callsite.User() + s.note
-}
+func (s *Scope) line() string { return callsite.User() + s.note }
 
 // Mode returns the scope's mode, or 0.
 func (s *Scope) Mode() uint8 {

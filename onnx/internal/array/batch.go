@@ -38,9 +38,9 @@ func (a Array) HasExamples() bool { return a.examples.exists() }
 // Input returns the array of a handle that may be sharded. The model sees the length that it fixes for axis 0, unless that is -1.
 func (e *Env) Input(h ops.Handle, fixed int) Array {
 	Check(h.Err())
-	t, seen := h.Type(), fixed
+	t, rows, seen := h.Type(), step.Handle(h).Rows(), fixed
 	if fixed < 0 {
-		seen = rowsOf(h)
+		seen = rows
 	}
 	sharded := t.Kind == customdevice.PerDevice
 	shape := must(h.Shape())
@@ -56,23 +56,13 @@ func (e *Env) Input(h ops.Handle, fixed int) Array {
 		return e.Known(must(tensor.Zeros(t.DType, shape...)))
 	}
 	if e.batch.input.IsZero() {
-		e.batch = batch{seen: seen, actual: rowsOf(h), fixed: fixed >= 0, input: h}
+		e.batch = batch{seen: seen, actual: rows, fixed: fixed >= 0, input: h}
 	}
 	if seen != e.batch.seen || !SameRows(h, e.batch.input) {
-		Require(seen == rowsOf(h), "it is %v, and another input is %v; give them the same examples, sharded alike", t, e.batch.input.Type())
+		Require(seen == rows, "it is %v, and another input is %v; give them the same examples, sharded alike", t, e.batch.input.Type())
 		return e.Mirrored(parallel.AllGather(e.Scope, h))
 	}
 	return Array{e, data{handle: h}, shape, Axes(0, len(shape)), placement{0, 1}}.checked()
-}
-
-// rowsOf is parallel.Rows, but does not tell a micro-batch that its size matters.
-func rowsOf(h ops.Handle) (rows int) {
-	for part := range step.Handle(h).Parts() {
-		if shape := h.Type().ShapeOn(part); len(shape) > 0 {
-			rows += shape[0]
-		}
-	}
-	return rows
 }
 
 // SameRows reports whether two values have an axis 0, and are sharded alike along it.
