@@ -146,6 +146,8 @@ linters:
         cloud:
           files: ["!$test", "!${config-path}/variable/blobstore/**"]
           deny: [{pkg: gocloud.dev}]
+        bufconn:
+          deny: [{pkg: google.golang.org/grpc/test/bufconn, desc: "under synctest it crashes the race detector; use net.Pipe"}]
     errcheck:
       exclude-functions:
         - (*github.com/lockstep/lockstep/parallel.Device).Close # over CPU devices, it cannot fail

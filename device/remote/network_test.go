@@ -10,8 +10,6 @@ import (
 	"testing"
 	"testing/synctest"
 
-	"google.golang.org/grpc/test/bufconn"
-
 	"github.com/lockstep/lockstep/device/cpu"
 	"github.com/lockstep/lockstep/device/remote"
 	kit "github.com/lockstep/lockstep/internal/testkit"
@@ -32,7 +30,7 @@ type host struct {
 	bytes   atomic.Int64 // both ways, on the connections that were made to it
 
 	// The network's mutex guards these.
-	listener *bufconn.Listener
+	listener *pipeListener
 	outage   chan struct{} // closed when that is over
 }
 
@@ -83,7 +81,7 @@ func jobOf(hosts ...*host) remote.Jobs {
 func (h *host) listen() net.Listener {
 	h.network.mu.Lock()
 	defer h.network.mu.Unlock()
-	h.listener = bufconn.Listen(64 << 10)
+	h.listener = newPipeListener()
 	return h.listener
 }
 
@@ -114,7 +112,7 @@ func (h *host) dial(ctx context.Context, address string) (net.Conn, error) {
 	case listener == nil:
 		return nil, syscall.ECONNREFUSED
 	}
-	conn, err := listener.DialContext(ctx)
+	conn, err := listener.dial(ctx)
 	if err != nil {
 		return nil, err
 	}
