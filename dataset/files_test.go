@@ -88,6 +88,16 @@ func TestBadNumPyFilesAreExplained(t *testing.T) {
 	kit.Error(t, errorOf(dataset.ReadNPY, huge), tensor.DataLoss, "expected 96000000000128 bytes, found 224")
 }
 
+func TestAGitLFSPointerIsNamedByEveryReader(t *testing.T) {
+	t.Parallel()
+	pointer := []byte(kit.LFSPointer)
+	for _, err := range []error{
+		errorOf(dataset.ReadIDX, pointer), errorOf(dataset.ReadNPY, pointer), errorOf(dataset.ReadNPZ, pointer), errorOf(dataset.ReadSafetensors, pointer),
+	} {
+		kit.Error(t, err, tensor.DataLoss, "git lfs pull")
+	}
+}
+
 func FuzzReaders(f *testing.F) {
 	for _, name := range []string{"version1.npy", "version3.npy", "stored.npz", "compressed.npz"} {
 		f.Add(fixture(name))

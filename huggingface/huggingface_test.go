@@ -77,6 +77,14 @@ func TestOpenRefusesByName(t *testing.T) {
 	kit.Error(t, err, tensor.InvalidArgument, "nil")
 }
 
+func TestWeightsThatGitLFSHasNotFetchedAreNamed(t *testing.T) {
+	path := folderOf(t, files{"config.json": "{}", "model.safetensors": kit.LFSPointer})
+	folder, err := huggingface.Open(path, new(any))
+	kit.OK(t, err)
+	_, _, err = huggingface.Load(t.Context(), cpu.New(0), 0, folder, pair)
+	kit.Error(t, err, tensor.DataLoss, path, "git lfs pull")
+}
+
 func TestRotaryReadsBothVersions(t *testing.T) {
 	const llama3 = `"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4`
 	const original = `"original_max_position_embeddings"`

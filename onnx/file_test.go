@@ -40,7 +40,7 @@ func TestWhatIsNoWholeModelIsNamed(t *testing.T) {
 		kit.Error(t, err, tensor.DataLoss, "cut short")
 	}
 	for start, words := range map[string]string{
-		"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n": "git lfs pull", "PK\x03\x04": "torch.onnx.export", "\x1f\x8b": "gunzip", "<!DOCTYPE html>": "no ONNX model",
+		kit.LFSPointer: "git lfs pull", "PK\x03\x04": "torch.onnx.export", "\x1f\x8b": "gunzip", "<!DOCTYPE html>": "no ONNX model",
 	} {
 		if _, err := onnx.Parse(t.Context(), d, []byte(start)); err == nil || !strings.Contains(err.Error(), words) {
 			t.Errorf("%q gives %v", start, err)
@@ -65,7 +65,7 @@ func TestExternalDataComesOnlyFromInsideTheFolder(t *testing.T) {
 	kit.OK(t, os.MkdirAll(filepath.Join(folder, "inner"), 0o777))
 	for path, data := range map[string][]byte{
 		"secret": weight.Bytes(), "model/inner/w": append(make([]byte, 8), weight.Bytes()...), "model/cut": weight.Bytes()[:40],
-		"model/pointer": []byte("version https://git-lfs.github.com/spec/v1\noid sha256:" + strings.Repeat("0", 64)),
+		"model/pointer": []byte(kit.LFSPointer),
 	} {
 		kit.OK(t, os.WriteFile(filepath.Join(outside, path), data, 0o666))
 	}

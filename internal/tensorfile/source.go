@@ -51,13 +51,13 @@ func newSource(in *input, b *budget) (*source, error) {
 	return s, s.unzip()
 }
 
-// unzip puts gzip's reader in front, if the content needs that.
+// unzip puts gzip's reader in front, if the content needs that. It refuses a Git LFS pointer.
 func (s *source) unzip() error {
 	const gzipHeader = 10
 	s.allow(gzipHeader)
 	start, _ := s.Peek(gzipHeader) // a short file fails later, with better words
 	if !bytes.HasPrefix(start, gzipMagic) || isSafetensors(start) {
-		return nil
+		return CheckNoPointer(start)
 	}
 	s.allow(math.MaxInt64)
 	unzipped, err := gzip.NewReader(s.Reader)

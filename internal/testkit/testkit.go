@@ -26,6 +26,9 @@ var (
 	MM = [][]float32{{7, 10}, {15, 22}}
 )
 
+// LFSPointer is what a clone without Git LFS has in place of a large file.
+const LFSPointer = "version https://git-lfs.github.com/spec/v1\noid sha256:0123456789abcdef0123456789abcdef0123456789abcdef0123456789abcdef\nsize 1000\n"
+
 // Must returns a result that cannot fail unless the test itself is wrong.
 func Must[T any](result T, err error) T {
 	if err != nil {

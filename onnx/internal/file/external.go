@@ -61,8 +61,9 @@ func readPart(folder string, keys map[string]string, size int64) ([]byte, error)
 	}
 	defer file.Close() //nolint:errcheck // it is only read
 	start := make([]byte, 32)
-	if _, err := file.ReadAt(start, 0); err == nil && isPointer(start) {
-		return nil, errPointer
+	n, _ := file.ReadAt(start, 0) // the data may be shorter, and a failure shows when they are read
+	if err := tensorfile.CheckNoPointer(start[:n]); err != nil {
+		return nil, err
 	}
 	if offset > length-size {
 		return nil, tensor.Errorf(tensor.DataLoss, "that is cut short at %d bytes; download or export it again", length)

@@ -70,19 +70,13 @@ var errDamaged = tensor.Errorf(tensor.DataLoss, "it is cut short, damaged, or no
 // checkKind recognizes what people commonly have in place of a model.
 func checkKind(data []byte) error {
 	switch {
-	case isPointer(data):
-		return errPointer
 	case bytes.HasPrefix(data, []byte("PK\x03\x04")):
 		return invalid.Argument("it is a zip archive, such as torch.save writes, and no ONNX model; export one with torch.onnx.export")
 	case bytes.HasPrefix(data, []byte("\x1f\x8b")):
 		return invalid.Argument("it is compressed; unpack it with gunzip")
 	}
-	return nil
+	return tensorfile.CheckNoPointer(data)
 }
-
-func isPointer(data []byte) bool { return bytes.HasPrefix(data, []byte("version https://git-lfs")) }
-
-var errPointer = tensor.Errorf(tensor.DataLoss, "it is a Git LFS pointer, which only stands for the real file; fetch that with git lfs pull")
 
 // measure checks an encoded message against the limits, before decoding it takes any memory.
 func measure(data []byte, message protoreflect.MessageDescriptor, depth int, entries *int) error {
