@@ -21,6 +21,7 @@ type ReadOption func(*reading)
 type reading struct {
 	limit int64
 	names []string
+	skip  func(name string, why error)
 }
 
 // WithLimit sets the most bytes that a file's tensors may take together. A file that claims more is
@@ -31,6 +32,12 @@ func WithLimit(bytes int64) ReadOption { return func(r *reading) { r.limit = byt
 // others may be of any type.
 func WithOnly(names ...string) ReadOption {
 	return func(r *reading) { r.names = append(r.names, names...) }
+}
+
+// WithSkipping has [ReadNPZ] leave out the arrays that no tensor can hold, such as those of strings, dates or objects, and
+// call skip for each. It does not apply to an array that [WithOnly] names.
+func WithSkipping(skip func(name string, why error)) ReadOption {
+	return func(r *reading) { r.skip = skip }
 }
 
 func readingOf(options []ReadOption) reading {
@@ -77,7 +84,7 @@ func ReadNPY(r io.Reader, options ...ReadOption) (*tensor.Tensor, error) {
 // holds for it too.
 func ReadNPZ(r io.Reader, options ...ReadOption) (map[string]*tensor.Tensor, error) {
 	chosen := readingOf(options)
-	return tensorfile.ReadNPZ(r, unzip, chosen.limit, chosen.names...)
+	return tensorfile.ReadNPZ(r, unzip, chosen.limit, chosen.skip, chosen.names...)
 }
 
 // ReadSafetensors reads the tensors of a safetensors file, by name.

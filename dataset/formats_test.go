@@ -60,6 +60,22 @@ func TestAnArchivesArraysAreThoseThatNumPyFinds(t *testing.T) {
 	}
 }
 
+func TestArraysThatNoTensorHoldsCanBeSkipped(t *testing.T) {
+	t.Parallel()
+	array, objects := string(fixture("version1.npy")), string(fixture("objects.npy"))
+	archive := archiveOf("x.npy", array, "names.npy", objects, "twice.npy", array, "twice.npy", objects)
+	var skipped []string
+	skipping := dataset.WithSkipping(func(name string, why error) {
+		kit.Error(t, why, tensor.InvalidArgument, `"O"`)
+		skipped = append(skipped, name)
+	})
+	kit.Equal(t, kit.Must(dataset.ReadNPZ(bytes.NewReader(archive), skipping)), map[string]*tensor.Tensor{"x": cube(t, tensor.Float32)})
+	kit.Equal(t, skipped, []string{"twice", "names"})
+	kit.Error(t, errorOf(dataset.ReadNPZ, archive), tensor.InvalidArgument, `"twice"`, "WithSkipping")
+	kit.Error(t, errorOf(dataset.ReadNPZ, archive, skipping, dataset.WithOnly("names")), tensor.InvalidArgument, `"names"`, "astype")
+	kit.Error(t, errorOf(dataset.ReadNPZ, archiveOf("cut.npy", array[:200]), skipping), tensor.DataLoss, `"cut"`)
+}
+
 func safetensorsOf(header string, data ...byte) []byte {
 	return slices.Concat(binary.LittleEndian.AppendUint64(nil, uint64(len(header))), []byte(header), data)
 }

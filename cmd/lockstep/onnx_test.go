@@ -1,9 +1,11 @@
 package main
 
 import (
+	"archive/zip"
 	"bytes"
 	"cmp"
 	"encoding/json"
+	"fmt"
 	"math/rand/v2"
 	"os"
 	"path/filepath"
@@ -26,6 +28,27 @@ type named = map[string]*tensor.Tensor
 func dataFile(t *testing.T, arrays named) string {
 	path := filepath.Join(t.TempDir(), "data.safetensors")
 	kit.OK(t, os.WriteFile(path, kit.Safetensors(arrays), 0o600))
+	return path
+}
+
+// archiveFile writes an .npz file of float32 arrays, in which a nil stands for an array of strings.
+func archiveFile(t *testing.T, arrays named) string {
+	var out bytes.Buffer
+	archive := zip.NewWriter(&out)
+	for name, x := range arrays {
+		kind, shape, data := "|S1", "1,", []byte("a")
+		if x != nil {
+			kind, shape, data = "<f4", "", x.Bytes()
+			for _, length := range x.Shape() {
+				shape += fmt.Sprint(length, ",")
+			}
+		}
+		header := fmt.Sprintf("{'descr': '%s', 'fortran_order': False, 'shape': (%s)}", kind, shape)
+		kit.Must(fmt.Fprintf(kit.Must(archive.Create(name+".npy")), "\x93NUMPY\x01\x00%c\x00%s%s", len(header), header, data))
+	}
+	kit.OK(t, archive.Close())
+	path := filepath.Join(t.TempDir(), "data.npz")
+	kit.OK(t, os.WriteFile(path, out.Bytes(), 0o600))
 	return path
 }
 
@@ -190,6 +213,17 @@ func TestAModelGetsTheSameWeightsWhereverItIsTrained(t *testing.T) {
 	})
 }
 
+func TestArraysOfStringsBesideTheDataChangeNothing(t *testing.T) {
+	x, _, oneHot := points()
+	job := pointsJob(t)
+	clean := trained(t, job, "--data", archiveFile(t, named{"x": x, "label": oneHot}))
+	data := archiveFile(t, named{"points": x, "label": oneHot, "files": nil})
+	kit.Equal(t, trained(t, job, "--data", data).WeightsSHA256, clean.WeightsSHA256)
+	if _, log := runModel(t, "--model", modelFile(t), "--data", data); !strings.Contains(log, "files") {
+		t.Errorf("the log does not name the array that is left out: %q", log)
+	}
+}
+
 func TestInitTakesAStateDictOfPyTorch(t *testing.T) {
 	job, path := pointsJob(t), filepath.Join(t.TempDir(), "weights")
 	want := trained(t, job, "--out", path)
@@ -220,6 +254,9 @@ func TestWhatDoesNotFitAModelIsOneClearLine(t *testing.T) {
 		"the inputs and the targets":            {"train", "--data", dataFile(t, named{"x": x})},
 		`none for the model's input "x"`:        {"train", "--data", dataFile(t, named{"a": x, "b": x, "label": labels})},
 		"its shape is [50]":                     {"train", "--data", dataFile(t, named{"x": labels, "label": labels})},
+		`array "X" of`:                          {"train", "--data", archiveFile(t, named{"X": nil, "other": x, "label": oneHot})},
+		`array "label" of`:                      {"train", "--data", archiveFile(t, named{"x": x, "label": nil})},
+		`besides ["class"] of types`:            {"train", "--data", archiveFile(t, named{"x": x, "class": nil})},
 		"all as many":                           {"train", "--data", withLabels([]int{0, 1})},
 		"labels outside 0 to 2":                 {"train", "--validation", withLabels(slices.Repeat([]int{3}, 50))},
 		"labels are whole numbers":              {"train", "--data", withLabels(slices.Repeat([]float32{0.5}, 50))},

@@ -6,6 +6,7 @@ import (
 	"cmp"
 	"context"
 	"encoding/binary"
+	"errors"
 	"io"
 	"regexp"
 	"slices"
@@ -27,6 +28,8 @@ var npyTypes = map[string]tensor.DType{
 	"u1": tensor.Uint8, "u2": tensor.Uint16, "u4": tensor.Uint32, "u8": tensor.Uint64,
 	"f2": tensor.Float16, "f4": tensor.Float32, "f8": tensor.Float64,
 }
+
+var errNPYType = errors.New("only bools, integers and floats of up to 64 bits can be read; convert it with astype")
 
 // ReadNPY reads NumPy's format, in versions 1 to 3. Unless that is gzipped, it leaves whatever follows the array in r.
 func ReadNPY(r io.Reader, limit int64) (*tensor.Tensor, error) {
@@ -118,8 +121,7 @@ func parseNPYHeader(text string) (h npyHeader, err error) {
 		return h, invalid.Argument("the .npy header %.200q does not give a type, an order and a shape; save the array again with numpy.save", text)
 	}
 	if h.dtype = npyTypes[descr[2]]; h.dtype == 0 {
-		return h, invalid.Argument("the array's type is %.40q, and only bools, integers and floats of up to 64 bits can be read; convert it with astype, or leave it out with dataset.WithOnly",
-			cmp.Or(descr[2], "record"))
+		return h, invalid.Argument("the array's type is %.40q, and %w", cmp.Or(descr[2], "record"), errNPYType)
 	}
 	h.order, h.fortran = binary.NativeEndian, fortran[1] == "True"
 	if order, given := map[string]binary.ByteOrder{"<": binary.LittleEndian, ">": binary.BigEndian}[descr[1]]; given {

@@ -28,18 +28,19 @@ type Member struct {
 }
 
 // ReadNPZ reads a zip archive, and returns the arrays in it by name: all, or those named. As in NumPy, a member is an
-// array by its content, whatever its name, and the last of one name counts.
-func ReadNPZ(r io.Reader, unzip Unzip, limit int64, names ...string) (map[string]*tensor.Tensor, error) {
+// array by its content, whatever its name, and the last of one name counts. If skip is not nil, it is told of each array of a
+// type that no tensor has, and that is no error unless the array is named.
+func ReadNPZ(r io.Reader, unzip Unzip, limit int64, skip func(name string, why error), names ...string) (map[string]*tensor.Tensor, error) {
 	return decode(r, func(in *input) (map[string]*tensor.Tensor, error) {
 		archive, err := openArchive(in, unzip, limit)
 		if err != nil {
 			return nil, err
 		}
-		return readMembers(archive, &budget{limit: limit}, names)
+		return readMembers(archive, &budget{limit: limit}, skip, names)
 	})
 }
 
-func readMembers(archive []Member, b *budget, names []string) (map[string]*tensor.Tensor, error) {
+func readMembers(archive []Member, b *budget, skip func(string, error), names []string) (map[string]*tensor.Tensor, error) {
 	nameOf := func(file Member) string { return strings.TrimSuffix(file.Name, ".npy") }
 	var stored []string
 	for _, file := range archive {
@@ -50,17 +51,25 @@ func readMembers(archive []Member, b *budget, names []string) (map[string]*tenso
 		return nil, err
 	}
 	arrays := map[string]*tensor.Tensor{}
+	found := map[string]bool{} // read or skipped
 	for _, file := range slices.Backward(archive) {
 		name := nameOf(file)
-		if !wanted[name] || arrays[name] != nil || strings.HasSuffix(file.Name, "/") || strings.HasPrefix(name, "__MACOSX/") {
+		if !wanted[name] || found[name] || strings.HasSuffix(file.Name, "/") || strings.HasPrefix(name, "__MACOSX/") {
 			continue
 		}
 		array, err := readMember(file, b)
-		if err != nil {
+		mayBeLeftOut := errors.Is(err, errNPYType) && len(names) == 0
+		switch {
+		case mayBeLeftOut && skip != nil:
+			skip(name, err)
+			found[name] = true
+		case mayBeLeftOut:
+			return nil, fmt.Errorf("array %q: %w, or leave it out with dataset.WithOnly or dataset.WithSkipping", name, err)
+		case err != nil:
 			return nil, fmt.Errorf("array %q: %w", name, err)
-		}
-		if array != nil {
+		case array != nil:
 			arrays[name] = array
+			found[name] = true
 		}
 	}
 	for _, name := range names {
@@ -68,7 +77,7 @@ func readMembers(archive []Member, b *budget, names []string) (map[string]*tenso
 			return nil, invalid.Argument("the archive's %q is not an array; read it with package archive/zip", name)
 		}
 	}
-	if len(arrays) == 0 && len(stored) > 0 {
+	if len(found) == 0 && len(stored) > 0 {
 		return nil, invalid.Argument("the archive holds no array, but files such as %q; write it with numpy.savez", archive[0].Name)
 	}
 	return arrays, nil
