@@ -47,7 +47,8 @@ type Option func(*settings)
 
 type settings struct {
 	graph.Settings
-	eager bool
+	eager   bool
+	refusal error // of an option
 }
 
 // WithTrained chooses the weights that optimizers change, by their names. It is asked about all but the statistics of batch
@@ -92,6 +93,9 @@ func load(ctx context.Context, device customdevice.Device, name string, read fun
 	}
 	m := &Model{name: name, device: device}
 	option.Apply(&m.settings, options)
+	if m.refusal != nil {
+		return nil, m.refusal
+	}
 	if m.Frozen && m.Trained != nil {
 		return nil, invalid.Argument("WithTrained and WithoutTraining contradict each other; pass one")
 	}

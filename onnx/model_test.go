@@ -182,6 +182,24 @@ func TestAnOperatorSeesTheWholeBatchUnlessItSaysOtherwise(t *testing.T) {
 	running.Compute = func(s *ops.Scope, _ onnx.Node, in []ops.Handle) []ops.Handle { return []ops.Handle{ops.Sum(s, in[0])} }
 	_, err := call(t, d, source.load(t, d, onnx.WithOperator(running)), sharded, x)
 	kit.Error(t, err, tensor.InvalidArgument, `node "at y"`, "PerExample")
+
+	running.Compute = nil
+	_, err = onnx.Parse(t.Context(), d, source.bytes(), onnx.WithOperator(running))
+	kit.Error(t, err, tensor.InvalidArgument, `"Running"`, "Compute")
+}
+
+func TestALengthOutsideItsSequenceIsRefused(t *testing.T) {
+	one, three := kit.CPU(t, 0), kit.Parallel(t, 3)
+	for cell, gates := range map[string]string{"RNN": "2", "GRU": "6", "LSTM": "8"} {
+		source := modelOf(20, "x float32 ?,4,3; lengths int32 ? -> y", "w ~ 1,"+gates+",3", "r ~ 1,"+gates+",2", "y = "+cell+" x w r _ lengths layout=1")
+		m, x := source.load(t, three), random(0, 2, 4, 3)
+		lengths := kit.Must(tensor.New([]int32{0, 4}))
+		near(t, mustCall(t, three, m, sharded, x, lengths), mustCall(t, one, source.load(t, one), mirrored, x, lengths))
+		for _, length := range []int32{-1, 5} {
+			_, err := call(t, three, m, sharded, x, kit.Must(tensor.New([]int32{1, length})))
+			kit.Error(t, err, tensor.InvalidArgument, `node "at y"`, "sequence_lens, which must be from 0 to 4")
+		}
+	}
 }
 
 func TestBadCallsNameTheirCause(t *testing.T) {

@@ -4,6 +4,7 @@ import (
 	"strings"
 
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/onnx/internal/array"
 	"github.com/lockstep/lockstep/onnx/internal/graph"
 	"github.com/lockstep/lockstep/onnx/internal/operator"
@@ -33,6 +34,9 @@ type Node struct {
 // WithOperator gives the model an operator.
 func WithOperator(o Operator) Option {
 	return func(s *settings) {
+		if o.Compute == nil {
+			s.refusal = invalid.Argument("the operator %q has no Compute function; give it one", o.Name)
+		}
 		if s.Registered == nil {
 			s.Registered = map[graph.Key]*operator.Operator{}
 		}
@@ -41,7 +45,6 @@ func WithOperator(o Operator) Option {
 }
 
 func (o Operator) compute(n *operator.Node, in []array.Array) []array.Array {
-	array.Require(o.Compute != nil, "the operator has no Compute function")
 	// Apply needs an operand, which a node need not have.
 	operands, letters, places := []array.Array{n.Known(false).OnDevice()}, []string{""}, []int{-1}
 	rows := ""

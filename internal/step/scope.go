@@ -116,7 +116,7 @@ func (s *Scope) Within(part string) *Scope {
 		return s
 	}
 	derived := *s
-	derived.note = ", in " + part
+	derived.note += ", in " + part
 	return &derived
 }
 

@@ -1,11 +1,13 @@
 package operator
 
 import (
+	"fmt"
 	"slices"
 	"strings"
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/catalog"
+	"github.com/lockstep/lockstep/internal/step"
 	"github.com/lockstep/lockstep/onnx/internal/array"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/tensor"
@@ -106,7 +108,7 @@ func (c cell) run(n *Node, in []Array) []Array {
 	require(x.Dim(1) > 0, "its sequences are empty")
 	live := n.Known(true).Expand(x.Dim(0), x.Dim(1))
 	if !in[4].IsZero() {
-		live = n.Iota(x.Dim(1)).Less(in[4].Cast(tensor.Int64).Reshape(x.Dim(0), 1))
+		live = n.Iota(x.Dim(1)).Less(checkedLengths(n, in[4], x.Dim(1)).Reshape(x.Dim(0), 1))
 		x = live.Unsqueeze(2).Where(x, x.Scalar(0)) // a NaN in the padding would reach the weights' gradient
 	}
 	functions, others := c.activationsOf(n, count)
@@ -145,6 +147,14 @@ func (c cell) run(n *Node, in []Array) []Array {
 		outputs = append(outputs, array.Concat(stateAxis, last...))
 	}
 	return outputs
+}
+
+// checkedLengths returns the lengths as int64s. It looks each up among those that there can be, which fails for any other.
+func checkedLengths(n *Node, lengths Array, positions int) Array {
+	return array.One("*,n*->n", func(s *ops.Scope, in []ops.Handle) ops.Handle {
+		check := (*step.Scope)(s).Within(fmt.Sprintf("its sequence_lens, which must be from 0 to %d", positions))
+		return ops.Gather((*ops.Scope)(check), in[0], 0, in[1])
+	}, n.Iota(positions+1), lengths.Cast(tensor.Int64).Reshape(-1))
 }
 
 // scan returns the hidden state at each position, and the last states. The inputs are their share of the gates.
