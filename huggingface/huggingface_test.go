@@ -78,11 +78,13 @@ func TestOpenRefusesByName(t *testing.T) {
 }
 
 func TestWeightsThatGitLFSHasNotFetchedAreNamed(t *testing.T) {
-	path := folderOf(t, files{"config.json": "{}", "model.safetensors": kit.LFSPointer})
-	folder, err := huggingface.Open(path, new(any))
-	kit.OK(t, err)
-	_, _, err = huggingface.Load(t.Context(), cpu.New(0), 0, folder, pair)
-	kit.Error(t, err, tensor.DataLoss, path, "git lfs pull")
+	for _, name := range []string{"model.safetensors", "model.safetensors.index.json"} {
+		path := folderOf(t, files{"config.json": "{}", name: kit.LFSPointer})
+		folder, err := huggingface.Open(path, new(any))
+		kit.OK(t, err)
+		_, _, err = huggingface.Load(t.Context(), cpu.New(0), 0, folder, pair)
+		kit.Error(t, err, tensor.DataLoss, path, "git lfs pull")
+	}
 }
 
 func TestRotaryReadsBothVersions(t *testing.T) {

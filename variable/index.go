@@ -88,6 +88,9 @@ func readIndex(path string) (x index, err error) {
 		if err != nil {
 			return tensorfile.Unreadable(err)
 		}
+		if err := tensorfile.CheckNoPointer(text); err != nil {
+			return err
+		}
 		if err := json.Unmarshal(text, &x); err != nil {
 			return invalid.Argument("the index cannot be read (%w); get a sound copy", err)
 		}

@@ -23,7 +23,8 @@ type arrays struct {
 	byName map[string]*tensor.Tensor
 	pixels bool // they are the images and labels of IDX files
 
-	skipped map[string]error // why each of the other arrays cannot be read, which matters only if it is needed
+	// unreadable says why the other arrays cannot be read. They count when one is chosen, so that none stands in for them.
+	unreadable map[string]error
 }
 
 func (a arrays) bytes() (total int) {
@@ -59,8 +60,8 @@ func readArrays(flag, path string) (_ arrays, err error) {
 	a := arrays{path: path}
 	switch filepath.Ext(strings.TrimSuffix(strings.ToLower(path), ".gz")) {
 	case ".npz":
-		a.skipped = map[string]error{}
-		a.byName, err = dataset.ReadFile(path, dataset.ReadNPZ, dataset.WithSkipping(func(name string, why error) { a.skipped[name] = why }))
+		a.unreadable = map[string]error{}
+		a.byName, err = dataset.ReadFile(path, dataset.ReadNPZ, dataset.WithSkipping(func(name string, why error) { a.unreadable[name] = why }))
 	case ".safetensors":
 		a.byName, err = dataset.ReadFile(path, dataset.ReadSafetensors)
 	case ".npy":
@@ -75,21 +76,23 @@ func readArrays(flag, path string) (_ arrays, err error) {
 	return a, nil
 }
 
-func (a arrays) names() []string { return slices.Sorted(maps.Keys(a.byName)) }
+func (a arrays) names() []string {
+	names := slices.AppendSeq(slices.Collect(maps.Keys(a.byName)), maps.Keys(a.unreadable))
+	slices.Sort(names)
+	return names
+}
 
-func (a arrays) skippedNames() []string { return slices.Sorted(maps.Keys(a.skipped)) }
-
-// String says which arrays there are, for messages.
-func (a arrays) String() string {
-	if len(a.skipped) == 0 {
-		return fmt.Sprintf("%q has the arrays %q", a.path, a.names())
+// get takes one of the names.
+func (a arrays) get(name string) (*tensor.Tensor, error) {
+	if err := a.unreadable[name]; err != nil {
+		return nil, fmt.Errorf("array %q of %q: %w", name, a.path, err)
 	}
-	return fmt.Sprintf("%q has the arrays %q, besides %q of types that cannot be read", a.path, a.names(), a.skippedNames())
+	return a.byName[name], nil
 }
 
 // find returns the given name as the data spell it, which may be in another case, or "" if they lack it.
 func (a arrays) find(name string) string {
-	if a.byName[name] != nil {
+	if slices.Contains(a.names(), name) {
 		return name
 	}
 	alike := slices.DeleteFunc(a.names(), func(other string) bool { return !strings.EqualFold(name, other) })
@@ -99,35 +102,23 @@ func (a arrays) find(name string) string {
 	return alike[0]
 }
 
-// checkReadable fails if the name is that of a skipped array, so that no other array is taken in its place.
-func (a arrays) checkReadable(name string) error {
-	if a.byName[name] != nil {
-		return nil
-	}
-	for _, other := range a.skippedNames() {
-		if strings.EqualFold(name, other) {
-			return fmt.Errorf("array %q of %q: %w", other, a.path, a.skipped[other])
-		}
-	}
-	return nil
-}
-
 // inputs returns the array for each input of a model, in its element type, and the names of those left over besides the
 // labels. A single input takes the only such array, whatever its name.
 func (a arrays) inputs(wanted []onnx.Value, label string) (inputs []*tensor.Tensor, unused []string, _ error) {
 	unused = slices.DeleteFunc(a.names(), func(name string) bool { return name == label })
 	for _, input := range wanted {
-		if err := a.checkReadable(input.Name); err != nil {
-			return nil, nil, err
-		}
 		name := a.find(input.Name)
 		if name == "" && len(wanted) == 1 && len(unused) == 1 {
 			name = unused[0]
 		}
 		if name == "" {
-			return nil, nil, fmt.Errorf("%v, and none for the model's input %q; save one under that name", a, input.Name)
+			return nil, nil, fmt.Errorf("%q has the arrays %q, and none for the model's input %q; save one under that name", a.path, a.names(), input.Name)
 		}
-		x, err := a.adapted(a.byName[name], input)
+		x, err := a.get(name)
+		if err != nil {
+			return nil, nil, err
+		}
+		x, err = a.adapted(x, input)
 		if err != nil {
 			return nil, nil, fmt.Errorf("array %q of %q does not fit the model's input %q, which is %v: %w", name, a.path, input.Name, input, err)
 		}
@@ -207,17 +198,17 @@ func (a arrays) examples(wanted []onnx.Value, label, loss string) (e examples, e
 	if a.byName == nil {
 		return e, nil
 	}
-	if err := a.checkReadable(label); err != nil {
-		return e, err
-	}
 	name := a.find(label)
-	if name == "" && len(a.byName)+len(a.skipped) == 1 {
+	if name == "" && len(a.names()) == 1 {
 		return e, fmt.Errorf("%q has one array, and training needs the inputs and the targets; save them in one .npz or .safetensors file", a.path)
 	}
 	if name == "" {
-		return e, fmt.Errorf("%v, and none named %q; name that of the targets with --label", a, label)
+		return e, fmt.Errorf("%q has the arrays %q, and none named %q; name that of the targets with --label", a.path, a.names(), label)
 	}
-	e.pixels, e.labels = a.pixels, a.byName[name]
+	e.pixels = a.pixels
+	if e.labels, err = a.get(name); err != nil {
+		return e, err
+	}
 	if e.inputs, _, err = a.inputs(wanted, name); err != nil {
 		return e, err
 	}

@@ -217,7 +217,7 @@ func TestArraysOfStringsBesideTheDataChangeNothing(t *testing.T) {
 	x, _, oneHot := points()
 	job := pointsJob(t)
 	clean := trained(t, job, "--data", archiveFile(t, named{"x": x, "label": oneHot}))
-	data := archiveFile(t, named{"points": x, "label": oneHot, "files": nil})
+	data := archiveFile(t, named{"x": x, "label": oneHot, "files": nil})
 	kit.Equal(t, trained(t, job, "--data", data).WeightsSHA256, clean.WeightsSHA256)
 	if _, log := runModel(t, "--model", modelFile(t), "--data", data); !strings.Contains(log, "files") {
 		t.Errorf("the log does not name the array that is left out: %q", log)
@@ -250,27 +250,28 @@ func TestWhatDoesNotFitAModelIsOneClearLine(t *testing.T) {
 	centred := modelFile(t, nn.Func(func(s *ops.Scope, y ops.Handle) ops.Handle { return ops.Sub(s, y, ops.Mean(s, y, 0)) }))
 	total := modelFile(t, nn.Func(func(s *ops.Scope, y ops.Handle) ops.Handle { return ops.Sum(s, y) }))
 	for want, args := range map[string][]string{
-		"name that of the targets with --label": {"train", "--label", "class"},
-		"the inputs and the targets":            {"train", "--data", dataFile(t, named{"x": x})},
-		`none for the model's input "x"`:        {"train", "--data", dataFile(t, named{"a": x, "b": x, "label": labels})},
-		"its shape is [50]":                     {"train", "--data", dataFile(t, named{"x": labels, "label": labels})},
-		`array "X" of`:                          {"train", "--data", archiveFile(t, named{"X": nil, "other": x, "label": oneHot})},
-		`array "label" of`:                      {"train", "--data", archiveFile(t, named{"x": x, "label": nil})},
-		`besides ["class"] of types`:            {"train", "--data", archiveFile(t, named{"x": x, "class": nil})},
-		"all as many":                           {"train", "--data", withLabels([]int{0, 1})},
-		"labels outside 0 to 2":                 {"train", "--validation", withLabels(slices.Repeat([]int{3}, 50))},
-		"labels are whole numbers":              {"train", "--data", withLabels(slices.Repeat([]float32{0.5}, 50))},
-		"add up to 1":                           {"train", "--data", withLabels(x)},
-		"values outside 0 to 1":                 {"train", "--loss", binaryCrossEntropy},
-		"shape [3] and the targets []":          {"train", "--loss", "squared-error"},
-		"leave out --micro-batch":               {"train", "--model", centred, "--micro-batch", "4"},
-		"no weights left":                       {"train", "--freeze", "hidden,head"},
-		"only with --optimizer sgd":             {"train", "--momentum", "0.5"},
-		"as torch.onnx.export writes":           {"train", "--model", "model.pt"},
-		"give an ONNX one to --model":           {"train", "--init", total},
-		"give them with --data":                 {"run", "--model", total},
-		"leave out --batch":                     {"run", "--model", total, "--data", withLabels(oneHot), "--batch", "2"},
-		"a safetensors file of its own":         {"run", "--model", total, "--out", total},
+		"name that of the targets with --label":    {"train", "--label", "class"},
+		"the inputs and the targets":               {"train", "--data", dataFile(t, named{"x": x})},
+		`none for the model's input "x"`:           {"train", "--data", dataFile(t, named{"a": x, "b": x, "label": labels})},
+		"its shape is [50]":                        {"train", "--data", dataFile(t, named{"x": labels, "label": labels})},
+		`array "X" of`:                             {"train", "--data", archiveFile(t, named{"X": nil, "other": x, "label": oneHot})},
+		`array "label" of`:                         {"train", "--data", archiveFile(t, named{"x": x, "label": nil})},
+		`array "features" of`:                      {"train", "--data", archiveFile(t, named{"features": nil, "label": oneHot})},
+		`["features" "label" "weights"], and none`: {"train", "--data", archiveFile(t, named{"features": nil, "weights": x, "label": oneHot})},
+		"all as many":                              {"train", "--data", withLabels([]int{0, 1})},
+		"labels outside 0 to 2":                    {"train", "--validation", withLabels(slices.Repeat([]int{3}, 50))},
+		"labels are whole numbers":                 {"train", "--data", withLabels(slices.Repeat([]float32{0.5}, 50))},
+		"add up to 1":                              {"train", "--data", withLabels(x)},
+		"values outside 0 to 1":                    {"train", "--loss", binaryCrossEntropy},
+		"shape [3] and the targets []":             {"train", "--loss", "squared-error"},
+		"leave out --micro-batch":                  {"train", "--model", centred, "--micro-batch", "4"},
+		"no weights left":                          {"train", "--freeze", "hidden,head"},
+		"only with --optimizer sgd":                {"train", "--momentum", "0.5"},
+		"as torch.onnx.export writes":              {"train", "--model", "model.pt"},
+		"give an ONNX one to --model":              {"train", "--init", total},
+		"give them with --data":                    {"run", "--model", total},
+		"leave out --batch":                        {"run", "--model", total, "--data", withLabels(oneHot), "--batch", "2"},
+		"a safetensors file of its own":            {"run", "--model", total, "--out", total},
 	} {
 		out := filepath.Join(t.TempDir(), "out")
 		command := []string{args[0], "--json", "--out", out}

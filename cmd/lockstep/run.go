@@ -101,7 +101,6 @@ func (f *runFlags) run(cmd *cobra.Command) error {
 	if err != nil {
 		return err
 	}
-	unused = append(unused, data.skippedNames()...)
 	if len(unused) > 0 {
 		loggerTo(cmd.ErrOrStderr()).Warn("arrays that are no inputs of the model are left out", "names", unused)
 	}
