@@ -200,6 +200,9 @@ func TestALengthOutsideItsSequenceIsRefused(t *testing.T) {
 			kit.Error(t, err, tensor.InvalidArgument, `node "at y"`, "sequence_lens, which must be from 0 to 4")
 		}
 	}
+	constant := modelOf(20, "x float32 4,2,3 -> y", "w ~ 1,2,3", "r ~ 1,2,2", "lengths : 1,9", "y = RNN x w r _ lengths")
+	_, err := call(t, one, constant.load(t, one), mirrored, random(0, 4, 2, 3))
+	kit.Error(t, err, tensor.InvalidArgument, "sequence_lens, which must be from 0 to 4, are from 1 to 9")
 }
 
 func TestBadCallsNameTheirCause(t *testing.T) {

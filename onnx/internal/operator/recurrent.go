@@ -149,12 +149,20 @@ func (c cell) run(n *Node, in []Array) []Array {
 	return outputs
 }
 
-// checkedLengths returns the lengths as int64s. It looks each up among those that there can be, which fails for any other.
+// checkedLengths returns the lengths as int64s. On the device it looks each up among those that there can be, which fails for
+// any other.
 func checkedLengths(n *Node, lengths Array, positions int) Array {
+	lengths = lengths.Cast(tensor.Int64).Reshape(-1)
+	rule := fmt.Sprintf("its sequence_lens, which must be from 0 to %d", positions)
+	if lengths.IsKnown() && lengths.Len() > 0 {
+		least, most := lengths.Reduce(ops.Min, 0).Int(), lengths.Reduce(ops.Max, 0).Int()
+		require(least >= 0 && most <= positions, "%s, are from %d to %d", rule, least, most)
+		return lengths
+	}
 	return array.One("*,n*->n", func(s *ops.Scope, in []ops.Handle) ops.Handle {
-		check := (*step.Scope)(s).Within(fmt.Sprintf("its sequence_lens, which must be from 0 to %d", positions))
-		return ops.Gather((*ops.Scope)(check), in[0], 0, in[1])
-	}, n.Iota(positions+1), lengths.Cast(tensor.Int64).Reshape(-1))
+		found := ops.Gather((*ops.Scope)((*step.Scope)(s).Within(rule)), in[0], 0, in[1])
+		return ops.Minimum(s, found, in[1]) // in a written model, Gather takes -1 for the last
+	}, n.Iota(positions+1), lengths)
 }
 
 // scan returns the hidden state at each position, and the last states. The inputs are their share of the gates.
