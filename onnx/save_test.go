@@ -82,6 +82,19 @@ func TestSaveWritesTheTrainedWeightsForInference(t *testing.T) {
 	kit.Error(t, source.load(t, d, onnx.WithoutTraining()).Save(t.Context(), path), tensor.FailedPrecondition, "WithoutTraining")
 }
 
+func TestAModelThatIsWrittenAnewTakesNoBadLengthForTheWholeSequence(t *testing.T) {
+	d, path := kit.CPU(t, 0), filepath.Join(t.TempDir(), "model.onnx")
+	m := modelOf(20, "x float32 2,4,3; lengths int32 2 -> y", "w ~ 1,2,3", "r ~ 1,2,2", "shape : 2,-1",
+		"all = RNN x w r _ lengths layout=1", "y = Reshape all shape").load(t, d)
+	kit.OK(t, m.Save(t.Context(), path))
+	kit.Equal(t, kit.Must(file.Read(path)).GetProducerName(), "lockstep")
+	again, x := loaded(t, d, path), random(0, 2, 4, 3)
+	lengths := func(second int32) *tensor.Tensor { return kit.Must(tensor.New([]int32{4, second})) }
+	near(t, mustCall(t, d, again, mirrored, x, lengths(-1)), mustCall(t, d, m, mirrored, x, lengths(0)))
+	_, err := call(t, d, again, mirrored, x, lengths(5))
+	kit.Error(t, err, tensor.InvalidArgument, "index 5")
+}
+
 func TestSaveFreesAFixedBatchWhereItCan(t *testing.T) {
 	for _, c := range []struct {
 		name, producer string

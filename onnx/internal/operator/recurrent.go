@@ -149,8 +149,8 @@ func (c cell) run(n *Node, in []Array) []Array {
 	return outputs
 }
 
-// checkedLengths returns the lengths as int64s. On the device it looks each up among those that there can be, which fails for
-// any other.
+// checkedLengths returns the lengths as int64s. On the device it checks them by a Gather from 0 to positions. ops.Assert would be
+// lost when the model is written anew, since ONNX has no such operator.
 func checkedLengths(n *Node, lengths Array, positions int) Array {
 	lengths = lengths.Cast(tensor.Int64).Reshape(-1)
 	rule := fmt.Sprintf("its sequence_lens, which must be from 0 to %d", positions)
