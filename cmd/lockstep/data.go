@@ -82,7 +82,7 @@ func (a arrays) names() []string {
 	return names
 }
 
-// get takes one of the names.
+// get returns the array of a name that the data have, or why it cannot be read.
 func (a arrays) get(name string) (*tensor.Tensor, error) {
 	if err := a.unreadable[name]; err != nil {
 		return nil, fmt.Errorf("array %q of %q: %w", name, a.path, err)
@@ -92,10 +92,11 @@ func (a arrays) get(name string) (*tensor.Tensor, error) {
 
 // find returns the given name as the data spell it, which may be in another case, or "" if they lack it.
 func (a arrays) find(name string) string {
-	if slices.Contains(a.names(), name) {
+	names := a.names()
+	if slices.Contains(names, name) {
 		return name
 	}
-	alike := slices.DeleteFunc(a.names(), func(other string) bool { return !strings.EqualFold(name, other) })
+	alike := slices.DeleteFunc(names, func(other string) bool { return !strings.EqualFold(name, other) })
 	if len(alike) != 1 {
 		return ""
 	}

@@ -111,9 +111,11 @@ func (t *trainer) run(cmd *cobra.Command, training, test arrays) (err error) {
 	if err := train.Retry(ctx, t.device, nil, t.logger, func() error { return t.prepare(ctx, trains) }); err != nil {
 		return err
 	}
-	if t.training, err = training.examples(t.network.inputs, t.label, t.loss); err != nil && t.data == "" {
+	t.training, err = training.examples(t.network.inputs, t.label, t.loss)
+	if err != nil && t.data == "" {
 		return fmt.Errorf("without --data the examples are Fashion-MNIST's: %w", err)
-	} else if err != nil {
+	}
+	if err != nil {
 		return err
 	}
 	if t.test, err = test.examples(t.network.inputs, t.label, t.loss); err != nil {
