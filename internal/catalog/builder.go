@@ -16,6 +16,8 @@ func (b builder) Emit(results int, name string, attrs Attrs, operands ...Value) 
 }
 
 // op applies an op that has no attributes, and one result.
+//
+//go:noinline
 func (b builder) op(name string, operands ...Value) Value { return b.with(name, nil, operands...) }
 
 // with applies an op that has one result.
@@ -25,32 +27,42 @@ func (b builder) with(name string, attrs Attrs, operands ...Value) Value {
 	return b.Emit(1, name, attrs, operands...)[0]
 }
 
+//go:noinline
 func (b builder) fill(dtype tensor.DType, shape tensor.Shape, value float64) Value {
 	return b.with("Fill", Attrs{"dtype": dtype, "shape": []int(shape), "value": value})
 }
 
 // scalar returns a number that can be an operand beside like.
+//
+//go:noinline
 func (b builder) scalar(like Value, value float64) Value { return b.fill(like.DType, nil, value) }
 
+//go:noinline
 func (b builder) scale(x Value, factor float64) Value { return b.op("Mul", x, b.scalar(x, factor)) }
 
+//go:noinline
 func (b builder) fillLike(like Value, value float64) Value {
 	return b.with("FillLike", Attrs{"value": value}, like)
 }
 
+//go:noinline
 func (b builder) cast(x Value, dtype tensor.DType) Value {
 	return b.with("Cast", Attrs{"dtype": dtype}, x)
 }
 
+//go:noinline
 func (b builder) reshape(x Value, shape ...int) Value {
 	return b.with("Reshape", Attrs{"shape": shape}, x)
 }
 
+//go:noinline
 func (b builder) slice(x Value, axis, start, stop int) Value {
 	return b.with("Slice", Attrs{"axis": axis, "start": start, "stop": stop}, x)
 }
 
 // masked returns x where the condition holds, and 0 elsewhere.
+//
+//go:noinline
 func (b builder) masked(condition, x Value) Value {
 	return b.op("Where", condition, x, b.scalar(x, 0))
 }

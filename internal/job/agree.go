@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"sync"
 
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/customdevice"
@@ -22,6 +23,17 @@ type message[T any] struct {
 	Value   T           `json:"value"`
 	Code    tensor.Code `json:"code,omitempty"`
 	Failure string      `json:"failure,omitempty"`
+}
+
+// newDecoder is set by the first Join, which every group of processes comes from. So a program that joins no job links no
+// JSON decoder, which is a fiftieth of a small one.
+var (
+	newDecoder func(text []byte) (decode func(any) error)
+	firstJoin  sync.Once
+)
+
+func newJSONDecoder(text []byte) func(any) error {
+	return json.NewDecoder(bytes.NewReader(text)).Decode
 }
 
 // Tally returns every process's value, and this one's error or else the first of the others'. The values are nil only
@@ -42,10 +54,10 @@ func Tally[T any](ctx context.Context, c *collective.Comm, about Topic, value T,
 	if gatherErr != nil {
 		return nil, cmp.Or(err, astray(gatherErr))
 	}
-	values, messages := make([]T, c.Size()), json.NewDecoder(bytes.NewReader(all))
+	values, decode := make([]T, c.Size()), newDecoder(all)
 	for process := range values {
 		var other message[T]
-		if err := messages.Decode(&other); err != nil {
+		if err := decode(&other); err != nil {
 			return nil, tensor.Errorf(tensor.DataLoss, "process %d sent something that cannot be read (%w); run one version everywhere", process, err)
 		}
 		if other.Code != 0 && err == nil {

@@ -33,6 +33,7 @@ type Job struct {
 // Join returns the job of the processes, of which this one brings the given number of replicas, whose devices have
 // the given library of native collectives, or "". It is a collective.
 func Join(ctx context.Context, processes *collective.Comm, replicas int, library string) (*Job, error) {
+	firstJoin.Do(func() { newDecoder = newJSONDecoder })
 	members, err := (*ccl.Comm)(processes).Expand(ctx, replicas)
 	if err != nil {
 		return nil, err
