@@ -22,7 +22,7 @@ func Accumulate[S ops.Source](s *ops.Scope, parts int, target func(s *ops.Scope,
 		s.Tidy(func(s *ops.Scope) []ops.Handle {
 			tape := Record(s)
 			value, reads := target(s, part), readsOf(tape, sources)
-			partial.add(s, tape, value, reads, false)
+			partial.add(s, tape, value, reads, walk{})
 			if part == 0 && parts > 1 { // the others share these reads, where each would leave more for the next to look at
 				return slices.Concat(partial, slices.Concat(reads...))
 			}
@@ -46,29 +46,42 @@ func newPartial(sources int) Partial { return make(Partial, 2*(1+sources)) }
 // AddPart is one round of [Accumulate], for a loop that traces each part by itself. It releases the handles of sofar
 // that it replaces. A per-device target stands for its sum over the replicas, so a part needs no collective.
 func AddPart[S ops.Source](s *ops.Scope, sofar Partial, target func(*ops.Scope) ops.Handle, sources ...S) Partial {
-	partial := newPartial(len(sources))
+	partial, _ := addPart(s, sofar, target, sources, false)
+	return partial
+}
+
+func addPart[S ops.Source](s *ops.Scope, sofar Partial, target func(*ops.Scope) ops.Handle, sources []S, sparse bool) (Partial, []Rows) {
+	partial, lookups := newPartial(len(sources)), make([]Rows, len(sources))
 	if target == nil || len(sofar) > 0 && len(sofar) != len(partial) {
 		s.Fail("Gradient", invalid.Argument("AddPart needs a function, and the same sources for every part"))
 	}
 	if s.Err() != nil {
-		return partial
+		return partial, lookups
 	}
 	copy(partial, sofar)
-	return s.Tidy(func(s *ops.Scope) []ops.Handle {
+	s.Tidy(func(s *ops.Scope) []ops.Handle {
 		tape := Record(s)
 		value := target(s)
-		partial.add(s, tape, value, readsOf(tape, sources), true)
-		return partial
+		reads := readsOf(tape, sources)
+		back := partial.add(s, tape, value, reads, walk{summed: true, sparse: sparse})
+		kept := slices.Clone(partial)
+		for i := 0; sparse && back != nil && i < len(reads); i++ {
+			lookups[i] = back.lookupsOf(reads[i])
+			kept = append(kept, lookups[i].Indices, lookups[i].Values)
+		}
+		return kept
 	})
+	return partial, lookups
 }
 
-func (p Partial) add(s *ops.Scope, tape *Tape, target ops.Handle, reads [][]ops.Handle, summed bool) {
-	back, err := tape.walkBack(target, reads, summed)
+// add returns the walk that it has made, or nil if that has failed the step.
+func (p Partial) add(s *ops.Scope, tape *Tape, target ops.Handle, reads [][]ops.Handle, how walk) *pass {
+	back, err := tape.walkBack(target, reads, how)
 	if err != nil {
 		s.Fail("Gradient", err)
-		return
+		return nil
 	}
-	if summed && isPerDevice(target) {
+	if how.summed && isPerDevice(target) {
 		grow(s, &p[1], target)
 	} else {
 		grow(s, &p[0], target)
@@ -79,6 +92,7 @@ func (p Partial) add(s *ops.Scope, tape *Tape, target ops.Handle, reads [][]ops.
 			grow(s, &p[2*i+3], back.sums[h].unshared)
 		}
 	}
+	return back
 }
 
 // moveTo adds p to other, and leaves it empty.
@@ -103,7 +117,7 @@ func (p Partial) Total(s *ops.Scope) (total ops.Handle, gradients []ops.Handle) 
 	for pair := range slices.Chunk(p, 2) {
 		sums = append(sums, &sum{total: pair[0], unshared: pair[1]})
 	}
-	share(s, sums)
+	finish(s, sums)
 	if err := s.Err(); err != nil {
 		total = s.Fail("Gradient", err)
 		return total, slices.Repeat([]ops.Handle{total}, len(sums)-1)

@@ -6,6 +6,7 @@ import (
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/catalog"
 	"github.com/lockstep/lockstep/internal/guard"
+	"github.com/lockstep/lockstep/internal/step"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -24,7 +25,9 @@ type sum struct {
 	total    ops.Handle
 	unshared ops.Handle
 	pieces   []*pieces // not yet in either
+	lookups  []*Call   // of a table, which has none of the above
 	ofSource bool
+	ofTable  bool
 }
 
 func on(s *ops.Scope, h ops.Handle) *ops.Scope {
@@ -34,8 +37,7 @@ func on(s *ops.Scope, h ops.Handle) *ops.Scope {
 	return s.On(h.Device())
 }
 
-func (p *pass) run(records []*Call, target ops.Handle) error {
-	path := p.followAll(records)
+func (p *pass) run(path []*Call, target ops.Handle) error {
 	if s := p.sums[target]; s != nil {
 		s.total = ops.FillLike(on(p.scope, target), target, 1)
 	}
@@ -88,7 +90,7 @@ func (p *pass) back(call *Call) error {
 	if err := p.joinPieces(call.Results); err != nil {
 		return err
 	}
-	p.share(call.Results)
+	share(p.scope, p.sumsOf(call.Results))
 	call.Gradients = make([]ops.Handle, len(call.Results))
 	for i, result := range call.Results {
 		if s := p.sums[result]; s != nil {
@@ -165,6 +167,8 @@ func (p *pass) contribute(value, gradient ops.Handle) {
 		into = &p.sums[value].unshared
 	case !isPerDevice(gradient) && isPerDevice(value):
 		gradient = vary(s, gradient)
+	case p.sums[value].ofSource && step.Handle(value).Sharded():
+		gradient = ops.Handle((*step.Scope)(s).Split(step.Handle(gradient)))
 	}
 	*into = plus(s, *into, gradient)
 }
@@ -181,12 +185,27 @@ func plus(s *ops.Scope, total, term ops.Handle) ops.Handle {
 
 func vary(s *ops.Scope, x ops.Handle) ops.Handle { return ops.Apply(s, "Vary", nil, x) }
 
-func (p *pass) share(values []ops.Handle) {
+func (p *pass) sumsOf(values []ops.Handle) []*sum {
 	sums := make([]*sum, len(values))
 	for i, value := range values {
 		sums[i] = p.sums[value]
 	}
-	share(p.scope, sums)
+	return sums
+}
+
+// finish is share for the sums that have no further to go. Where a device shards them, each replica gets only its own rows.
+func finish(s *ops.Scope, all []*sum) {
+	for _, sum := range all {
+		if sum == nil || sum.unshared.IsZero() {
+			continue
+		}
+		scope, whole := on(s, sum.unshared), sum.unshared.Type()
+		whole.Kind = customdevice.Mirrored
+		if engine := (*step.Scope)(scope); !whole.Ragged() && engine.Shards(whole) {
+			sum.total, sum.unshared = plus(scope, sum.total, ops.Handle(engine.SumSharded(step.Handle(sum.unshared)))), ops.Handle{}
+		}
+	}
+	share(s, all)
 }
 
 // share adds up what the replicas have contributed to the sums, with one collective for each device.
@@ -212,7 +231,7 @@ func share(s *ops.Scope, all []*sum) {
 
 // collect returns each source's gradient, summed over its reads.
 func (p *pass) collect(reads [][]ops.Handle) []ops.Handle {
-	p.share(slices.Concat(reads...))
+	finish(p.scope, p.sumsOf(slices.Concat(reads...)))
 	gradients := make([]ops.Handle, len(reads))
 	for i, handles := range reads {
 		for _, h := range handles {

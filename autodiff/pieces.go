@@ -44,6 +44,10 @@ func pieceAxis(call *Call) (axis int, ok bool) {
 func (p *pass) addPiece(call *Call, axis int) error {
 	whole, gradient := call.Operands[0], call.Gradients[0]
 	into, kind := p.sums[whole], gradient.Type().Kind
+	if into.ofTable {
+		into.lookups = append(into.lookups, call)
+		return nil
+	}
 	i := slices.IndexFunc(into.pieces, func(c *pieces) bool { return c.name == call.Name && c.axis == axis && c.kind == kind })
 	if i < 0 {
 		i = len(into.pieces)

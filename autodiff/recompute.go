@@ -84,6 +84,9 @@ func (p *pass) outflow(path []*Call) (gradients []ops.Handle) {
 // terms returns the handles, some of them zero, that make up the gradient so far.
 func (s *sum) terms() []ops.Handle {
 	terms := []ops.Handle{s.total, s.unshared}
+	for _, call := range s.lookups {
+		terms = append(terms, call.Gradients...)
+	}
 	for _, c := range s.pieces {
 		for _, call := range c.calls {
 			terms = append(terms, call.Gradients...)

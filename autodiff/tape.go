@@ -53,7 +53,7 @@ func Gradients[S ops.Source](t *Tape, target ops.Handle, sources ...S) []ops.Han
 	}
 	reads := readsOf(t, sources)
 	var gradients []ops.Handle
-	p, err := t.walkBack(target, reads, false)
+	p, err := t.walkBack(target, reads, walk{})
 	if err == nil {
 		gradients = p.collect(reads)
 		err = t.scope.Err()
@@ -95,8 +95,13 @@ func (t *Tape) recorded() []*Call {
 	return t.records[:len(t.records):len(t.records)]
 }
 
-// walkBack takes a per-device target for the sum of its replicas' parts if summed is set.
-func (t *Tape) walkBack(target ops.Handle, reads [][]ops.Handle, summed bool) (*pass, error) {
+// A walk says how to go back along a tape.
+type walk struct {
+	summed bool // a per-device target stands for the sum of its replicas' parts
+	sparse bool // tables collect their lookups, in place of a gradient
+}
+
+func (t *Tape) walkBack(target ops.Handle, reads [][]ops.Handle, how walk) (*pass, error) {
 	if err := checkDifferentiable("target", target); err != nil {
 		return nil, err
 	}
@@ -106,7 +111,7 @@ func (t *Tape) walkBack(target ops.Handle, reads [][]ops.Handle, summed bool) (*
 			if err := checkDifferentiable("source", h); err != nil {
 				return nil, err
 			}
-			if !summed && isPerDevice(target) && !isPerDevice(h) {
+			if !how.summed && isPerDevice(target) && !isPerDevice(h) {
 				return nil, invalid.Argument("the target is per-device and the source is mirrored; reduce the batch with parallel.Mean or " +
 					"parallel.Sum in place of ops.Mean or ops.Sum, or differentiate with respect to parallel.Vary of the source for each replica's own gradient")
 			}
@@ -116,7 +121,11 @@ func (t *Tape) walkBack(target ops.Handle, reads [][]ops.Handle, summed bool) (*
 	if p.sums[target] == nil && t.missed != nil && t.missed(step.Handle(target)) {
 		return nil, invalid.Argument("the tape has not seen the target being computed; call autodiff.Record before the forward pass")
 	}
-	return p, p.run(t.recorded(), target)
+	path := p.followAll(t.recorded())
+	if how.sparse {
+		p.findTables(path, target, reads)
+	}
+	return p, p.run(path, target)
 }
 
 func checkDifferentiable(role string, h ops.Handle) error {

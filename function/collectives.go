@@ -105,3 +105,27 @@ func (n *node) with(operands []int) *node {
 	}
 	return &part
 }
+
+// hoistScatters runs each reduce-scatter as soon as its operand is there. So only one layer at a time has a whole gradient.
+func (p *program) hoistScatters() {
+	isHoisted := func(n *node) bool { return n.record.Scatters && n.operands[0].maker != nil }
+	followers := map[*value][]*node{}
+	for _, n := range p.nodes {
+		if isHoisted(n) {
+			followers[n.operands[0]] = append(followers[n.operands[0]], n)
+		}
+	}
+	var order []*node
+	for _, n := range p.nodes {
+		if isHoisted(n) {
+			continue
+		}
+		next := len(order)
+		for order = append(order, n); next < len(order); next++ {
+			for _, v := range order[next].results {
+				order = append(order, followers[v]...)
+			}
+		}
+	}
+	p.nodes = order
+}

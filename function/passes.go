@@ -30,6 +30,7 @@ func (p *program) optimize() {
 	p.dropDeadCode()
 	p.groupCollectives()
 	p.bucketCollectives()
+	p.hoistScatters()
 }
 
 // A rule may give other values for a node's results. It has added whatever nodes make those.

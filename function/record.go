@@ -65,6 +65,13 @@ type recorder struct {
 	draws    uint64
 	returned []bool // which of the body's results are not zero Handles
 	assigned []*txn.Cell
+	sharded  []shardedOutput
+}
+
+// A shardedOutput is one of a graph that is the parts of a sharded value.
+type shardedOutput struct {
+	index int
+	whole customdevice.Type
 }
 
 func (r *recorder) Name() customdevice.Name { return r.form.Device.Name() }
@@ -115,9 +122,12 @@ func record(ctx context.Context, caller *ops.Scope, body Body, f form) (r *recor
 		s := (*ops.Scope)(inner)
 		traced := make([]ops.Handle, len(f.types))
 		for i, t := range f.types {
-			if first := f.firsts[i]; first < i {
+			switch first := f.firsts[i]; {
+			case first < i:
 				traced[i] = traced[first]
-			} else if t.DType != 0 {
+			case f.sharded[i]:
+				traced[i] = ops.Handle(inner.ImportSharded(argument(i), t))
+			case t.DType != 0:
 				traced[i] = ops.Handle(inner.Import(argument(i), t))
 			}
 		}
@@ -125,14 +135,17 @@ func record(ctx context.Context, caller *ops.Scope, body Body, f form) (r *recor
 		for _, h := range body(s, traced) {
 			r.returned = append(r.returned, !h.IsZero())
 			if !h.IsZero() {
-				outputs = append(outputs, ops.Apply(s, customdevice.OpAlias, nil, h)) // which captures one from outside
+				outputs = append(outputs, s.Keep(ops.Apply(s, customdevice.OpAlias, nil, h))) // which captures one from outside
 			}
 		}
 		var values []step.Handle
 		r.assigned, values = txn.Assignments(inner)
-		for _, h := range append(step.Handles(outputs), values...) {
+		for i, h := range append(step.Handles(outputs), values...) {
 			if s.Err() == nil {
 				r.outputs = append(r.outputs, h.Recorded().(*value))
+			}
+			if h.Sharded() {
+				r.sharded = append(r.sharded, shardedOutput{i, h.Type()})
 			}
 		}
 	})

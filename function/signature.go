@@ -12,14 +12,15 @@ import (
 // A form is all that a trace depends on, and so all that it takes to trace the body again.
 type form struct {
 	step.Setting
-	types  []customdevice.Type // zero for a zero Handle
-	firsts []int               // where each argument first appears
+	types   []customdevice.Type // zero for a zero Handle
+	sharded []bool
+	firsts  []int // where each argument first appears
 }
 
 func formOf(s *ops.Scope, args []ops.Handle) form {
 	f := form{Setting: engine(s).Setting(), firsts: firstsOf(args)}
 	for _, arg := range args {
-		f.types = append(f.types, arg.Type())
+		f.types, f.sharded = append(f.types, arg.Type()), append(f.sharded, step.Handle(arg).Sharded())
 	}
 	return f
 }
@@ -41,11 +42,17 @@ type signature struct {
 	arguments string
 }
 
+// shardedKind stands in a signature for the kind of a sharded argument.
+const shardedKind = 0xff
+
 func signatureOf(s *ops.Scope, args []ops.Handle) signature {
 	text := make([]byte, 0, 128)
 	for i, first := range firstsOf(args) {
 		t := args[i].Type()
 		text = append(binary.AppendUvarint(text, uint64(first)), byte(t.DType), byte(t.Kind))
+		if step.Handle(args[i]).Sharded() {
+			text[len(text)-1] = shardedKind
+		}
 		shapes := 1
 		if t.Ragged() {
 			shapes = customdevice.Replicas(s.Device())

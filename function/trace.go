@@ -18,12 +18,13 @@ type trace struct {
 	used, read, assigned []*txn.Cell
 	draws                uint64
 	returned             []bool
+	sharded              []shardedOutput
 	constants            []*tensor.Tensor // the large ones, which it may share with other traces
 	checks               *checks          // nil without rechecks
 }
 
 func (r *recorder) finish(name string, rechecks bool) (t *trace, err error) {
-	t = &trace{assigned: r.assigned, draws: r.draws, returned: r.returned}
+	t = &trace{assigned: r.assigned, draws: r.draws, returned: r.returned, sharded: r.sharded}
 	if rechecks {
 		t.checks = &checks{form: r.form, original: r.outline()}
 	}
@@ -111,6 +112,9 @@ func (t *trace) call(s *ops.Scope, args []ops.Handle) []ops.Handle {
 			}
 		}
 		outputs = ops.ApplyN(s, len(t.graph.Outputs()), customdevice.OpCall, customdevice.Attrs{"graph": t.graph}, operands...)
+		for _, output := range t.sharded {
+			step.Handle(outputs[output.index]).MarkSharded(output.whole)
+		}
 		return step.Handles(outputs[len(outputs)-len(t.assigned):])
 	})
 	if err != nil {

@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/driver"
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/memory"
 	"github.com/lockstep/lockstep/ops"
@@ -121,6 +122,9 @@ func (b *Builder) variable(name string, initialize Initializer, dtype tensor.DTy
 	if !b.claim(name) {
 		b.source.note(name, dtype, shape, b.mayBeNew)
 		return nil
+	}
+	if whole := customdevice.NewType(dtype, shape); driver.Shards(b.device, whole) {
+		return b.shardedVariable(name, initialize, whole, options...)
 	}
 	first, err := b.firstValue(name, initialize, dtype, shape)
 	if err != nil {

@@ -14,6 +14,7 @@ import (
 	"github.com/lockstep/lockstep/internal/driver"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/tensor"
+	"github.com/lockstep/lockstep/variable"
 )
 
 // firstValue takes a variable's value from the source or, if it is not there, from its initializer.
@@ -22,7 +23,9 @@ func (b *Builder) firstValue(name string, initialize Initializer, dtype tensor.D
 	if err != nil { // it is left to Fill, whose error names the line
 		return b.initialized(name, initialize, dtype, shape)
 	}
-	first, err := b.source.read(b.ctx, name, dtype, shape, b.mayBeNew, checkRoom(b.device, int64(size)))
+	first, err := b.source.read(b.ctx, name, b.mayBeNew, checkRoom(b.device, int64(size)), func(w *variable.Weights) (*tensor.Tensor, error) {
+		return w.Read(name, dtype, shape...)
+	})
 	if first != nil || err != nil {
 		return first, err
 	}
@@ -31,8 +34,6 @@ func (b *Builder) firstValue(name string, initialize Initializer, dtype tensor.D
 
 // initialized runs an initializer on the host, so that the value is the same for any device.
 func (b *Builder) initialized(name string, initialize Initializer, dtype tensor.DType, shape tensor.Shape) (*tensor.Tensor, error) {
-	hash := fnv.New64a()
-	hash.Write([]byte(name))
 	host := &lazyHost{}
 	var first ops.Handle
 	err := ops.Run(b.ctx, host, func(s *ops.Scope) error {
@@ -42,13 +43,19 @@ func (b *Builder) initialized(name string, initialize Initializer, dtype tensor.
 		}
 		first = s.Keep(ops.Copy(s, value))
 		return nil
-	}, ops.WithSeed(b.seed, hash.Sum64()))
+	}, b.seedFor(name))
 	if err != nil {
 		return nil, err
 	}
 	defer first.Release()
 	host.handsOver.Store(true)
 	return first.Read(b.ctx)
+}
+
+func (b *Builder) seedFor(name string) ops.Option {
+	hash := fnv.New64a()
+	hash.Write([]byte(name))
+	return ops.WithSeed(b.seed, hash.Sum64())
 }
 
 // checkRoom refuses a value that a CPU device at or beneath d would, before it is made.

@@ -50,13 +50,13 @@ func (s *source) agree(ctx context.Context, reached string, own error) error {
 }
 
 // read returns nil if the value is left to its initializer. A refusal, unless it is nil, is why the value cannot be made.
-func (s *source) read(ctx context.Context, name string, dtype tensor.DType, shape tensor.Shape, mayBeNew bool, refusal error) (value *tensor.Tensor, err error) {
+func (s *source) read(ctx context.Context, name string, mayBeNew bool, refusal error, from func(*variable.Weights) (*tensor.Tensor, error)) (value *tensor.Tensor, err error) {
 	if s == nil {
 		return nil, refusal
 	}
 	err = refusal
 	if err == nil && s.expects(name, mayBeNew) {
-		value, err = s.weights.Read(name, dtype, shape...)
+		value, err = from(s.weights)
 		s.failed = err != nil
 	}
 	reached := fmt.Sprintf("%q from the files", name)

@@ -66,9 +66,9 @@ func WithoutTracing() Option { return func(s *settings) { s.eager = true } }
 
 // Load reads the model at path, with any external data from inside its folder, and makes its variables on the device. If the
 // model needs what is not supported, the error is Unimplemented and lists all of that. On a device that spans processes, all
-// call it and each reads for itself.
+// call it and each reads for itself; of a large weight that is sharded, only its own rows.
 func Load(ctx context.Context, device customdevice.Device, path string, options ...Option) (*Model, error) {
-	m, err := load(ctx, device, filepath.Base(path), func() (*pb.Model, error) { return file.Read(path) }, options)
+	m, err := load(ctx, device, filepath.Base(path), func(mayDefer bool) (*file.Source, error) { return file.Open(path, mayDefer) }, options)
 	if err != nil {
 		return nil, fmt.Errorf("model %q: %w", path, err)
 	}
@@ -77,7 +77,7 @@ func Load(ctx context.Context, device customdevice.Device, path string, options 
 
 // Parse is [Load] for the bytes of a model that has no external data, such as an embedded one. It does not keep them.
 func Parse(ctx context.Context, device customdevice.Device, data []byte, options ...Option) (*Model, error) {
-	m, err := load(ctx, device, "model", func() (*pb.Model, error) { return file.Parse(data, "") }, options)
+	m, err := load(ctx, device, "model", func(bool) (*file.Source, error) { return file.Parse(data) }, options)
 	if err != nil {
 		return nil, fmt.Errorf("the model: %w", err)
 	}
@@ -87,7 +87,7 @@ func Parse(ctx context.Context, device customdevice.Device, data []byte, options
 // tracedValues is how many sets of deciding values keep their traces.
 const tracedValues = 16
 
-func load(ctx context.Context, device customdevice.Device, name string, read func() (*pb.Model, error), options []Option) (*Model, error) {
+func load(ctx context.Context, device customdevice.Device, name string, open func(mayDefer bool) (*file.Source, error), options []Option) (*Model, error) {
 	if ctx == nil || device == nil {
 		return nil, invalid.Argument("loading needs a context and a device")
 	}
@@ -99,17 +99,20 @@ func load(ctx context.Context, device customdevice.Device, name string, read fun
 	if m.Frozen && m.Trained != nil {
 		return nil, invalid.Argument("WithTrained and WithoutTraining contradict each other; pass one")
 	}
-	messages, err := read()
+	source, err := open(!m.Frozen) // a frozen model's weights are computed with on the host
+	if err == nil {
+		defer source.Close()
+	}
 	// A process that cannot read the file must not leave the others waiting for its first variable.
 	if err := job.Agree(ctx, job.Processes(device), job.Loaded, "", err); err != nil {
 		return nil, err
 	}
-	m.graph, err = graph.Load(ctx, device, messages, m.Settings)
+	m.graph, err = graph.Load(ctx, device, source, m.Settings)
 	if err != nil {
 		return nil, err
 	}
 	if !m.Frozen {
-		m.messages = messages
+		m.messages = source.Model
 	}
 	m.functions, err = lru.New[string, *function.Function](tracedValues)
 	return m, err

@@ -87,7 +87,7 @@ func TestAModelThatIsWrittenAnewTakesNoBadLengthForTheWholeSequence(t *testing.T
 	m := modelOf(20, "x float32 2,4,3; lengths int32 2 -> y", "w ~ 1,2,3", "r ~ 1,2,2", "shape : 2,-1",
 		"all = RNN x w r _ lengths layout=1", "y = Reshape all shape").load(t, d)
 	kit.OK(t, m.Save(t.Context(), path))
-	kit.Equal(t, kit.Must(file.Read(path)).GetProducerName(), "lockstep")
+	kit.Equal(t, producerOf(path), "lockstep")
 	again, x := loaded(t, d, path), random(0, 2, 4, 3)
 	lengths := func(second int32) *tensor.Tensor { return kit.Must(tensor.New([]int32{4, second})) }
 	near(t, mustCall(t, d, again, mirrored, x, lengths(-1)), mustCall(t, d, m, mirrored, x, lengths(0)))
@@ -111,9 +111,15 @@ func TestSaveFreesAFixedBatchWhereItCan(t *testing.T) {
 			m := modelOf(20, "x float32 2,4,6 -> y", append(c.lines, "w ~ 24,2")...).giving(2, 2).load(t, d)
 			kit.OK(t, m.Save(t.Context(), path))
 			again := loaded(t, d, path)
-			kit.Equal(t, []any{again.Inputs()[0].Shape[0], again.Outputs()[0].Shape[0], kit.Must(file.Read(path)).GetProducerName()}, []any{c.batch, c.batch, c.producer})
+			kit.Equal(t, []any{again.Inputs()[0].Shape[0], again.Outputs()[0].Shape[0], producerOf(path)}, []any{c.batch, c.batch, c.producer})
 			x := []*tensor.Tensor{random(9, max(c.batch, -5*c.batch), 4, 6)}
 			checkWritten(t, path, x, mustCall(t, d, m, mirrored, x...))
 		})
 	}
+}
+
+func producerOf(path string) string {
+	source := kit.Must(file.Open(path, true))
+	defer source.Close()
+	return source.GetProducerName()
 }

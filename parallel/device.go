@@ -34,6 +34,7 @@ type Device struct {
 	queueOptions []customdevice.AsyncOption
 	groupOptions []collective.Option
 	groupConfig  ccl.Config
+	shardsFrom   int          // bytes, or 0 if it shards no variable
 	union        driver.Union // of the components that share a memory, if there are several
 	members      []int        // its replicas
 	streams      *stream.Set[call, customdevice.Buffer]
@@ -65,6 +66,17 @@ func WithQueues(options ...customdevice.AsyncOption) Option {
 // WithCollectives configures the group in which the replicas meet, if this device is not inside another.
 func WithCollectives(options ...collective.Option) Option {
 	return func(d *settings) { d.groupOptions = append(d.groupOptions, options...) }
+}
+
+// WithSharding has the replicas divide the rows of each mirrored variable of at least so many bytes, and so of its gradient
+// and of an optimizer's state for it. With 0, only those of up to about 4,096 elements stay whole. It counts if this device
+// is not inside another.
+//
+// That changes no code, no type and no bit of a result. A variable is gathered when an op needs it whole, and dropped soon
+// after; ops.Gather along axis 0 fetches only the rows that it names. So across processes, reading the elements of a
+// variable, or of what follows from variables alone, is a collective.
+func WithSharding(leastBytes int) Option {
+	return func(d *settings) { d.shardsFrom = max(leastBytes, 1) }
 }
 
 // New returns a parallel device over the given ones. A device may be listed more than once. The parallel device
@@ -112,7 +124,7 @@ func New(devices []customdevice.Device, options ...Option) (*Device, error) {
 
 // offerShortcuts does so for d as users get it.
 func (d *Device) offerShortcuts(as customdevice.Device) {
-	d.native = driver.NewNative(as, driver.Shortcuts{Execute: d.fanOut, View: d.view})
+	d.native = driver.NewNative(as, driver.Shortcuts{Execute: d.fanOut, View: d.view, ShardsFrom: d.shardsFrom})
 }
 
 // Name implements [customdevice.Device].

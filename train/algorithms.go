@@ -37,12 +37,35 @@ func NewSGD(ctx context.Context, variables []*variable.Variable, options ...Opti
 		} else if c.momentum != 0 {
 			direction = u.average(0, c.momentum, direction)
 		}
-		u.parameter.Assign(u.s, ops.MulAdd(u.s, u.descent, direction, u.parameter.Read(u.s)))
+		u.assign(u.parameter, ops.MulAdd(u.s, u.descent, direction, u.read(u.parameter)))
+	})
+}
+
+// NewAdagrad returns Adagrad as PyTorch defines it, for those of the variables that are trainable:
+//
+//	gradient += decay*parameter
+//	sum += gradient²
+//	parameter -= rate*gradient/(√sum + epsilon)
+func NewAdagrad(ctx context.Context, variables []*variable.Variable, options ...Option) (Optimizer, error) {
+	c, err := settings{epsilon: 1e-10}.with(options)
+	switch {
+	case err != nil:
+		return nil, err
+	case c.momentum != 0 || c.nesterov || c.beta1 != 0 || c.beta2 != 0:
+		return nil, invalid.Argument("Adagrad has no momentum and no betas; leave them out, or use train.NewAdam")
+	}
+	return newPerParameter(ctx, variables, []slot{{suffix: ".sum"}}, func(u update) {
+		s, g := u.s, u.decayed(c.weightDecay)
+		sum := ops.MulAdd(s, g, g, u.read(u.state[0]))
+		u.assign(u.state[0], sum)
+		divisor := ops.Add(s, ops.Sqrt(s, sum), u.number(c.epsilon))
+		u.assign(u.parameter, ops.MulAdd(s, u.descent, ops.Div(s, g, divisor), u.read(u.parameter)))
 	})
 }
 
 // NewAdam returns Adam as PyTorch defines it, for those of the variables that are trainable. Weight decay is added
-// to the gradient. Each parameter counts the steps in which it had a gradient.
+// to the gradient. Each parameter counts the steps in which it had a gradient. With a row-sparse gradient it is PyTorch's
+// SparseAdam, which adds epsilon before it corrects the divisor.
 func NewAdam(ctx context.Context, variables []*variable.Variable, options ...Option) (Optimizer, error) {
 	return newAdam(ctx, variables, false, options)
 }
@@ -65,7 +88,7 @@ func newAdam(ctx context.Context, variables []*variable.Variable, decoupled bool
 	const mean, meanSquare, steps = 0, 1, 2
 	slots := []slot{mean: {suffix: ".exp_avg"}, meanSquare: {suffix: ".exp_avg_sq"}, steps: {suffix: ".step", count: true}}
 	return newPerParameter(ctx, variables, slots, func(u update) {
-		s, g, value := u.s, u.gradient, u.parameter.Read(u.s)
+		s, g, value := u.s, u.gradient, u.read(u.parameter)
 		u.keepDenormals = !c.hidesDenormals(g.DType())
 		if !decoupled {
 			g = u.decayed(c.weightDecay)
@@ -80,8 +103,14 @@ func newAdam(ctx context.Context, variables []*variable.Variable, decoupled bool
 		descent, deviation := ops.Div(s, u.descent, correction(c.beta1)), ops.Sqrt(s, correction(c.beta2))
 		m := u.average(mean, c.beta1, ops.Mul(s, u.number(1-c.beta1), g))
 		v := u.average(meanSquare, c.beta2, ops.Mul(s, ops.Mul(s, u.number(1-c.beta2), g), g))
-		divisor := ops.Add(s, ops.Div(s, ops.Sqrt(s, v), deviation), u.number(c.epsilon))
-		u.parameter.Assign(s, ops.MulAdd(s, descent, ops.Div(s, m, divisor), value))
+		root := ops.Sqrt(s, v)
+		if u.indices.IsZero() {
+			root = ops.Div(s, root, deviation)
+		} else {
+			descent = ops.Mul(s, descent, deviation)
+		}
+		divisor := ops.Add(s, root, u.number(c.epsilon))
+		u.assign(u.parameter, ops.MulAdd(s, descent, ops.Div(s, m, divisor), value))
 	})
 }
 

@@ -63,6 +63,9 @@ type Job struct {
 	MicroBatch int
 	// AllowPartStatistics says that those are meant to span only the part, as batch normalization's do.
 	AllowPartStatistics bool
+	// Sparse gives a row-sparse gradient to each parameter that is only looked up, as an embedding's table is. A step then
+	// exchanges and changes only the rows that it has used: see [SparseOptimizer].
+	Sparse bool
 	// MaxGradientNorm has the whole batch's gradient clipped, by [ClipNorm].
 	MaxGradientNorm float64
 	// SkipNonFinite has a step whose loss or gradient is not finite change nothing, where it would end the job.
@@ -88,6 +91,9 @@ type Job struct {
 	// that is set, and when it finishes or its context ends. A second job is refused while this one has them.
 	Checkpoints     *variable.Checkpoints
 	CheckpointEvery int
+	// SaveInBackground has the steps go on while those periodic checkpoints are written, for up to twice the variables' memory.
+	// A save that fails ends the job at a later step.
+	SaveInBackground bool
 	// Variables are saved besides the optimizer's. Give all that nn.Build returned.
 	Variables []*variable.Variable
 	// Settings are saved too, and must be the same when the job resumes, and in all its processes.
@@ -135,6 +141,7 @@ func Fit(ctx context.Context, job Job) (Progress, error) {
 			return Progress{}, err
 		}
 		defer unlock()
+		defer r.abandonSave(ctx)
 	}
 	_, err := r.resume(steady(ctx, job.Device))
 	for err == nil {
@@ -170,7 +177,7 @@ func (r *run) saveLast(ctx context.Context) error {
 	if err := r.verify(ctx); err != nil {
 		return fmt.Errorf("step %d: %w", r.Steps, err)
 	}
-	return r.save(ctx)
+	return r.save(ctx, false)
 }
 
 func (job *Job) check(ctx context.Context) error {
@@ -211,6 +218,7 @@ type run struct {
 	interrupted bool // the context of some process has ended, and the last step and its AfterStep are whole
 	begun       bool // the run has come to a step of its own
 	savedAt     int
+	background  *backgroundSave                  // or nil
 	losses      losses                           // of state, with machines
 	nonFinite   map[*variable.Variable]nonFinite // before the run's first step
 	work        *work
@@ -281,6 +289,9 @@ func (r *run) afterStep(ctx context.Context) (err error) {
 	if stop {
 		err = nil
 	}
+	if err == nil && r.background.hasEnded() {
+		err = r.awaitSave(ctx)
+	}
 	stops, err := jobs.Gather(ctx, jobs.Processes(r.job.Device), jobs.GoingOn, stop, err)
 	switch every := r.job.CheckpointEvery; {
 	case err != nil:
@@ -288,7 +299,7 @@ func (r *run) afterStep(ctx context.Context) (err error) {
 	case slices.Contains(stops, true):
 		return ErrStop
 	case every > 0 && r.Steps%every == 0:
-		err = r.save(ctx)
+		err = r.save(ctx, r.job.SaveInBackground)
 		r.interrupted = cancellation.Only(ctx, err)
 	}
 	return err

@@ -5,6 +5,7 @@ import (
 	"math"
 	"slices"
 
+	"github.com/lockstep/lockstep/autodiff"
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/option"
@@ -47,7 +48,7 @@ func WithBetas(beta1, beta2 float64) Option {
 	return func(s *settings) { s.beta1, s.beta2 = beta1, beta2 }
 }
 
-// WithEpsilon sets what Adam adds to its divisor. The default is 1e-8.
+// WithEpsilon sets what Adam and Adagrad add to their divisors. The defaults are 1e-8 and 1e-10.
 func WithEpsilon(epsilon float64) Option { return func(s *settings) { s.epsilon = epsilon } }
 
 func (s settings) with(options []Option) (settings, error) {
@@ -77,6 +78,7 @@ type update struct {
 	parameter *variable.Variable
 	state     []*variable.Variable
 	gradient  ops.Handle
+	indices   ops.Handle // of the gradient's rows, or zero if it is whole
 	descent   ops.Handle // minus the learning rate, in the parameter's type
 	numbers   map[float64]ops.Handle
 
@@ -91,22 +93,39 @@ func (u update) number(value float64) ops.Handle {
 	return u.numbers[value]
 }
 
+// read returns what the gradient covers of the parameter, or of state that has its shape.
+func (u update) read(v *variable.Variable) ops.Handle {
+	if u.indices.IsZero() {
+		return v.Read(u.s)
+	}
+	return v.ReadRows(u.s, u.indices)
+}
+
+// assign replaces what read returns.
+func (u update) assign(v *variable.Variable, next ops.Handle) {
+	if u.indices.IsZero() {
+		v.Assign(u.s, next)
+	} else {
+		v.AssignRows(u.s, u.indices, next)
+	}
+}
+
 // decayed returns the gradient with that of a penalty on the parameter's size.
 func (u update) decayed(decay float64) ops.Handle {
 	if decay == 0 {
 		return u.gradient
 	}
-	return ops.MulAdd(u.s, u.number(decay), u.parameter.Read(u.s), u.gradient)
+	return ops.MulAdd(u.s, u.number(decay), u.read(u.parameter), u.gradient)
 }
 
 // average returns factor times a slot, plus a term, and keeps that in the slot. Where the terms stay 0 it would decay
 // into denormals and stay among them, so what is kept is flushed.
 func (u update) average(slot int, factor float64, term ops.Handle) ops.Handle {
-	next := ops.MulAdd(u.s, u.number(factor), u.state[slot].Read(u.s), term)
+	next := ops.MulAdd(u.s, u.number(factor), u.read(u.state[slot]), term)
 	if u.keepDenormals {
-		u.state[slot].Assign(u.s, next)
+		u.assign(u.state[slot], next)
 	} else {
-		u.state[slot].Assign(u.s, ops.FlushDenormals(u.s, next))
+		u.assign(u.state[slot], ops.FlushDenormals(u.s, next))
 	}
 	return next
 }
@@ -162,31 +181,36 @@ func (o *perParameter) Parameters() []*variable.Variable { return o.parameters }
 func (o *perParameter) State() []*variable.Variable { return slices.Concat(o.state...) }
 
 func (o *perParameter) Update(s *ops.Scope, gradients []ops.Handle, rate ops.Handle) {
+	o.UpdateSparse(s, asRows(gradients), rate)
+}
+
+func (o *perParameter) UpdateSparse(s *ops.Scope, gradients []autodiff.Rows, rate ops.Handle) {
 	if !fits(s, o, gradients) {
 		return
 	}
 	var u update
 	for i, p := range o.parameters {
-		if gradients[i].IsZero() {
+		if gradients[i].Values.IsZero() {
 			continue
 		}
 		if u.descent.DType() != p.Type().DType || u.descent.Device() != p.Device() {
 			u.s, u.numbers = s.On(p.Device()), map[float64]ops.Handle{}
 			u.descent = ops.Neg(u.s, ops.Cast(u.s, rate, p.Type().DType))
 		}
-		u.parameter, u.state, u.gradient = p, o.state[i], gradients[i]
+		u.parameter, u.state, u.gradient, u.indices = p, o.state[i], gradients[i].Values, gradients[i].Indices
 		o.update(u)
 	}
 }
 
 // fits fails the step unless there is a gradient, or a zero Handle, for each parameter.
-func fits(s *ops.Scope, o Optimizer, gradients []ops.Handle) bool {
+func fits(s *ops.Scope, o Optimizer, gradients []autodiff.Rows) bool {
 	if len(gradients) != len(o.Parameters()) {
 		s.Fail("Update", invalid.Argument("there are %d gradients for %d parameters; give one for each of the optimizer's Parameters", len(gradients), len(o.Parameters())))
 		return false
 	}
 	for i, p := range o.Parameters() {
-		if g := gradients[i]; g.Err() == nil && !g.Type().Fits(p.Type()) {
+		g := gradients[i].Values
+		if g.Err() == nil && !coversRowsOf(gradients[i], p.Type()) {
 			s.Fail("Update", invalid.Argument("parameter %q is %v, but its gradient is %v", p.Name(), p.Type(), g.Type()))
 			return false
 		}
@@ -225,12 +249,16 @@ func (j *joined) State() (state []*variable.Variable) {
 }
 
 func (j *joined) Update(s *ops.Scope, gradients []ops.Handle, rate ops.Handle) {
+	j.UpdateSparse(s, asRows(gradients), rate)
+}
+
+func (j *joined) UpdateSparse(s *ops.Scope, gradients []autodiff.Rows, rate ops.Handle) {
 	if !fits(s, j, gradients) {
 		return
 	}
 	for _, o := range j.optimizers {
 		count := len(o.Parameters())
-		o.Update(s, gradients[:count], rate)
+		applyGradients(s, o, gradients[:count], rate)
 		gradients = gradients[count:]
 	}
 }

@@ -126,6 +126,7 @@ func (r *run) rewind(ctx context.Context, cause error) error {
 		return tensor.Errorf(tensor.DataLoss, "%s; that has happened %d times with no step after %d, so the next may be ending the machines",
 			cause.Error(), r.losses.count, r.losses.furthest)
 	}
+	r.abandonSave(ctx)
 	resumedAt := r.ResumedAt
 	found, err := r.resume(ctx)
 	switch {

@@ -39,12 +39,20 @@ type state struct {
 }
 
 // save checks the weights, and writes a checkpoint if the job has any.
-func (r *run) save(ctx context.Context) error {
+func (r *run) save(ctx context.Context, inBackground bool) error {
+	if r.job.SaveInBackground { // the last may have failed in only some processes
+		if err := jobs.Agree(ctx, jobs.Processes(r.job.Device), jobs.Saved, "", r.awaitSave(ctx)); err != nil {
+			return err
+		}
+	}
 	if r.Steps == r.savedAt {
 		return nil
 	}
 	if err := r.checkOverflow(ctx); err != nil || r.job.Checkpoints == nil {
 		return err
+	}
+	if inBackground {
+		return r.startSave(ctx)
 	}
 	return r.write(ctx)
 }
@@ -62,9 +70,20 @@ func (r *run) checkWritable(ctx context.Context) error {
 }
 
 func (r *run) write(ctx context.Context) error {
+	metadata, err := r.metadata(ctx)
+	if err == nil {
+		err = r.retry(ctx, func() error { return r.job.Checkpoints.Save(ctx, r.Steps, r.saved, metadata) })
+	}
+	if err == nil {
+		r.savedAt = r.Steps
+	}
+	return err
+}
+
+func (r *run) metadata(ctx context.Context) (map[string]string, error) {
 	cursors, err := jobs.Gather(ctx, jobs.Processes(r.job.Device), jobs.Cursors, r.cursor, nil)
 	if err != nil {
-		return err
+		return nil, err
 	}
 	if !slices.ContainsFunc(cursors, func(c dataset.Cursor) bool { return !reflect.DeepEqual(c, cursors[0]) }) {
 		cursors = nil
@@ -74,15 +93,7 @@ func (r *run) write(ctx context.Context) error {
 		metrics[name] = fmt.Sprint(mean)
 	}
 	text, err := json.Marshal(state{r.job.Seed, r.Examples, r.Skipped, r.cursor, cursors, r.job.Settings, r.Epoch, fmt.Sprint(r.Loss), metrics})
-	if err == nil {
-		err = r.retry(ctx, func() error {
-			return r.job.Checkpoints.Save(ctx, r.Steps, r.saved, map[string]string{stateKey: string(text)})
-		})
-	}
-	if err == nil {
-		r.savedAt = r.Steps
-	}
-	return err
+	return map[string]string{stateKey: string(text)}, err
 }
 
 func (r *run) resume(ctx context.Context) (found bool, err error) {

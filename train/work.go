@@ -103,7 +103,7 @@ func (w *work) issue(s *ops.Scope, b batch, parts int, rate float64) ops.Handle 
 // takes the memory of the gradients once more.
 const partsInBlock = 4096
 
-// accumulate returns the sums over all parts: those that splitSums takes apart.
+// accumulate returns the lookups of all parts, and then the sums that splitSums takes apart.
 func (w *work) accumulate(s *ops.Scope, b batch, count int) []ops.Handle {
 	b, parts, err := b.split(s, count)
 	if err != nil {
@@ -117,34 +117,38 @@ func (w *work) accumulate(s *ops.Scope, b batch, count int) []ops.Handle {
 	}
 	w.doubts.begin(count)
 	var total, block []ops.Handle
+	var looked []lookups
 	examples, done := ops.Const(s, float64(b.examples)), 0
 	for p := range parts {
 		if s.Err() != nil {
 			return nil
 		}
-		block = w.addPart(s, b, p, examples, block)
+		var own lookups
+		own, block = w.addPart(s, b, p, examples, block)
+		looked = append(looked, own)
 		done++
 		if done%partsInBlock == 0 {
 			total, block = addSums(s, total, block), nil
 		}
 	}
-	return addSums(s, total, block)
+	return append(joinLookups(s, looked), addSums(s, total, block)...)
 }
 
-// addPart returns the next sums, and releases those that they replace.
-func (w *work) addPart(s *ops.Scope, b batch, p part, examples ops.Handle, sums []ops.Handle) []ops.Handle {
-	next := s.Tidy(func(s *ops.Scope) []ops.Handle {
+// addPart returns the part's lookups and the next sums, and releases the sums that those replace.
+func (w *work) addPart(s *ops.Scope, b batch, p part, examples ops.Handle, sums []ops.Handle) (lookups, []ops.Handle) {
+	results := s.Tidy(func(s *ops.Scope) []ops.Handle {
 		fields := b.shardRows(s, p.first, p.last)
 		next := w.part.call(s.ScatteredPart(p.start, p.stop, p.skipped), slices.Concat(fields, []ops.Handle{{}, examples}, sums)...)
 		w.settleDoubt(s, fields)
 		return next
 	})
+	own, next := w.splitLookups(results)
 	for i, h := range sums {
 		if i >= len(next) || h != next[i] {
 			h.Release()
 		}
 	}
-	return next
+	return own, next
 }
 
 // addSums takes over both lists, in which a missing or zero Handle counts as nothing.
@@ -184,7 +188,7 @@ func (w *work) doWhole(s *ops.Scope, args []ops.Handle) []ops.Handle {
 	reports := w.metrics.collect(s, fields[0])
 	weight := ops.Fill(s, tensor.Float64, 0) // a weighted loss keeps its own here, which outlives its scope
 	defer func() { weight.Release() }()
-	loss, gradients := autodiff.Accumulate(s, 1, func(s *ops.Scope, _ int) ops.Handle {
+	partial, own := w.differentiate(s, nil, func(s *ops.Scope) ops.Handle {
 		losses, weights := w.measureLoss(s, fields)
 		if w.job.WeightedLoss != nil {
 			mean, total := weighted.Mean(s, losses, weights)
@@ -193,12 +197,22 @@ func (w *work) doWhole(s *ops.Scope, args []ops.Handle) []ops.Handle {
 		}
 		sum := parallel.Sum(s, losses)
 		return ops.Div(s, sum, ops.Scalar(s, sum, float64(losses.Len())))
-	}, w.job.Optimizer.Parameters()...)
-	return w.conclude(s, loss, weight, gradients, reports.addTo(s, nil), rate)
+	})
+	loss, whole := partial.Total(s)
+	return w.conclude(s, loss, weight, w.withTables(s, whole, own), reports.addTo(s, nil), rate)
 }
 
-// doPart takes the fields, a zero Handle, the size of the whole batch and the sums so far. It returns the next sums.
-// The whole batch's weight is known only after its last part, so a weighted loss is left undivided.
+// differentiate adds a target and its gradients to those so far.
+func (w *work) differentiate(s *ops.Scope, sofar autodiff.Partial, target func(*ops.Scope) ops.Handle) (autodiff.Partial, lookups) {
+	if !w.job.Sparse {
+		return autodiff.AddPart(s, sofar, target, w.job.Optimizer.Parameters()...), nil
+	}
+	partial, rows := autodiff.AddSparsePart(s, sofar, target, w.job.Optimizer.Parameters()...)
+	return partial, lookupsOf(rows)
+}
+
+// doPart takes the fields, a zero Handle, the size of the whole batch and the sums so far. It returns its lookups and the
+// next sums. The whole batch's weight is known only after its last part, so a weighted loss is left undivided.
 func (w *work) doPart(s *ops.Scope, args []ops.Handle) []ops.Handle {
 	if s.Err() != nil {
 		return nil
@@ -209,7 +223,7 @@ func (w *work) doPart(s *ops.Scope, args []ops.Handle) []ops.Handle {
 	reports := w.metrics.collect(s, fields[0])
 	var kept ops.Handle // each replica's weight, which outlives the scope of the loss
 	defer func() { kept.Release() }()
-	partial = autodiff.AddPart(s, partial, func(s *ops.Scope) ops.Handle {
+	partial, own := w.differentiate(s, partial, func(s *ops.Scope) ops.Handle {
 		var losses, weights ops.Handle
 		if w.job.AllowPartStatistics {
 			losses, weights = w.measureLoss(s, fields)
@@ -222,7 +236,7 @@ func (w *work) doPart(s *ops.Scope, args []ops.Handle) []ops.Handle {
 		}
 		each := ops.Fill(s, tensor.Float64, float64(losses.Len()/rowsOf(fields[0])))
 		return ops.Div(s, ops.Sum(s, losses), ops.Cast(s, ops.Mul(s, examples, each), losses.DType()))
-	}, w.job.Optimizer.Parameters()...)
+	})
 	switch {
 	case kept.IsZero():
 	case weight.IsZero():
@@ -230,7 +244,7 @@ func (w *work) doPart(s *ops.Scope, args []ops.Handle) []ops.Handle {
 	default:
 		weight = ops.Add(s, weight, kept)
 	}
-	return append(append(partial, weight), reports.addTo(s, tally)...)
+	return slices.Concat[[]ops.Handle](own, partial, []ops.Handle{weight}, reports.addTo(s, tally))
 }
 
 // measureLoss returns the losses and a zero Handle, or the terms and the weights of a weighted loss.
@@ -242,39 +256,44 @@ func (w *work) measureLoss(s *ops.Scope, fields []ops.Handle) (losses, weights o
 	return loss.Terms(), loss.Weights()
 }
 
-// doUpdate takes the sums over all parts and then the learning rate.
+// doUpdate takes what accumulate returns, and then the learning rate.
 func (w *work) doUpdate(s *ops.Scope, args []ops.Handle) []ops.Handle {
 	sums, rate := args[:len(args)-1], args[len(args)-1]
 	if s.Err() != nil {
 		return []ops.Handle{rate}
 	}
+	looked, sums := w.splitLookups(sums)
 	partial, own, tally := w.splitSums(sums)
-	loss, gradients := partial.Total(s)
+	loss, whole := partial.Total(s)
+	gradients := w.withTables(s, whole, looked)
 	if w.job.WeightedLoss == nil {
 		return w.conclude(s, loss, ops.Fill(s, tensor.Float64, 0), gradients, tally, rate)
 	}
 	weight := parallel.AllReduce(s, own, collective.Sum)
-	means := weighted.Divide(s, weight, append(gradients, loss)...)
-	return w.conclude(s, means[len(gradients)], weight, means[:len(gradients)], tally, rate)
+	means := weighted.Divide(s, weight, append(valuesOf(gradients), loss)...)
+	for i := range gradients {
+		gradients[i].Values = means[i]
+	}
+	return w.conclude(s, means[len(gradients)], weight, gradients, tally, rate)
 }
 
 // conclude applies the whole batch's gradients, and returns the outcome.
-func (w *work) conclude(s *ops.Scope, loss, weight ops.Handle, gradients []ops.Handle, t tally, rate ops.Handle) []ops.Handle {
+func (w *work) conclude(s *ops.Scope, loss, weight ops.Handle, gradients []autodiff.Rows, t tally, rate ops.Handle) []ops.Handle {
 	totals := t.totals(s) // here, so that its all-reduce can join that of the gradients
-	checked := slices.DeleteFunc(slices.Clone(gradients), ops.Handle.IsZero)
+	checked := slices.DeleteFunc(valuesOf(gradients), ops.Handle.IsZero)
 	if len(checked) == 0 {
 		s.Fail("Gradient", invalid.Argument("the loss depends on none of the optimizer's parameters; give it those of this model"))
 	}
 	norm := ops.Fill(s, tensor.Float64, 0)
 	if w.job.MaxGradientNorm > 0 {
-		gradients, norm = ClipNorm(s, gradients, w.job.MaxGradientNorm)
+		gradients, norm = ClipSparseNorm(s, gradients, w.job.MaxGradientNorm)
 		checked = append(checked[:0], norm) // which is finite only if they all are
 	}
 	finite := ops.Cast(s, ops.AllFinite(s, checked...), tensor.Float64)
 	if finite.Type().Kind == customdevice.PerDevice {
 		finite = parallel.AllReduce(s, finite, collective.Min)
 	}
-	w.job.Optimizer.Update(s, gradients, rate)
+	applyGradients(s, w.job.Optimizer, gradients, rate)
 
 	outcome := append([]ops.Handle{lossAt: ops.Cast(s, loss, tensor.Float64), weightAt: weight, finiteAt: finite, normAt: norm}, totals...)
 	for i, h := range outcome {

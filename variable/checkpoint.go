@@ -3,7 +3,6 @@ package variable
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"io"
 	"log/slog"
@@ -11,6 +10,7 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"sync/atomic"
 
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/job"
@@ -20,13 +20,16 @@ import (
 )
 
 const (
-	formatVersion = "1"
+	wholeFormat = "1"
+	partsFormat = "2" // see parts.go
+
 	defaultKept   = 3
 	fetchAttempts = 3
 
 	// Keys of the metadata. The caller's own follow a prefix, so that none can collide with ours.
 	formatKey = "lockstep.format"
 	stepKey   = "lockstep.step"
+	partsKey  = "lockstep.parts"
 	ownPrefix = "user."
 
 	namePrefix, nameSuffix = "checkpoint-", ".safetensors"
@@ -43,12 +46,15 @@ type Checkpoint struct {
 }
 
 // Checkpoints saves the states of one job, and restores the newest. Each is one safetensors file with a format version
-// and a checksum, so it is there whole or not at all. One job at a time may save to a store: see [Checkpoints.Lock].
+// and a checksum, so it is there whole or not at all. Sharded variables lie in further files that it lists, one for each
+// process, and restore on any number of replicas, sharded or not. One job at a time may save to a store: see [Checkpoints.Lock].
 type Checkpoints struct {
 	store   Store
 	keep    int
 	logger  *slog.Logger
 	damaged sync.Map // the steps that Restore has passed over
+
+	background atomic.Pointer[chan struct{}] // closed once the latest StartSave has ended
 
 	mu    sync.Mutex // guards claim, and is held throughout a save, so that those of one job never overlap
 	claim *claim     // nil unless the store is locked
@@ -85,80 +91,25 @@ func (c *Checkpoints) check(ctx context.Context) error {
 
 func nameOf(step int) string { return fmt.Sprintf("%s%09d%s", namePrefix, step, nameSuffix) }
 
-// Save writes one snapshot of the variables as the checkpoint of a step, with any metadata, and then deletes those
-// before it that are not to be kept. It deletes nothing else. On a device that spans processes, all call it and the
-// first writes; all restore from the store.
-func (c *Checkpoints) Save(ctx context.Context, step int, variables []*Variable, metadata map[string]string) error {
-	if err := c.check(ctx); err != nil {
-		return err
-	}
-	if step < 0 {
-		return invalid.Argument("the step is %d; checkpoints are numbered from 0", step)
-	}
-	all := map[string]string{formatKey: formatVersion, stepKey: strconv.Itoa(step)}
-	for key, value := range metadata {
-		all[ownPrefix+key] = value
-	}
-	return save(ctx, variables, all, inFirst(ctx, variables, func(write func(io.Writer) error) error { return c.publish(ctx, step, write) }))
-}
-
-func (c *Checkpoints) publish(ctx context.Context, step int, write func(io.Writer) error) error {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.claim == nil {
-		release, err := c.exclude(func(error) {}) // only Lock promises a lock
-		if err != nil {
-			return err
-		}
-		defer release()
-	}
-	steps, err := c.steps(ctx)
-	if err != nil {
-		return err
-	}
-	if c.claim != nil {
-		if other, found := c.claim.intruder(steps); found {
-			return tensor.Errorf(tensor.FailedPrecondition,
-				"another job has saved %q in %s since this one began; give each job a place of its own", nameOf(other), c.place())
-		}
-	}
-	for _, later := range steps {
-		if _, damaged := c.damaged.Load(later); later > step && !damaged {
-			return tensor.Errorf(tensor.FailedPrecondition,
-				"the store has %q, which would be restored in place of step %d; restore it first, delete it, or save elsewhere", nameOf(later), step)
-		}
-	}
-	if c.claim != nil {
-		c.claim.saved = max(c.claim.saved, step) // before the write, which may fail after it has taken effect
-	}
-	if err := c.store.Write(ctx, nameOf(step), write); err != nil {
-		return fmt.Errorf("saving the checkpoint of step %d: %w", step, err)
-	}
-	c.damaged.Delete(step)
-	if err := c.prune(ctx, slices.DeleteFunc(steps, func(other int) bool { return other >= step })); err != nil {
-		c.warn(ctx, "an old checkpoint was not deleted", err)
-	}
-	return nil
-}
-
-// prune takes the steps before the one just saved.
-func (c *Checkpoints) prune(ctx context.Context, earlier []int) (err error) {
-	for i := 0; c.keep > 0 && i <= len(earlier)-c.keep; i++ {
-		err = errors.Join(err, c.store.Delete(ctx, nameOf(earlier[i])))
-	}
-	return err
-}
-
 func (c *Checkpoints) warn(ctx context.Context, message string, err error) {
 	cmp.Or(c.logger, slog.Default()).WarnContext(ctx, message, "cause", err)
 }
 
-// steps returns those of the store's checkpoints, oldest first.
-func (c *Checkpoints) steps(ctx context.Context) (steps []int, err error) {
+func (c *Checkpoints) list(ctx context.Context) ([]string, error) {
 	names, err := c.store.List(ctx)
 	if err != nil {
 		return nil, fmt.Errorf("listing the checkpoints: %w", tensorfile.Unreadable(err))
 	}
+	return names, nil
+}
+
+// steps returns those of the store's checkpoints, oldest first.
+func (c *Checkpoints) steps(ctx context.Context) ([]int, error) {
+	names, err := c.list(ctx)
+	return stepsAmong(names), err
+}
+
+func stepsAmong(names []string) (steps []int) {
 	for _, name := range names {
 		step, err := strconv.Atoi(strings.TrimSuffix(strings.TrimPrefix(name, namePrefix), nameSuffix))
 		if err == nil && step >= 0 && name == nameOf(step) {
@@ -166,7 +117,7 @@ func (c *Checkpoints) steps(ctx context.Context) (steps []int, err error) {
 		}
 	}
 	slices.Sort(steps)
-	return steps, nil
+	return steps
 }
 
 // ErrNoCheckpoint is what [Checkpoints.Restore] returns for a store that has none. Its code is NotFound.
@@ -220,7 +171,7 @@ func (c *Checkpoints) restoreNewest(ctx context.Context, l *loader, steps []int)
 func (c *Checkpoints) fetch(ctx context.Context, l *loader, name string) (in *intake, err error) {
 	for range fetchAttempts {
 		in = l.newIntake(name, true)
-		err = in.readFile(func() (io.ReadCloser, error) { return c.store.Open(ctx, name) })
+		err = in.readFile(name, func(name string) (io.ReadCloser, error) { return c.store.Open(ctx, name) })
 		if code := tensor.CodeOf(err); code != tensor.Unavailable && code != tensor.DataLoss {
 			break
 		}
@@ -233,9 +184,13 @@ func (c *Checkpoints) fetch(ctx context.Context, l *loader, name string) (in *in
 
 func checkpointOf(name string, metadata map[string]string) (Checkpoint, error) {
 	step, err := strconv.Atoi(metadata[stepKey])
-	if version := metadata[formatKey]; version != formatVersion || err != nil || step < 0 {
+	version := metadata[formatKey]
+	if _, listsParts := metadata[partsKey]; version == partsFormat && !listsParts && metadata[stepKey] == "" {
+		return Checkpoint{}, invalid.Argument("it is only a part of a checkpoint; name the file beside it that begins with %q", namePrefix)
+	}
+	if version != wholeFormat && version != partsFormat || err != nil || step < 0 {
 		return Checkpoint{}, tensor.Errorf(tensor.FailedPrecondition,
-			"the checkpoint has format %q and step %q, and this version of lockstep reads format %s; upgrade it", version, metadata[stepKey], formatVersion)
+			"the checkpoint has format %q and step %q, and this version of lockstep reads formats up to %s; upgrade it", version, metadata[stepKey], partsFormat)
 	}
 	c := Checkpoint{Name: name, Step: step, Metadata: map[string]string{}}
 	for key, value := range metadata {

@@ -222,9 +222,9 @@ func TestACheckpointThatDoesNotFitSaysWhyAndIsNotPassedOver(t *testing.T) {
 	kit.Error(t, variable.LoadWeights(t.Context(), fixture, own, variable.WithOthersIgnored()), tensor.InvalidArgument, `"own" is per-device`, "each of 2 replicas", "over 3")
 	_, err := variable.NewCheckpoints(variable.Folder("testdata")).Restore(t.Context(), newPair(t, d))
 	kit.Error(t, err, tensor.InvalidArgument, `lacks ["a" "b"]`, `"uint8"`)
-	newer := resealed(bytes.Replace(kit.Must(os.ReadFile(fixture)), []byte(`format":"1"`), []byte(`format":"2"`), 1))
+	newer := resealed(bytes.Replace(kit.Must(os.ReadFile(fixture)), []byte(`format":"1"`), []byte(`format":"3"`), 1))
 	_, err = variable.NewCheckpoints(oneFile{content: newer}).Restore(t.Context(), nil)
-	kit.Error(t, err, tensor.FailedPrecondition, `format "2"`, "upgrade")
+	kit.Error(t, err, tensor.FailedPrecondition, `format "3"`, "upgrade")
 }
 
 func TestLargeVariablesAreSavedAndLoadedWithoutCopies(t *testing.T) {

@@ -45,7 +45,14 @@ func (in *intake) readPath(path string) error {
 	case isIndex:
 		return in.readIndexed(path)
 	}
-	return in.readFile(opener(path))
+	_, name := filepath.Split(path)
+	return in.readFile(name, func(name string) (io.ReadCloser, error) { return opener(beside(path, name))() })
+}
+
+// beside leaves the path's folder as it is spelled, since ".." after a link is not the folder before it.
+func beside(path, name string) string {
+	folder, _ := filepath.Split(path)
+	return folder + name
 }
 
 // locate returns the file that a path stands for.
@@ -102,8 +109,8 @@ func readIndex(path string) (x index, err error) {
 	return x, err
 }
 
-// readShards reads an index, and has readHeader get the header of each file that it names.
-func readShards(path string, readHeader func(path string) (tensorfile.Header, error)) (x index, shards []*shard, err error) {
+// readHeaders reads an index, and has readHeader get the header of each file that it names.
+func readHeaders(path string, readHeader func(path string) (tensorfile.Header, error)) (x index, files []*indexedFile, err error) {
 	x, err = readIndex(path)
 	if err != nil {
 		return x, nil, err
@@ -112,23 +119,23 @@ func readShards(path string, readHeader func(path string) (tensorfile.Header, er
 		if !filepath.IsLocal(name) {
 			return x, nil, invalid.Argument("the index names %q, which is not in its folder; put the files beside it", name)
 		}
-		s := &shard{name: name, path: filepath.Join(filepath.Dir(path), name)}
+		s := &indexedFile{name: name, path: filepath.Join(filepath.Dir(path), name)}
 		s.header, err = readHeader(s.path)
 		if err != nil {
 			return x, nil, fmt.Errorf("%q: %w", name, err)
 		}
-		shards = append(shards, s)
+		files = append(files, s)
 	}
-	return x, shards, nil
+	return x, files, nil
 }
 
 // readIndexed reads all the headers first, so that a misfit or a missing file is found before any data is read.
 func (in *intake) readIndexed(path string) error {
-	x, shards, err := readShards(path, headerOf)
+	x, files, err := readHeaders(path, headerOf)
 	if err != nil {
 		return err
 	}
-	whole, homes, err := x.join(shards)
+	whole, homes, err := x.join(files)
 	if err != nil {
 		return err
 	}
@@ -136,7 +143,7 @@ func (in *intake) readIndexed(path string) error {
 	if err != nil {
 		return err
 	}
-	for _, s := range shards {
+	for _, s := range files {
 		s.intake, s.chosen = in, map[string]bool{}
 		for _, e := range s.header.Entries {
 			s.chosen[e.Name] = chosen[e.Name] && homes[e.Name] == s
@@ -150,14 +157,14 @@ func (in *intake) readIndexed(path string) error {
 
 // join returns the header that one file of all the tensors would have, and where each is. If several files have one,
 // the index decides.
-func (x index) join(shards []*shard) (whole tensorfile.Header, homes map[string]*shard, err error) {
-	whole.Metadata, homes = map[string]string{}, map[string]*shard{}
+func (x index) join(files []*indexedFile) (whole tensorfile.Header, homes map[string]*indexedFile, err error) {
+	whole.Metadata, homes = map[string]string{}, map[string]*indexedFile{}
 	for key, value := range x.Metadata {
 		if text, ok := value.(string); ok {
 			whole.Metadata[key] = text
 		}
 	}
-	for _, s := range shards {
+	for _, s := range files {
 		if _, isCheckpoint := s.header.Metadata[formatKey]; isCheckpoint {
 			return whole, nil, invalid.Argument("the index names %q, which is a checkpoint; load that by itself", s.name)
 		}
@@ -180,17 +187,17 @@ func (x index) join(shards []*shard) (whole tensorfile.Header, homes map[string]
 	return whole, homes, nil
 }
 
-// A shard is one of the files. It is a [tensorfile.Chooser] whose choice has been made.
-type shard struct {
+// An indexedFile is one of the files. It is a [tensorfile.Chooser] whose choice has been made.
+type indexedFile struct {
 	*intake
 	name, path string
 	header     tensorfile.Header
 	chosen     map[string]bool
 }
 
-func (s *shard) read(r io.Reader) error { return tensorfile.ReadChosen(r, false, formatKey, s) }
+func (s *indexedFile) read(r io.Reader) error { return tensorfile.ReadChosen(r, false, formatKey, s) }
 
-func (s *shard) Choose(h tensorfile.Header) (map[string]bool, error) {
+func (s *indexedFile) Choose(h tensorfile.Header) (map[string]bool, error) {
 	if !reflect.DeepEqual(h.Entries, s.header.Entries) {
 		return nil, tensor.Errorf(tensor.Aborted, "the file was replaced while it was being read; load it again")
 	}

@@ -12,6 +12,7 @@ import (
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/kernel"
 	"github.com/lockstep/lockstep/internal/memory"
+	"github.com/lockstep/lockstep/internal/sharded"
 	"github.com/lockstep/lockstep/internal/tensorfile"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -24,15 +25,16 @@ type intake struct {
 
 	checkpoint   Checkpoint
 	isCheckpoint bool
+	parts        partList
 	refusal      error                       // of the loader's check
 	stored       map[string]tensorfile.Entry // by their names in the file
 	sources      map[string]string           // for each name that a variable could have, that of its tensor in the file
 	skipped      map[string]bool             // names in the file that need no variable
 
-	takers  map[string][]tensorfile.Entry // the variables' tensors, by the name that each has in the file
-	extras  []string                      // that no variable takes, but that may be copies of what one does
-	printed map[string]bool               // the extras' types: only a tensor of one of them needs a fingerprint
-	prints  map[string]fingerprint        // by their names in the file
+	takers  map[string][]taker     // the variables' tensors, by the name that each has in the file
+	extras  []string               // that no variable takes, but that may be copies of what one does
+	printed map[string]bool        // the extras' types: only a tensor of one of them needs a fingerprint
+	prints  map[string]fingerprint // by their names in the file
 
 	// The ways in which the file does not fit. Conversions between kinds of number are none, but help to explain one.
 	problems, missing, conversions []string
@@ -40,17 +42,51 @@ type intake struct {
 	values map[string]*tensor.Tensor // by the names of the variables' tensors
 }
 
+// A taker is one tensor of a variable, of which this process needs some rows: all, unless it is sharded.
+type taker struct {
+	tensorfile.Entry
+	rows rowRange
+}
+
+func (t taker) zeros() (*tensor.Tensor, error) {
+	if len(t.Shape) == 0 {
+		return tensor.Zeros(t.DType)
+	}
+	return tensor.Zeros(t.DType, rowsOf(t.Entry, t.rows).Shape...)
+}
+
+func (v *Variable) takers() (takers []taker) {
+	for _, e := range v.entries() {
+		t := taker{e, allRows(e)}
+		if v.Sharded() {
+			t.rows.start, t.rows.stop = sharded.OwnRows(v.device, e.Shape)
+		}
+		takers = append(takers, t)
+	}
+	return takers
+}
+
 func (l *loader) newIntake(name string, restoring bool) *intake {
 	return &intake{
 		loader: l, name: name, restoring: restoring,
 		stored: map[string]tensorfile.Entry{}, sources: map[string]string{}, skipped: map[string]bool{},
-		takers: map[string][]tensorfile.Entry{}, printed: map[string]bool{}, prints: map[string]fingerprint{},
+		takers: map[string][]taker{}, printed: map[string]bool{}, prints: map[string]fingerprint{},
 		values: map[string]*tensor.Tensor{},
 	}
 }
 
-func (in *intake) readFile(open func() (io.ReadCloser, error)) error {
-	return readWith(open, func(r io.Reader) error { return tensorfile.ReadChosen(r, in.restoring, formatKey, in) })
+// readFile reads one, and any parts that it lists.
+func (in *intake) readFile(name string, open func(name string) (io.ReadCloser, error)) error {
+	err := readWith(func() (io.ReadCloser, error) { return open(name) }, func(r io.Reader) error { return tensorfile.ReadChosen(r, in.restoring, formatKey, in) })
+	if err != nil {
+		return err
+	}
+	for name := range in.parts.Variables { // a process that needs no row of one must still assign it
+		if err := in.allocate(in.takers[name]); err != nil {
+			return err
+		}
+	}
+	return in.readParts(open)
 }
 
 func readWith(open func() (io.ReadCloser, error), read func(io.Reader) error) error {
@@ -90,6 +126,14 @@ func (in *intake) begin(h tensorfile.Header) (err error) {
 		if in.check != nil {
 			in.refusal = in.check(in.checkpoint)
 		}
+	}
+	if h.Metadata[formatKey] == partsFormat {
+		var listed []tensorfile.Entry
+		in.parts, listed, err = parsePartList(h.Metadata[partsKey])
+		if err != nil {
+			return err
+		}
+		h.Entries = slices.Concat(h.Entries, listed)
 	}
 	for _, e := range h.Entries {
 		in.stored[e.Name] = e
@@ -151,13 +195,13 @@ func (in *intake) matchVariables() {
 	}
 	for _, v := range in.variables {
 		if in.checkReplicas(v, mirrored) {
-			in.match(v.name, v.entries()...)
+			in.match(v.name, v.takers()...)
 		}
 	}
 }
 
 // match finds the tensors of one variable, or notes why it cannot.
-func (in *intake) match(variable string, entries ...tensorfile.Entry) {
+func (in *intake) match(variable string, entries ...taker) {
 	var missing []string
 	for _, want := range entries {
 		source, found := in.sources[want.Name]
@@ -166,7 +210,7 @@ func (in *intake) match(variable string, entries ...tensorfile.Entry) {
 		case !found:
 			missing = append(missing, want.Name)
 			continue
-		case !in.fits(e, want):
+		case !in.fits(e, want.Entry):
 			in.problems = append(in.problems, fmt.Sprintf("%q is %s in the file, and must be %s", e.Name, e.Type(), want.Type()))
 		case e.DType.IsFloat() != want.DType.IsFloat():
 			in.conversions = append(in.conversions, fmt.Sprintf("%q is %s in the file, and would be converted to %v", e.Name, e.Type(), want.DType))
@@ -232,24 +276,37 @@ func (in *intake) Take(e tensorfile.Entry, pieces tensorfile.Pieces) error {
 	return in.take(e, pieces, in.takers[e.Name])
 }
 
-// take converts each piece as it comes, so no tensor is ever whole in the file's type.
-func (in *intake) take(e tensorfile.Entry, pieces tensorfile.Pieces, takers []tensorfile.Entry) (err error) {
+func (in *intake) allocate(takers []taker) (err error) {
 	for _, want := range takers {
-		in.values[want.Name], err = tensor.Zeros(want.DType, want.Shape...)
+		if in.values[want.Name] == nil {
+			in.values[want.Name], err = want.zeros()
+		}
 		if err != nil {
 			return err
 		}
 	}
+	return nil
+}
+
+// take converts each piece as it comes, so no tensor is ever whole in the file's type.
+func (in *intake) take(e tensorfile.Entry, pieces tensorfile.Pieces, takers []taker) error {
+	if err := in.allocate(takers); err != nil {
+		return err
+	}
 	printer, inexact := newFingerprinter(e), tensor.DType(0)
-	err = pieces(func(start int, piece *tensor.Tensor) {
+	err := pieces(func(start int, piece *tensor.Tensor) {
 		if in.printed[printer.typ] {
 			printer.add(piece)
 		}
 		for _, want := range takers {
-			size := want.DType.Size()
-			value := in.values[want.Name].Bytes()[start*size:][:piece.Len()*size]
-			kernel.Convert(want.DType, value, e.DType, piece.Bytes())
-			if e.DType != want.DType && !want.DType.IsFloat() && !sameNumbers(want.DType, value, e.DType, piece.Bytes()) {
+			offset, into := want.rows.start*rowLength(want.Entry), in.values[want.Name]
+			first, stop := max(start, offset), min(start+piece.Len(), offset+into.Len())
+			if first >= stop {
+				continue
+			}
+			value, stored := elementsOf(into, first-offset, stop-offset), elementsOf(piece, first-start, stop-start)
+			kernel.Convert(want.DType, value, e.DType, stored)
+			if e.DType != want.DType && !want.DType.IsFloat() && !sameNumbers(want.DType, value, e.DType, stored) {
 				inexact = want.DType
 			}
 		}
@@ -261,6 +318,10 @@ func (in *intake) take(e tensorfile.Entry, pieces tensorfile.Pieces, takers []te
 		in.problems = append(in.problems, fmt.Sprintf("%q is %v in the file, with a value that %v cannot hold", e.Name, e.DType, inexact))
 	}
 	return err
+}
+
+func elementsOf(t *tensor.Tensor, start, stop int) []byte {
+	return t.Bytes()[start*t.DType().Size() : stop*t.DType().Size()]
 }
 
 // finish returns what reading has shown to be wrong, once the file is known to be sound.

@@ -12,6 +12,7 @@ import (
 	"github.com/lockstep/lockstep/internal/job"
 	"github.com/lockstep/lockstep/internal/memory"
 	"github.com/lockstep/lockstep/internal/option"
+	"github.com/lockstep/lockstep/internal/sharded"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/parallel"
 	"github.com/lockstep/lockstep/tensor"
@@ -132,9 +133,12 @@ func (v *Variable) assignFrom(s *ops.Scope, values map[string]*tensor.Tensor) {
 		parts = append(parts, values[e.Name])
 		delete(values, e.Name)
 	}
-	if v.typ.Kind == customdevice.Mirrored {
+	switch {
+	case v.Sharded():
+		v.Assign(s, sharded.Place(s, v.typ, parts[0]))
+	case v.typ.Kind == customdevice.Mirrored:
 		v.Assign(s, ops.Const(s, parts[0]))
-	} else {
+	default:
 		start, stop := customdevice.Span(v.device)
 		v.Assign(s, parallel.PackReplicas(s, parts[start:stop]...))
 	}

@@ -130,7 +130,7 @@ func (c *Checkpoints) CheckWritable(ctx context.Context, variables []*Variable) 
 		return err
 	}
 	processes := processesOf(variables)
-	if job.IsFirst(processes) {
+	if job.IsFirst(processes) || slices.ContainsFunc(variables, (*Variable).Sharded) {
 		err = c.probe(ctx)
 	}
 	return job.Agree(ctx, processes, job.Writable, "", err)

@@ -10,6 +10,7 @@ import (
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/job"
+	"github.com/lockstep/lockstep/internal/sharded"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/parallel"
 	"github.com/lockstep/lockstep/tensor"
@@ -36,7 +37,7 @@ func CheckMirrored(ctx context.Context, variables []*Variable) error {
 
 // Resync gives every replica the value of each mirrored variable that most replicas hold. In a tie, as between two,
 // the lowest replica wins, and may be the faulty one: a checkpoint is then the safer remedy. A replica that has lost its
-// value has no say. If a variable is lost everywhere, or a per-device one anywhere, the error is DataLoss.
+// value has no say. If a variable is lost everywhere, or a per-device or sharded one anywhere, the error is DataLoss.
 func Resync(ctx context.Context, variables []*Variable) error {
 	return eachDrifted(ctx, variables, func(s *ops.Scope, v *Variable, copies []copyOf, winner int) {
 		if s = s.On(v.device); job.Processes(v.device) != nil {
@@ -70,10 +71,11 @@ func eachDrifted(ctx context.Context, variables []*Variable, f func(s *ops.Scope
 			for _, c := range copies {
 				votes[c.Hash]++
 			}
-			if lost := votes[""]; lost == len(copies) || lost > 0 && v.typ.Kind == customdevice.PerDevice {
-				return tensor.Errorf(tensor.DataLoss, "%v variable %q is lost on %d of %d replicas; restore a checkpoint", v.typ.Kind, v.name, lost, len(copies))
+			hasCopies := v.typ.Kind == customdevice.Mirrored && !v.Sharded()
+			if lost := votes[""]; lost == len(copies) || lost > 0 && !hasCopies {
+				return tensor.Errorf(tensor.DataLoss, "%s variable %q is lost on %d of %d replicas; restore a checkpoint", v.layout(), v.name, lost, len(copies))
 			}
-			if len(votes) == 1 || v.typ.Kind == customdevice.PerDevice {
+			if len(votes) == 1 || !hasCopies {
 				continue
 			}
 			votes[""] = 0
@@ -92,7 +94,11 @@ func eachDrifted(ctx context.Context, variables []*Variable, f func(s *ops.Scope
 func (v *Variable) copies(s *ops.Scope) (own []copyOf, err error) {
 	first, _ := customdevice.Span(v.device)
 	seen := map[string]bool{}
-	for i, part := range parallel.UnpackReplicas(s, v.Read(s)) {
+	value := v.Read(s)
+	if v.Sharded() {
+		value = sharded.Parts(s, value)
+	}
+	for i, part := range parallel.UnpackReplicas(s, value) {
 		t, err := part.Read(s.Context())
 		if err != nil && (s.Err() != nil || !errors.Is(err, tensor.DataLoss)) {
 			return nil, err

@@ -14,6 +14,7 @@ import (
 // Weights are open files that give the first values of variables, one at a time, so that a model is in memory only
 // once. nn.Load makes a whole model of them. They are not safe for concurrent use.
 type Weights struct {
+	path  string                      // of the file that was opened first
 	in    *intake                     // nil once they are closed
 	files map[string]*tensorfile.File // by path
 	homes map[string]*tensorfile.File // of each tensor
@@ -47,17 +48,18 @@ func (w *Weights) open(path string) (tensorfile.Header, error) {
 		return tensorfile.Header{}, err
 	}
 	if !isIndex {
+		w.path = path
 		h, err := w.openFile(path)
 		for _, e := range h.Entries {
 			w.homes[e.Name] = w.files[path]
 		}
 		return h, err
 	}
-	x, shards, err := readShards(path, w.openFile)
+	x, files, err := readHeaders(path, w.openFile)
 	if err != nil {
 		return tensorfile.Header{}, err
 	}
-	whole, homes, err := x.join(shards)
+	whole, homes, err := x.join(files)
 	for name, home := range homes {
 		w.homes[name] = w.files[home.path]
 	}
@@ -90,14 +92,27 @@ func (w *Weights) Shape(name string) (shape tensor.Shape, found bool) {
 // Read returns the value for a variable of the given name, converted to its type, or nil if the files may and do lack it.
 // After a failure it only notes what is asked for and fails again, so that [Weights.Check] can name every misfit.
 func (w *Weights) Read(name string, dtype tensor.DType, shape ...int) (*tensor.Tensor, error) {
+	e := tensorfile.Entry{Name: name, DType: dtype, Shape: slices.Clone(shape)}
+	return w.read(taker{e, allRows(e)})
+}
+
+// ReadRows is [Weights.Read] for only the variable's rows from start up to stop.
+func (w *Weights) ReadRows(name string, start, stop int, dtype tensor.DType, shape ...int) (*tensor.Tensor, error) {
+	if len(shape) == 0 || start < 0 || start > stop || stop > shape[0] {
+		return nil, invalid.Argument("a variable of shape %v has no rows %d to %d", tensor.Shape(shape), start, stop)
+	}
+	return w.read(taker{tensorfile.Entry{Name: name, DType: dtype, Shape: slices.Clone(shape)}, rowRange{start, stop}})
+}
+
+func (w *Weights) read(want taker) (*tensor.Tensor, error) {
 	if w == nil || w.in == nil {
 		return nil, errNoWeights
 	}
-	in, want := w.in, tensorfile.Entry{Name: name, DType: dtype, Shape: slices.Clone(shape)}
+	in, name := w.in, want.Name
 	in.match(name, want)
 	defer delete(in.values, name)
 	if source, found := in.sources[name]; found && w.sound() {
-		w.failure = w.take(source, want)
+		w.failure = w.take(in.stored[source], want.rows, want)
 	}
 	if w.failure == nil && !w.sound() {
 		w.failure = w.named(in.misfit())
@@ -112,9 +127,38 @@ func (w *Weights) sound() bool {
 	return w.failure == nil && w.in.problems == nil && w.in.missing == nil
 }
 
-func (w *Weights) take(name string, takers ...tensorfile.Entry) error {
-	e := w.in.stored[name]
-	return w.named(w.in.take(e, w.homes[name].Pieces(e), takers))
+func (w *Weights) take(e tensorfile.Entry, rows rowRange, takers ...taker) error {
+	return w.named(w.in.take(e, w.pieces(e, rows), takers))
+}
+
+// pieces reads some rows of a stored tensor, from its file or from the parts that have them.
+func (w *Weights) pieces(e tensorfile.Entry, rows rowRange) tensorfile.Pieces {
+	length := rowLength(e)
+	listed, inParts := w.in.parts.Variables[e.Name]
+	if !inParts {
+		return shifted(w.homes[e.Name].Pieces(e, rows.start*length, rows.stop*length), rows.start*length)
+	}
+	return func(take func(int, *tensor.Tensor)) error {
+		for file, name := range w.in.parts.Files {
+			held := listed.rowsIn(file)
+			needed, path := held.within(rows), beside(w.path, name)
+			if needed.len() == 0 {
+				continue
+			}
+			h, err := w.openFile(path)
+			if err == nil {
+				err = listedRows{e, held}.checkIn(h)
+			}
+			if err == nil {
+				pieces := w.files[path].Pieces(rowsOf(e, held), (needed.start-held.start)*length, (needed.stop-held.start)*length)
+				err = shifted(pieces, needed.start*length)(take)
+			}
+			if err != nil {
+				return inPart(name, err)
+			}
+		}
+		return nil
+	}
 }
 
 // Check comes after the last Read. It returns every way in which the files do not fit what was asked for, which
@@ -129,10 +173,11 @@ func (w *Weights) Check() error {
 		return err
 	}
 	for _, name := range slices.Concat(in.extras, slices.Sorted(maps.Keys(in.takers))) {
-		if !in.printed[in.stored[name].Type()] {
+		e := in.stored[name]
+		if !in.printed[e.Type()] {
 			continue
 		}
-		if err := w.take(name); err != nil {
+		if err := w.take(e, allRows(e)); err != nil {
 			return err
 		}
 	}

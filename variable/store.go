@@ -9,6 +9,7 @@ import (
 	"os"
 	"path/filepath"
 	"runtime"
+	"strings"
 
 	"github.com/gofrs/flock"
 
@@ -40,7 +41,9 @@ func (f folder) Write(_ context.Context, name string, write func(io.Writer) erro
 	if err := os.MkdirAll(string(f), 0o777); err != nil {
 		return err
 	}
-	atomicfile.Sweep(string(f), namePrefix, probeName)
+	if strings.HasPrefix(name, namePrefix) { // which is written while no other process writes
+		atomicfile.Sweep(string(f), namePrefix, partPrefix, probeName)
+	}
 	return atomicfile.Write(f.path(name), write)
 }
 

@@ -13,10 +13,12 @@ import (
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/option"
+	"github.com/lockstep/lockstep/internal/sharded"
 	"github.com/lockstep/lockstep/internal/step"
 	"github.com/lockstep/lockstep/internal/txn"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/parallel"
+	"github.com/lockstep/lockstep/tensor"
 )
 
 // A Variable is a value on a device that steps can replace. Its type, shape and kind never change.
@@ -45,7 +47,7 @@ func WithValuePerDevice() Option { return func(v *settings) { v.typ.Kind = custo
 func WithoutTraining() Option { return func(v *settings) { v.untrainable = true } }
 
 // New returns a variable on the device. Its first value, the same on every replica, is whatever [ops.Const] takes,
-// or a kept handle. The name shows in errors, logs and files.
+// or a kept handle. The name shows in errors, logs and files. A device with [parallel.WithSharding] shards it if it is large.
 func New(ctx context.Context, device customdevice.Device, name string, initial any, options ...Option) (*Variable, error) {
 	if name == "" {
 		return nil, invalid.Argument("a variable needs a name")
@@ -54,12 +56,13 @@ func New(ctx context.Context, device customdevice.Device, name string, initial a
 	option.Apply((*settings)(v), options)
 	var first ops.Handle
 	err := ops.Run(ctx, device, func(s *ops.Scope) error {
-		x := parallel.Replicate(s, initial)
+		x := place(s, initial, v.typ.Kind)
 		if v.typ.Kind == customdevice.PerDevice {
 			x = parallel.Vary(s, x)
 		} else if x.Type().Kind == customdevice.PerDevice {
 			return invalid.Argument("the first value is per-device; reduce it, or pass variable.WithValuePerDevice")
 		}
+		x = laidOut(s, x, (*step.Scope)(s).Shards(x.Type()))
 		first = s.Keep(ops.Apply(s, "CreateVariable", v.attrs, x))
 		v.versions = txn.RefTo(txn.NewCell((*step.Scope)(s), name, step.Handle(first)))
 		return nil
@@ -71,6 +74,34 @@ func New(ctx context.Context, device customdevice.Device, name string, initial a
 	return v, nil
 }
 
+// place is [parallel.Replicate], but uploads only this process's rows of host data that is to be sharded.
+func place(s *ops.Scope, initial any, kind customdevice.Kind) ops.Handle {
+	switch initial := initial.(type) {
+	case ops.Handle:
+		return parallel.Replicate(s, initial)
+	case sharded.First:
+		return sharded.Place(s, initial.Whole, initial.Own)
+	}
+	t, err := tensor.From(initial)
+	if err != nil {
+		return parallel.Replicate(s, initial) // which says why
+	}
+	whole := customdevice.TypeOf(t)
+	if kind == customdevice.PerDevice || !(*step.Scope)(s).Shards(whole) {
+		return parallel.Replicate(s, t)
+	}
+	own, _ := t.Rows(sharded.OwnRows(s.Device(), t.Shape())) // which lie within it
+	return sharded.Place(s, whole, own)
+}
+
+// laidOut returns a value as a sharded one, or as one that is not.
+func laidOut(s *ops.Scope, x ops.Handle, sharded bool) ops.Handle {
+	if sharded {
+		return ops.Handle((*step.Scope)(s).Split(step.Handle(x)))
+	}
+	return ops.Handle((*step.Scope)(s).Whole(step.Handle(x)))
+}
+
 // Name returns the variable's name.
 func (v *Variable) Name() string { return v.name }
 
@@ -79,7 +110,14 @@ func (v *Variable) String() string {
 	if v == nil || v.device == nil {
 		return "<no variable>"
 	}
-	return fmt.Sprintf("%v variable %q, %v on %v", v.typ.Kind, v.name, v.typ, v.device.Name().Short())
+	return fmt.Sprintf("%s variable %q, %v on %v", v.layout(), v.name, v.typ, v.device.Name().Short())
+}
+
+func (v *Variable) layout() string {
+	if v.Sharded() {
+		return "sharded"
+	}
+	return v.typ.Kind.String()
 }
 
 // Device returns the device that holds the variable, on which its ops run.
@@ -90,6 +128,9 @@ func (v *Variable) Type() customdevice.Type { return v.typ }
 
 // Trainable reports whether the variable was made without [WithoutTraining].
 func (v *Variable) Trainable() bool { return !v.untrainable }
+
+// Sharded reports whether each replica holds only some of the variable's rows, as [parallel.WithSharding] has them do.
+func (v *Variable) Sharded() bool { return v != nil && v.device != nil && txn.CellOf(v).Sharded }
 
 // Read returns the variable's value as the step sees it. Later assignments do not change the handle.
 func (v *Variable) Read(s *ops.Scope) ops.Handle {
@@ -129,6 +170,7 @@ func (v *Variable) assign(s *ops.Scope, op string, x ops.Handle, fromOld bool) {
 		if x.Type().Kind != v.typ.Kind {
 			x = parallel.Vary(s, x)
 		}
+		x = laidOut(s, x, v.Sharded())
 		operands := []ops.Handle{x}
 		if fromOld {
 			operands = []ops.Handle{ops.Handle(u.Current()), x}
@@ -161,7 +203,11 @@ func (v *Variable) Destroy(ctx context.Context) {
 	// The op is only a notice to the device, so its failure changes nothing.
 	_ = ops.Run(context.WithoutCancel(ctx), v.device, func(s *ops.Scope) error {
 		return txn.With((*step.Scope)(s), txn.CellOf(v), func(u *txn.Use) {
-			ops.ApplyN(s, 0, "DestroyVariable", v.attrs, ops.Handle(u.Current()))
+			last := ops.Handle(u.Current())
+			if v.Sharded() {
+				last = sharded.Parts(s, last)
+			}
+			ops.ApplyN(s, 0, "DestroyVariable", v.attrs, last)
 		})
 	})
 	txn.CellOf(v).Destroy()

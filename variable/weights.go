@@ -1,119 +1,95 @@
 package variable
 
 import (
+	"cmp"
 	"context"
 	"io"
 	"maps"
-	"runtime"
-	"slices"
 	"strconv"
-	"sync/atomic"
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/atomicfile"
 	"github.com/lockstep/lockstep/internal/invalid"
-	"github.com/lockstep/lockstep/internal/step"
+	"github.com/lockstep/lockstep/internal/job"
 	"github.com/lockstep/lockstep/internal/tensorfile"
-	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/tensor"
 )
 
 // WriteWeights writes one snapshot of the variables as safetensors, under their names, for PyTorch or any other
-// reader. The same values always give the same bytes. A per-device variable gives a tensor for each replica, such as
-// name@0 and name@1.
+// reader. The same values always give the same bytes, sharded or not. A per-device variable gives a tensor for each replica, such
+// as name@0 and name@1. On a device that spans processes, all call it and each writes.
 func WriteWeights(ctx context.Context, w io.Writer, variables []*Variable) error {
 	if w == nil {
 		return invalid.Argument("the writer is nil")
 	}
-	return save(ctx, variables, nil, func(write func(io.Writer) error) error { return write(w) })
+	snap, err := takeSnapshot(ctx, variables)
+	if err != nil {
+		return err
+	}
+	defer snap.release()
+	publish := func(write func(io.Writer) error) error { return write(w) }
+	if snap.isSpread() {
+		return snap.relay(ctx, publish)
+	}
+	return publish(snap.writer(ctx, nil))
 }
 
 // SaveWeights is [WriteWeights] to a file. Whatever happens, the path holds all of the old file or all of the new. If
 // the new one is written but cannot take the old one's place, it is kept under a name that the error gives.
-// On a device that spans processes, all call it and the first writes.
+// On a device that spans processes, all call it and the first writes. Sharded variables pass through that in small pieces.
 func SaveWeights(ctx context.Context, path string, variables []*Variable) error {
-	return save(ctx, variables, nil, inFirst(ctx, variables, func(write func(io.Writer) error) error { return atomicfile.Write(path, write) }))
-}
-
-// save makes a checkpoint if there is metadata. Its step is over before it publishes, so what the processes do together
-// does not depend on what a store does with write.
-func save(ctx context.Context, variables []*Variable, metadata map[string]string, publish publisher) error {
-	variables, err := distinct(variables)
+	snap, err := takeSnapshot(ctx, variables)
 	if err != nil {
 		return err
 	}
-	type place struct {
-		variable *Variable
-		replica  int
-	}
-	// Version 4 of transformers refuses a file that does not say that it has PyTorch's layouts.
-	header, places := tensorfile.Header{Metadata: map[string]string{"format": "pt"}}, map[string]place{}
-	maps.Copy(header.Metadata, metadata)
-	for _, v := range variables {
-		for replica, e := range v.entries() {
-			header.Entries, places[e.Name] = append(header.Entries, e), place{v, replica}
+	defer snap.release()
+	publish := func(write func(io.Writer) error) error {
+		if job.IsFirst(snap.processes) {
+			return atomicfile.Write(path, write)
 		}
+		return write(io.Discard)
 	}
-	parts, err := snapshot(ctx, variables)
+	if snap.isSpread() {
+		return snap.relay(ctx, publish)
+	}
+	return inFirst(ctx, snap.processes, func() error { return publish(snap.writer(ctx, nil)) })
+}
+
+// ExtractWeights writes the variables of a checkpoint, sharded or not, as the file that [SaveWeights] would. It leaves out an
+// optimizer's state, such as w.velocity beside w. It needs no model and no device, and little memory.
+func ExtractWeights(checkpoint, path string) error {
+	weights, err := OpenWeights(checkpoint)
 	if err != nil {
 		return err
 	}
-	defer func() {
-		for _, h := range slices.Concat(slices.Collect(maps.Values(parts))...) {
-			h.Release()
+	defer weights.Close()
+	stored := weights.in.stored
+	if !weights.in.isCheckpoint {
+		return invalid.Argument("%q is no checkpoint; it holds plain weights already", checkpoint)
+	}
+	header := newHeader(nil)
+	for name, e := range stored {
+		if owner := ownerOf(name); stored[owner].Name == "" && stored[owner+"@0"].Name == "" {
+			header.Entries = append(header.Entries, e)
 		}
-	}()
-	reader := newReader(header)
-	read := func(e tensorfile.Entry) (*tensor.Tensor, error) {
-		at := places[e.Name]
-		return reader.read(ctx, parts[at.variable][at.replica])
 	}
-	return publish(func(w io.Writer) error { return tensorfile.WriteSafetensors(w, header, metadata != nil, read) })
-}
-
-// A reader gives the values of a save, one at a time, and in place where the device allows. Other devices give copies,
-// which it has collected as it goes: beside a model on Go's heap they would pile up to its size.
-type reader struct {
-	limit   int64
-	garbage atomic.Int64 // a store may call write on any goroutine
-}
-
-func newReader(h tensorfile.Header) *reader {
-	const least, share = 16 << 20, 16
-	size := 0
-	for _, e := range h.Entries {
-		size += e.Shape.Len() * e.DType.Size()
-	}
-	return &reader{limit: int64(max(least, size/share))}
-}
-
-func (r *reader) read(ctx context.Context, h ops.Handle) (*tensor.Tensor, error) {
-	if t := step.Handle(h).InPlace(); t != nil {
-		return t, ctx.Err()
-	}
-	if r.garbage.Load() > r.limit {
-		r.garbage.Store(0)
-		runtime.GC()
-	}
-	r.garbage.Add(int64(h.Len() * h.DType().Size()))
-	return h.Read(ctx)
-}
-
-// snapshot returns a kept handle for each of the variables' entries.
-func snapshot(ctx context.Context, variables []*Variable) (map[*Variable][]ops.Handle, error) {
-	parts := map[*Variable][]ops.Handle{}
-	return parts, ops.Run(ctx, nil, func(s *ops.Scope) error {
-		for _, v := range variables {
-			handles := []ops.Handle{v.Read(s)}
-			if v.typ.Kind == customdevice.PerDevice {
-				handles = everyReplica(s, handles[0])
-			}
-			for _, h := range handles {
-				parts[v] = append(parts[v], s.Keep(h))
-			}
-		}
-		return nil
+	return atomicfile.Write(path, func(w io.Writer) error {
+		return tensorfile.WriteInPieces(w, header, false, func(e tensorfile.Entry, write func([]byte) error) (writeErr error) {
+			err := weights.pieces(e, allRows(e))(func(_ int, piece *tensor.Tensor) {
+				if writeErr == nil {
+					writeErr = write(piece.Bytes())
+				}
+			})
+			return cmp.Or(weights.named(err), writeErr)
+		})
 	})
+}
+
+func newHeader(metadata map[string]string) tensorfile.Header {
+	// Version 4 of transformers refuses a file that does not say that it has PyTorch's layouts.
+	h := tensorfile.Header{Metadata: map[string]string{"format": "pt"}}
+	maps.Copy(h.Metadata, metadata)
+	return h
 }
 
 // entries returns the tensors that stand for the variable in a file.

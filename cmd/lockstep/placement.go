@@ -26,7 +26,7 @@ func (f *trainFlags) onMachine(cmd *cobra.Command) error {
 	if !cmd.Flag("replicas").Changed {
 		f.replicas = cmp.Or(f.gpus(), f.replicas)
 	}
-	return f.onOwnDevices(cmd, f.replicas, newParallel)
+	return f.onOwnDevices(cmd, f.replicas, f.newParallel)
 }
 
 type joiner func(replicas []customdevice.Device) (customdevice.Device, error)
@@ -44,8 +44,8 @@ func (f *trainFlags) onOwnDevices(cmd *cobra.Command, count int, join joiner) er
 	return f.runOn(cmd, replicas, join)
 }
 
-func newParallel(replicas []customdevice.Device) (customdevice.Device, error) {
-	return parallel.New(replicas)
+func (f *trainFlags) newParallel(replicas []customdevice.Device) (customdevice.Device, error) {
+	return parallel.New(replicas, f.parallelOptions()...)
 }
 
 func (f *trainFlags) onWorkers(cmd *cobra.Command) error {
@@ -63,7 +63,7 @@ func (f *trainFlags) onWorkers(cmd *cobra.Command) error {
 		f.replicas = len(cluster.Devices())
 	}
 	f.cluster = cluster
-	return f.runOn(cmd, cluster.Replicas(f.replicas), newParallel)
+	return f.runOn(cmd, cluster.Replicas(f.replicas), f.newParallel)
 }
 
 func (f *trainFlags) onRanks(cmd *cobra.Command) error {
@@ -78,7 +78,7 @@ func (f *trainFlags) onRanks(cmd *cobra.Command) error {
 			f.trace = ""
 		}
 		return f.onOwnDevices(cmd, (f.replicas+job.Size()-1-job.Rank())/job.Size(), func(replicas []customdevice.Device) (customdevice.Device, error) {
-			return parallel.Join(cmd.Context(), job.Transport(), replicas)
+			return parallel.Join(cmd.Context(), job.Transport(), replicas, f.parallelOptions()...)
 		})
 	})
 }
@@ -152,4 +152,11 @@ func firstFailure(ctx context.Context, t collective.Transport, own error) (failu
 	}
 	_, text, _ := strings.Cut(slices.Min(strings.Split(strings.TrimSuffix(string(line), "\x00"), "\x00")), " ")
 	return errors.New(strings.TrimPrefix(text, "rank 0: ")), nil
+}
+
+func (f *trainFlags) parallelOptions() []parallel.Option {
+	if f.shard {
+		return []parallel.Option{parallel.WithSharding(0)}
+	}
+	return nil
 }

@@ -53,7 +53,7 @@ func (r trainResult) String() string {
 }
 
 var optimizers = map[string]func(context.Context, []*variable.Variable, ...train.Option) (train.Optimizer, error){
-	"sgd": train.NewSGD, "adam": train.NewAdam, "adamw": train.NewAdamW,
+	"sgd": train.NewSGD, "adam": train.NewAdam, "adamw": train.NewAdamW, "adagrad": train.NewAdagrad,
 }
 
 // A trainer holds what the flags of a run have been turned into.
@@ -202,7 +202,7 @@ func (t *trainer) fit(ctx context.Context, training examples, log io.Writer) err
 	}
 	job := train.Job{
 		Device: t.device, Data: data, Optimizer: t.updater, Schedule: train.Constant(t.rate), Steps: t.steps, Seed: t.seed, Eager: t.eager, Logger: t.logger,
-		MicroBatch: t.microBatch, MaxGradientNorm: t.clip, Variables: t.network.variables,
+		MicroBatch: t.microBatch, Sparse: t.sparse, MaxGradientNorm: t.clip, Variables: t.network.variables,
 	}
 	job.Loss, job.WeightedLoss = t.measure(training, objectives[t.loss].loss)
 	if job.Steps == 0 {
@@ -213,6 +213,7 @@ func (t *trainer) fit(ctx context.Context, training examples, log io.Writer) err
 	}
 	if job.Settings = t.settings(t.network.fingerprint, training, job.Steps); t.checkpoint != "" {
 		job.Checkpoints, job.CheckpointEvery = t.checkpoints(), cmp.Or(t.checkpointEvery, data.Batches())
+		job.SaveInBackground = t.backgroundSave
 	}
 	display := newDisplay(log, job.Steps, data.Batches())
 	defer display.close()

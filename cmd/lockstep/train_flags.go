@@ -23,14 +23,14 @@ const (
 )
 
 type trainFlags struct {
-	data, model, schedule, init, out, trace, checkpoint         string
-	label, validation, loss, optimizer                          string
-	replicas, batch, epochs, steps, checkpointEvery, microBatch int
-	rate, momentum, weightDecay, clip                           float64
-	seed                                                        uint64
-	shuffle, eager, mpi, nativeMPI                              bool
-	freeze, workers                                             []string
-	workerTimeout                                               time.Duration
+	data, model, schedule, init, out, trace, checkpoint           string
+	label, validation, loss, optimizer                            string
+	replicas, batch, epochs, steps, checkpointEvery, microBatch   int
+	rate, momentum, weightDecay, clip                             float64
+	seed                                                          uint64
+	shuffle, eager, sparse, shard, backgroundSave, mpi, nativeMPI bool
+	freeze, workers                                               []string
+	workerTimeout                                                 time.Duration
 	tlsFlags
 	deviceFlags
 
@@ -78,6 +78,8 @@ func trainCommand() *cobra.Command {
 	flags.Float64Var(&f.weightDecay, "weight-decay", 0, "weight decay (default 0, and 0.01 for adamw)")
 	flags.Float64Var(&f.clip, "clip", 0, "largest `norm` of a step's gradient (default no limit)")
 	flags.IntVar(&f.microBatch, "micro-batch", 0, "most `examples` to work on at a time, to save memory (default the batch)")
+	flags.BoolVar(&f.sparse, "sparse", false, "change only the rows that a step looks up, in tables that are only looked up")
+	flags.BoolVar(&f.shard, "shard", false, "divide the weights and the optimizer's state among the replicas, in place of a copy in each process")
 	flags.StringVar(&f.schedule, "schedule", "constant", "learning rate schedule: constant or cosine")
 	flags.Uint64Var(&f.seed, "seed", 0, "seed of the first weights, of the order of examples and of dropout")
 	flags.BoolVar(&f.shuffle, "shuffle", true, "shuffle each epoch")
@@ -86,6 +88,7 @@ func trainCommand() *cobra.Command {
 	flags.StringVar(&f.out, "out", "", "`file` to write at the end: the model if its name ends in .onnx, and else the weights as safetensors")
 	flags.StringVar(&f.checkpoint, "checkpoint", "", "`folder` to save checkpoints in, and to resume from")
 	flags.IntVar(&f.checkpointEvery, "checkpoint-every", 0, "`steps` between checkpoints (default one epoch)")
+	flags.BoolVar(&f.backgroundSave, "background-save", false, "go on training while a checkpoint is written, for up to twice the memory")
 	flags.BoolVar(&f.eager, "eager", false, "issue each step's ops one by one, in place of a traced call")
 	flags.StringVar(&f.trace, "trace", "", "`file` to write a timeline of the last steps to, for Perfetto")
 	flags.StringSliceVar(&f.workers, "workers", nil, "`addresses` of workers to spread the replicas over, with commas between")
@@ -138,6 +141,7 @@ func (f *trainFlags) check(cmd *cobra.Command) error {
 		{"out", !sameFile(f.out, f.data) && !sameFile(f.out, f.validation), "another file than the data"},
 		{"checkpoint", f.checkpoint != "", "a folder"},
 		{"checkpoint-every", f.checkpointEvery >= 1 && f.checkpoint != "", "1 or more, and come with --checkpoint"},
+		{"background-save", f.checkpoint != "" || !f.backgroundSave, "given with --checkpoint"},
 		{"trace", f.trace != "" && filepath.Clean(f.trace) != filepath.Clean(f.out) && filepath.Clean(f.trace) != filepath.Clean(f.init), "a file of its own"},
 		{"workers", len(f.workers) > 0 && !slices.Contains(f.workers, "") && !f.mpi, "HOST:PORT of each, and not come with --mpi"},
 		{"worker-timeout", f.workers != nil, "given with --workers"},
@@ -203,7 +207,7 @@ func (f *trainFlags) settings(model string, training examples, steps int) map[st
 	// Checkpoints from before these flags have none of them, which must stay the same as their defaults.
 	for name, values := range map[string][2]any{
 		"--loss": {f.loss, crossEntropy}, "--optimizer": {f.optimizer, "sgd"}, "--weight-decay": {f.weightDecay, 0.0}, "--clip": {f.clip, 0.0},
-		"--freeze": {strings.Join(slices.Sorted(slices.Values(f.freeze)), ","), ""},
+		"--sparse": {f.sparse, false}, "--freeze": {strings.Join(slices.Sorted(slices.Values(f.freeze)), ","), ""},
 	} {
 		if values[0] != values[1] {
 			settings[name] = fmt.Sprint(values[0])

@@ -85,8 +85,12 @@ func (d *Device) referToPromise(r *promise, t customdevice.Type) *buffer {
 	return b
 }
 
-// share returns the one result of a view.
+// share returns the one result of a view. That of a promise is the promise, which may be on its way to a variable.
 func (d *Device) share(ctx context.Context, operand customdevice.Buffer, t customdevice.Type) ([]customdevice.Buffer, error) {
+	if r := d.unfulfilled(operand); r != nil && t.Fits(r.typ) {
+		b := d.referToPromise(r, t)
+		return append(b.self[:0], b), nil
+	}
 	c, err := d.open(ctx, operand)
 	if err == nil {
 		c, err = c.as(t, operand.Type())
@@ -96,6 +100,15 @@ func (d *Device) share(ctx context.Context, operand customdevice.Buffer, t custo
 	}
 	b := d.refer(c, t)
 	return append(b.self[:0], b), nil
+}
+
+// unfulfilled returns the promise of a buffer that can be used, if its update has not run.
+func (d *Device) unfulfilled(b customdevice.Buffer) *promise {
+	own, err := owned.By[*buffer](d, b)
+	if err != nil || own.promise == nil || own.promise.pending.done.Load() || d.closed.Load() {
+		return nil
+	}
+	return own.promise
 }
 
 // shareEach returns a view of each operand.

@@ -85,21 +85,29 @@ func (v *invocation) allocateOutputs() error {
 		if s.Input() {
 			continue
 		}
-		pool := v.union.pool
-		if s.Member != compile.Everyone {
-			pool = &v.union.members[s.Member].pool
-		}
-		b, err := pool.take(v.Types[s.Slot])
-		if err != nil && s.Member != compile.Everyone {
-			return &driver.MemberError{Member: s.Member, Err: err}
-		}
+		b, err := v.poolOf(s.Member).take(v.Types[s.Slot])
 		if err != nil {
-			return err
+			return dueTo(s.Member, err)
 		}
 		v.contents[port] = contents{b, b.tensor}
 		copy(b.tensor.Bytes(), s.Constant.Bytes())
 	}
 	return nil
+}
+
+// poolOf returns that of a member's values, or of everyone's.
+func (v *invocation) poolOf(member int) *pool {
+	if member == compile.Everyone {
+		return v.union.pool
+	}
+	return &v.union.members[member].pool
+}
+
+func dueTo(member int, err error) error {
+	if member == compile.Everyone {
+		return err
+	}
+	return &driver.MemberError{Member: member, Err: err}
 }
 
 func (v *invocation) release() {

@@ -149,6 +149,8 @@ func (d *Device) Execute(ctx context.Context, site customdevice.Site, op customd
 		return d.shareEach(ctx, operands, op.Results)
 	case op.Name == customdevice.OpCall:
 		return d.call(ctx, site, op, operands)
+	case putsRowsLater(catalog.Of(op.Name), operands, op.Results):
+		return d.promiseRows(ctx, operands, op.Results[0])
 	case def.Kernel == nil || def.Foreign:
 		return nil, customdevice.ErrDeclined
 	}
@@ -172,6 +174,8 @@ func (d *Device) executeBuiltIn(ctx context.Context, site *customdevice.Site, op
 		return d.share(ctx, operands[0], op.Results[0])
 	case op.Record.Collective && driver.PassesOn(op.Record, site, operands, op.Results):
 		return d.shareEach(ctx, operands, op.Results)
+	case putsRowsLater(op.Record, operands, op.Results):
+		return d.promiseRows(ctx, operands, op.Results[0])
 	case op.Record.Kernel == nil:
 		return nil, customdevice.ErrDeclined
 	}

@@ -23,7 +23,7 @@ type pending struct {
 	done     atomic.Bool  // the promises have their blocks
 
 	mu     sync.Mutex // guards the rest, and is held while it runs
-	arrays [][]byte   // of the chain
+	arrays [][]byte   // of the update
 	inputs []*block   // one reference to each; nil for a constant
 	spares []*block   // by output: set aside for one that was not expected to find a donor
 }
@@ -34,6 +34,24 @@ type promise struct {
 	typ        customdevice.Type
 	references atomic.Int32 // by buffers, and by the call that is making them
 	block      *block       // one reference, from when the update is done
+}
+
+// newPending takes a reference to the block of each input. The caller has one to each promise.
+func newPending(u *compile.Update, in *pool, threads int, inputs []contents, outputs []customdevice.Type) *pending {
+	p := &pending{Update: u, pool: in, threads: threads, promises: make([]promise, len(outputs)), spares: make([]*block, len(outputs))}
+	for _, c := range inputs {
+		if c.block != nil {
+			c.block.references.Add(1)
+		}
+		p.inputs, p.arrays = append(p.inputs, c.block), append(p.arrays, c.tensor.Bytes())
+	}
+	for output, t := range outputs {
+		r := &p.promises[output]
+		r.pending, r.typ = p, t
+		r.references.Store(1)
+	}
+	p.unfreed.Store(int32(len(outputs)))
+	return p
 }
 
 // fulfil returns the block that holds the result, and runs the update if nobody has. A caller that comes meanwhile waits.
@@ -115,7 +133,7 @@ func (p *pending) run(ctx context.Context) error {
 	if p.threads > 0 {
 		ctx = cores.WithLimit(ctx, p.threads)
 	}
-	_ = p.Chain.Run(ctx, p.arrays) // which fails only if its context ends
+	_ = p.Run(ctx, p.arrays) // which fails only if its context ends
 	for output, b := range results {
 		p.promises[output].block = b
 		if p.promises[output].references.Load() == 0 {

@@ -3,6 +3,8 @@ package cpu
 import (
 	"context"
 
+	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/catalog"
 	"github.com/lockstep/lockstep/internal/compile"
 )
 
@@ -19,7 +21,7 @@ func (v *invocation) promiseUpdates(ctx context.Context) error {
 	}
 	for _, p := range all {
 		if err := p.setAside(p.assign(func(input int) bool { return v.willBeFree(p.Inputs[input]) })); err != nil {
-			return err
+			return dueTo(p.Member, err)
 		}
 		if timer := v.calls[0].Site.Timer; timer != nil { // which is to see all the work
 			if err := p.run(ctx); err != nil {
@@ -32,24 +34,20 @@ func (v *invocation) promiseUpdates(ctx context.Context) error {
 }
 
 func (v *invocation) newPending(u *compile.Update) *pending {
-	p := &pending{Update: u, pool: v.union.pool, threads: v.union.threads}
-	p.promises, p.spares = make([]promise, len(u.Outputs)), make([]*block, len(u.Outputs))
-	for _, i := range u.Inputs {
-		c := v.contentsOf(i)
-		if c.block == nil {
-			c.tensor = v.Storages[i].Constant
-		} else {
-			c.block.references.Add(1)
+	inputs, outputs := make([]contents, len(u.Inputs)), make([]customdevice.Type, len(u.Outputs))
+	for input, i := range u.Inputs {
+		inputs[input] = v.contentsOf(i)
+		if inputs[input].block == nil {
+			inputs[input].tensor = v.Storages[i].Constant
 		}
-		p.inputs, p.arrays = append(p.inputs, c.block), append(p.arrays, c.tensor.Bytes())
 	}
 	for output, i := range u.Outputs {
-		r := &p.promises[output]
-		r.pending, r.typ = p, v.Types[v.Storages[i].Slot]
-		r.references.Store(1)
-		v.promises[i] = r
+		outputs[output] = v.Types[v.Storages[i].Slot]
 	}
-	p.unfreed.Store(int32(len(u.Outputs)))
+	p := newPending(u, v.poolOf(u.Member), v.union.threads, inputs, outputs)
+	for output, i := range u.Outputs {
+		v.promises[i] = &p.promises[output]
+	}
 	return p
 }
 
@@ -74,4 +72,41 @@ func (v *invocation) willBeFree(storage int) bool {
 		others--
 	}
 	return others == 0 && s.Retires && !s.Returned
+}
+
+// putsRowsLater reports whether an op outside a graph gives a large table new rows. Its result is then a promise too, so that an
+// eager step does not copy the table.
+func putsRowsLater(record *catalog.Op, operands []customdevice.Buffer, results []customdevice.Type) bool {
+	return record.Rows == catalog.PutsRows && len(operands) == 3 && len(results) == 1 && results[0].Len(1)*results[0].DType.Size() >= compile.LargeBytes
+}
+
+// promiseRows returns each member's result of such an op, given the first member's operands.
+func (u *union) promiseRows(ctx context.Context, operands []customdevice.Buffer, table customdevice.Type) (results [][]customdevice.Buffer, err error) {
+	if ctx, err = u.begin(ctx); err != nil {
+		return nil, err
+	}
+	inputs := make([]contents, len(operands))
+	for i, b := range operands {
+		if inputs[i], err = u.members[0].open(ctx, b); err != nil {
+			return nil, err
+		}
+	}
+	p := newPending(compile.LoneRowUpdate(table), u.pool, u.threads, inputs, []customdevice.Type{table})
+	defer p.promises[0].release()
+	// Who else holds the table is not known here, but one that can never be written is.
+	if err := p.setAside(p.assign(func(int) bool { return true })); err != nil {
+		return nil, err
+	}
+	for _, d := range u.members {
+		results = append(results, []customdevice.Buffer{d.referToPromise(&p.promises[0], table)})
+	}
+	return results, nil
+}
+
+func (d *Device) promiseRows(ctx context.Context, operands []customdevice.Buffer, table customdevice.Type) ([]customdevice.Buffer, error) {
+	results, err := d.alone.promiseRows(ctx, operands, table)
+	if err != nil {
+		return nil, err
+	}
+	return results[0], nil
 }

@@ -89,6 +89,9 @@ func (u *union) Execute(ctx context.Context, op *driver.Op, calls []driver.Call,
 	if op.Record.Kernel == nil {
 		return nil, customdevice.ErrDeclined
 	}
+	if putsRowsLater(op.Record, calls[0].Operands, op.Results) {
+		return u.promiseRows(ctx, calls[0].Operands, op.Results[0])
+	}
 	ctx, err := u.begin(ctx)
 	if err != nil {
 		return nil, err

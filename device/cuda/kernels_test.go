@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/catalog"
 	"github.com/lockstep/lockstep/internal/gpu"
 	"github.com/lockstep/lockstep/internal/gpu/backend"
 	"github.com/lockstep/lockstep/internal/gpu/gputest"
@@ -70,7 +71,9 @@ func launchAll(t *testing.T, driver backend.Driver, wide bool, dtypes ...tensor.
 	}
 	launch(gputest.Cases(), true)
 	for _, op := range optest.All() {
-		launch(gputest.OpCases(op, dtypes...), false)
+		if !catalog.Of(op.Name).Routes { // the host would take indices from kernels that have not run
+			launch(gputest.OpCases(op, dtypes...), false)
+		}
 	}
 	kit.OK(t, errors.Join(all.Wait(), d.Close()))
 }

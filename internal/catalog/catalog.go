@@ -44,6 +44,7 @@ type Op struct {
 	// The effects.
 	Effect         Effect
 	Collective     bool
+	Routes         bool // it is a collective that does more over one replica than hand on its operands
 	View           bool
 	Foreign        bool
 	ForeignResults bool // its results belong to other devices
@@ -61,6 +62,8 @@ type Op struct {
 	Kernel    Kernel
 	Decompose func(b builder, c Call) []Value
 	Gradient  func(b builder, c Backward) []Value
+	// OnShards computes it without gathering its sharded operands, or returns nil.
+	OnShards func(b builder, c ShardedCall) []Value
 	// Residuals counts the last results, which are saved for the Gradient. It is given none of theirs: where one of them has a
 	// gradient, as on the way to a second derivative, the decomposition is differentiated instead.
 	Residuals int
@@ -74,6 +77,9 @@ type Op struct {
 	Source     bool       // it fills its result without reading an operand of that type
 	Literal    bool       // its elements are in its attributes
 	Assigns    bool       // its result is a variable's next value
+	Gathers    bool       // it is a collective whose result is every replica's operand, one after another
+	Scatters   bool       // it is a collective that leaves each replica a part of a sum
+	Rows       RowRole    // its part in an update of some rows
 
 	// Subsumes names an op whose result this one gives as its first, from its first operands and with the same bits.
 	Subsumes string
@@ -125,7 +131,7 @@ var (
 
 func init() {
 	define(slices.Concat(elementwiseOps(), sourceOps(), layoutOps(), indexingOps(), reductionOps(),
-		rearrangingOps(), elementOps(), orderedOps(), resizeOps(),
+		rearrangingOps(), elementOps(), orderedOps(), resizeOps(), rowOps(), routingOps(),
 		matMulOps(), wideningOps(), windowOps(), recurrentOps(), softmaxOps(), placementOps(), collectiveOps(), exchangeOps(), variableOps(),
 		activationOps(), rowNormOps(), channelNormOps(), attentionOps(), rotaryOps(), linearLossOps())...)
 }

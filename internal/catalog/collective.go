@@ -34,7 +34,7 @@ func collectiveOps() []Op {
 			Gradient: byOperand(func(b builder, c Backward, g Value) Value { return b.masked(b.isReplica(c.Attrs.Int("root")), g) }),
 		},
 		{
-			Name: "AllGather", Collective: true, Operands: 1, Types: allGatheredType,
+			Name: "AllGather", Collective: true, Gathers: true, Operands: 1, Types: allGatheredType,
 			Doc: "Every replica's a, joined in order along axis 0, and mirrored. Scalars join into a vector.",
 			Kernel: moving(func(ctx context.Context, t turn, dst, src []byte) ([]byte, error) {
 				return collective.AllGather(ctx, t.comm, dst, src, t.label)
@@ -60,8 +60,8 @@ func collectiveOps() []Op {
 }
 
 // IsViewAt reports whether each result holds the very elements of the operand in its place, although the op is no view.
-// That is so for every built-in collective over one replica.
-func (op *Op) IsViewAt(site ir.Site) bool { return op.Collective && site.Alone() }
+// That is so for most collectives over one replica.
+func (op *Op) IsViewAt(site ir.Site) bool { return op.Collective && !op.Routes && site.Alone() }
 
 // A turn is one replica's part in a collective.
 type turn struct {

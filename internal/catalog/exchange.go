@@ -6,9 +6,9 @@ import (
 	"slices"
 
 	"github.com/lockstep/lockstep/collective"
-	"github.com/lockstep/lockstep/internal/even"
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/ir"
+	"github.com/lockstep/lockstep/internal/shard"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -29,10 +29,20 @@ func exchangeOps() []Op {
 		},
 		{
 			Name: "ReduceScatter", Collective: true, Operands: 1, Attrs: attrKinds{"reduction": ir.String}, Types: reduceScatteredType,
-			Doc:      "The rows of the result of AllReduce, split among the replicas as Shard splits them.",
+			Optional: []Optional{{"block", 1}}, Scatters: true,
+			Doc:      "The rows of the result of AllReduce, split among the replicas as Shard splits them. With block, so many rows stay together.",
 			Kernel:   together(func(ctx context.Context, t turn) error { return typedReductions[t.in[0].DType()](ctx, t, true) }),
 			Alone:    uniform,
 			Gradient: byOperand(func(b builder, c Backward, g Value) Value { return b.throughReduction(c, 0, b.op("AllGather", g)) }),
+		},
+		{
+			Name: "OwnBlocks", Operands: 1, FirstConstant: 1, Attrs: attrKinds{"block": ir.Int}, Effect: ByReplica,
+			Doc:   "The rows of a that ReduceScatter would give this replica.",
+			Types: ownBlocksType, Alone: uniform,
+			Kernel: func(_ context.Context, site ir.Site, attrs Attrs, in, out []*tensor.Tensor) error {
+				copy(out[0].Bytes(), in[0].Bytes()[OwnBlocksOffset(site, attrs, in[0].Shape())*in[0].DType().Size():])
+				return nil
+			},
 		},
 		{
 			Name: "GatherToRoot", Collective: true, Operands: 1, Attrs: attrKinds{"root": ir.Int}, Types: gatheredToRootType,
@@ -92,18 +102,14 @@ func reduceAs[T tensor.Element](ctx context.Context, t turn, scatter bool) error
 	case !scatter:
 		return collective.Reduce(ctx, t.comm, dst, src, reductionOf(t.attrs), t.attrs.Int("root"), t.label)
 	}
-	rows := even.Parts(t.in[0].Shape()[0], t.comm.Size())
+	rows := shard.InBlocks(t.in[0].Shape()[0], t.attrs.Int("block"), t.comm.Size())
 	_, err = collective.ReduceScatter(ctx, t.comm, dst, src, reductionOf(t.attrs), t.label, t.counts(rows, 1))
 	return err
 }
 
 // counts turns numbers of the operand's rows into lengths, with each element as the given number of units.
 func (t turn) counts(rows []int, units int) collective.CallOption {
-	lengths := make([]int, len(rows))
-	for i, n := range rows {
-		lengths[i] = n * t.in[0].Shape()[1:].Len() * units
-	}
-	return collective.WithCounts(lengths)
+	return scaled(rows, t.in[0].Shape()[1:].Len()*units)
 }
 
 // withRows returns a per-device type whose shape is like's, but with the given number of rows on each replica.
@@ -113,6 +119,12 @@ func withRows(like Type, rows []int) []Type {
 		shapes[replica] = slices.Concat([]int{n}, like.Shape()[1:])
 	}
 	return []Type{ir.PerDeviceType(like.DType, shapes)}
+}
+
+// OwnBlocksOffset returns the element of its operand at which a replica's result of OwnBlocks begins.
+func OwnBlocksOffset(site ir.Site, attrs Attrs, whole tensor.Shape) int {
+	rows := shard.InBlocks(whole[0], attrs.Int("block"), max(site.Replicas, 1))
+	return startsOf(rows)[site.Replica] * whole[1:].Len()
 }
 
 var errNoRows = invalid.Argument("a scalar has no rows to split; give it an axis with ops.ExpandDims")
@@ -155,10 +167,20 @@ func reduceScatteredType(attrs Attrs, in []Type, replicas int) ([]Type, error) {
 	if _, err := allReducedTypes(attrs, in, replicas); err != nil {
 		return nil, err
 	}
+	return ownBlocksType(attrs, in, replicas)
+}
+
+func ownBlocksType(attrs Attrs, in []Type, replicas int) ([]Type, error) {
 	if in[0].Rank() == 0 {
 		return nil, errNoRows
 	}
-	return withRows(in[0], even.Parts(in[0].Shape()[0], replicas)), nil
+	if in[0].Ragged() {
+		return nil, invalid.Argument("the replicas hold different shapes, %v; give them one shape first", in[0])
+	}
+	if attrs.Int("block") < 1 {
+		return nil, invalid.Argument("a block has %d rows; it needs 1 or more", attrs.Int("block"))
+	}
+	return withRows(in[0], shard.InBlocks(in[0].Shape()[0], attrs.Int("block"), replicas)), nil
 }
 
 func gatheredToRootType(attrs Attrs, in []Type, replicas int) ([]Type, error) {

@@ -70,7 +70,7 @@ func indexingOps() []Op {
 			Gradient: byOperand(func(b builder, c Backward, g Value) Value {
 				return b.with("ScatterAdd", c.Attrs, b.fillLike(c.Operands[0], 0), c.Operands[1], g)
 			}),
-			Follow: followGather,
+			OnShards: gatherOnShards, Follow: followGather,
 		},
 		{
 			Name: "ScatterAdd", Doc: "a with the slices of c added where Gather would take them from by b.",

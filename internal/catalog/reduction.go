@@ -22,11 +22,11 @@ func reductionOps() []Op {
 		}),
 		reduction(kernel.Maximum, Op{
 			Name: "Max", Doc: "The largest element, NaN if there is one, or the type's lowest value if there are none,",
-			Gradient: byOperand(amongWinners),
+			Gradient: byOperand(amongWinners), OnShards: extremeOnShards("Max", "max"),
 		}),
 		reduction(kernel.Minimum, Op{
 			Name: "Min", Doc: "The smallest element, NaN if there is one, or the type's highest value if there are none,",
-			Gradient: byOperand(amongWinners),
+			Gradient: byOperand(amongWinners), OnShards: extremeOnShards("Min", "min"),
 		}),
 		reduction(kernel.Mul, Op{Name: "Prod", Doc: "The product", Gradient: byOperand(timesTheOthers)}),
 		{
@@ -60,7 +60,7 @@ func reductionOps() []Op {
 		}, decomposeSumLike),
 		fused(Op{
 			Name: "AllFinite", Doc: "Whether the float operands hold neither a NaN nor an infinity, as a bool scalar.",
-			Operands: Variadic, DTypes: takes(floats), ChecksFinite: true,
+			Operands: Variadic, DTypes: takes(floats), ChecksFinite: true, OnShards: allFiniteOnShards,
 			Shape: single(func(Attrs, []Type) (Type, error) { return ir.NewType(tensor.Bool, nil), nil }),
 			Kernel: func(ctx context.Context, _ ir.Site, _ Attrs, in, out []*tensor.Tensor) error {
 				out[0].Bytes()[0] = 1
@@ -70,6 +70,14 @@ func reductionOps() []Op {
 				return ctx.Err()
 			},
 		}, decomposeAllFinite),
+		{
+			Name: "BlockSquares", Operands: 2, Attrs: attrKinds{"length": ir.Int}, DTypes: takes(floats), Shape: single(blockSquaresShape),
+			Doc: "For each block of so many elements of a, the sum of their squares in units of the scalar b. The last block may be short.",
+			Kernel: func(ctx context.Context, _ ir.Site, attrs Attrs, in, out []*tensor.Tensor) error {
+				return kernel.BlockSquares(ctx, out[0], in[0], in[1], attrs.Int("length"))
+			},
+			Decompose: decomposeBlockSquares, OnShards: blockSquaresOnShards,
+		},
 		{
 			Name: "ArgMax", Doc: "The int64 index of the first largest element along an axis. NaN is the largest.",
 			Operands: 1, Attrs: attrKinds{"axis": ir.Int}, DTypes: takes(numbers), Shape: single(argMaxShape),
@@ -198,4 +206,24 @@ func argMaxShape(attrs Attrs, in []Type) (Type, error) {
 		return Type{}, invalid.Argument("axis %d of shape %v is empty, so it has no largest element", axis, in[0].Shape())
 	}
 	return replaceAxis(in[0], axis).WithDType(tensor.Int64), nil
+}
+
+func blockSquaresShape(attrs Attrs, in []Type) (Type, error) {
+	length, elements := attrs.Int("length"), in[0].Shape().Len()
+	if length < 1 || in[1].Rank() != 0 {
+		return Type{}, invalid.Argument("the op needs a length of 1 or more and a scalar unit, not %d and %v", length, in[1])
+	}
+	return ir.NewType(in[0].DType, tensor.Shape{elements/length + min(elements%length, 1)}), sameDType(in)
+}
+
+func decomposeBlockSquares(b builder, c Call) []Value {
+	length, elements := c.Attrs.Int("length"), c.Operands[0].Shape().Len()
+	scaled := b.reshape(b.op("Div", c.Operands[0], c.Operands[1]), elements)
+	squares, whole := b.op("Mul", scaled, scaled), elements/length*length
+	sums := b.with("Sum", Attrs{"axes": []int{1}}, b.reshape(b.slice(squares, 0, 0, whole), elements/length, length))
+	if whole == elements {
+		return []Value{sums}
+	}
+	last := b.with("Sum", Attrs{"axes": []int{1}}, b.reshape(b.slice(squares, 0, whole, end), 1, elements-whole))
+	return []Value{b.with("Concat", Attrs{"axis": 0}, sums, last)}
 }

@@ -78,7 +78,7 @@ func checkHolds(dtype tensor.DType, value float64) error {
 func random(name string, normal bool, distribution string) Op {
 	return Op{
 		Name: name, Operands: 2, Attrs: attrKinds{"offsets": ir.Ints}, DTypes: takes(anyDType, floats),
-		Effect: ByReplica, FirstLike: 2, FirstConstant: 1, Source: true,
+		Effect: ByReplica, FirstLike: 2, FirstConstant: 1, Source: true, OnShards: randomOnShards(name),
 		Doc: distribution + " values with the type and shape of b, from Philox4x64-10. a is the uint64 vector of " +
 			"seed, step and stream. Each replica starts at its entry of offsets in the sequence, or at 0 if there are none.",
 		Shape: single(func(_ Attrs, in []Type) (Type, error) {

@@ -1,11 +1,14 @@
 package compile
 
 import (
+	"context"
 	"slices"
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/catalog"
 	"github.com/lockstep/lockstep/internal/ir"
+	"github.com/lockstep/lockstep/internal/kernel"
+	"github.com/lockstep/lockstep/tensor"
 )
 
 // A lowering turns the nodes of a graph into instructions.
@@ -87,7 +90,7 @@ func (l *lowering) lowerNode(index int, n *customdevice.Node, def *customdevice.
 	case def.View:
 		l.defineView(n.Results[0], n.Operands[0])
 		l.Idle = append(l.Idle, index)
-	case record.Collective && l.target.Alone && l.keepsLengths(n):
+	case record.Collective && !record.Routes && l.target.Alone && l.keepsLengths(n):
 		for i, v := range n.Results {
 			l.defineView(v, n.Operands[i])
 		}
@@ -106,8 +109,8 @@ func (l *lowering) lowerNode(index int, n *customdevice.Node, def *customdevice.
 	}
 }
 
-// keepsLengths reports whether each result of a node has as many elements as the operand in its place. That holds for every
-// collective over one replica, unless the graph was made for more.
+// keepsLengths reports whether each result of a node has as many elements as the operand in its place. That holds for most
+// collectives over one replica, unless the graph was made for more.
 func (l *lowering) keepsLengths(n *customdevice.Node) bool {
 	return slices.EqualFunc(n.Operands, n.Results, func(a, b customdevice.Value) bool { return l.graph.Type(a).Len(1) == l.graph.Type(b).Len(1) })
 }
@@ -149,6 +152,8 @@ func (l *lowering) addInstructions(common Instruction, n *customdevice.Node, def
 	switch allShared := !slices.ContainsFunc(deciding, func(v customdevice.Value) bool { return !l.isShared(v) }); {
 	case common.Waits && l.target.Complete && common.Record.Combines != nil:
 		l.addSums(common, n)
+	case common.Waits && l.target.Complete && common.Record.Gathers && !l.target.GPU:
+		l.addJoin(common, n)
 	case allShared && !common.Waits:
 		l.addInstruction(common, n, def, Everyone)
 	default:
@@ -209,5 +214,20 @@ func (l *lowering) addSums(in Instruction, n *customdevice.Node) {
 		in.Sums = append(in.Sums, s)
 	}
 	l.bindSums(&in)
+	l.instructions = append(l.instructions, &in)
+}
+
+// addJoin adds an all-gather that copies the members' operands from where they lie.
+func (l *lowering) addJoin(in Instruction, n *customdevice.Node) {
+	in.Member, in.Waits = Everyone, false
+	for member := range l.Members {
+		in.In = append(in.In, l.slotOf(n.Operands[0], member))
+		l.read(&in, in.In[member])
+	}
+	in.Out = []Slot{l.slotOf(n.Results[0], Everyone)}
+	in.Writes = l.storagesOf(in.Out)
+	in.Kernel = func(ctx context.Context, _ customdevice.Site, _ customdevice.Attrs, parts, out []*tensor.Tensor) error {
+		return kernel.Join(ctx, out[0], parts)
+	}
 	l.instructions = append(l.instructions, &in)
 }

@@ -121,6 +121,7 @@ func (p *Program) fuseForCaches() {
 	}
 	p.describeConvolutions()
 	p.fuseFolds()
+	p.deferRowUpdates()
 	p.deferUpdates()
 }
 

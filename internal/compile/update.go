@@ -2,20 +2,31 @@ package compile
 
 import (
 	"cmp"
+	"context"
 	"slices"
 
 	"github.com/lockstep/lockstep/internal/kernel"
 )
 
-// An Update is the end of a program that turns large variables into their next values, element by element: an optimizer's
+// An Update is the end of a program that turns large variables into their next values, whole or by rows: an optimizer's
 // work on one parameter and its state. A call does not run it. It returns a [pending] one, which runs when a result is
 // first needed. By then the step has committed, the old values are no one else's, and the new ones can take their memory.
 type Update struct {
 	Nodes   []int
-	Chain   *kernel.Chain // its arrays are the inputs, and then the outputs
-	Inputs  []int         // storages
-	Outputs []int         // storages, in the order in which they are written
-	Donors  [][]int       // by output: the inputs that it may overwrite, the best first
+	Member  int
+	Chain   *kernel.Chain     // its arrays are the inputs, and then the outputs
+	Rows    *kernel.RowUpdate // in place of a chain, with the same arrays
+	Inputs  []int             // storages
+	Outputs []int             // storages, in the order in which they are written
+	Donors  [][]int           // by output: the inputs that it may overwrite, the best first
+}
+
+// Run stops when ctx ends.
+func (u *Update) Run(ctx context.Context, arrays [][]byte) error {
+	if u.Rows != nil {
+		return u.Rows.Run(ctx, arrays)
+	}
+	return u.Chain.Run(ctx, arrays)
 }
 
 // maxUpdateLinks bounds an update, whose links each take a little of the cache.
@@ -46,7 +57,9 @@ func (p *Program) tail() (tail []*Instruction) {
 		}
 		tail = append(tail, in)
 		for _, s := range in.Reads {
-			reads[s]++
+			if p.Storages[s].Member == in.Member { // what all members need cannot wait for one
+				reads[s]++
+			}
 		}
 	}
 	slices.Reverse(tail)
@@ -59,7 +72,7 @@ func (p *Program) deferrable() (found []*Instruction) {
 	sources := map[int][]int{} // of each result that has been found: that one value, if any
 	for _, in := range p.instructions {
 		link, length, period := p.linkOf(in)
-		if in.Member != Everyone || length == 0 || period != 0 || p.bytesOf(in.Writes) < LargeBytes {
+		if length == 0 || period != 0 || p.bytesOf(in.Writes) < LargeBytes {
 			continue
 		}
 		var own []int
@@ -122,18 +135,25 @@ func (p *Program) newUpdate(group []*Instruction) *Update {
 	}
 	lastRead := p.finishChain(all)
 	slices.Sort(all.Reads)
-	u := &Update{Nodes: all.Nodes, Chain: all.Chain, Inputs: slices.Compact(all.Reads), Outputs: all.Writes}
+	u := &Update{Nodes: all.Nodes, Member: group[0].Member, Chain: all.Chain, Inputs: slices.Compact(all.Reads), Outputs: all.Writes}
+	for _, written := range u.Outputs {
+		u.Donors = append(u.Donors, p.rankDonors(u, written, all.overwrites[written], lastRead))
+	}
+	p.putOff(u)
+	u.renumber()
+	return u
+}
+
+// putOff has an update's inputs outlive the call, which does not make its outputs.
+func (p *Program) putOff(u *Update) {
 	for _, written := range u.Outputs {
 		p.Storages[written].Output, p.Storages[written].Deferred = false, true
-		u.Donors = append(u.Donors, p.rankDonors(u, written, all.overwrites[written], lastRead))
 	}
 	for _, read := range u.Inputs {
 		if s := &p.Storages[read]; !s.external() {
 			s.Output = true
 		}
 	}
-	u.renumber()
-	return u
 }
 
 // rankDonors prefers what was read last, which is the output's own old value, and then an operand to a gradient.

@@ -21,6 +21,9 @@ type Shortcuts struct {
 	// Unite returns the union of devices that have one Memory. Each is the given replica of the graphs to come.
 	Unite func(devices []customdevice.Device, replicas []int) Union
 
+	// ShardsFrom is the least size of a variable that a parallel device shards, or 0 if it shards none.
+	ShardsFrom int
+
 	// TimesCalls says that a device which queues its work does that of a call at once, if the call's site has a timer.
 	TimesCalls bool
 }

@@ -1,6 +1,9 @@
 package driver
 
-import "github.com/lockstep/lockstep/customdevice"
+import (
+	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/shard"
+)
 
 // Widths returns the number of replicas in each of d's components, or nil for a plain device.
 func Widths(d customdevice.Device) []int {
@@ -43,4 +46,17 @@ func CollectiveLibrary(d customdevice.Device) (library string) {
 		library = native.CollectiveLibrary()
 	}
 	return library
+}
+
+// Shards reports whether a device divides the variables of a type among its replicas.
+func Shards(d customdevice.Device, t customdevice.Type) bool {
+	if t.Kind != customdevice.Mirrored || !shard.Divisible(t.Shape()) {
+		return false
+	}
+	for beneath := d; beneath != nil; beneath = customdevice.Unwrap(beneath) {
+		if least := shortcutsOf(beneath).ShardsFrom; least > 0 {
+			return t.Len(1)*t.DType.Size() >= least && customdevice.Replicas(d) > 1
+		}
+	}
+	return false
 }

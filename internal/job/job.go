@@ -81,7 +81,23 @@ func Processes(d customdevice.Device) *collective.Comm {
 }
 
 // IsFirst reports whether this is the process that does what only one should.
-func IsFirst(c *collective.Comm) bool { return c == nil || c.Rank() == 0 }
+func IsFirst(c *collective.Comm) bool { return Rank(c) == 0 }
+
+// Rank returns this process's, which is 0 if it is the only one.
+func Rank(c *collective.Comm) int {
+	if c == nil {
+		return 0
+	}
+	return c.Rank()
+}
+
+// Aside returns this process's member in a new group of all, for work that goes on beside the steps. All must ask once after
+// the same step, and leave it.
+func (j *Job) Aside() *collective.Comm {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	return duplicate(j.processes, asideGroup(j.begun))
+}
 
 // Span says which of all the replicas are in this process.
 func (j *Job) Span() (start, stop, replicas int) {

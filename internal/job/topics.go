@@ -19,8 +19,12 @@ var (
 var (
 	Mirrors     = Topic{"mirrors"}
 	Saved       = Topic{"having saved"}
+	Holder      = Topic{"who has the next rows of the weights"}
+	Parts       = Topic{"the parts of the checkpoint"}
+	PartSaved   = Topic{"having saved their parts"}
 	LoadCodes   = Topic{"loading"}
 	Loaded      = Topic{"having loaded"}
+	Finite      = Topic{"whether a weight is finite"}
 	Locked      = Topic{"locking the checkpoints"}
 	Writable    = Topic{"being able to save"}
 	StoredSteps = Topic{"the steps in the store, which they must share"}

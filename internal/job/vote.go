@@ -44,9 +44,10 @@ type Write struct {
 	Read     func() (*tensor.Tensor, error)
 }
 
-// Each step has two numbers for groups of the processes.
+// Each step has three numbers for groups of the processes.
 func workGroup(step uint64) uint64       { return 2 * step }
 func comparisonGroup(step uint64) uint64 { return 2*step + 1 }
+func asideGroup(step uint64) uint64      { return 1<<63 | step }
 
 func duplicate(c *collective.Comm, number uint64) *collective.Comm {
 	return (*collective.Comm)((*ccl.Comm)(c).Duplicate(number))

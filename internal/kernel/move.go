@@ -185,3 +185,22 @@ func spreadOut[T any](dst []T, stride int, src []T) {
 		dst[i*stride] = element
 	}
 }
+
+// Join sets out to the elements of some tensors, one after another.
+func Join(ctx context.Context, out *tensor.Tensor, parts []*tensor.Tensor) error {
+	rest := out.Bytes()
+	for _, part := range parts {
+		copyInParts(ctx, rest, part.Bytes())
+		rest = rest[len(part.Bytes()):]
+	}
+	return ctx.Err()
+}
+
+// copyInParts is copy on idle cores too. It stops when ctx ends.
+func copyInParts(ctx context.Context, dst, src []byte) {
+	const cacheLine = 64
+	lines := ceilDiv(len(src), cacheLine)
+	_ = inParts(ctx, tensor.Uint8, lines, lines*elementCost, func(_ *workspace, _, start, stop int) { // which is ctx's error
+		copy(dst[start*cacheLine:], src[start*cacheLine:min(stop*cacheLine, len(src))])
+	})
+}

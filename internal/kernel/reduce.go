@@ -214,3 +214,21 @@ func (r *reducer) combineRows(dst []byte, src rows, halves []byte) {
 
 // into combines src into the start of dst.
 func (r *reducer) into(dst, src []byte) { Combine(r.op, r.dtype, dst[:len(src)], dst, src) }
+
+// BlockSquares sets each element of out to what [Reduce] gives for the squares of one block of x, in the given unit. The last
+// block may be short.
+func BlockSquares(ctx context.Context, out, x, unit *tensor.Tensor, length int) error {
+	dtype := x.DType()
+	scaled := Place{Spacing: Temporary, DType: dtype}
+	links := []Link{
+		{Op: Div, Result: scaled, Operands: []Place{{Whole, 0, dtype}, {Single, 1, dtype}}},
+		{Op: Mul, Result: scaled, Operands: []Place{scaled, scaled}},
+	}
+	return inParts(ctx, dtype, out.Len(), x.Len()*len(links)*elementCost, func(w *workspace, _, start, stop int) {
+		r := reducer{ctx: ctx, op: Add, workspace: w, chain: &Chain{Links: links, Temporaries: 1}, arrays: [][]byte{nil, unit.Bytes()}}
+		for block := start; block < stop && ctx.Err() == nil; block++ {
+			r.chain.Length, r.arrays[0] = min(length, x.Len()-block*length), x.Bytes()[block*length*w.size:]
+			r.reduce(out.Bytes()[block*w.size:][:w.size], r.chain.Length*w.size)
+		}
+	})
+}

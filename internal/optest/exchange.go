@@ -41,6 +41,24 @@ func exchangeOps() []*Op {
 			}),
 		},
 		{
+			Name: "ReduceScatter.2", types: reducible,
+			reference: one(func(c call) Array { return ownBlocks(c, allReduce(c, 0)) }),
+			cases:     func(l *caseList) { l.add(attrs{"reduction": "sum", "block": 3}, Summed, of(5*l.replicas, 2).shard()) },
+			extremes:  func(l *extremeList) { l.add(attrs{"reduction": "sum", "block": 2}, positives(6, l.few).shard()) },
+			Gradients: gradientOf(func(s scope, x, w handle) handle {
+				return ops.Apply(s, "ReduceScatter", attrs{"reduction": "sum", "block": 2}, ops.Transpose(s, perReplica(s, x, w), 1, 0))
+			}),
+		},
+		{
+			Name: "OwnBlocks", ReadsRank: true,
+			reference: one(func(c call) Array { return ownBlocks(c, c.in[0]) }),
+			cases: func(l *caseList) {
+				l.add(attrs{"block": 2}, Exact, extremesOf(7, 3))
+				l.add(attrs{"block": 9}, Exact, of(5))
+			},
+			extremes: func(l *extremeList) { l.add(attrs{"block": 2}, signed(3, l.few)) },
+		},
+		{
 			Name: "GatherToRoot",
 			reference: one(func(c call) Array {
 				if c.replica != c.Int("root") {
@@ -95,4 +113,16 @@ func exchangeOps() []*Op {
 		},
 		{Name: "Barrier", reference: noResults, HasEffect: true, readsNoFloats: true, cases: func(l *caseList) { l.add(nil, Exact) }},
 	}
+}
+
+// ownBlocks deals out the rows of a in blocks, and returns the replica's.
+func ownBlocks(c call, a Array) Array {
+	rows, start := make([]int, len(c.all)), 0
+	for block := 0; block*c.Int("block") < a.Shape[0]; block++ {
+		rows[block%len(rows)] += c.Int("block")
+	}
+	for _, earlier := range rows[:c.replica] {
+		start += earlier
+	}
+	return window(a, 0, min(start, a.Shape[0]), min(start+rows[c.replica], a.Shape[0]))
 }

@@ -56,10 +56,10 @@ func All() []*Op { return all() }
 
 var all = sync.OnceValue(func() []*Op {
 	local := slices.Concat(elementwiseOps(), mathOps(), sourceOps(), placementOps(), variableOps(), layoutOps(), indexingOps(),
-		rearrangingOps(), orderedOps(), elementOps(), resizeOps(),
+		rearrangingOps(), orderedOps(), elementOps(), resizeOps(), rowOps(),
 		reductionOps(), matMulOps(), windowOps(), wideningOps(), recurrentOps(), softmaxOps(),
 		activationOps(), rowNormOps(), channelNormOps(), attentionOps(), rotaryOps(), linearLossOps())
-	together := slices.Concat(collectiveOps(), exchangeOps())
+	together := slices.Concat(collectiveOps(), exchangeOps(), routingOps())
 	for _, op := range together {
 		op.Collective = true
 	}

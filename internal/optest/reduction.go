@@ -48,6 +48,18 @@ func reductionOps() []*Op {
 			extremes: func(l *extremeList) { l.add(nil, signed(l.elements)) },
 		},
 		{
+			Name: "BlockSquares", types: floats, reference: one(blockSquares),
+			cases: func(l *caseList) {
+				l.add(attrs{"length": 7}, Summed, of(3, 23), within(2, 3))
+				l.add(attrs{"length": 5}, Summed, of(10), within(2, 3))
+				l.add(attrs{"length": 5}, Summed, of(0), within(2, 3))
+			},
+			extremes: func(l *extremeList) { l.add(attrs{"length": l.terms}, within(0, 1, l.terms+3), within(2, 3)) },
+			Gradients: gradientOf(func(s scope, _, w handle) handle {
+				return ops.Apply(s, "BlockSquares", attrs{"length": 4}, w, positive(s, ops.Sum(s, w)))
+			}),
+		},
+		{
 			Name: "SumLike", types: numbers,
 			reference: one(func(c call) Array { return reduce(c.in[0], c.in[1].Shape, add, 0) }),
 			cases: func(l *caseList) {
@@ -158,4 +170,14 @@ func allFinite(c call) Array {
 		}
 	}
 	return fill(tensor.Bool, nil, 1)
+}
+
+func blockSquares(c call) Array {
+	x, length := c.in[0], c.Int("length")
+	return buildFloats(Array{DType: x.DType, Shape: tensor.Shape{(len(x.Elements) + length - 1) / length}}, func(index []int) (sum float64) {
+		for i := index[0] * length; i < min((index[0]+1)*length, len(x.Elements)); i++ {
+			sum += math.Pow(x.Float(i)/c.in[1].Float(0), 2)
+		}
+		return sum
+	})
 }

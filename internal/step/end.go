@@ -31,7 +31,7 @@ func (st *step) end(bodyErr error) error {
 		st.values[i].release() // keeping takes a step that succeeds
 	}
 	st.values, st.targets, st.joints, st.observers, st.participants = nil, nil, nil, nil, nil
-	st.restored = nil
+	st.restored, st.window = nil, window{}
 	st.op = driver.Op{} // a kept handle keeps its step, and must not keep a graph
 	st.control.End()
 	return err

@@ -24,13 +24,14 @@ func As[H ~struct{ value *value }](handles []Handle) []H { return *(*[]H)(unsafe
 // A value is what a handle refers to. Its buffer is freed with the last reference. The mutex of its own step keeps it
 // from being released, so only another step has to take one.
 type value struct {
-	step    *step               // nil on the host, or if the op failed
-	target  *target             // nil on the host
-	buffer  customdevice.Buffer // nil while it is evicted
-	origin  *origin             // nil unless it can be evicted
-	typ     customdevice.Type
-	err     error
-	lineage digest.Digest // of a mirrored value on a device that spans processes
+	step     *step               // nil on the host, or if the op failed
+	target   *target             // nil on the host
+	buffer   customdevice.Buffer // nil while it is evicted
+	origin   *origin             // nil unless it can be evicted
+	typ      customdevice.Type
+	sharding *sharding // nil unless the replicas divide its rows
+	err      error
+	lineage  digest.Digest // of a mirrored value on a device that spans processes
 
 	references atomic.Int32 // the handle's, and one for each call that is using the buffer
 	released   atomic.Bool
@@ -150,6 +151,9 @@ func (st *step) release(v *value) {
 		st.values = st.values[:last]
 	}
 	v.release()
+	if v.sharding != nil {
+		st.forgetWhole(v)
+	}
 }
 
 // Scope returns a scope of the step that made the handle, on no device, or nil if none did.

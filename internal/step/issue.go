@@ -53,6 +53,9 @@ func (s *Scope) tryIssue(results []Handle, name string, attrs customdevice.Attrs
 			return s.Err()
 		}
 	}
+	if !s.seesParts && slices.ContainsFunc(operands, Handle.Sharded) {
+		return s.issueSharded(results, name, new(op), attrs, slices.Clone(operands), line, inferred)
+	}
 	observers, err := s.execute(name, &op, attrs, operands, results, line, inferred)
 	if len(observers) > 0 {
 		s.notify(observers, op.def.Name, attrs, operands, results, line)
@@ -153,7 +156,7 @@ func (s *Scope) execute(name string, op *resolved, attrs customdevice.Attrs, ope
 			v.drop()
 			return nil, err
 		}
-		st.types = append(st.types, h.value.typ)
+		st.types = append(st.types, v.bufferType())
 		st.buffers = append(st.buffers, st.bufferOf(h))
 	}
 	types, err := op.infer(attrs, st.types, t.site.Replicas)
@@ -178,6 +181,8 @@ func (s *Scope) execute(name string, op *resolved, attrs customdevice.Attrs, ope
 	}
 	if s.segment != nil && op.recomputable() {
 		s.remember(line, operands, results)
+	} else if len(st.window.resident) > 0 && st.areTransient(operands) && op.recomputable() {
+		s.rememberTransient(line, operands, results)
 	}
 	if t.joint != nil {
 		t.joint.derive(def, st.op.Op, operands, results)

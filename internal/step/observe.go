@@ -47,6 +47,9 @@ func (st *step) currentObservers() []observer {
 
 // notify is called without the mutex. It copies the slices, which may be on the caller's stack.
 func (s *Scope) notify(observers []observer, op string, attrs customdevice.Attrs, operands, results []Handle, line string) {
+	if s.seesParts || len(observers) == 0 {
+		return
+	}
 	e := Event{op, attrs, slices.Concat(operands), slices.Concat(results), line, s.segment, s.drawing}
 	for _, o := range observers {
 		o.notify(e)

@@ -30,13 +30,20 @@ func (h Handle) Read(ctx context.Context) (t *tensor.Tensor, err error) {
 		defer context.AfterFunc(ctx, func() {
 			st.control.Fail(tensor.Errorf(tensor.CodeOf(ctx.Err()), "reading a handle: %w", context.Cause(ctx)))
 		})()
-		return st.download(h.value.target, h.value)
+		return st.downloadWhole(h.value.target, h)
 	}
-	err = Run(ctx, h.Device(), Options{alone: true}, func(s *Scope) (err error) {
-		t, err = s.step.download(s.target, h.value)
+	err = Run(ctx, h.Device(), Options{alone: !h.Sharded()}, func(s *Scope) (err error) {
+		t, err = s.step.downloadWhole(s.target, h)
 		return err
 	})
 	return t, err
+}
+
+func (st *step) downloadWhole(t *target, h Handle) (*tensor.Tensor, error) {
+	if h.Sharded() {
+		h = (&Scope{step: st}).wholeOf(h, callsite.User())
+	}
+	return st.download(t, h.value)
 }
 
 func (h Handle) errPerDevice() error {
@@ -79,14 +86,14 @@ func (h Handle) View(ctx context.Context) (*tensor.Tensor, error) {
 // InPlace returns the device's own memory, on the terms of View, or nil if the value would have to be copied.
 func (h Handle) InPlace() *tensor.Tensor {
 	complete := h.Err() == nil && h.Device() != nil && h.value.step.ended.Load()
-	if !complete || h.Parts() != 1 {
+	if !complete || h.Parts() != 1 || h.Sharded() {
 		return nil
 	}
 	return driver.View(h.Device(), h.value.buffer)
 }
 
 // Inspect lends the finished value to a step of its own, so that printing can neither fail the handle's step nor
-// appear on its tape.
+// appear on its tape. Of a sharded value it lends the parts.
 func (h Handle) Inspect(look func(*Scope, Handle) error) error {
 	if err := h.Err(); err != nil {
 		return err
@@ -105,7 +112,7 @@ func (h Handle) Inspect(look func(*Scope, Handle) error) error {
 		}
 	}
 	return Run(context.Background(), h.Device(), Options{alone: true}, func(s *Scope) error {
-		lent := &value{step: s.step, target: s.target, buffer: v.buffer, typ: v.typ}
+		lent := &value{step: s.step, target: s.target, buffer: v.buffer, typ: v.bufferType()}
 		lent.references.Store(1)
 		return look(s, Handle{lent})
 	})

@@ -20,6 +20,8 @@ type Scope struct {
 	segment *Segment
 	note    string // follows the caller's line
 	drawing bool   // its ops are those of one random draw
+
+	seesParts bool // its ops stand in for one on sharded values
 }
 
 var errNoScope = invalid.Argument("the scope is nil or zero; use the one that ops.Run passes")

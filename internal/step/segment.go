@@ -43,6 +43,8 @@ type recipe struct {
 type origin struct {
 	recipe  *recipe
 	evictor *Segment // the first to evict it, or nil
+
+	transient bool // the step's window evicts it, and no segment
 }
 
 // recomputable reports whether an op gives the same results when it is run again, on any of the replicas, and does nothing
@@ -150,6 +152,9 @@ func (st *step) restore(v *value) error {
 	if err := st.usable(); err != nil {
 		return err
 	}
+	if v.origin.transient {
+		st.makeRoomFor(v)
+	}
 	r, own, first := v.origin.recipe, v.origin.evictor, len(st.restored)
 	if err := st.recompute(r); err != nil {
 		return err
@@ -186,10 +191,13 @@ func (st *step) recompute(r *recipe) error {
 		return st.fail(err)
 	}
 	for i, b := range buffers {
-		if v := r.results[i].value; v.origin != nil && v.buffer == nil {
-			v.buffer, st.restored = b, append(st.restored, v)
-		} else {
+		switch v := r.results[i].value; {
+		case v.origin == nil || v.buffer != nil:
 			r.target.whole.Free(b)
+		case v.origin.transient:
+			v.buffer, st.window.resident = b, append(st.window.resident, v)
+		default:
+			v.buffer, st.restored = b, append(st.restored, v)
 		}
 	}
 	return nil

@@ -57,8 +57,9 @@ type step struct {
 	spare        slab.Slab[value]
 	random       randomness
 	calls        int
-	evictions    int        // so far
-	restored     []*value   // since they were last evicted
+	evictions    int      // so far
+	restored     []*value // since they were last evicted
+	window       window
 	observers    []observer // replaced or appended to, never changed, so a copy can be used without the mutex
 	participants []Participant
 	op           driver.Op             // scratch

@@ -3,8 +3,10 @@ package step
 import (
 	"context"
 	"fmt"
+	"slices"
 
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/shard"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -65,7 +67,16 @@ func (s *Scope) Import(key any, t customdevice.Type) Handle {
 	return s.adopt(s.step.trace.recorder.Import(key, t), t, "")
 }
 
-// Recorded returns the recorder's buffer for a live handle of a trace.
+// ImportSharded is Import for a sharded value, whose parts the calls supply.
+func (s *Scope) ImportSharded(key any, t customdevice.Type) Handle {
+	var shapes []tensor.Shape
+	for _, rows := range shard.Rows(t.Shape(), customdevice.Replicas(s.step.trace.device)) {
+		shapes = append(shapes, slices.Concat([]int{rows}, t.Shape()[1:]))
+	}
+	return s.Import(key, customdevice.PerDeviceType(t.DType, shapes)).MarkSharded(t)
+}
+
+// Recorded returns the recorder's buffer for a handle of a trace that is kept.
 func (h Handle) Recorded() customdevice.Buffer { return h.value.buffer }
 
 // ErrUntraceable marks what a step can do only eagerly.
@@ -88,7 +99,7 @@ func (v *value) isTraced() bool { return v.step != nil && v.step.trace != nil }
 // bufferOf returns what the step's device takes for a handle: in a trace, any from outside is captured.
 func (st *step) bufferOf(h Handle) customdevice.Buffer {
 	if st.trace != nil && h.value.step != st {
-		return st.trace.recorder.Import(h, h.value.typ)
+		return st.trace.recorder.Import(h, h.value.bufferType())
 	}
 	return h.value.buffer
 }

@@ -21,7 +21,7 @@ type joint struct {
 func (j *joint) derive(def *customdevice.OpDef, op customdevice.Op, operands, results []Handle) {
 	var inputs digest.Digest
 	for _, h := range operands {
-		inputs = inputs.Add(job.OperandLineage(h.value.typ, h.value.lineage))
+		inputs = inputs.Add(job.OperandLineage(h.value.bufferType(), h.value.lineage))
 	}
 	lineage := j.Derive(def, op, inputs)
 	for i, h := range results {
@@ -32,7 +32,7 @@ func (j *joint) derive(def *customdevice.OpDef, op customdevice.Op, operands, re
 // propose has the vote compare a value that the step would give to a variable.
 func (st *step) propose(variable string, h Handle) {
 	j := h.value.target.joint
-	if j == nil || h.value.typ.Kind != customdevice.Mirrored {
+	if j == nil || h.value.bufferType().Kind != customdevice.Mirrored {
 		return
 	}
 	read := func() (*tensor.Tensor, error) {

@@ -76,12 +76,15 @@ func (f *File) from(offset int64) io.Reader {
 	return io.NewSectionReader(f.file, offset, math.MaxInt64-offset)
 }
 
-// Pieces reads one of the header's entries, whose DType is not 0.
-func (f *File) Pieces(e Entry) Pieces {
+// Pieces reads the elements from start up to stop of one of the header's entries, whose DType is not 0. Their positions count
+// from start.
+func (f *File) Pieces(e Entry, start, stop int) Pieces {
+	offset := f.starts[e.Name] + int64(start*(e.size()/max(e.Shape.Len(), 1)))
+	e.Shape = tensor.Shape{stop - start}
 	return func(take func(int, *tensor.Tensor)) error {
-		_, err := decode(f.from(f.starts[e.Name]), func(in *input) (struct{}, error) {
+		_, err := decode(f.from(offset), func(in *input) (struct{}, error) {
 			f.source.Reset(in)
-			f.source.offset = f.starts[e.Name]
+			f.source.offset = offset
 			return struct{}{}, f.source.pieces(e, f.size)(take)
 		})
 		return err

@@ -28,6 +28,14 @@ var safetensorsTypes = []string{
 	tensor.Float16: "F16", tensor.BFloat16: "BF16", tensor.Float32: "F32", tensor.Float64: "F64",
 }
 
+// TypeName returns the format's name for a type.
+func TypeName(dtype tensor.DType) string { return safetensorsTypes[dtype] }
+
+// TypeNamed undoes [TypeName]. It returns 0 for any other name.
+func TypeNamed(name string) tensor.DType {
+	return tensor.DType(max(slices.Index(safetensorsTypes, name), 0))
+}
+
 // An Entry describes one tensor of a safetensors file.
 type Entry struct {
 	Name  string
@@ -169,9 +177,9 @@ func layOut(records []record) ([]Entry, error) {
 
 func (r record) entry() (Entry, error) {
 	e := Entry{Name: r.name, Shape: r.shape}
-	switch known := slices.Index(safetensorsTypes, r.dtype); {
-	case known > 0:
-		e.DType = tensor.DType(known)
+	switch known := TypeNamed(r.dtype); {
+	case known != 0:
+		e.DType = known
 	case float8s[r.dtype] != nil:
 		e.DType, e.Foreign, e.foreignSize = tensor.Float32, r.dtype, e.Shape.Len()
 	default: // it can only be skipped, and the offsets say how far
@@ -197,7 +205,7 @@ func (h Header) encode() ([]byte, error) {
 			return nil, errName(e.Name)
 		}
 		fields[e.Name] = map[string]any{
-			"dtype": safetensorsTypes[e.DType], "shape": append([]int{}, e.Shape...), "data_offsets": [2]int{end, end + e.size()},
+			"dtype": TypeName(e.DType), "shape": append([]int{}, e.Shape...), "data_offsets": [2]int{end, end + e.size()},
 		}
 		end += e.size()
 	}

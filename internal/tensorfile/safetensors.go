@@ -77,6 +77,17 @@ func (s *source) admitNamed(h Header, names []string) (map[string]bool, error) {
 //
 // A writer with a Grow method, as a bytes.Buffer has, is first told the file's size.
 func WriteSafetensors(w io.Writer, h Header, sealed bool, value func(Entry) (*tensor.Tensor, error)) error {
+	return WriteInPieces(w, h, sealed, func(e Entry, write func([]byte) error) error {
+		t, err := value(e)
+		if err != nil {
+			return err
+		}
+		return write(t.Bytes())
+	})
+}
+
+// WriteInPieces is [WriteSafetensors] for a value that writes all of a tensor's elements in turn, some at a time.
+func WriteInPieces(w io.Writer, h Header, sealed bool, value func(e Entry, write func(elements []byte) error) error) error {
 	// Wider types come first, which aligns them all for readers that map the file.
 	h.Entries = slices.SortedFunc(slices.Values(h.Entries), func(a, b Entry) int {
 		return cmp.Or(cmp.Compare(b.DType.Size(), a.DType.Size()), cmp.Compare(a.Name, b.Name))
@@ -101,21 +112,21 @@ func WriteSafetensors(w io.Writer, h Header, sealed bool, value func(Entry) (*te
 	if _, err := w.Write(header); err != nil {
 		return err
 	}
-	for i, e := range h.Entries {
-		data := hash.Sum(nil)
-		if !sealed || i < len(h.Entries)-1 {
-			t, err := value(e)
-			if err != nil {
-				return err
-			}
-			if data = t.Bytes(); !isNative(binary.LittleEndian) {
+	for _, e := range h.withoutSeal().Entries {
+		err := value(e, func(data []byte) error {
+			if !isNative(binary.LittleEndian) {
 				data = bytes.Clone(data)
 				swapUnlessNative(data, e.DType, binary.LittleEndian)
 			}
-		}
-		if _, err := w.Write(data); err != nil {
+			_, err := w.Write(data)
+			return err
+		})
+		if err != nil {
 			return err
 		}
 	}
-	return nil
+	if sealed {
+		_, err = w.Write(hash.Sum(nil))
+	}
+	return err
 }

@@ -10,8 +10,9 @@ import (
 
 // A Cell holds the versions of one variable.
 type Cell struct {
-	Name string
-	Type customdevice.Type
+	Name    string
+	Type    customdevice.Type
+	Sharded bool // as all its values are
 
 	// history.mu guards these.
 	versions  []version // oldest first, and never none
@@ -21,7 +22,7 @@ type Cell struct {
 // NewCell returns a cell whose first value is a handle that s keeps. Nobody else may see the cell until the step has
 // succeeded.
 func NewCell(s *step.Scope, name string, first step.Handle) *Cell {
-	c := &Cell{Name: name, Type: first.Type(), versions: []version{{value: first}}}
+	c := &Cell{Name: name, Type: first.Type(), Sharded: first.Sharded(), versions: []version{{value: first}}}
 	step.Attach[transaction](s).created = &Use{cell: c, assigned: first}
 	return c
 }

@@ -84,9 +84,12 @@ func (t *transaction) useOf(s *step.Scope, c *Cell) (*Use, error) {
 		return u, nil
 	}
 	u := &Use{cell: c}
-	if s.Traced() { // each call of the trace is part of a real transaction
+	switch { // each call of a trace is part of a real transaction
+	case s.Traced() && c.Sharded:
+		u.snapshot = s.ImportSharded(c, c.Type)
+	case s.Traced():
 		u.snapshot = s.Import(c, c.Type)
-	} else {
+	default:
 		if !t.started {
 			t.started, t.time = true, history.open()
 		}

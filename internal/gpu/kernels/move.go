@@ -80,6 +80,10 @@ func ownRows(l *Launcher, c call) {
 	l.Assign(c.out[0], c.in[0].from(c.attrs.Ints("offsets")[l.site.Replica]))
 }
 
+func ownBlocks(l *Launcher, c call) {
+	l.Assign(c.out[0], c.in[0].from(catalog.OwnBlocksOffset(l.site, c.attrs, c.in[0].Shape)))
+}
+
 func broadcast(l *Launcher, c call) {
 	out, x := c.out[0], c.in[0]
 	l.Copy(out, layoutOf(out), x, kernel.Layout{Shape: out.Shape, Strides: stretched(x.Shape, out.Shape)})

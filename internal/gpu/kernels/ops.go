@@ -21,7 +21,7 @@ type call struct {
 var byName = map[string]func(*Launcher, call){
 	"Fill": fill, "FillLike": fill, "Iota": iota64, "Const": constant, "DeviceIndex": deviceIndex,
 	"RandomUniform": random(false), "RandomNormal": random(true), "RandomAt": randomAt,
-	"BroadcastTo": broadcast, "BroadcastLike": broadcast, "Split": splitUp, "SplitLike": splitUp, "OwnRows": ownRows,
+	"BroadcastTo": broadcast, "BroadcastLike": broadcast, "Split": splitUp, "SplitLike": splitUp, "OwnRows": ownRows, "OwnBlocks": ownBlocks,
 	"Pad": pad, "PadLike": inverseOf("Slice"), "SpreadLike": inverseOf("Subsample"),
 	"Gather": gather, "ScatterAdd": scatterAdd,
 	"GatherElements": gatherElements, "ScatterElements": scatterElements, "ScatterAddElements": scatterAddElements,

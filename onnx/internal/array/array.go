@@ -59,6 +59,11 @@ func (a Array) checked() Array {
 // Known returns the array of whatever tensor.From takes.
 func (e *Env) Known(value any) Array { return e.plain(data{known: must(tensor.From(value))}) }
 
+// Absent returns an array that has a shape and nothing else, until [Array.StoredIn] or [Array.Holding] gives it elements.
+func (e *Env) Absent(shape tensor.Shape) Array {
+	return Array{env: e, shape: shape, order: Axes(0, len(shape))}
+}
+
 // Vector returns an array of int64s.
 func (e *Env) Vector(values []int) Array { return e.Known(append([]int{}, values...)) }
 
@@ -95,6 +100,12 @@ func (a Array) Stored() *tensor.Tensor { return a.data.known }
 // StoredIn returns a known array with a handle that holds what it stores, or with none.
 func (a Array) StoredIn(h ops.Handle) Array {
 	a.data = data{handle: h}
+	return a
+}
+
+// Holding returns an array that is [Env.Absent] as a known one.
+func (a Array) Holding(t *tensor.Tensor) Array {
+	a.data = data{known: t}
 	return a
 }
 

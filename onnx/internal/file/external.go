@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -12,16 +11,15 @@ import (
 
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/tensorfile"
-	"github.com/lockstep/lockstep/onnx/internal/pb"
 	"github.com/lockstep/lockstep/tensor"
 )
 
 const external = 1 // a tensor's data location
 
 // readExternal brings the tensors that lie in other files into the model.
-func readExternal(model *pb.Model, folder string) error {
+func (s *Source) readExternal(folder string, mayDefer bool) error {
 	room := tensorfile.DefaultLimit()
-	for _, t := range tensorsOf(model) {
+	for i, t := range tensorsOf(s.Model) {
 		if t.GetDataLocation() != external {
 			continue
 		}
@@ -33,7 +31,10 @@ func readExternal(model *pb.Model, folder string) error {
 		if err != nil {
 			return invalid.Argument("tensor %q: %w", t.GetName(), err)
 		}
-		room -= int64(size)
+		waits := mayDefer && i < len(s.Graph.Initializers) && canWait(t, int64(size))
+		if !waits { // otherwise the devices' limits hold
+			room -= int64(size)
+		}
 		if room < 0 {
 			return tensor.Errorf(tensor.ResourceExhausted, "its tensors take more than %d bytes, a third of this machine's memory; use a larger machine", tensorfile.DefaultLimit())
 		}
@@ -41,7 +42,10 @@ func readExternal(model *pb.Model, folder string) error {
 		for _, entry := range t.ExternalData {
 			keys[entry.GetKey()] = entry.GetValue()
 		}
-		t.RawData, err = readPart(folder, keys, int64(size))
+		read, err := externalReader(folder, keys, int64(size))
+		if err == nil {
+			err = s.attach(t, read, int64(size), waits)
+		}
 		if err != nil {
 			return fmt.Errorf("tensor %q lies in %q, but %w", t.GetName(), keys["location"], err)
 		}
@@ -50,29 +54,29 @@ func readExternal(model *pb.Model, folder string) error {
 	return nil
 }
 
-func readPart(folder string, keys map[string]string, size int64) ([]byte, error) {
+// externalReader checks that a tensor of so many bytes is there. Each read opens its file anew, since there may be thousands.
+func externalReader(folder string, keys map[string]string, size int64) (reader, error) {
 	offset, err := strconv.ParseInt(cmp.Or(keys["offset"], "0"), 10, 64)
 	if err != nil || offset < 0 || keys["length"] != "" && keys["length"] != strconv.FormatInt(size, 10) {
 		return nil, tensor.Errorf(tensor.DataLoss, "offset %q and length %q do not describe its %d bytes; export the model again", keys["offset"], keys["length"], size)
 	}
-	file, length, err := openInside(folder, filepath.FromSlash(keys["location"]))
-	if err != nil {
-		return nil, err
+	read := func(data []byte, within int64) error {
+		file, length, err := openInside(folder, filepath.FromSlash(keys["location"]))
+		if err != nil {
+			return err
+		}
+		defer file.Close() //nolint:errcheck // it is only read
+		start := make([]byte, 32)
+		n, _ := file.ReadAt(start, 0) // the data may be shorter, and a failure shows when they are read
+		if err := tensorfile.CheckNoPointer(start[:n]); err != nil {
+			return err
+		}
+		if offset > length-size {
+			return tensor.Errorf(tensor.DataLoss, "that is cut short at %d bytes; download or export it again", length)
+		}
+		return readerOf(file, offset)(data, within)
 	}
-	defer file.Close() //nolint:errcheck // it is only read
-	start := make([]byte, 32)
-	n, _ := file.ReadAt(start, 0) // the data may be shorter, and a failure shows when they are read
-	if err := tensorfile.CheckNoPointer(start[:n]); err != nil {
-		return nil, err
-	}
-	if offset > length-size {
-		return nil, tensor.Errorf(tensor.DataLoss, "that is cut short at %d bytes; download or export it again", length)
-	}
-	data := make([]byte, size)
-	if _, err := io.ReadFull(io.NewSectionReader(file, offset, size), data); err != nil {
-		return nil, tensorfile.Unreadable(err)
-	}
-	return data, nil
+	return read, read(nil, 0)
 }
 
 // openInside opens a regular file that neither its path nor a link takes out of the folder.

@@ -4,6 +4,7 @@ package file
 import (
 	"bytes"
 	"errors"
+	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -27,8 +28,8 @@ const (
 	maxMessages = 3*MaxNesting + 8 // in one another: a graph lies in an attribute of a node
 )
 
-// Read returns the model at path, with its external data inside it.
-func Read(path string) (*pb.Model, error) {
+// Open returns the model at path, with its external data inside it. If it may defer, the large weights stay where they are.
+func Open(path string, mayDefer bool) (*Source, error) {
 	info, err := os.Stat(path)
 	switch {
 	case errors.Is(err, fs.ErrNotExist):
@@ -40,15 +41,51 @@ func Read(path string) (*pb.Model, error) {
 	case info.Size() > MaxBytes:
 		return nil, tensor.Errorf(tensor.ResourceExhausted, "it has %d bytes, and an ONNX file at most 2 GiB; export the model with external data", info.Size())
 	}
-	data, err := os.ReadFile(path)
+	file, err := os.Open(path)
 	if err != nil {
 		return nil, tensorfile.Unreadable(err)
 	}
-	return Parse(data, filepath.Dir(path))
+	s := &Source{Deferred: map[*pb.Tensor]*Deferred{}, file: file}
+	err = s.read(file, info.Size(), mayDefer)
+	if err == nil {
+		err = s.readExternal(filepath.Dir(path), mayDefer)
+	}
+	if err != nil {
+		s.Close()
+		return nil, err
+	}
+	return s, nil
 }
 
-// Parse is Read for the bytes of a file. Without a folder, it can have no external data.
-func Parse(data []byte, folder string) (*pb.Model, error) {
+func (s *Source) read(file *os.File, size int64, mayDefer bool) (err error) {
+	data, skipped := skim(file, size)
+	if data == nil {
+		data = make([]byte, size)
+		if _, err := io.ReadFull(file, data); err != nil {
+			return tensorfile.Unreadable(err)
+		}
+	}
+	s.Model, err = decodeModel(data)
+	for i := 0; err == nil && i < len(s.Graph.Initializers); i++ {
+		t := s.Graph.Initializers[i]
+		if at, ok := skipped[i]; ok && t.GetDataLocation() != external {
+			err = s.attach(t, readerOf(file, at.offset), at.size, mayDefer && canWait(t, at.size))
+		}
+	}
+	return err
+}
+
+// Parse is Open for the bytes of a file, which can have no external data.
+func Parse(data []byte) (*Source, error) {
+	model, err := decodeModel(data)
+	if err != nil {
+		return nil, err
+	}
+	s := &Source{Model: model}
+	return s, s.readExternal("", false)
+}
+
+func decodeModel(data []byte) (*pb.Model, error) {
 	if err := checkKind(data); err != nil {
 		return nil, err
 	}
@@ -62,7 +99,7 @@ func Parse(data []byte, folder string) (*pb.Model, error) {
 	if model.Graph == nil || len(model.Opsets) == 0 {
 		return nil, errDamaged // as when it is cut between two fields
 	}
-	return model, readExternal(model, folder)
+	return model, nil
 }
 
 var errDamaged = tensor.Errorf(tensor.DataLoss, "it is cut short, damaged, or no ONNX model; download or export it again")
@@ -130,7 +167,7 @@ func Nodes(model *pb.Model, visit func(*pb.Node)) {
 	}
 }
 
-// tensorsOf returns all that a model holds.
+// tensorsOf returns all that a model holds, from the main graph's initializers on.
 func tensorsOf(model *pb.Model) []*pb.Tensor {
 	tensors := slices.Clone(model.GetGraph().GetInitializers())
 	add := func(attributes []*pb.Attribute) {

@@ -22,6 +22,7 @@ const MaxNodes = 1 << 20
 type builder struct {
 	*Graph
 	env         *array.Env
+	deferred    map[*pb.Tensor]*file.Deferred
 	registered  map[Key]*operator.Operator
 	functions   map[functionKey]*pb.Function
 	tensors     map[*pb.Tensor]*tensor.Tensor // decoded once, however often their function is called
@@ -81,9 +82,9 @@ func opsetOf(opsets []*pb.Opset, otherwise int) int {
 
 func isFromPyTorch(model *pb.Model) bool { return model.GetProducerName() == "pytorch" }
 
-func build(ctx context.Context, model *pb.Model, registered map[Key]*operator.Operator) (*Graph, error) {
+func build(ctx context.Context, model *file.Source, registered map[Key]*operator.Operator) (*Graph, error) {
 	b := &builder{
-		Graph: &Graph{}, env: array.NewEnv(ctx, runRoom), registered: registered, fromPyTorch: isFromPyTorch(model),
+		Graph: &Graph{}, env: array.NewEnv(ctx, runRoom), registered: registered, fromPyTorch: isFromPyTorch(model.Model), deferred: model.Deferred,
 		functions: map[functionKey]*pb.Function{}, tensors: map[*pb.Tensor]*tensor.Tensor{}, unsupported: unsupported{},
 	}
 	defer b.env.Close()
@@ -104,7 +105,7 @@ func (b *builder) graph(message *pb.Graph, f *frame) *block {
 		b.unsupported.add("sparse initializers", "")
 	}
 	for _, t := range message.Initializers {
-		e := b.leaf(t.GetName(), b.decode(t))
+		e := b.initializer(t)
 		if f.depth == 0 {
 			e.stored, e.initializer = t, true
 		}
@@ -146,6 +147,16 @@ func (b *builder) decode(message *pb.Tensor) *tensor.Tensor {
 		b.tensors[message] = t
 	}
 	return b.tensors[message]
+}
+
+func (b *builder) initializer(message *pb.Tensor) *edge {
+	d := b.deferred[message]
+	if d == nil {
+		return b.leaf(message.GetName(), b.decode(message))
+	}
+	e := &edge{name: message.GetName(), constant: b.env.Absent(d.Shape), deferred: d}
+	b.leaves = append(b.leaves, e)
+	return e
 }
 
 func (b *builder) leaf(name string, t *tensor.Tensor) *edge {

@@ -11,6 +11,7 @@ import (
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/onnx/internal/array"
+	"github.com/lockstep/lockstep/onnx/internal/file"
 	"github.com/lockstep/lockstep/onnx/internal/operator"
 	"github.com/lockstep/lockstep/onnx/internal/pb"
 	"github.com/lockstep/lockstep/variable"
@@ -45,10 +46,11 @@ type edge struct {
 	given bool // it is an input of the model
 	uses  int  // by nodes, and as an output of a block
 
-	// constant is what is known of it. With a variable that is all but the elements.
+	// constant is what is known of it. With a variable, or while it is deferred, that is all but the elements.
 	constant array.Array
 	variable *variable.Variable
-	stored   *pb.Tensor // set for an initializer or a Constant of the main graph, which may be a weight
+	deferred *file.Deferred // where its elements are, until they have been read
+	stored   *pb.Tensor     // set for an initializer or a Constant of the main graph, which may be a weight
 
 	initializer bool
 	statistic   bool // of a batch norm
@@ -170,7 +172,7 @@ type Settings struct {
 type Key struct{ Domain, Name string }
 
 // Load makes a model's variables on the device. It takes their elements out of the messages.
-func Load(ctx context.Context, device customdevice.Device, model *pb.Model, settings Settings) (*Graph, error) {
+func Load(ctx context.Context, device customdevice.Device, model *file.Source, settings Settings) (*Graph, error) {
 	unmerge(model)
 	g, err := build(ctx, model, settings.Registered)
 	if err != nil {
@@ -180,7 +182,7 @@ func Load(ctx context.Context, device customdevice.Device, model *pb.Model, sett
 	g.rewrite(settings.Frozen)
 	g.prune()
 	if !settings.Frozen {
-		err = g.makeWeights(ctx, device, model, settings.Trained)
+		err = g.makeWeights(ctx, device, model.Model, settings.Trained)
 	}
 	if err == nil {
 		err = g.fold(ctx)

@@ -8,22 +8,19 @@ import (
 	"strings"
 
 	"github.com/lockstep/lockstep/customdevice"
-	"github.com/lockstep/lockstep/internal/kernel"
-	"github.com/lockstep/lockstep/internal/memory"
 	"github.com/lockstep/lockstep/internal/tensorfile"
 	"github.com/lockstep/lockstep/onnx/internal/array"
 	"github.com/lockstep/lockstep/onnx/internal/file"
 	"github.com/lockstep/lockstep/onnx/internal/operator"
 	"github.com/lockstep/lockstep/onnx/internal/pb"
 	"github.com/lockstep/lockstep/ops"
-	"github.com/lockstep/lockstep/tensor"
 	"github.com/lockstep/lockstep/variable"
 )
 
 // unmerge undoes what PyTorch's exporter does to parameters that happen to be equal, as all of a fresh model's norms are:
 // it keeps one, and makes the others an Identity of it. Training would tie them.
-func unmerge(model *pb.Model) {
-	if !isFromPyTorch(model) {
+func unmerge(model *file.Source) {
+	if !isFromPyTorch(model.Model) {
 		return
 	}
 	g, initializers := model.Graph, map[string]*pb.Tensor{}
@@ -36,11 +33,15 @@ func unmerge(model *pb.Model) {
 			return false
 		}
 		t := initializers[n.Inputs[0]]
-		if t == nil || t.RawData == nil || int64(len(t.RawData)) > room {
+		if t == nil || t.RawData == nil && model.Deferred[t] == nil || int64(len(t.RawData)) > room {
 			return false
 		}
 		room -= int64(len(t.RawData))
-		g.Initializers = append(g.Initializers, &pb.Tensor{Name: &n.Outputs[0], Dims: t.Dims, DataType: t.DataType, RawData: slices.Clone(t.RawData)})
+		own := &pb.Tensor{Name: &n.Outputs[0], Dims: t.Dims, DataType: t.DataType, RawData: slices.Clone(t.RawData)}
+		g.Initializers = append(g.Initializers, own)
+		if d := model.Deferred[t]; d != nil {
+			model.Deferred[own] = d
+		}
 		return true
 	})
 }
@@ -74,7 +75,7 @@ func (g *Graph) weights() (weights []*edge) {
 		}
 	}
 	isFloat := func(e *edge) bool {
-		return e.stored != nil && computed[e] && !e.setting && e.constant.DType().IsFloat()
+		return e.stored != nil && computed[e] && !e.setting && (e.deferred != nil || e.constant.DType().IsFloat())
 	}
 	// Some exporters write no initializers, and hold all weights in Constant nodes.
 	inConstants := !slices.ContainsFunc(g.leaves, func(e *edge) bool { return isFloat(e) && e.initializer })
@@ -94,10 +95,14 @@ func (n *node) role(input int) operator.Role {
 }
 
 func (g *Graph) makeWeights(ctx context.Context, device customdevice.Device, model *pb.Model, trained func(string) bool) error {
-	notes := exporterNotes(model.Graph)
+	notes, loader := exporterNotes(model.Graph), loader{device: device}
+	defer loader.collect()
 	for _, e := range g.weights() {
-		first := e.constant.Stored()
-		isParameter := notes.isParameter(e) && isFinite(first)
+		first, finite, err := loader.firstValue(ctx, e)
+		if err != nil {
+			return err
+		}
+		isParameter := notes.isParameter(e) && finite
 		trains := isParameter && !e.statistic
 		if trained != nil && !e.statistic {
 			trains = trained(e.name)
@@ -105,16 +110,13 @@ func (g *Graph) makeWeights(ctx context.Context, device customdevice.Device, mod
 		if !trains && !isParameter && !e.statistic { // as a constant, it can be folded, and seen to be alike for all examples
 			continue
 		}
-		if err := g.makeVariable(ctx, device, e, trains); err != nil {
+		if err := g.makeVariable(ctx, device, e, first, trains); err != nil {
 			return err
 		}
 		file.Strip(e.stored)
 	}
-	return nil
+	return loader.readConstants(ctx, g.leaves)
 }
-
-// isFinite is false for a mask that hides with -∞, which no optimizer could change.
-func isFinite(t *tensor.Tensor) bool { return kernel.AllFinite(context.Background(), t) }
 
 // makeFrozenWeights keeps the large floats on the device, where all traces and eager runs share them.
 func (g *Graph) makeFrozenWeights(ctx context.Context, device customdevice.Device) error {
@@ -131,7 +133,7 @@ func (g *Graph) makeFrozenWeights(ctx context.Context, device customdevice.Devic
 			e.name = fmt.Sprint(e.name, "#", len(taken))
 		}
 		taken[e.name] = true
-		if err := g.makeVariable(ctx, device, e, false); err != nil {
+		if err := g.makeVariable(ctx, device, e, e.inMemory(), false); err != nil {
 			return err
 		}
 	}
@@ -144,20 +146,16 @@ func isSmall(a array.Array) bool {
 	return a.Stored().Len() <= maxSetting || a.Rank() == 1 && a.Len() <= longestBias
 }
 
-func (g *Graph) makeVariable(ctx context.Context, device customdevice.Device, e *edge, trains bool) (err error) {
+func (g *Graph) makeVariable(ctx context.Context, device customdevice.Device, e *edge, first any, trains bool) (err error) {
 	var options []variable.Option
 	if !trains {
 		options = append(options, variable.WithoutTraining())
-	}
-	first := e.constant.Stored()
-	if e.initializer { // nothing else has its memory
-		memory.Donate(first, len(first.Bytes()))
 	}
 	e.variable, err = variable.New(ctx, device, e.name, first, options...)
 	if err != nil {
 		return err
 	}
-	e.constant = e.constant.StoredIn(ops.Handle{})
+	e.constant, e.deferred = e.constant.StoredIn(ops.Handle{}), nil
 	g.Variables = append(g.Variables, e.variable)
 	return nil
 }

@@ -1,0 +1,132 @@
+package autodiff
+
+import (
+	"cmp"
+	"slices"
+
+	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/catalog"
+	"github.com/lockstep/lockstep/internal/invalid"
+	"github.com/lockstep/lockstep/internal/shard"
+	"github.com/lockstep/lockstep/internal/step"
+	"github.com/lockstep/lockstep/ops"
+	"github.com/lockstep/lockstep/tensor"
+)
+
+// Rows are a gradient that may be row-sparse: it has Values in the rows that Indices name, and zeros in all others.
+//
+// Shapes are fixed before a step runs, so there is a place for each lookup, whether or not it repeats a row. Those that are
+// not needed have the index -1, and zeros. For a sharded table both are per-device, and each replica has the rows that it holds.
+type Rows struct {
+	Indices ops.Handle // a vector of int64, or the zero Handle if Values is the whole gradient
+	Values  ops.Handle // the zero Handle if there is no gradient
+}
+
+// SparseGradients is [Gradients], but gives a row-sparse gradient to each mirrored source that the target depends on only
+// through ops.Gather along axis 0, as on an embedding's table. It names each row once. The replicas exchange only the rows that
+// they have looked up, and add up those of one index in a fixed order.
+func SparseGradients[S ops.Source](t *Tape, target ops.Handle, sources ...S) []Rows {
+	t = cmp.Or(t, &Tape{})
+	reads, gradients := readsOf(t, sources), make([]Rows, len(sources))
+	p, err := t.walkBack(target, reads, walk{sparse: true})
+	if err == nil {
+		for i, whole := range p.collect(reads) {
+			gradients[i].Values = whole
+			if lookups := p.lookupsOf(reads[i]); !lookups.Indices.IsZero() {
+				gradients[i] = SumRows(t.scope, reads[i][0].Type(), lookups)
+			}
+		}
+		err = t.scope.Err()
+	}
+	if err != nil {
+		return slices.Repeat([]Rows{{Values: t.scope.Fail("Gradient", err)}}, len(sources))
+	}
+	return gradients
+}
+
+// AddSparsePart is [AddPart], but leaves out of the accumulation the sources that [SparseGradients] would give rows. For each of
+// those it returns the part's own lookups, for [SumRows]. For any other, both handles are zero.
+func AddSparsePart[S ops.Source](s *ops.Scope, sofar Partial, target func(*ops.Scope) ops.Handle, sources ...S) (Partial, []Rows) {
+	return addPart(s, sofar, target, sources, true)
+}
+
+// SumRows returns the gradient of a table of the given type, from the lookups of all parts.
+func SumRows(s *ops.Scope, table customdevice.Type, parts ...Rows) Rows {
+	all := joinRows(s, parts)
+	indices, values := all.Indices, all.Values
+	if s = on(s, indices); (*step.Scope)(s).Shards(table) && indices.Err() == nil {
+		counts := make([]int, customdevice.Replicas(s.Device()))
+		for replica := range counts {
+			counts[replica] = indices.Type().ShapeOn(replica).Len()
+		}
+		attrs := customdevice.Attrs{"rows": shard.Rows(table.Shape(), len(counts)), "counts": counts}
+		sent := ops.ApplyN(s, 2, catalog.Own("SendRows"), attrs, indices, values)
+		indices, values = sent[0], sent[1]
+	} else {
+		indices, values = ops.Apply(s, "AllGather", nil, indices), ops.Apply(s, "AllGather", nil, values)
+	}
+	// Each lookup keeps its place on the way, so the sums have the same order whoever makes them.
+	found := ops.ApplyN(s, 2, catalog.Own("Distinct"), nil, indices)
+	return Rows{found[1], ops.ScatterAdd(s, ops.FillLike(s, values, 0), 0, found[0], values)}
+}
+
+func joinRows(s *ops.Scope, parts []Rows) Rows {
+	switch len(parts) {
+	case 0:
+		failed := s.Fail("Gradient", invalid.Argument("SumRows needs the lookups of at least one part"))
+		return Rows{failed, failed}
+	case 1:
+		return parts[0]
+	}
+	var indices, values []ops.Handle
+	for _, part := range parts {
+		indices, values = append(indices, part.Indices), append(values, part.Values)
+	}
+	s = on(s, indices[0])
+	return Rows{ops.Concat(s, 0, indices...), ops.Concat(s, 0, values...)}
+}
+
+// findTables marks the reads of the sources that are only looked up on the way to the target.
+func (p *pass) findTables(path []*Call, target ops.Handle, reads [][]ops.Handle) {
+	usedWhole := map[ops.Handle]bool{target: true}
+	for _, call := range path {
+		axis, isPiece := pieceAxis(call)
+		for i, h := range call.Operands {
+			if call.Wanted[i] && (!isPiece || call.Name != "Gather" || axis != 0) {
+				usedWhole[h] = true
+			}
+		}
+		for _, h := range call.Results { // its gradient has further to go
+			usedWhole[h] = true
+		}
+	}
+	for _, handles := range reads {
+		isTable := !slices.ContainsFunc(handles, func(h ops.Handle) bool { return usedWhole[h] || isPerDevice(h) })
+		for _, h := range handles {
+			p.sums[h].ofTable = isTable
+		}
+	}
+}
+
+// lookupsOf returns each replica's indices into a source, with the gradient of each row that it got.
+func (p *pass) lookupsOf(reads []ops.Handle) Rows {
+	var all []Rows
+	for _, table := range reads {
+		s := on(p.scope, table)
+		for _, call := range p.sums[table].lookups {
+			indices := ops.Reshape(s, ops.Cast(s, call.Operands[1], tensor.Int64), -1)
+			values := ops.Reshape(s, call.Gradients[0], slices.Concat([]int{-1}, table.Type().Shape()[1:])...)
+			if !isPerDevice(indices) { // the gradient has been summed already, and must count once
+				replica := ops.Apply(s, "DeviceIndex", nil)
+				isFirst := ops.Equal(s, replica, ops.Scalar(s, replica, 0))
+				indices = ops.Where(s, isFirst, indices, ops.Scalar(s, indices, -1))
+				values = ops.Where(s, isFirst, values, ops.Scalar(s, values, 0))
+			}
+			all = append(all, Rows{indices, values})
+		}
+	}
+	if all == nil {
+		return Rows{}
+	}
+	return joinRows(p.scope, all)
+}
