@@ -24,7 +24,7 @@ type Rows struct {
 
 // SparseGradients is [Gradients], but gives a row-sparse gradient to each mirrored source that the target depends on only
 // through ops.Gather along axis 0, as on an embedding's table. It names each row once. The replicas exchange only the rows that
-// they have looked up, and add up those of one index in a fixed order.
+// they have looked up, and add up those of one index in a fixed order. Such a gradient has no gradient of its own.
 func SparseGradients[S ops.Source](t *Tape, target ops.Handle, sources ...S) []Rows {
 	t = cmp.Or(t, &Tape{})
 	reads, gradients := readsOf(t, sources), make([]Rows, len(sources))
@@ -66,8 +66,8 @@ func SumRows(s *ops.Scope, table customdevice.Type, parts ...Rows) Rows {
 		indices, values = ops.Apply(s, "AllGather", nil, indices), ops.Apply(s, "AllGather", nil, values)
 	}
 	// Each lookup keeps its place on the way, so the sums have the same order whoever makes them.
-	found := ops.ApplyN(s, 2, catalog.Own("Distinct"), nil, indices)
-	return Rows{found[1], ops.ScatterAdd(s, ops.FillLike(s, values, 0), 0, found[0], values)}
+	sums := ops.ApplyN(s, 2, catalog.Own("Coalesce"), nil, indices, values)
+	return Rows{Indices: sums[1], Values: sums[0]}
 }
 
 func joinRows(s *ops.Scope, parts []Rows) Rows {

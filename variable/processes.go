@@ -59,7 +59,8 @@ func inFirst(ctx context.Context, processes *collective.Comm, save func() error)
 // The processes agree before each replica's rows, and at the end. One that fails in between goes straight to its next agreement,
 // and all stop there.
 func (snap *snapshot) relay(ctx context.Context, publish func(write func(io.Writer) error) error) error {
-	header, stopped := newHeader(nil), false
+	const pieceSize = 4 << 20
+	header, room, stopped := newHeader(nil), make([]byte, pieceSize), false
 	header.Entries = snap.entries
 	holderOf := func(own bool, err error) (process int, _ error) {
 		holds, err := job.Gather(ctx, snap.processes, job.Holder, own, err)
@@ -83,7 +84,7 @@ func (snap *snapshot) relay(ctx context.Context, publish func(write func(io.Writ
 					return err
 				}
 				size := (v.firstRow(replica+1) - v.firstRow(replica)) * v.shape[1:].Len() * e.DType.Size()
-				if err := broadcast(ctx, snap.processes, holder, rows.Bytes(), size, write); err != nil {
+				if err := broadcast(ctx, snap.processes, holder, rows.Bytes(), room, size, write); err != nil {
 					return err
 				}
 			}
@@ -96,12 +97,10 @@ func (snap *snapshot) relay(ctx context.Context, publish func(write func(io.Writ
 	return err
 }
 
-// broadcast has every process write the holder's bytes, a piece at a time. One that cannot write takes part to the end.
-func broadcast(ctx context.Context, processes *collective.Comm, holder int, own []byte, size int, write func([]byte) error) (writeErr error) {
-	const pieceSize = 4 << 20
-	room := make([]byte, min(size, pieceSize))
-	for start := 0; start < size; start += pieceSize {
-		piece := room[:min(size-start, pieceSize)]
+// broadcast has every process write the holder's bytes, through some room. One that cannot write takes part to the end.
+func broadcast(ctx context.Context, processes *collective.Comm, holder int, own, room []byte, size int, write func([]byte) error) (writeErr error) {
+	for start := 0; start < size; start += len(room) {
+		piece := room[:min(size-start, len(room))]
 		if processes.Rank() == holder {
 			copy(piece, own[start:])
 		}

@@ -87,7 +87,7 @@ func (f *trainFlags) runOn(cmd *cobra.Command, replicas []customdevice.Device, j
 		return err
 	}
 	if os.Getenv("GOGC") == "" {
-		defer debug.SetGCPercent(debug.SetGCPercent(gcPercent(training.bytes() + test.bytes())))
+		defer debug.SetGCPercent(debug.SetGCPercent(gcPercent(training.bytes() + test.bytes() + f.messageBytes())))
 	}
 	t := trainer{trainFlags: f, device: device, logger: loggerTo(cmd.ErrOrStderr())}
 	if err = t.run(cmd, training, test); recorded != nil {
@@ -96,7 +96,15 @@ func (f *trainFlags) runOn(cmd *cobra.Command, replicas []customdevice.Device, j
 	return err
 }
 
-// gcPercent returns the GOGC for a heap that is nearly all data. At Go's default, the little garbage of each step would
+// messageBytes is about what a rank of a sharded job has in flight.
+func (f *trainFlags) messageBytes() int {
+	if f.shard && f.mpi {
+		return 40 << 20
+	}
+	return 0
+}
+
+// gcPercent returns the GOGC for a heap that is nearly all buffers. At Go's default, the little garbage of each step would
 // in time double the process's size; but a fifth of a small heap fills every few steps, and each collection stalls one.
 func gcPercent(dataBytes int) int {
 	const (

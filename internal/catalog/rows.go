@@ -1,6 +1,7 @@
 package catalog
 
 import (
+	"cmp"
 	"context"
 	"slices"
 
@@ -15,7 +16,7 @@ type RowRole uint8
 
 // The roles.
 const (
-	NamesRows RowRole = iota + 1 // its last result names no row twice
+	NamesRows RowRole = iota + 1 // it takes indices and their rows in any number of parts, and its last result names no row twice
 	PicksRows                    // it takes a table and indices
 	PutsRows                     // it takes a table, indices and rows
 )
@@ -25,13 +26,20 @@ const (
 func rowOps() []Op {
 	return []Op{
 		{
-			Name: "Distinct", Operands: 1, Rows: NamesRows,
-			Doc:   "For each element of the int64 vector a, the place where it first occurs; and a with -1 in place of each repeat.",
-			Shape: func(_ Attrs, in []Type) ([]Type, error) { return []Type{in[0], in[0]}, checkRowIndices(in[0]) },
+			Name: "Coalesce", Operands: Variadic, FirstConstant: 1, DTypes: takes(numbers), Rows: NamesRows,
+			Doc: "The other operands are rows, one for each element of the int64 vector a. The first result has the sum of those with " +
+				"one index where that first occurs, and zeros elsewhere. The second is a with -1 in place of each repeat.",
+			Shape: coalescedShapes,
 			Kernel: func(ctx context.Context, _ ir.Site, _ Attrs, in, out []*tensor.Tensor) error {
-				return kernel.Distinct(ctx, out[0], out[1], in[0])
+				return kernel.Coalesce(ctx, out[0], out[1], in[0], in[1:])
 			},
-			Decompose: decomposeDistinct,
+			Decompose: func(b builder, c Call) []Value {
+				indices, rows := c.Operands[0], b.with("Concat", Attrs{"axis": 0}, c.Operands[1:]...)
+				places := b.firstPlaces(indices)
+				isFirst := b.op("Equal", places, b.with("Iota", Attrs{"length": indices.Shape()[0]}))
+				sums := b.with("ScatterAdd", Attrs{"axis": 0}, b.fillLike(rows, 0), places, rows)
+				return []Value{sums, b.op("Where", isFirst, indices, b.scalar(indices, -1))}
+			},
 		},
 		fused(Op{
 			Name: "PickRows", Operands: 2, FirstConstant: 1, Rows: PicksRows,
@@ -72,12 +80,26 @@ func pickedRowsShape(_ Attrs, in []Type) (Type, error) {
 	return replaceAxis(in[0], 0, in[1].Shape()...), checkRowIndices(in[1])
 }
 
-// decomposeDistinct sorts. Equal elements keep their order, so each run of them begins with the one that occurs first.
-func decomposeDistinct(b builder, c Call) []Value {
-	x, alongRows := c.Operands[0], Attrs{"axis": 0}
-	length := x.Shape()[0]
+func coalescedShapes(_ Attrs, in []Type) ([]Type, error) {
+	if len(in) < 2 {
+		return nil, invalid.Argument("the op takes indices, and their rows")
+	}
+	rows, err := concatenatedShape(Attrs{"axis": 0}, in[1:])
+	if err = cmp.Or(err, checkRowIndices(in[0])); err != nil {
+		return nil, err
+	}
+	if rows.Shape()[0] != in[0].Shape()[0] {
+		return nil, invalid.Argument("the rows are %v, and the indices %v; give a row for each index", rows, in[0])
+	}
+	return []Type{rows, in[0]}, nil
+}
+
+// firstPlaces returns where each element of a vector first occurs. A sort keeps the order of equal elements, so each run of them
+// begins with that one.
+func (b builder) firstPlaces(x Value) Value {
+	alongRows, length := Attrs{"axis": 0}, x.Shape()[0]
 	if length == 0 {
-		return []Value{x, x}
+		return x
 	}
 	order := b.with("ArgSort", Attrs{"axis": 0, "descending": false, "count": end}, x)
 	sorted := b.with("Gather", alongRows, x, order)
@@ -86,9 +108,7 @@ func decomposeDistinct(b builder, c Call) []Value {
 	begins := b.with("Concat", alongRows, b.fill(tensor.Int64, tensor.Shape{1}, 1), changes)
 	zeros := b.fillLike(x, 0)
 	firstOfRun := b.with("ScatterAddElements", alongRows, zeros, runs, b.op("Mul", order, begins))
-	places := b.with("ScatterElements", alongRows, zeros, order, b.with("Gather", alongRows, firstOfRun, runs))
-	isFirst := b.op("Equal", places, b.with("Iota", Attrs{"length": length}))
-	return []Value{places, b.op("Where", isFirst, x, b.scalar(x, -1))}
+	return b.with("ScatterElements", alongRows, zeros, order, b.with("Gather", alongRows, firstOfRun, runs))
 }
 
 func (b builder) namesRowOf(table, indices Value) Value {

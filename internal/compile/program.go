@@ -118,6 +118,7 @@ func (p *Program) fuseForCaches() {
 	if p.Members > 1 {
 		p.stackProducts()
 		p.fuseSums()
+		p.skipJoins()
 	}
 	p.describeConvolutions()
 	p.fuseFolds()

@@ -11,7 +11,21 @@ import (
 // Gather picks the slices of x along an axis that indices name.
 func Gather(ctx context.Context, out, x, indices *tensor.Tensor, axis int) error {
 	return inRounds(x, out, indices, axis, func(_ *workspace, p picks) error {
+		if p.outer == 1 {
+			return p.gatherRows(ctx)
+		}
 		return p.each(ctx, func(_ int64, inWhole, picked []byte) { copy(picked, inWhole) })
+	})
+}
+
+// gatherRows is for a table, which is likely to be far larger than the cache.
+func (p *picks) gatherRows(ctx context.Context) error {
+	const together = 64
+	dst, src, positions, size := p.picked[p.first*p.size:], p.whole, p.positions, p.size
+	return inParts(ctx, tensor.Uint8, len(positions), len(positions)*size/4*elementCost, func(_ *workspace, _, start, stop int) {
+		for ; start < stop && ctx.Err() == nil; start += together {
+			GatherRows(dst[start*size:], src, positions[start:min(start+together, stop)], size)
+		}
 	})
 }
 
@@ -160,16 +174,16 @@ func (w *workspace) checkedIndices(t *tensor.Tensor, first, limit int, kind Inde
 }
 
 // GatherRows copies the given rows of src, each of size bytes, one after another into dst.
-func GatherRows(dst, src []byte, rows []int, size int) {
+func GatherRows[Index int | int64](dst, src []byte, rows []Index, size int) {
 	// Touching every row first lets their cache misses overlap.
 	var touched byte
 	for offset := 0; offset < min(size, 1024); offset += 64 {
 		for _, row := range rows {
-			touched |= src[row*size+offset]
+			touched |= src[int(row)*size+offset]
 		}
 	}
 	runtime.KeepAlive(touched)
 	for i, row := range rows {
-		copy(dst[i*size:][:size], src[row*size:])
+		copy(dst[i*size:][:size], src[int(row)*size:])
 	}
 }

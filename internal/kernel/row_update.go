@@ -97,7 +97,7 @@ type rowBatch struct {
 }
 
 // batchElements is enough for the cache misses of a batch's rows to overlap.
-const batchElements = 2 * MaxPeriod
+const batchElements = MaxPeriod
 
 func (u *RowUpdate) newBatch(w *workspace, arrays [][]byte) *rowBatch {
 	count := ceilDiv(batchElements, u.Width)

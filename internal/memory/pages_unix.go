@@ -18,8 +18,17 @@ const (
 
 func mapPages(size int) ([]byte, error) { return unix.Mmap(-1, 0, size, readWrite, anonymous) }
 
-// commitPages has nothing to do: a page gets its memory when it is first touched.
-func commitPages([]byte) error { return nil }
+// commitPages only gives advice: a page gets its memory when it is first touched.
+func commitPages(pages []byte) error {
+	const (
+		adviseHugePages = 14 // Linux's MADV_HUGEPAGE
+		worthHugePages  = 16 << 20
+	)
+	if runtime.GOOS == "linux" && len(pages) >= worthHugePages { // or else each row of a table would miss the TLB
+		_ = unix.Madvise(pages, adviseHugePages) // the kernel may have none
+	}
+	return nil
+}
 
 func releasePages(pages []byte) error {
 	if runtime.GOOS == "linux" {

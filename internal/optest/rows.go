@@ -10,22 +10,14 @@ import (
 func rowOps() []*Op {
 	return []*Op{
 		{
-			Name: "Distinct", readsNoFloats: true, NoGradientRule: true,
-			reference: func(c call) []Array {
-				x := c.in[0]
-				places := Build(tensor.Int64, x.Shape, func(index []int) uint64 { return uint64(slices.Index(x.Elements, x.at(index...))) })
-				return []Array{places, Build(tensor.Int64, x.Shape, func(index []int) uint64 {
-					if places.at(index...) != uint64(index[0]) {
-						return FromFloat(tensor.Int64, -1)
-					}
-					return x.at(index...)
-				})}
-			},
+			Name: "Coalesce", types: numbers, reference: coalesce,
 			cases: func(l *caseList) {
-				for _, length := range []int{0, 1, 67} {
-					l.add(nil, Exact, strayIndices(20, length))
-				}
+				l.add(nil, Summed, strayIndices(20, 67), spikesOf(67, 3))
+				l.add(nil, Summed, strayIndices(3, 9), of(4, 2, 2), of(0, 2, 2), of(5, 2, 2))
+				l.add(nil, Summed, strayIndices(3, 1), of(1))
+				l.add(nil, Summed, strayIndices(3, 0), of(0, 2))
 			},
+			extremes: func(l *extremeList) { l.add(nil, indicesOf(tensor.Int64, 2, l.terms), positives(l.terms)) },
 		},
 		{
 			Name: "PickRows",
@@ -69,4 +61,24 @@ func strayIndices(rows int, shape ...int) Operand {
 	return Operand{Shape: shape, DType: tensor.Int64, Values: func(random *rand.Rand, _ tensor.DType) uint64 {
 		return FromFloat(tensor.Int64, float64(random.IntN(rows+4)-2))
 	}}
+}
+
+func coalesce(c call) []Array {
+	indices, rows := c.in[0], concat(c.in[1:], 0)
+	firsts := map[uint64]int{}
+	for place, index := range slices.Backward(indices.Elements) {
+		firsts[index] = place
+	}
+	sums := fill(wide(rows.DType), rows.Shape, 0)
+	Build(sums.DType, rows.Shape, func(index []int) uint64 {
+		total := &sums.Elements[sums.offset(with(index, 0, firsts[indices.at(index[0])]))]
+		*total = add(sums.DType, *total, rows.at(index...))
+		return 0
+	})
+	return []Array{cast(sums, rows.DType), Build(tensor.Int64, indices.Shape, func(index []int) uint64 {
+		if firsts[indices.at(index...)] != index[0] {
+			return FromFloat(tensor.Int64, -1)
+		}
+		return indices.at(index...)
+	})}
 }
