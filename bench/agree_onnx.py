@@ -19,7 +19,7 @@ from safetensors.numpy import load_file
 import models
 import train_models
 
-MODELS = ("resnet", "mobilenet", "encoder", "lstm")
+MODELS = ("resnet", "mobilenet", "encoder", "lstm", "click-small")
 STEPS, REPLICAS = 8, 3
 LOSS_TOLERANCE = 0.01  # of the fall from the first loss to the last
 OUTPUT_TOLERANCE = 1e-4  # of the largest output
@@ -63,6 +63,7 @@ def follows_pytorch(folder: Path, name: str) -> bool:
     theirs = np.array(list(itertools.islice(train_models.losses(model, first, workload.batch), STEPS)))
     flags = {"model": folder / "model.onnx", "data": folder / "first.npz", "out": folder / f"{name}.onnx"}
     settings = {"batch": workload.batch, "replicas": REPLICAS, "optimizer": "adam", "lr": train_models.LEARNING_RATE}
+    settings["sparse"] = name.startswith("click")
     ours = [lockstep(folder, "train", steps=step + 1, **flags, **settings)["loss"] for step in range(STEPS)]
     error = np.abs(ours - theirs).max() / (theirs[0] - theirs[-1])
     follows = report(f"{name}'s losses differ from PyTorch's, over their fall, by", error, LOSS_TOLERANCE)

@@ -34,6 +34,11 @@ func (e *Embedding) Forward(s *ops.Scope, indices ops.Handle) ops.Handle {
 	if e.Padding == nil || vectors.Err() != nil {
 		return vectors
 	}
+	return ops.Where(s, ops.ExpandDims(s, e.isPadding(s, indices), -1), ops.StopGradient(s, vectors), vectors)
+}
+
+// isPadding needs a Padding.
+func (e *Embedding) isPadding(s *ops.Scope, indices ops.Handle) ops.Handle {
 	padding, count := *e.Padding, e.Weight.Type().Shape()[0]
 	if padding < 0 {
 		padding += count
@@ -42,8 +47,7 @@ func (e *Embedding) Forward(s *ops.Scope, indices ops.Handle) ops.Handle {
 		return s.Fail("Embedding", invalid.Argument("the padding index is %d, but %q has %d vectors; choose one of those", *e.Padding, e.Weight.Name(), count))
 	}
 	indices = ops.Cast(s, indices, tensor.Int64)
-	padded := ops.Equal(s, indices, ops.Scalar(s, indices, float64(padding)))
-	return ops.Where(s, ops.ExpandDims(s, padded, -1), ops.StopGradient(s, vectors), vectors)
+	return ops.Equal(s, indices, ops.Scalar(s, indices, float64(padding)))
 }
 
 func (e *Embedding) check(indices ops.Handle) error {

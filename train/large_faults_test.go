@@ -7,6 +7,7 @@ import (
 	"math"
 	"os"
 	"runtime"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -48,18 +49,39 @@ var registerTripwire = sync.OnceValue(func() error {
 
 func wired(s *ops.Scope, x ops.Handle) ops.Handle { return ops.Apply(s, "Tripwire", nil, x) }
 
-// onUnwrappedDevices runs a test on one device and on a union, with eager steps and with traced ones.
-func onUnwrappedDevices(t *testing.T, test func(t *testing.T, newDevice func(...cpu.Option) customdevice.Device, eager bool)) {
-	for _, c := range kit.Size([][2]int{{3, 0}, {3, 1}, {1, 0}}, [][2]int{{2, 0}}) {
-		replicas, eager := c[0], c[1] == 1
-		t.Run(fmt.Sprint(replicas, " replicas, eager ", eager), func(t *testing.T) {
-			test(t, func(options ...cpu.Option) customdevice.Device {
-				if replicas == 1 {
-					return kit.CPU(t, 0, options...)
-				}
-				return kit.Over(t, cpus(t, replicas, options...)...)
-			}, eager)
-		})
+// A setup is a way to run jobs on unwrapped devices.
+type setup struct {
+	replicas               int
+	eager, sparse, sharded bool
+}
+
+func (c setup) device(t *testing.T, options ...cpu.Option) customdevice.Device {
+	switch {
+	case c.replicas == 1:
+		return kit.CPU(t, 0, options...)
+	case c.sharded:
+		return kit.Sharding(t, cpus(t, c.replicas, options...)...)
+	}
+	return kit.Over(t, cpus(t, c.replicas, options...)...)
+}
+
+// job uses each of the given layers twice.
+func (c setup) job(r recipe, d customdevice.Device, between ...nn.Layer) train.Job {
+	if c.sparse {
+		r.average = false
+		return r.clickJob(d, c.eager, slices.Repeat(between, 2)...)
+	}
+	return r.job(d, c.eager, between...)
+}
+
+// onUnwrappedDevices runs a test on one device and on a union, with each kind of step.
+func onUnwrappedDevices(t *testing.T, test func(*testing.T, setup)) {
+	all := []setup{
+		{replicas: 3}, {replicas: 3, eager: true}, {replicas: 1}, {replicas: 3, sparse: true}, {replicas: 2, sparse: true, eager: true},
+		{replicas: 3, sharded: true}, {replicas: 3, sharded: true, sparse: true}, {replicas: 2, sharded: true, sparse: true, eager: true},
+	}
+	for _, c := range kit.Size(all, []setup{{replicas: 2}, {replicas: 2, sharded: true, sparse: true}}) {
+		t.Run(fmt.Sprintf("%+v", c), func(t *testing.T) { test(t, c) })
 	}
 }
 
@@ -113,10 +135,10 @@ func TestAFaultInsideAStepLeavesLargeWeightsAsTheLastGoodStepDid(t *testing.T) {
 		{context.Canceled, func(ctx context.Context, cancel func()) error { go cancel(); return kit.Block(ctx) }},
 		{tensor.Internal, func(context.Context, func()) error { runtime.Goexit(); return nil }},
 	}
-	onUnwrappedDevices(t, func(t *testing.T, newDevice func(...cpu.Option) customdevice.Device, eager bool) {
+	onUnwrappedDevices(t, func(t *testing.T, c setup) {
 		tripwire.Store(nil)
-		d := newDevice()
-		newJob := func() train.Job { return withAdam.job(d, eager, nn.Func(wired)) }
+		d := c.device(t)
+		newJob := func() train.Job { return c.job(withAdam, d, nn.Func(wired)) }
 		want, perStep := digestsByStep(t, newJob()), 4*customdevice.Replicas(d)
 		// The second step begins with the update of the first still to do.
 		for at := perStep; at < 2*perStep; at += kit.Size(1, 3) {
@@ -165,12 +187,12 @@ func ballast(t *testing.T, d customdevice.Device, bytes int64) (release func()) 
 
 func TestAStepThatRunsOutOfMemoryLeavesLargeWeightsWholeAndReadable(t *testing.T) {
 	const limit = 2 << 20
-	onUnwrappedDevices(t, func(t *testing.T, newDevice func(...cpu.Option) customdevice.Device, eager bool) {
+	onUnwrappedDevices(t, func(t *testing.T, c setup) {
 		for _, r := range kit.Size([]recipe{withMomentum, withAll}, []recipe{withMomentum}) {
-			d := newDevice(cpu.WithMemoryLimit(limit))
-			want := digestsByStep(t, r.job(d, eager))
+			d := c.device(t, cpu.WithMemoryLimit(limit))
+			want := digestsByStep(t, c.job(r, d))
 			for room := int64(4 << 10); ; room += room / kit.Size[int64](3, 1) {
-				job := r.job(d, eager)
+				job := c.job(r, d)
 				release := ballast(t, d, limit-memoryOf(d)[0].InUse-room)
 				p, err := train.Fit(t.Context(), job)
 				for _, stats := range memoryOf(d) {
@@ -178,7 +200,7 @@ func TestAStepThatRunsOutOfMemoryLeavesLargeWeightsWholeAndReadable(t *testing.T
 						t.Errorf("%s with room for %d bytes holds %+v", r.name, room, stats)
 					}
 				}
-				weights(t, job) // no update is left that needs more memory than there is
+				kit.OK(t, variable.CheckMirrored(t.Context(), variablesOf(job))) // no update is left that needs more memory than there is
 				release()
 				checkWholeSteps(t, fmt.Sprintf("%s with room for %d bytes", r.name, room), job, want[p.Steps])
 				if err == nil {

@@ -25,13 +25,13 @@ import (
 )
 
 // inProcesses runs a program in a process for each width, with that many replicas, and returns the first one's result.
-func inProcesses[T any](t *testing.T, widths []int, program func(process int, d customdevice.Device) T) T {
+func inProcesses[T any](t *testing.T, widths []int, program func(process int, d customdevice.Device) T, options ...parallel.Option) T {
 	results := make([]T, len(widths))
 	synctest.Test(t, func(t *testing.T) {
 		var processes sync.WaitGroup
 		for process, transport := range testutil.MemoryTransports(len(widths)) {
 			processes.Go(func() {
-				d := kit.Must(parallel.Join(t.Context(), transport, cpu.Devices(widths[process])))
+				d := kit.Must(parallel.Join(t.Context(), transport, cpu.Devices(widths[process]), options...))
 				defer d.Close() //nolint:errcheck // over CPU devices, it cannot fail
 				results[process] = program(process, d)
 			})

@@ -9,9 +9,12 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"sync"
+	"syscall"
 	"testing"
 	"testing/synctest"
+	"time"
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/dataset"
@@ -353,4 +356,94 @@ func TestProcessesSaveThroughAStoreOfTheUsersOwn(t *testing.T) {
 			kit.Equal(t, []any{err, scalarOf(w)}, []any{nil, float32(-24)})
 		}
 	})
+}
+
+// A gatedStore holds each checkpoint back until it is given an outcome.
+type gatedStore struct {
+	variable.Store
+	outcomes chan error
+}
+
+func (g gatedStore) Write(ctx context.Context, name string, write func(io.Writer) error) error {
+	if strings.HasPrefix(name, "checkpoint-") {
+		if err := <-g.outcomes; err != nil {
+			return err
+		}
+	}
+	return g.Store.Write(ctx, name, write)
+}
+
+func TestStepsGoOnWhileASnapshotIsSavedInTheBackground(t *testing.T) {
+	for name, newJob := range map[string]maker{"dense": withAdam.job, "sparse": withAdam.clickJob} {
+		t.Run(name, func(t *testing.T) {
+			job, store := newJob(kit.Parallel(t, 2), false), gatedStore{variable.Folder(t.TempDir()), make(chan error, 2)}
+			defer destroy(job)
+			job.Checkpoints, job.CheckpointEvery, job.SaveInBackground = variable.NewCheckpoints(store), 2, true
+			var want string
+			job.AfterStep = func(p train.Progress) error {
+				if p.Steps == 2 {
+					want = digestOf(t, job)
+				}
+				if p.Steps == 3 { // its update has been written by the time of the digest
+					kit.Equal(t, digestOf(t, job) != want, true)
+					store.outcomes <- nil
+					store.outcomes <- syscall.ENOSPC
+				}
+				return nil
+			}
+			_, err := train.Fit(t.Context(), job)
+			kit.Error(t, err, syscall.ENOSPC, "step 3")
+			kit.Equal(t, kit.Must(job.Checkpoints.Restore(t.Context(), variablesOf(job))).Step, 2)
+			kit.Equal(t, digestOf(t, job), want)
+		})
+	}
+}
+
+func TestABackgroundSaveThatFailsEndsTheJob(t *testing.T) {
+	job, store := withAdam.job(kit.Parallel(t, 2), false), gatedStore{variable.Folder(t.TempDir()), make(chan error, 1)}
+	defer destroy(job)
+	store.outcomes <- syscall.ENOSPC
+	job.Checkpoints, job.CheckpointEvery, job.SaveInBackground, job.Steps = variable.NewCheckpoints(store), 2, true, 100
+	p, err := train.Fit(t.Context(), job)
+	kit.Error(t, err, syscall.ENOSPC, "step 2")
+	kit.Equal(t, p.Steps <= 4, true)
+}
+
+// A timedStore says when each checkpoint has been written.
+type timedStore struct {
+	variable.Store
+	written chan time.Time
+}
+
+func (s timedStore) Write(ctx context.Context, name string, write func(io.Writer) error) error {
+	err := s.Store.Write(ctx, name, write)
+	if strings.HasPrefix(name, "checkpoint-") {
+		s.written <- time.Now()
+	}
+	return err
+}
+
+// BenchmarkBackgroundSave saves 1 GiB of weights and Adam's state. It reports by how much of the save's time the next step
+// starts later than others do.
+func BenchmarkBackgroundSave(b *testing.B) {
+	const layers, width, savedStep = 22, 2020, 4
+	var delays []float64
+	for b.Loop() {
+		job, store := deepJob(kit.Parallel(b, 2), layers, width), timedStore{variable.Folder(b.TempDir()), make(chan time.Time, 2)}
+		job.Checkpoints, job.CheckpointEvery, job.SaveInBackground, job.Steps = variable.NewCheckpoints(store), savedStep, true, savedStep+2
+		var begun, ended []time.Time
+		var written time.Time
+		job.Schedule = func(int) float64 { begun = append(begun, time.Now()); return 1e-3 }
+		job.AfterStep = func(p train.Progress) error {
+			if ended = append(ended, time.Now()); p.Steps == savedStep+1 {
+				written = <-store.written
+			}
+			return nil
+		}
+		kit.Must(train.Fit(b.Context(), job))
+		destroy(job)
+		delay := begun[savedStep].Sub(ended[savedStep-1]) - begun[savedStep-1].Sub(ended[savedStep-2])
+		delays = append(delays, delay.Seconds()/written.Sub(ended[savedStep-1]).Seconds())
+	}
+	b.ReportMetric(slices.Sorted(slices.Values(delays))[len(delays)/2], "delay/save")
 }

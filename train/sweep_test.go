@@ -10,6 +10,7 @@ import (
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/device/cpu"
 	kit "github.com/lockstep/lockstep/internal/testkit"
+	"github.com/lockstep/lockstep/nn"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/parallel"
 	"github.com/lockstep/lockstep/tensor"
@@ -25,7 +26,10 @@ type rig struct {
 	struck   atomic.Pointer[string]
 }
 
-func newRig(t *testing.T, eager bool, victim, n int, fault customdevice.Interceptor) *rig {
+// A rigging makes a job on some replicas.
+type rigging func(t *testing.T, replicas []customdevice.Device) train.Job
+
+func newRig(t *testing.T, newJob rigging, eager bool, victim, n int, fault customdevice.Interceptor) *rig {
 	r, nth := &rig{}, testutil.AtCall(n)
 	var replicas []customdevice.Device
 	for i := range 3 {
@@ -40,7 +44,7 @@ func newRig(t *testing.T, eager bool, victim, n int, fault customdevice.Intercep
 			kit.OK(t, tracker.Err())
 		}
 	})
-	r.Job, _ = xorJob(t, kit.Over(t, replicas...))
+	r.Job = newJob(t, replicas)
 	r.Steps, r.Eager = 1, eager
 	kit.Must(train.Fit(t.Context(), r.Job)) // so that the optimizer has state to lose
 	return r
@@ -66,12 +70,37 @@ func everywhere(t *testing.T, job train.Job) (values []*tensor.Tensor) {
 }
 
 func TestAFaultInAnyCallOfAStepLeavesNoTrace(t *testing.T) {
-	t.Run("eager", func(t *testing.T) { sweepFaults(t, true) })
-	t.Run("traced", func(t *testing.T) { sweepFaults(t, false) })
+	dense := func(t *testing.T, replicas []customdevice.Device) train.Job {
+		job, _ := xorJob(t, kit.Over(t, replicas...))
+		return job
+	}
+	t.Run("eager", func(t *testing.T) { sweepFaults(t, dense, true, kit.Size(1, 6)) })
+	t.Run("traced", func(t *testing.T) { sweepFaults(t, dense, false, kit.Size(1, 6)) })
 }
 
-func sweepFaults(t *testing.T, eager bool) {
-	undisturbed := newRig(t, eager, 0, 0, testutil.Fail(nil))
+func TestAFaultInAnyCallOfASparseOrShardedStepLeavesNoTrace(t *testing.T) {
+	for name, over := range map[string]func(testing.TB, ...customdevice.Device) *parallel.Device{"whole": kit.Over, "sharded": kit.Sharding} {
+		sparse := func(t *testing.T, replicas []customdevice.Device) train.Job {
+			job := recipe{optimizer: train.NewAdagrad, clip: 0.1}.jobOf(over(t, replicas...), false, clickData(11, 11), func(b *nn.Builder) nn.Layer {
+				return nn.Sequential{nn.NewEmbeddingBag(b, "table", clickRows, 12), nn.NewDense(b.WithoutBias(), "out", 12, 700)}
+			})
+			job.Sparse = true
+			t.Cleanup(func() { destroy(job) })
+			return job
+		}
+		stride := kit.Size(6, 48)
+		if kit.Long() {
+			stride = 1
+		}
+		t.Run(name+", eager", func(t *testing.T) { sweepFaults(t, sparse, true, stride) })
+		t.Run(name+", traced", func(t *testing.T) { sweepFaults(t, sparse, false, stride) })
+	}
+}
+
+// sweepFaults strikes every call with every fault on every replica if the stride is 1. Up to 6 they take turns, and every call is
+// still struck.
+func sweepFaults(t *testing.T, newJob rigging, eager bool, stride int) {
+	undisturbed := newRig(t, newJob, eager, 0, 0, testutil.Fail(nil))
 	before := everywhere(t, undisturbed.Job)
 	kit.Must(train.Fit(t.Context(), undisturbed.Job))
 	after, cause := everywhere(t, undisturbed.Job), errors.New("the injected cause")
@@ -79,7 +108,7 @@ func sweepFaults(t *testing.T, eager bool) {
 	// sweep reports whether the step has an nth call.
 	sweep := func(victim, n int, fault customdevice.Interceptor) (reached bool) {
 		synctest.Test(t, func(t *testing.T) { // which fails if a goroutine is left
-			r := newRig(t, eager, victim, n, fault)
+			r := newRig(t, newJob, eager, victim, n, fault)
 			live := r.live()
 			r.armed.Store(true)
 			done, err := train.Fit(t.Context(), r.Job)
@@ -98,7 +127,6 @@ func sweepFaults(t *testing.T, eager bool) {
 		})
 		return reached && !t.Failed()
 	}
-	stride := kit.Size(1, 6) // with which the faults and victims take turns, and every call is still struck
 	for i, fault := range []customdevice.Interceptor{testutil.Fail(cause), testutil.Panic(cause)} {
 		for victim := range 3 {
 			n := 1 + (3*i+victim)%stride

@@ -42,6 +42,7 @@ type membership struct {
 	ranks  []int // of the group's members, in the outermost group
 	rank   int
 	link   link
+	aside bool // its calls may overlap those of the member's other groups
 	parent *membership // of a pair: the group of two that carries the sends from one member to another
 
 	// These belong to whoever is queuing a call or leaving, which a member does one at a time.
@@ -120,6 +121,13 @@ func (c *Comm) Duplicate(number uint64) *Comm {
 		return nil
 	}
 	return &Comm{membership: c.member.join(c.id.derive(Barrier, number, 0), c.ranks, c.rank, nil)}
+}
+
+// Aside is [Comm.Duplicate] for another goroutine, whose calls go on beside the member's others. The member must be over a transport.
+func (c *Comm) Aside(number uint64) *Comm {
+	other := c.Duplicate(number)
+	other.aside = true
+	return other
 }
 
 // Split is the collective that makes a subgroup of the members that pass the same colour.

@@ -118,6 +118,7 @@ func (m *member) waitAll() (err error) {
 func (c *Comm) inOrder(ctx context.Context, asked *Call, buffers []Buffer) ([]byte, error) {
 	m := c.member
 	switch {
+	case c.aside && c.started == nil:
 	case c.started == nil:
 		if err := m.claim(); err != nil {
 			return nil, err

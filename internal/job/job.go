@@ -96,7 +96,7 @@ func Rank(c *collective.Comm) int {
 func (j *Job) Aside() *collective.Comm {
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	return duplicate(j.processes, asideGroup(j.begun))
+	return (*collective.Comm)((*ccl.Comm)(j.processes).Aside(asideGroup(j.begun)))
 }
 
 // Span says which of all the replicas are in this process.

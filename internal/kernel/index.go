@@ -175,15 +175,27 @@ func (w *workspace) checkedIndices(t *tensor.Tensor, first, limit int, kind Inde
 
 // GatherRows copies the given rows of src, each of size bytes, one after another into dst.
 func GatherRows[Index int | int64](dst, src []byte, rows []Index, size int) {
-	// Touching every row first lets their cache misses overlap.
+	fetchRows(src, rows, size)
+	for i, row := range rows {
+		copy(dst[i*size:][:size], src[int(row)*size:])
+	}
+}
+
+// fetchRows asks for the start of every row at once, so that their cache misses overlap.
+func fetchRows[Index int | int64](src []byte, rows []Index, size int) {
+	const line = 64
+	lines := ceilDiv(min(size, 1024), line)
+	if active.prefetch != nil && lines > 0 {
+		for _, row := range rows {
+			active.prefetch(&src[int(row)*size], lines)
+		}
+		return
+	}
 	var touched byte
-	for offset := 0; offset < min(size, 1024); offset += 64 {
+	for offset := 0; offset < lines*line; offset += line {
 		for _, row := range rows {
 			touched |= src[int(row)*size+offset]
 		}
 	}
 	runtime.KeepAlive(touched)
-	for i, row := range rows {
-		copy(dst[i*size:][:size], src[int(row)*size:])
-	}
 }

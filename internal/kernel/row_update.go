@@ -3,6 +3,7 @@ package kernel
 import (
 	"context"
 
+	"github.com/lockstep/lockstep/internal/memory"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -97,20 +98,21 @@ type rowBatch struct {
 }
 
 // batchElements is enough for the cache misses of a batch's rows to overlap.
-const batchElements = MaxPeriod
+const batchElements = 2 * MaxPeriod
 
 func (u *RowUpdate) newBatch(w *workspace, arrays [][]byte) *rowBatch {
 	count := ceilDiv(batchElements, u.Width)
 	places := cast[int](w.area(forEdge, 2*8*count))
 	b := &rowBatch{RowUpdate: u, arrays: arrays, chain: u.Chain, turns: places[:0:count], rows: places[count:count]}
-	each := roundUp(count*u.Width*8, 64) // bytes, for any type
-	room := w.area(forLeft, len(u.Operands)*each)
-	for i, o := range u.Operands {
+	length := roundUp(count*u.Width, memory.Alignment)
+	room := w.area(forLeft, len(u.Operands)*length*tensor.Float64.Size())
+	for _, o := range u.Operands {
 		if o.Source == Scalar {
 			b.operands = append(b.operands, arrays[o.Array])
-		} else {
-			b.operands = append(b.operands, room[i*each:][:each])
+			continue
 		}
+		size := length * o.DType.Size()
+		b.operands, room = append(b.operands, room[:size]), room[size:]
 	}
 	return b
 }

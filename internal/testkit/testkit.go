@@ -63,6 +63,13 @@ func Over(t testing.TB, devices ...customdevice.Device) *parallel.Device {
 	return d
 }
 
+// Sharding is Over for a device that shards every variable that it can.
+func Sharding(t testing.TB, devices ...customdevice.Device) *parallel.Device {
+	d := Must(parallel.New(devices, parallel.WithSharding(0)))
+	t.Cleanup(func() { OK(t, d.Close()) })
+	return d
+}
+
 // Parallel is Over for n devices from CPU.
 func Parallel(t testing.TB, n int) *parallel.Device {
 	var devices []customdevice.Device

@@ -1,0 +1,6 @@
+package main
+
+func Example() {
+	main()
+	// Output: right about 100% of unseen clicks
+}

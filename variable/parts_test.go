@@ -1,0 +1,237 @@
+package variable_test
+
+import (
+	"bytes"
+	"context"
+	"fmt"
+	"io"
+	"log/slog"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"testing"
+
+	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/device/cpu"
+	kit "github.com/lockstep/lockstep/internal/testkit"
+	"github.com/lockstep/lockstep/ops"
+	"github.com/lockstep/lockstep/parallel"
+	"github.com/lockstep/lockstep/tensor"
+	"github.com/lockstep/lockstep/testutil"
+	"github.com/lockstep/lockstep/variable"
+)
+
+// newLarge returns the variables of the fixture in parts: two that can be sharded, one of them an optimizer's, and a scalar.
+func newLarge(t testing.TB, d customdevice.Device, factor float32) variables {
+	table := kit.Must(ops.Eval(t.Context(), kit.CPU(t, 0), func(s *ops.Scope) ops.Handle {
+		return ops.Cast(s, ops.Const(s, counting(factor, 2100, 4)), tensor.Float16)
+	}))
+	made := func(name string, first any) *variable.Variable {
+		return kit.Must(variable.New(t.Context(), d, name, first))
+	}
+	return variables{made("table", table), made("table.sum", counting(2*factor, 4100)), made("steps", int64(factor))}
+}
+
+func weightsOf(t testing.TB, all variables) []byte {
+	var file bytes.Buffer
+	kit.Equal(t, variable.WriteWeights(t.Context(), &file, all), nil)
+	return file.Bytes()
+}
+
+// onProcesses runs a program in a process for each width, with that many replicas.
+func onProcesses(t *testing.T, widths []int, option parallel.Option, program func(process int, d customdevice.Device)) {
+	var processes sync.WaitGroup
+	for process, transport := range testutil.MemoryTransports(len(widths)) {
+		processes.Go(func() {
+			d := kit.Must(parallel.Join(t.Context(), transport, cpu.Devices(widths[process]), option))
+			defer d.Close() //nolint:errcheck // over CPU devices, it cannot fail
+			program(process, d)
+		})
+	}
+	processes.Wait()
+}
+
+func largeWeights(t *testing.T, factor float32, count int) []byte {
+	d := cpu.New(0)
+	defer d.Close() //nolint:errcheck // it cannot fail
+	return weightsOf(t, newLarge(t, d, factor)[:count])
+}
+
+const fixtureInParts = "testdata/parts/checkpoint-000000007.safetensors"
+
+// The fixture was saved by format 2, from three processes with 1, 2 and 1 replicas, and must open in every later version.
+func TestTheSecondFormatOpensOnAnyReplicas(t *testing.T) {
+	want, checkpoints := largeWeights(t, 1, 3), variable.NewCheckpoints(variable.Folder(filepath.Dir(fixtureInParts)))
+	for _, widths := range [][]int{{1}, {2}, {1, 2, 1}, {1, 1, 1, 1, 1}} {
+		for _, option := range []parallel.Option{nil, parallel.WithSharding(0)} {
+			onProcesses(t, widths, option, func(_ int, d customdevice.Device) {
+				restored, loaded := newLarge(t, d, 0), newLarge(t, d, 0)[:1]
+				c := kit.Must(checkpoints.Restore(t.Context(), restored))
+				kit.Equal(t, c, variable.Checkpoint{Name: nameOf(7), Step: 7, Metadata: map[string]string{"note": "é"}})
+				kit.Equal(t, weightsOf(t, restored), want)
+				kit.Equal(t, variable.LoadWeights(t.Context(), fixtureInParts, loaded, variable.WithOthersIgnored()), nil)
+				kit.Equal(t, weightsOf(t, loaded), weightsOf(t, restored[:1]))
+			})
+		}
+	}
+}
+
+func TestACheckpointTurnsIntoTheFileThatSavingItsWeightsWould(t *testing.T) {
+	extracted, saved := filepath.Join(t.TempDir(), "extracted"), filepath.Join(t.TempDir(), "saved")
+	kit.OK(t, variable.ExtractWeights(fixtureInParts, extracted))
+	onProcesses(t, []int{1, 2}, parallel.WithSharding(0), func(_ int, d customdevice.Device) {
+		all := newLarge(t, d, 1)
+		kit.Equal(t, variable.SaveWeights(t.Context(), saved, variables{all[0], all[2]}), nil)
+		kit.Error(t, variable.SaveWeights(t.Context(), filepath.Join(t.TempDir(), "none", "saved"), all), tensor.NotFound, "cannot write")
+		kit.Equal(t, variable.LoadWeights(t.Context(), extracted, variables{all[0], all[2]}), nil)
+	})
+	kit.Equal(t, kit.Must(os.ReadFile(extracted)), kit.Must(os.ReadFile(saved)))
+	kit.Error(t, variable.ExtractWeights(saved, extracted), tensor.InvalidArgument, "no checkpoint")
+	part := kit.Must(filepath.Glob("testdata/parts/part-*"))[0]
+	kit.Error(t, variable.ExtractWeights(part, extracted), tensor.InvalidArgument, "only a part")
+}
+
+func TestAWriterThatFailsInOneProcessStopsAll(t *testing.T) {
+	for _, space := range []int{0, 300, 9000, 17000, 30000} {
+		onProcesses(t, []int{1, 1, 1}, parallel.WithSharding(0), func(process int, d customdevice.Device) {
+			all, left := newLarge(t, d, 1), space
+			err := variable.WriteWeights(t.Context(), writerFunc(func(p []byte) (int, error) {
+				if left -= len(p); left < 0 && process == 1 {
+					return 0, syscall.ENOSPC
+				}
+				return len(p), nil
+			}), all)
+			kit.Equal(t, strings.Contains(fmt.Sprint(err), "no space left"), true)
+			kit.Equal(t, weightsOf(t, all), largeWeights(t, 1, 3))
+		})
+	}
+}
+
+func stepsOfFiles(t *testing.T, store variable.Store) (steps []string) {
+	for _, name := range kit.Must(store.List(t.Context())) {
+		kind, rest, _ := strings.Cut(name, "-")
+		steps = append(steps, kind+" "+strings.TrimLeft(rest[:9], "0"))
+	}
+	slices.Sort(steps)
+	return steps
+}
+
+// A dyingStore fails from its nth change on, as if the job had been killed there.
+type dyingStore struct {
+	variable.Store
+	left *atomic.Int64
+}
+
+func (s dyingStore) Write(ctx context.Context, name string, write func(io.Writer) error) error {
+	if s.left.Add(-1) < 0 {
+		return syscall.EIO
+	}
+	return s.Store.Write(ctx, name, write)
+}
+
+func (s dyingStore) Delete(ctx context.Context, name string) error {
+	if s.left.Add(-1) < 0 {
+		return syscall.EIO
+	}
+	return s.Store.Delete(ctx, name)
+}
+
+func TestASaveThatIsCutShortCountsOnlyIfAllItsPartsAreThere(t *testing.T) {
+	eachStore(t, func(t *testing.T, store variable.Store) {
+		quietly := variable.WithLogger(slog.New(slog.DiscardHandler))
+		save := func(store variable.Store, step int) (saved bool) {
+			onProcesses(t, []int{1, 1}, parallel.WithSharding(0), func(process int, d customdevice.Device) {
+				err := <-variable.NewCheckpoints(store, variable.WithNewestKept(1), quietly).StartSave(t.Context(), step, newLarge(t, d, float32(step)), nil)
+				if process == 0 {
+					saved = err == nil
+				}
+			})
+			return saved
+		}
+		step := 1
+		for changes := range int64(7) { // two parts and their list are written, and then as many deleted
+			kit.Equal(t, save(store, step), true)
+			kit.Equal(t, stepsOfFiles(t, store), []string{fmt.Sprint("checkpoint ", step), fmt.Sprint("part ", step), fmt.Sprint("part ", step)})
+			dying := dyingStore{store, &atomic.Int64{}}
+			dying.left.Store(changes)
+			kit.Equal(t, save(dying, step+1), changes >= 3)
+			if changes >= 3 {
+				step++
+			}
+			d := cpu.New(0)
+			got := newLarge(t, d, 0)
+			kit.Equal(t, kit.Must(variable.NewCheckpoints(store).Restore(t.Context(), got)).Step, step)
+			kit.Equal(t, weightsOf(t, got), largeWeights(t, float32(step), 3))
+			kit.OK(t, d.Close())
+			step++
+		}
+	})
+}
+
+func TestACheckpointWithABadPartIsPassedOverInEveryProcess(t *testing.T) {
+	for words, damage := range map[string]func(path string, others []string) error{
+		"is missing": func(path string, _ []string) error { return os.Remove(path) },
+		"checksum": func(path string, _ []string) error {
+			data := kit.Must(os.ReadFile(path))
+			data[len(data)/2] ^= 1
+			return os.WriteFile(path, data, 0o666)
+		},
+		"it lacks": func(path string, others []string) error {
+			return os.WriteFile(path, kit.Must(os.ReadFile(others[0])), 0o666)
+		},
+	} {
+		folder := t.TempDir()
+		onProcesses(t, []int{1, 1}, parallel.WithSharding(0), func(process int, d customdevice.Device) {
+			var log strings.Builder
+			c := variable.NewCheckpoints(variable.Folder(folder), variable.WithLogger(slog.New(slog.NewTextHandler(&log, nil))))
+			for step := range 2 {
+				kit.Equal(t, c.Save(t.Context(), step, newLarge(t, d, float32(1+step)), nil), nil)
+			}
+			if parts := kit.Must(filepath.Glob(filepath.Join(folder, "part-000000001-*"))); process == 1 {
+				kit.Equal(t, damage(parts[1], parts), nil)
+			}
+			got := newLarge(t, d, 0)
+			kit.Equal(t, kit.Must(c.Restore(t.Context(), got)).Step, 0)
+			kit.Equal(t, strings.Contains(log.String(), words), true)
+			kit.Equal(t, weightsOf(t, got), largeWeights(t, 1, 3))
+		})
+		kit.Error(t, variable.ExtractWeights(filepath.Join(folder, nameOf(1)), filepath.Join(folder, "weights")), tensor.DataLoss, words)
+	}
+}
+
+func TestProcessesThatSaveToStoresOfTheirOwnAreTold(t *testing.T) {
+	onProcesses(t, []int{1, 1}, parallel.WithSharding(0), func(_ int, d customdevice.Device) {
+		err := variable.NewCheckpoints(variable.Folder(t.TempDir())).Save(t.Context(), 1, newLarge(t, d, 1), nil)
+		kit.Error(t, err, tensor.FailedPrecondition, "give all processes one store")
+	})
+}
+
+func TestAJobThatShardsNothingWritesTheFirstFormat(t *testing.T) {
+	store := variable.Folder(t.TempDir())
+	kit.OK(t, newPair(t, sharding(t, 2)).save(t, variable.NewCheckpoints(store), 1))
+	kit.Equal(t, stepsOfFiles(t, store), []string{"checkpoint 1"})
+	file := kit.Must(store.Open(t.Context(), nameOf(1)))
+	defer file.Close() //nolint:errcheck // it is only read
+	kit.Equal(t, bytes.Contains(kit.Must(io.ReadAll(file)), []byte(`"lockstep.format":"1"`)), true)
+}
+
+func FuzzRestoreInParts(f *testing.F) {
+	f.Add(kit.Must(os.ReadFile(fixtureInParts)))
+	f.Fuzz(func(t *testing.T, content []byte) {
+		folder := t.TempDir()
+		kit.OK(t, os.CopyFS(folder, os.DirFS(filepath.Dir(fixtureInParts))))
+		path := filepath.Join(folder, nameOf(7))
+		kit.OK(t, os.WriteFile(path, resealed(content), 0o666))
+		d := cpu.New(0)
+		defer d.Close() //nolint:errcheck // it cannot fail
+		for _, err := range []error{variable.LoadWeights(t.Context(), path, newLarge(t, d, 0)), variable.ExtractWeights(path, filepath.Join(folder, "weights"))} {
+			if code := tensor.CodeOf(err); code == tensor.Unknown || code == tensor.Internal {
+				t.Errorf("got %v", err)
+			}
+		}
+	})
+}
