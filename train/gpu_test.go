@@ -45,3 +45,11 @@ func TestAJobOnGPUsHasTheBitsOfTheCPUWhateverItUses(t *testing.T) {
 		})
 	}
 }
+
+func TestASparseJobOnGPUsHasTheBitsOfTheCPUShardedOrNot(t *testing.T) {
+	gpu, r := kit.GPU(t, opencl.New), sparseRecipes[1]
+	strict := kit.Must(customdevice.NewFallback(gpu, customdevice.WithoutHost()))
+	want := finished(t, r.clickJob(kit.Parallel(t, 3), false))
+	kit.Equal(t, finished(t, r.clickJob(kit.Over(t, gpu, gpu, strict), false)), want)
+	kit.Equal(t, finished(t, r.clickJob(kit.Sharding(t, gpu, gpu, strict), false)), want)
+}

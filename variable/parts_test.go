@@ -219,7 +219,7 @@ func TestAJobThatShardsNothingWritesTheFirstFormat(t *testing.T) {
 	kit.Equal(t, bytes.Contains(kit.Must(io.ReadAll(file)), []byte(`"lockstep.format":"1"`)), true)
 }
 
-func FuzzRestoreInParts(f *testing.F) {
+func FuzzPartList(f *testing.F) {
 	f.Add(kit.Must(os.ReadFile(fixtureInParts)))
 	f.Fuzz(func(t *testing.T, content []byte) {
 		folder := t.TempDir()

@@ -1,0 +1,58 @@
+package autodiff_test
+
+import (
+	"math"
+	"math/rand/v2"
+	"testing"
+
+	"github.com/lockstep/lockstep/autodiff"
+	"github.com/lockstep/lockstep/customdevice"
+	kit "github.com/lockstep/lockstep/internal/testkit"
+	"github.com/lockstep/lockstep/ops"
+	"github.com/lockstep/lockstep/parallel"
+	"github.com/lockstep/lockstep/tensor"
+)
+
+func TestOnlyASourceThatIsNothingButLookedUpGetsRows(t *testing.T) {
+	d := kit.Parallel(t, 3)
+	first := [][]float32{{1, 2}, {3, 4}, {5, 6}, {7, 8}}
+	table, tied, byColumn, unused := kit.Variable(t, d, "table", first), kit.Variable(t, d, "tied", first), kit.Variable(t, d, "by column", first), kit.Variable(t, d, "unused", first)
+	kit.Run(t, d, func(s *ops.Scope) {
+		ids := parallel.Shard(s, [][]int32{{3, 1}, {3, 3}}) // the last replica has none
+		tape := autodiff.Record(s)
+		rows := ops.Add(s, ops.Gather(s, table.Read(s), 0, ids), ops.Gather(s, tied.Read(s), 0, ids))
+		mirrored := ops.Concat(s, 0, tied.Read(s), ops.Gather(s, byColumn.Read(s), 1, ops.Const(s, []int{1, 1})), ops.Gather(s, table.Read(s), 0, ops.Const(s, []int{1})))
+		target := ops.Add(s, parallel.Sum(s, rows), ops.Scale(s, ops.Sum(s, mirrored), 10))
+
+		sparse, dense := autodiff.SparseGradients(tape, target, table, tied, byColumn, unused), autodiff.Gradients(tape, target, table, tied, byColumn)
+		kit.Is(t, dense[0], [][]float32{{0, 0}, {11, 11}, {0, 0}, {3, 3}})
+		kit.Is(t, sparse[0].Indices, []int64{1, 3, -1, -1, -1, -1, -1})
+		kit.Is(t, ops.Slice(s, sparse[0].Values, 1, 0, 1), [][]float32{{11}, {3}, {0}, {0}, {0}, {0}, {0}})
+		for i := 1; i < 3; i++ {
+			kit.Equal(t, sparse[i].Indices.IsZero(), true)
+			kit.Is(t, sparse[i].Values, kit.Must(dense[i].Read(t.Context())))
+		}
+		kit.Equal(t, sparse[3] == autodiff.Rows{}, true)
+	})
+	kit.Refused(t, d, func(s *ops.Scope) { autodiff.SumRows(s, table.Type()) }, "at least one part")
+	kit.Refused(t, d, func(s *ops.Scope) { autodiff.SparseGradients(autodiff.Record(s), ops.Const(s, 1), table) }, "only floats")
+}
+
+// A GPU runs the decomposition, whose scatter sums frequent rows in blocks, and cuts a long list of indices into rounds.
+func TestRepeatedRowsAreSummedInOneOrderOnAnyDevice(t *testing.T) {
+	random := rand.New(rand.NewPCG(1, 2))
+	for _, count := range []int{100, 3000, kit.Size(140_000, 129)} {
+		ids, values := make([]int64, count), make([][2]float32, count)
+		for i := range ids {
+			ids[i], values[i] = random.Int64N(1<<random.IntN(16)), [2]float32{random.Float32(), float32(math.Copysign(0, -1))}
+		}
+		summed := func(d customdevice.Device) (results []*tensor.Tensor) {
+			kit.Run(t, d, func(s *ops.Scope) {
+				sums := autodiff.SumRows(s, customdevice.NewType(tensor.Float32, tensor.Shape{1 << 16, 2}), autodiff.Rows{Indices: parallel.Shard(s, ids), Values: parallel.Shard(s, values)})
+				results = append(results, kit.Must(sums.Indices.Read(t.Context())), kit.Must(sums.Values.Read(t.Context())))
+			})
+			return results
+		}
+		kit.Equal(t, summed(kit.Parallel(t, 2)), summed(kit.Failing(kit.CPU(t, 0), "Coalesce", customdevice.ErrDeclined)))
+	}
+}
