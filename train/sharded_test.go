@@ -176,7 +176,7 @@ func TestAShardedStepSendsAtMostHalfAsMuchAgain(t *testing.T) {
 func TestReplicasExchangeOnlyTheRowsThatTheyLookUp(t *testing.T) {
 	const width, lookups = 256, 11 * 5
 	job := func(d customdevice.Device) train.Job {
-		job := withAdam.jobOf(d, false, clickData(22, 11), func(b *nn.Builder) nn.Layer { return nn.NewEmbeddingBag(b, "table", clickRows, width) })
+		job := withAdam.jobOf(d, false, clickData(22), func(b *nn.Builder) nn.Layer { return nn.NewEmbeddingBag(b, "table", clickRows, width) })
 		job.Sparse = true
 		return job
 	}

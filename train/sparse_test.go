@@ -55,8 +55,8 @@ func TestSparseOptimizersAgreeWithPyTorch(t *testing.T) {
 
 const clickRows = 1300 // of 12 elements: four blocks, the last short, and enough to be updated in place
 
-// clickData has bags of ids, most of them from a few rows, and labels.
-func clickData(examples, batch int) *dataset.Table {
+// clickData has bags of ids, most of them from a few rows, and labels, in batches of 11.
+func clickData(examples int) *dataset.Table {
 	random := rand.New(rand.NewPCG(1, 2))
 	ids, labels := make([][5]int, examples), make([]int, examples)
 	for i := range ids {
@@ -65,13 +65,13 @@ func clickData(examples, batch int) *dataset.Table {
 		}
 		labels[i] = random.IntN(10)
 	}
-	return kit.Must(dataset.NewTable([]any{ids, labels}, batch, dataset.WithShuffle(1)))
+	return kit.Must(dataset.NewTable([]any{ids, labels}, 11, dataset.WithShuffle(1)))
 }
 
 // clickJob returns three steps of a recommender, with batches of 11, 2 and 11. It looks its table up three times: in bags, one by
 // one, and at rows that are the same for all examples.
 func (r recipe) clickJob(d customdevice.Device, eager bool, between ...nn.Layer) train.Job {
-	job := r.jobOf(d, eager, clickData(13, 11), func(b *nn.Builder) nn.Layer {
+	job := r.jobOf(d, eager, clickData(13), func(b *nn.Builder) nn.Layer {
 		bag := nn.NewEmbeddingBag(b, "table", clickRows, 12)
 		bag.Padding, bag.Mean = new(0), true
 		lookUp := nn.Func(func(s *ops.Scope, ids ops.Handle) ops.Handle {
@@ -139,7 +139,7 @@ func TestASparseStepNeedsNoMemoryForRowsThatItDoesNotTouch(t *testing.T) {
 		if c.sharded {
 			d = kit.Sharding(t, devices...)
 		}
-		job := withAdam.jobOf(d, c.eager, clickData(13, 11), func(b *nn.Builder) nn.Layer { return nn.NewEmbeddingBag(b, "table", rows, width) })
+		job := withAdam.jobOf(d, c.eager, clickData(13), func(b *nn.Builder) nn.Layer { return nn.NewEmbeddingBag(b, "table", rows, width) })
 		_, err := train.Fit(t.Context(), job)
 		kit.Error(t, err, tensor.ResourceExhausted)
 		job.Sparse = true
@@ -171,7 +171,7 @@ func TestASparseGradientThatIsNotFiniteStopsOrSkipsTheStep(t *testing.T) {
 	for _, d := range []customdevice.Device{kit.Parallel(t, 2), kit.Sharding(t, cpus(t, 3)...)} {
 		table := kit.Variable(t, d, "table", [clickRows][12]float32{})
 		job := train.Job{
-			Data: clickData(13, 11), Optimizer: sgd(t, 0.5, table), Schedule: train.Constant(0.1), Steps: 2, Sparse: true,
+			Data: clickData(13), Optimizer: sgd(t, 0.5, table), Schedule: train.Constant(0.1), Steps: 2, Sparse: true,
 			Loss: func(s *ops.Scope, in []ops.Handle) ops.Handle {
 				return ops.Sqrt(s, ops.Gather(s, table.Read(s), 0, in[0]))
 			},

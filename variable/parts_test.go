@@ -55,17 +55,17 @@ func onProcesses(t *testing.T, widths []int, option parallel.Option, program fun
 	processes.Wait()
 }
 
-func largeWeights(t *testing.T, factor float32, count int) []byte {
+func largeWeights(t *testing.T, factor float32) []byte {
 	d := cpu.New(0)
 	defer d.Close() //nolint:errcheck // it cannot fail
-	return weightsOf(t, newLarge(t, d, factor)[:count])
+	return weightsOf(t, newLarge(t, d, factor))
 }
 
 const fixtureInParts = "testdata/parts/checkpoint-000000007.safetensors"
 
 // The fixture was saved by format 2, from three processes with 1, 2 and 1 replicas, and must open in every later version.
 func TestTheSecondFormatOpensOnAnyReplicas(t *testing.T) {
-	want, checkpoints := largeWeights(t, 1, 3), variable.NewCheckpoints(variable.Folder(filepath.Dir(fixtureInParts)))
+	want, checkpoints := largeWeights(t, 1), variable.NewCheckpoints(variable.Folder(filepath.Dir(fixtureInParts)))
 	for _, widths := range [][]int{{1}, {2}, {1, 2, 1}, {1, 1, 1, 1, 1}} {
 		for _, option := range []parallel.Option{nil, parallel.WithSharding(0)} {
 			onProcesses(t, widths, option, func(_ int, d customdevice.Device) {
@@ -106,7 +106,7 @@ func TestAWriterThatFailsInOneProcessStopsAll(t *testing.T) {
 				return len(p), nil
 			}), all)
 			kit.Equal(t, strings.Contains(fmt.Sprint(err), "no space left"), true)
-			kit.Equal(t, weightsOf(t, all), largeWeights(t, 1, 3))
+			kit.Equal(t, weightsOf(t, all), largeWeights(t, 1))
 		})
 	}
 }
@@ -165,7 +165,7 @@ func TestASaveThatIsCutShortCountsOnlyIfAllItsPartsAreThere(t *testing.T) {
 			d := cpu.New(0)
 			got := newLarge(t, d, 0)
 			kit.Equal(t, kit.Must(variable.NewCheckpoints(store).Restore(t.Context(), got)).Step, step)
-			kit.Equal(t, weightsOf(t, got), largeWeights(t, float32(step), 3))
+			kit.Equal(t, weightsOf(t, got), largeWeights(t, float32(step)))
 			kit.OK(t, d.Close())
 			step++
 		}
@@ -197,7 +197,7 @@ func TestACheckpointWithABadPartIsPassedOverInEveryProcess(t *testing.T) {
 			got := newLarge(t, d, 0)
 			kit.Equal(t, kit.Must(c.Restore(t.Context(), got)).Step, 0)
 			kit.Equal(t, strings.Contains(log.String(), words), true)
-			kit.Equal(t, weightsOf(t, got), largeWeights(t, 1, 3))
+			kit.Equal(t, weightsOf(t, got), largeWeights(t, 1))
 		})
 		kit.Error(t, variable.ExtractWeights(filepath.Join(folder, nameOf(1)), filepath.Join(folder, "weights")), tensor.DataLoss, words)
 	}

@@ -42,7 +42,7 @@ type membership struct {
 	ranks  []int // of the group's members, in the outermost group
 	rank   int
 	link   link
-	aside bool // its calls may overlap those of the member's other groups
+	aside  bool        // its calls may overlap those of the member's other groups
 	parent *membership // of a pair: the group of two that carries the sends from one member to another
 
 	// These belong to whoever is queuing a call or leaving, which a member does one at a time.

@@ -6,6 +6,8 @@ import (
 )
 
 // Argument returns an error with the code InvalidArgument.
+//
+//go:noinline
 func Argument(format string, args ...any) error {
 	return tensor.Errorf(tensor.InvalidArgument, format, args...)
 }

@@ -40,6 +40,7 @@ func KindOf(value any) AttrKind {
 	return ""
 }
 
+//go:noinline
 func get[T any](a Attrs, name string) T {
 	value, _ := a[name].(T)
 	return value

@@ -95,6 +95,8 @@ func (t Type) Check() error {
 }
 
 // Shape returns the shape on the first replica.
+//
+//go:noinline
 func (t Type) Shape() tensor.Shape {
 	if shapes := t.Shapes(); len(shapes) > 0 {
 		return shapes[0]

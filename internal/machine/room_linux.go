@@ -1,8 +1,9 @@
 package machine
 
 import (
-	"fmt"
 	"os"
+	"strconv"
+	"strings"
 
 	"golang.org/x/sys/unix"
 )
@@ -38,10 +39,12 @@ func mapped() (addresses, data int64) {
 	if err != nil {
 		return 0, 0
 	}
-	var other int64
-	if _, err := fmt.Sscan(string(pages), &addresses, &other, &other, &other, &other, &data); err != nil {
+	fields := strings.Fields(string(pages))
+	if len(fields) < 6 {
 		return 0, 0
 	}
+	addresses, _ = strconv.ParseInt(fields[0], 10, 64) // 0 if it is no number
+	data, _ = strconv.ParseInt(fields[5], 10, 64)
 	page := int64(os.Getpagesize())
 	return addresses * page, data * page
 }

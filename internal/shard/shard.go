@@ -26,7 +26,9 @@ func Start(shape tensor.Shape, replicas, replica int) int {
 }
 
 // Rows returns how many rows of a divisible shape each replica holds. Some may hold none.
-func Rows(shape tensor.Shape, replicas int) []int { return InBlocks(shape[0], BlockRows(shape), replicas) }
+func Rows(shape tensor.Shape, replicas int) []int {
+	return InBlocks(shape[0], BlockRows(shape), replicas)
+}
 
 // InBlocks deals out rows in blocks, as evenly as possible and larger parts first. The last block may be short.
 func InBlocks(rows, block, replicas int) []int {
