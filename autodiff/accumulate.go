@@ -50,8 +50,8 @@ func AddPart[S ops.Source](s *ops.Scope, sofar Partial, target func(*ops.Scope) 
 	return partial
 }
 
-func addPart[S ops.Source](s *ops.Scope, sofar Partial, target func(*ops.Scope) ops.Handle, sources []S, sparse bool) (Partial, []Rows) {
-	partial, lookups := newPartial(len(sources)), make([]Rows, len(sources))
+func addPart[S ops.Source](s *ops.Scope, sofar Partial, target func(*ops.Scope) ops.Handle, sources []S, sparse bool) (Partial, []Lookups) {
+	partial, lookups := newPartial(len(sources)), make([]Lookups, len(sources))
 	if target == nil || len(sofar) > 0 && len(sofar) != len(partial) {
 		s.Fail("Gradient", invalid.Argument("AddPart needs a function, and the same sources for every part"))
 	}

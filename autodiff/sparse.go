@@ -7,8 +7,7 @@ import (
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/catalog"
 	"github.com/lockstep/lockstep/internal/invalid"
-	"github.com/lockstep/lockstep/internal/shard"
-	"github.com/lockstep/lockstep/internal/step"
+	"github.com/lockstep/lockstep/internal/sharded"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -44,37 +43,35 @@ func SparseGradients[S ops.Source](t *Tape, target ops.Handle, sources ...S) []R
 	return gradients
 }
 
+// Lookups are each replica's own indices into a table, with the gradient of each row that it got. They may repeat rows, and are
+// no gradient until [SumRows] has added them up.
+type Lookups struct{ Indices, Values ops.Handle }
+
 // AddSparsePart is [AddPart], but leaves out of the accumulation the sources that [SparseGradients] would give rows. For each of
-// those it returns the part's own lookups, for [SumRows]. For any other, both handles are zero.
-func AddSparsePart[S ops.Source](s *ops.Scope, sofar Partial, target func(*ops.Scope) ops.Handle, sources ...S) (Partial, []Rows) {
+// those it returns the part's lookups. For any other, both handles are zero.
+func AddSparsePart[S ops.Source](s *ops.Scope, sofar Partial, target func(*ops.Scope) ops.Handle, sources ...S) (Partial, []Lookups) {
 	return addPart(s, sofar, target, sources, true)
 }
 
 // SumRows returns the gradient of a table of the given type, from the lookups of all parts.
-func SumRows(s *ops.Scope, table customdevice.Type, parts ...Rows) Rows {
-	all := joinRows(s, parts)
-	indices, values := all.Indices, all.Values
-	if s = on(s, indices); (*step.Scope)(s).Shards(table) && indices.Err() == nil {
-		counts := make([]int, customdevice.Replicas(s.Device()))
-		for replica := range counts {
-			counts[replica] = indices.Type().ShapeOn(replica).Len()
-		}
-		attrs := customdevice.Attrs{"rows": shard.Rows(table.Shape(), len(counts)), "counts": counts}
-		sent := ops.ApplyN(s, 2, catalog.Own("SendRows"), attrs, indices, values)
-		indices, values = sent[0], sent[1]
-	} else {
-		indices, values = ops.Apply(s, "AllGather", nil, indices), ops.Apply(s, "AllGather", nil, values)
+func SumRows(s *ops.Scope, table customdevice.Type, parts ...Lookups) Rows {
+	if len(parts) == 0 || slices.ContainsFunc(parts, func(l Lookups) bool { return l.Indices.IsZero() }) {
+		failed := s.Fail("Gradient", invalid.Argument("SumRows needs at least one part, and lookups in each; a source that has none gets its gradient from Partial.Total"))
+		return Rows{failed, failed}
 	}
+	all := joinLookups(s, parts)
+	s = on(s, all.Indices)
 	// Each lookup keeps its place on the way, so the sums have the same order whoever makes them.
+	indices, values := sharded.ToHolders(s, table, all.Indices, all.Values)
 	sums := ops.ApplyN(s, 2, catalog.Own("Coalesce"), nil, indices, values)
+	sharded.MarkHeld(s, table, sums[1])
 	return Rows{Indices: sums[1], Values: sums[0]}
 }
 
-func joinRows(s *ops.Scope, parts []Rows) Rows {
+func joinLookups(s *ops.Scope, parts []Lookups) Lookups {
 	switch len(parts) {
 	case 0:
-		failed := s.Fail("Gradient", invalid.Argument("SumRows needs the lookups of at least one part"))
-		return Rows{failed, failed}
+		return Lookups{}
 	case 1:
 		return parts[0]
 	}
@@ -83,17 +80,21 @@ func joinRows(s *ops.Scope, parts []Rows) Rows {
 		indices, values = append(indices, part.Indices), append(values, part.Values)
 	}
 	s = on(s, indices[0])
-	return Rows{ops.Concat(s, 0, indices...), ops.Concat(s, 0, values...)}
+	return Lookups{ops.Concat(s, 0, indices...), ops.Concat(s, 0, values...)}
 }
 
 // findTables marks the reads of the sources that are only looked up on the way to the target.
 func (p *pass) findTables(path []*Call, target ops.Handle, reads [][]ops.Handle) {
-	usedWhole := map[ops.Handle]bool{target: true}
-	for _, call := range path {
+	leadsToTarget, usedWhole := map[ops.Handle]bool{target: true}, map[ops.Handle]bool{target: true}
+	for _, call := range slices.Backward(path) {
+		if !slices.ContainsFunc(call.Results, func(h ops.Handle) bool { return leadsToTarget[h] }) {
+			continue // as for a metric
+		}
 		axis, isPiece := pieceAxis(call)
+		isLookup := isPiece && call.Name == "Gather" && axis == 0
 		for i, h := range call.Operands {
-			if call.Wanted[i] && (!isPiece || call.Name != "Gather" || axis != 0) {
-				usedWhole[h] = true
+			if call.Wanted[i] {
+				leadsToTarget[h], usedWhole[h] = true, usedWhole[h] || !isLookup
 			}
 		}
 		for _, h := range call.Results { // its gradient has further to go
@@ -108,9 +109,8 @@ func (p *pass) findTables(path []*Call, target ops.Handle, reads [][]ops.Handle)
 	}
 }
 
-// lookupsOf returns each replica's indices into a source, with the gradient of each row that it got.
-func (p *pass) lookupsOf(reads []ops.Handle) Rows {
-	var all []Rows
+func (p *pass) lookupsOf(reads []ops.Handle) Lookups {
+	var all []Lookups
 	for _, table := range reads {
 		s := on(p.scope, table)
 		for _, call := range p.sums[table].lookups {
@@ -122,11 +122,8 @@ func (p *pass) lookupsOf(reads []ops.Handle) Rows {
 				indices = ops.Where(s, isFirst, indices, ops.Scalar(s, indices, -1))
 				values = ops.Where(s, isFirst, values, ops.Scalar(s, values, 0))
 			}
-			all = append(all, Rows{indices, values})
+			all = append(all, Lookups{indices, values})
 		}
 	}
-	if all == nil {
-		return Rows{}
-	}
-	return joinRows(p.scope, all)
+	return joinLookups(p.scope, all)
 }

@@ -23,6 +23,7 @@ func TestOnlyASourceThatIsNothingButLookedUpGetsRows(t *testing.T) {
 		rows := ops.Add(s, ops.Gather(s, table.Read(s), 0, ids), ops.Gather(s, tied.Read(s), 0, ids))
 		mirrored := ops.Concat(s, 0, tied.Read(s), ops.Gather(s, byColumn.Read(s), 1, ops.Const(s, []int{1, 1})), ops.Gather(s, table.Read(s), 0, ops.Const(s, []int{1})))
 		target := ops.Add(s, parallel.Sum(s, rows), ops.Scale(s, ops.Sum(s, mirrored), 10))
+		ops.Max(s, table.Read(s)) // which does not lead to the target
 
 		sparse, dense := autodiff.SparseGradients(tape, target, table, tied, byColumn, unused), autodiff.Gradients(tape, target, table, tied, byColumn)
 		kit.Is(t, dense[0], [][]float32{{0, 0}, {11, 11}, {0, 0}, {3, 3}})
@@ -35,6 +36,7 @@ func TestOnlyASourceThatIsNothingButLookedUpGetsRows(t *testing.T) {
 		kit.Equal(t, sparse[3] == autodiff.Rows{}, true)
 	})
 	kit.Refused(t, d, func(s *ops.Scope) { autodiff.SumRows(s, table.Type()) }, "at least one part")
+	kit.Refused(t, d, func(s *ops.Scope) { autodiff.SumRows(s, table.Type(), autodiff.Lookups{}) }, "Partial.Total")
 	kit.Refused(t, d, func(s *ops.Scope) { autodiff.SparseGradients(autodiff.Record(s), ops.Const(s, 1), table) }, "only floats")
 }
 
@@ -48,7 +50,7 @@ func TestRepeatedRowsAreSummedInOneOrderOnAnyDevice(t *testing.T) {
 		}
 		summed := func(d customdevice.Device) (results []*tensor.Tensor) {
 			kit.Run(t, d, func(s *ops.Scope) {
-				sums := autodiff.SumRows(s, customdevice.NewType(tensor.Float32, tensor.Shape{1 << 16, 2}), autodiff.Rows{Indices: parallel.Shard(s, ids), Values: parallel.Shard(s, values)})
+				sums := autodiff.SumRows(s, customdevice.NewType(tensor.Float32, tensor.Shape{1 << 16, 2}), autodiff.Lookups{Indices: parallel.Shard(s, ids), Values: parallel.Shard(s, values)})
 				results = append(results, kit.Must(sums.Indices.Read(t.Context())), kit.Must(sums.Values.Read(t.Context())))
 			})
 			return results

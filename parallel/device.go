@@ -1,6 +1,7 @@
 package parallel
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -76,7 +77,7 @@ func WithCollectives(options ...collective.Option) Option {
 // after; ops.Gather along axis 0 fetches only the rows that it names. So across processes, reading the elements of a
 // variable, or of what follows from variables alone, is a collective.
 func WithSharding(leastBytes int) Option {
-	return func(d *settings) { d.shardsFrom = max(leastBytes, 1) }
+	return func(d *settings) { d.shardsFrom = cmp.Or(leastBytes, 1) }
 }
 
 // New returns a parallel device over the given ones. A device may be listed more than once. The parallel device
@@ -87,6 +88,9 @@ func New(devices []customdevice.Device, options ...Option) (*Device, error) {
 	}
 	d := &Device{name: customdevice.LocalName("PARALLEL", 0), devices: slices.Clone(devices)}
 	option.Apply((*settings)(d), options)
+	if d.shardsFrom < 0 {
+		return nil, invalid.Argument("WithSharding was given %d; give the least size to shard, in bytes, or 0", d.shardsFrom)
+	}
 	var streamed []stream.Device[customdevice.Buffer]
 	for i, device := range devices {
 		whole, err := driver.NewExecutor(device)

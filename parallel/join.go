@@ -3,6 +3,7 @@ package parallel
 import (
 	"cmp"
 	"context"
+	"fmt"
 
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/customdevice"
@@ -24,8 +25,9 @@ type joined struct{ *Device }
 // any; so does one that would give a mirrored variable different values. If the vote that ends a step reaches only some
 // processes, the step fails in the others, and every later one fails in all.
 //
-// Reading or printing a handle is local, so one process may do that alone. [Pack] and [Unpack] cover this process's
-// components. [Shard] takes the whole batch in every process, and [ShardLocal] this process's rows.
+// Printing a handle is local, so one process may do that alone. So is reading one, except as [WithSharding] says. [Pack] and
+// [Unpack] cover this process's components. [Shard] takes the whole batch in every process, and [ShardLocal] this
+// process's rows.
 func Join(ctx context.Context, transport collective.Transport, devices []customdevice.Device, options ...Option) (customdevice.Device, error) {
 	d, err := New(devices, options...)
 	var groupOptions []collective.Option
@@ -38,7 +40,7 @@ func Join(ctx context.Context, transport collective.Transport, devices []customd
 		err = invalid.Argument("a device that spans processes cannot also have components in other processes; use one or the other")
 	}
 	if err == nil {
-		d.job, err = job.Join(ctx, processes, d.replicas, d.library)
+		d.job, err = job.Join(ctx, processes, d.replicas, d.library, d.sharding())
 	}
 	if err != nil {
 		processes.Leave(err)
@@ -54,6 +56,17 @@ func Join(ctx context.Context, transport collective.Transport, devices []customd
 	j := &joined{d}
 	d.offerShortcuts(j)
 	return j, nil
+}
+
+// sharding says which variables the device shards.
+func (d *Device) sharding() string {
+	switch d.shardsFrom {
+	case 0:
+		return "none"
+	case 1:
+		return "all"
+	}
+	return fmt.Sprintf("those from %d bytes", d.shardsFrom)
 }
 
 // Processes returns this process's member in a group of all those that a device from [Join] spans, for collectives of

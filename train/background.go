@@ -1,10 +1,8 @@
 package train
 
 import (
-	"cmp"
 	"context"
 	"errors"
-	"log/slog"
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/cancellation"
@@ -56,5 +54,5 @@ func (r *run) abandonSave(ctx context.Context) {
 }
 
 func (r *run) warnUnsaved(ctx context.Context, cause error) {
-	cmp.Or(r.job.Logger, slog.Default()).WarnContext(ctx, "a checkpoint was not saved", "cause", cause)
+	r.logger().WarnContext(ctx, "a checkpoint was not saved", "cause", cause)
 }

@@ -84,7 +84,7 @@ type Job struct {
 	// was stopped trains on from its checkpoint when it is run again.
 	AfterStep func(Progress) error
 
-	// Logger is told when a lost machine is made up for. The default is [slog.Default].
+	// Logger is told when a lost machine is made up for, and when Sparse has no effect. The default is [slog.Default].
 	Logger *slog.Logger
 
 	// Checkpoints is where the job resumes from, if there is a checkpoint. It saves one every CheckpointEvery steps, if
@@ -131,8 +131,7 @@ func Fit(ctx context.Context, job Job) (Progress, error) {
 		return Progress{}, err
 	}
 	r := newRun(job)
-	settings := fmt.Sprintf("seed %d and %q", job.Seed, job.Settings)
-	if err := jobs.Agree(ctx, jobs.Processes(job.Device), jobs.Settings, settings, nil); err != nil {
+	if err := job.agreeOnSettings(ctx); err != nil {
 		return Progress{}, err
 	}
 	if job.Checkpoints != nil {
@@ -230,6 +229,8 @@ func newRun(job Job) *run {
 	r.work = newWork(&r.job)
 	return r
 }
+
+func (r *run) logger() *slog.Logger { return cmp.Or(r.job.Logger, slog.Default()) }
 
 func (r *run) done() bool {
 	return r.job.Steps > 0 && r.Steps >= r.job.Steps || r.job.Epochs > 0 && r.cursor.Epoch >= r.job.Epochs

@@ -214,6 +214,10 @@ func fits(s *ops.Scope, o Optimizer, gradients []autodiff.Rows) bool {
 			s.Fail("Update", invalid.Argument("parameter %q is %v, but its gradient is %v", p.Name(), p.Type(), g.Type()))
 			return false
 		}
+		if gradients[i].Indices.Type().Kind == customdevice.PerDevice && p.Type().Kind == customdevice.Mirrored && !p.Sharded() {
+			s.Fail("Update", invalid.Argument("parameter %q is mirrored, but each replica has rows of its own for it; add them up with autodiff.SumRows", p.Name()))
+			return false
+		}
 	}
 	return true
 }

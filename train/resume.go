@@ -5,7 +5,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"maps"
 	"reflect"
 	"slices"
 	"strconv"
@@ -144,11 +143,7 @@ func (job *Job) contradicts(saved state, step int) error {
 	if saved.Seed != job.Seed {
 		problems = append(problems, fmt.Sprintf("the seed was %d and is now %d", saved.Seed, job.Seed))
 	}
-	for _, name := range slices.Compact(slices.Sorted(slices.Values(slices.AppendSeq(slices.Collect(maps.Keys(saved.Settings)), maps.Keys(job.Settings))))) {
-		if was, is := saved.Settings[name], job.Settings[name]; was != is {
-			problems = append(problems, fmt.Sprintf("%s was %q and is now %q", name, was, is))
-		}
-	}
+	problems = append(problems, differences("%s was %s and is now %s", saved.Settings, job.Settings)...)
 	if processes := jobs.Processes(job.Device); saved.Cursors != nil && (processes == nil || processes.Size() != len(saved.Cursors)) {
 		problems = append(problems, fmt.Sprintf("it had %d processes, each at its own place in its own data", len(saved.Cursors)))
 	}

@@ -109,7 +109,7 @@ func TestResumingNamesWhatContradictsTheCheckpoint(t *testing.T) {
 	other.Checkpoints, other.Seed, other.Steps, other.Settings = job.Checkpoints, 6, 2, map[string]string{"depth": "2"}
 	before := weights(t, other)
 	_, err := train.Fit(t.Context(), other)
-	kit.Error(t, err, tensor.FailedPrecondition, "seed was 5 and is now 6", `width was "4"`, `depth was "" and is now "2"`, "past the end")
+	kit.Error(t, err, tensor.FailedPrecondition, "seed was 5 and is now 6", `width was "4"`, `depth was not set and is now "2"`, "past the end")
 	kit.Equal(t, weights(t, other), before)
 
 	forgetful := inFolder(fullJob(t, job.Device, true), t.TempDir())

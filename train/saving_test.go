@@ -447,3 +447,18 @@ func BenchmarkBackgroundSave(b *testing.B) {
 	}
 	b.ReportMetric(slices.Sorted(slices.Values(delays))[len(delays)/2], "delay/save")
 }
+
+func TestExtractedWeightsHaveAllVariablesButTheStateOfOurOptimizers(t *testing.T) {
+	for _, r := range []recipe{withMomentum, withAdam, {optimizer: train.NewAdagrad}} {
+		d, folder := kit.Parallel(t, 2), t.TempDir()
+		all := []*variable.Variable{
+			kit.Variable(t, d, "embed", []float32{1}), kit.Variable(t, d, "embed.scale", []float32{2}),
+			kit.Variable(t, d, "own", []float32{3}, variable.WithValuePerDevice()),
+		}
+		state := kit.Must(r.optimizer(t.Context(), all, r.options...)).State()
+		kit.Destroy(t, state...)
+		kit.OK(t, variable.NewCheckpoints(variable.Folder(folder)).Save(t.Context(), 1, slices.Concat(all, state), nil))
+		kit.OK(t, variable.ExtractWeights(folder, filepath.Join(folder, "weights")))
+		kit.OK(t, variable.LoadWeights(t.Context(), filepath.Join(folder, "weights"), all))
+	}
+}

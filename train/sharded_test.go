@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 	"testing"
 
+	"github.com/lockstep/lockstep/autodiff"
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/device/cpu"
@@ -187,6 +188,62 @@ func TestReplicasExchangeOnlyTheRowsThatTheyLookUp(t *testing.T) {
 			t.Errorf("sharded %v: a step sends %d bytes, want at most %d", sharded, sent, most)
 		}
 	}
+}
+
+func TestATableMakesNoDenseGradientTravelFurther(t *testing.T) {
+	traffic := func(sparse bool) int64 {
+		return trafficOf(t, true, func(d customdevice.Device) train.Job {
+			job := withAdam.jobOf(d, false, clickData(22), func(b *nn.Builder) nn.Layer {
+				return nn.Sequential{nn.NewEmbeddingBag(b, "table", clickRows, 8), nn.NewDense(b, "in", 8, 512), nn.NewDense(b, "out", 512, 512)}
+			})
+			job.Sparse = sparse
+			return job
+		})
+	}
+	if sparse, dense := traffic(true), traffic(false); sparse > dense {
+		t.Errorf("a sparse step sends %d bytes, and a dense one %d", sparse, dense)
+	}
+}
+
+// rowWiseAdagrad has one sum for each row, and those are dealt out otherwise than the table's rows are.
+type rowWiseAdagrad struct {
+	train.Optimizer
+	sums *variable.Variable
+}
+
+func (o rowWiseAdagrad) State() []*variable.Variable { return []*variable.Variable{o.sums} }
+
+func (o rowWiseAdagrad) UpdateSparse(s *ops.Scope, gradients []autodiff.Rows, rate ops.Handle) {
+	table, indices, g := o.Parameters()[0], gradients[0].Indices, gradients[0].Values
+	sums := ops.Add(s, o.sums.ReadRows(s, indices), ops.Mean(s, ops.Mul(s, g, g), 1))
+	o.sums.AssignRows(s, indices, sums)
+	step := ops.Div(s, g, ops.ExpandDims(s, ops.Add(s, ops.Sqrt(s, sums), ops.Scalar(s, sums, 1e-8)), 1))
+	table.AssignRows(s, indices, ops.Sub(s, table.ReadRows(s, indices), ops.Mul(s, step, ops.Cast(s, rate, tensor.Float32))))
+}
+
+func TestAnOptimizersStateMayHaveAnotherShapeThanItsTable(t *testing.T) {
+	for _, rows := range []int{clickRows, 9000} { // too few sums to shard, and enough
+		job := func(d customdevice.Device, eager bool) train.Job {
+			job := recipe{optimizer: train.NewSGD}.jobOf(d, eager, clickData(22), func(b *nn.Builder) nn.Layer { return nn.NewEmbeddingBag(b, "table", rows, 16) })
+			job.Sparse, job.Optimizer = true, rowWiseAdagrad{job.Optimizer, kit.Variable(t, d, "sums", make([]float32, rows))}
+			job.Variables = append(job.Variables, job.Optimizer.State()...)
+			return job
+		}
+		want := finished(t, job(kit.Parallel(t, 9), false))
+		for _, eager := range []bool{false, true} {
+			kit.Equal(t, finished(t, job(kit.Sharding(t, cpus(t, 9)...), eager)), want)
+		}
+	}
+}
+
+func TestProcessesThatWouldCallOtherCollectivesAreToldAtOnce(t *testing.T) {
+	inProcesses(t, []int{1, 1}, func(rank int, d customdevice.Device) bool {
+		job := withAdam.clickJob(d, false)
+		job.Sparse, job.SaveInBackground = rank == 0, rank == 1
+		_, err := train.Fit(t.Context(), job)
+		kit.Error(t, err, tensor.InvalidArgument, `sparse gradients is "true" in process 0, and "false" in process 1`, "saving in the background")
+		return true
+	})
 }
 
 // Each process has less room than the model takes, for its share of Adam's state and for a few layers.

@@ -1,6 +1,7 @@
 package train_test
 
 import (
+	"log/slog"
 	"math"
 	"math/rand/v2"
 	"strings"
@@ -210,4 +211,22 @@ func BenchmarkLargeTable(b *testing.B) {
 		return func() float64 { return kit.StepsPerSecond(b, job, 20) }
 	}
 	b.ReportMetric(kit.Ratios(b, speed(2_000_000), speed(200_000))[1], "time/smaller")
+}
+
+func TestASparseJobWithoutATableSaysSo(t *testing.T) {
+	for warnings, job := range []train.Job{withAdam.clickJob(kit.Parallel(t, 2), false), withAdam.job(kit.Parallel(t, 2), false)} {
+		var log strings.Builder
+		job.Sparse, job.Logger = true, slog.New(slog.NewTextHandler(&log, nil))
+		finished(t, job)
+		kit.Equal(t, strings.Count(log.String(), "no gradient is sparse"), warnings)
+	}
+}
+
+func TestRowsThatHaveNotBeenSummedAreRefused(t *testing.T) {
+	d := kit.Parallel(t, 2)
+	optimizer := kit.Must(train.NewSGD(t.Context(), []*variable.Variable{kit.Variable(t, d, "table", []float32{1, 2})})).(train.SparseOptimizer)
+	kit.Refused(t, d, func(s *ops.Scope) {
+		own := autodiff.Rows{Indices: parallel.Shard(s, []int{1, 1}), Values: parallel.Shard(s, []float32{1, 1})}
+		optimizer.UpdateSparse(s, []autodiff.Rows{own}, ops.Const(s, 0.1))
+	}, "autodiff.SumRows")
 }

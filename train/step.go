@@ -52,6 +52,9 @@ func (r *run) step(ctx context.Context, batch batch) error {
 	} else if err != nil {
 		return err
 	}
+	if r.taken == 0 && r.job.Sparse && !r.work.hasTables && jobs.IsFirst(jobs.Processes(r.job.Device)) {
+		r.logger().WarnContext(ctx, "no gradient is sparse, since the loss uses no parameter only by looking up its rows")
+	}
 	r.taken++
 	r.Steps, r.Examples, r.Epoch, r.BatchSize, r.cursor = r.Steps+1, r.Examples+batch.examples, r.cursor.Epoch, batch.examples, batch.Next
 	r.Loss, r.Weight, r.GradientNorm, r.Metrics = outcome[lossAt], outcome[weightAt], outcome[normAt], r.work.metrics.means(outcome[metricsAt:])

@@ -33,7 +33,8 @@ type work struct {
 	eager               bool
 	whole, part, update stage
 
-	doubts doubts
+	doubts    doubts
+	hasTables bool // some parameter has had a row-sparse gradient
 }
 
 // A stage is a function that is traced unless steps are eager.

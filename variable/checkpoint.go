@@ -30,6 +30,7 @@ const (
 	formatKey = "lockstep.format"
 	stepKey   = "lockstep.step"
 	partsKey  = "lockstep.parts"
+	partKey   = "lockstep.part" // in a part, the name that it was saved under
 	ownPrefix = "user."
 
 	namePrefix, nameSuffix = "checkpoint-", ".safetensors"
@@ -185,7 +186,7 @@ func (c *Checkpoints) fetch(ctx context.Context, l *loader, name string) (in *in
 func checkpointOf(name string, metadata map[string]string) (Checkpoint, error) {
 	step, err := strconv.Atoi(metadata[stepKey])
 	version := metadata[formatKey]
-	if _, listsParts := metadata[partsKey]; version == partsFormat && !listsParts && metadata[stepKey] == "" {
+	if metadata[partKey] != "" {
 		return Checkpoint{}, invalid.Argument("it is only a part of a checkpoint; name the file beside it that begins with %q", namePrefix)
 	}
 	if version != wholeFormat && version != partsFormat || err != nil || step < 0 {

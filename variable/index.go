@@ -63,6 +63,9 @@ func locate(path string) (file string, isIndex bool, err error) {
 			return "", false, err
 		}
 	}
+	if target, err := filepath.EvalSymlinks(path); err == nil && strings.HasPrefix(filepath.Base(target), namePrefix) {
+		path = target // a link to a checkpoint, beside which its parts are
+	}
 	return path, strings.HasSuffix(path, ".json") && !isSafetensors(path), nil
 }
 

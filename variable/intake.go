@@ -3,6 +3,7 @@ package variable
 import (
 	"cmp"
 	"fmt"
+	"hash/crc32"
 	"io"
 	"maps"
 	"slices"
@@ -40,12 +41,15 @@ type intake struct {
 	problems, missing, conversions []string
 
 	values map[string]*tensor.Tensor // by the names of the variables' tensors
+	// checksum adds up those of the tensors of which a process takes only some rows, unless they lie in parts.
+	checksum uint32
 }
 
 // A taker is one tensor of a variable, of which this process needs some rows: all, unless it is sharded.
 type taker struct {
 	tensorfile.Entry
-	rows rowRange
+	rows    rowRange
+	sharded bool
 }
 
 func (t taker) zeros() (*tensor.Tensor, error) {
@@ -57,8 +61,8 @@ func (t taker) zeros() (*tensor.Tensor, error) {
 
 func (v *Variable) takers() (takers []taker) {
 	for _, e := range v.entries() {
-		t := taker{e, allRows(e)}
-		if v.Sharded() {
+		t := taker{e, allRows(e), v.Sharded()}
+		if t.sharded {
 			t.rows.start, t.rows.stop = sharded.OwnRows(v.device, e.Shape)
 		}
 		takers = append(takers, t)
@@ -273,7 +277,25 @@ func ownerOf(name string) string { return name[:max(strings.LastIndexByte(name, 
 
 // Take keeps only a fingerprint of an extra, so that the file of a larger model is refused before it fills the memory.
 func (in *intake) Take(e tensorfile.Entry, pieces tensorfile.Pieces) error {
-	return in.take(e, pieces, in.takers[e.Name])
+	if !slices.ContainsFunc(in.takers[e.Name], func(t taker) bool { return t.sharded }) {
+		return in.take(e, pieces, in.takers[e.Name])
+	}
+	sum := crc32.NewIEEE()
+	defer func() { in.checksum += sum.Sum32() }()
+	return in.take(e, func(take func(int, *tensor.Tensor)) error {
+		return pieces(func(start int, piece *tensor.Tensor) {
+			sum.Write(piece.Bytes())
+			take(start, piece)
+		})
+	}, in.takers[e.Name])
+}
+
+// identity is the same in processes that have read their rows from copies of one file.
+func (in *intake) identity() string {
+	if len(in.parts.Files) > 0 {
+		return fmt.Sprintf("a checkpoint with the part %q", in.parts.Files[0])
+	}
+	return fmt.Sprintf("one with checksum %08x", in.checksum)
 }
 
 func (in *intake) allocate(takers []taker) (err error) {

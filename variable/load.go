@@ -99,6 +99,11 @@ func (l *loader) load(ctx context.Context, name string, read func() (*intake, er
 	if err := agreeOnCode(ctx, processesOf(l.variables), err); err != nil {
 		return Checkpoint{}, err
 	}
+	if slices.ContainsFunc(l.variables, (*Variable).Sharded) { // the vote cannot compare rows of which there is one copy
+		if err := job.Agree(ctx, processesOf(l.variables), job.SameFile, in.identity(), nil); err != nil {
+			return Checkpoint{}, err
+		}
+	}
 	for _, t := range in.values {
 		memory.Donate(t, len(t.Bytes()))
 	}

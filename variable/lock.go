@@ -123,27 +123,34 @@ func (c *claim) intruder(steps []int) (step int, found bool) {
 
 // CheckWritable writes a small file to the store and deletes it, so that a job need not wait for its first save to
 // learn that it cannot save. train.Fit does this before its first step. On a device that spans processes, all call it
-// with the variables that they will save.
+// with the variables that they will save; if some are sharded, it also checks that they have one store.
 func (c *Checkpoints) CheckWritable(ctx context.Context, variables []*Variable) error {
 	err := c.check(ctx)
 	if err != nil {
 		return err
 	}
 	processes := processesOf(variables)
-	if job.IsFirst(processes) || slices.ContainsFunc(variables, (*Variable).Sharded) {
-		err = c.probe(ctx)
+	allWrite := processes != nil && slices.ContainsFunc(variables, (*Variable).Sharded)
+	name := probeName + "-" + rand.Text() // a store that forbids deleting may forbid replacing too
+	if allWrite || job.IsFirst(processes) {
+		err = c.probe(ctx, name)
+		if err == nil {
+			defer c.store.Delete(context.WithoutCancel(ctx), name) //nolint:errcheck // a job can save to a store that forbids deleting
+		}
 	}
-	return job.Agree(ctx, processes, job.Writable, "", err)
+	names, err := job.Gather(ctx, processes, job.Writable, name, err)
+	if err != nil || !allWrite {
+		return err
+	}
+	return inFirst(ctx, processes, func() error { return c.checkShared(ctx, names) })
 }
 
-func (c *Checkpoints) probe(ctx context.Context) error {
-	name := probeName + "-" + rand.Text() // a store that forbids deleting may forbid replacing too
+func (c *Checkpoints) probe(ctx context.Context, name string) error {
 	err := c.store.Write(ctx, name, func(w io.Writer) error {
 		_, err := io.WriteString(w, "This file tests that checkpoints can be saved here. It may be deleted.\n")
 		return err
 	})
 	if err == nil {
-		_ = c.store.Delete(context.WithoutCancel(ctx), name) // a job can save to a store that forbids deleting
 		return nil
 	}
 	code := tensor.CodeOf(err)

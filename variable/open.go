@@ -93,7 +93,7 @@ func (w *Weights) Shape(name string) (shape tensor.Shape, found bool) {
 // After a failure it only notes what is asked for and fails again, so that [Weights.Check] can name every misfit.
 func (w *Weights) Read(name string, dtype tensor.DType, shape ...int) (*tensor.Tensor, error) {
 	e := tensorfile.Entry{Name: name, DType: dtype, Shape: slices.Clone(shape)}
-	return w.read(taker{e, allRows(e)})
+	return w.read(taker{Entry: e, rows: allRows(e)})
 }
 
 // ReadRows is [Weights.Read] for only the variable's rows from start up to stop.
@@ -101,7 +101,7 @@ func (w *Weights) ReadRows(name string, start, stop int, dtype tensor.DType, sha
 	if len(shape) == 0 || start < 0 || start > stop || stop > shape[0] {
 		return nil, invalid.Argument("a variable of shape %v has no rows %d to %d", tensor.Shape(shape), start, stop)
 	}
-	return w.read(taker{tensorfile.Entry{Name: name, DType: dtype, Shape: slices.Clone(shape)}, rowRange{start, stop}})
+	return w.read(taker{Entry: tensorfile.Entry{Name: name, DType: dtype, Shape: slices.Clone(shape)}, rows: rowRange{start, stop}})
 }
 
 func (w *Weights) read(want taker) (*tensor.Tensor, error) {
@@ -147,7 +147,7 @@ func (w *Weights) pieces(e tensorfile.Entry, rows rowRange) tensorfile.Pieces {
 			}
 			h, err := w.openFile(path)
 			if err == nil {
-				err = listedRows{e, held}.checkIn(h)
+				err = listedRows{e, held}.checkIn(name, h)
 			}
 			if err == nil {
 				pieces := w.files[path].Pieces(rowsOf(e, held), (needed.start-held.start)*length, (needed.stop-held.start)*length)

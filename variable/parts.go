@@ -10,6 +10,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync/atomic"
 
 	"github.com/lockstep/lockstep/internal/job"
 	"github.com/lockstep/lockstep/internal/tensorfile"
@@ -67,22 +68,35 @@ func (s *saving) writeInParts(ctx context.Context) error {
 		return err
 	}
 	list, name := s.list(all), partName(s.step, all[0].Save, job.Rank(s.processes))
-	err = s.store.Write(ctx, name, func(w io.Writer) error { return s.writePart(ctx, w) })
+	err = s.store.Write(ctx, name, func(w io.Writer) error { return s.writePart(ctx, name, w) })
 	if err != nil {
 		err = fmt.Errorf("saving a part of the checkpoint of step %d: %w", s.step, err)
 	}
-	if answers, err := job.Tally(ctx, s.processes, job.PartSaved, true, err); err != nil {
-		if answers != nil { // or else the first process may have heard that all is well
-			_ = s.store.Delete(context.WithoutCancel(ctx), name) // a later save would try again
+	answers, err := job.Tally(ctx, s.processes, job.PartSaved, false, err)
+	if err == nil {
+		var mayCount bool
+		if job.IsFirst(s.processes) {
+			mayCount, err = s.publishList(ctx, list)
 		}
-		return err
+		answers, err = job.Tally(ctx, s.processes, job.Saved, mayCount, err)
 	}
-	return inFirst(ctx, s.processes, func() error {
-		text, _ := json.Marshal(list) // which is plain
-		s.metadata[formatKey], s.metadata[partsKey] = partsFormat, string(text)
-		s.entries = slices.DeleteFunc(s.entries, func(e tensorfile.Entry) bool { return s.whole[e.Name].IsZero() })
-		return s.publish(ctx, s.step, list.Files, s.writer(ctx, s.metadata))
+	if answers != nil && !answers[0] { // without the first process's word, the checkpoint may be there
+		_ = s.store.Delete(context.WithoutCancel(ctx), name) // a later save would try again
+	}
+	return err
+}
+
+// publishList also reports whether the store has begun to write, which may take effect even if it fails.
+func (s *saving) publishList(ctx context.Context, list partList) (mayCount bool, _ error) {
+	text, _ := json.Marshal(list) // which is plain
+	s.metadata[formatKey], s.metadata[partsKey] = partsFormat, string(text)
+	s.entries = slices.DeleteFunc(s.entries, func(e tensorfile.Entry) bool { return s.whole[e.Name].IsZero() })
+	var begun atomic.Bool // a store may call write on any goroutine
+	err := s.publish(ctx, s.step, list.Files, func(w io.Writer) error {
+		begun.Store(true)
+		return s.writer(ctx, s.metadata)(w)
 	})
+	return err == nil || begun.Load(), err
 }
 
 func (s *saving) list(all []contribution) partList {
@@ -101,8 +115,8 @@ func (s *saving) list(all []contribution) partList {
 	return list
 }
 
-func (s *saving) writePart(ctx context.Context, w io.Writer) error {
-	header, variables := newHeader(map[string]string{formatKey: partsFormat}), map[string]tensorfile.Entry{}
+func (s *saving) writePart(ctx context.Context, name string, w io.Writer) error {
+	header, variables := newHeader(map[string]string{formatKey: partsFormat, partKey: name}), map[string]tensorfile.Entry{}
 	for _, e := range s.entries {
 		if v, ok := s.sharded[e.Name]; ok {
 			own := rowsOf(e, rowRange{v.firstRow(v.first), v.firstRow(v.first + len(v.parts))})
@@ -160,7 +174,7 @@ func parsePartList(text string) (list partList, entries []tensorfile.Entry, _ er
 // readParts comes after a checkpoint's own file. It reads those that have rows which this process needs.
 func (in *intake) readParts(open func(name string) (io.ReadCloser, error)) error {
 	for file, name := range in.parts.Files {
-		part := partReader{in, map[string]listedRows{}}
+		part := partReader{in, name, map[string]listedRows{}}
 		for variable, v := range in.parts.Variables {
 			isNeeded := func(t taker) bool { return t.rows.within(v.rowsIn(file)).len() > 0 }
 			if whole := in.stored[variable]; slices.ContainsFunc(in.takers[variable], isNeeded) {
@@ -189,6 +203,7 @@ func inPart(name string, err error) error {
 // A partReader is the [tensorfile.Chooser] of a part.
 type partReader struct {
 	*intake
+	file   string
 	needed map[string]listedRows // by their names in the part
 }
 
@@ -198,7 +213,10 @@ type listedRows struct {
 	rows  rowRange
 }
 
-func (l listedRows) checkIn(h tensorfile.Header) error {
+func (l listedRows) checkIn(file string, h tensorfile.Header) error {
+	if saved := h.Metadata[partKey]; saved != file {
+		return tensor.Errorf(tensor.DataLoss, "it was saved as %q; get the files of one save, under their own names", saved)
+	}
 	want := rowsOf(l.whole, l.rows)
 	if !slices.ContainsFunc(h.Entries, func(e tensorfile.Entry) bool { return e.Name == want.Name && e.Type() == want.Type() }) {
 		return tensor.Errorf(tensor.DataLoss, "it lacks %q as %s; get the files of one save", want.Name, want.Type())
@@ -209,7 +227,7 @@ func (l listedRows) checkIn(h tensorfile.Header) error {
 func (p partReader) Choose(h tensorfile.Header) (map[string]bool, error) {
 	chosen := map[string]bool{}
 	for name, rows := range p.needed {
-		if err := rows.checkIn(h); err != nil {
+		if err := rows.checkIn(p.file, h); err != nil {
 			return nil, err
 		}
 		chosen[name] = true

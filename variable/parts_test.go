@@ -25,7 +25,7 @@ import (
 	"github.com/lockstep/lockstep/variable"
 )
 
-// newLarge returns the variables of the fixture in parts: two that can be sharded, one of them an optimizer's, and a scalar.
+// newLarge returns the variables of the fixture in parts: two that can be sharded, and a scalar.
 func newLarge(t testing.TB, d customdevice.Device, factor float32) variables {
 	table := kit.Must(ops.Eval(t.Context(), kit.CPU(t, 0), func(s *ops.Scope) ops.Handle {
 		return ops.Cast(s, ops.Const(s, counting(factor, 2100, 4)), tensor.Float16)
@@ -85,14 +85,31 @@ func TestACheckpointTurnsIntoTheFileThatSavingItsWeightsWould(t *testing.T) {
 	kit.OK(t, variable.ExtractWeights(fixtureInParts, extracted))
 	onProcesses(t, []int{1, 2}, parallel.WithSharding(0), func(_ int, d customdevice.Device) {
 		all := newLarge(t, d, 1)
-		kit.Equal(t, variable.SaveWeights(t.Context(), saved, variables{all[0], all[2]}), nil)
+		kit.Equal(t, variable.SaveWeights(t.Context(), saved, all), nil) // table.sum has not the shape of Adagrad's
 		kit.Error(t, variable.SaveWeights(t.Context(), filepath.Join(t.TempDir(), "none", "saved"), all), tensor.NotFound, "cannot write")
-		kit.Equal(t, variable.LoadWeights(t.Context(), extracted, variables{all[0], all[2]}), nil)
+		kit.Equal(t, variable.LoadWeights(t.Context(), extracted, all), nil)
 	})
 	kit.Equal(t, kit.Must(os.ReadFile(extracted)), kit.Must(os.ReadFile(saved)))
 	kit.Error(t, variable.ExtractWeights(saved, extracted), tensor.InvalidArgument, "no checkpoint")
 	part := kit.Must(filepath.Glob("testdata/parts/part-*"))[0]
 	kit.Error(t, variable.ExtractWeights(part, extracted), tensor.InvalidArgument, "only a part")
+}
+
+func TestACheckpointIsFoundByItsFolderOrALinkAndNeverOverwritten(t *testing.T) {
+	folder, link, extracted := t.TempDir(), filepath.Join(t.TempDir(), "latest"), filepath.Join(t.TempDir(), "extracted")
+	for step := range 2 {
+		onProcesses(t, []int{2}, parallel.WithSharding(0), func(_ int, d customdevice.Device) {
+			kit.Equal(t, variable.NewCheckpoints(variable.Folder(folder)).Save(t.Context(), step, newLarge(t, d, float32(step)), nil), nil)
+		})
+	}
+	kit.OK(t, os.Symlink(filepath.Join(folder, nameOf(1)), link))
+	for _, path := range []string{folder, link} {
+		kit.OK(t, variable.ExtractWeights(path, extracted))
+		kit.Equal(t, kit.Must(os.ReadFile(extracted)), largeWeights(t, 1))
+	}
+	for _, own := range kit.Must(filepath.Glob(filepath.Join(folder, "*-000000001*"))) {
+		kit.Error(t, variable.ExtractWeights(link, own), tensor.InvalidArgument, "a file of the checkpoint")
+	}
 }
 
 func TestAWriterThatFailsInOneProcessStopsAll(t *testing.T) {
@@ -173,15 +190,15 @@ func TestASaveThatIsCutShortCountsOnlyIfAllItsPartsAreThere(t *testing.T) {
 }
 
 func TestACheckpointWithABadPartIsPassedOverInEveryProcess(t *testing.T) {
-	for words, damage := range map[string]func(path string, others []string) error{
+	for words, damage := range map[string]func(path string, earlier []string) error{
 		"is missing": func(path string, _ []string) error { return os.Remove(path) },
 		"checksum": func(path string, _ []string) error {
 			data := kit.Must(os.ReadFile(path))
 			data[len(data)/2] ^= 1
 			return os.WriteFile(path, data, 0o666)
 		},
-		"it lacks": func(path string, others []string) error {
-			return os.WriteFile(path, kit.Must(os.ReadFile(others[0])), 0o666)
+		"it was saved as": func(path string, earlier []string) error {
+			return os.WriteFile(path, kit.Must(os.ReadFile(earlier[1])), 0o666)
 		},
 	} {
 		folder := t.TempDir()
@@ -191,8 +208,8 @@ func TestACheckpointWithABadPartIsPassedOverInEveryProcess(t *testing.T) {
 			for step := range 2 {
 				kit.Equal(t, c.Save(t.Context(), step, newLarge(t, d, float32(1+step)), nil), nil)
 			}
-			if parts := kit.Must(filepath.Glob(filepath.Join(folder, "part-000000001-*"))); process == 1 {
-				kit.Equal(t, damage(parts[1], parts), nil)
+			if parts := kit.Must(filepath.Glob(filepath.Join(folder, "part-*"))); process == 1 {
+				kit.Equal(t, damage(parts[3], parts[:2]), nil)
 			}
 			got := newLarge(t, d, 0)
 			kit.Equal(t, kit.Must(c.Restore(t.Context(), got)).Step, 0)
@@ -205,9 +222,54 @@ func TestACheckpointWithABadPartIsPassedOverInEveryProcess(t *testing.T) {
 
 func TestProcessesThatSaveToStoresOfTheirOwnAreTold(t *testing.T) {
 	onProcesses(t, []int{1, 1}, parallel.WithSharding(0), func(_ int, d customdevice.Device) {
-		err := variable.NewCheckpoints(variable.Folder(t.TempDir())).Save(t.Context(), 1, newLarge(t, d, 1), nil)
-		kit.Error(t, err, tensor.FailedPrecondition, "give all processes one store")
+		store, all := variable.Folder(t.TempDir()), newLarge(t, d, 1)
+		c := variable.NewCheckpoints(store)
+		kit.Error(t, c.CheckWritable(t.Context(), all), tensor.FailedPrecondition, "give all processes one store")
+		kit.Error(t, c.Save(t.Context(), 1, all, nil), tensor.FailedPrecondition, "give all processes one store")
+		kit.Equal(t, len(kit.Must(store.List(t.Context()))), 0)
 	})
+}
+
+func TestProcessesThatLoadRowsFromDifferentFilesAreTold(t *testing.T) {
+	for _, option := range []parallel.Option{nil, parallel.WithSharding(0)} {
+		folders := []string{t.TempDir(), t.TempDir()}
+		onProcesses(t, []int{2}, option, func(_ int, d customdevice.Device) {
+			for i, folder := range folders {
+				kit.Equal(t, variable.NewCheckpoints(variable.Folder(folder)).Save(t.Context(), 1, newLarge(t, d, float32(i))[:1], nil), nil)
+			}
+		})
+		onProcesses(t, []int{1, 1}, parallel.WithSharding(0), func(process int, d customdevice.Device) {
+			err := variable.LoadWeights(t.Context(), filepath.Join(folders[process], nameOf(1)), newLarge(t, d, 0)[:1])
+			kit.Error(t, err, tensor.InvalidArgument, "must agree on the file")
+		})
+	}
+}
+
+// A laggingStore leaves one file out of its listings.
+type laggingStore struct {
+	variable.Store
+	hidden string
+}
+
+func (s laggingStore) List(ctx context.Context) ([]string, error) {
+	names, err := s.Store.List(ctx)
+	return slices.DeleteFunc(names, func(name string) bool { return name == s.hidden }), err
+}
+
+func TestOnlyPartsWhoseCheckpointIsGoneAreDeleted(t *testing.T) {
+	store, all := variable.Folder(t.TempDir()), newLarge(t, sharding(t, 2), 1)
+	kit.Destroy(t, all...)
+	kit.OK(t, variable.NewCheckpoints(store).Save(t.Context(), 2, all, nil))
+	kit.OK(t, variable.NewCheckpoints(laggingStore{store, nameOf(2)}).Save(t.Context(), 3, all, nil))
+	kit.Error(t, variable.NewCheckpoints(store).Save(t.Context(), 1, all, nil), tensor.FailedPrecondition, "would be restored in place")
+	kit.Equal(t, stepsOfFiles(t, store), []string{"checkpoint 2", "checkpoint 3", "part 2", "part 3"})
+}
+
+func TestAJobThatStartsClearsAwayHalfWrittenParts(t *testing.T) {
+	folder := t.TempDir()
+	kit.OK(t, os.WriteFile(filepath.Join(folder, ".part-000000001-abc.X.lockstep-tmp"), nil, 0o666))
+	kit.Must(variable.NewCheckpoints(variable.Folder(folder)).Lock(t.Context(), nil))()
+	kit.Equal(t, len(kit.Must(os.ReadDir(folder))), 0)
 }
 
 func TestAJobThatShardsNothingWritesTheFirstFormat(t *testing.T) {

@@ -74,7 +74,10 @@ func (c *Checkpoints) prepare(ctx context.Context, step int, variables []*Variab
 		all[ownPrefix+key] = value
 	}
 	if done := c.background.Load(); done != nil {
-		<-*done
+		select {
+		case <-*done:
+		case <-ctx.Done(): // which fails the snapshot's step
+		}
 	}
 	snap, err := takeSnapshot(ctx, variables)
 	return &saving{c, snap, step, all}, err
@@ -117,7 +120,7 @@ func (c *Checkpoints) publish(ctx context.Context, step int, parts []string, wri
 				"the store has %q, which would be restored in place of step %d; restore it first, delete it, or save elsewhere", nameOf(later), step)
 		}
 	}
-	if err := c.checkParts(ctx, parts); err != nil {
+	if err := c.checkShared(ctx, parts); err != nil {
 		return err
 	}
 	if c.claim != nil {
@@ -133,37 +136,46 @@ func (c *Checkpoints) publish(ctx context.Context, step int, parts []string, wri
 	return nil
 }
 
-// checkParts opens each, since a listing of a network folder may be stale.
-func (c *Checkpoints) checkParts(ctx context.Context, parts []string) error {
-	for process, name := range parts {
-		err := readWith(func() (io.ReadCloser, error) { return c.store.Open(ctx, name) }, func(io.Reader) error { return nil })
+// checkShared is for the first process, and takes a file of each.
+func (c *Checkpoints) checkShared(ctx context.Context, files []string) error {
+	for process, name := range files {
+		err := c.find(ctx, name)
 		if tensor.CodeOf(err) == tensor.NotFound {
 			return tensor.Errorf(tensor.FailedPrecondition, "process %d has saved %q, but process 0 does not find it in %s; give all processes one store", process, name, c.place())
 		}
 		if err != nil {
-			return inPart(name, err)
+			return fmt.Errorf("%q: %w", name, err)
 		}
 	}
 	return nil
+}
+
+// find opens a file, since a listing of a network folder may be stale.
+func (c *Checkpoints) find(ctx context.Context, name string) error {
+	return readWith(func() (io.ReadCloser, error) { return c.store.Open(ctx, name) }, func(io.Reader) error { return nil })
 }
 
 // prune takes the checkpoint just saved with its parts, and the names that the store had before. A checkpoint goes before
 // its parts do. So do the parts of saves that were cut short or replaced.
 func (c *Checkpoints) prune(ctx context.Context, step int, parts, names []string) (err error) {
 	earlier := slices.DeleteFunc(stepsAmong(names), func(other int) bool { return other >= step })
-	var remaining []int
+	isGone := map[int]bool{step: true} // any that it has replaced
 	for i, old := range earlier {
+		isGone[old] = false
 		if c.keep > 0 && i <= len(earlier)-c.keep {
 			deleteErr := c.store.Delete(ctx, nameOf(old))
-			err = errors.Join(err, deleteErr)
-			if deleteErr == nil {
-				continue
-			}
+			isGone[old], err = deleteErr == nil, errors.Join(err, deleteErr)
 		}
-		remaining = append(remaining, old)
 	}
 	for _, name := range names {
-		if of, isPart := stepOfPart(name); isPart && of <= step && !slices.Contains(remaining, of) && !slices.Contains(parts, name) {
+		of, isPart := stepOfPart(name)
+		if !isPart || of > step || slices.Contains(parts, name) {
+			continue
+		}
+		if _, known := isGone[of]; !known {
+			isGone[of] = tensor.CodeOf(c.find(ctx, nameOf(of))) == tensor.NotFound
+		}
+		if isGone[of] {
 			err = errors.Join(err, c.store.Delete(ctx, name))
 		}
 	}

@@ -1,7 +1,9 @@
 package variable_test
 
 import (
+	"bytes"
 	"strings"
+	"sync"
 	"testing"
 
 	"github.com/lockstep/lockstep/autodiff"
@@ -14,6 +16,7 @@ import (
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/parallel"
 	"github.com/lockstep/lockstep/tensor"
+	"github.com/lockstep/lockstep/testutil"
 	"github.com/lockstep/lockstep/variable"
 )
 
@@ -135,14 +138,92 @@ func TestRowsCanBeReadAndAssigned(t *testing.T) {
 		kit.Run(t, d, func(s *ops.Scope) {
 			indices := ops.Const(s, []int{8999, -1, 5, 9000, 5})
 			w.AssignRows(s, indices, ops.Const(s, [][]float32{{1}, {2}, {3}, {4}, {5}}))
-			rows := w.ReadRows(s, indices)
-			if w.Sharded() {
-				rows = parallel.AllReduce(s, rows, collective.Sum)
-			}
-			kit.Is(t, rows, [][]float32{{1}, {0}, {5}, {0}, {5}})
+			kit.Is(t, w.ReadRows(s, indices), [][]float32{{1}, {0}, {5}, {0}, {5}})
 		})
 		kit.Run(t, d, func(s *ops.Scope) { kit.Is(t, ops.Sum(s, w.Read(s)), float32(6)) })
 		kit.Refused(t, d, func(s *ops.Scope) { w.ReadRows(s, ops.Const(s, []int32{1})) }, "vector of int64")
 		kit.Refused(t, d, func(s *ops.Scope) { w.AssignRows(s, ops.Const(s, []int{1}), ops.Const(s, []float32{1})) }, "the new rows are")
 	}
+}
+
+func TestAnyReplicaCanNameAnyRow(t *testing.T) {
+	for _, d := range []customdevice.Device{kit.Parallel(t, 3), sharding(t, 3)} {
+		w := kit.Variable(t, d, "w", counting(0, 9000))
+		kit.Run(t, d, func(s *ops.Scope) {
+			indices := parallel.Shard(s, []int{8999, 5, -1, 0, 5})
+			w.AssignRows(s, indices, parallel.Shard(s, []float32{1, 2, 3, 4, 5}))
+			w.AssignRows(s, parallel.Shard(s, []int{4096, 7, 8192}), ops.Const(s, []float32{10}))
+			kit.Is(t, parallel.AllGather(s, w.ReadRows(s, indices)), []float32{1, 5, 0, 4, 5})
+			kit.Is(t, parallel.AllGather(s, w.ReadRows(s, parallel.Shard(s, []int{7}))), []float32{10})
+			kit.Is(t, ops.Sum(s, w.Read(s)), float32(40))
+		})
+		kit.Refused(t, d, func(s *ops.Scope) { w.AssignRows(s, ops.Const(s, []int{1}), parallel.Shard(s, []float32{1, 2, 3})) }, "drift apart")
+	}
+}
+
+func TestRowsMayComeFromTheTableThatTheyGoTo(t *testing.T) {
+	const rows = 1 << 16
+	backward := make([]int, rows)
+	for i := range backward {
+		backward[i] = rows - 1 - i
+	}
+	d := kit.CPU(t, 0)
+	a, b := kit.Variable(t, d, "a", backward), kit.Variable(t, d, "b", backward)
+	for name, body := range map[string]func(s *ops.Scope, indices ops.Handle){
+		"reversed":    func(s *ops.Scope, indices ops.Handle) { a.AssignRows(s, indices, a.Read(s)) },
+		"own indices": func(s *ops.Scope, indices ops.Handle) { a.AssignRows(s, a.Read(s), indices) },
+		"swapped": func(s *ops.Scope, indices ops.Handle) {
+			x, y := a.Read(s), b.Read(s)
+			a.AssignRows(s, indices, y)
+			b.AssignRows(s, indices, x)
+		},
+	} {
+		result := func(step func(s *ops.Scope, indices ops.Handle)) []byte {
+			kit.Run(t, d, func(s *ops.Scope) {
+				for _, v := range []*variable.Variable{a, b} { // in memory that the device owns
+					v.Assign(s, ops.Abs(s, ops.Const(s, backward)))
+				}
+			})
+			kit.Run(t, d, func(s *ops.Scope) { step(s, ops.Const(s, backward)) })
+			return weightsOf(t, variables{a, b})
+		}
+		traced := function.New(name, func(s *ops.Scope, in []ops.Handle) []ops.Handle { body(s, in[0]); return nil })
+		if !bytes.Equal(result(func(s *ops.Scope, indices ops.Handle) { traced.Call(s, indices) }), result(body)) {
+			t.Errorf("%s: the traced step gives other values than the eager one", name)
+		}
+	}
+}
+
+// Gathering the second variable drops all that has been gathered before.
+func TestWhatFollowsFromAShardedValueOutlivesIt(t *testing.T) {
+	onProcesses(t, []int{1, 1}, parallel.WithSharding(0), func(process int, d customdevice.Device) {
+		small, large := kit.Must(variable.New(t.Context(), d, "small", counting(1, 2, 8192))), kit.Must(variable.New(t.Context(), d, "large", counting(1, 2048, 2048)))
+		kit.Run(t, d, func(s *ops.Scope) {
+			w := small.Read(s)
+			turned := ops.Transpose(s, w, 1, 0)
+			back, element := ops.Transpose(s, turned, 1, 0), ops.Slice(s, ops.Slice(s, turned, 0, 7, 8), 1, 0, 1)
+			ops.Sum(s, large.Read(s))
+			if process == 0 {
+				kit.Equal(t, strings.Contains(back.String(), "not gathered now"), true)
+				kit.Is(t, element, [][]float32{{7}})
+			}
+			w.Release()
+			turned.Release()
+			ops.Sum(s, large.Read(s))
+			kit.Is(t, back, counting(1, 2, 8192))
+		})
+	})
+}
+
+func TestProcessesMustShardAlike(t *testing.T) {
+	var processes sync.WaitGroup
+	for process, transport := range testutil.MemoryTransports(2) {
+		processes.Go(func() {
+			_, err := parallel.Join(t.Context(), transport, []customdevice.Device{kit.CPU(t, 0)}, []parallel.Option{nil, parallel.WithSharding(0)}[process])
+			kit.Error(t, err, tensor.InvalidArgument, "which variables to shard", "process 0 has none")
+		})
+	}
+	processes.Wait()
+	_, err := parallel.New([]customdevice.Device{kit.CPU(t, 0)}, parallel.WithSharding(-5))
+	kit.Error(t, err, tensor.InvalidArgument, "WithSharding was given -5")
 }

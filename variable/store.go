@@ -42,10 +42,12 @@ func (f folder) Write(_ context.Context, name string, write func(io.Writer) erro
 		return err
 	}
 	if strings.HasPrefix(name, namePrefix) { // which is written while no other process writes
-		atomicfile.Sweep(string(f), namePrefix, partPrefix, probeName)
+		f.sweep()
 	}
 	return atomicfile.Write(f.path(name), write)
 }
+
+func (f folder) sweep() { atomicfile.Sweep(string(f), namePrefix, partPrefix, probeName) }
 
 func (f folder) Open(_ context.Context, name string) (io.ReadCloser, error) {
 	return os.Open(f.path(name))
@@ -90,6 +92,7 @@ func (f folder) lock(unsupported func(error)) (unlock func(), taken bool) {
 		case wasRemoved(file): // by its last holder, after we opened it
 			_ = file.Unlock()
 		default:
+			f.sweep() // or a job that is killed in each first save would fill the disk
 			return func() { removeAndUnlock(file) }, false
 		}
 	}

@@ -1,7 +1,6 @@
 package variable
 
 import (
-	"cmp"
 	"context"
 	"io"
 	"maps"
@@ -53,36 +52,6 @@ func SaveWeights(ctx context.Context, path string, variables []*Variable) error 
 		return snap.relay(ctx, publish)
 	}
 	return inFirst(ctx, snap.processes, func() error { return publish(snap.writer(ctx, nil)) })
-}
-
-// ExtractWeights writes the variables of a checkpoint, sharded or not, as the file that [SaveWeights] would. It leaves out an
-// optimizer's state, such as w.velocity beside w. It needs no model and no device, and little memory.
-func ExtractWeights(checkpoint, path string) error {
-	weights, err := OpenWeights(checkpoint)
-	if err != nil {
-		return err
-	}
-	defer weights.Close()
-	stored := weights.in.stored
-	if !weights.in.isCheckpoint {
-		return invalid.Argument("%q is no checkpoint; it holds plain weights already", checkpoint)
-	}
-	header := newHeader(nil)
-	for name, e := range stored {
-		if owner := ownerOf(name); stored[owner].Name == "" && stored[owner+"@0"].Name == "" {
-			header.Entries = append(header.Entries, e)
-		}
-	}
-	return atomicfile.Write(path, func(w io.Writer) error {
-		return tensorfile.WriteInPieces(w, header, false, func(e tensorfile.Entry, write func([]byte) error) (writeErr error) {
-			err := weights.pieces(e, allRows(e))(func(_ int, piece *tensor.Tensor) {
-				if writeErr == nil {
-					writeErr = write(piece.Bytes())
-				}
-			})
-			return cmp.Or(weights.named(err), writeErr)
-		})
-	})
 }
 
 func newHeader(metadata map[string]string) tensorfile.Header {

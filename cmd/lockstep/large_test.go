@@ -58,6 +58,13 @@ func TestSparseAndShardedRunsLearnAndAgree(t *testing.T) {
 	}
 }
 
+func TestShardingThatDividesNothingIsPointedOut(t *testing.T) {
+	for replicas, warnings := range map[string]int{"1": 1, "2": 0} {
+		_, log, _ := lockstep(t, slices.Concat([]string{"train"}, clickJob(t), []string{"--shard", "--replicas", replicas})...)
+		kit.Equal(t, strings.Count(log, "--shard divides nothing"), warnings)
+	}
+}
+
 func TestAShardedJobGoesBackToItsCheckpointIfAWorkerIsLost(t *testing.T) {
 	job := append(clickJob(t), "--sparse", "--steps", "9")
 	want := trained(t, job)

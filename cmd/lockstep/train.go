@@ -157,6 +157,9 @@ func (t *trainer) prepare(ctx context.Context, trains bool) (err error) {
 	if t.network, err = t.openModel(ctx); err != nil {
 		return err
 	}
+	if t.shard && !slices.ContainsFunc(t.network.variables, (*variable.Variable).Sharded) {
+		t.logger.WarnContext(ctx, "--shard divides nothing: it needs several replicas, and a weight of more than about 4,096 elements")
+	}
 	if t.init != "" {
 		if err := variable.LoadWeights(ctx, t.init, t.network.variables, variable.WithRenaming(withoutBatchCounts)); err != nil {
 			return fmt.Errorf("--init %w", err)

@@ -42,7 +42,7 @@ func rowOps() []Op {
 			},
 		},
 		fused(Op{
-			Name: "PickRows", Operands: 2, FirstConstant: 1, Rows: PicksRows,
+			Name: "PickRows", Operands: 2, FirstConstant: 1, Rows: PicksRows, OnShards: pickRowsOnShards,
 			Doc:   "The rows of a at the int64 vector b, with zeros for an index that is out of range.",
 			Shape: single(pickedRowsShape),
 			Kernel: func(ctx context.Context, _ ir.Site, _ Attrs, in, out []*tensor.Tensor) error {
@@ -111,14 +111,13 @@ func (b builder) firstPlaces(x Value) Value {
 	return b.with("ScatterElements", alongRows, zeros, order, b.with("Gather", alongRows, firstOfRun, runs))
 }
 
-func (b builder) namesRowOf(table, indices Value) Value {
-	length := b.scalar(indices, float64(table.Shape()[0]))
-	return b.op("And", b.op("LessEqual", b.scalar(indices, 0), indices), b.op("Less", indices, length))
+func (b builder) namesRow(indices Value, rows int) Value {
+	return b.op("And", b.op("LessEqual", b.scalar(indices, 0), indices), b.op("Less", indices, b.scalar(indices, float64(rows))))
 }
 
 // asColumn has a vector broadcast along the rows of a table.
 func (b builder) asColumn(vector, table Value) Value {
-	return b.reshape(vector, slices.Concat(vector.Shape(), slices.Repeat([]int{1}, table.Rank()-1))...)
+	return b.reshape(vector, slices.Concat([]int{-1}, slices.Repeat([]int{1}, table.Rank()-1))...)
 }
 
 func decomposePickRows(b builder, in []Value) Value {
@@ -126,14 +125,14 @@ func decomposePickRows(b builder, in []Value) Value {
 	if table.Shape()[0] == 0 {
 		return b.fill(table.DType, replaceAxis(table.Type, 0, indices.Shape()...).Shape(), 0)
 	}
-	inRange := b.namesRowOf(table, indices)
+	inRange := b.namesRow(indices, table.Shape()[0])
 	return b.masked(b.asColumn(inRange, table), b.with("Gather", Attrs{"axis": 0}, table, b.masked(inRange, indices)))
 }
 
 // decomposePutRows adds a spare row, for the indices that are out of range.
 func decomposePutRows(b builder, in []Value) Value {
 	table, indices, rows := in[0], in[1], in[2]
-	within := b.op("Where", b.namesRowOf(table, indices), indices, b.scalar(indices, float64(table.Shape()[0])))
+	within := b.op("Where", b.namesRow(indices, table.Shape()[0]), indices, b.scalar(indices, float64(table.Shape()[0])))
 	each := b.with("BroadcastTo", Attrs{"shape": []int(rows.Shape())}, b.asColumn(within, table))
 	longer := b.with("Pad", Attrs{"axis": 0, "before": 0, "after": 1}, table)
 	return b.slice(b.with("ScatterElements", Attrs{"axis": 0}, longer, each, rows), 0, 0, -1)

@@ -48,6 +48,16 @@ func gatherOnShards(b builder, c ShardedCall) []Value {
 	return []Value{rows}
 }
 
+func pickRowsOnShards(b builder, c ShardedCall) []Value {
+	table, indices := c.Operands[0], c.Operands[1]
+	if c.Sharded[1] {
+		return nil
+	}
+	inRange := b.namesRow(indices, startsOf(c.rowsOf(0))[c.Replicas])
+	c.Attrs, c.Operands = Attrs{"axis": 0}, []Value{table, b.masked(inRange, indices)}
+	return []Value{b.masked(b.asColumn(inRange, table), gatherOnShards(b, c)[0])}
+}
+
 // extremeOnShards is for Max and Min, whose order does not matter.
 func extremeOnShards(op, reduction string) func(builder, ShardedCall) []Value {
 	return func(b builder, c ShardedCall) []Value {
@@ -59,13 +69,19 @@ func extremeOnShards(op, reduction string) func(builder, ShardedCall) []Value {
 }
 
 func allFiniteOnShards(b builder, c ShardedCall) []Value {
+	var common, own []Value // a replica's own values count only for itself
 	for i, x := range c.Operands {
-		if !c.Sharded[i] && x.Kind == ir.PerDevice {
-			return nil
+		if c.Sharded[i] || x.Kind == ir.Mirrored {
+			common = append(common, x)
+		} else {
+			own = append(own, x)
 		}
 	}
-	own := b.cast(b.op("AllFinite", c.Operands...), tensor.Uint8)
-	return []Value{b.cast(b.allReduce("min", own), tensor.Bool)}
+	finite := b.cast(b.allReduce("min", b.cast(b.op("AllFinite", common...), tensor.Uint8)), tensor.Bool)
+	if own != nil {
+		finite = b.op("And", finite, b.op("AllFinite", own...))
+	}
+	return []Value{finite}
 }
 
 func blockSquaresOnShards(b builder, c ShardedCall) []Value {

@@ -126,6 +126,17 @@ func (r rowPlan) renumber(place *kernel.Place, source kernel.RowSource) {
 	}
 }
 
+// donorsFor returns the put's table, unless the update reads that elsewhere than in the rows that it is writing.
+func (r rowPlan) donorsFor(put kernel.Put) []int {
+	readsElsewhere := func(o kernel.RowOperand) bool {
+		return o.Array == put.Table && (o.Source == kernel.InTurn || o.Source == kernel.Scalar)
+	}
+	if put.Table == r.Rows.Indices || slices.ContainsFunc(r.Rows.Operands, readsElsewhere) {
+		return nil
+	}
+	return []int{put.Table}
+}
+
 func (p *Program) newRowUpdate(puts, feeders []*Instruction, distinct bool) *Update {
 	shape := p.Types[puts[0].In[0]].Shape()
 	rows := &kernel.RowUpdate{Rows: shape[0], Width: shape[1:].Len(), Distinct: distinct}
@@ -150,10 +161,10 @@ func (p *Program) newRowUpdate(puts, feeders []*Instruction, distinct bool) *Upd
 	for _, in := range puts {
 		put := kernel.Put{Table: r.input(in.Reads[0]), Operand: r.operand(in.Reads[2], p.Types[in.In[2]].DType, kernel.InTurn, in.Reads[2])}
 		rows.Puts, r.Nodes = append(rows.Puts, put), append(r.Nodes, in.Nodes...)
-		r.Outputs, r.Donors = append(r.Outputs, in.Writes[0]), append(r.Donors, []int{put.Table})
+		r.Outputs = append(r.Outputs, in.Writes[0])
 	}
-	for i := range rows.Puts {
-		rows.Puts[i].Result = len(r.Inputs) + i
+	for i, put := range rows.Puts {
+		rows.Puts[i].Result, r.Donors = len(r.Inputs)+i, append(r.Donors, r.donorsFor(put))
 	}
 	p.putOff(r.Update)
 	return r.Update

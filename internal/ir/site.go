@@ -25,7 +25,8 @@ func (s Site) Comm() (*collective.Comm, error) {
 	if comm := s.Group.Member(s.Replica); comm != nil {
 		return comm, nil
 	}
-	return nil, tensor.Errorf(tensor.FailedPrecondition, "replica %d of %d has no group here; if its collectives run in another process, nothing in this one may decline them", s.Replica, s.Replicas)
+	return nil, tensor.Errorf(tensor.FailedPrecondition, "replica %d of %d has no group here; if its collectives run in another process, nothing in this one may decline them, "+
+		"so upgrade a worker that is older than the op", s.Replica, s.Replicas)
 }
 
 // member returns nil if the replica has none here.

@@ -31,8 +31,8 @@ type Job struct {
 }
 
 // Join returns the job of the processes, of which this one brings the given number of replicas, whose devices have
-// the given library of native collectives, or "". It is a collective.
-func Join(ctx context.Context, processes *collective.Comm, replicas int, library string) (*Job, error) {
+// the given library of native collectives, or "". All must describe their sharding alike. It is a collective.
+func Join(ctx context.Context, processes *collective.Comm, replicas int, library, sharding string) (*Job, error) {
 	firstJoin.Do(func() { newDecoder = newJSONDecoder })
 	members, err := (*ccl.Comm)(processes).Expand(ctx, replicas)
 	if err != nil {
@@ -43,6 +43,9 @@ func Join(ctx context.Context, processes *collective.Comm, replicas int, library
 		j.members = append(j.members, (*collective.Comm)(member))
 	}
 	libraries, err := Gather(ctx, processes, collectiveLibraries, []byte(library), nil)
+	if err == nil {
+		err = Agree(ctx, processes, shardingChoice, sharding, nil)
+	}
 	if err != nil {
 		j.Leave()
 		return nil, err

@@ -5,7 +5,10 @@ package job
 type Topic struct{ label string }
 
 // Joining.
-var collectiveLibraries = Topic{"their libraries of native collectives"}
+var (
+	collectiveLibraries = Topic{"their libraries of native collectives"}
+	shardingChoice      = Topic{"which variables to shard"}
+)
 
 // Steps.
 var (
@@ -24,6 +27,7 @@ var (
 	PartSaved   = Topic{"having saved their parts"}
 	LoadCodes   = Topic{"loading"}
 	Loaded      = Topic{"having loaded"}
+	SameFile    = Topic{"the file from which each loads its rows"}
 	Finite      = Topic{"whether a weight is finite"}
 	Locked      = Topic{"locking the checkpoints"}
 	Writable    = Topic{"being able to save"}

@@ -1,4 +1,4 @@
-// Package sharded moves the rows of sharded values between the host and the replicas that hold them.
+// Package sharded moves the rows of sharded values to and from the replicas that hold them.
 package sharded
 
 import (

@@ -7,7 +7,7 @@ import (
 )
 
 // The whole of a sharded value is transient: it is gathered when an op needs it, evicted once others have been, and gathered
-// again if it is needed again, as in the backward pass. So is what follows from such values alone, as a transposed weight does.
+// again if it is needed again, as in the backward pass. So is a large value that follows from those alone, as a transposed weight does.
 // This is the machinery of segments, but all replicas must come to the same ops in the same order.
 
 // windowBytes is how much that is transient stays, besides the operands of the op at hand. Within it, the weights of a
@@ -67,7 +67,7 @@ func (s *Scope) wholeOf(h Handle, line string) Handle {
 
 // The functions below need the mutex.
 
-// forgetWhole is for a sharded value that is being released.
+// forgetWhole is for a sharded value that is about to be released.
 func (st *step) forgetWhole(v *value) {
 	if whole, ok := st.window.wholes[v]; ok {
 		delete(st.window.wholes, v)
@@ -82,22 +82,49 @@ func (st *step) areTransient(handles []Handle) bool {
 	})
 }
 
+// isLarge reports whether a value is worth gathering its operands again for.
+func isLarge(h Handle) bool { return h.value.bytes() >= windowBytes/1024 }
+
+func (v *value) bytes() int { return v.typ.Len(1) * v.typ.DType.Size() }
+
 // rememberTransient notes the op that has just run in st.op.
 func (s *Scope) rememberTransient(line string, operands, results []Handle) {
 	r := &recipe{s.step.op, s.target, line, slices.Concat(operands), slices.Concat(results)}
 	for _, h := range results {
 		h.value.origin = &origin{recipe: r, transient: true}
 		s.step.window.resident = append(s.step.window.resident, h.value)
+		for _, operand := range operands {
+			operand.value.origin.dependents = append(operand.value.origin.dependents, h.value)
+		}
+	}
+}
+
+// pinDependents is for a value that is about to be released, after which they could not be restored.
+func (st *step) pinDependents(v *value) {
+	if v.origin == nil {
+		return
+	}
+	for _, dependent := range v.origin.dependents {
+		st.pinDependents(dependent)
+		st.pin(dependent)
+	}
+}
+
+// releaseTransient takes values in the order in which they were made, and goes backward so that none has to be pinned.
+func (st *step) releaseTransient(values []*value) {
+	for _, v := range slices.Backward(values) {
+		if v.origin != nil && v.origin.transient {
+			st.release(v)
+		}
 	}
 }
 
 // makeRoomFor evicts the oldest transient values, until the window has room for another.
 func (st *step) makeRoomFor(next *value) {
 	isGone := func(v *value) bool { return v.origin == nil || v.buffer == nil }
-	bytesOf := func(v *value) int { return v.typ.Len(1) * v.typ.DType.Size() }
-	resident, bytes := slices.DeleteFunc(st.window.resident, isGone), bytesOf(next)
+	resident, bytes := slices.DeleteFunc(st.window.resident, isGone), next.bytes()
 	for _, v := range slices.Backward(resident) {
-		bytes += bytesOf(v)
+		bytes += v.bytes()
 		if bytes > windowBytes {
 			st.evict(v, nil)
 		}

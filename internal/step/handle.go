@@ -30,6 +30,7 @@ type value struct {
 	origin   *origin             // nil unless it can be evicted
 	typ      customdevice.Type
 	sharding *sharding // nil unless the replicas divide its rows
+	held     *[]int    // see MarkHeld
 	err      error
 	lineage  digest.Digest // of a mirrored value on a device that spans processes
 
@@ -144,6 +145,10 @@ func (h Handle) Release() {
 
 // release needs the mutex.
 func (st *step) release(v *value) {
+	if v.sharding != nil {
+		st.forgetWhole(v)
+	}
+	st.pinDependents(v)
 	if last := len(st.values) - 1; last >= 0 && !v.released.Load() {
 		st.values[v.slot] = st.values[last]
 		st.values[v.slot].slot = v.slot
@@ -151,9 +156,6 @@ func (st *step) release(v *value) {
 		st.values = st.values[:last]
 	}
 	v.release()
-	if v.sharding != nil {
-		st.forgetWhole(v)
-	}
 }
 
 // Scope returns a scope of the step that made the handle, on no device, or nil if none did.

@@ -181,7 +181,7 @@ func (s *Scope) execute(name string, op *resolved, attrs customdevice.Attrs, ope
 	}
 	if s.segment != nil && op.recomputable() {
 		s.remember(line, operands, results)
-	} else if len(st.window.resident) > 0 && st.areTransient(operands) && op.recomputable() {
+	} else if len(st.window.resident) > 0 && st.areTransient(operands) && op.recomputable() && slices.ContainsFunc(results, isLarge) {
 		s.rememberTransient(line, operands, results)
 	}
 	if t.joint != nil {

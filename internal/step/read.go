@@ -124,6 +124,9 @@ func (st *step) waitFor(v *value) error {
 	if st.ended.Load() {
 		return nil
 	}
+	if v.buffer == nil && v.origin != nil && v.origin.transient { // restoring it is a collective, and printing is local
+		return fmt.Errorf("a %v that follows from a sharded value, and is not gathered now", v.typ)
+	}
 	if err := st.restore(v); err != nil {
 		return err
 	}

@@ -33,6 +33,9 @@ func (s *Scope) Tidy(body func(*Scope) []Handle) []Handle {
 			st.pin(h.value)
 		}
 	}
+	if len(st.observers) == 0 {
+		st.releaseTransient(r.values)
+	}
 	for _, v := range r.values {
 		if returned[v] || len(st.observers) > 0 {
 			r.outer.add(v)

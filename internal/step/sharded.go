@@ -39,6 +39,22 @@ func (h Handle) MarkSharded(whole customdevice.Type) Handle {
 	return h
 }
 
+// MarkHeld notes that each replica's indices name only its own rows, where those are dealt out in the given numbers. That only
+// saves routing them. Nobody else may have seen the handle.
+func (h Handle) MarkHeld(rows []int) {
+	if h.Err() == nil {
+		h.value.held = &rows
+	}
+}
+
+// Held returns what [Handle.MarkHeld] was given, or nil.
+func (h Handle) Held() []int {
+	if h.value == nil || h.value.held == nil {
+		return nil
+	}
+	return *h.value.held
+}
+
 // Shards reports whether the scope's device shards the variables and gradients of a type.
 func (s *Scope) Shards(t customdevice.Type) bool {
 	return s.Device() != nil && driver.Shards(s.Device(), t)

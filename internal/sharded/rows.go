@@ -1,0 +1,39 @@
+package sharded
+
+import (
+	"slices"
+
+	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/catalog"
+	"github.com/lockstep/lockstep/internal/shard"
+	"github.com/lockstep/lockstep/internal/step"
+	"github.com/lockstep/lockstep/ops"
+)
+
+// ToHolders joins all replicas' indices into a mirrored table, and their rows. If the device shards the table, each replica gets
+// only those that it holds, with -1 and zeros in the places of the others.
+func ToHolders(s *ops.Scope, table customdevice.Type, indices, rows ops.Handle) (allIndices, allRows ops.Handle) {
+	if !(*step.Scope)(s).Shards(table) || indices.Err() != nil {
+		return ops.Apply(s, "AllGather", nil, indices), ops.Apply(s, "AllGather", nil, rows)
+	}
+	counts := make([]int, customdevice.Replicas(s.Device()))
+	for replica := range counts {
+		counts[replica] = indices.Type().ShapeOn(replica).Len()
+	}
+	attrs := customdevice.Attrs{"rows": shard.Rows(table.Shape(), len(counts)), "counts": counts}
+	sent := ops.ApplyN(s, 2, catalog.Own("SendRows"), attrs, indices, rows)
+	return sent[0], sent[1]
+}
+
+// MarkHeld notes of some new indices that they follow from [ToHolders] for a table, and name no other rows.
+func MarkHeld(s *ops.Scope, table customdevice.Type, indices ops.Handle) {
+	if (*step.Scope)(s).Shards(table) {
+		step.Handle(indices).MarkHeld(shard.Rows(table.Shape(), customdevice.Replicas(s.Device())))
+	}
+}
+
+// Holds reports whether a table is sharded, and each replica's indices are known to name only its own rows of it.
+func Holds(table, indices ops.Handle) bool {
+	whole := step.Handle(table)
+	return whole.Sharded() && slices.Equal(step.Handle(indices).Held(), shard.Rows(whole.Type().Shape(), whole.Replicas()))
+}

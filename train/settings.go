@@ -1,0 +1,56 @@
+package train
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/lockstep/lockstep/internal/invalid"
+	jobs "github.com/lockstep/lockstep/internal/job"
+)
+
+// agreeOnSettings also compares the fields that decide which collectives a process calls.
+func (job *Job) agreeOnSettings(ctx context.Context) error {
+	own := map[string]string{
+		"the seed":                       strconv.FormatUint(job.Seed, 10),
+		"the choice of sparse gradients": strconv.FormatBool(job.Sparse),
+		"saving in the background":       strconv.FormatBool(job.SaveInBackground),
+	}
+	for name, value := range job.Settings {
+		own["setting "+escaped(name)] = escaped(value)
+	}
+	all, err := jobs.Gather(ctx, jobs.Processes(job.Device), jobs.Settings, own, nil)
+	for process, other := range all {
+		if problems := differences("%s is %s in process 0, and %s in process "+strconv.Itoa(process), all[0], other); problems != nil {
+			return invalid.Argument("the processes must agree on the job's settings, but %s", strings.Join(problems, "; "))
+		}
+	}
+	return err
+}
+
+// escaped keeps JSON from changing what is not UTF-8.
+func escaped(text string) string {
+	quoted := strconv.Quote(text)
+	return quoted[1 : len(quoted)-1]
+}
+
+// differences formats the name and both values of each setting that differs. An empty one is the same as none.
+func differences(format string, a, b map[string]string) (found []string) {
+	shown := func(value string) string {
+		if value == "" {
+			return "not set"
+		}
+		return strconv.Quote(value)
+	}
+	names := slices.AppendSeq(slices.Collect(maps.Keys(a)), maps.Keys(b))
+	slices.Sort(names)
+	for _, name := range slices.Compact(names) {
+		if a[name] != b[name] {
+			found = append(found, fmt.Sprintf(format, name, shown(a[name]), shown(b[name])))
+		}
+	}
+	return found
+}

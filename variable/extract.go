@@ -1,0 +1,78 @@
+package variable
+
+import (
+	"cmp"
+	"context"
+	"io"
+	"os"
+	"slices"
+	"strings"
+
+	"github.com/lockstep/lockstep/internal/atomicfile"
+	"github.com/lockstep/lockstep/internal/invalid"
+	"github.com/lockstep/lockstep/internal/tensorfile"
+	"github.com/lockstep/lockstep/tensor"
+)
+
+// ExtractWeights writes the variables of a checkpoint, sharded or not, as the file that [SaveWeights] would. A folder stands for its
+// newest checkpoint. It leaves out the state of package train's optimizers, such as w.velocity beside w. It needs no model and no
+// device, and little memory.
+func ExtractWeights(checkpoint, path string) error {
+	if names, _ := folder(checkpoint).List(context.Background()); stepsAmong(names) != nil {
+		checkpoint = folder(checkpoint).path(nameOf(slices.Max(stepsAmong(names))))
+	}
+	weights, err := OpenWeights(checkpoint)
+	if err != nil {
+		return err
+	}
+	defer weights.Close()
+	if !weights.in.isCheckpoint {
+		return invalid.Argument("%q is no checkpoint; it holds plain weights already", checkpoint)
+	}
+	if weights.includes(path) {
+		return invalid.Argument("%q is a file of the checkpoint; write the weights elsewhere", path)
+	}
+	header := newHeader(nil)
+	for _, e := range weights.in.stored {
+		if !isOptimizerState(e, weights.in.stored) {
+			header.Entries = append(header.Entries, e)
+		}
+	}
+	return atomicfile.Write(path, func(w io.Writer) error {
+		return tensorfile.WriteInPieces(w, header, false, func(e tensorfile.Entry, write func([]byte) error) (writeErr error) {
+			err := weights.pieces(e, allRows(e))(func(_ int, piece *tensor.Tensor) {
+				if writeErr == nil {
+					writeErr = write(piece.Bytes())
+				}
+			})
+			return cmp.Or(weights.named(err), writeErr)
+		})
+	})
+}
+
+// includes reports whether a path is that of the checkpoint's own file, or of a part.
+func (w *Weights) includes(path string) bool {
+	target, _ := os.Stat(path) // none is the same as no other
+	isTarget := func(path string) bool {
+		info, _ := os.Stat(path)
+		return os.SameFile(info, target)
+	}
+	return isTarget(w.path) || slices.ContainsFunc(w.in.parts.Files, func(name string) bool { return isTarget(beside(w.path, name)) })
+}
+
+// isOptimizerState goes by the names and types that package train gives, so a variable such as embed.scale beside embed is none.
+func isOptimizerState(e tensorfile.Entry, stored map[string]tensorfile.Entry) bool {
+	owner := ownerOf(e.Name)
+	slot, replica, perDevice := strings.Cut(e.Name[len(owner):], "@")
+	if perDevice {
+		owner += "@" + replica
+	}
+	parameter, found := stored[owner]
+	switch slot {
+	case ".velocity", ".sum", ".exp_avg", ".exp_avg_sq":
+		return found && parameter.Type() == e.Type()
+	case ".step":
+		return (found || stored[owner+"@0"].Name != "") && e.DType == tensor.Float64 && len(e.Shape) == 0
+	}
+	return false
+}
