@@ -453,6 +453,8 @@ func TestExtractedWeightsHaveAllVariablesButTheStateOfOurOptimizers(t *testing.T
 		d, folder := kit.Parallel(t, 2), t.TempDir()
 		all := []*variable.Variable{
 			kit.Variable(t, d, "embed", []float32{1}), kit.Variable(t, d, "embed.scale", []float32{2}),
+			kit.Variable(t, d, "clicks", 1, variable.WithoutTraining()), kit.Variable(t, d, "clicks.sum", 2, variable.WithoutTraining()),
+			kit.Variable(t, d, "clicks.step", 0.5, variable.WithoutTraining()),
 			kit.Variable(t, d, "own", []float32{3}, variable.WithValuePerDevice()),
 		}
 		state := kit.Must(r.optimizer(t.Context(), all, r.options...)).State()

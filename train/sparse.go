@@ -14,6 +14,9 @@ type SparseOptimizer interface {
 	Optimizer
 	// UpdateSparse is Update for what autodiff.SparseGradients gives. A row that a gradient does not name is left alone, and so
 	// is its state: momentum and weight decay act on a row only in the steps that look it up.
+	//
+	// The rows of a sharded table are per-device. So that sharding changes no result, work on each row by itself, take
+	// the norm of all from [ClipSparseNorm], and draw no random values in their shape.
 	UpdateSparse(s *ops.Scope, gradients []autodiff.Rows, rate ops.Handle)
 }
 

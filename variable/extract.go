@@ -70,9 +70,9 @@ func isOptimizerState(e tensorfile.Entry, stored map[string]tensorfile.Entry) bo
 	parameter, found := stored[owner]
 	switch slot {
 	case ".velocity", ".sum", ".exp_avg", ".exp_avg_sq":
-		return found && parameter.Type() == e.Type()
+		return found && parameter.DType.IsFloat() && parameter.Type() == e.Type()
 	case ".step":
-		return (found || stored[owner+"@0"].Name != "") && e.DType == tensor.Float64 && len(e.Shape) == 0
+		return stored[owner+".exp_avg"].Name != "" || stored[owner+".exp_avg@0"].Name != ""
 	}
 	return false
 }

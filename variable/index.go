@@ -63,7 +63,7 @@ func locate(path string) (file string, isIndex bool, err error) {
 			return "", false, err
 		}
 	}
-	if target, err := filepath.EvalSymlinks(path); err == nil && strings.HasPrefix(filepath.Base(target), namePrefix) {
+	if target, err := filepath.EvalSymlinks(path); err == nil && stepsAmong([]string{filepath.Base(target)}) != nil {
 		path = target // a link to a checkpoint, beside which its parts are
 	}
 	return path, strings.HasSuffix(path, ".json") && !isSafetensors(path), nil

@@ -281,6 +281,7 @@ func (in *intake) Take(e tensorfile.Entry, pieces tensorfile.Pieces) error {
 		return in.take(e, pieces, in.takers[e.Name])
 	}
 	sum := crc32.NewIEEE()
+	sum.Write([]byte(e.Name))
 	defer func() { in.checksum += sum.Sum32() }()
 	return in.take(e, func(take func(int, *tensor.Tensor)) error {
 		return pieces(func(start int, piece *tensor.Tensor) {

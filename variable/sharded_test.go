@@ -158,6 +158,9 @@ func TestAnyReplicaCanNameAnyRow(t *testing.T) {
 			kit.Is(t, ops.Sum(s, w.Read(s)), float32(40))
 		})
 		kit.Refused(t, d, func(s *ops.Scope) { w.AssignRows(s, ops.Const(s, []int{1}), parallel.Shard(s, []float32{1, 2, 3})) }, "drift apart")
+		kit.Refused(t, d, func(s *ops.Scope) {
+			autodiff.SumRows(s, w.Type(), autodiff.Lookups{Indices: ops.Const(s, []int{1}), Values: ops.Const(s, []float32{1})})
+		}, "the value is mirrored")
 	}
 }
 
@@ -202,15 +205,29 @@ func TestWhatFollowsFromAShardedValueOutlivesIt(t *testing.T) {
 			w := small.Read(s)
 			turned := ops.Transpose(s, w, 1, 0)
 			back, element := ops.Transpose(s, turned, 1, 0), ops.Slice(s, ops.Slice(s, turned, 0, 7, 8), 1, 0, 1)
+			var inner ops.Handle
+			autodiff.Record(s)
+			autodiff.Recompute(s, func(s *ops.Scope) []ops.Handle {
+				inner = ops.MatMul(s, ops.Const(s, counting(1, 1, 2)), w)
+				return []ops.Handle{ops.Neg(s, inner)}
+			})
 			ops.Sum(s, large.Read(s))
 			if process == 0 {
-				kit.Equal(t, strings.Contains(back.String(), "not gathered now"), true)
+				kit.Equal(t, strings.Count(back.String()+inner.String(), "not gathered now"), 2)
 				kit.Is(t, element, [][]float32{{7}})
 			}
 			w.Release()
-			turned.Release()
 			ops.Sum(s, large.Read(s))
+			turned.Release()
 			kit.Is(t, back, counting(1, 2, 8192))
+		})
+		var kept ops.Handle
+		kit.Run(t, d, func(s *ops.Scope) { kept = s.Keep(small.Read(s)) })
+		kit.Run(t, d, func(s *ops.Scope) {
+			turned := ops.Transpose(s, kept, 1, 0)
+			ops.Sum(s, large.Read(s))
+			kept.Release()
+			kit.Is(t, ops.Transpose(s, turned, 1, 0), counting(1, 2, 8192))
 		})
 	})
 }

@@ -13,7 +13,8 @@ import (
 // ToHolders joins all replicas' indices into a mirrored table, and their rows. If the device shards the table, each replica gets
 // only those that it holds, with -1 and zeros in the places of the others.
 func ToHolders(s *ops.Scope, table customdevice.Type, indices, rows ops.Handle) (allIndices, allRows ops.Handle) {
-	if !(*step.Scope)(s).Shards(table) || indices.Err() != nil {
+	areOwn := indices.Type().Kind == customdevice.PerDevice && rows.Type().Kind == customdevice.PerDevice // or else AllGather says why not
+	if !(*step.Scope)(s).Shards(table) || !areOwn {
 		return ops.Apply(s, "AllGather", nil, indices), ops.Apply(s, "AllGather", nil, rows)
 	}
 	counts := make([]int, customdevice.Replicas(s.Device()))

@@ -18,6 +18,8 @@ const windowBytes = 16 << 20
 type window struct {
 	wholes   map[*value]Handle // by their sharded values, with which they are released
 	resident []*value          // oldest first; some may have been evicted, pinned or released since
+	// dependents has, for each value that is or was transient, those that would be restored from it.
+	dependents map[*value][]*value
 }
 
 // wholes returns the operands with the whole of each that is sharded. A graph may have been traced for the parts.
@@ -37,7 +39,11 @@ func (s *Scope) wholes(op *resolved, attrs customdevice.Attrs, operands []Handle
 
 // wholeOf returns a value that is evicted from the start.
 func (s *Scope) wholeOf(h Handle, line string) Handle {
-	st, home := s.step, s.On(h.Device())
+	st, home, parts := s.step, s.On(h.Device()), h
+	home.region, home.segment = nil, nil
+	if h.value.step != st && !st.hasWhole(h) { // its own step knows nothing of this one, and may release it at any time
+		parts = home.PartsOf(h)
+	}
 	st.mu.Lock()
 	defer st.mu.Unlock()
 	if err := st.usable(); err != nil {
@@ -46,23 +52,28 @@ func (s *Scope) wholeOf(h Handle, line string) Handle {
 	if known, ok := st.window.wholes[h.value]; ok {
 		return known
 	}
-	r := &recipe{target: home.target, line: line, operands: []Handle{h}}
+	r := &recipe{target: home.target, line: line, operands: []Handle{parts}}
 	op := builtIn["AllGather"]
 	if fill := h.value.sharding.fill; fill != nil {
 		op, r.op.Attrs, r.operands = builtIn["Fill"], fill, nil
 	}
 	r.op.Name, r.op.Record, r.op.Results = op.def.Name, op.record, []customdevice.Type{h.Type()}
-	home.region = nil
 	whole := home.adopt(nil, h.Type(), line)
 	r.results, whole.value.origin = []Handle{whole}, &origin{recipe: r, transient: true}
 	if j := home.target.joint; j != nil {
 		j.derive(op.def, r.op.Op, r.operands, r.results)
 	}
 	if st.window.wholes == nil {
-		st.window.wholes = map[*value]Handle{}
+		st.window.wholes, st.window.dependents = map[*value]Handle{}, map[*value][]*value{}
 	}
 	st.window.wholes[h.value] = whole
 	return whole
+}
+
+func (st *step) hasWhole(h Handle) bool {
+	st.mu.Lock()
+	defer st.mu.Unlock()
+	return !st.window.wholes[h.value].IsZero()
 }
 
 // The functions below need the mutex.
@@ -90,24 +101,31 @@ func (v *value) bytes() int { return v.typ.Len(1) * v.typ.DType.Size() }
 // rememberTransient notes the op that has just run in st.op.
 func (s *Scope) rememberTransient(line string, operands, results []Handle) {
 	r := &recipe{s.step.op, s.target, line, slices.Concat(operands), slices.Concat(results)}
+	dependents := s.step.window.dependents
 	for _, h := range results {
 		h.value.origin = &origin{recipe: r, transient: true}
 		s.step.window.resident = append(s.step.window.resident, h.value)
 		for _, operand := range operands {
-			operand.value.origin.dependents = append(operand.value.origin.dependents, h.value)
+			dependents[operand.value] = append(dependents[operand.value], h.value)
 		}
 	}
 }
 
 // pinDependents is for a value that is about to be released, after which they could not be restored.
 func (st *step) pinDependents(v *value) {
-	if v.origin == nil {
-		return
-	}
-	for _, dependent := range v.origin.dependents {
-		st.pinDependents(dependent)
+	for _, dependent := range st.window.dependents[v] {
 		st.pin(dependent)
 	}
+	delete(st.window.dependents, v)
+}
+
+// gathersToRestore reports whether a value is evicted, and restoring it would be a collective.
+func (st *step) gathersToRestore(v *value, seen map[*value]bool) bool {
+	if v.step != st || v.origin == nil || v.buffer != nil || seen[v] {
+		return false
+	}
+	seen[v] = true
+	return v.origin.transient || slices.ContainsFunc(v.origin.recipe.operands, func(h Handle) bool { return st.gathersToRestore(h.value, seen) })
 }
 
 // releaseTransient takes values in the order in which they were made, and goes backward so that none has to be pinned.

@@ -124,7 +124,7 @@ func (st *step) waitFor(v *value) error {
 	if st.ended.Load() {
 		return nil
 	}
-	if v.buffer == nil && v.origin != nil && v.origin.transient { // restoring it is a collective, and printing is local
+	if st.gathersToRestore(v, map[*value]bool{}) { // printing is local
 		return fmt.Errorf("a %v that follows from a sharded value, and is not gathered now", v.typ)
 	}
 	if err := st.restore(v); err != nil {

@@ -44,8 +44,7 @@ type origin struct {
 	recipe  *recipe
 	evictor *Segment // the first to evict it, or nil
 
-	transient  bool     // the step's window evicts it, and no segment
-	dependents []*value // of a transient value: those that would be restored from it
+	transient bool // the step's window evicts it, and no segment
 }
 
 // recomputable reports whether an op gives the same results when it is run again, on any of the replicas, and does nothing
