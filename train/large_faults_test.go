@@ -188,6 +188,11 @@ func ballast(t *testing.T, d customdevice.Device, bytes int64) (release func()) 
 func TestAStepThatRunsOutOfMemoryLeavesLargeWeightsWholeAndReadable(t *testing.T) {
 	const limit = 2 << 20
 	onUnwrappedDevices(t, func(t *testing.T, c setup) {
+		// Gaps of under two pages between buffers stay. An eager sparse step has many small buffers, in an order that varies.
+		gaps := int64(8 * os.Getpagesize())
+		if c.eager && c.sparse {
+			gaps *= 4
+		}
 		for _, r := range kit.Size([]recipe{withMomentum, withAll}, []recipe{withMomentum}) {
 			d := c.device(t, cpu.WithMemoryLimit(limit))
 			want := digestsByStep(t, c.job(r, d))
@@ -196,7 +201,7 @@ func TestAStepThatRunsOutOfMemoryLeavesLargeWeightsWholeAndReadable(t *testing.T
 				release := ballast(t, d, limit-memoryOf(d)[0].InUse-room)
 				p, err := train.Fit(t.Context(), job)
 				for _, stats := range memoryOf(d) {
-					if stats.InUse+stats.Pooled > limit+int64(8*os.Getpagesize()) { // pages that are partly in use stay
+					if stats.InUse+stats.Pooled > limit+gaps {
 						t.Errorf("%s with room for %d bytes holds %+v", r.name, room, stats)
 					}
 				}
