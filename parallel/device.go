@@ -73,7 +73,7 @@ func WithCollectives(options ...collective.Option) Option {
 // and of an optimizer's state for it. With 0, only those of up to about 4,096 elements stay whole. It counts if this device
 // is not inside another.
 //
-// That changes no code, no type and no bit of a result. A variable is gathered when an op needs it whole, and dropped soon
+// That changes nothing in a model's code, and no bit of its results. A variable is gathered when an op needs it whole, and dropped soon
 // after; ops.Gather along axis 0 fetches only the rows that it names. So across processes, reading the elements of a
 // variable, or of what follows from variables alone, is a collective.
 func WithSharding(leastBytes int) Option {

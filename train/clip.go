@@ -60,7 +60,7 @@ func ClipSparseNorm(s *ops.Scope, gradients []autodiff.Rows, limit float64) (cli
 func euclideanNorm(s *ops.Scope, x ops.Handle) ops.Handle {
 	unit := unitFor(s, ops.Max(s, ops.Abs(s, ops.StopGradient(s, x))))
 	if t := x.Type(); t.Kind == customdevice.Mirrored && shard.Divisible(t.Shape()) {
-		length := shard.BlockRows(t.Shape()) * t.Shape()[1:].Len()
+		length := shard.BlockLength(t.Shape())
 		return rootOfSum(s, ops.Apply(s, catalog.Own("BlockSquares"), customdevice.Attrs{"length": length}, x, unit), unit)
 	}
 	scaled := ops.Div(s, x, unit)

@@ -143,7 +143,7 @@ func (job *Job) contradicts(saved state, step int) error {
 	if saved.Seed != job.Seed {
 		problems = append(problems, fmt.Sprintf("the seed was %d and is now %d", saved.Seed, job.Seed))
 	}
-	problems = append(problems, differences("%s was %s and is now %s", saved.Settings, job.Settings)...)
+	problems = append(problems, differences("%s was %s and is now %s", quotedUnlessEmpty(saved.Settings), quotedUnlessEmpty(job.Settings))...)
 	if processes := jobs.Processes(job.Device); saved.Cursors != nil && (processes == nil || processes.Size() != len(saved.Cursors)) {
 		problems = append(problems, fmt.Sprintf("it had %d processes, each at its own place in its own data", len(saved.Cursors)))
 	}

@@ -1,6 +1,7 @@
 package train
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"maps"
@@ -20,7 +21,10 @@ func (job *Job) agreeOnSettings(ctx context.Context) error {
 		"saving in the background":       strconv.FormatBool(job.SaveInBackground),
 	}
 	for name, value := range job.Settings {
-		own["setting "+escaped(name)] = escaped(value)
+		own["setting "+escaped(name)] = value
+	}
+	for name, value := range own {
+		own[name] = strconv.Quote(value) // which JSON leaves as it is, UTF-8 or not
 	}
 	all, err := jobs.Gather(ctx, jobs.Processes(job.Device), jobs.Settings, own, nil)
 	for process, other := range all {
@@ -37,19 +41,24 @@ func escaped(text string) string {
 	return quoted[1 : len(quoted)-1]
 }
 
-// differences formats the name and both values of each setting that differs. An empty one is the same as none.
-func differences(format string, a, b map[string]string) (found []string) {
-	shown := func(value string) string {
-		if value == "" {
-			return "not set"
+// quotedUnlessEmpty is for a resume, where an empty setting is the same as none.
+func quotedUnlessEmpty(settings map[string]string) map[string]string {
+	quoted := map[string]string{}
+	for name, value := range settings {
+		if value != "" {
+			quoted[name] = strconv.Quote(value)
 		}
-		return strconv.Quote(value)
 	}
+	return quoted
+}
+
+// differences formats the name and both quoted values of each setting that differs.
+func differences(format string, a, b map[string]string) (found []string) {
 	names := slices.AppendSeq(slices.Collect(maps.Keys(a)), maps.Keys(b))
 	slices.Sort(names)
 	for _, name := range slices.Compact(names) {
 		if a[name] != b[name] {
-			found = append(found, fmt.Sprintf(format, name, shown(a[name]), shown(b[name])))
+			found = append(found, fmt.Sprintf(format, name, cmp.Or(a[name], "not set"), cmp.Or(b[name], "not set")))
 		}
 	}
 	return found

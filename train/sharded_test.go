@@ -240,8 +240,10 @@ func TestProcessesThatWouldCallOtherCollectivesAreToldAtOnce(t *testing.T) {
 	inProcesses(t, []int{1, 1}, func(rank int, d customdevice.Device) bool {
 		job := withAdam.clickJob(d, false)
 		job.Sparse, job.SaveInBackground = rank == 0, rank == 1
+		job.Settings = []map[string]string{{"a": "", "b": "\xff"}, {"b": "\xfe"}}[rank]
 		_, err := train.Fit(t.Context(), job)
-		kit.Error(t, err, tensor.InvalidArgument, `sparse gradients is "true" in process 0, and "false" in process 1`, "saving in the background")
+		kit.Error(t, err, tensor.InvalidArgument, `sparse gradients is "true" in process 0, and "false" in process 1`, "saving in the background",
+			`a is "" in process 0, and not set in`, `b is "\xff" in process 0, and "\xfe" in`)
 		return true
 	})
 }

@@ -18,8 +18,9 @@ import (
 // newest checkpoint. It leaves out the state of package train's optimizers, such as w.velocity beside w. It needs no model and no
 // device, and little memory.
 func ExtractWeights(checkpoint, path string) error {
-	if names, _ := folder(checkpoint).List(context.Background()); stepsAmong(names) != nil {
-		checkpoint = folder(checkpoint).path(nameOf(slices.Max(stepsAmong(names))))
+	names, _ := folder(checkpoint).List(context.Background()) // a file has none
+	if steps := stepsAmong(names); steps != nil {
+		checkpoint = folder(checkpoint).path(nameOf(slices.Max(steps)))
 	}
 	weights, err := OpenWeights(checkpoint)
 	if err != nil {
@@ -39,7 +40,7 @@ func ExtractWeights(checkpoint, path string) error {
 		}
 	}
 	return atomicfile.Write(path, func(w io.Writer) error {
-		return tensorfile.WriteInPieces(w, header, false, func(e tensorfile.Entry, write func([]byte) error) (writeErr error) {
+		return tensorfile.WriteSafetensors(w, header, false, func(e tensorfile.Entry, write func([]byte) error) (writeErr error) {
 			err := weights.pieces(e, allRows(e))(func(_ int, piece *tensor.Tensor) {
 				if writeErr == nil {
 					writeErr = write(piece.Bytes())

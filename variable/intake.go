@@ -11,6 +11,7 @@ import (
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/invalid"
+	"github.com/lockstep/lockstep/internal/job"
 	"github.com/lockstep/lockstep/internal/kernel"
 	"github.com/lockstep/lockstep/internal/memory"
 	"github.com/lockstep/lockstep/internal/sharded"
@@ -48,8 +49,8 @@ type intake struct {
 // A taker is one tensor of a variable, of which this process needs some rows: all, unless it is sharded.
 type taker struct {
 	tensorfile.Entry
-	rows    rowRange
-	sharded bool
+	rows   rowRange
+	spread bool // other processes take the other rows
 }
 
 func (t taker) zeros() (*tensor.Tensor, error) {
@@ -61,8 +62,9 @@ func (t taker) zeros() (*tensor.Tensor, error) {
 
 func (v *Variable) takers() (takers []taker) {
 	for _, e := range v.entries() {
-		t := taker{e, allRows(e), v.Sharded()}
-		if t.sharded {
+		t := taker{Entry: e, rows: allRows(e)}
+		if v.Sharded() {
+			t.spread = job.Of(v.device) != nil
 			t.rows.start, t.rows.stop = sharded.OwnRows(v.device, e.Shape)
 		}
 		takers = append(takers, t)
@@ -277,7 +279,7 @@ func ownerOf(name string) string { return name[:max(strings.LastIndexByte(name, 
 
 // Take keeps only a fingerprint of an extra, so that the file of a larger model is refused before it fills the memory.
 func (in *intake) Take(e tensorfile.Entry, pieces tensorfile.Pieces) error {
-	if !slices.ContainsFunc(in.takers[e.Name], func(t taker) bool { return t.sharded }) {
+	if !slices.ContainsFunc(in.takers[e.Name], func(t taker) bool { return t.spread }) {
 		return in.take(e, pieces, in.takers[e.Name])
 	}
 	sum := crc32.NewIEEE()

@@ -123,7 +123,7 @@ func (s *saving) writePart(ctx context.Context, name string, w io.Writer) error 
 			header.Entries, variables[own.Name] = append(header.Entries, own), e
 		}
 	}
-	return tensorfile.WriteInPieces(w, header, true, func(own tensorfile.Entry, write func([]byte) error) error {
+	return tensorfile.WriteSafetensors(w, header, true, func(own tensorfile.Entry, write func([]byte) error) error {
 		return s.writeOwn(ctx, variables[own.Name], write)
 	})
 }

@@ -68,7 +68,7 @@ func (snap *snapshot) relay(ctx context.Context, publish func(write func(io.Writ
 		return slices.Index(holds, true), err
 	}
 	err := publish(func(w io.Writer) error {
-		return tensorfile.WriteInPieces(w, header, false, func(e tensorfile.Entry, write func([]byte) error) error {
+		return tensorfile.WriteSafetensors(w, header, false, func(e tensorfile.Entry, write func([]byte) error) error {
 			v, isSharded := snap.sharded[e.Name]
 			if !isSharded {
 				return snap.writeOwn(ctx, e, write)

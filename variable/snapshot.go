@@ -96,7 +96,7 @@ func (snap *snapshot) writer(ctx context.Context, metadata map[string]string) fu
 	header := newHeader(metadata)
 	header.Entries = snap.entries
 	return func(w io.Writer) error {
-		return tensorfile.WriteInPieces(w, header, metadata != nil, func(e tensorfile.Entry, write func([]byte) error) error {
+		return tensorfile.WriteSafetensors(w, header, metadata != nil, func(e tensorfile.Entry, write func([]byte) error) error {
 			return snap.writeOwn(ctx, e, write)
 		})
 	}

@@ -121,7 +121,7 @@ func (f *runFlags) write(cmd *cobra.Command, m *onnx.Model, outputs []*tensor.Te
 		}
 	}
 	err := atomicfile.Write(f.out, func(w io.Writer) error {
-		return tensorfile.WriteSafetensors(w, header, false, func(e tensorfile.Entry) (*tensor.Tensor, error) { return byName[e.Name], nil })
+		return tensorfile.WriteSafetensors(w, header, false, func(e tensorfile.Entry, write func([]byte) error) error { return write(byName[e.Name].Bytes()) })
 	})
 	if err != nil {
 		return err

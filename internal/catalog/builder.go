@@ -7,7 +7,8 @@ import (
 	"github.com/lockstep/lockstep/tensor"
 )
 
-// A builder adds shorthands to the emitter of a decomposition or a gradient.
+// A builder adds shorthands to the emitter of a decomposition or a gradient. They have hundreds of callers, and are not inlined so
+// that programs stay small.
 type builder struct{ ir.Emitter }
 
 // Emit applies a built-in op. Copying the operands lets its callers keep theirs on the stack, which takes far less code.

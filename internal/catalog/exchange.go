@@ -123,8 +123,7 @@ func withRows(like Type, rows []int) []Type {
 
 // OwnBlocksOffset returns the element of its operand at which a replica's result of OwnBlocks begins.
 func OwnBlocksOffset(site ir.Site, attrs Attrs, whole tensor.Shape) int {
-	rows := shard.InBlocks(whole[0], attrs.Int("block"), max(site.Replicas, 1))
-	return startsOf(rows)[site.Replica] * whole[1:].Len()
+	return shard.StartInBlocks(whole[0], attrs.Int("block"), max(site.Replicas, 1), site.Replica) * whole[1:].Len()
 }
 
 var errNoRows = invalid.Argument("a scalar has no rows to split; give it an axis with ops.ExpandDims")

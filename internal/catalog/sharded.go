@@ -85,8 +85,7 @@ func allFiniteOnShards(b builder, c ShardedCall) []Value {
 }
 
 func blockSquaresOnShards(b builder, c ShardedCall) []Value {
-	part := c.Operands[0]
-	if c.Operands[1].Kind == ir.PerDevice || c.Attrs.Int("length") != shard.BlockRows(part.Shape())*part.Shape()[1:].Len() {
+	if c.Operands[1].Kind == ir.PerDevice || c.Attrs.Int("length") != shard.BlockLength(c.Operands[0].Shape()) {
 		return nil
 	}
 	return []Value{b.op("AllGather", b.with("BlockSquares", c.Attrs, c.Operands...))}

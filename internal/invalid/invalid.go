@@ -5,7 +5,7 @@ import (
 	"github.com/lockstep/lockstep/tensor"
 )
 
-// Argument returns an error with the code InvalidArgument.
+// Argument returns an error with the code InvalidArgument. Inlining it in all its callers would only make programs larger.
 //
 //go:noinline
 func Argument(format string, args ...any) error {

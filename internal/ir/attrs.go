@@ -40,7 +40,7 @@ func KindOf(value any) AttrKind {
 	return ""
 }
 
-//go:noinline
+//go:noinline // it has many callers, and programs are to stay small
 func get[T any](a Attrs, name string) T {
 	value, _ := a[name].(T)
 	return value

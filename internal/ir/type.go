@@ -94,7 +94,7 @@ func (t Type) Check() error {
 	return nil
 }
 
-// Shape returns the shape on the first replica.
+// Shape returns the shape on the first replica. It is not inlined, so that programs stay small.
 //
 //go:noinline
 func (t Type) Shape() tensor.Shape {

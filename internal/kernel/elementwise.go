@@ -22,7 +22,7 @@ type loopsByType map[tensor.DType]loop
 // definitions is indexed by Op. Only define writes it, while the package's variables are initialized.
 var definitions []loopsByType
 
-//go:noinline
+//go:noinline // it has many callers, and programs are to stay small
 func define(loops loopsByType) Op {
 	if len(definitions) == maxOps {
 		panic("kernel: too many elementwise ops; widen Op")

@@ -15,6 +15,9 @@ const leastBlock = 4096
 // BlockRows returns how many rows of a shape that has elements and an axis make a block.
 func BlockRows(shape tensor.Shape) int { return (leastBlock-1)/shape[1:].Len() + 1 }
 
+// BlockLength returns the elements in those rows.
+func BlockLength(shape tensor.Shape) int { return BlockRows(shape) * shape[1:].Len() }
+
 // Divisible reports whether a shape has more than one block.
 func Divisible(shape tensor.Shape) bool {
 	return len(shape) > 0 && shape.Len() > 0 && shape[0] > BlockRows(shape)
@@ -22,7 +25,7 @@ func Divisible(shape tensor.Shape) bool {
 
 // Start returns the first row of a replica, or the number of rows for the replica after the last. The shape is divisible.
 func Start(shape tensor.Shape, replicas, replica int) int {
-	return startInBlocks(shape[0], BlockRows(shape), replicas, replica)
+	return StartInBlocks(shape[0], BlockRows(shape), replicas, replica)
 }
 
 // Rows returns how many rows of a divisible shape each replica holds. Some may hold none.
@@ -34,12 +37,13 @@ func Rows(shape tensor.Shape, replicas int) []int {
 func InBlocks(rows, block, replicas int) []int {
 	parts := make([]int, max(replicas, 0))
 	for replica := range parts {
-		parts[replica] = startInBlocks(rows, block, replicas, replica+1) - startInBlocks(rows, block, replicas, replica)
+		parts[replica] = StartInBlocks(rows, block, replicas, replica+1) - StartInBlocks(rows, block, replicas, replica)
 	}
 	return parts
 }
 
-func startInBlocks(rows, block, replicas, replica int) int {
+// StartInBlocks returns the first row that [InBlocks] gives a replica.
+func StartInBlocks(rows, block, replicas, replica int) int {
 	blocks := rows/block + min(rows%block, 1)
 	first := even.Start(blocks, replicas, replica)
 	if first == blocks {

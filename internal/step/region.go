@@ -33,7 +33,7 @@ func (s *Scope) Tidy(body func(*Scope) []Handle) []Handle {
 			st.pin(h.value)
 		}
 	}
-	if len(st.observers) == 0 {
+	if len(st.observers) == 0 && len(st.window.dependents) > 0 {
 		st.releaseTransient(r.values)
 	}
 	for _, v := range r.values {

@@ -76,18 +76,8 @@ func (s *source) admitNamed(h Header, names []string) (map[string]bool, error) {
 // The same tensors always give the same bytes. A sealed file ends with a checksum, which [ReadChosen] verifies.
 //
 // A writer with a Grow method, as a bytes.Buffer has, is first told the file's size.
-func WriteSafetensors(w io.Writer, h Header, sealed bool, value func(Entry) (*tensor.Tensor, error)) error {
-	return WriteInPieces(w, h, sealed, func(e Entry, write func([]byte) error) error {
-		t, err := value(e)
-		if err != nil {
-			return err
-		}
-		return write(t.Bytes())
-	})
-}
-
-// WriteInPieces is [WriteSafetensors] for a value that writes all of a tensor's elements in turn, some at a time.
-func WriteInPieces(w io.Writer, h Header, sealed bool, value func(e Entry, write func(elements []byte) error) error) error {
+// For each entry, value writes all of its elements in turn, some at a time.
+func WriteSafetensors(w io.Writer, h Header, sealed bool, value func(e Entry, write func(elements []byte) error) error) error {
 	// Wider types come first, which aligns them all for readers that map the file.
 	h.Entries = slices.SortedFunc(slices.Values(h.Entries), func(a, b Entry) int {
 		return cmp.Or(cmp.Compare(b.DType.Size(), a.DType.Size()), cmp.Compare(a.Name, b.Name))

@@ -213,6 +213,6 @@ func Safetensors(tensors map[string]*tensor.Tensor) []byte {
 		header.Entries = append(header.Entries, tensorfile.Entry{Name: name, DType: t.DType(), Shape: t.Shape()})
 	}
 	var file bytes.Buffer
-	Must(0, tensorfile.WriteSafetensors(&file, header, false, func(e tensorfile.Entry) (*tensor.Tensor, error) { return tensors[e.Name], nil }))
+	Must(0, tensorfile.WriteSafetensors(&file, header, false, func(e tensorfile.Entry, write func([]byte) error) error { return write(tensors[e.Name].Bytes()) }))
 	return file.Bytes()
 }

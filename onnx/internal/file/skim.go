@@ -24,7 +24,7 @@ type skimmer struct {
 	skipped      map[int]extent // by the initializer's index
 }
 
-// skim returns nil for a file that it cannot follow. Parse says what is wrong with that, if anything.
+// skim returns nil for a file that it cannot follow. decodeModel says what is wrong with that, if anything.
 func skim(file *os.File, size int64) (data []byte, skipped map[int]extent) {
 	k := skimmer{file: file, reader: bufio.NewReader(io.NewSectionReader(file, 0, size)), skipped: map[int]extent{}}
 	data, ok := k.message(size, pathToElements)
