@@ -88,7 +88,7 @@ func (p *pass) findTables(path []*Call, target ops.Handle, reads [][]ops.Handle)
 	leadsToTarget, usedWhole := map[ops.Handle]bool{target: true}, map[ops.Handle]bool{target: true}
 	for _, call := range slices.Backward(path) {
 		if !slices.ContainsFunc(call.Results, func(h ops.Handle) bool { return leadsToTarget[h] }) {
-			continue // as for a metric
+			continue // the target does not depend on this call, which may compute a metric
 		}
 		axis, isPiece := pieceAxis(call)
 		isLookup := isPiece && call.Name == "Gather" && axis == 0

@@ -24,7 +24,7 @@ func (job *Job) agreeOnSettings(ctx context.Context) error {
 		own["setting "+escaped(name)] = value
 	}
 	for name, value := range own {
-		own[name] = strconv.Quote(value) // which JSON leaves as it is, UTF-8 or not
+		own[name] = strconv.Quote(value) // JSON would change bytes that are not UTF-8
 	}
 	all, err := jobs.Gather(ctx, jobs.Processes(job.Device), jobs.Settings, own, nil)
 	for process, other := range all {

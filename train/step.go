@@ -53,7 +53,7 @@ func (r *run) step(ctx context.Context, batch batch) error {
 		return err
 	}
 	if r.taken == 0 && r.job.Sparse && !r.work.hasTables && jobs.IsFirst(jobs.Processes(r.job.Device)) {
-		r.logger().WarnContext(ctx, "no gradient is sparse, since the loss uses no parameter only by looking up its rows")
+		r.logger().WarnContext(ctx, "no gradient is sparse: a parameter gets one only if the loss does nothing with it but look up rows")
 	}
 	r.taken++
 	r.Steps, r.Examples, r.Epoch, r.BatchSize, r.cursor = r.Steps+1, r.Examples+batch.examples, r.cursor.Epoch, batch.examples, batch.Next

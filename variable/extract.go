@@ -53,7 +53,7 @@ func ExtractWeights(checkpoint, path string) error {
 
 // includes reports whether a path is that of the checkpoint's own file, or of a part.
 func (w *Weights) includes(path string) bool {
-	target, _ := os.Stat(path) // none is the same as no other
+	target, _ := os.Stat(path) // SameFile is false for a file that is missing
 	isTarget := func(path string) bool {
 		info, _ := os.Stat(path)
 		return os.SameFile(info, target)
@@ -61,7 +61,7 @@ func (w *Weights) includes(path string) bool {
 	return isTarget(w.path) || slices.ContainsFunc(w.in.parts.Files, func(name string) bool { return isTarget(beside(w.path, name)) })
 }
 
-// isOptimizerState goes by the names and types that package train gives, so a variable such as embed.scale beside embed is none.
+// isOptimizerState goes by the names and types that package train gives, so a variable such as embed.scale beside embed is kept.
 func isOptimizerState(e tensorfile.Entry, stored map[string]tensorfile.Entry) bool {
 	owner := ownerOf(e.Name)
 	slot, replica, perDevice := strings.Cut(e.Name[len(owner):], "@")

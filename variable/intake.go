@@ -42,7 +42,7 @@ type intake struct {
 	problems, missing, conversions []string
 
 	values map[string]*tensor.Tensor // by the names of the variables' tensors
-	// checksum adds up those of the tensors of which a process takes only some rows, unless they lie in parts.
+	// checksum covers the stored tensors whose rows the processes divide, to show that all read the same file. It leaves out parts.
 	checksum uint32
 }
 

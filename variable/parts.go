@@ -80,7 +80,7 @@ func (s *saving) writeInParts(ctx context.Context) error {
 		}
 		answers, err = job.Tally(ctx, s.processes, job.Saved, mayCount, err)
 	}
-	if answers != nil && !answers[0] { // without the first process's word, the checkpoint may be there
+	if answers != nil && !answers[0] { // only the first process can say that no checkpoint needs this part
 		_ = s.store.Delete(context.WithoutCancel(ctx), name) // a later save would try again
 	}
 	return err

@@ -136,7 +136,7 @@ func (c *Checkpoints) publish(ctx context.Context, step int, parts []string, wri
 	return nil
 }
 
-// checkShared is for the first process, and takes a file of each.
+// checkShared verifies that the first process, which calls it, can open the file that each process has written.
 func (c *Checkpoints) checkShared(ctx context.Context, files []string) error {
 	for process, name := range files {
 		err := c.find(ctx, name)
@@ -159,7 +159,7 @@ func (c *Checkpoints) find(ctx context.Context, name string) error {
 // its parts do. So do the parts of saves that were cut short or replaced.
 func (c *Checkpoints) prune(ctx context.Context, step int, parts, names []string) (err error) {
 	earlier := slices.DeleteFunc(stepsAmong(names), func(other int) bool { return other >= step })
-	isGone := map[int]bool{step: true} // any that it has replaced
+	isGone := map[int]bool{step: true} // an earlier checkpoint of this step has been replaced
 	for i, old := range earlier {
 		isGone[old] = false
 		if c.keep > 0 && i <= len(earlier)-c.keep {

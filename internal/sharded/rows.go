@@ -26,7 +26,8 @@ func ToHolders(s *ops.Scope, table customdevice.Type, indices, rows ops.Handle) 
 	return sent[0], sent[1]
 }
 
-// MarkHeld notes of some new indices that they follow from [ToHolders] for a table, and name no other rows.
+// MarkHeld records that each replica's indices name only rows of the table that it holds, as those from [ToHolders] do.
+// The handle must be new.
 func MarkHeld(s *ops.Scope, table customdevice.Type, indices ops.Handle) {
 	if (*step.Scope)(s).Shards(table) {
 		step.Handle(indices).MarkHeld(shard.Rows(table.Shape(), customdevice.Replicas(s.Device())))

@@ -14,6 +14,9 @@ import (
 // recurrent layer are gathered once for all positions.
 const windowBytes = 16 << 20
 
+// leastTransientBytes is the size from which a result is worth evicting, at the price of gathering its operands again.
+const leastTransientBytes = 16 << 10
+
 // A window holds a step's transient values. The step's mutex guards it.
 type window struct {
 	wholes   map[*value]Handle // by their sharded values, with which they are released
@@ -93,8 +96,7 @@ func (st *step) areTransient(handles []Handle) bool {
 	})
 }
 
-// isLarge reports whether a value is worth gathering its operands again for.
-func isLarge(h Handle) bool { return h.value.bytes() >= windowBytes/1024 }
+func isLarge(h Handle) bool { return h.value.bytes() >= leastTransientBytes }
 
 func (v *value) bytes() int { return v.typ.Len(1) * v.typ.DType.Size() }
 

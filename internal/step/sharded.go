@@ -39,8 +39,8 @@ func (h Handle) MarkSharded(whole customdevice.Type) Handle {
 	return h
 }
 
-// MarkHeld notes that each replica's indices name only its own rows, where those are dealt out in the given numbers. That only
-// saves routing them. Nobody else may have seen the handle.
+// MarkHeld records that each replica's indices name only rows that it holds, in a table of which replica i holds rows[i].
+// The mark changes no result: it spares sending the indices to their holders. Nobody else may have seen the handle.
 func (h Handle) MarkHeld(rows []int) {
 	if h.Err() == nil {
 		h.value.held = &rows
