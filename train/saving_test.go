@@ -5,12 +5,14 @@ import (
 	"errors"
 	"io"
 	"io/fs"
+	"log/slog"
 	"math"
 	"os"
 	"path/filepath"
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"testing/synctest"
@@ -407,6 +409,48 @@ func TestABackgroundSaveThatFailsEndsTheJob(t *testing.T) {
 	p, err := train.Fit(t.Context(), job)
 	kit.Error(t, err, syscall.ENOSPC, "step 2")
 	kit.Equal(t, p.Steps <= 4, true)
+}
+
+func TestOnlyABackgroundSaveThatLosesItsDeviceIsPassedOver(t *testing.T) {
+	outage := tensor.Errorf(tensor.Unavailable, "connection reset")
+	for _, onDevice := range []bool{true, false} {
+		var armed atomic.Bool
+		cut := make(chan struct{})
+		// As a dropped connection does, this fails the step and names no call.
+		d := customdevice.Intercept(kit.CPU(t, 0), func(ctx context.Context, call customdevice.Call, next customdevice.Next) ([]customdevice.Buffer, error) {
+			if call.Method != customdevice.MethodDownload || !armed.Swap(false) {
+				return next(ctx, call)
+			}
+			defer close(cut)
+			call.Site.Step.Fail(outage)
+			return nil, context.Canceled
+		})
+		var log strings.Builder
+		job, store := withAdam.job(d, false), gatedStore{variable.Folder(t.TempDir()), make(chan error, 2)}
+		job.Checkpoints, job.CheckpointEvery, job.SaveInBackground = variable.NewCheckpoints(store), 2, true
+		job.Logger = slog.New(slog.NewTextHandler(&log, nil))
+		job.AfterStep = func(p train.Progress) error {
+			switch {
+			case p.Steps < 3:
+			case onDevice:
+				armed.Store(true)
+				close(store.outcomes)
+				<-cut
+			default:
+				store.outcomes <- outage
+			}
+			return nil
+		}
+		_, err := train.Fit(t.Context(), job)
+		if onDevice {
+			kit.OK(t, err)
+			kit.Equal(t, strings.Count(log.String(), "a checkpoint was not saved"), 1)
+			kit.Equal(t, kit.Must(job.Checkpoints.Restore(t.Context(), variablesOf(job))).Step, 3)
+		} else {
+			kit.Error(t, err, tensor.Unavailable, "step 2")
+		}
+		destroy(job)
+	}
 }
 
 // A timedStore says when each checkpoint has been written.

@@ -3,6 +3,7 @@ package variable_test
 import (
 	"bytes"
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"log/slog"
@@ -109,6 +110,29 @@ func TestACheckpointIsFoundByItsFolderOrALinkAndNeverOverwritten(t *testing.T) {
 	}
 	for _, own := range kit.Must(filepath.Glob(filepath.Join(folder, "*-000000001*"))) {
 		kit.Error(t, variable.ExtractWeights(link, own), tensor.InvalidArgument, "a file of the checkpoint")
+	}
+}
+
+func TestAConnectionThatDropsAtAnyCallOfASaveIsBlamedOnTheDevice(t *testing.T) {
+	var callsLeft atomic.Int64
+	dropping := func(ctx context.Context, call customdevice.Call, next customdevice.Next) ([]customdevice.Buffer, error) {
+		if call.Method != customdevice.MethodFree && callsLeft.Add(-1) == 0 {
+			call.Site.Step.Fail(tensor.Errorf(tensor.Unavailable, "connection reset"))
+		}
+		return next(ctx, call)
+	}
+	all := newLarge(t, kit.Sharding(t, customdevice.Intercept(kit.CPU(t, 0), dropping), kit.CPU(t, 1)), 1)
+	kit.Destroy(t, all...)
+	for call := int64(1); ; call++ {
+		callsLeft.Store(call)
+		err := variable.NewCheckpoints(variable.Folder(t.TempDir())).Save(t.Context(), 1, all, nil)
+		if callsLeft.Swap(0) > 0 {
+			kit.Equal(t, []any{err, call > 1}, []any{nil, true})
+			return
+		}
+		if _, onDevice := errors.AsType[*customdevice.CallError](err); !onDevice || !errors.Is(err, tensor.Unavailable) {
+			t.Errorf("call %d: got %v", call, err)
+		}
 	}
 }
 

@@ -2,6 +2,7 @@ package variable
 
 import (
 	"context"
+	"errors"
 	"io"
 	"runtime"
 	"sync/atomic"
@@ -50,7 +51,7 @@ func takeSnapshot(ctx context.Context, variables []*Variable) (*snapshot, error)
 		return nil
 	})
 	if err != nil {
-		return nil, err
+		return nil, blameDevice(customdevice.MethodWait, err)
 	}
 	snap.processes, snap.reader = processesOf(variables), newReader(snap.entries)
 	return snap, nil
@@ -145,5 +146,16 @@ func (r *reader) read(ctx context.Context, h ops.Handle) (*tensor.Tensor, error)
 		runtime.GC()
 	}
 	r.garbage.Add(int64(h.Len() * h.DType().Size()))
-	return h.Read(ctx)
+	t, err := h.Read(ctx)
+	return t, blameDevice(customdevice.MethodDownload, err)
+}
+
+// blameDevice makes a CallError of a lost connection, which fails a step without naming a call. A store can be unavailable too,
+// and a job recovers only from the loss of a device.
+func blameDevice(call customdevice.Method, err error) error {
+	_, explained := errors.AsType[*customdevice.CallError](err)
+	if code := tensor.CodeOf(err); explained || code != tensor.Unavailable && code != tensor.Aborted {
+		return err
+	}
+	return &customdevice.CallError{Call: call.String(), Err: err}
 }
