@@ -76,12 +76,7 @@ func (e *endpoint) inbox(id groupID) *inbox {
 	return e.inboxes[id]
 }
 
-func (in *inbox) signal() {
-	select {
-	case in.changed <- struct{}{}:
-	default:
-	}
-}
+func (in *inbox) signal() { signal(in.changed) }
 
 func (e *endpoint) dispatch(m message) {
 	switch from := m.from; m.typ {

@@ -3,9 +3,7 @@ package ccl
 import (
 	"encoding/binary"
 	"errors"
-	"sync"
 
-	"github.com/lockstep/lockstep/internal/memory"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -17,8 +15,10 @@ const protocolVersion = 1
 //	0 protocol version   1 type   2 error code   3 world   4 from   6 to   8 group   16 round   24 value
 const (
 	HeaderSize = 32
-	MaxPayload = 1 << 20
+	MaxPayload = 1 << maxPayloadLog
 	MaxMessage = HeaderSize + MaxPayload
+
+	maxPayloadLog = 20
 )
 
 type messageType uint8
@@ -48,41 +48,33 @@ func (h header) encode() []byte {
 	return le.AppendUint64(le.AppendUint64(le.AppendUint64(b, uint64(h.group)), h.round), h.value)
 }
 
-// A message has one owner at a time: the listener, an inbox, and then the call that takes it, which releases it.
+// A message has one owner at a time: the transport, an inbox, and then the call that takes it, which releases it.
 type message struct {
 	header
 	payload []byte
-	pooled  *[]byte // holds the payload, if that is large
+	frame   Frame // holds the payload
 }
-
-var messageBuffers = sync.Pool{New: func() any { return new(memory.New(MaxMessage)) }}
 
 // newMessage returns one with room for a payload, which is not cleared.
 func newMessage(size int) message {
-	if size <= MaxMessage/8 {
-		return message{payload: memory.New(size)}
-	}
-	pooled := messageBuffers.Get().(*[]byte)
-	return message{payload: (*pooled)[:size], pooled: pooled}
+	f := NewFrame(size)
+	return message{payload: f.Bytes, frame: f}
 }
 
 var errUnreadable = errors.New("it sent a message that cannot be read; run one version of lockstep everywhere, and check the transport")
 
-func decode(b []byte) (message, error) {
+func decode(f Frame) (message, error) {
+	b := f.Bytes
 	if len(b) < HeaderSize || b[0] != protocolVersion || messageType(b[1]) < msgData || messageType(b[1]) > msgReply || b[3] >= worldCount {
 		return message{}, errUnreadable
 	}
 	le := binary.LittleEndian
-	return message{payload: b[HeaderSize:], header: header{
+	return message{payload: b[HeaderSize:], frame: f, header: header{
 		messageType(b[1]), tensor.Code(b[2]), int(b[3]), int(le.Uint16(b[4:])), int(le.Uint16(b[6:])), groupID(le.Uint64(b[8:])), le.Uint64(b[16:]), le.Uint64(b[24:]),
 	}}, nil
 }
 
-func (m message) release() {
-	if m.pooled != nil {
-		messageBuffers.Put(m.pooled)
-	}
-}
+func (m message) release() { m.frame.Release() }
 
 // cause returns the error that the message carries, if any.
 func (m message) cause() error {

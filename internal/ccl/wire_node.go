@@ -10,7 +10,6 @@ import (
 
 	"github.com/lockstep/lockstep/internal/guard"
 	"github.com/lockstep/lockstep/internal/invalid"
-	"github.com/lockstep/lockstep/internal/memory"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -187,33 +186,50 @@ func (n *node) eachWorld(yield func(*world) bool) {
 
 var errNoSender = errors.New("a message came from no other member")
 
+// listen returns why nothing more can be received.
 func (n *node) listen(ctx context.Context) (err error) {
 	defer guard.Recover(&err)
-	buffer, size := messageBuffers.Get().(*[]byte), n.transport.Size()
+	if t, ok := n.transport.(forwarder); ok {
+		t.forwardTo(n.accept)
+		_, _, err = n.transport.Receive(ctx, nil) // which now returns only a failure
+		return err
+	}
+	buffer, size := NewFrame(MaxMessage), n.transport.Size()
 	if n.reuseBuffer {
-		defer func() { messageBuffers.Put(buffer) }()
+		defer func() { buffer.Release() }()
 	}
 	for {
-		process, length, err := n.transport.Receive(ctx, *buffer)
+		process, length, err := n.transport.Receive(ctx, buffer.Bytes)
 		if process < 0 || process >= size || process == n.rank {
 			return cmp.Or(err, errNoSender)
 		}
-		var m message
-		if err == nil {
-			m, err = decode((*buffer)[:length])
-		}
-		to := n.recipient(m.header, process)
+		a := arrival{from: process, err: err}
 		switch {
-		case err != nil || to == nil:
-			n.lose(process, cmp.Or(err, errUnreadable))
-			continue
-		case m.typ == msgData && length > MaxMessage/8:
-			m.pooled, buffer = buffer, messageBuffers.Get().(*[]byte)
+		case err != nil:
+		case length > MaxMessage/8:
+			a.frame, buffer = buffer, NewFrame(MaxMessage)
+			a.frame.Bytes = a.frame.Bytes[:length]
 		default:
-			m.payload = append(memory.New(len(m.payload))[:0], m.payload...)
+			a.frame = NewFrame(length)
+			copy(a.frame.Bytes, buffer.Bytes)
 		}
-		to.dispatch(m)
+		n.accept(a)
 	}
+}
+
+// accept hands a message to its member. It never waits.
+func (n *node) accept(a arrival) {
+	if a.err != nil {
+		n.lose(a.from, a.err)
+		return
+	}
+	m, err := decode(a.frame)
+	to := n.recipient(m.header, a.from)
+	if err != nil || to == nil {
+		n.lose(a.from, errUnreadable)
+		return
+	}
+	to.dispatch(m)
 }
 
 // recipient returns nil unless the message is from a member of that process, and for one of this.
