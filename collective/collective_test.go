@@ -25,7 +25,7 @@ func overMemory(ctx context.Context, size int, m member, options ...collective.O
 	return collective.RunOver(ctx, testutil.MemoryTransports(size), m, options...)
 }
 
-var backends = map[string]runner{"shared": collective.Run, "transport": overMemory, "two ends": overTwoEnds}
+var backends = map[string]runner{"shared": collective.Run, "transport": overMemory, "two ends": overTwoEnds, "uneven ends": overUnevenEnds, "version 1": overVersion1}
 
 // onEachBackend runs a test on each backend, on a fake clock.
 func onEachBackend(t *testing.T, test func(*testing.T, runner)) {

@@ -3,10 +3,12 @@ package collective_test
 import (
 	"context"
 	"fmt"
+	"slices"
 	"sync/atomic"
 	"testing"
 
 	"github.com/lockstep/lockstep/collective"
+	"github.com/lockstep/lockstep/internal/ccl"
 	kit "github.com/lockstep/lockstep/internal/testkit"
 	"github.com/lockstep/lockstep/tensor"
 	"github.com/lockstep/lockstep/testutil"
@@ -16,15 +18,37 @@ func overTwoEnds(ctx context.Context, size int, m member, options ...collective.
 	return overEnds(ctx, testutil.MemoryTransports(min(size, 2)), size, m, options...)
 }
 
-// overEnds deals the members out to the ends in turn, so that neighbours are apart.
+// overUnevenEnds gives the ends 3, 1, 2 and 6 consecutive members, and so on, which cuts across the tree.
+func overUnevenEnds(ctx context.Context, size int, m member, options ...collective.Option) error {
+	var owners []int
+	for end := 0; len(owners) < size; end++ {
+		owners = append(owners, slices.Repeat([]int{end}, []int{3, 1, 2, 6}[end%4])...)
+	}
+	return overOwners(ctx, ccl.LatestVersion, testutil.MemoryTransports(owners[size-1]+1), owners[:size], m, options...)
+}
+
+func overVersion1(ctx context.Context, size int, m member, options ...collective.Option) error {
+	return overOwners(ctx, 1, testutil.MemoryTransports(min(size, 3)), inTurn(size, 3), m, options...)
+}
+
 func overEnds(ctx context.Context, ends []collective.Transport, size int, m member, options ...collective.Option) error {
+	return overOwners(ctx, ccl.LatestVersion, ends, inTurn(size, len(ends)), m, options...)
+}
+
+// inTurn deals the members out to the ends, so that neighbours are apart.
+func inTurn(size, ends int) []int {
 	owners := make([]int, size)
 	for rank := range owners {
-		owners[rank] = rank % len(ends)
+		owners[rank] = rank % ends
 	}
+	return owners
+}
+
+func overOwners(ctx context.Context, version int, ends []collective.Transport, owners []int, m member, options ...collective.Option) error {
 	var groups []*collective.Group
 	for _, end := range ends {
-		groups = append(groups, kit.Must(collective.ConnectGroup(end, owners, options...)))
+		g := kit.Must(ccl.ConnectGroup(ccl.Network{Transport: end, Version: version}, owners, ccl.Configure(options)))
+		groups = append(groups, (*collective.Group)(g))
 	}
 	var comms []comm
 	for rank, owner := range owners {

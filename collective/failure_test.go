@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/lockstep/lockstep/collective"
+	"github.com/lockstep/lockstep/internal/ccl"
 	kit "github.com/lockstep/lockstep/internal/testkit"
 	"github.com/lockstep/lockstep/tensor"
 	"github.com/lockstep/lockstep/testutil"
@@ -238,30 +239,47 @@ func (w *tripwire) Send(ctx context.Context, to int, header, payload []byte) err
 
 func TestAFailureAtAnyMessageLeavesTheBuffersAloneAndTheGroupUsable(t *testing.T) {
 	t.Parallel()
-	for send := range int64(10) {
+	for _, owners := range [][]int{{0, 1, 2}, {0, 1, 1, 2}, {0, 0, 1, 1}} {
 		for _, cancels := range []bool{false, true} {
-			synctest.Test(t, func(t *testing.T) {
-				doomed, cancel := context.WithCancel(t.Context())
-				defer cancel()
-				transports := testutil.MemoryTransports(3)
-				wire := &tripwire{Transport: transports[1], trip: func() error { return errBroken }}
-				if cancels {
-					wire.trip = func() error { cancel(); return nil }
+			for send, tripped := int64(1), true; tripped; send++ {
+				synctest.Test(t, func(t *testing.T) { tripped = failAtSend(t, owners, send, cancels) })
+				if !tripped && send < 4 {
+					t.Errorf("there were only %d sends", send-1)
 				}
-				wire.left.Store(send + 1)
-				transports[1] = wire
-				kit.OK(t, collective.RunOver(t.Context(), transports, func(ctx context.Context, c comm) error {
-					values := slices.Repeat([]float32{1}, 1_000_000)
-					err := collective.AllReduce(map[bool]context.Context{true: doomed, false: ctx}[c.Rank() == 1], c, values, values, collective.Sum)
-					if err == nil && (c.Rank() == 1 || slices.Min(values) != 3 || slices.Max(values) != 3) {
-						t.Errorf("member %d has no error after send %d failed", c.Rank(), send)
-					}
-					clear(values) // the race detector objects if anyone still uses them
-					return worksAgain(ctx, t, c)
-				}))
-			})
+			}
 		}
 	}
+}
+
+// failAtSend fails a send of end 1, or cancels its last member's call then. It reports whether the call had so many.
+func failAtSend(t *testing.T, owners []int, send int64, cancels bool) (tripped bool) {
+	doomed, cancel := context.WithCancel(t.Context())
+	defer cancel()
+	transports, size := testutil.MemoryTransports(slices.Max(owners)+1), float32(len(owners))
+	wire := &tripwire{Transport: transports[1], trip: func() error { return errBroken }}
+	if cancels {
+		wire.trip = func() error { cancel(); time.Sleep(time.Second); return nil }
+	}
+	wire.left.Store(send)
+	transports[1] = wire
+	victim := slices.Index(append(owners, 2), 2) - 1
+	kit.OK(t, overOwners(t.Context(), ccl.LatestVersion, transports, owners, func(ctx context.Context, c comm) error {
+		values := slices.Repeat([]float32{1}, 1_000_000)
+		err := collective.AllReduce(map[bool]context.Context{true: doomed, false: ctx}[c.Rank() == victim], c, values, values, collective.Sum)
+		if err == nil && (slices.Min(values) != size || slices.Max(values) != size) {
+			t.Errorf("member %d has no error and no result after send %d failed", c.Rank(), send)
+		}
+		clear(values) // the race detector objects if anyone still uses them
+		if c.Rank() == victim {
+			tripped = wire.left.Swap(0) <= 0
+			if tripped && !cancels && err == nil {
+				t.Errorf("member %d has no error after send %d failed", c.Rank(), send)
+			}
+		}
+		time.Sleep(time.Minute)
+		return worksAgain(ctx, t, c)
+	}))
+	return tripped
 }
 
 func TestAMemberThatVanishesFromATransportIsUnavailable(t *testing.T) {

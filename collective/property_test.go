@@ -3,6 +3,7 @@ package collective_test
 import (
 	"context"
 	"fmt"
+	"maps"
 	"math/rand/v2"
 	"slices"
 	"testing"
@@ -65,7 +66,7 @@ func part[T any](whole []T, index, parts int) []T {
 
 func (n numbers[T, Wide]) check(t *rapid.T) {
 	size := rapid.SampledFrom([]int{1, 2, 3, 5, 8, 17, 64}).Draw(t, "size")
-	length := rapid.SampledFrom([]int{0, 1, 2, 63, 1025, 5000, 200_001 / size}).Draw(t, "length") / max(1, size/8)
+	length := rapid.SampledFrom([]int{0, 1, 2, 63, 1025, 5000, 200_001 / size, 600_001 / size}).Draw(t, "length") / max(1, size/8)
 	root, inPlace := rapid.IntRange(0, size-1).Draw(t, "root"), rapid.Bool().Draw(t, "in place")
 	highest := map[bool]collective.Reduction{true: collective.Mean, false: collective.Max}[tensor.DTypeOf[T]().IsFloat()]
 	reduction := collective.Reduction(rapid.IntRange(int(collective.Sum), int(highest)).Draw(t, "reduction"))
@@ -79,7 +80,7 @@ func (n numbers[T, Wide]) check(t *rapid.T) {
 	}
 	total, joined := n.reduce(even, reduction), slices.Concat(uneven...)
 
-	err := backends[rapid.SampledFrom([]string{"shared", "transport", "two ends"}).Draw(t, "backend")](t.Context(), size, func(ctx context.Context, c comm) (err error) {
+	err := backends[rapid.SampledFrom(slices.Sorted(maps.Keys(backends))).Draw(t, "backend")](t.Context(), size, func(ctx context.Context, c comm) (err error) {
 		rank := c.Rank()
 		expect := func(name string, input, want []T, call func(dst, src []T) ([]T, error)) {
 			src := slices.Clone(input)

@@ -55,17 +55,24 @@ func everyCall(ctx context.Context, c comm, length int) error {
 // Processes of different releases work together, so a change to any message needs a new version of the protocol.
 func TestTheMessagesAreFixed(t *testing.T) {
 	t.Parallel()
-	for size, want := range map[int]string{2: "a02213ef3f0e4dd9", 3: "368b095f34de6ed2", 16: "bfbf69edab78a8c7"} {
-		t.Run(fmt.Sprint(size), func(t *testing.T) { synctest.Test(t, func(t *testing.T) { checkMessages(t, size, want) }) })
+	for version, digests := range map[int]map[int]string{
+		1: {2: "a02213ef3f0e4dd9", 3: "368b095f34de6ed2", 16: "bfbf69edab78a8c7"},
+		2: {2: "f3a1bf9915431c32", 3: "530bfb07304662b6", 16: "838893ae6be4105e"},
+	} {
+		for size, want := range digests {
+			t.Run(fmt.Sprintf("version %d of %d", version, size), func(t *testing.T) {
+				synctest.Test(t, func(t *testing.T) { checkMessages(t, version, size, want) })
+			})
+		}
 	}
 }
 
-func checkMessages(t *testing.T, size int, want string) {
+func checkMessages(t *testing.T, version, size int, want string) {
 	sent, ends := &transcript{}, testutil.MemoryTransports(2+size%2)
 	for i, end := range ends {
 		ends[i] = tap{end, sent}
 	}
-	kit.OK(t, overEnds(t.Context(), ends, size, func(ctx context.Context, c comm) error {
+	kit.OK(t, overOwners(t.Context(), version, ends, inTurn(size, len(ends)), func(ctx context.Context, c comm) error {
 		sub := kit.Must(collective.Split(ctx, c, 7, -c.Rank()))
 		kit.OK(t, errors.Join(everyCall(ctx, c, 5), everyCall(ctx, sub, 5000)))
 		if c.Rank() == 0 {

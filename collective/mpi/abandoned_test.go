@@ -13,18 +13,18 @@ import (
 	kit "github.com/lockstep/lockstep/internal/testkit"
 )
 
-// lateEnd is a context that ends once a send is under way: Send asks for Done first when it takes the send lock.
+// lateEnd is a context that ends once a send is under way: when Send asks for Err a second time.
 type lateEnd struct {
 	context.Context
 	cancel context.CancelFunc
 	asked  atomic.Bool
 }
 
-func (c *lateEnd) Done() <-chan struct{} {
+func (c *lateEnd) Err() error {
 	if c.asked.Swap(true) {
 		c.cancel()
 	}
-	return c.Context.Done()
+	return c.Context.Err()
 }
 
 // abandonASend has rank 0 give up a send and free its memory, before rank 1 looks for the message.

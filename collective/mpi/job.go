@@ -17,7 +17,6 @@ import (
 	"sync"
 	"unsafe"
 
-	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/internal/dynlib"
 	"github.com/lockstep/lockstep/internal/launcher"
 	"github.com/lockstep/lockstep/internal/option"
@@ -138,15 +137,16 @@ var errEnded = tensor.Errorf(tensor.FailedPrecondition, "MPI has been finalized"
 func (j *Job) Finalize(ctx context.Context) error {
 	// A message that nobody takes would hold its sender for good, so the ranks say goodbye, and drop whatever comes before.
 	for rank := range j.size {
-		if err := j.post(rank, finalizeTag, nil); errors.Is(err, errEnded) {
+		err := j.locked(func() error { return j.post(rank, finalizeTag) })
+		if errors.Is(err, errEnded) {
 			return nil
-		} else if err != nil {
+		}
+		if err != nil {
 			return err
 		}
 	}
-	buffer := make([]byte, collective.MaxMessage)
 	for left := j.size; left > 0; {
-		_, tag, _, err := j.receive(ctx, j.lib.anySource, anyTag, buffer, nil)
+		tag, err := j.dropNext(ctx)
 		if err != nil {
 			return fmt.Errorf("waiting for %d ranks to finish: %w", left, err)
 		}
@@ -154,7 +154,7 @@ func (j *Job) Finalize(ctx context.Context) error {
 			left--
 		}
 	}
-	if err := j.poll(ctx, nil, func() (bool, error) { return len(j.sends) == 0, nil }); err != nil {
+	if err := j.poll(ctx, func() (bool, error) { return len(j.sends) == 0, nil }); err != nil {
 		return err
 	}
 	j.mu.Lock()
@@ -163,4 +163,24 @@ func (j *Job) Finalize(ctx context.Context) error {
 	done := make(chan error)
 	j.finalize <- done
 	return <-done
+}
+
+// dropNext receives any message, and returns its tag.
+func (j *Job) dropNext(ctx context.Context) (tag int, _ error) {
+	var t *transfer
+	err := j.poll(ctx, func() (bool, error) {
+		e, found, err := j.probe(j.lib.anySource, anyTag)
+		if found {
+			tag = e.tag
+			t, err = j.startReceive(make([]byte, e.size), e.from, e.tag)
+		}
+		return found, err
+	})
+	if err == nil {
+		err = j.await(ctx, t)
+	}
+	if err == nil {
+		t.release()
+	}
+	return tag, err
 }

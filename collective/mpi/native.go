@@ -40,23 +40,27 @@ func (t nativeTransport) AllReduce(ctx context.Context, key uint64, dst, src []b
 	return err
 }
 
-var reductionBuffers = sync.Pool{New: func() any { return &transfer{} }}
+var reductionBuffers = sync.Pool{New: func() any { return new([]byte) }}
 
 func (t nativeTransport) allReduce(ctx context.Context, dst, src []byte, dtype tensor.DType, reduction collective.Reduction) error {
-	j, l, work := t.job, t.job.lib, reductionBuffers.Get().(*transfer)
-	if cap(work.data) < len(src) {
-		work.data = memory.New(len(src))
+	j, l, buffer := t.job, t.job.lib, reductionBuffers.Get().(*[]byte)
+	if cap(*buffer) < len(src) {
+		*buffer = memory.New(len(src))
 	}
-	work.data = append(work.data[:0], src...) // MPI cannot give it back early
-	work.pin()
-	_, err := j.try(func() (bool, error) {
-		return true, l.call(l.iallreduce, l.inPlace, uintptr(unsafe.Pointer(&work.data[0])), uintptr(len(src)/dtype.Size()),
+	work := newTransfer(append((*buffer)[:0], src...)) // MPI cannot give it back early
+	err := j.locked(func() error {
+		return l.call(l.iallreduce, l.inPlace, uintptr(unsafe.Pointer(&work.data[0])), uintptr(len(src)/dtype.Size()),
 			l.types[dtype], l.reductions[reduction], l.world, uintptr(unsafe.Pointer(&work.request)))
 	})
-	if err := j.await(ctx, work, err); err != nil {
+	if err != nil {
+		work.release()
+		return err
+	}
+	if err := j.await(ctx, work); err != nil {
 		return err
 	}
 	copy(dst, work.data)
-	reductionBuffers.Put(work)
+	work.release()
+	reductionBuffers.Put(buffer)
 	return nil
 }

@@ -8,160 +8,168 @@ import (
 	"sync"
 	"time"
 	"unsafe"
+
+	"github.com/lockstep/lockstep/internal/ccl"
 )
 
 // A transfer is memory that MPI holds between calls. It is pinned, and MPI's alone, from its start until it is finished.
 type transfer struct {
 	request request
 	data    []byte
+	frame   ccl.Frame // holds the data, if that is a copy of the transfer's own
 	pinner  runtime.Pinner
 }
 
-func (t *transfer) pin() {
-	t.pinner.Pin(t)
-	if len(t.data) > 0 {
-		t.pinner.Pin(&t.data[0])
+var transfers = sync.Pool{New: func() any { return new(transfer) }}
+
+func newTransfer(data []byte) *transfer {
+	t := transfers.Get().(*transfer)
+	t.data = data
+	if len(data) > 0 {
+		t.pinner.Pin(&data[0])
 	}
+	return t
 }
 
-// abandoned keeps what MPI may still write to. It grows only when a job is failing.
+// release is for a transfer that is finished, or was never started.
+func (t *transfer) release() {
+	t.pinner.Unpin()
+	t.frame.Release()
+	t.data, t.frame = nil, ccl.Frame{}
+	transfers.Put(t)
+}
+
+// abandoned keeps what MPI may still use. It grows only when a job is failing.
 var abandoned sync.Map
 
 // finished needs the mutex.
 func (j *Job) finished(t *transfer) (bool, error) {
 	err := j.lib.call(j.lib.test, uintptr(unsafe.Pointer(&t.request)), uintptr(unsafe.Pointer(&j.number)), uintptr(unsafe.Pointer(&j.status)))
-	if err == nil && j.number != 0 {
-		t.pinner.Unpin()
-	}
-	return j.number != 0, err
+	return err == nil && j.number != 0, err
 }
 
-// await polls a transfer that has been started, unless that failed.
-func (j *Job) await(ctx context.Context, t *transfer, err error) error {
-	if err == nil {
-		err = j.poll(ctx, nil, func() (bool, error) { return j.finished(t) })
+// MPI can only be polled. That goes from spinning, while a collective is under way, to naps and then to sleep.
+const (
+	spins         = 2000
+	spinsPerYield = 32
+	naps          = 2000
+	sleep         = time.Millisecond
+)
+
+// pause waits a little before the next poll, and the longer the more have been in vain.
+func pause(polls int) {
+	switch {
+	case polls > spins+naps:
+		time.Sleep(sleep)
+	case polls > spins:
+		runtime.Gosched()
+		nap()
+	case polls%spinsPerYield == spinsPerYield-1:
+		runtime.Gosched()
 	}
+}
+
+// poll calls done with the mutex until it is true, and moves the sends along.
+func (j *Job) poll(ctx context.Context, done func() (bool, error)) error {
+	for polls := 0; ; polls++ {
+		ok, err := j.try(done)
+		if ok || err != nil {
+			return err
+		}
+		if err := ctx.Err(); err != nil {
+			return err
+		}
+		pause(polls)
+	}
+}
+
+func (j *Job) try(done func() (bool, error)) (ok bool, _ error) {
+	err := j.locked(func() (err error) {
+		j.sends = slices.DeleteFunc(j.sends, func(t *transfer) bool {
+			sent, testErr := j.finished(t)
+			err = cmp.Or(err, testErr)
+			if sent {
+				t.release()
+			}
+			return sent
+		})
+		if err == nil {
+			ok, err = done()
+		}
+		return err
+	})
+	return ok, err
+}
+
+// locked runs calls into MPI, unless that has ended.
+func (j *Job) locked(calls func() error) error {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	if j.ended {
+		return errEnded
+	}
+	return calls()
+}
+
+// await polls a transfer that has been started.
+func (j *Job) await(ctx context.Context, t *transfer) error {
+	err := j.poll(ctx, func() (bool, error) { return j.finished(t) })
 	if err != nil {
 		abandoned.Store(t, true)
 	}
 	return err
 }
 
-// MPI can only be polled. That goes from spinning, while a collective is under way, to naps and then to sleep.
-const (
-	spins = 1000
-	naps  = 2000
-)
-
-// poll calls done with the mutex until it is true, and moves the sends along. A signal on wake makes it spin again.
-func (j *Job) poll(ctx context.Context, wake chan struct{}, done func() (bool, error)) error {
-	for idle := 0; ; idle++ {
-		if ok, err := j.try(done); ok || err != nil {
-			return err
-		}
-		select {
-		case <-ctx.Done():
-			return ctx.Err()
-		case <-wake:
-			idle = 0
-		default:
-		}
-		runtime.Gosched()
-		if idle > spins+naps {
-			select {
-			case <-time.After(time.Millisecond):
-			case <-wake:
-				idle = 0
-			}
-		} else if idle > spins {
-			nap()
-		}
+// post starts a send of a copy of the parts, and leaves the rest to later polls. It needs the mutex.
+func (j *Job) post(to, tag int, parts ...[]byte) error {
+	size := 0
+	for _, part := range parts {
+		size += len(part)
 	}
-}
-
-func (j *Job) try(done func() (bool, error)) (bool, error) {
-	j.mu.Lock()
-	defer j.mu.Unlock()
-	if j.ended {
-		return false, errEnded
+	copied := ccl.NewFrame(size)
+	data := copied.Bytes[:0]
+	for _, part := range parts {
+		data = append(data, part...)
 	}
-	var err error
-	j.sends = slices.DeleteFunc(j.sends, func(t *transfer) bool {
-		sent, testErr := j.finished(t)
-		err = cmp.Or(err, testErr)
-		return sent && testErr == nil
-	})
-	if err != nil {
-		return false, err
+	t, err := j.startSend(data, to, tag)
+	if err == nil {
+		t.frame = copied
+		j.sends = append(j.sends, t)
 	}
-	return done()
-}
-
-// post starts a send of data, which it takes over, and leaves the rest to later polls.
-func (j *Job) post(to, tag int, data []byte) error {
-	j.mu.Lock()
-	defer j.mu.Unlock()
-	if j.ended {
-		return errEnded
-	}
-	message := &transfer{data: data}
-	if err := j.startSend(message, to, tag); err != nil {
-		message.pinner.Unpin()
-		return err
-	}
-	j.sends = append(j.sends, message)
-	return nil
+	return err
 }
 
 // startSend needs the mutex.
-func (j *Job) startSend(t *transfer, to, tag int) error {
-	t.pin()
-	return j.lib.call(j.lib.isend, uintptr(unsafe.Pointer(unsafe.SliceData(t.data))), uintptr(len(t.data)), j.lib.bytes, uintptr(to), uintptr(tag), j.lib.world,
+func (j *Job) startSend(data []byte, to, tag int) (*transfer, error) {
+	return j.startTransfer(j.lib.isend, data, to, tag)
+}
+
+// startReceive needs the mutex.
+func (j *Job) startReceive(data []byte, from, tag int) (*transfer, error) {
+	return j.startTransfer(j.lib.irecv, data, from, tag)
+}
+
+func (j *Job) startTransfer(function uintptr, data []byte, rank, tag int) (*transfer, error) {
+	t := newTransfer(data)
+	err := j.lib.call(function, uintptr(unsafe.Pointer(unsafe.SliceData(data))), uintptr(len(data)), j.lib.bytes, uintptr(rank), uintptr(tag), j.lib.world,
 		uintptr(unsafe.Pointer(&t.request)))
+	if err != nil {
+		t.release()
+		return nil, err
+	}
+	return t, nil
 }
 
-// receive takes the next message of a source and a tag.
-func (j *Job) receive(ctx context.Context, source, tag uintptr, buffer []byte, wake chan struct{}) (from, foundTag, size int, err error) {
-	l, t := j.lib, (*transfer)(nil)
-	err = j.poll(ctx, wake, func() (bool, error) {
-		err := l.call(l.iprobe, source, tag, l.world, uintptr(unsafe.Pointer(&j.number)), uintptr(unsafe.Pointer(&j.status)))
-		if err != nil || j.number == 0 {
-			return false, err
-		}
-		from, foundTag = int(j.status[l.sourceAt]), int(j.status[l.tagAt])
-		if err := l.call(l.getCount, uintptr(unsafe.Pointer(&j.status)), l.bytes, uintptr(unsafe.Pointer(&j.number))); err != nil {
-			return false, err
-		}
-		size, t = int(j.number), &transfer{data: buffer}
-		t.pin()
-		return true, l.call(l.irecv, uintptr(unsafe.Pointer(&buffer[0])), uintptr(len(buffer)), l.bytes, uintptr(from), uintptr(foundTag), l.world,
-			uintptr(unsafe.Pointer(&t.request)))
-	})
-	if t == nil {
-		return -1, 0, 0, err
-	}
-	return from, foundTag, size, j.awaitLingering(ctx, t, err)
-}
+// An envelope describes a message that is waiting to be received.
+type envelope struct{ from, tag, size int }
 
-// awaitLingering is await with a little longer after the end of ctx, since MPI cannot take a transfer back.
-func (j *Job) awaitLingering(ctx context.Context, t *transfer, err error) error {
-	if err == nil {
-		var done bool
-		done, err = j.try(func() (bool, error) { return j.finished(t) })
-		if done && err == nil {
-			return nil
-		}
+// probe looks for the next message of a source and a tag. It needs the mutex.
+func (j *Job) probe(source, tag uintptr) (e envelope, found bool, _ error) {
+	l := j.lib
+	err := l.call(l.iprobe, source, tag, l.world, uintptr(unsafe.Pointer(&j.number)), uintptr(unsafe.Pointer(&j.status)))
+	if err != nil || j.number == 0 {
+		return e, false, err
 	}
-	extended, cancel := lingerAfter(ctx)
-	defer cancel()
-	return j.await(extended, t, err)
-}
-
-func lingerAfter(ctx context.Context) (context.Context, context.CancelFunc) {
-	extended, cancel := context.WithCancel(context.WithoutCancel(ctx))
-	stop := context.AfterFunc(ctx, func() { time.AfterFunc(lingering, cancel) })
-	return extended, func() {
-		stop()
-		cancel()
-	}
+	err = l.call(l.getCount, uintptr(unsafe.Pointer(&j.status)), l.bytes, uintptr(unsafe.Pointer(&j.number)))
+	return envelope{int(j.status[l.sourceAt]), int(j.status[l.tagAt]), int(j.number)}, err == nil, err
 }

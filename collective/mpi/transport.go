@@ -3,7 +3,6 @@ package mpi
 import (
 	"context"
 	"errors"
-	"io"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -11,6 +10,7 @@ import (
 	"golang.org/x/sync/semaphore"
 
 	"github.com/lockstep/lockstep/collective"
+	"github.com/lockstep/lockstep/internal/ccl"
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/memory"
 	"github.com/lockstep/lockstep/tensor"
@@ -35,22 +35,23 @@ const (
 )
 
 // A transport has two tags of its own. An empty message says that its sender has closed. It has no goroutine: whoever
-// sends or receives polls MPI.
+// waits polls MPI, and receives for all.
 type transport struct {
-	job  *Job
-	tag  int
-	wake chan struct{} // tells a Receive that has begun to sleep to spin again
+	*ccl.Inbound
+	job *Job
+	tag int
 
 	// A large send holds its rank's lock, so that its three messages stay together. It is taken before the job's mutex.
-	sendLocks []*semaphore.Weighted
-	broken    atomic.Pointer[error] // why no send can succeed
+	sendLocks  []*semaphore.Weighted
+	broken     atomic.Pointer[error] // why no send can succeed
+	receptions []*reception          // oldest first; under the job's mutex
 }
 
 // Transport returns a new transport among all ranks. Each rank's nth goes with the others' nth.
 func (j *Job) Transport() collective.Transport {
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	t := &transport{job: j, wake: make(chan struct{}, 1), sendLocks: make([]*semaphore.Weighted, j.size)}
+	t := &transport{Inbound: ccl.NewInbound(), job: j, sendLocks: make([]*semaphore.Weighted, j.size)}
 	for rank := range t.sendLocks {
 		t.sendLocks[rank] = semaphore.NewWeighted(1)
 	}
@@ -82,20 +83,23 @@ func (t *transport) Send(ctx context.Context, to int, header, payload []byte) er
 	if err := ctx.Err(); err != nil {
 		return err
 	}
-	if err := j.poll(ctx, nil, func() (bool, error) { return len(j.sends) < maxSends, nil }); err != nil {
-		return err
-	}
-	select {
-	case t.wake <- struct{}{}: // an answer is likely
-	default:
-	}
 	switch {
 	case size <= maxCopied:
-		return j.post(to, t.tag, slices.Concat(header, payload, []byte{whole}))
+		return t.post(ctx, to, header, payload, whole)
 	case len(header) > maxCopied:
 		return t.sendLarge(ctx, to, nil, slices.Concat(header, payload))
 	}
 	return t.sendLarge(ctx, to, header, payload)
+}
+
+// post sends a copy, once there is room for another.
+func (t *transport) post(ctx context.Context, to int, header, payload []byte, marker byte) error {
+	return t.job.poll(ctx, func() (bool, error) {
+		if len(t.job.sends) >= maxSends {
+			return false, t.fetch()
+		}
+		return true, t.job.post(to, t.tag, header, payload, []byte{marker})
+	})
 }
 
 func (t *transport) sendLarge(ctx context.Context, to int, header, payload []byte) error {
@@ -103,61 +107,72 @@ func (t *transport) sendLarge(ctx context.Context, to int, header, payload []byt
 		return err
 	}
 	defer t.sendLocks[to].Release(1)
-	j, body := t.job, &transfer{data: payload}
-	if err := j.post(to, t.tag, slices.Concat(header, []byte{continued})); err != nil {
+	if err := t.post(ctx, to, header, nil, continued); err != nil {
 		return err
 	}
-	_, err := j.try(func() (bool, error) { return true, j.startSend(body, to, t.tag+1) })
-	if err := j.awaitLingering(ctx, body, err); err != nil {
+	j := t.job
+	var body *transfer
+	err := j.locked(func() (err error) {
+		body, err = j.startSend(payload, to, t.tag+1)
+		return err
+	})
+	if err != nil {
+		t.fail(err) // the receiver would take the next payload for this one
+		return err
+	}
+	trailer := []byte{valid}
+	err = t.awaitSend(ctx, body)
+	if err != nil {
+		abandoned.Store(body, true)
 		memory.KeepMapped() // MPI may yet read the payload, which a device is free to unmap
-		return errors.Join(err, j.post(to, t.tag+1, []byte{void}))
+		trailer[0] = void
 	}
-	return j.post(to, t.tag+1, []byte{valid})
+	return errors.Join(err, j.locked(func() error { return j.post(to, t.tag+1, trailer) }))
 }
 
-func (t *transport) Receive(ctx context.Context, buffer []byte) (from, size int, err error) {
-	if len(buffer) < collective.MaxMessage || t.tag == finalizeTag {
-		return -1, 0, invalid.Argument("receiving needs a usable transport, and a buffer of %d bytes", collective.MaxMessage)
+// awaitSend receives meanwhile, since the other rank may be sending too. It goes on a little after the end of ctx, since MPI
+// cannot take a transfer back.
+func (t *transport) awaitSend(ctx context.Context, body *transfer) error {
+	sent := func() (bool, error) {
+		if err := t.fetch(); err != nil {
+			return false, err
+		}
+		return t.job.finished(body)
 	}
-	for trailer := []byte{void}; trailer[0] == void; {
-		from, _, size, err = t.job.receive(ctx, t.job.lib.anySource, uintptr(t.tag), buffer[:maxCopied+1], t.wake)
-		size--
-		switch {
-		case err != nil:
-			return -1, 0, err
-		case size < 0:
-			return from, 0, io.EOF
-		case buffer[size] == whole:
-			return from, size, nil
-		}
-		extended, cancel := lingerAfter(ctx)
-		_, _, rest, err := t.job.receive(extended, uintptr(from), uintptr(t.tag+1), buffer[size:collective.MaxMessage], nil)
-		size += rest
-		if err == nil {
-			_, _, _, err = t.job.receive(extended, uintptr(from), uintptr(t.tag+1), trailer, nil)
-		}
-		cancel()
-		if err != nil {
-			return -1, 0, err
+	err := t.job.poll(ctx, sent)
+	if err != nil && ctx.Err() != nil {
+		extended, cancel := context.WithTimeout(context.Background(), lingering)
+		defer cancel()
+		if t.job.poll(extended, sent) == nil {
+			err = nil
 		}
 	}
-	return from, size, nil
+	if err == nil {
+		body.release()
+	}
+	return err
 }
 
-// Close lingers for the sends, which some MPIs move only while they are called. Finalize sees to any that remain.
+// Close lingers for the transfers, which some MPIs move only while they are called. Finalize sees to any that remain.
 func (t *transport) Close() (err error) {
 	closed := tensor.Errorf(tensor.FailedPrecondition, "the transport is closed")
-	was := t.broken.Swap(&closed)
+	was, j := t.broken.Swap(&closed), t.job
 	if t.tag == finalizeTag || was != nil && errors.Is(*was, tensor.FailedPrecondition) {
 		return nil
 	}
-	for rank := 0; rank < t.job.size && err == nil; rank++ {
-		if rank != t.job.rank {
-			err = t.job.post(rank, t.tag, nil)
+	for rank := 0; rank < j.size && err == nil; rank++ {
+		if rank != j.rank {
+			err = j.locked(func() error { return j.post(rank, t.tag) })
 		}
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), lingering)
 	defer cancel()
-	_ = t.job.poll(ctx, nil, func() (bool, error) { return len(t.job.sends) == 0, nil })
+	unfinished := j.poll(ctx, func() (bool, error) {
+		err := t.fetch()
+		return len(j.sends) == 0 && len(t.receptions) == 0, err
+	})
+	if unfinished != nil {
+		abandoned.Store(t, true)
+	}
 	return err
 }

@@ -21,6 +21,7 @@ type endpoint struct {
 	world, size int
 	ranks       []int // all of the world's
 	peers       *peerTable
+	worldLayout func() *layout // of the groups that have all members in order
 
 	// responders answer status queries. One starts only under mu while ctx lasts, and stop is called under mu, so none
 	// starts once leave waits for them.
@@ -51,7 +52,7 @@ type sender struct {
 }
 
 func newEndpoint(n *node, index int, w *world, rank int) *endpoint {
-	e := &endpoint{node: n, world: index, peers: w.peerTable, ranks: w.ranks, size: len(w.ranks), inboxes: map[groupID]*inbox{}, queries: map[uint64]chan reply{}}
+	e := &endpoint{node: n, world: index, peers: w.peerTable, worldLayout: w.layout, ranks: w.ranks, size: len(w.ranks), inboxes: map[groupID]*inbox{}, queries: map[uint64]chan reply{}}
 	e.member = &member{Config: &n.Config, backend: e, detector: &deadlockDetector{}, rank: rank}
 	e.ctx, e.stop = context.WithCancel(context.Background())
 	return e
@@ -60,13 +61,33 @@ func newEndpoint(n *node, index int, w *world, rank int) *endpoint {
 func (e *endpoint) link(ms *membership) link {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	w := &wireLink{endpoint: e, membership: ms, inbox: e.inbox(ms.id)}
+	w := &wireLink{endpoint: e, membership: ms, inbox: e.inbox(ms.id), layout: e.layoutOf(ms)}
 	if ms.parent != nil {
 		w.parent = ms.parent.link.(*wireLink).peers
 	}
 	w.peers = e.peers.register(w)
 	return w
 }
+
+// layoutOf puts off working it out, since many groups are left unused.
+func (e *endpoint) layoutOf(ms *membership) func() *layout {
+	switch {
+	case e.version == version1: // where each member is as if it had a process to itself
+		return sync.OnceValue(func() *layout { return newLayout(ms.ranks, e.member.rank) })
+	case &ms.ranks[0] == &e.ranks[0]:
+		return e.worldLayout
+	}
+	return sync.OnceValue(func() *layout {
+		owners := make([]int, len(ms.ranks))
+		for i, rank := range ms.ranks {
+			owners[i] = e.peers.owners[rank]
+		}
+		return newLayout(owners, e.rank)
+	})
+}
+
+// neighbour returns the endpoint of a member in this process.
+func (e *endpoint) neighbour(rank int) *endpoint { return e.worlds[e.world].Load().endpoints[rank] }
 
 // inbox needs the mutex.
 func (e *endpoint) inbox(id groupID) *inbox {

@@ -68,6 +68,20 @@ func (in *Inbound) Receive(ctx context.Context, buffer []byte) (from, size int, 
 	}
 }
 
+// Ready reports whether Receive would return at once.
+func (in *Inbound) Ready() bool {
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	return len(in.queue) > 0 || in.failure != nil
+}
+
+// Serve takes the place of Receive for a group. It returns why nothing more can be received. A transport that has to
+// fetch its messages overrides it.
+func (in *Inbound) Serve(ctx context.Context) error {
+	_, _, err := in.Receive(ctx, nil)
+	return err
+}
+
 func (in *Inbound) take() (a arrival, ok bool) {
 	in.mu.Lock()
 	defer in.mu.Unlock()
@@ -80,7 +94,10 @@ func (in *Inbound) take() (a arrival, ok bool) {
 }
 
 // A forwarder is a transport that embeds an Inbound.
-type forwarder interface{ forwardTo(func(arrival)) }
+type forwarder interface {
+	forwardTo(func(arrival))
+	Serve(context.Context) error
+}
 
 func (in *Inbound) forwardTo(forward func(arrival)) {
 	in.mu.Lock()

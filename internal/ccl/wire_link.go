@@ -24,13 +24,18 @@ type wireLink struct {
 	inbox      *inbox
 	peers      *peerGroup
 	parent     *peerGroup // of a pair
+	layout     func() *layout
 
 	// These belong to the call that is running.
 	ctx        context.Context
+	stop       context.CancelCauseFunc // ends ctx, if it leads other members
 	round      uint64
-	stalled    *time.Timer
+	stalled    *time.Timer // nil until it has had to wait
 	err        error
-	othersKnow bool // of err, so that they need no abort
+	othersKnow bool       // of err, so that they need no abort
+	requests   []*request // of the members that it speaks for, its own first
+	claimed    []*offer   // of the others
+	offered    *offer     // to its leader, or nil
 }
 
 var errTimeout = errors.New("the group's timeout passed")
@@ -39,8 +44,7 @@ func (w *wireLink) exchange(ctx context.Context, round uint64) error {
 	e := w.endpoint
 	limited, cancel := context.WithTimeoutCause(ctx, e.timeout, errTimeout)
 	defer cancel()
-	w.ctx, w.round, w.err, w.othersKnow, w.stalled = limited, round, nil, false, time.NewTimer(e.stall)
-	defer w.stalled.Stop()
+	w.ctx, w.round, w.err, w.othersKnow = limited, round, nil, false
 	e.mu.Lock()
 	w.inbox.entered = round + 1
 	w.othersKnow, w.err = w.failure()
@@ -49,30 +53,42 @@ func (w *wireLink) exchange(ctx context.Context, round uint64) error {
 	}
 	e.mu.Unlock()
 
-	w.agree()
-	if w.err == nil {
-		w.transfer()
+	if e.version == version1 {
+		w.runVersion1()
+	} else {
+		w.run()
 	}
-	if w.err != nil && !w.othersKnow {
-		w.abort(ctx)
+	if w.err != nil {
+		w.fail(ctx)
 	}
 	w.discard(round + 1)
-	w.ctx = nil
+	if w.stalled != nil {
+		w.stalled.Stop()
+	}
+	w.ctx, w.stop, w.stalled, w.offered = nil, nil, nil, nil
 	return w.err
 }
 
-// abort explains an error that this member found, and fails the round for the others.
-func (w *wireLink) abort(ctx context.Context) {
-	ms := w.membership
-	switch {
+// fail ends a round that has an error. If this member found that, it explains it and fails the round for the others.
+func (w *wireLink) fail(ctx context.Context) {
+	switch cause := context.Cause(w.ctx); {
+	case w.othersKnow || cause == nil:
 	case ctx.Err() != nil:
-		w.err = ms.gaveUp(ctx, nil)
-	case w.ctx.Err() != nil:
+		w.err = w.membership.gaveUp(ctx, nil)
+	case cause == errTimeout: //nolint:errorlint // the very error that ended it
 		_, missing := w.query(ctx)
-		w.err = ms.timedOut(w.endpoint.timeout, missing)
+		w.err = w.membership.timedOut(w.endpoint.timeout, missing)
+	default:
+		w.err = cause // of a member that has withdrawn its offer
 	}
-	h, payload := withCause(header{typ: msgAbort, group: w.membership.id, round: w.round}, w.err)
-	w.endpoint.notify(w.endpoint.ctx, w.membership.ranks, h, payload)
+	w.returnOffers(complete)
+	if w.offered != nil {
+		w.offered.withdraw(w.err)
+	}
+	if !w.othersKnow {
+		h, payload := withCause(header{typ: msgAbort, group: w.membership.id, round: w.round}, w.err)
+		w.endpoint.notify(w.endpoint.ctx, w.membership.ranks, h, payload)
+	}
 }
 
 func (w *wireLink) query(ctx context.Context) (report Report, missing []int) {
@@ -121,55 +137,86 @@ func (w *wireLink) failure() (known bool, err error) {
 	return false, cmp.Or(w.endpoint.broken, w.inbox.interrupted)
 }
 
-// sendChunk sends at most MaxPayload bytes, of a stream of the given size.
-func (w *wireLink) sendChunk(to int, chunk []byte, size int) {
+// sendChunk sends at most MaxPayload bytes, with the value for their header.
+func (w *wireLink) sendChunk(to int, chunk []byte, value uint64) {
 	if w.err != nil {
 		return
 	}
 	rank := w.membership.ranks[to]
-	h := header{typ: msgData, group: w.membership.id, round: w.round, value: uint64(size)}
+	h := header{typ: msgData, group: w.membership.id, round: w.round, value: value}
 	err := w.endpoint.send(w.ctx, rank, h, chunk)
 	if err == nil {
 		return
 	}
 	// If the member has just left, its reason is on the way, and says more.
-	grace := time.NewTimer(100 * time.Millisecond)
-	defer grace.Stop()
-	w.await(func() bool { return false }, grace.C)
+	grace, cancel := context.WithTimeout(context.Background(), 100*time.Millisecond)
+	defer cancel()
+	w.await(nobody, nil, grace.Done())
 	if w.err == nil {
 		w.err = tensor.Errorf(tensor.Unavailable, "member %d cannot send to member %d: %w", w.membership.member.rank, rank, err)
 	}
 }
 
-// await returns when ready, which runs under the endpoint's mutex, is true, or limit fires, or the round has failed.
-func (w *wireLink) await(ready func() bool, limit <-chan time.Time) {
+// nobody stands for the member whose message is awaited, when none is.
+const nobody = -1
+
+// await returns when ready, which may be nil and runs under the endpoint's mutex, is true, or limit is closed, or the
+// round has failed.
+func (w *wireLink) await(from int, ready func() bool, limit <-chan struct{}) {
 	for w.err == nil {
 		w.endpoint.mu.Lock()
-		done := ready()
+		done := ready != nil && ready()
 		if !done {
 			w.othersKnow, w.err = w.failure()
 		}
 		w.endpoint.mu.Unlock()
-		if done || w.err != nil {
+		if done || w.err != nil || !w.poll(from) && !w.park(limit) {
 			return
-		}
-		select {
-		case <-w.inbox.changed:
-		case <-limit:
-			return
-		case <-w.stalled.C:
-			report, missing := w.query(w.ctx)
-			w.membership.warn(w.ctx, missing, report)
-		case <-w.ctx.Done():
-			w.err = w.ctx.Err()
 		}
 	}
+}
+
+// poll reports whether it has had the transport fetch news for the call.
+func (w *wireLink) poll(from int) bool {
+	e := w.endpoint
+	if from == nobody || e.poller == nil {
+		return false
+	}
+	process := e.peers.owners[w.membership.ranks[from]]
+	if process == e.rank {
+		return false
+	}
+	e.poller.Poll(w.ctx, process, w.inbox.changed)
+	select {
+	case <-w.inbox.changed:
+		return true
+	default:
+		return false
+	}
+}
+
+// park waits for news, and reports false if limit is closed first.
+func (w *wireLink) park(limit <-chan struct{}) bool {
+	if w.stalled == nil {
+		w.stalled = time.NewTimer(w.endpoint.stall)
+	}
+	select {
+	case <-w.inbox.changed:
+	case <-limit:
+		return false
+	case <-w.stalled.C:
+		report, missing := w.query(w.ctx)
+		w.membership.warn(w.ctx, missing, report)
+	case <-w.ctx.Done():
+		w.err = w.ctx.Err()
+	}
+	return true
 }
 
 // next waits for a member's next chunk, and takes it if asked.
 func (w *wireLink) next(from int, take bool) (m message) {
 	key := sender{w.round, w.membership.ranks[from]}
-	w.await(func() bool {
+	w.await(from, func() bool {
 		queue := w.inbox.data[key]
 		if len(queue) == 0 {
 			return false
@@ -187,8 +234,7 @@ func (w *wireLink) next(from int, take bool) (m message) {
 func (w *wireLink) receiveChunk(from, size int) message {
 	m := w.next(from, true)
 	if w.err == nil && len(m.payload) != size {
-		w.err = tensor.Errorf(tensor.DataLoss, "member %d expected %d bytes from member %d, and got %d; the transport must deliver each message whole, once and in order",
-			w.membership.member.rank, size, w.membership.ranks[from], len(m.payload))
+		w.garbled(from)
 	}
 	return m
 }
@@ -203,7 +249,7 @@ func chunks(data []byte) iter.Seq[[]byte] {
 
 func (w *wireLink) send(to int, data []byte) {
 	for chunk := range chunks(data) {
-		w.sendChunk(to, chunk, len(data))
+		w.sendChunk(to, chunk, uint64(len(data)))
 	}
 }
 

@@ -7,8 +7,11 @@ import (
 	"github.com/lockstep/lockstep/tensor"
 )
 
-// protocolVersion changes whenever a message does.
-const protocolVersion = 1
+// The version of the protocol changes whenever a message does. All ends of a transport must use the same.
+const (
+	version1      = 1
+	LatestVersion = 2
+)
 
 // A message is sent as a header and a payload. The header is 32 bytes, little-endian, which keeps the payload aligned:
 //
@@ -24,7 +27,7 @@ const (
 type messageType uint8
 
 const (
-	msgData    messageType = iota + 1 // a chunk of value bytes in all
+	msgData    messageType = iota + 1 // a chunk of value bytes in all; or in a check, a digest and its cargo
 	msgAbort                          // the round has failed, with the payload as the reason
 	msgLeft                           // the sender will make no call in the group from the round on
 	msgGoodbye                        // the sender will make no call in any group that it has not spoken of
@@ -41,9 +44,9 @@ type header struct {
 	value           uint64
 }
 
-func (h header) encode() []byte {
+func (h header) encode(version byte) []byte {
 	le := binary.LittleEndian
-	b := append(make([]byte, 0, HeaderSize), protocolVersion, byte(h.typ), byte(h.code), byte(h.world))
+	b := append(make([]byte, 0, HeaderSize), version, byte(h.typ), byte(h.code), byte(h.world))
 	b = le.AppendUint16(le.AppendUint16(b, uint16(h.from)), uint16(h.to))
 	return le.AppendUint64(le.AppendUint64(le.AppendUint64(b, uint64(h.group)), h.round), h.value)
 }
@@ -52,7 +55,8 @@ func (h header) encode() []byte {
 type message struct {
 	header
 	payload []byte
-	frame   Frame // holds the payload
+	frame   Frame  // holds the payload
+	offer   *offer // in place of one, to a leader in the same process
 }
 
 // newMessage returns one with room for a payload, which is not cleared.
@@ -63,9 +67,9 @@ func newMessage(size int) message {
 
 var errUnreadable = errors.New("it sent a message that cannot be read; run one version of lockstep everywhere, and check the transport")
 
-func decode(f Frame) (message, error) {
+func decode(f Frame, version byte) (message, error) {
 	b := f.Bytes
-	if len(b) < HeaderSize || b[0] != protocolVersion || messageType(b[1]) < msgData || messageType(b[1]) > msgReply || b[3] >= worldCount {
+	if len(b) < HeaderSize || b[0] != version || messageType(b[1]) < msgData || messageType(b[1]) > msgReply || b[3] >= worldCount {
 		return message{}, errUnreadable
 	}
 	le := binary.LittleEndian

@@ -28,10 +28,18 @@ type AllReducer interface {
 	AllReduce(ctx context.Context, key uint64, dst, src []byte, dtype tensor.DType, reduction Reduction) error
 }
 
+// A Poller is a transport of ours that lets a waiting call fetch its own messages, which saves a switch of goroutines.
+type Poller interface {
+	// Poll receives, from the given rank if it must choose, until changed holds a token, which it leaves there. It gives up
+	// when ctx ends or the wait grows long. Calls may overlap.
+	Poll(ctx context.Context, from int, changed chan struct{})
+}
+
 // A Network is one end of a transport, with what its owner knows about it.
 type Network struct {
 	Transport Transport
 	Native    AllReducer // the transport's own all-reduce, or nil
+	Version   int        // of the protocol; 0 for the latest
 
 	// ReuseBuffer promises that Receive is done with its buffer when it returns, even with an error, so that the next
 	// group can receive into it. The public contract does not demand that, and MPI may write to the buffer of a receive
@@ -50,17 +58,20 @@ const (
 type world struct {
 	*peerTable
 	ranks     []int
+	layout    func() *layout
 	endpoints map[int]*endpoint // of the members in this process
 }
 
 // A node is one end of a transport, which this process's members share. It owns the transport, and the last member to
-// leave closes it. Any member's goroutine sends. Only the listener receives, and always does, so a send never waits for
-// the program at the other end.
+// leave closes it. Any member's goroutine sends. The listener always receives, so a send never waits for the program at
+// the other end.
 type node struct {
 	// These never change.
 	Config
 	transport   Transport
 	native      AllReducer
+	poller      Poller // or nil
+	version     byte
 	reuseBuffer bool
 	rank        int // of this end
 
@@ -118,6 +129,8 @@ func connect(network Network, ownersFor func(ends int) []int, config Config) (co
 	}
 	ctx, stop := context.WithCancel(context.Background())
 	n := &node{Config: config, transport: t, native: network.Native, reuseBuffer: network.ReuseBuffer, rank: rank, stop: stop}
+	n.version = byte(cmp.Or(network.Version, LatestVersion))
+	n.poller, _ = t.(Poller)
 	comms = n.addWorld(processWorld, owners)
 	n.listener.Go(func() {
 		err := n.listen(ctx)
@@ -132,7 +145,7 @@ func connect(network Network, ownersFor func(ends int) []int, config Config) (co
 
 // expandLabel has processes disagree at once if their steps could only wait for each other. Raise its number whenever the
 // calls that the processes of a job make together change, or their algorithms.
-const expandLabel = "joining by protocol 4; if another process does not, run one release of lockstep in all"
+const expandLabel = "joining by protocol 5; if another process does not, run one release of lockstep in all"
 
 // Expand makes a second group on the transport of c, which is from [Connect], with the given number of members in this
 // process. It is a collective, and can be called once. Members are ranked by process, and each must leave by itself.
@@ -163,7 +176,8 @@ func (c *Comm) Expand(ctx context.Context, members int) ([]*Comm, error) {
 }
 
 func (n *node) addWorld(index int, owners []int) (comms []*Comm) {
-	w := &world{newPeerTable(owners, n.transport.Size()), allRanks(len(owners)), map[int]*endpoint{}}
+	w := &world{peerTable: newPeerTable(owners, n.transport.Size()), ranks: allRanks(len(owners)), endpoints: map[int]*endpoint{}}
+	w.layout = sync.OnceValue(func() *layout { return newLayout(owners, n.rank) })
 	for rank, owner := range owners {
 		if owner == n.rank {
 			e := newEndpoint(n, index, w, rank)
@@ -191,8 +205,7 @@ func (n *node) listen(ctx context.Context) (err error) {
 	defer guard.Recover(&err)
 	if t, ok := n.transport.(forwarder); ok {
 		t.forwardTo(n.accept)
-		_, _, err = n.transport.Receive(ctx, nil) // which now returns only a failure
-		return err
+		return t.Serve(ctx)
 	}
 	buffer, size := NewFrame(MaxMessage), n.transport.Size()
 	if n.reuseBuffer {
@@ -223,7 +236,7 @@ func (n *node) accept(a arrival) {
 		n.lose(a.from, a.err)
 		return
 	}
-	m, err := decode(a.frame)
+	m, err := decode(a.frame, n.version)
 	to := n.recipient(m.header, a.from)
 	if err != nil || to == nil {
 		n.lose(a.from, errUnreadable)
@@ -262,7 +275,7 @@ func (n *node) send(ctx context.Context, h header, payload []byte) (err error) {
 	w := n.worlds[h.world].Load()
 	to := w.endpoints[h.to]
 	if to == nil {
-		return n.transport.Send(ctx, w.owners[h.to], h.encode(), payload)
+		return n.transport.Send(ctx, w.owners[h.to], h.encode(n.version), payload)
 	}
 	m := newMessage(len(payload))
 	m.header = h
