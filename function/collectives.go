@@ -44,8 +44,24 @@ func (p *program) groupCollectives() {
 	p.nodes = order
 }
 
-// bucketBytes is the size from which an all-reduce takes so much longer than a meeting that it can have one of its own.
-const bucketBytes = 4 << 20
+const (
+	// From bucketBytes, an all-reduce takes so much longer than a meeting that it can have one of its own.
+	bucketBytes = 4 << 20
+	// Over a network, the last bucket has nothing to hide behind. So an all-reduce is cut into about so many, if those can have
+	// the least size that is worth the latencies of a call.
+	networkBuckets, leastBucketBytes = 8, 1 << 20
+)
+
+func (p *program) bucketSize(n *node) float64 {
+	if !p.networked {
+		return bucketBytes
+	}
+	total := 0.0
+	for _, v := range n.operands {
+		total += bytesOf(v.typ)
+	}
+	return min(max(total/networkBuckets, leastBucketBytes), bucketBytes)
+}
 
 // bucketCollectives cuts each large all-reduce into buckets, and reduces each as soon as its operands are there. So
 // the gradients of the last layers are summed, and freed, while the backward pass goes on.
@@ -67,7 +83,7 @@ func (p *program) bucketCollectives() {
 			order[i] = i
 		}
 		slices.SortStableFunc(order, func(a, b int) int { return cmp.Compare(ready(a), ready(b)) })
-		buckets := fillBuckets(n, order)
+		buckets := fillBuckets(n, order, p.bucketSize(n))
 		for _, bucket := range buckets[:len(buckets)-1] {
 			place := ready(bucket[len(bucket)-1])
 			after[place] = append(after[place], n.with(bucket))
@@ -83,11 +99,11 @@ func (p *program) bucketCollectives() {
 	p.nodes = nodes
 }
 
-// fillBuckets cuts a list of a node's operands into runs, each of which is large but the last.
-func fillBuckets(n *node, operands []int) (buckets [][]int) {
+// fillBuckets cuts a list of a node's operands into runs, each of which but the last has at least the given bytes.
+func fillBuckets(n *node, operands []int, size float64) (buckets [][]int) {
 	bytes := 0.0
 	for i, operand := range operands {
-		if i == 0 || bytes >= bucketBytes {
+		if i == 0 || bytes >= size {
 			buckets, bytes = append(buckets, nil), 0
 		}
 		buckets[len(buckets)-1] = append(buckets[len(buckets)-1], operand)
@@ -108,7 +124,23 @@ func (n *node) with(operands []int) *node {
 
 // hoistScatters runs each reduce-scatter as soon as its operand is there. So only one layer at a time has a whole gradient.
 func (p *program) hoistScatters() {
-	isHoisted := func(n *node) bool { return n.record.Scatters && n.operands[0].maker != nil }
+	p.hoist(func(n *node) bool { return n.record.Scatters })
+}
+
+// hoistCasts does the same for a cast whose result is all-reduced, which would otherwise hold up its bucket.
+func (p *program) hoistCasts() {
+	reduced := map[*value]bool{}
+	for _, n := range p.nodes {
+		for i := 0; n.record.Combines != nil && i < len(n.operands); i++ {
+			reduced[n.operands[i]] = true
+		}
+	}
+	p.hoist(func(n *node) bool { return n.def.Name == "Cast" && reduced[n.results[0]] })
+}
+
+// hoist moves some nodes of one operand to where that is made.
+func (p *program) hoist(chosen func(*node) bool) {
+	isHoisted := func(n *node) bool { return chosen(n) && n.operands[0].maker != nil }
 	followers := map[*value][]*node{}
 	for _, n := range p.nodes {
 		if isHoisted(n) {

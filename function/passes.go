@@ -29,6 +29,7 @@ func (p *program) optimize() {
 	p.dropSubsumed()
 	p.dropDeadCode()
 	p.groupCollectives()
+	p.hoistCasts()
 	p.bucketCollectives()
 	p.hoistScatters()
 }

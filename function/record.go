@@ -5,6 +5,7 @@ import (
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/catalog"
+	"github.com/lockstep/lockstep/internal/driver"
 	"github.com/lockstep/lockstep/internal/step"
 	"github.com/lockstep/lockstep/internal/txn"
 	"github.com/lockstep/lockstep/ops"
@@ -37,11 +38,12 @@ type node struct {
 
 // A program is a graph that can still be changed.
 type program struct {
-	replicas int
-	values   int
-	inputs   []*value
-	nodes    []*node
-	outputs  []*value
+	replicas  int
+	networked bool // some replicas are in other processes
+	values    int
+	inputs    []*value
+	nodes     []*node
+	outputs   []*value
 }
 
 func (p *program) newNode(name string, attrs customdevice.Attrs, line string, operands []*value, results ...customdevice.Type) *node {
@@ -117,7 +119,7 @@ func (r *recorder) Execute(_ context.Context, site customdevice.Site, op customd
 
 // record runs the body for its ops. The outputs are its results, and then the values that it assigns.
 func record(ctx context.Context, caller *ops.Scope, body Body, f form) (r *recorder, err error) {
-	r = &recorder{program: program{replicas: customdevice.Replicas(f.Device)}, form: f, imported: map[any]*value{}}
+	r = &recorder{program: program{replicas: customdevice.Replicas(f.Device), networked: driver.IsNetworked(f.Device)}, form: f, imported: map[any]*value{}}
 	r.draws, err = engine(caller).Record(ctx, f.Setting, r, func(inner *step.Scope) {
 		s := (*ops.Scope)(inner)
 		traced := make([]ops.Handle, len(f.types))

@@ -25,7 +25,8 @@ func (u *union) call(ctx context.Context, op *customdevice.Op, calls []driver.Ca
 	if g == nil || len(calls[0].Operands) != len(g.Inputs()) || len(op.Results) != len(g.Outputs()) {
 		return nil, customdevice.ErrDeclined
 	}
-	p := compile.For(g, compile.Target{Members: u.replicas, Complete: complete, Alone: driver.KernelSite(calls[0].Site).Alone()})
+	site := driver.KernelSite(calls[0].Site)
+	p := compile.For(g, compile.Target{Members: u.replicas, Complete: complete, Alone: site.Alone(), Networked: site.Networked()})
 	if p == nil {
 		return nil, customdevice.ErrDeclined
 	}

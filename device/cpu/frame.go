@@ -13,6 +13,7 @@ type frame struct {
 	arrays  [][]byte         // by storage
 	tensors []*tensor.Tensor // by slot
 	runners []runner
+	flights flights
 }
 
 func frameIn(b *block, p *compile.Program) *frame {

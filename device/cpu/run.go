@@ -24,49 +24,57 @@ func (r *runner) reset() {
 	r.err = nil
 }
 
-func (f *frame) run(ctx context.Context) error {
+func (f *frame) run(ctx context.Context) (err error) {
+	defer func() { f.flights.land(err) }()
 	f.ran(f.Idle)
 	for i := range f.Stages {
 		s := &f.Stages[i]
+		runners := f.runners[:len(s.Sequences)]
 		switch {
 		case s.Waits:
 			f.runApart(ctx, s)
 		case len(s.Sequences) > 1 && s.Bytes >= compile.LargeBytes:
-			cores.Abreast(ctx, len(s.Sequences), func(ctx context.Context, member int) { f.runSequence(ctx, member, s.Sequences[member]) })
+			cores.Abreast(ctx, len(s.Sequences), func(ctx context.Context, member int) {
+				runners[member].err = f.runSequence(ctx, member, s.Sequences[member])
+			})
 		default:
 			for member, instructions := range s.Sequences {
-				f.runSequence(ctx, member, instructions)
+				runners[member].err = f.runSequence(ctx, member, instructions)
 			}
 		}
-		if err := f.failure(ctx, len(s.Sequences)); err != nil {
+		if err := failure(ctx, runners); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-// runApart gives each sequence a goroutine. One that fails cancels the step, since the others may be waiting for it.
+// runApart gives each sequence a goroutine.
 func (f *frame) runApart(ctx context.Context, s *compile.Stage) {
 	var all sync.WaitGroup
 	for member, instructions := range s.Sequences {
 		all.Go(func() {
-			r := &f.runners[member]
-			r.err = f.blame(member, instructions[0], guard.ErrGoexit)
-			defer func() {
-				if !cancellation.Only(ctx, r.err) {
-					f.calls[member].Site.Step.Fail(r.err)
-				}
-			}()
-			f.runSequence(ctx, member, instructions)
+			f.waiting(ctx, &f.runners[member], member, instructions[0], func() error { return f.runSequence(ctx, member, instructions) })
 		})
 	}
 	all.Wait()
 }
 
+// waiting does a member's work on a goroutine of its own. If that fails it cancels the step, since the others may be waiting.
+func (f *frame) waiting(ctx context.Context, r *runner, member int, first *compile.Instruction, work func() error) {
+	r.err = f.blame(member, first, guard.ErrGoexit)
+	defer func() {
+		if !cancellation.Only(ctx, r.err) {
+			f.calls[member].Site.Step.Fail(r.err)
+		}
+	}()
+	r.err = work()
+}
+
 // failure returns that of the lowest member that failed by itself, or else the first echo.
-func (f *frame) failure(ctx context.Context, members int) (echo error) {
-	for i := range members {
-		switch err := f.runners[i].err; {
+func failure(ctx context.Context, runners []runner) (echo error) {
+	for i := range runners {
+		switch err := runners[i].err; {
 		case err == nil:
 		case !cancellation.Only(ctx, err) || err == context.Cause(ctx): //nolint:errorlint // the very error that ended it
 			return err
@@ -77,22 +85,32 @@ func (f *frame) failure(ctx context.Context, members int) (echo error) {
 	return echo
 }
 
-func (f *frame) runSequence(ctx context.Context, member int, instructions []*compile.Instruction) {
+func (f *frame) runSequence(ctx context.Context, member int, instructions []*compile.Instruction) error {
 	r, site := &f.runners[member], *f.calls[member].Site
 	for _, in := range instructions {
-		if err := ctx.Err(); err != nil {
-			r.err = err
-			return
+		err := ctx.Err()
+		switch {
+		case err != nil:
+		case in.Background != nil:
+			f.start(ctx, in)
+		case in.Awaits != nil:
+			err = f.flights.await()
+			f.ran(in.Nodes)
+		default:
+			f.flights.yield()
+			site.Line = f.graph.Nodes()[in.Nodes[0]].Line
+			err = f.blame(member, in, f.execute(ctx, r, &site, in))
+			if err == nil {
+				f.ran(in.Nodes)
+			} else {
+				f.ran(in.Nodes[:1])
+			}
 		}
-		site.Line = f.graph.Nodes()[in.Nodes[0]].Line
-		if err := f.execute(ctx, r, &site, in); err != nil {
-			f.ran(in.Nodes[:1])
-			r.err = f.blame(member, in, err)
-			return
+		if err != nil {
+			return err
 		}
-		f.ran(in.Nodes)
 	}
-	r.err = nil
+	return nil
 }
 
 // ran tells the timer, which only a union of one can have.
@@ -102,7 +120,11 @@ func (f *frame) ran(nodes []int) {
 	}
 }
 
+// blame returns nil for no error.
 func (f *frame) blame(member int, in *compile.Instruction, err error) error {
+	if err == nil {
+		return nil
+	}
 	node, site := &f.graph.Nodes()[in.Nodes[0]], f.calls[member].Site
 	return &customdevice.CallError{
 		Call: node.Op.Name, Device: f.union.members[member].name, Replica: site.Replica, Replicas: site.Replicas, Line: node.Line, Err: err,

@@ -85,6 +85,15 @@ func (c *Comm) Size() int { return len(c.ranks) }
 // Hooked reports whether somebody is told of each of the member's calls.
 func (c *Comm) Hooked() bool { return c.member.Hooked() }
 
+// Networked reports whether the member's transport has other ends. It is false for no member.
+func (c *Comm) Networked() bool {
+	if !c.valid() {
+		return false
+	}
+	e, overTransport := c.member.backend.(*endpoint)
+	return overTransport && len(e.peers.firsts) > 1
+}
+
 // Leave says that the member will make no more calls in this group. In the outermost group, it leaves all.
 func (c *Comm) Leave(cause error) {
 	switch {
@@ -103,15 +112,28 @@ func (ms *membership) leave(cause error) {
 	if cause != nil {
 		ms.link.interrupt(cause)
 	}
+	ms.settle(cause)
+	if ms.member.remove(ms) {
+		ms.link.leave(cause)
+	}
+}
+
+// settle ends the sends and receives within the group, and waits for its started calls.
+func (ms *membership) settle(cause error) {
 	for _, pair := range ms.pairs {
 		pair.leave(cause)
 	}
 	if ms.tail != nil {
 		ms.member.detector.wait(context.Background(), ms.tail)
 	}
-	if ms.member.remove(ms) {
-		ms.link.leave(cause)
-	}
+}
+
+// Forget frees a duplicate over a transport, for a member that knows that all are done with it or have been told. If the
+// member has not left yet, it does so without a message.
+func (c *Comm) Forget() {
+	c.settle(nil)
+	c.member.remove(c.membership)
+	c.link.(*wireLink).forget()
 }
 
 // Duplicate returns the member's handle on a new group of the same members, whose calls never meet this one's. It waits

@@ -118,6 +118,10 @@ func (e *endpoint) dispatch(m message) {
 	default:
 		e.mu.Lock()
 		defer e.mu.Unlock()
+		if e.inboxes[m.group] == nil && e.peers.isForgotten(m.group) {
+			m.release()
+			return
+		}
 		in := e.inbox(m.group)
 		switch {
 		case m.round < in.finished: // left over from a round that failed

@@ -125,6 +125,12 @@ func (w *wireLink) leave(cause error) {
 	w.endpoint.announce(w.membership.ranks, h, payload)
 }
 
+func (w *wireLink) forget() {
+	w.discard(math.MaxUint64)
+	w.endpoint.peers.forget(w.membership.id)
+	w.endpoint.dropInbox(w.membership.id)
+}
+
 // failure returns whether the others know that the round cannot succeed, and why it cannot. It needs the endpoint's
 // mutex.
 func (w *wireLink) failure() (known bool, err error) {

@@ -24,6 +24,10 @@ type peerTable struct {
 	gone    map[int]departure
 	present []int // by process: how many of its members are not gone
 	groups  map[groupID]*peerGroup
+
+	// The latest groups that were forgotten before all had said that they left, so that late news does not bring them back.
+	forgotten [64]groupID
+	forgets   int
 }
 
 // A peerGroup records who has left one group. The table's mutex guards it.
@@ -82,6 +86,9 @@ func (g *peerGroup) wake() {
 func (t *peerTable) markLeft(id groupID, rank int, why departure) (over []*wireLink) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
+	if t.isForgottenLocked(id) {
+		return nil
+	}
 	g := t.group(id)
 	if _, known := g.left[rank]; known {
 		return nil
@@ -103,6 +110,26 @@ func (t *peerTable) markLeft(id groupID, rank int, why departure) (over []*wireL
 	}
 	delete(t.groups, id)
 	return g.links
+}
+
+func (t *peerTable) forget(id groupID) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	delete(t.groups, id)
+	if !t.isForgottenLocked(id) {
+		t.forgotten[t.forgets%len(t.forgotten)] = id
+		t.forgets++
+	}
+}
+
+func (t *peerTable) isForgotten(id groupID) bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.isForgottenLocked(id)
+}
+
+func (t *peerTable) isForgottenLocked(id groupID) bool {
+	return t.groups[id] == nil && slices.Contains(t.forgotten[:], id)
 }
 
 // markGone records that a member will make no call in any group that it has not spoken of.

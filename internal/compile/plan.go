@@ -23,6 +23,7 @@ func (p *Program) planMemory() {
 			l.lastUse[s] = i
 		}
 	}
+	l.holdWhileInFlight()
 	l.findHomes()
 	starts := make([]int, 1+p.Members)
 	for region, size := range l.fillRegions() {
@@ -40,17 +41,25 @@ func (p *Program) planMemory() {
 
 func (s *Storage) region() int { return s.Member - Everyone }
 
-// overwritten returns a storage that an instruction is the last to read and may write over, or -1.
-func (l *planner) overwritten(i, written int) int {
+// overwritable returns a storage that an instruction is the last to read and may write over, or -1.
+func (l *planner) overwritable(i, written int) int {
 	result := &l.Storages[written]
 	for _, read := range l.instructions[i].overwrites[written] {
 		s := &l.Storages[read]
 		if l.lastUse[read] == i && !l.taken[read] && !s.external() && s.Size == result.Size && s.Member == result.Member {
-			l.taken[read] = true
 			return read
 		}
 	}
 	return -1
+}
+
+// overwritten is overwritable, and gives the result that storage's memory.
+func (l *planner) overwritten(i, written int) int {
+	read := l.overwritable(i, written)
+	if read >= 0 {
+		l.taken[read] = true
+	}
+	return read
 }
 
 // findHomes has what an output overwrites made in the output's memory, which is then in the cache when its turn comes.

@@ -80,6 +80,8 @@ type Instruction struct {
 	Product     *Product              // in place of a kernel
 	Convolution *Convolution          // likewise, on a CPU
 	Chain       *kernel.Chain         // in place of a kernel, with storages as its arrays; with a record, that folds it
+	Background  []*Instruction        // in place of a kernel: it starts these, one for each member
+	Awaits      *Instruction          // in place of a kernel: it waits for what that has started
 	// overwrites lists, for each storage that it writes, those that it reads and that may have the same memory.
 	overwrites map[int][]int
 }
@@ -99,6 +101,9 @@ func compile(g *customdevice.Graph, target Target) *Program {
 	p.describeProducts()
 	if !target.GPU {
 		p.fuseForCaches()
+	}
+	if target.Networked {
+		p.overlapCollectives()
 	}
 	p.formStages()
 	for _, s := range p.Stages {

@@ -12,8 +12,9 @@ import (
 // A Target says who runs a program.
 type Target struct {
 	Members
-	Complete bool // no other replica takes part in the collectives, and nobody watches those
-	Alone    bool // there is no other replica, and nobody watches the collectives
+	Complete  bool // no other replica takes part in the collectives, and nobody watches those
+	Networked bool // some replica is in another process
+	Alone     bool // there is no other replica, and nobody watches the collectives
 
 	// GPU says that each instruction is launched as a kernel, whose temporaries lie in registers. The passes that only serve
 	// a CPU's caches are left out.

@@ -2,6 +2,7 @@ package driver
 
 import (
 	"context"
+	"slices"
 
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/customdevice"
@@ -29,4 +30,13 @@ func GroupOf(members []*collective.Comm) *collective.Group {
 		converted[i] = (*ccl.Comm)(c)
 	}
 	return (*collective.Group)(ccl.GroupOf(converted...))
+}
+
+// IsNetworked reports whether some of a device's replicas are in other processes.
+func IsNetworked(d customdevice.Device) bool {
+	start, stop := customdevice.Span(d)
+	return stop-start < customdevice.Replicas(d) || slices.ContainsFunc(customdevice.Leaves(d), func(leaf customdevice.Device) bool {
+		_, onWorker := customdevice.Find[Rendezvous](leaf)
+		return onWorker
+	})
 }

@@ -38,6 +38,9 @@ func (s Site) Alone() bool {
 	return s.Replicas <= 1 && (member == nil || member.Size() == 1 && !member.Hooked())
 }
 
+// Networked reports whether a collective here would meet a replica in another process.
+func (s Site) Networked() bool { return s.member().Networked() }
+
 // Label tells a collective from the step's others. Workers of different releases compare the text.
 func (s Site) Label() string {
 	label := fmt.Sprintf("call %d at %s", s.Index, s.Line)
