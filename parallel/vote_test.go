@@ -226,8 +226,8 @@ func TestTheCommitSendsNoRoundOfItsOwn(t *testing.T) {
 	}
 	committing := messages(func(s *ops.Scope, w *variable.Variable) error { w.AssignAdd(s, ops.Const(s, 1)); return nil })
 	failing := messages(func(*ops.Scope, *variable.Variable) error { return errors.New("no") })
-	const leaving, voting = 2, 2 // the step's two groups; a digest and a ballot
-	kit.Equal(t, []int{committing, failing}, []int{leaving + voting, leaving + voting})
+	const leaving, voting = 2, 1 // the step's two groups, of which only a failure needs to speak; a ballot with its check
+	kit.Equal(t, []int{committing, failing}, []int{voting, leaving + voting})
 }
 
 func TestAConflictInOneProcessFailsTheStepInAll(t *testing.T) {

@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"time"
 
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/customdevice"
@@ -84,15 +85,12 @@ type ballot struct {
 // It returns an error unless every process has succeeded in the same step, with the same writes.
 func (s *Step) Vote(ctx context.Context, what string, writes []Write, err error) error {
 	j := s.job
-	for _, c := range append(s.members, s.processes) {
-		c.Leave(err)
-	}
 	own := ballot{Number: s.number, Commits: j.commits, What: what}
 	for _, w := range writes {
 		own.Writes += digest.Text(w.Variable).Add(w.Lineage) // a sum, since their order is free
 	}
 	// A process that knows of a divergence still votes, so that the others learn of it.
-	ballots, voteErr := Tally(ctx, j.processes, stepVote, own, err)
+	ballots, voteErr := s.tally(ctx, own, err)
 	if j.diverged == nil {
 		j.diverged = divergence(ballots)
 	}
@@ -114,6 +112,42 @@ func (s *Step) Vote(ctx context.Context, what string, writes []Write, err error)
 		return s.compare(ctx, writes)
 	}
 	return nil
+}
+
+// patience is how long a vote goes on before its process tells all others that it has left the step's groups.
+const patience = 200 * time.Millisecond
+
+// tally exchanges the ballots, and ends the step's groups. A process that still waits in one of those must be told that
+// this one has left. That takes a message to each, so it is put off while the vote may yet show that nobody waits.
+func (s *Step) tally(ctx context.Context, own ballot, err error) ([]ballot, error) {
+	groups := append(slices.Clone(s.members), s.processes)
+	left := make(chan struct{})
+	leave := func() {
+		defer close(left)
+		for _, c := range groups {
+			c.Leave(err)
+		}
+	}
+	timer := time.AfterFunc(patience, leave)
+	leaveNow := func() {
+		if timer.Stop() {
+			leave()
+		}
+		<-left
+	}
+	if err != nil {
+		leaveNow()
+	}
+	ballots, voteErr := Tally(ctx, s.job.processes, stepVote, own, err)
+	if voteErr != nil {
+		leaveNow()
+	} else if !timer.Stop() {
+		<-left
+	}
+	for _, c := range groups {
+		(*ccl.Comm)(c).Forget()
+	}
+	return ballots, voteErr
 }
 
 // End says what this process has made of the step, and lets the next begin.
