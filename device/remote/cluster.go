@@ -19,7 +19,7 @@ func Connect(ctx context.Context, jobs Jobs, options ...Option) (*Cluster, error
 	if err != nil {
 		return nil, err
 	}
-	impl, err := client.Connect(ctx, jobs, client.Config{Transport: c.transport, Logger: c.logger, EditHello: c.editHello})
+	impl, err := client.Connect(ctx, jobs, client.Config{Transport: c.transport, Logger: c.logger, StartupWait: c.startupWait, EditHello: c.editHello})
 	if err != nil {
 		return nil, err
 	}

@@ -18,6 +18,7 @@ import (
 type config struct {
 	transport   transport.Config
 	logger      *slog.Logger
+	startupWait time.Duration
 	memoryLimit int64
 	maxClients  int
 	editHello   func(*protocol.Hello) // nil outside tests
@@ -43,8 +44,12 @@ func WithTimeout(timeout time.Duration) Option {
 	return func(c *config) { c.transport.Timeout = timeout }
 }
 
+// WithStartupWait has [Connect] and [Cluster.Update] keep calling the workers that cannot be reached yet, for so long. That
+// suits machines that start in any order, whose names may not even resolve at first. By default each is called once.
+func WithStartupWait(wait time.Duration) Option { return func(c *config) { c.startupWait = wait } }
+
 // WithLogger has a worker log the clients that come and go; by default it logs nothing. A cluster warns there of
-// kernels that round differently; its default is [slog.Default].
+// kernels that round differently, and says which workers it is waiting for; its default is [slog.Default].
 func WithLogger(logger *slog.Logger) Option { return func(c *config) { c.logger = logger } }
 
 // WithMemoryLimit sets the most bytes that all of a worker's clients may have on it. The default is half of the
@@ -64,6 +69,9 @@ func newConfig(options []Option) (config, error) {
 	if c.transport.Timeout < wire.MinTimeout || c.transport.Timeout > wire.MaxTimeout || c.memoryLimit < 1 || c.maxClients < 1 {
 		return c, invalid.Argument("the timeout is %v, the memory limit %d and the most clients %d; the first must be from %v to %v, and the others positive",
 			c.transport.Timeout, c.memoryLimit, c.maxClients, wire.MinTimeout, wire.MaxTimeout)
+	}
+	if c.startupWait < 0 {
+		return c, invalid.Argument("WithStartupWait was given %v; give 0 or more", c.startupWait)
 	}
 	return c, nil
 }

@@ -6,6 +6,7 @@ import (
 	"crypto/rand"
 	"log/slog"
 	"sync"
+	"time"
 
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/customdevice"
@@ -17,9 +18,10 @@ import (
 
 // A Config holds a cluster's options, which the caller has checked.
 type Config struct {
-	Transport transport.Config
-	Logger    *slog.Logger          // nil for the default
-	EditHello func(*protocol.Hello) // so as to pass for another release; nil outside tests
+	Transport   transport.Config
+	StartupWait time.Duration
+	Logger      *slog.Logger          // nil for the default
+	EditHello   func(*protocol.Hello) // so as to pass for another release; nil outside tests
 }
 
 // A Cluster is a client's connections to some workers. It is safe for concurrent use. Its exported methods are those of

@@ -3,13 +3,16 @@ package client
 import (
 	"context"
 	"errors"
+	"fmt"
 	"maps"
 	"slices"
 	"strings"
+	"time"
 
 	"golang.org/x/sync/errgroup"
 
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/device/remote/internal/transport"
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -69,7 +72,33 @@ func (c *Cluster) reuseOrConnect(ctx context.Context, t listedTask, old *connect
 	if old != nil && old.address == t.address && old.ping(ctx) == nil {
 		return old, nil
 	}
-	return c.connect(ctx, t.job, t.task, t.address)
+	return c.connectOnceUp(ctx, t)
+}
+
+// connectOnceUp calls a task again and again during the startup wait. A worker that answers and refuses is not called again.
+func (c *Cluster) connectOnceUp(ctx context.Context, t listedTask) (*connection, error) {
+	const longestPause = 2 * time.Second
+	wait := c.config.StartupWait
+	deadline := time.Now().Add(wait)
+	for pause := transport.RedialInterval; ; pause = min(2*pause, longestPause) {
+		conn, err := c.connect(ctx, t.job, t.task, t.address)
+		left := time.Until(deadline)
+		switch {
+		case wait == 0 || !errors.Is(err, tensor.Unavailable):
+			return conn, err
+		case left <= 0:
+			return nil, fmt.Errorf("after a wait of %v: %w", wait, err)
+		case pause == transport.RedialInterval:
+			c.config.Logger.InfoContext(ctx, "waiting for a worker", "address", t.address, "at_most", wait, "cause", err)
+		}
+		select {
+		case <-time.After(min(pause, left)):
+		case <-ctx.Done():
+			return nil, tensor.Errorf(tensor.CodeOf(ctx.Err()), "%w, while %s", context.Cause(ctx), err.Error())
+		case <-c.ctx.Done():
+			return nil, errClosed
+		}
+	}
 }
 
 type listedTask struct {

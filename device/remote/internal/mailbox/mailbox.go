@@ -72,8 +72,9 @@ func (b *Mailbox) Receive(ctx context.Context, buffer []byte) (from, size int, e
 
 // Connect returns this end's members of the mailbox's group. Each step's group reuses the buffer that the last one
 // received into, since Receive keeps none.
-func (b *Mailbox) Connect(owners []int, options ...collective.Option) (*collective.Group, error) {
-	g, err := ccl.ConnectGroup(ccl.Network{Transport: b, ReuseBuffer: true}, owners, ccl.Configure(options))
+func (b *Mailbox) Connect(description *protocol.Group, owners []int, options ...collective.Option) (*collective.Group, error) {
+	network := ccl.Network{Transport: b, Version: max(int(description.Letters), 1), ReuseBuffer: true}
+	g, err := ccl.ConnectGroup(network, owners, ccl.Configure(options))
 	return (*collective.Group)(g), err
 }
 

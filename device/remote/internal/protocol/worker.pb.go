@@ -639,6 +639,7 @@ type Hello struct {
 	Redefines     bool                   `protobuf:"varint,8,opt,name=redefines,proto3" json:"redefines,omitempty"`                                // the worker may drop a graph, and the client then sends it again
 	GroupsByPlace bool                   `protobuf:"varint,9,opt,name=groups_by_place,json=groupsByPlace,proto3" json:"groups_by_place,omitempty"` // the worker understands Group.by_place
 	Cores         []byte                 `protobuf:"bytes,10,opt,name=cores,proto3" json:"cores,omitempty"`                                        // a digest that is the same for workers that run on the same cores; none if that is not known
+	Letters       uint32                 `protobuf:"varint,11,opt,name=letters,proto3" json:"letters,omitempty"`                                   // the latest version of the collectives' messages that the worker speaks; 0 stands for the first
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -741,6 +742,13 @@ func (x *Hello) GetCores() []byte {
 		return x.Cores
 	}
 	return nil
+}
+
+func (x *Hello) GetLetters() uint32 {
+	if x != nil {
+		return x.Letters
+	}
+	return 0
 }
 
 type Failure struct {
@@ -1601,6 +1609,7 @@ type Group struct {
 	ByPlace       bool     `protobuf:"varint,6,opt,name=by_place,json=byPlace,proto3" json:"by_place,omitempty"`
 	Horizon       uint64   `protobuf:"varint,7,opt,name=horizon,proto3" json:"horizon,omitempty"`        // the groups before this one are over too, unless they are running
 	Running       []uint64 `protobuf:"varint,8,rep,packed,name=running,proto3" json:"running,omitempty"` // in ascending order
+	Letters       uint32   `protobuf:"varint,9,opt,name=letters,proto3" json:"letters,omitempty"`        // the version of the collectives' messages, which all places speak; 0 stands for the first
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1689,6 +1698,13 @@ func (x *Group) GetRunning() []uint64 {
 		return x.Running
 	}
 	return nil
+}
+
+func (x *Group) GetLetters() uint32 {
+	if x != nil {
+		return x.Letters
+	}
+	return 0
 }
 
 // A Place is a worker, or else the client.
@@ -1881,7 +1897,7 @@ const file_worker_proto_rawDesc = "" +
 	"\x06letter\x18\x06 \x01(\v2\x1a.lockstep.worker.v1.LetterR\x06letter\x12,\n" +
 	"\x04type\x18\a \x01(\v2\x18.lockstep.worker.v1.TypeR\x04type\x12\x18\n" +
 	"\amissing\x18\b \x01(\x04R\amissing\"\a\n" +
-	"\x05Empty\"\x80\x03\n" +
+	"\x05Empty\"\x9a\x03\n" +
 	"\x05Hello\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12\x1a\n" +
 	"\bidentity\x18\x02 \x01(\fR\bidentity\x124\n" +
@@ -1895,7 +1911,8 @@ const file_worker_proto_rawDesc = "" +
 	"\tredefines\x18\b \x01(\bR\tredefines\x12&\n" +
 	"\x0fgroups_by_place\x18\t \x01(\bR\rgroupsByPlace\x12\x14\n" +
 	"\x05cores\x18\n" +
-	" \x01(\fR\x05cores\x1a6\n" +
+	" \x01(\fR\x05cores\x12\x18\n" +
+	"\aletters\x18\v \x01(\rR\aletters\x1a6\n" +
 	"\bOpsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\x06R\x05value:\x028\x01\"_\n" +
@@ -1962,7 +1979,7 @@ const file_worker_proto_rawDesc = "" +
 	"\n" +
 	"AttrsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12.\n" +
-	"\x05value\x18\x02 \x01(\v2\x18.lockstep.worker.v1.AttrR\x05value:\x028\x01\"\xf0\x01\n" +
+	"\x05value\x18\x02 \x01(\v2\x18.lockstep.worker.v1.AttrR\x05value:\x028\x01\"\x8a\x02\n" +
 	"\x05Group\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x16\n" +
 	"\x06oldest\x18\x02 \x01(\x04R\x06oldest\x121\n" +
@@ -1971,7 +1988,8 @@ const file_worker_proto_rawDesc = "" +
 	"\rtimeout_nanos\x18\x05 \x01(\x03R\ftimeoutNanos\x12\x19\n" +
 	"\bby_place\x18\x06 \x01(\bR\abyPlace\x12\x18\n" +
 	"\ahorizon\x18\a \x01(\x04R\ahorizon\x12\x18\n" +
-	"\arunning\x18\b \x03(\x04R\arunning\"=\n" +
+	"\arunning\x18\b \x03(\x04R\arunning\x12\x18\n" +
+	"\aletters\x18\t \x01(\rR\aletters\"=\n" +
 	"\x05Place\x12\x18\n" +
 	"\aaddress\x18\x01 \x01(\tR\aaddress\x12\x1a\n" +
 	"\bidentity\x18\x02 \x01(\fR\bidentity\"\xa4\x01\n" +

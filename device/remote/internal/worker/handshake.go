@@ -10,6 +10,7 @@ import (
 	"github.com/lockstep/lockstep/device/remote/internal/protocol"
 	"github.com/lockstep/lockstep/device/remote/internal/wire"
 	"github.com/lockstep/lockstep/internal/arithmetic"
+	"github.com/lockstep/lockstep/internal/ccl"
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/kernel"
 )
@@ -36,7 +37,7 @@ func (s *session) handshake(request *protocol.Request) error {
 	answer := &protocol.Hello{
 		Version: wire.Version, Identity: []byte(w.identity), Ops: wire.OpHashes(),
 		Kernels: kernelsOf(w.devices), Arithmetic: arithmetic.Revision, Redefines: true, GroupsByPlace: true,
-		Cores: w.cores,
+		Cores: w.cores, Letters: ccl.LatestVersion,
 	}
 	for _, d := range w.devices {
 		answer.Devices = append(answer.Devices, d.Name().Short())

@@ -73,7 +73,7 @@ func (s *session) connectGroup(description *protocol.Group, member int) *pending
 	box, pending.err = s.openMailbox(description, owners[member], cost)
 	if pending.err == nil {
 		timeout := collective.WithTimeout(time.Duration(description.TimeoutNanos))
-		pending.members, pending.err = box.Connect(owners, timeout, collective.WithStallWarning(30*time.Second, s.worker.config.Logger))
+		pending.members, pending.err = box.Connect(description, owners, timeout, collective.WithStallWarning(30*time.Second, s.worker.config.Logger))
 	}
 	return pending
 }
