@@ -1,9 +1,6 @@
 package logging
 
 import (
-	"bufio"
-	"cmp"
-	"encoding/json"
 	"fmt"
 	"io"
 	"slices"
@@ -12,6 +9,7 @@ import (
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/plaintext"
+	"github.com/lockstep/lockstep/internal/timeline"
 )
 
 // WriteTrace writes the devices' records as a timeline in Chrome's Trace Event Format, which Perfetto opens.
@@ -22,32 +20,21 @@ func WriteTrace(w io.Writer, devices ...*Device) error {
 	if w == nil || slices.Contains(devices, nil) {
 		return invalid.Argument("WriteTrace needs a writer, and devices that are not nil")
 	}
-	t := timeline{out: bufio.NewWriter(w), origin: time.Now(), lastToArrive: map[meeting]*Entry{}, meetings: map[*Entry]meeting{}}
+	t := trace{origin: time.Now(), lastToArrive: map[meeting]*Entry{}, meetings: map[*Entry]meeting{}}
 	records := make([][]Entry, len(devices))
 	for i, d := range devices {
 		records[i] = d.Record()
 		slices.SortStableFunc(records[i], func(a, b Entry) int { return a.Start.Compare(b.Start) })
 		t.survey(records[i])
 	}
-	t.write(`{"displayTimeUnit":"ms","traceEvents":[` + "\n")
-	t.emit(event{Name: "process_name", Phase: "M", Args: map[string]any{"name": "lockstep"}})
+	out := timeline.NewWriter(w)
 	for i, d := range devices {
-		t.emitDevice(d, records[i])
+		row := out.NewRow(plaintext.Of(label(d.name)))
+		for j := range records[i] {
+			t.addCall(row, &records[i][j])
+		}
 	}
-	t.write("]}\n")
-	return cmp.Or(t.err, t.out.Flush())
-}
-
-// An event has its times in microseconds.
-type event struct {
-	Name     string         `json:"name"`
-	Category string         `json:"cat,omitempty"`
-	Phase    string         `json:"ph"`
-	Start    float64        `json:"ts"`
-	Duration *float64       `json:"dur,omitempty"`
-	Process  int            `json:"pid"`
-	Track    int            `json:"tid"`
-	Args     map[string]any `json:"args,omitempty"`
+	return out.Close()
 }
 
 // A meeting is one collective, as every replica names it.
@@ -65,13 +52,11 @@ func (m meeting) after(e *Entry) meeting {
 	return meeting{e.Step, e.Index, 0}
 }
 
-type timeline struct {
-	out            *bufio.Writer
-	err            error
-	origin         time.Time
-	lastToArrive   map[meeting]*Entry
-	meetings       map[*Entry]meeting
-	tracks, events int
+// A trace holds what the devices' records say together.
+type trace struct {
+	origin       time.Time
+	lastToArrive map[meeting]*Entry
+	meetings     map[*Entry]meeting
 }
 
 func waitsForOthers(e *Entry) bool {
@@ -82,7 +67,7 @@ func waitsForOthers(e *Entry) bool {
 	return err == nil && def.Collective
 }
 
-func (t *timeline) survey(record []Entry) {
+func (t *trace) survey(record []Entry) {
 	if len(record) > 0 && record[0].Start.Before(t.origin) {
 		t.origin = record[0].Start
 	}
@@ -100,57 +85,21 @@ func (t *timeline) survey(record []Entry) {
 	}
 }
 
-// emitDevice puts each call on the first of the device's tracks that is free, since those of one track must nest.
-func (t *timeline) emitDevice(d *Device, record []Entry) {
-	first, name := t.tracks+1, plaintext.Of(label(d.name))
-	t.newTrack(name)
-	freeFrom := []time.Time{t.origin}
-	for i := range record {
-		e := &record[i]
-		track := slices.IndexFunc(freeFrom, func(free time.Time) bool { return !free.After(e.Start) })
-		if track < 0 {
-			track, freeFrom = len(freeFrom), append(freeFrom, time.Time{})
-			t.newTrack(fmt.Sprintf("%s (%d)", name, track+1))
-		}
-		freeFrom[track] = e.Start.Add(e.Duration)
-		t.emitCall(e, first+track)
-	}
-}
-
-func (t *timeline) newTrack(name string) {
-	t.tracks++
-	t.emit(event{Name: "thread_name", Phase: "M", Track: t.tracks, Args: map[string]any{"name": name}})
-	t.emit(event{Name: "thread_sort_index", Phase: "M", Track: t.tracks, Args: map[string]any{"sort_index": t.tracks}})
-}
-
-func (t *timeline) emitCall(e *Entry, track int) {
-	call := t.span(plaintext.Of(e.Name), string(e.Kind), track, e.Start, e.Duration)
-	call.Args = map[string]any{}
+func (t *trace) addCall(row *timeline.Row, e *Entry) {
+	call := timeline.Span{Name: plaintext.Of(e.Name), Category: string(e.Kind), Start: e.Start.Sub(t.origin), Duration: e.Duration, Args: map[string]any{}}
 	for _, detail := range e.details() {
 		call.Args[detail.Key] = detail.Value.Any()
 	}
 	if !waitsForOthers(e) {
-		t.emit(call)
+		row.Add(call)
 		return
 	}
 	call.Category = "collective"
-	t.emit(call)
-	if last := t.lastToArrive[t.meetings[e]]; last.Start.After(e.Start) {
-		t.emit(t.span(fmt.Sprint("wait for replica ", last.Replica), string(Wait), track, e.Start, min(last.Start.Sub(e.Start), e.Duration)))
+	last := t.lastToArrive[t.meetings[e]]
+	if !last.Start.After(e.Start) {
+		row.Add(call)
+		return
 	}
+	waited := min(last.Start.Sub(e.Start), e.Duration)
+	row.Add(call, timeline.Span{Name: fmt.Sprint("wait for replica ", last.Replica), Category: string(Wait), Start: call.Start, Duration: waited})
 }
-
-func (t *timeline) span(name, category string, track int, start time.Time, duration time.Duration) event {
-	microseconds := func(d time.Duration) float64 { return float64(d) / float64(time.Microsecond) }
-	return event{Name: name, Category: category, Phase: "X", Track: track, Start: microseconds(start.Sub(t.origin)), Duration: new(microseconds(duration))}
-}
-
-func (t *timeline) emit(e event) {
-	if t.events++; t.events > 1 {
-		t.write(",")
-	}
-	e.Process = 1
-	t.err = cmp.Or(t.err, json.NewEncoder(t.out).Encode(e))
-}
-
-func (t *timeline) write(text string) { _, _ = t.out.WriteString(text) } // Flush reports a failure
