@@ -46,11 +46,11 @@ func newPartial(sources int) Partial { return make(Partial, 2*(1+sources)) }
 // AddPart is one round of [Accumulate], for a loop that traces each part by itself. It releases the handles of sofar
 // that it replaces. A per-device target stands for its sum over the replicas, so a part needs no collective.
 func AddPart[S ops.Source](s *ops.Scope, sofar Partial, target func(*ops.Scope) ops.Handle, sources ...S) Partial {
-	partial, _ := addPart(s, sofar, target, sources, false)
+	partial, _ := addPart(s, sofar, target, sources, walk{summed: true})
 	return partial
 }
 
-func addPart[S ops.Source](s *ops.Scope, sofar Partial, target func(*ops.Scope) ops.Handle, sources []S, sparse bool) (Partial, []Lookups) {
+func addPart[S ops.Source](s *ops.Scope, sofar Partial, target func(*ops.Scope) ops.Handle, sources []S, how walk) (Partial, []Lookups) {
 	partial, lookups := newPartial(len(sources)), make([]Lookups, len(sources))
 	if target == nil || len(sofar) > 0 && len(sofar) != len(partial) {
 		s.Fail("Gradient", invalid.Argument("AddPart needs a function, and the same sources for every part"))
@@ -63,9 +63,9 @@ func addPart[S ops.Source](s *ops.Scope, sofar Partial, target func(*ops.Scope) 
 		tape := Record(s)
 		value := target(s)
 		reads := readsOf(tape, sources)
-		back := partial.add(s, tape, value, reads, walk{summed: true, sparse: sparse})
+		back := partial.add(s, tape, value, reads, how)
 		kept := slices.Clone(partial)
-		for i := 0; sparse && back != nil && i < len(reads); i++ {
+		for i := 0; how.sparse && back != nil && i < len(reads); i++ {
 			lookups[i] = back.lookupsOf(reads[i])
 			kept = append(kept, lookups[i].Indices, lookups[i].Values)
 		}

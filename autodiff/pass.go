@@ -28,6 +28,7 @@ type sum struct {
 	lookups  []*Call   // of a table, which has none of the above
 	ofSource bool
 	ofTable  bool
+	takesOwn bool // of a mirrored value from which the replicas' own gradients are to go on to the sources
 }
 
 func on(s *ops.Scope, h ops.Handle) *ops.Scope {
@@ -80,7 +81,7 @@ func (p *pass) follow(record *Call) *Call {
 	}
 	for _, result := range record.Results {
 		if call != nil && result.DType().IsFloat() && p.sums[result] == nil {
-			p.sums[result] = &sum{}
+			p.sums[result] = &sum{takesOwn: p.passesOwn(call)}
 		}
 	}
 	return call
@@ -90,13 +91,7 @@ func (p *pass) back(call *Call) error {
 	if err := p.joinPieces(call.Results); err != nil {
 		return err
 	}
-	share(p.scope, p.sumsOf(call.Results))
-	call.Gradients = make([]ops.Handle, len(call.Results))
-	for i, result := range call.Results {
-		if s := p.sums[result]; s != nil {
-			call.Gradients[i] = s.total
-		}
-	}
+	call.Gradients = p.gradientsOf(call)
 	if !hasAny(call.Gradients) {
 		return nil
 	}

@@ -50,7 +50,7 @@ type Lookups struct{ Indices, Values ops.Handle }
 // AddSparsePart is [AddPart], but leaves out of the accumulation the sources that [SparseGradients] would give rows. For each of
 // those it returns the part's lookups. For any other, both handles are zero.
 func AddSparsePart[S ops.Source](s *ops.Scope, sofar Partial, target func(*ops.Scope) ops.Handle, sources ...S) (Partial, []Lookups) {
-	return addPart(s, sofar, target, sources, true)
+	return addPart(s, sofar, target, sources, walk{summed: true, sparse: true})
 }
 
 // SumRows returns the gradient of a table of the given type, from the lookups of all parts.
@@ -116,9 +116,12 @@ func (p *pass) lookupsOf(reads []ops.Handle) Lookups {
 		for _, call := range p.sums[table].lookups {
 			indices := ops.Reshape(s, ops.Cast(s, call.Operands[1], tensor.Int64), -1)
 			values := ops.Reshape(s, call.Gradients[0], slices.Concat([]int{-1}, table.Type().Shape()[1:])...)
-			if !isPerDevice(indices) { // the gradient has been summed already, and must count once
-				replica := ops.Apply(s, "DeviceIndex", nil)
-				isFirst := ops.Equal(s, replica, ops.Scalar(s, replica, 0))
+			switch {
+			case isPerDevice(indices):
+			case isPerDevice(values): // the replicas have their own gradients of the same rows
+				indices = vary(s, indices)
+			default: // the gradient has been summed already, and must count once
+				isFirst := isFirstReplica(s)
 				indices = ops.Where(s, isFirst, indices, ops.Scalar(s, indices, -1))
 				values = ops.Where(s, isFirst, values, ops.Scalar(s, values, 0))
 			}

@@ -99,6 +99,7 @@ func (t *Tape) recorded() []*Call {
 type walk struct {
 	summed bool // a per-device target stands for the sum of its replicas' parts
 	sparse bool // tables collect their lookups, in place of a gradient
+	own    bool // the replicas' gradients stay apart as far as the sources, where they can
 }
 
 func (t *Tape) walkBack(target ops.Handle, reads [][]ops.Handle, how walk) (*pass, error) {
@@ -115,7 +116,7 @@ func (t *Tape) walkBack(target ops.Handle, reads [][]ops.Handle, how walk) (*pas
 				return nil, invalid.Argument("the target is per-device and the source is mirrored; reduce the batch with parallel.Mean or " +
 					"parallel.Sum in place of ops.Mean or ops.Sum, or differentiate with respect to parallel.Vary of the source for each replica's own gradient")
 			}
-			p.sums[h] = &sum{ofSource: true}
+			p.sums[h] = &sum{ofSource: true, takesOwn: how.own && !isPerDevice(h)}
 		}
 	}
 	if p.sums[target] == nil && t.missed != nil && t.missed(step.Handle(target)) {
