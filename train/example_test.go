@@ -7,6 +7,7 @@ import (
 	"os"
 
 	"github.com/lockstep/lockstep/autodiff"
+	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/dataset"
 	"github.com/lockstep/lockstep/device/cpu"
 	"github.com/lockstep/lockstep/nn"
@@ -77,6 +78,58 @@ func Example_ownLoop() {
 	}
 	fmt.Printf("%.2f\n", must(tensor.Item[float32](must(ops.Eval(ctx, nil, w.Read)))))
 	// Output: 2.00
+}
+
+// clamping limits what one replica can add to each element of a gradient.
+type clamping struct{ limit float64 }
+
+func (clamping) State() []*variable.Variable { return nil }
+
+func (c clamping) Reduce(s *ops.Scope, _ []*variable.Variable, gradients []ops.Handle) []ops.Handle {
+	for i, g := range gradients {
+		gradients[i] = ops.Clip(s, g, -c.limit, c.limit)
+	}
+	return parallel.AllReduceAll(s, gradients, collective.Sum)
+}
+
+func ExampleReducer() {
+	ctx, device := context.Background(), must(parallel.New(cpu.Devices(2)))
+	defer device.Close()
+	w := must(variable.New(ctx, device, "w", float32(0)))
+	must(train.Fit(ctx, train.Job{
+		Data:      must(dataset.NewTable([]any{[]float32{1, 1000}}, 2)), // the replicas' own gradients are 0.5 and 500
+		Loss:      func(s *ops.Scope, fields []ops.Handle) ops.Handle { return ops.Mul(s, fields[0], w.Read(s)) },
+		Optimizer: must(train.NewSGD(ctx, []*variable.Variable{w})),
+		Schedule:  train.Constant(1),
+		Steps:     1,
+		Reducer:   clamping{limit: 2},
+	}))
+	fmt.Println(must(tensor.Item[float32](must(ops.Eval(ctx, nil, w.Read)))))
+	// Output: -2.5
+}
+
+func ExampleNewPowerSGD() {
+	ctx, device := context.Background(), must(parallel.New(cpu.Devices(2)))
+	defer device.Close()
+	model, variables, err := nn.Build(ctx, device, 0, func(b *nn.Builder) nn.Layer {
+		return nn.Sequential{nn.NewDense(b, "in", 2, 16), nn.Tanh(), nn.NewDense(b, "hidden", 16, 16), nn.Tanh(), nn.NewDense(b, "out", 16, 2)}
+	})
+	if err != nil {
+		panic(err)
+	}
+	job := train.Job{
+		Data: must(dataset.NewTable([]any{[][]float32{{0, 0}, {0, 1}, {1, 0}, {1, 1}}, []int{0, 1, 1, 0}}, 4)),
+		Loss: func(s *ops.Scope, fields []ops.Handle) ops.Handle {
+			return nn.CrossEntropy(s, model.Forward(s, fields[0]), fields[1])
+		},
+		Optimizer: must(train.NewAdam(ctx, variables)),
+		Schedule:  train.Constant(0.02),
+		Steps:     100,
+	}
+	job.Reducer = must(train.NewPowerSGD(ctx, variables, 2))
+	job.PlainSteps = 10
+	fmt.Println(must(train.Fit(ctx, job)).Loss < 0.01)
+	// Output: true
 }
 
 // A tagReader gives sentences of any length, with a tag for each token.

@@ -66,6 +66,11 @@ type Job struct {
 	// Sparse gives a row-sparse gradient to each parameter that is only looked up, as an embedding's table is. A step then
 	// exchanges and changes only the rows that it has used: see [SparseOptimizer].
 	Sparse bool
+	// Reducer adds up the replicas' dense gradients in place of the plain all-reduce, as [BFloat16Reducer] and
+	// [NewPowerSGD] do with fewer bytes. The loss and the metrics are always summed plainly.
+	Reducer Reducer
+	// PlainSteps is how many of the job's first steps do without the Reducer, since those may suffer most from compression.
+	PlainSteps int
 	// MaxGradientNorm has the whole batch's gradient clipped, by [ClipNorm].
 	MaxGradientNorm float64
 	// SkipNonFinite has a step whose loss or gradient is not finite change nothing, where it would end the job.
@@ -94,7 +99,7 @@ type Job struct {
 	// SaveInBackground has the steps go on while those periodic checkpoints are written, for up to twice the variables' memory.
 	// A save that fails ends the job at a later step.
 	SaveInBackground bool
-	// Variables are saved besides the optimizer's. Give all that nn.Build returned.
+	// Variables are saved besides the optimizer's and the reducer's. Give all that nn.Build returned.
 	Variables []*variable.Variable
 	// Settings are saved too, and must be the same when the job resumes, and in all its processes.
 	// Give whatever would make it another job.
@@ -197,6 +202,10 @@ func (job *Job) check(ctx context.Context) error {
 		return invalid.Argument("a job needs a positive number of Epochs or of Steps, not %d and %d", job.Epochs, job.Steps)
 	case job.MicroBatch < 0 || job.CheckpointEvery < 0 || !(job.MaxGradientNorm >= 0):
 		return invalid.Argument("MicroBatch is %d, CheckpointEvery %d and MaxGradientNorm %v; none may be negative", job.MicroBatch, job.CheckpointEvery, job.MaxGradientNorm)
+	case job.PlainSteps < 0:
+		return invalid.Argument("PlainSteps is %d; it must be 0 or more", job.PlainSteps)
+	case slices.Contains(job.reducerState(), nil):
+		return invalid.Argument("the Reducer's State has a nil variable; list only those that it has made")
 	case job.CheckpointEvery > 0 && job.Checkpoints == nil:
 		return invalid.Argument("CheckpointEvery is set, but there is nowhere to save; set Checkpoints")
 	}
@@ -225,7 +234,7 @@ type run struct {
 }
 
 func newRun(job Job) *run {
-	r := &run{job: job, saved: slices.Concat(job.Variables, job.Optimizer.Parameters(), job.Optimizer.State())}
+	r := &run{job: job, saved: slices.Concat(job.Variables, job.Optimizer.Parameters(), job.Optimizer.State(), job.reducerState())}
 	r.work = newWork(&r.job)
 	return r
 }
@@ -267,6 +276,9 @@ func (r *run) advance(ctx context.Context, batch batch) error {
 		if err := r.begin(ctx); err != nil {
 			return err
 		}
+	}
+	if err := r.chooseReducer(ctx); err != nil {
+		return err
 	}
 	return r.retry(ctx, func() error { return r.step(ctx, batch) })
 }

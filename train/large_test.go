@@ -112,7 +112,11 @@ func (r recipe) jobOf(d customdevice.Device, eager bool, data dataset.Source, bu
 }
 
 func variablesOf(job train.Job) []*variable.Variable {
-	return slices.Concat(job.Optimizer.Parameters(), job.Optimizer.State())
+	all := slices.Concat(job.Optimizer.Parameters(), job.Optimizer.State())
+	if job.Reducer != nil {
+		all = append(all, job.Reducer.State()...)
+	}
+	return all
 }
 
 func destroy(job train.Job) {

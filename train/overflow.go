@@ -35,12 +35,12 @@ func (r *run) checkOverflow(ctx context.Context) error {
 	return nil
 }
 
-// trained returns the variables that the optimizer's update can overflow.
+// trained returns the variables that the optimizer or the reducer can overflow.
 func (r *run) trained() []*variable.Variable {
 	if r.job.AllowNonFiniteWeights {
 		return nil
 	}
-	all := slices.Concat(r.job.Optimizer.Parameters(), r.job.Optimizer.State())
+	all := slices.Concat(r.job.Optimizer.Parameters(), r.job.Optimizer.State(), r.job.reducerState())
 	return slices.DeleteFunc(all, func(v *variable.Variable) bool { return v == nil || !v.Type().DType.IsFloat() })
 }
 

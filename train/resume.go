@@ -35,6 +35,8 @@ type state struct {
 	LastEpoch   int               `json:"last_epoch"`
 	LastLoss    string            `json:"last_loss"` // as text, since it may not be finite
 	LastMetrics map[string]string `json:"last_metrics,omitempty"`
+
+	ReducerState []string `json:"reducer_state,omitempty"` // the variables' names, which variable.ExtractWeights reads too
 }
 
 // save checks the weights, and writes a checkpoint if the job has any.
@@ -91,7 +93,10 @@ func (r *run) metadata(ctx context.Context) (map[string]string, error) {
 	for name, mean := range r.Metrics {
 		metrics[name] = fmt.Sprint(mean)
 	}
-	text, err := json.Marshal(state{r.job.Seed, r.Examples, r.Skipped, r.cursor, cursors, r.job.Settings, r.Epoch, fmt.Sprint(r.Loss), metrics})
+	text, err := json.Marshal(state{
+		Seed: r.job.Seed, Examples: r.Examples, Skipped: r.Skipped, Cursor: r.cursor, Cursors: cursors, Settings: r.job.Settings,
+		LastEpoch: r.Epoch, LastLoss: fmt.Sprint(r.Loss), LastMetrics: metrics, ReducerState: namesOf(r.job.reducerState()),
+	})
 	return map[string]string{stateKey: string(text)}, err
 }
 
@@ -144,6 +149,12 @@ func (job *Job) contradicts(saved state, step int) error {
 		problems = append(problems, fmt.Sprintf("the seed was %d and is now %d", saved.Seed, job.Seed))
 	}
 	problems = append(problems, differences("%s was %s and is now %s", quotedUnlessEmpty(saved.Settings), quotedUnlessEmpty(job.Settings))...)
+	switch had, has := len(saved.ReducerState) > 0, len(job.reducerState()) > 0; {
+	case had && !has:
+		problems = append(problems, "it had a Reducer with state and now has none")
+	case has && !had:
+		problems = append(problems, "it had no Reducer with state and now has one")
+	}
 	if processes := jobs.Processes(job.Device); saved.Cursors != nil && (processes == nil || processes.Size() != len(saved.Cursors)) {
 		problems = append(problems, fmt.Sprintf("it had %d processes, each at its own place in its own data", len(saved.Cursors)))
 	}

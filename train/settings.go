@@ -20,6 +20,10 @@ func (job *Job) agreeOnSettings(ctx context.Context) error {
 		"the choice of sparse gradients": strconv.FormatBool(job.Sparse),
 		"saving in the background":       strconv.FormatBool(job.SaveInBackground),
 	}
+	if job.Reducer != nil {
+		own["the Reducer"] = fmt.Sprintf("%T", job.Reducer)
+		own["PlainSteps"] = strconv.Itoa(job.PlainSteps)
+	}
 	for name, value := range job.Settings {
 		own["setting "+escaped(name)] = value
 	}

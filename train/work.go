@@ -31,6 +31,7 @@ type work struct {
 	metrics metrics
 
 	eager               bool
+	reduces             bool // with the job's Reducer; each stage's traces depend on that
 	whole, part, update stage
 
 	doubts    doubts
@@ -52,14 +53,20 @@ func (st stage) call(s *ops.Scope, args ...ops.Handle) []ops.Handle {
 
 func newWork(job *Job) *work {
 	w := &work{job: job, metrics: metrics{weightedOnly: job.WeightedLoss != nil}, doubts: doubts{cleared: map[string]bool{}}}
+	w.eager = job.Eager
+	w.resetStages()
+	return w
+}
+
+// resetStages starts without any trace.
+func (w *work) resetStages() {
 	traced := func(name string, body function.Body) stage {
 		return stage{body, function.New(name, body, function.WithRechecks())}
 	}
 	w.whole, w.part, w.update = traced("training step", w.doWhole), traced("micro-batch", w.doPart), traced("update", w.doUpdate)
-	if job.Eager {
+	if w.eager {
 		w.stopTracing()
 	}
-	return w
 }
 
 func (w *work) stopTracing() {
@@ -199,16 +206,26 @@ func (w *work) doWhole(s *ops.Scope, args []ops.Handle) []ops.Handle {
 		sum := parallel.Sum(s, losses)
 		return ops.Div(s, sum, ops.Scalar(s, sum, float64(losses.Len())))
 	})
-	loss, whole := partial.Total(s)
+	loss, whole := w.total(s, partial)
 	return w.conclude(s, loss, weight, w.withTables(s, whole, own), reports.addTo(s, nil), rate)
 }
 
 // differentiate adds a target and its gradients to those so far.
 func (w *work) differentiate(s *ops.Scope, sofar autodiff.Partial, target func(*ops.Scope) ops.Handle) (autodiff.Partial, lookups) {
-	if !w.job.Sparse {
-		return autodiff.AddPart(s, sofar, target, w.job.Optimizer.Parameters()...), nil
+	parameters := w.job.Optimizer.Parameters()
+	var partial autodiff.Partial
+	var rows []autodiff.Lookups
+	switch {
+	case w.reduces:
+		partial, rows = autodiff.AddOwnPart(s, sofar, w.job.Sparse, target, parameters...)
+	case w.job.Sparse:
+		partial, rows = autodiff.AddSparsePart(s, sofar, target, parameters...)
+	default:
+		partial = autodiff.AddPart(s, sofar, target, parameters...)
 	}
-	partial, rows := autodiff.AddSparsePart(s, sofar, target, w.job.Optimizer.Parameters()...)
+	if !w.job.Sparse {
+		return partial, nil
+	}
 	return partial, lookupsOf(rows)
 }
 
@@ -265,7 +282,7 @@ func (w *work) doUpdate(s *ops.Scope, args []ops.Handle) []ops.Handle {
 	}
 	looked, sums := w.splitLookups(sums)
 	partial, own, tally := w.splitSums(sums)
-	loss, whole := partial.Total(s)
+	loss, whole := w.total(s, partial)
 	gradients := w.withTables(s, whole, looked)
 	if w.job.WeightedLoss == nil {
 		return w.conclude(s, loss, ops.Fill(s, tensor.Float64, 0), gradients, tally, rate)
@@ -281,6 +298,7 @@ func (w *work) doUpdate(s *ops.Scope, args []ops.Handle) []ops.Handle {
 // conclude applies the whole batch's gradients, and returns the outcome.
 func (w *work) conclude(s *ops.Scope, loss, weight ops.Handle, gradients []autodiff.Rows, t tally, rate ops.Handle) []ops.Handle {
 	totals := t.totals(s) // here, so that its all-reduce can join that of the gradients
+	ownFinite := w.reduce(s, gradients)
 	checked := slices.DeleteFunc(valuesOf(gradients), ops.Handle.IsZero)
 	if len(checked) == 0 {
 		s.Fail("Gradient", invalid.Argument("the loss depends on none of the optimizer's parameters; give it those of this model"))
@@ -293,6 +311,9 @@ func (w *work) conclude(s *ops.Scope, loss, weight ops.Handle, gradients []autod
 	finite := ops.Cast(s, ops.AllFinite(s, checked...), tensor.Float64)
 	if finite.Type().Kind == customdevice.PerDevice {
 		finite = parallel.AllReduce(s, finite, collective.Min)
+	}
+	if !ownFinite.IsZero() {
+		finite = ops.Mul(s, finite, ops.Cast(s, ownFinite, tensor.Float64))
 	}
 	applyGradients(s, w.job.Optimizer, gradients, rate)
 

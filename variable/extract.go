@@ -3,6 +3,7 @@ package variable
 import (
 	"cmp"
 	"context"
+	"encoding/json"
 	"io"
 	"os"
 	"slices"
@@ -15,8 +16,8 @@ import (
 )
 
 // ExtractWeights writes the variables of a checkpoint, sharded or not, as the file that [SaveWeights] would. A folder stands for its
-// newest checkpoint. It leaves out the state of package train's optimizers, such as w.velocity beside w. It needs no model and no
-// device, and little memory.
+// newest checkpoint. It leaves out the state of package train's optimizers, such as w.velocity beside w, and that of a job's
+// Reducer. It needs no model and no device, and little memory.
 func ExtractWeights(checkpoint, path string) error {
 	names, _ := folder(checkpoint).List(context.Background()) // a file has none
 	if steps := stepsAmong(names); steps != nil {
@@ -34,8 +35,9 @@ func ExtractWeights(checkpoint, path string) error {
 		return invalid.Argument("%q is a file of the checkpoint; write the weights elsewhere", path)
 	}
 	header := newHeader(nil)
+	ofReducer := reducerState(weights.in.checkpoint, weights.in.stored)
 	for _, e := range weights.in.stored {
-		if !isOptimizerState(e, weights.in.stored) {
+		if !ofReducer[e.Name] && !isOptimizerState(e, weights.in.stored) {
 			header.Entries = append(header.Entries, e)
 		}
 	}
@@ -59,6 +61,26 @@ func (w *Weights) includes(path string) bool {
 		return os.SameFile(info, target)
 	}
 	return isTarget(w.path) || slices.ContainsFunc(w.in.parts.Files, func(name string) bool { return isTarget(beside(w.path, name)) })
+}
+
+// reducerState returns the names of the tensors that hold it. Their variables are listed in the metadata that train.Fit writes.
+func reducerState(c Checkpoint, stored map[string]tensorfile.Entry) map[string]bool {
+	var job struct {
+		Variables []string `json:"reducer_state"`
+	}
+	_ = json.Unmarshal([]byte(c.Metadata["train"]), &job) // a checkpoint from elsewhere lists none
+	names := map[string]bool{}
+	for _, name := range job.Variables {
+		v := Variable{name: name}
+		if stored[name].Name != "" {
+			names[name] = true
+			continue
+		}
+		for replica := 0; stored[v.replicaName(replica)].Name != ""; replica++ {
+			names[v.replicaName(replica)] = true
+		}
+	}
+	return names
 }
 
 // isOptimizerState goes by the names and types that package train gives, so a variable such as embed.scale beside embed is kept.
