@@ -92,8 +92,12 @@ func ShardLocal(s *ops.Scope, data any) ops.Handle {
 	if job.Processes(s.Device()) == nil {
 		return Shard(s, data)
 	}
-	whole, err := tensor.From(data)
-	if err == nil && len(whole.Shape()) == 0 {
+	known, isKnown := data.(job.Rows)
+	if isKnown {
+		data = known.Own
+	}
+	own, err := tensor.From(data)
+	if err == nil && len(own.Shape()) == 0 {
 		err = invalid.Argument("a scalar has no rows to shard; replicate it instead")
 	}
 	if err != nil {
@@ -102,26 +106,28 @@ func ShardLocal(s *ops.Scope, data any) ops.Handle {
 	var parts []*tensor.Tensor
 	start, stop := customdevice.Span(s.Device())
 	first := 0
-	for _, rows := range even.Parts(whole.Shape()[0], stop-start) {
-		part, _ := whole.Rows(first, first+rows) // they add up to all
+	for _, rows := range even.Parts(own.Shape()[0], stop-start) {
+		part, _ := own.Rows(first, first+rows) // they add up to all
 		parts, first = append(parts, part), first+rows
 	}
-	return PackReplicas(s, parts...)
+	return packReplicas(s, parts, known.Whole)
 }
 
 // checkWhole fails the step unless every process has the same batch, since each takes only its own rows of it.
 func checkWhole(s *ops.Scope, data any) {
-	processes := job.Processes(s.Device())
-	if processes == nil || s.Err() != nil {
+	j := job.Of(s.Device())
+	if j == nil || s.Err() != nil {
 		return
 	}
 	t, err := tensor.From(data)
 	if h, ok := data.(ops.Handle); ok {
 		t, err = h.Read(s.Context())
 	}
-	if err := job.Agree(s.Context(), processes, job.WholeBatch, job.Describe(t), err); err != nil {
+	if err != nil {
 		s.Fail(customdevice.OpShard, err)
+		return
 	}
+	j.Claim(job.WholeBatch, job.Describe(t))
 }
 
 // packedType returns the type that the parts make together with those of the other processes, if there are any.

@@ -43,7 +43,10 @@ func Shard(s *ops.Scope, data any) ops.Handle {
 // Pack makes a per-device value from one part for each component of the scope's device. A part is a handle, or
 // whatever [ops.Const] takes. One that is on its component already is shared, and any other is copied. The parts
 // have one element type, and any shapes.
-func Pack[T any](s *ops.Scope, parts ...T) ops.Handle {
+func Pack[T any](s *ops.Scope, parts ...T) ops.Handle { return pack(s, parts, customdevice.Type{}) }
+
+// pack takes the type of the result, or the zero Type if the processes have yet to tell each other their shapes.
+func pack[T any](s *ops.Scope, parts []T, whole customdevice.Type) ops.Handle {
 	widths := driver.Widths(s.Device())
 	if (*step.Scope)(s).Traced() {
 		return s.Fail(customdevice.OpPack, step.ErrTracedMove)
@@ -55,7 +58,10 @@ func Pack[T any](s *ops.Scope, parts ...T) ops.Handle {
 	for i, part := range parts {
 		handles[i] = handleOf(s, part)
 	}
-	return ops.Apply(s, customdevice.OpPack, driver.PackAttrs(s.Device(), packedType(s, handles, widths)), handles...)
+	if whole.DType == 0 {
+		whole = packedType(s, handles, widths)
+	}
+	return ops.Apply(s, customdevice.OpPack, driver.PackAttrs(s.Device(), whole), handles...)
 }
 
 // Unpack waits for x, and returns its part on each component, as handles of those devices. The parts share x's
@@ -99,6 +105,10 @@ func UnpackReplicas(s *ops.Scope, x ops.Handle) (parts []ops.Handle) {
 
 // PackReplicas is [Pack] with one part for each replica, however the scope's device is nested, or plain.
 func PackReplicas[T any](s *ops.Scope, parts ...T) ops.Handle {
+	return packReplicas(s, parts, customdevice.Type{})
+}
+
+func packReplicas[T any](s *ops.Scope, parts []T, whole customdevice.Type) ops.Handle {
 	if replicas := len(customdevice.Leaves(s.Device())); len(parts) != replicas {
 		return s.Fail(customdevice.OpPack, invalid.Argument("there are %d parts for %d replicas; give one for each", len(parts), replicas))
 	}
@@ -116,5 +126,5 @@ func PackReplicas[T any](s *ops.Scope, parts ...T) ops.Handle {
 		}
 		parts = parts[width:]
 	}
-	return Pack(s, packed...)
+	return pack(s, packed, whole)
 }

@@ -7,6 +7,7 @@ import (
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/dataset"
+	"github.com/lockstep/lockstep/internal/even"
 	"github.com/lockstep/lockstep/internal/invalid"
 	jobs "github.com/lockstep/lockstep/internal/job"
 	"github.com/lockstep/lockstep/ops"
@@ -22,22 +23,31 @@ type batch struct {
 	filler   bool    // this process has run out
 }
 
-// An offer is what a process says of its next batch.
+// An offer is what a process says of its next batch. Most processes of a job say the same, which is decoded once.
 type offer struct {
-	Rows        int
-	Passed      int // the examples by which its cursor moves on
-	Start, Stop int // of its replicas
-	Partial     bool
-	Lossy       bool
-	Done        bool
-	DTypes      []tensor.DType
-	Shapes      []tensor.Shape // of a row
-	Padded      []int          // the fields whose rows may be made longer
+	Rows     int
+	Passed   int // the examples by which its cursor moves on
+	Replicas int
+	Partial  bool `json:",omitempty"`
+	Lossy    bool `json:",omitempty"`
+	Done     bool `json:",omitempty"`
+	DTypes   []tensor.DType
+	Shapes   []tensor.Shape // of a row
+	Padded   []int          `json:",omitempty"` // the fields whose rows may be made longer
+
+	// In place of a batch, it may end the job.
+	Stops   bool        `json:",omitempty"`
+	Code    tensor.Code `json:",omitempty"`
+	Failure string      `json:",omitempty"`
+
+	start int // of its replicas
 }
 
+func (o offer) stop() int { return o.start + o.Replicas }
+
 // epochOf yields a source's batches. Across processes, it fails in all if it fails in one, and gives one that has run
-// out empty batches until all have.
-func epochOf(ctx context.Context, device customdevice.Device, data dataset.Source, from dataset.Cursor) iter.Seq2[batch, error] {
+// out empty batches until all have. If another process ends the job, the error is an ending.
+func epochOf(ctx context.Context, device customdevice.Device, about jobs.Topic, data dataset.Source, from dataset.Cursor) iter.Seq2[batch, error] {
 	return func(yield func(batch, error) bool) {
 		processes := jobs.Processes(device)
 		share := func(own dataset.Batch, done bool, err error) (more bool) {
@@ -47,9 +57,13 @@ func epochOf(ctx context.Context, device customdevice.Device, data dataset.Sourc
 			o := offerOf(own, done || err != nil)
 			o.Passed, from = own.Next.Examples-from.Examples, own.Next
 			if processes != nil {
-				o.Start, o.Stop = customdevice.Span(device)
+				start, stop := customdevice.Span(device)
+				o.Replicas = stop - start
 			}
-			offers, err := jobs.Gather(ctx, processes, jobs.NextBatch, o, err)
+			offers, err := jobs.Tally(ctx, processes, about, o, err)
+			if end := endOf(offers); end != nil {
+				err = ending{end}
+			}
 			if err == nil && !slices.ContainsFunc(offers, func(o offer) bool { return !o.Done }) {
 				return false
 			}
@@ -85,6 +99,15 @@ func combined(own dataset.Batch, done bool, offers []offer) (batch, error) {
 	for process, o := range offers {
 		if o.Done && !model.Partial || !o.Done && (o.Partial != model.Partial || len(o.DTypes) != len(model.DTypes)) {
 			return b, invalid.Argument("process %d has another kind of batch than the others, or none; give all the whole data, or each its own with dataset.WithPartition or dataset.WithLocalData", process)
+		}
+		if model.Partial && !o.Done && !slices.Equal(o.DTypes, model.DTypes) {
+			return b, invalid.Argument("the fields are %v in process %d, and %v in another; cast them to the same types", o.DTypes, process, model.DTypes)
+		}
+		if o.Done {
+			offers[process].Shapes = model.Shapes
+		}
+		if process > 0 {
+			offers[process].start = offers[process-1].stop()
 		}
 		b.examples, b.Lossy = b.examples+o.Rows, b.Lossy || o.Lossy
 	}
@@ -128,19 +151,36 @@ func checkBatch(b dataset.Batch, spansProcesses bool) error {
 }
 
 // shard returns the batch's fields on the scope's device.
-func (b batch) shard(s *ops.Scope) []ops.Handle { return b.shardRows(s, 0, b.Len()) }
-
-// shardRows is shard for some of this process's rows.
-func (b batch) shardRows(s *ops.Scope, start, stop int) (fields []ops.Handle) {
-	shard := parallel.Shard
-	if b.Partial {
-		shard = parallel.ShardLocal
+func (b batch) shard(s *ops.Scope) []ops.Handle {
+	whole := part{last: b.Len()}
+	for _, o := range b.offers {
+		whole.rows = append(whole.rows, o.Rows)
 	}
-	for _, field := range b.Fields {
-		rows, _ := field.Rows(start, stop) // checkBatch has seen that they are there
-		fields = append(fields, shard(s, rows))
+	return b.shardPart(s, whole)
+}
+
+// shardPart is shard for one micro-batch.
+func (b batch) shardPart(s *ops.Scope, p part) (fields []ops.Handle) {
+	for i, field := range b.Fields {
+		rows, _ := field.Rows(p.first, p.last) // checkBatch has seen that they are there
+		if b.Partial {
+			fields = append(fields, parallel.ShardLocal(s, jobs.Rows{Own: rows, Whole: b.typeOf(i, p)}))
+		} else {
+			fields = append(fields, parallel.Shard(s, rows))
+		}
 	}
 	return fields
+}
+
+// typeOf works out that of a field's part from the offers, so that the processes need not meet again.
+func (b batch) typeOf(field int, p part) customdevice.Type {
+	shapes := make([]tensor.Shape, 0, b.replicas())
+	for process, o := range b.offers {
+		for _, rows := range even.Parts(p.rows[process], o.Replicas) {
+			shapes = append(shapes, slices.Concat(tensor.Shape{rows}, o.Shapes[field]))
+		}
+	}
+	return customdevice.PerDeviceType(b.Fields[field].DType(), shapes)
 }
 
 // steady returns the context for steps. Across processes it never ends, so that they all stop between the same two.

@@ -8,6 +8,7 @@ import (
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/dataset"
 	"github.com/lockstep/lockstep/internal/invalid"
+	jobs "github.com/lockstep/lockstep/internal/job"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/parallel"
 	"github.com/lockstep/lockstep/tensor"
@@ -91,7 +92,7 @@ func infer(ctx context.Context, device customdevice.Device, data dataset.Source,
 		return invalid.Argument("evaluating and predicting need a context, data and a function")
 	}
 	steps := 0
-	for batch, err := range epochOf(ctx, device, data, dataset.Cursor{}) {
+	for batch, err := range epochOf(ctx, device, jobs.Evaluating, data, dataset.Cursor{}) {
 		if steps++; err != nil {
 			return err
 		}

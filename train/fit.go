@@ -248,7 +248,10 @@ func (r *run) done() bool {
 // epoch goes on to the end of the cursor's epoch, or of the job. One that is resumed midway may have nothing left.
 func (r *run) epoch(ctx context.Context, midway bool) error {
 	before, stepCtx := r.Steps, steady(ctx, r.job.Device)
-	for batch, err := range epochOf(ctx, r.job.Device, r.job.Data, r.cursor) {
+	for batch, err := range epochOf(ctx, r.job.Device, jobs.GoingOn, r.job.Data, r.cursor) {
+		if end, ok := errors.AsType[ending](err); ok {
+			return end.error
+		}
 		code := tensor.CodeOf(err)
 		r.interrupted = code == tensor.Canceled || code == tensor.DeadlineExceeded
 		if err == nil {
@@ -298,20 +301,16 @@ func (r *run) afterStep(ctx context.Context) (err error) {
 	if r.job.AfterStep != nil {
 		err = r.retry(ctx, func() error { return r.job.AfterStep(r.Progress) })
 	}
-	stop := errors.Is(err, ErrStop)
-	if stop {
-		err = nil
+	if (err == nil || errors.Is(err, ErrStop)) && r.background.hasEnded() {
+		err = cmp.Or(r.awaitSave(ctx), err)
 	}
-	if err == nil && r.background.hasEnded() {
-		err = r.awaitSave(ctx)
+	every := r.job.CheckpointEvery
+	saves := every > 0 && r.Steps%every == 0
+	if err == nil && !saves && !r.done() { // the next batch brings the news of the other processes
+		return nil
 	}
-	stops, err := jobs.Gather(ctx, jobs.Processes(r.job.Device), jobs.GoingOn, stop, err)
-	switch every := r.job.CheckpointEvery; {
-	case err != nil:
-		return err
-	case slices.Contains(stops, true):
-		return ErrStop
-	case every > 0 && r.Steps%every == 0:
+	err = conclude(ctx, jobs.Processes(r.job.Device), err)
+	if err == nil && saves {
 		err = r.save(ctx, r.job.SaveInBackground)
 		r.interrupted = cancellation.Only(ctx, err)
 	}

@@ -16,6 +16,7 @@ type part struct {
 	start, stop int   // counting the examples of all parts in turn
 	skipped     []int // as ops.Scope.ScatteredPart takes them
 	first, last int   // it has this process's rows from first up to last
+	rows        []int // how many each process has, if each holds only its own
 }
 
 // parts returns how many parts of at most the given size the batch makes. A size of 0 means one.
@@ -45,7 +46,7 @@ func (b batch) isLocal() bool {
 
 // rowsIn returns those of some consecutive examples that parallel.Shard gives the process.
 func (o offer) rowsIn(start, stop, replicas int) (first, last int) {
-	return start + even.Start(stop-start, replicas, o.Start), start + even.Start(stop-start, replicas, o.Stop)
+	return start + even.Start(stop-start, replicas, o.start), start + even.Start(stop-start, replicas, o.stop())
 }
 
 // split returns the batch's parts, and the batch that their rows are in. A batch that is not local is split into
@@ -60,10 +61,13 @@ func (b batch) split(s *ops.Scope, parts int) (batch, iter.Seq[part], error) {
 	}
 	moved, err := b.exchange(s, processes, parts)
 	return moved, func(yield func(part) bool) {
-		own, next := b.offers[processes.Rank()], 0
+		next := 0
 		for p := range b.consecutive(parts) {
-			first, last := own.rowsIn(p.start, p.stop, b.replicas())
-			p.first, p.last = next, next+last-first
+			for _, o := range b.offers {
+				first, last := o.rowsIn(p.start, p.stop, b.replicas())
+				p.rows = append(p.rows, last-first)
+			}
+			p.first, p.last = next, next+p.rows[processes.Rank()]
 			next = p.last
 			if !yield(p) {
 				return
@@ -72,7 +76,7 @@ func (b batch) split(s *ops.Scope, parts int) (batch, iter.Seq[part], error) {
 	}, err
 }
 
-func (b batch) replicas() int { return b.offers[len(b.offers)-1].Stop }
+func (b batch) replicas() int { return b.offers[len(b.offers)-1].stop() }
 
 func (b batch) consecutive(parts int) iter.Seq[part] {
 	return func(yield func(part) bool) {
@@ -143,7 +147,8 @@ func (b batch) scattered(parts, process int) iter.Seq[part] {
 				if other == process {
 					p.first, p.last = first, last
 				}
-				for range o.Stop - o.Start {
+				p.rows = append(p.rows, last-first)
+				for range o.Replicas {
 					p.skipped = append(p.skipped, before+first-beforeInPart)
 				}
 				before, beforeInPart = before+o.Rows, beforeInPart+last-first

@@ -4,8 +4,8 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"math"
+	"strconv"
 	"strings"
 
 	"github.com/lockstep/lockstep/dataset"
@@ -26,7 +26,7 @@ func (r *run) step(ctx context.Context, batch batch) error {
 	}
 	var outcome []float64
 	err := ops.Run(ctx, r.job.Device, func(s *ops.Scope) (err error) {
-		if err := r.checkStep(s, batch, rate); err != nil {
+		if err := r.checkStep(batch, rate); err != nil {
 			return err
 		}
 		result := r.work.issue(s.In(ops.Training), batch, parts, rate)
@@ -90,16 +90,14 @@ func (r *run) verify(ctx context.Context) error {
 	return jobs.Agree(ctx, jobs.Processes(r.job.Device), jobs.Traces, "", r.work.verify(ctx))
 }
 
-func (r *run) checkStep(s *ops.Scope, batch batch, rate float64) error {
+func (r *run) checkStep(batch batch, rate float64) error {
 	if !isFiniteAndNotNegative(rate) {
 		return invalid.Argument("the schedule gives a learning rate of %v; it must be a finite number, 0 or more, from a schedule of at least one step", rate)
 	}
 	if !batch.filler && (batch.Next.Epoch != r.cursor.Epoch || batch.Next.Examples <= r.cursor.Examples) {
 		return invalid.Argument("the batch's Next cursor is %+v, which does not follow %+v; a source must set it, so that the job can resume", batch.Next, r.cursor)
 	}
-	if processes := jobs.Processes(r.job.Device); processes != nil {
-		return jobs.Agree(s.Context(), processes, jobs.LearningRate, fmt.Sprint(rate), nil)
-	}
+	jobs.Of(r.job.Device).Claim(jobs.LearningRate, strconv.FormatFloat(rate, 'g', -1, 64))
 	return nil
 }
 

@@ -145,7 +145,7 @@ func (w *work) accumulate(s *ops.Scope, b batch, count int) []ops.Handle {
 // addPart returns the part's lookups and the next sums, and releases the sums that those replace.
 func (w *work) addPart(s *ops.Scope, b batch, p part, examples ops.Handle, sums []ops.Handle) (lookups, []ops.Handle) {
 	results := s.Tidy(func(s *ops.Scope) []ops.Handle {
-		fields := b.shardRows(s, p.first, p.last)
+		fields := b.shardPart(s, p)
 		next := w.part.call(s.ScatteredPart(p.start, p.stop, p.skipped), slices.Concat(fields, []ops.Handle{{}, examples}, sums)...)
 		w.settleDoubt(s, fields)
 		return next

@@ -25,19 +25,17 @@ type message[T any] struct {
 	Failure string      `json:"failure,omitempty"`
 }
 
-// newDecoder is set by the first Join, which every group of processes comes from. So a program that joins no job links no
+// unmarshal is set by the first Join, which every group of processes comes from. So a program that joins no job links no
 // JSON decoder, which is a fiftieth of a small one.
 var (
-	newDecoder func(text []byte) (decode func(any) error)
-	firstJoin  sync.Once
+	unmarshal func(text []byte, value any) error
+	firstJoin sync.Once
 )
-
-func newJSONDecoder(text []byte) func(any) error {
-	return json.NewDecoder(bytes.NewReader(text)).Decode
-}
 
 // Tally returns every process's value, and this one's error or else the first of the others'. The values are nil only
 // if the processes could not exchange them. It goes on even if ctx has ended, since the others wait for it.
+//
+// Processes that send the same may share one value, so the values must not be changed in ways that differ between them.
 //
 // Whatever happens, it is one call on c. A call can succeed in some processes alone, so a second one that depended on
 // its outcome would put all later calls out of turn.
@@ -50,15 +48,20 @@ func Tally[T any](ctx context.Context, c *collective.Comm, about Topic, value T,
 		own.Failure = err.Error()
 	}
 	text, _ := json.Marshal(own) // the callers' values are plain
-	all, gatherErr := collective.AllGather(context.WithoutCancel(ctx), c, nil, text, collective.WithLabel(about.label))
+	all, gatherErr := collective.AllGather(context.WithoutCancel(ctx), c, nil, append(text, '\n'), collective.WithLabel(about.label))
 	if gatherErr != nil {
 		return nil, cmp.Or(err, astray(gatherErr))
 	}
-	values, decode := make([]T, c.Size()), newDecoder(all)
+	values := make([]T, c.Size())
+	var other message[T]
+	var previous []byte
 	for process := range values {
-		var other message[T]
-		if err := decode(&other); err != nil {
-			return nil, tensor.Errorf(tensor.DataLoss, "process %d sent something that cannot be read (%w); run one version everywhere", process, err)
+		text, all, _ = bytes.Cut(all, []byte{'\n'})
+		if process == 0 || !bytes.Equal(text, previous) { // nearly always, all say the same
+			other, previous = message[T]{}, text
+			if err := unmarshal(text, &other); err != nil {
+				return nil, tensor.Errorf(tensor.DataLoss, "process %d sent something that cannot be read (%w); run one version everywhere", process, err)
+			}
 		}
 		if other.Code != 0 && err == nil {
 			err = tensor.Errorf(other.Code, "process %d: %s", process, other.Failure)
@@ -84,7 +87,11 @@ func Agree(ctx context.Context, c *collective.Comm, about Topic, text string, er
 	if other < 0 {
 		return err
 	}
-	return invalid.Argument("the processes must agree on %s, but process 0 has %s, and process %d has %s", about.label, texts[0], other, texts[other])
+	return errDiffers(about.label, texts[0], other, texts[other])
+}
+
+func errDiffers(about string, first []byte, process int, other []byte) error {
+	return invalid.Argument("the processes must agree on %s, but process 0 has %s, and process %d has %s", about, first, process, other)
 }
 
 func astray(err error) error {

@@ -1,11 +1,12 @@
 // Package job keeps the processes of a job on one path: what fails in one fails in all, and what one commits all do.
 //
 // topics.go lists all that they exchange to that end. Each step ends in a vote (vote.go), which compares what it would
-// write by lineage (lineage.go). Besides, the replicas compare the line and the types of each collective when they meet.
+// write by lineage (lineage.go), and its claims (claims.go). Besides, the replicas compare the line and the types of each collective when they meet.
 package job
 
 import (
 	"context"
+	"encoding/json"
 	"slices"
 	"strconv"
 	"sync"
@@ -14,6 +15,7 @@ import (
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/ccl"
 	"github.com/lockstep/lockstep/internal/digest"
+	"github.com/lockstep/lockstep/tensor"
 )
 
 // A Job is one process's part in a parallel device whose replicas are in several, all of which run the same steps on it.
@@ -33,7 +35,7 @@ type Job struct {
 // Join returns the job of the processes, of which this one brings the given number of replicas, whose devices have
 // the given library of native collectives, or "". All must describe their sharding alike. It is a collective.
 func Join(ctx context.Context, processes *collective.Comm, replicas int, library, sharding string) (*Job, error) {
-	firstJoin.Do(func() { newDecoder = newJSONDecoder })
+	firstJoin.Do(func() { unmarshal = json.Unmarshal })
 	members, err := (*ccl.Comm)(processes).Expand(ctx, replicas)
 	if err != nil {
 		return nil, err
@@ -151,4 +153,10 @@ func (j *Job) Leave() {
 	for _, c := range append(slices.Clone(j.members), j.processes) {
 		c.Leave(nil)
 	}
+}
+
+// Rows are one process's part of a batch, for parallel.ShardLocal from a caller that knows the shapes of all parts.
+type Rows struct {
+	Own   *tensor.Tensor
+	Whole customdevice.Type
 }

@@ -1,7 +1,7 @@
 package job
 
-// A Topic is something that the processes tell each other, in one collective that is labelled with it. So processes
-// that have gone different ways are told where each is. Releases compare the labels, which must not change.
+// A Topic is something that the processes tell each other, in one collective that is labelled with it, or in a claim. So processes
+// that have gone different ways are told where each is. Releases that can join compare the labels.
 type Topic struct{ label string }
 
 // Joining.
@@ -37,9 +37,9 @@ var (
 // Training.
 var (
 	Settings     = Topic{"the job's settings"}
-	NextBatch    = Topic{"the next batch"}
 	LearningRate = Topic{"the learning rate"}
 	Traces       = Topic{"their traces"}
-	GoingOn      = Topic{"going on"}
+	GoingOn      = Topic{"going on to the next batch"}
+	Evaluating   = Topic{"the next batch to evaluate"}
 	Cursors      = Topic{"their cursors"}
 )

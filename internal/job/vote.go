@@ -35,6 +35,7 @@ type Step struct {
 	members     []*collective.Comm
 	group       *collective.Group
 	collectives int           // guarded by the job's mutex
+	claims      claims        // likewise
 	meetings    digest.Digest // numbers the ops in which replicas may meet, for Derive
 }
 
@@ -79,6 +80,7 @@ type ballot struct {
 	Commits uint64        `json:"commits"` // of earlier steps
 	What    string        `json:"what"`
 	Writes  digest.Digest `json:"writes"`
+	Claims  claims        `json:"claims"`
 }
 
 // Vote gets a description of the step, its writes and its error, once nothing else in this process can fail it.
@@ -86,6 +88,9 @@ type ballot struct {
 func (s *Step) Vote(ctx context.Context, what string, writes []Write, err error) error {
 	j := s.job
 	own := ballot{Number: s.number, Commits: j.commits, What: what}
+	j.mu.Lock()
+	own.Claims = s.claims
+	j.mu.Unlock()
 	for _, w := range writes {
 		own.Writes += digest.Text(w.Variable).Add(w.Lineage) // a sum, since their order is free
 	}
@@ -102,11 +107,15 @@ func (s *Step) Vote(ctx context.Context, what string, writes []Write, err error)
 		return j.diverged
 	case err == nil && ballots == nil:
 		return inDoubt(voteErr)
-	case voteErr != nil:
-		return voteErr
+	}
+	if err := cmp.Or(contradiction(ballots), voteErr); err != nil {
+		return err
 	}
 	if other := dissenter(ballots, func(b ballot) string { return b.What }); other > 0 {
 		return invalid.Argument("the processes must agree on which step they are in, but process 0 has %s, and process %d has %s", ballots[0].What, other, ballots[other].What)
+	}
+	if err := unmatchedClaims(ballots); err != nil {
+		return err
 	}
 	if dissenter(ballots, func(b ballot) digest.Digest { return b.Writes }) > 0 {
 		return s.compare(ctx, writes)

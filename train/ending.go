@@ -1,0 +1,48 @@
+package train
+
+import (
+	"context"
+	"errors"
+	"slices"
+
+	"github.com/lockstep/lockstep/collective"
+	jobs "github.com/lockstep/lockstep/internal/job"
+	"github.com/lockstep/lockstep/tensor"
+)
+
+// Between two steps, the processes of a job meet once. One that goes on offers its next batch, and one whose AfterStep has
+// stopped or failed offers that news instead.
+
+// An ending is why a job goes no further after a step: ErrStop, or a failure.
+type ending struct{ error }
+
+func (e ending) Unwrap() error { return e.error }
+
+// conclude is that meeting for a process which has no batch to offer. It returns why the job ends, or nil.
+func conclude(ctx context.Context, processes *collective.Comm, own error) error {
+	o := offer{Stops: errors.Is(own, ErrStop)}
+	if own != nil && !o.Stops {
+		o.Code, o.Failure = tensor.CodeOf(own), own.Error()
+	}
+	offers, err := jobs.Tally(ctx, processes, jobs.GoingOn, o, nil)
+	switch {
+	case o.Code != 0:
+		return own
+	case offers == nil:
+		return err
+	}
+	return endOf(offers)
+}
+
+// endOf returns the first failure among the offers, or else ErrStop if one stops.
+func endOf(offers []offer) error {
+	for process, o := range offers {
+		if o.Code != 0 {
+			return tensor.Errorf(o.Code, "process %d: %s", process, o.Failure)
+		}
+	}
+	if slices.ContainsFunc(offers, func(o offer) bool { return o.Stops }) {
+		return ErrStop
+	}
+	return nil
+}
