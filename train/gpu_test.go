@@ -53,3 +53,12 @@ func TestASparseJobOnGPUsHasTheBitsOfTheCPUShardedOrNot(t *testing.T) {
 	kit.Equal(t, finished(t, r.clickJob(kit.Over(t, gpu, gpu, strict), false)), want)
 	kit.Equal(t, finished(t, r.clickJob(kit.Sharding(t, gpu, gpu, strict), false)), want)
 }
+
+func TestACompressedJobOnGPUsHasTheBitsOfTheCPU(t *testing.T) {
+	gpu := kit.GPU(t, opencl.New)
+	strict := kit.Must(customdevice.NewFallback(gpu, customdevice.WithoutHost()))
+	for _, compress := range compressions {
+		want := finished(t, compress(withMomentum.job(kit.Parallel(t, 2), false)))
+		kit.Equal(t, finished(t, compress(withMomentum.job(kit.Over(t, gpu, strict), false))), want)
+	}
+}

@@ -255,7 +255,9 @@ func TestAReducerGetsAllOfAConvolutionalNetworkShardedOrNot(t *testing.T) {
 			turn := nn.Func(func(s *ops.Scope, x ops.Handle) ops.Handle {
 				return ops.MatMul(s, x, ops.Transpose(s, ops.Tanh(s, turned.Read(s))))
 			})
-			return nn.Sequential{nn.NewConv2D(b, "conv", 24, 32, 3), nn.NewBatchNorm(b, "norm", 32), nn.Flatten(), turn}
+			conv, norm := nn.NewConv2D(b, "conv", 24, 32, 3), nn.NewBatchNorm(b, "norm", 32)
+			kit.Destroy(t, norm.RunningMean, norm.RunningVariance, norm.Batches)
+			return nn.Sequential{conv, norm, nn.Flatten(), turn}
 		})
 		job.Reducer = reducer
 		return job
