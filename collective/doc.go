@@ -6,7 +6,7 @@
 // Every member makes the same calls in the same order, and the calls are always checked. Members that disagree all
 // get one InvalidArgument that says who asked for what, before any output is written. A member that fails or leaves
 // fails those that wait for it at once, and no call waits past the group's timeout. A call that one member cancels
-// fails on all, even on those that make it later, so the next call works. Once a call has returned, with or without
+// fails on all that have not finished it when they hear of that, and the next call works. Once a call has returned, with or without
 // an error, nobody touches its buffers.
 //
 // Floating-point reductions follow one tree, which splits n members after the largest power of two below n. So

@@ -104,7 +104,7 @@ func TestASmallAllReduceTakesLogarithmicallyManyRounds(t *testing.T) {
 		_, messages, rounds := counted(t, size, 100)
 		log := bits.Len(uint(size - 1))
 		t.Logf("%d members: %d messages, %d rounds", size, messages, rounds)
-		if messages > 2*log || rounds > 3*log {
+		if messages > 2*log || rounds > log {
 			t.Errorf("%d members sent up to %d messages each, in %d rounds", size, messages, rounds)
 		}
 	}
@@ -135,4 +135,15 @@ func (f *firstValues) Send(ctx context.Context, to int, header, payload []byte) 
 		f.seen = append(f.seen, payload[0])
 	}
 	return f.Transport.Send(ctx, to, header, payload)
+}
+
+// Sizes just past a power of two leave a few members to serve many.
+func TestASmallCallGivesAllTheSameAtAnySize(t *testing.T) {
+	t.Parallel()
+	for _, size := range kit.Size([]int{6, 9, 11, 18, 33, 70, 129}, []int{18}) {
+		_, messages, rounds := counted(t, size, 3)
+		if log := bits.Len(uint(size - 1)); messages > log+16 || rounds > log+2 {
+			t.Errorf("%d members sent up to %d messages each, in %d rounds", size, messages, rounds)
+		}
+	}
 }

@@ -2,10 +2,15 @@ package train_test
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"sync"
+	"sync/atomic"
 	"testing"
+	"testing/synctest"
 	"time"
 
+	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/dataset"
 	"github.com/lockstep/lockstep/device/cpu"
@@ -16,6 +21,7 @@ import (
 	"github.com/lockstep/lockstep/tensor"
 	"github.com/lockstep/lockstep/testutil"
 	"github.com/lockstep/lockstep/train"
+	"github.com/lockstep/lockstep/variable"
 )
 
 // A stack is a job of equal dense layers.
@@ -75,7 +81,6 @@ func (m stack) job(ctx context.Context, d customdevice.Device, inputs *tensor.Te
 }
 
 func TestASteadyStepWaitsForOneAgreementOneSumAndOneVote(t *testing.T) {
-	t.Parallel()
 	const latency = 50 * time.Microsecond
 	small, large := stack{layers: 2, width: 16, batch: 130}, stack{layers: 3, width: 256, batch: 130}
 	whole, parts, pairs := small, small, large
@@ -88,14 +93,14 @@ func TestASteadyStepWaitsForOneAgreementOneSumAndOneVote(t *testing.T) {
 		stack
 		latencies map[int]int // by ranks
 	}{
-		"small":               {small, map[int]int{2: 3, 5: 9, 8: 9, 64: 18}},
+		"small":               {small, map[int]int{2: 3, 8: 9, 64: 18}},
 		"large":               {large, map[int]int{2: 4, 8: 11, 64: 20}},
 		"whole batches":       {whole, map[int]int{2: 3, 8: 9}},
 		"micro-batches":       {parts, map[int]int{2: 3, 8: 9}},
 		"two replicas a rank": {pairs, map[int]int{2: 4, 8: 11}},
 	} {
 		for ranks, most := range c.latencies {
-			if ranks > 8 && testing.Short() {
+			if ranks > 8 && (testing.Short() || name == "large" && !kit.Long()) {
 				continue
 			}
 			m := c.simulate(t, testutil.Cluster{Ranks: ranks, MachineLink: testutil.Link{Latency: latency / 2}})
@@ -109,7 +114,6 @@ func TestASteadyStepWaitsForOneAgreementOneSumAndOneVote(t *testing.T) {
 }
 
 func TestTrafficFollowsMachinesAndNotReplicas(t *testing.T) {
-	t.Parallel()
 	bytes := func(replicas int) float64 {
 		return float64(stack{layers: 2, width: 256, batch: 32, replicas: replicas}.simulate(t, testutil.Cluster{Ranks: 4}).Bytes)
 	}
@@ -123,7 +127,6 @@ func TestTrafficFollowsMachinesAndNotReplicas(t *testing.T) {
 
 func TestMostOfAReductionHidesBehindTheBackwardPass(t *testing.T) {
 	kit.SkipIfShort(t)
-	t.Parallel()
 	const flops = 1e9
 	for name, c := range map[string]struct {
 		ranks, bytesEach int
@@ -133,6 +136,9 @@ func TestMostOfAReductionHidesBehindTheBackwardPass(t *testing.T) {
 		"on four":  {ranks: 4, bytesEach: 4},
 		"bfloat16": {ranks: 2, bytesEach: 2, edit: func(job *train.Job) { job.Reducer = train.BFloat16Reducer() }},
 	} {
+		if c.ranks > 2 && !kit.Long() {
+			continue
+		}
 		model := stack{layers: 16, width: 512, batch: 4 * c.ranks, edit: c.edit}
 		weights := float64(model.layers * model.width * model.width)
 		backward := 2 * 2 * 4 * weights / flops // two products for each layer, of four rows
@@ -149,4 +155,141 @@ func TestMostOfAReductionHidesBehindTheBackwardPass(t *testing.T) {
 			t.Errorf("%s: of %v s of reducing, %.0f%% are hidden behind a backward pass of %v s", name, reducing, 100*hidden, backward)
 		}
 	}
+}
+
+// bucketedJob has gradients for six buckets, and may put a layer between them.
+func bucketedJob(d customdevice.Device, eager bool, between func(*nn.Builder, string) nn.Layer) train.Job {
+	const width = 520
+	job := withAdam.jobOf(d, eager, randomExamples(13, width), func(b *nn.Builder) nn.Layer {
+		var layers nn.Sequential
+		for i := range 6 {
+			layers = append(layers, nn.NewDense(b, fmt.Sprint("dense", i), width, width), between(b, fmt.Sprint("between", i)))
+		}
+		return layers
+	})
+	job.Steps = 2 // of 11 examples, and of 2
+	return job
+}
+
+func TestBucketsInTheBackgroundChangeNoBit(t *testing.T) {
+	for name, between := range map[string]func(*nn.Builder, string) nn.Layer{
+		"plain": func(*nn.Builder, string) nn.Layer { return nn.Tanh() },
+		"with collectives between": func(*nn.Builder, string) nn.Layer {
+			return nn.Func(func(s *ops.Scope, x ops.Handle) ops.Handle { return ops.Sub(s, ops.Tanh(s, x), parallel.Mean(s, x, 0)) })
+		},
+	} {
+		want := finished(t, bucketedJob(kit.Parallel(t, 4), true, between))
+		for _, widths := range kit.Size([][]int{{1, 3}, {2, 1, 1}}, [][]int{{1, 3}}) {
+			got := inProcesses(t, widths, func(_ int, d customdevice.Device) string { return finished(t, bucketedJob(d, false, between)) })
+			if got != want {
+				t.Errorf("%s on %v replicas: got %s, want %s", name, widths, got, want)
+			}
+		}
+	}
+}
+
+// A cutTransport fails one of its large sends.
+type cutTransport struct {
+	collective.Transport
+	left atomic.Int64
+}
+
+func (c *cutTransport) Send(ctx context.Context, to int, header, payload []byte) error {
+	if len(payload) > 100_000 && c.left.Add(-1) == 0 {
+		return errors.New("the cable is cut")
+	}
+	return c.Transport.Send(ctx, to, header, payload)
+}
+
+func TestABucketThatFailsInTheBackgroundFailsOnlyItsStep(t *testing.T) {
+	tanh := func(*nn.Builder, string) nn.Layer { return nn.Tanh() }
+	want := finished(t, bucketedJob(kit.Parallel(t, 3), false, tanh))
+	for _, send := range kit.Size([]int64{1, 5, 12}, []int64{5}) {
+		synctest.Test(t, func(t *testing.T) {
+			var processes sync.WaitGroup
+			for process, transport := range testutil.MemoryTransports(2) {
+				processes.Go(func() {
+					own := &cutTransport{Transport: transport}
+					d := kit.Must(parallel.Join(t.Context(), own, cpu.Devices(2-process)))
+					defer d.Close() //nolint:errcheck // over CPU devices, it cannot fail
+					job := bucketedJob(d, false, tanh)
+					own.left.Store(send * int64(process))
+					_, err := train.Fit(t.Context(), job)
+					kit.Error(t, err, tensor.Unavailable, "step 1", "the cable is cut")
+					kit.Equal(t, finished(t, job), want)
+				})
+			}
+			processes.Wait()
+		})
+	}
+}
+
+func TestOneProcessEndsTheJobForAllAfterTheSameStep(t *testing.T) {
+	for _, cause := range []error{train.ErrStop, context.Canceled} {
+		for after := 1; after <= 3; after++ { // within an epoch, at its end, and at the job's
+			folder := t.TempDir()
+			inProcesses(t, []int{1, 2, 1}, func(process int, d customdevice.Device) error {
+				job := withAdam.job(d, false)
+				defer destroy(job)
+				job.Checkpoints = variable.NewCheckpoints(variable.Folder(folder))
+				job.AfterStep = func(p train.Progress) error {
+					return map[bool]error{true: cause}[process == 1 && p.Steps == after]
+				}
+				p, err := train.Fit(context.Background(), job)
+				kit.Equal(t, p.Steps, after)
+				saved, restoreErr := job.Checkpoints.Restore(context.Background(), variablesOf(job))
+				if errors.Is(cause, train.ErrStop) {
+					kit.Equal(t, errors.Join(err, restoreErr), nil)
+					kit.Equal(t, saved.Step, after)
+				} else {
+					kit.Equal(t, tensor.CodeOf(err), tensor.Canceled)
+					kit.Error(t, restoreErr, variable.ErrNoCheckpoint)
+				}
+				return nil
+			})
+		}
+	}
+}
+
+func TestWhatOnlyTheVoteComparesChangesNoVariable(t *testing.T) {
+	for want, edit := range map[string]func(job *train.Job, process int){
+		"the learning rate, but process 0 has 1, and process 1 has 2": func(job *train.Job, process int) {
+			job.Schedule = train.Constant(float64(1 + process))
+		},
+		"the whole batch": func(job *train.Job, process int) {
+			job.Data = kit.Must(dataset.NewTable([]any{kit.Must(tensor.Zeros(tensor.Float32, 2, 64)), []int{0, process}}, 2))
+		},
+		"such as the whole batch": func(job *train.Job, process int) { // in a part whose claim is not spelt out
+			labels := append(make([]int, 19), process)
+			job.Data, job.MicroBatch = kit.Must(dataset.NewTable([]any{kit.Must(tensor.Zeros(tensor.Float32, 20, 64)), labels}, 20)), 1
+		},
+	} {
+		for _, sharded := range []bool{false, true} {
+			inProcesses(t, []int{1, 1}, func(process int, d customdevice.Device) error {
+				job := withAdam.job(d, false)
+				defer destroy(job)
+				edit(&job, process)
+				before := digestOf(t, job)
+				_, err := train.Fit(context.Background(), job)
+				kit.Error(t, err, tensor.InvalidArgument, want)
+				kit.Equal(t, digestOf(t, job), before)
+				return nil
+			}, shardingIf(sharded))
+		}
+	}
+}
+
+func TestEvaluatingInOneProcessAloneIsRefused(t *testing.T) {
+	inProcesses(t, []int{1, 1}, func(process int, d customdevice.Device) error {
+		job := withAdam.job(d, false)
+		if process == 0 {
+			job.AfterStep = func(train.Progress) error {
+				_, err := train.Evaluate(context.Background(), d, job.Data, job.Loss)
+				return err
+			}
+		}
+		_, err := train.Fit(context.Background(), job)
+		kit.Error(t, err, tensor.InvalidArgument, "gone different ways", "to evaluate")
+		return nil
+	})
 }

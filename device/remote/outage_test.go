@@ -1,6 +1,10 @@
 package remote_test
 
 import (
+	"context"
+	"log/slog"
+	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -68,5 +72,35 @@ func TestAnUnreachableTaskIsNamedAndChangesNothing(t *testing.T) {
 		}
 		kit.OK(t, cluster.Update(t.Context(), jobOf(a, n.start("b"))))
 		kit.Is(t, keep(t, task(cluster, 1), kit.M), kit.M)
+	})
+}
+
+func TestAClientCanWaitForWorkersThatStartLate(t *testing.T) {
+	onNetwork(t, func(t *testing.T, n *network) {
+		var log strings.Builder
+		hosts, wait := []*host{n.start("a"), n.host("b")}, remote.WithStartupWait(time.Minute)
+		options := []remote.Option{wait, remote.WithDialer(n.host("client").dial), remote.WithLogger(slog.New(slog.NewTextHandler(&log, nil)))}
+		start := time.Now()
+		_, err := remote.Connect(t.Context(), jobOf(hosts...), options...)
+		kit.Error(t, err, tensor.Unavailable, "after a wait of 1m", "b:7000")
+		kit.Equal(t, time.Since(start), time.Minute)
+		kit.Equal(t, strings.Count(log.String(), "waiting for a worker"), 1)
+
+		short, cancel := context.WithTimeout(t.Context(), time.Second)
+		defer cancel()
+		_, err = remote.Connect(short, jobOf(hosts...), options...)
+		kit.Error(t, err, tensor.DeadlineExceeded, "b:7000")
+
+		start = time.Now()
+		_, err = remote.Connect(t.Context(), jobOf(n.start("c", remote.WithToken("secret"))), options...)
+		kit.Error(t, err, tensor.Unauthenticated)
+		kit.Equal(t, time.Since(start), 0)
+
+		var starting sync.WaitGroup
+		starting.Go(func() { time.Sleep(50 * time.Second); n.start("b") })
+		cluster := kit.Must(remote.Connect(t.Context(), jobOf(hosts...), options...))
+		defer cluster.Close()
+		starting.Wait()
+		kit.OK(t, sumOfIndices(t, kit.Over(t, cluster.Replicas(2)...), 2))
 	})
 }

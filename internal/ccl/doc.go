@@ -9,9 +9,13 @@
 //	shm_*.go    members in one process, which read and write each other's buffers
 //	wire_*.go   members that exchange messages over a [Transport]
 //
+// Over a transport, a call goes to the leader of its process (wire_leader.go), which checks it with the others
+// (wire_check.go). Small data rides with the check (wire_reduce.go, wire_gather.go), and the rest follows it
+// (wire_pipeline.go, wire_move.go).
+//
 // # Locks
 //
 // A member's mutex is never held together with another. Nor is a deadlockDetector's, which guards all of the
-// shared-memory backend too. On the wire, an endpoint's mutex is taken before its peerTable's, and no goroutine holds
-// those of two endpoints. No mutex is held across a send, a hook or a logger.
+// shared-memory backend too. On the wire, the order is an Inbound's mutex, an endpoint's and its peerTable's, and no
+// goroutine holds those of two endpoints. No mutex is held across a send, a hook or a logger.
 package ccl

@@ -119,9 +119,6 @@ func connect(network Network, ownersFor func(ends int) []int, config Config) (co
 	if err == nil && (rank < 0 || rank >= size) {
 		err = invalid.Argument("the transport's rank is %d; it must be from 0 to %d", rank, size-1)
 	}
-	if err == nil && network.Version > LatestVersion {
-		err = invalid.Argument("the group wants version %d of the collectives' messages, and this release speaks up to %d", network.Version, LatestVersion)
-	}
 	var owners []int
 	if err == nil {
 		owners = ownersFor(size)

@@ -45,6 +45,7 @@ func (s *session) handshake(request *protocol.Request) error {
 	if w.config.EditHello != nil {
 		w.config.EditHello(answer)
 	}
+	s.letters = answer.Letters
 	s.outbox.Put(&protocol.Reply{Ticket: request.Ticket, Hello: answer})
 	return nil
 }

@@ -30,6 +30,7 @@ type session struct {
 	client    string          // its identity
 	timeout   time.Duration   // the client's, for silence
 	redefines bool            // the client sends a graph again if it is asked to
+	letters   uint32          // the latest version of the collectives' messages that it has offered
 	router    *mailbox.Router // shared by the client's sessions; nil until the handshake
 
 	// Only the session's goroutine uses these.
