@@ -6,6 +6,8 @@ import (
 	"net"
 	"syscall"
 	"time"
+
+	"github.com/lockstep/lockstep/internal/liveness"
 )
 
 // open makes one attempt to connect.
@@ -46,15 +48,7 @@ func (l noTimeoutListener) Accept() (net.Conn, error) {
 	return conn, err
 }
 
-// disableTCPTimeouts leaves it to the client's timeout when a silent peer is given up. Where the system refuses an option,
-// its own limit applies.
+// disableTCPTimeouts leaves it to the client's timeout when a silent peer is given up.
 func disableTCPTimeouts(conn net.Conn) {
-	tcp, ok := conn.(*net.TCPConn)
-	if !ok {
-		return
-	}
-	_ = tcp.SetKeepAlive(false)
-	if raw, err := tcp.SyscallConn(); err == nil {
-		_ = raw.Control(keepRetransmitting)
-	}
+	liveness.DisableTCPTimeouts(conn, longestSilence, maxHeartbeatInterval)
 }

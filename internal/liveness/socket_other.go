@@ -1,0 +1,7 @@
+//go:build !linux
+
+package liveness
+
+import "time"
+
+func keepRetransmitting(_ uintptr, _, _ time.Duration) {}
