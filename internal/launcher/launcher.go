@@ -30,6 +30,8 @@ var conventions = []convention{
 	{"PALS_LOCAL_SIZE", "PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE", false}, // Cray's mpiexec, which counts only this machine's
 	{"JSM_NAMESPACE_SIZE", "JSM_NAMESPACE_LOCAL_RANK", "JSM_NAMESPACE_LOCAL_SIZE", false},
 	{"SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", slurmTasks, false}, // SLURM_NTASKS is set in a batch script too, which is one process
+	{size: "PET_NNODES"}, // Kubeflow, whose pods run one process each unless they run torchrun
+	{size: sizeVariable},
 }
 
 // Detect reads the environment. An MPI launcher has the last word, since it starts a job of its own whatever it runs

@@ -1,7 +1,6 @@
 package launcher
 
 import (
-	"strings"
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
@@ -28,15 +27,7 @@ func TestTheInnermostLauncherIsFound(t *testing.T) {
 		"SLURM_STEP_NUM_TASKS=11 SLURM_LOCALID=1 SLURM_NODEID=9 SLURM_STEP_TASKS_PER_NODE=3(x3),unreadable": {11, "SLURM_STEP_NUM_TASKS", 1, 2},
 	} {
 		t.Run(environment, func(t *testing.T) {
-			for _, c := range conventions { // the tests may run under a launcher
-				for _, name := range []string{c.size, c.localRank, c.localSize} {
-					t.Setenv(name, "")
-				}
-			}
-			for setting := range strings.FieldsSeq(environment) {
-				name, value, _ := strings.Cut(setting, "=")
-				t.Setenv(name, value)
-			}
+			setOnly(t, environment)
 			if diff := cmp.Diff(want, Detect()); diff != "" {
 				t.Error(diff)
 			}
