@@ -88,6 +88,13 @@ func Loopback() string {
 	return fmt.Sprintf("127.%d.%d.%d:0", 1+rand.N(254), rand.N(256), 1+rand.N(254))
 }
 
+// FreeAddress returns a [Loopback] address with a port, for a program that is yet to listen there.
+func FreeAddress(t testing.TB) string {
+	listener := Must(net.Listen("tcp", Loopback()))
+	OK(t, listener.Close())
+	return listener.Addr().String()
+}
+
 // Certificate writes a new self-signed certificate for the given hosts and its key, and returns their paths.
 func Certificate(t testing.TB, hosts ...string) (certificate, key string) {
 	return CertificateFor(t, nil, hosts...)
