@@ -25,18 +25,19 @@ conda "$python_tools" python=3.11 ruff=0.16 mypy=2.3 'numpy>=2.1'
 conda "$tools/shellcheck-1" shellcheck=0.11
 conda "$tools/mpich-1" mpich=5
 conda "$tools/tensorflow-1" 'libtensorflow=2.19.*=cpu*'
+conda "$tools/torch-1" python=3.12 pytorch-cpu=2.13 numpy # for torchrun
 conda "$tools/cuda-1" cuda-version=13.2 cuda-nvrtc-dev cuda-driver-dev libcublas-dev # the last brings cuda.h
 
 as_root=$([[ $EUID == 0 ]] || echo sudo)
-if ! hash qemu-aarch64 mpirun.openmpi ip cc 2>/dev/null || ! ls /etc/OpenCL/vendors/pocl.icd /usr/include/CL/cl.h &>/dev/null; then
+if ! hash qemu-aarch64 mpirun.openmpi ip cc srun 2>/dev/null || ! ls /etc/OpenCL/vendors/pocl.icd /usr/include/CL/cl.h &>/dev/null; then
   $as_root apt-get update -qq
   $as_root apt-get install -y -qq --no-install-recommends qemu-user openmpi-bin iproute2 gcc libc6-dev \
-    pocl-opencl-icd ocl-icd-libopencl1 opencl-c-headers
+    pocl-opencl-icd ocl-icd-libopencl1 opencl-c-headers slurm-wlm libpmix-dev
 fi
 
 # With the first of these, a test fails where it would skip.
 export LOCKSTEP_TEST_ALL=1 LOCKSTEP_TEST_MPICH=$tools/mpich-1 LOCKSTEP_TEST_PYTHON=$python_tools/bin/python
-export LOCKSTEP_TENSORFLOW=$tools/tensorflow-1/lib/libtensorflow.so
+export LOCKSTEP_TENSORFLOW=$tools/tensorflow-1/lib/libtensorflow.so LOCKSTEP_TEST_TORCHRUN=$tools/torch-1/bin/torchrun
 export LOCKSTEP_TEST_CUDA=$tools/cuda-1 LOCKSTEP_OPENCL_PLATFORM=Portable
 export RAPID_SEED=${RAPID_SEED:-1} # the property tests draw the same cases in every run; 0 draws new ones
 [[ -z $as_root ]] || export GOFLAGS="${GOFLAGS:-} '-exec=sudo -E env PATH=$PATH'" # for network namespaces

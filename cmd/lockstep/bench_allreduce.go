@@ -2,14 +2,12 @@ package main
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"time"
 
 	"github.com/spf13/cobra"
 
 	"github.com/lockstep/lockstep/collective"
-	"github.com/lockstep/lockstep/collective/mpi"
 )
 
 type allReduceRow struct {
@@ -24,25 +22,30 @@ func (r allReduceRow) String() string {
 }
 
 func allReduceCommand() *cobra.Command {
-	var overMPI, native bool
+	var ranks rankFlags
+	var secure tlsFlags
 	cmd := &cobra.Command{
 		Use:   "allreduce",
-		Short: "Time a checked float32 sum between two members in shared memory, or among the ranks of an MPI job",
+		Short: "Time a checked float32 sum between two members in shared memory, or among the ranks of a job",
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			member := func(ctx context.Context, c *collective.Comm) error { return benchAllReduce(ctx, c, cmd) }
-			switch {
-			case overMPI:
-				return asRank(cmd, native, func(job *mpi.Job) error {
-					return collective.RunOver(cmd.Context(), []collective.Transport{job.Transport()}, member)
-				})
-			case native:
-				return errors.New("--mpi-native must be given with --mpi")
+			rules := ranks.rules()
+			for _, flag := range []string{"tls-cert", "tls-key", "tls-ca"} {
+				rules = append(rules, rule{flag, ranks.tcp, "given with --tcp"})
 			}
-			return collective.Run(cmd.Context(), 2, member)
+			if err := checkRules(cmd, rules); err != nil {
+				return err
+			}
+			member := func(ctx context.Context, c *collective.Comm) error { return benchAllReduce(ctx, c, cmd) }
+			if !ranks.isRank() {
+				return collective.Run(cmd.Context(), 2, member)
+			}
+			return ranks.asRank(cmd, &secure, func(transport collective.Transport) error {
+				return collective.RunOver(cmd.Context(), []collective.Transport{transport}, member)
+			})
 		},
 	}
-	cmd.Flags().BoolVar(&overMPI, "mpi", false, "run among the ranks of an MPI job")
-	cmd.Flags().BoolVar(&native, "mpi-native", false, nativeUsage)
+	ranks.addTo(cmd, "run among")
+	secure.addTo(cmd)
 	return cmd
 }
 

@@ -18,7 +18,7 @@ func TestProcessesThatWillNotJoinAreWarned(t *testing.T) {
 	for size, warnings := range map[string]int{"1": 0, "2": 1} {
 		t.Setenv("WORLD_SIZE", size)
 		_, log := trainJSON(t, "--steps", "0")
-		kit.Equal(t, []int{strings.Count(log, "pass --mpi"), strings.Count(log, "WORLD_SIZE="+size)}, []int{warnings, warnings})
+		kit.Equal(t, []int{strings.Count(log, "pass --tcp"), strings.Count(log, "WORLD_SIZE="+size)}, []int{warnings, warnings})
 		_, log, _ = lockstep(t, "devices")
 		kit.Equal(t, strings.Contains(log, "launcher"), false)
 	}

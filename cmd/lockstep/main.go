@@ -4,6 +4,7 @@ package main
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"log/slog"
@@ -40,22 +41,30 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
 		return fmt.Errorf("%w; see %s --help", err, cmd.CommandPath())
 	})
-	if err := root.ExecuteContext(ctx); err != nil {
-		_, _ = fmt.Fprintln(stderr, "lockstep:", strings.ReplaceAll(err.Error(), "\n", "; "))
-		return 1
+	err := root.ExecuteContext(ctx)
+	if err == nil {
+		return 0
 	}
-	return 0
+	if !errors.Is(err, errReported) {
+		printError(stderr, err.Error())
+	}
+	return 1
+}
+
+func printError(log io.Writer, text string) {
+	_, _ = fmt.Fprintln(log, "lockstep:", strings.ReplaceAll(text, "\n", "; "))
 }
 
 // warnOfLauncher tells of processes that were started together, for a command that could join them and is not asked to.
 func warnOfLauncher(cmd *cobra.Command) {
-	joins, err := cmd.Flags().GetBool("mpi")
+	overMPI, err := cmd.Flags().GetBool("mpi")
+	overTCP, _ := cmd.Flags().GetBool("tcp") // a command has both or neither
 	launch := launcher.Detect()
-	if err != nil || joins || launch.Size == 1 {
+	if err != nil || overMPI || overTCP || launch.Size == 1 {
 		return
 	}
 	loggerTo(cmd.ErrOrStderr()).WarnContext(cmd.Context(),
-		"a launcher started several processes, but each will run the whole job alone; to share it, pass --mpi and start them with mpirun or srun",
+		"a launcher started several processes, but each will run the whole job alone; to share it, pass --tcp, or under mpirun pass --mpi",
 		launch.Variable, launch.Size)
 }
 

@@ -7,10 +7,13 @@ import (
 	"os/exec"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 
 	kit "github.com/lockstep/lockstep/internal/testkit"
 )
+
+var networks atomic.Int32 // made so far, by tests that may run at once
 
 // network makes hosts 10.0.0.1 and up as network namespaces, joined by a bridge in the first. It returns their names.
 func network(t *testing.T, hosts int) (names []string, ip func(format string, args ...any)) {
@@ -20,8 +23,9 @@ func network(t *testing.T, hosts int) (names []string, ip func(format string, ar
 			t.Errorf("ip %s: %s", fmt.Sprintf(format, args...), out)
 		}
 	}
+	number := networks.Add(1)
 	for host := range hosts {
-		name := fmt.Sprintf("lockstep-%d-%d", os.Getpid(), host)
+		name := fmt.Sprintf("lockstep-%d-%d-%d", os.Getpid(), number, host)
 		kit.Need(t, exec.Command(program, "netns", "add", name).Run() == nil, "the right to make network namespaces, as root has")
 		t.Cleanup(func() { ip("netns delete %s", name) })
 		if names = append(names, name); host == 0 {
@@ -31,6 +35,7 @@ func network(t *testing.T, hosts int) (names []string, ip func(format string, ar
 			ip("-n %s link set eth up", name)
 		}
 		ip("-n %s address add 10.0.0.%d/24 dev eth", name, host+1)
+		ip("-n %s link set lo up", name)
 	}
 	return names, ip
 }

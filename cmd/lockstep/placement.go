@@ -3,22 +3,17 @@ package main
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
-	"io"
 	"slices"
 	"strings"
-	"time"
 
 	"github.com/spf13/cobra"
 
 	"github.com/lockstep/lockstep/collective"
-	"github.com/lockstep/lockstep/collective/mpi"
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/device/remote"
 	"github.com/lockstep/lockstep/internal/arithmetic"
 	"github.com/lockstep/lockstep/parallel"
-	"github.com/lockstep/lockstep/tensor"
 )
 
 // onMachine trains on devices of this process.
@@ -67,18 +62,20 @@ func (f *trainFlags) onWorkers(cmd *cobra.Command) error {
 }
 
 func (f *trainFlags) onRanks(cmd *cobra.Command) error {
-	return asRank(cmd, f.nativeMPI, func(job *mpi.Job) error {
+	return f.asRank(cmd, &f.tlsFlags, func(transport collective.Transport) error {
+		rank, ranks := transport.Rank(), transport.Size()
 		if !cmd.Flag("replicas").Changed {
-			f.replicas = job.Size()
+			f.replicas = ranks
 		}
-		if f.replicas < job.Size() {
-			return fmt.Errorf("--replicas is %d, but each of the %d ranks needs one", f.replicas, job.Size())
+		if f.replicas < ranks {
+			return fmt.Errorf("--replicas is %d, but each of the %d ranks needs one", f.replicas, ranks)
 		}
-		if f.follower = job.Rank() > 0; f.follower {
+		f.follower = rank > 0
+		if f.follower {
 			f.trace = ""
 		}
-		return f.onOwnDevices(cmd, (f.replicas+job.Size()-1-job.Rank())/job.Size(), func(replicas []customdevice.Device) (customdevice.Device, error) {
-			return parallel.Join(cmd.Context(), job.Transport(), replicas, f.parallelOptions()...)
+		return f.onOwnDevices(cmd, (f.replicas+ranks-1-rank)/ranks, func(replicas []customdevice.Device) (customdevice.Device, error) {
+			return parallel.Join(cmd.Context(), transport, replicas, f.parallelOptions()...)
 		})
 	})
 }
@@ -107,51 +104,6 @@ func kernelsOf(cluster *remote.Cluster) string {
 	names := strings.Split(strings.Join(cluster.Kernels(), "+"), "+")
 	slices.Sort(names)
 	return strings.Join(slices.Compact(names), "+")
-}
-
-// farewellTimeout bounds the wait for the other ranks, once this one is done.
-const farewellTimeout = time.Minute
-
-// asRank does this process's part of an MPI job. Only rank 0 prints, and it speaks for the others' failures too.
-func asRank(cmd *cobra.Command, native bool, work func(*mpi.Job) error) error {
-	var options []mpi.Option
-	if native {
-		options = append(options, mpi.WithNativeAllReduce())
-	}
-	job, err := mpi.Init(options...)
-	if err != nil {
-		return err
-	}
-	if job.Rank() > 0 {
-		cmd.SetOut(io.Discard)
-		cmd.SetErr(io.Discard)
-	}
-	last := job.Transport()
-	err = work(job)
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(cmd.Context()), farewellTimeout)
-	defer cancel()
-	failure, endErr := firstFailure(ctx, last, err)
-	if endErr = cmp.Or(endErr, job.Finalize(ctx)); endErr != nil {
-		return fmt.Errorf("rank %d: %w", job.Rank(), cmp.Or(err, endErr))
-	}
-	return failure
-}
-
-// firstFailure gives rank 0 the error of the lowest rank that did not merely follow another's, and the others nil.
-func firstFailure(ctx context.Context, t collective.Transport, own error) (failure, err error) {
-	var line []byte
-	if own != nil {
-		line = fmt.Appendf(nil, "%t rank %d: %v\x00", errors.Is(own, tensor.Aborted), t.Rank(), own)
-	}
-	err = collective.RunOver(ctx, []collective.Transport{t}, func(ctx context.Context, c *collective.Comm) (err error) {
-		line, err = collective.Gather(ctx, c, nil, line, 0)
-		return err
-	})
-	if err != nil || len(line) == 0 {
-		return nil, err
-	}
-	_, text, _ := strings.Cut(slices.Min(strings.Split(strings.TrimSuffix(string(line), "\x00"), "\x00")), " ")
-	return errors.New(strings.TrimPrefix(text, "rank 0: ")), nil
 }
 
 func (f *trainFlags) parallelOptions() []parallel.Option {

@@ -13,7 +13,7 @@ import (
 	"github.com/lockstep/lockstep/device/remote"
 )
 
-// tlsFlags are the same for a worker and its clients.
+// tlsFlags are the same for a worker, its clients, and ranks.
 type tlsFlags struct {
 	certificate, key, authority string
 	verifyClients               bool
@@ -23,9 +23,19 @@ func (f *tlsFlags) addTo(cmd *cobra.Command) {
 	cmd.Flags().StringVar(&f.certificate, "tls-cert", "", "PEM `file` of this process's certificate")
 	cmd.Flags().StringVar(&f.key, "tls-key", "", "PEM `file` of that certificate's key")
 	cmd.Flags().StringVar(&f.authority, "tls-ca", "", "PEM `file` of the authorities to trust, or \"system\" for the machine's")
+	cmd.Flags().BoolVar(&f.verifyClients, "tls-verify-clients", false, "demand a certificate of each process that calls this one, which --tls-ca vouches for")
 }
 
 func (f *tlsFlags) options() ([]remote.Option, error) {
+	config, err := f.config()
+	if config == nil {
+		return nil, err
+	}
+	return []remote.Option{remote.WithTLS(config)}, nil
+}
+
+// config returns nil if no flag is given.
+func (f *tlsFlags) config() (*tls.Config, error) {
 	if *f == (tlsFlags{}) {
 		return nil, nil
 	}
@@ -49,5 +59,5 @@ func (f *tlsFlags) options() ([]remote.Option, error) {
 		}
 		config.ClientAuth, config.ClientCAs = tls.RequireAndVerifyClientCert, config.RootCAs
 	}
-	return []remote.Option{remote.WithTLS(config)}, nil
+	return config, nil
 }

@@ -98,7 +98,7 @@ func (f *trainFlags) runOn(cmd *cobra.Command, replicas []customdevice.Device, j
 
 // messageBytes is about what a rank of a sharded job has in flight.
 func (f *trainFlags) messageBytes() int {
-	if f.shard && f.mpi {
+	if f.shard && f.isRank() {
 		return 40 << 20
 	}
 	return 0

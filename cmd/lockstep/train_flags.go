@@ -19,18 +19,18 @@ import (
 const (
 	maxReplicas = 1024
 	maxEpochs   = 1_000_000
-	nativeUsage = "use MPI's own all-reduce, whose order of additions is its own"
 )
 
 type trainFlags struct {
-	data, model, schedule, init, out, trace, checkpoint           string
-	label, validation, loss, optimizer                            string
-	replicas, batch, epochs, steps, checkpointEvery, microBatch   int
-	rate, momentum, weightDecay, clip                             float64
-	seed                                                          uint64
-	shuffle, eager, sparse, shard, backgroundSave, mpi, nativeMPI bool
-	freeze, workers                                               []string
-	workerTimeout                                                 time.Duration
+	data, model, schedule, init, out, trace, checkpoint         string
+	label, validation, loss, optimizer                          string
+	replicas, batch, epochs, steps, checkpointEvery, microBatch int
+	rate, momentum, weightDecay, clip                           float64
+	seed                                                        uint64
+	shuffle, eager, sparse, shard, backgroundSave               bool
+	freeze, workers                                             []string
+	workerTimeout                                               time.Duration
+	rankFlags
 	tlsFlags
 	deviceFlags
 
@@ -52,7 +52,7 @@ func trainCommand() *cobra.Command {
 			switch err := f.check(cmd); {
 			case err != nil:
 				return err
-			case f.mpi:
+			case f.isRank():
 				return f.onRanks(cmd)
 			case f.workers != nil:
 				return f.onWorkers(cmd)
@@ -67,7 +67,7 @@ func trainCommand() *cobra.Command {
 	flags.StringVar(&f.validation, "validation", "", "`data` to evaluate on, of the kinds that --data takes")
 	flags.StringVar(&f.model, "model", "mlp", "the model: "+modelNames())
 	flags.StringVar(&f.loss, "loss", crossEntropy, "the loss of the model's first output: "+oneOf(objectives))
-	flags.IntVar(&f.replicas, "replicas", min(usableCores(), maxReplicas), "devices that share each batch; on GPUs one each, with --workers all of theirs, and with --mpi one a rank")
+	flags.IntVar(&f.replicas, "replicas", min(usableCores(), maxReplicas), "devices that share each batch; on GPUs one each, with --workers all of theirs, and with --tcp or --mpi one a rank")
 	f.deviceFlags.addTo(cmd)
 	flags.IntVar(&f.batch, "batch", 256, "examples per step, over all replicas")
 	flags.IntVar(&f.epochs, "epochs", 20, "passes over the training data")
@@ -93,9 +93,8 @@ func trainCommand() *cobra.Command {
 	flags.StringVar(&f.trace, "trace", "", "`file` to write a timeline of the last steps to, for Perfetto")
 	flags.StringSliceVar(&f.workers, "workers", nil, "`addresses` of workers to spread the replicas over, with commas between")
 	flags.DurationVar(&f.workerTimeout, "worker-timeout", 10*time.Second, "how long a worker may be silent before its replicas move")
+	f.rankFlags.addTo(cmd, "spread the replicas over")
 	f.tlsFlags.addTo(cmd)
-	flags.BoolVar(&f.mpi, "mpi", false, "spread the replicas over the ranks of an MPI job")
-	flags.BoolVar(&f.nativeMPI, "mpi-native", false, nativeUsage)
 	return cmd
 }
 
@@ -113,11 +112,7 @@ func (f *trainFlags) check(cmd *cobra.Command) error {
 	if f.optimizer == "adamw" && !cmd.Flag("weight-decay").Changed {
 		f.weightDecay = 0.01
 	}
-	for _, rule := range []struct {
-		flag  string
-		holds bool
-		want  string
-	}{
+	return checkRules(cmd, append(f.rules(), []rule{
 		{"data", f.data != "", "a file or a folder"},
 		{"label", f.label != "", "the name of an array"},
 		{"validation", f.validation != "", "a file or a folder"},
@@ -143,17 +138,28 @@ func (f *trainFlags) check(cmd *cobra.Command) error {
 		{"checkpoint-every", f.checkpointEvery >= 1 && f.checkpoint != "", "1 or more, and come with --checkpoint"},
 		{"background-save", f.checkpoint != "" || !f.backgroundSave, "given with --checkpoint"},
 		{"trace", f.trace != "" && filepath.Clean(f.trace) != filepath.Clean(f.out) && filepath.Clean(f.trace) != filepath.Clean(f.init), "a file of its own"},
-		{"workers", len(f.workers) > 0 && !slices.Contains(f.workers, "") && !f.mpi, "HOST:PORT of each, and not come with --mpi"},
+		{"workers", len(f.workers) > 0 && !slices.Contains(f.workers, "") && !f.isRank(), "HOST:PORT of each, and not come with --tcp or --mpi"},
 		{"worker-timeout", f.workers != nil, "given with --workers"},
-		{"tls-cert", f.workers != nil, "given with --workers"},
-		{"tls-key", f.workers != nil, "given with --workers"},
-		{"tls-ca", f.workers != nil, "given with --workers"},
+		{"tls-cert", f.workers != nil || f.tcp, "given with --workers or --tcp"},
+		{"tls-key", f.workers != nil || f.tcp, "given with --workers or --tcp"},
+		{"tls-ca", f.workers != nil || f.tcp, "given with --workers or --tcp"},
 		{"device", f.workers == nil, "given to each worker instead"},
 		{"cublas", f.workers == nil, "given to each worker instead"},
 		{"plugin", f.workers == nil, "given to each worker instead"},
-		{"mpi-native", f.mpi, "given with --mpi"},
-	} {
-		if flag := cmd.Flag(rule.flag); flag.Changed && !rule.holds {
+	}...))
+}
+
+// A rule is what must hold if a flag is given.
+type rule struct {
+	flag  string
+	holds bool
+	want  string
+}
+
+func checkRules(cmd *cobra.Command, rules []rule) error {
+	for _, rule := range rules {
+		flag := cmd.Flag(rule.flag)
+		if flag.Changed && !rule.holds {
 			return fmt.Errorf("--%s is %q, but must be %s", rule.flag, flag.Value, rule.want)
 		}
 	}

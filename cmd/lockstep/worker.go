@@ -43,7 +43,6 @@ func workerCommand() *cobra.Command {
 	flags.Int64Var(&f.memoryLimit, "memory-limit", 0, "`bytes` that all clients together may hold here (default half of the memory)")
 	flags.IntVar(&f.maxClients, "max-clients", 64, "clients to serve at once")
 	f.tlsFlags.addTo(cmd)
-	flags.BoolVar(&f.verifyClients, "tls-verify-clients", false, "demand a certificate of each client, which --tls-ca vouches for")
 	return cmd
 }
 
