@@ -49,14 +49,10 @@ func TestAMissingRankIsNamedToAll(t *testing.T) {
 	t.Parallel()
 	address := kit.FreeAddress(t)
 	leader := start(t, address, 0, 4)
-	for { // on a slow machine, the time may be over before rank 0 has answered
-		_, err := start(t, address, 2, 4, withOptions(WithJoinTimeout(time.Second)))()
-		if !strings.Contains(err.Error(), "did not let") {
-			kit.Error(t, err, tensor.DeadlineExceeded, "ranks 1, 3 of 4 did not join")
-			break
-		}
-	}
-	_, err := leader()
+	dial(t, address)
+	_, err := start(t, address, 2, 4, withOptions(WithJoinTimeout(5*time.Second)))() // enough to reach rank 0 on a slow machine
+	kit.Error(t, err, tensor.DeadlineExceeded, "ranks 1, 3 of 4 did not join")
+	_, err = leader()
 	kit.Error(t, err, tensor.DeadlineExceeded, "ranks 1, 3 of 4 did not join")
 }
 
@@ -162,6 +158,7 @@ func TestStrangersNeitherFillARankNorKeepOneOut(t *testing.T) {
 	answer, _ := io.ReadAll(talker) // it may be reset
 	kit.Equal(t, string(answer), "")
 	passOne(t, kit.Must(start(t, address, 1, 2)()), kit.Must(leader()))
+	kit.Eventually(t, "the refusal is noted", func() bool { return kit.Must(leader()).lastMishap() != nil })
 	kit.Error(t, kit.Must(leader()).lastMishap(), errUnreadable, "refused a call")
 }
 

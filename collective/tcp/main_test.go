@@ -15,6 +15,7 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/lockstep/lockstep/collective"
+	"github.com/lockstep/lockstep/internal/ccl"
 	kit "github.com/lockstep/lockstep/internal/testkit"
 )
 
@@ -116,9 +117,10 @@ func (t *transport) kill() {
 }
 
 func receive(ctx context.Context, t collective.Transport) (from int, message string, err error) {
-	buffer := make([]byte, collective.MaxMessage)
-	from, size, err := t.Receive(ctx, buffer)
-	return from, string(buffer[:size]), err
+	buffer := ccl.NewFrame(collective.MaxMessage)
+	defer buffer.Release()
+	from, size, err := t.Receive(ctx, buffer.Bytes)
+	return from, string(buffer.Bytes[:size]), err
 }
 
 func passOne(t *testing.T, from, to collective.Transport) {

@@ -121,11 +121,12 @@ func (t *transport) unlink(rank int, ended *link, cause error) {
 	}
 }
 
-// news returns the departures after the first few, if it is for this rank to tell of them.
+// news returns the departures after the first few, if it is for this rank to tell of them. To a rank that is closing,
+// all others seem to depart.
 func (t *transport) news(told int) []departure {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if t.hub != t.Rank() {
+	if t.hub != t.Rank() || t.ctx.Err() != nil {
 		return nil
 	}
 	return t.departures[told:]

@@ -17,7 +17,7 @@ import (
 
 // eachProtection runs a test with a function that makes jobs.
 func eachProtection(t *testing.T, test func(t *testing.T, connect func(size int) []*transport)) {
-	for _, p := range []protection{plainTCP, tokenTLS, certificateTLS} {
+	for _, p := range kit.Size([]protection{plainTCP, tokenTLS, certificateTLS}, []protection{tokenTLS}) {
 		t.Run(p.String(), func(t *testing.T) {
 			test(t, func(size int) []*transport {
 				address := kit.FreeAddress(t)
