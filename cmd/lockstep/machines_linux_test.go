@@ -51,7 +51,12 @@ func (c *cluster) name(t *testing.T, machine int, name string) {
 
 // start runs a program on a machine. When it ends or is killed, so does all that it has started.
 func (c *cluster) start(t *testing.T, machine int, env []string, args ...string) *process {
-	const boot = `mount --bind hosts /etc/hosts && mount --bind resolv.conf /etc/resolv.conf && hostname "$0" && exec "$@"`
+	const boot = `set -e
+		mount --bind hosts /etc/hosts
+		mount --bind resolv.conf /etc/resolv.conf
+		mount -t tmpfs shm /dev/shm # where OpenMP names a file by the process's id, which is 1 on every machine
+		hostname "$0"
+		exec "$@"`
 	before := strings.Fields("netns exec " + c.namespaces[machine] + " unshare --uts --pid --mount-proc --kill-child sh -c")
 	cmd := exec.CommandContext(t.Context(), "ip", slices.Concat(before, []string{boot, fmt.Sprint("node", machine+1)}, args)...)
 	cmd.Dir = c.folder
