@@ -32,9 +32,12 @@ type Job struct {
 	lib        *library
 	finalize   chan chan error // to the goroutine whose thread started MPI
 
-	mu         sync.Mutex  // guards the fields below, and is held for each call into MPI
-	sends      []*transfer // in flight, oldest first
+	mu         sync.Mutex   // guards the fields below, and is held for each call into MPI
+	sends      []*transfer  // in flight, oldest first
+	spares     []*transfer  // for small messages
+	open       []*transport // that may have a receive posted
 	transports int
+	args       [7]uintptr // of a call into MPI
 	ended      bool
 	status     status // for a call into MPI to write to
 	number     int32  // likewise
@@ -72,6 +75,7 @@ func Init(options ...Option) (*Job, error) {
 		return nil, errStarted
 	}
 	turnOffCaches()
+	raiseEagerLimit()
 	var err error
 	j.lib, err = load(j.path)
 	if err != nil {
@@ -145,6 +149,9 @@ func (j *Job) Finalize(ctx context.Context) error {
 			return err
 		}
 	}
+	if err := j.poll(ctx, j.retireTransports); err != nil {
+		return err
+	}
 	for left := j.size; left > 0; {
 		tag, err := j.dropNext(ctx)
 		if err != nil {
@@ -160,9 +167,23 @@ func (j *Job) Finalize(ctx context.Context) error {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	j.ended = true
+	for _, t := range j.spares {
+		t.release()
+	}
 	done := make(chan error)
 	j.finalize <- done
 	return <-done
+}
+
+// retireTransports is for those that were not closed. It needs the mutex.
+func (j *Job) retireTransports() (bool, error) {
+	for len(j.open) > 0 {
+		done, err := j.open[0].retire()
+		if !done {
+			return false, err
+		}
+	}
+	return true, nil
 }
 
 // dropNext receives any message, and returns its tag.
@@ -172,7 +193,7 @@ func (j *Job) dropNext(ctx context.Context) (tag int, _ error) {
 		e, found, err := j.probe(j.lib.anySource, anyTag)
 		if found {
 			tag = e.tag
-			t, err = j.startReceive(make([]byte, e.size), e.from, e.tag)
+			t, err = j.beginWith(j.lib.irecv, make([]byte, e.size), e.from, e.tag)
 		}
 		return found, err
 	})

@@ -14,12 +14,12 @@ import (
 // A library is an MPI's functions, and its values for the handles and constants that differ between MPIs.
 type library struct {
 	initThread, initialized, finalize, commRank, commSize, setErrhandler, errorString uintptr
-	isend, irecv, iprobe, test, getCount, iallreduce                                  uintptr
+	isend, irecv, iprobe, test, cancel, iallreduce                                    uintptr
 
 	world, bytes, errorsReturn, inPlace, anySource uintptr
 	types                                          map[tensor.DType]uintptr
 	reductions                                     map[collective.Reduction]uintptr
-	sourceAt, tagAt                                int // in a status
+	sourceAt, tagAt, bytesAt                       int // in a status, whose layout is part of the binary interface
 	afterFinalize                                  func() error
 }
 
@@ -49,7 +49,7 @@ func load(path string) (*library, error) {
 	for name, function := range map[string]*uintptr{
 		"Init_thread": &l.initThread, "Initialized": &l.initialized, "Finalize": &l.finalize, "Comm_rank": &l.commRank, "Comm_size": &l.commSize,
 		"Comm_set_errhandler": &l.setErrhandler, "Error_string": &l.errorString, "Isend": &l.isend, "Irecv": &l.irecv, "Iprobe": &l.iprobe,
-		"Test": &l.test, "Get_count": &l.getCount, "Iallreduce": &l.iallreduce,
+		"Test": &l.test, "Cancel": &l.cancel, "Iallreduce": &l.iallreduce,
 	} {
 		*function = so.Address("MPI_" + name)
 	}
@@ -85,7 +85,7 @@ func (l *library) asOpenMPI(so *dynlib.Library) {
 		tensor.Float32: global("float"), tensor.Float64: global("double"), tensor.Int32: global("int32_t"), tensor.Int64: global("int64_t"),
 	}
 	l.reductions = map[collective.Reduction]uintptr{collective.Sum: global("op_sum"), collective.Product: global("op_prod")}
-	l.sourceAt, l.tagAt = 0, 1
+	l.sourceAt, l.tagAt, l.bytesAt = 0, 1, 4
 }
 
 // asMPICH takes the integer handles of its mpi.h.
@@ -93,7 +93,7 @@ func (l *library) asMPICH() {
 	l.world, l.bytes, l.errorsReturn, l.inPlace, l.anySource = 0x44000000, 0x4c00010d, 0x54000001, minusOne, minusOne-1
 	l.types = map[tensor.DType]uintptr{tensor.Float32: 0x4c00040a, tensor.Float64: 0x4c00080b, tensor.Int32: 0x4c000439, tensor.Int64: 0x4c00083a}
 	l.reductions = map[collective.Reduction]uintptr{collective.Sum: 0x58000003, collective.Product: 0x58000004}
-	l.sourceAt, l.tagAt = 2, 3
+	l.sourceAt, l.tagAt, l.bytesAt = 2, 3, 0
 }
 
 // call turns a function's code into an error.

@@ -8,23 +8,17 @@ import (
 	"sync"
 	"time"
 	"unsafe"
-
-	"github.com/lockstep/lockstep/internal/ccl"
 )
 
 // A transfer is memory that MPI holds between calls. It is pinned, and MPI's alone, from its start until it is finished.
 type transfer struct {
 	request request
 	data    []byte
-	frame   ccl.Frame // holds the data, if that is a copy of the transfer's own
 	pinner  runtime.Pinner
 }
 
-var transfers = sync.Pool{New: func() any { return new(transfer) }}
-
 func newTransfer(data []byte) *transfer {
-	t := transfers.Get().(*transfer)
-	t.data = data
+	t := &transfer{data: data}
 	if len(data) > 0 {
 		t.pinner.Pin(&data[0])
 	}
@@ -32,11 +26,17 @@ func newTransfer(data []byte) *transfer {
 }
 
 // release is for a transfer that is finished, or was never started.
-func (t *transfer) release() {
-	t.pinner.Unpin()
-	t.frame.Release()
-	t.data, t.frame = nil, ccl.Frame{}
-	transfers.Put(t)
+func (t *transfer) release() { t.pinner.Unpin() }
+
+// spare returns a transfer with room for a small message. It stays pinned when it goes back to the job, since pinning costs
+// as much as sending. It needs the mutex.
+func (j *Job) spare() *transfer {
+	if len(j.spares) == 0 {
+		return newTransfer(make([]byte, maxCopied+1))
+	}
+	t := j.spares[len(j.spares)-1]
+	j.spares = j.spares[:len(j.spares)-1]
+	return t
 }
 
 // abandoned keeps what MPI may still use. It grows only when a job is failing.
@@ -44,7 +44,7 @@ var abandoned sync.Map
 
 // finished needs the mutex.
 func (j *Job) finished(t *transfer) (bool, error) {
-	err := j.lib.call(j.lib.test, uintptr(unsafe.Pointer(&t.request)), uintptr(unsafe.Pointer(&j.number)), uintptr(unsafe.Pointer(&j.status)))
+	err := j.call(j.lib.test, uintptr(unsafe.Pointer(&t.request)), uintptr(unsafe.Pointer(&j.number)), uintptr(unsafe.Pointer(&j.status)))
 	return err == nil && j.number != 0, err
 }
 
@@ -89,7 +89,7 @@ func (j *Job) try(done func() (bool, error)) (ok bool, _ error) {
 			sent, testErr := j.finished(t)
 			err = cmp.Or(err, testErr)
 			if sent {
-				t.release()
+				j.spares = append(j.spares, t)
 			}
 			return sent
 		})
@@ -122,54 +122,52 @@ func (j *Job) await(ctx context.Context, t *transfer) error {
 
 // post starts a send of a copy of the parts, and leaves the rest to later polls. It needs the mutex.
 func (j *Job) post(to, tag int, parts ...[]byte) error {
-	size := 0
-	for _, part := range parts {
-		size += len(part)
-	}
-	copied := ccl.NewFrame(size)
-	data := copied.Bytes[:0]
+	t := j.spare()
+	data := t.data[:0]
 	for _, part := range parts {
 		data = append(data, part...)
 	}
-	t, err := j.startSend(data, to, tag)
-	if err == nil {
-		t.frame = copied
-		j.sends = append(j.sends, t)
-	}
-	return err
-}
-
-// startSend needs the mutex.
-func (j *Job) startSend(data []byte, to, tag int) (*transfer, error) {
-	return j.startTransfer(j.lib.isend, data, to, tag)
-}
-
-// startReceive needs the mutex.
-func (j *Job) startReceive(data []byte, from, tag int) (*transfer, error) {
-	return j.startTransfer(j.lib.irecv, data, from, tag)
-}
-
-func (j *Job) startTransfer(function uintptr, data []byte, rank, tag int) (*transfer, error) {
-	t := newTransfer(data)
-	err := j.lib.call(function, uintptr(unsafe.Pointer(unsafe.SliceData(data))), uintptr(len(data)), j.lib.bytes, uintptr(rank), uintptr(tag), j.lib.world,
-		uintptr(unsafe.Pointer(&t.request)))
+	err := j.begin(j.lib.isend, t, len(data), to, tag)
 	if err != nil {
+		j.spares = append(j.spares, t)
+		return err
+	}
+	j.sends = append(j.sends, t)
+	return nil
+}
+
+// beginWith is begin for memory that is not pinned yet.
+func (j *Job) beginWith(function uintptr, data []byte, rank, tag int) (*transfer, error) {
+	t := newTransfer(data)
+	if err := j.begin(function, t, len(data), rank, tag); err != nil {
 		t.release()
 		return nil, err
 	}
 	return t, nil
 }
 
-// An envelope describes a message that is waiting to be received.
+// begin starts a send or a receive of a transfer's first bytes. It needs the mutex.
+func (j *Job) begin(function uintptr, t *transfer, size, rank, tag int) error {
+	return j.call(function, uintptr(unsafe.Pointer(unsafe.SliceData(t.data))), uintptr(size), j.lib.bytes, uintptr(rank), uintptr(tag), j.lib.world,
+		uintptr(unsafe.Pointer(&t.request)))
+}
+
+// An envelope describes a message that has come.
 type envelope struct{ from, tag, size int }
 
 // probe looks for the next message of a source and a tag. It needs the mutex.
 func (j *Job) probe(source, tag uintptr) (e envelope, found bool, _ error) {
-	l := j.lib
-	err := l.call(l.iprobe, source, tag, l.world, uintptr(unsafe.Pointer(&j.number)), uintptr(unsafe.Pointer(&j.status)))
-	if err != nil || j.number == 0 {
-		return e, false, err
-	}
-	err = l.call(l.getCount, uintptr(unsafe.Pointer(&j.status)), l.bytes, uintptr(unsafe.Pointer(&j.number)))
-	return envelope{int(j.status[l.sourceAt]), int(j.status[l.tagAt]), int(j.number)}, err == nil, err
+	err := j.call(j.lib.iprobe, source, tag, j.lib.world, uintptr(unsafe.Pointer(&j.number)), uintptr(unsafe.Pointer(&j.status)))
+	return j.envelope(), err == nil && j.number != 0, err
+}
+
+// envelope reads the status of the latest call. It needs the mutex.
+func (j *Job) envelope() envelope {
+	return envelope{int(j.status[j.lib.sourceAt]), int(j.status[j.lib.tagAt]), int(j.status[j.lib.bytesAt])}
+}
+
+// call is the library's without an allocation, for pointers into the heap that the job or a transfer keeps alive. It needs
+// the mutex.
+func (j *Job) call(function uintptr, args ...uintptr) error {
+	return j.lib.call(function, append(j.args[:0], args...)...)
 }

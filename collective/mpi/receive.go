@@ -5,29 +5,21 @@ import (
 	"io"
 	"slices"
 	"time"
+	"unsafe"
 
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/internal/ccl"
 	"github.com/lockstep/lockstep/internal/invalid"
 )
 
-// A reception is a message that has begun to come in.
+// A reception is a message whose start has come. It waits for its payload, or behind a message of the same rank that does.
 type reception struct {
-	from    int
-	frame   ccl.Frame
-	stage   stage
-	parts   [2]*transfer // under way, in the order in which they are waited for
-	trailer [1]byte
+	from     int
+	frame    ccl.Frame // has no bytes if the rank has closed
+	complete bool
+	parts    []*transfer // of the payload and its trailer; nil until the payload has been announced
+	trailer  [1]byte
 }
-
-type stage uint8
-
-const (
-	receivingStart stage = iota // all of a small message, or the header of a large one
-	expectingPayload
-	receivingPayload // and its trailer
-	received
-)
 
 // Receive implements [collective.Transport].
 func (t *transport) Receive(ctx context.Context, buffer []byte) (from, size int, err error) {
@@ -44,16 +36,17 @@ func (t *transport) Receive(ctx context.Context, buffer []byte) (from, size int,
 	return t.Inbound.Receive(ctx, buffer)
 }
 
-// Poll implements [ccl.Poller]. An error will show in Serve.
+// Poll implements [ccl.Poller]. An error shows in Serve.
 func (t *transport) Poll(ctx context.Context, _ int, changed chan struct{}) {
-	for polls := 0; polls < spins+naps && len(changed) == 0 && ctx.Err() == nil; polls++ {
-		if _, err := t.job.try(func() (bool, error) { return true, t.fetch() }); err != nil {
+	for polls := 0; polls < spins+naps; polls++ {
+		if err := t.job.locked(t.fetch); err != nil {
 			t.Fail(err)
 			return
 		}
-		if len(changed) == 0 {
-			pause(polls)
+		if len(changed) > 0 || ctx.Err() != nil {
+			return
 		}
+		pause(polls)
 	}
 }
 
@@ -83,18 +76,15 @@ func (t *transport) Serve(ctx context.Context) error {
 
 // fetch takes in what has come, as far as it can without waiting. It needs the job's mutex.
 func (t *transport) fetch() error {
-	e, found, err := t.job.probe(t.job.lib.anySource, uintptr(t.tag))
-	if found {
-		r := &reception{from: e.from, frame: ccl.NewFrame(e.size)}
-		r.parts[0], err = t.job.startReceive(r.frame.Bytes, e.from, t.tag)
-		t.receptions = append(t.receptions, r)
-	}
+	err := t.fetchStart()
 	for i := 0; i < len(t.receptions) && err == nil; {
 		r := t.receptions[i]
-		if !slices.ContainsFunc(t.receptions[:i], func(earlier *reception) bool { return earlier.from == r.from }) {
-			err = t.advance(r)
+		isNext := !slices.ContainsFunc(t.receptions[:i], func(earlier *reception) bool { return earlier.from == r.from })
+		if isNext && !r.complete {
+			err = t.fetchPayload(r)
 		}
-		if r.stage == received {
+		if isNext && r.complete {
+			t.handOver(r)
 			t.receptions = slices.Delete(t.receptions, i, i+1)
 		} else {
 			i++
@@ -103,72 +93,103 @@ func (t *transport) fetch() error {
 	return err
 }
 
-// advance takes the oldest reception from a rank through the stages that need no waiting.
-func (t *transport) advance(r *reception) error {
-	for r.stage != received {
-		proceed := t.finishParts
-		if r.stage == expectingPayload {
-			proceed = t.startPayload
-		}
-		done, err := proceed(r)
-		if !done {
+// fetchStart keeps one receive posted, for all of a small message or the header of a large one.
+func (t *transport) fetchStart() error {
+	j := t.job
+	if t.isClosed {
+		return nil
+	}
+	if t.posted == nil {
+		spare := j.spare()
+		if err := j.begin(j.lib.irecv, spare, len(spare.data), int(j.lib.anySource), t.tag); err != nil {
+			spare.release()
 			return err
 		}
-		t.conclude(r)
+		t.posted = spare
+	}
+	done, err := j.finished(t.posted)
+	if !done {
+		return err
+	}
+	e, start := j.envelope(), t.posted.data
+	j.spares, t.posted = append(j.spares, t.posted), nil
+	r := reception{from: e.from, complete: true, trailer: [1]byte{valid}}
+	if e.size > 0 {
+		r.frame, r.complete = ccl.NewFrame(e.size-1), start[e.size-1] == whole
+		copy(r.frame.Bytes, start)
+	}
+	if r.complete && len(t.receptions) == 0 {
+		t.handOver(&r)
+	} else {
+		t.receptions = append(t.receptions, new(r))
 	}
 	return nil
 }
 
-func (t *transport) finishParts(r *reception) (bool, error) {
-	for i, part := range r.parts {
-		if part == nil {
-			continue
+func (t *transport) fetchPayload(r *reception) error {
+	if r.parts == nil {
+		e, found, err := t.job.probe(uintptr(r.from), uintptr(t.tag+1))
+		if !found {
+			return err
 		}
-		done, err := t.job.finished(part)
-		if !done {
-			return false, err
+		if err := t.startPayload(r, e.size); err != nil {
+			return err
 		}
-		part.release()
-		r.parts[i] = nil
 	}
-	return true, nil
+	for len(r.parts) > 0 {
+		done, err := t.job.finished(r.parts[0])
+		if !done {
+			return err
+		}
+		r.parts[0].release()
+		r.parts = r.parts[1:]
+	}
+	r.complete = true
+	return nil
 }
 
-func (t *transport) startPayload(r *reception) (bool, error) {
-	e, found, err := t.job.probe(uintptr(r.from), uintptr(t.tag+1))
-	if !found {
-		return false, err
-	}
+func (t *transport) startPayload(r *reception, size int) error {
 	header := r.frame
 	defer header.Release()
-	r.frame = ccl.NewFrame(len(header.Bytes) + e.size)
-	payload := r.frame.Bytes[copy(r.frame.Bytes, header.Bytes):]
-	r.parts[0], err = t.job.startReceive(payload, r.from, t.tag+1)
-	if err == nil {
-		r.parts[1], err = t.job.startReceive(r.trailer[:], r.from, t.tag+1)
+	r.frame = ccl.NewFrame(len(header.Bytes) + size)
+	copy(r.frame.Bytes, header.Bytes)
+	for _, data := range [][]byte{r.frame.Bytes[len(header.Bytes):], r.trailer[:]} {
+		part, err := t.job.beginWith(t.job.lib.irecv, data, r.from, t.tag+1)
+		if err != nil {
+			return err
+		}
+		r.parts = append(r.parts, part)
 	}
-	return err == nil, err
+	return nil
 }
 
-// conclude ends a stage.
-func (t *transport) conclude(r *reception) {
-	last := len(r.frame.Bytes) - 1
+func (t *transport) handOver(r *reception) {
 	switch {
-	case r.stage == expectingPayload:
-		r.stage = receivingPayload
-		return
-	case r.stage == receivingPayload && r.trailer[0] == void:
-		r.frame.Release()
-	case r.stage == receivingPayload:
-		t.Deliver(r.from, r.frame)
-	case last < 0:
+	case r.frame.Bytes == nil:
 		t.Lose(r.from, io.EOF)
-	case r.frame.Bytes[last] == continued:
-		r.frame.Bytes, r.stage = r.frame.Bytes[:last], expectingPayload
-		return
-	default:
-		r.frame.Bytes = r.frame.Bytes[:last]
+	case r.trailer[0] == valid:
 		t.Deliver(r.from, r.frame)
+	default:
+		r.frame.Release()
 	}
-	r.stage = received
+}
+
+// stopReceiving takes back the posted receive, and reports whether MPI is done with that. It needs the job's mutex.
+func (t *transport) stopReceiving() (bool, error) {
+	j, wasClosed := t.job, t.isClosed
+	t.isClosed = true
+	if t.posted == nil {
+		return true, nil
+	}
+	if !wasClosed {
+		if err := j.lib.call(j.lib.cancel, uintptr(unsafe.Pointer(&t.posted.request))); err != nil {
+			return false, err
+		}
+	}
+	done, err := j.finished(t.posted)
+	if done {
+		t.posted.release()
+		t.posted = nil
+	}
+	return done, err
 }

@@ -3,6 +3,7 @@ package mpi
 import (
 	"context"
 	"errors"
+	"os"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -42,9 +43,13 @@ type transport struct {
 	tag int
 
 	// A large send holds its rank's lock, so that its three messages stay together. It is taken before the job's mutex.
-	sendLocks  []*semaphore.Weighted
-	broken     atomic.Pointer[error] // why no send can succeed
-	receptions []*reception          // oldest first; under the job's mutex
+	sendLocks []*semaphore.Weighted
+	broken    atomic.Pointer[error] // why no send can succeed
+
+	// The job's mutex guards these.
+	posted     *transfer    // or nil
+	receptions []*reception // oldest first
+	isClosed   bool
 }
 
 // Transport returns a new transport among all ranks. Each rank's nth goes with the others' nth.
@@ -58,6 +63,7 @@ func (j *Job) Transport() collective.Transport {
 	j.transports++
 	if j.transports <= maxTransports {
 		t.tag = 2*j.transports - 1
+		j.open = append(j.open, t)
 	} else {
 		t.fail(tensor.Errorf(tensor.ResourceExhausted, "a job can have %d transports; keep one open instead", maxTransports))
 	}
@@ -113,7 +119,7 @@ func (t *transport) sendLarge(ctx context.Context, to int, header, payload []byt
 	j := t.job
 	var body *transfer
 	err := j.locked(func() (err error) {
-		body, err = j.startSend(payload, to, t.tag+1)
+		body, err = j.beginWith(j.lib.isend, payload, to, t.tag+1)
 		return err
 	})
 	if err != nil {
@@ -167,12 +173,31 @@ func (t *transport) Close() (err error) {
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), lingering)
 	defer cancel()
-	unfinished := j.poll(ctx, func() (bool, error) {
+	_ = j.poll(ctx, func() (bool, error) { // the other ranks may be closing too, and need their sends taken
 		err := t.fetch()
 		return len(j.sends) == 0 && len(t.receptions) == 0, err
 	})
-	if unfinished != nil {
+	_ = j.poll(ctx, t.retire)
+	return err
+}
+
+// retire stops receiving, and reports whether MPI is done with the posted receive. It needs the job's mutex.
+func (t *transport) retire() (bool, error) {
+	done, err := t.stopReceiving()
+	if len(t.receptions) > 0 {
 		abandoned.Store(t, true)
 	}
-	return err
+	if done {
+		t.job.open = slices.DeleteFunc(t.job.open, func(other *transport) bool { return other == t })
+	}
+	return done, err
+}
+
+// raiseEagerLimit has Open MPI send a few thousand bytes through shared memory at once, unless the user has chosen. From its
+// default of 4 KiB, a message costs a round trip and a system call.
+func raiseEagerLimit() {
+	const name = "OMPI_MCA_btl_vader_eager_limit"
+	if os.Getenv(name) == "" && os.Getenv("OMPI_MCA_btl_sm_eager_limit") == "" {
+		_ = os.Setenv(name, "16384") // the name is valid
+	}
 }

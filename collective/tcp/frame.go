@@ -33,11 +33,9 @@ func appendPrefix(to []byte, kind frameKind, length int) []byte {
 	return binary.LittleEndian.AppendUint32(to, uint32(length)<<8|uint32(kind))
 }
 
-// readPrefix reads through a buffer of the caller's, which spares it an allocation.
-func readPrefix(r io.Reader, buffer *[prefixSize]byte) (kind frameKind, length int, err error) {
-	_, err = io.ReadFull(r, buffer[:])
-	word := binary.LittleEndian.Uint32(buffer[:])
-	return frameKind(word), int(word >> 8), err
+func parsePrefix(prefix [prefixSize]byte) (kind frameKind, length int) {
+	word := binary.LittleEndian.Uint32(prefix[:])
+	return frameKind(word), int(word >> 8)
 }
 
 func readBody(r io.Reader, length int, into any) error {

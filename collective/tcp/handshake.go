@@ -214,10 +214,11 @@ func (h *handshake) write(kind frameKind, body any) error {
 }
 
 func (h *handshake) read(want frameKind, into any) error {
-	kind, length, err := readPrefix(h.stream, new([prefixSize]byte))
-	if err != nil {
+	var prefix [prefixSize]byte
+	if _, err := io.ReadFull(h.stream, prefix[:]); err != nil {
 		return err
 	}
+	kind, length := parsePrefix(prefix)
 	if kind != want || length > maxHandshakeBody {
 		return errUnreadable
 	}

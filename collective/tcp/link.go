@@ -22,6 +22,7 @@ func heartbeatInterval(timeout time.Duration) time.Duration {
 type link struct {
 	// These never change.
 	socket *net.TCPConn
+	raw    *rawSocket
 	ctx    context.Context // ends with the link, and says why
 	cancel context.CancelCauseFunc
 	heard  func()
@@ -29,6 +30,7 @@ type link struct {
 
 	handshake // does not change once it is over
 	writer
+	reader reader
 }
 
 // newLink starts the watch, to which the whole handshake is one silence. Nobody can write a frame until serve is called.
@@ -36,7 +38,7 @@ func (t *transport) newLink(socket *net.TCPConn) *link {
 	liveness.DisableTCPTimeouts(socket, 2*maxTimeout, maxHeartbeatInterval) // a whole job may be suspended, with its buffers full
 	l := &link{socket: socket, wake: make(chan struct{}, 1), handshake: handshake{security: &t.security, stream: socket}}
 	l.turn = make(chan struct{}, 1)
-	l.writeNow = nonblockingWriter(socket)
+	l.raw = newRawSocket(socket)
 	l.ctx, l.cancel = context.WithCancelCause(context.Background())
 	l.heard = liveness.Watch(l.ctx, t.Timeout, &t.running, func(silence error) {
 		_ = socket.SetLinger(0) // or the system would go on sending what is left
@@ -49,13 +51,6 @@ func (t *transport) newLink(socket *net.TCPConn) *link {
 func (l *link) end(cause error) {
 	l.cancel(cause)
 	_ = l.socket.Close()
-}
-
-// Read counts any bytes as a sign of life, so that a large message on a slow network is no silence.
-func (l *link) Read(buffer []byte) (int, error) {
-	n, err := l.stream.Read(buffer)
-	l.heard()
-	return n, err
 }
 
 // remoteHost returns the IP address of the other side.
@@ -73,13 +68,12 @@ var (
 
 // serve reads from a link whose handshake is over, and returns when that has ended.
 func (t *transport) serve(rank int, l *link) {
-	if l.sealer != nil {
-		l.sealer.keep()
-	}
+	t.startReading(rank, l)
 	l.heard()
+	l.pollPeer = func() bool { return t.pollPeer(rank) }
 	l.turn <- struct{}{}
 	t.running.Go(func() { t.keepAlive(l) })
-	err := t.readFrames(rank, l)
+	err := l.readToEnd()
 	if isNetworkError(err) {
 		err = errCutOff
 	}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"sync/atomic"
 
 	"github.com/lockstep/lockstep/internal/cancellation"
 	"github.com/lockstep/lockstep/tensor"
@@ -17,6 +18,7 @@ import (
 type peer struct {
 	settled chan struct{} // closed once out is final; after that, out and, if that is nil, gone are read without the mutex
 	out     *link
+	polled  atomic.Pointer[[]*link] // a copy of links, to be read without the mutex
 
 	endpoint endpoint
 	links    []*link
@@ -70,6 +72,7 @@ func (t *transport) update(rank int, change func(*peer)) {
 	p := &t.peers[rank]
 	t.mu.Lock()
 	change(p)
+	p.polled.Store(new(slices.Clone(p.links)))
 	// Nothing is sent during a call, because Close cuts a call off, and the other side then trusts no link of ours.
 	if !p.calling && !p.isSettled() && (len(p.links) > 0 || p.gone != nil) {
 		if len(p.links) > 0 {

@@ -3,6 +3,7 @@ package tcp
 import (
 	"bytes"
 	"crypto/tls"
+	"io"
 	"net"
 	"sync"
 )
@@ -13,6 +14,7 @@ import (
 type sealer struct {
 	net.Conn
 	session *tls.Conn
+	source  io.Reader // in place of the socket; keep sets it, before the link is read
 
 	mu      sync.Mutex // guards the fields below, since TLS also writes from Read, to send an alert
 	keeping bool
@@ -21,11 +23,19 @@ type sealer struct {
 
 var recordBuffers = sync.Pool{New: func() any { return new(bytes.Buffer) }}
 
-// keep ends the handshake's direct writes.
-func (s *sealer) keep() {
+// keep ends the handshake's direct reads and writes.
+func (s *sealer) keep(source io.Reader) {
+	s.source = source
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.keeping = true
+}
+
+func (s *sealer) Read(buffer []byte) (int, error) {
+	if s.source == nil {
+		return s.Conn.Read(buffer)
+	}
+	return s.source.Read(buffer)
 }
 
 func (s *sealer) Write(record []byte) (int, error) {

@@ -36,21 +36,6 @@ type endpoint struct {
 	lastQuery uint64
 }
 
-// An inbox holds what has arrived for one group, which this member may not have joined yet. The endpoint's mutex guards
-// all but changed, which may be signalled under any lock.
-type inbox struct {
-	entered, finished uint64 // counts of this member's rounds
-	data              map[sender][]message
-	aborts            map[uint64]error // by round
-	interrupted       error
-	changed           chan struct{} // holds at most one signal, for the group's running call
-}
-
-type sender struct {
-	round uint64
-	rank  int
-}
-
 func newEndpoint(n *node, index int, w *world, rank int) *endpoint {
 	e := &endpoint{node: n, world: index, peers: w.peerTable, worldLayout: w.layout, ranks: w.ranks, size: len(w.ranks), inboxes: map[groupID]*inbox{}, queries: map[uint64]chan reply{}}
 	e.member = &member{Config: &n.Config, backend: e, detector: &deadlockDetector{}, rank: rank}
@@ -92,12 +77,10 @@ func (e *endpoint) neighbour(rank int) *endpoint { return e.worlds[e.world].Load
 // inbox needs the mutex.
 func (e *endpoint) inbox(id groupID) *inbox {
 	if e.inboxes[id] == nil {
-		e.inboxes[id] = &inbox{data: map[sender][]message{}, aborts: map[uint64]error{}, changed: make(chan struct{}, 1)}
+		e.inboxes[id] = newInbox()
 	}
 	return e.inboxes[id]
 }
-
-func (in *inbox) signal() { signal(in.changed) }
 
 func (e *endpoint) dispatch(m message) {
 	switch from := m.from; m.typ {
@@ -118,21 +101,11 @@ func (e *endpoint) dispatch(m message) {
 	default:
 		e.mu.Lock()
 		defer e.mu.Unlock()
-		if e.inboxes[m.group] == nil && e.peers.isForgotten(m.group) {
-			m.release()
-			return
+		if in := e.inboxes[m.group]; in != nil {
+			in.add(m)
+		} else if !e.peers.isForgotten(m.group) {
+			e.inbox(m.group).add(m)
 		}
-		in := e.inbox(m.group)
-		switch {
-		case m.round < in.finished: // left over from a round that failed
-			m.release()
-		case m.typ == msgData:
-			key := sender{m.round, from}
-			in.data[key] = append(in.data[key], m)
-		case in.aborts[m.round] == nil:
-			in.aborts[m.round] = m.cause()
-		}
-		in.signal()
 	}
 }
 
@@ -158,9 +131,10 @@ func (e *endpoint) signalAll() {
 	}
 }
 
-func (e *endpoint) send(ctx context.Context, to int, h header, payload []byte) error {
+// send encodes the header in the scratch memory, which may be nil.
+func (e *endpoint) send(ctx context.Context, to int, h header, scratch, payload []byte) error {
 	h.world, h.from, h.to = e.world, e.member.rank, to
-	return e.node.send(ctx, h, payload)
+	return e.node.send(ctx, h, scratch, payload)
 }
 
 // notify sends a message to those of the given members that are not gone.
@@ -183,9 +157,9 @@ func (e *endpoint) multicast(ctx context.Context, ranks []int, h header, payload
 	var sending errgroup.Group // with no context or limit, so that a member that is lost or frozen holds up no other
 	for _, rank := range ranks {
 		if e.peers.owners[rank] == e.peers.owners[e.member.rank] {
-			_ = e.send(ctx, rank, h, payload) // which never waits
+			_ = e.send(ctx, rank, h, nil, payload) // which never waits
 		} else {
-			sending.Go(func() error { return e.send(ctx, rank, h, payload) })
+			sending.Go(func() error { return e.send(ctx, rank, h, nil, payload) })
 		}
 	}
 	_ = sending.Wait()

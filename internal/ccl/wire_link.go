@@ -36,14 +36,21 @@ type wireLink struct {
 	requests   []*request // of the members that it speaks for, its own first
 	claimed    []*offer   // of the others
 	offered    *offer     // to its leader, or nil
+	scratch    scratch
 }
 
-var errTimeout = errors.New("the group's timeout passed")
+// scratch saves a small call its allocations.
+type scratch struct {
+	header  [HeaderSize]byte
+	operand [1]operand
+	buffers [2][]byte // its input and output
+	sums    sums
+}
 
 func (w *wireLink) exchange(ctx context.Context, round uint64) error {
 	e := w.endpoint
-	limited, cancel := context.WithTimeoutCause(ctx, e.timeout, errTimeout)
-	defer cancel()
+	limited := &deadline{parent: ctx, timeout: e.timeout}
+	defer limited.release()
 	w.ctx, w.round, w.err, w.othersKnow = limited, round, nil, false
 	e.mu.Lock()
 	w.inbox.entered = round + 1
@@ -65,7 +72,7 @@ func (w *wireLink) exchange(ctx context.Context, round uint64) error {
 	if w.stalled != nil {
 		w.stalled.Stop()
 	}
-	w.ctx, w.stop, w.stalled, w.offered = nil, nil, nil, nil
+	w.ctx, w.stop, w.stalled, w.offered, w.scratch = nil, nil, nil, nil, scratch{}
 	return w.err
 }
 
@@ -96,20 +103,10 @@ func (w *wireLink) query(ctx context.Context) (report Report, missing []int) {
 	return report, slices.DeleteFunc(slices.Clone(w.membership.ranks), func(rank int) bool { return entered[rank] })
 }
 
-// discard drops what has arrived, and will arrive, for the rounds before the given one.
 func (w *wireLink) discard(before uint64) {
 	w.endpoint.mu.Lock()
 	defer w.endpoint.mu.Unlock()
-	w.inbox.finished = before
-	delete(w.inbox.aborts, before-1)
-	for key, messages := range w.inbox.data {
-		if key.round < before {
-			for _, m := range messages {
-				m.release()
-			}
-			delete(w.inbox.data, key)
-		}
-	}
+	w.inbox.discard(before)
 }
 
 func (w *wireLink) interrupt(cause error) {
@@ -150,7 +147,7 @@ func (w *wireLink) sendChunk(to int, chunk []byte, value uint64) {
 	}
 	rank := w.membership.ranks[to]
 	h := header{typ: msgData, group: w.membership.id, round: w.round, value: value}
-	err := w.endpoint.send(w.ctx, rank, h, chunk)
+	err := w.endpoint.send(w.ctx, rank, h, w.scratch.header[:], chunk)
 	if err == nil {
 		return
 	}
@@ -221,17 +218,9 @@ func (w *wireLink) park(limit <-chan struct{}) bool {
 
 // next waits for a member's next chunk, and takes it if asked.
 func (w *wireLink) next(from int, take bool) (m message) {
-	key := sender{w.round, w.membership.ranks[from]}
-	w.await(from, func() bool {
-		queue := w.inbox.data[key]
-		if len(queue) == 0 {
-			return false
-		}
-		m = queue[0]
-		if take {
-			w.inbox.data[key] = slices.Delete(queue, 0, 1)
-		}
-		return true
+	w.await(from, func() (ok bool) {
+		m, ok = w.inbox.next(w.membership.ranks[from], w.round, take)
+		return ok
 	}, nil)
 	return m
 }

@@ -3,6 +3,7 @@ package ccl
 import (
 	"encoding/binary"
 	"errors"
+	"slices"
 
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -44,9 +45,9 @@ type header struct {
 	value           uint64
 }
 
-func (h header) encode(version byte) []byte {
+func (h header) encode(scratch []byte, version byte) []byte {
 	le := binary.LittleEndian
-	b := append(make([]byte, 0, HeaderSize), version, byte(h.typ), byte(h.code), byte(h.world))
+	b := append(slices.Grow(scratch[:0], HeaderSize), version, byte(h.typ), byte(h.code), byte(h.world))
 	b = le.AppendUint16(le.AppendUint16(b, uint16(h.from)), uint16(h.to))
 	return le.AppendUint64(le.AppendUint64(le.AppendUint64(b, uint64(h.group)), h.round), h.value)
 }

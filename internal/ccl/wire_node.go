@@ -270,12 +270,12 @@ func (n *node) lose(process int, cause error) {
 	}
 }
 
-func (n *node) send(ctx context.Context, h header, payload []byte) (err error) {
+func (n *node) send(ctx context.Context, h header, scratch, payload []byte) (err error) {
 	defer guard.Recover(&err)
 	w := n.worlds[h.world].Load()
 	to := w.endpoints[h.to]
 	if to == nil {
-		return n.transport.Send(ctx, w.owners[h.to], h.encode(n.version), payload)
+		return n.transport.Send(ctx, w.owners[h.to], h.encode(scratch, n.version), payload)
 	}
 	m := newMessage(len(payload))
 	m.header = h

@@ -36,7 +36,12 @@ func (w *wireLink) operands() []operand {
 	if asked.Kind == ReduceScatter {
 		return w.scatteredOperands()
 	}
-	operands := make([]operand, len(asked.buffers))
+	operands := w.scratch.operand[:]
+	if len(asked.buffers) == 1 {
+		operands[0] = operand{inputs: w.scratch.buffers[:0:1], outputs: w.scratch.buffers[1:1]}
+	} else {
+		operands = make([]operand, len(asked.buffers))
+	}
 	for i := range operands {
 		o := &operands[i]
 		o.dtype, o.receiver = asked.buffers[i].dtype, everyone

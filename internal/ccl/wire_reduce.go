@@ -7,7 +7,8 @@ func (w *wireLink) serveReduction(digest uint64) verdict {
 	operands := w.operands()
 	var c cargo
 	if w.isSmall(operands) {
-		s := &sums{w, operands, w.layout().here().subtrees, w.ownPayload(operands...)}
+		s := &w.scratch.sums
+		*s = sums{w, operands, w.layout().here().subtrees, w.ownPayload(operands...)}
 		defer s.release()
 		c = s
 	}
@@ -54,7 +55,7 @@ func (s *sums) join(h *hop, theirs []byte) {
 	if !isLast {
 		next = NewFrame(payloadSize(h.joined, s.operands...))
 	}
-	own, rest, terms := s.payload.Bytes, next.Bytes, make([]term, 0, len(s.subtrees)+len(h.theirs))
+	own, rest, terms := s.payload.Bytes, next.Bytes, make([]term, 0, 4)
 	for _, o := range s.operands {
 		terms, own = readTerms(terms[:0], own, o, s.subtrees)
 		terms, theirs = readTerms(terms, theirs, o, h.theirs)

@@ -3,6 +3,7 @@ package cores
 import (
 	"runtime"
 	"sync"
+	"sync/atomic"
 
 	"github.com/lockstep/lockstep/internal/launcher"
 )
@@ -11,7 +12,21 @@ import (
 // started others beside it.
 func Count() int {
 	procs := runtime.GOMAXPROCS(0)
+	if confined.Load() {
+		return procs
+	}
 	return launched().share(procs)
+}
+
+var confined atomic.Bool // GOMAXPROCS is the share already
+
+// Confine lowers GOMAXPROCS to [Count]. Threads that the runtime wakes to look for work would otherwise take the cores of
+// the neighbouring processes. It is for a program's main function.
+func Confine() {
+	if share := Count(); share < runtime.GOMAXPROCS(0) {
+		confined.Store(true)
+		runtime.GOMAXPROCS(share)
+	}
 }
 
 // A placement is what is known of the process and its neighbours when it starts.

@@ -1,26 +1,18 @@
 package tcp
 
-// This file is the whole path of a message, from Send to the other side's Deliver.
-
 import (
-	"bufio"
 	"bytes"
 	"context"
 	"errors"
-	"io"
 	"net"
 	"os"
 	"time"
 
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/internal/cancellation"
-	"github.com/lockstep/lockstep/internal/ccl"
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/tensor"
 )
-
-// readBuffer takes a small message in one system call. The rest of a larger one goes straight to its frame.
-const readBuffer = 8 << 10
 
 func (t *transport) Send(ctx context.Context, to int, header, payload []byte) error {
 	switch size := len(header) + len(payload); {
@@ -51,10 +43,10 @@ func (t *transport) Send(ctx context.Context, to int, header, payload []byte) er
 type writer struct {
 	turn chan struct{} // holds a token while nobody writes; whoever has taken it owns the fields below
 
-	writeNow func(head, payload []byte) int // writes what the socket takes without waiting, and counts it
-	head     []byte                         // room for a prefix and a header
-	unsent   []byte                         // the rest of a frame whose sender gave up waiting
-	broken   error                          // why nothing more can be written
+	pollPeer func() bool
+	head     []byte // room for a prefix and a header
+	unsent   []byte // the rest of a frame whose sender gave up waiting
+	broken   error  // why nothing more can be written
 }
 
 // write sends a whole frame, or none of it if it returns an error and the link lasts.
@@ -106,11 +98,17 @@ func (l *link) writeFrame(ctx context.Context, head, payload []byte) error {
 		defer recordBuffers.Put(records)
 		head, payload = records.Bytes(), nil
 	}
-	n := l.writeNow(head, payload)
-	if n == len(head)+len(payload) {
-		return nil
+	for p := patience(0); ; {
+		n := l.raw.write(head, payload)
+		head, payload = head[min(n, len(head)):], payload[max(n-len(head), 0):]
+		if len(head)+len(payload) == 0 {
+			return nil
+		}
+		// The other rank may be writing too, and reads only once there is room for that.
+		if ctx.Err() != nil || !p.lasts(l.pollPeer() || n > 0) {
+			return l.writeWaiting(ctx, net.Buffers{head, payload})
+		}
 	}
-	return l.writeWaiting(ctx, net.Buffers{head[min(n, len(head)):], payload[max(n-len(head), 0):]})
 }
 
 // writeWaiting waits for the socket. If ctx ends first it keeps a copy of the rest, which the next write sends before
@@ -136,32 +134,4 @@ func (l *link) writeWaiting(ctx context.Context, rest net.Buffers) error {
 		return nil
 	}
 	return err
-}
-
-// readFrames returns why no more will come.
-func (t *transport) readFrames(from int, l *link) error {
-	r, prefix := bufio.NewReaderSize(l, readBuffer), new([prefixSize]byte)
-	for {
-		kind, length, err := readPrefix(r, prefix)
-		switch {
-		case err != nil:
-		case kind == messageFrame && length <= collective.MaxMessage:
-			err = t.readMessage(from, r, length)
-		default:
-			err = t.readControl(from, r, kind, length)
-		}
-		if err != nil {
-			return err
-		}
-	}
-}
-
-func (t *transport) readMessage(from int, r io.Reader, length int) error {
-	frame := ccl.NewFrame(length)
-	if _, err := io.ReadFull(r, frame.Bytes); err != nil {
-		frame.Release()
-		return err
-	}
-	t.Deliver(from, frame)
-	return nil
 }
