@@ -66,6 +66,7 @@ func (f *workerFlags) run(cmd *cobra.Command) error {
 	if err != nil {
 		return err
 	}
+	scheduleAsBatch()
 	worker, err := remote.Listen(f.listen, slices.Compact(devices), options...)
 	if err != nil {
 		return err

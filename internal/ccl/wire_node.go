@@ -40,11 +40,11 @@ type Network struct {
 	Transport Transport
 	Native    AllReducer // the transport's own all-reduce, or nil
 	Version   int        // of the protocol; 0 for the latest
+}
 
-	// ReuseBuffer promises that Receive is done with its buffer when it returns, even with an error, so that the next
-	// group can receive into it. The public contract does not demand that, and MPI may write to the buffer of a receive
-	// that was given up. So it is only for transports of ours.
-	ReuseBuffer bool
+// A FrameReceiver is a transport of ours that can hand over a message where Receive would copy it.
+type FrameReceiver interface {
+	ReceiveFrame(context.Context) (from int, _ Frame, _ error)
 }
 
 // These are a node's worlds, by the number that messages carry.
@@ -68,12 +68,11 @@ type world struct {
 type node struct {
 	// These never change.
 	Config
-	transport   Transport
-	native      AllReducer
-	poller      Poller // or nil
-	version     byte
-	reuseBuffer bool
-	rank        int // of this end
+	transport Transport
+	native    AllReducer
+	poller    Poller // or nil
+	version   byte
+	rank      int // of this end
 
 	worlds   [worldCount]atomic.Pointer[world] // each is stored once
 	members  atomic.Int32                      // that have not left, in all worlds
@@ -128,7 +127,7 @@ func connect(network Network, ownersFor func(ends int) []int, config Config) (co
 		return nil, errors.Join(err, t.Close())
 	}
 	ctx, stop := context.WithCancel(context.Background())
-	n := &node{Config: config, transport: t, native: network.Native, reuseBuffer: network.ReuseBuffer, rank: rank, stop: stop}
+	n := &node{Config: config, transport: t, native: network.Native, rank: rank, stop: stop}
 	n.version = byte(cmp.Or(network.Version, LatestVersion))
 	n.poller, _ = t.(Poller)
 	comms = n.addWorld(processWorld, owners)
@@ -207,27 +206,37 @@ func (n *node) listen(ctx context.Context) (err error) {
 		t.forwardTo(n.accept)
 		return t.Serve(ctx)
 	}
-	buffer, size := NewFrame(MaxMessage), n.transport.Size()
-	if n.reuseBuffer {
-		defer func() { buffer.Release() }()
+	receiver, ok := n.transport.(FrameReceiver)
+	if !ok {
+		receiver = &copier{n.transport, NewFrame(MaxMessage)}
 	}
-	for {
-		process, length, err := n.transport.Receive(ctx, buffer.Bytes)
+	for size := n.transport.Size(); ; {
+		process, frame, err := receiver.ReceiveFrame(ctx)
 		if process < 0 || process >= size || process == n.rank {
 			return cmp.Or(err, errNoSender)
 		}
-		a := arrival{from: process, err: err}
-		switch {
-		case err != nil:
-		case length > MaxMessage/8:
-			a.frame, buffer = buffer, NewFrame(MaxMessage)
-			a.frame.Bytes = a.frame.Bytes[:length]
-		default:
-			a.frame = NewFrame(length)
-			copy(a.frame.Bytes, buffer.Bytes)
-		}
-		n.accept(a)
+		n.accept(arrival{process, frame, err})
 	}
+}
+
+// A copier receives from any transport. It never releases its buffer, since Receive may go on using that after an error.
+type copier struct {
+	Transport
+	buffer Frame
+}
+
+func (c *copier) ReceiveFrame(ctx context.Context) (from int, f Frame, _ error) {
+	from, length, err := c.Receive(ctx, c.buffer.Bytes)
+	switch {
+	case err != nil:
+	case length > MaxMessage/2:
+		f, c.buffer = c.buffer, NewFrame(MaxMessage)
+		f.Bytes = f.Bytes[:length]
+	default:
+		f = NewFrame(length)
+		copy(f.Bytes, c.buffer.Bytes)
+	}
+	return from, f, err
 }
 
 // accept hands a message to its member. It never waits.

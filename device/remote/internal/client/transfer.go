@@ -1,12 +1,12 @@
 package client
 
 import (
-	"bytes"
 	"context"
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/device/remote/internal/protocol"
 	"github.com/lockstep/lockstep/device/remote/internal/wire"
+	"github.com/lockstep/lockstep/internal/ccl"
 	"github.com/lockstep/lockstep/internal/foreign"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -23,7 +23,8 @@ func (d *device) Upload(ctx context.Context, site customdevice.Site, t *tensor.T
 	err = l.conn.send(ctx, upload)
 	for rest := t.Bytes(); err == nil && len(rest) > 0; rest = rest[min(len(rest), wire.ChunkBytes):] {
 		// A copy, since a lost connection ends the wait before the outbox is done.
-		chunk := &protocol.Chunk{Id: b.id, Data: bytes.Clone(rest[:min(len(rest), wire.ChunkBytes)])}
+		chunk := &protocol.Chunk{Id: b.id, Data: ccl.NewFrame(min(len(rest), wire.ChunkBytes)).Bytes}
+		copy(chunk.Data, rest)
 		err = l.conn.send(ctx, &protocol.Request{Lane: l.id, Kind: &protocol.Request_Chunk{Chunk: chunk}})
 	}
 	if err != nil {

@@ -8,7 +8,6 @@ import (
 
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/device/remote/internal/protocol"
-	"github.com/lockstep/lockstep/device/remote/internal/transport"
 	"github.com/lockstep/lockstep/internal/ccl"
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/tensor"
@@ -51,35 +50,41 @@ func (b *Mailbox) Send(ctx context.Context, to int, header, payload []byte) erro
 	if err := ctx.Err(); err != nil {
 		return err
 	}
-	data := append(append(transport.GetBuffer(len(header) + len(payload))[:0], header...), payload...)
+	data := append(append(ccl.NewFrame(len(header) + len(payload)).Bytes[:0], header...), payload...)
 	return b.send(ctx, &protocol.Letter{Group: b.group, From: uint32(b.rank), To: uint32(to), Data: data})
 }
 
 // Receive implements [collective.Transport].
 func (b *Mailbox) Receive(ctx context.Context, buffer []byte) (from, size int, err error) {
+	from, frame, err := b.ReceiveFrame(ctx)
+	defer frame.Release()
+	return from, copy(buffer, frame.Bytes), err
+}
+
+// ReceiveFrame implements [ccl.FrameReceiver].
+func (b *Mailbox) ReceiveFrame(ctx context.Context) (from int, _ ccl.Frame, _ error) {
 	for {
-		from, size, err = b.next(buffer)
+		from, data, err := b.next()
 		if from >= 0 || err != nil {
-			return from, size, err
+			return from, ccl.AdoptFrame(data), err
 		}
 		select {
 		case <-b.arrived:
 		case <-ctx.Done():
-			return -1, 0, ctx.Err()
+			return -1, ccl.Frame{}, ctx.Err()
 		}
 	}
 }
 
-// Connect returns this end's members of the mailbox's group. Each step's group reuses the buffer that the last one
-// received into, since Receive keeps none.
+// Connect returns this end's members of the mailbox's group.
 func (b *Mailbox) Connect(description *protocol.Group, owners []int, options ...collective.Option) (*collective.Group, error) {
-	network := ccl.Network{Transport: b, Version: max(int(description.Letters), 1), ReuseBuffer: true}
+	network := ccl.Network{Transport: b, Version: max(int(description.Letters), 1)}
 	g, err := ccl.ConnectGroup(network, owners, ccl.Configure(options))
 	return (*collective.Group)(g), err
 }
 
 // next returns a letter or a loss, or -1 and no error if there is neither yet.
-func (b *Mailbox) next(buffer []byte) (from, size int, err error) {
+func (b *Mailbox) next() (from int, data []byte, err error) {
 	b.router.mu.Lock()
 	defer b.router.mu.Unlock()
 	for len(b.letters) > 0 {
@@ -91,26 +96,25 @@ func (b *Mailbox) next(buffer []byte) (from, size int, err error) {
 		case from >= len(b.places) || from == b.rank || b.gone[from]:
 		case len(l.Data) == 0:
 			b.gone[from] = true
-			return from, 0, io.EOF
+			return from, nil, io.EOF
 		default:
-			defer transport.PutBuffer(&l.Data)
-			return from, copy(buffer, l.Data), nil
+			return from, l.Data, nil
 		}
 	}
 	if b.closed {
-		return -1, 0, tensor.Errorf(tensor.Canceled, "the group's step is over")
+		return -1, nil, tensor.Errorf(tensor.Canceled, "the group's step is over")
 	}
 	if len(b.router.lost) == 0 && len(b.broken) == 0 && b.overflow == nil {
-		return -1, 0, nil
+		return -1, nil, nil
 	}
 	for rank, place := range b.places {
 		cause := cmp.Or(b.router.lost[place], b.broken[place], b.overflow)
 		if cause != nil && !b.gone[rank] && rank != b.rank {
 			b.gone[rank] = true
-			return rank, 0, cause
+			return rank, nil, cause
 		}
 	}
-	return -1, 0, nil
+	return -1, nil, nil
 }
 
 // closeLocked drops the letters. It needs the router's mutex.

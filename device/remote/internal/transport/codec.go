@@ -13,6 +13,7 @@ import (
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/device/remote/internal/protocol"
 	"github.com/lockstep/lockstep/device/remote/internal/wire"
+	"github.com/lockstep/lockstep/internal/ccl"
 )
 
 // codec is gRPC's codec for protocol buffers, without its copies of a letter's data. A large letter goes with its
@@ -23,15 +24,24 @@ var dataTag = protowire.AppendTag(nil, 4, protowire.BytesType)
 
 func (codec) Name() string { return "proto" }
 
-// Marshal takes over the data of a letter.
+// largeBytes is the size from which a letter's data is not worth copying.
+const largeBytes = 64 << 10
+
+// Marshal takes over the data of a letter, and of a client's chunks.
 func (codec) Marshal(v any) (mem.BufferSlice, error) {
 	var parts mem.BufferSlice
-	if l, ok := v.(*protocol.Letter); ok && cap(l.Data) == collective.MaxMessage {
-		parts = append(parts, mem.SliceBuffer(protowire.AppendVarint(slices.Clip(dataTag), uint64(len(l.Data)))), mem.NewBuffer(new(l.Data), buffers))
+	m := v.(proto.Message)
+	if l, ok := m.(*protocol.Letter); ok && len(l.Data) >= largeBytes {
+		parts = append(parts, mem.SliceBuffer(protowire.AppendVarint(slices.Clip(dataTag), uint64(len(l.Data)))), mem.NewBuffer(new(l.Data), frames{}))
 		l.Data = nil
 	}
-	rest, err := proto.Marshal(v.(proto.Message))
-	return append(parts, mem.SliceBuffer(rest)), err
+	rest, err := proto.MarshalOptions{UseCachedSize: true}.MarshalAppend(ccl.NewFrame(proto.Size(m)).Bytes[:0], m)
+	if requests, ok := m.(*protocol.Requests); ok {
+		for _, request := range requests.All {
+			ccl.AdoptFrame(request.GetChunk().GetData()).Release()
+		}
+	}
+	return append(parts, mem.NewBuffer(&rest, frames{})), err
 }
 
 func (codec) Unmarshal(data mem.BufferSlice, v any) error {
@@ -40,7 +50,9 @@ func (codec) Unmarshal(data mem.BufferSlice, v any) error {
 	length, isData := bytes.CutPrefix(head[:data.CopyTo(head)], dataTag)
 	size, digits := protowire.ConsumeVarint(length)
 	if !ok || !isData || digits < 0 || size > collective.MaxMessage || int(size) > data.Len()-len(dataTag)-digits {
-		encoded, m := data.Materialize(), v.(proto.Message)
+		whole := data.MaterializeToBuffer(frames{})
+		defer whole.Free() // decoding copies what it keeps
+		encoded, m := whole.ReadOnlyData(), v.(proto.Message)
 		if requests, ok := m.(*protocol.Requests); ok && wire.TooManyFields(encoded, m) {
 			requests.All = []*protocol.Request{Oversized} // gRPC would report an error from here as Internal
 			return nil
@@ -49,7 +61,7 @@ func (codec) Unmarshal(data mem.BufferSlice, v any) error {
 	}
 	r := data.Reader()
 	defer r.Close() //nolint:errcheck // it only frees
-	l.Data = *buffers.Get(int(size))
+	l.Data = ccl.NewFrame(int(size)).Bytes
 	rest := make([]byte, data.Len()-len(dataTag)-digits-len(l.Data))
 	for _, part := range [][]byte{head[:len(dataTag)+digits], l.Data, rest} {
 		if _, err := io.ReadFull(r, part); err != nil {

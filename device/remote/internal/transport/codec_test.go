@@ -18,7 +18,7 @@ func TestFramingIsThatOfProtocolBuffers(t *testing.T) {
 	t.Parallel()
 	for _, size := range []int{0, 5, collective.MaxMessage / 2, collective.MaxMessage} {
 		letter := func() *protocol.Letter {
-			return &protocol.Letter{Group: 7, To: 1, Data: append((*buffers.Get(size))[:0], bytes.Repeat([]byte{3}, size)...)}
+			return &protocol.Letter{Group: 7, To: 1, Data: append((*frames{}.Get(size))[:0], bytes.Repeat([]byte{3}, size)...)}
 		}
 		encoded, plain, framed := kit.Must(codec{}.Marshal(letter())).Materialize(), &protocol.Letter{}, &protocol.Letter{}
 		kit.OK(t, errors.Join(proto.Unmarshal(encoded, plain), codec{}.Unmarshal(mem.BufferSlice{mem.SliceBuffer(encoded)}, framed)))
