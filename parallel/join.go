@@ -18,7 +18,7 @@ import (
 type joined struct{ *Device }
 
 // Join returns a parallel device over the given devices and those that the transport's other members give, as the ranks
-// of an MPI job do. It is a collective. The device owns the transport and the devices from then on.
+// of a TCP or MPI job do. It is a collective. The device owns the transport and the devices from then on.
 //
 // Each process holds some consecutive replicas, and runs the same program: the same steps on the device, one at a time,
 // from the same lines and with the same seeds. A step that fails in one process fails in all, and changes no variable in

@@ -29,7 +29,7 @@ func allReduceCommand() *cobra.Command {
 		Short: "Time a checked float32 sum between two members in shared memory, or among the ranks of a job",
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			rules := ranks.rules()
-			for _, flag := range []string{"tls-cert", "tls-key", "tls-ca"} {
+			for _, flag := range []string{"join-timeout", "tls-cert", "tls-key", "tls-ca"} {
 				rules = append(rules, rule{flag, ranks.tcp, "given with --tcp"})
 			}
 			if err := checkRules(cmd, rules); err != nil {

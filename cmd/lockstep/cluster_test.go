@@ -10,6 +10,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
+	"net"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -238,5 +239,16 @@ func TestRanksWithOtherSettingsAreRefused(t *testing.T) {
 	_, log, err := onRanks(t, kit.MPIs["Open MPI"], 1, "train", "--mpi", ":", "-np", "1", os.Args[0], "train", "--mpi", "--momentum", "0.5")
 	if err == nil || !strings.Contains(log, `--momentum is "0.9" in process 0, and "0.5" in process 1`) {
 		t.Errorf("got %v and %q", err, log)
+	}
+}
+
+func TestAClientWaitsForAWorkerOnlyIfAskedTo(t *testing.T) {
+	listener := kit.Must(net.Listen("tcp", kit.Loopback()))
+	kit.OK(t, listener.Close())
+	for want, flags := range map[bool][]string{false: nil, true: {"--join-timeout", "200ms"}} {
+		_, log, status := lockstep(t, slices.Concat(shortJob, flags, []string{"--workers", listener.Addr().String()})...)
+		if status == 0 || strings.Contains(log, "after a wait of 200ms") != want {
+			t.Errorf("with %v, got status %d and %q", flags, status, log)
+		}
 	}
 }

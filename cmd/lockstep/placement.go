@@ -49,6 +49,9 @@ func (f *trainFlags) onWorkers(cmd *cobra.Command) error {
 		return err
 	}
 	options = append(options, remote.WithTimeout(f.workerTimeout), remote.WithLogger(loggerTo(cmd.ErrOrStderr())))
+	if cmd.Flag("join-timeout").Changed {
+		options = append(options, remote.WithStartupWait(f.joinTimeout))
+	}
 	cluster, err := remote.Connect(cmd.Context(), remote.Jobs{"worker": f.workers}, options...)
 	if err != nil {
 		return err

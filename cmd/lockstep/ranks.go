@@ -24,7 +24,7 @@ func (f *rankFlags) addTo(cmd *cobra.Command, verb string) {
 	flags := cmd.Flags()
 	flags.BoolVar(&f.tcp, "tcp", false, verb+" the processes that torchrun, srun or Kubernetes has started")
 	flags.DurationVar(&f.tcpTimeout, "tcp-timeout", 30*time.Second, "how long a rank may be silent before the job fails")
-	flags.DurationVar(&f.joinTimeout, "join-timeout", 10*time.Minute, "how long to wait for the other ranks to start")
+	flags.DurationVar(&f.joinTimeout, "join-timeout", 10*time.Minute, "how long to wait for the other ranks to start; if it is given, also for workers")
 	flags.BoolVar(&f.mpi, "mpi", false, verb+" the ranks of an MPI job")
 	flags.BoolVar(&f.nativeMPI, "mpi-native", false, "use MPI's own all-reduce, whose order of additions is its own")
 }
@@ -35,7 +35,6 @@ func (f *rankFlags) rules() []rule {
 	return []rule{
 		{"tcp", !f.tcp || !f.mpi, "given without --mpi"},
 		{"tcp-timeout", f.tcp, "given with --tcp"},
-		{"join-timeout", f.tcp, "given with --tcp"},
 		{"tls-verify-clients", f.tcp, "given with --tcp"},
 		{"mpi-native", f.mpi || !f.nativeMPI, "given with --mpi"},
 	}

@@ -140,6 +140,7 @@ func (f *trainFlags) check(cmd *cobra.Command) error {
 		{"trace", f.trace != "" && filepath.Clean(f.trace) != filepath.Clean(f.out) && filepath.Clean(f.trace) != filepath.Clean(f.init), "a file of its own"},
 		{"workers", len(f.workers) > 0 && !slices.Contains(f.workers, "") && !f.isRank(), "HOST:PORT of each, and not come with --tcp or --mpi"},
 		{"worker-timeout", f.workers != nil, "given with --workers"},
+		{"join-timeout", f.workers != nil || f.tcp, "given with --workers or --tcp"},
 		{"tls-cert", f.workers != nil || f.tcp, "given with --workers or --tcp"},
 		{"tls-key", f.workers != nil || f.tcp, "given with --workers or --tcp"},
 		{"tls-ca", f.workers != nil || f.tcp, "given with --workers or --tcp"},

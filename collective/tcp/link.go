@@ -10,13 +10,6 @@ import (
 	"github.com/lockstep/lockstep/tensor"
 )
 
-// maxHeartbeatInterval bounds the time between signs of life, which an outage adds to its own length.
-const maxHeartbeatInterval = 2500 * time.Millisecond
-
-func heartbeatInterval(timeout time.Duration) time.Duration {
-	return min(timeout/4, maxHeartbeatInterval)
-}
-
 // A link is one connection to another rank. Its reader always reads, so a write waits only for the network, or for a
 // process that has stopped. Every wait ends when the link does, and the link ends when it has been silent for the timeout.
 type link struct {
@@ -35,7 +28,7 @@ type link struct {
 
 // newLink starts the watch, to which the whole handshake is one silence. Nobody can write a frame until serve is called.
 func (t *transport) newLink(socket *net.TCPConn) *link {
-	liveness.DisableTCPTimeouts(socket, 2*maxTimeout, maxHeartbeatInterval) // a whole job may be suspended, with its buffers full
+	liveness.DisableTCPTimeouts(socket, 2*maxTimeout) // a whole job may be suspended, with its buffers full
 	l := &link{socket: socket, wake: make(chan struct{}, 1), handshake: handshake{security: &t.security, stream: socket}}
 	l.turn = make(chan struct{}, 1)
 	l.raw = newRawSocket(socket)
@@ -84,7 +77,7 @@ func (t *transport) serve(rank int, l *link) {
 // keepAlive writes what no Send does: heartbeats, news of departures, and in the end the goodbye. The other side answers
 // that by closing the connection. Closing it from here could reset it, and lose what is still on the way.
 func (t *transport) keepAlive(l *link) {
-	heartbeat := time.NewTicker(heartbeatInterval(t.Timeout))
+	heartbeat := time.NewTicker(liveness.HeartbeatInterval(t.Timeout))
 	defer heartbeat.Stop()
 	for told := 0; ; {
 		for _, d := range t.news(told) {

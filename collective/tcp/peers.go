@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 
 	"github.com/lockstep/lockstep/internal/cancellation"
+	"github.com/lockstep/lockstep/internal/liveness"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -151,7 +152,7 @@ func (t *transport) hearOf(d departure) error {
 // followHub keeps the hub linked to every rank when rank 0 has left and others stay. It looks only now and then, so that the
 // ranks of a job that is ending do not each take over in turn.
 func (t *transport) followHub() {
-	for pause(t.ctx, heartbeatInterval(t.Timeout)) {
+	for pause(t.ctx, liveness.HeartbeatInterval(t.Timeout)) {
 		t.mu.Lock()
 		hub := t.hub
 		t.mu.Unlock()

@@ -6,14 +6,14 @@ import (
 )
 
 // DisableTCPTimeouts leaves it to a [Watch] when a silent peer is given up. TCP then retransmits for longestSilence, with
-// pauses of at most longestPause. Where the system refuses an option, its own limit applies.
-func DisableTCPTimeouts(conn net.Conn, longestSilence, longestPause time.Duration) {
+// pauses no longer than those between heartbeats. Where the system refuses an option, its own limit applies.
+func DisableTCPTimeouts(conn net.Conn, longestSilence time.Duration) {
 	tcp, ok := conn.(*net.TCPConn)
 	if !ok {
 		return
 	}
 	_ = tcp.SetKeepAlive(false)
 	if raw, err := tcp.SyscallConn(); err == nil {
-		_ = raw.Control(func(socket uintptr) { keepRetransmitting(socket, longestSilence, longestPause) })
+		_ = raw.Control(func(socket uintptr) { keepRetransmitting(socket, longestSilence, maxHeartbeatInterval) })
 	}
 }

@@ -10,6 +10,14 @@ import (
 	"github.com/lockstep/lockstep/tensor"
 )
 
+// maxHeartbeatInterval bounds the time between heartbeats, which an outage adds to its own length.
+const maxHeartbeatInterval = 2500 * time.Millisecond
+
+// HeartbeatInterval returns how often a side that has nothing to say shows that it is alive.
+func HeartbeatInterval(timeout time.Duration) time.Duration {
+	return min(timeout/4, maxHeartbeatInterval)
+}
+
 // Watch calls giveUp if heard is not called for the length of the timeout, until ctx ends. It counts ticks and not
 // time, so that a process which was itself suspended does not blame the other side. Its goroutine, which calls giveUp,
 // is added to running.

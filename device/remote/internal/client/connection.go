@@ -15,6 +15,7 @@ import (
 	"github.com/lockstep/lockstep/device/remote/internal/transport"
 	"github.com/lockstep/lockstep/device/remote/internal/wire"
 	"github.com/lockstep/lockstep/internal/arithmetic"
+	"github.com/lockstep/lockstep/internal/liveness"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -74,7 +75,7 @@ func (cl *Cluster) connect(ctx context.Context, job string, task int, address st
 		c.end(err)
 		return nil, err
 	}
-	heard := transport.Watch(c.ctx, cl.config.Transport.Timeout, &c.running, func(err error) {
+	heard := liveness.Watch(c.ctx, cl.config.Transport.Timeout, &c.running, func(err error) {
 		c.timedOut.Store(true)
 		c.lose(err)
 	})

@@ -9,6 +9,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/lockstep/lockstep/device/remote/internal/wire"
+	"github.com/lockstep/lockstep/internal/liveness"
 )
 
 // An Outbox is the send queue of one stream. It sends messages in order and in batches, and an empty batch as a
@@ -95,7 +96,7 @@ func (o *Outbox[M]) nextBatch() (batch []M) {
 
 // Run sends until ctx ends or that fails.
 func (o *Outbox[M]) Run(ctx context.Context, timeout time.Duration, send func([]M) error) error {
-	heartbeat := time.NewTicker(HeartbeatInterval(timeout))
+	heartbeat := time.NewTicker(liveness.HeartbeatInterval(timeout))
 	defer heartbeat.Stop()
 	for {
 		select {

@@ -50,5 +50,5 @@ func (l noTimeoutListener) Accept() (net.Conn, error) {
 
 // disableTCPTimeouts leaves it to the client's timeout when a silent peer is given up.
 func disableTCPTimeouts(conn net.Conn) {
-	liveness.DisableTCPTimeouts(conn, longestSilence, maxHeartbeatInterval)
+	liveness.DisableTCPTimeouts(conn, longestSilence)
 }

@@ -24,8 +24,6 @@ const (
 	// socketBuffer takes a collective's message in one system call.
 	socketBuffer = 512 << 10
 
-	// maxHeartbeatInterval bounds the time between heartbeats, which an outage adds to its own length.
-	maxHeartbeatInterval = 2500 * time.Millisecond
 	// longestSilence is past every watch of ours, of which a link's takes twice the client's timeout.
 	longestSilence = 3 * wire.MaxTimeout
 	// maxIdle closes a connection that has no stream, and so no watch of ours.
@@ -72,7 +70,7 @@ func (c *Config) NewServer() *grpc.Server {
 	)...)
 }
 
-// Dial returns a connection, and a context for its calls that carries the token. The caller must [Watch] for silence.
+// Dial returns a connection, and a context for its calls that carries the token. The caller must watch for silence.
 func (c *Config) Dial(ctx context.Context, address string) (context.Context, *grpc.ClientConn, error) {
 	return c.dial(ctx, address, c.open)
 }

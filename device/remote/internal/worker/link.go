@@ -10,6 +10,7 @@ import (
 	"github.com/lockstep/lockstep/device/remote/internal/mailbox"
 	"github.com/lockstep/lockstep/device/remote/internal/protocol"
 	"github.com/lockstep/lockstep/device/remote/internal/transport"
+	"github.com/lockstep/lockstep/internal/liveness"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -67,7 +68,7 @@ func (s *session) linkTo(place *protocol.Place) *link {
 	broken := func(err error) {
 		end(transport.Unreachable(fmt.Sprintf("the worker at %s, called by its peer,", place.GetAddress()), err))
 	}
-	heard := transport.Watch(ctx, 2*s.timeout, &s.running, broken) // so that the client is the first to notice
+	heard := liveness.Watch(ctx, 2*s.timeout, &s.running, broken) // so that the client is the first to notice
 	s.running.Go(func() {
 		err := s.runLink(l, place.GetAddress(), heard)
 		broken(err)
@@ -123,7 +124,7 @@ func (s *session) serveLink(stream protocol.Worker_ExchangeServer, sender string
 			s.router.MarkLostForOpen(sender, transport.Unreachable("its link", err))
 		}
 	}()
-	heard := transport.Watch(ctx, 2*s.timeout, &watching, end)
+	heard := liveness.Watch(ctx, 2*s.timeout, &watching, end)
 	go func() { // only the end of the handler can interrupt a receive
 		for ctx.Err() == nil {
 			l, err := stream.Recv()
@@ -136,7 +137,7 @@ func (s *session) serveLink(stream protocol.Worker_ExchangeServer, sender string
 			}
 		}
 	}()
-	heartbeat := time.NewTicker(transport.HeartbeatInterval(s.timeout))
+	heartbeat := time.NewTicker(liveness.HeartbeatInterval(s.timeout))
 	defer heartbeat.Stop()
 	for err == nil {
 		select {

@@ -13,6 +13,7 @@ import (
 	"github.com/lockstep/lockstep/device/remote/internal/wire"
 	"github.com/lockstep/lockstep/internal/guard"
 	"github.com/lockstep/lockstep/internal/invalid"
+	"github.com/lockstep/lockstep/internal/liveness"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -80,7 +81,7 @@ func (s *session) serve(receive func() (*protocol.Requests, error), send func(*p
 					return err
 				}
 				helloDeadline = nil
-				heard = transport.Watch(s.ctx, s.timeout, &s.running, s.giveUp)
+				heard = liveness.Watch(s.ctx, s.timeout, &s.running, s.giveUp)
 				go s.sendAll(send) // not waited for, since a send that is stuck ends only with the handler
 			default:
 				if err := s.dispatch(request); err != nil {
