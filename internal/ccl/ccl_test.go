@@ -72,24 +72,16 @@ func (k keeper) Receive(ctx context.Context, buffer []byte) (from, size int, err
 	return k.Transport.Receive(ctx, buffer)
 }
 
-func TestAReceiveBufferIsReusedOnlyOnTheOwnersWord(t *testing.T) {
+func TestTheBufferOfAUsersTransportIsNeverReused(t *testing.T) {
 	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1)) // a pool keeps apart what each core gives it
 	const groups = 30
-	distinctBuffers := func(connect func(collective.Transport) *collective.Comm) (count int) {
-		var buffers sync.Map
-		for range groups {
-			connect(keeper{testutil.MemoryTransports(1)[0], &buffers}).Leave(nil)
-		}
-		for range buffers.Range {
-			count++
-		}
-		return count
+	var buffers sync.Map
+	for range groups {
+		kit.Must(collective.Connect(keeper{testutil.MemoryTransports(1)[0], &buffers})).Leave(nil)
 	}
-	kit.Equal(t, distinctBuffers(func(t collective.Transport) *collective.Comm { return kit.Must(collective.Connect(t)) }), groups)
-	reusing := distinctBuffers(func(t collective.Transport) *collective.Comm {
-		return (*collective.Comm)(kit.Must(ccl.Connect(ccl.Network{Transport: t, ReuseBuffer: true}, ccl.Configure([]collective.Option{}))))
-	})
-	if reusing == groups { // a pool may drop some
-		t.Error("no buffer was reused")
+	distinct := 0
+	for range buffers.Range {
+		distinct++
 	}
+	kit.Equal(t, distinct, groups)
 }
