@@ -228,7 +228,7 @@ func TestOneProcessEndsTheJobForAllAfterTheSameStep(t *testing.T) {
 	for _, cause := range []error{train.ErrStop, context.Canceled} {
 		for after := 1; after <= 3; after++ { // within an epoch, at its end, and at the job's
 			folder := t.TempDir()
-			inProcesses(t, []int{1, 2, 1}, func(process int, d customdevice.Device) error {
+			inProcesses(t, []int{1, 2, 1}, func(process int, d customdevice.Device) any {
 				job := withAdam.job(d, false)
 				defer destroy(job)
 				job.Checkpoints = variable.NewCheckpoints(variable.Folder(folder))
@@ -265,7 +265,7 @@ func TestWhatOnlyTheVoteComparesChangesNoVariable(t *testing.T) {
 		},
 	} {
 		for _, sharded := range []bool{false, true} {
-			inProcesses(t, []int{1, 1}, func(process int, d customdevice.Device) error {
+			inProcesses(t, []int{1, 1}, func(process int, d customdevice.Device) any {
 				job := withAdam.job(d, false)
 				defer destroy(job)
 				edit(&job, process)
@@ -280,7 +280,7 @@ func TestWhatOnlyTheVoteComparesChangesNoVariable(t *testing.T) {
 }
 
 func TestEvaluatingInOneProcessAloneIsRefused(t *testing.T) {
-	inProcesses(t, []int{1, 1}, func(process int, d customdevice.Device) error {
+	inProcesses(t, []int{1, 1}, func(process int, d customdevice.Device) any {
 		job := withAdam.job(d, false)
 		if process == 0 {
 			job.AfterStep = func(train.Progress) error {

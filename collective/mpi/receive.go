@@ -38,7 +38,7 @@ func (t *transport) Receive(ctx context.Context, buffer []byte) (from, size int,
 
 // Poll implements [ccl.Poller]. An error shows in Serve.
 func (t *transport) Poll(ctx context.Context, _ int, changed chan struct{}) {
-	for polls := 0; polls < spins+naps; polls++ {
+	for polls := range spins + naps {
 		if err := t.job.locked(t.fetch); err != nil {
 			t.Fail(err)
 			return
