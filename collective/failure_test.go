@@ -239,7 +239,7 @@ func (w *tripwire) Send(ctx context.Context, to int, header, payload []byte) err
 
 func TestAFailureAtAnyMessageLeavesTheBuffersAloneAndTheGroupUsable(t *testing.T) {
 	t.Parallel()
-	for _, owners := range [][]int{{0, 1, 2}, {0, 1, 1, 2}, {0, 0, 1, 1}} {
+	for _, owners := range kit.Size([][]int{{0, 1, 2}, {0, 1, 1, 2}, {0, 0, 1, 1}}, [][]int{{0, 1, 1, 2}}) {
 		for _, cancels := range []bool{false, true} {
 			for send, tripped := int64(1), true; tripped; send++ {
 				synctest.Test(t, func(t *testing.T) { tripped = failAtSend(t, owners, send, cancels) })
@@ -425,4 +425,44 @@ func TestRunOverClosesEveryTransportEvenIfItCannotStart(t *testing.T) {
 	transports := testutil.MemoryTransports(3)
 	kit.Error(t, collective.RunOver(t.Context(), transports, nil, collective.WithTimeout(0)), tensor.InvalidArgument)
 	kit.Error(t, transports[0].Send(t.Context(), 2, []byte{1}, nil), tensor.Unavailable)
+}
+
+type panickingLog struct{ slog.Handler }
+
+func (panickingLog) Enabled(context.Context, slog.Level) bool  { return true }
+func (panickingLog) Handle(context.Context, slog.Record) error { panic(errBroken) }
+
+func TestAPanicInACallLeavesNoMemberOfItsProcessWaiting(t *testing.T) {
+	t.Parallel()
+	for first := range 2 { // the member that stalls first: the leader, or the other
+		synctest.Test(t, func(t *testing.T) {
+			err := overOwners(t.Context(), ccl.LatestVersion, testutil.MemoryTransports(2), []int{0, 0, 1}, func(ctx context.Context, c comm) error {
+				if c.Rank() != first {
+					time.Sleep(time.Duration(1+c.Rank()*c.Rank()*10) * time.Second)
+				}
+				return collective.Barrier(ctx, c)
+			}, collective.WithStallWarning(30*time.Second, slog.New(panickingLog{})))
+			if err == nil || !strings.Contains(err.Error(), "panic") {
+				t.Errorf("got %v", err)
+			}
+		})
+	}
+}
+
+func TestAMemberCanGiveUpWhileItsLeaderMakesItsOutput(t *testing.T) {
+	t.Parallel()
+	for range 50 { // the race detector judges
+		kit.OK(t, overOwners(t.Context(), ccl.LatestVersion, testutil.MemoryTransports(2), []int{0, 0, 1}, func(ctx context.Context, c comm) error {
+			own, cancel := context.WithCancel(ctx)
+			defer cancel()
+			if c.Rank() == 1 {
+				go func() { runtime.Gosched(); cancel() }()
+			}
+			part, err := collective.ReduceScatter(own, c, nil, []int32{1, 1, 1}, collective.Sum)
+			if err == nil {
+				kit.Equal(t, part, []int32{3})
+			}
+			return worksAgain(ctx, t, c)
+		}))
+	}
 }

@@ -36,6 +36,7 @@ type offer struct {
 	Padded   []int          `json:",omitempty"` // the fields whose rows may be made longer
 
 	// In place of a batch, it may end the job.
+	Pauses  bool        `json:",omitempty"` // to save, or at the job's last step
 	Stops   bool        `json:",omitempty"`
 	Code    tensor.Code `json:",omitempty"`
 	Failure string      `json:",omitempty"`

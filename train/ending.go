@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/lockstep/lockstep/collective"
+	"github.com/lockstep/lockstep/internal/invalid"
 	jobs "github.com/lockstep/lockstep/internal/job"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -20,7 +21,7 @@ func (e ending) Unwrap() error { return e.error }
 
 // conclude is that meeting for a process which has no batch to offer. It returns why the job ends, or nil.
 func conclude(ctx context.Context, processes *collective.Comm, own error) error {
-	o := offer{Stops: errors.Is(own, ErrStop)}
+	o := offer{Stops: errors.Is(own, ErrStop), Pauses: own == nil}
 	if own != nil && !o.Stops {
 		o.Code, o.Failure = tensor.CodeOf(own), own.Error()
 	}
@@ -34,7 +35,7 @@ func conclude(ctx context.Context, processes *collective.Comm, own error) error 
 	return endOf(offers)
 }
 
-// endOf returns the first failure among the offers, or else ErrStop if one stops.
+// endOf returns the first failure among the offers, or else ErrStop if one stops. Processes must pause together.
 func endOf(offers []offer) error {
 	for process, o := range offers {
 		if o.Code != 0 {
@@ -43,6 +44,10 @@ func endOf(offers []offer) error {
 	}
 	if slices.ContainsFunc(offers, func(o offer) bool { return o.Stops }) {
 		return ErrStop
+	}
+	pauses, goesOn := slices.IndexFunc(offers, func(o offer) bool { return o.Pauses }), slices.IndexFunc(offers, func(o offer) bool { return !o.Pauses })
+	if pauses >= 0 && goesOn >= 0 {
+		return invalid.Argument("process %d has come to a checkpoint or to the job's end, and process %d has not; give all the same Steps, Epochs and CheckpointEvery", pauses, goesOn)
 	}
 	return nil
 }

@@ -248,7 +248,10 @@ func (r *run) done() bool {
 // epoch goes on to the end of the cursor's epoch, or of the job. One that is resumed midway may have nothing left.
 func (r *run) epoch(ctx context.Context, midway bool) error {
 	before, stepCtx := r.Steps, steady(ctx, r.job.Device)
-	for batch, err := range epochOf(ctx, r.job.Device, jobs.GoingOn, r.job.Data, r.cursor) {
+	// A process that ends the job interrupts the others' sources, which may have no further batch for a long time.
+	sourceCtx, alarm := jobs.Of(r.job.Device).NewAlarm(ctx)
+	defer alarm.Close()
+	for batch, err := range epochOf(sourceCtx, r.job.Device, jobs.GoingOn, r.job.Data, r.cursor) {
 		if end, ok := errors.AsType[ending](err); ok {
 			return end.error
 		}
@@ -261,7 +264,7 @@ func (r *run) epoch(ctx context.Context, midway bool) error {
 		if err != nil {
 			return fmt.Errorf("step %d: %w", r.Steps+1, err)
 		}
-		if err := r.afterStep(stepCtx); err != nil || r.done() {
+		if err := r.afterStep(stepCtx, alarm); err != nil || r.done() {
 			return err
 		}
 	}
@@ -297,7 +300,7 @@ func (r *run) begin(ctx context.Context) (err error) {
 
 // afterStep calls the hook, and saves if that is due. A hook that fails may have done half its work, so its error is
 // never an interruption.
-func (r *run) afterStep(ctx context.Context) (err error) {
+func (r *run) afterStep(ctx context.Context, alarm *jobs.Alarm) (err error) {
 	if r.job.AfterStep != nil {
 		err = r.retry(ctx, func() error { return r.job.AfterStep(r.Progress) })
 	}
@@ -308,6 +311,9 @@ func (r *run) afterStep(ctx context.Context) (err error) {
 	saves := every > 0 && r.Steps%every == 0
 	if err == nil && !saves && !r.done() { // the next batch brings the news of the other processes
 		return nil
+	}
+	if err != nil {
+		alarm.Raise()
 	}
 	err = conclude(ctx, jobs.Processes(r.job.Device), err)
 	if err == nil && saves {

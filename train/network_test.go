@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"iter"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -272,6 +274,7 @@ func TestWhatOnlyTheVoteComparesChangesNoVariable(t *testing.T) {
 				before := digestOf(t, job)
 				_, err := train.Fit(context.Background(), job)
 				kit.Error(t, err, tensor.InvalidArgument, want)
+				kit.Equal(t, strings.Contains(err.Error(), "network_test.go:"), job.MicroBatch == 0)
 				kit.Equal(t, digestOf(t, job), before)
 				return nil
 			}, shardingIf(sharded))
@@ -292,4 +295,57 @@ func TestEvaluatingInOneProcessAloneIsRefused(t *testing.T) {
 		kit.Error(t, err, tensor.InvalidArgument, "gone different ways", "to evaluate")
 		return nil
 	})
+}
+
+// A stalling source gives one batch, and then waits for more, as a queue does.
+type stalling struct{ dataset.Source }
+
+func (s stalling) Epoch(ctx context.Context, from dataset.Cursor) iter.Seq2[dataset.Batch, error] {
+	return func(yield func(dataset.Batch, error) bool) {
+		for batch, err := range s.Source.Epoch(ctx, from) {
+			if yield(batch, err) {
+				<-ctx.Done()
+				yield(dataset.Batch{}, ctx.Err())
+			}
+			return
+		}
+	}
+}
+
+func TestAStopDoesNotWaitForTheOthersNextBatch(t *testing.T) {
+	inProcesses(t, []int{1, 1, 1}, func(process int, d customdevice.Device) any {
+		job, start := withAdam.job(d, false), time.Now()
+		job.Data = stalling{job.Data}
+		job.AfterStep = func(train.Progress) error { return map[int]error{1: train.ErrStop}[process] }
+		p, err := train.Fit(context.Background(), job)
+		kit.Equal(t, []any{p.Steps, err, time.Since(start)}, []any{1, nil, time.Duration(0)})
+		return nil
+	})
+}
+
+func TestProcessesOfDifferentJobsAreToldWhatDiffers(t *testing.T) {
+	for want, edit := range map[string]func(job *train.Job, process int){
+		"process 0 has come to a checkpoint or to the job's end": func(job *train.Job, process int) { job.Steps = 1 + process },
+		"micro-batches": func(job *train.Job, process int) { job.MicroBatch = 4 * process },
+		"eager":         func(job *train.Job, process int) { job.Eager = process == 1 },
+	} {
+		inProcesses(t, []int{1, 1}, func(process int, d customdevice.Device) any {
+			job := withAdam.job(d, false)
+			edit(&job, process)
+			_, err := train.Fit(context.Background(), job)
+			kit.Error(t, err, tensor.InvalidArgument, want)
+			return nil
+		})
+	}
+}
+
+func TestBFloat16SavesAQuarterWhereProcessesAddUpTheirReplicas(t *testing.T) {
+	for _, ranks := range []int{2, 4} {
+		model, cluster := stack{layers: 3, width: 256, batch: 16, replicas: 2}, testutil.Cluster{Ranks: ranks}
+		plain := model.simulate(t, cluster).Bytes
+		model.edit = func(job *train.Job) { job.Reducer = train.BFloat16Reducer() }
+		if ratio := float64(model.simulate(t, cluster).Bytes) / float64(plain); ratio > 0.755 {
+			t.Errorf("%d ranks send %.3f of the bytes", ranks, ratio)
+		}
+	}
 }

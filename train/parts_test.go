@@ -27,6 +27,7 @@ import (
 // inProcesses runs a program in a process for each width, with that many replicas, and returns the first one's result.
 func inProcesses[T any](t *testing.T, widths []int, program func(process int, d customdevice.Device) T, options ...parallel.Option) T {
 	results := make([]T, len(widths))
+	t.Context().Done() // which makes its channel outside any bubble, so that programs in several can use the context
 	synctest.Test(t, func(t *testing.T) {
 		var processes sync.WaitGroup
 		for process, transport := range testutil.MemoryTransports(len(widths)) {

@@ -19,6 +19,9 @@ func (job *Job) agreeOnSettings(ctx context.Context) error {
 		"the seed":                       strconv.FormatUint(job.Seed, 10),
 		"the choice of sparse gradients": strconv.FormatBool(job.Sparse),
 		"saving in the background":       strconv.FormatBool(job.SaveInBackground),
+		"the choice of eager steps":      strconv.FormatBool(job.Eager),
+		"having checkpoints":             strconv.FormatBool(job.Checkpoints != nil),
+		"the size of micro-batches":      strconv.Itoa(job.MicroBatch),
 	}
 	if job.Reducer != nil {
 		own["the Reducer"] = fmt.Sprintf("%T", job.Reducer)

@@ -235,6 +235,13 @@ func TestOneRanksFailureIsTheJobsOneError(t *testing.T) {
 	}
 }
 
+func TestRanksWithOtherReplicaCountsAreRefused(t *testing.T) {
+	_, log, err := onRanks(t, kit.MPIs["Open MPI"], 1, "train", "--mpi", "--replicas", "4", ":", "-np", "1", os.Args[0], "train", "--mpi", "--replicas", "6")
+	if err == nil || !strings.Contains(log, "--replicas is 4 here, and the ranks have 5") {
+		t.Errorf("got %v and %q", err, log)
+	}
+}
+
 func TestRanksWithOtherSettingsAreRefused(t *testing.T) {
 	_, log, err := onRanks(t, kit.MPIs["Open MPI"], 1, "train", "--mpi", ":", "-np", "1", os.Args[0], "train", "--mpi", "--momentum", "0.5")
 	if err == nil || !strings.Contains(log, `--momentum is "0.9" in process 0, and "0.5" in process 1`) {

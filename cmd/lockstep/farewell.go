@@ -20,7 +20,8 @@ type blame byte
 
 const (
 	succeeded blame = iota
-	followed        // another's failure
+	followed        // another's end
+	cutOff          // from another rank
 	failed
 	lost
 )
@@ -34,8 +35,10 @@ func endingOf(err error) ending {
 	switch {
 	case err == nil:
 		return ending{}
-	case errors.Is(err, tensor.Aborted), errors.Is(err, tensor.Unavailable):
+	case errors.Is(err, tensor.Aborted):
 		return ending{followed, err.Error()}
+	case errors.Is(err, tensor.Unavailable):
+		return ending{cutOff, err.Error()}
 	}
 	return ending{failed, err.Error()}
 }

@@ -3,6 +3,7 @@ package main
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -14,6 +15,7 @@ import (
 	"github.com/lockstep/lockstep/device/remote"
 	"github.com/lockstep/lockstep/internal/arithmetic"
 	"github.com/lockstep/lockstep/parallel"
+	"github.com/lockstep/lockstep/tensor"
 )
 
 // onMachine trains on devices of this process.
@@ -53,6 +55,9 @@ func (f *trainFlags) onWorkers(cmd *cobra.Command) error {
 		options = append(options, remote.WithStartupWait(f.joinTimeout))
 	}
 	cluster, err := remote.Connect(cmd.Context(), remote.Jobs{"worker": f.workers}, options...)
+	if errors.Is(err, tensor.Unavailable) && !cmd.Flag("join-timeout").Changed {
+		return fmt.Errorf("%w; if a worker is still starting, wait for it with --join-timeout", err)
+	}
 	if err != nil {
 		return err
 	}
@@ -78,7 +83,12 @@ func (f *trainFlags) onRanks(cmd *cobra.Command) error {
 			f.trace = ""
 		}
 		return f.onOwnDevices(cmd, (f.replicas+ranks-1-rank)/ranks, func(replicas []customdevice.Device) (customdevice.Device, error) {
-			return parallel.Join(cmd.Context(), transport, replicas, f.parallelOptions()...)
+			device, err := parallel.Join(cmd.Context(), transport, replicas, f.parallelOptions()...)
+			if err == nil && customdevice.Replicas(device) != f.replicas {
+				err = fmt.Errorf("--replicas is %d here, and the ranks have %d together; give all the same", f.replicas, customdevice.Replicas(device))
+				return nil, errors.Join(err, device.Close())
+			}
+			return device, err
 		})
 	})
 }

@@ -56,7 +56,14 @@ func (f *rankFlags) joinMPI() (rank, error) {
 	if err != nil {
 		return rank{}, err
 	}
-	return rank{job.Transport(), job.Transport(), job.Finalize}, nil
+	// A rank of an earlier release makes them in this order too, and so is told at once that it cannot join.
+	farewell := job.Transport()
+	return rank{work: job.Transport(), farewell: farewell, finalize: job.Finalize}, nil
+}
+
+// A duplicator is a transport from package tcp. Only the command needs a second among the same ranks.
+type duplicator interface {
+	Duplicate(context.Context) (collective.Transport, error)
 }
 
 func (f *rankFlags) joinTCP(ctx context.Context, secure *tlsFlags) (rank, error) {
@@ -71,7 +78,7 @@ func (f *rankFlags) joinTCP(ctx context.Context, secure *tlsFlags) (rank, error)
 	if err != nil {
 		return rank{}, err
 	}
-	farewell, err := tcp.Duplicate(ctx, work)
+	farewell, err := work.(duplicator).Duplicate(ctx)
 	if err != nil {
 		return rank{}, errors.Join(err, work.Close())
 	}
@@ -92,6 +99,9 @@ func (f *rankFlags) asRank(cmd *cobra.Command, secure *tlsFlags, work func(colle
 	}
 	if err != nil {
 		return err
+	}
+	if f.tcp && r.work.Size() == 1 {
+		loggerTo(cmd.ErrOrStderr()).WarnContext(cmd.Context(), "--tcp has found no other ranks; a launcher, or LOCKSTEP_SIZE, says how many there are")
 	}
 	if r.work.Rank() > 0 {
 		cmd.SetOut(io.Discard)

@@ -175,7 +175,7 @@ func TestBadFlagsOfRanksAreRefused(t *testing.T) {
 	for args, want := range map[string]string{
 		"train --tcp --mpi":                           "given without --mpi",
 		"train --tcp --workers a:1":                   "not come with --tcp",
-		"train --join-timeout 1s":                     "given with --tcp",
+		"train --join-timeout 1s":                     "given with --workers or --tcp",
 		"train --tcp --tcp-timeout 0":                 "the timeout is 0s",
 		"bench allreduce --tls-verify-clients":        "given with --tcp",
 		"bench allreduce --mpi-native":                "given with --mpi",

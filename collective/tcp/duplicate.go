@@ -9,13 +9,9 @@ import (
 	"github.com/lockstep/lockstep/internal/invalid"
 )
 
-// Duplicate returns a second transport among the ranks of one from [Join], with connections of its own, so that either can
-// be closed without the other. All ranks must call it as soon as Join has returned, before any other use of the first.
-func Duplicate(ctx context.Context, first collective.Transport) (collective.Transport, error) {
-	t, ok := first.(*transport)
-	if !ok || ctx == nil {
-		return nil, invalid.Argument("Duplicate needs a context, and a transport from Join")
-	}
+// Duplicate returns a second transport among the same ranks, with connections of its own, so that either can be closed
+// without the other. All ranks must call it as soon as Join has returned, before any other use of the first.
+func (t *transport) Duplicate(ctx context.Context) (collective.Transport, error) {
 	c := t.config
 	c.Instance, c.store, c.port = "", "", "0"
 	if c.Rank > 0 {

@@ -199,7 +199,7 @@ func explainTLS(err error) error {
 	if err == nil || isNetworkError(err) || tensor.CodeOf(err) != tensor.Unknown {
 		return err
 	}
-	return tensor.Errorf(tensor.Unauthenticated, "%w; check that all ranks have the same token, and certificates that the others trust", err)
+	return tensor.Errorf(tensor.Unauthenticated, "%w; check that all ranks have the same token, and certificates that the others trust, with the clientAuth usage if clients are verified", err)
 }
 
 func isNetworkError(err error) bool {

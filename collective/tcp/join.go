@@ -141,7 +141,8 @@ func (t *transport) checkAttendance() (left time.Duration, err error) {
 	case t.mishap != nil:
 		return 0, tensor.Errorf(tensor.DeadlineExceeded, "%s of %d did not join in time; meanwhile, %s", nameRanks(missing), t.Size(), t.mishap.Error())
 	}
-	return 0, tensor.Errorf(tensor.DeadlineExceeded, "%s of %d did not join in time; check that each rank is started and can reach rank 0, or wait longer", nameRanks(missing), t.Size())
+	return 0, tensor.Errorf(tensor.DeadlineExceeded,
+		"%s of %d did not join in time; check that each rank is started and can reach rank 0, which listens at %v, or wait longer", nameRanks(missing), t.Size(), t.listener.Addr())
 }
 
 func nameRanks(ranks []int) string {

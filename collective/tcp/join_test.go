@@ -38,7 +38,7 @@ func TestBadSettingsAreRefusedBeforeAnyPortIsOpened(t *testing.T) {
 		kit.Error(t, err, tensor.InvalidArgument, want)
 	}
 	for _, config := range []*tls.Config{nil, {Certificates: own.Certificates}, {Certificates: own.Certificates, ClientAuth: tls.RequireAndVerifyClientCert}} {
-		_, err := configure([]Option{WithRendezvous(far, 0, 2), WithToken(""), WithTLS(config)})
+		_, err := configure([]Option{WithRendezvous(far, 0, 2), WithToken(map[bool]string{true: "short"}[config != nil]), WithTLS(config)})
 		kit.Error(t, err, tensor.PermissionDenied, "not a loopback address", "LOCKSTEP_TOKEN")
 	}
 	_, err := Join(nil) //nolint:staticcheck // that is the point

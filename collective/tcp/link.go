@@ -55,7 +55,7 @@ func hostOf(address net.Addr) string {
 }
 
 var (
-	errGoodbye = tensor.Errorf(tensor.Unavailable, "it has closed its transport")
+	errGoodbye = tensor.Errorf(tensor.Aborted, "it has closed its transport") // which is no fault of the network's
 	errCutOff  = tensor.Errorf(tensor.Unavailable, "its connection ended without a goodbye, as when a process is killed")
 )
 

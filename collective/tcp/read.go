@@ -142,14 +142,14 @@ func (l *link) poll() bool {
 	return r.total > before
 }
 
-// A patience counts the polls that have been in vain.
-type patience int
+// A spinner counts the polls that have been in vain.
+type spinner int
 
 // A wait goes on for about a millisecond, in which the ranks of a step mostly catch up with each other.
 const idlePolls, pollsPerYield = 1000, 16
 
 // lasts pauses after a poll that has come to nothing, and reports whether another is worth it.
-func (p *patience) lasts(progressed bool) bool {
+func (p *spinner) lasts(progressed bool) bool {
 	if progressed {
 		*p = 0
 		return true
@@ -161,7 +161,7 @@ func (p *patience) lasts(progressed bool) bool {
 
 // Poll implements [ccl.Poller].
 func (t *transport) Poll(ctx context.Context, from int, changed chan struct{}) {
-	for p := patience(0); ctx.Err() == nil; {
+	for p := spinner(0); ctx.Err() == nil; {
 		progressed := t.pollPeer(from)
 		if len(changed) > 0 || !p.lasts(progressed) {
 			return

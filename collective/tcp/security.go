@@ -14,8 +14,8 @@ import (
 	"github.com/lockstep/lockstep/tensor"
 )
 
-// minToken is the length of a token that a key is derived from. Anyone who connects sees the public key, and can try
-// tokens against it at leisure.
+// minToken is the least length of a token that guards a network. Anyone who sees the public key that is derived from it,
+// or who is called in a rank's place, can try tokens at leisure.
 const minToken = 32
 
 const tokenRemedy = "set LOCKSTEP_TOKEN everywhere to one secret from `openssl rand -hex 32`"
@@ -68,9 +68,9 @@ func withCertificates(token string, config *tls.Config, host string) (security, 
 		return security{}, invalid.Argument("the rank has TLS but no certificate; give its tls.Config Certificates or GetCertificate")
 	}
 	verifiesBoth := config.ClientAuth == tls.RequireAndVerifyClientCert && config.ClientCAs != nil
-	if token == "" && !verifiesBoth && !isLoopback(host) {
+	if len(token) < minToken && !verifiesBoth && !isLoopback(host) {
 		return security{}, tensor.Errorf(tensor.PermissionDenied,
-			"rank 0's host %s is not a loopback address, so besides TLS the ranks need a token in LOCKSTEP_TOKEN, or client certificates from an authority of yours", host)
+			"rank 0's host %s is not a loopback address, so besides TLS the ranks need client certificates from an authority of yours, or a token of %d bytes; %s", host, minToken, tokenRemedy)
 	}
 	config = config.Clone()
 	config.MinVersion = tls.VersionTLS13

@@ -191,7 +191,7 @@ func TestADuplicateOutlivesTheFirstTransport(t *testing.T) {
 		firsts, seconds := connect(3), make([]collective.Transport, 3)
 		var ranks sync.WaitGroup
 		for rank, first := range firsts {
-			ranks.Go(func() { seconds[rank] = kit.Must(Duplicate(t.Context(), first)) })
+			ranks.Go(func() { seconds[rank] = kit.Must(first.Duplicate(t.Context())) })
 		}
 		ranks.Wait()
 		for rank, first := range firsts {
@@ -202,6 +202,4 @@ func TestADuplicateOutlivesTheFirstTransport(t *testing.T) {
 			kit.OK(t, second.Close())
 		}
 	})
-	_, err := Duplicate(t.Context(), testutil.MemoryTransports(1)[0])
-	kit.Error(t, err, tensor.InvalidArgument, "from Join")
 }

@@ -49,7 +49,8 @@ type writer struct {
 	broken   error  // why nothing more can be written
 }
 
-// write sends a whole frame, or none of it if it returns an error and the link lasts.
+// write sends a whole frame, or none of it if it returns an error and the link lasts. If ctx ends in mid-frame it
+// returns nil, and the rest goes out with the next write.
 func (l *link) write(ctx context.Context, kind frameKind, header, payload []byte) error {
 	if err := l.takeTurn(ctx); err != nil {
 		return err
@@ -98,7 +99,7 @@ func (l *link) writeFrame(ctx context.Context, head, payload []byte) error {
 		defer recordBuffers.Put(records)
 		head, payload = records.Bytes(), nil
 	}
-	for p := patience(0); ; {
+	for p := spinner(0); ; {
 		n := l.raw.write(head, payload)
 		head, payload = head[min(n, len(head)):], payload[max(n-len(head), 0):]
 		if len(head)+len(payload) == 0 {

@@ -39,12 +39,12 @@ func (f *frame) start(ctx context.Context, in *compile.Instruction) {
 			own.err = previous.err
 		}
 		if own.err == nil {
-			own.err = f.fly(ctx, in.Background)
+			own.err = f.runMembers(ctx, in.Background)
 		}
 	}()
 }
 
-func (f *frame) fly(ctx context.Context, each []*compile.Instruction) error {
+func (f *frame) runMembers(ctx context.Context, each []*compile.Instruction) error {
 	runners := make([]runner, len(each))
 	var all sync.WaitGroup
 	for member, in := range each {
@@ -75,8 +75,8 @@ func (all *flights) yield() {
 	}
 }
 
-// land ends the flights that a failed call has left, which would otherwise outlive their memory.
-func (all *flights) land(cause error) {
+// abandon ends the flights that a failed call has left, which would otherwise outlive their memory.
+func (all *flights) abandon(cause error) {
 	if all.ctx != nil {
 		all.cancel(cause)
 	}

@@ -25,7 +25,7 @@ func (r *runner) reset() {
 }
 
 func (f *frame) run(ctx context.Context) (err error) {
-	defer func() { f.flights.land(err) }()
+	defer func() { f.flights.abandon(err) }()
 	f.ran(f.Idle)
 	for i := range f.Stages {
 		s := &f.Stages[i]

@@ -32,7 +32,7 @@ func WithDialer(open func(context.Context, string) (net.Conn, error)) Option {
 func AsFirstRelease(unknownOps ...string) Option {
 	return func(c *config) {
 		c.editHello = func(hello *protocol.Hello) {
-			hello.Arithmetic, hello.Redefines, hello.GroupsByPlace, hello.Letters = 0, false, false, 0
+			hello.Arithmetic, hello.Redefines, hello.GroupsByPlace, hello.CollectiveVersion = 0, false, false, 0
 			hello.Cores = nil
 			for _, op := range unknownOps {
 				delete(hello.Ops, op)

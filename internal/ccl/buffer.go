@@ -22,7 +22,8 @@ func BufferOf[T tensor.Element](dst, src []T) Buffer {
 
 func (b *Buffer) length() int { return len(b.src) / max(b.dtype.Size(), 1) }
 
-func (b Buffer) String() string {
+// String reads only the input, since a leader may be giving the buffer its output.
+func (b *Buffer) String() string {
 	if b.shape != nil {
 		return fmt.Sprintf("%v%v", b.dtype, b.shape)
 	}

@@ -133,7 +133,16 @@ func (ms *membership) settle(cause error) {
 func (c *Comm) Forget() {
 	c.settle(nil)
 	c.member.remove(c.membership)
-	c.link.(*wireLink).forget()
+	if w, overTransport := c.link.(*wireLink); overTransport {
+		w.forget()
+	}
+}
+
+// OnLeave has f called when a member leaves a duplicate over a transport, from now on. It must not wait or make a call.
+func (c *Comm) OnLeave(f func()) {
+	if w, overTransport := c.link.(*wireLink); overTransport {
+		w.endpoint.peers.watch(w.peers, f)
+	}
 }
 
 // Duplicate returns the member's handle on a new group of the same members, whose calls never meet this one's. It waits
@@ -204,7 +213,7 @@ func (c *Comm) AllReduceTensors(ctx context.Context, dst, src []*tensor.Tensor, 
 	for i, t := range src {
 		buffers[i] = Buffer{dtype: t.DType(), shape: append(tensor.Shape{}, t.Shape()...), dst: dst[i].Bytes(), src: t.Bytes()}
 		if dst[i].DType() != t.DType() || !dst[i].Shape().Equal(buffers[i].shape) {
-			asked.refusal = invalid.Argument("output %d is %v%v, but its input is %v; they must be alike", i, dst[i].DType(), dst[i].Shape(), buffers[i])
+			asked.refusal = invalid.Argument("output %d is %v%v, but its input is %v; they must be alike", i, dst[i].DType(), dst[i].Shape(), &buffers[i])
 		}
 	}
 	_, err := c.Do(ctx, &asked, options, buffers...)

@@ -50,8 +50,8 @@ func (c *Call) describe(data string) string {
 
 func (r *request) String() string {
 	data := make([]string, len(r.buffers))
-	for i, b := range r.buffers {
-		data[i] = b.String()
+	for i := range r.buffers {
+		data[i] = r.buffers[i].String()
 	}
 	return r.describe(strings.Join(data, ", "))
 }

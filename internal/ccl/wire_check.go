@@ -5,16 +5,16 @@ import "github.com/lockstep/lockstep/tensor"
 // Every call begins with a check, whose messages take the same ways whatever was asked. So members that disagree still
 // meet. A small call is over when its check is, since its data rides along.
 
-// A cargo is the data that rides with a check.
-type cargo interface {
+// A piggyback is the data that rides with a check.
+type piggyback interface {
 	// load returns what this process knows so far. That is valid until the next join.
 	load() []byte
 	// join takes in what the other block of a hop knows. Both blocks have agreed, and so after the last hop have all.
 	join(h *hop, theirs []byte)
 }
 
-// cargoBytes is how much is worth sending in every round of a check, to save the rounds that would follow it.
-func (w *wireLink) cargoBytes() int {
+// piggybackBytes is how much is worth sending in every round of a check, to save the rounds that would follow it.
+func (w *wireLink) piggybackBytes() int {
 	processes := len(w.layout().processes)
 	if processes <= 2 { // it travels only once
 		return fusedBytes
@@ -22,14 +22,14 @@ func (w *wireLink) cargoBytes() int {
 	return min(max(32<<10, 256*processes), MaxPayload/2)
 }
 
-// check reports whether all processes have the same digest, after ⌈log₂ p⌉ rounds for p processes. The cargo may be nil.
-func (w *wireLink) check(digest uint64, c cargo) bool {
+// check reports whether all processes have the same digest, after ⌈log₂ p⌉ rounds for p processes. The piggyback may be nil.
+func (w *wireLink) check(digest uint64, data piggyback) bool {
 	hops := w.layout().hops
 	for i := 0; i < len(hops) && w.err == nil; i++ {
-		h, loaded := &hops[i], c != nil && digest != differing
+		h, loaded := &hops[i], data != nil && digest != differing
 		var own []byte
 		if loaded {
-			own = c.load()
+			own = data.load()
 		}
 		for _, to := range h.to {
 			w.sendChunk(to, own, digest)
@@ -41,7 +41,7 @@ func (w *wireLink) check(digest uint64, c cargo) bool {
 		if m.value != digest {
 			digest = differing
 		} else if loaded && w.err == nil {
-			c.join(h, m.payload)
+			data.join(h, m.payload)
 		}
 		m.release()
 	}
@@ -49,8 +49,8 @@ func (w *wireLink) check(digest uint64, c cargo) bool {
 }
 
 // checkAndConfirm is check for a call in which some member would not otherwise hear from all.
-func (w *wireLink) checkAndConfirm(digest uint64, c cargo) bool {
-	if !w.check(digest, c) {
+func (w *wireLink) checkAndConfirm(digest uint64, data piggyback) bool {
+	if !w.check(digest, data) {
 		return false
 	}
 	// A process that gave up before the last one came has not seen the check end, and so sends nothing more. The latecomer

@@ -5,16 +5,16 @@ import (
 	"slices"
 )
 
-// A directory is the cargo of an all-gather. For each member of a block, process by process, it has the length of that
+// A gatherData is the piggyback of an all-gather. For each member of a block, process by process, it has the length of that
 // member's part, and then the part itself if it is small.
-type directory struct {
+type gatherData struct {
 	entries []byte
 	small   int
 }
 
-func (d *directory) load() []byte { return d.entries }
+func (d *gatherData) load() []byte { return d.entries }
 
-func (d *directory) join(h *hop, theirs []byte) {
+func (d *gatherData) join(h *hop, theirs []byte) {
 	if h.isLower {
 		d.entries = append(d.entries, theirs...)
 	} else {
@@ -22,7 +22,7 @@ func (d *directory) join(h *hop, theirs []byte) {
 	}
 }
 
-func (d *directory) add(part []byte) {
+func (d *gatherData) add(part []byte) {
 	d.entries = binary.AppendUvarint(d.entries, uint64(len(part)))
 	if len(part) <= d.small {
 		d.entries = append(d.entries, part...)
@@ -30,7 +30,7 @@ func (d *directory) add(part []byte) {
 }
 
 // read returns where each member's part begins in the result, and the small parts, by rank.
-func (d *directory) read(w *wireLink) (bounds []int, parts [][]byte) {
+func (d *gatherData) read(w *wireLink) (bounds []int, parts [][]byte) {
 	n, rest := len(w.membership.ranks), d.entries
 	bounds, parts = make([]int, n+1), make([][]byte, n)
 	for _, p := range w.layout().processes {
@@ -56,7 +56,7 @@ func (d *directory) read(w *wireLink) (bounds []int, parts [][]byte) {
 // serveAllGather sends each large part once to each other process.
 func (w *wireLink) serveAllGather(digest uint64) verdict {
 	l, n := w.layout(), len(w.membership.ranks)
-	d := &directory{small: min(w.cargoBytes(), MaxPayload/n-binary.MaxVarintLen64)}
+	d := &gatherData{small: min(w.piggybackBytes(), MaxPayload/n-binary.MaxVarintLen64)}
 	for _, r := range w.requests {
 		d.add(r.buffers[0].src)
 	}
@@ -98,19 +98,19 @@ func (w *wireLink) handOut(result []byte) {
 	}
 }
 
-// A parcel is the cargo of a broadcast. It is empty until the root's data has come.
-type parcel struct{ data []byte }
+// A broadcastData is the piggyback of a broadcast. It is empty until the root's data has come.
+type broadcastData struct{ data []byte }
 
-func (p *parcel) load() []byte { return p.data }
+func (p *broadcastData) load() []byte { return p.data }
 
-func (p *parcel) join(_ *hop, theirs []byte) {
+func (p *broadcastData) join(_ *hop, theirs []byte) {
 	if len(theirs) > 0 {
 		p.data = slices.Clone(theirs)
 	}
 }
 
 func (w *wireLink) serveSmallBroadcast(digest uint64) verdict {
-	l, root, p := w.layout(), w.requests[0].Root, &parcel{}
+	l, root, p := w.layout(), w.requests[0].Root, &broadcastData{}
 	if i := slices.Index(l.here().ranks, root); i >= 0 {
 		p.data = w.requests[i].buffers[0].src
 	}

@@ -20,8 +20,8 @@ const (
 	disagreed                // to find out who asked for what
 )
 
-// An offer lends a member's request, and so its buffers, to the leader.
-type offer struct {
+// A handoff lends a member's request, and so its buffers, to the leader.
+type handoff struct {
 	returned chan struct{} // closed once a leader that has claimed the request is done with it, and has set the next two
 	verdict  verdict
 	err      error
@@ -32,25 +32,25 @@ type offer struct {
 	stop      context.CancelCauseFunc // of the leader's call, once that has claimed the request
 }
 
-func (o *offer) claim(stop context.CancelCauseFunc) (*request, error) {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	if o.withdrawn != nil {
-		return nil, o.withdrawn
+func (h *handoff) claim(stop context.CancelCauseFunc) (*request, error) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.withdrawn != nil {
+		return nil, h.withdrawn
 	}
-	o.stop = stop
-	return o.request, nil
+	h.stop = stop
+	return h.request, nil
 }
 
 // withdraw returns once the leader no longer uses the request.
-func (o *offer) withdraw(cause error) {
-	o.mu.Lock()
-	o.withdrawn = cause
-	stop := o.stop
-	o.mu.Unlock()
+func (h *handoff) withdraw(cause error) {
+	h.mu.Lock()
+	h.withdrawn = cause
+	stop := h.stop
+	h.mu.Unlock()
 	if stop != nil {
 		stop(cause)
-		<-o.returned
+		<-h.returned
 	}
 }
 
@@ -75,31 +75,33 @@ func (w *wireLink) follow(leader int) verdict {
 	if w.err != nil {
 		return complete
 	}
-	w.offered = &offer{request: &w.membership.request, returned: make(chan struct{})}
-	h := header{typ: msgData, from: w.membership.member.rank, group: w.membership.id, round: w.round}
-	w.endpoint.neighbour(w.membership.ranks[leader]).dispatch(message{header: h, offer: w.offered})
-	w.await(nobody, nil, w.offered.returned)
+	w.handedOff = &handoff{request: &w.membership.request, returned: make(chan struct{})}
+	envelope := header{typ: msgData, from: w.membership.member.rank, group: w.membership.id, round: w.round}
+	w.endpoint.neighbour(w.membership.ranks[leader]).dispatch(message{header: envelope, handoff: w.handedOff})
+	w.await(nobody, nil, w.handedOff.returned)
 	if w.err != nil {
 		return complete
 	}
-	w.err, w.othersKnow = w.offered.err, w.offered.err != nil
-	return w.offered.verdict
+	w.err, w.othersKnow = w.handedOff.err, w.handedOff.err != nil
+	v := w.handedOff.verdict
+	w.handedOff = nil
+	return v
 }
 
 func (w *wireLink) lead() verdict {
-	w.claimOffers()
+	w.claimHandoffs()
 	if w.err != nil {
 		return complete
 	}
 	v := w.serve(w.digest())
 	if w.err == nil {
-		w.returnOffers(v)
+		w.returnHandoffs(v, nil)
 	}
 	return v
 }
 
-// claimOffers waits for this process's other members.
-func (w *wireLink) claimOffers() {
+// claimHandoffs waits for this process's other members.
+func (w *wireLink) claimHandoffs() {
 	w.requests = append(w.requests[:0], &w.membership.request)
 	followers := w.layout().here().ranks[1:]
 	if len(followers) > 0 {
@@ -111,21 +113,30 @@ func (w *wireLink) claimOffers() {
 			return
 		}
 		var r *request
-		r, w.err = m.offer.claim(w.stop)
+		r, w.err = m.handoff.claim(w.stop)
 		if w.err != nil {
 			return
 		}
-		w.claimed, w.requests = append(w.claimed, m.offer), append(w.requests, r)
+		w.claimed, w.requests = append(w.claimed, m.handoff), append(w.requests, r)
 	}
 }
 
-func (w *wireLink) returnOffers(v verdict) {
-	for _, o := range w.claimed {
-		o.verdict, o.err = v, w.err
-		close(o.returned)
+func (w *wireLink) returnHandoffs(v verdict, err error) {
+	for _, h := range w.claimed {
+		h.verdict, h.err = v, err
+		close(h.returned)
 	}
 	clear(w.claimed)
 	w.claimed = w.claimed[:0]
+}
+
+// takeBack gives each member its own buffers again, if the call has not come to its end.
+func (w *wireLink) takeBack(cause error) {
+	w.returnHandoffs(complete, cause)
+	if w.handedOff != nil {
+		w.handedOff.withdraw(cause)
+		w.handedOff = nil
+	}
 }
 
 // differing stands in for the digest of requests that are refused, or not all the same.
@@ -154,7 +165,7 @@ func (w *wireLink) serve(digest uint64) verdict {
 	case AllGather, Split:
 		return w.serveAllGather(digest)
 	case Broadcast, Send, Receive:
-		if w.requests[0].inputBytes <= w.cargoBytes() {
+		if w.requests[0].inputBytes <= w.piggybackBytes() {
 			return w.serveSmallBroadcast(digest)
 		}
 	}

@@ -34,8 +34,8 @@ type wireLink struct {
 	err        error
 	othersKnow bool       // of err, so that they need no abort
 	requests   []*request // of the members that it speaks for, its own first
-	claimed    []*offer   // of the others
-	offered    *offer     // to its leader, or nil
+	claimed    []*handoff // of the others
+	handedOff  *handoff   // to its leader, or nil
 	scratch    scratch
 }
 
@@ -51,6 +51,7 @@ func (w *wireLink) exchange(ctx context.Context, round uint64) error {
 	e := w.endpoint
 	limited := &deadline{parent: ctx, timeout: e.timeout}
 	defer limited.release()
+	defer w.endCall()
 	w.ctx, w.round, w.err, w.othersKnow = limited, round, nil, false
 	e.mu.Lock()
 	w.inbox.entered = round + 1
@@ -68,12 +69,19 @@ func (w *wireLink) exchange(ctx context.Context, round uint64) error {
 	if w.err != nil {
 		w.fail(ctx)
 	}
-	w.discard(round + 1)
+	return w.err
+}
+
+var errUnwound = tensor.Errorf(tensor.Aborted, "a member of this process panicked in the call, or ended its goroutine")
+
+// endCall also runs after a panic, as in a user's logger. No member may then be left waiting for its buffers, or using another's.
+func (w *wireLink) endCall() {
+	w.takeBack(errUnwound)
+	w.discard(w.round + 1)
 	if w.stalled != nil {
 		w.stalled.Stop()
 	}
-	w.ctx, w.stop, w.stalled, w.offered, w.scratch = nil, nil, nil, nil, scratch{}
-	return w.err
+	w.ctx, w.stop, w.stalled, w.scratch = nil, nil, nil, scratch{}
 }
 
 // fail ends a round that has an error. If this member found that, it explains it and fails the round for the others.
@@ -86,12 +94,9 @@ func (w *wireLink) fail(ctx context.Context) {
 		_, missing := w.query(ctx)
 		w.err = w.membership.timedOut(w.endpoint.timeout, missing)
 	default:
-		w.err = cause // of a member that has withdrawn its offer
+		w.err = cause // of a member that has withdrawn its handoff
 	}
-	w.returnOffers(complete)
-	if w.offered != nil {
-		w.offered.withdraw(w.err)
-	}
+	w.takeBack(w.err)
 	if !w.othersKnow {
 		h, payload := withCause(header{typ: msgAbort, group: w.membership.id, round: w.round}, w.err)
 		w.endpoint.notify(w.endpoint.ctx, w.membership.ranks, h, payload)

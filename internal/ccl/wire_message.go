@@ -28,7 +28,7 @@ const (
 type messageType uint8
 
 const (
-	msgData    messageType = iota + 1 // a chunk of value bytes in all; or in a check, a digest and its cargo
+	msgData    messageType = iota + 1 // a chunk of value bytes in all; or in a check, a digest and its piggyback
 	msgAbort                          // the round has failed, with the payload as the reason
 	msgLeft                           // the sender will make no call in the group from the round on
 	msgGoodbye                        // the sender will make no call in any group that it has not spoken of
@@ -56,8 +56,8 @@ func (h header) encode(scratch []byte, version byte) []byte {
 type message struct {
 	header
 	payload []byte
-	frame   Frame  // holds the payload
-	offer   *offer // in place of one, to a leader in the same process
+	frame   Frame    // holds the payload
+	handoff *handoff // in place of one, to a leader in the same process
 }
 
 // newMessage returns one with room for a payload, which is not cleared.

@@ -35,6 +35,7 @@ type peerGroup struct {
 	left     map[int]departure
 	earliest uint64 // the first round that one of those misses
 	alsoGone int    // how many of those are also gone
+	onLeave  func() // or nil
 
 	ranks []int            // nil until a member in this process has joined
 	links []*wireLink      // of the members that have
@@ -76,6 +77,12 @@ func (t *peerTable) register(w *wireLink) *peerGroup {
 	return g
 }
 
+func (t *peerTable) watch(g *peerGroup, onLeave func()) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	g.onLeave = onLeave
+}
+
 func (g *peerGroup) wake() {
 	for _, w := range g.links {
 		w.inbox.signal()
@@ -94,6 +101,9 @@ func (t *peerTable) markLeft(id groupID, rank int, why departure) (over []*wireL
 		return nil
 	}
 	g.left[rank] = why
+	if g.onLeave != nil {
+		g.onLeave()
+	}
 	if _, gone := t.gone[rank]; gone {
 		g.alsoGone++
 	}

@@ -32,7 +32,7 @@ func (c piece) slice() operand { return c.of.slice(c.start, c.stop) }
 func (w *wireLink) reduceInPipeline(operands []operand) {
 	l := w.layout()
 	p := &pipeline{wireLink: w, layout: l, batches: make([][][]piece, len(l.processes))}
-	p.isExchange = len(l.processes) == 2 && l.widest == 1 && w.requests[0].Kind == AllReduce
+	p.isExchange = len(l.processes) == 2 && l.widest == 1 && w.requests[0].Kind == AllReduce && !widens(l, operands)
 	p.chunk = min(max(windowBytes/len(l.processes), 16<<10), MaxPayload) &^ 7
 	if len(l.processes) < len(l.processOf) { // a message has several terms, or one with twice the bytes of the inputs
 		p.chunk = min(p.chunk, MaxPayload/2/max(l.widest, 1)&^7)
@@ -49,6 +49,11 @@ func (w *wireLink) reduceInPipeline(operands []operand) {
 		}
 		p.storeResults(i - 2)
 	}
+}
+
+// widens reports whether most of the terms are larger than their results, which makes it cheaper to send those.
+func widens(l *layout, operands []operand) bool {
+	return len(l.processes) < len(l.processOf) && 2*payloadSize([]subtree{{members: 2}}, operands...) > 3*payloadSize([]subtree{{members: 1}}, operands...)
 }
 
 func (p *pipeline) batchesOf(process int, operands []operand) (batches [][]piece) {

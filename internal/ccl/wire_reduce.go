@@ -5,17 +5,17 @@ import "slices"
 // serveReduction has a small reduction ride with its check, and sends any other through a pipeline.
 func (w *wireLink) serveReduction(digest uint64) verdict {
 	operands := w.operands()
-	var c cargo
+	var data piggyback
 	if w.isSmall(operands) {
 		s := &w.scratch.sums
 		*s = sums{w, operands, w.layout().here().subtrees, w.ownPayload(operands...)}
 		defer s.release()
-		c = s
+		data = s
 	}
-	if !w.checkAndConfirm(digest, c) {
+	if !w.checkAndConfirm(digest, data) {
 		return disagreed
 	}
-	if c == nil {
+	if data == nil {
 		w.withFusion(operands, func(fused []operand) { w.reduceInPipeline(w.reduceNatively(fused)) })
 	}
 	return complete
@@ -29,10 +29,10 @@ func (w *wireLink) isSmall(operands []operand) bool {
 	for _, o := range operands {
 		bytes += l.widest * padded(o.termSize(subtree{members: 2}))
 	}
-	return bytes <= w.cargoBytes()
+	return bytes <= w.piggybackBytes()
 }
 
-// sums is the cargo of a reduction: for each operand in turn, the terms of the subtrees that a block of processes has.
+// sums is the piggyback of a reduction: for each operand in turn, the terms of the subtrees that a block of processes has.
 type sums struct {
 	link     *wireLink
 	operands []operand

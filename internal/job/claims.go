@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/lockstep/lockstep/internal/callsite"
 	"github.com/lockstep/lockstep/internal/digest"
 	"github.com/lockstep/lockstep/internal/invalid"
 )
@@ -23,6 +24,7 @@ type claims struct {
 type claim struct {
 	About string `json:"about"`
 	Text  []byte `json:"text"` // which need not be UTF-8
+	Line  string `json:"line"` // of the user's call, which need not be the same in all
 }
 
 // Claim has the running step fail at its vote, unless all processes make the same claims in the same order. It does
@@ -39,7 +41,7 @@ func (j *Job) Claim(about Topic, text string) {
 	c := &j.current.claims
 	c.All = c.All.Add(digest.Text(about.label)).Add(digest.Text(text))
 	if len(c.Listed) < listedClaims {
-		c.Listed = append(c.Listed, claim{about.label, []byte(text)})
+		c.Listed = append(c.Listed, claim{about.label, []byte(text), callsite.User()})
 	}
 }
 
@@ -49,7 +51,7 @@ func contradiction(ballots []ballot) error {
 		first, other := ballots[0].Claims.Listed, b.Claims.Listed
 		for i := 0; i < min(len(first), len(other)) && first[i].About == other[i].About; i++ {
 			if !bytes.Equal(first[i].Text, other[i].Text) {
-				return errDiffers(first[i].About, first[i].Text, process, other[i].Text)
+				return fmt.Errorf("at %s: %w", other[i].Line, errDiffers(first[i].About, first[i].Text, process, other[i].Text))
 			}
 		}
 	}

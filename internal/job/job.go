@@ -29,7 +29,8 @@ type Job struct {
 	current  *Step
 	begun    uint64 // the number of the latest step
 	commits  uint64
-	diverged error // why no step can succeed, once a vote has shown that the processes' commits differ
+	alarms   uint64 // made so far; under mu
+	diverged error  // why no step can succeed, once a vote has shown that the processes' commits differ
 }
 
 // Join returns the job of the processes, of which this one brings the given number of replicas, whose devices have

@@ -46,10 +46,11 @@ type Write struct {
 	Read     func() (*tensor.Tensor, error)
 }
 
-// Each step has three numbers for groups of the processes.
+// Each step has three numbers for groups of the processes, and each alarm has one.
 func workGroup(step uint64) uint64       { return 2 * step }
 func comparisonGroup(step uint64) uint64 { return 2*step + 1 }
 func asideGroup(step uint64) uint64      { return 1<<63 | step }
+func alarmGroup(alarm uint64) uint64     { return 1<<62 | alarm }
 
 func duplicate(c *collective.Comm, number uint64) *collective.Comm {
 	return (*collective.Comm)((*ccl.Comm)(c).Duplicate(number))
@@ -123,8 +124,8 @@ func (s *Step) Vote(ctx context.Context, what string, writes []Write, err error)
 	return nil
 }
 
-// patience is how long a vote goes on before its process tells all others that it has left the step's groups.
-const patience = 200 * time.Millisecond
+// leaveAfter is how long a vote goes on before its process tells all others that it has left the step's groups.
+const leaveAfter = 200 * time.Millisecond
 
 // tally exchanges the ballots, and ends the step's groups. A process that still waits in one of those must be told that
 // this one has left. That takes a message to each, so it is put off while the vote may yet show that nobody waits.
@@ -137,7 +138,7 @@ func (s *Step) tally(ctx context.Context, own ballot, err error) ([]ballot, erro
 			c.Leave(err)
 		}
 	}
-	timer := time.AfterFunc(patience, leave)
+	timer := time.AfterFunc(leaveAfter, leave)
 	leaveNow := func() {
 		if timer.Stop() {
 			leave()

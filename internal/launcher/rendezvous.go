@@ -47,7 +47,7 @@ type environment struct{ err error }
 func (e *environment) innermost() Rendezvous {
 	switch {
 	case isSet(rankVariable):
-		return e.byHand(rankVariable)
+		return e.checkNotAlone(e.byHand(rankVariable))
 	case isSet("TORCHELASTIC_RUN_ID"):
 		return e.torch()
 	case isSet("PET_NODE_RANK"): // before RANK, since a PyTorchJob's WORLD_SIZE counts processes that only torchrun would start
@@ -60,6 +60,8 @@ func (e *environment) innermost() Rendezvous {
 		return e.byHand("JOB_COMPLETION_INDEX")
 	case isSet(addressVariable) || isSet(sizeVariable):
 		return e.byHand(rankVariable)
+	case isSet("RANK") && isSet("MASTER_ADDR"): // and WORLD_SIZE is missing
+		return e.torch()
 	}
 	return e.checkSize(Rendezvous{Size: 1})
 }
@@ -94,6 +96,14 @@ func (e *environment) checkSize(r Rendezvous) Rendezvous {
 	if launch.Size != r.Size {
 		e.fail("%s says that a launcher started %d processes, but not where they meet; start them with torchrun or srun, or set %s, %s and %s",
 			launch.Variable, launch.Size, addressVariable, rankVariable, sizeVariable)
+	}
+	return r
+}
+
+// checkNotAlone refuses a leftover size of 1, with which each of torchrun's processes would run the whole job.
+func (e *environment) checkNotAlone(r Rendezvous) Rendezvous {
+	if size := number("WORLD_SIZE"); r.Size == 1 && size > 1 {
+		e.fail("%s is 1, but WORLD_SIZE is %d; unset %s and %[1]s to follow the launcher", sizeVariable, size, rankVariable)
 	}
 	return r
 }

@@ -79,16 +79,18 @@ func TestEachLauncherSaysWhereTheRanksMeet(t *testing.T) {
 
 func TestHalfAnEnvironmentIsNoJobOfOneRank(t *testing.T) {
 	for settings, want := range map[string]string{
-		"LOCKSTEP_ADDRESS=a:1":                "LOCKSTEP_RANK is not set",
-		"LOCKSTEP_RANK=0 LOCKSTEP_SIZE=2":     "LOCKSTEP_ADDRESS is not set",
-		"JOB_COMPLETION_INDEX=0":              "LOCKSTEP_SIZE is not set",
-		"PET_NNODES=2":                        "PET_NNODES says",
-		"OMPI_COMM_WORLD_SIZE=2":              "OMPI_COMM_WORLD_SIZE says",
-		srun + "OMPI_COMM_WORLD_SIZE=6":       "OMPI_COMM_WORLD_SIZE says",
-		srun + "SLURM_STEP_NODELIST=n[a-b],c": "no list of hosts",
-		byHand + "LOCKSTEP_RANK=-1":           `LOCKSTEP_RANK is "-1"`,
-		kubeflow + "PET_NNODES=1:4":           `PET_NNODES is "1:4"`,
-		torchrun + "MASTER_PORT=":             "MASTER_PORT is not set",
+		"LOCKSTEP_ADDRESS=a:1":                       "LOCKSTEP_RANK is not set",
+		"LOCKSTEP_RANK=0 LOCKSTEP_SIZE=2":            "LOCKSTEP_ADDRESS is not set",
+		"JOB_COMPLETION_INDEX=0":                     "LOCKSTEP_SIZE is not set",
+		"RANK=1 MASTER_ADDR=a":                       "WORLD_SIZE is not set",
+		torchrun + "LOCKSTEP_RANK=0 LOCKSTEP_SIZE=1": "LOCKSTEP_SIZE is 1, but",
+		"PET_NNODES=2":                               "PET_NNODES says",
+		"OMPI_COMM_WORLD_SIZE=2":                     "OMPI_COMM_WORLD_SIZE says",
+		srun + "OMPI_COMM_WORLD_SIZE=6":              "OMPI_COMM_WORLD_SIZE says",
+		srun + "SLURM_STEP_NODELIST=n[a-b],c":        "no list of hosts",
+		byHand + "LOCKSTEP_RANK=-1":                  `LOCKSTEP_RANK is "-1"`,
+		kubeflow + "PET_NNODES=1:4":                  `PET_NNODES is "1:4"`,
+		torchrun + "MASTER_PORT=":                    "MASTER_PORT is not set",
 	} {
 		t.Run(want, func(t *testing.T) {
 			setOnly(t, settings)

@@ -56,7 +56,7 @@ func (d *device) NewGroup(ctx context.Context, leaves []customdevice.Device, opt
 
 // locate finds out where each leaf is, and has it stay there until ctx ends, unless its worker is lost.
 func (c *Cluster) locate(ctx context.Context, leaves []customdevice.Device) (*group, error) {
-	g := &group{description: &protocol.Group{ByPlace: true, Letters: ccl.LatestVersion}, replicas: map[*connection]int{}, told: map[*connection]bool{}}
+	g := &group{description: &protocol.Group{ByPlace: true, CollectiveVersion: ccl.LatestVersion}, replicas: map[*connection]int{}, told: map[*connection]bool{}}
 	places := map[*connection]uint32{}
 	for _, leaf := range leaves {
 		var task *connection
@@ -71,7 +71,7 @@ func (c *Cluster) locate(ctx context.Context, leaves []customdevice.Device) (*gr
 				}
 				place = &protocol.Place{Address: task.address, Identity: task.hello.Identity}
 				g.description.ByPlace = g.description.ByPlace && task.hello.GroupsByPlace
-				g.description.Letters = min(g.description.Letters, task.hello.Letters)
+				g.description.CollectiveVersion = min(g.description.CollectiveVersion, task.hello.CollectiveVersion)
 			}
 			places[task] = uint32(len(g.tasks))
 			g.tasks = append(g.tasks, task)

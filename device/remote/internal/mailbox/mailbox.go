@@ -78,7 +78,7 @@ func (b *Mailbox) ReceiveFrame(ctx context.Context) (from int, _ ccl.Frame, _ er
 
 // Connect returns this end's members of the mailbox's group.
 func (b *Mailbox) Connect(description *protocol.Group, owners []int, options ...collective.Option) (*collective.Group, error) {
-	network := ccl.Network{Transport: b, Version: max(int(description.Letters), 1)}
+	network := ccl.Network{Transport: b, Version: max(int(description.CollectiveVersion), 1)}
 	g, err := ccl.ConnectGroup(network, owners, ccl.Configure(options))
 	return (*collective.Group)(g), err
 }

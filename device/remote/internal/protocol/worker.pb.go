@@ -628,20 +628,20 @@ func (*Empty) Descriptor() ([]byte, []int) {
 }
 
 type Hello struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Version       uint32                 `protobuf:"varint,1,opt,name=version,proto3" json:"version,omitempty"`
-	Identity      []byte                 `protobuf:"bytes,2,opt,name=identity,proto3" json:"identity,omitempty"`                                                                   // of the client, or of this run of the worker
-	Ops           map[string]uint64      `protobuf:"bytes,3,rep,name=ops,proto3" json:"ops,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"fixed64,2,opt,name=value"` // a hash of each definition
-	TimeoutNanos  int64                  `protobuf:"varint,4,opt,name=timeout_nanos,json=timeoutNanos,proto3" json:"timeout_nanos,omitempty"`
-	Devices       []string               `protobuf:"bytes,5,rep,name=devices,proto3" json:"devices,omitempty"`                                     // of the worker
-	Kernels       string                 `protobuf:"bytes,6,opt,name=kernels,proto3" json:"kernels,omitempty"`                                     // on the worker's host
-	Arithmetic    uint32                 `protobuf:"varint,7,opt,name=arithmetic,proto3" json:"arithmetic,omitempty"`                              // the revision of those; 0 stands for the first
-	Redefines     bool                   `protobuf:"varint,8,opt,name=redefines,proto3" json:"redefines,omitempty"`                                // the worker may drop a graph, and the client then sends it again
-	GroupsByPlace bool                   `protobuf:"varint,9,opt,name=groups_by_place,json=groupsByPlace,proto3" json:"groups_by_place,omitempty"` // the worker understands Group.by_place
-	Cores         []byte                 `protobuf:"bytes,10,opt,name=cores,proto3" json:"cores,omitempty"`                                        // a digest that is the same for workers that run on the same cores; none if that is not known
-	Letters       uint32                 `protobuf:"varint,11,opt,name=letters,proto3" json:"letters,omitempty"`                                   // the latest version of the collectives' messages that the worker speaks; 0 stands for the first
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	state             protoimpl.MessageState `protogen:"open.v1"`
+	Version           uint32                 `protobuf:"varint,1,opt,name=version,proto3" json:"version,omitempty"`
+	Identity          []byte                 `protobuf:"bytes,2,opt,name=identity,proto3" json:"identity,omitempty"`                                                                   // of the client, or of this run of the worker
+	Ops               map[string]uint64      `protobuf:"bytes,3,rep,name=ops,proto3" json:"ops,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"fixed64,2,opt,name=value"` // a hash of each definition
+	TimeoutNanos      int64                  `protobuf:"varint,4,opt,name=timeout_nanos,json=timeoutNanos,proto3" json:"timeout_nanos,omitempty"`
+	Devices           []string               `protobuf:"bytes,5,rep,name=devices,proto3" json:"devices,omitempty"`                                                // of the worker
+	Kernels           string                 `protobuf:"bytes,6,opt,name=kernels,proto3" json:"kernels,omitempty"`                                                // on the worker's host
+	Arithmetic        uint32                 `protobuf:"varint,7,opt,name=arithmetic,proto3" json:"arithmetic,omitempty"`                                         // the revision of those; 0 stands for the first
+	Redefines         bool                   `protobuf:"varint,8,opt,name=redefines,proto3" json:"redefines,omitempty"`                                           // the worker may drop a graph, and the client then sends it again
+	GroupsByPlace     bool                   `protobuf:"varint,9,opt,name=groups_by_place,json=groupsByPlace,proto3" json:"groups_by_place,omitempty"`            // the worker understands Group.by_place
+	Cores             []byte                 `protobuf:"bytes,10,opt,name=cores,proto3" json:"cores,omitempty"`                                                   // a digest that is the same for workers that run on the same cores; none if that is not known
+	CollectiveVersion uint32                 `protobuf:"varint,11,opt,name=collective_version,json=collectiveVersion,proto3" json:"collective_version,omitempty"` // the latest version of the collectives' messages that the worker speaks; 0 stands for the first
+	unknownFields     protoimpl.UnknownFields
+	sizeCache         protoimpl.SizeCache
 }
 
 func (x *Hello) Reset() {
@@ -744,9 +744,9 @@ func (x *Hello) GetCores() []byte {
 	return nil
 }
 
-func (x *Hello) GetLetters() uint32 {
+func (x *Hello) GetCollectiveVersion() uint32 {
 	if x != nil {
-		return x.Letters
+		return x.CollectiveVersion
 	}
 	return 0
 }
@@ -1606,12 +1606,12 @@ type Group struct {
 	TimeoutNanos int64                  `protobuf:"varint,5,opt,name=timeout_nanos,json=timeoutNanos,proto3" json:"timeout_nanos,omitempty"`
 	// The members at one place share an end of the transport, so letters go between places. Only the first join of the
 	// group in a session has more than id and by_place.
-	ByPlace       bool     `protobuf:"varint,6,opt,name=by_place,json=byPlace,proto3" json:"by_place,omitempty"`
-	Horizon       uint64   `protobuf:"varint,7,opt,name=horizon,proto3" json:"horizon,omitempty"`        // the groups before this one are over too, unless they are running
-	Running       []uint64 `protobuf:"varint,8,rep,packed,name=running,proto3" json:"running,omitempty"` // in ascending order
-	Letters       uint32   `protobuf:"varint,9,opt,name=letters,proto3" json:"letters,omitempty"`        // the version of the collectives' messages, which all places speak; 0 stands for the first
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	ByPlace           bool     `protobuf:"varint,6,opt,name=by_place,json=byPlace,proto3" json:"by_place,omitempty"`
+	Horizon           uint64   `protobuf:"varint,7,opt,name=horizon,proto3" json:"horizon,omitempty"`                                              // the groups before this one are over too, unless they are running
+	Running           []uint64 `protobuf:"varint,8,rep,packed,name=running,proto3" json:"running,omitempty"`                                       // in ascending order
+	CollectiveVersion uint32   `protobuf:"varint,9,opt,name=collective_version,json=collectiveVersion,proto3" json:"collective_version,omitempty"` // the version of the collectives' messages, which all places speak; 0 stands for the first
+	unknownFields     protoimpl.UnknownFields
+	sizeCache         protoimpl.SizeCache
 }
 
 func (x *Group) Reset() {
@@ -1700,9 +1700,9 @@ func (x *Group) GetRunning() []uint64 {
 	return nil
 }
 
-func (x *Group) GetLetters() uint32 {
+func (x *Group) GetCollectiveVersion() uint32 {
 	if x != nil {
-		return x.Letters
+		return x.CollectiveVersion
 	}
 	return 0
 }
@@ -1897,7 +1897,7 @@ const file_worker_proto_rawDesc = "" +
 	"\x06letter\x18\x06 \x01(\v2\x1a.lockstep.worker.v1.LetterR\x06letter\x12,\n" +
 	"\x04type\x18\a \x01(\v2\x18.lockstep.worker.v1.TypeR\x04type\x12\x18\n" +
 	"\amissing\x18\b \x01(\x04R\amissing\"\a\n" +
-	"\x05Empty\"\x9a\x03\n" +
+	"\x05Empty\"\xaf\x03\n" +
 	"\x05Hello\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12\x1a\n" +
 	"\bidentity\x18\x02 \x01(\fR\bidentity\x124\n" +
@@ -1911,8 +1911,8 @@ const file_worker_proto_rawDesc = "" +
 	"\tredefines\x18\b \x01(\bR\tredefines\x12&\n" +
 	"\x0fgroups_by_place\x18\t \x01(\bR\rgroupsByPlace\x12\x14\n" +
 	"\x05cores\x18\n" +
-	" \x01(\fR\x05cores\x12\x18\n" +
-	"\aletters\x18\v \x01(\rR\aletters\x1a6\n" +
+	" \x01(\fR\x05cores\x12-\n" +
+	"\x12collective_version\x18\v \x01(\rR\x11collectiveVersion\x1a6\n" +
 	"\bOpsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\x06R\x05value:\x028\x01\"_\n" +
@@ -1979,7 +1979,7 @@ const file_worker_proto_rawDesc = "" +
 	"\n" +
 	"AttrsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12.\n" +
-	"\x05value\x18\x02 \x01(\v2\x18.lockstep.worker.v1.AttrR\x05value:\x028\x01\"\x8a\x02\n" +
+	"\x05value\x18\x02 \x01(\v2\x18.lockstep.worker.v1.AttrR\x05value:\x028\x01\"\x9f\x02\n" +
 	"\x05Group\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x16\n" +
 	"\x06oldest\x18\x02 \x01(\x04R\x06oldest\x121\n" +
@@ -1988,8 +1988,8 @@ const file_worker_proto_rawDesc = "" +
 	"\rtimeout_nanos\x18\x05 \x01(\x03R\ftimeoutNanos\x12\x19\n" +
 	"\bby_place\x18\x06 \x01(\bR\abyPlace\x12\x18\n" +
 	"\ahorizon\x18\a \x01(\x04R\ahorizon\x12\x18\n" +
-	"\arunning\x18\b \x03(\x04R\arunning\x12\x18\n" +
-	"\aletters\x18\t \x01(\rR\aletters\"=\n" +
+	"\arunning\x18\b \x03(\x04R\arunning\x12-\n" +
+	"\x12collective_version\x18\t \x01(\rR\x11collectiveVersion\"=\n" +
 	"\x05Place\x12\x18\n" +
 	"\aaddress\x18\x01 \x01(\tR\aaddress\x12\x1a\n" +
 	"\bidentity\x18\x02 \x01(\fR\bidentity\"\xa4\x01\n" +

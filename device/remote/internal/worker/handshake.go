@@ -37,7 +37,7 @@ func (s *session) handshake(request *protocol.Request) error {
 	answer := &protocol.Hello{
 		Version: wire.Version, Identity: []byte(w.identity), Ops: wire.OpHashes(),
 		Kernels: kernelsOf(w.devices), Arithmetic: arithmetic.Revision, Redefines: true, GroupsByPlace: true,
-		Cores: w.cores, Letters: ccl.LatestVersion,
+		Cores: w.cores, CollectiveVersion: ccl.LatestVersion,
 	}
 	for _, d := range w.devices {
 		answer.Devices = append(answer.Devices, d.Name().Short())
@@ -45,7 +45,7 @@ func (s *session) handshake(request *protocol.Request) error {
 	if w.config.EditHello != nil {
 		w.config.EditHello(answer)
 	}
-	s.letters = answer.Letters
+	s.collectiveVersion = answer.CollectiveVersion
 	s.outbox.Put(&protocol.Reply{Ticket: request.Ticket, Hello: answer})
 	return nil
 }

@@ -36,8 +36,8 @@ func (l *lane) join(description *protocol.Group) error {
 		if len(description.GetMembers()) != l.site.Replicas || int(slices.Max(description.Members)) >= len(description.Places) {
 			return invalid.Argument("a group needs a member for each of its %d replicas, each at one of its places", l.site.Replicas)
 		}
-		if description.Letters > s.letters {
-			return invalid.Argument("a group wants version %d of the collectives' messages, which this worker has not offered", description.Letters)
+		if description.CollectiveVersion > s.collectiveVersion {
+			return invalid.Argument("a group wants version %d of the collectives' messages, which this worker has not offered", description.CollectiveVersion)
 		}
 		s.router.Expire(description)
 		maps.DeleteFunc(s.pendingGroups, func(id uint64, _ *pendingGroup) bool { return s.router.IsOver(id) })

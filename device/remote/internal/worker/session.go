@@ -28,11 +28,11 @@ type session struct {
 	outbox  *transport.Outbox[*protocol.Reply]
 
 	// The handshake sets these before another goroutine can find the session.
-	client    string          // its identity
-	timeout   time.Duration   // the client's, for silence
-	redefines bool            // the client sends a graph again if it is asked to
-	letters   uint32          // the latest version of the collectives' messages that it has offered
-	router    *mailbox.Router // shared by the client's sessions; nil until the handshake
+	client            string          // its identity
+	timeout           time.Duration   // the client's, for silence
+	redefines         bool            // the client sends a graph again if it is asked to
+	collectiveVersion uint32          // the latest version of the collectives' messages that it has offered
+	router            *mailbox.Router // shared by the client's sessions; nil until the handshake
 
 	// Only the session's goroutine uses these.
 	graphs        map[uint64]*graphEntry
