@@ -9,8 +9,8 @@ import (
 	"strconv"
 	"time"
 
+	"github.com/lockstep/lockstep/collective/tcp/internal/rendezvous"
 	"github.com/lockstep/lockstep/internal/invalid"
-	"github.com/lockstep/lockstep/internal/launcher"
 	"github.com/lockstep/lockstep/internal/option"
 )
 
@@ -25,7 +25,7 @@ const (
 type Option func(*settings)
 
 type settings struct {
-	byHand               *launcher.Rendezvous
+	byHand               *rendezvous.Place
 	job, token           string
 	tls                  *tls.Config
 	timeout, joinTimeout time.Duration
@@ -34,7 +34,7 @@ type settings struct {
 // WithRendezvous places this process by hand, whatever the environment says. Rank 0 listens at the address, HOST:PORT,
 // and the others call it there.
 func WithRendezvous(address string, rank, size int) Option {
-	return func(s *settings) { s.byHand = &launcher.Rendezvous{Address: address, Rank: rank, Size: size} }
+	return func(s *settings) { s.byHand = &rendezvous.Place{Address: address, Rank: rank, Size: size} }
 }
 
 // WithJob names the job, so that a process of another is refused. The default is LOCKSTEP_JOB, or else the launcher's name
@@ -74,7 +74,7 @@ type config struct {
 func configure(options []Option) (config, error) {
 	s := settings{token: os.Getenv("LOCKSTEP_TOKEN"), timeout: 30 * time.Second, joinTimeout: 10 * time.Minute}
 	option.Apply(&s, options)
-	r, err := s.rendezvous()
+	r, err := s.place()
 	if err != nil {
 		return config{}, err
 	}
@@ -99,9 +99,9 @@ func configure(options []Option) (config, error) {
 	return c, err
 }
 
-func (s *settings) rendezvous() (launcher.Rendezvous, error) {
+func (s *settings) place() (rendezvous.Place, error) {
 	if s.byHand == nil {
-		return launcher.FindRendezvous()
+		return rendezvous.Find()
 	}
 	s.byHand.Job = os.Getenv("LOCKSTEP_JOB")
 	return *s.byHand, nil

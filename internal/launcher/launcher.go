@@ -7,6 +7,9 @@ import (
 	"strings"
 )
 
+// SizeVariable gives the size of a job that is started by hand.
+const SizeVariable = "LOCKSTEP_SIZE"
+
 // A Launch is what a launcher has said about this process.
 type Launch struct {
 	Size     int    // processes that were started together; 1 without a launcher
@@ -31,7 +34,7 @@ var conventions = []convention{
 	{"JSM_NAMESPACE_SIZE", "JSM_NAMESPACE_LOCAL_RANK", "JSM_NAMESPACE_LOCAL_SIZE", false},
 	{"SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", slurmTasks, false}, // SLURM_NTASKS is set in a batch script too, which is one process
 	{size: "PET_NNODES"}, // Kubeflow, whose pods run one process each unless they run torchrun
-	{size: sizeVariable},
+	{size: SizeVariable},
 }
 
 // Detect reads the environment. An MPI launcher has the last word, since it starts a job of its own whatever it runs
@@ -39,7 +42,7 @@ var conventions = []convention{
 func Detect() Launch {
 	launch := Launch{Size: 1, LocalSize: 1}
 	for i, c := range conventions {
-		size := number(c.size)
+		size := Number(c.size)
 		if size > 1 || size == 1 && c.mpi {
 			launch.Size, launch.Variable = size, c.size
 			launch.findLocalRank(conventions[i:])
@@ -52,7 +55,7 @@ func Detect() Launch {
 // findLocalRank takes it from the first convention that has one, as some launchers follow two.
 func (l *Launch) findLocalRank(conventions []convention) {
 	for _, c := range conventions {
-		rank := number(c.localRank)
+		rank := Number(c.localRank)
 		if rank >= 0 && rank < l.Size {
 			l.LocalRank, l.LocalSize = rank, max(localSize(c.localSize), rank+1)
 			return
@@ -60,8 +63,8 @@ func (l *Launch) findLocalRank(conventions []convention) {
 	}
 }
 
-// number returns a variable's value, or -1 if that is no number.
-func number(variable string) int {
+// Number returns a variable's value, or -1 if that is no number.
+func Number(variable string) int {
 	n, err := strconv.Atoi(os.Getenv(variable))
 	if err != nil {
 		return -1
@@ -74,9 +77,9 @@ const slurmTasks = "SLURM_STEP_TASKS_PER_NODE"
 
 func localSize(variable string) int {
 	if variable != slurmTasks {
-		return number(variable)
+		return Number(variable)
 	}
-	node := number("SLURM_NODEID")
+	node := Number("SLURM_NODEID")
 	for entry := range strings.SplitSeq(os.Getenv(slurmTasks), ",") {
 		tasks, times, _ := strings.Cut(strings.TrimSuffix(entry, ")"), "(x")
 		repeats, _ := strconv.Atoi(times) // absent is once

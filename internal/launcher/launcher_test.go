@@ -1,13 +1,16 @@
-package launcher
+package launcher_test
 
 import (
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
+
+	"github.com/lockstep/lockstep/internal/launcher"
+	kit "github.com/lockstep/lockstep/internal/testkit"
 )
 
 func TestTheInnermostLauncherIsFound(t *testing.T) {
-	for environment, want := range map[string]Launch{
+	for environment, want := range map[string]launcher.Launch{
 		"":                                      {1, "", 0, 1},
 		"WORLD_SIZE=1 LOCAL_RANK=0":             {1, "", 0, 1},
 		"WORLD_SIZE=many PMI_SIZE=-2":           {1, "", 0, 1},
@@ -27,8 +30,8 @@ func TestTheInnermostLauncherIsFound(t *testing.T) {
 		"SLURM_STEP_NUM_TASKS=11 SLURM_LOCALID=1 SLURM_NODEID=9 SLURM_STEP_TASKS_PER_NODE=3(x3),unreadable": {11, "SLURM_STEP_NUM_TASKS", 1, 2},
 	} {
 		t.Run(environment, func(t *testing.T) {
-			setOnly(t, environment)
-			if diff := cmp.Diff(want, Detect()); diff != "" {
+			kit.SetLauncher(t, environment)
+			if diff := cmp.Diff(want, launcher.Detect()); diff != "" {
 				t.Error(diff)
 			}
 		})
@@ -45,7 +48,7 @@ func TestProcessesPreferTheirOwnDevices(t *testing.T) {
 		5: {{0, 1, 2, 3, 4}},
 	} {
 		for rank := range want {
-			got := Launch{LocalRank: rank, LocalSize: len(want)}.Preference(devices)
+			got := launcher.Launch{LocalRank: rank, LocalSize: len(want)}.Preference(devices)
 			if diff := cmp.Diff(want[rank], got); diff != "" {
 				t.Errorf("rank %d of %d, on %d devices: %s", rank, len(want), devices, diff)
 			}

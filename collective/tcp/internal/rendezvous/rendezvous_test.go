@@ -1,30 +1,15 @@
-package launcher
+package rendezvous
 
 import (
 	"errors"
-	"os"
-	"regexp"
 	"strings"
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
 
+	kit "github.com/lockstep/lockstep/internal/testkit"
 	"github.com/lockstep/lockstep/tensor"
 )
-
-// setOnly leaves only the given settings of any launcher, since the tests may run under one. A later one outranks an earlier.
-func setOnly(t *testing.T, settings string) {
-	ofLaunchers := regexp.MustCompile(`^(LOCKSTEP|TORCHELASTIC|PET|SLURM|MASTER|OMPI|MV2|PMI|MPI|PALS|JSM|LOCAL|WORLD|JOB)_\w+|^RANK\b`)
-	for _, setting := range os.Environ() {
-		if name := ofLaunchers.FindString(setting); name != "" {
-			t.Setenv(name, "")
-		}
-	}
-	for setting := range strings.FieldsSeq(settings) {
-		name, value, _ := strings.Cut(setting, "=")
-		t.Setenv(name, value)
-	}
-}
 
 const (
 	byHand   = " LOCKSTEP_ADDRESS=a:1 LOCKSTEP_RANK=1 LOCKSTEP_SIZE=2 "
@@ -35,28 +20,28 @@ const (
 )
 
 func TestEachLauncherSaysWhereTheRanksMeet(t *testing.T) {
-	step := func(address string) Rendezvous {
-		return Rendezvous{Rank: 2, Size: 3, Address: address, Job: "7", Attempt: "step 1 after 0 restarts"}
+	step := func(address string) Place {
+		return Place{Rank: 2, Size: 3, Address: address, Job: "7", Attempt: "step 1 after 0 restarts"}
 	}
-	underTorchrun := Rendezvous{Rank: 3, Size: 4, Address: "[fd00::1]:29500", Job: "run", AgentStore: true}
+	underTorchrun := Place{Rank: 3, Size: 4, Address: "[fd00::1]:29500", Job: "run", AgentStore: true}
 	for name, c := range map[string]struct {
 		settings string
-		want     Rendezvous
+		want     Place
 	}{
-		"no launcher":    {"", Rendezvous{Size: 1}},
-		"a batch script": {"SLURM_JOB_ID=7 SLURM_NTASKS=4 SLURM_PROCID=0", Rendezvous{Size: 1}},
-		"by hand":        {byHand + torchrun + "LOCKSTEP_JOB=mine", Rendezvous{Rank: 1, Size: 2, Address: "a:1", Job: "mine"}},
-		"an indexed Job": {"JOB_COMPLETION_INDEX=2 LOCKSTEP_SIZE=4 LOCKSTEP_ADDRESS=train-0.train:1", Rendezvous{Rank: 2, Size: 4, Address: "train-0.train:1"}},
+		"no launcher":    {"", Place{Size: 1}},
+		"a batch script": {"SLURM_JOB_ID=7 SLURM_NTASKS=4 SLURM_PROCID=0", Place{Size: 1}},
+		"by hand":        {byHand + torchrun + "LOCKSTEP_JOB=mine", Place{Rank: 1, Size: 2, Address: "a:1", Job: "mine"}},
+		"an indexed Job": {"JOB_COMPLETION_INDEX=2 LOCKSTEP_SIZE=4 LOCKSTEP_ADDRESS=train-0.train:1", Place{Rank: 2, Size: 4, Address: "train-0.train:1"}},
 
 		"torchrun":                 {torchrun, underTorchrun},
 		"torchrun under srun":      {srun + torchrun, underTorchrun},
 		"torchrun under Kubeflow":  {kubeflow + torchrun, underTorchrun},
-		"torchrun with an address": {torchrun + "LOCKSTEP_ADDRESS=a:1", Rendezvous{Rank: 3, Size: 4, Address: "a:1", Job: "run"}},
+		"torchrun with an address": {torchrun + "LOCKSTEP_ADDRESS=a:1", Place{Rank: 3, Size: 4, Address: "a:1", Job: "run"}},
 		"torchrun on one machine": {
-			torchrun + "LOCAL_WORLD_SIZE=4 TORCHELASTIC_USE_AGENT_STORE=False", Rendezvous{Rank: 3, Size: 4, Address: "[fd00::1]:29500", Job: "run", OneMachine: true},
+			torchrun + "LOCAL_WORLD_SIZE=4 TORCHELASTIC_USE_AGENT_STORE=False", Place{Rank: 3, Size: 4, Address: "[fd00::1]:29500", Job: "run", OneMachine: true},
 		},
-		"torch's variables": {torch, Rendezvous{Rank: 3, Size: 4, Address: "[fd00::1]:29500"}},
-		"Kubeflow":          {kubeflow + torch + "JOB_COMPLETION_INDEX=1", Rendezvous{Rank: 1, Size: 2, Address: "job-node-0-0.job:29500"}},
+		"torch's variables": {torch, Place{Rank: 3, Size: 4, Address: "[fd00::1]:29500"}},
+		"Kubeflow":          {kubeflow + torch + "JOB_COMPLETION_INDEX=1", Place{Rank: 1, Size: 2, Address: "job-node-0-0.job:29500"}},
 
 		"srun":                     {srun, step("n08:20708")},
 		"srun with PMI":            {srun + "PMI_SIZE=3", step("n08:20708")},
@@ -64,12 +49,12 @@ func TestEachLauncherSaysWhereTheRanksMeet(t *testing.T) {
 		"srun with a port":         {srun + "SLURM_STEP_RESV_PORTS=12000 MASTER_PORT=5", step("n08:5")},
 		"srun with an address":     {srun + "SLURM_STEP_NODELIST=[ LOCKSTEP_ADDRESS=n08-ib:5", step("n08-ib:5")},
 		"srun, requeued on one node": {
-			srun + "SLURM_RESTART_COUNT=2 SLURM_STEP_NUM_NODES=1", Rendezvous{Rank: 2, Size: 3, Address: "n08:20708", Job: "7", Attempt: "step 1 after 2 restarts", OneMachine: true},
+			srun + "SLURM_RESTART_COUNT=2 SLURM_STEP_NUM_NODES=1", Place{Rank: 2, Size: 3, Address: "n08:20708", Job: "7", Attempt: "step 1 after 2 restarts", OneMachine: true},
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
-			setOnly(t, c.settings)
-			got, err := FindRendezvous()
+			kit.SetLauncher(t, c.settings)
+			got, err := Find()
 			if diff := cmp.Diff(c.want, got); diff != "" || err != nil {
 				t.Error(err, diff)
 			}
@@ -93,8 +78,8 @@ func TestHalfAnEnvironmentIsNoJobOfOneRank(t *testing.T) {
 		torchrun + "MASTER_PORT=":                    "MASTER_PORT is not set",
 	} {
 		t.Run(want, func(t *testing.T) {
-			setOnly(t, settings)
-			_, err := FindRendezvous()
+			kit.SetLauncher(t, settings)
+			_, err := Find()
 			if !errors.Is(err, tensor.InvalidArgument) || !strings.Contains(err.Error(), want) {
 				t.Errorf("got %v", err)
 			}

@@ -1,4 +1,4 @@
-package launcher
+package rendezvous
 
 import (
 	"cmp"
@@ -8,22 +8,24 @@ import (
 	"regexp"
 	"strconv"
 	"strings"
+
+	"github.com/lockstep/lockstep/internal/launcher"
 )
 
 // slurm has the ranks meet on the step's first node, which is where srun puts task 0.
-func (e *environment) slurm() Rendezvous {
+func (e *environment) slurm() Place {
 	job, step := e.number("SLURM_JOB_ID"), e.number("SLURM_STEP_ID")
 	nodes := e.text("SLURM_STEP_NODELIST")
 	host, ok := firstHost(nodes)
 	if !ok && !isSet(addressVariable) {
 		e.fail("SLURM_STEP_NODELIST is %q, which is no list of hosts; set %s to HOST:PORT on the node of task 0", nodes, addressVariable)
 	}
-	return Rendezvous{
+	return Place{
 		Rank: e.number("SLURM_PROCID"), Size: e.number("SLURM_STEP_NUM_TASKS"),
 		Address:    net.JoinHostPort(host, slurmPort(job, step)),
 		Job:        strconv.Itoa(job),
-		Attempt:    fmt.Sprintf("step %d after %d restarts", step, max(number("SLURM_RESTART_COUNT"), 0)),
-		OneMachine: number("SLURM_STEP_NUM_NODES") == 1,
+		Attempt:    fmt.Sprintf("step %d after %d restarts", step, max(launcher.Number("SLURM_RESTART_COUNT"), 0)),
+		OneMachine: launcher.Number("SLURM_STEP_NUM_NODES") == 1,
 	}
 }
 

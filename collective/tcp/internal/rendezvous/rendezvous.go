@@ -1,4 +1,7 @@
-package launcher
+// Package rendezvous reads from a launcher's variables where its processes are to meet.
+//
+// It is apart from package launcher, which is in every program, since a program that imports net is not static.
+package rendezvous
 
 import (
 	"cmp"
@@ -7,18 +10,19 @@ import (
 	"strconv"
 
 	"github.com/lockstep/lockstep/internal/invalid"
+	"github.com/lockstep/lockstep/internal/launcher"
 )
 
 // These say by hand what no launcher has said, and outrank what one has.
 const (
 	addressVariable = "LOCKSTEP_ADDRESS"
 	rankVariable    = "LOCKSTEP_RANK"
-	sizeVariable    = "LOCKSTEP_SIZE"
+	sizeVariable    = launcher.SizeVariable
 	jobVariable     = "LOCKSTEP_JOB"
 )
 
-// A Rendezvous says where the processes of a job meet, and which of them this one is.
-type Rendezvous struct {
+// A Place says where the processes of a job meet, and which of them this one is.
+type Place struct {
 	Rank, Size int
 	Address    string // HOST:PORT at which rank 0 is to listen; a job of one rank may have none
 
@@ -29,22 +33,22 @@ type Rendezvous struct {
 	OneMachine bool // the launcher says that all ranks are on this one
 }
 
-// FindRendezvous reads the environment. Without a launcher, the job has one rank.
-func FindRendezvous() (Rendezvous, error) {
+// Find reads the environment. Without a launcher, the job has one rank.
+func Find() (Place, error) {
 	var env environment
-	r := env.innermost()
+	p := env.innermost()
 	if isSet(addressVariable) {
-		r.Address, r.AgentStore, r.OneMachine = os.Getenv(addressVariable), false, false
+		p.Address, p.AgentStore, p.OneMachine = os.Getenv(addressVariable), false, false
 	}
-	r.Job = cmp.Or(os.Getenv(jobVariable), r.Job)
-	return r, env.err
+	p.Job = cmp.Or(os.Getenv(jobVariable), p.Job)
+	return p, env.err
 }
 
 // An environment reads the variables that a launcher must have set, and keeps the first error.
 type environment struct{ err error }
 
 // innermost tries the launchers in the order in which they nest.
-func (e *environment) innermost() Rendezvous {
+func (e *environment) innermost() Place {
 	switch {
 	case isSet(rankVariable):
 		return e.checkNotAlone(e.byHand(rankVariable))
@@ -63,49 +67,49 @@ func (e *environment) innermost() Rendezvous {
 	case isSet("RANK") && isSet("MASTER_ADDR"): // and WORLD_SIZE is missing
 		return e.torch()
 	}
-	return e.checkSize(Rendezvous{Size: 1})
+	return e.checkSize(Place{Size: 1})
 }
 
-func (e *environment) byHand(rank string) Rendezvous {
-	r := Rendezvous{Rank: e.number(rank), Size: e.number(sizeVariable)}
-	if r.Size > 1 {
-		r.Address = e.text(addressVariable)
+func (e *environment) byHand(rank string) Place {
+	p := Place{Rank: e.number(rank), Size: e.number(sizeVariable)}
+	if p.Size > 1 {
+		p.Address = e.text(addressVariable)
 	}
-	return r
+	return p
 }
 
 // torch follows torchrun, and the launchers that set its variables. TORCHELASTIC_RESTART_COUNT is no attempt: each
 // machine's agent counts by itself, and none counts a restart for a machine that has come.
-func (e *environment) torch() Rendezvous {
-	r := Rendezvous{Rank: e.number("RANK"), Size: e.number("WORLD_SIZE"), Job: os.Getenv("TORCHELASTIC_RUN_ID")}
-	r.Address = e.address(r.Size, "MASTER_ADDR", "MASTER_PORT")
-	r.AgentStore = os.Getenv("TORCHELASTIC_USE_AGENT_STORE") == "True"
-	r.OneMachine = number("LOCAL_WORLD_SIZE") == r.Size
-	return r
+func (e *environment) torch() Place {
+	p := Place{Rank: e.number("RANK"), Size: e.number("WORLD_SIZE"), Job: os.Getenv("TORCHELASTIC_RUN_ID")}
+	p.Address = e.address(p.Size, "MASTER_ADDR", "MASTER_PORT")
+	p.AgentStore = os.Getenv("TORCHELASTIC_USE_AGENT_STORE") == "True"
+	p.OneMachine = launcher.Number("LOCAL_WORLD_SIZE") == p.Size
+	return p
 }
 
-func (e *environment) kubeflow() Rendezvous {
-	r := Rendezvous{Rank: e.number("PET_NODE_RANK"), Size: e.number("PET_NNODES")}
-	r.Address = e.address(r.Size, "PET_MASTER_ADDR", "PET_MASTER_PORT")
-	return r
+func (e *environment) kubeflow() Place {
+	p := Place{Rank: e.number("PET_NODE_RANK"), Size: e.number("PET_NNODES")}
+	p.Address = e.address(p.Size, "PET_MASTER_ADDR", "PET_MASTER_PORT")
+	return p
 }
 
 // checkSize refuses processes that a launcher such as mpirun has started, which says nothing of where they meet.
-func (e *environment) checkSize(r Rendezvous) Rendezvous {
-	launch := Detect()
-	if launch.Size != r.Size {
+func (e *environment) checkSize(p Place) Place {
+	launch := launcher.Detect()
+	if launch.Size != p.Size {
 		e.fail("%s says that a launcher started %d processes, but not where they meet; start them with torchrun or srun, or set %s, %s and %s",
 			launch.Variable, launch.Size, addressVariable, rankVariable, sizeVariable)
 	}
-	return r
+	return p
 }
 
 // checkNotAlone refuses a leftover size of 1, with which each of torchrun's processes would run the whole job.
-func (e *environment) checkNotAlone(r Rendezvous) Rendezvous {
-	if size := number("WORLD_SIZE"); r.Size == 1 && size > 1 {
+func (e *environment) checkNotAlone(p Place) Place {
+	if size := launcher.Number("WORLD_SIZE"); p.Size == 1 && size > 1 {
 		e.fail("%s is 1, but WORLD_SIZE is %d; unset %s and %[1]s to follow the launcher", sizeVariable, size, rankVariable)
 	}
-	return r
+	return p
 }
 
 func (e *environment) address(size int, host, port string) string {
