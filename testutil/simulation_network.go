@@ -8,6 +8,8 @@ import (
 	"sync"
 	"testing/synctest"
 	"time"
+
+	"github.com/lockstep/lockstep/internal/ccl"
 )
 
 // leastDelay is what even a free network takes, so that a message always arrives at a later time than its causes.
@@ -223,13 +225,6 @@ func (n *network) settle(sender int) {
 	}
 	n.departed = append(n.departed, sender)
 	for receiver := range n.receivers {
-		signal(receiver.changed)
-	}
-}
-
-func signal(c chan<- struct{}) {
-	select {
-	case c <- struct{}{}:
-	default:
+		ccl.Signal(receiver.changed)
 	}
 }

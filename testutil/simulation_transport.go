@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/lockstep/lockstep/collective"
+	"github.com/lockstep/lockstep/internal/ccl"
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -54,7 +55,7 @@ func (t *simulatedTransport) Send(ctx context.Context, to int, header, payload [
 	}
 	t.inFlight++
 	n.outbox = append(n.outbox, &message{from: t.rank, to: to, size: size, data: slices.Concat(header, payload), cause: t.lastReceipt, sent: n.now()})
-	signal(n.posted)
+	ccl.Signal(n.posted)
 	return nil
 }
 
@@ -65,7 +66,7 @@ func (t *simulatedTransport) deliver(m *message) {
 		return
 	}
 	t.inbox = append(t.inbox, m)
-	signal(t.changed)
+	ccl.Signal(t.changed)
 }
 
 func (t *simulatedTransport) Receive(ctx context.Context, buffer []byte) (from, size int, err error) {
@@ -129,8 +130,8 @@ func (t *simulatedTransport) Close() error {
 	t.inbox = nil
 	t.inFlight++
 	n.closing = append(n.closing, t.rank)
-	signal(n.posted)
-	signal(t.changed)
+	ccl.Signal(n.posted)
+	ccl.Signal(t.changed)
 	return nil
 }
 

@@ -10,7 +10,6 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
-	"net"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -74,8 +73,8 @@ func outcome(t *testing.T, out []byte) trainResult {
 	return result
 }
 
-func inOneProcess(t *testing.T) trainResult {
-	out, _, _ := lockstep(t, shortJob...)
+func inOneProcess(t *testing.T, args ...string) trainResult {
+	out, _, _ := lockstep(t, slices.Concat(shortJob, args)...)
 	return outcome(t, []byte(out))
 }
 
@@ -250,10 +249,9 @@ func TestRanksWithOtherSettingsAreRefused(t *testing.T) {
 }
 
 func TestAClientWaitsForAWorkerOnlyIfAskedTo(t *testing.T) {
-	listener := kit.Must(net.Listen("tcp", kit.Loopback()))
-	kit.OK(t, listener.Close())
+	address := kit.FreeAddress(t)
 	for want, flags := range map[bool][]string{false: nil, true: {"--join-timeout", "200ms"}} {
-		_, log, status := lockstep(t, slices.Concat(shortJob, flags, []string{"--workers", listener.Addr().String()})...)
+		_, log, status := lockstep(t, slices.Concat(shortJob, flags, []string{"--workers", address})...)
 		if status == 0 || strings.Contains(log, "after a wait of 200ms") != want {
 			t.Errorf("with %v, got status %d and %q", flags, status, log)
 		}

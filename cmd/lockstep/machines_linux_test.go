@@ -87,7 +87,7 @@ func TestCuttingTheLinkToARankOverTLSNamesIt(t *testing.T) {
 
 	c.ip("-n %s link set port2 up", c.namespaces[0])
 	steps := fmt.Sprint(newestStep(c.path("run")) + 2)
-	kit.Equal(t, start("--steps", steps)[0].result(t), aloneUntil(t, steps))
+	kit.Equal(t, start("--steps", steps)[0].result(t), inOneProcess(t, "--steps", steps))
 }
 
 func TestRanksOnSeveralMachinesNeedAToken(t *testing.T) {

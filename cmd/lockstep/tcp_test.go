@@ -114,12 +114,6 @@ func byHand(t *testing.T, size int, args ...string) (ranks []*process) {
 	return ranks
 }
 
-// aloneUntil returns the result of shortJob in one process, after the given number of steps.
-func aloneUntil(t *testing.T, steps string) trainResult {
-	out, _, _ := lockstep(t, slices.Concat(shortJob, []string{"--steps", steps})...)
-	return outcome(t, []byte(out))
-}
-
 func TestRanksOverTCPGiveTheWeightsOfOneProcess(t *testing.T) {
 	want := inOneProcess(t)
 	for _, size := range kit.Size([]int{1, 2, 4}, []int{3}) {
@@ -153,7 +147,7 @@ func TestAJobThatIsEndedComesBackOnAnotherNumberOfRanks(t *testing.T) {
 	endQuietly(t, 1, ranks[1:]...)
 
 	steps := fmt.Sprint(newestStep(folder) + 2)
-	kit.Equal(t, byHand(t, 4, append(saving, "--steps", steps)...)[0].result(t), aloneUntil(t, steps))
+	kit.Equal(t, byHand(t, 4, append(saving, "--steps", steps)...)[0].result(t), inOneProcess(t, "--steps", steps))
 }
 
 func TestOneRanksFailureOverTCPIsTheJobsOneError(t *testing.T) {

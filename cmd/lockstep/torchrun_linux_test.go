@@ -60,7 +60,7 @@ func TestTorchrunRestartsAJobWhoseRankIsKilled(t *testing.T) {
 		flags := fmt.Sprint("--nnodes 2 --nproc-per-node 2 --master-addr node1 --master-port 29500 --node-rank ", machine)
 		agents = append(agents, c.start(t, machine, []string{longToken}, torchrun(t, flags, tcpJob, savingInRun, []string{"--steps", steps})...))
 	}
-	kit.Equal(t, agents[0].result(t), aloneUntil(t, steps))
+	kit.Equal(t, agents[0].result(t), inOneProcess(t, "--steps", steps))
 	kit.Equal(t, agents[1].status(), 0)
 }
 
@@ -77,5 +77,5 @@ func TestTorchrunBringsAJobBackOnMoreMachines(t *testing.T) {
 	steps := stopWithLauncher(t, c, second)
 	_ = first.Process.Kill() // it may have ended with the job
 	first.status()
-	kit.Equal(t, byHand(t, 1, "--checkpoint", c.path("run"), "--steps", steps)[0].result(t), aloneUntil(t, steps))
+	kit.Equal(t, byHand(t, 1, "--checkpoint", c.path("run"), "--steps", steps)[0].result(t), inOneProcess(t, "--steps", steps))
 }

@@ -3,7 +3,6 @@ package tcp
 import (
 	"encoding/binary"
 	"encoding/json"
-	"io"
 
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -38,11 +37,7 @@ func parsePrefix(prefix [prefixSize]byte) (kind frameKind, length int) {
 	return frameKind(word), int(word >> 8)
 }
 
-func readBody(r io.Reader, length int, into any) error {
-	body := make([]byte, length)
-	if _, err := io.ReadFull(r, body); err != nil {
-		return err
-	}
+func decode(body []byte, into any) error {
 	if json.Unmarshal(body, into) != nil {
 		return errUnreadable
 	}

@@ -222,7 +222,11 @@ func (h *handshake) read(want frameKind, into any) error {
 	if kind != want || length > maxHandshakeBody {
 		return errUnreadable
 	}
-	return readBody(h.stream, length, into)
+	body := make([]byte, length)
+	if _, err := io.ReadFull(h.stream, body); err != nil {
+		return err
+	}
+	return decode(body, into)
 }
 
 // check returns why a caller does not belong to the job of a rank with this identity. Both sides may show the error, so

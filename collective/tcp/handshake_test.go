@@ -86,7 +86,7 @@ func FuzzHello(f *testing.F) {
 	f.Add(encode(hello{From: identity{Job: "job", Rank: -1, Size: 2}, Patience: -1 << 63}))
 	f.Fuzz(func(t *testing.T, data []byte) {
 		var greeting hello
-		if readBody(bytes.NewReader(data), len(data), &greeting) != nil || own.check(greeting) != nil {
+		if decode(data, &greeting) != nil || own.check(greeting) != nil {
 			return
 		}
 		kit.Equal(t, []any{greeting.From.Job, greeting.From.Rank, greeting.From.Size}, []any{"job", 1, 2})

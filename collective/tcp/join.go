@@ -27,6 +27,7 @@ import (
 
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/internal/cancellation"
+	"github.com/lockstep/lockstep/internal/ccl"
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -259,7 +260,7 @@ func (t *transport) takeRoster(list roster) error {
 	for rank, at := range list.Endpoints {
 		t.peers[rank].endpoint = at
 	}
-	signal(t.changed)
+	ccl.Signal(t.changed)
 	return nil
 }
 

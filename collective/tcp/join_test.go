@@ -170,16 +170,16 @@ func TestAStrangerThatSaysNothingIsDropped(t *testing.T) {
 }
 
 func TestAnotherReleaseOrProgramAtTheAddressIsNamed(t *testing.T) {
-	for answer, want := range map[string]string{
-		magic + "\x02" + strings.Repeat("\x00", 1+nonceSize): "version 2 of the protocol",
-		"SSH-2.0-Some\r\n": "not lockstep's protocol",
+	for answer, want := range map[string]failure{
+		magic + "\x02" + strings.Repeat("\x00", 1+nonceSize): {tensor.FailedPrecondition, "version 2 of the protocol"},
+		"SSH-2.0-Some\r\n": {tensor.DataLoss, "not lockstep's protocol"},
 	} {
 		listener := kit.Must(net.Listen("tcp", kit.Loopback()))
 		wait := start(t, listener.Addr().String(), 1, 2)
 		conn := kit.Must(listener.Accept())
 		kit.Must(conn.Write([]byte(answer)))
 		_, err := wait()
-		kit.Error(t, err, tensor.CodeOf(err), want)
+		kit.Error(t, err, want.Code, want.Text)
 		kit.OK(t, conn.Close())
 		kit.OK(t, listener.Close())
 	}

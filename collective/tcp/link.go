@@ -2,7 +2,6 @@ package tcp
 
 import (
 	"context"
-	"io"
 	"net"
 	"time"
 
@@ -98,32 +97,24 @@ func (t *transport) keepAlive(l *link) {
 }
 
 // readControl handles a frame that is not a message.
-func (t *transport) readControl(from int, r io.Reader, kind frameKind, length int) error {
+func (t *transport) readControl(from int, kind frameKind, body []byte) error {
 	switch {
-	case kind == heartbeatFrame && length == 0:
+	case kind == heartbeatFrame && len(body) == 0:
 		return nil
-	case kind == goodbyeFrame && length == 0:
+	case kind == goodbyeFrame && len(body) == 0:
 		return errGoodbye
 	case kind == departureFrame:
 		var d departure
-		if err := readBody(r, length, &d); err != nil {
+		if err := decode(body, &d); err != nil {
 			return err
 		}
 		return t.hearOf(d)
 	case kind == rosterFrame && from == 0:
 		var list roster
-		if err := readBody(r, length, &list); err != nil {
+		if err := decode(body, &list); err != nil {
 			return err
 		}
 		return t.takeRoster(list)
 	}
 	return errUnreadable
-}
-
-// signal leaves a token in a channel with room for one.
-func signal(c chan struct{}) {
-	select {
-	case c <- struct{}{}:
-	default:
-	}
 }

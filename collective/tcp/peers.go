@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 
 	"github.com/lockstep/lockstep/internal/cancellation"
+	"github.com/lockstep/lockstep/internal/ccl"
 	"github.com/lockstep/lockstep/internal/liveness"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -86,7 +87,7 @@ func (t *transport) update(rank int, change func(*peer)) {
 		t.recordDeparture(rank)
 	}
 	t.mu.Unlock()
-	signal(t.changed)
+	ccl.Signal(t.changed)
 	if departs && t.ctx.Err() == nil {
 		t.Lose(rank, p.gone)
 	}
@@ -104,7 +105,7 @@ func (t *transport) recordDeparture(rank int) {
 	}
 	for i := range t.peers {
 		for _, l := range t.peers[i].links {
-			signal(l.wake)
+			ccl.Signal(l.wake)
 		}
 	}
 }

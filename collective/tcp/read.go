@@ -2,7 +2,6 @@ package tcp
 
 import (
 	"bufio"
-	"bytes"
 	"cmp"
 	"context"
 	"errors"
@@ -54,7 +53,7 @@ func (t *transport) startReading(from int, l *link) {
 			return nil
 		}
 		defer body.Release()
-		return t.readControl(from, bytes.NewReader(body.Bytes), kind, len(body.Bytes))
+		return t.readControl(from, kind, body.Bytes)
 	}
 }
 

@@ -14,10 +14,9 @@ import (
 type sealer struct {
 	net.Conn
 	session *tls.Conn
-	source  io.Reader // in place of the socket; keep sets it, before the link is read
 
-	mu      sync.Mutex // guards the fields below, since TLS also writes from Read, to send an alert
-	keeping bool
+	mu      sync.Mutex    // guards the fields below, since TLS also writes from Read, to send an alert
+	source  io.Reader     // in place of the socket, or nil during the handshake; it is set before the link is read, so Read needs no lock
 	records *bytes.Buffer // or nil
 }
 
@@ -25,10 +24,9 @@ var recordBuffers = sync.Pool{New: func() any { return new(bytes.Buffer) }}
 
 // keep ends the handshake's direct reads and writes.
 func (s *sealer) keep(source io.Reader) {
-	s.source = source
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.keeping = true
+	s.source = source
 }
 
 func (s *sealer) Read(buffer []byte) (int, error) {
@@ -41,7 +39,7 @@ func (s *sealer) Read(buffer []byte) (int, error) {
 func (s *sealer) Write(record []byte) (int, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if !s.keeping {
+	if s.source == nil {
 		return s.Conn.Write(record)
 	}
 	if s.records == nil {

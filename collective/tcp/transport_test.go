@@ -155,12 +155,8 @@ func TestAWriteThatDoesNotWaitAllocatesNothing(t *testing.T) {
 	if runtime.GOOS != "linux" {
 		t.Skip("elsewhere every write may wait")
 	}
-	all := joinAll(t, kit.FreeAddress(t), 2)
-	near, far := all[0].linksTo(1)[0], all[1].linksTo(0)[0]
-	// The count is the whole process's, and reading a control frame allocates.
-	far.reader.mu.Lock()
-	defer far.reader.mu.Unlock()
-	kit.Equal(t, testing.AllocsPerRun(200, func() { kit.OK(t, near.write(t.Context(), heartbeatFrame, nil, nil)) }), 0)
+	l := joinAll(t, kit.FreeAddress(t), 2)[0].linksTo(1)[0]
+	kit.Equal(t, testing.AllocsPerRun(200, func() { kit.OK(t, l.write(t.Context(), heartbeatFrame, nil, nil)) }), 0)
 }
 
 func TestBadSendsAreErrors(t *testing.T) {

@@ -10,6 +10,7 @@ import (
 
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/internal/cancellation"
+	"github.com/lockstep/lockstep/internal/ccl"
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -55,7 +56,7 @@ func (l *link) write(ctx context.Context, kind frameKind, header, payload []byte
 	if err := l.takeTurn(ctx); err != nil {
 		return err
 	}
-	defer signal(l.turn)
+	defer ccl.Signal(l.turn)
 	if len(l.unsent) > 0 && l.broken == nil {
 		l.broken = l.writeWaiting(ctx, net.Buffers{l.unsent})
 	}
@@ -131,7 +132,7 @@ func (l *link) writeWaiting(ctx context.Context, rest net.Buffers) error {
 		return context.Cause(l.ctx)
 	case errors.Is(err, os.ErrDeadlineExceeded):
 		l.unsent = bytes.Join(rest, nil)
-		signal(l.wake)
+		ccl.Signal(l.wake)
 		return nil
 	}
 	return err

@@ -39,7 +39,7 @@ func (in *Inbound) Fail(err error) {
 	if in.failure == nil {
 		in.failure = err
 	}
-	signal(in.changed)
+	Signal(in.changed)
 }
 
 func (in *Inbound) add(a arrival) {
@@ -50,7 +50,7 @@ func (in *Inbound) add(a arrival) {
 		return
 	}
 	in.queue = append(in.queue, a)
-	signal(in.changed)
+	Signal(in.changed)
 }
 
 // Receive is that of a [Transport].
@@ -108,10 +108,10 @@ func (in *Inbound) forwardTo(forward func(arrival)) {
 	in.queue, in.forward = nil, forward
 }
 
-// signal leaves a token in a channel with room for one.
-func signal(changed chan struct{}) {
+// Signal leaves a token in a channel with room for one, and never waits.
+func Signal(c chan<- struct{}) {
 	select {
-	case changed <- struct{}{}:
+	case c <- struct{}{}:
 	default:
 	}
 }

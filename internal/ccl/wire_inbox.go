@@ -15,7 +15,7 @@ func newInbox() *inbox {
 	return &inbox{queues: map[int]*[]message{}, aborts: map[uint64]error{}, changed: make(chan struct{}, 1)}
 }
 
-func (in *inbox) signal() { signal(in.changed) }
+func (in *inbox) signal() { Signal(in.changed) }
 
 // add takes over some data or an abort.
 func (in *inbox) add(m message) {
