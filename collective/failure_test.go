@@ -221,6 +221,31 @@ func TestACancelledCallFailsEverywhereAndLeavesNothingStale(t *testing.T) {
 	})
 }
 
+// Over a transport the cause of a departure arrives as text, in which errors.Is finds nothing.
+func TestACallWhoseContextHasEndedWrapsItsCauseAndNotOnlyAPeersEcho(t *testing.T) {
+	t.Parallel()
+	onEachBackend(t, func(t *testing.T, run runner) {
+		for name, end := range map[string]func(context.Context, comm){
+			"leaves":   func(ctx context.Context, c comm) { c.Leave(context.Cause(ctx)) },
+			"gives up": func(ctx context.Context, c comm) { kit.Error(t, collective.Barrier(ctx, c), tensor.Canceled) },
+		} {
+			ended, cancel := context.WithCancelCause(t.Context())
+			cancel(errBroken)
+			kit.OK(t, run(t.Context(), 3, func(_ context.Context, c comm) error {
+				if c.Rank() == 2 {
+					end(ended, c)
+					return nil
+				}
+				time.Sleep(time.Second)
+				if err := collective.Barrier(ended, c); !errors.Is(err, errBroken) {
+					t.Errorf("when a peer %s first, member %d gets %v", name, c.Rank(), err)
+				}
+				return nil
+			}))
+		}
+	})
+}
+
 // tripwire calls trip before one of its sends, and fails it if that does.
 type tripwire struct {
 	collective.Transport

@@ -85,11 +85,12 @@ func (w *wireLink) endCall() {
 }
 
 // fail ends a round that has an error. If this member found that, it explains it and fails the round for the others.
+// The end of its own context outranks their news, which may be an echo of that, and has its cause only as text.
 func (w *wireLink) fail(ctx context.Context) {
 	switch cause := context.Cause(w.ctx); {
-	case w.othersKnow || cause == nil:
 	case ctx.Err() != nil:
 		w.err = w.membership.gaveUp(ctx, nil)
+	case w.othersKnow || cause == nil:
 	case cause == errTimeout: //nolint:errorlint // the very error that ended it
 		_, missing := w.query(ctx)
 		w.err = w.membership.timedOut(w.endpoint.timeout, missing)
