@@ -140,9 +140,7 @@ func TestAJobThatIsEndedComesBackOnAnotherNumberOfRanks(t *testing.T) {
 
 	ranks = byHand(t, 3, append(saving, endless...)...)
 	ranks[0].await(t, "epoch ")
-	for _, p := range ranks {
-		kit.OK(t, p.Process.Signal(syscall.SIGTERM))
-	}
+	kit.OK(t, ranks[2].Process.Signal(syscall.SIGTERM)) // a launcher signals the ranks one by one, in any order
 	ranks[0].failsWith(t, "interrupted after step", "which is saved")
 	endQuietly(t, 1, ranks[1:]...)
 

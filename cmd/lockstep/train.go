@@ -23,6 +23,7 @@ import (
 	"github.com/lockstep/lockstep/internal/cancellation"
 	"github.com/lockstep/lockstep/internal/span"
 	"github.com/lockstep/lockstep/nn"
+	"github.com/lockstep/lockstep/tensor"
 	"github.com/lockstep/lockstep/train"
 	"github.com/lockstep/lockstep/variable"
 )
@@ -233,7 +234,9 @@ func (t *trainer) fit(ctx context.Context, training examples, log io.Writer) err
 	done, err := train.Fit(ctx, job)
 	t.result.Steps, t.result.Loss, t.result.ResumedAtStep = done.Steps, &done.Loss, done.ResumedAt
 	t.result.SamplesPerSecond = rate(display.seen, time.Since(start))
-	switch interrupted := cancellation.Only(ctx, err); {
+	// A launcher signals the ranks one by one, so this one may first hear of it from another.
+	interrupted := cancellation.Only(ctx, err) || t.isRank() && tensor.CodeOf(err) == tensor.Canceled
+	switch {
 	case interrupted && t.checkpoint != "":
 		return fmt.Errorf("interrupted after step %d, which is saved in %q; run the same command to go on", done.Steps, t.checkpoint)
 	case interrupted:
