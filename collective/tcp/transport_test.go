@@ -117,6 +117,8 @@ func TestASilentRankIsNamedAndAnIdleOneIsNot(t *testing.T) {
 	t.Parallel()
 	all := joinAll(t, kit.FreeAddress(t), 3, withOptions(WithTimeout(4*time.Second)))
 	<-all[2].linksTo(0)[0].turn // so it can write nothing more
+	all[2].mu.Lock()            // nor call rank 1, which would then believe its own link and not rank 0
+	defer all[2].mu.Unlock()
 	for _, own := range all[:2] {
 		expectGone(t, own, 2, "has not answered for 4s")
 	}

@@ -88,9 +88,16 @@ func Loopback() string {
 	return fmt.Sprintf("127.%d.%d.%d:0", 1+rand.N(254), rand.N(256), 1+rand.N(254))
 }
 
-// FreeAddress returns a [Loopback] address with a port, for a program that is yet to listen there.
+// FreeAddress returns a [Loopback] address with a port, for a program that is yet to listen there. The port is below those
+// that systems hand out, or the program's peers, which listen on any port of the same host, could be given it first.
 func FreeAddress(t testing.TB) string {
-	listener := Must(net.Listen("tcp", Loopback()))
+	const lowest, ephemeral = 10000, 32768
+	var listener net.Listener
+	Eventually(t, "a port is free", func() bool {
+		var err error
+		listener, err = net.Listen("tcp", fmt.Sprint(strings.TrimSuffix(Loopback(), "0"), lowest+rand.N(ephemeral-lowest)))
+		return err == nil
+	})
 	OK(t, listener.Close())
 	return listener.Addr().String()
 }
