@@ -172,7 +172,7 @@ func (r *run) finish(ctx context.Context) (err error) {
 	if saveErr := r.saveLast(ctx); saveErr != nil {
 		return saveErr
 	}
-	return fmt.Errorf("%w; step %d is saved, and the job resumes from there", err, r.Steps)
+	return cancellation.Saved{Err: fmt.Errorf("%w; step %d is saved, and the job resumes from there", err, r.Steps)}
 }
 
 // saveLast saves at a step that may not have known that it was the last, and so has not checked its traces.

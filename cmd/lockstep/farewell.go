@@ -23,6 +23,7 @@ const (
 	followed        // another's end
 	cutOff          // from another rank
 	failed
+	interrupted // which may have failed the others in any way
 	lost
 )
 
@@ -35,7 +36,9 @@ func endingOf(err error) ending {
 	switch {
 	case err == nil:
 		return ending{}
-	case errors.Is(err, tensor.Aborted):
+	case errors.Is(err, errInterrupted):
+		return ending{interrupted, err.Error()}
+	case errors.Is(err, tensor.Aborted), errors.Is(err, tensor.Canceled):
 		return ending{followed, err.Error()}
 	case errors.Is(err, tensor.Unavailable):
 		return ending{cutOff, err.Error()}

@@ -20,10 +20,8 @@ import (
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/dataset"
-	"github.com/lockstep/lockstep/internal/cancellation"
 	"github.com/lockstep/lockstep/internal/span"
 	"github.com/lockstep/lockstep/nn"
-	"github.com/lockstep/lockstep/tensor"
 	"github.com/lockstep/lockstep/train"
 	"github.com/lockstep/lockstep/variable"
 )
@@ -65,6 +63,7 @@ type trainer struct {
 	network model
 	updater train.Optimizer
 	result  trainResult
+	trained bool // to the last step
 
 	training, test examples
 }
@@ -75,11 +74,11 @@ func (f *trainFlags) runOn(cmd *cobra.Command, replicas []customdevice.Device, j
 	if f.trace != "" {
 		recorded = recordTimeline(replicas)
 	}
-	device, err := join(replicas)
-	if err != nil {
-		return err
+	t := trainer{trainFlags: f, logger: loggerTo(cmd.ErrOrStderr())}
+	if t.device, err = join(replicas); err != nil {
+		return t.explainInterruption(cmd.Context(), err)
 	}
-	defer device.Close() //nolint:errcheck // the results are out by then
+	defer t.device.Close() //nolint:errcheck // the results are out by then
 	if err := f.checkPaths(f.trains(cmd)); err != nil {
 		return err
 	}
@@ -90,8 +89,8 @@ func (f *trainFlags) runOn(cmd *cobra.Command, replicas []customdevice.Device, j
 	if os.Getenv("GOGC") == "" {
 		defer debug.SetGCPercent(debug.SetGCPercent(gcPercent(training.bytes() + test.bytes() + f.messageBytes())))
 	}
-	t := trainer{trainFlags: f, device: device, logger: loggerTo(cmd.ErrOrStderr())}
-	if err = t.run(cmd, training, test); recorded != nil {
+	err = t.explainInterruption(cmd.Context(), t.run(cmd, training, test))
+	if recorded != nil {
 		err = errors.Join(err, recorded.save(f.trace, cmd.ErrOrStderr()))
 	}
 	return err
@@ -234,14 +233,7 @@ func (t *trainer) fit(ctx context.Context, training examples, log io.Writer) err
 	done, err := train.Fit(ctx, job)
 	t.result.Steps, t.result.Loss, t.result.ResumedAtStep = done.Steps, &done.Loss, done.ResumedAt
 	t.result.SamplesPerSecond = rate(display.seen, time.Since(start))
-	// A launcher signals the ranks one by one, so this one may first hear of it from another.
-	interrupted := cancellation.Only(ctx, err) || t.isRank() && tensor.CodeOf(err) == tensor.Canceled
-	switch {
-	case interrupted && t.checkpoint != "":
-		return fmt.Errorf("interrupted after step %d, which is saved in %q; run the same command to go on", done.Steps, t.checkpoint)
-	case interrupted:
-		return fmt.Errorf("interrupted after step %d; with --checkpoint, a run can go on from there", done.Steps)
-	}
+	t.trained = err == nil
 	if spanning, ok := errors.AsType[span.Error](err); ok {
 		return fmt.Errorf("the model mixes the examples of a batch, by %s; leave out --micro-batch", spanning.Cause)
 	}

@@ -22,3 +22,9 @@ func Only(ctx context.Context, err error) bool {
 func Error(ctx context.Context) error {
 	return tensor.Errorf(tensor.CodeOf(ctx.Err()), "%w", context.Cause(ctx))
 }
+
+// Saved wraps the error of a job that was interrupted between two steps, and has saved the first of them.
+type Saved struct{ Err error }
+
+func (s Saved) Error() string { return s.Err.Error() }
+func (s Saved) Unwrap() error { return s.Err }
