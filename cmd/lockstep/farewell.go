@@ -23,7 +23,7 @@ const (
 	followed        // another's end
 	cutOff          // from another rank
 	failed
-	interrupted // which may have failed the others in any way
+	interrupted // by a signal; the other ranks' errors may only follow from that
 	lost
 )
 

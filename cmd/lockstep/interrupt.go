@@ -10,8 +10,8 @@ import (
 
 var errInterrupted = errors.New("interrupted")
 
-// explainInterruption replaces the error of a run that a signal has ended with how far it had come. A rank that has had no
-// signal knows of another's only from Fit's word that it has saved: the code Canceled may also echo a real failure.
+// explainInterruption replaces the error of a run that a signal has ended with how far it had come. If only another rank was
+// signalled, it goes by [cancellation.Saved] and not by the code Canceled, which that rank's real failure can give too.
 func (t *trainer) explainInterruption(ctx context.Context, err error) error {
 	_, saved := errors.AsType[cancellation.Saved](err)
 	switch steps := t.result.Steps; {

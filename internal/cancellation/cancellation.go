@@ -23,7 +23,7 @@ func Error(ctx context.Context) error {
 	return tensor.Errorf(tensor.CodeOf(ctx.Err()), "%w", context.Cause(ctx))
 }
 
-// Saved wraps the error of a job that was interrupted between two steps, and has saved the first of them.
+// Saved wraps the error of an interrupted job whose last finished step is in a checkpoint.
 type Saved struct{ Err error }
 
 func (s Saved) Error() string { return s.Err.Error() }
