@@ -116,7 +116,7 @@ func Barrier(ctx context.Context, c *Comm, options ...CallOption) error {
 
 // Send gives values to the member that calls [Receive] with as many of the same type. It is never buffered: it
 // returns only once that call has been made. The nth send from one member to another meets the nth receive, and
-// both fail if either is cancelled. To send and receive at once, use [Permute] or [Start].
+// both fail if either is cancelled. To send and receive at once, use [SendReceive].
 func Send[T tensor.Element](ctx context.Context, c *Comm, values []T, to int, options ...CallOption) error {
 	call := ccl.Call{Kind: ccl.Send, Peer: to}
 	_, err := c.engine().Do(ctx, &call, merge(options), ccl.BufferOf(values, values))
@@ -128,4 +128,17 @@ func Receive[T tensor.Element](ctx context.Context, c *Comm, values []T, from in
 	call := ccl.Call{Kind: ccl.Receive, Peer: from}
 	_, err := c.engine().Do(ctx, &call, merge(options), ccl.BufferOf(values, values))
 	return err
+}
+
+// Nobody stands for a rank in [SendReceive], and leaves that half out.
+const Nobody = ccl.Nobody
+
+// SendReceive sends src to one member while it fills dst from another, as a step of a ring or a tree does. Only those two
+// take part. Its halves meet those of other such calls, or a [Send] and a [Receive]. Either rank may be [Nobody], and both
+// may be the member's own. The buffers may overlap in any way, at the cost of a copy.
+//
+// Over a transport it takes one latency, where Send takes two. In return a half can succeed although its other end has
+// given up, if the news of that is still on its way. A [Hook] sees each half as a call. [Start] takes only one of them.
+func SendReceive[T tensor.Element](ctx context.Context, c *Comm, dst, src []T, to, from int, options ...CallOption) error {
+	return c.engine().SendReceive(ctx, ccl.BufferOf(dst, src), to, from, merge(options))
 }

@@ -57,7 +57,7 @@ func TestTheMessagesAreFixed(t *testing.T) {
 	t.Parallel()
 	for version, digests := range map[int]map[int]string{
 		1: {2: "a02213ef3f0e4dd9", 3: "368b095f34de6ed2", 16: "bfbf69edab78a8c7"},
-		2: {2: "f3a1bf9915431c32", 3: "530bfb07304662b6", 16: "838893ae6be4105e"},
+		2: {2: "9487b4d4b497ed24", 3: "9e91015995931ee5", 16: "cb83677256312550"},
 	} {
 		for size, want := range digests {
 			t.Run(fmt.Sprintf("version %d of %d", version, size), func(t *testing.T) {

@@ -184,8 +184,8 @@ func (ms *membership) membershipFor(asked *Call) (*membership, error) {
 	if asked.Kind != Send && asked.Kind != Receive {
 		return ms, nil
 	}
-	if asked.Peer < 0 || asked.Peer >= len(ms.ranks) || asked.Peer == ms.rank {
-		return nil, invalid.Argument("rank %d cannot %s: name another of the ranks from 0 to %d", ms.rank, asked.describe(""), len(ms.ranks)-1)
+	if err := ms.checkPeer(asked); err != nil {
+		return nil, err
 	}
 	if ms.left {
 		return nil, ms.member.errLeft()
@@ -201,6 +201,13 @@ func (ms *membership) membershipFor(asked *Call) (*membership, error) {
 		ms.pairs[ends] = ms.member.join(ms.id.derive(Send, uint64(ends[0]), uint64(ends[1])), []int{ms.ranks[ends[0]], ms.ranks[ends[1]]}, own, ms)
 	}
 	return ms.pairs[ends], nil
+}
+
+func (ms *membership) checkPeer(asked *Call) error {
+	if asked.Peer < 0 || asked.Peer >= len(ms.ranks) || asked.Peer == ms.rank {
+		return invalid.Argument("rank %d cannot %s: name another of the ranks from 0 to %d", ms.rank, asked.describe(""), len(ms.ranks)-1)
+	}
+	return nil
 }
 
 // AllReduceTensors is one all-reduce with a buffer for each tensor.
@@ -225,7 +232,9 @@ func (c *Comm) Do(ctx context.Context, asked *Call, options CallOptions, buffers
 	if !c.valid() || ctx == nil {
 		return nil, errNoComm
 	}
-	asked.line = callsite.User()
+	if asked.line == "" {
+		asked.line = callsite.User()
+	}
 	asked.label = options.Label
 	if options.Counts != nil && !kinds[asked.Kind].counted {
 		asked.refusal = invalid.Argument("WithCounts does not apply")

@@ -10,8 +10,8 @@
 //	wire_*.go   members that exchange messages over a [Transport]
 //
 // Over a transport, a call goes to the leader of its process (wire_leader.go), which checks it with the others
-// (wire_check.go). Small data rides with the check (wire_reduce.go, wire_gather.go), and the rest follows it
-// (wire_pipeline.go, wire_move.go).
+// (wire_check.go). Small data rides with the check (wire_reduce.go, wire_gather.go, wire_pair.go), and the rest
+// follows it (wire_pipeline.go, wire_move.go).
 //
 // # Locks
 //

@@ -53,14 +53,15 @@ var kinds = [...]struct {
 
 // A Call is what a member asks for, apart from its data.
 type Call struct {
-	Kind       Kind
-	Reduction  Reduction
-	matchLine  bool // the members must agree on the line too
-	Root, Peer int
-	Table      []int // the counts, or the destinations
-	label      string
-	line       string
-	refusal    error // why the member's own arguments are wrong
+	Kind        Kind
+	Reduction   Reduction
+	matchLine   bool // the members must agree on the line too
+	unconfirmed bool // a send or a receive may end without hearing that the other end has not given up
+	Root, Peer  int
+	Table       []int // the counts, or the destinations
+	label       string
+	line        string
+	refusal     error // why the member's own arguments are wrong
 }
 
 // CallOptions are the sum of a call's collective.CallOption values.

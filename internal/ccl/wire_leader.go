@@ -159,6 +159,9 @@ func (w *wireLink) serve(digest uint64) verdict {
 		w.check(differing, nil)
 		return disagreed
 	}
+	if w.parent != nil && len(w.requests) == 1 {
+		return w.servePair(digest)
+	}
 	switch w.requests[0].Kind {
 	case AllReduce, Reduce, ReduceScatter:
 		return w.serveReduction(digest)
