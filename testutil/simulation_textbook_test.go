@@ -62,7 +62,7 @@ func sumOnTree(ctx context.Context, c comm, values []float32) error {
 }
 
 // The formulas are those of Thakur, Rabenseifner and Gropp (2005), where a message of n bytes takes α + nβ.
-func TestARingAndATreeTakeTheTextbooksTime(t *testing.T) {
+func TestAllReducesOnSendReceiveTakeTheTextbooksTimes(t *testing.T) {
 	const alpha, beta = 20e-6, 1 / gigabyte
 	link := testutil.Link{Latency: 10 * us, Bandwidth: gigabyte}
 	for name, algorithm := range map[string]struct {

@@ -13,6 +13,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"log/slog"
 	"slices"
 
@@ -88,6 +89,10 @@ type Job struct {
 	// finished for [ErrStop], and otherwise with nothing more saved, even if it is the context's error. A job that
 	// was stopped trains on from its checkpoint when it is run again.
 	AfterStep func(Progress) error
+
+	// Digests gets a line from [variable.WriteDigests] for the state at which a run begins, and after each step and its
+	// AfterStep. That reads all that a checkpoint would hold. Only the first process writes, but all must set it.
+	Digests io.Writer
 
 	// Logger is told when a lost machine is made up for, and when Sparse has no effect. The default is [slog.Default].
 	Logger *slog.Logger
@@ -293,9 +298,21 @@ func (r *run) begin(ctx context.Context) (err error) {
 	if err := r.checkWritable(ctx); err != nil {
 		return err
 	}
+	if err := r.writeDigests(ctx); err != nil {
+		return err
+	}
 	r.nonFinite, err = r.countNonFinite(ctx)
 	r.begun = err == nil
 	return err
+}
+
+// writeDigests goes on if ctx has ended, so that a step which is saved has its line.
+func (r *run) writeDigests(ctx context.Context) error {
+	if r.job.Digests == nil {
+		return nil
+	}
+	ctx = context.WithoutCancel(ctx)
+	return r.retry(ctx, func() error { return variable.WriteDigests(ctx, r.job.Digests, r.Steps, r.saved) })
 }
 
 // afterStep calls the hook, and saves if that is due. A hook that fails may have done half its work, so its error is
@@ -309,13 +326,16 @@ func (r *run) afterStep(ctx context.Context, alarm *jobs.Alarm) (err error) {
 	}
 	every := r.job.CheckpointEvery
 	saves := every > 0 && r.Steps%every == 0
-	if err == nil && !saves && !r.done() { // the next batch brings the news of the other processes
+	if err == nil && !saves && !r.done() && r.job.Digests == nil { // the next batch brings the news of the other processes
 		return nil
 	}
 	if err != nil {
 		alarm.Raise()
 	}
 	err = conclude(ctx, jobs.Processes(r.job.Device), err)
+	if err == nil || errors.Is(err, ErrStop) {
+		err = cmp.Or(r.writeDigests(ctx), err)
+	}
 	if err == nil && saves {
 		err = r.save(ctx, r.job.SaveInBackground)
 		r.interrupted = cancellation.Only(ctx, err)

@@ -23,6 +23,9 @@ func (job *Job) agreeOnSettings(ctx context.Context) error {
 		"having checkpoints":             strconv.FormatBool(job.Checkpoints != nil),
 		"the size of micro-batches":      strconv.Itoa(job.MicroBatch),
 	}
+	if job.Digests != nil {
+		own["writing digests"] = "true"
+	}
 	if job.Reducer != nil {
 		own["the Reducer"] = fmt.Sprintf("%T", job.Reducer)
 		own["PlainSteps"] = strconv.Itoa(job.PlainSteps)

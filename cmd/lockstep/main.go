@@ -1,4 +1,4 @@
-// Command lockstep trains a model data-parallel, runs one, serves and lists devices, and runs benchmarks.
+// Command lockstep trains a model data-parallel, runs one, compares two runs, serves and lists devices, and runs benchmarks.
 package main
 
 import (
@@ -36,7 +36,7 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 		PersistentPreRun: func(cmd *cobra.Command, _ []string) { warnOfLauncher(cmd) },
 	}
 	root.PersistentFlags().Bool("json", false, "print results as JSON, one object a line")
-	root.AddCommand(trainCommand(), runCommand(), workerCommand(), devicesCommand(), benchCommand())
+	root.AddCommand(trainCommand(), runCommand(), compareCommand(), workerCommand(), devicesCommand(), benchCommand())
 	root.SetArgs(args)
 	root.SetOut(stdout)
 	root.SetErr(stderr)

@@ -226,6 +226,14 @@ func (t *trainer) fit(ctx context.Context, training examples, log io.Writer) err
 		job.Checkpoints, job.CheckpointEvery = t.checkpoints(), cmp.Or(t.checkpointEvery, data.Batches())
 		job.SaveInBackground = t.backgroundSave
 	}
+	if t.digests != "" {
+		file, err := t.openDigests()
+		if err != nil {
+			return err
+		}
+		defer file.Close() //nolint:errcheck // each write has been checked
+		job.Digests = file
+	}
 	display := newDisplay(log, job.Steps, data.Batches())
 	defer display.close()
 	job.AfterStep = display.update

@@ -23,7 +23,7 @@ const (
 
 type trainFlags struct {
 	data, model, schedule, init, out, trace, checkpoint         string
-	label, validation, loss, optimizer                          string
+	label, validation, loss, optimizer, digests                 string
 	replicas, batch, epochs, steps, checkpointEvery, microBatch int
 	rate, momentum, weightDecay, clip                           float64
 	seed                                                        uint64
@@ -91,6 +91,7 @@ func trainCommand() *cobra.Command {
 	flags.BoolVar(&f.backgroundSave, "background-save", false, "go on training while a checkpoint is written, for up to twice the memory")
 	flags.BoolVar(&f.eager, "eager", false, "issue each step's ops one by one, in place of a traced call")
 	flags.StringVar(&f.trace, "trace", "", "`file` to write a timeline of the last steps to, for Perfetto")
+	flags.StringVar(&f.digests, "digests", "", "`file` to append a hash of each variable to after each step, for lockstep compare")
 	flags.StringSliceVar(&f.workers, "workers", nil, "`addresses` of workers to spread the replicas over, with commas between")
 	flags.DurationVar(&f.workerTimeout, "worker-timeout", 10*time.Second, "how long a worker may be silent before its replicas move")
 	f.rankFlags.addTo(cmd, "spread the replicas over")
@@ -138,6 +139,7 @@ func (f *trainFlags) check(cmd *cobra.Command) error {
 		{"checkpoint-every", f.checkpointEvery >= 1 && f.checkpoint != "", "1 or more, and come with --checkpoint"},
 		{"background-save", f.checkpoint != "" || !f.backgroundSave, "given with --checkpoint"},
 		{"trace", f.trace != "" && filepath.Clean(f.trace) != filepath.Clean(f.out) && filepath.Clean(f.trace) != filepath.Clean(f.init), "a file of its own"},
+		{"digests", f.digests != "" && !slices.ContainsFunc([]string{f.out, f.trace, f.init, f.data, f.validation, f.model}, f.isDigests), "a file of its own"},
 		{"workers", len(f.workers) > 0 && !slices.Contains(f.workers, "") && !f.isRank(), "HOST:PORT of each, and not come with --tcp or --mpi"},
 		{"worker-timeout", f.workers != nil, "given with --workers"},
 		{"join-timeout", f.workers != nil || f.tcp, "given with --workers or --tcp"},
@@ -191,6 +193,23 @@ func (f *trainFlags) checkPaths(trains bool) error {
 		}
 	}
 	return nil
+}
+
+func (f *trainFlags) isDigests(path string) bool {
+	return filepath.Clean(path) == filepath.Clean(f.digests) || sameFile(path, f.digests)
+}
+
+// openDigests appends, since the job may be resuming.
+func (f *trainFlags) openDigests() (*os.File, error) {
+	path := f.digests
+	if f.follower {
+		path = os.DevNull
+	}
+	file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o666)
+	if err != nil {
+		return nil, fmt.Errorf("--digests must be a file that can be written: %w", err)
+	}
+	return file, nil
 }
 
 func sameFile(a, b string) bool {

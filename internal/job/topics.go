@@ -21,6 +21,7 @@ var (
 // Variables and their files.
 var (
 	Mirrors     = Topic{"mirrors"}
+	Digests     = Topic{"the digests of their variables"}
 	Saved       = Topic{"having saved"}
 	Holder      = Topic{"who has the next rows of the weights"}
 	Parts       = Topic{"the parts of the checkpoint"}
