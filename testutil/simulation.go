@@ -1,13 +1,12 @@
 package testutil
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"maps"
 	"slices"
-	"sync"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"github.com/lockstep/lockstep/internal/guard"
@@ -37,22 +36,23 @@ func Simulate(t *testing.T, cluster Cluster, program func(context.Context, *Rank
 	if err := cluster.check(); err != nil {
 		return nil, err
 	}
-	defer func() {
-		if value := recover(); value != nil && err == nil { // from synctest
-			err = tensor.Errorf(tensor.FailedPrecondition, "%v; have each rank close its devices and end its goroutines, and call Simulate outside any bubble", value)
-		}
-	}()
-	synctest.Test(t, func(t *testing.T) {
-		s = newSimulation(&cluster)
-		err = s.run(t.Context(), program)
+	err = inBubble(t, func(ctx context.Context, scheduler *scheduler) error {
+		ctx, fail := context.WithCancelCause(ctx)
+		defer fail(nil)
+		s = newSimulation(ctx, newNetwork(scheduler, &cluster, nil), newStore())
+		// The first error is the cause, since news of it takes time to reach the others.
+		stuck := s.run(program, func(rank int, err error) { fail(fmt.Errorf("rank %d: %w", rank, err)) })
+		return cmp.Or(context.Cause(ctx), stuck)
 	})
 	return s, err
 }
 
-func newSimulation(c *Cluster) *Simulation {
-	s := &Simulation{network: newNetwork(c), ends: make([]mark, c.Ranks)}
-	for _, transport := range s.network.transports {
-		s.ranks = append(s.ranks, &Rank{transport: transport})
+func newSimulation(ctx context.Context, n *network, store *store) *Simulation {
+	s := &Simulation{network: n, ends: make([]mark, len(n.transports))}
+	for _, transport := range n.transports {
+		r := &Rank{transport: transport, store: store, faults: n.faults, killed: make(chan struct{})}
+		r.ctx, r.interrupt = context.WithCancelCause(ctx)
+		s.ranks = append(s.ranks, r)
 	}
 	return s
 }
@@ -63,51 +63,55 @@ type exit struct {
 	err  error
 }
 
-func (s *Simulation) run(ctx context.Context, program func(context.Context, *Rank) error) error {
-	networkCtx, stopNetwork := context.WithCancel(ctx)
-	var carrying sync.WaitGroup
-	carrying.Go(func() { s.network.run(networkCtx) })
-	defer carrying.Wait()
-	defer stopNetwork()
-
-	ctx, fail := context.WithCancelCause(ctx)
-	defer fail(nil)
+// run tells failed of each rank that returns an error. Ranks that are stuck at the horizon have their contexts ended, and give the
+// error. Those that ignore that are abandoned at the next.
+func (s *Simulation) run(program func(context.Context, *Rank) error, failed func(rank int, err error)) (stuck error) {
 	exits := make(chan exit, len(s.ranks))
 	running := map[int]bool{}
 	for _, r := range s.ranks {
 		running[r.Index()] = true
-		go runRank(ctx, r, program, exits)
+		go r.run(program, exits)
 	}
-
-	// Ranks that are stuck at the first tick are cancelled. Those that ignore that are abandoned at the next.
-	stuck := time.NewTicker(horizon)
-	defer stuck.Stop()
+	ticks := time.NewTicker(horizon)
+	defer ticks.Stop()
 	for len(running) > 0 {
 		select {
 		case e := <-exits:
 			delete(running, e.rank)
 			s.ends[e.rank] = s.ranks[e.rank].here("")
-			if e.err != nil { // the first is the cause, since news of it takes time to reach the others
-				fail(fmt.Errorf("rank %d: %w", e.rank, e.err))
+			if e.err != nil && stuck == nil {
+				failed(e.rank, e.err)
 			}
-		case <-stuck.C:
-			if ctx.Err() != nil {
-				return context.Cause(ctx)
+		case <-ticks.C:
+			if stuck != nil {
+				return stuck
 			}
-			fail(errDeadlock(running))
+			stuck = errDeadlock(running)
+			for _, r := range s.ranks {
+				r.interrupt(stuck)
+				_ = r.transport.Close() // it cannot fail
+			}
 		}
 	}
-	return context.Cause(ctx)
+	return stuck
 }
 
-func runRank(ctx context.Context, r *Rank, program func(context.Context, *Rank) error, exits chan<- exit) {
+func (r *Rank) run(program func(context.Context, *Rank) error, exits chan<- exit) {
 	err := guard.ErrGoexit
 	defer func() {
-		_ = r.transport.Close() // it cannot fail
+		r.exit()
 		exits <- exit{r.Index(), err}
 	}()
 	defer guard.Recover(&err)
-	err = program(ctx, r)
+	err = program(r.ctx, r)
+}
+
+func (r *Rank) exit() {
+	r.transport.network.mu.Lock()
+	defer r.transport.network.mu.Unlock()
+	r.exited = true
+	r.transport.close(true)
+	r.interrupt(nil)
 }
 
 func errDeadlock(running map[int]bool) error {

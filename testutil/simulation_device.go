@@ -15,6 +15,7 @@ type simulatedDevice struct {
 	wrapper
 	spin.OptOut // the fake clock stands still while anyone spins
 	rank        *Rank
+	number      int // among the rank's
 }
 
 // Device wraps d so that its ops take the time that the cluster's [Processor] gives them. So do those inside a traced
@@ -25,7 +26,7 @@ func (r *Rank) Device(d customdevice.Device) customdevice.Device {
 	if whole, err := customdevice.NewFallback(d); err == nil { // so that an op which d declines takes its time too
 		d = whole
 	}
-	s := &simulatedDevice{rank: r}
+	s := &simulatedDevice{rank: r, number: int(r.devices.Add(1)) - 1}
 	s.Device = customdevice.Intercept(d, s.intercept, customdevice.WithWholeCalls())
 	return s
 }
@@ -33,6 +34,9 @@ func (r *Rank) Device(d customdevice.Device) customdevice.Device {
 func (d *simulatedDevice) intercept(ctx context.Context, call customdevice.Call, next customdevice.Next) ([]customdevice.Buffer, error) {
 	if call.Method != customdevice.MethodExecute {
 		return next(ctx, call)
+	}
+	if d.rank.faults != nil && !d.rank.recording.Load() {
+		next = d.rank.faults.around(d, call, next)
 	}
 	if g := call.Op.Graph(); g != nil {
 		timer := &nodeTimer{ctx: ctx, device: d, outer: call.Site.Timer}

@@ -4,7 +4,7 @@ import "slices"
 
 // A port is one direction of a link. It transmits one message at a time, and shares its bandwidth evenly between the
 // ranks that send through it, by self-clocked fair queueing. Each rank's messages keep their order.
-// The network's mutex guards it.
+// The scheduler's mutex guards it.
 type port struct {
 	Link
 	busy bool

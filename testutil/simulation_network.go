@@ -1,12 +1,7 @@
 package testutil
 
 import (
-	"cmp"
-	"context"
 	"math/rand/v2"
-	"slices"
-	"sync"
-	"testing/synctest"
 	"time"
 
 	"github.com/lockstep/lockstep/internal/ccl"
@@ -15,35 +10,32 @@ import (
 // leastDelay is what even a free network takes, so that a message always arrives at a later time than its causes.
 const leastDelay = time.Nanosecond
 
-// A network carries the messages of a simulation. It lives in a synctest bubble.
-//
-// Transports only put what they send in the outbox. One goroutine, in run, decides all the rest, one event at a time and
-// only while every other goroutine is blocked. So it does not matter in which order the ranks run.
+// A network carries the messages of one set of ranks.
 type network struct {
 	// These never change.
+	*scheduler
 	cluster    *Cluster
-	origin     time.Time
 	transports []*simulatedTransport
-	posted     chan struct{} // holds at most one signal: that outbox or closing has grown
+	faults     *injector // or nil
 
-	mu        sync.Mutex // guards the fields below, the ports, the messages, and the state of the transports
-	outbox    []*message
-	closing   []int // the ranks that have closed since the last event
-	events    priorityQueue[time.Duration, func()]
+	// The scheduler's mutex guards the fields below, the ports, the pairs and the messages.
 	ports     portTree
-	pairs     map[[2]int]*pair                 // by sender and receiver
+	pairs     map[[2]int]*pair // by sender and receiver
+	outages   []outage
+	stalled   []*pair                          // that an outage is holding up
 	departed  []int                            // the ranks whose closing is known to all, in order
 	receivers map[*simulatedTransport]struct{} // that wait in Receive
 	arrived   []*message
 	receipts  []receipt
 }
 
-// A message has its times from the network's origin.
+// A message has its times from the scheduler's origin.
 type message struct {
 	from, to, size int
 	data           []byte // until it is received
 	cause          int    // the sender's latest receipt when it sent this, or noReceipt
 	sent, arrived  time.Duration
+	loss           error // in place of all else: the connection to the sender is lost
 
 	// These are for its way.
 	route  []*port       // that its first byte has yet to cross
@@ -54,75 +46,37 @@ type message struct {
 
 // A pair is the stream of messages from one rank to another.
 type pair struct {
+	from, to    int
 	messages    uint64
 	lastArrival time.Duration
+	due         []*message // whose time has come, in order
+	severed     bool
 }
 
-func newNetwork(c *Cluster) *network {
+func newNetwork(s *scheduler, c *Cluster, faults *injector) *network {
 	n := &network{
+		scheduler: s,
 		cluster:   c,
-		origin:    time.Now(),
-		posted:    make(chan struct{}, 1),
+		faults:    faults,
 		ports:     newPortTree(c),
 		pairs:     map[[2]int]*pair{},
 		receivers: map[*simulatedTransport]struct{}{},
 	}
 	for rank := range c.Ranks {
-		n.transports = append(n.transports, &simulatedTransport{network: n, rank: rank, changed: make(chan struct{}, 1), lastReceipt: noReceipt})
+		n.transports = append(n.transports, &simulatedTransport{network: n, rank: rank, changed: make(chan struct{}, 1), reported: map[int]bool{}, lastReceipt: noReceipt})
 	}
 	return n
 }
 
-func (n *network) now() time.Duration { return time.Since(n.origin) }
+// The methods below need the scheduler's mutex.
 
-// run moves messages until ctx ends.
-func (n *network) run(ctx context.Context) {
-	for {
-		synctest.Wait()
-		if ctx.Err() != nil {
-			return
-		}
-		idle := n.step()
-		if idle == 0 {
-			continue
-		}
-		timer := time.NewTimer(idle)
-		select {
-		case <-timer.C:
-		case <-n.posted:
-		case <-ctx.Done():
-		}
-		timer.Stop()
+func (n *network) pair(from, to int) *pair {
+	key := [2]int{from, to}
+	if n.pairs[key] == nil {
+		n.pairs[key] = &pair{from: from, to: to}
 	}
+	return n.pairs[key]
 }
-
-// step takes in what the ranks have done. Then it runs one event, or else returns how long it is until one is due.
-func (n *network) step() (idle time.Duration) {
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	slices.SortStableFunc(n.outbox, func(a, b *message) int { return cmp.Compare(a.from, b.from) })
-	for _, m := range n.outbox {
-		n.launch(m)
-	}
-	slices.Sort(n.closing)
-	for _, rank := range n.closing {
-		n.launchNotice(rank)
-	}
-	n.outbox, n.closing = nil, nil
-
-	if n.events.empty() {
-		return horizon
-	}
-	idle = n.events.least() - n.now()
-	if idle > 0 {
-		return idle
-	}
-	event := n.events.pop()
-	event()
-	return 0
-}
-
-// The methods below need the mutex.
 
 // launch starts a message on its way.
 func (n *network) launch(m *message) {
@@ -130,11 +84,7 @@ func (n *network) launch(m *message) {
 		n.settle(m.from)
 		return
 	}
-	key := [2]int{m.from, m.to}
-	if n.pairs[key] == nil {
-		n.pairs[key] = &pair{}
-	}
-	m.pair = n.pairs[key]
+	m.pair = n.pair(m.from, m.to)
 	m.pair.messages++
 	m.route = n.ports.route(m.from, m.to)
 	m.tail = m.sent
@@ -160,7 +110,7 @@ func (n *network) forward(m *message, head time.Duration) {
 		p := m.route[0]
 		m.route = m.route[1:]
 		if p.Bandwidth > 0 {
-			n.events.push(head, func() { n.reach(p, m) })
+			n.quietlyAt(head, func() { n.reach(p, m) })
 			return
 		}
 		head += p.Latency
@@ -185,7 +135,7 @@ func (n *network) transmit(p *port) {
 	}
 	m, now := p.dequeue(), n.now()
 	done := now + timeFor(float64(m.size), p.Bandwidth)
-	n.events.push(done, func() { n.transmit(p) })
+	n.quietlyAt(done, func() { n.transmit(p) })
 	m.tail = max(m.tail, done) + p.Latency
 	n.forward(m, now+p.Latency)
 }
@@ -195,11 +145,35 @@ func (n *network) scheduleArrival(m *message) {
 	m.arrived = max(m.tail+m.jitter, m.sent+leastDelay, m.pair.lastArrival)
 	m.pair.lastArrival = m.arrived
 	m.route = nil
-	n.events.push(m.arrived, func() {
+	n.at(m.arrived, func() {
+		m.pair.due = append(m.pair.due, m)
+		if len(m.pair.due) == 1 { // or else the pair is stalled, or being drained
+			n.drain(m.pair)
+		}
+	})
+}
+
+// drain delivers the first message that is due between a pair, unless an outage holds it up, and has the next follow.
+func (n *network) drain(p *pair) {
+	if len(p.due) == 0 {
+		return
+	}
+	if !p.severed && n.isCutOff(p) {
+		n.stalled = append(n.stalled, p)
+		return
+	}
+	m := p.due[0]
+	p.due = p.due[1:]
+	if !p.severed {
+		m.arrived = n.now()
 		n.arrived = append(n.arrived, m)
 		n.transports[m.to].deliver(m)
-		n.settle(m.from)
-	})
+	}
+	n.settle(m.from)
+	n.faults.count(counter{trigger: atEvent})
+	if len(p.due) > 0 {
+		n.at(n.now(), func() { n.drain(p) })
+	}
 }
 
 // launchNotice sends the news that a rank has closed. One notice serves all ranks, so that closing them all does not take
@@ -213,7 +187,7 @@ func (n *network) launchNotice(rank int) {
 		}
 		delay = max(delay, latency)
 	}
-	n.events.push(n.now()+delay, func() { n.settle(rank) })
+	n.at(n.now()+delay, func() { n.settle(rank) })
 }
 
 // settle notes that a message or notice is no longer on its way. Others learn that a rank has closed after its last.

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/lockstep/lockstep/collective"
@@ -11,11 +12,22 @@ import (
 
 // A Rank is one process of a simulated cluster. Calls to its methods may overlap, and must end with its program.
 type Rank struct {
+	// These never change.
 	transport *simulatedTransport
+	store     *store
+	faults    *injector               // or nil
+	ctx       context.Context         // of its program
+	interrupt context.CancelCauseFunc // ends that
+	killed    chan struct{}           // closed, under the scheduler's mutex, once nothing that it does has any effect
 
-	mu    sync.Mutex // guards the fields below
-	marks []mark
-	work  []work
+	exited    bool         // its program has returned; under the scheduler's mutex
+	devices   atomic.Int32 // wrapped so far
+	recording atomic.Bool  // its ops are those of Record
+
+	mu      sync.Mutex // guards the fields below; it is taken after the scheduler's
+	records []stepRecord
+	marks   []mark
+	work    []work
 }
 
 // A mark is a point in a rank's program.
@@ -34,15 +46,16 @@ type work struct {
 // Index returns the rank's number, from 0.
 func (r *Rank) Index() int { return r.transport.rank }
 
-// Transport returns the rank's end of the network, for [collective.RunOver] or parallel.Join. Its Send never waits.
+// Transport returns the rank's end of the network, for [collective.RunOver] or parallel.Join. Its Send takes no time.
 // It is closed when the program returns, if not before.
 func (r *Rank) Transport() collective.Transport { return r.transport }
 
 // Mark names the point that the rank has reached, for [Simulation.Between] and the timeline. It takes no time.
 func (r *Rank) Mark(name string) {
+	here := r.here(name)
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.marks = append(r.marks, r.here(name))
+	r.marks = append(r.marks, here)
 }
 
 func (r *Rank) here(name string) mark {
@@ -71,4 +84,23 @@ func (r *Rank) Compute(ctx context.Context, name string, duration time.Duration)
 	defer r.mu.Unlock()
 	r.work = append(r.work, work{name: name, start: start, duration: n.now() - start})
 	return ctx.Err()
+}
+
+func (r *Rank) isKilled() bool {
+	select {
+	case <-r.killed:
+		return true
+	default:
+		return false
+	}
+}
+
+// kill needs the scheduler's mutex. Go cannot end a goroutine, so the program is cut off from everything and left to unwind.
+func (r *Rank) kill() {
+	if r.isKilled() || r.exited {
+		return
+	}
+	close(r.killed)
+	r.transport.close(true)
+	r.interrupt(errKilled)
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"io"
 	"slices"
+	"time"
 
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/internal/ccl"
@@ -18,11 +19,13 @@ type simulatedTransport struct {
 	rank    int
 	changed chan struct{} // holds at most one signal, for Receive
 
-	// The network's mutex guards these.
+	// The scheduler's mutex guards these.
 	inbox       []*message
 	closed      bool
-	inFlight    int // its messages, and the notice of its closing, that are on their way
-	departures  int // how many of the network's it has reported
+	inFlight    int          // its messages, and the notice of its closing, that are on their way
+	departures  int          // how many of the network's it has reported
+	reported    map[int]bool // the ranks that it has said are gone
+	pausedUntil time.Duration
 	lastReceipt int
 	sent        traffic
 }
@@ -32,9 +35,9 @@ var errTransportClosed = tensor.Errorf(tensor.FailedPrecondition, "the transport
 func (t *simulatedTransport) Rank() int { return t.rank }
 func (t *simulatedTransport) Size() int { return t.network.cluster.Ranks }
 
-// Send never waits. What it sends to a rank that has closed is lost, as Receive will report.
+// Send takes no time, but waits for its turn. What it sends to a rank that has closed is lost, as Receive will report.
 func (t *simulatedTransport) Send(ctx context.Context, to int, header, payload []byte) error {
-	n, size := t.network, len(header)+len(payload)
+	size := len(header) + len(payload)
 	switch {
 	case ctx.Err() != nil:
 		return ctx.Err()
@@ -43,23 +46,33 @@ func (t *simulatedTransport) Send(ctx context.Context, to int, header, payload [
 	case size > collective.MaxMessage:
 		return invalid.Argument("the message has %d bytes; send it in parts of at most %d", size, collective.MaxMessage)
 	}
+	admitted := make(chan struct{})
+	if err := t.post(&message{from: t.rank, to: to, size: size, data: slices.Concat(header, payload)}, admitted); err != nil {
+		return err
+	}
+	<-admitted
+	return nil
+}
+
+func (t *simulatedTransport) post(m *message, admitted chan<- struct{}) error {
+	n := t.network
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	if t.closed {
 		return errTransportClosed
 	}
 	t.sent.messages++
-	t.sent.bytes[n.cluster.top(t.rank, to)] += int64(size)
-	if n.transports[to].closed {
-		return nil
-	}
+	t.sent.bytes[n.cluster.top(m.from, m.to)] += int64(m.size)
 	t.inFlight++
-	n.outbox = append(n.outbox, &message{from: t.rank, to: to, size: size, data: slices.Concat(header, payload), cause: t.lastReceipt, sent: n.now()})
-	ccl.Signal(n.posted)
+	m.cause, m.sent = t.lastReceipt, n.now()
+	n.post(request{from: m.from, to: m.to, data: m.data, admit: func() {
+		n.launch(m)
+		close(admitted)
+	}})
 	return nil
 }
 
-// deliver needs the network's mutex.
+// deliver needs the scheduler's mutex.
 func (t *simulatedTransport) deliver(m *message) {
 	if t.closed {
 		m.data = nil
@@ -79,17 +92,26 @@ func (t *simulatedTransport) Receive(ctx context.Context, buffer []byte) (from, 
 			return -1, 0, errTransportClosed
 		case ctx.Err() != nil:
 			return -1, 0, ctx.Err()
-		case len(t.inbox) > 0:
+		case len(t.inbox) > 0 && t.inbox[0].loss == nil:
 			return t.take(buffer)
+		case len(t.inbox) > 0:
+			from, err = t.inbox[0].from, t.inbox[0].loss
+			t.inbox = t.inbox[1:]
 		case t.departures < len(n.departed):
+			from, err = n.departed[t.departures], io.EOF
 			t.departures++
-			return n.departed[t.departures-1], 0, io.EOF
+		default:
+			t.await(ctx)
+			continue
 		}
-		t.await(ctx)
+		if !t.reported[from] {
+			t.reported[from] = true
+			return from, 0, err
+		}
 	}
 }
 
-// await needs the network's mutex, and lets go of it while it waits.
+// await needs the scheduler's mutex, and lets go of it while it waits.
 func (t *simulatedTransport) await(ctx context.Context) {
 	n := t.network
 	n.receivers[t] = struct{}{}
@@ -102,7 +124,7 @@ func (t *simulatedTransport) await(ctx context.Context) {
 	delete(n.receivers, t)
 }
 
-// take needs the network's mutex.
+// take needs the scheduler's mutex.
 func (t *simulatedTransport) take(buffer []byte) (from, size int, err error) {
 	n, m := t.network, t.inbox[0]
 	if m.size > len(buffer) {
@@ -117,11 +139,16 @@ func (t *simulatedTransport) take(buffer []byte) (from, size int, err error) {
 }
 
 func (t *simulatedTransport) Close() error {
-	n := t.network
-	n.mu.Lock()
-	defer n.mu.Unlock()
+	t.network.mu.Lock()
+	defer t.network.mu.Unlock()
+	t.close(true)
+	return nil
+}
+
+// close needs the scheduler's mutex. Unless the rank says so, the others find out only by its silence.
+func (t *simulatedTransport) close(saySo bool) {
 	if t.closed {
-		return nil
+		return
 	}
 	t.closed = true
 	for _, m := range t.inbox {
@@ -129,10 +156,10 @@ func (t *simulatedTransport) Close() error {
 	}
 	t.inbox = nil
 	t.inFlight++
-	n.closing = append(n.closing, t.rank)
-	ccl.Signal(n.posted)
 	ccl.Signal(t.changed)
-	return nil
+	if saySo {
+		t.network.post(request{from: t.rank, to: t.rank, admit: func() { t.network.launchNotice(t.rank) }})
+	}
 }
 
 func (t *simulatedTransport) sentSoFar() traffic {

@@ -1,0 +1,89 @@
+package testutil
+
+import (
+	"context"
+	"fmt"
+	"slices"
+
+	"github.com/lockstep/lockstep/internal/digest"
+	"github.com/lockstep/lockstep/internal/invalid"
+	"github.com/lockstep/lockstep/internal/statesum"
+	"github.com/lockstep/lockstep/internal/txn"
+	"github.com/lockstep/lockstep/variable"
+)
+
+// A stepRecord is what one rank held after a step.
+type stepRecord struct {
+	step  int
+	names []string
+	sums  []digest.Digest
+}
+
+// Record notes that the rank has finished a step, with a digest of what it holds of the variables. Call it first in a job's
+// AfterStep. [CheckRecovery] then compares every step with that of the undisturbed run. It takes no time, and sends nothing.
+func (r *Rank) Record(step int, variables []*variable.Variable) (err error) {
+	record := stepRecord{step: step}
+	var cells []*txn.Cell
+	for _, v := range variables {
+		if v == nil || v.Device() == nil {
+			return invalid.Argument("a variable to record is nil or zero; make one with variable.New")
+		}
+		cells, record.names = append(cells, txn.CellOf(v)), append(record.names, v.Name())
+	}
+	r.recording.Store(true)
+	defer r.recording.Store(false)
+	record.sums, err = statesum.Of(context.Background(), cells)
+	if err != nil || r.isKilled() {
+		return err
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.records = append(r.records, record)
+	return nil
+}
+
+// lastStep returns the last that the rank has recorded, or -1.
+func (r *Rank) lastStep() int {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if len(r.records) == 0 {
+		return -1
+	}
+	return r.records[len(r.records)-1].step
+}
+
+// firstDeparture names the earliest step, and then the first variable, at which some rank's records differ from the same rank's
+// in another run.
+func firstDeparture(got, want []*Rank) (err error) {
+	var earliest int
+	for i, r := range got {
+		wanted := map[int][]stepRecord{}
+		for _, record := range want[i].records {
+			wanted[record.step] = append(wanted[record.step], record)
+		}
+		for _, record := range r.records {
+			candidates := wanted[record.step]
+			if len(candidates) == 0 || slices.ContainsFunc(candidates, record.equals) || err != nil && record.step >= earliest {
+				continue
+			}
+			earliest = record.step
+			err = fmt.Errorf("after step %d, rank %d has other bits than in the undisturbed run, first in %s", record.step, i, record.difference(candidates[0]))
+		}
+	}
+	return err
+}
+
+func (s stepRecord) equals(other stepRecord) bool {
+	return slices.Equal(s.names, other.names) && slices.Equal(s.sums, other.sums)
+}
+
+func (s stepRecord) difference(other stepRecord) string {
+	if !slices.Equal(s.names, other.names) {
+		return "which variables it records"
+	}
+	i := 0
+	for s.sums[i] == other.sums[i] {
+		i++
+	}
+	return fmt.Sprintf("variable %q", s.names[i])
+}
