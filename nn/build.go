@@ -11,6 +11,7 @@ import (
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/driver"
 	"github.com/lockstep/lockstep/internal/invalid"
+	"github.com/lockstep/lockstep/internal/job"
 	"github.com/lockstep/lockstep/internal/memory"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/tensor"
@@ -128,11 +129,19 @@ func (b *Builder) variable(name string, initialize Initializer, dtype tensor.DTy
 	}
 	first, err := b.firstValue(name, initialize, dtype, shape)
 	if err != nil {
-		b.err = fmt.Errorf("parameter %q: %w", name, err)
+		b.failInAll(name, err)
 		return nil
 	}
 	memory.Donate(first, len(first.Bytes()))
 	return b.add(name, first, options...)
+}
+
+// failInAll takes an error that may be this process's alone, and fails the step in which the others make the variable.
+func (b *Builder) failInAll(name string, err error) {
+	b.err = fmt.Errorf("parameter %q: %w", name, err)
+	if job.Of(b.device) != nil {
+		_ = ops.Run(b.ctx, b.device, func(*ops.Scope) error { return b.err }) // which is its error
+	}
 }
 
 // claim reports whether a variable of that name can be made.

@@ -19,14 +19,15 @@ func (b *Builder) shardedVariable(name string, initialize Initializer, whole cus
 	own, err := b.source.read(b.ctx, name, b.mayBeNew, nil, func(w *variable.Weights) (*tensor.Tensor, error) {
 		return w.ReadRows(name, start, stop, dtype, shape...)
 	})
+	if err != nil {
+		b.failInAll(name, err)
+		return nil
+	}
 	if own != nil {
 		memory.Donate(own, len(own.Bytes()))
 		return b.add(name, sharded.First{Whole: whole, Own: own}, options...)
 	}
-	var first ops.Handle
-	if err == nil {
-		first, err = b.initializedInShards(name, initialize, whole, stop-start)
-	}
+	first, err := b.initializedInShards(name, initialize, whole, stop-start)
 	if err != nil {
 		b.err = fmt.Errorf("parameter %q: %w", name, err)
 		return nil

@@ -64,6 +64,8 @@ func epochOf(ctx context.Context, device customdevice.Device, about jobs.Topic, 
 			offers, err := jobs.Tally(ctx, processes, about, o, err)
 			if end := endOf(offers); end != nil {
 				err = ending{end}
+			} else if offers == nil {
+				err = outOfTouch{err}
 			}
 			if err == nil && !slices.ContainsFunc(offers, func(o offer) bool { return !o.Done }) {
 				return false

@@ -81,7 +81,9 @@ func TestAJobThatStopsAndResumesHasTheDigestsOfOneThatDoesNot(t *testing.T) {
 
 type fullDisk struct{}
 
-func (fullDisk) Write([]byte) (int, error) { return 0, tensor.Errorf(tensor.ResourceExhausted, "the disk is full") }
+func (fullDisk) Write([]byte) (int, error) {
+	return 0, tensor.Errorf(tensor.ResourceExhausted, "the disk is full")
+}
 
 func TestDigestsThatCannotBeWrittenEndTheJobEverywhere(t *testing.T) {
 	inProcesses(t, []int{1, 1}, func(process int, d customdevice.Device) any {

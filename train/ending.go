@@ -19,6 +19,11 @@ type ending struct{ error }
 
 func (e ending) Unwrap() error { return e.error }
 
+// An outOfTouch is a meeting that has failed here, and perhaps not in the other processes. So none can follow it, not even to save.
+type outOfTouch struct{ error }
+
+func (o outOfTouch) Unwrap() error { return o.error }
+
 // conclude is that meeting for a process which has no batch to offer. It returns why the job ends, or nil.
 func conclude(ctx context.Context, processes *collective.Comm, own error) error {
 	o := offer{Stops: errors.Is(own, ErrStop), Pauses: own == nil}

@@ -260,8 +260,9 @@ func (r *run) epoch(ctx context.Context, midway bool) error {
 		if end, ok := errors.AsType[ending](err); ok {
 			return end.error
 		}
+		_, alone := errors.AsType[outOfTouch](err)
 		code := tensor.CodeOf(err)
-		r.interrupted = code == tensor.Canceled || code == tensor.DeadlineExceeded
+		r.interrupted = !alone && (code == tensor.Canceled || code == tensor.DeadlineExceeded)
 		if err == nil {
 			err = r.advance(stepCtx, batch)
 			r.interrupted = cancellation.Only(stepCtx, err)

@@ -64,6 +64,9 @@ func (r *run) checkWritable(ctx context.Context) error {
 		return nil
 	}
 	err := r.job.Checkpoints.CheckWritable(ctx, r.saved)
+	if errors.Is(err, tensor.DeadlineExceeded) { // which is no refusal, and may not have struck the other processes
+		return err
+	}
 	if err == nil || r.write(ctx) == nil {
 		return nil
 	}

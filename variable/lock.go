@@ -142,7 +142,14 @@ func (c *Checkpoints) CheckWritable(ctx context.Context, variables []*Variable) 
 	if err != nil || !allWrite {
 		return err
 	}
-	return inFirst(ctx, processes, func() error { return c.checkShared(ctx, names) })
+	if job.IsFirst(processes) {
+		err = c.checkShared(ctx, names)
+	}
+	// A process that has given up waiting has deleted its file, which then says nothing about the store.
+	if err := job.Agree(ctx, processes, job.Writable, "", nil); err != nil {
+		return err
+	}
+	return job.Agree(ctx, processes, job.Writable, "", err)
 }
 
 func (c *Checkpoints) probe(ctx context.Context, name string) error {

@@ -195,14 +195,16 @@ func (v *Variable) checkAssignable(x ops.Handle) error {
 
 // Destroy frees the variable's value, once the steps that are reading it have ended. Later use is
 // FailedPrecondition. It works even if ctx has ended or the device is closed, and destroying again does nothing.
-// A variable whose device is being closed needs no Destroy.
+// A variable whose device is being closed needs no Destroy. Each process destroys its own, and waits for no other.
 func (v *Variable) Destroy(ctx context.Context) {
 	if v == nil || v.device == nil || ctx == nil {
 		return
 	}
-	// The op is only a notice to the device, so its failure changes nothing.
-	_ = ops.Run(context.WithoutCancel(ctx), v.device, func(s *ops.Scope) error {
-		return txn.With((*step.Scope)(s), txn.CellOf(v), func(u *txn.Use) {
+	// The op is only a notice to the device, so its failure changes nothing. A process may be cleaning up after a failure of its
+	// own, so the step must not meet the others' next.
+	_ = step.RunAlone(context.WithoutCancel(ctx), v.device, func(alone *step.Scope) error {
+		s := (*ops.Scope)(alone)
+		return txn.With(alone, txn.CellOf(v), func(u *txn.Use) {
 			last := ops.Handle(u.Current())
 			if v.Sharded() {
 				last = sharded.Parts(s, last)

@@ -28,6 +28,16 @@ func (c *Comm) Report(ctx context.Context) Report {
 	return c.member.backend.report(ctx)
 }
 
+// LastFailure returns the error of the member's latest call, in any group.
+func (c *Comm) LastFailure() error {
+	c.member.mu.Lock()
+	defer c.member.mu.Unlock()
+	if c.member.last == nil {
+		return nil
+	}
+	return c.member.last.err
+}
+
 // String formats one line for each member.
 func (r Report) String() string {
 	lines := make([]string, len(r))

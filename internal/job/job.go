@@ -149,10 +149,12 @@ func signatureOf(op *customdevice.Op) string {
 	return checksum(digest.Types(op.Results...))
 }
 
-// Leave ends this process's part in the job.
+// Leave ends this process's part in the job. If its last meeting with the others has failed, that is the cause: they may have
+// got through it, and would take this process for one that makes too few calls.
 func (j *Job) Leave() {
+	cause := (*ccl.Comm)(j.processes).LastFailure()
 	for _, c := range append(slices.Clone(j.members), j.processes) {
-		c.Leave(nil)
+		c.Leave(cause)
 	}
 }
 

@@ -111,7 +111,7 @@ func (h Handle) Inspect(look func(*Scope, Handle) error) error {
 			return err
 		}
 	}
-	return Run(context.Background(), h.Device(), Options{alone: true}, func(s *Scope) error {
+	return RunAlone(context.Background(), h.Device(), func(s *Scope) error {
 		lent := &value{step: s.step, target: s.target, buffer: v.buffer, typ: v.bufferType()}
 		lent.references.Store(1)
 		return look(s, Handle{lent})

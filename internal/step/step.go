@@ -27,6 +27,11 @@ func Run(ctx context.Context, device customdevice.Device, options Options, body 
 	return st.run(ctx, device, body)
 }
 
+// RunAlone is Run for a step in which the other processes of a device that spans them take no part.
+func RunAlone(ctx context.Context, device customdevice.Device, body func(*Scope) error) error {
+	return Run(ctx, device, Options{alone: true}, body)
+}
+
 func (st *step) run(ctx context.Context, device customdevice.Device, body func(*Scope) error) (err error) {
 	st.ctx, st.control = customdevice.NewStep(ctx)
 	bodyErr := errUnwound
