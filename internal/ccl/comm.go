@@ -242,29 +242,10 @@ func (c *Comm) Do(ctx context.Context, asked *Call, options CallOptions, buffers
 		asked.Table = options.Counts
 	}
 	asked.matchLine = c.member.sameLine && asked.label == "" && asked.Kind != Send && asked.Kind != Receive
-	if c.member.hook != nil {
-		return c.hooked(ctx, *asked, append([]Buffer(nil), buffers...))
+	if c.member.observer != nil {
+		return c.observed(ctx, asked, buffers)
 	}
 	return c.inOrder(ctx, asked, buffers)
-}
-
-func (c *Comm) hooked(ctx context.Context, asked Call, buffers []Buffer) (result []byte, err error) {
-	proceeded := false
-	err = c.member.hook(c.member.rank, (&request{Call: asked, buffers: buffers}).String(), func() (err error) {
-		if proceeded {
-			return invalid.Argument("the hook proceeded twice")
-		}
-		proceeded = true
-		result, err = c.inOrder(ctx, &asked, buffers)
-		return err
-	})
-	if !proceeded {
-		if err == nil {
-			err = invalid.Argument("the hook neither proceeded nor failed")
-		}
-		c.member.leave(err, false)
-	}
-	return result, err
 }
 
 // perform runs a call once those before it are over.

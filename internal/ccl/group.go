@@ -14,10 +14,12 @@ const maxGroupSize = 1 << 16
 type Config configFields
 
 type configFields = struct {
+	_              [0]func() // not comparable, so that programs carry no code to compare it
 	timeout, stall time.Duration
 	logger         *slog.Logger
-	hook           func(rank int, call string, proceed func() error) error
+	observer       Observer
 	sameLine       bool
+	neverSpin      bool
 }
 
 // Configure applies a list of collective.Option to the defaults. Their argument has a type that is defined over Config,
@@ -32,7 +34,7 @@ func Configure[C ~configFields, Option ~func(*C)](options []Option) Config {
 func (c Config) Timeout() time.Duration { return c.timeout }
 
 // Hooked reports whether somebody is told of each call.
-func (c Config) Hooked() bool { return c.hook != nil }
+func (c Config) Hooked() bool { return c.observer != nil }
 
 // SetTimeout is collective.WithTimeout.
 func (c *Config) SetTimeout(timeout time.Duration) { c.timeout = timeout }
@@ -46,7 +48,12 @@ func (c *Config) SetStallWarning(after time.Duration, logger *slog.Logger) {
 func (c *Config) SetSameLine() { c.sameLine = true }
 
 // SetHook is collective.WithHook.
-func (c *Config) SetHook(hook func(rank int, call string, proceed func() error) error) { c.hook = hook }
+func (c *Config) SetHook(h func(rank int, call string, proceed func() error) error) {
+	c.observer = nil
+	if h != nil {
+		c.observer = hook(h)
+	}
+}
 
 func (c *Config) check(size int) error {
 	if size < 1 || size > maxGroupSize {

@@ -280,7 +280,7 @@ func (l *shmLink) warn(ctx context.Context, round uint64) {
 
 func (l *shmLink) spin(phase uint64) bool {
 	g := l.group
-	return spin.Until(func() bool { return g.phase.Load() >= phase })
+	return !g.backend.neverSpin && spin.Until(func() bool { return g.phase.Load() >= phase })
 }
 
 // sleep reports whether the group reached the phase before either channel fired.

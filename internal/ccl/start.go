@@ -91,6 +91,9 @@ func (m *member) spawn(p *Pending, work func() error) {
 }
 
 func (m *member) await(p *Pending) {
+	if m.observer != nil {
+		m.observer.Wait(m.rank, p)
+	}
 	m.detector.wait(context.Background(), p.done)
 	m.mu.Lock()
 	defer m.mu.Unlock()
