@@ -13,9 +13,9 @@ import (
 func benchCommand() *cobra.Command {
 	benchmarks := []*cobra.Command{
 		{Use: "dispatch", Short: "Time one scalar add fanned out to two devices, in a chain of dependent adds", RunE: benchDispatch},
-		allReduceCommand(),
 		{Use: "matmul", Short: "Time float32 matrix products on one core", RunE: benchMatMul},
 	}
+	benchmarks = append(benchmarks, collectiveCommands()...)
 	var names []string
 	for _, benchmark := range benchmarks {
 		benchmark.Args, names = cobra.NoArgs, append(names, benchmark.Use)
