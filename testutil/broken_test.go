@@ -170,6 +170,11 @@ func brokenArithmetic() []brokenDevice {
 	}
 }
 
+// slowCards take time for each op, since their arithmetic takes none in a bubble.
+func slowCards(f flaw) func() device {
+	return (&interconnect{op: "AllReduce", flaw: f, latency: time.Millisecond}).open
+}
+
 func brokenConcurrency(end <-chan struct{}) []brokenDevice {
 	return []brokenDevice{
 		{"serves one lane at a time", "no lane may hold up another", func() device {
@@ -183,6 +188,9 @@ func brokenConcurrency(end <-chan struct{}) []brokenDevice {
 		{"runs its own collectives unasked", "only if Site.AgreeOnNative", func() device {
 			return (&kit.Fabric{Unasked: true}).Attach(leaf(), "fabric")
 		}},
+		{"reads its peers' operands early", "with replica 1 of 3 late: result 0 on replica 0 is wrong: element [0,0]", slowCards(readsPeersEarly)},
+		{"reuses an operand that a peer has yet to read", "keep them until all have read them", slowCards(reusesOperandsEarly)},
+		{"uses a result that a peer has yet to write", "late: as the next op read it, result 0", slowCards(usesResultsEarly)},
 		{"loses the results of a piece", "cut at its collective", func() device {
 			return customdevice.Intercept(cpu.New(0), func(ctx context.Context, c call, next next) (buffers, error) {
 				results, err := next(ctx, c)

@@ -23,7 +23,10 @@ type deviceRule struct {
 	check func(context.Context, customdevice.Device) error
 }
 
-const closeRule = "Close must be safe twice and with work in flight, and later calls must neither panic nor hang"
+const (
+	closeRule = "Close must be safe twice and with work in flight, and later calls must neither panic nor hang"
+	freeRule  = "each buffer must be freed exactly once, also when a call fails"
+)
 
 // TestDevice checks an implementation of [customdevice.Device], plain or parallel, and returns an error that says
 // which rule it broke. It calls open for each rule, and closes what it gets.
@@ -33,6 +36,11 @@ const closeRule = "Close must be safe twice and with work in flight, and later c
 // strict. A type is skipped if Upload refuses it as Unimplemented, except float32. It then checks who owns memory,
 // failures, cancellation, concurrent use and Close, and that no goroutine is left. If a [Tracker] lies beneath the
 // device, its buffers must have been freed, once each.
+//
+// For one rule it has up to three devices open at once, in one parallel device, and makes each replica in turn late for
+// every collective that moves data. If open cannot give a second device while the first is open, it must return an error
+// or the same device, and not wait. The first is then listed twice, as it is if the two are of different remote
+// clusters. That cannot show whether a collective waits for other devices.
 func TestDevice(ctx context.Context, open func() (customdevice.Device, error)) error {
 	if ctx == nil || open == nil {
 		return invalid.Argument("TestDevice needs a context, and a function that opens the device")
@@ -50,6 +58,7 @@ func TestDevice(ctx context.Context, open func() (customdevice.Device, error)) e
 		{"values must move between devices intact", checkTransfers},
 		{"no lane may hold up another, and every collective must give the results of the reference", checkCollectiveOps},
 		{"a collective must run natively only if Site.AgreeOnNative says so", checkMixedCollectives},
+		lateRule(open),
 		{"the call of a graph must be declined, or give the results and the failures of its ops", checkCalls},
 		{"a call that blocks must end when its context does", checkCancellation},
 		{"calls on different lanes must be safe at once", checkConcurrentUse},
@@ -110,7 +119,7 @@ func (r deviceRule) checkFresh(ctx context.Context, open func() (customdevice.De
 	}
 	// A closed device may ignore Free.
 	if err := trackersErr(d); err != nil && r.text != closeRule {
-		return brokenRule{"each buffer must be freed exactly once, also when a call fails", err}
+		return brokenRule{freeRule, err}
 	}
 	if err := guarded.Close(); err != nil {
 		return brokenRule{closeRule, err}

@@ -36,13 +36,15 @@ func testDevice(t *testing.T, open func() device) error {
 }
 
 func TestOurDevicesPassAloneAndStacked(t *testing.T) {
+	fabric := new(kit.Fabric) // devices that name one library must be able to meet
 	for name, open := range map[string]func() device{
 		"cpu":        func() device { return cpu.New(0) },
 		"copy only":  func() device { return testutil.TrackBuffers(&kit.CopyOnly{}) },
 		"async":      func() device { return async(leaf()) },
 		"logging":    func() device { return logging.New(leaf()) },
 		"one thread": func() device { return threaded(leaf()) },
-		"native":     func() device { return new(kit.Fabric).Attach(leaf(), "fabric") },
+		"native":     func() device { return fabric.Attach(leaf(), "fabric") },
+		"cards":      (&interconnect{op: "AllReduce", flaw: flawless}).open,
 		"parallel":   func() device { return over(leaf(), leaf()) },
 		"instruments": func() device {
 			return testutil.Compare(testutil.Inject(leaf(), testutil.AtRandom(1, 0.01), testutil.Delay(time.Microsecond)), &kit.CopyOnly{}, 1e-5)
