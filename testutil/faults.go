@@ -43,7 +43,7 @@ func AtRandom(seed uint64, probability float64) Trigger {
 	return func(customdevice.Call) bool { return random.Float64() < probability }
 }
 
-// ErrInjected is the cause of the failures that [CheckSchedules] injects, and of others for which none was given.
+// ErrInjected is the cause of the failures that the checks inject, and of others for which none was given.
 var ErrInjected = tensor.Errorf(tensor.Unavailable, "injected fault")
 
 // Fail is the fault that fails a call with the given cause, or with [ErrInjected] if that is nil.

@@ -5,14 +5,12 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
-	"reflect"
 	"slices"
 	"strings"
 	"testing"
 	"time"
 
 	"github.com/google/go-cmp/cmp"
-	"github.com/google/go-cmp/cmp/cmpopts"
 
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -130,7 +128,7 @@ func (a *attempt[Result]) check(want *attempt[Result]) error {
 		if err != nil {
 			continue
 		}
-		if diff := cmp.Diff(want.results[rank], a.results[rank], cmpopts.EquateNaNs(), cmp.Exporter(func(reflect.Type) bool { return true })); diff != "" {
+		if diff := cmp.Diff(want.results[rank], a.results[rank], equalResults); diff != "" {
 			return fmt.Errorf("rank %d reported no error, but its result is not that of the undisturbed run (-undisturbed +this):\n%s", rank, diff)
 		}
 	}

@@ -231,6 +231,7 @@ func TestARecordNamesTheFirstStepAndVariableThatDiffer(t *testing.T) {
 	if !ok || len(found.Faults) != 1 {
 		t.Fatalf("got %v", err)
 	}
+	t.Log(err)
 	var step int
 	kit.Must(fmt.Sscanf(found.Err.Error(), `in attempt 2, after step %d, rank 0 has other bits than in the undisturbed run, first in variable "momentum"`, &step))
 	kit.Equal(t, strings.Contains(found.Faults[0], fmt.Sprintf("after step %d: device 0 of rank", step-1)), true)

@@ -19,21 +19,25 @@ import (
 )
 
 // newJob returns ten steps of a small model.
-func newJob(ctx context.Context, device customdevice.Device) train.Job {
+func newJob(ctx context.Context, device customdevice.Device) (train.Job, error) {
 	inputs, labels := slices.Repeat([][]float32{{0, 0}, {0, 1}, {1, 0}, {1, 1}}, 512), slices.Repeat([]int{0, 1, 1, 0}, 512)
 	model, variables, err := nn.Build(ctx, device, 0, func(b *nn.Builder) nn.Layer {
 		return nn.Sequential{nn.NewDense(b, "hidden", 2, 16), nn.Tanh(), nn.NewDense(b, "out", 16, 2)}
 	})
-	kit.Must(0, err)
+	if err != nil {
+		return train.Job{}, err
+	}
+	optimizer, err := train.NewAdam(ctx, variables)
 	return train.Job{
 		Data: kit.Must(dataset.NewTable([]any{inputs, labels}, 128)),
 		Loss: func(s *ops.Scope, fields []ops.Handle) ops.Handle {
 			return nn.CrossEntropy(s, model.Forward(s, fields[0]), fields[1])
 		},
-		Optimizer: kit.Must(train.NewAdam(ctx, variables)),
+		Optimizer: optimizer,
+		Variables: variables,
 		Schedule:  train.Constant(0.05),
 		Steps:     10,
-	}
+	}, err
 }
 
 // steadySteps measures five steps of Fit.
@@ -44,7 +48,10 @@ func steadySteps(t *testing.T, cluster testutil.Cluster) (testutil.Measurement, 
 			return err
 		}
 		defer device.Close() //nolint:errcheck // over CPU devices, it cannot fail
-		job := newJob(ctx, device)
+		job, err := newJob(ctx, device)
+		if err != nil {
+			return err
+		}
 		job.AfterStep = func(p train.Progress) error {
 			rank.Mark(fmt.Sprint("step ", p.Steps))
 			return nil
