@@ -82,13 +82,15 @@ type brokenRule struct {
 func (b brokenRule) Error() string { return fmt.Sprintf("%s, but: %v", b.text, b.cause) }
 func (b brokenRule) Unwrap() error { return b.cause }
 
-// goroutineLabel marks the goroutines that a device starts, which tells them from those of other tests.
-const goroutineLabel = "lockstep.testutil.device"
+// goroutineLabel marks the goroutines that a device or a simulation starts, which tells them from those of other tests.
+const goroutineLabel = "lockstep.testutil"
 
 var lastLabel atomic.Uint64
 
+func newLabel() string { return strconv.FormatUint(lastLabel.Add(1), 10) }
+
 func (r deviceRule) apply(ctx context.Context, open func() (customdevice.Device, error)) (err error) {
-	label := strconv.FormatUint(lastLabel.Add(1), 10)
+	label := newLabel()
 	pprof.Do(ctx, pprof.Labels(goroutineLabel, label), func(ctx context.Context) { err = r.checkFresh(ctx, open) })
 	if err != nil {
 		return err

@@ -19,10 +19,13 @@ type injector struct {
 	store   *store
 	delays  *rand.Rand // of the store's calls; nil for none
 
-	counts map[counter]int
-	nextOp opFailure // of the op that is being counted
-	struck []strike
-	lone   bool // an op has failed outside any parallel device, where the other ranks need not learn of it
+	counts     map[counter]int
+	calmFrom   time.Duration // when the faults that have struck are over
+	eventsLeft int           // from then on, until the attempt counts as hung
+	busy       chan struct{} // closed when there are none; nil for no limit
+	nextOp     opFailure     // of the op that is being counted
+	struck     []strike
+	lone       bool // an op has failed outside any parallel device, where the other ranks need not learn of it
 }
 
 // A strike is a fault that has happened.
@@ -38,6 +41,12 @@ func (in *injector) count(c counter) {
 	}
 	at := in.counts[c]
 	in.counts[c]++
+	if c.trigger == atEvent && in.busy != nil && in.network.now() > in.calmFrom {
+		in.eventsLeft--
+		if in.eventsLeft == 0 {
+			close(in.busy)
+		}
+	}
 	for _, f := range in.faults {
 		if f.attempt != in.attempt || f.counter != c || f.at != at {
 			continue
@@ -46,6 +55,7 @@ func (in *injector) count(c counter) {
 		if step := in.ranks[c.rank].lastStep(); step >= 0 {
 			when += fmt.Sprint(", after step ", step)
 		}
+		in.calmFrom = max(in.calmFrom, in.network.now()+f.duration+silenceTimeout)
 		in.struck = append(in.struck, strike{f, when + ": " + f.strike(in, f)})
 	}
 }

@@ -26,6 +26,7 @@ type launcher[Result any] struct {
 type attempt[Result any] struct {
 	*injector
 	troubled bool // a fault of an earlier attempt was still in effect
+	took     time.Duration
 	results  []Result
 	errs     []error // by rank; errKilled in place of whatever one that was killed has returned
 }
@@ -87,14 +88,16 @@ func (l *launcher[Result]) start(ctx context.Context, s *scheduler, cluster *Clu
 	in.network, in.counts = newNetwork(s, cluster, in), map[counter]int{}
 	simulation := newSimulation(ctx, in.network, in.store)
 	in.ranks = simulation.ranks
+	start, limit := s.now(), l.limit(in)
 	s.mu.Unlock()
 	stuck := simulation.run(func(ctx context.Context, r *Rank) (err error) {
 		a.results[r.Index()], err = l.program(ctx, r)
 		return err
-	}, func(rank int, err error) { a.errs[rank] = err })
+	}, limit, func(rank int, err error) { a.errs[rank] = err })
 
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	a.took = s.now() - start
 	in.faults = nil // messages that are still on their way set off no more
 	for rank, r := range in.ranks {
 		if r.isKilled() {
@@ -105,6 +108,17 @@ func (l *launcher[Result]) start(ctx context.Context, s *scheduler, cluster *Clu
 		return a, fmt.Errorf("the job hangs: %w", stuck)
 	}
 	return a, nil
+}
+
+// limit leaves room for long timeouts, and yet soon ends a rank that polls for what never comes.
+func (l *launcher[Result]) limit(in *injector) runLimit {
+	if l.want == nil {
+		return runLimit{time: horizon}
+	}
+	in.calmFrom = in.store.troubleUntil
+	in.eventsLeft = 100_000 + 10*l.want.counts[counter{trigger: atEvent}]
+	in.busy = make(chan struct{})
+	return runLimit{time: 24*time.Hour + 10*l.want.took, busy: in.busy}
 }
 
 func (a *attempt[Result]) succeeded() bool { return errors.Join(a.errs...) == nil }
@@ -152,11 +166,9 @@ func (a *attempt[Result]) checkAllOrNone(want *attempt[Result]) error {
 		return nil
 	}
 	failed := a.ranks[a.struck[0].counter.rank]
-	if want.ranks[failed.Index()].lastStep() < 0 { // it records no steps
-		return nil
-	}
 	for _, r := range a.ranks {
-		if r.lastStep() > failed.lastStep() {
+		wouldRecord := slices.ContainsFunc(want.ranks[failed.Index()].records, func(s stepRecord) bool { return s.step == r.lastStep() })
+		if wouldRecord && r.lastStep() > failed.lastStep() {
 			return fmt.Errorf("rank %d finished step %d, and rank %d did not; a step must fail in all ranks or in none", r.Index(), r.lastStep(), failed.Index())
 		}
 	}

@@ -27,7 +27,7 @@ func newPlanner(kinds Fault, ranks int, counts map[counter]int) *planner {
 	p.devices = slices.DeleteFunc(slices.Collect(maps.Keys(counts)), func(c counter) bool { return c.trigger != atOp })
 	slices.SortFunc(p.devices, func(a, b counter) int { return cmp.Or(cmp.Compare(a.rank, b.rank), cmp.Compare(a.device, b.device)) })
 	possible := kinds
-	if counts[counter{trigger: atStoreWrite}] == 0 {
+	if counts[counter{trigger: atStoreWrite}]+counts[counter{trigger: atStoreRead}]+counts[counter{trigger: atStoreListing}] == 0 {
 		possible &^= StoreFailures | StoreLags | StoreCuts | TornWrites
 	}
 	if len(p.devices) == 0 {

@@ -152,7 +152,7 @@ func TestEachKindOfFaultFindsItsBugAndTheSeedRepeatsIt(t *testing.T) {
 		faults int // the fewest
 		want   string
 	}{
-		{"waits for a lost rank", testutil.Crashes, 1, "the job hangs: ranks ["},
+		{"waits for a lost rank", testutil.Crashes, 1, "waits at testutil/recovery_test.go:"},
 		{"panics", testutil.Crashes, 1, "testutil/recovery_test.go:"},
 		{"makes another call", testutil.Partitions, 1, "one that blames the program"},
 		{"goes on without the slow", testutil.Pauses, 1, "its result is not that of the undisturbed run"},
@@ -250,4 +250,84 @@ func TestCheckRecoveryRefusesWhatItCannotCheck(t *testing.T) {
 	kit.Equal(t, runs.Load(), 3)
 	_, err := testutil.Simulate(t, threeRanks, func(_ context.Context, rank *testutil.Rank) error { return rank.Record(1, []*variable.Variable{nil}) })
 	kit.Error(t, err, tensor.InvalidArgument, "nil or zero")
+}
+
+func TestARankThatPollsForALostOneIsAHang(t *testing.T) {
+	kit.SkipIfShort(t)
+	err := testutil.CheckRecovery(t, testutil.Cluster{Ranks: 2}, func(ctx context.Context, rank *testutil.Rank) (bool, error) {
+		if rank.Index() == 0 {
+			return true, rank.Store().Write(ctx, "ready", func(io.Writer) error { return nil })
+		}
+		for {
+			if _, err := rank.Store().Open(ctx, "ready"); !errors.Is(err, fs.ErrNotExist) {
+				return true, err
+			}
+			time.Sleep(10 * time.Millisecond)
+		}
+	}, testutil.WithFaults(testutil.StoreCuts))
+	kit.Error(t, err, tensor.DeadlineExceeded, "the job hangs: ranks [1] had not returned after far more", "rank 1 waits at testutil/recovery_test.go:")
+}
+
+// leftBehind may never end, which TestMain allows.
+func leftBehind(done <-chan struct{}) { <-done }
+
+func TestAGoroutineThatAFaultLeavesBehindIsNamed(t *testing.T) {
+	err := testutil.CheckRecovery(t, threeRanks, func(ctx context.Context, rank *testutil.Rank) (int64, error) {
+		done := make(chan struct{})
+		go leftBehind(done)
+		total, err := tally("").run(ctx, rank)
+		if err == nil {
+			close(done)
+		}
+		return total, err
+	})
+	kit.Error(t, err, tensor.FailedPrecondition, "a goroutine is left blocked", "waits at testutil/recovery_test.go:")
+}
+
+// counting takes steps on a device, up to the last that a hook allows, and saves only how far it is.
+func counting(afterStep func(rank *testutil.Rank, step int) (goOn bool, _ error)) func(context.Context, *testutil.Rank) (bool, error) {
+	return func(ctx context.Context, rank *testutil.Rank) (bool, error) {
+		d, err := parallel.Join(ctx, rank.Transport(), []customdevice.Device{rank.Device(cpu.New(0))}, parallel.WithCollectives(silently))
+		if err != nil {
+			return false, err
+		}
+		defer d.Close() //nolint:errcheck // over CPU devices, it cannot fail
+		v, err := variable.New(ctx, d, "v", 0.0)
+		if err != nil {
+			return false, err
+		}
+		checkpoints := variable.NewCheckpoints(rank.Store())
+		restored, err := checkpoints.Restore(ctx, []*variable.Variable{v})
+		if errors.Is(err, variable.ErrNoCheckpoint) {
+			err = nil
+		}
+		for step, goOn := restored.Step+1, true; err == nil && goOn; step++ {
+			err = ops.Run(ctx, d, func(s *ops.Scope) error { v.AssignAdd(s, ops.Const(s, 1.0)); return nil })
+			if err == nil {
+				goOn, err = afterStep(rank, step)
+			}
+			if err == nil && (goOn || step == 3) {
+				err = checkpoints.Save(ctx, step, []*variable.Variable{v}, nil)
+			}
+		}
+		return true, err
+	}
+}
+
+func TestAJobThatForgetsThatItHasStoppedIsToldSo(t *testing.T) {
+	err := testutil.CheckRecovery(t, threeRanks, counting(func(rank *testutil.Rank, step int) (bool, error) {
+		return step < 3, rank.Record(step, nil)
+	}), testutil.WithFaults(testutil.StoreFailures))
+	if err == nil || !strings.Contains(err.Error(), "goes on to step 4, and in the undisturbed run it ends after step 3") {
+		t.Errorf("got %v", err)
+	}
+}
+
+func TestRanksMayRecordDifferentSteps(t *testing.T) {
+	kit.OK(t, testutil.CheckRecovery(t, threeRanks, counting(func(rank *testutil.Rank, step int) (bool, error) {
+		if step%(rank.Index()+1) != 0 {
+			return step < 6, nil
+		}
+		return step < 6, rank.Record(step, nil)
+	}), testutil.WithFaults(testutil.DeviceFailures), testutil.WithSeeds(30)))
 }

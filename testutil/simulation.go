@@ -41,7 +41,7 @@ func Simulate(t *testing.T, cluster Cluster, program func(context.Context, *Rank
 		defer fail(nil)
 		s = newSimulation(ctx, newNetwork(scheduler, &cluster, nil), newStore())
 		// The first error is the cause, since news of it takes time to reach the others.
-		stuck := s.run(program, func(rank int, err error) { fail(fmt.Errorf("rank %d: %w", rank, err)) })
+		stuck := s.run(program, runLimit{time: horizon}, func(rank int, err error) { fail(fmt.Errorf("rank %d: %w", rank, err)) })
 		return cmp.Or(context.Cause(ctx), stuck)
 	})
 	return s, err
@@ -63,17 +63,29 @@ type exit struct {
 	err  error
 }
 
-// run tells failed of each rank that returns an error. Ranks that are stuck at the horizon have their contexts ended, and give the
-// error. Those that ignore that are abandoned at the next.
-func (s *Simulation) run(program func(context.Context, *Rank) error, failed func(rank int, err error)) (stuck error) {
+// A runLimit says when ranks count as stuck.
+type runLimit struct {
+	time time.Duration
+	busy <-chan struct{} // closed once they have done far more than the program needs; or nil
+}
+
+// run tells failed of each rank that returns an error. Ranks that are stuck are killed, and give the error. Those that go on even then
+// are abandoned.
+func (s *Simulation) run(program func(context.Context, *Rank) error, limit runLimit, failed func(rank int, err error)) (stuck error) {
 	exits := make(chan exit, len(s.ranks))
 	running := map[int]bool{}
 	for _, r := range s.ranks {
 		running[r.Index()] = true
 		go r.run(program, exits)
 	}
-	ticks := time.NewTicker(horizon)
-	defer ticks.Stop()
+	timer := time.NewTimer(limit.time)
+	defer timer.Stop()
+	giveUp := func(why string) {
+		stuck = errDeadlock(running, why, s.network.whereRanksWait())
+		limit.busy = nil
+		timer.Reset(time.Hour)
+		s.killAll(stuck)
+	}
 	for len(running) > 0 {
 		select {
 		case e := <-exits:
@@ -82,18 +94,26 @@ func (s *Simulation) run(program func(context.Context, *Rank) error, failed func
 			if e.err != nil && stuck == nil {
 				failed(e.rank, e.err)
 			}
-		case <-ticks.C:
+		case <-limit.busy:
+			time.Sleep(leastDelay) // until all are blocked
+			giveUp("after far more messages and calls to the store than the undisturbed run has")
+		case <-timer.C:
 			if stuck != nil {
 				return stuck
 			}
-			stuck = errDeadlock(running)
-			for _, r := range s.ranks {
-				r.interrupt(stuck)
-				_ = r.transport.Close() // it cannot fail
-			}
+			giveUp(fmt.Sprintf("after %v of simulated time", limit.time.Round(time.Hour)))
 		}
 	}
 	return stuck
+}
+
+func (s *Simulation) killAll(cause error) {
+	s.network.mu.Lock()
+	defer s.network.mu.Unlock()
+	for _, r := range s.ranks {
+		r.interrupt(cause)
+		r.kill()
+	}
 }
 
 func (r *Rank) run(program func(context.Context, *Rank) error, exits chan<- exit) {
@@ -103,6 +123,7 @@ func (r *Rank) run(program func(context.Context, *Rank) error, exits chan<- exit
 		exits <- exit{r.Index(), err}
 	}()
 	defer guard.Recover(&err)
+	r.transport.network.labelRank(r.Index())
 	err = program(r.ctx, r)
 }
 
@@ -114,12 +135,12 @@ func (r *Rank) exit() {
 	r.interrupt(nil)
 }
 
-func errDeadlock(running map[int]bool) error {
+func errDeadlock(running map[int]bool, when, places string) error {
 	const shown = 8
 	ranks := slices.Sorted(maps.Keys(running))
 	list := fmt.Sprint(ranks[:min(len(ranks), shown)])
 	if len(ranks) > shown {
 		list += fmt.Sprintf(" and %d more", len(ranks)-shown)
 	}
-	return tensor.Errorf(tensor.DeadlineExceeded, "ranks %s had not returned after %v of simulated time; look for a wait that nothing ends", list, horizon)
+	return tensor.Errorf(tensor.DeadlineExceeded, "ranks %s had not returned %s; look for a wait that nothing ends%s", list, when, places)
 }

@@ -47,7 +47,7 @@ type message struct {
 // A pair is the stream of messages from one rank to another.
 type pair struct {
 	from, to    int
-	messages    uint64
+	lastSent    time.Duration // of the messages that have been delivered
 	lastArrival time.Duration
 	due         []*message // whose time has come, in order
 	severed     bool
@@ -73,7 +73,7 @@ func newNetwork(s *scheduler, c *Cluster, faults *injector) *network {
 func (n *network) pair(from, to int) *pair {
 	key := [2]int{from, to}
 	if n.pairs[key] == nil {
-		n.pairs[key] = &pair{from: from, to: to}
+		n.pairs[key] = &pair{from: from, to: to, lastSent: -1}
 	}
 	return n.pairs[key]
 }
@@ -85,17 +85,17 @@ func (n *network) launch(m *message) {
 		return
 	}
 	m.pair = n.pair(m.from, m.to)
-	m.pair.messages++
 	m.route = n.ports.route(m.from, m.to)
 	m.tail = m.sent
-	m.jitter = n.jitter(m, m.pair.messages)
+	m.jitter = n.jitter(m)
 	n.forward(m, m.sent)
 }
 
-// jitter follows from the seed, the pair and the message's number in it, and so from no other traffic.
-func (n *network) jitter(m *message, number uint64) (total time.Duration) {
-	const spread = 0x9e3779b97f4a7c15 // or seed 1's second message would be seed 2's first
-	random := rand.New(rand.NewPCG(n.cluster.Seed+number*spread, uint64(m.from*maxRanks+m.to)))
+// jitter follows from the seed, the pair and the moment of sending, and so from no other traffic. Messages of one moment share it: if two
+// goroutines of a rank race to report a failure, it then makes no difference whether one message goes or two.
+func (n *network) jitter(m *message) (total time.Duration) {
+	const spread = 0x9e3779b97f4a7c15 // or seed 1's next nanosecond would be seed 2's first
+	random := rand.New(rand.NewPCG(n.cluster.Seed+uint64(m.sent)*spread, uint64(m.from*maxRanks+m.to)))
 	for _, p := range m.route {
 		if p.Jitter > 0 {
 			total += time.Duration(random.Int64N(int64(p.Jitter) + 1))
@@ -170,7 +170,10 @@ func (n *network) drain(p *pair) {
 		n.transports[m.to].deliver(m)
 	}
 	n.settle(m.from)
-	n.faults.count(counter{trigger: atEvent})
+	if m.sent != p.lastSent { // messages of one moment are one event, as they have one jitter
+		p.lastSent = m.sent
+		n.faults.count(counter{trigger: atEvent})
+	}
 	if len(p.due) > 0 {
 		n.at(n.now(), func() { n.drain(p) })
 	}

@@ -21,7 +21,7 @@ type stepRecord struct {
 
 // Record notes that the rank has finished a step, with a digest of what it holds of the variables. Call it first in a job's
 // AfterStep. [CheckRecovery] then compares every step with that of the undisturbed run. It takes no time, and sends nothing.
-func (r *Rank) Record(step int, variables []*variable.Variable) (err error) {
+func (r *Rank) Record(step int, variables []*variable.Variable) error {
 	record := stepRecord{step: step}
 	var cells []*txn.Cell
 	for _, v := range variables {
@@ -32,9 +32,12 @@ func (r *Rank) Record(step int, variables []*variable.Variable) (err error) {
 	}
 	r.recording.Store(true)
 	defer r.recording.Store(false)
-	record.sums, err = statesum.Of(context.Background(), cells)
+	all, err := statesum.Of(context.Background(), cells)
 	if err != nil || r.isKilled() {
 		return err
+	}
+	for _, pieces := range all {
+		record.sums = append(record.sums, statesum.Sum(pieces))
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -61,13 +64,19 @@ func firstDeparture(got, want []*Rank) (err error) {
 		for _, record := range want[i].records {
 			wanted[record.step] = append(wanted[record.step], record)
 		}
+		last := want[i].lastStep()
 		for _, record := range r.records {
-			candidates := wanted[record.step]
-			if len(candidates) == 0 || slices.ContainsFunc(candidates, record.equals) || err != nil && record.step >= earliest {
+			switch candidates := wanted[record.step]; {
+			case err != nil && record.step >= earliest:
+				continue
+			case len(candidates) == 0 && last >= 0 && record.step > last:
+				err = fmt.Errorf("rank %d goes on to step %d, and in the undisturbed run it ends after step %d; a job that stops early must remember that when it resumes", i, record.step, last)
+			case len(candidates) > 0 && !slices.ContainsFunc(candidates, record.equals):
+				err = fmt.Errorf("after step %d, rank %d has other bits than in the undisturbed run, first in %s", record.step, i, record.difference(candidates[0]))
+			default:
 				continue
 			}
 			earliest = record.step
-			err = fmt.Errorf("after step %d, rank %d has other bits than in the undisturbed run, first in %s", record.step, i, record.difference(candidates[0]))
 		}
 	}
 	return err

@@ -21,6 +21,7 @@ import (
 type scheduler struct {
 	// These never change.
 	origin time.Time
+	label  string        // of its ranks' goroutines
 	posted chan struct{} // holds at most one signal: that there is a request
 
 	mu       sync.Mutex // guards the fields below, and all that requests and events touch: networks, transports, the store and faults
@@ -50,13 +51,19 @@ type event struct {
 
 // inBubble calls body on a fake clock, with a scheduler that runs until it returns.
 func inBubble(t *testing.T, body func(context.Context, *scheduler) error) (err error) {
+	var s *scheduler
 	defer func() {
-		if value := recover(); value != nil && err == nil { // from synctest
-			err = tensor.Errorf(tensor.FailedPrecondition, "%v; have each rank close its devices and end its goroutines, and simulate outside any bubble", value)
+		switch value := recover(); { // from synctest
+		case value == nil || err != nil:
+		case s == nil:
+			err = tensor.Errorf(tensor.FailedPrecondition, "%v; simulate outside any bubble", value)
+		default:
+			err = tensor.Errorf(tensor.FailedPrecondition, "a goroutine is left blocked; have each rank close its devices and end its goroutines, also when it fails%s", s.whereRanksWait())
 		}
 	}()
 	synctest.Test(t, func(t *testing.T) {
-		s, stop := startScheduler(t.Context())
+		var stop func()
+		s, stop = startScheduler(t.Context())
 		defer stop()
 		err = body(t.Context(), s)
 	})
@@ -64,7 +71,7 @@ func inBubble(t *testing.T, body func(context.Context, *scheduler) error) (err e
 }
 
 func startScheduler(ctx context.Context) (_ *scheduler, stop func()) {
-	s := &scheduler{origin: time.Now(), posted: make(chan struct{}, 1)}
+	s := &scheduler{origin: time.Now(), label: newLabel(), posted: make(chan struct{}, 1)}
 	ctx, cancel := context.WithCancel(ctx)
 	var running sync.WaitGroup
 	running.Go(func() { s.run(ctx) })

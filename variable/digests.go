@@ -25,7 +25,8 @@ type namedDigest struct {
 }
 
 // WriteDigests writes one line of JSON with the number of a step and a 64-bit hash of each variable, for [CompareDigests].
-// A hash does not depend on where the replicas are, or on sharding. train.Fit does this after each step for a job with Digests.
+// A hash does not depend on where the replicas are, or on sharding, and changes if any one of them holds other bits.
+// train.Fit does this after each step for a job with Digests.
 //
 // On a device that spans processes, all call it between the same two steps, and only the first writes. The others' w may be nil.
 func WriteDigests(ctx context.Context, w io.Writer, step int, variables []*Variable) error {
@@ -61,22 +62,20 @@ func WriteDigests(ctx context.Context, w io.Writer, step int, variables []*Varia
 	})
 }
 
-// lineOf takes each process's hashes of the cells.
-func lineOf(step int, cells []*txn.Cell, all [][]digest.Digest) (digestLine, error) {
-	for process, sums := range all {
-		if len(sums) != len(cells) {
-			return digestLine{}, invalid.Argument("process 0 has %d variables and process %d has %d; give all the same", len(cells), process, len(sums))
+// lineOf takes each process's pieces of the cells.
+func lineOf(step int, cells []*txn.Cell, all [][][]digest.Digest) (digestLine, error) {
+	for process, own := range all {
+		if len(own) != len(cells) {
+			return digestLine{}, invalid.Argument("process 0 has %d variables and process %d has %d; give all the same", len(cells), process, len(own))
 		}
 	}
 	line := digestLine{Step: step}
 	for i, cell := range cells {
-		sum := all[0][i]
-		if statesum.IsSpread(cell) {
-			for _, other := range all[1:] {
-				sum += other[i]
-			}
+		var pieces []digest.Digest
+		for _, own := range all {
+			pieces = append(pieces, own[i]...)
 		}
-		line.Variables = append(line.Variables, namedDigest{cell.Name, fmt.Sprintf("%016x", uint64(sum))})
+		line.Variables = append(line.Variables, namedDigest{cell.Name, fmt.Sprintf("%016x", uint64(statesum.Sum(pieces)))})
 	}
 	return line, nil
 }

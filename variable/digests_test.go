@@ -5,10 +5,12 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/lockstep/lockstep/customdevice"
 	kit "github.com/lockstep/lockstep/internal/testkit"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/parallel"
 	"github.com/lockstep/lockstep/tensor"
+	"github.com/lockstep/lockstep/testutil"
 	"github.com/lockstep/lockstep/variable"
 )
 
@@ -84,5 +86,19 @@ func TestAComparisonNamesTheFirstStepAndVariable(t *testing.T) {
 	} {
 		_, err := variable.CompareDigests(strings.NewReader(run), strings.NewReader(other))
 		kit.Error(t, err, tensor.InvalidArgument, want)
+	}
+}
+
+func TestAReplicaThatHasDriftedChangesTheDigest(t *testing.T) {
+	digests := func(second customdevice.Device) string {
+		d := kit.Over(t, kit.CPU(t, 0), second)
+		v := kit.Variable(t, d, "v", float32(1))
+		kit.Run(t, d, func(s *ops.Scope) { v.Assign(s, ops.Neg(s, v.Read(s))) })
+		var line strings.Builder
+		kit.OK(t, variable.WriteDigests(t.Context(), &line, 0, []*variable.Variable{v}))
+		return line.String()
+	}
+	if sound := digests(kit.CPU(t, 1)); digests(testutil.Inject(kit.CPU(t, 1), testutil.AtEvery("Neg"), testutil.FlipBit(0))) == sound {
+		t.Errorf("both give %s", sound)
 	}
 }

@@ -66,8 +66,10 @@ func TestASimulatedStepBesideARealOneOnShapedLinks(t *testing.T) {
 
 	for _, c := range []struct{ ranks, megabits, steps int }{{2, 100, 50}, {2, 1000, 300}, {4, 100, 40}} {
 		t.Run(fmt.Sprintf("%d ranks at %d Mbps", c.ranks, c.megabits), func(t *testing.T) {
-			link := testutil.Link{Latency: 10 * time.Microsecond, Bandwidth: float64(c.megabits) * 1e6 / 8}
-			measured, want := realStep(t, shapedRanks(t, c.ranks, link.Bandwidth), each*c.ranks, c.steps)
+			const payloadShare = 1448.0 / 1514 // of a full Ethernet frame, under IPv4 and TCP with timestamps
+			rate := float64(c.megabits) * 1e6 / 8
+			link := testutil.Link{Latency: 10 * time.Microsecond, Bandwidth: rate * payloadShare}
+			measured, want := realStep(t, shapedRanks(t, c.ranks, rate), each*c.ranks, c.steps)
 			simulated, got := simulate(t, testutil.Cluster{Ranks: c.ranks, MachineLink: link, Processor: processor}, c.steps)
 			kit.Equal(t, got, want)
 			t.Logf("simulated %v, real %v: %.2f", simulated.Round(time.Microsecond), measured.Round(time.Microsecond), simulated.Seconds()/measured.Seconds())

@@ -227,9 +227,12 @@ func (t *trainer) fit(ctx context.Context, training examples, log io.Writer) err
 		job.SaveInBackground = t.backgroundSave
 	}
 	if t.digests != "" {
-		file, err := t.openDigests()
+		job.Digests = io.Discard
+	}
+	if t.digests != "" && !t.follower {
+		file, err := appendToDigests(t.digests)
 		if err != nil {
-			return err
+			return fmt.Errorf("--digests: %w", err)
 		}
 		defer file.Close() //nolint:errcheck // each write has been checked
 		job.Digests = file

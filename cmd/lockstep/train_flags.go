@@ -140,6 +140,7 @@ func (f *trainFlags) check(cmd *cobra.Command) error {
 		{"background-save", f.checkpoint != "" || !f.backgroundSave, "given with --checkpoint"},
 		{"trace", f.trace != "" && filepath.Clean(f.trace) != filepath.Clean(f.out) && filepath.Clean(f.trace) != filepath.Clean(f.init), "a file of its own"},
 		{"digests", f.digests != "" && !slices.ContainsFunc([]string{f.out, f.trace, f.init, f.data, f.validation, f.model}, f.isDigests), "a file of its own"},
+		{"digests", f.trains(cmd), "given only to a run that takes steps"},
 		{"workers", len(f.workers) > 0 && !slices.Contains(f.workers, "") && !f.isRank(), "HOST:PORT of each, and not come with --tcp or --mpi"},
 		{"worker-timeout", f.workers != nil, "given with --workers"},
 		{"join-timeout", f.workers != nil || f.tcp, "given with --workers or --tcp"},
@@ -197,19 +198,6 @@ func (f *trainFlags) checkPaths(trains bool) error {
 
 func (f *trainFlags) isDigests(path string) bool {
 	return filepath.Clean(path) == filepath.Clean(f.digests) || sameFile(path, f.digests)
-}
-
-// openDigests appends, since the job may be resuming.
-func (f *trainFlags) openDigests() (*os.File, error) {
-	path := f.digests
-	if f.follower {
-		path = os.DevNull
-	}
-	file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o666)
-	if err != nil {
-		return nil, fmt.Errorf("--digests must be a file that can be written: %w", err)
-	}
-	return file, nil
 }
 
 func sameFile(a, b string) bool {

@@ -112,7 +112,7 @@ func resolve(pc uintptr, function *runtime.Func) string {
 		if frame.Entry != function.Entry() {
 			return ""
 		}
-		if line := userLine(frame); line != "" || frame.Func != nil || !more {
+		if line := UserLine(frame); line != "" || frame.Func != nil || !more {
 			return line
 		}
 	}

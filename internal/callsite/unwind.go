@@ -5,7 +5,7 @@ import (
 	"sync"
 )
 
-// lines holds userLine's answer for each address that unwind has seen.
+// lines holds UserLine's answer for each address that unwind has seen.
 var lines sync.Map
 
 // unwind does User's work with the runtime's unwinder, which is right on any stack.
@@ -25,7 +25,7 @@ func firstUser(pcs []uintptr) string {
 		line, known := lines.Load(pc)
 		if !known {
 			frame, _ := runtime.CallersFrames([]uintptr{pc}).Next()
-			line = userLine(frame)
+			line = UserLine(frame)
 			lines.Store(pc, line)
 		}
 		if line != "" {

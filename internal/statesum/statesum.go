@@ -1,7 +1,7 @@
 // Package statesum hashes what one process holds of some variables, without a word to the other processes.
 //
-// A hash is a sum over the blocks by which values are sharded. So the hashes of all processes add up to that of the whole
-// variable, whether it is sharded or not.
+// A value is hashed in pieces, one for each replica, and its hash is the sum of those that differ. Replicas that agree on a mirrored value
+// so count once, and one that has drifted shows. A piece is itself a sum over the blocks by which values are sharded, so sharding changes no hash.
 package statesum
 
 import (
@@ -20,9 +20,9 @@ import (
 	"github.com/lockstep/lockstep/parallel"
 )
 
-// Of returns the hash of each cell's value, all from one snapshot. Of a mirrored one it reads the first replica here.
-func Of(ctx context.Context, cells []*txn.Cell) ([]digest.Digest, error) {
-	sums := make([]digest.Digest, len(cells))
+// Of returns this process's pieces of each cell's value, all from one snapshot.
+func Of(ctx context.Context, cells []*txn.Cell) ([][]digest.Digest, error) {
+	pieces := make([][]digest.Digest, len(cells))
 	err := ops.Run(ctx, nil, func(s *ops.Scope) error {
 		for i, cell := range cells {
 			var value step.Handle
@@ -31,7 +31,7 @@ func Of(ctx context.Context, cells []*txn.Cell) ([]digest.Digest, error) {
 				return err
 			}
 			err = value.Inspect(func(alone *step.Scope, lent step.Handle) (err error) {
-				sums[i], err = ofParts(ctx, cell, (*ops.Scope)(alone), ops.Handle(lent))
+				pieces[i], err = ofParts(ctx, cell, (*ops.Scope)(alone), ops.Handle(lent))
 				return err
 			})
 			if err != nil {
@@ -40,26 +40,27 @@ func Of(ctx context.Context, cells []*txn.Cell) ([]digest.Digest, error) {
 		}
 		return nil
 	})
-	return sums, err
+	return pieces, err
 }
 
-// IsSpread reports whether each process holds another part of the cell's value.
-func IsSpread(cell *txn.Cell) bool { return cell.Sharded || cell.Type.Kind == customdevice.PerDevice }
-
-func ofParts(ctx context.Context, cell *txn.Cell, s *ops.Scope, value ops.Handle) (sum digest.Digest, _ error) {
-	parts := parallel.UnpackReplicas(s, value)
-	if !IsSpread(cell) {
-		parts = parts[:min(len(parts), 1)]
+// Sum returns the hash of a value from its pieces, of one process or of all.
+func Sum(pieces []digest.Digest) (sum digest.Digest) {
+	for _, piece := range slices.Compact(slices.Sorted(slices.Values(pieces))) {
+		sum += piece
 	}
+	return sum
+}
+
+func ofParts(ctx context.Context, cell *txn.Cell, s *ops.Scope, value ops.Handle) (pieces []digest.Digest, _ error) {
 	first, _ := customdevice.Span(s.Device())
-	for i, part := range parts {
+	for i, part := range parallel.UnpackReplicas(s, value) {
 		t, err := part.Read(ctx)
 		if err != nil {
-			return 0, err
+			return nil, err
 		}
-		sum += ofPart(cell, first+i, customdevice.Replicas(s.Device()), t.Bytes())
+		pieces = append(pieces, ofPart(cell, first+i, customdevice.Replicas(s.Device()), t.Bytes()))
 	}
-	return sum, nil
+	return slices.Compact(pieces), nil
 }
 
 func ofPart(cell *txn.Cell, replica, replicas int, data []byte) (sum digest.Digest) {

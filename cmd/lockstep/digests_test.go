@@ -1,6 +1,7 @@
 package main
 
 import (
+	"os"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -24,7 +25,8 @@ func TestCompareFindsWhereTwoRunsPart(t *testing.T) {
 		}
 	}
 	plain, checkpoint := record("plain"), filepath.Join(folder, "run")
-	record("resumed", "--steps", "1", "--checkpoint", checkpoint, "--shard")
+	resumed := record("resumed", "--steps", "1", "--checkpoint", checkpoint, "--shard")
+	kit.OK(t, os.Truncate(resumed, kit.Must(os.Stat(resumed)).Size()-1)) // its last newline
 	compare(0, "agree at all 4 steps", plain, record("resumed", "--checkpoint", checkpoint))
 	cosine := record("cosine", "--schedule", "cosine") // whose first rate is the same
 	compare(1, "the runs part at step 2, in variable ", plain, cosine)
@@ -47,9 +49,14 @@ func TestOnlyRankZeroWritesDigests(t *testing.T) {
 }
 
 func TestDigestsNeedAFileOfTheirOwn(t *testing.T) {
+	other := filepath.Join(t.TempDir(), "notes")
+	kit.OK(t, os.WriteFile(other, []byte("mine"), 0o600))
+	defer func() { kit.Equal(t, string(kit.Must(os.ReadFile(other))), "mine") }()
 	for want, args := range map[string][]string{
 		"a file of its own": {"--digests", "a", "--out", "./a"},
 		"can be written":    {"--digests", t.TempDir()},
+		"something else":    {"--digests", other},
+		"takes steps":       {"--digests", "a", "--steps", "0"},
 	} {
 		_, log, status := lockstep(t, append([]string{"train"}, args...)...)
 		if status != 1 || !strings.Contains(log, want) {

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
 	"os"
@@ -47,4 +48,36 @@ func compareFiles(firstPath, secondPath string) (variable.Comparison, error) {
 		return variable.Comparison{}, fmt.Errorf("comparing %q with %q: %w", firstPath, secondPath, err)
 	}
 	return comparison, nil
+}
+
+// appendToDigests keeps what the file has, since the job may be resuming.
+func appendToDigests(path string) (*os.File, error) {
+	file, err := os.OpenFile(path, os.O_RDWR|os.O_CREATE|os.O_APPEND, 0o666)
+	if err != nil {
+		return nil, fmt.Errorf("%w; give a file that can be written", err)
+	}
+	if err := beginLine(file); err != nil {
+		return nil, errors.Join(err, file.Close())
+	}
+	return file, nil
+}
+
+// beginLine refuses a file that holds something else, and ends a last line that was cut short.
+func beginLine(file *os.File) error {
+	info, err := file.Stat()
+	if err != nil || info.Size() == 0 {
+		return err
+	}
+	head, last := make([]byte, min(info.Size(), 16)), make([]byte, 1)
+	_, headErr := file.ReadAt(head, 0)
+	_, lastErr := file.ReadAt(last, info.Size()-1)
+	switch {
+	case headErr != nil || lastErr != nil:
+		return errors.Join(headErr, lastErr)
+	case !bytes.Contains(head, []byte(`{"step":`)):
+		return fmt.Errorf("%q holds something else than digests; give a new file, or that of the run to resume", file.Name())
+	case last[0] != '\n':
+		_, err = file.WriteString("\n")
+	}
+	return err
 }
