@@ -133,12 +133,12 @@ func Receive[T tensor.Element](ctx context.Context, c *Comm, values []T, from in
 // Nobody stands for a rank in [SendReceive], and leaves that half out.
 const Nobody = ccl.Nobody
 
-// SendReceive sends src to one member while it fills dst from another, as a step of a ring or a tree does. Only those two
-// take part. Its halves meet those of other such calls, or a [Send] and a [Receive]. Either rank may be [Nobody], and both
+// SendReceive sends src to one member while it fills dst from another, as a step of a ring or a tree does. No other
+// member takes part. Its halves meet those of other such calls, or a [Send] and a [Receive]. Either rank may be [Nobody], and both
 // may be the member's own. The buffers may overlap in any way, at the cost of a copy.
 //
 // Over a transport it takes one latency, where Send takes two. In return a half can succeed although its other end has
-// given up, if the news of that is still on its way. A [Hook] sees each half as a call. [Start] takes only one of them.
+// given up, if the news of that is still on its way. A [Hook] sees each half as a call. Under [Start], one rank must be Nobody.
 func SendReceive[T tensor.Element](ctx context.Context, c *Comm, dst, src []T, to, from int, options ...CallOption) error {
 	return c.engine().SendReceive(ctx, ccl.BufferOf(dst, src), to, from, merge(options))
 }

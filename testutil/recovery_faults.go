@@ -56,23 +56,23 @@ type fault struct {
 
 // A form is one way for a kind of fault to happen.
 type form struct {
-	kind    Fault
-	trigger trigger
-	linked  bool          // it needs several ranks
-	longest time.Duration // of its durations
+	kind       Fault
+	trigger    trigger
+	needsPeers bool          // it needs several ranks
+	longest    time.Duration // of its durations
 	// strike has the scheduler's mutex, and says what it has done.
 	strike func(*injector, fault) string
 }
 
-// storeOutage is the longest, which a launcher's restarts soon outlast.
-const storeOutage = 10 * time.Second
+// longestStoreOutage is short, since each restart during one costs an attempt.
+const longestStoreOutage = 10 * time.Second
 
 var forms = []*form{
 	{kind: Crashes, strike: func(in *injector, f fault) string {
 		in.ranks[f.rank].kill()
 		return fmt.Sprintf("rank %d is killed", f.rank)
 	}},
-	{kind: Crashes, linked: true, strike: func(in *injector, f fault) string {
+	{kind: Crashes, needsPeers: true, strike: func(in *injector, f fault) string {
 		in.ranks[f.rank].transport.close(false)
 		in.ranks[f.rank].kill()
 		in.network.cutOff(horizon, isolating(f.rank))
@@ -82,7 +82,7 @@ var forms = []*form{
 		in.network.pause(f.rank, f.duration)
 		return fmt.Sprintf("rank %d pauses for %v", f.rank, f.duration)
 	}},
-	partition(func(f fault, from, to int) bool { return from == f.rank || to == f.rank }, "rank %[1]d is cut off for %[3]v"),
+	partition(func(f fault, from, to int) bool { return isolating(f.rank)(from, to) }, "rank %[1]d is cut off for %[3]v"),
 	partition(func(f fault, from, _ int) bool { return from == f.rank }, "nobody hears rank %[1]d for %[3]v"),
 	partition(func(f fault, from, to int) bool { return from == f.rank && to == f.other }, "rank %[2]d does not hear rank %[1]d for %[3]v"),
 	partition(func(f fault, from, to int) bool {
@@ -93,37 +93,37 @@ var forms = []*form{
 		in.terminate(f.rank, f.duration)
 		return fmt.Sprintf("the launcher signals all ranks from rank %d on, and kills them after %v", f.rank, f.duration)
 	}},
-	{kind: Restarts, linked: true, strike: func(in *injector, f fault) string {
+	{kind: Restarts, needsPeers: true, strike: func(in *injector, f fault) string {
 		in.ranks[f.rank].interrupt(nil)
 		return fmt.Sprintf("rank %d is signalled", f.rank)
 	}},
-	{kind: StoreFailures, longest: storeOutage, strike: func(in *injector, f fault) string {
+	{kind: StoreFailures, longest: longestStoreOutage, strike: func(in *injector, f fault) string {
 		in.store.failingUntil = max(in.store.failingUntil, in.troubleStore(f.duration))
 		return fmt.Sprintf("the store fails for %v", f.duration)
 	}},
 	inOneCall(StoreFailures, atStoreWrite, mishap{refused: true}, "it fails"),
-	inOneCall(StoreFailures, atStoreWrite, mishap{unheard: true}, "it fails after it has taken effect"),
+	inOneCall(StoreFailures, atStoreWrite, mishap{replyLost: true}, "it fails after it has taken effect"),
 	inOneCall(StoreFailures, atStoreRead, mishap{refused: true}, "it fails"),
 	inOneCall(StoreFailures, atStoreListing, mishap{refused: true}, "it fails"),
 	lagging(atStoreWrite, false, "it takes %v"),
 	lagging(atStoreWrite, true, "its rank is killed, and it takes effect after %v"),
 	lagging(atStoreRead, false, "it takes %v"),
 	lagging(atStoreListing, false, "it takes %v"),
-	{kind: StoreLags, longest: storeOutage, strike: func(in *injector, f fault) string {
+	{kind: StoreLags, longest: longestStoreOutage, strike: func(in *injector, f fault) string {
 		in.store.staleUntil = max(in.store.staleUntil, in.troubleStore(f.duration))
 		return fmt.Sprintf("listings leave out new files for %v", f.duration)
 	}},
 	inOneCall(StoreCuts, atStoreWrite, mishap{cut: true}, "it is cut"),
-	inOneCall(StoreCuts, atStoreWrite, mishap{cut: true, killsOwn: true}, "its rank is killed half-way"),
+	inOneCall(StoreCuts, atStoreWrite, mishap{cut: true, killsCaller: true}, "its rank is killed half-way"),
 	inOneCall(StoreCuts, atStoreRead, mishap{cut: true}, "it is cut"),
-	inOneCall(TornWrites, atStoreWrite, mishap{torn: true, killsOwn: true}, "its rank is killed, and half the file stays"),
+	inOneCall(TornWrites, atStoreWrite, mishap{torn: true, killsCaller: true}, "its rank is killed, and half the file stays"),
 	failingOp(failsBefore, "device %d of rank %d fails it"),
 	failingOp(failsAfter, "device %d of rank %d runs it, and then fails"),
 }
 
 // partition's format takes the two ranks, the duration, and the higher rank.
 func partition(cuts func(f fault, from, to int) bool, format string) *form {
-	return &form{kind: Partitions, linked: true, longest: time.Hour, strike: func(in *injector, f fault) string {
+	return &form{kind: Partitions, needsPeers: true, longest: time.Hour, strike: func(in *injector, f fault) string {
 		in.network.cutOff(f.duration, func(from, to int) bool { return cuts(f, from, to) })
 		return fmt.Sprintf(format, f.rank, f.other, f.duration, max(f.rank, f.other))
 	}}
@@ -138,7 +138,7 @@ func inOneCall(kind Fault, at trigger, m mishap, text string) *form {
 
 func lagging(at trigger, kills bool, format string) *form {
 	return &form{kind: StoreLags, trigger: at, longest: time.Hour, strike: func(in *injector, f fault) string {
-		in.store.next = mishap{lag: f.duration, killsOwn: kills}
+		in.store.next = mishap{lag: f.duration, killsCaller: kills}
 		in.troubleStore(f.duration)
 		return fmt.Sprintf(format, f.duration)
 	}}

@@ -19,13 +19,13 @@ type injector struct {
 	store   *store
 	delays  *rand.Rand // of the store's calls; nil for none
 
-	counts     map[counter]int
-	calmFrom   time.Duration // when the faults that have struck are over
-	eventsLeft int           // from then on, until the attempt counts as hung
-	busy       chan struct{} // closed when there are none; nil for no limit
-	nextOp     opFailure     // of the op that is being counted
-	struck     []strike
-	lone       bool // an op has failed outside any parallel device, where the other ranks need not learn of it
+	counts        map[counter]int
+	calmFrom      time.Duration // when the faults that have struck are over
+	eventsLeft    int           // from then on, until the attempt counts as hung
+	busy          chan struct{} // closed when there are none; nil for no limit
+	nextOp        opFailure     // of the op that is being counted
+	struck        []strike
+	failedLocally bool // an op has failed outside any parallel device, where the other ranks need not learn of it
 }
 
 // A strike is a fault that has happened.
@@ -106,7 +106,7 @@ func (in *injector) around(d *simulatedDevice, call customdevice.Call, next cust
 	if failure == succeeds {
 		return next
 	}
-	in.lone = in.lone || call.Site.Group == nil
+	in.failedLocally = in.failedLocally || call.Site.Group == nil
 	return func(ctx context.Context, call customdevice.Call) ([]customdevice.Buffer, error) {
 		if failure == failsBefore {
 			return nil, errDeviceFailed

@@ -162,7 +162,7 @@ func (a *attempt[Result]) check(want *attempt[Result]) error {
 
 // checkAllOrNone applies if only devices have failed, so that every rank could learn of that.
 func (a *attempt[Result]) checkAllOrNone(want *attempt[Result]) error {
-	if a.lone || len(a.struck) == 0 || slices.ContainsFunc(a.struck, func(s strike) bool { return s.kind != DeviceFailures }) {
+	if a.failedLocally || len(a.struck) == 0 || slices.ContainsFunc(a.struck, func(s strike) bool { return s.kind != DeviceFailures }) {
 		return nil
 	}
 	failed := a.ranks[a.struck[0].counter.rank]

@@ -37,7 +37,7 @@ func newPlanner(kinds Fault, ranks int, counts map[counter]int) *planner {
 		possible &= DeviceFailures
 	}
 	for kind := Fault(1); kind <= AllFaults; kind <<= 1 {
-		ofKind := slices.DeleteFunc(slices.Clone(forms), func(f *form) bool { return f.kind != kind&possible || f.linked && ranks == 1 })
+		ofKind := slices.DeleteFunc(slices.Clone(forms), func(f *form) bool { return f.kind != kind&possible || f.needsPeers && ranks == 1 })
 		if len(ofKind) > 0 {
 			p.forms = append(p.forms, ofKind)
 		}

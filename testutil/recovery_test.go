@@ -192,41 +192,46 @@ func TestAJobThatDependsOnTimingNeedsNoFault(t *testing.T) {
 	}
 }
 
-// forgetful saves its weight, and not its momentum.
-func forgetful(ctx context.Context, rank *testutil.Rank) (bool, error) {
-	d, err := parallel.Join(ctx, rank.Transport(), []customdevice.Device{rank.Device(cpu.New(0))}, parallel.WithCollectives(silently))
-	if err != nil {
-		return false, err
-	}
-	defer d.Close() //nolint:errcheck // over CPU devices, it cannot fail
-	weight, weightErr := variable.New(ctx, d, "weight", 0.0)
-	momentum, momentumErr := variable.New(ctx, d, "momentum", 0.0)
-	if err := errors.Join(weightErr, momentumErr); err != nil {
-		return false, err
-	}
-	checkpoints, saved := variable.NewCheckpoints(rank.Store()), []*variable.Variable{weight}
-	restored, err := checkpoints.Restore(ctx, saved)
-	if err != nil && !errors.Is(err, variable.ErrNoCheckpoint) {
-		return false, err
-	}
-	for step := restored.Step + 1; step <= 3; step++ {
-		err := ops.Run(ctx, d, func(s *ops.Scope) error {
-			weight.AssignAdd(s, ops.Const(s, 1.0))
-			momentum.AssignAdd(s, ops.Const(s, 1.0))
-			return nil
-		})
-		if err == nil {
-			err = errors.Join(rank.Record(step, []*variable.Variable{weight, momentum}), checkpoints.Save(ctx, step, saved, nil))
-		}
+// counting returns a job that adds 1 to a weight and a momentum in each step, until afterStep says that it is the last. It saves only
+// the weight.
+func counting(afterStep func(rank *testutil.Rank, step int, both []*variable.Variable) (goOn bool, _ error)) func(context.Context, *testutil.Rank) (bool, error) {
+	return func(ctx context.Context, rank *testutil.Rank) (bool, error) {
+		d, err := parallel.Join(ctx, rank.Transport(), []customdevice.Device{rank.Device(cpu.New(0))}, parallel.WithCollectives(silently))
 		if err != nil {
 			return false, err
 		}
+		defer d.Close() //nolint:errcheck // over CPU devices, it cannot fail
+		weight, weightErr := variable.New(ctx, d, "weight", 0.0)
+		momentum, momentumErr := variable.New(ctx, d, "momentum", 0.0)
+		if err := errors.Join(weightErr, momentumErr); err != nil {
+			return false, err
+		}
+		checkpoints, saved := variable.NewCheckpoints(rank.Store()), []*variable.Variable{weight}
+		restored, err := checkpoints.Restore(ctx, saved)
+		if errors.Is(err, variable.ErrNoCheckpoint) {
+			err = nil
+		}
+		for step, goOn := restored.Step+1, true; err == nil && goOn; step++ {
+			err = ops.Run(ctx, d, func(s *ops.Scope) error {
+				weight.AssignAdd(s, ops.Const(s, 1.0))
+				momentum.AssignAdd(s, ops.Const(s, 1.0))
+				return nil
+			})
+			if err == nil {
+				goOn, err = afterStep(rank, step, []*variable.Variable{weight, momentum})
+			}
+			if err == nil && (goOn || step == 3) { // a job that ends there can be restarted after its end
+				err = checkpoints.Save(ctx, step, saved, nil)
+			}
+		}
+		return true, err
 	}
-	return true, nil
 }
 
 func TestARecordNamesTheFirstStepAndVariableThatDiffer(t *testing.T) {
-	err := testutil.CheckRecovery(t, threeRanks, forgetful, testutil.WithFaults(testutil.DeviceFailures))
+	err := testutil.CheckRecovery(t, threeRanks, counting(func(rank *testutil.Rank, step int, both []*variable.Variable) (bool, error) {
+		return step < 4, rank.Record(step, both)
+	}), testutil.WithFaults(testutil.DeviceFailures))
 	found, ok := errors.AsType[*testutil.RecoveryError](err)
 	if !ok || len(found.Faults) != 1 {
 		t.Fatalf("got %v", err)
@@ -284,38 +289,8 @@ func TestAGoroutineThatAFaultLeavesBehindIsNamed(t *testing.T) {
 	kit.Error(t, err, tensor.FailedPrecondition, "a goroutine is left blocked", "waits at testutil/recovery_test.go:")
 }
 
-// counting takes steps on a device, up to the last that a hook allows, and saves only how far it is.
-func counting(afterStep func(rank *testutil.Rank, step int) (goOn bool, _ error)) func(context.Context, *testutil.Rank) (bool, error) {
-	return func(ctx context.Context, rank *testutil.Rank) (bool, error) {
-		d, err := parallel.Join(ctx, rank.Transport(), []customdevice.Device{rank.Device(cpu.New(0))}, parallel.WithCollectives(silently))
-		if err != nil {
-			return false, err
-		}
-		defer d.Close() //nolint:errcheck // over CPU devices, it cannot fail
-		v, err := variable.New(ctx, d, "v", 0.0)
-		if err != nil {
-			return false, err
-		}
-		checkpoints := variable.NewCheckpoints(rank.Store())
-		restored, err := checkpoints.Restore(ctx, []*variable.Variable{v})
-		if errors.Is(err, variable.ErrNoCheckpoint) {
-			err = nil
-		}
-		for step, goOn := restored.Step+1, true; err == nil && goOn; step++ {
-			err = ops.Run(ctx, d, func(s *ops.Scope) error { v.AssignAdd(s, ops.Const(s, 1.0)); return nil })
-			if err == nil {
-				goOn, err = afterStep(rank, step)
-			}
-			if err == nil && (goOn || step == 3) {
-				err = checkpoints.Save(ctx, step, []*variable.Variable{v}, nil)
-			}
-		}
-		return true, err
-	}
-}
-
 func TestAJobThatForgetsThatItHasStoppedIsToldSo(t *testing.T) {
-	err := testutil.CheckRecovery(t, threeRanks, counting(func(rank *testutil.Rank, step int) (bool, error) {
+	err := testutil.CheckRecovery(t, threeRanks, counting(func(rank *testutil.Rank, step int, _ []*variable.Variable) (bool, error) {
 		return step < 3, rank.Record(step, nil)
 	}), testutil.WithFaults(testutil.StoreFailures))
 	if err == nil || !strings.Contains(err.Error(), "goes on to step 4, and in the undisturbed run it ends after step 3") {
@@ -324,7 +299,7 @@ func TestAJobThatForgetsThatItHasStoppedIsToldSo(t *testing.T) {
 }
 
 func TestRanksMayRecordDifferentSteps(t *testing.T) {
-	kit.OK(t, testutil.CheckRecovery(t, threeRanks, counting(func(rank *testutil.Rank, step int) (bool, error) {
+	kit.OK(t, testutil.CheckRecovery(t, threeRanks, counting(func(rank *testutil.Rank, step int, _ []*variable.Variable) (bool, error) {
 		if step%(rank.Index()+1) != 0 {
 			return step < 6, nil
 		}

@@ -34,12 +34,12 @@ type storedFile struct {
 
 // A mishap is what goes wrong with one call. The zero value is nothing.
 type mishap struct {
-	lag      time.Duration
-	refused  bool // it does nothing, and fails
-	cut      bool // only half of the file gets through
-	torn     bool // of a write: that half stays under the file's name
-	unheard  bool // it takes effect, and fails
-	killsOwn bool // its rank is killed meanwhile
+	lag         time.Duration
+	refused     bool // it does nothing, and fails
+	cut         bool // only half of the file gets through
+	torn        bool // of a write: half of the file stays under its name
+	replyLost   bool // it takes effect, and fails
+	killsCaller bool // its rank is killed meanwhile
 }
 
 func newStore() *store { return &store{files: map[string]storedFile{}} }
@@ -74,7 +74,7 @@ func (s rankStore) call(ctx context.Context, method string, counts trigger, effe
 			return
 		}
 		m.refused = m.refused || n.now() < r.store.failingUntil
-		if m.killsOwn {
+		if m.killsCaller {
 			r.kill()
 		}
 		n.at(max(n.now(), r.transport.pausedUntil)+r.faults.storeDelay()+m.lag, func() { outcome <- m.apply(r.store, effect) })
@@ -98,7 +98,7 @@ func (m mishap) apply(s *store, effect func(*store, mishap) error) error {
 	if m.refused {
 		return errStoreDown
 	}
-	if err := effect(s, m); err != nil || !m.unheard {
+	if err := effect(s, m); err != nil || !m.replyLost {
 		return err
 	}
 	return errStoreDown
@@ -111,7 +111,7 @@ func (s rankStore) Write(ctx context.Context, name string, write func(io.Writer)
 	}
 	return s.call(ctx, "write", atStoreWrite, func(store *store, m mishap) error {
 		data := file.Bytes()
-		if m.cut && !m.torn {
+		if m.cut {
 			return fmt.Errorf("the upload of %q was cut: %w", name, ErrInjected)
 		}
 		if m.torn {

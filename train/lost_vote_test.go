@@ -21,17 +21,22 @@ import (
 	"github.com/lockstep/lockstep/train"
 )
 
-// A lossyTransport counts the messages that it sends while it is armed, and loses one.
+// A lossyTransport counts the messages that it sends while it is armed, and loses one, or with a delay holds it up.
 type lossyTransport struct {
 	collective.Transport
 	armed atomic.Bool
 	sent  atomic.Int64
 	lost  int64
+	delay time.Duration
 }
 
 func (l *lossyTransport) Send(ctx context.Context, to int, header, payload []byte) error {
 	if l.armed.Load() && l.sent.Add(1) == l.lost {
-		return nil
+		if l.delay == 0 {
+			return nil
+		}
+		time.Sleep(l.delay)
+		ctx = context.WithoutCancel(ctx) // it is on its way, whatever has become of its call
 	}
 	return l.Transport.Send(ctx, to, header, payload)
 }

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"slices"
 	"strings"
-	"sync/atomic"
 	"testing"
 	"time"
 
@@ -22,27 +21,12 @@ import (
 	"github.com/lockstep/lockstep/variable"
 )
 
-// A lateTransport counts the messages that it sends while it is armed, and holds one up for longer than the timeout.
-type lateTransport struct {
-	collective.Transport
-	armed atomic.Bool
-	sent  atomic.Int64
-	late  int64
-}
-
-func (l *lateTransport) Send(ctx context.Context, to int, header, payload []byte) error {
-	if l.armed.Load() && l.sent.Add(1) == l.late {
-		time.Sleep(90 * time.Second)
-	}
-	return l.Transport.Send(context.WithoutCancel(ctx), to, header, payload)
-}
-
-// The call then times out in one rank, and may succeed in the other.
+// A call whose message is late times out in one rank, and may succeed in the other.
 func TestWhicheverMessageIsLateBothRanksBlameTheTimeout(t *testing.T) {
 	f := faultedJob{sharded: true}
 	run := func(slow int, late int64) (errs [2]error, sent int64) {
 		_, err := testutil.Simulate(t, testutil.Cluster{Ranks: 2}, func(ctx context.Context, rank *testutil.Rank) error {
-			own := &lateTransport{Transport: rank.Transport(), late: late}
+			own := &lossyTransport{Transport: rank.Transport(), lost: late, delay: 90 * time.Second}
 			waiting := parallel.WithCollectives(collective.WithTimeout(time.Minute), collective.WithStallWarning(time.Hour, quiet))
 			d := kit.Must(parallel.Join(ctx, own, []customdevice.Device{rank.Device(cpu.New(0))}, waiting, shardingIf(true)))
 			defer d.Close() //nolint:errcheck // over CPU devices, it cannot fail

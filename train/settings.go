@@ -21,10 +21,8 @@ func (job *Job) agreeOnSettings(ctx context.Context) error {
 		"saving in the background":       strconv.FormatBool(job.SaveInBackground),
 		"the choice of eager steps":      strconv.FormatBool(job.Eager),
 		"having checkpoints":             strconv.FormatBool(job.Checkpoints != nil),
+		"writing digests":                strconv.FormatBool(job.Digests != nil),
 		"the size of micro-batches":      strconv.Itoa(job.MicroBatch),
-	}
-	if job.Digests != nil {
-		own["writing digests"] = "true"
 	}
 	if job.Reducer != nil {
 		own["the Reducer"] = fmt.Sprintf("%T", job.Reducer)
