@@ -178,6 +178,32 @@ func TestEachKindOfFaultFindsItsBugAndTheSeedRepeatsIt(t *testing.T) {
 	}
 }
 
+func TestALongOutageLosesTheConnection(t *testing.T) {
+	for _, kind := range []testutil.Fault{testutil.Crashes, testutil.Pauses, testutil.Partitions} {
+		var silences atomic.Int64
+		kit.OK(t, testutil.CheckRecovery(t, threeRanks, func(ctx context.Context, rank *testutil.Rank) (int64, error) {
+			total, err := tally("").run(ctx, rank)
+			if err != nil && strings.Contains(err.Error(), "has not answered for 30s") {
+				silences.Add(1)
+			}
+			return total, err
+		}, testutil.WithFaults(kind), testutil.WithSeeds(15)))
+		kit.Equal(t, silences.Load() > 0, true)
+	}
+}
+
+func TestAJobThatTrustsAListingFailsOnALaggingStore(t *testing.T) {
+	err := testutil.CheckRecovery(t, testutil.Cluster{Ranks: 1}, func(ctx context.Context, rank *testutil.Rank) ([]string, error) {
+		if err := tally("").save(ctx, rank.Store(), []int64{1, 1}); err != nil {
+			return nil, err
+		}
+		return rank.Store().List(ctx)
+	}, testutil.WithFaults(testutil.StoreLags))
+	if err == nil || !strings.Contains(err.Error(), "listings leave out new files") {
+		t.Errorf("got %v", err)
+	}
+}
+
 func TestAJobThatDependsOnTimingNeedsNoFault(t *testing.T) {
 	err := testutil.CheckRecovery(t, threeRanks, func(ctx context.Context, rank *testutil.Rank) (first int, err error) {
 		if rank.Index() > 0 {

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io"
 	"slices"
+	"sync"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -248,4 +249,24 @@ func TestTheSimulatedTransportRefusesMisuse(t *testing.T) {
 		_, _, err = transport.Receive(p.ctx, p.buffer)
 		kit.Error(t, err, tensor.FailedPrecondition, "closed")
 	})
+}
+
+func TestSendsOfOneMomentTakeTheirTurnsWhicheverGoroutineCameFirst(t *testing.T) {
+	for _, order := range [][]int{{3, 1, 2}, {2, 3, 1}} {
+		var sizes []int
+		simulatePeers(t, testutil.Cluster{Ranks: 2}, func(p peer) {
+			var senders sync.WaitGroup
+			defer senders.Wait()
+			for _, size := range order {
+				if p.Index() == 0 {
+					senders.Go(func() { p.send(1, 1, size) })
+					continue
+				}
+				_, got, err := p.Transport().Receive(p.ctx, p.buffer)
+				kit.OK(t, err)
+				sizes = append(sizes, got)
+			}
+		})
+		kit.Equal(t, sizes, []int{1, 2, 3})
+	}
 }
