@@ -38,8 +38,8 @@ const (
 // device, its buffers must have been freed, once each.
 //
 // For one rule it has up to three devices open at once, in one parallel device, and makes each replica in turn late for
-// every collective that moves data. If open cannot give a second device while the first is open, it must return an error
-// or the same device, and not wait. The first is then listed twice, as it is if the two are of different remote
+// every collective that moves data. While the first is open, open may return an error or the same device, or wait for
+// the first to be closed. The first is then listed twice, as it is if the two are of different remote
 // clusters. That cannot show whether a collective waits for other devices.
 func TestDevice(ctx context.Context, open func() (customdevice.Device, error)) error {
 	if ctx == nil || open == nil {

@@ -4,8 +4,10 @@ import (
 	"context"
 	"errors"
 	"regexp"
+	"sync"
 	"sync/atomic"
 	"testing"
+	"testing/synctest"
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/device/cpu"
@@ -104,6 +106,20 @@ func TestADeviceThatOpensOnlyOnceIsListedTwice(t *testing.T) {
 			kit.Equal(t, first.closes.Load(), 2) // as after every rule, since closing again must be safe
 		})
 	}
+}
+
+func TestAnOpenMayWaitForTheFirstDeviceToBeClosed(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		inUse, opens := make(chan struct{}, 1), 0
+		kit.OK(t, checkLate(t, func() device {
+			inUse <- struct{}{}
+			opens++
+			release := sync.OnceFunc(func() { <-inUse })
+			return &sloppy{close: func() error { release(); return nil }}
+		}))
+		synctest.Wait()
+		kit.Equal(t, []int{opens, len(inUse)}, []int{2, 0})
+	})
 }
 
 func TestTheBacklogFitsASmallMemory(t *testing.T) {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"time"
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/guard"
@@ -25,7 +26,7 @@ func withOthers(ctx context.Context, d customdevice.Device, open func() (customd
 		}
 	}()
 	for len(devices) < severalDevices {
-		other, err := openGuarded(open)
+		other, err := openAnother(ctx, open)
 		if err != nil || slices.Contains(devices, other.Unwrap()) {
 			break
 		}
@@ -47,6 +48,36 @@ func withOthers(ctx context.Context, d customdevice.Device, open func() (customd
 		}
 	}
 	return nil
+}
+
+var errStillOpening = errors.New("open is waiting, perhaps for the first device to be closed")
+
+// openAnother gives up on an open that waits, and closes the device if it comes later.
+func openAnother(ctx context.Context, open func() (customdevice.Device, error)) (*customdevice.Fallback, error) {
+	type outcome struct {
+		device *customdevice.Fallback
+		err    error
+	}
+	opened, abandoned := make(chan outcome), make(chan struct{})
+	go func() {
+		d, err := openGuarded(open)
+		select {
+		case opened <- outcome{d, err}:
+		case <-abandoned:
+			if err == nil {
+				_ = d.Close() // the rule on Close judges that
+			}
+		}
+	}()
+	progressed(ctx)
+	defer progressed(ctx)
+	select {
+	case o := <-opened:
+		return o.device, o.err
+	case <-time.After(patience / 2):
+		close(abandoned)
+		return nil, errStillOpening
+	}
 }
 
 // openGuarded takes a panic for a refusal, since a test's open often has no other way to fail.
