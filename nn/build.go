@@ -13,6 +13,7 @@ import (
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/job"
 	"github.com/lockstep/lockstep/internal/memory"
+	"github.com/lockstep/lockstep/internal/txn"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/tensor"
 	"github.com/lockstep/lockstep/variable"
@@ -111,7 +112,11 @@ func withinFanIn(inputs int) Initializer { return Uniform(1 / math.Sqrt(float64(
 // Parameter makes a parameter for a layer of your own: of float32, unless the builder is [Builder.Frozen]. Its name must
 // be new in the model. With a nil initializer it starts as zeros.
 func (b *Builder) Parameter(name string, initialize Initializer, shape ...int) *variable.Variable {
-	return b.variable(name, inFloat32(initialize), b.dtype, shape, b.options...)
+	v := b.variable(name, inFloat32(initialize), b.dtype, shape, b.options...)
+	if v != nil {
+		txn.CellOf(v).Frozen = !v.Trainable()
+	}
+	return v
 }
 
 // State is [Builder.Parameter] for a variable that the layer assigns by itself, and that optimizers leave alone.

@@ -24,6 +24,13 @@ type outOfTouch struct{ error }
 
 func (o outOfTouch) Unwrap() error { return o.error }
 
+// interrupts reports whether an error from epochOf says only that some process's context has ended, and all have heard so.
+func interrupts(err error) bool {
+	_, alone := errors.AsType[outOfTouch](err)
+	code := tensor.CodeOf(err)
+	return !alone && (code == tensor.Canceled || code == tensor.DeadlineExceeded)
+}
+
 // conclude is that meeting for a process which has no batch to offer. It returns why the job ends, or nil.
 func conclude(ctx context.Context, processes *collective.Comm, own error) error {
 	o := offer{Stops: errors.Is(own, ErrStop), Pauses: own == nil}

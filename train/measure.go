@@ -18,14 +18,17 @@ func measure(s *ops.Scope, m Measure, fields []ops.Handle) ops.Handle {
 	return unreduced(s, "Measure", m(s, slices.Clone(fields)), fields[0])
 }
 
-// measureWeighted is measure for a WeightedMeasure. If the step has failed, the result may be zero.
-func measureWeighted(s *ops.Scope, m WeightedMeasure, fields []ops.Handle) nn.Weighted {
-	if s.Err() != nil {
-		return nn.Weighted{}
+// measureLoss returns the losses and a zero Handle, or the terms and the weights of a weighted loss.
+func (job *Job) measureLoss(s *ops.Scope, fields []ops.Handle) (losses, weights ops.Handle) {
+	if job.WeightedLoss == nil {
+		return measure(s, job.Loss, fields), ops.Handle{}
 	}
-	weighted := m(s, slices.Clone(fields))
-	unreduced(s, "Measure", weighted.Terms(), fields[0])
-	return weighted
+	var loss nn.Weighted
+	if s.Err() == nil {
+		loss = job.WeightedLoss(s, slices.Clone(fields))
+		unreduced(s, "Measure", loss.Terms(), fields[0])
+	}
+	return loss.Terms(), loss.Weights()
 }
 
 // ownTotal returns each replica's sum of x, in a type that counts exactly.

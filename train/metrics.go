@@ -7,6 +7,7 @@ import (
 
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/elementary"
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/span"
 	"github.com/lockstep/lockstep/internal/step"
@@ -16,9 +17,9 @@ import (
 	"github.com/lockstep/lockstep/tensor"
 )
 
-// Report has the mean of some values over the step's whole batch appear in [Progress.Metrics], with true as 1 and false
-// as 0. Call it in a job's Loss, with a value for each example. A WeightedLoss must use [ReportWeighted] instead, so that
-// no metric counts padding by oversight. Anywhere else it does nothing.
+// Report has the mean of some values appear among the metrics of a step or an evaluation, with true as 1 and false as 0. Call it
+// in a job's Loss, with a value for each example. A WeightedLoss must use [ReportWeighted] instead, so that no metric counts
+// padding by oversight. Anywhere else it does nothing.
 func Report(s *ops.Scope, name string, values ops.Handle) {
 	r := reportsOf(s)
 	switch {
@@ -27,28 +28,48 @@ func Report(s *ops.Scope, name string, values ops.Handle) {
 		s.Fail("Report", invalid.Argument("the loss has weights and the metric %q has none; give train.ReportWeighted nn.Weigh of its values "+
 			"and a mask, the loss's Weights, or ops.Const(s, 1) for their plain mean", name))
 	default:
-		r.add(s, metric{name: name}, report{sum: r.keptTotal(s, values), count: values.Len()})
+		r.addMean(s, metric{name, plainMean}, values, ops.Handle{})
 	}
 }
 
-// ReportWeighted is [Report] for a mean over weights, in a Loss or a WeightedLoss. A step in which the values have no
-// weight at all leaves the metric out.
+// ReportWeighted is [Report] for a mean over weights, in a Loss or a WeightedLoss. If the values have no weight at all, the
+// metric is left out.
 func ReportWeighted(s *ops.Scope, name string, values nn.Weighted) {
 	if r := reportsOf(s); r != nil {
-		r.add(s, metric{name: name, weighted: true}, report{sum: r.keptTotal(s, values.Terms()), weight: r.keptTotal(s, values.Weights())})
+		r.addMean(s, metric{name, weightedMean}, values.Terms(), values.Weights())
 	}
 }
 
-// metrics numbers those that a run has reported.
+// ReportPerplexity is [ReportWeighted] for e to the power of the mean. Give it the cross-entropy of each token, as
+// [nn.WeightedCrossEntropy] returns it without label smoothing.
+func ReportPerplexity(s *ops.Scope, name string, crossEntropy nn.Weighted) {
+	if r := reportsOf(s); r != nil {
+		r.addMean(s, metric{name, perplexity}, crossEntropy.Terms(), crossEntropy.Weights())
+	}
+}
+
+// metrics numbers those that a run or an evaluation has reported.
 type metrics struct {
 	known        []metric
 	weightedOnly bool
+	evaluating   bool
 }
 
 type metric struct {
-	name     string
-	weighted bool
+	name string
+	kind metricKind
 }
+
+// A metricKind says how a metric is reported, in words for an error.
+type metricKind string
+
+const (
+	plainMean      metricKind = "without weights"
+	weightedMean   metricKind = "with weights"
+	perplexity     metricKind = "as a perplexity"
+	areaUnderCurve metricKind = "as an AUC"
+	ownLoss        metricKind = "as the job's own loss"
+)
 
 // reports are those of one call of the loss.
 type reports struct {
@@ -56,8 +77,9 @@ type reports struct {
 	field   ops.Handle
 	watch   *span.Watch // nil unless the fields are a part that must not be spanned
 
-	mu  sync.Mutex // guards all, and the metrics that are known
-	all []report
+	mu     sync.Mutex // guards the rest, and the metrics that are known
+	all    []report
+	scores []scored
 }
 
 type report struct {
@@ -86,17 +108,34 @@ func (r *reports) keptTotal(s *ops.Scope, values ops.Handle) ops.Handle {
 	return s.Keep(ownTotal(s, unreduced(s, "Report", values, r.field)))
 }
 
-func (r *reports) add(s *ops.Scope, m metric, added report) {
+// addMean takes a zero Handle as the weights of a plain mean.
+func (r *reports) addMean(s *ops.Scope, m metric, terms, weights ops.Handle) {
+	added := report{sum: r.keptTotal(s, terms), count: terms.Len()}
+	if !weights.IsZero() {
+		added.weight = r.keptTotal(s, weights)
+	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	added.index = slices.IndexFunc(r.metrics.known, func(other metric) bool { return other.name == m.name })
-	if added.index < 0 {
-		added.index, r.metrics.known = len(r.metrics.known), append(r.metrics.known, m)
-	}
-	if r.metrics.known[added.index] != m {
-		s.Fail("Report", invalid.Argument("the metric %q is reported both with weights and without; give them different names", m.name))
-	}
+	added.index = r.indexOf(s, m)
 	r.all = append(r.all, added)
+}
+
+// indexOf makes a metric known. It needs the mutex.
+func (r *reports) indexOf(s *ops.Scope, m metric) int {
+	index := slices.IndexFunc(r.metrics.known, func(other metric) bool { return other.name == m.name })
+	if index < 0 {
+		index, r.metrics.known = len(r.metrics.known), append(r.metrics.known, m)
+	}
+	if known := r.metrics.known[index]; known != m {
+		s.Fail("Report", invalid.Argument("the metric %q is reported both %s and %s; give them different names", m.name, known.kind, m.kind))
+	}
+	return index
+}
+
+// takeScores leaves it to the caller to release them.
+func (r *reports) takeScores() (scores []scored) {
+	scores, r.scores = r.scores, nil
+	return scores
 }
 
 // collect has the step's reports be of the given field from here on.
@@ -110,6 +149,9 @@ func (m *metrics) collect(s *ops.Scope, field ops.Handle) *reports {
 func (r *reports) Finish(error) {
 	for _, report := range r.all {
 		report.release()
+	}
+	for _, scores := range r.takeScores() {
+		scores.release()
 	}
 	r.all = nil
 }
@@ -160,7 +202,10 @@ func (m *metrics) means(totals []float64) map[string]float64 {
 	}
 	means := map[string]float64{}
 	for i, known := range m.known[:len(totals)/2] {
-		if sum, denominator := totals[2*i], totals[2*i+1]; denominator > 0 {
+		switch sum, denominator := totals[2*i], totals[2*i+1]; {
+		case denominator > 0 && known.kind == perplexity:
+			means[known.name] = elementary.Exp(sum / denominator)
+		case denominator > 0:
 			means[known.name] = sum / denominator
 		}
 	}

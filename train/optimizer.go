@@ -160,20 +160,25 @@ func (s slot) make(ctx context.Context, p *variable.Variable) (*variable.Variabl
 	if s.count {
 		return variable.New(ctx, p.Device(), p.Name()+s.suffix, 0.0, variable.WithoutTraining())
 	}
+	return newBeside(ctx, p, s.suffix, func(s *ops.Scope) ops.Handle { return ops.FillLike(s, p.Read(s), 0) })
+}
+
+// newBeside makes state that has the type and the place of a variable, and is named after it.
+func newBeside(ctx context.Context, v *variable.Variable, suffix string, first func(*ops.Scope) ops.Handle) (*variable.Variable, error) {
 	options := []variable.Option{variable.WithoutTraining()}
-	if p.Type().Kind == customdevice.PerDevice {
+	if v.Type().Kind == customdevice.PerDevice {
 		options = append(options, variable.WithValuePerDevice())
 	}
-	var zeros ops.Handle
-	err := ops.Run(ctx, p.Device(), func(s *ops.Scope) error {
-		zeros = s.Keep(ops.FillLike(s, p.Read(s), 0))
+	var value ops.Handle
+	err := ops.Run(ctx, v.Device(), func(s *ops.Scope) error {
+		value = s.Keep(first(s))
 		return nil
 	})
 	if err != nil {
 		return nil, err
 	}
-	defer zeros.Release()
-	return variable.New(ctx, p.Device(), p.Name()+s.suffix, zeros, options...)
+	defer value.Release()
+	return variable.New(ctx, v.Device(), v.Name()+suffix, value, options...)
 }
 
 func (o *perParameter) Parameters() []*variable.Variable { return o.parameters }

@@ -138,6 +138,7 @@ func (r *run) rewind(ctx context.Context, cause error) error {
 		return tensor.Errorf(tensor.DataLoss, "%s, but the job has none; set Checkpoints and CheckpointEvery", cause.Error())
 	}
 	r.ResumedAt = resumedAt
+	r.notify(ctx, Started)
 	r.logger().WarnContext(ctx, "went back to the last checkpoint", "step", r.Steps, "cause", cause)
 	return nil
 }

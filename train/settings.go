@@ -9,6 +9,8 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/cespare/xxhash/v2"
+
 	"github.com/lockstep/lockstep/internal/invalid"
 	jobs "github.com/lockstep/lockstep/internal/job"
 )
@@ -27,6 +29,16 @@ func (job *Job) agreeOnSettings(ctx context.Context) error {
 	if job.Reducer != nil {
 		own["the Reducer"] = fmt.Sprintf("%T", job.Reducer)
 		own["PlainSteps"] = strconv.Itoa(job.PlainSteps)
+	}
+	if v := job.Validation; v.Data != nil {
+		v.Data = nil
+		own["the Validation"] = fmt.Sprintf("%+v", v)
+	}
+	if job.Average != (Average{}) {
+		own["the Average"] = fmt.Sprintf("%+v", job.Average)
+	}
+	for key, value := range job.Metadata {
+		own["the hash of metadata "+escaped(key)] = fmt.Sprintf("%016x", xxhash.Sum64String(value))
 	}
 	for name, value := range job.Settings {
 		own["setting "+escaped(name)] = value
@@ -62,12 +74,17 @@ func quotedUnlessEmpty(settings map[string]string) map[string]string {
 
 // differences formats the name and both quoted values of each setting that differs.
 func differences(format string, a, b map[string]string) (found []string) {
-	names := slices.AppendSeq(slices.Collect(maps.Keys(a)), maps.Keys(b))
-	slices.Sort(names)
-	for _, name := range slices.Compact(names) {
+	for _, name := range keysOf(a, b) {
 		if a[name] != b[name] {
 			found = append(found, fmt.Sprintf(format, name, cmp.Or(a[name], "not set"), cmp.Or(b[name], "not set")))
 		}
 	}
 	return found
+}
+
+// keysOf returns those that either map has, in order.
+func keysOf(a, b map[string]string) []string {
+	keys := slices.AppendSeq(slices.Collect(maps.Keys(a)), maps.Keys(b))
+	slices.Sort(keys)
+	return slices.Compact(keys)
 }

@@ -14,7 +14,7 @@ func (w *work) measureWatched(s *ops.Scope, reports *reports, fields []ops.Handl
 	watch := span.Start((*step.Scope)(s), step.Handles(fields))
 	defer watch.Stop()
 	reports.watch = watch
-	losses, weights = w.measureLoss(s, fields)
+	losses, weights = w.job.measureLoss(s, fields)
 	watch.Use(step.Handle(losses))
 	watch.Use(step.Handle(weights))
 	cause, doubt := watch.Result()

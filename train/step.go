@@ -8,7 +8,6 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/lockstep/lockstep/dataset"
 	"github.com/lockstep/lockstep/function"
 	"github.com/lockstep/lockstep/internal/invalid"
 	jobs "github.com/lockstep/lockstep/internal/job"
@@ -19,7 +18,8 @@ import (
 var errSkipped = errors.New("the step is skipped")
 
 func (r *run) step(ctx context.Context, batch batch) error {
-	rate, parts := r.job.Schedule(r.Steps), batch.parts(r.job.MicroBatch)
+	rate, parts := r.rate(), batch.parts(r.job.MicroBatch)
+	averages := r.job.Average.includes(r.Steps + 1)
 	checked := r.mustCheck(batch, parts)
 	if checked {
 		r.work.recheck()
@@ -30,6 +30,9 @@ func (r *run) step(ctx context.Context, batch batch) error {
 			return err
 		}
 		result := r.work.issue(s.In(ops.Training), batch, parts, rate)
+		if averages {
+			r.updateAverage(s)
+		}
 		if checked && s.Err() == nil {
 			if err := r.work.verify(ctx); err != nil {
 				return err
@@ -47,15 +50,19 @@ func (r *run) step(ctx context.Context, batch batch) error {
 		r.work.stopTracing()
 		return r.step(ctx, batch)
 	}
-	if errors.Is(err, errSkipped) {
+	switch {
+	case errors.Is(err, errSkipped):
 		r.Skipped++
-	} else if err != nil {
+	case err != nil:
 		return err
+	case averages:
+		r.averaged++
 	}
 	if r.taken == 0 && r.job.Sparse && !r.work.hasTables && jobs.IsFirst(jobs.Processes(r.job.Device)) {
 		r.logger().WarnContext(ctx, "no gradient is sparse: a parameter gets one only if the loss does nothing with it but look up rows")
 	}
 	r.taken++
+	r.Rate = rate
 	r.Steps, r.Examples, r.Epoch, r.BatchSize, r.cursor = r.Steps+1, r.Examples+batch.examples, r.cursor.Epoch, batch.examples, batch.Next
 	r.Loss, r.Weight, r.GradientNorm, r.Metrics = outcome[lossAt], outcome[weightAt], outcome[normAt], r.work.metrics.means(outcome[metricsAt:])
 	return nil
@@ -77,11 +84,11 @@ func (r *run) mustCheck(b batch, parts int) bool {
 	if parts > 1 && r.taken < 2 {
 		return true
 	}
-	table, known := r.job.Data.(*dataset.Table)
+	data, known := r.job.Data.(interface{ Len() int })
 	if !known || r.cursor.Epoch != r.job.Epochs-1 {
 		return false
 	}
-	left := table.Len() - b.Next.Examples
+	left := data.Len() - b.Next.Examples
 	return left == 0 || b.Lossy && left < b.Next.Examples-r.cursor.Examples
 }
 

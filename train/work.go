@@ -34,6 +34,9 @@ type work struct {
 	reduces             bool // with the job's Reducer; each stage's traces depend on that
 	whole, part, update stage
 
+	averages copies
+	average  stage // which depends on no code of the user's, and so needs no rechecks
+
 	doubts    doubts
 	hasTables bool // some parameter has had a row-sparse gradient
 }
@@ -64,13 +67,15 @@ func (w *work) resetStages() {
 		return stage{body, function.New(name, body, function.WithRechecks())}
 	}
 	w.whole, w.part, w.update = traced("training step", w.doWhole), traced("micro-batch", w.doPart), traced("update", w.doUpdate)
+	w.average = stage{w.doAverage, function.New("average", w.doAverage)}
 	if w.eager {
 		w.stopTracing()
 	}
 }
 
 func (w *work) stopTracing() {
-	w.eager, w.whole.traced, w.part.traced, w.update.traced = true, nil, nil, nil
+	w.eager = true
+	w.whole.traced, w.part.traced, w.update.traced, w.average.traced = nil, nil, nil, nil
 }
 
 func (w *work) recheck() {
@@ -197,7 +202,7 @@ func (w *work) doWhole(s *ops.Scope, args []ops.Handle) []ops.Handle {
 	weight := ops.Fill(s, tensor.Float64, 0) // a weighted loss keeps its own here, which outlives its scope
 	defer func() { weight.Release() }()
 	partial, own := w.differentiate(s, nil, func(s *ops.Scope) ops.Handle {
-		losses, weights := w.measureLoss(s, fields)
+		losses, weights := w.job.measureLoss(s, fields)
 		if w.job.WeightedLoss != nil {
 			mean, total := weighted.Mean(s, losses, weights)
 			weight = s.Keep(total)
@@ -244,7 +249,7 @@ func (w *work) doPart(s *ops.Scope, args []ops.Handle) []ops.Handle {
 	partial, own := w.differentiate(s, partial, func(s *ops.Scope) ops.Handle {
 		var losses, weights ops.Handle
 		if w.job.AllowPartStatistics {
-			losses, weights = w.measureLoss(s, fields)
+			losses, weights = w.job.measureLoss(s, fields)
 		} else {
 			losses, weights, w.doubts.latest = w.measureWatched(s, reports, fields)
 		}
@@ -263,15 +268,6 @@ func (w *work) doPart(s *ops.Scope, args []ops.Handle) []ops.Handle {
 		weight = ops.Add(s, weight, kept)
 	}
 	return slices.Concat[[]ops.Handle](own, partial, []ops.Handle{weight}, reports.addTo(s, tally))
-}
-
-// measureLoss returns the losses and a zero Handle, or the terms and the weights of a weighted loss.
-func (w *work) measureLoss(s *ops.Scope, fields []ops.Handle) (losses, weights ops.Handle) {
-	if w.job.WeightedLoss == nil {
-		return measure(s, w.job.Loss, fields), ops.Handle{}
-	}
-	loss := measureWeighted(s, w.job.WeightedLoss, fields)
-	return loss.Terms(), loss.Weights()
 }
 
 // doUpdate takes what accumulate returns, and then the learning rate.
@@ -318,8 +314,14 @@ func (w *work) conclude(s *ops.Scope, loss, weight ops.Handle, gradients []autod
 	applyGradients(s, w.job.Optimizer, gradients, rate)
 
 	outcome := append([]ops.Handle{lossAt: ops.Cast(s, loss, tensor.Float64), weightAt: weight, finiteAt: finite, normAt: norm}, totals...)
-	for i, h := range outcome {
-		outcome[i] = ops.Reshape(s, h, 1)
+	return []ops.Handle{vectorOf(s, outcome)}
+}
+
+// vectorOf joins scalars, so that one read gives them all.
+func vectorOf(s *ops.Scope, scalars []ops.Handle) ops.Handle {
+	elements := make([]ops.Handle, len(scalars))
+	for i, h := range scalars {
+		elements[i] = ops.Reshape(s, h, 1)
 	}
-	return []ops.Handle{ops.Concat(s, 0, outcome...)}
+	return ops.Concat(s, 0, elements...)
 }

@@ -193,11 +193,5 @@ func checkpointOf(name string, metadata map[string]string) (Checkpoint, error) {
 		return Checkpoint{}, tensor.Errorf(tensor.FailedPrecondition,
 			"the checkpoint has format %q and step %q, and this version of lockstep reads formats up to %s; upgrade it", version, metadata[stepKey], partsFormat)
 	}
-	c := Checkpoint{Name: name, Step: step, Metadata: map[string]string{}}
-	for key, value := range metadata {
-		if own, ok := strings.CutPrefix(key, ownPrefix); ok {
-			c.Metadata[own] = value
-		}
-	}
-	return c, nil
+	return Checkpoint{Name: name, Step: step, Metadata: unprefixed(metadata)}, nil
 }

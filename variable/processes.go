@@ -58,9 +58,9 @@ func inFirst(ctx context.Context, processes *collective.Comm, save func() error)
 //
 // The processes agree before each replica's rows, and at the end. One that fails in between goes straight to its next agreement,
 // and all stop there.
-func (snap *snapshot) relay(ctx context.Context, publish func(write func(io.Writer) error) error) error {
+func (snap *snapshot) relay(ctx context.Context, metadata map[string]string, publish func(write func(io.Writer) error) error) error {
 	const pieceSize = 4 << 20
-	header, room, stopped := newHeader(nil), make([]byte, pieceSize), false
+	header, room, stopped := newHeader(metadata), make([]byte, pieceSize), false
 	header.Entries = snap.entries
 	holderOf := func(own bool, err error) (process int, _ error) {
 		holds, err := job.Gather(ctx, snap.processes, job.Holder, own, err)

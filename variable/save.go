@@ -69,10 +69,8 @@ func (c *Checkpoints) prepare(ctx context.Context, step int, variables []*Variab
 	if step < 0 {
 		return nil, invalid.Argument("the step is %d; checkpoints are numbered from 0", step)
 	}
-	all := map[string]string{formatKey: wholeFormat, stepKey: strconv.Itoa(step)}
-	for key, value := range metadata {
-		all[ownPrefix+key] = value
-	}
+	all := prefixed(metadata)
+	all[formatKey], all[stepKey] = wholeFormat, strconv.Itoa(step)
 	if done := c.background.Load(); done != nil {
 		select {
 		case <-*done:

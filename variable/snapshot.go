@@ -92,12 +92,12 @@ func (snap *snapshot) release() {
 // isSpread reports whether no process has all of the snapshot.
 func (snap *snapshot) isSpread() bool { return snap.processes != nil && len(snap.sharded) > 0 }
 
-// writer returns the function that writes one file of a snapshot that is not spread. With metadata, that is a checkpoint.
+// writer returns the function that writes one file of a snapshot that is not spread. A checkpoint gets a checksum.
 func (snap *snapshot) writer(ctx context.Context, metadata map[string]string) func(io.Writer) error {
 	header := newHeader(metadata)
 	header.Entries = snap.entries
 	return func(w io.Writer) error {
-		return tensorfile.WriteSafetensors(w, header, metadata != nil, func(e tensorfile.Entry, write func([]byte) error) error {
+		return tensorfile.WriteSafetensors(w, header, metadata[formatKey] != "", func(e tensorfile.Entry, write func([]byte) error) error {
 			return snap.writeOwn(ctx, e, write)
 		})
 	}

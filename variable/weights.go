@@ -18,6 +18,11 @@ import (
 // reader. The same values always give the same bytes, sharded or not. A per-device variable gives a tensor for each replica, such
 // as name@0 and name@1. On a device that spans processes, all call it and each writes.
 func WriteWeights(ctx context.Context, w io.Writer, variables []*Variable) error {
+	return WriteWeightsWith(ctx, w, variables, nil)
+}
+
+// WriteWeightsWith is [WriteWeights] with metadata, such as a vocabulary, for [ReadMetadata].
+func WriteWeightsWith(ctx context.Context, w io.Writer, variables []*Variable, metadata map[string]string) error {
 	if w == nil {
 		return invalid.Argument("the writer is nil")
 	}
@@ -28,15 +33,20 @@ func WriteWeights(ctx context.Context, w io.Writer, variables []*Variable) error
 	defer snap.release()
 	publish := func(write func(io.Writer) error) error { return write(w) }
 	if snap.isSpread() {
-		return snap.relay(ctx, publish)
+		return snap.relay(ctx, prefixed(metadata), publish)
 	}
-	return publish(snap.writer(ctx, nil))
+	return publish(snap.writer(ctx, prefixed(metadata)))
 }
 
 // SaveWeights is [WriteWeights] to a file. Whatever happens, the path holds all of the old file or all of the new. If
 // the new one is written but cannot take the old one's place, it is kept under a name that the error gives.
 // On a device that spans processes, all call it and the first writes. Sharded variables pass through that in small pieces.
 func SaveWeights(ctx context.Context, path string, variables []*Variable) error {
+	return SaveWeightsWith(ctx, path, variables, nil)
+}
+
+// SaveWeightsWith is [SaveWeights] with metadata, such as a vocabulary, for [ReadMetadata].
+func SaveWeightsWith(ctx context.Context, path string, variables []*Variable, metadata map[string]string) error {
 	snap, err := takeSnapshot(ctx, variables)
 	if err != nil {
 		return err
@@ -49,9 +59,9 @@ func SaveWeights(ctx context.Context, path string, variables []*Variable) error 
 		return write(io.Discard)
 	}
 	if snap.isSpread() {
-		return snap.relay(ctx, publish)
+		return snap.relay(ctx, prefixed(metadata), publish)
 	}
-	return inFirst(ctx, snap.processes, func() error { return publish(snap.writer(ctx, nil)) })
+	return inFirst(ctx, snap.processes, func() error { return publish(snap.writer(ctx, prefixed(metadata))) })
 }
 
 func newHeader(metadata map[string]string) tensorfile.Header {

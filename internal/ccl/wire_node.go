@@ -144,7 +144,7 @@ func connect(network Network, ownersFor func(ends int) []int, config Config) (co
 
 // expandLabel has processes disagree at once if their steps could only wait for each other. Raise its number whenever the
 // calls that the processes of a job make together change, or their algorithms.
-const expandLabel = "joining by protocol 6; if another process does not, run one release of lockstep in all"
+const expandLabel = "joining by protocol 7; if another process does not, run one release of lockstep in all"
 
 // Expand makes a second group on the transport of c, which is from [Connect], with the given number of members in this
 // process. It is a collective, and can be called once. Members are ranked by process, and each must leave by itself.

@@ -43,4 +43,5 @@ var (
 	GoingOn      = Topic{"going on to the next batch"}
 	Evaluating   = Topic{"the next batch to evaluate"}
 	Cursors      = Topic{"their cursors"}
+	Monitors     = Topic{"having started the monitors"}
 )

@@ -13,6 +13,7 @@ type Cell struct {
 	Name    string
 	Type    customdevice.Type
 	Sharded bool // as all its values are
+	Frozen  bool // a weight that training never changes, so that a job need not keep copies of it; set by its maker
 
 	// history.mu guards these.
 	versions  []version // oldest first, and never none

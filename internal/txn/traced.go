@@ -24,6 +24,19 @@ func Assignments(s *step.Scope) (assigned []*Cell, values []step.Handle) {
 	return assigned, values
 }
 
+// Discard forgets the step's assignments so far, so that it can succeed and change nothing.
+func Discard(s *step.Scope) {
+	t := step.Attached[transaction](s)
+	if t == nil {
+		return
+	}
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for _, u := range t.order {
+		u.Assign(step.Handle{})
+	}
+}
+
 // HasRead reports whether any of the handles is the step's read of one of the cells.
 func HasRead(s *step.Scope, cells []*Cell, as []step.Handle) bool {
 	t := step.Attached[transaction](s)
