@@ -14,10 +14,9 @@ import (
 
 // shardedVariable makes one of which each process reads or computes only its own rows, with the values that the whole would have.
 func (b *Builder) shardedVariable(name string, initialize Initializer, whole customdevice.Type, options ...variable.Option) *variable.Variable {
-	dtype, shape := whole.DType, whole.Shape()
-	start, stop := sharded.OwnRows(b.device, shape)
+	start, stop := sharded.OwnRows(b.device, whole.Shape())
 	own, err := b.source.read(b.ctx, name, b.mayBeNew, nil, func(w *variable.Weights) (*tensor.Tensor, error) {
-		return w.ReadRows(name, start, stop, dtype, shape...)
+		return sharded.RowsOf(w)(name, whole, start, stop)
 	})
 	if err != nil {
 		b.failInAll(name, err)

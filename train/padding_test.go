@@ -73,8 +73,8 @@ func TestProcessesWithDataOfTheirOwnPadToOneLength(t *testing.T) {
 		}), want, toRounding)
 	}
 	kit.Equal(t, inProcesses(t, []int{1, 2}, func(process int, d customdevice.Device) float64 {
-		return kit.Must(train.EvaluateWeighted(context.Background(), d, padded(own[process], 2, dataset.WithLocalData()),
-			func(s *ops.Scope, in []ops.Handle) nn.Weighted { return nn.Weigh(s, in[1], in[2]) }))
+		job := train.Job{Device: d, WeightedLoss: func(s *ops.Scope, in []ops.Handle) nn.Weighted { return nn.Weigh(s, in[1], in[2]) }}
+		return kit.Must(job.Evaluate(context.Background(), padded(own[process], 2, dataset.WithLocalData())))["loss"]
 	}), (0+0+3+2+2+4)/12.0)
 }
 

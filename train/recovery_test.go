@@ -1,6 +1,7 @@
 package train_test
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"encoding/json"
@@ -40,6 +41,7 @@ type faultedJob struct {
 	widths                   []int         // the replicas of each rank
 	timeout                  time.Duration // under 30 s, calls also time out among ranks that are all still connected
 	sparse, sharded, reduced bool
+	steps                    int // that it takes, if it stops early
 	edit                     func(*train.Job)
 }
 
@@ -53,6 +55,20 @@ var faultedJobs = map[string]faultedJob{
 	"both, in parts": {
 		widths: []int{1, 1, 1}, timeout: time.Minute, sparse: true, sharded: true,
 		edit: func(job *train.Job) { job.SaveInBackground, job.MicroBatch = true, 3 },
+	},
+	"validated after each epoch": {
+		widths: []int{1, 2}, timeout: time.Second, sharded: true, steps: 9,
+		edit: func(job *train.Job) { // the loss falls, so no validation after the first is an improvement
+			job.Epochs, job.Schedule, job.CheckpointEvery = 5, train.Constant(0.1), 3
+			job.Validation = train.Validation{Data: job.Data, Maximize: "loss", KeepBest: true, Patience: 2, Plateau: train.Plateau{Patience: 1}}
+		},
+	},
+	"validated and averaged": {
+		widths: []int{1, 1, 1}, timeout: time.Minute, sparse: true,
+		edit: func(job *train.Job) {
+			job.SaveInBackground, job.MicroBatch, job.Average = true, 3, train.Average{Decay: 0.6, After: 1}
+			job.Validation = train.Validation{Data: job.Data, Every: 4, KeepBest: true}
+		},
 	},
 	"eager, with a reducer and digests": {
 		widths: []int{1, 1}, timeout: time.Second, reduced: true,
@@ -83,9 +99,12 @@ func (f faultedJob) run(ctx context.Context, rank *testutil.Rank) (string, error
 	if err != nil {
 		return "", err
 	}
+	if want := cmp.Or(f.steps, 6); p.Steps != want {
+		return "", fmt.Errorf("it took %d steps, and not %d", p.Steps, want)
+	}
 	hash := sha256.New()
 	err = variable.WriteWeights(ctx, hash, job.Optimizer.Parameters())
-	return fmt.Sprintf("%d steps, %d examples, loss %v, weights %x", p.Steps, p.Examples, p.Loss, hash.Sum(nil)), err
+	return fmt.Sprintf("%d steps, %d examples, loss %v, validations %v and %v, weights %x", p.Steps, p.Examples, p.Loss, p.Validation, p.Best, hash.Sum(nil)), err
 }
 
 func (f faultedJob) job(ctx context.Context, d customdevice.Device) (job train.Job, err error) {

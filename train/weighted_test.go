@@ -156,7 +156,7 @@ func TestABatchWithoutWeightHasALossAndAGradientOfZero(t *testing.T) {
 			before = append(before, kit.Must(ops.Eval(t.Context(), nil, v.Read)))
 		}
 		job.Steps, job.MicroBatch = 1, microBatch
-		kit.Equal(t, endingOf(job), ending{train.Progress{Steps: 1, Examples: 3, BatchSize: 3, Metrics: map[string]float64{}}, before})
+		kit.Equal(t, endingOf(job), ending{train.Progress{Steps: 1, Examples: 3, BatchSize: 3, Rate: job.Schedule(0), Metrics: map[string]float64{}}, before})
 	}
 }
 
@@ -167,7 +167,7 @@ func TestMetricsAndEvaluationHaveOneDenominator(t *testing.T) {
 	}
 	for _, size := range []int{1, 3, 7} {
 		d := kit.Over(t, cpu.Devices(2)...)
-		kit.Equal(t, kit.Must(train.EvaluateWeighted(t.Context(), d, tagged(size), byTag)), want)
+		kit.Equal(t, kit.Must(train.Job{Device: d, WeightedLoss: byTag}.Evaluate(t.Context(), tagged(size))), map[string]float64{"loss": want})
 
 		job := taggingJob(d, tagged(7))
 		job.MicroBatch, job.WeightedLoss, job.Loss = size, nil, func(s *ops.Scope, in []ops.Handle) ops.Handle {
@@ -177,9 +177,9 @@ func TestMetricsAndEvaluationHaveOneDenominator(t *testing.T) {
 		}
 		kit.Equal(t, endingOf(job).Progress.Metrics, map[string]float64{"weighted": want, "plain": 38.0 / 21})
 	}
-	_, err := train.EvaluateWeighted(t.Context(), cpu.New(0), kit.Must(dataset.NewTable([]any{tokens[:3], tags[:3]}, 2)), byTag)
+	_, err := train.Job{Device: cpu.New(0), WeightedLoss: byTag}.Evaluate(t.Context(), kit.Must(dataset.NewTable([]any{tokens[:3], tags[:3]}, 2)))
 	kit.Error(t, err, tensor.InvalidArgument, "no value has any weight")
-	_, err = train.EvaluateWeighted(t.Context(), cpu.New(0), tagged(2), nil)
+	_, err = train.Job{Device: cpu.New(0)}.Evaluate(t.Context(), tagged(2))
 	kit.Error(t, err, tensor.InvalidArgument, "a function")
 }
 

@@ -6,7 +6,9 @@ import (
 	"maps"
 	"slices"
 
+	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/internal/invalid"
+	"github.com/lockstep/lockstep/internal/sharded"
 	"github.com/lockstep/lockstep/internal/tensorfile"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -20,7 +22,10 @@ type Weights struct {
 	homes map[string]*tensorfile.File // of each tensor
 
 	failure error // the first of Read
+	rowReader
 }
+
+type rowReader = sharded.Reader
 
 // OpenWeights opens what [LoadWeights] takes, unless it is compressed, and follows the same rules. It reads only the
 // headers, except that it verifies a checkpoint.
@@ -30,6 +35,7 @@ func OpenWeights(path string, options ...LoadOption) (*Weights, error) {
 		return nil, err
 	}
 	w := &Weights{in: l.newIntake(path, false), files: map[string]*tensorfile.File{}, homes: map[string]*tensorfile.File{}}
+	w.rowReader = sharded.ReaderOf(w.readRows)
 	h, err := w.open(path)
 	if err == nil {
 		err = w.in.begin(h)
@@ -96,12 +102,9 @@ func (w *Weights) Read(name string, dtype tensor.DType, shape ...int) (*tensor.T
 	return w.read(taker{Entry: e, rows: allRows(e)})
 }
 
-// ReadRows is [Weights.Read] for only the variable's rows from start up to stop.
-func (w *Weights) ReadRows(name string, start, stop int, dtype tensor.DType, shape ...int) (*tensor.Tensor, error) {
-	if len(shape) == 0 || start < 0 || start > stop || stop > shape[0] {
-		return nil, invalid.Argument("a variable of shape %v has no rows %d to %d", tensor.Shape(shape), start, stop)
-	}
-	return w.read(taker{Entry: tensorfile.Entry{Name: name, DType: dtype, Shape: slices.Clone(shape)}, rows: rowRange{start, stop}})
+// readRows is [Weights.Read] for only the variable's rows from start up to stop.
+func (w *Weights) readRows(name string, whole customdevice.Type, start, stop int) (*tensor.Tensor, error) {
+	return w.read(taker{Entry: tensorfile.Entry{Name: name, DType: whole.DType, Shape: whole.Shape()}, rows: rowRange{start, stop}})
 }
 
 func (w *Weights) read(want taker) (*tensor.Tensor, error) {

@@ -27,8 +27,11 @@ const (
 // epoch, and at least one a minute. Both show the means of the loss and the metrics since the epoch or the line began, and
 // each validation gets a line. The monitor serves one job at a time.
 func Bar(out io.Writer) train.Monitor {
-	file, isFile := out.(*os.File)
-	d := &display{out: out, isTerminal: isFile && term.IsTerminal(int(file.Fd()))}
+	d := &display{out: out}
+	if file, ok := out.(*os.File); ok && term.IsTerminal(int(file.Fd())) {
+		d.isTerminal = true
+		d.columns, _, _ = term.GetSize(int(file.Fd()))
+	}
 	return d.show
 }
 
@@ -36,6 +39,7 @@ func Bar(out io.Writer) train.Monitor {
 type display struct {
 	out        io.Writer
 	isTerminal bool
+	columns    int // of the terminal, or 0
 
 	bar     *progressbar.ProgressBar // nil until it is drawn
 	drawn   time.Time
@@ -119,7 +123,9 @@ func (d *display) draw() {
 		d.bar = progressbar.NewOptions(total, progressbar.OptionSetWriter(d.out), progressbar.OptionSetWidth(16),
 			progressbar.OptionShowCount(), progressbar.OptionSetSpinnerChangeInterval(0)) // so that it starts no goroutine
 	}
-	d.bar.Describe(d.status())
+	// The metrics give way, since a line that wraps cannot be drawn over.
+	const barColumns, leastColumns = 52, 26
+	d.bar.Describe(fmt.Sprintf("%.*s", max(d.columns-barColumns, leastColumns), d.status()))
 	_ = d.bar.Set(d.last.Steps)
 	d.drawn = time.Now()
 }
