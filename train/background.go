@@ -21,7 +21,7 @@ func (r *run) startSave(ctx context.Context) error {
 	metadata, err := r.metadata(ctx)
 	if err == nil {
 		r.background = &backgroundSave{ctx, r.Steps, r.job.Checkpoints.StartSave(ctx, r.Steps, r.saved, metadata)}
-		r.unsaved = false // if it fails, savedAt stays behind
+		r.savedResult, r.unsaved = r.resultSuffix(), false // if it fails, savedAt stays behind
 	}
 	return err
 }

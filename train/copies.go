@@ -126,7 +126,7 @@ func (r *run) change(ctx context.Context, assign func(*ops.Scope)) error {
 // resultSuffix names the copies that the job would end with, or none.
 func (r *run) resultSuffix() string {
 	switch {
-	case r.best != nil && r.Best.Step > 0:
+	case r.best != nil && r.Best.Step > 0 && !r.lastIsBest:
 		return bestSuffix
 	case r.averaged > 0:
 		return averageSuffix

@@ -63,7 +63,7 @@ func Fit(ctx context.Context, job Job) (Progress, error) {
 
 // finish trains until the job ends or is interrupted, and saves that.
 func (r *run) finish(ctx context.Context) (err error) {
-	r.interrupted = false
+	r.interrupted, r.lastIsBest = false, false
 	if r.validationIsDue() && !r.done() { // the last run ended between a step and its validation
 		err = r.validate(ctx)
 	}
@@ -71,9 +71,6 @@ func (r *run) finish(ctx context.Context) (err error) {
 		err = r.epoch(ctx, midway)
 	}
 	if err == nil || errors.Is(err, ErrStop) {
-		if err := r.saveLast(ctx); err != nil {
-			return err
-		}
 		err = r.settle(ctx)
 	}
 	if !r.interrupted || r.job.Checkpoints == nil || r.Steps == 0 {
@@ -104,6 +101,7 @@ type run struct {
 	interrupted bool // the context of some process has ended, and the last step and its AfterStep are whole
 	begun       bool // the run has come to a step of its own
 	savedAt     int
+	savedResult string                           // the resultSuffix of that checkpoint
 	unsaved     bool                             // there has been a validation since the last save, even if no step
 	background  *backgroundSave                  // or nil
 	losses      losses                           // of state, with machines
@@ -114,6 +112,7 @@ type run struct {
 	plateau       plateau
 	average, best copies // nil unless the job has them
 	averaged      int    // steps
+	lastIsBest    bool   // by the validation at the job's end
 	watchers      []watcher
 }
 
@@ -229,7 +228,7 @@ func (r *run) afterStep(jobCtx context.Context, alarm *jobs.Alarm) (err error) {
 	if err == nil && r.validationIsDue() {
 		err = r.validate(jobCtx)
 	}
-	if err == nil && saves {
+	if err == nil && saves && !(r.done() && r.best != nil) { // or else it would be saved again, once the best weights are known
 		err = r.save(ctx, r.job.SaveInBackground)
 		r.interrupted = cancellation.Only(ctx, err)
 	}

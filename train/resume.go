@@ -86,7 +86,8 @@ func checkText(what string, texts map[string]string) error {
 func (r *run) adopt(saved state, step int) {
 	r.Progress = Progress{Steps: step, Skipped: saved.Skipped, ResumedAt: step, Examples: saved.Examples, Epoch: saved.LastEpoch, Metrics: asNumbers(saved.LastMetrics)}
 	r.Loss, _ = strconv.ParseFloat(saved.LastLoss, 64) // it is only shown
-	r.cursor, r.savedAt, r.unsaved, r.averaged = saved.Cursor, step, false, saved.Averaged
+	r.savedAt, r.savedResult, r.unsaved = step, saved.Result, false
+	r.cursor, r.averaged = saved.Cursor, saved.Averaged
 	if saved.Cursors != nil {
 		r.cursor = saved.Cursors[jobs.Processes(r.job.Device).Rank()]
 	}

@@ -25,7 +25,7 @@ func (r *run) save(ctx context.Context, inBackground bool) error {
 			return err
 		}
 	}
-	if r.job.Checkpoints == nil || !stepped && !r.unsaved {
+	if r.job.Checkpoints == nil || !stepped && !r.unsaved && r.savedResult == r.resultSuffix() {
 		return nil
 	}
 	r.notify(ctx, Saving)
@@ -56,7 +56,7 @@ func (r *run) write(ctx context.Context) error {
 		err = r.retry(ctx, func() error { return r.job.Checkpoints.Save(ctx, r.Steps, r.saved, metadata) })
 	}
 	if err == nil {
-		r.savedAt, r.unsaved = r.Steps, false
+		r.savedAt, r.savedResult, r.unsaved = r.Steps, r.resultSuffix(), false
 	}
 	return err
 }

@@ -16,8 +16,8 @@ import (
 // Validation has a job evaluate itself as it trains, as [Job.Evaluate] does, and act on one of the metrics. The zero value
 // means no validation.
 //
-// A job that ends between two validations has one more. That may find the best weights, but it is not saved and does not count
-// toward any patience. So a job that is then made longer has the bits of one that never ended.
+// A job that ends between two validations has one more. That may find the best weights, but it does not count toward any
+// patience. So a job that is then made longer has the bits of one that never ended.
 type Validation struct {
 	// Data has the fields of the job's own. Its first epoch is used each time.
 	Data dataset.Source
@@ -209,20 +209,26 @@ func (r *run) announce(ctx context.Context, result Evaluation, improved bool) {
 	r.notify(ctx, Validated)
 }
 
-// settle follows the last save. It validates the last step, and gives the variables the weights that the job ends with.
-func (r *run) settle(ctx context.Context) error {
-	kept := r.Best.Step
+// settle ends a job that has finished. It validates the last step, saves, and gives the variables the weights that the job ends with.
+// Of that validation the checkpoint has only which weights those are.
+func (r *run) settle(ctx context.Context) (err error) {
+	var last Evaluation
 	if r.isUnvalidated() {
-		result, improved, err := r.evaluate(ctx)
+		last, r.lastIsBest, err = r.evaluate(ctx)
 		if err != nil {
 			return err
 		}
-		r.announce(ctx, result, improved)
 	}
-	switch {
-	case r.best != nil && kept > 0 && kept == r.Best.Step:
+	if err := r.saveLast(ctx); err != nil {
+		return err
+	}
+	if last.Step > 0 {
+		r.announce(ctx, last, r.lastIsBest)
+	}
+	switch r.resultSuffix() {
+	case bestSuffix:
 		return r.change(ctx, r.best.replaceOriginals)
-	case r.averaged > 0:
+	case averageSuffix:
 		return r.change(ctx, r.average.replaceOriginals)
 	}
 	return nil

@@ -90,8 +90,16 @@ func TestAJobEndsWithItsBestWeightsWhenItsPatienceRunsOut(t *testing.T) {
 			job, w := walkingJob(cpu.New(0), 4)
 			job.Validation.KeepBest, job.Validation.Patience = true, 2
 			c.edit(&job)
+			folder := t.TempDir()
+			job = inFolder(job, folder)
+			job.CheckpointEvery = 1
 			p := kit.Must(train.Fit(t.Context(), job))
 			kit.Equal(t, []any{p.Steps, p.Best.Step, p.OutOfPatience, scalarOf(w)}, []any{c.steps, c.best, c.finished, float32(c.best)})
+
+			loaded, restored := kit.Variable(t, w.Device(), "w", float32(0)), kit.Variable(t, w.Device(), "w", float32(0))
+			newest := kit.Must(job.Checkpoints.Restore(t.Context(), []*variable.Variable{restored}, variable.WithOthersIgnored()))
+			kit.OK(t, variable.LoadWeights(t.Context(), filepath.Join(folder, newest.Name), []*variable.Variable{loaded}))
+			kit.Equal(t, []float32{scalarOf(loaded), scalarOf(restored)}, []float32{scalarOf(w), scalarOf(w)})
 		})
 	}
 }
@@ -252,6 +260,10 @@ func TestTheBestWeightsIncludeRunningStatisticsAndCanBeExtracted(t *testing.T) {
 	kit.OK(t, variable.ExtractWeights(folder, extracted))
 	kit.Equal(t, kit.Must(os.ReadFile(extracted)), want.Bytes())
 	kit.Equal(t, kit.Must(variable.ReadMetadata(extracted)), job.Metadata)
+
+	other := watchedJob(t, kit.Parallel(t, 2), 0)
+	kit.OK(t, variable.LoadWeights(t.Context(), filepath.Join(folder, fmt.Sprintf("checkpoint-%09d.safetensors", p.Steps)), other.Variables))
+	kit.Equal(t, kit.Must(other.Evaluate(t.Context(), job.Validation.Data)), p.Best.Metrics)
 	kit.Equal(t, kit.Must(variable.ReadMetadata(folder))["words"], "a b c")
 }
 

@@ -27,6 +27,7 @@ type intake struct {
 
 	checkpoint   Checkpoint
 	isCheckpoint bool
+	job          jobState // unless all its state is being restored
 	parts        partList
 	refusal      error                       // of the loader's check
 	stored       map[string]tensorfile.Entry // by their names in the file
@@ -129,6 +130,9 @@ func (in *intake) begin(h tensorfile.Header) (err error) {
 		if err != nil {
 			return err
 		}
+		if !in.restoring || in.ignoreOthers {
+			in.job = jobStateOf(in.checkpoint)
+		}
 		if in.check != nil {
 			in.refusal = in.check(in.checkpoint)
 		}
@@ -150,6 +154,11 @@ func (in *intake) begin(h tensorfile.Header) (err error) {
 			return invalid.Argument("both %q and %q are renamed to %q; rename one of them to \"\", which skips it", in.sources[name], e.Name, name)
 		default:
 			in.sources[name] = e.Name
+		}
+	}
+	for name, source := range in.sources {
+		if result := in.job.resultFor(in.stored[source], in.stored).Name; result != source {
+			in.sources[name], in.skipped[source] = result, true
 		}
 	}
 	for _, alias := range slices.Sorted(maps.Keys(h.Metadata)) {
@@ -266,12 +275,17 @@ func (in *intake) findExtras() {
 	}
 	for _, name := range slices.Sorted(maps.Keys(in.stored)) {
 		parameter := ownerOf(name)
-		isState := in.isCheckpoint && !in.restoring && (in.takers[parameter] != nil || in.takers[parameter+"@0"] != nil)
+		isState := in.isCheckpoint && !in.restoring && (in.takes(parameter) || in.takes(parameter+in.job.Result))
 		if in.takers[name] == nil && !in.skipped[name] && !isState {
 			in.extras = append(in.extras, name)
 			in.printed[in.stored[name].Type()] = true
 		}
 	}
+}
+
+// takes reports whether some variable takes what the file has for one of that name.
+func (in *intake) takes(name string) bool {
+	return in.takers[name] != nil || in.takers[name+"@0"] != nil
 }
 
 // ownerOf returns what comes before a name's last dot: a parameter's layer, or the parameter of an optimizer's state.

@@ -22,7 +22,7 @@ import (
 type LoadOption func(*loader)
 
 // WithOthersIgnored lets the file hold more than the given variables. So a checkpoint can give only its weights, or a
-// chosen part of them.
+// chosen part of them. Those are the weights that [LoadWeights] would give.
 func WithOthersIgnored() LoadOption { return func(l *loader) { l.ignoreOthers = true } }
 
 // WithRenaming gives each of the file's tensors the name that rename returns, which is the one that a variable must have
@@ -54,7 +54,8 @@ func WithCheck(check func(Checkpoint) error) LoadOption { return func(l *loader)
 //   - Tied weights may be there under another of their names, if the metadata says which, as safetensors' save_model
 //     does. They may also be there under several: a copy of what a variable takes is passed over.
 //
-// In a checkpoint, an optimizer's state for the variables, such as w.velocity for w, is passed over.
+// In a checkpoint, an optimizer's state for the variables, such as w.velocity for w, is passed over. If its job
+// keeps its best weights or an average, the variables get those.
 //
 // The new values lie beside the old until all have been read. nn.Load makes a model that has no old ones.
 func LoadWeights(ctx context.Context, path string, variables []*Variable, options ...LoadOption) error {
