@@ -1,0 +1,212 @@
+package delimited
+
+import (
+	"cmp"
+	"encoding/csv"
+	"errors"
+	"io"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+	"unicode/utf8"
+
+	"github.com/lockstep/lockstep/dataset/internal/table"
+	"github.com/lockstep/lockstep/internal/invalid"
+)
+
+// How a file is written is judged by its start: so many rows, within so many bytes.
+const (
+	sampleRows  = 1000
+	sampleBytes = 1 << 20
+)
+
+var (
+	separatorLine = regexp.MustCompile(`^"?(?i:sep)=([^"\r\n\x{fffd}])"?[,;\t]*(\r\n|\r|\n)`)
+	indexName     = regexp.MustCompile(`^(Unnamed: \d+)?$`) // what pandas writes for its index, and reads that as
+)
+
+// A row is one of the sample's.
+type row struct {
+	cells []string
+	line  int64
+	after table.Position
+}
+
+// Open reads the start of a file, to find its separator, its header, and what its columns hold.
+func Open(source table.Source, s Settings) (table.File, error) {
+	f := &file{source: source, missing: s.Missing, separator: s.Separator}
+	text, err := f.readStart()
+	if err != nil {
+		return nil, err
+	}
+	cut := len(text) == sampleBytes
+	f.returns = strings.Count(text, "\r") > 2*strings.Count(text, "\n")
+	stated := separatorLine.FindStringSubmatch(text)
+	if stated != nil {
+		f.separator = cmp.Or(f.separator, []rune(stated[1])[0])
+		f.first = table.Position{Offset: int64(len(stated[0])), Line: 1}
+		text = text[len(stated[0]):]
+	}
+	if f.separator == 0 {
+		f.separator = f.likeliestSeparator(text, cut)
+	}
+	sample, broken := f.sample(text, f.separator, cut)
+	if s.Names != nil {
+		f.header = s.Names
+	} else {
+		sample, err = f.takeHeader(sample, int64(s.HeaderLine))
+		if err != nil {
+			return nil, cmp.Or(broken, err)
+		}
+	}
+	if err := f.nameColumns(); err != nil {
+		return nil, err
+	}
+	f.survey(sample, byte(s.DecimalMark))
+	return f, nil
+}
+
+func (f *file) readStart() (string, error) {
+	handle, text, err := openText(f.source, 0)
+	if err != nil {
+		return "", err
+	}
+	defer handle.Close() //nolint:errcheck // it is only read
+	data, err := io.ReadAll(io.LimitReader(text, sampleBytes))
+	if err != nil {
+		return "", damaged(f.source, err)
+	}
+	start := string(data)
+	if err := table.Mistaken(f.source.Path, start); err != nil {
+		return "", err
+	}
+	if strings.Contains(start, "\x00") {
+		return "", invalid.Argument("%s has zero bytes in it, so it is not UTF-8 text; save it as CSV in UTF-8", table.Name(f))
+	}
+	return start, nil
+}
+
+// sample returns the first rows that can be read, and the error of the first that cannot.
+func (f *file) sample(text string, separator rune, cut bool) (sample []row, broken error) {
+	r := newRecords(strings.NewReader(text), separator, f.returns, f.first)
+	for range sampleRows {
+		record, err := r.next()
+		var syntax *csv.ParseError
+		switch {
+		case cut && r.reader.InputOffset() == int64(len(text)):
+			return sample, broken
+		case err == nil:
+			sample = append(sample, row{slices.Clone(record), r.line(0), r.after})
+		case !errors.As(err, &syntax):
+			return sample, broken
+		case broken == nil:
+			broken = f.syntaxError(r, len(record), err)
+		}
+	}
+	return sample, broken
+}
+
+// likeliestSeparator returns the one that gives the most rows the same number of cells. Commas lose a tie, since they also
+// stand in numbers and names.
+func (f *file) likeliestSeparator(text string, cut bool) rune {
+	best, most := ',', 0
+	for _, separator := range "\t;,|" {
+		sample, _ := f.sample(text, separator, cut)
+		cells, rows := usualLength(sample)
+		if cells < 2 || separator == '|' && len(sample[0].cells) != cells { // then they are lists
+			continue
+		}
+		if rows > most {
+			best, most = separator, rows
+		}
+	}
+	return best
+}
+
+// usualLength returns the commonest number of cells, and how many rows have it.
+func usualLength(sample []row) (cells, rows int) {
+	counts := map[int]int{}
+	for _, r := range sample {
+		counts[len(r.cells)]++
+		if counts[len(r.cells)] > rows {
+			cells, rows = len(r.cells), counts[len(r.cells)]
+		}
+	}
+	return cells, rows
+}
+
+// takeHeader returns the rows below the header. Unless its line is given, that is the first row as wide as the table.
+func (f *file) takeHeader(sample []row, line int64) ([]row, error) {
+	if len(sample) == 0 {
+		return nil, invalid.Argument("%s is empty, or has no whole row in its first MiB; give a file with a header", table.Name(f))
+	}
+	usual, _ := usualLength(sample)
+	widths := map[int]int{}
+	for _, r := range sample {
+		if len(r.cells) == usual {
+			widths[len(filled(r.cells))]++
+		}
+	}
+	width := 0
+	for w := range widths {
+		width = max(width, w)
+	}
+	at := slices.IndexFunc(sample, func(r row) bool {
+		if line > 0 {
+			return r.line == line
+		}
+		return len(filled(r.cells)) >= width && !strings.HasPrefix(r.cells[0], "# ")
+	})
+	if at < 0 && line > 0 {
+		return nil, invalid.Argument("%s has no row that begins on line %d; give the header's line, counted from 1", table.Name(f), line)
+	}
+	at = max(at, 0)
+	header, below := sample[at], sample[at+1:]
+	if line == 0 && looksLikeData(header.cells, below) {
+		if at == 0 {
+			return nil, invalid.Argument("%s, line %d: %.60q looks like data, not a header; name the columns with tabular.WithColumnNames, "+
+				"or if these are their names, say so with tabular.WithHeaderLine", table.Name(f), header.line, strings.Join(header.cells, string(f.separator)))
+		}
+		header, below = sample[at-1], sample[at:] // whose rows are too long, as reading them will say
+	}
+	if !utf8.ValidString(strings.Join(header.cells, " ")) {
+		return nil, invalid.Argument("%s, line %d: the header is not UTF-8; save the file as CSV in UTF-8", table.Name(f), header.line)
+	}
+	f.header, f.first = filled(header.cells), header.after
+	return below, nil
+}
+
+// looksLikeData reports whether a row has numbers, and no names above columns of numbers. The names 0, 1, 2 and so on are pandas' own.
+func looksLikeData(cells []string, below []row) bool {
+	numbers, counting := 0, true
+	for i, cell := range cells {
+		_, number := table.MarkOf(cell)
+		if number {
+			counting = counting && cell == strconv.Itoa(numbers)
+			numbers++
+		} else if !table.IsMissing(cell) && len(below) > 0 && i < len(below[0].cells) {
+			_, numberBelow := table.MarkOf(below[0].cells[i])
+			if numberBelow {
+				return false
+			}
+		}
+	}
+	return numbers > 0 && (!counting || numbers < 3)
+}
+
+func (f *file) nameColumns() error {
+	seen := map[string]int{}
+	for place, name := range f.header {
+		if indexName.MatchString(name) {
+			continue
+		}
+		if seen[name] > 0 {
+			return invalid.Argument("%s, line %d: columns %d and %d are both named %.60q; rename one", table.Name(f), f.first.Line, seen[name], place+1, name)
+		}
+		seen[name] = place + 1
+		f.columns = append(f.columns, table.Column{Name: name})
+		f.places = append(f.places, place)
+	}
+	return nil
+}

@@ -1,0 +1,210 @@
+package table
+
+import (
+	"errors"
+	"regexp"
+	"strconv"
+	"strings"
+)
+
+// A Notation is how a column's numbers are written.
+type Notation struct {
+	Mark    byte // the decimal mark, '.' or ',', or 0 if each number must show its own
+	Grouped bool // the mark is certain, so the other one separates thousands
+}
+
+// Point is the notation of programs.
+var Point = Notation{Mark: '.'}
+
+var (
+	errAmbiguous = errors.New("could have a decimal mark or a separator of thousands; say which the decimal mark is, with tabular.WithDecimalMark")
+	errOtherMark = errors.New("has another decimal mark than the column; write all its numbers in one way, or correct tabular.WithDecimalMark")
+
+	ambiguous = regexp.MustCompile(`^[+-]?[1-9]\d{0,2}[.,]\d{3}$`)
+	written   = map[byte]*regexp.Regexp{
+		'.': regexp.MustCompile(`^[+-]?(\d*|[1-9]\d{0,2}([,'’\x{a0}\x{202f} ]\d{3})+)(\.\d*)?([eE][+-]?\d+)?$`),
+		',': regexp.MustCompile(`^[+-]?(\d*|[1-9]\d{0,2}([.'’\x{a0}\x{202f} ]\d{3})+)(,\d*)?([eE][+-]?\d+)?$`),
+	}
+)
+
+// IsMissing reports whether text stands for a missing number.
+func IsMissing(text string) bool {
+	switch strings.ToLower(text) {
+	case "", "na", "n/a", "#n/a", "<na>", "nan", "-nan", "null", "none", `\n`, "?":
+		return true
+	}
+	return false
+}
+
+// MarkOf returns the decimal mark that text shows, or 0 if it would be a number with either. It reports whether it is a number at all.
+func MarkOf(text string) (mark byte, number bool) {
+	text = strings.Replace(text, "−", "-", 1)
+	if !strings.ContainsAny(text, "0123456789") {
+		return 0, false
+	}
+	point, comma := written['.'].MatchString(text), written[','].MatchString(text)
+	switch {
+	case point == comma:
+		return 0, point
+	case point:
+		return '.', true
+	}
+	return ',', true
+}
+
+// plain returns a number as strconv reads it.
+func (n Notation) plain(text string) (string, error) {
+	switch strings.ToLower(text) {
+	case "true":
+		return "1", nil
+	case "false":
+		return "0", nil
+	case "inf", "+inf", "-inf", "infinity", "-infinity":
+		return text, nil
+	}
+	if IsMissing(text) {
+		return "", ErrMissing
+	}
+	text = strings.Replace(text, "−", "-", 1)
+	mark, number := MarkOf(text)
+	switch {
+	case !number:
+		return "", errNotNumber
+	case mark != 0 && n.Mark != 0 && mark != n.Mark:
+		return "", errOtherMark
+	case ambiguous.MatchString(text) && !n.Grouped && strings.IndexByte(text, n.Mark) < 0:
+		return "", errAmbiguous
+	case mark == 0:
+		mark = n.Mark
+	}
+	return strings.Map(func(r rune) rune {
+		switch {
+		case r == rune(mark):
+			return '.'
+		case strings.ContainsRune("0123456789+-eE", r):
+			return r
+		}
+		return -1
+	}, text), nil
+}
+
+// simple reports whether text has only digits, signs, exponents and the mark. It then needs no more checks than strconv makes.
+func (n Notation) simple(text string) bool {
+	for i := range len(text) {
+		c := text[i]
+		if c-'0' > 9 && c != n.Mark && c != '-' && c != '+' && c|0x20 != 'e' {
+			return false
+		}
+	}
+	return true
+}
+
+func (n Notation) float(text string) (float64, error) {
+	x, ok := n.short(text)
+	if ok {
+		return x, nil
+	}
+	switch {
+	case text == "":
+		return 0, ErrMissing
+	case !n.simple(text):
+		var err error
+		text, err = n.plain(text)
+		if err != nil {
+			return 0, err
+		}
+	case n.Mark == ',':
+		text = strings.Replace(text, ",", ".", 1)
+	}
+	x, err := strconv.ParseFloat(text, 64)
+	if err == nil {
+		return x, nil
+	}
+	if errors.Is(err, strconv.ErrRange) {
+		return 0, ErrRange
+	}
+	return 0, errNotNumber
+}
+
+var powersOfTen = [...]float64{1, 1e1, 1e2, 1e3, 1e4, 1e5, 1e6, 1e7, 1e8, 1e9, 1e10, 1e11, 1e12, 1e13, 1e14, 1e15}
+
+// short reads the commonest numbers, which have at most 15 digits and no exponent. Both their digits and their power of ten
+// are exact as floats, so the quotient is correctly rounded.
+func (n Notation) short(text string) (x float64, ok bool) {
+	sign := 1.0
+	if text != "" && text[0] == '-' {
+		sign, text = -1, text[1:]
+	}
+	if text == "" || len(text) >= len(powersOfTen) {
+		return 0, false
+	}
+	digits, decimals := int64(0), 0
+	for i := range len(text) {
+		c := text[i]
+		switch {
+		case c-'0' <= 9:
+			digits = 10*digits + int64(c-'0')
+		case c == n.Mark && c != 0 && decimals == 0 && i < len(text)-1:
+			decimals = len(text) - 1 - i
+		default:
+			return 0, false
+		}
+	}
+	return sign * float64(digits) / powersOfTen[decimals], true
+}
+
+func (n Notation) integer(text string) (value int64, large bool, err error) {
+	value, err = strconv.ParseInt(text, 10, 64)
+	if err == nil {
+		return value, false, nil
+	}
+	text, err = n.plain(text)
+	if err != nil {
+		return 0, false, err
+	}
+	text = Point.withoutZeroFraction(text)
+	if strings.ContainsAny(text, ".eEiI") {
+		x, err := Point.float(text)
+		if err != nil {
+			return 0, false, err
+		}
+		return whole(x)
+	}
+	value, err = strconv.ParseInt(text, 10, 64)
+	if err == nil {
+		return value, false, nil
+	}
+	unsigned, err := strconv.ParseUint(text, 10, 64)
+	if err != nil {
+		return 0, false, ErrRange
+	}
+	return int64(unsigned), true, nil
+}
+
+func (n Notation) key(text string) string {
+	switch text {
+	case "True", "TRUE":
+		return "true"
+	case "False", "FALSE":
+		return "false"
+	}
+	if text == "" || text[0]-'0' > 9 && text[0] != '-' {
+		return text
+	}
+	if n.Mark == ',' && strings.Count(text, ",") == 1 && n.simple(text) {
+		text, n = strings.Replace(text, ",", ".", 1), Point
+	}
+	if n.Mark != '.' {
+		return text
+	}
+	return n.withoutZeroFraction(text)
+}
+
+// withoutZeroFraction turns "42.0" into "42". That is how pandas writes the integers of a column in which some are missing.
+func (n Notation) withoutZeroFraction(text string) string {
+	integer, fraction, _ := strings.Cut(text, ".")
+	if integer == "" || fraction == "" || strings.Trim(fraction, "0") != "" || !n.simple(integer) {
+		return text
+	}
+	return integer
+}

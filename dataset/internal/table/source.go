@@ -1,0 +1,164 @@
+package table
+
+import (
+	"errors"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/cespare/xxhash/v2"
+
+	"github.com/lockstep/lockstep/internal/invalid"
+	"github.com/lockstep/lockstep/internal/plaintext"
+	"github.com/lockstep/lockstep/tensor"
+)
+
+// A Source is a file on disk, as it was when it was found.
+type Source struct {
+	Path    string
+	Folders []string // between the folder that was named and the file
+	Size    int64
+	Stamp   uint64 // of the size and of both ends, so that a copy has the same
+}
+
+const stampedBytes = 64 << 10
+
+// Find returns the files that paths, patterns and folders name. In a folder it takes those whose names are wanted, at any depth.
+func Find(paths []string, wanted func(name string) bool) ([]Source, error) {
+	if len(paths) == 0 {
+		return nil, invalid.Argument("a table needs at least one file, folder or pattern")
+	}
+	var sources []Source
+	for _, path := range paths {
+		found, err := expand(path, wanted)
+		if err != nil {
+			return nil, err
+		}
+		sources = append(sources, found...)
+	}
+	for i := range sources {
+		file, err := sources[i].stamp()
+		if err != nil {
+			return nil, err
+		}
+		_ = file.Close() // it was only read
+	}
+	return sources, nil
+}
+
+func expand(pattern string, wanted func(name string) bool) ([]Source, error) {
+	matches := []string{pattern}
+	_, err := os.Stat(pattern)
+	if err != nil && strings.ContainsAny(pattern, "*?[") {
+		matches, err = filepath.Glob(pattern)
+		if err != nil {
+			return nil, invalid.Argument("the pattern %q: %w", pattern, err)
+		}
+		matches = slices.DeleteFunc(matches, func(path string) bool { return hidden(filepath.Base(path)) })
+	}
+	var sources []Source
+	for _, path := range matches {
+		info, err := os.Stat(path)
+		if err != nil {
+			return nil, ReadError(err)
+		}
+		if !info.IsDir() {
+			sources = append(sources, Source{Path: path})
+			continue
+		}
+		err = fs.WalkDir(os.DirFS(path), ".", func(name string, entry fs.DirEntry, err error) error {
+			switch {
+			case err != nil || name == ".":
+				return err
+			case hidden(entry.Name()) && entry.IsDir():
+				return fs.SkipDir
+			case !hidden(entry.Name()) && !entry.IsDir() && wanted(entry.Name()):
+				steps := strings.Split(name, "/")
+				sources = append(sources, Source{Path: filepath.Join(path, name), Folders: steps[:len(steps)-1]})
+			}
+			return nil
+		})
+		if err != nil {
+			return nil, ReadError(err)
+		}
+	}
+	if len(sources) == 0 {
+		return nil, tensor.Errorf(tensor.NotFound, "%s has no files of this format; check the path, or name the files themselves", plaintext.Of(pattern))
+	}
+	return sources, nil
+}
+
+// hidden reports whether a name is of the kind that writers give to their own records, such as _SUCCESS.
+func hidden(name string) bool { return strings.HasPrefix(name, ".") || strings.HasPrefix(name, "_") }
+
+// Open opens the file, unless it has changed.
+func (s Source) Open() (*os.File, error) {
+	now := s
+	file, err := now.stamp()
+	if err != nil {
+		return nil, err
+	}
+	if now.Stamp != s.Stamp {
+		_ = file.Close() // it was only read
+		return nil, tensor.Errorf(tensor.FailedPrecondition, "%s has changed since it was opened; leave it alone while it is in use", plaintext.Of(s.Path))
+	}
+	return file, nil
+}
+
+// stamp sets the size and the stamp, and returns the open file.
+func (s *Source) stamp() (*os.File, error) {
+	info, err := os.Stat(s.Path)
+	if err != nil {
+		return nil, ReadError(err)
+	}
+	if !info.Mode().IsRegular() {
+		return nil, invalid.Argument("%s is not a regular file, and a table is read more than once; save it to a file", plaintext.Of(s.Path))
+	}
+	file, err := os.Open(s.Path)
+	if err != nil {
+		return nil, ReadError(err)
+	}
+	s.Size = info.Size()
+	hash := xxhash.NewWithSeed(uint64(s.Size))
+	head := io.NewSectionReader(file, 0, stampedBytes)
+	tail := io.NewSectionReader(file, max(s.Size-stampedBytes, 0), stampedBytes)
+	if _, err := io.Copy(hash, io.MultiReader(head, tail)); err != nil {
+		_ = file.Close() // it was only read
+		return nil, ReadError(err)
+	}
+	s.Stamp = hash.Sum64()
+	return file, nil
+}
+
+// ReadError gives a code to an error of the file system.
+func ReadError(err error) error {
+	code := tensor.Unavailable
+	switch {
+	case errors.Is(err, fs.ErrNotExist):
+		code = tensor.NotFound
+	case errors.Is(err, fs.ErrPermission):
+		code = tensor.PermissionDenied
+	}
+	return tensor.Errorf(code, "%w", err)
+}
+
+// Mistaken returns an error if a file begins as one of the things that are often taken for a table of another format.
+func Mistaken(path, head string) error {
+	for _, other := range []struct{ start, remedy string }{
+		{"version https://git-lfs", "a Git LFS pointer; fetch the data with git lfs pull"},
+		{"PK\x03\x04", "a zip archive or an Excel workbook; unpack it, or save the sheet as CSV"},
+		{"\xd0\xcf\x11\xe0", "an Excel workbook; save the sheet as CSV"},
+		{"PAR1\x15", "a Parquet file; open it as one"},
+		{"\x1f\x8b", "compressed with gzip; unpack it, or if it is CSV, end its name with .gz"},
+		{"<!DOCTYPE", "a web page; download the data itself"},
+		{"<html", "a web page; download the data itself"},
+	} {
+		if strings.HasPrefix(head, other.start) {
+			return invalid.Argument("%s is %s", plaintext.Of(path), other.remedy)
+		}
+	}
+	return nil
+}
