@@ -137,6 +137,9 @@ linters:
         protobuf:
           files: ["!$test", "!${config-path}/{device/remote,onnx}/**"]
           deny: [{pkg: google.golang.org/protobuf}]
+        parquet:
+          files: ["!$test", "!${config-path}/dataset/parquet/**"]
+          deny: [{pkg: github.com/parquet-go/parquet-go}]
         purego:
           files: ["!$test", "!${config-path}/internal/dynlib/**"]
           deny: [{pkg: github.com/ebitengine/purego}]
