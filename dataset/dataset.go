@@ -1,7 +1,8 @@
 // Package dataset turns examples into batches, and reads the files that they come in.
 //
 // A [Table] batches examples that are in memory, and a [Stream] those of a reader that can only go forward. Neither
-// knows of replicas, so the order of the examples is the same on any number.
+// knows of replicas, so the order of the examples is the same on any number. [WithMap] decodes or augments the examples of
+// either, on several goroutines.
 package dataset
 
 import (
@@ -9,7 +10,9 @@ import (
 	"fmt"
 	"iter"
 	"math/rand/v2"
+	"slices"
 
+	"github.com/lockstep/lockstep/internal/cores"
 	"github.com/lockstep/lockstep/internal/even"
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/option"
@@ -57,6 +60,7 @@ type Source interface {
 const (
 	defaultWindow = 10_000
 	maxPrefetch   = 1024
+	maxWorkers    = 1024
 	maxMultiple   = 1 << 30
 )
 
@@ -70,6 +74,9 @@ type settings struct {
 	padding  map[int]float64 // by field
 	multiple int             // of padded lengths
 	masks    []int           // the fields that get one
+
+	maps    []seededMap
+	workers int // that run them
 }
 
 // An Option configures a Table or a Stream.
@@ -90,7 +97,7 @@ func WithoutShortBatch() Option { return func(s *settings) { s.dropsShort = true
 func WithLocalData() Option { return func(s *settings) { s.local = true } }
 
 // WithPrefetch sets how many batches a goroutine prepares ahead of the one in use, up to 1,024. The default is 2. With 0
-// there is no goroutine.
+// there is no such goroutine.
 func WithPrefetch(batches int) Option { return func(s *settings) { s.prefetch = batches } }
 
 // WithPartition is for a process that holds only the replicas from start up to stop, of the given number, as
@@ -102,7 +109,7 @@ func WithPartition(start, stop, replicas int) Option {
 }
 
 func newSettings(batchSize int, options []Option) (settings, error) {
-	s := settings{batchSize: batchSize, window: defaultWindow, prefetch: 2, stop: 1, replicas: 1, multiple: 1}
+	s := settings{batchSize: batchSize, window: defaultWindow, prefetch: 2, stop: 1, replicas: 1, multiple: 1, workers: min(cores.Count(), maxWorkers)}
 	option.Apply(&s, options)
 	switch {
 	case s.batchSize < 1 || s.window < 1:
@@ -113,6 +120,10 @@ func newSettings(batchSize int, options []Option) (settings, error) {
 		return s, invalid.Argument("cannot prefetch %d batches; choose from 0 to %d", s.prefetch, maxPrefetch)
 	case s.start < 0 || s.start >= s.stop || s.stop > s.replicas:
 		return s, invalid.Argument("replicas %d up to %d are no part of %d; count them from 0", s.start, s.stop, s.replicas)
+	case s.workers < 1 || s.workers > maxWorkers:
+		return s, invalid.Argument("cannot map on %d goroutines; choose from 1 to %d", s.workers, maxWorkers)
+	case slices.ContainsFunc(s.maps, func(m seededMap) bool { return m.apply == nil }):
+		return s, invalid.Argument("dataset.WithMap needs a function")
 	}
 	return s, s.checkPadding()
 }

@@ -9,14 +9,13 @@ import (
 	"iter"
 
 	"github.com/lockstep/lockstep/internal/invalid"
-	"github.com/lockstep/lockstep/tensor"
 )
 
 // A Reader gives one epoch's examples, one after another. It must give the same ones whenever that epoch is opened. If
 // it is an [io.Closer], it is closed when the epoch ends.
 type Reader interface {
 	// Read returns the next example's fields, each as [tensor.From] takes it, or [io.EOF] after the last. They are
-	// copied before it is called again. It must return when ctx ends.
+	// copied before it is called again. It must return when ctx ends. Under [WithMap] they may be any values.
 	Read(ctx context.Context) ([]any, error)
 }
 
@@ -70,13 +69,13 @@ func (s *Stream) Epoch(ctx context.Context, from Cursor) iter.Seq2[Batch, error]
 				}
 			}()
 		}
-		b := &batcher{settings: &s.settings, reader: reader, epoch: from.Epoch, held: &evenWindow{}}
-		if s.padding != nil {
-			b.held = &raggedWindow{}
-		}
+		b := &batcher{collator: s.newCollator(), reader: reader, epoch: from.Epoch}
 		defer b.held.release()
 		if err := b.seek(ctx, from); err != nil {
 			return err
+		}
+		if s.maps != nil {
+			return s.mapEpoch(ctx, from.Epoch, b.plan, emit)
 		}
 		for ring := s.newBufferRing(); ; {
 			batch, more, err := b.batch(ctx, ring)
@@ -90,15 +89,12 @@ func (s *Stream) Epoch(ctx context.Context, from Cursor) iter.Seq2[Batch, error]
 // A batcher makes the batches of one epoch of a stream. It reads a window of examples, and hands them out in that
 // window's order. It belongs to the producer's goroutine, which alone calls the reader.
 type batcher struct {
-	*settings
-	reader  Reader
-	epoch   int
-	columns []column // of the first example
-	padder  *padder  // nil unless fields are padded
-	ended   bool
-	example [][]byte // scratch: the parts of a row
+	*collator
+	unmapped valueWindow // holds the examples in the collator's place, if there is a map
+	reader   Reader
+	epoch    int
+	ended    bool
 
-	held               window
 	first, count, used int    // examples before the window, in it, and handed out from it
 	bookmark           []byte // of the window's start, after first as a varint
 }
@@ -123,6 +119,9 @@ func (b *batcher) seek(ctx context.Context, to Cursor) error {
 		if fields == nil {
 			return errPastTheEnd(to, b.first)
 		}
+	}
+	if b.first == to.Examples { // so the first batch reads its own window
+		return nil
 	}
 	if err := b.refill(ctx); err != nil {
 		return err
@@ -170,137 +169,91 @@ func (b *batcher) refill(ctx context.Context) error {
 		if fields == nil {
 			break
 		}
-		if err := b.store(fields); err != nil {
+		if err := b.keep(fields); err != nil {
 			return fmt.Errorf("example %d: %w", b.first+b.count, err)
 		}
 	}
 	if b.shuffled {
-		b.shuffle(b.epoch, b.first, b.count, b.held.swap)
+		swap := b.held.swap
+		if b.maps != nil {
+			swap = b.unmapped.swap
+		}
+		b.shuffle(b.epoch, b.first, b.count, swap)
 	}
 	return nil
 }
 
-func (b *batcher) store(fields []any) error {
-	if b.columns == nil {
-		if err := b.adopt(fields); err != nil {
-			return err
-		}
+// keep puts the example that has just been read in the window.
+func (b *batcher) keep(fields []any) error {
+	if b.maps != nil {
+		return b.unmapped.store(b.count, b.first+b.count, fields)
 	}
-	if len(fields) != len(b.columns) {
-		return invalid.Argument("it has %d fields, and those before it %d; give all the same", len(fields), len(b.columns))
-	}
-	b.example = b.example[:0]
-	for i, field := range fields {
-		t, err := tensor.From(field)
-		if err != nil {
-			return fmt.Errorf("field %d: %w", i, err)
-		}
-		if b.padder.pads(i) {
-			prefix, err := b.padder.prefix(i, t)
-			if err != nil {
-				return err
-			}
-			b.example = append(b.example, prefix)
-		} else if c := b.columns[i]; t.DType() != c.dtype || !t.Shape().Equal(c.shape) {
-			return invalid.Argument("field %d is %v%v, but was %v%v before; give it one shape, or let its length vary with dataset.WithPadding",
-				i, t.DType(), t.Shape(), c.dtype, c.shape)
-		}
-		b.example = append(b.example, t.Bytes())
-	}
-	return b.put(b.example)
+	return b.store(b.count, fields)
 }
 
-// adopt takes the fields' types and shapes from the first example.
-func (b *batcher) adopt(fields []any) (err error) {
-	for i, field := range fields {
-		t, err := tensor.From(field)
-		if err != nil {
-			return fmt.Errorf("field %d: %w", i, err)
-		}
-		b.columns = append(b.columns, column{t.DType(), t.Shape()})
-	}
-	if b.padding != nil {
-		b.padder, err = newPadder(b.settings, b.columns)
-	}
-	return err
-}
-
-// put makes the window's next row.
-func (b *batcher) put(parts [][]byte) error {
-	size := 0
-	for _, part := range parts {
-		size += len(part)
-	}
-	rest, err := b.held.place(b.count, size)
-	if err != nil {
-		return tensor.Errorf(tensor.ResourceExhausted, "a window of %d examples is too large, so lower dataset.WithShuffleWindow or the batch size: %w", b.count+1, err)
-	}
-	for _, part := range parts {
-		rest = rest[copy(rest, part):]
-	}
-	return nil
-}
-
-func (b *batcher) batch(ctx context.Context, ring *bufferRing) (batch Batch, more bool, err error) {
-	var data [][]byte
-	rows := 0
+// advance hands out the next batch's rows, as one run of each window that it spans. It returns how many there were.
+func (b *batcher) advance(ctx context.Context, take func(first, rows int) error) (rows int, err error) {
 	for rows < b.batchSize {
 		if b.used == b.count && !b.ended {
 			if err := b.refill(ctx); err != nil {
-				return batch, false, err
+				return 0, err
 			}
 		}
 		if b.used == b.count {
 			break
 		}
-		if rows == 0 {
-			data = ring.next(len(b.columns) + len(b.masks))
-		}
 		taken := min(b.batchSize-rows, b.count-b.used)
-		if err := b.gather(data, taken); err != nil {
-			return batch, false, err
+		if err := take(b.used, taken); err != nil {
+			return 0, err
 		}
 		b.used += taken
 		rows += taken
 	}
-	if rows == 0 || b.dropsShort && rows < b.batchSize {
-		return batch, false, nil
+	if b.dropsShort && rows < b.batchSize {
+		return 0, nil
 	}
-	batch = Batch{Next: Cursor{b.epoch, b.first + b.used, b.orderName(), b.bookmark}, Partial: b.partial(), Lossy: b.dropsShort}
-	columns := b.columns
-	if b.padder != nil { // before the rows are divided, so that all processes come to one length
-		batch.Padding = b.padder.values
-		columns, err = b.padder.finish(data)
-		if err != nil {
-			return Batch{}, false, err
-		}
-	}
-	batch.Fields = tensorsOf(columns, data, rows)
-	for i, field := range batch.Fields {
-		batch.Fields[i], _ = field.Rows(b.own(rows)) // which lie within the batch
-	}
-	return batch, true, nil
+	return rows, nil
 }
 
-// gather appends the window's next rows to a batch's data.
-func (b *batcher) gather(data [][]byte, rows int) error {
-	if b.padder != nil {
-		for index := b.used; index < b.used+rows; index++ {
-			if err := b.padder.gather(data, b.held.row(index)); err != nil {
-				return err
-			}
+// header returns the batch that has just been handed out, without its fields.
+func (b *batcher) header() Batch {
+	return Batch{Next: Cursor{b.epoch, b.first + b.used, b.orderName(), b.bookmark}, Partial: b.partial(), Lossy: b.dropsShort}
+}
+
+func (b *batcher) batch(ctx context.Context, ring *bufferRing) (batch Batch, more bool, err error) {
+	var data [][]byte
+	rows, err := b.advance(ctx, func(first, rows int) error {
+		if data == nil {
+			data = ring.next(len(b.columns) + len(b.masks))
 		}
+		return b.gather(data, first, rows)
+	})
+	if rows == 0 {
+		return batch, false, err
+	}
+	batch = b.header()
+	start, stop := b.own(rows)
+	return batch, true, b.finish(&batch, data, rows, start, stop)
+}
+
+// plan is batch for a stream that has a map.
+func (b *batcher) plan(ctx context.Context) plan {
+	var examples []example
+	rows, err := b.advance(ctx, func(first, rows int) error {
+		examples = append(examples, b.unmapped.examples[first:first+rows]...)
 		return nil
+	})
+	if err != nil {
+		return b.failed(examples, err)
 	}
-	if err := grow(data, b.columns, rows); err != nil {
-		return err
+	return plan{header: b.header(), rows: rows, example: func(row int) example { return examples[row] }}
+}
+
+// failed returns the plan for a batch at which the reader failed. The examples before the failure are still mapped, since
+// an error in one of those comes first. Those of a window that was to be shuffled have no place in the order yet.
+func (b *batcher) failed(examples []example, err error) plan {
+	if !b.shuffled {
+		examples = append(examples, b.unmapped.examples[min(b.used, b.count):b.count]...)
 	}
-	for index := b.used; index < b.used+rows; index++ {
-		rest := b.held.row(index)
-		for i, c := range b.columns {
-			data[i] = append(data[i], rest[:c.size()]...)
-			rest = rest[c.size():]
-		}
-	}
-	return nil
+	return plan{rows: len(examples), example: func(row int) example { return examples[row] }, err: err}
 }

@@ -58,7 +58,7 @@ func NewTable(fields []any, batchSize int, options ...Option) (*Table, error) {
 		size += t.columns[i].size()
 	}
 	t.window = t.Len()
-	if !t.shuffled || size*min(batchSize, t.Len()) < worthAGoroutine {
+	if t.maps == nil && (!t.shuffled || size*min(batchSize, t.Len()) < worthAGoroutine) {
 		t.prefetch = 0
 	}
 	if t.shuffled && int64(t.Len()) > machine.Memory()/8 {
@@ -85,7 +85,7 @@ func (t *Table) Batches() int {
 // Epoch implements [Source].
 func (t *Table) Epoch(ctx context.Context, from Cursor) iter.Seq2[Batch, error] {
 	t = cmp.Or(t, &Table{}) // which batches refuses
-	return t.batches(ctx, from, func(_ context.Context, emit func(Batch) bool) error {
+	return t.batches(ctx, from, func(ctx context.Context, emit func(Batch) bool) error {
 		total := t.Len()
 		if from.Examples > total {
 			return errPastTheEnd(from, total)
@@ -98,7 +98,14 @@ func (t *Table) Epoch(ctx context.Context, from Cursor) iter.Seq2[Batch, error] 
 		if err != nil {
 			return err
 		}
-		name, ring := t.orderName(), t.newBufferRing()
+		name := t.orderName()
+		header := func(next int) Batch {
+			return Batch{Next: Cursor{Epoch: from.Epoch, Examples: next, Order: name, Bookmark: size}, Partial: t.partial(), Lossy: t.dropsShort}
+		}
+		if t.maps != nil {
+			return t.mapEpoch(ctx, from.Epoch, t.planner(from.Examples, order, header), emit)
+		}
+		ring := t.newBufferRing()
 		var current, next Batch
 		var gathering *cores.Job // fills next, whose memory is its own until it is finished
 		finish := func() {
@@ -111,9 +118,9 @@ func (t *Table) Epoch(ctx context.Context, from Cursor) iter.Seq2[Batch, error] 
 		for first, going := from.Examples, true; going; {
 			current, next = next, Batch{}
 			finish()
-			if rows := min(t.batchSize, total-first); rows == t.batchSize || rows > 0 && !t.dropsShort {
+			if rows := t.rowsFrom(first); rows > 0 {
 				start, stop := t.own(rows)
-				next = Batch{Next: Cursor{Epoch: from.Epoch, Examples: first + rows, Order: name, Bookmark: size}, Partial: t.partial(), Lossy: t.dropsShort}
+				next = header(first + rows)
 				next.Fields, gathering, err = t.rows(first+start, first+stop, order, ring)
 				if err != nil {
 					return err
@@ -126,9 +133,43 @@ func (t *Table) Epoch(ctx context.Context, from Cursor) iter.Seq2[Batch, error] 
 	})
 }
 
+// rowsFrom returns the size of the batch that begins at a place in the epoch, or 0 if there is none.
+func (t *Table) rowsFrom(first int) int {
+	rows := min(t.batchSize, t.Len()-first)
+	if t.dropsShort && rows < t.batchSize {
+		return 0
+	}
+	return rows
+}
+
+// planner returns a function that plans one batch after another, from a place in the epoch.
+func (t *Table) planner(next int, order []int, header func(next int) Batch) func(context.Context) plan {
+	return func(context.Context) plan {
+		first, rows := next, t.rowsFrom(next)
+		next += rows
+		return plan{header: header(next), rows: rows, example: func(row int) example {
+			if order == nil {
+				return t.example(first + row)
+			}
+			return t.example(order[first+row])
+		}}
+	}
+}
+
+// example returns a copy of one, which a map may change.
+func (t *Table) example(index int) example {
+	values := make([]any, len(t.fields))
+	for i, c := range t.columns {
+		row, _ := tensor.WrapBytes(c.dtype, c.shape, t.fields[i].Bytes()[index*c.size():][:c.size()]) // it is one row long
+		values[i] = row.Clone()
+	}
+	return example{index, values}
+}
+
 // order returns the epoch's permutation of the examples, or nil if they keep their order or nothing tells them apart.
 func (t *Table) order(epoch int) ([]int, error) {
-	if !t.shuffled || !slices.ContainsFunc(t.fields, func(field *tensor.Tensor) bool { return field.Len() > 0 }) {
+	alike := t.maps == nil && !slices.ContainsFunc(t.fields, func(field *tensor.Tensor) bool { return field.Len() > 0 })
+	if !t.shuffled || t.Len() == 0 || alike {
 		return nil, nil
 	}
 	data, err := memory.TryNew(t.Len() * bits.UintSize / 8)
