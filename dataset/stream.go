@@ -253,7 +253,7 @@ func (b *batcher) plan(ctx context.Context) plan {
 // an error in one of those comes first. Those of a window that was to be shuffled have no place in the order yet.
 func (b *batcher) failed(examples []example, err error) plan {
 	if !b.shuffled {
-		examples = append(examples, b.unmapped.examples[min(b.used, b.count):b.count]...)
+		examples = append(examples, b.unmapped.examples[b.used:b.count]...)
 	}
 	return plan{rows: len(examples), example: func(row int) example { return examples[row] }, err: err}
 }
