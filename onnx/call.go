@@ -22,7 +22,7 @@ import (
 // read, and traced for its elements; within another trace, that is function.ErrUntraceable.
 func (m *Model) Call(s *ops.Scope, inputs ...ops.Handle) []ops.Handle {
 	if m == nil || m.graph == nil {
-		return []ops.Handle{s.Fail("Call", invalid.Argument("the model is nil or zero; make one with onnx.Load"))}
+		return []ops.Handle{s.Fail("Call", errNoModel)}
 	}
 	if len(inputs) != len(m.graph.Inputs) {
 		s.Fail(m.name, invalid.Argument("the model takes %d inputs, not %d; Model.Inputs lists them", len(m.graph.Inputs), len(inputs)))

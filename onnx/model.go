@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"path/filepath"
 	"slices"
+	"sync"
 
 	lru "github.com/hashicorp/golang-lru/v2"
 
@@ -30,7 +31,12 @@ type Model struct {
 
 	// functions has one for each set of values that the inputs which decide shapes have had.
 	functions *lru.Cache[string, *function.Function]
+
+	mu       sync.Mutex
+	metadata map[string]string // guarded by mu; not nil once the model is loaded
 }
+
+var errNoModel = invalid.Argument("the model is nil or zero; make one with onnx.Load")
 
 // A Value describes an input or an output of a model.
 type Value struct {
@@ -111,6 +117,7 @@ func load(ctx context.Context, device customdevice.Device, name string, open fun
 	if err != nil {
 		return nil, err
 	}
+	m.metadata = metadataOf(source.Metadata)
 	if !m.Frozen {
 		m.messages = source.Model
 	}

@@ -21,8 +21,8 @@ import (
 	"github.com/lockstep/lockstep/variable"
 )
 
-// Save writes the model with its variables' present values, for inference, so that any runtime can run it. The file is
-// replaced whole or not at all. Past 2 GiB, the weights go to path.data beside it.
+// Save writes the model with its variables' present values and its [Model.Metadata], for inference, so that any runtime
+// can run it. The file is replaced whole or not at all. Past 2 GiB, the weights go to path.data beside it.
 //
 // The graph stays as it was, and its batch size becomes free. If its nodes have that size in them, it is written anew as
 // [Export] would; and if they mix the examples, it keeps the size. On a device that spans processes, all call it and the
@@ -51,6 +51,7 @@ func (m *Model) Save(ctx context.Context, path string) error {
 			}
 		}
 	}
+	messages.Metadata = entriesOf(m.Metadata())
 	return write(ctx, m.device, path, messages)
 }
 
@@ -89,6 +90,8 @@ type Program struct {
 	Inputs []Value
 	// Outputs names the results.
 	Outputs []string
+	// Metadata is written as the model's metadata_props, which [Model.Metadata] reads. Keys and values must be UTF-8.
+	Metadata map[string]string
 }
 
 // Export writes a program as a model of opset 20, as [Model.Save] does one that was loaded. An op that ONNX has no way to
@@ -96,6 +99,12 @@ type Program struct {
 func Export(ctx context.Context, path string, p Program) error {
 	if ctx == nil || p.Forward == nil || slices.ContainsFunc(p.Variables, func(v *variable.Variable) bool { return v == nil || v.Device() == nil }) {
 		return invalid.Argument("exporting needs a context and a Forward function, and no variable may be nil")
+	}
+	metadata := entriesOf(p.Metadata)
+	for _, entry := range metadata {
+		if err := checkEntry(entry.GetKey(), entry.GetValue()); err != nil {
+			return fmt.Errorf("exporting %q: %w", path, err)
+		}
 	}
 	var device customdevice.Device
 	if len(p.Variables) > 0 {
@@ -123,6 +132,7 @@ func Export(ctx context.Context, path string, p Program) error {
 	if err != nil {
 		return fmt.Errorf("exporting %q: %w", path, err)
 	}
+	messages.Metadata = metadata
 	return write(ctx, device, path, messages)
 }
 

@@ -9,12 +9,11 @@
 package pb
 
 import (
+	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
+	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
 	reflect "reflect"
 	sync "sync"
 	unsafe "unsafe"
-
-	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
-	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
 )
 
 const (
@@ -107,6 +106,7 @@ type Model struct {
 	ProducerName  *string                `protobuf:"bytes,2,opt,name=producer_name,json=producerName" json:"producer_name,omitempty"`
 	Graph         *Graph                 `protobuf:"bytes,7,opt,name=graph" json:"graph,omitempty"`
 	Opsets        []*Opset               `protobuf:"bytes,8,rep,name=opsets" json:"opsets,omitempty"`
+	Metadata      []*Entry               `protobuf:"bytes,14,rep,name=metadata" json:"metadata,omitempty"`
 	Functions     []*Function            `protobuf:"bytes,25,rep,name=functions" json:"functions,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -166,6 +166,13 @@ func (x *Model) GetGraph() *Graph {
 func (x *Model) GetOpsets() []*Opset {
 	if x != nil {
 		return x.Opsets
+	}
+	return nil
+}
+
+func (x *Model) GetMetadata() []*Entry {
+	if x != nil {
+		return x.Metadata
 	}
 	return nil
 }
@@ -1117,13 +1124,14 @@ var File_lockstep_onnx_proto protoreflect.FileDescriptor
 
 const file_lockstep_onnx_proto_rawDesc = "" +
 	"\n" +
-	"\x13lockstep_onnx.proto\x12\rlockstep.onnx\"\xdc\x01\n" +
+	"\x13lockstep_onnx.proto\x12\rlockstep.onnx\"\x8e\x02\n" +
 	"\x05Model\x12\x1d\n" +
 	"\n" +
 	"ir_version\x18\x01 \x01(\x03R\tirVersion\x12#\n" +
 	"\rproducer_name\x18\x02 \x01(\tR\fproducerName\x12*\n" +
 	"\x05graph\x18\a \x01(\v2\x14.lockstep.onnx.GraphR\x05graph\x12,\n" +
-	"\x06opsets\x18\b \x03(\v2\x14.lockstep.onnx.OpsetR\x06opsets\x125\n" +
+	"\x06opsets\x18\b \x03(\v2\x14.lockstep.onnx.OpsetR\x06opsets\x120\n" +
+	"\bmetadata\x18\x0e \x03(\v2\x14.lockstep.onnx.EntryR\bmetadata\x125\n" +
 	"\tfunctions\x18\x19 \x03(\v2\x17.lockstep.onnx.FunctionR\tfunctions\"9\n" +
 	"\x05Opset\x12\x16\n" +
 	"\x06domain\x18\x01 \x01(\tR\x06domain\x12\x18\n" +
@@ -1258,31 +1266,32 @@ var file_lockstep_onnx_proto_goTypes = []any{
 var file_lockstep_onnx_proto_depIdxs = []int32{
 	4,  // 0: lockstep.onnx.Model.graph:type_name -> lockstep.onnx.Graph
 	2,  // 1: lockstep.onnx.Model.opsets:type_name -> lockstep.onnx.Opset
-	3,  // 2: lockstep.onnx.Model.functions:type_name -> lockstep.onnx.Function
-	5,  // 3: lockstep.onnx.Function.nodes:type_name -> lockstep.onnx.Node
-	2,  // 4: lockstep.onnx.Function.opsets:type_name -> lockstep.onnx.Opset
-	6,  // 5: lockstep.onnx.Function.defaults:type_name -> lockstep.onnx.Attribute
-	5,  // 6: lockstep.onnx.Graph.nodes:type_name -> lockstep.onnx.Node
-	7,  // 7: lockstep.onnx.Graph.initializers:type_name -> lockstep.onnx.Tensor
-	9,  // 8: lockstep.onnx.Graph.inputs:type_name -> lockstep.onnx.ValueInfo
-	9,  // 9: lockstep.onnx.Graph.outputs:type_name -> lockstep.onnx.ValueInfo
-	9,  // 10: lockstep.onnx.Graph.value_infos:type_name -> lockstep.onnx.ValueInfo
-	8,  // 11: lockstep.onnx.Graph.metadata:type_name -> lockstep.onnx.Entry
-	6,  // 12: lockstep.onnx.Node.attributes:type_name -> lockstep.onnx.Attribute
-	7,  // 13: lockstep.onnx.Attribute.t:type_name -> lockstep.onnx.Tensor
-	4,  // 14: lockstep.onnx.Attribute.g:type_name -> lockstep.onnx.Graph
-	0,  // 15: lockstep.onnx.Attribute.kind:type_name -> lockstep.onnx.Attribute.Kind
-	8,  // 16: lockstep.onnx.Tensor.external_data:type_name -> lockstep.onnx.Entry
-	10, // 17: lockstep.onnx.ValueInfo.type:type_name -> lockstep.onnx.Type
-	8,  // 18: lockstep.onnx.ValueInfo.metadata:type_name -> lockstep.onnx.Entry
-	11, // 19: lockstep.onnx.Type.tensor:type_name -> lockstep.onnx.TensorType
-	12, // 20: lockstep.onnx.TensorType.shape:type_name -> lockstep.onnx.Shape
-	13, // 21: lockstep.onnx.Shape.dims:type_name -> lockstep.onnx.Dimension
-	22, // [22:22] is the sub-list for method output_type
-	22, // [22:22] is the sub-list for method input_type
-	22, // [22:22] is the sub-list for extension type_name
-	22, // [22:22] is the sub-list for extension extendee
-	0,  // [0:22] is the sub-list for field type_name
+	8,  // 2: lockstep.onnx.Model.metadata:type_name -> lockstep.onnx.Entry
+	3,  // 3: lockstep.onnx.Model.functions:type_name -> lockstep.onnx.Function
+	5,  // 4: lockstep.onnx.Function.nodes:type_name -> lockstep.onnx.Node
+	2,  // 5: lockstep.onnx.Function.opsets:type_name -> lockstep.onnx.Opset
+	6,  // 6: lockstep.onnx.Function.defaults:type_name -> lockstep.onnx.Attribute
+	5,  // 7: lockstep.onnx.Graph.nodes:type_name -> lockstep.onnx.Node
+	7,  // 8: lockstep.onnx.Graph.initializers:type_name -> lockstep.onnx.Tensor
+	9,  // 9: lockstep.onnx.Graph.inputs:type_name -> lockstep.onnx.ValueInfo
+	9,  // 10: lockstep.onnx.Graph.outputs:type_name -> lockstep.onnx.ValueInfo
+	9,  // 11: lockstep.onnx.Graph.value_infos:type_name -> lockstep.onnx.ValueInfo
+	8,  // 12: lockstep.onnx.Graph.metadata:type_name -> lockstep.onnx.Entry
+	6,  // 13: lockstep.onnx.Node.attributes:type_name -> lockstep.onnx.Attribute
+	7,  // 14: lockstep.onnx.Attribute.t:type_name -> lockstep.onnx.Tensor
+	4,  // 15: lockstep.onnx.Attribute.g:type_name -> lockstep.onnx.Graph
+	0,  // 16: lockstep.onnx.Attribute.kind:type_name -> lockstep.onnx.Attribute.Kind
+	8,  // 17: lockstep.onnx.Tensor.external_data:type_name -> lockstep.onnx.Entry
+	10, // 18: lockstep.onnx.ValueInfo.type:type_name -> lockstep.onnx.Type
+	8,  // 19: lockstep.onnx.ValueInfo.metadata:type_name -> lockstep.onnx.Entry
+	11, // 20: lockstep.onnx.Type.tensor:type_name -> lockstep.onnx.TensorType
+	12, // 21: lockstep.onnx.TensorType.shape:type_name -> lockstep.onnx.Shape
+	13, // 22: lockstep.onnx.Shape.dims:type_name -> lockstep.onnx.Dimension
+	23, // [23:23] is the sub-list for method output_type
+	23, // [23:23] is the sub-list for method input_type
+	23, // [23:23] is the sub-list for extension type_name
+	23, // [23:23] is the sub-list for extension extendee
+	0,  // [0:23] is the sub-list for field type_name
 }
 
 func init() { file_lockstep_onnx_proto_init() }
