@@ -135,7 +135,7 @@ linters:
           files: ["!$test", "!${config-path}/device/remote/**"]
           deny: [{pkg: google.golang.org/grpc}]
         protobuf:
-          files: ["!$test", "!${config-path}/{device/remote,onnx}/**"]
+          files: ["!$test", "!${config-path}/{device/remote,onnx,train/tensorboard}/**"]
           deny: [{pkg: google.golang.org/protobuf}]
         parquet:
           files: ["!$test", "!${config-path}/dataset/parquet/**"]
