@@ -1,255 +1,182 @@
 package main
 
 import (
-	"cmp"
+	"context"
 	"fmt"
-	"hash/crc32"
-	"maps"
+	"io/fs"
 	"os"
 	"path/filepath"
 	"slices"
 	"strings"
 
-	"github.com/lockstep/lockstep/dataset"
-	"github.com/lockstep/lockstep/internal/kernel"
-	"github.com/lockstep/lockstep/nn"
-	"github.com/lockstep/lockstep/onnx"
-	"github.com/lockstep/lockstep/tensor"
+	"github.com/spf13/cobra"
+
+	"github.com/lockstep/lockstep/dataset/tabular"
 )
 
-// arrays are the contents of a data set, before they are matched with a model. The zero value is no data.
-type arrays struct {
-	path   string
-	byName map[string]*tensor.Tensor
-	pixels bool // they are the images and labels of IDX files
+// A format is a kind of data, in words for a message.
+type format string
 
-	// unreadable says why the other arrays cannot be read. They count when one is chosen, so that none stands in for them.
-	unreadable map[string]error
+const (
+	arrayFormat   format = "a file of arrays"
+	idxFormat     format = "IDX files"
+	csvFormat     format = "CSV files"
+	parquetFormat format = "Parquet files"
+	imageFormat   format = "a folder of images"
+)
+
+var formatsByExtension = map[string]format{
+	".csv": csvFormat, ".tsv": csvFormat, ".parquet": parquetFormat, ".pq": parquetFormat, ".png": imageFormat, ".jpg": imageFormat, ".jpeg": imageFormat,
 }
 
-func (a arrays) bytes() (total int) {
-	for _, t := range a.byName {
-		total += len(t.Bytes())
+func extensionOf(path string) string {
+	return filepath.Ext(strings.TrimSuffix(strings.ToLower(path), ".gz"))
+}
+
+// formatOf goes by names alone. No path stands for the built-in sample.
+func formatOf(path string) format {
+	if path == "" {
+		return idxFormat
 	}
-	return total
+	if entries, err := os.ReadDir(path); err == nil {
+		return formatOfFolder(path, entries)
+	}
+	if f := formatsByExtension[extensionOf(path)]; f == csvFormat || f == parquetFormat {
+		return f
+	}
+	return arrayFormat
 }
 
-// loadData reads --data, and the test set: --validation, or else that of a folder.
-func (f *trainFlags) loadData() (training, test arrays, err error) {
-	training, test, err = readData("--data", f.data)
-	if err != nil || f.validation == "" {
+// formatOfFolder prefers images to tables, since a folder of images often has a list of them too.
+func formatOfFolder(path string, entries []fs.DirEntry) format {
+	if slices.ContainsFunc(entries, func(e fs.DirEntry) bool { return strings.Contains(e.Name(), "-ubyte") }) {
+		return idxFormat
+	}
+	found := idxFormat // whose reader says what an empty folder lacks
+	_ = fs.WalkDir(os.DirFS(path), ".", func(name string, e fs.DirEntry, err error) error {
+		if err != nil || name == "." {
+			return nil //nolint:nilerr // the format's own reader reports what it cannot read
+		}
+		f := formatsByExtension[extensionOf(name)]
+		switch {
+		case strings.HasPrefix(e.Name(), ".") && e.IsDir():
+			return fs.SkipDir
+		case f == imageFormat || f == "" && e.Type() == fs.ModeSymlink: // which may be a class's folder
+			found = imageFormat
+			return fs.SkipAll
+		case f != "" && found != parquetFormat:
+			found = f
+		}
+		return nil
+	})
+	return found
+}
+
+// A dataSet is what a flag names, as far as it can be read without the model. The zero value is no data.
+type dataSet struct {
+	flag, path string
+	format     format
+	arrays     arrays
+	table      *tabular.Files
+}
+
+func (d dataSet) isTraining() bool { return d.flag == "--data" }
+
+// openData opens --data, and the test set: --validation, or else that of an IDX folder.
+func (f *trainFlags) openData(cmd *cobra.Command) (training, test dataSet, err error) {
+	if f.data != "" || f.validation == "" || f.trains(cmd) {
+		training, test, err = f.openDataSet("--data", f.data)
+	}
+	if err == nil && f.validation != "" {
+		var all dataSet
+		all, test, err = f.openDataSet("--validation", f.validation)
+		if test.format == "" {
+			test = all
+		}
+	}
+	if err != nil {
 		return training, test, err
 	}
-	all, test, err := readData("--validation", f.validation)
-	if test.byName == nil {
+	var rules []rule
+	for _, group := range []struct {
+		flags   []string
+		formats []format
+	}{
+		{slices.Concat(tableFlagNames, learningFlagNames), []format{csvFormat, parquetFormat}},
+		{imageFlagNames, []format{imageFormat}},
+	} {
+		if !slices.Contains(group.formats, test.format) {
+			rules = append(rules, onlyFor(group.flags, training.format, group.formats...)...)
+		}
+	}
+	for _, flag := range validationFlagNames {
+		rules = append(rules, rule{flag, test.format != "", "given with --validation"})
+	}
+	return training, test, checkRules(cmd, rules)
+}
+
+// onlyFor refuses flags that would have no effect on data of a format.
+func onlyFor(flags []string, given format, formats ...format) (rules []rule) {
+	var names []string
+	for _, f := range formats {
+		names = append(names, string(f))
+	}
+	for _, flag := range flags {
+		rules = append(rules, rule{flag, slices.Contains(formats, given), "given only for " + strings.Join(names, " or ")})
+	}
+	return rules
+}
+
+func (f *trainFlags) openDataSet(flag, path string) (all, test dataSet, err error) {
+	all = dataSet{flag: flag, path: path, format: formatOf(path)}
+	switch all.format {
+	case idxFormat:
 		test = all
+		all.arrays, test.arrays, err = readFolder(path)
+	case arrayFormat:
+		all.arrays, err = readArrays(flag, path)
+	case csvFormat, parquetFormat:
+		all.table, err = f.openTable(path, all.format)
+		if err != nil {
+			err = fmt.Errorf("%s: %w", flag, inFlagTerms(err))
+		}
 	}
-	return training, test, err
+	return all, test, err
 }
 
-func readData(flag, path string) (all, test arrays, err error) {
-	if info, err := os.Stat(path); path == "" || err == nil && info.IsDir() {
-		return readFolder(path)
-	}
-	all, err = readArrays(flag, path)
-	return all, arrays{}, err
-}
-
-// readArrays reads a file. The array of an .npy file has the name that numpy.savez would give it.
-func readArrays(flag, path string) (_ arrays, err error) {
-	a := arrays{path: path}
-	switch filepath.Ext(strings.TrimSuffix(strings.ToLower(path), ".gz")) {
-	case ".npz":
-		a.unreadable = map[string]error{}
-		a.byName, err = dataset.ReadFile(path, dataset.ReadNPZ, dataset.WithSkipping(func(name string, why error) { a.unreadable[name] = why }))
-	case ".safetensors":
-		a.byName, err = dataset.ReadFile(path, dataset.ReadSafetensors)
-	case ".npy":
-		a.byName = map[string]*tensor.Tensor{}
-		a.byName["arr_0"], err = dataset.ReadFile(path, dataset.ReadNPY)
+// examplesOf matches data with the model. The training data come first, since what is learned from them encodes the rest.
+func (t *trainer) examplesOf(ctx context.Context, data dataSet) (e examples, err error) {
+	switch {
+	case data.table != nil:
+		e, err = t.tableExamples(ctx, data)
+	case data.format == imageFormat:
+		e, err = t.imageExamples(ctx, data)
+	case data.format != "" && t.encoding != nil && t.encoding.learned:
+		err = fmt.Errorf("it is %s, to which the encoding of the training data's columns does not apply; give a table with the same columns", data.format)
 	default:
-		return a, fmt.Errorf("%s %q is not a folder that can be read, and no .npz, .npy or .safetensors file; name one of those", flag, path)
+		return data.arrays.examples(t.network.inputs, t.label, t.loss)
 	}
 	if err != nil {
-		return a, fmt.Errorf("%s %w", flag, err)
+		return e, fmt.Errorf("%s: %w", data.flag, inFlagTerms(err))
 	}
-	return a, nil
+	return e, e.labels.check(t.loss)
 }
 
-func (a arrays) names() []string {
-	names := slices.AppendSeq(slices.Collect(maps.Keys(a.byName)), maps.Keys(a.unreadable))
-	slices.Sort(names)
-	return names
-}
+// flagTerms puts flags in the place of the Go names that the readers' errors give as remedies.
+var flagTerms = strings.NewReplacer(
+	"tabular.WithDecimalMark", "--decimal-mark",
+	"tabular.WithSeparator", "--separator",
+	"tabular.WithHeaderLine", "--header-line",
+	"tabular.WithColumnNames", "--columns",
+	"tabular.WithMissing", "--missing-words",
+	"let the field fill it, with Fill or FillMean", "pass --missing mean or --missing NUMBER",
+	"as images.Resize does", "as --image-size does",
+)
 
-// get returns the array of a name that the data have, or why it cannot be read.
-func (a arrays) get(name string) (*tensor.Tensor, error) {
-	if err := a.unreadable[name]; err != nil {
-		return nil, fmt.Errorf("array %q of %q: %w", name, a.path, err)
-	}
-	return a.byName[name], nil
-}
+// A rewordedError keeps the cause, by which an interruption is known.
+type rewordedError struct{ error }
 
-// find returns the given name as the data spell it, which may be in another case, or "" if they lack it.
-func (a arrays) find(name string) string {
-	names := a.names()
-	if slices.Contains(names, name) {
-		return name
-	}
-	alike := slices.DeleteFunc(names, func(other string) bool { return !strings.EqualFold(name, other) })
-	if len(alike) != 1 {
-		return ""
-	}
-	return alike[0]
-}
+func (e rewordedError) Error() string { return flagTerms.Replace(e.error.Error()) }
+func (e rewordedError) Unwrap() error { return e.error }
 
-// inputs returns the array for each input of a model, in its element type, and the names of those left over besides the
-// labels. A single input takes the only such array, whatever its name.
-func (a arrays) inputs(wanted []onnx.Value, label string) (inputs []*tensor.Tensor, unused []string, _ error) {
-	unused = slices.DeleteFunc(a.names(), func(name string) bool { return name == label })
-	for _, input := range wanted {
-		name := a.find(input.Name)
-		if name == "" && len(wanted) == 1 && len(unused) == 1 {
-			name = unused[0]
-		}
-		if name == "" {
-			return nil, nil, fmt.Errorf("%q has the arrays %q, and none for the model's input %q; save one under that name", a.path, a.names(), input.Name)
-		}
-		x, err := a.get(name)
-		if err != nil {
-			return nil, nil, err
-		}
-		x, err = a.adapted(x, input)
-		if err != nil {
-			return nil, nil, fmt.Errorf("array %q of %q does not fit the model's input %q, which is %v: %w", name, a.path, input.Name, input, err)
-		}
-		inputs = append(inputs, x)
-		unused = slices.DeleteFunc(unused, func(other string) bool { return other == name })
-	}
-	return inputs, unused, nil
-}
-
-func (a arrays) adapted(x *tensor.Tensor, input onnx.Value) (*tensor.Tensor, error) {
-	shape := x.Shape()
-	if a.pixels && len(input.Shape) > 1 && !slices.Contains(input.Shape[1:], -1) && input.Shape[1:].Len() == shape[1:].Len() {
-		shape = append(shape[:1], input.Shape[1:]...)
-	}
-	fits := input.Shape == nil || len(input.Shape) == len(shape)
-	for axis := 1; fits && axis < len(input.Shape); axis++ {
-		fits = input.Shape[axis] < 0 || input.Shape[axis] == shape[axis]
-	}
-	if !fits {
-		return nil, fmt.Errorf("its shape is %v; reshape or transpose it", shape)
-	}
-	x, err := tensor.WrapBytes(x.DType(), shape, x.Bytes())
-	if err != nil || a.pixels && input.DType.IsFloat() { // the replicas scale those
-		return x, err
-	}
-	return converted(x, cmp.Or(input.DType, x.DType()))
-}
-
-// converted rounds to a float type, and refuses to change a value for any other.
-func converted(x *tensor.Tensor, dtype tensor.DType) (*tensor.Tensor, error) {
-	if x.DType() == dtype {
-		return x, nil
-	}
-	y, err := tensor.Zeros(dtype, x.Shape()...)
-	if err != nil {
-		return nil, err
-	}
-	kernel.Convert(dtype, y.Bytes(), x.DType(), x.Bytes())
-	if !dtype.IsFloat() && !slices.Equal(numbers(x), numbers(y)) {
-		return nil, fmt.Errorf("it has %v values that %v cannot hold; convert them first", x.DType(), dtype)
-	}
-	return y, nil
-}
-
-func numbers(x *tensor.Tensor) []float64 {
-	values := make([]float64, x.Len())
-	if wide, err := tensor.Wrap(values, len(values)); err == nil { // as it is for any slice
-		kernel.Convert(tensor.Float64, wide.Bytes(), x.DType(), x.Bytes())
-	}
-	return values
-}
-
-// rowsOf returns the length of axis 0, which all the arrays must have in common.
-func (a arrays) rowsOf(tensors []*tensor.Tensor) (int, error) {
-	var shapes []tensor.Shape
-	for _, t := range tensors {
-		shapes = append(shapes, t.Shape())
-	}
-	if len(shapes) == 0 || slices.ContainsFunc(shapes, func(s tensor.Shape) bool { return len(s) == 0 || s[0] != shapes[0][0] || s[0] == 0 }) {
-		return 0, fmt.Errorf("the arrays of %q have the shapes %v; each needs one or more examples along axis 0, and all as many", a.path, shapes)
-	}
-	return shapes[0][0], nil
-}
-
-// examples are the arrays that a model trains on, or is tested on. The zero value is none.
-type examples struct {
-	inputs  []*tensor.Tensor
-	labels  *tensor.Tensor
-	pixels  bool // as for arrays
-	ignores bool // some labels are nn.IgnoredLabel
-
-	source          string  // of the labels, for messages
-	lowest, highest float64 // of those that are not ignored, and 0
-}
-
-func (a arrays) examples(wanted []onnx.Value, label, loss string) (e examples, err error) {
-	if a.byName == nil {
-		return e, nil
-	}
-	name := a.find(label)
-	if name == "" && len(a.names()) == 1 {
-		return e, fmt.Errorf("%q has one array, and training needs the inputs and the targets; save them in one .npz or .safetensors file", a.path)
-	}
-	if name == "" {
-		return e, fmt.Errorf("%q has the arrays %q, and none named %q; name that of the targets with --label", a.path, a.names(), label)
-	}
-	e.pixels = a.pixels
-	if e.labels, err = a.get(name); err != nil {
-		return e, err
-	}
-	if e.inputs, _, err = a.inputs(wanted, name); err != nil {
-		return e, err
-	}
-	if _, err := a.rowsOf(append(slices.Clone(e.inputs), e.labels)); err != nil {
-		return e, err
-	}
-	e.source = fmt.Sprintf("array %q of %q", name, a.path)
-	for _, value := range numbers(e.labels) {
-		if loss == crossEntropy && value == nn.IgnoredLabel {
-			e.ignores = true
-		} else {
-			e.lowest, e.highest = min(e.lowest, value), max(e.highest, value)
-		}
-	}
-	if loss == binaryCrossEntropy && !e.labelsWithin(1) {
-		return e, fmt.Errorf("%s has values outside 0 to 1, which --loss %s cannot take; scale them, or choose another loss", e.source, loss)
-	}
-	return e, nil
-}
-
-// labelsWithin reports whether they are from 0 to a limit, which a NaN is not.
-func (e examples) labelsWithin(limit int) bool {
-	return e.lowest >= 0 && e.highest <= float64(limit)
-}
-
-func (e examples) fields() (fields []any) {
-	for _, input := range e.inputs {
-		fields = append(fields, input)
-	}
-	return append(fields, e.labels)
-}
-
-// fingerprint tells the examples from others. Checkpoints hold it, so its form must not change.
-func (e examples) fingerprint() string {
-	hash, kind := crc32.NewIEEE(), "examples"
-	for _, field := range append(slices.Clone(e.inputs), e.labels) {
-		hash.Write(field.Bytes())
-	}
-	if e.pixels {
-		kind = "images"
-	}
-	return fmt.Sprintf("%d %s with CRC %08x", e.labels.Shape()[0], kind, hash.Sum32())
-}
+func inFlagTerms(err error) error { return rewordedError{err} }

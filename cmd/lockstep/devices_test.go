@@ -75,6 +75,8 @@ func TestTheMLPOnTensorFlowEndsNearTheCPUsWeights(t *testing.T) {
 	}
 }
 
+func (e examples) fields() []any { return asFields(e.tensors) }
+
 func sampleExamples(t testing.TB) (training, test examples) {
 	first, second, err := readFolder("")
 	kit.OK(t, err)

@@ -26,15 +26,24 @@ const (
 
 var objectives = map[string]*objective{
 	crossEntropy: {classLoss, func(s *ops.Scope, logits, targets ops.Handle) ops.Handle {
-		if !targets.DType().IsInteger() {
-			targets = ops.ArgMax(s, targets, -1)
-		}
-		return train.Correct(s, logits, targets)
+		return train.Correct(s, logits, classesOf(s, targets))
 	}},
 	binaryCrossEntropy: {nn.BinaryCrossEntropy, func(s *ops.Scope, logits, targets ops.Handle) ops.Handle {
-		return ops.Equal(s, ops.Greater(s, logits, ops.Scalar(s, logits, 0)), ops.Greater(s, targets, ops.Scalar(s, targets, 0.5)))
+		return ops.Equal(s, ops.Greater(s, logits, ops.Scalar(s, logits, 0)), isPositive(s, targets))
 	}},
 	"squared-error": {nn.SquaredError, nil},
+}
+
+// classesOf takes labels, or a probability for each class.
+func classesOf(s *ops.Scope, targets ops.Handle) ops.Handle {
+	if targets.DType().IsInteger() {
+		return targets
+	}
+	return ops.ArgMax(s, targets, -1)
+}
+
+func isPositive(s *ops.Scope, targets ops.Handle) ops.Handle {
+	return ops.Greater(s, targets, ops.Scalar(s, targets, 0.5))
 }
 
 // classLoss takes labels, or a probability for each class.
@@ -45,25 +54,33 @@ func classLoss(s *ops.Scope, logits, targets ops.Handle) ops.Handle {
 	return nn.WeightedCrossEntropy(s, logits, targets).Terms()
 }
 
-// measure returns a comparison of the model's predictions with the targets: in the weighted form if some are ignored,
-// and else in the plain one. The other is nil.
-func (t *trainer) measure(data examples, compare comparison) (train.Measure, train.WeightedMeasure) {
+// setLoss gives a job the loss, which also reports the metrics. It has weights if some labels are ignored.
+func (t *trainer) setLoss(job *train.Job, ignores bool) {
 	predict := func(s *ops.Scope, fields []ops.Handle) (predictions, targets ops.Handle) {
 		inputs := slices.Clone(fields[:len(fields)-1])
-		if dtype := t.network.inputs[0].DType; data.pixels && dtype.IsFloat() {
+		if dtype := t.network.inputs[0].DType; dtype.IsFloat() && inputs[0].DType() == tensor.Uint8 { // only IDX files leave that to the replicas
 			inputs[0] = ops.Cast(s, scalePixels(s, inputs[0]), dtype)
 		}
 		return t.align(s, t.network.forward(s, inputs)[0], fields[len(fields)-1])
 	}
-	if !data.ignores {
-		return func(s *ops.Scope, fields []ops.Handle) ops.Handle {
+	loss := objectives[t.loss].loss
+	if !ignores {
+		job.Loss = func(s *ops.Scope, fields []ops.Handle) ops.Handle {
 			predictions, targets := predict(s, fields)
-			return compare(s, predictions, targets)
-		}, nil
+			t.report(s, predictions, targets, func(compare comparison) nn.Weighted {
+				return nn.Weigh(s, compare(s, predictions, targets), ops.Const(s, 1))
+			})
+			return loss(s, predictions, targets)
+		}
+		return
 	}
-	return nil, func(s *ops.Scope, fields []ops.Handle) nn.Weighted {
+	job.WeightedLoss = func(s *ops.Scope, fields []ops.Handle) nn.Weighted {
 		predictions, targets := predict(s, fields)
-		return nn.Masked(s, compare, predictions, targets, ops.NotEqual(s, targets, ops.Scalar(s, targets, nn.IgnoredLabel)))
+		mean := func(compare comparison) nn.Weighted {
+			return nn.Masked(s, compare, predictions, targets, ops.NotEqual(s, targets, ops.Scalar(s, targets, nn.IgnoredLabel)))
+		}
+		t.report(s, predictions, targets, mean)
+		return mean(loss)
 	}
 }
 
@@ -112,9 +129,8 @@ func assertProbabilities(s *ops.Scope, targets ops.Handle) {
 // asLabels checks the test's labels too, so that training is not spent before a bad one is found.
 func (t *trainer) asLabels(s *ops.Scope, targets ops.Handle, classes int) ops.Handle {
 	for _, e := range []examples{t.training, t.test} {
-		if !e.labelsWithin(classes - 1) {
-			return s.Fail("--loss", fmt.Errorf("%s has labels outside 0 to %d, which are the model's classes; number them from 0, and mark any to leave out with %d",
-				e.source, classes-1, nn.IgnoredLabel))
+		if err := e.labels.checkClasses(classes); err != nil {
+			return s.Fail("--loss", err)
 		}
 	}
 	if targets.DType().IsInteger() {

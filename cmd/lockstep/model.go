@@ -20,7 +20,8 @@ type model struct {
 	inputs      []onnx.Value
 	variables   []*variable.Variable
 	forward     function.Body // its first result is the prediction
-	save        func(ctx context.Context, path string) error
+	metadata    map[string]string
+	save        func(ctx context.Context, path string, metadata map[string]string) error
 	fingerprint string // tells it from other models
 }
 
@@ -35,8 +36,11 @@ func (t *trainer) openModel(ctx context.Context) (model, error) {
 		Inputs:    []onnx.Value{{Name: "image", DType: tensor.Uint8, Shape: tensor.Shape{-1, imageSide, imageSide}}},
 		Outputs:   []string{"logits"},
 	}
-	save := func(ctx context.Context, path string) error { return onnx.Export(ctx, path, program) }
-	return model{program.Inputs, variables, program.Forward, save, t.model}, err
+	save := func(ctx context.Context, path string, metadata map[string]string) error {
+		program.Metadata = metadata
+		return onnx.Export(ctx, path, program)
+	}
+	return model{program.Inputs, variables, program.Forward, nil, save, t.model}, err
 }
 
 func (t *trainer) loadModel(ctx context.Context) (model, error) {
@@ -50,7 +54,15 @@ func (t *trainer) loadModel(ctx context.Context) (model, error) {
 	}
 	checksum, err := checksumOf(t.model)
 	forward := func(s *ops.Scope, in []ops.Handle) []ops.Handle { return m.Call(s, in...) }
-	return model{m.Inputs(), m.Variables(), forward, m.Save, fmt.Sprintf("an ONNX file with CRC %08x", checksum)}, err
+	save := func(ctx context.Context, path string, metadata map[string]string) error {
+		for key, value := range metadata {
+			if err := m.SetMetadata(key, value); err != nil {
+				return err
+			}
+		}
+		return m.Save(ctx, path)
+	}
+	return model{m.Inputs(), m.Variables(), forward, m.Metadata(), save, fmt.Sprintf("an ONNX file with CRC %08x", checksum)}, err
 }
 
 func checksumOf(path string) (uint32, error) {

@@ -27,6 +27,7 @@ type runFlags struct {
 	model, data, out string
 	batch            int
 	seed             uint64
+	tableFlags
 	deviceFlags
 }
 
@@ -55,11 +56,12 @@ func runCommand() *cobra.Command {
 	flags := cmd.Flags()
 	flags.SortFlags = false
 	flags.StringVar(&f.model, "model", "", "ONNX `file`")
-	flags.StringVar(&f.data, "data", "", "an .npz or .safetensors `file` with an array for each input, or an .npy file for the only one")
+	flags.StringVar(&f.data, "data", "", "a CSV, TSV or Parquet `file`; an .npz or .safetensors file with an array for each input; or an .npy file for the only one")
 	flags.StringVar(&f.out, "out", "", "safetensors `file` to write each output to, under its name")
 	flags.IntVar(&f.batch, "batch", 0, "`rows` to run at a time (default all)")
 	flags.Uint64Var(&f.seed, "seed", 0, "seed, for a model that draws random values")
-	f.addTo(cmd)
+	f.tableFlags.addTo(cmd)
+	f.deviceFlags.addTo(cmd)
 	return cmd
 }
 
@@ -72,7 +74,7 @@ func (f *runFlags) check(cmd *cobra.Command) error {
 	case sameFile(f.out, f.data) || slices.Contains([]string{".onnx", ".npz", ".npy"}, extension) || sameFile(f.out, f.model):
 		return fmt.Errorf("--out is %q, but must be a safetensors file of its own", f.out)
 	}
-	return atomicfile.Check(f.out)
+	return cmp.Or(checkRules(cmd, f.rules()), checkRules(cmd, onlyFor(tableFlagNames, formatOf(f.data), csvFormat, parquetFormat)), atomicfile.Check(f.out))
 }
 
 func (f *runFlags) run(cmd *cobra.Command) error {
@@ -88,16 +90,11 @@ func (f *runFlags) run(cmd *cobra.Command) error {
 	if err != nil {
 		return err
 	}
-	data := arrays{}
-	if f.data != "" {
-		data, err = readArrays("--data", f.data)
-	} else if len(m.Inputs()) > 0 {
-		err = fmt.Errorf("the model has inputs, such as %q; give them with --data", m.Inputs()[0].Name)
-	}
+	data, err := f.read(cmd, m)
 	if err != nil {
 		return err
 	}
-	inputs, unused, err := data.inputs(m.Inputs(), data.find("label"))
+	inputs, unused, err := data.inputs(m.Inputs(), data.find(defaultLabel))
 	if err != nil {
 		return err
 	}
@@ -110,6 +107,48 @@ func (f *runFlags) run(cmd *cobra.Command) error {
 		return err
 	}
 	return f.write(cmd, m, outputs, runResult{map[string]tensor.Shape{}, time.Since(start).Seconds(), kernels})
+}
+
+func (f *runFlags) read(cmd *cobra.Command, m *onnx.Model) (arrays, error) {
+	switch format := formatOf(f.data); {
+	case f.data == "" && len(m.Inputs()) > 0:
+		return arrays{}, fmt.Errorf("the model has inputs, such as %q; give them with --data", m.Inputs()[0].Name)
+	case f.data == "":
+		return arrays{}, nil
+	case format == idxFormat || format == imageFormat:
+		return arrays{}, fmt.Errorf("--data %q is a folder, and not of tables; to evaluate a model on images, use lockstep train --steps 0 --validation", f.data)
+	case format == arrayFormat:
+		return readArrays("--data", f.data)
+	}
+	inputs, err := f.readInputs(cmd, m)
+	if err != nil {
+		return arrays{}, fmt.Errorf("--data: %w", inFlagTerms(err))
+	}
+	return inputs, nil
+}
+
+// readInputs encodes a table as the model's training did. Nothing can be learned from it.
+func (f *runFlags) readInputs(cmd *cobra.Command, m *onnx.Model) (arrays, error) {
+	a := arrays{path: f.data, byName: map[string]*tensor.Tensor{}}
+	files, err := f.openTable(f.data, formatOf(f.data))
+	if err != nil {
+		return a, err
+	}
+	var e *encoding
+	if saved := m.Metadata()[encoderKey]; saved != "" {
+		e, err = savedInputs(saved, m.Inputs())
+		warnOfUnusedChoices(cmd.Context(), loggerTo(cmd.ErrOrStderr()), f.tableFlags.choices(), "")
+	} else {
+		e, err = f.plainInputs(cmd.Context(), files, m.Inputs())
+	}
+	if err != nil {
+		return a, err
+	}
+	fields, err := e.read(cmd.Context(), files)
+	for i, field := range fields {
+		a.byName[m.Inputs()[i].Name] = field
+	}
+	return a, err
 }
 
 func (f *runFlags) write(cmd *cobra.Command, m *onnx.Model, outputs []*tensor.Tensor, result runResult) error {

@@ -20,7 +20,7 @@ import (
 func mlpTurn(b *testing.B, cores, batch int, replicas []customdevice.Device) func() float64 {
 	const steps = 60
 	training, _ := sampleExamples(b)
-	for _, field := range []**tensor.Tensor{&training.inputs[0], &training.labels} { // whole batches only
+	for _, field := range []**tensor.Tensor{&training.tensors[0], &training.tensors[1]} { // whole batches only
 		shape := (*field).Shape()
 		shape[0] *= 16
 		repeated := kit.Must(tensor.WrapBytes(tensor.Uint8, shape, bytes.Repeat((*field).Bytes(), 16)))

@@ -7,20 +7,15 @@ import (
 	"encoding/hex"
 	"errors"
 	"fmt"
-	"io"
 	"log/slog"
+	"maps"
 	"math"
-	"os"
-	"runtime/debug"
 	"slices"
 	"strings"
-	"time"
 
 	"github.com/spf13/cobra"
 
 	"github.com/lockstep/lockstep/customdevice"
-	"github.com/lockstep/lockstep/dataset"
-	"github.com/lockstep/lockstep/internal/span"
 	"github.com/lockstep/lockstep/nn"
 	"github.com/lockstep/lockstep/train"
 	"github.com/lockstep/lockstep/variable"
@@ -35,6 +30,10 @@ type trainResult struct {
 	WeightsSHA256    string   `json:"weights_sha256"`
 	Kernels          string   `json:"kernels"`
 	ResumedAtStep    int      `json:"resumed_at_step"`
+
+	TestMetrics  map[string]float64 `json:"test_metrics,omitempty"` // of --metrics and --watch
+	BestStep     int                `json:"best_step,omitempty"`    // whose weights --keep-best has kept
+	StoppedEarly bool               `json:"stopped_early,omitempty"`
 }
 
 func (r trainResult) String() string {
@@ -46,6 +45,12 @@ func (r trainResult) String() string {
 		quality = fmt.Sprintf("test loss %.4g", *r.TestLoss)
 	case r.Loss != nil:
 		quality = fmt.Sprintf("loss %.4g", *r.Loss)
+	}
+	for _, name := range slices.Sorted(maps.Keys(r.TestMetrics)) {
+		quality += fmt.Sprintf(", %s %.4f", name, r.TestMetrics[name])
+	}
+	if r.BestStep > 0 {
+		quality += fmt.Sprintf(", with the weights of step %d,", r.BestStep)
 	}
 	return fmt.Sprintf("%s after %d steps at %.0f samples/s (%s kernels, weights %.12s)",
 		quality, r.Steps, r.SamplesPerSecond, r.Kernels, r.WeightsSHA256)
@@ -66,6 +71,8 @@ type trainer struct {
 	trained bool // to the last step
 
 	training, test examples
+	metadata       map[string]string // says how data become the model's inputs, and is saved with it
+	encoding       *encoding         // nil until a table has been read
 }
 
 // runOn trains on the device that join makes of this process's replicas.
@@ -82,13 +89,11 @@ func (f *trainFlags) runOn(cmd *cobra.Command, replicas []customdevice.Device, j
 	if err := f.checkPaths(f.trains(cmd)); err != nil {
 		return err
 	}
-	training, test, err := f.loadData()
+	training, test, err := f.openData(cmd)
 	if err != nil {
 		return err
 	}
-	if os.Getenv("GOGC") == "" {
-		defer debug.SetGCPercent(debug.SetGCPercent(gcPercent(training.bytes() + test.bytes() + f.messageBytes())))
-	}
+	defer f.tuneGC(training.arrays.bytes() + test.arrays.bytes())()
 	err = t.explainInterruption(cmd.Context(), t.run(cmd, training, test))
 	if recorded != nil {
 		err = errors.Join(err, recorded.save(f.trace, cmd.ErrOrStderr()))
@@ -96,38 +101,24 @@ func (f *trainFlags) runOn(cmd *cobra.Command, replicas []customdevice.Device, j
 	return err
 }
 
-// messageBytes is about what a rank of a sharded job has in flight.
-func (f *trainFlags) messageBytes() int {
-	if f.shard && f.isRank() {
-		return 40 << 20
-	}
-	return 0
-}
-
-// gcPercent returns the GOGC for a heap that is nearly all buffers. At Go's default, the little garbage of each step would
-// in time double the process's size; but a fifth of a small heap fills every few steps, and each collection stalls one.
-func gcPercent(dataBytes int) int {
-	const (
-		garbageBytes     = 10 << 20
-		least, goDefault = 20, 100
-	)
-	return min(max(100*garbageBytes/max(dataBytes, 1), least), goDefault)
-}
-
-func (t *trainer) run(cmd *cobra.Command, training, test arrays) (err error) {
+func (t *trainer) run(cmd *cobra.Command, training, test dataSet) (err error) {
 	ctx, trains := cmd.Context(), t.trains(cmd)
 	if err := train.Retry(ctx, t.device, nil, t.logger, func() error { return t.prepare(ctx, trains) }); err != nil {
 		return err
 	}
-	t.training, err = training.examples(t.network.inputs, t.label, t.loss)
+	t.training, err = t.examplesOf(ctx, training)
 	if err != nil && t.data == "" {
 		return fmt.Errorf("without --data the examples are Fashion-MNIST's: %w", err)
 	}
 	if err != nil {
 		return err
 	}
-	if t.test, err = test.examples(t.network.inputs, t.label, t.loss); err != nil {
+	t.test, err = t.examplesOf(ctx, test)
+	if err != nil {
 		return err
+	}
+	if t.encoding != nil { // only now is the size of a table known
+		defer t.tuneGC(t.training.bytes() + t.test.bytes())()
 	}
 	if trains {
 		if err := t.fit(ctx, t.training, cmd.ErrOrStderr()); err != nil {
@@ -165,6 +156,7 @@ func (t *trainer) prepare(ctx context.Context, trains bool) (err error) {
 			return fmt.Errorf("--init %w", err)
 		}
 	}
+	t.inheritMetadata(ctx, trains)
 	if trains {
 		return t.makeOptimizer(ctx)
 	}
@@ -174,6 +166,7 @@ func (t *trainer) prepare(ctx context.Context, trains bool) (err error) {
 			return fmt.Errorf("--checkpoint %q: %w", t.checkpoint, err)
 		}
 		t.result.Steps, t.result.ResumedAtStep = restored.Step, restored.Step
+		t.adoptMetadata(restored.Metadata)
 	}
 	return nil
 }
@@ -202,72 +195,9 @@ func (t *trainer) makeOptimizer(ctx context.Context) error {
 	return err
 }
 
-func (t *trainer) fit(ctx context.Context, training examples, log io.Writer) error {
-	order := []dataset.Option{t.partition()}
-	if t.shuffle {
-		order = append(order, dataset.WithShuffle(t.seed))
-	}
-	data, err := dataset.NewTable(training.fields(), t.batch, order...)
-	if err != nil {
-		return err
-	}
-	job := train.Job{
-		Device: t.device, Data: data, Optimizer: t.updater, Schedule: train.Constant(t.rate), Steps: t.steps, Seed: t.seed, Eager: t.eager, Logger: t.logger,
-		MicroBatch: t.microBatch, Sparse: t.sparse, MaxGradientNorm: t.clip, Variables: t.network.variables,
-	}
-	job.Loss, job.WeightedLoss = t.measure(training, objectives[t.loss].loss)
-	if job.Steps == 0 {
-		job.Steps = t.epochs * data.Batches()
-	}
-	if t.schedule == "cosine" {
-		job.Schedule = train.Cosine(t.rate, job.Steps)
-	}
-	if job.Settings = t.settings(t.network.fingerprint, training, job.Steps); t.checkpoint != "" {
-		job.Checkpoints, job.CheckpointEvery = t.checkpoints(), cmp.Or(t.checkpointEvery, data.Batches())
-		job.SaveInBackground = t.backgroundSave
-	}
-	if t.digests != "" {
-		job.Digests = io.Discard
-	}
-	if t.digests != "" && !t.follower {
-		file, err := appendToDigests(t.digests)
-		if err != nil {
-			return fmt.Errorf("--digests: %w", err)
-		}
-		defer file.Close() //nolint:errcheck // each write has been checked
-		job.Digests = file
-	}
-	display := newDisplay(log, job.Steps, data.Batches())
-	defer display.close()
-	job.AfterStep = display.update
-	start := time.Now()
-	done, err := train.Fit(ctx, job)
-	t.result.Steps, t.result.Loss, t.result.ResumedAtStep = done.Steps, &done.Loss, done.ResumedAt
-	t.result.SamplesPerSecond = rate(display.seen, time.Since(start))
-	t.trained = err == nil
-	if spanning, ok := errors.AsType[span.Error](err); ok {
-		return fmt.Errorf("the model mixes the examples of a batch, by %s; leave out --micro-batch", spanning.Cause)
-	}
-	return err
-}
-
-// partition has each rank gather only its own rows of a batch.
-func (t *trainer) partition() dataset.Option {
-	start, stop := customdevice.Span(t.device)
-	return dataset.WithPartition(start, stop, customdevice.Replicas(t.device))
-}
-
-func (t *trainer) checkpoints() *variable.Checkpoints {
-	return variable.NewCheckpoints(variable.Folder(t.checkpoint), variable.WithLogger(t.logger))
-}
-
-func rate(examples int, elapsed time.Duration) float64 {
-	return math.Round(float64(examples) / max(elapsed, time.Microsecond).Seconds())
-}
-
 func (t *trainer) save(ctx context.Context) error {
 	hash := sha256.New()
-	if err := variable.WriteWeights(ctx, hash, t.network.variables); err != nil {
+	if err := variable.WriteWeightsWith(ctx, hash, t.network.variables, t.metadata); err != nil {
 		return err
 	}
 	t.result.WeightsSHA256 = hex.EncodeToString(hash.Sum(nil))
@@ -275,40 +205,51 @@ func (t *trainer) save(ctx context.Context) error {
 	case t.out == "":
 		return nil
 	case isONNX(t.out):
-		return t.network.save(ctx, t.out)
+		return t.network.save(ctx, t.out, t.metadata)
 	}
-	return variable.SaveWeights(ctx, t.out, t.network.variables)
+	return variable.SaveWeightsWith(ctx, t.out, t.network.variables, t.metadata)
 }
 
 func (t *trainer) evaluate(ctx context.Context, test examples) error {
-	if test.labels == nil {
+	if test.open == nil {
 		return nil
 	}
-	data, err := dataset.NewTable(test.fields(), cmp.Or(min(t.microBatch, t.batch), t.batch), t.partition())
+	data, err := t.testBatches(test)
 	if err != nil {
 		return err
 	}
-	meanOf := func(c comparison) (*float64, error) {
-		plain, weighted := t.measure(test, c)
-		if plain == nil {
-			mean, err := train.EvaluateWeighted(ctx, t.device, data, weighted)
-			return &mean, err
-		}
-		mean, err := train.Evaluate(ctx, t.device, data, plain)
-		return &mean, err
+	job := train.Job{Device: t.device}
+	t.setLoss(&job, test.labels.ignores)
+	metrics, err := job.Evaluate(ctx, data)
+	if err != nil {
+		return err
 	}
-	objective := objectives[t.loss]
-	if objective.correct != nil {
-		if t.result.TestAccuracy, err = meanOf(objective.correct); err != nil {
-			return err
-		}
+	if value, found := metrics[accuracy]; found {
+		t.result.TestAccuracy = &value
 	}
-	if t.validation == "" && objective.correct != nil {
+	for _, name := range t.extraMetrics() {
+		value, found := metrics[name]
+		if !found || !isFinite(value) { // which JSON has no form for
+			t.logger.WarnContext(ctx, "a metric has no finite value on the test data, and is left out", "name", name)
+			continue
+		}
+		if t.result.TestMetrics == nil {
+			t.result.TestMetrics = map[string]float64{}
+		}
+		t.result.TestMetrics[name] = value
+	}
+	if t.validation == "" && t.result.TestAccuracy != nil {
 		return nil
 	}
-	t.result.TestLoss, err = meanOf(objective.loss)
-	if err == nil && (math.IsNaN(*t.result.TestLoss) || math.IsInf(*t.result.TestLoss, 0)) {
-		return fmt.Errorf("the loss on the test data is %v; look for numbers in it that are not finite", *t.result.TestLoss)
+	t.result.TestLoss = new(metrics["loss"])
+	if !isFinite(metrics["loss"]) {
+		return fmt.Errorf("the loss on the test data is %v; look for numbers in it that are not finite", metrics["loss"])
 	}
-	return err
+	return nil
 }
+
+func (t *trainer) testBatches(test examples) (source, error) {
+	return test.open(cmp.Or(min(t.microBatch, t.batch), t.batch), t.partition())
+}
+
+func isFinite(x float64) bool { return !math.IsNaN(x) && !math.IsInf(x, 0) }

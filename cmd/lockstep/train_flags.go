@@ -19,6 +19,8 @@ import (
 const (
 	maxReplicas = 1024
 	maxEpochs   = 1_000_000
+
+	defaultLabel = "label"
 )
 
 type trainFlags struct {
@@ -30,6 +32,10 @@ type trainFlags struct {
 	shuffle, eager, sparse, shard, backgroundSave               bool
 	freeze, workers                                             []string
 	workerTimeout                                               time.Duration
+	tableFlags
+	imageFlags
+	validationFlags
+	relearn bool
 	rankFlags
 	tlsFlags
 	deviceFlags
@@ -62,8 +68,9 @@ func trainCommand() *cobra.Command {
 	}
 	flags := cmd.Flags()
 	flags.SortFlags = false
-	flags.StringVar(&f.data, "data", "", "an .npz or .safetensors `file` with an array for each input and the labels, or a folder of MNIST's four IDX files")
-	flags.StringVar(&f.label, "label", "label", "`name` of the array of targets")
+	flags.StringVar(&f.data, "data", "", "`path` of the examples: a CSV, TSV or Parquet file, or a folder or pattern of those; a folder with a folder of images for each class; "+
+		"an .npz or .safetensors file; or a folder of MNIST's IDX files")
+	flags.StringVar(&f.label, "label", defaultLabel, "`name` of the column or array of targets")
 	flags.StringVar(&f.validation, "validation", "", "`data` to evaluate on, of the kinds that --data takes")
 	flags.StringVar(&f.model, "model", "mlp", "the model: "+modelNames())
 	flags.StringVar(&f.loss, "loss", crossEntropy, "the loss of the model's first output: "+oneOf(objectives))
@@ -86,6 +93,11 @@ func trainCommand() *cobra.Command {
 	flags.StringVar(&f.init, "init", "", "safetensors `file` of weights to start from, or the index of several")
 	flags.StringSliceVar(&f.freeze, "freeze", nil, "`names` of layers or weights that are to stay as they are, with commas between")
 	flags.StringVar(&f.out, "out", "", "`file` to write at the end: the model if its name ends in .onnx, and else the weights as safetensors")
+	f.validationFlags.addTo(cmd)
+	f.tableFlags.addTo(cmd)
+	f.addLearningTo(cmd)
+	f.imageFlags.addTo(cmd)
+	flags.BoolVar(&f.relearn, "relearn", false, "pass over the encoding of columns or images that --model or --init was saved with")
 	flags.StringVar(&f.checkpoint, "checkpoint", "", "`folder` to save checkpoints in, and to resume from")
 	flags.IntVar(&f.checkpointEvery, "checkpoint-every", 0, "`steps` between checkpoints (default one epoch)")
 	flags.BoolVar(&f.backgroundSave, "background-save", false, "go on training while a checkpoint is written, for up to twice the memory")
@@ -113,13 +125,14 @@ func (f *trainFlags) check(cmd *cobra.Command) error {
 	if f.optimizer == "adamw" && !cmd.Flag("weight-decay").Changed {
 		f.weightDecay = 0.01
 	}
-	return checkRules(cmd, append(f.rules(), []rule{
+	return checkRules(cmd, slices.Concat(f.rankFlags.rules(), f.tableFlags.rules(), f.imageFlags.rules(), f.validationRules(), []rule{
 		{"data", f.data != "", "a file or a folder"},
-		{"label", f.label != "", "the name of an array"},
+		{"label", f.label != "", "the name of a column or an array"},
 		{"validation", f.validation != "", "a file or a folder"},
 		{"model", models[f.model] != nil || isONNX(f.model), modelNames() + ", as torch.onnx.export writes"},
 		{"loss", objectives[f.loss] != nil, oneOf(objectives)},
 		{"optimizer", optimizers[f.optimizer] != nil, oneOf(optimizers)},
+		{"shuffle-window", f.shuffleWindow >= 1 && f.stream && f.shuffle, "1 or more, and come with --stream and a shuffle"},
 		{"momentum", f.optimizer == "sgd", "given only with --optimizer sgd"},
 		{"weight-decay", 0 <= f.weightDecay && f.weightDecay <= math.MaxFloat32, "a finite number, 0 or more"},
 		{"clip", f.clip > 0 && f.clip <= math.MaxFloat32, "a finite number above 0"},
@@ -150,7 +163,7 @@ func (f *trainFlags) check(cmd *cobra.Command) error {
 		{"device", f.workers == nil, "given to each worker instead"},
 		{"cublas", f.workers == nil, "given to each worker instead"},
 		{"plugin", f.workers == nil, "given to each worker instead"},
-	}...))
+	}))
 }
 
 // A rule is what must hold if a flag is given.
@@ -221,7 +234,8 @@ func (f *trainFlags) settings(model string, training examples, steps int) map[st
 	// Checkpoints from before these flags have none of them, which must stay the same as their defaults.
 	for name, values := range map[string][2]any{
 		"--loss": {f.loss, crossEntropy}, "--optimizer": {f.optimizer, "sgd"}, "--weight-decay": {f.weightDecay, 0.0}, "--clip": {f.clip, 0.0},
-		"--sparse": {f.sparse, false}, "--freeze": {strings.Join(slices.Sorted(slices.Values(f.freeze)), ","), ""},
+		"--sparse": {f.sparse, false}, "--freeze": {sortedList(f.freeze), ""}, "--average": {f.average, 0.0}, "--augment": {strings.Join(f.augment, ","), ""},
+		"the encoding": {f.encodingChoices(), ""},
 	} {
 		if values[0] != values[1] {
 			settings[name] = fmt.Sprint(values[0])
@@ -229,3 +243,5 @@ func (f *trainFlags) settings(model string, training examples, steps int) map[st
 	}
 	return settings
 }
+
+func sortedList(names []string) string { return strings.Join(slices.Sorted(slices.Values(names)), ",") }

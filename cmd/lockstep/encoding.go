@@ -1,0 +1,134 @@
+package main
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/lockstep/lockstep/dataset/tabular"
+	"github.com/lockstep/lockstep/onnx"
+	"github.com/lockstep/lockstep/tensor"
+)
+
+// An encoding turns the rows of a table into a model's inputs and, for training, its labels.
+type encoding struct {
+	encoder *tabular.Encoder
+	forms   []inputForm
+	learned bool // or may have been
+}
+
+// newEncoding checks that the encoder's first fields fit the inputs.
+func newEncoding(encoder *tabular.Encoder, inputs []onnx.Value, learned bool) (*encoding, error) {
+	e, fields := &encoding{encoder: encoder, learned: learned}, encoder.Fields()
+	for i, input := range inputs {
+		form, fits := formFor(fields[i], input)
+		if !fits {
+			return nil, errMisfit(fields[i], input)
+		}
+		e.forms = append(e.forms, form)
+	}
+	return e, nil
+}
+
+func formFor(field tabular.FieldInfo, input onnx.Value) (form inputForm, fits bool) {
+	form.dtype = field.DType
+	if len(input.Shape) == 0 {
+		return form, true
+	}
+	wanted := input.Shape[1:]
+	switch {
+	case slices.EqualFunc(wanted, field.Shape, func(want, have int) bool { return want < 0 || want == have }):
+	case len(field.Shape) == 0 && len(wanted) == 1 && wanted[0] < 0:
+		form.shape = tensor.Shape{1}
+	case widthOf(input) >= 0 && widthOf(input) == widthOfField(field):
+		form.shape = wanted
+	default:
+		return form, false
+	}
+	return form, true
+}
+
+// widthOfField is -1 for lists whose length varies.
+func widthOfField(field tabular.FieldInfo) int {
+	if len(field.Shape) == 0 {
+		return 1
+	}
+	return field.Shape[0]
+}
+
+func errMisfit(field tabular.FieldInfo, input onnx.Value) error {
+	width, remedy := widthOfField(field), "leave columns out with --ignore, or give the model an input of that size"
+	switch {
+	case width < 0:
+		return fmt.Errorf("the model's input %q is %v, but column %s has lists of any length; give the input two axes", input.Name, input, someOf(field.Columns))
+	case width > len(field.Columns):
+		remedy = "a column of text gives one for each of its categories, so " + remedy
+	case len(field.Columns) == 1 && input.DType.IsInteger():
+		remedy = "if its cells are lists, give their --list-separator"
+	}
+	return fmt.Errorf("the model's input %q is %v, but the columns %s give %d values for each row; %s", input.Name, input, someOf(field.Columns), width, remedy)
+}
+
+// savedEncoding reads one that a model was saved with.
+func savedEncoding(text string, inputs []onnx.Value) (*encoding, error) {
+	encoder := new(tabular.Encoder)
+	if err := json.Unmarshal([]byte(text), encoder); err != nil {
+		return nil, fmt.Errorf("the model's metadata %q: %w", encoderKey, err)
+	}
+	if fields := len(encoder.Fields()); fields != len(inputs)+1 {
+		return nil, fmt.Errorf("the model's metadata %q has %d fields, and needs one for each of its %d inputs and one for the targets", encoderKey, fields, len(inputs))
+	}
+	return newEncoding(encoder, inputs, true)
+}
+
+// savedInputs is savedEncoding for a table that need have no labels.
+func savedInputs(text string, inputs []onnx.Value) (*encoding, error) {
+	e, err := savedEncoding(text, inputs)
+	if err != nil {
+		return nil, err
+	}
+	places := make([]int, len(inputs))
+	for i := range places {
+		places[i] = i
+	}
+	e.encoder, err = e.encoder.Select(places...)
+	return e, err
+}
+
+var errNothingLearned = errors.New("its columns need a vocabulary or a scale, which only the training data can give, and the model was saved with none; " +
+	"train on a table with lockstep train --data, or leave out the columns of text with --ignore")
+
+// plainInputs returns an encoding that needs nothing to be learned.
+func (f *tableFlags) plainInputs(ctx context.Context, files *tabular.Files, inputs []onnx.Value) (*encoding, error) {
+	p, err := f.newPlanner(files)
+	if err != nil {
+		return nil, err
+	}
+	label, _ := files.Column(defaultLabel) // which a table may well lack
+	fields, err := p.inputs(inputs, label.Name)
+	if err != nil {
+		return nil, err
+	}
+	if p.learns {
+		return nil, errNothingLearned
+	}
+	encoder, err := tabular.Learn(ctx, files, fields...)
+	if err != nil {
+		return nil, err
+	}
+	return newEncoding(encoder, inputs, false)
+}
+
+func (e *encoding) read(ctx context.Context, files *tabular.Files) ([]*tensor.Tensor, error) {
+	values, err := e.encoder.Read(ctx, files)
+	if err != nil {
+		return nil, err
+	}
+	fields := make([]*tensor.Tensor, len(values))
+	for i, value := range values {
+		fields[i] = value.(*tensor.Tensor)
+	}
+	return fitForms(fields, e.forms)
+}

@@ -1,0 +1,59 @@
+package main
+
+import (
+	"context"
+	"log/slog"
+	"os"
+	"strings"
+
+	"github.com/lockstep/lockstep/variable"
+)
+
+// The keys under which a model's file says how data become its inputs. Their values are JSON, and part of what users store.
+const (
+	encoderKey = "lockstep.encoder" // a tabular.Encoder, with a field for each input and then one for the labels
+	imagesKey  = "lockstep.images"  // an imageEncoding
+)
+
+// inheritMetadata takes the encoding that the weights were trained with: that of the checkpoint, of --init, or of the model.
+func (t *trainer) inheritMetadata(ctx context.Context, trains bool) {
+	t.metadata = map[string]string{}
+	if !t.relearn {
+		t.adoptMetadata(t.network.metadata)
+		t.adoptMetadata(metadataAt(t.init))
+	}
+	if len(t.metadata) > 0 {
+		warnOfUnusedChoices(ctx, t.logger, t.encodingChoices(), "; to use them, pass --relearn")
+	}
+	if trains {
+		t.adoptMetadata(metadataAt(t.checkpoint))
+	}
+}
+
+func (t *trainer) adoptMetadata(stored map[string]string) {
+	for _, key := range []string{encoderKey, imagesKey} {
+		if stored[key] != "" {
+			t.metadata[key] = stored[key]
+		}
+	}
+}
+
+// metadataAt returns none for a pipe, which can be read only once, and leaves it to the loading to explain a bad file.
+func metadataAt(path string) map[string]string {
+	if info, err := os.Stat(path); err != nil || !info.Mode().IsRegular() && !info.IsDir() {
+		return nil
+	}
+	metadata, _ := variable.ReadMetadata(path)
+	return metadata
+}
+
+// encodingChoices returns the flags that decide an encoding, as they would be typed.
+func (f *trainFlags) encodingChoices() string {
+	return strings.TrimSpace(f.tableFlags.choices() + " " + f.imageFlags.choices())
+}
+
+func warnOfUnusedChoices(ctx context.Context, logger *slog.Logger, choices, remedy string) {
+	if choices != "" {
+		logger.WarnContext(ctx, "the model was saved with an encoding of its data, which takes the place of these flags"+remedy, "flags", choices)
+	}
+}

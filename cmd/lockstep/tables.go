@@ -1,0 +1,113 @@
+package main
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"hash/crc32"
+	"strings"
+
+	"github.com/lockstep/lockstep/dataset"
+	"github.com/lockstep/lockstep/dataset/tabular"
+)
+
+func (t *trainer) tableExamples(ctx context.Context, data dataSet) (e examples, err error) {
+	if t.encoding == nil {
+		t.encoding, err = t.encodingFor(ctx, data)
+	}
+	if err != nil {
+		return e, err
+	}
+	read := t.readWhole
+	if t.stream {
+		read = t.readAsStream
+	}
+	e, rows, err := read(ctx, data.table)
+	if err == nil && rows == 0 {
+		err = fmt.Errorf("%q has no rows; give it some below its header", data.path)
+	}
+	labels := t.encoding.labels()
+	e.labels.source, e.labels.names, e.labels.isColumn = fmt.Sprintf("column %q of %q", labels.Columns[0], data.path), labels.Names, true
+	return e, err
+}
+
+func (e *encoding) labels() tabular.FieldInfo { return e.encoder.Fields()[len(e.forms)] }
+
+// encodingFor returns the one that the model was saved with, or else learns one and has it saved.
+func (t *trainer) encodingFor(ctx context.Context, data dataSet) (*encoding, error) {
+	if saved := t.metadata[encoderKey]; saved != "" {
+		return t.inheritedEncoding(saved)
+	}
+	p, err := t.newPlanner(data.table)
+	if err != nil {
+		return nil, err
+	}
+	label, err := data.table.Column(t.label)
+	if err != nil {
+		return nil, fmt.Errorf("name the column of the targets with --label: %w", err)
+	}
+	fields, err := p.inputs(t.network.inputs, label.Name)
+	if err != nil {
+		return nil, err
+	}
+	fields = append(fields, p.labels(label, t.loss, t.network.inputs))
+	if p.learns && !data.isTraining() {
+		return nil, errNothingLearned
+	}
+	encoder, err := tabular.Learn(ctx, data.table, fields...)
+	if err != nil {
+		return nil, err
+	}
+	e, err := newEncoding(encoder, t.network.inputs, p.learns)
+	if err != nil || !data.isTraining() {
+		return e, err
+	}
+	text, err := json.Marshal(encoder)
+	t.metadata[encoderKey] = string(text)
+	return e, err
+}
+
+func (t *trainer) inheritedEncoding(saved string) (*encoding, error) {
+	e, err := savedEncoding(saved, t.network.inputs)
+	if err != nil {
+		return nil, err
+	}
+	if column := e.labels().Columns[0]; t.label != defaultLabel && !strings.EqualFold(strings.TrimSpace(t.label), column) {
+		return nil, fmt.Errorf("the model was saved with an encoding whose targets are column %q, and --label is %q; to learn another, pass --relearn", column, t.label)
+	}
+	return e, nil
+}
+
+func (t *trainer) readWhole(ctx context.Context, files *tabular.Files) (_ examples, rows int, _ error) {
+	fields, err := t.encoding.read(ctx, files)
+	if err != nil {
+		return examples{}, 0, err
+	}
+	return inMemory(fields, "rows", t.loss), fields[0].Shape()[0], nil
+}
+
+// readAsStream passes over the rows once, so that their number is known, and a bad one is found before any training.
+func (t *trainer) readAsStream(ctx context.Context, files *tabular.Files) (e examples, rows int, _ error) {
+	const rowsAtATime = 1024 // which the fingerprint depends on
+	stream, err := t.encoding.encoder.Stream(files, rowsAtATime)
+	if err != nil {
+		return e, 0, err
+	}
+	hash := crc32.NewIEEE()
+	for b, err := range stream.Epoch(ctx, dataset.Cursor{}) {
+		if err != nil {
+			return e, 0, err
+		}
+		for _, field := range b.Fields {
+			hash.Write(field.Bytes())
+		}
+		e.labels.add(b.Fields[len(b.Fields)-1], t.loss)
+		rows += b.Len()
+	}
+	e.fingerprint = func() string { return fmt.Sprintf("%d streamed rows with CRC %08x", rows, hash.Sum32()) }
+	e.open = func(batch int, options ...dataset.Option) (source, error) {
+		stream, err := t.encoding.encoder.Stream(files, batch, options...)
+		return fitted{stream, t.encoding.forms, rows, batch}, err
+	}
+	return e, rows, nil
+}
