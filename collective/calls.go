@@ -130,15 +130,16 @@ func Receive[T tensor.Element](ctx context.Context, c *Comm, values []T, from in
 	return err
 }
 
-// Nobody stands for a rank in [SendReceive], and leaves that half out.
+// Nobody takes the place of a rank in [SendReceive], to skip the send or the receive.
 const Nobody = ccl.Nobody
 
-// SendReceive sends src to one member while it fills dst from another, as a step of a ring or a tree does. No other
-// member takes part. Its halves meet those of other such calls, or a [Send] and a [Receive]. Either rank may be [Nobody], and both
-// may be the member's own. The buffers may overlap in any way, at the cost of a copy.
+// SendReceive sends src to the member of rank to, and at the same time fills dst from the member of rank from, as a
+// step of a ring or a tree does. No other member takes part. The sending half is matched by a SendReceive or a
+// [Receive], and the receiving half by a SendReceive or a [Send]. Either rank may be [Nobody], and both may be the
+// member's own. The buffers may overlap in any way, at the cost of a copy.
 //
-// Over a transport it takes one latency, where Send takes two. In return a half can succeed although its other end has
-// given up, if the news of that is still on its way. A [Hook] sees each half as a call. Under [Start], one rank must be Nobody.
+// Over a transport it takes one latency, where Send takes two. The price is that a half can succeed although the other
+// end has just cancelled its call. A [Hook] sees each half as a call. Under [Start], one of the ranks must be Nobody.
 func SendReceive[T tensor.Element](ctx context.Context, c *Comm, dst, src []T, to, from int, options ...CallOption) error {
 	return c.engine().SendReceive(ctx, ccl.BufferOf(dst, src), to, from, merge(options))
 }

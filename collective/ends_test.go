@@ -117,7 +117,7 @@ func TestEveryEndMustOwnAMember(t *testing.T) {
 	t.Parallel()
 	for _, owners := range [][]int{nil, {0, 0}, {0, 1, 2}, {-1, 0, 1}} {
 		for _, end := range testutil.MemoryTransports(2) {
-			_, err := collective.ConnectGroup(end, owners)
+			_, err := ccl.ConnectGroup(ccl.Network{Transport: end}, owners, ccl.Configure([]collective.Option{}))
 			kit.Error(t, err, tensor.InvalidArgument, "from 0 to 1")
 		}
 	}

@@ -31,8 +31,9 @@ func WithStallWarning(after time.Duration, logger *slog.Logger) Option {
 	return func(c *config) { c.engine().SetStallWarning(after, logger) }
 }
 
-// WithSameLine has members that make a call from different lines of the program disagree, so that two calls which look
-// alike cannot be mixed up. It leaves out sends and receives, and calls that have a [WithLabel]. All members must give it.
+// WithSameLine requires all members to make each collective call from the same line of the program, so that two calls
+// with the same arguments cannot be mixed up. It does not apply to sends and receives, or to calls that have a
+// [WithLabel]. All members must give this option.
 func WithSameLine() Option { return func(c *config) { c.engine().SetSameLine() } }
 
 // A Hook runs in place of each of a member's calls, and makes it with proceed, at most once. It can time or delay

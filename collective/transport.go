@@ -52,14 +52,6 @@ func Connect(t Transport, options ...Option) (*Comm, error) {
 	return (*Comm)(c), err
 }
 
-// ConnectGroup is [Connect] for a group whose members share the ends of a transport, and returns those at this end, each
-// of which must leave. At every end, owners lists the transport's rank of each member; each end needs at least one.
-// Members at one end exchange their messages in memory.
-func ConnectGroup(t Transport, owners []int, options ...Option) (*Group, error) {
-	g, err := ccl.ConnectGroup(networkOf(t), owners, ccl.Configure(options))
-	return (*Group)(g), err
-}
-
 func networkOf(t Transport) ccl.Network {
 	network := ccl.Network{Transport: t}
 	if reducer, ok := t.(AllReducer); ok {

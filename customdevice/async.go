@@ -16,6 +16,7 @@ import (
 // at once. When a queued call fails, the step fails and its remaining calls are dropped. Ops that the wrapped
 // device declines fall back beneath the queue.
 type Async struct {
+	_       [0]func() // not comparable, so that it can gain any field
 	device  *Fallback
 	streams *stream.Set[queuedCall, Buffer]
 }

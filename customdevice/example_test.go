@@ -43,7 +43,7 @@ func ExampleSite_Comm() {
 			if err := errors.Join(commErr, ownErr, sumsErr); err != nil {
 				return err
 			}
-			all, err := collective.AllGather(ctx, comm, nil, own)
+			all, err := collective.AllGather(ctx, comm, nil, own, collective.WithLabel(site.Signature))
 			for i := 0; err == nil && i < (comm.Rank()+1)*len(own); i++ {
 				sums[i%len(own)] += all[i]
 			}

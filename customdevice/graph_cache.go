@@ -10,11 +10,13 @@ import (
 	"github.com/lockstep/lockstep/tensor"
 )
 
-// A GraphCache holds a device's own form of each graph, and gives notice when a graph has been dropped: when the garbage
-// collector has found that nothing can call it again. A form must therefore not point to its graph.
+// A GraphCache holds what a device has compiled from each graph, here called its form. Unlike a map, it does not keep
+// the graphs alive: once the garbage collector finds that nothing can call a graph again, the cache drops its form. A
+// form must therefore not point to its graph.
 //
-// The notice comes only within Get, Sweep and Close, on the goroutine that calls them. So beneath [OnOneThread] it comes on
-// the device's thread. As with Free, work that uses the form may still be queued. A cache is safe for concurrent use.
+// Forms are dropped only within Get, Sweep and Close, on the goroutine that calls them, so beneath [OnOneThread] that
+// happens on the device's thread. As with Free, work that uses the form may still be queued. A cache is safe for
+// concurrent use.
 type GraphCache[Form any] struct {
 	drop func(Form)
 
@@ -33,13 +35,14 @@ type cachedForm[Form any] struct {
 	err  error // why it will never be made
 }
 
-// NewGraphCache returns an empty cache, which calls drop once for each form that it lets go. Drop may be nil.
+// NewGraphCache returns an empty cache. It calls drop once for each form that is no longer needed, unless drop is nil.
 func NewGraphCache[Form any](drop func(Form)) *GraphCache[Form] {
 	return &GraphCache[Form]{drop: drop}
 }
 
-// Get returns the graph's form, and calls compile if there is none yet. It remembers ErrDeclined, and no other error.
-// It sweeps first. The form lasts for as long as the caller holds the graph, or until Close.
+// Get returns the form of g, and calls compile if there is none yet. If compile returns ErrDeclined, later calls return
+// that without compiling; other errors are not cached. Get first calls Sweep. The form stays valid for as long as the
+// caller holds g, or until Close.
 func (c *GraphCache[Form]) Get(g *Graph, compile func(*Graph) (Form, error)) (none Form, _ error) {
 	if g == nil || compile == nil {
 		return none, invalid.Argument("the cache needs a graph, as from Op.Graph of a Call, and a function that compiles it")
@@ -94,7 +97,8 @@ func (c *GraphCache[Form]) noteDropped(key weak.Pointer[Graph]) {
 	}
 }
 
-// Sweep gives the notices that are due. Call it in Wait, so that they come even if no more graphs do.
+// Sweep drops the forms of graphs that have been garbage collected. Call it in the device's Wait, so that they are
+// dropped even if Get is never called again.
 func (c *GraphCache[Form]) Sweep() {
 	c.mu.Lock()
 	dropped := c.dropped

@@ -2,20 +2,21 @@ package customdevice
 
 import "context"
 
-// NativeCollectives is the optional interface of a device that can run collectives in a way of its own, as through NCCL.
-// It must call [Site.AgreeOnNative] before each.
+// NativeCollectives is the optional interface of a device that runs collectives through a library of its own, such as
+// NCCL. The device must call [Site.AgreeOnNative] before each such collective.
 type NativeCollectives interface {
-	// CollectiveLibrary names the way, with whatever must match between replicas, as in "nccl 2.21". It never changes.
-	// An empty name means none.
+	// CollectiveLibrary names the library, with whatever else must match between replicas, as in "nccl 2.21". The name
+	// must never change. An empty name means that the device has no such library.
 	CollectiveLibrary() string
 }
 
-// AgreeOnNative reports whether every replica is about to run a collective natively. If so the device must run it, and
-// otherwise it must decline it. A device that would decline it anyway need not ask.
+// AgreeOnNative reports whether every replica is about to run the collective op through its library. If so, the device
+// must run the op, and otherwise it must decline it. A device that would decline the op anyway need not ask.
 //
-// It waits for the other replicas, as a collective does, if all of their devices name the same library in
-// [NativeCollectives]. One whose op is declined, even by a wrapper, then votes no from the op's kernel. In any other case,
-// and with one replica or a remote one, it is false at once. For a node of a graph, first set Line to the node's.
+// If the devices of all replicas name the same library in [NativeCollectives], the replicas vote, and the call waits
+// for them as a collective does. A replica whose device or wrapper declines the op votes no. In any other case, or if
+// there is only one replica or any is on a remote worker, the answer is false at once. To ask about a node of a graph,
+// first set Line to that node's line.
 func (s Site) AgreeOnNative(ctx context.Context, op Op) (bool, error) {
 	return s.ir().VoteNative(ctx, op.Name+" "+op.Attrs.String())
 }

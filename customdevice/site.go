@@ -31,17 +31,20 @@ type Site struct {
 	Line  string
 	// Inferred says that the program named no device for the op, which runs here because its operands are here.
 	Inferred bool
-	// Signature is set where the replicas' calls come from several programs. It describes the types of a collective, which
-	// its kernel should have them agree on, as by [collective.WithLabel].
+	// Signature is set on a collective whose replicas run in several processes, each of which has inferred the op's types
+	// by itself. It is an opaque description of those types. A kernel should pass it to [collective.WithLabel], so that
+	// processes which disagree get an error.
 	Signature string
 
-	// Timer, if set on a Call, is to be told as the nodes of its graph finish. A device that cannot tell ignores it.
+	// Timer may be set on the op Call by a wrapper that times ops, such as a logging device. A device that runs the graph
+	// itself should report to it as the nodes finish, and may ignore it if it cannot tell when they do.
 	Timer NodeTimer
 }
 
-// A NodeTimer learns when the nodes of a graph ran, without making the graph run op by op.
+// A NodeTimer is told when the nodes of a graph finish, so that it can time them although the graph runs as a whole.
 type NodeTimer interface {
-	// Ran says that some nodes of g have just finished, as one. Beneath a parallel device, calls overlap.
+	// Ran reports that the nodes of g with the given indices have just finished together, as a fused group does. Beneath a
+	// parallel device it is called concurrently.
 	Ran(g *Graph, nodes ...int)
 }
 

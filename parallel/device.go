@@ -69,15 +69,16 @@ func WithCollectives(options ...collective.Option) Option {
 	return func(d *settings) { d.groupOptions = append(d.groupOptions, options...) }
 }
 
-// WithSharding has the replicas divide the rows of each mirrored variable of at least so many bytes, and so of its gradient
-// and of an optimizer's state for it. With 0, only those of up to about 4,096 elements stay whole. It counts if this device
-// is not inside another.
+// WithSharding divides each mirrored variable of at least minBytes among the replicas, by rows, together with its
+// gradient and the optimizer's state for it. Variables of up to about 4,096 elements always stay whole. The option has
+// no effect on a parallel device that is a component of another.
 //
-// That changes nothing in a model's code, and no bit of its results. A variable is gathered when an op needs it whole, and dropped soon
-// after; ops.Gather along axis 0 fetches only the rows that it names. So across processes, reading the elements of a
-// variable, or of what follows from variables alone, is a collective.
-func WithSharding(leastBytes int) Option {
-	return func(d *settings) { d.shardsFrom = cmp.Or(leastBytes, 1) }
+// Sharding needs no change to a model's code, and changes no bit of its results. A variable is gathered when an op
+// needs it whole, and dropped soon after; [ops.Gather] along axis 0 fetches only the rows that it names. Across
+// processes, reading a sharded variable, or a value computed from variables alone, is therefore a collective that every
+// process must make.
+func WithSharding(minBytes int) Option {
+	return func(d *settings) { d.shardsFrom = cmp.Or(minBytes, 1) }
 }
 
 // New returns a parallel device over the given ones. A device may be listed more than once. The parallel device
@@ -142,6 +143,7 @@ func (*Device) Queues() bool { return true }
 
 // A Tensor is a parallel device's buffer: one buffer for each component. Programs use it through an ops.Handle.
 type Tensor struct {
+	_ [0]func() // not comparable, so that it can gain any field
 	future
 	typ  customdevice.Type
 	self [1]customdevice.Buffer // saves allocating the slice for a single result

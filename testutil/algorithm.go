@@ -23,18 +23,18 @@ type checkedElement interface {
 	float32 | float64 | int32 | int64
 }
 
-// CheckCollective checks a collective algorithm against its definition, and returns an error for the smallest case
-// that goes wrong. That says whose contribution is missing from which element, or is counted twice or misplaced, and
-// follows it through the calls to a line of the algorithm.
+// CheckCollective tests an algorithm for a standard collective against its definition, and returns an error for the
+// smallest case that fails. The error says whose contribution is missing, counted twice or misplaced in which element,
+// and traces that contribution to a line of the algorithm.
 //
 // The algorithm is called for each member, and returns that member's result. It owns src, so it may work in place. The
-// root is 0 for a definition that has none. Inputs are small integers, whose sums are exact in any order.
+// root is 0 for a collective that has none. Inputs are small integers, whose sums are exact in any order.
 //
-// Each combination of group size, length and root runs with its started calls held back until they are waited for, so
-// that a buffer which is written or read too soon shows. Then one case of each size runs under seeded delays, and with
-// a failure at each of a sample of its calls: once as a crash, and once as an error for that member alone. The member
-// must return an error or try again, and any that returns none must have its right result. Runs use a fake clock, with
-// the rules of [CheckSchedules].
+// Every combination of group size, length and root is tried. Calls made with [collective.Start] are held back until
+// they are waited for, which exposes a buffer that is written or read too soon. Then one case of each size runs under
+// seeded delays, and with a failure at a sample of its calls: once as a crash, and once as an error for that member
+// alone. That member must return an error or try again, and a member that returns no error must have the right result.
+// All runs use a fake clock, under the rules of [CheckSchedules].
 func CheckCollective[T float32 | float64 | int32 | int64](t *testing.T, definition Definition, algorithm func(ctx context.Context, c *collective.Comm, src []T, root int) ([]T, error), options ...CollectiveOption) error {
 	if t == nil || algorithm == nil {
 		return invalid.Argument("CheckCollective needs a test and an algorithm")

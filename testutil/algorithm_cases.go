@@ -20,7 +20,7 @@ type collectiveConfig struct {
 	sizes, lengths, roots []int // nil for the defaults
 }
 
-// A CollectiveOption configures [CheckCollective]. A [ScheduleOption] is one too.
+// A CollectiveOption configures [CheckCollective]. Any [ScheduleOption] is also a CollectiveOption.
 type CollectiveOption interface{ apply(*collectiveConfig) }
 
 type caseOption func(*collectiveConfig)

@@ -18,5 +18,5 @@ func TestARingOf64IsAnAllReduce(t *testing.T) {
 }
 
 func TestSumsAreExactInTheLargestGroup(t *testing.T) {
-	kit.OK(t, testutil.CheckCollective(t, testutil.AllReduce, libraryAllReduce[float32], testutil.WithGroupSizes(1024), testutil.WithLengths(9), testutil.WithCrashes(0)))
+	kit.OK(t, testutil.CheckCollective(t, testutil.AllReduce, libraryAllReduce[float32], testutil.WithGroupSizes(1024), testutil.WithLengths(9), testutil.WithCrashPoints(0)))
 }

@@ -360,10 +360,10 @@ func TestASampleOfCrashesReachesEachLineAndKeepsItsSeeds(t *testing.T) {
 	}
 	for crashes, want := range map[int]int64{-1: 0, 0: 0, 5: 5, 1000: 3 * 21} {
 		runs.Store(0)
-		kit.OK(t, testutil.CheckSchedules(t, 3, program(false), testutil.WithSchedules(1), testutil.WithCrashes(crashes)))
+		kit.OK(t, testutil.CheckSchedules(t, 3, program(false), testutil.WithSchedules(1), testutil.WithCrashPoints(crashes)))
 		kit.Equal(t, runs.Load(), 3*(1+want))
 	}
 	// The crash point is 1 + 20*3 + rank, and the delays count the schedules before it.
 	mentions(t, testutil.CheckSchedules(t, 3, program(true)), "member 0 failing in its call 21", fmt.Sprintf("WithOnlySchedule(%d)", 61000+49+20))
-	mentions(t, testutil.CheckSchedules(t, 3, program(true), testutil.WithCrashes(2)), "member 2 failing in its call 21", fmt.Sprintf("WithOnlySchedule(%d)", 63000+49+62))
+	mentions(t, testutil.CheckSchedules(t, 3, program(true), testutil.WithCrashPoints(2)), "member 2 failing in its call 21", fmt.Sprintf("WithOnlySchedule(%d)", 63000+49+62))
 }

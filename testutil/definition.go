@@ -2,11 +2,12 @@ package testutil
 
 import "fmt"
 
-// A Definition says which result [CheckCollective] demands. Each means what the function of the same name in package
-// collective does, with sums, and with parts that are as even as possible, larger ones first.
+// A Definition names the collective that [CheckCollective] expects an algorithm to compute. Each means the same as the
+// function of that name in package collective. Reductions are sums, and parts are as even as possible, larger ones
+// first.
 type Definition int
 
-// In all of them, every member's input has the same length.
+// The definitions, each with the result that a member must return. Every member's input has the same length.
 const (
 	AllReduce     Definition = iota + 1 // the sum of all inputs
 	Reduce                              // the same on the root; the others' results are ignored

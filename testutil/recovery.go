@@ -12,8 +12,8 @@ import (
 
 // A RecoveryError is a failure of [CheckRecovery].
 type RecoveryError struct {
-	Seed   uint64   // repeats it, with [WithOnlySeed]
-	Faults []string // the fewest of the seed's that bring it about, in order
+	Seed   uint64   // reproduces the failure, with [WithOnlySeed]
+	Faults []string // describes the smallest set of the seed's faults that causes it, in order
 	Err    error
 }
 
@@ -32,41 +32,44 @@ func (e *RecoveryError) Unwrap() error { return e.Err }
 type recoveryConfig struct {
 	first uint64
 	seeds int
-	kinds Fault
+	kinds Faults
 }
 
 // A RecoveryOption configures [CheckRecovery].
 type RecoveryOption func(*recoveryConfig)
 
-// WithSeeds sets how many seeds are tried, from 0 on. The default is 100.
+// WithSeeds sets how many seeds are tried, starting with seed 0. The default is 100.
 func WithSeeds(count int) RecoveryOption {
 	return func(c *recoveryConfig) { c.first, c.seeds = 0, count }
 }
 
-// WithOnlySeed runs just one seed, and logs its faults and each rank's errors. The other arguments must be as they were.
+// WithOnlySeed runs a single seed, to reproduce a [RecoveryError], and logs its faults and each rank's errors. Keep the
+// other arguments of [CheckRecovery] as they were when the seed failed.
 func WithOnlySeed(seed uint64) RecoveryOption {
 	return func(c *recoveryConfig) { c.first, c.seeds = seed, 1 }
 }
 
-// WithFaults chooses the kinds of fault. The default is [AllFaults].
-func WithFaults(kinds Fault) RecoveryOption { return func(c *recoveryConfig) { c.kinds = kinds } }
+// WithFaults chooses the kinds of fault. The default is all of them, including any that a later release adds.
+func WithFaults(kinds Faults) RecoveryOption { return func(c *recoveryConfig) { c.kinds = kinds } }
 
-// CheckRecovery runs a whole job on a simulated cluster: once undisturbed, and then for each seed with a few faults and
-// with delays. The program is that of one rank, as for [Simulate], and returns its result, such as the bytes of its weights.
-// Whenever a rank has failed, all are started again, as by a launcher, and find the files that they left in [Rank.Store].
+// CheckRecovery tests that a job survives faults. It runs the job on a simulated cluster, first undisturbed, and then
+// once for each seed with a few faults and random delays. As in [Simulate], program is called for each rank. It returns
+// that rank's result, such as the bytes of its weights. When a rank has failed, all ranks are restarted, as a launcher
+// would do, and find the files that they left in [Rank.Store].
 //
-// It returns a [RecoveryError] for the first seed that breaks one of these rules:
+// CheckRecovery returns a [RecoveryError] for the first seed that breaks one of these rules:
 //
 //   - Every rank returns, and leaves no goroutine behind.
-//   - One that reports no error has its result of the undisturbed run. So has each step that it gives [Rank.Record].
-//   - An error is neither a panic nor InvalidArgument, which would blame the program for the fault.
-//   - If only a device fails, no rank records a step that failed in another.
+//   - A rank that returns no error has the same result as in the undisturbed run.
+//   - Each step that a rank passes to [Rank.Record] has the same bits as in the undisturbed run.
+//   - No error is a panic or InvalidArgument, which would blame the program for the fault.
+//   - If only a device fails, no rank records a step that failed in another rank.
 //   - An attempt without faults succeeds, unless a torn write has damaged the store.
 //
-// The program must make all its state anew each time. That of a killed rank goes on until it returns, with its context ended
-// and cut off from the network and the store.
+// The program must create all its state anew on each call. Go cannot kill a goroutine, so the program of a killed rank
+// runs until it returns, with its context cancelled and with no access to the network or the store.
 func CheckRecovery[Result any](t *testing.T, cluster Cluster, program func(context.Context, *Rank) (Result, error), options ...RecoveryOption) error {
-	config := recoveryConfig{seeds: 100, kinds: AllFaults}
+	config := recoveryConfig{seeds: 100, kinds: ^Faults(0)}
 	option.Apply(&config, options)
 	switch {
 	case t == nil || program == nil:

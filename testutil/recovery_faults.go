@@ -5,22 +5,23 @@ import (
 	"time"
 )
 
-// A Fault is a set of the kinds of fault that [CheckRecovery] injects. Join them with |.
-type Fault uint
+// Faults is a set of the kinds of fault that [CheckRecovery] injects. Join kinds with |, or write ^TornWrites for all
+// but one.
+type Faults uint64
 
 // The kinds of fault.
 const (
-	Crashes        Fault = 1 << iota // a rank is killed, or its machine falls silent
-	Pauses                           // a rank stands still, for up to an hour
-	Partitions                       // a rank or one link is cut off, in one direction or both, for up to an hour
-	Restarts                         // the launcher ends the ranks' contexts, as on SIGTERM, and kills them after a grace
-	StoreFailures                    // calls to the store fail, a write perhaps after it has taken effect
-	StoreLags                        // a call takes up to an hour, or listings leave out new files
-	StoreCuts                        // a write or a download is cut half-way
-	TornWrites                       // a rank is killed in mid-write, and half a file stays, which the contract of a store forbids
-	DeviceFailures                   // an op of a [Rank.Device] fails, before it has run or after
+	Crashes        Faults = 1 << iota // a rank is killed, or its machine falls silent
+	Pauses                            // a rank stands still, for up to an hour
+	Partitions                        // a rank or one link is cut off, in one direction or both, for up to an hour
+	Restarts                          // the launcher cancels the ranks' contexts, as on SIGTERM, and kills them after a grace period
+	StoreFailures                     // calls to the store fail; a write may fail after it has taken effect
+	StoreLags                         // a call to the store takes up to an hour, or listings leave out new files
+	StoreCuts                         // a write or a download is cut half-way
+	TornWrites                        // a rank is killed during a write and leaves half a file, which a correct store never does
+	DeviceFailures                    // an op of a [Rank.Device] fails, before it has run or after
 
-	AllFaults = DeviceFailures<<1 - 1
+	lastFault = DeviceFailures
 )
 
 // A trigger is what a fault counts, to strike at the nth.
@@ -56,7 +57,7 @@ type fault struct {
 
 // A form is one way for a kind of fault to happen.
 type form struct {
-	kind       Fault
+	kind       Faults
 	trigger    trigger
 	needsPeers bool          // it needs several ranks
 	longest    time.Duration // of its durations
@@ -129,7 +130,7 @@ func partition(cuts func(f fault, from, to int) bool, format string) *form {
 	}}
 }
 
-func inOneCall(kind Fault, at trigger, m mishap, text string) *form {
+func inOneCall(kind Faults, at trigger, m mishap, text string) *form {
 	return &form{kind: kind, trigger: at, strike: func(in *injector, _ fault) string {
 		in.store.next = m
 		return text

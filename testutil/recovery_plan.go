@@ -22,7 +22,7 @@ type planner struct {
 	forms   [][]*form // that can strike, by kind
 }
 
-func newPlanner(kinds Fault, ranks int, counts map[counter]int) *planner {
+func newPlanner(kinds Faults, ranks int, counts map[counter]int) *planner {
 	p := &planner{ranks: ranks, counts: counts}
 	p.devices = slices.DeleteFunc(slices.Collect(maps.Keys(counts)), func(c counter) bool { return c.trigger != atOp })
 	slices.SortFunc(p.devices, func(a, b counter) int { return cmp.Or(cmp.Compare(a.rank, b.rank), cmp.Compare(a.device, b.device)) })
@@ -36,7 +36,7 @@ func newPlanner(kinds Fault, ranks int, counts map[counter]int) *planner {
 	if counts[counter{trigger: atEvent}] == 0 {
 		possible &= DeviceFailures
 	}
-	for kind := Fault(1); kind <= AllFaults; kind <<= 1 {
+	for kind := Faults(1); kind <= lastFault; kind <<= 1 {
 		ofKind := slices.DeleteFunc(slices.Clone(forms), func(f *form) bool { return f.kind != kind&possible || f.needsPeers && ranks == 1 })
 		if len(ofKind) > 0 {
 			p.forms = append(p.forms, ofKind)

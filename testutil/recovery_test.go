@@ -148,7 +148,7 @@ func TestASoundJobSurvivesEveryKindOfFault(t *testing.T) {
 func TestEachKindOfFaultFindsItsBugAndTheSeedRepeatsIt(t *testing.T) {
 	for _, c := range []struct {
 		bug    tally
-		kinds  testutil.Fault
+		kinds  testutil.Faults
 		faults int // the fewest
 		want   string
 	}{
@@ -178,8 +178,15 @@ func TestEachKindOfFaultFindsItsBugAndTheSeedRepeatsIt(t *testing.T) {
 	}
 }
 
+func TestAComplementLeavesKindsOfFaultOut(t *testing.T) {
+	const damaging = testutil.TornWrites | testutil.StoreCuts
+	kit.OK(t, testutil.CheckRecovery(t, threeRanks, tally("trusts what it reads").run, testutil.WithFaults(^damaging)))
+	err := testutil.CheckRecovery(t, threeRanks, tally("trusts what it reads").run, testutil.WithFaults(^testutil.StoreCuts))
+	mentions(t, err, "rank 0 reported no error")
+}
+
 func TestALongOutageLosesTheConnection(t *testing.T) {
-	for _, kind := range []testutil.Fault{testutil.Crashes, testutil.Pauses, testutil.Partitions} {
+	for _, kind := range []testutil.Faults{testutil.Crashes, testutil.Pauses, testutil.Partitions} {
 		var silences atomic.Int64
 		kit.OK(t, testutil.CheckRecovery(t, threeRanks, func(ctx context.Context, rank *testutil.Rank) (int64, error) {
 			total, err := tally("").run(ctx, rank)

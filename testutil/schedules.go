@@ -49,10 +49,10 @@ func WithSchedules(count int) ScheduleOption {
 	return func(c *scheduleConfig) { c.count = min(max(count, 1), seedsPerCrash) }
 }
 
-// WithCrashes sets at how many calls, at most, a member is made to crash. The sample is always the same, and begins
-// with one call from each line of the program. The default is all calls, and in [CheckCollective] the fewer the more
-// the algorithm makes.
-func WithCrashes(count int) ScheduleOption {
+// WithCrashPoints limits the number of calls at which a member is made to crash. The calls are a fixed sample, which
+// begins with one call from each line of the program. By default [CheckSchedules] tries every call, and
+// [CheckCollective] takes a sample that gets smaller as the algorithm makes more calls.
+func WithCrashPoints(count int) ScheduleOption {
 	return func(c *scheduleConfig) { c.crashes = max(count, 0) }
 }
 
@@ -67,7 +67,7 @@ func WithOnlySchedule(seed uint64) ScheduleOption {
 //
 // First it delays every call by seeded amounts, so that members arrive and go on in different orders: each run must
 // succeed, with the same results. Then it makes each member crash at each of its calls in turn, or at a sample of them
-// ([WithCrashes]): the run must end without a timeout or a panic, and a member that reports no error must still have
+// ([WithCrashPoints]): the run must end without a timeout or a panic, and a member that reports no error must still have
 // its right result.
 //
 // Runs use the fake clock of testing/synctest, so the delays take no time, and a seed repeats its order of events.

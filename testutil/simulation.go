@@ -24,11 +24,12 @@ type Simulation struct {
 	ends    []mark // by rank
 }
 
-// Simulate runs a program for each rank of a cluster, on the fake clock of testing/synctest, and returns when all have.
-// Only messages, [Rank.Compute], the ops of a [Rank.Device] and sleeping take simulated time.
+// Simulate calls program for each rank of a cluster, on the fake clock of testing/synctest, and returns when all the
+// calls have returned. Only messages, [Rank.Compute], the ops of a [Rank.Device] and sleeping take simulated time.
 //
-// The first rank to fail or panic ends the others' contexts, and gives the error. The record of such a run is returned
-// too, for its timeline. Each rank must make its own devices and close them, and none may call synctest.Wait.
+// If a rank fails or panics, the other ranks' contexts are cancelled and Simulate returns that first error. It returns
+// the Simulation too, so that you can look at its timeline. Each rank must create and close its own devices, and must
+// not call synctest.Wait.
 func Simulate(t *testing.T, cluster Cluster, program func(context.Context, *Rank) error) (s *Simulation, err error) {
 	if t == nil || program == nil {
 		return nil, invalid.Argument("Simulate needs a test and a program that are not nil")

@@ -13,36 +13,37 @@ import (
 	"github.com/lockstep/lockstep/internal/invalid"
 )
 
-// A Cluster describes what [Simulate] runs a program on. Only Ranks must be set.
+// A Cluster describes the machines and the network that [Simulate] and [CheckRecovery] run a program on. Only Ranks
+// must be set.
 //
-// Its network is a tree. A message goes up from its sender and down to its receiver, and so crosses two links within
-// a machine, four within a rack, and six between racks. A link that is left out costs nothing.
+// The network is a tree. A message goes up from its sender and down to its receiver, so it crosses two links within a
+// machine, four within a rack, and six between racks. A link that is not set costs nothing.
 type Cluster struct {
 	Ranks           int
-	RanksPerMachine int // consecutive ones; the default is 1
-	MachinesPerRack int // consecutive ones; by default all are in one rack
+	RanksPerMachine int // how many consecutive ranks share a machine; the default is 1
+	MachinesPerRack int // how many consecutive machines share a rack; by default all do
 
 	RankLink    Link // from each rank to its machine
 	MachineLink Link // from each machine to its rack
 	RackLink    Link // from each rack to the others
 
-	// These take the place of the above for single ranks, machines and racks, which are counted from 0.
+	// These override the links above for single ranks, machines and racks, which are numbered from 0.
 	RankLinks, MachineLinks, RackLinks map[int]Link
 
 	// Processor is the speed of each device from [Rank.Device].
 	Processor Processor
-	// Slowdowns multiplies the compute times of single machines: with 2, one takes twice as long.
+	// Slowdowns maps a machine's number to a factor for its compute times: with 2, it takes twice as long.
 	Slowdowns map[int]float64
 
-	// Seed decides the jitter.
+	// Seed determines the links' jitter.
 	Seed uint64
 }
 
-// A Link is full duplex: each direction has these figures to itself.
+// A Link is one connection in the network of a [Cluster]. It is full duplex: each direction has the whole bandwidth.
 type Link struct {
 	Latency   time.Duration
 	Bandwidth float64       // in bytes a second, shared by all that cross it; 0 is unlimited
-	Jitter    time.Duration // each message takes up to so much longer, evenly distributed
+	Jitter    time.Duration // the upper bound of a uniformly distributed extra delay for each message
 }
 
 // A Processor says how long ops take. A rate of 0 is unlimited. Collectives, views and constants take no time.
@@ -50,7 +51,7 @@ type Processor struct {
 	FLOPS     float64 // for matrix products, convolutions, attention and recurrent layers
 	Bandwidth float64 // in bytes a second, at which all other ops read their operands and write their results
 
-	// OpTime, if set, takes the place of both rates. Calls to it may overlap.
+	// OpTime, if set, replaces both rates. It may be called concurrently.
 	OpTime func(op customdevice.Op, operands []customdevice.Type) time.Duration
 }
 

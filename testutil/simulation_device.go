@@ -18,10 +18,11 @@ type simulatedDevice struct {
 	number      int // among the rank's
 }
 
-// Device wraps d so that its ops take the time that the cluster's [Processor] gives them. So do those inside a traced
-// call, one by one as d runs them. Wrap each component, and not a parallel device.
+// Device wraps d so that each op takes the simulated time that the cluster's [Processor] gives it, including the ops
+// inside a traced call. Wrap each component of a parallel device, and not the parallel device itself.
 //
-// It also keeps goroutines from spinning while they wait for d, which under a fake clock only wastes real time.
+// The wrapper also keeps goroutines from spinning while they wait for d, which under a fake clock only wastes real
+// time.
 func (r *Rank) Device(d customdevice.Device) customdevice.Device {
 	if whole, err := customdevice.NewFallback(d); err == nil { // so that an op which d declines takes its time too
 		d = whole

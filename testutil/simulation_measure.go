@@ -45,10 +45,11 @@ type receipt struct {
 
 const noReceipt = -1
 
-// Total measures the whole program, with what its groups send to join and to leave.
+// Total measures the whole program, including the messages that its groups send to join and to leave.
 func (s *Simulation) Total() Measurement { return s.measure(make([]mark, len(s.ranks)), s.ends) }
 
-// Between measures a part of the program. Each rank must have called [Rank.Mark] once with each name, in this order.
+// Between measures the part of the program between two marks. Each rank must have called [Rank.Mark] once with start,
+// and then once with end.
 func (s *Simulation) Between(start, end string) (Measurement, error) {
 	var starts, ends []mark
 	for _, r := range s.ranks {

@@ -10,7 +10,8 @@ import (
 	"github.com/lockstep/lockstep/collective"
 )
 
-// A Rank is one process of a simulated cluster. Calls to its methods may overlap, and must end with its program.
+// A Rank is one process of a simulated cluster. Its methods may be called concurrently, but not after its program has
+// returned.
 type Rank struct {
 	// These never change.
 	transport *simulatedTransport
@@ -62,8 +63,8 @@ func (r *Rank) here(name string) mark {
 	return mark{name: name, at: r.transport.network.now(), sent: r.transport.sentSoFar()}
 }
 
-// Compute spends the given time, multiplied by the machine's slowdown, or fails when ctx ends. The timeline shows it
-// under the given name.
+// Compute stands in for work that takes the given simulated time, multiplied by the machine's slowdown. It fails if ctx
+// ends first. The timeline shows the work under the given name.
 func (r *Rank) Compute(ctx context.Context, name string, duration time.Duration) error {
 	if err := checkDuration("the compute time of "+name, duration); err != nil {
 		return err

@@ -19,8 +19,9 @@ type stepRecord struct {
 	sums  []digest.Digest
 }
 
-// Record notes that the rank has finished a step, with a digest of what it holds of the variables. Call it first in a job's
-// AfterStep. [CheckRecovery] then compares every step with that of the undisturbed run. It takes no time, and sends nothing.
+// Record notes that the rank has finished a step, and stores a hash of the rank's part of the variables.
+// [CheckRecovery] compares that hash with the one of the undisturbed run. Call it at the start of a job's AfterStep. It
+// takes no simulated time, and sends nothing.
 func (r *Rank) Record(step int, variables []*variable.Variable) error {
 	record := stepRecord{step: step}
 	var cells []*txn.Cell

@@ -49,8 +49,8 @@ var (
 	errKilled    = errors.New("the rank has been killed")
 )
 
-// Store returns the rank's view of a store in memory, for [variable.NewCheckpoints]. All ranks see the same files, and under
-// [CheckRecovery] so do those of later attempts.
+// Store returns an in-memory store for [variable.NewCheckpoints]. All ranks see the same files, and under
+// [CheckRecovery] the files survive a restart.
 func (r *Rank) Store() variable.Store { return rankStore{r} }
 
 type rankStore struct{ rank *Rank }

@@ -10,8 +10,9 @@ import (
 	"github.com/lockstep/lockstep/internal/timeline"
 )
 
-// WriteTrace writes a timeline in Chrome's Trace Event Format, which Perfetto opens. Each rank has a track for its compute
-// and marks, and one for the messages that it sent, from Send to their arrival. There are further ones where those overlap.
+// WriteTrace writes a timeline in Chrome's Trace Event Format, which Perfetto opens. Each rank has a track for its
+// compute and marks, and a track that shows each of its messages from Send to arrival. Events that overlap get extra
+// tracks.
 func (s *Simulation) WriteTrace(w io.Writer) error {
 	if w == nil {
 		return invalid.Argument("WriteTrace needs a writer that is not nil")

@@ -32,11 +32,13 @@ import (
 	"github.com/lockstep/lockstep/tensor"
 )
 
-// Join returns this process's end of the job that the launcher has started, once all its ranks have come. They may start in
-// any order. Without a launcher, the job has one rank. ctx bounds only the call.
+// Join connects this process to the other ranks that the launcher has started, and returns its transport once all have
+// arrived. They may start in any order. Without a launcher, the job has one rank. ctx bounds only this call, and not
+// the life of the transport.
 //
-// If a rank is missing when the time to wait is over, the error is DeadlineExceeded and names it. A process of another job,
-// attempt, size or release, or with another token, is refused at once, and the job goes on waiting for its own.
+// If a rank is still missing after the join timeout, the error is DeadlineExceeded and names that rank. A process with
+// another job name, attempt, size, protocol version or token is refused at once, and the job goes on waiting for its
+// own ranks.
 func Join(ctx context.Context, options ...Option) (collective.Transport, error) {
 	if ctx == nil {
 		return nil, invalid.Argument("the context is nil")

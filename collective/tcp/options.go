@@ -31,8 +31,8 @@ type settings struct {
 	timeout, joinTimeout time.Duration
 }
 
-// WithRendezvous places this process by hand, whatever the environment says. Rank 0 listens at the address, HOST:PORT,
-// and the others call it there.
+// WithRendezvous gives this process's rank and the job's size by hand, and overrides the environment. Rank 0 listens at
+// the address, HOST:PORT, and the other ranks connect to it there.
 func WithRendezvous(address string, rank, size int) Option {
 	return func(s *settings) { s.byHand = &rendezvous.Place{Address: address, Rank: rank, Size: size} }
 }
@@ -52,8 +52,8 @@ func WithToken(token string) Option { return func(s *settings) { s.token = token
 // else name the rank's IP address. If config has a ServerName, every certificate must name that instead.
 func WithTLS(config *tls.Config) Option { return func(s *settings) { s.tls = config } }
 
-// WithTimeout sets how long a rank may be silent before it is lost, which must be the same in all. The default is 30 seconds.
-// A rank that is busy is not silent.
+// WithTimeout sets how long a rank may be silent before it counts as lost. All ranks must give the same timeout. The
+// default is 30 seconds. A busy rank still sends heartbeats, so a long step does not time out.
 func WithTimeout(timeout time.Duration) Option { return func(s *settings) { s.timeout = timeout } }
 
 // WithJoinTimeout sets how long [Join] waits for the other ranks. The default is 10 minutes.

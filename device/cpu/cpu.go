@@ -54,12 +54,12 @@ type settings Device // so that no option can be applied to one that is in use
 // leaves the process. Devices that share a buffer each count an equal part of it.
 func WithMemoryLimit(bytes int64) Option { return func(d *settings) { d.account.limit = bytes } }
 
-// WithThreads sets the most cores that the device's kernels use at a time, in each step. With 1 they stay on the calling
-// goroutine. The default, and the meaning of 0 or less, is all that are idle: up to GOMAXPROCS, or to the process's share
-// of a machine that has other ranks or workers of the job.
+// WithThreads limits how many cores the device's kernels use at a time in each step. With 1, they run on the calling
+// goroutine. By default, or with 0 or less, they use all idle cores: up to GOMAXPROCS, or up to the process's share of
+// a machine that has other ranks or workers of the job.
 //
-// The unwrapped devices of a parallel device work together, on the sum of their limits if all have one. What is done on
-// the host, such as drawing first values, is bounded only by GOMAXPROCS.
+// The unwrapped devices of a parallel device work together, and if each has a limit they share the sum of their limits.
+// Work on the host, such as drawing initial weights, is limited only by GOMAXPROCS.
 func WithThreads(threads int) Option { return func(d *settings) { d.threads = max(threads, 0) } }
 
 // WithName replaces the device's name.

@@ -16,16 +16,16 @@ import (
 
 // An Info describes a GPU.
 type Info struct {
-	Name        customdevice.Name // of its device
-	Model       string
-	MemoryLimit int64 // the default, in bytes
+	Name        customdevice.Name // the name of the device that New returns for it
+	Model       string            // as the driver reports it
+	MemoryLimit int64             // the default of WithMemoryLimit, in bytes
 }
 
-// List returns the GPUs that CUDA_VISIBLE_DEVICES leaves, without opening any.
+// List describes the GPUs that CUDA_VISIBLE_DEVICES makes visible, without opening any.
 func List() (all []Info, _ error) {
 	gpus, err := list()
 	for index, properties := range gpus {
-		all = append(all, Info{nameOf(index), properties.Model, gpu.DefaultLimit(properties)})
+		all = append(all, Info{Name: nameOf(index), Model: properties.Model, MemoryLimit: gpu.DefaultLimit(properties)})
 	}
 	return all, err
 }
@@ -66,8 +66,9 @@ func New(index int, options ...Option) (customdevice.Device, error) {
 	return gpu.New(driver, s.Settings)
 }
 
-// Devices returns one for each of n replicas. Processes that a launcher has started on one machine divide its GPUs by their
-// local ranks. If this one has fewer than n, neighbours are the same device.
+// Devices returns a device for each of n replicas, spread over this process's GPUs. Processes that a launcher has
+// started on one machine divide its GPUs by their local ranks. If this process has fewer than n GPUs, consecutive
+// replicas share a device.
 func Devices(n int, options ...Option) ([]customdevice.Device, error) {
 	gpus, err := list()
 	if err != nil {

@@ -11,7 +11,10 @@ import (
 type Jobs map[string][]string
 
 // A Cluster is a client's connections to some workers. It is safe for concurrent use.
-type Cluster struct{ impl *client.Cluster }
+type Cluster struct {
+	_    [0]func() // not comparable, so that it can gain any field
+	impl *client.Cluster
+}
 
 // Connect reaches every task, and checks that each speaks this version's protocol and defines its ops alike.
 func Connect(ctx context.Context, jobs Jobs, options ...Option) (*Cluster, error) {
@@ -23,7 +26,7 @@ func Connect(ctx context.Context, jobs Jobs, options ...Option) (*Cluster, error
 	if err != nil {
 		return nil, err
 	}
-	return &Cluster{impl}, nil
+	return &Cluster{impl: impl}, nil
 }
 
 // Update adds, removes and replaces tasks, so that the cluster has those listed: all, or if one cannot be reached, none.

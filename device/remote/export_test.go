@@ -20,7 +20,7 @@ func ListenOn(listener net.Listener, devices []customdevice.Device, options ...O
 		return nil, err
 	}
 	impl.Start(listener)
-	return &Worker{impl}, nil
+	return &Worker{impl: impl}, nil
 }
 
 // WithDialer has a client or a worker make its calls without TCP.

@@ -44,8 +44,8 @@ func WithTimeout(timeout time.Duration) Option {
 	return func(c *config) { c.transport.Timeout = timeout }
 }
 
-// WithStartupWait has [Connect] and [Cluster.Update] keep calling the workers that cannot be reached yet, for so long. That
-// suits machines that start in any order, whose names may not even resolve at first. By default each is called once.
+// WithStartupWait sets how long [Connect] and [Cluster.Update] keep retrying workers that cannot be reached yet. Use it
+// where machines start in any order, and their names may not resolve at first. By default each worker is tried once.
 func WithStartupWait(wait time.Duration) Option { return func(c *config) { c.startupWait = wait } }
 
 // WithLogger has a worker log the clients that come and go; by default it logs nothing. A cluster warns there of

@@ -8,7 +8,10 @@ import (
 )
 
 // A Worker serves devices to clients. It also offers gRPC's health service.
-type Worker struct{ impl *worker.Worker }
+type Worker struct {
+	_    [0]func() // not comparable, so that it can gain any field
+	impl *worker.Worker
+}
 
 // Listen starts a worker on a TCP address, which is 127.0.0.1:0 if it is empty. The worker owns the devices from then
 // on. They may be wrapped, but not parallel: serve the components, and let the client put them together.
@@ -26,7 +29,7 @@ func Listen(address string, devices []customdevice.Device, options ...Option) (*
 		return nil, err
 	}
 	impl.Start(listener)
-	return &Worker{impl}, nil
+	return &Worker{impl: impl}, nil
 }
 
 // Address returns where the worker listens.
