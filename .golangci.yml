@@ -50,7 +50,7 @@ linters:
             &function {pkg: github.com/lockstep/lockstep/function},
           ]
         autodiff:
-          files: ["${config-path}/autodiff/**", "!$test"]
+          files: ["${config-path}/autodiff/**", "${config-path}/internal/backprop/**", "!$test"]
           deny: [
             *testutil, *train, *huggingface, *onnx, *nn, *dataset, *function,
             &variable {pkg: github.com/lockstep/lockstep/variable},

@@ -5,38 +5,11 @@ import (
 	"testing"
 
 	"github.com/lockstep/lockstep/autodiff"
-	traced "github.com/lockstep/lockstep/function"
 	kit "github.com/lockstep/lockstep/internal/testkit"
 	"github.com/lockstep/lockstep/ops"
-	"github.com/lockstep/lockstep/parallel"
 	"github.com/lockstep/lockstep/tensor"
 	"github.com/lockstep/lockstep/testutil"
-	"github.com/lockstep/lockstep/variable"
 )
-
-func TestAPartialPassesThroughATracedFunction(t *testing.T) {
-	d := kit.Parallel(t, 2)
-	w, unused := kit.Variable(t, d, "w", float32(2)), kit.Variable(t, d, "unused", float32(0))
-	addPart := traced.New("part", func(s scope, in []handle) []handle {
-		return autodiff.AddPart(s, in[1:], func(s scope) handle {
-			return ops.Sum(s, ops.Mul(s, in[0], ops.Mul(s, w.Read(s), w.Read(s))))
-		}, w, unused)
-	})
-	kit.Run(t, d, func(s scope) {
-		var partial autodiff.Partial
-		for _, part := range [][]float32{{1, 2, 3}, {4}, {5}} {
-			partial = addPart.Call(s, append([]handle{parallel.Shard(s, part)}, partial...)...)
-		}
-		total, gradients := partial.Total(s)
-		kit.Is(t, total, float32(15*2*2))
-		kit.Is(t, gradients[0], float32(15*2*2))
-		kit.Equal(t, gradients[1].IsZero(), true)
-	})
-	kit.Refused(t, d, func(s scope) { autodiff.Partial{}.Total(s) }, "no parts")
-	kit.Refused(t, d, func(s scope) {
-		autodiff.AddPart(s, autodiff.AddPart(s, nil, w.Read, w), w.Read, []*variable.Variable{w, unused}...)
-	}, "same sources")
-}
 
 func TestAccumulatingTakesTheSameWorkForEachPart(t *testing.T) {
 	w := kit.Variable(t, kit.CPU(t, 0), "w", float32(2))

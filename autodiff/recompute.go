@@ -1,19 +1,17 @@
 package autodiff
 
 import (
-	"slices"
-
 	"github.com/lockstep/lockstep/internal/step"
 	"github.com/lockstep/lockstep/ops"
 )
 
-// Recompute returns what body does, and frees the other values that body makes through its scope. The backward pass
-// computes those that it needs again, and frees them, with its own, as soon as it has passed body. Like PyTorch's
-// checkpoint, that trades up to one more forward pass for memory, and changes no bit of a result.
+// Recompute calls body and returns its results, but frees the intermediate values that body makes through its scope. The
+// backward pass computes those that it needs again, and frees them as soon as it has passed body. Like PyTorch's
+// activation checkpointing, this trades up to one more forward pass for memory. It changes no bit of a result.
 //
-// The ops run again, and body itself runs only once. So random values are the same, and assignments, reports and
-// collectives happen once. Any handle of body's can still be used, and is then computed again. The handles that body
-// takes from outside must not be released before the gradients have been taken.
+// Only the ops run again; the Go function body runs once. So random values are the same, and assignments, reports and
+// collectives happen once. A handle that body has made can still be used, and is then computed again. The handles that
+// body takes from outside must not be released before the gradients have been taken.
 //
 // Calls may be nested. Without a tape, Recompute only calls body.
 func Recompute(s *ops.Scope, body func(s *ops.Scope) []ops.Handle) []ops.Handle {
@@ -22,75 +20,4 @@ func Recompute(s *ops.Scope, body func(s *ops.Scope) []ops.Handle) []ops.Handle 
 		inner = func(s *step.Scope) []step.Handle { return step.Handles(body((*ops.Scope)(s))) }
 	}
 	return step.As[ops.Handle]((*step.Scope)(s).Recompute(inner))
-}
-
-// backThroughSegments walks back along a path that lies in a segment, or in nil, and revisits those within that.
-func (p *pass) backThroughSegments(path []*Call, outer *step.Segment) error {
-	for len(path) > 0 {
-		start := len(path) - 1
-		segment := childOf(outer, path[start].segment)
-		for start > 0 && childOf(outer, path[start-1].segment) == segment {
-			start--
-		}
-		var err error
-		if segment == nil {
-			err = p.backAlong(path[start:])
-		} else {
-			err = p.revisit(path[start:], segment)
-		}
-		if err != nil {
-			return err
-		}
-		path = path[:start]
-	}
-	return nil
-}
-
-// childOf returns the segment directly within outer that holds inner, or nil if they are the same.
-func childOf(outer, inner *step.Segment) (child *step.Segment) {
-	for ; inner != outer; inner = inner.Outer {
-		child = inner
-	}
-	return child
-}
-
-// revisit walks back through a segment, and leaves only the gradients that flow out of it in memory.
-func (p *pass) revisit(path []*Call, segment *step.Segment) (err error) {
-	outside := p.scope
-	defer func() { p.scope = outside }()
-	(*step.Scope)(outside).Revisit(segment, func(s *step.Scope) []step.Handle {
-		p.scope = (*ops.Scope)(s)
-		err = p.backThroughSegments(path, segment)
-		return step.Handles(p.outflow(path))
-	})
-	return err
-}
-
-// outflow returns the terms of the gradients of the values that enter a path, and of the sources on it.
-func (p *pass) outflow(path []*Call) (gradients []ops.Handle) {
-	done := map[ops.Handle]bool{}
-	for _, call := range path {
-		for _, h := range slices.Concat(call.Operands, call.Results) {
-			s := p.sums[h]
-			if s != nil && !done[h] && (s.ofSource || !slices.Contains(call.Results, h)) {
-				gradients = append(gradients, s.terms()...)
-			}
-			done[h] = true
-		}
-	}
-	return gradients
-}
-
-// terms returns the handles, some of them zero, that make up the gradient so far.
-func (s *sum) terms() []ops.Handle {
-	terms := []ops.Handle{s.total, s.unshared}
-	for _, call := range s.lookups {
-		terms = append(terms, call.Gradients...)
-	}
-	for _, c := range s.pieces {
-		for _, call := range c.calls {
-			terms = append(terms, call.Gradients...)
-		}
-	}
-	return terms
 }

@@ -38,8 +38,9 @@ func (f *Function) Recheck() {
 	}
 }
 
-// Verify checks every trace that has run since it was last checked, if the function is [WithRechecks]. Call it before
-// results are saved or reported. It fails if any call so far may have run stale ops. It calls no device.
+// Verify traces the body again for every trace that has run since its last check, and compares the two. It fails if any call
+// so far may have run stale ops, so call it before you save or report results. It runs nothing on a device, and checks only a
+// function that was made with [WithRechecks].
 func (f *Function) Verify(ctx context.Context) error {
 	if ctx == nil {
 		return invalid.Argument("Verify needs a context")

@@ -26,18 +26,18 @@ func WithCausalMask() AttentionOption { return func(a *attention) { a.causal = t
 // WithScale sets the factor of the scores. The default is 1/√size.
 func WithScale(scale float64) AttentionOption { return func(a *attention) { a.scale = scale } }
 
-// WithDropout drops each weight with the given probability, whatever the scope's mode, and scales the others to keep the mean.
-// A weight's fate depends on its place in the whole batch, and not on the replicas.
+// WithDropout sets each attention weight to 0 with the given probability, whatever the scope's mode, and scales the others to
+// keep the mean. Which weights are dropped does not depend on the number of replicas.
 func WithDropout(probability float64) AttentionOption {
 	return func(a *attention) { a.dropout = probability }
 }
 
-// Attention mixes the values by the softmax of the scaled products of the queries with the keys. It is PyTorch's
-// scaled_dot_product_attention for tensors of shape [examples, positions, heads, size], as a projection leaves them. If there
-// are fewer heads of keys and values, consecutive heads of queries share one. A query that sees no key gives zeros.
+// Attention returns softmax(scale·queries·keysᵀ)·values, as PyTorch's scaled_dot_product_attention does, but for tensors of
+// shape [examples, positions, heads, size]. If the keys and values have fewer heads than the queries, consecutive query heads
+// share one. A query whose keys are all masked gives zeros.
 //
-// On a CPU it takes memory in proportion to the length, as does its gradient unless a mask needs one. It spends no time on the keys that
-// are hidden at either end, as by a causal mask or by padding.
+// On a CPU its memory is linear in the length. So is that of its backward pass, unless the gradient of a float mask is needed.
+// It spends no time on keys that are masked at either end of a sequence, as by a causal mask or by padding.
 func Attention(s *Scope, queries, keys, values Handle, options ...AttentionOption) Handle {
 	if err := queries.Err(); err != nil {
 		return s.Fail("Attention", err)

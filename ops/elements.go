@@ -14,7 +14,7 @@ func GatherElements(s *Scope, x Handle, axis int, indices Handle) Handle {
 }
 
 // ScatterElements is PyTorch's scatter: it returns x with the updates where [GatherElements] would pick them. The updates
-// broadcast to the shape of the indices. Of several for one place the last stays, though all get its gradient.
+// broadcast to the shape of the indices. If several go to one position, the last one wins, though all get its gradient.
 func ScatterElements(s *Scope, x Handle, axis int, indices, updates Handle) Handle {
 	return scatter(s, "ScatterElements", x, axis, indices, updates)
 }

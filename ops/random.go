@@ -13,14 +13,7 @@ func WithSeed(seed, stepNumber uint64) Option {
 // Part returns the same scope for work on the batch's examples from start up to stop, as in a micro-batch. If a
 // step does the same work on each of its parts in order, they draw the random values that the whole batch would.
 // A part that goes back begins a new round, with new values.
-func (s *Scope) Part(start, stop int) *Scope { return s.ScatteredPart(start, stop, nil) }
-
-// ScatteredPart is [Scope.Part] where the replicas' rows lie apart in the batch, as when each process keeps to its own
-// data. Then start and stop count the examples of the parts so far, and skipped says for each replica how many examples
-// of other parts come before its rows. Nil means start for all.
-func (s *Scope) ScatteredPart(start, stop int, skipped []int) *Scope {
-	return (*Scope)(s.engine().Part(start, stop, skipped))
-}
+func (s *Scope) Part(start, stop int) *Scope { return (*Scope)(s.engine().Part(start, stop, nil)) }
 
 // RandomUniform returns values from 0 up to 1 with the type, shape and kind of like.
 //

@@ -23,7 +23,7 @@ func Stack(s *Scope, axis int, parts ...Handle) Handle {
 	return Concat(s, axis, expanded...)
 }
 
-// Tile repeats x so many times along each axis. The counts align with the last axes: missing ones are 1, and extra ones
+// Tile repeats x along each axis by the given counts. The counts align with the last axes: missing ones are 1, and extra ones
 // make new axes.
 func Tile(s *Scope, x Handle, repeats ...int) Handle {
 	if extra := len(repeats) - rankOf(x); extra > 0 {

@@ -5,7 +5,7 @@ import "github.com/lockstep/lockstep/internal/invalid"
 // An Order is the direction of a sort.
 type Order uint8
 
-// The orders.
+// The directions of a sort.
 const (
 	Ascending Order = iota
 	Descending
@@ -26,8 +26,8 @@ func ArgSort(s *Scope, x Handle, axis int, order Order) Handle {
 	return apply(s, "ArgSort", attrs{"axis": axis, "descending": order == Descending, "count": End}, x)
 }
 
-// TopK returns the first k results of a descending [Sort], without sorting the rest. It is an error if the axis is shorter,
-// unless k is [End].
+// TopK returns the k largest elements along an axis and their indices, in the order of a descending [Sort]. It is an error
+// if the axis has fewer than k elements. With [End] for k, it returns them all.
 func TopK(s *Scope, x Handle, axis, k int) (values, indices Handle) {
 	indices = apply(s, "ArgSort", attrs{"axis": axis, "descending": true, "count": k}, x)
 	return GatherElements(s, x, axis, indices), indices

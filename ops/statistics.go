@@ -26,8 +26,8 @@ func LogSumExp(s *Scope, x Handle, axes ...int) Handle {
 	return Add(s, Log(s, Sum(s, Exp(s, Sub(s, x, keepDims(s, shift, axes))), axes...)), shift)
 }
 
-// Variance is like [Mean] for the sum of the squared distances from the mean, divided by the number of elements less a
-// correction, or by 0 if that is negative. PyTorch's default correction is 1, and that of NumPy and of norms is 0.
+// Variance reduces the same axes as [Mean] does. It returns the sum of the squared deviations from the mean, divided by
+// max(0, n - correction) for n elements. PyTorch's default correction is 1, and that of NumPy and of norms is 0.
 func Variance(s *Scope, x Handle, correction float64, axes ...int) Handle {
 	if x.DType().IsInteger() {
 		return s.Fail("Variance", invalid.Argument("the variance of %v values would be rounded; cast them to a float type", x.DType()))

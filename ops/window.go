@@ -17,11 +17,11 @@ func WithStride(pixels ...int) WindowOption { return pairOption("stride", pixels
 // WithPadding sets how far the window may reach past each edge of the images. The default is 0.
 func WithPadding(pixels ...int) WindowOption { return pairOption("padding", pixels) }
 
-// WithDilation sets how far apart the taps of a convolution lie. The default is 1.
+// WithDilation sets the spacing between the elements of a convolution's filters. The default is 1.
 func WithDilation(pixels ...int) WindowOption { return pairOption("dilation", pixels) }
 
-// WithGroups cuts the channels and the outputs of a convolution into equal runs, and joins each run only to its own. With a
-// group for each channel, the convolution is depthwise. The default is 1.
+// WithGroups divides the input and output channels of a convolution into groups of equal size. Each group of outputs sees only
+// its own group of inputs. With a group for each input channel, the convolution is depthwise. The default is 1.
 func WithGroups(groups int) WindowOption { return func(a attrs) { a["groups"] = groups } }
 
 // WithOutputPadding adds rows and columns to the end of a transposed convolution's result. With a stride, images of several

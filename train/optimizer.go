@@ -220,7 +220,7 @@ func fits(s *ops.Scope, o Optimizer, gradients []autodiff.Rows) bool {
 			return false
 		}
 		if gradients[i].Indices.Type().Kind == customdevice.PerDevice && p.Type().Kind == customdevice.Mirrored && !p.Sharded() {
-			s.Fail("Update", invalid.Argument("parameter %q is mirrored, but each replica has rows of its own for it; add them up with autodiff.SumRows", p.Name()))
+			s.Fail("Update", invalid.Argument("parameter %q is mirrored, but each replica has rows of its own for it; take its gradient from autodiff.SparseGradients", p.Name()))
 			return false
 		}
 	}

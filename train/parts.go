@@ -7,6 +7,7 @@ import (
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/internal/even"
 	jobs "github.com/lockstep/lockstep/internal/job"
+	"github.com/lockstep/lockstep/internal/step"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/tensor"
 )
@@ -14,9 +15,14 @@ import (
 // A part is one micro-batch.
 type part struct {
 	start, stop int   // counting the examples of all parts in turn
-	skipped     []int // as ops.Scope.ScatteredPart takes them
+	skipped     []int // as step.Scope.Part takes them
 	first, last int   // it has this process's rows from first up to last
 	rows        []int // how many each process has, if each holds only its own
+}
+
+// scope returns s for work on the part, so that it draws the random values that its rows would in the whole batch.
+func (p part) scope(s *ops.Scope) *ops.Scope {
+	return (*ops.Scope)((*step.Scope)(s).Part(p.start, p.stop, p.skipped))
 }
 
 // parts returns how many parts of at most the given size the batch makes. A size of 0 means one.

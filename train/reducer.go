@@ -7,6 +7,7 @@ import (
 	"github.com/lockstep/lockstep/autodiff"
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/backprop"
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/step"
 	"github.com/lockstep/lockstep/ops"
@@ -29,7 +30,7 @@ type Reducer interface {
 	//
 	// The parameters are in the optimizer's order. They leave out those for which there is no dense gradient to add up:
 	// sparse tables, per-device parameters, those that the loss does not reach, and those whose gradient had to be summed
-	// on the way back, as autodiff.AddOwnPart says.
+	// on the way back: at a registered op, at a copy from another device, or at what follows from a collective.
 	Reduce(s *ops.Scope, parameters []*variable.Variable, gradients []ops.Handle) []ops.Handle
 }
 
@@ -55,7 +56,7 @@ func (r *run) chooseReducer(ctx context.Context) error {
 }
 
 // total returns the loss and the dense gradients. Those that the reducer is to add up are still each replica's own.
-func (w *work) total(s *ops.Scope, partial autodiff.Partial) (loss ops.Handle, gradients []ops.Handle) {
+func (w *work) total(s *ops.Scope, partial backprop.Partial) (loss ops.Handle, gradients []ops.Handle) {
 	if w.reduces {
 		return partial.Own(s)
 	}

@@ -5,6 +5,7 @@ import (
 
 	"github.com/lockstep/lockstep/autodiff"
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/backprop"
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/ops"
 )
@@ -56,7 +57,7 @@ func applyGradients(s *ops.Scope, o Optimizer, gradients []autodiff.Rows, rate o
 // those rows. Both are zero unless it is a table. A job that is not sparse has none.
 type lookups []ops.Handle
 
-func lookupsOf(rows []autodiff.Lookups) (l lookups) {
+func lookupsOf(rows []backprop.Lookups) (l lookups) {
 	for _, r := range rows {
 		l = append(l, r.Indices, r.Values)
 	}
@@ -97,11 +98,11 @@ func joinLookups(s *ops.Scope, parts []lookups) (joined lookups) {
 func (w *work) withTables(s *ops.Scope, whole []ops.Handle, l lookups) []autodiff.Rows {
 	gradients := asRows(whole)
 	for i := 0; i < len(l)/2 && s.Err() == nil; i++ {
-		table, own := w.job.Optimizer.Parameters()[i], autodiff.Lookups{Indices: l[2*i], Values: l[2*i+1]}
+		table, own := w.job.Optimizer.Parameters()[i], backprop.Lookups{Indices: l[2*i], Values: l[2*i+1]}
 		switch {
 		case own.Indices.IsZero():
 		case whole[i].IsZero():
-			gradients[i], w.hasTables = autodiff.SumRows(s, table.Type(), own), true
+			gradients[i], w.hasTables = autodiff.Rows(backprop.SumRows(s, table.Type(), own)), true
 		default:
 			s.Fail("Gradient", invalid.Argument("parameter %q is only looked up in one micro-batch, and used whole in another; use it alike in all, or leave out Sparse", table.Name()))
 		}

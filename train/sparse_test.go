@@ -228,5 +228,5 @@ func TestRowsThatHaveNotBeenSummedAreRefused(t *testing.T) {
 	kit.Refused(t, d, func(s *ops.Scope) {
 		own := autodiff.Rows{Indices: parallel.Shard(s, []int{1, 1}), Values: parallel.Shard(s, []float32{1, 1})}
 		optimizer.UpdateSparse(s, []autodiff.Rows{own}, ops.Const(s, 0.1))
-	}, "autodiff.SumRows")
+	}, "autodiff.SparseGradients")
 }

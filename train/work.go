@@ -8,6 +8,7 @@ import (
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/function"
+	"github.com/lockstep/lockstep/internal/backprop"
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/weighted"
 	"github.com/lockstep/lockstep/ops"
@@ -151,7 +152,7 @@ func (w *work) accumulate(s *ops.Scope, b batch, count int) []ops.Handle {
 func (w *work) addPart(s *ops.Scope, b batch, p part, examples ops.Handle, sums []ops.Handle) (lookups, []ops.Handle) {
 	results := s.Tidy(func(s *ops.Scope) []ops.Handle {
 		fields := b.shardPart(s, p)
-		next := w.part.call(s.ScatteredPart(p.start, p.stop, p.skipped), slices.Concat(fields, []ops.Handle{{}, examples}, sums)...)
+		next := w.part.call(p.scope(s), slices.Concat(fields, []ops.Handle{{}, examples}, sums)...)
 		w.settleDoubt(s, fields)
 		return next
 	})
@@ -184,7 +185,7 @@ func addSums(s *ops.Scope, total, block []ops.Handle) []ops.Handle {
 
 // splitSums takes apart what doPart returns. The weight is each replica's, and a zero Handle unless the loss is weighted.
 // Before the first part there is none of them.
-func (w *work) splitSums(sums []ops.Handle) (_ autodiff.Partial, weight ops.Handle, _ tally) {
+func (w *work) splitSums(sums []ops.Handle) (_ backprop.Partial, weight ops.Handle, _ tally) {
 	length := 2 * (1 + len(w.job.Optimizer.Parameters()))
 	if len(sums) <= length {
 		return nil, ops.Handle{}, nil
@@ -216,18 +217,8 @@ func (w *work) doWhole(s *ops.Scope, args []ops.Handle) []ops.Handle {
 }
 
 // differentiate adds a target and its gradients to those so far.
-func (w *work) differentiate(s *ops.Scope, sofar autodiff.Partial, target func(*ops.Scope) ops.Handle) (autodiff.Partial, lookups) {
-	parameters := w.job.Optimizer.Parameters()
-	var partial autodiff.Partial
-	var rows []autodiff.Lookups
-	switch {
-	case w.reduces:
-		partial, rows = autodiff.AddOwnPart(s, sofar, w.job.Sparse, target, parameters...)
-	case w.job.Sparse:
-		partial, rows = autodiff.AddSparsePart(s, sofar, target, parameters...)
-	default:
-		partial = autodiff.AddPart(s, sofar, target, parameters...)
-	}
+func (w *work) differentiate(s *ops.Scope, sofar backprop.Partial, target func(*ops.Scope) ops.Handle) (backprop.Partial, lookups) {
+	partial, rows := backprop.AddPart(s, sofar, backprop.Mode{Sparse: w.job.Sparse, Own: w.reduces}, target, w.job.Optimizer.Parameters()...)
 	if !w.job.Sparse {
 		return partial, nil
 	}

@@ -11,6 +11,7 @@ import (
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/device/cpu"
 	"github.com/lockstep/lockstep/function"
+	"github.com/lockstep/lockstep/internal/backprop"
 	"github.com/lockstep/lockstep/internal/sharded"
 	kit "github.com/lockstep/lockstep/internal/testkit"
 	"github.com/lockstep/lockstep/ops"
@@ -159,7 +160,7 @@ func TestAnyReplicaCanNameAnyRow(t *testing.T) {
 		})
 		kit.Refused(t, d, func(s *ops.Scope) { w.AssignRows(s, ops.Const(s, []int{1}), parallel.Shard(s, []float32{1, 2, 3})) }, "drift apart")
 		kit.Refused(t, d, func(s *ops.Scope) {
-			autodiff.SumRows(s, w.Type(), autodiff.Lookups{Indices: ops.Const(s, []int{1}), Values: ops.Const(s, []float32{1})})
+			backprop.SumRows(s, w.Type(), backprop.Lookups{Indices: ops.Const(s, []int{1}), Values: ops.Const(s, []float32{1})})
 		}, "the value is mirrored")
 	}
 }

@@ -50,7 +50,9 @@ func (p *part) skippedOn(replicas int) ([]int, error) {
 	return p.skipped, nil
 }
 
-// Part is ops.Scope.ScatteredPart.
+// Part is ops.Scope.Part if skipped is nil. Otherwise the replicas' rows lie apart in the batch, as when each process keeps
+// to its own data. Then start and stop count the examples of the parts so far, and skipped says for each replica how many
+// examples of other parts come before its rows.
 func (s *Scope) Part(start, stop int, skipped []int) *Scope {
 	if start < 0 || stop < start {
 		s.Fail("Part", invalid.Argument("a batch has no examples from %d up to %d", start, stop))

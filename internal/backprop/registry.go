@@ -1,4 +1,4 @@
-package autodiff
+package backprop
 
 import (
 	"sync"
@@ -11,7 +11,7 @@ import (
 	"github.com/lockstep/lockstep/tensor"
 )
 
-// A Call is an op on the way back, with the gradients of its results. A rule must not change it.
+// A Call is an op on a tape. Its exported fields are those of autodiff.Call.
 type Call struct {
 	Name              string
 	Attrs             customdevice.Attrs
@@ -24,11 +24,7 @@ type Call struct {
 	segment *step.Segment // the innermost Recompute that it is in, or nil
 }
 
-// A Rule returns the gradients of an op's operands, in order, each with its operand's type and shape. A zero or
-// missing handle means no gradient. The scope is on the device of the op's first result.
-//
-// Replicas may differ in shape, so a rule takes shapes from handles, through ops such as [ops.SumLike], and never
-// from numbers. It need not mind kinds: the tape sums over the replicas where that is due.
+// A Rule is autodiff.Rule.
 type Rule func(s *ops.Scope, call *Call) []ops.Handle
 
 var (
@@ -49,7 +45,7 @@ func init() {
 	}
 }
 
-// Register gives an op its gradient rule, for the whole process. An op that has a decomposition needs none.
+// Register is autodiff.Register.
 func Register(op string, rule Rule) error {
 	if _, err := customdevice.LookupOp(op); err != nil {
 		return err

@@ -1,4 +1,4 @@
-package autodiff_test
+package backprop_test
 
 import (
 	"math/rand/v2"
@@ -9,6 +9,7 @@ import (
 
 	"github.com/lockstep/lockstep/autodiff"
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/backprop"
 	"github.com/lockstep/lockstep/internal/driver"
 	"github.com/lockstep/lockstep/internal/optest"
 	kit "github.com/lockstep/lockstep/internal/testkit"
@@ -58,7 +59,7 @@ func gradientChecks(t *testing.T) map[string]optest.Gradient {
 	for name, f := range compositions(kit.CPU(t, 9)) {
 		checks[name] = optest.Gradient{Of: f}
 	}
-	for _, def := range autodiff.BuiltInOps {
+	for _, def := range backprop.BuiltInOps {
 		op, err := optest.Lookup(def.Name)
 		kit.OK(t, err)
 		for _, g := range op.Gradients {
@@ -77,7 +78,7 @@ func TestEveryRuleAgreesWithFiniteDifferencesToSecondOrder(t *testing.T) {
 	rng := rand.New(rand.NewPCG(1, 1))
 	x, w := testutil.Sharded{Data: random(rng, 3, 2, 3)}, random(rng, 2, 3)
 	checks, ran, covered := gradientChecks(t), 0, &coverage{wanted: map[string]map[int]bool{}}
-	ruled, stop := autodiff.WatchRules(covered.note)
+	ruled, stop := backprop.WatchRules(covered.note)
 	t.Cleanup(func() {
 		stop()
 		if ran == len(checks) { // and not just those that -run picked
@@ -117,14 +118,14 @@ type coverage struct {
 	wanted map[string]map[int]bool
 }
 
-func (c *coverage) note(call *autodiff.Call) {
+func (c *coverage) note(call *backprop.Call) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.wanted[call.Name] == nil {
 		c.wanted[call.Name] = map[int]bool{}
 	}
 	for i, operand := range call.Operands {
-		if operand.DType().IsFloat() && !autodiff.IsConstantIn(call.Name, i) {
+		if operand.DType().IsFloat() && !backprop.IsConstantIn(call.Name, i) {
 			c.wanted[call.Name][i] = c.wanted[call.Name][i] || call.Wanted[i]
 		}
 	}
@@ -132,10 +133,10 @@ func (c *coverage) note(call *autodiff.Call) {
 
 func (c *coverage) demand(t *testing.T, ruled []string) {
 	const remedy = "add to the Gradients of its entry in internal/optest"
-	for _, def := range autodiff.BuiltInOps {
+	for _, def := range backprop.BuiltInOps {
 		switch {
 		case !slices.Contains(ruled, def.Name):
-			if def.Operands != 0 && def.Decompose == nil && !autodiff.IsConstantIn(def.Name, 0) && !kit.Must(optest.Lookup(def.Name)).NoGradientRule {
+			if def.Operands != 0 && def.Decompose == nil && !backprop.IsConstantIn(def.Name, 0) && !kit.Must(optest.Lookup(def.Name)).NoGradientRule {
 				t.Errorf("%s has no gradient rule; give it one, or set NoGradientRule in its entry in internal/optest", def.Name)
 			}
 		case c.wanted[def.Name] == nil && !kit.Must(optest.Lookup(def.Name)).GradientsTestedElsewhere:

@@ -1,4 +1,4 @@
-package autodiff
+package backprop
 
 import (
 	"slices"
@@ -7,9 +7,7 @@ import (
 	"github.com/lockstep/lockstep/ops"
 )
 
-// Accumulate returns the sum of several targets, such as the losses of micro-batches, and its gradients. It calls
-// target for each part in turn, with a scope whose handles it releases before the next, so a step needs the memory
-// of one part. The replicas add up their own gradients, and one collective at the end sums them all.
+// Accumulate is autodiff.Accumulate.
 func Accumulate[S ops.Source](s *ops.Scope, parts int, target func(s *ops.Scope, part int) ops.Handle, sources ...S) (total ops.Handle, gradients []ops.Handle) {
 	if parts < 1 || target == nil {
 		s.Fail("Gradient", invalid.Argument("Accumulate needs a function, and at least one part"))
@@ -43,14 +41,22 @@ type Partial []ops.Handle
 // A Partial has two handles for the target and then for each source: the total, and what is still to be shared.
 func newPartial(sources int) Partial { return make(Partial, 2*(1+sources)) }
 
-// AddPart is one round of [Accumulate], for a loop that traces each part by itself. It releases the handles of sofar
-// that it replaces. A per-device target stands for its sum over the replicas, so a part needs no collective.
-func AddPart[S ops.Source](s *ops.Scope, sofar Partial, target func(*ops.Scope) ops.Handle, sources ...S) Partial {
-	partial, _ := addPart(s, sofar, target, sources, walk{summed: true})
-	return partial
+// A Mode says what [AddPart] leaves for its caller to add up.
+type Mode struct {
+	// Sparse leaves out of the accumulation the sources that [SparseGradients] would give rows. AddPart returns their lookups.
+	Sparse bool
+	// Own is for an accumulation that ends with [Partial.Own]. It keeps the replicas' gradients apart also on the way through
+	// ops on mirrored sources, such as a weight's transpose. They are still added up at a registered op, at a copy from
+	// another device, and at what follows from a collective.
+	Own bool
 }
 
-func addPart[S ops.Source](s *ops.Scope, sofar Partial, target func(*ops.Scope) ops.Handle, sources []S, how walk) (Partial, []Lookups) {
+// AddPart is one round of [Accumulate], for a loop that traces each part by itself. It releases the handles of sofar
+// that it replaces. A per-device target stands for its sum over the replicas, so a part needs no collective.
+//
+// There are Lookups for each source, whose handles are zero unless the source is a sparse table.
+func AddPart[S ops.Source](s *ops.Scope, sofar Partial, mode Mode, target func(*ops.Scope) ops.Handle, sources ...S) (Partial, []Lookups) {
+	how := walk{summed: true, sparse: mode.Sparse, own: mode.Own}
 	partial, lookups := newPartial(len(sources)), make([]Lookups, len(sources))
 	if target == nil || len(sofar) > 0 && len(sofar) != len(partial) {
 		s.Fail("Gradient", invalid.Argument("AddPart needs a function, and the same sources for every part"))
@@ -111,7 +117,7 @@ func (p Partial) moveTo(s *ops.Scope, other Partial) {
 // Total returns the sum of the targets and the gradient of each source, with one collective for them all.
 func (p Partial) Total(s *ops.Scope) (total ops.Handle, gradients []ops.Handle) {
 	if len(p) == 0 || len(p)%2 != 0 {
-		return s.Fail("Gradient", invalid.Argument("the accumulation has no parts; make it with autodiff.AddPart")), nil
+		return s.Fail("Gradient", invalid.Argument("the accumulation has no parts; make it with AddPart")), nil
 	}
 	var sums []*sum
 	for pair := range slices.Chunk(p, 2) {

@@ -1,4 +1,4 @@
-package autodiff
+package backprop
 
 import (
 	"slices"
@@ -10,13 +10,6 @@ import (
 // A walk back adds up the replicas' gradients at the first mirrored value that it meets, which may be a weight's transpose
 // and not the weight. A caller that does the adding itself needs them apart as far as the sources. Built-in rules are linear
 // in the gradient, so each replica can take its own through them.
-
-// AddOwnPart is [AddPart], or [AddSparsePart] if sparse is set, for an accumulation that ends with [Partial.Own]. It keeps the
-// replicas' gradients apart also on the way through ops on mirrored sources, such as a weight's transpose. They are still
-// added up at a registered op, at a copy from another device, and at what follows from a collective.
-func AddOwnPart[S ops.Source](s *ops.Scope, sofar Partial, sparse bool, target func(*ops.Scope) ops.Handle, sources ...S) (Partial, []Lookups) {
-	return addPart(s, sofar, target, sources, walk{summed: true, sparse: sparse, own: true})
-}
 
 // Own is [Partial.Total], but leaves it to the caller to add up the gradients of the mirrored sources on the scope's device.
 // Each of those is per-device, and its sum over the replicas is what Total gives, to rounding. One to which the replicas

@@ -1,4 +1,4 @@
-package autodiff_test
+package backprop_test
 
 import (
 	"errors"
@@ -8,6 +8,7 @@ import (
 	"github.com/lockstep/lockstep/autodiff"
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/customdevice"
+	"github.com/lockstep/lockstep/internal/backprop"
 	kit "github.com/lockstep/lockstep/internal/testkit"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/parallel"
@@ -17,7 +18,7 @@ import (
 
 // ownGradient returns what Own gives for one part and one source.
 func ownGradient(s scope, source handle, target func(scope) handle) handle {
-	partial, _ := autodiff.AddOwnPart(s, nil, false, target, source)
+	partial, _ := backprop.AddPart(s, nil, backprop.Mode{Own: true}, target, source)
 	_, gradients := partial.Own(s)
 	return gradients[0]
 }
@@ -39,10 +40,11 @@ func TestOwnGradientsAddUpToTheTotalThroughEveryRule(t *testing.T) {
 					}
 					var gradients []handle
 					if own {
-						partial, _ := autodiff.AddOwnPart(s, nil, false, target, in...)
+						partial, _ := backprop.AddPart(s, nil, backprop.Mode{Own: true}, target, in...)
 						_, gradients = partial.Own(s)
 					} else {
-						_, gradients = autodiff.AddPart(s, nil, target, in...).Total(s)
+						partial, _ := backprop.AddPart(s, nil, backprop.Mode{}, target, in...)
+						_, gradients = partial.Total(s)
 					}
 					for i, g := range gradients {
 						switch {
