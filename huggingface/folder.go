@@ -27,8 +27,9 @@ type Folder struct {
 
 var errNoFolder = invalid.Argument("the folder is nil or zero; get one from huggingface.Open")
 
-// Open reads a folder's config.json into config, as [json.Unmarshal] does. So a field that the file lacks keeps its value:
-// set the model's defaults first. It refuses a quantized model and, if any are given, one that has none of the model types.
+// Open reads the config.json of the folder at path into config, as [json.Unmarshal] does. A field that the file lacks keeps its
+// value, so set the model's defaults first. Open refuses a quantized model. If modelTypes are given, it also refuses a model
+// whose model_type is not among them.
 func Open(path string, config any, modelTypes ...string) (*Folder, error) {
 	if info, err := os.Stat(path); err == nil && !info.IsDir() {
 		return nil, invalid.Argument("%q is a file; give the Hugging Face folder, which has %s in it", path, configName)

@@ -15,18 +15,19 @@ import (
 	"github.com/lockstep/lockstep/variable"
 )
 
-// Tie says that the model has no weight of the given name, and uses the original in its place, as a head does the embedding
-// under tie_word_embeddings. Both names are those in the files.
+// Tie declares that the model has no weight called name, and uses the weight called original in its place. That is how the head
+// shares the embedding under tie_word_embeddings. Both names are those in the files. Call Tie before [Load].
 //
-// [Load] then skips a stored copy, and refuses one that differs, which version 4 of transformers drops and version 5 keeps.
+// Load then skips a stored copy of the weight. It refuses a copy that differs from the original, since version 4 of
+// transformers would drop that and version 5 would keep it.
 func (f *Folder) Tie(name, original string) {
 	if !f.isZero() {
 		f.ties[name] = original
 	}
 }
 
-// Load is [nn.Load] for the folder's weights. Besides the copies of [Folder.Tie], it skips the buffers that old releases of
-// transformers stored and that a model computes: rotary_emb.inv_freq and position_ids. A [variable.WithRenaming] gets the rest.
+// Load is [nn.Load] for the folder's weights. It skips the copies of tied weights, and the buffers rotary_emb.inv_freq and
+// position_ids, which old releases of transformers stored. A [variable.WithRenaming] option sees only the other names.
 func Load[Model any](ctx context.Context, device customdevice.Device, seed uint64, f *Folder, define func(*nn.Builder) Model,
 	options ...variable.LoadOption,
 ) (Model, []*variable.Variable, error) {

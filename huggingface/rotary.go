@@ -34,24 +34,24 @@ type rope struct {
 	Sliding *struct{} `json:"sliding_attention"`
 }
 
-// Rotary returns the rotation that config.json describes, for heads of the given size. The base and the context are the
-// model's defaults for rope_theta and max_position_embeddings.
+// Rotary returns the rotary position embedding that config.json describes, for heads of the given size. Where the file lacks
+// rope_theta or max_position_embeddings, defaultBase and defaultContext stand for them.
 //
-// It knows the default and llama3 types. Any other is refused by name, as are a partial_rotary_factor and settings for each
-// type of layer.
-func (f *Folder) Rotary(headSize int, base float64, context int) (*nn.Rotary, error) {
+// It supports the rope types default and llama3. It refuses any other type, a partial_rotary_factor, and separate settings
+// for each type of layer.
+func (f *Folder) Rotary(headSize int, defaultBase float64, defaultContext int) (*nn.Rotary, error) {
 	if f.isZero() {
 		return nil, errNoFolder
 	}
-	c := rotaryConfig{Base: base, Context: context}
+	c := rotaryConfig{Base: defaultBase, Context: defaultContext}
 	if err := f.decode(&c); err != nil {
 		return nil, err
 	}
 	// Where a setting is in several places, this is the order of transformers.
 	r := cmp.Or(c.Scaling, c.Parameters)
 	kind := cmp.Or(r.Type, r.OldType, "default")
-	base = cmp.Or(r.Base, c.Base)
-	context = cmp.Or(c.Original, r.Original, c.Context)
+	base := cmp.Or(r.Base, c.Base)
+	context := cmp.Or(c.Original, r.Original, c.Context)
 	switch {
 	case r.Full != nil || r.Sliding != nil:
 		return nil, f.refuse("it has rope_parameters for each type of layer; only one rotation for all is supported")

@@ -26,9 +26,10 @@ var companions = []string{
 	"tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "vocab.json", "vocab.txt", "merges.txt",
 }
 
-// SaveAs writes a folder that transformers loads: the variables as model.safetensors, in place of any shards that were there,
-// the config with their type, and copies of the files for the tokenizer and for generation. The path may be the folder's own.
-// Each file is replaced whole. On a device that spans processes, all call it and the first writes.
+// SaveAs writes a folder at path that transformers can load. It holds the variables as model.safetensors, which replaces any
+// shards that were there; the config, with the variables' dtype; and copies of the tokenizer's and the generation files.
+// The path may be the folder's own. Each file is replaced whole. On a device that spans processes, every process calls SaveAs
+// and the first one writes.
 //
 // It refuses adapters, which transformers would drop: save the variables that [nn.Adapters.Merge] returns. It also refuses to
 // replace the folder's own weights with only some of them.

@@ -10,23 +10,25 @@ import (
 	"github.com/lockstep/lockstep/tensor"
 )
 
-// An AttendOption configures one call of an attention layer. With the zero Handle or nil, it does nothing.
+// An AttendOption configures one call of an attention layer. An option that is given the zero Handle or nil does nothing.
 //
-// A query sees only the keys that every mask allows. If there are none, it mixes no values and gives the output's bias.
+// A query sees only the keys that every mask allows. If there are none, its result is the bias of the output projection.
 type AttendOption func(*mixing)
 
 // WithPaddingMask takes a mask of shape [examples, keys], which is true or not 0 for real keys. That is the attention_mask of
 // transformers, and the opposite of PyTorch's key_padding_mask.
 func WithPaddingMask(mask ops.Handle) AttendOption { return func(m *mixing) { m.padding = mask } }
 
-// WithMask takes a mask as [ops.WithMask] does.
+// WithMask takes a mask that broadcasts to [examples, heads, queries, keys]. A bool mask is true where a query may see a key,
+// and a float mask is added to the scores.
 func WithMask(mask ops.Handle) AttendOption { return func(m *mixing) { m.mask = mask } }
 
-// WithCache appends the call's keys and values to a cache, and attends to all that it holds. Positions go on from its length.
-// Masks then have a key for each place of its capacity.
+// WithCache appends the call's keys and values to a cache, and attends to all that the cache holds. Positions continue from
+// the cache's length. The key axis of any mask must then be as long as the cache's capacity.
 func WithCache(cache *KVCache) AttendOption { return func(m *mixing) { m.cache = cache } }
 
-// WithPositions sets the positions that [Rotary.At] gives the call's queries and keys, as for packed sequences.
+// WithPositions gives the layer's [Rotary] the positions of the call's queries and keys, as packed sequences need. Their shape
+// is [positions] or [examples, positions]. By default they count from 0, or from the length of the cache.
 func WithPositions(positions ops.Handle) AttendOption {
 	return func(m *mixing) { m.positions = positions }
 }

@@ -14,7 +14,7 @@ type Attention struct {
 	Out     *Dense
 	Heads   int
 	Causal  bool    // a position sees none after it
-	Dropout float64 // of the weights, in training
+	Dropout float64 // of the attention weights, in training
 }
 
 // NewAttention makes name.in_proj_weight, name.in_proj_bias, name.out_proj.weight and name.out_proj.bias, as
@@ -22,14 +22,14 @@ type Attention struct {
 func NewAttention(b *Builder, name string, features, heads int) *Attention {
 	xavier := Uniform(math.Sqrt(6 / float64(max(4*features, 1))))
 	return &Attention{
-		In: b.adapted(&Dense{
+		In: &Dense{
 			Weight: b.Parameter(name+".in_proj_weight", xavier, 3*features, features),
 			Bias:   b.bias(name+".in_proj_bias", nil, 3*features),
-		}),
-		Out: b.adapted(&Dense{
+		},
+		Out: &Dense{
 			Weight: b.Parameter(name+".out_proj.weight", withinFanIn(features), features, features),
 			Bias:   b.bias(name+".out_proj.bias", nil, features),
-		}),
+		},
 		Heads: heads,
 	}
 }
@@ -67,24 +67,24 @@ func (a *Attention) AttendWith(s *ops.Scope, x, memory ops.Handle, options ...At
 	return a.Out.Forward(s, m.mix(s, third(x, 0), third(memory, 1), third(memory, 2)))
 }
 
-// GroupedAttention is the attention of today's language models. It has a projection for each part, and may have fewer heads of
-// keys and values than of queries.
+// GroupedAttention is grouped-query attention, as in Llama. It has separate projections for the queries, keys and values, and
+// may have fewer heads for the keys and values than for the queries.
 type GroupedAttention struct {
 	Query, Key, Value, Out *Dense
 	Heads, KeyHeads        int
 	Rotary                 *Rotary // or nil
 	Causal                 bool    // a position sees none after it
-	Dropout                float64 // of the weights, in training
+	Dropout                float64 // of the attention weights, in training
 }
 
-// NewGroupedAttention makes the dense layers name.q_proj, name.k_proj, name.v_proj and name.o_proj, as transformers does, for
-// heads of the given size. The heads of keys must divide those of queries.
-func NewGroupedAttention(b *Builder, name string, features, heads, keyHeads, size int) *GroupedAttention {
+// NewGroupedAttention makes the dense layers name.q_proj, name.k_proj, name.v_proj and name.o_proj, as transformers does.
+// There are heads query heads and keyHeads key and value heads, each of headSize elements, and keyHeads must divide heads.
+func NewGroupedAttention(b *Builder, name string, features, heads, keyHeads, headSize int) *GroupedAttention {
 	return &GroupedAttention{
-		Query: NewDense(b, name+".q_proj", features, heads*size),
-		Key:   NewDense(b, name+".k_proj", features, keyHeads*size),
-		Value: NewDense(b, name+".v_proj", features, keyHeads*size),
-		Out:   NewDense(b, name+".o_proj", heads*size, features),
+		Query: NewDense(b, name+".q_proj", features, heads*headSize),
+		Key:   NewDense(b, name+".k_proj", features, keyHeads*headSize),
+		Value: NewDense(b, name+".v_proj", features, keyHeads*headSize),
+		Out:   NewDense(b, name+".o_proj", heads*headSize, features),
 		Heads: heads, KeyHeads: keyHeads,
 	}
 }

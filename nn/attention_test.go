@@ -17,7 +17,7 @@ import (
 )
 
 func newLlamaAttention(b *nn.Builder, name string) *nn.GroupedAttention {
-	a := nn.NewGroupedAttention(b.WithoutBias(), name, 8, 4, 2, 6)
+	a := nn.NewGroupedAttention(b.WithBias(false), name, 8, 4, 2, 6)
 	a.Causal, a.Rotary = true, nn.NewRotary(6, 10000)
 	return a
 }
@@ -32,7 +32,7 @@ func TestAttentionAgreesWithPyTorch(t *testing.T) {
 				return a.AttendWith(s, in[0], in[1], nn.WithPaddingMask(in[2]))
 			}
 		case "additive":
-			a := nn.NewAttention(b.WithoutBias(), name, 6, 2)
+			a := nn.NewAttention(b.WithBias(false), name, 6, 2)
 			attend = func(s *ops.Scope, in []ops.Handle) ops.Handle {
 				return a.AttendWith(s, in[0], in[0], nn.WithMask(in[1]))
 			}

@@ -23,7 +23,6 @@ import (
 type Builder struct {
 	*building
 	withoutBias bool
-	lora        *loraSettings     // of its dense layers, or nil
 	mayBeNew    bool              // the files of a [Load] need not have its parameters
 	dtype       tensor.DType      // of its parameters
 	options     []variable.Option // of its parameters
@@ -67,10 +66,8 @@ func build[Model any](b *building, define func(*Builder) Model) (Model, []*varia
 	return none, nil, err
 }
 
-// WithoutBias returns a builder of the same model whose layers have no bias, as with PyTorch's bias=False.
-func (b *Builder) WithoutBias() *Builder { return b.WithBias(false) }
-
-// WithBias returns a builder of the same model whose layers have a bias or not, as a model's configuration may say.
+// WithBias returns a builder of the same model whose layers have a bias or not. By default they have one, and
+// b.WithBias(false) is PyTorch's bias=False.
 func (b *Builder) WithBias(bias bool) *Builder {
 	derived := *b
 	derived.withoutBias = !bias

@@ -22,7 +22,7 @@ func convnetLayer(b *nn.Builder, name string) nn.Layer {
 	case "grouped":
 		return nn.NewRectangularConv2D(b, name, 4, 6, 1, 3, stride(2, 1), padding(0, 1), groups(2))
 	case "depthwise":
-		return nn.NewConv2D(b.WithoutBias(), name, 9, 9, 3, stride(2), padding(1), groups(9))
+		return nn.NewConv2D(b.WithBias(false), name, 9, 9, 3, stride(2), padding(1), groups(9))
 	case "multiplied":
 		return nn.NewConv2D(b, name, 2, 4, 2, groups(2))
 	case "dilated":
@@ -30,7 +30,7 @@ func convnetLayer(b *nn.Builder, name string) nn.Layer {
 	case "transposed":
 		return nn.NewConvTranspose2D(b, name, 2, 3, 3, stride(2), padding(1), more(1))
 	case "transposed groups":
-		return nn.NewRectangularConvTranspose2D(b.WithoutBias(), name, 4, 2, 2, 3, stride(1, 2), padding(1), more(1, 2), groups(2), dilation(2, 3))
+		return nn.NewRectangularConvTranspose2D(b.WithBias(false), name, 4, 2, 2, 3, stride(1, 2), padding(1), more(1, 2), groups(2), dilation(2, 3))
 	case "sequence":
 		return nn.NewConv1D(b, name, 4, 2, 3, stride(2), padding(2), dilation(2), groups(2))
 	case "transposed sequence":

@@ -44,7 +44,7 @@ type Conv1D struct {
 	Window []ops.WindowOption
 }
 
-// NewConv1D is [NewConv2D] for PyTorch's Conv1d.
+// NewConv1D makes the parameters of PyTorch's Conv1d. It takes the options of [NewConv2D].
 func NewConv1D(b *Builder, name string, inputs, outputs, size int, options ...ops.WindowOption) *Conv1D {
 	weight, bias := b.filters(name, tensor.Shape{outputs, inputs, size}, outputs, options)
 	return &Conv1D{weight, bias, slices.Clone(options)}
@@ -62,7 +62,8 @@ type ConvTranspose2D struct {
 	Window []ops.WindowOption
 }
 
-// NewConvTranspose2D is [NewConv2D] for PyTorch's ConvTranspose2d. It also takes [ops.WithOutputPadding].
+// NewConvTranspose2D makes the parameters of PyTorch's ConvTranspose2d, for square filters. It takes the options of
+// [NewConv2D], and [ops.WithOutputPadding].
 func NewConvTranspose2D(b *Builder, name string, inputs, outputs, size int, options ...ops.WindowOption) *ConvTranspose2D {
 	return NewRectangularConvTranspose2D(b, name, inputs, outputs, size, size, options...)
 }
@@ -85,7 +86,7 @@ type ConvTranspose1D struct {
 	Window []ops.WindowOption
 }
 
-// NewConvTranspose1D is [NewConvTranspose2D] for PyTorch's ConvTranspose1d.
+// NewConvTranspose1D makes the parameters of PyTorch's ConvTranspose1d. It takes the options of [NewConvTranspose2D].
 func NewConvTranspose1D(b *Builder, name string, inputs, outputs, size int, options ...ops.WindowOption) *ConvTranspose1D {
 	weight, bias := b.filters(name, tensor.Shape{inputs, outputs, size}, outputs, options)
 	return &ConvTranspose1D{weight, bias, slices.Clone(options)}

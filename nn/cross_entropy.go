@@ -11,7 +11,7 @@ import (
 	"github.com/lockstep/lockstep/tensor"
 )
 
-// IgnoredLabel is the label that [WeightedCrossEntropy] ignores unless it is told another, as PyTorch does.
+// IgnoredLabel is the label that [WeightedCrossEntropy] ignores by default. It is PyTorch's default ignore_index.
 const IgnoredLabel = -100
 
 // A CrossEntropyOption adjusts [WeightedCrossEntropy] and [WeightedLinearCrossEntropy].
@@ -28,12 +28,12 @@ func WithIgnoredLabel(label int) CrossEntropyOption {
 	return func(c *crossEntropy) { c.ignored = label }
 }
 
-// WithClassWeights gives each class a weight, from a vector of one for each.
+// WithClassWeights takes a vector with a weight for each class, like PyTorch's weight argument.
 func WithClassWeights(weights ops.Handle) CrossEntropyOption {
 	return func(c *crossEntropy) { c.classWeights = &weights }
 }
 
-// WithExampleWeights multiplies each position's term and weight by weights that [Weigh] would take, such as a mask.
+// WithExampleWeights weighs each example or position, for instance by a mask. The weights are shaped as for [Weigh].
 func WithExampleWeights(weights ops.Handle) CrossEntropyOption {
 	return func(c *crossEntropy) { c.exampleWeights = &weights }
 }

@@ -16,7 +16,7 @@ type Dense struct {
 // them uniformly within ±1/√inputs.
 func NewDense(b *Builder, name string, inputs, outputs int) *Dense {
 	initialize := withinFanIn(inputs)
-	return b.adapted(&Dense{Weight: b.Parameter(name+".weight", initialize, outputs, inputs), Bias: b.bias(name+".bias", initialize, outputs)})
+	return &Dense{Weight: b.Parameter(name+".weight", initialize, outputs, inputs), Bias: b.bias(name+".bias", initialize, outputs)}
 }
 
 // Forward implements [Layer].
@@ -39,8 +39,9 @@ func (d *Dense) forwardRows(s *ops.Scope, x ops.Handle, rows func(all ops.Handle
 	return y
 }
 
-// CrossEntropy is [CrossEntropy] of the layer's outputs, without ever holding all of them. They are the largest value of a
-// language model. To ignore some labels, pass it to [Masked].
+// CrossEntropy returns the [CrossEntropy] of the layer's outputs for x and the labels, without holding all the logits in memory.
+// Use it for the head of a language model, whose logits are its largest value. It includes the bias and any adapter.
+// To ignore some labels, pass this method to [Masked].
 func (d *Dense) CrossEntropy(s *ops.Scope, x, labels ops.Handle) ops.Handle {
 	if err := d.check(x); err != nil {
 		return s.Fail("Dense", err)

@@ -18,7 +18,7 @@ func TestDenseLayersNormsAndActivationsAgreeWithPyTorch(t *testing.T) {
 		var dense *nn.Dense
 		switch path.Base(name) {
 		case "without_bias":
-			dense = nn.NewDense(b.WithoutBias(), name, 4, 5)
+			dense = nn.NewDense(b.WithBias(false), name, 4, 5)
 		case "lora":
 			dense = nn.NewDense(b, name, 4, 5)
 			dense.AddLoRA(b, 2, 3)
@@ -29,7 +29,7 @@ func TestDenseLayersNormsAndActivationsAgreeWithPyTorch(t *testing.T) {
 		case "rms_norm":
 			return forward(nn.NewRMSNorm(b, name, 19, 0.01))
 		case "layer_norm":
-			return forward(nn.NewLayerNorm(b.WithoutBias(), name, 19))
+			return forward(nn.NewLayerNorm(b.WithBias(false), name, 19))
 		default:
 			return forward(map[string]nn.Layer{"silu": nn.SiLU(), "leaky_relu": nn.LeakyReLU(0.2), "gelu": nn.GELU(), "gelu_tanh": nn.GELUTanh()}[name])
 		}
@@ -44,29 +44,30 @@ func TestDenseLayersNormsAndActivationsAgreeWithPyTorch(t *testing.T) {
 
 func TestAnAdapterChangesNothingAtFirstOrWhenItIsMerged(t *testing.T) {
 	d := kit.CPU(t, 0)
+	var adapters *nn.Adapters
 	a := build(t, d, func(b *nn.Builder) *nn.Attention {
 		a := nn.NewAttention(b.Frozen(tensor.Float32), "a", 4, 2)
 		a.In.AddLoRA(b, 2, 6)
+		adapters = b.Adapters()
 		return a
 	})
 	kit.Equal(t, a.In.LoRA.A.Name(), "a.in_proj_lora_A.weight")
-	kit.Run(t, d, func(s *ops.Scope) {
-		x := ops.RandomNormal(s, ops.Fill(s, tensor.Float32, 0, 1, 3, 4))
-		output := func(in nn.Dense) *tensor.Tensor {
-			layer := nn.Attention{In: &in, Out: a.Out, Heads: 2}
-			return kit.Must(layer.Forward(s, x).Read(t.Context()))
-		}
-		plain := nn.Dense{Weight: a.In.Weight, Bias: a.In.Bias}
-		first := output(plain)
-		kit.Equal(t, output(*a.In), first, testutil.Tensors())
+	output := func(in nn.Dense) *tensor.Tensor {
+		layer := nn.Attention{In: &in, Out: a.Out, Heads: 2}
+		return kit.Must(ops.Eval(t.Context(), d, func(s *ops.Scope) ops.Handle {
+			return layer.Forward(s, ops.RandomNormal(s, ops.Fill(s, tensor.Float32, 0, 1, 3, 4)))
+		}, ops.WithSeed(1, 0)))
+	}
+	plain := nn.Dense{Weight: a.In.Weight, Bias: a.In.Bias}
+	first := output(plain)
+	kit.Equal(t, output(*a.In), first, testutil.Tensors())
 
-		a.In.LoRA.B.Assign(s, ops.RandomNormal(s, a.In.LoRA.B.Read(s)))
-		adapted := output(*a.In)
-		kit.Equal(t, adapted.Equal(first), false)
-		a.In.MergeLoRA(s)
-		kit.Equal(t, output(plain), adapted, testutil.TensorsWithin(1e-5, 1e-5))
-		kit.Equal(t, output(*a.In), adapted, testutil.TensorsWithin(1e-5, 1e-5))
-	}, ops.WithSeed(1, 0))
+	kit.Run(t, d, func(s *ops.Scope) { a.In.LoRA.B.Assign(s, ops.RandomNormal(s, a.In.LoRA.B.Read(s))) }, ops.WithSeed(1, 1))
+	adapted := output(*a.In)
+	kit.Equal(t, adapted.Equal(first), false)
+	kit.Must(adapters.Merge(t.Context(), nil))
+	kit.Equal(t, output(plain), adapted, testutil.TensorsWithin(1e-5, 1e-5))
+	kit.Equal(t, output(*a.In), adapted, testutil.TensorsWithin(1e-5, 1e-5))
 
 	_, _, err := nn.Build(t.Context(), d, 0, func(b *nn.Builder) bool {
 		nn.NewDense(b, "d", 2, 2).AddLoRA(b, 0, 1)

@@ -5,14 +5,15 @@ import (
 	"github.com/lockstep/lockstep/ops"
 )
 
-// EmbeddingBag gives one vector for each bag of ids, which lie along the last axis of its input: the sum of their vectors, or the
-// mean. Shorter bags are filled up with the Padding id, which counts for nothing. An empty bag gives zeros.
+// EmbeddingBag gives the sum or the mean of the vectors of each bag of ids. A bag is the last axis of the input. Fill up
+// shorter bags with the Padding id, which is left out of both the sum and the count. An empty bag gives zeros.
 type EmbeddingBag struct {
 	Embedding
-	Mean bool
+	Mean bool // the vectors are averaged, and not summed
 }
 
-// NewEmbeddingBag makes the parameter name.weight, as [NewEmbedding] does. It sums, and has no padding.
+// NewEmbeddingBag makes the parameter name.weight, as [NewEmbedding] does. The layer sums, and has no padding id, until you
+// set its Mean and Padding.
 func NewEmbeddingBag(b *Builder, name string, count, features int) *EmbeddingBag {
 	return &EmbeddingBag{Embedding: *NewEmbedding(b, name, count, features)}
 }
@@ -22,7 +23,8 @@ func (e *EmbeddingBag) Forward(s *ops.Scope, ids ops.Handle) ops.Handle {
 	return e.ForwardWeighted(s, ids, ops.Handle{})
 }
 
-// ForwardWeighted multiplies each vector by the weight in its id's place, or by 1 for the zero Handle. A mean is over the weights.
+// ForwardWeighted is like Forward, but multiplies each id's vector by a weight. The weights have the shape of the ids, or are the
+// zero Handle for ones. A mean divides by the sum of the weights.
 func (e *EmbeddingBag) ForwardWeighted(s *ops.Scope, ids, weights ops.Handle) ops.Handle {
 	if err := e.checkBags(ids, weights); err != nil {
 		return s.Fail("EmbeddingBag", err)

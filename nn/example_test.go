@@ -77,7 +77,9 @@ func ExampleAdapters_Merge() {
 	var adapters *nn.Adapters
 	_, variables, err := nn.Build(ctx, cpu.New(0), 0, func(b *nn.Builder) nn.Layer {
 		adapters = b.Adapters()
-		return nn.NewDense(b.Frozen(tensor.Float32).WithLoRA(2, 4), "layer", 8, 8)
+		layer := nn.NewDense(b.Frozen(tensor.Float32), "layer", 8, 8)
+		layer.AddLoRA(b, 2, 4) // a rank of 2 and an alpha of 4
+		return layer
 	})
 	if err != nil {
 		panic(err)

@@ -10,9 +10,9 @@ import (
 	"github.com/lockstep/lockstep/variable"
 )
 
-// Frozen returns a builder of the same model whose parameters optimizers leave alone, and which are stored as float32,
-// bfloat16 or float16. Their layers still take and give float32 values, and gradients pass through them.
-// The first values are those of ordinary parameters, rounded.
+// Frozen returns a builder of the same model whose parameters optimizers leave alone. They are stored as dtype, which is
+// float32, bfloat16 or float16. Their layers still take and give float32 values, and gradients pass through them.
+// Their initial values are those of ordinary parameters, rounded to dtype.
 func (b *Builder) Frozen(dtype tensor.DType) *Builder {
 	if dtype != tensor.Float32 && !catalog.IsHalf(dtype) && b.err == nil {
 		b.err = invalid.Argument("frozen parameters cannot be %v; choose float32, bfloat16 or float16", dtype)

@@ -23,22 +23,23 @@ type generation struct {
 	stops       []int64
 }
 
-// WithSampling draws each token from the softmax of the logits over the temperature. At 0 it takes the likeliest.
+// WithSampling draws each token from softmax(logits/temperature). A temperature of 0 takes the likeliest token.
 func WithSampling(temperature float64, seed uint64) GenerateOption {
 	return func(g *generation) { g.temperature, g.seed = temperature, seed }
 }
 
-// WithStopTokens ends the sequence early with any of these tokens, which is then its last.
+// WithStopTokens ends the sequence early when one of these tokens is generated. That token is the last of the result.
 func WithStopTokens(tokens ...int64) GenerateOption {
 	return func(g *generation) { g.stops = append(g.stops, tokens...) }
 }
 
-// Generate returns so many tokens after the prompt, by default each the likeliest.
+// Generate continues the prompt by count tokens, and returns only the new ones. By default it takes the likeliest each time.
 //
-// decoder makes the state of one sequence with so many positions, such as a [KVCache] for each attention layer, which lasts
-// until Generate returns. Its function takes the tokens that it has not seen yet, as int64s of shape [1, positions], and gives
-// logits of shape [1, positions, vocabulary], or only those of the last position. It runs in inference mode, and is traced
-// as in package function: once for the prompt, and once for all the tokens after it.
+// It calls decoder once, with the length of the prompt plus count. The decoder makes the state of one sequence, such as a
+// [KVCache] for each attention layer, which lasts until Generate returns. It returns a function from the tokens that it has
+// not seen yet, as int64s of shape [1, positions], to logits of shape [1, positions, vocabulary]. The logits of the last
+// position are enough. That function runs in inference mode, and is traced as in package function: once for the prompt, and
+// once for all the tokens after it.
 func Generate(ctx context.Context, device customdevice.Device, prompt []int64, count int, decoder func(b *Builder, positions int) Func,
 	options ...GenerateOption,
 ) ([]int64, error) {

@@ -21,7 +21,7 @@ type speaker struct {
 }
 
 func newSpeaker(b *nn.Builder) *speaker {
-	m := &speaker{embedding: nn.NewEmbedding(b, "embedding", 11, 8), attention: nn.NewGroupedAttention(b.WithoutBias(), "attention", 8, 2, 1, 4)}
+	m := &speaker{embedding: nn.NewEmbedding(b, "embedding", 11, 8), attention: nn.NewGroupedAttention(b.WithBias(false), "attention", 8, 2, 1, 4)}
 	m.attention.Causal, m.attention.Rotary, m.attention.Dropout = true, nn.NewRotary(4, 10), 0.5
 	return m
 }

@@ -9,8 +9,8 @@ import (
 	"github.com/lockstep/lockstep/variable"
 )
 
-// GroupNorm cuts the last axis of each example into equal runs of channels, gives each run a mean of 0 and a variance of 1
-// over all pixels, and then scales and shifts each channel. With a group for each channel, it is an instance norm.
+// GroupNorm divides the channels, which are the last axis, into groups of equal size. It gives each group of each example a mean
+// of 0 and a variance of 1, and then scales and shifts each channel. With a group for each channel, it is an instance norm.
 type GroupNorm struct {
 	Weight, Bias *variable.Variable // [channels]; Bias may be nil
 	Groups       int

@@ -18,8 +18,10 @@ type KVCache struct {
 	Length       *variable.Variable // an int64
 }
 
-// NewKVCache makes the empty state name.keys, name.values and name.length, for so many heads of keys. The examples are divided
-// among the replicas as parallel.Shard divides them. It is no part of a model's weights, so give it a [Build] of its own.
+// NewKVCache makes an empty cache for capacity positions, as the variables name.keys, name.values and name.length. The heads
+// and their size are those of the layer's keys. The examples are divided among the replicas as [parallel.Shard] divides them.
+//
+// A cache is not part of a model's weights, so make it in the decoder of [Generate], or in a [Build] of its own.
 func NewKVCache(b *Builder, name string, examples, capacity, heads, size int) *KVCache {
 	if min(examples, capacity, heads, size) < 0 {
 		b.err = cmp.Or(b.err, invalid.Argument("cache %q is for %d examples, %d positions and %d heads of size %d; none may be negative", name, examples, capacity, heads, size))
@@ -59,7 +61,8 @@ func (c *KVCache) check() error {
 	return checkAxes(c.Keys, "examples", "capacity", "heads", "size")
 }
 
-// Positions returns the positions that the next so many keys will have.
+// Positions returns the int64 positions that the next count keys will have. With [KVCache.Append], it lets an attention layer
+// of your own use the cache.
 func (c *KVCache) Positions(s *ops.Scope, count int) ops.Handle {
 	if err := c.check(); err != nil {
 		return s.Fail("KVCache", err)
@@ -67,8 +70,8 @@ func (c *KVCache) Positions(s *ops.Scope, count int) ops.Handle {
 	return ops.Add(s, c.Length.Read(s), ops.Iota(s, count))
 }
 
-// Append stores keys and values of shape [examples, positions, heads, size] after those so far, and returns all of the cache.
-// The step fails if they do not fit.
+// Append stores keys and values of shape [examples, positions, heads, size] after the earlier ones, and returns the whole
+// cache, with zeros past its length. The step fails if they do not fit.
 func (c *KVCache) Append(s *ops.Scope, keys, values ops.Handle) (allKeys, allValues ops.Handle) {
 	if err := c.check(); err != nil {
 		failed := s.Fail("KVCache", err)

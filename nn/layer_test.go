@@ -50,7 +50,7 @@ func (c sample) input(s *ops.Scope, dtype tensor.DType, features int) ops.Handle
 
 func TestNoLayerHasABiasIfItsBuilderHasNone(t *testing.T) {
 	d := kit.Parallel(t, 2)
-	layers, variables, err := nn.Build(t.Context(), d, 0, func(b *nn.Builder) map[string]sample { return samples(b.WithoutBias()) })
+	layers, variables, err := nn.Build(t.Context(), d, 0, func(b *nn.Builder) map[string]sample { return samples(b.WithBias(false)) })
 	kit.OK(t, err)
 	kit.Destroy(t, variables...)
 	for _, v := range variables {
@@ -156,7 +156,7 @@ func TestLikelyMistakesAreToldWithTheirRemedy(t *testing.T) {
 		x := zeros(s, 3, positions, 4)
 		m.layers["GroupedAttention"].layer.(*nn.GroupedAttention).AttendWith(s, x, x, options...)
 	}
-	run := func(s *ops.Scope, kind string, mask ops.Handle, first ...nn.State) {
+	run := func(s *ops.Scope, kind string, mask ops.Handle, first ...nn.RecurrentState) {
 		m.layers[kind].layer.(*nn.Recurrent).Run(s, zeros(s, 3, 5, 4), mask, first)
 	}
 	ones := func(s *ops.Scope, dtype tensor.DType, shape ...int) ops.Handle {
@@ -190,9 +190,11 @@ func TestLikelyMistakesAreToldWithTheirRemedy(t *testing.T) {
 			attend(s, 3, nn.WithMask(ones(s, tensor.Int32, 3, 3)), nn.WithPaddingMask(zeros(s, 3, 3)))
 		},
 		"the cache has room|more than 5, or Reset it":          func(s *ops.Scope) { attend(s, 6, nn.WithCache(m.cache)) },
-		"LSTM on |first state 0|[examples, 2 hidden features]": func(s *ops.Scope) { run(s, "LSTM", ops.Handle{}, nn.State{Cell: zeros(s, 3, 4)}) },
-		"GRU on |first state 0|sharded like the input":         func(s *ops.Scope) { run(s, "GRU", ops.Handle{}, nn.State{Hidden: ones(s, tensor.Float32, 3, 2)}) },
-		"the input's 5 positions|cut the lengths":              func(s *ops.Scope) { run(s, "GRU", parallel.Shard(s, []int32{0, 5, 6})) },
+		"LSTM on |first state 0|[examples, 2 hidden features]": func(s *ops.Scope) { run(s, "LSTM", ops.Handle{}, nn.RecurrentState{Cell: zeros(s, 3, 4)}) },
+		"GRU on |first state 0|sharded like the input": func(s *ops.Scope) {
+			run(s, "GRU", ops.Handle{}, nn.RecurrentState{Hidden: ones(s, tensor.Float32, 3, 2)})
+		},
+		"the input's 5 positions|cut the lengths": func(s *ops.Scope) { run(s, "GRU", parallel.Shard(s, []int32{0, 5, 6})) },
 	} {
 		kit.Refused(t, d, mistake, strings.Split(words, "|")...)
 	}

@@ -12,12 +12,12 @@ import (
 	"github.com/lockstep/lockstep/variable"
 )
 
-// Load is [Build] for a model whose variables begin with the weights at path: a safetensors file, an index of several,
-// or a folder as transformers saves one. Each is read as it is made, and converted to its variable's type, so the model
-// is in memory only once. The files must fit as for [variable.LoadWeights].
+// Load is like [Build], but takes the variables' initial values from path: a safetensors file, an index of several, or a
+// folder as transformers saves one. Each tensor is read when its variable is made, and converted to that variable's type, so
+// the model is in memory only once. Names and shapes must match, as for [variable.LoadWeights].
 //
-// Initializers run, with the seed, only for what the files lack: adapters, and variables that [variable.WithMissingAllowed]
-// allows, such as a new head. On a device that spans processes, all call it and each reads for itself.
+// The seed and the initializers serve only for what the files lack: adapters, and variables that [variable.WithMissingAllowed]
+// allows, such as a new head. On a device that spans processes, every process calls Load and reads the files itself.
 func Load[Model any](ctx context.Context, device customdevice.Device, seed uint64, path string, define func(*Builder) Model,
 	options ...variable.LoadOption,
 ) (Model, []*variable.Variable, error) {

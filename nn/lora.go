@@ -19,11 +19,11 @@ type LoRA struct {
 	Dropout float64 // of the adapter's input, in training
 }
 
-// AddLoRA gives the layer an adapter with a scale of alpha/rank. For a weight name.weight it makes name.lora_A.weight and
-// name.lora_B.weight, as PEFT does. B begins as zeros, so the layer's outputs stay as they were.
+// AddLoRA gives the layer a low-rank adapter with a scale of alpha/rank. For a weight name.weight it makes name.lora_A.weight
+// and name.lora_B.weight, as PEFT does. B begins as zeros, so the layer's outputs stay as they were. To adapt an attention
+// layer, call it on the projections, such as Query and Value.
 //
-// The adapter is trainable and of float32, whatever the builder. To train nothing else, make the layer with a
-// [Builder.Frozen] one.
+// The adapter is trainable float32, whatever the builder. To train nothing else, make the layer with [Builder.Frozen].
 func (d *Dense) AddLoRA(b *Builder, rank int, alpha float64) {
 	switch {
 	case b.err != nil:
@@ -45,36 +45,18 @@ func (d *Dense) AddLoRA(b *Builder, rank int, alpha float64) {
 	}
 }
 
-type loraSettings struct {
-	rank  int
-	alpha float64
-}
-
-// WithLoRA returns a builder of the same model that calls [Dense.AddLoRA] on each of its dense layers, also those within
-// attention. With b.Frozen(dtype).WithLoRA(rank, alpha), only the adapters train.
-func (b *Builder) WithLoRA(rank int, alpha float64) *Builder {
-	derived := *b
-	derived.lora = &loraSettings{rank, alpha}
-	return &derived
-}
-
-// adapted gives a new layer the adapter that the builder calls for, if any.
-func (b *Builder) adapted(d *Dense) *Dense {
-	if b.lora != nil {
-		d.AddLoRA(b, b.lora.rank, b.lora.alpha)
-	}
-	return d
-}
-
-// Adapters are all the adapters of one model.
+// Adapters are all the [LoRA] adapters of one model. Get them from [Builder.Adapters].
 type Adapters struct{ layers []*Dense }
 
-// Adapters returns those of the builder's model, which include any that it gets later.
+// Adapters returns the adapters of the model that is being built, including any that are added later.
 func (b *Builder) Adapters() *Adapters { return b.adapters }
 
-// Merge calls [Dense.MergeLoRA] on every adapted layer, and returns the variables that are no part of an adapter: all that the
-// model then needs. Each layer takes a step of its own, so only one weight is ever there twice. Merging again adds nothing more,
-// so a merge that failed can be repeated.
+// Merge adds each adapter to its layer's weight and sets its B to zeros. It returns the given variables without those of the
+// adapters, which is all that a model without adapters needs to load.
+//
+// A weight in a half type rounds the sum. Whatever shares a weight changes too, as the embedding of a tied head does.
+// Each layer takes a step of its own, so only one weight is ever in memory twice. Merging again adds nothing more, so a merge
+// that failed can be repeated.
 func (a *Adapters) Merge(ctx context.Context, variables []*variable.Variable) ([]*variable.Variable, error) {
 	if a == nil {
 		return nil, invalid.Argument("the adapters are nil; get them from Builder.Adapters")
@@ -85,7 +67,7 @@ func (a *Adapters) Merge(ctx context.Context, variables []*variable.Variable) ([
 			continue
 		}
 		err := ops.Run(ctx, d.Weight.Device(), func(s *ops.Scope) error {
-			d.MergeLoRA(s)
+			d.mergeLoRA(s)
 			return nil
 		})
 		if err != nil {
@@ -96,14 +78,8 @@ func (a *Adapters) Merge(ctx context.Context, variables []*variable.Variable) ([
 	return slices.DeleteFunc(slices.Clone(variables), func(v *variable.Variable) bool { return merged[v] }), nil
 }
 
-// MergeLoRA adds the adapter to the weight and sets B to zeros, so that the weight can be saved and used without it. A weight
-// in a half type rounds the sum. It does nothing to a layer that has no adapter.
-//
-// Whatever shares the weight changes too, as the embedding of a tied head does.
-func (d *Dense) MergeLoRA(s *ops.Scope) {
-	if d == nil || d.LoRA == nil {
-		return
-	}
+// mergeLoRA adds the adapter to the weight, and sets B to zeros so that the layer's outputs stay as they were.
+func (d *Dense) mergeLoRA(s *ops.Scope) {
 	b := d.LoRA.B.Read(s)
 	change := ops.MatMul(s, ops.Scale(s, b, d.LoRA.Scale), d.LoRA.A.Read(s))
 	weight := d.Weight.Read(s)

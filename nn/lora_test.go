@@ -17,10 +17,10 @@ import (
 
 func TestMergingLeavesAModelThatNeedsNoAdapters(t *testing.T) {
 	d := kit.Parallel(t, 2)
-	define := func(b, inBlocks *nn.Builder) nn.Sequential {
+	define := func(b *nn.Builder) nn.Sequential {
 		return nn.Sequential{
-			nn.NewDense(b, "first", 4, 4), nn.NewAttention(inBlocks, "a", 4, 2),
-			nn.NewGroupedAttention(inBlocks.WithBias(false), "g", 4, 2, 1, 2), nn.NewDense(b, "not.lora_A", 4, 4),
+			nn.NewDense(b, "first", 4, 4), nn.NewAttention(b, "a", 4, 2),
+			nn.NewGroupedAttention(b.WithBias(false), "g", 4, 2, 1, 2), nn.NewDense(b, "not.lora_A", 4, 4),
 		}
 	}
 	output := func(model nn.Layer) *tensor.Tensor {
@@ -29,7 +29,11 @@ func TestMergingLeavesAModelThatNeedsNoAdapters(t *testing.T) {
 	var adapters *nn.Adapters
 	model, variables, err := nn.Build(t.Context(), d, 1, func(b *nn.Builder) nn.Layer {
 		b, adapters = b.Frozen(tensor.Float32), b.Adapters()
-		model := define(b, b.WithLoRA(2, 3))
+		model := define(b)
+		a, g := model[1].(*nn.Attention), model[2].(*nn.GroupedAttention)
+		for _, projection := range []*nn.Dense{a.In, a.Out, g.Query, g.Key, g.Value, g.Out} {
+			projection.AddLoRA(b, 2, 3)
+		}
 		model[0].(*nn.Dense).AddLoRA(b, 1, 1)
 		return model
 	})
@@ -47,7 +51,7 @@ func TestMergingLeavesAModelThatNeedsNoAdapters(t *testing.T) {
 	kit.Must(adapters.Merge(t.Context(), variables))
 	weights := kit.Must(adapters.Merge(t.Context(), variables)) // which adds nothing more
 	path := weightsFile(t, kit.Safetensors(valuesOf(t, weights)))
-	plain, loaded, err := nn.Load(t.Context(), d, 2, path, func(b *nn.Builder) nn.Layer { return define(b, b) })
+	plain, loaded, err := nn.Load(t.Context(), d, 2, path, func(b *nn.Builder) nn.Layer { return define(b) })
 	kit.OK(t, err)
 	kit.Destroy(t, loaded...)
 	kit.Equal(t, len(weights), len(loaded))
@@ -61,7 +65,9 @@ func TestMergingLeavesAModelThatNeedsNoAdapters(t *testing.T) {
 func TestLoadTakesAdaptersIfTheFilesHaveThem(t *testing.T) {
 	load := func(stored tensors) (tensors, error) {
 		_, variables, err := nn.Load(t.Context(), cpu.New(0), 0, weightsFile(t, kit.Safetensors(stored)), func(b *nn.Builder) any {
-			return nn.NewDense(b.WithoutBias().WithLoRA(1, 1), "d", 2, 3)
+			dense := nn.NewDense(b.WithBias(false), "d", 2, 3)
+			dense.AddLoRA(b, 1, 1)
+			return dense
 		})
 		return valuesOf(t, variables), err
 	}

@@ -16,24 +16,24 @@ import (
 // Recurrent is a stack of LSTM or GRU layers over sequences of shape [examples, positions, features].
 type Recurrent struct {
 	// Cells are in PyTorch's order: layer by layer, and in each the forward direction and then any reverse one.
-	Cells         []Cell
+	Cells         []RecurrentCell
 	Bidirectional bool
 	Dropout       float64 // in training, of the outputs of each layer but the last
 
 	kind cellKind
 }
 
-// A Cell holds the parameters of one direction of one layer. Each gives the gates one after another: i, f, g and o for an
-// LSTM, and r, z and n for a GRU.
-type Cell struct {
+// A RecurrentCell holds the parameters of one direction of one layer. Each parameter has the rows of its gates one after
+// another: i, f, g and o for an LSTM, and r, z and n for a GRU.
+type RecurrentCell struct {
 	InputWeight           *variable.Variable // [gates·hidden, inputs]
 	HiddenWeight          *variable.Variable // [gates·hidden, hidden]
 	InputBias, HiddenBias *variable.Variable // [gates·hidden], or nil for none
 }
 
-// A State is what one of the Cells carries from position to position. Each handle is [examples, hidden], or zero for zeros.
-// Only an LSTM has a Cell.
-type State struct{ Hidden, Cell ops.Handle }
+// A RecurrentState is what a [RecurrentCell] carries from one position to the next. Each handle has the shape [examples, hidden],
+// and the zero Handle stands for zeros. Only an LSTM uses Cell.
+type RecurrentState struct{ Hidden, Cell ops.Handle }
 
 type cellKind struct {
 	name  string
@@ -54,11 +54,12 @@ type recurrentSettings struct {
 	dropout       float64
 }
 
-// WithLayers stacks so many layers, as PyTorch's num_layers does. The default is 1.
+// WithLayers sets the number of stacked layers, like PyTorch's num_layers. The default is 1.
 func WithLayers(count int) RecurrentOption { return func(c *recurrentSettings) { c.layers = count } }
 
-// WithBothDirections has each layer also read the sequences from their ends. That direction's features follow the other's.
-func WithBothDirections() RecurrentOption {
+// WithBidirectional has each layer also read the sequences backward. In the output, the features of the reverse direction
+// follow those of the forward one.
+func WithBidirectional() RecurrentOption {
 	return func(c *recurrentSettings) { c.bidirectional = true }
 }
 
@@ -67,8 +68,8 @@ func WithLayerDropout(probability float64) RecurrentOption {
 	return func(c *recurrentSettings) { c.dropout = probability }
 }
 
-// NewLSTM makes the parameters of PyTorch's LSTM, from name.weight_ih_l0 to such as name.bias_hh_l1_reverse, and like it
-// draws them uniformly within ±1/√hidden.
+// NewLSTM makes the parameters of PyTorch's LSTM under its names, such as name.weight_ih_l0 and name.bias_hh_l1_reverse.
+// Like PyTorch, it draws them uniformly within ±1/√hidden.
 func NewLSTM(b *Builder, name string, inputs, hidden int, options ...RecurrentOption) *Recurrent {
 	return newRecurrent(b, lstmKind, name, inputs, hidden, options)
 }
@@ -91,7 +92,7 @@ func newRecurrent(b *Builder, kind cellKind, name string, inputs, hidden int, op
 	for layer := range c.layers {
 		for _, direction := range []string{"", "_reverse"}[:r.directions()] {
 			named := func(what string) string { return fmt.Sprintf("%s.%s_l%d%s", name, what, layer, direction) }
-			r.Cells = append(r.Cells, Cell{
+			r.Cells = append(r.Cells, RecurrentCell{
 				InputWeight:  b.Parameter(named("weight_ih"), initialize, gates, inputs),
 				HiddenWeight: b.Parameter(named("weight_hh"), initialize, gates, hidden),
 				InputBias:    b.bias(named("bias_ih"), initialize, gates),
@@ -110,28 +111,29 @@ func (r *Recurrent) directions() int {
 	return 1
 }
 
-// Forward implements [Layer]. It gives the last layer's hidden state at each position of whole sequences, from states of zeros.
+// Forward implements [Layer]. It returns the last layer's hidden state at each position, for sequences without padding and
+// initial states of zeros.
 func (r *Recurrent) Forward(s *ops.Scope, x ops.Handle) ops.Handle {
 	y, _ := r.Run(s, x, ops.Handle{}, nil)
 	return y
 }
 
-// Run is Forward for sequences that may be padded, and that may go on from earlier ones. It also returns the last state of
-// each of the Cells, as PyTorch's h_n[i] and c_n[i]. The first states are such a list, or nil for zeros.
+// Run is like Forward, but takes a padding mask and initial states, and also returns the final states. There is a state for
+// each of the Cells, and final state i is PyTorch's h_n[i] and c_n[i]. Nil initial states are zeros.
 //
-// The mask is [examples, positions], and false or 0 for padding. Or it is [examples], with each sequence's length as an
-// integer; or the zero Handle, for no padding. As with PyTorch's packed sequences, padding has no bearing on a state or a
-// gradient, and its outputs are zeros. It may lie anywhere.
-func (r *Recurrent) Run(s *ops.Scope, x, mask ops.Handle, first []State) (ops.Handle, []State) {
+// The mask is one of three things: a value of shape [examples, positions] that is false or 0 for padding, which may lie anywhere;
+// the integer lengths of the sequences, of shape [examples]; or the zero Handle, for no padding. As with PyTorch's packed
+// sequences, padding affects no state or gradient, and its outputs are zeros.
+func (r *Recurrent) Run(s *ops.Scope, x, mask ops.Handle, first []RecurrentState) (ops.Handle, []RecurrentState) {
 	if r == nil {
 		failed := s.Fail("Recurrent", errNilLayer)
-		return failed, []State{{failed, failed}}
+		return failed, []RecurrentState{{failed, failed}}
 	}
-	last := make([]State, max(len(r.Cells), 1))
+	last := make([]RecurrentState, max(len(r.Cells), 1))
 	if err := cmp.Or(s.Err(), x.Err(), r.check(x, mask, first)); err != nil {
 		failed := s.Fail(cmp.Or(r.kind.name, "Recurrent"), err)
 		for i := range last {
-			last[i] = State{failed, failed}
+			last[i] = RecurrentState{failed, failed}
 		}
 		return failed, last
 	}
@@ -169,7 +171,7 @@ func livePositions(s *ops.Scope, mask, zeros ops.Handle) ops.Handle {
 }
 
 // scan takes one cell along the sequences, and turns its first state into its last. The column is zeros, [examples, 1].
-func (r *Recurrent) scan(s *ops.Scope, c *Cell, x, live, column ops.Handle, state *State, reverse bool) ops.Handle {
+func (r *Recurrent) scan(s *ops.Scope, c *RecurrentCell, x, live, column ops.Handle, state *RecurrentState, reverse bool) ops.Handle {
 	inputs, stored := project(s, x, c.InputWeight.Read(s)), c.HiddenWeight.Read(s)
 	orZeros := func(first ops.Handle) ops.Handle {
 		if !first.IsZero() {
@@ -186,16 +188,16 @@ func (r *Recurrent) scan(s *ops.Scope, c *Cell, x, live, column ops.Handle, stat
 	bias := biased(s, ops.Fill(s, x.DType(), 0, stored.Dim(0)), c.HiddenBias)
 	if r.kind == gruKind {
 		out := run(4, biased(s, inputs, c.InputBias), bias)
-		*state = State{Hidden: out[1]}
+		*state = RecurrentState{Hidden: out[1]}
 		return out[0]
 	}
 	// The biases are added to each other first, so that the product can add them, and one sum gives their gradients.
 	out := run(6, ops.Add(s, inputs, biased(s, bias, c.InputBias)), orZeros(state.Cell))
-	*state = State{out[1], out[2]}
+	*state = RecurrentState{out[1], out[2]}
 	return out[0]
 }
 
-func (r *Recurrent) check(x, mask ops.Handle, first []State) error {
+func (r *Recurrent) check(x, mask ops.Handle, first []RecurrentState) error {
 	if r.kind.gates == 0 || len(r.Cells) == 0 || len(r.Cells)%r.directions() != 0 {
 		return invalid.Argument("the layer lacks cells; make it with nn.NewLSTM or nn.NewGRU")
 	}
@@ -217,7 +219,7 @@ func (r *Recurrent) check(x, mask ops.Handle, first []State) error {
 	return checkPadding(x, mask)
 }
 
-func (r *Recurrent) checkStates(x ops.Handle, first []State) error {
+func (r *Recurrent) checkStates(x ops.Handle, first []RecurrentState) error {
 	if len(first) != 0 && len(first) != len(r.Cells) {
 		return invalid.Argument("there are %d first states; give one for each layer and direction, which makes %d, or none", len(first), len(r.Cells))
 	}

@@ -38,11 +38,11 @@ func TestRecurrentLayersAgreeWithPyTorch(t *testing.T) {
 		case "plain":
 			return forward(recurrentKinds[kind](b, name, 2, 3))
 		case "without_bias":
-			return forward(recurrentKinds[kind](b.WithoutBias(), name, 2, 3, nn.WithLayers(2)))
+			return forward(recurrentKinds[kind](b.WithBias(false), name, 2, 3, nn.WithLayers(2)))
 		}
-		layer := recurrentKinds[kind](b, name, 2, 3, nn.WithLayers(2), nn.WithBothDirections())
+		layer := recurrentKinds[kind](b, name, 2, 3, nn.WithLayers(2), nn.WithBidirectional())
 		return func(s *ops.Scope, in []ops.Handle) []ops.Handle {
-			first, each := make([]nn.State, 4), len(in[2:])/4
+			first, each := make([]nn.RecurrentState, 4), len(in[2:])/4
 			for i := range first {
 				first[i].Hidden = in[2+i*each]
 				if each == 2 {
@@ -79,7 +79,7 @@ func TestRecurrentKernelsGiveTheBitsOfTheirDecompositionsOnAnyCores(t *testing.T
 		for _, size := range kit.Size([][2]int{{101, 19}, {2, 350}, {29, 80}}, [][2]int{{101, 19}, {3, 80}}) {
 			var want []*tensor.Tensor
 			for _, d := range []customdevice.Device{decomposing(kit.CPU(t, 0)), kit.CPU(t, 0), kit.CPU(t, 0, cpu.WithThreads(1))} {
-				layer, variables := buildRecurrent(t, d, define, size[1], nn.WithBothDirections())
+				layer, variables := buildRecurrent(t, d, define, size[1], nn.WithBidirectional())
 				kit.Run(t, d, func(s *ops.Scope) {
 					mask := ops.Less(s, ops.Const(s, waves(size[0], 4)), kit.Scalar(s, 0.6))
 					got := recurrentPass(t, s, layer, variables, ops.Const(s, waves(size[0], 4, 2)), mask)
@@ -101,7 +101,7 @@ func TestPaddingAnywhereHasNoBearingOnARecurrentLayer(t *testing.T) {
 	nan := float32(math.NaN())
 	for _, define := range recurrentKinds {
 		d := kit.CPU(t, 0)
-		layer, variables := buildRecurrent(t, d, define, 3, nn.WithLayers(2), nn.WithBothDirections())
+		layer, variables := buildRecurrent(t, d, define, 3, nn.WithLayers(2), nn.WithBidirectional())
 		kit.Run(t, d, func(s *ops.Scope) {
 			want := recurrentPass(t, s, layer, variables, ops.Const(s, [][][]float32{{{1, 2}, {-1, 0.5}}}), ops.Handle{})
 			x := ops.Const(s, [][][]float32{{{nan, 7}, {1, 2}, {nan, nan}, {-1, 0.5}, {9, 9}}})
@@ -173,9 +173,9 @@ func TestRecurrentLayersRefuseWhatDoesNotFit(t *testing.T) {
 		"each length":                     func(s *ops.Scope, x ops.Handle) { layer.Run(s, x, ops.Const(s, []int{4, 5}), nil) },
 		"integer lengths":                 func(s *ops.Scope, x ops.Handle) { layer.Run(s, x, ops.Const(s, []float32{1, 2}), nil) },
 		"the mask is":                     func(s *ops.Scope, x ops.Handle) { layer.Run(s, x, ops.Const(s, []int{1}), nil) },
-		"2 first states":                  func(s *ops.Scope, x ops.Handle) { layer.Run(s, x, ops.Handle{}, make([]nn.State, 2)) },
-		"no cell state":                   func(s *ops.Scope, x ops.Handle) { layer.Run(s, x, ops.Handle{}, []nn.State{{Cell: x}}) },
-		"float32[examples, 3 hidden":      func(s *ops.Scope, x ops.Handle) { layer.Run(s, x, ops.Handle{}, []nn.State{{Hidden: x}}) },
+		"2 first states":                  func(s *ops.Scope, x ops.Handle) { layer.Run(s, x, ops.Handle{}, make([]nn.RecurrentState, 2)) },
+		"no cell state":                   func(s *ops.Scope, x ops.Handle) { layer.Run(s, x, ops.Handle{}, []nn.RecurrentState{{Cell: x}}) },
+		"float32[examples, 3 hidden":      func(s *ops.Scope, x ops.Handle) { layer.Run(s, x, ops.Handle{}, []nn.RecurrentState{{Hidden: x}}) },
 		"nn.NewLSTM":                      func(s *ops.Scope, x ops.Handle) { new(nn.Recurrent).Forward(s, x) },
 	} {
 		kit.Refused(t, d, func(s *ops.Scope) { call(s, ops.Const(s, waves(2, 4, 2))) }, words)

@@ -11,13 +11,15 @@ import (
 	"github.com/lockstep/lockstep/tensor"
 )
 
-// Rotary gives queries and keys their positions, by turning pairs of their elements. Element i pairs with element
-// i + len(Frequencies), as in the Llama of transformers, and any elements after the pairs stay as they are.
+// Rotary is a rotary position embedding (RoPE), which rotates pairs of elements of each query and key by an angle that grows
+// with the position. Element i pairs with element i + len(Frequencies), as in the Llama of transformers. Any elements after
+// the pairs stay as they are.
 type Rotary struct {
 	Frequencies []float64 // in radians for each position
 }
 
-// NewRotary returns the rotation of so many elements of each head, whose frequencies fall from 1 towards 1/base.
+// NewRotary returns the embedding that rotates the first size elements of each head. Its frequencies fall from 1 towards
+// 1/base, where base is the rope_theta of transformers.
 func NewRotary(size int, base float64) *Rotary {
 	r := &Rotary{}
 	for i := range size / 2 {
@@ -26,7 +28,7 @@ func NewRotary(size int, base float64) *Rotary {
 	return r
 }
 
-// Stretched returns the rotation for a longer context, as Llama 3 scales it. A frequency that turns fewer than low times within
+// Stretched returns a copy with the llama3 scaling for a longer context. A frequency that turns fewer than low times within
 // the original context is divided by the factor, one that turns more than high times stays, and those between are blended.
 func (r *Rotary) Stretched(factor, low, high float64, originalContext int) *Rotary {
 	if r == nil {

@@ -7,26 +7,26 @@ import (
 	"github.com/lockstep/lockstep/tensor"
 )
 
-// Weighted is a loss or a metric whose mean is over weights: the sum of its terms over the sum of its weights, each over
-// the whole batch. It is no Handle, so that it cannot be taken for values whose plain mean is wanted. Return it from a
-// train.Job's WeightedLoss, or take its [Weighted.Mean].
+// Weighted is a loss or a metric with a weight for each value. Its mean is the sum of its terms divided by the sum of its
+// weights, both over the whole batch. It is a type of its own so that nobody takes a plain mean of it by mistake. Return it
+// from a train.Job's WeightedLoss, or call [Weighted.Mean].
 type Weighted struct{ terms, weights ops.Handle }
 
 // Weigh gives each value a weight. Values and weights may be of any type, with true as 1 and false as 0.
 //
-// The weights' axes are the values' first ones, so those of shape [examples] hold for all the tokens of each, and an axis
-// of length 1 is repeated. A weight is never negative, and has no gradient.
+// The weights' axes line up with the values' first axes, so weights of shape [examples] apply to all the tokens of each
+// example. An axis of length 1 is repeated. Weights must not be negative, and get no gradient.
 //
-// A value whose weight is 0 does not count, even if it is not finite. But what made it so may have such a gradient too,
-// which [Masked] keeps out.
+// A value whose weight is 0 does not count, even if it is not finite. The ops that computed such a value may still give a
+// gradient that is not finite; [Masked] prevents that.
 func Weigh(s *ops.Scope, values, weights ops.Handle) Weighted {
 	values = widened(s, values)
 	weights = weightsFor(s, values, weights)
 	return Weighted{weighed(s, values, weights), weights}
 }
 
-// Masked is [Weigh] for loss(s, predictions, targets). Where a weight is 0 the loss is given zeros for both, so whatever
-// they hold there, such as an ignored label or a NaN, does no harm, and their gradient there is 0.
+// Masked is [Weigh] for loss(s, predictions, targets). Where a weight is 0, it replaces the predictions and the targets with
+// zeros before it calls loss. An ignored label or a NaN in those positions then does no harm, and their gradient is 0.
 func Masked(s *ops.Scope, loss func(s *ops.Scope, predictions, targets ops.Handle) ops.Handle, predictions, targets, weights ops.Handle) Weighted {
 	if loss == nil {
 		return failedWeighted(s, "Masked", invalid.Argument("the loss is nil; give one such as nn.SquaredError"))
@@ -40,7 +40,8 @@ func (w Weighted) Terms() ops.Handle { return w.terms }
 // Weights returns what each position adds to the mean's denominator, in the terms' type and shape.
 func (w Weighted) Weights() ops.Handle { return w.weights }
 
-// Add adds values with the same weights: one for each position, or a scalar such as a penalty, by which the mean then grows.
+// Add returns the loss with other values added under the same weights. They are one for each position, or a scalar such as a
+// penalty, which then raises the mean by its value.
 func (w Weighted) Add(s *ops.Scope, values ops.Handle) Weighted {
 	values = spread(s, "values", ops.Cast(s, values, w.terms.DType()), w.terms)
 	return Weighted{ops.Add(s, w.terms, weighed(s, values, w.weights)), w.weights}

@@ -12,14 +12,15 @@ import (
 	"github.com/lockstep/lockstep/tensor"
 )
 
-// Call gives the model's outputs for its inputs, both in the model's order. It returns a handle for each output even if it fails.
+// Call computes the model's outputs from its inputs, in the order of [Model.Inputs] and [Model.Outputs]. It returns a handle
+// for each output even if it fails.
 //
-// Inputs are mirrored, or sharded along axis 0. The outputs are those of the whole batch: sharded alike if they have a row
-// for each example, and otherwise mirrored. A model that fixes its batch size takes any other too, unless a node
-// would then mix the examples. Nodes that were exported in training mode follow the scope's mode.
+// Inputs are mirrored, or sharded along axis 0. The outputs are those of the whole batch. An output with a row for each example
+// is sharded like the inputs, and any other is mirrored. A model that was exported with a fixed batch size takes other sizes
+// too, unless a node would then mix the examples. Nodes that were exported in training mode follow the scope's mode.
 //
-// The call is traced as in package function, and so runs eagerly under a gradient tape. An input that decides a shape is
-// read, and traced for its elements; within another trace, that is function.ErrUntraceable.
+// The call is traced as in package function, and so runs eagerly under a gradient tape. If an input's elements decide a shape,
+// Call reads them and keeps a trace for each value. Within another trace, such a read fails with [function.ErrUntraceable].
 func (m *Model) Call(s *ops.Scope, inputs ...ops.Handle) []ops.Handle {
 	if m == nil || m.graph == nil {
 		return []ops.Handle{s.Fail("Call", errNoModel)}
@@ -33,14 +34,14 @@ func (m *Model) Call(s *ops.Scope, inputs ...ops.Handle) []ops.Handle {
 	if s.Device() == nil {
 		s = s.On(m.device)
 	}
-	if m.Frozen {
+	if m.settings.Frozen {
 		s = s.In(ops.Inference)
 	}
 	known, key, traceable := m.deciding(s, inputs)
 	body := func(s *ops.Scope, inputs []ops.Handle) []ops.Handle {
 		return m.run(s, graph.Call{Inputs: inputs, Known: known})
 	}
-	if m.eager || !traceable {
+	if m.settings.eager || !traceable {
 		return s.Tidy(func(s *ops.Scope) []ops.Handle { return body(s, inputs) })
 	}
 	f, found := m.functions.Get(key)
@@ -51,7 +52,7 @@ func (m *Model) Call(s *ops.Scope, inputs ...ops.Handle) []ops.Handle {
 	return f.Call(s, inputs...)
 }
 
-// Forward is [Model.Call] for a model with one input, and gives its first output. It makes the model an nn.Layer.
+// Forward calls a model that has one input, and returns its first output. With it, a Model implements nn.Layer.
 func (m *Model) Forward(s *ops.Scope, x ops.Handle) ops.Handle { return m.Call(s, x)[0] }
 
 func (m *Model) run(s *ops.Scope, call graph.Call) []ops.Handle {

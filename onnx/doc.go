@@ -1,9 +1,9 @@
 // Package onnx runs, trains and writes ONNX models, in plain Go.
 //
-// [Load] gives a model's weights as variables under their own names, and the model as a function of handles. It runs on
-// any device, and can be differentiated. With sharded inputs it gives what it would for the whole batch, and where that
-// cannot be done it fails and names the node: nothing is computed wrongly in silence. [Model.Save] writes a loaded model
-// with its trained weights, and [Export] any model that is written in Go.
+// [Load] turns a model's weights into variables under their own names, and its graph into a function of handles, [Model.Call].
+// That function runs on any device and can be differentiated. With sharded inputs it gives the results of the whole batch,
+// or fails with the name of the node that prevents it. [Model.Save] writes a loaded model with its trained weights, and
+// [Export] writes a model that is defined in Go.
 //
-// docs/onnx.md has the operators and the limits.
+// docs/onnx.md in the repository has the limits, and docs/operators.md lists the operators.
 package onnx

@@ -47,8 +47,11 @@ var goModels = map[string]func(b *nn.Builder) forward{
 		}.Forward
 	},
 	"llama": func(b *nn.Builder) forward {
-		norm, attention := nn.NewRMSNorm(b, "norm", 8, 1e-5), nn.NewGroupedAttention(b.Frozen(tensor.Float16).WithLoRA(2, 4), "attention", 8, 4, 2, 4)
+		norm, attention := nn.NewRMSNorm(b, "norm", 8, 1e-5), nn.NewGroupedAttention(b.Frozen(tensor.Float16), "attention", 8, 4, 2, 4)
 		attention.Rotary, attention.Causal = nn.NewRotary(4, 100), true
+		for _, projection := range []*nn.Dense{attention.Query, attention.Key, attention.Value, attention.Out} {
+			projection.AddLoRA(b, 2, 4)
+		}
 		return func(s *ops.Scope, x ops.Handle) ops.Handle {
 			normal := norm.Forward(s, x)
 			return ops.SiLU(s, attention.AttendWith(s, normal, normal, nn.WithPaddingMask(present(s, x))))
@@ -66,10 +69,10 @@ var goModels = map[string]func(b *nn.Builder) forward{
 		}.Forward
 	},
 	"lstm": func(b *nn.Builder) forward {
-		return nn.Sequential{nn.NewConv1D(b, "conv", 8, 4, 3), nn.NewLSTM(b, "lstm", 4, 3, nn.WithLayers(2), nn.WithBothDirections())}.Forward
+		return nn.Sequential{nn.NewConv1D(b, "conv", 8, 4, 3), nn.NewLSTM(b, "lstm", 4, 3, nn.WithLayers(2), nn.WithBidirectional())}.Forward
 	},
 	"padded gru": func(b *nn.Builder) forward {
-		gru := nn.NewGRU(b, "gru", 8, 3, nn.WithBothDirections())
+		gru := nn.NewGRU(b, "gru", 8, 3, nn.WithBidirectional())
 		return func(s *ops.Scope, x ops.Handle) ops.Handle {
 			y, last := gru.Run(s, x, present(s, x), nil)
 			return ops.Concat(s, 1, ops.Reshape(s, y, x.Dim(0), -1), last[0].Hidden, last[1].Hidden)

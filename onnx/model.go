@@ -21,13 +21,13 @@ import (
 	"github.com/lockstep/lockstep/variable"
 )
 
-// A Model is one that has been loaded onto a device. It is safe for concurrent use.
+// A Model is an ONNX model that has been loaded onto a device. It is safe for concurrent use.
 type Model struct {
 	name     string
 	device   customdevice.Device
 	graph    *graph.Graph
 	messages *pb.Model // without the elements of the variables; nil if it is only for inference
-	settings
+	settings settings
 
 	// functions has one for each set of values that the inputs which decide shapes have had.
 	functions *lru.Cache[string, *function.Function]
@@ -48,7 +48,7 @@ type Value struct {
 // String gives the type and the shape, as in float32[?,3].
 func (v Value) String() string { return file.Declared(v).String() }
 
-// An Option adjusts Load.
+// An Option adjusts [Load] and [Parse].
 type Option func(*settings)
 
 type settings struct {
@@ -57,22 +57,25 @@ type settings struct {
 	refusal error // of an option
 }
 
-// WithTrained chooses the weights that optimizers change, by their names. It is asked about all but the statistics of batch
-// norms. The default is all that hold finite numbers and that the exporter has not marked as something else, such as a buffer.
+// WithTrained chooses by name which weights optimizers change. The function is asked about every weight but the statistics of
+// batch norms. By default, all weights are trained that are finite and that the exporter has not marked as buffers or constants.
 func WithTrained(choose func(name string) bool) Option {
 	return func(s *settings) { s.Trained = choose }
 }
 
-// WithoutTraining loads a model only for inference, whatever the scope's mode. All that depends on the weights alone is
-// then computed once, and batch norms become part of their convolutions. Its variables hold those results, so it cannot be saved.
+// WithoutTraining loads a model for inference only, whatever the scope's mode. Everything that depends on the weights alone is
+// computed once, and batch norms are folded into their convolutions. The variables hold those results in place of the file's
+// weights, so the model cannot be saved.
 func WithoutTraining() Option { return func(s *settings) { s.Frozen = true } }
 
-// WithoutTracing has [Model.Call] issue the ops one by one. The bits are the same.
+// WithoutTracing has [Model.Call] run its ops eagerly, one by one. The results have the same bits.
 func WithoutTracing() Option { return func(s *settings) { s.eager = true } }
 
 // Load reads the model at path, with any external data from inside its folder, and makes its variables on the device. If the
-// model needs what is not supported, the error is Unimplemented and lists all of that. On a device that spans processes, all
-// call it and each reads for itself; of a large weight that is sharded, only its own rows.
+// model needs anything that is not supported, the error has the code Unimplemented and lists all of it.
+//
+// On a device that spans processes, every process calls Load and reads the file itself. Of a large sharded weight it reads
+// only its own rows.
 func Load(ctx context.Context, device customdevice.Device, path string, options ...Option) (*Model, error) {
 	m, err := load(ctx, device, filepath.Base(path), func(mayDefer bool) (*file.Source, error) { return file.Open(path, mayDefer) }, options)
 	if err != nil {
@@ -81,7 +84,7 @@ func Load(ctx context.Context, device customdevice.Device, path string, options 
 	return m, nil
 }
 
-// Parse is [Load] for the bytes of a model that has no external data, such as an embedded one. It does not keep them.
+// Parse is like [Load], but takes the bytes of a model without external data, such as an embedded file. It does not keep data.
 func Parse(ctx context.Context, device customdevice.Device, data []byte, options ...Option) (*Model, error) {
 	m, err := load(ctx, device, "model", func(bool) (*file.Source, error) { return file.Parse(data) }, options)
 	if err != nil {
@@ -99,13 +102,13 @@ func load(ctx context.Context, device customdevice.Device, name string, open fun
 	}
 	m := &Model{name: name, device: device}
 	option.Apply(&m.settings, options)
-	if m.refusal != nil {
-		return nil, m.refusal
+	if m.settings.refusal != nil {
+		return nil, m.settings.refusal
 	}
-	if m.Frozen && m.Trained != nil {
+	if m.settings.Frozen && m.settings.Trained != nil {
 		return nil, invalid.Argument("WithTrained and WithoutTraining contradict each other; pass one")
 	}
-	source, err := open(!m.Frozen) // a frozen model's weights are computed with on the host
+	source, err := open(!m.settings.Frozen) // a frozen model's weights are computed with on the host
 	if err == nil {
 		defer source.Close()
 	}
@@ -113,12 +116,12 @@ func load(ctx context.Context, device customdevice.Device, name string, open fun
 	if err := job.Agree(ctx, job.Processes(device), job.Loaded, "", err); err != nil {
 		return nil, err
 	}
-	m.graph, err = graph.Load(ctx, device, source, m.Settings)
+	m.graph, err = graph.Load(ctx, device, source, m.settings.Settings)
 	if err != nil {
 		return nil, err
 	}
 	m.metadata = metadataOf(source.Metadata)
-	if !m.Frozen {
+	if !m.settings.Frozen {
 		m.messages = source.Model
 	}
 	m.functions, err = lru.New[string, *function.Function](tracedValues)
@@ -138,6 +141,6 @@ func describe(infos []*pb.ValueInfo) (values []Value) {
 	return values
 }
 
-// Variables returns the weights and the statistics of batch norms, in the file's order. Optimizers take all of them, and
-// change those that are trainable.
+// Variables returns the weights and the statistics of batch norms, in the file's order. Give an optimizer all of them: it
+// changes only those that are trainable.
 func (m *Model) Variables() []*variable.Variable { return slices.Clone(m.graph.Variables) }

@@ -11,9 +11,10 @@ import (
 	"github.com/lockstep/lockstep/ops"
 )
 
-// An Operator is one of your own, for a model that needs more than the built-in ones.
+// An Operator is an ONNX operator that you implement, for a model that needs more than the built-in ones.
 type Operator struct {
-	// Domain and Name are those of its nodes. ONNX's own domain is "". It takes the place of any built-in operator or function.
+	// Domain and Name are the domain and op_type of its nodes. ONNX's own domain is "". The operator replaces any built-in one,
+	// or any function of the model, that has the same domain and name.
 	Domain, Name string
 	// PerExample promises that the operator treats the rows of its first input independently, and that its outputs have a row
 	// for each. Sharded inputs then stay sharded. Otherwise each replica is given the whole batch.
@@ -27,11 +28,11 @@ type Operator struct {
 type Node struct {
 	// Attributes must not be changed. Each is an int, a float64 or a string, a slice of one of those, or a *tensor.Tensor.
 	Attributes map[string]any
-	// Outputs is how many the node has.
+	// Outputs is the number of handles that Compute must return.
 	Outputs int
 }
 
-// WithOperator gives the model an operator.
+// WithOperator lets the model use an operator of your own. Pass the option once for each.
 func WithOperator(o Operator) Option {
 	return func(s *settings) {
 		if o.Compute == nil {

@@ -21,12 +21,12 @@ import (
 	"github.com/lockstep/lockstep/variable"
 )
 
-// Save writes the model with its variables' present values and its [Model.Metadata], for inference, so that any runtime
-// can run it. The file is replaced whole or not at all. Past 2 GiB, the weights go to path.data beside it.
+// Save writes the model for inference, with its variables' current values and its [Model.Metadata]. The file is replaced
+// whole or not at all. Past 2 GiB, the weights go to a second file, whose name is path with ".data" added.
 //
-// The graph stays as it was, and its batch size becomes free. If its nodes have that size in them, it is written anew as
-// [Export] would; and if they mix the examples, it keeps the size. On a device that spans processes, all call it and the
-// first writes.
+// The graph stays as it was, but a fixed batch size becomes a free one. If the nodes contain that size, the graph is written
+// anew, as by [Export]. A model that mixes the examples keeps its batch size. On a device that spans processes, every process
+// calls Save and the first one writes.
 func (m *Model) Save(ctx context.Context, path string) error {
 	if m == nil || m.messages == nil {
 		return tensor.Errorf(tensor.FailedPrecondition, "only a model that was loaded for training can be saved; leave out onnx.WithoutTraining")
@@ -79,23 +79,23 @@ func names(values []Value) (all []string) {
 	return all
 }
 
-// A Program is a model that is written in Go.
+// A Program is a model that is defined in Go, for [Export].
 type Program struct {
-	// Forward gives the outputs for the inputs. It is traced in inference mode for several batch sizes, and must differ among
-	// those only in lengths that grow in proportion.
+	// Forward computes the outputs from the inputs. It is traced in inference mode for several batch sizes. The traces must be
+	// the same, but for lengths that grow in proportion to the batch.
 	Forward function.Body
-	// Variables are all that it reads.
+	// Variables are all the variables that Forward reads.
 	Variables []*variable.Variable
-	// Inputs have -1 for the length of the batch axis, which is the only free one.
+	// Inputs describe the arguments of Forward. A shape has -1 for the batch axis, and no other axis may be free.
 	Inputs []Value
-	// Outputs names the results.
+	// Outputs names the results of Forward.
 	Outputs []string
 	// Metadata is written as the model's metadata_props, which [Model.Metadata] reads. Keys and values must be UTF-8.
 	Metadata map[string]string
 }
 
-// Export writes a program as a model of opset 20, as [Model.Save] does one that was loaded. An op that ONNX has no way to
-// express is Unimplemented.
+// Export writes a program as an ONNX model of opset 20. It writes its files as [Model.Save] does. If the program has an op that
+// ONNX cannot express, the error has the code Unimplemented.
 func Export(ctx context.Context, path string, p Program) error {
 	if ctx == nil || p.Forward == nil || slices.ContainsFunc(p.Variables, func(v *variable.Variable) bool { return v == nil || v.Device() == nil }) {
 		return invalid.Argument("exporting needs a context and a Forward function, and no variable may be nil")

@@ -17,7 +17,7 @@ import (
 
 // normedConv is a convolution with no bias that keeps the images' size but for its stride, and a batch norm.
 func normedConv(b *nn.Builder, name string, inputs, outputs, size int, options ...ops.WindowOption) nn.Layer {
-	conv := nn.NewConv2D(b.WithoutBias(), name+".conv", inputs, outputs, size, append(options, ops.WithPadding(size/2))...)
+	conv := nn.NewConv2D(b.WithBias(false), name+".conv", inputs, outputs, size, append(options, ops.WithPadding(size/2))...)
 	return nn.Sequential{conv, nn.NewBatchNorm(b, name+".norm", outputs)}
 }
 

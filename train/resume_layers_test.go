@@ -19,7 +19,7 @@ func rowReader(wrap func(nn.Layer) nn.Layer) func(*nn.Builder) nn.Layer {
 		return nn.Sequential{
 			wrap(nn.Sequential{normedConv(b, "stem", 3, 4, 3), nn.ReLU(), normedConv(frozen, "mix", 4, 4, 1), nn.ReLU6(), rows}),
 			wrap(nn.Sequential{
-				wrap(nn.NewLSTM(b, "lstm", 4, 3, nn.WithLayers(2), nn.WithBothDirections(), nn.WithLayerDropout(0.3))),
+				wrap(nn.NewLSTM(b, "lstm", 4, 3, nn.WithLayers(2), nn.WithBidirectional(), nn.WithLayerDropout(0.3))),
 				nn.NewGRU(frozen, "gru", 6, 5), nn.GlobalMaxPool(),
 			}),
 			nn.NewDense(frozen, "out", 5, 10),

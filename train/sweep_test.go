@@ -82,7 +82,7 @@ func TestAFaultInAnyCallOfASparseOrShardedStepLeavesNoTrace(t *testing.T) {
 	for name, over := range map[string]func(testing.TB, ...customdevice.Device) *parallel.Device{"whole": kit.Over, "sharded": kit.Sharding} {
 		sparse := func(t *testing.T, replicas []customdevice.Device) train.Job {
 			job := recipe{optimizer: train.NewAdagrad, clip: 0.1}.jobOf(over(t, replicas...), false, clickData(11), func(b *nn.Builder) nn.Layer {
-				return nn.Sequential{nn.NewEmbeddingBag(b, "table", clickRows, 12), nn.NewDense(b.WithoutBias(), "out", 12, 700)}
+				return nn.Sequential{nn.NewEmbeddingBag(b, "table", clickRows, 12), nn.NewDense(b.WithBias(false), "out", 12, 700)}
 			})
 			job.Sparse = true
 			t.Cleanup(func() { destroy(job) })

@@ -62,22 +62,24 @@ func (m *llama) decoder(b *nn.Builder, positions int) nn.Func {
 
 // newLlama makes the model. With a rank above 0 its weights are frozen, and the blocks get adapters.
 func newLlama(b *nn.Builder, c config, rank int) *llama {
-	inBlocks := b
 	if rank != 0 {
 		b = b.Frozen(tensor.Float32)
-		inBlocks = b.WithLoRA(rank, float64(rank))
 	}
 	m := &llama{config: c, adapters: b.Adapters()}
 	m.embedding = nn.NewEmbedding(b, "model.embed_tokens", c.Vocabulary, c.Width)
 	m.embedding.Padding = c.Padding
 	for i := range c.Blocks {
-		m.blocks = append(m.blocks, newBlock(inBlocks, fmt.Sprintf("model.layers.%d.", i), c))
+		block := newBlock(b, fmt.Sprintf("model.layers.%d.", i), c)
+		if rank != 0 {
+			block.addAdapters(b, rank)
+		}
+		m.blocks = append(m.blocks, block)
 	}
 	m.norm = nn.NewRMSNorm(b, "model.norm", c.Width, c.Epsilon)
 	if c.Tied {
 		m.head = &nn.Dense{Weight: m.embedding.Weight}
 	} else {
-		m.head = nn.NewDense(b.WithoutBias(), "lm_head", c.Width, c.Vocabulary)
+		m.head = nn.NewDense(b.WithBias(false), "lm_head", c.Width, c.Vocabulary)
 	}
 	return m
 }
@@ -92,6 +94,12 @@ func newBlock(b *nn.Builder, prefix string, c config) *block {
 		gate:          nn.NewDense(b.WithBias(c.NetworkBias), prefix+"mlp.gate_proj", c.Width, c.Hidden),
 		up:            nn.NewDense(b.WithBias(c.NetworkBias), prefix+"mlp.up_proj", c.Width, c.Hidden),
 		down:          nn.NewDense(b.WithBias(c.NetworkBias), prefix+"mlp.down_proj", c.Hidden, c.Width),
+	}
+}
+
+func (k *block) addAdapters(b *nn.Builder, rank int) {
+	for _, projection := range []*nn.Dense{k.attention.Query, k.attention.Key, k.attention.Value, k.attention.Out, k.gate, k.up, k.down} {
+		projection.AddLoRA(b, rank, float64(rank))
 	}
 }
 
