@@ -35,19 +35,29 @@ func TestTheTableOfOperatorsIsCurrent(t *testing.T) {
 
 # ONNX operators
 
-[Package onnx](onnx.md) has these %d operators, with all their attributes in opsets %d to %d. Their values are bools, integers of 8 to
-64 bits, and floats of 16 to 64 bits.
+[Package onnx](onnx.md) supports these %d operators, with all their attributes, in opsets %d to %d. Their tensors may hold bools,
+integers of 8 to 64 bits, and floats of 16 to 64 bits.
 
 | Family | Operators |
 | --- | --- |
 %s| Control | If, and the model's own functions |
 
+An operator that "runs position by position" issues ops for each position of a sequence, so it is slower, and the length has [a limit](onnx.md#limits).
+
 | Operator | Note |
 | --- | --- |
 %s
-Left out are strings, sequences and optionals; Loop and Scan; quantization, with its 8-bit floats and narrower types;
-bit operations; signal processing; detection and grid sampling; Det and Multinomial; results whose shape depends on data, such as that
-of NonZero; sparse tensors; and other domains. You can [supply an operator](onnx.md#your-own-operators).
+## Not supported
+
+- strings, sequences, optionals and sparse tensors
+- Loop and Scan
+- quantization, with its 8-bit floats and narrower types
+- bit operations, signal processing, detection and grid sampling
+- Det and Multinomial
+- operators whose output shape depends on the data, such as NonZero
+- domains other than ONNX's own
+
+You can [supply a missing operator](onnx.md#your-own-operators) in Go.
 `, count, operator.OldestOpset, operator.NewestOpset, &families, &notes)
 	if *update {
 		kit.OK(t, os.WriteFile(path, []byte(page), 0o644))
