@@ -63,7 +63,8 @@ func lastTwo(shape tensor.Shape, swapped bool) (int, int) {
 	return shape[len(shape)-2], shape[len(shape)-1]
 }
 
-func (b builder) matMul(x Value, transposeX bool, y Value, transposeY bool) Value {
+//go:noinline
+func (b builder) matMul(x Value, transposeX bool, y Value, transposeY bool) Value { // inlined into every rule, it would make each program larger
 	return b.with("MatMul", Attrs{"transpose_a": transposeX, "transpose_b": transposeY}, x, y)
 }
 
