@@ -6,6 +6,7 @@ package huggingface
 import (
 	"bytes"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -62,7 +63,11 @@ func Open(path string, config any, modelTypes ...string) (*Folder, error) {
 func (f *Folder) isZero() bool { return f == nil || f.config == nil }
 
 func (f *Folder) decode(config any) error {
-	if err := json.Unmarshal(f.config, config); err != nil {
+	err := json.Unmarshal(f.config, config)
+	if misuse, ok := errors.AsType[*json.InvalidUnmarshalError](err); ok {
+		return invalid.Argument("cannot read %s into a config of type %v; pass the address of a struct", configName, misuse.Type)
+	}
+	if err != nil {
 		return f.refuse("%w", err)
 	}
 	return nil

@@ -254,3 +254,10 @@ func TestNilArgumentsAreRefused(t *testing.T) {
 		kit.Error(t, f.SaveAs(t.Context(), t.TempDir(), variables), tensor.InvalidArgument, "variable")
 	}
 }
+
+func TestAConfigThatIsNoPointerIsNotBlamedOnTheFile(t *testing.T) {
+	for _, config := range []any{nil, struct{}{}, (*struct{})(nil)} {
+		_, err := huggingface.Open("../examples/llama/testdata/tied", config)
+		kit.Error(t, err, tensor.InvalidArgument, "the address of a struct")
+	}
+}

@@ -80,6 +80,10 @@ type GroupedAttention struct {
 // NewGroupedAttention makes the dense layers name.q_proj, name.k_proj, name.v_proj and name.o_proj, as transformers does.
 // There are heads query heads and keyHeads key and value heads, each of headSize elements, and keyHeads must divide heads.
 func NewGroupedAttention(b *Builder, name string, features, heads, keyHeads, headSize int) *GroupedAttention {
+	if min(heads, keyHeads, headSize) < 1 || heads%keyHeads != 0 {
+		b.err = cmp.Or(b.err, invalid.Argument("attention %q has %d heads and %d key heads of size %d; all must be 1 or more, and the key heads must divide the heads",
+			name, heads, keyHeads, headSize))
+	}
 	return &GroupedAttention{
 		Query: NewDense(b, name+".q_proj", features, heads*headSize),
 		Key:   NewDense(b, name+".k_proj", features, keyHeads*headSize),

@@ -185,3 +185,12 @@ func TestRotaryLeavesTheElementsAfterItsPairs(t *testing.T) {
 		kit.Is(t, ops.Reshape(s, quarterTurns.Forward(s, x), 3, 3), [][]float64{{1, 2, 3}, {-2, 1, 3}, {-1, -2, 3}})
 	})
 }
+
+func TestHeadsThatCannotBeGroupedAreRefusedByBuild(t *testing.T) {
+	for _, c := range [][3]int{{3, 2, 4}, {2, 0, 4}, {0, 1, 4}, {2, 1, 0}, {-2, -1, -4}} {
+		_, _, err := nn.Build(t.Context(), kit.CPU(t, 0), 0, func(b *nn.Builder) nn.Layer {
+			return nn.NewGroupedAttention(b, "a", 8, c[0], c[1], c[2])
+		})
+		kit.Error(t, err, tensor.InvalidArgument, `attention "a"`, "must divide")
+	}
+}

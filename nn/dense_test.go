@@ -74,6 +74,12 @@ func TestAnAdapterChangesNothingAtFirstOrWhenItIsMerged(t *testing.T) {
 		return true
 	})
 	kit.Error(t, err, tensor.InvalidArgument, "rank", "d.weight")
+
+	_, _, err = nn.Build(t.Context(), d, 0, func(b *nn.Builder) bool {
+		a.In.AddLoRA(b, 1, 1)
+		return true
+	})
+	kit.Error(t, err, tensor.AlreadyExists, "a.in_proj_weight", "already has an adapter")
 }
 
 func TestAnEmbeddingsPaddingMayCountFromTheEnd(t *testing.T) {

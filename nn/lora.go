@@ -31,6 +31,9 @@ func (d *Dense) AddLoRA(b *Builder, rank int, alpha float64) {
 	case d == nil || d.Weight == nil || len(d.Weight.Type().Shape()) != 2:
 		b.err = invalid.Argument("LoRA needs a dense layer with a matrix as its weight; make one with nn.NewDense")
 		return
+	case d.LoRA != nil:
+		b.err = tensor.Errorf(tensor.AlreadyExists, "%q already has an adapter; call AddLoRA once for each layer", d.Weight.Name())
+		return
 	case rank < 1:
 		b.err = invalid.Argument("the rank of the adapter of %q is %d; it must be 1 or more", d.Weight.Name(), rank)
 		return
@@ -52,7 +55,8 @@ type Adapters struct{ layers []*Dense }
 func (b *Builder) Adapters() *Adapters { return b.adapters }
 
 // Merge adds each adapter to its layer's weight and sets its B to zeros. It returns the given variables without those of the
-// adapters, which is all that a model without adapters needs to load.
+// adapters, which is all that a model without adapters needs to load. The layers keep their adapters, and can be trained
+// further. So an onnx.Program of them still needs all the variables, unless you set each layer's LoRA to nil.
 //
 // A weight in a half type rounds the sum. Whatever shares a weight changes too, as the embedding of a tied head does.
 // Each layer takes a step of its own, so only one weight is ever in memory twice. Merging again adds nothing more, so a merge
