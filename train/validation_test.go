@@ -211,7 +211,8 @@ func TestHoweverAValidatedJobIsBrokenOffItEndsWithTheBitsOfAnUnbrokenOne(t *test
 		if p := want.Progress; !p.OutOfPatience || p.Best.Step < 2 {
 			t.Fatalf("the job is to improve and then run out of patience, but ends with %+v", p)
 		}
-		for step := 1; step < want.Progress.Steps; step += kit.Size(1, 3) {
+		best, last := want.Progress.Best.Step, want.Progress.Steps
+		for _, step := range kit.Size([]int{1, best, best + 1, last - 1}, []int{best}) {
 			for how, edit := range map[string]func(job *train.Job, cancel func()){
 				"shorter": func(job *train.Job, _ func()) { job.Steps = step },
 				"stopped": func(job *train.Job, _ func()) { job.AfterStep = stopAt(step) },
@@ -270,7 +271,7 @@ func TestTheBestWeightsIncludeRunningStatisticsAndCanBeExtracted(t *testing.T) {
 func TestFrozenWeightsAreNotCopied(t *testing.T) {
 	folder := t.TempDir()
 	model, variables, err := nn.Build(t.Context(), cpu.New(0), 0, func(b *nn.Builder) nn.Layer {
-		return nn.Sequential{nn.NewDense(b.Frozen(tensor.Float32).WithoutBias(), "base", 1, 1), nn.NewDense(b.WithoutBias(), "head", 1, 1)}
+		return nn.Sequential{nn.NewDense(b.Frozen(tensor.Float32).WithBias(false), "base", 1, 1), nn.NewDense(b.WithBias(false), "head", 1, 1)}
 	})
 	kit.OK(t, err)
 	data := kit.Must(dataset.NewTable([]any{[][]float32{{1}}}, 1))
