@@ -280,13 +280,13 @@ func BenchmarkMappedStreamMemory(b *testing.B) {
 		return []any{slices.Repeat([]int64{number}, 512)}, nil
 	})
 	for b.Loop() {
-		for unit, count := range map[string]int{"MiB-short": 100_000, "MiB-long": 1_000_000} {
+		for _, count := range []int{100_000, 1_000_000} {
 			growth := kit.Growth(func() {
 				for _, err := range streamOfNumerals(count, 64, false, expand, dataset.WithShuffle(1)).Epoch(b.Context(), dataset.Cursor{}) {
 					kit.OK(b, err)
 				}
 			})
-			b.ReportMetric(float64(growth)/kit.MiB, unit)
+			b.ReportMetric(float64(growth)/kit.MiB, fmt.Sprintf("MiB/%d-examples", count))
 		}
 	}
 }

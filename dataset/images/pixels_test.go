@@ -103,7 +103,11 @@ func TestCropsAndFlips(t *testing.T) {
 // Jobs resume and span architectures with these.
 func TestTheBitsOfAugmentedImagesAreFixed(t *testing.T) {
 	t.Parallel()
-	source := kit.Must(images.NewSource(photos(t, 200, 37), images.Config{
+	files := map[string][]byte{} // no JPEG, since its rounding belongs to a release of Go
+	for i := range 200 {
+		files[fmt.Sprintf("a/%d.png", i)] = fixture("rgb.png")
+	}
+	source := kit.Must(images.NewSource(kit.Must(images.Open(t.Context(), tree(t, files))), images.Config{
 		Transforms: []images.Transform{
 			images.ResizeShorter(45), images.RandomResizedCrop(19, 23, 0.08), images.RandomCrop(17, 17, 2),
 			images.RandomHorizontalFlip(), images.RandomVerticalFlip(),
@@ -112,7 +116,7 @@ func TestTheBitsOfAugmentedImagesAreFixed(t *testing.T) {
 	}, 200, dataset.WithShuffle(1)))
 	batches, _, err := fieldsOf(source, dataset.Cursor{Epoch: 1})
 	kit.OK(t, err)
-	kit.Equal(t, fmt.Sprintf("%x", xxhash.Sum64(batches[0][0].Bytes())), "6078d48a84686642")
+	kit.Equal(t, fmt.Sprintf("%x", xxhash.Sum64(batches[0][0].Bytes())), "2970f7ffdf68277c")
 }
 
 // claiming returns a PNG whose header has another size than its data.

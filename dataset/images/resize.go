@@ -39,8 +39,10 @@ func (t *taps) compute(from, to int) {
 
 // resize scales the current picture along one axis and then the other, and rounds to bytes after each.
 func (w *workspace) resize(to size) {
-	// Widths go first, unless the picture between the two would be too large. Then the other order's is small.
-	if (size{w.current.height, to.width}).pixels() > maxPixels {
+	// The width goes first, except where Pillow has the height first, or the picture between the two would be too large.
+	from, between := w.current.size, size{w.current.height, to.width}
+	isTall := from.height > 100*from.width && to.height < from.height
+	if isTall || between.pixels() > maxPixels {
 		w.resizeHeight(to.height)
 	}
 	w.resizeWidth(to.width)
