@@ -215,7 +215,7 @@ func TestAMapRunsInParallelReadsLittleAheadAndStops(t *testing.T) {
 	for _, cancels := range []bool{false, true} {
 		synctest.Test(t, func(t *testing.T) { // which fails if a goroutine is left
 			const workers = 6
-			var waiting atomic.Int64
+			var read, waiting atomic.Int64
 			blocking := onNumber(func(ctx context.Context, _ *rand.Rand, number int64) ([]any, error) {
 				if number > 1 {
 					waiting.Add(1)
@@ -223,7 +223,7 @@ func TestAMapRunsInParallelReadsLittleAheadAndStops(t *testing.T) {
 				}
 				return []any{number}, ctx.Err()
 			})
-			reader := &numerals{count: 1000}
+			reader := readerFunc(func(context.Context) ([]any, error) { return []any{tensor.Scalar(read.Add(1) - 1)}, nil })
 			stream := kit.Must(dataset.NewStream(func(context.Context, int) (dataset.Reader, error) { return reader, nil }, 2, blocking, dataset.WithWorkers(workers)))
 			ctx, cancel := context.WithCancel(t.Context())
 			defer cancel()
@@ -231,7 +231,7 @@ func TestAMapRunsInParallelReadsLittleAheadAndStops(t *testing.T) {
 			for _, last = range stream.Epoch(ctx, dataset.Cursor{}) {
 				synctest.Wait()
 				kit.Equal(t, waiting.Load(), workers)
-				kit.Equal(t, reader.next, 2+2+workers)
+				kit.Equal(t, read.Load(), 2+2+workers)
 				if !cancels {
 					break
 				}

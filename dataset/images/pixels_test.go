@@ -79,7 +79,7 @@ func outcomes(t *testing.T, height, width int, transform images.Transform) []str
 	for epoch := range 100 {
 		batches, _, err := fieldsOf(source, dataset.Cursor{Epoch: epoch})
 		kit.OK(t, err)
-		seen[fmt.Sprint(batches[0][0].Bytes())] = true
+		seen[fmt.Sprintf("%d", batches[0][0].Bytes())] = true
 	}
 	return slices.Sorted(maps.Keys(seen))
 }
