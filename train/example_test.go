@@ -25,6 +25,36 @@ func must[T any](result T, err error) T {
 	return result
 }
 
+func ExampleValidation() {
+	ctx := context.Background()
+	inputs, classes := [][]float32{{0, 0}, {0, 1}, {1, 0}, {1, 1}}, []int{0, 1, 1, 0}
+	heldOut := must(dataset.NewTable([]any{[][]float32{{0.1, 0}, {0.1, 0.9}, {1, 0.1}, {0.9, 1}}, classes}, 4))
+	model, variables, err := nn.Build(ctx, cpu.New(0), 0, func(b *nn.Builder) nn.Layer {
+		return nn.Sequential{nn.NewDense(b, "hidden", 2, 16), nn.Tanh(), nn.NewDense(b, "out", 16, 2)}
+	})
+	if err != nil {
+		panic(err)
+	}
+	job := train.Job{
+		Data:      must(dataset.NewTable([]any{inputs, classes}, 4)),
+		Optimizer: must(train.NewAdam(ctx, variables)),
+		Schedule:  train.Constant(0.1),
+		Epochs:    1000,
+	}
+	job.Loss = func(s *ops.Scope, fields []ops.Handle) ops.Handle {
+		logits, labels := model.Forward(s, fields[0]), fields[1]
+		train.Report(s, "accuracy", train.Correct(s, logits, labels))
+		return nn.CrossEntropy(s, logits, labels)
+	}
+	job.Variables = variables
+	job.Validation = train.Validation{Data: heldOut, Maximize: "accuracy", KeepBest: true, Patience: 20}
+	job.Average = train.Average{Decay: 0.9}
+	done := must(train.Fit(ctx, job))
+
+	fmt.Println(done.OutOfPatience, done.Steps-done.Best.Step, must(job.Evaluate(ctx, heldOut))["accuracy"])
+	// Output: true 20 1
+}
+
 func Example() {
 	ctx, folder := context.Background(), must(os.MkdirTemp("", "checkpoints"))
 	defer os.RemoveAll(folder) //nolint:errcheck // it is temporary

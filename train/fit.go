@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"log/slog"
 	"slices"
+	"time"
 
 	"github.com/lockstep/lockstep/dataset"
 	"github.com/lockstep/lockstep/internal/cancellation"
@@ -113,7 +114,9 @@ type run struct {
 	average, best copies // nil unless the job has them
 	averaged      int    // steps
 	lastIsBest    bool   // by the validation at the job's end
-	watchers      []watcher
+
+	watchers []watcher
+	stepTime time.Duration // of the last
 }
 
 func newRun(job Job) *run {
@@ -135,6 +138,7 @@ func (r *run) epoch(ctx context.Context, midway bool) error {
 	// A process that ends the job interrupts the others' sources, which may have no further batch for a long time.
 	sourceCtx, alarm := jobs.Of(r.job.Device).NewAlarm(ctx)
 	defer alarm.Close()
+	began := time.Now()
 	for batch, err := range epochOf(sourceCtx, r.job.Device, jobs.GoingOn, r.job.Data, r.cursor) {
 		if end, ok := errors.AsType[ending](err); ok {
 			return end.error
@@ -147,10 +151,12 @@ func (r *run) epoch(ctx context.Context, midway bool) error {
 		if err != nil {
 			return fmt.Errorf("step %d: %w", r.Steps+1, err)
 		}
+		r.stepTime = time.Since(began)
 		r.notify(ctx, Stepped)
 		if err := r.afterStep(ctx, alarm); err != nil || r.done() {
 			return err
 		}
+		began = time.Now()
 	}
 	if r.Steps == before && !midway {
 		return invalid.Argument("epoch %d has no batches; give the job some data", r.cursor.Epoch+1)

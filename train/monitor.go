@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"time"
 
 	jobs "github.com/lockstep/lockstep/internal/job"
 )
@@ -22,6 +23,8 @@ type Event struct {
 	// PlannedSteps is the most steps that the job will take, and EpochSteps those of an epoch. Each is 0 if it is not known. The
 	// length of an epoch is known if the job's Data has a method Batches() int, as a dataset.Table does.
 	PlannedSteps, EpochSteps int
+	// StepTime is how long the last step took, with the wait for its batch, and without AfterStep, validations and checkpoints.
+	StepTime time.Duration
 }
 
 // An EventKind says what has happened. Later releases may add kinds, so a monitor passes over those that it does not know.
@@ -48,7 +51,7 @@ type watcher struct {
 }
 
 func (r *run) event(kind EventKind) Event {
-	e := Event{Kind: kind, Progress: r.Progress, PlannedSteps: r.job.Steps}
+	e := Event{Kind: kind, Progress: r.Progress, PlannedSteps: r.job.Steps, StepTime: r.stepTime}
 	if data, ok := r.job.Data.(interface{ Batches() int }); ok {
 		e.EpochSteps = data.Batches()
 	}

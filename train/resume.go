@@ -92,8 +92,11 @@ func (r *run) adopt(saved state, step int) {
 		r.cursor = saved.Cursors[jobs.Processes(r.job.Device).Rank()]
 	}
 	r.plateau = plateau{RateFactor: 1}
+	if saved.Validation != nil {
+		r.Validation = saved.Validation.Last.evaluation()
+	}
 	if v := saved.Validation; v != nil && v.Goal == r.job.Validation.goal() {
-		r.Validation, r.Best, r.plateau = v.Last.evaluation(), v.Best.evaluation(), v.plateau
+		r.Best, r.plateau = v.Best.evaluation(), v.plateau
 		r.OutOfPatience = r.isOutOfPatience()
 	}
 }

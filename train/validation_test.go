@@ -12,6 +12,8 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+	"testing/synctest"
+	"time"
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/dataset"
@@ -383,6 +385,23 @@ func TestMonitorsHearOfEverythingInOrderAndOnlyInTheFirstProcess(t *testing.T) {
 		return kit.Must(train.Fit(context.Background(), inFolder(job, folder)))
 	})
 	kit.Equal(t, heard, [][]string{{"start 0/2/3", "step 1/2/3", "step 2/2/3", "save 2/2/3", "validate 2/2/3", "step 3/2/3", "save 3/2/3", "validate 3/2/3", "end 3/2/3"}, nil})
+}
+
+func TestAStepsTimeLeavesOutAllThatComesBetweenSteps(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		job, _ := walkingJob(kit.Before(cpu.New(0), "AllFinite", func(context.Context) error {
+			time.Sleep(time.Second)
+			return nil
+		}), 4)
+		job.Steps, job.Eager, job.AllowNonFiniteWeights = 3, true, true
+		job.AfterStep = func(train.Progress) error {
+			time.Sleep(time.Hour)
+			return nil
+		}
+		times := told(&job, train.Stepped, func(e train.Event) time.Duration { return e.StepTime })
+		kit.Must(train.Fit(t.Context(), job))
+		kit.Equal(t, *times, []time.Duration{time.Second, time.Second, time.Second})
+	})
 }
 
 func TestAMonitorThatFailsEndsAJobOnlyAtItsStart(t *testing.T) {

@@ -220,7 +220,7 @@ func TestMistakesWithAWeightedLossAreExplained(t *testing.T) {
 	kit.Error(t, err, tensor.InvalidArgument, "both a Loss and a WeightedLoss")
 	job.WeightedLoss = nil
 	_, err = train.Fit(t.Context(), job)
-	kit.Error(t, err, tensor.InvalidArgument, "both with weights and without")
+	kit.Error(t, err, tensor.InvalidArgument, "both without weights and with weights")
 
 	job.Loss, job.WeightedLoss = nil, func(s *ops.Scope, in []ops.Handle) nn.Weighted { return loss(s, in).Add(s, ops.Const(s, math.NaN())) }
 	_, err = train.Fit(t.Context(), job)

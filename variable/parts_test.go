@@ -86,11 +86,16 @@ func TestACheckpointTurnsIntoTheFileThatSavingItsWeightsWould(t *testing.T) {
 	kit.OK(t, variable.ExtractWeights(fixtureInParts, extracted))
 	onProcesses(t, []int{1, 2}, parallel.WithSharding(0), func(_ int, d customdevice.Device) {
 		all := newLarge(t, d, 1)
-		kit.Equal(t, variable.SaveWeights(t.Context(), saved, all), nil) // table.sum has not the shape of Adagrad's
+		kit.Equal(t, variable.SaveWeightsWith(t.Context(), saved, all, map[string]string{"note": "é"}), nil) // table.sum has not the shape of Adagrad's
 		kit.Error(t, variable.SaveWeights(t.Context(), filepath.Join(t.TempDir(), "none", "saved"), all), tensor.NotFound, "cannot write")
 		kit.Equal(t, variable.LoadWeights(t.Context(), extracted, all), nil)
 	})
 	kit.Equal(t, kit.Must(os.ReadFile(extracted)), kit.Must(os.ReadFile(saved)))
+	for _, path := range []string{saved, fixtureInParts, filepath.Dir(fixtureInParts)} {
+		kit.Equal(t, kit.Must(variable.ReadMetadata(path)), map[string]string{"note": "é"})
+	}
+	_, err := variable.ReadMetadata(saved + ".missing")
+	kit.Error(t, err, tensor.NotFound, "saved.missing")
 	kit.Error(t, variable.ExtractWeights(saved, extracted), tensor.InvalidArgument, "no checkpoint")
 	part := kit.Must(filepath.Glob("testdata/parts/part-*"))[0]
 	kit.Error(t, variable.ExtractWeights(part, extracted), tensor.InvalidArgument, "only a part")

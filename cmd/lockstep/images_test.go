@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"image"
 	"image/color"
+	"image/draw"
 	"image/png"
 	"math/rand/v2"
 	"os"
@@ -90,10 +91,20 @@ func TestAugmentedImagesResumeAndTheirClassesAreSaved(t *testing.T) {
 	kit.Equal(t, trained(t, nil, "--model", out, "--validation", reds, "--steps", "0", "--batch", "4").TestLoss, want.TestLoss)
 }
 
-func TestTheBuiltInModelsTakeImagesOfAnySize(t *testing.T) {
-	folder, _, _ := colourFolder(t, "blue", "green")
-	result := trained(t, nil, "--data", folder, "--validation", folder, "--steps", "40", "--optimizer", "adam", "--lr", "1e-3")
-	kit.Equal(t, *result.TestAccuracy, 1)
+func TestTheBuiltInModelsTakeImagesOfAnySizeAsGray(t *testing.T) {
+	folder := t.TempDir()
+	var pixels [2][imageSide][imageSide]uint8
+	for class := range pixels {
+		shade := uint8(60 + 100*class)
+		picture := image.NewRGBA(image.Rect(0, 0, 50+class, 9))
+		draw.Draw(picture, picture.Rect, image.NewUniform(color.Gray{shade}), image.Point{}, draw.Src)
+		writePNG(t, filepath.Join(folder, fmt.Sprint(class), "only.png"), picture)
+		for y := range pixels[class] {
+			pixels[class][y] = [imageSide]uint8(bytes.Repeat([]byte{shade}, imageSide))
+		}
+	}
+	arrays := dataFile(t, named{"image": kit.Must(tensor.From(pixels)), "label": kit.Must(tensor.From([]int{0, 1}))})
+	kit.Equal(t, weightsAfter(t, nil, "--data", folder, "--steps", "2"), weightsAfter(t, nil, "--data", arrays, "--steps", "2"))
 }
 
 func TestImagesThatDoNotFitAreExplained(t *testing.T) {

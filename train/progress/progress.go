@@ -45,7 +45,6 @@ type display struct {
 	drawn   time.Time
 	resumed bool        // and that has yet to be said
 	last    train.Event // of a step
-	since   time.Time   // the last event
 	span    span
 }
 
@@ -79,7 +78,6 @@ func (d *display) show(e train.Event) error {
 	case train.Ended:
 		d.end(e)
 	}
-	d.since = time.Now()
 	return nil
 }
 
@@ -92,7 +90,7 @@ func (d *display) step(e train.Event) {
 		d.endSpan()
 	}
 	d.last = e
-	d.span.add(e, time.Since(d.since))
+	d.span.add(e)
 	isLast := e.Steps == e.PlannedSteps
 	if d.isTerminal && (isLast || time.Since(d.drawn) > redrawInterval) {
 		d.draw()
@@ -102,9 +100,9 @@ func (d *display) step(e train.Event) {
 	}
 }
 
-func (s *span) add(e train.Event, elapsed time.Duration) {
+func (s *span) add(e train.Event) {
 	s.examples += e.BatchSize
-	s.elapsed += elapsed
+	s.elapsed += e.StepTime
 	s.loss = s.loss.with(e.Loss, e.BatchSize)
 	for name, value := range e.Metrics {
 		if s.metrics == nil {

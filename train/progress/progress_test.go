@@ -21,7 +21,7 @@ func play(t *testing.T, monitor train.Monitor, e train.Event, last int) {
 	for e.Steps < last {
 		time.Sleep(time.Second)
 		e.Epoch, e.BatchSize, e.Loss, e.Metrics = e.Steps/2, 3-2*(e.Steps%2), float64(e.Steps), map[string]float64{"a\nb": 0.5}
-		e.Steps++
+		e.Steps, e.StepTime = e.Steps+1, time.Second
 		tell(train.Stepped)
 		if e.Steps == 4 {
 			time.Sleep(time.Hour)
@@ -58,8 +58,7 @@ func TestAnEndlessEpochGetsALineAMinute(t *testing.T) {
 		monitor := Bar(&log)
 		kit.OK(t, monitor(train.Event{Kind: train.Started}))
 		for step := range 20 {
-			time.Sleep(11 * time.Second)
-			kit.OK(t, monitor(train.Event{Kind: train.Stepped, Progress: train.Progress{Steps: step + 1, BatchSize: 11}}))
+			kit.OK(t, monitor(train.Event{Kind: train.Stepped, Progress: train.Progress{Steps: step + 1, BatchSize: 11}, StepTime: 11 * time.Second}))
 		}
 		kit.Equal(t, log.String(), strings.Repeat("epoch 1  loss 0.0000  1 samples/s\n", 3))
 	})
