@@ -26,6 +26,7 @@ conda "$tools/shellcheck-1" shellcheck=0.11
 conda "$tools/mpich-1" mpich=5
 conda "$tools/tensorflow-1" 'libtensorflow=2.19.*=cpu*'
 conda "$tools/torch-1" python=3.12 pytorch-cpu=2.13 numpy # for torchrun
+conda "$tools/tensorboard-1" python=3.12 tensorboard=2.20 'setuptools<81' # its command needs pkg_resources
 conda "$tools/cuda-1" cuda-version=13.2 cuda-nvrtc-dev cuda-driver-dev libcublas-dev # the last brings cuda.h
 
 as_root=$([[ $EUID == 0 ]] || echo sudo)
@@ -38,7 +39,7 @@ fi
 # With the first of these, a test fails where it would skip.
 export LOCKSTEP_TEST_ALL=1 LOCKSTEP_TEST_MPICH=$tools/mpich-1 LOCKSTEP_TEST_PYTHON=$python_tools/bin/python
 export LOCKSTEP_TENSORFLOW=$tools/tensorflow-1/lib/libtensorflow.so LOCKSTEP_TEST_TORCHRUN=$tools/torch-1/bin/torchrun
-export LOCKSTEP_TEST_CUDA=$tools/cuda-1 LOCKSTEP_OPENCL_PLATFORM=Portable
+export LOCKSTEP_TEST_CUDA=$tools/cuda-1 LOCKSTEP_OPENCL_PLATFORM=Portable LOCKSTEP_TEST_TENSORBOARD=$tools/tensorboard-1/bin/python
 export RAPID_SEED=${RAPID_SEED:-1} # the property tests draw the same cases in every run; 0 draws new ones
 [[ -z $as_root ]] || export GOFLAGS="${GOFLAGS:-} '-exec=sudo -E env PATH=$PATH'" # for network namespaces
 

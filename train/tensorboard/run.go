@@ -2,6 +2,7 @@ package tensorboard
 
 import (
 	"errors"
+	"math"
 	"os"
 	"path/filepath"
 	"time"
@@ -42,11 +43,7 @@ func (r *run) start(folder string, kept int) error {
 	return r.open()
 }
 
-// open begins a file with what makes each of TensorBoard's readers drop the steps after kept.
-//
-// Those in Python drop all steps from that of a START on, but one of them passes over the first START of a run. The one in Rust
-// knows no START. It drops the steps of a curve from that of each new value on, and shows no value that is not a number. So each
-// curve that goes too far gets such a value, of an obsolete kind that the others ignore.
+// open begins a file that takes back the steps after kept.
 func (r *run) open() error {
 	earlier, err := eventFiles(r.folder)
 	if err != nil {
@@ -60,19 +57,29 @@ func (r *run) open() error {
 	if err != nil {
 		return err
 	}
-	next := new(int64(r.kept) + 1)
-	start := &pb.Event{Step: next, SessionLog: &pb.SessionLog{Status: pb.SessionLog_START.Enum()}}
-	events := []*pb.Event{{FileVersion: new("brain.Event:2")}, start, start}
-	for _, tag := range tags {
-		cut := &pb.Value{Tag: &tag, ObsoleteHistogram: []byte{}}
-		events = append(events, &pb.Event{Step: next, Summary: &pb.Summary{Values: []*pb.Value{cut}}})
-	}
-	for _, event := range events {
+	for _, event := range preamble(r.kept, tags) {
 		if err := r.add(event); err != nil {
 			return err
 		}
 	}
 	return r.file.flush()
+}
+
+// preamble makes each of TensorBoard's readers drop the steps after kept, of which the tags have some.
+//
+// The reader in Rust drops a curve's steps from that of each new value on, and hides a value that is not a number. So each curve gets
+// one of an obsolete kind, which the other readers ignore. A NaN comes before it, since a tag's first value decides its type, and the
+// earlier files may be deleted one day. The readers in Python drop all steps from that of a START on, and so the NaNs too. One of
+// them passes over the first START of a run.
+func preamble(kept int, tags []string) []*pb.Event {
+	next := new(int64(kept) + 1)
+	events := []*pb.Event{{FileVersion: new("brain.Event:2")}}
+	for _, tag := range tags {
+		values := []*pb.Value{{Tag: &tag, SimpleValue: new(float32(math.NaN()))}, {Tag: &tag, ObsoleteHistogram: []byte{}}}
+		events = append(events, &pb.Event{Step: next, Summary: &pb.Summary{Values: values}})
+	}
+	start := &pb.Event{Step: next, SessionLog: &pb.SessionLog{Status: pb.SessionLog_START.Enum()}}
+	return append(events, start, start)
 }
 
 func (r *run) write(step int, points []point) error {

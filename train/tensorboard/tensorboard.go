@@ -40,7 +40,7 @@ type curves struct {
 	folder               string
 	training, validation run
 
-	stepBegan time.Time // zero if more than the step comes before the next Stepped
+	stepBegan time.Time // when the last one ended; zero if anything else has happened since
 	points    []point   // reused
 }
 
@@ -57,7 +57,7 @@ func (c *curves) record(e train.Event) (err error) {
 		c.stepBegan = time.Now()
 	case train.Validated:
 		err = c.validated(e.Validation)
-		c.stepBegan = time.Now()
+		c.stepBegan = time.Time{}
 	case train.Saving:
 		err = errors.Join(c.training.sync(), c.validation.sync())
 		c.stepBegan = time.Time{}
