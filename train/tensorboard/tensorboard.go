@@ -9,7 +9,6 @@ import (
 	"slices"
 	"strings"
 	"syscall"
-	"time"
 
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/plaintext"
@@ -39,9 +38,7 @@ func Curves(folder string) train.Monitor {
 type curves struct {
 	folder               string
 	training, validation run
-
-	stepBegan time.Time // when the last one ended; zero if anything else has happened since
-	points    []point   // reused
+	points               []point // reused
 }
 
 func (c *curves) record(e train.Event) (err error) {
@@ -51,16 +48,12 @@ func (c *curves) record(e train.Event) (err error) {
 			return invalid.Argument("TensorBoard's curves need a local folder, not %q; give one such as runs/first", c.folder)
 		}
 		err = c.start(e)
-		c.stepBegan = time.Time{}
 	case train.Stepped:
 		err = c.stepped(e)
-		c.stepBegan = time.Now()
 	case train.Validated:
 		err = c.validated(e.Validation)
-		c.stepBegan = time.Time{}
 	case train.Saving:
 		err = errors.Join(c.training.sync(), c.validation.sync())
-		c.stepBegan = time.Time{}
 	case train.Ended:
 		err = c.close()
 	}
@@ -79,9 +72,8 @@ func (c *curves) start(e train.Event) error {
 
 func (c *curves) stepped(e train.Event) error {
 	c.points = append(c.points[:0], point{lossTag, e.Loss}, point{rateTag, e.Rate})
-	elapsed := time.Since(c.stepBegan)
-	if !c.stepBegan.IsZero() && elapsed > 0 {
-		c.points = append(c.points, point{speedTag, float64(e.BatchSize) / elapsed.Seconds()})
+	if e.StepTime > 0 {
+		c.points = append(c.points, point{speedTag, float64(e.BatchSize) / e.StepTime.Seconds()})
 	}
 	if e.GradientNorm != 0 {
 		c.points = append(c.points, point{normTag, e.GradientNorm})

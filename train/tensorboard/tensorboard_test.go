@@ -62,16 +62,11 @@ func TestTagsKeepUsersNamesApartFromOurs(t *testing.T) {
 	})
 }
 
-func TestSpeedIsOfTrainingAlone(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		folder := t.TempDir()
-		monitor := tensorboard.Curves(folder)
-		for _, e := range []train.Event{started(0, 0), stepped(1, 1), stepped(2, 1), validated(2, 1), stepped(3, 1), saving, stepped(4, 1), stepped(5, 1), ended} {
-			time.Sleep(2 * time.Second)
-			tell(t, monitor, e)
-		}
-		kit.Equal(t, read(t, folder)["train/examples_per_second"], []point{{2, 4}, {5, 4}})
-	})
+func TestSpeedIsTheBatchOverTheStepsTime(t *testing.T) {
+	folder, slow := t.TempDir(), stepped(2, 1)
+	slow.StepTime = 2 * time.Second
+	tell(t, tensorboard.Curves(folder), started(0, 0), stepped(1, 1), slow, ended) // the first was too quick for the clock
+	kit.Equal(t, read(t, folder)["train/examples_per_second"], []point{{2, 4}})
 }
 
 func TestPointsReachTheFileSoonAndAtEachSave(t *testing.T) {
