@@ -146,16 +146,16 @@ func (f *file) addKeys() {
 		if !found || slices.ContainsFunc(f.columns, func(c table.Column) bool { return c.Name == name }) {
 			continue
 		}
-		kind := table.Texts
+		kind, cell := table.Texts, text(value)
 		n, err := strconv.ParseInt(value, 10, 64)
 		switch {
 		case value == "__HIVE_DEFAULT_PARTITION__":
-			kind, value = table.Empty, ""
+			kind, cell = table.Empty, table.Cell{}
 		case err == nil:
-			kind, value = table.Integers, strconv.FormatInt(n, 10)
+			kind, cell = table.Integers, table.Cell{Type: table.Int, Bits: uint64(n)}
 		}
 		f.columns = append(f.columns, table.Column{Name: name, Kind: kind})
-		f.keys = append(f.keys, text(value))
+		f.keys = append(f.keys, cell)
 	}
 }
 

@@ -10,6 +10,7 @@ import (
 	"encoding/binary"
 	"fmt"
 	"io"
+	"slices"
 	"strings"
 
 	"github.com/cespare/xxhash/v2"
@@ -21,7 +22,7 @@ import (
 // Files are the files of one table, whose headers have been read. They hold nothing open, and are safe for concurrent use.
 type Files table.Set
 
-func (f *Files) list() []table.File { return (*table.Set)(f).Files() }
+func (f *Files) list() []table.Member { return (*table.Set)(f).Files() }
 
 var errNoFiles = invalid.Argument("a table needs a context, and files from tabular.OpenCSV or parquet.Open")
 
@@ -85,17 +86,10 @@ func (f *Files) describe(c table.Column) Column {
 	return Column{c.Name, Kind(c.Kind), c.List}
 }
 
-func find(file table.File, name string) (int, error) {
-	columns := file.Columns()
-	var same, alike []int
-	for i, c := range columns {
-		if c.Name == name {
-			same = append(same, i)
-		} else if strings.EqualFold(strings.TrimSpace(c.Name), strings.TrimSpace(name)) {
-			alike = append(alike, i)
-		}
-	}
-	if same != nil {
+func find(file table.Member, name string) (int, error) {
+	columns, alike := file.Columns(), file.Alike(name)
+	same := slices.DeleteFunc(file.Alike(name), func(i int) bool { return columns[i].Name != name })
+	if len(same) > 0 {
 		alike = same
 	}
 	if len(alike) == 1 {
@@ -128,7 +122,7 @@ func (f *Files) Divide(process, processes int) (*Files, error) {
 	}
 	var own []table.File
 	for i := process; i < len(files); i += processes {
-		own = append(own, files[i])
+		own = append(own, files[i].File)
 	}
 	return (*Files)(table.NewSet(own)), nil
 }
@@ -142,7 +136,7 @@ func (f *Files) Count(ctx context.Context) (int, error) {
 	for _, file := range f.list() {
 		rows, known := file.Len()
 		if !known {
-			s := &scanner{files: []table.File{file}, chosen: [][]int{nil}}
+			s := &scanner{files: []table.Member{file}, chosen: [][]int{nil}}
 			err := s.each(ctx, func([]table.Cell) error { rows++; return nil })
 			if err != nil {
 				return 0, err

@@ -124,8 +124,8 @@ func (p *part) prepare(dtype tensor.DType) error {
 		p.index[value] = int64(p.firstID() + i)
 	}
 	_, empty := p.index[""]
-	if empty || len(p.index) < len(p.Vocabulary) {
-		return invalid.Argument("column %q has an empty or repeated value in its vocabulary; learn it again", p.Column)
+	if empty || len(p.index) < len(p.Vocabulary) || len(p.index) > 0 && !p.hasVocabulary() {
+		return invalid.Argument("column %q has a vocabulary with an empty or repeated value, or one that it does not use; learn it again", p.Column)
 	}
 	return nil
 }

@@ -12,7 +12,7 @@ import (
 
 // A scanner reads some columns of several files, one file after another.
 type scanner struct {
-	files  []table.File
+	files  []table.Member
 	chosen [][]int // for each file, the indices of the columns
 
 	current int

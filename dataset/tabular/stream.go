@@ -54,8 +54,13 @@ func (r *rowReader) Read(context.Context) ([]any, error) {
 	}
 	for i, columns := range r.fields {
 		t, _ := r.example[i].(*tensor.Tensor)
-		if t == nil || columns[0].ragged() && t.Len() != max(len(columns[0].words), 1) {
-			t, err = tensor.Zeros(columns[0].dtype, r.shape(i)...)
+		first := columns[0]
+		if t == nil || first.ragged() && t.Len() != len(first.words) {
+			shape := r.shape(i)
+			if first.ragged() {
+				shape[0] = len(first.words) // which may be 0, so that a mask shows an empty list
+			}
+			t, err = tensor.Zeros(first.dtype, shape...)
 			if err != nil {
 				return nil, err
 			}

@@ -164,11 +164,12 @@ func (f *file) takeHeader(sample []row, line int64) ([]row, error) {
 	at = max(at, 0)
 	header, below := sample[at], sample[at+1:]
 	if line == 0 && looksLikeData(header.cells, below) {
-		if at == 0 {
+		at = slices.IndexFunc(sample[:at], func(r row) bool { return len(filled(r.cells)) > 1 && !looksLikeData(r.cells, sample[at:]) })
+		if at < 0 {
 			return nil, invalid.Argument("%s, line %d: %.60q looks like data, not a header; name the columns with tabular.WithColumnNames, "+
 				"or if these are their names, say so with tabular.WithHeaderLine", table.Name(f), header.line, strings.Join(header.cells, string(f.separator)))
 		}
-		header, below = sample[at-1], sample[at:] // whose rows are too long, as reading them will say
+		header, below = sample[at], sample[at+1:] // of which some are too long, as reading them will say
 	}
 	if !utf8.ValidString(strings.Join(header.cells, " ")) {
 		return nil, invalid.Argument("%s, line %d: the header is not UTF-8; save the file as CSV in UTF-8", table.Name(f), header.line)

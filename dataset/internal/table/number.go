@@ -21,11 +21,19 @@ var (
 	errOtherMark = errors.New("has another decimal mark than the column; write all its numbers in one way, or correct tabular.WithDecimalMark")
 
 	ambiguous = regexp.MustCompile(`^[+-]?[1-9]\d{0,2}[.,]\d{3}$`)
-	written   = map[byte]*regexp.Regexp{
-		'.': regexp.MustCompile(`^[+-]?(\d*|[1-9]\d{0,2}([,'’\x{a0}\x{202f} ]\d{3})+)(\.\d*)?([eE][+-]?\d+)?$`),
-		',': regexp.MustCompile(`^[+-]?(\d*|[1-9]\d{0,2}([.'’\x{a0}\x{202f} ]\d{3})+)(,\d*)?([eE][+-]?\d+)?$`),
-	}
+	withPoint = numberPattern(`\.`, ",")
+	withComma = numberPattern(",", `\.`)
 )
+
+// numberPattern matches numbers that have an exponent, or one separator of thousands throughout, or neither.
+func numberPattern(mark, other string) *regexp.Regexp {
+	fraction := `(` + mark + `\d*)?`
+	pattern := `\d*` + fraction + `([eE][+-]?\d+)?`
+	for _, separator := range []string{other, "'", "’", " ", "\u00a0", "\u202f"} {
+		pattern += `|[1-9]\d{0,2}(` + separator + `\d{3})+` + fraction
+	}
+	return regexp.MustCompile(`^[+-]?(` + pattern + `)$`)
+}
 
 // IsMissing reports whether text stands for a missing number.
 func IsMissing(text string) bool {
@@ -38,11 +46,19 @@ func IsMissing(text string) bool {
 
 // MarkOf returns the decimal mark that text shows, or 0 if it would be a number with either. It reports whether it is a number at all.
 func MarkOf(text string) (mark byte, number bool) {
+	_, short := Point.short(text)
+	_, decimals, pointed := strings.Cut(text, ".")
+	switch {
+	case short && !pointed:
+		return 0, true
+	case short && len(decimals) != 3:
+		return '.', true
+	}
 	text = strings.Replace(text, "−", "-", 1)
 	if !strings.ContainsAny(text, "0123456789") {
 		return 0, false
 	}
-	point, comma := written['.'].MatchString(text), written[','].MatchString(text)
+	point, comma := withPoint.MatchString(text), withComma.MatchString(text)
 	switch {
 	case point == comma:
 		return 0, point

@@ -3,6 +3,7 @@ package table
 
 import (
 	"slices"
+	"strings"
 
 	"github.com/lockstep/lockstep/internal/plaintext"
 )
@@ -51,13 +52,34 @@ type Rows interface {
 }
 
 // A Set is some files that make one table.
-type Set struct{ files []File }
+type Set struct{ files []Member }
 
 // NewSet returns the set of the files, in their order.
-func NewSet(files []File) *Set { return &Set{files} }
+func NewSet(files []File) *Set {
+	s := &Set{}
+	for _, file := range files {
+		m := Member{file, map[string][]int{}}
+		for i, c := range file.Columns() {
+			m.indices[fold(c.Name)] = append(m.indices[fold(c.Name)], i)
+		}
+		s.files = append(s.files, m)
+	}
+	return s
+}
+
+// A Member is a file of a set.
+type Member struct {
+	File
+	indices map[string][]int // of the columns, by their folded names
+}
+
+// Alike returns the indices of the columns that have a name, in any case and with any spaces around it.
+func (m Member) Alike(name string) []int { return slices.Clone(m.indices[fold(name)]) }
+
+func fold(name string) string { return strings.ToLower(strings.TrimSpace(name)) }
 
 // Files returns the set's files, which must not be changed. A nil set has none.
-func (s *Set) Files() []File {
+func (s *Set) Files() []Member {
 	if s == nil {
 		return nil
 	}
