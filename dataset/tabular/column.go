@@ -18,14 +18,20 @@ type column struct {
 	floats  bool
 	largest float64 // finite numbers must be below it
 
-	// A word is an id, an integer, or for numbers in a field of floats, the bits of a float64, which is NaN if it is missing.
-	words    []int64
-	ends     []int // of each row's words, for lists
-	elements []table.Cell
+	values
+	longest  int          // of the lists so far
+	elements []table.Cell // scratch
 
 	learns  bool
 	counter counter
 	moments []moments
+}
+
+// values are those of some rows of a column.
+type values struct {
+	// A word is an id, an integer, or for numbers in a field of floats, the bits of a float64, which is NaN if it is missing.
+	words []int64
+	ends  []int // of each row's words, for lists
 }
 
 func newColumn(p *part, dtype tensor.DType, learns bool) *column {
@@ -75,7 +81,7 @@ func (c *column) add(cell *table.Cell) (err error) {
 			return fmt.Errorf("has an element that %w", err)
 		}
 	}
-	c.ends = append(c.ends, len(c.words))
+	c.ends, c.longest = append(c.ends, len(c.words)), max(c.longest, len(c.elements))
 	return nil
 }
 

@@ -44,8 +44,8 @@ func OpenCSV(paths []string, options ...Option) (*Files, error) {
 	var s csvSettings
 	option.Apply(&s, options)
 	switch {
-	case strings.ContainsRune("\"\r\n\ufffd", s.Separator) || !utf8.ValidRune(s.Separator):
-		return nil, invalid.Argument("%q cannot separate cells; choose another separator", s.Separator)
+	case strings.ContainsRune("\"\r\n", s.Separator) || s.Separator < 0 || s.Separator >= utf8.RuneSelf:
+		return nil, invalid.Argument("%q cannot separate cells; choose an ASCII character other than a quote or a line break", s.Separator)
 	case s.DecimalMark != 0 && s.DecimalMark != '.' && s.DecimalMark != ',':
 		return nil, invalid.Argument("the decimal mark is %q; choose '.' or ','", s.DecimalMark)
 	case s.HeaderLine < 0 || s.HeaderLine > 0 && s.Names != nil:

@@ -46,6 +46,7 @@ var asSaved = map[string]string{
 	"CR":               strings.ReplaceAll(clean, "\n", "\r"),
 	"spaces":           strings.ReplaceAll(clean, ",", " , "),
 	"line breaks":      "note,price,city,n\n\"a\nb\",1.5, \"Oslo\",1\n,1234.25,NA,2\n\"\"\"\",-3,Oslo,3",
+	"inner quotes":     "note,price,city,n\n5\" pipe,1.5,\"Oslo\" ,1\n,1234.25,NA,2\n,-3,Oslo,3\n",
 	"titles":           "Prices, 2024\nExported today,,\n\n" + clean,
 	"empty rows":       strings.ReplaceAll(clean, "\n", "\n,,\n\n"),
 	"empty columns":    strings.ReplaceAll(clean, "\n", ",,\n"),
@@ -128,7 +129,7 @@ func TestColumnsHaveKinds(t *testing.T) {
 
 func TestNumbersAreCorrectlyRounded(t *testing.T) {
 	rapid.Check(t, func(r *rapid.T) {
-		texts := rapid.SliceOfN(rapid.StringMatching(`-?\d{1,12}(\.\d{1,12})?(e-?\d\d?)?`), 20, 20).Draw(r, "numbers")
+		texts := rapid.SliceOfN(rapid.StringMatching(`-?\d{1,12}(\.\d{1,17})?(e-?\d\d?)?`), 20, 20).Draw(r, "numbers")
 		files := must(open(t, "x,y\n"+strings.Join(texts, ",a\n")+",a\n"))
 		_, tensors, err := tabular.Load(t.Context(), files, tabular.Number("x").As(tensor.Float64))
 		if err != nil {

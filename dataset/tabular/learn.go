@@ -114,6 +114,7 @@ func (m *moments) add(x float64) {
 type counter struct {
 	numbers map[string]int64
 	seen    []counted
+	ids     []int64 // by number, once the vocabulary is known
 }
 
 type counted struct {
@@ -129,7 +130,7 @@ func (c *counter) add(value string) (int64, error) {
 		if !utf8.ValidString(value) {
 			return 0, errNotUTF8
 		}
-		value = strings.Clone(value) // or it would keep its whole row alive
+		value = strings.Clone(value) // or it would keep a block of the file alive
 		c.seen = append(c.seen, counted{value: value})
 		number = int64(len(c.seen))
 		c.numbers[value] = number
@@ -162,13 +163,18 @@ func (c *counter) vocabulary(minCount, maxValues int) []string {
 	return values
 }
 
-// renumber replaces the counter's numbers in a column with the ids of the vocabulary.
+// renumber replaces the counter's numbers in a column's values with the ids of the vocabulary.
 func (c *column) renumber() {
-	final := make([]int64, 1+len(c.counter.seen))
-	for i, v := range c.counter.seen {
-		final[1+i] = c.index[v.value]
+	if len(c.counter.seen) == 0 {
+		return
+	}
+	if c.counter.ids == nil {
+		c.counter.ids = make([]int64, 1+len(c.counter.seen))
+		for i, v := range c.counter.seen {
+			c.counter.ids[1+i] = c.index[v.value]
+		}
 	}
 	for i, number := range c.words {
-		c.words[i] = final[number]
+		c.words[i] = c.counter.ids[number]
 	}
 }

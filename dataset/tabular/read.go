@@ -21,37 +21,72 @@ func (e *Encoder) readAll(ctx context.Context, files *Files, learns bool) ([]any
 	if err != nil {
 		return nil, err
 	}
-	err = r.scanner.each(ctx, func(cells []table.Cell) error {
-		if r.rows%growthRows == 0 && r.rows > 0 {
-			if err := r.grow(); err != nil {
-				return err
-			}
-		}
-		return r.add(cells)
-	})
+	blocks, err := r.gather(ctx)
+	if err == nil && learns {
+		err = r.conclude()
+	}
 	if err != nil {
 		return nil, err
 	}
-	if learns {
-		if err := r.conclude(); err != nil {
-			return nil, err
-		}
-		for _, c := range r.columns {
-			if c.hasVocabulary() {
-				c.renumber()
-			}
-		}
-	}
-	tensors := make([]any, len(e.fields))
+	rows := blockRows*(len(blocks)-1) + r.rows
+	tensors, rest := make([]any, len(e.fields)), make([][]byte, len(e.fields))
 	for i, f := range e.fields {
-		t, err := tensor.Zeros(f.dtype, slices.Concat([]int{r.rows}, r.shape(i))...)
+		t, err := tensor.Zeros(f.dtype, slices.Concat([]int{rows}, r.shape(i))...)
 		if err != nil {
 			return nil, tensor.Errorf(tensor.ResourceExhausted, "field %d is too large, so read it as a stream: %w", i, err)
 		}
-		r.encode(i, t.Bytes())
-		tensors[i] = t
+		tensors[i], rest[i] = t, t.Bytes()
+	}
+	for _, block := range blocks {
+		if rows == 0 || ctx.Err() != nil {
+			break
+		}
+		r.rows = min(rows, blockRows)
+		for i, c := range r.columns {
+			c.values = block[i]
+			c.renumber()
+		}
+		for i := range rest {
+			size := len(rest[i]) / rows * r.rows
+			r.encode(i, rest[i][:size])
+			rest[i] = rest[i][size:]
+		}
+		rows -= r.rows
+	}
+	if ctx.Err() != nil {
+		return nil, ctx.Err()
 	}
 	return tensors, nil
+}
+
+const blockRows = 4096
+
+// gather returns the values of each column for each block of rows, so that none is copied as the table grows. The last block
+// has r.rows rows.
+func (r *reader) gather(ctx context.Context) ([][]values, error) {
+	var blocks [][]values
+	var size int64
+	take := func() {
+		block := make([]values, len(r.columns))
+		for i, c := range r.columns {
+			block[i], size = c.values, size+8*int64(cap(c.words)+cap(c.ends))
+			c.values = values{make([]int64, 0, len(c.words)), make([]int, 0, len(c.ends))}
+		}
+		blocks = append(blocks, block)
+	}
+	limit := machine.Memory() / 2
+	err := r.scanner.each(ctx, func(cells []table.Cell) error {
+		if r.rows == blockRows {
+			take()
+			r.rows = 0
+		}
+		if size > limit {
+			return tensor.Errorf(tensor.ResourceExhausted, "the table's first %d rows take half of this machine's memory; read it as a stream", blockRows*len(blocks))
+		}
+		return r.add(cells)
+	})
+	take()
+	return blocks, err
 }
 
 // A reader gathers rows in columns, and then encodes them. It belongs to one goroutine.
@@ -103,39 +138,16 @@ func (r *reader) reset() {
 	}
 }
 
-const growthRows = 1024
-
-// grow doubles the columns that the next rows would fill, which copies less than append would.
-func (r *reader) grow() error {
-	var size int64
-	for _, c := range r.columns {
-		size += 8 * int64(len(c.words))
-	}
-	if size > machine.Memory()/3 {
-		return tensor.Errorf(tensor.ResourceExhausted, "the table's first %d rows take a third of this machine's memory; read it as a stream", r.rows)
-	}
-	for _, c := range r.columns {
-		if cap(c.words)-len(c.words) < len(c.words)/r.rows*growthRows {
-			c.words = append(make([]int64, 0, 2*len(c.words)), c.words...)
-		}
-	}
-	return nil
-}
-
 // shape returns that of one of a field's rows. Lists get the length of the longest, and at least 1.
 func (r *reader) shape(field int) tensor.Shape {
 	c := r.fields[field][0]
 	if !c.ragged() {
 		return r.encoder.fields[field].shape()
 	}
-	longest := 1
-	for row := range r.rows {
-		longest = max(longest, len(c.row(row)))
-	}
-	return tensor.Shape{longest}
+	return tensor.Shape{max(c.longest, 1)}
 }
 
-// encode fills the memory of a field's tensor. It goes by blocks of rows that fit in the cache.
+// encode fills the memory of a field's tensor. It takes as many rows at a time as fit in the cache.
 func (r *reader) encode(field int, data []byte) {
 	if len(data) == 0 {
 		return
@@ -144,11 +156,11 @@ func (r *reader) encode(field int, data []byte) {
 	if dtype.IsFloat() {
 		wide = tensor.Float64
 	}
-	const blockElements = 4096
+	const cachedElements = 4096
 	width := len(data) / dtype.Size() / r.rows
-	block := max(blockElements/width, 1)
-	for first := 0; first < r.rows; first += block {
-		rows := min(block, r.rows-first)
+	step := max(cachedElements/width, 1)
+	for first := 0; first < r.rows; first += step {
+		rows := min(step, r.rows-first)
 		r.scratch = slices.Grow(r.scratch[:0], rows*width)[:rows*width]
 		clear(r.scratch)
 		start := 0

@@ -74,6 +74,33 @@ func TestStreamsOverSeveralFilesResume(t *testing.T) {
 	}
 }
 
+func TestLongTablesAreTheSameWholeAndStreamed(t *testing.T) {
+	var text strings.Builder
+	text.WriteString("x,words\n")
+	for i := range 2 * 4096 {
+		fmt.Fprintf(&text, "%d,w%d %s\n", i, 99-i%100, strings.Repeat("late ", i/8191))
+	}
+	files := must(open(t, text.String()))
+	encoder, tensors, err := tabular.Load(t.Context(), files, tabular.Number("x").Standardize(), tabular.Categories("words").Split(" "))
+	if err != nil {
+		t.Fatal(err)
+	}
+	want, _, _ := epoch(t, must(dataset.NewTable(tensors, 10_000)), dataset.Cursor{})
+	got, _, err := epoch(t, must(encoder.Stream(files, 10_000)), dataset.Cursor{})
+	if diff := cmp.Diff(want, got); diff != "" || err != nil || len(got[0][1]) != 4*4096 {
+		t.Error(err, diff)
+	}
+}
+
+func TestAMaskShowsAnEmptyList(t *testing.T) {
+	files := must(open(t, "x,ids\n1,[]\n2,[4 5]\n"))
+	stream := must(must(tabular.Learn(t.Context(), files, tabular.IDs("ids", 0))).Stream(files, 2, dataset.WithMask(0)))
+	got, _, err := epoch(t, stream, dataset.Cursor{})
+	if fmt.Sprint(got) != "[[[0 0 4 5] [0 0 1 1]]]" {
+		t.Errorf("got %v and %v", got, err)
+	}
+}
+
 func TestPartitionsMakeUpShuffledBatches(t *testing.T) {
 	files := must(tabular.OpenCSV([]string{parts(t)}))
 	encoder := must(tabular.Learn(t.Context(), files, tabular.Number("x"), tabular.IDs("ids", 0).Split("|")))

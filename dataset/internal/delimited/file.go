@@ -2,7 +2,6 @@
 package delimited
 
 import (
-	"encoding/csv"
 	"errors"
 	"fmt"
 	"io"
@@ -27,8 +26,7 @@ type Settings struct {
 type file struct {
 	source    table.Source
 	missing   []string
-	separator rune
-	returns   bool           // lines end with a carriage return alone
+	separator byte
 	header    []string       // up to the last name
 	first     table.Position // of the rows
 	totals    bool           // rows that look like totals are among the data
@@ -51,7 +49,7 @@ func (f *file) Open(columns []int, from table.Position) (table.Rows, error) {
 	if err != nil {
 		return nil, err
 	}
-	r := &rows{file: f, handle: handle, records: newRecords(text, f.separator, f.returns, from)}
+	r := &rows{file: f, handle: handle, records: newRecords(text, f.separator, from)}
 	for _, column := range columns {
 		r.chosen = append(r.chosen, f.places[column])
 		r.cells = append(r.cells, table.Cell{Type: table.Text, Notation: f.notations[column]})
@@ -66,6 +64,7 @@ type rows struct {
 	chosen  []int // places in a record
 	cells   []table.Cell
 	opening string // the first cell of the last row
+	line    int64  // of that row
 }
 
 func (r *rows) Next() ([]table.Cell, error) {
@@ -75,13 +74,14 @@ func (r *rows) Next() ([]table.Cell, error) {
 		record, err = r.records.next()
 	}
 	switch {
+	case err == nil && len(record) == len(f.header):
 	case errors.Is(err, io.EOF) && isTotal(r.opening) && !f.totals:
 		return nil, invalid.Argument("%s, line %d: the last row begins with %q, so it seems to be a total; delete it, or if it is data, move it up",
-			table.Name(f), r.records.after.Line, r.opening)
+			table.Name(f), r.line, r.opening)
 	case errors.Is(err, io.EOF):
 		return nil, io.EOF
 	case err != nil:
-		return nil, f.syntaxError(r.records, len(record), err)
+		return nil, f.explain(r.records, len(record), err)
 	case len(record) < len(f.header):
 		return nil, invalid.Argument("%s, line %d, column %q: the row ends after %.40q, with %d of %d cells; complete it, or delete it if it is a note",
 			table.Name(f), r.records.line(0), f.header[len(record)], record[len(record)-1], len(record), len(f.header))
@@ -89,7 +89,7 @@ func (r *rows) Next() ([]table.Cell, error) {
 		return nil, invalid.Argument("%s, line %d: the row has %d cells for %d columns, and ends with %.40q; put quotes around a cell that has %q in it",
 			table.Name(f), r.records.line(0), len(filled(record)), len(f.header), record[len(filled(record))-1], f.separator)
 	}
-	r.opening = record[0]
+	r.opening, r.line = record[0], r.records.first
 	for i, place := range r.chosen {
 		r.cells[i].Text = record[place]
 		if f.missing != nil && slices.Contains(f.missing, record[place]) {
@@ -115,23 +115,14 @@ func isTotal(cell string) bool {
 	return slices.Contains([]string{"total", "totals", "grand total", "sum"}, strings.ToLower(strings.TrimSuffix(cell, ":")))
 }
 
-// syntaxError explains why a record could not be read beyond so many cells.
-func (f *file) syntaxError(r *records, cells int, err error) error {
-	var syntax *csv.ParseError
-	if errors.Is(err, errLongRow) {
-		return invalid.Argument("%s, after line %d: %w", table.Name(f), r.after.Line, err)
-	}
-	if !errors.As(err, &syntax) {
+// explain says why a record could not be read beyond so many cells.
+func (f *file) explain(r *records, cells int, err error) error {
+	if !errors.As(err, new(syntaxError)) {
 		return damaged(f.source, err)
 	}
 	column := fmt.Sprintf("column %d", cells+1)
 	if cells < len(f.header) {
 		column = fmt.Sprintf("column %q", f.header[cells])
 	}
-	cause := "a quote is not closed, or text follows the closing one"
-	if errors.Is(err, csv.ErrBareQuote) {
-		cause = "there is a quote within the cell"
-	}
-	return invalid.Argument("%s, line %d, %s: %s; put quotes around the whole cell, and double those within it",
-		table.Name(f), r.start.Line+int64(syntax.StartLine), column, cause)
+	return invalid.Argument("%s, line %d, %s: %w; put quotes around the whole cell, and double those within it", table.Name(f), r.line(cells), column, err)
 }

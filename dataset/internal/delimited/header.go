@@ -2,7 +2,6 @@ package delimited
 
 import (
 	"cmp"
-	"encoding/csv"
 	"errors"
 	"io"
 	"regexp"
@@ -22,7 +21,7 @@ const (
 )
 
 var (
-	separatorLine = regexp.MustCompile(`^"?(?i:sep)=([^"\r\n\x{fffd}])"?[,;\t]*(\r\n|\r|\n)`)
+	separatorLine = regexp.MustCompile(`^"?(?i:sep)=([\t -!#-~])"?[,;\t]*(\r\n|\r|\n)`)
 	indexName     = regexp.MustCompile(`^(Unnamed: \d+)?$`) // what pandas writes for its index, and reads that as
 )
 
@@ -35,16 +34,15 @@ type row struct {
 
 // Open reads the start of a file, to find its separator, its header, and what its columns hold.
 func Open(source table.Source, s Settings) (table.File, error) {
-	f := &file{source: source, missing: s.Missing, separator: s.Separator}
+	f := &file{source: source, missing: s.Missing, separator: byte(s.Separator)}
 	text, err := f.readStart()
 	if err != nil {
 		return nil, err
 	}
 	cut := len(text) == sampleBytes
-	f.returns = strings.Count(text, "\r") > 2*strings.Count(text, "\n")
 	stated := separatorLine.FindStringSubmatch(text)
 	if stated != nil {
-		f.separator = cmp.Or(f.separator, []rune(stated[1])[0])
+		f.separator = cmp.Or(f.separator, stated[1][0])
 		f.first = table.Position{Offset: int64(len(stated[0])), Line: 1}
 		text = text[len(stated[0]):]
 	}
@@ -87,21 +85,19 @@ func (f *file) readStart() (string, error) {
 	return start, nil
 }
 
-// sample returns the first rows that can be read, and the error of the first that cannot.
-func (f *file) sample(text string, separator rune, cut bool) (sample []row, broken error) {
-	r := newRecords(strings.NewReader(text), separator, f.returns, f.first)
+// sample returns the first rows that can be read, and the error of the first one that cannot.
+func (f *file) sample(text string, separator byte, cut bool) (sample []row, broken error) {
+	r := newRecords(strings.NewReader(text), separator, f.first)
 	for range sampleRows {
 		record, err := r.next()
-		var syntax *csv.ParseError
 		switch {
-		case cut && r.reader.InputOffset() == int64(len(text)):
+		case errors.Is(err, io.EOF) || cut && r.after.Offset-f.first.Offset == int64(len(text)): // the last row may be cut
 			return sample, broken
 		case err == nil:
-			sample = append(sample, row{slices.Clone(record), r.line(0), r.after})
-		case !errors.As(err, &syntax):
-			return sample, broken
-		case broken == nil:
-			broken = f.syntaxError(r, len(record), err)
+			sample = append(sample, row{slices.Clone(record), r.first, r.after})
+		default:
+			broken = cmp.Or(broken, f.explain(r, len(record), err))
+			r.skipLine()
 		}
 	}
 	return sample, broken
@@ -109,9 +105,9 @@ func (f *file) sample(text string, separator rune, cut bool) (sample []row, brok
 
 // likeliestSeparator returns the one that gives the most rows the same number of cells. Commas lose a tie, since they also
 // stand in numbers and names.
-func (f *file) likeliestSeparator(text string, cut bool) rune {
-	best, most := ',', 0
-	for _, separator := range "\t;,|" {
+func (f *file) likeliestSeparator(text string, cut bool) byte {
+	best, most := byte(','), 0
+	for _, separator := range []byte("\t;,|") {
 		sample, _ := f.sample(text, separator, cut)
 		cells, rows := usualLength(sample)
 		if cells < 2 || separator == '|' && len(sample[0].cells) != cells { // then they are lists
@@ -174,7 +170,10 @@ func (f *file) takeHeader(sample []row, line int64) ([]row, error) {
 	if !utf8.ValidString(strings.Join(header.cells, " ")) {
 		return nil, invalid.Argument("%s, line %d: the header is not UTF-8; save the file as CSV in UTF-8", table.Name(f), header.line)
 	}
-	f.header, f.first = filled(header.cells), header.after
+	f.first = header.after
+	for _, name := range filled(header.cells) {
+		f.header = append(f.header, strings.Clone(name)) // or it would keep a block of the file alive
+	}
 	return below, nil
 }
 

@@ -1,144 +1,188 @@
 package delimited
 
 import (
-	"bufio"
-	"compress/gzip"
-	"encoding/csv"
 	"errors"
 	"io"
-	"os"
+	"slices"
 	"strings"
 
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
-
 	"github.com/lockstep/lockstep/dataset/internal/table"
-	"github.com/lockstep/lockstep/internal/plaintext"
-	"github.com/lockstep/lockstep/tensor"
 )
 
-// maxRow bounds the memory that an unclosed quote can take.
-const maxRow = 64 << 20
+const (
+	blockSize = 64 << 10
+	maxRow    = 64 << 20 // bounds the memory that an unclosed quote can take
+)
 
-var errLongRow = errors.New("the row is longer than 64 MiB, so a quote is probably not closed")
+// A syntaxError says why a cell cannot be read.
+type syntaxError string
 
-// openText returns a file's text as UTF-8, from an offset in that text. The caller closes the file.
-func openText(source table.Source, offset int64) (*os.File, io.Reader, error) {
-	file, err := source.Open()
-	if err != nil {
-		return nil, nil, err
-	}
-	text, err := seekText(file, offset)
-	if err != nil {
-		_ = file.Close() // it was only read
-		return nil, nil, damaged(source, err)
-	}
-	return file, text, nil
-}
+func (e syntaxError) Error() string { return string(e) }
 
-func seekText(file *os.File, offset int64) (io.Reader, error) {
-	var stored io.Reader = file
-	var err error
-	if strings.HasSuffix(strings.ToLower(file.Name()), ".gz") {
-		stored, err = gzip.NewReader(file)
-		if err != nil {
-			return nil, err
-		}
-	} else if start, direct := textStart(file); direct {
-		_, err = file.Seek(start+offset, io.SeekStart)
-		return file, err
-	}
-	text := transform.NewReader(stored, unicode.BOMOverride(transform.Nop))
-	_, err = io.CopyN(io.Discard, text, offset)
-	return text, err
-}
+const (
+	errUnclosed   syntaxError = "a quote is not closed"
+	errAfterQuote syntaxError = "a quote is not closed, or text follows the closing one"
+	errLongRow    syntaxError = "the row is longer than 64 MiB, so a quote is probably not closed"
+)
 
-// textStart returns where the text begins, if its bytes are those of the file. A seek can then stand for reading.
-func textStart(file *os.File) (start int64, direct bool) {
-	var head [3]byte
-	_, _ = file.ReadAt(head[:], 0) // a failure shows when the text is read
-	if string(head[:]) == "\ufeff" {
-		return int64(len(head)), true
-	}
-	return 0, head[0] < 0xfe
-}
+var errNeedsMore = errors.New("the row may go on in the next block")
 
-func damaged(source table.Source, err error) error {
-	return tensor.Errorf(tensor.DataLoss, "%s cannot be read, so fetch or write it again: %w", plaintext.Of(source.Path), err)
-}
-
-// A feed gives text to a csv.Reader, with the line ends that it knows, and only so much for one row.
-type feed struct {
-	text        io.Reader
-	returns     bool // lines end with a carriage return alone
-	read, limit int64
-}
-
-func (f *feed) Read(p []byte) (int, error) {
-	if f.read > f.limit {
-		return 0, errLongRow
-	}
-	n, err := f.text.Read(p)
-	f.read += int64(n)
-	if f.returns {
-		for i, c := range p[:n] {
-			if c == '\r' {
-				p[i] = '\n'
-			}
-		}
-	}
-	return n, err
-}
-
-// records are the rows of a text that are not empty, with no spaces around their cells.
+// records are the rows of a text that are not empty, with no spaces around their cells. They are those of RFC 4180, but a line
+// may also end with CR or LF alone, and a quote within a plain cell is text. encoding/csv, which copies each row twice, takes half of
+// the time of loading a table. Here cells are parts of one string for a block of rows.
 type records struct {
-	feed   *feed
-	reader *csv.Reader
-	start  table.Position // of the text in its file
-	after  table.Position // the last record
+	source    io.Reader // nil once it has ended
+	buffer    []byte
+	text      string // read, but not yet taken
+	separator byte
+	stops     [256]bool // the bytes that end a plain cell
+
+	cells  []string
+	breaks []int          // for each line break within the record, its cell
+	first  int64          // the record's line
+	after  table.Position // the record
 }
 
-func newRecords(text io.Reader, separator rune, returns bool, start table.Position) *records {
-	r := &records{feed: &feed{text: text, returns: returns}, start: start, after: start}
-	r.reader = csv.NewReader(bufio.NewReaderSize(r.feed, 64<<10))
-	r.reader.Comma = separator
-	r.reader.FieldsPerRecord = -1
-	r.reader.ReuseRecord = true
-	r.reader.TrimLeadingSpace = separator != '\t' // which would count as space
+func newRecords(source io.Reader, separator byte, start table.Position) *records {
+	r := &records{source: source, separator: separator, after: start}
+	r.stops[separator], r.stops['\n'], r.stops['\r'] = true, true, true
 	return r
 }
 
-// next returns a record that lasts until the next call. With an error, it has the cells before the wrong one.
+// next returns a record, whose slice lasts until the next call. With a syntaxError, it has the cells before the wrong one.
 func (r *records) next() ([]string, error) {
-	for {
-		r.feed.limit = r.feed.read + maxRow
-		record, err := r.reader.Read()
-		if err != nil {
-			return record, err
-		}
-		last := len(record) - 1
-		r.after.Offset = r.start.Offset + r.reader.InputOffset()
-		r.after.Line = r.line(last) + int64(strings.Count(record[last], "\n"))
-		empty := true
-		for i, cell := range record {
-			if cell != "" && (mayBeSpace(cell[0]) || mayBeSpace(cell[len(cell)-1])) {
-				cell = strings.TrimSpace(cell)
-				record[i] = cell
+	for r.text != "" || r.source != nil {
+		r.first = r.after.Line + 1
+		size, err := r.split()
+		if err == errNeedsMore { //nolint:errorlint // it is never wrapped
+			if err := r.fill(); err != nil {
+				return r.cells, err
 			}
-			empty = empty && cell == ""
+			continue
 		}
-		if !empty {
-			return record, nil
+		if err != nil {
+			return r.cells, err
+		}
+		r.text = r.text[size:]
+		r.after = table.Position{Offset: r.after.Offset + int64(size), Line: r.first + int64(len(r.breaks))}
+		if len(filled(r.cells)) > 0 {
+			return r.cells, nil
 		}
 	}
+	return nil, io.EOF
+}
+
+// skipLine goes on after a syntaxError.
+func (r *records) skipLine() {
+	size := strings.IndexAny(r.text, "\r\n") + 1
+	if size == 0 {
+		size = len(r.text)
+	} else if strings.HasPrefix(r.text[size-1:], "\r\n") {
+		size++
+	}
+	r.text = r.text[size:]
+	r.after = table.Position{Offset: r.after.Offset + int64(size), Line: r.first}
+}
+
+// fill at least doubles the text, so that a long row is split only a few times.
+func (r *records) fill() error {
+	if len(r.text) >= maxRow {
+		return errLongRow
+	}
+	size := max(blockSize, 2*len(r.text))
+	r.buffer = slices.Grow(append(r.buffer[:0], r.text...), size-len(r.text))
+	for len(r.buffer) < size && r.source != nil {
+		n, err := r.source.Read(r.buffer[len(r.buffer):size])
+		r.buffer = r.buffer[:len(r.buffer)+n]
+		if errors.Is(err, io.EOF) {
+			r.source = nil
+		} else if err != nil {
+			return err
+		}
+	}
+	r.text = string(r.buffer)
+	return nil
+}
+
+// split finds the cells of the text's first row, and returns its size.
+func (r *records) split() (size int, err error) {
+	r.cells, r.breaks = r.cells[:0], r.breaks[:0]
+	text := r.text
+	for i := 0; ; i++ {
+		for i < len(text) && text[i] == ' ' {
+			i++
+		}
+		var cell string
+		if i < len(text) && text[i] == '"' {
+			cell, i, err = r.quoted(i + 1)
+			if err != nil {
+				return 0, err
+			}
+		} else {
+			start := i
+			for i < len(text) && !r.stops[text[i]] {
+				i++
+			}
+			cell = text[start:i]
+		}
+		if cell != "" && (mayBeSpace(cell[0]) || mayBeSpace(cell[len(cell)-1])) {
+			cell = strings.TrimSpace(cell)
+		}
+		r.cells = append(r.cells, cell)
+		switch {
+		case i+1 >= len(text) && r.source != nil:
+			return 0, errNeedsMore
+		case i == len(text):
+			return i, nil
+		case text[i] == r.separator:
+		case strings.HasPrefix(text[i:], "\r\n"):
+			return i + 2, nil
+		default:
+			return i + 1, nil
+		}
+	}
+}
+
+var unquoter = strings.NewReplacer(`""`, `"`, "\r\n", "\n", "\r", "\n")
+
+// quoted returns the cell that starts after a quote, and where it ends.
+func (r *records) quoted(start int) (cell string, end int, err error) {
+	text := r.text
+	for end = start; ; end++ {
+		n := strings.IndexByte(text[end:], '"')
+		if n < 0 && r.source != nil {
+			return "", 0, errNeedsMore
+		}
+		if n < 0 {
+			return "", 0, errUnclosed
+		}
+		end += n + 1
+		if end == len(text) || text[end] != '"' {
+			break
+		}
+	}
+	cell = text[start : end-1]
+	for end < len(text) && text[end] == ' ' && r.separator != ' ' {
+		end++
+	}
+	if end < len(text) && !r.stops[text[end]] {
+		return "", 0, errAfterQuote
+	}
+	if strings.ContainsAny(cell, "\"\r\n") {
+		cell = unquoter.Replace(cell)
+		for range strings.Count(cell, "\n") {
+			r.breaks = append(r.breaks, len(r.cells))
+		}
+	}
+	return cell, end, nil
 }
 
 func mayBeSpace(c byte) bool { return c <= ' ' || c >= 0x80 }
 
 // line returns the line of the file on which a cell of the last record begins.
 func (r *records) line(cell int) int64 {
-	line, _ := r.reader.FieldPos(cell)
-	return r.start.Line + int64(line)
+	before, _ := slices.BinarySearch(r.breaks, cell)
+	return r.first + int64(before)
 }
 
 // filled returns a record without the empty cells at its end.

@@ -142,10 +142,10 @@ func (n Notation) float(text string) (float64, error) {
 	return 0, errNotNumber
 }
 
-var powersOfTen = [...]float64{1, 1e1, 1e2, 1e3, 1e4, 1e5, 1e6, 1e7, 1e8, 1e9, 1e10, 1e11, 1e12, 1e13, 1e14, 1e15}
+var powersOfTen = [...]float64{1, 1e1, 1e2, 1e3, 1e4, 1e5, 1e6, 1e7, 1e8, 1e9, 1e10, 1e11, 1e12, 1e13, 1e14, 1e15, 1e16, 1e17, 1e18, 1e19}
 
-// short reads the commonest numbers, which have at most 15 digits and no exponent. Both their digits and their power of ten
-// are exact as floats, so the quotient is correctly rounded.
+// short reads the commonest numbers, which have no exponent, and whose digits and power of ten are both exact as floats.
+// Their quotient is then correctly rounded.
 func (n Notation) short(text string) (x float64, ok bool) {
 	sign := 1.0
 	if text != "" && text[0] == '-' {
@@ -154,19 +154,19 @@ func (n Notation) short(text string) (x float64, ok bool) {
 	if text == "" || len(text) >= len(powersOfTen) {
 		return 0, false
 	}
-	digits, decimals := int64(0), 0
+	digits, decimals := uint64(0), 0
 	for i := range len(text) {
 		c := text[i]
 		switch {
 		case c-'0' <= 9:
-			digits = 10*digits + int64(c-'0')
+			digits = 10*digits + uint64(c-'0')
 		case c == n.Mark && c != 0 && decimals == 0 && i < len(text)-1:
 			decimals = len(text) - 1 - i
 		default:
 			return 0, false
 		}
 	}
-	return sign * float64(digits) / powersOfTen[decimals], true
+	return sign * float64(int64(digits)) / powersOfTen[decimals], digits <= 1<<53
 }
 
 func (n Notation) integer(text string) (value int64, large bool, err error) {
