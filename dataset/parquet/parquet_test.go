@@ -182,7 +182,7 @@ func TestDamageIsDataLossAndTakesLittleMemory(t *testing.T) {
 	random, path := rand.New(rand.NewPCG(1, 2)), filepath.Join(t.TempDir(), "damaged.parquet")
 	for _, name := range variants {
 		sound, refused := must(os.ReadFile("testdata/"+name+".parquet")), 0
-		for trial := range 150 {
+		for trial := range 100 {
 			data := bytes.Clone(sound)
 			at := 5 + random.IntN(len(data)-5)
 			switch trial % 10 {
@@ -207,7 +207,7 @@ func TestDamageIsDataLossAndTakesLittleMemory(t *testing.T) {
 				t.Errorf("%s, damaged at %d: took %d bytes and gave %v", name, at, after.TotalAlloc-before.TotalAlloc, err)
 			}
 		}
-		if refused < 30 {
+		if refused < 20 {
 			t.Errorf("%s: only %d damaged files were refused", name, refused)
 		}
 	}

@@ -21,7 +21,7 @@ func orders(b *testing.B, rows int) string {
 	text.WriteString("price,score,weight,ratio,age,visits,user,city,device,label\n")
 	for range rows {
 		fmt.Fprintf(&text, "%.2f,%.6f,%.3f,%v,%d,%d,%d,city%d,device%d,%d\n", 500*random.Float64(), random.NormFloat64(), 90*random.Float64(),
-			random.Float64(), random.IntN(90), random.IntN(5000), random.IntN(1e7), random.IntN(1000), random.IntN(5), random.IntN(2))
+			random.Float64(), random.IntN(90), random.IntN(5000), random.IntN(10_000_000), random.IntN(1000), random.IntN(5), random.IntN(2))
 	}
 	return write(b, b.TempDir(), "orders.csv", text.String())
 }

@@ -16,6 +16,7 @@ type column struct {
 	*part
 	dtype   tensor.DType
 	floats  bool
+	scales  bool    // the words are floats
 	largest float64 // finite numbers must be below it
 
 	values
@@ -36,6 +37,7 @@ type values struct {
 
 func newColumn(p *part, dtype tensor.DType, learns bool) *column {
 	c := &column{part: p, dtype: dtype, floats: dtype.IsFloat(), largest: overflow(dtype), learns: learns}
+	c.scales = c.floats && p.Encoding == numbers
 	c.counter.numbers = map[string]int64{}
 	if p.Standardize {
 		c.largest = math.Inf(1)
@@ -88,7 +90,7 @@ func (c *column) add(cell *table.Cell) (err error) {
 func (c *column) addValue(cell *table.Cell, place int) (err error) {
 	var word int64
 	switch {
-	case c.Encoding == numbers && c.floats:
+	case c.scales:
 		word, err = c.float(cell, place)
 	case c.Encoding == numbers:
 		word, err = c.integer(cell)
@@ -190,35 +192,39 @@ func (c *column) category(cell *table.Cell) (int64, error) {
 	return 0, nil
 }
 
-// row returns the words of one row.
-func (c *column) row(row int) []int64 {
-	switch {
-	case !c.List:
-		return c.words[row : row+1]
-	case row == 0:
+// list returns the words of one row.
+func (c *column) list(row int) []int64 {
+	if row == 0 {
 		return c.words[:c.ends[0]]
 	}
 	return c.words[c.ends[row-1]:c.ends[row]]
 }
 
-// encode writes a row's elements over zeros: the bits of float64s in a field of floats, and otherwise integers.
-func (c *column) encode(out []int64, row int) {
-	words := c.row(row)
-	switch {
-	case c.Encoding == oneHot:
-		for _, id := range words {
-			if id > 0 {
-				out[id-1] = c.element(1)
+// encode writes the elements of some rows over zeros, each row a width after the last. They are the bits of float64s in a field of
+// floats, and otherwise integers.
+func (c *column) encode(out []int64, width, first, rows int) {
+	if c.List {
+		for row := range rows {
+			for place, word := range c.list(first + row) {
+				c.put(out[row*width:], word, place)
 			}
 		}
-	case c.Encoding == numbers && c.floats:
-		for place, word := range words {
-			out[place] = int64(math.Float64bits(c.scaled(math.Float64frombits(uint64(word)), place)))
-		}
-	default:
-		for place, word := range words {
-			out[place] = c.element(word)
-		}
+		return
+	}
+	for row, word := range c.words[first : first+rows] {
+		c.put(out[row*width:], word, 0)
+	}
+}
+
+// put writes the word that has a place in its list into a row.
+func (c *column) put(row []int64, word int64, place int) {
+	switch {
+	case c.scales:
+		row[place] = int64(math.Float64bits(c.scaled(math.Float64frombits(uint64(word)), place)))
+	case c.Encoding != oneHot:
+		row[place] = c.element(word)
+	case word > 0:
+		row[word-1] = c.element(1)
 	}
 }
 

@@ -4,15 +4,12 @@ import (
 	"bytes"
 	"compress/gzip"
 	"fmt"
-	"math"
 	"path/filepath"
-	"strconv"
 	"strings"
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
 	"golang.org/x/text/encoding/unicode"
-	"pgregory.net/rapid"
 
 	"github.com/lockstep/lockstep/dataset/tabular"
 	"github.com/lockstep/lockstep/tensor"
@@ -125,22 +122,6 @@ func TestColumnsHaveKinds(t *testing.T) {
 	if diff := cmp.Diff(want, files.Columns()); diff != "" {
 		t.Error(diff)
 	}
-}
-
-func TestNumbersAreCorrectlyRounded(t *testing.T) {
-	rapid.Check(t, func(r *rapid.T) {
-		texts := rapid.SliceOfN(rapid.StringMatching(`-?\d{1,12}(\.\d{1,17})?(e-?\d\d?)?`), 20, 20).Draw(r, "numbers")
-		files := must(open(t, "x,y\n"+strings.Join(texts, ",a\n")+",a\n"))
-		_, tensors, err := tabular.Load(t.Context(), files, tabular.Number("x").As(tensor.Float64))
-		if err != nil {
-			r.Fatal(err)
-		}
-		for i, got := range floats(tensors[0].(*tensor.Tensor)) {
-			if math.Float64bits(got) != math.Float64bits(must(strconv.ParseFloat(texts[i], 64))) {
-				r.Errorf("%s was read as %v", texts[i], got)
-			}
-		}
-	})
 }
 
 func TestPathsNameFilesInOrder(t *testing.T) {

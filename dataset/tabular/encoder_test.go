@@ -5,6 +5,7 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"math"
 	"os"
 	"strings"
 	"testing"
@@ -64,6 +65,22 @@ func TestEncodingsAreTheSameLoadedLearnedAndSaved(t *testing.T) {
 	}
 }
 
+func TestStandardizingIsAccurateFarFromZero(t *testing.T) {
+	var text strings.Builder
+	text.WriteString("x,y\n")
+	for i := range 9999 {
+		fmt.Fprintf(&text, "%d,a\n", int64(1e15)+int64(i))
+	}
+	_, tensors, err := tabular.Load(t.Context(), must(open(t, text.String())), tabular.Number("x").Standardize().As(tensor.Float64))
+	if err != nil {
+		t.Fatal(err)
+	}
+	got, want := floats(tensors[0].(*tensor.Tensor))[0], -4999/math.Sqrt((9999*9999-1)/12.0)
+	if math.Abs(got-want) > 1e-14 {
+		t.Errorf("the first number is %v, want %v", got, want)
+	}
+}
+
 func TestFieldsTellTheirSizes(t *testing.T) {
 	encoder := must(tabular.Learn(t.Context(), must(open(t, shop)),
 		tabular.Concat(tabular.Number("vector"), tabular.OneHot("city")), tabular.Categories("tags").Split("|"), tabular.Classes("label")))
@@ -112,7 +129,7 @@ func TestDamagedEncodersAreRefused(t *testing.T) {
 	saved := string(must(json.Marshal(must(tabular.Learn(t.Context(), must(open(t, shop)), tabular.Number("x").Standardize(), tabular.Classes("label"))))))
 	const want = `{"version":1,"fields":[{"type":"float32","columns":[{"column":"x","encoding":"numbers","standardize":true,"mean":[1000000002],"deviation":[1]}]},` +
 		`{"type":"int64","columns":[{"column":"label","encoding":"classes","vocabulary":["9","10"]}]}]}`
-	if !strings.HasPrefix(saved, want[:100]) {
+	if saved != want {
 		t.Errorf("saved %s, want %s", saved, want)
 	}
 	for from, to := range map[string]string{`[1]`: `[0]`, `[1000000002]`: `[]`, `"10"`: `"9"`, "float32": "float", "classes": "words", `"mean"`: `"median"`, `"version":1`: `"version":0`} {

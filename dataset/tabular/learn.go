@@ -93,21 +93,46 @@ func (r *reader) conclude() error {
 			return invalid.Argument("column %q has no numbers to take the mean of; leave it out", c.Column)
 		}
 		for _, m := range c.moments {
-			c.Mean = append(c.Mean, m.mean)
-			c.Deviation = append(c.Deviation, cmp.Or(math.Sqrt(m.squares/m.count), 1))
+			mean, deviation := m.result()
+			c.Mean, c.Deviation = append(c.Mean, mean), append(c.Deviation, cmp.Or(deviation, 1))
 		}
 	}
 	return r.encoder.prepare()
 }
 
-// moments follow Welford's method, which stays accurate where the mean is far larger than the deviation.
-type moments struct{ count, mean, squares float64 }
+// moments sum the distances of numbers from a center, and their squares. The center moves to the mean whenever the count has
+// doubled, so the variance stays accurate where the mean is far larger than the deviation, with no division for each number.
+// Products are converted before they are added, so that no architecture fuses them.
+type moments struct {
+	count                int
+	center, sum, squares float64
+}
 
 func (m *moments) add(x float64) {
+	if m.count == 0 {
+		m.center = x
+	}
+	distance := x - m.center
 	m.count++
-	step := x - m.mean
-	m.mean += step / m.count
-	m.squares += float64(step * (x - m.mean)) // not fused, so that all architectures agree
+	m.sum += distance
+	m.squares += float64(distance * distance)
+	if m.count&(m.count-1) == 0 {
+		m.recenter()
+	}
+}
+
+func (m *moments) recenter() {
+	mean := m.center + m.sum/float64(m.count)
+	step := mean - m.center
+	rest := m.sum - float64(float64(m.count)*step)
+	m.squares -= float64(step * (m.sum + rest))
+	m.center, m.sum = mean, rest
+}
+
+func (m moments) result() (mean, deviation float64) {
+	offset := m.sum / float64(m.count)
+	variance := m.squares/float64(m.count) - float64(offset*offset)
+	return m.center + offset, math.Sqrt(max(variance, 0))
 }
 
 // A counter counts a column's values, and numbers them from 1 as they first come.

@@ -165,9 +165,7 @@ func (r *reader) encode(field int, data []byte) {
 		clear(r.scratch)
 		start := 0
 		for _, c := range r.fields[field] {
-			for row := range rows {
-				c.encode(r.scratch[row*width+start:], first+row)
-			}
+			c.encode(r.scratch[start:], width, first, rows)
 			start += c.width()
 		}
 		size := rows * width * dtype.Size()

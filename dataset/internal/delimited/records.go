@@ -1,8 +1,10 @@
 package delimited
 
 import (
+	"encoding/binary"
 	"errors"
 	"io"
+	"math/bits"
 	"slices"
 	"strings"
 
@@ -120,9 +122,7 @@ func (r *records) split() (size int, err error) {
 			}
 		} else {
 			start := i
-			for i < len(text) && !r.stops[text[i]] {
-				i++
-			}
+			i = r.plainEnd(text, i)
 			cell = text[start:i]
 		}
 		if cell != "" && (mayBeSpace(cell[0]) || mayBeSpace(cell[len(cell)-1])) {
@@ -141,6 +141,24 @@ func (r *records) split() (size int, err error) {
 			return i + 1, nil
 		}
 	}
+}
+
+// plainEnd returns where the plain cell at i ends. It passes eight bytes at a time that have no separator and none up to CR.
+func (r *records) plainEnd(text string, i int) int {
+	const ones, highs = 0x0101010101010101, 0x8080808080808080
+	for ; i+8 <= len(text); i += 8 {
+		word := binary.LittleEndian.Uint64([]byte(text[i : i+8]))
+		other := word ^ ones*uint64(r.separator)
+		found := ((other-ones)&^other | (word-ones*('\r'+1))&^word) & highs
+		if found != 0 {
+			i += bits.TrailingZeros64(found) / 8
+			break
+		}
+	}
+	for i < len(text) && !r.stops[text[i]] {
+		i++
+	}
+	return i
 }
 
 var unquoter = strings.NewReplacer(`""`, `"`, "\r\n", "\n", "\r", "\n")
@@ -177,7 +195,8 @@ func (r *records) quoted(start int) (cell string, end int, err error) {
 	return cell, end, nil
 }
 
-func mayBeSpace(c byte) bool { return c <= ' ' || c >= 0x80 }
+// mayBeSpace is also true for the bytes of characters beyond ASCII.
+func mayBeSpace(c byte) bool { return int8(c) <= ' ' }
 
 // line returns the line of the file on which a cell of the last record begins.
 func (r *records) line(cell int) int64 {

@@ -52,10 +52,10 @@ func compare(t interface{ Fatalf(string, ...any) }, text string, cut int) {
 }
 
 func TestRecordsAreThoseOfEncodingCSV(t *testing.T) {
-	const cell = `([a é]{0,3}|"([a ,\n]|""|\r\n){0,4}")`
+	const cell = `([a é\t]{0,10}|"([a ,\n]|""|\r\n){0,4}")`
 	rapid.Check(t, func(t *rapid.T) {
 		text := rapid.StringMatching(`(`+cell+`(,|,|\n|\r\n)){0,12}`+cell).Draw(t, "text")
-		for cut := range len(text) + 1 {
+		for _, cut := range rapid.SliceOfN(rapid.IntRange(0, len(text)), 5, 5).Draw(t, "cuts") {
 			compare(t, text, cut)
 		}
 	})

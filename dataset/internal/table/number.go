@@ -2,6 +2,8 @@ package table
 
 import (
 	"errors"
+	"math"
+	"math/bits"
 	"regexp"
 	"strconv"
 	"strings"
@@ -142,34 +144,63 @@ func (n Notation) float(text string) (float64, error) {
 	return 0, errNotNumber
 }
 
-var powersOfTen = [...]float64{1, 1e1, 1e2, 1e3, 1e4, 1e5, 1e6, 1e7, 1e8, 1e9, 1e10, 1e11, 1e12, 1e13, 1e14, 1e15, 1e16, 1e17, 1e18, 1e19}
+var powersOfTen = [...]uint64{1, 1e1, 1e2, 1e3, 1e4, 1e5, 1e6, 1e7, 1e8, 1e9, 1e10, 1e11, 1e12, 1e13, 1e14, 1e15, 1e16, 1e17, 1e18}
 
-// short reads the commonest numbers, which have no exponent, and whose digits and power of ten are both exact as floats.
-// Their quotient is then correctly rounded.
+// short reads the commonest numbers, which have no exponent and fewer than 20 characters.
 func (n Notation) short(text string) (x float64, ok bool) {
-	sign := 1.0
-	if text != "" && text[0] == '-' {
-		sign, text = -1, text[1:]
-	}
-	if text == "" || len(text) >= len(powersOfTen) {
+	if text == "" {
 		return 0, false
 	}
-	digits, decimals := uint64(0), 0
-	for i := range len(text) {
-		c := text[i]
-		switch {
-		case c-'0' <= 9:
-			digits = 10*digits + uint64(c-'0')
-		case c == n.Mark && c != 0 && decimals == 0 && i < len(text)-1:
-			decimals = len(text) - 1 - i
-		default:
+	negative := 0
+	if text[0] == '-' {
+		negative = 1
+	}
+	text = text[negative:]
+	if text == "" || len(text) > len(powersOfTen) {
+		return 0, false
+	}
+	digits, end := appendDigits(0, text)
+	decimals := 0
+	if end < len(text) {
+		if text[end] != n.Mark || n.Mark == 0 {
+			return 0, false
+		}
+		fraction := text[end+1:]
+		digits, decimals = appendDigits(digits, fraction)
+		if decimals == 0 || decimals < len(fraction) {
 			return 0, false
 		}
 	}
-	return sign * float64(int64(digits)) / powersOfTen[decimals], digits <= 1<<53
+	x = quotient(digits, powersOfTen[decimals])
+	return math.Float64frombits(math.Float64bits(x) | uint64(negative)<<63), true
+}
+
+// appendDigits continues a number with the digits at the start of text, and returns how many there are.
+func appendDigits(number uint64, text string) (_ uint64, count int) {
+	for count < len(text) && text[count]-'0' <= 9 {
+		number = 10*number + uint64(text[count]-'0')
+		count++
+	}
+	return number, count
+}
+
+// quotient returns the float that is nearest to a number divided by a power of ten.
+func quotient(number, power uint64) float64 {
+	if number <= 1<<53 { // both are exact as floats
+		return float64(int64(number)) / float64(int64(power))
+	}
+	// The integer quotient has 62 or 63 bits. Its last one stands for any remainder, so it rounds as the true quotient does.
+	up, down := bits.LeadingZeros64(number), bits.LeadingZeros64(power)
+	number <<= up
+	q, remainder := bits.Div64(number>>2, number<<62, power<<down)
+	return math.Ldexp(float64(int64(q|min(remainder, 1))), down-up-62)
 }
 
 func (n Notation) integer(text string) (value int64, large bool, err error) {
+	digits, count := appendDigits(0, text)
+	if count == len(text) && count > 0 && count < len(powersOfTen) {
+		return int64(digits), false, nil
+	}
 	value, err = strconv.ParseInt(text, 10, 64)
 	if err == nil {
 		return value, false, nil
@@ -204,7 +235,7 @@ func (n Notation) key(text string) string {
 	case "False", "FALSE":
 		return "false"
 	}
-	if text == "" || text[0]-'0' > 9 && text[0] != '-' {
+	if len(text) < 3 || text[0]-'0' > 9 && text[0] != '-' {
 		return text
 	}
 	if n.Mark == ',' && strings.Count(text, ",") == 1 && n.simple(text) {
