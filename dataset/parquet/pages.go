@@ -147,7 +147,7 @@ func (p *pages) decode(slots int, repetitions, definitions []byte, encoding form
 		}
 		count = bytes.Count(p.definitions, []byte{p.defined})
 	}
-	p.indexed = encoding == format.RLEDictionary || encoding == format.PlainDictionary
+	p.indexed = encoding == format.RLEDictionary || encoding == format.PlainDictionary //nolint:staticcheck // older files have it
 	switch {
 	case count == 0:
 	case p.indexed:

@@ -57,13 +57,13 @@ func (v *values) decode(l *leaf, encoding format.Encoding, data []byte, count in
 }
 
 func (v *values) decodePlain(l *leaf, data []byte, count int) error {
-	switch {
-	case l.physical == format.Boolean:
+	switch l.physical {
+	case format.Boolean:
 		if count > 8*len(data) {
 			return errValues
 		}
 		v.bits = unpack(v.bits, data, 1, count)
-	case l.physical == format.ByteArray:
+	case format.ByteArray:
 		all := string(data)
 		for range count {
 			value, rest := cutSized(data)
@@ -73,7 +73,7 @@ func (v *values) decodePlain(l *leaf, data []byte, count int) error {
 			end := len(all) - len(rest)
 			v.bytes, data = append(v.bytes, all[end-len(value):end]), rest
 		}
-	case l.physical == format.FixedLenByteArray:
+	case format.FixedLenByteArray:
 		all := string(data)
 		for i := range count {
 			v.bytes = append(v.bytes, all[i*l.size:][:l.size])

@@ -68,6 +68,7 @@ func TestWhatIsWrongIsNamed(t *testing.T) {
 		"price;city;n\n1.234;a;1\n":                `data.csv, line 2, column "price": "1.234" could have a decimal mark`,
 		"price,city,n\n\"1,234\",a,1\n":            `line 2, column "price": "1,234" could have a decimal mark`,
 		"price;city;n\n1,5;a;1\n2.5;b;2\n":         `line 3, column "price": "2.5" has another decimal mark`,
+		"price,city,n\n\"1,5\",a,1.234\n":          `line 2, column "n": "1.234" could have a decimal mark`,
 		"price,n,city,n\n1,2,a,3\n":                `line 1: columns 2 and 4 are both named "n"`,
 		"PRICE,Price,city,n\n1,2,a,3\n":            `has both "PRICE" and "Price"`,
 		"cost,city,n\n1,a,3\n":                     `no column "price"; choose from "cost", "city", "n"`,

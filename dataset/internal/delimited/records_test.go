@@ -26,7 +26,7 @@ func compare(t interface{ Fatalf(string, ...any) }, text string, cut int) {
 	r := newRecords(strings.NewReader(text), ',', table.Position{})
 	for {
 		cells, err := reference.Read()
-		if err != nil && err != io.EOF { //nolint:errorlint // it is never wrapped
+		if err != nil && err != io.EOF {
 			return
 		}
 		want := located{End: reference.InputOffset()}

@@ -35,9 +35,9 @@ func (f *file) survey(sample []row, stated byte) {
 	}
 	var usual byte
 	switch {
-	case f.separator == ',' || shown['.'] && !shown[',']:
+	case !shown[','] && (shown['.'] || f.separator == ','):
 		usual = '.'
-	case shown[','] && !shown['.']:
+	case shown[','] && !shown['.'] && f.separator != ',': // where "1,5" may be a list
 		usual = ','
 	}
 	for _, t := range tallies {

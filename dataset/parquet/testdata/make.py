@@ -69,7 +69,7 @@ def main() -> None:
         "snappy": {"compression": "snappy", "row_group_size": 25},
         "gzip": {"compression": "gzip", "data_page_version": "2.0", **small},
         "zstd": {"compression": "zstd", "data_page_version": "2.0", "write_page_checksum": True, **small, **paged},
-        "brotli": {"compression": "brotli", **small},
+        "brotli": {"compression": "brotli", "version": "1.0", **small},
         "lz4": {"compression": "lz4", **small},
         "delta": {"compression": "none", "use_dictionary": False, "column_encoding": deltas | splits | strings} | small,
     }
