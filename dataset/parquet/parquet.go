@@ -64,9 +64,8 @@ type chunk struct {
 	start, size, unpacked, values int64
 }
 
-func (f *file) Source() table.Source        { return f.source }
-func (f *file) Columns() []table.Column     { return f.columns }
-func (f *file) Len() (rows int, known bool) { return int(f.rows), true }
+func (f *file) Source() table.Source    { return f.source }
+func (f *file) Columns() []table.Column { return f.columns }
 
 func openFile(source table.Source) (*file, error) {
 	handle, err := source.Open()

@@ -135,9 +135,6 @@ func TestCSVWithTheSameContentGivesTheSameTensors(t *testing.T) {
 			t.Errorf("field %d is %v from CSV, and %v from Parquet", i, got, first)
 		}
 	}
-	if rows := must(files.Count(t.Context())); rows != 40 {
-		t.Errorf("Count = %d, want 40", rows)
-	}
 }
 
 func TestErrorsNameTheColumn(t *testing.T) {

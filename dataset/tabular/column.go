@@ -128,6 +128,8 @@ func (c *column) float(cell *table.Cell, place int) (int64, error) {
 	}
 	if observes {
 		c.moments[place].add(x)
+	} else if c.Standardize && !holds(c.dtype, c.scaled(x, place)) {
+		return 0, table.ErrRange
 	}
 	return int64(math.Float64bits(x)), nil
 }
@@ -233,18 +235,4 @@ func (c *column) element(n int64) int64 {
 		return int64(math.Float64bits(float64(n)))
 	}
 	return n
-}
-
-func (c *column) scaled(x float64, place int) float64 {
-	if math.IsNaN(x) {
-		if c.FillMean {
-			x = c.Mean[place]
-		} else {
-			x = *c.Fill
-		}
-	}
-	if c.Standardize {
-		return (x - c.Mean[place]) / c.Deviation[place]
-	}
-	return x
 }

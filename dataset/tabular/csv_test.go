@@ -5,6 +5,7 @@ import (
 	"compress/gzip"
 	"fmt"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
@@ -30,26 +31,27 @@ func zipped(text string) string {
 }
 
 var asSaved = map[string]string{
-	"clean":            clean,
-	"tabs":             strings.ReplaceAll(clean, ",", "\t"),
-	"bars":             strings.ReplaceAll(clean, ",", "|"),
-	"decimal commas":   strings.NewReplacer(",", ";", ".", ",").Replace(clean),
-	"thousands":        "price;city;n\n1,5;Oslo;1\n1.234,25;NA;2\n-3;Oslo;3\n",
-	"quoted thousands": strings.Replace(clean, "1234.25", `"1,234.25"`, 1),
-	"sep line":         "sep=:\r\n" + strings.ReplaceAll(clean, ",", ":"),
-	"UTF-8 mark":       "\ufeff" + clean,
-	"UTF-16":           utf16(clean),
-	"CRLF":             strings.ReplaceAll(clean, "\n", "\r\n"),
-	"CR":               strings.ReplaceAll(clean, "\n", "\r"),
-	"spaces":           strings.ReplaceAll(clean, ",", " , "),
-	"line breaks":      "note,price,city,n\n\"a\nb\",1.5, \"Oslo\",1\n,1234.25,NA,2\n\"\"\"\",-3,Oslo,3",
-	"inner quotes":     "note,price,city,n\n5\" pipe,1.5,\"Oslo\" ,1\n,1234.25,NA,2\n,-3,Oslo,3\n",
-	"titles":           "Prices, 2024\nExported today,,\n\n" + clean,
-	"empty rows":       strings.ReplaceAll(clean, "\n", "\n,,\n\n"),
-	"empty columns":    strings.ReplaceAll(clean, "\n", ",,\n"),
-	"index":            ",price,city,n\n0,1.5,Oslo,1\n1,1234.25,NA,2\n2,-3,Oslo,3\n",
-	"other case":       strings.Replace(clean, "price,city", " PRICE ,City", 1),
-	"joined":           strings.Replace(clean, "-3", "price,city,n\n-3", 1),
+	"clean":              clean,
+	"tabs":               strings.ReplaceAll(clean, ",", "\t"),
+	"bars":               strings.ReplaceAll(clean, ",", "|"),
+	"decimal commas":     strings.NewReplacer(",", ";", ".", ",").Replace(clean),
+	"thousands":          "price;city;n\n1,5;Oslo;1\n1.234,25;NA;2\n-3;Oslo;3\n",
+	"quoted thousands":   strings.Replace(clean, "1234.25", `"1,234.25"`, 1),
+	"sep line":           "sep=:\r\n" + strings.ReplaceAll(clean, ",", ":"),
+	"UTF-8 mark":         "\ufeff" + clean,
+	"UTF-16":             utf16(clean),
+	"CRLF":               strings.ReplaceAll(clean, "\n", "\r\n"),
+	"CR":                 strings.ReplaceAll(clean, "\n", "\r"),
+	"spaces":             strings.ReplaceAll(clean, ",", " , "),
+	"line breaks":        "note,price,city,n\n\"a\nb\",1.5, \"Oslo\",1\n,1234.25,NA,2\n\"\"\"\",-3,Oslo,3",
+	"inner quotes":       "note,price,city,n\n5\" pipe,1.5,\"Oslo\" ,1\n,1234.25,NA,2\n,-3,Oslo,3\n",
+	"titles":             "Prices, 2024\nExported today,,\n\n" + clean,
+	"empty rows":         strings.ReplaceAll(clean, "\n", "\n,,\n\n"),
+	"empty columns":      strings.ReplaceAll(clean, "\n", ",,\n"),
+	"index":              ",price,city,n\n0,1.5,Oslo,1\n1,1234.25,NA,2\n2,-3,Oslo,3\n",
+	"other case":         strings.Replace(clean, "price,city", " PRICE ,City", 1),
+	"joined, with marks": "\ufeff" + strings.Replace(clean, "-3", "\ufeff\"price\",city,n\n-3", 1),
+	"joined":             strings.Replace(clean, "-3", "price,city,n\n-3", 1),
 }
 
 var ofClean = []tabular.Field{tabular.Numbers("price", "n"), tabular.Categories("city")}
@@ -114,6 +116,53 @@ func TestOptionsDecide(t *testing.T) {
 	}
 }
 
+func TestDocumentsInQuotesAreNotTakenForRows(t *testing.T) {
+	for name, c := range map[string]struct {
+		separator, line string
+		lines, rows     int
+	}{
+		"another separator in each line": {",", "x++;\n", 5, 3},
+		"a comma in each line":           {"\t", "Well, then\n", 5, 3},
+		"cut by the end of the sample":   {"\t", strings.Repeat("word ", 100) + "\n", 500, 5},
+	} {
+		row := "1" + c.separator + `"` + strings.Repeat(c.line, c.lines) + "\"\n"
+		got, err := load(t, "n"+c.separator+"text\n"+strings.Repeat(row, c.rows), nil, tabular.Number("n"))
+		if want := fmt.Sprint([]int{c.rows}, slices.Repeat([]int{1}, c.rows)); got != want || err != nil {
+			t.Errorf("%s: got %s and %v, want %s", name, got, err, want)
+		}
+	}
+}
+
+func TestEmptyQuotesAreAMissingValueInTheOnlyColumn(t *testing.T) {
+	got, err := load(t, "x\n1\n\"\"\n\n3\n", nil, tabular.Number("x").Fill(7))
+	if got != "[3] [1 7 3]" || err != nil {
+		t.Errorf("got %s and %v", got, err)
+	}
+}
+
+func TestVocabularies(t *testing.T) {
+	for _, c := range []struct {
+		content string
+		want    []string
+	}{
+		{"n,x\n1,\"[New York, Rome]\"\n2,[Rome]\n", []string{"New York", "Rome"}},
+		{"n,x\n1,\"['a,b' None 'c']\"\n", []string{"a,b", "c"}},
+		{"n\tx\n" + strings.Repeat("1\t42\n", 1000) + "1\t42.0\n1\t42,0\n", []string{"42"}},
+	} {
+		encoder := must(tabular.Learn(t.Context(), must(open(t, c.content)), tabular.OneHot("x")))
+		if diff := cmp.Diff(c.want, encoder.Fields()[0].Names); diff != "" {
+			t.Errorf("%.40q:\n%s", c.content, diff)
+		}
+	}
+}
+
+func TestWordsInBracketsNeedASeparator(t *testing.T) {
+	for _, list := range []string{"[New York]", "[5 stars]", `"[Joe's Bar, Rome]"`} {
+		_, err := load(t, "n,x\n1,"+list+"\n", nil, tabular.OneHot("x"))
+		wantError(t, err, tensor.InvalidArgument, "one element or several")
+	}
+}
+
 func TestColumnsHaveKinds(t *testing.T) {
 	files := must(open(t, ",n,x,word,flag,ids,none\n0,1,1,a,true,\"[1, 2]\",\n1,NA,2.5,7,FALSE,[],\n2,3,oops,b,true,[3],\n"))
 	want := []tabular.Column{
@@ -136,8 +185,9 @@ func TestPathsNameFilesInOrder(t *testing.T) {
 	if got := show(tensors); got != "[3] [2 1 2]" || err != nil {
 		t.Errorf("got %s and %v", got, err)
 	}
-	if got := fmt.Sprint(must(files.Count(t.Context())), must(must(files.Divide(0, 2)).Count(t.Context()))); got != "3 2" {
-		t.Errorf("the files and the first half have %s rows", got)
+	_, tensors, err = tabular.Load(t.Context(), must(files.Divide(0, 2)), tabular.Number("x"))
+	if got := show(tensors); got != "[2] [2 2]" || err != nil {
+		t.Errorf("the first half is %s and %v", got, err)
 	}
 	_, err = files.Divide(0, 4)
 	wantError(t, err, tensor.InvalidArgument, "too few")
@@ -145,15 +195,6 @@ func TestPathsNameFilesInOrder(t *testing.T) {
 	wantError(t, err, tensor.NotFound, "*.txt")
 	_, err = tabular.OpenCSV([]string{write(t, folder, "cut.csv.gz", zipped(clean)[:30])})
 	wantError(t, err, tensor.DataLoss, "cut.csv.gz")
-}
-
-func TestFingerprintIsOfTheContent(t *testing.T) {
-	of := func(content string) uint64 { return must(must(open(t, content)).Fingerprint(t.Context())) }
-	half := strings.Repeat("1,a,1\n", 12_000)
-	first := of(clean + half + "1,a,1\n" + half)
-	if first != of(clean+half+"1,a,1\n"+half) || first == of(clean+half+"2,a,1\n"+half) {
-		t.Error("the fingerprint differs for a copy, or is the same after a change")
-	}
 }
 
 // FuzzCSV checks that any file gives an error with a code, or the same rows whole, streamed and resumed.

@@ -103,6 +103,28 @@ func TestUnseenValues(t *testing.T) {
 	wantError(t, err, tensor.InvalidArgument, `line 2, column "label": "11" is not one of the classes`)
 }
 
+func TestSelectedFieldsNeedOnlyTheirColumns(t *testing.T) {
+	encoder := must(tabular.Learn(t.Context(), must(open(t, clean)), tabular.Number("price"), tabular.Classes("n"), tabular.Categories("city")))
+	unlabeled := must(open(t, "city,price\nOslo,4\n"))
+	if got := show(must(must(encoder.Select(2, 0)).Read(t.Context(), unlabeled))); got != "[1] [2]; [1] [4]" {
+		t.Errorf("got %s", got)
+	}
+	_, err := encoder.Read(t.Context(), unlabeled)
+	wantError(t, err, tensor.InvalidArgument, `no column "n"`)
+	_, err = encoder.Select(3)
+	wantError(t, err, tensor.InvalidArgument, "no field 3")
+	_, err = encoder.Select()
+	wantError(t, err, tensor.InvalidArgument, "at least one field")
+}
+
+func TestAStandardizedNumberMustFitItsType(t *testing.T) {
+	encoder := must(tabular.Learn(t.Context(), must(open(t, "x\n1000000\n1000002\n")), tabular.Number("x").Standardize().As(tensor.Float16)))
+	_, err := encoder.Read(t.Context(), must(open(t, "x\n1000004\n0\n")))
+	wantError(t, err, tensor.InvalidArgument, `line 3, column "x": "0" is out of range`)
+	_, err = load(t, "x\n1000000\n1000002\n", nil, tabular.Number("x").Fill(0).Standardize().As(tensor.Float16))
+	wantError(t, err, tensor.InvalidArgument, "once it is standardized")
+}
+
 func TestUnsuitableFieldsAreRefused(t *testing.T) {
 	for want, field := range map[string]tabular.Field{
 		"has 0 columns":            {},

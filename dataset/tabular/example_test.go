@@ -5,9 +5,14 @@ import (
 	"encoding/json"
 	"fmt"
 	"log"
+	"os"
+	"path/filepath"
 
 	"github.com/lockstep/lockstep/dataset"
 	"github.com/lockstep/lockstep/dataset/tabular"
+	"github.com/lockstep/lockstep/device/cpu"
+	"github.com/lockstep/lockstep/nn"
+	"github.com/lockstep/lockstep/variable"
 )
 
 func Example() {
@@ -55,12 +60,53 @@ func ExampleEncoder_Stream() {
 	// [2 3]
 }
 
-func ExampleEncoder_UnmarshalJSON() {
-	saved := []byte(`{"version":1,"fields":[{"type":"int64","columns":[{"column":"city","encoding":"categories","vocabulary":["Oslo","Rome"]}]}]}`)
-	var encoder tabular.Encoder
-	if err := json.Unmarshal(saved, &encoder); err != nil {
+// An encoder is saved with a model's weights, and later reads a table that needs no labels.
+func ExampleEncoder_Select() {
+	ctx := context.Background()
+	folder, err := os.MkdirTemp("", "model")
+	if err != nil {
 		log.Fatal(err)
 	}
-	fmt.Printf("%q\n", encoder.Fields()[0].Names)
-	// Output: ["" "Oslo" "Rome"]
+	path := filepath.Join(folder, "model.safetensors")
+	files, err := tabular.OpenCSV([]string{"testdata/customers.csv"})
+	if err != nil {
+		log.Fatal(err)
+	}
+	encoder, err := tabular.Learn(ctx, files, tabular.OneHot("city"), tabular.Classes("churn"))
+	if err != nil {
+		log.Fatal(err)
+	}
+	_, variables, err := nn.Build(ctx, cpu.New(0), 1, func(b *nn.Builder) nn.Layer { return nn.NewDense(b, "out", 3, 2) })
+	if err != nil {
+		log.Fatal(err)
+	}
+
+	saved, err := json.Marshal(encoder)
+	if err != nil {
+		log.Fatal(err)
+	}
+	err = variable.SaveWeightsWith(ctx, path, variables, map[string]string{"encoder": string(saved)})
+	if err != nil {
+		log.Fatal(err)
+	}
+
+	metadata, err := variable.ReadMetadata(path)
+	if err != nil {
+		log.Fatal(err)
+	}
+	var loaded tabular.Encoder
+	if err := json.Unmarshal([]byte(metadata["encoder"]), &loaded); err != nil {
+		log.Fatal(err)
+	}
+	inputs, err := loaded.Select(0)
+	if err != nil {
+		log.Fatal(err)
+	}
+	tensors, err := inputs.Read(ctx, files)
+	if err != nil {
+		log.Fatal(err)
+	}
+	fmt.Println(len(tensors), "tensor with a place for each of", inputs.Fields()[0].Names)
+	_ = os.RemoveAll(folder)
+	// Output: 1 tensor with a place for each of [Bern Oslo Rome]
 }

@@ -6,14 +6,9 @@
 package tabular
 
 import (
-	"context"
-	"encoding/binary"
 	"fmt"
-	"io"
 	"slices"
 	"strings"
-
-	"github.com/cespare/xxhash/v2"
 
 	"github.com/lockstep/lockstep/dataset/internal/table"
 	"github.com/lockstep/lockstep/internal/invalid"
@@ -125,64 +120,4 @@ func (f *Files) Divide(process, processes int) (*Files, error) {
 		own = append(own, files[i].File)
 	}
 	return (*Files)(table.NewSet(own)), nil
-}
-
-// Count returns the number of rows. Parquet files state it, and CSV files are read.
-func (f *Files) Count(ctx context.Context) (int, error) {
-	if ctx == nil || len(f.list()) == 0 {
-		return 0, errNoFiles
-	}
-	total := 0
-	for _, file := range f.list() {
-		rows, known := file.Len()
-		if !known {
-			s := &scanner{files: []table.Member{file}, chosen: [][]int{nil}}
-			err := s.each(ctx, func([]table.Cell) error { rows++; return nil })
-			if err != nil {
-				return 0, err
-			}
-		}
-		total += rows
-	}
-	return total, nil
-}
-
-// Fingerprint returns a hash of all the files' bytes, which does not depend on their names. It finds mistakes, not attacks.
-func (f *Files) Fingerprint(ctx context.Context) (uint64, error) {
-	if ctx == nil || len(f.list()) == 0 {
-		return 0, errNoFiles
-	}
-	hash := xxhash.New()
-	for _, file := range f.list() {
-		if err := hashFile(ctx, hash, file.Source()); err != nil {
-			return 0, err
-		}
-	}
-	return hash.Sum64(), nil
-}
-
-func hashFile(ctx context.Context, hash *xxhash.Digest, source table.Source) error {
-	file, err := source.Open()
-	if err != nil {
-		return err
-	}
-	defer file.Close() //nolint:errcheck // it is only read
-	_, _ = hash.Write(stamp(nil, source))
-	const piece = 8 << 20
-	for left := source.Size; left > 0 && ctx.Err() == nil; left -= piece {
-		if _, err := io.CopyN(hash, file, min(left, piece)); err != nil {
-			return table.ReadError(err)
-		}
-	}
-	return ctx.Err()
-}
-
-// stamp appends what tells a file from others. Its folders count if they give columns.
-func stamp(data []byte, source table.Source) []byte {
-	for _, folder := range source.Folders {
-		if strings.Contains(folder, "=") {
-			data = append(data, folder...)
-		}
-	}
-	return binary.LittleEndian.AppendUint64(data, source.Stamp)
 }

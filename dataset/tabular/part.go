@@ -118,6 +118,11 @@ func (p *part) prepare(dtype tensor.DType) error {
 		if !whole || slices.ContainsFunc(p.Deviation, func(x float64) bool { return !(x > 0) || math.IsInf(x, 0) }) {
 			return invalid.Argument("column %q has no finite mean and deviation; check it for huge or infinite numbers", p.Column)
 		}
+		for place := range p.Mean {
+			if p.Fill != nil && !holds(dtype, p.scaled(*p.Fill, place)) {
+				return invalid.Argument("column %q: %v cannot hold the value for missing numbers once it is standardized; fill with another", p.Column, dtype)
+			}
+		}
 	}
 	p.index = make(map[string]int64, len(p.Vocabulary))
 	for i, value := range p.Vocabulary {
@@ -128,6 +133,21 @@ func (p *part) prepare(dtype tensor.DType) error {
 		return invalid.Argument("column %q has a vocabulary with an empty or repeated value, or one that it does not use; learn it again", p.Column)
 	}
 	return nil
+}
+
+// scaled returns what a field of floats gives for the number at a place in a list. NaN stands for a missing one.
+func (p *part) scaled(x float64, place int) float64 {
+	if math.IsNaN(x) {
+		if p.FillMean {
+			x = p.Mean[place]
+		} else {
+			x = *p.Fill
+		}
+	}
+	if p.Standardize {
+		return (x - p.Mean[place]) / p.Deviation[place]
+	}
+	return x
 }
 
 // largestInteger returns the number up to which a type holds every whole one, within the range of int64.

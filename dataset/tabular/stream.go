@@ -3,6 +3,7 @@ package tabular
 import (
 	"context"
 	"encoding/binary"
+	"strings"
 
 	"github.com/cespare/xxhash/v2"
 
@@ -34,6 +35,16 @@ func (e *Encoder) Stream(files *Files, batchSize int, options ...dataset.Option)
 		}
 		return &rowReader{reader: r, stamp: xxhash.Sum64(stamps), example: make([]any, len(e.fields))}, nil
 	}, batchSize, append(padding, options...)...)
+}
+
+// stamp appends what tells a file from others. Its folders count if they give columns.
+func stamp(data []byte, source table.Source) []byte {
+	for _, folder := range source.Folders {
+		if strings.Contains(folder, "=") {
+			data = append(data, folder...)
+		}
+	}
+	return binary.LittleEndian.AppendUint64(data, source.Stamp)
 }
 
 // A rowReader is a dataset.Reader and a dataset.Bookmarker.

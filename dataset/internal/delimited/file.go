@@ -37,9 +37,8 @@ type file struct {
 	notations []table.Notation
 }
 
-func (f *file) Source() table.Source        { return f.source }
-func (f *file) Columns() []table.Column     { return f.columns }
-func (f *file) Len() (rows int, known bool) { return 0, false }
+func (f *file) Source() table.Source    { return f.source }
+func (f *file) Columns() []table.Column { return f.columns }
 
 func (f *file) Open(columns []int, from table.Position) (table.Rows, error) {
 	if from.Offset == 0 {
@@ -50,6 +49,7 @@ func (f *file) Open(columns []int, from table.Position) (table.Rows, error) {
 		return nil, err
 	}
 	r := &rows{file: f, handle: handle, records: newRecords(text, f.separator, from)}
+	r.records.oneColumn = len(f.header) == 1
 	for _, column := range columns {
 		r.chosen = append(r.chosen, f.places[column])
 		r.cells = append(r.cells, table.Cell{Type: table.Text, Notation: f.notations[column]})

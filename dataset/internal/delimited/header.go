@@ -93,6 +93,8 @@ func (f *file) sample(text string, separator byte, cut bool) (sample []row, brok
 		switch {
 		case errors.Is(err, io.EOF) || cut && r.after.Offset-f.first.Offset == int64(len(text)): // the last row may be cut
 			return sample, broken
+		case cut && len(sample) > 0 && errors.Is(err, errUnclosed): // it may be closed beyond the cut
+			return sample, broken
 		case err == nil:
 			sample = append(sample, row{slices.Clone(record), r.first, r.after})
 		default:
@@ -103,33 +105,33 @@ func (f *file) sample(text string, separator byte, cut bool) (sample []row, brok
 	return sample, broken
 }
 
-// likeliestSeparator returns the one that gives the most rows the same number of cells. Commas lose a tie, since they also
-// stand in numbers and names.
+// likeliestSeparator returns the one that puts the most lines in rows of the same number of cells. Rows would not do as the
+// measure, since a wrong separator makes one of each line within quotes. Commas lose a tie, since they also stand in numbers and names.
 func (f *file) likeliestSeparator(text string, cut bool) byte {
-	best, most := byte(','), 0
+	best, most := byte(','), int64(0)
 	for _, separator := range []byte("\t;,|") {
 		sample, _ := f.sample(text, separator, cut)
-		cells, rows := usualLength(sample)
+		cells, lines := usualLength(sample)
 		if cells < 2 || separator == '|' && len(sample[0].cells) != cells { // then they are lists
 			continue
 		}
-		if rows > most {
-			best, most = separator, rows
+		if lines > most {
+			best, most = separator, lines
 		}
 	}
 	return best
 }
 
-// usualLength returns the commonest number of cells, and how many rows have it.
-func usualLength(sample []row) (cells, rows int) {
-	counts := map[int]int{}
+// usualLength returns the number of cells whose rows take the most lines, and how many those are.
+func usualLength(sample []row) (cells int, lines int64) {
+	counts := map[int]int64{}
 	for _, r := range sample {
-		counts[len(r.cells)]++
-		if counts[len(r.cells)] > rows {
-			cells, rows = len(r.cells), counts[len(r.cells)]
+		counts[len(r.cells)] += r.after.Line - r.line + 1
+		if counts[len(r.cells)] > lines {
+			cells, lines = len(r.cells), counts[len(r.cells)]
 		}
 	}
-	return cells, rows
+	return cells, lines
 }
 
 // takeHeader returns the rows below the header. Unless its line is given, that is the first row as wide as the table.

@@ -38,11 +38,12 @@ type records struct {
 	text      string // read, but not yet taken
 	separator byte
 	stops     [256]bool // the bytes that end a plain cell
+	oneColumn bool      // a row of empty quotes is a missing value, as pandas writes it
 
 	cells  []string
 	breaks []int          // for each line break within the record, its cell
 	first  int64          // the record's line
-	after  table.Position // the record
+	after  table.Position // the place after the record
 }
 
 func newRecords(source io.Reader, separator byte, start table.Position) *records {
@@ -65,9 +66,10 @@ func (r *records) next() ([]string, error) {
 		if err != nil {
 			return r.cells, err
 		}
+		row := r.text[:size]
 		r.text = r.text[size:]
 		r.after = table.Position{Offset: r.after.Offset + int64(size), Line: r.first + int64(len(r.breaks))}
-		if len(filled(r.cells)) > 0 {
+		if len(filled(r.cells)) > 0 || r.oneColumn && strings.HasPrefix(row, `"`) {
 			return r.cells, nil
 		}
 	}
@@ -110,7 +112,8 @@ func (r *records) fill() error {
 func (r *records) split() (size int, err error) {
 	r.cells, r.breaks = r.cells[:0], r.breaks[:0]
 	text := r.text
-	for i := 0; ; i++ {
+	const byteOrderMark = "\ufeff" // begins a row where files have been joined
+	for i := len(text) - len(strings.TrimPrefix(text, byteOrderMark)); ; i++ {
 		for i < len(text) && text[i] == ' ' {
 			i++
 		}

@@ -130,7 +130,7 @@ func (c *Cell) String() string {
 func Bracketed(text string) bool { return strings.HasPrefix(text, "[") && strings.HasSuffix(text, "]") }
 
 // Elements appends the cell's list to elements. Text is split at the separator. Without one, it must be in brackets, and is
-// split at commas and spaces.
+// split at commas, or as NumPy writes it, at the spaces between numbers and quoted words.
 func (c *Cell) Elements(elements []Cell, separator string) ([]Cell, error) {
 	switch {
 	case c.Type == List:
@@ -148,17 +148,27 @@ func (c *Cell) Elements(elements []Cell, separator string) ([]Cell, error) {
 	if separator == "" && !bracketed {
 		return nil, errors.New("is not a list in brackets; say what separates its elements")
 	}
-	for text = strings.TrimSpace(text); text != ""; {
-		var element Cell
-		var err error
-		element, text, err = cutElement(text, separator, bracketed)
+	if separator == "" && strings.Contains(text, ",") && !strings.ContainsAny(text, `'"`) {
+		separator = ","
+	}
+	text = strings.TrimSpace(text)
+	for rest := text; rest != ""; {
+		element, after, err := cutElement(rest, separator, bracketed)
 		if err != nil {
 			return nil, err
 		}
 		element.Notation = notation
-		elements = append(elements, element)
+		if separator == "" && element.Text != text && rest[0] > '9' && element.isWord() {
+			return nil, errors.New("has words without quotes, which could be one element or several; say what separates its elements")
+		}
+		elements, rest = append(elements, element), after
 	}
 	return elements, nil
+}
+
+func (c *Cell) isWord() bool {
+	_, err := c.Float()
+	return errors.Is(err, errNotNumber)
 }
 
 // cutElement returns the first element of a list's text, and the rest.

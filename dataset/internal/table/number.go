@@ -238,6 +238,9 @@ func (n Notation) key(text string) string {
 	if len(text) < 3 || text[0]-'0' > 9 && text[0] != '-' {
 		return text
 	}
+	if n.Mark == 0 && strings.ContainsAny(text, ".,") {
+		n.Mark, _ = MarkOf(text)
+	}
 	if n.Mark == ',' && strings.Count(text, ",") == 1 && n.simple(text) {
 		text, n = strings.Replace(text, ",", ".", 1), Point
 	}

@@ -31,8 +31,6 @@ type Column struct {
 type File interface {
 	Source() Source
 	Columns() []Column
-	// Len returns the number of rows, if that is known without reading them.
-	Len() (rows int, known bool)
 	// Open reads the columns with these indices, from a position that its rows have given, or from the zero one.
 	Open(columns []int, from Position) (Rows, error)
 }
