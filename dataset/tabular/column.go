@@ -14,10 +14,10 @@ import (
 // A column holds a part's values for some rows, as far as they can be encoded before all has been learned.
 type column struct {
 	*part
-	dtype   tensor.DType
-	floats  bool
-	scales  bool    // the words are floats
-	largest float64 // finite numbers must be below it
+	dtype       tensor.DType
+	givesFloats bool    // its field's type is one of floats
+	holdsFloats bool    // the words are the bits of floats, not ids or integers
+	largest     float64 // finite numbers must be below it
 
 	values
 	longest  int          // of the lists so far
@@ -36,8 +36,8 @@ type values struct {
 }
 
 func newColumn(p *part, dtype tensor.DType, learns bool) *column {
-	c := &column{part: p, dtype: dtype, floats: dtype.IsFloat(), largest: overflow(dtype), learns: learns}
-	c.scales = c.floats && p.Encoding == numbers
+	c := &column{part: p, dtype: dtype, givesFloats: dtype.IsFloat(), largest: overflow(dtype), learns: learns}
+	c.holdsFloats = c.givesFloats && p.Encoding == numbers
 	c.counter.numbers = map[string]int64{}
 	if p.Standardize {
 		c.largest = math.Inf(1)
@@ -90,7 +90,7 @@ func (c *column) add(cell *table.Cell) (err error) {
 func (c *column) addValue(cell *table.Cell, place int) (err error) {
 	var word int64
 	switch {
-	case c.scales:
+	case c.holdsFloats:
 		word, err = c.float(cell, place)
 	case c.Encoding == numbers:
 		word, err = c.integer(cell)
@@ -221,7 +221,7 @@ func (c *column) encode(out []int64, width, first, rows int) {
 // put writes the word that has a place in its list into a row.
 func (c *column) put(row []int64, word int64, place int) {
 	switch {
-	case c.scales:
+	case c.holdsFloats:
 		row[place] = int64(math.Float64bits(c.scaled(math.Float64frombits(uint64(word)), place)))
 	case c.Encoding != oneHot:
 		row[place] = c.element(word)
@@ -231,7 +231,7 @@ func (c *column) put(row []int64, word int64, place int) {
 }
 
 func (c *column) element(n int64) int64 {
-	if c.floats {
+	if c.givesFloats {
 		return int64(math.Float64bits(float64(n)))
 	}
 	return n

@@ -19,7 +19,7 @@ type Files table.Set
 
 func (f *Files) list() []table.Member { return (*table.Set)(f).Files() }
 
-var errNoFiles = invalid.Argument("a table needs a context, and files from tabular.OpenCSV or parquet.Open")
+var errNoFiles = invalid.Argument("a table needs files from tabular.OpenCSV or parquet.Open")
 
 // A Kind is what a column holds.
 type Kind uint8
@@ -106,7 +106,7 @@ func find(file table.Member, name string) (int, error) {
 }
 
 // Divide returns the files of one of so many processes, counted from 0, for dataset.WithLocalData. They are dealt out in turn.
-// Learn from all the files first, so that the processes have the same encoder.
+// Learn from all the files first, so that the processes have the same encoder. The job resumes only with as many processes.
 func (f *Files) Divide(process, processes int) (*Files, error) {
 	files := f.list()
 	switch {

@@ -29,7 +29,7 @@ type ending struct {
 // fit trains on two replicas, in one process or two, for two epochs or up to a step. It resumes from the folder.
 func fit(t *testing.T, processes, steps int, folder string, data func(process int, d customdevice.Device) dataset.Source) ending {
 	endings := make([]ending, processes)
-	synctest.Test(t, func(t *testing.T) {
+	synctest.Test(t, func(*testing.T) {
 		ctx := context.Background()
 		var running sync.WaitGroup
 		for process, transport := range testutil.MemoryTransports(processes) {

@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/lockstep/lockstep/dataset/internal/table"
+	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/kernel"
 	"github.com/lockstep/lockstep/internal/machine"
 	"github.com/lockstep/lockstep/internal/memory"
@@ -102,7 +103,7 @@ type reader struct {
 // newReader returns a reader that has opened nothing yet. One that learns changes the encoder, which nobody else may have.
 func (e *Encoder) newReader(ctx context.Context, files *Files, learns bool) (r *reader, err error) {
 	if ctx == nil {
-		return nil, errNoFiles
+		return nil, invalid.Argument("the context is nil; pass context.Background() if there is no other")
 	}
 	if err := e.check(); err != nil {
 		return nil, err
