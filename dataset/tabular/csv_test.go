@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"compress/gzip"
 	"fmt"
+	"os"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -220,4 +221,19 @@ func FuzzCSV(f *testing.F) {
 			t.Error(err)
 		}
 	})
+}
+
+func TestALinkedFolderIsNotPassedOverInSilence(t *testing.T) {
+	folder, other := t.TempDir(), t.TempDir()
+	write(t, folder, "rows.csv", "x\n1\n")
+	write(t, other, "rows.csv", "x\n2\n")
+	if err := os.Symlink(other, filepath.Join(folder, "more")); err != nil {
+		t.Fatal(err)
+	}
+	_, err := tabular.OpenCSV([]string{folder})
+	wantError(t, err, tensor.InvalidArgument, "more is a link to a folder")
+	_, tensors, err := tabular.Load(t.Context(), must(tabular.OpenCSV([]string{filepath.Join(folder, "*")})), tabular.Number("x"))
+	if got := show(tensors); got != "[2] [2 1]" || err != nil {
+		t.Errorf("got %s and %v", got, err)
+	}
 }

@@ -69,26 +69,43 @@ func expand(pattern string, wanted func(name string) bool) ([]Source, error) {
 			sources = append(sources, Source{Path: path})
 			continue
 		}
-		err = fs.WalkDir(os.DirFS(path), ".", func(name string, entry fs.DirEntry, err error) error {
-			switch {
-			case err != nil || name == ".":
-				return err
-			case hidden(entry.Name()) && entry.IsDir():
-				return fs.SkipDir
-			case !hidden(entry.Name()) && !entry.IsDir() && wanted(entry.Name()):
-				steps := strings.Split(name, "/")
-				sources = append(sources, Source{Path: filepath.Join(path, name), Folders: steps[:len(steps)-1]})
-			}
-			return nil
-		})
+		found, err := below(path, wanted)
 		if err != nil {
-			return nil, ReadError(err)
+			return nil, err
 		}
+		sources = append(sources, found...)
 	}
 	if len(sources) == 0 {
 		return nil, tensor.Errorf(tensor.NotFound, "%s has no files of this format; check the path, or name the files themselves", plaintext.Of(pattern))
 	}
 	return sources, nil
+}
+
+// below refuses a link to a folder, which could lead to the same rows twice, or in a circle.
+func below(folder string, wanted func(name string) bool) (sources []Source, _ error) {
+	err := fs.WalkDir(os.DirFS(folder), ".", func(name string, entry fs.DirEntry, err error) error {
+		path := filepath.Join(folder, name)
+		switch {
+		case err != nil:
+			return ReadError(err)
+		case name == ".":
+		case hidden(entry.Name()) && entry.IsDir():
+			return fs.SkipDir
+		case hidden(entry.Name()) || entry.IsDir():
+		case entry.Type() == fs.ModeSymlink && isFolder(path):
+			return invalid.Argument("%s is a link to a folder, which is not followed; name the folders themselves, as with a pattern", plaintext.Of(path))
+		case wanted(entry.Name()):
+			steps := strings.Split(name, "/")
+			sources = append(sources, Source{Path: path, Folders: steps[:len(steps)-1]})
+		}
+		return nil
+	})
+	return sources, err
+}
+
+func isFolder(path string) bool {
+	info, err := os.Stat(path)
+	return err == nil && info.IsDir()
 }
 
 // hidden reports whether a name is of the kind that writers give to their own records, such as _SUCCESS.
