@@ -1,6 +1,8 @@
 package train
 
 import (
+	"cmp"
+
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/ops"
 )
@@ -10,6 +12,7 @@ import (
 //
 // The nth update moves the average toward the weights by 1 - Decay, or by 1/n if that is more. So the first updates make a plain
 // mean, and nothing of the initial weights stays in it. Running statistics of floats, as in batch norm, are averaged too.
+// The average of 16-bit weights is kept in float32, and rounded for use.
 type Average struct {
 	// Decay is above 0 and at most 1. One such as 0.999 gives an exponential moving average, and 1 the plain mean of all
 	// updates, as in stochastic weight averaging.
@@ -41,7 +44,8 @@ func (a Average) includes(step int) bool {
 func (r *run) updateAverage(s *ops.Scope) {
 	if r.averaged == 0 { // arithmetic would not give the weights exactly
 		for _, pair := range r.average {
-			pair.copy.Assign(s, pair.original.Read(s))
+			on := s.On(pair.copy.Device())
+			pair.setAverage(on, widened(on, pair.original))
 		}
 		return
 	}
@@ -53,12 +57,21 @@ func (r *run) updateAverage(s *ops.Scope) {
 func (w *work) doAverage(s *ops.Scope, args []ops.Handle) []ops.Handle {
 	for _, pair := range w.averages {
 		s.On(pair.copy.Device()).Tidy(func(s *ops.Scope) []ops.Handle {
-			weights, average := widened(s, pair.original), widened(s, pair.copy)
+			weights, average := widened(s, pair.original), cmp.Or(pair.wide, pair.copy).Read(s)
 			moved := ops.MulAdd(s, ops.Cast(s, args[0], weights.DType()), ops.Sub(s, weights, average), average)
 			moved = ops.Where(s, ops.Equal(s, weights, average), weights, moved) // an infinity that masks something stays one
-			pair.copy.Assign(s, ops.Cast(s, ops.FlushDenormals(s, moved), pair.copy.Type().DType))
+			pair.setAverage(s, ops.FlushDenormals(s, moved))
 			return nil
 		})
 	}
 	return nil
+}
+
+// setAverage takes a value of at least 32 bits.
+func (c copyOf) setAverage(s *ops.Scope, value ops.Handle) {
+	if c.wide != nil {
+		c.wide.Assign(s, value)
+		value = ops.Cast(s, value, c.copy.Type().DType)
+	}
+	c.copy.Assign(s, value)
 }

@@ -76,7 +76,11 @@ func epochOf(ctx context.Context, device customdevice.Device, about jobs.Topic, 
 			}
 			return yield(b, err) && err == nil
 		}
-		for own, err := range data.Epoch(ctx, from) {
+		epoch := data.Epoch(ctx, from)
+		if processes != nil {
+			epoch = apart(epoch)
+		}
+		for own, err := range epoch {
 			if !share(own, false, err) {
 				return
 			}

@@ -6,27 +6,27 @@ import (
 
 	"github.com/lockstep/lockstep/internal/txn"
 	"github.com/lockstep/lockstep/ops"
+	"github.com/lockstep/lockstep/tensor"
 	"github.com/lockstep/lockstep/variable"
 )
 
 // What follows a variable's name in that of its copy. These are part of the checkpoint format.
 const (
 	averageSuffix = ".average"
+	wideSuffix    = ".average_float32"
 	bestSuffix    = ".best"
 )
 
 // A copyOf is a variable that a run keeps beside one of the model's.
-type copyOf struct{ original, copy *variable.Variable }
+type copyOf struct {
+	original, copy *variable.Variable
+	// wide is nil except in the average of a 16-bit variable. It is that average in float32, since most updates are too small to
+	// change 16 bits. The copy is its rounded value.
+	wide *variable.Variable
+}
 
 // copies are the best weights, or the average. A run makes and destroys them, and its checkpoints hold them.
 type copies []copyOf
-
-func (c copies) variables() (variables []*variable.Variable) {
-	for _, pair := range c {
-		variables = append(variables, pair.copy)
-	}
-	return variables
-}
 
 func (c copies) replaceOriginals(s *ops.Scope) {
 	for _, pair := range c {
@@ -50,10 +50,10 @@ func (job *Job) changing() (variables []*variable.Variable) {
 	return variables
 }
 
-// suffixes names the copies that the job has.
+// suffixes names the copies that the job may have.
 func (job *Job) suffixes() (suffixes []string) {
 	if job.Average != (Average{}) {
-		suffixes = append(suffixes, averageSuffix)
+		suffixes = append(suffixes, averageSuffix, wideSuffix)
 	}
 	if job.Validation.KeepBest {
 		suffixes = append(suffixes, bestSuffix)
@@ -62,33 +62,44 @@ func (job *Job) suffixes() (suffixes []string) {
 }
 
 // makeCopies leaves those that it has made for destroyCopies, also if it fails.
-func (r *run) makeCopies(ctx context.Context) error {
-	for _, suffix := range r.job.suffixes() {
-		made := &r.best
-		if suffix == averageSuffix {
-			made = &r.average
+func (r *run) makeCopies(ctx context.Context) (err error) {
+	beside := func(v *variable.Variable, suffix string, first func(*ops.Scope) ops.Handle) (made *variable.Variable) {
+		if err != nil {
+			return nil
 		}
-		for _, v := range r.job.changing() {
-			if suffix == averageSuffix && !v.Type().DType.IsFloat() {
-				continue
-			}
-			var twin *variable.Variable
-			err := r.retry(ctx, func() (err error) {
-				twin, err = newBeside(ctx, v, suffix, v.Read)
-				return err
-			})
-			if err != nil {
-				return err
-			}
-			*made, r.saved = append(*made, copyOf{v, twin}), append(r.saved, twin)
+		err = r.retry(ctx, func() (err error) {
+			made, err = newBeside(ctx, v, suffix, first)
+			return err
+		})
+		if err == nil {
+			r.saved = append(r.saved, made)
+		}
+		return made
+	}
+	changing := r.job.changing()
+	for _, v := range changing {
+		dtype := v.Type().DType
+		if r.job.Average == (Average{}) || !dtype.IsFloat() {
+			continue
+		}
+		average := copyOf{original: v, copy: beside(v, averageSuffix, v.Read)}
+		if dtype.Size() < tensor.Float32.Size() {
+			average.wide = beside(v, wideSuffix, func(s *ops.Scope) ops.Handle { return widened(s, v) })
+		}
+		r.average = append(r.average, average)
+	}
+	if r.job.Validation.KeepBest {
+		for _, v := range changing {
+			r.best = append(r.best, copyOf{original: v, copy: beside(v, bestSuffix, v.Read)})
 		}
 	}
-	return nil
+	return err
 }
 
 func (r *run) destroyCopies(ctx context.Context) {
 	for _, pair := range slices.Concat(r.average, r.best) {
 		pair.copy.Destroy(ctx)
+		pair.wide.Destroy(ctx)
 	}
 }
 

@@ -31,6 +31,12 @@ func interrupts(err error) bool {
 	return !alone && (code == tensor.Canceled || code == tensor.DeadlineExceeded)
 }
 
+// mayBeOutOfTouch reports whether the job's other processes may not have met with the same error.
+func (r *run) mayBeOutOfTouch(err error) bool {
+	lost := errors.As(err, new(outOfTouch)) || mayBeALoss(err) || errors.Is(err, tensor.DeadlineExceeded)
+	return lost && jobs.Processes(r.job.Device) != nil
+}
+
 // conclude is that meeting for a process which has no batch to offer. It returns why the job ends, or nil.
 func conclude(ctx context.Context, processes *collective.Comm, own error) error {
 	o := offer{Stops: errors.Is(own, ErrStop), Pauses: own == nil}

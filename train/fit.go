@@ -112,11 +112,12 @@ type run struct {
 
 	plateau       plateau
 	average, best copies // nil unless the job has them
-	averaged      int    // steps
-	lastIsBest    bool   // by the validation at the job's end
+	averaged      int    // the steps in the average
+	lastIsBest    bool   // the validation at the job's end has found the last weights the best
 
-	watchers []watcher
-	stepTime time.Duration // of the last
+	watchers   []watcher
+	epochSteps int           // or 0 if they are not known
+	stepTime   time.Duration // of the last step
 }
 
 func newRun(job Job) *run {
@@ -145,8 +146,8 @@ func (r *run) epoch(ctx context.Context, midway bool) error {
 		}
 		r.interrupted = interrupts(err)
 		if err == nil {
-			err = r.advance(stepCtx, batch)
-			r.interrupted = cancellation.Only(stepCtx, err)
+			err = r.advance(ctx, batch)
+			r.interrupted = cancellation.Only(stepCtx, err) || errors.As(err, new(interruption))
 		}
 		if err != nil {
 			return fmt.Errorf("step %d: %w", r.Steps+1, err)
@@ -172,23 +173,25 @@ func (r *run) epoch(ctx context.Context, midway bool) error {
 
 // advance takes one step. What comes before the first is left until here, so that a job that has finished needs no more
 // than to read its checkpoint.
-func (r *run) advance(ctx context.Context, batch batch) error {
+func (r *run) advance(jobCtx context.Context, batch batch) error {
 	if !r.begun {
-		if err := r.begin(ctx); err != nil {
+		if err := r.begin(jobCtx); err != nil {
 			return err
 		}
 	}
+	ctx := steady(jobCtx, r.job.Device)
 	if err := r.chooseReducer(ctx); err != nil {
 		return err
 	}
 	return r.retry(ctx, func() error { return r.step(ctx, batch) })
 }
 
-func (r *run) begin(ctx context.Context) (err error) {
+func (r *run) begin(jobCtx context.Context) (err error) {
+	ctx := steady(jobCtx, r.job.Device)
 	if err := r.checkWritable(ctx); err != nil {
 		return err
 	}
-	if err := r.retry(ctx, func() error { return r.tryValidation(ctx) }); err != nil {
+	if err := r.retry(ctx, func() error { return r.tryValidation(jobCtx) }); err != nil {
 		return err
 	}
 	if err := r.writeDigests(ctx); err != nil {
@@ -214,7 +217,7 @@ func (r *run) writeDigests(ctx context.Context) error {
 func (r *run) afterStep(jobCtx context.Context, alarm *jobs.Alarm) (err error) {
 	ctx := steady(jobCtx, r.job.Device)
 	if r.job.AfterStep != nil {
-		err = r.retry(ctx, func() error { return r.job.AfterStep(r.Progress) })
+		err = r.retry(ctx, func() error { return r.job.AfterStep(r.clone()) })
 	}
 	if (err == nil || errors.Is(err, ErrStop)) && r.background.hasEnded() {
 		err = cmp.Or(r.awaitSave(ctx), err)

@@ -14,6 +14,7 @@ import (
 	"errors"
 	"io"
 	"log/slog"
+	"maps"
 	"slices"
 
 	"github.com/lockstep/lockstep/customdevice"
@@ -130,16 +131,22 @@ type Progress struct {
 	// These are of the last step.
 	Epoch        int // from 0
 	BatchSize    int
-	Rate         float64            // of learning
+	Rate         float64            // the learning rate
 	Loss         float64            // before the update
 	Weight       float64            // the loss's denominator, if the job has a WeightedLoss
 	GradientNorm float64            // before clipping, if the job clips
 	Metrics      map[string]float64 // from [Report] and the like
 
 	// These are of the job's [Validation].
-	Validation    Evaluation // the last
-	Best          Evaluation
-	OutOfPatience bool // and so the job has ended
+	Validation    Evaluation // the last one
+	Best          Evaluation // the last one that was an improvement
+	OutOfPatience bool       // the job has ended because its Patience ran out
+}
+
+// clone is for users' code, which must not be able to change the metrics by which the job decides.
+func (p Progress) clone() Progress {
+	p.Metrics, p.Validation.Metrics, p.Best.Metrics = maps.Clone(p.Metrics), maps.Clone(p.Validation.Metrics), maps.Clone(p.Best.Metrics)
+	return p
 }
 
 func (job *Job) check(ctx context.Context) error {

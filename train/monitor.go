@@ -1,8 +1,10 @@
 package train
 
 import (
+	"cmp"
 	"context"
 	"fmt"
+	"math"
 	"slices"
 	"time"
 
@@ -11,7 +13,7 @@ import (
 
 // A Monitor is told how a job goes, to show or record that. Packages train/progress and train/tensorboard have one each.
 //
-// [Fit] calls it on its own goroutine, and only in the job's first process, so it must run no steps. An error for [Started]
+// [Fit] waits for each call. Only the job's first process makes them, so a monitor must run no steps. An error for the first [Started]
 // refuses the job. A later one is no reason to lose the training: it is logged, and the monitor then gets only [Ended].
 type Monitor func(Event) error
 
@@ -31,14 +33,14 @@ type Event struct {
 type EventKind int
 
 const (
-	// Started comes first, and again whenever the job goes back to a checkpoint. It takes back all that this run or an earlier one has
-	// told of the steps after Steps, and of the validations after Validation.Step.
+	// Started comes first, and again whenever the job goes back to a checkpoint. A monitor that keeps a record must then drop the
+	// steps after Steps and the validations after Validation.Step, since the job will repeat them.
 	Started EventKind = iota + 1
 	// Stepped follows each step.
 	Stepped
 	// Validated follows each validation.
 	Validated
-	// Saving comes before each checkpoint. What has been told so far will not be told again after a resume, so it must be made durable.
+	// Saving comes before each checkpoint. A resumed job does not repeat the events so far, so a monitor must make its record durable.
 	Saving
 	// Ended comes last, however the run ends.
 	Ended
@@ -51,24 +53,43 @@ type watcher struct {
 }
 
 func (r *run) event(kind EventKind) Event {
-	e := Event{Kind: kind, Progress: r.Progress, PlannedSteps: r.job.Steps, StepTime: r.stepTime}
-	if data, ok := r.job.Data.(interface{ Batches() int }); ok {
-		e.EpochSteps = data.Batches()
+	e := Event{Kind: kind, Progress: r.clone(), PlannedSteps: r.job.Steps, EpochSteps: r.epochSteps, StepTime: r.stepTime}
+	if e.EpochSteps == 0 || r.job.Epochs == 0 || r.job.Epochs > math.MaxInt/e.EpochSteps {
+		return e
 	}
-	if e.EpochSteps > 0 && r.job.Epochs > 0 {
-		if all := r.job.Epochs * e.EpochSteps; all/e.EpochSteps == r.job.Epochs && (e.PlannedSteps == 0 || all < e.PlannedSteps) {
-			e.PlannedSteps = all
-		}
-	}
+	all := r.job.Epochs * e.EpochSteps
+	e.PlannedSteps = min(all, cmp.Or(r.job.Steps, all))
 	return e
+}
+
+// countEpochSteps returns 0 if they are not known. Where each process has its own data, an epoch lasts until the longest has ended.
+func (job *Job) countEpochSteps(ctx context.Context) (int, error) {
+	const unknown = -1
+	own := unknown
+	if data, ok := job.Data.(interface{ Batches() int }); ok {
+		own = data.Batches()
+	}
+	all, err := jobs.Gather(ctx, jobs.Processes(job.Device), jobs.Monitors, own, nil)
+	if err != nil || slices.Min(all) < 0 {
+		return 0, err
+	}
+	return slices.Max(all), nil
 }
 
 // startMonitors fails in all processes if it does in the first.
 func (r *run) startMonitors(ctx context.Context) (err error) {
+	r.epochSteps, err = r.job.countEpochSteps(ctx)
+	if err != nil {
+		return err
+	}
 	processes := jobs.Processes(r.job.Device)
-	for _, monitor := range slices.DeleteFunc(slices.Clone(r.job.Monitors), func(m Monitor) bool { return m == nil || !jobs.IsFirst(processes) }) {
+	for _, monitor := range r.job.Monitors {
+		if monitor == nil || !jobs.IsFirst(processes) {
+			continue
+		}
 		r.watchers = append(r.watchers, watcher{monitor: monitor})
-		if err = monitor(r.event(Started)); err != nil {
+		err = monitor(r.event(Started))
+		if err != nil {
 			err = fmt.Errorf("starting a monitor: %w", err)
 			break
 		}

@@ -18,6 +18,8 @@ import (
 //
 // A job that ends between two validations has one more. That may find the best weights, but it does not count toward any
 // patience. So a job that is then made longer has the bits of one that never ended.
+//
+// A validation that fails, as on a damaged file, ends the job. A job with Checkpoints first saves its last step.
 type Validation struct {
 	// Data has the fields of the job's own. Its first epoch is used each time.
 	Data dataset.Source
@@ -26,7 +28,7 @@ type Validation struct {
 
 	// Minimize or Maximize names the metric that says whether the model has improved. The default is to minimize "loss".
 	Minimize, Maximize string
-	// MinImprovement is by how much more than nothing the metric must beat its best value. A NaN is never an improvement.
+	// MinImprovement is a margin: an improvement must beat the best value by more than this. A NaN is never an improvement.
 	MinImprovement float64
 
 	// KeepBest has the job end with the weights of its best validation, in place of its last. It holds a copy of them.
@@ -50,7 +52,7 @@ const defaultPlateauFactor = 0.1
 
 // An Evaluation is the result of one validation.
 type Evaluation struct {
-	Step    int                // that it followed; 0 if there has been none
+	Step    int                // the steps that the job had taken; 0 if there has been no validation
 	Metrics map[string]float64 // "loss", and those that the loss has reported
 }
 
@@ -178,10 +180,23 @@ func (r *run) evaluate(ctx context.Context) (_ Evaluation, improved bool, _ erro
 			v.watched(), slices.Sorted(maps.Keys(result.Metrics)))
 	}
 	if err != nil {
-		_, r.interrupted = errors.AsType[interruption](err)
-		return result, false, fmt.Errorf("validating after step %d: %w", r.Steps, err)
+		return result, false, r.validationFailed(ctx, err)
 	}
 	return result, v.improves(result, r.Best), nil
+}
+
+// validationFailed saves the last step, which is whole. Otherwise one bad example would cost all the training since the last checkpoint.
+func (r *run) validationFailed(ctx context.Context, err error) error {
+	err = fmt.Errorf("validating after step %d: %w", r.Steps, err)
+	r.interrupted = errors.As(err, new(interruption)) // which finish saves
+	if r.interrupted || r.job.Checkpoints == nil || errors.Is(err, ErrStateLost) || r.mayBeOutOfTouch(err) {
+		return err
+	}
+	if saveErr := r.saveLast(ctx); saveErr != nil {
+		r.warnUnsaved(ctx, saveErr)
+		return err
+	}
+	return fmt.Errorf("%w; step %d is saved, and the job resumes from there", err, r.Steps)
 }
 
 // validate evaluates the last step and acts on the result, wholly or not at all.

@@ -32,8 +32,11 @@ func (job jobState) isCopy(name string, stored map[string]tensorfile.Entry) bool
 // resultFor returns the tensor with the value that the job would end with.
 func (job jobState) resultFor(e tensorfile.Entry, stored map[string]tensorfile.Entry) tensorfile.Entry {
 	name, replica := splitReplica(e.Name)
-	if result, found := stored[name+job.Result+replica]; found && result.Type() == e.Type() {
-		return result
+	for _, copyName := range []string{e.Name + job.Result, name + job.Result + replica} { // an @ may be part of a variable's own name
+		result, found := stored[copyName]
+		if found && result.Type() == e.Type() {
+			return result
+		}
 	}
 	return e
 }

@@ -89,8 +89,8 @@ func (d *display) step(e train.Event) {
 	if e.Epoch != d.last.Epoch {
 		d.endSpan()
 	}
+	d.span.add(e, e.Skipped > d.last.Skipped)
 	d.last = e
-	d.span.add(e)
 	isLast := e.Steps == e.PlannedSteps
 	if d.isTerminal && (isLast || time.Since(d.drawn) > redrawInterval) {
 		d.draw()
@@ -100,9 +100,12 @@ func (d *display) step(e train.Event) {
 	}
 }
 
-func (s *span) add(e train.Event) {
+func (s *span) add(e train.Event, skipped bool) {
 	s.examples += e.BatchSize
 	s.elapsed += e.StepTime
+	if skipped { // one NaN would hide all the other steps
+		return
+	}
 	s.loss = s.loss.with(e.Loss, e.BatchSize)
 	for name, value := range e.Metrics {
 		if s.metrics == nil {

@@ -1,6 +1,7 @@
 package progress
 
 import (
+	"math"
 	"strings"
 	"testing"
 	"testing/synctest"
@@ -91,4 +92,18 @@ func TestATerminalGetsABarBelowTheValidations(t *testing.T) {
 
 func TestABarNeedsAWriter(t *testing.T) {
 	kit.Error(t, Bar(nil)(train.Event{Kind: train.Started}), tensor.InvalidArgument, "os.Stderr")
+}
+
+func TestASkippedStepIsLeftOutOfTheMeans(t *testing.T) {
+	var log strings.Builder
+	monitor := Bar(&log)
+	for _, e := range []train.Event{
+		{Kind: train.Started},
+		{Kind: train.Stepped, Progress: train.Progress{Steps: 1, Skipped: 1, BatchSize: 1, Loss: math.NaN()}, StepTime: time.Second},
+		{Kind: train.Stepped, Progress: train.Progress{Steps: 2, Skipped: 1, BatchSize: 1, Loss: 3}, StepTime: time.Second},
+		{Kind: train.Ended},
+	} {
+		kit.OK(t, monitor(e))
+	}
+	kit.Equal(t, log.String(), "epoch 1  loss 3.0000  1 samples/s\n")
 }
