@@ -161,6 +161,11 @@ func TestACheckpointGivesTheBestWeightsWhateverTheirNames(t *testing.T) {
 			loaded := kit.Variable(t, w.Device(), name, float32(0))
 			kit.OK(t, variable.LoadWeights(t.Context(), path, []*variable.Variable{loaded}))
 			kit.Equal(t, scalarOf(loaded), 2)
+
+			renamed := kit.Variable(t, w.Device(), "other", float32(0))
+			only := variable.WithRenaming(func(stored string) string { return map[string]string{name: "other"}[stored] })
+			kit.OK(t, variable.LoadWeights(t.Context(), path, []*variable.Variable{renamed}, only))
+			kit.Equal(t, scalarOf(renamed), 2)
 		}
 	}
 }
