@@ -86,7 +86,7 @@ func (e *evaluator) run(ctx context.Context, data dataset.Source, batches int) e
 		}
 		for p := range parts {
 			s.Tidy(func(s *ops.Scope) []ops.Handle {
-				err = e.add(s, b.shardPart(s, p))
+				err = e.add(p.scope(s), b.shardPart(s, p))
 				return nil
 			})
 			if err != nil {

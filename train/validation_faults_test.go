@@ -7,12 +7,14 @@ import (
 	"iter"
 	"math"
 	"path/filepath"
+	"strings"
 	"testing"
 
 	"github.com/lockstep/lockstep/customdevice"
 	"github.com/lockstep/lockstep/dataset"
 	"github.com/lockstep/lockstep/device/cpu"
 	kit "github.com/lockstep/lockstep/internal/testkit"
+	"github.com/lockstep/lockstep/nn"
 	"github.com/lockstep/lockstep/ops"
 	"github.com/lockstep/lockstep/tensor"
 	"github.com/lockstep/lockstep/train"
@@ -198,4 +200,37 @@ func TestAPanicInASourceEndsAllProcesses(t *testing.T) {
 	for _, err := range errs {
 		kit.Error(t, err, tensor.CodeOf(err), "out of luck")
 	}
+}
+
+func TestMicroBatchesChangeNoRandomValueOfAnEvaluation(t *testing.T) {
+	job := train.Job{Device: kit.Over(t, cpu.Devices(2)...), Loss: func(s *ops.Scope, in []ops.Handle) ops.Handle {
+		return nn.Dropout(0.5).Forward(s.In(ops.Training), in[0])
+	}}
+	data := kit.Must(dataset.NewTable([]any{[]float32{1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024}}, 8))
+	want := kit.Must(job.Evaluate(t.Context(), data))
+	job.MicroBatch = 3
+	kit.Equal(t, kit.Must(job.Evaluate(t.Context(), data)), want)
+}
+
+func TestAShardedHalfPrecisionTableHasTheSameAverage(t *testing.T) {
+	run := func(sharded bool) string {
+		return inProcesses(t, []int{1, 1}, func(_ int, d customdevice.Device) string {
+			job, _ := walkingJob(d, 4)
+			zeros := kit.Must(tensor.Zeros(tensor.BFloat16, 1100, 4))
+			w := kit.Must(variable.New(context.Background(), d, "table", zeros))
+			job.Optimizer = kit.Must(train.NewSGD(context.Background(), []*variable.Variable{w}))
+			job.Loss = func(s *ops.Scope, in []ops.Handle) ops.Handle {
+				return ops.Mul(s, in[0], ops.Sum(s, ops.Cast(s, w.Read(s), tensor.Float32)))
+			}
+			job.Steps, job.Average, job.Validation = 3, train.Average{Decay: 1}, train.Validation{Data: job.Data, KeepBest: true}
+			kit.Must(train.Fit(context.Background(), job))
+			if w.Sharded() != sharded {
+				t.Errorf("the table is sharded: %v", w.Sharded())
+			}
+			var weights strings.Builder
+			kit.OK(t, variable.WriteWeights(context.Background(), &weights, []*variable.Variable{w}))
+			return weights.String()
+		}, shardingIf(sharded))
+	}
+	kit.Equal(t, run(true), run(false))
 }
