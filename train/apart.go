@@ -30,7 +30,7 @@ func apart(epoch iter.Seq2[dataset.Batch, error]) iter.Seq2[dataset.Batch, error
 		}()
 		defer func() {
 			close(wanted)
-			for range items { //nolint:revive // it waits for the source to end
+			for range items { // until the source has ended
 			}
 		}()
 		for next := range items {

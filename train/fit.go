@@ -237,7 +237,8 @@ func (r *run) afterStep(jobCtx context.Context, alarm *jobs.Alarm) (err error) {
 	if err == nil && r.validationIsDue() {
 		err = r.validate(jobCtx)
 	}
-	if err == nil && saves && !(r.done() && r.best != nil) { // or else it would be saved again, once the best weights are known
+	savedLater := r.done() && r.best != nil // by settle, once the best weights are known
+	if err == nil && saves && !savedLater {
 		err = r.save(ctx, r.job.SaveInBackground)
 		r.interrupted = cancellation.Only(ctx, err)
 	}
