@@ -88,7 +88,7 @@ func resNet20(b *nn.Builder) nn.Layer {
 	conv := func(inputs, outputs, size, stride int) nn.Layer {
 		count++
 		return nn.Sequential{
-			nn.NewConv2D(b.WithoutBias(), fmt.Sprint("conv", count), inputs, outputs, size, ops.WithStride(stride), ops.WithPadding(size/2)),
+			nn.NewConv2D(b.WithBias(false), fmt.Sprint("conv", count), inputs, outputs, size, ops.WithStride(stride), ops.WithPadding(size/2)),
 			nn.NewBatchNorm(b, fmt.Sprint("norm", count), outputs),
 		}
 	}
