@@ -2,6 +2,7 @@ package main
 
 import (
 	"cmp"
+	"context"
 	"fmt"
 	"maps"
 	"slices"
@@ -21,7 +22,8 @@ type planner struct {
 	ignored, categorical map[string]bool
 	hashed               map[string]int
 
-	learns bool // some field so far needs a vocabulary, a mean or a deviation
+	oneHot []string // the columns so far that have that encoding
+	learns bool     // some field so far needs a vocabulary, a mean or a deviation
 }
 
 func (f *tableFlags) newPlanner(files *tabular.Files) (*planner, error) {
@@ -125,7 +127,7 @@ func (p *planner) encode(c tabular.Column, input onnx.Value, isAlone bool) (fiel
 	case rows > 0 && dtype.IsFloat():
 		return field, fmt.Errorf("--hash makes ids of column %q, but the model's input %q is %v; ids need an input of integers", c.Name, input.Name, input)
 	case dtype.IsFloat() && p.isCategory(c):
-		p.learns = true
+		p.learns, p.oneHot = true, append(p.oneHot, c.Name)
 		return tabular.OneHot(c.Name).As(dtype), nil
 	case rows > 0:
 		field = tabular.Hashed(c.Name, rows)
@@ -144,6 +146,23 @@ func (p *planner) encode(c tabular.Column, input onnx.Value, isAlone bool) (fiel
 		field = field.Length(width)
 	}
 	return field.As(dtype), nil
+}
+
+// oneHotWidths tells how many categories each such column has, which shows a column of ids or a stray spelling. An encoder does
+// not say that of joined columns, so this reads the table again, and is only for an error.
+func (p *planner) oneHotWidths(ctx context.Context) (text string) {
+	var fields []tabular.Field
+	for _, column := range p.oneHot {
+		fields = append(fields, tabular.OneHot(column))
+	}
+	encoder, err := tabular.Learn(ctx, p.files, fields...)
+	if err != nil {
+		return ""
+	}
+	for _, field := range encoder.Fields() {
+		text += fmt.Sprintf("; column %q has the %d categories %s", field.Columns[0], len(field.Names), someOf(field.Names))
+	}
+	return text
 }
 
 func (p *planner) number(c tabular.Column, dtype tensor.DType) tabular.Field {

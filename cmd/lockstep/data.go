@@ -149,6 +149,9 @@ func (t *trainer) examplesOf(ctx context.Context, data dataSet) (e examples, err
 	switch {
 	case data.table != nil:
 		e, err = t.tableExamples(ctx, data)
+		if label, absent := data.table.Column(t.labelColumn()); absent == nil {
+			err = inTargetTerms(err, label.Name)
+		}
 	case data.format == imageFormat:
 		e, err = t.imageExamples(ctx, data)
 	case data.format != "" && t.encoding != nil && t.encoding.learned:
@@ -161,22 +164,3 @@ func (t *trainer) examplesOf(ctx context.Context, data dataSet) (e examples, err
 	}
 	return e, e.labels.check(t.loss)
 }
-
-// flagTerms puts flags in the place of the Go names that the readers' errors give as remedies.
-var flagTerms = strings.NewReplacer(
-	"tabular.WithDecimalMark", "--decimal-mark",
-	"tabular.WithSeparator", "--separator",
-	"tabular.WithHeaderLine", "--header-line",
-	"tabular.WithColumnNames", "--columns",
-	"tabular.WithMissing", "--missing-words",
-	"let the field fill it, with Fill or FillMean", "pass --missing mean or --missing NUMBER",
-	"as images.Resize does", "as --image-size does",
-)
-
-// A rewordedError keeps the cause, by which an interruption is known.
-type rewordedError struct{ error }
-
-func (e rewordedError) Error() string { return flagTerms.Replace(e.error.Error()) }
-func (e rewordedError) Unwrap() error { return e.error }
-
-func inFlagTerms(err error) error { return rewordedError{err} }

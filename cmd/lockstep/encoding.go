@@ -83,18 +83,19 @@ func savedEncoding(text string, inputs []onnx.Value) (*encoding, error) {
 	return newEncoding(encoder, inputs, true)
 }
 
-// savedInputs is savedEncoding for a table that need have no labels.
-func savedInputs(text string, inputs []onnx.Value) (*encoding, error) {
+// savedInputs is savedEncoding for a table that need have no labels. It also returns the names of any classes.
+func savedInputs(text string, inputs []onnx.Value) (_ *encoding, classes []string, _ error) {
 	e, err := savedEncoding(text, inputs)
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
+	classes = e.labels().Names
 	places := make([]int, len(inputs))
 	for i := range places {
 		places[i] = i
 	}
 	e.encoder, err = e.encoder.Select(places...)
-	return e, err
+	return e, classes, err
 }
 
 var errNothingLearned = errors.New("its columns need a vocabulary or a scale, which only the training data can give, and the model was saved with none; " +

@@ -88,7 +88,7 @@ func (t *trainer) fit(ctx context.Context, training examples, log io.Writer) err
 	if spanning, ok := errors.AsType[span.Error](err); ok {
 		return fmt.Errorf("the model mixes the examples of a batch, by %s; leave out --micro-batch", spanning.Cause)
 	}
-	return err
+	return t.encoding.explainLookup(err)
 }
 
 // partition has each rank gather only its own rows of a batch.

@@ -89,6 +89,13 @@ type imageEncoding struct {
 	Deviation []float64 `json:"std,omitempty"`
 }
 
+func savedImageEncoding(text string) (e imageEncoding, _ error) {
+	if err := json.Unmarshal([]byte(text), &e); err != nil {
+		return e, fmt.Errorf("the model's metadata %q is damaged (%w); to make it anew, train with --relearn", imagesKey, err)
+	}
+	return e, nil
+}
+
 // An imageInput is what a model's input says of its images. A length is -1 if it is open.
 type imageInput struct {
 	config        images.Config
@@ -117,6 +124,20 @@ func imageInputOf(inputs []onnx.Value) (imageInput, error) {
 	return in, nil
 }
 
+// source gives batches that fit the input. The transforms must end at the encoding's size.
+func (in imageInput) source(folder *images.Folder, e imageEncoding, seed uint64, transforms []images.Transform, batch int, options ...dataset.Option) (source, error) {
+	config, form := in.config, inputForm{dtype: in.dtype}
+	config.Seed, config.Mean, config.Deviation, config.Transforms = seed, e.Mean, e.Deviation, transforms
+	if !in.hasChannels {
+		form.shape = tensor.Shape{e.Height, e.Width}
+	}
+	decoded, err := images.NewSource(folder, config, batch, options...)
+	if err != nil {
+		return nil, err
+	}
+	return fitted{decoded, []inputForm{form}, folder.Len(), batch}, nil
+}
+
 func (t *trainer) imageExamples(ctx context.Context, data dataSet) (e examples, _ error) {
 	input, err := imageInputOf(t.network.inputs)
 	if err != nil {
@@ -126,18 +147,13 @@ func (t *trainer) imageExamples(ctx context.Context, data dataSet) (e examples, 
 	if err != nil {
 		return e, err
 	}
-	config, form := input.config, inputForm{dtype: input.dtype}
-	config.Seed, config.Mean, config.Deviation = t.seed, encoding.Mean, encoding.Deviation
-	config.Transforms = t.transforms(encoding.Height, encoding.Width, data.isTraining())
-	if !input.hasChannels {
-		form.shape = tensor.Shape{encoding.Height, encoding.Width}
-	}
+	transforms := t.transforms(encoding.Height, encoding.Width, data.isTraining())
 	e.open = func(batch int, options ...dataset.Option) (source, error) {
-		decoded, err := images.NewSource(folder, config, batch, options...)
+		decoded, err := input.source(folder, encoding, t.seed, transforms, batch, options...)
 		if err != nil {
 			return nil, fmt.Errorf("%s: %w", data.flag, inFlagTerms(err))
 		}
-		return fitted{decoded, []inputForm{form}, folder.Len(), batch}, nil
+		return decoded, nil
 	}
 	e.fingerprint = func() string { return fmt.Sprintf("%d image files with hash %s", folder.Len(), folder.Fingerprint()) }
 	e.labels = labelRange{source: strconv.Quote(data.path), names: encoding.Classes, highest: float64(len(encoding.Classes) - 1)}
@@ -162,8 +178,9 @@ func (t *trainer) transforms(height, width int, augments bool) []images.Transfor
 // openImages lists a folder. Unless the model has an encoding, it makes one of that folder and the flags.
 func (t *trainer) openImages(ctx context.Context, data dataSet, input imageInput) (folder *images.Folder, e imageEncoding, err error) {
 	if saved := t.metadata[imagesKey]; saved != "" {
-		if err := json.Unmarshal([]byte(saved), &e); err != nil {
-			return nil, e, fmt.Errorf("the model's metadata %q is damaged (%w); to make it anew, pass --relearn", imagesKey, err)
+		e, err = savedImageEncoding(saved)
+		if err != nil {
+			return nil, e, err
 		}
 		folder, err = images.Open(ctx, data.path, images.WithClasses(e.Classes))
 		if err != nil && data.isTraining() {

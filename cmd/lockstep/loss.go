@@ -98,7 +98,7 @@ func (t *trainer) align(s *ops.Scope, predictions, targets ops.Handle) (_, _ ops
 	rank := len(want)
 	switch isForClasses := t.loss == crossEntropy; {
 	case isForClasses && (rank < 2 || want[rank-1] == 1):
-		return predictions, s.Fail("--loss", fmt.Errorf("the model gives %v, which is one class; choose binary-cross-entropy or squared-error", predictions.Type()))
+		return predictions, s.Fail("--loss", misfitError{fmt.Errorf("the model gives %v, which is one class; choose binary-cross-entropy or squared-error as --loss", predictions.Type())})
 	case isForClasses && fits(want[:rank-1]):
 		return predictions, t.asLabels(s, ops.Reshape(s, targets, append([]int{-1}, want[1:rank-1]...)...), want[rank-1])
 	case isForClasses && rank > 2 && fits(slices.Concat(want[:1], want[2:])): // PyTorch's layout, with the classes before the positions
@@ -114,8 +114,8 @@ func (t *trainer) align(s *ops.Scope, predictions, targets ops.Handle) (_, _ ops
 		}
 		return predictions, targets
 	}
-	return predictions, s.Fail("--loss", fmt.Errorf("for each example, the model's first output has the shape %v and the targets %v; cross-entropy takes a label "+
-		"for each row along the output's last axis, and the other losses a target for each element", want[min(rank, 1):], have[1:]))
+	return predictions, s.Fail("--loss", misfitError{fmt.Errorf("--loss %s: for each example, the model's first output has the shape %v and the targets %v; cross-entropy takes a label "+
+		"for each row along the output's last axis, and the other losses a target for each element", t.loss, want[min(rank, 1):], have[1:])})
 }
 
 func assertProbabilities(s *ops.Scope, targets ops.Handle) {
@@ -130,7 +130,7 @@ func assertProbabilities(s *ops.Scope, targets ops.Handle) {
 func (t *trainer) asLabels(s *ops.Scope, targets ops.Handle, classes int) ops.Handle {
 	for _, e := range []examples{t.training, t.test} {
 		if err := e.labels.checkClasses(classes); err != nil {
-			return s.Fail("--loss", err)
+			return s.Fail("--loss", misfitError{err})
 		}
 	}
 	if targets.DType().IsInteger() {

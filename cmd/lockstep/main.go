@@ -48,7 +48,7 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 		return 0
 	}
 	if !errors.Is(err, errReported) {
-		printError(stderr, err.Error())
+		printError(stderr, messageOf(err))
 	}
 	return 1
 }

@@ -40,9 +40,9 @@ type runResult struct {
 func (r runResult) String() string {
 	var outputs []string
 	for _, name := range slices.Sorted(maps.Keys(r.Outputs)) {
-		outputs = append(outputs, fmt.Sprintf("%s %v", plaintext.Of(name), r.Outputs[name]))
+		outputs = append(outputs, fmt.Sprintf("output %s %v", plaintext.Of(name), r.Outputs[name]))
 	}
-	return fmt.Sprintf("wrote %s after %.3g s (%s kernels)", strings.Join(outputs, ", "), r.Seconds, r.Kernels)
+	return fmt.Sprintf("wrote %s, computed in %.3g s (%s kernels)", strings.Join(outputs, ", "), r.Seconds, r.Kernels)
 }
 
 func runCommand() *cobra.Command {
@@ -56,8 +56,8 @@ func runCommand() *cobra.Command {
 	flags := cmd.Flags()
 	flags.SortFlags = false
 	flags.StringVar(&f.model, "model", "", "ONNX `file`")
-	flags.StringVar(&f.data, "data", "", "a CSV, TSV or Parquet `file`; an .npz or .safetensors file with an array for each input; or an .npy file for the only one")
-	flags.StringVar(&f.out, "out", "", "safetensors `file` to write each output to, under its name")
+	flags.StringVar(&f.data, "data", "", "a CSV, TSV or Parquet `file`; a folder with folders of images; an .npz or .safetensors file with an array for each input; or an .npy file for the only one")
+	flags.StringVar(&f.out, "out", "", "`file` to write: a row for each example, with its class, if the name ends in .csv, and else each output as safetensors")
 	flags.IntVar(&f.batch, "batch", 0, "`rows` to run at a time (default all)")
 	flags.Uint64Var(&f.seed, "seed", 0, "seed, for a model that draws random values")
 	f.tableFlags.addTo(cmd)
@@ -71,8 +71,8 @@ func (f *runFlags) check(cmd *cobra.Command) error {
 		return errors.New("--model and --out are needed; see lockstep run --help")
 	case cmd.Flag("batch").Changed && f.batch < 1:
 		return fmt.Errorf("--batch is %d, but must be 1 or more", f.batch)
-	case sameFile(f.out, f.data) || slices.Contains([]string{".onnx", ".npz", ".npy"}, extension) || sameFile(f.out, f.model):
-		return fmt.Errorf("--out is %q, but must be a safetensors file of its own", f.out)
+	case sameFile(f.out, f.data) || slices.Contains([]string{".onnx", ".npz", ".npy", ".parquet", ".tsv", ".json", ".gz"}, extension) || sameFile(f.out, f.model):
+		return fmt.Errorf("--out is %q, but must be a safetensors file of its own, or a .csv file", f.out)
 	}
 	return cmp.Or(checkRules(cmd, f.rules()), checkRules(cmd, onlyFor(tableFlagNames, formatOf(f.data), csvFormat, parquetFormat)), atomicfile.Check(f.out))
 }
@@ -90,7 +90,7 @@ func (f *runFlags) run(cmd *cobra.Command) error {
 	if err != nil {
 		return err
 	}
-	data, err := f.read(cmd, m)
+	data, names, err := f.read(cmd, m)
 	if err != nil {
 		return err
 	}
@@ -106,66 +106,81 @@ func (f *runFlags) run(cmd *cobra.Command) error {
 	if err != nil {
 		return err
 	}
-	return f.write(cmd, m, outputs, runResult{map[string]tensor.Shape{}, time.Since(start).Seconds(), kernels})
-}
-
-func (f *runFlags) read(cmd *cobra.Command, m *onnx.Model) (arrays, error) {
-	switch format := formatOf(f.data); {
-	case f.data == "" && len(m.Inputs()) > 0:
-		return arrays{}, fmt.Errorf("the model has inputs, such as %q; give them with --data", m.Inputs()[0].Name)
-	case f.data == "":
-		return arrays{}, nil
-	case format == idxFormat || format == imageFormat:
-		return arrays{}, fmt.Errorf("--data %q is a folder, and not of tables; to evaluate a model on images, use lockstep train --steps 0 --validation", f.data)
-	case format == arrayFormat:
-		return readArrays("--data", f.data)
-	}
-	inputs, err := f.readInputs(cmd, m)
-	if err != nil {
-		return arrays{}, fmt.Errorf("--data: %w", inFlagTerms(err))
-	}
-	return inputs, nil
-}
-
-// readInputs encodes a table as the model's training did. Nothing can be learned from it.
-func (f *runFlags) readInputs(cmd *cobra.Command, m *onnx.Model) (arrays, error) {
-	a := arrays{path: f.data, byName: map[string]*tensor.Tensor{}}
-	files, err := f.openTable(f.data, formatOf(f.data))
-	if err != nil {
-		return a, err
-	}
-	var e *encoding
-	if saved := m.Metadata()[encoderKey]; saved != "" {
-		e, err = savedInputs(saved, m.Inputs())
-		warnOfUnusedChoices(cmd.Context(), loggerTo(cmd.ErrOrStderr()), f.tableFlags.choices(), "")
-	} else {
-		e, err = f.plainInputs(cmd.Context(), files, m.Inputs())
-	}
-	if err != nil {
-		return a, err
-	}
-	fields, err := e.read(cmd.Context(), files)
-	for i, field := range fields {
-		a.byName[m.Inputs()[i].Name] = field
-	}
-	return a, err
-}
-
-func (f *runFlags) write(cmd *cobra.Command, m *onnx.Model, outputs []*tensor.Tensor, result runResult) error {
-	header, byName := tensorfile.Header{}, map[string]*tensor.Tensor{}
+	result := runResult{map[string]tensor.Shape{}, time.Since(start).Seconds(), kernels}
 	for i, output := range m.Outputs() {
-		if y := outputs[i]; byName[output.Name] == nil {
-			header.Entries = append(header.Entries, tensorfile.Entry{Name: output.Name, DType: y.DType(), Shape: y.Shape()})
-			byName[output.Name], result.Outputs[output.Name] = y, append(tensor.Shape{}, y.Shape()...)
-		}
+		result.Outputs[output.Name] = append(tensor.Shape{}, outputs[i].Shape()...)
 	}
-	err := atomicfile.Write(f.out, func(w io.Writer) error {
-		return tensorfile.WriteSafetensors(w, header, false, func(e tensorfile.Entry, write func([]byte) error) error { return write(byName[e.Name].Bytes()) })
+	err = atomicfile.Write(f.out, func(w io.Writer) error {
+		if extensionOf(f.out) != ".csv" {
+			return writeOutputs(w, m.Outputs(), outputs)
+		}
+		rows, err := data.rowsOf(inputs)
+		if err != nil {
+			return fmt.Errorf("a .csv file has a row for each example: %w", err)
+		}
+		return names.writeCSV(w, m.Outputs(), outputs, rows)
 	})
 	if err != nil {
 		return err
 	}
 	return printResult(cmd, result)
+}
+
+func (f *runFlags) read(cmd *cobra.Command, m *onnx.Model) (a arrays, l legend, err error) {
+	switch format := formatOf(f.data); {
+	case f.data == "" && len(m.Inputs()) > 0:
+		return a, l, fmt.Errorf("the model has inputs, such as %q; give them with --data", m.Inputs()[0].Name)
+	case f.data == "":
+		return a, l, nil
+	case format == idxFormat:
+		return a, l, fmt.Errorf("--data %q is a folder, and not of tables or images; to evaluate a model on IDX files, use lockstep train --steps 0 --validation", f.data)
+	case format == arrayFormat:
+		a, err = readArrays("--data", f.data)
+		return a, l, err
+	case format == imageFormat:
+		a, l, err = f.readImages(cmd.Context(), m)
+	default:
+		a, l, err = f.readInputs(cmd, m)
+	}
+	if err != nil {
+		return a, l, fmt.Errorf("--data: %w", inFlagTerms(err))
+	}
+	return a, l, nil
+}
+
+// readInputs encodes a table as the model's training did. Nothing can be learned from it.
+func (f *runFlags) readInputs(cmd *cobra.Command, m *onnx.Model) (a arrays, l legend, _ error) {
+	files, err := f.openTable(f.data, formatOf(f.data))
+	if err != nil {
+		return a, l, err
+	}
+	var e *encoding
+	if saved := m.Metadata()[encoderKey]; saved != "" {
+		e, l.classes, err = savedInputs(saved, m.Inputs())
+		warnOfUnusedChoices(cmd.Context(), loggerTo(cmd.ErrOrStderr()), f.tableFlags.choices(), "")
+	} else {
+		e, err = f.plainInputs(cmd.Context(), files, m.Inputs())
+	}
+	if err != nil {
+		return a, l, err
+	}
+	fields, err := e.read(cmd.Context(), files)
+	a = arrays{path: f.data, byName: map[string]*tensor.Tensor{}}
+	for i, field := range fields {
+		a.byName[m.Inputs()[i].Name] = field
+	}
+	return a, l, err
+}
+
+func writeOutputs(w io.Writer, values []onnx.Value, outputs []*tensor.Tensor) error {
+	header, byName := tensorfile.Header{}, map[string]*tensor.Tensor{}
+	for i, output := range values {
+		if y := outputs[i]; byName[output.Name] == nil {
+			header.Entries = append(header.Entries, tensorfile.Entry{Name: output.Name, DType: y.DType(), Shape: y.Shape()})
+			byName[output.Name] = y
+		}
+	}
+	return tensorfile.WriteSafetensors(w, header, false, func(e tensorfile.Entry, write func([]byte) error) error { return write(byName[e.Name].Bytes()) })
 }
 
 // compute does all batches in one step, which keeps the other cores at hand between them.

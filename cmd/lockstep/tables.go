@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"hash/crc32"
+	"slices"
 	"strings"
 
 	"github.com/lockstep/lockstep/dataset"
@@ -12,6 +13,9 @@ import (
 )
 
 func (t *trainer) tableExamples(ctx context.Context, data dataSet) (e examples, err error) {
+	if !isONNX(t.model) && len(data.table.Columns()) < imageSide*imageSide && !slices.ContainsFunc(data.table.Columns(), isList) {
+		return e, fmt.Errorf("the built-in model %s takes the %d pixels of an image; for other tables, give --model an ONNX file", t.model, imageSide*imageSide)
+	}
 	if t.encoding == nil {
 		t.encoding, err = t.encodingFor(ctx, data)
 	}
@@ -29,6 +33,16 @@ func (t *trainer) tableExamples(ctx context.Context, data dataSet) (e examples, 
 	labels := t.encoding.labels()
 	e.labels.source, e.labels.names, e.labels.isColumn = fmt.Sprintf("column %q of %q", labels.Columns[0], data.path), labels.Names, true
 	return e, err
+}
+
+func isList(c tabular.Column) bool { return c.List }
+
+// labelColumn is that of the encoding, once there is one, and else --label.
+func (t *trainer) labelColumn() string {
+	if t.encoding == nil {
+		return t.label
+	}
+	return t.encoding.labels().Columns[0]
 }
 
 func (e *encoding) labels() tabular.FieldInfo { return e.encoder.Fields()[len(e.forms)] }
@@ -59,8 +73,11 @@ func (t *trainer) encodingFor(ctx context.Context, data dataSet) (*encoding, err
 		return nil, err
 	}
 	e, err := newEncoding(encoder, t.network.inputs, p.learns)
-	if err != nil || !data.isTraining() {
-		return e, err
+	if err != nil {
+		return nil, fmt.Errorf("%w%s", err, p.oneHotWidths(ctx))
+	}
+	if !data.isTraining() {
+		return e, nil
 	}
 	text, err := json.Marshal(encoder)
 	t.metadata[encoderKey] = string(text)

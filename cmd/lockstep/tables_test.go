@@ -210,13 +210,22 @@ func TestATableThatDoesNotFitIsExplained(t *testing.T) {
 	}{
 		{"a,b,c,label\n1,2,3,0\n1,,3,1\n", nil, []string{"line 3", `"b"`, "--missing mean"}},
 		{"a,b,c,label\n1,2,3,0\n1,,3,1\n", []string{"--stream"}, []string{"line 3", `"b"`, "--missing mean"}},
-		{"a,b,c,label\n1,2,3,0\n4,5,6,1\n7,8,9,0\n1,two,3,1\n", nil, []string{"line 5", `"b"`, `"two"`}},
+		{"a,b,c,label\n1,2,3,0\n4,5,6,1\n7,8,9,0\n1,two,3,1\n", nil, []string{"line 5", `"b"`, `"two"`, "--missing-words"}},
 		{"a;b;c;label\n1,234;2;3;0\n", nil, []string{"line 2", "--decimal-mark"}},
 		{"1,2,3,0\n4,5,6,1\n", nil, []string{"--columns"}},
 		{"a,b,c,kind\n1,2,3,0\n", nil, []string{"--label", `"kind"`}},
 		{"id,a,b,c,label\n7,1,2,3,0\n", nil, []string{"give 4 values", "--ignore"}},
 		{"id,a,b,c,label\n7,1,2,3,0\n", []string{"--ignore", "key"}, []string{"--ignore", `"key"`}},
-		{"a,b,c,label\nu,2,3,0\nv,2,3,0\n", nil, []string{"a column of text gives one for each"}},
+		{"a,b,c,label\nu,2,3,0\nv,2,3,0\n", nil, []string{"a column of text gives one for each", `column "a" has the 2 categories ["u" "v"]`}},
+		{"a,b,c,label\n1,2,3,0.5\n", nil, []string{"--loss squared-error"}},
+		{"a,b,c,label\n1,2,3,0\n1,2,3,\n", []string{"--missing", "mean"}, []string{"line 3", "needs its target"}},
+		{"a,b,c,label\n1,2,3,yes\n", []string{"--loss", "squared-error"}, []string{"--loss cross-entropy"}},
+		{"a,b,c,label\n1,2,3,0\n", []string{"--loss", "squared-error"}, []string{"lockstep: --loss squared-error: for each"}},
+		{"a,b,c,label\n1,2,3,0\n", []string{"--model", "mlp"}, []string{"give --model an ONNX file"}},
+		{"a,b,c,label\n1,2,3,0\n", []string{"--metrics", "auc,f1"}, []string{`is "auc,f1"`}},
+		{"a,b,c,label\n,2,3,0\n", []string{"--missing", "mean"}, []string{"leave it out with --ignore"}},
+		{"a,b,c,label\n1,2,3,0\n", []string{"--columns", "a,b,c,label", "--header-line", "1"}, []string{"either --header-line or --columns"}},
+		{"PAR1\x15", nil, []string{"end its name with .parquet"}},
 		{"a,b,c,label\n1,2,3,3\n", nil, []string{"outside 0 to 2", "--categories"}},
 		{"a,b,c,label\n1,2,3,p\n1,2,3,q\n1,2,3,r\n1,2,3,R\n", nil, []string{`4 classes ["R" "p" "q" "r"]`, "the model gives 3"}},
 		{"a,b,c,label\n1,2,3,p\n1,2,3,q\n1,2,3,r\n", []string{"--loss", "binary-cross-entropy"}, []string{"takes two"}},
@@ -230,6 +239,8 @@ func TestATableThatDoesNotFitIsExplained(t *testing.T) {
 	} {
 		fails(t, slices.Concat([]string{"train", "--model", model, "--steps", "1", "--data", textFile(t, "data.csv", c.text)}, c.args), c.words...)
 	}
+	shop := []string{"train", "--model", shopModel(t), "--data", textFile(t, "shop.csv", shopRows), "--label", "bought", "--loss", "binary-cross-entropy", "--missing", "0"}
+	fails(t, append(shop, "--list-separator", "|", "--hash", "user=5000"), `5000 for ["User"]`, "--hash COLUMN=ROWS")
 	fails(t, []string{"train", "--standardize"}, "only for CSV files or Parquet files")
 	fails(t, []string{"train", "--model", shopModel(t), "--data", textFile(t, "data.csv", "price,label\n1,0\n")}, `input "city" needs a column`)
 }

@@ -177,7 +177,11 @@ func checkRules(cmd *cobra.Command, rules []rule) error {
 	for _, rule := range rules {
 		flag := cmd.Flag(rule.flag)
 		if flag.Changed && !rule.holds {
-			return fmt.Errorf("--%s is %q, but must be %s", rule.flag, flag.Value, rule.want)
+			value := flag.Value.String()
+			if list, ok := flag.Value.(interface{ GetSlice() []string }); ok {
+				value = strings.Join(list.GetSlice(), ",")
+			}
+			return fmt.Errorf("--%s is %q, but must be %s", rule.flag, value, rule.want)
 		}
 	}
 	return nil

@@ -132,6 +132,6 @@ func (t *trainer) reportAUC(s *ops.Scope, logits, targets ops.Handle) {
 	case shape[len(shape)-1] == 2:
 		train.ReportAUC(s, auc, ops.Sub(s, ops.Slice(s, logits, -1, 1, 2), ops.Slice(s, logits, -1, 0, 1)), classesOf(s, targets))
 	default:
-		s.Fail("auc", fmt.Errorf("the model has %d classes, and an AUC needs two; choose another metric", shape[len(shape)-1]))
+		s.Fail("auc", misfitError{fmt.Errorf("the model has %d classes, and an AUC needs two; choose another metric", shape[len(shape)-1])})
 	}
 }
