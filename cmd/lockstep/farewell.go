@@ -43,7 +43,7 @@ func endingOf(err error) ending {
 	case errors.Is(err, tensor.Unavailable):
 		return ending{cutOff, err.Error()}
 	}
-	return ending{failed, err.Error()}
+	return ending{failed, messageOf(err)}
 }
 
 // sayFarewell has rank 0 log the job's one error, and tells every rank whether there was one. It uses no collective, since

@@ -13,7 +13,9 @@ import (
 )
 
 func (t *trainer) tableExamples(ctx context.Context, data dataSet) (e examples, err error) {
-	if !isONNX(t.model) && len(data.table.Columns()) < imageSide*imageSide && !slices.ContainsFunc(data.table.Columns(), isList) {
+	columns := data.table.Columns()
+	hasLists := t.listSeparator != "" || slices.ContainsFunc(columns, func(c tabular.Column) bool { return c.List })
+	if !isONNX(t.model) && t.metadata[encoderKey] == "" && !hasLists && len(columns) < imageSide*imageSide {
 		return e, fmt.Errorf("the built-in model %s takes the %d pixels of an image; for other tables, give --model an ONNX file", t.model, imageSide*imageSide)
 	}
 	if t.encoding == nil {
@@ -34,8 +36,6 @@ func (t *trainer) tableExamples(ctx context.Context, data dataSet) (e examples, 
 	e.labels.source, e.labels.names, e.labels.isColumn = fmt.Sprintf("column %q of %q", labels.Columns[0], data.path), labels.Names, true
 	return e, err
 }
-
-func isList(c tabular.Column) bool { return c.List }
 
 // labelColumn is that of the encoding, once there is one, and else --label.
 func (t *trainer) labelColumn() string {
