@@ -178,7 +178,7 @@ func (a arrays) examples(wanted []onnx.Value, label, loss string) (e examples, e
 	if err != nil {
 		return e, err
 	}
-	fields := append(inputs, labels)
+	fields := append(slices.Clip(inputs), labels)
 	if _, err := a.rowsOf(fields); err != nil {
 		return e, err
 	}

@@ -157,7 +157,7 @@ func (f *runFlags) readInputs(cmd *cobra.Command, m *onnx.Model) (a arrays, l le
 	var e *encoding
 	if saved := m.Metadata()[encoderKey]; saved != "" {
 		e, l.classes, err = savedInputs(saved, m.Inputs())
-		warnOfUnusedChoices(cmd.Context(), loggerTo(cmd.ErrOrStderr()), f.tableFlags.choices(), "")
+		warnOfUnusedChoices(cmd.Context(), loggerTo(cmd.ErrOrStderr()), f.choices(), "")
 	} else {
 		e, err = f.plainInputs(cmd.Context(), files, m.Inputs())
 	}
