@@ -58,6 +58,9 @@ func (c *collator) store(row int, fields []any) error {
 func (c *collator) adopt(fields []any) (err error) {
 	for i, field := range fields {
 		t, err := tensor.From(field)
+		if _, isText := field.(string); isText {
+			return invalid.Argument("field %d is a string; turn it into numbers, as in a function of dataset.WithMap", i)
+		}
 		if err != nil {
 			return fmt.Errorf("field %d: %w", i, err)
 		}

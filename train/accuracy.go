@@ -34,5 +34,8 @@ func labelsLike(s *ops.Scope, op string, predicted, logits, labels ops.Handle) o
 	if s.Err() == nil && (!labels.DType().IsInteger() || !predicted.Type().Fits(wanted.Type())) {
 		return s.Fail(op, invalid.Argument("the labels are %v, but logits %v need one integer class number for each row", labels.Type(), logits.Type()))
 	}
+	if shape := logits.Type().ShapeOn(0); s.Err() == nil && shape[len(shape)-1] == 1 { // which would make 0 the prediction for all
+		ops.Assert(s, ops.Less(s, wanted, ops.Scalar(s, wanted, 1)), "one logit stands for one class, whose label is 0; for a binary classifier, compare ops.Greater of the logit and 0 with the label")
+	}
 	return wanted
 }

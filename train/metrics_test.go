@@ -136,6 +136,13 @@ func TestTopKOfMoreThanTheClassesIsAlwaysCorrect(t *testing.T) {
 	}
 }
 
+func TestTheOneLogitOfABinaryClassifierIsNotTakenForOneClass(t *testing.T) {
+	kit.Refused(t, kit.CPU(t, 0), func(s *ops.Scope) { train.Correct(s, ops.Const(s, [][]float32{{-2}, {3}}), ops.Const(s, []int{0, 1})) }, "binary classifier")
+	kit.Run(t, kit.CPU(t, 0), func(s *ops.Scope) {
+		kit.Is(t, train.Correct(s, ops.Const(s, [][]float32{{-2}}), ops.Const(s, []int{0})), []bool{true})
+	})
+}
+
 func TestEvaluatingChangesNoVariable(t *testing.T) {
 	d := kit.Parallel(t, 2)
 	calls := kit.Variable(t, d, "calls", 0.0)

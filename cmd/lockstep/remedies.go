@@ -6,8 +6,9 @@ import (
 	"strings"
 )
 
-// flagTerms puts what a user of the command can do in the place of the remedies that the library gives to Go programs.
-var flagTerms = strings.NewReplacer(
+// flagTerms puts what a user of the command can do in the place of the remedies that the library gives to Go programs. It has
+// pairs, as strings.NewReplacer takes them.
+var flagTerms = []string{
 	"tabular.WithDecimalMark", "--decimal-mark",
 	"tabular.WithSeparator", "--separator",
 	"tabular.WithHeaderLine", "--header-line",
@@ -35,22 +36,24 @@ var flagTerms = strings.NewReplacer(
 	"a row has one class, not a list; use OneHot for several", "a row has one class, not a list; give a vector of zeros and ones for several",
 	"learn from data that has it", "train on data that has it, with --relearn if the model was saved with other classes",
 	"leave out the mean and the deviation, or take float32", "leave out --image-mean and --image-std, or give the model an input of floats",
-)
+}
 
 // targetTerms come first for the column of the targets, which no flag fills in and whose type follows from --loss.
-var targetTerms = strings.NewReplacer(
+var targetTerms = []string{
 	"fill it in, delete the row, or let the field fill it, with Fill or FillMean", "every row needs its target, so fill it in or delete the row",
 	"read the column as floats", "for a regression, pass --loss squared-error",
 	"read the column as categories", "for classes, pass --loss cross-entropy and name the column in --categories",
-)
+}
 
 // A rewordedError keeps the cause, by which an interruption is known.
 type rewordedError struct {
 	error
-	terms *strings.Replacer
+	terms []string
 }
 
-func (e rewordedError) Error() string { return e.terms.Replace(e.error.Error()) }
+func (e rewordedError) Error() string {
+	return strings.NewReplacer(e.terms...).Replace(e.error.Error())
+}
 func (e rewordedError) Unwrap() error { return e.error }
 
 func inFlagTerms(err error) error { return rewordedError{err, flagTerms} }

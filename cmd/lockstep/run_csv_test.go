@@ -47,7 +47,7 @@ func TestRunNamesTheClassOfEachImage(t *testing.T) {
 	kit.OK(t, os.Rename(filepath.Join(reds, "red"), filepath.Join(reds, "unsorted")))
 	untrained, model := colourModel(t, tensor.Float32, 3, 8, 8), filepath.Join(t.TempDir(), "trained.onnx")
 	trained(t, nil, "--model", untrained, "--data", folder, "--steps", "20", "--batch", "4", "--image-mean", "0.4", "--image-std", "0.2", "--out", model)
-	header, rows := predictions(t, model, reds)
+	header, rows := predictions(t, model, filepath.Join(reds, "unsorted"))
 	kit.Equal(t, header, []string{"file", "class", "y[0]", "y[1]", "y[2]"})
 	kit.Equal(t, len(rows), labels.Shape()[0])
 	for _, row := range rows {

@@ -3,7 +3,6 @@ package main
 import (
 	"context"
 	"errors"
-	"fmt"
 
 	"github.com/lockstep/lockstep/dataset"
 	"github.com/lockstep/lockstep/dataset/images"
@@ -11,7 +10,7 @@ import (
 	"github.com/lockstep/lockstep/tensor"
 )
 
-// readImages prepares a folder's images as the model's validation did. The names of its folders do not matter.
+// readImages prepares a folder's images as the model's validation did.
 func (f *runFlags) readImages(ctx context.Context, m *onnx.Model) (a arrays, l legend, _ error) {
 	input, err := imageInputOf(m.Inputs())
 	if err != nil {
@@ -25,9 +24,9 @@ func (f *runFlags) readImages(ctx context.Context, m *onnx.Model) (a arrays, l l
 	if err != nil {
 		return a, l, err
 	}
-	folder, err := images.Open(ctx, f.data)
+	folder, err := images.Open(ctx, f.data, images.WithoutClasses())
 	if err != nil {
-		return a, l, fmt.Errorf("the images must be in folders within it, which may have any names: %w", err)
+		return a, l, err
 	}
 	source, err := input.source(folder, encoding, 0, []images.Transform{images.Resize(encoding.Height, encoding.Width)}, folder.Len())
 	if err != nil {

@@ -34,8 +34,8 @@ type file struct {
 type Option func(*opening)
 
 type opening struct {
-	classes  []string
-	numbered bool
+	classes             []string
+	numbered, unlabeled bool
 }
 
 // WithClasses numbers the classes by their place in a list, such as the training folder's [Folder.Classes]. The folder may then
@@ -43,6 +43,11 @@ type opening struct {
 func WithClasses(names []string) Option {
 	return func(o *opening) { o.classes, o.numbered = slices.Clone(names), true }
 }
+
+// WithoutClasses lists all the images in and below the folder, for predictions. Each has the label -100, which is nn.IgnoredLabel.
+func WithoutClasses() Option { return func(o *opening) { o.unlabeled = true } }
+
+const ignoredLabel = -100
 
 // Open lists the images below root, without reading them. Each folder in root is a class, and has its images at any depth. Classes
 // are numbered from 0 in the order of their names' bytes, as torchvision's ImageFolder numbers them.
@@ -55,6 +60,12 @@ func Open(ctx context.Context, root string, options ...Option) (*Folder, error) 
 	}
 	var o opening
 	option.Apply(&o, options)
+	switch {
+	case o.unlabeled && o.numbered:
+		return nil, invalid.Argument("%q is opened both with classes and without; choose one", root)
+	case o.unlabeled:
+		return openUnlabeled(ctx, root)
+	}
 	found, err := classFolders(root)
 	if err != nil {
 		return nil, err
@@ -90,6 +101,17 @@ func Open(ctx context.Context, root string, options ...Option) (*Folder, error) 
 	}
 	f.fingerprint = fingerprintOf(f.files)
 	return f, nil
+}
+
+func openUnlabeled(ctx context.Context, root string) (*Folder, error) {
+	files, err := listClass(ctx, root, ".", ignoredLabel)
+	if err != nil {
+		return nil, err
+	}
+	if len(files) == 0 {
+		return nil, invalid.Argument("%q has no PNG or JPEG images; name a folder that has some", root)
+	}
+	return &Folder{root: root, files: files, fingerprint: fingerprintOf(files)}, nil
 }
 
 // fingerprintOf is held by cursors, so it never changes.

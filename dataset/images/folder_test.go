@@ -64,6 +64,19 @@ func TestAFolderTakesTheNumbersOfAnother(t *testing.T) {
 	kit.Error(t, err, tensor.InvalidArgument, "twice")
 }
 
+func TestImagesForPredictionsNeedNoClasses(t *testing.T) {
+	t.Parallel()
+	root := treeOf(t, "b.png a.jpg more/1.png empty/notes.txt")
+	kit.OK(t, os.Symlink("..", filepath.Join(root, "more", "back")))
+	folder := kit.Must(images.Open(t.Context(), root, images.WithoutClasses()))
+	kit.Equal(t, []string{folder.Path(0), folder.Path(2)}, []string{filepath.Join(root, "a.jpg"), filepath.Join(root, "more", "1.png")})
+	kit.Equal(t, labelsOf(t, folder), []int64{-100, -100, -100})
+	_, err := images.Open(t.Context(), filepath.Join(root, "empty"), images.WithoutClasses())
+	kit.Error(t, err, tensor.InvalidArgument, "has no PNG or JPEG")
+	_, err = images.Open(t.Context(), root, images.WithoutClasses(), images.WithClasses(nil))
+	kit.Error(t, err, tensor.InvalidArgument, "choose one")
+}
+
 func TestFoldersOfAnotherLayoutAreExplained(t *testing.T) {
 	t.Parallel()
 	for names, words := range map[string]string{

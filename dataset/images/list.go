@@ -102,6 +102,9 @@ func listClass(ctx context.Context, root, class string, label int64) ([]file, er
 	if err != nil {
 		return nil, err
 	}
+	if class == "." { // the root itself is wanted
+		above = filepath.Dir(above)
+	}
 	for ; !seen[above]; above = filepath.Dir(above) {
 		seen[above] = true
 	}
