@@ -10,7 +10,6 @@ import (
 // pairs, as strings.NewReplacer takes them.
 var flagTerms = []string{
 	"tabular.WithDecimalMark", "--decimal-mark",
-	"tabular.WithSeparator", "--separator",
 	"tabular.WithHeaderLine", "--header-line",
 	"tabular.WithColumnNames", "--columns",
 	"dataset.WithShuffleWindow or the batch size", "--shuffle-window or --batch",
