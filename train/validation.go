@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"maps"
 	"math"
+	"reflect"
 	"slices"
 
 	"github.com/lockstep/lockstep/dataset"
@@ -38,6 +39,8 @@ type Validation struct {
 	Patience int
 	// Plateau lowers the learning rate when the model stops improving.
 	Plateau Plateau
+
+	_ [0]func() // so that it is not comparable, and may gain any field
 }
 
 // A Plateau multiplies the rates of a job's Schedule by a factor whenever the model has not improved for a while. The zero
@@ -59,7 +62,7 @@ type Evaluation struct {
 func (v Validation) check() error {
 	factor := cmp.Or(v.Plateau.Factor, defaultPlateauFactor)
 	switch {
-	case v.Data == nil && v != Validation{}:
+	case v.Data == nil && !reflect.ValueOf(v).IsZero():
 		return invalid.Argument("the job's Validation has no Data; give it examples that the job does not train on")
 	case v.Minimize != "" && v.Maximize != "":
 		return invalid.Argument("the Validation is to minimize %q and to maximize %q; choose one", v.Minimize, v.Maximize)

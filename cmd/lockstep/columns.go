@@ -7,6 +7,7 @@ import (
 	"maps"
 	"slices"
 	"strconv"
+	"strings"
 
 	"github.com/lockstep/lockstep/dataset/tabular"
 	"github.com/lockstep/lockstep/onnx"
@@ -23,7 +24,6 @@ type planner struct {
 	hashed               map[string]int
 
 	oneHot []string // the columns so far that have that encoding
-	learns bool     // some field so far needs a vocabulary, a mean or a deviation
 }
 
 func (f *tableFlags) newPlanner(files *tabular.Files) (*planner, error) {
@@ -45,6 +45,15 @@ func (f *tableFlags) newPlanner(files *tabular.Files) (*planner, error) {
 	)
 }
 
+// savedName is in lower case unless that is another column's, so that how a header is typed changes no byte of what is saved.
+func (p *planner) savedName(c tabular.Column) string {
+	lower := strings.ToLower(c.Name)
+	if found, err := p.files.Column(lower); err == nil && found.Name == c.Name {
+		return lower
+	}
+	return c.Name
+}
+
 func (p *planner) isCategory(c tabular.Column) bool {
 	return c.Kind == tabular.Text || p.categorical[c.Name]
 }
@@ -53,14 +62,13 @@ func (p *planner) isCategory(c tabular.Column) bool {
 func (p *planner) labels(c tabular.Column, loss string, inputs []onnx.Value) tabular.Field {
 	switch {
 	case objectives[loss].correct != nil && p.isCategory(c):
-		p.learns = true
-		return tabular.Classes(c.Name)
+		return tabular.Classes(p.savedName(c))
 	case loss == crossEntropy && !c.List:
-		return tabular.Number(c.Name).As(tensor.Int64)
+		return tabular.Number(p.savedName(c)).As(tensor.Int64)
 	case slices.ContainsFunc(inputs, func(input onnx.Value) bool { return input.DType == tensor.Float64 }):
-		return tabular.Number(c.Name).As(tensor.Float64)
+		return tabular.Number(p.savedName(c)).As(tensor.Float64)
 	}
-	return tabular.Number(c.Name)
+	return tabular.Number(p.savedName(c))
 }
 
 // inputs returns a field for each.
@@ -127,15 +135,14 @@ func (p *planner) encode(c tabular.Column, input onnx.Value, isAlone bool) (fiel
 	case rows > 0 && dtype.IsFloat():
 		return field, fmt.Errorf("--hash makes ids of column %q, but the model's input %q is %v; ids need an input of integers", c.Name, input.Name, input)
 	case dtype.IsFloat() && p.isCategory(c):
-		p.learns, p.oneHot = true, append(p.oneHot, c.Name)
-		return tabular.OneHot(c.Name).As(dtype), nil
+		p.oneHot = append(p.oneHot, c.Name)
+		return tabular.OneHot(p.savedName(c)).As(dtype), nil
 	case rows > 0:
-		field = tabular.Hashed(c.Name, rows)
+		field = tabular.Hashed(p.savedName(c), rows)
 	case p.isCategory(c):
-		p.learns = true
-		field = tabular.Categories(c.Name)
+		field = tabular.Categories(p.savedName(c))
 	case !dtype.IsFloat() && (c.List || splits):
-		field = tabular.IDs(c.Name, 0)
+		field = tabular.IDs(p.savedName(c), 0)
 	default:
 		return p.number(c, dtype), nil
 	}
@@ -166,15 +173,15 @@ func (p *planner) oneHotWidths(ctx context.Context) (text string) {
 }
 
 func (p *planner) number(c tabular.Column, dtype tensor.DType) tabular.Field {
-	field := tabular.Number(c.Name).As(dtype)
+	field := tabular.Number(p.savedName(c)).As(dtype)
 	if fill, err := strconv.ParseFloat(p.missing, 64); err == nil {
 		field = field.Fill(fill)
 	}
 	if dtype.IsFloat() && p.missing == "mean" {
-		p.learns, field = true, field.FillMean()
+		field = field.FillMean()
 	}
 	if dtype.IsFloat() && p.standardize {
-		p.learns, field = true, field.Standardize()
+		field = field.Standardize()
 	}
 	return field
 }

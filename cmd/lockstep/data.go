@@ -149,12 +149,13 @@ func (t *trainer) examplesOf(ctx context.Context, data dataSet) (e examples, err
 	switch {
 	case data.table != nil:
 		e, err = t.tableExamples(ctx, data)
-		if label, absent := data.table.Column(t.labelColumn()); absent == nil {
+		label, absent := data.table.Column(t.labelColumn())
+		if absent == nil {
 			err = inTargetTerms(err, label.Name)
 		}
 	case data.format == imageFormat:
 		e, err = t.imageExamples(ctx, data)
-	case data.format != "" && t.encoding != nil && t.encoding.learned:
+	case data.format != "" && t.encoding != nil && isLearned(t.encoding.encoder):
 		err = fmt.Errorf("it is %s, to which the encoding of the training data's columns does not apply; give a table with the same columns", data.format)
 	default:
 		return data.arrays.examples(t.network.inputs, t.label, t.loss)

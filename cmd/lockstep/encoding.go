@@ -16,12 +16,15 @@ import (
 type encoding struct {
 	encoder *tabular.Encoder
 	forms   []inputForm
-	learned bool // or may have been
+}
+
+func isLearned(encoder *tabular.Encoder) bool {
+	return slices.ContainsFunc(encoder.Fields(), func(field tabular.FieldInfo) bool { return field.Learned })
 }
 
 // newEncoding checks that the encoder's first fields fit the inputs.
-func newEncoding(encoder *tabular.Encoder, inputs []onnx.Value, learned bool) (*encoding, error) {
-	e, fields := &encoding{encoder: encoder, learned: learned}, encoder.Fields()
+func newEncoding(encoder *tabular.Encoder, inputs []onnx.Value) (*encoding, error) {
+	e, fields := &encoding{encoder: encoder}, encoder.Fields()
 	for i, input := range inputs {
 		form, fits := formFor(fields[i], input)
 		if !fits {
@@ -80,7 +83,7 @@ func savedEncoding(text string, inputs []onnx.Value) (*encoding, error) {
 	if fields := len(encoder.Fields()); fields != len(inputs)+1 {
 		return nil, fmt.Errorf("the model's metadata %q has %d fields, and needs one for each of its %d inputs and one for the targets", encoderKey, fields, len(inputs))
 	}
-	return newEncoding(encoder, inputs, true)
+	return newEncoding(encoder, inputs)
 }
 
 // savedInputs is savedEncoding for a table that need have no labels. It also returns the names of any classes.
@@ -112,14 +115,14 @@ func (f *tableFlags) plainInputs(ctx context.Context, files *tabular.Files, inpu
 	if err != nil {
 		return nil, err
 	}
-	if p.learns {
-		return nil, errNothingLearned
-	}
 	encoder, err := tabular.Learn(ctx, files, fields...)
 	if err != nil {
 		return nil, err
 	}
-	return newEncoding(encoder, inputs, false)
+	if isLearned(encoder) {
+		return nil, errNothingLearned
+	}
+	return newEncoding(encoder, inputs)
 }
 
 func (e *encoding) read(ctx context.Context, files *tabular.Files) ([]*tensor.Tensor, error) {

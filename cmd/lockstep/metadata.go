@@ -2,10 +2,14 @@ package main
 
 import (
 	"context"
+	"encoding/json"
 	"log/slog"
+	"maps"
 	"os"
+	"slices"
 	"strings"
 
+	"github.com/lockstep/lockstep/dataset/tabular"
 	"github.com/lockstep/lockstep/variable"
 )
 
@@ -36,6 +40,18 @@ func (t *trainer) adoptMetadata(stored map[string]string) {
 			t.metadata[key] = stored[key]
 		}
 	}
+}
+
+// weightsMetadata leaves out an encoder that only takes numbers as they are. So a table of those gives the file, and the hash, that
+// the same numbers in arrays do.
+func (t *trainer) weightsMetadata() map[string]string {
+	metadata, encoder := maps.Clone(t.metadata), new(tabular.Encoder)
+	changesValues := func(field tabular.FieldInfo) bool { return field.Learned || field.IDs > 0 }
+	err := json.Unmarshal([]byte(metadata[encoderKey]), encoder)
+	if err == nil && !slices.ContainsFunc(encoder.Fields(), changesValues) {
+		delete(metadata, encoderKey)
+	}
+	return metadata
 }
 
 // metadataAt returns none for a pipe, which can be read only once, and leaves it to the loading to explain a bad file.

@@ -56,7 +56,7 @@ func runCommand() *cobra.Command {
 	flags := cmd.Flags()
 	flags.SortFlags = false
 	flags.StringVar(&f.model, "model", "", "ONNX `file`")
-	flags.StringVar(&f.data, "data", "", "a CSV, TSV or Parquet `file`; a folder with folders of images; an .npz or .safetensors file with an array for each input; or an .npy file for the only one")
+	flags.StringVar(&f.data, "data", "", "a CSV, TSV or Parquet `file`; a folder of images; an .npz or .safetensors file with an array for each input; or an .npy file for the only one")
 	flags.StringVar(&f.out, "out", "", "`file` to write: a row for each example, with its class, if the name ends in .csv, and else each output as safetensors")
 	flags.IntVar(&f.batch, "batch", 0, "`rows` to run at a time (default all)")
 	flags.Uint64Var(&f.seed, "seed", 0, "seed, for a model that draws random values")

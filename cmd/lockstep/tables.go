@@ -65,14 +65,14 @@ func (t *trainer) encodingFor(ctx context.Context, data dataSet) (*encoding, err
 		return nil, err
 	}
 	fields = append(fields, p.labels(label, t.loss, t.network.inputs))
-	if p.learns && !data.isTraining() {
-		return nil, errNothingLearned
-	}
 	encoder, err := tabular.Learn(ctx, data.table, fields...)
 	if err != nil {
 		return nil, err
 	}
-	e, err := newEncoding(encoder, t.network.inputs, p.learns)
+	if isLearned(encoder) && !data.isTraining() {
+		return nil, errNothingLearned
+	}
+	e, err := newEncoding(encoder, t.network.inputs)
 	if err != nil {
 		return nil, fmt.Errorf("%w%s", err, p.oneHotWidths(ctx))
 	}

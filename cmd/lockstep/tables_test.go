@@ -56,7 +56,7 @@ func pointsCSV(rows []point) string {
 	return "x,y,z,label\n" + linesOf(rows, func(_ int, p point) string { return fmt.Sprintf("%v,%v,%v,%d\n", p.X, p.Y, p.Z, p.Label) })
 }
 
-// weightsAfter trains, and returns the tensors of --out, whose metadata depends on the names of columns.
+// weightsAfter trains, and returns the tensors of --out, without its metadata.
 func weightsAfter(t *testing.T, job []string, args ...string) named {
 	t.Helper()
 	out := filepath.Join(t.TempDir(), "weights.safetensors")
@@ -103,6 +103,17 @@ func TestATableInAnyFormTrainsAsItsArraysDo(t *testing.T) {
 	} {
 		kit.Equal(t, weightsAfter(t, job, slices.Concat([]string{"--validation", data[0], "--data"}, data)...), want)
 	}
+}
+
+func TestTheHashDependsOnlyOnWhatTheModelNeeds(t *testing.T) {
+	job, text := pointsJob(t), pointsCSV(pointRows())
+	hash := func(text string, args ...string) string {
+		data := textFile(t, "points.csv", text)
+		return trained(t, job, append(args, "--data", data, "--validation", data)...).WeightsSHA256
+	}
+	kit.Equal(t, hash(text), trained(t, job).WeightsSHA256)
+	kit.Equal(t, hash(strings.ToUpper(text), "--standardize"), hash(text, "--standardize"))
+	kit.Equal(t, hash(strings.Replace(text, "x,y,z", "a,A,z", 1)), hash(text))
 }
 
 func TestAStreamedTableResumes(t *testing.T) {
@@ -183,8 +194,8 @@ func TestWhatIsLearnedFromATableIsSavedWithTheModel(t *testing.T) {
 	relearned, _ := encoderAfter("--relearn", "--label", "bought", "--list-separator", "|")
 	kit.Equal(t, []bool{strings.Contains(relearned, "Oslo"), strings.Contains(relearned, "Graz")}, []bool{false, true})
 
-	fails(t, []string{"train", "--model", asModel, "--data", more, "--label", "price"}, `targets are column "Bought"`, "--relearn")
-	fails(t, []string{"run", "--model", model, "--data", unseen, "--out", asWeights}, "only the training data can give")
+	fails(t, []string{"train", "--model", asModel, "--data", more, "--label", "price"}, `targets are column "bought"`, "--relearn")
+	fails(t, []string{"run", "--model", model, "--data", more, "--out", asWeights}, "only the training data can give")
 }
 
 func TestAColumnOfTextIsOneHotInAFloatInput(t *testing.T) {
@@ -240,7 +251,7 @@ func TestATableThatDoesNotFitIsExplained(t *testing.T) {
 		fails(t, slices.Concat([]string{"train", "--model", model, "--steps", "1", "--data", textFile(t, "data.csv", c.text)}, c.args), c.words...)
 	}
 	shop := []string{"train", "--model", shopModel(t), "--data", textFile(t, "shop.csv", shopRows), "--label", "bought", "--loss", "binary-cross-entropy", "--missing", "0"}
-	fails(t, append(shop, "--list-separator", "|", "--hash", "user=5000"), `5000 for ["User"]`, "--hash COLUMN=ROWS")
+	fails(t, append(shop, "--list-separator", "|", "--hash", "user=5000"), `5000 for ["user"]`, "--hash COLUMN=ROWS")
 	fails(t, []string{"train", "--standardize"}, "only for CSV files or Parquet files")
 	fails(t, []string{"train", "--model", shopModel(t), "--data", textFile(t, "data.csv", "price,label\n1,0\n")}, `input "city" needs a column`)
 }

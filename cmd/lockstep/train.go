@@ -196,8 +196,8 @@ func (t *trainer) makeOptimizer(ctx context.Context) error {
 }
 
 func (t *trainer) save(ctx context.Context) error {
-	hash := sha256.New()
-	if err := variable.WriteWeightsWith(ctx, hash, t.network.variables, t.metadata); err != nil {
+	hash, metadata := sha256.New(), t.weightsMetadata()
+	if err := variable.WriteWeightsWith(ctx, hash, t.network.variables, metadata); err != nil {
 		return err
 	}
 	t.result.WeightsSHA256 = hex.EncodeToString(hash.Sum(nil))
@@ -207,7 +207,7 @@ func (t *trainer) save(ctx context.Context) error {
 	case isONNX(t.out):
 		return t.network.save(ctx, t.out, t.metadata)
 	}
-	return variable.SaveWeightsWith(ctx, t.out, t.network.variables, t.metadata)
+	return variable.SaveWeightsWith(ctx, t.out, t.network.variables, metadata)
 }
 
 func (t *trainer) evaluate(ctx context.Context, test examples) error {

@@ -25,6 +25,8 @@ type FieldInfo struct {
 	IDs int
 	// Names has the value of each class, id or one-hot place, if the field is one column with a vocabulary. Id 0 of categories is "".
 	Names []string
+	// Learned says that its values depend on a vocabulary, a mean or a deviation of the data that the encoder was learned from.
+	Learned bool
 }
 
 // Fields describes the encoder's fields.
@@ -38,6 +40,7 @@ func (e *Encoder) Fields() []FieldInfo {
 		for _, p := range f.parts {
 			info.Columns = append(info.Columns, p.Column)
 			info.IDs = max(info.IDs, p.idCount())
+			info.Learned = info.Learned || p.hasVocabulary() || p.hasMoments()
 		}
 		if len(f.parts) == 1 {
 			info.Names = slices.Clone(f.parts[0].Vocabulary)

@@ -83,11 +83,12 @@ func TestStandardizingIsAccurateFarFromZero(t *testing.T) {
 
 func TestFieldsTellTheirSizes(t *testing.T) {
 	encoder := must(tabular.Learn(t.Context(), must(open(t, shop)),
-		tabular.Concat(tabular.Number("vector"), tabular.OneHot("city")), tabular.Categories("tags").Split("|"), tabular.Classes("label")))
+		tabular.Concat(tabular.Number("vector"), tabular.OneHot("city")), tabular.Categories("tags").Split("|"), tabular.Classes("label"), tabular.Number("label")))
 	want := []tabular.FieldInfo{
-		{Columns: []string{"vector", "city"}, DType: tensor.Float32, Shape: tensor.Shape{4}},
-		{Columns: []string{"tags"}, DType: tensor.Int64, Shape: tensor.Shape{-1}, IDs: 4, Names: []string{"", "a", "b", "c"}},
-		{Columns: []string{"label"}, DType: tensor.Int64, Shape: tensor.Shape{}, IDs: 2, Names: []string{"9", "10"}},
+		{Columns: []string{"vector", "city"}, DType: tensor.Float32, Shape: tensor.Shape{4}, Learned: true},
+		{Columns: []string{"tags"}, DType: tensor.Int64, Shape: tensor.Shape{-1}, IDs: 4, Names: []string{"", "a", "b", "c"}, Learned: true},
+		{Columns: []string{"label"}, DType: tensor.Int64, Shape: tensor.Shape{}, IDs: 2, Names: []string{"9", "10"}, Learned: true},
+		{Columns: []string{"label"}, DType: tensor.Float32, Shape: tensor.Shape{}},
 	}
 	if diff := cmp.Diff(want, encoder.Fields()); diff != "" {
 		t.Error(diff)
