@@ -29,13 +29,12 @@ func summing(t *testing.T, d device, replicas, length int) (step func()) {
 }
 
 // bytesPerStep counts the first worker's session, and the letters that the other workers send it.
-func bytesPerStep(t *testing.T, workers, replicas, length int) (bytes int64) {
+func bytesPerStep(t *testing.T, workers, replicas, length, steps int) (bytes int64) {
 	onNetwork(t, func(t *testing.T, n *network) {
 		var hosts []*host
 		for i := range workers {
 			hosts = append(hosts, n.start(fmt.Sprint("worker", i)))
 		}
-		const steps = 3
 		step := summing(t, kit.Over(t, n.connect(hosts).Replicas(replicas)...), replicas, length)
 		step()
 		synctest.Wait()
@@ -44,7 +43,7 @@ func bytesPerStep(t *testing.T, workers, replicas, length int) (bytes int64) {
 			step()
 		}
 		synctest.Wait()
-		bytes = (hosts[0].bytes.Load() - before) / steps
+		bytes = (hosts[0].bytes.Load() - before) / int64(steps)
 	})
 	return bytes
 }
@@ -52,7 +51,7 @@ func bytesPerStep(t *testing.T, workers, replicas, length int) (bytes int64) {
 func TestAStepsTrafficIsItsGradientsBetweenWorkersAndLittleElse(t *testing.T) {
 	const length = 1 << 18
 	for _, size := range []int{1, 2, 4, 8} {
-		got, least := bytesPerStep(t, size, size, length), int64(2*4*length*(size-1)/size)
+		got, least := bytesPerStep(t, size, size, length, 3), int64(2*4*length*(size-1)/size)
 		t.Logf("%d workers: %d bytes a step, of which %d are the sum", size, got, least)
 		if got < least || got > least+least/100+1500 {
 			t.Errorf("%d workers took %d bytes each", size, got)
@@ -61,7 +60,8 @@ func TestAStepsTrafficIsItsGradientsBetweenWorkersAndLittleElse(t *testing.T) {
 }
 
 func TestTrafficGrowsNoFasterThanTheReplicas(t *testing.T) {
-	few, many := bytesPerStep(t, 2, 20, 1), bytesPerStep(t, 2, 200, 1)
+	const steps = 30 // how many requests share a message varies with the scheduler
+	few, many := bytesPerStep(t, 2, 20, 1, steps), bytesPerStep(t, 2, 200, 1, steps)
 	t.Logf("%d bytes a step for 20 replicas, and %d for 200", few, many)
 	if many > 12*few {
 		t.Error("that is more than linear")
