@@ -7,7 +7,6 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/lockstep/lockstep/customdevice"
-	"github.com/lockstep/lockstep/device/cpu"
 	"github.com/lockstep/lockstep/device/cuda"
 	"github.com/lockstep/lockstep/device/opencl"
 	"github.com/lockstep/lockstep/function"
@@ -42,7 +41,7 @@ func device(t *testing.T) customdevice.Device { return opened(t)(openDevice()) }
 // reference returns a CPU whose bits a GPU has. Tests that compare with it are about arithmetic, and compile many kernels.
 func reference(t *testing.T) customdevice.Device {
 	kit.SkipIfShort(t)
-	kit.Need(t, cpu.Kernels() != "go", "a CPU with SIMD kernels")
+	kit.SkipWithoutSIMD(t)
 	return kit.CPU(t, 0)
 }
 

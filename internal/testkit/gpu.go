@@ -21,11 +21,20 @@ func NeedGPU(t testing.TB, err error) {
 	OK(t, err)
 }
 
+// SkipWithoutSIMD skips a test that compares a GPU's bits with those of the SIMD kernels. It is no Need, since the checks
+// leave those out of one build on purpose.
+func SkipWithoutSIMD(t testing.TB) {
+	t.Helper()
+	if cpu.Kernels() == "go" {
+		t.Skip("this build has no SIMD kernels")
+	}
+}
+
 // GPU returns an API's first device, for a test that compares its bits with the CPU's. It is closed when the test ends.
 func GPU[Option any](t *testing.T, open func(int, ...Option) (customdevice.Device, error)) customdevice.Device {
 	t.Helper()
 	SkipIfShort(t)
-	Need(t, cpu.Kernels() != "go", "a CPU with SIMD kernels")
+	SkipWithoutSIMD(t)
 	d, err := open(0)
 	NeedGPU(t, err)
 	t.Cleanup(func() { OK(t, d.Close()) })
