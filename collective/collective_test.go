@@ -76,6 +76,27 @@ func TestSumsFollowOneTreeAtAnyOffsetAndInAnyOrder(t *testing.T) {
 	})
 }
 
+// Which of two NaNs a sum keeps depends on the order of its operands.
+func TestTwoMembersGetTheSameBitsWhicheverComesLast(t *testing.T) {
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		var sums [2][2]uint32
+		for last := range sums {
+			kit.OK(t, collective.Run(t.Context(), 2, func(ctx context.Context, c comm) error {
+				if c.Rank() == last {
+					time.Sleep(time.Second)
+				}
+				data := []float32{math.Float32frombits(0x7fc00001 + uint32(c.Rank()))}
+				err := collective.AllReduce(ctx, c, data, data, collective.Sum)
+				sums[last][c.Rank()] = math.Float32bits(data[0])
+				return err
+			}))
+		}
+		first := sums[0][0]
+		kit.Equal(t, sums, [2][2]uint32{{first, first}, {first, first}})
+	})
+}
+
 func TestNaNsHalvesAndIntegersReduceAsPromised(t *testing.T) {
 	t.Parallel()
 	onEachBackend(t, func(t *testing.T, run runner) {

@@ -91,6 +91,41 @@ func TestEveryDisagreementIsOneErrorForAllAndWritesNothing(t *testing.T) {
 	})
 }
 
+// Two members in shared memory compare a small all-reduce by a short signature alone.
+func TestTwoMembersThatDisagreeOnASmallAllReduceWriteNothing(t *testing.T) {
+	t.Parallel()
+	sum := func(ctx context.Context, c comm, length int, reduction collective.Reduction, options ...collective.CallOption) error {
+		dst := make([]float32, length)
+		err := collective.AllReduce(ctx, c, dst, slices.Repeat([]float32{1}, length), reduction, options...)
+		kit.Equal(t, dst, make([]float32, length))
+		return err
+	}
+	for name, other := range map[string]member{
+		"length":    func(ctx context.Context, c comm) error { return sum(ctx, c, 2, collective.Sum) },
+		"reduction": func(ctx context.Context, c comm) error { return sum(ctx, c, 1, collective.Max) },
+		"label": func(ctx context.Context, c comm) error {
+			return sum(ctx, c, 1, collective.Sum, collective.WithLabel("a"))
+		},
+		"type": func(ctx context.Context, c comm) error {
+			return collective.AllReduce(ctx, c, []int32{0}, []int32{1}, collective.Sum)
+		},
+		"output": func(ctx context.Context, c comm) error {
+			return collective.AllReduce(ctx, c, nil, []float32{1}, collective.Sum)
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			kit.OK(t, collective.Run(t.Context(), 2, func(ctx context.Context, c comm) error {
+				if c.Rank() == 0 {
+					kit.Error(t, sum(ctx, c, 1, collective.Sum), tensor.InvalidArgument)
+				} else {
+					kit.Error(t, other(ctx, c), tensor.InvalidArgument)
+				}
+				return nil
+			}))
+		})
+	}
+}
+
 func TestAMemberThatEndsFailsThoseWaitingAtOnce(t *testing.T) {
 	t.Parallel()
 	onEachBackend(t, func(t *testing.T, run runner) {

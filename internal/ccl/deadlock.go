@@ -8,10 +8,10 @@ import (
 // A deadlockDetector counts the goroutines of a group that are not blocked on one another. Whoever unblocks one counts it,
 // so the count reaches zero only in a deadlock.
 type deadlockDetector struct {
-	mu         sync.Mutex // guards the fields below, and the latches that it waits for
-	running    int
 	waits      map[*context.Context]bool // of those at latches, who can also end their wait themselves
 	onDeadlock func()                    // called with the mutex; nil if other members run elsewhere
+	mu         sync.Mutex                // guards waits, running and the latches that it waits for
+	running    int
 }
 
 // A latch is something that a member's goroutines wait for, outside any call. It opens once, and stays open.

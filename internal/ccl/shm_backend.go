@@ -16,7 +16,7 @@ type shmBackend struct {
 	Config
 	_ cacheLine
 	deadlockDetector
-	outermost arrivals // beside the mutex, which saves each arrival a cache miss
+	outermost arrivals // in the mutex's cache line, which saves each arrival a miss
 	_         cacheLine
 	members   []*member // never changes, so it is read without the mutex
 	groups    map[groupID]*shmGroup

@@ -42,7 +42,8 @@ type shmGroup struct {
 type arrivals struct {
 	round   uint64 // the one that members are now arriving for
 	arrived int
-	warned  bool // of a stall in this round
+	first   offer // of the member that is waiting
+	warned  bool  // of a stall in this round
 }
 
 // working is the phase once the round's work is open to all, and finished once its members may return.
@@ -88,6 +89,7 @@ func newShmGroup(b *shmBackend, id groupID, ranks []int) *shmGroup {
 
 func (l *shmLink) exchange(ctx context.Context, round uint64) error {
 	g, b, cancelled := l.group, l.group.backend, ctx.Err() != nil
+	own := l.offer()
 	b.mu.Lock()
 	if round < g.round || g.broken != nil {
 		defer b.mu.Unlock()
@@ -101,11 +103,17 @@ func (l *shmLink) exchange(ctx context.Context, round uint64) error {
 		g.failRound(l.membership.gaveUp(ctx, g.missing()))
 		b.mu.Unlock()
 	case g.arrived == len(g.links):
+		other := g.first
 		b.running--
 		g.nextRound()
 		b.mu.Unlock()
-		l.lead(round)
+		if own.matches(other) {
+			l.accept(other, round)
+		} else {
+			l.lead(round)
+		}
 	default:
+		g.first = own
 		b.block()
 		b.mu.Unlock()
 		l.await(ctx, round)
@@ -187,7 +195,7 @@ func (g *shmGroup) fail(err error) {
 // nextRound ends the arrivals for a round, and counts those who came as running again.
 func (g *shmGroup) nextRound() {
 	g.backend.running += g.arrived
-	g.round, g.arrived, g.warned = g.round+1, 0, false
+	*g.arrivals = arrivals{round: g.round + 1}
 }
 
 func (g *shmGroup) failRound(err error) {

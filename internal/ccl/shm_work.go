@@ -1,10 +1,6 @@
 package ccl
 
-import (
-	"bytes"
-
-	"github.com/lockstep/lockstep/internal/kernel"
-)
+import "bytes"
 
 // serialBytes is the input for each member below which the last to arrive does all the work, and saves a second wait.
 const serialBytes = 8 << 10
@@ -31,24 +27,10 @@ func (l *shmLink) lead(round uint64) {
 		}
 		g.advance(working(round))
 		return
-	case !g.reducePair(own):
+	default:
 		g.work(0, 1)
 	}
 	g.advance(finished(round))
-}
-
-// reducePair does a small all-reduce whose tree is a single node, which takes less time than setting up a reducer.
-func (g *shmGroup) reducePair(own *request) bool {
-	if len(g.links) != 2 || own.Kind != AllReduce || own.Reduction == Mean || len(own.buffers) != 1 {
-		return false
-	}
-	left, right := &g.links[0].request.oneBuffer[0], &g.links[1].request.oneBuffer[0]
-	if accumulatorType(left.dtype) != left.dtype {
-		return false
-	}
-	kernel.Combine(reductions[own.Reduction].op, left.dtype, left.dst, left.src, right.src)
-	copy(right.dst, left.dst)
-	return true
 }
 
 func (g *shmGroup) refuse() {
