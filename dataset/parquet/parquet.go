@@ -18,6 +18,7 @@ import (
 	"github.com/lockstep/lockstep/dataset/internal/table"
 	"github.com/lockstep/lockstep/dataset/tabular"
 	"github.com/lockstep/lockstep/internal/plaintext"
+	"github.com/lockstep/lockstep/internal/tensorfile"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -75,7 +76,7 @@ func openFile(source table.Source) (*file, error) {
 	defer handle.Close() //nolint:errcheck // it is only read
 	head, err := io.ReadAll(io.LimitReader(handle, 64))
 	if err != nil {
-		return nil, table.ReadError(err)
+		return nil, tensorfile.Unreadable(err)
 	}
 	f := &file{source: source}
 	if bytes.HasPrefix(head, []byte("PARE")) {

@@ -1,7 +1,6 @@
 package table
 
 import (
-	"errors"
 	"io"
 	"io/fs"
 	"os"
@@ -13,6 +12,7 @@ import (
 
 	"github.com/lockstep/lockstep/internal/invalid"
 	"github.com/lockstep/lockstep/internal/plaintext"
+	"github.com/lockstep/lockstep/internal/tensorfile"
 	"github.com/lockstep/lockstep/tensor"
 )
 
@@ -63,7 +63,7 @@ func expand(pattern string, wanted func(name string) bool) ([]Source, error) {
 	for _, path := range matches {
 		info, err := os.Stat(path)
 		if err != nil {
-			return nil, ReadError(err)
+			return nil, tensorfile.Unreadable(err)
 		}
 		if !info.IsDir() {
 			sources = append(sources, Source{Path: path})
@@ -87,7 +87,7 @@ func below(folder string, wanted func(name string) bool) (sources []Source, _ er
 		path := filepath.Join(folder, name)
 		switch {
 		case err != nil:
-			return ReadError(err)
+			return tensorfile.Unreadable(err)
 		case name == ".":
 		case hidden(entry.Name()) && entry.IsDir():
 			return fs.SkipDir
@@ -129,14 +129,14 @@ func (s Source) Open() (*os.File, error) {
 func (s *Source) stamp() (*os.File, error) {
 	info, err := os.Stat(s.Path)
 	if err != nil {
-		return nil, ReadError(err)
+		return nil, tensorfile.Unreadable(err)
 	}
 	if !info.Mode().IsRegular() {
 		return nil, invalid.Argument("%s is not a regular file, and a table is read more than once; save it to a file", plaintext.Of(s.Path))
 	}
 	file, err := os.Open(s.Path)
 	if err != nil {
-		return nil, ReadError(err)
+		return nil, tensorfile.Unreadable(err)
 	}
 	s.Size = info.Size()
 	hash := xxhash.NewWithSeed(uint64(s.Size))
@@ -144,22 +144,10 @@ func (s *Source) stamp() (*os.File, error) {
 	tail := io.NewSectionReader(file, max(s.Size-stampedBytes, 0), stampedBytes)
 	if _, err := io.Copy(hash, io.MultiReader(head, tail)); err != nil {
 		_ = file.Close() // it was only read
-		return nil, ReadError(err)
+		return nil, tensorfile.Unreadable(err)
 	}
 	s.Stamp = hash.Sum64()
 	return file, nil
-}
-
-// ReadError gives a code to an error of the file system.
-func ReadError(err error) error {
-	code := tensor.Unavailable
-	switch {
-	case errors.Is(err, fs.ErrNotExist):
-		code = tensor.NotFound
-	case errors.Is(err, fs.ErrPermission):
-		code = tensor.PermissionDenied
-	}
-	return tensor.Errorf(code, "%w", err)
 }
 
 // Mistaken returns an error if a file begins as one of the things that are often taken for a table of another format.
