@@ -155,7 +155,7 @@ func (t *trainer) examplesOf(ctx context.Context, data dataSet) (e examples, err
 		}
 	case data.format == imageFormat:
 		e, err = t.imageExamples(ctx, data)
-	case data.format != "" && t.encoding != nil && isLearned(t.encoding.encoder):
+	case data.format != "" && t.encoding != nil && isLearned(t.encoding.fields):
 		err = fmt.Errorf("it is %s, to which the encoding of the training data's columns does not apply; give a table with the same columns", data.format)
 	default:
 		return data.arrays.examples(t.network.inputs, t.label, t.loss)

@@ -15,20 +15,21 @@ import (
 // An encoding turns the rows of a table into a model's inputs and, for training, its labels.
 type encoding struct {
 	encoder *tabular.Encoder
+	fields  []tabular.FieldInfo // of the inputs, and then of any labels
 	forms   []inputForm
 }
 
-func isLearned(encoder *tabular.Encoder) bool {
-	return slices.ContainsFunc(encoder.Fields(), func(field tabular.FieldInfo) bool { return field.Learned })
+func isLearned(fields []tabular.FieldInfo) bool {
+	return slices.ContainsFunc(fields, func(field tabular.FieldInfo) bool { return field.Learned })
 }
 
 // newEncoding checks that the encoder's first fields fit the inputs.
 func newEncoding(encoder *tabular.Encoder, inputs []onnx.Value) (*encoding, error) {
-	e, fields := &encoding{encoder: encoder}, encoder.Fields()
+	e := &encoding{encoder: encoder, fields: encoder.Fields()}
 	for i, input := range inputs {
-		form, fits := formFor(fields[i], input)
+		form, fits := formFor(e.fields[i], input)
 		if !fits {
-			return nil, errMisfit(fields[i], input)
+			return nil, errMisfit(e.fields[i], input)
 		}
 		e.forms = append(e.forms, form)
 	}
@@ -119,7 +120,7 @@ func (f *tableFlags) plainInputs(ctx context.Context, files *tabular.Files, inpu
 	if err != nil {
 		return nil, err
 	}
-	if isLearned(encoder) {
+	if isLearned(encoder.Fields()) {
 		return nil, errNothingLearned
 	}
 	return newEncoding(encoder, inputs)
@@ -130,6 +131,11 @@ func (e *encoding) read(ctx context.Context, files *tabular.Files) ([]*tensor.Te
 	if err != nil {
 		return nil, err
 	}
+	return e.fit(values)
+}
+
+// fit gives the encoder's values the shapes of the inputs.
+func (e *encoding) fit(values []any) ([]*tensor.Tensor, error) {
 	fields := make([]*tensor.Tensor, len(values))
 	for i, value := range values {
 		fields[i] = value.(*tensor.Tensor)

@@ -47,11 +47,19 @@ func (t *trainer) adoptMetadata(stored map[string]string) {
 func (t *trainer) weightsMetadata() map[string]string {
 	metadata, encoder := maps.Clone(t.metadata), new(tabular.Encoder)
 	changesValues := func(field tabular.FieldInfo) bool { return field.Learned || field.IDs > 0 }
-	err := json.Unmarshal([]byte(metadata[encoderKey]), encoder)
+	err := json.Unmarshal([]byte(metadata[encoderKey]), encoder) // a job on arrays has no t.encoding, but may inherit one
 	if err == nil && !slices.ContainsFunc(encoder.Fields(), changesValues) {
 		delete(metadata, encoderKey)
 	}
 	return metadata
+}
+
+// warnOfColumnOrder is for weights that come without an encoding, since nothing else shows that a table's columns have moved.
+func (t *trainer) warnOfColumnOrder(ctx context.Context, e *encoding) {
+	if columns := e.fields[0].Columns; t.init != "" && !t.relearn && len(columns) > 1 {
+		t.logger.WarnContext(ctx, "the weights of --init do not name their columns, so the table must have them in the order of training; "+
+			"an ONNX file from --out, or a checkpoint, would name them", "columns", someOf(columns))
+	}
 }
 
 // metadataAt returns none for a pipe, which can be read only once, and leaves it to the loading to explain a bad file.

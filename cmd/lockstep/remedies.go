@@ -81,7 +81,7 @@ func (e *encoding) explainLookup(err error) error {
 		return err
 	}
 	var needs []string
-	for _, field := range e.encoder.Fields()[:len(e.forms)] {
+	for _, field := range e.fields[:len(e.forms)] {
 		if field.DType.IsInteger() && field.IDs > 0 {
 			needs = append(needs, fmt.Sprintf("%d for %s", field.IDs, someOf(field.Columns)))
 		}

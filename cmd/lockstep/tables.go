@@ -10,6 +10,7 @@ import (
 
 	"github.com/lockstep/lockstep/dataset"
 	"github.com/lockstep/lockstep/dataset/tabular"
+	"github.com/lockstep/lockstep/tensor"
 )
 
 func (t *trainer) tableExamples(ctx context.Context, data dataSet) (e examples, err error) {
@@ -18,17 +19,19 @@ func (t *trainer) tableExamples(ctx context.Context, data dataSet) (e examples, 
 	if !isONNX(t.model) && t.metadata[encoderKey] == "" && !hasLists && len(columns) < imageSide*imageSide {
 		return e, fmt.Errorf("the built-in model %s takes the %d pixels of an image; for other tables, give --model an ONNX file", t.model, imageSide*imageSide)
 	}
+	var loaded []any
 	if t.encoding == nil {
-		t.encoding, err = t.encodingFor(ctx, data)
+		t.encoding, loaded, err = t.encodingFor(ctx, data)
 	}
 	if err != nil {
 		return e, err
 	}
-	read := t.readWhole
+	var rows int
 	if t.stream {
-		read = t.readAsStream
+		e, rows, err = t.readAsStream(ctx, data.table)
+	} else {
+		e, rows, err = t.readWhole(ctx, data.table, loaded)
 	}
-	e, rows, err := read(ctx, data.table)
 	if err == nil && rows == 0 {
 		err = fmt.Errorf("%q has no rows; give it some below its header", data.path)
 	}
@@ -45,43 +48,59 @@ func (t *trainer) labelColumn() string {
 	return t.encoding.labels().Columns[0]
 }
 
-func (e *encoding) labels() tabular.FieldInfo { return e.encoder.Fields()[len(e.forms)] }
+func (e *encoding) labels() tabular.FieldInfo { return e.fields[len(e.forms)] }
 
-// encodingFor returns the one that the model was saved with, or else learns one and has it saved.
-func (t *trainer) encodingFor(ctx context.Context, data dataSet) (*encoding, error) {
+// encodingFor returns the one that the model was saved with, or else learns one and has it saved. It also returns the table's
+// values, if learning has loaded them.
+func (t *trainer) encodingFor(ctx context.Context, data dataSet) (e *encoding, loaded []any, err error) {
 	if saved := t.metadata[encoderKey]; saved != "" {
-		return t.inheritedEncoding(saved)
+		e, err = t.inheritedEncoding(saved)
+		return e, nil, err
 	}
-	p, err := t.newPlanner(data.table)
+	p, fields, err := t.plan(data.table)
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
-	label, err := data.table.Column(t.label)
+	var encoder *tabular.Encoder
+	if t.stream || len(p.oneHot) > 0 { // a one-hot column of ids must be refused before it fills the memory
+		encoder, err = tabular.Learn(ctx, data.table, fields...)
+	} else {
+		encoder, loaded, err = tabular.Load(ctx, data.table, fields...)
+	}
 	if err != nil {
-		return nil, fmt.Errorf("name the column of the targets with --label: %w", err)
+		return nil, nil, err
 	}
-	fields, err := p.inputs(t.network.inputs, label.Name)
+	if !data.isTraining() && isLearned(encoder.Fields()) {
+		return nil, nil, errNothingLearned
+	}
+	e, err = newEncoding(encoder, t.network.inputs)
 	if err != nil {
-		return nil, err
+		return nil, nil, fmt.Errorf("%w%s", err, p.oneHotWidths(ctx))
 	}
-	fields = append(fields, p.labels(label, t.loss, t.network.inputs))
-	encoder, err := tabular.Learn(ctx, data.table, fields...)
-	if err != nil {
-		return nil, err
-	}
-	if isLearned(encoder) && !data.isTraining() {
-		return nil, errNothingLearned
-	}
-	e, err := newEncoding(encoder, t.network.inputs)
-	if err != nil {
-		return nil, fmt.Errorf("%w%s", err, p.oneHotWidths(ctx))
-	}
+	t.warnOfColumnOrder(ctx, e)
 	if !data.isTraining() {
-		return e, nil
+		return e, loaded, nil
 	}
 	text, err := json.Marshal(encoder)
 	t.metadata[encoderKey] = string(text)
-	return e, err
+	return e, loaded, err
+}
+
+// plan returns a field for each of the model's inputs, and then one for the labels.
+func (t *trainer) plan(files *tabular.Files) (*planner, []tabular.Field, error) {
+	p, err := t.newPlanner(files)
+	if err != nil {
+		return nil, nil, err
+	}
+	label, err := files.Column(t.label)
+	if err != nil {
+		return nil, nil, fmt.Errorf("name the column of the targets with --label: %w", err)
+	}
+	fields, err := p.inputs(t.network.inputs, label.Name)
+	if err != nil {
+		return nil, nil, err
+	}
+	return p, append(fields, p.labels(label, t.loss, t.network.inputs)), nil
 }
 
 func (t *trainer) inheritedEncoding(saved string) (*encoding, error) {
@@ -95,8 +114,14 @@ func (t *trainer) inheritedEncoding(saved string) (*encoding, error) {
 	return e, nil
 }
 
-func (t *trainer) readWhole(ctx context.Context, files *tabular.Files) (_ examples, rows int, _ error) {
-	fields, err := t.encoding.read(ctx, files)
+// readWhole reads the files only if their values have not been loaded.
+func (t *trainer) readWhole(ctx context.Context, files *tabular.Files, loaded []any) (_ examples, rows int, err error) {
+	var fields []*tensor.Tensor
+	if loaded == nil {
+		fields, err = t.encoding.read(ctx, files)
+	} else {
+		fields, err = t.encoding.fit(loaded)
+	}
 	if err != nil {
 		return examples{}, 0, err
 	}

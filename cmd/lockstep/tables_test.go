@@ -116,6 +116,24 @@ func TestTheHashDependsOnlyOnWhatTheModelNeeds(t *testing.T) {
 	kit.Equal(t, hash(strings.Replace(text, "x,y,z", "a,A,z", 1)), hash(text))
 }
 
+func TestColumnsThatHaveMovedAreFoundByNameOrWarnedOf(t *testing.T) {
+	rows, folder := pointRows(), t.TempDir()
+	data := textFile(t, "points.csv", pointsCSV(rows))
+	moved := textFile(t, "moved.csv", "z,label,y,x\n"+linesOf(rows, func(_ int, p point) string {
+		return fmt.Sprintf("%v,%d,%v,%v\n", p.Z, p.Label, p.Y, p.X)
+	}))
+	job := append(pointsJob(t), "--data", data, "--validation", data)
+	plain, scaled, checkpoints := filepath.Join(folder, "plain"), filepath.Join(folder, "scaled"), filepath.Join(folder, "checkpoints")
+	trained(t, job, "--out", plain, "--checkpoint", checkpoints)
+	trained(t, job, "--out", scaled, "--standardize")
+	checkpoint := kit.Must(filepath.Glob(filepath.Join(checkpoints, "*.safetensors")))[0]
+	for weights, namesColumns := range map[string]bool{plain: false, scaled: true, checkpoint: true} {
+		got, log := trainJSON(t, slices.Concat(job, []string{"--init", weights, "--data", moved})...)
+		kit.Equal(t, strings.Contains(log, "in the order of training"), !namesColumns)
+		kit.Equal(t, got.WeightsSHA256 == trained(t, job, "--init", weights).WeightsSHA256, namesColumns)
+	}
+}
+
 func TestAStreamedTableResumes(t *testing.T) {
 	data := textFile(t, "points.csv", pointsCSV(pointRows()))
 	job := append(pointsJob(t), "--data", data, "--validation", data, "--stream", "--shuffle-window", "20", "--standardize")
