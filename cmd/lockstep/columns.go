@@ -2,7 +2,6 @@ package main
 
 import (
 	"cmp"
-	"context"
 	"fmt"
 	"maps"
 	"slices"
@@ -23,7 +22,7 @@ type planner struct {
 	ignored, categorical map[string]bool
 	hashed               map[string]int
 
-	oneHot []string // the columns so far that have that encoding
+	hasOneHot bool // among the columns so far
 }
 
 func (f *tableFlags) newPlanner(files *tabular.Files) (*planner, error) {
@@ -135,7 +134,7 @@ func (p *planner) encode(c tabular.Column, input onnx.Value, isAlone bool) (fiel
 	case rows > 0 && dtype.IsFloat():
 		return field, fmt.Errorf("--hash makes ids of column %q, but the model's input %q is %v; ids need an input of integers", c.Name, input.Name, input)
 	case dtype.IsFloat() && p.isCategory(c):
-		p.oneHot = append(p.oneHot, c.Name)
+		p.hasOneHot = true
 		return tabular.OneHot(p.savedName(c)).As(dtype), nil
 	case rows > 0:
 		field = tabular.Hashed(p.savedName(c), rows)
@@ -153,23 +152,6 @@ func (p *planner) encode(c tabular.Column, input onnx.Value, isAlone bool) (fiel
 		field = field.Length(width)
 	}
 	return field.As(dtype), nil
-}
-
-// oneHotWidths tells how many categories each such column has, which shows a column of ids or a stray spelling. An encoder does
-// not say that of joined columns, so this reads the table again, and is only for an error.
-func (p *planner) oneHotWidths(ctx context.Context) (text string) {
-	var fields []tabular.Field
-	for _, column := range p.oneHot {
-		fields = append(fields, tabular.OneHot(column))
-	}
-	encoder, err := tabular.Learn(ctx, p.files, fields...)
-	if err != nil {
-		return ""
-	}
-	for _, field := range encoder.Fields() {
-		text += fmt.Sprintf("; column %q has the %d categories %s", field.Columns[0], len(field.Names), someOf(field.Names))
-	}
-	return text
 }
 
 func (p *planner) number(c tabular.Column, dtype tensor.DType) tabular.Field {

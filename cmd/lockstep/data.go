@@ -153,6 +153,9 @@ func (t *trainer) examplesOf(ctx context.Context, data dataSet) (e examples, err
 		if absent == nil {
 			err = inTargetTerms(err, label.Name)
 		}
+		if err != nil && t.inheritsEncoder {
+			err = rewordedError{err, savedTerms}
+		}
 	case data.format == imageFormat:
 		e, err = t.imageExamples(ctx, data)
 	case data.format != "" && t.encoding != nil && isLearned(t.encoding.fields):

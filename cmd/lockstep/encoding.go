@@ -72,7 +72,18 @@ func errMisfit(field tabular.FieldInfo, input onnx.Value) error {
 	case len(field.Columns) == 1 && input.DType.IsInteger():
 		remedy = "if its cells are lists, give their --list-separator"
 	}
-	return fmt.Errorf("the model's input %q is %v, but the columns %s give %d values for each row; %s", input.Name, input, someOf(field.Columns), width, remedy)
+	return fmt.Errorf("the model's input %q is %v, but the columns %s give %d values for each row; %s%s",
+		input.Name, input, someOf(field.Columns), width, remedy, oneHotWidths(field))
+}
+
+// oneHotWidths tells how many categories each such column has, which shows a column of ids or a stray spelling.
+func oneHotWidths(field tabular.FieldInfo) (text string) {
+	for _, column := range partsOf(field) {
+		if column.DType.IsFloat() && len(column.Names) > 0 {
+			text += fmt.Sprintf("; column %q has the %d categories %s", column.Columns[0], len(column.Names), someOf(column.Names))
+		}
+	}
+	return text
 }
 
 // savedEncoding reads one that a model was saved with.
@@ -102,7 +113,7 @@ func savedInputs(text string, inputs []onnx.Value) (_ *encoding, classes []strin
 	return e, classes, err
 }
 
-var errNothingLearned = errors.New("its columns need a vocabulary or a scale, which only the training data can give, and the model was saved with none; " +
+var errNothingLearned = errors.New("its columns need a vocabulary or a scale, which only training data or a saved encoding can give; " +
 	"train on a table with lockstep train --data, or leave out the columns of text with --ignore")
 
 // plainInputs returns an encoding that needs nothing to be learned.

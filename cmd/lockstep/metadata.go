@@ -24,7 +24,11 @@ func (t *trainer) inheritMetadata(ctx context.Context, trains bool) {
 	t.metadata = map[string]string{}
 	if !t.relearn {
 		t.adoptMetadata(t.network.metadata)
-		t.adoptMetadata(metadataAt(t.init))
+		own := metadataAt(t.init)
+		if t.init != "" && t.metadata[encoderKey] != "" && own[encoderKey] == "" {
+			t.logger.WarnContext(ctx, "the weights of --init have no encoding of a table, so that of --model is used; if they were trained with another, pass --relearn")
+		}
+		t.adoptMetadata(own)
 	}
 	if len(t.metadata) > 0 {
 		warnOfUnusedChoices(ctx, t.logger, t.encodingChoices(), "; to use them, pass --relearn")
@@ -32,6 +36,7 @@ func (t *trainer) inheritMetadata(ctx context.Context, trains bool) {
 	if trains {
 		t.adoptMetadata(metadataAt(t.checkpoint))
 	}
+	t.inheritsEncoder = t.metadata[encoderKey] != ""
 }
 
 func (t *trainer) adoptMetadata(stored map[string]string) {
@@ -43,11 +48,14 @@ func (t *trainer) adoptMetadata(stored map[string]string) {
 }
 
 // weightsMetadata leaves out an encoder that only takes numbers as they are. So a table of those gives the file, and the hash, that
-// the same numbers in arrays do.
+// the same numbers in arrays do. It stays if the model's file has an encoder too, which would otherwise take its place.
 func (t *trainer) weightsMetadata() map[string]string {
+	if t.network.metadata[encoderKey] != "" {
+		return t.metadata
+	}
 	metadata, encoder := maps.Clone(t.metadata), new(tabular.Encoder)
 	changesValues := func(field tabular.FieldInfo) bool { return field.Learned || field.IDs > 0 }
-	err := json.Unmarshal([]byte(metadata[encoderKey]), encoder) // a job on arrays has no t.encoding, but may inherit one
+	err := json.Unmarshal([]byte(metadata[encoderKey]), encoder)
 	if err == nil && !slices.ContainsFunc(encoder.Fields(), changesValues) {
 		delete(metadata, encoderKey)
 	}

@@ -35,6 +35,12 @@ var flagTerms = []string{
 	"a row has one class, not a list; use OneHot for several", "a row has one class, not a list; give a vector of zeros and ones for several",
 	"learn from data that has it", "train on data that has it, with --relearn if the model was saved with other classes",
 	"leave out the mean and the deviation, or take float32", "leave out --image-mean and --image-std, or give the model an input of floats",
+	"get its newest checkpoint with Checkpoints.Restore", "resume from it with --checkpoint",
+}
+
+// savedTerms come before flagTerms where a saved encoding takes the place of the flags.
+var savedTerms = []string{
+	"let the field fill it, with Fill or FillMean", "train the model again with --relearn and --missing, since its saved encoding fills nothing in",
 }
 
 // targetTerms come first for the column of the targets, which no flag fills in and whose type follows from --loss.

@@ -150,21 +150,30 @@ func (f *runFlags) read(cmd *cobra.Command, m *onnx.Model) (a arrays, l legend, 
 
 // readInputs encodes a table as the model's training did. Nothing can be learned from it.
 func (f *runFlags) readInputs(cmd *cobra.Command, m *onnx.Model) (a arrays, l legend, _ error) {
+	ctx, logger := cmd.Context(), loggerTo(cmd.ErrOrStderr())
 	files, err := f.openTable(f.data, formatOf(f.data))
+	if err == nil {
+		err = checkHasRows(ctx, files, f.data)
+	}
 	if err != nil {
 		return a, l, err
 	}
 	var e *encoding
-	if saved := m.Metadata()[encoderKey]; saved != "" {
+	saved := m.Metadata()[encoderKey]
+	if saved != "" {
 		e, l.classes, err = savedInputs(saved, m.Inputs())
-		warnOfUnusedChoices(cmd.Context(), loggerTo(cmd.ErrOrStderr()), f.choices(), "")
+		warnOfUnusedChoices(ctx, logger, f.choices(), "")
 	} else {
-		e, err = f.plainInputs(cmd.Context(), files, m.Inputs())
+		e, err = f.plainInputs(ctx, files, m.Inputs())
 	}
 	if err != nil {
 		return a, l, err
 	}
-	fields, err := e.read(cmd.Context(), files)
+	e.warnOfUnseenValues(ctx, logger, files)
+	fields, err := e.read(ctx, files)
+	if err != nil && saved != "" {
+		err = rewordedError{err, savedTerms}
+	}
 	a = arrays{path: f.data, byName: map[string]*tensor.Tensor{}}
 	for i, field := range fields {
 		a.byName[m.Inputs()[i].Name] = field

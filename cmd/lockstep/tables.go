@@ -19,6 +19,9 @@ func (t *trainer) tableExamples(ctx context.Context, data dataSet) (e examples, 
 	if !isONNX(t.model) && t.metadata[encoderKey] == "" && !hasLists && len(columns) < imageSide*imageSide {
 		return e, fmt.Errorf("the built-in model %s takes the %d pixels of an image; for other tables, give --model an ONNX file", t.model, imageSide*imageSide)
 	}
+	if err := checkHasRows(ctx, data.table, data.path); err != nil {
+		return e, err
+	}
 	var loaded []any
 	if t.encoding == nil {
 		t.encoding, loaded, err = t.encodingFor(ctx, data)
@@ -26,14 +29,13 @@ func (t *trainer) tableExamples(ctx context.Context, data dataSet) (e examples, 
 	if err != nil {
 		return e, err
 	}
-	var rows int
-	if t.stream {
-		e, rows, err = t.readAsStream(ctx, data.table)
-	} else {
-		e, rows, err = t.readWhole(ctx, data.table, loaded)
+	if t.inheritsEncoder || !data.isTraining() {
+		t.encoding.warnOfUnseenValues(ctx, t.logger, data.table)
 	}
-	if err == nil && rows == 0 {
-		err = fmt.Errorf("%q has no rows; give it some below its header", data.path)
+	if t.stream {
+		e, err = t.readAsStream(ctx, data.table)
+	} else {
+		e, err = t.readWhole(ctx, data.table, loaded)
 	}
 	labels := t.encoding.labels()
 	e.labels.source, e.labels.names, e.labels.isColumn = fmt.Sprintf("column %q of %q", labels.Columns[0], data.path), labels.Names, true
@@ -62,7 +64,7 @@ func (t *trainer) encodingFor(ctx context.Context, data dataSet) (e *encoding, l
 		return nil, nil, err
 	}
 	var encoder *tabular.Encoder
-	if t.stream || len(p.oneHot) > 0 { // a one-hot column of ids must be refused before it fills the memory
+	if t.stream || p.hasOneHot { // a one-hot column of ids must be refused before it fills the memory
 		encoder, err = tabular.Learn(ctx, data.table, fields...)
 	} else {
 		encoder, loaded, err = tabular.Load(ctx, data.table, fields...)
@@ -75,7 +77,7 @@ func (t *trainer) encodingFor(ctx context.Context, data dataSet) (e *encoding, l
 	}
 	e, err = newEncoding(encoder, t.network.inputs)
 	if err != nil {
-		return nil, nil, fmt.Errorf("%w%s", err, p.oneHotWidths(ctx))
+		return nil, nil, err
 	}
 	t.warnOfColumnOrder(ctx, e)
 	if !data.isTraining() {
@@ -108,14 +110,14 @@ func (t *trainer) inheritedEncoding(saved string) (*encoding, error) {
 	if err != nil {
 		return nil, err
 	}
-	if column := e.labels().Columns[0]; t.label != defaultLabel && !strings.EqualFold(strings.TrimSpace(t.label), column) {
+	if column := e.labels().Columns[0]; t.namesLabel && !strings.EqualFold(strings.TrimSpace(t.label), column) {
 		return nil, fmt.Errorf("the model was saved with an encoding whose targets are column %q, and --label is %q; to learn another, pass --relearn", column, t.label)
 	}
 	return e, nil
 }
 
 // readWhole reads the files only if their values have not been loaded.
-func (t *trainer) readWhole(ctx context.Context, files *tabular.Files, loaded []any) (_ examples, rows int, err error) {
+func (t *trainer) readWhole(ctx context.Context, files *tabular.Files, loaded []any) (_ examples, err error) {
 	var fields []*tensor.Tensor
 	if loaded == nil {
 		fields, err = t.encoding.read(ctx, files)
@@ -123,22 +125,22 @@ func (t *trainer) readWhole(ctx context.Context, files *tabular.Files, loaded []
 		fields, err = t.encoding.fit(loaded)
 	}
 	if err != nil {
-		return examples{}, 0, err
+		return examples{}, err
 	}
-	return inMemory(fields, "rows", t.loss), fields[0].Shape()[0], nil
+	return inMemory(fields, "rows", t.loss), nil
 }
 
 // readAsStream passes over the rows once, so that their number is known, and a bad one is found before any training.
-func (t *trainer) readAsStream(ctx context.Context, files *tabular.Files) (e examples, rows int, _ error) {
+func (t *trainer) readAsStream(ctx context.Context, files *tabular.Files) (e examples, _ error) {
 	const rowsAtATime = 1024 // which the fingerprint depends on
 	stream, err := t.encoding.encoder.Stream(files, rowsAtATime)
 	if err != nil {
-		return e, 0, err
+		return e, err
 	}
-	hash := crc32.NewIEEE()
+	hash, rows := crc32.NewIEEE(), 0
 	for b, err := range stream.Epoch(ctx, dataset.Cursor{}) {
 		if err != nil {
-			return e, 0, err
+			return e, err
 		}
 		for _, field := range b.Fields {
 			hash.Write(field.Bytes())
@@ -151,5 +153,5 @@ func (t *trainer) readAsStream(ctx context.Context, files *tabular.Files) (e exa
 		stream, err := t.encoding.encoder.Stream(files, batch, options...)
 		return fitted{stream, t.encoding.forms, rows, batch}, err
 	}
-	return e, rows, nil
+	return e, nil
 }

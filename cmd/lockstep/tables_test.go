@@ -213,7 +213,7 @@ func TestWhatIsLearnedFromATableIsSavedWithTheModel(t *testing.T) {
 	kit.Equal(t, []bool{strings.Contains(relearned, "Oslo"), strings.Contains(relearned, "Graz")}, []bool{false, true})
 
 	fails(t, []string{"train", "--model", asModel, "--data", more, "--label", "price"}, `targets are column "bought"`, "--relearn")
-	fails(t, []string{"run", "--model", model, "--data", more, "--out", asWeights}, "only the training data can give")
+	fails(t, []string{"run", "--model", model, "--data", more, "--out", asWeights}, "only training data or a saved encoding can give")
 }
 
 func TestAColumnOfTextIsOneHotInAFloatInput(t *testing.T) {
@@ -260,6 +260,9 @@ func TestATableThatDoesNotFitIsExplained(t *testing.T) {
 		{"a,b,c,label\n1,2,3,p\n1,2,3,q\n1,2,3,r\n", []string{"--loss", "binary-cross-entropy"}, []string{"takes two"}},
 		{"a,b,c,label\n1,2,3,0\n", []string{"--hash", "a=9"}, []string{"ids need an input of integers"}},
 		{"a,b,c,label\n", nil, []string{"no rows"}},
+		{"a,b,c,label\n", []string{"--standardize", "--stream"}, []string{"no rows"}},
+		{"a,b,label\n", nil, []string{"no rows"}},
+		{"a,b,c,label\n1,2,3,0\n", []string{"--init", t.TempDir()}, []string{"with --checkpoint"}},
 		{"label\n0\n", nil, []string{"no column is left"}},
 		{"a,b,c,label\n1,2,3,0\n", []string{"--augment", "flip"}, []string{"only for a folder of images"}},
 		{"a,b,c,label\n1,2,3,0\n", []string{"--missing", "median"}, []string{"mean or a number"}},

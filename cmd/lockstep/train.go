@@ -73,6 +73,9 @@ type trainer struct {
 	training, test examples
 	metadata       map[string]string // says how data become the model's inputs, and is saved with it
 	encoding       *encoding         // nil until a table has been read
+
+	inheritsEncoder bool // from the model, --init or the checkpoint, and so learns none
+	namesLabel      bool // with --label, even if that has the default's value
 }
 
 // runOn trains on the device that join makes of this process's replicas.
@@ -81,7 +84,7 @@ func (f *trainFlags) runOn(cmd *cobra.Command, replicas []customdevice.Device, j
 	if f.trace != "" {
 		recorded = recordTimeline(replicas)
 	}
-	t := trainer{trainFlags: f, logger: loggerTo(cmd.ErrOrStderr())}
+	t := trainer{trainFlags: f, logger: loggerTo(cmd.ErrOrStderr()), namesLabel: cmd.Flag("label").Changed}
 	if t.device, err = join(replicas); err != nil {
 		return t.explainInterruption(cmd.Context(), err)
 	}
@@ -153,7 +156,7 @@ func (t *trainer) prepare(ctx context.Context, trains bool) (err error) {
 	}
 	if t.init != "" {
 		if err := variable.LoadWeights(ctx, t.init, t.network.variables, variable.WithRenaming(withoutBatchCounts)); err != nil {
-			return fmt.Errorf("--init %w", err)
+			return fmt.Errorf("--init %w", inFlagTerms(err))
 		}
 	}
 	t.inheritMetadata(ctx, trains)

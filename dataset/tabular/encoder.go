@@ -27,6 +27,8 @@ type FieldInfo struct {
 	Names []string
 	// Learned says that its values depend on a vocabulary, a mean or a deviation of the data that the encoder was learned from.
 	Learned bool
+	// Parts describes each of the columns in turn, if the field joins several.
+	Parts []FieldInfo
 }
 
 // Fields describes the encoder's fields.
@@ -36,21 +38,29 @@ func (e *Encoder) Fields() []FieldInfo {
 	}
 	infos := make([]FieldInfo, len(e.fields))
 	for i, f := range e.fields {
-		info := FieldInfo{DType: f.dtype, Shape: f.shape()}
-		for _, p := range f.parts {
-			info.Columns = append(info.Columns, p.Column)
-			info.IDs = max(info.IDs, p.idCount())
-			info.Learned = info.Learned || p.hasVocabulary() || p.hasMoments()
-		}
-		if len(f.parts) == 1 {
-			info.Names = slices.Clone(f.parts[0].Vocabulary)
-			if f.parts[0].Encoding == categories {
-				info.Names = slices.Insert(info.Names, 0, "")
-			}
-		}
-		infos[i] = info
+		infos[i] = f.info()
 	}
 	return infos
+}
+
+func (f *Field) info() FieldInfo {
+	info := FieldInfo{DType: f.dtype, Shape: f.shape()}
+	for i, p := range f.parts {
+		info.Columns = append(info.Columns, p.Column)
+		info.IDs = max(info.IDs, p.idCount())
+		info.Learned = info.Learned || p.hasVocabulary() || p.hasMoments()
+		if len(f.parts) > 1 {
+			alone := Field{dtype: f.dtype, parts: f.parts[i : i+1]}
+			info.Parts = append(info.Parts, alone.info())
+		}
+	}
+	if len(f.parts) == 1 {
+		info.Names = slices.Clone(f.parts[0].Vocabulary)
+		if f.parts[0].Encoding == categories {
+			info.Names = slices.Insert(info.Names, 0, "")
+		}
+	}
+	return info
 }
 
 func (f *Field) shape() tensor.Shape {

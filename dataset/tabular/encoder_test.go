@@ -85,7 +85,10 @@ func TestFieldsTellTheirSizes(t *testing.T) {
 	encoder := must(tabular.Learn(t.Context(), must(open(t, shop)),
 		tabular.Concat(tabular.Number("vector"), tabular.OneHot("city")), tabular.Categories("tags").Split("|"), tabular.Classes("label"), tabular.Number("label")))
 	want := []tabular.FieldInfo{
-		{Columns: []string{"vector", "city"}, DType: tensor.Float32, Shape: tensor.Shape{4}, Learned: true},
+		{Columns: []string{"vector", "city"}, DType: tensor.Float32, Shape: tensor.Shape{4}, Learned: true, Parts: []tabular.FieldInfo{
+			{Columns: []string{"vector"}, DType: tensor.Float32, Shape: tensor.Shape{2}},
+			{Columns: []string{"city"}, DType: tensor.Float32, Shape: tensor.Shape{2}, Names: []string{"Oslo", "Rome"}, Learned: true},
+		}},
 		{Columns: []string{"tags"}, DType: tensor.Int64, Shape: tensor.Shape{-1}, IDs: 4, Names: []string{"", "a", "b", "c"}, Learned: true},
 		{Columns: []string{"label"}, DType: tensor.Int64, Shape: tensor.Shape{}, IDs: 2, Names: []string{"9", "10"}, Learned: true},
 		{Columns: []string{"label"}, DType: tensor.Float32, Shape: tensor.Shape{}},
