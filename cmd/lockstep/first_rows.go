@@ -8,6 +8,7 @@ import (
 
 	"github.com/lockstep/lockstep/dataset"
 	"github.com/lockstep/lockstep/dataset/tabular"
+	"github.com/lockstep/lockstep/tensor"
 )
 
 // firstRows returns a batch of at most so many, which is empty if the table is.
@@ -51,26 +52,38 @@ func (e *encoding) warnOfUnseenValues(ctx context.Context, logger *slog.Logger, 
 		return
 	}
 	for i, field := range e.fields[:len(e.forms)] {
-		values, start := numbers(batch.Fields[i]), 0
-		rowWidth := len(values) / batch.Len()
-		for _, column := range partsOf(field) {
-			width := widthOfField(column)
-			if width < 0 {
-				width = rowWidth
-			}
-			unseen := 0
-			for row := range batch.Len() {
-				if !slices.ContainsFunc(values[row*rowWidth+start:][:width], func(x float64) bool { return x != 0 }) {
-					unseen++
-				}
-			}
-			if len(column.Names) > 0 && 2*unseen > batch.Len() {
-				logger.WarnContext(ctx, "most of a column's first values are missing or were not in the training data; check their spelling and letter case",
-					"column", column.Columns[0], "known", someOf(column.Names))
-			}
-			start += width
+		for _, column := range mostlyUnseen(field, batch.Fields[i]) {
+			logger.WarnContext(ctx, "most of a column's first values are missing or were not in the training data; check their spelling and letter case",
+				"column", column.Columns[0], "known", someOf(column.Names))
 		}
 	}
+}
+
+// mostlyUnseen returns the field's columns that have a vocabulary, and only zeros in more than half of the rows.
+func mostlyUnseen(field tabular.FieldInfo, encoded *tensor.Tensor) (columns []tabular.FieldInfo) {
+	values, rows := numbers(encoded), encoded.Shape()[0]
+	rowWidth, start := len(values)/rows, 0
+	for _, column := range partsOf(field) {
+		width := widthOfField(column)
+		if width < 0 {
+			width = rowWidth
+		}
+		if len(column.Names) > 0 && 2*zeroRows(values[start:], rows, width, rowWidth) > rows {
+			columns = append(columns, column)
+		}
+		start += width
+	}
+	return columns
+}
+
+// zeroRows counts the rows, which lie a stride apart, whose first so many values are all zero.
+func zeroRows(values []float64, rows, width, stride int) (count int) {
+	for row := range rows {
+		if !slices.ContainsFunc(values[row*stride:][:width], func(x float64) bool { return x != 0 }) {
+			count++
+		}
+	}
+	return count
 }
 
 // partsOf returns a field's columns, each described as a field of its own.

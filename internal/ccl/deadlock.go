@@ -10,8 +10,10 @@ import (
 type deadlockDetector struct {
 	waits      map[*context.Context]bool // of those at latches, who can also end their wait themselves
 	onDeadlock func()                    // called with the mutex; nil if other members run elsewhere
-	mu         sync.Mutex                // guards waits, running and the latches that it waits for
-	running    int
+
+	// These come last, so that they share a cache line with the arrivals that follow them in a shmBackend.
+	mu      sync.Mutex // guards waits, running and the latches that it waits for
+	running int
 }
 
 // A latch is something that a member's goroutines wait for, outside any call. It opens once, and stays open.
